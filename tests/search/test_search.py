@@ -136,3 +136,24 @@ def test_typical_texts_cover_each_kind_before_a_second_of_one_or_an_oddity():
     texts = ["zzz qqq", "我要退货退款", "我要退货", "要退货退款", "where is my parcel", "where is my parcel now"]
     assert sorted(typical(texts, 6, 2)) in ([1, 4], [1, 5])
     assert sorted(typical(texts, 2, 5)) == [0, 1]
+
+
+def shown_labels(request):
+    return [each["content"] for each in request["messages"] if each["role"] == "assistant"]
+
+
+def test_a_label_that_is_missed_takes_places_from_the_one_given_in_its_stead(project, server):
+    chat_prompt(project)
+    missed, given, other = LABELS
+
+    def agent(request):
+        shown = shown_labels(request)
+        if request.label == missed and shown.count(missed) <= shown.count(given):
+            return f"{given}, I think"
+        return learns_from_turns(request)
+
+    server.script = agent
+    result = project.optimize().json
+    swapped = next(shown for shown in map(shown_labels, server.requests) if shown.count(missed) > 2)
+    assert (swapped.count(given), len(swapped), other in swapped) == (1, 6, True)
+    assert result["winner"]["holdout"]["score"] == 1

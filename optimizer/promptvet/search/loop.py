@@ -27,7 +27,9 @@ from promptvet_metrics import Case
 
 CHILDREN = 8
 MOST_RETURNING = 2
-PATIENCE = 3
+# The places in rounds without gain after which the search ends.
+PATIENCE = 3 * CHILDREN
+FEWEST_ROUNDS = 4
 LAST_PASS_SHARE = 1 / 3
 GIVEN = "given"
 PRUNE = "prune"
@@ -72,6 +74,9 @@ class Search:
         self._ranking = Ranking(task, self._best)
         self._tries: Counter[str] = Counter()
         self._last_pass_scorings = int(LAST_PASS_SHARE * scorer.remaining())
+        # Each round builds on the last, so a small budget gains more from twice as many rounds of half the size.
+        is_small = scorer.remaining() < FEWEST_ROUNDS * race_cost(CHILDREN, len(task.train))
+        self._field = CHILDREN // 2 if is_small else CHILDREN
 
     def run(self) -> Finding:
         self._on_trial(self._best)
@@ -106,7 +111,7 @@ class Search:
         while True:
             field, given = given, []
             if not self._ranking.is_perfect(self._best):
-                room = self._room() - len(field)
+                room = min(self._room(), self._field) - len(field)
                 if room <= 0 and not field:
                     return True
                 paused = self._promising()
@@ -118,7 +123,7 @@ class Search:
             for trial in field:
                 trial.state = "racing"
             winner = Race(self._scorer, self._ranking, self._best, self._order(field), self._on_trial).run(field)
-            self._best, stale = (winner, 0) if winner else (self._best, stale + 1)
+            self._best, stale = (winner, 0) if winner else (self._best, stale + self._field)
 
     def _room(self) -> int:
         """The largest field that the budget can propose, start, and take one trial of to the end."""

@@ -47,7 +47,8 @@ class Race:
 
     def run(self, field: list[Trial]) -> Trial | None:
         """The new incumbent, if there is one. Only a trial scored on every case can win."""
-        sizes = rungs(len(self.order))
+        # The incumbent's examples come last and decide nothing, so only the leaders pay for them.
+        sizes = sorted({*rungs(len(self.order) - len(self.incumbent.held)), len(self.order)})
         for size, following in pairwise(sizes):
             survivors = self._rung(field, size)
             # Whatever else happens, the budget must take one of them to the end.

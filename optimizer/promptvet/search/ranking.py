@@ -15,7 +15,7 @@ from promptvet_metrics.metric import MaxRate
 
 @dataclass(frozen=True)
 class Lead:
-    """A gain, and the standard error of what it will be once every train case is scored."""
+    """A gain, and the standard error of what it will be once every case that counts is scored."""
 
     gain: float
     error: float
@@ -42,7 +42,7 @@ class Ranking:
         fair = [each for each in ids if each in seen and each not in held]
         pairs, objective = pair_up(rival.evaluation, trial.evaluation.on(fair)), self._task.objective
         changes = [objective.point(new) - objective.point(old) for old, new in pairs if objective.counts(old.case)]
-        unseen = 1 - len(ids) / len(self._task.train)
+        unseen = 1 - len(set(ids) - held) / max(1, len(self._task.train) - len(held))
         error = pstdev(changes) * math.sqrt(unseen / len(changes)) if changes else 0
         return Lead(objective.gain(pairs), error)
 

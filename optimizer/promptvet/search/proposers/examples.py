@@ -9,14 +9,14 @@ from promptvet.prompts.content import placeholders
 from promptvet.search.blame import answering_parts
 from promptvet.search.proposers.context import Context
 from promptvet.search.proposers.coverage import typical
-from promptvet.search.recipe import Example, Part, Recipe
+from promptvet.search.proposers.swaps import swap
+from promptvet.search.recipe import Example, Recipe
 from promptvet.search.task import Task
 from promptvet.search.trial import Proposal
 from promptvet_metrics.values import as_text
 
 # The rest of train must be enough to tell whether the examples help.
 MOST_OF_TRAIN = 1 / 3
-UNLABELLED_SIZES = (4, 8, 16)
 
 
 def applies(task: Task) -> bool:
@@ -29,17 +29,20 @@ def propose(context: Context, count: int) -> list[Proposal]:
     if not pool or not most:
         return []
     proposals, parts = [], answering_parts(context.task)
-    for index in range(count):
+    earlier = sum(each.parent == context.parent.number and each.proposer == "examples" for each in context.trials)
+    for index in range(earlier, earlier + count):
         name = context.random.choice(parts)
         part = context.parent.recipe.parts[name]
-        swapped = _swap(context, part, pool, most) if part.examples and index % 3 < 2 else None
+        # One parent's swaps all pull the same way, so once three have lost, most of its children are new sets.
+        swaps = part.examples and (index < 3 or index % 3 == 2)
+        swapped = swap(context, part.examples, pool, most) if swaps else None
         examples = swapped or _balanced(context, pool, most, first=not index and not part.examples)
         room = context.room_chars()
         while examples and len(_with(context, name, examples).candidate.text) > room:
             examples = examples[:-1]
         if examples:
             new = sum(each not in part.examples for each in examples)
-            change = f"swaps in {new} failed cases" if swapped else f"{len(examples)} examples"
+            change = f"swaps in {new} failed case{'s' * (new != 1)}" if swapped else f"{len(examples)} examples"
             proposals.append(Proposal(_with(context, name, examples), context.describe(name, change)))
     return proposals
 
@@ -73,12 +76,11 @@ def _passing_output(context: Context, case_id: str) -> str | None:
     return max(passing, key=lambda each: each[0])[1].strip() if passing else None
 
 
-def _balanced(context: Context, pool: dict[str, Example], most: int, first: bool) -> list[Example]:
+def _balanced(context: Context, pool: dict[str, Example], size: int, first: bool) -> list[Example]:
     """Each label's most typical cases, in rounds that show every label once. Small models copy a run of one label."""
     random, by_label = context.random, defaultdict(list)
     for each in random.sample(list(pool.values()), len(pool)):
         by_label[context.task.labels[each.case.id]].append(each)
-    size = most if first or len(by_label) > 1 else min(most, random.choice(UNLABELLED_SIZES))
     per_label, chosen = math.ceil(size / len(by_label)), []
     for members in by_label.values():
         # Later sets choose from a random half, so that they differ.
@@ -87,16 +89,3 @@ def _balanced(context: Context, pool: dict[str, Example], most: int, first: bool
         chosen.append([members[index] for index in typical(texts, choices, size)])
     rounds = [[each for each in one if each] for one in zip_longest(*chosen)]
     return [each for one in rounds for each in random.sample(one, len(one))][:size]
-
-
-def _swap(context: Context, part: Part, pool: dict[str, Example], most: int) -> list[Example] | None:
-    """Each failed case takes a free place, or else that of an example with its label."""
-    labels, examples = context.task.labels, list(part.examples)
-    failed = [pool[each.case.id] for each in context.failures() if each.case.id in pool.keys() - context.parent.held]
-    for new in context.random.sample(failed, min(len(failed), context.random.randint(2, 4))):
-        alike = [index for index, each in enumerate(examples) if labels[each.case.id] == labels[new.case.id]]
-        if len(examples) < most:
-            examples.insert(context.random.randint(0, len(examples)), new)
-        else:
-            examples[context.random.choice(alike or range(len(examples)))] = new
-    return examples if failed else None

@@ -1,0 +1,50 @@
+"""Failed cases take the places of the examples whose label the model gives too often."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from os.path import commonprefix
+
+from promptvet.evaluation.outcome import Outcome
+from promptvet.search.proposers.context import Context
+from promptvet.search.recipe import Example
+
+SWAPS = (1, 4)
+# How many failures of its label an example is expected to cure, as a share of all failures.
+CURED_SHARE = 1 / 7
+
+
+def swap(context: Context, shown: Sequence[Example], pool: Mapping[str, Example], most: int) -> list[Example] | None:
+    """The new ones go first or last, where they count most. A label's only example is the last to leave."""
+    random, labels = context.random, context.task.labels
+    failures = [each for each in context.failures() if each.case.id not in context.parent.held]
+    failed = [pool[each.case.id] for each in random.sample(failures, len(failures)) if each.case.id in pool]
+    if not failed:
+        return None
+    need, step = _need(failures, shown, labels), CURED_SHARE * len(failures)
+    kept, new = list(shown), list[Example]()
+    for _ in range(min(random.randint(*SWAPS), len(failed), most)):
+        entrant = max(failed, key=lambda each: need[labels[each.case.id]])
+        failed.remove(entrant)
+        new.append(entrant)
+        need[labels[entrant.case.id]] -= step
+        if len(kept) + len(new) > most:
+            counts = Counter(labels[each.case.id] for each in kept + new)
+            # Of one label's examples the latest sways the model most. Without labels, any may be at fault.
+            order = kept[::-1] if len(counts) > 1 else random.sample(kept, len(kept))
+            leaver = min(order, key=lambda each: (counts[label := labels[each.case.id]] == 1, need[label]))
+            kept.remove(leaver)
+            need[labels[leaver.case.id]] += step
+    return random.choice([kept + new, new + kept])
+
+
+def _need(failures: Sequence[Outcome], shown: Sequence[Example], labels: Mapping[str, str]) -> dict[str, float]:
+    """How often each label was missed, less how often a wrong output began most like its answers."""
+    need = defaultdict[str, float](float)
+    for failure in failures:
+        need[labels[failure.case.id]] += 1
+        output = failure.worst.transcript.output.strip() if failure.worst.transcript else ""
+        likeness = [(len(commonprefix([output, each.answer])), labels[each.case.id]) for each in shown]
+        copied = {label for length, label in likeness if length == max(likeness)[0]}
+        for label in copied - {labels[failure.case.id]}:
+            need[label] -= 1 / len(copied)
+    return need
