@@ -53,6 +53,15 @@ class ForgivingAdapter(dspy.XMLAdapter):
             return dict.fromkeys(signature.output_fields, text.strip())
 
 
+class UntaggingAdapter(ForgivingAdapter):
+    """GEPA shows its examples in tags, and a small proposer then puts tags of its own in the instruction."""
+
+    def parse(self, signature, completion: str) -> dict:
+        return {
+            name: re.sub(r"</?\w+>", "", text).strip() for name, text in super().parse(signature, completion).items()
+        }
+
+
 ADAPTERS = {"plain": PlainAdapter, "chat": dspy.ChatAdapter, "xml": dspy.XMLAdapter, "json": dspy.JSONAdapter}
 
 
@@ -106,7 +115,7 @@ class Peer:
                 max_metric_calls=3 * self.calls,
                 reflection_lm=language_model(self.arena.propose),
                 reflection_minibatch_size=GEPA_MINIBATCH,
-                instruction_proposer=InstructionProposer(adapter=ForgivingAdapter()),
+                instruction_proposer=InstructionProposer(adapter=UntaggingAdapter()),
                 add_format_failure_as_feedback=True,
                 seed=self.seed,
                 gepa_kwargs={"stop_callbacks": is_spent},
