@@ -58,7 +58,8 @@ class UntaggingAdapter(ForgivingAdapter):
 
     def parse(self, signature, completion: str) -> dict:
         return {
-            name: re.sub(r"</?\w+>", "", text).strip() for name, text in super().parse(signature, completion).items()
+            name: re.sub(r"</?\w+(>|$)", "", text).strip()
+            for name, text in super().parse(signature, completion).items()
         }
 
 

@@ -157,3 +157,12 @@ def test_a_label_that_is_missed_takes_places_from_the_one_given_in_its_stead(pro
     swapped = next(shown for shown in map(shown_labels, server.requests) if shown.count(missed) > 2)
     assert (swapped.count(given), len(swapped), other in swapped) == (1, 6, True)
     assert result["winner"]["holdout"]["score"] == 1
+
+
+def test_a_swap_that_must_be_shortened_keeps_its_failed_cases(project, server):
+    chat_prompt(project)
+    project.configure(search={"examples": 6, "max_prompt_chars": 100})
+    server.script = learns_from_turns
+    shown = project.run("optimize", "experiment.yaml").err
+    assert "swaps in" in shown
+    assert "swaps in 0" not in shown

@@ -37,14 +37,25 @@ def propose(context: Context, count: int) -> list[Proposal]:
         swaps = part.examples and (index < 3 or index % 3 == 2)
         swapped = swap(context, part.examples, pool, most) if swaps else None
         examples = swapped or _balanced(context, pool, most, first=not index and not part.examples)
-        room = context.room_chars()
-        while examples and len(_with(context, name, examples).candidate.text) > room:
-            examples = examples[:-1]
+        examples = _shortened(context, name, examples, spared=set(swapped or ()) - set(part.examples))
         if examples:
             new = sum(each not in part.examples for each in examples)
-            change = f"swaps in {new} failed case{'s' * (new != 1)}" if swapped else f"{len(examples)} examples"
+            change = f"swaps in {_counted(new, 'failed case')}" if swapped else _counted(len(examples), "example")
             proposals.append(Proposal(_with(context, name, examples), context.describe(name, change)))
     return proposals
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _shortened(context: Context, name: str, examples: list[Example], spared: set[Example]) -> list[Example]:
+    """Drops examples from the end until the prompt fits. The `spared` go only after all others."""
+    room, leaving = context.room_chars(), sorted(examples, key=lambda each: each not in spared)
+    while examples and len(_with(context, name, examples).candidate.text) > room:
+        leaver = leaving.pop()
+        examples = [each for each in examples if each is not leaver]
+    return examples
 
 
 def _with(context: Context, name: str, examples: list[Example]) -> Recipe:
