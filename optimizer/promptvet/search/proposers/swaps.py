@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from os.path import commonprefix
 
 from promptvet.evaluation.outcome import Outcome
 from promptvet.search.proposers.context import Context
@@ -43,8 +42,13 @@ def _need(failures: Sequence[Outcome], shown: Sequence[Example], labels: Mapping
     for failure in failures:
         need[labels[failure.case.id]] += 1
         output = failure.worst.transcript.output.strip() if failure.worst.transcript else ""
-        likeness = [(len(commonprefix([output, each.answer])), labels[each.case.id]) for each in shown]
+        likeness = [(_alike_chars(output, each.answer), labels[each.case.id]) for each in shown]
         copied = {label for length, label in likeness if length == max(likeness)[0]}
         for label in copied - {labels[failure.case.id]}:
             need[label] -= 1 / len(copied)
     return need
+
+
+def _alike_chars(one: str, other: str) -> int:
+    pairs = list(zip(one, other, strict=False))
+    return next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs))
