@@ -74,7 +74,7 @@ class Search:
         self._ranking = Ranking(task, self._best)
         self._tries: Counter[str] = Counter()
         self._last_pass_scorings = int(LAST_PASS_SHARE * scorer.remaining())
-        # Each round builds on the last, so a small budget gains more from twice as many rounds of half the size.
+        # A child can only build on an earlier round, so a small budget is spread over rounds of half the size.
         is_small = scorer.remaining() < FEWEST_ROUNDS * race_cost(CHILDREN, len(task.train))
         self._field = CHILDREN // 2 if is_small else CHILDREN
 
