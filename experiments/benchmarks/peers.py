@@ -29,6 +29,7 @@ GEPA_VALIDATION = 35
 MIPRO_CANDIDATES = 12
 MIPRO_INSTRUCTIONS = 4
 MIPRO_BOOTSTRAPPED = 2
+LEAD_IN = re.compile(r"\A[^:\n]*\binstruction\b[^:\n]*:\s+", re.IGNORECASE)
 
 
 class PlainAdapter(dspy.Adapter):
@@ -53,14 +54,22 @@ class ForgivingAdapter(dspy.XMLAdapter):
             return dict.fromkeys(signature.output_fields, text.strip())
 
 
-class UntaggingAdapter(ForgivingAdapter):
-    """GEPA shows its examples in tags, and a small proposer then puts tags of its own in the instruction."""
+class ReflectionAdapter(dspy.Adapter):
+    """GEPA's own request, in plain lines. Shown tags, a small proposer copies them and drops the instruction."""
+
+    def format(self, signature, demos, inputs) -> Prompt:
+        parts = [
+            f"Input: {each['Inputs']['text']}\n"
+            f"Response: {each['Generated Outputs']['answer']}\n"
+            f"Feedback: {each['Feedback']}"
+            for each in inputs["examples_with_feedback"]
+        ]
+        parts.append(f"The assistant's instruction was:\n{inputs['current_instruction']}")
+        parts.append("Write an improved version of that instruction. Reply with the instruction alone.")
+        return Prompt(system=signature.instructions, messages=(Message.user("\n\n".join(parts)),))
 
     def parse(self, signature, completion: str) -> dict:
-        return {
-            name: re.sub(r"</?\w+(>|$)", "", text).strip()
-            for name, text in super().parse(signature, completion).items()
-        }
+        return {"new_instruction": LEAD_IN.sub("", completion)}
 
 
 ADAPTERS = {"plain": PlainAdapter, "chat": dspy.ChatAdapter, "xml": dspy.XMLAdapter, "json": dspy.JSONAdapter}
@@ -116,7 +125,7 @@ class Peer:
                 max_metric_calls=3 * self.calls,
                 reflection_lm=language_model(self.arena.propose),
                 reflection_minibatch_size=GEPA_MINIBATCH,
-                instruction_proposer=InstructionProposer(adapter=UntaggingAdapter()),
+                instruction_proposer=InstructionProposer(adapter=ReflectionAdapter()),
                 add_format_failure_as_feedback=True,
                 seed=self.seed,
                 gepa_kwargs={"stop_callbacks": is_spent},
