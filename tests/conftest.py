@@ -5,7 +5,8 @@ import tenacity
 from hypothesis import settings
 
 from promptvet.models import retrying
-from promptvet.workflows import session, viewing
+from promptvet.runtime import session
+from promptvet.tracking import launcher
 from support import ChatServer, Project
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -31,7 +32,7 @@ def project(tmp_path, server, monkeypatch, capfd, request):
     monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.setattr(retrying, "BACKOFF", tenacity.wait_none())
     if not request.node.get_closest_marker("mlflow"):
-        for module in (session, viewing):
+        for module in (session, launcher):
             monkeypatch.setattr(module, "Mirror", Mock())
     return Project(tmp_path, server, capfd)
 

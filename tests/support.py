@@ -17,7 +17,7 @@ from promptvet.cli.commands import run_command
 
 ROOT = Path(__file__).parents[1]
 LABELS = ["billing", "shipping", "returns"]
-WITHOUT_MLFLOW = "from unittest.mock import Mock; from promptvet.workflows import session; session.Mirror = Mock()"
+WITHOUT_MLFLOW = "from unittest.mock import Mock; from promptvet.runtime import session; session.Mirror = Mock()"
 
 
 def public_data(name):

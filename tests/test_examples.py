@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 import promptvet
-from promptvet.workflows.starting import EXAMPLES
+from promptvet.commands.init import EXAMPLES
 from support import calling, shown, tool_call
 
 

@@ -9,11 +9,12 @@ from statistics import fmean
 
 from promptvet.errors import CaseError
 from promptvet.evaluation.pool import Pool
-from promptvet.experiment.schema import Budget
+from promptvet.experiment.run import Budget
+from promptvet.journal.store import open_journal
 from promptvet.models.gateway import Gateway
-from promptvet.models.ledger import Ledger
-from promptvet.runs.journal import open_journal
-from promptvet.workflows.setup import Setup, load
+from promptvet.preflight.loading import load
+from promptvet.runtime.ledger import Ledger
+from promptvet.runtime.setup import Setup
 from promptvet_metrics import Case, Transcript, grade
 from promptvet_metrics.values import as_text
 
@@ -36,12 +37,13 @@ class Arena:
 
     setup: Setup
     gateway: Gateway
+    ledger: Ledger
     pool: Pool
     asked: Counter[str] = field(default_factory=Counter)
 
     @property
     def calls(self) -> int:
-        return self.gateway.ledger.used.calls
+        return self.ledger.used.calls
 
     @property
     def instruction(self) -> str:
@@ -75,13 +77,13 @@ class Arena:
 
 @contextmanager
 def open_arena(experiment: Path) -> Iterator[Arena]:
-    setup = load(experiment, searching=True)
+    setup, ledger = load(experiment, searching=True), Ledger(Budget())
     with (
         open_journal() as journal,
-        closing(Gateway(setup.settings, Ledger(Budget()), journal, "bench", reuse=True)) as gateway,
+        closing(Gateway(setup.settings, ledger, journal, "bench", reuse=True)) as gateway,
         closing(Pool(setup.settings.run.concurrency, lambda done, total: None)) as pool,
     ):
-        yield Arena(setup, gateway, pool)
+        yield Arena(setup, gateway, ledger, pool)
 
 
 def as_chat(instruction: str, examples: Sequence[tuple[str, str]], text: str) -> list[dict]:

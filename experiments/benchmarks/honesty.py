@@ -8,9 +8,9 @@ import numpy as np
 from scipy.stats import norm
 from simulation import OBJECTIVE, Table, as_cases, search
 
-from promptvet.confirmation.measurement import HeldOutTest
-from promptvet.confirmation.verdict import Evidence, decide
 from promptvet.experiment.schema import Confirm
+from promptvet.verdict.decision import Evidence, decide
+from promptvet.verdict.measurement import HeldOutTest
 
 RUNS = 1000
 SIZES = (30, 100, 300)

@@ -22,8 +22,8 @@ from control import control
 from tasks import draw, write_experiment
 
 import promptvet
+from promptvet.journal.store import open_journal
 from promptvet.prompts.content import text_of
-from promptvet.runs.journal import open_journal
 
 METHODS = ("promptvet", "gepa", "mipro", "control")
 SHARES = (4, 2, 1)

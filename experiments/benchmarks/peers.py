@@ -17,7 +17,7 @@ from dspy.teleprompt.gepa import InstructionProposer
 from dspy.utils.callback import BaseCallback
 from dspy.utils.exceptions import AdapterParseError
 
-from promptvet.search.order import stratified
+from promptvet.stats.sampling import stratified
 from promptvet_metrics import Case
 from promptvet_metrics.records import labels_of
 from promptvet_metrics.values import as_text

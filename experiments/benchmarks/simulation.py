@@ -7,7 +7,7 @@ from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome, Work
 from promptvet.experiment import schema
 from promptvet.prompts.candidate import Candidate
-from promptvet.search.loop import Finding, Search
+from promptvet.search.strategies.native import Finding, Search
 from promptvet.search.task import Task
 from promptvet_metrics import Case, Grade, Transcript
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from promptvet.workflows import *  # noqa: F403
+    from promptvet.api import *  # noqa: F403
 
 __all__ = [  # noqa: F405
     "Added",
@@ -48,4 +48,4 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that `--help` and the helper processes start quickly.
     if name not in __all__:
         raise AttributeError(f"module 'promptvet' has no attribute {name!r}")
-    return getattr(import_module("promptvet.workflows"), name)
+    return getattr(import_module("promptvet.api"), name)

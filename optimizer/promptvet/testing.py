@@ -7,11 +7,11 @@ from typing import Literal
 
 import pytest
 
-from promptvet.delivery.cases import story, worst_by_id
+from promptvet.api import evaluate
 from promptvet.errors import PromptvetError
+from promptvet.preflight.loading import load
 from promptvet.results import CaseResult
-from promptvet.workflows import evaluate
-from promptvet.workflows.setup import load
+from promptvet.results.attempts import story, worst_by_id
 
 __all__ = ["case_tests"]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import promptvet
-from promptvet.workflows import session
+from promptvet.runtime import session
 
 SET_INTERFACE_FLAGS = 0x8914
 UP = 1

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from promptvet.cases.likeness import near_duplicates
 from promptvet.cases.lock import Lock
 from promptvet.cases.split import split_cases
-from promptvet.experiment.schema import Cases
+from promptvet.experiment.cases import Cases
 from promptvet_metrics import Case
 from support import tickets
 

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptvet.confirmation.resampling import resample
 from promptvet.evaluation.objectives import MacroF1
 from promptvet.evaluation.outcome import Attempt, Outcome
+from promptvet.verdict.resampling import resample
 from promptvet_metrics import Case, Grade, Transcript
 
 F1 = MacroF1("macro-F1", "output", ignore_case=False)

@@ -6,7 +6,7 @@ import yaml
 from jsonschema import Draft202012Validator
 
 import promptvet
-from promptvet.workflows.starting import EXAMPLES
+from promptvet.commands.init import EXAMPLES
 from support import LABELS, ROOT
 
 MINIMAL = {"cases": "cases.csv", "metrics": {"a": {"type": "equals"}}}

@@ -10,7 +10,7 @@ import pytest
 
 import promptvet
 from promptvet.importing.masking import Masker
-from promptvet.runs.tracking import QUIET_MLFLOW
+from promptvet.tracking.launcher import QUIET_MLFLOW
 from support import ROOT, completion, tool_call
 
 TRACED = """

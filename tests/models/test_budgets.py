@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from promptvet.models import ledger
+from promptvet.runtime import ledger
 from searching import chat_prompt, is_proposer, learns_from_turns, tagged, with_proposer
 from support import Raw, completion, form
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from promptvet.experiment.schema import Model
+from promptvet.experiment.models import Model
 from promptvet.models.routing import model_id
 from support import Raw, completion, tickets
 

@@ -4,7 +4,7 @@ import pytest
 
 from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome
-from promptvet.experiment.schema import Search
+from promptvet.experiment.search import Search
 from promptvet.prompts.candidate import Candidate
 from promptvet.search.race import Race, score_on
 from promptvet.search.ranking import Ranking

@@ -8,7 +8,7 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError, field_validator
 
 from promptvet.errors import CaseError
 from promptvet.experiment.messages import dotted
-from promptvet.experiment.schema import Model
+from promptvet.experiment.models import Model
 from promptvet.models.routing import model_id
 from promptvet.prompts.candidate import Candidate
 from promptvet_metrics.records import Case, Message, Transcript

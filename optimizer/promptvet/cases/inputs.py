@@ -6,7 +6,7 @@ from typing import Any
 
 from promptvet.cases.shapes import TURN_METRICS, Conversation, Turn
 from promptvet.errors import InputError, suggest
-from promptvet.experiment.schema import Columns
+from promptvet.experiment.cases import Columns
 from promptvet_metrics.records import Case, Message, reach
 from promptvet_metrics.values import as_text, from_cell, is_empty
 

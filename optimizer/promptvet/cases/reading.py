@@ -12,7 +12,7 @@ from promptvet.cases.inputs import as_messages, has_turns, read_conversation, re
 from promptvet.cases.shapes import Attempts
 from promptvet.cases.tables import Row, header_key
 from promptvet.errors import InputError, Problems
-from promptvet.experiment.schema import Cases, Columns
+from promptvet.experiment.cases import Cases, Columns
 from promptvet.hashing import digest
 from promptvet_metrics.records import Case, Message, reach
 from promptvet_metrics.values import as_text, is_empty, normal

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from promptvet.cases.likeness import Partition
 from promptvet.cases.lock import Lock
 from promptvet.errors import InputError
-from promptvet.experiment.schema import Cases
+from promptvet.experiment.cases import Cases
 from promptvet.hashing import digest
 from promptvet_metrics.records import Case, labels_of
 from promptvet_metrics.values import normal

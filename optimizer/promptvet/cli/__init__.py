@@ -1,4 +1,4 @@
-"""The command line. It parses arguments and prints; the workflows do the rest."""
+"""The command line. It parses arguments and prints; `commands/` does the rest."""
 
 from promptvet.cli.commands import main
 

@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
+from promptvet.api import Watcher
 from promptvet.cli.wording import figure, plain, spending
 from promptvet.results import Spent, TrialResult
-from promptvet.workflows import Watcher
 from promptvet_metrics.values import one_line
 
 PHASES = {

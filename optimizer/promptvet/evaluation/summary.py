@@ -4,20 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
-from promptvet.cases.sameness import Sameness, demands
+from promptvet.cases.identity import Sameness, demands
 from promptvet.cases.shapes import Conversation, rows_of
+from promptvet.cases.slices import slice_value
 from promptvet.evaluation.objectives import LabelObjective, pass_at_k, pass_hat_k
 from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome, Step
 from promptvet.evaluation.scoring import Scoring
 from promptvet.results import CaseResult, MetricResult, SliceSummary, Summary, TurnResult
 from promptvet_metrics import Case, Mark, Transcript
-from promptvet_metrics.values import is_empty, normal
-
-NO_VALUE = "(none)"
-
-
-def slice_value(case: Case, field: str) -> str:
-    return NO_VALUE if is_empty(value := case.get(field)) else normal(value)
 
 
 def summarize(evaluation: Evaluation, scoring: Scoring, slices: Sequence[str]) -> Summary:

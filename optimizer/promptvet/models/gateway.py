@@ -8,11 +8,12 @@ from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from promptvet.errors import CaseError, EvaluationError
-from promptvet.experiment.schema import Experiment, Model
+from promptvet.experiment.models import Model
+from promptvet.experiment.schema import Experiment
 from promptvet.hashing import digest
 from promptvet.models.backend import Backend, max_tokens, without_thinking
-from promptvet.models.ledger import Ledger, Receipt, priced
 from promptvet.models.pacing import Pace
+from promptvet.models.receipts import Accounts, Receipt, priced
 from promptvet.models.retrying import Retrier
 from promptvet.models.routing import Connections, is_local
 from promptvet.redaction import Secrets
@@ -59,10 +60,10 @@ def worst_usd(model: Model, messages: list[Message], params: dict[str, Any]) -> 
 
 
 class Gateway:
-    def __init__(self, settings: Experiment, ledger: Ledger, store: ReplyStore, run: str, reuse: bool) -> None:
+    def __init__(self, settings: Experiment, ledger: Accounts, store: ReplyStore, run: str, reuse: bool) -> None:
         """Without `reuse`, replies that other runs stored are ignored."""
         self._settings = settings
-        self.ledger = ledger
+        self._ledger = ledger
         self._store = store
         self.run = run
         self._reuse = reuse
@@ -145,19 +146,19 @@ class Gateway:
             if found := found or self._store.find_reply(key, self.run):
                 receipt = self._receipt(call, found.reply, found.error)
             else:
-                with self.ledger.reserve(call.most_usd, call.is_own_agent):
+                with self._ledger.reserve(call.most_usd, call.is_own_agent):
                     receipt = self._send(call)
                     if receipt.error:
                         self._store.save_reply(failed, self._failures.setdefault(failed, receipt))
                     else:
                         lasting = not call.usable or call.usable(without_thinking(receipt.reply))
                         self._store.save_reply(key if lasting else own, receipt)
-                    self.ledger.pay(receipt)
+                    self._ledger.pay(receipt)
             asked = failed if receipt.error else key
             first_use = asked not in self._asked
             self._asked.add(asked)
         cached = found is not None and not (first_use and found.run == self.run)
-        self.ledger.use(receipt, call.most_usd, cached=cached, first_use=first_use)
+        self._ledger.use(receipt, call.most_usd, cached=cached, first_use=first_use)
         if receipt.error:
             raise CaseError(receipt.error)
         return without_thinking(receipt.reply)

@@ -8,8 +8,8 @@ import tenacity
 
 from promptvet.errors import CaseError, EvaluationError, OutOfBudget
 from promptvet.models.backend import Transient
-from promptvet.models.ledger import Ledger
 from promptvet.models.pacing import Pace
+from promptvet.models.receipts import Accounts
 
 TRIES = 9
 BACKOFF = tenacity.wait_random_exponential(multiplier=0.1, max=8)
@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 class Retrier:
     """After a failure that no retry can cure, nothing more is sent, to anyone."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Accounts) -> None:
         self._ledger = ledger
         self._stopped = threading.Event()
         self._why_stopped = "The run was stopped."

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 
-from promptvet.experiment.schema import Model
+from promptvet.experiment.models import Model
 from promptvet.models.backend import Backend
 from promptvet.models.server import Server
 

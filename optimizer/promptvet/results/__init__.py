@@ -1,4 +1,4 @@
-"""What the workflows return. `--json` prints these objects, and the journal stores them."""
+"""What the commands return. `--json` prints these objects, and the journal stores them."""
 
 from typing import Any, Literal
 

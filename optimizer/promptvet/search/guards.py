@@ -1,27 +1,13 @@
 """Reasons to drop a child before any call is spent on it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import placeholders
+from promptvet.prompts.quoting import quoted_in
 from promptvet.search.recipe import Recipe
 from promptvet.search.task import Task
-from promptvet_metrics import Case
 from promptvet_metrics.values import normal
-
-# A shorter input, such as "cancel order", turns up in honest instructions too.
-PASTE_BYTES = 20
-
-
-def quoted_in(text: str, cases: Iterable[Case], baseline: str) -> set[str]:
-    """The ids of the cases whose input is in `text` and is not in the baseline's text."""
-    text, baseline = normal(text, ignore_case=True), normal(baseline, ignore_case=True)
-    inputs = {case.id: normal(case.text, ignore_case=True) for case in cases}
-    return {
-        name
-        for name, each in inputs.items()
-        if len(each.encode()) >= PASTE_BYTES and each in text and each not in baseline
-    }
 
 
 def pasted(task: Task, text: str) -> set[str]:

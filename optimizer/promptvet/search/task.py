@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.outcome import Evaluation, Work
-from promptvet.experiment.schema import Search
+from promptvet.experiment.search import Search
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import Content
 from promptvet_metrics.metric import Metric, Veto

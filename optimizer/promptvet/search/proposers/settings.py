@@ -8,7 +8,7 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from promptvet.experiment.schema import Range
+from promptvet.experiment.search import Range
 from promptvet.search.proposers.context import Context
 from promptvet.search.recipe import Recipe
 from promptvet.search.trial import Proposal, Trial

@@ -1,0 +1,1 @@
+"""Why cases fail, for the proposer and the report alike."""

@@ -1,0 +1,33 @@
+"""The names that `promptvet` exports."""
+
+from promptvet.commands.calibrate import calibrate as calibrate
+from promptvet.commands.calibrate import sample_for_labels as sample_for_labels
+from promptvet.commands.cases_add import add_cases as add_cases
+from promptvet.commands.cases_import import import_cases as import_cases
+from promptvet.commands.compare import compare as compare
+from promptvet.commands.confirm import confirm as confirm
+from promptvet.commands.eval import evaluate as evaluate
+from promptvet.commands.export import export as export
+from promptvet.commands.init import init as init
+from promptvet.commands.optimize import optimize as optimize
+from promptvet.commands.report import report as report
+from promptvet.commands.runs import list_runs as list_runs
+from promptvet.commands.schema import schema as schema
+from promptvet.commands.show import show as show
+from promptvet.commands.ui import ui as ui
+from promptvet.commands.validate import validate as validate
+from promptvet.errors import EvaluationError as EvaluationError
+from promptvet.errors import ExportRefused as ExportRefused
+from promptvet.errors import InputError as InputError
+from promptvet.errors import PromptvetError as PromptvetError
+from promptvet.results import EvalResult as EvalResult
+from promptvet.results import ExportResult as ExportResult
+from promptvet.results import OptimizeResult as OptimizeResult
+from promptvet.results import Validation as Validation
+from promptvet.results.calibration import Calibration as Calibration
+from promptvet.results.calibration import Sheet as Sheet
+from promptvet.results.cases import Added as Added
+from promptvet.results.cases import Imported as Imported
+from promptvet.results.history import Comparison as Comparison
+from promptvet.results.history import History as History
+from promptvet.runtime.watcher import Watcher as Watcher

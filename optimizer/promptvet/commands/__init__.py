@@ -1,0 +1,1 @@
+"""One file for each command. Their functions are the public Python API."""

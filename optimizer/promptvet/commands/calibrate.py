@@ -1,0 +1,144 @@
+"""`calibrate`: measures the judges against people's labels, and writes sheets for people to label."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import date
+from os import PathLike
+from pathlib import Path
+
+from promptvet.calibration import assessment, probes, sheet
+from promptvet.calibration.judging import Judgement, judge_row
+from promptvet.calibration.labels import Kind, Labelled, read_labels
+from promptvet.cases.lock import Calibrated, open_lock
+from promptvet.cases.writing import check_writable, write_rows
+from promptvet.errors import EvaluationError, InputError, OutOfBudget
+from promptvet.files.text import encoding_option, write_files
+from promptvet.journal.store import open_journal
+from promptvet.models.gateway import Gateway
+from promptvet.models.routing import model_id
+from promptvet.preflight.judge_warnings import calibration_key
+from promptvet.preflight.loading import load
+from promptvet.results.calibration import Bias, Calibration, JudgeResult, Sheet
+from promptvet.runtime.ledger import Ledger
+from promptvet.runtime.session import new_id
+from promptvet.runtime.setup import Setup
+from promptvet.runtime.watcher import Watcher
+from promptvet.runtime.workers import Caller
+from promptvet_metrics.judging.pairwise import Pairwise
+
+log = logging.getLogger(__name__)
+
+PROBED_ROWS = 50
+
+
+def calibrate(
+    experiment: str | PathLike[str],
+    *,
+    labels: str | PathLike[str],
+    probe: int = PROBED_ROWS,
+    encoding: str = "utf-8",
+    watcher: Watcher | None = None,
+) -> Calibration:
+    """`probe` rows of each metric are judged again padded, and again in Markdown. Rows with errors do not raise."""
+    setup = _load(experiment)
+    found = read_labels(Path(labels), encoding_option(encoding), setup.scoring, setup.cases)
+    with _calling(setup, watcher) as caller:
+        # Every label first, so that the probes cannot use up the budget that they need.
+        judged = [list(zip(rows, _judge(caller, "calibrate", rows), strict=True)) for rows in found.groups.values()]
+        results = [_measure(caller, kind, each, probe) for (_, kind), each in zip(found.groups, judged, strict=True)]
+        spent = caller.ledger.spent()
+    _record(setup, list(found.groups.values()), results)
+    return Calibration(
+        passed=all(each.passed for each in results),
+        reasons=[reason for each in results for reason in assessment.failures(each)],
+        warnings=[caution for each in results for caution in assessment.cautions(each)],
+        skipped=found.skipped,
+        metrics=results,
+        spent=spent,
+    )
+
+
+def sample_for_labels(
+    experiment: str | PathLike[str], *, size: int, out: str | PathLike[str], watcher: Watcher | None = None
+) -> Sheet:
+    """Scores the prompt on the train cases, and writes at most `size` of its answers for a person to label."""
+    check_writable(path := Path(out))
+    setup = _load(experiment)
+    with _calling(setup, watcher) as caller:
+        (evaluation,) = caller.evaluate("eval", [(setup.baseline, setup.split.train)])
+    if errors := evaluation.errors:
+        problem = f"{len(errors)} cases have errors, and are left out. Case {errors[0].case.id}: {errors[0].error}"
+        if not evaluation.answered:
+            raise EvaluationError(problem)
+        log.warning("%s", problem)
+    if not (rows := sheet.choose(evaluation, setup.scoring, size)):
+        raise InputError(
+            f"{setup.source.place('metrics')}: no answer reached a judge, so there is nothing to label. "
+            "For `against: baseline`, write rows of input, output_1, output_2 and label yourself."
+        )
+    write_files({path: write_rows(rows, path)})
+    return Sheet(out=str(path), rows=len(rows), spent=caller.ledger.spent())
+
+
+def _load(experiment: str | PathLike[str]) -> Setup:
+    setup = load(experiment, searching=False)
+    if not setup.judges:
+        raise InputError(f"{setup.source.place('metrics')}: none has a judge. Add one, such as {{type: llm-rubric}}.")
+    return setup
+
+
+@contextmanager
+def _calling(setup: Setup, watcher: Watcher | None) -> Iterator[Caller]:
+    with open_journal() as journal, ExitStack() as stack:
+        ledger = Ledger(setup.settings.budget)
+        gateway = Gateway(setup.settings, ledger, journal, new_id(), reuse=True)
+        yield Caller(setup, gateway, ledger, watcher or Watcher(), stack)
+
+
+def _judge(caller: Caller, phase: str, rows: Sequence[Labelled]) -> list[Judgement]:
+    caller.phase = phase
+    return caller.pool.map(lambda row: judge_row(row, caller.judges), rows)
+
+
+def _probe(caller: Caller, name: str, before: list[probes.Judged]) -> Bias | None:
+    try:
+        after = _judge(caller, "probe", [row for row, _ in before])
+    except OutOfBudget as error:
+        log.warning("The %s bias is not measured. %s Or lower `--probe`.", name, error)
+        return None
+    if errors := [each.error for each in after if each.error]:
+        log.warning("The %s probe leaves out %d of %d rows with errors: %s", name, len(errors), len(after), errors[0])
+    return probes.shift(before, after)
+
+
+def _measure(caller: Caller, kind: Kind, judged: list[probes.Judged], probe: int) -> JudgeResult:
+    settings, rows = caller.setup.settings, [row for row, _ in judged]
+    has_orders = kind == "pairs" and isinstance(rows[0].metric, Pairwise)
+    biases = {"position": probes.position(judged) if has_orders else None}
+    for name, change in probes.CHANGES.items():
+        biases[name] = _probe(caller, name, probes.changed(judged, change, probe))
+    panel = {alias: settings.endpoint(alias) for row in rows for alias in row.metric.panel(settings.judge_models)}
+    names = {
+        alias: {each.casefold() for each in (alias, model.name, model_id(model))} for alias, model in panel.items()
+    }
+    biases["self_preference"] = probes.self_preference(judged, names)
+    return assessment.assess(kind, judged, list(panel), biases)
+
+
+def _record(setup: Setup, groups: Sequence[Sequence[Labelled]], results: Sequence[JudgeResult]) -> None:
+    """A metric with both single and paired rows must pass on both."""
+    with open_lock(setup.lock_path) as lock:
+        for rows in groups:
+            own = [each for each in results if each.metric == rows[0].name]
+            if any(each.errors for each in own):
+                continue
+            record = Calibrated(
+                metric=rows[0].name,
+                date=date.today().isoformat(),
+                rows=sum(each.rows for each in own),
+                passed=all(each.passed for each in own),
+                weakness=next(filter(None, map(assessment.weakness, own)), None),
+            )
+            for row in rows:
+                lock.calibrations[calibration_key(row.declared, setup.settings)] = record

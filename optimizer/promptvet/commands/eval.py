@@ -1,0 +1,154 @@
+"""`eval`: scores the prompt as it is."""
+
+import logging
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from promptvet.analysis.diagnosis import diagnose
+from promptvet.cases import choosing
+from promptvet.cases.identity import demands
+from promptvet.cases.slices import slice_value
+from promptvet.errors import InputError, some
+from promptvet.evaluation.outcome import Evaluation
+from promptvet.evaluation.summary import case_results
+from promptvet.evaluation.vetoes import count_vetoes
+from promptvet.files.text import check_replaceable, write_files
+from promptvet.gate.baseline_file import Baseline, read_baseline_file
+from promptvet.gate.junit import MARK, junit
+from promptvet.gate.pairing import Pairing, standings
+from promptvet.gate.rules import below_baseline, below_minimums, objective_drop
+from promptvet.journal.lookup import stored_result
+from promptvet.journal.store import open_journal
+from promptvet.preflight.judge_warnings import self_judging
+from promptvet.preflight.loading import load
+from promptvet.results import CaseResult, Cause, EvalResult, Summary
+from promptvet.runtime.session import Session, new_run, open_session, warn_of_truncation
+from promptvet.runtime.setup import Setup
+from promptvet.runtime.watcher import Watcher
+from promptvet_metrics.records import Case, labels_of
+
+log = logging.getLogger(__name__)
+
+File = str | PathLike[str]
+
+
+def evaluate(
+    experiment: File,
+    *,
+    split: Literal["train", "holdout", "all"] = "train",
+    repeat: int | None = None,
+    cache: bool = True,
+    sample: int | None = None,
+    where: Sequence[str] = (),
+    baseline: File | None = None,
+    save_baseline: File | None = None,
+    junit_xml: File | None = None,
+    watcher: Watcher | None = None,
+) -> EvalResult:
+    """Cases with errors do not raise: they fail the gate, and `summary.errors` counts them."""
+    setup = load(experiment, searching=False, overrides={"run": {"repeat": repeat}})
+    cases = _sampled(setup, choosing.matching(setup.split.side(split), where), sample)
+    if save_baseline and Path(save_baseline).exists():
+        stored = read_baseline_file(Path(save_baseline)).cases
+        if (sample or where) and len(stored) > len(cases):
+            raise InputError(
+                f"{save_baseline}: has {len(stored)} cases, and this run only {len(cases)}. Save a whole run."
+            )
+    if junit_xml:
+        check_replaceable(Path(junit_xml), MARK, "JUnit file")
+    if not baseline and setup.settings.gate.needs_baseline:
+        log.warning("`gate.max_drop` and `gate.no_new_failures` apply only with `--baseline`.")
+    if split != "train" and setup.split.holdout:
+        log.warning("This shows held-out cases. If you tune by hand on what you see, they no longer prove a gain.")
+    for warning in self_judging(setup):
+        log.warning("%s", warning)
+    with open_journal() as journal:
+        run = new_run("eval", setup, journal)
+        earlier = _comparable(Path(baseline), run.scored_by, cases) if baseline else None
+        with open_session(setup, journal, run, setup.settings.budget, watcher, reuse=cache) as session:
+            session.finish(result := _score(session, split, cases, earlier))
+            if junit_xml:
+                write_files({Path(junit_xml): junit(run.name, result)})
+            if save_baseline and (result.summary.errors or (earlier and not result.passed)):
+                log.warning("%s is not written, as this run has errors or fails against its baseline.", save_baseline)
+            elif save_baseline:
+                saved = Baseline(
+                    format=1, scored_by=run.scored_by, objective=result.summary.objective, cases=standings(result.cases)
+                )
+                write_files({Path(save_baseline): saved.text()})
+        return stored_result(journal, run, EvalResult)
+
+
+def _sampled(setup: Setup, cases: list[Case], sample: int | None) -> list[Case]:
+    if sample is None:
+        return cases
+    if sample < 1:
+        raise InputError("--sample: give the number of cases to score, 1 or more.")
+    labels, slices = labels_of(cases), setup.settings.cases.slices
+    return choosing.sample(cases, sample, lambda case: (labels[case.id], *(slice_value(case, f) for f in slices)))
+
+
+def _comparable(path: Path, scored_by: dict[str, str], cases: Sequence[Case]) -> Baseline:
+    baseline, advice = read_baseline_file(path), f"Run the accepted prompt with `--save-baseline {path}` again"
+    if changed := [name for name, now in scored_by.items() if baseline.scored_by.get(name) != now]:
+        raise InputError(f"{path}: {' and '.join(changed)} changed since it was saved. {advice}.")
+    contents = {name: each.content for name, each in baseline.cases.items()}
+    new = sum(contents.get(case.id) != demands(case) for case in cases)
+    if 2 * new > len(cases):
+        raise InputError(f"{path}: holds {len(cases) - new} of these {len(cases)} cases. {advice}, on the same ones.")
+    if new:
+        log.warning("%d cases are new or changed since %s was saved, and are not compared with it.", new, path)
+    return baseline
+
+
+def _score(session: Session, split: str, cases: Sequence[Case], baseline: Baseline | None) -> EvalResult:
+    setup, settings = session.setup, session.setup.settings
+    (evaluation,) = session.evaluate("eval", [(setup.baseline, cases)])
+    warn_of_truncation(evaluation)
+    summary, results = session.summarize(evaluation), case_results(evaluation, setup.sameness)
+    reasons, newly_failing = _reasons(setup, evaluation, summary), []
+    if baseline:
+        pairing = Pairing(baseline.cases, results)
+        reasons += below_baseline(settings.gate, pairing, setup.scoring.vetoes, settings.confirm.alpha)
+        reasons += objective_drop(settings.gate, baseline, pairing, summary)
+        if 0.5**pairing.groups > settings.confirm.alpha / 2 and not settings.gate.needs_baseline:
+            log.warning("%d independent cases can never prove a drop. Set `gate.max_drop`.", pairing.groups)
+        if (newly_failing := pairing.broken) and reasons:
+            reasons.append(f"Newly failing: {some(newly_failing)}.")
+    return EvalResult(
+        run=session.run.id,
+        split=split,
+        prompts=setup.baseline.prompts,
+        model=setup.baseline.model,
+        params=setup.baseline.params,
+        passed=not reasons,
+        reasons=reasons,
+        summary=summary,
+        spent=session.ledger.spent(),
+        cases=results,
+        newly_failing=newly_failing,
+        diagnosis=_diagnosis(session, evaluation, results),
+        mlflow=session.journal.tracking(session.run),
+    )
+
+
+def _reasons(setup: Setup, evaluation: Evaluation, summary: Summary) -> list[str]:
+    reasons = []
+    if errors := evaluation.errors:
+        reasons.append(
+            f"{len(errors)} of {summary.cases} cases have errors. Case {errors[0].case.id}: {errors[0].error}"
+        )
+    vetoes = count_vetoes(setup.scoring.vetoes, evaluation, baseline=evaluation)
+    reasons += [f"The {each.describe('cases')}." for each in vetoes if each.broken]
+    return [*reasons, *below_minimums(setup.settings.gate, summary)]
+
+
+def _diagnosis(session: Session, evaluation: Evaluation, results: Sequence[CaseResult]) -> list[Cause]:
+    """The experiment's latest search, if it was scored alike, tells what other candidates answered."""
+    journal, run, train = session.journal, session.run, {case.id for case in session.setup.split.train}
+    searches = [journal.run(each) for each in journal.run_ids(["optimize"], run.experiment)[:1]]
+    alike = [each for each in searches if each.scored_by == run.scored_by]
+    others = [t.cases for each in alike for t in journal.trials(each.id) if t.candidate != evaluation.candidate.id]
+    return diagnose(evaluation, [each for each in results if each.id in train], others, session.setup.scoring)

@@ -1,0 +1,46 @@
+"""`export`: hands the winner to the agent's repository, and to MLflow's registry."""
+
+from collections.abc import Collection
+from os import PathLike
+from pathlib import Path
+
+from promptvet.errors import InputError
+from promptvet.exporting.winner import check_export, export_winner
+from promptvet.journal.lookup import find_run, stored_result
+from promptvet.journal.store import open_journal
+from promptvet.results import ExportResult, OptimizeResult
+from promptvet.tracking.launcher import REGISTRY, send_what_is_owed
+
+
+def export(
+    run: str | None = None,
+    *,
+    to: str | PathLike[str] | None = None,
+    unconfirmed: bool = False,
+    accept_veto: Collection[str] = (),
+    force: bool = False,
+    check: bool = False,
+    git_branch: str | None = None,
+) -> ExportResult:
+    """Writes the winner, or raises ExportRefused. With `check`, only lists the files that have `changed` since."""
+    if check and git_branch:
+        raise InputError("--check: writes nothing, so it makes no branch. Give one of the two.")
+    if check and to is not None:
+        return check_export(Path(to))
+    with open_journal(create=False) as journal:
+        found = find_run(journal, run, searches=True)
+        stored_result(journal, found, OptimizeResult)
+        if (folder := found.export_to if to is None else to) is None:
+            raise InputError(
+                "--to: is required, as the experiment has no `export.to`. Give your agent's prompt folder."
+            )
+        if check:
+            return check_export(Path(folder))
+        result = export_winner(
+            found, Path(folder), unconfirmed=unconfirmed, accepted=accept_veto, force=force, branch=git_branch
+        )
+        if REGISTRY not in journal.mirrored(found.id):
+            journal.save_mirrored(found.id, REGISTRY, "")
+            journal.forget_mirrored(found.id, "complete")
+            send_what_is_owed(journal, found)
+    return result

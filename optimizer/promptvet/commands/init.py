@@ -1,0 +1,52 @@
+"""`init`: a first experiment."""
+
+from os import PathLike
+from pathlib import Path
+
+from promptvet.commands.schema import schema
+from promptvet.errors import InputError, suggest
+from promptvet.files.text import encoding_option, read_text, to_json, write_files
+from promptvet.importing.first_experiment import draft
+
+EXAMPLES = ("support-router", "judge-rubric", "shop-zh", "refund", "skill-trigger", "node-agent", "dspy-program")
+SCHEMA_FILE = "promptvet.schema.json"
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the examples inside the package. A checkout has them at its top.
+_ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parents[1]
+
+
+def init(
+    folder: str | PathLike[str],
+    *,
+    example: str | None = None,
+    prompt: str | PathLike[str] | None = None,
+    cases: str | PathLike[str] | None = None,
+    model: str | None = None,
+    base_url: str | None = None,
+    encoding: str = "utf-8",
+) -> Path:
+    """Writes an example, or a draft from your `prompt` and `cases`, and returns its path. Overwrites no work."""
+    path = Path(folder) / "experiment.yaml"
+    if prompt and cases and not example and (model or not base_url):
+        contents = {path: draft(path.parent, Path(prompt), Path(cases), model, base_url, encoding_option(encoding))}
+    elif prompt or cases or model or base_url:
+        raise InputError("init: give `--example`, or `--prompt` and `--cases` with any `--model` and its `--base-url`.")
+    else:
+        contents = _example(example or EXAMPLES[0], path.parent)
+    if taken := [each for each in contents if each.exists()]:
+        raise InputError(f"{taken[0]}: already exists. Give a new folder.")
+    contents[path] = f"# yaml-language-server: $schema={SCHEMA_FILE}\n{contents[path]}"
+    write_files(contents | {path.with_name(SCHEMA_FILE): to_json(schema())})
+    return path
+
+
+def _example(name: str, target: Path) -> dict[Path, str]:
+    if name not in EXAMPLES:
+        raise InputError(f'--example: there is no example "{name}". {suggest(name, EXAMPLES, "examples")}')
+    return {
+        into / file.name: read_text(file).replace(f"../../prompts/{name}/", "prompts/")
+        for kind, into in (("experiments", target), ("prompts", target / "prompts"))
+        for file in sorted((_ROOT / kind / name).iterdir())
+        if file.is_file() and file.suffix != ".lock"
+    }

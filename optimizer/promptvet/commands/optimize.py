@@ -1,0 +1,198 @@
+"""`optimize`: searches on the train cases, then confirms on the held-out ones."""
+
+import logging
+from os import PathLike
+
+from promptvet.analysis.diagnosis import diagnose
+from promptvet.analysis.ignored_prompt import signs_of_ignoring
+from promptvet.errors import EvaluationError, InputError
+from promptvet.evaluation.outcome import Evaluation
+from promptvet.evaluation.summary import case_results
+from promptvet.evaluation.vetoes import count_vetoes
+from promptvet.journal.lookup import stored_result
+from promptvet.journal.records import Dropped, Endpoint, Findings, Run
+from promptvet.journal.store import Journal, open_journal
+from promptvet.models.routing import model_id
+from promptvet.preflight.loading import load
+from promptvet.preflight.outlook import check_can_optimize, foresee
+from promptvet.preflight.refusal import warn_if_refusing_pays
+from promptvet.results import OptimizeResult, Side, Summary, TrialResult
+from promptvet.runtime.budget import Allowance, search_budget, search_cases
+from promptvet.runtime.session import Session, new_run, open_session, tracking_uri, warn_of_truncation
+from promptvet.runtime.setup import Setup
+from promptvet.runtime.watcher import Watcher
+from promptvet.search.proposers import load_libraries
+from promptvet.search.strategies.native import Finding, Search
+from promptvet.search.task import Task
+from promptvet.search.trial import Trial
+from promptvet.tracking.launcher import without_password
+from promptvet.verdict.confirmation import Finalist, check_baseline, look_at
+from promptvet.verdict.decision import breaches, without_finalist
+
+log = logging.getLogger(__name__)
+
+
+def optimize(
+    experiment: str | PathLike[str], *, resume: bool = False, seed: int | None = None, watcher: Watcher | None = None
+) -> OptimizeResult:
+    """Returns whatever the verdict is. Raises EvaluationError when there can be none; `resume` then goes on."""
+    setup = load(experiment, searching=True, overrides={"search": {"seed": seed}})
+    check_can_optimize(setup)
+    with open_journal() as journal:
+        run = _run_to_resume(setup, journal) if resume else None
+        run = run or new_run("optimize", setup, journal)
+        if run.result:
+            log.warning(
+                "Run %s has finished. For a new one, which reuses its cached replies, leave out --resume.", run.id
+            )
+        else:
+            for warning in foresee(setup).warnings:
+                log.warning("%s", warning)
+            # The search is a function of its replies, so a resume runs it again over the stored ones.
+            journal.forget_trials(run.id)
+            with open_session(setup, journal, run, search_budget(setup), watcher) as session:
+                dropped: list[Dropped] = []
+                try:
+                    _conclude(session, _search(session, dropped), dropped)
+                except EvaluationError as error:
+                    advice = f"Every answered call is kept: go on with `promptvet optimize {experiment} --resume`."
+                    raise EvaluationError(f"{error}\n{advice}") from None
+        return stored_result(journal, run, OptimizeResult)
+
+
+def _run_to_resume(setup: Setup, journal: Journal) -> Run | None:
+    if not (earlier := journal.run_ids(["optimize"], str(setup.source.path.resolve()))):
+        log.warning("There is no run to resume, so this is a new one.")
+        return None
+    run, now = journal.run(earlier[0]), setup.fingerprint()
+    if changed := [part for part, before in run.fingerprint.items() if now.get(part) != before]:
+        raise InputError(
+            f"{setup.source.path}: {', '.join(changed)} changed since run {run.id}, and results must not be mixed. "
+            "Undo that, or leave out --resume: a new run still uses the cached replies."
+        )
+    if not journal.mirrored(run.id):
+        run.tracking_uri = without_password(tracking_uri(setup, journal))
+    return run
+
+
+def _search(session: Session, dropped: list[Dropped]) -> Finding:
+    setup, settings = session.setup, session.setup.settings
+    allowance, train = Allowance(session), search_cases(setup)
+    load_libraries(examples=bool(settings.search.examples), proposer=bool(settings.proposer_model))
+    (baseline,) = allowance.score([(setup.baseline, train)], phase="baseline")
+    check_baseline(session, baseline, "train cases")
+    warn_of_truncation(baseline)
+    warn_if_refusing_pays(session, baseline)
+
+    def on_trial(trial: Trial) -> None:
+        result = _trial_result(session, trial)
+        session.journal.save_trial(session.run.id, result)
+        session.save("running")
+        session.watcher.trial(result)
+
+    def on_drop(proposer: str, why: str) -> None:
+        dropped.append(Dropped(proposer=proposer, why=why))
+        session.watcher.dropped(proposer, why)
+
+    task = Task(
+        baseline=setup.baseline,
+        variants=setup.variants,
+        train=train,
+        # An example would show a rubric the input and the verdict, without the answer that was judged.
+        settings=settings.search.model_copy(update={"examples": 0} if settings.agent.judge else {}),
+        objective=setup.scoring.objective,
+        vetoes=setup.scoring.vetoes,
+        margin=settings.confirm.margin,
+        priced=baseline.usd is not None and all(settings.endpoint(each).price for each in settings.searched_models),
+        ask_proposer=allowance.ask_proposer if settings.proposer_model else None,
+        shown=setup.sameness.shown,
+        metrics=setup.scoring.names,
+        tool_parts=[tool.name for tool in settings.agent.tools],
+    )
+    finding = Search(task, baseline, allowance, on_trial, on_drop).run()
+    allowance.release()
+    if finding.out_of_budget and len(finding.trials) == 1:
+        raise EvaluationError("No verdict: the budget ran out before any candidate was scored. Raise it in `budget`.")
+    return finding
+
+
+def _trial_result(session: Session, trial: Trial) -> TrialResult:
+    candidate = trial.recipe.candidate
+    return TrialResult(
+        number=trial.number,
+        candidate=candidate.id,
+        parent=trial.parent,
+        proposer=trial.proposer,
+        change=trial.change,
+        prompts=candidate.prompts,
+        model=candidate.model,
+        params=candidate.params,
+        calls=session.ledger.used.calls,
+        kept=trial.state == "kept",
+        why=trial.why,
+        summary=session.summarize(trial.evaluation),
+        tokens=trial.evaluation.tokens,
+        usd=trial.evaluation.usd,
+        cases=case_results(trial.evaluation, session.setup.sameness),
+    )
+
+
+def _conclude(session: Session, finding: Finding, dropped: list[Dropped]) -> None:
+    setup, settings = session.setup, session.setup.settings
+    baseline, best = finding.trials[0].evaluation, finding.best.evaluation
+    on_train = breaches(count_vetoes(setup.scoring.vetoes, best, baseline), held_out=False)
+    sides, look = {"baseline": baseline}, None
+    if best is not baseline:
+        sides["winner"] = best
+        finalist = Finalist(best.candidate, setup.baseline, finding.gain, on_train)
+        look = look_at(session, finalist, setup.confirmable, len(setup.split.holdout) - len(setup.confirmable))
+    decision = look.decision if look else without_finalist(on_train, settings.search.goal == "cost")
+    if finding.out_of_budget and not look:
+        decision.reasons.append(
+            "The budget ended the search, so a better candidate may be unfinished. Raise it, and run again."
+        )
+    if lost := sum(a.outage for t in finding.trials[1:] for each in t.evaluation.errors for a in each.attempts):
+        decision.reasons.append(f"{lost} calls of the search got no answer, and counted against their candidates.")
+    for sign in signs_of_ignoring(settings, [trial.evaluation for trial in finding.trials]):
+        log.warning("%s", sign)
+        decision.reasons.append(sign)
+    summaries = look.summaries if look else {}
+    model = settings.endpoint(best.candidate.model) if best.candidate.model else None
+    train = {name: case_results(each, setup.sameness) for name, each in sides.items()}
+    others = [each.cases for each in session.journal.trials(session.run.id) if each.candidate != best.candidate.id]
+    result = OptimizeResult(
+        run=session.run.id,
+        verdict=decision.verdict,
+        reasons=decision.reasons,
+        baseline=_side(session, baseline, summaries.get("baseline")),
+        winner=_side(session, best, summaries["winner"]) if look else None,
+        gain=look.gain if look else None,
+        trials=len(finding.trials),
+        spent=session.ledger.spent(),
+        mlflow=session.journal.tracking(session.run),
+        pieces=finding.pieces,
+        front=finding.front,
+        diagnosis=diagnose(best, train.get("winner", train["baseline"]), others, setup.scoring),
+    )
+    findings = Findings(
+        decision=decision,
+        goal=settings.search.goal,
+        train_gain=finding.gain,
+        endpoint=Endpoint(name=model.name, id=model_id(model), base_url=model.base_url) if model else None,
+        train=train,
+        holdout=look.cases if look else {},
+        dropped=dropped,
+        known=sorted(setup.sameness.keys(setup.split.train)),
+    )
+    session.finish(result, findings)
+
+
+def _side(session: Session, train: Evaluation, holdout: Summary | None) -> Side:
+    candidate = train.candidate
+    return Side(
+        prompts=candidate.prompts,
+        model=candidate.model,
+        params=candidate.params,
+        train=session.summarize(train),
+        holdout=holdout,
+    )

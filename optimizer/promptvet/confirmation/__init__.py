@@ -1,1 +1,0 @@
-"""What the held-out cases say about the finalist."""

@@ -1,1 +1,0 @@
-"""Hands a result over to the user's own repository."""

@@ -1,0 +1,1 @@
+"""Hands the winner over to the agent's repository."""

@@ -1,0 +1,1 @@
+"""What fails `eval` in CI."""

@@ -1,0 +1,1 @@
+"""The journal, which is the source of truth for every run."""

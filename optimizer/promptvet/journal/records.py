@@ -1,0 +1,74 @@
+"""What the journal keeps of a run. These shapes are part of its format."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from promptvet.results import CaseResult, EvalResult, OptimizeResult
+from promptvet.results.decision import Decision
+
+
+class Endpoint(BaseModel, frozen=True):
+    """How to reach a model. `id` is the name that its server knows it by."""
+
+    name: str
+    id: str
+    base_url: str | None
+
+
+class Dropped(BaseModel, frozen=True):
+    proposer: str
+    why: str
+
+
+class Findings(BaseModel, frozen=True):
+    """What a verdict rests on, beyond its result.
+
+    The cases are by side ("baseline", "winner"). `known` hashes the train cases' contents and groups.
+    """
+
+    decision: Decision
+    goal: Literal["quality", "cost"]
+    train_gain: float
+    endpoint: Endpoint | None
+    train: dict[str, list[CaseResult]]
+    holdout: dict[str, list[CaseResult]]
+    dropped: list[Dropped]
+    known: list[str]
+
+
+class Run(BaseModel):
+    """`fingerprint` hashes each part of the experiment that a result depends on. `files` names each part's.
+
+    A `confirm` has the `cases_file` that it read, and the `search` whose winner it tested.
+    """
+
+    id: str
+    kind: Literal["eval", "optimize", "confirm"]
+    name: str
+    experiment: str
+    started: float
+    fingerprint: dict[str, str]
+    objective: str
+    files: dict[str, str]
+    export_to: str | None
+    tracking_uri: str
+    state: Literal["running", "stopped", "finished"] = "running"
+    seconds: float = 0
+    result: OptimizeResult | EvalResult | None = None
+    findings: Findings | None = None
+    cases_file: str | None = None
+    search: str | None = None
+
+    @property
+    def scored_by(self) -> dict[str, str]:
+        """The parts of the fingerprint that give a score its meaning."""
+        return {each: self.fingerprint[each] for each in ("metrics", "judge", "pass_threshold", "objective")}
+
+    def final_cases(self) -> list[CaseResult]:
+        """An `eval`'s cases, or those of the best candidate: train, then held out."""
+        if isinstance(self.result, EvalResult):
+            return self.result.cases
+        assert self.findings
+        side = "winner" if "winner" in self.findings.train else "baseline"
+        return self.findings.train[side] + self.findings.holdout.get(side, [])

@@ -1,0 +1,167 @@
+"""The journal: every reply, trial and result, in SQLite."""
+
+import os
+import sqlite3
+import sys
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from promptvet.errors import EvaluationError, InputError
+from promptvet.files.text import write_files
+from promptvet.journal.records import Run
+from promptvet.models.receipts import Receipt
+from promptvet.results import CaseResult, EvalResult, Tracking, TrialResult
+from promptvet_metrics import Transcript
+
+FORMAT = 1
+SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS runs (id TEXT PRIMARY KEY, kind TEXT, experiment TEXT, record TEXT);
+CREATE TABLE IF NOT EXISTS replies (
+    key TEXT, run TEXT, role TEXT, model TEXT, reply TEXT, usd REAL, error TEXT, PRIMARY KEY (key, run)
+);
+CREATE INDEX IF NOT EXISTS replies_by_run ON replies (run);
+CREATE TABLE IF NOT EXISTS cases (run TEXT, number INTEGER, record TEXT, PRIMARY KEY (run, number));
+CREATE TABLE IF NOT EXISTS trials (run TEXT, candidate TEXT, record TEXT, PRIMARY KEY (run, candidate));
+CREATE TABLE IF NOT EXISTS mirrored (run TEXT, item TEXT, mlflow_id TEXT, version TEXT, PRIMARY KEY (run, item));
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+DISK_ADVICE = "Check that its disk has room and that it can be written, or set PROMPTVET_HOME"
+RECEIPT = "run, role, model, reply, usd, error"
+_TRANSCRIPT = TypeAdapter(Transcript)
+
+
+def _receipt(run: str, role: str, model: str | None, reply: str, usd: float, error: str | None) -> Receipt:
+    return Receipt(run, role, model, _TRANSCRIPT.validate_json(reply), usd, error)
+
+
+def _with_cases(run: Run, cases: list[CaseResult]) -> Run:
+    if not isinstance(run.result, EvalResult):
+        return run
+    return run.model_copy(update={"result": run.result.model_copy(update={"cases": cases})})
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("PROMPTVET_HOME") or ".promptvet").expanduser().resolve()
+
+
+@contextmanager
+def open_journal(create: bool = True) -> Iterator["Journal"]:
+    home = state_folder()
+    if not (home / "journal.db").exists():
+        if not create:
+            raise InputError(f"{home}: holds no runs. Run `promptvet optimize FILE` here first, or set PROMPTVET_HOME.")
+        # The folder may be one that the user has other files in.
+        ignored = "journal.db*\nmlflow*\n" if any(home.glob("*")) else "*\n"
+        if not (home / ".gitignore").exists():
+            write_files({home / ".gitignore": ignored})
+    with closing(Journal(home)) as journal:
+        yield journal
+
+
+class Journal:
+    """Safe to share among threads. Each write is committed before it returns."""
+
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        self._lock = threading.Lock()
+        with self._errors():
+            self._db = sqlite3.connect(home / "journal.db", timeout=60, isolation_level=None, check_same_thread=False)
+            ((version,),) = self._db.execute("PRAGMA user_version")
+            if version > FORMAT:
+                raise InputError(f"{home / 'journal.db'}: a newer promptvet wrote it. Upgrade promptvet.")
+            self._db.executescript(
+                f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {'' if version else SCHEMA}"
+            )
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    def find_reply(self, key: str, run: str) -> Receipt | None:
+        rows = self._execute(f"SELECT {RECEIPT} FROM replies WHERE key = ? ORDER BY run != ?, rowid LIMIT 1", key, run)
+        return _receipt(*rows[0]) if rows else None
+
+    def save_reply(self, key: str, receipt: Receipt) -> None:
+        reply = _TRANSCRIPT.dump_json(receipt.reply, exclude_defaults=True).decode()
+        values = key, receipt.run, receipt.role, receipt.model, reply, receipt.usd, receipt.error
+        self._execute("INSERT OR IGNORE INTO replies VALUES (?, ?, ?, ?, ?, ?, ?)", *values)
+
+    def receipts(self, run: str) -> list[Receipt]:
+        return [_receipt(*row) for row in self._execute(f"SELECT {RECEIPT} FROM replies WHERE run = ?", run)]
+
+    def failures(self, run: str) -> dict[str, Receipt]:
+        """The failures that a run paid for, which its resume need not pay for again."""
+        statement = f"SELECT key, {RECEIPT} FROM replies WHERE run = ? AND error NOT NULL AND key NOT NULL"
+        return {key: _receipt(*row) for key, *row in self._execute(statement, run)}
+
+    def retry_failures(self, run: str) -> None:
+        """They still count against the budget, but a resume asks again."""
+        self._execute("UPDATE replies SET key = NULL WHERE run = ? AND error NOT NULL", run)
+
+    def save_run(self, run: Run) -> None:
+        """An `eval`'s cases get a row each, since parsing one record of them all takes many times its size."""
+        statement = "INSERT INTO runs VALUES (?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET record = excluded.record"
+        cases = run.result.cases if isinstance(run.result, EvalResult) else []
+        record = _with_cases(run, []).model_dump_json()
+        with self._lock, self._errors(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            self._db.execute(statement, (run.id, run.kind, run.experiment, record))
+            rows = ((run.id, number, each.model_dump_json()) for number, each in enumerate(cases))
+            self._db.executemany("REPLACE INTO cases VALUES (?, ?, ?)", rows)
+
+    def run(self, run_id: str, most_cases: int = sys.maxsize) -> Run:
+        if not (rows := self._execute("SELECT record FROM runs WHERE id = ?", run_id)):
+            latest = ", ".join(self.run_ids()[:5]) or "none"
+            raise InputError(f'There is no run "{run_id}" in {self.home}. The latest are: {latest}.')
+        cases = self._execute("SELECT record FROM cases WHERE run = ? ORDER BY number LIMIT ?", run_id, most_cases)
+        return _with_cases(
+            Run.model_validate_json(rows[0][0]), [CaseResult.model_validate_json(each) for (each,) in cases]
+        )
+
+    def run_ids(self, kinds: Collection[str] = (), experiment: str | None = None) -> list[str]:
+        """Newest first."""
+        rows = self._execute("SELECT id, kind, experiment FROM runs ORDER BY rowid DESC")
+        return [each for each, kind, path in rows if (not kinds or kind in kinds) and experiment in (None, path)]
+
+    def save_trial(self, run: str, trial: TrialResult) -> None:
+        self._execute("REPLACE INTO trials VALUES (?, ?, ?)", run, trial.candidate, trial.model_dump_json())
+
+    def forget_trials(self, run: str) -> None:
+        self._execute("DELETE FROM trials WHERE run = ?", run)
+
+    def trials(self, run: str) -> list[TrialResult]:
+        rows = self._execute("SELECT record FROM trials WHERE run = ?", run)
+        return sorted((TrialResult.model_validate_json(each) for (each,) in rows), key=lambda trial: trial.number)
+
+    def mirrored(self, run: str) -> dict[str, tuple[str, str]]:
+        """For each item that MLflow has: its id there, and the version that was written whole."""
+        rows = self._execute("SELECT item, mlflow_id, version FROM mirrored WHERE run = ?", run)
+        return {item: (mlflow_id, version) for item, mlflow_id, version in rows}
+
+    def save_mirrored(self, run: str, item: str, mlflow_id: str, version: str = "") -> None:
+        self._execute("REPLACE INTO mirrored VALUES (?, ?, ?, ?)", run, item, mlflow_id, version)
+
+    def forget_mirrored(self, run: str, item: str) -> None:
+        self._execute("DELETE FROM mirrored WHERE run = ? AND item = ?", run, item)
+
+    def tracking(self, run: Run) -> Tracking:
+        ids = {item: mlflow_id or None for item, (mlflow_id, _) in self.mirrored(run.id).items()}
+        return Tracking(uri=run.tracking_uri, experiment_id=ids.get("experiment"), run_id=ids.get("run"))
+
+    def _execute(self, statement: str, *values: Any) -> list[Any]:
+        with self._lock, self._errors():
+            return self._db.execute(statement, values).fetchall()
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise EvaluationError(f"{self.home / 'journal.db'}: {error}. {DISK_ADVICE}.") from None

@@ -1,0 +1,1 @@
+"""Every check and warning that comes before a run's first scored call."""

@@ -1,0 +1,103 @@
+"""Warnings about the case set itself: conflicts, duplicates, stray spellings, and slices too small to guard."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from promptvet.cases.likeness import bare
+from promptvet.cases.slices import slice_value
+from promptvet.runtime.setup import Setup
+from promptvet_metrics.records import Case, labels_of
+from promptvet_metrics.values import normal, quote
+
+SHOWN = 3
+
+
+def review(setup: Setup, alpha: float) -> Iterator[str]:
+    cases = setup.cases
+    yield from _copies(setup, cases)
+    yield from _near_copies(setup, cases)
+    yield from _spellings(setup, cases)
+    yield from _small_slices(setup, cases, alpha)
+
+
+def _some(items: Sequence[str]) -> str:
+    return "; ".join([*items[:SHOWN], *["…"] * (len(items) > SHOWN)])
+
+
+def _places(setup: Setup, sets: Sequence[Sequence[str]]) -> str:
+    return _some([" and ".join(setup.places[each] for each in ids[:2]) for ids in sets])
+
+
+def _copies(setup: Setup, cases: Sequence[Case]) -> Iterator[str]:
+    by_content, by_question = defaultdict(list), defaultdict(list)
+    for case in cases:
+        by_content[setup.sameness.content(case)].append(case)
+        by_question[setup.sameness.question(case)].append(case)
+    copies = [each for each in by_content.values() if len(each) > 1]
+    answers = [
+        {normal(case.expected): case.id for case in each if case.expected is not None} for each in by_question.values()
+    ]
+    if conflicts := [list(each.values()) for each in answers if len(each) > 1]:
+        yield (
+            f"{len(conflicts)} inputs appear again with a different `expected`, so no prompt can pass them all: "
+            f"{_places(setup, conflicts)}. Correct them, or list every right answer in one case."
+        )
+    if copies:
+        yield (
+            f"{sum(len(each) - 1 for each in copies)} cases are exact duplicates of another: "
+            f"{_places(setup, [[case.id for case in each] for each in copies])}. Copies count once in a verdict."
+        )
+    confirmable = {case.id for case in setup.confirmable}
+    if repeats := [setup.places[case.id] for case in setup.split.holdout if case.id not in confirmable]:
+        yield (
+            f"{len(repeats)} held-out cases repeat a train case or share its group: {_some(repeats)}. "
+            "The confirmation leaves them out."
+        )
+
+
+def _near_copies(setup: Setup, cases: Sequence[Case]) -> Iterator[str]:
+    by_id, train = {case.id: case for case in cases}, {case.id for case in setup.split.train}
+    confirmable = {case.id for case in setup.confirmable}
+    wordings = [{setup.sameness.content(by_id[each]): each for each in ids} for ids in setup.near]
+    if near := [list(each.values()) for each in wordings if len(each) > 1]:
+        yield f"{sum(len(each) - 1 for each in near)} cases are near duplicates of another: {_places(setup, near)}."
+    across = [
+        [each, min(trained)]
+        for ids in setup.near
+        if (trained := train.intersection(ids))
+        for each in ids
+        if each in confirmable
+    ]
+    if across:
+        yield (
+            f"{len(across)} held-out cases are near duplicates of a train case, and may flatter a gain: "
+            f"{_places(setup, across)}. Remove one of each pair."
+        )
+
+
+def _spellings(setup: Setup, cases: Sequence[Case]) -> Iterator[str]:
+    labels, spellings = labels_of(cases), defaultdict[str, dict[str, str]](dict)
+    for each, label in labels.items():
+        if any(map(str.isalpha, label)):
+            spellings[bare(label)].setdefault(label, each)
+    if several := [each for each in spellings.values() if len(each) > 1]:
+        found = [" and ".join(f"{quote(k)} at {setup.places[v]}" for k, v in each.items()) for each in several]
+        yield f"Some labels differ only in case, spacing or punctuation: {_some(found)}. Spell each one way."
+
+
+def _small_slices(setup: Setup, cases: Sequence[Case], alpha: float) -> Iterator[str]:
+    fields = setup.settings.cases.slices
+    held = {(f, slice_value(case, f), setup.sameness.group(case)) for f in fields for case in setup.confirmable}
+    sizes = Counter(each[:2] for each in held)
+    if sizes:
+        # With fewer, a slice that lost every case would still pass Holm's correction.
+        least = math.ceil(math.log2(len(sizes) / alpha))
+        values = sorted({(field, slice_value(case, field)) for field in fields for case in cases})
+        if small := [
+            f"{field} = {value} has {sizes[field, value]}" for field, value in values if sizes[field, value] < least
+        ]:
+            yield (
+                f"{len(small)} slices are too small to guard, which takes {least} held-out cases: {_some(small)}. "
+                "Add cases, or merge values."
+            )

@@ -1,0 +1,94 @@
+"""Checks that the experiment's models and judges can be reached, and that its gate can fail."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.util import find_spec
+
+from promptvet.cases.slices import slice_value
+from promptvet.errors import Problems, suggest
+from promptvet.evaluation.scoring import Scoring
+from promptvet.experiment.loading import Source
+from promptvet.models.routing import obstacles
+from promptvet_metrics import Case
+from promptvet_metrics.tools.conduct import ToolSchema
+from promptvet_metrics.usage import Cost
+
+Named = tuple[tuple[str | int, ...], str, list[str] | None]
+"""A model's key and name, with the parameters that promptvet sends it; None if only the agent calls it."""
+
+
+def _named_models(source: Source, searching: bool) -> Iterator[Named]:
+    settings = source.settings
+    params = None if settings.agent.is_own else [*settings.params, *(settings.search.params if searching else ())]
+    if params is not None and settings.agent.tools:
+        params.append("tools")
+    if settings.model:
+        yield ("model",), settings.model, params
+    if searching:
+        for index, alias in enumerate(settings.search.models):
+            yield ("search", "models", index), alias, params
+        if settings.prompt and not settings.agent.recorded and (proposer := settings.proposer_model):
+            yield (("proposer" if settings.proposer else "model",), proposer, list(settings.endpoint(proposer).params))
+
+
+def check_models(source: Source, searching: bool) -> None:
+    problems = _out_of_reach(source, _named_models(source, searching))
+    if source.settings.budget.usd and not source.settings.model:
+        problems.append(f"{source.place('budget', 'usd')}: needs a `model` with a price. Add one, or cap calls.")
+    if source.settings.run.executor == "ray" and not find_spec("ray"):
+        fix = "In promptvet's folder, run: pip install '.[ray]'"
+        problems.append(f"{source.place('run', 'executor')}: needs the `ray` extra. {fix}")
+    problems.raise_any()
+
+
+def check_metrics(source: Source, scoring: Scoring) -> None:
+    """Every judge can be reached, and every metric has what it needs from the experiment."""
+    settings, problems = source.settings, Problems()
+    panels = {(name, bool(each.judge), tuple(each.panel(settings.judge_models))): None for name, each in scoring.judged}
+    for name, is_own, panel in panels:
+        keys = ("metrics", name, "judge") if is_own else ("judge" if settings.judge else "model",)
+        problems += _out_of_reach(source, [(keys, each, list(settings.endpoint(each).params)) for each in panel])
+        problems += [] if panel else [f"{source.place('metrics', name)}: needs a judge. Name a model in `judge`."]
+    prices = [settings.endpoint(each).price for each in settings.searched_models]
+    for name, metric in scoring.all_metrics():
+        place = source.place("metrics", name)
+        if isinstance(metric, Cost) and (not prices or None in prices):
+            problems.append(f"{place}: needs the price of each model under test. Add `price` under `models`.")
+        if isinstance(metric, ToolSchema) and metric.value is None and not settings.agent.tools:
+            problems.append(f"{place}: no tools are declared. List them in its `value`, or in `agent.tools`.")
+        if metric.part and metric.part not in settings.prompt:
+            problems.append(
+                f'{place}: there is no part "{metric.part}". {suggest(metric.part, settings.prompt, "parts")}'
+            )
+    problems.raise_any()
+
+
+def check_gate(source: Source, scoring: Scoring, cases: Sequence[Case]) -> None:
+    """A minimum for something that does not exist would never fail."""
+    gate, slices, problems = source.settings.gate, source.settings.cases.slices, Problems()
+    for name in gate.min_metrics.keys() - scoring.names.keys():
+        advice = suggest(name, scoring.names, "metrics")
+        problems.append(f"{source.place('gate', 'min_metrics', name)}: there is no such metric. {advice}")
+    for field, wanted in gate.min_slices.items():
+        place, values = source.place("gate", "min_slices", field), {slice_value(case, field) for case in cases}
+        if field not in slices:
+            problems.append(f"{place}: is no slice. Add it to `cases.slices`.")
+        elif isinstance(wanted, dict) and (unknown := sorted(wanted.keys() - values)):
+            problems.append(f'{place}: no case has "{unknown[0]}". {suggest(unknown[0], sorted(values), "values")}')
+    problems.raise_any()
+
+
+def _out_of_reach(source: Source, named: Iterable[Named]) -> Problems:
+    settings, problems = source.settings, Problems()
+    for keys, alias, params in named:
+        model = settings.endpoint(alias)
+        place = source.place("models", alias) if alias in settings.models else source.place(*keys)
+        if params is not None and "/" not in model.name and not model.base_url:
+            aliases = suggest(alias, settings.models, "aliases") if settings.models.keys() - {alias} else ""
+            fix = "Write provider/model, such as openai/gpt-4o-mini, or give it a `base_url` under `models`."
+            own = "If only your agent calls it, set `proposer` and `judge`." if settings.agent.is_own else ""
+            problems.append(" ".join(filter(None, [f'{place}: cannot reach "{model.name}".', aliases, fix, own])))
+        elif params is not None:
+            problems += [f"{place}: {each}" for each in obstacles(model, params)]
+        if settings.budget.usd and not model.price:
+            problems.append(f"{place}: has no price, so `budget.usd` cannot be kept. Add `price` under `models`.")
+    return problems

@@ -1,0 +1,58 @@
+"""Reasons to doubt an experiment's judges."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from promptvet.cases.lock import Calibrated, Lock
+from promptvet.cases.shapes import steps_of
+from promptvet.experiment.schema import Experiment
+from promptvet.hashing import digest
+from promptvet.models.routing import model_id
+from promptvet.runtime.setup import Setup
+from promptvet_metrics.grading import judged_in
+from promptvet_metrics.judging.judged import Judged
+
+
+def calibration_key(metric: Judged, settings: Experiment) -> str:
+    """A calibration holds until the question, the threshold or a judge changes."""
+    models = [settings.endpoint(alias) for alias in metric.panel(settings.judge_models)]
+    question = metric.model_dump(mode="json", exclude_defaults=True, exclude={"weight", "veto", "judge", "part"})
+    return digest([question, [[each.name, each.params] for each in models]])
+
+
+def self_judging(setup: Setup) -> Iterator[str]:
+    settings = setup.settings
+    tested = {model_id(settings.endpoint(alias)) for alias in settings.searched_models}
+    for alias in setup.judges:
+        if model_id(settings.endpoint(alias)) in tested:
+            yield f'The judge "{alias}" is the model under test, and models favour their own answers. Set `judge`.'
+
+
+def uncalibrated(setup: Setup, lock: Lock) -> Iterator[str]:
+    """Speaks of the judges that carry a veto, or that together carry most of the weight."""
+    shares: Counter[str] = Counter()
+    states, vetoes = {}, set()
+    steps = [step for case in setup.split.train for step in steps_of(case)] if setup.scoring.judged else []
+    for step in steps:
+        applying = {name: each for name, each in setup.scoring.metrics_for(step).items() if each.applies(step)}
+        total = sum(each.weight for each in applying.values()) or 1
+        for name, metric in applying.items():
+            records = [
+                lock.calibrations.get(calibration_key(each, setup.settings))
+                for each in judged_in(name, metric, step).values()
+            ]
+            if doubt := next(filter(None, map(_doubt, records)), None):
+                states[name] = doubt
+                shares.update({name: metric.weight / total / len(steps)})
+                vetoes |= {name} if metric.veto else set()
+    for name, state in states.items():
+        if name in vetoes or (shares[name] and round(shares.total(), 9) > 0.5):
+            burden = "a veto" if name in vetoes else f"{shares[name]:.0%} of the weight"
+            yield f'The judge of "{name}" carries {burden} and {state}.'
+
+
+def _doubt(record: Calibrated | None) -> str | None:
+    if record and record.passed:
+        return record.weakness and f"has only a weak check against labels: {record.weakness}"
+    state = "failed its calibration" if record else "is uncalibrated"
+    return f"{state}, so a gain may only be what it likes. Run `promptvet calibrate FILE --sample 50 --out labels.csv`"

@@ -1,0 +1,87 @@
+"""Loads and checks all of an experiment, before any call."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from promptvet.agents.kinds import check_agent
+from promptvet.cases.identity import Sameness
+from promptvet.cases.lock import lock_path, open_lock, read_lock
+from promptvet.cases.reading import CaseReader, Entry
+from promptvet.cases.split import own_split, split_cases
+from promptvet.errors import Problems
+from promptvet.evaluation.scoring import Scoring
+from promptvet.experiment.loading import Source, read_baseline, read_metrics, read_source, read_variants
+from promptvet.preflight.case_checks import check_fields
+from promptvet.preflight.checks import check_gate, check_metrics, check_models
+from promptvet.prompts.candidate import Candidate
+from promptvet.prompts.content import fields
+from promptvet.runtime.setup import Setup
+from promptvet_metrics import Metric
+from promptvet_metrics.grounding import Grounded
+
+
+def load(
+    path: str | PathLike[str], *, searching: bool, calling: bool = True, overrides: Mapping[str, Mapping[str, Any]] = {}
+) -> Setup:
+    """Raises InputError with every mistake that it can see. Records new cases in the lock file.
+
+    Unless it is for `calling`, the keys and the agent are not checked.
+    """
+    source = read_source(Path(path), overrides)
+    settings, problems = source.settings, Problems()
+    baseline, variants, metrics = Candidate({}), {}, {}
+    with problems.collect():
+        baseline = read_baseline(source)
+        variants = read_variants(source, baseline)
+    with problems.collect():
+        metrics = read_metrics(source.document)
+    if calling:
+        with problems.collect():
+            check_models(source, searching)
+        with problems.collect():
+            check_agent(source)
+    reader, held = case_reader(source, baseline, metrics), settings.cases.holdout
+    with problems.collect(source.place("cases")):
+        entries = reader.read(settings.cases.path or settings.cases.train)
+        held_entries = reader.read(held) if isinstance(held, list) else []
+    problems.raise_any()
+
+    scoring = admit(source, baseline, metrics, entries + held_entries, calling)
+    cases, held_cases = ([entry.case for entry in each] for each in (entries, held_entries))
+    check_gate(source, scoring, cases + held_cases)
+    sameness = Sameness.of(settings, fields(baseline.text), cases)
+    if held_entries:
+        split = own_split(cases, held_cases, read_lock(lock_path(source.path)))
+    else:
+        with open_lock(lock_path(source.path)) as lock:
+            split = split_cases(cases, settings.cases, sameness.group, lock, sameness.near)
+    places = {entry.case.id: entry.place for entry in entries + held_entries}
+    return Setup(source, baseline, variants, metrics, scoring, sameness, split, places)
+
+
+def case_reader(
+    source: Source, baseline: Candidate, metrics: Mapping[str, Metric], folder: Path | None = None
+) -> CaseReader:
+    used = [*fields(baseline.text), *(name for metric in metrics.values() for name in metric.fields())]
+    used += ["context"] if any(isinstance(metric, Grounded) for metric in metrics.values()) else []
+    agent = source.settings.agent
+    used += filter(None, [agent.judge, *(["tool_faults", "tool_results"] if agent.tools else [])])
+    return CaseReader(source.settings.cases, folder or source.folder, used, agent.recorded)
+
+
+def admit(
+    source: Source, baseline: Candidate, metrics: dict[str, Metric], entries: Sequence[Entry], calling: bool = True
+) -> Scoring:
+    """Raises InputError unless every case can be rendered and scored."""
+    scoring, problems = Scoring(source, metrics), Problems()
+    with problems.collect():
+        check_fields(source, baseline, entries)
+    with problems.collect():
+        scoring.check_coverage([entry.case for entry in entries])
+        scoring.admit(entries)
+        if calling:
+            check_metrics(source, scoring)
+    problems.raise_any()
+    return scoring

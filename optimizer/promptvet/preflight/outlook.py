@@ -1,0 +1,106 @@
+"""Whether `optimize` can run, what it can cost, and what its held-out cases can show."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from promptvet.cases.lock import open_lock
+from promptvet.cases.split import input_hash
+from promptvet.errors import InputError
+from promptvet.experiment.agent import Agent
+from promptvet.models.backend import max_tokens
+from promptvet.models.gateway import USUAL_MAX_TOKENS
+from promptvet.preflight.case_warnings import review
+from promptvet.preflight.judge_warnings import self_judging, uncalibrated
+from promptvet.results import Validation
+from promptvet.runtime.budget import check_budget, least_calls, search_budget
+from promptvet.runtime.setup import Setup
+from promptvet.search.task import max_prompt_chars
+from promptvet.stats.bounds import smallest_gain, unseen_rate
+from promptvet_metrics.values import as_text
+
+LARGE_GAIN = 0.15
+
+
+def check_can_optimize(setup: Setup) -> None:
+    if setup.settings.agent.recorded:
+        raise InputError(f"{setup.source.place('agent')}: recorded replies cannot change. Use `eval`, or a live agent.")
+    if not setup.baseline.prompts:
+        raise InputError(f"{setup.source.place('prompt')}: is required to optimise. Name your agent's prompt file.")
+    if not any(map(setup.scoring.objective.counts, setup.confirmable)):
+        raise InputError(
+            f"{setup.source.place('cases', 'holdout')}: no held-out case is left to confirm a gain on. "
+            "Hold out cases that count for the objective and do not repeat a train case."
+        )
+    check_budget(setup)
+
+
+def foresee(setup: Setup) -> Validation:
+    settings, split = setup.settings, setup.split
+    with open_lock(setup.lock_path) as lock:
+        look = lock.next_look([input_hash(case) for case in setup.confirmable])
+        doubts = [*self_judging(setup), *uncalibrated(setup, lock)]
+    alpha = settings.confirm.alpha / 2 ** (look - 1)
+    groups = len({setup.sameness.group(case) for case in setup.confirmable if setup.scoring.objective.counts(case)})
+    bar = -settings.confirm.margin if settings.search.goal == "cost" else settings.confirm.min_gain
+    smallest, calls = smallest_gain(groups, alpha, bar), search_budget(setup).calls or 0
+    return Validation(
+        name=setup.source.name,
+        cases=len(split.train) + len(split.holdout),
+        train=len(split.train),
+        holdout=len(split.holdout),
+        lock=str(setup.lock_path),
+        metrics=list(setup.scoring.names),
+        vetoes=list(setup.scoring.vetoes),
+        min_calls=least_calls(setup),
+        max_calls=calls,
+        max_usd=settings.budget.usd or _most_usd(setup, calls),
+        alpha=alpha,
+        smallest_gain=smallest,
+        veto_rate_bound=unseen_rate(len(setup.confirmable), alpha) if setup.scoring.vetoes else None,
+        warnings=[
+            *review(setup, alpha),
+            *_held_out_warnings(setup, groups, smallest, look, alpha),
+            *doubts,
+            *_other_warnings(setup),
+        ],
+    )
+
+
+def _most_usd(setup: Setup, calls: int) -> float | None:
+    """Every call at the dearest model, with the longest prompt and case, at a token for each byte."""
+    settings, judges = setup.settings, setup.judges
+    aliases = [*settings.searched_models, *filter(None, [settings.proposer_model]), *judges]
+    prices = [settings.endpoint(alias).price for alias in aliases]
+    if settings.agent != Agent() or None in prices:
+        return None
+    text = setup.baseline.text
+    prompt = max_prompt_chars(settings.search, setup.baseline) * len(text.encode()) // len(text)
+    case = max(len(as_text(asdict(each)).encode()) for each in setup.cases)
+    limits = [settings.params, *(settings.endpoint(alias).params for alias in judges)]
+    output = max(max_tokens(params) or USUAL_MAX_TOKENS for params in limits)
+    # A judge reads up to two answers.
+    return calls * max(price.of(prompt + case + 2 * output * bool(judges), output) for price in prices if price)
+
+
+def _held_out_warnings(setup: Setup, groups: int, smallest: float | None, look: int, alpha: float) -> Iterator[str]:
+    if look > 1:
+        yield f"These held-out cases have had {look - 1} looks. A new finalist is tested at alpha {alpha:.3g}."
+    few = f"{groups} independent held-out cases"
+    if smallest is None:
+        yield f"{few} are too few to confirm any gain. Add cases."
+    elif setup.settings.search.goal == "cost" and smallest > 0:
+        yield f"{few} are too few to confirm even identical outputs within the margin. Add cases, or widen it."
+    elif smallest > LARGE_GAIN + setup.settings.confirm.min_gain:
+        yield f"{few} can only confirm a gain above {smallest:.2f}, even with no noise. Add cases."
+
+
+def _other_warnings(setup: Setup) -> Iterator[str]:
+    settings = setup.settings
+    is_text = any(isinstance(each, str) for each in setup.baseline.prompts.values())
+    if is_text and settings.agent == Agent() and settings.search.examples:
+        yield (
+            "The prompt is text, so examples go inside it. Small models follow them far better as chat turns: "
+            "convert it to a .yaml list of {role, content} messages."
+        )
+    if settings.budget.usd and not max_tokens(settings.params):
+        yield f"With no `params.max_tokens`, `budget.usd` allows each reply {USUAL_MAX_TOKENS} tokens."

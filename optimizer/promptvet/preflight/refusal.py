@@ -1,0 +1,52 @@
+"""Finds out whether the metrics would reward an agent that refuses everything."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from random import Random
+
+from promptvet.agents.protocol import Agent
+from promptvet.errors import OutOfBudget
+from promptvet.evaluation.outcome import Evaluation
+from promptvet.prompts.candidate import Candidate
+from promptvet.runtime.forecast import JUDGED_REFUSALS
+from promptvet.runtime.workers import Caller
+from promptvet_metrics import Case, Transcript
+from promptvet_metrics.grading import ROUNDING
+from promptvet_metrics.values import is_chinese
+
+log = logging.getLogger(__name__)
+
+REFUSALS = ("Sorry, I can't help with that.", "抱歉，我无法回答这个问题。")
+REFUSER = Candidate({"refusal": REFUSALS[0]})
+
+
+@dataclass(frozen=True)
+class _Refusing:
+    """Answers for the refuser, and leaves the baseline to the real agent."""
+
+    agent: Agent
+
+    def run(self, candidate: Candidate, case: Case, attempt: int) -> Transcript:
+        if candidate is not REFUSER:
+            return self.agent.run(candidate, case, attempt)
+        return Transcript(REFUSALS[is_chinese(case.text)], input_tokens=0, output_tokens=0, usd=0, latency_ms=0)
+
+    def close(self) -> None:
+        pass
+
+
+def warn_if_refusing_pays(caller: Caller, baseline: Evaluation) -> None:
+    scoring, cases = caller.setup.scoring, [outcome.case for outcome in baseline.answered]
+    if scoring.judged:
+        cases = Random(0).sample(cases, min(len(cases), JUDGED_REFUSALS))
+    with suppress(OutOfBudget):
+        (refusal,) = replace(caller.evaluator, agent=_Refusing(caller.evaluator.agent)).evaluate([(REFUSER, cases)])
+        sides = baseline.on(refusal.outcomes), refusal
+        before, after = (scoring.objective.value(list(side.outcomes.values())) or 0 for side in sides)
+        if after > 0 and after >= before - ROUNDING:
+            log.warning(
+                'A fixed refusal ("%s") scores %.3f, and the baseline %.3f, so the search may learn to say nothing. '
+                "Add a metric that only a useful answer passes, such as contains-all.",
+                *(REFUSALS[is_chinese(cases[0].text)], after, before),
+            )

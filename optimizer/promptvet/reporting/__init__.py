@@ -1,0 +1,69 @@
+"""A run as one HTML file that needs no network, or as short Markdown for a pull request."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from promptvet.journal.records import Run
+from promptvet.reporting import charts
+from promptvet.reporting.contents import contents
+from promptvet.results import TrialResult
+from promptvet_metrics.values import as_text, one_line
+
+HERE = Path(__file__).parent
+MARK = "<!-- A promptvet report -->"
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
+
+
+def html(run: Run, trials: Sequence[TrialResult], language: str) -> str:
+    words, script = _words(language), (HERE / "filter.js").read_text("utf-8")
+    allowed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    page = _template("page.html", autoescape=True).render(
+        contents(run),
+        w=words,
+        language=language,
+        charts=charts.of_run(run, trials, words),
+        script=script,
+        allowed=allowed,
+    )
+    return _CONTROL.sub("�", page)
+
+
+def markdown(run: Run, language: str) -> str:
+    found = contents(run)
+    fence = "`" * max([3, *(len(each) + 1 for line in found["diff"] for each in re.findall("`+", line))])
+    page = _template("short.md", autoescape=False).render(found, w=_words(language), language=language, fence=fence)
+    return _CONTROL.sub("�", page)
+
+
+def _words(language: str) -> dict[str, Any]:
+    return dict(yaml.safe_load((HERE / f"{language}.yaml").read_text("utf-8")))
+
+
+def _template(name: str, autoescape: bool) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(HERE),
+        autoescape=autoescape,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"text": as_text, "md": _as_markdown, "figure": _figure}
+    return environment.get_template(name, globals={"mark": MARK})
+
+
+def _figure(value: float | None, form: str = ".3f") -> str:
+    return "–" if value is None else format(value, form if isinstance(value, float) else "d")
+
+
+def _as_markdown(text: object) -> str:
+    """On one line, with no markup, link or mention."""
+    escaped = re.sub(r"[\\`*_\[\]|#!~$]", r"\\\g<0>", one_line(as_text(text)).replace("&", "&amp;"))
+    return re.sub(r"(?<=@)|(?<=:)(?=//)", "\u200b", escaped.replace("<", "&lt;").replace(">", "&gt;"))

@@ -1,1 +1,0 @@
-"""The journal, which is the source of truth for every run, and its mirror in MLflow."""

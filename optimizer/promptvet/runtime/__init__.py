@@ -1,0 +1,1 @@
+"""What a run works with: its gateway and workers, its budget and its forecast."""

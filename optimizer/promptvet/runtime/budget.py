@@ -1,0 +1,120 @@
+"""Divides an optimisation's budget between the search and the confirmation."""
+
+import math
+import time
+from collections.abc import Sequence
+from random import Random
+
+from promptvet.errors import CaseError, InputError
+from promptvet.evaluation.outcome import Evaluation, Work
+from promptvet.experiment.run import Budget
+from promptvet.runtime.forecast import JUDGED_REFUSALS, SAFETY, calls_per_case
+from promptvet.runtime.ledger import Tally
+from promptvet.runtime.session import Session
+from promptvet.runtime.setup import Setup
+from promptvet.search.strategies.native import least_scorings
+from promptvet.stats.sampling import stratified
+from promptvet_metrics.records import Case, Message, Transcript, labels_of
+
+DEFAULT_CALLS = 2000
+MOST_TRAIN = 300
+
+
+def search_budget(setup: Setup) -> Budget:
+    budget = setup.settings.budget
+    return budget.model_copy(update={"calls": budget.calls or DEFAULT_CALLS})
+
+
+def search_cases(setup: Setup) -> list[Case]:
+    """All train cases, or a stratified sample of a large set."""
+    train, labels = setup.split.train, labels_of(setup.split.train)
+    if len(train) <= MOST_TRAIN:
+        return train
+    return stratified(train, lambda case: labels[case.id], Random(setup.settings.search.seed))[:MOST_TRAIN]
+
+
+def least_calls(setup: Setup) -> int:
+    """The baseline, one round and the confirmation."""
+    train, calls = len(search_cases(setup)), calls_per_case(setup)
+    refusals = min(train, JUDGED_REFUSALS) * calls.judges
+    confirmation = math.ceil(2 * len(setup.split.holdout) * calls.to_reserve(calls.vetoed))
+    return math.ceil(calls.vetoed * (train + least_scorings(train, len(setup.variants))) + refusals) + confirmation
+
+
+def check_budget(setup: Setup) -> None:
+    calls, needed = search_budget(setup).calls, least_calls(setup)
+    if calls and calls < needed:
+        raise InputError(
+            f"{setup.source.place('budget', 'calls')}: {calls} calls cannot cover the baseline, one round of search "
+            f"and the confirmation. Set it to at least {needed}."
+        )
+
+
+class Allowance:
+    """Scores on train for the search, and keeps back what the confirmation will need."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._ledger = session.ledger
+        self._calls = calls_per_case(session.setup)
+        # By their number alone, so that the held-out cases' content changes nothing in the search.
+        self._reserved = 2 * len(session.setup.split.holdout)
+        self._usd = 0.0
+        self._seconds = 0.0
+        self._baseline_calls = 0.0
+        self._scored = 0
+        self._scoring_calls = 0
+        self._ledger.set_aside = Tally(calls=math.ceil(self._reserved * self._calls.to_reserve()))
+
+    def score(self, work: Work, phase: str = "search") -> list[Evaluation]:
+        ledger = self._ledger
+        started, usd, used, paid = time.monotonic(), ledger.used.usd, ledger.used.calls, ledger.paid.calls
+        evaluations = self._session.evaluate(phase, work)
+        if count := sum(len(cases) for _, cases in work):
+            each = [(one.usd or 0) / len(one.outcomes) for one in evaluations if one.outcomes]
+            self._usd = max(self._usd, (ledger.used.usd - usd) / count, *each)
+            self._scored += count
+            self._scoring_calls += ledger.used.calls - used
+            # A candidate that uses its tools takes more calls than a baseline that does not.
+            rate = (ledger.used.calls - used) / count
+            self._baseline_calls = self._baseline_calls or rate
+            reserve = math.ceil(self._reserved * self._calls.to_reserve((self._baseline_calls + rate) / 2))
+            ledger.set_aside.calls = max(ledger.set_aside.calls, reserve)
+            ledger.set_aside.usd = self._reserved * self._usd * SAFETY
+        if paid < ledger.paid.calls:
+            latest = (time.monotonic() - started) / min(count, ledger.paid.calls - paid)
+            self._seconds = (self._seconds + latest) / 2 if self._seconds else latest
+        return evaluations
+
+    @property
+    def _observed_calls(self) -> float:
+        return self._scoring_calls / max(1, self._scored)
+
+    def remaining(self) -> int:
+        ledger, budget = self._ledger, self._ledger.budget
+        assert budget.calls
+        calls = budget.calls - ledger.used.calls - ledger.set_aside.calls
+        limits = [calls / max(self._calls.usual, self._observed_calls)]
+        if budget.usd and self._usd:
+            usd = budget.usd - ledger.used.usd - ledger.dearest_reservation
+            limits.append(usd / self._usd - self._reserved * SAFETY)
+        if budget.minutes and self._seconds:
+            limits.append((60 * budget.minutes - ledger.seconds) / self._seconds / SAFETY - self._reserved)
+        return math.floor(min(limits))
+
+    def ask_proposer(self, requests: Sequence[list[Message]]) -> list[Transcript | str]:
+        session, settings = self._session, self._session.setup.settings
+        alias = settings.proposer_model
+        assert alias
+        params = session.gateway.own_params(alias)
+
+        def ask(messages: list[Message]) -> Transcript | str:
+            try:
+                return session.gateway.chat(alias, messages, params, role="proposer")
+            except CaseError as error:
+                return str(error)
+
+        return session.pool.map(ask, requests)
+
+    def release(self) -> None:
+        self._ledger.set_aside = Tally()

@@ -1,0 +1,55 @@
+"""How many calls a case takes, before any is made."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from promptvet.cases.shapes import Conversation, steps_of
+from promptvet.runtime.setup import Setup
+from promptvet_metrics import Case
+from promptvet_metrics.grading import VETO_JUDGINGS, judged_in
+
+# Calls, costs and times are estimated from train cases, and the held-out ones may need more.
+SAFETY = 1.5
+
+
+@dataclass(frozen=True)
+class CaseCalls:
+    """For an average case: as a rule, and if its judged vetoes fail, of which `judges` go to judges.
+
+    `most` is for the dearest case, if all goes wrong.
+    """
+
+    usual: float
+    vetoed: float
+    judges: float
+    most: float
+
+    def to_reserve(self, observed: float = 0) -> float:
+        return min(self.most, max(self.vetoed, SAFETY * max(self.usual, observed)))
+
+
+def calls_per_case(setup: Setup) -> CaseCalls:
+    """From the train cases alone, so that the held-out ones change nothing in the search."""
+    cases, repeat = [_calls(setup, case) for case in setup.split.train], setup.settings.run.repeat
+    usual, vetoed, judges = (repeat * fmean(getattr(c, key) for c in cases) for key in ("usual", "vetoed", "judges"))
+    return CaseCalls(usual, vetoed, judges, repeat * max(each.most for each in cases))
+
+
+def _calls(setup: Setup, case: Case) -> CaseCalls:
+    settings, steps, usual, vetoed = setup.settings, steps_of(case), 0, 0
+    for step in steps:
+        for name, metric in setup.scoring.metrics_for(step).items():
+            judged = judged_in(name, metric, step).values()
+            calls = sum(each.questions * len(each.panel(settings.judge_models)) for each in judged)
+            usual += calls
+            vetoed += calls * (VETO_JUDGINGS if metric.veto else 1)
+    loops = settings.agent.kind == "tools" and settings.agent.tools
+    agent = len(steps) * (min(2, settings.agent.max_steps) if loops else 1)
+    longest = len(steps) * (settings.agent.max_steps if loops else 2 if settings.agent.judge else 1)
+    # A turn may be tried twice, and the baseline may have to answer it too.
+    again = 3 if isinstance(case, Conversation) and (usual or any(turn.correction for turn in case.turns)) else 1
+    return CaseCalls(agent + usual, agent + vetoed, vetoed, again * (longest + 2 * vetoed))
+
+
+# Judges cost calls, so with them the refusal is scored on a sample.
+JUDGED_REFUSALS = 16

@@ -1,0 +1,48 @@
+"""All that makes calls for one command: its budget, its gateway, its agent and its judges."""
+
+from contextlib import ExitStack, closing
+
+from promptvet.agents.kinds import open_agent
+from promptvet.evaluation.evaluator import Evaluator
+from promptvet.evaluation.outcome import Evaluation, Work
+from promptvet.evaluation.pool import Pool
+from promptvet.models.gateway import Gateway
+from promptvet.runtime.ledger import Ledger
+from promptvet.runtime.setup import Setup
+from promptvet.runtime.watcher import Watcher
+from promptvet_metrics import Judges
+
+
+class Caller:
+    def __init__(self, setup: Setup, gateway: Gateway, ledger: Ledger, watcher: Watcher, stack: ExitStack) -> None:
+        """`stack` closes what this opens."""
+        settings = setup.settings
+        self.setup = setup
+        self.gateway = gateway
+        self.ledger = ledger
+        self.watcher = watcher
+        self.phase = ""
+        cluster = None
+        if settings.run.executor == "ray" and settings.run.address:
+            from promptvet.agents.cluster import Cluster
+
+            cluster = Cluster(settings.run.address, settings.run.concurrency, gateway.retrier)
+            stack.callback(cluster.close)
+        agent = stack.enter_context(closing(open_agent(setup.source, gateway, cluster)))
+        stack.callback(gateway.close)
+        self.pool = stack.enter_context(closing(Pool(settings.run.concurrency, self._progress)))
+        self.judges = Judges(gateway.ask_judge, settings.judge_models, elsewhere=cluster.score if cluster else None)
+        self.evaluator = Evaluator(
+            agent, setup.scoring, self.judges, setup.baseline, settings, self.pool, gateway.secrets
+        )
+
+    def evaluate(self, phase: str, work: Work) -> list[Evaluation]:
+        """Where an error would decide between candidates, a few that may be no candidate's fault are asked again."""
+        self.phase = phase
+        suspect = phase == "confirm" and self.setup.settings.agent.is_own
+        return self.evaluator.evaluate(
+            work, lambda each: phase != "eval" and bool(each.outage or (suspect and each.error))
+        )
+
+    def _progress(self, done: int, total: int) -> None:
+        self.watcher.progress(self.phase, done, total, self.ledger.spent())

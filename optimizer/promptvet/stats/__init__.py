@@ -1,0 +1,1 @@
+"""Statistics on plain numbers: bounds, paired differences and stratified sampling."""

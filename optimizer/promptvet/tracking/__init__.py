@@ -1,0 +1,1 @@
+"""The journal's mirror in MLflow."""

@@ -1,0 +1,128 @@
+"""What goes where in MLflow: the names of runs, parameters, metrics, tags and artifacts."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from promptvet.files.text import to_json
+from promptvet.hashing import digest
+from promptvet.journal.records import Findings, Run
+from promptvet.prompts.content import diff, readable
+from promptvet.prompts.forms import write_prompt
+from promptvet.results import CaseResult, EvalResult, OptimizeResult, Prompts, Record, Summary, TrialResult
+from promptvet_metrics.values import as_text
+
+MOST_NOTE_CHARS = 4000
+
+
+@dataclass
+class Entry:
+    """One MLflow run. `tables` names the files that the UI can show as tables."""
+
+    name: str
+    tags: dict[str, str]
+    params: dict[str, str] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    tables: list[str] = field(default_factory=list)
+
+    def add_metrics(self, values: Mapping[str, float | None], prefix: str = "") -> None:
+        self.metrics |= {prefix + safe_name(key): value for key, value in values.items() if value is not None}
+
+    def add_summary(self, summary: Summary, prefix: str = "") -> None:
+        self.add_metrics(summary.model_dump(include={"score", "pass_rate", "objective", "cases", "errors"}), prefix)
+        self.add_metrics(summary.metrics, f"{prefix}metric.")
+        self.add_metrics(summary.vetoes, f"{prefix}veto.")
+
+    def add_settings(self, model: str | None, params: Mapping[str, Any]) -> None:
+        settings = {"model": model or "", **params}
+        self.params |= {safe_name(key): as_text(value)[:MOST_NOTE_CHARS] for key, value in settings.items()}
+
+    def add_prompts(self, prompts: Prompts, files: Mapping[str, str], folder: str) -> None:
+        self.files |= {f"{folder}/{files[part]}": write_prompt(each, files[part]) for part, each in prompts.items()}
+
+    def add_cases(self, name: str, cases: Sequence[CaseResult]) -> None:
+        columns = ["id", "attempt", "input", "expected", "output", "score", "passed", "error"]
+        rows = [[*(getattr(each, key) for key in columns), "" if each.error else each.why] for each in cases]
+        self.files[name] = to_json({"columns": [*columns, "failed"], "data": rows})
+        self.tables.append(name)
+
+    def add_records(self, name: str, records: Sequence[Record]) -> None:
+        if rows := [each.model_dump() for each in records]:
+            self.files[name] = to_json({"columns": list(rows[0]), "data": [list(row.values()) for row in rows]})
+            self.tables.append(name)
+
+    def add_note(self, sentences: Sequence[str], prompts: Prompts | None) -> None:
+        """The description on the run's page. It is Markdown, so all of it is a code block."""
+        text = "\n".join([*sentences, "", readable(prompts) if prompts else ""]).strip()
+        note = "\n".join(f"    {line}" for line in text.splitlines())
+        self.tags["mlflow.note.content"] = note[:MOST_NOTE_CHARS] + "…" * (len(note) > MOST_NOTE_CHARS)
+
+
+def safe_name(name: str) -> str:
+    """One name that MLflow refuses loses its whole batch. A changed name gets a hash, to stay distinct."""
+    safe = re.sub(r"[^\w .-]|^\.", "_", name)[:200]
+    return safe if safe == name else f"{safe}-{digest(name, 4)}"
+
+
+def of_trial(run: Run, trial: TrialResult, parent_id: str) -> Entry:
+    tags = {
+        "mlflow.parentRunId": parent_id,
+        "promptvet.run": run.id,
+        "promptvet.candidate": trial.candidate,
+        "promptvet.status": "kept" if trial.kept else "dropped",
+        "promptvet.why": trial.why,
+        "promptvet.change": trial.change,
+    }
+    # The list of runs shows no metric until one is chosen, so the name does.
+    result = f"{trial.summary.score or 0:.3f} on {trial.summary.cases}{' ✓' * trial.kept}"
+    entry = Entry(f"{trial.number:03}: {result}", tags)
+    entry.add_settings(trial.model, trial.params)
+    entry.params |= {"trial": str(trial.number), "proposer": trial.proposer}
+    entry.params["parent"] = "" if trial.parent is None else str(trial.parent)
+    entry.add_summary(trial.summary)
+    entry.add_metrics({"tokens": trial.tokens, "usd": trial.usd})
+    entry.add_prompts(trial.prompts, run.files, "prompt")
+    entry.add_cases("cases.json", trial.cases)
+    entry.add_note([f"{trial.change}; {tags['promptvet.status']}: {trial.why}"], trial.prompts)
+    return entry
+
+
+def of_run(run: Run) -> Entry:
+    entry = Entry(f"{run.kind} {run.id}", {"promptvet.run": run.id, "promptvet.command": run.kind})
+    entry.params["objective"] = run.objective
+    if isinstance(result := run.result, EvalResult):
+        entry.tags |= {"promptvet.passed": as_text(result.passed), "promptvet.split": result.split}
+        entry.add_settings(result.model, result.params)
+        entry.add_summary(result.summary)
+        entry.add_prompts(result.prompts, run.files, "prompt")
+        entry.add_cases("cases.json", result.cases)
+        entry.add_note(result.reasons, result.prompts)
+    elif result and run.findings:
+        _add_verdict(entry, result, run.findings, run.files)
+    if result:
+        entry.add_metrics(result.spent.model_dump(exclude={"shares"}), "spent.")
+        entry.add_records("spent.json", result.spent.shares)
+    return entry
+
+
+def _add_verdict(entry: Entry, result: OptimizeResult, findings: Findings, files: Mapping[str, str]) -> None:
+    entry.tags["promptvet.verdict"] = result.verdict
+    entry.add_metrics({"trials": result.trials})
+    for name, side in (("baseline", result.baseline), ("winner", result.winner)):
+        if side:
+            entry.add_summary(side.train, f"{name}.train.")
+            entry.add_prompts(side.prompts, files, name)
+        if side and side.holdout:
+            entry.add_summary(side.holdout, f"{name}.holdout.")
+            entry.add_cases(f"{name}-holdout.json", findings.holdout[name])
+    if result.winner and result.gain:
+        entry.add_settings(result.winner.model, result.winner.params)
+        entry.add_metrics(result.gain.model_dump(), "gain.")
+        entry.files["diff.txt"] = diff(result.baseline.prompts, result.winner.prompts)
+    entry.add_records("pieces.json", result.pieces)
+    entry.add_records("front.json", result.front)
+    if findings.dropped:
+        entry.files["dropped.txt"] = "".join(f"{each.proposer}: {each.why}\n" for each in findings.dropped)
+    entry.add_note([f"Verdict: {result.verdict}", *result.reasons], result.winner.prompts if result.winner else None)

@@ -1,0 +1,145 @@
+"""Writes the journal's runs to MLflow. Reads run ids on standard input, and ends when that does.
+
+Every step can be repeated: the journal records what MLflow has, and only the rest is sent.
+"""
+
+import os
+import sys
+import time
+import traceback
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import mlflow
+from filelock import FileLock
+from mlflow.entities import Metric, Param, RunTag
+
+from promptvet.hashing import digest
+from promptvet.journal.records import Run
+from promptvet.journal.store import Journal
+from promptvet.redaction import Secrets
+from promptvet.tracking import layout
+from promptvet.tracking.launcher import REGISTRY, without_password
+from promptvet.tracking.registry import register_winner
+from promptvet.tracking.traces import log_traces
+from promptvet_metrics.values import as_text
+
+KEY_TAG = "promptvet.item"
+MOST_CASES = 10_000
+RETRY_AFTER_SECONDS = 5
+STATUS = {"stopped": "KILLED", "finished": "FINISHED"}
+
+
+class RunMirror:
+    def __init__(self, journal: Journal, run: Run) -> None:
+        self._journal = journal
+        self._run = run
+        self._client = mlflow.MlflowClient()
+        self._known = journal.mirrored(run.id)
+
+    def sync(self) -> None:
+        run, experiment = self._run, self._experiment()
+        trials = self._journal.trials(run.id)
+        parent = self._write("run", experiment, layout.of_run(run), STATUS.get(run.state, "RUNNING"))
+        items = {f"trial {trial.number} {trial.candidate}": trial for trial in trials}
+        for item, trial in items.items():
+            self._write(item, experiment, layout.of_trial(run, trial, parent), "FINISHED")
+        if run.state == "finished":
+            # A resume with a larger budget can take another path than the run that it continues.
+            for item in [each for each in self._known if each.startswith("trial ") and each not in items]:
+                if mlflow_id := self._known[item][0]:
+                    self._client.delete_run(mlflow_id)
+                self._journal.forget_mirrored(run.id, item)
+            if "complete" not in self._known:
+                log_traces(run, experiment, parent)
+                if REGISTRY in self._known:
+                    register_winner(run, parent)
+                self._journal.save_mirrored(run.id, "complete", parent)
+
+    def _experiment(self) -> str:
+        if "experiment" in self._known:
+            return self._known["experiment"][0]
+        if found := self._client.get_experiment_by_name(self._run.name):
+            if found.lifecycle_stage == "deleted":
+                self._client.restore_experiment(found.experiment_id)
+            experiment = found.experiment_id
+        else:
+            # With no server, MLflow would put artifacts in ./mlruns.
+            on_disk = not self._run.tracking_uri.startswith(("http", "databricks"))
+            artifacts = (self._journal.home / "mlflow-artifacts").as_uri() if on_disk else None
+            kind = {"mlflow.experimentKind": "custom_model_development"}
+            experiment = self._client.create_experiment(self._run.name, artifacts, kind)
+        self._journal.save_mirrored(self._run.id, "experiment", experiment)
+        return str(experiment)
+
+    def _write(self, item: str, experiment: str, entry: layout.Entry, status: str) -> str:
+        mlflow_id, written = self._known.get(item, ("", ""))
+        version = digest([vars(entry), status])
+        if written == version:
+            return mlflow_id
+        if not mlflow_id:
+            mlflow_id = self._create(item, experiment, entry)
+            self._journal.save_mirrored(self._run.id, item, mlflow_id)
+        now = int(1000 * time.time())
+        self._client.log_batch(
+            mlflow_id,
+            params=[Param(key, value) for key, value in entry.params.items()],
+            tags=[RunTag(key, value) for key, value in entry.tags.items()],
+        )
+        self._client.log_batch(mlflow_id, [Metric(key, value, now, 0) for key, value in entry.metrics.items()])
+        for name, text in entry.files.items():
+            self._client.log_text(mlflow_id, text, name)
+        if entry.tables:
+            tables = as_text([{"path": name, "type": "table"} for name in entry.tables])
+            self._client.set_tag(mlflow_id, "mlflow.loggedArtifacts", tables)
+        self._client.update_run(mlflow_id, status, entry.name)
+        if status != "RUNNING":
+            self._client.set_terminated(mlflow_id, status)
+        self._journal.save_mirrored(self._run.id, item, mlflow_id, version)
+        return mlflow_id
+
+    def _create(self, item: str, experiment: str, entry: layout.Entry) -> str:
+        """An earlier try may have been stopped after MLflow made the run, and before the journal knew its id."""
+        key = digest([self._run.id, item])
+        if item in self._known and (made := self._client.search_runs([experiment], f"tags.`{KEY_TAG}` = '{key}'")):
+            return str(made[0].info.run_id)
+        self._journal.save_mirrored(self._run.id, item, "")
+        return str(
+            self._client.create_run(experiment, run_name=entry.name, tags=entry.tags | {KEY_TAG: key}).info.run_id
+        )
+
+
+def sync(journal: Journal, run_id: str) -> bool:
+    """Returns whether MLflow now has all that the journal has of the run."""
+    try:
+        with FileLock(journal.home / "mlflow.lock"):
+            run = journal.run(run_id, MOST_CASES)
+            if run.tracking_uri == without_password(os.environ["MLFLOW_TRACKING_URI"]):
+                RunMirror(journal, run).sync()
+    except Exception:
+        credentials = urlsplit(os.environ["MLFLOW_TRACKING_URI"]).netloc.rpartition("@")[0]
+        print(Secrets().hide_in_message(traceback.format_exc().replace(f"{credentials}@", "@")), file=sys.stderr)
+        return False
+    return True
+
+
+def main(home: Path) -> int:
+    with closing(Journal(home)) as journal:
+        failed: dict[str, float] = {}
+        for line in sys.stdin:
+            # After a failure, one more try at the end is enough: a dead server makes each one slow.
+            if (run_id := line.strip()) not in failed and not sync(journal, run_id):
+                failed[run_id] = time.monotonic()
+        if not all(
+            time.monotonic() - when > RETRY_AFTER_SECONDS and sync(journal, each) for each, when in failed.items()
+        ):
+            return 1
+        for owed in journal.run_ids():
+            if "complete" not in journal.mirrored(owed):
+                sync(journal, owed)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

@@ -1,0 +1,72 @@
+"""Compares the finalist with the baseline on held-out cases."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, pstdev
+
+from promptvet.cases.slices import slice_value
+from promptvet.evaluation.objectives import MacroF1, Objective
+from promptvet.evaluation.outcome import Evaluation, Outcome, pair_up
+from promptvet.results import Gain
+from promptvet.stats.bounds import gaffke, holm, p_below
+from promptvet.verdict.resampling import resample
+from promptvet_metrics import Case
+
+Pair = tuple[Outcome, Outcome]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """`observations` are groups, and `spread` is the standard deviation of their differences."""
+
+    gain: Gain
+    observations: int
+    spread: float
+    worse_slices: list[str]
+
+
+@dataclass(frozen=True)
+class HeldOutTest:
+    """A slice is worse when it loses significantly more than `tolerated_loss`."""
+
+    objective: Objective
+    group_of: Callable[[Case], str]
+    slices: Sequence[str]
+    alpha: float
+    tolerated_loss: float
+
+    def measure(self, baseline: Evaluation, finalist: Evaluation) -> Measurement:
+        pairs = [pair for pair in pair_up(baseline, finalist) if self.objective.counts(pair[0].case)]
+        differences = self._differences(pairs)
+        if isinstance(self.objective, MacroF1):
+            mean = self.objective.gain(pairs)
+            low, high = resample(self.objective, self._groups(pairs), self.alpha)
+        else:
+            mean = fmean(differences)
+            low, high = gaffke(differences, self.alpha)
+        better, worse = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
+        gain = Gain(mean=mean, low=low, high=high, better=better, worse=worse, alpha=self.alpha)
+        return Measurement(gain, len(differences), pstdev(differences), self._worse_slices(pairs))
+
+    def _groups(self, pairs: Sequence[Pair]) -> list[list[Pair]]:
+        groups = defaultdict(list)
+        for pair in pairs:
+            groups[self.group_of(pair[0].case)].append(pair)
+        return list(groups.values())
+
+    def _differences(self, pairs: Sequence[Pair]) -> list[float]:
+        """One for each group, since its cases are not independent."""
+        point = self.objective.point
+        return [round(fmean(point(new) - point(old) for old, new in group), 12) for group in self._groups(pairs)]
+
+    def _worse_slices(self, pairs: Sequence[Pair]) -> list[str]:
+        members = defaultdict(list)
+        for field in self.slices:
+            for pair in pairs:
+                members[f"{field} = {slice_value(pair[0].case, field)}"].append(pair)
+        differences = {name: self._differences(each) for name, each in members.items()}
+        p_values = {
+            name: p_below(each, -self.tolerated_loss) if fmean(each) < 0 else 1 for name, each in differences.items()
+        }
+        return [f"{name} ({fmean(differences[name]):+.3f})" for name in holm(p_values, self.alpha)]
