@@ -45,8 +45,8 @@ def simulate(gain: int, seed: int) -> list[str]:
     luck = SHARED**0.5 * random.normal(size=cases) + (1 - SHARED) ** 0.5 * random.normal(size=(VARIANTS + 1, cases))
     right = (luck < norm.ppf(accuracy)[:, None]).tolist()
     table = Table(lambda prompt, case: right[prompt][case], budget=2000)
-    finding = search(table, range(VARIANTS + 1), range(TRAIN), seed)
-    baseline, winner = (each.recipe.candidate for each in (finding.trials[0], finding.best))
+    found = search(table, range(VARIANTS + 1), range(TRAIN), seed)
+    baseline, winner = (each.recipe.candidate for each in (found.trials[0], found.best))
     if winner == baseline or (gain and int(winner.text) != better):
         return []
     events, start, settings = ["found"], TRAIN, Confirm()
@@ -54,5 +54,5 @@ def simulate(gain: int, seed: int) -> list[str]:
         held_out, start = as_cases(range(start, start + size)), start + size
         comparison = HeldOutTest(OBJECTIVE, lambda case: case.id, [], settings.alpha, 0)
         measurement = comparison.measure(*table.score([(baseline, held_out), (winner, held_out)]))
-        events.append(f"{decide(Evidence(measurement, finding.gain, [], [], None, size), settings).verdict} on {size}")
+        events.append(f"{decide(Evidence(measurement, found.gain, [], [], None, size), settings).verdict} on {size}")
     return events

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome, Work
-from promptvet.experiment import schema
+from promptvet.experiment.search import SearchSettings
 from promptvet.prompts.candidate import Candidate
-from promptvet.search.strategies.native import Finding, Search
+from promptvet.search.strategies.native import Search, SearchResult
 from promptvet.search.task import Task
 from promptvet_metrics import Case, Grade, Transcript
 
@@ -41,14 +41,14 @@ def as_cases(numbers: Sequence[int]) -> list[Case]:
     return [Case(str(number), str(number)) for number in numbers]
 
 
-def search(table: Table, prompts: Sequence[int], train: Sequence[int], seed: int) -> Finding:
+def search(table: Table, prompts: Sequence[int], train: Sequence[int], seed: int) -> SearchResult:
     """The first prompt is the baseline, and the others are given variants."""
     baseline, cases = Candidate({"main": str(prompts[0])}), as_cases(train)
     task = Task(
         baseline=baseline,
         variants={str(each): {"main": str(each)} for each in prompts[1:]},
         train=cases,
-        settings=schema.Search(seed=seed, examples=0),
+        settings=SearchSettings(seed=seed, examples=0),
         objective=OBJECTIVE,
         vetoes={},
         margin=0,

@@ -4,7 +4,7 @@ import pytest
 
 from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome
-from promptvet.experiment.search import Search
+from promptvet.experiment.search import SearchSettings
 from promptvet.prompts.candidate import Candidate
 from promptvet.search.race import Race, score_on
 from promptvet.search.ranking import Ranking
@@ -39,7 +39,9 @@ def trial(number, missed, held=frozenset()):
 def race(incumbent, field):
     baseline = trial(0, range(60))
     score_on(Misses(), [baseline, incumbent], CASES)
-    task = Task(baseline.recipe.candidate, {}, CASES, Search(), Objective("score"), {}, 0, False, None, dict, {}, [])
+    task = Task(
+        baseline.recipe.candidate, {}, CASES, SearchSettings(), Objective("score"), {}, 0, False, None, dict, {}, []
+    )
     return Race(Misses(), Ranking(task, baseline), incumbent, CASES, lambda trial: None).run(field)
 
 

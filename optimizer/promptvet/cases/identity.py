@@ -13,7 +13,7 @@ from promptvet_metrics.records import Case, labels_of
 from promptvet_metrics.values import as_text, from_cell, is_empty, normal
 
 
-def demands(case: Case) -> str:
+def expectation_hash(case: Case) -> str:
     """Hashes what a case asks and what it expects. Scores from two runs compare only where this is the same."""
     names = [name for name in case.fields if name.casefold().startswith("expected_") or name in SCORING_FIELDS]
     own = {name: from_cell(case.fields[name]) for name in names if not is_empty(case.fields[name])}
@@ -21,7 +21,7 @@ def demands(case: Case) -> str:
 
 
 @dataclass(frozen=True)
-class Sameness:
+class CaseIdentity:
     """With `by_input`, a repeated input is a repeated case, whatever its other fields hold."""
 
     settings: Experiment
@@ -29,7 +29,7 @@ class Sameness:
     by_input: bool
 
     @classmethod
-    def of(cls, settings: Experiment, prompt_fields: list[str], cases: Sequence[Case]) -> "Sameness":
+    def of(cls, settings: Experiment, prompt_fields: list[str], cases: Sequence[Case]) -> "CaseIdentity":
         """The user's agent gets every field and may read none. Where most inputs differ, they are what it reads."""
         return cls(settings, prompt_fields, settings.agent.is_own and 2 * len(set(map(input_hash, cases))) > len(cases))
 

@@ -72,8 +72,10 @@ class CaseReader:
         for case_id, (first, *others) in by_id.items():
             taken = [self._places[case_id]] if case_id in self._places else []
             if clash := taken or ([] if self._recorded else [each.place for each in others]):
-                places = (first.place, clash[0]) if taken else (clash[0], first.place)
-                problems.append(f'{places[0]}: the id "{case_id}" is also used at {places[1]}. Give each case its own.')
+                clashing = (first.place, clash[0]) if taken else (clash[0], first.place)
+                problems.append(
+                    f'{clashing[0]}: the id "{case_id}" is also used at {clashing[1]}. Give each case its own.'
+                )
             self._places[case_id] = first.place
         problems.raise_any()
         return [_attempts(each) if self._recorded else each[0] for each in by_id.values()]

@@ -49,14 +49,14 @@ def held_out_size(total: int, share: float | None) -> int:
     return min(max(round(total * DEFAULT_SHARE), ENOUGH_HELD_OUT), total // 2)
 
 
-def own_split(train: Sequence[Case], held: Sequence[Case], lock: Lock) -> Split:
+def own_split(train: Sequence[Case], held_out: Sequence[Case], lock: Lock) -> Split:
     """The user's two files, but for the held-out cases that `cases add` has put in train."""
     # With no id column, editing any field changes the id. An input that no other case has still tells which it is.
-    added, counts = set(lock.added.values()), Counter(map(input_hash, held) if lock.added else ())
+    added, counts = set(lock.added.values()), Counter(map(input_hash, held_out) if lock.added else ())
     moved = {
-        c.id for c in held if added and (key := input_hash(c)) in added and (c.id in lock.added or counts[key] == 1)
+        c.id for c in held_out if added and (key := input_hash(c)) in added and (c.id in lock.added or counts[key] == 1)
     }
-    return Split([*train, *(c for c in held if c.id in moved)], [c for c in held if c.id not in moved])
+    return Split([*train, *(c for c in held_out if c.id in moved)], [c for c in held_out if c.id not in moved])
 
 
 def split_cases(
@@ -74,7 +74,7 @@ def split_cases(
     for case in cases:
         groups[group_of(case)].append(case)
     placed = _placed(cases, lock)
-    train, held, new = [], [], []
+    train, held_out, new = [], [], []
     for name in sorted(groups, key=digest):
         group = groups[name]
         # A new id does not move the group that it joins.
@@ -83,27 +83,27 @@ def split_cases(
         if "train" in sides:
             train += group
         elif "held" in sides:
-            held += group
+            held_out += group
         else:
             new.append(group)
     if moved := [case for case in train if placed[case.id] == "held"]:
         log.warning("%d held-out cases are now in a group with train cases, so they move to train.", len(moved))
 
     if new:
-        joining, new = _beside_near(new, near(cases), {case.id for case in train}, {case.id for case in held})
-        held += joining
+        joining, new = _beside_near(new, near(cases), {case.id for case in train}, {case.id for case in held_out})
+        held_out += joining
     share = settings.holdout if isinstance(settings.holdout, float) else None
-    held += _draw(new, held, held_out_size(len(cases), share), cases, settings.slices)
-    held_ids = {case.id for case in held}
+    held_out += _draw(new, held_out, held_out_size(len(cases), share), cases, settings.slices)
+    held_ids = {case.id for case in held_out}
     train = [case for case in cases if case.id not in held_ids]
-    lock.place(*({case.id: input_hash(case) for case in side} for side in (train, held)))
-    if share is not None and not settings.group_by and abs(len(held) - share * len(cases)) > 1 + len(cases) / 20:
+    lock.place(*({case.id: input_hash(case) for case in side} for side in (train, held_out)))
+    if share is not None and not settings.group_by and abs(len(held_out) - share * len(cases)) > 1 + len(cases) / 20:
         log.warning(
             "`cases.holdout` is %g, but %d of %d cases are held out: the lock file keeps each case where it is. "
             "Add cases, or delete the lock file if you have not optimised yet.",
-            *(share, len(held), len(cases)),
+            *(share, len(held_out), len(cases)),
         )
-    return Split(train, held)
+    return Split(train, held_out)
 
 
 def _placed(cases: Sequence[Case], lock: Lock) -> dict[str, str | None]:
@@ -122,15 +122,15 @@ def _placed(cases: Sequence[Case], lock: Lock) -> dict[str, str | None]:
 
 
 def _beside_near(
-    groups: list[list[Case]], near: list[list[str]], train: set[str], held: set[str]
+    groups: list[list[Case]], near: list[list[str]], train: set[str], held_out: set[str]
 ) -> tuple[list[Case], list[list[Case]]]:
     """Of the new groups: the cases that follow a held-out one, and the groups left to draw from. The rest are train."""
     number_of = {case.id: number for number, group in enumerate(groups) for case in group}
-    most = max(FEW_CASES, (len(number_of) + len(train) + len(held)) * MOST_JOINED_SHARE)
+    most = max(FEW_CASES, (len(number_of) + len(train) + len(held_out)) * MOST_JOINED_SHARE)
     partition, sides = Partition(range(len(groups))), defaultdict[int, set[str]](set)
     for ids in near:
         numbers = [number_of[each] for each in ids if each in number_of]
-        placed = {side for side, own in (("train", train), ("held", held)) if not own.isdisjoint(ids)}
+        placed = {side for side, own in (("train", train), ("held", held_out)) if not own.isdisjoint(ids)}
         for number in dict.fromkeys(numbers):
             sides[number] |= placed
             # Through `group_by`, common phrases could chain every case into one group.
@@ -147,13 +147,13 @@ def _beside_near(
 
 
 def _draw(
-    groups: list[list[Case]], held: list[Case], target: int, cases: Sequence[Case], slices: list[str]
+    groups: list[list[Case]], held_out: list[Case], target: int, cases: Sequence[Case], slices: list[str]
 ) -> list[Case]:
     """Holds out groups until the target is met, each from the stratum that is furthest below its share."""
     labels = labels_of(cases)
     strata = {case.id: (labels[case.id], *(normal(case.get(name)) for name in slices)) for case in cases}
-    sizes, taken = Counter(strata.values()), Counter(strata[case.id] for case in held)
-    label_sizes, label_taken = Counter(labels.values()), Counter(labels[case.id] for case in held)
+    sizes, taken = Counter(strata.values()), Counter(strata[case.id] for case in held_out)
+    label_sizes, label_taken = Counter(labels.values()), Counter(labels[case.id] for case in held_out)
     waiting = defaultdict(list)
     for group in groups:
         waiting[min(strata[case.id] for case in group)].append(group)
@@ -171,13 +171,13 @@ def _draw(
 
     # A queue of strata for each label, under a queue of labels, so that a draw makes few entries stale.
     order, drawn = sorted(map(turn, queues)), list[Case]()
-    while order and (missing := target - len(held) - len(drawn)) > 0:
+    while order and (missing := target - len(held_out) - len(drawn)) > 0:
         entry = heapq.heappop(order)
         is_due, queue = entry == turn(entry[-1]), queues[entry[-1]]
         stratum = (first := heapq.heappop(queue))[-1]
         if is_due and first == surplus(stratum):
             group = waiting[stratum].pop()
-            if len(group) < 2 * missing and len(held) + len(drawn) + len(group) < len(cases):
+            if len(group) < 2 * missing and len(held_out) + len(drawn) + len(group) < len(cases):
                 drawn += group
                 taken.update(strata[case.id] for case in group)
                 label_taken.update(labels[case.id] for case in group)

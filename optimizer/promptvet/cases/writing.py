@@ -82,8 +82,8 @@ def _under(header: Header, rows: Rows, path: Path) -> list[list[str]]:
     if lacking := [name for row in rows for name in row if header_key(name) not in keys]:
         advice = suggest(lacking[0], filter(None, header.names), "columns")
         raise InputError(f'{path}:{header.line}: has no column "{lacking[0]}". Add it to the header. {advice}')
-    spelt = [{header_key(name): value for name, value in row.items()} for row in rows]
-    return [[_cell(row.get(key)) for key in keys] for row in spelt]
+    respelled = [{header_key(name): value for name, value in row.items()} for row in rows]
+    return [[_cell(row.get(key)) for key in keys] for row in respelled]
 
 
 def _cell(value: Any) -> str:

@@ -24,7 +24,7 @@ from promptvet.runtime.ledger import Ledger
 from promptvet.runtime.session import new_id
 from promptvet.runtime.setup import Setup
 from promptvet.runtime.watcher import Watcher
-from promptvet.runtime.workers import Caller
+from promptvet.runtime.workers import Workers
 from promptvet_metrics.judging.pairwise import Pairwise
 
 log = logging.getLogger(__name__)
@@ -43,11 +43,11 @@ def calibrate(
     """`probe` rows of each metric are judged again padded, and again in Markdown. Rows with errors do not raise."""
     setup = _load(experiment)
     found = read_labels(Path(labels), encoding_option(encoding), setup.scoring, setup.cases)
-    with _calling(setup, watcher) as caller:
+    with _open_workers(setup, watcher) as workers:
         # Every label first, so that the probes cannot use up the budget that they need.
-        judged = [list(zip(rows, _judge(caller, "calibrate", rows), strict=True)) for rows in found.groups.values()]
-        results = [_measure(caller, kind, each, probe) for (_, kind), each in zip(found.groups, judged, strict=True)]
-        spent = caller.ledger.spent()
+        judged = [list(zip(rows, _judge(workers, "calibrate", rows), strict=True)) for rows in found.groups.values()]
+        results = [_measure(workers, kind, each, probe) for (_, kind), each in zip(found.groups, judged, strict=True)]
+        spent = workers.ledger.spent()
     _record(setup, list(found.groups.values()), results)
     return Calibration(
         passed=all(each.passed for each in results),
@@ -65,8 +65,8 @@ def sample_for_labels(
     """Scores the prompt on the train cases, and writes at most `size` of its answers for a person to label."""
     check_writable(path := Path(out))
     setup = _load(experiment)
-    with _calling(setup, watcher) as caller:
-        (evaluation,) = caller.evaluate("eval", [(setup.baseline, setup.split.train)])
+    with _open_workers(setup, watcher) as workers:
+        (evaluation,) = workers.evaluate("eval", [(setup.baseline, setup.split.train)])
     if errors := evaluation.errors:
         problem = f"{len(errors)} cases have errors, and are left out. Case {errors[0].case.id}: {errors[0].error}"
         if not evaluation.answered:
@@ -78,7 +78,7 @@ def sample_for_labels(
             "For `against: baseline`, write rows of input, output_1, output_2 and label yourself."
         )
     write_files({path: write_rows(rows, path)})
-    return Sheet(out=str(path), rows=len(rows), spent=caller.ledger.spent())
+    return Sheet(out=str(path), rows=len(rows), spent=workers.ledger.spent())
 
 
 def _load(experiment: str | PathLike[str]) -> Setup:
@@ -89,21 +89,21 @@ def _load(experiment: str | PathLike[str]) -> Setup:
 
 
 @contextmanager
-def _calling(setup: Setup, watcher: Watcher | None) -> Iterator[Caller]:
+def _open_workers(setup: Setup, watcher: Watcher | None) -> Iterator[Workers]:
     with open_journal() as journal, ExitStack() as stack:
         ledger = Ledger(setup.settings.budget)
         gateway = Gateway(setup.settings, ledger, journal, new_id(), reuse=True)
-        yield Caller(setup, gateway, ledger, watcher or Watcher(), stack)
+        yield Workers(setup, gateway, ledger, watcher or Watcher(), stack)
 
 
-def _judge(caller: Caller, phase: str, rows: Sequence[Labelled]) -> list[Judgement]:
-    caller.phase = phase
-    return caller.pool.map(lambda row: judge_row(row, caller.judges), rows)
+def _judge(workers: Workers, phase: str, rows: Sequence[Labelled]) -> list[Judgement]:
+    workers.phase = phase
+    return workers.pool.map(lambda row: judge_row(row, workers.judges), rows)
 
 
-def _probe(caller: Caller, name: str, before: list[probes.Judged]) -> Bias | None:
+def _probe(workers: Workers, name: str, before: list[probes.Judged]) -> Bias | None:
     try:
-        after = _judge(caller, "probe", [row for row, _ in before])
+        after = _judge(workers, "probe", [row for row, _ in before])
     except OutOfBudget as error:
         log.warning("The %s bias is not measured. %s Or lower `--probe`.", name, error)
         return None
@@ -112,12 +112,12 @@ def _probe(caller: Caller, name: str, before: list[probes.Judged]) -> Bias | Non
     return probes.shift(before, after)
 
 
-def _measure(caller: Caller, kind: Kind, judged: list[probes.Judged], probe: int) -> JudgeResult:
-    settings, rows = caller.setup.settings, [row for row, _ in judged]
+def _measure(workers: Workers, kind: Kind, judged: list[probes.Judged], probe: int) -> JudgeResult:
+    settings, rows = workers.setup.settings, [row for row, _ in judged]
     has_orders = kind == "pairs" and isinstance(rows[0].metric, Pairwise)
     biases = {"position": probes.position(judged) if has_orders else None}
     for name, change in probes.CHANGES.items():
-        biases[name] = _probe(caller, name, probes.changed(judged, change, probe))
+        biases[name] = _probe(workers, name, probes.changed(judged, change, probe))
     panel = {alias: settings.endpoint(alias) for row in rows for alias in row.metric.panel(settings.judge_models)}
     names = {
         alias: {each.casefold() for each in (alias, model.name, model_id(model))} for alias, model in panel.items()

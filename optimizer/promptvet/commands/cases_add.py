@@ -101,13 +101,13 @@ def _target(setup: Setup, to: str | PathLike[str] | None) -> Path:
 
 def _add(setup: Setup, given: Sequence[Case], path: Path) -> Added:
     reader = case_reader(setup.source, setup.baseline, setup.metrics)
-    keys, present, rows = (setup.sameness.content, setup.sameness.question), [], []
+    keys, present, rows = (setup.identity.content, setup.identity.question), [], []
     existing = {key(case): case for key in keys for case in setup.cases}
     for each in given:
         row = _row(setup, each)
         case = each if isinstance(each, Conversation) else reader.case(Row("", row))
         # An input alone names a case. With other values in its fields, it is a new one.
-        if same := existing.get(setup.sameness.content(case) if each.fields else setup.sameness.question(case)):
+        if same := existing.get(setup.identity.content(case) if each.fields else setup.identity.question(case)):
             if case.expected is not None and normal(case.expected) != normal(same.expected):
                 raise InputError(
                     f"{setup.places[same.id]}: has that input, and expects {quote(same.expected)}. Edit it."
@@ -175,6 +175,6 @@ def _read_back(setup: Setup, path: Path, content: bytes, count: int) -> list[Cas
 def _held_out_with(setup: Setup, trained: Sequence[Case], added: Sequence[Case]) -> list[Case]:
     """The held-out cases that are among these, nearly copy one, or share a group with such a case."""
     ids, everything = {case.id for case in trained}, [*setup.cases, *added]
-    ids |= {each for near in setup.sameness.near(everything) if ids.intersection(near) for each in near}
-    groups = {setup.sameness.group(case) for case in everything if case.id in ids}
-    return [case for case in setup.split.holdout if setup.sameness.group(case) in groups]
+    ids |= {each for near in setup.identity.near(everything) if ids.intersection(near) for each in near}
+    groups = {setup.identity.group(case) for case in everything if case.id in ids}
+    return [case for case in setup.split.holdout if setup.identity.group(case) in groups]

@@ -8,7 +8,7 @@ from typing import Literal
 
 from promptvet.analysis.diagnosis import diagnose
 from promptvet.cases import choosing
-from promptvet.cases.identity import demands
+from promptvet.cases.identity import expectation_hash
 from promptvet.cases.slices import slice_value
 from promptvet.errors import InputError, some
 from promptvet.evaluation.outcome import Evaluation
@@ -95,7 +95,7 @@ def _comparable(path: Path, scored_by: dict[str, str], cases: Sequence[Case]) ->
     if changed := [name for name, now in scored_by.items() if baseline.scored_by.get(name) != now]:
         raise InputError(f"{path}: {' and '.join(changed)} changed since it was saved. {advice}.")
     contents = {name: each.content for name, each in baseline.cases.items()}
-    new = sum(contents.get(case.id) != demands(case) for case in cases)
+    new = sum(contents.get(case.id) != expectation_hash(case) for case in cases)
     if 2 * new > len(cases):
         raise InputError(f"{path}: holds {len(cases) - new} of these {len(cases)} cases. {advice}, on the same ones.")
     if new:
@@ -107,7 +107,7 @@ def _score(session: Session, split: str, cases: Sequence[Case], baseline: Baseli
     setup, settings = session.setup, session.setup.settings
     (evaluation,) = session.evaluate("eval", [(setup.baseline, cases)])
     warn_of_truncation(evaluation)
-    summary, results = session.summarize(evaluation), case_results(evaluation, setup.sameness)
+    summary, results = session.summarize(evaluation), case_results(evaluation, setup.identity)
     reasons, newly_failing = _reasons(setup, evaluation, summary), []
     if baseline:
         pairing = Pairing(baseline.cases, results)

@@ -10,11 +10,11 @@ from promptvet.evaluation.outcome import Evaluation
 from promptvet.evaluation.summary import case_results
 from promptvet.evaluation.vetoes import count_vetoes
 from promptvet.journal.lookup import stored_result
-from promptvet.journal.records import Dropped, Endpoint, Findings, Run
+from promptvet.journal.records import Dropped, Endpoint, Run, VerdictRecord
 from promptvet.journal.store import Journal, open_journal
 from promptvet.models.routing import model_id
 from promptvet.preflight.loading import load
-from promptvet.preflight.outlook import check_can_optimize, foresee
+from promptvet.preflight.outlook import check_can_optimize, outlook_for
 from promptvet.preflight.refusal import warn_if_refusing_pays
 from promptvet.results import OptimizeResult, Side, Summary, TrialResult
 from promptvet.runtime.budget import Allowance, search_budget, search_cases
@@ -22,7 +22,7 @@ from promptvet.runtime.session import Session, new_run, open_session, tracking_u
 from promptvet.runtime.setup import Setup
 from promptvet.runtime.watcher import Watcher
 from promptvet.search.proposers import load_libraries
-from promptvet.search.strategies.native import Finding, Search
+from promptvet.search.strategies.native import Search, SearchResult
 from promptvet.search.task import Task
 from promptvet.search.trial import Trial
 from promptvet.tracking.launcher import without_password
@@ -46,7 +46,7 @@ def optimize(
                 "Run %s has finished. For a new one, which reuses its cached replies, leave out --resume.", run.id
             )
         else:
-            for warning in foresee(setup).warnings:
+            for warning in outlook_for(setup).warnings:
                 log.warning("%s", warning)
             # The search is a function of its replies, so a resume runs it again over the stored ones.
             journal.forget_trials(run.id)
@@ -75,7 +75,7 @@ def _run_to_resume(setup: Setup, journal: Journal) -> Run | None:
     return run
 
 
-def _search(session: Session, dropped: list[Dropped]) -> Finding:
+def _search(session: Session, dropped: list[Dropped]) -> SearchResult:
     setup, settings = session.setup, session.setup.settings
     allowance, train = Allowance(session), search_cases(setup)
     load_libraries(examples=bool(settings.search.examples), proposer=bool(settings.proposer_model))
@@ -105,15 +105,15 @@ def _search(session: Session, dropped: list[Dropped]) -> Finding:
         margin=settings.confirm.margin,
         priced=baseline.usd is not None and all(settings.endpoint(each).price for each in settings.searched_models),
         ask_proposer=allowance.ask_proposer if settings.proposer_model else None,
-        shown=setup.sameness.shown,
+        shown=setup.identity.shown,
         metrics=setup.scoring.names,
         tool_parts=[tool.name for tool in settings.agent.tools],
     )
-    finding = Search(task, baseline, allowance, on_trial, on_drop).run()
+    found = Search(task, baseline, allowance, on_trial, on_drop).run()
     allowance.release()
-    if finding.out_of_budget and len(finding.trials) == 1:
+    if found.out_of_budget and len(found.trials) == 1:
         raise EvaluationError("No verdict: the budget ran out before any candidate was scored. Raise it in `budget`.")
-    return finding
+    return found
 
 
 def _trial_result(session: Session, trial: Trial) -> TrialResult:
@@ -133,32 +133,32 @@ def _trial_result(session: Session, trial: Trial) -> TrialResult:
         summary=session.summarize(trial.evaluation),
         tokens=trial.evaluation.tokens,
         usd=trial.evaluation.usd,
-        cases=case_results(trial.evaluation, session.setup.sameness),
+        cases=case_results(trial.evaluation, session.setup.identity),
     )
 
 
-def _conclude(session: Session, finding: Finding, dropped: list[Dropped]) -> None:
+def _conclude(session: Session, found: SearchResult, dropped: list[Dropped]) -> None:
     setup, settings = session.setup, session.setup.settings
-    baseline, best = finding.trials[0].evaluation, finding.best.evaluation
+    baseline, best = found.trials[0].evaluation, found.best.evaluation
     on_train = breaches(count_vetoes(setup.scoring.vetoes, best, baseline), held_out=False)
     sides, look = {"baseline": baseline}, None
     if best is not baseline:
         sides["winner"] = best
-        finalist = Finalist(best.candidate, setup.baseline, finding.gain, on_train)
+        finalist = Finalist(best.candidate, setup.baseline, found.gain, on_train)
         look = look_at(session, finalist, setup.confirmable, len(setup.split.holdout) - len(setup.confirmable))
     decision = look.decision if look else without_finalist(on_train, settings.search.goal == "cost")
-    if finding.out_of_budget and not look:
+    if found.out_of_budget and not look:
         decision.reasons.append(
             "The budget ended the search, so a better candidate may be unfinished. Raise it, and run again."
         )
-    if lost := sum(a.outage for t in finding.trials[1:] for each in t.evaluation.errors for a in each.attempts):
+    if lost := sum(a.outage for t in found.trials[1:] for each in t.evaluation.errors for a in each.attempts):
         decision.reasons.append(f"{lost} calls of the search got no answer, and counted against their candidates.")
-    for sign in signs_of_ignoring(settings, [trial.evaluation for trial in finding.trials]):
+    for sign in signs_of_ignoring(settings, [trial.evaluation for trial in found.trials]):
         log.warning("%s", sign)
         decision.reasons.append(sign)
     summaries = look.summaries if look else {}
     model = settings.endpoint(best.candidate.model) if best.candidate.model else None
-    train = {name: case_results(each, setup.sameness) for name, each in sides.items()}
+    train = {name: case_results(each, setup.identity) for name, each in sides.items()}
     others = [each.cases for each in session.journal.trials(session.run.id) if each.candidate != best.candidate.id]
     result = OptimizeResult(
         run=session.run.id,
@@ -167,22 +167,22 @@ def _conclude(session: Session, finding: Finding, dropped: list[Dropped]) -> Non
         baseline=_side(session, baseline, summaries.get("baseline")),
         winner=_side(session, best, summaries["winner"]) if look else None,
         gain=look.gain if look else None,
-        trials=len(finding.trials),
+        trials=len(found.trials),
         spent=session.ledger.spent(),
         mlflow=session.journal.tracking(session.run),
-        pieces=finding.pieces,
-        front=finding.front,
+        pieces=found.pieces,
+        front=found.front,
         diagnosis=diagnose(best, train.get("winner", train["baseline"]), others, setup.scoring),
     )
-    findings = Findings(
+    findings = VerdictRecord(
         decision=decision,
         goal=settings.search.goal,
-        train_gain=finding.gain,
+        train_gain=found.gain,
         endpoint=Endpoint(name=model.name, id=model_id(model), base_url=model.base_url) if model else None,
         train=train,
         holdout=look.cases if look else {},
         dropped=dropped,
-        known=sorted(setup.sameness.keys(setup.split.train)),
+        known=sorted(setup.identity.keys(setup.split.train)),
     )
     session.finish(result, findings)
 

@@ -4,14 +4,14 @@ from os import PathLike
 
 from promptvet.errors import InputError
 from promptvet.preflight.loading import load
-from promptvet.preflight.outlook import check_can_optimize, foresee
+from promptvet.preflight.outlook import check_can_optimize, outlook_for
 from promptvet.results import Validation
 
 
 def validate(experiment: str | PathLike[str]) -> Validation:
     """Raises InputError for a mistake. What stops only `optimize`, such as a small budget, is a warning."""
     setup = load(experiment, searching=True)
-    outlook = foresee(setup)
+    outlook = outlook_for(setup)
     try:
         check_can_optimize(setup)
     except InputError as error:

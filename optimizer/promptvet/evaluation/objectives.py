@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promptvet.evaluation.outcome import Attempt, Outcome
-from promptvet.experiment import schema
+from promptvet.experiment.schema import ObjectiveSettings
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.metric import read
 from promptvet_metrics.text import Equals
@@ -66,8 +66,8 @@ class LabelObjective(Objective):
     of: str
     ignore_case: bool
 
-    def spelt(self, label: Any) -> str:
-        """A field of `data` may be a boolean, which a sheet spells in many ways."""
+    def label_text(self, label: Any) -> str:
+        """A label as it is compared. A field of `data` may be a boolean, which a sheet spells in many ways."""
         text = normal(label, self.ignore_case)
         is_boolean = text.upper() in SHEET_TRUTHS or (self.of != "output" and truth(text) is not None)
         return normal(truth(text)) if is_boolean else text
@@ -77,21 +77,26 @@ class LabelObjective(Objective):
 
     def given(self, attempts: Sequence[Attempt]) -> list[str | None]:
         return [
-            self.spelt(read(each.transcript, self.of)) if each.transcript and each.grade else None for each in attempts
+            self.label_text(read(each.transcript, self.of)) if each.transcript and each.grade else None
+            for each in attempts
         ]
 
     def point(self, outcome: Outcome) -> float:
-        return self.given(outcome.attempts).count(self.spelt(outcome.case.expected)) / len(outcome.attempts)
+        return self.given(outcome.attempts).count(self.label_text(outcome.case.expected)) / len(outcome.attempts)
 
     def labels(self, outcomes: Sequence[Outcome]) -> list[str]:
-        return sorted({self.spelt(outcome.case.expected) for outcome in outcomes if outcome.case.expected is not None})
+        return sorted(
+            {self.label_text(outcome.case.expected) for outcome in outcomes if outcome.case.expected is not None}
+        )
 
     def confusion(self, outcomes: Sequence[Outcome]) -> dict[str, dict[str, int]]:
         table: dict[str, Counter[str]] = {label: Counter() for label in self.labels(outcomes)}
         for outcome in outcomes:
             if outcome.case.expected is not None:
                 given = self.given(outcome.attempts)
-                table[self.spelt(outcome.case.expected)].update(each if each in table else NO_LABEL for each in given)
+                table[self.label_text(outcome.case.expected)].update(
+                    each if each in table else NO_LABEL for each in given
+                )
         return {label: dict(sorted(row.items())) for label, row in table.items()}
 
 
@@ -102,15 +107,15 @@ class Recall(LabelObjective):
     label: str
 
     def counts(self, case: Case) -> bool:
-        return case.expected is not None and self.spelt(case.expected) == self.spelt(self.label)
+        return case.expected is not None and self.label_text(case.expected) == self.label_text(self.label)
 
     def labels(self, outcomes: Sequence[Outcome]) -> list[str]:
-        return sorted({self.spelt(self.label), *super().labels(outcomes)})
+        return sorted({self.label_text(self.label), *super().labels(outcomes)})
 
     def vetoes(self, case: Case, attempts: Sequence[Attempt]) -> dict[str, bool]:
         if case.expected is None or self.counts(case):
             return {}
-        return {FALSE_POSITIVES: self.spelt(self.label) in self.given(attempts)}
+        return {FALSE_POSITIVES: self.label_text(self.label) in self.given(attempts)}
 
 
 @dataclass(frozen=True)
@@ -126,7 +131,11 @@ class MacroF1(LabelObjective):
         numbers = {label: number for number, label in enumerate(labels)}
         expected, given, weights = zip(
             *(
-                (numbers[self.spelt(outcome.case.expected)], numbers.get(label or "", -1), 1 / len(outcome.attempts))
+                (
+                    numbers[self.label_text(outcome.case.expected)],
+                    numbers.get(label or "", -1),
+                    1 / len(outcome.attempts),
+                )
                 for outcome in outcomes
                 if self.counts(outcome.case)
                 for label in self.given(outcome.attempts)
@@ -141,7 +150,7 @@ class MacroF1(LabelObjective):
         tally = np.zeros((3, len(labels)))
         for outcome in outcomes:
             if self.counts(outcome.case):
-                expected = columns[self.spelt(outcome.case.expected)]
+                expected = columns[self.label_text(outcome.case.expected)]
                 tally[0, expected] += self.point(outcome)
                 tally[2, expected] += 1
                 for given in self.given(outcome.attempts):
@@ -157,7 +166,7 @@ class MacroF1(LabelObjective):
         return np.asarray(f1.sum(-1) / present.sum(-1))
 
 
-def build_objective(settings: schema.Objective, metrics: Iterable[Metric]) -> Objective:
+def build_objective(settings: ObjectiveSettings, metrics: Iterable[Metric]) -> Objective:
     """Labels match whatever their case if an `equals` metric on the same target says so."""
     loose = any(isinstance(each, Equals) and each.ignore_case and each.of == settings.of for each in metrics)
     if settings.recall:

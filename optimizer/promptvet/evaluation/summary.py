@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
-from promptvet.cases.identity import Sameness, demands
+from promptvet.cases.identity import CaseIdentity, expectation_hash
 from promptvet.cases.shapes import Conversation, rows_of
 from promptvet.cases.slices import slice_value
 from promptvet.evaluation.objectives import LabelObjective, pass_at_k, pass_hat_k
@@ -31,15 +31,15 @@ def summarize(evaluation: Evaluation, scoring: Scoring, slices: Sequence[str]) -
     )
 
 
-def case_results(evaluation: Evaluation, sameness: Sameness) -> list[CaseResult]:
+def case_results(evaluation: Evaluation, identity: CaseIdentity) -> list[CaseResult]:
     return [
-        _case_result(rows_of(outcome.case)[number % len(rows_of(outcome.case))], number, attempt, sameness)
+        _case_result(rows_of(outcome.case)[number % len(rows_of(outcome.case))], number, attempt, identity)
         for _, outcome in sorted(evaluation.outcomes.items())
         for number, attempt in enumerate(outcome.attempts)
     ]
 
 
-def _case_result(case: Case, number: int, attempt: Attempt, sameness: Sameness) -> CaseResult:
+def _case_result(case: Case, number: int, attempt: Attempt, identity: CaseIdentity) -> CaseResult:
     transcript, grade = attempt.transcript or Transcript(""), attempt.grade
     return CaseResult(
         id=case.id,
@@ -56,9 +56,9 @@ def _case_result(case: Case, number: int, attempt: Attempt, sameness: Sameness) 
         metrics=_results(grade.marks) if grade else {},
         turns=[_turn_result(step) for step in attempt.steps if isinstance(case, Conversation)],
         vetoes=list(grade.vetoes) if grade else sorted(attempt.violated),
-        slices={field: slice_value(case, field) for field in sameness.settings.cases.slices},
-        group=sameness.group(case),
-        content=demands(case),
+        slices={field: slice_value(case, field) for field in identity.settings.cases.slices},
+        group=identity.group(case),
+        content=expectation_hash(case),
     )
 
 

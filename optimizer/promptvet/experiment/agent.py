@@ -48,7 +48,7 @@ class Tool(Section, frozen=True):
         return {"type": "function", "function": function}
 
 
-class Agent(Section, frozen=True):
+class AgentSettings(Section, frozen=True):
     """Beside another kind, `tools` only declares them, for `tool-schema`."""
 
     python: Text | None = None

@@ -13,7 +13,7 @@ from pydantic import (
 from promptvet.experiment.fields import Section, Text
 
 
-class Run(Section, frozen=True):
+class RunSettings(Section, frozen=True):
     repeat: PositiveInt = 1
     concurrency: PositiveInt = 8
     timeout_s: float = Field(default=60, gt=0, le=1e6)

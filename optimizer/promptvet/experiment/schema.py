@@ -10,17 +10,17 @@ from pydantic import (
     model_validator,
 )
 
-from promptvet.experiment.agent import Agent
+from promptvet.experiment.agent import AgentSettings
 from promptvet.experiment.cases import Cases
 from promptvet.experiment.fields import Section, Text, Texts, checked_store
 from promptvet.experiment.gate import Gate
 from promptvet.experiment.models import Model, Params
-from promptvet.experiment.run import Budget, Run
-from promptvet.experiment.search import Parts, Search
+from promptvet.experiment.run import Budget, RunSettings
+from promptvet.experiment.search import Parts, SearchSettings
 from promptvet_metrics.metric import Share, TranscriptPath
 
 
-class Objective(Section, frozen=True):
+class ObjectiveSettings(Section, frozen=True):
     mean: Text | None = None
     macro_f1: bool = False
     recall: Text | None = None
@@ -50,7 +50,7 @@ class Confirm(Section, frozen=True):
     margin: Share = 0.05
 
 
-class Tracking(Section, frozen=True):
+class TrackingSettings(Section, frozen=True):
     uri: Annotated[Text, AfterValidator(checked_store)] | None = None
 
 
@@ -73,20 +73,20 @@ class Experiment(Section, frozen=True):
     models: dict[str, Annotated[Model, _with_key("name", Model | str)]] = Field(default_factory=dict)
     proposer: Text | None = None
     judge: Texts = Field(default_factory=list)
-    agent: Agent = Agent()
+    agent: AgentSettings = AgentSettings()
     cases: Annotated[Cases, _with_key("path", Cases | list[str] | str)]
     metrics: dict[str, Any]
     history: Literal["own", "reference"] = "own"
     pass_threshold: Share = 0.75
-    objective: Annotated[Objective, BeforeValidator(_objective_keys, json_schema_input_type=Objective | str)] = (
-        Objective(mean="score")
-    )
+    objective: Annotated[
+        ObjectiveSettings, BeforeValidator(_objective_keys, json_schema_input_type=ObjectiveSettings | str)
+    ] = ObjectiveSettings(mean="score")
     gate: Gate = Gate()
-    run: Run = Run()
+    run: RunSettings = RunSettings()
     budget: Budget = Budget()
-    search: Search = Search()
+    search: SearchSettings = SearchSettings()
     confirm: Confirm = Confirm()
-    tracking: Tracking = Tracking()
+    tracking: TrackingSettings = TrackingSettings()
     export: Export = Export()
 
     def endpoint(self, alias: str) -> Model:

@@ -46,7 +46,7 @@ Choices = Annotated[
 ]
 
 
-class Search(Section, frozen=True):
+class SearchSettings(Section, frozen=True):
     seed: int = 0
     models: Texts = Field(default_factory=list)
     params: Annotated[dict[str, Choices], AfterValidator(free_params)] = Field(default_factory=dict)

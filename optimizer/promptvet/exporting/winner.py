@@ -12,7 +12,7 @@ from promptvet.errors import ExportRefused, InputError, suggest
 from promptvet.experiment.loading import MANIFEST
 from promptvet.exporting.git import Branch
 from promptvet.files.text import decode, parse_json, read_bytes, read_text, to_json, write_files
-from promptvet.journal.records import Endpoint, Findings, Run
+from promptvet.journal.records import Endpoint, Run, VerdictRecord
 from promptvet.prompts.content import Content
 from promptvet.prompts.forms import parse_prompt, write_prompt
 from promptvet.results import ExportResult, Gain, OptimizeResult, Verdict
@@ -100,7 +100,7 @@ def check_export(folder: Path) -> ExportResult:
     )
 
 
-def _allowed_verdict(run: str, findings: Findings, unconfirmed: bool, accepted: Collection[str]) -> Verdict:
+def _allowed_verdict(run: str, findings: VerdictRecord, unconfirmed: bool, accepted: Collection[str]) -> Verdict:
     for breach in findings.decision.breaches:
         refusal = f"Run {run} is vetoed: the winner's {breach.description}."
         if breach.violations > breach.baseline_violations:

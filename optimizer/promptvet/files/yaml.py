@@ -1,7 +1,7 @@
 """YAML in which text stays the text that was typed.
 
 `no`, `0123`, `12:30` and dates are text. A scalar is a number or a boolean only if JSON writes it
-the same way. The rest (`1.10`, `1e3`, `True`) are `Spelt`: text, until `as_json` asks for the value.
+the same way. The rest (`1.10`, `1e3`, `True`) are `AsTyped`: text, until `as_json` asks for the value.
 """
 
 import json
@@ -21,7 +21,7 @@ _JSON_LIKE = re.compile(r"(-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?|[tT]ru
 _MERGE = "tag:yaml.org,2002:merge"
 
 
-class Spelt(str):
+class AsTyped(str):
     __slots__ = ()
 
 
@@ -31,14 +31,14 @@ def as_json(value: Any) -> Any:
         return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, list):
         return [as_json(item) for item in value]
-    return json.loads(value.lower()) if isinstance(value, Spelt) else value
+    return json.loads(value.lower()) if isinstance(value, AsTyped) else value
 
 
 def as_field(value: Any) -> Any:
     """For a case's field or a metric's value: labels stay as typed, and objects are JSON."""
     if isinstance(value, list):
         return [as_field(item) for item in value]
-    return str(value) if isinstance(value, Spelt) else as_json(value)
+    return str(value) if isinstance(value, AsTyped) else as_json(value)
 
 
 class _Loader(BoundedLoader):
@@ -57,7 +57,7 @@ class _Loader(BoundedLoader):
         if len(node.value) > sys.int_info.default_max_str_digits:
             return node.value
         value = json.loads(node.value.lower())
-        return value if json.dumps(value) == node.value else Spelt(node.value)
+        return value if json.dumps(value) == node.value else AsTyped(node.value)
 
 
 _Loader.yaml_implicit_resolvers = {}

@@ -21,7 +21,7 @@ class Dropped(BaseModel, frozen=True):
     why: str
 
 
-class Findings(BaseModel, frozen=True):
+class VerdictRecord(BaseModel, frozen=True):
     """What a verdict rests on, beyond its result.
 
     The cases are by side ("baseline", "winner"). `known` hashes the train cases' contents and groups.
@@ -56,7 +56,7 @@ class Run(BaseModel):
     state: Literal["running", "stopped", "finished"] = "running"
     seconds: float = 0
     result: OptimizeResult | EvalResult | None = None
-    findings: Findings | None = None
+    findings: VerdictRecord | None = None
     cases_file: str | None = None
     search: str | None = None
 

@@ -32,8 +32,8 @@ def _places(setup: Setup, sets: Sequence[Sequence[str]]) -> str:
 def _copies(setup: Setup, cases: Sequence[Case]) -> Iterator[str]:
     by_content, by_question = defaultdict(list), defaultdict(list)
     for case in cases:
-        by_content[setup.sameness.content(case)].append(case)
-        by_question[setup.sameness.question(case)].append(case)
+        by_content[setup.identity.content(case)].append(case)
+        by_question[setup.identity.question(case)].append(case)
     copies = [each for each in by_content.values() if len(each) > 1]
     answers = [
         {normal(case.expected): case.id for case in each if case.expected is not None} for each in by_question.values()
@@ -59,7 +59,7 @@ def _copies(setup: Setup, cases: Sequence[Case]) -> Iterator[str]:
 def _near_copies(setup: Setup, cases: Sequence[Case]) -> Iterator[str]:
     by_id, train = {case.id: case for case in cases}, {case.id for case in setup.split.train}
     confirmable = {case.id for case in setup.confirmable}
-    wordings = [{setup.sameness.content(by_id[each]): each for each in ids} for ids in setup.near]
+    wordings = [{setup.identity.content(by_id[each]): each for each in ids} for ids in setup.near]
     if near := [list(each.values()) for each in wordings if len(each) > 1]:
         yield f"{sum(len(each) - 1 for each in near)} cases are near duplicates of another: {_places(setup, near)}."
     across = [
@@ -88,7 +88,7 @@ def _spellings(setup: Setup, cases: Sequence[Case]) -> Iterator[str]:
 
 def _small_slices(setup: Setup, cases: Sequence[Case], alpha: float) -> Iterator[str]:
     fields = setup.settings.cases.slices
-    held = {(f, slice_value(case, f), setup.sameness.group(case)) for f in fields for case in setup.confirmable}
+    held = {(f, slice_value(case, f), setup.identity.group(case)) for f in fields for case in setup.confirmable}
     sizes = Counter(each[:2] for each in held)
     if sizes:
         # With fewer, a slice that lost every case would still pass Holm's correction.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.agents.kinds import check_agent
-from promptvet.cases.identity import Sameness
+from promptvet.cases.identity import CaseIdentity
 from promptvet.cases.lock import lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseReader, Entry
 from promptvet.cases.split import own_split, split_cases
@@ -51,14 +51,14 @@ def load(
     scoring = admit(source, baseline, metrics, entries + held_entries, calling)
     cases, held_cases = ([entry.case for entry in each] for each in (entries, held_entries))
     check_gate(source, scoring, cases + held_cases)
-    sameness = Sameness.of(settings, fields(baseline.text), cases)
+    identity = CaseIdentity.of(settings, fields(baseline.text), cases)
     if held_entries:
         split = own_split(cases, held_cases, read_lock(lock_path(source.path)))
     else:
         with open_lock(lock_path(source.path)) as lock:
-            split = split_cases(cases, settings.cases, sameness.group, lock, sameness.near)
+            split = split_cases(cases, settings.cases, identity.group, lock, identity.near)
     places = {entry.case.id: entry.place for entry in entries + held_entries}
-    return Setup(source, baseline, variants, metrics, scoring, sameness, split, places)
+    return Setup(source, baseline, variants, metrics, scoring, identity, split, places)
 
 
 def case_reader(

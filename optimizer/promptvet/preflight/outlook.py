@@ -6,7 +6,7 @@ from dataclasses import asdict
 from promptvet.cases.lock import open_lock
 from promptvet.cases.split import input_hash
 from promptvet.errors import InputError
-from promptvet.experiment.agent import Agent
+from promptvet.experiment.agent import AgentSettings
 from promptvet.models.backend import max_tokens
 from promptvet.models.gateway import USUAL_MAX_TOKENS
 from promptvet.preflight.case_warnings import review
@@ -34,13 +34,13 @@ def check_can_optimize(setup: Setup) -> None:
     check_budget(setup)
 
 
-def foresee(setup: Setup) -> Validation:
+def outlook_for(setup: Setup) -> Validation:
     settings, split = setup.settings, setup.split
     with open_lock(setup.lock_path) as lock:
         look = lock.next_look([input_hash(case) for case in setup.confirmable])
         doubts = [*self_judging(setup), *uncalibrated(setup, lock)]
     alpha = settings.confirm.alpha / 2 ** (look - 1)
-    groups = len({setup.sameness.group(case) for case in setup.confirmable if setup.scoring.objective.counts(case)})
+    groups = len({setup.identity.group(case) for case in setup.confirmable if setup.scoring.objective.counts(case)})
     bar = -settings.confirm.margin if settings.search.goal == "cost" else settings.confirm.min_gain
     smallest, calls = smallest_gain(groups, alpha, bar), search_budget(setup).calls or 0
     return Validation(
@@ -71,7 +71,7 @@ def _most_usd(setup: Setup, calls: int) -> float | None:
     settings, judges = setup.settings, setup.judges
     aliases = [*settings.searched_models, *filter(None, [settings.proposer_model]), *judges]
     prices = [settings.endpoint(alias).price for alias in aliases]
-    if settings.agent != Agent() or None in prices:
+    if settings.agent != AgentSettings() or None in prices:
         return None
     text = setup.baseline.text
     prompt = max_prompt_chars(settings.search, setup.baseline) * len(text.encode()) // len(text)
@@ -97,7 +97,7 @@ def _held_out_warnings(setup: Setup, groups: int, smallest: float | None, look: 
 def _other_warnings(setup: Setup) -> Iterator[str]:
     settings = setup.settings
     is_text = any(isinstance(each, str) for each in setup.baseline.prompts.values())
-    if is_text and settings.agent == Agent() and settings.search.examples:
+    if is_text and settings.agent == AgentSettings() and settings.search.examples:
         yield (
             "The prompt is text, so examples go inside it. Small models follow them far better as chat turns: "
             "convert it to a .yaml list of {role, content} messages."

@@ -10,7 +10,7 @@ from promptvet.errors import OutOfBudget
 from promptvet.evaluation.outcome import Evaluation
 from promptvet.prompts.candidate import Candidate
 from promptvet.runtime.forecast import JUDGED_REFUSALS
-from promptvet.runtime.workers import Caller
+from promptvet.runtime.workers import Workers
 from promptvet_metrics import Case, Transcript
 from promptvet_metrics.grading import ROUNDING
 from promptvet_metrics.values import is_chinese
@@ -36,12 +36,12 @@ class _Refusing:
         pass
 
 
-def warn_if_refusing_pays(caller: Caller, baseline: Evaluation) -> None:
-    scoring, cases = caller.setup.scoring, [outcome.case for outcome in baseline.answered]
+def warn_if_refusing_pays(workers: Workers, baseline: Evaluation) -> None:
+    scoring, cases = workers.setup.scoring, [outcome.case for outcome in baseline.answered]
     if scoring.judged:
         cases = Random(0).sample(cases, min(len(cases), JUDGED_REFUSALS))
     with suppress(OutOfBudget):
-        (refusal,) = replace(caller.evaluator, agent=_Refusing(caller.evaluator.agent)).evaluate([(REFUSER, cases)])
+        (refusal,) = replace(workers.evaluator, agent=_Refusing(workers.evaluator.agent)).evaluate([(REFUSER, cases)])
         sides = baseline.on(refusal.outcomes), refusal
         before, after = (scoring.objective.value(list(side.outcomes.values())) or 0 for side in sides)
         if after > 0 and after >= before - ROUNDING:

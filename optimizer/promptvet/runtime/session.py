@@ -16,7 +16,7 @@ from promptvet.evaluation.outcome import Evaluation
 from promptvet.evaluation.summary import summarize
 from promptvet.experiment.fields import checked_store
 from promptvet.experiment.run import Budget
-from promptvet.journal.records import Findings, Run
+from promptvet.journal.records import Run, VerdictRecord
 from promptvet.journal.store import DISK_ADVICE, Journal
 from promptvet.models.gateway import Gateway
 from promptvet.models.receipts import priced
@@ -24,7 +24,7 @@ from promptvet.results import EvalResult, OptimizeResult, Summary
 from promptvet.runtime.ledger import Ledger
 from promptvet.runtime.setup import Setup
 from promptvet.runtime.watcher import Watcher
-from promptvet.runtime.workers import Caller
+from promptvet.runtime.workers import Workers
 from promptvet.tracking.launcher import Mirror, local_uri, without_password
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def new_run(kind: Literal["eval", "optimize", "confirm"], setup: Setup, journal:
     )
 
 
-class Session(Caller):
+class Session(Workers):
     def __init__(
         self, setup: Setup, journal: Journal, run: Run, budget: Budget, watcher: Watcher, reuse: bool, stack: ExitStack
     ) -> None:
@@ -84,7 +84,7 @@ class Session(Caller):
             self.run.seconds = self.ledger.seconds
             self.journal.save_run(self.run)
 
-    def finish(self, result: EvalResult | OptimizeResult, findings: Findings | None = None) -> None:
+    def finish(self, result: EvalResult | OptimizeResult, findings: VerdictRecord | None = None) -> None:
         self.run.result, self.run.findings = result, findings
         self.save("finished")
 

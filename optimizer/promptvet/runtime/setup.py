@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from promptvet.cases.identity import Sameness
+from promptvet.cases.identity import CaseIdentity
 from promptvet.cases.lock import lock_path
 from promptvet.cases.split import Split
 from promptvet.evaluation.scoring import Scoring
@@ -24,7 +24,7 @@ class Setup:
     variants: dict[str, dict[str, Content]]
     metrics: dict[str, Metric]
     scoring: Scoring
-    sameness: Sameness
+    identity: CaseIdentity
     split: Split
     places: dict[str, str]
 
@@ -49,12 +49,12 @@ class Setup:
 
     @cached_property
     def near(self) -> list[list[str]]:
-        return self.sameness.near(self.cases)
+        return self.identity.near(self.cases)
 
     @cached_property
     def confirmable(self) -> list[Case]:
         """The held-out cases that neither repeat a train case nor share a group with one."""
-        return self.sameness.unseen(self.split.holdout, self.sameness.keys(self.split.train))
+        return self.identity.unseen(self.split.holdout, self.identity.keys(self.split.train))
 
     def fingerprint(self) -> dict[str, str]:
         """A hash of each thing that a result depends on. Budgets, keys, prices and speeds are not among them."""

@@ -13,7 +13,7 @@ from promptvet.runtime.watcher import Watcher
 from promptvet_metrics import Judges
 
 
-class Caller:
+class Workers:
     def __init__(self, setup: Setup, gateway: Gateway, ledger: Ledger, watcher: Watcher, stack: ExitStack) -> None:
         """`stack` closes what this opens."""
         settings = setup.settings

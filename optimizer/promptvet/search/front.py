@@ -14,7 +14,9 @@ LATENCY_NOISE = 1.25
 
 def front(task: Task, trials: Sequence[Trial], best: Trial, ranking: Ranking) -> list[FrontPoint]:
     """Cheapest first. It holds the winner, and of a model that never finished a race, only its best trial."""
-    eligible = [each for each in trials if each is best or not ranking.excess(each, each.evaluation.outcomes)]
+    eligible = [
+        each for each in trials if each is best or not ranking.excess_violations(each, each.evaluation.outcomes)
+    ]
     points = [_point(task, each) for each in eligible if each.evaluation.answered]
     finished = [each for each in points if each.cases == len(task.train)]
     others = sorted(points, key=lambda each: (each.cases, each.objective))

@@ -14,7 +14,7 @@ def pasted(task: Task, text: str) -> set[str]:
     return quoted_in(text, task.train, task.baseline.text)
 
 
-def held_cases(task: Task, recipe: Recipe) -> frozenset[str]:
+def example_ids(task: Task, recipe: Recipe) -> frozenset[str]:
     """The cases that a candidate shows the model, with their copies. It earns nothing from them."""
     shown = {normal(each.case.text, ignore_case=True) for part in recipe.parts.values() for each in part.examples}
     copies = {case.id for case in task.train if normal(case.text, ignore_case=True) in shown}

@@ -111,7 +111,7 @@ class LastPass:
 
     def _loss(self, trial: Trial, cases: Sequence[Case]) -> tuple[float, int, int]:
         """What the trial loses in the objective, the violations that it adds, and on how many cases."""
-        ids = [case.id for case in cases if case.id not in self.best.held]
+        ids = [case.id for case in cases if case.id not in self.best.example_ids]
         before, after = (sum(sum(t.evaluation.outcomes[i].vetoes.values()) for i in ids) for t in (self.best, trial))
         return 0 - self.ranking.lead(trial, self.best, ids).gain, after - before, len(ids)
 

@@ -48,7 +48,7 @@ class Race:
     def run(self, field: list[Trial]) -> Trial | None:
         """The new incumbent, if there is one. Only a trial scored on every case can win."""
         # The incumbent's examples come last and decide nothing, so only the leaders pay for them.
-        sizes = sorted({*rungs(len(self.order) - len(self.incumbent.held)), len(self.order)})
+        sizes = sorted({*rungs(len(self.order) - len(self.incumbent.example_ids)), len(self.order)})
         for size, following in pairwise(sizes):
             survivors = self._rung(field, size)
             # Whatever else happens, the budget must take one of them to the end.
@@ -64,7 +64,7 @@ class Race:
         for trial in others:
             trial.settle("dropped", f"no better than trial {winner.number}")
             self.report(trial)
-        winner.settle("kept", self.ranking.praise(winner, self.incumbent))
+        winner.settle("kept", self.ranking.why_it_wins(winner, self.incumbent))
         self.report(winner)
         return winner
 

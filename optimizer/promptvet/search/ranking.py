@@ -38,17 +38,17 @@ class Ranking:
 
     def lead(self, trial: Trial, rival: Trial, ids: Collection[str]) -> Lead:
         """Leaves out the cases that either of them holds as examples, and those that the rival has not seen."""
-        seen, held = rival.evaluation.outcomes, trial.held | rival.held
-        fair = [each for each in ids if each in seen and each not in held]
+        seen, examples = rival.evaluation.outcomes, trial.example_ids | rival.example_ids
+        fair = [each for each in ids if each in seen and each not in examples]
         pairs, objective = pair_up(rival.evaluation, trial.evaluation.on(fair)), self._task.objective
         changes = [objective.point(new) - objective.point(old) for old, new in pairs if objective.counts(old.case)]
-        unseen = 1 - len(set(ids) - held) / max(1, len(self._task.train) - len(held))
+        unseen = 1 - len(set(ids) - examples) / max(1, len(self._task.train) - len(examples))
         error = pstdev(changes) * math.sqrt(unseen / len(changes)) if changes else 0
         return Lead(objective.gain(pairs), error)
 
-    def excess(self, trial: Trial, ids: Collection[str]) -> int:
+    def excess_violations(self, trial: Trial, ids: Collection[str]) -> int:
         """Violations on these cases beyond all that the whole train set tolerates. More cases never lower it."""
-        return sum(map(self._excess, self._vetoes(trial, ids)))
+        return sum(map(self._over_limit, self._vetoes(trial, ids)))
 
     def standing(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> tuple[float, ...]:
         """Lower is better."""
@@ -56,13 +56,13 @@ class Ranking:
             shortfall = max(0, -self._task.margin / 2 - self.lead(trial, self._baseline, ids).gain)
         else:
             shortfall = -self.lead(trial, incumbent, ids).gain
-        return self.excess(trial, ids), shortfall, *self._bulk(trial, ids)
+        return self.excess_violations(trial, ids), shortfall, *self._cost_and_length(trial, ids)
 
     def rejection(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> str | None:
         """Why the trial cannot replace the incumbent. Before the last case, only a clear loss counts."""
         everything = incumbent.evaluation.outcomes
-        if self.excess(trial, ids) > self.excess(incumbent, everything):
-            worst = max(self._vetoes(trial, ids), key=self._excess)
+        if self.excess_violations(trial, ids) > self.excess_violations(incumbent, everything):
+            worst = max(self._vetoes(trial, ids), key=self._over_limit)
             return f'breaks veto "{worst.name}" on {len(worst.violators)} of {len(ids)} cases'
         if self._repairs(trial, incumbent, ids):
             return None
@@ -71,12 +71,12 @@ class Ranking:
         lead, finished = self.lead(trial, incumbent, ids), len(ids) == len(everything)
         if lead.gain + lead.error < 0:
             return f"{-lead.gain:.3f} behind trial {incumbent.number} on {len(ids)} cases"
-        if finished and lead.gain == 0 and self._bulk(trial, ids) >= self._bulk(incumbent, ids):
+        if finished and lead.gain == 0 and self._cost_and_length(trial, ids) >= self._cost_and_length(incumbent, ids):
             return f"no better than trial {incumbent.number}"
         beats_baseline = self.lead(trial, self._baseline, ids).gain > 0 or self._repairs(trial, self._baseline, ids)
         return "no better than the baseline" if finished and not beats_baseline else None
 
-    def praise(self, trial: Trial, incumbent: Trial) -> str:
+    def why_it_wins(self, trial: Trial, incumbent: Trial) -> str:
         """Why a trial that no rejection stopped replaces the incumbent."""
         ids = trial.evaluation.outcomes
         gain = self.lead(trial, incumbent, ids).gain
@@ -86,7 +86,7 @@ class Ranking:
             return f"{gain:.3f} ahead of trial {incumbent.number}"
         return f"cheaper than trial {incumbent.number} ({gain:+.3f})"
 
-    def thrift(self, trial: Trial, incumbent: Trial) -> float:
+    def cost_ratio(self, trial: Trial, incumbent: Trial) -> float:
         """How many times the trial's cost fits into the incumbent's."""
         ids = trial.evaluation.outcomes
         return self._cost(incumbent, ids) / cost if (cost := self._cost(trial, ids)) else 0
@@ -94,7 +94,7 @@ class Ranking:
     def is_perfect(self, trial: Trial) -> bool:
         outcomes = trial.evaluation.outcomes
         value = self._task.objective.value(list(outcomes.values()))
-        return not self._for_cost and value == 1 and not self.excess(trial, outcomes)
+        return not self._for_cost and value == 1 and not self.excess_violations(trial, outcomes)
 
     def _rejection_for_cost(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> str | None:
         lead = self.lead(trial, self._baseline, ids)
@@ -107,23 +107,23 @@ class Ranking:
     def _repairs(self, trial: Trial, rival: Trial, ids: Collection[str]) -> bool:
         """Whether it does better on a veto that the rival breaks, on cases that it was not shown."""
         everything = rival.evaluation.outcomes
-        if len(ids) == len(everything) and self.excess(trial, ids) >= self.excess(rival, ids):
+        if len(ids) == len(everything) and self.excess_violations(trial, ids) >= self.excess_violations(rival, ids):
             return False
-        broken = {each.name for each in self._vetoes(rival, everything) if self._excess(each)}
-        fair = [each for each in ids if each not in trial.held]
+        broken = {each.name for each in self._vetoes(rival, everything) if self._over_limit(each)}
+        fair = [each for each in ids if each not in trial.example_ids]
         own, rivals = (
             sum(len(each.violators) for each in self._vetoes(side, fair) if each.name in broken)
             for side in (trial, rival)
         )
         return own < rivals
 
-    def _excess(self, count: VetoCount) -> int:
+    def _over_limit(self, count: VetoCount) -> int:
         return max(0, len(count.violators) - self._allowed.get(count.name, count.allowed))
 
     def _vetoes(self, trial: Trial, ids: Collection[str]) -> list[VetoCount]:
         return count_vetoes(self._task.vetoes, trial.evaluation.on(ids), self._baseline.evaluation)
 
-    def _bulk(self, trial: Trial, ids: Collection[str]) -> tuple[float, int]:
+    def _cost_and_length(self, trial: Trial, ids: Collection[str]) -> tuple[float, int]:
         return self._cost(trial, ids), len(trial.recipe.candidate.text)
 
     def _cost(self, trial: Trial, ids: Collection[str]) -> float:

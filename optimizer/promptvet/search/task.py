@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.outcome import Evaluation, Work
-from promptvet.experiment.search import Search
+from promptvet.experiment.search import SearchSettings
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import Content
 from promptvet_metrics.metric import Metric, Veto
@@ -29,7 +29,7 @@ class Scorer(Protocol):
         ...
 
 
-def max_prompt_chars(settings: Search, baseline: Candidate) -> int:
+def max_prompt_chars(settings: SearchSettings, baseline: Candidate) -> int:
     return settings.max_prompt_chars or len(baseline.text) + PROMPT_GROWTH_CHARS
 
 
@@ -38,7 +38,7 @@ class Task:
     baseline: Candidate
     variants: Mapping[str, dict[str, Content]]
     train: Sequence[Case]
-    settings: Search
+    settings: SearchSettings
     objective: Objective
     vetoes: Mapping[str, Veto]
     margin: float

@@ -17,14 +17,14 @@ class Proposal:
 
 @dataclass(eq=False)
 class Trial:
-    """`held` are the cases that the prompt shows the model. A `paused` trial may yet race again."""
+    """`example_ids` are the cases that the prompt shows the model. A `paused` trial may yet race again."""
 
     number: int
     recipe: Recipe
     proposer: str
     change: str
     parent: int | None
-    held: frozenset[str]
+    example_ids: frozenset[str]
     evaluation: Evaluation
     state: Literal["racing", "paused", "dropped", "kept"] = "racing"
     why: str = ""

@@ -7,7 +7,7 @@ from typing import Any
 
 from promptvet.files.text import to_json
 from promptvet.hashing import digest
-from promptvet.journal.records import Findings, Run
+from promptvet.journal.records import Run, VerdictRecord
 from promptvet.prompts.content import diff, readable
 from promptvet.prompts.forms import write_prompt
 from promptvet.results import CaseResult, EvalResult, OptimizeResult, Prompts, Record, Summary, TrialResult
@@ -107,7 +107,7 @@ def of_run(run: Run) -> Entry:
     return entry
 
 
-def _add_verdict(entry: Entry, result: OptimizeResult, findings: Findings, files: Mapping[str, str]) -> None:
+def _add_verdict(entry: Entry, result: OptimizeResult, findings: VerdictRecord, files: Mapping[str, str]) -> None:
     entry.tags["promptvet.verdict"] = result.verdict
     entry.add_metrics({"trials": result.trials})
     for name, side in (("baseline", result.baseline), ("winner", result.winner)):

@@ -75,7 +75,7 @@ def look_at(session: Session, finalist: Finalist, cases: Sequence[Case], left_ou
     check_baseline(session, before, "held-out cases")
     _check_still_up(session, before, after)
 
-    results = {"baseline": case_results(before, setup.sameness), "winner": case_results(after, setup.sameness)}
+    results = {"baseline": case_results(before, setup.identity), "winner": case_results(after, setup.identity)}
     seen = [[[each.id, each.output, each.score] for each in side] for side in results.values()]
     measured_with = session.run.scored_by
     with open_lock(setup.lock_path) as lock:
@@ -83,7 +83,7 @@ def look_at(session: Session, finalist: Finalist, cases: Sequence[Case], left_ou
         number = lock.add_look(session.run.id, [input_hash(case) for case in cases], evidence)
     alpha, for_cost = settings.confirm.alpha / 2 ** (number - 1), settings.search.goal == "cost"
     comparison = HeldOutTest(
-        setup.scoring.objective, setup.sameness.group, settings.cases.slices, alpha, settings.confirm.margin * for_cost
+        setup.scoring.objective, setup.identity.group, settings.cases.slices, alpha, settings.confirm.margin * for_cost
     )
     measurement, priced = comparison.measure(before, after), None not in (before.usd, after.usd)
     decision = decide(

@@ -124,16 +124,16 @@ class LocalModel:
                         if not job.done.done():
                             job.done.set_exception(EvaluationError(f"failed to generate: {error}"))
 
-    def _refill(self, longest: int, prefix: list[int], held: int) -> list[Job]:
+    def _refill(self, longest: int, prefix: list[int], packed_tokens: int) -> list[Job]:
         """A prompt much longer than the batch's own may have a long prefix, which a new batch would share."""
         joining = []
         with self._arrival:
             for job in self._waiting:
                 own = len(job.prompt) - len(prefix)
-                fits = 0 < own <= min(MOST_PACKED_TOKENS - held, 2 * (longest - len(prefix)))
+                fits = 0 < own <= min(MOST_PACKED_TOKENS - packed_tokens, 2 * (longest - len(prefix)))
                 if fits and job.prompt[: len(prefix)] == prefix:
                     joining.append(job)
-                    held += own
+                    packed_tokens += own
             self._waiting = [job for job in self._waiting if job not in joining]
         return joining
 

@@ -73,7 +73,7 @@ class Generator:
         self._can_pack = all(type(each) is DynamicLayer for each in DynamicCache(config=model.config).layers)
 
     @torch.inference_mode()
-    def run(self, jobs: list[Job], refill: Refill = lambda prefix, held: []) -> None:
+    def run(self, jobs: list[Job], refill: Refill = lambda prefix, packed_tokens: []) -> None:
         """Jobs that join are added to `jobs`."""
         if self._can_pack:
             self._run_packed(jobs, refill)

@@ -45,7 +45,7 @@ class Context:
             return self.task.max_chars
         length = len(self.parent.recipe.candidate.text)
         request = length + fmean(len(case.text) for case in self.task.train)
-        spare = (self.ranking.thrift(self.parent, self.best) - 1) * request * self.random.uniform(0.3, 1)
+        spare = (self.ranking.cost_ratio(self.parent, self.best) - 1) * request * self.random.uniform(0.3, 1)
         return min(self.task.max_chars, length + spare)
 
     def describe(self, part: str, change: str) -> str:

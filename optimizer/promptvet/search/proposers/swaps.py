@@ -15,7 +15,7 @@ CURED_SHARE = 1 / 7
 def swap(context: Context, shown: Sequence[Example], pool: Mapping[str, Example], most: int) -> list[Example] | None:
     """The new ones go first or last, where they count most. A label's only example is the last to leave."""
     random, labels = context.random, context.task.labels
-    failures = [each for each in context.failures() if each.case.id not in context.parent.held]
+    failures = [each for each in context.failures() if each.case.id not in context.parent.example_ids]
     failed = [pool[each.case.id] for each in random.sample(failures, len(failures)) if each.case.id in pool]
     if not failed:
         return None

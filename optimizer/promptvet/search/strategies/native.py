@@ -13,7 +13,7 @@ from promptvet.evaluation.outcome import Evaluation
 from promptvet.evaluation.pool import Pool
 from promptvet.results import FrontPoint, Worth
 from promptvet.search.front import front
-from promptvet.search.guards import held_cases, objection
+from promptvet.search.guards import example_ids, objection
 from promptvet.search.proposers import PROPOSERS
 from promptvet.search.proposers.context import Context
 from promptvet.search.pruning import LastPass, least_cost, weighable
@@ -36,7 +36,7 @@ PRUNE = "prune"
 
 
 @dataclass(frozen=True)
-class Finding:
+class SearchResult:
     """`gain` is the best trial's lead over the baseline, on the train cases that it does not hold."""
 
     best: Trial
@@ -78,7 +78,7 @@ class Search:
         is_small = scorer.remaining() < FEWEST_ROUNDS * race_cost(CHILDREN, len(task.train))
         self._field = CHILDREN // 2 if is_small else CHILDREN
 
-    def run(self) -> Finding:
+    def run(self) -> SearchResult:
         self._on_trial(self._best)
         try:
             out_of_budget = self._rounds()
@@ -92,7 +92,7 @@ class Search:
                 self._on_trial(trial)
         gain = self._ranking.lead(self._best, trials[0], self._best.evaluation.outcomes).gain
         points = front(self._task, trials, self._best, self._ranking)
-        return Finding(self._best, gain, trials, out_of_budget, pieces, points)
+        return SearchResult(self._best, gain, trials, out_of_budget, pieces, points)
 
     def _prune(self) -> list[Worth]:
         last = LastPass(self._best, self._scorer, self._ranking, self._order([]), self._trial_of, self._on_trial)
@@ -142,7 +142,7 @@ class Search:
     def _children(self, count: int) -> list[Trial]:
         """Shares the places among proposers by their record. Those that one leaves empty go to the others."""
         children: list[Trial] = []
-        helped = self._needy() if self._task.settings.goal == "cost" else self._best
+        helped = self._closest_cheaper() if self._task.settings.goal == "cost" else self._best
         able = [name for name, each in PROPOSERS.items() if each.applies(self._task) and (helped or not each.lengthens)]
         wins = Counter(trial.proposer for trial in self._trials if trial.state == "kept")
         while able and len(children) < count:
@@ -169,10 +169,10 @@ class Search:
         with closing(Pool(len(jobs), lambda done, total: None)) as pool:
             return pool.map(operator.call, jobs)
 
-    def _needy(self) -> Trial | None:
+    def _closest_cheaper(self) -> Trial | None:
         """Of the trials that are cheaper than the best but not good enough, the closest."""
         ranking, best = self._ranking, self._best
-        cheaper = [each for each in self._trials if each.evaluation.outcomes and ranking.thrift(each, best) > 1]
+        cheaper = [each for each in self._trials if each.evaluation.outcomes and ranking.cost_ratio(each, best) > 1]
         return min(cheaper, key=lambda each: ranking.standing(each, best, each.evaluation.outcomes), default=None)
 
     def _admit(self, proposer: str, proposals: list[Proposal], parent: Trial) -> list[Trial]:
@@ -188,7 +188,7 @@ class Search:
         return self._trials[start:]
 
     def _enter(self, recipe: Recipe, proposer: str, change: str, parent: Trial) -> Trial:
-        held, blank = held_cases(self._task, recipe), Evaluation(recipe.candidate)
+        held, blank = example_ids(self._task, recipe), Evaluation(recipe.candidate)
         self._trials.append(Trial(len(self._trials), recipe, proposer, change, parent.number, held, blank))
         return self._trials[-1]
 
@@ -208,11 +208,11 @@ class Search:
         outcomes, task = self._best.evaluation.outcomes, self._task
         order = stratified(task.train, lambda case: (task.labels[case.id], outcomes[case.id].score == 1), self._random)
         # A child earns nothing from its own examples, so the field starts on the cases that fewest of it hold.
-        holders = Counter(case for trial in field for case in trial.held)
+        holders = Counter(case for trial in field for case in trial.example_ids)
         order.sort(key=lambda case: holders[case.id])
         # A repair of a rare violation can only show on the cases that have it.
-        if self._ranking.excess(self._best, outcomes):
+        if self._ranking.excess_violations(self._best, outcomes):
             violators = [case.id for case in order if any(outcomes[case.id].vetoes.values())][: FIRST_RUNG // 4]
             order.sort(key=lambda case: case.id not in violators)
         # Neither side earns from the incumbent's examples, so they come last.
-        return sorted(order, key=lambda case: case.id in self._best.held)
+        return sorted(order, key=lambda case: case.id in self._best.example_ids)
