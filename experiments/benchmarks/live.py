@@ -74,7 +74,7 @@ def _points(options: Namespace, task: str, method: str, seed: int, models: dict)
             from peers import Peer
 
             history = getattr(Peer(arena, options.adapter, options.calls, seed), method)()
-        spent, test, points = arena.calls, arena.setup.split.holdout, []
+        spent, test, points = arena.calls, arena.setup.cases.holdout, []
         for calls in budgets:
             best = [history[0], *(each for each in history if each.calls <= calls)][-1]
             score, outputs = arena.run(best.program, test)

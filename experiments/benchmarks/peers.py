@@ -176,7 +176,7 @@ class Peer:
 
     def _examples(self) -> list[dspy.Example]:
         """In an order whose every stretch is label-balanced."""
-        train = self.arena.setup.split.train
+        train = self.arena.setup.cases.train
         labels = labels_of(train)
         order = stratified(train, lambda case: labels[case.id], Random(self.seed))
         return [dspy.Example(text=c.text, answer=as_text(c.expected), case=c).with_inputs("text") for c in order]

@@ -7,7 +7,9 @@ from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome, Work
 from promptvet.experiment.search import SearchSettings
 from promptvet.prompts.candidate import Candidate
-from promptvet.search.strategies.native import Search, SearchResult
+from promptvet.search.scorer import Scorer
+from promptvet.search.strategies.native import Native
+from promptvet.search.strategy import SearchResult, run_search
 from promptvet.search.task import Task
 from promptvet_metrics import Case, Grade, Transcript
 
@@ -59,4 +61,4 @@ def search(table: Table, prompts: Sequence[int], train: Sequence[int], seed: int
         tool_parts=[],
     )
     (scored,) = table.score([(baseline, cases)])
-    return Search(task, scored, table, lambda trial: None, lambda proposer, why: None).run()
+    return run_search(Native(), task, Scorer(task, scored, table))

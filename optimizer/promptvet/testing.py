@@ -22,7 +22,7 @@ def case_tests(
     """A test function, to assign to a name that starts with `test_`. The selected cases run together, as one `eval`."""
     path, results, failures = Path(experiment).resolve(), dict[str, CaseResult](), list[str]()
 
-    @pytest.mark.parametrize("case", [each.id for each in load(path, searching=False, calling=False).split.side(split)])
+    @pytest.mark.parametrize("case", [each.id for each in load(path, searching=False, calling=False).cases.side(split)])
     def test(case: str, request: pytest.FixtureRequest) -> None:
         if not results and not failures:
             own = [each for each in request.session.items if getattr(each, "function", None) is test]

@@ -2,60 +2,49 @@ from random import Random
 
 import pytest
 
-from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome
-from promptvet.experiment.search import SearchSettings
-from promptvet.prompts.candidate import Candidate
-from promptvet.search.race import Race, score_on
+from fakes import FakeRunner, numbered, scorer_for, task_for
+from promptvet.search.race import Race
 from promptvet.search.ranking import Ranking
-from promptvet.search.recipe import Recipe
-from promptvet.search.task import Task
-from promptvet.search.trial import Trial
-from promptvet_metrics import Case, Grade, Transcript
 
-CASES = [Case(str(n), str(n)) for n in range(60)]
-SHOWN = frozenset(each.id for each in CASES[44:])
+CASES = numbered(range(60))
+EXAMPLES = frozenset(each.id for each in CASES[44:])
 
 
-class Misses:
-    """A prompt lists the cases that it fails."""
-
-    def score(self, work):
-        return [Evaluation(each, {case.id: self.outcome(each, case) for case in cases}) for each, cases in work]
-
-    def outcome(self, candidate, case):
-        right = case.id not in candidate.text.split()
-        return Outcome(case, (Attempt(Transcript(""), Grade(float(right), right, {}, ())),), {})
-
-    def remaining(self):
-        return 1000
-
-
-def trial(number, missed, held=frozenset()):
-    candidate = Candidate({"main": " ".join(map(str, missed))})
-    return Trial(number, Recipe.of(candidate), "given", "", None, held, Evaluation(candidate))
-
-
-def race(incumbent, field):
-    baseline = trial(0, range(60))
-    score_on(Misses(), [baseline, incumbent], CASES)
-    task = Task(
-        baseline.recipe.candidate, {}, CASES, SearchSettings(), Objective("score"), {}, 0, False, None, dict, {}, []
+def race(incumbent_misses, *field_misses):
+    """Each prompt lists the cases that it fails. The incumbent shows cases 44 to 59 as examples."""
+    texts = [" ".join(map(str, each)) for each in (range(60), incumbent_misses, *field_misses)]
+    task = task_for(CASES, texts[0])
+    scorer, (incumbent, *field) = scorer_for(
+        task, FakeRunner(lambda text, case: case.id not in text.split()), texts[1:]
     )
-    return Race(Misses(), Ranking(task, baseline), incumbent, CASES, lambda trial: None).run(field)
+    incumbent.example_ids = EXAMPLES
+    scorer.score([incumbent], CASES)
+    return Race(scorer, Ranking(task, scorer.baseline), incumbent, CASES).run(field), field
 
 
 def test_a_child_that_is_behind_is_spared_the_incumbents_examples():
-    child = trial(2, [0, 1, 40, 41, 42])
-    assert race(trial(1, [2, 3, 4, 5], SHOWN), [child]) is None
-    assert (child.state, len(child.evaluation.outcomes)) == ("dropped", 44)
+    winner, (child,) = race([2, 3, 4, 5], [0, 1, 40, 41, 42])
+    assert winner is None
+    assert child.state == "dropped"
+    assert len(child.evaluation.outcomes) == 44
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_winner_has_seen_every_case_and_leads_on_those_that_count(seed):
     random = Random(seed)
-    misses = [random.sample(range(60), random.randint(5, 20)) for _ in range(8)]
-    field = [trial(2 + n, each) for n, each in enumerate(misses)]
-    winner = race(trial(1, range(0, 60, 2), SHOWN), field)
-    assert len(winner.evaluation.outcomes) == 60
-    assert sum(each < 44 for each in misses[field.index(winner)]) < 22
+    misses = [random.sample(range(60), random.randint(5, 40)) for _ in range(8)]
+    incumbent_misses = range(0, 60, 4)
+    winner, field = race(incumbent_misses, *misses)
+    if winner:
+        assert len(winner.evaluation.outcomes) == 60
+        assert sum(each < 44 for each in misses[field.index(winner)]) <= sum(each < 44 for each in incumbent_misses)
+
+
+def test_a_child_that_leads_early_and_trails_in_the_end_does_not_win():
+    winner, _ = race([0, 1, 2], [40, 41, 42, 43])
+    assert winner is None
+
+
+def test_the_child_with_the_fewest_misses_wins():
+    winner, field = race(range(0, 60, 2), range(0, 60, 3), [59], range(0, 60, 4))
+    assert winner is field[1]

@@ -1,7 +1,7 @@
 import pytest
 
 from promptvet.search.language import change_of_script
-from promptvet.search.proposers.rewrites import passages
+from promptvet.search.proposers.passages import passages
 from searching import is_proposer, tagged, with_proposer
 from support import Raw, completion, right_when, shown
 

@@ -1,11 +1,10 @@
-"""Picks some of the cases: by a field's value, or as a sample."""
+"""Picks some of the cases, by a field's value."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 
 from promptvet.cases.tables import header_key
 from promptvet.errors import InputError, some, suggest
-from promptvet.hashing import digest
 from promptvet_metrics import Case
 from promptvet_metrics.values import from_cell, is_empty, normal
 
@@ -41,20 +40,6 @@ def matching(cases: Sequence[Case], conditions: Sequence[str]) -> list[Case]:
     if not chosen:
         raise InputError("--where: no case meets all of the conditions. Drop one.")
     return chosen
-
-
-def sample(cases: Sequence[Case], size: int, stratum_of: Callable[[Case], Hashable]) -> list[Case]:
-    """One of each stratum, then each in proportion. A case's id decides, so a few new cases change few picks."""
-    strata = defaultdict(list)
-    for case in sorted(cases, key=lambda case: digest(case.id)):
-        strata[stratum_of(case)].append(case.id)
-    places = {
-        each: (index > 0, (index + 0.5) / len(members), digest(each))
-        for members in strata.values()
-        for index, each in enumerate(members)
-    }
-    chosen = set(sorted(places, key=places.__getitem__)[:size])
-    return [case for case in cases if case.id in chosen]
 
 
 def _values(case: Case, name: str) -> set[str]:

@@ -42,7 +42,7 @@ def calibrate(
 ) -> Calibration:
     """`probe` rows of each metric are judged again padded, and again in Markdown. Rows with errors do not raise."""
     setup = _load(experiment)
-    found = read_labels(Path(labels), encoding_option(encoding), setup.scoring, setup.cases)
+    found = read_labels(Path(labels), encoding_option(encoding), setup.scoring, setup.cases.all)
     with _open_workers(setup, watcher) as workers:
         # Every label first, so that the probes cannot use up the budget that they need.
         judged = [list(zip(rows, _judge(workers, "calibrate", rows), strict=True)) for rows in found.groups.values()]
@@ -66,7 +66,7 @@ def sample_for_labels(
     check_writable(path := Path(out))
     setup = _load(experiment)
     with _open_workers(setup, watcher) as workers:
-        (evaluation,) = workers.evaluate("eval", [(setup.baseline, setup.split.train)])
+        (evaluation,) = workers.evaluate("eval", [(setup.baseline, setup.cases.train)])
     if errors := evaluation.errors:
         problem = f"{len(errors)} cases have errors, and are left out. Case {errors[0].case.id}: {errors[0].error}"
         if not evaluation.answered:
@@ -83,7 +83,7 @@ def sample_for_labels(
 
 def _load(experiment: str | PathLike[str]) -> Setup:
     setup = load(experiment, searching=False)
-    if not setup.judges:
+    if not setup.scoring.judge_models:
         raise InputError(f"{setup.source.place('metrics')}: none has a judge. Add one, such as {{type: llm-rubric}}.")
     return setup
 

@@ -70,10 +70,10 @@ def _failures(setup: Setup, run_id: str, wanted: Collection[str]) -> list[Case]:
     own = load(run.experiment, searching=False, calling=False)
     reader = case_reader(own.source, own.baseline, own.metrics)
     read = [each.case for each in reader.read([run.cases_file])] if run.cases_file else []
-    found = {case.id: case for case in [*own.cases, *read] if case.id in ids}
+    found = {case.id: case for case in [*own.cases.all, *read] if case.id in ids}
     if gone := sorted(ids - found.keys()):
         raise InputError(f'Case "{gone[0]}" of run {run.id} is no longer in its file. Restore it, or give `--input`.')
-    columns, kept = own.settings.cases.columns, {name for case in setup.cases for name in case.fields} | {"metrics"}
+    columns, kept = own.settings.cases.columns, {name for case in setup.cases.all for name in case.fields} | {"metrics"}
     mapped = {"id", "input", *map(root, columns.model_dump().values())}
     has_ids = root(setup.settings.cases.columns.id) in kept
     if lost := sorted({name for case in found.values() for name in variables(case, columns)} - kept):
@@ -101,16 +101,18 @@ def _target(setup: Setup, to: str | PathLike[str] | None) -> Path:
 
 def _add(setup: Setup, given: Sequence[Case], path: Path) -> Added:
     reader = case_reader(setup.source, setup.baseline, setup.metrics)
-    keys, present, rows = (setup.identity.content, setup.identity.question), [], []
-    existing = {key(case): case for key in keys for case in setup.cases}
+    keys, present, rows = (setup.cases.identity.content, setup.cases.identity.question), [], []
+    existing = {key(case): case for key in keys for case in setup.cases.all}
     for each in given:
         row = _row(setup, each)
         case = each if isinstance(each, Conversation) else reader.case(Row("", row))
         # An input alone names a case. With other values in its fields, it is a new one.
-        if same := existing.get(setup.identity.content(case) if each.fields else setup.identity.question(case)):
+        if same := existing.get(
+            setup.cases.identity.content(case) if each.fields else setup.cases.identity.question(case)
+        ):
             if case.expected is not None and normal(case.expected) != normal(same.expected):
                 raise InputError(
-                    f"{setup.places[same.id]}: has that input, and expects {quote(same.expected)}. Edit it."
+                    f"{setup.cases.locations[same.id]}: has that input, and expects {quote(same.expected)}. Edit it."
                 )
             present.append(same)
         elif isinstance(each, Conversation):
@@ -138,7 +140,7 @@ def _add(setup: Setup, given: Sequence[Case], path: Path) -> Added:
 
 def _row(setup: Setup, case: Case) -> dict[str, Any]:
     """Under the file's own names. A dotted one is nested if the file nests it."""
-    columns, known = setup.settings.cases.columns, {name for each in setup.cases for name in each.fields}
+    columns, known = setup.settings.cases.columns, {name for each in setup.cases.all for name in each.fields}
     own = {columns.id: case.id, columns.input: case.input}
     row: dict[str, Any] = {}
     for name, value in {**own, columns.expected: case.expected, **case.fields}.items():
@@ -161,20 +163,20 @@ def _read_back(setup: Setup, path: Path, content: bytes, count: int) -> list[Cas
                 for each in (path, draft)
             )
             new = [replace(each, place="the new case") for each in after[len(before) :]]
-            old = [Entry(case, setup.places[case.id]) for case in setup.cases]
+            old = [Entry(case, setup.cases.locations[case.id]) for case in setup.cases.all]
             admit(setup.source, setup.baseline, setup.metrics, old + new, calling=False)
         except InputError as error:
             raise InputError(f"{str(error).replace(str(draft.resolve()), str(path))}\nNothing was added.") from None
     if [each.case for each in after[: len(before)]] != [each.case for each in before] or len(new) != count:
         raise InputError(f"{path}: adding to it would change its other cases. Check the id, and the file's last line.")
-    if clash := [each.case.id for each in new if each.case.id in setup.places]:
-        raise InputError(f'The id "{clash[0]}" is used at {setup.places[clash[0]]}. Give another in `--id`.')
+    if clash := [each.case.id for each in new if each.case.id in setup.cases.locations]:
+        raise InputError(f'The id "{clash[0]}" is used at {setup.cases.locations[clash[0]]}. Give another in `--id`.')
     return [each.case for each in new]
 
 
 def _held_out_with(setup: Setup, trained: Sequence[Case], added: Sequence[Case]) -> list[Case]:
     """The held-out cases that are among these, nearly copy one, or share a group with such a case."""
-    ids, everything = {case.id for case in trained}, [*setup.cases, *added]
-    ids |= {each for near in setup.identity.near(everything) if ids.intersection(near) for each in near}
-    groups = {setup.identity.group(case) for case in everything if case.id in ids}
-    return [case for case in setup.split.holdout if setup.identity.group(case) in groups]
+    ids, everything = {case.id for case in trained}, [*setup.cases.all, *added]
+    ids |= {each for near in setup.cases.identity.near(everything) if ids.intersection(near) for each in near}
+    groups = {setup.cases.identity.group(case) for case in everything if case.id in ids}
+    return [case for case in setup.cases.holdout if setup.cases.identity.group(case) in groups]

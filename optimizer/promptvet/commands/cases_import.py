@@ -20,6 +20,7 @@ from promptvet.importing import FORMATS
 from promptvet.importing.masking import Masker
 from promptvet.importing.source import Fields, Item
 from promptvet.results.cases import Imported, LeftOut
+from promptvet.stats.sampling import stable_sample
 from promptvet_metrics import Case
 from promptvet_metrics.values import quote, whole_characters
 
@@ -64,7 +65,7 @@ def import_cases(
     cases = [case for case, _ in distinct]
     if sample:
         field = slice and choosing.field_named(slice, cases, "--slice")
-        cases = choosing.sample(cases, sample, lambda case: field and slice_value(case, field))
+        cases = stable_sample(cases, sample, lambda case: field and slice_value(case, field))
     kept = {case.id for case in cases}
     write_files({target: write_rows([fields for case, fields in distinct if case.id in kept], target)})
     return Imported(

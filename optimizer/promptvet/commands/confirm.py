@@ -32,7 +32,9 @@ def confirm(run: str | None = None, *, cases: str | PathLike[str], watcher: Watc
         baseline = _candidate(result.baseline)
         entries = case_reader(setup.source, baseline, setup.metrics, Path()).read([str(cases)])
         setup = replace(setup, baseline=baseline, scoring=admit(setup.source, baseline, setup.metrics, entries))
-        fresh = setup.identity.unseen(sorted((each.case for each in entries), key=lambda c: c.id), set(findings.known))
+        fresh = setup.cases.identity.unseen(
+            sorted((each.case for each in entries), key=lambda c: c.id), set(findings.known)
+        )
         if not fresh:
             raise InputError(f"{cases}: every case repeats one that the search saw. Give fresh cases.")
         on_train = [each for each in findings.decision.breaches if not each.held_out]

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Literal
 
 from promptvet.analysis.diagnosis import diagnose
+from promptvet.analysis.summary import case_results
 from promptvet.cases import choosing
 from promptvet.cases.identity import expectation_hash
 from promptvet.cases.slices import slice_value
 from promptvet.errors import InputError, some
 from promptvet.evaluation.outcome import Evaluation
-from promptvet.evaluation.summary import case_results
 from promptvet.evaluation.vetoes import count_vetoes
 from promptvet.files.text import check_replaceable, write_files
 from promptvet.gate.baseline_file import Baseline, read_baseline_file
@@ -27,6 +27,8 @@ from promptvet.results import CaseResult, Cause, EvalResult, Summary
 from promptvet.runtime.session import Session, new_run, open_session, warn_of_truncation
 from promptvet.runtime.setup import Setup
 from promptvet.runtime.watcher import Watcher
+from promptvet.stats.bounds import cases_to_show_a_loss
+from promptvet.stats.sampling import stable_sample
 from promptvet_metrics.records import Case, labels_of
 
 log = logging.getLogger(__name__)
@@ -49,7 +51,7 @@ def evaluate(
 ) -> EvalResult:
     """Cases with errors do not raise: they fail the gate, and `summary.errors` counts them."""
     setup = load(experiment, searching=False, overrides={"run": {"repeat": repeat}})
-    cases = _sampled(setup, choosing.matching(setup.split.side(split), where), sample)
+    cases = _sampled(setup, choosing.matching(setup.cases.side(split), where), sample)
     if save_baseline and Path(save_baseline).exists():
         stored = read_baseline_file(Path(save_baseline)).cases
         if (sample or where) and len(stored) > len(cases):
@@ -60,9 +62,9 @@ def evaluate(
         check_replaceable(Path(junit_xml), MARK, "JUnit file")
     if not baseline and setup.settings.gate.needs_baseline:
         log.warning("`gate.max_drop` and `gate.no_new_failures` apply only with `--baseline`.")
-    if split != "train" and setup.split.holdout:
+    if split != "train" and setup.cases.holdout:
         log.warning("This shows held-out cases. If you tune by hand on what you see, they no longer prove a gain.")
-    for warning in self_judging(setup):
+    for warning in self_judging(setup.settings, setup.scoring):
         log.warning("%s", warning)
     with open_journal() as journal:
         run = new_run("eval", setup, journal)
@@ -87,7 +89,7 @@ def _sampled(setup: Setup, cases: list[Case], sample: int | None) -> list[Case]:
     if sample < 1:
         raise InputError("--sample: give the number of cases to score, 1 or more.")
     labels, slices = labels_of(cases), setup.settings.cases.slices
-    return choosing.sample(cases, sample, lambda case: (labels[case.id], *(slice_value(case, f) for f in slices)))
+    return stable_sample(cases, sample, lambda case: (labels[case.id], *(slice_value(case, f) for f in slices)))
 
 
 def _comparable(path: Path, scored_by: dict[str, str], cases: Sequence[Case]) -> Baseline:
@@ -107,13 +109,13 @@ def _score(session: Session, split: str, cases: Sequence[Case], baseline: Baseli
     setup, settings = session.setup, session.setup.settings
     (evaluation,) = session.evaluate("eval", [(setup.baseline, cases)])
     warn_of_truncation(evaluation)
-    summary, results = session.summarize(evaluation), case_results(evaluation, setup.identity)
+    summary, results = session.summarize(evaluation), case_results(evaluation, setup.cases.identity)
     reasons, newly_failing = _reasons(setup, evaluation, summary), []
     if baseline:
         pairing = Pairing(baseline.cases, results)
         reasons += below_baseline(settings.gate, pairing, setup.scoring.vetoes, settings.confirm.alpha)
         reasons += objective_drop(settings.gate, baseline, pairing, summary)
-        if 0.5**pairing.groups > settings.confirm.alpha / 2 and not settings.gate.needs_baseline:
+        if pairing.groups < cases_to_show_a_loss(settings.confirm.alpha / 2) and not settings.gate.needs_baseline:
             log.warning("%d independent cases can never prove a drop. Set `gate.max_drop`.", pairing.groups)
         if (newly_failing := pairing.broken) and reasons:
             reasons.append(f"Newly failing: {some(newly_failing)}.")
@@ -147,7 +149,7 @@ def _reasons(setup: Setup, evaluation: Evaluation, summary: Summary) -> list[str
 
 def _diagnosis(session: Session, evaluation: Evaluation, results: Sequence[CaseResult]) -> list[Cause]:
     """The experiment's latest search, if it was scored alike, tells what other candidates answered."""
-    journal, run, train = session.journal, session.run, {case.id for case in session.setup.split.train}
+    journal, run, train = session.journal, session.run, {case.id for case in session.setup.cases.train}
     searches = [journal.run(each) for each in journal.run_ids(["optimize"], run.experiment)[:1]]
     alike = [each for each in searches if each.scored_by == run.scored_by]
     others = [t.cases for each in alike for t in journal.trials(each.id) if t.candidate != evaluation.candidate.id]

@@ -5,9 +5,9 @@ from os import PathLike
 
 from promptvet.analysis.diagnosis import diagnose
 from promptvet.analysis.ignored_prompt import signs_of_ignoring
+from promptvet.analysis.summary import case_results
 from promptvet.errors import EvaluationError, InputError
 from promptvet.evaluation.outcome import Evaluation
-from promptvet.evaluation.summary import case_results
 from promptvet.evaluation.vetoes import count_vetoes
 from promptvet.journal.lookup import stored_result
 from promptvet.journal.records import Dropped, Endpoint, Run, VerdictRecord
@@ -22,7 +22,9 @@ from promptvet.runtime.session import Session, new_run, open_session, tracking_u
 from promptvet.runtime.setup import Setup
 from promptvet.runtime.watcher import Watcher
 from promptvet.search.proposers import load_libraries
-from promptvet.search.strategies.native import Search, SearchResult
+from promptvet.search.scorer import Scorer
+from promptvet.search.strategies import strategy_for
+from promptvet.search.strategy import SearchResult, run_search
 from promptvet.search.task import Task
 from promptvet.search.trial import Trial
 from promptvet.tracking.launcher import without_password
@@ -105,11 +107,11 @@ def _search(session: Session, dropped: list[Dropped]) -> SearchResult:
         margin=settings.confirm.margin,
         priced=baseline.usd is not None and all(settings.endpoint(each).price for each in settings.searched_models),
         ask_proposer=allowance.ask_proposer if settings.proposer_model else None,
-        shown=setup.identity.shown,
+        shown=setup.cases.identity.shown,
         metrics=setup.scoring.names,
         tool_parts=[tool.name for tool in settings.agent.tools],
     )
-    found = Search(task, baseline, allowance, on_trial, on_drop).run()
+    found = run_search(strategy_for(settings.search), task, Scorer(task, baseline, allowance, on_trial, on_drop))
     allowance.release()
     if found.out_of_budget and len(found.trials) == 1:
         raise EvaluationError("No verdict: the budget ran out before any candidate was scored. Raise it in `budget`.")
@@ -133,7 +135,7 @@ def _trial_result(session: Session, trial: Trial) -> TrialResult:
         summary=session.summarize(trial.evaluation),
         tokens=trial.evaluation.tokens,
         usd=trial.evaluation.usd,
-        cases=case_results(trial.evaluation, session.setup.identity),
+        cases=case_results(trial.evaluation, session.setup.cases.identity),
     )
 
 
@@ -145,7 +147,9 @@ def _conclude(session: Session, found: SearchResult, dropped: list[Dropped]) -> 
     if best is not baseline:
         sides["winner"] = best
         finalist = Finalist(best.candidate, setup.baseline, found.gain, on_train)
-        look = look_at(session, finalist, setup.confirmable, len(setup.split.holdout) - len(setup.confirmable))
+        look = look_at(
+            session, finalist, setup.cases.confirmable, len(setup.cases.holdout) - len(setup.cases.confirmable)
+        )
     decision = look.decision if look else without_finalist(on_train, settings.search.goal == "cost")
     if found.out_of_budget and not look:
         decision.reasons.append(
@@ -158,7 +162,7 @@ def _conclude(session: Session, found: SearchResult, dropped: list[Dropped]) -> 
         decision.reasons.append(sign)
     summaries = look.summaries if look else {}
     model = settings.endpoint(best.candidate.model) if best.candidate.model else None
-    train = {name: case_results(each, setup.identity) for name, each in sides.items()}
+    train = {name: case_results(each, setup.cases.identity) for name, each in sides.items()}
     others = [each.cases for each in session.journal.trials(session.run.id) if each.candidate != best.candidate.id]
     result = OptimizeResult(
         run=session.run.id,
@@ -182,7 +186,7 @@ def _conclude(session: Session, found: SearchResult, dropped: list[Dropped]) -> 
         train=train,
         holdout=look.cases if look else {},
         dropped=dropped,
-        known=sorted(setup.identity.keys(setup.split.train)),
+        known=sorted(setup.cases.identity.keys(setup.cases.train)),
     )
     session.finish(result, findings)
 

@@ -16,6 +16,9 @@ from promptvet.prompts.candidate import Candidate
 from promptvet.redaction import Secrets
 from promptvet_metrics import Case, Judges, Mark, MetricError
 
+AskAgain = Callable[[Attempt], bool]
+"""Picks the failed attempts that may be no fault of the candidate, and so get one more try."""
+
 
 @dataclass(frozen=True)
 class Evaluator:
@@ -27,12 +30,12 @@ class Evaluator:
     pool: Pool
     secrets: Secrets
 
-    def evaluate(self, work: Work, ask_again: Callable[[Attempt], bool] = lambda attempt: False) -> list[Evaluation]:
+    def evaluate(self, work: Work, ask_again: AskAgain | None = None) -> list[Evaluation]:
         """Results come in the order asked, whatever order the replies came in."""
         jobs = [(one, row, n) for one, cases in work for case in cases for n, row in enumerate(self._rows(case))]
         done = dict(enumerate(self.pool.map(lambda job: self.attempt(*job), jobs)))
         # Many in a row that fail for good would look like a dead endpoint.
-        if 0 < len(again := [index for index, each in done.items() if ask_again(each)]) < DEAD_AFTER / 2:
+        if 0 < len(again := [index for index, each in done.items() if ask_again and ask_again(each)]) < DEAD_AFTER / 2:
             done.update(zip(again, self.pool.map(lambda index: self.attempt(*jobs[index]), again), strict=True))
         attempts = iter(done.values())
         return [

@@ -1,6 +1,5 @@
 """What the search raises and the confirmation tests."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import comb
@@ -18,7 +17,6 @@ from promptvet_metrics.text import Equals
 from promptvet_metrics.values import SHEET_TRUTHS, normal, truth
 
 FALSE_POSITIVES = "false_positives"
-NO_LABEL = "(no label)"
 
 
 def pass_hat_k(outcome: Outcome, k: int) -> float:
@@ -89,16 +87,6 @@ class LabelObjective(Objective):
             {self.label_text(outcome.case.expected) for outcome in outcomes if outcome.case.expected is not None}
         )
 
-    def confusion(self, outcomes: Sequence[Outcome]) -> dict[str, dict[str, int]]:
-        table: dict[str, Counter[str]] = {label: Counter() for label in self.labels(outcomes)}
-        for outcome in outcomes:
-            if outcome.case.expected is not None:
-                given = self.given(outcome.attempts)
-                table[self.label_text(outcome.case.expected)].update(
-                    each if each in table else NO_LABEL for each in given
-                )
-        return {label: dict(sorted(row.items())) for label, row in table.items()}
-
 
 @dataclass(frozen=True)
 class Recall(LabelObjective):
@@ -123,26 +111,8 @@ class MacroF1(LabelObjective):
     """The mean F1 of the expected labels. An output that is none of them is a miss, and adds no class."""
 
     def value(self, outcomes: Sequence[Outcome]) -> float | None:
-        # Imported late: it takes a second to load.
-        from sklearn.metrics import f1_score
-
-        if not (labels := self.labels(outcomes)):
-            return None
-        numbers = {label: number for number, label in enumerate(labels)}
-        expected, given, weights = zip(
-            *(
-                (
-                    numbers[self.label_text(outcome.case.expected)],
-                    numbers.get(label or "", -1),
-                    1 / len(outcome.attempts),
-                )
-                for outcome in outcomes
-                if self.counts(outcome.case)
-                for label in self.given(outcome.attempts)
-            ),
-            strict=True,
-        )
-        return float(f1_score(expected, given, labels=range(len(labels)), average="macro", sample_weight=weights))
+        labels = self.labels(outcomes)
+        return float(self.of_tallies(self.tally(outcomes, labels))) if labels else None
 
     def tally(self, outcomes: Sequence[Outcome], labels: list[str]) -> NDArray[np.float64]:
         """Hits, times given and times expected, for each label. Tallies add, so resampling is quick."""

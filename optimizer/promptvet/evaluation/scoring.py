@@ -1,72 +1,64 @@
 """An experiment's metrics, thresholds, vetoes and objective, as they apply to each case."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from promptvet.cases.reading import Entry
-from promptvet.cases.shapes import TURN_METRICS, Attempts, Conversation, rows_of, steps_of
-from promptvet.errors import InputError, Problems, suggest
-from promptvet.evaluation.objectives import FALSE_POSITIVES, LabelObjective, build_objective
+from promptvet.cases.shapes import TURN_METRICS, steps_of
+from promptvet.errors import InputError
+from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.outcome import Attempt, Outcome, Step
-from promptvet.experiment.loading import Source
-from promptvet.experiment.messages import read_metric, sentence
 from promptvet_metrics import Case, Grade, Judges, Mark, Metric, MetricError, Transcript
-from promptvet_metrics.correction import Corrected
 from promptvet_metrics.grading import judged_in, mark, mark_all, total
-from promptvet_metrics.grounding import Grounded
 from promptvet_metrics.judging.judged import Judged
-from promptvet_metrics.metric import MaxRate, Veto
-from promptvet_metrics.tools.progress import by_name
-from promptvet_metrics.values import as_text, from_cell, is_empty
+from promptvet_metrics.metric import Veto
+from promptvet_metrics.values import as_text, is_empty
 
 OWN_METRICS = ("metrics", TURN_METRICS)
 
 
+@dataclass(frozen=True)
 class Scoring:
-    def __init__(self, source: Source, metrics: dict[str, Metric]) -> None:
-        self._source = source
-        self._shared = dict(metrics)
-        self._own: dict[str, dict[str, Metric]] = {}
-        self._tools = [tool.declared() for tool in source.settings.agent.tools]
-        self.objective = build_objective(source.settings.objective, metrics.values())
-        self.has_own_agent = source.settings.agent.is_own and not source.settings.agent.recorded
-        self.names = dict(metrics)
-        self.judged: list[tuple[str, Judged]] = []
-        self.vetoes: dict[str, Veto] = {name: metric.veto for name, metric in metrics.items() if metric.veto}
-        if (cap := source.settings.objective.max_false_positive_rate) is not None:
-            if FALSE_POSITIVES in metrics:
-                place = source.place("metrics", FALSE_POSITIVES)
-                raise InputError(f"{place}: the objective uses that name. Rename it.")
-            self.vetoes[FALSE_POSITIVES] = MaxRate(max_rate=cap)
+    """`shared` are the experiment's metrics, and `own` are the cases' own, by the text that they are written as.
+
+    `names` has one metric of each name, and `judged` every use of a judge.
+    """
+
+    shared: dict[str, Metric]
+    own: dict[str, dict[str, Metric]]
+    names: dict[str, Metric]
+    judged: list[tuple[str, Judged]]
+    judge_models: list[str]
+    vetoes: dict[str, Veto]
+    objective: Objective
+    pass_threshold: float
+    tools: list[dict[str, Any]]
+    has_own_agent: bool
 
     def metrics_for(self, case: Case) -> dict[str, Metric]:
-        if not self._own:
-            return self._shared
-        own = [self._own.get(as_text(case.fields.get(key)), {}) for key in OWN_METRICS]
-        return self._shared | own[0] | own[1]
+        return self.shared | own_metrics(case, self.own) if self.own else self.shared
 
     def all_metrics(self) -> list[tuple[str, Metric]]:
         """The experiment's, then the cases' own."""
-        return [each for metrics in (self._shared, *self._own.values()) for each in metrics.items()]
+        return [each for metrics in (self.shared, *self.own.values()) for each in metrics.items()]
 
     def judged_for(self, case: Case) -> dict[str, Judged]:
         metrics = self.metrics_for(case).items()
         return {found: each for name, metric in metrics for found, each in judged_in(name, metric, case).items()}
 
     def threshold(self, case: Case) -> float:
-        own = case.fields.get("pass_threshold")
-        return self._source.settings.pass_threshold if is_empty(own) else _share(own)
+        own = own_threshold(case)
+        return self.pass_threshold if own is None else own
 
     def mark(self, case: Case, transcript: Transcript, judges: Judges, per: str | None = None) -> dict[str, Mark]:
         """With `per`, only by the metrics that score each "turn", or those that score the "conversation"."""
         metrics = {name: each for name, each in self.metrics_for(case).items() if per in (None, each.per)}
-        return mark_all(case, replace(transcript, tools=self._tools), metrics, judges)
+        return mark_all(case, replace(transcript, tools=self.tools), metrics, judges)
 
     def violated(self, step: Step) -> set[str]:
         """The vetoes that a reply is known to break. Where an error took its marks, the rules are run again."""
-        broken, transcript = set(), replace(step.transcript, tools=self._tools)
+        broken, transcript = set(), replace(step.transcript, tools=self.tools)
         for name, metric in self.metrics_for(step.case).items():
             if metric.veto and metric.per == "turn":
                 with suppress(MetricError):
@@ -88,93 +80,17 @@ class Scoring:
         }
         return Outcome(case, tuple(attempts), vetoes | self.objective.vetoes(case, attempts))
 
-    def admit(self, entries: Iterable[Entry]) -> None:
-        """Takes in cases' own metrics. Raises InputError for a case that cannot be scored."""
-        problems = Problems()
-        for entry in entries:
-            with problems.collect(entry.place):
-                for row in rows_of(entry.case):
-                    self._admit_row(row)
-        problems.raise_any()
 
-    def check_coverage(self, cases: Sequence[Case]) -> None:
-        """Raises InputError if a metric, or the objective, has no case to measure."""
-        problems, steps = Problems(), [step for case in cases for step in steps_of(case)]
-        has_own = any(step.fields.get(key) for step in steps for key in OWN_METRICS)
-        if not any(each.weight for each in self._shared.values()) and not has_own:
-            problems.append(f"{self._source.place('metrics')}: none has a weight, so nothing is scored. Give one.")
-        for name, metric in self._shared.items():
-            if not any(map(metric.applies, steps)):
-                problems.append(f"{self._source.place('metrics', name)}: applies to no case{_needs(metric, steps[0])}")
-        agent = self._source.settings.agent
-        if not (agent.is_own or agent.tools or any(step.get("context") for step in steps)):
-            problems += [
-                f'{self._source.place("metrics", name)}: has no passages to check against. Give the cases a "context".'
-                for name, metric in self._shared.items()
-                if isinstance(metric, Grounded) and metric.needs_context and "value" not in metric.model_fields_set
-            ]
-        place, needed = self._source.place("objective"), self.objective.attempts_needed
-        if not any(map(self.objective.counts, cases)):
-            problems.append(f"{place}: no case has such an `expected`. Check the label.")
-        if short := [case for case in cases if isinstance(case, Attempts) and len(case.rows) < needed]:
-            problems.append(f"{place}: needs {needed} attempts, and case {short[0].id} has fewer rows. Add them.")
-        elif needed > self._source.settings.run.repeat and not self._source.settings.agent.recorded:
-            problems.append(f"{place}: needs {needed} attempts. Set `run.repeat: {needed}`.")
-        problems.raise_any()
-
-    def _admit_row(self, row: Case) -> None:
-        self.threshold(row)
-        if isinstance(self.objective, LabelObjective) and isinstance(from_cell(row.expected), (list, dict)):
-            raise InputError(f"{self.objective.name} needs one label in `expected`. Keep one.")
-        corrects = isinstance(row, Conversation) and any(turn.correction for turn in row.turns)
-        if corrects and not any(isinstance(each, Corrected) for each in self._shared.values()):
-            self.names["corrected"] = self._shared.setdefault("corrected", Corrected(type="corrected"))
-        weight, lacking = 0.0, set()
-        for step in steps_of(row):
-            for key in OWN_METRICS:
-                self._read_own(step.fields.get(key))
-            for name, metric in self.metrics_for(step).items():
-                lacking |= {f'"{field}"' for field in metric.fields() if is_empty(step.get(field))}
-                if metric.applies(step) and not isinstance(metric, Corrected):
-                    weight += metric.weight
-                    self._check(name, metric, step)
-        if not weight:
-            advice = f"Fill in its {' or '.join(sorted(lacking))}, or give it a metric." if lacking else "Give it one."
-            raise InputError(f"no metric with a weight applies to this case. {advice}")
-
-    def _read_own(self, written: Any) -> None:
-        if is_empty(written) or as_text(written) in self._own:
-            return
-        if not isinstance(options := by_name(written), dict):
-            raise InputError('metrics: must be names with options. Write it as {"name": {"type": "equals"}}.')
-        own = {name: read_metric(name, each, self._source.folder) for name, each in options.items()}
-        for name, metric in own.items():
-            if name in self._shared:
-                raise InputError(f"metrics.{name}: the experiment has a metric of that name. Rename this one.")
-            if metric.veto and self.vetoes.setdefault(name, metric.veto) != metric.veto:
-                raise InputError(f"metrics.{name}: another case gives this veto another tolerance. Rename one.")
-            self.names.setdefault(name, metric)
-        self._own[as_text(written)] = own
-
-    def _check(self, name: str, metric: Metric, case: Case) -> None:
-        try:
-            metric.check(case)
-        except ValueError as error:
-            raise InputError(f"metrics.{name}: {sentence(str(error))}") from None
-        self.judged += judged_in(name, metric, case).items()
+def own_metrics(case: Case, by_text: Mapping[str, dict[str, Metric]]) -> dict[str, Metric]:
+    found = [by_text.get(as_text(case.fields.get(key)), {}) for key in OWN_METRICS]
+    return {name: metric for each in found for name, metric in each.items()}
 
 
-def _needs(metric: Metric, case: Case) -> str:
-    if not (lacking := [each for each in metric.fields() if is_empty(case.get(each))]):
-        return ". Check the fields that it names."
-    advice = "Name its column in `cases.columns.expected`. " * (lacking[0] == "expected")
-    return f', as it needs the field "{lacking[0]}". {advice}{suggest(lacking[0], case.fields, "fields")}'
-
-
-def _share(value: Any) -> float:
-    try:
+def own_threshold(case: Case) -> float | None:
+    value: Any = case.fields.get("pass_threshold")
+    if is_empty(value):
+        return None
+    with suppress(TypeError, ValueError):
         if 0 <= float(value) <= 1:
             return float(value)
-    except (TypeError, ValueError):
-        pass
     raise InputError(f'pass_threshold: "{value}" is not a number from 0 to 1. Write one such as 0.75.')

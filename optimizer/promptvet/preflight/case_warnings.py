@@ -1,39 +1,38 @@
 """Warnings about the case set itself: conflicts, duplicates, stray spellings, and slices too small to guard."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from promptvet.cases.case_set import CaseSet
 from promptvet.cases.likeness import bare
 from promptvet.cases.slices import slice_value
-from promptvet.runtime.setup import Setup
-from promptvet_metrics.records import Case, labels_of
+from promptvet.stats.bounds import cases_to_show_a_loss
+from promptvet_metrics.records import labels_of
 from promptvet_metrics.values import normal, quote
 
 SHOWN = 3
 
 
-def review(setup: Setup, alpha: float) -> Iterator[str]:
-    cases = setup.cases
-    yield from _copies(setup, cases)
-    yield from _near_copies(setup, cases)
-    yield from _spellings(setup, cases)
-    yield from _small_slices(setup, cases, alpha)
+def case_warnings(cases: CaseSet, alpha: float) -> Iterator[str]:
+    yield from _copies(cases)
+    yield from _near_copies(cases)
+    yield from _spellings(cases)
+    yield from _small_slices(cases, alpha)
 
 
 def _some(items: Sequence[str]) -> str:
     return "; ".join([*items[:SHOWN], *["…"] * (len(items) > SHOWN)])
 
 
-def _places(setup: Setup, sets: Sequence[Sequence[str]]) -> str:
-    return _some([" and ".join(setup.places[each] for each in ids[:2]) for ids in sets])
+def _locations(cases: CaseSet, sets: Sequence[Sequence[str]]) -> str:
+    return _some([" and ".join(cases.locations[each] for each in ids[:2]) for ids in sets])
 
 
-def _copies(setup: Setup, cases: Sequence[Case]) -> Iterator[str]:
+def _copies(cases: CaseSet) -> Iterator[str]:
     by_content, by_question = defaultdict(list), defaultdict(list)
-    for case in cases:
-        by_content[setup.identity.content(case)].append(case)
-        by_question[setup.identity.question(case)].append(case)
+    for case in cases.all:
+        by_content[cases.identity.content(case)].append(case)
+        by_question[cases.identity.question(case)].append(case)
     copies = [each for each in by_content.values() if len(each) > 1]
     answers = [
         {normal(case.expected): case.id for case in each if case.expected is not None} for each in by_question.values()
@@ -41,30 +40,30 @@ def _copies(setup: Setup, cases: Sequence[Case]) -> Iterator[str]:
     if conflicts := [list(each.values()) for each in answers if len(each) > 1]:
         yield (
             f"{len(conflicts)} inputs appear again with a different `expected`, so no prompt can pass them all: "
-            f"{_places(setup, conflicts)}. Correct them, or list every right answer in one case."
+            f"{_locations(cases, conflicts)}. Correct them, or list every right answer in one case."
         )
     if copies:
         yield (
             f"{sum(len(each) - 1 for each in copies)} cases are exact duplicates of another: "
-            f"{_places(setup, [[case.id for case in each] for each in copies])}. Copies count once in a verdict."
+            f"{_locations(cases, [[case.id for case in each] for each in copies])}. Copies count once in a verdict."
         )
-    confirmable = {case.id for case in setup.confirmable}
-    if repeats := [setup.places[case.id] for case in setup.split.holdout if case.id not in confirmable]:
+    confirmable = {case.id for case in cases.confirmable}
+    if repeats := [cases.locations[case.id] for case in cases.holdout if case.id not in confirmable]:
         yield (
             f"{len(repeats)} held-out cases repeat a train case or share its group: {_some(repeats)}. "
             "The confirmation leaves them out."
         )
 
 
-def _near_copies(setup: Setup, cases: Sequence[Case]) -> Iterator[str]:
-    by_id, train = {case.id: case for case in cases}, {case.id for case in setup.split.train}
-    confirmable = {case.id for case in setup.confirmable}
-    wordings = [{setup.identity.content(by_id[each]): each for each in ids} for ids in setup.near]
+def _near_copies(cases: CaseSet) -> Iterator[str]:
+    by_id, train = {case.id: case for case in cases.all}, {case.id for case in cases.train}
+    confirmable = {case.id for case in cases.confirmable}
+    wordings = [{cases.identity.content(by_id[each]): each for each in ids} for ids in cases.near]
     if near := [list(each.values()) for each in wordings if len(each) > 1]:
-        yield f"{sum(len(each) - 1 for each in near)} cases are near duplicates of another: {_places(setup, near)}."
+        yield f"{sum(len(each) - 1 for each in near)} cases are near duplicates of another: {_locations(cases, near)}."
     across = [
         [each, min(trained)]
-        for ids in setup.near
+        for ids in cases.near
         if (trained := train.intersection(ids))
         for each in ids
         if each in confirmable
@@ -72,28 +71,28 @@ def _near_copies(setup: Setup, cases: Sequence[Case]) -> Iterator[str]:
     if across:
         yield (
             f"{len(across)} held-out cases are near duplicates of a train case, and may flatter a gain: "
-            f"{_places(setup, across)}. Remove one of each pair."
+            f"{_locations(cases, across)}. Remove one of each pair."
         )
 
 
-def _spellings(setup: Setup, cases: Sequence[Case]) -> Iterator[str]:
-    labels, spellings = labels_of(cases), defaultdict[str, dict[str, str]](dict)
+def _spellings(cases: CaseSet) -> Iterator[str]:
+    labels, spellings = labels_of(cases.all), defaultdict[str, dict[str, str]](dict)
     for each, label in labels.items():
         if any(map(str.isalpha, label)):
             spellings[bare(label)].setdefault(label, each)
     if several := [each for each in spellings.values() if len(each) > 1]:
-        found = [" and ".join(f"{quote(k)} at {setup.places[v]}" for k, v in each.items()) for each in several]
+        found = [" and ".join(f"{quote(k)} at {cases.locations[v]}" for k, v in each.items()) for each in several]
         yield f"Some labels differ only in case, spacing or punctuation: {_some(found)}. Spell each one way."
 
 
-def _small_slices(setup: Setup, cases: Sequence[Case], alpha: float) -> Iterator[str]:
-    fields = setup.settings.cases.slices
-    held = {(f, slice_value(case, f), setup.identity.group(case)) for f in fields for case in setup.confirmable}
-    sizes = Counter(each[:2] for each in held)
+def _small_slices(cases: CaseSet, alpha: float) -> Iterator[str]:
+    fields = cases.identity.settings.cases.slices
+    groups = {(f, slice_value(case, f), cases.identity.group(case)) for f in fields for case in cases.confirmable}
+    sizes = Counter(each[:2] for each in groups)
     if sizes:
-        # With fewer, a slice that lost every case would still pass Holm's correction.
-        least = math.ceil(math.log2(len(sizes) / alpha))
-        values = sorted({(field, slice_value(case, field)) for field in fields for case in cases})
+        # Holm's correction tests the worst slice at this share of alpha.
+        least = cases_to_show_a_loss(alpha / len(sizes))
+        values = sorted({(field, slice_value(case, field)) for field in fields for case in cases.all})
         if small := [
             f"{field} = {value} has {sizes[field, value]}" for field, value in values if sizes[field, value] < least
         ]:

@@ -1,14 +1,15 @@
 """Reasons to doubt an experiment's judges."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from promptvet.cases.lock import Calibrated, Lock
 from promptvet.cases.shapes import steps_of
+from promptvet.evaluation.scoring import Scoring
 from promptvet.experiment.schema import Experiment
 from promptvet.hashing import digest
 from promptvet.models.routing import model_id
-from promptvet.runtime.setup import Setup
+from promptvet_metrics import Case
 from promptvet_metrics.grading import judged_in
 from promptvet_metrics.judging.judged import Judged
 
@@ -20,25 +21,24 @@ def calibration_key(metric: Judged, settings: Experiment) -> str:
     return digest([question, [[each.name, each.params] for each in models]])
 
 
-def self_judging(setup: Setup) -> Iterator[str]:
-    settings = setup.settings
+def self_judging(settings: Experiment, scoring: Scoring) -> Iterator[str]:
     tested = {model_id(settings.endpoint(alias)) for alias in settings.searched_models}
-    for alias in setup.judges:
+    for alias in scoring.judge_models:
         if model_id(settings.endpoint(alias)) in tested:
             yield f'The judge "{alias}" is the model under test, and models favour their own answers. Set `judge`.'
 
 
-def uncalibrated(setup: Setup, lock: Lock) -> Iterator[str]:
+def uncalibrated(settings: Experiment, scoring: Scoring, train: Sequence[Case], lock: Lock) -> Iterator[str]:
     """Speaks of the judges that carry a veto, or that together carry most of the weight."""
     shares: Counter[str] = Counter()
     states, vetoes = {}, set()
-    steps = [step for case in setup.split.train for step in steps_of(case)] if setup.scoring.judged else []
+    steps = [step for case in train for step in steps_of(case)] if scoring.judged else []
     for step in steps:
-        applying = {name: each for name, each in setup.scoring.metrics_for(step).items() if each.applies(step)}
+        applying = {name: each for name, each in scoring.metrics_for(step).items() if each.applies(step)}
         total = sum(each.weight for each in applying.values()) or 1
         for name, metric in applying.items():
             records = [
-                lock.calibrations.get(calibration_key(each, setup.settings))
+                lock.calibrations.get(calibration_key(each, settings))
                 for each in judged_in(name, metric, step).values()
             ]
             if doubt := next(filter(None, map(_doubt, records)), None):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.agents.kinds import check_agent
+from promptvet.cases.case_set import CaseSet
 from promptvet.cases.identity import CaseIdentity
 from promptvet.cases.lock import lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseReader, Entry
@@ -15,6 +16,7 @@ from promptvet.evaluation.scoring import Scoring
 from promptvet.experiment.loading import Source, read_baseline, read_metrics, read_source, read_variants
 from promptvet.preflight.case_checks import check_fields
 from promptvet.preflight.checks import check_gate, check_metrics, check_models
+from promptvet.preflight.metric_checks import build_scoring
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import fields
 from promptvet.runtime.setup import Setup
@@ -42,10 +44,10 @@ def load(
             check_models(source, searching)
         with problems.collect():
             check_agent(source)
-    reader, held = case_reader(source, baseline, metrics), settings.cases.holdout
+    reader, holdout = case_reader(source, baseline, metrics), settings.cases.holdout
     with problems.collect(source.place("cases")):
         entries = reader.read(settings.cases.path or settings.cases.train)
-        held_entries = reader.read(held) if isinstance(held, list) else []
+        held_entries = reader.read(holdout) if isinstance(holdout, list) else []
     problems.raise_any()
 
     scoring = admit(source, baseline, metrics, entries + held_entries, calling)
@@ -57,8 +59,8 @@ def load(
     else:
         with open_lock(lock_path(source.path)) as lock:
             split = split_cases(cases, settings.cases, identity.group, lock, identity.near)
-    places = {entry.case.id: entry.place for entry in entries + held_entries}
-    return Setup(source, baseline, variants, metrics, scoring, identity, split, places)
+    locations = {entry.case.id: entry.place for entry in entries + held_entries}
+    return Setup(source, baseline, variants, metrics, scoring, CaseSet(split.train, split.holdout, identity, locations))
 
 
 def case_reader(
@@ -75,12 +77,11 @@ def admit(
     source: Source, baseline: Candidate, metrics: dict[str, Metric], entries: Sequence[Entry], calling: bool = True
 ) -> Scoring:
     """Raises InputError unless every case can be rendered and scored."""
-    scoring, problems = Scoring(source, metrics), Problems()
+    problems = Problems()
     with problems.collect():
         check_fields(source, baseline, entries)
     with problems.collect():
-        scoring.check_coverage([entry.case for entry in entries])
-        scoring.admit(entries)
+        scoring = build_scoring(source, metrics, entries)
         if calling:
             check_metrics(source, scoring)
     problems.raise_any()

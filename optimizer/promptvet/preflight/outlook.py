@@ -9,11 +9,12 @@ from promptvet.errors import InputError
 from promptvet.experiment.agent import AgentSettings
 from promptvet.models.backend import max_tokens
 from promptvet.models.gateway import USUAL_MAX_TOKENS
-from promptvet.preflight.case_warnings import review
+from promptvet.preflight.case_warnings import case_warnings
 from promptvet.preflight.judge_warnings import self_judging, uncalibrated
 from promptvet.results import Validation
 from promptvet.runtime.budget import check_budget, least_calls, search_budget
 from promptvet.runtime.setup import Setup
+from promptvet.search.strategies import strategy_for
 from promptvet.search.task import max_prompt_chars
 from promptvet.stats.bounds import smallest_gain, unseen_rate
 from promptvet_metrics.values import as_text
@@ -26,21 +27,23 @@ def check_can_optimize(setup: Setup) -> None:
         raise InputError(f"{setup.source.place('agent')}: recorded replies cannot change. Use `eval`, or a live agent.")
     if not setup.baseline.prompts:
         raise InputError(f"{setup.source.place('prompt')}: is required to optimise. Name your agent's prompt file.")
-    if not any(map(setup.scoring.objective.counts, setup.confirmable)):
+    if not any(map(setup.scoring.objective.counts, setup.cases.confirmable)):
         raise InputError(
             f"{setup.source.place('cases', 'holdout')}: no held-out case is left to confirm a gain on. "
             "Hold out cases that count for the objective and do not repeat a train case."
         )
-    check_budget(setup)
+    check_budget(setup, strategy_for(setup.settings.search))
 
 
 def outlook_for(setup: Setup) -> Validation:
-    settings, split = setup.settings, setup.split
+    settings, split = setup.settings, setup.cases
     with open_lock(setup.lock_path) as lock:
-        look = lock.next_look([input_hash(case) for case in setup.confirmable])
-        doubts = [*self_judging(setup), *uncalibrated(setup, lock)]
+        look = lock.next_look([input_hash(case) for case in setup.cases.confirmable])
+        doubts = [*self_judging(settings, setup.scoring), *uncalibrated(settings, setup.scoring, split.train, lock)]
     alpha = settings.confirm.alpha / 2 ** (look - 1)
-    groups = len({setup.identity.group(case) for case in setup.confirmable if setup.scoring.objective.counts(case)})
+    groups = len(
+        {setup.cases.identity.group(case) for case in setup.cases.confirmable if setup.scoring.objective.counts(case)}
+    )
     bar = -settings.confirm.margin if settings.search.goal == "cost" else settings.confirm.min_gain
     smallest, calls = smallest_gain(groups, alpha, bar), search_budget(setup).calls or 0
     return Validation(
@@ -51,14 +54,14 @@ def outlook_for(setup: Setup) -> Validation:
         lock=str(setup.lock_path),
         metrics=list(setup.scoring.names),
         vetoes=list(setup.scoring.vetoes),
-        min_calls=least_calls(setup),
+        min_calls=least_calls(setup, strategy_for(settings.search)),
         max_calls=calls,
         max_usd=settings.budget.usd or _most_usd(setup, calls),
         alpha=alpha,
         smallest_gain=smallest,
-        veto_rate_bound=unseen_rate(len(setup.confirmable), alpha) if setup.scoring.vetoes else None,
+        veto_rate_bound=unseen_rate(len(setup.cases.confirmable), alpha) if setup.scoring.vetoes else None,
         warnings=[
-            *review(setup, alpha),
+            *case_warnings(setup.cases, alpha),
             *_held_out_warnings(setup, groups, smallest, look, alpha),
             *doubts,
             *_other_warnings(setup),
@@ -68,14 +71,14 @@ def outlook_for(setup: Setup) -> Validation:
 
 def _most_usd(setup: Setup, calls: int) -> float | None:
     """Every call at the dearest model, with the longest prompt and case, at a token for each byte."""
-    settings, judges = setup.settings, setup.judges
+    settings, judges = setup.settings, setup.scoring.judge_models
     aliases = [*settings.searched_models, *filter(None, [settings.proposer_model]), *judges]
     prices = [settings.endpoint(alias).price for alias in aliases]
     if settings.agent != AgentSettings() or None in prices:
         return None
     text = setup.baseline.text
     prompt = max_prompt_chars(settings.search, setup.baseline) * len(text.encode()) // len(text)
-    case = max(len(as_text(asdict(each)).encode()) for each in setup.cases)
+    case = max(len(as_text(asdict(each)).encode()) for each in setup.cases.all)
     limits = [settings.params, *(settings.endpoint(alias).params for alias in judges)]
     output = max(max_tokens(params) or USUAL_MAX_TOKENS for params in limits)
     # A judge reads up to two answers.

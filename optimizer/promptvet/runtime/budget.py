@@ -9,10 +9,9 @@ from promptvet.errors import CaseError, InputError
 from promptvet.evaluation.outcome import Evaluation, Work
 from promptvet.experiment.run import Budget
 from promptvet.runtime.forecast import JUDGED_REFUSALS, SAFETY, calls_per_case
-from promptvet.runtime.ledger import Tally
 from promptvet.runtime.session import Session
 from promptvet.runtime.setup import Setup
-from promptvet.search.strategies.native import least_scorings
+from promptvet.search.strategy import Strategy
 from promptvet.stats.sampling import stratified
 from promptvet_metrics.records import Case, Message, Transcript, labels_of
 
@@ -27,22 +26,25 @@ def search_budget(setup: Setup) -> Budget:
 
 def search_cases(setup: Setup) -> list[Case]:
     """All train cases, or a stratified sample of a large set."""
-    train, labels = setup.split.train, labels_of(setup.split.train)
+    train, labels = setup.cases.train, labels_of(setup.cases.train)
     if len(train) <= MOST_TRAIN:
         return train
     return stratified(train, lambda case: labels[case.id], Random(setup.settings.search.seed))[:MOST_TRAIN]
 
 
-def least_calls(setup: Setup) -> int:
+def least_calls(setup: Setup, strategy: Strategy) -> int:
     """The baseline, one round and the confirmation."""
-    train, calls = len(search_cases(setup)), calls_per_case(setup)
+    train, calls = len(search_cases(setup)), calls_per_case(setup.settings, setup.scoring, setup.cases.train)
     refusals = min(train, JUDGED_REFUSALS) * calls.judges
-    confirmation = math.ceil(2 * len(setup.split.holdout) * calls.to_reserve(calls.vetoed))
-    return math.ceil(calls.vetoed * (train + least_scorings(train, len(setup.variants))) + refusals) + confirmation
+    confirmation = math.ceil(2 * len(setup.cases.holdout) * calls.to_reserve(calls.vetoed))
+    return (
+        math.ceil(calls.vetoed * (train + strategy.least_scorings(train, len(setup.variants))) + refusals)
+        + confirmation
+    )
 
 
-def check_budget(setup: Setup) -> None:
-    calls, needed = search_budget(setup).calls, least_calls(setup)
+def check_budget(setup: Setup, strategy: Strategy) -> None:
+    calls, needed = search_budget(setup).calls, least_calls(setup, strategy)
     if calls and calls < needed:
         raise InputError(
             f"{setup.source.place('budget', 'calls')}: {calls} calls cannot cover the baseline, one round of search "
@@ -56,34 +58,35 @@ class Allowance:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._ledger = session.ledger
-        self._calls = calls_per_case(session.setup)
+        self._calls = calls_per_case(session.setup.settings, session.setup.scoring, session.setup.cases.train)
         # By their number alone, so that the held-out cases' content changes nothing in the search.
-        self._reserved = 2 * len(session.setup.split.holdout)
-        self._usd = 0.0
-        self._seconds = 0.0
+        self._held_out_scorings = 2 * len(session.setup.cases.holdout)
+        self._usd_per_case = 0.0
+        self._seconds_per_case = 0.0
         self._baseline_calls = 0.0
         self._scored = 0
         self._scoring_calls = 0
-        self._ledger.set_aside = Tally(calls=math.ceil(self._reserved * self._calls.to_reserve()))
+        self._reserved_calls = math.ceil(self._held_out_scorings * self._calls.to_reserve())
+        self._ledger.set_aside(self._reserved_calls, usd=0)
 
     def score(self, work: Work, phase: str = "search") -> list[Evaluation]:
         ledger = self._ledger
         started, usd, used, paid = time.monotonic(), ledger.used.usd, ledger.used.calls, ledger.paid.calls
-        evaluations = self._session.evaluate(phase, work)
+        evaluations = self._session.evaluate(phase, work, ask_again=lambda attempt: attempt.outage)
         if count := sum(len(cases) for _, cases in work):
             each = [(one.usd or 0) / len(one.outcomes) for one in evaluations if one.outcomes]
-            self._usd = max(self._usd, (ledger.used.usd - usd) / count, *each)
+            self._usd_per_case = max(self._usd_per_case, (ledger.used.usd - usd) / count, *each)
             self._scored += count
             self._scoring_calls += ledger.used.calls - used
             # A candidate that uses its tools takes more calls than a baseline that does not.
             rate = (ledger.used.calls - used) / count
             self._baseline_calls = self._baseline_calls or rate
-            reserve = math.ceil(self._reserved * self._calls.to_reserve((self._baseline_calls + rate) / 2))
-            ledger.set_aside.calls = max(ledger.set_aside.calls, reserve)
-            ledger.set_aside.usd = self._reserved * self._usd * SAFETY
+            reserve = math.ceil(self._held_out_scorings * self._calls.to_reserve((self._baseline_calls + rate) / 2))
+            self._reserved_calls = max(self._reserved_calls, reserve)
+            ledger.set_aside(self._reserved_calls, usd=self._held_out_scorings * self._usd_per_case * SAFETY)
         if paid < ledger.paid.calls:
             latest = (time.monotonic() - started) / min(count, ledger.paid.calls - paid)
-            self._seconds = (self._seconds + latest) / 2 if self._seconds else latest
+            self._seconds_per_case = (self._seconds_per_case + latest) / 2 if self._seconds_per_case else latest
         return evaluations
 
     @property
@@ -93,13 +96,15 @@ class Allowance:
     def remaining(self) -> int:
         ledger, budget = self._ledger, self._ledger.budget
         assert budget.calls
-        calls = budget.calls - ledger.used.calls - ledger.set_aside.calls
+        calls = budget.calls - ledger.used.calls - self._reserved_calls
         limits = [calls / max(self._calls.usual, self._observed_calls)]
-        if budget.usd and self._usd:
+        if budget.usd and self._usd_per_case:
             usd = budget.usd - ledger.used.usd - ledger.dearest_reservation
-            limits.append(usd / self._usd - self._reserved * SAFETY)
-        if budget.minutes and self._seconds:
-            limits.append((60 * budget.minutes - ledger.seconds) / self._seconds / SAFETY - self._reserved)
+            limits.append(usd / self._usd_per_case - self._held_out_scorings * SAFETY)
+        if budget.minutes and self._seconds_per_case:
+            limits.append(
+                (60 * budget.minutes - ledger.seconds) / self._seconds_per_case / SAFETY - self._held_out_scorings
+            )
         return math.floor(min(limits))
 
     def ask_proposer(self, requests: Sequence[list[Message]]) -> list[Transcript | str]:
@@ -117,4 +122,4 @@ class Allowance:
         return session.pool.map(ask, requests)
 
     def release(self) -> None:
-        self._ledger.set_aside = Tally()
+        self._ledger.set_aside(calls=0, usd=0)

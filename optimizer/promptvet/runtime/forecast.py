@@ -1,10 +1,12 @@
 """How many calls a case takes, before any is made."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from promptvet.cases.shapes import Conversation, steps_of
-from promptvet.runtime.setup import Setup
+from promptvet.evaluation.scoring import Scoring
+from promptvet.experiment.schema import Experiment
 from promptvet_metrics import Case
 from promptvet_metrics.grading import VETO_JUDGINGS, judged_in
 
@@ -14,9 +16,10 @@ SAFETY = 1.5
 
 @dataclass(frozen=True)
 class CaseCalls:
-    """For an average case: as a rule, and if its judged vetoes fail, of which `judges` go to judges.
+    """Calls for one case.
 
-    `most` is for the dearest case, if all goes wrong.
+    `usual` is the average. `vetoed` is the average when judged vetoes fail and are judged again, and `judges` is the
+    judges' part of that. `most` is the worst case of the dearest case.
     """
 
     usual: float
@@ -28,17 +31,17 @@ class CaseCalls:
         return min(self.most, max(self.vetoed, SAFETY * max(self.usual, observed)))
 
 
-def calls_per_case(setup: Setup) -> CaseCalls:
+def calls_per_case(settings: Experiment, scoring: Scoring, train: Sequence[Case]) -> CaseCalls:
     """From the train cases alone, so that the held-out ones change nothing in the search."""
-    cases, repeat = [_calls(setup, case) for case in setup.split.train], setup.settings.run.repeat
+    cases, repeat = [_calls(settings, scoring, case) for case in train], settings.run.repeat
     usual, vetoed, judges = (repeat * fmean(getattr(c, key) for c in cases) for key in ("usual", "vetoed", "judges"))
     return CaseCalls(usual, vetoed, judges, repeat * max(each.most for each in cases))
 
 
-def _calls(setup: Setup, case: Case) -> CaseCalls:
-    settings, steps, usual, vetoed = setup.settings, steps_of(case), 0, 0
+def _calls(settings: Experiment, scoring: Scoring, case: Case) -> CaseCalls:
+    steps, usual, vetoed = steps_of(case), 0, 0
     for step in steps:
-        for name, metric in setup.scoring.metrics_for(step).items():
+        for name, metric in scoring.metrics_for(step).items():
             judged = judged_in(name, metric, step).values()
             calls = sum(each.questions * len(each.panel(settings.judge_models)) for each in judged)
             usual += calls

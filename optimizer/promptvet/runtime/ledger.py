@@ -44,7 +44,7 @@ class Ledger:
     def __init__(self, budget: Budget, paid_before: Iterable[Receipt] = (), seconds_before: float = 0) -> None:
         self.budget = budget
         self.paid, self.used = Tally(), Tally()
-        self.set_aside = Tally()
+        self._set_aside = Tally()
         self.dearest_reservation = 0.0
         self._shares: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
         self._in_flight = Tally()
@@ -81,6 +81,11 @@ class Ledger:
             if first_use:
                 self.used.add(receipt)
 
+    def set_aside(self, calls: int, usd: float) -> None:
+        """Keeps so much of the budget from being spent, in place of what was kept before."""
+        with self._change:
+            self._set_aside = Tally(calls=calls, usd=usd)
+
     def seconds_left(self) -> float:
         return 60 * self.budget.minutes - self.seconds if self.budget.minutes else math.inf
 
@@ -114,7 +119,7 @@ class Ledger:
                 self._change.notify_all()
 
     def _passed_cap(self, worst_usd: float) -> str | None:
-        budget, tallies = self.budget, (self.paid, self._in_flight, self.set_aside)
+        budget, tallies = self.budget, (self.paid, self._in_flight, self._set_aside)
         if budget.calls and sum(each.calls for each in tallies) >= budget.calls:
             return f"{budget.calls} calls"
         if budget.usd and sum(each.usd for each in tallies) + worst_usd > budget.usd:

@@ -11,9 +11,9 @@ from typing import Literal
 
 from filelock import FileLock, Timeout
 
+from promptvet.analysis.summary import summarize
 from promptvet.errors import EvaluationError, InputError
 from promptvet.evaluation.outcome import Evaluation
-from promptvet.evaluation.summary import summarize
 from promptvet.experiment.fields import checked_store
 from promptvet.experiment.run import Budget
 from promptvet.journal.records import Run, VerdictRecord

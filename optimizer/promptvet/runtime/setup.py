@@ -1,20 +1,18 @@
 """An experiment that is loaded and checked."""
 
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from promptvet.cases.identity import CaseIdentity
+from promptvet.cases.case_set import CaseSet
 from promptvet.cases.lock import lock_path
-from promptvet.cases.split import Split
 from promptvet.evaluation.scoring import Scoring
 from promptvet.experiment.loading import Source
 from promptvet.experiment.schema import Experiment
 from promptvet.hashing import digest
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import Content
-from promptvet_metrics import Case, Metric
+from promptvet_metrics import Metric
 
 
 @dataclass(frozen=True)
@@ -24,9 +22,7 @@ class Setup:
     variants: dict[str, dict[str, Content]]
     metrics: dict[str, Metric]
     scoring: Scoring
-    identity: CaseIdentity
-    split: Split
-    places: dict[str, str]
+    cases: CaseSet
 
     @property
     def settings(self) -> Experiment:
@@ -36,26 +32,6 @@ class Setup:
     def lock_path(self) -> Path:
         return lock_path(self.source.path)
 
-    @property
-    def cases(self) -> list[Case]:
-        return self.split.train + self.split.holdout
-
-    @cached_property
-    def judges(self) -> list[str]:
-        """The models that some metric asks."""
-        return list(
-            {each: None for _, metric in self.scoring.judged for each in metric.panel(self.settings.judge_models)}
-        )
-
-    @cached_property
-    def near(self) -> list[list[str]]:
-        return self.identity.near(self.cases)
-
-    @cached_property
-    def confirmable(self) -> list[Case]:
-        """The held-out cases that neither repeat a train case nor share a group with one."""
-        return self.identity.unseen(self.split.holdout, self.identity.keys(self.split.train))
-
     def fingerprint(self) -> dict[str, str]:
         """A hash of each thing that a result depends on. Budgets, keys, prices and speeds are not among them."""
         settings = self.settings
@@ -64,9 +40,9 @@ class Setup:
         parts: dict[str, Any] = {
             "prompt": self.baseline.id,
             "models": [{alias: [each.name, each.base_url, each.params] for alias, each in settings.models.items()}],
-            "cases": [[digest(asdict(case)) for case in side] for side in (self.split.train, self.split.holdout)],
+            "cases": [[digest(asdict(case)) for case in side] for side in (self.cases.train, self.cases.holdout)],
             "metrics": {name: metric.identity() for name, metric in self.metrics.items()},
-            "judge": [settings.endpoint(each).name for each in self.judges],
+            "judge": [settings.endpoint(each).name for each in self.scoring.judge_models],
             "search": [written.get("search") or {}, self.variants, settings.proposer],
             "run.repeat": settings.run.repeat,
             "cases.slices": [settings.cases.slices, settings.cases.group_by],

@@ -3,7 +3,7 @@
 from contextlib import ExitStack, closing
 
 from promptvet.agents.kinds import open_agent
-from promptvet.evaluation.evaluator import Evaluator
+from promptvet.evaluation.evaluator import AskAgain, Evaluator
 from promptvet.evaluation.outcome import Evaluation, Work
 from promptvet.evaluation.pool import Pool
 from promptvet.models.gateway import Gateway
@@ -36,13 +36,10 @@ class Workers:
             agent, setup.scoring, self.judges, setup.baseline, settings, self.pool, gateway.secrets
         )
 
-    def evaluate(self, phase: str, work: Work) -> list[Evaluation]:
-        """Where an error would decide between candidates, a few that may be no candidate's fault are asked again."""
+    def evaluate(self, phase: str, work: Work, ask_again: AskAgain | None = None) -> list[Evaluation]:
+        """`phase` labels the progress."""
         self.phase = phase
-        suspect = phase == "confirm" and self.setup.settings.agent.is_own
-        return self.evaluator.evaluate(
-            work, lambda each: phase != "eval" and bool(each.outage or (suspect and each.error))
-        )
+        return self.evaluator.evaluate(work, ask_again)
 
     def _progress(self, done: int, total: int) -> None:
         self.watcher.progress(self.phase, done, total, self.ledger.spent())

@@ -1,15 +1,15 @@
 """The last pass: weighs each rule and example that the search added, and removes those that earn nothing."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from promptvet.results import Worth
-from promptvet.search.race import FIRST_RUNG, rungs, score_on
+from promptvet.search.race import FIRST_RUNG, rungs
 from promptvet.search.ranking import Ranking
 from promptvet.search.recipe import Example, Recipe
-from promptvet.search.task import Scorer
-from promptvet.search.trial import Trial
+from promptvet.search.scorer import Scorer
+from promptvet.search.trial import Proposal, Trial
 from promptvet_metrics import Case
 from promptvet_metrics.values import quote
 
@@ -48,14 +48,12 @@ def least_cost(pieces: Collection[Piece], train: int) -> int:
 
 @dataclass
 class LastPass:
-    """`trial_of` gives a recipe's trial, new or earlier. `best` and the worths hold even if the budget runs out."""
+    """`best` and the worths hold even if the budget runs out."""
 
     best: Trial
     scorer: Scorer
     ranking: Ranking
     order: Sequence[Case]
-    trial_of: Callable[[Recipe, str, Trial], Trial]
-    report: Callable[[Trial], None]
     weighed: dict[Piece, Worth] = field(default_factory=dict)
 
     def run(self) -> None:
@@ -63,9 +61,9 @@ class LastPass:
         if not (pieces := weighable(self.best.recipe, train, self.scorer.remaining())):
             return
         size = min(max(2 * FIRST_RUNG, 2 * train // len(pieces)), (self.scorer.remaining() - train) // len(pieces))
-        trials, idle = [self._without([piece]) for piece in pieces], {}
-        score_on(self.scorer, trials, self.order[:size])
-        for piece, trial in zip(pieces, trials, strict=True):
+        trials, idle = {piece: trial for piece in pieces if (trial := self._without([piece]))}, {}
+        self.scorer.score(list(trials.values()), self.order[:size])
+        for piece, trial in trials.items():
             gain, violations, cases = self._loss(trial, self.order[:size])
             self.weighed[piece] = piece.worth(gain, violations, cases)
             self._drop(trial, f"it is worth {gain:+.3f} on {cases} cases")
@@ -77,12 +75,11 @@ class LastPass:
         return [self.weighed.get(each) or each.worth(None, 0, 0) for each in pieces_of(self.best.recipe)]
 
     def _remove(self, pieces: list[Piece]) -> None:
-        """All of them, or else each half: two pieces that teach the same thing are each idle alone."""
-        if not pieces or self.scorer.remaining() < len(self.order):
+        """Tries without all of them, then without each half. Of two pieces that teach the same, one is needed."""
+        if not pieces or self.scorer.remaining() < len(self.order) or not (trial := self._without(pieces)):
             return
-        trial = self._without(pieces)
         for size in rungs(len(self.order)):
-            score_on(self.scorer, [trial], cases := self.order[:size])
+            self.scorer.score([trial], cases := self.order[:size])
             loss = self._loss(trial, cases)
             why = self.ranking.rejection(trial, self.best, [case.id for case in cases])
             if why or loss[0] > 0:
@@ -93,11 +90,10 @@ class LastPass:
                     self._remove(pieces[: len(pieces) // 2])
                     self._remove(pieces[len(pieces) // 2 :])
                 return
-        trial.settle("kept", f"shorter than trial {self.best.number}, and no worse")
-        self.report(trial)
+        self.scorer.settle(trial, "kept", f"shorter than trial {self.best.number}, and no worse")
         self.best = trial
 
-    def _without(self, pieces: list[Piece]) -> Trial:
+    def _without(self, pieces: list[Piece]) -> Trial | None:
         parts = {
             name: replace(
                 part,
@@ -107,7 +103,8 @@ class LastPass:
             for name, part in self.best.recipe.parts.items()
         }
         what = f"the {pieces[0].kind} {quote(pieces[0].text, 40)}" if len(pieces) == 1 else f"{len(pieces)} pieces"
-        return self.trial_of(replace(self.best.recipe, parts=parts), f"without {what}", self.best)
+        recipe = replace(self.best.recipe, parts=parts)
+        return self.scorer.find(recipe) or self.scorer.admit("prune", Proposal(recipe, f"without {what}"), self.best)
 
     def _loss(self, trial: Trial, cases: Sequence[Case]) -> tuple[float, int, int]:
         """What the trial loses in the objective, the violations that it adds, and on how many cases."""
@@ -117,5 +114,4 @@ class LastPass:
 
     def _drop(self, trial: Trial, why: str) -> None:
         if trial.state != "kept":
-            trial.settle("dropped", why)
-            self.report(trial)
+            self.scorer.settle(trial, "dropped", why)

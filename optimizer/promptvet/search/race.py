@@ -1,13 +1,12 @@
 """Races children against the incumbent, halving the field as the cases double."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from promptvet.evaluation.outcome import Evaluation
 from promptvet.search.ranking import Ranking
-from promptvet.search.task import Scorer
+from promptvet.search.scorer import Scorer
 from promptvet.search.trial import Trial
 from promptvet_metrics import Case
 
@@ -30,20 +29,12 @@ def race_cost(field: int, cases: int) -> int:
     return cost
 
 
-def score_on(scorer: Scorer, trials: Sequence[Trial], cases: Sequence[Case]) -> None:
-    """Gives each trial the outcomes that it lacks."""
-    work = [(each.recipe.candidate, [c for c in cases if c.id not in each.evaluation.outcomes]) for each in trials]
-    for trial, new in zip(trials, scorer.score(work), strict=True):
-        trial.evaluation = Evaluation(new.candidate, trial.evaluation.outcomes | new.outcomes)
-
-
 @dataclass(frozen=True)
 class Race:
     scorer: Scorer
     ranking: Ranking
     incumbent: Trial
     order: Sequence[Case]
-    report: Callable[[Trial], None]
 
     def run(self, field: list[Trial]) -> Trial | None:
         """The new incumbent, if there is one. Only a trial scored on every case can win."""
@@ -56,27 +47,23 @@ class Race:
             room = max(1, min(math.ceil(len(field) / 2), affordable))
             field = survivors[:room]
             for trial in survivors[room:]:
-                trial.settle("paused", f"behind trial {field[0].number} on {size} cases")
-                self.report(trial)
+                self.scorer.settle(trial, "paused", f"behind trial {field[0].number} on {size} cases")
         if not (finishers := self._rung(field, len(self.order))):
             return None
         winner, *others = finishers
         for trial in others:
-            trial.settle("dropped", f"no better than trial {winner.number}")
-            self.report(trial)
-        winner.settle("kept", self.ranking.why_it_wins(winner, self.incumbent))
-        self.report(winner)
+            self.scorer.settle(trial, "dropped", f"no better than trial {winner.number}")
+        self.scorer.settle(winner, "kept", self.ranking.why_it_wins(winner, self.incumbent))
         return winner
 
     def _rung(self, field: list[Trial], size: int) -> list[Trial]:
         """Scores the field on the first `size` cases. Returns those not rejected, best first."""
         cases = self.order[:size]
-        score_on(self.scorer, field, cases)
+        self.scorer.score(field, cases)
         ids, survivors = [case.id for case in cases], []
         for trial in field:
             if why := self.ranking.rejection(trial, self.incumbent, ids):
-                trial.settle("dropped", why)
-                self.report(trial)
+                self.scorer.settle(trial, "dropped", why)
             else:
                 survivors.append(trial)
-        return sorted(survivors, key=lambda trial: self.ranking.standing(trial, self.incumbent, ids))
+        return sorted(survivors, key=lambda trial: self.ranking.rank(trial, self.incumbent, ids))

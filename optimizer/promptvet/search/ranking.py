@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from statistics import pstdev
+from typing import NamedTuple
 
 from promptvet.evaluation.objectives import FALSE_POSITIVES
 from promptvet.evaluation.outcome import pair_up
@@ -19,6 +20,19 @@ class Lead:
 
     gain: float
     error: float
+
+
+class Rank(NamedTuple):
+    """Lower is better, and an earlier field counts before a later one."""
+
+    excess_violations: int
+    shortfall: float
+    cost: float
+    prompt_chars: int
+
+    def beats(self, other: "Rank") -> bool:
+        """By more than the prompt's length."""
+        return self._replace(prompt_chars=0) < other._replace(prompt_chars=0)
 
 
 def _allowed(count: VetoCount) -> int:
@@ -50,13 +64,12 @@ class Ranking:
         """Violations on these cases beyond all that the whole train set tolerates. More cases never lower it."""
         return sum(map(self._over_limit, self._vetoes(trial, ids)))
 
-    def standing(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> tuple[float, ...]:
-        """Lower is better."""
+    def rank(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Rank:
         if self._for_cost:
             shortfall = max(0, -self._task.margin / 2 - self.lead(trial, self._baseline, ids).gain)
         else:
             shortfall = -self.lead(trial, incumbent, ids).gain
-        return self.excess_violations(trial, ids), shortfall, *self._cost_and_length(trial, ids)
+        return Rank(self.excess_violations(trial, ids), shortfall, *self._cost_and_length(trial, ids))
 
     def rejection(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> str | None:
         """Why the trial cannot replace the incumbent. Before the last case, only a clear loss counts."""

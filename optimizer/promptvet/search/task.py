@@ -1,12 +1,12 @@
-"""All that the search is given."""
+"""What a strategy is told of the experiment."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
+from promptvet.analysis.blame import PromptParts
 from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.outcome import Evaluation, Work
 from promptvet.experiment.search import SearchSettings
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import Content
@@ -17,16 +17,6 @@ PROMPT_GROWTH_CHARS = 4000
 
 AskProposer = Callable[[Sequence[list[Message]]], Sequence[Transcript | str]]
 """Sends several requests to the proposer model. A text in place of a reply says why none came."""
-
-
-class Scorer(Protocol):
-    def score(self, work: Work) -> list[Evaluation]:
-        """Raises OutOfBudget rather than touch what the confirmation needs."""
-        ...
-
-    def remaining(self) -> int:
-        """How many more cases the budget lets the search score."""
-        ...
 
 
 def max_prompt_chars(settings: SearchSettings, baseline: Candidate) -> int:
@@ -51,8 +41,10 @@ class Task:
     """The prompt parts that describe tools."""
 
     @cached_property
-    def open_parts(self) -> list[str]:
-        return [part for part in self.baseline.prompts if part not in self.settings.frozen]
+    def parts(self) -> PromptParts:
+        names = list(self.baseline.prompts)
+        unfrozen = [each for each in names if each not in self.settings.frozen]
+        return PromptParts(names, unfrozen, self.tool_parts, self.metrics)
 
     @cached_property
     def labels(self) -> dict[str, str]:

@@ -28,6 +28,3 @@ class Trial:
     evaluation: Evaluation
     state: Literal["racing", "paused", "dropped", "kept"] = "racing"
     why: str = ""
-
-    def settle(self, state: Literal["paused", "dropped", "kept"], why: str) -> None:
-        self.state, self.why = state, why

@@ -62,3 +62,8 @@ def cases_needed(headroom: float, spread: float, alpha: float) -> int:
     z = NormalDist().inv_cdf(1 - alpha) + NormalDist().inv_cdf(POWER)
     noise_free = math.log(alpha) / math.log(1 - headroom / (1 + headroom))
     return math.ceil(noise_free + (z * spread / headroom) ** 2)
+
+
+def cases_to_show_a_loss(alpha: float) -> int:
+    """With fewer, even losing every case is not significant."""
+    return math.ceil(math.log2(1 / alpha))

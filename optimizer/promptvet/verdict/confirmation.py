@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from promptvet.analysis.summary import case_results
 from promptvet.cases.lock import open_lock
 from promptvet.cases.split import input_hash
 from promptvet.errors import EvaluationError, OutOfBudget
 from promptvet.evaluation.outcome import Evaluation
-from promptvet.evaluation.summary import case_results
 from promptvet.evaluation.vetoes import count_vetoes
 from promptvet.hashing import digest
 from promptvet.prompts.candidate import Candidate
@@ -68,14 +68,21 @@ def look_at(session: Session, finalist: Finalist, cases: Sequence[Case], left_ou
     cases = [case for case in cases if case.id not in quoted]
     if not any(map(setup.scoring.objective.counts, cases)):
         raise EvaluationError("No verdict: the search or the winner's prompt has seen every case. Give it fresh ones.")
-    before, after = session.evaluate("confirm", [(finalist.baseline, cases), (finalist.candidate, cases)])
+    before, after = session.evaluate(
+        "confirm",
+        [(finalist.baseline, cases), (finalist.candidate, cases)],
+        lambda each: each.outage or bool(settings.agent.is_own and each.error),
+    )
     attempts = [each for side in (before, after) for one in side.errors for each in one.attempts]
     if lost := [each.error for each in attempts if each.outage]:
         raise EvaluationError(f"No verdict: an outage left {len(lost)} held-out calls unanswered ({lost[0]}).")
     check_baseline(session, before, "held-out cases")
     _check_still_up(session, before, after)
 
-    results = {"baseline": case_results(before, setup.identity), "winner": case_results(after, setup.identity)}
+    results = {
+        "baseline": case_results(before, setup.cases.identity),
+        "winner": case_results(after, setup.cases.identity),
+    }
     seen = [[[each.id, each.output, each.score] for each in side] for side in results.values()]
     measured_with = session.run.scored_by
     with open_lock(setup.lock_path) as lock:
@@ -83,7 +90,11 @@ def look_at(session: Session, finalist: Finalist, cases: Sequence[Case], left_ou
         number = lock.add_look(session.run.id, [input_hash(case) for case in cases], evidence)
     alpha, for_cost = settings.confirm.alpha / 2 ** (number - 1), settings.search.goal == "cost"
     comparison = HeldOutTest(
-        setup.scoring.objective, setup.identity.group, settings.cases.slices, alpha, settings.confirm.margin * for_cost
+        setup.scoring.objective,
+        setup.cases.identity.group,
+        settings.cases.slices,
+        alpha,
+        settings.confirm.margin * for_cost,
     )
     measurement, priced = comparison.measure(before, after), None not in (before.usd, after.usd)
     decision = decide(

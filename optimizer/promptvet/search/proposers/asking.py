@@ -8,6 +8,7 @@ from typing import Any
 from promptvet.evaluation.outcome import Outcome
 from promptvet.search.language import change_of_script
 from promptvet.search.proposers.context import Context
+from promptvet.search.proposers.passages import DELETE
 from promptvet_metrics.records import Transcript
 from promptvet_metrics.tools.calls import calls_in
 from promptvet_metrics.values import as_text, is_empty, quote
@@ -15,7 +16,6 @@ from promptvet_metrics.values import as_text, is_empty, quote
 CASES_SHOWN = 4
 CALLS_SHOWN = 8
 SHOWN_CHARS = 1000
-DELETE = "DELETE"
 
 _ESCAPE_CODE = re.compile(r"\\u[0-9a-f]{4}|\\U[0-9a-f]{8}|\\x[89a-f][0-9a-f]|&#x?[0-9a-f]{3,6};", re.IGNORECASE)
 

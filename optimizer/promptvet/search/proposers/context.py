@@ -1,12 +1,13 @@
 """What a proposer may look at."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from statistics import fmean
 
+from promptvet.analysis.blame import PartEdit
+from promptvet.analysis.failures import failures_of
 from promptvet.evaluation.outcome import Outcome
-from promptvet.search.blame import suspects
 from promptvet.search.ranking import Ranking
 from promptvet.search.task import Task
 from promptvet.search.trial import Trial
@@ -25,18 +26,12 @@ class Context:
 
     def failures(self) -> list[Outcome]:
         """The parent's answered cases that have something to teach."""
-        objective = self.task.objective
-        return [
-            each
-            for each in sorted(self.parent.evaluation.answered, key=lambda outcome: outcome.case.id)
-            if each.score < 1
-            or any(each.vetoes.values())
-            or (objective.counts(each.case) and objective.point(each) < 1)
-        ]
+        return failures_of(self.parent.evaluation, self.task.objective)
 
     def blamed(self) -> list[tuple[str, Outcome]]:
         """Each failure that a part may cure, with the part drawn by its odds of being at fault."""
-        odds = [(suspects(self.task, each, self.trials), each) for each in self.failures()]
+        edits = list(self._single_edits())
+        odds = [(self.task.parts.suspects(each, edits), each) for each in self.failures()]
         return [(self.random.choice(list(parts.elements())), each) for parts, each in odds if parts]
 
     def room_chars(self) -> float:
@@ -50,3 +45,11 @@ class Context:
 
     def describe(self, part: str, change: str) -> str:
         return f"{part}: {change}" if len(self.parent.recipe.parts) > 1 else change
+
+    def _single_edits(self) -> Iterator[PartEdit]:
+        for trial in self.trials:
+            if trial.parent is not None:
+                parent = self.trials[trial.parent]
+                changed = [name for name, part in trial.recipe.parts.items() if part != parent.recipe.parts[name]]
+                if len(changed) == 1:
+                    yield PartEdit(changed[0], parent.evaluation, trial.evaluation)

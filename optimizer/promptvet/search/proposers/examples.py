@@ -6,13 +6,13 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from promptvet.prompts.content import placeholders
-from promptvet.search.blame import answering_parts
 from promptvet.search.proposers.context import Context
 from promptvet.search.proposers.coverage import typical
 from promptvet.search.proposers.swaps import swap
 from promptvet.search.recipe import Example, Recipe
 from promptvet.search.task import Task
 from promptvet.search.trial import Proposal
+from promptvet_metrics import Case
 from promptvet_metrics.values import as_text
 
 # The rest of train must be enough to tell whether the examples help.
@@ -20,7 +20,7 @@ MOST_OF_TRAIN = 1 / 3
 
 
 def applies(task: Task) -> bool:
-    return bool(task.settings.examples and answering_parts(task))
+    return bool(task.settings.examples and task.parts.answering())
 
 
 def propose(context: Context, count: int) -> list[Proposal]:
@@ -28,7 +28,7 @@ def propose(context: Context, count: int) -> list[Proposal]:
     most = min(context.task.settings.examples, int(len(context.task.train) * MOST_OF_TRAIN))
     if not pool or not most:
         return []
-    proposals, parts = [], answering_parts(context.task)
+    proposals, parts = [], context.task.parts.answering()
     earlier = sum(each.parent == context.parent.number and each.proposer == "examples" for each in context.trials)
     for index in range(earlier, earlier + count):
         name = context.random.choice(parts)
@@ -71,9 +71,14 @@ def _pool(context: Context) -> dict[str, Example]:
             answer = _passing_output(context, case.id)
         else:
             answer = as_text(case.expected).strip()
-        if answer and isinstance(case.input, str) and not placeholders(f"{case.input} {answer}"):
+        if answer and can_be_shown(case, answer):
             pool[case.id] = Example(case, answer)
     return pool
+
+
+def can_be_shown(case: Case, answer: str) -> bool:
+    """A conversation is no single input, and a placeholder in an example would be filled in."""
+    return isinstance(case.input, str) and not placeholders(f"{case.input} {answer}")
 
 
 def _passing_output(context: Context, case_id: str) -> str | None:

@@ -1,22 +1,15 @@
 """The instruction rewritten from failures, or shortened. In a long one, only one passage changes."""
 
-import re
 from dataclasses import replace
 
 from promptvet.evaluation.outcome import Outcome
 from promptvet.prompts.content import placeholders
-from promptvet.search.proposers.asking import DELETE, Answer, Request, ask, feedback
+from promptvet.search.proposers.asking import Answer, Request, ask, feedback
 from promptvet.search.proposers.context import Context
+from promptvet.search.proposers.passages import DELETE, passages
 from promptvet.search.recipe import Part
 from promptvet.search.trial import Proposal
 from promptvet_metrics.values import quote
-
-# A model that rewrites all of a longer text loses things that no case tests.
-LONG_CHARS = 1200
-LEAST_PASSAGES = 3
-BREAKS = (r"\n\s*\n", r"\n", r"(?<=[.!?]) +|(?<=[。！？])")
-
-Span = tuple[int, int]
 
 
 def propose(context: Context, count: int) -> list[Proposal]:
@@ -24,7 +17,7 @@ def propose(context: Context, count: int) -> list[Proposal]:
         return []
     work: list[tuple[str, list[Outcome]]]
     if context.task.settings.goal == "cost":
-        work = [(context.random.choice(context.task.open_parts), [])] if context.task.open_parts else []
+        work = [(context.random.choice(context.task.parts.open), [])] if context.task.parts.open else []
     else:
         blamed = context.blamed()
         drawn = context.random.choices(blamed, k=count) if blamed else []
@@ -33,16 +26,6 @@ def propose(context: Context, count: int) -> list[Proposal]:
     requests = [_request(context, parts[name], failures) for name, failures in work]
     answers = ask(context, requests, [parts[name].instruction_with_rules for name, _ in work])
     return [_proposal(context, name, answer) for (name, _), answer in zip(work, answers, strict=True)]
-
-
-def passages(text: str) -> list[Span]:
-    """A long text's paragraphs, or else its lines, or else its sentences. A short one has none."""
-    for pattern in BREAKS if len(text) > LONG_CHARS else ():
-        edges = [0, *(edge for found in re.finditer(pattern, text.rstrip()) for edge in found.span())]
-        spans = zip(edges[::2], [*edges[1::2], len(text.rstrip())], strict=True)
-        if len(filled := [(start, end) for start, end in spans if text[start:end].strip()]) >= LEAST_PASSAGES:
-            return filled
-    return []
 
 
 def _request(context: Context, part: Part, failures: list[Outcome]) -> Request:

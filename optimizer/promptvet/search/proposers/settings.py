@@ -91,7 +91,7 @@ def _study(context: Context, space: dict[Key, list[Any] | Range]) -> optuna.Stud
                 study.enqueue_trial({str(key): value for key, value in known.items()})
                 told = study.ask({str(key): _distribution(space[key]) for key in known})
                 told.set_constraint("vetoes", context.ranking.excess_violations(trial, outcomes))
-                study.tell(told, -context.ranking.standing(trial, context.parent, outcomes)[1])
+                study.tell(told, -context.ranking.rank(trial, context.parent, outcomes).shortfall)
     return study
 
 

@@ -1,9 +1,9 @@
-"""Failed cases take the places of the examples whose label the model gives too often."""
+"""Failed cases replace the examples whose label the model gives too often."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from promptvet.evaluation.outcome import Outcome
+from promptvet.analysis.confusion import shortfall_by_label
 from promptvet.search.proposers.context import Context
 from promptvet.search.recipe import Example
 
@@ -19,7 +19,8 @@ def swap(context: Context, shown: Sequence[Example], pool: Mapping[str, Example]
     failed = [pool[each.case.id] for each in random.sample(failures, len(failures)) if each.case.id in pool]
     if not failed:
         return None
-    need, step = _need(failures, shown, labels), CURED_SHARE * len(failures)
+    need = shortfall_by_label(failures, [(each.answer, labels[each.case.id]) for each in shown], labels)
+    step = CURED_SHARE * len(failures)
     kept, new = list(shown), list[Example]()
     for _ in range(min(random.randint(*SWAPS), len(failed), most)):
         entrant = max(failed, key=lambda each: need[labels[each.case.id]])
@@ -34,21 +35,3 @@ def swap(context: Context, shown: Sequence[Example], pool: Mapping[str, Example]
             kept.remove(leaver)
             need[labels[leaver.case.id]] += step
     return random.choice([kept + new, new + kept])
-
-
-def _need(failures: Sequence[Outcome], shown: Sequence[Example], labels: Mapping[str, str]) -> dict[str, float]:
-    """How often each label was missed, less how often a wrong output began most like its answers."""
-    need = defaultdict[str, float](float)
-    for failure in failures:
-        need[labels[failure.case.id]] += 1
-        output = failure.worst.transcript.output.strip() if failure.worst.transcript else ""
-        likeness = [(_alike_chars(output, each.answer), labels[each.case.id]) for each in shown]
-        copied = {label for length, label in likeness if length == max(likeness)[0]}
-        for label in copied - {labels[failure.case.id]}:
-            need[label] -= 1 / len(copied)
-    return need
-
-
-def _alike_chars(one: str, other: str) -> int:
-    pairs = list(zip(one, other, strict=False))
-    return next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs))

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
+from promptvet.analysis.confusion import confusion
 from promptvet.cases.identity import CaseIdentity, expectation_hash
 from promptvet.cases.shapes import Conversation, rows_of
 from promptvet.cases.slices import slice_value
@@ -25,7 +26,7 @@ def summarize(evaluation: Evaluation, scoring: Scoring, slices: Sequence[str]) -
         slices={field: _slices(outcomes, field) for field in slices},
         pass_at_k=_by_k(answered, pass_at_k),
         pass_hat_k=_by_k(answered, pass_hat_k),
-        confusion=objective.confusion(answered) if isinstance(objective, LabelObjective) else None,
+        confusion=confusion(objective, answered) if isinstance(objective, LabelObjective) else None,
         disagreements=Counter(name for each in answered for name in _disputed(each)),
         flaky=sorted(each.case.id for each in answered if 0 < each.pass_rate < 1),
     )

@@ -1,0 +1,29 @@
+"""An experiment's cases, once they are split."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from promptvet.cases.identity import CaseIdentity
+from promptvet.cases.split import Split
+from promptvet_metrics import Case
+
+
+@dataclass(frozen=True)
+class CaseSet(Split):
+    """`locations` gives each case's file and line, by its id."""
+
+    identity: CaseIdentity
+    locations: dict[str, str]
+
+    @property
+    def all(self) -> list[Case]:
+        return self.train + self.holdout
+
+    @cached_property
+    def near(self) -> list[list[str]]:
+        return self.identity.near(self.all)
+
+    @cached_property
+    def confirmable(self) -> list[Case]:
+        """The held-out cases that neither repeat a train case nor share a group with one."""
+        return self.identity.unseen(self.holdout, self.identity.keys(self.train))

@@ -1,0 +1,63 @@
+"""What a search strategy is, and how one is run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from promptvet.errors import OutOfBudget
+from promptvet.results import FrontPoint, Worth
+from promptvet.search.front import front
+from promptvet.search.ranking import Ranking
+from promptvet.search.scorer import Scorer
+from promptvet.search.task import Task
+from promptvet.search.trial import Trial
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A strategy's finalist: a trial that it kept, or the baseline. `pieces` are what it added, with their worth."""
+
+    finalist: Trial
+    out_of_budget: bool = False
+    pieces: Sequence[Worth] = ()
+
+
+class Strategy(Protocol):
+    """Its choices must follow from the task, the seed and the scores alone, since a resume runs it again."""
+
+    def least_scorings(self, train: int, variants: int) -> int:
+        """The fewest cases that it must be able to score, beyond the baseline's, to be worth starting."""
+        ...
+
+    def run(self, task: Task, scorer: Scorer) -> Choice:
+        """If it lets OutOfBudget through, the trial that it kept last is the finalist."""
+        ...
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """`gain` is the best trial's lead over the baseline, on the train cases that are not its examples."""
+
+    best: Trial
+    gain: float
+    trials: list[Trial]
+    out_of_budget: bool
+    pieces: list[Worth]
+    front: list[FrontPoint]
+
+
+def run_search(strategy: Strategy, task: Task, scorer: Scorer) -> SearchResult:
+    try:
+        choice = strategy.run(task, scorer)
+    except OutOfBudget:
+        choice = Choice(scorer.best, out_of_budget=True)
+    if (best := choice.finalist).state != "kept":
+        raise ValueError("A strategy's finalist must be a trial that it kept.")
+    trials = [trial for trial in scorer.trials if trial.evaluation.outcomes]
+    for trial in trials:
+        if trial.state == "racing":
+            scorer.settle(trial, "dropped", "the budget ran out during its race")
+    ranking = Ranking(task, scorer.baseline)
+    gain = ranking.lead(best, scorer.baseline, best.evaluation.outcomes).gain
+    points = front(task, trials, best, ranking)
+    return SearchResult(best, gain, trials, choice.out_of_budget, list(choice.pieces), points)
