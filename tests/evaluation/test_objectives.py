@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import f1_score
 
 from promptvet.evaluation.objectives import MacroF1
 from promptvet.evaluation.outcome import Attempt, Outcome
@@ -36,9 +37,10 @@ def test_macro_f1(expected, given, value):
 
 
 @given(st.lists(st.tuples(st.sampled_from("ABC"), st.text("ABCX", min_size=2, max_size=2)), min_size=1))
-def test_the_tallies_used_for_resampling_give_scikit_learns_value(rows):
+def test_macro_f1_is_scikit_learns_value(rows):
     found = outcomes(*zip(*rows, strict=True))
-    assert F1.of_tallies(F1.tally(found, F1.labels(found))) == pytest.approx(F1.value(found))
+    expected, given = zip(*((label, output) for label, outputs in rows for output in outputs), strict=True)
+    assert F1.value(found) == pytest.approx(f1_score(expected, given, labels=sorted(set(expected)), average="macro"))
 
 
 @pytest.mark.parametrize(("fixed", "proven"), [(4, False), (6, True)])

@@ -4,11 +4,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-import yaml
 from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
-from promptvet.reporting import HERE
 from support import tickets
 
 HOSTILE = '<script>window.ran = 1</script><img src=x onerror="window.ran = 1">$x^$ | [a](b) ```'
@@ -96,15 +94,3 @@ def test_an_eval_and_a_confirm_have_reports(project):
     project.eval()
     assert "Probably the prompt" in written(project, "r.html") and "Passed" in written(project, "r.md")
     assert project.run("report", "--out", "r.pdf").code == 2
-
-
-def test_both_languages_have_the_same_words():
-    def shape(value):
-        return (
-            {k: shape(v) for k, v in value.items()}
-            if isinstance(value, dict)
-            else set(re.findall(r"\{.*?\}", str(value)))
-        )
-
-    english, chinese = (shape(yaml.safe_load((HERE / f"{each}.yaml").read_bytes())) for each in ("en", "zh"))
-    assert english == chinese

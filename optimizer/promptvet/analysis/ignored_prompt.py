@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from promptvet.evaluation.outcome import Evaluation
 from promptvet.experiment.schema import Experiment
+from promptvet.results.reasons import Reason, reason
 
 
-def signs_of_ignoring(settings: Experiment, evaluations: Sequence[Evaluation]) -> Iterator[str]:
+def signs_of_ignoring(settings: Experiment, evaluations: Sequence[Evaluation]) -> Iterator[Reason]:
     """The first evaluation is the baseline's."""
     baseline, *others = evaluations
     if not settings.agent.is_own or not others:
@@ -16,10 +17,7 @@ def signs_of_ignoring(settings: Experiment, evaluations: Sequence[Evaluation]) -
         [(t.output, t.data) for t in old.transcripts] == [(t.output, t.data) for t in new.transcripts]
         for old, new in pairs
     ):
-        yield "No candidate changed any output, so the agent may be ignoring the request. Have it use `prompts`."
+        yield reason("verdict.prompt_ignored")
     models = {each.candidate.model for each in evaluations}
     if len(models) > 1 and not any(transcript.model for each in evaluations for transcript in each.transcripts):
-        yield (
-            "Models were searched, and the agent never named the one that it used, so it may be ignoring the "
-            "request's `model`. Have it return `model` in its reply."
-        )
+        yield reason("verdict.model_ignored")

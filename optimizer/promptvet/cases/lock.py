@@ -1,8 +1,7 @@
 """The lock file: which side each case is on, every look at the held-out cases, and the judges' calibrations."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import date
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Literal
@@ -59,22 +58,6 @@ class Lock(BaseModel, extra="forbid"):
                     side[f"was {earlier}"] = earlier
         self.train |= train
         self.holdout |= holdout
-
-    def next_look(self, inputs: Collection[str]) -> int:
-        """The number that a new look would have. The count restarts once half of the cases are new."""
-        seen = set(self.looked_at)
-        new = sum(each not in seen for each in inputs)
-        return 1 if not self.looks or 2 * new >= len(inputs) else self.looks[-1].number + 1
-
-    def add_look(self, run: str, inputs: Collection[str], evidence: str) -> int:
-        """Returns the look's number. An exact repeat learns nothing new, so it is free."""
-        for look in self.looks:
-            if look.evidence == evidence:
-                return look.number
-        number = self.next_look(inputs)
-        self.looks.append(Look(run=run, date=date.today().isoformat(), number=number, evidence=evidence))
-        self.looked_at = sorted({*self.looked_at, *inputs})
-        return number
 
 
 def lock_path(experiment: Path) -> Path:

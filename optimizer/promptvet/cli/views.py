@@ -26,16 +26,11 @@ from promptvet.results import (
 from promptvet.results.calibration import Calibration, Sheet
 from promptvet.results.cases import Added, Imported
 from promptvet.results.history import Comparison, History
+from promptvet.results.reasons import words
 from promptvet_metrics.values import one_line, quote
 
 FAILURES_SHOWN = 5
 SLICES_SHOWN = 12
-WHERE = {
-    "prompt": "Probably the prompt",
-    "knowledge": "Probably the knowledge: a needed fact was never retrieved",
-    "rule_or_tool": "Probably a rule or a tool: it failed, or no prompt changed the outcome",
-    "case": "Perhaps the case: every candidate gives the same other answer",
-}
 COLOURS = {"confirmed": "green", "vetoed": "red", "regressed": "red"}
 
 
@@ -110,9 +105,8 @@ def _evaluation(result: EvalResult, file: str | None) -> Lines:
 
 def _diagnosis(causes: Sequence[Cause]) -> Lines:
     for cause in causes[:FAILURES_SHOWN]:
-        yield plain(
-            f"{len(cause.cases)} fail {', '.join(cause.metrics) or 'the threshold'}. {WHERE[cause.where]}.", "bold"
-        )
+        where = words("report")["where"][cause.where]
+        yield plain(f"{len(cause.cases)} fail {', '.join(cause.metrics) or 'the threshold'}. {where}.", "bold")
         for each in cause.examples:
             yield from _failure(each.id, each.input, each.reason)
     if more := sum(len(each.cases) for each in causes[FAILURES_SHOWN:]):

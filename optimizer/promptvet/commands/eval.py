@@ -24,6 +24,7 @@ from promptvet.journal.store import open_journal
 from promptvet.preflight.judge_warnings import self_judging
 from promptvet.preflight.loading import load
 from promptvet.results import CaseResult, Cause, EvalResult, Summary
+from promptvet.results.reasons import Reason, in_english, reason
 from promptvet.runtime.session import Session, new_run, open_session, warn_of_truncation
 from promptvet.runtime.setup import Setup
 from promptvet.runtime.watcher import Watcher
@@ -118,7 +119,8 @@ def _score(session: Session, split: str, cases: Sequence[Case], baseline: Baseli
         if pairing.groups < cases_to_show_a_loss(settings.confirm.alpha / 2) and not settings.gate.needs_baseline:
             log.warning("%d independent cases can never prove a drop. Set `gate.max_drop`.", pairing.groups)
         if (newly_failing := pairing.broken) and reasons:
-            reasons.append(f"Newly failing: {some(newly_failing)}.")
+            reasons.append(reason("gate.newly_failing", cases=some(newly_failing)))
+    session.run.gate_reasons = reasons
     return EvalResult(
         run=session.run.id,
         split=split,
@@ -126,7 +128,7 @@ def _score(session: Session, split: str, cases: Sequence[Case], baseline: Baseli
         model=setup.baseline.model,
         params=setup.baseline.params,
         passed=not reasons,
-        reasons=reasons,
+        reasons=in_english(reasons),
         summary=summary,
         spent=session.ledger.spent(),
         cases=results,
@@ -136,14 +138,20 @@ def _score(session: Session, split: str, cases: Sequence[Case], baseline: Baseli
     )
 
 
-def _reasons(setup: Setup, evaluation: Evaluation, summary: Summary) -> list[str]:
+def _reasons(setup: Setup, evaluation: Evaluation, summary: Summary) -> list[Reason]:
     reasons = []
     if errors := evaluation.errors:
         reasons.append(
-            f"{len(errors)} of {summary.cases} cases have errors. Case {errors[0].case.id}: {errors[0].error}"
+            reason(
+                "gate.errors",
+                errors=len(errors),
+                cases=summary.cases,
+                case=errors[0].case.id,
+                error=str(errors[0].error),
+            )
         )
     vetoes = count_vetoes(setup.scoring.vetoes, evaluation, baseline=evaluation)
-    reasons += [f"The {each.describe('cases')}." for each in vetoes if each.broken]
+    reasons += [reason("gate.veto", breach=each.describe("cases")) for each in vetoes if each.broken]
     return [*reasons, *below_minimums(setup.settings.gate, summary)]
 
 

@@ -1,6 +1,7 @@
 """`optimize`: searches on the train cases, then confirms on the held-out ones."""
 
 import logging
+from collections.abc import Iterator
 from os import PathLike
 
 from promptvet.analysis.diagnosis import diagnose
@@ -9,24 +10,23 @@ from promptvet.analysis.summary import case_results
 from promptvet.errors import EvaluationError, InputError
 from promptvet.evaluation.outcome import Evaluation
 from promptvet.evaluation.vetoes import count_vetoes
+from promptvet.experiment.schema import Experiment
 from promptvet.journal.lookup import stored_result
-from promptvet.journal.records import Dropped, Endpoint, Run, VerdictRecord
+from promptvet.journal.records import Endpoint, Run, VerdictRecord
 from promptvet.journal.store import Journal, open_journal
 from promptvet.models.routing import model_id
 from promptvet.preflight.loading import load
 from promptvet.preflight.outlook import check_can_optimize, outlook_for
 from promptvet.preflight.refusal import warn_if_refusing_pays
-from promptvet.results import OptimizeResult, Side, Summary, TrialResult
+from promptvet.results import OptimizeResult, Side, Summary
+from promptvet.results.reasons import Reason, reason
 from promptvet.runtime.budget import Allowance, search_budget, search_cases
+from promptvet.runtime.searching import TrialLog, search_from
 from promptvet.runtime.session import Session, new_run, open_session, tracking_uri, warn_of_truncation
 from promptvet.runtime.setup import Setup
 from promptvet.runtime.watcher import Watcher
 from promptvet.search.proposers import load_libraries
-from promptvet.search.scorer import Scorer
-from promptvet.search.strategies import strategy_for
-from promptvet.search.strategy import SearchResult, run_search
-from promptvet.search.task import Task
-from promptvet.search.trial import Trial
+from promptvet.search.strategy import SearchResult
 from promptvet.tracking.launcher import without_password
 from promptvet.verdict.confirmation import Finalist, check_baseline, look_at
 from promptvet.verdict.decision import breaches, without_finalist
@@ -53,9 +53,9 @@ def optimize(
             # The search is a function of its replies, so a resume runs it again over the stored ones.
             journal.forget_trials(run.id)
             with open_session(setup, journal, run, search_budget(setup), watcher) as session:
-                dropped: list[Dropped] = []
+                trials = TrialLog(session)
                 try:
-                    _conclude(session, _search(session, dropped), dropped)
+                    _conclude(session, _search(session, trials), trials)
                 except EvaluationError as error:
                     advice = f"Every answered call is kept: go on with `promptvet optimize {experiment} --resume`."
                     raise EvaluationError(f"{error}\n{advice}") from None
@@ -77,69 +77,28 @@ def _run_to_resume(setup: Setup, journal: Journal) -> Run | None:
     return run
 
 
-def _search(session: Session, dropped: list[Dropped]) -> SearchResult:
-    setup, settings = session.setup, session.setup.settings
-    allowance, train = Allowance(session), search_cases(setup)
+def _search(session: Session, trials: TrialLog) -> SearchResult:
+    setup, settings, allowance = session.setup, session.setup.settings, Allowance(session)
     load_libraries(examples=bool(settings.search.examples), proposer=bool(settings.proposer_model))
-    (baseline,) = allowance.score([(setup.baseline, train)], phase="baseline")
+    (baseline,) = allowance.score([(setup.baseline, search_cases(setup))], phase="baseline")
     check_baseline(session, baseline, "train cases")
     warn_of_truncation(baseline)
     warn_if_refusing_pays(session, baseline)
-
-    def on_trial(trial: Trial) -> None:
-        result = _trial_result(session, trial)
-        session.journal.save_trial(session.run.id, result)
-        session.save("running")
-        session.watcher.trial(result)
-
-    def on_drop(proposer: str, why: str) -> None:
-        dropped.append(Dropped(proposer=proposer, why=why))
-        session.watcher.dropped(proposer, why)
-
-    task = Task(
-        baseline=setup.baseline,
-        variants=setup.variants,
-        train=train,
-        # An example would show a rubric the input and the verdict, without the answer that was judged.
-        settings=settings.search.model_copy(update={"examples": 0} if settings.agent.judge else {}),
-        objective=setup.scoring.objective,
-        vetoes=setup.scoring.vetoes,
-        margin=settings.confirm.margin,
-        priced=baseline.usd is not None and all(settings.endpoint(each).price for each in settings.searched_models),
-        ask_proposer=allowance.ask_proposer if settings.proposer_model else None,
-        shown=setup.cases.identity.shown,
-        metrics=setup.scoring.names,
-        tool_parts=[tool.name for tool in settings.agent.tools],
-    )
-    found = run_search(strategy_for(settings.search), task, Scorer(task, baseline, allowance, on_trial, on_drop))
-    allowance.release()
-    if found.out_of_budget and len(found.trials) == 1:
-        raise EvaluationError("No verdict: the budget ran out before any candidate was scored. Raise it in `budget`.")
-    return found
+    return search_from(baseline, session, allowance, trials)
 
 
-def _trial_result(session: Session, trial: Trial) -> TrialResult:
-    candidate = trial.recipe.candidate
-    return TrialResult(
-        number=trial.number,
-        candidate=candidate.id,
-        parent=trial.parent,
-        proposer=trial.proposer,
-        change=trial.change,
-        prompts=candidate.prompts,
-        model=candidate.model,
-        params=candidate.params,
-        calls=session.ledger.used.calls,
-        kept=trial.state == "kept",
-        why=trial.why,
-        summary=session.summarize(trial.evaluation),
-        tokens=trial.evaluation.tokens,
-        usd=trial.evaluation.usd,
-        cases=case_results(trial.evaluation, session.setup.cases.identity),
-    )
+def _remarks(settings: Experiment, found: SearchResult) -> Iterator[Reason]:
+    """What a reader of the verdict should know about the search."""
+    if found.out_of_budget and found.best is found.trials[0]:
+        yield reason("verdict.out_of_budget")
+    if lost := sum(a.outage for t in found.trials[1:] for each in t.evaluation.errors for a in each.attempts):
+        yield reason("verdict.lost_calls", calls=lost)
+    for sign in signs_of_ignoring(settings, [trial.evaluation for trial in found.trials]):
+        log.warning("%s", sign.say())
+        yield sign
 
 
-def _conclude(session: Session, found: SearchResult, dropped: list[Dropped]) -> None:
+def _conclude(session: Session, found: SearchResult, trials: TrialLog) -> None:
     setup, settings = session.setup, session.setup.settings
     baseline, best = found.trials[0].evaluation, found.best.evaluation
     on_train = breaches(count_vetoes(setup.scoring.vetoes, best, baseline), held_out=False)
@@ -151,19 +110,11 @@ def _conclude(session: Session, found: SearchResult, dropped: list[Dropped]) -> 
             session, finalist, setup.cases.confirmable, len(setup.cases.holdout) - len(setup.cases.confirmable)
         )
     decision = look.decision if look else without_finalist(on_train, settings.search.goal == "cost")
-    if found.out_of_budget and not look:
-        decision.reasons.append(
-            "The budget ended the search, so a better candidate may be unfinished. Raise it, and run again."
-        )
-    if lost := sum(a.outage for t in found.trials[1:] for each in t.evaluation.errors for a in each.attempts):
-        decision.reasons.append(f"{lost} calls of the search got no answer, and counted against their candidates.")
-    for sign in signs_of_ignoring(settings, [trial.evaluation for trial in found.trials]):
-        log.warning("%s", sign)
-        decision.reasons.append(sign)
+    decision = decision.because(*_remarks(settings, found))
     summaries = look.summaries if look else {}
     model = settings.endpoint(best.candidate.model) if best.candidate.model else None
     train = {name: case_results(each, setup.cases.identity) for name, each in sides.items()}
-    others = [each.cases for each in session.journal.trials(session.run.id) if each.candidate != best.candidate.id]
+    others = [each.cases for number, each in sorted(trials.results.items()) if number != found.best.number]
     result = OptimizeResult(
         run=session.run.id,
         verdict=decision.verdict,
@@ -185,7 +136,7 @@ def _conclude(session: Session, found: SearchResult, dropped: list[Dropped]) -> 
         endpoint=Endpoint(name=model.name, id=model_id(model), base_url=model.base_url) if model else None,
         train=train,
         holdout=look.cases if look else {},
-        dropped=dropped,
+        dropped=trials.dropped,
         known=sorted(setup.cases.identity.keys(setup.cases.train)),
     )
     session.finish(result, findings)

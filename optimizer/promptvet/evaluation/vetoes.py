@@ -3,8 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from promptvet.evaluation.outcome import Evaluation
+from promptvet.results.reasons import Reason, reason
 from promptvet_metrics.grading import ROUNDING
 from promptvet_metrics.metric import MaxRate, Veto
 
@@ -22,19 +24,28 @@ class VetoCount:
 
     @property
     def allowed(self) -> int:
-        if isinstance(self.rule, MaxRate):
-            return math.floor(self.rule.max_rate * self.cases + ROUNDING)
-        return self.baseline_violations if self.rule == "no-worse" else 0
+        return allowed_violations(self.rule, self.cases, self.baseline_violations)
 
     @property
     def broken(self) -> bool:
         return len(self.violators) > self.allowed
 
-    def describe(self, where: str) -> str:
-        count = len(self.violators)
-        examples = ", ".join(self.violators[:3]) + (", …" if count > 3 else "")
-        limit = "the baseline has" if self.rule == "no-worse" else "it allows"
-        return f'veto "{self.name}" fails on {count} of {self.cases} {where} ({examples}); {limit} {self.allowed}'
+    def describe(self, where: Literal["cases", "train", "holdout"]) -> Reason:
+        return reason(
+            "veto.over_baseline" if self.rule == "no-worse" else "veto.over_limit",
+            veto=self.name,
+            violations=len(self.violators),
+            cases=self.cases,
+            where=reason(f"veto.{where}"),
+            examples=", ".join(self.violators[:3]) + (", …" if len(self.violators) > 3 else ""),
+            allowed=self.allowed,
+        )
+
+
+def allowed_violations(rule: Veto, cases: int, baseline_violations: int) -> int:
+    if isinstance(rule, MaxRate):
+        return math.floor(rule.max_rate * cases + ROUNDING)
+    return baseline_violations if rule == "no-worse" else 0
 
 
 def count_vetoes(rules: Mapping[str, Veto], evaluation: Evaluation, baseline: Evaluation) -> list[VetoCount]:

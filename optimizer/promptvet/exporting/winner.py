@@ -16,6 +16,7 @@ from promptvet.journal.records import Endpoint, Run, VerdictRecord
 from promptvet.prompts.content import Content
 from promptvet.prompts.forms import parse_prompt, write_prompt
 from promptvet.results import ExportResult, Gain, OptimizeResult, Verdict
+from promptvet.results.reasons import Reason, reason
 from promptvet_metrics.values import as_text, one_line
 
 
@@ -41,7 +42,7 @@ def export_winner(
     result, findings = run.result, run.findings
     assert isinstance(result, OptimizeResult) and findings
     if not result.winner:
-        raise ExportRefused(f"Run {run.id} is {result.verdict}: it has no winner, so there is nothing to export.")
+        raise _refused("no_winner", run=run.id, verdict=result.verdict)
     if unknown := sorted(set(accepted) - set(result.winner.train.vetoes)):
         advice = suggest(unknown[0], result.winner.train.vetoes, "vetoes")
         raise InputError(f'--accept-veto: there is no veto "{unknown[0]}". {advice}')
@@ -102,19 +103,20 @@ def check_export(folder: Path) -> ExportResult:
 
 def _allowed_verdict(run: str, findings: VerdictRecord, unconfirmed: bool, accepted: Collection[str]) -> Verdict:
     for breach in findings.decision.breaches:
-        refusal = f"Run {run} is vetoed: the winner's {breach.description}."
         if breach.violations > breach.baseline_violations:
-            raise ExportRefused(
-                f"{refusal} The baseline fails it on {breach.baseline_violations}, so it cannot be accepted."
-            )
+            raise _refused("veto_worse", run=run, breach=breach.detail, baseline=breach.baseline_violations)
         if breach.veto not in accepted:
-            raise ExportRefused(f"{refusal} The baseline is no better: `--accept-veto {breach.veto}` sets it aside.")
+            raise _refused("veto_acceptable", run=run, breach=breach.detail, veto=breach.veto)
     verdict = findings.decision.without_vetoes
     if verdict == "regressed":
-        raise ExportRefused(f"Run {run} is regressed: its winner is worse than the baseline, and is never exported.")
+        raise _refused("regressed", run=run)
     if verdict != "confirmed" and not unconfirmed:
-        raise ExportRefused(f"Run {run} is {verdict}: its gain is not proven. `--unconfirmed` exports it anyway.")
+        raise _refused("unproven", run=run, verdict=verdict)
     return verdict
+
+
+def _refused(key: str, **figures: Reason | float | str) -> ExportRefused:
+    return ExportRefused(reason(f"export.{key}", **figures).say())
 
 
 def _check_way_is_clear(

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from promptvet.results import CaseResult, Gain
 from promptvet.results.attempts import attempts_by_id
-from promptvet.stats.bounds import gaffke, holm, p_below
+from promptvet.stats.paired import by_group, paired_gain, significant_losses
 
 SCORE = "score"
 
@@ -88,24 +88,20 @@ class Pairing:
         return {label: scores[label] for label in scores if label == SCORE} | own | scores
 
     def gain(self, alpha: float) -> Gain | None:
-        if not self.pairs:
-            return None
-        differences = self.changes[SCORE].differences
-        low, high = gaffke(differences, alpha)
-        better, worse = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
-        return Gain(mean=fmean(differences), low=low, high=high, better=better, worse=worse, alpha=alpha)
+        return paired_gain(self.changes[SCORE].differences, alpha) if self.pairs else None
 
     def drops(self, alpha: float) -> dict[str, Change]:
         """Between equal prompts there is one at most `alpha` of the time: half for the score, half for the rest."""
-        changes = self.changes
-        p_values = {k: p_below(v.differences, 0) if fmean(v.differences) < 0 else 1 for k, v in changes.items()}
-        overall = [SCORE] if p_values.pop(SCORE, 1) <= alpha / 2 else []
-        return {label: changes[label] for label in overall + holm(p_values, alpha / 2)}
+        others = {label: each.differences for label, each in self.changes.items()}
+        overall = {SCORE: others.pop(SCORE)} if others else {}
+        return {
+            label: self.changes[label] for each in (overall, others) for label in significant_losses(each, alpha / 2)
+        }
 
     def _change(self, names: Sequence[str], value: Callable[[Standing], float]) -> Change:
-        groups = defaultdict(list)
-        for name in names:
-            old, new = self.pairs[name]
-            groups[self._cases[name].group].append(value(new) - value(old))
-        before, after = (fmean(value(self.pairs[name][side]) for name in names) for side in (0, 1))
-        return Change(before, after, [round(fmean(each), 4) for each in groups.values()])
+        before, after = ([value(self.pairs[name][side]) for name in names] for side in (0, 1))
+        differences = [
+            (self._cases[name].group, new - old) for name, old, new in zip(names, before, after, strict=True)
+        ]
+        # Baseline files round their scores, and that must not read as a change.
+        return Change(fmean(before), fmean(after), by_group(differences, digits=4))

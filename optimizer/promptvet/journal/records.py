@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from promptvet.results import CaseResult, EvalResult, OptimizeResult
 from promptvet.results.decision import Decision
+from promptvet.results.reasons import Language, Reason
 
 
 class Endpoint(BaseModel, frozen=True):
@@ -59,11 +60,18 @@ class Run(BaseModel):
     findings: VerdictRecord | None = None
     cases_file: str | None = None
     search: str | None = None
+    gate_reasons: list[Reason] = []
 
     @property
     def scored_by(self) -> dict[str, str]:
         """The parts of the fingerprint that give a score its meaning."""
         return {each: self.fingerprint[each] for each in ("metrics", "judge", "pass_threshold", "objective")}
+
+    def reasons(self, language: Language) -> list[str]:
+        """The result's reasons. Those that were stored only as text stay in English."""
+        assert self.result
+        grounds = self.findings.decision.grounds if self.findings else self.gate_reasons
+        return [each.say(language) for each in grounds] or self.result.reasons
 
     def final_cases(self) -> list[CaseResult]:
         """An `eval`'s cases, or those of the best candidate: train, then held out."""

@@ -17,6 +17,8 @@ from promptvet.runtime.setup import Setup
 from promptvet.search.strategies import strategy_for
 from promptvet.search.task import max_prompt_chars
 from promptvet.stats.bounds import smallest_gain, unseen_rate
+from promptvet.verdict.decision import bar_to_clear
+from promptvet.verdict.looks import alpha_at, next_look
 from promptvet_metrics.values import as_text
 
 LARGE_GAIN = 0.15
@@ -38,13 +40,13 @@ def check_can_optimize(setup: Setup) -> None:
 def outlook_for(setup: Setup) -> Validation:
     settings, split = setup.settings, setup.cases
     with open_lock(setup.lock_path) as lock:
-        look = lock.next_look([input_hash(case) for case in setup.cases.confirmable])
+        look = next_look(lock, [input_hash(case) for case in setup.cases.confirmable])
         doubts = [*self_judging(settings, setup.scoring), *uncalibrated(settings, setup.scoring, split.train, lock)]
-    alpha = settings.confirm.alpha / 2 ** (look - 1)
+    alpha = alpha_at(look, settings.confirm.alpha)
     groups = len(
         {setup.cases.identity.group(case) for case in setup.cases.confirmable if setup.scoring.objective.counts(case)}
     )
-    bar = -settings.confirm.margin if settings.search.goal == "cost" else settings.confirm.min_gain
+    bar = bar_to_clear(settings.confirm, settings.search.goal == "cost")
     smallest, calls = smallest_gain(groups, alpha, bar), search_budget(setup).calls or 0
     return Validation(
         name=setup.source.name,

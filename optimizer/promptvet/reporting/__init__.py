@@ -5,15 +5,14 @@ import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jinja2
-import yaml
 
 from promptvet.journal.records import Run
 from promptvet.reporting import charts
 from promptvet.reporting.contents import contents
 from promptvet.results import TrialResult
+from promptvet.results.reasons import Language, words
 from promptvet_metrics.values import as_text, one_line
 
 HERE = Path(__file__).parent
@@ -21,29 +20,28 @@ MARK = "<!-- A promptvet report -->"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
-def html(run: Run, trials: Sequence[TrialResult], language: str) -> str:
-    words, script = _words(language), (HERE / "filter.js").read_text("utf-8")
+def html(run: Run, trials: Sequence[TrialResult], language: Language) -> str:
+    own_words, script = words("report", language), (HERE / "filter.js").read_text("utf-8")
     allowed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     page = _template("page.html", autoescape=True).render(
         contents(run),
-        w=words,
+        w=own_words,
+        reasons=run.reasons(language),
         language=language,
-        charts=charts.of_run(run, trials, words),
+        charts=charts.of_run(run, trials, own_words),
         script=script,
         allowed=allowed,
     )
     return _CONTROL.sub("�", page)
 
 
-def markdown(run: Run, language: str) -> str:
+def markdown(run: Run, language: Language) -> str:
     found = contents(run)
     fence = "`" * max([3, *(len(each) + 1 for line in found["diff"] for each in re.findall("`+", line))])
-    page = _template("short.md", autoescape=False).render(found, w=_words(language), language=language, fence=fence)
+    page = _template("short.md", autoescape=False).render(
+        found, w=words("report", language), reasons=run.reasons(language), language=language, fence=fence
+    )
     return _CONTROL.sub("�", page)
-
-
-def _words(language: str) -> dict[str, Any]:
-    return dict(yaml.safe_load((HERE / f"{language}.yaml").read_text("utf-8")))
 
 
 def _template(name: str, autoescape: bool) -> jinja2.Template:

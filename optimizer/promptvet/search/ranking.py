@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from statistics import pstdev
 from typing import NamedTuple
 
 from promptvet.evaluation.objectives import FALSE_POSITIVES
@@ -11,6 +10,7 @@ from promptvet.evaluation.outcome import pair_up
 from promptvet.evaluation.vetoes import VetoCount, count_vetoes
 from promptvet.search.task import Task
 from promptvet.search.trial import Trial
+from promptvet.stats.paired import standard_error
 from promptvet_metrics.metric import MaxRate
 
 
@@ -57,8 +57,7 @@ class Ranking:
         pairs, objective = pair_up(rival.evaluation, trial.evaluation.on(fair)), self._task.objective
         changes = [objective.point(new) - objective.point(old) for old, new in pairs if objective.counts(old.case)]
         unseen = 1 - len(set(ids) - examples) / max(1, len(self._task.train) - len(examples))
-        error = pstdev(changes) * math.sqrt(unseen / len(changes)) if changes else 0
-        return Lead(objective.gain(pairs), error)
+        return Lead(objective.gain(pairs), standard_error(changes, unseen))
 
     def excess_violations(self, trial: Trial, ids: Collection[str]) -> int:
         """Violations on these cases beyond all that the whole train set tolerates. More cases never lower it."""

@@ -16,8 +16,10 @@ from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.quoting import quoted_in
 from promptvet.results import CaseResult, Gain, Summary
 from promptvet.results.decision import Breach, Decision
+from promptvet.results.reasons import reason
 from promptvet.runtime.session import Session
 from promptvet.verdict.decision import Evidence, decide
+from promptvet.verdict.looks import add_look, alpha_at
 from promptvet.verdict.measurement import HeldOutTest
 from promptvet_metrics import Case
 
@@ -87,8 +89,8 @@ def look_at(session: Session, finalist: Finalist, cases: Sequence[Case], left_ou
     measured_with = session.run.scored_by
     with open_lock(setup.lock_path) as lock:
         evidence = digest([finalist.baseline.id, finalist.candidate.id, measured_with, seen])
-        number = lock.add_look(session.run.id, [input_hash(case) for case in cases], evidence)
-    alpha, for_cost = settings.confirm.alpha / 2 ** (number - 1), settings.search.goal == "cost"
+        number = add_look(lock, session.run.id, [input_hash(case) for case in cases], evidence)
+    alpha, for_cost = alpha_at(number, settings.confirm.alpha), settings.search.goal == "cost"
     comparison = HeldOutTest(
         setup.scoring.objective,
         setup.cases.identity.group,
@@ -109,15 +111,10 @@ def look_at(session: Session, finalist: Finalist, cases: Sequence[Case], left_ou
         settings.confirm,
     )
     if number > 1:
-        decision.reasons.append(f"This is look {number} at these held-out cases, so alpha is halved to {alpha:.3g}.")
+        decision = decision.because(reason("verdict.later_look", number=number, alpha=alpha))
     if left_out or quoted:
-        decision.reasons.append(
-            f"{left_out + len(quoted)} held-out cases were left out: they repeat a train case, share its group, "
-            "or are quoted in the winner's prompt."
-        )
+        decision = decision.because(reason("verdict.left_out", cases=left_out + len(quoted)))
     if after.errors:
-        decision.reasons.append(
-            f"The winner has errors on {len(after.errors)} held-out cases, which never count for it."
-        )
+        decision = decision.because(reason("verdict.winner_errors", cases=len(after.errors)))
     summaries = {"baseline": session.summarize(before), "winner": session.summarize(after)}
     return Look(decision, measurement.gain, summaries, results)

@@ -9,7 +9,7 @@ from promptvet.cases.slices import slice_value
 from promptvet.evaluation.objectives import MacroF1, Objective
 from promptvet.evaluation.outcome import Evaluation, Outcome, pair_up
 from promptvet.results import Gain
-from promptvet.stats.bounds import gaffke, holm, p_below
+from promptvet.stats.paired import by_group, paired_gain, significant_losses
 from promptvet.verdict.resampling import resample
 from promptvet_metrics import Case
 
@@ -39,14 +39,10 @@ class HeldOutTest:
     def measure(self, baseline: Evaluation, finalist: Evaluation) -> Measurement:
         pairs = [pair for pair in pair_up(baseline, finalist) if self.objective.counts(pair[0].case)]
         differences = self._differences(pairs)
+        gain = paired_gain(differences, self.alpha)
         if isinstance(self.objective, MacroF1):
-            mean = self.objective.gain(pairs)
             low, high = resample(self.objective, self._groups(pairs), self.alpha)
-        else:
-            mean = fmean(differences)
-            low, high = gaffke(differences, self.alpha)
-        better, worse = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
-        gain = Gain(mean=mean, low=low, high=high, better=better, worse=worse, alpha=self.alpha)
+            gain = gain.model_copy(update={"mean": self.objective.gain(pairs), "low": low, "high": high})
         return Measurement(gain, len(differences), pstdev(differences), self._worse_slices(pairs))
 
     def _groups(self, pairs: Sequence[Pair]) -> list[list[Pair]]:
@@ -56,9 +52,8 @@ class HeldOutTest:
         return list(groups.values())
 
     def _differences(self, pairs: Sequence[Pair]) -> list[float]:
-        """One for each group, since its cases are not independent."""
         point = self.objective.point
-        return [round(fmean(point(new) - point(old) for old, new in group), 12) for group in self._groups(pairs)]
+        return by_group((self.group_of(old.case), point(new) - point(old)) for old, new in pairs)
 
     def _worse_slices(self, pairs: Sequence[Pair]) -> list[str]:
         members = defaultdict(list)
@@ -66,7 +61,5 @@ class HeldOutTest:
             for pair in pairs:
                 members[f"{field} = {slice_value(pair[0].case, field)}"].append(pair)
         differences = {name: self._differences(each) for name, each in members.items()}
-        p_values = {
-            name: p_below(each, -self.tolerated_loss) if fmean(each) < 0 else 1 for name, each in differences.items()
-        }
-        return [f"{name} ({fmean(differences[name]):+.3f})" for name in holm(p_values, self.alpha)]
+        worse = significant_losses(differences, self.alpha, self.tolerated_loss)
+        return [f"{name} ({fmean(differences[name]):+.3f})" for name in worse]

@@ -9,7 +9,7 @@ verdicts:
   passed: [通过, "当前版本在 {cases} 条用例上达到了门槛。"]
   failed: [未通过, "当前版本在 {cases} 条用例上未达到门槛。"]
   errors: [未完成评估, "{cases} 条用例中有部分未得到回答，结果不完整。"]
-reasons: 详细依据（英文）
+reasons: 详细依据
 gain: 提升
 gain_text: "留出集上的提升为 {mean:+.3f}，{level:.4g}% 区间为 {low:+.3f} 至 {high:+.3f}：{better} 条变好，{worse} 条变差。训练集上的提升为 {train:+.3f}。"
 gain_note: 得分范围为 0 到 1。搜索在训练集上调优，因此只有留出集的结果可作为证据。

@@ -1,0 +1,5 @@
+no_winner: 'Run {run} is {verdict}: it has no winner, so there is nothing to export.'
+veto_worse: 'Run {run} is vetoed: the winner''s {breach}. The baseline fails it on {baseline}, so it cannot be accepted.'
+veto_acceptable: 'Run {run} is vetoed: the winner''s {breach}. The baseline is no better: `--accept-veto {veto}` sets it aside.'
+regressed: 'Run {run} is regressed: its winner is worse than the baseline, and is never exported.'
+unproven: 'Run {run} is {verdict}: its gain is not proven. `--unconfirmed` exports it anyway.'

@@ -1,0 +1,82 @@
+"""Runs the experiment's strategy within a session: its task, its budget and its log of trials."""
+
+from promptvet.analysis.summary import case_results
+from promptvet.errors import EvaluationError
+from promptvet.evaluation.outcome import Evaluation
+from promptvet.journal.records import Dropped
+from promptvet.results import TrialResult
+from promptvet.runtime.budget import Allowance
+from promptvet.runtime.session import Session
+from promptvet.search.scorer import Scorer
+from promptvet.search.strategies import strategy_for
+from promptvet.search.strategy import SearchResult, run_search
+from promptvet.search.task import Task
+from promptvet.search.trial import Trial
+
+
+class TrialLog:
+    """Sends each settled trial to the journal and the watcher, and remembers its latest result."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.results: dict[int, TrialResult] = {}
+        self.dropped: list[Dropped] = []
+
+    def on_trial(self, trial: Trial) -> None:
+        session = self._session
+        self.results[trial.number] = result = _trial_result(session, trial)
+        session.journal.save_trial(session.run.id, result)
+        session.save("running")
+        session.watcher.trial(result)
+
+    def on_drop(self, proposer: str, why: str) -> None:
+        self.dropped.append(Dropped(proposer=proposer, why=why))
+        self._session.watcher.dropped(proposer, why)
+
+
+def search_from(baseline: Evaluation, session: Session, allowance: Allowance, log: TrialLog) -> SearchResult:
+    """Searches on the cases that the baseline was scored on, and then frees the confirmation's budget."""
+    setup, settings = session.setup, session.setup.settings
+    task = Task(
+        baseline=setup.baseline,
+        variants=setup.variants,
+        train=[each.case for each in baseline.outcomes.values()],
+        # An example would show a rubric the input and the verdict, without the answer that was judged.
+        settings=settings.search.model_copy(update={"examples": 0} if settings.agent.judge else {}),
+        objective=setup.scoring.objective,
+        vetoes=setup.scoring.vetoes,
+        margin=settings.confirm.margin,
+        priced=baseline.usd is not None and all(settings.endpoint(each).price for each in settings.searched_models),
+        ask_proposer=allowance.ask_proposer if settings.proposer_model else None,
+        shown=setup.cases.identity.shown,
+        metrics=setup.scoring.names,
+        tool_parts=[tool.name for tool in settings.agent.tools],
+    )
+    found = run_search(
+        strategy_for(settings.search), task, Scorer(task, baseline, allowance, log.on_trial, log.on_drop)
+    )
+    allowance.release()
+    if found.out_of_budget and len(found.trials) == 1:
+        raise EvaluationError("No verdict: the budget ran out before any candidate was scored. Raise it in `budget`.")
+    return found
+
+
+def _trial_result(session: Session, trial: Trial) -> TrialResult:
+    candidate = trial.recipe.candidate
+    return TrialResult(
+        number=trial.number,
+        candidate=candidate.id,
+        parent=trial.parent,
+        proposer=trial.proposer,
+        change=trial.change,
+        prompts=candidate.prompts,
+        model=candidate.model,
+        params=candidate.params,
+        calls=session.ledger.used.calls,
+        kept=trial.state == "kept",
+        why=trial.why,
+        summary=session.summarize(trial.evaluation),
+        tokens=trial.evaluation.tokens,
+        usd=trial.evaluation.usd,
+        cases=case_results(trial.evaluation, session.setup.cases.identity),
+    )
