@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,8 @@ def build_metric(options: Mapping[str, Any], folder: Path = Path()) -> Metric:
 
     Files that the options name are looked for in `folder`.
     """
-    return metric_class(options).model_validate(options, context={"folder": folder})
+    context = {"folder": folder, "build": partial(build_metric, folder=folder)}
+    return metric_class(options).model_validate(options, context=context)
 
 
 def metric_class(options: Any) -> type[Metric]:

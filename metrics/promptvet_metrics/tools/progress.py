@@ -1,7 +1,6 @@
 """The `progress` metric: the share of checkpoints reached, each being a metric of its own."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from pydantic import PrivateAttr, ValidationError, ValidationInfo, model_validator
@@ -24,25 +23,24 @@ class Progress(Metric, frozen=True):
     """`value` holds the checkpoints, or names the field of the case that does."""
 
     value: Any = "{{expected}}"
-    _folder: Path = PrivateAttr()
+    _build_metric: Callable[[Any], Metric] = PrivateAttr()
     _fixed: dict[str, Metric] | None = PrivateAttr(None)
 
     @model_validator(mode="after")
     def _build_fixed(self, info: ValidationInfo) -> Self:
-        self._folder = (info.context or {}).get("folder", Path())
+        assert info.context, "built by `build_metric`, which hands itself over for the checkpoints"
+        self._build_metric = info.context["build"]
         self._fixed = None if self.fields() else self._build(self.value)
         return self
 
     def _build(self, value: Any) -> dict[str, Metric]:
-        from promptvet_metrics.registry import build_metric
-
         if not isinstance(options := by_name(value), Mapping):
             raise ValueError("value must hold the checkpoints. Write each as a metric, such as {type: calls-tool}")
         checkpoints = {}
         for name, each in options.items():
             try:
                 inherited = {"of": self.of} if self.of != "output" else {}
-                checkpoints[name] = build_metric(inherited | each if isinstance(each, dict) else each, self._folder)
+                checkpoints[name] = self._build_metric(inherited | each if isinstance(each, dict) else each)
             except ValidationError as error:
                 first = error.errors()[0]
                 raise ValueError(f"checkpoint {'.'.join(map(str, (name, *first['loc'])))}: {first['msg']}") from None
