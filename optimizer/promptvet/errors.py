@@ -57,6 +57,31 @@ class CaseError(Exception):
         self.tokens = tokens
 
 
+class Transient(Exception):
+    """A failure that another try may not have.
+
+    A reply that the provider ended with a fault of its own may still be billed. `tokens` are then its input and output.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        retry_after: float | None = None,
+        unreachable: bool = False,
+        throttled: bool = False,
+        tokens: tuple[int | None, int | None] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+        self.unreachable = unreachable
+        self.throttled = throttled
+        self.tokens = tokens
+
+
+class TimedOut(Transient):
+    """One try was sent, and its reply did not end in time. The provider may bill all that it went on to write."""
+
+
 class Problems(list[str]):
     """Gathers mistakes, so that the user sees them all at once."""
 

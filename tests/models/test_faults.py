@@ -7,8 +7,8 @@ from random import Random
 
 import pytest
 
+from promptvet.errors import Transient
 from promptvet.models import retrying
-from promptvet.models.backend import Transient
 from promptvet.models.http import seconds_in
 from promptvet.models.pacing import Pace
 from searching import chat_prompt, learns_from_turns

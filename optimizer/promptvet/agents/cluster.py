@@ -13,9 +13,8 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from promptvet.agents.external import Transport
-from promptvet.errors import EvaluationError
+from promptvet.errors import EvaluationError, Transient
 from promptvet.hashing import digest
-from promptvet.models.backend import Transient
 from promptvet.models.pacing import Pace
 from promptvet.models.retrying import Retrier
 from promptvet_metrics import MetricError

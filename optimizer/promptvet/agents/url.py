@@ -3,9 +3,8 @@
 from typing import Any
 
 from promptvet.agents.protocol import parse_body, tail
-from promptvet.errors import CaseError, EvaluationError
-from promptvet.models.backend import Transient
-from promptvet.models.http import Http, TimedOut
+from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
+from promptvet.models.http import Http
 
 # These come from a proxy or a limiter. Any other failure is the agent's own, on this case.
 PASSING = (429, 502, 503, 504)

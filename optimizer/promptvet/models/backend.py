@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any, Protocol
 
-from promptvet.errors import CaseError, EvaluationError
+from promptvet.errors import CaseError, EvaluationError, Transient
 from promptvet_metrics.records import Message, Transcript
 from promptvet_metrics.values import as_text
 
@@ -21,18 +21,6 @@ class Backend(Protocol):
     def complete(self, messages: list[Message], params: dict[str, Any], attempt: int) -> Transcript:
         """Makes one try. Raises Transient, CaseError (this request is at fault) or EvaluationError."""
         ...
-
-
-class Transient(Exception):
-    """A failure that another try may not have."""
-
-    def __init__(
-        self, message: str, retry_after: float | None = None, unreachable: bool = False, throttled: bool = False
-    ) -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
-        self.unreachable = unreachable
-        self.throttled = throttled
 
 
 def failure(status: int, body: str, retry_after: float | None = None) -> Exception:

@@ -68,7 +68,7 @@ class Gateway:
         self._reuse = reuse
         self.secrets = Secrets([settings.agent.api_key_env, *(each.api_key_env for each in settings.models.values())])
         self.retrier = Retrier(ledger)
-        self._connections = Connections(settings.run.timeout_s)
+        self._connections = Connections(settings.run)
         self._backends: dict[str, Backend] = {}
         self._paces: dict[str | None, Pace] = {}
         self._failures = store.failures(run)

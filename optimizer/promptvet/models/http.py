@@ -11,15 +11,10 @@ import certifi
 import urllib3
 from urllib3 import exceptions
 
-from promptvet.errors import EvaluationError
-from promptvet.models.backend import Transient
+from promptvet.errors import EvaluationError, TimedOut, Transient
 
 MOST_IDLE_CONNECTIONS = 1024
 READ_BYTES = 65536
-
-
-class TimedOut(Transient):
-    """The request was sent, and its reply did not end in time."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from promptvet.models.backend import Transient
+from promptvet.errors import Transient
 
 ANSWERS_TO_WIDEN = 4
 POLL_SECONDS = 0.02

@@ -8,8 +8,8 @@ import dspy
 from dspy.lm15 import request_from_openai_chat
 from dspy.utils import exceptions
 
-from promptvet.errors import CaseError, EvaluationError
-from promptvet.models.backend import Transient, with_calls
+from promptvet.errors import CaseError, EvaluationError, Transient
+from promptvet.models.backend import with_calls
 from promptvet_metrics.records import Message, Transcript
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,7 @@ from typing import TypeVar
 
 import tenacity
 
-from promptvet.errors import CaseError, EvaluationError, OutOfBudget
-from promptvet.models.backend import Transient
+from promptvet.errors import CaseError, EvaluationError, OutOfBudget, Transient
 from promptvet.models.ledger import Ledger
 from promptvet.models.pacing import Pace
 

@@ -3,11 +3,14 @@
 import os
 from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
+from typing import Any
 
-from promptvet.experiment.schema import Model
-from promptvet.models.backend import Backend
+from promptvet.experiment.schema import Model, Run
+from promptvet.models.backend import Backend, max_tokens
 from promptvet.models.server import Server
 
+# A reasoning model can think for minutes, and a reply that is given up on is still billed.
+USUAL_TIMEOUT_SECONDS = 600
 LOCAL = "local/"
 LOCAL_PARAMS = ("temperature", "top_p", "top_k", "max_tokens", "max_completion_tokens", "stop", "seed")
 DASHSCOPE_URL = "https://dashscope.aliyuncs.com/compatible-mode/v1"
@@ -32,6 +35,11 @@ def model_id(model: Model) -> str:
     """The name that the provider or server itself knows the model by."""
     prefix, _, rest = model.name.partition("/")
     return rest if rest and (prefix in SERVER_PREFIXES or not model.base_url) else model.name
+
+
+def output_limit(model: Model, params: dict[str, Any]) -> int | None:
+    """The most output tokens that a request with these parameters allows, thinking included. None if it sets none."""
+    return max_tokens(params)
 
 
 def _key_variables(model: Model) -> list[str]:
@@ -68,8 +76,8 @@ def obstacles(model: Model, params: Iterable[str]) -> Iterator[str]:
 
 
 class Connections:
-    def __init__(self, timeout_seconds: float) -> None:
-        self._timeout_seconds = timeout_seconds
+    def __init__(self, run: Run) -> None:
+        self._timeout_seconds = run.timeout_s if "timeout_s" in run.model_fields_set else USUAL_TIMEOUT_SECONDS
         self._servers: list[Server] = []
 
     def connect(self, model: Model) -> Backend:

@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from promptvet.errors import CaseError
-from promptvet.models.backend import Transient, failure, with_calls
+from promptvet.errors import CaseError, Transient
+from promptvet.models.backend import failure, with_calls
 from promptvet.models.http import Http
 from promptvet_metrics.records import Message, Transcript
 from promptvet_metrics.values import parse_json, whole_characters
