@@ -53,6 +53,8 @@ def test_every_type_has_a_snippet_that_scores(tmp_path):
         "agents.md",
         "tools.md",
         "judges.md",
+        "cases.md",
+        "verdicts.md",
     ],
 )
 def test_the_experiment_snippets_fit_the_schema(page):
@@ -67,6 +69,11 @@ def test_links_lead_somewhere(page):
         target = (page.parent / file if file else page).read_bytes().decode(errors="ignore")
         headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
         assert anchor in ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)]
+
+
+@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
+def test_the_readme_links_to_every_page(page):
+    assert f"](docs/{page.name})" in (ROOT / "README.md").read_text("utf-8")
 
 
 def commands(text):
@@ -86,7 +93,7 @@ def test_every_documented_command_has_real_options():
 
 def test_the_tutorial_ends_in_a_merged_commit_and_a_passing_gate(project, server, git_identity):
     server.script = lambda r: r.label if len(r["messages"]) > 2 and r.question.startswith("ticket") else "unsure"
-    project.write("prompts/router.yaml", [{"role": "system", "content": "Route the ticket."}])
+    project.write("prompts/router.yaml", blocks("tutorial.md", "yaml")[0])
     project.write("cases.csv", "text,label\n" + "".join(f"ticket number {n} x,{LABELS[n % 3]}\n" for n in range(100)))
     subprocess.run("git init -q && git add prompts cases.csv && git commit -qm Start", shell=True, check=True)
     text = (ROOT / "docs" / "tutorial.md").read_text("utf-8").replace("http://localhost:11434/v1", server.url)
