@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from typing import Any, ClassVar
 
 from promptvet_metrics.metric import Metric, TranscriptPath, read
-from promptvet_metrics.numerals import Lone, numbers_in, written
+from promptvet_metrics.numerals import numbers_either_way, numbers_in, written
 from promptvet_metrics.records import Case, Score, Transcript
 from promptvet_metrics.values import as_text, from_cell, is_empty, listed
 
@@ -36,12 +37,20 @@ class GroundedNumbers(Grounded, frozen=True):
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         sources = [case.text, *(text for passage in self.passages(case, transcript) for text in _texts(passage))]
-        # Without signs, since a hyphen may be a range, a date or a bullet.
-        known = {abs(number) for text in sources for number in numbers_in(text, Lone.ALL)}
-        stated = [abs(number) for text in _texts(target) for number in numbers_in(_MARKS.sub(" ", text))]
-        if invented := list(dict.fromkeys(written(number) for number in stated if number not in known)):
+        known = {number for text in sources for number in numbers_either_way(text)}
+        unknown = [number for text in _texts(target) for number in _unknown(_MARKS.sub(" ", text), known)]
+        if invented := list(dict.fromkeys(map(written, unknown))):
             return Score(0, f"numbers that are in neither the input nor the context: {listed(invented)}")
         return Score(1, "every number is in the input or the context")
+
+
+def _unknown(text: str, known: set[Decimal]) -> list[Decimal]:
+    """None if either reading is grounded: 42，399元 may be a size and a price."""
+    joined, apart = (
+        [each.copy_abs() for each in numbers_in(text, apart=apart) if each.copy_abs() not in known]
+        for apart in (False, True)
+    )
+    return joined if apart else []
 
 
 def _texts(value: Any) -> Iterator[str]:

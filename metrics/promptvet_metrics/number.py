@@ -8,6 +8,7 @@ from pydantic import Field
 
 from promptvet_metrics.metric import Comparison
 from promptvet_metrics.numerals import Lone, numbers_in, written
+from promptvet_metrics.numerals.latex import last_box
 from promptvet_metrics.records import Case, Score, Transcript
 from promptvet_metrics.values import normal, quote
 
@@ -33,8 +34,10 @@ class Number(Comparison, frozen=True):
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         wanted, tolerance = self.wanted(case), Decimal(str(self.tolerance))
         goal = written(wanted) + f" ± {written(tolerance)}" * bool(tolerance)
-        if not (numbers := _numbers(target)):
+        boxed = _numbers(last_box(normal(target)))
+        if not (numbers := boxed or _numbers(target)):
             return Score(0, f"expected {goal}, and there is no number in {quote(target)}")
+        found = f"the {'boxed' if boxed else 'last'} number is {written(numbers[-1])}"
         if numbers[-1].is_finite() and abs(numbers[-1] - wanted) <= tolerance:
-            return Score(1, f"the last number is {written(numbers[-1])}")
-        return Score(0, f"expected {goal}, and the last number is {written(numbers[-1])}")
+            return Score(1, found)
+        return Score(0, f"expected {goal}, and {found}")

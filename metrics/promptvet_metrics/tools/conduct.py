@@ -1,17 +1,20 @@
 """Metrics of how the tools were used, which need no expected calls."""
 
+import re
 from collections.abc import Iterator, Mapping
-from decimal import Decimal
 from typing import Any
 
 from promptvet_metrics.judging.panel import Judges
 from promptvet_metrics.metric import Comparison
-from promptvet_metrics.numerals import Lone, numbers_in
+from promptvet_metrics.numerals import numbers_either_way, numbers_in
+from promptvet_metrics.numerals.figures import CURRENCY
 from promptvet_metrics.records import Case, Score, Transcript, reach
 from promptvet_metrics.schemas import schema_errors, schema_validator
 from promptvet_metrics.text import Phrases
 from promptvet_metrics.tools.calls import Call, ToolMetric, calls_in
 from promptvet_metrics.values import as_list, as_phrases, as_text, is_empty, listed, quote
+
+_AMOUNT = re.compile(rf"-?(?:{CURRENCY}|￥)? ?[\d,.]+(?:e[-+]\d\d)? ?[万亿]?元?")
 
 
 def objection(call: Call, validators: Mapping[str, Any]) -> str | None:
@@ -61,8 +64,8 @@ class ToolResultUsed(Phrases, frozen=True):
 
     def _holds(self, text: Any, value: Any) -> bool:
         """Numbers count by value, so 328 is in "¥328.00" and not in "1328"."""
-        if (wanted := as_text(value).strip()).lstrip("-").replace(".", "", 1).isdecimal():
-            return abs(Decimal(wanted.lstrip("-"))) in map(abs, numbers_in(as_text(text), Lone.ALL))
+        if _AMOUNT.fullmatch(wanted := as_text(value).strip()) and len(numbers := numbers_in(wanted)) == 1:
+            return numbers[0].copy_abs() in numbers_either_way(as_text(text))
         return self.normal(value) in self.normal(text)
 
 
