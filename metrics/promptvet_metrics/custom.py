@@ -1,5 +1,6 @@
 """The `python` metric: a function of the user's own."""
 
+import asyncio
 import copy
 import sys
 from collections.abc import Callable
@@ -10,9 +11,13 @@ from typing import Any, Self
 
 from pydantic import PrivateAttr, ValidationInfo, model_validator
 
+from promptvet_metrics.event_loop import awaited
 from promptvet_metrics.judging.panel import Judges
 from promptvet_metrics.metric import Metric
+from promptvet_metrics.objects import as_plain
 from promptvet_metrics.records import Case, Score, Transcript
+
+SCORE_KEYS = ("score", "value", "passed", "pass")
 
 
 def locate(reference: str, folder: Path) -> tuple[Path, str]:
@@ -75,11 +80,26 @@ def _score(path: Path, source: bytes, reference: str, case: Case, transcript: Tr
     function = getattr(_import(path, source), reference.rpartition(":")[2])
     # Copies, so that a function that changes its arguments cannot change later scores.
     try:
-        result = function(copy.deepcopy(case), copy.deepcopy(transcript))
+        result = awaited(function(copy.deepcopy(case), copy.deepcopy(transcript)))
     except SystemExit as error:
         raise RuntimeError(f"it called exit({error.code}). Return a score") from None
-    if result is None or isinstance(result, Score):
-        return result
-    if not hasattr(result, "__float__"):
-        raise TypeError(f"it returned {result!r}. Return a bool, a number from 0 to 1, a Score or None")
-    return Score(float(result), f"{reference} returned {result}")
+    except asyncio.CancelledError:
+        raise RuntimeError("it was cancelled. Return a score") from None
+    return result if result is None or isinstance(result, Score) else _as_score(result, reference)
+
+
+def _as_score(result: Any, reference: str) -> Score:
+    """From a number, a pair of a number and a reason, or an object with those fields."""
+    value, reason = result, None
+    match result if hasattr(result, "__float__") else as_plain(result, otherwise=repr):
+        case [first, str() as second]:
+            value, reason = first, second
+        case dict() as fields:
+            value, reason = next((fields[key] for key in SCORE_KEYS if key in fields), None), fields.get("reason")
+        case plain:
+            value = plain
+    if isinstance(value, str) or not hasattr(value, "__float__"):
+        raise TypeError(
+            f"it returned {result!r:.200}. Return a bool, a number from 0 to 1, a Score, {{score, reason}} or None"
+        )
+    return Score(float(value), reason or f"{reference} returned {value}")

@@ -53,7 +53,7 @@ class Worker:
             raise CaseError(f"the agent's process exited with code {self._process.returncode}")
         message = json.loads(line)
         if "error" in message:
-            raise CaseError(message["error"])
+            raise CaseError(message["error"], answered=message.get("answered", False))
         return message["reply"]
 
     def close(self) -> None:

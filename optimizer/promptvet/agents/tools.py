@@ -1,18 +1,18 @@
 """The built-in agent's tools: functions, canned results, and the faults that a case asks for."""
 
-import asyncio
 import inspect
 import json
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from promptvet.errors import InputError, suggest
+from promptvet.errors import CaseError, InputError, suggest
 from promptvet.experiment.agent import Tool
-from promptvet_metrics import Case
+from promptvet_metrics import Case, event_loop
 from promptvet_metrics.custom import load_function, locate
+from promptvet_metrics.objects import NotJson, as_plain
 from promptvet_metrics.schemas import schema_validator
 from promptvet_metrics.tools.calls import Call
 from promptvet_metrics.tools.conduct import objection
@@ -73,24 +73,36 @@ class Toolbox:
         if call.name in (own := results_of(case, self.tools)):
             return own[call.name]
         if call.name in self._functions:
-            return self._call(self._functions[call.name], call.args)
+            return self._call(call.name, call.args)
         tool = next(each for each in self.tools if each.name == call.name)
         canned = [each.result for each in tool.results if Expected(call.name, each.args).accepts(call, "subset")]
         return canned[0] if canned else tool.result
 
-    def _call(self, function: Callable[..., Any], args: Mapping[str, Any]) -> Any:
-        """On a thread of its own, which is left behind if it hangs."""
+    def _call(self, name: str, args: Mapping[str, Any]) -> Any:
+        """On a thread of its own, which is left behind if it hangs. An async call that hangs is cancelled."""
         outcome: Future[Any] = Future()
+        awaiting: list[event_loop.Call] = []
 
         def run() -> None:
             try:
-                result = function(**args)
-                outcome.set_result(asyncio.run(result) if inspect.iscoroutine(result) else result)
-            except (Exception, SystemExit) as error:
+                if inspect.isawaitable(result := self._functions[name](**args)):
+                    awaiting.append(event_loop.Call(result))
+                    result = awaiting[0].outcome.result()
+                outcome.set_result(as_plain(result, otherwise=str))
+            except NotJson as error:
+                outcome.set_exception(CaseError(f'the result of the tool "{name}" {error}'))
+            except event_loop.USER_FAULTS as error:
                 outcome.set_result({"error": f"{type(error).__name__}: {error}"})
 
         threading.Thread(target=run, daemon=True).start()
         try:
             return outcome.result(self._timeout_seconds)
         except TimeoutError:
+            for call in awaiting:
+                call.cancel()
+                if not call.began:
+                    raise CaseError(
+                        f'the tool "{name}" could not start, as an async tool or metric blocks the event loop. '
+                        "In that function, await what is slow, or make it a plain `def`"
+                    ) from None
             return FAULTS["timeout"]

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from promptvet_metrics.custom import load_function
+from promptvet_metrics.event_loop import USER_FAULTS
+from promptvet_metrics.objects import NotJson, as_plain
 
 
 def serve(path: Path, name: str) -> None:
@@ -23,18 +25,21 @@ def serve(path: Path, name: str) -> None:
         replies.write(json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n")
         replies.flush()
 
+    # One loop for all calls, since a connection is tied to the loop that opened it. Calls come one at a time, so the
+    # loop can run on this thread, where the agent's file is imported.
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
     try:
         function = load_function(path, name)
     except ValueError as error:
         return answer(error=str(error))
     answer(reply=None)
-    # One loop for all calls, since an async client is tied to the loop that first used it.
-    loop = asyncio.new_event_loop()
     for line in requests:
         try:
             reply = function(json.loads(line))
-            answer(reply=loop.run_until_complete(reply) if inspect.isawaitable(reply) else reply)
-        except (Exception, SystemExit) as error:
+            answer(reply=as_plain(loop.run_until_complete(reply) if inspect.isawaitable(reply) else reply))
+        except NotJson as error:
+            answer(error=f"the agent's reply {error}", answered=True)
+        except USER_FAULTS as error:
             own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
             place = f" at {path.name}:{own[-1].lineno}" if own else ""
             answer(error=f"the agent raised {type(error).__name__}{place}: {error}")
