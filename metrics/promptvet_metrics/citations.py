@@ -8,8 +8,9 @@ from pydantic import field_validator
 
 from promptvet_metrics.grounding import Grounded
 from promptvet_metrics.metric import Comparison
+from promptvet_metrics.patterns import compile_pattern
 from promptvet_metrics.records import Case, Score, Transcript
-from promptvet_metrics.values import as_phrases, as_text, compile_pattern, listed, normal
+from promptvet_metrics.values import as_phrases, as_text, listed, normal
 
 SOURCE_KEYS = ("id", "source", "title", "url", "name", "doc_id", "source_id")
 
@@ -65,7 +66,7 @@ class Citations(Grounded, Comparison, frozen=True):
             return [normal(each) for each in target]
         text = normal(target)
         if self.pattern:
-            return compile_pattern(self.pattern).findall(text)
+            return list(compile_pattern(self.pattern).findall(text))
         rest = _LINK.sub(" ", text)
         return [*_LINK.findall(text), *_BRACKETS.findall(rest), *_URL.findall(_BRACKETS.sub(" ", rest))]
 

@@ -1,15 +1,15 @@
 """Metrics that read the output as JSON."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from promptvet_metrics.metric import Comparison
 from promptvet_metrics.records import Case, Score, Transcript
 from promptvet_metrics.schemas import schema_errors, schema_validator
-from promptvet_metrics.values import as_list, as_text, from_cell, listed, parse_json, quote, same_json
+from promptvet_metrics.values import as_list, as_text, from_cell, listed, normal, parse_json, quote, same_json
 
-FENCE = re.compile(r"```[\w+-]*\s*(.*?)\s*```", re.DOTALL)
+FENCE = re.compile(r"```[\w+-]*+(.*)```", re.DOTALL)
 MISMATCHES_SHOWN = 5
 _ABSENT = object()
 
@@ -35,7 +35,7 @@ class JsonComparison(Comparison, frozen=True):
         if fenced := FENCE.fullmatch(text):
             if not self.allow_fence:
                 raise ValueError("the JSON is inside a code fence")
-            text = fenced[1]
+            text = fenced[1].strip()
         try:
             return parse_json(text)
         except ValueError as error:
@@ -108,13 +108,21 @@ class SetComparison(JsonComparison, frozen=True):
 
     def share(self, items: list[Any], others: list[Any], fault: str) -> Score:
         """The share of the distinct `items` that are among the `others`."""
-        distinct = [item for index, item in enumerate(items) if not self._among(item, items[:index])]
-        if outside := [item for item in distinct if not self._among(item, others)]:
+        distinct: dict[Hashable, Any] = {}
+        for item in items:
+            distinct.setdefault(self._key(item), item)
+        known = set(map(self._key, others))
+        if outside := [item for key, item in distinct.items() if key not in known]:
             return Score(1 - len(outside) / len(distinct), f"{fault}: {listed(outside)}")
         return Score(1, f"nothing is {fault}")
 
-    def _among(self, item: Any, items: list[Any]) -> bool:
-        return any(same_json(item, each, self.ignore_case) for each in items)
+    def _key(self, item: Any) -> Hashable:
+        """Equal for items that are the same JSON, so that a long list needs no comparing of every pair."""
+        if isinstance(item, Mapping):
+            return frozenset((name, self._key(each)) for name, each in item.items())
+        if isinstance(item, list):
+            return "list", *map(self._key, item)
+        return isinstance(item, bool), normal(item, self.ignore_case) if isinstance(item, str) else item
 
 
 class SetRecall(SetComparison, frozen=True):

@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Self
 from pydantic import NonNegativeInt, model_validator
 
 from promptvet_metrics.metric import Comparison, Metric
+from promptvet_metrics.patterns import Pattern, compile_pattern
 from promptvet_metrics.records import Case, Score, Transcript
 from promptvet_metrics.values import (
     SHEET_TRUTHS,
     as_phrases,
     as_text,
-    compile_pattern,
     fill,
     from_cell,
     listed,
@@ -157,7 +157,7 @@ class Regex(TextComparison, frozen=True):
     def wanted(self, case: Case) -> Any:
         return self.prepare(fill(self.value, case, escape=re.escape))
 
-    def prepare(self, value: Any) -> re.Pattern[str]:
+    def prepare(self, value: Any) -> Pattern:
         if isinstance(value, (list, Mapping)):
             raise ValueError("regex takes one pattern. Put it in single quotes")
         return compile_pattern(as_text(value), self.ignore_case)
@@ -165,8 +165,8 @@ class Regex(TextComparison, frozen=True):
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         pattern = self.wanted(case)
         if found := pattern.search(normal(target)):
-            return Score(1, f"{quote(found[0])} matches the pattern {pattern.pattern}")
-        return Score(0, f"nothing in {quote(target)} matches the pattern {pattern.pattern}")
+            return Score(1, f"{quote(found[0])} matches the pattern {pattern.text}")
+        return Score(0, f"nothing in {quote(target)} matches the pattern {pattern.text}")
 
 
 class Length(Metric, frozen=True):

@@ -59,13 +59,6 @@ def listed(values: Iterable[Any]) -> str:
     return ", ".join(map(normal, values))
 
 
-def compile_pattern(pattern: str, ignore_case: bool = False) -> re.Pattern[str]:
-    try:
-        return re.compile(unicodedata.normalize("NFC", pattern), re.IGNORECASE if ignore_case else 0)
-    except (re.error, OverflowError) as error:
-        raise ValueError(f"{quote(pattern)} is not a regular expression: {error}. Correct it") from None
-
-
 def parse_json(text: str) -> Any:
     """Reads strict JSON, which has no NaN or Infinity. Raises ValueError."""
 
