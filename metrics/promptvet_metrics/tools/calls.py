@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from promptvet_metrics.conversations import conversation_in, hides_call, is_message, to_openai, to_openai_where_known
 from promptvet_metrics.judging.panel import Judges
 from promptvet_metrics.metric import Metric, TranscriptPath
-from promptvet_metrics.records import Case, Score, Transcript
+from promptvet_metrics.records import Case, Message, Score, Transcript
 from promptvet_metrics.values import as_text, from_cell, is_empty, quote
 
 ARGUMENT_KEYS = ("args", "arguments", "kwargs")
@@ -51,21 +53,49 @@ def name_and_args(call: Any) -> tuple[str, Any]:
     return call["name"], next((from_cell(call[key]) for key in ARGUMENT_KEYS if not is_empty(call.get(key))), None)
 
 
-def calls_in(items: Any) -> list[Call]:
-    """From chat messages, or a plain list of calls. Raises ValueError."""
+def calls_in(messages: list[Message]) -> list[Call]:
+    """The calls that can be read, to show or to answer. A score needs `all_calls_in`."""
     calls: list[Call] = []
-    for step, item in enumerate(items if isinstance(items, list) else [items]):
-        if not isinstance(item, Mapping) or "role" not in item:
-            calls += _calls([item], step)
-        elif item["role"] in ("tool", "function"):
-            # Some agents use an id twice, or none at all.
-            waiting = [call for call in calls if call.result is None]
-            matching = [call for call in waiting if call.id == item.get("tool_call_id")]
-            for call in (matching or waiting)[:1]:
-                call.result = item
-        else:
-            calls += _calls(item.get("tool_calls") or [each for each in [item.get("function_call")] if each], step)
+    for step, message in enumerate(to_openai_where_known(messages)):
+        with suppress(ValueError):
+            _add(message, step, calls)
     return calls
+
+
+def all_calls_in(items: Any) -> list[Call]:
+    """From a conversation in any known shape, or a plain list of calls.
+
+    Raises ValueError if a call may be missing, since a veto on that tool would then pass.
+    """
+    listed = items if isinstance(items, list) else conversation_in(items) or [items]
+    calls: list[Call] = []
+    for step, message in enumerate(to_openai(map(_as_message, listed))):
+        _add(message, step, calls)
+    return calls
+
+
+def _as_message(item: Any) -> Any:
+    """A bare call becomes a message that makes it."""
+    if isinstance(item, Mapping) and "role" not in item and not is_message(item) and isinstance(item.get("name"), str):
+        may_hold_another = hides_call([item.get(key) for key in ("content", "parts")])
+        return item if may_hold_another else {"role": "assistant", "tool_calls": [item]}
+    is_call = isinstance(item, str) or (
+        isinstance(item, Mapping) and not is_message(item) and item.keys() & {"function", "tool", "tool_name", "toolName"}
+    )
+    return {"role": "assistant", "tool_calls": [item]} if is_call else item
+
+
+def _add(message: Message, step: int, calls: list[Call]) -> None:
+    if message.get("role") not in ("tool", "function"):
+        calls += _calls(message.get("tool_calls") or [each for each in [message.get("function_call")] if each], step)
+        return
+    # Some agents use an id twice, or none at all.
+    waiting = [call for call in calls if call.result is None]
+    matching = [call for call in waiting if call.id == message.get("tool_call_id")]
+    if waiting:
+        (matching or waiting)[0].result = message
+    elif not any(call.id and call.id == message.get("tool_call_id") for call in calls):
+        raise ValueError(f"a tool's result has no call before it: {quote(message, 200)}. Record the call too")
 
 
 def _calls(written: list[Any], step: int) -> Iterator[Call]:
@@ -78,13 +108,13 @@ class ToolMetric(Metric, frozen=True):
     of: TranscriptPath = "messages"
 
     def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> Score | None:
-        silent = self.of == "messages" and is_empty(transcript.output) and not calls_in(transcript.messages)
+        silent = self.of == "messages" and is_empty(transcript.output) and not all_calls_in(transcript.messages)
         if silent and self.applies(case):
             return Score(0, "the agent neither answered nor called a tool")
         return super().score(case, transcript, judges, attempt)
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        return self.measure_calls(calls_in(from_cell(target)), case, transcript)
+        return self.measure_calls(all_calls_in(from_cell(target)), case, transcript)
 
     def measure_calls(self, calls: list[Call], case: Case, transcript: Transcript) -> Score:
         raise NotImplementedError

@@ -1,0 +1,220 @@
+"""Turns each message of a conversation into the messages that OpenAI's chat format has for it."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from promptvet_metrics.conversations.frameworks import ROLES, unwrapped
+from promptvet_metrics.conversations.keys import UnknownShape, bare, by_bare_key, first_of, hides_call, speaks_of_calls
+from promptvet_metrics.conversations.parts import (
+    MEDIA,
+    UNSAID,
+    Media,
+    Piece,
+    ToolCall,
+    ToolResult,
+    is_tool_part,
+    kind_of,
+    read_call,
+    read_invocation,
+    read_part,
+    read_result,
+)
+from promptvet_metrics.records import Message
+from promptvet_metrics.values import as_text, from_cell
+
+ASKING_ROLES = ("system", "developer", "user")
+RESULT_ROLES = ("tool", "function")
+# In the spelling that `bare` gives.
+PART_KEYS = ("parts", "blocks", "contentblocks")
+CALL_KEYS = ("toolcalls", "invalidtoolcalls", "toolcall", "functioncall", "functioncalls")
+SILENT_KEYS = {"role", "name", "id", "type", "refusal", "audio", "annotations", "finishreason", *CALL_KEYS, *UNSAID}
+
+
+def to_openai(items: Iterable[Any]) -> list[Message]:
+    """A message that is in OpenAI's format already stays exactly as it is. Raises UnknownShape."""
+    return _joined((item, _read(item)) for item in items)
+
+
+def to_openai_where_known(items: Iterable[Any]) -> list[Message]:
+    """A message that is not understood stays as it is, so that whatever needs its calls still fails on it."""
+
+    def read(item: Any) -> list[Message]:
+        with suppress(UnknownShape):
+            return _read(item)
+        return [item]
+
+    return _joined((item, read(item)) for item in items)
+
+
+def is_message(item: Any) -> bool:
+    """Whether it is surely an item of a conversation, and not data that happens to have a `role` or a `type`."""
+    if is_tool_part(item):
+        return kind_of(item) != "custom" and (kind_of(item) != "function" or "function" in item)
+    return any("content" in each or bare(each["role"]) in ROLES for each in unwrapped(item))
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content")
+    parts = content if isinstance(content, list) else [content]
+    return "".join(as_text((part.get("text") if isinstance(part, dict) else part) or "") for part in parts)
+
+
+def _joined(readings: Iterable[tuple[Any, list[Message]]]) -> list[Message]:
+    """The Responses API lists calls that were made together as separate items."""
+    messages: list[Message] = []
+    follows_call = False
+    for item, read in readings:
+        is_call = is_tool_part(item) and len(read) == 1 and read[0] is not item and "tool_calls" in read[0]
+        if is_call and follows_call:
+            messages[-1]["tool_calls"] += read[0]["tool_calls"]
+        else:
+            messages += read
+        follows_call = is_call
+    return messages
+
+
+def _read(item: Any) -> list[Message]:
+    if messages := unwrapped(item):
+        return [each for message in messages for each in _read_message(message)]
+    if is_tool_part(item) or (isinstance(item, Mapping) and kind_of(item) in UNSAID):
+        return _assembled("assistant", read_part(item))
+    raise UnknownShape("a message", item)
+
+
+def _read_message(message: Message) -> list[Message]:
+    role, fields = ROLES.get(bare(message["role"]), message["role"]), by_bare_key(message)
+    content = first_of(fields, PART_KEYS) or fields.get("content")
+    if isinstance(content, Mapping) and isinstance(content.get("parts"), list):
+        content = content["parts"]
+    if role == "tool_call":
+        return _assembled("assistant", _calls_in_text(content, message))
+    if role in RESULT_ROLES and not (isinstance(content, list) and any(map(is_tool_part, content))):
+        if role == message["role"] and content is message.get("content"):
+            return [message]
+        return _assembled(role, [read_result({**message, "id": None, "content": content})])
+    pieces = _read_content(content, role)
+    listed = _listed_calls(fields)
+    if role not in ASKING_ROLES and not listed and not any(isinstance(each, ToolCall) for each in pieces):
+        _refuse_hidden_calls(message, role, content)
+    if role == message["role"] and content is message.get("content") and _is_openai(message, listed):
+        return [message]
+    # LangChain and the Vercel AI SDK list a call beside the parts, and may have it among them too.
+    known = {each.id for each in pieces if isinstance(each, ToolCall)}
+    added = [each for each in listed if isinstance(each, (ToolCall, ToolResult)) and each.id not in known]
+    is_finished = any(isinstance(each, ToolResult) for each in added)
+    return _assembled(role, [*added, *pieces] if is_finished else [*pieces, *added])
+
+
+def _read_content(content: Any, role: str) -> list[Piece]:
+    if not isinstance(content, list):
+        return read_part(content) if is_tool_part(content) else [] if content is None else [as_text(content)]
+    pieces: list[Piece] = []
+    for part in content:
+        try:
+            pieces += read_part(part)
+        except UnknownShape:
+            # Whatever else a user attaches, it is no call of the agent's.
+            if role not in ASKING_ROLES or hides_call(part):
+                raise
+            pieces.append(Media(part))
+    return pieces
+
+
+def _calls_in_text(content: Any, message: Message) -> list[Piece]:
+    """Data sets for fine-tuning give a call a role of its own, and spell it as JSON."""
+    calls = from_cell(content)
+    if isinstance(calls, list):
+        return [read_call(each) for each in calls]
+    return [read_call(calls if isinstance(calls, Mapping) else message)]
+
+
+def _listed_calls(fields: Mapping[str, Any]) -> list[Piece]:
+    """The calls that a message lists beside its content."""
+    if isinstance(invocations := fields.get("toolinvocations"), list) and invocations:
+        return [each for invocation in invocations for each in read_invocation(invocation)]
+    calls: list[Piece] = []
+    for key in CALL_KEYS:
+        written = from_cell(fields.get(key) or [])
+        if not isinstance(written, (list, Mapping)):
+            raise UnknownShape("a list of tool calls", written)
+        names = {each.name for each in calls if isinstance(each, ToolCall)}
+        read = [read_call(each) for each in (written if isinstance(written, list) else [written])]
+        # Some servers repeat a tool call in the older `function_call`.
+        calls += [each for each in read if key != "functioncall" or each.name not in names]
+    # LangChain and LlamaIndex keep the provider's own calls here, which may be the only copy.
+    if not calls and isinstance(own := fields.get("additionalkwargs"), Mapping):
+        return _listed_calls(by_bare_key(own))
+    return calls
+
+
+def _refuse_hidden_calls(message: Message, role: str, content: Any) -> None:
+    """For a message in which no call was found."""
+    rest = {key: value for key, value in message.items() if bare(key) not in ("content", "name", *PART_KEYS)}
+    is_empty = content is None and "content" not in message and by_bare_key(rest).keys() - SILENT_KEYS
+    is_stranger = role not in ROLES.values() and (speaks_of_calls(role) or hides_call(from_cell(content)))
+    is_call = isinstance(content, Mapping) and hides_call(content)
+    if role not in RESULT_ROLES and (is_empty or is_stranger or is_call or hides_call(rest)):
+        raise UnknownShape("a message that may hold a tool call", message)
+
+
+def _is_openai(message: Message, listed: list[Piece]) -> bool:
+    content, calls = message.get("content"), message.get("tool_calls") or []
+    if is_tool_part(content) or not isinstance(calls, list):
+        return False
+    if isinstance(content, list) and not all(map(_is_openai_part, content)):
+        return False
+    calls = calls or [each for each in [message.get("function_call")] if each]
+    return len(calls) == len(listed) and all(map(_is_openai_call, calls))
+
+
+def _is_openai_part(part: Any) -> bool:
+    """What `read_part` does not know counts, as servers add types of their own for what a user attaches."""
+    if not isinstance(part, Mapping):
+        return True
+    if (kind := kind_of(part)) in ("text", "refusal"):
+        return "content" not in part
+    try:
+        return [type(each) for each in read_part(part)] == [Media] and kind in MEDIA
+    except UnknownShape:
+        return True
+
+
+def _is_openai_call(call: Any) -> bool:
+    """A name alone, or `{name, args}`, is close enough."""
+    if not isinstance(call, Mapping):
+        return True
+    inner = call.get("function") or call
+    if not isinstance(inner, Mapping) or "name" not in inner:
+        return False
+    arguments = read_call(call).arguments
+    return arguments is None or any(inner.get(key) is arguments for key in ("arguments", "args", "kwargs"))
+
+
+def _assembled(role: str, pieces: Iterable[Piece]) -> list[Message]:
+    """A result ends the message that it is in, and is a message of its own."""
+    messages: list[Message] = []
+    run: list[Piece] = []
+    for piece in pieces:
+        if isinstance(piece, ToolResult):
+            result = {"role": "tool", "tool_call_id": piece.id, "content": piece.content}
+            messages += [*_said(role, run), result | {"is_error": True} if piece.failed else result]
+            run = []
+        else:
+            run.append(piece)
+    return messages + _said(role, run)
+
+
+def _said(role: str, pieces: list[Piece]) -> list[Message]:
+    texts = [each for each in pieces if isinstance(each, str) and each]
+    content: Any = ("\n" if role in ASKING_ROLES else "").join(texts)
+    if media := [each.part for each in pieces if isinstance(each, Media)]:
+        content = [*({"type": "text", "text": each} for each in texts), *media]
+    if calls := [_written(each) for each in pieces if isinstance(each, ToolCall)]:
+        return [{"role": "assistant", "content": content or None, "tool_calls": calls}]
+    return [{"role": role, "content": content}] if any(isinstance(each, (str, Media)) for each in pieces) else []
+
+
+def _written(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": as_text(call.arguments or {})}
+    return {"id": call.id, "type": "function", "function": function}
