@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any, ClassVar
 
+from promptvet_metrics.conversations import to_openai_where_known
 from promptvet_metrics.metric import Metric, TranscriptPath, read
 from promptvet_metrics.numerals import numbers_either_way, numbers_in, written
 from promptvet_metrics.records import Case, Score, Transcript
@@ -26,7 +27,8 @@ class Grounded(Metric, frozen=True):
         if self.context:
             found = [read(transcript, self.context)]
         else:
-            results = [each.get("content") for each in transcript.messages if each.get("role") in ("tool", "function")]
+            messages = to_openai_where_known(transcript.messages)
+            results = [each.get("content") for each in messages if each.get("role") in ("tool", "function")]
             found = [case.get("context"), *results]
         groups = [each if isinstance(each, list) else [each] for each in map(from_cell, found)]
         return [passage for group in groups for passage in group if not is_empty(passage)]

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from promptvet_metrics.metric import Metric
 from promptvet_metrics.records import Case, Score, Transcript
+from promptvet_metrics.tools.calls import all_calls_in
 
 
 class Cap(Metric, frozen=True):
@@ -52,4 +53,4 @@ class Steps(Cap, frozen=True):
     unit: ClassVar[str] = "tool calls"
 
     def amount(self, transcript: Transcript) -> float | None:
-        return sum(len(message.get("tool_calls") or []) for message in transcript.messages)
+        return len(all_calls_in(transcript.messages))

@@ -35,6 +35,10 @@ def first_of(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
     return next((fields[key] for key in keys if key in fields), None)
 
 
+def names_a_tool(item: Mapping[str, Any]) -> bool:
+    return first_of(by_bare_key(item), (*NAME_KEYS, "function", "custom")) is not None
+
+
 def speaks_of_calls(name: Any) -> bool:
     return any(_CALL_WORD.fullmatch(word.lower()) for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", str(name)))
 

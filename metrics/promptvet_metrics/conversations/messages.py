@@ -100,7 +100,7 @@ def _read_message(message: Message) -> list[Message]:
     if role == message["role"] and content is message.get("content") and _is_openai(message, listed):
         return [message]
     # LangChain and the Vercel AI SDK list a call beside the parts, and may have it among them too.
-    known = {each.id for each in pieces if isinstance(each, ToolCall)}
+    known = [each.id for each in pieces if isinstance(each, ToolCall)]
     added = [each for each in listed if isinstance(each, (ToolCall, ToolResult)) and each.id not in known]
     is_finished = any(isinstance(each, ToolResult) for each in added)
     return _assembled(role, [*added, *pieces] if is_finished else [*pieces, *added])

@@ -138,7 +138,9 @@ def read_call(call: Any) -> ToolCall:
     if isinstance(call, str) and call.strip():
         return ToolCall(call.strip(), call.strip(), None)
     fields = by_bare_key(call) if isinstance(call, Mapping) else {}
-    if isinstance(inner := first_of(fields, ("function", "custom", "servertoolcall")), Mapping):
+    if isinstance(
+        inner := first_of(fields, ("function", "custom", "servertoolcall", "functioncall", "tooluse")), Mapping
+    ):
         fields = {"arguments": inner} | by_bare_key(inner) | fields if "name" in fields else fields | by_bare_key(inner)
     if not isinstance(name := first_of(fields, (*NAME_KEYS, "function")), str):
         raise UnknownShape("a tool call", call)

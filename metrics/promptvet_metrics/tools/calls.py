@@ -6,7 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from promptvet_metrics.conversations import conversation_in, hides_call, is_message, to_openai, to_openai_where_known
+from promptvet_metrics.conversations import (
+    conversation_in,
+    hides_call,
+    is_message,
+    names_a_tool,
+    to_openai,
+    to_openai_where_known,
+)
 from promptvet_metrics.judging.panel import Judges
 from promptvet_metrics.metric import Metric, TranscriptPath
 from promptvet_metrics.records import Case, Message, Score, Transcript
@@ -58,7 +65,8 @@ def calls_in(messages: list[Message]) -> list[Call]:
     calls: list[Call] = []
     for step, message in enumerate(to_openai_where_known(messages)):
         with suppress(ValueError):
-            _add(message, step, calls)
+            for each in to_openai([message]):
+                _add(each, step, calls)
     return calls
 
 
@@ -76,12 +84,8 @@ def all_calls_in(items: Any) -> list[Call]:
 
 def _as_message(item: Any) -> Any:
     """A bare call becomes a message that makes it."""
-    if isinstance(item, Mapping) and "role" not in item and not is_message(item) and isinstance(item.get("name"), str):
-        may_hold_another = hides_call([item.get(key) for key in ("content", "parts")])
-        return item if may_hold_another else {"role": "assistant", "tool_calls": [item]}
-    is_call = isinstance(item, str) or (
-        isinstance(item, Mapping) and not is_message(item) and item.keys() & {"function", "tool", "tool_name", "toolName"}
-    )
+    is_bare = isinstance(item, Mapping) and "role" not in item and not is_message(item) and names_a_tool(item)
+    is_call = isinstance(item, str) or (is_bare and not hides_call([item.get("content"), item.get("parts")]))
     return {"role": "assistant", "tool_calls": [item]} if is_call else item
 
 

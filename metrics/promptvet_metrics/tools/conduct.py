@@ -11,7 +11,7 @@ from promptvet_metrics.numerals.figures import CURRENCY
 from promptvet_metrics.records import Case, Score, Transcript, reach
 from promptvet_metrics.schemas import schema_errors, schema_validator
 from promptvet_metrics.text import Phrases
-from promptvet_metrics.tools.calls import Call, ToolMetric, calls_in
+from promptvet_metrics.tools.calls import Call, ToolMetric, all_calls_in
 from promptvet_metrics.values import as_list, as_phrases, as_text, is_empty, listed, quote
 
 _AMOUNT = re.compile(rf"-?(?:{CURRENCY}|￥)? ?[\d,.]+(?:e[-+]\d\d)? ?[万亿]?元?")
@@ -50,7 +50,7 @@ class ToolResultUsed(Phrases, frozen=True):
     """Each item of `value` is a key in the tool results, or a value that they hold."""
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        results = [call.content for call in calls_in(transcript.messages) if call.result and not call.failed]
+        results = [call.content for call in all_calls_in(transcript.messages) if call.result and not call.failed]
         named = {name: self._values(name, results) for name in self.wanted(case)}
         named = {name: values for name, values in named.items() if values}
         if unused := [name for name, values in named.items() if not any(self._holds(target, v) for v in values)]:
@@ -88,7 +88,7 @@ class Recovery(ToolMetric, Comparison, frozen=True):
         return None if value is None else as_phrases(value)
 
     def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> Score | None:
-        if not any(call.failed for call in calls_in(transcript.messages)):
+        if not any(call.failed for call in all_calls_in(transcript.messages)):
             return None
         return super().score(case, transcript, judges, attempt)
 

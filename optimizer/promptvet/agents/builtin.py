@@ -10,6 +10,7 @@ from promptvet.cases.shapes import Conversation
 from promptvet.models.gateway import Gateway
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import fill, render, text_of
+from promptvet_metrics.conversations import to_openai_where_known
 from promptvet_metrics.records import Case, Message, Transcript
 from promptvet_metrics.tools.calls import calls_in
 from promptvet_metrics.values import from_cell
@@ -26,7 +27,7 @@ class BuiltinAgent:
         assert candidate.model
         tools = self._declared(candidate, case)
         (prompt,) = [content for part, content in candidate.prompts.items() if part not in tools]
-        opening = render(prompt, case)
+        opening = to_openai_where_known(render(prompt, case))
         params = candidate.params | ({"tools": list(tools.values())} if tools else {})
         added: list[Message] = []
         replies, calls = [], []

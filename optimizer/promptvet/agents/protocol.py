@@ -11,8 +11,9 @@ from promptvet.experiment.messages import dotted
 from promptvet.experiment.models import Model
 from promptvet.models.routing import model_id
 from promptvet.prompts.candidate import Candidate
+from promptvet_metrics.conversations import hides_call, to_openai_where_known
 from promptvet_metrics.records import Case, Message, Transcript
-from promptvet_metrics.tools.calls import calls_in
+from promptvet_metrics.tools.calls import calls_in, name_and_args
 from promptvet_metrics.values import MOST_DEPTH, as_text, is_too_deep, one_line, parse_json, whole_characters
 
 END_CHARS = 300
@@ -33,17 +34,20 @@ class _Usage(BaseModel):
 
 class _Reply(BaseModel):
     output: str
-    messages: list[Message] | None = None
+    messages: list[Any] | None = None
     data: dict[str, Any] | None = None
     usage: _Usage | None = None
     model: str | None = None
 
     @field_validator("messages")
     @classmethod
-    def _check_messages(cls, messages: list[Message] | None) -> list[Message] | None:
-        if not all(each.get("role") and isinstance(each.get("tool_calls") or [], list) for each in messages or []):
-            raise ValueError("each needs a role, in OpenAI's chat format")
-        calls_in(messages or [])
+    def _check_messages(cls, messages: list[Any] | None) -> list[Any] | None:
+        """One that has a role and is not understood is left to the metrics, of which only some need it."""
+        for each in to_openai_where_known(messages or []):
+            if not (isinstance(each, dict) and each.get("role") and isinstance(each.get("tool_calls") or [], list)):
+                raise ValueError("each needs a role, in OpenAI's chat format")
+            for call in each.get("tool_calls") or []:
+                name_and_args(call)
         return messages
 
 
@@ -94,9 +98,28 @@ def read_reply(value: Any, alias: str | None, model: Model | None) -> Transcript
     if model and reply.model and not _names(reply.model, alias, model):
         why = f'the agent used "{reply.model}", not "{model.name}". Use the model in the request'
         raise CaseError(why, answered=True, tokens=(usage.input_tokens, usage.output_tokens))
+    messages = [_as_object(each) for each in reply.messages or []]
+    messages += [] if calls_in(messages) else _calls_beside(value, reply.output)
     return Transcript(
-        reply.output, reply.messages or [], reply.data or {}, usage.input_tokens, usage.output_tokens, model=reply.model
+        reply.output, messages, reply.data or {}, usage.input_tokens, usage.output_tokens, model=reply.model
     )
+
+
+def _as_object(message: Any) -> Message:
+    """LangChain lets a message be a pair of role and content."""
+    return message if isinstance(message, dict) else {"role": message[0], "content": message[1]}
+
+
+def _calls_beside(reply: Any, output: str) -> list[Message]:
+    """Calls under a key of the agent's own, such as `tool_calls`, must not count as no calls."""
+    rest = {key: reply[key] for key in reply if key not in _Reply.model_fields} if isinstance(reply, dict) else {}
+    found = {key: each for key, each in rest.items() if hides_call({key: each})}
+    return [found | {"role": "assistant", "content": output}] if found else []
+
+
+def in_openai_format(transcript: Transcript) -> Transcript:
+    """A reply is stored as the agent wrote it, and read each time that it is scored."""
+    return replace(transcript, messages=to_openai_where_known(transcript.messages))
 
 
 def _names(used: str, alias: str | None, model: Model) -> bool:

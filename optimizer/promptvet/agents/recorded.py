@@ -1,5 +1,6 @@
 """The `recorded` agent: a field of the case holds the reply."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,15 @@ from promptvet.errors import CaseError
 from promptvet.models.backend import without_thinking
 from promptvet.prompts.candidate import Candidate
 from promptvet_metrics import Case, Transcript
+from promptvet_metrics.conversations import conversation_in, hides_call, text_of, to_openai_where_known
 from promptvet_metrics.values import as_text, from_cell
+
+# A list of messages as Python prints it, or as JSON that a spreadsheet's cell has cut short.
+_BROKEN_LOG = re.compile(
+    r"""\s*(?:\{["']messages["']: *)?\[\s*(?:(?:Human|AI|System)Message\(|Model(?:Request|Response)\("""
+    r"""|\{.*?["'](?:role|type)["']: *["'](?:user|assistant|human|ai)["'])""",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -30,13 +39,20 @@ class RecordedAgent:
 
 
 def _as_reply(value: Any) -> Any:
-    if messages := as_messages(value):
-        said = [text for each in messages if each["role"] == "assistant" and (text := _text(each.get("content")))]
-        return {"output": said[-1] if said else "", "messages": messages}
     spelt = from_cell(value)
-    return spelt if isinstance(spelt, dict) and "output" in spelt else as_text(value)
+    if isinstance(spelt, dict) and "output" in spelt and not _holds_conversation(spelt["output"]):
+        return spelt
+    if items := conversation_in(spelt):
+        known = [each for each in to_openai_where_known(items) if isinstance(each, dict)]
+        said = [text for each in known if each.get("role") == "assistant" and (text := text_of(each))]
+        return {"output": said[-1] if said else "", "messages": as_messages(items) or items}
+    if isinstance(spelt, str) and _BROKEN_LOG.match(spelt):
+        raise CaseError("its recorded messages are not JSON. Write them with `json.dumps`, and do not cut them short")
+    # It may be a structured answer, so it is scored as one. A metric that needs its calls fails on it.
+    unread = [{"role": "assistant", "content": {"recorded": spelt}}] if hides_call(spelt) else []
+    return {"output": as_text(value), "messages": unread}
 
 
-def _text(content: Any) -> str:
-    parts = content if isinstance(content, list) else [content]
-    return "".join(as_text((part.get("text") if isinstance(part, dict) else part) or "") for part in parts)
+def _holds_conversation(output: Any) -> bool:
+    """As the `output` of OpenAI's Responses and of Bedrock's Converse does."""
+    return not isinstance(output, str) and bool(conversation_in(output))

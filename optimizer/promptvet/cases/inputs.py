@@ -7,6 +7,7 @@ from typing import Any
 from promptvet.cases.shapes import TURN_METRICS, Conversation, Turn
 from promptvet.errors import InputError, suggest
 from promptvet.experiment.cases import Columns
+from promptvet_metrics.conversations import UnknownShape, conversation_in, to_openai, to_openai_where_known
 from promptvet_metrics.records import Case, Message, reach
 from promptvet_metrics.values import as_text, from_cell, is_empty
 
@@ -32,9 +33,25 @@ def read_input(values: Mapping[str, Any], column: str) -> str | list[Message]:
         raise InputError(f'"{column}" is empty. Fill it in, or remove the case.')
     if messages := as_messages(value):
         return messages
+    if isinstance(value, list) and conversation_in(value):
+        try:
+            if messages := to_openai(value):
+                return messages
+        except UnknownShape as error:
+            raise InputError(f'"{column}": {error}.') from None
     if isinstance(value, (list, dict)):
         raise InputError(f'"{column}" must be text, or a list of {{role, content}} messages.')
     return as_text(value)
+
+
+def first_question(recorded: Any) -> str | None:
+    """The user's first message in a recorded conversation of any shape."""
+    # As it is written, where that serves: a case's id is made from it.
+    for messages in (as_messages(recorded) or [], to_openai_where_known(conversation_in(recorded) or [])):
+        for each in messages:
+            if isinstance(each, dict) and each.get("role") == "user" and each.get("content"):
+                return as_text(each["content"])
+    return None
 
 
 def has_turns(values: Mapping[str, Any]) -> bool:

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.formats import Layout, read_rows
-from promptvet.cases.inputs import as_messages, has_turns, read_conversation, read_input
+from promptvet.cases.inputs import first_question, has_turns, read_conversation, read_input
 from promptvet.cases.shapes import Attempts
 from promptvet.cases.tables import Row, header_key
 from promptvet.errors import InputError, Problems
 from promptvet.experiment.cases import Cases, Columns
 from promptvet.hashing import digest
 from promptvet_metrics.records import Case, Message, reach
-from promptvet_metrics.values import as_text, is_empty, normal
+from promptvet_metrics.values import is_empty, normal
 
 EXCEL_LOCK = "~$"
 SCORING_FIELDS = ("metrics", "pass_threshold")
@@ -116,11 +116,9 @@ class CaseReader:
     def _input(self, values: Mapping[str, Any]) -> str | list[Message]:
         """A recorded conversation needs no input column: its first question serves."""
         column = self._settings.columns.input
-        if self._recorded and reach(values, column) is None:
-            messages = as_messages(reach(values, self._recorded)) or []
-            if questions := [each["content"] for each in messages if each["role"] == "user" and each.get("content")]:
-                return as_text(questions[0])
-        return read_input(values, column)
+        is_missing = reach(values, column) is None
+        question = first_question(reach(values, self._recorded)) if self._recorded and is_missing else None
+        return question or read_input(values, column)
 
     def _respelt(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Gives each key the spelling that the experiment uses, unless another key has it already."""

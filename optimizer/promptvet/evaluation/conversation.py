@@ -10,9 +10,11 @@ from promptvet.cases.shapes import Conversation, Turn
 from promptvet.evaluation.outcome import Attempt, Step
 from promptvet.evaluation.scoring import Scoring
 from promptvet_metrics import Case, Judges, Mark, Metric, Transcript
+from promptvet_metrics.conversations import text_of, to_openai_where_known
 from promptvet_metrics.correction import Corrected
 from promptvet_metrics.grading import passes, total
 from promptvet_metrics.records import Message
+from promptvet_metrics.tools.calls import all_calls_in
 
 Answer = Callable[[Case, Case], Step]
 """Runs the agent on the first case, and marks its reply against the second."""
@@ -70,26 +72,44 @@ class Dialogue:
         # The agent gets none of the turn's own fields, which say what is expected of it.
         hidden = replace(self._case, input=asked, expected=None)
         self._steps.append(step := self._answer(hidden, replace(turn.case, id=self._case.id, input=asked)))
-        reply = _reply_messages(step.transcript)
-        self._exchange += said + reply
-        return step.marks, messages + reply
+        answer = _said("assistant", step.transcript.output)
+        self._exchange += [*said, *filter(_is_tool_work, step.transcript.messages), answer]
+        # An agent that writes another shape could not pass OpenAI's tool calls on to its model.
+        work = [each for each in step.own_messages if _is_sent_back(each)]
+        return step.marks, [*messages, *work, answer]
 
 
 def without_history(transcript: Transcript, asked: Case) -> Transcript:
     """An agent may return the whole conversation, and earlier turns' tool calls must not count again."""
-    question = _said("user", asked.messages[-1].get("content"))
-    echoes = [n for n, each in enumerate(transcript.messages) if _said(each["role"], each.get("content")) == question]
+    question = asked.messages[-1]
+    echoes = [n for n, each in enumerate(transcript.messages) if _repeats(each, question)]
     return replace(transcript, messages=transcript.messages[max(echoes, default=-1) + 1 :])
+
+
+def _repeats(item: Message, question: Message) -> bool:
+    said, asked = to_openai_where_known([item]), to_openai_where_known([question])
+    if not said or not asked or said[-1].get("role") != "user":
+        return False
+    same_text = text_of(asked[-1]) and text_of(said[-1]) == text_of(asked[-1])
+    return bool(same_text) or (said[-1].get("content") or "") == (asked[-1].get("content") or "")
 
 
 def _said(role: str, content: str | None) -> Message:
     return {"role": role, "content": content or ""}
 
 
-def _reply_messages(transcript: Transcript) -> list[Message]:
-    """Its tool calls and results, then the answer that the user saw."""
-    work = [each for each in transcript.messages if each.get("tool_calls") or each.get("role") == "tool"]
-    return [*work, _said("assistant", transcript.output)]
+def _is_tool_work(message: Message) -> bool:
+    try:
+        return bool(all_calls_in([message]))
+    except ValueError:
+        # A tool's result, or a message that is not understood and may hold a call.
+        return True
+
+
+def _is_sent_back(message: Message) -> bool:
+    return (
+        isinstance(message, dict) and "role" in message and bool(message.get("tool_calls") or message["role"] == "tool")
+    )
 
 
 def _faults(marks: dict[str, Mark], metrics: dict[str, Metric]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from promptvet.agents.protocol import Agent
+from promptvet.agents.protocol import Agent, in_openai_format
 from promptvet.cases.shapes import Attempts, Conversation
 from promptvet.errors import CaseError, EvaluationError
 from promptvet.evaluation.conversation import Dialogue, without_history
@@ -58,15 +58,18 @@ class Evaluator:
         is_conversation = isinstance(case, Conversation)
 
         def judges(asked: Case) -> Judges:
-            return replace(self.judges, baseline=lambda _: self.agent.run(self.baseline, asked, number))
+            return replace(
+                self.judges, baseline=lambda _: in_openai_format(self.agent.run(self.baseline, asked, number))
+            )
 
         def answer(asked: Case, scored: Case) -> Step:
             transcript = self.agent.run(candidate, scored if self.settings.agent.recorded else asked, number)
             transcript = self.secrets.hide_in_reply(transcript)
             if is_conversation or len(asked.messages) > 1:
                 transcript = without_history(transcript, asked)
+            own_messages, transcript = transcript.messages, in_openai_format(transcript)
             # Listed before it is marked, so that an error in a metric does not hide the reply.
-            steps.append(Step(scored, transcript, {}))
+            steps.append(Step(scored, transcript, {}, own_messages))
             per = "turn" if is_conversation else None
             steps[-1].marks.update(self._hidden(self.scoring.mark(scored, transcript, judges(asked), per)))
             return steps[-1]

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from promptvet.prompts.candidate import Candidate
 from promptvet_metrics import Case, Grade, Mark, Transcript
+from promptvet_metrics.records import Message
 
 Work = Sequence[tuple[Candidate, Sequence[Case]]]
 """Candidates, each with the cases to score it on."""
@@ -14,11 +15,15 @@ Work = Sequence[tuple[Candidate, Sequence[Case]]]
 
 @dataclass(frozen=True)
 class Step:
-    """One reply with its marks. A conversation has one for each turn and second try."""
+    """One reply with its marks. A conversation has one for each turn and second try.
+
+    The transcript's messages are in OpenAI's format, and `own_messages` are as the agent wrote them.
+    """
 
     case: Case
     transcript: Transcript
     marks: dict[str, Mark]
+    own_messages: Sequence[Message] = ()
 
 
 @dataclass(frozen=True)
