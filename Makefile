@@ -4,7 +4,7 @@ TORCH := torch==2.13.0
 
 DATA ?= ../shared/data
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 demo: .venv/installed
 	test -d demo || $(BIN)/promptvet init demo
@@ -12,6 +12,9 @@ demo: .venv/installed
 	$(BIN)/promptvet export --to demo/exported
 
 test: .venv/installed
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-all: .venv/installed
 	$(BIN)/pytest -n 2
 
 lint: .venv/installed

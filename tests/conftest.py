@@ -17,6 +17,13 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "mlflow: writes to a real MLflow store, which takes seconds")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("mlflow"):
+            item.add_marker("slow")
+
+
 @pytest.fixture
 def server():
     with ChatServer() as server:
