@@ -42,6 +42,8 @@ class Transcript:
     """What an agent did with a case. Usage and cost are None where they are unknown.
 
     `model` is the one that the agent says it used, and `tools` are those declared to it, in OpenAI's format.
+    `input_tokens` includes those read from the provider's prompt cache and those written to it.
+    `answered_at` is when the last reply came, in seconds since the epoch.
     """
 
     output: str
@@ -54,6 +56,9 @@ class Transcript:
     truncated: bool = False
     model: str | None = None
     tools: list[dict[str, Any]] = field(default_factory=list)
+    cached_input_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    answered_at: float | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

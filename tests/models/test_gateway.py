@@ -1,11 +1,15 @@
 import socket
 import threading
+import time
 from collections import Counter
 
 import pytest
 
+from promptvet.agents.protocol import combined
 from promptvet.experiment.models import Model
+from promptvet.journal.store import open_journal
 from promptvet.models.routing import model_id
+from promptvet_metrics import Transcript
 from support import Raw, completion, tickets
 
 
@@ -134,3 +138,15 @@ def test_rpm_spaces_calls_without_losing_any(project):
 )
 def test_the_name_that_a_server_is_sent(name, base_url, wanted):
     assert model_id(Model(name=name, base_url=base_url)) == wanted
+
+
+def test_a_stored_reply_keeps_the_time_of_its_answer(project):
+    before = time.time()
+    run = project.eval().json["run"]
+    with open_journal() as journal:
+        assert all(before <= each.reply.answered_at <= time.time() for each in journal.receipts(run))
+
+
+def test_several_steps_were_answered_when_the_latest_was():
+    steps = [Transcript("", answered_at=at) for at in (5.0, 9.0, None, 7.0)]
+    assert combined(steps).answered_at == 9

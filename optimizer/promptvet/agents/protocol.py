@@ -77,9 +77,10 @@ def parse_body(text: str, advice: str) -> Any:
 def combined(transcripts: Sequence[Transcript]) -> Transcript:
     """The last of several calls, with what they took in all."""
     totals: dict[str, Any] = {}
-    for name in ("input_tokens", "output_tokens", "usd", "latency_ms"):
+    for name in ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "usd", "latency_ms"):
         amounts = [getattr(each, name) for each in transcripts]
         totals[name] = None if None in amounts else sum(amounts)
+    totals["answered_at"] = max((each.answered_at for each in transcripts if each.answered_at), default=None)
     return replace(transcripts[-1], truncated=any(each.truncated for each in transcripts), **totals)
 
 

@@ -172,7 +172,8 @@ class Gateway:
             send = call.connect()
             started = time.perf_counter()
             reply = send()
-            return replace(reply, latency_ms=round(1000 * (time.perf_counter() - started), 1))
+            latency_ms = round(1000 * (time.perf_counter() - started), 1)
+            return replace(reply, latency_ms=latency_ms, answered_at=time.time())
 
         try:
             reply = self.retrier.send(

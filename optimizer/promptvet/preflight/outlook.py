@@ -7,19 +7,16 @@ from promptvet.cases.lock import open_lock
 from promptvet.cases.split import input_hash
 from promptvet.errors import InputError
 from promptvet.experiment.agent import AgentSettings
-from promptvet.models.backend import max_tokens
-from promptvet.models.gateway import USUAL_MAX_TOKENS
 from promptvet.preflight.case_warnings import case_warnings
+from promptvet.preflight.cost import cost_of, cost_warnings
 from promptvet.preflight.judge_warnings import self_judging, uncalibrated
 from promptvet.results import Validation
-from promptvet.runtime.budget import check_budget, least_calls, search_budget
+from promptvet.runtime.budget import check_budget
 from promptvet.runtime.setup import Setup
 from promptvet.search.strategies import strategy_for
-from promptvet.search.task import max_prompt_chars
 from promptvet.stats.bounds import smallest_gain, unseen_rate
 from promptvet.verdict.decision import bar_to_clear
 from promptvet.verdict.looks import alpha_at, next_look
-from promptvet_metrics.values import as_text
 
 LARGE_GAIN = 0.15
 
@@ -47,7 +44,7 @@ def outlook_for(setup: Setup) -> Validation:
         {setup.cases.identity.group(case) for case in setup.cases.confirmable if setup.scoring.objective.counts(case)}
     )
     bar = bar_to_clear(settings.confirm, settings.search.goal == "cost")
-    smallest, calls = smallest_gain(groups, alpha, bar), search_budget(setup).calls or 0
+    smallest = smallest_gain(groups, alpha, bar)
     return Validation(
         name=setup.source.name,
         cases=len(split.train) + len(split.holdout),
@@ -56,9 +53,7 @@ def outlook_for(setup: Setup) -> Validation:
         lock=str(setup.lock_path),
         metrics=list(setup.scoring.names),
         vetoes=list(setup.scoring.vetoes),
-        min_calls=least_calls(setup, strategy_for(settings.search)),
-        max_calls=calls,
-        max_usd=settings.budget.usd or _most_usd(setup, calls),
+        **asdict(cost_of(setup)),
         alpha=alpha,
         smallest_gain=smallest,
         veto_rate_bound=unseen_rate(len(setup.cases.confirmable), alpha) if setup.scoring.vetoes else None,
@@ -67,24 +62,9 @@ def outlook_for(setup: Setup) -> Validation:
             *_held_out_warnings(setup, groups, smallest, look, alpha),
             *doubts,
             *_other_warnings(setup),
+            *cost_warnings(setup),
         ],
     )
-
-
-def _most_usd(setup: Setup, calls: int) -> float | None:
-    """Every call at the dearest model, with the longest prompt and case, at a token for each byte."""
-    settings, judges = setup.settings, setup.scoring.judge_models
-    aliases = [*settings.searched_models, *filter(None, [settings.proposer_model]), *judges]
-    prices = [settings.endpoint(alias).price for alias in aliases]
-    if settings.agent != AgentSettings() or None in prices:
-        return None
-    text = setup.baseline.text
-    prompt = max_prompt_chars(settings.search, setup.baseline) * len(text.encode()) // len(text)
-    case = max(len(as_text(asdict(each)).encode()) for each in setup.cases.all)
-    limits = [settings.params, *(settings.endpoint(alias).params for alias in judges)]
-    output = max(max_tokens(params) or USUAL_MAX_TOKENS for params in limits)
-    # A judge reads up to two answers.
-    return calls * max(price.of(prompt + case + 2 * output * bool(judges), output) for price in prices if price)
 
 
 def _held_out_warnings(setup: Setup, groups: int, smallest: float | None, look: int, alpha: float) -> Iterator[str]:
@@ -107,5 +87,3 @@ def _other_warnings(setup: Setup) -> Iterator[str]:
             "The prompt is text, so examples go inside it. Small models follow them far better as chat turns: "
             "convert it to a .yaml list of {role, content} messages."
         )
-    if settings.budget.usd and not max_tokens(settings.params):
-        yield f"With no `params.max_tokens`, `budget.usd` allows each reply {USUAL_MAX_TOKENS} tokens."
