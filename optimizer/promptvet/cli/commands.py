@@ -60,7 +60,7 @@ def validate(file: File, as_json: Json = False) -> None:
     """Check everything without a model call. Show the split, the most it can cost and the least it can confirm."""
     with watching():
         result = promptvet.validate(file)
-    finish(result, as_json, 0, file)
+    finish(result, as_json, int(not result.ready_for), file)
 
 
 @app.command("eval")

@@ -63,17 +63,26 @@ def display(result: Record, file: Path | None) -> None:
 
 
 def _validation(result: Validation, file: str | None) -> Lines:
-    yield plain(f"{result.name} is valid.", "bold green")
+    if result.ready_for:
+        yield plain(f"{result.name} is valid{' for `eval` only' * (result.ready_for == 'eval')}.", "bold green")
+    else:
+        yield plain(f"{result.name} is not ready to optimise.", "bold red")
     yield f"Cases:   {result.cases}: {result.train} train and {result.holdout} held out (commit {result.lock})"
     yield f"Metrics: {', '.join(name + ' (veto)' * (name in result.vetoes) for name in result.metrics)}"
+    if result.ready_for != "eval":
+        yield from _search_outlook(result)
+    yield from (plain(f"Warning: {each}", "yellow") for each in result.warnings)
+    step = f"promptvet {result.ready_for}" if result.ready_for else "correct what stops it, then promptvet validate"
+    yield f"Next:    {step} {file}"
+
+
+def _search_outlook(result: Validation) -> Lines:
     money = "; the price is unknown" if result.max_usd is None else f" and {dollars(result.max_usd)}"
     yield f"Cost:    `optimize` needs {result.min_calls:,} calls, and makes at most {result.max_calls:,}{money}"
     if result.smallest_gain is not None:
         yield f"Proof:   the smallest gain it can confirm is {result.smallest_gain:.3f} (alpha {result.alpha:.3g})"
     if result.veto_rate_bound is not None:
         yield f"         a veto that holds on every held-out case has a true rate below {result.veto_rate_bound:.1%}"
-    yield from (plain(f"Warning: {each}", "yellow") for each in result.warnings)
-    yield f"Next:    promptvet optimize {file}"
 
 
 def _evaluation(result: EvalResult, file: str | None) -> Lines:

@@ -246,7 +246,10 @@ class TrialResult(Record, frozen=True):
 
 
 class Validation(Record, frozen=True):
-    """`smallest_gain` is what the held-out cases could confirm with no noise; None if nothing."""
+    """`smallest_gain` is what the held-out cases could confirm with no noise; None if nothing.
+
+    `ready_for` is "eval" for an experiment with nothing to search, and None if its search cannot run.
+    """
 
     format: Literal[1] = 1
     name: str
@@ -262,6 +265,7 @@ class Validation(Record, frozen=True):
     alpha: float
     smallest_gain: float | None
     veto_rate_bound: float | None
+    ready_for: Literal["optimize", "eval"] | None = "optimize"
     warnings: list[str]
 
 
