@@ -1,38 +1,196 @@
-import pytest
-from dspy import lm15
+"""A model that is named by its provider: its address, its key, and what `validate` says of it."""
 
-from support import Raw, calling, tool_call
+import json
+
+import pytest
+
+from models.wires import HELLO, ROUTES, by_address, by_name, complete
+from promptvet.experiment.schema import Model
+from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS
+from promptvet.models.routing import obstacles, output_limit
+from support import Raw, calling, completion, tool_call
+
+CHAT_PREFIXES = sorted({*PROVIDERS, *OTHER_SPELLINGS} - {"anthropic", "gemini"})
+
+
+def answer_on_any_api(request):
+    routes = {"messages": "anthropic", "Content": "gemini", "responses": "responses"}
+    return ROUTES[next((name for end, name in routes.items() if request.path.endswith(end)), "base_url")].reply("hi")
 
 
 @pytest.fixture
-def provider(project, server, monkeypatch):
-    """A provider that DSPy reaches by name, served on loopback."""
+def sent(server, monkeypatch):
+    """The request that a provider's model is sent."""
+
+    def send(name, messages=HELLO, **params):
+        server.script = answer_on_any_api
+        complete(by_name(name, server, monkeypatch), messages, **params)
+        return server.requests[-1]
+
+    return send
+
+
+@pytest.mark.parametrize("prefix", CHAT_PREFIXES)
+def test_a_variable_replaces_each_providers_address(sent, prefix):
+    request = sent(f"{prefix}/team/model:7b")
+    assert request.path == "/v1/chat/completions"
+    assert request["model"] == "team/model:7b"
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "header"),
+    [
+        ("anthropic/claude-opus-5", "/v1/messages", "x-api-key"),
+        ("gemini/gemini-3-pro", "/v1beta/models/gemini-3-pro:generateContent", "x-goog-api-key"),
+        ("azure/my-deployment", "/openai/v1/chat/completions", "Authorization"),
+    ],
+)
+def test_an_address_without_a_path_gets_the_providers_own(server, monkeypatch, name, path, header):
+    model, server.script = by_name(name, server, monkeypatch), answer_on_any_api
+    monkeypatch.setenv(f"{name.partition('/')[0].upper()}_API_BASE", server.url.removesuffix("v1"))
+    complete(model)
+    assert server.requests[0].path == path
+    assert server.requests[0].headers[header].endswith("the-providers-key")
+
+
+def test_azure_takes_an_api_version_from_the_environment(server, monkeypatch):
+    model, server.script = by_name("azure/mine", server, monkeypatch), answer_on_any_api
+    monkeypatch.setenv("AZURE_API_BASE", server.url.removesuffix("/v1"))
+    monkeypatch.setenv("AZURE_API_VERSION", "2024-10-21")
+    complete(model)
+    assert server.requests[0].path == "/openai/deployments/mine/chat/completions?api-version=2024-10-21"
+    assert server.requests[0].headers["api-key"] == "the-providers-key"
+
+
+def test_a_base_url_may_hold_an_api_version(server):
+    server.script = answer_on_any_api
+    complete({"name": "mine", "base_url": f"{server.url}?api-version=2024-10-21"})
+    assert server.requests[0].path == "/v1/chat/completions?api-version=2024-10-21"
+
+
+@pytest.mark.parametrize(
+    ("name", "params", "expected"),
+    [
+        ("openai/gpt-5", {"max_tokens": 9, "top_k": 3}, {"max_completion_tokens": 9}),
+        ("mistral/large", {"max_completion_tokens": 9, "seed": 1}, {"max_tokens": 9, "random_seed": 1}),
+        ("deepseek/deepseek-v4", {"reasoning_effort": "none"}, {"thinking": {"type": "disabled"}}),
+        ("zai/glm-5", {"reasoning_effort": "high"}, {"thinking": {"type": "enabled"}, "reasoning_effort": "high"}),
+        ("openrouter/a/b", {"reasoning_effort": "low"}, {"reasoning": {"effort": "low"}}),
+        ("openrouter/a/b", {"reasoning": {"max_tokens": 99}}, {"reasoning": {"max_tokens": 99}}),
+    ],
+)
+def test_parameters_are_spelt_as_each_provider_reads_them(sent, name, params, expected):
+    request = sent(name, **params)
+    assert {key: request[key] for key in request.keys() - {"model", "messages"}} == expected
+
+
+def test_qwens_thinking_is_streamed_with_its_usage(sent):
+    request = sent("dashscope/qwen3-32b", enable_thinking=True)
+    assert request["stream"]
+    assert request["stream_options"] == {"include_usage": True}
+
+
+def test_a_parameter_that_only_responses_has_is_sent_there(sent):
+    assert sent("openai/gpt-5", reasoning={"effort": "low"}).path == "/v1/responses"
+
+
+@pytest.mark.parametrize("name", ["anthropic/claude-opus-5", "gemini/gemini-3-pro", "mistral/large"])
+@pytest.mark.parametrize(
+    "messages", [[{"role": "system", "content": "Hello"}], [{"role": "system", "content": " "}, *HELLO]], ids=str
+)
+def test_a_lone_or_empty_system_message_leaves_just_a_question(sent, name, messages):
+    assert sent(name, messages) == sent(name, HELLO)
+
+
+def test_a_call_from_a_cases_own_history_reaches_deepseek_with_the_field_that_it_demands(sent):
+    history = [*HELLO, {"role": "assistant", "tool_calls": [tool_call("look")]}]
+    assert sent("deepseek/deepseek-reasoner", history)["messages"][1]["reasoning_content"] == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "params", "path"),
+    [
+        ("anthropic/claude-sonnet-4-5", {"max_tokens": 9, "reasoning_effort": "high"}, ["max_tokens"]),
+        ("anthropic/claude-opus-5", {}, ["max_tokens"]),
+        ("gemini/gemini-3-pro", {"max_output_tokens": 99}, ["generationConfig", "maxOutputTokens"]),
+        ("gemini/m", {"max_tokens": 9, "generationConfig": {"maxOutputTokens": 99}}, ["generationConfig", "maxOutputTokens"]),
+        ("openai/gpt-5", {"max_tokens": 9, "max_output_tokens": 99}, ["max_output_tokens"]),
+        ("openai/gpt-5", {"max_tokens": 9}, ["max_completion_tokens"]),
+    ],
+)  # fmt: skip
+def test_the_output_limit_is_the_one_that_is_sent(sent, name, params, path):
+    value = sent(name, **params)
+    for key in path:
+        value = value[key]
+    assert output_limit(Model(name=name), params) == value
+
+
+def test_qwens_output_limit_includes_its_thinking_budget():
+    assert output_limit(Model(name="dashscope/qwen3"), {"max_tokens": 9, "thinking_budget": 500}) == 509
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("bedrock/anthropic.claude-opus-5", "AWS_BEARER_TOKEN_BEDROCK"),
+        ("vertex_ai/gemini-3-pro", "gemini/MODEL"),
+        ("antropic/claude-opus-5", 'Did you mean "anthropic"?'),
+        ("Qwen/Qwen3-8B", "base_url"),
+        ("mistral/large", "MISTRAL_API_KEY"),
+        ("openai/", "names no model"),
+    ],
+)
+def test_validate_says_what_to_write_for_a_model_that_cannot_be_reached(project, monkeypatch, name, advice):
+    monkeypatch.delenv("MISTRAL_API_KEY", raising=False)
+    project.configure(model=name, models=None)
+    assert advice in " ".join(project.refuses(command="validate").split())
+
+
+@pytest.mark.parametrize("address", ["localhost:8000", "http://host:port/v1", "https://me:secret@host/v1"])
+def test_a_variable_that_is_no_address_is_named(monkeypatch, address):
+    monkeypatch.setenv("MISTRAL_API_BASE", address)
+    (obstacle,) = obstacles(Model(name="mistral/large"), [])
+    assert obstacle.startswith("MISTRAL_API_BASE is not a URL")
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"headers": {"X Team": "a"}}, "header's name"),
+        ({"headers": {"Content-Length": "1"}}, "sets itself"),
+        ({"headers": {"X-Team": "搜索"}}, "ASCII"),
+        ({"headers": {"X-Team": "a\nb"}}, "ASCII"),
+        ({"headers": {"X-Key": "${NOT_SET_ANYWHERE}"}}, "NOT_SET_ANYWHERE is not set"),
+        ({"timeout_s": 0}, "timeout_s"),
+        ({"base_url": "http://127.0.0.1:1/v1?api-version=1&key=abc"}, "query"),
+    ],
+)
+def test_validate_refuses_a_model_that_could_not_be_sent_to(project, settings, words):
+    project.configure(models={"main": project.model("main") | settings})
+    project.refuses(words, command="validate")
+
+
+def test_a_header_replaces_the_one_that_carries_the_key(server, monkeypatch):
+    server.script = answer_on_any_api
+    complete(by_name("mistral/large", server, monkeypatch) | {"headers": {"authorization": "Token abc"}})
+    assert server.requests[0].headers.get_all("Authorization") == ["Token abc"]
+
+
+def test_malformed_arguments_are_left_as_the_model_sent_them(server):
+    server.script = lambda request: calling(tool_call("look", "{oops"))
+    (message,) = complete(by_address("m", server)).messages
+    assert message["tool_calls"][0]["function"]["arguments"] == "{oops"
+
+
+@pytest.mark.slow
+def test_a_provider_that_was_registered_with_dspy_is_reached(project, server, monkeypatch, request):
+    from dspy import lm15
+
     monkeypatch.setenv("LOOPBACK_KEY", "sk-loopback")
     access = lm15.AccessPolicy("loopback", base_url=server.url, env_keys=["LOOPBACK_KEY"])
     lm15.register_provider(lm15.ProviderDefinition.chat(access, compat=lm15.OpenAIChatCompat.preset("vllm")))
-    project.configure(model="loopback/small", models=None, params={"temperature": 0, "max_tokens": 7})
-    yield
-    lm15.unregister_provider("loopback")
-
-
-def test_dspy_sends_the_prompt_unwrapped(project, server, provider):
+    request.addfinalizer(lambda: lm15.unregister_provider("loopback"))
+    project.configure(model="loopback/small", models=None)
     server.script = lambda request: request.label
-    result = project.eval().json
-    assert (result["summary"]["score"], result["spent"]["output_tokens"]) == (1, 80)
-    first = server.requests[0]
-    assert (first.prompt, first["temperature"], first["max_tokens"]) == ("Route the ticket.", 0, 7)
-
-
-@pytest.mark.parametrize(("status", "stops"), [(401, True), (400, False), (500, False)])
-def test_a_providers_failures_are_errors_not_scores(project, server, provider, status, stops):
-    server.script = lambda request: Raw(status, {"error": {"message": "no"}}) if request.number == 0 else "x"
-    ran = project.eval()
-    assert (ran.code, "error" in ran.json) == (3, stops)
-
-
-def test_dspy_carries_tools_and_leaves_malformed_arguments_as_sent(project, server, provider):
-    project.configure(agent={"tools": [{"name": "look", "result": "found"}]})
-    server.script = lambda r: r.question if r["messages"][-1]["role"] == "tool" else calling(tool_call("look", "{oops"))
-    case = project.eval().json["cases"][0]
-    assert case["messages"][0]["tool_calls"][0]["function"]["arguments"] == "{oops"
-    assert ("no JSON object" in case["output"], server.requests[0]["tools"][0]["function"]["name"]) == (True, "look")
+    assert project.eval().json["summary"]["score"] == 1
+    assert server.keys[0] == "Bearer sk-loopback"

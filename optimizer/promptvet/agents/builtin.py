@@ -1,12 +1,14 @@
 """The built-in agent: the prompt, sent to the model, with a tool loop if there are tools."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from promptvet.agents.protocol import combined
 from promptvet.agents.tools import Toolbox
 from promptvet.cases.shapes import Conversation
+from promptvet.hashing import digest
+from promptvet.models.backend import OWN
 from promptvet.models.gateway import Gateway
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import fill, render, text_of
@@ -21,6 +23,8 @@ class BuiltinAgent:
     gateway: Gateway
     toolbox: Toolbox
     max_steps: int
+    # What a provider needs back holds its thinking, so it stays out of transcripts. A later turn finds it here.
+    _own_messages: dict[str, Any] = field(default_factory=dict)
 
     def run(self, candidate: Candidate, case: Case, attempt: int) -> Transcript:
         """At the step limit, the answer is whatever the model last said, flagged as cut short."""
@@ -29,11 +33,13 @@ class BuiltinAgent:
         (prompt,) = [content for part, content in candidate.prompts.items() if part not in tools]
         opening = to_openai_where_known(render(prompt, case))
         params = candidate.params | ({"tools": list(tools.values())} if tools else {})
+        owner = [candidate.id, case.id, attempt]
+        history = self._with_own(opening, owner)
         added: list[Message] = []
         replies, calls = [], []
         used = Counter(call.name for call in (calls_in(case.messages) if isinstance(case, Conversation) else []))
         for _ in range(self.max_steps):
-            messages = [_sendable(each) for each in opening + added]
+            messages = [_sendable(each) for each in history + added]
             replies.append(reply := self.gateway.chat(candidate.model, messages, params, role="agent", attempt=attempt))
             said = {"role": "assistant", "content": reply.output}
             added.append({**reply.messages[0], "content": reply.output or None} if reply.messages else said)
@@ -43,9 +49,25 @@ class BuiltinAgent:
                 content = self.toolbox.answer(call, case, used[call.name])
                 added.append({"role": "tool", "tool_call_id": call.id, "content": content})
                 used[call.name] += self.toolbox.is_valid(call)
+            params = _unforced(params)
+        if isinstance(case, Conversation):
+            self._keep_own(opening, added, owner)
         data = {"called": [call.name for call in calls_in(added)]} if tools else {}
         transcript = combined(replies)
-        return replace(transcript, messages=added, data=data, truncated=transcript.truncated or bool(calls))
+        return replace(transcript, messages=_plain(added), data=data, truncated=transcript.truncated or bool(calls))
+
+    def _keep_own(self, opening: list[Message], added: list[Message], owner: list[Any]) -> None:
+        for count, message in enumerate(added, 1):
+            if OWN in message:
+                self._own_messages[digest([owner, opening + _plain(added[:count])])] = message[OWN]
+
+    def _with_own(self, opening: list[Message], owner: list[Any]) -> list[Message]:
+        return [
+            {**message, OWN: own}
+            if message.get("tool_calls") and (own := self._own_messages.get(digest([owner, opening[:count]])))
+            else message
+            for count, message in enumerate(opening, 1)
+        ]
 
     def _declared(self, candidate: Candidate, case: Case) -> dict[str, Any]:
         """A prompt part with a tool's name is that tool's description."""
@@ -54,6 +76,18 @@ class BuiltinAgent:
 
     def close(self) -> None:
         pass
+
+
+def _plain(messages: list[Message]) -> list[Message]:
+    return [{name: value for name, value in each.items() if name != OWN} for each in messages]
+
+
+def _unforced(params: dict[str, Any]) -> dict[str, Any]:
+    """A model that must call a tool at every step could never answer."""
+    match params.get("tool_choice"):
+        case "required" | "any" | {"type": "function" | "tool" | "any"}:
+            return params | {"tool_choice": "auto"}
+    return params
 
 
 def _sendable(message: Message) -> Message:

@@ -1,6 +1,7 @@
 """HTTP for model servers and `url` agents. urllib3 takes half the CPU of httpx, which shows at high concurrency."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -14,6 +15,7 @@ from urllib3 import exceptions
 from promptvet.errors import EvaluationError, TimedOut, Transient
 
 MOST_IDLE_CONNECTIONS = 1024
+MOST_CONNECT_SECONDS = 20
 READ_BYTES = 65536
 
 
@@ -29,41 +31,51 @@ class Response:
 
 
 class Http:
-    """Posts JSON to one URL, from any number of threads."""
+    """Posts JSON to one host, from any number of threads. Every request carries `headers`."""
 
-    def __init__(self, url: str, key: str | None, timeout_seconds: float) -> None:
+    def __init__(self, url: str, key: str | None, timeout_seconds: float, headers: Mapping[str, str] = {}) -> None:
         self._url = url
         self._key = key
         self._timeout_seconds = timeout_seconds
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._headers = headers
         self._pool = _pool(url, timeout_seconds)
 
     def post(self, body: Any) -> Response:
         """Raises Transient."""
+        return self.post_to(self._url, {"Authorization": f"Bearer {self._key}"} if self._key else {}, body)
+
+    def post_to(self, url: str, key_headers: Mapping[str, str], body: Any) -> Response:
+        """Raises Transient."""
+        headers = urllib3.HTTPHeaderDict(key_headers)
+        headers.update(self._headers)
         deadline, content = time.monotonic() + self._timeout_seconds, bytearray()
         try:
-            with self._pool.request(
-                "POST", self._url, json=body, headers=self._headers, preload_content=False
-            ) as response:
+            with self._pool.request("POST", url, json=body, headers=headers, preload_content=False) as response:
                 while piece := response.read1(READ_BYTES):
                     content += piece
                     # The pool's time limit is for each read, which a reply that trickles never reaches.
                     if time.monotonic() > deadline:
-                        raise TimedOut(f"{self._url}: the reply did not end in {self._timeout_seconds:g} s")
+                        raise TimedOut(f"{url}: the reply did not end in {self._timeout_seconds:g} s")
         except exceptions.ReadTimeoutError:
-            raise TimedOut(f"{self._url}: no reply in {self._timeout_seconds:g} s") from None
+            raise TimedOut(f"{url}: no reply in {self._timeout_seconds:g} s") from None
         except exceptions.HTTPError as error:
             unreachable = isinstance(
                 error, (exceptions.ConnectTimeoutError, exceptions.SSLError, exceptions.ProxyError)
             )
-            raise Transient(f"{self._url}: {error}", unreachable=unreachable) from None
+            raise Transient(f"{url}: {error}", unreachable=unreachable) from None
         text = content.decode("utf-8-sig", errors="replace")
         # Servers quote a key that they refuse.
         text = text.replace(self._key, "[key]") if self._key and response.status >= 300 else text
-        return Response(response.status, text, seconds_in(response.headers.get("retry-after", "")))
+        return Response(response.status, text, _asked_pause(response.headers))
 
     def close(self) -> None:
         self._pool.clear()
+
+
+def _asked_pause(headers: Mapping[str, str]) -> float | None:
+    if (milliseconds := seconds_in(headers.get("retry-after-ms", ""))) is not None:
+        return milliseconds / 1000
+    return seconds_in(headers.get("retry-after", ""))
 
 
 def seconds_in(retry_after: str) -> float | None:
@@ -82,7 +94,8 @@ def _pool(url: str, timeout_seconds: float) -> urllib3.PoolManager:
     if parts.scheme == "https":
         tls.load_default_certs()
         tls.load_verify_locations(certifi.where())
-    options: dict[str, Any] = {"maxsize": MOST_IDLE_CONNECTIONS, "retries": False, "timeout": timeout_seconds}
+    timeout = urllib3.Timeout(connect=min(timeout_seconds, MOST_CONNECT_SECONDS), read=timeout_seconds)
+    options: dict[str, Any] = {"maxsize": MOST_IDLE_CONNECTIONS, "retries": False, "timeout": timeout}
     if not (proxy := getproxies().get(parts.scheme)) or proxy_bypass(parts.netloc):
         return urllib3.PoolManager(ssl_context=tls, **options)
     try:

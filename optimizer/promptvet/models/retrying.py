@@ -1,16 +1,29 @@
 """The retry policy: which failures get another try, how soon, and which stop the run."""
 
+import logging
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
 import tenacity
 
-from promptvet.errors import CaseError, EvaluationError, OutOfBudget, Transient
+from promptvet.errors import CaseError, EvaluationError, OutOfBudget, TimedOut, Transient
 from promptvet.models.pacing import Pace
 from promptvet.models.receipts import Accounts
 
+log = logging.getLogger(__name__)
+
 TRIES = 9
+# Each may be billed in full, and the next is likely to take as long.
+TIMED_OUT_TRIES = 3
+# A limit for each minute lifts within one. This waits out two, in case other callers use up the first.
+THROTTLED_SECONDS = 130
+THROTTLED_TRIES = 30
+# Providers count refused requests too, so a throttle that lasts this many tries is asked less often.
+BRIEF_THROTTLE_TRIES = 5
+LASTING_THROTTLE_FACTOR = 3
+NOTICE_EVERY_SECONDS = 30
 BACKOFF = tenacity.wait_random_exponential(multiplier=0.1, max=8)
 MOST_RETRY_AFTER_SECONDS = 60
 # This many calls in a row that fail every try mean that the endpoint is down, not that the cases are hard.
@@ -28,6 +41,7 @@ class Retrier:
         self._ledger = ledger
         self._stopped = threading.Event()
         self._why_stopped = "The run was stopped."
+        self._noticed: dict[str, float] = {}
 
     def send(self, once: Callable[[], Result], pace: Pace, who: str) -> Result:
         """Raises CaseError for this call, EvaluationError for the run."""
@@ -36,13 +50,17 @@ class Retrier:
             with pace.turn(self._check):
                 return once()
 
+        patience = _Patience(pace, lambda text: self._notice(who, text))
         try:
-            return self._retrying(lambda error: isinstance(error, Transient), _Patience(pace))(paced)
+            return self._retrying(lambda error: isinstance(error, Transient), patience.has_run_out, patience.pause)(
+                paced
+            )
         except Transient as error:
             pace.given_up_in_a_row += 1
-            if not error.unreachable and pace.given_up_in_a_row < DEAD_AFTER:
-                raise CaseError(f"no answer in {TRIES} tries: {error}", outage=True) from None
-            raise self._stop(f"{who}: does not answer ({error}). Check its address, and that it is up.") from None
+            if error.unreachable or patience.is_shut_out or pace.given_up_in_a_row >= DEAD_AFTER:
+                raise self._stop(f"{who}: does not answer ({error}). {_advice(error)}") from None
+            advice = f". {_advice(error)}" if isinstance(error, TimedOut) else ""
+            raise CaseError(f"no answer in {patience.tries} tries: {error}{advice}", outage=True) from None
         except OutOfBudget:
             raise
         except EvaluationError as error:
@@ -51,17 +69,29 @@ class Retrier:
     def for_agent(self) -> tenacity.Retrying:
         """Tries again after the user's agent fails by itself."""
         return self._retrying(
-            lambda error: isinstance(error, CaseError) and not error.outage, tenacity.stop_after_attempt(AGENT_TRIES)
+            lambda error: isinstance(error, CaseError) and not error.outage,
+            tenacity.stop_after_attempt(AGENT_TRIES),
+            BACKOFF,
         )
 
     def close(self) -> None:
         self._stopped.set()
 
     def _retrying(
-        self, passing: Callable[[BaseException], bool], stop: Callable[[tenacity.RetryCallState], bool]
+        self,
+        passing: Callable[[BaseException], bool],
+        stop: Callable[[tenacity.RetryCallState], bool],
+        pause: Callable[[tenacity.RetryCallState], float],
     ) -> tenacity.Retrying:
         retry = tenacity.retry_if_exception(passing)
-        return tenacity.Retrying(retry=retry, stop=stop, wait=_pause, sleep=self._sleep, reraise=True)
+        return tenacity.Retrying(retry=retry, stop=stop, wait=pause, sleep=self._sleep, reraise=True)
+
+    def _notice(self, who: str, text: str) -> None:
+        """Calls that wait together say so once."""
+        now = time.monotonic()
+        if now >= self._noticed.get(who, now):
+            self._noticed[who] = now + NOTICE_EVERY_SECONDS
+            log.info("%s %s", who, text)
 
     def _sleep(self, seconds: float) -> None:
         self._stopped.wait(min(seconds, self._ledger.seconds_left()))
@@ -81,23 +111,61 @@ class Retrier:
 class _Patience:
     """Counts one call's tries. A 429 while other calls get answers is a queue, not a failure, and is not counted."""
 
-    def __init__(self, pace: Pace) -> None:
+    def __init__(self, pace: Pace, notice: Callable[[str], None]) -> None:
+        self.tries = 0
         self._pace = pace
-        self._answers = pace.answers
-        self._tries = 0
+        self._notice = notice
+        self._first_answers = self._answers = pace.answers
+        self._failures = self._time_outs = self._throttles = 0
+        self._throttled_seconds = 0.0
 
-    def __call__(self, state: tenacity.RetryCallState) -> bool:
+    @property
+    def is_shut_out(self) -> bool:
+        """Throttled for as long as it can wait, while no other call got an answer either."""
+        return self._is_waited_out and self._pace.answers == self._first_answers
+
+    @property
+    def _is_waited_out(self) -> bool:
+        return self._throttled_seconds >= THROTTLED_SECONDS or self._throttles >= THROTTLED_TRIES
+
+    def pause(self, state: tenacity.RetryCallState) -> float:
+        error, backoff = _error(state), BACKOFF(state)
+        if error.throttled and self._throttles >= BRIEF_THROTTLE_TRIES:
+            backoff *= LASTING_THROTTLE_FACTOR
+        return min(error.retry_after or 0, MOST_RETRY_AFTER_SECONDS) + backoff
+
+    def has_run_out(self, state: tenacity.RetryCallState) -> bool:
         error = _error(state)
-        queueing = isinstance(error, Transient) and error.throttled and self._pace.answers > self._answers
-        self._answers = self._pace.answers
-        self._tries += not queueing
-        return self._tries >= TRIES
+        self.tries += 1
+        if self._pace.answers > self._answers:
+            self._answers, self._throttles, self._throttled_seconds = self._pace.answers, 0, 0
+        if error.throttled:
+            return self._has_waited_out(error, state.upcoming_sleep)
+        self._failures += 1
+        if isinstance(error, TimedOut):
+            self._time_outs += 1
+            self._notice("timed out, and may still bill the call. If it needs longer, raise its `timeout_s`.")
+        return self._failures >= TRIES or self._time_outs >= TIMED_OUT_TRIES
+
+    def _has_waited_out(self, error: Transient, next_pause: float) -> bool:
+        self._throttles += 1
+        if self._is_waited_out:
+            return True
+        self._throttled_seconds += next_pause
+        if error.retry_after or self._throttles > 1:
+            self._notice("is throttled by its provider. Waiting for the rate limit to lift.")
+        return False
 
 
-def _error(state: tenacity.RetryCallState) -> BaseException | None:
-    return state.outcome.exception() if state.outcome else None
+def _error(state: tenacity.RetryCallState) -> Transient:
+    error = state.outcome and state.outcome.exception()
+    assert isinstance(error, Transient)
+    return error
 
 
-def _pause(state: tenacity.RetryCallState) -> float:
-    asked = error.retry_after if isinstance(error := _error(state), Transient) else None
-    return min(asked or 0, MOST_RETRY_AFTER_SECONDS) + BACKOFF(state)
+def _advice(error: Transient) -> str:
+    if error.throttled:
+        return "It stayed throttled for over two minutes. Check the account's limits, and set `rpm` below them."
+    if isinstance(error, TimedOut):
+        return "Raise the model's `timeout_s`, or make it think less."
+    return "Check its address, and that it is up."

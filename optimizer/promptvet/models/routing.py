@@ -1,35 +1,47 @@
-"""How a model's name and `base_url` decide the way to reach it. Imports no backend until it is used."""
+"""How a model's name and `base_url` decide the way to reach it."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
+from urllib.parse import urlsplit
 
+from promptvet.errors import EvaluationError, suggest
 from promptvet.experiment.models import Model
 from promptvet.experiment.run import RunSettings
+from promptvet.models import providers
 from promptvet.models.backend import Backend, max_tokens
+from promptvet.models.http import Http
+from promptvet.models.providers import Provider
 from promptvet.models.server import Server
 
 # A reasoning model can think for minutes, and a reply that is given up on is still billed.
 USUAL_TIMEOUT_SECONDS = 600
 LOCAL = "local/"
 LOCAL_PARAMS = ("temperature", "top_p", "top_k", "max_tokens", "max_completion_tokens", "stop", "seed")
-DASHSCOPE_URL = "https://dashscope.aliyuncs.com/compatible-mode/v1"
 # With `base_url`, these only say "OpenAI-compatible". Any other prefix is part of the model's id.
 SERVER_PREFIXES = ("openai", "hosted_vllm", "vllm", "sglang", "ollama", "ollama_chat", "lm_studio", "dashscope")
-# Known here so that a missing key is caught without importing DSPy.
-USUAL_KEYS = {
-    provider: [f"{provider.upper()}_API_KEY"]
-    for provider in ("openai", "anthropic", "dashscope", "deepseek", "groq", "openrouter", "together", "xai", "zai")
-} | {"gemini": ["GEMINI_API_KEY", "GOOGLE_API_KEY"], "moonshotai": ["MOONSHOTAI_API_KEY", "MOONSHOT_API_KEY"]}
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 def is_local(model: Model) -> bool:
     return model.name.startswith(LOCAL) and not model.base_url
 
 
-def server_url(model: Model) -> str | None:
-    return model.base_url or (DASHSCOPE_URL if model.name.startswith("dashscope/") else None)
+def provider_of(model: Model) -> Provider | None:
+    """None for a local model, and for a name that starts with no provider's."""
+    if model.base_url:
+        return providers.any_server(model.base_url)
+    provider = providers.find_provider(_prefix(model))
+    if provider and _prefix(model) == "azure":
+        return replace(provider, url=providers.azure_url(provider.url, model_id(model)))
+    return provider
+
+
+def _prefix(model: Model) -> str:
+    return model.name.partition("/")[0]
 
 
 def model_id(model: Model) -> str:
@@ -40,14 +52,15 @@ def model_id(model: Model) -> str:
 
 def output_limit(model: Model, params: dict[str, Any]) -> int | None:
     """The most output tokens that a request with these parameters allows, thinking included. None if it sets none."""
-    return max_tokens(params)
+    provider = provider_of(model)
+    return provider.api.output_limit(model_id(model), params) if provider else max_tokens(params)
 
 
 def _key_variables(model: Model) -> list[str]:
     if model.api_key_env:
         return [model.api_key_env]
     # A provider's usual key is never sent to some other server.
-    return [] if model.base_url else USUAL_KEYS.get(model.name.partition("/")[0], [])
+    return list(provider.key_variables) if (provider := provider_of(model)) else []
 
 
 def _key(variables: list[str]) -> str | None:
@@ -72,8 +85,38 @@ def obstacles(model: Model, params: Iterable[str]) -> Iterator[str]:
                 yield "a local model cannot call tools. Serve one with vLLM or Ollama, and give its `base_url`."
             elif name not in LOCAL_PARAMS:
                 yield f'a local model has no parameter "{name}". It takes: {", ".join(LOCAL_PARAMS)}.'
-    elif obstacle := key_obstacle(_key_variables(model)):
+    elif obstacle := _address_obstacle(model):
         yield obstacle
+    else:
+        in_headers = [[name] for value in model.headers.values() for name in _VARIABLE.findall(value)]
+        yield from filter(None, map(key_obstacle, [_key_variables(model), *in_headers]))
+
+
+def _address_obstacle(model: Model) -> str | None:
+    prefix, provider = _prefix(model), provider_of(model)
+    if not provider:
+        names = suggest(prefix, providers.PROVIDERS, "providers")
+        usual = f'there is no provider "{prefix}". {names} Any other OpenAI-compatible server takes a `base_url`.'
+        return f"{prefix}/ is not supported: {advice}" if (advice := providers.ADVICE.get(prefix)) else usual
+    if model.name == f"{prefix}/":
+        return f'"{model.name}" names no model. Add its id after the slash.'
+    if not provider.url:
+        return "AZURE_API_BASE is not set. Set it to your resource's address: https://RESOURCE.openai.azure.com"
+    if not model.base_url and not _is_url(provider.url):
+        return f"{providers.address_variable(prefix)} is not a URL. Write it as https://host/v1, with no password."
+    return None
+
+
+def _is_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and not parts.password
+    except ValueError:
+        return False
+
+
+def _headers(model: Model) -> dict[str, str]:
+    return {name: _VARIABLE.sub(lambda found: _key([found[1]]) or "", value) for name, value in model.headers.items()}
 
 
 class Connections:
@@ -82,18 +125,17 @@ class Connections:
         self._servers: list[Server] = []
 
     def connect(self, model: Model) -> Backend:
-        if url := server_url(model):
-            self._servers.append(Server(url, model_id(model), _key(_key_variables(model)), self._timeout_seconds))
-            return self._servers[-1]
         if is_local(model):
             os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
             from promptvet.models.local.engine import local_model
 
             return local_model(model_id(model))
-        os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
-        from promptvet.models.provider import Provider
-
-        return Provider(model.name, _key(_key_variables(model)), self._timeout_seconds)
+        if not (provider := provider_of(model)):
+            raise EvaluationError(_address_obstacle(model))
+        key = _key(_key_variables(model))
+        http = Http(provider.url, key, model.timeout_s or self._timeout_seconds, _headers(model))
+        self._servers.append(Server(model.name, model_id(model), provider, http, key))
+        return self._servers[-1]
 
     def close(self) -> None:
         for server in self._servers:

@@ -1,82 +1,116 @@
-"""Any OpenAI-compatible chat server. The request goes out as written, vendor fields included."""
+"""A model behind HTTP: a provider's, or any OpenAI-compatible server's."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
-
-from pydantic import BaseModel, Field
+from urllib.parse import urlsplit
 
 from promptvet.errors import CaseError, Transient
-from promptvet.models.backend import failure, with_calls
-from promptvet.models.http import Http
+from promptvet.models import classifying
+from promptvet.models.apis import chat, responses, streaming
+from promptvet.models.apis.plain import with_a_question
+from promptvet.models.apis.protocol import MALFORMED, Api, Json, Reply
+from promptvet.models.backend import OWN
+from promptvet.models.http import Http, Response
+from promptvet.models.providers import Provider
 from promptvet_metrics.records import Message, Transcript
-from promptvet_metrics.values import parse_json, whole_characters
+from promptvet_metrics.values import as_text, parse_json, whole_characters
 
-SERVER_FAULTS = ("error", "abort", "insufficient_system_resource")
-
-
-class _Part(BaseModel):
-    text: str = ""
-
-
-class _Function(BaseModel):
-    name: str
-    arguments: Any = ""
-
-
-class _ToolCall(BaseModel, extra="allow"):
-    id: str | None = None
-    type: str = "function"
-    function: _Function
-
-
-class _Message(BaseModel):
-    tool_calls: list[_ToolCall] | None = None
-    content: str | list[_Part] | None = None
-    refusal: str | None = None
-
-
-class _Choice(BaseModel):
-    message: _Message
-    finish_reason: str | None = None
-
-
-class _Usage(BaseModel):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-
-
-class _Completion(BaseModel):
-    choices: list[_Choice] = Field(min_length=1)
-    usage: _Usage | None = None
+# These refuse a tool call that comes back without `reasoning_content`, even one from a case's own history.
+_NEEDS_REASONING = re.compile(r"deepseek-(chat|reasoner|v\d|flash|pro)|kimi-")
+_NOT_PARAMS = ("model", "messages", "input", "contents", "system", "systemInstruction")
+_NESTING_PARAMS = ("generationConfig", "thinkingConfig", "output_config", "reasoning")
 
 
 class Server:
-    def __init__(self, base_url: str, model_id: str, key: str | None, timeout_seconds: float) -> None:
-        url = base_url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-        self._http = Http(url, key, timeout_seconds)
+    """Which models need Responses or a stream cannot be told from their names, so it does as their refusal says."""
+
+    def __init__(self, name: str, model_id: str, provider: Provider, http: Http, key: str | None) -> None:
+        self._origin = f"{name} {provider.url}"
+        self._provider = provider
         self._model_id = model_id
+        self._http = http
+        self._key = key
+        self._api = provider.api
+        self._streams = False
 
     def complete(self, messages: list[Message], params: dict[str, Any], attempt: int) -> Transcript:
-        response = self._http.post({"model": self._model_id, "messages": messages, **params})
-        if not response.is_success:
-            raise failure(response.status, response.text, response.retry_after)
-        try:
-            completion = _Completion.model_validate(whole_characters(parse_json(response.text)))
-        except ValueError:
-            raise Transient(f"the reply is not a chat completion: {response.text[:200]!r}") from None
-        choice, usage = completion.choices[0], completion.usage or _Usage()
-        if choice.finish_reason in SERVER_FAULTS:
-            raise Transient(f"the server ended the reply with: {choice.finish_reason}")
-        if choice.message.refusal or choice.finish_reason == "content_filter":
-            why, tokens = choice.message.refusal or "content filter", (usage.prompt_tokens, usage.completion_tokens)
-            raise CaseError(f"the model refused: {why}", answered=True, tokens=tokens)
-        content = choice.message.content or ""
-        return Transcript(
-            content if isinstance(content, str) else "".join(part.text for part in content),
-            messages=with_calls([each.model_dump() for each in choice.message.tool_calls or []]),
-            input_tokens=usage.prompt_tokens,
-            output_tokens=usage.completion_tokens,
-            truncated=choice.finish_reason == "length",
-        )
+        params = self._provider.params(self._model_id, params)
+        api = responses if self._provider.is_openai and params.keys() & responses.ONLY_HERE else self._api
+        request = self._request(api, messages, params)
+        response = self._post(api, request)
+        if api is chat and classifying.wants_responses(response.status, response.text):
+            self._api = responses
+        elif api is chat and not request.get("stream") and classifying.wants_stream(response.status, response.text):
+            self._streams = True
+        else:
+            return self._answer(api, request, response)
+        return self.complete(messages, params, attempt)
 
     def close(self) -> None:
         self._http.close()
+
+    def _request(self, api: Api, messages: list[Message], params: Json) -> Json:
+        try:
+            if self._provider.needs_a_question:
+                messages = with_a_question(messages)
+            if api is chat and _NEEDS_REASONING.match(self._model_id):
+                messages = [{"reasoning_content": ""} | each if each.get("tool_calls") else each for each in messages]
+            return api.write(
+                self._model_id, messages, params | streaming.STREAMED if api is chat and self._streams else params
+            )
+        except MALFORMED as error:
+            raise CaseError(f"the messages or tools are not in OpenAI's chat format ({error!r})") from None
+
+    def _post(self, api: Api, request: Json) -> Response:
+        address = urlsplit(self._provider.url)
+        root = address.path.rstrip("/").removesuffix(self._provider.api.path(self._model_id))
+        headers = api.headers(self._key)
+        if address.query and self._key:
+            # Azure's dated API takes a key in a header of its own.
+            headers["api-key"] = self._key
+        return self._http.post_to(address._replace(path=root + api.path(self._model_id)).geturl(), headers, request)
+
+    def _answer(self, api: Api, request: Json, response: Response) -> Transcript:
+        if not response.is_success:
+            raise self._failure(response.status, response.text, response, request)
+        try:
+            is_stream = streaming.is_stream(response.text)
+            body = whole_characters(streaming.joined(response.text) if is_stream else parse_json(response.text))
+            if status := classifying.status_within(body):
+                raise self._failure(status, as_text(body), response, request)
+            reply = api.read(body)
+        except MALFORMED:
+            raise Transient(f"the reply is not a chat completion: {response.text[:200]!r}") from None
+        classifying.check_reply(reply)
+        return Transcript(
+            reply.text,
+            messages=_with_calls(reply, api),
+            truncated=classifying.is_cut_short(reply),
+            **reply.usage.model_dump(exclude_none=True),
+        )
+
+    def _failure(self, status: int, body: str, response: Response, request: Json) -> Exception:
+        return classifying.failure(status, body, response.retry_after, [*_param_names(request)], self._origin)
+
+
+def _param_names(request: Json) -> Iterator[str]:
+    for name, value in request.items():
+        if name not in _NOT_PARAMS:
+            yield name
+        if name in _NESTING_PARAMS and isinstance(value, dict):
+            yield from _param_names(value)
+
+
+def _with_calls(reply: Reply, api: Api) -> list[Message]:
+    """None, or one with the tool calls, whose arguments stay the text that the model sent."""
+    calls = [
+        {
+            "id": call.id or f"call_{number}",
+            "type": "function",
+            "function": {"name": call.name, "arguments": "{}" if call.arguments is None else as_text(call.arguments)},
+        }
+        for number, call in enumerate(reply.calls, 1)
+    ]
+    own = {OWN: {api.NAME: reply.own}} if reply.own else {}
+    return [{"role": "assistant", "tool_calls": calls, **own}] if calls else []

@@ -1,0 +1,92 @@
+"""OpenAI's Chat Completions, which most providers and every `base_url` speak."""
+
+import re
+
+from promptvet.models.apis.plain import given, own_message
+from promptvet.models.apis.protocol import Call, Json, Reply, Usage
+from promptvet.models.backend import OWN, max_tokens
+from promptvet_metrics.records import Message
+
+NAME = "chat"
+# Such as reasoning_content (DeepSeek), reasoning_details (OpenRouter) and extra_content (Gemini).
+_THINKING_FIELD = re.compile(r"reasoning|thinking|thought|signature|encrypted|extra_content")
+_PLAIN_CALL_FIELDS = ("id", "type", "function", "index")
+
+
+def path(model_id: str) -> str:
+    return "/chat/completions"
+
+
+def headers(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def output_limit(model_id: str, params: Json) -> int | None:
+    limit, thinking = max_tokens(params), params.get("thinking_budget")
+    # Qwen's thinking has a budget of its own, beside the answer's.
+    return limit + thinking if limit and isinstance(thinking, int) and thinking > 0 else limit
+
+
+def write(model_id: str, messages: list[Message], params: Json) -> Json:
+    return {"model": model_id, "messages": [_message(each) for each in messages], **params}
+
+
+def _message(message: Message) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    own = own_message(message, NAME) or {}
+    extras = own.get("tool_calls") or [{}] * len(message["tool_calls"])
+    # A call's `index` belongs to replies, and some providers refuse it in a request.
+    calls = [given(call | extra, but=["index"]) for call, extra in zip(message["tool_calls"], extras, strict=True)]
+    return {name: value for name, value in message.items() if name != OWN} | own | {"tool_calls": calls}
+
+
+def read(body: Json) -> Reply:
+    choice = body["choices"][0]
+    message, finish = choice["message"], choice.get("finish_reason")
+    content, calls = message.get("content") or "", message.get("tool_calls") or []
+    parts = content if isinstance(content, list) else [{"text": content}]
+    refusals = [part["refusal"] for part in parts if part.get("type") == "refusal"]
+    return Reply(
+        text="".join(part.get("text") or "" for part in parts if _is_answer(part)),
+        calls=[
+            Call(id=each.get("id"), name=each["function"]["name"], arguments=each["function"].get("arguments"))
+            for each in calls
+        ],
+        own=_own(message, content, calls),
+        # OpenRouter can report as "stop" what the provider behind it ended with a fault.
+        finish=choice.get("native_finish_reason") or finish if finish in ("stop", None) else finish,
+        refusal=message.get("refusal") or "".join(refusals),
+        usage=_usage(body.get("usage") or {}),
+    )
+
+
+def _is_answer(part: Json) -> bool:
+    return part.get("type", "text") in ("text", "output_text") and not part.get("thought")
+
+
+def _own(message: Json, content: str | list[Json], calls: list[Json]) -> Json:
+    """Only what the plain message lacks. Providers refuse some of their replies' other fields, such as `refusal`."""
+    own = {name: value for name, value in given(message).items() if _THINKING_FIELD.search(name)}
+    if isinstance(content, list) or "</think>" in content:
+        own["content"] = content
+    if any(extras := [given(call, but=_PLAIN_CALL_FIELDS) for call in calls]):
+        own["tool_calls"] = extras
+    return own
+
+
+def _usage(usage: Json) -> Usage:
+    sent, written = usage.get("prompt_tokens"), usage.get("completion_tokens")
+    details = usage.get("prompt_tokens_details") or {}
+    if sent is not None and written is not None:
+        # xAI and Gemini bill thinking that `completion_tokens` leaves out.
+        thinking = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+        written = max(written + thinking if thinking > written else written, (usage.get("total_tokens") or 0) - sent)
+    return Usage(
+        input_tokens=sent,
+        output_tokens=written,
+        cached_input_tokens=details.get("cached_tokens")
+        or usage.get("prompt_cache_hit_tokens")
+        or usage.get("cached_tokens"),
+        cache_write_tokens=details.get("cache_write_tokens") or details.get("cache_creation_input_tokens"),
+    )

@@ -1,0 +1,118 @@
+"""Each way to reach a model over HTTP, and how its provider spells a reply."""
+
+import json
+from dataclasses import dataclass
+
+from promptvet.experiment.schema import Model, Run
+from promptvet.models.routing import Connections
+from support import Raw
+
+HELLO = [{"role": "user", "content": "Hello"}]
+SIGNATURE = "c2lnbmVkIHRoaW5raW5n"
+THINKING = "The user wants billing, or does she?"
+USE_RESPONSES = Raw(
+    400,
+    {"error": {"message": "Function tools are not supported in /v1/chat/completions. Please use /v1/responses."}},
+)
+
+
+def chat_reply(text, calls, finish):
+    message = {"role": "assistant", "content": text, "reasoning_content": f"{THINKING} {SIGNATURE}", "refusal": None}
+    message["tool_calls"] = [
+        {"index": n, "id": f"id{n}", "type": "function", "function": {"name": name, "arguments": "{}"}}
+        for n, name in enumerate(calls)
+    ]
+    usage = {"prompt_tokens": 10, "completion_tokens": 7}
+    return {"choices": [{"message": message, "finish_reason": finish or "stop"}], "usage": usage}
+
+
+def streamed_reply(text, calls, finish):
+    deltas = [{"reasoning_content": f"{THINKING} "}, {"reasoning_content": SIGNATURE, "content": None}]
+    deltas += [{"content": letter} for letter in text]
+    for n, name in enumerate(calls):
+        deltas.append({"tool_calls": [{"index": n, "id": f"id{n}", "function": {"name": name, "arguments": "{"}}]})
+        deltas.append({"tool_calls": [{"index": n, "id": "", "function": {"name": "", "arguments": "}"}}]})
+    chunks = [{"choices": [{"delta": each, "finish_reason": None}]} for each in deltas]
+    chunks.append({"choices": [{"delta": {}, "finish_reason": finish or "stop"}]})
+    chunks.append({"choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 7}})
+    return "".join(f"data: {json.dumps(each, ensure_ascii=False)}\r\n\r\n" for each in chunks) + "data: [DONE]\r\n\r\n"
+
+
+def responses_reply(text, calls, finish):
+    summary = [{"type": "summary_text", "text": THINKING}]
+    output = [{"type": "reasoning", "id": "rs_1", "summary": summary, "encrypted_content": SIGNATURE}]
+    output += [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}]
+    output += [
+        {"type": "function_call", "call_id": f"id{n}", "name": name, "arguments": "{}"} for n, name in enumerate(calls)
+    ]
+    ending = {"status": "incomplete", "incomplete_details": {"reason": finish}} if finish else {"status": "completed"}
+    return {"output": output, "error": None, "usage": {"input_tokens": 10, "output_tokens": 7}, **ending}
+
+
+def anthropic_reply(text, calls, finish):
+    blocks = [{"type": "thinking", "thinking": THINKING, "signature": SIGNATURE}, {"type": "text", "text": text}]
+    blocks += [{"type": "tool_use", "id": f"id{n}", "name": name, "input": {}} for n, name in enumerate(calls)]
+    return {"content": blocks, "stop_reason": finish or "end_turn", "usage": {"input_tokens": 10, "output_tokens": 7}}
+
+
+def gemini_reply(text, calls, finish):
+    parts = [{"text": THINKING, "thought": True}, {"text": text}]
+    parts += [{"functionCall": {"name": name, "args": {}}, "thoughtSignature": SIGNATURE} for name in calls]
+    usage = {"promptTokenCount": 10, "candidatesTokenCount": 2, "thoughtsTokenCount": 5}
+    return {"candidates": [{"content": {"parts": parts}, "finishReason": finish or "STOP"}], "usageMetadata": usage}
+
+
+@dataclass(frozen=True)
+class Route:
+    """Every reply thinks, signs its thinking, and is billed 10 tokens in and 7 out."""
+
+    name: str
+    spell: object
+    cut_short: str = "length"
+    blocked: str = "content_filter"
+
+    def reply(self, text="", calls=(), finish=None):
+        return Raw(body=self.spell(text, calls, finish))
+
+    def serve(self, server, monkeypatch, script):
+        """The model's settings. `script` gets the requests that the provider would not turn away."""
+
+        def provider(request):
+            if self.spell is responses_reply and not request.path.endswith("/responses"):
+                return USE_RESPONSES
+            if self.spell is streamed_reply and not request.get("stream"):
+                return Raw(400, {"error": {"message": "This model only support stream mode, please enable it."}})
+            return script(request)
+
+        server.script = provider
+        return by_name(self.name, server, monkeypatch) if "/" in self.name else by_address(self.name, server)
+
+
+ROUTES = {
+    "base_url": Route("served", chat_reply),
+    "provider": Route("deepseek/deepseek-reasoner", chat_reply),
+    "stream": Route("dashscope/qwq-plus", streamed_reply),
+    "responses": Route("openai/gpt-5.6", responses_reply, cut_short="max_output_tokens"),
+    "anthropic": Route("anthropic/claude-opus-5", anthropic_reply, "max_tokens", "refusal"),
+    "gemini": Route("gemini/gemini-3-pro", gemini_reply, "MAX_TOKENS", "SAFETY"),
+}
+
+
+def by_name(name, server, monkeypatch):
+    prefix = name.partition("/")[0].upper()
+    monkeypatch.setenv(f"{prefix}_API_BASE", server.url)
+    monkeypatch.setenv(f"{prefix}_API_KEY", "the-providers-key")
+    return {"name": name}
+
+
+def by_address(name, server):
+    return {"name": name, "base_url": server.url}
+
+
+def complete(model, messages=HELLO, **params):
+    """One try, with no gateway."""
+    connections = Connections(Run())
+    try:
+        return connections.connect(Model(**model)).complete(messages, params, 0)
+    finally:
+        connections.close()
