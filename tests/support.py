@@ -101,6 +101,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = Request(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        request.path, request.headers = self.path, self.headers
         self.server.requests.append(request)
         self.server.keys.append(self.headers["Authorization"])
         reply = self.server.script(request)

@@ -8,7 +8,6 @@ prompt:
   prioritise: ../../prompts/dspy-program/prioritise.md
 agent: {python: "program.py:respond"}
 model: main
-params: {temperature: 0, max_tokens: 300}
 models:
   main:                       # any OpenAI-compatible server; this is Ollama's address
     name: qwen2.5:14b

@@ -4,7 +4,6 @@ name: node-agent
 prompt: ../../prompts/node-agent/review.json
 agent: {command: [node, agent.mjs]}
 model: main
-params: {temperature: 0, max_tokens: 5}
 models:
   main:                       # any OpenAI-compatible server; this is Ollama's address
     name: qwen2.5:14b

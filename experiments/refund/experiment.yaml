@@ -6,7 +6,6 @@ prompt:
   main: ../../prompts/refund/system.md
   issue_refund: ../../prompts/refund/issue_refund.md   # a part with a tool's name is its description
 model: main
-params: {temperature: 0, max_tokens: 300}
 models:
   main:                       # any OpenAI-compatible server; this is Ollama's address
     name: qwen2.5:14b

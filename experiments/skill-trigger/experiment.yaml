@@ -7,7 +7,6 @@ prompt:
   main: ../../prompts/skill-trigger/system.md
   spreadsheets: ../../prompts/skill-trigger/skill.md
 model: main
-params: {temperature: 0, max_tokens: 200}
 models:
   main:                       # any OpenAI-compatible server; this is Ollama's address
     name: qwen2.5:14b

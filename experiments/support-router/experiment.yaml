@@ -3,7 +3,7 @@
 name: support-router
 prompt: ../../prompts/support-router/router.yaml
 model: small
-params: {temperature: 0, max_tokens: 8}
+params: {max_tokens: 8}       # room for a team's name; remove it for a model that thinks first
 
 models:                       # `local/` runs in this process, with no API key
   tiny: {name: local/HuggingFaceTB/SmolLM2-135M-Instruct}

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from models.wires import HELLO, ROUTES, by_address, by_name, complete
-from promptvet.experiment.schema import Model
+from promptvet.experiment.models import Model
 from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS
 from promptvet.models.routing import obstacles, output_limit
 from support import Raw, calling, completion, tool_call

@@ -3,9 +3,10 @@ import logging
 import pytest
 
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
-from promptvet.experiment.schema import Budget, Model, Run
+from promptvet.experiment.models import Model
+from promptvet.experiment.run import Budget, RunSettings
 from promptvet.models import routing
-from promptvet.models.ledger import Ledger
+from promptvet.runtime.ledger import Ledger
 from promptvet.models.pacing import Pace
 from promptvet.models.retrying import Retrier
 
@@ -76,5 +77,5 @@ def test_a_time_out_gets_three_tries_and_names_the_setting(clock):
 def test_a_model_gets_its_own_time_or_else_the_runs_or_else_ten_minutes(monkeypatch, run, model, seconds):
     limits = []
     monkeypatch.setattr(routing, "Http", lambda url, key, timeout_seconds, headers: limits.append(timeout_seconds))
-    routing.Connections(Run(**run)).connect(Model(name="m", base_url="http://127.0.0.1:1", **model))
+    routing.Connections(RunSettings(**run)).connect(Model(name="m", base_url="http://127.0.0.1:1", **model))
     assert limits == [seconds]

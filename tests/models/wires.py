@@ -3,7 +3,8 @@
 import json
 from dataclasses import dataclass
 
-from promptvet.experiment.schema import Model, Run
+from promptvet.experiment.models import Model
+from promptvet.experiment.run import RunSettings
 from promptvet.models.routing import Connections
 from support import Raw
 
@@ -111,7 +112,7 @@ def by_address(name, server):
 
 def complete(model, messages=HELLO, **params):
     """One try, with no gateway."""
-    connections = Connections(Run())
+    connections = Connections(RunSettings())
     try:
         return connections.connect(Model(**model)).complete(messages, params, 0)
     finally:

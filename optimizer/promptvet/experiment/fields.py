@@ -19,7 +19,7 @@ def as_listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-def _checked_url(url: str) -> str:
+def checked_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("is not a URL. Write it as http://localhost:8000/v1")
@@ -49,7 +49,7 @@ def _checked_variable(name: str) -> str:
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text, json_schema_input_type=str | float | bool)]
 Texts = Annotated[list[Text], BeforeValidator(as_listed, json_schema_input_type=list[Text] | Text)]
-Url = Annotated[Text, AfterValidator(_checked_url)]
+Url = Annotated[Text, AfterValidator(checked_url)]
 KeyVariable = Annotated[Text, AfterValidator(_checked_variable)]
 
 

@@ -1,5 +1,6 @@
 """The experiment's `models`, and the parameters that they are sent."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import (
@@ -10,16 +11,34 @@ from pydantic import (
     PositiveInt,
 )
 
-from promptvet.experiment.fields import KeyVariable, Section, Text, Url
+from promptvet.experiment.fields import KeyVariable, Section, Text, checked_url
 from promptvet.files.yaml import as_json
 
 RESERVED_PARAMS = ("model", "messages", "stream", "n", "api_key")
+RESERVED_HEADERS = ("content-length", "transfer-encoding")
 
 
 def free_params(params: dict[str, Any]) -> dict[str, Any]:
     if reserved := [name for name in RESERVED_PARAMS if name in params]:
         raise ValueError(f'"{reserved[0]}" is not a parameter that an experiment can set. Remove it')
     return params
+
+
+def _checked_base_url(url: str) -> str:
+    """Azure's `api-version` is the one query that is known to hold no secret."""
+    checked_url(re.sub(r"\?api-version=[\w.-]+$", "", url))
+    return url
+
+
+def _checked_headers(headers: dict[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+            raise ValueError(f'"{name}" is not a header\'s name. Use letters, digits and hyphens')
+        if name.lower() in RESERVED_HEADERS:
+            raise ValueError(f'"{name}" is a header that promptvet sets itself. Remove it')
+        if not (value.isascii() and value.isprintable()):
+            raise ValueError(f'"{name}" must be one line of ASCII. Percent-encode its other characters')
+    return headers
 
 
 Params = Annotated[dict[str, Any], BeforeValidator(as_json), AfterValidator(free_params)]
@@ -37,8 +56,10 @@ class Price(Section, frozen=True):
 
 class Model(Section, frozen=True):
     name: Text
-    base_url: Url | None = None
+    base_url: Annotated[Text, AfterValidator(_checked_base_url)] | None = None
     api_key_env: KeyVariable | None = None
     price: Price | None = None
     rpm: PositiveInt | None = None
+    timeout_s: float | None = Field(default=None, gt=0, le=1e6)
+    headers: Annotated[dict[str, Text], AfterValidator(_checked_headers)] = Field(default_factory=dict)
     params: Params = Field(default_factory=dict)

@@ -51,10 +51,9 @@ class Retrier:
                 return once()
 
         patience = _Patience(pace, lambda text: self._notice(who, text))
+        retrying = self._retrying(lambda error: isinstance(error, Transient), patience.has_run_out, patience.pause)
         try:
-            return self._retrying(lambda error: isinstance(error, Transient), patience.has_run_out, patience.pause)(
-                paced
-            )
+            return retrying(paced)
         except Transient as error:
             pace.given_up_in_a_row += 1
             if error.unreachable or patience.is_shut_out or pace.given_up_in_a_row >= DEAD_AFTER:

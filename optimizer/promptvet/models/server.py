@@ -56,9 +56,9 @@ class Server:
                 messages = with_a_question(messages)
             if api is chat and _NEEDS_REASONING.match(self._model_id):
                 messages = [{"reasoning_content": ""} | each if each.get("tool_calls") else each for each in messages]
-            return api.write(
-                self._model_id, messages, params | streaming.STREAMED if api is chat and self._streams else params
-            )
+            if api is chat and self._streams:
+                params = params | streaming.STREAMED
+            return api.write(self._model_id, messages, params)
         except MALFORMED as error:
             raise CaseError(f"the messages or tools are not in OpenAI's chat format ({error!r})") from None
 

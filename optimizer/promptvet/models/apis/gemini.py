@@ -60,9 +60,8 @@ def write(model_id: str, messages: list[Message], params: Json) -> Json:
 def _vendor_fields(params: Json) -> Json:
     """Google's guides spell each name in two ways, and the API refuses a field that is given in both."""
     fields = _camel_keys(given(params, but=_RESPELT))
-    top = {
-        name: _camel_keys(value) if name != "labels" else value for name, value in fields.items() if name in _TOP_LEVEL
-    }
+    top = {name: value for name, value in fields.items() if name in _TOP_LEVEL}
+    top |= {name: _camel_keys(top[name]) for name in top.keys() & {"generationConfig", "toolConfig"}}
     return merged({"generationConfig": given(fields, but=_TOP_LEVEL)}, top)
 
 
@@ -92,20 +91,14 @@ def _output_format(response_format: Any) -> Json:
 
 
 def _tools(tools: list[Json]) -> list[Json]:
-    # The field `parameters` would refuse much of JSON Schema, such as additionalProperties.
-    functions = [
-        given(
-            {
-                "name": each["name"],
-                "description": each.get("description"),
-                "parametersJsonSchema": each.get("parameters"),
-            }
-        )
-        for tool in tools
-        if (each := tool.get("function"))
-    ]
+    functions = [_declaration(tool["function"]) for tool in tools if "function" in tool]
     built_in = [tool for tool in tools if "function" not in tool]
     return [{"functionDeclarations": functions}, *built_in] if functions else built_in
+
+
+def _declaration(function: Json) -> Json:
+    # Gemini's own `parameters` would refuse much of JSON Schema, such as additionalProperties.
+    return given(function | {"parametersJsonSchema": function.get("parameters")}, but=["parameters", "strict"])
 
 
 def _tool_config(choice: Any) -> Json | None:

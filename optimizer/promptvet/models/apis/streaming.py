@@ -29,10 +29,8 @@ def joined(text: str) -> Json:
                 _append_call(calls.setdefault(piece.get("index", 0), {"function": {}}), piece)
     if not finish:
         raise ValueError("the stream has no end")
-    return {
-        "choices": [{"message": message | {"tool_calls": [*calls.values()]}, "finish_reason": finish}],
-        "usage": usage,
-    }
+    choice = {"message": message | {"tool_calls": [*calls.values()]}, "finish_reason": finish}
+    return {"choices": [choice], "usage": usage}
 
 
 def _append(whole: Json, pieces: Json) -> None:
