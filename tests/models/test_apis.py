@@ -63,7 +63,9 @@ def test_a_request_to_gemini():
             "responseMimeType": "application/json",
             "responseJsonSchema": SCHEMA,
         },
-        "tools": [{"functionDeclarations": [{"name": "look", "description": "Looks.", "parametersJsonSchema": SCHEMA}]}],
+        "tools": [
+            {"functionDeclarations": [{"name": "look", "description": "Looks.", "parametersJsonSchema": SCHEMA}]}
+        ],
         "toolConfig": {"functionCallingConfig": {"mode": "ANY"}},
     }
 

@@ -1,14 +1,12 @@
 """A model that is named by its provider: its address, its key, and what `validate` says of it."""
 
-import json
-
 import pytest
 
 from models.wires import HELLO, ROUTES, by_address, by_name, complete
 from promptvet.experiment.models import Model
 from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS
 from promptvet.models.routing import obstacles, output_limit
-from support import Raw, calling, completion, tool_call
+from support import calling, tool_call
 
 CHAT_PREFIXES = sorted({*PROVIDERS, *OTHER_SPELLINGS} - {"anthropic", "gemini"})
 

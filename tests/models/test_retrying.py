@@ -6,9 +6,9 @@ from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
 from promptvet.experiment.models import Model
 from promptvet.experiment.run import Budget, RunSettings
 from promptvet.models import routing
-from promptvet.runtime.ledger import Ledger
 from promptvet.models.pacing import Pace
 from promptvet.models.retrying import Retrier
+from promptvet.runtime.ledger import Ledger
 
 
 class Clock:
