@@ -13,14 +13,14 @@ PARAMS = ["temperature", "max_tokens", "tools", "response_format", "thinking"]
 BILLING = "You exceeded your current quota, please check your plan and billing details."
 
 
-def classified(status, message, origin="", **fields):
+def classified(status, message, /, origin="", **fields):
     return failure(status, json.dumps({"error": {"message": message, **fields}}), params=PARAMS, origin=origin)
 
 
 @pytest.mark.parametrize(
     "error",
     [
-        classified(429, "This request would exceed the rate limit of 30,000 input tokens per minute. Reduce the prompt length or the maximum tokens requested."),
+        classified(429, "Would exceed 30,000 input tokens per minute. Reduce the prompt length or the maximum tokens."),
         classified(429, BILLING, status="RESOURCE_EXHAUSTED", details=[{"quotaId": "InputTokensPerModelPerMinute"}]),
         classified(429, BILLING, "dashscope/deepseek-v3", code="insufficient_quota"),
         classified(429, f"{BILLING} See https://help.aliyun.com/error-code#token-limit", code="insufficient_quota"),
