@@ -43,6 +43,7 @@ class Scorer:
         self.best = self.baseline
         """The trial that was kept last."""
         self._trials = {recipe.candidate.id: self.baseline}
+        self._settled: dict[Trial, str] = {}
         self.settle(self.baseline, "kept", "the baseline")
 
     @property
@@ -68,8 +69,7 @@ class Scorer:
 
     def score(self, trials: Sequence[Trial], cases: Sequence[Case]) -> None:
         """Gives each trial the outcomes that it lacks. Raises OutOfBudget when the budget cannot pay for them."""
-        if any(self.find(trial.recipe) is not trial for trial in trials):
-            raise ValueError("Only a trial from `admit` can be scored.")
+        self._check_admitted(trials)
         if any(self._train.get(case.id) != case for case in cases):
             raise ValueError("Only the task's train cases can be scored.")
         work = [(each.recipe.candidate, [c for c in cases if c.id not in each.evaluation.outcomes]) for each in trials]
@@ -82,9 +82,19 @@ class Scorer:
 
     def settle(self, trial: Trial, state: Literal["paused", "dropped", "kept"], why: str) -> None:
         """Records what became of a trial. One that is kept is the new best, and must have seen every train case."""
+        self._check_admitted([trial])
         if state == "kept":
             if trial.evaluation.outcomes.keys() != self._train.keys():
                 raise ValueError("Only a trial that is scored on every train case can be kept.")
             self.best = trial
         trial.state, trial.why = state, why
+        self._settled[trial] = state
         self._on_trial(trial)
+
+    def settled_as(self, trial: Trial) -> str | None:
+        """The state that `settle` last recorded, whatever a strategy has written on the trial since."""
+        return self._settled.get(trial)
+
+    def _check_admitted(self, trials: Sequence[Trial]) -> None:
+        if any(self.find(trial.recipe) is not trial for trial in trials):
+            raise ValueError("Only a trial from `admit` can be scored or settled.")

@@ -51,11 +51,11 @@ def run_search(strategy: Strategy, task: Task, scorer: Scorer) -> SearchResult:
         choice = strategy.run(task, scorer)
     except OutOfBudget:
         choice = Choice(scorer.best, out_of_budget=True)
-    if (best := choice.finalist).state != "kept":
+    if scorer.settled_as(best := choice.finalist) != "kept":
         raise ValueError("A strategy's finalist must be a trial that it kept.")
     trials = [trial for trial in scorer.trials if trial.evaluation.outcomes]
     for trial in trials:
-        if trial.state == "racing":
+        if trial.state == "racing" or not scorer.settled_as(trial):
             scorer.settle(trial, "dropped", "the budget ran out during its race")
     ranking = Ranking(task, scorer.baseline)
     gain = ranking.lead(best, scorer.baseline, best.evaluation.outcomes).gain
