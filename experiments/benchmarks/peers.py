@@ -33,7 +33,10 @@ LEAD_IN = re.compile(r"\A[^:\n]*\binstruction\b[^:\n]*:\s+", re.IGNORECASE)
 
 
 class PlainAdapter(dspy.Adapter):
-    """The instruction, the demos as chat turns, and the input, with no markup: the form that promptvet sends."""
+    """The instruction, the demos as chat turns, and the input, with no markup: the form that promptvet sends.
+
+    On tuning cases, a small model scored better with it than with DSPy's chat and XML formats.
+    """
 
     def format(self, signature, demos, inputs) -> Prompt:
         turns = [turn for each in demos for turn in (Message.user(each["text"]), Message.assistant(each["answer"]))]

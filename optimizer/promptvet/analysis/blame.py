@@ -10,7 +10,7 @@ from promptvet_metrics import Metric
 
 # "route" and "routing" both name the part "router".
 STEM_CHARS = 4
-# Each part starts with odds of 1. Each like failure that an edit to it has fixed adds this much.
+# A part's odds start at 1, and rise by this much for each failure of the same metrics that an edit to it fixed.
 FIX_WEIGHT = 3
 
 
@@ -68,6 +68,6 @@ class PromptParts:
         return odds
 
     def answering(self) -> list[str]:
-        """Those that examples of the final answer can suit: no tool's description, and no inner component's prompt."""
+        """The parts that can take examples of the final answer: not a tool's description, or an inner step's prompt."""
         inner = {named_part(name, each, self.all) for name, each in self.metrics.items() if each.of.startswith("data")}
         return [part for part in self.open if part not in self.tools and (len(self.all) == 1 or part not in inner)]

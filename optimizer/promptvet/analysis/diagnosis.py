@@ -15,6 +15,7 @@ from promptvet_metrics.tools.calls import calls_in
 from promptvet_metrics.values import as_text, from_cell, normal
 
 EXAMPLES = 3
+# With fewer, it means little that every candidate fails a case in the same way.
 LEAST_CANDIDATES = 3
 
 
@@ -64,18 +65,20 @@ class _Clues:
         if len({normal(each.output, True) for each in candidates}) == 1 and self._is_an_answer(case):
             return "case"
         return (
-            "rule_or_tool" if len({each.score for each in candidates}) == 1 and self._has_machinery(case) else "prompt"
+            "rule_or_tool"
+            if len({each.score for each in candidates}) == 1 and self._has_code_or_tools(case)
+            else "prompt"
         )
 
     def _is_planned_fault(self, case: CaseResult) -> bool:
         return bool(self.evaluation.outcomes[case.id].case.get("tool_faults"))
 
     def _is_an_answer(self, case: CaseResult) -> bool:
-        """Another label, or a reply to this case alone. One that many cases get is a canned refusal."""
+        """Whether the output is a real answer, so that `expected` may be wrong. One that many cases get is canned."""
         is_own = normal(case.output, True) in self.labels if self.labels else self.outputs[case.output] == 1
         return case.expected is not None and is_own
 
-    def _has_machinery(self, case: CaseResult) -> bool:
+    def _has_code_or_tools(self, case: CaseResult) -> bool:
         """A bare prompt has no rule or tool to blame."""
         return self.scoring.has_own_agent or bool(calls_in(case.messages))
 
@@ -90,7 +93,7 @@ class _Clues:
         return any(not any(normal(each, True) in known for each in forms) for forms in self._facts(step))
 
     def _facts(self, step: Step) -> Iterator[list[str]]:
-        """Each fact that a failed metric asked for, in the forms that would do."""
+        """Each text that a failed metric wanted in the output, as a list of its accepted forms."""
         for name, metric in self.scoring.metrics_for(step.case).items():
             if name not in step.marks or step.marks[name].passed or metric.inverted or metric.of != "output":
                 continue

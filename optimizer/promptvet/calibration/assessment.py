@@ -9,6 +9,7 @@ from promptvet.calibration.probes import Judged
 from promptvet.results.calibration import Bias, Difference, JudgeResult
 from promptvet_metrics.grading import ROUNDING, passes
 
+# The agreement, or rank correlation, that a judge needs to pass.
 ENOUGH = 0.8
 FEW_ROWS = 30
 WEAK_KAPPA = 0.4

@@ -33,7 +33,8 @@ TIES = ("tie", "平局", "持平")
 class Labelled:
     """`label` runs from 0 to 1. For a pair, it is 1 if the first output is preferred.
 
-    `metric` is the `declared` one, fitted to read the row.
+    `declared` is the metric as the experiment has it, and `metric` is a copy that reads this row's columns.
+    `in_words` says that the label was a word, such as "pass", and not a number.
     """
 
     place: str

@@ -45,7 +45,7 @@ def changed(judged: Sequence[Judged], change: Callable[[str], str], most: int) -
     """
     rows = []
     for row, judgement in sorted(
-        judged, key=lambda each: (_share(*each) == 1, digest([each[0].case.input, each[0].outputs]))
+        judged, key=lambda each: (_target_score(*each) == 1, digest([each[0].case.input, each[0].outputs]))
     ):
         outputs = tuple(change(each) if each and n == _target(row) else each for n, each in enumerate(row.outputs))
         if outputs != row.outputs and not judgement.error:
@@ -58,7 +58,7 @@ def _target(row: Labelled) -> int:
     return int(row.label) if len(row.outputs) == 2 else 0
 
 
-def _share(row: Labelled, judgement: Judgement) -> float:
+def _target_score(row: Labelled, judgement: Judgement) -> float:
     """The score of the answer that is changed."""
     return abs(_target(row) - judgement.score)
 
@@ -66,7 +66,9 @@ def _share(row: Labelled, judgement: Judgement) -> float:
 def shift(before: Sequence[Judged], after: Sequence[Judgement]) -> Bias | None:
     """The mean rise of the scores that could rise, less the mean fall of those that could fall."""
     pairs = [
-        (_share(row, old), _share(row, new)) for (row, old), new in zip(before, after, strict=True) if not new.error
+        (_target_score(row, old), _target_score(row, new))
+        for (row, old), new in zip(before, after, strict=True)
+        if not new.error
     ]
     rise = fmean([max(0, new - old) for old, new in pairs if old < 1] or [0])
     fall = fmean([max(0, old - new) for old, new in pairs if old > 0] or [0])

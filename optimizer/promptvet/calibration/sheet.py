@@ -22,14 +22,14 @@ def choose(evaluation: Evaluation, scoring: Scoring, size: int) -> list[dict[str
     The rows come shuffled and without the judge's verdict, which would sway the person.
     """
     ranked = []
-    turns: Counter[tuple[str, bool]] = Counter()
+    clear_so_far: Counter[tuple[str, bool]] = Counter()
     for case, transcript, name, metric, mark in sorted(_marks(evaluation, scoring), key=lambda m: digest(m[0].id)):
         spread = max(mark.judges.values()) - min(mark.judges.values())
-        # A plain yes sits on its threshold of 1, and is not near it in any useful sense.
+        # A score of 0 or 1 is a clear verdict, even where the threshold is 1.
         distance = abs(mark.score - metric.threshold) if 0 < mark.score < 1 else 1
-        turns[name, mark.passed] += distance == 1
+        clear_so_far[name, mark.passed] += distance == 1
         row = _row(case, transcript, metric, evaluation.candidate.model or "") | {"metric": name}
-        ranked.append(((-spread, distance, turns[name, mark.passed]), row))
+        ranked.append(((-spread, distance, clear_so_far[name, mark.passed]), row))
     rows = sorted((row for _, row in sorted(ranked, key=lambda each: each[0])[:size]), key=digest)
     columns = [name for name in COLUMNS if name == "label" or any(row.get(name) for row in rows)]
     columns += sorted({name for row in rows for name in row} - set(COLUMNS))
@@ -39,7 +39,7 @@ def choose(evaluation: Evaluation, scoring: Scoring, size: int) -> list[dict[str
 def _marks(evaluation: Evaluation, scoring: Scoring) -> Iterator[tuple[Case, Transcript, str, Judged, Mark]]:
     for step in [step for outcome in evaluation.answered for step in outcome.attempts[0].steps]:
         for name, metric in scoring.judged_for(step.case).items():
-            # Against itself, the baseline makes no pair.
+            # Only the baseline has run, so a metric that compares with the baseline has no second answer to show.
             has_rival = not isinstance(metric, Pairwise) or metric.takes_value
             if has_rival and (mark := step.marks.get(name)) and mark.judges:
                 yield step.case, step.transcript, name, metric, mark

@@ -13,7 +13,7 @@ LATENCY_NOISE = 1.25
 
 
 def front(task: Task, trials: Sequence[Trial], best: Trial, ranking: Ranking) -> list[FrontPoint]:
-    """Cheapest first. It holds the winner, and of a model that never finished a race, only its best trial."""
+    """Cheapest first, and always with the winner. A model with no fully scored trial is shown by its best one."""
     eligible = [
         each for each in trials if each is best or not ranking.excess_violations(each, each.evaluation.outcomes)
     ]
@@ -44,7 +44,7 @@ def _cost(point: FrontPoint) -> float:
 
 
 def beats(one: FrontPoint, other: FrontPoint) -> bool:
-    """A score on fewer cases beats nothing. Of two equal trials, the earlier stays."""
+    """A trial never beats one that was scored on more cases. Of two equal trials, the earlier wins."""
     own, others = (-one.objective, _cost(one)), (-other.objective, _cost(other))
     no_worse = own[0] <= others[0] and own[1] <= others[1] and one.cases >= other.cases
     no_slower = (one.latency_ms or 0) <= LATENCY_NOISE * (other.latency_ms or 0)

@@ -1,4 +1,4 @@
-"""Reasons to drop a child before any call is spent on it."""
+"""Reasons to drop a new candidate before any call is spent on it."""
 
 from collections.abc import Collection
 
@@ -15,7 +15,7 @@ def pasted(task: Task, text: str) -> set[str]:
 
 
 def example_ids(task: Task, recipe: Recipe) -> frozenset[str]:
-    """The cases that a candidate shows the model, with their copies. It earns nothing from them."""
+    """The train cases that are in a candidate's prompt, and their duplicates. Its scores on them do not count."""
     shown = {normal(each.case.text, ignore_case=True) for part in recipe.parts.values() for each in part.examples}
     copies = {case.id for case in task.train if normal(case.text, ignore_case=True) in shown}
     return frozenset(copies | pasted(task, recipe.wording))
@@ -38,7 +38,7 @@ def objection(task: Task, recipe: Recipe, tried: Collection[str]) -> str | None:
         return f"is too long: {len(candidate.text)} characters, and `max_prompt_chars` is {task.max_chars}"
     if candidate.id in tried:
         return "repeats an earlier candidate"
-    # A user's own variant may quote cases. It is still tried, and earns nothing from them.
+    # A user's own variant may quote cases. It is still tried, but its scores on those cases do not count.
     own = pasted(task, "\n".join(Candidate(prompts).text for prompts in task.variants.values()))
     if copied := pasted(task, recipe.wording) - own:
         return f"pastes train case {min(copied)} into the instruction"

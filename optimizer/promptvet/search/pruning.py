@@ -1,4 +1,4 @@
-"""The last pass: weighs each rule and example that the search added, and removes those that earn nothing."""
+"""The last pass: measures what each added rule and example is worth, and removes those that add nothing."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +16,8 @@ from promptvet_metrics.values import quote
 
 @dataclass(frozen=True)
 class Piece:
+    """A rule or an example that the search added to a prompt part."""
+
     part: str
     item: str | Example
 
@@ -35,20 +37,21 @@ def pieces_of(recipe: Recipe) -> list[Piece]:
     return [Piece(name, item) for name, part in recipe.parts.items() for item in part.rules + part.examples]
 
 
-def weighable(recipe: Recipe, train: int, scorings: int) -> list[Piece]:
-    """All pieces, or else the rules, if so many scorings can weigh them and then test one shorter prompt."""
+def affordable_pieces(recipe: Recipe, train: int, scorings: int) -> list[Piece]:
+    """The pieces that this many scorings can measure: all of them, or else only the rules, or else none."""
     everything = pieces_of(recipe)
     choices = everything, [each for each in everything if each.kind == "rule"]
     return next((each for each in choices if least_cost(each, train) <= scorings), [])
 
 
 def least_cost(pieces: Collection[Piece], train: int) -> int:
+    """A few cases without each piece, and then every case for one shorter prompt."""
     return len(pieces) * min(FIRST_RUNG, train) + train if pieces else 0
 
 
 @dataclass
 class LastPass:
-    """`best` and the worths hold even if the budget runs out."""
+    """If the budget runs out during `run`, `best` and `worths` still give what was found until then."""
 
     best: Trial
     scorer: Scorer
@@ -58,24 +61,24 @@ class LastPass:
 
     def run(self) -> None:
         train = len(self.order)
-        if not (pieces := weighable(self.best.recipe, train, self.scorer.remaining())):
+        if not (pieces := affordable_pieces(self.best.recipe, train, self.scorer.remaining())):
             return
         size = min(max(2 * FIRST_RUNG, 2 * train // len(pieces)), (self.scorer.remaining() - train) // len(pieces))
-        trials, idle = {piece: trial for piece in pieces if (trial := self._without([piece]))}, {}
+        trials, needless = {piece: trial for piece in pieces if (trial := self._without([piece]))}, {}
         self.scorer.score(list(trials.values()), self.order[:size])
         for piece, trial in trials.items():
             gain, violations, cases = self._loss(trial, self.order[:size])
             self.weighed[piece] = piece.worth(gain, violations, cases)
             self._drop(trial, f"it is worth {gain:+.3f} on {cases} cases")
             if gain <= 0 and violations <= 0:
-                idle[piece] = gain
-        self._remove(sorted(idle, key=idle.__getitem__))
+                needless[piece] = gain
+        self._remove(sorted(needless, key=needless.__getitem__))
 
     def worths(self) -> list[Worth]:
         return [self.weighed.get(each) or each.worth(None, 0, 0) for each in pieces_of(self.best.recipe)]
 
     def _remove(self, pieces: list[Piece]) -> None:
-        """Tries without all of them, then without each half. Of two pieces that teach the same, one is needed."""
+        """Removes them all, or failing that each half in turn: two pieces may each be needless, but not both."""
         if not pieces or self.scorer.remaining() < len(self.order) or not (trial := self._without(pieces)):
             return
         for size in rungs(len(self.order)):

@@ -1,4 +1,8 @@
-"""Races children against the incumbent, halving the field as the cases double."""
+"""Races new candidates (the field) against the best so far (the incumbent).
+
+Each step, or rung, doubles the cases and halves the field. A rung ends before the next is chosen, which can leave
+connections idle. Filling them would mean paying for candidates that are about to be dropped.
+"""
 
 import math
 from collections.abc import Sequence
@@ -38,11 +42,11 @@ class Race:
 
     def run(self, field: list[Trial]) -> Trial | None:
         """The new incumbent, if there is one. Only a trial scored on every case can win."""
-        # The incumbent's examples come last and decide nothing, so only the leaders pay for them.
+        # Scores on the incumbent's examples do not count, so those cases are a last rung that few trials reach.
         sizes = sorted({*rungs(len(self.order) - len(self.incumbent.example_ids)), len(self.order)})
         for size, following in pairwise(sizes):
             survivors = self._rung(field, size)
-            # Whatever else happens, the budget must take one of them to the end.
+            # Enough of the budget must be left to score one survivor on every case.
             affordable = (self.scorer.remaining() - (len(self.order) - following)) // (following - size)
             room = max(1, min(math.ceil(len(field) / 2), affordable))
             field = survivors[:room]

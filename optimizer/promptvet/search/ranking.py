@@ -23,7 +23,11 @@ class Lead:
 
 
 class Rank(NamedTuple):
-    """Lower is better, and an earlier field counts before a later one."""
+    """Lower is better, and an earlier field counts before a later one.
+
+    `shortfall` is the loss against the incumbent. With `goal: cost`, it is the loss against the baseline beyond half
+    the margin.
+    """
 
     excess_violations: int
     shortfall: float
@@ -31,7 +35,7 @@ class Rank(NamedTuple):
     prompt_chars: int
 
     def beats(self, other: "Rank") -> bool:
-        """By more than the prompt's length."""
+        """A shorter prompt alone is not enough."""
         return self._replace(prompt_chars=0) < other._replace(prompt_chars=0)
 
 
@@ -51,7 +55,7 @@ class Ranking:
         self._allowed = {count.name: _allowed(count) for count in self._vetoes(baseline, baseline.evaluation.outcomes)}
 
     def lead(self, trial: Trial, rival: Trial, ids: Collection[str]) -> Lead:
-        """Leaves out the cases that either of them holds as examples, and those that the rival has not seen."""
+        """Leaves out the cases that either of them shows as examples, and those that the rival has not seen."""
         seen, examples = rival.evaluation.outcomes, trial.example_ids | rival.example_ids
         fair = [each for each in ids if each in seen and each not in examples]
         pairs, objective = pair_up(rival.evaluation, trial.evaluation.on(fair)), self._task.objective
@@ -60,7 +64,7 @@ class Ranking:
         return Lead(objective.gain(pairs), standard_error(changes, unseen))
 
     def excess_violations(self, trial: Trial, ids: Collection[str]) -> int:
-        """Violations on these cases beyond all that the whole train set tolerates. More cases never lower it."""
+        """Violations on these cases, less the number allowed on all train cases. So more cases never lower it."""
         return sum(map(self._over_limit, self._vetoes(trial, ids)))
 
     def rank(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Rank:
@@ -99,7 +103,7 @@ class Ranking:
         return f"cheaper than trial {incumbent.number} ({gain:+.3f})"
 
     def cost_ratio(self, trial: Trial, incumbent: Trial) -> float:
-        """How many times the trial's cost fits into the incumbent's."""
+        """The incumbent's cost divided by the trial's, so above 1 if the trial is cheaper. 0 if it has no cost."""
         ids = trial.evaluation.outcomes
         return self._cost(incumbent, ids) / cost if (cost := self._cost(trial, ids)) else 0
 

@@ -43,6 +43,7 @@ class Part:
         return replace(self, base=[{**self.base[0], "content": instruction}, *self.base[1:]])
 
     def build(self) -> Content:
+        """The instruction comes once, before the examples. Repeating it after them ruined a small model's score."""
         text = self.instruction_with_rules
         content = self.rewritten(text).base
         if not self.examples:
@@ -56,7 +57,7 @@ class Part:
         return self.rewritten(_insert(text, "\n" + self._examples_text())).base
 
     def _turns(self, template: str) -> list[Message]:
-        """Each example is put as the real input will be."""
+        """A user turn and an answer for each example. The user turn has the same template as the real input."""
         return [
             {"role": role, "content": content}
             for each in self.examples

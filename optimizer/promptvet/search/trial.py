@@ -9,7 +9,7 @@ from promptvet.search.recipe import Recipe
 
 @dataclass(frozen=True)
 class Proposal:
-    """A child, or with no recipe, why the proposer has none."""
+    """A new candidate, and what `change` it makes to its parent. With no recipe, `change` says what went wrong."""
 
     recipe: Recipe | None
     change: str

@@ -12,9 +12,10 @@ from promptvet.search.trial import Proposal
 
 @dataclass(frozen=True)
 class Proposer:
-    """`propose` gives at most as many children as it is asked for. `prior` is its share before any record.
+    """`propose` gives at most as many candidates as it is asked for. `prior` is the wins that it starts with.
 
-    One that `lengthens` the prompt saves nothing, so with `goal: cost` it works on a cheaper trial that fell short.
+    A longer prompt costs more. So with `goal: cost`, a proposer that `lengthens` does not start from the best trial,
+    but from a cheaper one whose score is too low.
     """
 
     propose: Callable[[Context, int], list[Proposal]]
@@ -24,6 +25,7 @@ class Proposer:
     applies: Callable[[Task], bool] = lambda task: True
 
 
+# Examples start ahead: with a small model on intent tasks, they gave nearly every new best, and rewrites gave none.
 PROPOSERS = {
     "examples": Proposer(examples.propose, prior=2.5, lengthens=True, applies=examples.applies),
     "rule": Proposer(rules.propose, prior=0.8, calls_a_model=True, lengthens=True),
@@ -33,7 +35,7 @@ PROPOSERS = {
 
 
 def load_libraries(examples: bool, proposer: bool) -> None:
-    """They are slow to import, and in the middle of a search the connections would idle meanwhile."""
+    """Imports the proposers' slow libraries now, so that no model call waits for them in the middle of a search."""
     if examples:
         import_module("sklearn.feature_extraction.text")
     if proposer:

@@ -15,7 +15,7 @@ from promptvet.search.trial import Trial
 
 @dataclass(frozen=True)
 class Context:
-    """The `parent` is the `best` trial, unless it is a cheaper one that needs help."""
+    """The `parent` is the trial to change: the `best`, or with `goal: cost` a cheaper one whose score is too low."""
 
     task: Task
     best: Trial
@@ -25,11 +25,11 @@ class Context:
     random: Random
 
     def failures(self) -> list[Outcome]:
-        """The parent's answered cases that have something to teach."""
+        """The cases that the parent failed, without those that ended in an error."""
         return failures_of(self.parent.evaluation, self.task.objective)
 
     def blamed(self) -> list[tuple[str, Outcome]]:
-        """Each failure that a part may cure, with the part drawn by its odds of being at fault."""
+        """Each failure with the prompt part to change for it, drawn at random by its odds of being at fault."""
         edits = list(self._single_edits())
         odds = [(self.task.parts.suspects(each, edits), each) for each in self.failures()]
         return [(self.random.choice(list(parts.elements())), each) for parts, each in odds if parts]

@@ -1,4 +1,4 @@
-"""Which few texts best stand for many, by their wording alone and with no model call."""
+"""Picks the few texts that are most typical of a set, by their wording alone and with no model call."""
 
 from collections.abc import Sequence
 

@@ -33,7 +33,7 @@ def propose(context: Context, count: int) -> list[Proposal]:
     for index in range(earlier, earlier + count):
         name = context.random.choice(parts)
         part = context.parent.recipe.parts[name]
-        # One parent's swaps all pull the same way, so once three have lost, most of its children are new sets.
+        # A swap repairs a poor set, but seldom improves a good one. So after three tries, two in three are new sets.
         swaps = part.examples and (index < 3 or index % 3 == 2)
         swapped = swap(context, part.examples, pool, most) if swaps else None
         examples = swapped or _balanced(context, pool, most, first=not index and not part.examples)
@@ -53,8 +53,8 @@ def _shortened(context: Context, name: str, examples: list[Example], spared: set
     """Drops examples from the end until the prompt fits. The `spared` go only after all others."""
     room, leaving = context.room_chars(), sorted(examples, key=lambda each: each not in spared)
     while examples and len(_with(context, name, examples).candidate.text) > room:
-        leaver = leaving.pop()
-        examples = [each for each in examples if each is not leaver]
+        removed = leaving.pop()
+        examples = [each for each in examples if each is not removed]
     return examples
 
 
@@ -93,7 +93,10 @@ def _passing_output(context: Context, case_id: str) -> str | None:
 
 
 def _balanced(context: Context, pool: dict[str, Example], size: int, first: bool) -> list[Example]:
-    """Each label's most typical cases, in rounds that show every label once. Small models copy a run of one label."""
+    """Each label's most typical cases, with the labels in turn, since a small model copies a run of one label.
+
+    On intent and slot tasks, typical cases did about as well as random ones.
+    """
     random, by_label = context.random, defaultdict(list)
     for each in random.sample(list(pool.values()), len(pool)):
         by_label[context.task.labels[each.case.id]].append(each)

@@ -44,7 +44,7 @@ def _space(context: Context) -> dict[Key, list[Any] | Range]:
     for name, choices in task.settings.params.items():
         key = ("params", name)
         space[key] = choices if isinstance(choices, Range) else _distinct([_get(parent.recipe, key), *choices])
-    # A piece is worth mixing in if its trial led its own parent, though a sibling led by more.
+    # A trial that beat its parent has something worth mixing in, even if another trial won that round.
     promising = [
         (trial.recipe, context.trials[trial.parent].recipe)
         for trial in context.trials
@@ -54,7 +54,7 @@ def _space(context: Context) -> dict[Key, list[Any] | Range]:
         found = [_get(child, key) for child, before in promising if _get(child, key) != _get(before, key)]
         if key[0] == "rules":
             found = [tuple(_distinct([*_get(parent.recipe, key), *rules])) for rules in found]
-        # Example sets are rivals, not additions, so the parent's own set is never swapped for a beaten one.
+        # Two example sets cannot be combined, and the parent's own has already beaten the others.
         if key[0] != "examples" or not _get(parent.recipe, key):
             space[key] = _distinct([_get(parent.recipe, key), *found])
     return {key: choices for key, choices in space.items() if isinstance(choices, Range) or len(choices) > 1}

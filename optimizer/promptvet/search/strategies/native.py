@@ -11,7 +11,7 @@ from promptvet.errors import OutOfBudget
 from promptvet.evaluation.pool import Pool
 from promptvet.search.proposers import PROPOSERS
 from promptvet.search.proposers.context import Context
-from promptvet.search.pruning import LastPass, least_cost, weighable
+from promptvet.search.pruning import LastPass, affordable_pieces, least_cost
 from promptvet.search.race import FIRST_RUNG, Race, race_cost
 from promptvet.search.ranking import Ranking
 from promptvet.search.recipe import Recipe
@@ -28,13 +28,14 @@ MOST_RETURNING = 2
 # Stop after this many candidates in a row fail to beat the best.
 PATIENCE = 3 * CHILDREN
 FEWEST_ROUNDS = 4
+# The most of the budget that the rounds leave for the last pass.
 LAST_PASS_SHARE = 1 / 3
 GIVEN = "given"
 
 
 class Native:
     def least_scorings(self, train: int, variants: int) -> int:
-        """One round: the proposer's calls, a start for each variant and two children, and one finish."""
+        """One round: the proposer's calls, a first rung for each variant and two children, and one full scoring."""
         return CHILDREN + (variants + 1) * min(FIRST_RUNG, train) + train
 
     def run(self, task: Task, scorer: Scorer) -> Choice:
@@ -87,7 +88,7 @@ class _Rounds:
     def _room(self) -> int:
         """How many candidates this round can afford, if one of them must be scored on every case."""
         cases = len(self._task.train)
-        kept_back = least_cost(weighable(self._best.recipe, cases, self._last_pass_scorings), cases)
+        kept_back = least_cost(affordable_pieces(self._best.recipe, cases, self._last_pass_scorings), cases)
         remaining = self._scorer.remaining() - CHILDREN - kept_back
         whole = [size for size in range(CHILDREN + 1) if race_cost(size, cases) <= remaining]
         return max([0, *whole, min(2, (remaining - cases) // min(FIRST_RUNG, cases) + 1)])
@@ -107,6 +108,7 @@ class _Rounds:
         ]
         wins = Counter(trial.proposer for trial in self._scorer.trials if trial.state == "kept")
         while able and len(children) < count:
+            # Each slot goes to the highest win rate, divided by 1, 3, 5… as a proposer gets more (Sainte-Laguë).
             rates = {name: (wins[name] + PROPOSERS[name].prior) / (self._tries[name] + 4) for name in able}
             slots: Counter[str] = Counter()
             for _ in range(count - len(children)):
@@ -142,7 +144,7 @@ class _Rounds:
         return [trial for each in proposals if (trial := self._scorer.admit(proposer, each, parent))]
 
     def _promising(self) -> list[Trial]:
-        """Paused trials that may beat today's incumbent: the rival that outran them may have fallen since."""
+        """Paused trials that may beat the incumbent. The trial that they were behind may have lost later on."""
         ranking, best, ranks = self._ranking, self._best, {}
         for trial in self._scorer.trials:
             seen = trial.evaluation.outcomes
@@ -153,15 +155,15 @@ class _Rounds:
         return sorted(ranks, key=ranks.__getitem__)
 
     def _order(self, field: list[Trial]) -> list[Case]:
-        """New each round, or the first cases would favour the incumbent that they to_improve to pick."""
+        """Shuffled each round, or the first cases would favour the incumbent, which they helped to pick."""
         outcomes, task = self._best.evaluation.outcomes, self._task
         order = stratified(task.train, lambda case: (task.labels[case.id], outcomes[case.id].score == 1), self._random)
-        # A child earns nothing from its own examples, so the field starts on the cases that fewest of it hold.
-        holders = Counter(case for trial in field for case in trial.example_ids)
-        order.sort(key=lambda case: holders[case.id])
+        # A trial's scores on its own examples do not count, so cases that few trials show as examples come first.
+        times_shown = Counter(case for trial in field for case in trial.example_ids)
+        order.sort(key=lambda case: times_shown[case.id])
         # A repair of a rare violation can only show on the cases that have it.
         if self._ranking.excess_violations(self._best, outcomes):
             violators = [case.id for case in order if any(outcomes[case.id].vetoes.values())][: FIRST_RUNG // 4]
             order.sort(key=lambda case: case.id not in violators)
-        # Neither side earns from the incumbent's examples, so they come last.
+        # Scores on the incumbent's examples count for neither side, so those cases come last.
         return sorted(order, key=lambda case: case.id in self._best.example_ids)
