@@ -1,5 +1,10 @@
 """Scripted proposers and agents for tests of the search."""
 
+from types import SimpleNamespace
+
+from promptvet.search.strategies import STRATEGIES
+from support import tickets
+
 
 def is_proposer(request):
     return request["model"] == "writer"
@@ -26,3 +31,32 @@ def chat_prompt(project, *messages):
 def learns_from_turns(request):
     shown = [each["content"] for each in request["messages"] if each["role"] == "assistant"]
     return request.label if request.label in shown else "unsure"
+
+
+def noisy(request):
+    """Right on a share of the tickets that grows with the prompt's length."""
+    luck = (sum(request.prompt.encode()) + 7 * request.number) % 10
+    return request.label if luck < 3 + len(request.prompt) // 70 else "unsure"
+
+
+def with_every_proposer(project, **search):
+    """A small experiment in which examples, rules, rewrites and settings all apply."""
+    chat_prompt(project)
+    project.write("train.jsonl", tickets(range(24)))
+    project.write("holdout.jsonl", tickets(range(100, 112)))
+    project.configure(search={"examples": 6, "params": {"temperature": {"low": 0, "high": 1}}} | search)
+    with_proposer(project, lambda request: tagged(f"Rule {sum(request.question.encode())}.")(request), noisy)
+
+
+def requests_until_the_search_ends(server, monkeypatch, name="native"):
+    """A list that is given all of the server's requests so far when the strategy ends."""
+    strategy, requests = STRATEGIES[name], []
+
+    def run(task, scorer):
+        try:
+            return strategy.run(task, scorer)
+        finally:
+            requests[:] = server.requests
+
+    monkeypatch.setitem(STRATEGIES, name, SimpleNamespace(run=run, least_scorings=strategy.least_scorings))
+    return requests

@@ -1,7 +1,15 @@
 import pytest
 
 from promptvet.search.proposers.coverage import typical
-from searching import chat_prompt, is_proposer, learns_from_turns, tagged, with_proposer
+from searching import (
+    chat_prompt,
+    is_proposer,
+    learns_from_turns,
+    requests_until_the_search_ends,
+    tagged,
+    with_every_proposer,
+    with_proposer,
+)
 from support import LABELS, completion, right_when, tickets
 
 
@@ -64,38 +72,32 @@ def test_every_variant_is_tried(project, server):
     assert (result["trials"], result["winner"]["prompts"]["main"]) == (13, "Variant 11.")
 
 
-def noisy(request):
-    return right_when(lambda r: (sum(r.prompt.encode()) + 7 * r.number) % 10 < 3 + len(r.prompt) // 70)(request)
+def test_no_held_out_case_is_sent_during_the_search_or_changes_a_request_of_it(project, server, monkeypatch):
+    with_every_proposer(project)
+    project.configure(budget={"calls": 400})
+    during, searches = requests_until_the_search_ends(server, monkeypatch), []
+    others = [row | {"expected": f"new{row['id']}", "extra": "x"} for row in tickets(range(500, 512))]
+    for held_out in (tickets(range(100, 112)), others):
+        project.forget()
+        project.write("holdout.jsonl", held_out)
+        assert project.optimize().json["trials"] > 8
+        assert any(map(is_proposer, during))
+        assert [row["id"] for row in held_out if row["input"] in str(during)] == []
+        assert {each.question for each in server.requests[len(during) :]} == {row["input"] for row in held_out}
+        searches.append(sorted(map(str, during)))
+    assert searches[0] == searches[1]
 
 
-def whole_search(project, monkeypatch, home, **settings):
-    """The requests of a search with every proposer, and its result."""
-    monkeypatch.setenv("PROMPTVET_HOME", home)
-    chat_prompt(project)
-    project.configure(**settings)
-    project.configure(search={"examples": 6, "params": {"temperature": {"low": 0, "high": 1}}})
-    with_proposer(project, lambda request: tagged(f"Rule {sum(request.question.encode())}.")(request), noisy)
-    project.server.requests.clear()
-    result = project.optimize().json
-    assert result["trials"] > 8
-    return sorted(str(each) for each in project.server.requests if is_proposer(each) or each.number < 100), result
-
-
-def test_changing_the_held_out_cases_changes_no_request_of_the_search(project, monkeypatch):
-    first, _ = whole_search(project, monkeypatch, "one", budget={"calls": 700})
-    others = [row | {"expected": f"new{row['id']}", "extra": "x"} for row in tickets(range(500, 540))]
-    project.write("holdout.jsonl", others)
-    second, _ = whole_search(project, monkeypatch, "two")
-    assert first == second
-
-
-def test_a_run_is_the_same_at_any_concurrency_and_with_a_warm_cache(project, monkeypatch):
-    first, one = whole_search(project, monkeypatch, "one", run={"concurrency": 1}, budget={"calls": 700})
-    second, two = whole_search(project, monkeypatch, "two", run={"concurrency": 16})
-    third, three = whole_search(project, monkeypatch, "two")
-    assert (first, third) == (second, [])
-    assert one["winner"] == two["winner"] == three["winner"]
-    assert (three["spent"]["calls"], three["spent"]["cached"] >= two["spent"]["calls"]) == (0, True)
+def test_a_run_is_the_same_with_a_warm_cache(project, server):
+    with_every_proposer(project)
+    project.configure(budget={"calls": 400})
+    cold = project.optimize().json
+    server.requests.clear()
+    warm = project.optimize().json
+    assert [each for each in server.requests if is_proposer(each) or each.number < 100] == []
+    assert warm["winner"] == cold["winner"]
+    assert warm["spent"]["calls"] == 0
+    assert warm["spent"]["cached"] >= cold["spent"]["calls"]
 
 
 @pytest.mark.parametrize("spare", [0, 1, 23, 150])

@@ -1,0 +1,87 @@
+from dataclasses import replace
+
+import pytest
+
+from fakes import outcome
+from promptvet.analysis.blame import PartEdit, PromptParts, named_part
+from promptvet.analysis.confusion import shortfall_by_label
+from promptvet.analysis.failures import clusters, failures_of
+from promptvet.evaluation.objectives import Objective
+from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome
+from promptvet_metrics import Case, Grade, Mark, Transcript
+from promptvet_metrics.text import Equals
+
+NAMES = ["router", "writer", "refund"]
+METRICS = {name: Equals(type="equals") for name in ("routing", "writing", "correct", "polite")}
+PARTS = PromptParts(all=NAMES, open=NAMES, tools=["refund"], metrics=METRICS)
+
+
+def failing(*metrics, case="1", why="wrong", output=""):
+    grade = Grade(float(not metrics), not metrics, {name: Mark(0, False, why) for name in metrics}, ())
+    return Outcome(Case(case, case), (Attempt(Transcript(output), grade),), {})
+
+
+def evaluation(*outcomes):
+    return Evaluation(None, {each.case.id: each for each in outcomes})
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "part"),
+    [
+        ("routing", {"part": "writer"}, "writer"),
+        ("writing", {"of": "data.route"}, "router"),
+        ("good_Routing", {}, "router"),
+        ("correct", {}, None),
+        ("correct", {"of": "data.team"}, None),
+    ],
+)
+def test_a_metric_points_to_a_part_by_its_key_then_its_target_then_its_name(name, options, part):
+    assert named_part(name, Equals(type="equals", **options), [*NAMES, "database", "output_style"]) == part
+
+
+def test_the_earliest_part_that_is_pointed_to_takes_the_blame():
+    assert PARTS.suspects(failing("writing", "routing"), []) == {"router": 1}
+
+
+def test_a_frozen_parts_failure_is_blamed_on_no_other():
+    assert replace(PARTS, open=["writer"]).suspects(failing("writing", "routing"), []) == {}
+
+
+def test_a_tool_is_suspected_only_of_a_failure_that_involves_it():
+    assert set(PARTS.suspects(failing("correct"), [])) == {"router", "writer"}
+    assert set(PARTS.suspects(failing("correct", why="refund was not called"), [])) == set(NAMES)
+
+
+def test_a_part_whose_edit_cured_the_same_metric_is_more_suspect():
+    cured = PartEdit("writer", evaluation(failing("correct")), evaluation(failing()))
+    harmed = PartEdit("router", cured.after, cured.before)
+    assert PARTS.suspects(failing("correct"), [cured, harmed]) == {"router": 1, "writer": 4}
+    assert PARTS.suspects(failing("polite"), [cured, harmed]) == {"router": 1, "writer": 1}
+
+
+def test_turning_a_failure_into_an_error_is_no_cure():
+    edit = PartEdit("writer", evaluation(failing("correct")), evaluation(outcome(Case("1", "1"), None)))
+    assert edit.fixes({"correct"}) == 0
+
+
+def test_examples_go_to_neither_a_tool_nor_an_inner_step():
+    assert replace(PARTS, metrics={"team": Equals(type="equals", of="data.route")}).answering() == ["writer"]
+
+
+def test_a_failure_is_a_low_score_or_a_broken_veto_but_no_error():
+    scores = {"right": 1, "partly": 0.9, "error": None, "vetoed": 1}
+    outcomes = [outcome(Case(name, name), score, {"safe": name == "vetoed"}) for name, score in scores.items()]
+    assert [each.case.id for each in failures_of(evaluation(*outcomes), Objective("score"))] == ["partly", "vetoed"]
+
+
+def test_a_cluster_shares_its_part_its_failed_metrics_and_its_label():
+    blamed = [("writer", failing("correct", case=case)) for case in "abc"]
+    blamed += [("router", failing("correct", case="d")), ("writer", failing("polite", case="e"))]
+    found = clusters(blamed, dict.fromkeys("abde", "billing") | {"c": "returns"})
+    assert [[each.case.id for each in cluster] for cluster in found.values()] == [["a", "b"], ["c"], ["d"], ["e"]]
+
+
+def test_a_missed_label_falls_short_and_the_one_given_for_it_is_in_surplus():
+    failures = [failing("correct", case=case, output=" 退货吧") for case in "ab"]
+    answers = [("退货", "returns"), ("退款", "billing")]
+    assert shortfall_by_label(failures, answers, dict.fromkeys("ab", "billing")) == {"billing": 2, "returns": -2}

@@ -1,0 +1,89 @@
+"""Where the diagnosis puts the blame, on made-up replies."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from promptvet.analysis.diagnosis import diagnose
+from promptvet.analysis.summary import case_results
+from promptvet.evaluation.objectives import Objective
+from promptvet.evaluation.outcome import Attempt, Evaluation, Step
+from promptvet.evaluation.scoring import Scoring
+from promptvet.prompts.candidate import Candidate
+from promptvet_metrics import Case, Transcript
+from promptvet_metrics.text import Contains
+from support import tool_call
+
+METRICS = {"fact": Contains(type="contains")}
+IDENTITY = SimpleNamespace(settings=SimpleNamespace(cases=SimpleNamespace(slices=[])), group=lambda case: case.id)
+CASE = Case("a", "运费多少", "包邮")
+
+
+def diagnosis(cases, *candidates, own_agent=False):
+    """Each candidate is a list of replies, one for each case. The first is diagnosed."""
+    scoring = Scoring(
+        shared=METRICS,
+        own={},
+        names=METRICS,
+        judged=[],
+        judge_models=[],
+        vetoes={},
+        objective=Objective("score"),
+        pass_threshold=1,
+        tools=[],
+        has_own_agent=own_agent,
+    )
+
+    def graded(case, reply):
+        transcript = Transcript(reply) if isinstance(reply, str) else reply
+        step = Step(case, transcript, scoring.mark(case, transcript, None))
+        return case.id, scoring.outcome(case, [Attempt(transcript, scoring.total(case, step.marks), steps=(step,))])
+
+    evaluations = [Evaluation(Candidate({"main": "Answer."}), dict(map(graded, cases, each))) for each in candidates]
+    own, *others = (case_results(each, IDENTITY) for each in evaluations)
+    return diagnose(evaluations[0], own, others, scoring)
+
+
+def where(*replies, case=CASE, **options):
+    (cause,) = diagnosis([case], *([each] for each in replies), **options)
+    return cause.where
+
+
+def after_a_search(result):
+    call = {"role": "assistant", "tool_calls": [tool_call("search")]}
+    return Transcript("不知道", messages=[call, {"role": "tool", "tool_call_id": "1", "content": result}])
+
+
+def test_a_case_that_another_candidate_passes_is_the_prompts_fault():
+    assert where(after_a_search("Error: timed out"), "包邮") == "prompt"
+
+
+def test_a_tool_that_fails_is_at_fault_unless_the_case_planned_it():
+    assert where(after_a_search("Error: timed out")) == "rule_or_tool"
+    planned = Case("a", "包邮吗", "包邮", fields={"tool_faults": {"search": "timeout"}})
+    assert where(after_a_search("Error: timed out"), case=planned) == "prompt"
+
+
+@pytest.mark.parametrize(("retrieved", "at_fault"), [("本店十点开门", "knowledge"), ("全场包邮", "prompt")])
+def test_the_knowledge_is_at_fault_only_if_the_fact_was_not_retrieved(retrieved, at_fault):
+    assert where(after_a_search(retrieved)) == at_fault
+
+
+def test_it_takes_three_candidates_with_one_answer_to_doubt_the_case():
+    assert where("十元", "十元") == "prompt"
+    assert where("十元", "十元", "十元") == "case"
+    assert where("十元", "十元", "八元") == "prompt"
+
+
+def test_a_failure_that_no_prompt_moves_is_blamed_on_code_only_if_there_is_some():
+    assert where("十元", "九元", "八元", own_agent=True) == "rule_or_tool"
+    assert where("十元", "九元", "八元") == "prompt"
+
+
+def test_one_reply_to_many_cases_casts_no_doubt_on_them_and_the_largest_cause_comes_first():
+    cases = [Case(name, f"question {name}", f"fact {name}") for name in "abcdef"]
+    replies = ["another fact", "No.", "No.", "No.", "No.", "fact f"]
+    refused, doubted = diagnosis(cases, replies, replies, replies, own_agent=True)
+    assert {refused.where: refused.cases, doubted.where: doubted.cases} == {"rule_or_tool": list("bcde"), "case": ["a"]}
+    assert [each.id for each in refused.examples] == list("bcd")
+    assert refused.metrics == ["fact"]

@@ -1,0 +1,81 @@
+from dataclasses import replace
+
+import pytest
+
+from fakes import proposal, task_for
+from promptvet.prompts.candidate import Candidate
+from promptvet.search.guards import example_ids, objection
+from promptvet.search.recipe import Example, Part, Recipe
+from promptvet_metrics import Case
+
+LONG = Case("long", "Where is the parcel that I ordered?")
+CHINESE = Case("zh", "我的快递到哪里了呢")
+SHORT = Case("short", "cancel order")
+CASES = [LONG, CHINESE, SHORT]
+
+
+def objection_to(text, baseline="Answer.", **search):
+    return objection(task_for(CASES, baseline, **search), proposal(text).recipe, tried=[])
+
+
+def showing(case):
+    return Recipe({"main": Part("Answer.", examples=(Example(case, "yes"),))}, None, {})
+
+
+@pytest.mark.parametrize("placeholder", ["{{name}}", "{name}", "${name}"])
+def test_placeholders_must_stay_as_they_are(placeholder):
+    assert objection_to("Greet.", f"Greet {placeholder}.") == f"loses the placeholder {placeholder}"
+    assert objection_to(f"Greet {placeholder}.", "Greet.") == f"invents the placeholder {placeholder}"
+    assert objection_to(f"Welcome {placeholder}.", f"Greet {placeholder}.") is None
+
+
+def test_every_text_to_keep_must_stay_word_for_word():
+    keep = ["Be kind.", "不要退款"]
+    assert objection_to("Be kind. 不退款", keep=keep) == 'loses the text to keep, "不要退款"'
+    assert objection_to("不要退款。Be kind.", keep=keep) is None
+
+
+def test_a_prompt_may_be_as_long_as_the_limit_and_no_longer():
+    assert objection_to("x" * 20, max_prompt_chars=20) is None
+    assert "too long: 21 characters" in objection_to("x" * 21, max_prompt_chars=20)
+
+
+def test_without_a_limit_a_prompt_may_grow_by_4000_characters():
+    assert objection_to("x" * 4010, "y" * 10) is None
+    assert "too long" in objection_to("x" * 4011, "y" * 10)
+
+
+def test_only_a_part_that_is_not_frozen_may_change():
+    baseline = Candidate({"router": "Route.", "writer": "Write."})
+    task, recipe = replace(task_for(CASES, frozen=["router"]), baseline=baseline), Recipe.of(baseline)
+    assert objection(task, recipe.with_part("router", Part("New.")), []) == "changes the frozen part router"
+    assert objection(task, recipe.with_part("writer", Part("New.")), []) is None
+
+
+def test_the_same_prompt_on_another_model_is_no_repeat():
+    recipe = proposal("New.").recipe
+    assert objection(task_for(CASES), recipe, [recipe.candidate.id]) == "repeats an earlier candidate"
+    assert objection(task_for(CASES), replace(recipe, model="other"), [recipe.candidate.id]) is None
+
+
+@pytest.mark.parametrize("case", [LONG, CHINESE])
+def test_a_train_case_may_be_an_example_but_not_part_of_the_instruction(case):
+    assert objection_to(f"Say yes to {case.text.upper()}") == f"pastes train case {case.id} into the instruction"
+    assert objection(task_for(CASES), showing(case), []) is None
+
+
+def test_a_short_input_or_one_that_the_baseline_quotes_is_no_paste():
+    assert objection_to("Help to cancel order.") is None
+    assert objection_to(f"Think. {LONG.text}", baseline=LONG.text) is None
+
+
+def test_a_users_variant_may_quote_a_case_which_then_does_not_count():
+    recipe = proposal(f"Say yes to {LONG.text}").recipe
+    task = replace(task_for(CASES), variants={"mine.md": recipe.candidate.prompts})
+    assert objection(task, recipe, []) is None
+    assert example_ids(task, recipe) == {"long"}
+
+
+def test_a_duplicate_of_an_example_does_not_count_either():
+    task = task_for([*CASES, Case("again", "Cancel ORDER ")])
+    assert example_ids(task, showing(SHORT)) == {"short", "again"}

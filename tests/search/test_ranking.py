@@ -1,0 +1,147 @@
+from dataclasses import replace
+
+import pytest
+
+from fakes import FakeRunner, numbered, outcome, scorer_for, task_for
+from promptvet.evaluation.objectives import FALSE_POSITIVES
+from promptvet.search.front import beats, front
+from promptvet.search.ranking import Ranking
+from promptvet_metrics.metric import MaxRate
+
+CASES = numbered(range(20))
+ALL = [each.id for each in CASES]
+
+
+def prompt(right=(), breaks=(), errors=(), tokens=10):
+    """The numbers of the cases that a prompt gets right, breaks the veto on, and has an error on."""
+    return lambda case, veto: outcome(
+        case, None if int(case.id) in errors else int(case.id) in right, {veto: int(case.id) in breaks}, tokens
+    )
+
+
+def ranked(*prompts, veto="safe", rule=True, goal="quality", margin=0):
+    """A ranking, and a fully scored trial for each prompt. The first is the baseline."""
+    texts = [str(index) for index in range(len(prompts))]
+    task = replace(task_for(CASES, "0", {veto: rule}, goal=goal), margin=margin)
+    scorer, trials = scorer_for(task, FakeRunner(lambda text, case: prompts[int(text)](case, veto)), texts[1:])
+    scorer.score(trials, CASES)
+    return Ranking(task, scorer.baseline), *scorer.trials
+
+
+def test_the_order_is_by_vetoes_then_score_then_cost():
+    ranking, baseline, leaky, dear, cheap, best = ranked(
+        prompt(),
+        prompt(range(20), breaks=[0]),
+        prompt(range(5), tokens=20),
+        prompt(range(5)),
+        prompt(range(6), tokens=99),
+    )
+    order = sorted([leaky, dear, cheap, best], key=lambda each: ranking.rank(each, baseline, ALL))
+    assert order == [best, cheap, dear, leaky]
+
+
+def test_a_vetoed_trial_is_rejected_even_with_the_top_score():
+    ranking, baseline, leaky = ranked(prompt(), prompt(range(20), breaks=[3]))
+    assert ranking.rejection(leaky, baseline, ALL) == 'breaks veto "safe" on 1 of 20 cases'
+    assert not ranking.is_perfect(leaky)
+
+
+def test_an_error_breaks_a_veto_unless_the_baseline_has_it_too():
+    ranking, _, same, new = ranked(prompt(errors=[0]), prompt(errors=[0]), prompt(errors=[1]))
+    assert ranking.excess_violations(same, ALL) == 0
+    assert ranking.excess_violations(new, ALL) == 1
+
+
+def test_nothing_is_gained_where_the_rival_has_an_error():
+    ranking, baseline, trial = ranked(prompt(errors=[0]), prompt([0]))
+    assert ranking.lead(trial, baseline, ALL).gain == 0
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_neither_sides_examples_count(side):
+    ranking, *trials = ranked(prompt(), prompt(range(12)))
+    trials[side].example_ids = frozenset(ALL[:10])
+    assert ranking.lead(trials[1], trials[0], ALL).gain == pytest.approx(2 / 10)
+
+
+def test_a_small_loss_is_forgiven_until_the_last_case():
+    ranking, baseline, trial = ranked(prompt([0, 1, 2]), prompt([3, 4]))
+    assert ranking.rejection(trial, baseline, ALL[:8]) is None
+    assert ranking.rejection(trial, baseline, ALL) == "0.050 behind trial 0 on 20 cases"
+
+
+def test_a_clear_loss_is_rejected_early():
+    ranking, baseline, trial = ranked(prompt(range(6)), prompt())
+    assert ranking.rejection(trial, baseline, ALL[:8]) == "0.750 behind trial 0 on 8 cases"
+
+
+def test_a_tie_goes_to_the_cheaper_trial_and_else_to_the_incumbent():
+    ranking, _, incumbent, same, cheaper = ranked(prompt(), prompt([0]), prompt([1]), prompt([1], tokens=9))
+    assert ranking.rejection(same, incumbent, ALL) == "no better than trial 1"
+    assert ranking.rejection(cheaper, incumbent, ALL) is None
+    assert ranking.why_it_wins(cheaper, incumbent) == "cheaper than trial 1 (+0.000)"
+
+
+def test_being_cheaper_is_not_enough_to_replace_the_baseline():
+    ranking, baseline, cheaper = ranked(prompt([0]), prompt([0], tokens=1))
+    assert ranking.rejection(cheaper, baseline, ALL) == "no better than the baseline"
+
+
+def test_repairing_a_veto_wins_with_a_lower_score():
+    ranking, baseline, trial = ranked(prompt(range(20), breaks=[0, 1]), prompt(range(10), breaks=[0]))
+    assert ranking.rejection(trial, baseline, ALL) is None
+    assert ranking.why_it_wins(trial, baseline) == "breaks vetoes less than trial 0 (-0.500)"
+
+
+def test_showing_the_violating_case_as_an_example_is_no_repair():
+    ranking, baseline, trial = ranked(prompt(range(20), breaks=[0]), prompt(range(10)))
+    trial.example_ids = frozenset(["0"])
+    assert "behind trial 0" in ranking.rejection(trial, baseline, ALL)
+
+
+def test_the_first_cases_may_hold_all_the_violations_that_train_allows():
+    ranking, _, trial = ranked(prompt(), prompt(breaks=range(5)), rule=MaxRate(max_rate=0.2))
+    assert ranking.excess_violations(trial, ALL[:4]) == 0
+    assert ranking.excess_violations(trial, ALL[:5]) == 1
+
+
+def test_the_cap_on_false_positives_is_a_standard_error_lower_on_train():
+    ranking, _, trial = ranked(prompt(), prompt(breaks=range(4)), veto=FALSE_POSITIVES, rule=MaxRate(max_rate=0.2))
+    assert ranking.excess_violations(trial, ALL) == 2
+
+
+def test_for_cost_a_trial_must_be_cheaper_and_lose_at_most_half_the_margin():
+    ranking, baseline, fine, poor, dear = ranked(
+        prompt(range(20)),
+        prompt(range(18), tokens=5),
+        prompt(range(17), tokens=1),
+        prompt(range(20)),
+        goal="cost",
+        margin=0.2,
+    )
+    assert ranking.rejection(fine, baseline, ALL) is None
+    assert "over half the margin" in ranking.rejection(poor, baseline, ALL)
+    assert ranking.rejection(dear, baseline, ALL) == "no cheaper than trial 0"
+    assert sorted([poor, dear, fine], key=lambda each: ranking.rank(each, baseline, ALL)) == [fine, dear, poor]
+
+
+@pytest.mark.parametrize(("goal", "perfect"), [("quality", True), ("cost", False)])
+def test_a_full_score_is_perfect_only_when_the_goal_is_quality(goal, perfect):
+    ranking, baseline = ranked(prompt(range(20)), goal=goal)
+    assert ranking.is_perfect(baseline) is perfect
+
+
+def test_the_front_leaves_out_a_trial_that_is_vetoed_or_both_dearer_and_worse():
+    ranking, *trials = ranked(
+        prompt(range(5)), prompt(range(9), tokens=20), prompt(range(4), tokens=15), prompt(range(20), [0], tokens=1)
+    )
+    assert [each.trial for each in front(task_for(CASES), trials, trials[1], ranking)] == [0, 1]
+
+
+def test_a_trial_that_is_much_slower_or_saw_fewer_cases_pushes_none_off_the_front():
+    ranking, baseline = ranked(prompt(range(5)))
+    point = front(task_for(CASES), [baseline], baseline, ranking)[0].model_copy(update={"latency_ms": 100})
+    better = {"objective": 1, "trial": 1}
+    assert beats(point.model_copy(update=better | {"latency_ms": 120}), point)
+    assert not beats(point.model_copy(update=better | {"latency_ms": 130}), point)
+    assert not beats(point.model_copy(update=better | {"cases": 16}), point)
