@@ -13,6 +13,7 @@ OWN_METRICS = "def right(case, transcript):\n    return transcript.output == cas
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_installed_elsewhere_it_works_beside_the_users_own_metrics_module(project, server, tmp_path_factory, source):
     target = tmp_path_factory.mktemp("installed")
     if source == "wheel":

@@ -43,6 +43,7 @@ def check(case, transcript):
 """
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_local_result_though_it_loses_workers(project):
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("Ray probes the network as it starts, and no network namespace can be made here")
@@ -73,6 +74,7 @@ def test_ray_needs_the_address_of_a_running_cluster(project, address):
     project.refuses("run", "Give its head node in `address`")
 
 
+@pytest.mark.slow
 def test_a_cluster_that_is_down_is_named(project):
     with socket.socket() as unlistening:
         unlistening.bind(("127.0.0.1", 0))

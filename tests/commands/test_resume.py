@@ -56,6 +56,7 @@ def reaching(project, requests):
     project.server.script = script
 
 
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments_all_resume_to_the_same_result(search, server):
     unbroken, calls, random = search.optimize().json, len(server.requests), Random(0)
     assert unbroken["trials"] > 5 and unbroken["spent"]["calls"] == calls
@@ -99,6 +100,7 @@ def test_a_killed_run_leaves_the_same_trials_in_mlflow(search, server):
     assert len(trials(resumed)) == resumed["trials"] > 2
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_the_journal_resumes(search, server):
     unbroken, calls = search.optimize().json, len(server.requests)
     search.forget()

@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from promptvet.models.local.engine import LocalModel, next_batch
 from promptvet.models.local.generation import Generator, Job
 
+pytestmark = pytest.mark.slow
+
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = {"role": "system", "content": "You are a geography teacher. Answer in as few words as you can. " * 4}
 CHATS = [[SYSTEM, {"role": "user", "content": f"What is the capital of {place}?"}] for place in ("France", "Japan")]

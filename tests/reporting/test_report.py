@@ -35,6 +35,7 @@ def written(project, name, *options):
     return Path(name).read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_in_a_browser_the_filter_works_and_every_text_stays_text(project):
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("there is no Chromium on the PATH")
