@@ -25,5 +25,10 @@ class CaseSet(Split):
 
     @cached_property
     def confirmable(self) -> list[Case]:
-        """The held-out cases that neither repeat a train case nor share a group with one."""
-        return self.identity.unseen(self.holdout, self.identity.keys(self.train))
+        """The held-out cases that are no copy of a train case, exact or near, and share no group with one."""
+        return self.identity.unseen(self.holdout, self.train)
+
+    @cached_property
+    def observations(self) -> dict[str, str]:
+        """Which independent observation each confirmable case is part of."""
+        return self.identity.observations(self.confirmable)

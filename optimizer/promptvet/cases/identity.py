@@ -1,10 +1,10 @@
 """Tells which cases are not independent of each other."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from promptvet.cases.likeness import near_duplicates
+from promptvet.cases.likeness import copies_among, near_duplicates, near_sets
 from promptvet.cases.reading import SCORING_FIELDS, variables
 from promptvet.cases.split import input_hash
 from promptvet.experiment.schema import Experiment
@@ -59,18 +59,37 @@ class CaseIdentity:
     def keys(self, cases: Iterable[Case]) -> set[str]:
         return {key for case in cases for key in (self.content(case), self.group(case), input_hash(case))}
 
-    def unseen(self, cases: Iterable[Case], known: Collection[str]) -> list[Case]:
+    def unseen(self, cases: Sequence[Case], seen: Sequence[Case], known: Collection[str] = ()) -> list[Case]:
+        """Those that are no copy of a `seen` case, exact or near, and not in its group. `known` are further `keys`."""
+        known = {*known, *self.keys(seen)}
+        copies = copies_among(*([self.as_text(case) for case in each] for each in (cases, seen)))
         return [
             case
-            for case in cases
-            if self.content(case) not in known and self.group(case) not in known
+            for case, near in zip(cases, copies, strict=True)
+            if not near and self.content(case) not in known and self.group(case) not in known
             if not (self.by_input and input_hash(case) in known)
         ]
 
+    def as_text(self, case: Case) -> Case:
+        """The case as near copies are told: its input is all that the agent is shown, as one text."""
+        shown = [] if self.by_input else self.shown(case).values()
+        return Case(case.id, " ".join(map(as_text, [case.text, *shown])), case.expected)
+
     def near(self, cases: Sequence[Case]) -> list[list[str]]:
         """Sets of ids of cases that are the same or nearly so."""
-        texts = {
-            case.id: " ".join(map(as_text, [case.text, *([] if self.by_input else self.shown(case).values())]))
-            for case in cases
-        }
-        return near_duplicates(texts, labels_of(cases))
+        return near_duplicates({case.id: self.as_text(case).text for case in cases}, labels_of(cases))
+
+    def observations(self, cases: Sequence[Case]) -> dict[str, str]:
+        return observations([self.as_text(case) for case in cases], {case.id: self.group(case) for case in cases})
+
+
+def observations(texts: Sequence[Case], groups: Mapping[str, str]) -> dict[str, str]:
+    """Which independent observation each case is part of: its group, or else the one that has its near copies.
+
+    The groups themselves are not joined, or a greeting that every customer sends would make them all one.
+    """
+    found = dict(groups)
+    for members in near_sets(texts):
+        ids = [texts[index].id for index in members]
+        found |= dict.fromkeys(ids, min(groups[each] for each in ids))
+    return found

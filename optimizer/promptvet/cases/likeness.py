@@ -3,32 +3,20 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Generic, TypeVar
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from rapidfuzz.distance import Levenshtein
+
+from promptvet.hashing import digest
+from promptvet_metrics.records import Case, labels_of
 
 CHARS_PER_EDIT = 8
 MOST_EDITS = 8
 NEIGHBOURS = 3
 # More wordings than this, each a few letters from the next, are a template's cases and not copies of one.
 MOST_WORDINGS = 12
-
-Item = TypeVar("Item", bound=Hashable)
-
-
-class Partition(Generic[Item]):
-    def __init__(self, items: Iterable[Item]) -> None:
-        self.set_of = {item: [item] for item in items}
-
-    def join(self, one: Item, other: Item) -> None:
-        small, large = sorted((self.set_of[one], self.set_of[other]), key=len)
-        if small is not large:
-            large += small
-            self.set_of.update(dict.fromkeys(small, large))
-
-    def sets(self) -> list[list[Item]]:
-        return list({id(each): each for each in self.set_of.values()}.values())
 
 
 def bare(text: str) -> str:
@@ -44,16 +32,59 @@ def near_duplicates(texts: Mapping[str, str], labels: Mapping[str, str]) -> list
     """
     ids = defaultdict(list)
     for each, text in sorted(texts.items()):
-        ids[labels[each], " ".join(str(int(n[:99])) for n in re.findall(r"\d+", text)), bare(text)].append(each)
-    wordings = Partition(ids)
+        ids[labels[each], _numbers(text), bare(text)].append(each)
+    wordings = disjoint_set(ids)
     for step in (1, -1):
         order = sorted(ids, key=lambda key: (key[:2], key[2][::step]))
         for index, key in enumerate(order):
             for other in order[index + 1 : index + 1 + NEIGHBOURS]:
                 if other[:2] == key[:2] and _is_near(key[2], other[2]):
-                    wordings.join(key, other)
-    sets = [one for each in wordings.sets() for one in ([each] if len(each) <= MOST_WORDINGS else [[k] for k in each])]
+                    wordings.merge(key, other)
+    sets = [
+        one for each in sets_of(wordings) for one in ([each] if len(each) <= MOST_WORDINGS else [[k] for k in each])
+    ]
     return [found for keys in sets if len(found := sorted(each for key in keys for each in ids[key])) > 1]
+
+
+def near_sets(cases: Sequence[Case]) -> list[list[int]]:
+    """As `near_duplicates`, by position, since cases from several files may share ids."""
+    numbered = [replace(case, id=str(index)) for index, case in enumerate(cases)]
+    found = near_duplicates({case.id: case.text for case in numbered}, labels_of(numbered))
+    return [sorted(map(int, ids)) for ids in found]
+
+
+def copies_among(cases: Sequence[Case], others: Sequence[Case]) -> list[list[int]]:
+    """For each case, the positions of the `others` that are the same or nearly so."""
+    copies: list[list[int]] = [[] for _ in cases]
+    for members in near_sets([*cases, *others]) if cases and others else []:
+        found = [each - len(cases) for each in members if each >= len(cases)]
+        for index in members[: len(members) - len(found)]:
+            copies[index] = found
+    return copies
+
+
+def wording_hash(text: str) -> str:
+    """The same for texts that differ only in case, width, spaces or punctuation."""
+    return digest([_numbers(text), bare(text)], 12)
+
+
+def disjoint_set(items: Iterable[Hashable]) -> Any:
+    # Imported late: it takes a third of a second to load.
+    from scipy.cluster.hierarchy import DisjointSet
+
+    return DisjointSet(items)
+
+
+def sets_of(joined: Any) -> list[list[Any]]:
+    """Sets and their members come in the order of the items, so that nothing depends on hashing."""
+    members = defaultdict(list)
+    for item in joined:
+        members[joined[item]].append(item)
+    return list(members.values())
+
+
+def _numbers(text: str) -> str:
+    return " ".join(str(int(each[:99])) for each in re.findall(r"\d+", text))
 
 
 def _is_near(one: str, other: str) -> bool:

@@ -1,7 +1,7 @@
 """The lock file: which side each case is on, every look at the held-out cases, and the judges' calibrations."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Literal
@@ -13,16 +13,17 @@ from promptvet.errors import InputError
 from promptvet.files.text import parse_json, read_text, to_json, write_files
 from promptvet.hashing import digest
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Look(BaseModel, extra="forbid"):
-    """One confirmation. `number` counts the looks at much the same cases; `evidence` hashes what it saw."""
+    """One confirmation. `number` sets its alpha. `evidence` hashes what it saw, and `finalist` whom it tested."""
 
     run: str
     date: str
     number: int
     evidence: str
+    finalist: str | None = None
 
 
 class Calibrated(BaseModel, extra="forbid"):
@@ -39,14 +40,15 @@ class Lock(BaseModel, extra="forbid"):
     """`train` and `holdout` map ids to their input's hash. Deleted cases stay, in case they come back.
 
     `added` are those that `cases add` put in train, which holds in a split of the user's own too.
+    `looked_at` counts the looks at each case, by a hash of its wording. Format 1's are by its input's hash.
     """
 
-    format: Literal[1]
+    format: Literal[2]
     train: dict[str, str] = Field(default_factory=dict)
     holdout: dict[str, str] = Field(default_factory=dict)
     added: dict[str, str] = Field(default_factory=dict)
     looks: list[Look] = Field(default_factory=list)
-    looked_at: list[str] = Field(default_factory=list)
+    looked_at: dict[str, int] = Field(default_factory=dict)
     calibrations: dict[str, Calibrated] = Field(default_factory=dict)
 
     def place(self, train: dict[str, str], holdout: dict[str, str]) -> None:
@@ -58,6 +60,16 @@ class Lock(BaseModel, extra="forbid"):
                     side[f"was {earlier}"] = earlier
         self.train |= train
         self.holdout |= holdout
+
+
+class _Format1(Lock):
+    format: Literal[1]  # type: ignore[assignment]
+    looked_at: list[str] = Field(default_factory=list)  # type: ignore[assignment]
+
+    def migrated(self) -> Lock:
+        """It does not say which look saw which case, so each case gets the highest count."""
+        count = max((look.number for look in self.looks), default=0)
+        return Lock.model_validate(dict(self) | {"format": FORMAT, "looked_at": dict.fromkeys(self.looked_at, count)})
 
 
 def lock_path(experiment: Path) -> Path:
@@ -83,12 +95,22 @@ def open_lock(path: Path) -> Iterator[Lock]:
 
 def read_lock(path: Path) -> Lock:
     if not path.exists():
-        return Lock(format=1)
+        return Lock(format=2)
     advice = "Restore it from version control. Deleting it draws a new split, which may hold out cases you tuned on."
     try:
         content = parse_json(read_text(path), path)
         if isinstance(content, dict) and isinstance(content.get("format"), int) and content["format"] > FORMAT:
             advice = "A newer promptvet wrote it. Upgrade promptvet."
-        return Lock.model_validate(content)
+        is_old = isinstance(content, dict) and content.get("format") == 1
+        return _Format1.model_validate(content).migrated() if is_old else Lock.model_validate(content)
     except (InputError, ValidationError):
         raise InputError(f"{path}: cannot be read as a lock file. {advice}") from None
+
+
+def other_locks(own: Path, elsewhere: Iterable[Path] = ()) -> list[Lock]:
+    """Those beside `own`, and those `elsewhere`. Other programs' .lock files are passed over."""
+    locks = []
+    for path in sorted({each.resolve() for each in [*own.parent.glob("*.lock"), *elsewhere]} - {own.resolve()}):
+        with suppress(InputError):
+            locks += [read_lock(path)] if path.is_file() else []
+    return locks

@@ -3,10 +3,10 @@
 import heapq
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from promptvet.cases.likeness import Partition
+from promptvet.cases.likeness import disjoint_set, sets_of
 from promptvet.cases.lock import Lock
 from promptvet.errors import InputError
 from promptvet.experiment.cases import Cases
@@ -65,15 +65,19 @@ def split_cases(
     group_of: Callable[[Case], str],
     lock: Lock,
     near: Callable[[Sequence[Case]], list[list[str]]] = lambda cases: [],
+    placed_elsewhere: Callable[[Sequence[Case]], Mapping[str, str]] = lambda cases: {},
 ) -> Split:
     """Places the cases that are new to `lock`, whole groups at a time, and records them in it.
 
     `near` gives sets of near duplicates. A new one joins the others' side, but none that is placed moves for that.
+    `placed_elsewhere` gives the sides that new cases already have in other experiments, which they keep.
     """
     groups = defaultdict(list)
     for case in cases:
         groups[group_of(case)].append(case)
     placed = _placed(cases, lock)
+    if settings.holdout != 0 and (unplaced := [case for case in cases if not placed[case.id]]):
+        placed |= placed_elsewhere(unplaced)
     train, held_out, new = [], [], []
     for name in sorted(groups, key=digest):
         group = groups[name]
@@ -127,17 +131,17 @@ def _beside_near(
     """Of the new groups: the cases that follow a held-out one, and the groups left to draw from. The rest are train."""
     number_of = {case.id: number for number, group in enumerate(groups) for case in group}
     most = max(FEW_CASES, (len(number_of) + len(train) + len(held_out)) * MOST_JOINED_SHARE)
-    partition, sides = Partition(range(len(groups))), defaultdict[int, set[str]](set)
+    partition, sides = disjoint_set(range(len(groups))), defaultdict[int, set[str]](set)
     for ids in near:
         numbers = [number_of[each] for each in ids if each in number_of]
         placed = {side for side, own in (("train", train), ("held", held_out)) if not own.isdisjoint(ids)}
         for number in dict.fromkeys(numbers):
             sides[number] |= placed
             # Through `group_by`, common phrases could chain every case into one group.
-            if sum(len(groups[n]) for n in {*partition.set_of[numbers[0]], *partition.set_of[number]}) <= most:
-                partition.join(numbers[0], number)
+            if sum(len(groups[n]) for n in partition.subset(numbers[0]) | partition.subset(number)) <= most:
+                partition.merge(numbers[0], number)
     joining, free = [], []
-    for numbers in partition.sets():
+    for numbers in sets_of(partition):
         members, beside = [case for n in numbers for case in groups[n]], set().union(*(sides[n] for n in numbers))
         if beside == {"held"}:
             joining += members

@@ -4,51 +4,59 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
+from promptvet.cases.reading import Entry
 from promptvet.errors import InputError
 from promptvet.journal.lookup import find_run, stored_result
-from promptvet.journal.store import open_journal
+from promptvet.journal.records import Run
+from promptvet.journal.store import Journal, open_journal
 from promptvet.preflight.loading import admit, case_reader, load
+from promptvet.preflight.metric_checks import build_scoring
 from promptvet.prompts.candidate import Candidate
-from promptvet.results import OptimizeResult, Side
+from promptvet.results import OptimizeResult
 from promptvet.runtime.session import new_run, open_session
+from promptvet.runtime.setup import Setup
 from promptvet.runtime.watcher import Watcher
 from promptvet.verdict.confirmation import Finalist, look_at
+from promptvet.verdict.past import candidate_of
+from promptvet_metrics import Case
 
 # `confirm` keeps a run's train figures, so what they were measured with must not have changed.
 MEASURED_WITH = ("metrics", "judge", "models", "agent", "history", "objective", "pass_threshold", "confirm")
 
 
 def confirm(run: str | None = None, *, cases: str | PathLike[str], watcher: Watcher | None = None) -> OptimizeResult:
-    """Tests a run's finalist on fresh cases, with no search. The result is a run of its own."""
+    """Tests a run's finalist on fresh cases, together with those that it has met. The result is a run of its own.
+
+    If the same command was interrupted, this goes on with that run.
+    """
     with open_journal(create=False) as journal:
         earlier = find_run(journal, run, searches=True)
+        if earlier.search and not earlier.result:
+            earlier = journal.run(earlier.search)
         result, findings = stored_result(journal, earlier, OptimizeResult), earlier.findings
         if not result.winner or not findings:
             raise InputError(f"Run {earlier.id} is {result.verdict}: it has no winner to confirm. Name another run.")
-        setup = load(earlier.experiment, searching=True)
-        now = setup.fingerprint()
-        if changed := [part for part in MEASURED_WITH if now[part] != earlier.fingerprint[part]]:
-            raise InputError(f"{earlier.experiment}: {', '.join(changed)} changed since run {earlier.id}. Undo that.")
-        baseline = _candidate(result.baseline)
-        entries = case_reader(setup.source, baseline, setup.metrics, Path()).read([str(cases)])
-        setup = replace(setup, baseline=baseline, scoring=admit(setup.source, baseline, setup.metrics, entries))
-        fresh = setup.cases.identity.unseen(
-            sorted((each.case for each in entries), key=lambda c: c.id), set(findings.known)
+        finalist = Finalist(
+            candidate=candidate_of(result.winner),
+            baseline=candidate_of(result.baseline),
+            for_cost=findings.goal == "cost",
+            trials=result.trials,
+            train=findings.train,
+            train_gain=findings.train_gain,
+            train_breaches=[each for each in findings.decision.breaches if not each.held_out],
+            known=set(findings.known),
         )
+        setup, given = _load(earlier, finalist.baseline, cases)
+        tuned_on = [Case(each.id, each.input, each.expected) for each in findings.train["baseline"]]
+        fresh = setup.cases.identity.unseen(given, [*setup.cases.train, *tuned_on], finalist.known)
         if not fresh:
-            raise InputError(f"{cases}: every case repeats one that the search saw. Give fresh cases.")
-        on_train = [each for each in findings.decision.breaches if not each.held_out]
-        finalist = Finalist(_candidate(result.winner), baseline, findings.train_gain, on_train)
+            raise InputError(
+                f"{cases}: every case repeats one that the search saw, exactly or nearly. Give fresh cases."
+            )
 
-        this = new_run("confirm", setup, journal).model_copy(
-            update={
-                "files": earlier.files,
-                "cases_file": str(Path(cases).resolve()),
-                "search": earlier.search or earlier.id,
-            }
-        )
+        this = _run_for(setup, journal, earlier, Path(cases).resolve())
         with open_session(setup, journal, this, setup.settings.budget, watcher) as session:
-            look = look_at(session, finalist, fresh, len(entries) - len(fresh))
+            look = look_at(session, finalist, fresh, left_out=len(given) - len(fresh))
             update = {
                 "run": this.id,
                 "verdict": look.decision.verdict,
@@ -60,10 +68,33 @@ def confirm(run: str | None = None, *, cases: str | PathLike[str], watcher: Watc
             }
             session.finish(
                 result.model_copy(update=update),
-                findings.model_copy(update={"decision": look.decision, "holdout": look.cases}),
+                findings.model_copy(update={"decision": look.decision, "holdout": look.cases, "look": look.record}),
             )
         return stored_result(journal, this, OptimizeResult)
 
 
-def _candidate(side: Side) -> Candidate:
-    return Candidate(side.prompts, side.model, side.params)
+def _load(earlier: Run, baseline: Candidate, file: str | PathLike[str]) -> tuple[Setup, list[Case]]:
+    """The run's experiment, ready to score its own cases and those of `file`."""
+    setup = load(earlier.experiment, searching=True)
+    now = setup.fingerprint()
+    if changed := [part for part in MEASURED_WITH if now[part] != earlier.fingerprint[part]]:
+        raise InputError(f"{earlier.experiment}: {', '.join(changed)} changed since run {earlier.id}. Undo that.")
+    entries = case_reader(setup.source, baseline, setup.metrics, Path()).read([str(file)])
+    admit(setup.source, baseline, setup.metrics, entries)
+    own = [Entry(case, setup.cases.locations[case.id]) for case in setup.cases.all]
+    scoring = build_scoring(setup.source, setup.metrics, [*own, *entries])
+    return replace(setup, baseline=baseline, scoring=scoring), sorted(
+        (each.case for each in entries), key=lambda c: c.id
+    )
+
+
+def _run_for(setup: Setup, journal: Journal, earlier: Run, file: Path) -> Run:
+    """An unfinished one with the same finalist and file, or else a new one."""
+    search = earlier.search or earlier.id
+    unfinished = [
+        each
+        for each in journal.searches()
+        if not each.result and each.search == search and Path(each.cases_file or "").name == file.name
+    ]
+    run = unfinished[-1] if unfinished else new_run("confirm", setup, journal)
+    return run.model_copy(update={"files": earlier.files, "cases_file": str(file), "search": search})

@@ -5,11 +5,12 @@ from os import PathLike
 from pathlib import Path
 
 from promptvet.errors import InputError
-from promptvet.exporting.winner import check_export, export_winner
+from promptvet.exporting.winner import allowed_verdict, check_export, export_winner
 from promptvet.journal.lookup import find_run, stored_result
 from promptvet.journal.store import open_journal
 from promptvet.results import ExportResult, OptimizeResult
 from promptvet.tracking.launcher import REGISTRY, send_what_is_owed
+from promptvet.verdict.objections import latest_look_at_winner
 
 
 def export(
@@ -36,6 +37,8 @@ def export(
             )
         if check:
             return check_export(Path(folder))
+        if (latest := latest_look_at_winner(found, journal.searches())).id != found.id and latest.findings:
+            allowed_verdict(latest.id, latest.findings, unconfirmed=True, accepted=accept_veto)
         result = export_winner(
             found, Path(folder), unconfirmed=unconfirmed, accepted=accept_veto, force=force, branch=git_branch
         )

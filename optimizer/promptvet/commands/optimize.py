@@ -28,8 +28,9 @@ from promptvet.runtime.watcher import Watcher
 from promptvet.search.proposers import load_libraries
 from promptvet.search.strategy import SearchResult
 from promptvet.tracking.launcher import without_password
-from promptvet.verdict.confirmation import Finalist, check_baseline, look_at
+from promptvet.verdict.confirmation import Finalist, look_at
 from promptvet.verdict.decision import breaches, without_finalist
+from promptvet.verdict.pairs import check_baseline
 
 log = logging.getLogger(__name__)
 
@@ -102,18 +103,26 @@ def _conclude(session: Session, found: SearchResult, trials: TrialLog) -> None:
     setup, settings = session.setup, session.setup.settings
     baseline, best = found.trials[0].evaluation, found.best.evaluation
     on_train = breaches(count_vetoes(setup.scoring.vetoes, best, baseline), held_out=False)
-    sides, look = {"baseline": baseline}, None
+    sides = {"baseline": baseline} if best is baseline else {"baseline": baseline, "winner": best}
+    train = {name: case_results(each, setup.cases.identity) for name, each in sides.items()}
+    known, for_cost, look = setup.cases.identity.keys(setup.cases.train), settings.search.goal == "cost", None
     if best is not baseline:
-        sides["winner"] = best
-        finalist = Finalist(best.candidate, setup.baseline, found.gain, on_train)
-        look = look_at(
-            session, finalist, setup.cases.confirmable, len(setup.cases.holdout) - len(setup.cases.confirmable)
+        finalist = Finalist(
+            candidate=best.candidate,
+            baseline=setup.baseline,
+            for_cost=for_cost,
+            trials=len(found.trials),
+            train=train,
+            train_gain=found.gain,
+            train_breaches=on_train,
+            known=known,
         )
-    decision = look.decision if look else without_finalist(on_train, settings.search.goal == "cost")
+        unseen = setup.cases.confirmable
+        look = look_at(session, finalist, unseen, left_out=len(setup.cases.holdout) - len(unseen))
+    decision = look.decision if look else without_finalist(on_train, for_cost)
     decision = decision.because(*_remarks(settings, found))
     summaries = look.summaries if look else {}
     model = settings.endpoint(best.candidate.model) if best.candidate.model else None
-    train = {name: case_results(each, setup.cases.identity) for name, each in sides.items()}
     others = [each.cases for number, each in sorted(trials.results.items()) if number != found.best.number]
     result = OptimizeResult(
         run=session.run.id,
@@ -137,7 +146,8 @@ def _conclude(session: Session, found: SearchResult, trials: TrialLog) -> None:
         train=train,
         holdout=look.cases if look else {},
         dropped=trials.dropped,
-        known=sorted(setup.cases.identity.keys(setup.cases.train)),
+        known=sorted(known),
+        look=look.record if look else None,
     )
     session.finish(result, findings)
 

@@ -13,14 +13,14 @@ from promptvet_metrics.metric import MaxRate, Veto
 
 @dataclass(frozen=True)
 class VetoCount:
-    """One veto on one set of cases. `cases` are those that it applies to, of which `errors` are unseen."""
+    """One veto on one set of cases. `cases` are those that it applies to, and `answered` those with no error."""
 
     name: str
     rule: Veto
     cases: int
     violators: tuple[str, ...]
     baseline_violations: int
-    errors: int
+    answered: tuple[str, ...]
 
     @property
     def allowed(self) -> int:
@@ -59,8 +59,7 @@ def count_vetoes(rules: Mapping[str, Veto], evaluation: Evaluation, baseline: Ev
         ]
         violators = [new.case.id for old, new in pairs if new.vetoes[name] or (new.error and not old.error)]
         before = sum(old.vetoes.get(name, False) for old, _ in pairs)
+        answered = tuple(new.case.id for _, new in pairs if not new.error)
         if pairs:
-            counts.append(
-                VetoCount(name, rule, len(pairs), tuple(violators), before, sum(bool(new.error) for _, new in pairs))
-            )
+            counts.append(VetoCount(name, rule, len(pairs), tuple(violators), before, answered))
     return counts

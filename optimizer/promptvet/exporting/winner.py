@@ -46,7 +46,7 @@ def export_winner(
     if unknown := sorted(set(accepted) - set(result.winner.train.vetoes)):
         advice = suggest(unknown[0], result.winner.train.vetoes, "vetoes")
         raise InputError(f'--accept-veto: there is no veto "{unknown[0]}". {advice}')
-    verdict = _allowed_verdict(run.id, findings, unconfirmed, accepted)
+    verdict = allowed_verdict(run.id, findings, unconfirmed, accepted)
     texts = {run.files[part]: write_prompt(each, run.files[part]) for part, each in result.winner.prompts.items()}
     git = None if branch is None else Branch(folder, branch)
     if not force:
@@ -101,9 +101,10 @@ def check_export(folder: Path) -> ExportResult:
     )
 
 
-def _allowed_verdict(run: str, findings: VerdictRecord, unconfirmed: bool, accepted: Collection[str]) -> Verdict:
+def allowed_verdict(run: str, findings: VerdictRecord, unconfirmed: bool, accepted: Collection[str]) -> Verdict:
+    """The verdict that the export records. Raises ExportRefused if it allows none."""
     for breach in findings.decision.breaches:
-        if breach.violations > breach.baseline_violations:
+        if not breach.is_acceptable:
             raise _refused("veto_worse", run=run, breach=breach.detail, baseline=breach.baseline_violations)
         if breach.veto not in accepted:
             raise _refused("veto_acceptable", run=run, breach=breach.detail, veto=breach.veto)

@@ -22,6 +22,20 @@ class Dropped(BaseModel, frozen=True):
     why: str
 
 
+class LookRecord(BaseModel, frozen=True):
+    """What a later look needs of this one, beyond the held-out cases' results. Cases are by id.
+
+    `asked` are the cases that this look ran; the others came from earlier looks. `texts` has all that the agent was
+    shown, where that is more than the input. `costs` has each side's tokens and USD. `vetoes` hashes each veto's rule.
+    """
+
+    number: int
+    asked: list[str]
+    texts: dict[str, str]
+    costs: dict[str, dict[str, tuple[float, float | None]]]
+    vetoes: dict[str, str]
+
+
 class VerdictRecord(BaseModel, frozen=True):
     """What a verdict rests on, beyond its result.
 
@@ -36,6 +50,7 @@ class VerdictRecord(BaseModel, frozen=True):
     holdout: dict[str, list[CaseResult]]
     dropped: list[Dropped]
     known: list[str]
+    look: LookRecord | None = None
 
 
 class Run(BaseModel):

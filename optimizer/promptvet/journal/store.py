@@ -130,6 +130,10 @@ class Journal:
         rows = self._execute("SELECT id, kind, experiment FROM runs ORDER BY rowid DESC")
         return [each for each, kind, path in rows if (not kinds or kind in kinds) and experiment in (None, path)]
 
+    def searches(self) -> list[Run]:
+        """Every `optimize` and `confirm`, oldest first."""
+        return [self.run(each) for each in reversed(self.run_ids(["optimize", "confirm"]))]
+
     def save_trial(self, run: str, trial: TrialResult) -> None:
         self._execute("REPLACE INTO trials VALUES (?, ?, ?)", run, trial.candidate, trial.model_dump_json())
 

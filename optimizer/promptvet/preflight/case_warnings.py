@@ -50,29 +50,16 @@ def _copies(cases: CaseSet) -> Iterator[str]:
     confirmable = {case.id for case in cases.confirmable}
     if repeats := [cases.locations[case.id] for case in cases.holdout if case.id not in confirmable]:
         yield (
-            f"{len(repeats)} held-out cases repeat a train case or share its group: {_some(repeats)}. "
+            f"{len(repeats)} held-out cases repeat a train case, exactly or nearly, or share its group: {_some(repeats)}. "
             "The confirmation leaves them out."
         )
 
 
 def _near_copies(cases: CaseSet) -> Iterator[str]:
-    by_id, train = {case.id: case for case in cases.all}, {case.id for case in cases.train}
-    confirmable = {case.id for case in cases.confirmable}
+    by_id = {case.id: case for case in cases.all}
     wordings = [{cases.identity.content(by_id[each]): each for each in ids} for ids in cases.near]
     if near := [list(each.values()) for each in wordings if len(each) > 1]:
         yield f"{sum(len(each) - 1 for each in near)} cases are near duplicates of another: {_locations(cases, near)}."
-    across = [
-        [each, min(trained)]
-        for ids in cases.near
-        if (trained := train.intersection(ids))
-        for each in ids
-        if each in confirmable
-    ]
-    if across:
-        yield (
-            f"{len(across)} held-out cases are near duplicates of a train case, and may flatter a gain: "
-            f"{_locations(cases, across)}. Remove one of each pair."
-        )
 
 
 def _spellings(cases: CaseSet) -> Iterator[str]:
@@ -87,7 +74,7 @@ def _spellings(cases: CaseSet) -> Iterator[str]:
 
 def _small_slices(cases: CaseSet, alpha: float) -> Iterator[str]:
     fields = cases.identity.settings.cases.slices
-    groups = {(f, slice_value(case, f), cases.identity.group(case)) for f in fields for case in cases.confirmable}
+    groups = {(f, slice_value(case, f), cases.observations[case.id]) for f in fields for case in cases.confirmable}
     sizes = Counter(each[:2] for each in groups)
     if sizes:
         # Holm's correction tests the worst slice at this share of alpha.

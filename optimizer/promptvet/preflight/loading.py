@@ -1,6 +1,7 @@
 """Loads and checks all of an experiment, before any call."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from promptvet.preflight.metric_checks import build_scoring
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import fields
 from promptvet.runtime.setup import Setup
+from promptvet.verdict.inherited_split import inherited_sides
 from promptvet_metrics import Metric
 from promptvet_metrics.grounding import Grounded
 
@@ -58,7 +60,8 @@ def load(
         split = own_split(cases, held_cases, read_lock(lock_path(source.path)))
     else:
         with open_lock(lock_path(source.path)) as lock:
-            split = split_cases(cases, settings.cases, identity.group, lock, identity.near)
+            elsewhere = partial(inherited_sides, lock_path(source.path), identity)
+            split = split_cases(cases, settings.cases, identity.group, lock, identity.near, elsewhere)
     locations = {entry.case.id: entry.place for entry in entries + held_entries}
     return Setup(source, baseline, variants, metrics, scoring, CaseSet(split.train, split.holdout, identity, locations))
 

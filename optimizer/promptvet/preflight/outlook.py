@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from promptvet.cases.lock import open_lock
-from promptvet.cases.split import input_hash
+from promptvet.cases.lock import open_lock, other_locks
 from promptvet.errors import InputError
 from promptvet.experiment.agent import AgentSettings
 from promptvet.preflight.case_warnings import case_warnings
@@ -16,7 +15,8 @@ from promptvet.runtime.setup import Setup
 from promptvet.search.strategies import strategy_for
 from promptvet.stats.bounds import smallest_gain, unseen_rate
 from promptvet.verdict.decision import bar_to_clear
-from promptvet.verdict.looks import alpha_at, next_look
+from promptvet.verdict.looks import Looks, alpha_at
+from promptvet.verdict.past import past_looks, remembered_searches
 
 LARGE_GAIN = 0.15
 
@@ -37,12 +37,11 @@ def check_can_optimize(setup: Setup) -> None:
 def outlook_for(setup: Setup) -> Validation:
     settings, split = setup.settings, setup.cases
     with open_lock(setup.lock_path) as lock:
-        look = next_look(lock, [input_hash(case) for case in setup.cases.confirmable])
+        looks = Looks(split.identity, lock, other_locks(setup.lock_path), past_looks(remembered_searches()))
+        look = looks.next_number(split.confirmable)
         doubts = [*self_judging(settings, setup.scoring), *uncalibrated(settings, setup.scoring, split.train, lock)]
     alpha = alpha_at(look, settings.confirm.alpha)
-    groups = len(
-        {setup.cases.identity.group(case) for case in setup.cases.confirmable if setup.scoring.objective.counts(case)}
-    )
+    groups = len({split.observations[case.id] for case in split.confirmable if setup.scoring.objective.counts(case)})
     bar = bar_to_clear(settings.confirm, settings.search.goal == "cost")
     smallest = smallest_gain(groups, alpha, bar)
     return Validation(
@@ -56,7 +55,7 @@ def outlook_for(setup: Setup) -> Validation:
         **asdict(cost_of(setup)),
         alpha=alpha,
         smallest_gain=smallest,
-        veto_rate_bound=unseen_rate(len(setup.cases.confirmable), alpha) if setup.scoring.vetoes else None,
+        veto_rate_bound=unseen_rate(len(set(split.observations.values())), alpha) if setup.scoring.vetoes else None,
         warnings=[
             *case_warnings(setup.cases, alpha),
             *_held_out_warnings(setup, groups, smallest, look, alpha),

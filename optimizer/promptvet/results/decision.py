@@ -17,6 +17,11 @@ class Breach(BaseModel, frozen=True):
     reason: Reason | None = None
 
     @property
+    def is_acceptable(self) -> bool:
+        """Whether the baseline is no better, so that an export may set the veto aside."""
+        return self.violations <= self.baseline_violations
+
+    @property
     def detail(self) -> Reason:
         return self.reason or as_written(self.description)
 

@@ -22,6 +22,7 @@ from promptvet.models.gateway import Gateway
 from promptvet.models.receipts import priced
 from promptvet.results import EvalResult, OptimizeResult, Summary
 from promptvet.runtime.ledger import Ledger
+from promptvet.runtime.replies import ScopedReplies
 from promptvet.runtime.setup import Setup
 from promptvet.runtime.watcher import Watcher
 from promptvet.runtime.workers import Workers
@@ -64,7 +65,8 @@ class Session(Workers):
         self, setup: Setup, journal: Journal, run: Run, budget: Budget, watcher: Watcher, reuse: bool, stack: ExitStack
     ) -> None:
         ledger = Ledger(budget, [priced(each, setup.settings) for each in journal.receipts(run.id)], run.seconds)
-        super().__init__(setup, Gateway(setup.settings, ledger, journal, run.id, reuse), ledger, watcher, stack)
+        self.replies = ScopedReplies(journal)
+        super().__init__(setup, Gateway(setup.settings, ledger, self.replies, run.id, reuse), ledger, watcher, stack)
         self.journal = journal
         self.run = run
         self.mirror = Mirror(journal.home, tracking_uri(setup, journal))

@@ -67,3 +67,8 @@ def cases_needed(headroom: float, spread: float, alpha: float) -> int:
 def cases_to_show_a_loss(alpha: float) -> int:
     """With fewer, even losing every case is not significant."""
     return math.ceil(math.log2(1 / alpha))
+
+
+def luck_of_the_best(standard_error: float, candidates: int, alpha: float) -> float:
+    """The luckiest of so many candidates is flattered by more than this at most `alpha` of the time."""
+    return standard_error * NormalDist().inv_cdf(1 - alpha / max(1, candidates))

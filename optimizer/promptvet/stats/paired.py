@@ -5,8 +5,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from statistics import fmean, pstdev
 
+import numpy as np
+
 from promptvet.results import Gain
-from promptvet.stats.bounds import gaffke, holm, p_below
+from promptvet.stats.bounds import SEED, gaffke, holm, p_below
+
+FLIPS = 20_000
 
 
 def by_group(differences: Iterable[tuple[Hashable, float]], digits: int = 12) -> list[float]:
@@ -33,3 +37,16 @@ def significant_losses(differences: Mapping[str, Sequence[float]], alpha: float,
 def standard_error(differences: Sequence[float], unseen_share: float = 1) -> float:
     """Of their mean. For a sample of a fixed set, `unseen_share` is the part of the set that is not in it."""
     return pstdev(differences) * math.sqrt(unseen_share / len(differences)) if differences else 0
+
+
+def is_below_zero(differences: Sequence[float], alpha: float) -> bool:
+    """A sign-flip test of their mean, for values with no known bounds, such as costs."""
+    # Imported late: it takes a second to load.
+    from scipy.stats import permutation_test
+
+    if len(differences) < 2:
+        return False
+    test = permutation_test(
+        [differences], np.mean, permutation_type="samples", alternative="less", n_resamples=FLIPS, batch=1000, rng=SEED
+    )
+    return bool(test.pvalue <= alpha)

@@ -1,39 +1,47 @@
 """One look at held-out cases, from the calls to the decision."""
 
-import time
-from collections.abc import Sequence
-from contextlib import suppress
+import logging
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from promptvet.analysis.summary import case_results
-from promptvet.cases.lock import open_lock
-from promptvet.cases.split import input_hash
-from promptvet.errors import EvaluationError, OutOfBudget
-from promptvet.evaluation.outcome import Evaluation
+from promptvet.cases.lock import open_lock, other_locks
+from promptvet.errors import EvaluationError
+from promptvet.evaluation.outcome import Evaluation, pair_up
+from promptvet.evaluation.scoring import Scoring
 from promptvet.evaluation.vetoes import count_vetoes
-from promptvet.hashing import digest
+from promptvet.journal.records import LookRecord
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.quoting import quoted_in
 from promptvet.results import CaseResult, Gain, Summary
 from promptvet.results.decision import Breach, Decision
-from promptvet.results.reasons import reason
+from promptvet.results.reasons import Reason, reason
 from promptvet.runtime.session import Session
+from promptvet.stats.bounds import luck_of_the_best
+from promptvet.stats.paired import standard_error
 from promptvet.verdict.decision import Evidence, decide
-from promptvet.verdict.looks import add_look, alpha_at
+from promptvet.verdict.evidence import SIDES, Pair, as_outcomes, is_cheaper, new_pairs, observation_of, with_earlier
+from promptvet.verdict.looks import Looks, alpha_at
 from promptvet.verdict.measurement import HeldOutTest
+from promptvet.verdict.objections import Objections, standing_objections, veto_hashes
+from promptvet.verdict.pairs import ask_pairs, hours_apart
+from promptvet.verdict.past import Sides, evidence_hash, finalist_key, past_looks
 from promptvet_metrics import Case
 
-MOST_BASELINE_ERRORS = 0.05
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Finalist:
-    """A finalist, with what the train cases said of it."""
+    """A finalist, with what its search said of it. It was the best of so many `trials`, and `known` keys its train."""
 
     candidate: Candidate
     baseline: Candidate
+    for_cost: bool
+    trials: int
+    train: Sides
     train_gain: float
     train_breaches: list[Breach]
+    known: Collection[str]
 
 
 @dataclass(frozen=True)
@@ -42,79 +50,102 @@ class Look:
     gain: Gain
     summaries: dict[str, Summary]
     cases: dict[str, list[CaseResult]]
+    record: LookRecord
 
 
-def check_baseline(session: Session, evaluation: Evaluation, where: str) -> None:
-    if len(errors := evaluation.errors) > MOST_BASELINE_ERRORS * len(evaluation.outcomes):
-        session.journal.retry_failures(session.run.id)
-        raise EvaluationError(
-            f"No verdict: the baseline has errors on {len(errors)} of {len(evaluation.outcomes)} {where}. "
-            f"Case {errors[0].case.id}: {errors[0].error}"
-        )
-
-
-def _check_still_up(session: Session, before: Evaluation, after: Evaluation) -> None:
-    """The winner runs last, so its errors are its own only if the baseline, asked afresh, still gets an answer."""
-    if failed := [each.case for each in after.errors if not before.outcomes[each.case.id].error]:
-        # With the budget spent to the last call, the errors were paid replies, and no outage.
-        with suppress(OutOfBudget):
-            if error := session.evaluator.attempt(before.candidate, failed[-1], time.time_ns()).error:
-                session.journal.retry_failures(session.run.id)
-                raise EvaluationError(f"No verdict: an outage began during the confirmation ({error}).")
-
-
-def look_at(session: Session, finalist: Finalist, cases: Sequence[Case], left_out: int) -> Look:
-    """Runs both sides on cases that the search never saw, and records the look in the lock file."""
-    setup, settings = session.setup, session.setup.settings
-    quoted = quoted_in(finalist.candidate.text, cases, finalist.baseline.text)
-    cases = [case for case in cases if case.id not in quoted]
+def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_out: int) -> Look:
+    """Runs both sides on the `unseen` cases, counts the look, and judges all that this finalist has met."""
+    setup, run, identity = session.setup, session.run, session.setup.cases.identity
+    quoted = quoted_in(finalist.candidate.text, unseen, finalist.baseline.text)
+    cases = [case for case in unseen if case.id not in quoted]
     if not any(map(setup.scoring.objective.counts, cases)):
         raise EvaluationError("No verdict: the search or the winner's prompt has seen every case. Give it fresh ones.")
-    before, after = session.evaluate(
-        "confirm",
-        [(finalist.baseline, cases), (finalist.candidate, cases)],
-        lambda each: each.outage or bool(settings.agent.is_own and each.error),
-    )
-    attempts = [each for side in (before, after) for one in side.errors for each in one.attempts]
-    if lost := [each.error for each in attempts if each.outage]:
-        raise EvaluationError(f"No verdict: an outage left {len(lost)} held-out calls unanswered ({lost[0]}).")
-    check_baseline(session, before, "held-out cases")
-    _check_still_up(session, before, after)
+    asked = ask_pairs(session, finalist.baseline, finalist.candidate, cases)
 
-    results = {
-        "baseline": case_results(before, setup.cases.identity),
-        "winner": case_results(after, setup.cases.identity),
-    }
-    seen = [[[each.id, each.output, each.score] for each in side] for side in results.values()]
-    measured_with = session.run.scored_by
+    model = setup.settings.endpoint(finalist.candidate.model).name if finalist.candidate.model else None
+    key = finalist_key(finalist.candidate.prompts, model, finalist.candidate.params, run)
     with open_lock(setup.lock_path) as lock:
-        evidence = digest([finalist.baseline.id, finalist.candidate.id, measured_with, seen])
-        number = add_look(lock, session.run.id, [input_hash(case) for case in cases], evidence)
-    alpha, for_cost = alpha_at(number, settings.confirm.alpha), settings.search.goal == "cost"
-    comparison = HeldOutTest(
-        setup.scoring.objective,
-        setup.cases.identity.group,
-        settings.cases.slices,
-        alpha,
-        settings.confirm.margin * for_cost,
+        past = past_looks(session.journal.searches())
+        own = [each for each in past if each.finalist_key == key]
+        alike = [each for each in own if each.baseline == finalist.baseline and each.run.scored_by == run.scored_by]
+        train = [identity.as_text(case) for case in setup.cases.train]
+        pairs = with_earlier(new_pairs(*asked, identity), alike, train, finalist.known)
+        results = {side: [each for pair in pairs for each in pair.results[side]] for side in SIDES}
+        evidence = evidence_hash(finalist.baseline, finalist.candidate, run, results)
+        number = Looks(identity, lock, other_locks(setup.lock_path), past).add(run.id, cases, key, evidence)
+
+    before, after = (
+        Evaluation(now.candidate, as_outcomes(results[side], setup.scoring) | now.outcomes)
+        for side, now in zip(SIDES, asked, strict=True)
     )
-    measurement, priced = comparison.measure(before, after), None not in (before.usd, after.usd)
-    decision = decide(
-        Evidence(
-            measurement=measurement,
-            train_gain=finalist.train_gain,
-            train_breaches=finalist.train_breaches,
-            vetoes=count_vetoes(setup.scoring.vetoes, after, before),
-            cheaper=after.cost(priced) < before.cost(priced) if for_cost else None,
-            seen=len(cases),
-        ),
-        settings.confirm,
+    objections = standing_objections(own, run, finalist.baseline.id, setup.scoring)
+    found = _weigh(session, finalist, pairs, before, after, number, objections)
+    decision = decide(found, setup.settings.confirm).because(
+        *_on_the_cases(found, number, earlier=len(pairs) - len(cases), left_out=left_out + len(quoted)),
+        *_on_the_replies(before, after),
     )
-    if number > 1:
-        decision = decision.because(reason("verdict.later_look", number=number, alpha=alpha))
-    if left_out or quoted:
-        decision = decision.because(reason("verdict.left_out", cases=left_out + len(quoted)))
-    if after.errors:
-        decision = decision.because(reason("verdict.winner_errors", cases=len(after.errors)))
+    record = LookRecord(
+        number=number,
+        asked=[case.id for case in cases],
+        texts={each.id: each.text.text for each in pairs if each.text.input != each.results["winner"][0].input},
+        costs={side: {each.id: each.costs[side] for each in pairs if side in each.costs} for side in SIDES},
+        vetoes=veto_hashes(setup.scoring),
+    )
     summaries = {"baseline": session.summarize(before), "winner": session.summarize(after)}
-    return Look(decision, measurement.gain, summaries, results)
+    return Look(decision, found.measurement.gain, summaries, results, record)
+
+
+def _weigh(
+    session: Session,
+    finalist: Finalist,
+    pairs: Sequence[Pair],
+    before: Evaluation,
+    after: Evaluation,
+    look: int,
+    objections: Objections,
+) -> Evidence:
+    scoring, settings, observations = session.setup.scoring, session.setup.settings, observation_of(pairs)
+    alpha, tolerated_loss = alpha_at(look, settings.confirm.alpha), settings.confirm.margin if finalist.for_cost else 0
+    test = HeldOutTest(
+        scoring.objective, lambda case: observations[case.id], settings.cases.slices, alpha, tolerated_loss
+    )
+    return Evidence(
+        measurement=test.measure(before, after),
+        train_gain=finalist.train_gain,
+        train_breaches=finalist.train_breaches,
+        vetoes=count_vetoes(scoring.vetoes, after, before),
+        cheaper=is_cheaper(pairs, alpha) if finalist.for_cost else None,
+        seen=len(pairs),
+        train_luck=luck_of_the_best(_train_error(finalist, scoring), finalist.trials - 1, settings.confirm.alpha),
+        objections=objections,
+        observation_of=observations,
+    )
+
+
+def _train_error(finalist: Finalist, scoring: Scoring) -> float:
+    before, after = (Evaluation(finalist.candidate, as_outcomes(finalist.train[side], scoring)) for side in SIDES)
+    objective = scoring.objective
+    pairs = [(old, new) for old, new in pair_up(before, after) if objective.counts(old.case)]
+    return standard_error([objective.point(new) - objective.point(old) for old, new in pairs])
+
+
+def _on_the_cases(evidence: Evidence, look: int, earlier: int, left_out: int) -> Iterator[Reason]:
+    if look > 1:
+        yield reason("verdict.later_look", number=look, alpha=evidence.measurement.gain.alpha)
+    if earlier:
+        yield reason("verdict.earlier_cases", cases=earlier)
+    if (independent := len(set(evidence.observation_of.values()))) < evidence.seen:
+        yield reason("verdict.grouped", cases=evidence.seen, observations=independent)
+    if left_out:
+        yield reason("verdict.left_out", cases=left_out)
+
+
+def _on_the_replies(before: Evaluation, after: Evaluation) -> Iterator[Reason]:
+    if before.errors:
+        yield reason("verdict.baseline_errors", cases=len(before.errors))
+    if after.errors:
+        yield reason("verdict.winner_errors", cases=len(after.errors))
+    if gaps := hours_apart(before, after):
+        far_apart = reason("verdict.far_apart", cases=len(gaps), hours=max(gaps))
+        log.warning("%s", far_apart.say())
+        yield far_apart

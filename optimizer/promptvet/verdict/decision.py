@@ -1,7 +1,7 @@
 """Decides the verdict from the evidence."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from promptvet.evaluation.vetoes import VetoCount
@@ -10,9 +10,13 @@ from promptvet.results import Verdict
 from promptvet.results.decision import Breach, Decision
 from promptvet.results.reasons import Reason, reason
 from promptvet.stats.bounds import cases_needed, unseen_rate
+from promptvet.verdict.looks import alpha_at
 from promptvet.verdict.measurement import Measurement
+from promptvet.verdict.objections import Objections
 
 SMALL_GAIN = 0.05
+# A look costs half the alpha, so one that adds less than this share of cases is wasted.
+LEAST_GROWTH = 0.5
 
 
 def breaches(counts: Sequence[VetoCount], held_out: bool) -> list[Breach]:
@@ -47,7 +51,10 @@ def bar_to_clear(settings: Confirm, for_cost: bool) -> float:
 
 @dataclass(frozen=True)
 class Evidence:
-    """`cheaper` is None unless the goal is cost. `seen` is the number of held-out cases."""
+    """`cheaper` is None unless the goal is cost. `seen` is the number of held-out cases.
+
+    `train_luck` is how much of `train_gain` the choice of the best of many candidates can explain.
+    """
 
     measurement: Measurement
     train_gain: float
@@ -55,25 +62,38 @@ class Evidence:
     vetoes: Sequence[VetoCount]
     cheaper: bool | None
     seen: int
+    train_luck: float = 0
+    objections: Objections = field(default_factory=Objections)
+    observation_of: Mapping[str, str] = field(default_factory=dict)
 
 
 def decide(evidence: Evidence, settings: Confirm) -> Decision:
-    broken = evidence.train_breaches + breaches(evidence.vetoes, held_out=True)
+    found = breaches(evidence.vetoes, held_out=True)
+    standing = [(run, each) for run, each in evidence.objections.breaches if not _is_covered(each, found)]
+    broken = [*evidence.train_breaches, *found, *(each for _, each in standing)]
     verdict, why = _by_gain(evidence, settings)
     decision = Decision(verdict="vetoed" if broken else verdict, without_vetoes=verdict, breaches=broken)
     if broken:
         return decision.because(
             *(reason("verdict.winner_breach", breach=each.detail) for each in broken),
+            *(reason("verdict.vetoed_before", run=run) for run in dict(standing)),
             reason("verdict.without_vetoes", verdict=verdict),
         )
     clean = [each for each in evidence.vetoes if verdict == "confirmed" and not each.violators]
-    return decision.because(why, *(_veto_held(each, evidence.measurement.gain.alpha) for each in clean))
+    return decision.because(why, *(_veto_held(each, evidence) for each in clean))
 
 
-def _veto_held(count: VetoCount, alpha: float) -> Reason:
-    answered = count.cases - count.errors
-    kind = "verdict.veto_held_where_answered" if count.errors else "verdict.veto_held"
-    return reason(kind, veto=count.name, cases=answered, rate=unseen_rate(answered, alpha))
+def _is_covered(earlier: Breach, found: Sequence[Breach]) -> bool:
+    """Whether a breach of today bars the export at least as firmly."""
+    return any(each.veto == earlier.veto and (earlier.is_acceptable or not each.is_acceptable) for each in found)
+
+
+def _veto_held(count: VetoCount, evidence: Evidence) -> Reason:
+    independent = len({evidence.observation_of.get(each, each) for each in count.answered})
+    kind = "verdict.veto_held_where_answered" if len(count.answered) < count.cases else "verdict.veto_held"
+    return reason(
+        kind, veto=count.name, cases=len(count.answered), rate=unseen_rate(independent, evidence.measurement.gain.alpha)
+    )
 
 
 def _by_gain(evidence: Evidence, settings: Confirm) -> tuple[Verdict, Reason]:
@@ -83,18 +103,26 @@ def _by_gain(evidence: Evidence, settings: Confirm) -> tuple[Verdict, Reason]:
         return "regressed", reason("verdict.worse", cases=cases, loss=-gain.high)
     if measured.worse_slices:
         return "regressed", reason("verdict.worse_slices", slices="; ".join(measured.worse_slices))
+    if run := evidence.objections.regressed_in:
+        return "regressed", reason("verdict.regressed_before", run=run)
     if gain.low > bar and not for_cost:
         return "confirmed", reason("verdict.better", cases=cases, low=gain.low)
     if gain.low > bar and evidence.cheaper:
         return "confirmed", reason("verdict.cheaper", cases=cases, margin=settings.margin)
-    if evidence.train_gain > gain.high:
+    if evidence.train_gain - evidence.train_luck > gain.high:
         return "overfit", reason("verdict.overfit", cases=cases, train=evidence.train_gain, high=gain.high)
     if gain.low > bar:
         return "inconclusive", reason("verdict.no_cheaper", cases=cases)
     headroom = gain.mean - bar
     sought = reason("verdict.this_gain") if headroom > 0.01 else reason("verdict.small_gain", gain=SMALL_GAIN)
-    observations = cases_needed(headroom if headroom > 0.01 else SMALL_GAIN, measured.spread, settings.alpha)
-    needed = float(f"{max(observations, measured.observations + 1) * cases / measured.observations:.2g}")
+    needed = fresh_cases_needed(measured, headroom if headroom > 0.01 else SMALL_GAIN, cases)
     return "inconclusive", reason(
         "verdict.unproven", cases=cases, mean=gain.mean, bar=bar, needed=needed, sought=sought
     )
+
+
+def fresh_cases_needed(measured: Measurement, headroom: float, cases: int) -> float:
+    """To two digits. The next look judges them together with these `cases`, at half the alpha."""
+    in_all = cases_needed(headroom, measured.spread, alpha_at(2, measured.gain.alpha))
+    fresh = max(in_all - measured.observations, LEAST_GROWTH * measured.observations, 1)
+    return float(f"{fresh * cases / measured.observations:.2g}")

@@ -1,9 +1,20 @@
-"""Counts the looks at held-out cases. Each further look at the same cases gets half the alpha."""
+"""Counts the looks at held-out cases. Each further look at the same cases, or the same finalist, gets half the alpha.
 
-from collections.abc import Collection
+Looks belong to the cases, not to an experiment's name. So the count is the largest that anything remembers: the
+experiment's lock, the locks beside it, or the journal.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import date
+from statistics import median_low
 
+from promptvet.cases.identity import CaseIdentity
+from promptvet.cases.likeness import copies_among, wording_hash
 from promptvet.cases.lock import Lock, Look
+from promptvet.cases.split import input_hash
+from promptvet.verdict.past import PastLook
+from promptvet_metrics import Case
 
 
 def alpha_at(look: int, alpha: float) -> float:
@@ -11,19 +22,52 @@ def alpha_at(look: int, alpha: float) -> float:
     return alpha / 2.0 ** (look - 1)
 
 
-def next_look(lock: Lock, inputs: Collection[str]) -> int:
-    """The number that a new look would have. The count restarts once half of the cases are new."""
-    seen = set(lock.looked_at)
-    new = sum(each not in seen for each in inputs)
-    return 1 if not lock.looks or 2 * new >= len(inputs) else lock.looks[-1].number + 1
+@dataclass(frozen=True)
+class Looks:
+    identity: CaseIdentity
+    lock: Lock
+    other_locks: Sequence[Lock]
+    past: Sequence[PastLook]
 
+    def next_number(self, cases: Sequence[Case]) -> int:
+        """The number of a new finalist's look at these cases. It is 1 again once half of them are new."""
+        return 1 + median_low(self._counts(cases) or [0])
 
-def add_look(lock: Lock, run: str, inputs: Collection[str], evidence: str) -> int:
-    """Returns the look's number. An exact repeat learns nothing new, so it is free."""
-    for look in lock.looks:
-        if look.evidence == evidence:
-            return look.number
-    number = next_look(lock, inputs)
-    lock.looks.append(Look(run=run, date=date.today().isoformat(), number=number, evidence=evidence))
-    lock.looked_at = sorted({*lock.looked_at, *inputs})
-    return number
+    def add(self, run: str, cases: Sequence[Case], finalist: str, evidence: str) -> int:
+        """Records a look in the lock, and returns its number. An exact repeat learns nothing new, so it is free."""
+        earlier = self._all_looks()
+        if repeated := [each.number for each in earlier if each.evidence == evidence]:
+            return max(repeated)
+        at_finalist = [each.number for each in earlier if each.finalist == finalist]
+        number = max(self.next_number(cases), 1 + max(at_finalist, default=0))
+        counts = {self._key(case): count + 1 for case, count in zip(cases, self._counts(cases), strict=True)}
+        self.lock.looked_at = dict(sorted((self.lock.looked_at | counts).items()))
+        today = date.today().isoformat()
+        self.lock.looks.append(Look(run=run, date=today, number=number, evidence=evidence, finalist=finalist))
+        return number
+
+    def _counts(self, cases: Sequence[Case]) -> list[int]:
+        """How many looks each case, or a near copy of it, has had."""
+        asked = [(look.evidence, case) for look in self.past for case in look.asked]
+        copies = copies_among([self.identity.as_text(case) for case in cases], [case for _, case in asked])
+        return [
+            max(len({asked[index][0] for index in found}), self._count_in_locks(case))
+            for case, found in zip(cases, copies, strict=True)
+        ]
+
+    def _count_in_locks(self, case: Case) -> int:
+        keys = self._key(case), input_hash(case)
+        return max(lock.looked_at.get(key, 0) for lock in (self.lock, *self.other_locks) for key in keys)
+
+    def _key(self, case: Case) -> str:
+        return wording_hash(self.identity.as_text(case).text)
+
+    def _all_looks(self) -> list[Look]:
+        looks = [each for lock in (self.lock, *self.other_locks) for each in lock.looks]
+        numbers = {each.run: each.number for each in looks}
+        for each in self.past:
+            number = each.record.look.number if each.record.look else numbers.get(each.run.id, 1)
+            looks.append(
+                Look(run=each.run.id, date="", number=number, evidence=each.evidence, finalist=each.finalist_key)
+            )
+        return looks
