@@ -158,6 +158,7 @@ def test_each_further_look_halves_alpha_but_an_exact_repeat_is_free(project, ser
         project.variants(text)
         alphas.append(project.optimize().json["gain"]["alpha"])
     project.write("holdout.jsonl", tickets(range(120, 160)))
+    project.variants("MAGIC four")
     alphas.append(project.optimize().json["gain"]["alpha"])
     assert alphas == [0.05, 0.05, 0.025, 0.0125, 0.05]
 
@@ -197,7 +198,7 @@ def test_a_case_where_the_baseline_has_an_error_is_a_tie(project, server):
 
 
 @pytest.mark.parametrize(
-    ("condition", "status"), [(lambda r: r.number < 3, 400), (lambda r: r.number == 100 and "MAGIC" in r.prompt, 503)]
+    ("condition", "status"), [(lambda r: r.number < 3, 400), (lambda r: r.number >= 100 and "MAGIC" in r.prompt, 503)]
 )
 def test_errors_can_leave_no_verdict_until_a_resume(project, server, condition, status):
     healthy = better_where(lambda n: True)

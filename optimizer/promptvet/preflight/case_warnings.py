@@ -50,8 +50,8 @@ def _copies(cases: CaseSet) -> Iterator[str]:
     confirmable = {case.id for case in cases.confirmable}
     if repeats := [cases.locations[case.id] for case in cases.holdout if case.id not in confirmable]:
         yield (
-            f"{len(repeats)} held-out cases repeat a train case, exactly or nearly, or share its group: {_some(repeats)}. "
-            "The confirmation leaves them out."
+            f"{len(repeats)} held-out cases repeat a train case, exactly or nearly, or share its group: "
+            f"{_some(repeats)}. The confirmation leaves them out."
         )
 
 

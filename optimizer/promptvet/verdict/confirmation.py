@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from promptvet.cases.lock import open_lock, other_locks
 from promptvet.errors import EvaluationError
@@ -19,10 +19,19 @@ from promptvet.runtime.session import Session
 from promptvet.stats.bounds import luck_of_the_best
 from promptvet.stats.paired import standard_error
 from promptvet.verdict.decision import Evidence, decide
-from promptvet.verdict.evidence import SIDES, Pair, as_outcomes, is_cheaper, new_pairs, observation_of, with_earlier
+from promptvet.verdict.evidence import (
+    SIDES,
+    Pair,
+    as_outcomes,
+    departed_differences,
+    is_cheaper,
+    new_pairs,
+    observation_of,
+    with_earlier,
+)
 from promptvet.verdict.looks import Looks, alpha_at
 from promptvet.verdict.measurement import HeldOutTest
-from promptvet.verdict.objections import Objections, standing_objections, veto_hashes
+from promptvet.verdict.objections import standing_objections, veto_hashes
 from promptvet.verdict.pairs import ask_pairs, hours_apart
 from promptvet.verdict.past import Sides, evidence_hash, finalist_key, past_looks
 from promptvet_metrics import Case
@@ -78,8 +87,11 @@ def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_o
         Evaluation(now.candidate, as_outcomes(results[side], setup.scoring) | now.outcomes)
         for side, now in zip(SIDES, asked, strict=True)
     )
-    objections = standing_objections(own, run, finalist.baseline.id, setup.scoring)
-    found = _weigh(session, finalist, pairs, before, after, number, objections)
+    found = replace(
+        _weigh(session, finalist, pairs, before, after, number),
+        objections=standing_objections(own, run, finalist.baseline.id, setup.scoring),
+        departed=departed_differences(pairs, [each for each in past if each.finalist != finalist.baseline]),
+    )
     decision = decide(found, setup.settings.confirm).because(
         *_on_the_cases(found, number, earlier=len(pairs) - len(cases), left_out=left_out + len(quoted)),
         *_on_the_replies(before, after),
@@ -96,13 +108,7 @@ def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_o
 
 
 def _weigh(
-    session: Session,
-    finalist: Finalist,
-    pairs: Sequence[Pair],
-    before: Evaluation,
-    after: Evaluation,
-    look: int,
-    objections: Objections,
+    session: Session, finalist: Finalist, pairs: Sequence[Pair], before: Evaluation, after: Evaluation, look: int
 ) -> Evidence:
     scoring, settings, observations = session.setup.scoring, session.setup.settings, observation_of(pairs)
     alpha, tolerated_loss = alpha_at(look, settings.confirm.alpha), settings.confirm.margin if finalist.for_cost else 0
@@ -117,7 +123,6 @@ def _weigh(
         cheaper=is_cheaper(pairs, alpha) if finalist.for_cost else None,
         seen=len(pairs),
         train_luck=luck_of_the_best(_train_error(finalist, scoring), finalist.trials - 1, settings.confirm.alpha),
-        objections=objections,
         observation_of=observations,
     )
 

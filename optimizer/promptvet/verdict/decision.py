@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import pstdev
 from typing import Literal
 
 from promptvet.evaluation.vetoes import VetoCount
@@ -9,7 +10,7 @@ from promptvet.experiment.schema import Confirm
 from promptvet.results import Verdict
 from promptvet.results.decision import Breach, Decision
 from promptvet.results.reasons import Reason, reason
-from promptvet.stats.bounds import cases_needed, unseen_rate
+from promptvet.stats.bounds import cases_needed, gaffke, unseen_rate
 from promptvet.verdict.looks import alpha_at
 from promptvet.verdict.measurement import Measurement
 from promptvet.verdict.objections import Objections
@@ -54,6 +55,7 @@ class Evidence:
     """`cheaper` is None unless the goal is cost. `seen` is the number of held-out cases.
 
     `train_luck` is how much of `train_gain` the choice of the best of many candidates can explain.
+    `departed` are the differences on cases that have left the held-out set since an earlier look.
     """
 
     measurement: Measurement
@@ -65,6 +67,7 @@ class Evidence:
     train_luck: float = 0
     objections: Objections = field(default_factory=Objections)
     observation_of: Mapping[str, str] = field(default_factory=dict)
+    departed: Sequence[float] = ()
 
 
 def decide(evidence: Evidence, settings: Confirm) -> Decision:
@@ -105,6 +108,10 @@ def _by_gain(evidence: Evidence, settings: Confirm) -> tuple[Verdict, Reason]:
         return "regressed", reason("verdict.worse_slices", slices="; ".join(measured.worse_slices))
     if run := evidence.objections.regressed_in:
         return "regressed", reason("verdict.regressed_before", run=run)
+    if gain.low > bar and (lost := sum(each < 0 for each in evidence.departed)):
+        low, _ = gaffke([*measured.differences, *evidence.departed], gain.alpha)
+        if low <= bar:
+            return "inconclusive", reason("verdict.losses_removed", cases=lost)
     if gain.low > bar and not for_cost:
         return "confirmed", reason("verdict.better", cases=cases, low=gain.low)
     if gain.low > bar and evidence.cheaper:
@@ -123,6 +130,7 @@ def _by_gain(evidence: Evidence, settings: Confirm) -> tuple[Verdict, Reason]:
 
 def fresh_cases_needed(measured: Measurement, headroom: float, cases: int) -> float:
     """To two digits. The next look judges them together with these `cases`, at half the alpha."""
-    in_all = cases_needed(headroom, measured.spread, alpha_at(2, measured.gain.alpha))
-    fresh = max(in_all - measured.observations, LEAST_GROWTH * measured.observations, 1)
-    return float(f"{fresh * cases / measured.observations:.2g}")
+    observations = len(measured.differences)
+    in_all = cases_needed(headroom, pstdev(measured.differences), alpha_at(2, measured.gain.alpha))
+    fresh = max(in_all - observations, LEAST_GROWTH * observations, 1)
+    return float(f"{fresh * cases / observations:.2g}")

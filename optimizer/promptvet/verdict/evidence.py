@@ -6,7 +6,7 @@ from statistics import fmean
 
 from promptvet.analysis.summary import case_results
 from promptvet.cases.identity import CaseIdentity, observations
-from promptvet.cases.likeness import copies_among
+from promptvet.cases.likeness import copies_among, wording_hash
 from promptvet.cases.split import input_hash
 from promptvet.evaluation.objectives import FALSE_POSITIVES
 from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome
@@ -42,6 +42,12 @@ class Pair:
     def question(self) -> tuple[str, str]:
         return input_hash(Case(self.id, self.results["winner"][0].input)), self.group
 
+    @property
+    def difference(self) -> float:
+        """In score. An error never counts for the finalist."""
+        before, after = ([each.score for each in self.results[side]] for side in SIDES)
+        return 0 if None in before else fmean(each or 0 for each in after) - fmean(each or 0 for each in before)
+
     def renamed(self, name: str) -> "Pair":
         results = {side: [r.model_copy(update={"id": name}) for r in each] for side, each in self.results.items()}
         return Pair(replace(self.text, id=name), results, self.costs)
@@ -76,6 +82,21 @@ def with_earlier(
             if not copies:
                 merged[name] = pair.renamed(name)
     return [merged[name] for name in sorted(merged)]
+
+
+def departed_differences(pairs: Sequence[Pair], looks: Sequence[PastLook]) -> list[float]:
+    """For cases that were judged beside these in one of `looks`, and are now in train or deleted. None is a gain.
+
+    If the cases that a winner lost are taken away, those that remain flatter it, and any candidate like it.
+    """
+    departed = {}
+    for look in looks:
+        earlier = _stored_pairs(look)
+        remaining = copies_among([each.text for each in earlier], [each.text for each in pairs])
+        if any(remaining):
+            gone = [each for each, copies in zip(earlier, remaining, strict=True) if not copies]
+            departed |= {wording_hash(each.text.text): (each.group, min(each.difference, 0)) for each in gone}
+    return by_group(departed.values())
 
 
 def observation_of(pairs: Sequence[Pair]) -> dict[str, str]:

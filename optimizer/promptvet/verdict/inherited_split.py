@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def inherited_sides(own_lock: Path, identity: CaseIdentity, cases: Sequence[Case]) -> dict[str, str]:
-    """Each side, "train" or "held", by id. Where the records differ it is train, since a search may have seen the case."""
+    """Each side, "train" or "held", by id. Where the records differ it is train, as a search may have seen it."""
     searches = [run for run in remembered_searches() if run.kind == "optimize"]
     locks = other_locks(own_lock, [lock_path(Path(run.experiment)) for run in searches])
     # An experiment that holds nothing out has made no split.

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean, pstdev
+from statistics import fmean
 
 from promptvet.cases.slices import slice_value
 from promptvet.evaluation.objectives import MacroF1, Objective
@@ -18,11 +18,10 @@ Pair = tuple[Outcome, Outcome]
 
 @dataclass(frozen=True)
 class Measurement:
-    """`observations` are groups, and `spread` is the standard deviation of their differences."""
+    """`differences` has one for each independent observation."""
 
     gain: Gain
-    observations: int
-    spread: float
+    differences: list[float]
     worse_slices: list[str]
 
 
@@ -43,7 +42,7 @@ class HeldOutTest:
         if isinstance(self.objective, MacroF1):
             low, high = resample(self.objective, self._groups(pairs), self.alpha)
             gain = gain.model_copy(update={"mean": self.objective.gain(pairs), "low": low, "high": high})
-        return Measurement(gain, len(differences), pstdev(differences), self._worse_slices(pairs))
+        return Measurement(gain, differences, self._worse_slices(pairs))
 
     def _groups(self, pairs: Sequence[Pair]) -> list[list[Pair]]:
         groups = defaultdict(list)

@@ -27,3 +27,4 @@ earlier_cases: '{cases} of the cases are from earlier looks at this winner, and 
 grouped: 'The {cases} cases are {observations} independent observations, since copies and groups count once.'
 far_apart: 'On {cases} cases the two sides answered up to {hours:.0f} hours apart. A model that changed in between would look like a gain or a loss.'
 baseline_errors: 'The baseline has errors on {cases} held-out cases, which count as ties.'
+losses_removed: 'A winner lost on {cases} cases that have since left the held-out set, which flatters the cases that remain. With those losses counted, the gain is not proven. Run `promptvet confirm --cases FILE` with fresh cases.'
