@@ -126,11 +126,10 @@ def test_validate_names_conflicts_copies_leaks_spellings_and_small_slices(projec
         "no prompt can pass them all: train.jsonl:1 and train.jsonl:41",
         "2 cases are exact duplicates",
         "1 held-out cases repeat a train case or share its group: holdout.jsonl:1",
-        "1 held-out cases are near duplicates of a train case",
-        "may flatter a gain: holdout.jsonl:2 and train.jsonl:3",
+        "1 held-out cases are near duplicates of a train case: holdout.jsonl:2",
         '"billing" at train.jsonl:1 and "Billing" at train.jsonl:42',
         "1 slices are too small to guard, which takes 6 held-out cases: tier = b has 2",
-        "11 independent held-out cases can only confirm a gain above",
+        "10 independent held-out cases can only confirm a gain above",
     ):
         assert fragment in found
 
@@ -148,9 +147,10 @@ def test_the_66_leaked_xsid_rows_are_reported_and_left_out(project, server, agen
     project.variants("MAGIC")
     server.script = lambda request: request.prompt
     assert "66 held-out cases repeat a train case" in warnings(project)
+    assert "11 held-out cases are near duplicates of a train case" in warnings(project)
     result = project.optimize().json
-    assert result["winner"]["holdout"]["cases"] == 434
-    assert any(each.startswith("66 held-out cases were left out") for each in result["reasons"])
+    assert result["winner"]["holdout"]["cases"] == 423
+    assert any(each.startswith("77 held-out cases were left out") for each in result["reasons"])
 
 
 def test_one_question_over_many_documents_is_no_repeat(project):

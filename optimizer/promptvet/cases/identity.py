@@ -59,16 +59,21 @@ class CaseIdentity:
     def keys(self, cases: Iterable[Case]) -> set[str]:
         return {key for case in cases for key in (self.content(case), self.group(case), input_hash(case))}
 
-    def unseen(self, cases: Sequence[Case], seen: Sequence[Case], known: Collection[str] = ()) -> list[Case]:
-        """Those that are no copy of a `seen` case, exact or near, and not in its group. `known` are further `keys`."""
+    def unrepeated(self, cases: Sequence[Case], seen: Sequence[Case], known: Collection[str] = ()) -> list[Case]:
+        """Those that are no exact copy of a `seen` case, and not in its group. `known` are further `keys`."""
         known = {*known, *self.keys(seen)}
-        copies = copies_among(*([self.as_text(case) for case in each] for each in (cases, seen)))
         return [
             case
-            for case, near in zip(cases, copies, strict=True)
-            if not near and self.content(case) not in known and self.group(case) not in known
+            for case in cases
+            if self.content(case) not in known and self.group(case) not in known
             if not (self.by_input and input_hash(case) in known)
         ]
+
+    def unseen(self, cases: Sequence[Case], seen: Sequence[Case], known: Collection[str] = ()) -> list[Case]:
+        """As `unrepeated`, and no near copy either."""
+        cases = self.unrepeated(cases, seen, known)
+        copies = copies_among(*([self.as_text(case) for case in each] for each in (cases, seen)))
+        return [case for case, near in zip(cases, copies, strict=True) if not near]
 
     def as_text(self, case: Case) -> Case:
         """The case as near copies are told: its input is all that the agent is shown, as one text."""

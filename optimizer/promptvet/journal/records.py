@@ -89,9 +89,11 @@ class Run(BaseModel):
         return [each.say(language) for each in grounds] or self.result.reasons
 
     def final_cases(self) -> list[CaseResult]:
-        """An `eval`'s cases, or those of the best candidate: train, then held out."""
+        """An `eval`'s cases, or those of the best candidate: train, then the held-out ones that this run asked."""
         if isinstance(self.result, EvalResult):
             return self.result.cases
         assert self.findings
         side = "winner" if "winner" in self.findings.train else "baseline"
-        return self.findings.train[side] + self.findings.holdout.get(side, [])
+        held_out, look = self.findings.holdout.get(side, []), self.findings.look
+        asked = set(look.asked) if look else {each.id for each in held_out}
+        return self.findings.train[side] + [each for each in held_out if each.id in asked]

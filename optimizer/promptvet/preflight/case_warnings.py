@@ -16,6 +16,7 @@ SHOWN = 3
 def case_warnings(cases: CaseSet, alpha: float) -> Iterator[str]:
     yield from _copies(cases)
     yield from _near_copies(cases)
+    yield from _leaks(cases)
     yield from _spellings(cases)
     yield from _small_slices(cases, alpha)
 
@@ -47,12 +48,17 @@ def _copies(cases: CaseSet) -> Iterator[str]:
             f"{sum(len(each) - 1 for each in copies)} cases are exact duplicates of another: "
             f"{_locations(cases, [[case.id for case in each] for each in copies])}. Copies count once in a verdict."
         )
-    confirmable = {case.id for case in cases.confirmable}
-    if repeats := [cases.locations[case.id] for case in cases.holdout if case.id not in confirmable]:
-        yield (
-            f"{len(repeats)} held-out cases repeat a train case, exactly or nearly, or share its group: "
-            f"{_some(repeats)}. The confirmation leaves them out."
-        )
+
+
+def _leaks(cases: CaseSet) -> Iterator[str]:
+    unrepeated, confirmable = cases.identity.unrepeated(cases.holdout, cases.train), cases.confirmable
+    for found, kept, fault in (
+        (cases.holdout, unrepeated, "repeat a train case or share its group"),
+        (unrepeated, confirmable, "are near duplicates of a train case"),
+    ):
+        ids = {case.id for case in kept}
+        if places := [cases.locations[case.id] for case in found if case.id not in ids]:
+            yield f"{len(places)} held-out cases {fault}: {_some(places)}. The confirmation leaves them out."
 
 
 def _near_copies(cases: CaseSet) -> Iterator[str]:
