@@ -7,7 +7,8 @@ from random import Random
 import pytest
 from junitparser import JUnitXml
 
-from promptvet.gate.pairing import Pairing, standings
+from promptvet.gate.pairing import Pairing
+from promptvet.gate.standing import standings
 from promptvet.results import CaseResult, MetricResult
 from support import WITHOUT_MLFLOW, Raw, right_when, tickets
 

@@ -91,6 +91,7 @@ def _evaluation(result: EvalResult, file: str | None) -> Lines:
     headline = f" The score is {figure(summary.score)} on {summary.cases} cases ({result.split})."
     yield Text.assemble(("\n" + word + ".", f"bold {colour}"), headline)
     yield from result.reasons
+    yield from (plain(f"Warning: {each}", "yellow") for each in result.warnings)
     if result.passed and summary.pass_rate != 1:
         yield plain("Failing cases fail `eval` only through a veto or a limit in `gate`.", "dim")
     yield _table({result.split: summary})

@@ -10,15 +10,17 @@ from promptvet.analysis.diagnosis import diagnose
 from promptvet.analysis.summary import case_results
 from promptvet.cases import choosing
 from promptvet.cases.identity import expectation_hash
+from promptvet.cases.lock import read_lock
 from promptvet.cases.slices import slice_value
 from promptvet.errors import InputError, some
 from promptvet.evaluation.outcome import Evaluation
 from promptvet.evaluation.vetoes import count_vetoes
 from promptvet.files.text import check_replaceable, write_files
-from promptvet.gate.baseline_file import Baseline, read_baseline_file
+from promptvet.gate.baseline_file import Baseline, read_baseline_file, read_comparable, save_again
 from promptvet.gate.junit import MARK, junit
-from promptvet.gate.pairing import Pairing, standings
-from promptvet.gate.rules import below_baseline, below_minimums, objective_drop
+from promptvet.gate.pairing import Pairing
+from promptvet.gate.rules import below_minimums, new_failures, over_max_drop, proven_drops, worse_vetoes
+from promptvet.gate.standing import standings
 from promptvet.journal.lookup import stored_result
 from promptvet.journal.store import open_journal
 from promptvet.preflight.judge_warnings import self_judging
@@ -61,7 +63,7 @@ def evaluate(
             )
     if junit_xml:
         check_replaceable(Path(junit_xml), MARK, "JUnit file")
-    if not baseline and setup.settings.gate.needs_baseline:
+    if not baseline and setup.settings.gate.limits_any_drop:
         log.warning("`gate.max_drop` and `gate.no_new_failures` apply only with `--baseline`.")
     if split != "train" and setup.cases.holdout:
         log.warning("This shows held-out cases. If you tune by hand on what you see, they no longer prove a gain.")
@@ -77,9 +79,8 @@ def evaluate(
             if save_baseline and (result.summary.errors or (earlier and not result.passed)):
                 log.warning("%s is not written, as this run has errors or fails against its baseline.", save_baseline)
             elif save_baseline:
-                saved = Baseline(
-                    format=1, scored_by=run.scored_by, objective=result.summary.objective, cases=standings(result.cases)
-                )
+                scores = standings(result.cases, setup.scoring.objective, read_lock(setup.lock_path).added)
+                saved = Baseline(format=2, scored_by=run.scored_by, objective=result.summary.objective, cases=scores)
                 write_files({Path(save_baseline): saved.text()})
         return stored_result(journal, run, EvalResult)
 
@@ -94,9 +95,7 @@ def _sampled(setup: Setup, cases: list[Case], sample: int | None) -> list[Case]:
 
 
 def _comparable(path: Path, scored_by: dict[str, str], cases: Sequence[Case]) -> Baseline:
-    baseline, advice = read_baseline_file(path), f"Run the accepted prompt with `--save-baseline {path}` again"
-    if changed := [name for name, now in scored_by.items() if baseline.scored_by.get(name) != now]:
-        raise InputError(f"{path}: {' and '.join(changed)} changed since it was saved. {advice}.")
+    baseline, advice = read_comparable(path, scored_by), save_again(path)
     contents = {name: each.content for name, each in baseline.cases.items()}
     new = sum(contents.get(case.id) != expectation_hash(case) for case in cases)
     if 2 * new > len(cases):
@@ -107,20 +106,20 @@ def _comparable(path: Path, scored_by: dict[str, str], cases: Sequence[Case]) ->
 
 
 def _score(session: Session, split: str, cases: Sequence[Case], baseline: Baseline | None) -> EvalResult:
-    setup, settings = session.setup, session.setup.settings
+    setup = session.setup
     (evaluation,) = session.evaluate("eval", [(setup.baseline, cases)])
     warn_of_truncation(evaluation)
     summary, results = session.summarize(evaluation), case_results(evaluation, setup.cases.identity)
     reasons, newly_failing = _reasons(setup, evaluation, summary), []
     if baseline:
-        pairing = Pairing(baseline.cases, results)
-        reasons += below_baseline(settings.gate, pairing, setup.scoring.vetoes, settings.confirm.alpha)
-        reasons += objective_drop(settings.gate, baseline, pairing, summary)
-        if pairing.groups < cases_to_show_a_loss(settings.confirm.alpha / 2) and not settings.gate.needs_baseline:
-            log.warning("%d independent cases can never prove a drop. Set `gate.max_drop`.", pairing.groups)
+        pairing = Pairing(baseline.cases, results, setup.scoring.objective)
+        reasons += _against_baseline(setup, baseline, pairing, summary)
         if (newly_failing := pairing.broken) and reasons:
             reasons.append(reason("gate.newly_failing", cases=some(newly_failing)))
-    session.run.gate_reasons = reasons
+    spent = session.ledger.spent()
+    fresh = None if setup.settings.agent.recorded else sum(each.calls for each in spent.shares if each.role == "agent")
+    warnings = [reason("gate.nothing_fresh")] if fresh == 0 and not summary.errors else []
+    session.run.gate_reasons = reasons + warnings
     return EvalResult(
         run=session.run.id,
         split=split,
@@ -130,11 +129,13 @@ def _score(session: Session, split: str, cases: Sequence[Case], baseline: Baseli
         passed=not reasons,
         reasons=in_english(reasons),
         summary=summary,
-        spent=session.ledger.spent(),
+        spent=spent,
         cases=results,
         newly_failing=newly_failing,
         diagnosis=_diagnosis(session, evaluation, results),
         mlflow=session.journal.tracking(session.run),
+        fresh_replies=fresh,
+        warnings=in_english(warnings),
     )
 
 
@@ -153,6 +154,22 @@ def _reasons(setup: Setup, evaluation: Evaluation, summary: Summary) -> list[Rea
     vetoes = count_vetoes(setup.scoring.vetoes, evaluation, baseline=evaluation)
     reasons += [reason("gate.veto", breach=each.describe("cases")) for each in vetoes if each.broken]
     return [*reasons, *below_minimums(setup.settings.gate, summary)]
+
+
+def _against_baseline(setup: Setup, baseline: Baseline, pairing: Pairing, summary: Summary) -> list[Reason]:
+    gate, alpha = setup.settings.gate, setup.settings.confirm.alpha
+    if pairing.groups < cases_to_show_a_loss(alpha / 2) and not gate.limits_any_drop:
+        log.warning(
+            "%d independent cases can never prove a drop in the objective. Set `gate.max_drop`.", pairing.groups
+        )
+    if pairing.is_estimate:
+        log.warning("The baseline file is of an older format, so the objective is estimated. Save it again.")
+    return [
+        *proven_drops(pairing, alpha),
+        *over_max_drop(gate, baseline, pairing, summary),
+        *worse_vetoes(pairing, setup.scoring.vetoes),
+        *new_failures(gate, pairing, read_lock(setup.lock_path).added),
+    ]
 
 
 def _diagnosis(session: Session, evaluation: Evaluation, results: Sequence[CaseResult]) -> list[Cause]:

@@ -2,9 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
 from promptvet.experiment.fields import Section
 from promptvet_metrics.metric import Share, or_else
@@ -20,7 +18,9 @@ class Gate(Section, frozen=True):
     )
     max_drop: Share | None = None
     no_new_failures: bool = False
+    keep_fixed: bool = False
 
     @property
-    def needs_baseline(self) -> bool:
+    def limits_any_drop(self) -> bool:
+        """Whether it can fail against a baseline without proof."""
         return self.max_drop is not None or self.no_new_failures

@@ -1,51 +1,26 @@
 """Two runs' results on the cases that they share: what flipped, and which drops are more than noise."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
-from pydantic import BaseModel
-
+from promptvet.evaluation.objectives import MacroF1, Objective
+from promptvet.evaluation.outcome import Outcome
+from promptvet.gate.standing import BY_SCORE, Standing, standings
 from promptvet.results import CaseResult, Gain
-from promptvet.results.attempts import attempts_by_id
 from promptvet.stats.paired import by_group, paired_gain, significant_losses
+from promptvet.verdict.resampling import resample
 
 SCORE = "score"
-
-
-class Standing(BaseModel, frozen=True, extra="forbid"):
-    """One case over its attempts. Baseline files hold these."""
-
-    content: str
-    score: float
-    passed: bool
-    metrics: dict[str, float]
-    vetoes: list[str] = []
-
-
-def standings(cases: Iterable[CaseResult]) -> dict[str, Standing]:
-    """Of the cases with no error."""
-    return {
-        name: Standing(
-            content=attempts[0].content,
-            score=round(fmean(each.score or 0 for each in attempts), 6),
-            passed=all(each.passed for each in attempts),
-            metrics={
-                metric: round(fmean(each.metrics[metric].score for each in attempts if metric in each.metrics), 6)
-                for metric in {metric: None for each in attempts for metric in each.metrics}
-            },
-            vetoes=sorted({veto for each in attempts for veto in each.vetoes}),
-        )
-        for name, attempts in attempts_by_id(cases).items()
-        if not any(each.error for each in attempts)
-    }
+OBJECTIVE = "objective"
+F1_OF_STANDINGS = MacroF1("macro-F1", of="output", ignore_case=False)
 
 
 @dataclass(frozen=True)
 class Change:
-    """A mean before and after. `differences` has one for each group of cases."""
+    """A figure before and after. `differences` has one for each group of cases."""
 
     before: float
     after: float
@@ -53,14 +28,24 @@ class Change:
 
 
 class Pairing:
-    def __init__(self, before: Mapping[str, Standing], cases: Sequence[CaseResult]) -> None:
+    def __init__(
+        self, before: Mapping[str, Standing], cases: Sequence[CaseResult], objective: Objective = BY_SCORE
+    ) -> None:
         """A case whose input or expectation has changed is not shared."""
         self._cases = {each.id: each for each in cases}
+        self._is_f1 = isinstance(objective, MacroF1)
         self.pairs = {
             name: (before[name], now)
-            for name, now in standings(cases).items()
+            for name, now in standings(cases, objective).items()
             if name in before and before[name].content == now.content
         }
+        self._counted = [name for name, (_, new) in self.pairs.items() if new.point is not None]
+        # A baseline file of format 1 has no case's share in the objective. Both sides are then estimated alike.
+        saved = [self.pairs[name][0] for name in self._counted]
+        self.is_estimate = any(each.point is None or (self._is_f1 and not each.given) for each in saved)
+        for name in self._counted if self.is_estimate else ():
+            old, new = self.pairs[name]
+            self.pairs[name] = old.by_passing(new.expected), new.by_passing(new.expected)
 
     @property
     def fixed(self) -> list[str]:
@@ -71,12 +56,19 @@ class Pairing:
         return [name for name, (old, new) in self.pairs.items() if old.passed and not new.passed]
 
     @property
+    def known_failures(self) -> list[str]:
+        """Those that failed before too, and break no further veto."""
+        both = [(name, old, new) for name, (old, new) in self.pairs.items() if not old.passed and not new.passed]
+        return [name for name, old, new in both if set(new.vetoes) <= set(old.vetoes)]
+
+    @property
     def groups(self) -> int:
-        return len({self._cases[name].group for name in self.pairs})
+        """The independent cases that the objective is tested on."""
+        return len({self._cases[name].group for name in self._counted or self.pairs})
 
     @cached_property
     def changes(self) -> dict[str, Change]:
-        """Of the score, then of "metric NAME" and of "FIELD = VALUE"."""
+        """Of the objective where it differs from the score, the score, "metric NAME" and "FIELD = VALUE"."""
         members, metrics = defaultdict(list), defaultdict(list)
         for name, (old, new) in self.pairs.items():
             for label in (SCORE, *(f"{field} = {value}" for field, value in self._cases[name].slices.items())):
@@ -85,18 +77,26 @@ class Pairing:
                 metrics[metric].append(name)
         scores = {label: self._change(names, lambda each: each.score) for label, names in members.items()}
         own = {f"metric {m}": self._change(names, lambda each, m=m: each.metrics[m]) for m, names in metrics.items()}  # type: ignore[misc]
-        return {label: scores[label] for label in scores if label == SCORE} | own | scores
+        overall = {SCORE: scores[SCORE]} if scores else {}
+        if self._counted and (objective := self._objective_change()) != scores[SCORE]:
+            overall = {OBJECTIVE: objective} | overall
+        return overall | own | scores
 
     def gain(self, alpha: float) -> Gain | None:
         return paired_gain(self.changes[SCORE].differences, alpha) if self.pairs else None
 
     def drops(self, alpha: float) -> dict[str, Change]:
-        """Between equal prompts there is one at most `alpha` of the time: half for the score, half for the rest."""
+        """Between equal prompts there is one at most `alpha` of the time: half for the objective, half for the rest."""
+        if not self.pairs:
+            return {}
         others = {label: each.differences for label, each in self.changes.items()}
-        overall = {SCORE: others.pop(SCORE)} if others else {}
-        return {
-            label: self.changes[label] for each in (overall, others) for label in significant_losses(each, alpha / 2)
-        }
+        main = OBJECTIVE if OBJECTIVE in others else SCORE
+        differences = others.pop(main)
+        if self._is_f1 and main == OBJECTIVE:
+            fell = self._f1_fell(alpha / 2)
+        else:
+            fell = bool(significant_losses({main: differences}, alpha / 2))
+        return {label: self.changes[label] for label in [main] * fell + significant_losses(others, alpha / 2)}
 
     def _change(self, names: Sequence[str], value: Callable[[Standing], float]) -> Change:
         before, after = ([value(self.pairs[name][side]) for name in names] for side in (0, 1))
@@ -105,3 +105,23 @@ class Pairing:
         ]
         # Baseline files round their scores, and that must not read as a change.
         return Change(fmean(before), fmean(after), by_group(differences, digits=4))
+
+    def _objective_change(self) -> Change:
+        change = self._change(self._counted, lambda each: each.point or 0)
+        if not self._is_f1:
+            return change
+        pairs = [pair for group in self._labelled_groups for pair in group]
+        before, after = (F1_OF_STANDINGS.value([pair[side] for pair in pairs]) or 0 for side in (0, 1))
+        return replace(change, before=before, after=after)
+
+    def _f1_fell(self, alpha: float) -> bool:
+        change = self.changes[OBJECTIVE]
+        return change.after < change.before and resample(F1_OF_STANDINGS, self._labelled_groups, alpha)[1] < 0
+
+    @cached_property
+    def _labelled_groups(self) -> list[list[tuple[Outcome, Outcome]]]:
+        groups = defaultdict(list)
+        for name in self._counted:
+            old, new = self.pairs[name]
+            groups[self._cases[name].group].append((old.as_labelled(), new.as_labelled()))
+        return list(groups.values())

@@ -1,11 +1,12 @@
 """What fails `eval`: the experiment's minimums, and drops from a baseline file."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
+from promptvet.errors import some
 from promptvet.evaluation.vetoes import allowed_violations
 from promptvet.experiment.gate import Gate
 from promptvet.gate.baseline_file import Baseline
-from promptvet.gate.pairing import SCORE, Pairing
+from promptvet.gate.pairing import OBJECTIVE, SCORE, Pairing
 from promptvet.results import Summary
 from promptvet.results.reasons import Reason, reason
 from promptvet_metrics.grading import ROUNDING
@@ -31,30 +32,44 @@ def below_minimums(gate: Gate, summary: Summary) -> Iterator[Reason]:
             yield reason("gate.below_minimum", what=what, figure=figure, key=key, least=least)
 
 
-def objective_drop(gate: Gate, baseline: Baseline, pairing: Pairing, summary: Summary) -> Iterator[Reason]:
-    """An objective such as macro-F1 belongs to a whole set, so it compares only if no case has changed."""
-    comparable = len(baseline.cases) == len(pairing.pairs) == summary.cases and summary.objective != summary.score
-    drop = (baseline.objective or 0) - (summary.objective or 0)
-    if comparable and gate.max_drop is not None and drop > gate.max_drop + ROUNDING:
-        yield reason("gate.over_max_drop", what=reason("gate.objective"), drop=drop, most=gate.max_drop)
-
-
-def below_baseline(gate: Gate, pairing: Pairing, vetoes: Mapping[str, Veto], alpha: float) -> Iterator[Reason]:
+def proven_drops(pairing: Pairing, alpha: float) -> Iterator[Reason]:
     for label, change in pairing.drops(alpha).items():
-        yield reason("gate.more_than_noise", what=_subject(label), before=change.before, after=change.after)
-    overall = pairing.changes.get(SCORE)
-    if overall and gate.max_drop is not None and (drop := overall.before - overall.after) > gate.max_drop + ROUNDING:
-        yield reason("gate.over_max_drop", what=reason("gate.score"), drop=drop, most=gate.max_drop)
-    # The other rules need no baseline, and are applied to every `eval`.
+        what = _subject(label, pairing.is_estimate)
+        yield reason("gate.more_than_noise", what=what, before=change.before, after=change.after)
+
+
+def over_max_drop(gate: Gate, baseline: Baseline, pairing: Pairing, summary: Summary) -> Iterator[Reason]:
+    drops = {label: each.before - each.after for label, each in pairing.changes.items() if label in (OBJECTIVE, SCORE)}
+    # A file of format 1 has only the whole set's objective, which is exact while no case has changed.
+    unchanged = len(baseline.cases) == len(pairing.pairs) == summary.cases
+    if is_whole := pairing.is_estimate and unchanged and baseline.objective is not None:
+        drops[OBJECTIVE] = (baseline.objective or 0) - (summary.objective or 0)
+    for label, drop in drops.items():
+        if gate.max_drop is not None and drop > gate.max_drop + ROUNDING:
+            what = _subject(label, pairing.is_estimate and not is_whole)
+            yield reason("gate.over_max_drop", what=what, drop=drop, most=gate.max_drop)
+
+
+def worse_vetoes(pairing: Pairing, vetoes: Mapping[str, Veto]) -> Iterator[Reason]:
+    """The other kinds of veto need no baseline, and are applied to every `eval`."""
     for name in [name for name, rule in vetoes.items() if rule == "no-worse"]:
         before, after = (sum(name in pair[side].vetoes for pair in pairing.pairs.values()) for side in (0, 1))
         if after > allowed_violations(vetoes[name], len(pairing.pairs), before):
             yield reason("gate.veto_worse", veto=name, after=after, before=before)
+
+
+def new_failures(gate: Gate, pairing: Pairing, added: Collection[str]) -> Iterator[Reason]:
+    """`added` are the lock's cases from `cases add`. The baseline file marks them too, in case the lock is lost."""
     if gate.no_new_failures and pairing.broken:
         yield reason("gate.new_failures", cases=len(pairing.broken))
+    unfixed = [name for name in pairing.broken if name in added or pairing.pairs[name][0].added]
+    if gate.keep_fixed and unfixed:
+        yield reason("gate.no_longer_fixed", cases=some(unfixed))
 
 
-def _subject(label: str) -> Reason:
+def _subject(label: str, is_estimate: bool) -> Reason:
+    if label == OBJECTIVE:
+        return reason("gate.estimated_objective") if is_estimate else reason("gate.objective")
     if label.startswith("metric "):
         return reason("gate.metric_score", name=label.removeprefix("metric "))
     return reason("gate.score") if label == SCORE else reason("gate.slice_score", slice=label)

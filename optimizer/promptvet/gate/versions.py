@@ -3,7 +3,8 @@
 import time
 
 from promptvet.experiment.schema import Confirm
-from promptvet.gate.pairing import Pairing, standings
+from promptvet.gate.pairing import Pairing
+from promptvet.gate.standing import standings
 from promptvet.journal.records import Run
 from promptvet.prompts.candidate import Candidate
 from promptvet.results import EvalResult, Side

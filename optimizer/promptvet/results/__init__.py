@@ -134,6 +134,8 @@ class Tracking(Record, frozen=True):
 
 
 class EvalResult(Record, frozen=True):
+    """`fresh_replies` counts the agent's replies that were not cached. It is None for recorded ones."""
+
     format: Literal[1] = 1
     run: str
     split: str
@@ -148,6 +150,8 @@ class EvalResult(Record, frozen=True):
     newly_failing: list[str]
     diagnosis: list[Cause]
     mlflow: Tracking
+    fresh_replies: int | None = None
+    warnings: list[str] = []
 
     @property
     def outcome(self) -> str:

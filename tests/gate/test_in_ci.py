@@ -1,0 +1,96 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import promptvet
+from support import ROOT, WITHOUT_MLFLOW, Raw, right_when, tickets
+
+
+def test_a_drop_in_recall_fails_though_accuracy_holds_and_a_case_is_gone(project, server):
+    project.configure(objective={"recall": "billing", "max_false_positive_rate": 0.5})
+    server.script = right_when(lambda request: request.label != "shipping")
+    project.eval("--save-baseline", "base.json")
+    project.write("train.jsonl", tickets(range(38)) + tickets([39]))
+    server.script = right_when(lambda request: request.label != "billing" or request.number == 0)
+    ran = project.eval("--baseline", "base.json", "--no-cache")
+    assert (ran.code, ran.json["reasons"][0]) == (
+        1,
+        "The objective fell from 1.000 to 0.071, which is more than noise.",
+    )
+
+
+def test_a_baseline_file_quotes_no_label(project, server):
+    project.configure(objective="macro_f1")
+    server.script = lambda request: request.label
+    project.eval("--save-baseline", "base.json")
+    assert "billing" not in Path("base.json").read_text()
+
+
+@pytest.mark.parametrize("number", [200, 5], ids=["new", "in train already"])
+def test_keep_fixed_fails_when_the_fix_for_an_added_case_is_deleted(project, server, number):
+    project.configure(gate={"keep_fixed": True})
+    server.script = right_when(lambda request: request.number != number or "FIX" in request.prompt)
+    (case,) = tickets([number])
+    promptvet.add_cases("experiment.yaml", input=case["input"], expected=case["expected"], id=case["id"])
+    project.write("prompt.md", "FIX")
+    assert "--baseline" not in project.eval("--save-baseline", "base.json").err
+    project.write("prompt.md", "Route the ticket.")
+    ran = project.eval("--baseline", "base.json")
+    assert ran.code == 1
+    assert ran.json["reasons"][0].endswith(f"`gate.keep_fixed` forbids: {case['id']}.")
+
+
+def test_a_run_with_no_fresh_reply_says_so(project, server):
+    first = project.eval("--save-baseline", "base.json").json
+    assert (first["fresh_replies"], first["warnings"]) == (40, [])
+    server.script = lambda request: Raw(400)
+    second = project.eval("--baseline", "base.json", "--junit-xml", "junit.xml").json
+    assert (second["passed"], second["reasons"], second["fresh_replies"]) == (True, [], 0)
+    said = [second["warnings"][0], project.run("eval", "experiment.yaml").out, Path("junit.xml").read_text()]
+    assert all("No reply was fresh" in each for each in said)
+    assert "没有任何新回复" in promptvet.report(out="report.md", lang="zh").read_text("utf-8")
+
+
+def test_recorded_replies_are_not_called_cached(project):
+    project.configure(agent={"recorded": "expected"})
+    result = project.eval().json
+    assert (result["fresh_replies"], result["warnings"]) == (None, [])
+
+
+def test_the_manuals_gates_ask_afresh():
+    commands = re.findall(r"promptvet eval .*--baseline.*", (ROOT / "docs" / "ci.md").read_text("utf-8"))
+    assert commands and all("--no-cache" in each for each in commands)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"format": 3}, "a newer promptvet wrote it"),
+        ({"cases": {"t000": {"content": "", "score": 7, "passed": True, "metrics": {}}}}, "cases.t000.score"),
+    ],
+)
+def test_a_baseline_file_that_cannot_be_read_is_refused_with_its_cause(project, edit, message):
+    project.eval("--save-baseline", "base.json")
+    project.write("base.json", json.loads(Path("base.json").read_text()) | edit)
+    ran = project.eval("--baseline", "base.json")
+    assert (ran.code, message in ran.err) == (2, True)
+
+
+def pytest_output(project, options):
+    helper = f"from promptvet.testing import case_tests\ntest_case = case_tests('experiment.yaml', {options})"
+    project.write("test_agent.py", f"{WITHOUT_MLFLOW}\n{helper}")
+    return subprocess.run([sys.executable, "-m", "pytest", "-qk", "t01"], capture_output=True, text=True).stdout
+
+
+@pytest.mark.slow
+def test_pytest_expects_the_baselines_failures_and_no_others(project, server):
+    server.script = right_when(lambda request: request.number not in (10, 11, 12))
+    project.eval("--save-baseline", "base.json")
+    assert "No reply was fresh" in pytest_output(project, "baseline='base.json'")
+    server.script = lambda request: {10: "unsure", 11: Raw(400), 13: "unsure"}.get(request.number, request.label)
+    output = pytest_output(project, "baseline='base.json', cache=False")
+    assert "2 failed, 7 passed, 30 deselected, 1 xfailed" in output
