@@ -10,6 +10,11 @@ from promptvet.importing.first_experiment import draft
 
 EXAMPLES = ("support-router", "judge-rubric", "shop-zh", "refund", "skill-trigger", "node-agent", "dspy-program")
 SCHEMA_FILE = "promptvet.schema.json"
+GATE = """
+# `eval --baseline` fails if a case from `cases add` passed in the baseline file and fails now.
+gate:
+  keep_fixed: true
+"""
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the examples inside the package. A checkout has them at its top.
@@ -36,7 +41,7 @@ def init(
         contents = _example(example or EXAMPLES[0], path.parent)
     if taken := [each for each in contents if each.exists()]:
         raise InputError(f"{taken[0]}: already exists. Give a new folder.")
-    contents[path] = f"# yaml-language-server: $schema={SCHEMA_FILE}\n{contents[path]}"
+    contents[path] = f"# yaml-language-server: $schema={SCHEMA_FILE}\n{contents[path]}{GATE}"
     write_files(contents | {path.with_name(SCHEMA_FILE): to_json(schema())})
     return path
 

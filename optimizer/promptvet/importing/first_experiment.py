@@ -1,7 +1,8 @@
 """Drafts an experiment from the user's own prompt and cases."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,20 @@ from promptvet.prompts.forms import read_prompt
 from promptvet_metrics.values import as_text, from_cell, is_empty
 
 INPUTS = (*INPUT_NAMES, "utterance", "问题", "输入", "用户问题")
-ANSWERS = ("expected", "expected_output", "label", "answer", "target", "ideal", "intent", "答案", "标签", "期望")
+_RIGHT = ("expected", "reference", "ground_truth", "gold", "golden", "correct", "ideal", "true")
+_REPLY = ("output", "answer", "response", "reply", "result", "label", "intent")
+# The surest first: beside a `ground_truth`, a column called `answer` holds what some model said.
+ANSWERS = (
+    "expected",
+    *(f"{right}_{reply}" for right in _RIGHT for reply in _REPLY),
+    *(
+        right + reply
+        for right in ("期望", "预期", "参考", "标准", "正确")
+        for reply in ("答案", "输出", "回答", "回复", "结果")
+    ),
+    *("ground_truth", "label", "answer", "target", "ideal", "intent", "reference", "gold", "答案", "标签", "期望"),
+)
+ABOUT_TOOLS = re.compile("(?i)tool|call|function|arg|action")
 MOST_SLICE_VALUES = 12
 SHORT_ANSWER_CHARS = 40
 LOCAL_SERVER = {"name": "qwen2.5:14b", "base_url": "http://localhost:11434/v1"}
@@ -29,9 +43,11 @@ def draft(folder: Path, prompt: Path, cases: Path, model: str | None, base_url: 
         raise InputError(f"{cases}: not every row is a case. Write each as an object with `input` and `expected`.")
     columns = {name: [row[name] for row in rows if not is_empty(row.get(name))] for row in rows[:1000] for name in row}
     columns = {name: each for name, each in columns.items() if each}
-    answer = _named(columns, [*ANSWERS, *(each for each in columns if each.casefold().startswith("expected"))])
+    answers = _answer_columns([name for name in columns if name not in placeholders])
+    answer = answers[0] if answers else None
     others = {name: each for name, each in columns.items() if name != answer and header_key(name) != "id"}
-    asked = _named(columns, INPUTS) or max(others, key=lambda name: len(as_text(others[name])), default="input")
+    longest = max(others, key=lambda name: (name not in answers, len(as_text(others[name]))), default="input")
+    asked = next(iter(_named(columns, INPUTS)), longest)
     names = {"input": "input" if "turns" in columns else asked, "expected": answer or "expected"}
     slices = [
         name
@@ -64,9 +80,20 @@ def draft(folder: Path, prompt: Path, cases: Path, model: str | None, base_url: 
     return "\n".join(f"# {comment}\n" * bool(comment) + to_yaml(block) for comment, block in blocks.items())
 
 
-def _named(columns: dict[str, Any], usual: Sequence[str]) -> str | None:
-    keys = {header_key(name): name for name in columns}
-    return next((keys[key] for each in usual if (key := header_key(each)) in keys), None)
+def _answer_columns(columns: Sequence[str]) -> list[str]:
+    """The likeliest first. What is expected of tools comes last."""
+    expectations = [name for name in columns if name.casefold().startswith("expected")]
+    return _named(columns, ANSWERS) + sorted(expectations, key=lambda name: bool(ABOUT_TOOLS.search(name)))
+
+
+def _named(columns: Iterable[str], usual: Sequence[str]) -> list[str]:
+    """Those that have one of the `usual` names, in its order, however their words are joined."""
+    keys = {_joined(name): name for name in columns}
+    return [keys[key] for each in usual if (key := _joined(each)) in keys]
+
+
+def _joined(name: str) -> str:
+    return re.sub("[ -]", "", header_key(name))
 
 
 def _relative(path: Path, folder: Path) -> str:

@@ -1,0 +1,46 @@
+import pytest
+import yaml
+
+import promptvet
+from promptvet.commands.init import EXAMPLES
+
+
+def draft(project, *columns):
+    project.write("c.jsonl", [{name: f"{name} {n}" for name in columns} for n in range(4)])
+    return yaml.safe_load(promptvet.init("new", prompt="prompt.md", cases="c.jsonl").read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right"),
+    [
+        ("expected_tool", "reference_answer"),
+        ("expected_tool", "referenceAnswer"),
+        ("expected_calls", "Gold Answer"),
+        ("expected_tool", "expected_queue"),
+        ("expected_tool", "标准答案"),
+        ("answer", "ground_truth"),
+        ("label", "reference_answer"),
+        ("note", "expected_tool"),
+    ],
+)
+def test_the_likeliest_column_is_taken_for_the_answer(project, wrong, right):
+    assert draft(project, "input", wrong, right)["cases"]["columns"] == {"expected": right}
+
+
+def test_a_column_that_the_prompt_shows_is_not_the_answer(project):
+    project.write("prompt.md", "Is {{reference_answer}} right?")
+    assert draft(project, "input", "reference_answer", "label")["cases"]["columns"] == {"expected": "label"}
+
+
+def test_an_expectation_is_not_taken_for_the_input(project):
+    assert draft(project, "mail", "expected_tool", "expected")["cases"]["columns"] == {"input": "mail"}
+
+
+def test_a_draft_keeps_fixed_cases_fixed(project):
+    assert draft(project, "input", "expected")["gate"] == {"keep_fixed": True}
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_example_keeps_fixed_cases_fixed(tmp_path, example):
+    text = promptvet.init(tmp_path, example=example).read_text("utf-8")
+    assert (yaml.safe_load(text)["gate"], text.count("\ngate:")) == ({"keep_fixed": True}, 1)
