@@ -13,7 +13,7 @@ def added(result: Added, file: str | None) -> Lines:
         yield plain(f"Moved from the held-out cases to train: {', '.join(result.moved)}", "green")
     if result.already:
         yield f"{len(result.already)} are in train already."
-    changed = result.added or result.moved
+    changed = result.added or result.moved or result.already
     yield f"Commit the lock file too. Next: promptvet eval {file}" if changed else "Nothing changed."
 
 

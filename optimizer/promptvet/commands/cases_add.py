@@ -20,6 +20,7 @@ from promptvet.files.text import write_files
 from promptvet.journal.lookup import find_run, finished_result
 from promptvet.journal.store import open_journal
 from promptvet.preflight.loading import admit, case_reader, load
+from promptvet.preflight.needed_fields import needed_fields
 from promptvet.results.cases import Added
 from promptvet.runtime.setup import Setup
 from promptvet_metrics import Case
@@ -101,7 +102,8 @@ def _target(setup: Setup, to: str | PathLike[str] | None) -> Path:
 
 def _add(setup: Setup, given: Sequence[Case], path: Path) -> Added:
     reader = case_reader(setup.source, setup.baseline, setup.metrics)
-    keys, present, rows = (setup.cases.identity.content, setup.cases.identity.question), [], []
+    keys, present, rows, lacking = (setup.cases.identity.content, setup.cases.identity.question), [], [], []
+    needed = needed_fields(setup)
     existing = {key(case): case for key in keys for case in setup.cases.all}
     for each in given:
         row = _row(setup, each)
@@ -119,12 +121,19 @@ def _add(setup: Setup, given: Sequence[Case], path: Path) -> Added:
             raise InputError(f'Case "{each.id}" is a conversation from another file. Copy its row to {path}.')
         else:
             rows.append(row)
+            lacking += [name for name in needed if not _is_given(name, each, case)]
     content = append_rows(rows, path, reader.layout) if rows else b""
     added = _read_back(setup, path, content, len(rows)) if rows else []
+    if lacking:
+        option = "--expected " if lacking[0] == "expected" else f"--field {lacking[0]}="
+        raise InputError(
+            f'the new case: has no "{lacking[0]}", which {needed[lacking[0]]} needs. '
+            f'Give `{option}VALUE`, or `{option}""` to leave it empty.\nNothing was added.'
+        )
     moved = _held_out_with(setup, [*present, *added], added)
     # The lock first: a case that it does not know could be drawn for the held-out set.
     with open_lock(setup.lock_path) as lock:
-        for case in [*added, *moved]:
+        for case in [*added, *present, *moved]:
             lock.holdout.pop(case.id, None)
             lock.train[case.id] = lock.added[case.id] = input_hash(case)
     if rows:
@@ -138,13 +147,18 @@ def _add(setup: Setup, given: Sequence[Case], path: Path) -> Added:
     )
 
 
+def _is_given(name: str, given: Case, as_read: Case) -> bool:
+    """An empty value counts. In a table, a field that was left out would read as one."""
+    return given.expected is not None if name == "expected" else name in as_read.fields or as_read.get(name) is not None
+
+
 def _row(setup: Setup, case: Case) -> dict[str, Any]:
     """Under the file's own names. A dotted one is nested if the file nests it."""
     columns, known = setup.settings.cases.columns, {name for each in setup.cases.all for name in each.fields}
     own = {columns.id: case.id, columns.input: case.input}
     row: dict[str, Any] = {}
     for name, value in {**own, columns.expected: case.expected, **case.fields}.items():
-        if not is_empty(value) or name == columns.input:
+        if not is_empty(value) or name == columns.input or (name in case.fields and root(name) in known):
             *steps, last = name.split(".") if root(name) in known and name not in known else [name]
             place = row
             for step in steps:
