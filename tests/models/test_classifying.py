@@ -93,11 +93,28 @@ def test_a_refused_parameter_stops_the_run(error):
         classified(500, "input new_sensitive (1026)"),
         classified(429, "Request too large for gpt-4o on tokens per min (TPM): Limit 30000, Requested 45000."),
         classified(413, "Payload too big"),
+        classified(403, "Your input was flagged.", metadata={"flagged_input": "余额不足, said my bank"}),
+        classified(400, "Failed to call a function.", failed_generation="Sorry, you have insufficient funds."),
+        failure(422, '{"detail": [{"msg": "Input should be a string", "input": ["Why is my API key not valid?"]}]}'),
     ],
     ids=str,
 )
 def test_what_is_wrong_with_one_request_is_that_cases_error(error):
     assert isinstance(error, CaseError)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Unsupported value: 'messages[0].role' does not support 'system' with this model.",
+        "Developer instruction is not enabled for models/gemma-3-27b-it",
+        "System role not supported",
+    ],
+)
+def test_a_model_that_takes_no_system_message_stops_the_run(words):
+    error = classified(400, words)
+    assert isinstance(error, EvaluationError)
+    assert "user message" in str(error)
 
 
 @pytest.mark.parametrize(

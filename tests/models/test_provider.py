@@ -4,9 +4,9 @@ import pytest
 
 from models.wires import HELLO, ROUTES, by_address, by_name, complete
 from promptvet.experiment.models import Model
-from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS
+from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS, any_server, find_provider
 from promptvet.models.routing import obstacles, output_limit
-from support import calling, tool_call
+from support import calling, completion, tool_call
 
 CHAT_PREFIXES = sorted({*PROVIDERS, *OTHER_SPELLINGS} - {"anthropic", "gemini"})
 
@@ -100,9 +100,36 @@ def test_a_lone_or_empty_system_message_leaves_just_a_question(sent, name, messa
     assert sent(name, messages) == sent(name, HELLO)
 
 
-def test_a_call_from_a_cases_own_history_reaches_deepseek_with_the_field_that_it_demands(sent):
-    history = [*HELLO, {"role": "assistant", "tool_calls": [tool_call("look")]}]
-    assert sent("deepseek/deepseek-reasoner", history)["messages"][1]["reasoning_content"] == ""
+@pytest.mark.parametrize(("name", "blank"), [("deepseek/deepseek-reasoner", ""), ("moonshotai/kimi-k2.5", " ")])
+def test_a_history_with_a_tool_call_has_the_reasoning_field_that_the_model_demands(sent, name, blank):
+    turn = [{"role": "assistant", "tool_calls": [tool_call("look")]}, {"role": "assistant", "content": "Hi"}]
+    messages = sent(name, [*HELLO, *turn, *HELLO])["messages"]
+    assert [each.get("reasoning_content") for each in messages] == [None, blank, blank, None]
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("https://api.openai.com/v1", "max_completion_tokens"),
+        ("https://mine.openai.azure.com/openai/v1", "max_completion_tokens"),
+        ("http://localhost:8000/v1", "max_tokens"),
+    ],
+)
+def test_a_base_url_of_openais_own_gets_the_limit_in_its_words(url, name):
+    assert any_server(url).params("gpt-5", {"max_tokens": 9}) == {name: 9}
+
+
+def test_an_address_for_anthropics_sdk_gets_its_version(monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_BASE", "https://example.com/api/anthropic/")
+    assert find_provider("anthropic").url == "https://example.com/api/anthropic/v1"
+
+
+@pytest.mark.parametrize(("is_marked", "output"), [(True, "billing"), (False, "<thought>Hm.</thought>billing")])
+def test_a_thought_block_is_thinking_only_where_gemini_marks_it(server, is_marked, output):
+    reply = completion("<thought>Hm.</thought>billing")
+    reply.body["choices"][0]["message"]["extra_content"] = {"google": {"thought": is_marked}}
+    server.script = lambda request: reply
+    assert complete(by_address("gemini-3-pro", server)).output == output
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from models.wires import HELLO, SIGNATURE, THINKING, complete
+from models.wires import HELLO, ROUTES, SIGNATURE, THINKING, complete
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
 from support import Raw, tickets
 
@@ -66,6 +66,21 @@ def test_only_the_first_step_is_forced_to_call_a_tool(project, server, route, se
     assert "auto" in second.lower()
 
 
+@pytest.mark.parametrize(
+    ("params", "word"),
+    [
+        ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": []}}}, "required"),
+        ({"toolConfig": {"functionCallingConfig": {"mode": "ANY"}}}, "ANY"),
+        ({"tool_config": {"function_calling_config": {"mode": "ANY"}}}, "ANY"),
+    ],
+)
+def test_a_vendors_own_way_to_force_a_call_holds_for_the_first_step_only(project, server, params, word):
+    server.script = looks_then_answers(ROUTES["base_url"])
+    use(project, project.model("main"), agent=TOOLS, params=params)
+    project.eval()
+    assert [word in json.dumps(each) for each in server.requests] == [True, False]
+
+
 def test_a_reply_gives_its_answer_and_all_that_was_billed(route, serve):
     reply = complete(serve(lambda request: route.reply("账单\u2028billing")))
     assert reply.output == "账单\u2028billing"
@@ -91,7 +106,9 @@ def test_a_reply_that_the_provider_broke_off_is_no_answer(route, serve, finish):
     assert raised.value.tokens == (10, 7)
 
 
-@pytest.mark.parametrize("body", ["", " \n", "{}", "[]", "null", "<html>", '{"choices": [], "candidates": []}'])
+@pytest.mark.parametrize(
+    "body", ["", " \n", "{}", "[]", "null", "<html>", {"choices": [], "candidates": []}, {"choices": [{"message": {}}]}]
+)
 def test_a_blank_200_is_tried_again(serve, body):
     with pytest.raises(Transient):
         complete(serve(lambda request: Raw(200, body)))
@@ -155,6 +172,23 @@ def test_a_models_headers_are_sent_with_variables_filled_in(server, route, serve
     complete(serve(lambda request: route.reply("hi")) | {"headers": headers})
     assert server.requests[-1].headers["X-Team"] == "search"
     assert server.requests[-1].headers["X-Gateway"] == "Bearer abc"
+
+
+@pytest.mark.parametrize("status", [200, 400, 401])
+def test_a_header_that_an_error_quotes_is_neither_shown_nor_stored(project, serve, status):
+    model = serve(lambda request: Raw(status, {"error": {"message": f"Invalid: {request.headers['X-Gateway']}"}}))
+    use(project, model | {"headers": {"X-Gateway": "Bearer opensesame"}})
+    ran = project.eval()
+    stored = [each.read_bytes() for each in (project.folder / ".promptvet").rglob("*") if each.is_file()]
+    assert "Invalid" in ran.out + ran.err
+    assert "opensesame" not in f"{ran.out} {ran.err} {stored}"
+
+
+def test_a_time_limit_or_header_does_not_change_which_replies_are_reused(project, route, serve):
+    use(project, model := serve(lambda request: route.reply("billing")))
+    project.eval()
+    use(project, model | {"timeout_s": 9, "headers": {"X-Team": "search"}})
+    assert project.eval().json["spent"]["cached"] == 1
 
 
 def test_a_vendors_own_parameter_is_passed_through(server, route, serve):

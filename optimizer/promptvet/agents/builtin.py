@@ -84,9 +84,15 @@ def _plain(messages: list[Message]) -> list[Message]:
 
 def _unforced(params: dict[str, Any]) -> dict[str, Any]:
     """A model that must call a tool at every step could never answer."""
-    match params.get("tool_choice"):
-        case "required" | "any" | {"type": "function" | "tool" | "any"}:
+    match params:
+        case {"tool_choice": "required" | "any" | {"type": "function" | "tool" | "any"}}:
             return params | {"tool_choice": "auto"}
+        case {"tool_choice": {"allowed_tools": dict(allowed)} as choice}:
+            return params | {"tool_choice": choice | {"allowed_tools": allowed | {"mode": "auto"}}}
+        case {"toolConfig": {"functionCallingConfig": {"mode": "ANY"}}} | {
+            "tool_config": {"function_calling_config": {"mode": "ANY"}}
+        }:
+            return {name: value for name, value in params.items() if name not in ("toolConfig", "tool_config")}
     return params
 
 

@@ -14,6 +14,8 @@ from promptvet.models.apis.protocol import Reply
 from promptvet_metrics.values import as_text, one_line, parse_json
 
 SHOWN_CHARS = 400
+# Fields of an error that quote the case or the model. A customer's "insufficient funds" is not the account's.
+_QUOTING_FIELDS = ("flagged_input", "failed_generation", "input")
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -56,6 +58,10 @@ _NO_MODEL = _any_of(
     r"not a valid model|模型不存在",
 )
 _NO_ACCESS = _any_of(r"location is not supported|unsupported_country|organization .{0,30}(disabled|verified)")
+_NO_SYSTEM_ROLE = _any_of(
+    r"does not support '(system|developer)'|system (role|message)s? (is |are )?not supported",
+    r"developer instruction is not enabled",
+)
 _BAD_PARAMETER = _any_of(
     r"(unsupported|unknown|unrecognized|unexpected)[ _](request )?(param|value|field|name|argument|keyword)",
     r"extra inputs are not permitted|invalid schema for|does not support (tools|function|thinking)|tool.choice",
@@ -81,6 +87,8 @@ def check_reply(reply: Reply) -> None:
         raise CaseError(f"the model ended the reply with: {finish}", answered=True, tokens=tokens)
     if _SERVERS_FAULT.search(finish):
         raise Transient(f"the server ended the reply with: {finish}", tokens=tokens if any(tokens) else None)
+    if not (finish or reply.text or reply.calls):
+        raise Transient("the reply is blank, and does not say why it ended", tokens=tokens if any(tokens) else None)
 
 
 def is_cut_short(reply: Reply) -> bool:
@@ -94,7 +102,8 @@ def status_within(body: Any) -> int | None:
     code = str(error.get("code") or error.get("status") or "") if isinstance(error, dict) else ""
     if re.fullmatch(r"[45]\d\d", code):
         return int(code)
-    return next((status for status, words in _STATUS_BY_WORDS.items() if words.search(as_text(error))), 500)
+    text = as_text(_without_quotes(error))
+    return next((status for status, words in _STATUS_BY_WORDS.items() if words.search(text)), 500)
 
 
 def _error_in(body: Any) -> Any:
@@ -139,6 +148,8 @@ def failure(
         return EvaluationError(f"no such model or address ({cause}). Check `name` and `base_url`.")
     if _NO_ACCESS.search(body):
         return EvaluationError(f"the account may not use this model ({cause}). Choose another, or ask the provider.")
+    if _NO_SYSTEM_ROLE.search(message):
+        return EvaluationError(f"it takes no system message ({cause}). Put the prompt in a user message.")
     if status != 413 and _blames_a_parameter(body, message, params):
         return EvaluationError(f"a parameter was refused ({cause}). Change or remove it in `params`.")
     return CaseError(f"the request was rejected ({cause})")
@@ -166,10 +177,16 @@ def _bare(name: str) -> str:
     return name.replace("_", "").lower()
 
 
+def _without_quotes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: "…" if name in _QUOTING_FIELDS else _without_quotes(each) for name, each in value.items()}
+    return [_without_quotes(each) for each in value] if isinstance(value, list) else value
+
+
 def _readable(body: str) -> tuple[str, str]:
     """The body with its JSON escapes undone, and the part of it that is written for people."""
     with suppress(ValueError):
-        value = parse_json(body)
+        value = _without_quotes(parse_json(body))
         # Gemini's OpenAI-compatible address wraps its errors in a list.
         value = value[0] if isinstance(value, list) and value else value
         match _error_in(value) or value:

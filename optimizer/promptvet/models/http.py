@@ -17,6 +17,8 @@ from promptvet.errors import EvaluationError, TimedOut, Transient
 MOST_IDLE_CONNECTIONS = 1024
 MOST_CONNECT_SECONDS = 20
 READ_BYTES = 65536
+# A shorter word of a header, such as "Bearer" or "true", is no secret, and an error may rightly hold it.
+LEAST_SECRET_CHARS = 7
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,15 @@ class Http:
             )
             raise Transient(f"{url}: {error}", unreachable=unreachable) from None
         text = content.decode("utf-8-sig", errors="replace")
-        # Servers quote a key that they refuse.
-        text = text.replace(self._key, "[key]") if self._key and response.status >= 300 else text
+        text = self.without_secrets(text) if response.status >= 300 else text
         return Response(response.status, text, _asked_pause(response.headers))
+
+    def without_secrets(self, error: str) -> str:
+        """Servers quote a key or a header that they refuse."""
+        error = error.replace(self._key, "[key]") if self._key else error
+        for word in (word for value in self._headers.values() for word in value.split()):
+            error = error.replace(word, "[header]") if len(word) >= LEAST_SECRET_CHARS else error
+        return error
 
     def close(self) -> None:
         self._pool.clear()

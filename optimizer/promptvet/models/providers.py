@@ -123,8 +123,9 @@ ADVICE = {
 
 
 def any_server(base_url: str) -> Provider:
-    """Nothing is known of it, so requests go as written."""
-    return Provider(base_url, limit_param=None, needs_a_question=False)
+    """Requests go as written, except to OpenAI's own hosts, whose reasoning models refuse `max_tokens`."""
+    is_openai = (urlsplit(base_url).hostname or "").endswith(("api.openai.com", ".openai.azure.com"))
+    return Provider(base_url, limit_param=_OPENAI.limit_param if is_openai else None, needs_a_question=False)
 
 
 def find_provider(prefix: str) -> Provider | None:
@@ -135,7 +136,8 @@ def find_provider(prefix: str) -> Provider | None:
     if not (variable := address_variable(prefix)):
         return provider
     url = os.environ[variable].strip().rstrip("/")
-    is_bare = url.count("/") == 2 and "?" not in url
+    # Other providers publish their addresses for Claude's API as Anthropic's SDK takes them, without the version.
+    is_bare = (url.count("/") == 2 and "?" not in url) or (name == "anthropic" and url.endswith("/anthropic"))
     return replace(provider, url=url + _USUAL_PATHS.get(name, "") if is_bare else url)
 
 

@@ -1,6 +1,5 @@
 """A model behind HTTP: a provider's, or any OpenAI-compatible server's."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,8 +15,6 @@ from promptvet.models.providers import Provider
 from promptvet_metrics.records import Message, Transcript
 from promptvet_metrics.values import as_text, parse_json, whole_characters
 
-# These refuse a tool call that comes back without `reasoning_content`, even one from a case's own history.
-_NEEDS_REASONING = re.compile(r"deepseek-(chat|reasoner|v\d|flash|pro)|kimi-")
 _NOT_PARAMS = ("model", "messages", "input", "contents", "system", "systemInstruction")
 _NESTING_PARAMS = ("generationConfig", "thinkingConfig", "output_config", "reasoning")
 
@@ -54,8 +51,6 @@ class Server:
         try:
             if self._provider.needs_a_question:
                 messages = with_a_question(messages)
-            if api is chat and _NEEDS_REASONING.match(self._model_id):
-                messages = [{"reasoning_content": ""} | each if each.get("tool_calls") else each for each in messages]
             if api is chat and self._streams:
                 params = params | streaming.STREAMED
             return api.write(self._model_id, messages, params)
@@ -78,10 +73,11 @@ class Server:
             is_stream = streaming.is_stream(response.text)
             body = whole_characters(streaming.joined(response.text) if is_stream else parse_json(response.text))
             if status := classifying.status_within(body):
-                raise self._failure(status, as_text(body), response, request)
+                raise self._failure(status, self._http.without_secrets(as_text(body)), response, request)
             reply = api.read(body)
         except MALFORMED:
-            raise Transient(f"the reply is not a chat completion: {response.text[:200]!r}") from None
+            shown = self._http.without_secrets(response.text)[:200]
+            raise Transient(f"the reply is not a chat completion: {shown!r}") from None
         classifying.check_reply(reply)
         return Transcript(
             reply.text,

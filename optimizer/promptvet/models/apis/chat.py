@@ -10,6 +10,10 @@ from promptvet_metrics.records import Message
 NAME = "chat"
 # Such as reasoning_content (DeepSeek), reasoning_details (OpenRouter) and extra_content (Gemini).
 _THINKING_FIELD = re.compile(r"reasoning|thinking|thought|signature|encrypted|extra_content")
+# Once a tool was called, these refuse an assistant's message without `reasoning_content`. Kimi refuses an empty one.
+_NEEDS_REASONING = {r"deepseek-(chat|reasoner|v\d|flash|pro)": "", "kimi-": " "}
+# Gemini puts its thinking before the answer in this block, and says so in `extra_content`.
+_THOUGHT = re.compile(r"\A\s*<thought>.*?(</thought>\s*|\Z)", re.DOTALL)
 _PLAIN_CALL_FIELDS = ("id", "type", "function", "index")
 
 
@@ -28,7 +32,15 @@ def output_limit(model_id: str, params: Json) -> int | None:
 
 
 def write(model_id: str, messages: list[Message], params: Json) -> Json:
-    return {"model": model_id, "messages": [_message(each) for each in messages], **params}
+    return {"model": model_id, "messages": _with_reasoning(model_id, [*map(_message, messages)]), **params}
+
+
+def _with_reasoning(model_id: str, messages: list[Message]) -> list[Message]:
+    """A message from a case's own history has none, so it gets a blank."""
+    blank = next((blank for name, blank in _NEEDS_REASONING.items() if re.match(name, model_id)), None)
+    if blank is None or not any(each.get("tool_calls") for each in messages):
+        return messages
+    return [{"reasoning_content": blank} | each if each["role"] == "assistant" else each for each in messages]
 
 
 def _message(message: Message) -> Message:
@@ -47,8 +59,9 @@ def read(body: Json) -> Reply:
     content, calls = message.get("content") or "", message.get("tool_calls") or []
     parts = content if isinstance(content, list) else [{"text": content}]
     refusals = [part["refusal"] for part in parts if part.get("type") == "refusal"]
+    text = "".join(part.get("text") or "" for part in parts if _is_answer(part))
     return Reply(
-        text="".join(part.get("text") or "" for part in parts if _is_answer(part)),
+        text=_THOUGHT.sub("", text) if _has_thought(message) else text,
         calls=[
             Call(id=each.get("id"), name=each["function"]["name"], arguments=each["function"].get("arguments"))
             for each in calls
@@ -63,6 +76,13 @@ def read(body: Json) -> Reply:
 
 def _is_answer(part: Json) -> bool:
     return part.get("type", "text") in ("text", "output_text") and not part.get("thought")
+
+
+def _has_thought(message: Json) -> bool:
+    match message:
+        case {"extra_content": {"google": {"thought": True}}}:
+            return True
+    return False
 
 
 def _own(message: Json, content: str | list[Json], calls: list[Json]) -> Json:
@@ -87,6 +107,7 @@ def _usage(usage: Json) -> Usage:
         output_tokens=written,
         cached_input_tokens=details.get("cached_tokens")
         or usage.get("prompt_cache_hit_tokens")
-        or usage.get("cached_tokens"),
+        or usage.get("cached_tokens")
+        or usage.get("num_cached_tokens"),
         cache_write_tokens=details.get("cache_write_tokens") or details.get("cache_creation_input_tokens"),
     )
