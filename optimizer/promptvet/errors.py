@@ -41,7 +41,8 @@ class OutOfBudget(EvaluationError):
 class CaseError(Exception):
     """One case got no answer, and the run goes on. In an `outage`, the candidate is not at fault.
 
-    If it was `answered`, with a refusal or in the wrong form, the call is paid for. `tokens` are its input and output.
+    If it was `answered`, with a refusal or in the wrong form, the call is paid for. `tokens` are its input and output,
+    and `cache_tokens` the parts of the input that the provider read from its cache and wrote to it.
     """
 
     def __init__(
@@ -50,17 +51,19 @@ class CaseError(Exception):
         outage: bool = False,
         answered: bool = False,
         tokens: tuple[int | None, int | None] = (None, None),
+        cache_tokens: tuple[int | None, int | None] = (None, None),
     ) -> None:
         super().__init__(message)
         self.outage = outage
         self.answered = answered
         self.tokens = tokens
+        self.cache_tokens = cache_tokens
 
 
 class Transient(Exception):
     """A failure that another try may not have.
 
-    A reply that the provider ended with a fault of its own may still be billed. `tokens` are then its input and output.
+    A reply that the provider ended with a fault of its own may still be billed. It then has `tokens`, as CaseError.
     """
 
     def __init__(
@@ -70,12 +73,14 @@ class Transient(Exception):
         unreachable: bool = False,
         throttled: bool = False,
         tokens: tuple[int | None, int | None] | None = None,
+        cache_tokens: tuple[int | None, int | None] = (None, None),
     ) -> None:
         super().__init__(message)
         self.retry_after = retry_after
         self.unreachable = unreachable
         self.throttled = throttled
         self.tokens = tokens
+        self.cache_tokens = cache_tokens
 
 
 class TimedOut(Transient):

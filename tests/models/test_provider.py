@@ -3,10 +3,11 @@
 import pytest
 
 from models.wires import HELLO, ROUTES, by_address, by_name, complete
+from promptvet.errors import CaseError
 from promptvet.experiment.models import Model
 from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS, any_server, find_provider
 from promptvet.models.routing import obstacles, output_limit
-from support import calling, completion, tool_call
+from support import Raw, calling, completion, tool_call
 
 CHAT_PREFIXES = sorted({*PROVIDERS, *OTHER_SPELLINGS} - {"anthropic", "gemini"})
 
@@ -220,3 +221,12 @@ def test_a_provider_that_was_registered_with_dspy_is_reached(project, server, mo
     server.script = lambda request: request.label
     assert project.eval().json["summary"]["score"] == 1
     assert server.keys[0] == "Bearer sk-loopback"
+
+
+def test_a_blocked_reply_reports_the_input_that_was_cached(server, monkeypatch):
+    usage = {"input_tokens": 1, "cache_read_input_tokens": 20, "cache_creation_input_tokens": 300, "output_tokens": 4}
+    server.script = lambda request: Raw(body={"content": [], "stop_reason": "refusal", "usage": usage})
+    with pytest.raises(CaseError) as raised:
+        complete(by_name("anthropic/claude-opus-5", server, monkeypatch))
+    assert raised.value.tokens == (321, 4)
+    assert raised.value.cache_tokens == (20, 300)

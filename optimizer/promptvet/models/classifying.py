@@ -79,16 +79,16 @@ _STATUS_BY_WORDS = {
 
 def check_reply(reply: Reply) -> None:
     """Raises unless the reply is the model's answer. One that is not is still billed."""
-    finish, tokens = reply.finish or "", (reply.usage.input_tokens, reply.usage.output_tokens)
+    finish, usage = reply.finish or "", reply.usage
+    tokens, cached = (usage.input_tokens, usage.output_tokens), (usage.cached_input_tokens, usage.cache_write_tokens)
     if reply.refusal or _BLOCKED.search(finish):
         why = reply.refusal or finish.replace("_", " ")
-        raise CaseError(f"the model refused: {why}", answered=True, tokens=tokens)
+        raise CaseError(f"the model refused: {why}", answered=True, tokens=tokens, cache_tokens=cached)
     if _MODELS_FAULT.search(finish):
-        raise CaseError(f"the model ended the reply with: {finish}", answered=True, tokens=tokens)
-    if _SERVERS_FAULT.search(finish):
-        raise Transient(f"the server ended the reply with: {finish}", tokens=tokens if any(tokens) else None)
-    if not (finish or reply.text or reply.calls):
-        raise Transient("the reply is blank, and does not say why it ended", tokens=tokens if any(tokens) else None)
+        raise CaseError(f"the model ended the reply with: {finish}", answered=True, tokens=tokens, cache_tokens=cached)
+    if _SERVERS_FAULT.search(finish) or not (finish or reply.text or reply.calls):
+        why = f"the server ended the reply with: {finish}" if finish else "the reply is blank, and has no ending"
+        raise Transient(why, tokens=tokens if any(tokens) else None, cache_tokens=cached)
 
 
 def is_cut_short(reply: Reply) -> bool:
