@@ -1,11 +1,10 @@
 """The experiment's `agent`, and its tools."""
 
-import shlex
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
-from promptvet.experiment.fields import KeyVariable, Section, Text, Url
+from promptvet.experiment.fields import Command, KeyVariable, Section, Text, Url
 from promptvet.files.yaml import as_json
 from promptvet_metrics.schemas import schema_validator
 
@@ -52,12 +51,7 @@ class AgentSettings(Section, frozen=True):
     """Beside another kind, `tools` only declares them, for `tool-schema`."""
 
     python: Text | None = None
-    command: Annotated[
-        list[Text],
-        BeforeValidator(
-            lambda each: shlex.split(each) if isinstance(each, str) else each, json_schema_input_type=list[Text] | str
-        ),
-    ] = Field(default_factory=list)
+    command: Command = Field(default_factory=list)
     url: Url | None = None
     recorded: Text | None = None
     judge: Text | None = None

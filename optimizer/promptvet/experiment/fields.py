@@ -1,6 +1,7 @@
 """What the experiment file's sections have in common."""
 
 import re
+import shlex
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -49,6 +50,12 @@ def _checked_variable(name: str) -> str:
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text, json_schema_input_type=str | float | bool)]
 Texts = Annotated[list[Text], BeforeValidator(as_listed, json_schema_input_type=list[Text] | Text)]
+Command = Annotated[
+    list[Text],
+    BeforeValidator(
+        lambda each: shlex.split(each) if isinstance(each, str) else each, json_schema_input_type=list[Text] | str
+    ),
+]
 Url = Annotated[Text, AfterValidator(checked_url)]
 KeyVariable = Annotated[Text, AfterValidator(_checked_variable)]
 

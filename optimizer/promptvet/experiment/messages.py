@@ -25,6 +25,8 @@ def explain(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[Ke
         match each["type"]:
             case "extra_forbidden":
                 yield (keys, f"unknown key. {suggest(str(keys[-1]), _section(model, keys[:-1]).model_fields, 'keys')}")
+            case "default_factory_not_called":
+                continue  # It only follows from another key's mistake.
             case "missing":
                 yield keys, "is required. Add it."
             case "model_type" | "dict_type":

@@ -1,7 +1,8 @@
 """The experiment's `models`, and the parameters that they are sent."""
 
 import re
-from typing import Annotated, Any
+import shlex
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -9,9 +10,10 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     PositiveInt,
+    model_validator,
 )
 
-from promptvet.experiment.fields import KeyVariable, Section, Text, checked_url
+from promptvet.experiment.fields import Command, KeyVariable, Section, Text, checked_url
 from promptvet.files.yaml import as_json
 
 RESERVED_PARAMS = ("model", "messages", "stream", "n", "api_key")
@@ -55,7 +57,10 @@ class Price(Section, frozen=True):
 
 
 class Model(Section, frozen=True):
-    name: Text
+    """A `command` needs no `name`, and is then named by its words."""
+
+    command: Command = Field(default_factory=list)
+    name: Text = Field(default_factory=lambda keys: shlex.join(keys.get("command", [])))
     base_url: Annotated[Text, AfterValidator(_checked_base_url)] | None = None
     api_key_env: KeyVariable | None = None
     price: Price | None = None
@@ -63,3 +68,13 @@ class Model(Section, frozen=True):
     timeout_s: float | None = Field(default=None, gt=0, le=1e6)
     headers: Annotated[dict[str, Text], AfterValidator(_checked_headers)] = Field(default_factory=dict)
     params: Params = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if "command" in self.model_fields_set and not self.command:
+            raise ValueError("`command` is empty. Write it as [my-llm-cli, --quiet]")
+        if not self.name:
+            raise ValueError("needs a `name`, such as openai/gpt-4o-mini, or a `command`. Add one")
+        if self.command and (served := [key for key in ("base_url", "headers", "params") if getattr(self, key)]):
+            raise ValueError(f"`{served[0]}` is for a served model, and a `command` takes only arguments. Remove it")
+        return self

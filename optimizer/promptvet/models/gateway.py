@@ -4,6 +4,8 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
+from secrets import token_hex
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -16,6 +18,7 @@ from promptvet.models.pacing import Pace
 from promptvet.models.receipts import Accounts, Receipt, priced
 from promptvet.models.retrying import Retrier
 from promptvet.models.routing import Connections, is_local
+from promptvet.models.useless import UselessReplies
 from promptvet.redaction import Secrets
 from promptvet_metrics import Question
 from promptvet_metrics.records import Message, Transcript
@@ -66,6 +69,8 @@ class Gateway:
         self._ledger = ledger
         self._store = store
         self.run = run
+        self.folder = Path()
+        self._useless = UselessReplies()
         self._reuse = reuse
         self.secrets = Secrets([settings.agent.api_key_env, *(each.api_key_env for each in settings.models.values())])
         self.retrier = Retrier(ledger)
@@ -90,13 +95,15 @@ class Gateway:
         """Sends exactly these messages. Raises CaseError for this call, EvaluationError for the run."""
         model = self._settings.endpoint(alias)
         # A cap in USD needs a cap on each reply. One that ends before it is the reply that no cap would give.
-        capped = bool(self._settings.budget.usd) and not max_tokens(params) and not is_local(model)
+        capped = (
+            bool(self._settings.budget.usd) and not max_tokens(params) and not is_local(model) and not model.command
+        )
         sent = params | {"max_tokens": USUAL_MAX_TOKENS} if capped else params
 
         def connect() -> Callable[[], Transcript]:
             with self._guard:
                 if alias not in self._backends:
-                    self._backends[alias] = self._connections.connect(model)
+                    self._backends[alias] = self._connections.connect(model, self.folder)
             return lambda: self._backends[alias].complete(messages, sent, attempt)
 
         def lasts(reply: Transcript) -> bool:
@@ -105,7 +112,15 @@ class Gateway:
         # As text, since the order of a schema's keys can change the reply.
         request = [model.name, model.base_url, messages, {k: as_text([v]) for k, v in params.items()}, attempt]
         usd = worst_usd(model, messages, sent)
-        return self._answer(Call(request, connect, alias, role, usd, usable=lasts if capped or usable else None))
+        request += [model.command] if model.command else []
+        try:
+            reply = self._answer(Call(request, connect, alias, role, usd, usable=lasts if capped or usable else None))
+        except CaseError as error:
+            if model.command:
+                self._useless.note_useless(alias, role, str(error))
+            raise
+        self._useless.note_useful(alias, role)
+        return reply
 
     def call_agent(self, call: Call) -> Transcript:
         for trying in self.retrier.for_agent():
@@ -148,6 +163,10 @@ class Gateway:
             else:
                 with self._ledger.reserve(call.most_usd, call.is_own_agent):
                     receipt = self._send(call)
+                    if receipt.error and call.alias and self._settings.endpoint(call.alias).command:
+                        self._store.save_reply(f"lost {token_hex()}", receipt)
+                        self._ledger.pay(receipt)
+                        raise CaseError(receipt.error, outage=True)
                     if receipt.error:
                         self._store.save_reply(failed, self._failures.setdefault(failed, receipt))
                     else:

@@ -47,7 +47,7 @@ class Retrier:
         """Raises CaseError for this call, EvaluationError for the run."""
 
         def paced() -> Result:
-            with pace.turn(self._check):
+            with pace.turn(self.check):
                 return once()
 
         patience = _Patience(pace, lambda text: self._notice(who, text))
@@ -95,7 +95,8 @@ class Retrier:
     def _sleep(self, seconds: float) -> None:
         self._stopped.wait(min(seconds, self._ledger.seconds_left()))
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        """Raises EvaluationError if nothing more may be sent."""
         if self._stopped.is_set():
             raise EvaluationError(self._why_stopped)
         self._ledger.check_time()

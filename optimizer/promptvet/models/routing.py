@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,7 +14,9 @@ from promptvet.experiment.models import Model
 from promptvet.experiment.run import RunSettings
 from promptvet.models import providers
 from promptvet.models.backend import Backend, max_tokens
+from promptvet.models.command import CommandModel
 from promptvet.models.http import Http
+from promptvet.models.programs import Program
 from promptvet.models.providers import Provider
 from promptvet.models.server import Server
 
@@ -27,11 +30,13 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 def is_local(model: Model) -> bool:
-    return model.name.startswith(LOCAL) and not model.base_url
+    return model.name.startswith(LOCAL) and not model.base_url and not model.command
 
 
 def provider_of(model: Model) -> Provider | None:
-    """None for a local model, and for a name that starts with no provider's."""
+    """None for a local model, a command, and a name that starts with no provider's."""
+    if model.command:
+        return None
     if model.base_url:
         return providers.any_server(model.base_url)
     provider = providers.find_provider(_prefix(model))
@@ -46,6 +51,8 @@ def _prefix(model: Model) -> str:
 
 def model_id(model: Model) -> str:
     """The name that the provider or server itself knows the model by."""
+    if model.command:
+        return model.name
     prefix, _, rest = model.name.partition("/")
     return rest if rest and (prefix in SERVER_PREFIXES or not model.base_url) else model.name
 
@@ -122,9 +129,14 @@ def _headers(model: Model) -> dict[str, str]:
 class Connections:
     def __init__(self, run: RunSettings) -> None:
         self._timeout_seconds = run.timeout_s if "timeout_s" in run.model_fields_set else USUAL_TIMEOUT_SECONDS
-        self._servers: list[Server] = []
+        self._servers: list[Server | CommandModel] = []
 
-    def connect(self, model: Model) -> Backend:
+    def connect(self, model: Model, folder: Path = Path()) -> Backend:
+        """A command runs in `folder`."""
+        timeout_seconds = model.timeout_s or self._timeout_seconds
+        if model.command:
+            self._servers.append(CommandModel(model.name, Program(model.command, folder, timeout_seconds)))
+            return self._servers[-1]
         if is_local(model):
             os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
             from promptvet.models.local.engine import local_model
@@ -133,7 +145,7 @@ class Connections:
         if not (provider := provider_of(model)):
             raise EvaluationError(_address_obstacle(model))
         key = _key(_key_variables(model))
-        http = Http(provider.url, key, model.timeout_s or self._timeout_seconds, _headers(model))
+        http = Http(provider.url, key, timeout_seconds, _headers(model))
         self._servers.append(Server(model.name, model_id(model), provider, http, key))
         return self._servers[-1]
 

@@ -7,6 +7,7 @@ from promptvet.cases.slices import slice_value
 from promptvet.errors import Problems, suggest
 from promptvet.evaluation.scoring import Scoring
 from promptvet.experiment.loading import Source
+from promptvet.models.command import command_obstacles
 from promptvet.models.routing import obstacles
 from promptvet_metrics import Case
 from promptvet_metrics.tools.conduct import ToolSchema
@@ -82,7 +83,9 @@ def _out_of_reach(source: Source, named: Iterable[Named]) -> Problems:
     for keys, alias, params in named:
         model = settings.endpoint(alias)
         place = source.place("models", alias) if alias in settings.models else source.place(*keys)
-        if params is not None and "/" not in model.name and not model.base_url:
+        if model.command and params is not None:
+            problems += [f"{place}: {each}" for each in command_obstacles(model, params, source.folder)]
+        elif params is not None and "/" not in model.name and not model.base_url:
             aliases = suggest(alias, settings.models, "aliases") if settings.models.keys() - {alias} else ""
             fix = "Write provider/model, such as openai/gpt-4o-mini, or give it a `base_url` under `models`."
             own = "If only your agent calls it, set `proposer` and `judge`." if settings.agent.is_own else ""
