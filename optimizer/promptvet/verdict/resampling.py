@@ -23,6 +23,8 @@ def resample(objective: MacroF1, groups: Sequence[Group], alpha: float) -> tuple
     )
     f1, size, random = objective.of_tallies, len(groups), np.random.default_rng(SEED)
     observed = f1(after.sum(0)) - f1(before.sum(0))
+    # SciPy's `permutation_test` takes four to seven times as long as this. Its `bootstrap` is quicker, but up
+    # to 1,000 groups saves no more than its import takes, and its other draws would move the bounds of a rerun.
     resampled, permuted = [], []
     for _ in range(DRAWS // BATCH):
         weights = random.multinomial(size, np.full(size, 1 / size), BATCH)

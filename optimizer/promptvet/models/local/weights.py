@@ -8,7 +8,11 @@ from transformers.utils import logging
 
 
 class _Prepacked(torch.nn.Module):
-    """A linear layer whose weights oneDNN lays out once, not on each call. That matters for short inputs."""
+    """A linear layer whose weights oneDNN lays out once, not on each call. That matters for short inputs.
+
+    These operators are private. In bfloat16 the public ways, a plain `Linear` and `torch.utils.mkldnn`, take 1.2 to
+    1.9 times as long. In float32 there is little between them.
+    """
 
     def __init__(self, linear: torch.nn.Linear) -> None:
         super().__init__()
