@@ -9,6 +9,8 @@ from scipy.stats import norm
 from simulation import OBJECTIVE, Table, as_cases, search
 
 from promptvet.experiment.schema import Confirm
+from promptvet.stats.bounds import luck_of_the_best
+from promptvet.stats.paired import standard_error
 from promptvet.verdict.decision import Evidence, decide
 from promptvet.verdict.measurement import HeldOutTest
 
@@ -23,13 +25,15 @@ SHARED = 0.5
 
 
 def run(work: Path) -> str:
-    lines = [f"| True gain | {' | '.join(f'{size} cases' for size in SIZES)} | Found on train |", "|---" * 5 + "|"]
+    sizes = " | ".join(f"{size} cases" for size in SIZES)
+    lines = [f"| True gain | {sizes} | Found on train | Called overfit |", "|---" * 6 + "|"]
     for gain in GAINS:
         if not (saved := work / f"honesty-{gain}.json").exists():
             saved.write_text(json.dumps(Counter(each for seed in range(RUNS) for each in simulate(gain, seed))))
         counts = Counter(json.loads(saved.read_text()))
         cells = [f"{counts[f'confirmed on {size}'] / RUNS:.1%}" for size in SIZES]
         cells.append(f"{counts['found'] / RUNS:.1%}" if gain else "–")
+        cells.append(f"{counts[f'overfit on {SIZES[-1]}']} of {counts['found']}")
         lines.append(f"| {f'{gain} points' if gain else 'None'} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -50,9 +54,12 @@ def simulate(gain: int, seed: int) -> list[str]:
     if winner == baseline or (gain and int(winner.text) != better):
         return []
     events, start, settings = ["found"], TRAIN, Confirm()
+    on_train = [right[int(winner.text)][case] - right[0][case] for case in range(TRAIN)]
+    train_luck = luck_of_the_best(standard_error(on_train), len(found.trials) - 1, settings.alpha)
     for size in SIZES:
         held_out, start = as_cases(range(start, start + size)), start + size
         comparison = HeldOutTest(OBJECTIVE, lambda case: case.id, [], settings.alpha, 0)
         measurement = comparison.measure(*table.score([(baseline, held_out), (winner, held_out)]))
-        events.append(f"{decide(Evidence(measurement, found.gain, [], [], None, size), settings).verdict} on {size}")
+        evidence = Evidence(measurement, found.gain, [], [], None, size, train_luck)
+        events.append(f"{decide(evidence, settings).verdict} on {size}")
     return events

@@ -116,10 +116,10 @@ def _by_gain(evidence: Evidence, settings: Confirm) -> tuple[Verdict, Reason]:
         return "confirmed", reason("verdict.better", cases=cases, low=gain.low)
     if gain.low > bar and evidence.cheaper:
         return "confirmed", reason("verdict.cheaper", cases=cases, margin=settings.margin)
-    if evidence.train_gain - evidence.train_luck > gain.high:
-        return "overfit", reason("verdict.overfit", cases=cases, train=evidence.train_gain, high=gain.high)
     if gain.low > bar:
         return "inconclusive", reason("verdict.no_cheaper", cases=cases)
+    if evidence.train_gain - evidence.train_luck > gain.high:
+        return "overfit", reason("verdict.overfit", cases=cases, train=evidence.train_gain, high=gain.high)
     headroom = gain.mean - bar
     sought = reason("verdict.this_gain") if headroom > 0.01 else reason("verdict.small_gain", gain=SMALL_GAIN)
     needed = fresh_cases_needed(measured, headroom if headroom > 0.01 else SMALL_GAIN, cases)
