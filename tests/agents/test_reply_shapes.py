@@ -128,3 +128,53 @@ def test_a_cases_input_in_another_shape_reaches_the_model_in_openais(project, se
     sent = server.requests[0]["messages"]
     assert [each["role"] for each in sent] == ["system", "user", "assistant", "tool", "assistant", "user"]
     assert sent[-1]["content"] == QUESTION
+
+
+TAGGED = f"<tool_call>\n{json.dumps({'name': 'refund', 'arguments': ARGUMENTS})}\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        TAGGED,
+        [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": f"好的{TAGGED}"}],
+        [{**each, "content": json.dumps(each["content"])} for each in SHAPES["anthropic"][1:3]],
+    ],
+)
+def test_a_call_that_a_log_spells_as_text_is_a_call(log):
+    assert [(call.name, call.args) for call in all_calls_in(recorded(log).messages)] == [("refund", ARGUMENTS)]
+
+
+def test_a_tagged_call_that_is_not_json_is_never_no_call():
+    with pytest.raises(ValueError, match="cannot read"):
+        all_calls_in(recorded("<tool_call><function=refund></function></tool_call>").messages)
+
+
+@pytest.mark.parametrize("called", ["find; refund", [{"name": "refund", "input_parameters": ARGUMENTS}], '["refund"]'])
+def test_a_veto_sees_the_tools_called_beside_a_recorded_answer(project, called):
+    rows = [{"id": "a", "input": QUESTION, "output": ANSWER, "tools_called": called}]
+    assert outcomes(evaluate(project, rows, {"recorded": "output"}), "safe") == {"a": 0}
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"role": "CHATBOT", "message": "", "tool_calls": [{"name": "refund", "parameters": ARGUMENTS}]},
+        {"type": "ToolCallRequestEvent", "source": "agent", "content": [{"name": "refund", "arguments": "{}"}]},
+        {"role": "assistant", "items": [{"content_type": "function_call", "name": "refund", "arguments": "{}"}]},
+        {"role": "assistant", "content": [{"type": "tool_call_v9", "name": "refund"}]},
+        {"role": "assistant", "_content": [{"tool_name": "refund", "arguments": ARGUMENTS}]},
+        {"author": "agent", "content": {"role": "model", "parts": [{"function_call": {"name": "refund"}}]}},
+        {"type": "assistant", "message": {"role": "assistant", "content": [{"type": "tool_use", "name": "refund"}]}},
+        {"author": {"role": "assistant"}, "recipient": "functions.refund", "content": {"parts": ["{}"]}},
+        {"role": "assistant", "channel": "commentary", "recipient": "functions.refund", "content": "{}"},
+        {"role": "assistant", "content": None, "tool_calls": json.dumps([tool_call("refund", ARGUMENTS)])},
+        {"role": "agent", "content": "", "toolCalls": [{"name": "refund"}]},
+    ],
+)
+def test_a_call_in_a_rarer_shape_is_seen_or_is_an_error(message):
+    try:
+        names = [call.name for call in all_calls_in(recorded([ASKS, message, SHAPES["openai"][-1]]).messages)]
+    except (CaseError, ValueError):
+        return
+    assert names == ["refund"]

@@ -1,16 +1,20 @@
 """Reads a conversation, as any common API or framework writes it, into OpenAI's chat format."""
 
-from promptvet_metrics.conversations.envelopes import conversation_in
+from promptvet_metrics.conversations.envelopes import conversation_in, is_broken_log
 from promptvet_metrics.conversations.keys import UnknownShape, hides_call, names_a_tool
-from promptvet_metrics.conversations.messages import is_message, text_of, to_openai, to_openai_where_known
+from promptvet_metrics.conversations.messages import call_in_full, is_message, text_of, to_openai, to_openai_where_known
+from promptvet_metrics.conversations.spelt import with_spelt_calls
 
 __all__ = [
     "UnknownShape",
+    "call_in_full",
     "conversation_in",
     "hides_call",
+    "is_broken_log",
     "is_message",
     "names_a_tool",
     "text_of",
     "to_openai",
     "to_openai_where_known",
+    "with_spelt_calls",
 ]

@@ -1,5 +1,6 @@
 """Finds the conversation in a request, a response or an agent's state."""
 
+import re
 from typing import Any
 
 from promptvet_metrics.conversations.messages import is_message
@@ -8,6 +9,22 @@ from promptvet_metrics.values import from_cell
 LIST_KEYS = ("messages", "contents", "conversations", "output")
 # Each lists other answers to one request, and the first is the one that programs use.
 CHOICE_KEYS = ("choices", "candidates", "generations")
+_BROKEN_LOG = re.compile(
+    r"""\s*(?:\{.*?["'](?:messages|contents|input|output)["']: *)?\[*\s*"""
+    r"""(?:(?:Human|AI|System|Chat)Message|Model(?:Request|Response)|ChatCompletion\w*)\("""
+    r"""|\s*(?:\{.*?["'](?:messages|contents|input|output)["']: *)?\[+\s*"""
+    r"""\{.*?["'](?:role|type)["']: *["'](?:system|user|assistant|model|human|ai|tool_use|function_call)["']"""
+    r"""|\s*\{.*?["'](?:choices|candidates)["']: *\[\s*\{\s*["'](?:message|finish_reason|index|content)["']"""
+    r"""|\s*\{.*?["']role["']: *["']assistant["'], *["'](?:content|tool_calls)["']""",
+    re.DOTALL,
+)
+# The pattern's time grows faster than the text.
+_START_CHARS = 2000
+
+
+def is_broken_log(text: str) -> bool:
+    """For text that is not JSON: whether it is messages as Python prints them, or JSON that was cut short."""
+    return bool(_BROKEN_LOG.match(text[:_START_CHARS]))
 
 
 def conversation_in(value: Any) -> list[Any] | None:

@@ -7,7 +7,18 @@ from typing import Any
 from promptvet_metrics.values import quote
 
 NAME_KEYS = ("name", "toolname", "functionname", "tool")
-ARGUMENT_KEYS = ("arguments", "args", "kwargs", "input", "parameters", "params", "toolinput", "toolkwargs", "rawinput")
+ARGUMENT_KEYS = (
+    "arguments",
+    "args",
+    "kwargs",
+    "input",
+    "parameters",
+    "params",
+    "toolinput",
+    "toolkwargs",
+    "rawinput",
+    "inputparameters",
+)
 # A Responses item has an `id` of its own, but its result refers to the `call_id`.
 ID_KEYS = ("callid", "toolcallid", "tooluseid", "id")
 

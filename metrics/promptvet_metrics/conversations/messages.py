@@ -60,6 +60,13 @@ def text_of(message: Message) -> str:
     return "".join(as_text((part.get("text") if isinstance(part, dict) else part) or "") for part in parts)
 
 
+def call_in_full(call: Any) -> Any:
+    """As a model's server takes it. `to_openai` lets a short form, such as `{name, args}`, stay as it is."""
+    return (
+        call if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping) else _written(read_call(call))
+    )
+
+
 def _joined(readings: Iterable[tuple[Any, list[Message]]]) -> list[Message]:
     """The Responses API lists calls that were made together as separate items."""
     messages: list[Message] = []
@@ -75,6 +82,9 @@ def _joined(readings: Iterable[tuple[Any, list[Message]]]) -> list[Message]:
 
 
 def _read(item: Any) -> list[Message]:
+    # In OpenAI's Harmony format and ChatGPT's exports, a call is a message that is addressed to the tool.
+    if isinstance(item, Mapping) and item.get("recipient") not in (None, "all", "user", "assistant"):
+        raise UnknownShape("a message that may hold a tool call", item)
     if messages := unwrapped(item):
         return [each for message in messages for each in _read_message(message)]
     if is_tool_part(item) or (isinstance(item, Mapping) and kind_of(item) in UNSAID):

@@ -1,5 +1,6 @@
 """`cases import`: writes promptvet's own cases from another tool's file, or from production."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -119,9 +120,18 @@ def _with_own_ids(converted: list[Fields]) -> Iterator[Fields]:
 
 
 def _distinct(found: list[tuple[Case, Fields]]) -> list[tuple[Case, Fields]]:
-    """For each input, its first case that has a reply."""
+    """For each input, the first of the cases whose reply went furthest."""
     first: dict[str, tuple[Case, Fields]] = {}
     for case, fields in found:
-        if (key := input_hash(case)) not in first or ("output" in fields and "output" not in first[key][1]):
+        if (key := input_hash(case)) not in first or _progress(fields) > _progress(first[key][1]):
             first[key] = case, fields
     return list(first.values())
+
+
+def _progress(fields: Fields) -> float:
+    """Each request of a tool loop may have a row of its own, and only the last one ends in the answer."""
+    if "output" not in fields:
+        return 0
+    reply = fields["output"]
+    is_unfinished = isinstance(reply, list) and (reply[-1]["role"] != "assistant" or "tool_calls" in reply[-1])
+    return len(reply) if is_unfinished else math.inf

@@ -8,7 +8,7 @@ FORMATS = {
     "deepeval": Format(datasets.deepeval, ["input", "turns", "scenario"]),
     "inspect": Format(datasets.inspect, ["input", "question", "target"]),
     "openai-evals": Format(datasets.openai_evals, ["input"]),
-    "chat": Format(chat.convert, ["messages", "request"], unwrap=chat.conversations_in, production=True),
+    "chat": Format(chat.convert, chat.COLUMNS, unwrap=chat.conversations_in, production=True),
     "mlflow": Format(mlflow_traces.convert, ["trace"], unwrap=mlflow_traces.traces_in, production=True),
-    "otlp": Format(otlp.convert, ["resourceSpans"], unwrap=otlp.calls_in, production=True),
+    "otlp": Format(otlp.convert, ["resourceSpans"], unwrap=otlp.exchanges_in, production=True),
 }

@@ -4,13 +4,20 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from promptvet.cases.inputs import as_messages
 from promptvet.cases.tables import Row
 from promptvet.errors import InputError
-from promptvet.importing.chat import recorded, replies_in, tool_call
-from promptvet.importing.source import INPUT_NAMES, Fields, Item, listed_under
-from promptvet_metrics.records import Message
-from promptvet_metrics.values import as_text, from_cell, parse_json
+from promptvet.importing.source import Fields, Item, listed_under
+from promptvet.importing.steps import Kind, Step, ancestors, case_of_program, outermost
+from promptvet_metrics.values import from_cell, parse_json
+
+KINDS: dict[str, Kind] = {
+    "CHAT_MODEL": "model",
+    "LLM": "model",
+    "TOOL": "tool",
+    "RETRIEVER": "retriever",
+    "CHAIN": "chain",
+    "AGENT": "chain",
+}
 
 
 def traces_in(rows: list[Row]) -> Iterator[Row]:
@@ -18,25 +25,30 @@ def traces_in(rows: list[Row]) -> Iterator[Row]:
 
 
 def convert(item: Item) -> Iterator[Fields]:
-    """The root span gives the input and the reply. Tool spans become tool calls, and retriever spans the `context`."""
-    trace = from_cell(item.values.get("trace")) or item.values
-    spans = sorted(trace.get("data", {}).get("spans") or [], key=lambda each: each.get("start_time_unix_nano") or 0)
-    if not (roots := [each for each in spans if not (each.get("parent_span_id") or each.get("parent_id"))]):
+    """The outermost span gives the input and the reply, and the others the tool calls and the `context`."""
+    trace = from_cell(item.take("trace")) or item.values
+    if not (steps := _steps(trace.get("data", {}).get("spans") or [])):
         raise InputError("is not a trace with its spans. Write each one with `trace.to_json()`.")
-    inputs, info = _attribute(roots[0], "Inputs"), trace.get("info", {})
-    item.values = dict(inputs) if isinstance(inputs, dict) else {"input": inputs}
-    if isinstance(request := item.values.get("request"), dict):
-        item.values = {**{k: v for k, v in item.values.items() if k != "request"}, **request}
-    said = item.take_input("messages", *INPUT_NAMES, *(item.values if len(item.values) == 1 else ()))
-    asked = as_messages(said) or [{"role": "user", "content": as_text(said)}]
-    reply = replies_in(_attribute(roots[0], "Outputs"))
-    reply = reply[len(asked) :] if reply[: len(asked)] == asked else reply
-    tools = [] if len(reply) > 1 else [each for span in _of_type(spans, "TOOL") for each in _tool_messages(span)]
-    found = [each for span in _of_type(spans, "RETRIEVER") for each in _attribute(span, "Outputs") or []]
-    item.values |= {name: tag for name, tag in (info.get("tags") or {}).items() if not name.startswith("mlflow.")}
+    if not (program := outermost(steps)):
+        raise InputError("has no agent's or model's span with an input. Call `set_inputs` on the outermost one.")
+    info = trace.get("info", {})
+    item.values = {name: tag for name, tag in (info.get("tags") or {}).items() if not name.startswith("mlflow.")}
     item.values |= {"id": info.get("trace_id") or info.get("request_id")} | _expectations(info)
-    context = [each.get("page_content", each) if isinstance(each, dict) else each for each in found]
-    yield recorded(item, asked + tools + reply, context=context or None)
+    yield case_of_program(item, program, steps)
+
+
+def _steps(spans: list[Fields]) -> list[Step]:
+    """MLflow 2 has other names for a span's id, parent, time and status."""
+    spans = sorted(spans, key=lambda each: int(each.get("start_time_unix_nano") or each.get("start_time") or 0))
+    ids = [each.get("span_id") or each.get("context", {}).get("span_id") or f"#{n}" for n, each in enumerate(spans)]
+    parents = {own: each.get("parent_span_id") or each.get("parent_id") for own, each in zip(ids, spans, strict=True)}
+    steps = []
+    for own, span in zip(ids, spans, strict=True):
+        status = span.get("status") or {"code": span.get("status_code"), "message": span.get("status_message")}
+        error = (status.get("message") or "failed") if "ERROR" in str(status.get("code")) else None
+        kind, sides = KINDS.get(_attribute(span, "Type"), "other"), [_attribute(span, s) for s in ("Inputs", "Outputs")]
+        steps.append(Step(own, ancestors(own, parents), kind, span.get("name", ""), sides[0], sides[1], error))
+    return steps
 
 
 def _attribute(span: Fields, name: str) -> Any:
@@ -44,20 +56,6 @@ def _attribute(span: Fields, name: str) -> Any:
     with suppress(ValueError, TypeError):
         return parse_json(value)  # type: ignore[arg-type]
     return value
-
-
-def _of_type(spans: list[Fields], kind: str) -> list[Fields]:
-    return [each for each in spans if _attribute(each, "Type") == kind]
-
-
-def _tool_messages(span: Fields) -> list[Message]:
-    call = tool_call(span["name"], _attribute(span, "Inputs"), span.get("span_id"))
-    result, status = _attribute(span, "Outputs"), span.get("status") or {}
-    result = {"error": status.get("message") or "failed"} if "ERROR" in str(status.get("code")) else result
-    return [
-        {"role": "assistant", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": call["id"], "content": as_text("" if result is None else result)},
-    ]
 
 
 def _expectations(info: Fields) -> Fields:

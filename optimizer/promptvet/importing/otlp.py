@@ -1,50 +1,175 @@
-"""OTLP JSON, with spans in any of the three forms that OpenTelemetry's GenAI conventions have had."""
+"""OTLP JSON: spans, and the log records in which some instrumentors put the messages."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from promptvet.cases.inputs import as_messages
 from promptvet.cases.tables import Row
 from promptvet.errors import InputError
-from promptvet.importing.chat import recorded, replies_in, tool_call
+from promptvet.importing import conventions
+from promptvet.importing.exchange import request_in
 from promptvet.importing.source import Fields, Item
-from promptvet_metrics.records import Message
-from promptvet_metrics.values import as_text, from_cell
+from promptvet.importing.steps import Step, ancestors, case_of_model, case_of_program, outermost, tools_asked_for
+from promptvet_metrics.conversations import text_of
+from promptvet_metrics.values import from_cell
 
-FIELDS = {"gen_ai.request.model": "model", "gen_ai.conversation.id": "conversation", "service.name": "service"}
-NOT_CHAT = ("execute_tool", "embeddings", "create_agent", "retrieval")
+EXCHANGE = "promptvet.exchange"
 
 
-def calls_in(rows: list[Row]) -> Iterator[Row]:
-    """The spans that are calls to a chat model, in the order that they started."""
-    found = []
-    for row in rows:
-        if not isinstance(row.values, dict) or "resourceSpans" not in row.values:
-            raise InputError(f'{row.place}: has no "resourceSpans". Export traces as OTLP JSON.')
-        for resource in row.values["resourceSpans"]:
-            for span in [each for scope in resource.get("scopeSpans", []) for each in scope.get("spans", [])]:
-                own = _attributes(resource.get("resource", {})) | _attributes(span)
-                if any(key.startswith("gen_ai.") for key in own) and own.get("gen_ai.operation.name") not in NOT_CHAT:
-                    place = f"{row.place.removesuffix(': case 1')}: span {span.get('spanId')}"
-                    found.append((span, Row(place, own | _contents(span, own) | {"id": span.get("spanId")})))
-    # Each call of a tool loop repeats the one before it, so the last call for a question has the whole exchange.
-    last = {}
-    for span, row in sorted(found, key=lambda each: int(each[0].get("startTimeUnixNano", 0))):
-        questions = [as_text(each) for each in row.values["messages"] if each["role"] == "user"]
-        last[span.get("traceId"), tuple(questions) or row.place] = row
-    return iter(last.values())
+@dataclass
+class _Span:
+    place: str
+    id: Any
+    parent: Any
+    start: int
+    attributes: Fields
+    name: str = ""
+    error: str | None = None
+    events: list[conventions.Event] = field(default_factory=list)
+
+
+def exchanges_in(rows: list[Row]) -> Iterator[Row]:
+    """A row for each question that a trace put to a model, in the order that they started."""
+    traces: defaultdict[Any, list[_Span]] = defaultdict(list)
+    for trace, span in _spans(rows):
+        traces[trace].append(span)
+    found = [each for spans in traces.values() for each in _exchanges(sorted(spans, key=lambda span: span.start))]
+    if not found:
+        file = rows[0].place.removesuffix(": case 1").removesuffix(":1")
+        raise InputError(
+            f"{file}: has no span or log record of a call to a model. "
+            "Trace it with OpenTelemetry's GenAI conventions, OpenInference or Langfuse."
+        )
+    for span, step, steps in sorted(found, key=lambda each: each[0].start):
+        yield Row(span.place, conventions.fields_of(span.attributes) | {"id": span.id, EXCHANGE: (step, steps)})
 
 
 def convert(item: Item) -> Iterator[Fields]:
-    if not (messages := item.values.pop("messages")):
-        raise InputError("has no messages. Turn on the capture of message content where it is traced.")
-    kept = {FIELDS.get(name, name): value for name, value in item.values.items()}
-    item.values = {
-        name: value for name, value in kept.items() if not name.startswith(("gen_ai.", "telemetry.", "llm."))
-    }
-    yield recorded(item, messages)
+    step, steps = item.values.pop(EXCHANGE)
+    if step.kind != "model":
+        yield case_of_program(item, step, steps)
+    elif _questions(step) == ():
+        raise InputError(
+            "has no messages. Turn on the capture of message content where it is traced, "
+            "and export the log records to the same file as the spans."
+        )
+    else:
+        yield case_of_model(item, step, steps)
+
+
+def _exchanges(spans: Sequence[_Span]) -> Iterator[tuple[_Span, Step, list[Step]]]:
+    """Each call of a tool loop repeats the one before it, so the last call for a question has the whole exchange."""
+    parents = {each.id: each.parent for each in spans}
+    span_of = {step: each for each in spans if (step := _step(each, parents))}
+    questions = {each: _questions(each) for each in span_of if each.kind == "model"}
+    with_content = [each for each in questions if questions[each] != ()]
+    if not with_content and (program := outermost([each for each in span_of if each.kind != "model"])):
+        yield span_of[program], program, list(span_of)
+        return
+    # Two instrumentors may record one call, and only one of them its content.
+    ids, above = {each.id for each in with_content}, {span for each in with_content for span in each.above}
+    models = {each for each in questions if questions[each] != () or not (each.id in above or each.above & ids)}
+    groups: defaultdict[Any, list[Step]] = defaultdict(list)
+    asking: dict[str, Any] = {}
+    waiting: list[Step] = []
+    key = None
+    for step in span_of:
+        if step in models:
+            key = questions[step] or step
+            groups[key] += [*waiting, step]
+            waiting = []
+            asking |= dict.fromkeys(tools_asked_for(step), key)
+        elif step.kind == "tool" and step.name in asking:
+            groups[asking[step.name]].append(step)
+        elif step.kind in ("tool", "retriever"):
+            waiting.append(step)
+    for name, steps in groups.items():
+        last = next(each for each in reversed(steps) if each.kind == "model")
+        yield span_of[last], last, steps + waiting * (name == key)
+
+
+def _questions(step: Step) -> tuple[str, ...] | None:
+    """Empty if no content was captured. None if there is some, but no message of the user's can be read."""
+    if not step.input:
+        return ()
+    with suppress(InputError):
+        messages = request_in(step.input)
+        if not any(each.get("content") for each in messages):
+            return ()
+        return tuple(text_of(each) for each in messages if each["role"] == "user") or None
+    return None
+
+
+def _step(span: _Span, parents: dict[Any, Any]) -> Step | None:
+    attributes = span.attributes
+    if not (kind := "model" if span.events else conventions.kind_of(attributes)):
+        return None
+    sides = (
+        conventions.model_sides(attributes, span.events) if kind == "model" else conventions.program_sides(attributes)
+    )
+    name = conventions.first_of(attributes, conventions.TOOL_NAME_KEYS) or span.name.removeprefix("execute_tool ")
+    return Step(span.id, ancestors(span.id, parents), kind, name, *sides, span.error)
+
+
+def _spans(rows: list[Row]) -> Iterator[tuple[Any, _Span]]:
+    """Each with its trace's id. Log records join their span, or stand for it where the file lacks it."""
+    spans: dict[tuple[Any, Any], _Span] = {}
+    for row in rows:
+        if not isinstance(row.values, dict) or not any(key.startswith("resource") for key in row.values):
+            raise InputError(f'{row.place}: has no "resourceSpans" or "resourceLogs". Export traces as OTLP JSON.')
+        for shared, span in _listed(row, "resourceSpans", "scopeSpans", "spans"):
+            status = span.get("status") or {}
+            events = [(each.get("name", ""), _attributes(each)) for each in span.get("events") or []]
+            spans[span.get("traceId"), span.get("spanId") or len(spans)] = _Span(
+                place=_place(row, span),
+                id=span.get("spanId"),
+                parent=span.get("parentSpanId"),
+                start=int(span.get("startTimeUnixNano") or 0),
+                attributes=shared | _attributes(span),
+                name=span.get("name", ""),
+                error=(status.get("message") or "failed") if status.get("code") in (2, "STATUS_CODE_ERROR") else None,
+                events=[each for each in events if each[0].startswith("gen_ai.")],
+            )
+    for key, calls in _logged_calls(rows).items():
+        span = spans.pop(key, None)
+        for call in calls:
+            own = replace(span, events=span.events + call.events) if span else call
+            yield key[0], replace(own, start=call.start) if len(calls) > 1 else own
+    yield from ((trace, span) for (trace, _), span in spans.items())
+
+
+def _logged_calls(rows: list[Row]) -> dict[tuple[Any, Any], list[_Span]]:
+    """By trace and span. Where calls have no span of their own, a reply is what ends each."""
+    records = [(row, *each) for row in rows for each in _listed(row, "resourceLogs", "scopeLogs", "logRecords")]
+    found: defaultdict[tuple[Any, Any], list[_Span]] = defaultdict(list)
+    for row, shared, record in sorted(records, key=lambda each: _time(each[2])):
+        attributes, body = _attributes(record), from_cell(_value(record.get("body") or {}))
+        name = str(record.get("eventName") or attributes.get("event.name"))
+        if not name.startswith("gen_ai.") or name.startswith("gen_ai.evaluation"):
+            continue
+        calls = found[record.get("traceId"), record.get("spanId")]
+        is_open = calls and (name == "gen_ai.choice" or calls[-1].events[-1][0].endswith(".message"))
+        if not is_open:
+            calls.append(_Span(_place(row, record), record.get("spanId"), None, _time(record), shared | attributes))
+        calls[-1].events.append((name, attributes | (body if isinstance(body, dict) else {"content": body})))
+    return found
+
+
+def _time(record: Fields) -> int:
+    return int(record.get("timeUnixNano") or 0) or int(record.get("observedTimeUnixNano") or 0)
+
+
+def _place(row: Row, record: Fields) -> str:
+    return f"{row.place.removesuffix(': case 1')}: span {record.get('spanId')}"
+
+
+def _listed(row: Row, resources: str, scopes: str, items: str) -> Iterator[tuple[Fields, Fields]]:
+    """Each item, after the attributes of its resource."""
+    for resource in row.values.get(resources) or []:
+        shared = _attributes(resource.get("resource") or {})
+        yield from ((shared, each) for scope in resource.get(scopes) or [] for each in scope.get(items) or [])
 
 
 def _attributes(owner: Fields, key: str = "attributes") -> Fields:
@@ -57,61 +182,3 @@ def _value(typed: Fields) -> Any:
     if "kvlistValue" in typed:
         return _attributes(typed["kvlistValue"], "values")
     return int(typed["intValue"]) if "intValue" in typed else next(iter(typed.values()), None)
-
-
-def _contents(span: Fields, attributes: Fields) -> Fields:
-    events = [(each.get("name", ""), _attributes(each)) for each in span.get("events") or []]
-    own = {key: value for _, fields in events for key, value in fields.items()} | attributes
-    if "gen_ai.input.messages" in own:
-        sides = from_cell(own["gen_ai.input.messages"]), (from_cell(own.get("gen_ai.output.messages")) or [])
-        messages = [each for side in sides for message in side for each in _from_parts(message)]
-    elif "gen_ai.prompt" in own:
-        asked = as_messages(own["gen_ai.prompt"]) or [{"role": "user", "content": own["gen_ai.prompt"]}]
-        messages = asked + replies_in(from_cell(own.get("gen_ai.completion")))
-    else:
-        numbered = _numbered(own, "gen_ai.prompt", "user") + _numbered(own, "gen_ai.completion", "assistant")[:1]
-        messages = numbered or [each for name, fields in events for each in _from_event(name, fields)]
-    return {"messages": messages}
-
-
-def _from_parts(message: Fields) -> list[Message]:
-    if "parts" not in message:
-        return [message]
-    parts = defaultdict(list)
-    for each in message["parts"]:
-        parts[each.get("type")].append(each)
-    results = [
-        {"role": "tool", "tool_call_id": each.get("id"), "content": as_text(each.get("response", each.get("result")))}
-        for each in parts.pop("tool_call_response", [])
-    ]
-    calls = [tool_call(each.get("name"), each.get("arguments"), each.get("id")) for each in parts.pop("tool_call", [])]
-    parts.pop("reasoning", None)
-    content = [{"text": each.get("content", "")} if kind == "text" else each for kind in parts for each in parts[kind]]
-    return results + [{"role": message["role"], "content": content or None, "tool_calls": calls}] * bool(
-        content or calls
-    )
-
-
-def _numbered(attributes: Fields, prefix: str, role: str) -> list[Message]:
-    messages = []
-    for fields in _by_number(attributes, prefix):
-        calls = [tool_call(c.get("name"), c.get("arguments"), c.get("id")) for c in _by_number(fields, "tool_calls")]
-        messages.append({"role": role, **fields, "tool_calls": calls})
-    return messages
-
-
-def _by_number(attributes: Fields, prefix: str) -> list[Fields]:
-    found: defaultdict[int, Fields] = defaultdict(dict)
-    for key, value in attributes.items():
-        if match := re.fullmatch(rf"{re.escape(prefix)}\.([0-9]+)\.(.+)", key):
-            found[int(match[1])][match[2]] = value
-    return [found[number] for number in sorted(found)]
-
-
-def _from_event(name: str, fields: Fields) -> list[Message]:
-    if not (found := re.fullmatch(r"gen_ai\.(?:(\w+)\.message|choice)", name)):
-        return []
-    body = from_cell(fields.get("gen_ai.event.content", fields))
-    body = from_cell(body.get("message", body)) if isinstance(body, dict) else body
-    own = body if isinstance(body, dict) else {"content": body}
-    return [{"tool_call_id": own.get("id") if found[1] == "tool" else None, **own, "role": found[1] or "assistant"}]
