@@ -2,7 +2,6 @@
 
 import io
 import re
-import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,14 +13,18 @@ import openpyxl
 from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 from openpyxl.utils.escape import unescape
 
+from promptvet.cases.sheets import LAST_ROW, Sheet, read_sheets, refusing_damage, within
 from promptvet.cases.tables import Header, Record, Row, find_header, table_rows
 from promptvet.errors import InputError, Problems, suggest
-from promptvet.files.limits import MOST_FILE_BYTES
+from promptvet.files.limits import MOST_CELLS
 from promptvet.files.text import read_bytes
 
 TEXT_FORMAT = "@"
 MOST_CELL_CHARS = 32_767
 EXCEL_DIGITS = 15
+# To save a workbook, openpyxl makes an object for each cell of a merged or linked range.
+MOST_CELLS_IN_RANGES = 200_000
+ELSEWHERE = "List a second case file in the experiment, and name it in `--to`."
 # Parts that openpyxl would drop when it saves a workbook.
 NOT_KEPT = ("xl/drawings/drawing", "xl/media", "xl/pivot", "xl/threadedComments", "xl/slicer", "xl/ctrlProps")
 # Excel stores a control character as its code. openpyxl hides whether another code was typed as text.
@@ -30,36 +33,43 @@ _CONTROL_CODE = re.compile("_x00[01][0-9A-Fa-f]_")
 
 @dataclass(frozen=True)
 class Table:
-    sheet: Any
+    sheet: Sheet
     header: Header
 
 
 def read_workbook(path: Path, sheet: str | None, known: Sequence[str]) -> list[Row]:
-    table, problems = _find_table(_open(path), path, sheet, known), Problems()
-    place = f"{path} [{table.sheet.title}]"
-    results = _open(path, results=True)[table.sheet.title] if _has_formulas(table.sheet) else table.sheet
+    table, problems = _find_table(read_sheets(path), path, sheet, known), Problems()
+    place, results = f"{path} [{table.sheet.title}]", table.sheet
+    if table.sheet.has_formulas:
+        results = next(each for each in read_sheets(path, results=True) if each.title == table.sheet.title)
+    names = {column: name for column, name in enumerate(table.header.names, 1) if name}
+    lines = [row for row in table.sheet.rows if row > table.header.line]
+    if len(lines) * len(names) > MOST_CELLS:
+        raise InputError(
+            f"{place}: {len(lines):,} rows of {len(names):,} columns are over {MOST_CELLS:,} cells. Split it."
+        )
     # A label that is merged down over several rows is meant for each of them.
     tops = {
-        (row, merged.min_col): (merged.min_row, merged.min_col)
-        for merged in table.sheet.merged_cells.ranges
-        for row in range(merged.min_row, merged.max_row + 1)
-        if merged.min_row > table.header.line
+        (row, merged.min_col): merged.min_row
+        for merged in table.sheet.merged
+        if merged.min_row > table.header.line and merged.min_col in names
+        for row in within(lines, merged.min_row, merged.max_row)
     }
 
     def text(row: int, column: int) -> str:
-        at = tops.get((row, column), (row, column))
-        cell = results.cell(*at)
-        with problems.collect(f"{place}:{row}: cell {cell.coordinate}"):
-            if cell.value is None and cell.data_type == "n" and table.sheet.cell(*at).data_type == "f":
+        at = tops.get((row, column), row), column
+        if not (stored := table.sheet.cell(*at)):
+            return ""
+        with problems.collect(f"{place}:{row}: cell {stored.coordinate}"):
+            if not (cell := results.cell(*at)):
                 raise InputError("is a formula with no saved result. Open the file in a spreadsheet, and save it.")
             return _text(cell)
         return ""
 
-    names = list(enumerate(table.header.names, 1))
-    lines = [each for each in _used_rows(table.sheet) if each > table.header.line]
-    records = [(row, [text(row, column) if name else "" for column, name in names]) for row in lines]
+    with refusing_damage(path):
+        records = [(row, [text(row, column) for column in names]) for row in lines]
     problems.raise_any()
-    return table_rows(records, table.header, place)
+    return table_rows(records, Header(table.header.line, list(names.values())), place)
 
 
 def new_workbook(records: Sequence[Sequence[str]], path: Path) -> bytes:
@@ -69,46 +79,47 @@ def new_workbook(records: Sequence[Sequence[str]], path: Path) -> bytes:
 
 
 def workbook_header(path: Path, sheet: str | None, known: Sequence[str]) -> Header:
-    return _find_table(_open(path), path, sheet, known).header
+    return _find_table(read_sheets(path), path, sheet, known).header
 
 
 def extended_workbook(path: Path, sheet: str | None, known: Sequence[str], records: Sequence[Sequence[str]]) -> bytes:
-    book = _open(path, rich_text=True)
-    with zipfile.ZipFile(path) as archive:
-        names = archive.namelist()
-        extended = any(b"<extLst" in archive.read(name) for name in names if name.startswith("xl/worksheets/"))
-        if extended or any(map(_has_formulas, book)) or any(name.startswith(NOT_KEPT) for name in names):
-            raise InputError(
-                f"{path}: holds formulas, pictures, charts or drop-down lists, which saving it here would damage. "
-                "List a second case file in the experiment, and name it in `--to`."
-            )
-    table = _find_table(book, path, sheet, known)
-    last = max([*_used_rows(table.sheet), *(each.max_row for each in table.sheet.merged_cells.ranges)])
-    _write(table.sheet, last + 1, records, path)
-    for styled in table.sheet.tables.values():
+    sheets = read_sheets(path)
+    _check_can_save(path, sheets)
+    table = _find_table(sheets, path, sheet, known)
+    last = max([*table.sheet.rows, *(each.max_row for each in table.sheet.merged)])
+    if last + len(records) > LAST_ROW:
+        raise InputError(f"{path}: a sheet holds at most {LAST_ROW:,} rows. {ELSEWHERE}")
+    with refusing_damage(path):
+        book = openpyxl.load_workbook(io.BytesIO(read_bytes(path)), rich_text=True)
+    _write(book[table.sheet.title], last + 1, records, path)
+    for styled in book[table.sheet.title].tables.values():
         styled.ref = re.sub(f"(?<=[A-Z]){last}$", str(last + len(records)), styled.ref)
         if styled.autoFilter:
             styled.autoFilter.ref = styled.ref
     return _saved(book)
 
 
-def _open(path: Path, results: bool = False, rich_text: bool = False) -> Any:
-    content = io.BytesIO(read_bytes(path))
-    try:
-        with zipfile.ZipFile(content) as archive:
-            if sum(each.file_size for each in archive.infolist()) > MOST_FILE_BYTES:
-                raise InputError(f"{path}: unpacks to over {MOST_FILE_BYTES:,} bytes. Split it.")
-        with warnings.catch_warnings(action="ignore"):
-            return openpyxl.load_workbook(content, data_only=results, rich_text=rich_text)
-    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, SyntaxError, OSError):
-        raise InputError(f"{path}: is not an xlsx workbook, or has a password. Save it as a plain .xlsx.") from None
+def _check_can_save(path: Path, sheets: Sequence[Sheet]) -> None:
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+        extended = any(b"<extLst" in archive.read(name) for name in names if name.startswith("xl/worksheets/"))
+    if extended or any(each.has_formulas for each in sheets) or any(name.startswith(NOT_KEPT) for name in names):
+        raise InputError(
+            f"{path}: holds formulas, pictures, charts or drop-down lists, which saving it here would damage. "
+            + ELSEWHERE
+        )
+    if sum(each.cells_in_ranges for each in sheets) > MOST_CELLS_IN_RANGES:
+        raise InputError(
+            f"{path}: has over {MOST_CELLS_IN_RANGES:,} merged or linked cells, too many to save it here. {ELSEWHERE}"
+        )
 
 
-def _find_table(book: Any, path: Path, sheet: str | None, known: Sequence[str]) -> Table:
-    if sheet and sheet not in book.sheetnames:
-        raise InputError(f'{path}: has no sheet "{sheet}". {suggest(sheet, book.sheetnames, "sheets")}')
-    sheets = [book[sheet]] if sheet else [each for each in book.worksheets if each.sheet_state == "visible"]
-    tables = [Table(each, header) for each in sheets if (header := find_header(_records(each), known))]
+def _find_table(sheets: Sequence[Sheet], path: Path, title: str | None, known: Sequence[str]) -> Table:
+    titles = [each.title for each in sheets]
+    if title and title not in titles:
+        raise InputError(f'{path}: has no sheet "{title}". {suggest(title, titles, "sheets")}')
+    chosen = [each for each in sheets if (each.title == title if title else each.is_visible)]
+    tables = [Table(each, header) for each in chosen if (header := find_header(_records(each), known))]
     if not tables:
         column = [*known, "input"][0]
         raise InputError(f'{path}: no sheet has a column "{column}". Name the input\'s in `cases.columns.input`.')
@@ -118,18 +129,10 @@ def _find_table(book: Any, path: Path, sheet: str | None, known: Sequence[str]) 
     return tables[0]
 
 
-def _used_rows(sheet: Any) -> list[int]:
-    """From the stored cells, as a sheet's own size counts a whole column that was only given a colour."""
-    return sorted({row for (row, _), cell in sheet._cells.items() if cell.value is not None})
-
-
-def _has_formulas(sheet: Any) -> bool:
-    return any(cell.data_type == "f" for cell in sheet._cells.values())
-
-
-def _records(sheet: Any) -> Iterator[Record]:
-    for row in _used_rows(sheet):
-        yield row, ["" if cell.value is None else str(cell.value) for cell in sheet[row]]
+def _records(sheet: Sheet) -> Iterator[Record]:
+    for row, cells in sheet.rows.items():
+        if any(str(cell.value).strip() for cell in cells.values()):
+            yield row, [str(cells[column].value) if column in cells else "" for column in range(1, max(cells) + 1)]
 
 
 def _text(cell: Any) -> str:

@@ -1,4 +1,7 @@
-"""The most that a user's file may hold. Each limit is far above real use, and keeps a mistake from filling memory."""
+"""The most that a user's file or an agent's reply may hold.
+
+Each limit is far above real use, and keeps a mistake from filling memory.
+"""
 
 import re
 from dataclasses import dataclass
@@ -7,12 +10,23 @@ from typing import Any
 
 import yaml
 
+from promptvet.errors import CaseError
 from promptvet_metrics.values import MOST_DEPTH
 
 MOST_FILE_BYTES = 500_000_000
 MOST_YAML_CHARS = 50_000_000
 MOST_CASE_CHARS = 10_000_000
 MOST_ALIASED_VALUES = 2_000_000
+MOST_CELLS = 10_000_000
+MOST_REPLY_BYTES = 10_000_000
+MOST_REPEATS = 10_000
+MOST_REPEATED_ATTEMPTS = 1_000_000
+MOST_CONCURRENCY = 10_000
+
+
+def too_large(what: str) -> CaseError:
+    """The call is paid for, and another try would be as large."""
+    return CaseError(f"{what} is too large: the limit is {MOST_REPLY_BYTES:,} bytes. Return less", answered=True)
 
 
 @dataclass(frozen=True)
