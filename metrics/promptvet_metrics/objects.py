@@ -80,13 +80,15 @@ def _simpler(value: Any, otherwise: Callable[[Any], Any]) -> Any:
             return value.item()
         case Iterable():
             return _listed(value)
-        case _ if type(value).__str__ is not object.__str__:
+        case _ if _defines(value, "__str__"):
             return str(value)
-        case _ if isinstance(value, SimpleNamespace) or (
-            type(value).__repr__ is object.__repr__ and _attributes(value)
-        ):
+        case _ if isinstance(value, SimpleNamespace) or (not _defines(value, "__repr__") and _attributes(value)):
             return _attributes(value)
     return otherwise(value)
+
+
+def _defines(value: Any, method: str) -> bool:
+    return getattr(type(value), method) is not getattr(object, method)
 
 
 def _exactly(number: Decimal) -> int | float | str:

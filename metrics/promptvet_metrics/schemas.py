@@ -23,7 +23,8 @@ def schema_validator(schema: Any) -> Any:
 
     if not isinstance(schema, dict):
         raise ValueError("must be a JSON Schema, such as {type: object, required: [name]}")
-    validator = jsonschema.validators.validator_for(schema)
+    # The type stubs leave out `check_schema`'s second argument.
+    validator: Any = jsonschema.validators.validator_for(schema)
     formats = deepcopy(validator.FORMAT_CHECKER)
     formats.checks("regex", raises=ValueError)(lambda text: not isinstance(text, str) or bool(Pattern(text)))
     try:
