@@ -187,3 +187,11 @@ def test_replies_in_the_wrong_form_count_against_the_budget(project, server):
     server.script = lambda request: Raw(body={"answer": "x"})
     project.configure(agent={"url": server.url}, budget={"calls": 45})
     assert (project.eval().code, len(server.requests)) == (3, 45)
+
+
+@pytest.mark.parametrize("kind", LIVE)
+def test_a_reply_past_the_limit_is_one_cases_error(project, agent):
+    agent("return {'output': 'x' * 10_000_001 if number == 1 else 'a'}")
+    cases = project.eval().json["cases"]
+    assert [each["output"] for each in cases[::2]] == ["a", "a"]
+    assert "too large: the limit is 10,000,000 bytes" in cases[1]["error"]

@@ -3,17 +3,23 @@
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from promptvet.agents.protocol import parse_body, tail
 from promptvet.errors import CaseError, EvaluationError
+from promptvet.files.limits import MOST_FILE_BYTES, MOST_REPLY_BYTES, too_large
 from promptvet.files.text import write_files
 from promptvet.prompts.forms import write_prompt
 from promptvet_metrics.processes import kill_tree
 from promptvet_metrics.values import as_text
+
+SIZE_CHECK_SECONDS = 0.2
+LOG_END_BYTES = 20_000
 
 
 def find_program(name: str, folder: Path) -> str:
@@ -42,7 +48,8 @@ class CommandTransport:
             texts = {prompts / file: write_prompt(request["prompts"][part], file) for part, file in self._files.items()}
             write_files(texts | {scratch / "in": as_text(request) + "\n"})
             status = self._run(scratch)
-            out, err = ((scratch / each).read_text("utf-8-sig", errors="replace") for each in ("out", "err"))
+            _check_size(scratch)
+            out, err = (scratch / "out").read_text("utf-8-sig", errors="replace"), _ends(scratch / "err")
         if status is None:
             limit = f"no reply in {self._timeout_seconds:g} s (`run.timeout_s`)"
             raise CaseError(f"the agent timed out: {limit}{err.strip() and f'. It said: {tail(err)}'}")
@@ -74,8 +81,11 @@ class CommandTransport:
                 ) from None
         self._running.add(process)
         try:
-            return process.wait(self._timeout_seconds)
-        except subprocess.TimeoutExpired:
+            deadline = time.monotonic() + self._timeout_seconds
+            while (seconds_left := deadline - time.monotonic()) > 0:
+                with suppress(subprocess.TimeoutExpired):
+                    return process.wait(min(seconds_left, SIZE_CHECK_SECONDS))
+                _check_size(scratch)
             return None
         finally:
             kill_tree(process)
@@ -85,3 +95,18 @@ class CommandTransport:
     def close(self) -> None:
         for process in list(self._running):
             kill_tree(process)
+
+
+def _check_size(scratch: Path) -> None:
+    if (scratch / "out").stat().st_size > MOST_REPLY_BYTES:
+        raise too_large("the agent's reply")
+    if (scratch / "err").stat().st_size > MOST_FILE_BYTES:
+        raise CaseError(f"the agent wrote over {MOST_FILE_BYTES:,} bytes to standard error. Log less", answered=True)
+
+
+def _ends(log: Path) -> str:
+    """Only the start and the end of a long log are ever shown."""
+    with log.open("rb") as file:
+        start = file.read(LOG_END_BYTES)
+        file.seek(max(len(start), log.stat().st_size - LOG_END_BYTES))
+        return (start + file.read(LOG_END_BYTES)).decode("utf-8-sig", errors="replace")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.errors import CaseError
+from promptvet.files.limits import MOST_REPLY_BYTES, too_large
 from promptvet_metrics.processes import kill_tree
 
 START_SECONDS = 300
@@ -43,9 +44,12 @@ class Worker:
             with suppress(BrokenPipeError):
                 self._process.stdin.write(request)
                 self._process.stdin.flush()
-            line = self._process.stdout.readline()
+            line = self._process.stdout.readline(MOST_REPLY_BYTES + 1)
         finally:
             timer.cancel()
+        if len(line) > MOST_REPLY_BYTES:
+            self.close()
+            raise too_large("the agent's reply")
         if not line.endswith(b"\n"):
             self.close()
             if time.monotonic() >= deadline:

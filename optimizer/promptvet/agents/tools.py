@@ -10,6 +10,7 @@ from typing import Any
 
 from promptvet.errors import CaseError, InputError, suggest
 from promptvet.experiment.agent import Tool
+from promptvet.files.limits import MOST_REPLY_BYTES, too_large
 from promptvet_metrics import Case, event_loop
 from promptvet_metrics.custom import load_function, locate
 from promptvet_metrics.objects import NotJson, as_plain
@@ -55,9 +56,12 @@ class Toolbox:
         self._functions = {tool.name: load_function(*locate(tool.python, folder)) for tool in tools if tool.python}
 
     def answer(self, call: Call, case: Case, earlier: int) -> str:
-        """What the model is told, whatever goes wrong. `earlier` counts this tool's valid calls so far."""
+        """What the model is told, even if the tool fails. `earlier` counts this tool's valid calls so far."""
         result = self._result(call, case, earlier)
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        if len(content := text.encode(errors="replace")) > MOST_REPLY_BYTES:
+            raise too_large(f'the result of the tool "{call.name}"')
+        return content.decode()
 
     def is_valid(self, call: Call) -> bool:
         return not objection(call, self._validators)

@@ -13,6 +13,8 @@ from promptvet_metrics.custom import load_function
 from promptvet_metrics.event_loop import USER_FAULTS
 from promptvet_metrics.objects import NotJson, as_plain
 
+MOST_ERROR_CHARS = 10_000
+
 
 def serve(path: Path, name: str) -> None:
     # The agent's prints and child processes get standard error, and never touch these pipes.
@@ -42,7 +44,7 @@ def serve(path: Path, name: str) -> None:
         except USER_FAULTS as error:
             own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
             place = f" at {path.name}:{own[-1].lineno}" if own else ""
-            answer(error=f"the agent raised {type(error).__name__}{place}: {error}")
+            answer(error=f"the agent raised {type(error).__name__}{place}: {str(error)[:MOST_ERROR_CHARS]}")
     return None
 
 

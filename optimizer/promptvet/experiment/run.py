@@ -11,11 +11,12 @@ from pydantic import (
 )
 
 from promptvet.experiment.fields import Section, Text
+from promptvet.files.limits import MOST_CONCURRENCY, MOST_REPEATS
 
 
 class RunSettings(Section, frozen=True):
-    repeat: PositiveInt = 1
-    concurrency: PositiveInt = 8
+    repeat: PositiveInt = Field(default=1, le=MOST_REPEATS)
+    concurrency: PositiveInt = Field(default=8, le=MOST_CONCURRENCY)
     timeout_s: float = Field(default=60, gt=0, le=1e6)
     executor: Literal["local", "ray"] = "local"
     address: Text | None = None

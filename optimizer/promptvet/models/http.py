@@ -13,6 +13,7 @@ import urllib3
 from urllib3 import exceptions
 
 from promptvet.errors import EvaluationError, TimedOut, Transient
+from promptvet.files.limits import MOST_REPLY_BYTES, MOST_STREAM_BYTES, too_large
 
 MOST_IDLE_CONNECTIONS = 1024
 MOST_CONNECT_SECONDS = 20
@@ -47,14 +48,18 @@ class Http:
         return self.post_to(self._url, {"Authorization": f"Bearer {self._key}"} if self._key else {}, body)
 
     def post_to(self, url: str, key_headers: Mapping[str, str], body: Any) -> Response:
-        """Raises Transient."""
+        """Raises Transient, or CaseError for a reply that is too large."""
         headers = urllib3.HTTPHeaderDict(key_headers)
         headers.update(self._headers)
         deadline, content = time.monotonic() + self._timeout_seconds, bytearray()
         try:
             with self._pool.request("POST", url, json=body, headers=headers, preload_content=False) as response:
+                is_stream = response.headers.get("content-type", "").startswith("text/event-stream")
+                most_bytes = MOST_STREAM_BYTES if is_stream else MOST_REPLY_BYTES
                 while piece := response.read1(READ_BYTES):
                     content += piece
+                    if len(content) > most_bytes:
+                        raise too_large(f"the reply from {url}", most_bytes)
                     # The pool's time limit is for each read, which a reply that trickles never reaches.
                     if time.monotonic() > deadline:
                         raise TimedOut(f"{url}: the reply did not end in {self._timeout_seconds:g} s")
