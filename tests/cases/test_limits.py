@@ -5,6 +5,8 @@ from contextlib import closing
 
 import pytest
 
+from support import calling, tickets, tool_call
+
 LAUGHS = "- &a0 [lol, lol]\n" + "".join(f"- &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 30))
 CHAIN = "- &a0 [x]\n" + "".join(f"- &a{n} [*a{n - 1}]\n" for n in range(1, 500))
 
@@ -72,3 +74,36 @@ def test_a_journal_or_lock_of_a_later_format_is_refused(project):
     project.write("experiment.lock", '{"format": 2}')
     project.configure(cases="train.jsonl")
     project.refuses("experiment.lock", "A newer promptvet wrote it", command="eval")
+
+
+@pytest.mark.parametrize(("key", "value"), [("repeat", 1_000_000_000), ("concurrency", 1_000_000)])
+def test_a_run_setting_past_its_limit_is_refused(project, key, value):
+    project.configure(run={key: value})
+    project.refuses(f"run.{key}", "10000", command="validate")
+
+
+def test_the_repeat_flag_has_the_same_limit(project):
+    ran = project.eval("--repeat", 10_001)
+    assert (ran.code, project.server.requests) == (2, [])
+
+
+def test_too_many_attempts_in_all_are_refused(project):
+    project.write("train.jsonl", [{"input": f"question {n}", "expected": "a"} for n in range(100)])
+    project.configure(run={"repeat": 10_000})
+    project.refuses("run.repeat: 10,000 attempts at each of 140 cases", command="validate")
+
+
+def test_a_models_reply_past_the_limit_is_one_cases_error_and_is_paid_for_once(project, server):
+    server.script = lambda request: "x" * 10_000_001 if request.number == 0 else "a"
+    result = project.eval().json
+    assert "too large" in result["cases"][0]["error"]
+    assert (result["summary"]["errors"], len(server.requests)) == (1, 40)
+
+
+def test_a_tools_result_past_the_limit_never_reaches_the_model(project, server):
+    project.write("train.jsonl", tickets([0]))
+    project.write("tool.py", "def dump(): return 'x' * 10_000_001")
+    project.configure(agent={"tools": [{"name": "dump", "python": "tool.py:dump"}]})
+    server.script = lambda request: calling(tool_call("dump"))
+    assert 'the result of the tool "dump" is too large' in project.eval().json["cases"][0]["error"]
+    assert len(server.requests) == 1

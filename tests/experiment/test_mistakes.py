@@ -24,7 +24,7 @@ class TestEveryCommandStopsBeforeAnyCall:
 
     def test_a_placeholder_with_no_column(self, project, command):
         project.write("prompt.md", "Answer as {{persona}}.")
-        project.refuses("prompt.md: {{persona}}", "no column", "Add it", command=command)
+        project.refuses("prompt.md:1: {{persona}}", "no column", "Add it", command=command)
 
     def test_an_unset_api_key(self, project, command):
         project.configure(models={"main": project.model("main", api_key_env="NO_SUCH_KEY")})

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from promptvet.errors import InputError
-from promptvet.prompts.content import placeholders, render
+from promptvet.prompts.content import render
 from promptvet.prompts.forms import read_prompt, write_prompt
+from promptvet.prompts.syntax import PLAIN
 from promptvet_metrics import Case
 
 CASE = Case("c", "say {{tier}}", fields={"tier": "{{input}}", "order": {"id": 7}})
@@ -36,7 +37,7 @@ def test_a_conversation_follows_the_prompt():
 
 
 def test_json_in_a_prompt_is_no_placeholder():
-    assert placeholders('{{a}} {b} ${c} {名字} {"d": 1} {} {1}') == {"{{a}}", "{b}", "${c}", "{名字}"}
+    assert PLAIN.slots('{{a}} {b} ${c} {名字} {"d": 1} {} {1}').keys() == {"{{a}}", "{b}", "${c}", "{名字}"}
 
 
 @given(st.text(min_size=1).filter(str.strip) | st.sampled_from(["no", "1e3", "null", "a\n b \n", "退货\x85"]))

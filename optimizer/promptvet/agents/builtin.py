@@ -11,7 +11,8 @@ from promptvet.hashing import digest
 from promptvet.models.backend import OWN
 from promptvet.models.gateway import Gateway
 from promptvet.prompts.candidate import Candidate
-from promptvet.prompts.content import fill, render, text_of
+from promptvet.prompts.content import render, text_of
+from promptvet.prompts.syntax import PLAIN, Syntax
 from promptvet_metrics.conversations import to_openai_where_known
 from promptvet_metrics.records import Case, Message, Transcript
 from promptvet_metrics.tools.calls import calls_in
@@ -23,6 +24,7 @@ class BuiltinAgent:
     gateway: Gateway
     toolbox: Toolbox
     max_steps: int
+    syntax: Syntax = PLAIN
     # What a provider needs back holds its thinking, so it stays out of transcripts. A later turn finds it here.
     _own_messages: dict[str, Any] = field(default_factory=dict)
 
@@ -31,7 +33,7 @@ class BuiltinAgent:
         assert candidate.model
         tools = self._declared(candidate, case)
         (prompt,) = [content for part, content in candidate.prompts.items() if part not in tools]
-        opening = to_openai_where_known(render(prompt, case))
+        opening = to_openai_where_known(render(prompt, case, self.syntax))
         params = candidate.params | ({"tools": list(tools.values())} if tools else {})
         owner = [candidate.id, case.id, attempt]
         history = self._with_own(opening, owner)
@@ -71,7 +73,8 @@ class BuiltinAgent:
 
     def _declared(self, candidate: Candidate, case: Case) -> dict[str, Any]:
         """A prompt part with a tool's name is that tool's description."""
-        parts = {name: fill(text_of(content), case).strip() for name, content in candidate.prompts.items()}
+        names = candidate.prompts.keys() & {tool.name for tool in self.toolbox.tools}
+        parts = {name: self.syntax.fill(text_of(candidate.prompts[name]), case).strip() for name in names}
         return {tool.name: tool.declared(parts.get(tool.name)) for tool in self.toolbox.tools}
 
     def close(self) -> None:

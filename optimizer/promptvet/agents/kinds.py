@@ -50,7 +50,7 @@ def open_agent(source: Source, gateway: Gateway, cluster: "Cluster | None") -> A
     if agent.recorded:
         return RecordedAgent(agent.recorded)
     if agent.kind == "tools":
-        return BuiltinAgent(gateway, _toolbox(source), agent.max_steps)
+        return BuiltinAgent(gateway, _toolbox(source), agent.max_steps, source.settings.syntax)
     identity = agent.url or [str(source.folder.resolve()), agent.python, agent.command]
     return ExternalAgent(source.settings, _transport(source, cluster), identity, gateway)
 

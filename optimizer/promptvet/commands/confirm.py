@@ -21,7 +21,7 @@ from promptvet.verdict.past import candidate_of
 from promptvet_metrics import Case
 
 # `confirm` keeps a run's train figures, so what they were measured with must not have changed.
-MEASURED_WITH = ("metrics", "judge", "models", "agent", "history", "objective", "pass_threshold", "confirm")
+MEASURED_WITH = ("metrics", "judge", "models", "agent", "history", "objective", "pass_threshold", "confirm", "template")
 
 
 def confirm(run: str | None = None, *, cases: str | PathLike[str], watcher: Watcher | None = None) -> OptimizeResult:
@@ -77,7 +77,7 @@ def _load(earlier: Run, baseline: Candidate, file: str | PathLike[str]) -> tuple
     """The run's experiment, ready to score its own cases and those of `file`."""
     setup = load(earlier.experiment, searching=True)
     now = setup.fingerprint()
-    if changed := [part for part in MEASURED_WITH if now[part] != earlier.fingerprint[part]]:
+    if changed := [part for part in MEASURED_WITH if now[part] != earlier.hash_of(part)]:
         raise InputError(f"{earlier.experiment}: {', '.join(changed)} changed since run {earlier.id}. Undo that.")
     entries = case_reader(setup.source, baseline, setup.metrics, Path()).read([str(file)])
     admit(setup.source, baseline, setup.metrics, entries)

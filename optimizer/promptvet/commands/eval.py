@@ -25,6 +25,7 @@ from promptvet.journal.lookup import stored_result
 from promptvet.journal.store import open_journal
 from promptvet.preflight.judge_warnings import self_judging
 from promptvet.preflight.loading import load
+from promptvet.preflight.prompt_checks import template_warnings
 from promptvet.results import CaseResult, Cause, EvalResult, Summary
 from promptvet.results.reasons import Reason, in_english, reason
 from promptvet.runtime.session import Session, new_run, open_session, warn_of_truncation
@@ -67,7 +68,7 @@ def evaluate(
         log.warning("`gate.max_drop` and `gate.no_new_failures` apply only with `--baseline`.")
     if split != "train" and setup.cases.holdout:
         log.warning("This shows held-out cases. If you tune by hand on what you see, they no longer prove a gain.")
-    for warning in self_judging(setup.settings, setup.scoring):
+    for warning in (*template_warnings(setup), *self_judging(setup.settings, setup.scoring)):
         log.warning("%s", warning)
     with open_journal() as journal:
         run = new_run("eval", setup, journal)

@@ -83,6 +83,8 @@ def read_baseline(source: Source) -> Candidate:
         if settings.prompt and len(settings.prompt.keys() - tools) != 1:
             advice = "Name any other part after the tool that it describes, or add your own `agent`."
             problems.append(f"{source.place('prompt')}: the built-in agent takes one prompt. {advice}")
+    if settings.template and settings.agent.judge:
+        problems.append(f"{source.place('template')}: a rubric is filled as `llm-rubric` fills it. Remove this key.")
     for index, part in enumerate(settings.search.frozen):
         if part not in settings.prompt:
             advice = suggest(part, settings.prompt, "parts")
@@ -91,7 +93,7 @@ def read_baseline(source: Source) -> Candidate:
     if len(set(names)) < len(names):
         problems.append(f"{source.place('prompt')}: export would write two files of one name. Rename one.")
     with problems.collect(source.place("prompt")):
-        prompts = {part: read_prompt(source.folder / file) for part, file in settings.prompt.items()}
+        prompts = {part: read_prompt(source.folder / file, settings.syntax) for part, file in settings.prompt.items()}
     problems.raise_any()
     baseline = Candidate(prompts, settings.model, settings.params)
     for part in [part for part in prompts if part in tools and not isinstance(prompts[part], str)]:
@@ -110,16 +112,16 @@ def read_variants(source: Source, baseline: Candidate) -> dict[str, dict[str, Co
         if len(baseline.prompts) == 1 and list(files) == ["main"]:
             files = dict.fromkeys(baseline.prompts, files["main"])
         with problems.collect(source.place("search", "prompts", index)):
-            parts = {part: _variant(source.folder / file, part, baseline) for part, file in files.items()}
+            parts = {part: _variant(source, file, part, baseline) for part, file in files.items()}
             variants[", ".join(files.values())] = baseline.prompts | parts
     problems.raise_any()
     return variants
 
 
-def _variant(path: Path, part: str, baseline: Candidate) -> Content:
+def _variant(source: Source, file: str, part: str, baseline: Candidate) -> Content:
     if part not in baseline.prompts:
         raise InputError(f"name the part that it replaces: {{part: file}}. {suggest(part, baseline.prompts, 'parts')}")
-    content = read_prompt(path)
+    content = read_prompt(path := source.folder / file, source.settings.syntax)
     if isinstance(content, str) != isinstance(baseline.prompts[part], str):
         raise InputError(f"{path}: one is text and the other a list of messages. Give it the baseline's form.")
     return content

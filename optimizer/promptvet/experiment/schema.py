@@ -17,6 +17,7 @@ from promptvet.experiment.gate import Gate
 from promptvet.experiment.models import Model, Params
 from promptvet.experiment.run import Budget, RunSettings
 from promptvet.experiment.search import Parts, SearchSettings
+from promptvet.prompts.syntax import Syntax, Template, syntax_for
 from promptvet_metrics.metric import Share, TranscriptPath
 
 
@@ -68,6 +69,7 @@ def _with_key(key: str, written: Any) -> BeforeValidator:
 class Experiment(Section, frozen=True):
     name: Text | None = None
     prompt: Parts = Field(default_factory=dict)
+    template: Template | None = None
     model: Text | None = None
     params: Params = Field(default_factory=dict)
     models: dict[str, Annotated[Model, _with_key("name", Model | str)]] = Field(default_factory=dict)
@@ -91,6 +93,10 @@ class Experiment(Section, frozen=True):
 
     def endpoint(self, alias: str) -> Model:
         return self.models.get(alias) or Model(name=alias)
+
+    @property
+    def syntax(self) -> Syntax:
+        return syntax_for(self.template, self.cases.columns.input)
 
     @property
     def proposer_model(self) -> str | None:

@@ -11,8 +11,10 @@ from promptvet.cases.tables import header_key
 from promptvet.errors import InputError
 from promptvet.files.yaml import to_yaml
 from promptvet.importing.source import INPUT_NAMES
-from promptvet.prompts.content import fields
+from promptvet.prompts.content import fields, texts_of
 from promptvet.prompts.forms import read_prompt
+from promptvet.prompts.syntax import syntax_for
+from promptvet.prompts.syntax.guessing import guess_template
 from promptvet_metrics.values import as_text, from_cell, is_empty
 
 INPUTS = (*INPUT_NAMES, "utterance", "问题", "输入", "用户问题")
@@ -37,12 +39,14 @@ LOCAL_SERVER = {"name": "qwen2.5:14b", "base_url": "http://localhost:11434/v1"}
 
 def draft(folder: Path, prompt: Path, cases: Path, model: str | None, base_url: str | None, encoding: str) -> str:
     """The experiment's text. It points to the user's files, and copies neither."""
-    placeholders = fields(read_prompt(prompt))
+    content = read_prompt(prompt)
     rows = [each.values for each in read_rows(cases, Layout([*INPUTS, *ANSWERS], encoding, foreign=True))]
     if not all(isinstance(each, dict) for each in rows):
         raise InputError(f"{cases}: not every row is a case. Write each as an object with `input` and `expected`.")
     columns = {name: [row[name] for row in rows if not is_empty(row.get(name))] for row in rows[:1000] for name in row}
     columns = {name: each for name, each in columns.items() if each}
+    template = guess_template(texts_of(content), {"input", *columns} - {*_answer_columns(list(columns))[:1]})
+    placeholders = fields(content, syntax_for(template))
     answers = _answer_columns([name for name in columns if name not in placeholders])
     answer = answers[0] if answers else None
     others = {name: each for name, each in columns.items() if name != answer and header_key(name) != "id"}
@@ -66,6 +70,7 @@ def draft(folder: Path, prompt: Path, cases: Path, model: str | None, base_url: 
         "": {
             "name": folder.resolve().name if prompt.stem == "prompt" else prompt.stem,
             "prompt": _relative(prompt, folder),
+            **({"template": template} if template else {}),
         },
         "Any OpenAI-compatible server, or provider/model. Add `api_key_env` and `price` as needed.": {
             "model": "main",

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from promptvet.hashing import digest
 from promptvet.results import CaseResult, EvalResult, OptimizeResult
 from promptvet.results.decision import Decision
 from promptvet.results.reasons import Language, Reason
@@ -76,6 +77,10 @@ class Run(BaseModel):
     cases_file: str | None = None
     search: str | None = None
     gate_reasons: list[Reason] = []
+
+    def hash_of(self, part: str) -> str:
+        """A run from before a key existed had it unset."""
+        return self.fingerprint.get(part, digest(None))
 
     @property
     def scored_by(self) -> dict[str, str]:

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from promptvet.agents.tools import faults_of, results_of
-from promptvet.cases.reading import Entry, is_variable, root, variables
+from promptvet.cases.reading import Entry, is_variable
 from promptvet.cases.shapes import Conversation, rows_of, steps_of
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.experiment.loading import Source
 from promptvet.experiment.schema import Experiment
+from promptvet.files.limits import MOST_REPEATED_ATTEMPTS
+from promptvet.preflight.prompt_checks import unfillable
 from promptvet.prompts.candidate import Candidate
-from promptvet.prompts.content import fields
 from promptvet_metrics import Case
 from promptvet_metrics.values import is_empty
 
@@ -33,22 +34,10 @@ def check_fields(source: Source, baseline: Candidate, entries: Sequence[Entry]) 
                 _check_case(source.settings, row)
     if agent.judge:
         problems += _unjudgeable(source, agent.judge, baseline, entries)
-    # The user's own agent fills its prompts itself, from whatever it likes.
-    for name in [] if agent.is_own else fields(baseline.text):
-        part = next(part for part, content in baseline.prompts.items() if name in fields(content))
-        place = f"{source.folder / source.settings.prompt[part]}: {{{{{name}}}}}"
-        lacking = [entry for entry in entries if not _has(entry, name)]
-        if name in ("input", "id"):
-            continue
-        if name == settings.columns.input:
-            problems.append(f"{place}: is the input column. Write {{{{input}}}}.")
-        elif not is_variable(name, settings.columns):
-            problems.append(f"{place}: would show the model what is expected of it. Remove the placeholder.")
-        elif len(lacking) == len(entries):
-            advice = suggest(name, ["input", *variables(first, settings.columns)], "fields")
-            problems.append(f'{place}: the cases have no column "{name}". Add it, or remove the placeholder. {advice}')
-        else:
-            problems += [f'{entry.place}: has no "{name}", which the prompt needs. Add it.' for entry in lacking]
+    problems += unfillable(source, baseline, entries)
+    if (repeat := source.settings.run.repeat) > 1 and repeat * len(entries) > MOST_REPEATED_ATTEMPTS:
+        cause = f"{repeat:,} attempts at each of {len(entries):,} cases are over {MOST_REPEATED_ATTEMPTS:,} in all"
+        problems.append(f"{source.place('run', 'repeat')}: {cause}. Lower it.")
     problems.raise_any()
 
 
@@ -62,11 +51,6 @@ def _unjudgeable(source: Source, field: str, baseline: Candidate, entries: Seque
     if len(lacking) == len(entries):
         return [f'{place}: no case has "{field}". {suggest(field, entries[0].case.fields, "fields")}']
     return [f'{entry.place}: has no "{field}" to judge. Fill it in, or remove the case.' for entry in lacking]
-
-
-def _has(entry: Entry, name: str) -> bool:
-    """A field that is there but empty is filled in as nothing."""
-    return name in entry.case.fields or (root(name) != name and entry.case.get(name) is not None)
 
 
 def _check_case(settings: Experiment, case: Case) -> None:

@@ -19,7 +19,7 @@ from promptvet.preflight.case_checks import check_fields
 from promptvet.preflight.checks import check_gate, check_metrics, check_models
 from promptvet.preflight.metric_checks import build_scoring
 from promptvet.prompts.candidate import Candidate
-from promptvet.prompts.content import fields
+from promptvet.prompts.content import all_fields
 from promptvet.runtime.setup import Setup
 from promptvet.verdict.inherited_split import inherited_sides
 from promptvet_metrics import Metric
@@ -55,7 +55,7 @@ def load(
     scoring = admit(source, baseline, metrics, entries + held_entries, calling)
     cases, held_cases = ([entry.case for entry in each] for each in (entries, held_entries))
     check_gate(source, scoring, cases + held_cases)
-    identity = CaseIdentity.of(settings, fields(baseline.text), cases)
+    identity = CaseIdentity.of(settings, all_fields(baseline.prompts.values(), settings.syntax), cases)
     if held_entries:
         split = own_split(cases, held_cases, read_lock(lock_path(source.path)))
     else:
@@ -69,7 +69,8 @@ def load(
 def case_reader(
     source: Source, baseline: Candidate, metrics: Mapping[str, Metric], folder: Path | None = None
 ) -> CaseReader:
-    used = [*fields(baseline.text), *(name for metric in metrics.values() for name in metric.fields())]
+    used = all_fields(baseline.prompts.values(), source.settings.syntax)
+    used += [name for metric in metrics.values() for name in metric.fields()]
     used += ["context"] if any(isinstance(metric, Grounded) for metric in metrics.values()) else []
     agent = source.settings.agent
     used += filter(None, [agent.judge, *(["tool_faults", "tool_results"] if agent.tools else [])])

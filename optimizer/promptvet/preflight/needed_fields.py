@@ -17,6 +17,6 @@ def needed_fields(setup: Setup) -> dict[str, str]:
         for field, user in (used | in_prompt).items()
         if not any(is_empty(case.get(field)) for case in setup.cases.all)
     }
-    # The user's own agent fills its prompts itself, from whatever it likes.
-    needed |= {} if setup.settings.agent.is_own else in_prompt
+    # The user's own agent fills its prompts itself, from whatever it likes. Jinja can do without a field.
+    needed |= {} if setup.settings.agent.is_own or setup.settings.template == "jinja" else in_prompt
     return {field: user for field, user in needed.items() if field not in ("input", "id")}

@@ -9,6 +9,7 @@ from promptvet.experiment.agent import AgentSettings
 from promptvet.preflight.case_warnings import case_warnings
 from promptvet.preflight.cost import cost_of, cost_warnings
 from promptvet.preflight.judge_warnings import self_judging, uncalibrated
+from promptvet.preflight.prompt_checks import template_warnings
 from promptvet.results import Validation
 from promptvet.runtime.budget import check_budget
 from promptvet.runtime.setup import Setup
@@ -57,6 +58,7 @@ def outlook_for(setup: Setup) -> Validation:
         smallest_gain=smallest,
         veto_rate_bound=unseen_rate(len(set(split.observations.values())), alpha) if setup.scoring.vetoes else None,
         warnings=[
+            *template_warnings(setup),
             *case_warnings(setup.cases, alpha),
             *_held_out_warnings(setup, groups, smallest, look, alpha),
             *doubts,

@@ -1,42 +1,47 @@
 """A prompt's content, which is a text or a list of messages, and the messages that it makes."""
 
 import difflib
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+from promptvet.prompts.syntax import PLAIN, Syntax
 from promptvet_metrics.records import Case, Message
-from promptvet_metrics.values import PLACEHOLDER, as_text
 
 Content = str | list[Message]
 
-_ANY_PLACEHOLDER = re.compile(rf"{PLACEHOLDER.pattern}|\$?\{{[^\W\d][\w.]*\}}")
+
+def texts_of(content: Content) -> list[str]:
+    """Each is a template of its own."""
+    return [content] if isinstance(content, str) else [each["content"] for each in content]
 
 
 def text_of(content: Content) -> str:
-    return content if isinstance(content, str) else "\n".join(each["content"] for each in content)
+    return "\n".join(texts_of(content))
 
 
-def fields(content: Content) -> list[str]:
+def fields(content: Content, syntax: Syntax = PLAIN) -> list[str]:
     """The case's fields that rendering fills in."""
-    return list(dict.fromkeys(PLACEHOLDER.findall(text_of(content))))
+    return all_fields([content], syntax)
 
 
-def placeholders(content: Content) -> set[str]:
-    """`{{x}}`, `{x}` and `${x}` as they are written. The user's own code may fill any of them."""
-    return {found[0] for found in _ANY_PLACEHOLDER.finditer(text_of(content))}
+def all_fields(contents: Iterable[Content], syntax: Syntax) -> list[str]:
+    return list(dict.fromkeys(name for each in contents for text in texts_of(each) for name in syntax.fields(text)))
 
 
-def fill(text: str, case: Case) -> str:
-    """One pass, so braces inside a case stay text."""
-    return PLACEHOLDER.sub(lambda found: "" if (value := case.get(found[1])) is None else as_text(value), text)
+def slots(content: Content, syntax: Syntax) -> dict[str, str]:
+    return {key: slot for text in texts_of(content) for key, slot in syntax.slots(text).items()}
 
 
-def render(content: Content, case: Case) -> list[Message]:
+def literal_text(contents: Iterable[Content], syntax: Syntax) -> str:
+    """What the model reads whatever the case, with no slots or escapes."""
+    return "\n".join(syntax.literal(text) for each in contents for text in texts_of(each))
+
+
+def render(content: Content, case: Case, syntax: Syntax = PLAIN) -> list[Message]:
     """Exactly the messages that the model receives."""
-    holds_input = "input" in fields(content)
+    holds_input = "input" in fields(content, syntax)
     if isinstance(content, str):
         content = [{"role": "user" if holds_input else "system", "content": content}]
-    messages = [{**each, "content": fill(each["content"], case)} for each in content]
+    messages = [{**each, "content": syntax.fill(each["content"], case)} for each in content]
     return messages if holds_input else messages + case.messages
 
 

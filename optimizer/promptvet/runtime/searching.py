@@ -51,6 +51,7 @@ def search_from(baseline: Evaluation, session: Session, allowance: Allowance, lo
         shown=setup.cases.identity.shown,
         metrics=setup.scoring.names,
         tool_parts=[tool.name for tool in settings.agent.tools],
+        syntax=settings.syntax,
     )
     found = run_search(
         strategy_for(settings.search), task, Scorer(task, baseline, allowance, log.on_trial, log.on_drop)

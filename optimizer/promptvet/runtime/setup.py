@@ -39,6 +39,7 @@ class Setup:
         written = settings.model_dump(exclude_defaults=True)
         parts: dict[str, Any] = {
             "prompt": self.baseline.id,
+            "template": settings.template,
             "models": [{alias: [each.name, each.base_url, each.params] for alias, each in settings.models.items()}],
             "cases": [[digest(asdict(case)) for case in side] for side in (self.cases.train, self.cases.holdout)],
             "metrics": {name: metric.identity() for name, metric in self.metrics.items()},

@@ -2,16 +2,16 @@
 
 from collections.abc import Collection
 
-from promptvet.prompts.candidate import Candidate
-from promptvet.prompts.content import placeholders
+from promptvet.prompts.content import literal_text
 from promptvet.prompts.quoting import quoted_in
 from promptvet.search.recipe import Recipe
+from promptvet.search.slots import slot_objection
 from promptvet.search.task import Task
 from promptvet_metrics.values import normal
 
 
 def pasted(task: Task, text: str) -> set[str]:
-    return quoted_in(text, task.train, task.baseline.text)
+    return quoted_in(text, task.train, literal_text(task.baseline.prompts.values(), task.syntax))
 
 
 def example_ids(task: Task, recipe: Recipe) -> frozenset[str]:
@@ -26,11 +26,8 @@ def objection(task: Task, recipe: Recipe, tried: Collection[str]) -> str | None:
     for name, content in candidate.prompts.items():
         if name in task.settings.frozen and content != task.baseline.prompts[name]:
             return f"changes the frozen part {name}"
-        before, after = placeholders(task.baseline.prompts[name]), placeholders(content)
-        if before - after:
-            return f"loses the placeholder {min(before - after)}"
-        if after - before:
-            return f"invents the placeholder {min(after - before)}"
+        if why := slot_objection(task, name, content):
+            return why
     for text in task.settings.keep:
         if text not in candidate.text:
             return f'loses the text to keep, "{text}"'
@@ -39,7 +36,7 @@ def objection(task: Task, recipe: Recipe, tried: Collection[str]) -> str | None:
     if candidate.id in tried:
         return "repeats an earlier candidate"
     # A user's own variant may quote cases. It is still tried, but its scores on those cases do not count.
-    own = pasted(task, "\n".join(Candidate(prompts).text for prompts in task.variants.values()))
+    own = pasted(task, "\n".join(literal_text(prompts.values(), task.syntax) for prompts in task.variants.values()))
     if copied := pasted(task, recipe.wording) - own:
         return f"pastes train case {min(copied)} into the instruction"
     return None

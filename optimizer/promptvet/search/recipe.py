@@ -1,12 +1,15 @@
 """A candidate in pieces, so that a child can change one of them and gains can be combined."""
 
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from promptvet.prompts.candidate import Candidate
-from promptvet.prompts.content import Content, fields, fill
+from promptvet.prompts.content import Content, literal_text
+from promptvet.prompts.syntax import PLAIN, Syntax, TemplateFault
 from promptvet_metrics.records import Case, Message
 from promptvet_metrics.values import is_chinese
 
@@ -27,6 +30,7 @@ class Part:
     base: Content
     rules: tuple[str, ...] = ()
     examples: tuple[Example, ...] = ()
+    syntax: Syntax = PLAIN
 
     @property
     def instruction(self) -> str:
@@ -35,7 +39,7 @@ class Part:
 
     @property
     def instruction_with_rules(self) -> str:
-        return _insert(self.instruction, "\n".join(self.rules)) if self.rules else self.instruction
+        return self._insert(self.instruction, "\n".join(self.rules)) if self.rules else self.instruction
 
     def rewritten(self, instruction: str) -> "Part":
         if isinstance(self.base, str):
@@ -49,19 +53,24 @@ class Part:
         if not self.examples:
             return content
         if isinstance(content, list):
-            asks = [index for index, each in enumerate(content) if "input" in fields(each["content"])]
+            asks = [index for index, each in enumerate(content) if self._holds_input(each["content"])]
             if not asks:
-                return content + self._turns("{{input}}")
+                return content + self._turns(None)
             if content[asks[0]]["role"] == "user":
-                return content[: asks[0]] + self._turns(content[asks[0]]["content"]) + content[asks[0] :]
-        return self.rewritten(_insert(text, "\n" + self._examples_text())).base
+                # The user's own agent may fill this turn with things that no case has.
+                with suppress(TemplateFault):
+                    return content[: asks[0]] + self._turns(content[asks[0]]["content"]) + content[asks[0] :]
+        return self.rewritten(self._insert(text, "\n" + self._examples_text())).base
 
-    def _turns(self, template: str) -> list[Message]:
+    def _turns(self, template: str | None) -> list[Message]:
         """A user turn and an answer for each example. The user turn has the same template as the real input."""
         return [
-            {"role": role, "content": content}
+            {"role": role, "content": self.syntax.escape(content)}
             for each in self.examples
-            for role, content in (("user", fill(template, each.case)), ("assistant", each.answer))
+            for role, content in (
+                ("user", self.syntax.fill(template, each.case) if template else each.case.text),
+                ("assistant", each.answer),
+            )
         ]
 
     def _examples_text(self) -> str:
@@ -71,15 +80,29 @@ class Part:
         # A text file's carriage returns do not survive being read back.
         return re.sub(r"\r\n?", "\n", "\n\n".join([heading, *blocks]))
 
+    def _insert(self, text: str, addition: str) -> str:
+        """At the end of the text, or before the paragraph that holds the input. `addition` stays plain text."""
+        paragraphs = list(self._paragraphs(text))
+        for index, paragraph in enumerate(paragraphs):
+            if self._holds_input(paragraph):
+                return "\n\n".join([*paragraphs[:index], self.syntax.escape(addition.strip()), *paragraphs[index:]])
+        body = text.rstrip("\n")
+        return f"{body}\n{self.syntax.escape(addition)}{text[len(body) :]}"
 
-def _insert(text: str, addition: str) -> str:
-    """At the end of the text, or before the paragraph that holds the input."""
-    paragraphs = text.split("\n\n")
-    for index, paragraph in enumerate(paragraphs):
-        if "input" in fields(paragraph):
-            return "\n\n".join([*paragraphs[:index], addition.strip(), *paragraphs[index:]])
-    body = text.rstrip("\n")
-    return f"{body}\n{addition}{text[len(body) :]}"
+    def _paragraphs(self, text: str) -> Iterator[str]:
+        """A template's `if` or `for` block is one paragraph, so that every case sees an addition, and sees it once."""
+        pending: list[str] = []
+        for each in text.split("\n\n"):
+            pending.append(each)
+            if self.syntax.parses(paragraph := "\n\n".join(pending)):
+                yield paragraph
+                pending = []
+        if pending:
+            yield "\n\n".join(pending)
+
+    def _holds_input(self, text: str) -> bool:
+        """A rewrite that does not parse is still built, for the guards to turn away."""
+        return self.syntax.parses(text) and "input" in self.syntax.fields(text)
 
 
 @dataclass(frozen=True)
@@ -89,8 +112,9 @@ class Recipe:
     params: dict[str, Any]
 
     @classmethod
-    def of(cls, candidate: Candidate) -> "Recipe":
-        return cls({name: Part(each) for name, each in candidate.prompts.items()}, candidate.model, candidate.params)
+    def of(cls, candidate: Candidate, syntax: Syntax = PLAIN) -> "Recipe":
+        parts = {name: Part(each, syntax=syntax) for name, each in candidate.prompts.items()}
+        return cls(parts, candidate.model, candidate.params)
 
     def with_part(self, name: str, part: Part) -> "Recipe":
         return replace(self, parts=self.parts | {name: part})
@@ -101,6 +125,6 @@ class Recipe:
 
     @property
     def wording(self) -> str:
-        """All of the text but the examples."""
-        bare = {name: replace(part, examples=()) for name, part in self.parts.items()}
-        return replace(self, parts=bare).candidate.text
+        """All of the text but the examples, as the model reads it."""
+        bare = [replace(part, examples=()) for part in self.parts.values()]
+        return "\n".join(literal_text([part.build()], part.syntax) for part in bare)

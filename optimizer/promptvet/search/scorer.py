@@ -38,7 +38,7 @@ class Scorer:
         self._on_trial = on_trial
         self._on_drop = on_drop
         self._train = {case.id: case for case in task.train}
-        recipe = Recipe.of(task.baseline)
+        recipe = Recipe.of(task.baseline, task.syntax)
         self.baseline = Trial(0, recipe, "baseline", "the prompt as it is", None, frozenset(), baseline)
         self.best = self.baseline
         """The trial that was kept last."""

@@ -10,6 +10,7 @@ from promptvet.evaluation.objectives import Objective
 from promptvet.experiment.search import SearchSettings
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import Content
+from promptvet.prompts.syntax import PLAIN, Syntax
 from promptvet_metrics.metric import Metric, Veto
 from promptvet_metrics.records import Case, Message, Transcript, labels_of
 
@@ -39,6 +40,7 @@ class Task:
     metrics: Mapping[str, Metric]
     tool_parts: Collection[str]
     """The prompt parts that describe tools."""
+    syntax: Syntax = PLAIN
 
     @cached_property
     def parts(self) -> PromptParts:

@@ -11,6 +11,7 @@ from promptvet.evaluation.scoring import Scoring
 from promptvet.evaluation.vetoes import count_vetoes
 from promptvet.journal.records import LookRecord
 from promptvet.prompts.candidate import Candidate
+from promptvet.prompts.content import literal_text
 from promptvet.prompts.quoting import quoted_in
 from promptvet.results import CaseResult, Gain, Summary
 from promptvet.results.decision import Breach, Decision
@@ -65,7 +66,10 @@ class Look:
 def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_out: int) -> Look:
     """Runs both sides on the `unseen` cases, counts the look, and judges all that this finalist has met."""
     setup, run, identity = session.setup, session.run, session.setup.cases.identity
-    quoted = quoted_in(finalist.candidate.text, unseen, finalist.baseline.text)
+    new, old = (
+        literal_text(each.prompts.values(), setup.settings.syntax) for each in (finalist.candidate, finalist.baseline)
+    )
+    quoted = quoted_in(new, unseen, old)
     cases = [case for case in unseen if case.id not in quoted]
     if not any(map(setup.scoring.objective.counts, cases)):
         raise EvaluationError("No verdict: the search or the winner's prompt has seen every case. Give it fresh ones.")
@@ -77,6 +81,7 @@ def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_o
         past = past_looks(session.journal.searches())
         own = [each for each in past if each.finalist_key == key]
         alike = [each for each in own if each.baseline == finalist.baseline and each.run.scored_by == run.scored_by]
+        alike = [each for each in alike if each.run.hash_of("template") == run.hash_of("template")]
         train = [identity.as_text(case) for case in setup.cases.train]
         pairs = with_earlier(new_pairs(*asked, identity), alike, train, finalist.known)
         results = {side: [each for pair in pairs for each in pair.results[side]] for side in SIDES}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from promptvet.evaluation.outcome import Outcome
+from promptvet.prompts.syntax import Syntax
 from promptvet.search.language import change_of_script
 from promptvet.search.proposers.context import Context
 from promptvet.search.proposers.passages import DELETE
@@ -65,10 +66,19 @@ def ask(context: Context, requests: Sequence[Request], instructions: Sequence[st
     from promptvet_metrics.signatures import messages_for
 
     assert context.task.ask_proposer
-    forms = [getattr(signatures, each.signature) for each in requests]
+    forms = [_told_of(context.task.syntax, getattr(signatures, each.signature)) for each in requests]
     replies = context.task.ask_proposer([messages_for(f, each.inputs) for f, each in zip(forms, requests, strict=True)])
     names = " ".join([DELETE, *(as_text(case.expected) for case in context.task.train if case.expected is not None)])
     return [_read(*each, names) for each in zip(forms, replies, instructions, strict=True)]
+
+
+def _told_of(syntax: Syntax, signature: Any) -> Any:
+    """A rule is escaped here afterwards. A rewrite is taken as a template."""
+    if not syntax.name:
+        return signature
+    is_rule = "rule" in signature.output_fields
+    task = "Write the sentence as plain text, with no slots or escapes" if is_rule else "It must stay a valid one"
+    return signature.with_instructions(f"{signature.instructions}\nThe instruction is {syntax.description}. {task}.")
 
 
 def _read(signature: Any, reply: Transcript | str, instruction: str, names: str) -> Answer:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import zip_longest
 
-from promptvet.prompts.content import placeholders
+from promptvet.prompts.syntax import Syntax
 from promptvet.search.proposers.context import Context
 from promptvet.search.proposers.coverage import typical
 from promptvet.search.proposers.swaps import swap
@@ -71,14 +71,14 @@ def _pool(context: Context) -> dict[str, Example]:
             answer = _passing_output(context, case.id)
         else:
             answer = as_text(case.expected).strip()
-        if answer and can_be_shown(case, answer):
+        if answer and can_be_shown(case, answer, context.task.syntax):
             pool[case.id] = Example(case, answer)
     return pool
 
 
-def can_be_shown(case: Case, answer: str) -> bool:
-    """A conversation is no single input, and a placeholder in an example would be filled in."""
-    return isinstance(case.input, str) and not placeholders(f"{case.input} {answer}")
+def can_be_shown(case: Case, answer: str, syntax: Syntax) -> bool:
+    """A conversation is no single input, and a placeholder that cannot be escaped would be filled in."""
+    return isinstance(case.input, str) and not syntax.slots(syntax.escape(f"{case.input} {answer}"))
 
 
 def _passing_output(context: Context, case_id: str) -> str | None:

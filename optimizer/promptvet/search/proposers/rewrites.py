@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from promptvet.evaluation.outcome import Outcome
-from promptvet.prompts.content import placeholders
 from promptvet.search.proposers.asking import Answer, Request, ask, feedback
 from promptvet.search.proposers.context import Context
 from promptvet.search.proposers.passages import DELETE, passages
@@ -31,7 +30,7 @@ def propose(context: Context, count: int) -> list[Proposal]:
 def _request(context: Context, part: Part, failures: list[Outcome]) -> Request:
     """With no failures, it asks for a shorter text."""
     text, spans = part.instruction_with_rules, passages(part.instruction)
-    fixed = [*sorted(placeholders(text)), *(each for each in context.task.settings.keep if each in text)]
+    fixed = [*sorted(part.syntax.slots(text).values()), *(each for each in context.task.settings.keep if each in text)]
     inputs = {"fixed_texts": "\n".join(fixed) or "(none)"}
     inputs |= {"failures": feedback(context, failures)} if failures else {}
     if not spans:

@@ -22,7 +22,7 @@ def propose(context: Context, count: int) -> list[Proposal]:
     proposals = []
     for (name, _), answer in zip(chosen, ask(context, requests, texts), strict=True):
         part, rule = recipe.parts[name], answer.text
-        if answer.problem or rule in part.instruction_with_rules:
+        if answer.problem or part.syntax.escape(rule) in part.instruction_with_rules:
             proposals.append(Proposal(None, answer.problem or f"the instruction already says {quote(rule)}"))
         else:
             child = recipe.with_part(name, replace(part, rules=(*part.rules, rule)))

@@ -96,7 +96,8 @@ class _Rounds:
     def _variants(self) -> list[Proposal]:
         baseline = self._task.baseline
         return [
-            Proposal(Recipe.of(replace(baseline, prompts=each)), name) for name, each in self._task.variants.items()
+            Proposal(Recipe.of(replace(baseline, prompts=each), self._task.syntax), name)
+            for name, each in self._task.variants.items()
         ]
 
     def _children(self, count: int) -> list[Trial]:

@@ -21,7 +21,11 @@ class RandomExamples:
 
     def run(self, task: Task, scorer: Scorer) -> Choice:
         random, ranking, recipe = Random(task.settings.seed), Ranking(task, scorer.baseline), scorer.baseline.recipe
-        pool = [case for case in task.train if case.expected is not None and can_be_shown(case, as_text(case.expected))]
+        pool = [
+            case
+            for case in task.train
+            if case.expected is not None and can_be_shown(case, as_text(case.expected), task.syntax)
+        ]
         size = min(task.settings.examples, int(len(task.train) * MOST_OF_TRAIN))
         parts = task.parts.answering()
         for _ in range(scorer.remaining() // len(task.train) if parts else 0):
