@@ -11,7 +11,7 @@ from promptvet.errors import EvaluationError, InputError
 from promptvet.evaluation.outcome import Evaluation
 from promptvet.evaluation.vetoes import count_vetoes
 from promptvet.experiment.schema import Experiment
-from promptvet.journal.lookup import stored_result
+from promptvet.journal.lookup import adopt_moved_runs, stored_result
 from promptvet.journal.records import Endpoint, Run, VerdictRecord
 from promptvet.journal.store import Journal, open_journal
 from promptvet.models.routing import model_id
@@ -64,10 +64,12 @@ def optimize(
 
 
 def _run_to_resume(setup: Setup, journal: Journal) -> Run | None:
-    if not (earlier := journal.run_ids(["optimize"], str(setup.source.path.resolve()))):
+    path, now = setup.source.path.resolve(), setup.fingerprint()
+    adopt_moved_runs(journal, path, now)
+    if not (earlier := journal.run_ids(["optimize"], str(path))):
         log.warning("There is no run to resume, so this is a new one.")
         return None
-    run, now = journal.run(earlier[0]), setup.fingerprint()
+    run = journal.run(earlier[0])
     if changed := [part for part, before in run.fingerprint.items() if now.get(part) != before]:
         raise InputError(
             f"{setup.source.path}: {', '.join(changed)} changed since run {run.id}, and results must not be mixed. "

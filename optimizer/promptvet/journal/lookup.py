@@ -1,18 +1,44 @@
 """Finds a run in the journal, and its result."""
 
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from promptvet.errors import InputError
+from promptvet.journal.moves import Move, found_under
 from promptvet.journal.records import Run
 from promptvet.journal.store import Journal
 from promptvet.results import EvalResult, OptimizeResult
+
+TELLS_AN_EXPERIMENT = ("prompt", "agent", "cases", "metrics")
 
 
 def find_run(journal: Journal, run: str | None, searches: bool = False) -> Run:
     """The named run, or else the latest. With `searches`, an `eval` does not count."""
     if not (ids := [run] if run else journal.run_ids(["optimize", "confirm"] if searches else [])):
         raise InputError(f"{journal.home}: holds no such run yet. Run `promptvet optimize FILE` first.")
-    return journal.run(ids[0])
+    # With PROMPTVET_HOME, a project can move and leave its journal behind.
+    return found_under(journal.run(ids[0]), Path.cwd())
+
+
+def adopt_moved_runs(journal: Journal, experiment: Path, fingerprint: Mapping[str, str]) -> None:
+    """An experiment with no runs takes over those of one just like it whose file is gone."""
+    if str(experiment) in (known := journal.experiments()):
+        return
+    for gone in [Path(each) for each in known if not Path(each).exists()]:
+        ids = journal.run_ids(experiment=str(gone))
+        latest = journal.run(ids[0], most_cases=0)
+        if all(latest.fingerprint[part] == fingerprint[part] for part in TELLS_AN_EXPERIMENT):
+            journal.move_runs(ids, partial(_move_between(gone, experiment).applied, experiment=str(experiment)))
+            return
+
+
+def _move_between(old: Path, new: Path) -> Move:
+    """Of the working directory if the file has the same place in it, or else of the file's own folder."""
+    if new.is_relative_to(Path.cwd()) and old.parts[-len(inner := new.relative_to(Path.cwd()).parts) :] == inner:
+        return Move(old.parents[len(inner) - 1], Path.cwd())
+    return Move(old.parent, new.parent)
 
 
 Result = TypeVar("Result", EvalResult, OptimizeResult)

@@ -57,7 +57,8 @@ class VerdictRecord(BaseModel, frozen=True):
 class Run(BaseModel):
     """`fingerprint` hashes each part of the experiment that a result depends on. `files` names each part's.
 
-    A `confirm` has the `cases_file` that it read, and the `search` whose winner it tested.
+    A `confirm` has the `cases_file` that it read, and the `search` whose winner it tested. `objective_fields` are
+    what it takes to measure the objective again. Early runs have none.
     """
 
     id: str
@@ -67,6 +68,7 @@ class Run(BaseModel):
     started: float
     fingerprint: dict[str, str]
     objective: str
+    objective_fields: dict[str, str | bool] = {}
     files: dict[str, str]
     export_to: str | None
     tracking_uri: str

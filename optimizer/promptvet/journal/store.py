@@ -4,7 +4,7 @@ import os
 import sqlite3
 import sys
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 
 from promptvet.errors import EvaluationError, InputError
 from promptvet.files.text import write_files
+from promptvet.journal.moves import with_journal
 from promptvet.journal.records import Run
 from promptvet.models.receipts import Receipt
 from promptvet.results import CaseResult, EvalResult, Tracking, TrialResult
@@ -32,6 +33,9 @@ CREATE TABLE IF NOT EXISTS mirrored (run TEXT, item TEXT, mlflow_id TEXT, versio
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+# Added without a new format, as a journal that lacks it is complete, and earlier releases pass it over.
+PLACES = "CREATE TABLE IF NOT EXISTS places (name TEXT PRIMARY KEY, path TEXT);"
+HOME = "home"
 DISK_ADVICE = "Check that its disk has room and that it can be written, or set PROMPTVET_HOME"
 RECEIPT = "run, role, model, reply, usd, error"
 _TRANSCRIPT = TypeAdapter(Transcript)
@@ -62,6 +66,7 @@ def open_journal(create: bool = True) -> Iterator["Journal"]:
         if not (home / ".gitignore").exists():
             write_files({home / ".gitignore": ignored})
     with closing(Journal(home)) as journal:
+        journal.follow_move()
         yield journal
 
 
@@ -77,7 +82,7 @@ class Journal:
             if version > FORMAT:
                 raise InputError(f"{home / 'journal.db'}: a newer promptvet wrote it. Upgrade promptvet.")
             self._db.executescript(
-                f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {'' if version else SCHEMA}"
+                f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {'' if version else SCHEMA} {PLACES}"
             )
 
     def close(self) -> None:
@@ -107,7 +112,8 @@ class Journal:
 
     def save_run(self, run: Run) -> None:
         """An `eval`'s cases get a row each, since parsing one record of them all takes many times its size."""
-        statement = "INSERT INTO runs VALUES (?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET record = excluded.record"
+        update = "experiment = excluded.experiment, record = excluded.record"
+        statement = f"INSERT INTO runs VALUES (?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET {update}"
         cases = run.result.cases if isinstance(run.result, EvalResult) else []
         record = _with_cases(run, []).model_dump_json()
         with self._lock, self._errors(), self._db:
@@ -129,6 +135,28 @@ class Journal:
         """Newest first."""
         rows = self._execute("SELECT id, kind, experiment FROM runs ORDER BY rowid DESC")
         return [each for each, kind, path in rows if (not kinds or kind in kinds) and experiment in (None, path)]
+
+    def experiments(self) -> list[str]:
+        """The one with the newest run first."""
+        return [each for (each,) in self._execute("SELECT experiment FROM runs GROUP BY 1 ORDER BY max(rowid) DESC")]
+
+    def follow_move(self) -> None:
+        """Points the runs to where their project is, if it has been moved or copied since the journal was last open."""
+        if (old_home := self._place(HOME)) != str(self.home):
+            self.move_runs(
+                self.run_ids(), lambda run: with_journal(run, Path(old_home) if old_home else None, self.home)
+            )
+            self._save_place(HOME, str(self.home))
+
+    def move_runs(self, ids: Iterable[str], moved: Callable[[Run], Run]) -> None:
+        for before in (self.run(each, most_cases=0) for each in ids):
+            if (after := moved(before)) != before:
+                self._save_place(str(Path(after.experiment).parent), self.first_path(Path(before.experiment).parent))
+                self.save_run(after)
+
+    def first_path(self, folder: Path) -> str:
+        """Where an experiment's folder was before any move. Its agent's replies are stored under that path."""
+        return self._place(str(folder)) or str(folder)
 
     def searches(self) -> list[Run]:
         """Every `optimize` and `confirm`, oldest first."""
@@ -158,6 +186,12 @@ class Journal:
     def tracking(self, run: Run) -> Tracking:
         ids = {item: mlflow_id or None for item, (mlflow_id, _) in self.mirrored(run.id).items()}
         return Tracking(uri=run.tracking_uri, experiment_id=ids.get("experiment"), run_id=ids.get("run"))
+
+    def _place(self, name: str) -> str | None:
+        return next((path for (path,) in self._execute("SELECT path FROM places WHERE name = ?", name)), None)
+
+    def _save_place(self, name: str, path: str) -> None:
+        self._execute("REPLACE INTO places VALUES (?, ?)", name, path)
 
     def _execute(self, statement: str, *values: Any) -> list[Any]:
         with self._lock, self._errors():

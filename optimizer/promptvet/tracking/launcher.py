@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from promptvet.journal.moves import local_uri as local_uri
 from promptvet.journal.records import Run
 from promptvet.journal.store import Journal
 
@@ -24,10 +25,6 @@ QUIET_MLFLOW = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
 }
-
-
-def local_uri(home: Path) -> str:
-    return f"sqlite:///{(home / 'mlflow.db').as_posix()}"
 
 
 def without_password(uri: str) -> str:

@@ -21,6 +21,7 @@ from promptvet.journal.store import Journal
 from promptvet.redaction import Secrets
 from promptvet.tracking import layout
 from promptvet.tracking.launcher import REGISTRY, without_password
+from promptvet.tracking.moved_store import ARTIFACTS, repoint_artifacts
 from promptvet.tracking.registry import register_winner
 from promptvet.tracking.traces import log_traces
 from promptvet_metrics.values import as_text
@@ -67,7 +68,7 @@ class RunMirror:
         else:
             # With no server, MLflow would put artifacts in ./mlruns.
             on_disk = not self._run.tracking_uri.startswith(("http", "databricks"))
-            artifacts = (self._journal.home / "mlflow-artifacts").as_uri() if on_disk else None
+            artifacts = (self._journal.home / ARTIFACTS).as_uri() if on_disk else None
             kind = {"mlflow.experimentKind": "custom_model_development"}
             experiment = self._client.create_experiment(self._run.name, artifacts, kind)
         self._journal.save_mirrored(self._run.id, "experiment", experiment)
@@ -125,6 +126,7 @@ def sync(journal: Journal, run_id: str) -> bool:
 
 
 def main(home: Path) -> int:
+    repoint_artifacts(home)
     with closing(Journal(home)) as journal:
         failed: dict[str, float] = {}
         for line in sys.stdin:

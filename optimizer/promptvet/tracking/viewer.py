@@ -16,6 +16,7 @@ import urllib3
 from promptvet.errors import EvaluationError, InputError
 from promptvet.results import Tracking
 from promptvet.tracking.launcher import QUIET_MLFLOW
+from promptvet.tracking.moved_store import ARTIFACTS, repoint_artifacts
 
 HOST = "127.0.0.1"
 USUAL_PORT = 5000
@@ -34,8 +35,9 @@ def link(server: str, run: str, tracking: Tracking) -> str:
 def serve(uri: str, home: Path, port: int | None) -> Iterator[str]:
     """Yields the server's address once it answers, and stops it afterwards."""
     port = _free_port(port)
+    repoint_artifacts(home)
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--backend-store-uri", uri, "--workers", "1"]
-    command += ["--host", HOST, "--port", str(port), "--artifacts-destination", str(home / "mlflow-artifacts")]
+    command += ["--host", HOST, "--port", str(port), "--artifacts-destination", str(home / ARTIFACTS)]
     # With `docker` on its PATH, the server contacts the Docker socket as it starts.
     paths = [each for each in os.get_exec_path() if not (Path(each) / "docker").exists()]
     environment = QUIET_MLFLOW | dict(os.environ) | {"PATH": os.pathsep.join(paths) or str(home)}
