@@ -43,7 +43,8 @@ def check_agent(source: Source) -> None:
         raise InputError(f"{source.place('agent', agent.kind)}: {str(error).rstrip('.')}.") from None
 
 
-def open_agent(source: Source, gateway: Gateway, cluster: "Cluster | None") -> Agent:
+def open_agent(source: Source, gateway: Gateway, cluster: "Cluster | None", first_path: str | None = None) -> Agent:
+    """`first_path` is where the experiment's folder was before any move, so that its replies are still found."""
     agent = source.settings.agent
     if agent.judge:
         return JudgeAgent(gateway, agent.judge)
@@ -51,7 +52,7 @@ def open_agent(source: Source, gateway: Gateway, cluster: "Cluster | None") -> A
         return RecordedAgent(agent.recorded)
     if agent.kind == "tools":
         return BuiltinAgent(gateway, _toolbox(source), agent.max_steps, source.settings.syntax)
-    identity = agent.url or [str(source.folder.resolve()), agent.python, agent.command]
+    identity = agent.url or [first_path or str(source.folder.resolve()), agent.python, agent.command]
     return ExternalAgent(source.settings, _transport(source, cluster), identity, gateway)
 
 
