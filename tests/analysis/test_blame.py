@@ -85,3 +85,9 @@ def test_a_missed_label_falls_short_and_the_one_given_for_it_is_in_surplus():
     failures = [failing("correct", case=case, output=" 退货吧") for case in "ab"]
     answers = [("退货", "returns"), ("退款", "billing")]
     assert shortfall_by_label(failures, answers, dict.fromkeys("ab", "billing")) == {"billing": 2, "returns": -2}
+
+
+def test_an_output_that_is_like_no_label_is_shared_among_them_all():
+    answers = [("退货", "returns"), ("退款", "billing")]
+    found = shortfall_by_label([failing("correct", output="unsure")], answers, {"1": "billing"})
+    assert found == {"billing": 1, "returns": -0.5}

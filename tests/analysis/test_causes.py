@@ -19,12 +19,12 @@ IDENTITY = SimpleNamespace(settings=SimpleNamespace(cases=SimpleNamespace(slices
 CASE = Case("a", "运费多少", "包邮")
 
 
-def diagnosis(cases, *candidates, own_agent=False):
+def diagnosis(cases, *candidates, own_agent=False, metrics=METRICS, others_cases=None):
     """Each candidate is a list of replies, one for each case. The first is diagnosed."""
     scoring = Scoring(
-        shared=METRICS,
+        shared=metrics,
         own={},
-        names=METRICS,
+        names=metrics,
         judged=[],
         judge_models=[],
         vetoes={},
@@ -39,7 +39,10 @@ def diagnosis(cases, *candidates, own_agent=False):
         step = Step(case, transcript, scoring.mark(case, transcript, None))
         return case.id, scoring.outcome(case, [Attempt(transcript, scoring.total(case, step.marks), steps=(step,))])
 
-    evaluations = [Evaluation(Candidate({"main": "Answer."}), dict(map(graded, cases, each))) for each in candidates]
+    evaluations = [
+        Evaluation(Candidate({"main": "Answer."}), dict(map(graded, (others_cases or cases) if index else cases, each)))
+        for index, each in enumerate(candidates)
+    ]
     own, *others = (case_results(each, IDENTITY) for each in evaluations)
     return diagnose(evaluations[0], own, others, scoring)
 
@@ -87,3 +90,15 @@ def test_one_reply_to_many_cases_casts_no_doubt_on_them_and_the_largest_cause_co
     assert {refused.where: refused.cases, doubted.where: doubted.cases} == {"rule_or_tool": list("bcde"), "case": ["a"]}
     assert [each.id for each in refused.examples] == list("bcd")
     assert refused.metrics == ["fact"]
+
+
+def test_a_pass_from_before_the_case_was_edited_is_no_evidence():
+    earlier = [Case("a", "运费多少", "十元")]
+    assert where(after_a_search("Error: timed out"), "十元", others_cases=earlier) == "rule_or_tool"
+
+
+def test_a_text_that_the_answer_must_not_hold_is_no_missing_fact():
+    assert (
+        where(after_a_search("本店十点开门"), metrics={"sure": Contains(type="not-contains", value="不知道")})
+        == "prompt"
+    )

@@ -81,3 +81,18 @@ def test_with_too_small_a_budget_nothing_is_spent_and_no_worth_is_claimed():
 @pytest.mark.parametrize(("scorings", "kinds"), [(88, ["rule", "example", "example"]), (87, ["rule"]), (55, [])])
 def test_rules_are_measured_before_examples(scorings, kinds):
     assert [each.kind for each in affordable_pieces(recipe_with(["rule"], CASES[:2]), 40, scorings)] == kinds
+
+
+def test_a_rule_that_prevents_a_violation_does_not_shield_an_idle_one():
+    def answer(text, case):
+        broken = case.id == "3" and "useful" in text and "hush" not in text
+        return outcome(case, "useful" in text, {"safe": broken}, tokens=len(text))
+
+    pruning = last_pass(answer, ["hush", "idle", "useful"], spare=3 * 16 + 40)
+    assert rules_left(pruning) == ["hush", "useful"]
+
+
+def test_a_shorter_prompt_that_falls_behind_is_scored_no_further():
+    pruning = last_pass(cures(one=[0], other=[0], third=range(1, 9)), ["one", "other", "third"])
+    (without_both,) = [each for each in pruning.scorer.trials if each.change == "without 2 pieces"]
+    assert len(without_both.evaluation.outcomes) == 16

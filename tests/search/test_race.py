@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from fakes import FakeRunner, numbered, scorer_for, task_for
-from promptvet.search.race import Race
+from promptvet.search.race import Race, race_cost
 from promptvet.search.ranking import Ranking
 
 CASES = numbered(range(60))
@@ -48,3 +48,25 @@ def test_a_child_that_leads_early_and_trails_in_the_end_does_not_win():
 def test_the_child_with_the_fewest_misses_wins():
     winner, field = race(range(0, 60, 2), range(0, 60, 3), [59], range(0, 60, 4))
     assert winner is field[1]
+
+
+def cases_seen(field_size, spare):
+    """How many of 128 cases each of several equally good children sees, with `spare` scorings for the race."""
+    cases = numbered(range(128))
+    task, runner = task_for(cases), FakeRunner(lambda text, case: text != "Answer.", budget=128 + spare)
+    scorer, field = scorer_for(task, runner, [f"Child {n}." for n in range(field_size)])
+    assert Race(scorer, Ranking(task, scorer.baseline), scorer.baseline, cases).run(field)
+    return sorted(len(each.evaluation.outcomes) for each in field)
+
+
+def test_the_field_halves_as_the_cases_double():
+    assert cases_seen(8, spare=10_000) == [16, 16, 16, 16, 32, 32, 64, 128]
+
+
+@pytest.mark.parametrize("field_size", [1, 3, 5, 8])
+def test_the_forecast_is_the_cost_of_a_race_that_drops_nobody_early(field_size):
+    assert sum(cases_seen(field_size, spare=10_000)) == race_cost(field_size, 128)
+
+
+def test_a_tight_budget_narrows_the_field_so_that_one_child_finishes():
+    assert cases_seen(8, spare=8 * 16 + 112) == [16] * 7 + [128]
