@@ -1,6 +1,7 @@
 """Real exchanges with providers. A later step's request shows what the provider accepted back."""
 
 import json
+import re
 from itertools import pairwise
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from models.wires import by_address, by_name, complete
 from promptvet.errors import CaseError, EvaluationError
 from promptvet.models.backend import without_thinking
+from promptvet.models.providers import PROVIDERS
 from support import ROOT, Raw, public_rows
 
 EXCHANGES = "provider-replies/exchanges.jsonl"
@@ -167,3 +169,8 @@ def test_the_follow_up_to_a_tool_call_is_what_the_provider_accepted(exchange, by
         complete(model, [{"role": "user", "content": "Go"}, said, *results])
         count = 1 + len(results) if api == "chat" else 2
         assert comparable(server.requests[-1][turns][1:], api) == comparable(accepted[:count], api)
+
+
+def test_the_manual_says_of_each_provider_whether_it_is_replayed():
+    rows = re.findall(r"^\| `(\w+)/` \|[^|]+\| (\w+) \|", (ROOT / "docs" / "models.md").read_text("utf-8"), re.M)
+    assert dict(rows) == {name: "Replayed" if name in PREFIXES.values() else "Read" for name in PROVIDERS}

@@ -161,6 +161,15 @@ def test_a_throttle_gives_the_wait_that_the_provider_asks_for(serve, throttle, s
     assert raised.value.retry_after == seconds
 
 
+def test_a_throttle_that_outlasts_the_usual_tries_is_waited_out_with_a_line_that_says_so(project, route, serve):
+    words = "You exceeded your current quota of input tokens per minute. Reduce the prompt length."
+    throttles = [Raw(429, {"error": {"message": words}}, {"retry-after-ms": "1"})] * 15
+    use(project, serve(lambda request: throttles.pop() if throttles else route.reply("billing")))
+    ran = project.eval()
+    assert ran.json["summary"]["score"] == 1
+    assert ran.err.count("is throttled") == 1
+
+
 def test_a_model_has_its_own_time_limit(serve, never_answers):
     with pytest.raises(TimedOut, match=r"0\.05 s"):
         complete(serve(never_answers) | {"timeout_s": 0.05})

@@ -1,0 +1,40 @@
+"""Replies that the first release cached, under the keys that it gave them."""
+
+import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from models.wires import by_name
+from support import tickets
+
+CALL = {"id": "id0", "type": "function", "function": {"name": "look", "arguments": ""}}
+REPLIES = {
+    "e54a9f957dbb0e9adeba3258bdf2de0e": {"output": "", "messages": [{"role": "assistant", "tool_calls": [CALL]}]},
+    "9b32e5500996861f29a700d9d60dbf77": {"output": "billing"},
+}
+
+
+@pytest.fixture
+def old_journal(project):
+    Path(".promptvet").mkdir()
+    with closing(sqlite3.connect(".promptvet/journal.db")) as journal:
+        journal.executescript((Path(__file__).parent / "format-1" / "journal.sql").read_text("utf-8"))
+        rows = [(key, json.dumps(reply)) for key, reply in REPLIES.items()]
+        journal.executemany("INSERT INTO replies VALUES (?, 'earlier', 'agent', 'main', ?, 0, NULL)", rows)
+        journal.commit()
+
+
+@pytest.mark.usefixtures("old_journal")
+def test_both_steps_of_a_cached_tool_loop_are_still_hits(project, server, monkeypatch):
+    project.write("prompt.md", "Route.")
+    project.write("train.jsonl", tickets([0]))
+    project.configure(
+        models={"main": by_name("anthropic/claude-opus-5", server, monkeypatch) | {"timeout_s": 9}},
+        params={"max_tokens": 50, "temperature": 0},
+        agent={"tools": [{"name": "look", "result": "found it"}]},
+    )
+    assert project.eval().json["summary"]["score"] == 1
+    assert server.requests == []
