@@ -6,9 +6,12 @@ import re
 import shutil
 
 import pytest
+import yaml
 
 import promptvet
 from promptvet.commands.init import EXAMPLES
+from promptvet.experiment.schema import Experiment
+from promptvet.models.routing import is_local
 from support import calling, shown, tool_call
 
 
@@ -39,6 +42,15 @@ def test_it_is_valid_and_its_budget_is_enough(project, name):
     if name == "node-agent" and not shutil.which("node"):
         pytest.skip("Node.js is not installed")
     assert not [each for each in promptvet.validate(example(project, name)).warnings if "cannot run" in each]
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_it_sets_nothing_that_a_hosted_reasoning_model_refuses_or_is_cut_short_by(project, name):
+    settings = Experiment.model_validate(yaml.safe_load(example(project, name).read_bytes()))
+    for alias, model in settings.models.items():
+        sent = model.params | (settings.params if alias in settings.searched_models else {})
+        assert "temperature" not in sent
+        assert "max_tokens" not in sent or is_local(model)
 
 
 def shop_model(cases):
