@@ -166,3 +166,7 @@ def test_what_can_be_read_two_ways_is_grounded_by_either(output, context):
 
 def test_a_boxed_answer_counts_over_a_later_number():
     assert scored("number", r"So \boxed{42}, as step 3 shows.", 42) == 1
+
+
+def test_a_thin_space_does_not_part_a_sign_from_its_number():
+    assert numbers_in(r"\(-\,5\), x = -\;7, and 9 -\,2") == [-5, -7, 9, 2]

@@ -23,6 +23,7 @@ _RESPELLINGS = [
         (r"\\!|\\(?:left|right|displaystyle)\b", ""),
         (r"(?<=\d)(,?) ?(?:\\[,;: ]|\\thinspace|\{\\,\}) ?(?=\d)", rf"\1{THIN_SPACE}"),
         (r"(?<=\d)~(?=0\d\d(?!\d))", THIN_SPACE),
+        (r"(?<![\w)}\s,;:])(?<!\\)( ?)-(?:\\[,;: ])+(?=\d)", r"\1-"),
         (r"\\[,;: ]|\\q?quad\b|\\thinspace|\\[()\[\]]", " "),
         (r"\\([$%])", r"\1"),
         (r"\\(?:text)?(?:yen|dollar|euro|pounds|sterling)(?![a-z])(?:\{\})? ?", "$"),
