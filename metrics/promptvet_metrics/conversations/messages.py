@@ -93,7 +93,7 @@ def _read(item: Any) -> list[Message]:
 
 
 def _read_message(message: Message) -> list[Message]:
-    role, fields = ROLES.get(bare(message["role"]), message["role"]), by_bare_key(message)
+    role, fields = ROLES.get(bare(message["role"])) or str(message["role"]), by_bare_key(message)
     content = first_of(fields, PART_KEYS) or fields.get("content")
     if isinstance(content, Mapping) and isinstance(content.get("parts"), list):
         content = content["parts"]

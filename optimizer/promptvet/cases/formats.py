@@ -48,8 +48,10 @@ def read_xlsx(path: Path, layout: Layout) -> list[Row]:
 
 
 def read_jsonl(path: Path, layout: Layout) -> list[Row]:
-    rows, problems = [], Problems()
-    for number, line in enumerate(layout.text(path).split("\n"), 1):
+    rows, problems, text = [], Problems(), layout.text(path)
+    if layout.foreign and re.match(r"\s*[\[{][ \r]*\n", text):
+        return read_json(path, layout)
+    for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             with problems.collect():
                 rows.append(Row(f"{path}:{number}", parse_json(line, path, number)))

@@ -56,7 +56,7 @@ def import_cases(
         raise InputError(f"{file}: is not in the {source} format ({error!r}). Check `--from`.") from None
     converted = [each for row in rows for each in _convert(row, source, input, expected, left_out)]
     if not converted:
-        raise InputError(*(f"{each.place}: {each.what}" for each in left_out), f"{file}: no row makes a {source} case.")
+        raise InputError(*(f"{each.place}: {each.what}" for each in left_out), f"{file}: no row makes a case.")
     if expected and not any("expected" in each for each in converted):
         raise InputError(f'--expected: no row has "{expected}". {suggest(expected, converted[0], "fields")}')
     if form.production and mask:

@@ -6,6 +6,7 @@ from typing import Any
 from promptvet.cases.inputs import as_messages
 from promptvet.errors import InputError
 from promptvet.files.yaml import as_field
+from promptvet.importing.exchange import request_in
 from promptvet.importing.source import Fields, Item
 from promptvet_metrics.values import from_cell, is_empty
 
@@ -40,7 +41,8 @@ def openai_evals(item: Item) -> Iterator[Fields]:
 
 
 def _said(value: Any) -> Any:
-    return as_messages(value) or as_field(value)
+    messages = as_messages(value)
+    return request_in(messages) if messages else as_field(value)
 
 
 def _answers(value: Any) -> Any:

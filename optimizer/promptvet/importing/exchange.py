@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from promptvet.cases.inputs import as_messages
 from promptvet.errors import InputError
 from promptvet.importing.source import INPUT_NAMES, Fields, Item
 from promptvet_metrics.conversations import (
@@ -20,6 +21,7 @@ from promptvet_metrics.values import as_text, from_cell, quote
 REQUEST_KEYS = ("messages", "contents", *INPUT_NAMES, "user_prompt", "inputs")
 MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id", "function_call", "is_error")
 PROMPT_ROLES = ("system", "developer")
+ROLES = {*PROMPT_ROLES, "user", "assistant", "tool", "function"}
 
 
 class UnreadableReply(InputError):
@@ -29,7 +31,7 @@ class UnreadableReply(InputError):
 def request_in(value: Any) -> list[Message]:
     """From a conversation in any known shape, a request that holds one, or the user's text. Raises InputError."""
     spelt = from_cell(value)
-    if items := conversation_in(spelt):
+    if items := conversation_in(spelt) or as_messages(spelt):
         try:
             return to_openai(items)
         except UnknownShape as error:
@@ -113,6 +115,8 @@ def recorded(
     """The history is the `input`, and the rest the `output`, to which `complete` may add. Raises InputError."""
     try:
         history, reply = joined(asked, read_reply())
+        if strangers := sorted({_role(each) for each in reply} - ROLES):
+            raise UnreadableReply(f"has the role {quote(strangers[0])}. Call the agent `assistant`")
         reply = complete(reply)
         if not reply:
             item.lost.append("a reply: none is recorded, so the case needs a live agent")

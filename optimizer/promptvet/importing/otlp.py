@@ -121,23 +121,23 @@ def _spans(rows: list[Row]) -> Iterator[tuple[Any, _Span]]:
             raise InputError(f'{row.place}: has no "resourceSpans" or "resourceLogs". Export traces as OTLP JSON.')
         for shared, span in _listed(row, "resourceSpans", "scopeSpans", "spans"):
             status = span.get("status") or {}
-            events = [(each.get("name", ""), _attributes(each)) for each in span.get("events") or []]
+            events = [(each.get("name") or "", _attributes(each)) for each in span.get("events") or []]
             spans[span.get("traceId"), span.get("spanId") or len(spans)] = _Span(
                 place=_place(row, span),
                 id=span.get("spanId"),
                 parent=span.get("parentSpanId"),
                 start=int(span.get("startTimeUnixNano") or 0),
                 attributes=shared | _attributes(span),
-                name=span.get("name", ""),
+                name=span.get("name") or "",
                 error=(status.get("message") or "failed") if status.get("code") in (2, "STATUS_CODE_ERROR") else None,
                 events=[each for each in events if each[0].startswith("gen_ai.")],
             )
     for key, calls in _logged_calls(rows).items():
-        span = spans.pop(key, None)
+        home = spans.pop(key, None)
         for call in calls:
-            own = replace(span, events=span.events + call.events) if span else call
+            own = replace(home, events=home.events + call.events) if home else call
             yield key[0], replace(own, start=call.start) if len(calls) > 1 else own
-    yield from ((trace, span) for (trace, _), span in spans.items())
+    yield from ((trace, each) for (trace, _), each in spans.items())
 
 
 def _logged_calls(rows: list[Row]) -> dict[tuple[Any, Any], list[_Span]]:

@@ -136,14 +136,14 @@ def _metrics(assertions: list[Any], item: Item) -> dict[str, Fields]:
             shown = assertion.get("value") or assertion.get("assert") or assertion.get("$ref") or ""
             item.lost.append(f"the assertion {assertion.get('type', '')} {quote(shown, 60)}: {error}")
             continue
-        name = str(assertion.get("metric") or f"assert-{assertion['type']}")
+        name = str(assertion.get("metric") or f"assert-{assertion['type'].strip().lower()}")
         metrics[next(each for n in itertools.count(1) if (each := name + f"-{n}" * (n > 1)) not in metrics)] = options
     return metrics
 
 
 def _metric(assertion: Fields, item: Item) -> Fields:
     """Raises InputError if no metric here would score as it does."""
-    written = str(assertion.get("type"))
+    written = str(assertion.get("type")).strip().lower()
     if (kind := written.removeprefix("not-")) not in TYPES:
         raise InputError("it has no equivalent. Write a `python` metric, or use a judge.")
     value, threshold = as_field(assertion.get("value")), as_json(assertion.get("threshold"))

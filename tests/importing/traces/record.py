@@ -1,8 +1,8 @@
 """Writes the files beside it with the real SDKs and instrumentors, against a scripted server on loopback.
 
 In a virtual environment of its own: `pip install -r requirements.txt`, then `python record.py [NAME...]`.
-`vercel` needs Node, with the packages that record.mjs names installed in the current folder.
-Each file holds one exchange: the user asks, the model calls `refund`, and then answers.
+The two `vercel` files need Node: copy package.json to the current folder, and run `npm install` there.
+Most files hold one exchange: the user asks, the model calls `refund`, and then answers. Ids and times differ each time.
 """
 
 import base64
@@ -260,6 +260,11 @@ def with_mlflow(flavour, program):
     for trace in traces:
         # These name the machine and its user.
         del trace["info"]["trace_metadata"], trace["info"]["tags"]["mlflow.artifactLocation"]
+        # A framework's own settings are most of the size.
+        for span in trace["data"]["spans"]:
+            span["attributes"] = {
+                key: each for key, each in span["attributes"].items() if key.startswith("mlflow.span")
+            }
     return traces
 
 
@@ -397,6 +402,6 @@ def record(names):
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:
         lines = [json.dumps(each, ensure_ascii=False, separators=(",", ":")) + "\n" for each in FILES[sys.argv[2]]()]
-        (HERE / f"{sys.argv[2]}.jsonl").write_text("".join(lines), "utf-8")
+        (HERE / f"{sys.argv[2]}.jsonl").write_text("".join(lines).replace("127.0.0.1", "model.example"), "utf-8")
     else:
         record(sys.argv[1:] or FILES)
