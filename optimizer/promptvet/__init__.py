@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 __all__ = [  # noqa: F405
     "Added",
     "Calibration",
+    "Cleaned",
     "Comparison",
     "EvalResult",
     "EvaluationError",
@@ -27,6 +28,7 @@ __all__ = [  # noqa: F405
     "Watcher",
     "add_cases",
     "calibrate",
+    "clean",
     "compare",
     "confirm",
     "evaluate",

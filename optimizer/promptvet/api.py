@@ -4,6 +4,7 @@ from promptvet.commands.calibrate import calibrate as calibrate
 from promptvet.commands.calibrate import sample_for_labels as sample_for_labels
 from promptvet.commands.cases_add import add_cases as add_cases
 from promptvet.commands.cases_import import import_cases as import_cases
+from promptvet.commands.clean import clean as clean
 from promptvet.commands.compare import compare as compare
 from promptvet.commands.confirm import confirm as confirm
 from promptvet.commands.eval import evaluate as evaluate
@@ -28,6 +29,7 @@ from promptvet.results.calibration import Calibration as Calibration
 from promptvet.results.calibration import Sheet as Sheet
 from promptvet.results.cases import Added as Added
 from promptvet.results.cases import Imported as Imported
+from promptvet.results.cleaning import Cleaned as Cleaned
 from promptvet.results.history import Comparison as Comparison
 from promptvet.results.history import History as History
 from promptvet.runtime.watcher import Watcher as Watcher

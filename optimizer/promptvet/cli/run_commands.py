@@ -93,3 +93,23 @@ def export(
             git_branch=git_branch,
         )
     finish(result, as_json, int(bool(result.changed)))
+
+
+@app.command()
+def clean(
+    older_than: Annotated[float, typer.Option(min=0, metavar="DAYS", help="Leave newer runs as they are.")] = 30,
+    mlflow: Annotated[bool, typer.Option("--mlflow", help="Delete the local MLflow store too.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Shrink .promptvet/. Verdicts, the record of looks and unfinished runs stay."""
+    result = promptvet.clean(older_than=older_than, mlflow=mlflow, dry_run=dry_run)
+    before, after, in_mlflow = (
+        f"{n / 1e6:,.1f} MB" for n in (result.bytes_before, result.bytes_after, result.mlflow_bytes)
+    )
+    counts = f"{result.replies:,} cached replies and {result.evals:,} evals, of runs over {older_than:g} days old."
+    lines = [f"Would remove {counts}" if dry_run else f"Removed {counts}"]
+    lines.append(f"{result.folder} holds {after}." if dry_run else f"{result.folder} held {before}, and now {after}.")
+    if result.mlflow_bytes:
+        lines.append(f"Of that, {in_mlflow} is MLflow's store, which --mlflow deletes.")
+    say(result.model_dump(), "\n".join(lines), as_json)

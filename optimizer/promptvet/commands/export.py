@@ -1,16 +1,23 @@
 """`export`: hands the winner to the agent's repository, and to MLflow's registry."""
 
+import logging
 from collections.abc import Collection
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
 from promptvet.errors import InputError
+from promptvet.experiment.loading import read_source
 from promptvet.exporting.winner import allowed_verdict, check_export, export_winner
 from promptvet.journal.lookup import find_run, stored_result
-from promptvet.journal.store import open_journal
+from promptvet.journal.records import Run
+from promptvet.journal.store import Journal, open_journal
 from promptvet.results import ExportResult, OptimizeResult
-from promptvet.tracking.launcher import REGISTRY, send_what_is_owed
+from promptvet.tracking.launcher import OWED, REGISTRY, send_what_is_owed
+from promptvet.tracking.names import prompt_problem
 from promptvet.verdict.objections import latest_look_at_winner
+
+log = logging.getLogger(__name__)
 
 
 def export(
@@ -43,7 +50,19 @@ def export(
             found, Path(folder), unconfirmed=unconfirmed, accepted=accept_veto, force=force, branch=git_branch
         )
         if REGISTRY not in journal.mirrored(found.id):
-            journal.save_mirrored(found.id, REGISTRY, "")
-            journal.forget_mirrored(found.id, "complete")
-            send_what_is_owed(journal, found)
+            _register(journal, found)
     return result
+
+
+def _register(journal: Journal, run: Run) -> None:
+    name = run.tracking_prompt
+    if prompt_problem(run.tracking_uri, name):
+        # The key may have been added since the run.
+        with suppress(InputError):
+            name = read_source(Path(run.experiment), {}).settings.tracking.prompt
+    if problem := prompt_problem(run.tracking_uri, name):
+        advice = "The files are written: export again to register them."
+        log.warning("%s: tracking.prompt: %s %s", run.experiment, problem, advice)
+        return
+    journal.save_mirrored(run.id, REGISTRY, name or "", OWED)
+    send_what_is_owed(journal, run)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import Context
 
 from promptvet.journal.lookup import find_run
 from promptvet.journal.store import open_journal
-from promptvet.tracking.launcher import send_what_is_owed, uri_of
-from promptvet.tracking.viewer import link, serve
+from promptvet.tracking.launcher import is_owed, send_what_is_owed, uri_of
+from promptvet.tracking.names import is_databricks
+from promptvet.tracking.viewer import link, serve, workspace_link
 
 
 @contextmanager
@@ -14,10 +16,13 @@ def ui(*, port: int | None = None) -> Iterator[str]:
     """Yields the link to the latest run in MLflow. A store on disk is served on loopback until the block ends."""
     with open_journal(create=False) as journal:
         run = find_run(journal, None)
-        if any("complete" not in journal.mirrored(each) for each in journal.run_ids()):
-            send_what_is_owed(journal, run)
+        if any(is_owed(journal.mirrored(each)) for each in journal.run_ids()):
+            # In a context of its own, where no wait is put off: the link needs it all.
+            Context().run(send_what_is_owed, journal, run)
         uri, tracking = uri_of(run), journal.tracking(run)
-    if uri.startswith(("http://", "https://")):
+    if is_databricks(uri):
+        yield workspace_link(run.tracking_experiment or run.name, tracking)
+    elif uri.startswith(("http://", "https://")):
         yield link(run.tracking_uri, run.id, tracking)
     else:
         with serve(uri, journal.home, port) as address:

@@ -53,6 +53,8 @@ class Confirm(Section, frozen=True):
 
 class TrackingSettings(Section, frozen=True):
     uri: Annotated[Text, AfterValidator(checked_store)] | None = None
+    experiment: Text | None = None
+    prompt: Text | None = None
 
 
 class Export(Section, frozen=True):

@@ -18,6 +18,7 @@ from promptvet.experiment.loading import Source, read_baseline, read_metrics, re
 from promptvet.preflight.case_checks import check_fields
 from promptvet.preflight.checks import check_gate, check_metrics, check_models
 from promptvet.preflight.metric_checks import build_scoring
+from promptvet.preflight.tracking_checks import check_tracking
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import all_fields
 from promptvet.runtime.setup import Setup
@@ -46,6 +47,8 @@ def load(
             check_models(source, searching)
         with problems.collect():
             check_agent(source)
+        with problems.collect():
+            check_tracking(source, searching)
     reader, holdout = case_reader(source, baseline, metrics), settings.cases.holdout
     with problems.collect(source.place("cases")):
         entries = reader.read(settings.cases.path or settings.cases.train)

@@ -4,19 +4,27 @@ import logging
 import os
 import subprocess
 import sys
-from contextlib import suppress
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from promptvet.journal.moves import local_uri as local_uri
 from promptvet.journal.records import Run
 from promptvet.journal.store import Journal
+from promptvet.tracking.afterwards import AFTERWARDS
 
 log = logging.getLogger(__name__)
 
 FINISH_SECONDS = 300
-# In the journal's record of what MLflow has, this item asks for the winner to be registered.
-REGISTRY = "registry"
+TRACES_SECONDS = 1
+POLL_SECONDS = 0.05
+Mirrored = Mapping[str, tuple[str, str]]
+# In the journal's record of what MLflow has, this holds the prompt's name, and is OWED until it is registered.
+REGISTRY, OWED = "registry", "owed"
+# A finished run with all its trials; and with its traces too.
+TRIALS, COMPLETE = "trials", "complete"
 NICENESS = 10
 QUIET_MLFLOW = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -39,7 +47,9 @@ class Mirror:
     """MLflow keeps global state and is slow to import, which is why it gets a process and not a thread."""
 
     def __init__(self, home: Path, uri: str) -> None:
+        self._home = home
         self._uri = uri
+        self._run = ""
         self._log = home / "mlflow.log"
         self._process: subprocess.Popen[bytes] | None = None
         with suppress(OSError), self._log.open("ab") as output:
@@ -57,30 +67,71 @@ class Mirror:
 
     def poke(self, run: str) -> None:
         """Says that the journal has news of a run."""
+        self._run = run
         if self._process and self._process.stdin:
             with suppress(OSError):
                 self._process.stdin.write(f"{run}\n".encode())
 
     def finish(self, wait: bool = True) -> None:
-        """Waits until MLflow has everything. If that fails there is one warning, and the journal owes the rest."""
+        """Waits until MLflow has everything. If that fails there is one warning, and the journal owes the rest.
+
+        For the command line, it waits only for what the result needs, and leaves the rest until that is printed.
+        """
         if self._process and self._process.stdin:
             self._process.stdin.close()
-        if wait and not self._succeeds():
-            log.warning(
-                "MLflow at %s could not be written; see %s. Nothing is lost: `promptvet ui` or the next run sends it.",
-                without_password(self._uri),
-                self._log,
-            )
+        if not wait:
+            return
+        if not (afterwards := AFTERWARDS.get()):
+            self._wait_for_all()
+            return
+        if afterwards.for_a_script:
+            self._wait_until(lambda known: bool(known.get("run", ("", ""))[0]))
+        if not self._uri.startswith("sqlite:"):
+            # A CI job's machine may be gone a moment later, and the journal with it.
+            afterwards.waits.append(self._wait_for_all)
+        elif afterwards.for_a_script or self._uri != local_uri(self._home):
+            afterwards.waits.append(self._wait_for_all_but_traces)
 
-    def _succeeds(self) -> bool:
-        if not self._process:
-            return False
+    def _wait_for_all_but_traces(self) -> None:
+        """The process outlives this one, and what it cannot finish stays owed."""
+        self._wait_until(lambda known: bool(known.keys() & {TRIALS, COMPLETE}) and not owes_registry(known))
+        with suppress(subprocess.TimeoutExpired):
+            if not self._process or self._process.wait(TRACES_SECONDS):
+                self._warn()
+
+    def _wait_for_all(self) -> None:
         try:
-            return not self._process.wait(FINISH_SECONDS)
+            if not self._process or self._process.wait(FINISH_SECONDS):
+                self._warn()
         except subprocess.TimeoutExpired:
+            assert self._process
             self._process.kill()
             self._process.wait()
-            return False
+            self._warn()
+
+    def _wait_until(self, is_enough: Callable[[Mirrored], bool]) -> None:
+        """Or until the process ends."""
+        deadline = time.monotonic() + FINISH_SECONDS
+        with closing(Journal(self._home)) as journal:
+            while self._process and self._process.poll() is None and time.monotonic() < deadline:
+                if is_enough(journal.mirrored(self._run)):
+                    return
+                time.sleep(POLL_SECONDS)
+
+    def _warn(self) -> None:
+        log.warning(
+            "MLflow at %s could not be written; see %s. Nothing is lost: `promptvet ui` or the next run sends it.",
+            without_password(self._uri),
+            self._log,
+        )
+
+
+def owes_registry(known: Mirrored) -> bool:
+    return REGISTRY in known and known[REGISTRY][1] == OWED
+
+
+def is_owed(known: Mirrored) -> bool:
+    return COMPLETE not in known or owes_registry(known)
 
 
 def uri_of(run: Run) -> str:

@@ -5,14 +5,15 @@ Every step can be repeated: the journal records what MLflow has, and only the re
 
 import os
 import sys
+import threading
 import time
 import traceback
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import mlflow
-from filelock import FileLock
+from filelock import Timeout
 from mlflow.entities import Metric, Param, RunTag
 
 from promptvet.hashing import digest
@@ -20,7 +21,8 @@ from promptvet.journal.records import Run
 from promptvet.journal.store import Journal
 from promptvet.redaction import Secrets
 from promptvet.tracking import layout
-from promptvet.tracking.launcher import REGISTRY, without_password
+from promptvet.tracking.launcher import COMPLETE, REGISTRY, TRIALS, is_owed, owes_registry, without_password
+from promptvet.tracking.local_store import run_lock, shared_lock
 from promptvet.tracking.moved_store import ARTIFACTS, repoint_artifacts
 from promptvet.tracking.registry import register_winner
 from promptvet.tracking.traces import log_traces
@@ -29,6 +31,7 @@ from promptvet_metrics.values import as_text
 KEY_TAG = "promptvet.item"
 MOST_CASES = 10_000
 RETRY_AFTER_SECONDS = 5
+WATCH_SECONDS = 0.02
 STATUS = {"stopped": "KILLED", "finished": "FINISHED"}
 
 
@@ -36,11 +39,13 @@ class RunMirror:
     def __init__(self, journal: Journal, run: Run) -> None:
         self._journal = journal
         self._run = run
-        self._client = mlflow.MlflowClient()
-        self._known = journal.mirrored(run.id)
+        with shared_lock(journal.home):
+            self._client = mlflow.MlflowClient()
+            self._known = journal.mirrored(run.id)
+            self._experiment_id = self._experiment()
 
     def sync(self) -> None:
-        run, experiment = self._run, self._experiment()
+        run, experiment = self._run, self._experiment_id
         trials = self._journal.trials(run.id)
         parent = self._write("run", experiment, layout.of_run(run), STATUS.get(run.state, "RUNNING"))
         items = {f"trial {trial.number} {trial.candidate}": trial for trial in trials}
@@ -52,16 +57,21 @@ class RunMirror:
                 if mlflow_id := self._known[item][0]:
                     self._client.delete_run(mlflow_id)
                 self._journal.forget_mirrored(run.id, item)
-            if "complete" not in self._known:
+            self._journal.save_mirrored(run.id, TRIALS, parent)
+            if owes_registry(self._known) or (REGISTRY in self._known and COMPLETE not in self._known):
+                name = self._known[REGISTRY][0]
+                with shared_lock(self._journal.home):
+                    register_winner(run, parent, name or run.name)
+                self._journal.save_mirrored(run.id, REGISTRY, name)
+            if COMPLETE not in self._known:
                 log_traces(run, experiment, parent)
-                if REGISTRY in self._known:
-                    register_winner(run, parent)
-                self._journal.save_mirrored(run.id, "complete", parent)
+                self._journal.save_mirrored(run.id, COMPLETE, parent)
 
     def _experiment(self) -> str:
         if "experiment" in self._known:
             return self._known["experiment"][0]
-        if found := self._client.get_experiment_by_name(self._run.name):
+        name = self._run.tracking_experiment or self._run.name
+        if found := self._client.get_experiment_by_name(name):
             if found.lifecycle_stage == "deleted":
                 self._client.restore_experiment(found.experiment_id)
             experiment = found.experiment_id
@@ -70,7 +80,7 @@ class RunMirror:
             on_disk = not self._run.tracking_uri.startswith(("http", "databricks"))
             artifacts = (self._journal.home / ARTIFACTS).as_uri() if on_disk else None
             kind = {"mlflow.experimentKind": "custom_model_development"}
-            experiment = self._client.create_experiment(self._run.name, artifacts, kind)
+            experiment = self._client.create_experiment(name, artifacts, kind)
         self._journal.save_mirrored(self._run.id, "experiment", experiment)
         return str(experiment)
 
@@ -111,13 +121,18 @@ class RunMirror:
         )
 
 
-def sync(journal: Journal, run_id: str) -> bool:
-    """Returns whether MLflow now has all that the journal has of the run."""
+def sync(journal: Journal, run_id: str, wait: bool = True) -> bool:
+    """Returns whether MLflow now has all that the journal has of the run.
+
+    Unless it is to `wait`, it leaves a run to another process that is writing it.
+    """
     try:
-        with FileLock(journal.home / "mlflow.lock"):
+        with run_lock(journal.home, run_id, wait):
             run = journal.run(run_id, MOST_CASES)
             if run.tracking_uri == without_password(os.environ["MLFLOW_TRACKING_URI"]):
                 RunMirror(journal, run).sync()
+    except Timeout:
+        return False
     except Exception:
         credentials = urlsplit(os.environ["MLFLOW_TRACKING_URI"]).netloc.rpartition("@")[0]
         print(Secrets().hide_in_message(traceback.format_exc().replace(f"{credentials}@", "@")), file=sys.stderr)
@@ -138,10 +153,21 @@ def main(home: Path) -> int:
         ):
             return 1
         for owed in journal.run_ids():
-            if "complete" not in journal.mirrored(owed):
-                sync(journal, owed)
+            if is_owed(journal.mirrored(owed)):
+                sync(journal, owed, wait=False)
     return 0
 
 
+def end_with_the_journal(path: Path, first: os.stat_result) -> None:
+    """This process outlives the command. If the project is deleted or moved, MLflow would make its folders again."""
+    with suppress(OSError):
+        while os.path.samestat(path.stat(), first):
+            time.sleep(WATCH_SECONDS)
+    os._exit(1)
+
+
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    folder = Path(sys.argv[1])
+    watched = folder / "journal.db"
+    threading.Thread(target=end_with_the_journal, args=(watched, watched.stat()), daemon=True).start()
+    sys.exit(main(folder))

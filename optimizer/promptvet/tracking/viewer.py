@@ -31,6 +31,15 @@ def link(server: str, run: str, tracking: Tracking) -> str:
     return f"{server.rstrip('/')}/#/experiments/{tracking.experiment_id}/runs?{urlencode(view)}"
 
 
+def workspace_link(experiment: str, tracking: Tracking) -> str:
+    """Databricks serves the page itself."""
+    if not (host := os.environ.get("DATABRICKS_HOST", "").removeprefix("https://").rstrip("/")):
+        raise InputError(
+            f'The runs are in your Databricks workspace, at "{experiment}". For a link, set DATABRICKS_HOST.'
+        )
+    return f"https://{host}/ml/experiments/{tracking.experiment_id or ''}"
+
+
 @contextmanager
 def serve(uri: str, home: Path, port: int | None) -> Iterator[str]:
     """Yields the server's address once it answers, and stops it afterwards."""
