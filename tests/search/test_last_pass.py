@@ -13,9 +13,9 @@ def recipe_with(rules, examples=()):
     return Recipe({"main": Part("Answer.", tuple(rules), tuple(Example(each, "yes") for each in examples))}, None, {})
 
 
-def last_pass(answer, rules, spare=10_000):
+def last_pass(answer, rules, spare=10_000, **search):
     """Prunes a winner that has these rules, with `spare` scorings left."""
-    task, runner = task_for(CASES, vetoes={"safe": True}), FakeRunner(answer)
+    task, runner = task_for(CASES, vetoes={"safe": True}, **search), FakeRunner(answer)
     scorer, _ = scorer_for(task, runner)
     winner = scorer.admit("rule", Proposal(recipe_with(rules), "rules"), scorer.baseline)
     scorer.score([winner], CASES)
@@ -96,3 +96,8 @@ def test_a_shorter_prompt_that_falls_behind_is_scored_no_further():
     pruning = last_pass(cures(one=[0], other=[0], third=range(1, 9)), ["one", "other", "third"])
     (without_both,) = [each for each in pruning.scorer.trials if each.change == "without 2 pieces"]
     assert len(without_both.evaluation.outcomes) == 16
+
+
+def test_even_when_the_goal_is_cost_a_rule_that_helps_stays():
+    pruning = last_pass(cures(a=[0], b=[1], late=[39]), ["a", "b", "late"], goal="cost")
+    assert rules_left(pruning) == ["a", "b", "late"]
