@@ -5,6 +5,7 @@ import warnings
 import zipfile
 import zlib
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -94,14 +95,17 @@ def _read(source: Any, results: bool, path: Path) -> Sheet:
 
 def _shown(rows: dict[int, dict[int, Any]], merged: list[Any]) -> dict[int, dict[int, Any]]:
     """In order, and without the values that a merge hides."""
-    numbers = sorted(rows)
+    filled_rows = defaultdict(list)
+    for row in sorted(rows):
+        for column in rows[row]:
+            filled_rows[column].append(row)
+    columns = sorted(filled_rows)
     for each in merged:
-        for row in within(numbers, each.min_row, each.max_row):
-            first_hidden = each.min_col + (row == each.min_row)
-            rows[row] = {
-                column: cell for column, cell in rows[row].items() if not first_hidden <= column <= each.max_col
-            }
-    return {row: rows[row] for row in numbers if rows[row]}
+        for column in within(columns, each.min_col, each.max_col):
+            first_hidden = each.min_row + (column == each.min_col)
+            for row in within(filled_rows[column], first_hidden, each.max_row):
+                rows[row].pop(column, None)
+    return {row: rows[row] for row in sorted(rows) if rows[row]}
 
 
 def _area(cells: Any) -> int:
