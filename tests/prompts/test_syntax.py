@@ -11,7 +11,7 @@ from promptvet_metrics import Case
 
 FORMAT, JINJA = syntax_for("format"), syntax_for("jinja")
 FIELDS = {"context": "{input} {{ input }} <b>", "price": 3.5, "docs": ["甲", "b"], "order": {"id": 7}, "none": None}
-FIELDS |= {"digits": 1, "vip": False, "名字": "张三", "user name": "Li"}
+FIELDS |= {"digits": 1, "vip": False, "名字": "张三", "user name": "Li", "namespace": "shop"}
 CASE = Case("c", "why?", "the answer", FIELDS)
 AWKWARD = st.lists(st.sampled_from([*"{}%#-'\\\n\r a字", "{% raw %}", "{% endraw %}", "{input}"])).map("".join)
 
@@ -26,7 +26,7 @@ def by_library(syntax, text, **values):
         (FORMAT, '{context} {input}\n{{"a": {{"b": {price}}}}}\n'),
         (FORMAT, "{price:.2f} {price:>8} {price:.{digits}f} {input!r:^12} {price:}"),
         (FORMAT, "{docs} {docs[0]} {order} {order[id]} {none} {vip} {名字} {user name}"),
-        (JINJA, '{{ context }} {"a": {"b": 1}} {{input|upper}}\n'),
+        (JINJA, '{{ context }} {"a": {"b": 1}} {{input|upper}} {{ namespace }}\n'),
         (JINJA, "{% for each in docs -%}\n{{ loop.index }}/{{ loop.length }} {{ each }}\n{% endfor %}\n\n"),
         (JINJA, "{% if vip %}A{% elif absent %}B{% else %}C{% endif %}{{ absent|default('d') }}{{ absent == 1 }}"),
         (JINJA, "{# note #}{% raw %}{{ x }}{% endraw %}{{ order.id * 2 }} {{ order|tojson }} {{ none }} {{ 名字 }}"),

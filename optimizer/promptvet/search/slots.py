@@ -16,9 +16,10 @@ def slot_objection(task: Task, part: str, content: Content) -> str | None:
     # The user's own variant may use the same fields in other ways, and so may its rewrites.
     if syntax.name and any(slots(each[part], syntax).keys() == after.keys() for each in task.variants.values()):
         before = after
+    old_fields, new_fields = ({name: name for name in fields(each, syntax)} for each in (baseline, content))
     return (
         _difference(before, after, "placeholder")
-        or _difference(*({name: name for name in fields(each, syntax)} for each in (baseline, content)), "field")
+        or _difference(old_fields, new_fields, "field")
         or _unfillable(task, baseline, content)
     )
 

@@ -90,7 +90,7 @@ def _compiled(text: str) -> _Compiled:
             raise TemplateFault(other.lineno, "a prompt cannot load another file. Put that file's text here")
         written = [each for output in tree.find_all(nodes.Output) for each in output.nodes]
         literal, readings = "".join(map(_literal, written)), list(_readings(tree))
-        undeclared, names = meta.find_undeclared_variables(tree), dict[str, int]()
+        undeclared, names = _undeclared(tree), dict[str, int]()
         for name in tree.find_all(nodes.Name):
             if name.name in undeclared:
                 names.setdefault(name.name, name.lineno)
@@ -99,6 +99,13 @@ def _compiled(text: str) -> _Compiled:
         raise TemplateFault(error.lineno, str(error.message).rstrip(".")) from None
     except (RecursionError, SyntaxError):
         raise TemplateFault(1, "it is nested too deeply for Jinja. Flatten it") from None
+
+
+def _undeclared(tree: nodes.Template) -> set[str]:
+    """A field may share its name with one of Jinja's functions, such as `namespace`, if the text never calls that."""
+    called = {each.node.name for each in tree.find_all(nodes.Call) if isinstance(each.node, nodes.Name)}
+    assigned = {each.name for each in tree.find_all(nodes.Name) if each.ctx != "load"}
+    return meta.find_undeclared_variables(tree) | (SANDBOX.globals.keys() - called - assigned)
 
 
 def _literal(node: nodes.Node) -> str:
