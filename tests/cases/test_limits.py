@@ -1,10 +1,13 @@
 import json
 import os
 import sqlite3
+import tracemalloc
 from contextlib import closing
 
 import pytest
 
+from promptvet.models.backend import without_thinking
+from promptvet_metrics import Transcript
 from support import calling, tickets, tool_call
 
 LAUGHS = "- &a0 [lol, lol]\n" + "".join(f"- &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 30))
@@ -71,7 +74,7 @@ def test_a_journal_or_lock_of_a_later_format_is_refused(project):
         assert journal.execute("PRAGMA user_version").fetchall() == [(1,)]
         journal.execute("PRAGMA user_version = 2")
     project.refuses("journal.db: a newer promptvet wrote it", command="eval")
-    project.write("experiment.lock", '{"format": 2}')
+    project.write("experiment.lock", '{"format": 99}')
     project.configure(cases="train.jsonl")
     project.refuses("experiment.lock", "A newer promptvet wrote it", command="eval")
 
@@ -107,3 +110,18 @@ def test_a_tools_result_past_the_limit_never_reaches_the_model(project, server):
     server.script = lambda request: calling(tool_call("dump"))
     assert 'the result of the tool "dump" is too large' in project.eval().json["cases"][0]["error"]
     assert len(server.requests) == 1
+
+
+def test_looking_for_thinking_takes_less_memory_than_the_reply():
+    reply = Transcript("word " * 200_000)
+    tracemalloc.start()
+    without_thinking(reply)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < len(reply.output)
+
+
+def test_a_promptfoo_test_whose_lists_multiply_past_the_limit_is_not_expanded(project):
+    project.write("tests.yaml", [{"vars": {name: list("0123456789") for name in "abcdefghij"}}])
+    ran = project.run("cases", "import", "tests.yaml", "--from", "promptfoo", "--out", "c.jsonl")
+    assert "over 100,000 cases" in " ".join((ran.out + ran.err).split())

@@ -21,6 +21,7 @@ MOST_CELLS = 10_000_000
 MOST_REPLY_BYTES = 10_000_000
 # A stream wraps every few characters in an event of its own.
 MOST_STREAM_BYTES = 100_000_000
+MOST_COMBINATIONS = 100_000
 MOST_REPEATS = 10_000
 MOST_REPEATED_ATTEMPTS = 1_000_000
 MOST_CONCURRENCY = 10_000
@@ -29,7 +30,7 @@ MOST_TEMPLATE_STEPS = 1_000_000
 
 
 def too_large(what: str, most_bytes: int = MOST_REPLY_BYTES) -> CaseError:
-    """The call is paid for, and another try would be as large."""
+    """The call was answered, so it is paid for."""
     return CaseError(f"{what} is too large: the limit is {most_bytes:,} bytes. Return less", answered=True)
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import math
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from promptvet.cases.tables import Row
 from promptvet.errors import InputError
 from promptvet.experiment.messages import read_metric
+from promptvet.files.limits import MOST_COMBINATIONS
 from promptvet.files.yaml import as_field, as_json
 from promptvet.importing.source import INPUT_NAMES, Fields, Item, listed_under
 from promptvet_metrics.values import PLACEHOLDER, as_text, from_cell, is_empty, quote
@@ -66,6 +68,8 @@ def convert(item: Item) -> Iterator[Fields]:
     metrics = _metrics(test.get("assert") or [], item)
     equal = [each["value"] for each in metrics.values() if each["type"] == "equals" and "{{" not in as_text(each)]
     choices = [v if isinstance(v, list) and v and isinstance(v[0], str) else [v] for v in variables.values()]
+    if math.prod(map(len, choices)) > MOST_COMBINATIONS:
+        raise InputError(f"its lists in `vars` make over {MOST_COMBINATIONS:,} cases. Shorten them.")
     for values in itertools.product(*choices):
         row = Item(dict(zip(variables, values, strict=True)), item.input, item.expected)
         said = _input(row, test.get("ownVars") or variables)

@@ -10,8 +10,9 @@ OWN = "promptvet_own"
 """The key under which a message with tool calls keeps what its provider needs back, such as signed thinking."""
 
 # Some chat templates open the block themselves, so the reply has only its end. After a space, it is a mention.
+# Text is skipped in runs, since the engine keeps about 70 bytes for each step.
 _THINKING = re.compile(
-    r"\A(?:\s*<think>.*?(?:</think>\s*|\Z)|(?:(?!<think>).)*?(?:(?<![ `])</think>|</think>$)\s*)", re.S | re.M
+    r"\A(?:\s*<think>.*?(?:</think>\s*|\Z)|(?:[^<]++|<(?!think>))*?(?:(?<![ `])</think>|</think>$)\s*)", re.S | re.M
 )
 
 
