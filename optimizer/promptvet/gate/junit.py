@@ -20,10 +20,10 @@ def junit(name: str, result: EvalResult) -> bytes:
         tests.append(gate := TestCase("gate", _safe(name)))
         gate.result = [Failure(_safe(result.reasons[0]))]
     suite.add_testcases(tests)
-    suite.append(SystemOut(_safe("\n".join([*result.reasons, *result.warnings]))))
+    suite.append(SystemOut(_safe("\n".join([*result.reasons, *result.warnings]))))  # type: ignore[no-untyped-call]
     report = JUnitXml()
     report.add_testsuite(suite)
-    report.update_statistics()
+    report.update_statistics()  # type: ignore[no-untyped-call]
     report.time = suite.time = result.spent.seconds
     report.write(written := BytesIO(), pretty=True)
     return written.getvalue()
