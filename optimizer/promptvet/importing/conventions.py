@@ -74,9 +74,9 @@ def program_sides(attributes: Fields) -> tuple[Any, Any]:
     """The input and output of a span that is no call to a model."""
     given, returned = (_decoded(first_of(attributes, keys)) for keys in (INPUT_KEYS, OUTPUT_KEYS))
     # A decorator records a function's arguments as it was handed them.
-    if isinstance(given, dict) and given.keys() == {"args", "kwargs"}:
-        unnamed = given["args"]
-        given = ({"input": unnamed[0] if len(unnamed) == 1 else unnamed} if unnamed else {}) | given["kwargs"]
+    match given:
+        case {"args": list(unnamed), "kwargs": dict(named)}:
+            given = ({"input": unnamed[0] if len(unnamed) == 1 else unnamed} if unnamed else {}) | named
     documents = [each.get("document.content") for each in _numbered(attributes, "retrieval.documents")]
     return given, documents or returned
 

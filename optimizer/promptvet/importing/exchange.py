@@ -146,7 +146,7 @@ def _plain(message: Message, item: Item) -> Message:
         parts = [each if isinstance(each, dict) else {"text": as_text(each)} for each in content]
         texts = [each.get("text", each.get("refusal")) for each in parts]
         item.lost += [f"a part of type {p.get('type')}" for p, text in zip(parts, texts, strict=True) if text is None]
-        content = "\n".join(each for each in texts if each is not None)
+        content = "\n".join(as_text(each) for each in texts if each is not None)
     calls = [call_in_full(each) for each in message.get("tool_calls") or []]
     own = {
         **message,
