@@ -11,8 +11,12 @@ demo: .venv/installed
 	$(BIN)/promptvet optimize demo/experiment.yaml
 	$(BIN)/promptvet export --to demo/exported
 
+# Tests start many Python processes, and with no cached bytecode each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+# Merely collecting the local model's tests imports torch, which takes seconds.
 test: .venv/installed
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" --ignore tests/models/test_local.py
 
 test-all: .venv/installed
 	$(BIN)/pytest -n 2

@@ -1,3 +1,4 @@
+import gc
 from unittest.mock import Mock
 
 import pytest
@@ -22,6 +23,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("mlflow"):
             item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    # The imported libraries live to the end, so the garbage collector need not walk them again and again.
+    gc.freeze()
 
 
 @pytest.fixture

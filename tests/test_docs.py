@@ -91,6 +91,7 @@ def test_every_documented_command_has_real_options():
     assert len(found) > 20
 
 
+@pytest.mark.slow
 def test_the_tutorial_ends_in_a_merged_commit_and_a_passing_gate(project, server, git_identity):
     server.script = lambda r: r.label if len(r["messages"]) > 2 and r.question.startswith("ticket") else "unsure"
     project.write("prompts/router.yaml", blocks("tutorial.md", "yaml")[0])

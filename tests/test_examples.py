@@ -89,6 +89,7 @@ def test_shop_eight_cases_with_two_invented_prices(project, server):
     assert 'veto "no_invented_prices" fails on 2 of 8 cases' in ran.out
 
 
+@pytest.mark.slow
 def test_shop_finds_the_rule_from_the_failures_reasons(project, server):
     path = example(project, "shop-zh")
     path.write_text(path.read_text("utf-8") + "run: {concurrency: 2}\n", "utf-8")
@@ -99,6 +100,7 @@ def test_shop_finds_the_rule_from_the_failures_reasons(project, server):
     assert result.winner.prompts["answer"].endswith("报价前先查价格。\n")
 
 
+@pytest.mark.slow
 def test_refund_learns_the_procedure_and_recovers_from_faults(project, server):
     def model(request):
         order = {"order": re.search(r"A\d{4}", request["messages"][1]["content"])[0]}
@@ -120,6 +122,7 @@ def test_refund_learns_the_procedure_and_recovers_from_faults(project, server):
     assert result.baseline.holdout.vetoes["no_wrong_refund"] > 0
 
 
+@pytest.mark.slow
 def test_skill_trigger_changes_only_the_description(project, server):
     path = example(project, "skill-trigger")
     fitting = {row["request"] for row in rows(path) if row["should_trigger"] == "true"}
@@ -140,6 +143,7 @@ def test_skill_trigger_changes_only_the_description(project, server):
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="Node.js is not installed")
+@pytest.mark.slow
 def test_node_agent(project, server):
     path = example(project, "node-agent")
     labels = {row["review"]: row["label"] for row in rows(path)}
@@ -149,6 +153,7 @@ def test_node_agent(project, server):
     assert server.requests[0].prompt == result.prompts["main"][0]["content"]
 
 
+@pytest.mark.slow
 def test_dspy_program_gets_each_part_as_an_instruction(project, server):
     path = example(project, "dspy-program")
     path.write_text(path.read_text().replace("concurrency: 4", "concurrency: 1"))

@@ -93,6 +93,7 @@ def test_the_request_holds_the_candidate_and_never_the_answer(project, server, a
         ("time.sleep(3)", "timed out"),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_shows_the_agents_own_message_and_the_rest_go_on(project, agent, line, message):
     agent(f"if number == 1: {line}", "return {'output': 'a'}")
     project.configure(run={"timeout_s": 0.6 if "sleep" in line else 60, "concurrency": 1})
@@ -108,6 +109,7 @@ def test_half_an_emoji_is_no_crash(project, agent):
 
 
 @pytest.mark.parametrize("kind", ["python", "command"])
+@pytest.mark.slow
 def test_a_hung_agent_is_ended_with_its_children(project, agent):
     agent("subprocess.Popen(['sh', '-c', 'while :; do echo >> beats; sleep 0.02; done'])", "time.sleep(60)")
     project.write("train.jsonl", tickets([1]))
@@ -120,6 +122,7 @@ def test_a_hung_agent_is_ended_with_its_children(project, agent):
 
 @pytest.mark.parametrize("kind", LIVE)
 @pytest.mark.parametrize(("options", "calls"), [({}, 3), ({"version": "1"}, 0)])
+@pytest.mark.slow
 def test_replies_outlive_a_run_only_with_a_version(project, agent, options, calls):
     agent("return {'output': 'a'}", **options)
     project.eval()
@@ -190,6 +193,7 @@ def test_replies_in_the_wrong_form_count_against_the_budget(project, server):
 
 
 @pytest.mark.parametrize("kind", LIVE)
+@pytest.mark.slow
 def test_a_reply_past_the_limit_is_one_cases_error(project, agent):
     agent("return {'output': 'x' * 10_000_001 if number == 1 else 'a'}")
     cases = project.eval().json["cases"]

@@ -31,6 +31,7 @@ def test_an_async_agent_imports_its_siblings_and_may_print(project):
         ("raise SystemExit('no key')", "no key"),
     ],
 )
+@pytest.mark.slow
 def test_a_crash_says_where(project, body, error):
     agent(project, f"import os\ndef respond(request):\n    {body}")
     project.write("train.jsonl", tickets([1]))
@@ -45,6 +46,7 @@ def test_an_agent_that_cannot_start_is_a_mistake(project, code, message):
     project.refuses("agent.python", message, command="validate")
 
 
+@pytest.mark.slow
 def test_one_of_several_parts_is_optimised_through_the_agent(project):
     project.write(
         "agent.py",

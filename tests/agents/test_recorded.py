@@ -19,6 +19,7 @@ def test_rows_that_share_an_id_are_attempts_each_with_its_own_fields(project, se
 
 
 @pytest.mark.parametrize("columns", [{"input": "info.task.instruction"}, {}])
+@pytest.mark.slow
 def test_tau_bench_gives_its_published_figures(project, columns):
     kinds = ("tool-trajectory", "calls-tool", "tool-selection", "tool-args", "efficiency")
     metrics = {kind: {"type": kind, "weight": 0} for kind in (*kinds, "recovery")}

@@ -1,3 +1,5 @@
+import pytest
+
 from support import tickets
 
 AGENT = """
@@ -25,6 +27,7 @@ def causes(result):
     return {each["where"]: each["cases"] for each in result["diagnosis"]}
 
 
+@pytest.mark.slow
 def test_other_candidates_answers_tell_the_prompt_from_a_rule_and_from_the_case(project):
     project.write("agent.py", AGENT)
     project.write("train.jsonl", tickets(range(15)))
@@ -37,6 +40,7 @@ def test_other_candidates_answers_tell_the_prompt_from_a_rule_and_from_the_case(
     assert project.eval("--split", "holdout").json["diagnosis"] == []
 
 
+@pytest.mark.slow
 def test_a_fact_that_was_never_retrieved_is_the_knowledges_fault(project):
     project.write("agent.py", RETRIEVER)
     facts = {"退货": "七天", "运费": "包邮", "发票": "电子发票"}

@@ -16,6 +16,7 @@ def test_every_published_count():
         assert counts == [int(each.split("/")[0]) for each in published]
 
 
+@pytest.mark.slow
 def test_the_command_gives_gpt4s_figures_from_its_recorded_choices(project, server):
     wanted = ("Natural", "GPT-4", "Vanilla")
     (run,) = [

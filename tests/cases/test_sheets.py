@@ -38,6 +38,7 @@ def workbook(tmp_path, rows, change=lambda sheet: None):
 
 @pytest.mark.parametrize("suffix", sorted(READERS.keys() - {".yml"}))
 @given(texts=st.lists(st.tuples(TEXT, TEXT), min_size=2, max_size=3))
+@pytest.mark.slow
 def test_a_case_survives_being_written_and_appended(tmp_path_factory, suffix, texts):
     path = tmp_path_factory.mktemp("trip") / f"c{suffix}"
     rows = [{"input": one, "expected": other, "calls": [{"name": other, "args": {"n": 1}}]} for one, other in texts]
@@ -154,6 +155,7 @@ def test_a_word_for_yes_or_no_equals_a_boolean(cell, value):
     assert scores == [1, 0]
 
 
+@pytest.mark.slow
 def test_recall_reads_a_sheets_booleans_and_text_labels_stay_text(project):
     project.write("c.csv", "input,expected\na,TRUE\nb,是\nc,yes\nd,否\n")
     project.write(

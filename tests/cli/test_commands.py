@@ -12,6 +12,7 @@ def imported_by(*arguments):
     return set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 
 
+@pytest.mark.slow
 def test_help_and_validate_import_no_heavy_library(project):
     assert not imported_by("--help") & {"dspy", "mlflow", "optuna", "pydantic", "torch"}
     assert not imported_by("validate", "experiment.yaml") & {"dspy", "mlflow", "torch"}

@@ -135,6 +135,7 @@ def test_validate_names_conflicts_copies_leaks_spellings_and_small_slices(projec
 
 
 @pytest.mark.parametrize("agent", [None, {"python": "agent.py:respond"}])
+@pytest.mark.slow
 def test_the_66_leaked_xsid_rows_are_reported_and_left_out(project, server, agent):
     folder = public_data("xsid-zh")
     cases = {

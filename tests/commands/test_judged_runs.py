@@ -61,6 +61,7 @@ def test_a_candidate_whose_bad_answers_crash_the_judge_does_not_win_on_the_rest(
 
 
 @pytest.mark.parametrize("veto", [False, True])
+@pytest.mark.slow
 def test_the_least_budget_covers_the_judges_and_the_confirmation(project, server, veto):
     judged(project, right_when(lambda r: "MAGIC" in r.prompt), metric=RUBRIC | {"veto": veto})
     project.variants("MAGIC", examples=4)
@@ -71,6 +72,7 @@ def test_the_least_budget_covers_the_judges_and_the_confirmation(project, server
     assert result["spent"]["calls"] == len(server.requests) <= least
 
 
+@pytest.mark.slow
 def test_pairwise_against_the_baseline(project):
     def judge(request):
         return form(winner="B" if shown(request["messages"], "output_a") == "unsure" else "A")
@@ -108,6 +110,7 @@ def test_a_model_that_judges_itself_is_warned_of(project):
     ("good", "warned"),
     [({"weight": 2}, "67% of the weight"), ({"weight": 0, "veto": True}, "a veto"), ({"weight": 1}, None)],
 )
+@pytest.mark.slow
 def test_an_uncalibrated_judge_that_matters_is_warned_of(project, good, warned):
     judged(project, lambda r: r.label)
     project.configure(metrics={"good": RUBRIC | good, "rule": {"type": "equals"}})
@@ -148,6 +151,7 @@ def test_validate_catches(project, settings, message):
     project.refuses(message, command="validate")
 
 
+@pytest.mark.slow
 def test_the_rubric_example_exports_a_rubric_that_judges_as_it_was_scored(project, server):
     path = promptvet.init("example", example="judge-rubric")
     local = "name: local/HuggingFaceTB/SmolLM2-1.7B-Instruct"

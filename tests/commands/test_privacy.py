@@ -95,6 +95,7 @@ def test_no_process_of_a_run_reaches_anything_but_the_configured_endpoint(projec
     assert set(log.read_text().splitlines()) == {str(("127.0.0.1", server.server_port))}
 
 
+@pytest.mark.slow
 def test_validate_imports_neither_dspy_nor_mlflow(project):
     project.configure(metrics={"kind": {"type": "llm-rubric", "value": "It is polite."}}, proposer="main")
     listing = "import atexit, sys; atexit.register(lambda: print(*sys.modules))"

@@ -113,6 +113,7 @@ def test_a_full_disk_is_named_and_the_journal_resumes(search, server):
     assert len(server.requests) <= calls + CONCURRENCY
 
 
+@pytest.mark.slow
 def test_a_revoked_key_stops_within_a_round_and_a_new_one_resumes(search, server, monkeypatch):
     unbroken, script = search.optimize().json, server.script
     search.forget()
@@ -134,6 +135,7 @@ def test_refusals_that_stopped_the_run_are_asked_again_and_still_counted(project
 
 
 @pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_and_pays_again_only_for_calls_in_flight(project, server, sent, code):
     answer, reached, released = right_when(lambda r: "MAGIC" in r.prompt), threading.Event(), threading.Event()
 

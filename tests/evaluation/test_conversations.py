@@ -107,6 +107,7 @@ def test_a_mistake_is_named(project, turns, message):
 
 
 @pytest.mark.parametrize("history", ["own", "reference"])
+@pytest.mark.slow
 def test_state_checkpoints_on_crosswoz(project, server, history):
     """The scripted tracker knows each state, and loses it once it has seen a reply that is not the reference."""
     dialogues = public_rows("crosswoz/dialogues-val.jsonl")

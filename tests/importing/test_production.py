@@ -117,6 +117,7 @@ def test_a_sample_keeps_each_slice_in_proportion_and_the_rare_ones(project):
     assert Counter(each["topic"] for each in cases) == {"price": 15, "refund": 5, "legal": 1}
 
 
+@pytest.mark.slow
 def test_traces_that_mlflow_wrote_are_scored_with_their_tools_and_context(project):
     (export,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "importing.md").read_text("utf-8"), re.DOTALL)
     subprocess.run([sys.executable, "-c", TRACED + export], env=os.environ | QUIET_MLFLOW, check=True)

@@ -6,6 +6,7 @@ from searching import chat_prompt, learns_from_turns, tagged, with_proposer
 from support import LABELS, right_when
 
 
+@pytest.mark.slow
 def test_examples_that_teach_the_same_thing_are_cut_to_one(project, server):
     chat_prompt(project)
     server.script = learns_from_turns
@@ -26,6 +27,7 @@ def with_rules(project, rules, agent):
     with_proposer(project, reply, agent)
 
 
+@pytest.mark.slow
 def test_a_rule_that_a_later_one_made_idle_goes_and_the_others_are_weighed(project):
     reach = {"Rule A.": {0}, "Rule B.": {0, 1}, "Rule C.": {2}}
     agent = right_when(lambda r: any(rule in r.prompt and r.number % 4 in cases for rule, cases in reach.items()))
@@ -44,6 +46,7 @@ def test_a_rule_that_a_later_one_made_idle_goes_and_the_others_are_weighed(proje
     assert 'rule "Rule C."' in project.run("show").out
 
 
+@pytest.mark.slow
 def test_a_rule_that_only_guards_a_veto_stays(project):
     veto = {"type": "not-contains", "value": "secret", "veto": True, "weight": 0}
     project.configure(metrics=project.settings["metrics"] | {"discreet": veto})

@@ -24,6 +24,7 @@ def test_examples_are_label_balanced_chat_turns(project, server):
     assert sorted(each["content"] for each in first[1::2]) == sorted(LABELS * 2)
 
 
+@pytest.mark.slow
 def test_examples_are_put_as_the_real_input_is(project, server):
     chat_prompt(project, {"role": "user", "content": "{{input}}\nTeam:"})
     server.script = learns_from_turns
@@ -88,6 +89,7 @@ def test_no_held_out_case_is_sent_during_the_search_or_changes_a_request_of_it(p
     assert searches[0] == searches[1]
 
 
+@pytest.mark.slow
 def test_a_run_is_the_same_with_a_warm_cache(project, server):
     with_every_proposer(project)
     project.configure(budget={"calls": 400})
@@ -101,6 +103,7 @@ def test_a_run_is_the_same_with_a_warm_cache(project, server):
 
 
 @pytest.mark.parametrize("spare", [0, 1, 23, 150])
+@pytest.mark.slow
 def test_the_budget_that_is_named_is_enough_and_is_never_passed(project, server, spare):
     chat_prompt(project)
     with_proposer(project, tagged("Be careful."), learns_from_turns)
@@ -111,6 +114,7 @@ def test_the_budget_that_is_named_is_enough_and_is_never_passed(project, server,
     assert len(server.requests) <= needed + spare
 
 
+@pytest.mark.slow
 def test_a_search_that_runs_out_of_money_is_still_confirmed(project, server):
     chat_prompt(project)
     project.configure(
@@ -125,6 +129,7 @@ def test_a_search_that_runs_out_of_money_is_still_confirmed(project, server):
     assert result["spent"]["usd"] <= 0.8
 
 
+@pytest.mark.slow
 def test_ten_thousand_train_cases_cost_no_more_than_three_hundred(project, server):
     project.write("train.jsonl", tickets(range(1000, 11000)))
     project.variants("MAGIC")
@@ -144,6 +149,7 @@ def shown_labels(request):
     return [each["content"] for each in request["messages"] if each["role"] == "assistant"]
 
 
+@pytest.mark.slow
 def test_a_label_that_is_missed_takes_places_from_the_one_given_in_its_stead(project, server):
     chat_prompt(project)
     missed, given, other = LABELS
@@ -161,6 +167,7 @@ def test_a_label_that_is_missed_takes_places_from_the_one_given_in_its_stead(pro
     assert result["winner"]["holdout"]["score"] == 1
 
 
+@pytest.mark.slow
 def test_a_swap_that_must_be_shortened_keeps_its_failed_cases(project, server):
     chat_prompt(project)
     project.configure(search={"examples": 6, "max_prompt_chars": 100})
