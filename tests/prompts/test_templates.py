@@ -99,7 +99,7 @@ def test_a_tools_description_is_a_template_too(project, server, template):
 
 def test_cases_that_differ_only_in_a_slots_field_are_not_duplicates(project, template):
     project.write("train.jsonl", [row | {"input": "the same", "context": row["id"] * 9} for row in rows(range(40))])
-    assert "inputs appear again" not in project.run("validate", "experiment.yaml", "--json").out
+    assert "inputs appear again" not in str(project.run("validate", "experiment.yaml", "--json").json["warnings"])
 
 
 def test_confirm_fills_the_template_and_refuses_another(project, server, template):
