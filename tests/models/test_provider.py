@@ -197,6 +197,18 @@ def test_validate_refuses_a_model_that_could_not_be_sent_to(project, settings, w
     project.refuses(words, command="validate")
 
 
+@pytest.mark.parametrize(
+    ("name", "params", "words"),
+    [
+        ("dashscope/qwen3", {"extra_body": {"enable_thinking": False}}, "directly in `params`"),
+        ("deepseek/deepseek-v4", {"extra_headers": {"X-Team": "search"}}, "model's `headers`"),
+    ],
+)
+def test_validate_refuses_a_parameter_that_cannot_take_effect(project, server, monkeypatch, name, params, words):
+    project.configure(models={"main": by_name(name, server, monkeypatch)}, params=params)
+    assert words in " ".join(project.refuses(command="validate").split())
+
+
 def test_a_header_replaces_the_one_that_carries_the_key(server, monkeypatch):
     server.script = answer_on_any_api
     complete(by_name("mistral/large", server, monkeypatch) | {"headers": {"authorization": "Token abc"}})

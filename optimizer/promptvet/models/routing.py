@@ -26,6 +26,8 @@ LOCAL = "local/"
 LOCAL_PARAMS = ("temperature", "top_p", "top_k", "max_tokens", "max_completion_tokens", "stop", "seed")
 # With `base_url`, these only say "OpenAI-compatible". Any other prefix is part of the model's id.
 SERVER_PREFIXES = ("openai", "hosted_vllm", "vllm", "sglang", "ollama", "ollama_chat", "lm_studio", "dashscope")
+# Arguments of OpenAI's SDK, which a provider would ignore in a request.
+_SDK_ARGUMENTS = {"extra_body": "Put its keys directly in `params`.", "extra_headers": "Use the model's `headers`."}
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
@@ -97,6 +99,9 @@ def obstacles(model: Model, params: Iterable[str]) -> Iterator[str]:
     else:
         in_headers = [[name] for value in model.headers.values() for name in _VARIABLE.findall(value)]
         yield from filter(None, map(key_obstacle, [_key_variables(model), *in_headers]))
+        for name in params:
+            if name in _SDK_ARGUMENTS and not model.base_url:
+                yield f'"{name}" is an argument of OpenAI\'s SDK, not a parameter. {_SDK_ARGUMENTS[name]}'
 
 
 def _address_obstacle(model: Model) -> str | None:
