@@ -17,7 +17,7 @@ from promptvet_metrics.records import Message
 from promptvet_metrics.tools.calls import all_calls_in
 
 Answer = Callable[[Case, Case], Step]
-"""Runs the agent on the first case, and marks its reply against the second."""
+"""Takes the case as the agent may see it, and the case with what is expected. Returns the marked reply."""
 
 
 class Dialogue:
@@ -40,7 +40,7 @@ class Dialogue:
             history = own if self._own_history else [*history, *turn.case.messages, _said("assistant", turn.reference)]
         marks = {name: _merged(self._metrics[name], each) for name, each in self._marks.items()}
         for name, metric in self._metrics.items():
-            # Where it counts, needing no correction must earn as much as taking one.
+            # An agent that is right at once gets the mark too, or failing first would score higher.
             earned = metric.weight and any(turn.correction for turn in self._case.turns)
             if isinstance(metric, Corrected) and (self._second_tries or earned):
                 score = metric.of_second_tries(self._second_tries)
@@ -61,7 +61,7 @@ class Dialogue:
         if turn.correction and _faults(marks, metrics):
             marks, history = self._say(turn, history, [_said("user", turn.correction)])
             self._second_tries.append(_faults(marks, metrics) and f"turn {number}: {_faults(marks, metrics)}")
-            # A second try earns only `corrected`, but a veto that it breaks is broken.
+            # A second try is scored only by `corrected` and by the vetoes.
             for name, mark in marks.items():
                 self._marks[name] += [(number, mark)] if metrics[name].veto and not mark.passed else []
         return history

@@ -34,7 +34,7 @@ class Evaluator:
         """Results come in the order asked, whatever order the replies came in."""
         jobs = [(one, row, n) for one, cases in work for case in cases for n, row in enumerate(self._rows(case))]
         done = dict(enumerate(self.pool.map(lambda job: self.attempt(*job), jobs)))
-        # Many in a row that fail for good would look like a dead endpoint.
+        # Only a few are tried again: if many failed again in a row, the endpoint would be taken for dead.
         if 0 < len(again := [index for index, each in done.items() if ask_again and ask_again(each)]) < DEAD_AFTER / 2:
             done.update(zip(again, self.pool.map(lambda index: self.attempt(*jobs[index]), again), strict=True))
         attempts = iter(done.values())
@@ -47,7 +47,7 @@ class Evaluator:
         ]
 
     def _rows(self, case: Case) -> tuple[Case, ...]:
-        """One for each attempt."""
+        """The case for each attempt. Recorded attempts each have a row of their own."""
         return case.rows if isinstance(case, Attempts) else (case,) * self.settings.run.repeat
 
     def _hidden(self, marks: dict[str, Mark]) -> dict[str, Mark]:
@@ -83,7 +83,7 @@ class Evaluator:
             step = answer(case, case)
             return Attempt(step.transcript, self.scoring.total(case, step.marks), steps=(step,))
         except (CaseError, MetricError) as error:
-            # A cluster that fails under a metric is no fault of the metric or the candidate.
+            # If the Ray cluster fails while it runs a metric, the run stops: the candidate is not at fault.
             if isinstance(error.__cause__, EvaluationError):
                 raise error.__cause__ from None
             outage = any(isinstance(each, CaseError) and each.outage for each in (error, error.__cause__))

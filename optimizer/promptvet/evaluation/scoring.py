@@ -57,7 +57,7 @@ class Scoring:
         return mark_all(case, replace(transcript, tools=self.tools), metrics, judges)
 
     def violated(self, step: Step) -> set[str]:
-        """The vetoes that a reply is known to break. Where an error took its marks, the rules are run again."""
+        """The vetoes that a reply is known to break. If an error left no marks, those with no judge are run again."""
         broken, transcript = set(), replace(step.transcript, tools=self.tools)
         for name, metric in self.metrics_for(step.case).items():
             if metric.veto and metric.per == "turn":
