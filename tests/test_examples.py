@@ -73,6 +73,7 @@ def shop_model(cases):
     return model
 
 
+@pytest.mark.slow
 def test_shop_eight_cases_with_two_invented_prices(project, server):
     path = example(project, "shop-zh")
     cases = rows(path)

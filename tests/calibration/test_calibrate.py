@@ -154,6 +154,7 @@ def sample(project, size, out):
     return project.run("calibrate", "experiment.yaml", "--sample", size, "--out", out)
 
 
+@pytest.mark.slow
 def test_the_sheet_favours_disputes_then_near_misses_then_both_verdicts(project, server):
     def script(request):
         if request["model"] == "main":

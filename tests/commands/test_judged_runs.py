@@ -48,6 +48,7 @@ def test_an_unreadable_judge_is_an_error_that_the_next_run_asks_about_again(proj
 
 
 @pytest.mark.parametrize("crash", ["no verdict", Raw(400, "too long"), completion(form(verdict="pass"), "length")])
+@pytest.mark.slow
 def test_a_candidate_whose_bad_answers_crash_the_judge_does_not_win_on_the_rest(project, crash):
     def agent(request):
         if "RISKY" in request.prompt:

@@ -19,6 +19,7 @@ def schema():
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
+@pytest.mark.slow
 def test_each_example_fits_the_schema_that_init_points_to(tmp_path, schema, example):
     path = promptvet.init(tmp_path, example=example)
     pointer = path.read_text("utf-8").splitlines()[0].removeprefix("# yaml-language-server: $schema=")

@@ -24,6 +24,7 @@ def manifest(project):
     return json.loads((project.folder / "out/promptvet.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_documented_loader_builds_exactly_the_requests_that_were_scored(project, server):
     project.write("router.yaml", [{"role": "system", "content": "Route: no\n 退货 "}])
     project.configure(prompt="router.yaml", search={"examples": 3}, params={"temperature": 0, "max_tokens": 9})
@@ -58,6 +59,7 @@ def test_the_winner_takes_the_baselines_file_name(project):
     ],
     ids=["overfit", "inconclusive", "regressed", "unchanged"],
 )
+@pytest.mark.slow
 def test_only_a_confirmed_run_exports_unasked(project, right, before, with_flag):
     optimized(project, right, before)
     assert (export(project).code, (project.folder / "out").exists()) == (1, False)

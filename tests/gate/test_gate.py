@@ -49,6 +49,7 @@ def test_a_real_drop_fails_and_names_the_cases(project):
         ({"min_slices": {"tier": {"1": 1, "0": 0.8}}}, 0),
     ],
 )
+@pytest.mark.slow
 def test_a_small_drop_fails_only_a_stricter_gate(project, gate, code):
     project.write("train.jsonl", tickets(range(40), tier=lambda n: n // 10))
     project.configure(cases=project.settings["cases"] | {"slices": "tier"})
@@ -74,6 +75,7 @@ def test_a_no_worse_veto_is_held_to_the_baseline(project):
     assert "fails on 4 cases, and on 3" in gated(project, lambda n: n > 2, lambda n: n < 36).json["reasons"][0]
 
 
+@pytest.mark.slow
 def test_noise_between_equal_prompts_seldom_fails_the_gate():
     def run(random):
         found = []
@@ -124,6 +126,7 @@ def test_junit_has_a_test_for_each_case_whatever_the_outputs_hold(project, serve
     assert "Output: 退货\\x00\\x1b[31m]]>&" in list(suite)[1].result[0].text
 
 
+@pytest.mark.slow
 def test_the_pytest_helper_makes_each_selected_case_a_test(project, server):
     server.script = right_when(lambda request: request.number != 11)
     helper = "from promptvet.testing import case_tests\ntest_case = case_tests('experiment.yaml')"

@@ -133,6 +133,7 @@ def test_a_saved_file_gives_back_the_objective_exactly(rows, objective):
 
 
 @pytest.mark.parametrize("objective", [FRAUD, F1])
+@pytest.mark.slow
 def test_noise_seldom_reads_as_a_drop_in_the_objective(objective):
     random = Random(0)
 

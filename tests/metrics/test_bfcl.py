@@ -49,6 +49,7 @@ def accepted(truth, n=0):
     return [(name, pick(args, n)) for name, args in truth]
 
 
+@pytest.mark.slow
 def test_every_accepted_value_scores_1(truths):
     for truth in truths:
         for n in range(max([len(each) for _, args in truth for each in args.values()], default=1)):
@@ -61,6 +62,7 @@ def expecting(passing, **values):
     )
 
 
+@pytest.mark.slow
 def test_each_single_corruption(truths):
     for truth in filter(None, truths):
         calls, n = accepted(truth), len(truth)

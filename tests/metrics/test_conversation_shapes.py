@@ -171,6 +171,7 @@ openai_messages = st.fixed_dictionaries(
 
 
 @given(st.lists(openai_messages, max_size=5))
+@pytest.mark.slow
 def test_openai_messages_come_out_exactly_as_they_are(messages):
     assert to_openai(copy.deepcopy(messages)) == messages
 

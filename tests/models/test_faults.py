@@ -44,6 +44,7 @@ def faulty(script, faults, share=0.3):
     return reply
 
 
+@pytest.mark.slow
 def test_with_30_percent_of_requests_failing_every_score_is_the_clean_runs(project, server):
     chat_prompt(project)
     project.configure(run={"timeout_s": 1, "concurrency": 16}, budget={"calls": 400})

@@ -47,6 +47,7 @@ def test_the_model_gets_the_filled_prompt_and_nothing_warns(project, server, tem
     assert sent(server, 3)[0][0]["content"].rstrip() == 'Use {page 3}. Reply as {"team": "x"}.'
 
 
+@pytest.mark.slow
 def test_an_export_with_examples_fills_to_the_text_that_was_tested(project, server, template):
     project.configure(search={"examples": 2})
     server.script = right_when(lambda request: BRACES in request.prompt)
@@ -55,6 +56,7 @@ def test_an_export_with_examples_fills_to_the_text_that_was_tested(project, serv
     assert BRACES in text and text in [each[0]["content"] for each in sent(server, 100)]
 
 
+@pytest.mark.slow
 def test_examples_as_turns_are_filled_once_and_then_escaped(project, server, template):
     asking = "{input} | {context}\n" if template == "format" else "{{ input }} | {{ context }}\n\n"
     project.write("p.yaml", [{"role": "system", "content": "Route."}, {"role": "user", "content": asking}])
@@ -77,6 +79,7 @@ def test_a_rule_reaches_the_model_as_the_proposer_wrote_it(project, server, temp
     assert all("template" in each.prompt for each in server.requests if is_proposer(each))
 
 
+@pytest.mark.slow
 def test_the_users_agent_gets_a_template_that_it_can_fill(project, template):
     fill = "text.format(found='x')" if template == "format" else "__import__('jinja2').Template(text).render(found='x')"
     project.write("prompt.md", PROMPTS[template].replace("context", "found"))

@@ -26,6 +26,7 @@ def priced(project):
     ],
     ids=["identical", "15 points worse", "15 points worse only where the search cannot see"],
 )
+@pytest.mark.slow
 def test_a_cheaper_model_is_confirmed_only_if_it_is_as_good(priced, server, right, verdict):
     server.script = right_when(lambda request: request["model"] == "main" or right(request.number))
     result = priced.optimize().json
@@ -33,6 +34,7 @@ def test_a_cheaper_model_is_confirmed_only_if_it_is_as_good(priced, server, righ
     assert (result["winner"] or {}).get("model") == (None if verdict == "unchanged" else "cheap")
 
 
+@pytest.mark.slow
 def test_a_cheaper_model_that_falls_short_is_given_examples(priced, server):
     search = priced.settings["search"]
     chat_prompt(priced)

@@ -36,6 +36,7 @@ def test_the_earliest_part_at_fault_is_repaired_first_and_then_the_next(project,
     assert result["winner"]["prompts"]["footer"] == "footer."
 
 
+@pytest.mark.slow
 def test_a_frozen_part_is_never_changed(project, server, asked):
     project.write("other.md", "harder")
     project.configure(search={"frozen": ["writer"], "prompts": [{"writer": "other.md"}]})

@@ -13,6 +13,7 @@ from searching import (
 from support import LABELS, completion, right_when, tickets
 
 
+@pytest.mark.slow
 def test_examples_are_label_balanced_chat_turns(project, server):
     chat_prompt(project)
     server.script = learns_from_turns
@@ -33,6 +34,7 @@ def test_examples_are_put_as_the_real_input_is(project, server):
     assert all(each["content"].endswith("needs a team\nTeam:") for each in turns[::2])
 
 
+@pytest.mark.slow
 def test_a_candidate_earns_nothing_from_its_own_examples(project, server):
     chat_prompt(project)
     server.script = right_when(lambda request: request.question in request.prompt)

@@ -38,6 +38,7 @@ def test_the_proposer_writes_a_rule_from_failure_reasons(project, server):
         (lambda request: Raw(400, "no"), "the proposer failed"),
     ],
 )
+@pytest.mark.slow
 def test_a_faulty_rewrite_is_dropped_before_any_call(project, server, reply, why):
     project.write("prompt.md", "Route it. KEEP {tone}")
     project.configure(search={"examples": 0, "keep": ["KEEP"]})
@@ -86,6 +87,7 @@ POLICIES = [f"Policy {n}: " + "be kind and exact, " * 20 + "always." for n in ra
 
 @pytest.mark.parametrize("between", ["\n\n", "\n", " "])
 @pytest.mark.parametrize(("number", "new"), [(2, "Policy 2: think."), (2, "DELETE"), (4, "DELETE"), (1, "DELETE")])
+@pytest.mark.slow
 def test_in_a_long_prompt_one_passage_changes_and_the_rest_is_left_alone(project, server, between, number, new):
     project.write("prompt.md", between.join(POLICIES) + "\n")
     old = POLICIES[number - 1]

@@ -221,6 +221,7 @@ def confirm_on_other_cases(project):
         confirm_on_other_cases,
     ],
 )
+@pytest.mark.slow
 def test_the_look_after_three_is_the_fourth(project, server, trick):
     take_three_looks(project, server)
     ran = project.run("optimize", trick(project) or "experiment.yaml", "--json")
@@ -242,6 +243,7 @@ def test_a_copied_experiment_takes_over_the_split(project, server, name):
 
 
 @pytest.mark.parametrize("second", ["MAGIC", "MAGIC, reworded"])
+@pytest.mark.slow
 def test_moving_the_cases_that_a_winner_lost_to_train_does_not_confirm_it(project, server, second):
     server.script = right_when(lambda r: ("MAGIC" in r.prompt) == (r.number < 100 or r.number % 2 == 0))
     project.variants("MAGIC")

@@ -13,6 +13,7 @@ ALPHA = 0.05
 
 
 @pytest.mark.parametrize("breaks_veto", [False, True])
+@pytest.mark.slow
 def test_no_sequence_of_commands_buys_more_alpha_or_erases_evidence(project, server, breaks_veto):
     class Play(RuleBasedStateMachine):
         @initialize(seed=st.integers(0, 99))
