@@ -1,5 +1,5 @@
 """The command line. It parses arguments and prints; `commands/` does the rest."""
 
-from promptvet.cli.commands import main
+from promptvet.cli.exiting import main
 
 __all__ = ["main"]

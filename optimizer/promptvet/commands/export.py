@@ -2,19 +2,17 @@
 
 import logging
 from collections.abc import Collection
-from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
 from promptvet.errors import InputError
-from promptvet.experiment.loading import read_source
 from promptvet.exporting.winner import allowed_verdict, check_export, export_winner
 from promptvet.journal.lookup import find_run, stored_result
 from promptvet.journal.records import Run
 from promptvet.journal.store import Journal, open_journal
 from promptvet.results import ExportResult, OptimizeResult
 from promptvet.tracking.launcher import OWED, REGISTRY, send_what_is_owed
-from promptvet.tracking.names import prompt_problem
+from promptvet.tracking.names import chosen_names, prompt_problem
 from promptvet.verdict.objections import latest_look_at_winner
 
 log = logging.getLogger(__name__)
@@ -55,11 +53,7 @@ def export(
 
 
 def _register(journal: Journal, run: Run) -> None:
-    name = run.tracking_prompt
-    if prompt_problem(run.tracking_uri, name):
-        # The key may have been added since the run.
-        with suppress(InputError):
-            name = read_source(Path(run.experiment), {}).settings.tracking.prompt
+    name = chosen_names(run).prompt
     if problem := prompt_problem(run.tracking_uri, name):
         advice = "The files are written: export again to register them."
         log.warning("%s: tracking.prompt: %s %s", run.experiment, problem, advice)

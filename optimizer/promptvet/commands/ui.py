@@ -7,7 +7,7 @@ from contextvars import Context
 from promptvet.journal.lookup import find_run
 from promptvet.journal.store import open_journal
 from promptvet.tracking.launcher import is_owed, send_what_is_owed, uri_of
-from promptvet.tracking.names import is_databricks
+from promptvet.tracking.names import experiment_name, is_databricks
 from promptvet.tracking.viewer import link, serve, workspace_link
 
 
@@ -21,7 +21,7 @@ def ui(*, port: int | None = None) -> Iterator[str]:
             Context().run(send_what_is_owed, journal, run)
         uri, tracking = uri_of(run), journal.tracking(run)
     if is_databricks(uri):
-        yield workspace_link(run.tracking_experiment or run.name, tracking)
+        yield workspace_link(experiment_name(run), tracking)
     elif uri.startswith(("http://", "https://")):
         yield link(run.tracking_uri, run.id, tracking)
     else:

@@ -72,8 +72,6 @@ class Run(BaseModel):
     files: dict[str, str]
     export_to: str | None
     tracking_uri: str
-    tracking_experiment: str | None = None
-    tracking_prompt: str | None = None
     state: Literal["running", "stopped", "finished"] = "running"
     seconds: float = 0
     result: OptimizeResult | EvalResult | None = None

@@ -24,6 +24,7 @@ from promptvet.tracking import layout
 from promptvet.tracking.launcher import COMPLETE, REGISTRY, TRIALS, is_owed, owes_registry, without_password
 from promptvet.tracking.local_store import run_lock, shared_lock
 from promptvet.tracking.moved_store import ARTIFACTS, repoint_artifacts
+from promptvet.tracking.names import experiment_name
 from promptvet.tracking.registry import register_winner
 from promptvet.tracking.traces import log_traces
 from promptvet_metrics.values import as_text
@@ -70,7 +71,7 @@ class RunMirror:
     def _experiment(self) -> str:
         if "experiment" in self._known:
             return self._known["experiment"][0]
-        name = self._run.tracking_experiment or self._run.name
+        name = experiment_name(self._run)
         if found := self._client.get_experiment_by_name(name):
             if found.lifecycle_stage == "deleted":
                 self._client.restore_experiment(found.experiment_id)

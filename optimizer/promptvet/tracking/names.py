@@ -1,11 +1,28 @@
 """What the experiment and the prompt are called in MLflow. Databricks has rules of its own for both."""
 
 import re
+from contextlib import suppress
+from pathlib import Path
 
+from promptvet.errors import InputError
+from promptvet.experiment.loading import read_source
+from promptvet.experiment.schema import TrackingSettings
 from promptvet.hashing import digest
+from promptvet.journal.records import Run
 
 EXPERIMENT_ADVICE = "Set it to a path in your workspace, such as /Shared/support-router"
 PROMPT_ADVICE = "Set it to catalog.schema.name, such as main.default.support_router"
+
+
+def chosen_names(run: Run) -> TrackingSettings:
+    """From the experiment's file as it is now, so that a name can be put right after the run. None, if it is gone."""
+    with suppress(InputError):
+        return read_source(Path(run.experiment), {}).settings.tracking
+    return TrackingSettings()
+
+
+def experiment_name(run: Run) -> str:
+    return chosen_names(run).experiment or run.name
 
 
 def is_databricks(uri: str) -> bool:
