@@ -80,7 +80,7 @@ def open_arena(experiment: Path) -> Iterator[Arena]:
     setup, ledger = load(experiment, searching=True), Ledger(Budget())
     with (
         open_journal() as journal,
-        closing(Gateway(setup.settings, ledger, journal, "bench", reuse=True)) as gateway,
+        closing(Gateway(setup.source, ledger, journal, "bench", reuse=True)) as gateway,
         closing(Pool(setup.settings.run.concurrency, lambda done, total: None)) as pool,
     ):
         yield Arena(setup, gateway, ledger, pool)

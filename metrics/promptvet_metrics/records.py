@@ -43,6 +43,7 @@ class Transcript:
 
     `model` is the one that the agent says it used, and `tools` are those declared to it, in OpenAI's format.
     `input_tokens` includes those read from the provider's prompt cache and those written to it.
+    `output_tokens` includes the thinking, and `reasoning_tokens` is that part, where a chat API gives it.
     `answered_at` is when the last reply came, in seconds since the epoch.
     """
 
@@ -59,6 +60,7 @@ class Transcript:
     cached_input_tokens: int | None = None
     cache_write_tokens: int | None = None
     answered_at: float | None = field(default=None, compare=False)
+    reasoning_tokens: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

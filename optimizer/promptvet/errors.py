@@ -43,6 +43,7 @@ class CaseError(Exception):
 
     If it was `answered`, with a refusal or in the wrong form, the call is paid for. `tokens` are its input and output,
     and `cache_tokens` the parts of the input that the provider read from its cache and wrote to it.
+    `reasoning_tokens` is the part of the output that was thinking.
     """
 
     def __init__(
@@ -52,12 +53,14 @@ class CaseError(Exception):
         answered: bool = False,
         tokens: tuple[int | None, int | None] = (None, None),
         cache_tokens: tuple[int | None, int | None] = (None, None),
+        reasoning_tokens: int | None = None,
     ) -> None:
         super().__init__(message)
         self.outage = outage
         self.answered = answered
         self.tokens = tokens
         self.cache_tokens = cache_tokens
+        self.reasoning_tokens = reasoning_tokens
 
 
 class Transient(Exception):
@@ -74,6 +77,7 @@ class Transient(Exception):
         throttled: bool = False,
         tokens: tuple[int | None, int | None] | None = None,
         cache_tokens: tuple[int | None, int | None] = (None, None),
+        reasoning_tokens: int | None = None,
     ) -> None:
         super().__init__(message)
         self.retry_after = retry_after
@@ -81,6 +85,7 @@ class Transient(Exception):
         self.throttled = throttled
         self.tokens = tokens
         self.cache_tokens = cache_tokens
+        self.reasoning_tokens = reasoning_tokens
 
 
 class TimedOut(Transient):

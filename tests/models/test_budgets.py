@@ -104,4 +104,4 @@ def test_an_agents_reported_usage_is_reserved_for_its_next_calls(project, server
 def test_a_token_limit_that_means_none_is_replaced_under_a_cap_in_usd(project, server):
     project.configure(models={"main": project.model("main", price=PRICE)}, params={"max_tokens": -1}, budget={"usd": 1})
     project.eval()
-    assert {each["max_tokens"] for each in server.requests} == {1024}
+    assert {each["max_tokens"] for each in server.requests} == {8192}

@@ -51,7 +51,7 @@ class BuiltinAgent:
                 content = self.toolbox.answer(call, case, used[call.name])
                 added.append({"role": "tool", "tool_call_id": call.id, "content": content})
                 used[call.name] += self.toolbox.is_valid(call)
-            params = _unforced(params)
+            params = unforced(params)
         if isinstance(case, Conversation):
             self._keep_own(opening, added, owner)
         data = {"called": [call.name for call in calls_in(added)]} if tools else {}
@@ -85,7 +85,7 @@ def _plain(messages: list[Message]) -> list[Message]:
     return [{name: value for name, value in each.items() if name != OWN} for each in messages]
 
 
-def _unforced(params: dict[str, Any]) -> dict[str, Any]:
+def unforced(params: dict[str, Any]) -> dict[str, Any]:
     """A model that must call a tool at every step could never answer."""
     match params:
         case {"tool_choice": "required" | "any" | {"type": "function" | "tool" | "any"}}:

@@ -9,7 +9,10 @@ from promptvet.cases.reading import variables
 from promptvet.cases.shapes import Conversation
 from promptvet.experiment.schema import Experiment
 from promptvet.hashing import digest
-from promptvet.models.gateway import Call, Gateway, worst_usd
+from promptvet.models.backend import max_tokens
+from promptvet.models.gateway import Call, Gateway
+from promptvet.models.prices import tariff_of
+from promptvet.models.reply_limits import LEAST_TOKENS, most_input_tokens
 from promptvet.prompts.candidate import Candidate
 from promptvet_metrics.records import Case, Transcript
 
@@ -46,7 +49,8 @@ class ExternalAgent:
 
         # promptvet cannot see the agent's code change, so only a version lets replies outlive the run.
         version = self.settings.agent.version
-        usd = worst_usd(model, [request], candidate.params) if model else 0
+        tariff, output_tokens = model and tariff_of(model), max_tokens(candidate.params) or LEAST_TOKENS
+        usd = tariff.most(most_input_tokens([request], candidate.params), output_tokens) if tariff else 0
         identity = [self.identity, version, request, attempt]
         return self.gateway.call_agent(
             Call(identity, connect, candidate.model, "agent", usd, is_own_agent=True, shared=version is not None)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from promptvet.agents.builtin import BuiltinAgent
-from promptvet.agents.command import CommandTransport, find_program
+from promptvet.agents.command import CommandTransport
 from promptvet.agents.external import ExternalAgent, Transport
 from promptvet.agents.judge import JudgeAgent
 from promptvet.agents.protocol import Agent
@@ -18,6 +18,7 @@ from promptvet.agents.url import UrlTransport
 from promptvet.errors import CaseError, InputError
 from promptvet.experiment.loading import Source
 from promptvet.models.gateway import Gateway
+from promptvet.models.programs import find_program
 from promptvet.models.routing import key_obstacle
 from promptvet_metrics.custom import locate
 

@@ -56,10 +56,14 @@ def init(
 
 
 @app.command()
-def validate(file: File, as_json: Json = False) -> None:
-    """Check everything without a model call. Show the split, the most it can cost and the least it can confirm."""
+def validate(
+    file: File,
+    ping: Annotated[bool, typer.Option("--ping", help="Make one small real call to each model in each role.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Check everything before a run. Show the split, what it may cost and the least it can confirm."""
     with watching():
-        result = promptvet.validate(file)
+        result = promptvet.validate(file, ping=ping)
     finish(result, as_json, int(not result.ready_for), file)
 
 

@@ -10,13 +10,14 @@ from rich.table import Table
 from rich.text import Text
 
 from promptvet.cli import calibration_view, case_views, history_views, search_view
-from promptvet.cli.wording import Lines, changes, dollars, figure, gain_line, plain, shares, spending
+from promptvet.cli.wording import PRICE_SOURCES, Lines, changes, dollars, figure, gain_line, plain, shares, spending
 from promptvet.errors import some
 from promptvet.prompts.content import diff
 from promptvet.results import (
     Cause,
     EvalResult,
     ExportResult,
+    ModelPrice,
     OptimizeResult,
     Record,
     Summary,
@@ -71,14 +72,29 @@ def _validation(result: Validation, file: str | None) -> Lines:
     yield f"Metrics: {', '.join(name + ' (veto)' * (name in result.vetoes) for name in result.metrics)}"
     if result.ready_for != "eval":
         yield from _search_outlook(result)
+    yield from _prices(result.prices)
+    for index, each in enumerate(result.pings):
+        who = f"{each.model} answered as the {each.role}" if each.model else "the agent answered"
+        yield f"{'' if index else 'Ping:':9}{who}, in {each.latency_ms / 1000:.1f} s"
     yield from (plain(f"Warning: {each}", "yellow") for each in result.warnings)
     step = f"promptvet {result.ready_for}" if result.ready_for else "correct what stops it, then promptvet validate"
     yield f"Next:    {step} {file}"
 
 
+def _prices(prices: Sequence[ModelPrice]) -> Lines:
+    for index, each in enumerate(prices):
+        price = "unknown; give it a `price` under `models`"
+        if each.source:
+            price = f"${each.input:g} in and ${each.output:g} out, per million tokens ({PRICE_SOURCES[each.source]})"
+        yield f"{'' if index else 'Prices:':9}{each.model}: {price}"
+
+
 def _search_outlook(result: Validation) -> Lines:
-    money = "; the price is unknown" if result.max_usd is None else f" and {dollars(result.max_usd)}"
-    yield f"Cost:    `optimize` needs {result.min_calls:,} calls, and makes at most {result.max_calls:,}{money}"
+    likely, most = ("" if usd is None else f" and {dollars(usd)}" for usd in (result.expected_usd, result.max_usd))
+    lengths = "your earlier replies" if result.expected_from == "journal" else "typical replies"
+    basis = f", going by {lengths}" if likely else ""
+    yield f"Cost:    expect `optimize` to take about {result.expected_calls:,} calls{likely}{basis}"
+    yield f"         it needs {result.min_calls:,} calls, and makes at most {result.max_calls:,}{most}"
     if result.smallest_gain is not None:
         yield f"Proof:   the smallest gain it can confirm is {result.smallest_gain:.3f} (alpha {result.alpha:.3g})"
     if result.veto_rate_bound is not None:

@@ -12,6 +12,8 @@ from promptvet_metrics.values import as_text
 
 Lines = Iterator[RenderableType]
 
+PRICE_SOURCES = {"experiment": "your price", "table": "list price"}
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -45,11 +47,16 @@ def spending(spent: Spent) -> str:
 
 
 def shares(spent: Spent) -> Lines:
-    for each in spent.shares if len(spent.shares) > 1 else ():
-        yield plain(
-            f"  {each.role}{f' {each.model}' if each.model else ''}: {each.calls:,} calls, {_cost(each)}", "dim"
-        )
+    """A lone share adds nothing to the total, unless it has a price's source to tell."""
+    for each in spent.shares if len(spent.shares) > 1 or any(one.price_source for one in spent.shares) else ():
+        source = f" ({PRICE_SOURCES[each.price_source]})" if each.price_source and each.usd is not None else ""
+        who = f"{each.role} {each.model}" if each.model else each.role
+        yield plain(f"  {who}: {each.calls:,} calls, {_cost(each)}{source}", "dim")
 
 
 def _cost(spent: Spent | Share) -> str:
-    return f"{spent.input_tokens + spent.output_tokens:,} tokens" if spent.usd is None else dollars(spent.usd)
+    if spent.usd is not None:
+        return dollars(spent.usd)
+    if isinstance(spent, Spent) and (known := sum(each.usd or 0 for each in spent.shares)):
+        return f"at least {dollars(known)}"
+    return f"{spent.input_tokens + spent.output_tokens:,} tokens"

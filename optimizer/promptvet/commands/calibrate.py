@@ -92,7 +92,7 @@ def _load(experiment: str | PathLike[str]) -> Setup:
 def _open_workers(setup: Setup, watcher: Watcher | None) -> Iterator[Workers]:
     with open_journal() as journal, ExitStack() as stack:
         ledger = Ledger(setup.settings.budget)
-        gateway = Gateway(setup.settings, ledger, journal, new_id(), reuse=True)
+        gateway = Gateway(setup.source, ledger, journal, new_id(), reuse=True)
         yield Workers(setup, gateway, ledger, watcher or Watcher(), stack)
 
 

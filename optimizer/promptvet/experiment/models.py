@@ -47,13 +47,12 @@ Params = Annotated[dict[str, Any], BeforeValidator(as_json), AfterValidator(free
 
 
 class Price(Section, frozen=True):
-    """USD per million tokens."""
+    """USD per million tokens. Input that the provider caches costs as much as other input, unless it is given."""
 
     input: NonNegativeFloat
     output: NonNegativeFloat
-
-    def of(self, input_tokens: int, output_tokens: int) -> float:
-        return (input_tokens * self.input + output_tokens * self.output) / 1e6
+    cached_input: NonNegativeFloat | None = None
+    cache_write: NonNegativeFloat | None = None
 
 
 class Model(Section, frozen=True):

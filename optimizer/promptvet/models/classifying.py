@@ -80,15 +80,19 @@ _STATUS_BY_WORDS = {
 def check_reply(reply: Reply) -> None:
     """Raises unless the reply is the model's answer. One that is not is still billed."""
     finish, usage = reply.finish or "", reply.usage
-    tokens, cached = (usage.input_tokens, usage.output_tokens), (usage.cached_input_tokens, usage.cache_write_tokens)
+    tokens = usage.input_tokens, usage.output_tokens
+    parts: dict[str, Any] = {
+        "cache_tokens": (usage.cached_input_tokens, usage.cache_write_tokens),
+        "reasoning_tokens": usage.reasoning_tokens,
+    }
     if reply.refusal or _BLOCKED.search(finish):
         why = reply.refusal or finish.replace("_", " ")
-        raise CaseError(f"the model refused: {why}", answered=True, tokens=tokens, cache_tokens=cached)
+        raise CaseError(f"the model refused: {why}", answered=True, tokens=tokens, **parts)
     if _MODELS_FAULT.search(finish):
-        raise CaseError(f"the model ended the reply with: {finish}", answered=True, tokens=tokens, cache_tokens=cached)
+        raise CaseError(f"the model ended the reply with: {finish}", answered=True, tokens=tokens, **parts)
     if _SERVERS_FAULT.search(finish) or not (finish or reply.text or reply.calls):
         why = f"the server ended the reply with: {finish}" if finish else "the reply is blank, and has no ending"
-        raise Transient(why, tokens=tokens if any(tokens) else None, cache_tokens=cached)
+        raise Transient(why, tokens=tokens if any(tokens) else None, **parts)
 
 
 def is_cut_short(reply: Reply) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from promptvet.errors import CaseError, TimedOut
+from promptvet.errors import CaseError, EvaluationError, TimedOut
 from promptvet.experiment.models import Model
 from promptvet.models.apis.plain import parts_of, text_of, warn_once
 from promptvet.models.programs import Program, find_program
@@ -37,9 +37,12 @@ def as_plain_text(messages: list[Message]) -> str:
 
 
 class CommandModel:
-    def __init__(self, name: str, program: Program) -> None:
-        self._name = name
-        self._program = program
+    def __init__(self, model: Model, folder: Path, timeout_seconds: float) -> None:
+        self._name = model.name
+        try:
+            self._program = Program(model.command, folder, timeout_seconds, "the command")
+        except ValueError as error:
+            raise EvaluationError(f"{error}.") from None
 
     def complete(self, messages: list[Message], params: dict[str, Any], attempt: int) -> Transcript:
         """A run that fails may have been billed, and is no fault of the prompt."""

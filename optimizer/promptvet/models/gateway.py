@@ -4,18 +4,20 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 from secrets import token_hex
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
-from promptvet.errors import CaseError, EvaluationError
-from promptvet.experiment.models import Model
-from promptvet.experiment.schema import Experiment
+from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
+from promptvet.experiment.loading import Source
 from promptvet.hashing import digest
-from promptvet.models.backend import Backend, max_tokens, without_thinking
+from promptvet.models import reply_limits
+from promptvet.models.backend import Backend, without_thinking
 from promptvet.models.pacing import Pace
-from promptvet.models.receipts import Accounts, Receipt, priced
+from promptvet.models.prices import tariff_of
+from promptvet.models.receipts import LOST, Accounts, Receipt, priced
+from promptvet.models.reply_limits import CutShort, Habit, ReplyLimit
 from promptvet.models.retrying import Retrier
 from promptvet.models.routing import Connections, is_local
 from promptvet.models.useless import UselessReplies
@@ -24,7 +26,7 @@ from promptvet_metrics import Question
 from promptvet_metrics.records import Message, Transcript
 from promptvet_metrics.values import as_text
 
-USUAL_MAX_TOKENS = 1024
+CUT_SHORT = "its reply was cut short. Raise `max_tokens` in its `params`, or have it think less."
 
 
 class ReplyStore(Protocol):
@@ -43,6 +45,7 @@ class Call:
 
     A reply that is not `shared`, or not `usable`, is kept for this run alone, so that the next run asks again.
     A model's reply that comes without its usage is charged `most_usd`. For the user's own agent, that is only a guess.
+    With a `limit`, that chooses each try's worst case, and `most_usd` is the least of them.
     """
 
     request: Any
@@ -53,23 +56,18 @@ class Call:
     is_own_agent: bool = False
     shared: bool = True
     usable: Callable[[Transcript], bool] | None = None
-
-
-def worst_usd(model: Model, messages: list[Message], params: dict[str, Any]) -> float:
-    """The most that a call can cost: no tokenizer makes more tokens than the request has bytes."""
-    if not model.price:
-        return 0
-    return model.price.of(len(as_text([messages, params]).encode()), max_tokens(params) or USUAL_MAX_TOKENS)
+    limit: ReplyLimit | None = None
 
 
 class Gateway:
-    def __init__(self, settings: Experiment, ledger: Accounts, store: ReplyStore, run: str, reuse: bool) -> None:
+    def __init__(self, source: Source, ledger: Accounts, store: ReplyStore, run: str, reuse: bool) -> None:
         """Without `reuse`, replies that other runs stored are ignored."""
-        self._settings = settings
+        self._settings = settings = source.settings
+        self._folder = source.folder
         self._ledger = ledger
         self._store = store
         self.run = run
-        self.folder = Path()
+        self._habits: dict[tuple[str, str], Habit] = {}
         self._useless = UselessReplies()
         self._reuse = reuse
         self.secrets = Secrets([settings.agent.api_key_env, *(each.api_key_env for each in settings.models.values())])
@@ -94,32 +92,33 @@ class Gateway:
     ) -> Transcript:
         """Sends exactly these messages. Raises CaseError for this call, EvaluationError for the run."""
         model = self._settings.endpoint(alias)
-        # A cap in USD needs a cap on each reply. One that ends before it is the reply that no cap would give.
-        capped = (
-            bool(self._settings.budget.usd) and not max_tokens(params) and not is_local(model) and not model.command
-        )
-        sent = params | {"max_tokens": USUAL_MAX_TOKENS} if capped else params
+        usd, limit = self._worst_case(alias, role, messages, params)
 
         def connect() -> Callable[[], Transcript]:
             with self._guard:
                 if alias not in self._backends:
-                    self._backends[alias] = self._connections.connect(model, self.folder)
-            return lambda: self._backends[alias].complete(messages, sent, attempt)
+                    self._backends[alias] = self._connections.connect(model, self._folder)
+            complete = partial(self._backends[alias].complete, messages, attempt=attempt)
+            return partial(limit.send, complete) if limit else partial(complete, params)
 
         def lasts(reply: Transcript) -> bool:
-            return not (capped and reply.truncated) and (not usable or usable(reply))
+            return not (limit and reply.truncated) and (not usable or usable(reply))
 
         # As text, since the order of a schema's keys can change the reply.
         request = [model.name, model.base_url, messages, {k: as_text([v]) for k, v in params.items()}, attempt]
-        usd = worst_usd(model, messages, sent)
-        request += [model.command] if model.command else []
+        request += model.command
+        call = Call(request, connect, alias, role, usd, usable=lasts if limit or usable else None, limit=limit)
         try:
-            reply = self._answer(Call(request, connect, alias, role, usd, usable=lasts if capped or usable else None))
+            reply = self._answer(call)
         except CaseError as error:
             if model.command:
                 self._useless.note_useless(alias, role, str(error))
             raise
-        self._useless.note_useful(alias, role)
+        if reply.truncated and role != "agent":
+            # A small local model often rambles, at no cost, and the other proposers still have work to do.
+            self._useless.note_useless(alias, role, CUT_SHORT, may_stop=not is_local(model))
+        else:
+            self._useless.note_useful(alias, role)
         return reply
 
     def call_agent(self, call: Call) -> Transcript:
@@ -149,30 +148,44 @@ class Gateway:
         self.retrier.close()
         self._connections.close()
 
+    def _worst_case(
+        self, alias: str, role: str, messages: list[Message], params: dict[str, Any]
+    ) -> tuple[float, ReplyLimit | None]:
+        model, cap = self._settings.endpoint(alias), self._settings.budget.usd
+        if not (tariff := tariff_of(model)):
+            return 0, None
+        input_tokens = reply_limits.most_input_tokens(messages, params)
+
+        def cost(sent: dict[str, Any]) -> float:
+            return tariff.most(input_tokens, reply_limits.most_output_tokens(model, sent, reply_limits.FIRST_TOKENS))
+
+        if not cap or not reply_limits.needs_a_limit(model, tariff, params):
+            return cost(params), None
+        limit = ReplyLimit(model, params, self._habits.setdefault((alias, role), Habit(tariff, cap)), cost)
+        return limit.least_usd, limit
+
     def _answer(self, call: Call, try_number: int = 1) -> Transcript:
         common = digest(call.request, 32)
         own, failed = f"{common} {self.run}", f"{common} try {try_number}"
         key = common if call.shared and self._reuse else own
+
+        def keep(receipt: Receipt) -> None:
+            if receipt.error:
+                self._store.save_reply(failed, self._failures.setdefault(failed, receipt))
+            else:
+                lasting = not call.usable or call.usable(without_thinking(receipt.reply))
+                self._store.save_reply(key if lasting else own, receipt)
+
         # Equal requests take turns, so the second is a cache hit at any concurrency.
         with self._guard:
             turn = self._turns.setdefault(key, threading.Lock())
         with turn:
             found = self._failures.get(failed) or (call.usable and self._store.find_reply(own, self.run))
             if found := found or self._store.find_reply(key, self.run):
-                receipt = self._receipt(call, found.reply, found.error)
+                charge = found.usd if call.limit and found.run == self.run else call.most_usd
+                receipt = self._receipt(call, charge, found.reply, found.error)
             else:
-                with self._ledger.reserve(call.most_usd, call.is_own_agent):
-                    receipt = self._send(call)
-                    if receipt.error and call.alias and self._settings.endpoint(call.alias).command:
-                        self._store.save_reply(f"lost {token_hex()}", receipt)
-                        self._ledger.pay(receipt)
-                        raise CaseError(receipt.error, outage=True)
-                    if receipt.error:
-                        self._store.save_reply(failed, self._failures.setdefault(failed, receipt))
-                    else:
-                        lasting = not call.usable or call.usable(without_thinking(receipt.reply))
-                        self._store.save_reply(key if lasting else own, receipt)
-                    self._ledger.pay(receipt)
+                receipt = self._send(call, keep)
             asked = failed if receipt.error else key
             first_use = asked not in self._asked
             self._asked.add(asked)
@@ -182,29 +195,40 @@ class Gateway:
             raise CaseError(receipt.error)
         return without_thinking(receipt.reply)
 
-    def _receipt(self, call: Call, reply: Transcript, error: str | None = None) -> Receipt:
-        charge = 0 if call.is_own_agent else call.most_usd
+    def _receipt(self, call: Call, worst_usd: float, reply: Transcript, error: str | None = None) -> Receipt:
+        charge = 0 if call.is_own_agent and not (error and reply.data == LOST) else worst_usd
         return priced(Receipt(self.run, call.role, call.alias, reply, charge, error), self._settings)
 
-    def _send(self, call: Call) -> Receipt:
-        def once() -> Transcript:
-            send = call.connect()
-            started = time.perf_counter()
-            reply = send()
-            latency_ms = round(1000 * (time.perf_counter() - started), 1)
-            return replace(reply, latency_ms=latency_ms, answered_at=time.time())
-
+    def _send(self, call: Call, keep: Callable[[Receipt], None]) -> Receipt:
+        who = f'Model "{call.alias}"' if call.alias else "The agent"
         try:
-            reply = self.retrier.send(
-                once, self._pace(call.alias), f'Model "{call.alias}"' if call.alias else "The agent"
-            )
+            return self.retrier.send(partial(self._try, call, keep), self._pace(call.alias), who)
         except (CaseError, EvaluationError) as error:
             error.args = (self.secrets.hide_in_message(str(error)),)
-            if isinstance(error, CaseError) and error.answered:
-                usage = Transcript("", input_tokens=error.tokens[0], output_tokens=error.tokens[1])
-                return self._receipt(call, usage, str(error))
             raise
-        return self._receipt(call, self.secrets.hide_in_reply(reply))
+
+    def _try(self, call: Call, keep: Callable[[Receipt], None]) -> Receipt:
+        """Each try has its own reservation, since one that fails may still be billed."""
+        costs = call.limit.costs() if call.limit else [call.most_usd]
+        with self._ledger.reserve(call.alias, costs, call.is_own_agent) as choice:
+            # The run may have ended during the wait for room in the budget.
+            self.retrier.check()
+            if call.limit:
+                call.limit.choose(choice)
+            try:
+                receipt = self._receipt(call, costs[choice], self.secrets.hide_in_reply(_timed(call.connect())))
+            except (CaseError, Transient) as error:
+                if not (usage := _billed_usage(error)):
+                    raise
+                receipt = self._receipt(call, costs[choice], usage, self.secrets.hide_in_message(str(error)))
+                if isinstance(error, Transient) or error.outage:
+                    # Under a key that no request has, so that a resume counts it and still asks again.
+                    self._store.save_reply(f"lost {token_hex()}", receipt)
+                    self._ledger.pay(receipt, costs[choice])
+                    raise
+            keep(receipt)
+            self._ledger.pay(receipt, costs[choice])
+            return receipt
 
     def _pace(self, alias: str | None) -> Pace:
         with self._guard:
@@ -212,3 +236,19 @@ class Gateway:
                 rpm = self._settings.endpoint(alias).rpm if alias else None
                 self._paces[alias] = Pace(self._settings.run.concurrency, rpm)
             return self._paces[alias]
+
+
+def _timed(send: Callable[[], Transcript]) -> Transcript:
+    started = time.perf_counter()
+    reply = send()
+    return replace(reply, latency_ms=round(1000 * (time.perf_counter() - started), 1), answered_at=time.time())
+
+
+def _billed_usage(error: CaseError | Transient) -> Transcript | None:
+    """None if the request cannot have been billed. Counts that the provider did not give are None."""
+    if not (error.answered if isinstance(error, CaseError) else error.tokens or isinstance(error, TimedOut)):
+        return None
+    (sent, written), (cached, cache_write) = error.tokens or (None, None), error.cache_tokens
+    is_lost = error.outage if isinstance(error, CaseError) else not isinstance(error, CutShort)
+    usage = Transcript("", [], LOST if is_lost else {}, sent, written, reasoning_tokens=error.reasoning_tokens)
+    return replace(usage, cached_input_tokens=cached, cache_write_tokens=cache_write)

@@ -3,14 +3,20 @@
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
-from promptvet.errors import EvaluationError
+from promptvet.errors import CaseError, EvaluationError
+from promptvet.files.limits import MOST_FILE_BYTES, MOST_REPLY_BYTES, too_large
 from promptvet.files.text import write_files
 from promptvet_metrics.processes import kill_tree
+
+SIZE_CHECK_SECONDS = 0.2
+LOG_END_BYTES = 20_000
 
 
 def find_program(name: str, folder: Path) -> str:
@@ -20,8 +26,7 @@ def find_program(name: str, folder: Path) -> str:
     return str(found)
 
 
-@dataclass(frozen=True)
-class Ended:
+class Ended(NamedTuple):
     """`status` is None if the program was stopped at its time limit."""
 
     status: int | None
@@ -30,7 +35,9 @@ class Ended:
 
 
 class Program:
-    def __init__(self, command: Sequence[str], folder: Path, timeout_seconds: float) -> None:
+    def __init__(self, command: Sequence[str], folder: Path, timeout_seconds: float, who: str) -> None:
+        """`who` is what errors call it."""
+        self._who = who
         self.timeout_seconds = timeout_seconds
         self._command = [find_program(command[0], folder), *command[1:]]
         self._folder = folder
@@ -41,9 +48,9 @@ class Program:
         with TemporaryDirectory(ignore_cleanup_errors=True) as name:
             scratch = Path(name)
             write_files({scratch / "in": text})
-            status = self._wait(self._start(scratch, variables))
-            out, err = ((scratch / each).read_text("utf-8-sig", errors="replace") for each in ("out", "err"))
-        return Ended(status, out, err)
+            status = self._wait(self._start(scratch, variables), scratch)
+            self._check_size(scratch)
+            return Ended(status, (scratch / "out").read_text("utf-8-sig", errors="replace"), _ends(scratch / "err"))
 
     def close(self) -> None:
         for process in list(self._running):
@@ -70,13 +77,31 @@ class Program:
                     f"{self._command[0]} cannot be started: {error.strerror}. Check that file."
                 ) from None
 
-    def _wait(self, process: "subprocess.Popen[bytes]") -> int | None:
+    def _wait(self, process: "subprocess.Popen[bytes]", scratch: Path) -> int | None:
         self._running.add(process)
         try:
-            return process.wait(self.timeout_seconds)
-        except subprocess.TimeoutExpired:
+            deadline = time.monotonic() + self.timeout_seconds
+            while (seconds_left := deadline - time.monotonic()) > 0:
+                with suppress(subprocess.TimeoutExpired):
+                    return process.wait(min(seconds_left, SIZE_CHECK_SECONDS))
+                self._check_size(scratch)
             return None
         finally:
             kill_tree(process)
             process.wait()
             self._running.discard(process)
+
+    def _check_size(self, scratch: Path) -> None:
+        if (scratch / "out").stat().st_size > MOST_REPLY_BYTES:
+            raise too_large(f"{self._who}'s reply")
+        if (scratch / "err").stat().st_size > MOST_FILE_BYTES:
+            why = f"{self._who} wrote over {MOST_FILE_BYTES:,} bytes to standard error. Log less"
+            raise CaseError(why, answered=True)
+
+
+def _ends(log: Path) -> str:
+    """Only the start and the end of a long log are ever shown."""
+    with log.open("rb") as file:
+        start = file.read(LOG_END_BYTES)
+        file.seek(max(len(start), log.stat().st_size - LOG_END_BYTES))
+        return (start + file.read(LOG_END_BYTES)).decode("utf-8-sig", errors="replace")

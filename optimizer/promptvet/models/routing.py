@@ -16,7 +16,6 @@ from promptvet.models import providers
 from promptvet.models.backend import Backend, max_tokens
 from promptvet.models.command import CommandModel
 from promptvet.models.http import Http
-from promptvet.models.programs import Program
 from promptvet.models.providers import Provider
 from promptvet.models.server import Server
 
@@ -140,7 +139,7 @@ class Connections:
         """A command runs in `folder`."""
         timeout_seconds = model.timeout_s or self._timeout_seconds
         if model.command:
-            self._servers.append(CommandModel(model.name, Program(model.command, folder, timeout_seconds)))
+            self._servers.append(CommandModel(model, folder, timeout_seconds))
             return self._servers[-1]
         if is_local(model):
             os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

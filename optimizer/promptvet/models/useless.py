@@ -24,14 +24,14 @@ class UselessReplies:
     def note_useful(self, alias: str, role: str) -> None:
         self._useful.add((alias, role))
 
-    def note_useless(self, alias: str, role: str, why: str) -> None:
+    def note_useless(self, alias: str, role: str, why: str, may_stop: bool = True) -> None:
         """Warns of the first, and raises EvaluationError after a few."""
         if (alias, role) in self._useful:
             return
         with self._guard:
             self._useless[alias, role] += 1
             count = self._useless[alias, role]
-        if count >= (MOST_USELESS_PROPOSALS if role == "proposer" else MOST_USELESS):
+        if may_stop and count >= (MOST_USELESS_PROPOSALS if role == "proposer" else MOST_USELESS):
             raise EvaluationError(f'Model "{alias}" has given no usable reply as the {role}: {why}')
         if count == 1:
             log.warning('Model "%s", as the %s: %s', alias, role, why)

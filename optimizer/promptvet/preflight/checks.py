@@ -8,6 +8,7 @@ from promptvet.errors import Problems, suggest
 from promptvet.evaluation.scoring import Scoring
 from promptvet.experiment.loading import Source
 from promptvet.models.command import command_obstacles
+from promptvet.models.prices import tariff_of
 from promptvet.models.routing import obstacles
 from promptvet_metrics import Case
 from promptvet_metrics.tools.conduct import ToolSchema
@@ -49,7 +50,7 @@ def check_metrics(source: Source, scoring: Scoring) -> None:
         keys = ("metrics", name, "judge") if is_own else ("judge" if settings.judge else "model",)
         problems += _out_of_reach(source, [(keys, each, list(settings.endpoint(each).params)) for each in panel])
         problems += [] if panel else [f"{source.place('metrics', name)}: needs a judge. Name a model in `judge`."]
-    prices = [settings.endpoint(each).price for each in settings.searched_models]
+    prices = [tariff_of(settings.endpoint(each)) for each in settings.searched_models]
     for name, metric in scoring.all_metrics():
         place = source.place("metrics", name)
         if isinstance(metric, Cost) and (not prices or None in prices):
@@ -92,6 +93,6 @@ def _out_of_reach(source: Source, named: Iterable[Named]) -> Problems:
             problems.append(" ".join(filter(None, [f'{place}: cannot reach "{model.name}".', aliases, fix, own])))
         elif params is not None:
             problems += [f"{place}: {each}" for each in obstacles(model, params)]
-        if settings.budget.usd and not model.price:
+        if settings.budget.usd and not tariff_of(model):
             problems.append(f"{place}: has no price, so `budget.usd` cannot be kept. Add `price` under `models`.")
     return problems

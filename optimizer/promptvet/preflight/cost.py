@@ -1,11 +1,13 @@
-"""What `optimize` can cost."""
+"""The least and the most that `optimize` can cost, and the prices behind that."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from promptvet.experiment.agent import AgentSettings
-from promptvet.models.backend import max_tokens
-from promptvet.models.gateway import USUAL_MAX_TOKENS
+from promptvet.models.prices import tariff_of
+from promptvet.models.reply_limits import MOST_TOKENS, most_output_tokens
+from promptvet.preflight.roles import Role, roles_of
+from promptvet.results import ModelPrice
 from promptvet.runtime.budget import least_calls, search_budget
 from promptvet.runtime.setup import Setup
 from promptvet.search.strategies import strategy_for
@@ -27,23 +29,41 @@ def cost_of(setup: Setup) -> Cost:
     )
 
 
+def prices_of(setup: Setup) -> list[ModelPrice]:
+    tariffs = {role.alias: tariff_of(role.model) for role in roles_of(setup)}
+    return [
+        ModelPrice(model=alias, source=each.source, input=each.tiers[0].input, output=each.tiers[0].output)
+        if each
+        else ModelPrice(model=alias)
+        for alias, each in tariffs.items()
+    ]
+
+
 def cost_warnings(setup: Setup) -> Iterator[str]:
-    settings = setup.settings
-    if settings.budget.usd and not max_tokens(settings.params):
-        yield f"With no `params.max_tokens`, `budget.usd` allows each reply {USUAL_MAX_TOKENS} tokens."
+    tiered = {role.alias: tariff_of(role.model) for role in roles_of(setup) if role.params.get("service_tier")}
+    for alias, tariff in tiered.items():
+        if tariff and tariff.source == "table":
+            yield f'Model "{alias}" has a `service_tier`, but its list price is the standard one. Give it a `price`.'
 
 
 def _most_usd(setup: Setup, calls: int) -> float | None:
-    """Every call at the dearest model, with the longest prompt and case, at a token for each byte."""
-    settings, judges = setup.settings, setup.scoring.judge_models
-    aliases = [*settings.searched_models, *filter(None, [settings.proposer_model]), *judges]
-    prices = [settings.endpoint(alias).price for alias in aliases]
-    if settings.agent != AgentSettings() or None in prices:
+    """Every call in the dearest role, with the longest prompt and case at a token for each byte, and a full reply."""
+    settings, roles = setup.settings, roles_of(setup)
+    if settings.agent != AgentSettings() or not roles:
         return None
     text = setup.baseline.text
     prompt = max_prompt_chars(settings.search, setup.baseline) * len(text.encode()) // len(text)
     case = max(len(as_text(asdict(each)).encode()) for each in setup.cases.all)
-    limits = [settings.params, *(settings.endpoint(alias).params for alias in judges)]
-    output = max(max_tokens(params) or USUAL_MAX_TOKENS for params in limits)
-    # A judge reads up to two answers.
-    return calls * max(price.of(prompt + case + 2 * output * bool(judges), output) for price in prices if price)
+    answer = max((_longest_reply(role) for role in roles if role.name == "agent"), default=0)
+    worst = 0.0
+    for role in roles:
+        if not (tariff := tariff_of(role.model)):
+            return None
+        # A judge reads up to two answers.
+        read = prompt + case + 2 * answer * (role.name == "judge")
+        worst = max(worst, tariff.most(read, _longest_reply(role)))
+    return calls * worst
+
+
+def _longest_reply(role: Role) -> int:
+    return most_output_tokens(role.model, role.params, MOST_TOKENS)

@@ -42,6 +42,10 @@ class Summary(Record, frozen=True):
     flaky: list[str]
 
 
+PriceSource = Literal["experiment", "table"]
+"""Whether a price is the model's own `price`, or the provider's list price from the built-in table."""
+
+
 class Share(Record, frozen=True):
     """What one model cost as the "agent", the "proposer" or a "judge". An agent of the user's may have no model."""
 
@@ -51,6 +55,7 @@ class Share(Record, frozen=True):
     input_tokens: int
     output_tokens: int
     usd: float | None
+    price_source: PriceSource | None = None
 
 
 class Spent(Record, frozen=True):
@@ -249,10 +254,30 @@ class TrialResult(Record, frozen=True):
     cases: list[CaseResult]
 
 
+class ModelPrice(Record, frozen=True):
+    """USD per million tokens, for a short request. All are None if the model has no price."""
+
+    model: str
+    source: PriceSource | None = None
+    input: float | None = None
+    output: float | None = None
+
+
+class Ping(Record, frozen=True):
+    """One model that answered in one role. An agent of the user's may have no model."""
+
+    model: str | None
+    role: str
+    calls: int
+    latency_ms: float
+    usd: float | None
+
+
 class Validation(Record, frozen=True):
     """`smallest_gain` is what the held-out cases could confirm with no noise; None if nothing.
 
     `ready_for` is "eval" for an experiment with nothing to search, and None if its search cannot run.
+    `expected_from` says where the lengths of replies behind `expected_usd` came from.
     """
 
     format: Literal[1] = 1
@@ -266,6 +291,11 @@ class Validation(Record, frozen=True):
     min_calls: int
     max_calls: int
     max_usd: float | None
+    expected_calls: int = 0
+    expected_usd: float | None = None
+    expected_from: Literal["typical", "journal"] = "typical"
+    prices: list[ModelPrice] = []
+    pings: list[Ping] = []
     alpha: float
     smallest_gain: float | None
     veto_rate_bound: float | None

@@ -1,13 +1,15 @@
 """Divides an optimisation's budget between the search and the confirmation."""
 
+import logging
 import math
 import time
 from collections.abc import Sequence
 from random import Random
 
-from promptvet.errors import CaseError, InputError
+from promptvet.errors import CaseError, InputError, OutOfBudget
 from promptvet.evaluation.outcome import Evaluation, Work
 from promptvet.experiment.run import Budget
+from promptvet.runtime.contenders import Contenders, steps_in
 from promptvet.runtime.forecast import JUDGED_REFUSALS, SAFETY, calls_per_case
 from promptvet.runtime.session import Session
 from promptvet.runtime.setup import Setup
@@ -15,8 +17,12 @@ from promptvet.search.strategy import Strategy
 from promptvet.stats.sampling import stratified
 from promptvet_metrics.records import Case, Message, Transcript, labels_of
 
+log = logging.getLogger(__name__)
+
 DEFAULT_CALLS = 2000
 MOST_TRAIN = 300
+# A leader that was measured is given up only if its confirmation does not fit with this much to spare.
+LEAST_SAFETY = 1.15
 
 
 def search_budget(setup: Setup) -> Budget:
@@ -67,6 +73,9 @@ class Allowance:
         self._scored = 0
         self._scoring_calls = 0
         self._reserved_calls = math.ceil(self._held_out_scorings * self._calls.to_reserve())
+        agent = session.setup.settings.agent
+        self._has_tools = agent.kind == "tools" and bool(agent.tools)
+        self._contenders = Contenders(counts_steps=self._has_tools)
         self._ledger.set_aside(self._reserved_calls, usd=0)
 
     def score(self, work: Work, phase: str = "search") -> list[Evaluation]:
@@ -78,16 +87,39 @@ class Allowance:
             self._usd_per_case = max(self._usd_per_case, (ledger.used.usd - usd) / count, *each)
             self._scored += count
             self._scoring_calls += ledger.used.calls - used
-            # A candidate that uses its tools takes more calls than a baseline that does not.
             rate = (ledger.used.calls - used) / count
+            if self._has_tools:
+                # Tool calls are set aside candidate by candidate, so that a loser's do not shorten the search.
+                rate += self._calls.usual_agent - sum(map(steps_in, evaluations)) / count
             self._baseline_calls = self._baseline_calls or rate
             reserve = math.ceil(self._held_out_scorings * self._calls.to_reserve((self._baseline_calls + rate) / 2))
             self._reserved_calls = max(self._reserved_calls, reserve)
-            ledger.set_aside(self._reserved_calls, usd=self._held_out_scorings * self._usd_per_case * SAFETY)
+            self._keep_back(evaluations)
         if paid < ledger.paid.calls:
             latest = (time.monotonic() - started) / min(count, ledger.paid.calls - paid)
             self._seconds_per_case = (self._seconds_per_case + latest) / 2 if self._seconds_per_case else latest
         return evaluations
+
+    def _keep_back(self, evaluations: list[Evaluation]) -> None:
+        """Raises OutOfBudget rather than let a candidate finish its race, if it could not then be confirmed."""
+        ledger, budget, finished = self._ledger, self._ledger.budget, self._contenders.add(evaluations)
+        calls = self._calls_to_confirm(LEAST_SAFETY)
+        ledger.set_aside(calls, usd=self._held_out_scorings * self._usd_per_case * SAFETY)
+        short_of_calls = budget.calls and ledger.used.calls + calls > budget.calls and calls > self._reserved_calls
+        if short_of_calls or (finished and self._is_short_of_usd()):
+            why = "A promising candidate costs more on each case than the baseline, and what is left cannot confirm it."
+            log.warning("%s Raise `budget`, and run again: the replies so far are cached.", why)
+            if finished:
+                raise OutOfBudget(why)
+
+    def _calls_to_confirm(self, safety: float) -> int:
+        """A batch's average hides the one candidate in it that calls many tools."""
+        per_case = min(self._calls.most, safety * (self._contenders.agent_calls + self._calls.usual_judges))
+        return max(self._reserved_calls, math.ceil(self._held_out_scorings * per_case))
+
+    def _is_short_of_usd(self) -> bool:
+        needed, cap = self._held_out_scorings * self._contenders.agent_usd, self._ledger.budget.usd
+        return bool(cap and self._ledger.used.usd + needed > cap)
 
     @property
     def _observed_calls(self) -> float:
@@ -96,7 +128,7 @@ class Allowance:
     def remaining(self) -> int:
         ledger, budget = self._ledger, self._ledger.budget
         assert budget.calls
-        calls = budget.calls - ledger.used.calls - self._reserved_calls
+        calls = budget.calls - ledger.used.calls - self._calls_to_confirm(SAFETY)
         limits = [calls / max(self._calls.usual, self._observed_calls)]
         if budget.usd and self._usd_per_case:
             usd = budget.usd - ledger.used.usd - ledger.dearest_reservation

@@ -27,6 +27,14 @@ class CaseCalls:
     judges: float
     most: float
 
+    @property
+    def usual_agent(self) -> float:
+        return self.vetoed - self.judges
+
+    @property
+    def usual_judges(self) -> float:
+        return self.usual - self.usual_agent
+
     def to_reserve(self, observed: float = 0) -> float:
         return min(self.most, max(self.vetoed, SAFETY * max(self.usual, observed)))
 

@@ -3,8 +3,8 @@
 import math
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,10 @@ from typing import Any
 from promptvet.errors import OutOfBudget
 from promptvet.experiment.run import Budget
 from promptvet.models.receipts import Receipt
-from promptvet.results import Share, Spent
+from promptvet.results import PriceSource, Share, Spent
+
+# A provider that once billed past the limit it was sent may go further the next time.
+OVERSHOOT_SAFETY = 2
 
 
 @dataclass
@@ -22,13 +25,15 @@ class Tally:
     output_tokens: int = 0
     usd: float = 0
     unpriced: bool = False
+    price_source: PriceSource | None = None
 
     def add(self, receipt: Receipt) -> None:
-        self.calls += 1
+        self.calls += not receipt.is_lost
         self.input_tokens += receipt.reply.input_tokens or 0
         self.output_tokens += receipt.reply.output_tokens or 0
         self.usd += receipt.usd
         self.unpriced |= receipt.reply.usd is None
+        self.price_source = receipt.price_source
 
     def figures(self) -> dict[str, Any]:
         counts = {"calls": self.calls, "input_tokens": self.input_tokens, "output_tokens": self.output_tokens}
@@ -48,12 +53,16 @@ class Ledger:
         self.dearest_reservation = 0.0
         self._shares: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
         self._in_flight = Tally()
+        self._models_in_flight: Counter[str | None] = Counter()
+        # For each model that has been paid for, the most by which a call passed its worst case.
+        self._overshoots: dict[str | None, float] = {}
         self._cached = 0
+        self._lost = 0
         self._dearest_call = 0.0
         self._started = time.monotonic() - seconds_before
         self._change = threading.Condition()
         for receipt in paid_before:
-            self.pay(receipt)
+            self._count(receipt)
 
     @property
     def seconds(self) -> float:
@@ -62,17 +71,17 @@ class Ledger:
     def spent(self) -> Spent:
         with self._change:
             shares = [
-                Share(role=role, model=model or None, **tally.figures())
+                Share(role=role, model=model or None, price_source=tally.price_source, **tally.figures())
                 for (role, model), tally in sorted(self._shares.items())
             ]
             figures = self.paid.figures() | ({"usd": None} if self.used.unpriced else {})
             return Spent(**figures, cached=self._cached, seconds=round(self.seconds, 2), shares=shares)
 
-    def pay(self, receipt: Receipt) -> None:
+    def pay(self, receipt: Receipt, reserved_usd: float) -> None:
         with self._change:
-            self.paid.add(receipt)
-            self._dearest_call = max(self._dearest_call, receipt.usd)
-            self._shares[receipt.role, receipt.model or ""].add(receipt)
+            self._count(receipt)
+            self._lost += receipt.is_lost
+            self._overshoots[receipt.model] = max(self._overshoots.get(receipt.model, 0), receipt.usd - reserved_usd)
 
     def use(self, receipt: Receipt, worst_usd: float, *, cached: bool, first_use: bool) -> None:
         with self._change:
@@ -95,35 +104,60 @@ class Ledger:
             raise _out_of(f"{self.budget.minutes:g} minutes")
 
     @contextmanager
-    def reserve(self, worst_usd: float, is_guess: bool) -> Iterator[None]:
-        """Holds one call's worst case while it is in flight. Raises OutOfBudget if it cannot fit.
+    def reserve(self, model: str | None, costs: Sequence[float], is_guess: bool) -> Iterator[int]:
+        """Holds the first of a call's possible worst cases that fits, and gives its index. Raises OutOfBudget.
 
-        The user's agent may spend anything, so a guess is raised to the dearest call so far, and the first goes alone.
+        A worst case can be wrong, so under a cap in USD each model's first call goes alone, and shows by how much.
         """
-        with self._change:
-            if is_guess and self.budget.usd:
-                self._change.wait_for(lambda: self.paid.calls or not self._in_flight.calls)
-                worst_usd = max(worst_usd, self._dearest_call)
+
+        def held(cost: float) -> float:
+            return self._corrected(model, cost, is_guess)
+
+        def may_go() -> bool:
+            if self.budget.usd and model not in self._overshoots and self._models_in_flight[model]:
+                return False
             # Calls in flight may fail, or cost less than they reserved, so their outcome decides.
-            self._change.wait_for(lambda: not self._in_flight.calls or not self._passed_cap(worst_usd))
-            if cap := self._passed_cap(worst_usd):
+            return not self._in_flight.calls or not self._passed_cap(held(costs[0]))
+
+        with self._change:
+            self._change.wait_for(may_go)
+            choice = next((index for index, each in enumerate(costs) if not self._passed_cap(held(each))), -1)
+            usd = held(costs[choice])
+            if cap := self._passed_cap(usd):
                 raise _out_of(cap)
-            self._in_flight.calls += 1
-            self._in_flight.usd += worst_usd
+            self._add_in_flight(model, 1, usd)
         try:
-            yield
+            yield choice
         finally:
             with self._change:
-                self._in_flight.calls -= 1
-                self._in_flight.usd -= worst_usd
+                self._add_in_flight(model, -1, -usd)
                 self._change.notify_all()
+
+    def _add_in_flight(self, model: str | None, calls: int, usd: float) -> None:
+        self._models_in_flight[model] += calls
+        self._in_flight.calls += calls
+        self._in_flight.usd += usd
+
+    def _count(self, receipt: Receipt) -> None:
+        self.paid.add(receipt)
+        self._dearest_call = max(self._dearest_call, receipt.usd)
+        self._shares[receipt.role, receipt.model or ""].add(receipt)
+
+    def _corrected(self, model: str | None, worst_usd: float, is_guess: bool) -> float:
+        """The user's agent may spend anything, so a guess is raised to the dearest call so far."""
+        if is_guess:
+            return max(worst_usd, self._dearest_call)
+        return worst_usd + OVERSHOOT_SAFETY * self._overshoots.get(model, 0)
 
     def _passed_cap(self, worst_usd: float) -> str | None:
         budget, tallies = self.budget, (self.paid, self._in_flight, self._set_aside)
         if budget.calls and sum(each.calls for each in tallies) >= budget.calls:
             return f"{budget.calls} calls"
+        # Lost tries take nothing from a search that gets its answers in the end, but must not run on without a bound.
+        if budget.calls and self._lost > budget.calls:
+            return f"{budget.calls} calls, as {self._lost} tries that may be billed got no answer"
         if budget.usd and sum(each.usd for each in tallies) + worst_usd > budget.usd:
-            return f"{budget.usd:g} USD"
+            return f"{budget.usd:g} USD, as it may cost {worst_usd:.2g}"
         return None
 
 

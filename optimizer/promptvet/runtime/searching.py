@@ -4,6 +4,7 @@ from promptvet.analysis.summary import case_results
 from promptvet.errors import EvaluationError
 from promptvet.evaluation.outcome import Evaluation
 from promptvet.journal.records import Dropped
+from promptvet.models.prices import tariff_of
 from promptvet.results import TrialResult
 from promptvet.runtime.budget import Allowance
 from promptvet.runtime.session import Session
@@ -46,7 +47,8 @@ def search_from(baseline: Evaluation, session: Session, allowance: Allowance, lo
         objective=setup.scoring.objective,
         vetoes=setup.scoring.vetoes,
         margin=settings.confirm.margin,
-        priced=baseline.usd is not None and all(settings.endpoint(each).price for each in settings.searched_models),
+        priced=baseline.usd is not None
+        and all(tariff_of(settings.endpoint(each)) for each in settings.searched_models),
         ask_proposer=allowance.ask_proposer if settings.proposer_model else None,
         shown=setup.cases.identity.shown,
         metrics=setup.scoring.names,

@@ -66,7 +66,7 @@ class Session(Workers):
     ) -> None:
         ledger = Ledger(budget, [priced(each, setup.settings) for each in journal.receipts(run.id)], run.seconds)
         self.replies = ScopedReplies(journal)
-        super().__init__(setup, Gateway(setup.settings, ledger, self.replies, run.id, reuse), ledger, watcher, stack)
+        super().__init__(setup, Gateway(setup.source, ledger, self.replies, run.id, reuse), ledger, watcher, stack)
         self.journal = journal
         self.run = run
         self.mirror = Mirror(journal.home, tracking_uri(setup, journal))

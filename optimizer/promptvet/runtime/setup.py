@@ -37,10 +37,11 @@ class Setup:
         settings = self.settings
         # Without defaults, so that a release that adds a key leaves earlier runs' hashes as they were.
         written = settings.model_dump(exclude_defaults=True)
+        models = settings.models.items()
         parts: dict[str, Any] = {
             "prompt": self.baseline.id,
             "template": settings.template,
-            "models": [{alias: [each.name, each.base_url, each.params] for alias, each in settings.models.items()}],
+            "models": [{alias: [each.name, each.base_url, each.params, *each.command] for alias, each in models}],
             "cases": [[digest(asdict(case)) for case in side] for side in (self.cases.train, self.cases.holdout)],
             "metrics": {name: metric.identity() for name, metric in self.metrics.items()},
             "judge": [settings.endpoint(each).name for each in self.scoring.judge_models],

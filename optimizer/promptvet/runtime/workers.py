@@ -19,7 +19,6 @@ class Workers:
         settings = setup.settings
         self.setup = setup
         self.gateway = gateway
-        gateway.folder = setup.source.folder
         self.ledger = ledger
         self.watcher = watcher
         self.phase = ""

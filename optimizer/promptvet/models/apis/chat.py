@@ -98,13 +98,14 @@ def _own(message: Json, content: str | list[Json], calls: list[Json]) -> Json:
 def _usage(usage: Json) -> Usage:
     sent, written = usage.get("prompt_tokens"), usage.get("completion_tokens")
     details = usage.get("prompt_tokens_details") or {}
+    thinking = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
     if sent is not None and written is not None:
         # xAI and Gemini bill thinking that `completion_tokens` leaves out.
-        thinking = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
         written = max(written + thinking if thinking > written else written, (usage.get("total_tokens") or 0) - sent)
     return Usage(
         input_tokens=sent,
         output_tokens=written,
+        reasoning_tokens=thinking or None,
         cached_input_tokens=details.get("cached_tokens")
         or usage.get("prompt_cache_hit_tokens")
         or usage.get("cached_tokens")

@@ -16,6 +16,7 @@ class Usage(BaseModel):
     output_tokens: NonNegativeInt | None = None
     cached_input_tokens: NonNegativeInt | None = None
     cache_write_tokens: NonNegativeInt | None = None
+    reasoning_tokens: NonNegativeInt | None = None
 
 
 class Call(BaseModel):

@@ -1,0 +1,226 @@
+"""The gateway under `budget.usd`, with a fake in place of the provider."""
+
+from contextlib import closing, suppress
+from pathlib import Path
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+import tenacity
+
+from promptvet.errors import CaseError, EvaluationError, OutOfBudget, TimedOut, Transient
+from promptvet.evaluation.pool import Pool
+from promptvet.experiment.schema import Experiment
+from promptvet.models import retrying, routing
+from promptvet.models.gateway import Gateway
+from promptvet.models.receipts import priced
+from promptvet.runtime.ledger import Ledger
+from promptvet_metrics import Transcript
+
+PRICE = {"input": 1, "output": 10}
+SERVED = {"name": "m", "base_url": "http://localhost/v1", "price": PRICE}
+
+
+class FakeStore(dict):
+    def find_reply(self, key, run):
+        return self.get(key)
+
+    def save_reply(self, key, receipt):
+        self.setdefault(key, receipt)
+
+    def failures(self, run):
+        return {key: each for key, each in self.items() if each.error and each.run == run}
+
+
+@pytest.fixture
+def gateway_to(monkeypatch):
+    """`reply` takes the parameters as they are sent. With the `store` of an earlier gateway, this one resumes it."""
+    monkeypatch.setattr(retrying, "BACKOFF", tenacity.wait_none())
+
+    def build(reply, model=SERVED, store=None, **budget):
+        settings, sent = Experiment(cases="cases.csv", metrics={}, models={"main": model}, budget=budget), []
+        store = FakeStore() if store is None else store
+        backend = SimpleNamespace(complete=lambda messages, params, attempt: sent.append(params) or reply(params))
+        monkeypatch.setattr(routing.Connections, "connect", lambda *arguments: backend)
+        ledger = Ledger(settings.budget, [priced(each, settings) for each in store.values()])
+        gateway = Gateway(SimpleNamespace(settings=settings, folder=Path()), ledger, store, "run", reuse=True)
+
+        def ask(text="question", role="agent", **params):
+            return gateway.chat("main", [{"role": "user", "content": str(text)}], params, role=role)
+
+        return SimpleNamespace(ask=ask, sent=sent, ledger=ledger, store=store)
+
+    return build
+
+
+def thinks_for(tokens):
+    def reply(params):
+        limit = params.get("max_tokens") or params.get("max_completion_tokens") or tokens
+        text = "answer" * (limit >= tokens)
+        return Transcript(text, input_tokens=5, output_tokens=min(limit, tokens), truncated=limit < tokens)
+
+    return reply
+
+
+def failing(error):
+    def reply(params):
+        raise error
+
+    return reply
+
+
+def limits(run):
+    return [each["max_tokens"] for each in run.sent]
+
+
+def test_no_limit_is_added_without_a_cap_or_beside_the_users_own(gateway_to):
+    uncapped = gateway_to(thinks_for(9))
+    uncapped.ask()
+    capped = gateway_to(thinks_for(9), usd=5)
+    capped.ask(max_completion_tokens=50)
+    assert (uncapped.sent, capped.sent) == ([{}], [{"max_completion_tokens": 50}])
+
+
+def test_a_cap_leaves_room_to_think(gateway_to):
+    run = gateway_to(thinks_for(6000), usd=5)
+    assert (run.ask().output, len(run.sent)) == ("answer", 1)
+
+
+def test_a_reply_that_meets_the_limit_is_paid_for_and_asked_again_with_more_which_the_next_call_keeps(gateway_to):
+    run = gateway_to(thinks_for(20_000), usd=5)
+    assert [run.ask(n).output for n in range(2)] == ["answer"] * 2
+    assert limits(run) == [8192, 32_000, 32_000]
+    assert (run.ledger.spent().calls, run.ledger.spent().output_tokens) == (3, 8192 + 40_000)
+
+
+def test_a_reply_is_never_scored_cut_short_for_want_of_money(gateway_to):
+    with pytest.raises(OutOfBudget):
+        gateway_to(thinks_for(6000), usd=0.05).ask()
+
+
+def test_a_small_cap_still_allows_short_replies(gateway_to):
+    run = gateway_to(thinks_for(9), usd=0.02)
+    assert {run.ask(n).output for n in range(40)} == {"answer"}
+
+
+@pytest.mark.parametrize("kind", [CaseError, EvaluationError])
+def test_a_limit_that_the_model_refuses_is_lowered(gateway_to, kind):
+    def reply(params):
+        if params["max_tokens"] > 3000:
+            raise kind("HTTP 400: max_tokens is too large for a context length of 4096")
+        return thinks_for(9)(params)
+
+    run = gateway_to(reply, usd=5)
+    assert [run.ask(n).output for n in range(2)] == ["answer"] * 2
+    assert limits(run) == [8192, 4096, 2048, 2048]
+
+
+def test_a_prompt_that_is_too_long_at_any_limit_is_one_cases_error(gateway_to):
+    with pytest.raises(CaseError, match=r"^maximum context length"):
+        gateway_to(failing(CaseError("maximum context length")), usd=5).ask()
+
+
+def test_the_limit_takes_the_name_that_a_server_asks_for(gateway_to):
+    def reply(params):
+        if "max_tokens" in params:
+            raise EvaluationError("Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
+        return thinks_for(9)(params)
+
+    assert gateway_to(reply, usd=5).ask().output == "answer"
+
+
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [
+        ("anthropic/claude-sonnet-4-5", {"reasoning_effort": "high"}),
+        ("dashscope/qwen-plus", {"enable_thinking": True, "thinking_budget": 9000}),
+        ("dashscope/qwen-plus", {"enable_thinking": True}),
+        ("xai/grok-4", {}),
+    ],
+)
+def test_thinking_that_comes_on_top_of_max_tokens_is_reserved(gateway_to, name, params):
+    run = gateway_to(thinks_for(9), {"name": name, "price": PRICE}, usd=0.05)
+    with pytest.raises(OutOfBudget):
+        run.ask(max_tokens=100, **params)
+    assert run.sent == []
+
+
+def test_each_time_out_counts_at_its_worst_case_and_a_resume_counts_it_and_asks_again(gateway_to):
+    run = gateway_to(failing(TimedOut("no reply")), usd=0.025)
+    with pytest.raises(OutOfBudget):
+        run.ask(max_tokens=1000)
+    assert (len(run.sent), run.ledger.spent().usd) == (2, pytest.approx(0.02, abs=0.001))
+    resumed = gateway_to(thinks_for(9), store=run.store, usd=1)
+    assert resumed.ask(max_tokens=1000).output == "answer"
+    assert (resumed.ledger.spent().calls, resumed.ledger.spent().usd) == (1, pytest.approx(0.02, abs=0.001))
+
+
+def test_a_blocked_reply_is_paid_for_once(gateway_to):
+    run = gateway_to(failing(CaseError("refused", answered=True, tokens=(1000, 200))), usd=5)
+    for _ in range(2):
+        with pytest.raises(CaseError, match="refused"):
+            run.ask()
+    assert (len(run.sent), run.ledger.spent().usd) == (1, pytest.approx(0.003))
+
+
+def test_a_request_that_the_provider_turned_away_costs_nothing(gateway_to):
+    run = gateway_to(failing(Transient("HTTP 503")), usd=5)
+    with pytest.raises(CaseError):
+        run.ask()
+    assert (run.ledger.spent().calls, run.ledger.spent().usd, run.store) == (0, 0, {})
+
+
+@pytest.mark.parametrize(("role", "most"), [("proposer", 3), ("judge", 8)])
+def test_a_proposer_or_judge_that_is_always_cut_short_soon_stops_the_run(gateway_to, role, most):
+    run = gateway_to(thinks_for(500))
+    with pytest.raises(EvaluationError, match=f'"main" has given no usable reply as the {role}.*`max_tokens`'):
+        for number in range(100):
+            run.ask(number, role, max_tokens=100)
+    assert len(run.sent) == most
+
+
+def test_one_that_has_given_a_whole_reply_goes_on_even_if_that_was_cached(gateway_to):
+    first = gateway_to(thinks_for(500))
+    first.ask("easy", "judge")
+    run = gateway_to(thinks_for(500), store=first.store)
+    run.ask("easy", "judge")
+    assert all(run.ask(number, "judge", max_tokens=100).truncated for number in range(20))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_replies_thinking_and_failures_never_pass_the_cap(gateway_to, seed):
+    random, bills = Random(seed), []
+    name = random.choice(["openai/m", "anthropic/claude-sonnet-4-5", "gemini/m", "dashscope/m", "xai/m"])
+    model, cap = {"name": name, "price": PRICE}, 10 ** random.uniform(-1.5, 0.7)
+    params = random.choice([{}, {"max_tokens": 300}]) | random.choice([{}, {"reasoning_effort": "medium"}])
+    params |= {"enable_thinking": True} if name == "dashscope/m" else {}
+
+    def reply(sent):
+        limit = routing.output_limit(Experiment(cases="c", metrics={}, models={"m": model}).endpoint("m"), sent)
+        wanted = random.choice([random.randint(1, 300), random.randint(1, 40_000)])
+        on_top = random.randint(0, 30_000) if name in ("dashscope/m", "xai/m") else 0
+        tokens, fate = (random.randint(1, 40), min(wanted, limit) + on_top), random.random()
+        if fate < 0.1:
+            raise Transient("HTTP 503")
+        bills.append((tokens[0] * PRICE["input"] + tokens[1] * PRICE["output"]) / 1e6)
+        if fate < 0.2:
+            raise TimedOut("no reply")
+        if fate < 0.3:
+            raise CaseError("blocked", answered=True, tokens=random.choice([tokens, (None, None)]))
+        if fate < 0.4:
+            raise Transient("the server ended the reply with: error", tokens=tokens)
+        usage = {"input_tokens": tokens[0], "output_tokens": tokens[1]} if fate < 0.9 else {}
+        return Transcript("x", truncated=wanted > limit, **usage)
+
+    def ask(number):
+        with suppress(CaseError):
+            run.ask(number, **params)
+
+    store = FakeStore()
+    for _ in ("a run", "its resume"):
+        run = gateway_to(reply, model, store, usd=cap)
+        pool = Pool(random.choice([1, 8, 32]), lambda done, total: None)
+        with closing(pool), pytest.raises(OutOfBudget):
+            pool.map(ask, range(100_000))
+    assert sum(bills) <= run.ledger.paid.usd + 1e-9 <= cap + 2e-9
+    assert bills or cap < 0.35
