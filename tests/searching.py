@@ -16,11 +16,7 @@ def with_proposer(project, reply, agent):
 
 
 def tagged(text):
-    def reply(request):
-        field = "rule" if "`rule`" in request.prompt else "new_instruction"
-        return f"<{field}>\n{text}\n</{field}>"
-
-    return reply
+    return lambda request: f"<new_instruction>\n{text}\n</new_instruction>"
 
 
 def chat_prompt(project, *messages):
@@ -40,7 +36,7 @@ def noisy(request):
 
 
 def with_every_proposer(project, **search):
-    """A small experiment in which examples, rules, rewrites and settings all apply."""
+    """A small experiment in which examples, rewrites and settings all apply."""
     chat_prompt(project)
     project.write("train.jsonl", tickets(range(24)))
     project.write("holdout.jsonl", tickets(range(100, 112)))

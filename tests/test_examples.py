@@ -30,8 +30,8 @@ def proposing(rule, if_shown, model):
     """A proposer that writes the rule only if the failures' reasons show the need, beside the model."""
 
     def script(request):
-        if failures := shown(request["messages"], "failures"):
-            return f"<rule>{rule}</rule>" if if_shown in failures and "<rule>" in request.question else ""
+        if cases := shown(request["messages"], "cases"):
+            return f"<rule>{rule}</rule>" if if_shown in cases else ""
         return model(request)
 
     return script

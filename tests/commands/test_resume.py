@@ -14,7 +14,7 @@ from searching import chat_prompt, tagged, with_proposer
 from support import WITHOUT_MLFLOW, Raw, completion, right_when, run_without_mlflow, tickets
 
 CONCURRENCY = 4
-SLOW_IMPORTS = ["pytest", "promptvet.api", "promptvet.search.proposers.signatures", "sklearn.feature_extraction"]
+SLOW_IMPORTS = ["pytest", "promptvet.api"]
 
 
 def uneven(request):

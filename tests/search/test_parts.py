@@ -17,7 +17,7 @@ def asked(project, server):
     def script(request):
         if "prompts" not in request:
             parts.append(shown(request["messages"], "instruction").split(".")[0])
-            return "<rule>Try harder.</rule>" if "<rule>" in request.question else ""
+            return "<rule>Try harder.</rule>"
         fixed = {part: "harder" in text for part, text in request["prompts"].items()}
         route = LABELS[request.number % 3] if fixed["router"] else "lost"
         return Raw(body={"output": route if fixed["writer"] else "um", "data": {"route": route}})

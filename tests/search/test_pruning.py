@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from searching import chat_prompt, learns_from_turns, tagged, with_proposer
-from support import LABELS, right_when
+from searching import chat_prompt, learns_from_turns, with_proposer
+from support import LABELS, right_when, shown
 
 
 @pytest.mark.slow
@@ -21,8 +21,8 @@ def with_rules(project, rules, agent):
     """The proposer writes the first rule that the instruction lacks."""
 
     def reply(request):
-        lacking = itertools.filterfalse(request.question.__contains__, rules)
-        return tagged(next(lacking, ""))(request) if "`rule`" in request.prompt else ""
+        lacking = itertools.filterfalse(shown(request["messages"], "instruction").__contains__, rules)
+        return f"<rule>{next(lacking, '')}</rule>"
 
     with_proposer(project, reply, agent)
 

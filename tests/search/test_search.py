@@ -1,6 +1,5 @@
 import pytest
 
-from promptvet.search.proposers.coverage import typical
 from searching import (
     chat_prompt,
     is_proposer,
@@ -139,41 +138,3 @@ def test_ten_thousand_train_cases_cost_no_more_than_three_hundred(project, serve
     result = project.optimize().json
     assert [result[side]["train"]["cases"] for side in ("baseline", "winner")] == [300, 300]
     assert len(server.requests) == 2 * 300 + 2 * 40
-
-
-def test_typical_texts_cover_each_kind_before_a_second_of_one_or_an_oddity():
-    texts = ["zzz qqq", "我要退货退款", "我要退货", "要退货退款", "where is my parcel", "where is my parcel now"]
-    assert sorted(typical(texts, 6, 2)) in ([1, 4], [1, 5])
-    assert sorted(typical(texts, 2, 5)) == [0, 1]
-
-
-def shown_labels(request):
-    return [each["content"] for each in request["messages"] if each["role"] == "assistant"]
-
-
-@pytest.mark.slow
-def test_a_label_that_is_missed_takes_places_from_the_one_given_in_its_stead(project, server):
-    chat_prompt(project)
-    missed, given, other = LABELS
-
-    def agent(request):
-        shown = shown_labels(request)
-        if request.label == missed and shown.count(missed) <= shown.count(given):
-            return f"{given}, I think"
-        return learns_from_turns(request)
-
-    server.script = agent
-    result = project.optimize().json
-    swapped = next(shown for shown in map(shown_labels, server.requests) if shown.count(missed) > 2)
-    assert (swapped.count(given), len(swapped), other in swapped) == (1, 6, True)
-    assert result["winner"]["holdout"]["score"] == 1
-
-
-@pytest.mark.slow
-def test_a_swap_that_must_be_shortened_keeps_its_failed_cases(project, server):
-    chat_prompt(project)
-    project.configure(search={"examples": 6, "max_prompt_chars": 100})
-    server.script = learns_from_turns
-    shown = project.run("optimize", "experiment.yaml").err
-    assert "swaps in" in shown
-    assert "swaps in 0" not in shown

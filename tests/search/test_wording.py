@@ -1,9 +1,13 @@
 import pytest
 
-from promptvet.search.language import change_of_script
-from promptvet.search.proposers.passages import passages
+from fakes import numbered, proposal, task_for
+from promptvet.search.guards import objection
+from promptvet.search.proposers.rewriting.language import change_of_language, change_of_script
+from promptvet.search.proposers.rewriting.replies import changed_by
+from promptvet.search.recipe import Part
+from promptvet_metrics import Case
 from searching import is_proposer, tagged, with_proposer
-from support import Raw, completion, right_when, shown
+from support import Raw, completion, public_rows, right_when, shown
 
 
 def test_the_proposer_writes_a_rule_from_failure_reasons(project, server):
@@ -11,8 +15,7 @@ def test_the_proposer_writes_a_rule_from_failure_reasons(project, server):
     project.configure(metrics={"facts": {"type": "contains-all", "value": ["退货期限"]}})
 
     def reply(request):
-        found = "missing: 退货期限" in request.question and "`rule`" in request.prompt
-        return tagged("务必说明退货期限。")(request) if found else ""
+        return "<rule>务必说明退货期限。</rule>" if "missing: 退货期限" in request.question else ""
 
     with_proposer(project, reply, lambda request: "退货期限七天" if "务必" in request.prompt else "好的")
     result = project.optimize().json
@@ -26,7 +29,7 @@ def test_the_proposer_writes_a_rule_from_failure_reasons(project, server):
         (tagged("MAGIC KEEP"), "loses the placeholder {tone}"),
         (tagged("MAGIC KEEP {tone} ${other}"), "invents the placeholder ${other}"),
         (tagged("MAGIC {tone}"), 'loses the text to keep, "KEEP"'),
-        (tagged("MAGIC KEEP {tone}" + "!" * 4100), "is too long"),
+        (tagged("MAGIC KEEP {tone}" + "!" * 12100), "is too long"),
         (tagged("MAGIC KEEP {tone} Ticket number 7 needs a team"), "pastes train case t007"),
         (lambda request: completion("MAGIC KEEP {tone}", "length"), "cut short"),
         (lambda request: "<new_instruction>MAGIC KEEP {tone}", "wrapped"),
@@ -35,14 +38,15 @@ def test_the_proposer_writes_a_rule_from_failure_reasons(project, server):
             "from Latin to Chinese",
         ),
         (tagged("MAGIC KEEP {tone} \\u9000\\u8d27"), "escape codes"),
+        (tagged("MAGIC KEEP {tone} Envoyez chaque demande à la bonne équipe, sans rien ajouter."), "from en to fr"),
         (lambda request: Raw(400, "no"), "the proposer failed"),
     ],
 )
 @pytest.mark.slow
 def test_a_faulty_rewrite_is_dropped_before_any_call(project, server, reply, why):
-    project.write("prompt.md", "Route it. KEEP {tone}")
+    project.write("prompt.md", "Route the ticket. KEEP {tone}")
     project.configure(search={"examples": 0, "keep": ["KEEP"]})
-    with_proposer(project, lambda r: "" if "`rule`" in r.prompt else reply(r), right_when(lambda r: False))
+    with_proposer(project, reply, right_when(lambda r: False))
     ran = project.optimize()
     assert why in ran.err
     assert not [each for each in server.requests if not is_proposer(each) and "MAGIC" in each.prompt]
@@ -73,8 +77,6 @@ def test_text_reaches_the_proposer_and_comes_back_as_itself(project, server, tag
     project.write("prompt.md", text)
 
     def reply(request):
-        if "`rule`" in request.prompt:
-            return ""
         new = f"{shown(request['messages'], 'instruction')}务必认真。"
         return tagged(new)(request) if tags else new
 
@@ -86,32 +88,55 @@ POLICIES = [f"Policy {n}: " + "be kind and exact, " * 20 + "always." for n in ra
 
 
 @pytest.mark.parametrize("between", ["\n\n", "\n", " "])
-@pytest.mark.parametrize(("number", "new"), [(2, "Policy 2: think."), (2, "DELETE"), (4, "DELETE"), (1, "DELETE")])
+@pytest.mark.parametrize(("number", "new"), [(2, "Policy 2: think."), (2, ""), (4, ""), (1, "")])
 @pytest.mark.slow
 def test_in_a_long_prompt_one_passage_changes_and_the_rest_is_left_alone(project, server, between, number, new):
     project.write("prompt.md", between.join(POLICIES) + "\n")
     old = POLICIES[number - 1]
 
     def reply(request):
-        edit = f"<number>{number}</number>\n<new_passage>{new}</new_passage>"
-        return edit if f"[{number}] {old}" in request.question else ""
+        return "" if "<new_instruction>" in request.question else f"<edit><old>{old}</old><new>{new}</new></edit>"
 
     with_proposer(project, reply, right_when(lambda request: old not in request.prompt))
-    kept = [new if each == old else each for each in POLICIES]
-    expected = between.join(each for each in kept if each != "DELETE") + "\n"
+    expected = between.join(filter(None, [new if each == old else each for each in POLICIES])) + "\n"
     assert project.optimize().json["winner"]["prompts"]["main"] == expected
 
 
-@pytest.mark.parametrize("reply", ["Be better.", "<number>9</number><new_passage>Be better.</new_passage>"])
-def test_an_edit_that_names_no_passage_is_dropped(project, reply):
-    project.write("prompt.md", "\n\n".join(POLICIES))
-    with_proposer(project, lambda r: reply * ("`rule`" not in r.prompt), right_when(lambda request: False))
-    ran = project.optimize()
-    assert ("named none of the 4 passages" in ran.err, ran.json["trials"]) == (True, 1)
+@pytest.mark.parametrize(
+    ("before", "after", "change"),
+    [
+        ("Route the ticket.", "Ordne jedes Ticket dem richtigen Team zu.", "en to de"),
+        ("Réponds à la question du client.", "Always state the return period in your answer.", "fr to en"),
+        ("Triage bug reports.", "A report is high if it loses data or money.", None),
+        ("Translate a message.", "Keep the names, and use a formal tone.", None),
+        ("Classify the text.", "cancelar pedido, devolución producto, estado envío", None),
+        ("把 user query 分到 right team，只输出类别名称。", "先看 numéro de commande 再判断类别，不要解释。", None),
+    ],
+)
+def test_a_change_of_language_is_noticed_within_one_script(before, after, change):
+    assert change_of_language(before, after, "cancelar pedido devolución producto estado envío") == change
 
 
-def test_a_long_chinese_paragraph_is_cut_at_its_sentences():
-    sentences = ["甲" * 500 + "。", "乙" * 500 + "！", "丙" * 500 + "？"]
-    text = "".join(sentences) + "\n"
-    assert [text[start:end] for start, end in passages(text)] == sentences
-    assert passages("甲。乙。丙。") == []
+def test_a_text_that_is_too_long_is_asked_for_once_more(project, server):
+    def reply(request):
+        return "MAGIC" if "is too long" in request.question else "MAGIC " + "and so on " * 20
+
+    project.configure(search={"examples": 0, "max_prompt_chars": 100})
+    with_proposer(project, reply, right_when(lambda request: "MAGIC" in request.prompt))
+    assert project.optimize().json["winner"]["prompts"]["main"] == "MAGIC"
+    assert "at most 100 characters" in next(filter(is_proposer, server.requests)).question
+
+
+def test_a_rewrite_that_loses_the_jinja_of_the_user_s_own_program_is_dropped():
+    task = task_for(numbered(range(4)), prompt="{% for d in docs %}{{ d | upper }}{% endfor %}")
+    assert "loses the placeholder" in objection(task, proposal("Answer.").recipe, tried=())
+
+
+def test_no_real_frontier_instruction_is_too_long_pasted_or_in_another_language():
+    train = [Case(str(n), row["text"]) for n, row in enumerate(public_rows("facility/cases.jsonl"))]
+    task = task_for(train, prompt="Read the provided message and determine the urgency.")
+    for row in public_rows("frontier-proposals/proposals.jsonl"):
+        part = changed_by(row["text"], Part(task.baseline.text))
+        assert part.instruction == row["text"].strip()
+        assert objection(task, proposal(part.instruction).recipe, tried=()) is None
+        assert change_of_language(task.baseline.text, part.instruction, "") is None

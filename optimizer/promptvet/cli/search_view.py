@@ -1,4 +1,4 @@
-"""What the search learnt beside its winner: what each piece is worth, and the front of score against cost."""
+"""What the search learnt beside its winner: its findings, what each piece is worth, and the front."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,29 @@ from rich import box
 from rich.table import Column, Table
 
 from promptvet.cli.wording import Lines, dollars, figure, plain
+from promptvet.errors import some
 from promptvet.results import FrontPoint, Worth
+from promptvet.results.search import Lesson, Suspect
 from promptvet_metrics.values import one_line, quote
+
+MOST_IDS = 6
+
+
+def learned(lessons: Sequence[Lesson]) -> Lines:
+    if lessons:
+        yield plain("\nHow the winner came about, on train:", "bold")
+    for each in lessons:
+        yield plain(f"Trial {each.trial}, {each.proposer}: {each.findings or each.change}")
+        for verb, ids in (("Fixed", each.fixed), ("Broke", each.broke)):
+            if ids:
+                yield plain(f"  {verb} {len(ids)}: {some(ids, MOST_IDS)}", "dim")
+
+
+def suspects(found: Sequence[Suspect]) -> Lines:
+    if found:
+        yield plain("\nThe proposer doubts the expected answers of these train cases. Check them:", "bold")
+    for each in found:
+        yield plain(f"  {each.id}: {quote(each.input, 60)} expects {quote(each.expected, 40)}. {one_line(each.why)}")
 
 
 def pieces(worths: Sequence[Worth]) -> Lines:

@@ -163,9 +163,11 @@ def _optimization(result: OptimizeResult) -> Lines:
         yield from _confusion(winner.holdout)
         yield from _flaky(winner.holdout)
         yield from changes(changed_settings(baseline, winner), diff(baseline.prompts, winner.prompts))
+        yield from search_view.learned(result.learned)
         yield from search_view.pieces(result.pieces)
     else:
         yield _table({"train": baseline.train})
+    yield from search_view.suspects(result.suspects)
     yield from search_view.front(result.front)
     yield f"\nRun {result.run}: {result.trials} trials, {spending(result.spent)}"
     yield from shares(result.spent)

@@ -25,7 +25,6 @@ from promptvet.runtime.searching import TrialLog, search_from
 from promptvet.runtime.session import Session, new_run, open_session, tracking_uri, warn_of_truncation
 from promptvet.runtime.setup import Setup
 from promptvet.runtime.watcher import Watcher
-from promptvet.search.proposers import load_libraries
 from promptvet.search.strategy import SearchResult
 from promptvet.tracking.launcher import without_password
 from promptvet.verdict.confirmation import Finalist, look_at
@@ -81,8 +80,7 @@ def _run_to_resume(setup: Setup, journal: Journal) -> Run | None:
 
 
 def _search(session: Session, trials: TrialLog) -> SearchResult:
-    setup, settings, allowance = session.setup, session.setup.settings, Allowance(session)
-    load_libraries(examples=bool(settings.search.examples), proposer=bool(settings.proposer_model))
+    setup, allowance = session.setup, Allowance(session)
     (baseline,) = allowance.score([(setup.baseline, search_cases(setup))], phase="baseline")
     check_baseline(session, baseline, "train cases")
     warn_of_truncation(baseline)
@@ -96,7 +94,7 @@ def _remarks(settings: Experiment, found: SearchResult) -> Iterator[Reason]:
         yield reason("verdict.out_of_budget")
     if lost := sum(a.outage for t in found.trials[1:] for each in t.evaluation.errors for a in each.attempts):
         yield reason("verdict.lost_calls", calls=lost)
-    for sign in signs_of_ignoring(settings, [trial.evaluation for trial in found.trials]):
+    for sign in [*found.remarks, *signs_of_ignoring(settings, [trial.evaluation for trial in found.trials])]:
         log.warning("%s", sign.say())
         yield sign
 
@@ -138,6 +136,8 @@ def _conclude(session: Session, found: SearchResult, trials: TrialLog) -> None:
         mlflow=session.journal.tracking(session.run),
         pieces=found.pieces,
         front=found.front,
+        learned=found.learned,
+        suspects=found.suspects,
         diagnosis=diagnose(best, train.get("winner", train["baseline"]), others, setup.scoring),
     )
     findings = VerdictRecord(

@@ -58,4 +58,6 @@ class SearchSettings(Section, frozen=True):
     keep: Texts = Field(default_factory=list)
     frozen: Texts = Field(default_factory=list)
     max_prompt_chars: PositiveInt | None = None
+    guidance: Text | None = None
+    proposer_tokens: Annotated[int, Field(ge=1500)] | None = None
     goal: Literal["quality", "cost"] = "quality"

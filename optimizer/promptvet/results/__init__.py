@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from promptvet.results.search import Lesson, Suspect
+
 Verdict = Literal["vetoed", "unchanged", "regressed", "confirmed", "overfit", "inconclusive"]
 Where = Literal["prompt", "knowledge", "rule_or_tool", "case"]
 Prompts = dict[str, str | list[dict[str, Any]]]
@@ -229,6 +231,8 @@ class OptimizeResult(Record, frozen=True):
     pieces: list[Worth] = []
     front: list[FrontPoint] = []
     diagnosis: list[Cause] = []
+    learned: list[Lesson] = []
+    suspects: list[Suspect] = []
 
 
 class TrialResult(Record, frozen=True):

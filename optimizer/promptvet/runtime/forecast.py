@@ -7,6 +7,8 @@ from statistics import fmean
 from promptvet.cases.shapes import Conversation, steps_of
 from promptvet.evaluation.scoring import Scoring
 from promptvet.experiment.schema import Experiment
+from promptvet.models.routing import is_local
+from promptvet.search.task import LOCAL_PROPOSER_TOKENS, PROPOSER_TOKENS
 from promptvet_metrics import Case
 from promptvet_metrics.grading import VETO_JUDGINGS, judged_in
 
@@ -44,6 +46,12 @@ def calls_per_case(settings: Experiment, scoring: Scoring, train: Sequence[Case]
     cases, repeat = [_calls(settings, scoring, case) for case in train], settings.run.repeat
     usual, vetoed, judges = (repeat * fmean(getattr(c, key) for c in cases) for key in ("usual", "vetoed", "judges"))
     return CaseCalls(usual, vetoed, judges, repeat * max(each.most for each in cases))
+
+
+def proposer_tokens(settings: Experiment) -> int:
+    """The longest request that the proposer is sent."""
+    is_small = settings.proposer_model and is_local(settings.endpoint(settings.proposer_model))
+    return settings.search.proposer_tokens or (LOCAL_PROPOSER_TOKENS if is_small else PROPOSER_TOKENS)
 
 
 def _calls(settings: Experiment, scoring: Scoring, case: Case) -> CaseCalls:

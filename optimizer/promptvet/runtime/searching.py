@@ -7,6 +7,7 @@ from promptvet.journal.records import Dropped
 from promptvet.models.prices import tariff_of
 from promptvet.results import TrialResult
 from promptvet.runtime.budget import Allowance
+from promptvet.runtime.forecast import proposer_tokens
 from promptvet.runtime.session import Session
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies import strategy_for
@@ -54,6 +55,11 @@ def search_from(baseline: Evaluation, session: Session, allowance: Allowance, lo
         metrics=setup.scoring.names,
         tool_parts=[tool.name for tool in settings.agent.tools],
         syntax=settings.syntax,
+        shared_metrics=setup.metrics,
+        tools=[tool.declared() for tool in settings.agent.tools],
+        agent_kind=settings.agent.kind,
+        model_names={alias: settings.endpoint(alias).name for alias in settings.searched_models},
+        proposer_tokens=proposer_tokens(settings),
     )
     found = run_search(
         strategy_for(settings.search), task, Scorer(task, baseline, allowance, log.on_trial, log.on_drop)

@@ -16,10 +16,14 @@ from promptvet_metrics.metric import MaxRate
 
 @dataclass(frozen=True)
 class Lead:
-    """A gain, and the standard error of what it will be once every case that counts is scored."""
+    """A gain, and the standard error of what it will be once every case that counts is scored.
+
+    `luck` is its standard error as a guide to other cases.
+    """
 
     gain: float
     error: float
+    luck: float
 
 
 class Rank(NamedTuple):
@@ -61,7 +65,7 @@ class Ranking:
         pairs, objective = pair_up(rival.evaluation, trial.evaluation.on(fair)), self._task.objective
         changes = [objective.point(new) - objective.point(old) for old, new in pairs if objective.counts(old.case)]
         unseen = 1 - len(set(ids) - examples) / max(1, len(self._task.train) - len(examples))
-        return Lead(objective.gain(pairs), standard_error(changes, unseen))
+        return Lead(objective.gain(pairs), standard_error(changes, unseen), standard_error(changes))
 
     def excess_violations(self, trial: Trial, ids: Collection[str]) -> int:
         """Violations on these cases, less the number allowed on all train cases. So more cases never lower it."""
@@ -91,6 +95,11 @@ class Ranking:
             return f"no better than trial {incumbent.number}"
         beats_baseline = self.lead(trial, self._baseline, ids).gain > 0 or self._repairs(trial, self._baseline, ids)
         return "no better than the baseline" if finished and not beats_baseline else None
+
+    def is_clearly_ahead(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> bool:
+        """For a trial that no rejection stopped. With `goal: cost`, any such trial is."""
+        lead = self.lead(trial, incumbent, ids)
+        return self._for_cost or self._repairs(trial, incumbent, ids) or lead.gain > lead.luck
 
     def why_it_wins(self, trial: Trial, incumbent: Trial) -> str:
         """Why a trial that no rejection stopped replaces the incumbent."""

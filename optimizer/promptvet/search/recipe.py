@@ -1,23 +1,30 @@
 """A candidate in pieces, so that a child can change one of them and gains can be combined."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import Content, literal_text
 from promptvet.prompts.syntax import PLAIN, Syntax, TemplateFault
+from promptvet.search.placement import holds_input, inserted
 from promptvet_metrics.records import Case, Message
 from promptvet_metrics.values import is_chinese
 
 
 @dataclass(frozen=True)
 class Example:
+    """`given` are the case's other fields that its answer rests on, such as a passage."""
+
     case: Case
     answer: str
+    given: Mapping[str, str] = field(default_factory=dict)
+
+    def given_text(self, shown_elsewhere: Collection[str] = ()) -> str:
+        return "".join(f"{name}: {text}\n" for name, text in self.given.items() if name not in shown_elsewhere)
 
     def __hash__(self) -> int:
         return hash(self.case.id)
@@ -39,7 +46,7 @@ class Part:
 
     @property
     def instruction_with_rules(self) -> str:
-        return self._insert(self.instruction, "\n".join(self.rules)) if self.rules else self.instruction
+        return inserted(self.instruction, "\n".join(self.rules), self.syntax) if self.rules else self.instruction
 
     def rewritten(self, instruction: str) -> "Part":
         if isinstance(self.base, str):
@@ -53,22 +60,26 @@ class Part:
         if not self.examples:
             return content
         if isinstance(content, list):
-            asks = [index for index, each in enumerate(content) if self._holds_input(each["content"])]
+            asks = [index for index, each in enumerate(content) if holds_input(each["content"], self.syntax)]
             if not asks:
                 return content + self._turns(None)
             if content[asks[0]]["role"] == "user":
                 # The user's own agent may fill this turn with things that no case has.
                 with suppress(TemplateFault):
                     return content[: asks[0]] + self._turns(content[asks[0]]["content"]) + content[asks[0] :]
-        return self.rewritten(self._insert(text, "\n" + self._examples_text())).base
+        return self.rewritten(inserted(text, "\n" + self._examples_text(), self.syntax)).base
 
     def _turns(self, template: str | None) -> list[Message]:
         """A user turn and an answer for each example. The user turn has the same template as the real input."""
+        filled = self.syntax.fields(template or "")
         return [
             {"role": role, "content": self.syntax.escape(content)}
             for each in self.examples
             for role, content in (
-                ("user", self.syntax.fill(template, each.case) if template else each.case.text),
+                (
+                    "user",
+                    each.given_text(filled) + (self.syntax.fill(template, each.case) if template else each.case.text),
+                ),
                 ("assistant", each.answer),
             )
         ]
@@ -76,33 +87,9 @@ class Part:
     def _examples_text(self) -> str:
         chinese = is_chinese(self.instruction)
         heading, asked, answered = ("示例：", "输入：", "输出：") if chinese else ("Examples:", "Input: ", "Output: ")
-        blocks = [f"{asked}{each.case.text}\n{answered}{each.answer}" for each in self.examples]
+        blocks = [f"{each.given_text()}{asked}{each.case.text}\n{answered}{each.answer}" for each in self.examples]
         # A text file's carriage returns do not survive being read back.
         return re.sub(r"\r\n?", "\n", "\n\n".join([heading, *blocks]))
-
-    def _insert(self, text: str, addition: str) -> str:
-        """At the end of the text, or before the paragraph that holds the input. `addition` stays plain text."""
-        paragraphs = list(self._paragraphs(text))
-        for index, paragraph in enumerate(paragraphs):
-            if self._holds_input(paragraph):
-                return "\n\n".join([*paragraphs[:index], self.syntax.escape(addition.strip()), *paragraphs[index:]])
-        body = text.rstrip("\n")
-        return f"{body}\n{self.syntax.escape(addition)}{text[len(body) :]}"
-
-    def _paragraphs(self, text: str) -> Iterator[str]:
-        """A template's `if` or `for` block is one paragraph, so that every case sees an addition, and sees it once."""
-        pending: list[str] = []
-        for each in text.split("\n\n"):
-            pending.append(each)
-            if self.syntax.parses(paragraph := "\n\n".join(pending)):
-                yield paragraph
-                pending = []
-        if pending:
-            yield "\n\n".join(pending)
-
-    def _holds_input(self, text: str) -> bool:
-        """A rewrite that does not parse is still built, for the guards to turn away."""
-        return self.syntax.parses(text) and "input" in self.syntax.fields(text)
 
 
 @dataclass(frozen=True)
@@ -119,6 +106,9 @@ class Recipe:
     def with_part(self, name: str, part: Part) -> "Recipe":
         return replace(self, parts=self.parts | {name: part})
 
+    def without_examples(self) -> "Recipe":
+        return replace(self, parts={name: replace(part, examples=()) for name, part in self.parts.items()})
+
     @cached_property
     def candidate(self) -> Candidate:
         return Candidate({name: part.build() for name, part in self.parts.items()}, self.model, self.params)
@@ -126,5 +116,5 @@ class Recipe:
     @property
     def wording(self) -> str:
         """All of the text but the examples, as the model reads it."""
-        bare = [replace(part, examples=()) for part in self.parts.values()]
+        bare = self.without_examples().parts.values()
         return "\n".join(literal_text([part.build()], part.syntax) for part in bare)

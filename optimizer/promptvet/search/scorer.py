@@ -64,6 +64,7 @@ class Scorer:
             return None
         examples, unscored = example_ids(self._task, recipe), Evaluation(recipe.candidate)
         trial = Trial(len(self._trials), recipe, proposer, proposal.change, parent.number, examples, unscored)
+        trial.insight = proposal.insight
         self._trials[recipe.candidate.id] = trial
         return trial
 

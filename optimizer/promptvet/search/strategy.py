@@ -6,7 +6,10 @@ from typing import Protocol
 
 from promptvet.errors import OutOfBudget
 from promptvet.results import FrontPoint, Worth
+from promptvet.results.reasons import Reason
+from promptvet.results.search import Lesson, Suspect
 from promptvet.search.front import front
+from promptvet.search.lessons import lessons, suspects
 from promptvet.search.ranking import Ranking
 from promptvet.search.scorer import Scorer
 from promptvet.search.task import Task
@@ -20,6 +23,7 @@ class Choice:
     finalist: Trial
     out_of_budget: bool = False
     pieces: Sequence[Worth] = ()
+    remarks: Sequence[Reason] = ()
 
 
 class Strategy(Protocol):
@@ -44,6 +48,9 @@ class SearchResult:
     out_of_budget: bool
     pieces: list[Worth]
     front: list[FrontPoint]
+    remarks: list[Reason]
+    learned: list[Lesson]
+    suspects: list[Suspect]
 
 
 def run_search(strategy: Strategy, task: Task, scorer: Scorer) -> SearchResult:
@@ -59,5 +66,14 @@ def run_search(strategy: Strategy, task: Task, scorer: Scorer) -> SearchResult:
             scorer.settle(trial, "dropped", "the budget ran out during its race")
     ranking = Ranking(task, scorer.baseline)
     gain = ranking.lead(best, scorer.baseline, best.evaluation.outcomes).gain
-    points = front(task, trials, best, ranking)
-    return SearchResult(best, gain, trials, choice.out_of_budget, list(choice.pieces), points)
+    return SearchResult(
+        best=best,
+        gain=gain,
+        trials=trials,
+        out_of_budget=choice.out_of_budget,
+        pieces=list(choice.pieces),
+        front=front(task, trials, best, ranking),
+        remarks=list(choice.remarks),
+        learned=lessons(task, best, scorer.trials),
+        suspects=suspects(task, best, scorer.trials),
+    )

@@ -1,7 +1,7 @@
 """What a strategy is told of the experiment."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,10 @@ from promptvet.prompts.syntax import PLAIN, Syntax
 from promptvet_metrics.metric import Metric, Veto
 from promptvet_metrics.records import Case, Message, Transcript, labels_of
 
-PROMPT_GROWTH_CHARS = 4000
+# GPT-5 writes instructions of up to 8,400 characters, and examples need room too.
+PROMPT_GROWTH_CHARS = 12_000
+PROPOSER_TOKENS = 50_000
+LOCAL_PROPOSER_TOKENS = 2000
 
 AskProposer = Callable[[Sequence[list[Message]]], Sequence[Transcript | str]]
 """Sends several requests to the proposer model. A text in place of a reply says why none came."""
@@ -41,6 +44,12 @@ class Task:
     tool_parts: Collection[str]
     """The prompt parts that describe tools."""
     syntax: Syntax = PLAIN
+    shared_metrics: Mapping[str, Metric] = field(default_factory=dict)
+    """The experiment's own. Other `metrics` may be those of a held-out case."""
+    tools: Sequence[Mapping[str, Any]] = ()
+    agent_kind: str = "tools"
+    model_names: Mapping[str, str] = field(default_factory=dict)
+    proposer_tokens: int = PROPOSER_TOKENS
 
     @cached_property
     def parts(self) -> PromptParts:
@@ -51,6 +60,11 @@ class Task:
     @cached_property
     def labels(self) -> dict[str, str]:
         return labels_of(self.train)
+
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        """What the proposer calls each case, as ids may be long."""
+        return {case.id: number for number, case in enumerate(self.train, 1)}
 
     @property
     def max_chars(self) -> int:

@@ -6,7 +6,8 @@ from promptvet.prompts.syntax.base import Syntax
 from promptvet_metrics.records import Case
 from promptvet_metrics.values import PLACEHOLDER, as_text
 
-_ANY_PLACEHOLDER = re.compile(rf"{PLACEHOLDER.pattern}|\$?\{{[^\W\d][\w.]*\}}")
+_JINJA = r"\{%[^{}%]*%\}|\{\{-?\s*[^\W\d][^{}]*\}\}"
+_ANY_PLACEHOLDER = re.compile(rf"{PLACEHOLDER.pattern}|{_JINJA}|\$?\{{[^\W\d][\w.]*\}}")
 
 
 class PlainSyntax(Syntax):
@@ -21,7 +22,7 @@ class PlainSyntax(Syntax):
         return lines
 
     def slots(self, text: str) -> dict[str, str]:
-        """`{x}` and `${x}` too, as the user's own code may fill them."""
+        """`{x}`, `${x}` and Jinja's tags too, as the user's own code may fill them."""
         return {found[0]: found[0] for found in _ANY_PLACEHOLDER.finditer(text)}
 
     def fill(self, text: str, case: Case) -> str:

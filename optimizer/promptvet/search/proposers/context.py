@@ -15,7 +15,7 @@ from promptvet.search.trial import Trial
 
 @dataclass(frozen=True)
 class Context:
-    """The `parent` is the trial to change: the `best`, or with `goal: cost` a cheaper one whose score is too low."""
+    """The `parent` is the trial to change: the `best`, a rival of it, or with `goal: cost` a cheaper one."""
 
     task: Task
     best: Trial
@@ -36,7 +36,7 @@ class Context:
 
     def room_chars(self) -> float:
         """How long a child may be. With `goal: cost`, a guess at what would still be cheaper than the best."""
-        if self.parent is self.best:
+        if self.parent is self.best or self.task.settings.goal != "cost":
             return self.task.max_chars
         length = len(self.parent.recipe.candidate.text)
         request = length + fmean(len(case.text) for case in self.task.train)

@@ -1,110 +1,104 @@
-"""Train cases as few-shot examples: label-balanced sets, then swaps that bring in failed cases."""
+"""Train cases as few-shot examples, in random label-balanced sets.
 
-import math
-from collections import defaultdict
+Sets differ so much that trying many pays better than improving one: swapping in failed cases seldom gave a new best.
+"""
+
+import re
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import zip_longest
+from random import Random
 
-from promptvet.prompts.syntax import Syntax
+from promptvet.prompts.content import all_fields, slots
 from promptvet.search.proposers.context import Context
-from promptvet.search.proposers.coverage import typical
-from promptvet.search.proposers.swaps import swap
 from promptvet.search.recipe import Example, Recipe
 from promptvet.search.task import Task
-from promptvet.search.trial import Proposal
-from promptvet_metrics import Case
-from promptvet_metrics.values import as_text
+from promptvet.search.trial import Proposal, Trial
+from promptvet_metrics.records import Case, labels_of
+from promptvet_metrics.tools.calls import calls_in
+from promptvet_metrics.values import as_text, is_empty
 
 # The rest of train must be enough to tell whether the examples help.
 MOST_OF_TRAIN = 1 / 3
-
-
-def applies(task: Task) -> bool:
-    return bool(task.settings.examples and task.parts.answering())
+_RETRIEVED = re.compile(r"context|passage|doc|source|knowledge|retriev|chunk|资料|上下文|文档|知识", re.IGNORECASE)
 
 
 def propose(context: Context, count: int) -> list[Proposal]:
-    pool = _pool(context)
-    most = min(context.task.settings.examples, int(len(context.task.train) * MOST_OF_TRAIN))
-    if not pool or not most:
-        return []
-    proposals, parts = [], context.task.parts.answering()
-    earlier = sum(each.parent == context.parent.number and each.proposer == "examples" for each in context.trials)
-    for index in range(earlier, earlier + count):
-        name = context.random.choice(parts)
-        part = context.parent.recipe.parts[name]
-        # A swap repairs a poor set, but seldom improves a good one. So after three tries, two in three are new sets.
-        swaps = part.examples and (index < 3 or index % 3 == 2)
-        swapped = swap(context, part.examples, pool, most) if swaps else None
-        examples = swapped or _balanced(context, pool, most, first=not index and not part.examples)
-        examples = _shortened(context, name, examples, spared=set(swapped or ()) - set(part.examples))
-        if examples:
-            new = sum(each not in part.examples for each in examples)
-            change = f"swaps in {_counted(new, 'failed case')}" if swapped else _counted(len(examples), "example")
-            proposals.append(Proposal(_with(context, name, examples), context.describe(name, change)))
+    task, recipe = context.task, context.parent.recipe
+    pool = example_pool(task, context.trials) if task.settings.examples and task.parts.answering() else {}
+    most, proposals = min(task.settings.examples, int(len(task.train) * MOST_OF_TRAIN)), []
+    for _ in range(count if pool and most else 0):
+        name = context.random.choice(task.parts.answering())
+        drawn = draw_examples([each.case for each in pool.values()], most, context.random)
+        part = replace(recipe.parts[name], examples=tuple(pool[case.id] for case in drawn))
+        child = fitted(recipe.with_part(name, part), context.room_chars())
+        if shown := len(child.parts[name].examples):
+            proposals.append(Proposal(child, context.describe(name, f"{shown} example{'s' * (shown != 1)}")))
     return proposals
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+def draw_examples(cases: Sequence[Case], most: int, random: Random) -> list[Case]:
+    """As evenly over the labels as `most` allows. The labels take turns, since a small model copies a run of one."""
+    labels, turns = labels_of(cases), dict[str, int]()
+    order = []
+    for case in random.sample(cases, len(cases)):
+        turns[labels[case.id]] = turn = turns.get(labels[case.id], 0) + 1
+        order.append((turn, random.random(), case))
+    return [case for _, _, case in sorted(order, key=lambda each: each[:2])[:most]]
 
 
-def _shortened(context: Context, name: str, examples: list[Example], spared: set[Example]) -> list[Example]:
-    """Drops examples from the end until the prompt fits. The `spared` go only after all others."""
-    room, leaving = context.room_chars(), sorted(examples, key=lambda each: each not in spared)
-    while examples and len(_with(context, name, examples).candidate.text) > room:
-        removed = leaving.pop()
-        examples = [each for each in examples if each is not removed]
-    return examples
+def fitted(recipe: Recipe, most_chars: float) -> Recipe:
+    """Drops the last examples until the prompt is short enough, or has none."""
+    while len(recipe.candidate.text) > most_chars and any(part.examples for part in recipe.parts.values()):
+        name, part = max(recipe.parts.items(), key=lambda each: len(each[1].examples))
+        recipe = recipe.with_part(name, replace(part, examples=part.examples[:-1]))
+    return recipe
 
 
-def _with(context: Context, name: str, examples: list[Example]) -> Recipe:
-    recipe = context.parent.recipe
-    return recipe.with_part(name, replace(recipe.parts[name], examples=tuple(examples)))
+def example_pool(task: Task, trials: Sequence[Trial]) -> dict[str, Example]:
+    """The cases that can be examples. The answer is `expected`, or where that is not one answer, a passing output.
 
-
-def _pool(context: Context) -> dict[str, Example]:
-    """The answer is the case's `expected`. Where that is not one answer, it is a passing output."""
+    An example without the passage or the tool call that its answer came from would freeze a fact, and show the model
+    skipping the tool.
+    """
+    names = [*all_fields(task.baseline.prompts.values(), task.syntax), *_retrieved_fields(task)]
+    varying = [n for n in dict.fromkeys(names) if n != "input" and len({as_text(c.get(n)) for c in task.train}) > 1]
+    if task.tools or (not varying and _has_a_slot_for_passages(task)):
+        return {}
     pool = {}
-    for case in context.task.train:
-        if case.expected is None or isinstance(case.expected, list):
-            answer = _passing_output(context, case.id)
-        else:
-            answer = as_text(case.expected).strip()
-        if answer and can_be_shown(case, answer, context.task.syntax):
-            pool[case.id] = Example(case, answer)
+    for case in task.train:
+        is_one_answer = case.expected is not None and not isinstance(case.expected, list)
+        answer = as_text(case.expected).strip() if is_one_answer else _passing_output(case, trials)
+        given = {name: as_text(case.get(name)) for name in varying if not is_empty(case.get(name))}
+        # A conversation is no single input, and a placeholder that cannot be escaped would be filled in.
+        texts = " ".join([case.text, answer, *given.values()])
+        is_plain = isinstance(case.input, str) and not task.syntax.slots(task.syntax.escape(texts))
+        if answer and is_plain and not _was_looked_up(case, trials):
+            pool[case.id] = Example(case, answer, given)
     return pool
 
 
-def can_be_shown(case: Case, answer: str, syntax: Syntax) -> bool:
-    """A conversation is no single input, and a placeholder that cannot be escaped would be filled in."""
-    return isinstance(case.input, str) and not syntax.slots(syntax.escape(f"{case.input} {answer}"))
+def _retrieved_fields(task: Task) -> list[str]:
+    return [name for case in task.train for name in task.shown(case) if name.casefold() in ("context", "passages")]
 
 
-def _passing_output(context: Context, case_id: str) -> str | None:
-    outcomes = [trial.evaluation.outcomes.get(case_id) for trial in context.trials]
+def _has_a_slot_for_passages(task: Task) -> bool:
+    return any(_RETRIEVED.search(slot) for each in task.baseline.prompts.values() for slot in slots(each, task.syntax))
+
+
+def _was_looked_up(case: Case, trials: Sequence[Trial]) -> bool:
+    outcomes = [trial.evaluation.outcomes[case.id] for trial in trials if case.id in trial.evaluation.outcomes]
+    return any(
+        calls_in(each.messages) or any(_RETRIEVED.search(name) and value for name, value in each.data.items())
+        for outcome in outcomes
+        for each in outcome.transcripts
+    )
+
+
+def _passing_output(case: Case, trials: Sequence[Trial]) -> str:
     passing = [
         (attempt.grade.score, attempt.transcript.output)
-        for outcome in filter(None, outcomes)
+        for outcome in filter(None, (trial.evaluation.outcomes.get(case.id) for trial in trials))
         for attempt in outcome.attempts
         if attempt.grade and attempt.grade.passed and attempt.transcript and not attempt.transcript.truncated
     ]
-    return max(passing, key=lambda each: each[0])[1].strip() if passing else None
-
-
-def _balanced(context: Context, pool: dict[str, Example], size: int, first: bool) -> list[Example]:
-    """Each label's most typical cases, with the labels in turn, since a small model copies a run of one label.
-
-    On intent and slot tasks, typical cases did about as well as random ones.
-    """
-    random, by_label = context.random, defaultdict(list)
-    for each in random.sample(list(pool.values()), len(pool)):
-        by_label[context.task.labels[each.case.id]].append(each)
-    per_label, chosen = math.ceil(size / len(by_label)), []
-    for members in by_label.values():
-        # Later sets choose from a random half, so that they differ.
-        choices = len(members) if first else max(per_label, len(members) // 2)
-        texts = [f"{each.case.text}\n{each.answer}" for each in members]
-        chosen.append([members[index] for index in typical(texts, choices, size)])
-    rounds = [[each for each in one if each] for one in zip_longest(*chosen)]
-    return [each for one in rounds for each in random.sample(one, len(one))][:size]
+    return max(passing, key=lambda each: each[0])[1].strip() if passing else ""

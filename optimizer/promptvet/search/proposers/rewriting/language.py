@@ -1,13 +1,44 @@
-"""Whether the proposer kept an instruction's language, as far as its script shows."""
+"""Whether the proposer kept an instruction's language."""
 
 import unicodedata
 from collections import Counter
+from functools import cache
 from itertools import groupby
+from typing import Any
 
 # An instruction may name things in another script, so the old one need only keep this share of the words.
 LEAST_SHARE = 1 / 3
 CHARS_PER_WORD = 2
+# Within one script, a few words can pass for any language. So each text must be this much likelier in its own.
+SURE = 8
+FEWEST_WORDS = 3
+# Those in Latin script that are told apart. With every language, English can pass for one of its creoles.
+LANGUAGES = ["en", "fr", "de", "es", "pt", "it", "nl", "sv", "pl", "cs", "ro", "tr", "id", "vi"]
 UNSPACED = {"CJK": "Chinese", "HIRAGANA": "Japanese", "KATAKANA": "Japanese", "THAI": "Thai"}
+
+
+def change_of_language(before: str, after: str, known: str) -> str | None:
+    """Such as "Chinese to Latin script", or "en to fr". `known` holds names, such as labels, which say nothing."""
+    if change := change_of_script(before, after, known):
+        return f"{change} script"
+    names = set(known.split())
+    old, new = ([w for script, w in _words(text) if script == "Latin" and w not in names] for text in (before, after))
+    if min(len(old), len(new)) < FEWEST_WORDS or _tally(_words(before)).most_common(1)[0][0] != "Latin":
+        return None
+    old_odds, new_odds = (dict(_identifier().rank(" ".join(words))) for words in (old, new))
+    was, now = (max(odds, key=odds.__getitem__) for odds in (old_odds, new_odds))
+    is_sure = old_odds[was] > SURE * old_odds[now] and new_odds[now] > SURE * new_odds[was]
+    return f"{was} to {now}" if is_sure else None
+
+
+@cache
+def _identifier() -> Any:
+    # Imported late: its model takes a moment to load.
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+    identifier.set_languages(LANGUAGES)
+    return identifier
 
 
 def change_of_script(before: str, after: str, known: str) -> str | None:

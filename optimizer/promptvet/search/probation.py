@@ -1,0 +1,44 @@
+"""Until one of its instructions has clearly won, the proposer model gets only a small share of the budget."""
+
+from collections.abc import Collection
+
+from promptvet.search.proposers.rewriting.writer import Writer
+from promptvet.search.race import FIRST_RUNG
+from promptvet.search.ranking import Ranking
+from promptvet.search.scorer import Scorer
+from promptvet.search.trial import Trial
+
+SHARE = 0.1
+
+
+class Probation:
+    def __init__(self, scorer: Scorer, ranking: Ranking, writer: Writer) -> None:
+        self._scorer = scorer
+        self._ranking = ranking
+        self._writer = writer
+        self._allowance = SHARE * (scorer.remaining() + len(scorer.baseline.evaluation.outcomes))
+        self.is_over = False
+
+    @property
+    def spent(self) -> int:
+        return self._writer.calls + sum(len(each.evaluation.outcomes) for each in self._scorer.trials if each.insight)
+
+    def room(self, wanted: int) -> int:
+        """How many instructions it may write now. Its first turn is whole, however small the budget."""
+        if self.is_over or not self._writer.calls:
+            return wanted
+        return max(0, min(wanted, int(self._allowance - self.spent) // (FIRST_RUNG + 2)))
+
+    def objection(self, trial: Trial, incumbent: Trial, ids: Collection[str], more: int) -> str | None:
+        """Why the trial, scored on `ids` so far, is not to be scored on `more` cases."""
+        if self.is_over or not trial.insight or self._ranking.is_clearly_ahead(trial, incumbent, ids):
+            return None
+        if self._ranking.lead(trial, incumbent, ids).gain <= 0:
+            return f"no better than trial {incumbent.number} on {len(ids)} cases"
+        if self.spent + more > self._allowance:
+            return f"not clearly ahead of trial {incumbent.number} on {len(ids)} cases"
+        return None
+
+    def note_win(self, winner: Trial, incumbent: Trial) -> None:
+        ids = winner.evaluation.outcomes
+        self.is_over |= bool(winner.insight) and self._ranking.is_clearly_ahead(winner, incumbent, ids)
