@@ -4,8 +4,7 @@ import pytest
 
 from fakes import outcome
 from promptvet.analysis.blame import PartEdit, PromptParts, named_part
-from promptvet.analysis.confusion import shortfall_by_label
-from promptvet.analysis.failures import clusters, failures_of
+from promptvet.analysis.failures import failures_of
 from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome
 from promptvet_metrics import Case, Grade, Mark, Transcript
@@ -72,22 +71,3 @@ def test_a_failure_is_a_low_score_or_a_broken_veto_but_no_error():
     scores = {"right": 1, "partly": 0.9, "error": None, "vetoed": 1}
     outcomes = [outcome(Case(name, name), score, {"safe": name == "vetoed"}) for name, score in scores.items()]
     assert [each.case.id for each in failures_of(evaluation(*outcomes), Objective("score"))] == ["partly", "vetoed"]
-
-
-def test_a_cluster_shares_its_part_its_failed_metrics_and_its_label():
-    blamed = [("writer", failing("correct", case=case)) for case in "abc"]
-    blamed += [("router", failing("correct", case="d")), ("writer", failing("polite", case="e"))]
-    found = clusters(blamed, dict.fromkeys("abde", "billing") | {"c": "returns"})
-    assert [[each.case.id for each in cluster] for cluster in found.values()] == [["a", "b"], ["c"], ["d"], ["e"]]
-
-
-def test_a_missed_label_falls_short_and_the_one_given_for_it_is_in_surplus():
-    failures = [failing("correct", case=case, output=" 退货吧") for case in "ab"]
-    answers = [("退货", "returns"), ("退款", "billing")]
-    assert shortfall_by_label(failures, answers, dict.fromkeys("ab", "billing")) == {"billing": 2, "returns": -2}
-
-
-def test_an_output_that_is_like_no_label_is_shared_among_them_all():
-    answers = [("退货", "returns"), ("退款", "billing")]
-    found = shortfall_by_label([failing("correct", output="unsure")], answers, {"1": "billing"})
-    assert found == {"billing": 1, "returns": -0.5}

@@ -133,7 +133,7 @@ def test_long_cases_are_read_in_groups_or_sampled_and_every_request_fits(project
 
 @pytest.mark.slow
 def test_every_request_about_tau_bench_s_transcripts_fits(project, server):
-    trials = public_rows("tau-bench/gpt-4o-airline.jsonl")[:100]
+    trials = [row for n in (0, 1) for row in public_rows(f"tau-bench/gpt-4o-airline-trial{n}.jsonl")]
     project.configure(agent={"url": server.url}, search={"examples": 0})
     project.write("train.jsonl", tickets(range(200, 300)))
 

@@ -65,7 +65,9 @@ class Evidence:
 
     def _by_priority(self, random: Random) -> list[str]:
         """Broken vetoes first, then two failures for each pass, with the labels in proportion."""
-        order = stratified(self._outcomes, lambda each: self._task.labels[each.case.id], random)
+        by_id = {each.case.id: each for each in self._outcomes}
+        cases = stratified([each.case for each in self._outcomes], lambda case: self._task.labels[case.id], random)
+        order = [by_id[case.id] for case in cases]
         order.sort(key=lambda each: not any(each.vetoes.values()))
         failed, passed = ([e.case.id for e in order if (e.case.id in self._failed) == side] for side in (True, False))
         return [
