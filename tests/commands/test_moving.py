@@ -77,15 +77,24 @@ def resumes_for_nothing(project, move, before_move=lambda: None):
     assert {request.number for request in project.server.requests} == {100, 101, 102}
 
 
-@pytest.mark.parametrize("kind", ["url"])
+@pytest.mark.parametrize("kind", ["url", "python", "command"])
 def test_a_resume_after_a_move_pays_for_no_call_again(project, move, kind):
     use_own_agent(project, kind)
     resumes_for_nothing(project, move)
 
 
 def test_a_resume_finds_its_run_wherever_the_journal_is(project, move, ready_to_move):
-    use_own_agent(project, "url")
+    use_own_agent(project, "python")
     resumes_for_nothing(project, move, ready_to_move)
+
+
+def test_a_versioned_agents_replies_outlast_two_moves(project, move, ready_to_move):
+    use_own_agent(project, "python", version="1")
+    project.eval()
+    ready_to_move()
+    for _ in range(2):
+        move()
+        assert project.eval().json["fresh_replies"] == 0
 
 
 def test_two_agents_of_one_name_in_two_folders_share_no_reply(project):
@@ -124,6 +133,16 @@ def test_a_copy_of_a_project_writes_nothing_to_the_original(search, move, before
     promptvet.export()
     assert (Path("out/prompt.md").read_text(), (old / "out").exists()) == ("MAGIC", False)
     assert promptvet.show().mlflow.uri == f"sqlite:///{search.folder}/.promptvet/mlflow.db"
+
+
+def test_a_regression_across_a_move_is_marked(project, server, move, ready_to_move):
+    server.script = lambda request: request.label
+    project.eval()
+    ready_to_move()
+    move()
+    server.script = lambda request: "unsure"
+    project.eval("--no-cache")
+    assert "score" in promptvet.list_runs().runs[-1].regressed
 
 
 def test_a_renamed_experiment_keeps_its_runs_but_a_different_one_gets_none(search):

@@ -94,3 +94,13 @@ def test_pytest_expects_the_baselines_failures_and_no_others(project, server):
     server.script = lambda request: {10: "unsure", 11: Raw(400), 13: "unsure"}.get(request.number, request.label)
     output = pytest_output(project, "baseline='base.json', cache=False")
     assert "2 failed, 7 passed, 30 deselected, 1 xfailed" in output
+
+
+def test_runs_and_compare_mark_a_drop_in_the_objective(project, server):
+    project.configure(objective={"recall": "billing", "max_false_positive_rate": 0.5})
+    server.script = right_when(lambda request: request.label != "shipping")
+    before = project.eval().json["run"]
+    server.script = right_when(lambda request: request.label != "billing")
+    after = project.eval("--no-cache").json["run"]
+    assert promptvet.list_runs().runs[-1].regressed == ["objective"]
+    assert dict(promptvet.compare(before, after).changes["objective"]) == {"before": 1, "after": 0, "regressed": True}

@@ -93,7 +93,7 @@ def _open_workers(setup: Setup, watcher: Watcher | None) -> Iterator[Workers]:
     with open_journal() as journal, ExitStack() as stack:
         ledger = Ledger(setup.settings.budget)
         gateway = Gateway(setup.source, ledger, journal, new_id(), reuse=True)
-        yield Workers(setup, gateway, ledger, watcher or Watcher(), stack)
+        yield Workers(setup, gateway, ledger, watcher or Watcher(), stack, journal)
 
 
 def _judge(workers: Workers, phase: str, rows: Sequence[Labelled]) -> list[Judgement]:

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +17,7 @@ from promptvet.errors import EvaluationError, InputError
 from promptvet.evaluation.outcome import Evaluation
 from promptvet.experiment.fields import checked_store
 from promptvet.experiment.run import Budget
+from promptvet.journal.lookup import adopt_moved_runs
 from promptvet.journal.records import Run, VerdictRecord
 from promptvet.journal.store import DISK_ADVICE, Journal
 from promptvet.models.gateway import Gateway
@@ -45,15 +47,17 @@ def new_id() -> str:
 
 
 def new_run(kind: Literal["eval", "optimize", "confirm"], setup: Setup, journal: Journal) -> Run:
-    source, to = setup.source, setup.settings.export.to
+    source, to, fingerprint = setup.source, setup.settings.export.to, setup.fingerprint()
+    adopt_moved_runs(journal, source.path.resolve(), fingerprint)
     return Run(
         id=new_id(),
         kind=kind,
         name=source.name,
         experiment=str(source.path.resolve()),
         started=time.time(),
-        fingerprint=setup.fingerprint(),
+        fingerprint=fingerprint,
         objective=setup.scoring.objective.name,
+        objective_fields=asdict(setup.scoring.objective),
         files={part: Path(file).name for part, file in setup.settings.prompt.items()},
         export_to=str((source.folder / to).resolve()) if to else None,
         tracking_uri=without_password(tracking_uri(setup, journal)),
@@ -66,7 +70,9 @@ class Session(Workers):
     ) -> None:
         ledger = Ledger(budget, [priced(each, setup.settings) for each in journal.receipts(run.id)], run.seconds)
         self.replies = ScopedReplies(journal)
-        super().__init__(setup, Gateway(setup.source, ledger, self.replies, run.id, reuse), ledger, watcher, stack)
+        super().__init__(
+            setup, Gateway(setup.source, ledger, self.replies, run.id, reuse), ledger, watcher, stack, journal
+        )
         self.journal = journal
         self.run = run
         self.mirror = Mirror(journal.home, tracking_uri(setup, journal))

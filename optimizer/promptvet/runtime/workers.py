@@ -6,6 +6,7 @@ from promptvet.agents.kinds import open_agent
 from promptvet.evaluation.evaluator import AskAgain, Evaluator
 from promptvet.evaluation.outcome import Evaluation, Work
 from promptvet.evaluation.pool import Pool
+from promptvet.journal.store import Journal
 from promptvet.models.gateway import Gateway
 from promptvet.runtime.ledger import Ledger
 from promptvet.runtime.setup import Setup
@@ -14,7 +15,15 @@ from promptvet_metrics import Judges
 
 
 class Workers:
-    def __init__(self, setup: Setup, gateway: Gateway, ledger: Ledger, watcher: Watcher, stack: ExitStack) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        gateway: Gateway,
+        ledger: Ledger,
+        watcher: Watcher,
+        stack: ExitStack,
+        journal: Journal | None = None,
+    ) -> None:
         """`stack` closes what this opens."""
         settings = setup.settings
         self.setup = setup
@@ -28,7 +37,8 @@ class Workers:
 
             cluster = Cluster(settings.run.address, settings.run.concurrency, gateway.retrier)
             stack.callback(cluster.close)
-        agent = stack.enter_context(closing(open_agent(setup.source, gateway, cluster)))
+        first_path = journal.first_path(setup.source.folder.resolve()) if journal else None
+        agent = stack.enter_context(closing(open_agent(setup.source, gateway, cluster, first_path)))
         stack.callback(gateway.close)
         self.pool = stack.enter_context(closing(Pool(settings.run.concurrency, self._progress)))
         self.judges = Judges(gateway.ask_judge, settings.judge_models, elsewhere=cluster.score if cluster else None)
