@@ -9,7 +9,9 @@ from promptvet.models.reply_limits import MOST_TOKENS, most_output_tokens
 from promptvet.preflight.roles import Role, roles_of
 from promptvet.results import ModelPrice
 from promptvet.runtime.budget import least_calls, search_budget
+from promptvet.runtime.forecast import proposer_tokens
 from promptvet.runtime.setup import Setup
+from promptvet.search.proposers.rewriting.fitting import BYTES_PER_TOKEN
 from promptvet.search.strategies import strategy_for
 from promptvet.search.task import max_prompt_chars
 from promptvet_metrics.values import as_text
@@ -61,6 +63,10 @@ def _most_usd(setup: Setup, calls: int) -> float | None:
             return None
         # A judge reads up to two answers.
         read = prompt + case + 2 * answer * (role.name == "judge")
+        if role.name == "proposer":
+            # It reads the train cases, each with an answer, and a few earlier prompts.
+            everything = 4 * prompt + len(setup.cases.train) * (case + answer)
+            read = min(everything, BYTES_PER_TOKEN * proposer_tokens(settings) + prompt)
         worst = max(worst, tariff.most(read, _longest_reply(role)))
     return calls * worst
 

@@ -11,9 +11,9 @@ from promptvet.runtime.budget import search_budget, search_cases
 from promptvet.runtime.forecast import calls_per_case
 from promptvet.runtime.setup import Setup
 from promptvet.search.race import race_cost
-from promptvet.search.strategies.native import CHILDREN
 from promptvet_metrics.records import Transcript
 
+CHILDREN = 8
 # Between a search that is solved in its first round, and one that gains a few times and then runs out of patience.
 TYPICAL_ROUNDS = 2.5
 # A search stops when no further race fits, which leaves some of its budget.

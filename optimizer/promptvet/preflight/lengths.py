@@ -10,7 +10,6 @@ from promptvet.models.price_table import row_for
 from promptvet.models.routing import output_limit
 from promptvet.preflight.roles import Role
 from promptvet.runtime.setup import Setup
-from promptvet.search.proposers.asking import CASES_SHOWN
 from promptvet.search.proposers.examples import MOST_OF_TRAIN
 from promptvet_metrics.records import Transcript
 from promptvet_metrics.values import as_text
@@ -72,7 +71,7 @@ def typical_lengths(setup: Setup, role: Role) -> Lengths:
     # Of an agent of the user's, all that is known is that each part of its prompt is sent somewhere.
     steps = len(setup.baseline.prompts) or 1 if role.name == "agent" and settings.agent.is_own else 1
     if role.name == "proposer":
-        read = PROPOSERS_FORM + prompt + CASES_SHOWN * (case + answer + 6 * MESSAGE_FRAME)
+        read = PROPOSERS_FORM + prompt + len(setup.cases.train) * (case + answer + 6 * MESSAGE_FRAME)
         written = ADDED_RULES + prompt / 2
     elif role.name == "judge" or settings.agent.judge:
         read, written = JUDGES_FORM + case + answer + prompt * (role.name == "agent"), JUDGES_REPLY

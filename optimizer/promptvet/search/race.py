@@ -92,7 +92,9 @@ class Race:
         ids, survivors = [case.id for case in cases], []
         for trial in field:
             why = self.ranking.rejection(trial, self.incumbent, ids)
-            if why := why or (more and self.objection(trial, self.incumbent, ids, more)):
+            if more and not why:
+                why = self.objection(trial, self.incumbent, ids, more)
+            if why:
                 self.scorer.settle(trial, "dropped", why)
             else:
                 survivors.append(trial)

@@ -89,7 +89,7 @@ def departed_differences(pairs: Sequence[Pair], looks: Sequence[PastLook]) -> li
 
     If the cases that a winner lost are taken away, those that remain flatter it, and any candidate like it.
     """
-    departed = {}
+    departed: dict[str, tuple[str, float]] = {}
     for look in looks:
         earlier = _stored_pairs(look)
         remaining = copies_among([each.text for each in earlier], [each.text for each in pairs])
