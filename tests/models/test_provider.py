@@ -176,7 +176,7 @@ def test_validate_says_what_to_write_for_a_model_that_cannot_be_reached(project,
 @pytest.mark.parametrize("address", ["localhost:8000", "http://host:port/v1", "https://me:secret@host/v1"])
 def test_a_variable_that_is_no_address_is_named(monkeypatch, address):
     monkeypatch.setenv("MISTRAL_API_BASE", address)
-    (obstacle,) = obstacles(Model(name="mistral/large"), [])
+    (obstacle,) = obstacles(Model(name="mistral/large"), {})
     assert obstacle.startswith("MISTRAL_API_BASE is not a URL")
 
 
@@ -202,6 +202,8 @@ def test_validate_refuses_a_model_that_could_not_be_sent_to(project, settings, w
     [
         ("dashscope/qwen3", {"extra_body": {"enable_thinking": False}}, "directly in `params`"),
         ("deepseek/deepseek-v4", {"extra_headers": {"X-Team": "search"}}, "model's `headers`"),
+        ("anthropic/claude-opus-5", {"response_format": {"type": "json_object"}}, "only with a schema"),
+        ("gemini/gemini-3-pro", {"tools": [{"function": "look"}]}, "wrong form"),
     ],
 )
 def test_validate_refuses_a_parameter_that_cannot_take_effect(project, server, monkeypatch, name, params, words):

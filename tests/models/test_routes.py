@@ -175,6 +175,15 @@ def test_a_model_has_its_own_time_limit(serve, never_answers):
         complete(serve(never_answers) | {"timeout_s": 0.05})
 
 
+def test_time_outs_count_against_the_cap_in_dollars(project, serve, never_answers):
+    sent = []
+    model = serve(lambda request: sent.append(request) or never_answers(request))
+    model |= {"timeout_s": 0.3, "price": {"input": 0, "output": 1000}}
+    use(project, model, params={"max_tokens": 99, "thinking_budget": 1}, budget={"usd": 0.25})
+    assert project.eval().code == 3
+    assert len(sent) == 2
+
+
 def test_a_models_headers_are_sent_with_variables_filled_in(server, route, serve, monkeypatch):
     monkeypatch.setenv("GATEWAY_TOKEN", "abc")
     headers = {"X-Team": "search", "X-Gateway": "Bearer ${GATEWAY_TOKEN}"}

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +13,7 @@ from promptvet.errors import EvaluationError, suggest
 from promptvet.experiment.models import Model
 from promptvet.experiment.run import RunSettings
 from promptvet.models import providers
+from promptvet.models.apis.protocol import MALFORMED
 from promptvet.models.backend import Backend, max_tokens
 from promptvet.models.command import CommandModel
 from promptvet.models.http import Http
@@ -83,7 +84,7 @@ def key_obstacle(variables: list[str]) -> str | None:
     return None
 
 
-def obstacles(model: Model, params: Iterable[str]) -> Iterator[str]:
+def obstacles(model: Model, params: dict[str, Any]) -> Iterator[str]:
     """Whatever would stop the first call, each with its fix."""
     if is_local(model):
         if not (find_spec("torch") and find_spec("transformers")):
@@ -98,9 +99,19 @@ def obstacles(model: Model, params: Iterable[str]) -> Iterator[str]:
     else:
         in_headers = [[name] for value in model.headers.values() for name in _VARIABLE.findall(value)]
         yield from filter(None, map(key_obstacle, [_key_variables(model), *in_headers]))
-        for name in params:
-            if name in _SDK_ARGUMENTS and not model.base_url:
-                yield f'"{name}" is an argument of OpenAI\'s SDK, not a parameter. {_SDK_ARGUMENTS[name]}'
+        if not model.base_url and (provider := provider_of(model)):
+            yield from _param_obstacles(provider, model_id(model), params)
+
+
+def _param_obstacles(provider: Provider, model_id: str, params: dict[str, Any]) -> Iterator[str]:
+    for name in sorted(params.keys() & _SDK_ARGUMENTS):
+        yield f'"{name}" is an argument of OpenAI\'s SDK, not a parameter. {_SDK_ARGUMENTS[name]}'
+    try:
+        provider.api.write(model_id, [{"role": "user", "content": "Hello"}], provider.params(model_id, params))
+    except EvaluationError as error:
+        yield str(error)
+    except MALFORMED:
+        yield "a parameter has the wrong form. Write `tools` and the rest as OpenAI's chat API takes them."
 
 
 def _address_obstacle(model: Model) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
+from typing import Any
 
 from promptvet.cases.slices import slice_value
 from promptvet.errors import Problems, suggest
@@ -14,22 +15,23 @@ from promptvet_metrics import Case
 from promptvet_metrics.tools.conduct import ToolSchema
 from promptvet_metrics.usage import Cost
 
-Named = tuple[tuple[str | int, ...], str, list[str] | None]
+Named = tuple[tuple[str | int, ...], str, dict[str, Any] | None]
 """A model's key and name, with the parameters that promptvet sends it; None if only the agent calls it."""
 
 
 def _named_models(source: Source, searching: bool) -> Iterator[Named]:
     settings = source.settings
-    params = None if settings.agent.is_own else [*settings.params, *(settings.search.params if searching else ())]
+    searched = dict.fromkeys(settings.search.params if searching else ())
+    params = None if settings.agent.is_own else searched | settings.params
     if params is not None and settings.agent.tools:
-        params.append("tools")
+        params["tools"] = []
     if settings.model:
         yield ("model",), settings.model, params
     if searching:
         for index, alias in enumerate(settings.search.models):
             yield ("search", "models", index), alias, params
         if settings.prompt and not settings.agent.recorded and (proposer := settings.proposer_model):
-            yield (("proposer" if settings.proposer else "model",), proposer, list(settings.endpoint(proposer).params))
+            yield (("proposer" if settings.proposer else "model",), proposer, settings.endpoint(proposer).params)
 
 
 def check_models(source: Source, searching: bool) -> None:
@@ -48,7 +50,7 @@ def check_metrics(source: Source, scoring: Scoring) -> None:
     panels = {(name, bool(each.judge), tuple(each.panel(settings.judge_models))): None for name, each in scoring.judged}
     for name, is_own, panel in panels:
         keys = ("metrics", name, "judge") if is_own else ("judge" if settings.judge else "model",)
-        problems += _out_of_reach(source, [(keys, each, list(settings.endpoint(each).params)) for each in panel])
+        problems += _out_of_reach(source, [(keys, each, settings.endpoint(each).params) for each in panel])
         problems += [] if panel else [f"{source.place('metrics', name)}: needs a judge. Name a model in `judge`."]
     prices = [tariff_of(settings.endpoint(each)) for each in settings.searched_models]
     for name, metric in scoring.all_metrics():
