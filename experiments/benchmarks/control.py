@@ -6,7 +6,7 @@ from random import Random
 
 from arena import Arena, Best, as_chat
 
-from promptvet.search.strategies.random_examples import draw_examples
+from promptvet.search.proposers.examples import draw_examples
 from promptvet_metrics import Case
 from promptvet_metrics.values import as_text
 
