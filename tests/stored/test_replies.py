@@ -28,13 +28,15 @@ def old_journal(project):
 
 
 @pytest.mark.usefixtures("old_journal")
-def test_both_steps_of_a_cached_tool_loop_are_still_hits(project, server, monkeypatch):
+@pytest.mark.parametrize("budget", [None, {"usd": 1}])
+def test_both_steps_of_a_cached_tool_loop_are_still_hits(project, server, monkeypatch, budget):
     project.write("prompt.md", "Route.")
     project.write("train.jsonl", tickets([0]))
     project.configure(
         models={"main": by_name("anthropic/claude-opus-5", server, monkeypatch) | {"timeout_s": 9}},
         params={"max_tokens": 50, "temperature": 0},
         agent={"tools": [{"name": "look", "result": "found it"}]},
+        budget=budget,
     )
     assert project.eval().json["summary"]["score"] == 1
     assert server.requests == []

@@ -1,6 +1,5 @@
 """A candidate's failures."""
 
-
 from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.outcome import Evaluation, Outcome
 

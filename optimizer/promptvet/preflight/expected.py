@@ -5,21 +5,21 @@ from dataclasses import dataclass
 from typing import Literal
 
 from promptvet.models.prices import tariff_of
-from promptvet.preflight.lengths import Lengths, journal_lengths, typical_lengths
+from promptvet.preflight.lengths import Lengths, examples_tried, journal_lengths, typical_lengths
 from promptvet.preflight.roles import Role, roles_of
 from promptvet.runtime.budget import search_budget, search_cases
 from promptvet.runtime.forecast import calls_per_case
 from promptvet.runtime.setup import Setup
 from promptvet.search.race import race_cost
+from promptvet.search.strategies.native import EXAMPLES, PATIENCE, REWRITE, SETTINGS, WIDTH
 from promptvet_metrics.records import Transcript
 
-CHILDREN = 8
 # Between a search that is solved in its first round, and one that gains a few times and then runs out of patience.
-TYPICAL_ROUNDS = 2.5
-# A search stops when no further race fits, which leaves some of its budget.
-TYPICAL_SHARE_OF_BUDGET = 0.8
-# The part of a round that the proposer model writes, where examples take the rest.
-WRITTEN_SHARE = 0.4
+TYPICAL_SHARE_OF_PATIENCE = 0.75
+# A small budget is not always used up either: the search may be solved, or stop when no further race fits.
+TYPICAL_SHARE_OF_BUDGET = 0.6
+USES_OF_A_TOOL = 0.55
+MOST_TYPICAL_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,11 @@ class _Work:
 
 def expected_cost(setup: Setup) -> Expected:
     settings, roles, known = setup.settings, roles_of(setup), journal_lengths(setup)
-    per_case, work = calls_per_case(settings, setup.scoring, setup.cases.train), _typical_work(setup)
+    per_case = calls_per_case(settings, setup.scoring, setup.cases.train)
+    agent_calls = per_case.usual_agent * _tool_loop_factor(setup)
+    work = _typical_work(setup, agent_calls + per_case.usual_judges)
     calls = {
-        "agent": 0 if settings.agent.recorded else work.scorings * per_case.usual_agent,
+        "agent": 0 if settings.agent.recorded else work.scorings * agent_calls,
         "judge": work.scorings * per_case.usual_judges,
         "proposer": work.proposals,
     }
@@ -54,22 +56,34 @@ def expected_cost(setup: Setup) -> Expected:
     return Expected(round(kept * total), usd and round(kept * usd, 10), source)
 
 
-def _typical_work(setup: Setup) -> _Work:
+def _tool_loop_factor(setup: Setup) -> float:
+    """The budget's forecast takes two steps for any tool loop, but one with more tools tends to be longer."""
+    agent = setup.settings.agent
+    if agent.kind != "tools" or not agent.tools:
+        return 1
+    return min(agent.max_steps, MOST_TYPICAL_STEPS, 1 + USES_OF_A_TOOL * len(agent.tools)) / min(2, agent.max_steps)
+
+
+def _typical_work(setup: Setup, calls_per_scoring: float) -> _Work:
     settings, train, held_out = setup.settings, len(search_cases(setup)), len(setup.cases.holdout)
     search, budget = settings.search, search_budget(setup).calls or 0
-    usual = calls_per_case(settings, setup.scoring, setup.cases.train).usual
-    room = TYPICAL_SHARE_OF_BUDGET * max(0, budget / usual - train - 2 * held_out)
-    has_examples = bool(search.examples and not settings.agent.judge)
-    choices = math.prod(len(each) if isinstance(each, list) else CHILDREN for each in search.params.values())
-    fixed = len(setup.variants) + choices * max(1, len(settings.searched_models)) - 1
-    is_open = has_examples or settings.proposer_model
-    rounds = TYPICAL_ROUNDS if is_open else min(TYPICAL_ROUNDS, math.ceil(fixed / CHILDREN))
-    round_cost = race_cost(CHILDREN if is_open else min(CHILDREN, fixed), train)
-    searched = min(room, rounds * round_cost)
+    room = TYPICAL_SHARE_OF_BUDGET * max(0, budget / calls_per_scoring - train - 2 * held_out)
     if search.strategy == "random-examples":
         return _Work(train + room + 2 * held_out, 0)
-    written = (WRITTEN_SHARE if has_examples else 1) if settings.proposer_model else 0
-    proposals = written * CHILDREN * searched / round_cost if searched else 0
+    choices = math.prod(len(each) if isinstance(each, list) else WIDTH[SETTINGS] for each in search.params.values())
+    others = choices * max(1, len(settings.searched_models)) - 1
+    fields = {
+        REWRITE: WIDTH[REWRITE] if settings.proposer_model else 0,
+        EXAMPLES: WIDTH[EXAMPLES] if examples_tried(setup) else 0,
+        SETTINGS: min(others, WIDTH[SETTINGS]),
+    }
+    turns = {name: TYPICAL_SHARE_OF_PATIENCE * PATIENCE[name] for name in fields}
+    turns[SETTINGS] = min(turns[SETTINGS], math.ceil(others / WIDTH[SETTINGS]))
+    wanted = race_cost(len(setup.variants), train) + sum(
+        turns[name] * race_cost(fields[name], train) for name in fields
+    )
+    searched = min(room, wanted)
+    proposals = turns[REWRITE] * fields[REWRITE] * searched / wanted if searched else 0
     return _Work(train + searched + 2 * held_out * bool(searched), proposals)
 
 

@@ -1,9 +1,11 @@
 """How many tokens a call takes: as the journal has seen, or else as is typical."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
+from promptvet.analysis.blame import PromptParts
 from promptvet.journal.store import open_journal, state_folder
 from promptvet.models.backend import max_tokens
 from promptvet.models.price_table import row_for
@@ -11,6 +13,7 @@ from promptvet.models.routing import output_limit
 from promptvet.preflight.roles import Role
 from promptvet.runtime.setup import Setup
 from promptvet.search.proposers.examples import MOST_OF_TRAIN
+from promptvet_metrics.custom import locate
 from promptvet_metrics.records import Transcript
 from promptvet_metrics.values import as_text
 
@@ -20,12 +23,15 @@ SAMPLED_CASES = 200
 
 # In tokens.
 MESSAGE_FRAME = 5
-FREE_ANSWER = 80
+FREE_ANSWER = 60
+INNER_ANSWER = 15
 TOOL_EXCHANGE = 50
 ADDED_RULES = 60
+FINDINGS = 80
 THINKING = 400
+DSPYS_FORM = 180
 JUDGES_FORM, JUDGES_REPLY = 300, 80
-PROPOSERS_FORM, PROPOSERS_THINKING = 350, 1200
+PROPOSERS_FORM, PROPOSERS_THINKING = 600, 1200
 
 _EXACT_METRICS = ("equals", "one-of")
 _THINK_WHEN_ASKED = ("anthropic", "dashscope", "mistral")
@@ -67,32 +73,43 @@ def journal_lengths(setup: Setup) -> dict[tuple[str, str], Lengths]:
 
 def typical_lengths(setup: Setup, role: Role) -> Lengths:
     settings, thinks = setup.settings, _thinks(role)
-    prompt, case, answer = _tokens(setup.baseline.text), _case_tokens(setup), _answer_tokens(setup)
+    prompt, case, answer = _tokens(setup.baseline.text) + MESSAGE_FRAME, _case_tokens(setup), _answer_tokens(setup)
     # Of an agent of the user's, all that is known is that each part of its prompt is sent somewhere.
     steps = len(setup.baseline.prompts) or 1 if role.name == "agent" and settings.agent.is_own else 1
     if role.name == "proposer":
         read = PROPOSERS_FORM + prompt + len(setup.cases.train) * (case + answer + 6 * MESSAGE_FRAME)
-        written = ADDED_RULES + prompt / 2
+        written = FINDINGS + ADDED_RULES + prompt
     elif role.name == "judge" or settings.agent.judge:
         read, written = JUDGES_FORM + case + answer + prompt * (role.name == "agent"), JUDGES_REPLY
     else:
         tools = sum(_tokens(as_text(tool.declared())) + TOOL_EXCHANGE / 2 for tool in settings.agent.tools)
-        read, written = prompt + steps * case + tools, answer
+        case += DSPYS_FORM * _uses_dspy(setup)
+        # About half of a tool loop's replies are calls, which are short.
+        read, written = prompt + steps * case + tools, (answer + INNER_ANSWER) / 2 if tools else answer
     read += _added_by_search(setup) if role.name == "agent" else 0
-    written += (PROPOSERS_THINKING if role.name == "proposer" else THINKING) * thinks
+    thinking = (PROPOSERS_THINKING if role.name == "proposer" else THINKING) * thinks
     limit = max_tokens(role.params) if steps > 1 else output_limit(role.model, role.params)
-    return Lengths(read, steps * min(written, limit or written), thinks=thinks)
+    replies = [written + thinking, *[INNER_ANSWER + thinking] * (steps - 1)]
+    return Lengths(read, sum(min(each, limit or each) for each in replies), thinks=thinks)
+
+
+def _uses_dspy(setup: Setup) -> bool:
+    """DSPy wraps each prompt in a form of its own, which can be most of the request."""
+    if not (target := setup.settings.agent.python):
+        return False
+    path, _ = locate(target, setup.source.folder)
+    return bool(re.search(rb"^(import|from) dspy\b", path.read_bytes(), re.MULTILINE))
 
 
 def _tokens(text: str) -> float:
     """About four ASCII characters make a token, and a Chinese character most of one."""
     ascii_chars = len(text.encode("ascii", "ignore"))
-    return ascii_chars / 4 + 0.8 * (len(text) - ascii_chars) + MESSAGE_FRAME
+    return ascii_chars / 4 + 0.8 * (len(text) - ascii_chars)
 
 
 def _case_tokens(setup: Setup) -> float:
     cases, shown = setup.cases.train[:SAMPLED_CASES], setup.cases.identity.shown
-    return fmean(_tokens(case.text + " ".join(map(as_text, shown(case).values()))) for case in cases)
+    return MESSAGE_FRAME + fmean(_tokens(case.text + " ".join(map(as_text, shown(case).values()))) for case in cases)
 
 
 def _answer_tokens(setup: Setup) -> float:
@@ -107,11 +124,20 @@ def _answer_tokens(setup: Setup) -> float:
     return max(FREE_ANSWER, fmean(expected or [0]))
 
 
+def examples_tried(setup: Setup) -> float:
+    """How many examples a candidate may have. It is 0 if no part of the prompt can take any."""
+    settings, names = setup.settings, list(setup.baseline.prompts)
+    unfrozen = [each for each in names if each not in settings.search.frozen]
+    parts = PromptParts(names, unfrozen, [tool.name for tool in settings.agent.tools], setup.scoring.names)
+    if settings.agent.judge or not parts.answering():
+        return 0
+    return min(settings.search.examples, MOST_OF_TRAIN * len(setup.cases.train))
+
+
 def _added_by_search(setup: Setup) -> float:
     """A candidate's prompt is longer than the baseline's. About half of them have examples."""
-    settings = setup.settings
-    examples = 0 if settings.agent.judge else min(settings.search.examples, MOST_OF_TRAIN * len(setup.cases.train))
-    return ADDED_RULES / 2 * bool(settings.proposer_model) + examples / 2 * (_case_tokens(setup) + 2 * MESSAGE_FRAME)
+    example = _case_tokens(setup) + MESSAGE_FRAME + _answer_tokens(setup)
+    return ADDED_RULES / 2 * bool(setup.settings.proposer_model) + examples_tried(setup) / 2 * example
 
 
 def _thinks(role: Role) -> bool:
