@@ -64,8 +64,8 @@ class Equals(TextComparison, frozen=True):
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         wanted = self.wanted(case)
-        spelt = from_cell(wanted)
-        any_of = spelt if isinstance(spelt, list) and all(isinstance(each, str) for each in spelt) else []
+        parsed = from_cell(wanted)
+        any_of = parsed if isinstance(parsed, list) and all(isinstance(each, str) for each in parsed) else []
         if any(self._same(target, option) for option in (wanted, *any_of)):
             return Score(1, f"is {quote(target)}")
         return Score(0, f"expected {' or '.join(map(quote, any_of or [wanted]))}, got {quote(target)}")

@@ -40,9 +40,9 @@ def test_a_prompt_may_be_as_long_as_the_limit_and_no_longer():
     assert "too long: 21 characters" in objection_to("x" * 21, max_prompt_chars=20)
 
 
-def test_without_a_limit_a_prompt_may_grow_by_4000_characters():
-    assert objection_to("x" * 4010, "y" * 10) is None
-    assert "too long" in objection_to("x" * 4011, "y" * 10)
+def test_without_a_limit_a_prompt_may_grow_by_12000_characters():
+    assert objection_to("x" * 12010, "y" * 10) is None
+    assert "too long" in objection_to("x" * 12011, "y" * 10)
 
 
 def test_only_a_part_that_is_not_frozen_may_change():

@@ -59,17 +59,17 @@ def _listed(calls: Any) -> list[Any]:
 
 
 def _as_reply(value: Any) -> Any:
-    spelt = from_cell(value)
-    if isinstance(spelt, dict) and "output" in spelt and not _holds_conversation(spelt["output"]):
-        return spelt
-    if items := conversation_in(spelt):
+    parsed = from_cell(value)
+    if isinstance(parsed, dict) and "output" in parsed and not _holds_conversation(parsed["output"]):
+        return parsed
+    if items := conversation_in(parsed):
         known = [each for each in to_openai_where_known(items) if isinstance(each, dict)]
         said = [text for each in known if each.get("role") == "assistant" and (text := text_of(each))]
         return {"output": said[-1] if said else "", "messages": as_messages(items) or items}
-    if isinstance(spelt, str) and is_broken_log(spelt):
+    if isinstance(parsed, str) and is_broken_log(parsed):
         raise CaseError("its recorded messages are not JSON. Write them with `json.dumps`, and do not cut them short")
     # It may be a structured answer, so it is scored as one. A metric that needs its calls fails on it.
-    unread = [{"role": "assistant", "content": {"recorded": spelt}}] if hides_call(spelt) else []
+    unread = [{"role": "assistant", "content": {"recorded": parsed}}] if hides_call(parsed) else []
     return {"output": as_text(value), "messages": unread}
 
 

@@ -86,11 +86,11 @@ def split_cases(
         sides = {placed[case.id] for case in known or group}
         if "train" in sides:
             train += group
-        elif "held" in sides:
+        elif "holdout" in sides:
             held_out += group
         else:
             new.append(group)
-    if moved := [case for case in train if placed[case.id] == "held"]:
+    if moved := [case for case in train if placed[case.id] == "holdout"]:
         log.warning("%d held-out cases are now in a group with train cases, so they move to train.", len(moved))
 
     if new:
@@ -112,7 +112,7 @@ def split_cases(
 
 def _placed(cases: Sequence[Case], lock: Lock) -> dict[str, str | None]:
     """Each case's side in the lock. Rows get renumbered, so its input counts for more than its id alone."""
-    sides = {"train": lock.train, "held": lock.holdout}
+    sides = {"train": lock.train, "holdout": lock.holdout}
     inputs = {side: set(entries.values()) for side, entries in sides.items()}
 
     def side_of(name: str, content: str) -> str | None:
@@ -134,7 +134,7 @@ def _beside_near(
     partition, sides = disjoint_set(range(len(groups))), defaultdict[int, set[str]](set)
     for ids in near:
         numbers = [number_of[each] for each in ids if each in number_of]
-        placed = {side for side, own in (("train", train), ("held", held_out)) if not own.isdisjoint(ids)}
+        placed = {side for side, own in (("train", train), ("holdout", held_out)) if not own.isdisjoint(ids)}
         for number in dict.fromkeys(numbers):
             sides[number] |= placed
             # Through `group_by`, common phrases could chain every case into one group.
@@ -143,7 +143,7 @@ def _beside_near(
     joining, free = [], []
     for numbers in sets_of(partition):
         members, beside = [case for n in numbers for case in groups[n]], set().union(*(sides[n] for n in numbers))
-        if beside == {"held"}:
+        if beside == {"holdout"}:
             joining += members
         elif not beside:
             free.append(members)

@@ -30,20 +30,20 @@ class UnreadableReply(InputError):
 
 def request_in(value: Any) -> list[Message]:
     """From a conversation in any known shape, a request that holds one, or the user's text. Raises InputError."""
-    spelt = from_cell(value)
-    if items := conversation_in(spelt) or as_messages(spelt):
+    parsed = from_cell(value)
+    if items := conversation_in(parsed) or as_messages(parsed):
         try:
             return to_openai(items)
         except UnknownShape as error:
             raise InputError(f"has an input in an unknown shape: {error}.") from None
-    if isinstance(spelt, dict) and (key := next((each for each in REQUEST_KEYS if spelt.get(each)), None)):
-        inner = spelt[key]
-        if len(spelt) == 1 or "model" in spelt or "tools" in spelt or conversation_in(inner):
+    if isinstance(parsed, dict) and (key := next((each for each in REQUEST_KEYS if parsed.get(each)), None)):
+        inner = parsed[key]
+        if len(parsed) == 1 or "model" in parsed or "tools" in parsed or conversation_in(inner):
             return request_in(inner)
     # LangChain has a list of messages for each prompt of a batch.
-    if isinstance(spelt, list) and len(spelt) == 1 and isinstance(spelt[0], (list, str)):
-        return request_in(spelt[0])
-    if problem := _why_no_text(spelt):
+    if isinstance(parsed, list) and len(parsed) == 1 and isinstance(parsed[0], (list, str)):
+        return request_in(parsed[0])
+    if problem := _why_no_text(parsed):
         raise InputError(f"has an input that {problem}.")
     return [{"role": "user", "content": as_text(value)}]
 
@@ -53,17 +53,17 @@ def replies_in(value: Any) -> list[Message]:
 
     Raises UnreadableReply.
     """
-    spelt = from_cell(value)
-    if isinstance(spelt, dict) and isinstance(spelt.get("body"), dict):
-        return replies_in(spelt["body"])
-    if value is None or (isinstance(spelt, dict) and (spelt.get("error") or spelt.get("choices") == [])):
+    parsed = from_cell(value)
+    if isinstance(parsed, dict) and isinstance(parsed.get("body"), dict):
+        return replies_in(parsed["body"])
+    if value is None or (isinstance(parsed, dict) and (parsed.get("error") or parsed.get("choices") == [])):
         return []
-    if items := conversation_in(spelt):
+    if items := conversation_in(parsed):
         try:
             return to_openai(items)
         except UnknownShape as error:
             raise UnreadableReply(f"is in an unknown shape: {error}") from None
-    if problem := _why_no_text(spelt):
+    if problem := _why_no_text(parsed):
         raise UnreadableReply(problem)
     return [{"role": "assistant", "content": as_text(value)}]
 

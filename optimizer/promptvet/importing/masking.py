@@ -52,8 +52,8 @@ class Masker:
             return {self._mask_text(key): self.mask(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.mask(item) for item in value]
-        if isinstance(value, str) and (spelt := from_cell(value)) is not value:
-            return value if (masked := self.mask(spelt)) == spelt else as_text(masked)
+        if isinstance(value, str) and (parsed := from_cell(value)) is not value:
+            return value if (masked := self.mask(parsed)) == parsed else as_text(masked)
         if isinstance(value, (str, int, float)) and (masked := self._mask_text(str(value))) != str(value):
             return masked
         return value

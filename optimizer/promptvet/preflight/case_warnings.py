@@ -57,8 +57,8 @@ def _leaks(cases: CaseSet) -> Iterator[str]:
         (unrepeated, confirmable, "are near duplicates of a train case"),
     ):
         ids = {case.id for case in kept}
-        if places := [cases.locations[case.id] for case in found if case.id not in ids]:
-            yield f"{len(places)} held-out cases {fault}: {_some(places)}. The confirmation leaves them out."
+        if locations := [cases.locations[case.id] for case in found if case.id not in ids]:
+            yield f"{len(locations)} held-out cases {fault}: {_some(locations)}. The confirmation leaves them out."
 
 
 def _near_copies(cases: CaseSet) -> Iterator[str]:

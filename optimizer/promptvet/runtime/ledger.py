@@ -110,19 +110,19 @@ class Ledger:
         A worst case can be wrong, so under a cap in USD each model's first call goes alone, and shows by how much.
         """
 
-        def held(cost: float) -> float:
+        def reserved(cost: float) -> float:
             return self._corrected(model, cost, is_guess)
 
         def may_go() -> bool:
             if self.budget.usd and model not in self._overshoots and self._models_in_flight[model]:
                 return False
             # Calls in flight may fail, or cost less than they reserved, so their outcome decides.
-            return not self._in_flight.calls or not self._passed_cap(held(costs[0]))
+            return not self._in_flight.calls or not self._passed_cap(reserved(costs[0]))
 
         with self._change:
             self._change.wait_for(may_go)
-            choice = next((index for index, each in enumerate(costs) if not self._passed_cap(held(each))), -1)
-            usd = held(costs[choice])
+            choice = next((index for index, each in enumerate(costs) if not self._passed_cap(reserved(each))), -1)
+            usd = reserved(costs[choice])
             if cap := self._passed_cap(usd):
                 raise _out_of(cap)
             self._add_in_flight(model, 1, usd)

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def inherited_sides(own_lock: Path, identity: CaseIdentity, cases: Sequence[Case]) -> dict[str, str]:
-    """Each side, "train" or "held", by id. Where the records differ it is train, as a search may have seen it."""
+    """Each side, "train" or "holdout", by id. Where the records differ it is train, as a search may have seen it."""
     searches = [run for run in remembered_searches() if run.kind == "optimize"]
     locks = other_locks(own_lock, [lock_path(Path(run.experiment)) for run in searches])
     # An experiment that holds nothing out has made no split.
@@ -30,7 +30,7 @@ def inherited_sides(own_lock: Path, identity: CaseIdentity, cases: Sequence[Case
 
 def _in_lock(cases: Sequence[Case], lock: Lock) -> Iterator[tuple[str, str]]:
     """By input, as another file's ids may mean other cases. The id decides between cases with one input."""
-    sides = {"train": lock.train, "held": lock.holdout}
+    sides = {"train": lock.train, "holdout": lock.holdout}
     inputs = {side: set(entries.values()) for side, entries in sides.items()}
     for case in cases:
         key = input_hash(case)
@@ -49,4 +49,4 @@ def _in_journal(cases: Sequence[Case], identity: CaseIdentity, searches: Sequenc
         if in_train or identity.content(case) in known:
             yield case.id, "train"
         elif in_holdout:
-            yield case.id, "held"
+            yield case.id, "holdout"
