@@ -36,6 +36,15 @@ def test_a_packed_batch_equals_plain_generation_and_reads_its_prefix_once(loaded
     assert sum(read) < 2 * len(prompts[0])
 
 
+def test_a_chat_template_gets_its_switches(loaded, monkeypatch):
+    tokenizer, model = loaded
+    thinking = "{% if enable_thinking is not defined or enable_thinking %}Think. {% endif %}"
+    monkeypatch.setattr(tokenizer, "chat_template", thinking + tokenizer.chat_template)
+    engine, off = LocalModel(tokenizer, model), {"chat_template_kwargs": {"enable_thinking": False}}
+    usual, without = (engine.complete(CHATS[0], {"max_tokens": 1} | each, 0) for each in ({}, off))
+    assert without.input_tokens < usual.input_tokens
+
+
 def test_a_prompt_that_joins_a_running_batch_gets_its_plain_reply(loaded, monkeypatch):
     monkeypatch.setattr("promptvet.models.local.generation.REFILL_AFTER_STEPS", 3)
     tokenizer, model = loaded

@@ -23,7 +23,16 @@ from promptvet.models.server import Server
 # A reasoning model can think for minutes, and a reply that is given up on is still billed.
 USUAL_TIMEOUT_SECONDS = 600
 LOCAL = "local/"
-LOCAL_PARAMS = ("temperature", "top_p", "top_k", "max_tokens", "max_completion_tokens", "stop", "seed")
+LOCAL_PARAMS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "max_tokens",
+    "max_completion_tokens",
+    "stop",
+    "seed",
+    "chat_template_kwargs",
+)
 # With `base_url`, these only say "OpenAI-compatible". Any other prefix is part of the model's id.
 SERVER_PREFIXES = ("openai", "hosted_vllm", "vllm", "sglang", "ollama", "ollama_chat", "lm_studio", "dashscope")
 # Arguments of OpenAI's SDK, which a provider would ignore in a request.

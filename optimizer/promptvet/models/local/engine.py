@@ -86,7 +86,7 @@ class LocalModel:
 
         seed = int(digest([messages, params, attempt], 15), 16)
         with self._arrival:
-            prompt = self._encode(messages)
+            prompt = self._encode(messages, params.get("chat_template_kwargs") or {})
             limit = min(max_tokens(params) or DEFAULT_MAX_TOKENS, self._window - len(prompt))
             job = Job(prompt, limit, has_ended, _sampling(params), torch.Generator().manual_seed(seed))
             self._waiting.append(job)
@@ -97,10 +97,12 @@ class LocalModel:
             text = text.partition(each)[0]
         return Transcript(text, input_tokens=len(prompt), output_tokens=len(job.reply), truncated=truncated)
 
-    def _encode(self, messages: list[Message]) -> list[int]:
+    def _encode(self, messages: list[Message], switches: Any) -> list[int]:
+        if not isinstance(switches, dict):
+            raise EvaluationError("`chat_template_kwargs` must be a mapping, such as {enable_thinking: false}.")
         try:
             prompt: list[int] = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=False
+                messages, add_generation_prompt=True, return_dict=False, **switches
             )
         except (TemplateError, TypeError) as error:
             raise CaseError(f"the model's chat template refuses these messages: {error}") from None
