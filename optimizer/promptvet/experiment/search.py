@@ -47,7 +47,7 @@ Choices = Annotated[
 
 
 class SearchSettings(Section, frozen=True):
-    strategy: Literal["native", "random-examples"] = "native"
+    strategy: Literal["native", "gepa", "miprov2", "random-examples"] = "native"
     seed: int = 0
     models: Texts = Field(default_factory=list)
     params: Annotated[dict[str, Choices], AfterValidator(free_params)] = Field(default_factory=dict)

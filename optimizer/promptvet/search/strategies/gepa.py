@@ -1,0 +1,106 @@
+"""GEPA, by its authors' package: it reflects on a few cases at a time, and draws parents from a Pareto front.
+
+The settings are those of `dspy.GEPA`: three cases for each reflection, merges, and a small validation set of its own.
+"""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from random import Random
+from typing import Any
+
+from promptvet.search.proposers.rewriting.evidence import Evidence
+from promptvet.search.proposers.rewriting.fitting import BYTES_PER_TOKEN
+from promptvet.search.scorer import Scorer
+from promptvet.search.strategies.peer import PeerRun, divided
+from promptvet.search.strategy import Choice
+from promptvet.search.task import Task
+from promptvet.search.trial import Trial
+from promptvet_metrics import Case
+
+MINIBATCH = 3
+MOST_VALIDATION = 35
+# Steps that yield no new candidate can be free of calls, so the budget alone would not end the search.
+MOST_IDLE_STEPS = 30
+# Below any real score, so that GEPA accepts no refused candidate, even on a tie.
+REFUSED = -1.0
+_FIRST_FENCE = re.compile(r"^```(\w*)", re.M)
+
+
+class Gepa:
+    def least_scorings(self, train: int, variants: int) -> int:
+        """Two reflections, and one candidate on every case."""
+        return 2 * (1 + MINIBATCH) + train
+
+    def run(self, task: Task, scorer: Scorer) -> Choice:
+        learning, validation = divided(task, min(MOST_VALIDATION, len(task.train) // 2))
+        peer = PeerRun(task, scorer, validation, least_seen=len(validation))
+        return peer.search(lambda: _Adapter(peer).optimise(learning))
+
+
+class _Adapter:
+    """GEPA's adapter, logger and stop condition."""
+
+    # None has GEPA write its own requests.
+    propose_new_texts = None
+
+    def __init__(self, peer: PeerRun) -> None:
+        self._peer = peer
+        self._trials = 0
+        self._idle_steps = 0
+
+    def optimise(self, learning: list[Case]) -> None:
+        import gepa
+        from gepa.strategies.instruction_proposal import InstructionProposalSignature
+
+        peer, request = self._peer, InstructionProposalSignature.default_prompt_template
+        gepa.optimize(
+            seed_candidate={name: part.instruction for name, part in peer.first_parts.items()},
+            trainset=learning,
+            valset=list(peer.validation),
+            adapter=self,
+            reflection_lm=self._reflect,
+            reflection_prompt_template={name: f"{request}\n\n{peer.terms(name)}" for name in peer.first_parts},
+            reflection_minibatch_size=MINIBATCH,
+            use_merge=True,
+            stop_callbacks=self._is_idle,
+            logger=self,
+            seed=peer.task.settings.seed,
+        )
+
+    def evaluate(self, batch: list[Case], candidate: dict[str, str], capture_traces: bool = False) -> Any:
+        from gepa import EvaluationBatch
+
+        trial = self._peer.trial(candidate, {})
+        scores = self._peer.points(trial, batch) if trial else [REFUSED] * len(batch)
+        traces = [(trial, case) for case in batch] if capture_traces else None
+        return EvaluationBatch(outputs=[None] * len(batch), scores=scores, trajectories=traces)
+
+    def make_reflective_dataset(
+        self, candidate: dict[str, str], eval_batch: Any, components_to_update: list[str]
+    ) -> Mapping[str, Sequence[Mapping[str, Any]]]:
+        records = [{"Input, response and feedback": self._account(*each)} for each in eval_batch.trajectories]
+        return dict.fromkeys(components_to_update, records)
+
+    def log(self, message: str) -> None:
+        logging.getLogger(__name__).debug("%s", message)
+
+    def _account(self, trial: Trial, case: Case) -> str:
+        """A case as promptvet's own proposer reads it."""
+        task = self._peer.task
+        if error := trial.evaluation.outcomes[case.id].error:
+            return f"input: {case.text}\nerror: {error}"
+        evidence = Evidence(task, trial.evaluation.on([case.id]), task.proposer_tokens * BYTES_PER_TOKEN // 2)
+        return "".join(evidence.groups(1, Random(0)))
+
+    def _reflect(self, prompt: Any) -> str:
+        """GEPA takes what lies between the outer fences, which would cut a plain reply down to its sample of JSON."""
+        reply = self._peer.ask([{"role": "user", "content": prompt}])
+        fence = _FIRST_FENCE.search(reply)
+        return reply if fence and fence[1] in ("", "text", "markdown", "md") else f"```\n{reply}\n```"
+
+    def _is_idle(self, gepa_state: Any) -> bool:
+        trials = len(self._peer.scorer.trials)
+        self._idle_steps = self._idle_steps + 1 if trials == self._trials else 0
+        self._trials = trials
+        return self._idle_steps >= MOST_IDLE_STEPS
