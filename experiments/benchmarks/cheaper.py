@@ -1,7 +1,6 @@
 """`goal: cost` on SNIPS intents, from the 1.7B model: with the bare instruction, and with an example of each label."""
 
 import yaml
-from arena import as_chat
 from common import arguments, balanced, optimize
 from tasks import draw, write_experiment
 
@@ -17,6 +16,11 @@ SETTINGS = {
     "search": {"goal": "cost", "models": ["360M", "135M"]},
     "budget": {"calls": 1000},
 }
+
+
+def as_chat(instruction: str, examples: list[tuple[str, str]], text: str) -> list[dict]:
+    turns = [turn for each in examples for turn in zip(("user", "assistant"), each, strict=True)]
+    return [{"role": role, "content": content} for role, content in [("system", instruction), *turns, ("user", text)]]
 
 
 def report(result: dict) -> list[str]:

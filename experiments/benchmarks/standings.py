@@ -1,51 +1,94 @@
-"""The live comparison's rows as one table and one plot."""
+"""The comparison's rows as tables and a plot."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from math import hypot
 from pathlib import Path
 from statistics import fmean
 
-from matplotlib.figure import Figure
+OURS = "native"
+FIGURES = {
+    "Calls used": "calls",
+    "Proposer calls": "proposer_calls",
+    "Tokens to it": "proposer_tokens_in",
+    "Tokens from it": "proposer_tokens_out",
+    "Winner's characters": "winner_chars",
+}
 
-NAMES = {"promptvet": "promptvet", "gepa": "GEPA", "mipro": "MIPROv2", "control": "Control"}
+Entry = tuple[str, int]
+"""A method and its budget."""
 
 
-def table(rows: list[dict]) -> str:
-    budgets = [f"{point['budget']:,} calls" for point in rows[0]["points"]]
-    lines = [["Task", "Method", *budgets, "Each seed", "In any form", "Calls used"]]
-    lines.append(["---"] * len(lines[0]))
-    for task, methods in _curves(rows).items():
-        for method, curve in methods.items():
-            final = curve[-1]
-            cells = [f"{_mean(points, 'score'):.3f}" for points in curve]
-            cells.append(", ".join(f"{point['score']:.2f}" for point in final))
-            cells.append("–" if final[0]["lenient"] is None else f"{_mean(final, 'lenient'):.3f}")
-            lines.append([task, NAMES[method], *cells, f"{_mean(final, 'calls'):,.0f}"])
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+def scores(rows: list[dict]) -> str:
+    lines = [["Task", "Method", "Budget", "First prompt", "Test score", "Each seed", *FIGURES]]
+    for task, entries in _grouped(rows).items():
+        for entry, seeds in entries.items():
+            runs = list(seeds.values())
+            means = [f"{fmean(run[key] for run in runs):.3f}" for key in ("first_score", "score")]
+            figures = [f"{fmean(run[key] for run in runs):,.0f}" for key in FIGURES.values()]
+            lines.append([task, *entry, *means, ", ".join(f"{run['score']:.2f}" for run in runs), *figures])
+    return _markdown(lines)
+
+
+def differences(rows: list[dict]) -> str:
+    """In points, against each rival with as many calls or more. The mean needs every task."""
+    tasks = _grouped(rows)
+    entries = sorted({entry for each in tasks.values() for entry in each})
+    lines = [["Difference ± its standard error", *tasks, "Mean"]]
+    for ours in (each for each in entries if each[0] == OURS):
+        for rival in (each for each in entries if each[0] != OURS and each[1] >= ours[1]):
+            found = [paired(each.get(ours, {}), each.get(rival, {})) for each in tasks.values()]
+            mean = all(found) and (fmean(gap for gap, _ in found), hypot(*(error for _, error in found)) / len(found))
+            cells = [f"{100 * each[0]:+.1f} ± {100 * each[1]:.1f}" if each else "–" for each in [*found, mean]]
+            lines.append(["{} at {}, less {} at {}".format(*ours, *rival), *cells])
+    return _markdown(lines)
+
+
+def paired(ours: dict[int, dict], theirs: dict[int, dict]) -> tuple[float, float] | None:
+    """The mean difference on the seeds that both have, and its standard error from the choice of test cases.
+
+    A case that two seeds drew is one observation. The luck of the search itself is not in the error.
+    """
+    gaps = [
+        (case, score - theirs[seed]["scores"][case])
+        for seed in sorted(ours.keys() & theirs.keys())
+        for case, score in ours[seed]["scores"].items()
+    ]
+    if not gaps:
+        return None
+    mean, residuals = fmean(gap for _, gap in gaps), Counter()
+    for case, gap in gaps:
+        residuals[case] += gap - mean
+    return mean, hypot(*residuals.values()) / len(gaps) * (len(residuals) / (len(residuals) - 1)) ** 0.5
 
 
 def plot(rows: list[dict], path: Path) -> None:
-    curves = _curves(rows)
-    figure = Figure(figsize=(4 * len(curves), 3.8), layout="constrained")
-    panels = figure.subplots(ncols=len(curves), sharey=True, squeeze=False)[0]
-    for panel, (task, methods) in zip(panels, curves.items(), strict=True):
-        for marker, (method, curve) in zip("osD^", methods.items(), strict=False):
-            budgets = [points[0]["budget"] for points in curve]
-            scores = [[point["score"] for point in points] for points in curve]
-            panel.plot(budgets, list(map(fmean, scores)), marker=marker, label=NAMES[method])
-            panel.fill_between(budgets, list(map(min, scores)), list(map(max, scores)), alpha=0.12)
-        panel.set(title=task, xlabel="Calls allowed", xticks=budgets, ylim=(0, 1))
+    from matplotlib.figure import Figure
+
+    tasks = _grouped(rows)
+    methods = sorted({method for each in tasks.values() for method, _ in each})
+    figure, lines = Figure(figsize=(3.6 * len(tasks), 3.8), layout="constrained"), {}
+    panels = figure.subplots(ncols=len(tasks), sharey=True, squeeze=False)[0]
+    for panel, (task, entries) in zip(panels, tasks.items(), strict=True):
+        for index, method in enumerate(methods):
+            curve = {at: [run["score"] for run in runs.values()] for (m, at), runs in entries.items() if m == method}
+            mean, low, high = ([each(points) for points in curve.values()] for each in (fmean, min, max))
+            (lines[method],) = panel.plot(list(curve), mean, marker="osD^v"[index % 5], color=f"C{index}")
+            panel.vlines(list(curve), low, high, color=f"C{index}", alpha=0.4)
+        first = fmean(row["first_score"] for row in rows if row["task"] == task)
+        lines["first prompt"] = panel.axhline(first, color="grey", linestyle=":")
+        panel.set(title=task, xlabel="Calls allowed", xticks=sorted({at for _, at in entries}), ylim=(0, 1))
     panels[0].set_ylabel("Test score: mean and range of seeds")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(NAMES))
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=len(tasks) + 1)
     figure.savefig(path)
 
 
-def _curves(rows: list[dict]) -> dict[str, dict[str, list[tuple[dict, ...]]]]:
-    """For each task, method and budget, the point of each seed."""
-    runs = defaultdict(lambda: defaultdict(list))
-    for row in rows:
-        runs[row["task"]][row["method"]].append(row["points"])
-    return {task: {m: list(zip(*each, strict=True)) for m, each in methods.items()} for task, methods in runs.items()}
+def _grouped(rows: list[dict]) -> dict[str, dict[Entry, dict[int, dict]]]:
+    """By task, entry and seed."""
+    tasks = {row["task"]: defaultdict(dict) for row in rows}
+    for row in sorted(rows, key=lambda row: (row["method"], row["label"], row["budget"], row["seed"])):
+        tasks[row["task"]][f"{row['method']} {row['label']}".strip(), row["budget"]][row["seed"]] = row
+    return tasks
 
 
-def _mean(points: tuple[dict, ...], key: str) -> float:
-    return fmean(point[key] for point in points)
+def _markdown(lines: list[list]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, each))} |" for each in [lines[0], ["---"] * len(lines[0]), *lines[1:]])

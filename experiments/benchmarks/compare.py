@@ -1,0 +1,98 @@
+"""Runs each chosen method on each task, seed and budget, and prints the table. Finished runs are not run again.
+
+With no --tasks it only prints the table, or with --replay repeats every published run from the recorded replies.
+"""
+
+import argparse
+import json
+import sys
+from dataclasses import fields
+from itertools import product, starmap
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+
+import standings
+from common import HERE, read_jsonl
+from contest import METHODS, RELEASED, Run, Unfinished, perform
+from filelock import FileLock
+from model_server import PORT, RECORDED
+from tasks import REPORTED, SMALL_MODEL, TASKS, TUNING
+
+
+def arguments(words: list[str] | None) -> argparse.Namespace:
+    def path(text: str) -> Path:
+        return Path(text).resolve()
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=path, help="the folder that holds the data sets")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["native", "gepa"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--calls", type=int, nargs="+", default=[150, 600])
+    parser.add_argument("--checkout", type=path, help=f"whose search runs, for the method {RELEASED} or with --label")
+    parser.add_argument("--label", default="", help="names the variation on the method that --checkout holds")
+    parser.add_argument("--replay", action="store_true", help="ask no model: a missing reply is an error")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    parser.add_argument("--port", type=int, default=PORT, help="of model_server.py")
+    parser.add_argument("--work", type=path, default=HERE / "work", help="for requests, runs and the plots")
+    parser.add_argument("--recorded", type=path, default=RECORDED, help="the folder of recorded replies")
+    parser.add_argument("--results", type=path, default=HERE / "published" / "comparison.jsonl")
+    options = parser.parse_args(words)
+    if options.checkout and not (options.checkout / "optimizer" / "promptvet").is_dir():
+        parser.error(f"{options.checkout} is not a checkout of promptvet")
+    if (RELEASED in options.methods or options.label) and not options.checkout:
+        parser.error(f"the method {RELEASED}, and --label, need --checkout")
+    return options
+
+
+def rows_in(path: Path) -> dict[Run, dict]:
+    rows = read_jsonl(path) if path.exists() else []
+    return {Run(*(row[each.name] for each in fields(Run))): row for row in rows}
+
+
+def chosen(options: argparse.Namespace) -> list[Run]:
+    if options.replay and not options.tasks:
+        return [
+            run
+            for run in rows_in(options.results)
+            if run.label == options.label and (options.checkout or run.method != RELEASED)
+        ]
+    return list(starmap(Run, product(options.tasks, options.methods, options.seeds, options.calls, [options.label])))
+
+
+def finish(run: Run, options: argparse.Namespace) -> bool:
+    """Adds the run's row, or in a replay checks it against the row that is there."""
+    path = options.work / "tuning.jsonl" if run.task == TUNING else options.results
+    if run in rows_in(path) and not options.replay:
+        return True
+    try:
+        row = perform(run, options)
+        with FileLock(options.work / "results.lock"):
+            if run not in (rows := rows_in(path)):
+                with path.open("a", encoding="utf-8") as file:
+                    file.write(json.dumps(row, ensure_ascii=False) + "\n")
+            elif rows[run] != row:
+                raise Unfinished(f"it differs from its row in {path}")
+    except Unfinished as error:
+        print(f"{run}: {error}", file=sys.stderr, flush=True)
+        return False
+    print(f"{run}: {row['first_score']:.3f} to {row['score']:.3f} in {row['calls']} calls", file=sys.stderr, flush=True)
+    return True
+
+
+def main(words: list[str] | None = None) -> int:
+    options = arguments(words)
+    options.work.mkdir(parents=True, exist_ok=True)
+    with ThreadPool(options.jobs) as threads:
+        finished = threads.map(lambda run: finish(run, options), chosen(options), 1)
+    rows = [*rows_in(options.results).values(), *rows_in(options.work / "tuning.jsonl").values()]
+    groups = {"comparison": REPORTED, "small-models": SMALL_MODEL, "tuning": {TUNING} & set(options.tasks)}
+    for name, tasks in groups.items():
+        if shown := [row for task in tasks for row in rows if row["task"] == task]:
+            standings.plot(shown, options.work / f"{name}.png")
+            print(standings.scores(shown), standings.differences(shown), f"{options.work / name}.png\n", sep="\n\n")
+    return 0 if all(finished) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

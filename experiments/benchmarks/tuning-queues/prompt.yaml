@@ -1,0 +1,6 @@
+- role: system
+  content: >-
+    Route a bank customer's message to one queue: cash, compliance, disputes, sales or travel.
+    Reply with the queue's name alone.
+- role: user
+  content: "Message: {{input}}\nQueue:"
