@@ -55,3 +55,13 @@ def test_a_reply_that_a_guard_refuses_is_never_scored_and_the_user_is_told(searc
     assert result["verdict"] == "unchanged"
     assert "loses the text to keep" in " ".join(result["reasons"])
     assert BETTER not in str([each for each in server.requests if not is_proposer(each)])
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"proposer": "none"}, "proposer"), ({"goal": "cost"}, "goal: cost"), ({"frozen": ["main"]}, "frozen")],
+)
+def test_what_it_cannot_do_is_refused_before_any_call(search, server, settings, cause):
+    search.configure(**(settings if "proposer" in settings else {"search": search.settings["search"] | settings}))
+    search.refuses("search.strategy", cause)
+    assert server.requests == []

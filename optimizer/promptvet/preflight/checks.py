@@ -11,6 +11,7 @@ from promptvet.experiment.loading import Source
 from promptvet.models.command import command_obstacles
 from promptvet.models.prices import tariff_of
 from promptvet.models.routing import obstacles
+from promptvet.search.strategies import obstacle
 from promptvet_metrics import Case
 from promptvet_metrics.tools.conduct import ToolSchema
 from promptvet_metrics.usage import Cost
@@ -41,6 +42,9 @@ def check_models(source: Source, searching: bool) -> None:
     if source.settings.run.executor == "ray" and not find_spec("ray"):
         fix = "In promptvet's folder, run: pip install '.[ray]'"
         problems.append(f"{source.place('run', 'executor')}: needs the `ray` extra. {fix}")
+    settings = source.settings
+    if searching and settings.prompt and (why := obstacle(settings.search, settings.proposer_model, settings.prompt)):
+        problems.append(f"{source.place('search', 'strategy')}: {why}")
     problems.raise_any()
 
 

@@ -21,11 +21,11 @@ def strategy_for(settings: SearchSettings) -> Strategy:
     return STRATEGIES[settings.strategy]
 
 
-def obstacle(settings: SearchSettings, has_proposer: bool, parts: Collection[str]) -> str | None:
+def obstacle(settings: SearchSettings, proposer: str | None, parts: Collection[str]) -> str | None:
     """Why the strategy cannot run on this experiment, with the fix."""
     if (name := settings.strategy) not in ("gepa", "miprov2"):
         return None
-    if not has_proposer:
+    if not proposer:
         return f"{name} needs a model to write instructions. Name one in `proposer`, or use the native strategy."
     if settings.goal == "cost":
         return f"{name} raises the score, and cannot search for `goal: cost`. Use the native strategy."
