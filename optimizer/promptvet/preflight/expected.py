@@ -11,11 +11,14 @@ from promptvet.runtime.budget import search_budget, search_cases
 from promptvet.runtime.forecast import calls_per_case
 from promptvet.runtime.setup import Setup
 from promptvet.search.race import race_cost
-from promptvet.search.strategies.native import EXAMPLES, PATIENCE, REWRITE, SETTINGS, WIDTH
+from promptvet.search.strategies.native import EXAMPLES, REWRITE, SETTINGS, WIDTH
 from promptvet_metrics.records import Transcript
 
-# Between a search that is solved in its first round, and one that gains a few times and then runs out of patience.
-TYPICAL_SHARE_OF_PATIENCE = 0.75
+# Many searches end after one turn of each proposer: it solved the task, or gained nothing and was dropped.
+# Examples get a second turn, as no model has to prove itself first.
+TYPICAL_TURNS = {REWRITE: 1, EXAMPLES: 1.5, SETTINGS: 2}
+# A search that finds nothing has no finalist to confirm.
+SHARE_WITH_A_FINALIST = 0.7
 # A small budget is not always used up either: the search may be solved, or stop when no further race fits.
 TYPICAL_SHARE_OF_BUDGET = 0.6
 USES_OF_A_TOOL = 0.55
@@ -77,14 +80,13 @@ def _typical_work(setup: Setup, calls_per_scoring: float) -> _Work:
         EXAMPLES: WIDTH[EXAMPLES] if examples_tried(setup) else 0,
         SETTINGS: min(others, WIDTH[SETTINGS]),
     }
-    turns = {name: TYPICAL_SHARE_OF_PATIENCE * PATIENCE[name] for name in fields}
-    turns[SETTINGS] = min(turns[SETTINGS], math.ceil(others / WIDTH[SETTINGS]))
+    turns = TYPICAL_TURNS | {SETTINGS: min(TYPICAL_TURNS[SETTINGS], math.ceil(others / WIDTH[SETTINGS]))}
     wanted = race_cost(len(setup.variants), train) + sum(
         turns[name] * race_cost(fields[name], train) for name in fields
     )
     searched = min(room, wanted)
     proposals = turns[REWRITE] * fields[REWRITE] * searched / wanted if searched else 0
-    return _Work(train + searched + 2 * held_out * bool(searched), proposals)
+    return _Work(train + searched + 2 * held_out * SHARE_WITH_A_FINALIST * bool(searched), proposals)
 
 
 def _share(role: Role, roles: list[Role]) -> float:
