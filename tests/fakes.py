@@ -11,6 +11,7 @@ from promptvet.search.recipe import Recipe
 from promptvet.search.scorer import Scorer
 from promptvet.search.task import Task
 from promptvet.search.trial import Proposal
+from promptvet.stats.chance import ComingLook
 from promptvet_metrics import Case, Grade, Transcript
 
 
@@ -57,7 +58,7 @@ def task_for(train, prompt="Answer.", vetoes=None, **search):
         settings=SearchSettings(**search),
         objective=Objective("score"),
         vetoes=vetoes or {},
-        margin=0,
+        look=ComingLook(cases=100, alpha=0.05, margin=0),
         priced=False,
         ask_proposer=None,
         shown=lambda case: {},

@@ -13,6 +13,7 @@ from promptvet.search.scorer import Scorer
 from promptvet.search.strategies import STRATEGIES
 from promptvet.search.strategy import SearchResult, run_search
 from promptvet.search.task import Task
+from promptvet.stats.chance import ComingLook
 from promptvet_metrics import Case, Grade, Transcript
 
 OBJECTIVE = Objective("score")
@@ -72,7 +73,7 @@ def search(
         settings=SearchSettings(strategy=strategy, seed=seed, examples=0 if is_native else 4),
         objective=OBJECTIVE,
         vetoes={},
-        margin=0,
+        look=ComingLook(cases=0, alpha=0.05, margin=0),
         priced=False,
         ask_proposer=None if is_native else propose,
         shown=lambda case: {},

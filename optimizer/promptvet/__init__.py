@@ -25,6 +25,7 @@ __all__ = [  # noqa: F405
     "PromptvetError",
     "Sheet",
     "Validation",
+    "VetResult",
     "Watcher",
     "add_cases",
     "calibrate",
@@ -43,6 +44,7 @@ __all__ = [  # noqa: F405
     "show",
     "ui",
     "validate",
+    "vet",
 ]
 
 

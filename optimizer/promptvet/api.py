@@ -17,6 +17,7 @@ from promptvet.commands.schema import schema as schema
 from promptvet.commands.show import show as show
 from promptvet.commands.ui import ui as ui
 from promptvet.commands.validate import validate as validate
+from promptvet.commands.vet import vet as vet
 from promptvet.errors import EvaluationError as EvaluationError
 from promptvet.errors import ExportRefused as ExportRefused
 from promptvet.errors import InputError as InputError
@@ -32,4 +33,5 @@ from promptvet.results.cases import Imported as Imported
 from promptvet.results.cleaning import Cleaned as Cleaned
 from promptvet.results.history import Comparison as Comparison
 from promptvet.results.history import History as History
+from promptvet.results.vetting import VetResult as VetResult
 from promptvet.runtime.watcher import Watcher as Watcher

@@ -6,6 +6,7 @@ from fakes import FakeRunner, numbered, outcome, scorer_for, task_for
 from promptvet.evaluation.objectives import FALSE_POSITIVES
 from promptvet.search.front import beats, front
 from promptvet.search.ranking import Ranking
+from promptvet.stats.chance import ComingLook
 from promptvet_metrics.metric import MaxRate
 
 CASES = numbered(range(20))
@@ -22,7 +23,7 @@ def prompt(right=(), breaks=(), errors=(), tokens=10):
 def ranked(*prompts, veto="safe", rule=True, goal="quality", margin=0):
     """A ranking, and a fully scored trial for each prompt. The first is the baseline."""
     texts = [str(index) for index in range(len(prompts))]
-    task = replace(task_for(CASES, "0", {veto: rule}, goal=goal), margin=margin)
+    task = replace(task_for(CASES, "0", {veto: rule}, goal=goal), look=ComingLook(100, 0.05, margin))
     scorer, trials = scorer_for(task, FakeRunner(lambda text, case: prompts[int(text)](case, veto)), texts[1:])
     scorer.score(trials, CASES)
     return Ranking(task, scorer.baseline), *scorer.trials
@@ -110,19 +111,19 @@ def test_the_cap_on_false_positives_is_a_standard_error_lower_on_train():
     assert ranking.excess_violations(trial, ALL) == 2
 
 
-def test_for_cost_a_trial_must_be_cheaper_and_lose_at_most_half_the_margin():
+def test_for_cost_a_trial_must_be_cheaper_and_have_a_real_chance():
     ranking, baseline, fine, poor, dear = ranked(
         prompt(range(20)),
         prompt(range(18), tokens=5),
-        prompt(range(17), tokens=1),
+        prompt(range(10), tokens=1),
         prompt(range(20)),
         goal="cost",
         margin=0.2,
     )
     assert ranking.rejection(fine, baseline, ALL) is None
-    assert "over half the margin" in ranking.rejection(poor, baseline, ALL)
+    assert "no real chance" in ranking.rejection(poor, baseline, ALL)
     assert ranking.rejection(dear, baseline, ALL) == "no cheaper than trial 0"
-    assert sorted([poor, dear, fine], key=lambda each: ranking.rank(each, baseline, ALL)) == [fine, dear, poor]
+    assert sorted([poor, baseline, fine], key=lambda each: ranking.rank(each, baseline, ALL)) == [fine, baseline, poor]
 
 
 @pytest.mark.parametrize(("goal", "perfect"), [("quality", True), ("cost", False)])

@@ -12,8 +12,9 @@ from typing import Annotated, NoReturn
 import typer
 
 import promptvet
-from promptvet.cli import case_commands, run_commands
+from promptvet.cli import case_commands, run_commands, vet_command
 from promptvet.cli.shared import File, Json, Run, finish, say, watching
+from promptvet.cli.vet_command import NoWorse, Resume, Saved
 from promptvet.errors import InputError, PromptvetError
 
 INTERRUPTED = 130
@@ -26,6 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+app.add_typer(vet_command.app)
 app.add_typer(run_commands.app)
 app.add_typer(case_commands.app, name="cases")
 
@@ -100,13 +102,17 @@ def evaluate(
 @app.command()
 def optimize(
     file: File,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with this experiment's latest run.")] = False,
+    resume: Resume = False,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Use this in place of search.seed.")] = None,
+    no_worse: NoWorse = False,
+    baseline: Saved = None,
     as_json: Json = False,
 ) -> None:
     """Search on the train cases, then confirm the best candidate on the held-out ones."""
     with watching() as watcher:
-        result = promptvet.optimize(file, resume=resume, seed=seed, watcher=watcher)
+        result = promptvet.optimize(
+            file, resume=resume, seed=seed, no_worse=no_worse, baseline=baseline, watcher=watcher
+        )
     finish(result, as_json, int(result.verdict != "confirmed"))
 
 
@@ -168,7 +174,7 @@ def run_command(arguments: list[str]) -> int:
     except typer.TyperException as error:
         return _fail(f"{error.format_message()}\nSee `promptvet --help`." if arguments else str(error), 2, as_json)
     if code == INTERRUPTED:
-        resume = " Every answered call is kept: go on with --resume." if "optimize" in arguments else ""
+        resume = " Every answered call is kept: go on with --resume." if {"optimize", "vet"} & set(arguments) else ""
         return _fail(f"Interrupted.{resume}", INTERRUPTED, as_json)
     return code
 

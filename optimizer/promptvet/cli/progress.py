@@ -17,6 +17,7 @@ PHASES = {
     "eval": "Scoring",
     "baseline": "Scoring the baseline on train",
     "search": "Searching",
+    "vet": "Scoring the challengers on train",
     "calibrate": "Judging the labelled rows",
     "probe": "Probing for biases",
     "confirm": "Confirming on held-out cases",

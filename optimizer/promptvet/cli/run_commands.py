@@ -79,6 +79,9 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Overwrite a file that someone has edited.")] = False,
     check: Annotated[bool, typer.Option("--check", help="Write nothing; exit 1 if the files have changed.")] = False,
     git_branch: Annotated[str | None, typer.Option(metavar="NAME", help="Commit on this new branch instead.")] = None,
+    update_experiment: Annotated[
+        bool, typer.Option("--update-experiment", help="Write the winner's model and params into the experiment too.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Write the winner's prompt files and promptvet.json."""
@@ -91,6 +94,7 @@ def export(
             force=force,
             check=check,
             git_branch=git_branch,
+            update_experiment=update_experiment,
         )
     finish(result, as_json, int(bool(result.changed)))
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from promptvet.cli import calibration_view, case_views, history_views, search_view
+from promptvet.cli import calibration_view, case_views, history_views, search_view, vet_view
 from promptvet.cli.wording import PRICE_SOURCES, Lines, changes, dollars, figure, gain_line, plain, shares, spending
 from promptvet.errors import some
 from promptvet.prompts.content import diff
@@ -28,6 +28,7 @@ from promptvet.results.calibration import Calibration, Sheet
 from promptvet.results.cases import Added, Imported
 from promptvet.results.history import Comparison, History
 from promptvet.results.reasons import words
+from promptvet.results.vetting import VetResult
 from promptvet_metrics.values import one_line, quote
 
 FAILURES_SHOWN = 5
@@ -149,8 +150,10 @@ def _optimization(result: OptimizeResult) -> Lines:
     style = f"bold {COLOURS.get(result.verdict, 'yellow')}"
     yield Text.assemble((f"\n{result.verdict.capitalize()}. ", style), plain(result.reasons[0]))
     if gain := result.gain:
-        yield gain_line(gain)
+        yield gain_line(gain, result.claim == "no_worse")
     yield from result.reasons[1:]
+    if isinstance(result, VetResult):
+        yield from vet_view.challengers(result.challengers)
     if winner and winner.holdout and baseline.holdout:
         yield _table(
             {
@@ -166,7 +169,7 @@ def _optimization(result: OptimizeResult) -> Lines:
         yield from search_view.learned(result.learned)
         yield from search_view.pieces(result.pieces)
     else:
-        yield _table({"train": baseline.train})
+        yield _table({"baseline\non train" if isinstance(result, VetResult) else "train": baseline.train})
     yield from search_view.suspects(result.suspects)
     yield from search_view.front(result.front)
     yield f"\nRun {result.run}: {result.trials} trials, {spending(result.spent)}"
@@ -175,8 +178,12 @@ def _optimization(result: OptimizeResult) -> Lines:
         "confirmed": f"promptvet export {result.run} --to DIR",
         "inconclusive": f"promptvet confirm {result.run} --cases FILE",
     }
+    if result.saved_scores:
+        del steps["inconclusive"]
+    if not winner:
+        steps["inconclusive"] = "edit and try again, or leave out --train-only for a verdict"
     yield plain(f"Next: {steps.get(result.verdict, 'promptvet ui')}", "bold")
-    if result.verdict in steps:
+    if winner and result.verdict in steps:
         yield "To hand over: promptvet report --out report.html. Every trial is in MLflow: promptvet ui"
 
 
@@ -233,3 +240,9 @@ def _export(result: ExportResult) -> Lines:
         yield f"Next: git merge {shlex.quote(result.branch)}, or push it for review"
     elif not result.changed:
         yield f"{folder} holds the winner of run {result.run} ({result.verdict}): {', '.join(result.files)}"
+    if keys := " and ".join(f"`{each}`" for each in result.experiment_keys):
+        if result.experiment_updated:
+            yield f"{result.experiment} has the winner's {keys} too."
+        else:
+            advice = "so `eval` would test the old version. Export with --update-experiment to change that too"
+            yield plain(f"{result.experiment} does not have the winner's {keys}, {advice}.", "yellow")

@@ -30,9 +30,10 @@ def dollars(usd: float) -> str:
     return f"${usd:.2f}" if usd >= 1 or not usd else f"${usd:.{max(2, 2 - Decimal(usd).adjusted())}f}"
 
 
-def gain_line(gain: Gain) -> str:
+def gain_line(gain: Gain, no_worse: bool = False) -> str:
+    up, down = ("up", "down") if no_worse else ("better", "worse")
     interval = f"{100 - 200 * gain.alpha:.4g}% interval {gain.low:+.3f} to {gain.high:+.3f}"
-    return f"Gain {gain.mean:+.3f}, {interval}: {gain.better} better, {gain.worse} worse."
+    return f"Gain {gain.mean:+.3f}, {interval}: {gain.better} {up}, {gain.worse} {down}."
 
 
 def changes(settings: Sequence[tuple[str, object, object]], diff: str) -> Lines:

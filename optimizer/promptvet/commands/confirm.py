@@ -11,7 +11,7 @@ from promptvet.journal.records import Run
 from promptvet.journal.store import Journal, open_journal
 from promptvet.preflight.loading import admit, case_reader, load
 from promptvet.preflight.metric_checks import build_scoring
-from promptvet.prompts.candidate import Candidate
+from promptvet.preflight.revision import with_revision
 from promptvet.results import OptimizeResult
 from promptvet.runtime.session import new_run, open_session
 from promptvet.runtime.setup import Setup
@@ -36,17 +36,22 @@ def confirm(run: str | None = None, *, cases: str | PathLike[str], watcher: Watc
         result, findings = stored_result(journal, earlier, OptimizeResult), earlier.findings
         if not result.winner or not findings:
             raise InputError(f"Run {earlier.id} is {result.verdict}: it has no winner to confirm. Name another run.")
+        if result.saved_scores:
+            raise InputError(
+                f"Run {earlier.id} was tested against saved scores, and the old model has none for fresh cases. "
+                "If it still answers, save more cases with `eval --split all --save-baseline F`, and `vet` again."
+            )
         finalist = Finalist(
             candidate=candidate_of(result.winner),
             baseline=candidate_of(result.baseline),
-            for_cost=findings.goal == "cost",
+            claim=result.claim,
             trials=result.trials,
             train=findings.train,
             train_gain=findings.train_gain,
             train_breaches=[each for each in findings.decision.breaches if not each.held_out],
             known=set(findings.known),
         )
-        setup, given = _load(earlier, finalist.baseline, cases)
+        setup, given = _load(earlier, finalist, cases)
         tuned_on = [Case(each.id, each.input, each.expected) for each in findings.train["baseline"]]
         fresh = setup.cases.identity.unseen(given, [*setup.cases.train, *tuned_on], finalist.known)
         if not fresh:
@@ -64,6 +69,7 @@ def confirm(run: str | None = None, *, cases: str | PathLike[str], watcher: Watc
                 "baseline": result.baseline.model_copy(update={"holdout": look.summaries["baseline"]}),
                 "winner": result.winner.model_copy(update={"holdout": look.summaries["winner"]}),
                 "gain": look.gain,
+                "saving": look.saving,
                 "spent": session.ledger.spent(),
             }
             session.finish(
@@ -73,14 +79,17 @@ def confirm(run: str | None = None, *, cases: str | PathLike[str], watcher: Watc
         return stored_result(journal, this, OptimizeResult)
 
 
-def _load(earlier: Run, baseline: Candidate, file: str | PathLike[str]) -> tuple[Setup, list[Case]]:
+def _load(earlier: Run, finalist: Finalist, file: str | PathLike[str]) -> tuple[Setup, list[Case]]:
     """The run's experiment, ready to score its own cases and those of `file`."""
-    setup = load(earlier.experiment, searching=True)
+    setup, baseline = load(earlier.experiment, searching=False), finalist.baseline
+    if earlier.against:
+        setup = with_revision(setup, earlier.against)
     now = setup.fingerprint()
     if changed := [part for part in MEASURED_WITH if now[part] != earlier.hash_of(part)]:
         raise InputError(f"{earlier.experiment}: {', '.join(changed)} changed since run {earlier.id}. Undo that.")
     entries = case_reader(setup.source, baseline, setup.metrics, Path()).read([str(file)])
-    admit(setup.source, baseline, setup.metrics, entries)
+    for each in (baseline, finalist.candidate):
+        admit(setup.source, each, setup.metrics, entries)
     own = [Entry(case, setup.cases.locations[case.id]) for case in setup.cases.all]
     scoring = build_scoring(setup.source, setup.metrics, [*own, *entries])
     return replace(setup, baseline=baseline, scoring=scoring), sorted(
@@ -97,4 +106,6 @@ def _run_for(setup: Setup, journal: Journal, earlier: Run, file: Path) -> Run:
         if not each.result and each.search == search and Path(each.cases_file or "").name == file.name
     ]
     run = unfinished[-1] if unfinished else new_run("confirm", setup, journal)
-    return run.model_copy(update={"files": earlier.files, "cases_file": str(file), "search": search})
+    return run.model_copy(
+        update={"files": earlier.files, "cases_file": str(file), "search": search, "against": earlier.against}
+    )

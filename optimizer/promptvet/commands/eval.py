@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from datetime import date
 from os import PathLike
 from pathlib import Path
 from typing import Literal
@@ -15,6 +16,7 @@ from promptvet.cases.slices import slice_value
 from promptvet.errors import InputError, some
 from promptvet.evaluation.outcome import Evaluation
 from promptvet.evaluation.vetoes import count_vetoes
+from promptvet.exporting.experiment_file import differences_from_export
 from promptvet.files.text import check_replaceable, write_files
 from promptvet.gate.baseline_file import Baseline, read_baseline_file, read_comparable, save_again
 from promptvet.gate.junit import MARK, junit
@@ -81,7 +83,14 @@ def evaluate(
                 log.warning("%s is not written, as this run has errors or fails against its baseline.", save_baseline)
             elif save_baseline:
                 scores = standings(result.cases, setup.scoring.objective, read_lock(setup.lock_path).added)
-                saved = Baseline(format=2, scored_by=run.scored_by, objective=result.summary.objective, cases=scores)
+                saved = Baseline(
+                    format=2,
+                    scored_by=run.scored_by,
+                    objective=result.summary.objective,
+                    model=setup.settings.endpoint(result.model).name if result.model else None,
+                    saved_on=date.today(),
+                    cases=scores,
+                )
                 write_files({Path(save_baseline): saved.text()})
         return stored_result(journal, run, EvalResult)
 
@@ -120,6 +129,7 @@ def _score(session: Session, split: str, cases: Sequence[Case], baseline: Baseli
     spent = session.ledger.spent()
     fresh = None if setup.settings.agent.recorded else sum(each.calls for each in spent.shares if each.role == "agent")
     warnings = [reason("gate.nothing_fresh")] if fresh == 0 and not summary.errors else []
+    warnings += differences_from_export(setup.source, session.journal.exported_to(session.run.experiment))
     session.run.gate_reasons = reasons + warnings
     return EvalResult(
         run=session.run.id,

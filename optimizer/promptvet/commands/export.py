@@ -27,8 +27,14 @@ def export(
     force: bool = False,
     check: bool = False,
     git_branch: str | None = None,
+    update_experiment: bool = False,
 ) -> ExportResult:
-    """Writes the winner, or raises ExportRefused. With `check`, only lists the files that have `changed` since."""
+    """Writes the winner, or raises ExportRefused. With `check`, only lists the files that have `changed` since.
+
+    `update_experiment` also writes the winner's model and parameters into the experiment file.
+    """
+    if check and update_experiment:
+        raise InputError("--check: writes nothing, so it updates no experiment. Give one of the two.")
     if check and git_branch:
         raise InputError("--check: writes nothing, so it makes no branch. Give one of the two.")
     if check and to is not None:
@@ -45,8 +51,15 @@ def export(
         if (latest := latest_look_at_winner(found, journal.searches())).id != found.id and latest.findings:
             allowed_verdict(latest.id, latest.findings, unconfirmed=True, accepted=accept_veto)
         result = export_winner(
-            found, Path(folder), unconfirmed=unconfirmed, accepted=accept_veto, force=force, branch=git_branch
+            found,
+            Path(folder),
+            unconfirmed=unconfirmed,
+            accepted=accept_veto,
+            force=force,
+            branch=git_branch,
+            update_experiment=update_experiment,
         )
+        journal.save_export(found.experiment, Path(folder))
         if REGISTRY not in journal.mirrored(found.id):
             _register(journal, found)
     return result

@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 
 from promptvet.evaluation.outcome import Attempt, Outcome
 from promptvet.experiment.schema import ObjectiveSettings
-from promptvet_metrics import Case, Metric
+from promptvet_metrics import Case, Metric, Transcript
 from promptvet_metrics.metric import read
 from promptvet_metrics.text import Equals
 from promptvet_metrics.values import SHEET_TRUTHS, normal, truth
 
 FALSE_POSITIVES = "false_positives"
+# Saved scores have no reply to read a label from, so they carry it in `data`, under this key.
+SAVED_LABEL = "promptvet_saved_label"
 
 
 def pass_hat_k(outcome: Outcome, k: int) -> float:
@@ -74,10 +76,10 @@ class LabelObjective(Objective):
         return case.expected is not None
 
     def given(self, attempts: Sequence[Attempt]) -> list[str | None]:
-        return [
-            self.label_text(read(each.transcript, self.of)) if each.transcript and each.grade else None
-            for each in attempts
-        ]
+        return [self._label_in(each.transcript) if each.transcript and each.grade else None for each in attempts]
+
+    def _label_in(self, reply: Transcript) -> str:
+        return self.label_text(reply.data[SAVED_LABEL] if SAVED_LABEL in reply.data else read(reply, self.of))
 
     def point(self, outcome: Outcome) -> float:
         return self.given(outcome.attempts).count(self.label_text(outcome.case.expected)) / len(outcome.attempts)

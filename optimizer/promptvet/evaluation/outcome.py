@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from statistics import fmean
+from statistics import fmean, median
 
 from promptvet.prompts.candidate import Candidate
 from promptvet_metrics import Case, Grade, Mark, Transcript
@@ -111,6 +111,12 @@ class Evaluation:
     def usd(self) -> float | None:
         costs = [each.usd for each in self.transcripts]
         return None if None in costs or not costs else sum(filter(None, costs))
+
+    @property
+    def latency_ms(self) -> float | None:
+        """The median, for one reply."""
+        latencies = [each.latency_ms for each in self.transcripts if each.latency_ms is not None]
+        return median(latencies) if latencies else None
 
     def cost(self, priced: bool) -> float:
         """Per reply: USD if every model in the run is `priced`, else tokens."""

@@ -1,13 +1,14 @@
 """One commit on a new branch, made with git's plumbing so that the work tree, the index and HEAD stay as they are."""
 
 import os
-import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from promptvet.errors import ExportRefused, InputError
+from promptvet.errors import ExportRefused
+from promptvet.files.git import Git
 
+OPTION = "--git-branch"
 PLAIN_FILE = "100644"
 
 
@@ -15,11 +16,11 @@ class Branch:
     def __init__(self, folder: Path, name: str) -> None:
         """Raises unless `folder`, which need not exist, is in a repository that can take this new branch."""
         self._name, target = name, folder.resolve()
-        self._top = next(each for each in (target, *target.parents) if each.is_dir())
-        self._top = Path(
-            self._git("rev-parse", "--show-toplevel", why=f"{folder} is in no git repository. Give `--to` one")
-        )
-        self._prefix = target.relative_to(self._top.resolve())
+        nearest = Git(next(each for each in (target, *target.parents) if each.is_dir()), OPTION)
+        why = f"{folder} is in no git repository. Give `--to` one"
+        self.top = Path(nearest.text("rev-parse", "--show-toplevel", why=why)).resolve()
+        self._git = Git(self.top, OPTION).text
+        self._prefix = target.relative_to(self.top)
         self._parent = self._git("rev-parse", "--verify", "HEAD", why="the repository has no commit. Make one first")
         self._git("check-ref-format", "--branch", name, why=f'"{name}" is no branch name. Give another')
         if self._git("branch", "--list", name):
@@ -27,7 +28,7 @@ class Branch:
 
     def read(self, name: str) -> bytes | None:
         """A file as the last commit has it."""
-        return self._run("cat-file", "blob", entry[2]) if (entry := self._entry(name)) else None
+        return Git(self.top, OPTION).run("cat-file", "blob", entry[2]) if (entry := self._entry(name)) else None
 
     def commit(self, files: Mapping[str, str], message: str) -> str:
         with TemporaryDirectory() as scratch:
@@ -43,7 +44,7 @@ class Branch:
         return commit
 
     def _path(self, name: str) -> str:
-        return (self._prefix / name).as_posix()
+        return Path(os.path.normpath(self._prefix / name)).as_posix()
 
     def _entry(self, name: str) -> list[str]:
         """Its mode, kind and hash."""
@@ -51,18 +52,3 @@ class Branch:
         if entry and not entry[0].startswith("100"):
             raise ExportRefused(f"{self._path(name)}: is a link or a folder in git. Export to where the file is.")
         return entry
-
-    def _git(self, *arguments: str, why: str = "", text: str = "", env: Mapping[str, str] = {}) -> str:
-        return os.fsdecode(self._run(*arguments, why=why, text=text, env=env)).strip()
-
-    def _run(self, *arguments: str, why: str = "", text: str = "", env: Mapping[str, str] = {}) -> bytes:
-        try:
-            command = ["git", "-c", f"core.hooksPath={os.devnull}", *arguments]
-            done = subprocess.run(
-                command, cwd=self._top, input=text.encode(), env={**os.environ, **env}, capture_output=True
-            )
-        except FileNotFoundError:
-            raise InputError("--git-branch: git is not installed. Install it, or export without a branch.") from None
-        if done.returncode:
-            raise InputError(f"--git-branch: {why or done.stderr.decode(errors='replace').strip().rstrip('.')}.")
-        return done.stdout

@@ -1,42 +1,43 @@
 """Writes the winner's prompt files and `promptvet.json`, and checks that they still match."""
 
 import hashlib
-import textwrap
+import os
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
-
-from pydantic import BaseModel, ValidationError
+from typing import NamedTuple
 
 from promptvet.errors import ExportRefused, InputError, suggest
 from promptvet.experiment.loading import MANIFEST
+from promptvet.exporting.commit_message import commit_message
+from promptvet.exporting.experiment_file import keys_to_change, with_keys
 from promptvet.exporting.git import Branch
-from promptvet.files.text import decode, parse_json, read_bytes, read_text, to_json, write_files
-from promptvet.journal.records import Endpoint, Run, VerdictRecord
+from promptvet.exporting.manifest import Manifest, parse_manifest
+from promptvet.files.text import decode, read_bytes, read_text, to_json, write_files
+from promptvet.hashing import digest
+from promptvet.journal.records import Run, VerdictRecord
 from promptvet.prompts.content import Content
 from promptvet.prompts.forms import parse_prompt, write_prompt
-from promptvet.results import ExportResult, Gain, OptimizeResult, Verdict
+from promptvet.results import ExportResult, OptimizeResult, Side, Verdict
 from promptvet.results.reasons import Reason, reason
-from promptvet_metrics.values import as_text, one_line
 
 
-class Manifest(BaseModel, frozen=True):
-    """`promptvet.json`. `parts` maps each prompt part to its file, and `files` each file to its SHA-256."""
+class ExperimentChange(NamedTuple):
+    """`texts` has the new experiment file, by its path from the export's folder, if it is to be written."""
 
-    format: Literal[1]
-    run: str
-    verdict: Verdict
-    accepted_vetoes: list[str]
-    gain: Gain | None
-    model: str | None
-    endpoint: Endpoint | None
-    params: dict[str, Any]
-    parts: dict[str, str]
-    files: dict[str, str]
+    keys: list[str]
+    texts: dict[str, str]
 
 
 def export_winner(
-    run: Run, folder: Path, *, unconfirmed: bool, accepted: Collection[str], force: bool, branch: str | None
+    run: Run,
+    folder: Path,
+    *,
+    unconfirmed: bool,
+    accepted: Collection[str],
+    force: bool,
+    branch: str | None,
+    update_experiment: bool = False,
 ) -> ExportResult:
     """With a `branch`, the files go into one commit on it, and not into the folder."""
     result, findings = run.result, run.findings
@@ -47,15 +48,18 @@ def export_winner(
         advice = suggest(unknown[0], result.winner.train.vetoes, "vetoes")
         raise InputError(f'--accept-veto: there is no veto "{unknown[0]}". {advice}')
     verdict = allowed_verdict(run.id, findings, unconfirmed, accepted)
-    texts = {run.files[part]: write_prompt(each, run.files[part]) for part, each in result.winner.prompts.items()}
     git = None if branch is None else Branch(folder, branch)
+    present = {name: git.read(name) if git else _content(folder / name) for name in [*run.files.values(), MANIFEST]}
+    old, new = ({run.files[k]: each for k, each in side.prompts.items()} for side in (result.baseline, result.winner))
+    texts = {name: _text(each, folder / name, present[name]) for name, each in new.items()}
     if not force:
-        present = {name: git.read(name) if git else _content(folder / name) for name in [*texts, MANIFEST]}
-        _check_way_is_clear(folder, present, {run.files[k]: each for k, each in result.baseline.prompts.items()}, texts)
+        _check_way_is_clear(folder, present, old, new)
+    change = _experiment_change(run, result.winner, folder, git, update_experiment)
     manifest = Manifest(
         format=1,
         run=run.id,
         verdict=verdict,
+        claim=result.claim,
         accepted_vetoes=sorted({each.veto for each in findings.decision.breaches}),
         gain=result.gain,
         model=result.winner.model,
@@ -66,35 +70,48 @@ def export_winner(
     )
     texts[MANIFEST] = to_json(manifest.model_dump())
     if not git:
-        write_files({folder / name: text for name, text in texts.items()})
-    commit = git.commit(texts, _commit_message(run.name, result, manifest)) if git else None
+        experiment = {Path(run.experiment): text for text in change.texts.values()}
+        write_files({folder / name: text for name, text in texts.items()} | experiment)
     return ExportResult(
-        run=run.id, verdict=verdict, to=str(folder), files=manifest.files, changed=[], branch=branch, commit=commit
+        run=run.id,
+        verdict=verdict,
+        to=str(folder),
+        files=manifest.files,
+        changed=[],
+        branch=branch,
+        commit=git.commit(texts | change.texts, commit_message(run.name, result, manifest)) if git else None,
+        experiment=run.experiment,
+        experiment_keys=change.keys,
+        experiment_updated=bool(change.texts),
     )
 
 
-def _commit_message(name: str, result: OptimizeResult, manifest: Manifest) -> str:
-    old, new, gain = result.baseline.holdout, result.winner and result.winner.holdout, result.gain
-    assert old and new and gain
-    figures = {"score": (old.score, new.score)} | {each: (old.metrics[each], new.metrics[each]) for each in new.metrics}
-    lines = [
-        f"Optimise {one_line(name)}: {manifest.verdict}, {gain.mean:+.3f} held out",
-        "",
-        *(textwrap.fill(each, 72) for each in result.reasons),
-        "",
-        f"Gain: {gain.mean:+.3f} ({gain.low:+.3f} to {gain.high:+.3f} at alpha {gain.alpha:g})",
-        f"Held-out cases: {new.cases}; {gain.better} better, {gain.worse} worse",
-        *(f"  {k}: {a:.3f} -> {b:.3f}" for k, (a, b) in figures.items() if a is not None and b is not None),
-        *(f"  veto {each}: {old.vetoes[each]} -> {new.vetoes[each]} violations" for each in new.vetoes),
-        *(f"Accepted veto: {each}" for each in manifest.accepted_vetoes),
-        f"Model: {manifest.model} {as_text(manifest.params)}",
-        f"Run: {result.run}",
-    ]
-    return "\n".join(lines) + "\n"
+def _text(content: Content, path: Path, present: bytes | None) -> str:
+    """A file that holds the winner already, as a vetted edit does, keeps its comments and its layout."""
+    if present is None or isinstance(content, str) or not _holds(present, path, content):
+        return write_prompt(content, path.name)
+    return decode(present, path).replace("\r\n", "\n")
+
+
+def _experiment_change(run: Run, winner: Side, folder: Path, git: Branch | None, update: bool) -> ExperimentChange:
+    path = Path(run.experiment)
+    if not update:
+        with suppress(InputError):
+            return ExperimentChange(list(keys_to_change(read_text(path), path, winner)), {})
+        return ExperimentChange([], {})
+    name = os.path.relpath(path, folder.resolve())
+    content = (git.read(name) if path.is_relative_to(git.top) else None) if git else read_bytes(path)
+    if content is None:
+        raise ExportRefused(
+            f"{path}: is not committed in that repository. Commit it, or leave out --update-experiment."
+        )
+    text, is_judged = decode(content, path), run.hash_of("judge") != digest([])
+    keys = keys_to_change(text, path, winner)
+    return ExperimentChange(list(keys), {name: with_keys(text, path, keys, is_judged)} if keys else {})
 
 
 def check_export(folder: Path) -> ExportResult:
-    manifest = _manifest(read_text(folder / MANIFEST), folder)
+    manifest = parse_manifest(read_text(folder / MANIFEST), folder)
     changed = [name for name, sha in manifest.files.items() if sha not in _hashes(_content(folder / name) or b"")]
     return ExportResult(
         run=manifest.run, verdict=manifest.verdict, to=str(folder), files=manifest.files, changed=changed
@@ -121,36 +138,28 @@ def _refused(key: str, **figures: Reason | float | str) -> ExportRefused:
 
 
 def _check_way_is_clear(
-    folder: Path, present: Mapping[str, bytes | None], baseline: dict[str, Content], texts: dict[str, str]
+    folder: Path, present: Mapping[str, bytes | None], baseline: dict[str, Content], winner: dict[str, Content]
 ) -> None:
-    """A file that is neither the baseline nor an earlier export holds someone's work."""
-    earlier = _manifest(decode(stored, folder / MANIFEST), folder).files if (stored := present[MANIFEST]) else {}
-    if others := sorted(earlier.keys() - texts.keys()):
+    """A file that is not the baseline, the winner or an earlier export holds someone's work."""
+    earlier = parse_manifest(decode(stored, folder / MANIFEST), folder).files if (stored := present[MANIFEST]) else {}
+    if others := sorted(earlier.keys() - winner.keys()):
         raise ExportRefused(
             f"{folder / MANIFEST}: describes another export, of {others[0]}. Give each its own folder, or `--force`."
         )
-    for name, text in texts.items():
-        if (content := present[name]) is None or content == text.encode() or earlier.get(name) in _hashes(content):
+    for name, prompt in winner.items():
+        if (content := present[name]) is None or earlier.get(name) in _hashes(content):
             continue
-        if not _holds(content, folder / name, baseline[name]):
+        if not any(_holds(content, folder / name, each) for each in (prompt, baseline.get(name))):
             raise ExportRefused(
                 f"{folder / name}: is neither this run's baseline nor an earlier export. `--force` overwrites it."
             )
 
 
-def _holds(content: bytes, path: Path, prompt: Content) -> bool:
+def _holds(content: bytes, path: Path, prompt: Content | None) -> bool:
     try:
         return parse_prompt(decode(content, path), path) == prompt
     except InputError:
         return False
-
-
-def _manifest(text: str, folder: Path) -> Manifest:
-    try:
-        return Manifest.model_validate(parse_json(text, folder / MANIFEST))
-    except ValidationError:
-        advice = "Upgrade, or remove it"
-        raise InputError(f"{folder / MANIFEST}: is not a manifest that this promptvet can read. {advice}.") from None
 
 
 def _sha256(content: bytes) -> str:

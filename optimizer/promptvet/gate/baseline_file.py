@@ -1,6 +1,7 @@
 """The file of accepted scores that `eval --baseline` compares with."""
 
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 from typing import Literal
 
@@ -18,12 +19,15 @@ FORMAT = 2
 class Baseline(BaseModel, frozen=True, extra="forbid"):
     """`scored_by` hashes the parts of the experiment that give a score its meaning.
 
-    Format 1 differs only in that its cases lack `point`, `expected`, `given` and `added`.
+    Format 1 differs only in that its cases lack `point`, `expected`, `given` and `added`. Early files do not
+    say which `model` the scores are of, or when they were saved.
     """
 
     format: Literal[1, 2]
     scored_by: dict[str, str] = Field(min_length=1)
     objective: float | None
+    model: str | None = None
+    saved_on: date | None = None
     cases: dict[str, Standing]
 
     def text(self) -> str:
@@ -31,7 +35,7 @@ class Baseline(BaseModel, frozen=True, extra="forbid"):
         cases = ",\n".join(
             f"  {as_text([k])[1:-1]}: {v.model_dump_json(exclude_defaults=True)}" for k, v in self.cases.items()
         )
-        head = as_text(self.model_dump(exclude={"cases"})).removesuffix("}")
+        head = as_text(self.model_dump(mode="json", exclude={"cases"}, exclude_defaults=True)).removesuffix("}")
         return f'{head}, "cases": {{\n{cases}\n}}}}\n'
 
 

@@ -1,5 +1,6 @@
 """Finds a run in the journal, and its result."""
 
+import shlex
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import TypeVar
 
 from promptvet.errors import InputError
 from promptvet.journal.moves import Move, found_under
-from promptvet.journal.records import Run
+from promptvet.journal.records import SEARCHES, Run
 from promptvet.journal.store import Journal
 from promptvet.results import EvalResult, OptimizeResult
 
@@ -16,7 +17,7 @@ TELLS_AN_EXPERIMENT = ("prompt", "agent", "cases", "metrics")
 
 def find_run(journal: Journal, run: str | None, searches: bool = False) -> Run:
     """The named run, or else the latest. With `searches`, an `eval` does not count."""
-    if not (ids := [run] if run else journal.run_ids(["optimize", "confirm"] if searches else [])):
+    if not (ids := [run] if run else journal.run_ids(SEARCHES if searches else [])):
         raise InputError(f"{journal.home}: holds no such run yet. Run `promptvet optimize FILE` first.")
     # With PROMPTVET_HOME, a project can move and leave its journal behind.
     return found_under(journal.run(ids[0]), Path.cwd())
@@ -41,20 +42,19 @@ def _move_between(old: Path, new: Path) -> Move:
     return Move(old.parent, new.parent)
 
 
-Result = TypeVar("Result", EvalResult, OptimizeResult)
+Result = TypeVar("Result", bound=EvalResult | OptimizeResult)
 
 
 def stored_result(journal: Journal, run: Run, kind: type[Result]) -> Result:
     if not isinstance(result := finished_result(journal, run), kind):
-        raise InputError(f"Run {run.id} is an `{run.kind}`, which has no winner. Name an `optimize` run.")
+        raise InputError(f"Run {run.id} is an `{run.kind}`, which has no winner. Name an `optimize` or `vet` run.")
     return result
 
 
 def finished_result(journal: Journal, run: Run) -> EvalResult | OptimizeResult:
     """The result, with where it is in MLflow by now."""
     if not run.result:
-        advice = (
-            f"Go on with `promptvet optimize {run.experiment} --resume`" if run.kind == "optimize" else "Run it again"
-        )
+        command = shlex.join(["promptvet", run.kind, run.experiment, *run.options, "--resume"])
+        advice = f"Go on with `{command}`" if run.kind in ("optimize", "vet") else "Run it again"
         raise InputError(f"Run {run.id} has not finished. {advice}, or name an earlier run.")
     return run.result.model_copy(update={"mlflow": journal.tracking(run)})

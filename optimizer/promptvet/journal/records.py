@@ -1,13 +1,18 @@
 """What the journal keeps of a run. These shapes are part of its format."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from promptvet.hashing import digest
 from promptvet.results import CaseResult, EvalResult, OptimizeResult
 from promptvet.results.decision import Decision
 from promptvet.results.reasons import Language, Reason
+from promptvet.results.vetting import VetResult
+
+Kind = Literal["eval", "optimize", "vet", "confirm"]
+SEARCHES = ("optimize", "vet", "confirm")
+"""The kinds of run that end in a verdict."""
 
 
 class Endpoint(BaseModel, frozen=True):
@@ -59,10 +64,13 @@ class Run(BaseModel):
 
     A `confirm` has the `cases_file` that it read, and the `search` whose winner it tested. `objective_fields` are
     what it takes to measure the objective again. Early runs have none.
+
+    `options` are those to resume it with, `against` is the commit of its baseline, and `alpha` is the one that its
+    finalist was chosen for.
     """
 
     id: str
-    kind: Literal["eval", "optimize", "confirm"]
+    kind: Kind
     name: str
     experiment: str
     started: float
@@ -74,11 +82,21 @@ class Run(BaseModel):
     tracking_uri: str
     state: Literal["running", "stopped", "finished"] = "running"
     seconds: float = 0
-    result: OptimizeResult | EvalResult | None = None
+    result: VetResult | OptimizeResult | EvalResult | None = None
     findings: VerdictRecord | None = None
     cases_file: str | None = None
     search: str | None = None
     gate_reasons: list[Reason] = []
+    options: list[str] = []
+    against: str | None = None
+    alpha: float | None = None
+
+    @model_validator(mode="after")
+    def _claim_of_an_early_run(self) -> Self:
+        is_for_cost = self.findings and self.findings.goal == "cost"
+        if is_for_cost and isinstance(self.result, OptimizeResult) and self.result.claim == "better":
+            self.result = self.result.model_copy(update={"claim": "cheaper"})
+        return self
 
     def hash_of(self, part: str) -> str:
         """A run from before a key existed had it unset."""

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from promptvet.errors import EvaluationError, InputError
 from promptvet.files.text import write_files
 from promptvet.journal.moves import with_journal
-from promptvet.journal.records import Run
+from promptvet.journal.records import SEARCHES, Run
 from promptvet.models.receipts import Receipt
 from promptvet.results import CaseResult, EvalResult, Tracking, TrialResult
 from promptvet_metrics import Transcript
@@ -158,9 +158,16 @@ class Journal:
         """Where an experiment's folder was before any move. Its agent's replies are stored under that path."""
         return self._place(str(folder)) or str(folder)
 
+    def exported_to(self, experiment: str) -> str | None:
+        """The folder that the experiment's latest export went to."""
+        return self._place(f"export of {experiment}")
+
+    def save_export(self, experiment: str, folder: Path) -> None:
+        self._save_place(f"export of {experiment}", str(folder.resolve()))
+
     def searches(self) -> list[Run]:
-        """Every `optimize` and `confirm`, oldest first."""
-        return [self.run(each) for each in reversed(self.run_ids(["optimize", "confirm"]))]
+        """Every `optimize`, `vet` and `confirm`, oldest first."""
+        return [self.run(each) for each in reversed(self.run_ids(SEARCHES))]
 
     def save_trial(self, run: str, trial: TrialResult) -> None:
         self._execute("REPLACE INTO trials VALUES (?, ?, ?)", run, trial.candidate, trial.model_dump_json())

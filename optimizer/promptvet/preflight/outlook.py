@@ -3,47 +3,52 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from promptvet.cases.lock import open_lock, other_locks
+from promptvet.cases.lock import open_lock
 from promptvet.errors import InputError
 from promptvet.experiment.agent import AgentSettings
 from promptvet.preflight.case_warnings import case_warnings
 from promptvet.preflight.cost import cost_of, cost_warnings
 from promptvet.preflight.judge_warnings import self_judging, uncalibrated
 from promptvet.preflight.prompt_checks import template_warnings
+from promptvet.preflight.wear import next_look
 from promptvet.results import Validation
 from promptvet.runtime.budget import check_budget
 from promptvet.runtime.setup import Setup
 from promptvet.search.strategies import strategy_for
 from promptvet.stats.bounds import smallest_gain, unseen_rate
 from promptvet.verdict.decision import bar_to_clear
-from promptvet.verdict.looks import Looks, alpha_at
-from promptvet.verdict.past import past_looks, remembered_searches
 
 LARGE_GAIN = 0.15
 
 
 def check_can_optimize(setup: Setup) -> None:
+    check_can_change(setup)
+    check_can_confirm(setup)
+    check_budget(setup, strategy_for(setup.settings.search))
+
+
+def check_can_change(setup: Setup) -> None:
     if setup.settings.agent.recorded:
         raise InputError(f"{setup.source.place('agent')}: recorded replies cannot change. Use `eval`, or a live agent.")
     if not setup.baseline.prompts:
         raise InputError(f"{setup.source.place('prompt')}: is required to optimise. Name your agent's prompt file.")
-    if not any(map(setup.scoring.objective.counts, setup.cases.confirmable)):
+
+
+def check_can_confirm(setup: Setup) -> None:
+    if not any(map(setup.scoring.objective.counts, setup.testable)):
         raise InputError(
             f"{setup.source.place('cases', 'holdout')}: no held-out case is left to confirm a gain on. "
             "Hold out cases that count for the objective and do not repeat a train case."
         )
-    check_budget(setup, strategy_for(setup.settings.search))
 
 
 def outlook_for(setup: Setup) -> Validation:
     settings, split = setup.settings, setup.cases
     with open_lock(setup.lock_path) as lock:
-        looks = Looks(split.identity, lock, other_locks(setup.lock_path), past_looks(remembered_searches()))
-        look = looks.next_number(split.confirmable)
         doubts = [*self_judging(settings, setup.scoring), *uncalibrated(settings, setup.scoring, split.train, lock)]
-    alpha = alpha_at(look, settings.confirm.alpha)
-    groups = len({split.observations[case.id] for case in split.confirmable if setup.scoring.objective.counts(case)})
-    bar = bar_to_clear(settings.confirm, settings.search.goal == "cost")
+    look = next_look(setup)
+    alpha, groups = look.alpha, look.cases
+    bar = bar_to_clear(settings.confirm, setup.claim)
     smallest = smallest_gain(groups, alpha, bar)
     return Validation(
         name=setup.source.name,
@@ -60,7 +65,7 @@ def outlook_for(setup: Setup) -> Validation:
         warnings=[
             *template_warnings(setup),
             *case_warnings(setup.cases, alpha),
-            *_held_out_warnings(setup, groups, smallest, look, alpha),
+            *_held_out_warnings(setup, groups, smallest, look.number, alpha),
             *doubts,
             *_other_warnings(setup),
             *cost_warnings(setup),
@@ -74,7 +79,7 @@ def _held_out_warnings(setup: Setup, groups: int, smallest: float | None, look: 
     few = f"{groups} independent held-out cases"
     if smallest is None:
         yield f"{few} are too few to confirm any gain. Add cases."
-    elif setup.settings.search.goal == "cost" and smallest > 0:
+    elif setup.claim != "better" and smallest > 0:
         yield f"{few} are too few to confirm even identical outputs within the margin. Add cases, or widen it."
     elif smallest > LARGE_GAIN + setup.settings.confirm.min_gain:
         yield f"{few} can only confirm a gain above {smallest:.2f}, even with no noise. Add cases."

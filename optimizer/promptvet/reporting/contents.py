@@ -9,6 +9,7 @@ from promptvet.journal.records import Run
 from promptvet.prompts.content import diff, readable
 from promptvet.results import CaseResult, EvalResult, OptimizeResult, Summary, changed_settings
 from promptvet.results.attempts import worst_by_id
+from promptvet.results.vetting import Challenger, VetResult
 
 MOST_CASES = 500
 KINDS = ("broken", "fixed", "failing")
@@ -38,6 +39,7 @@ def contents(run: Run) -> dict[str, Any]:
     cases = sorted(own["cases"], key=lambda each: (KINDS.index(each.kind), each.split != "holdout"))
     return own | {
         "run": run,
+        "cells": _cells,
         "result": run.result,
         "date": time.strftime("%Y-%m-%d", time.localtime(run.started)),
         "figures": list(_figures(summaries, run.objective)),
@@ -56,6 +58,7 @@ def _of_eval(result: EvalResult) -> dict[str, Any]:
         "columns": {(result.split, None): result.summary},
         "cases": [Shown("failing", result.split, None, each) for each in failing],
         "gain": None,
+        "challengers": [],
         "tested": result.summary.cases,
         "breaches": [],
         "settings": [],
@@ -71,9 +74,10 @@ def _of_search(run: Run, result: OptimizeResult) -> dict[str, Any]:
     if baseline.holdout and winner.holdout:
         columns = {("train", "before"): baseline.train, ("train", "after"): winner.train}
         columns |= {("holdout", "before"): baseline.holdout, ("holdout", "after"): winner.holdout}
-    is_cheaper = result.verdict == "confirmed" and findings.goal == "cost"
     return {
-        "verdict": "cheaper" if is_cheaper else result.verdict,
+        "verdict": _headline(result),
+        "gain_text": "change_text" if result.claim == "no_worse" else "gain_text",
+        "challengers": result.challengers if isinstance(result, VetResult) else [],
         "columns": columns,
         "cases": [*_flips("holdout", findings.holdout), *_flips("train", findings.train)],
         "gain": result.gain,
@@ -84,6 +88,26 @@ def _of_search(run: Run, result: OptimizeResult) -> dict[str, Any]:
         "diff": diff(baseline.prompts, winner.prompts).splitlines()[2:],
         "prompt": readable(winner.prompts).strip(),
     }
+
+
+def _headline(result: OptimizeResult) -> str:
+    """The key of the words for this verdict on this claim."""
+    if result.verdict == "confirmed" and result.claim != "better":
+        return result.claim
+    if result.verdict == "inconclusive" and not result.winner:
+        return "tried"
+    return "unsettled" if result.verdict == "inconclusive" and result.claim == "no_worse" else result.verdict
+
+
+def _cells(row: Challenger) -> list[str]:
+    figures = [
+        (row.train.objective, ".3f"),
+        (row.gain.mean if row.gain else None, "+.3f"),
+        (sum(row.train.vetoes.values()), "d"),
+        (row.usd_per_1000, ",.4g"),
+        (row.latency_ms, ",.0f"),
+    ]
+    return ["–" if value is None else format(value, form) for value, form in figures]
 
 
 def _flips(split: str, sides: dict[str, list[CaseResult]]) -> Iterator[Shown]:

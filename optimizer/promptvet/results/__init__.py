@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from promptvet.results.claims import Claim, SavedScores, Saving
 from promptvet.results.search import Lesson, Suspect
 
 Verdict = Literal["vetoed", "unchanged", "regressed", "confirmed", "overfit", "inconclusive"]
@@ -218,6 +219,8 @@ class FrontPoint(Record, frozen=True):
 
 
 class OptimizeResult(Record, frozen=True):
+    """`claim` is what `confirmed` means in this run."""
+
     format: Literal[1] = 1
     run: str
     verdict: Verdict
@@ -233,6 +236,9 @@ class OptimizeResult(Record, frozen=True):
     diagnosis: list[Cause] = []
     learned: list[Lesson] = []
     suspects: list[Suspect] = []
+    claim: Claim = "better"
+    saving: Saving | None = None
+    saved_scores: SavedScores | None = None
 
 
 class TrialResult(Record, frozen=True):
@@ -308,7 +314,10 @@ class Validation(Record, frozen=True):
 
 
 class ExportResult(Record, frozen=True):
-    """`files` maps each prompt file's name to its SHA-256. `changed` names those that no longer match."""
+    """`files` maps each prompt file's name to its SHA-256. `changed` names those that no longer match.
+
+    `experiment_keys` are those in which the `experiment` file differed from the winner.
+    """
 
     format: Literal[1] = 1
     run: str
@@ -318,3 +327,6 @@ class ExportResult(Record, frozen=True):
     changed: list[str]
     branch: str | None = None
     commit: str | None = None
+    experiment: str | None = None
+    experiment_keys: list[str] = []
+    experiment_updated: bool = False

@@ -9,11 +9,14 @@ from promptvet.results import TrialResult
 from promptvet.runtime.budget import Allowance
 from promptvet.runtime.forecast import proposer_tokens
 from promptvet.runtime.session import Session
+from promptvet.search.challengers import Contest
+from promptvet.search.recipe import Recipe
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies import strategy_for
 from promptvet.search.strategy import SearchResult, run_search
 from promptvet.search.task import Task
 from promptvet.search.trial import Trial
+from promptvet.stats.chance import ComingLook
 
 
 class TrialLog:
@@ -31,23 +34,45 @@ class TrialLog:
         session.save("running")
         session.watcher.trial(result)
 
+    def on_scored(self, evaluation: Evaluation, proposer: str, change: str, kept: bool) -> None:
+        """For a candidate that no search made. The first is the baseline."""
+        recipe, number = Recipe.of(evaluation.candidate, self._session.setup.settings.syntax), len(self.results)
+        trial = Trial(number, recipe, proposer, change, 0 if number else None, frozenset(), evaluation)
+        trial.state, trial.why = ("kept", "chosen" if number else "the baseline") if kept else ("dropped", "not chosen")
+        self.on_trial(trial)
+
     def on_drop(self, proposer: str, why: str) -> None:
         self.dropped.append(Dropped(proposer=proposer, why=why))
         self._session.watcher.dropped(proposer, why)
 
 
+def coming_look(session: Session) -> ComingLook:
+    """The share of cases that are independent and count is taken from train, so no held-out content steers a choice."""
+    setup, confirm = session.setup, session.setup.settings.confirm
+    groups = {setup.cases.identity.group(case) for case in setup.cases.train if setup.scoring.objective.counts(case)}
+    cases = round(len(setup.cases.holdout) * len(groups) / len(setup.cases.train))
+    return ComingLook(cases, session.run.alpha or confirm.alpha, confirm.margin)
+
+
+def contest_with(baseline: Evaluation, session: Session) -> Contest:
+    scoring = session.setup.scoring
+    return Contest(baseline, scoring.objective, scoring.vetoes, session.setup.claim, coming_look(session))
+
+
 def search_from(baseline: Evaluation, session: Session, allowance: Allowance, log: TrialLog) -> SearchResult:
     """Searches on the cases that the baseline was scored on, and then frees the confirmation's budget."""
     setup, settings = session.setup, session.setup.settings
+    # An example would show a rubric the input and the verdict, without the answer that was judged.
+    search = settings.search.model_copy(update={"examples": 0} if settings.agent.judge else {})
     task = Task(
         baseline=setup.baseline,
         variants=setup.variants,
         train=[each.case for each in baseline.outcomes.values()],
-        # An example would show a rubric the input and the verdict, without the answer that was judged.
-        settings=settings.search.model_copy(update={"examples": 0} if settings.agent.judge else {}),
+        # Saved scores are to be matched, and hold no cost to beat.
+        settings=search.model_copy(update={"goal": "quality"} if setup.saved else {}),
         objective=setup.scoring.objective,
         vetoes=setup.scoring.vetoes,
-        margin=settings.confirm.margin,
+        look=coming_look(session),
         priced=baseline.usd is not None
         and all(tariff_of(settings.endpoint(each)) for each in settings.searched_models),
         ask_proposer=allowance.ask_proposer if settings.proposer_model else None,
@@ -71,7 +96,7 @@ def search_from(baseline: Evaluation, session: Session, allowance: Allowance, lo
 
 
 def _trial_result(session: Session, trial: Trial) -> TrialResult:
-    candidate = trial.recipe.candidate
+    candidate = trial.evaluation.candidate
     return TrialResult(
         number=trial.number,
         candidate=candidate.id,

@@ -18,7 +18,7 @@ from promptvet.evaluation.outcome import Evaluation
 from promptvet.experiment.fields import checked_store
 from promptvet.experiment.run import Budget
 from promptvet.journal.lookup import adopt_moved_runs
-from promptvet.journal.records import Run, VerdictRecord
+from promptvet.journal.records import Kind, Run, VerdictRecord
 from promptvet.journal.store import DISK_ADVICE, Journal
 from promptvet.models.gateway import Gateway
 from promptvet.models.receipts import priced
@@ -46,7 +46,7 @@ def new_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
-def new_run(kind: Literal["eval", "optimize", "confirm"], setup: Setup, journal: Journal) -> Run:
+def new_run(kind: Kind, setup: Setup, journal: Journal) -> Run:
     source, to, fingerprint = setup.source, setup.settings.export.to, setup.fingerprint()
     adopt_moved_runs(journal, source.path.resolve(), fingerprint)
     return Run(

@@ -1,28 +1,56 @@
 """An experiment that is loaded and checked."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from promptvet.cases.case_set import CaseSet
 from promptvet.cases.lock import lock_path
+from promptvet.evaluation.outcome import Evaluation
 from promptvet.evaluation.scoring import Scoring
 from promptvet.experiment.loading import Source
 from promptvet.experiment.schema import Experiment
 from promptvet.hashing import digest
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import Content
-from promptvet_metrics import Metric
+from promptvet.results.claims import Claim, SavedScores
+from promptvet_metrics import Case, Metric
+
+
+@dataclass(frozen=True)
+class SavedBaseline:
+    """Saved scores as an evaluation of every case. One that is not `covered` has an error, and so is a tie."""
+
+    evaluation: Evaluation
+    covered: frozenset[str]
+    origin: SavedScores
 
 
 @dataclass(frozen=True)
 class Setup:
+    """The fields with defaults come from a command's options. With `against`, a commit, `baseline` is as of then."""
+
     source: Source
     baseline: Candidate
     variants: dict[str, dict[str, Content]]
     metrics: dict[str, Metric]
     scoring: Scoring
     cases: CaseSet
+    no_worse: bool = False
+    saved: SavedBaseline | None = None
+    against: str | None = None
+    challengers: dict[str, Candidate] = field(default_factory=dict)
+    train_only: bool = False
+
+    @property
+    def claim(self) -> Claim:
+        """What `confirmed` will mean."""
+        return "no_worse" if self.no_worse else "cheaper" if self.settings.search.goal == "cost" else "better"
+
+    @property
+    def testable(self) -> list[Case]:
+        """The held-out cases that a verdict can rest on."""
+        return [case for case in self.cases.confirmable if not self.saved or case.id in self.saved.covered]
 
     @property
     def settings(self) -> Experiment:
@@ -50,4 +78,11 @@ class Setup:
             "cases.slices": [settings.cases.slices, settings.cases.group_by],
             **{key: written.get(key) for key in ("agent", "history", "pass_threshold", "objective", "confirm")},
         }
+        options = {
+            "--no-worse": self.no_worse,
+            "--baseline": self.saved and self.saved.evaluation.candidate.id,
+            "--train-only": self.train_only,
+            "challengers": [each.id for each in self.challengers.values()],
+        }
+        parts |= {name: value for name, value in options.items() if value}
         return {name: digest(value) for name, value in parts.items()}

@@ -9,7 +9,7 @@ class Watcher:
     def progress(self, phase: str, done: int, total: int, spent: Spent) -> None:
         """`done` and `total` count the current batch.
 
-        The phase is "eval", "baseline", "search", "confirm", "calibrate" or "probe".
+        The phase is "eval", "baseline", "search", "vet", "confirm", "calibrate" or "probe".
         """
 
     def trial(self, trial: TrialResult) -> None:

@@ -1,7 +1,6 @@
 """The trials that no other beats on score, cost and latency at once."""
 
 from collections.abc import Sequence
-from statistics import median
 
 from promptvet.results import FrontPoint
 from promptvet.search.ranking import Ranking
@@ -27,7 +26,6 @@ def front(task: Task, trials: Sequence[Trial], best: Trial, ranking: Ranking) ->
 
 def _point(task: Task, trial: Trial) -> FrontPoint:
     evaluation = trial.evaluation
-    latencies = [each.latency_ms for each in evaluation.transcripts if each.latency_ms is not None]
     return FrontPoint(
         trial=trial.number,
         model=evaluation.candidate.model,
@@ -35,7 +33,7 @@ def _point(task: Task, trial: Trial) -> FrontPoint:
         cases=len(evaluation.outcomes),
         tokens=evaluation.cost(priced=False),
         usd=evaluation.cost(priced=True) if task.priced else None,
-        latency_ms=median(latencies) if latencies else None,
+        latency_ms=evaluation.latency_ms,
     )
 
 

@@ -1,6 +1,6 @@
 """Which trials are worth building on, beside the best."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from random import Random
 
 from promptvet.analysis.changes import fixed_and_broken
@@ -24,7 +24,11 @@ def other_parent(task: Task, best: Trial, trials: Sequence[Trial], ranking: Rank
     return random.choices(list(rivals), list(rivals.values()))[0] if rivals else best
 
 
-def closest_cheaper(best: Trial, trials: Sequence[Trial], ranking: Ranking) -> Trial | None:
-    """Of the trials that are cheaper than the best but not good enough, the closest."""
-    cheaper = [each for each in trials if each.evaluation.outcomes and ranking.cost_ratio(each, best) > 1]
+def worth_lengthening(
+    best: Trial, trials: Sequence[Trial], ranking: Ranking, has_room: Callable[[Trial], bool]
+) -> Trial | None:
+    """With `goal: cost`: the best while its proof is in doubt, and then the closest of the trials that are cheaper."""
+    if ranking.is_in_doubt(best):
+        return best
+    cheaper = [t for t in trials if t.evaluation.outcomes and ranking.cost_ratio(t, best) > 1 and has_room(t)]
     return min(cheaper, key=lambda each: ranking.rank(each, best, each.evaluation.outcomes), default=None)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from statistics import pstdev
 from typing import NamedTuple
 
 from promptvet.evaluation.objectives import FALSE_POSITIVES
@@ -10,27 +11,36 @@ from promptvet.evaluation.outcome import pair_up
 from promptvet.evaluation.vetoes import VetoCount, count_vetoes
 from promptvet.search.task import Task
 from promptvet.search.trial import Trial
+from promptvet.stats.chance import LIKELY, doubt
 from promptvet.stats.paired import standard_error
 from promptvet_metrics.metric import MaxRate
+
+# With less of a chance than this, a cheaper candidate is not worth a look at the held-out cases.
+LEAST_CHANCE = 0.1
+# With `goal: cost`, a trial is dropped before its last case only if so many standard errors would not save it.
+BENEFIT_OF_DOUBT = 2
 
 
 @dataclass(frozen=True)
 class Lead:
     """A gain, and the standard error of what it will be once every case that counts is scored.
 
-    `luck` is its standard error as a guide to other cases.
+    `luck` is its standard error as a guide to other cases. It rests on so many `cases`, whose differences have the
+    standard deviation `spread`.
     """
 
     gain: float
     error: float
     luck: float
+    spread: float
+    cases: int
 
 
 class Rank(NamedTuple):
     """Lower is better, and an earlier field counts before a later one.
 
-    `shortfall` is the loss against the incumbent. With `goal: cost`, it is the loss against the baseline beyond half
-    the margin.
+    `shortfall` is the loss against the incumbent. With `goal: cost`, it is how far the trial is from being likely
+    to be confirmed.
     """
 
     excess_violations: int
@@ -65,18 +75,33 @@ class Ranking:
         pairs, objective = pair_up(rival.evaluation, trial.evaluation.on(fair)), self._task.objective
         changes = [objective.point(new) - objective.point(old) for old, new in pairs if objective.counts(old.case)]
         unseen = 1 - len(set(ids) - examples) / max(1, len(self._task.train) - len(examples))
-        return Lead(objective.gain(pairs), standard_error(changes, unseen), standard_error(changes))
+        errors = standard_error(changes, unseen), standard_error(changes)
+        return Lead(objective.gain(pairs), *errors, pstdev(changes or [0]), len(changes))
 
     def excess_violations(self, trial: Trial, ids: Collection[str]) -> int:
         """Violations on these cases, less the number allowed on all train cases. So more cases never lower it."""
         return sum(map(self._over_limit, self._vetoes(trial, ids)))
 
     def rank(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Rank:
-        if self._for_cost:
-            shortfall = max(0, -self._task.margin / 2 - self.lead(trial, self._baseline, ids).gain)
-        else:
-            shortfall = -self.lead(trial, incumbent, ids).gain
+        shortfall = self.doubt(trial, ids) if self._for_cost else -self.lead(trial, incumbent, ids).gain
         return Rank(self.excess_violations(trial, ids), shortfall, *self._cost_and_length(trial, ids))
+
+    def doubt(self, trial: Trial, ids: Collection[str], benefit: float = 0) -> float:
+        """0 if it is likely to be confirmed as cheaper. Above the baseline's if it has no real chance.
+
+        With a `benefit`, the cases still to come are taken to add so many standard errors.
+        """
+        if trial is self._baseline:
+            return 1
+        lead, look = self.lead(trial, self._baseline, ids), self._task.look
+        gain = lead.gain + benefit * lead.error
+        chance = look.chance(gain, lead.spread, round(lead.cases * len(self._task.train) / max(1, len(ids))))
+        # Too few held-out cases give no trial a chance, but `confirm` can add more for one that is close enough.
+        return doubt(chance) if chance >= LEAST_CHANCE or gain >= -look.margin / 2 else 1 - gain
+
+    def is_in_doubt(self, trial: Trial) -> bool:
+        """Whether it has a real chance of being confirmed as cheaper, but is not likely to be."""
+        return 0 < self.doubt(trial, trial.evaluation.outcomes) <= LIKELY
 
     def rejection(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> str | None:
         """Why the trial cannot replace the incumbent. Before the last case, only a clear loss counts."""
@@ -109,6 +134,8 @@ class Ranking:
             return f"breaks vetoes less than trial {incumbent.number} ({gain:+.3f})"
         if gain > 0 and not self._for_cost:
             return f"{gain:.3f} ahead of trial {incumbent.number}"
+        if self._for_cost and self.cost_ratio(trial, incumbent) <= 1:
+            return f"more likely to be confirmed than trial {incumbent.number} ({gain:+.3f})"
         return f"cheaper than trial {incumbent.number} ({gain:+.3f})"
 
     def cost_ratio(self, trial: Trial, incumbent: Trial) -> float:
@@ -122,12 +149,15 @@ class Ranking:
         return not self._for_cost and value == 1 and not self.excess_violations(trial, outcomes)
 
     def _rejection_for_cost(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> str | None:
-        lead = self.lead(trial, self._baseline, ids)
-        if lead.gain + lead.error < -self._task.margin / 2:
-            return f"{-lead.gain:.3f} behind the baseline on {len(ids)} cases, which is over half the margin"
-        if self._cost(trial, ids) >= self._cost(incumbent, ids):
-            return f"no cheaper than trial {incumbent.number}"
-        return None
+        own, cost = self.doubt(trial, ids, BENEFIT_OF_DOUBT), self._cost(trial, ids)
+        rivals = self.doubt(incumbent, incumbent.evaluation.outcomes)
+        if own > LIKELY:
+            loss = -self.lead(trial, self._baseline, ids).gain
+            return f"{loss:.3f} behind the baseline on {len(ids)} cases, which leaves no real chance of a proof"
+        if own > rivals:
+            return f"less likely to be confirmed than trial {incumbent.number}, on {len(ids)} cases"
+        rival = incumbent if own == rivals else self._baseline
+        return f"no cheaper than trial {rival.number}" if cost >= self._cost(rival, ids) else None
 
     def _repairs(self, trial: Trial, rival: Trial, ids: Collection[str]) -> bool:
         """Whether it does better on a veto that the rival breaks, on cases that it was not shown."""

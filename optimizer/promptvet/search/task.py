@@ -11,6 +11,7 @@ from promptvet.experiment.search import SearchSettings
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import Content
 from promptvet.prompts.syntax import PLAIN, Syntax
+from promptvet.stats.chance import ComingLook
 from promptvet_metrics.metric import Metric, Veto
 from promptvet_metrics.records import Case, Message, Transcript, labels_of
 
@@ -35,7 +36,8 @@ class Task:
     settings: SearchSettings
     objective: Objective
     vetoes: Mapping[str, Veto]
-    margin: float
+    look: ComingLook
+    """All that it knows of the held-out cases."""
     priced: bool
     ask_proposer: AskProposer | None
     shown: Callable[[Case], Mapping[str, Any]]

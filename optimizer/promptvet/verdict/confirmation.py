@@ -4,16 +4,17 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from promptvet.analysis.changes import fixed_and_broken
 from promptvet.cases.lock import open_lock, other_locks
-from promptvet.errors import EvaluationError
+from promptvet.errors import EvaluationError, some
 from promptvet.evaluation.outcome import Evaluation, pair_up
 from promptvet.evaluation.scoring import Scoring
 from promptvet.evaluation.vetoes import count_vetoes
 from promptvet.journal.records import LookRecord
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import literal_text
-from promptvet.prompts.quoting import quoted_in
 from promptvet.results import CaseResult, Gain, Summary
+from promptvet.results.claims import Claim, Saving
 from promptvet.results.decision import Breach, Decision
 from promptvet.results.reasons import Reason, reason
 from promptvet.runtime.session import Session
@@ -25,7 +26,6 @@ from promptvet.verdict.evidence import (
     Pair,
     as_outcomes,
     departed_differences,
-    is_cheaper,
     new_pairs,
     observation_of,
     with_earlier,
@@ -35,6 +35,8 @@ from promptvet.verdict.measurement import HeldOutTest
 from promptvet.verdict.objections import standing_objections, veto_hashes
 from promptvet.verdict.pairs import ask_pairs, hours_apart
 from promptvet.verdict.past import Sides, evidence_hash, finalist_key, past_looks
+from promptvet.verdict.quoted import given_away
+from promptvet.verdict.saving import in_words, proven_saving
 from promptvet_metrics import Case
 
 log = logging.getLogger(__name__)
@@ -46,7 +48,7 @@ class Finalist:
 
     candidate: Candidate
     baseline: Candidate
-    for_cost: bool
+    claim: Claim
     trials: int
     train: Sides
     train_gain: float
@@ -61,6 +63,7 @@ class Look:
     summaries: dict[str, Summary]
     cases: dict[str, list[CaseResult]]
     record: LookRecord
+    saving: Saving | None
 
 
 def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_out: int) -> Look:
@@ -69,7 +72,7 @@ def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_o
     new, old = (
         literal_text(each.prompts.values(), setup.settings.syntax) for each in (finalist.candidate, finalist.baseline)
     )
-    quoted = quoted_in(new, unseen, old)
+    quoted = given_away(new, old, unseen, identity)
     cases = [case for case in unseen if case.id not in quoted]
     if not any(map(setup.scoring.objective.counts, cases)):
         raise EvaluationError("No verdict: the search or the winner's prompt has seen every case. Give it fresh ones.")
@@ -92,12 +95,17 @@ def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_o
         Evaluation(now.candidate, as_outcomes(results[side], setup.scoring) | now.outcomes)
         for side, now in zip(SIDES, asked, strict=True)
     )
+    alpha = alpha_at(number, setup.settings.confirm.alpha)
+    saving = None if finalist.claim == "better" else proven_saving(pairs, alpha)
     found = replace(
-        _weigh(session, finalist, pairs, before, after, number),
+        _weigh(session, finalist, pairs, before, after, alpha),
+        cheaper=bool(saving) if finalist.claim == "cheaper" else None,
         objections=standing_objections(own, run, finalist.baseline.id, setup.scoring),
         departed=departed_differences(pairs, [each for each in past if each.finalist != finalist.baseline]),
     )
     decision = decide(found, setup.settings.confirm).because(
+        *([in_words(saving)] if saving else []),
+        *(_on_train(finalist, setup.scoring) if finalist.claim == "no_worse" else []),
         *_on_the_cases(found, number, earlier=len(pairs) - len(cases), left_out=left_out + len(quoted)),
         *_on_the_replies(before, after),
     )
@@ -109,14 +117,14 @@ def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_o
         vetoes=veto_hashes(setup.scoring),
     )
     summaries = {"baseline": session.summarize(before), "winner": session.summarize(after)}
-    return Look(decision, found.measurement.gain, summaries, results, record)
+    return Look(decision, found.measurement.gain, summaries, results, record, saving)
 
 
 def _weigh(
-    session: Session, finalist: Finalist, pairs: Sequence[Pair], before: Evaluation, after: Evaluation, look: int
+    session: Session, finalist: Finalist, pairs: Sequence[Pair], before: Evaluation, after: Evaluation, alpha: float
 ) -> Evidence:
     scoring, settings, observations = session.setup.scoring, session.setup.settings, observation_of(pairs)
-    alpha, tolerated_loss = alpha_at(look, settings.confirm.alpha), settings.confirm.margin if finalist.for_cost else 0
+    tolerated_loss = 0 if finalist.claim == "better" else settings.confirm.margin
     test = HeldOutTest(
         scoring.objective, lambda case: observations[case.id], settings.cases.slices, alpha, tolerated_loss
     )
@@ -125,15 +133,31 @@ def _weigh(
         train_gain=finalist.train_gain,
         train_breaches=finalist.train_breaches,
         vetoes=count_vetoes(scoring.vetoes, after, before),
-        cheaper=is_cheaper(pairs, alpha) if finalist.for_cost else None,
+        cheaper=None,
         seen=len(pairs),
         train_luck=luck_of_the_best(_train_error(finalist, scoring), finalist.trials - 1, settings.confirm.alpha),
         observation_of=observations,
+        no_worse=finalist.claim == "no_worse",
+        is_saved=bool(session.setup.saved),
     )
 
 
-def _train_error(finalist: Finalist, scoring: Scoring) -> float:
+def _train_sides(finalist: Finalist, scoring: Scoring) -> tuple[Evaluation, Evaluation]:
     before, after = (Evaluation(finalist.candidate, as_outcomes(finalist.train[side], scoring)) for side in SIDES)
+    return before, after
+
+
+def _on_train(finalist: Finalist, scoring: Scoring) -> Iterator[Reason]:
+    """Where a change is only no worse, the cases that it fixes are the reason to ship it."""
+    fixed, broken = fixed_and_broken(*_train_sides(finalist, scoring), scoring.objective)
+    if fixed:
+        yield reason("verdict.fixes", count=len(fixed), cases=some(fixed))
+    if broken:
+        yield reason("verdict.breaks", count=len(broken), cases=some(broken))
+
+
+def _train_error(finalist: Finalist, scoring: Scoring) -> float:
+    before, after = _train_sides(finalist, scoring)
     objective = scoring.objective
     pairs = [(old, new) for old, new in pair_up(before, after) if objective.counts(old.case)]
     return standard_error([objective.point(new) - objective.point(old) for old, new in pairs])

@@ -8,6 +8,7 @@ from typing import Literal
 from promptvet.evaluation.vetoes import VetoCount
 from promptvet.experiment.schema import Confirm
 from promptvet.results import Verdict
+from promptvet.results.claims import Claim
 from promptvet.results.decision import Breach, Decision
 from promptvet.results.reasons import Reason, reason
 from promptvet.stats.bounds import cases_needed, gaffke, unseen_rate
@@ -45,17 +46,30 @@ def without_finalist(broken: list[Breach], for_cost: bool) -> Decision:
     )
 
 
-def bar_to_clear(settings: Confirm, for_cost: bool) -> float:
+def without_challenger() -> Decision:
+    return Decision(verdict="unchanged", without_vetoes="unchanged", breaches=[]).because(reason("vet.same"))
+
+
+def on_train_alone(broken: list[Breach], gain: float) -> Decision:
+    """Train cases can show a broken veto, but never prove a gain."""
+    decision = Decision(verdict="vetoed" if broken else "inconclusive", without_vetoes="inconclusive", breaches=broken)
+    return decision.because(
+        *(reason("verdict.winner_breach", breach=each.detail) for each in broken), reason("vet.train_only", gain=gain)
+    )
+
+
+def bar_to_clear(settings: Confirm, claim: Claim) -> float:
     """What the gain's lower bound must be above, for `confirmed`."""
-    return -settings.margin if for_cost else settings.min_gain
+    return settings.min_gain if claim == "better" else -settings.margin
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """`cheaper` is None unless the goal is cost. `seen` is the number of held-out cases.
+    """`cheaper` is None unless that is the claim. `seen` is the number of held-out cases.
 
     `train_luck` is how much of `train_gain` the choice of the best of many candidates can explain.
     `departed` are the differences on cases that have left the held-out set since an earlier look.
+    With `is_saved`, the baseline's scores come from a file, and fresh cases cannot be added.
     """
 
     measurement: Measurement
@@ -68,6 +82,12 @@ class Evidence:
     objections: Objections = field(default_factory=Objections)
     observation_of: Mapping[str, str] = field(default_factory=dict)
     departed: Sequence[float] = ()
+    no_worse: bool = False
+    is_saved: bool = False
+
+    @property
+    def claim(self) -> Claim:
+        return "no_worse" if self.no_worse else "better" if self.cheaper is None else "cheaper"
 
 
 def decide(evidence: Evidence, settings: Confirm) -> Decision:
@@ -100,9 +120,9 @@ def _veto_held(count: VetoCount, evidence: Evidence) -> Reason:
 
 
 def _by_gain(evidence: Evidence, settings: Confirm) -> tuple[Verdict, Reason]:
-    measured, for_cost = evidence.measurement, evidence.cheaper is not None
-    gain, cases, bar = measured.gain, evidence.seen, bar_to_clear(settings, for_cost)
-    if gain.high < 0 and not (for_cost and gain.low > bar):
+    measured, claim = evidence.measurement, evidence.claim
+    gain, cases, bar = measured.gain, evidence.seen, bar_to_clear(settings, claim)
+    if gain.high < 0 and gain.low <= bar:
         return "regressed", reason("verdict.worse", cases=cases, loss=-gain.high)
     if measured.worse_slices:
         return "regressed", reason("verdict.worse_slices", slices="; ".join(measured.worse_slices))
@@ -112,7 +132,9 @@ def _by_gain(evidence: Evidence, settings: Confirm) -> tuple[Verdict, Reason]:
         low, _ = gaffke([*measured.differences, *evidence.departed], gain.alpha)
         if low <= bar:
             return "inconclusive", reason("verdict.losses_removed", cases=lost)
-    if gain.low > bar and not for_cost:
+    if gain.low > bar and claim == "no_worse":
+        return "confirmed", reason("verdict.no_worse", cases=cases, margin=settings.margin)
+    if gain.low > bar and claim == "better":
         return "confirmed", reason("verdict.better", cases=cases, low=gain.low)
     if gain.low > bar and evidence.cheaper:
         return "confirmed", reason("verdict.cheaper", cases=cases, margin=settings.margin)
@@ -120,6 +142,8 @@ def _by_gain(evidence: Evidence, settings: Confirm) -> tuple[Verdict, Reason]:
         return "inconclusive", reason("verdict.no_cheaper", cases=cases)
     if evidence.train_gain - evidence.train_luck > gain.high:
         return "overfit", reason("verdict.overfit", cases=cases, train=evidence.train_gain, high=gain.high)
+    if evidence.is_saved:
+        return "inconclusive", reason("verdict.unproven_by_saved", cases=cases, mean=gain.mean, bar=bar)
     headroom = gain.mean - bar
     sought = reason("verdict.this_gain") if headroom > 0.01 else reason("verdict.small_gain", gain=SMALL_GAIN)
     needed = fresh_cases_needed(measured, headroom if headroom > 0.01 else SMALL_GAIN, cases)

@@ -13,7 +13,7 @@ from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome
 from promptvet.evaluation.scoring import Scoring
 from promptvet.results import CaseResult
 from promptvet.results.attempts import attempts_by_id
-from promptvet.stats.paired import by_group, is_below_zero
+from promptvet.stats.paired import by_group
 from promptvet.verdict.past import PastLook
 from promptvet_metrics import Case, Grade, Mark, Transcript
 
@@ -140,20 +140,15 @@ def _stored_pairs(look: PastLook) -> list[Pair]:
 def _cost(outcome: Outcome) -> Cost | None:
     """None after an error, or where the usage is unknown: neither is a saving."""
     replies = outcome.transcripts
-    if outcome.error or any(each.input_tokens is None and each.output_tokens is None for each in replies):
+    if (
+        outcome.error
+        or not replies
+        or any(each.input_tokens is None and each.output_tokens is None for each in replies)
+    ):
         return None
     tokens = fmean((each.input_tokens or 0) + (each.output_tokens or 0) for each in replies)
     prices = [each.usd for each in replies if each.usd is not None]
     return tokens, fmean(prices) if len(prices) == len(replies) else None
-
-
-def is_cheaper(pairs: Sequence[Pair], alpha: float) -> bool:
-    """In USD if every reply has a price, or else in tokens."""
-    observations = observation_of(pairs)
-    costs = [(observations[p.id], p.costs["baseline"], p.costs["winner"]) for p in pairs if len(p.costs) == len(SIDES)]
-    in_usd = [(group, new - old) for group, (_, old), (_, new) in costs if old is not None and new is not None]
-    in_tokens = [(group, new - old) for group, (old, _), (new, _) in costs]
-    return is_below_zero(by_group(in_usd if len(in_usd) == len(costs) else in_tokens), alpha)
 
 
 def as_outcomes(results: Sequence[CaseResult], scoring: Scoring) -> dict[str, Outcome]:

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def inherited_sides(own_lock: Path, identity: CaseIdentity, cases: Sequence[Case]) -> dict[str, str]:
     """Each side, "train" or "holdout", by id. Where the records differ it is train, as a search may have seen it."""
-    searches = [run for run in remembered_searches() if run.kind == "optimize"]
+    searches = [run for run in remembered_searches() if run.kind != "confirm"]
     locks = other_locks(own_lock, [lock_path(Path(run.experiment)) for run in searches])
     # An experiment that holds nothing out has made no split.
     found = [each for lock in locks if lock.holdout for each in _in_lock(cases, lock)]

@@ -33,6 +33,10 @@ class Looks:
         """The number of a new finalist's look at these cases. It is 1 again once half of them are new."""
         return 1 + median_low(self._counts(cases) or [0])
 
+    def fresh_to_restart(self, cases: Sequence[Case]) -> int:
+        """How many cases must be added for half of them to be new."""
+        return max(0, 2 * sum(map(bool, self._counts(cases))) - len(cases))
+
     def add(self, run: str, cases: Sequence[Case], finalist: str, evidence: str) -> int:
         """Records a look in the lock, and returns its number. An exact repeat learns nothing new, so it is free."""
         earlier = self._all_looks()

@@ -41,7 +41,10 @@ class HeldOutTest:
         gain = paired_gain(differences, self.alpha)
         if isinstance(self.objective, MacroF1):
             low, high = resample(self.objective, self._groups(pairs), self.alpha)
-            gain = gain.model_copy(update={"mean": self.objective.gain(pairs), "low": low, "high": high})
+            mean = self.objective.gain(pairs)
+            # A bootstrap of a few ties has no width, and would prove any margin. The bound on accuracy always has.
+            low = min(low, mean - (gain.mean - gain.low)) if self.tolerated_loss else low
+            gain = gain.model_copy(update={"mean": mean, "low": low, "high": high})
         return Measurement(gain, differences, self._worse_slices(pairs))
 
     def _groups(self, pairs: Sequence[Pair]) -> list[list[Pair]]:

@@ -25,17 +25,27 @@ FAR_APART_HOURS = 12
 def ask_pairs(
     session: Session, baseline: Candidate, finalist: Candidate, cases: Sequence[Case]
 ) -> tuple[Evaluation, Evaluation]:
-    """Only this pair's own replies are reused. Raises EvaluationError if errors leave no fair comparison."""
+    """Only this pair's own replies are reused, and a baseline of saved scores is not asked.
+
+    Raises EvaluationError if errors leave no fair comparison.
+    """
 
     def may_be_bad_luck(attempt: Attempt) -> bool:
         return attempt.outage or bool(session.setup.settings.agent.is_own and attempt.error)
 
+    saved = session.setup.saved
     runs = [session.run.id, *_first_to_ask(session, baseline, finalist)]
     with session.replies.scope(f"pair {digest([baseline.id, finalist.id])}", runs):
-        work = [(side, [case]) for case in cases for side in (baseline, finalist)]
+        work = [(side, [case]) for case in cases for side in ([finalist] if saved else [baseline, finalist])]
         singles = session.evaluate("confirm", work, may_be_bad_luck)
-    before = Evaluation(baseline, {name: one for each in singles[0::2] for name, one in each.outcomes.items()})
-    after = Evaluation(finalist, {name: one for each in singles[1::2] for name, one in each.outcomes.items()})
+    before, after = (
+        Evaluation(
+            side, {name: one for each in singles if each.candidate is side for name, one in each.outcomes.items()}
+        )
+        for side in (baseline, finalist)
+    )
+    if saved:
+        before = saved.evaluation.on(after.outcomes)
     _check_no_outage(session, before, after)
     check_baseline(session, before, "held-out cases")
     return before, after
@@ -82,6 +92,8 @@ def _check_no_outage(session: Session, before: Evaluation, after: Evaluation) ->
     # If the budget is spent to the last call, the errors were paid replies.
     with suppress(OutOfBudget):
         for candidate, case in _probes(before, after):
+            if session.setup.saved and candidate is before.candidate:
+                continue
             if error := session.evaluator.attempt(candidate, case, time.time_ns()).error:
                 session.journal.retry_failures(session.run.id)
                 raise EvaluationError(f"No verdict: an outage began during the confirmation ({error}).")

@@ -17,7 +17,7 @@ Sides = Mapping[str, Sequence[CaseResult]]
 
 
 def remembered_searches() -> list[Run]:
-    """Every `optimize` and `confirm`, oldest first. Makes no journal where there is none."""
+    """Every `optimize`, `vet` and `confirm`, oldest first. Makes no journal where there is none."""
     if not (state_folder() / "journal.db").exists():
         return []
     with open_journal() as journal:
@@ -36,6 +36,11 @@ def evidence_hash(baseline: Candidate, finalist: Candidate, run: Run, sides: Sid
 
 def candidate_of(side: Side) -> Candidate:
     return Candidate(side.prompts, side.model, side.params)
+
+
+def baseline_of(result: OptimizeResult) -> Candidate:
+    """Saved scores are the same baseline whatever prompt the experiment has by now."""
+    return Candidate({}, result.baseline.model) if result.saved_scores else candidate_of(result.baseline)
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ class PastLook:
 
 def past_looks(runs: Iterable[Run]) -> list[PastLook]:
     return [
-        PastLook(run, run.findings, candidate_of(run.result.baseline), candidate_of(run.result.winner))
+        PastLook(run, run.findings, baseline_of(run.result), candidate_of(run.result.winner))
         for run in runs
         if isinstance(run.result, OptimizeResult) and run.result.winner and run.findings
     ]

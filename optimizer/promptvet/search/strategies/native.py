@@ -5,6 +5,7 @@ writes little, and goes first. Every child builds on the best so far, so the gai
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle
@@ -12,7 +13,7 @@ from random import Random
 
 from promptvet.errors import OutOfBudget
 from promptvet.results.reasons import Reason, reason
-from promptvet.search.parents import closest_cheaper, other_parent
+from promptvet.search.parents import other_parent, worth_lengthening
 from promptvet.search.probation import Probation
 from promptvet.search.proposers import examples, settings
 from promptvet.search.proposers.context import Context
@@ -22,6 +23,7 @@ from promptvet.search.race import FIRST_RUNG, Race, case_order, race_cost
 from promptvet.search.ranking import Ranking
 from promptvet.search.recipe import Recipe
 from promptvet.search.scorer import Scorer
+from promptvet.search.screening import Screening
 from promptvet.search.strategy import Choice
 from promptvet.search.task import Task
 from promptvet.search.trial import Proposal, Trial
@@ -34,6 +36,8 @@ WIDTH = {REWRITE: 2, SHORTEN: 2, EXAMPLES: 16, SETTINGS: 8}
 PATIENCE = {REWRITE: 4, SHORTEN: 2, EXAMPLES: 2, SETTINGS: 3}
 # While the proposer model is winning, another's turn takes at most this share of what is left.
 SHARE_BESIDE_A_WINNER = 0.6
+# With `goal: cost`, the most trials on a model that has not come within reach. A few examples can cure a bad start.
+SCREENED = {REWRITE: 1, EXAMPLES: 3, SETTINGS: 1}
 # How many paused trials may join a round of new children.
 MOST_RETURNING = 2
 
@@ -55,6 +59,7 @@ class _Rounds:
         self._ranking = Ranking(task, scorer.baseline)
         self._writer = Writer(task)
         self._probation = Probation(scorer, self._ranking, self._writer)
+        self._screening = Screening(task, scorer, self._ranking)
         self._losses: Counter[str] = Counter()
         self._out_of_budget = False
 
@@ -101,20 +106,29 @@ class _Rounds:
     def _children(self, name: str) -> list[Trial]:
         best, trials = self._scorer.best, self._scorer.trials
         # A longer prompt costs more, so for cost it is a cheaper trial that falls short which gets more text.
-        lengthens = self._for_cost and name in (REWRITE, EXAMPLES)
-        if not (parent := closest_cheaper(best, trials, self._ranking) if lengthens else best):
+        parent: Trial | None = best
+        if self._for_cost and name in (REWRITE, EXAMPLES):
+            parent = worth_lengthening(best, trials, self._ranking, lambda each: self._screened(name, each.recipe) > 0)
+        if not parent:
             return []
         if name in (REWRITE, SHORTEN):
             return self._written(name, parent)
         is_winning = self._probation.is_over and not self._rests(REWRITE)
         count = self._room(WIDTH[name], SHARE_BESIDE_A_WINNER if is_winning else 1)
         propose = examples.propose if name == EXAMPLES else settings.propose
-        return self._admit(name, propose(self._context(parent), count), parent)
+        proposals = propose(self._context(parent), count)
+        screened = (each for each in proposals if not each.recipe or self._screened(name, each.recipe))
+        return self._admit(name, screened, parent)
+
+    def _screened(self, name: str, recipe: Recipe) -> int:
+        return self._screening.room(recipe.model, name, SCREENED.get(name, 0))
 
     def _written(self, name: str, parent: Trial) -> list[Trial]:
         task, scorer = self._task, self._scorer
         other = parent if self._for_cost else other_parent(task, parent, scorer.trials, self._ranking, self._random)
-        parents = [parent, other][: self._probation.room(self._room(WIDTH[name]))]
+        parents = [parent, other][
+            : self._probation.room(self._room(min(WIDTH[name], self._screened(name, parent.recipe))))
+        ]
         spare_calls = scorer.remaining() - race_cost(len(parents), len(task.train)) - len(parents)
         try:
             written = self._writer.propose([self._context(each) for each in parents], name == SHORTEN, spare_calls)
@@ -153,7 +167,7 @@ class _Rounds:
         scorer, random = self._scorer, Random(self._random.getrandbits(64))
         return Context(self._task, scorer.best, parent, scorer.trials, self._ranking, random)
 
-    def _admit(self, proposer: str, proposals: list[Proposal], parent: Trial) -> list[Trial]:
+    def _admit(self, proposer: str, proposals: Iterable[Proposal], parent: Trial) -> list[Trial]:
         return [trial for each in proposals if (trial := self._scorer.admit(proposer, each, parent))]
 
     def _order(self, field: list[Trial]) -> list[Case]:
@@ -166,7 +180,10 @@ class _Rounds:
             seen = trial.evaluation.outcomes
             if trial.state == "paused" and not ranking.rejection(trial, best, seen):
                 rank = ranking.rank(trial, best, seen)
-                if trial.proposer == GIVEN or rank.beats(ranking.rank(best, best, seen)):
+                # A model that was unlucky on its first cases has no other trial to speak for it.
+                if trial.proposer in (GIVEN, *[SETTINGS] * self._for_cost) or rank.beats(
+                    ranking.rank(best, best, seen)
+                ):
                     ranks[trial] = rank
         return sorted(ranks, key=ranks.__getitem__)
 

@@ -1,6 +1,9 @@
 verdicts:
   confirmed: [Confirmed, "The new version is better. On {cases} cases that the search never saw, it gains at least {low:.3f}."]
   cheaper: [Confirmed, "The new version is cheaper, and within the agreed margin of the old one on {cases} cases that the search never saw."]
+  no_worse: [Confirmed, "The new version is no worse than the old one, to within the agreed margin, on {cases} cases that the search never saw."]
+  unsettled: [Inconclusive, "The {cases} cases that the search never saw do not prove that the new version is no worse. More cases would settle it."]
+  tried: [Tried on train, "The new version was tried on {cases} train cases only, which proves nothing."]
   overfit: [Overfit, "The new version did well on the cases that it was tuned on, but that gain did not carry over to {cases} new ones. Keep the old version."]
   vetoed: [Vetoed, "The best version breaks a rule that must hold, whatever its score. Do not ship it."]
   regressed: [Regressed, "The new version is worse, overall or on one kind of case, among {cases} that the search never saw. Keep the old version."]
@@ -12,6 +15,8 @@ verdicts:
 reasons: In detail
 gain: Gain
 gain_text: "On held-out cases the gain is {mean:+.3f}, with a {level:.4g}% interval of {low:+.3f} to {high:+.3f}: {better} got better and {worse} worse. On train it is {train:+.3f}."
+change_text: "On held-out cases the change is {mean:+.3f}, with a {level:.4g}% interval of {low:+.3f} to {high:+.3f}: {better} went up and {worse} down. On train it is {train:+.3f}."
+challengers: [Challenger, Train score, Gain, Veto violations, "USD for 1,000 cases", Latency in ms]
 gain_note: Scores run from 0 to 1. The search tuned on the train cases, so only the held-out ones are evidence.
 gain_axis: Gain over the old version
 train: Train

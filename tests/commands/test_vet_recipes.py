@@ -1,0 +1,75 @@
+"""Runs the commands of the manual's pages on `vet`."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from support import ROOT, WITHOUT_MLFLOW
+from vetting import commit_all, git, with_models
+
+
+def blocks(language, page="vet.md"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+
+
+def exit_codes(project, block):
+    return [project.run(*shlex.split(line, comments=True)[1:]).code for line in block.splitlines()]
+
+
+def test_is_my_edit_better(project):
+    with_models(project, lambda request: "MAGIC" in request.prompt)
+    project.write("edit.md", "MAGIC")
+    assert exit_codes(project, blocks("sh")[0]) == [0, 0]
+    assert Path("prompts/prompt.md").read_text() == "MAGIC"
+
+
+def test_which_is_the_cheapest_model_that_is_good_enough(project):
+    with_models(project, lambda request: request["model"] != "small" or request.number % 4)
+    assert exit_codes(project, blocks("sh")[1]) == [0, 0]
+    assert project.eval().json["model"] == "medium"
+
+
+def test_is_the_new_model_safe(project):
+    with_models(project, lambda request: request["model"] == "main" or "MAGIC" in request.prompt)
+    assert exit_codes(project, blocks("sh")[2]) == [0]
+    project.configure(model="medium")
+    project.variants("MAGIC")
+    assert exit_codes(project, blocks("sh")[3]) == [1, 0, 0]
+    assert json.loads(Path("prompts/promptvet.json").read_text())["model"] == "medium"
+
+
+def test_the_weekly_routine(project, git_identity):
+    with_models(project, lambda request: request.number > 1 or "MAGIC" in request.prompt)
+    commit_all()
+    project.write("prompt.md", "Route the ticket. MAGIC")
+    assert exit_codes(project, "".join(blocks("sh", "weekly.md"))) == [1, 0, 0]
+    page, shown = (ROOT / "docs" / "weekly.md").read_text("utf-8"), project.run("show").out.strip().splitlines()
+    assert "\n".join(shown[:3]) in page
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("edit", "code", "title"), [("Route it.", 0, "Confirmed"), ("BAD", 1, "Regressed")])
+def test_the_workflows_script_reports_either_verdict(project, git_identity, edit, code, title):
+    with_models(project, lambda request: "BAD" not in request.prompt)
+    commit_all()
+    project.write("prompt.md", edit)
+    (script,) = [each["run"] for each in yaml.safe_load(blocks("yaml")[0])["jobs"]["vet"]["steps"] if "env" in each]
+    command = shlex.join([sys.executable, "-c", f"{WITHOUT_MLFLOW}\nfrom promptvet.cli import main; main()"])
+    script = f'promptvet() {{ {command} "$@"; }}\n{script.replace("tuning/", "")}'
+    variables = {"BASE": git("rev-parse", "HEAD").strip(), "GITHUB_STEP_SUMMARY": "summary.md"}
+    assert subprocess.run(["bash", "-ec", script], env=os.environ | variables).returncode == code
+    assert title in Path("summary.md").read_text()
+
+
+def test_the_workflow_passes_actionlint():
+    if not shutil.which("actionlint"):
+        pytest.skip("actionlint is not on the PATH")
+    subprocess.run(["actionlint", "-"], input=blocks("yaml")[0], text=True, check=True)
