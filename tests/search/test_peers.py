@@ -62,6 +62,7 @@ def test_a_reply_that_a_guard_refuses_is_never_scored_and_the_user_is_told(searc
     [({"proposer": "none"}, "proposer"), ({"goal": "cost"}, "goal: cost"), ({"frozen": ["main"]}, "frozen")],
 )
 def test_what_it_cannot_do_is_refused_before_any_call(search, server, settings, cause):
+    with_proposer(search, lambda request: BETTER, follows(BETTER))
     search.configure(**(settings if "proposer" in settings else {"search": search.settings["search"] | settings}))
     search.refuses("search.strategy", cause)
     assert server.requests == []
