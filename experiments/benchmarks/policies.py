@@ -1,4 +1,4 @@
-"""Which intents each queue takes. The first prompts name the queues only, and no model is ever shown this file."""
+"""What decides the expected answers. The first prompts leave it out, and no model is ever shown this file."""
 
 BANKING = {
     "cards": ["card_arrival", "card_about_to_expire", "contactless_not_working", "apple_pay_or_google_pay"],
@@ -22,3 +22,5 @@ TUNING = {
     "sales": ["getting_spare_card", "get_disposable_virtual_card", "visa_or_mastercard", "automatic_top_up"],
     "compliance": ["verify_source_of_funds", "beneficiary_not_allowed", "top_up_limits", "pin_blocked"],
 }
+# The search term is the first of these slots that a request has.
+SEARCH_TERM = ["location_name", "movie_name", "object_location_type", "movie_type", "object_type"]

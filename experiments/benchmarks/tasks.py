@@ -60,7 +60,10 @@ def _hearsay(data: Path, seed: int) -> Split:
 
 def _screenings(data: Path, seed: int) -> Split:
     rows = [row for row in _distinct(data, "snips/train", "snips/validate") if row["label"] == "SearchScreeningEvent"]
-    cases = [as_case(row) for row in _shuffled(rows, Random(seed))]
+    cases = []
+    for row in _shuffled(rows, Random(seed)):
+        slots = as_case(row)["expected"]
+        cases += [_case(row, slots[each].strip()) for each in policies.SEARCH_TERM if each in slots][:1]
     return cases[:60], cases[60:160]
 
 
@@ -83,7 +86,7 @@ REPORTED = {
     "banking-queues": partial(_queues, policies.BANKING, BANKING77),
     "assistant-queues-zh": partial(_queues, policies.ASSISTANT, ["xsid-zh/valid", "xsid-zh/test"]),
     "hearsay": _hearsay,
-    "screening-slots": _screenings,
+    "screening-terms": _screenings,
 }
 SMALL_MODEL = {
     "snips-intents": partial(_small, SNIPS, (9, 20), lambda label: True),

@@ -1,8 +1,8 @@
 # tasks.py copies this folder and draws the two case files.
-name: screening-slots
+name: screening-terms
 prompt: prompt.yaml
 model: local/HuggingFaceTB/SmolLM3-3B
-params: {temperature: 0, max_tokens: 80}
+params: {temperature: 0, max_tokens: 12, stop: ["\n"]}
 cases: {train: train.jsonl, holdout: holdout.jsonl}
 metrics:
-  slots: {type: json-match, allow_fence: true}
+  term: {type: equals, ignore_case: true}

@@ -1,6 +1,5 @@
 - role: system
   content: >-
-    Extract the slots from the request as a JSON object on one line. Use the keys that apply: location_name,
-    movie_name, movie_type, object_location_type, object_type, spatial_relation, timeRange. Reply with the JSON alone.
+    Pick the search term for a cinema listings site from the request. Reply with the term alone.
 - role: user
-  content: "Request: {{input}}\nJSON:"
+  content: "Request: {{input}}\nReply with the search term alone."
