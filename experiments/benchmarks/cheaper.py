@@ -45,7 +45,7 @@ def migration(folder: Path, cases: tuple[list[dict], list[dict]]) -> dict:
     write_experiment(TASK, folder, cases, models={"135M": MODELS["135M"]}, model="135M", budget={"calls": 800})
     flags = "--baseline", "saved-scores.json", "--no-worse"
     (as_it_is,) = promptvet(folder, "try", "vet", *flags, "--train-only")["challengers"]
-    print(f"With the old prompt, the new model's gain on train is {as_it_is['gain']:+.3f}.")
+    print(f"With the old prompt, the new model's gain on train is {as_it_is['gain']['mean']:+.3f}.")
     return promptvet(folder, "repair", "optimize", *flags)
 
 

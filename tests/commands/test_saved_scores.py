@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import promptvet
-from support import LABELS, right_when, tickets
+from support import LABELS, Raw, right_when, tickets
 from vetting import assert_refused, vet, with_models
 
 FLAGS = ["--baseline", "old.json", "--no-worse"]
@@ -74,6 +74,22 @@ def test_a_held_out_case_with_no_saved_score_is_no_evidence(project):
     result = vet(project, *FLAGS).json
     assert (result["verdict"], result["winner"]["holdout"]["cases"]) == ("inconclusive", 40)
     assert "promptvet confirm" not in project.run("show").out
+
+
+def test_an_outage_is_not_taken_for_a_loss_against_saved_scores(project, server):
+    retire(project)
+    script = server.script
+    server.script = lambda request: script(request) if len(server.requests) <= 90 else Raw(400, "Something is off.")
+    assert vet(project, *FLAGS).code == 3
+    server.script = script
+    assert vet(project, *FLAGS, "--resume").json["verdict"] == "confirmed"
+
+
+def test_without_no_worse_a_search_must_beat_the_saved_scores(project, server):
+    server.script = right_when(lambda request: request.number % 5)
+    retire(project, lambda request: request.number % 5)
+    assert project.optimize("--baseline", "old.json").json["verdict"] == "unchanged"
+    assert [project.run(*each).code for each in (["show"], ["runs"], ["report", "--out", "r.html"])] == [0, 0, 0]
 
 
 def test_confirm_cannot_extend_saved_scores(project, server):

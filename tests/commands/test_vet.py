@@ -181,6 +181,13 @@ def test_a_prompt_that_git_does_not_have_is_refused(project, git_identity, tmp_p
     assert_refused(project, ["--against", "HEAD"], "is outside the git repository")
 
 
+def test_line_ends_are_no_edit(project, server, git_identity):
+    project.write("prompt.md", "Route\nthe ticket.\n")
+    commit_all()
+    project.write("prompt.md", "\ufeffRoute\r\nthe ticket.\r\n")
+    assert vet(project, "--against", "HEAD").json["verdict"] == "unchanged"
+
+
 def test_against_a_revision_an_alias_means_the_model_of_that_time(project, server, git_identity):
     project.configure(params={"temperature": 1})
     commit_all()

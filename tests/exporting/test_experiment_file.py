@@ -14,6 +14,7 @@ FILE = Path("experiment.yaml")
         ("# 模型\nmodel: 'old'  # why\ncases: c\n", {"model": "a/b"}, "# 模型\nmodel: a/b  # why\ncases: c\n"),
         ("model: old\r\ncases: c\r\n", {"model": "1.10"}, 'model: "1.10"\r\ncases: c\r\n'),
         ("params:\n  top_p: 1\n\n# Next\ncases: c\n", {"params": {"n": 2}}, 'params: {"n": 2}\n\n# Next\ncases: c\n'),
+        ("\ufeffmodel: old\r\n", {"model": "new"}, "\ufeffmodel: new\r\n"),
         ("cases: c", {"params": {"top_p": 1}}, 'cases: c\nparams: {"top_p": 1}\n'),
         ('{"model": "old", "cases": "c"}', {"model": "new"}, '{"model": "new", "cases": "c"}'),
     ],

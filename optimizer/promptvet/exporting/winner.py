@@ -90,7 +90,7 @@ def _text(content: Content, path: Path, present: bytes | None) -> str:
     """A file that holds the winner already, as a vetted edit does, keeps its comments and its layout."""
     if present is None or isinstance(content, str) or not _holds(present, path, content):
         return write_prompt(content, path.name)
-    return decode(present, path).replace("\r\n", "\n")
+    return decode(present, path)
 
 
 def _experiment_change(run: Run, winner: Side, folder: Path, git: Branch | None, update: bool) -> ExperimentChange:
@@ -105,8 +105,9 @@ def _experiment_change(run: Run, winner: Side, folder: Path, git: Branch | None,
         raise ExportRefused(
             f"{path}: is not committed in that repository. Commit it, or leave out --update-experiment."
         )
-    text, is_judged = decode(content, path), run.hash_of("judge") != digest([])
-    keys = keys_to_change(text, path, winner)
+    keys = keys_to_change(decode(content, path), path, winner)
+    # Not through `decode`, so that the file keeps its line ends and its byte order mark.
+    text, is_judged = content.decode(), run.hash_of("judge") != digest([])
     return ExperimentChange(list(keys), {name: with_keys(text, path, keys, is_judged)} if keys else {})
 
 

@@ -12,6 +12,7 @@ from promptvet.experiment.schema import Experiment
 from promptvet.files.git import Git
 from promptvet.files.text import decode
 from promptvet.files.yaml import parse_yaml
+from promptvet.hashing import digest
 from promptvet.preflight.challengers import check_candidate, check_model
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.forms import parse_prompt
@@ -48,7 +49,10 @@ class Revision:
 
 
 def with_revision(setup: Setup, name: str) -> Setup:
-    """A model whose alias has since been given to another, or removed, is added under an alias of its own."""
+    """A model whose alias has since been given to another, or removed, is added under an alias of its own.
+
+    That is the same at every revision, so what was seen against a winner stands after further commits.
+    """
     source, now = setup.source, setup.settings
     revision = Revision(source.path, name)
     then = _settings_at(revision, source)
@@ -62,7 +66,7 @@ def with_revision(setup: Setup, name: str) -> Setup:
     prompts = {part: parse_prompt(revision.read(file), revision.place(file)) for part, file in files.items()}
     alias = then.model
     if alias and _identity(then, alias) != _identity(now, alias):
-        model, alias = then.endpoint(alias), f"{alias}@{revision.commit[:8]}"
+        model, alias = then.endpoint(alias), f"{then.endpoint(alias).name}@{digest(_identity(then, alias), 4)}"
         source = replace(source, settings=now.model_copy(update={"models": now.models | {alias: model}}))
     setup = replace(setup, source=source, baseline=Candidate(prompts, alias, then.params), against=revision.commit)
     problems = Problems()

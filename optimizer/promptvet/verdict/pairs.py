@@ -91,16 +91,17 @@ def _check_no_outage(session: Session, before: Evaluation, after: Evaluation) ->
         raise EvaluationError(f"No verdict: an outage left {len(lost)} held-out calls unanswered ({lost[0]}).")
     # If the budget is spent to the last call, the errors were paid replies.
     with suppress(OutOfBudget):
-        for candidate, case in _probes(before, after):
-            if session.setup.saved and candidate is before.candidate:
-                continue
+        for candidate, case in _probes(before, after, is_saved=bool(session.setup.saved)):
             if error := session.evaluator.attempt(candidate, case, time.time_ns()).error:
                 session.journal.retry_failures(session.run.id)
                 raise EvaluationError(f"No verdict: an outage began during the confirmation ({error}).")
 
 
-def _probes(before: Evaluation, after: Evaluation) -> Iterator[tuple[Candidate, Case]]:
+def _probes(before: Evaluation, after: Evaluation, is_saved: bool) -> Iterator[tuple[Candidate, Case]]:
     """Requests that had an answer, and would fail now if the errors came from an outage."""
+    if is_saved:
+        yield from [(after.candidate, (after.answered or after.errors)[-1].case)] if after.errors else []
+        return
     if finalists_own := [each.case for each in after.errors if not before.outcomes[each.case.id].error]:
         yield before.candidate, finalists_own[-1]
     for side in (before, after):

@@ -17,7 +17,7 @@ def given_away(text: str, baseline: str, cases: Sequence[Case], identity: CaseId
     inputs = [Case(case.id, bare(case.text)) for case in cases]
     quoted = quoted_in(text, cases, baseline) | quoted_in(bare(text), inputs, bare(baseline))
     lines = [Case("", each) for each in sorted(set(text.splitlines()) - set(baseline.splitlines())) if each.strip()]
-    copies = copies_among([Case(case.id, case.text) for case in cases], lines)
+    copies = copies_among([Case(case.id, identity.as_text(case).text) for case in cases], lines)
     quoted |= {case.id for case, found in zip(cases, copies, strict=True) if found}
     observations = identity.observations(cases) if quoted else {}
     spoilt = {observations[each] for each in quoted}
