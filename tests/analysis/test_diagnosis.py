@@ -36,7 +36,7 @@ def test_other_candidates_answers_tell_the_prompt_from_a_rule_and_from_the_case(
     project.variants("MAGIC", "other")
     assert causes(project.optimize().json) == {"rule_or_tool": ["t001", "t002"], "case": ["t003"], "prompt": ["t004"]}
     assert causes(project.eval().json)["case"] == ["t003"]
-    assert "2 fail correct. Probably a rule or a tool" in project.run("show").out
+    assert "2 fail `correct`. Probably a rule or a tool" in project.run("show").out
     assert project.eval("--split", "holdout").json["diagnosis"] == []
 
 

@@ -8,7 +8,7 @@ from models.wires import HELLO, streamed_reply
 from promptvet.errors import CaseError, EvaluationError
 from promptvet.models.apis import anthropic, chat, gemini, responses, streaming
 from promptvet.models.backend import OWN
-from promptvet.models.classifying import check_reply
+from promptvet.models.error_classes import check_reply
 from support import tool_call
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "additionalProperties": False}

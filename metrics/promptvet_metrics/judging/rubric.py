@@ -8,7 +8,7 @@ from pydantic import AfterValidator, model_validator
 
 from promptvet_metrics.judging.judged import Example, Judged
 from promptvet_metrics.judging.panel import Judge, Worked
-from promptvet_metrics.judging.rubrics import known_rubric, ready_made
+from promptvet_metrics.judging.ready_rubrics import known_rubric, ready_made
 from promptvet_metrics.records import Case, Score, Transcript
 from promptvet_metrics.values import as_phrases, listed, normal, numbered
 

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from promptvet_metrics.judging.judged import Judged
 from promptvet_metrics.judging.panel import Judge
-from promptvet_metrics.judging.rubrics import RUBRICS, ready_made
+from promptvet_metrics.judging.ready_rubrics import RUBRICS, ready_made
 from promptvet_metrics.metric import Share
 from promptvet_metrics.records import Case, Score, Transcript
 from promptvet_metrics.values import from_cell, is_empty, numbered

@@ -96,6 +96,8 @@ def evaluate(
             junit_xml=junit_xml,
             watcher=watcher,
         )
+    if baseline and result.passed and not result.summary.errors:
+        print(f"No measurable drop from {baseline}.", file=sys.stderr)
     finish(result, as_json, 3 if result.summary.errors else int(not result.passed), file)
 
 

@@ -42,7 +42,10 @@ def pieces(worths: Sequence[Worth]) -> Lines:
             table.add_row(f"{each.gain:+.3f}", str(each.cases), plain(what))
         yield table
     if left := len(worths) - len(weighed):
-        yield plain(f"The budget left too few calls to weigh {left} of the added rules and examples.", "dim")
+        yield plain(
+            f"The budget left too few calls to weigh {left} of the added rules and examples, so some may be needless.",
+            "dim",
+        )
 
 
 def front(points: Sequence[FrontPoint]) -> Lines:

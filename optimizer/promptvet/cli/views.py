@@ -1,5 +1,6 @@
 """Each result as a person reads it."""
 
+import math
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -79,7 +80,7 @@ def _validation(result: Validation, file: str | None) -> Lines:
         yield f"{'' if index else 'Ping:':9}{who}, in {each.latency_ms / 1000:.1f} s"
     yield from (plain(f"Warning: {each}", "yellow") for each in result.warnings)
     step = f"promptvet {result.ready_for}" if result.ready_for else "correct what stops it, then promptvet validate"
-    yield f"Next:    {step} {file}"
+    yield f"Next:    {step} {file}" + ", or first `eval` to see where it fails" * (result.ready_for == "optimize")
 
 
 def _prices(prices: Sequence[ModelPrice]) -> Lines:
@@ -95,7 +96,10 @@ def _search_outlook(result: Validation) -> Lines:
     lengths = "your earlier replies" if result.expected_from == "journal" else "typical replies"
     basis = f", going by {lengths}" if likely else ""
     yield f"Cost:    expect `optimize` to take about {result.expected_calls:,} calls{likely}{basis}"
-    yield f"         it needs {result.min_calls:,} calls, and makes at most {result.max_calls:,}{most}"
+    if result.expected_usd and result.expected_calls and result.expected_calls < result.max_calls:
+        whole = min(result.expected_usd * result.max_calls / result.expected_calls, result.max_usd or math.inf)
+        yield f"         if it keeps gaining and uses all its calls, about {dollars(whole)}"
+    yield f"         it needs at least {result.min_calls:,} calls, and makes at most {result.max_calls:,}{most}"
     if result.smallest_gain is not None:
         yield f"Proof:   the smallest gain it can confirm is {result.smallest_gain:.3f} (alpha {result.alpha:.3g})"
     if result.veto_rate_bound is not None:
@@ -110,7 +114,9 @@ def _evaluation(result: EvalResult, file: str | None) -> Lines:
     yield from result.reasons
     yield from (plain(f"Warning: {each}", "yellow") for each in result.warnings)
     if result.passed and summary.pass_rate != 1:
-        yield plain("Failing cases fail `eval` only through a veto or a limit in `gate`.", "dim")
+        yield plain(
+            "Failing cases fail `eval` only through a veto, a limit in `gate`, or a drop from `--baseline`.", "dim"
+        )
     yield _table({result.split: summary})
     yield from _confusion(summary)
     yield from _flaky(summary)
@@ -125,19 +131,24 @@ def _evaluation(result: EvalResult, file: str | None) -> Lines:
         yield f"… and {len(failures) - FAILURES_SHOWN} more: promptvet show {result.run} --json"
     yield f"\nRun {result.run}: {spending(result.spent)}"
     yield from shares(result.spent)
+    can_search = file and result.prompts and not summary.errors
     yield (
-        f"Next: promptvet optimize {file}" if file and result.prompts and not summary.errors else "Next: promptvet ui"
+        f"Next: {'undo what made it fail, or ' * (not result.passed)}promptvet optimize {file}"
+        if can_search
+        else "Next: promptvet ui"
     )
 
 
 def _diagnosis(causes: Sequence[Cause]) -> Lines:
     for cause in causes[:FAILURES_SHOWN]:
         where = words("report")["where"][cause.where]
-        yield plain(f"{len(cause.cases)} fail {', '.join(cause.metrics) or 'the threshold'}. {where}.", "bold")
+        failed = ", ".join(f"`{each}`" for each in cause.metrics) or "the threshold"
+        yield plain(f"{len(cause.cases)} fail {failed}. {where}.", "bold")
         for each in cause.examples:
             yield from _failure(each.id, each.input, each.reason)
-    if more := sum(len(each.cases) for each in causes[FAILURES_SHOWN:]):
-        yield f"… and {more} more failures, of other kinds: promptvet report --out report.html"
+    shown = sum(len(each.examples) for each in causes[:FAILURES_SHOWN])
+    if more := sum(len(each.cases) for each in causes) - shown:
+        yield f"… and {more} more failures. To read them all: promptvet report --out report.html"
 
 
 def _failure(case_id: str, said: object, why: str) -> Lines:
@@ -175,7 +186,7 @@ def _optimization(result: OptimizeResult) -> Lines:
     yield f"\nRun {result.run}: {result.trials} trials, {spending(result.spent)}"
     yield from shares(result.spent)
     steps = {
-        "confirmed": f"promptvet export {result.run} --to DIR",
+        "confirmed": f"promptvet export {result.run} --to DIR, or --git-branch NAME if `export.to` is set",
         "inconclusive": f"promptvet confirm {result.run} --cases FILE",
     }
     if result.saved_scores:

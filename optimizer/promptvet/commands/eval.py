@@ -92,6 +92,7 @@ def evaluate(
                     cases=scores,
                 )
                 write_files({Path(save_baseline): saved.text()})
+                log.info("Wrote %s.", save_baseline)
         return stored_result(journal, run, EvalResult)
 
 

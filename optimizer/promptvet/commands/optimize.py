@@ -49,6 +49,8 @@ def optimize(
     outlook = outlook_for(setup)
     with open_journal() as journal:
         run = run_for("optimize", setup, journal, resume=resume, options=options, alpha=outlook.alpha)
+        if run.inherited and run.inherited not in setup.variants.values():
+            setup = replace(setup, variants={"the best before the upgrade": run.inherited, **setup.variants})
         if not run.result:
             for warning in outlook.warnings:
                 log.warning("%s", warning)

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, model_validator
 
 from promptvet.hashing import digest
-from promptvet.results import CaseResult, EvalResult, OptimizeResult
+from promptvet.results import CaseResult, EvalResult, OptimizeResult, Prompts
 from promptvet.results.decision import Decision
 from promptvet.results.reasons import Language, Reason
 from promptvet.results.vetting import VetResult
@@ -66,7 +66,7 @@ class Run(BaseModel):
     what it takes to measure the objective again. Early runs have none.
 
     `options` are those to resume it with, `against` is the commit of its baseline, and `alpha` is the one that its
-    finalist was chosen for.
+    finalist was chosen for. `inherited` is the best prompt that an earlier release's search had found.
     """
 
     id: str
@@ -90,6 +90,7 @@ class Run(BaseModel):
     options: list[str] = []
     against: str | None = None
     alpha: float | None = None
+    inherited: Prompts | None = None
 
     @model_validator(mode="after")
     def _claim_of_an_early_run(self) -> Self:

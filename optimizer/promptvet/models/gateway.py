@@ -20,7 +20,7 @@ from promptvet.models.receipts import LOST, Accounts, Receipt, priced
 from promptvet.models.reply_limits import CutShort, Habit, ReplyLimit
 from promptvet.models.retrying import Retrier
 from promptvet.models.routing import Connections, is_local
-from promptvet.models.useless import UselessReplies
+from promptvet.models.useless_replies import UselessReplies
 from promptvet.redaction import Secrets
 from promptvet_metrics import Question
 from promptvet_metrics.records import Message, Transcript

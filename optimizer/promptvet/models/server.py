@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from promptvet.errors import CaseError, Transient
-from promptvet.models import classifying
+from promptvet.models import error_classes
 from promptvet.models.apis import chat, responses, streaming
 from promptvet.models.apis.plain import with_a_question
 from promptvet.models.apis.protocol import MALFORMED, Api, Json, Reply
@@ -36,9 +36,9 @@ class Server:
         api = responses if self._provider.is_openai and params.keys() & responses.ONLY_HERE else self._api
         request = self._request(api, messages, params)
         response = self._post(api, request)
-        if api is chat and classifying.wants_responses(response.status, response.text):
+        if api is chat and error_classes.wants_responses(response.status, response.text):
             self._api = responses
-        elif api is chat and not request.get("stream") and classifying.wants_stream(response.status, response.text):
+        elif api is chat and not request.get("stream") and error_classes.wants_stream(response.status, response.text):
             self._streams = True
         else:
             return self._answer(api, request, response)
@@ -72,22 +72,22 @@ class Server:
         try:
             is_stream = streaming.is_stream(response.text)
             body = whole_characters(streaming.joined(response.text) if is_stream else parse_json(response.text))
-            if status := classifying.status_within(body):
+            if status := error_classes.status_within(body):
                 raise self._failure(status, self._http.without_secrets(as_text(body)), response, request)
             reply = api.read(body)
         except MALFORMED:
             shown = self._http.without_secrets(response.text)[:200]
             raise Transient(f"the reply is not a chat completion: {shown!r}") from None
-        classifying.check_reply(reply)
+        error_classes.check_reply(reply)
         return Transcript(
             reply.text,
             messages=_with_calls(reply, api),
-            truncated=classifying.is_cut_short(reply),
+            truncated=error_classes.is_cut_short(reply),
             **reply.usage.model_dump(exclude_none=True),
         )
 
     def _failure(self, status: int, body: str, response: Response, request: Json) -> Exception:
-        return classifying.failure(status, body, response.retry_after, [*_param_names(request)], self._origin)
+        return error_classes.failure(status, body, response.retry_after, [*_param_names(request)], self._origin)
 
 
 def _param_names(request: Json) -> Iterator[str]:

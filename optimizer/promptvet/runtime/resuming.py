@@ -27,6 +27,7 @@ def run_for(kind: Kind, setup: Setup, journal: Journal, *, resume: bool, options
                 "Run %s has finished. For a new one, which reuses its cached replies, leave out --resume.", run.id
             )
         else:
+            _inherit(run, journal)
             # A run is a function of its replies, so a resume runs it again over the stored ones.
             journal.forget_trials(run.id)
         return run
@@ -36,6 +37,14 @@ def run_for(kind: Kind, setup: Setup, journal: Journal, *, resume: bool, options
         earlier = (journal.run(each) for each in journal.run_ids([kind], run.experiment))
         alpha = next((each.alpha for each in earlier if each.alpha and each.fingerprint == run.fingerprint), alpha)
     return run.model_copy(update={"options": list(options), "alpha": alpha, "against": setup.against})
+
+
+def _inherit(run: Run, journal: Journal) -> None:
+    """An earlier release searched another way, so its path is not walked again. Its best, which is paid for, races."""
+    if run.alpha is None and not run.inherited:
+        kept = [each for each in journal.trials(run.id) if each.kept and each.number]
+        run.inherited = kept[-1].prompts if kept else None
+        journal.save_run(run)
 
 
 @contextmanager

@@ -76,7 +76,7 @@ class Race:
             room = max(1, min(math.ceil(len(field) / 2), affordable))
             field = survivors[:room]
             for trial in survivors[room:]:
-                self.scorer.settle(trial, "paused", f"behind trial {field[0].number} on {size} cases")
+                self.scorer.settle(trial, "paused", f"set aside for trial {field[0].number} after {size} cases")
         if not (finishers := self._rung(field, len(self.order), 0)):
             return None
         winner, *others = finishers

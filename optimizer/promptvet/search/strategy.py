@@ -1,4 +1,4 @@
-"""What a search strategy is, and how one is run."""
+"""What a search strategy is, and how one is run. The strategies themselves are in `strategies/`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

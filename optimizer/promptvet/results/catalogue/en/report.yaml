@@ -52,7 +52,7 @@ where:
   prompt: Probably the prompt
   knowledge: "Probably the knowledge: a needed fact was never retrieved"
   rule_or_tool: "Probably a rule or a tool: it failed, or no prompt changed the outcome"
-  case: "Perhaps the case: every candidate gives the same other answer"
+  case: "Perhaps the case's expected answer is wrong: every candidate gives the same other answer"
 listing: Cases fixed and broken
 kinds: {broken: Broken, failing: Failing, fixed: Fixed}
 find: Find text

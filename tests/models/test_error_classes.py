@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from promptvet.errors import CaseError, EvaluationError, Transient
-from promptvet.models.classifying import failure, status_within
+from promptvet.models.error_classes import failure, status_within
 
 PARAMS = ["temperature", "max_tokens", "tools", "response_format", "thinking"]
 BILLING = "You exceeded your current quota, please check your plan and billing details."
