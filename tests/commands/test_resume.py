@@ -166,16 +166,19 @@ def test_an_interrupted_run_resumes_and_pays_again_only_for_calls_in_flight(proj
 
 
 @pytest.mark.parametrize("own_agent", [False, True])
-def test_an_outage_that_hits_only_the_winner_gives_no_verdict_until_a_resume(project, server, own_agent):
+@pytest.mark.parametrize(("answered", "why"), [(130, "the baseline has errors"), (159, "an outage began")])
+def test_an_outage_in_the_confirmation_gives_no_verdict_until_a_resume(project, server, own_agent, answered, why):
     def answer(request):
         is_right = "MAGIC" in json.dumps(request)
         return Raw(body={"output": request.label if is_right else "x"}) if own_agent else request.label * is_right
 
     project.variants("MAGIC")
-    project.configure(agent={"url": server.url} if own_agent else None)
-    server.script = lambda request: answer(request) if len(server.requests) <= 130 else Raw(400, "Something is off.")
+    project.configure(agent={"url": server.url} if own_agent else None, run={"concurrency": 1})
+    server.script = lambda request: (
+        answer(request) if len(server.requests) <= answered else Raw(400, "Something is off.")
+    )
     ran = project.optimize()
-    assert (ran.code, "an outage began" in ran.err) == (3, True)
+    assert (ran.code, why in ran.err) == (3, True)
     server.script = answer
     result = project.optimize("--resume").json
     assert (result["verdict"], result["gain"]["alpha"]) == ("confirmed", 0.05)
