@@ -199,6 +199,8 @@ class Project:
 
     def start(self, *arguments, first=WITHOUT_MLFLOW):
         """The command in a process of its own, which runs the code in `first` before it."""
+        # Tests that are run in the background would pass on their ignoring of Ctrl-C.
+        first = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n{first}"
         command = [sys.executable, "-c", f"{first}\nfrom promptvet.cli import main; main()", *arguments]
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 

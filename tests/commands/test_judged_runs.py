@@ -164,8 +164,8 @@ def test_the_rubric_example_exports_a_rubric_that_judges_as_it_was_scored(projec
     }
 
     def script(request):
-        if failures := shown(request["messages"], "failures"):
-            return "<rule>No promises.</rule>" if "Input's answer:" in failures and "because" in failures else ""
+        if failures := shown(request["messages"], "cases"):
+            return "<rule>No promises.</rule>" if "answer: " in failures and "because" in failures else ""
         strict = "No promises." in shown(request["messages"], "rubric")
         return form(verdict="fail" if strict and shown(request["messages"], "output").endswith(tuple(bad)) else "pass")
 

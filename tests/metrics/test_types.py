@@ -247,7 +247,7 @@ def test_code_runs_javascript():
 
 
 TOOK = {"latency_ms": 800, "input_tokens": 30, "output_tokens": 12, "usd": 0.1 + 0.2}
-TOOK |= {"messages": [{"role": "assistant", "tool_calls": [{}, {}]}, {"role": "assistant", "tool_calls": [{}]}]}
+TOOK |= {"messages": [{"role": "assistant", "tool_calls": [{"name": "search"}] * count} for count in (2, 1)]}
 
 
 @pytest.mark.parametrize(("kind", "amount"), [("latency", 800), ("tokens", 42), ("cost", 0.3), ("steps", 3)])

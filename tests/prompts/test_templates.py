@@ -6,7 +6,7 @@ import pytest
 import yaml
 from jinja2.sandbox import SandboxedEnvironment
 
-from searching import is_proposer, tagged, with_proposer
+from searching import is_proposer, with_proposer
 from support import right_when, tickets
 
 PROMPTS = {
@@ -73,10 +73,10 @@ def test_examples_as_turns_are_filled_once_and_then_escaped(project, server, tem
 
 def test_a_rule_reaches_the_model_as_the_proposer_wrote_it(project, server, template):
     rule = f"Always say {BRACES}"
-    with_proposer(project, lambda r: tagged(rule)(r) * ("`rule`" in r.prompt), right_when(lambda r: rule in r.prompt))
+    with_proposer(project, lambda r: f"<rule>{rule}</rule>", right_when(lambda r: rule in r.prompt))
     assert project.optimize().json["verdict"] == "confirmed"
     assert rule in filled(template, exported(project, "prompt.md"), context="")
-    assert all("template" in each.prompt for each in server.requests if is_proposer(each))
+    assert all("template" in each.question for each in server.requests if is_proposer(each))
 
 
 @pytest.mark.slow

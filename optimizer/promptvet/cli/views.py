@@ -80,7 +80,9 @@ def _validation(result: Validation, file: str | None) -> Lines:
         yield f"{'' if index else 'Ping:':9}{who}, in {each.latency_ms / 1000:.1f} s"
     yield from (plain(f"Warning: {each}", "yellow") for each in result.warnings)
     step = f"promptvet {result.ready_for}" if result.ready_for else "correct what stops it, then promptvet validate"
-    yield f"Next:    {step} {file}" + ", or first `eval` to see where it fails" * (result.ready_for == "optimize")
+    if result.ready_for == "optimize":
+        yield f"To see where it fails first: promptvet eval {file}"
+    yield f"Next:    {step} {file}"
 
 
 def _prices(prices: Sequence[ModelPrice]) -> Lines:

@@ -25,7 +25,11 @@ def change_of_language(before: str, after: str, known: str) -> str | None:
     old, new = ([w for script, w in _words(text) if script == "Latin" and w not in names] for text in (before, after))
     if min(len(old), len(new)) < FEWEST_WORDS or _tally(_words(before)).most_common(1)[0][0] != "Latin":
         return None
-    old_odds, new_odds = (dict(_identifier().rank(" ".join(words))) for words in (old, new))
+    try:
+        old_odds, new_odds = (dict(_identifier().rank(" ".join(words))) for words in (old, new))
+    except OSError:
+        # Its model is unpacked to a temporary file. On a full disk, the journal's own error is the one to show.
+        return None
     was, now = (max(odds, key=odds.__getitem__) for odds in (old_odds, new_odds))
     is_sure = old_odds[was] > SURE * old_odds[now] and new_odds[now] > SURE * new_odds[was]
     return f"{was} to {now}" if is_sure else None
