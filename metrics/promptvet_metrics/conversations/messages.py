@@ -72,7 +72,7 @@ def _joined(readings: Iterable[tuple[Any, list[Message]]]) -> list[Message]:
     messages: list[Message] = []
     follows_call = False
     for item, read in readings:
-        is_call = is_tool_part(item) and len(read) == 1 and read[0] is not item and "tool_calls" in read[0]
+        is_call = len(read) == 1 and read[0] is not item and "tool_calls" in read[0] and is_tool_part(item)
         if is_call and follows_call:
             messages[-1]["tool_calls"] += read[0]["tool_calls"]
         else:
@@ -82,6 +82,8 @@ def _joined(readings: Iterable[tuple[Any, list[Message]]]) -> list[Message]:
 
 
 def _read(item: Any) -> list[Message]:
+    if _is_plain_text(item):
+        return [item]
     # In OpenAI's Harmony format and ChatGPT's exports, a call is a message that is addressed to the tool.
     if isinstance(item, Mapping) and item.get("recipient") not in (None, "all", "user", "assistant"):
         raise UnknownShape("a message that may hold a tool call", item)
@@ -90,6 +92,16 @@ def _read(item: Any) -> list[Message]:
     if is_tool_part(item) or (isinstance(item, Mapping) and kind_of(item) in UNSAID):
         return _assembled("assistant", read_part(item))
     raise UnknownShape("a message", item)
+
+
+def _is_plain_text(item: Any) -> bool:
+    """Nearly every message is, and reading it in full would take a tenth of a case's time."""
+    return (
+        isinstance(item, dict)
+        and item.keys() == {"role", "content"}
+        and item["role"] in ("system", "user", "assistant")
+        and isinstance(item["content"], str)
+    )
 
 
 def _read_message(message: Message) -> list[Message]:
