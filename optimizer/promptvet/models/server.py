@@ -71,7 +71,9 @@ class Server:
             raise self._failure(response.status, response.text, response, request)
         try:
             is_stream = streaming.is_stream(response.text)
-            body = whole_characters(streaming.joined(response.text) if is_stream else parse_json(response.text))
+            body = streaming.joined(response.text) if is_stream else parse_json(response.text)
+            # Only an escape can leave half of a character.
+            body = whole_characters(body) if "\\ud" in response.text.lower() else body
             if status := error_classes.status_within(body):
                 raise self._failure(status, self._http.without_secrets(as_text(body)), response, request)
             reply = api.read(body)
