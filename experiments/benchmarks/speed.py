@@ -28,7 +28,7 @@ assert evaluate(dspy.Predict("text -> answer")).score > 0
 
 @dataclass(frozen=True)
 class Took:
-    """`cpu` and `megabytes` cover MLflow's process too. `megabytes` is the peak of the larger."""
+    """`cpu` and `megabytes` leave out MLflow's process, which finishes in the background."""
 
     seconds: float
     cpu: float
@@ -58,7 +58,8 @@ def promptvet(url: str, command: str, cases: int, delay_ms: int = 0) -> Took:
         "run": {"concurrency": CONCURRENCY},
         "budget": {"calls": LARGE if command == "eval" else 4000},
     }
-    with TemporaryDirectory() as name:
+    # MLflow's process may still be writing when the command ends.
+    with TemporaryDirectory(ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "prompt.md").write_text("Answer yes or no.")
         (folder / "experiment.yaml").write_text(yaml.safe_dump(settings))
