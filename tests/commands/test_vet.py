@@ -238,3 +238,10 @@ def test_eval_warns_until_the_experiment_names_the_exported_model(project):
 @pytest.mark.mlflow
 def test_it_is_logged_to_mlflow(edited):
     assert vet(edited, "--prompt", "edit.md").json["mlflow"]["run_id"]
+
+
+def test_an_unknown_model_is_refused_for_an_agent_that_names_none(project, server):
+    project.configure(agent={"url": server.url}, model=None, models=None)
+    ran = project.run("vet", "experiment.yaml", "--model", "mian")
+    assert (ran.code, server.requests) == (2, [])
+    assert 'there is no model "mian"' in ran.err

@@ -14,7 +14,7 @@ def challengers(rows: Sequence[Challenger]) -> Lines:
     priced = all(each.usd_per_1000 is not None for each in rows)
     headings = "score", "gain", "veto\nviolations", "errors", f"{'USD' if priced else 'tokens'} per\n1,000", "latency"
     columns = (Column(each, justify="right") for each in headings)
-    table = Table("", Column("challenger, on train", overflow="fold"), *columns, box=box.SIMPLE_HEAD)
+    table = Table("", Column("challenger\non train", overflow="fold"), *columns, box=box.SIMPLE_HEAD)
     for each in rows:
         table.add_row(
             "✓" * each.chosen,
@@ -23,7 +23,7 @@ def challengers(rows: Sequence[Challenger]) -> Lines:
             f"{each.gain.mean:+.3f}" if each.gain else "–",
             str(sum(each.train.vetoes.values())),
             str(each.train.errors),
-            dollars(each.usd_per_1000 or 0) if priced else f"{each.tokens_per_1000:,.0f}",
+            dollars(each.usd_per_1000 or 0) if priced else f"{each.tokens_per_1000:,}" if each.tokens_per_1000 else "–",
             "–" if each.latency_ms is None else f"{each.latency_ms:,.0f} ms",
         )
     yield table

@@ -88,9 +88,10 @@ def _prompts_with(setup: Setup, own: Candidate, option: str) -> dict[str, Conten
 
 
 def _check_known(setup: Setup, alias: str) -> None:
-    """The user's own agent takes any name, so a bare one is only suspect where the experiment uses aliases."""
+    """The user's own agent takes any name, so a bare one passes where the experiment's `model` is one too."""
     settings = setup.settings
-    if not alias.strip() or (settings.model in settings.models and alias not in settings.models and "/" not in alias):
+    takes_bare_names = settings.model and settings.model not in settings.models
+    if not alias.strip() or (not takes_bare_names and alias not in settings.models and "/" not in alias):
         advice = f"{suggest(alias, settings.models, 'aliases')} Add it under `models`, or write provider/model."
         raise InputError(f'--model: there is no model "{alias}". {advice}')
 
