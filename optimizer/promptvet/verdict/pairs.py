@@ -6,7 +6,7 @@ A hosted model changes under its name, so a reply that was cached at another tim
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import takewhile
+from itertools import islice
 
 from promptvet.errors import EvaluationError, OutOfBudget
 from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome
@@ -74,13 +74,13 @@ def hours_apart(before: Evaluation, after: Evaluation) -> list[float]:
 def _first_to_ask(session: Session, baseline: Candidate, finalist: Candidate) -> list[str]:
     """A look with no `LookRecord` shared the cache. It asked both sides itself only if no run had used those cases."""
     journal = session.journal
-    looks = past_looks(journal.searches())[:1]
-    if not looks or looks[0].record.look or (looks[0].baseline, looks[0].finalist) != (baseline, finalist):
-        return []
-    earlier = takewhile(lambda run: run != looks[0].run.id, reversed(journal.run_ids()))
-    results = [journal.run(each, most_cases=0).result for each in earlier]
-    only_train = all(isinstance(each, EvalResult) and each.split == "train" for each in results)
-    return [looks[0].run.id] if only_train else []
+    runs = (journal.run(each, most_cases=0) for each in reversed(journal.run_ids()))
+    first = (each for each in runs if not (isinstance(each.result, EvalResult) and each.result.split == "train"))
+    return [
+        look.run.id
+        for look in past_looks(islice(first, 1))
+        if not look.record.look and (look.baseline, look.finalist) == (baseline, finalist)
+    ]
 
 
 def _check_no_outage(session: Session, before: Evaluation, after: Evaluation) -> None:
