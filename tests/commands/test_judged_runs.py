@@ -174,7 +174,8 @@ def test_the_rubric_example_exports_a_rubric_that_judges_as_it_was_scored(projec
     assert (result.verdict, round(result.baseline.holdout.objective, 2)) == ("confirmed", 0.33)
     promptvet.export(to="exported")
 
-    scored = server.requests[-1]["messages"]
+    # Both sides of a held-out pair are asked at once, so the last request may be the baseline's.
+    *_, scored = (each["messages"] for each in server.requests if "No promises." in shown(each["messages"], "rubric"))
     project.write("train.jsonl", [{"input": shown(scored, "input")}])
     project.write("holdout.jsonl", tickets([1]))
     judged(
