@@ -5,6 +5,7 @@ import pytest
 import tenacity
 from hypothesis import settings
 
+from promptvet.cli import language
 from promptvet.models import retrying
 from promptvet.runtime import session
 from promptvet.tracking import launcher
@@ -56,6 +57,12 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def english():
+    """A command leaves its language set for the rest of the process."""
+    language.use("en")
+
+
 @pytest.fixture
 def server():
     with ChatServer() as server:
@@ -66,7 +73,7 @@ def server():
 @pytest.fixture
 def project(tmp_path, server, monkeypatch, capfd, request):
     monkeypatch.chdir(tmp_path)
-    for name in ("PROMPTVET_HOME", "MLFLOW_TRACKING_URI", "OPENAI_API_KEY"):
+    for name in ("PROMPTVET_HOME", "PROMPTVET_LANG", "MLFLOW_TRACKING_URI", "OPENAI_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.setattr(retrying, "BACKOFF", tenacity.wait_none())

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import promptvet
-from promptvet.cli.shared import File, Json, finish, watching
+from promptvet.cli.shared import File, Json, Lang, finish, speak, watching
 
 app = typer.Typer(help="Grow the case set.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -21,11 +21,13 @@ def add(
     from_run: Annotated[str | None, typer.Option(metavar="RUN", help="Add this run's failures; or `latest`.")] = None,
     case: Annotated[list[str] | None, typer.Option(metavar="ID", help="Only this case of the run.")] = None,
     to: Annotated[Path | None, typer.Option(metavar="F", help="Default: the first file of train cases.")] = None,
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Put a bad case in train, where it guards every later run."""
     from promptvet.cases.choosing import assignment
 
+    speak(lang, file)
     fields = dict(assignment(each, "--field") for each in field or ())
     with watching():
         result = promptvet.add_cases(
@@ -51,9 +53,11 @@ def import_(
     no_mask: Annotated[bool, typer.Option("--no-mask", help="Keep personal data from production.")] = False,
     encoding: Annotated[str, typer.Option(metavar="NAME", help="The file's encoding.")] = "utf-8",
     sheet: Annotated[str | None, typer.Option(metavar="NAME", help="The workbook's sheet.")] = None,
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Write cases from another tool's file, or from production."""
+    speak(lang)
     result = promptvet.import_cases(
         file,
         source=source,

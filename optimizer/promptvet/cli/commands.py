@@ -13,7 +13,7 @@ import typer
 
 import promptvet
 from promptvet.cli import case_commands, run_commands, vet_command
-from promptvet.cli.shared import File, Json, Run, finish, say, watching
+from promptvet.cli.shared import File, Json, Lang, Run, finish, say, speak, speak_of_run, watching
 from promptvet.cli.vet_command import NoWorse, Resume, Saved
 from promptvet.errors import InputError, PromptvetError
 
@@ -47,9 +47,11 @@ def init(
     model: Annotated[str | None, typer.Option(metavar="NAME", help="The draft's model.")] = None,
     base_url: Annotated[str | None, typer.Option(metavar="URL", help="That model's server.")] = None,
     encoding: Annotated[str, typer.Option(metavar="NAME", help="The case file's encoding.")] = "utf-8",
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Write a working experiment: an example, or a draft from your own files."""
+    speak(lang)
     path = promptvet.init(
         folder, example=example, prompt=prompt, cases=cases, model=model, base_url=base_url, encoding=encoding
     )
@@ -61,9 +63,11 @@ def init(
 def validate(
     file: File,
     ping: Annotated[bool, typer.Option("--ping", help="Make one small real call to each model in each role.")] = False,
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Check everything before a run. Show the split, what it may cost and the least it can confirm."""
+    speak(lang, file)
     with watching():
         result = promptvet.validate(file, ping=ping)
     finish(result, as_json, int(not result.ready_for), file)
@@ -80,9 +84,11 @@ def evaluate(
     baseline: Annotated[Path | None, typer.Option(metavar="F", help="Fail on a drop from this file.")] = None,
     save_baseline: Annotated[Path | None, typer.Option(metavar="F", help="Write a file for --baseline.")] = None,
     junit_xml: Annotated[Path | None, typer.Option(metavar="F", help="Write the cases as JUnit tests.")] = None,
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Score the prompt as it is."""
+    speak(lang, file)
     with watching() as watcher:
         result = promptvet.evaluate(
             file,
@@ -108,9 +114,11 @@ def optimize(
     seed: Annotated[int | None, typer.Option(metavar="N", help="Use this in place of search.seed.")] = None,
     no_worse: NoWorse = False,
     baseline: Saved = None,
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Search on the train cases, then confirm the best candidate on the held-out ones."""
+    speak(lang, file)
     with watching() as watcher:
         result = promptvet.optimize(
             file, resume=resume, seed=seed, no_worse=no_worse, baseline=baseline, watcher=watcher
@@ -122,9 +130,11 @@ def optimize(
 def confirm(
     cases: Annotated[Path, typer.Option(metavar="F", help="Cases that the search never saw.")],
     run: Run = None,
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Test a run's winner on fresh cases, with no search."""
+    speak_of_run(lang, run)
     with watching() as watcher:
         result = promptvet.confirm(run, cases=cases, watcher=watcher)
     finish(result, as_json, int(result.verdict != "confirmed"))
@@ -138,9 +148,11 @@ def calibrate(
     encoding: Annotated[str, typer.Option(metavar="NAME", help="The label file's encoding.")] = "utf-8",
     sample: Annotated[int | None, typer.Option(min=1, metavar="N", help="Write N answers to label.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="F", help="Where --sample writes them.")] = None,
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Measure the judges against people's labels, or write a sheet for them to label."""
+    speak(lang, file)
     if sample and out and not labels:
         with watching() as watcher:
             sheet = promptvet.sample_for_labels(file, size=sample, out=out, watcher=watcher)

@@ -9,8 +9,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rich.text import Text
 
 from promptvet.api import Watcher
+from promptvet.cli.language import chosen, tell
 from promptvet.cli.wording import figure, plain, spending
 from promptvet.results import Spent, TrialResult
+from promptvet.results.reasons import Reason
 from promptvet_metrics.values import one_line
 
 PHASES = {
@@ -62,7 +64,8 @@ class _Notices(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        text = plain(f"Warning: {record.getMessage()}", "yellow") if warning else plain(record.getMessage(), "dim")
+        said = record.msg.say(chosen()) if isinstance(record.msg, Reason) else record.getMessage()
+        text = plain(tell("terminal.warning", text=said), "yellow") if warning else plain(said, "dim")
         self._console.print(text, soft_wrap=True)
 
 

@@ -3,28 +3,25 @@
 import sys
 import threading
 from contextlib import redirect_stdout, suppress
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import promptvet
-from promptvet.cli.shared import Json, Run, finish, say, watching
+from promptvet.cli.shared import Json, Lang, Run, finish, say, speak_of_run, watching
 
 app = typer.Typer()
 
 
-class Language(StrEnum):
-    en = "en"
-    zh = "zh"
-
-
 @app.command()
 def runs(
-    limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many of the latest.")] = 20, as_json: Json = False
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many of the latest.")] = 20,
+    lang: Lang = None,
+    as_json: Json = False,
 ) -> None:
     """List the versions by metric, with regressions marked."""
+    speak_of_run(lang, None)
     finish(promptvet.list_runs(limit=limit), as_json, 0)
 
 
@@ -32,9 +29,11 @@ def runs(
 def compare(
     before: Annotated[str, typer.Argument(metavar="RUN", help="The earlier run.")],
     after: Annotated[str, typer.Argument(metavar="RUN", help="The later run.")],
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Show two runs side by side, with the cases that flipped."""
+    speak_of_run(lang, after)
     finish(promptvet.compare(before, after), as_json, 0)
 
 
@@ -42,26 +41,30 @@ def compare(
 def report(
     out: Annotated[Path, typer.Option(metavar="F", help="A .html file; or .md, for a short version.")],
     run: Run = None,
-    lang: Annotated[Language, typer.Option(help="The report's language.")] = Language.en,
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Write a run's report, as one file that works offline."""
-    path = promptvet.report(run, out=out, lang=lang.value)
+    speak_of_run(lang, run)
+    path = promptvet.report(run, out=out, lang=lang.value if lang else None)
     say({"out": str(path)}, f"Wrote {path}", as_json)
 
 
 @app.command()
-def show(run: Run = None, as_json: Json = False) -> None:
+def show(run: Run = None, lang: Lang = None, as_json: Json = False) -> None:
     """Print a run's result again."""
+    speak_of_run(lang, run)
     finish(promptvet.show(run), as_json, 0)
 
 
 @app.command()
 def ui(
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 5000, or a free one.")] = None,
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Start the MLflow UI on loopback, and print the link to the latest run."""
+    speak_of_run(lang, None)
     with watching(), promptvet.ui(port=port) as link, redirect_stdout(sys.__stdout__):
         say({"url": link}, f"MLflow: {link}\nPress Ctrl-C to stop.", as_json)
         with suppress(KeyboardInterrupt):
@@ -82,9 +85,11 @@ def export(
     update_experiment: Annotated[
         bool, typer.Option("--update-experiment", help="Write the winner's model and params into the experiment too.")
     ] = False,
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Write the winner's prompt files and promptvet.json."""
+    speak_of_run(lang, run)
     with watching():
         result = promptvet.export(
             run,
@@ -104,9 +109,11 @@ def clean(
     older_than: Annotated[float, typer.Option(min=0, metavar="DAYS", help="Leave newer runs as they are.")] = 30,
     mlflow: Annotated[bool, typer.Option("--mlflow", help="Delete the local MLflow store too.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Shrink .promptvet/. Verdicts, the record of looks and unfinished runs stay."""
+    speak_of_run(lang, None)
     result = promptvet.clean(older_than=older_than, mlflow=mlflow, dry_run=dry_run)
     before, after, in_mlflow = (
         f"{n / 1e6:,.1f} MB" for n in (result.bytes_before, result.bytes_after, result.mlflow_bytes)

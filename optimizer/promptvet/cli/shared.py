@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -13,9 +14,35 @@ if TYPE_CHECKING:
     import promptvet
     from promptvet.results import Record
 
+
+class Language(StrEnum):
+    en = "en"
+    zh = "zh"
+
+
 File = Annotated[Path, typer.Argument(metavar="FILE", help="The experiment's YAML file.")]
 Run = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id. Default: the latest.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+Lang = Annotated[
+    Language | None,
+    typer.Option(help="The result's language. Default: PROMPTVET_LANG, or the experiment's `lang`, or en."),
+]
+
+
+def speak(lang: Language | None, file: Path | None = None) -> None:
+    """Sets the language for the rest of the command. `file` is the experiment, if there is one."""
+    from promptvet.cli.language import use
+    from promptvet.commands.language import choose_language
+
+    use(choose_language(lang, file))
+
+
+def speak_of_run(lang: Language | None, run: str | None) -> None:
+    """The same, by the experiment of this run or of the latest."""
+    from promptvet.commands.language import experiment_of
+
+    experiment = None if lang else experiment_of(run)
+    speak(lang, Path(experiment) if experiment else None)
 
 
 @contextmanager

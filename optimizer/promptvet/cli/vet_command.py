@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import promptvet
-from promptvet.cli.shared import File, Json, finish, watching
+from promptvet.cli.shared import File, Json, Lang, finish, speak, watching
 
 app = typer.Typer()
 
@@ -25,9 +25,11 @@ def vet(
     baseline: Saved = None,
     train_only: Annotated[bool, typer.Option("--train-only", help="Use no held-out case: no look, no proof.")] = False,
     resume: Resume = False,
+    lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Give a verdict on your own edit or choice of model, with no search."""
+    speak(lang, file)
     with watching() as watcher:
         result = promptvet.vet(
             file,

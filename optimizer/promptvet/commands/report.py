@@ -4,24 +4,24 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal
 
+from promptvet.commands.language import choose_language
 from promptvet.errors import InputError
 from promptvet.files.text import check_replaceable, write_files
 from promptvet.journal.lookup import find_run, finished_result
 from promptvet.journal.store import open_journal
 
 
-def report(run: str | None = None, *, out: str | PathLike[str], lang: Literal["en", "zh"] = "en") -> Path:
+def report(run: str | None = None, *, out: str | PathLike[str], lang: Literal["en", "zh"] | None = None) -> Path:
     """Writes HTML, or a short version if `out` ends in .md. Returns its path."""
     from promptvet.reporting import MARK, html, markdown
 
     if (path := Path(out)).suffix.lower() not in (".html", ".htm", ".md"):
         raise InputError(f"--out: {path} is neither a page nor Markdown. End its name in .html or .md.")
-    if lang not in ("en", "zh"):
-        raise InputError(f'--lang: there is no language "{lang}". Give en or zh.')
     check_replaceable(path, MARK, "promptvet report")
     with open_journal(create=False) as journal:
         found = find_run(journal, run)
         finished_result(journal, found)
         trials = journal.trials(found.search or found.id)
+    lang = choose_language(lang, found.experiment)
     write_files({path: markdown(found, lang) if path.suffix.lower() == ".md" else html(found, trials, lang)})
     return path

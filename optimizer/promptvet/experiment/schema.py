@@ -92,6 +92,7 @@ class Experiment(Section, frozen=True):
     confirm: Confirm = Confirm()
     tracking: TrackingSettings = TrackingSettings()
     export: Export = Export()
+    lang: Literal["en", "zh"] | None = None
 
     def endpoint(self, alias: str) -> Model:
         return self.models.get(alias) or Model(name=alias)

@@ -9,6 +9,7 @@ import yaml
 from promptvet.results import Record
 
 Language = Literal["en", "zh"]
+LANGUAGES: tuple[Language, ...] = ("en", "zh")
 CATALOGUE = Path(__file__).parent / "catalogue"
 PLAIN_TEXT = "text"
 
@@ -21,6 +22,10 @@ class Reason(Record, frozen=True):
 
     kind: str
     figures: "dict[str, Reason | int | float | str]"
+
+    def __str__(self) -> str:
+        """So that `log.warning(reason(...))` is English in a log, and can still be said in another language."""
+        return self.say()
 
     def say(self, language: Language = "en") -> str:
         figures = {

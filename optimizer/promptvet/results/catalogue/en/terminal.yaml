@@ -1,0 +1,2 @@
+wrote: 'Wrote {path}'
+warning: 'Warning: {text}'

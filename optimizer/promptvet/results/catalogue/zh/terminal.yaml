@@ -1,0 +1,2 @@
+wrote: '已写入 {path}'
+warning: '警告：{text}'

@@ -1,0 +1,62 @@
+import pytest
+import typer
+
+from promptvet.cli import language
+from promptvet.cli.commands import app
+from promptvet.commands.language import choose_language
+
+
+@pytest.mark.parametrize(
+    ("flag", "variable", "key", "chosen"),
+    [
+        (None, "", None, "en"),
+        (None, "", "zh", "zh"),
+        (None, "en", "zh", "en"),
+        (None, "zh", "en", "zh"),
+        ("en", "zh", "zh", "en"),
+        ("zh", "en", "en", "zh"),
+    ],
+)
+def test_the_flag_beats_the_variable_which_beats_the_key(project, monkeypatch, flag, variable, key, chosen):
+    monkeypatch.setenv("PROMPTVET_LANG", variable)
+    project.configure(lang=key)
+    assert choose_language(flag, "experiment.yaml") == chosen
+
+
+def test_an_unknown_language_is_refused_with_its_place(project, monkeypatch):
+    project.configure(lang="fr")
+    project.refuses("experiment.yaml", "lang", "zh")
+    project.configure(lang=None)
+    monkeypatch.setenv("PROMPTVET_LANG", "fr")
+    project.refuses('PROMPTVET_LANG: there is no language "fr". Give en or zh.')
+
+
+def test_every_command_with_a_result_takes_the_flag():
+    def without_it(command):
+        if hasattr(command, "commands"):
+            return [name for each in command.commands.values() for name in without_it(each)]
+        return [] if any("--lang" in each.opts for each in command.params) else [command.name]
+
+    assert without_it(typer.main.get_command(app)) == ["schema"]
+
+
+def test_the_key_changes_no_cache_key_lock_or_baseline_file(project, server):
+    def stored():
+        assert project.eval("--save-baseline", "saved.json").code == 0
+        return len(server.requests), (project.folder / "experiment.lock").read_bytes()
+
+    before = stored()
+    project.configure(lang="zh")
+    assert project.eval("--baseline", "saved.json").code == 0
+    assert stored() == before
+
+
+def test_a_stored_run_follows_its_experiments_key_as_it_is_now(project):
+    project.eval()
+    project.configure(lang="zh")
+    project.run("report", "--out", "report.html")
+    assert language.chosen() == "zh"
+    assert 'lang="zh' in (project.folder / "report.html").read_text("utf-8")
+    (project.folder / "experiment.yaml").unlink()
+    assert project.run("show").code == 0
+    assert language.chosen() == "en"
