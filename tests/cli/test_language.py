@@ -45,6 +45,7 @@ def test_the_key_changes_no_cache_key_lock_or_baseline_file(project, server):
         assert project.eval("--save-baseline", "saved.json").code == 0
         return len(server.requests), (project.folder / "experiment.lock").read_bytes()
 
+    project.configure(cases="train.jsonl")
     before = stored()
     project.configure(lang="zh")
     assert project.eval("--baseline", "saved.json").code == 0
