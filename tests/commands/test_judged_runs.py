@@ -175,7 +175,8 @@ def test_the_rubric_example_exports_a_rubric_that_judges_as_it_was_scored(projec
     promptvet.export(to="exported")
 
     # Both sides of a held-out pair are asked at once, so the last request may be the baseline's.
-    *_, scored = (each["messages"] for each in server.requests if "No promises." in shown(each["messages"], "rubric"))
+    asked = [each["messages"] for each in server.requests]
+    *_, scored = (each for each in asked if "No promises." in (shown(each, "rubric") or ""))
     project.write("train.jsonl", [{"input": shown(scored, "input")}])
     project.write("holdout.jsonl", tickets([1]))
     judged(
