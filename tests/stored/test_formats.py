@@ -18,6 +18,7 @@ def test_what_an_earlier_release_stored_opens_whole(project, folder):
 
     evaluation, search = (promptvet.show(each.run) for each in promptvet.list_runs().runs)
     assert ([case.output for case in evaluation.cases], search.verdict) == (["不知道"] * 6, "confirmed")
+    assert search.winner_trial == 1
     assert promptvet.optimize("experiment.yaml", resume=True) == search
     assert "Confirmed" in promptvet.report(out="report.html").read_text("utf-8")
     assert promptvet.export(to="exported", check=True).changed == []

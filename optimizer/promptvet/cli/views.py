@@ -187,6 +187,8 @@ def _optimization(result: OptimizeResult) -> Lines:
     yield from search_view.front(result.front)
     yield f"\nRun {result.run}: {result.trials} trials, {spending(result.spent)}"
     yield from shares(result.spent)
+    if result.winner_trial is not None:
+        yield f"The winner is trial {result.winner_trial}."
     steps = {
         "confirmed": f"promptvet export {result.run} --to DIR, or --git-branch NAME if `export.to` is set",
         "inconclusive": f"promptvet confirm {result.run} --cases FILE",

@@ -10,6 +10,7 @@ from promptvet.errors import InputError
 from promptvet.journal.moves import Move, found_under
 from promptvet.journal.records import SEARCHES, Run
 from promptvet.journal.store import Journal
+from promptvet.prompts.candidate import Candidate
 from promptvet.results import EvalResult, OptimizeResult
 
 TELLS_AN_EXPERIMENT = ("prompt", "agent", "cases", "metrics")
@@ -57,4 +58,14 @@ def finished_result(journal: Journal, run: Run) -> EvalResult | OptimizeResult:
         command = shlex.join(["promptvet", run.kind, run.experiment, *run.options, "--resume"])
         advice = f"Go on with `{command}`" if run.kind in ("optimize", "vet") else "Run it again"
         raise InputError(f"Run {run.id} has not finished. {advice}, or name an earlier run.")
-    return run.result.model_copy(update={"mlflow": journal.tracking(run)})
+    result = run.result.model_copy(update={"mlflow": journal.tracking(run)})
+    if isinstance(result, OptimizeResult):
+        return result.model_copy(update={"winner_trial": winner_trial(journal, run)})
+    return result
+
+
+def winner_trial(journal: Journal, run: Run) -> int | None:
+    """For a `confirm`, the number that the winner had in its search."""
+    if not isinstance(run.result, OptimizeResult) or not (winner := run.result.winner):
+        return None
+    return journal.trial_numbers(run.search or run.id).get(Candidate(winner.prompts, winner.model, winner.params).id)

@@ -179,6 +179,11 @@ class Journal:
         rows = self._execute("SELECT record FROM trials WHERE run = ?", run)
         return sorted((TrialResult.model_validate_json(each) for (each,) in rows), key=lambda trial: trial.number)
 
+    def trial_numbers(self, run: str) -> dict[str, int]:
+        """By candidate, in the order in which each was last kept or dropped."""
+        statement = "SELECT candidate, json_extract(record, '$.number') FROM trials WHERE run = ? ORDER BY rowid"
+        return dict(self._execute(statement, run))
+
     def mirrored(self, run: str) -> dict[str, tuple[str, str]]:
         """For each item that MLflow has: its id there, and the version that was written whole."""
         rows = self._execute("SELECT item, mlflow_id, version FROM mirrored WHERE run = ?", run)

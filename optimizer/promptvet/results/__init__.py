@@ -219,7 +219,7 @@ class FrontPoint(Record, frozen=True):
 
 
 class OptimizeResult(Record, frozen=True):
-    """`claim` is what `confirmed` means in this run."""
+    """`claim` is what `confirmed` means in this run. `winner_trial` is the winner's number among the trials."""
 
     format: Literal[1] = 1
     run: str
@@ -239,6 +239,7 @@ class OptimizeResult(Record, frozen=True):
     claim: Claim = "better"
     saving: Saving | None = None
     saved_scores: SavedScores | None = None
+    winner_trial: int | None = None
 
 
 class TrialResult(Record, frozen=True):
