@@ -27,9 +27,13 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, LookupError, ValueError, TypeError, S
 
 @dataclass(frozen=True)
 class Sheet:
-    """`rows` has the cells that hold something, by row and column. `linked_cells` counts those under a hyperlink."""
+    """`rows` has the cells that hold something, by row and column. `linked_cells` counts those under a hyperlink.
+
+    `part` is its file's name in the archive.
+    """
 
     title: str
+    part: str
     is_visible: bool
     rows: dict[int, dict[int, Any]]
     merged: list[Any]
@@ -47,14 +51,14 @@ class Sheet:
         return self.linked_cells + sum(map(_area, self.merged))
 
 
-def read_sheets(path: Path, results: bool = False) -> list[Sheet]:
-    """With `results`, a formula's cell holds its saved result."""
-    content = io.BytesIO(read_bytes(path))
+def read_sheets(path: Path, results: bool = False, content: bytes | None = None) -> list[Sheet]:
+    """With `results`, a formula's cell holds its saved result. `content` is the file's, if it is already read."""
+    stored = io.BytesIO(content or read_bytes(path))
     with refusing_damage(path):
-        with zipfile.ZipFile(content) as archive:
+        with zipfile.ZipFile(stored) as archive:
             if sum(each.file_size for each in archive.infolist()) > MOST_FILE_BYTES:
                 raise InputError(f"{path}: unpacks to over {MOST_FILE_BYTES:,} bytes. Split it.")
-        book = openpyxl.load_workbook(content, read_only=True, keep_links=False)
+        book = openpyxl.load_workbook(stored, read_only=True, keep_links=False)
         return [_read(each, results, path) for each in book.worksheets]
 
 
@@ -90,7 +94,8 @@ def _read(source: Any, results: bool, path: Path) -> Sheet:
                 raise InputError(f"{path} [{source.title}]: has over {MOST_CELLS:,} cells. Split it.")
     merged = [CellRange(each.ref) for each in parser.merged_cells.mergeCell] if parser.merged_cells else []
     linked = sum(_area(CellRange(each.ref)) for each in parser.hyperlinks.hyperlink if ":" in each.ref)
-    return Sheet(source.title, source.sheet_state == "visible", _shown(rows, merged), merged, linked)
+    is_visible = source.sheet_state == "visible"
+    return Sheet(source.title, source._worksheet_path, is_visible, _shown(rows, merged), merged, linked)
 
 
 def _shown(rows: dict[int, dict[int, Any]], merged: list[Any]) -> dict[int, dict[int, Any]]:

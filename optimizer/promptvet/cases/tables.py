@@ -25,8 +25,11 @@ Record = tuple[int, list[str]]
 
 @dataclass(frozen=True)
 class Row:
+    """Only a table's row has a `line`."""
+
     place: str
     values: Any
+    line: int = 0
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,8 @@ def table_rows(records: Iterable[Record], header: Header, place: str) -> list[Ro
             log.warning(
                 '%s:%d: a cell holds tabs and line breaks. If it has swallowed rows, close its first ".', place, line
             )
-        rows.append(Row(f"{place}:{line}", {name: cell for name, cell in zip(names, cells, strict=False) if name}))
+        values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        rows.append(Row(f"{place}:{line}", values, line))
     problems.raise_any()
     return rows
 

@@ -38,7 +38,7 @@ class Table:
 
 
 def read_workbook(path: Path, sheet: str | None, known: Sequence[str]) -> list[Row]:
-    table, problems = _find_table(read_sheets(path), path, sheet, known), Problems()
+    table, problems = find_table(read_sheets(path), path, sheet, known), Problems()
     place, results = f"{path} [{table.sheet.title}]", table.sheet
     if table.sheet.has_formulas:
         results = next(each for each in read_sheets(path, results=True) if each.title == table.sheet.title)
@@ -79,13 +79,13 @@ def new_workbook(records: Sequence[Sequence[str]], path: Path) -> bytes:
 
 
 def workbook_header(path: Path, sheet: str | None, known: Sequence[str]) -> Header:
-    return _find_table(read_sheets(path), path, sheet, known).header
+    return find_table(read_sheets(path), path, sheet, known).header
 
 
 def extended_workbook(path: Path, sheet: str | None, known: Sequence[str], records: Sequence[Sequence[str]]) -> bytes:
     sheets = read_sheets(path)
     _check_can_save(path, sheets)
-    table = _find_table(sheets, path, sheet, known)
+    table = find_table(sheets, path, sheet, known)
     last = max([*table.sheet.rows, *(each.max_row for each in table.sheet.merged)])
     if last + len(records) > LAST_ROW:
         raise InputError(f"{path}: a sheet holds at most {LAST_ROW:,} rows. {ELSEWHERE}")
@@ -114,7 +114,7 @@ def _check_can_save(path: Path, sheets: Sequence[Sheet]) -> None:
         )
 
 
-def _find_table(sheets: Sequence[Sheet], path: Path, title: str | None, known: Sequence[str]) -> Table:
+def find_table(sheets: Sequence[Sheet], path: Path, title: str | None, known: Sequence[str]) -> Table:
     titles = [each.title for each in sheets]
     if title and title not in titles:
         raise InputError(f'{path}: has no sheet "{title}". {suggest(title, titles, "sheets")}')
@@ -167,14 +167,18 @@ def _number(value: float, form: str) -> str:
     return f"{value:.{EXCEL_DIGITS}g}"
 
 
+def stored_text(text: str, place: str) -> str:
+    stored = ILLEGAL_CHARACTERS_RE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+    if len(stored) > MOST_CELL_CHARS:
+        raise InputError(f"{place}: a cell holds at most {MOST_CELL_CHARS:,} characters. Use .jsonl.")
+    return stored
+
+
 def _write(sheet: Any, first_row: int, records: Sequence[Sequence[str]], path: Path) -> None:
     for row, texts in enumerate(records, first_row):
         for column, text in enumerate(texts, 1):
-            stored = ILLEGAL_CHARACTERS_RE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
-            if len(stored) > MOST_CELL_CHARS:
-                raise InputError(f"{path}:{row}: a cell holds at most {MOST_CELL_CHARS:,} characters. Use .jsonl.")
             if text:
-                cell = sheet.cell(row, column, stored)
+                cell = sheet.cell(row, column, stored_text(text, f"{path}:{row}"))
                 cell.data_type, cell.number_format = "s", TEXT_FORMAT
 
 

@@ -36,7 +36,7 @@ def write_rows(rows: Rows, path: Path) -> str | bytes:
         case ".yaml" | ".yml":
             return to_yaml(rows)
     names = list({name: None for row in rows for name in row})
-    records = [names, *([_cell(row.get(name)) for name in names] for row in rows)]
+    records = [names, *([cell_text(row.get(name)) for name in names] for row in rows)]
     if suffix == ".xlsx":
         from promptvet.cases.workbook import new_workbook
 
@@ -54,12 +54,20 @@ def append_rows(rows: Rows, path: Path, layout: Layout) -> bytes:
         return extended_workbook(path, layout.sheet, layout.columns, records)
     codec = layout.encoding.removesuffix("-sig")
     stored, (closing, addition) = read_bytes(path).decode(codec), _addition(rows, path, layout)
-    line_end = next((each for each in ("\r\n", "\n", "\r") if each in stored), "\n")
+    line_end = line_end_of(stored)
     if closing:
         stored = stored.rstrip().removesuffix(closing).rstrip().removesuffix(",") + ","
     stored += "" if stored.endswith(("\r", "\n")) else line_end
+    return encoded(stored + addition.replace("\n", line_end), codec, path)
+
+
+def line_end_of(text: str) -> str:
+    return next((each for each in ("\r\n", "\n", "\r") if each in text), "\n")
+
+
+def encoded(text: str, codec: str, path: Path) -> bytes:
     try:
-        return (stored + addition.replace("\n", line_end)).encode(codec)
+        return text.encode(codec)
     except UnicodeEncodeError as error:
         raise InputError(f"{path}: {codec} cannot hold {error.object[error.start]!r}. Save it as UTF-8.") from None
 
@@ -83,10 +91,10 @@ def _under(header: Header, rows: Rows, path: Path) -> list[list[str]]:
         advice = suggest(lacking[0], filter(None, header.names), "columns")
         raise InputError(f'{path}:{header.line}: has no column "{lacking[0]}". Add it to the header. {advice}')
     respelled = [{header_key(name): value for name, value in row.items()} for row in rows]
-    return [[_cell(row.get(key)) for key in keys] for row in respelled]
+    return [[cell_text(row.get(key)) for key in keys] for row in respelled]
 
 
-def _cell(value: Any) -> str:
+def cell_text(value: Any) -> str:
     return "" if value is None else as_text(value).replace("\r\n", "\n")
 
 

@@ -1,0 +1,183 @@
+import io
+import re
+import zipfile
+from pathlib import Path
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from openpyxl.chart import BarChart, Reference
+from openpyxl.styles import Font
+from openpyxl.worksheet.datavalidation import DataValidation
+
+from promptvet.cases.editing import edit_row, rows_in
+from promptvet.cases.formats import Layout
+from promptvet.cases.writing import write_rows
+from promptvet.errors import InputError
+
+SHEET = "xl/worksheets/sheet1.xml"
+
+
+def edited(name, content, index, encoding="utf-8-sig", **changes):
+    path, layout = Path(name), Layout(["input"], encoding)
+    stored = content.encode() if isinstance(content, str) else content
+    changes = {tuple(key.split("__")): value for key, value in changes.items()}
+    new, _ = edit_row(stored, path, layout, rows_in(stored, path, layout), index, changes)
+    return new.decode() if isinstance(content, str) else new
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.csv", '\ufeffMy cases\r\n\r\nnote;input;expected\r\n"a;\r\nb"; one ;x\r\n\r\n"say ""hi""";two; OLD'),
+        ("c.csv", '"input","expected"\r"one","x"\r"two","OLD"\r'),
+        ("c.tsv", "input\texpected\tnote\none\tx\t\n5\" pipe\tOLD\t'=1\n"),
+        ("c.jsonl", '{"input":"\\u4e00","n":1.10}\r\n\r\n{ "expected" : "OLD", "input":"expected", "n": NaN }'),
+        (
+            "c.json",
+            '\ufeff[\n\t{"input": "[one]"},\n\t{"v": {"expected": 1e3},\n\t "expected": "OLD", "input": "two"}]',
+        ),
+        ("c.json", '{"input": "one"}\n{"input": "two", "expected": "OLD"}\n'),
+        (
+            "c.yaml",
+            "\ufeff# 头\r\n- input: &a one 😀\r\n\r\n-   input: *a\r\n    expected: OLD  # why\r\n    n: 1.10\r\n",
+        ),
+        ("c.yaml", "---\n- {input: one}\n- {input: two, expected: OLD, n: 007} # why\n"),
+    ],
+)
+def test_only_the_value_changes(name, text):
+    assert edited(name, text, 1, expected="new") == text.replace("OLD", "new")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "codec", "mark"),
+    [("gbk", "gbk", ""), ("utf-16", "utf-16-le", "\ufeff"), ("utf-16", "utf-16-be", "\ufeff")],
+)
+def test_the_encoding_stays(encoding, codec, mark):
+    text = mark + "input,expected\n问题,旧\n"
+    assert edited("c.csv", text.encode(codec), 0, encoding, expected="新") == text.replace("旧", "新").encode(codec)
+
+
+def test_a_character_that_the_encoding_lacks_is_refused():
+    with pytest.raises(InputError, match="gbk cannot hold '😀'"):
+        edited("c.csv", "input\n问题\n".encode("gbk"), 0, "gbk", input="😀")
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("c.csv", "Title\ninput,n\na,1\n\ninput,n\nb,2", "Title\ninput,n,new\na,1,yes\n\ninput,n,new\nb,2,"),
+        ("c.csv", "input,,\na,,\nb\n", "input,new,\na,yes,\nb,\n"),
+        ("c.jsonl", '{"input":"a","n":1}\n', '{"input":"a","n":1,"new":"yes"}\n'),
+        ("c.json", '[{\n  "input": "a"\n}]', '[{\n  "input": "a",\n  "new": "yes"\n}]'),
+        ("c.yaml", "- input: a # c\n\n# next\n- input: b", "- input: a # c\n  new: 'yes'\n\n# next\n- input: b"),
+        ("c.yaml", "- input: a\n  tags:\n  - x\n", "- input: a\n  tags:\n  - x\n  new: 'yes'\n"),
+        ("c.yaml", "- input: |\n    a", "- new: 'yes'\n  input: |\n    a"),
+        ("c.yaml", "- {input: a}", '- {input: a, new: "yes"}'),
+        ("c.yaml", "- input: a\n  new:\n  n: 1\n", "- input: a\n  new: 'yes'\n  n: 1\n"),
+    ],
+)
+def test_a_field_that_the_row_lacks_is_added(name, before, after):
+    assert edited(name, before, 0, new="yes") == after
+
+
+def test_a_nested_value_is_changed_in_place():
+    text = '{"input": "q", "vars": {"a": "OLD", "b": 2}}'
+    assert edited("c.jsonl", text, 0, vars__a="new") == text.replace("OLD", "new")
+
+
+def test_a_yaml_value_from_an_anchor_changes_for_one_case_or_not_at_all():
+    text = "- &base {input: a, expected: &label x}\n- <<: *base\n  input: b\n- {input: c, expected: *label}\n"
+    assert edited("c.yaml", text, 1, expected="new") == text.replace("input: b\n", "input: b\n  expected: new\n")
+    assert edited("c.yaml", text, 2, expected="new") == text.replace("*label", "new")
+    with pytest.raises(InputError, match=r"c\.yaml:1: cannot be changed by itself"):
+        edited("c.yaml", text, 0, expected="new")
+
+
+def test_a_formula_in_a_csv_cell_is_written_as_text():
+    assert edited("c.csv", "input\na\n", 0, input="=1+1") == "input\n'=1+1\n"
+
+
+TEXTS = (
+    st.text(st.sampled_from(list("ab1 \n\t,;\"'=#:-|>{[\\&<中😀\x85\u2028\x07")), min_size=1)
+    .map(str.strip)
+    .filter(bool)
+)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".jsonl", ".json", ".yaml", ".xlsx"])
+@given(old=TEXTS, new=TEXTS, index=st.integers(0, 1))
+def test_any_text_reads_back_as_typed(suffix, old, new, index):
+    rows, path = [{"input": old, "expected": old}] * 2, Path(f"c{suffix}")
+    content = content.encode() if isinstance(content := write_rows(rows, path), str) else content
+    found = rows_in(edited(path.name, content, index, expected=new, note=new), path, Layout(["input"]))
+    assert found[index].values == {"input": old, "expected": new, "note": new}
+
+
+def workbook(prepare=lambda sheet: None):
+    book = openpyxl.Workbook()
+    for row in (["Cases"], ["note", "input", "expected"], [None, "one", "x"], [7, "two", "y", None, "aside"]):
+        book.active.append(row)
+    book.active["C3"].font = Font(bold=True)
+    book.active.add_data_validation(DataValidation(type="list", formula1='"x,y"', sqref="C3:C4"))
+    totals, chart = book.create_sheet("Totals"), BarChart()
+    totals["A1"] = '=COUNTIF(Sheet!C:C,"x")'
+    chart.add_data(Reference(totals, 1, 1))
+    totals.add_chart(chart)
+    prepare(book.active)
+    book.save(content := io.BytesIO())
+    return content.getvalue()
+
+
+def parts(content):
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def repacked(content, name, change):
+    with zipfile.ZipFile(new := io.BytesIO(), "w") as archive:
+        for each, part in parts(content).items():
+            archive.writestr(each, change(part) if each == name else part)
+    return new.getvalue()
+
+
+def test_a_workbook_keeps_all_but_the_cell():
+    before = workbook()
+    old, new = parts(before), parts(after := edited("c.xlsx", before, 0, expected="=1+1"))
+    for each in (old, new):
+        each[SHEET] = re.sub(rb'<c r="C3".*?</c>', b"", each[SHEET])
+    cell = openpyxl.load_workbook(io.BytesIO(after)).active["C3"]
+    assert old == new
+    assert (cell.value, cell.data_type, cell.font.bold) == ("=1+1", "s", True)
+
+
+def test_a_new_column_goes_past_all_that_the_sheet_holds():
+    after = edited("c.xlsx", workbook(), 0, new="yes", note="first")
+    rows = list(openpyxl.load_workbook(io.BytesIO(after), read_only=True).active.values)
+    assert rows[1:3] == [("note", "input", "expected", None, None, "new"), ("first", "one", "x", None, None, "yes")]
+
+
+def test_formulas_are_calculated_again_when_the_workbook_is_opened():
+    before = repacked(workbook(), "xl/workbook.xml", lambda xml: xml.replace(b'fullCalcOnLoad="1"', b""))
+    assert b'fullCalcOnLoad="1"' in parts(edited("c.xlsx", before, 0, expected="y"))["xl/workbook.xml"]
+
+
+def test_a_sheet_whose_tags_have_a_prefix_is_edited():
+    def prefixed(xml):
+        return re.sub(rb"<(/?)(?=\w)", rb"<\1x:", xml).replace(b"xmlns=", b"xmlns:x=")
+
+    after = edited("c.xlsx", repacked(workbook(), SHEET, prefixed), 1, expected="new")
+    assert openpyxl.load_workbook(io.BytesIO(after)).active["C4"].value == "new"
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_label_that_is_merged_over_two_cases_is_refused(index):
+    with pytest.raises(InputError, match="cannot be changed by itself"):
+        edited("c.xlsx", workbook(lambda sheet: sheet.merge_cells("C3:C4")), index, expected="new")
+
+
+def test_a_formula_is_never_overwritten():
+    before = repacked(workbook(), SHEET, lambda xml: xml.replace(b"<v>7</v>", b"<f>3+4</f><v>7</v>"))
+    with pytest.raises(InputError, match="cell A4 is a formula"):
+        edited("c.xlsx", before, 1, note="8")
