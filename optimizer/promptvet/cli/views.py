@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from promptvet.cli import calibration_view, case_views, history_views, search_view, vet_view
+from promptvet.cli.language import tell
 from promptvet.cli.wording import PRICE_SOURCES, Lines, changes, dollars, figure, gain_line, plain, shares, spending
 from promptvet.errors import some
 from promptvet.prompts.content import diff
@@ -28,6 +29,7 @@ from promptvet.results import (
 from promptvet.results.calibration import Calibration, Sheet
 from promptvet.results.cases import Added, Imported
 from promptvet.results.history import Comparison, History
+from promptvet.results.next_step import next_step
 from promptvet.results.reasons import words
 from promptvet.results.vetting import VetResult
 from promptvet_metrics.values import one_line, quote
@@ -133,12 +135,7 @@ def _evaluation(result: EvalResult, file: str | None) -> Lines:
         yield f"… and {len(failures) - FAILURES_SHOWN} more: promptvet show {result.run} --json"
     yield f"\nRun {result.run}: {spending(result.spent)}"
     yield from shares(result.spent)
-    can_search = file and result.prompts and not summary.errors
-    yield (
-        f"Next: {'undo what made it fail, or ' * (not result.passed)}promptvet optimize {file}"
-        if can_search
-        else "Next: promptvet ui"
-    )
+    yield tell("next.line", step=next_step(result, file or "FILE"))
 
 
 def _diagnosis(causes: Sequence[Cause]) -> Lines:
@@ -165,6 +162,7 @@ def _optimization(result: OptimizeResult) -> Lines:
     if gain := result.gain:
         yield gain_line(gain, result.claim == "no_worse")
     yield from result.reasons[1:]
+    yield from (plain(f"Warning: {each}", "yellow") for each in result.warnings if each not in result.reasons)
     if isinstance(result, VetResult):
         yield from vet_view.challengers(result.challengers)
     if winner and winner.holdout and baseline.holdout:
@@ -189,17 +187,8 @@ def _optimization(result: OptimizeResult) -> Lines:
     yield from shares(result.spent)
     if result.winner_trial is not None:
         yield f"The winner is trial {result.winner_trial}."
-    steps = {
-        "confirmed": f"promptvet export {result.run} --to DIR, or --git-branch NAME if `export.to` is set",
-        "inconclusive": f"promptvet confirm {result.run} --cases FILE",
-    }
-    if result.saved_scores:
-        del steps["inconclusive"]
-    if not winner:
-        steps["inconclusive"] = "edit and try again, or leave out --train-only for a verdict"
-    yield plain(f"Next: {steps.get(result.verdict, 'promptvet ui')}", "bold")
-    if winner and result.verdict in steps:
-        yield "To hand over: promptvet report --out report.html. Every trial is in MLflow: promptvet ui"
+    yield plain(tell("next.line", step=next_step(result)), "bold")
+    yield "To read the cases, or hand over: promptvet report --out report.html. Every trial is in MLflow: promptvet ui"
 
 
 def _rows(summary: Summary) -> Iterator[tuple[str, str]]:

@@ -15,6 +15,7 @@ from promptvet.preflight.revision import with_revision
 from promptvet.results import OptimizeResult
 from promptvet.runtime.session import new_run, open_session
 from promptvet.runtime.setup import Setup
+from promptvet.runtime.warning_log import keeping_warnings
 from promptvet.runtime.watcher import Watcher
 from promptvet.verdict.confirmation import Finalist, look_at
 from promptvet.verdict.past import candidate_of
@@ -24,6 +25,7 @@ from promptvet_metrics import Case
 MEASURED_WITH = ("metrics", "judge", "models", "agent", "history", "objective", "pass_threshold", "confirm", "template")
 
 
+@keeping_warnings()
 def confirm(run: str | None = None, *, cases: str | PathLike[str], watcher: Watcher | None = None) -> OptimizeResult:
     """Tests a run's finalist on fresh cases, together with those that it has met. The result is a run of its own.
 
@@ -106,6 +108,7 @@ def _run_for(setup: Setup, journal: Journal, earlier: Run, file: Path) -> Run:
         if not each.result and each.search == search and Path(each.cases_file or "").name == file.name
     ]
     run = unfinished[-1] if unfinished else new_run("confirm", setup, journal)
+    run.add_warnings(earlier.warnings)
     return run.model_copy(
         update={"files": earlier.files, "cases_file": str(file), "search": search, "against": earlier.against}
     )

@@ -32,6 +32,7 @@ from promptvet.results import CaseResult, Cause, EvalResult, Summary
 from promptvet.results.reasons import Reason, in_english, reason
 from promptvet.runtime.session import Session, new_run, open_session, warn_of_truncation
 from promptvet.runtime.setup import Setup
+from promptvet.runtime.warning_log import keeping_warnings
 from promptvet.runtime.watcher import Watcher
 from promptvet.stats.bounds import cases_to_show_a_loss
 from promptvet.stats.sampling import stable_sample
@@ -42,6 +43,7 @@ log = logging.getLogger(__name__)
 File = str | PathLike[str]
 
 
+@keeping_warnings()
 def evaluate(
     experiment: File,
     *,
@@ -76,7 +78,8 @@ def evaluate(
         run = new_run("eval", setup, journal)
         earlier = _comparable(Path(baseline), run.scored_by, cases) if baseline else None
         with open_session(setup, journal, run, setup.settings.budget, watcher, reuse=cache) as session:
-            session.finish(result := _score(session, split, cases, earlier))
+            session.finish(_score(session, split, cases, earlier))
+            result = stored_result(journal, run, EvalResult)
             if junit_xml:
                 write_files({Path(junit_xml): junit(run.name, result)})
             if save_baseline and (result.summary.errors or (earlier and not result.passed)):
@@ -131,7 +134,7 @@ def _score(session: Session, split: str, cases: Sequence[Case], baseline: Baseli
     fresh = None if setup.settings.agent.recorded else sum(each.calls for each in spent.shares if each.role == "agent")
     warnings = [reason("gate.nothing_fresh")] if fresh == 0 and not summary.errors else []
     warnings += differences_from_export(setup.source, session.journal.exported_to(session.run.experiment))
-    session.run.gate_reasons = reasons + warnings
+    session.run.gate_reasons, session.run.warnings = reasons, [*warnings, *session.run.warnings]
     return EvalResult(
         run=session.run.id,
         split=split,
@@ -147,7 +150,6 @@ def _score(session: Session, split: str, cases: Sequence[Case], baseline: Baseli
         diagnosis=_diagnosis(session, evaluation, results),
         mlflow=session.journal.tracking(session.run),
         fresh_replies=fresh,
-        warnings=in_english(warnings),
     )
 
 

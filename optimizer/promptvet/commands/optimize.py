@@ -20,6 +20,7 @@ from promptvet.runtime.budget import Allowance, search_budget, search_cases
 from promptvet.runtime.resuming import advice_to_resume, run_for
 from promptvet.runtime.searching import TrialLog, contest_with, search_from
 from promptvet.runtime.session import Session, open_session, warn_of_truncation
+from promptvet.runtime.warning_log import keeping_warnings
 from promptvet.runtime.watcher import Watcher
 from promptvet.search.strategy import SearchResult
 from promptvet.verdict.conclusion import OnTrain, conclude
@@ -28,6 +29,7 @@ from promptvet.verdict.pairs import check_baseline
 log = logging.getLogger(__name__)
 
 
+@keeping_warnings()
 def optimize(
     experiment: str | PathLike[str],
     *,

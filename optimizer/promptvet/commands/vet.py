@@ -28,6 +28,7 @@ from promptvet.runtime.resuming import advice_to_resume, run_for
 from promptvet.runtime.searching import TrialLog, contest_with
 from promptvet.runtime.session import Session, open_session, warn_of_truncation
 from promptvet.runtime.setup import Setup
+from promptvet.runtime.warning_log import keeping_warnings
 from promptvet.runtime.watcher import Watcher
 from promptvet.search.challengers import Contest
 from promptvet.verdict.conclusion import OnTrain, conclude
@@ -40,6 +41,7 @@ log = logging.getLogger(__name__)
 File = str | PathLike[str]
 
 
+@keeping_warnings()
 def vet(
     experiment: File,
     *,

@@ -1,5 +1,6 @@
 """What the journal keeps of a run. These shapes are part of its format."""
 
+from collections.abc import Iterable
 from typing import Literal, Self
 
 from pydantic import BaseModel, model_validator
@@ -7,7 +8,7 @@ from pydantic import BaseModel, model_validator
 from promptvet.hashing import digest
 from promptvet.results import CaseResult, EvalResult, OptimizeResult, Prompts
 from promptvet.results.decision import Decision
-from promptvet.results.reasons import Language, Reason
+from promptvet.results.reasons import Language, Reason, in_english
 from promptvet.results.vetting import VetResult
 
 Kind = Literal["eval", "optimize", "vet", "confirm"]
@@ -91,6 +92,7 @@ class Run(BaseModel):
     against: str | None = None
     alpha: float | None = None
     inherited: Prompts | None = None
+    warnings: list[Reason] = []
 
     @model_validator(mode="after")
     def _claim_of_an_early_run(self) -> Self:
@@ -98,6 +100,14 @@ class Run(BaseModel):
         if is_for_cost and isinstance(self.result, OptimizeResult) and self.result.claim == "better":
             self.result = self.result.model_copy(update={"claim": "cheaper"})
         return self
+
+    def add_warnings(self, more: Iterable[Reason]) -> bool:
+        """Each is kept once, in the result too. Returns whether any was new."""
+        before = len(self.warnings)
+        self.warnings = list({each.say(): each for each in (*self.warnings, *more)}.values())
+        if self.result:
+            self.result = self.result.model_copy(update={"warnings": in_english(self.warnings)})
+        return len(self.warnings) > before
 
     def hash_of(self, part: str) -> str:
         """A run from before a key existed had it unset."""

@@ -240,6 +240,7 @@ class OptimizeResult(Record, frozen=True):
     saving: Saving | None = None
     saved_scores: SavedScores | None = None
     winner_trial: int | None = None
+    warnings: list[str] = []
 
 
 class TrialResult(Record, frozen=True):

@@ -26,6 +26,7 @@ from promptvet.results import EvalResult, OptimizeResult, Summary
 from promptvet.runtime.ledger import Ledger
 from promptvet.runtime.replies import ScopedReplies
 from promptvet.runtime.setup import Setup
+from promptvet.runtime.warning_log import warnings_so_far
 from promptvet.runtime.watcher import Watcher
 from promptvet.runtime.workers import Workers
 from promptvet.tracking.launcher import Mirror, local_uri, without_password
@@ -82,6 +83,7 @@ class Session(Workers):
 
     def save(self, state: Literal["running", "stopped", "finished"]) -> None:
         self.run.state, self.run.seconds = state, self.ledger.seconds
+        self.run.add_warnings(warnings_so_far())
         self.journal.save_run(self.run)
         self.mirror.poke(self.run.id)
 
@@ -124,6 +126,9 @@ def open_session(
             raise
         finally:
             session.mirror.finish(wait=not interrupted)
+        # What goes wrong with MLflow, or with a file to write, is known only after the result.
+        if run.add_warnings(warnings_so_far()):
+            journal.save_run(run)
 
 
 def warn_of_truncation(evaluation: Evaluation) -> None:

@@ -1,0 +1,38 @@
+"""What to do about a result. The terminal and the report say the same."""
+
+from promptvet.results import EvalResult, OptimizeResult
+from promptvet.results.reasons import Reason, reason
+from promptvet.results.vetting import VetResult
+
+
+def next_step(result: EvalResult | OptimizeResult, file: str = "FILE") -> Reason:
+    """`file` is the experiment, as it would be typed in a command."""
+    key = _after_eval(result) if isinstance(result, EvalResult) else _after_verdict(result)
+    return reason(f"next.{key}", run=result.run, file=file)
+
+
+def is_train_only(result: OptimizeResult) -> bool:
+    """Whether `vet` chose a challenger, and was told to keep it from the held-out cases."""
+    return isinstance(result, VetResult) and not result.winner and any(each.chosen for each in result.challengers)
+
+
+def _after_eval(result: EvalResult) -> str:
+    if result.outcome != "passed":
+        return result.outcome
+    return "passed" if result.prompts and result.fresh_replies is not None else "passed_as_recorded"
+
+
+def _after_verdict(result: OptimizeResult) -> str:
+    match result.verdict:
+        case "vetoed" if not result.winner and not is_train_only(result):
+            return "baseline_vetoed"
+        case "unchanged" if isinstance(result, VetResult):
+            return "same"
+        case "unchanged" | "inconclusive" if result.claim == "cheaper" and not result.saving:
+            return "train_only" if is_train_only(result) else "no_cheaper"
+        case "inconclusive" if not result.winner:
+            return "train_only"
+        case "inconclusive" if result.saved_scores:
+            return "unproven_by_saved"
+        case verdict:
+            return verdict
