@@ -26,7 +26,7 @@ def html(run: Run, trials: Sequence[TrialResult], language: Language) -> str:
     page = _template("page.html", autoescape=True).render(
         contents(run),
         w=own_words,
-        reasons=run.reasons(language),
+        reasons=run.reasons(language) + [each.say(language) for each in run.warnings],
         language=language,
         charts=charts.of_run(run, trials, own_words),
         script=script,
@@ -39,7 +39,11 @@ def markdown(run: Run, language: Language) -> str:
     found = contents(run)
     fence = "`" * max([3, *(len(each) + 1 for line in found["diff"] for each in re.findall("`+", line))])
     page = _template("short.md", autoescape=False).render(
-        found, w=words("report", language), reasons=run.reasons(language), language=language, fence=fence
+        found,
+        w=words("report", language),
+        reasons=run.reasons(language) + [each.say(language) for each in run.warnings],
+        language=language,
+        fence=fence,
     )
     return _CONTROL.sub("�", page)
 
