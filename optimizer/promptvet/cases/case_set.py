@@ -1,6 +1,6 @@
 """An experiment's cases, once they are split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from promptvet.cases.identity import CaseIdentity
@@ -10,10 +10,11 @@ from promptvet_metrics import Case
 
 @dataclass(frozen=True)
 class CaseSet(Split):
-    """`locations` gives each case's file and line, by its id."""
+    """`locations` gives each case's file and line, by its id. The `rejected` cases are on neither side."""
 
     identity: CaseIdentity
     locations: dict[str, str]
+    rejected: list[Case] = field(default_factory=list)
 
     @property
     def all(self) -> list[Case]:

@@ -1,10 +1,11 @@
 """Tells which cases are not independent of each other."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from promptvet.cases.likeness import copies_among, near_duplicates, near_sets
+from promptvet.cases.likeness import copies_among, disjoint_set, near_duplicates, near_sets, sets_of, wording_hash
+from promptvet.cases.own_fields import source_of
 from promptvet.cases.reading import SCORING_FIELDS, variables
 from promptvet.cases.split import input_hash
 from promptvet.experiment.schema import Experiment
@@ -22,16 +23,40 @@ def expectation_hash(case: Case) -> str:
 
 @dataclass(frozen=True)
 class CaseIdentity:
-    """With `by_input`, a repeated input is a repeated case, whatever its other fields hold."""
+    """With `by_input`, a repeated input is a repeated case, whatever its other fields hold.
+
+    `joined` renames the groups that derived cases have made one.
+    """
 
     settings: Experiment
     prompt_fields: list[str]
     by_input: bool
+    joined: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, settings: Experiment, prompt_fields: list[str], cases: Sequence[Case]) -> "CaseIdentity":
         """The user's agent gets every field and may read none. Where most inputs differ, they are what it reads."""
         return cls(settings, prompt_fields, settings.agent.is_own and 2 * len(set(map(input_hash, cases))) > len(cases))
+
+    def with_sources(self, cases: Sequence[Case]) -> "CaseIdentity":
+        """Joins each derived case's group to its source's. Cases with one source are a group even if it is gone."""
+        if not (sources := set(filter(None, map(source_of, cases)))):
+            return self
+        links = [(self._own_group(case), f"id {source}") for case in cases if (source := source_of(case))]
+        links += [(self._own_group(case), f"id {case.id}") for case in cases if case.id in sources]
+        partition = disjoint_set(each for link in links for each in link)
+        for link in links:
+            partition.merge(*link)
+        # Named after the first source, so that a stored verdict still knows the group when it has grown.
+        originals = {self._own_group(case) for case in cases if case.id in sources and not source_of(case)}
+        absent = {f"id {each}" for each in sources - {case.id for case in cases}}
+        joined: dict[str, str] = {}
+        for members in sets_of(partition):
+            name = min(
+                originals.intersection(members), default=digest(min(absent.intersection(members) or members), 12)
+            )
+            joined |= dict.fromkeys(members, name)
+        return replace(self, joined=joined)
 
     def shown(self, case: Case) -> dict[str, Any]:
         """The fields, beside the input, that the agent is shown."""
@@ -52,7 +77,11 @@ class CaseIdentity:
         return input_hash(case) if self.by_input else self.content(case)
 
     def group(self, case: Case) -> str:
-        """Copies of a case are a group too."""
+        """Copies of a case are a group too, and so are a case and its source."""
+        own = self._own_group(case)
+        return self.joined.get(own, own)
+
+    def _own_group(self, case: Case) -> str:
         value = case.get(self.settings.cases.group_by) if self.settings.cases.group_by else None
         return self.content(case) if is_empty(value) else digest(normal(value), 12)
 
@@ -79,6 +108,9 @@ class CaseIdentity:
         """The case as near copies are told: its input is all that the agent is shown, as one text."""
         shown = [] if self.by_input else self.shown(case).values()
         return Case(case.id, " ".join(map(as_text, [case.text, *shown])), case.expected)
+
+    def wording(self, case: Case) -> str:
+        return wording_hash(self.as_text(case).text)
 
     def near(self, cases: Sequence[Case]) -> list[list[str]]:
         """Sets of ids of cases that are the same or nearly so."""

@@ -40,6 +40,7 @@ class Lock(BaseModel, extra="forbid"):
     """`train` and `holdout` map ids to their input's hash. Deleted cases stay, in case they come back.
 
     `added` are those that `cases add` put in train, which holds in a split of the user's own too.
+    `used_drafts` maps the drafts that a run has scored, and their groups, to a hash of their wording.
     `looked_at` counts the looks at each case, by a hash of its wording. Format 1's are by its input's hash.
     """
 
@@ -47,6 +48,7 @@ class Lock(BaseModel, extra="forbid"):
     train: dict[str, str] = Field(default_factory=dict)
     holdout: dict[str, str] = Field(default_factory=dict)
     added: dict[str, str] = Field(default_factory=dict)
+    used_drafts: dict[str, str] = Field(default_factory=dict, exclude_if=lambda each: not each)
     looks: list[Look] = Field(default_factory=list)
     looked_at: dict[str, int] = Field(default_factory=dict)
     calibrations: dict[str, Calibrated] = Field(default_factory=dict)

@@ -9,6 +9,7 @@ from typing import Any
 
 from promptvet.cases.formats import Layout, read_rows
 from promptvet.cases.inputs import first_question, has_turns, read_conversation, read_input
+from promptvet.cases.own_fields import OWN_FIELDS, check_own_fields
 from promptvet.cases.shapes import Attempts
 from promptvet.cases.tables import Row, header_key
 from promptvet.errors import InputError, Problems
@@ -36,7 +37,7 @@ def root(path: str) -> str:
 def is_variable(name: str, columns: Columns) -> bool:
     """Whether a field may reach the agent. The answer never does, under whatever name."""
     mapped = [columns.input, columns.expected, columns.id]
-    taken = {"input", "id", *SCORING_FIELDS, *mapped, *map(root, mapped)}
+    taken = {"input", "id", *SCORING_FIELDS, *OWN_FIELDS, *mapped, *map(root, mapped)}
     return not ({name, root(name)} & taken or name.casefold().lstrip("_").startswith("expected"))
 
 
@@ -53,7 +54,7 @@ class CaseReader:
         self._folder = folder
         self._recorded = recorded
         used = [*settings.columns.model_dump().values(), *settings.slices, *fields_used, *SCORING_FIELDS, "turns"]
-        used += filter(None, [settings.group_by, recorded])
+        used += filter(None, [settings.group_by, recorded, *OWN_FIELDS])
         self._spelling = {header_key(name): name for path in used for name in (path, root(path))}
         inputs = [settings.columns.input, "turns", *filter(None, [recorded])]
         self.layout = Layout(inputs, settings.encoding, "cases.encoding", settings.sheet)
@@ -61,6 +62,7 @@ class CaseReader:
         self._copies: Counter[str] = Counter()
 
     def read(self, patterns: list[str]) -> list[Entry]:
+        """Rejected cases are among them."""
         entries, problems = [], Problems()
         for path in self.files(patterns):
             with problems.collect():
@@ -103,6 +105,7 @@ class CaseReader:
         if not isinstance(row.values, dict):
             raise InputError("is not a case. Write it as an object with `input` and `expected`.")
         values, columns = self._respelt(row.values), self._settings.columns
+        check_own_fields(values)
         expected = reach(values, columns.expected)
         expected = None if is_empty(expected) else expected
         case = (

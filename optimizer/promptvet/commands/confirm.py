@@ -9,7 +9,7 @@ from promptvet.errors import InputError
 from promptvet.journal.lookup import find_run, stored_result
 from promptvet.journal.records import Run
 from promptvet.journal.store import Journal, open_journal
-from promptvet.preflight.loading import admit, case_reader, load
+from promptvet.preflight.loading import admit, case_reader, load, not_rejected
 from promptvet.preflight.metric_checks import build_scoring
 from promptvet.preflight.revision import with_revision
 from promptvet.results import OptimizeResult
@@ -19,6 +19,7 @@ from promptvet.runtime.warning_log import keeping_warnings
 from promptvet.runtime.watcher import Watcher
 from promptvet.verdict.confirmation import Finalist, look_at
 from promptvet.verdict.past import candidate_of
+from promptvet.verdict.sides import fit_to_hold_out
 from promptvet_metrics import Case
 
 # `confirm` keeps a run's train figures, so what they were measured with must not have changed.
@@ -55,7 +56,13 @@ def confirm(run: str | None = None, *, cases: str | PathLike[str], watcher: Watc
         )
         setup, given = _load(earlier, finalist, cases)
         tuned_on = [Case(each.id, each.input, each.expected) for each in findings.train["baseline"]]
-        fresh = setup.cases.identity.unseen(given, [*setup.cases.train, *tuned_on], finalist.known)
+        seen = [*setup.cases.train, *tuned_on]
+        if not (eligible := fit_to_hold_out(given, seen, setup.cases.identity, setup.lock_path)):
+            raise InputError(
+                f"{cases}: every case is a draft, was used as one, or derives from a train case. "
+                "Approve drafts that no run has used, or give fresh cases."
+            )
+        fresh = setup.cases.identity.unseen(eligible, seen, finalist.known)
         if not fresh:
             raise InputError(
                 f"{cases}: every case repeats one that the search saw, exactly or nearly. Give fresh cases."
@@ -63,7 +70,9 @@ def confirm(run: str | None = None, *, cases: str | PathLike[str], watcher: Watc
 
         this = _run_for(setup, journal, earlier, Path(cases).resolve())
         with open_session(setup, journal, this, setup.settings.budget, watcher) as session:
-            look = look_at(session, finalist, fresh, left_out=len(given) - len(fresh))
+            look = look_at(
+                session, finalist, fresh, left_out=len(eligible) - len(fresh), drafts=len(given) - len(eligible)
+            )
             update = {
                 "run": this.id,
                 "verdict": look.decision.verdict,
@@ -89,14 +98,16 @@ def _load(earlier: Run, finalist: Finalist, file: str | PathLike[str]) -> tuple[
     now = setup.fingerprint()
     if changed := [part for part in MEASURED_WITH if now[part] != earlier.hash_of(part)]:
         raise InputError(f"{earlier.experiment}: {', '.join(changed)} changed since run {earlier.id}. Undo that.")
-    entries = case_reader(setup.source, baseline, setup.metrics, Path()).read([str(file)])
+    read = case_reader(setup.source, baseline, setup.metrics, Path()).read([str(file)])
+    if not (entries := not_rejected(read)):
+        raise InputError(f"{file}: every case is rejected. Give fresh cases.")
     for each in (baseline, finalist.candidate):
         admit(setup.source, each, setup.metrics, entries)
     own = [Entry(case, setup.cases.locations[case.id]) for case in setup.cases.all]
     scoring = build_scoring(setup.source, setup.metrics, [*own, *entries])
-    return replace(setup, baseline=baseline, scoring=scoring), sorted(
-        (each.case for each in entries), key=lambda c: c.id
-    )
+    identity = setup.cases.identity.with_sources([*setup.cases.all, *setup.cases.rejected, *(e.case for e in read)])
+    setup = replace(setup, baseline=baseline, scoring=scoring, cases=replace(setup.cases, identity=identity))
+    return setup, sorted((each.case for each in entries), key=lambda case: case.id)
 
 
 def _run_for(setup: Setup, journal: Journal, earlier: Run, file: Path) -> Run:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.formats import Layout, read_rows
+from promptvet.cases.own_fields import OWN_FIELDS
 from promptvet.cases.tables import header_key
 from promptvet.errors import InputError
 from promptvet.files.yaml import to_yaml
@@ -44,7 +45,7 @@ def draft(folder: Path, prompt: Path, cases: Path, model: str | None, base_url: 
     if not all(isinstance(each, dict) for each in rows):
         raise InputError(f"{cases}: not every row is a case. Write each as an object with `input` and `expected`.")
     columns = {name: [row[name] for row in rows if not is_empty(row.get(name))] for row in rows[:1000] for name in row}
-    columns = {name: each for name, each in columns.items() if each}
+    columns = {name: each for name, each in columns.items() if each and name not in OWN_FIELDS}
     template = guess_template(texts_of(content), {"input", *columns} - {*_answer_columns(list(columns))[:1]})
     placeholders = fields(content, syntax_for(template))
     answers = _answer_columns([name for name in columns if name not in placeholders])

@@ -1,7 +1,6 @@
 """Loads and checks all of an experiment, before any call."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,10 @@ from typing import Any
 from promptvet.agents.kinds import check_agent
 from promptvet.cases.case_set import CaseSet
 from promptvet.cases.identity import CaseIdentity
-from promptvet.cases.lock import lock_path, open_lock, read_lock
+from promptvet.cases.lock import lock_path
+from promptvet.cases.own_fields import REJECTED, status_of
 from promptvet.cases.reading import CaseReader, Entry
-from promptvet.cases.split import own_split, split_cases
-from promptvet.errors import Problems
+from promptvet.errors import InputError, Problems
 from promptvet.evaluation.scoring import Scoring
 from promptvet.experiment.loading import Source, read_baseline, read_metrics, read_source, read_variants
 from promptvet.preflight.case_checks import check_fields
@@ -22,7 +21,7 @@ from promptvet.preflight.tracking_checks import check_tracking
 from promptvet.prompts.candidate import Candidate
 from promptvet.prompts.content import all_fields
 from promptvet.runtime.setup import Setup
-from promptvet.verdict.inherited_split import inherited_sides
+from promptvet.verdict.sides import take_sides
 from promptvet_metrics import Metric
 from promptvet_metrics.grounding import Grounded
 
@@ -55,18 +54,24 @@ def load(
         held_entries = reader.read(holdout) if isinstance(holdout, list) else []
     problems.raise_any()
 
+    read = entries + held_entries
+    entries, held_entries = not_rejected(entries), not_rejected(held_entries)
+    if not entries:
+        raise InputError(f"{source.place('cases')}: every case to train on is rejected. Approve some, or add others.")
     scoring = admit(source, baseline, metrics, entries + held_entries, calling)
     cases, held_cases = ([entry.case for entry in each] for each in (entries, held_entries))
     check_gate(source, scoring, cases + held_cases)
     identity = CaseIdentity.of(settings, all_fields(baseline.prompts.values(), settings.syntax), cases)
-    if held_entries:
-        split = own_split(cases, held_cases, read_lock(lock_path(source.path)))
-    else:
-        with open_lock(lock_path(source.path)) as lock:
-            elsewhere = partial(inherited_sides, lock_path(source.path), identity)
-            split = split_cases(cases, settings.cases, identity.group, lock, identity.near, elsewhere)
-    locations = {entry.case.id: entry.place for entry in entries + held_entries}
-    return Setup(source, baseline, variants, metrics, scoring, CaseSet(split.train, split.holdout, identity, locations))
+    identity = identity.with_sources([entry.case for entry in read])
+    split = take_sides(cases, held_cases, identity, lock_path(source.path))
+    locations = {entry.case.id: entry.place for entry in read}
+    rejected = [entry.case for entry in read if status_of(entry.case) == REJECTED]
+    case_set = CaseSet(split.train, split.holdout, identity, locations, rejected)
+    return Setup(source, baseline, variants, metrics, scoring, case_set)
+
+
+def not_rejected(entries: Sequence[Entry]) -> list[Entry]:
+    return [entry for entry in entries if status_of(entry.case) != REJECTED]
 
 
 def case_reader(

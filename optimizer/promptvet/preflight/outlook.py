@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from promptvet.cases.lock import open_lock
+from promptvet.cases.own_fields import DRAFT, status_of
 from promptvet.errors import InputError
 from promptvet.experiment.agent import AgentSettings
 from promptvet.preflight.case_warnings import case_warnings
@@ -36,9 +37,12 @@ def check_can_change(setup: Setup) -> None:
 
 def check_can_confirm(setup: Setup) -> None:
     if not any(map(setup.scoring.objective.counts, setup.testable)):
+        drafts = " Drafts serve train only: approve some that no run has used, with `promptvet review`."
         raise InputError(
             f"{setup.source.place('cases', 'holdout')}: no held-out case is left to confirm a gain on. "
             "Hold out cases that count for the objective and do not repeat a train case."
+            + drafts
+            * any(status_of(case) == DRAFT for case in setup.cases.train)
         )
 
 

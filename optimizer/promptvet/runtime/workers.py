@@ -3,6 +3,7 @@
 from contextlib import ExitStack, closing
 
 from promptvet.agents.kinds import open_agent
+from promptvet.cases.drafts import record_use
 from promptvet.evaluation.evaluator import AskAgain, Evaluator
 from promptvet.evaluation.outcome import Evaluation, Work
 from promptvet.evaluation.pool import Pool
@@ -48,7 +49,8 @@ class Workers:
 
     def evaluate(self, phase: str, work: Work, ask_again: AskAgain | None = None) -> list[Evaluation]:
         """`phase` labels the progress."""
-        self.phase = phase
+        self.phase, cases = phase, self.setup.cases
+        record_use((case for _, each in work for case in each), cases.train, cases.identity, self.setup.lock_path)
         return self.evaluator.evaluate(work, ask_again)
 
     def _progress(self, done: int, total: int) -> None:

@@ -66,7 +66,7 @@ class Look:
     saving: Saving | None
 
 
-def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_out: int) -> Look:
+def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_out: int, drafts: int = 0) -> Look:
     """Runs both sides on the `unseen` cases, counts the look, and judges all that this finalist has met."""
     setup, run, identity = session.setup, session.run, session.setup.cases.identity
     new, old = (
@@ -107,6 +107,7 @@ def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_o
         *([in_words(saving)] if saving else []),
         *(_on_train(finalist, setup.scoring) if finalist.claim == "no_worse" else []),
         *_on_the_cases(found, number, earlier=len(pairs) - len(cases), left_out=left_out + len(quoted)),
+        *([reason("verdict.drafts_left_out", cases=drafts)] if drafts else []),
         *_on_the_replies(before, after),
     )
     record = LookRecord(

@@ -10,7 +10,7 @@ from datetime import date
 from statistics import median_low
 
 from promptvet.cases.identity import CaseIdentity
-from promptvet.cases.likeness import copies_among, wording_hash
+from promptvet.cases.likeness import copies_among
 from promptvet.cases.lock import Lock, Look
 from promptvet.cases.split import input_hash
 from promptvet.verdict.past import PastLook
@@ -44,7 +44,9 @@ class Looks:
             return max(repeated)
         at_finalist = [each.number for each in earlier if each.finalist == finalist]
         number = max(self.next_number(cases), 1 + max(at_finalist, default=0))
-        counts = {self._key(case): count + 1 for case, count in zip(cases, self._counts(cases), strict=True)}
+        counts = {
+            self.identity.wording(case): count + 1 for case, count in zip(cases, self._counts(cases), strict=True)
+        }
         self.lock.looked_at = dict(sorted((self.lock.looked_at | counts).items()))
         today = date.today().isoformat()
         self.lock.looks.append(Look(run=run, date=today, number=number, evidence=evidence, finalist=finalist))
@@ -60,11 +62,8 @@ class Looks:
         ]
 
     def _count_in_locks(self, case: Case) -> int:
-        keys = self._key(case), input_hash(case)
+        keys = self.identity.wording(case), input_hash(case)
         return max(lock.looked_at.get(key, 0) for lock in (self.lock, *self.other_locks) for key in keys)
-
-    def _key(self, case: Case) -> str:
-        return wording_hash(self.identity.as_text(case).text)
 
     def _all_looks(self) -> list[Look]:
         looks = [each for lock in (self.lock, *self.other_locks) for each in lock.looks]

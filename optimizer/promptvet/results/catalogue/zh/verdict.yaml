@@ -25,6 +25,8 @@ regressed_before: '运行 {run} 已表明该胜出方案整体或在某个分组
 vetoed_before: '运行 {run} 已发现该胜出方案违反否决项，没有违反的用例不能抵消这一点。'
 earlier_cases: '其中 {cases} 条用例来自此前对该胜出方案的检验，与其余用例一并判定。'
 grouped: '重复或同组的用例只计一次，因此这 {cases} 条用例相当于 {observations} 个独立观测。'
+generated: '这 {cases} 条用例中有 {generated} 条由模型生成、经审核通过。真实用户的问法可能不同。'
+drafts_left_out: '有 {cases} 条用例未计入：它们是草稿、曾作为草稿被使用，或派生自草稿或训练用例。'
 far_apart: '在 {cases} 条用例上，两个版本的回答时间最多相隔 {hours:.0f} 小时。若模型在此期间发生变化，会被误认为提升或退步。'
 baseline_errors: '基线在 {cases} 条留出用例上出错，这些用例按持平计。'
 losses_removed: '此前的胜出版本在 {cases} 个用例上更差，这些用例后来被移出了留出集，剩下的用例因此偏乐观。把它们算回去之后，提升未获证实。请准备新用例，运行 `promptvet confirm --cases FILE`。'

@@ -1,0 +1,58 @@
+"""Puts each case in train or holds it out, by the lock, by what other experiments did, and by its status."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from promptvet.cases.drafts import TrainOnly, derived_from, train_only
+from promptvet.cases.identity import CaseIdentity
+from promptvet.cases.lock import Lock, lock_path, open_lock, other_locks, read_lock
+from promptvet.cases.own_fields import DRAFT, status_of
+from promptvet.cases.split import Split, input_hash, own_split, split_cases
+from promptvet.journal.store import open_journal, state_folder
+from promptvet.verdict.inherited_split import inherited_sides
+from promptvet_metrics import Case
+
+log = logging.getLogger(__name__)
+
+
+def take_sides(cases: Sequence[Case], held_out: Sequence[Case], identity: CaseIdentity, path: Path) -> Split:
+    """`held_out` are those of the user's own file of them. Records new cases in the lock at `path`, but no draft."""
+    if isinstance(identity.settings.cases.holdout, list):
+        lock = read_lock(path)
+        barred, split = _train_only([*cases, *held_out], identity, lock, path), own_split(cases, held_out, lock)
+        _warn_of_moves(moved := [case for case in split.holdout if case in barred])
+        return Split(split.train + moved, [case for case in split.holdout if case not in barred])
+    with open_lock(path) as lock:
+        barred = _train_only(cases, identity, lock, path)
+        _warn_of_moves([case for case in cases if case in barred and case.id in lock.holdout])
+        # They get no place in the lock, so that they can still be held out once they are approved.
+        waiting = {case.id for case in cases if status_of(case) == DRAFT} | (barred.for_now - lock.train.keys())
+        lock.place({case.id: input_hash(case) for case in cases if case.id in barred.for_good}, {})
+        ready, elsewhere = [c for c in cases if c.id not in waiting], partial(inherited_sides, path, identity)
+        split = split_cases(ready, identity.settings.cases, identity.group, lock, identity.near, elsewhere)
+    return Split(split.train + [case for case in cases if case.id in waiting], split.holdout)
+
+
+def fit_to_hold_out(cases: Sequence[Case], train: Sequence[Case], identity: CaseIdentity, path: Path) -> list[Case]:
+    """Of cases from outside the experiment, those that are no draft, never served as one, and derive from no train."""
+    barred = _train_only(cases, identity, read_lock(path), path)
+    derived = derived_from({case.id for case in train}, cases, identity)
+    return [case for case in cases if case not in barred and case.id not in derived]
+
+
+def _train_only(cases: Sequence[Case], identity: CaseIdentity, lock: Lock, path: Path) -> TrainOnly:
+    experiments: list[str] = []
+    if (state_folder() / "journal.db").exists():
+        with open_journal() as journal:
+            experiments = journal.experiments()
+    return train_only(cases, identity, lock, other_locks(path, [lock_path(Path(each)) for each in experiments]))
+
+
+def _warn_of_moves(moved: Sequence[Case]) -> None:
+    if moved:
+        log.warning(
+            "%d held-out cases count as train: they are drafts, were used as drafts, or share a group with one.",
+            len(moved),
+        )
