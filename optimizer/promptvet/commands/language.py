@@ -9,7 +9,7 @@ from promptvet.errors import InputError, PromptvetError
 from promptvet.files.text import read_text
 from promptvet.files.yaml import parse_yaml
 from promptvet.journal.store import open_journal
-from promptvet.results.reasons import LANGUAGES, Language
+from promptvet.results.wording import LANGUAGES, Language
 
 VARIABLE = "PROMPTVET_LANG"
 

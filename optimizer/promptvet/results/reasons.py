@@ -1,16 +1,12 @@
-"""A reason as data, and the catalogue that words it in each language."""
-
-from functools import cache
-from pathlib import Path
-from typing import Any, Literal
-
-import yaml
+"""A message as data, which can be said in each language."""
 
 from promptvet.results import Record
+from promptvet.results.translation import translated
+from promptvet.results.wording import CATALOGUE as CATALOGUE
+from promptvet.results.wording import Language as Language
+from promptvet.results.wording import Piece, fill
+from promptvet.results.wording import words as words
 
-Language = Literal["en", "zh"]
-LANGUAGES: tuple[Language, ...] = ("en", "zh")
-CATALOGUE = Path(__file__).parent / "catalogue"
 PLAIN_TEXT = "text"
 
 
@@ -28,17 +24,23 @@ class Reason(Record, frozen=True):
         return self.say()
 
     def say(self, language: Language = "en") -> str:
-        figures = {
-            name: each.say(language) if isinstance(each, Reason) else each for name, each in self.figures.items()
-        }
+        def written(name: str, piece: Piece) -> str:
+            if isinstance(figure := self.figures[name], Reason):
+                return figure.say(language)
+            return translated(str(figure), language, *piece.among) if piece.is_message else format(figure, piece.form)
+
         if self.kind == PLAIN_TEXT:
-            return str(figures["text"])
-        section, key = self.kind.split(".")
-        return str(words(section, language)[key].format(**figures))
+            return translated(str(self.figures["text"]), language)
+        return fill(self.kind, language, written)
 
 
 def reason(kind: str, /, **figures: Reason | float | str) -> Reason:
     return Reason(kind=kind, figures=figures)
+
+
+def english(kind: str, /, **figures: Reason | float | str) -> str:
+    """For a field that holds text. `translated` can say it in another language later."""
+    return reason(kind, **figures).say()
 
 
 def as_written(text: str) -> Reason:
@@ -48,8 +50,3 @@ def as_written(text: str) -> Reason:
 
 def in_english(reasons: list[Reason]) -> list[str]:
     return [each.say() for each in reasons]
-
-
-@cache
-def words(section: str, language: Language = "en") -> dict[str, Any]:
-    return dict(yaml.safe_load((CATALOGUE / language / f"{section}.yaml").read_text("utf-8")))

@@ -1,2 +1,2 @@
-unusable: '{count} of the proposer''s {replies} replies could not be used. For example: {why}.'
+unusable: '{count} of the proposer''s {replies} replies could not be used. For example: {why:?trial.why}.'
 proposer_dropped: 'The proposer was dropped: none of its {replies} replies gave a better prompt, in {calls} calls. If it is a weak model, name a stronger one in `proposer`.'

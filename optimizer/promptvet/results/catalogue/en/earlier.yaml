@@ -1,0 +1,12 @@
+# Wordings that only runs from the first release hold.
+no_cheaper: 'The winner is good enough on {cases:d} cases that the search never saw, but no cheaper there.'
+later_look: 'This is look {number:d} at these held-out cases, so alpha is halved to {alpha:.3g}.'
+left_out: '{cases:d} held-out cases were left out: they repeat a train case, share its group, or are quoted in the winner''s prompt.'
+why_behind: 'behind trial {trial:d} on {cases:d} cases'
+why_over_margin: '{loss:.3f} behind the baseline on {cases:d} cases, which is over half the margin'
+why_no_passage: 'the proposer named none of the {count:d} passages'
+why_already_said: 'the instruction already says "{rule}"'
+change_swaps_one: 'swaps in 1 failed case'
+change_swaps: 'swaps in {count:d} failed cases'
+change_deletes: 'deletes "{text}"'
+change_passage: 'passage {number:d}: "{text}"'

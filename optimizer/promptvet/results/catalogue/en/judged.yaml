@@ -1,0 +1,12 @@
+# What the judged metrics say around a judge's own words.
+disagree: 'the judges disagree. {votes:@phrase.vote}'
+same: 'is the same as {rival:@phrase.rival}'
+tie: 'as good as {rival:@phrase.rival}: the judge''s choice followed the order'
+beats: 'beats {rival:@phrase.rival} (A is this one): {reasoning}'
+loses: 'loses to {rival:@phrase.rival} (A is this one): {reasoning}'
+nothing_to_check: 'there is nothing to check'
+not_met: 'not met: {items}'
+all_met: 'every item is met'
+unsupported: 'not supported by the context: {claims}'
+supported: 'the context supports every claim'
+no_claim: 'makes no claim'

@@ -1,0 +1,8 @@
+baseline: 'baseline'
+given: 'given'
+rewrite: 'rewrite'
+shorten: 'shorten'
+examples: 'examples'
+settings: 'settings'
+prune: 'prune'
+rule: 'rule'

@@ -1,0 +1,8 @@
+baseline: '基线'
+given: '自备'
+rewrite: '改写'
+shorten: '精简'
+examples: '示例'
+settings: '参数'
+prune: '剪枝'
+rule: '规则'
