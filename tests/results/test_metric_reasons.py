@@ -125,7 +125,7 @@ def marks(tmp_path_factory):
 def test_every_reason_of_every_type_is_said_in_chinese(marks):
     assert {name for name, _ in marks} == set(TYPES)
     said = [metric_reason(each, "zh", is_python=name == "python") for name, each in marks]
-    assert [each for each in said if english_in(each, "python", "check", "error")] == []
+    assert [each for each in said if english_in(each, "python", "check", "error", "escape")] == []
 
 
 def test_every_message_for_the_metrics_is_one_that_they_give(marks):

@@ -68,6 +68,8 @@ class Run(BaseModel):
 
     `options` are those to resume it with, `against` is the commit of its baseline, and `alpha` is the one that its
     finalist was chosen for. `inherited` is the best prompt that an earlier release's search had found.
+
+    The reasons of the `python_metrics` are the user's own words, and are never translated.
     """
 
     id: str
@@ -93,6 +95,7 @@ class Run(BaseModel):
     alpha: float | None = None
     inherited: Prompts | None = None
     warnings: list[Reason] = []
+    python_metrics: list[str] = []
 
     @model_validator(mode="after")
     def _claim_of_an_early_run(self) -> Self:

@@ -7,6 +7,7 @@ matched against the catalogue's English messages, and its figures go unchanged i
 import re
 from collections.abc import Iterator
 from functools import cache, lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from promptvet.results.wording import CATALOGUE, Language, Piece, fill, pieces, words
@@ -18,6 +19,8 @@ NOTICES = ("warning.", "calibration.", "gate.errors")
 SEMICOLON: dict[Language, str] = {"zh": "；"}
 # Reading takes more than linear time, and only users' own text is ever this long.
 MOST_CHARS = 5000
+# The first message of a list may hold a short list of its own, so its first gap is not always its end.
+MOST_LISTS = 3
 _NUMBER = re.compile(r"[-+]?(?:\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?|inf|nan)%?")
 
 
@@ -53,18 +56,17 @@ def _kinds(among: Among) -> list[tuple[str, str, str]]:
 
 @lru_cache(maxsize=4096)
 def _read(text: str, language: Language, among: Among) -> _Reading | None:
-    readings = _as_list(text, language, among), _as_one(text, language, among)
+    readings = *islice(_as_lists(text, language, among), MOST_LISTS), _as_one(text, language, among)
     return max(filter(None, readings), key=lambda each: each.letters, default=None)
 
 
-def _as_list(text: str, language: Language, among: Among) -> _Reading | None:
-    """As several messages in a row."""
+def _as_lists(text: str, language: Language, among: Among) -> Iterator[_Reading]:
+    """The ways to read it as several messages in a row."""
     for gap in re.finditer(r"; | \| " if among else r"(?<=\.) ", text):
         first = _as_one(text[: gap.start()], language, among)
         if first and (rest := _read(text[gap.end() :], language, among)):
             between = SEMICOLON[language] if gap[0] == "; " else gap[0] * bool(among)
-            return _Reading(first.letters + rest.letters, first.text + between + rest.text)
-    return None
+            yield _Reading(first.letters + rest.letters, first.text + between + rest.text)
 
 
 def _as_one(text: str, language: Language, among: Among) -> _Reading | None:

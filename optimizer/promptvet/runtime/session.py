@@ -60,6 +60,7 @@ def new_run(kind: Kind, setup: Setup, journal: Journal) -> Run:
         objective=setup.scoring.objective.name,
         objective_fields=asdict(setup.scoring.objective),
         files={part: Path(file).name for part, file in setup.settings.prompt.items()},
+        python_metrics=[name for name, each in setup.scoring.names.items() if each.type == "python"],
         export_to=str((source.folder / to).resolve()) if to else None,
         tracking_uri=without_password(tracking_uri(setup, journal)),
     )
