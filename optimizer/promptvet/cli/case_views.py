@@ -1,9 +1,8 @@
 """What `cases add` and `cases import` print."""
 
+from promptvet.cli.language import tell
 from promptvet.cli.wording import Lines, plain
 from promptvet.results.cases import Added, Imported
-
-NAMES = {"email": "e-mail addresses", "phone": "phone numbers", "card": "card numbers", "id": "ID numbers"}
 
 
 def added(result: Added, file: str | None) -> Lines:
@@ -19,10 +18,10 @@ def added(result: Added, file: str | None) -> Lines:
 
 def imported(result: Imported) -> Lines:
     for each in result.left_out:
-        yield plain(f"{each.place}: {'skipped: it' if each.whole_row else 'left out'} {each.what}", "yellow")
-    yield plain(f"Wrote {result.cases:,} cases to {result.out}, from {result.rows:,} rows.", "bold green")
+        kind = "importing.skipped" if each.whole_row else "importing.left_out"
+        yield plain(tell(kind, place=each.place, what=each.what), "yellow")
+    yield plain(tell("importing.wrote", cases=result.cases, file=result.out, rows=result.rows), "bold green")
     if result.duplicates:
-        yield f"Removed {result.duplicates:,} duplicates."
+        yield tell("importing.duplicates", count=result.duplicates)
     if result.masked:
-        counts = ", ".join(f"{result.masked[kind]:,} {name}" for kind, name in NAMES.items())
-        yield f"Masked {counts}. Names and street addresses are not masked: read the file before you share it."
+        yield tell("importing.masked", **result.masked)

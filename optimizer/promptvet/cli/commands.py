@@ -13,6 +13,7 @@ import typer
 
 import promptvet
 from promptvet.cli import case_commands, run_commands, vet_command
+from promptvet.cli.language import retold, tell
 from promptvet.cli.shared import File, Json, Lang, Run, finish, say, speak, speak_of_run, watching
 from promptvet.cli.vet_command import NoWorse, Resume, Saved
 from promptvet.errors import InputError, PromptvetError
@@ -55,8 +56,13 @@ def init(
     path = promptvet.init(
         folder, example=example, prompt=prompt, cases=cases, model=model, base_url=base_url, encoding=encoding
     )
-    step = "check its guesses, then promptvet validate" if prompt else "promptvet optimize"
-    say({"experiment": str(path)}, f"Wrote {path}\nNext: {step} {shlex.quote(str(path))}", as_json)
+    file = shlex.quote(str(path))
+    step = (
+        tell("terminal.next_after_draft", file=file)
+        if prompt
+        else tell("terminal.next", command=f"promptvet optimize {file}")
+    )
+    say({"experiment": str(path)}, f"{tell('terminal.wrote', path=str(path))}\n{step}", as_json)
 
 
 @app.command()
@@ -103,7 +109,7 @@ def evaluate(
             watcher=watcher,
         )
     if baseline and result.passed and not result.summary.errors:
-        print(f"No measurable drop from {baseline}.", file=sys.stderr)
+        print(tell("terminal.no_drop", file=str(baseline)), file=sys.stderr)
     finish(result, as_json, 3 if result.summary.errors else int(not result.passed), file)
 
 
@@ -173,7 +179,8 @@ def schema(as_json: Json = False) -> None:
 def _fail(message: str, code: int, as_json: bool) -> int:
     from promptvet.redaction import Secrets
 
-    print(message := Secrets().hide_in_message(message), file=sys.stderr)
+    message = Secrets().hide_in_message(message)
+    print(retold(message), file=sys.stderr)
     if as_json:
         say({"error": message, "exit_code": code}, "", as_json)
     return code

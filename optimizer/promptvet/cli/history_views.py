@@ -6,7 +6,8 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from promptvet.cli.wording import Lines, changes, figure, gain_line, plain
+from promptvet.cli.language import retold, tell
+from promptvet.cli.wording import Lines, changes, figure, gain_line, plain, warnings
 from promptvet.results.history import Comparison, History, Version
 from promptvet_metrics.values import one_line, quote
 
@@ -21,21 +22,26 @@ def history(result: History) -> Lines:
     for name, versions in by_experiment.items():
         metrics = list({k: None for each in versions if each.summary for k in each.summary.metrics})[:METRICS_SHOWN]
         table = Table(box=box.SIMPLE_HEAD, title=plain(name, "bold"), title_justify="left", collapse_padding=True)
-        for heading in ("run\nversion, outcome", "cases", "score", *metrics):
+        for heading in (tell("heading.run"), tell("heading.cases"), tell("heading.score"), *metrics):
             table.add_column(plain(heading), overflow="fold", no_wrap=not table.columns)
         for each in versions:
-            table.add_row(f"{each.run}\n{each.version or ''} {each.outcome}", *_cells(each, metrics))
+            outcome = retold(each.outcome, "outcome")
+            table.add_row(f"{each.run}\n{each.version or ''} {outcome}", *_cells(each, metrics))
         yield table
-        yield from (
-            plain(f"{each.run} regressed: {', '.join(each.regressed)}", "red") for each in versions if each.regressed
-        )
-    yield plain("Against the run before, on the cases that both scored: ▼ is a proven drop, and ↓ may be noise.", "dim")
+        for each in [each for each in versions if each.regressed]:
+            yield plain(tell("terminal.regressed", run=each.run, what=", ".join(map(_measure, each.regressed))), "red")
+    yield plain(tell("terminal.marks"), "dim")
+
+
+def _measure(name: str) -> str:
+    """The score, the objective or a metric. A slice's name is the user's own."""
+    return name if " = " in name else retold(name, "heading.score", "heading.objective", "terminal.metric")
 
 
 def _cells(version: Version, metrics: list[str]) -> list[Text]:
     if not (summary := version.summary):
         return []
-    cells = [plain(f"{summary.cases}\n{version.split}")]
+    cells = [plain(f"{summary.cases}\n{retold(str(version.split), 'phrase.split')}")]
     for name, value in {"score": summary.score, **{f"metric {k}": summary.metrics.get(k) for k in metrics}}.items():
         mark, style = (
             (" ▼", "red") if name in version.regressed else (" ↓", "yellow") if name in version.lower else ("", "")
@@ -45,17 +51,17 @@ def _cells(version: Version, metrics: list[str]) -> list[Text]:
 
 
 def comparison(result: Comparison) -> Lines:
-    yield plain(f"{result.before.run} → {result.after.run}, on the {result.cases} cases that both scored", "bold")
+    yield plain(tell("terminal.compared", before=result.before.run, after=result.after.run, cases=result.cases), "bold")
     yield gain_line(result.gain)
-    yield from (plain(f"Warning: {each}", "yellow") for each in result.warnings)
-    table = Table("", "before", "after", box=box.SIMPLE_HEAD)
+    yield from warnings(result.warnings)
+    table = Table("", tell("heading.before"), tell("heading.after"), box=box.SIMPLE_HEAD)
     for name, move in result.changes.items():
         after = plain(f"{figure(move.after)} ▼", "red") if move.regressed else figure(move.after)
-        table.add_row(plain(name), figure(move.before), after)
+        table.add_row(plain(_measure(name)), figure(move.before), after)
     yield table
-    for title, flips, style in (("Broken", result.broken, "red"), ("Fixed", result.fixed, "green")):
-        yield plain(f"{title}: {len(flips)}", f"bold {style}")
+    for kind, flips, style in (("broken", result.broken, "red"), ("fixed", result.fixed, "green")):
+        yield plain(tell(f"terminal.flips_{kind}", count=len(flips)), f"bold {style}")
         for each in flips[:FLIPS_SHOWN]:
             yield one_line(f"{each.id} {quote(each.input, 50)}: {quote(each.before, 30)} → {quote(each.after, 30)}")
-        yield from ["… `--json` lists them all."] * (len(flips) > FLIPS_SHOWN)
+        yield from [tell("terminal.all_in_json")] * (len(flips) > FLIPS_SHOWN)
     yield from changes(result.settings, result.diff)

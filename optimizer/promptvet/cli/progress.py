@@ -4,57 +4,67 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
 from promptvet.api import Watcher
-from promptvet.cli.language import chosen, tell
+from promptvet.cli.language import chosen, retold, tell
 from promptvet.cli.wording import figure, plain, spending
 from promptvet.results import Spent, TrialResult
 from promptvet.results.reasons import Reason
+from promptvet.results.retelling import proposer_name, trial_change, trial_why
 from promptvet_metrics.values import one_line
 
-PHASES = {
-    "eval": "Scoring",
-    "baseline": "Scoring the baseline on train",
-    "search": "Searching",
-    "vet": "Scoring the challengers on train",
-    "calibrate": "Judging the labelled rows",
-    "probe": "Probing for biases",
-    "confirm": "Confirming on held-out cases",
-}
+CHANGE_CHARS = 60
+# The widths of a trial's number, proposer, score and count of cases, in the terminal's cells.
+TRIAL_WIDTH, PROPOSER_WIDTH, FIGURE_WIDTH = 7, 9, 6
 
 
 class Terminal(Watcher):
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
-        self._bar = progress.add_task("Starting", total=None, spent="", visible=False)
+        self._bar = progress.add_task(tell("terminal.phase_starting"), total=None, spent="", visible=False)
         self._phase = ""
 
     def progress(self, phase: str, done: int, total: int, spent: Spent) -> None:
+        doing, so_far = tell(f"terminal.phase_{phase}"), spending(spent)
         if phase != self._phase and not self._progress.console.is_terminal:
-            self._print(plain(f"{PHASES[phase]} ({spending(spent)} so far)" if self._phase else PHASES[phase]))
+            self._print(plain(tell("terminal.so_far", phase=doing, spent=so_far) if self._phase else doing))
         self._phase = phase
-        self._progress.update(
-            self._bar, description=PHASES[phase], completed=done, total=total, spent=spending(spent), visible=True
-        )
+        self._progress.update(self._bar, description=doing, completed=done, total=total, spent=so_far, visible=True)
 
     def trial(self, trial: TrialResult) -> None:
         if not trial.number:
-            self._print(plain(f"{'trial':>7}  {'proposer':9}{'score':>6}{'cases':>6}", "bold"))
-        summary = trial.summary
-        row = f"{'✓' * trial.kept:2}{trial.number:5}  {trial.proposer:9}{figure(summary.objective):>6}{summary.cases:6}"
-        change = one_line(trial.change)
-        story = f"{change[:59]}…" if len(change) > 60 else change
-        story += f" ({summary.errors} errors, which count as 0)" * bool(summary.errors and trial.number)
-        self._print(plain(f"{row}  {story}{f': {trial.why}' * bool(trial.number)}", "green" if trial.kept else ""))
+            self._print(
+                plain(_row(*(tell(f"heading.{each}") for each in ("trial", "proposer", "score", "count"))), "bold")
+            )
+        summary, change = trial.summary, one_line(trial_change(trial.change, chosen()))
+        story = f"{change[: CHANGE_CHARS - 1]}…" if len(change) > CHANGE_CHARS else change
+        if trial.number:
+            story = tell("terminal.trial_errors", change=story, errors=summary.errors) if summary.errors else story
+            story = tell("terminal.trial_why", change=story, why=trial_why(trial.why, chosen()))
+        number, proposer = f"{'✓' * trial.kept:2}{trial.number:5}", proposer_name(trial.proposer, chosen())
+        row = _row(number, proposer, figure(summary.objective), str(summary.cases))
+        self._print(plain(f"{row}  {story}", "green" if trial.kept else ""))
 
     def dropped(self, proposer: str, why: str) -> None:
-        self._print(plain(f"{'–':>7}  {proposer:9}{'':12}  {one_line(why)[:160]}", "dim"))
+        row = _row("–", proposer_name(proposer, chosen()), "", "")
+        self._print(plain(f"{row}  {one_line(trial_why(why, chosen()))[:160]}", "dim"))
 
     def _print(self, line: Text) -> None:
         self._progress.console.print(line, soft_wrap=True)
+
+
+def _row(trial: str, proposer: str, score: str, cases: str) -> str:
+    """Padded by cells, since a Chinese character takes two."""
+
+    def padding(text: str, width: int) -> str:
+        return " " * (width - cell_len(text))
+
+    figures = "".join(padding(each, FIGURE_WIDTH) + each for each in (score, cases))
+    return f"{padding(trial, TRIAL_WIDTH)}{trial}  {proposer}{padding(proposer, PROPOSER_WIDTH)}{figures}"
 
 
 class _Notices(logging.Handler):
@@ -64,7 +74,7 @@ class _Notices(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        said = record.msg.say(chosen()) if isinstance(record.msg, Reason) else record.getMessage()
+        said = record.msg.say(chosen()) if isinstance(record.msg, Reason) else retold(record.getMessage())
         text = plain(tell("terminal.warning", text=said), "yellow") if warning else plain(said, "dim")
         self._console.print(text, soft_wrap=True)
 

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import promptvet
+from promptvet.cli.language import tell
 from promptvet.cli.shared import Json, Lang, Run, finish, say, speak_of_run, watching
 
 app = typer.Typer()
@@ -47,7 +48,7 @@ def report(
     """Write a run's report, as one file that works offline."""
     speak_of_run(lang, run)
     path = promptvet.report(run, out=out, lang=lang.value if lang else None)
-    say({"out": str(path)}, f"Wrote {path}", as_json)
+    say({"out": str(path)}, tell("terminal.wrote", path=str(path)), as_json)
 
 
 @app.command()
@@ -66,7 +67,7 @@ def ui(
     """Start the MLflow UI on loopback, and print the link to the latest run."""
     speak_of_run(lang, None)
     with watching(), promptvet.ui(port=port) as link, redirect_stdout(sys.__stdout__):
-        say({"url": link}, f"MLflow: {link}\nPress Ctrl-C to stop.", as_json)
+        say({"url": link}, f"MLflow: {link}\n{tell('terminal.press_to_stop')}", as_json)
         with suppress(KeyboardInterrupt):
             threading.Event().wait()
 
@@ -113,14 +114,8 @@ def clean(
     as_json: Json = False,
 ) -> None:
     """Shrink .promptvet/. Verdicts, the record of looks and unfinished runs stay."""
+    from promptvet.cli.file_views import cleaned
+
     speak_of_run(lang, None)
     result = promptvet.clean(older_than=older_than, mlflow=mlflow, dry_run=dry_run)
-    before, after, in_mlflow = (
-        f"{n / 1e6:,.1f} MB" for n in (result.bytes_before, result.bytes_after, result.mlflow_bytes)
-    )
-    counts = f"{result.replies:,} cached replies and {result.evals:,} evals, of runs over {older_than:g} days old."
-    lines = [f"Would remove {counts}" if dry_run else f"Removed {counts}"]
-    lines.append(f"{result.folder} holds {after}." if dry_run else f"{result.folder} held {before}, and now {after}.")
-    if result.mlflow_bytes:
-        lines.append(f"Of that, {in_mlflow} is MLflow's store, which --mlflow deletes.")
-    say(result.model_dump(), "\n".join(lines), as_json)
+    say(result.model_dump(), cleaned(result, older_than), as_json)

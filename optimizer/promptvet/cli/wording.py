@@ -1,18 +1,17 @@
 """Figures and users' text as the terminal shows them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 
 from rich.console import RenderableType
 from rich.text import Text
 
+from promptvet.cli.language import retold, tell
 from promptvet.results import Gain, Share, Spent
 from promptvet_metrics.values import as_text
 
 Lines = Iterator[RenderableType]
-
-PRICE_SOURCES = {"experiment": "your price", "table": "list price"}
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -30,10 +29,25 @@ def dollars(usd: float) -> str:
     return f"${usd:.2f}" if usd >= 1 or not usd else f"${usd:.{max(2, 2 - Decimal(usd).adjusted())}f}"
 
 
+def milliseconds(latency_ms: float | None) -> str:
+    return "–" if latency_ms is None else tell("terminal.milliseconds", milliseconds=latency_ms)
+
+
+def counted(count: int, errors: int) -> str:
+    return tell("terminal.with_errors", count=count, errors=errors) if errors else str(count)
+
+
+def headword(outcome: str, colour: str) -> Text:
+    """The outcome as the first word of a result, with room for a sentence after it."""
+    return Text("\n" + tell("terminal.outcome", outcome=tell(f"outcome.{outcome}").capitalize()), f"bold {colour}")
+
+
+def warnings(texts: Iterable[str]) -> Lines:
+    return (plain(tell("terminal.warning", text=retold(each)), "yellow") for each in texts)
+
+
 def gain_line(gain: Gain, no_worse: bool = False) -> str:
-    up, down = ("up", "down") if no_worse else ("better", "worse")
-    interval = f"{100 - 200 * gain.alpha:.4g}% interval {gain.low:+.3f} to {gain.high:+.3f}"
-    return f"Gain {gain.mean:+.3f}, {interval}: {gain.better} {up}, {gain.worse} {down}."
+    return tell("terminal.change" if no_worse else "terminal.gain", level=100 - 200 * gain.alpha, **gain.model_dump())
 
 
 def changes(settings: Sequence[tuple[str, object, object]], diff: str) -> Lines:
@@ -43,21 +57,23 @@ def changes(settings: Sequence[tuple[str, object, object]], diff: str) -> Lines:
 
 def spending(spent: Spent) -> str:
     minutes, seconds = divmod(round(spent.seconds), 60)
-    calls = f"{spent.calls:,} calls" + f" (+{spent.cached:,} cached)" * bool(spent.cached)
-    return f"{calls}, {_cost(spent)}, {minutes}:{seconds:02}"
+    kind = "terminal.spent_with_cached" if spent.cached else "terminal.spent"
+    return tell(kind, calls=spent.calls, cached=spent.cached, cost=_cost(spent), time=f"{minutes}:{seconds:02}")
 
 
 def shares(spent: Spent) -> Lines:
     """A lone share adds nothing to the total, unless it has a price's source to tell."""
     for each in spent.shares if len(spent.shares) > 1 or any(one.price_source for one in spent.shares) else ():
-        source = f" ({PRICE_SOURCES[each.price_source]})" if each.price_source and each.usd is not None else ""
-        who = f"{each.role} {each.model}" if each.model else each.role
-        yield plain(f"  {who}: {each.calls:,} calls, {_cost(each)}{source}", "dim")
+        cost, role = _cost(each), retold(each.role, "phrase.role")
+        if each.price_source and each.usd is not None:
+            cost = tell(f"terminal.price_{each.price_source}", price=cost)
+        who = f"{role} {each.model}" if each.model else role
+        yield plain("  " + tell("terminal.share", who=who, calls=each.calls, cost=cost), "dim")
 
 
 def _cost(spent: Spent | Share) -> str:
     if spent.usd is not None:
         return dollars(spent.usd)
     if isinstance(spent, Spent) and (known := sum(each.usd or 0 for each in spent.shares)):
-        return f"at least {dollars(known)}"
-    return f"{spent.input_tokens + spent.output_tokens:,} tokens"
+        return tell("terminal.at_least", usd=dollars(known))
+    return tell("terminal.tokens", tokens=spent.input_tokens + spent.output_tokens)

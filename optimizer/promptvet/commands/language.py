@@ -30,6 +30,12 @@ def experiment_of(run: str | None) -> str | None:
     return None
 
 
+def python_metrics_of(run: str) -> list[str]:
+    """The metrics of a stored run whose reasons are the user's own words."""
+    with open_journal(create=False) as journal:
+        return journal.run(run, most_cases=0).python_metrics
+
+
 def _written_in(experiment: Path) -> str | None:
     # A stored run can outlive its file, and a command that needs the file says itself what is wrong with it.
     with suppress(InputError):
