@@ -19,7 +19,8 @@ def choose_language(lang: str | None, experiment: str | PathLike[str] | None = N
     place, name = ("--lang", lang) if lang else (VARIABLE, os.environ.get(VARIABLE))
     if name and name not in LANGUAGES:
         raise InputError(f'{place}: there is no language "{name}". Give {" or ".join(LANGUAGES)}.')
-    name = name or (experiment and _written_in(Path(experiment)))
+    if not name and experiment:
+        name = _written_in(Path(experiment))
     return next((each for each in LANGUAGES if each == name), "en")
 
 
