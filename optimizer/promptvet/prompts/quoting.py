@@ -1,6 +1,7 @@
 """Which cases a prompt quotes."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 from promptvet_metrics import Case
 from promptvet_metrics.values import normal
@@ -12,9 +13,11 @@ PASTE_BYTES = 20
 def quoted_in(text: str, cases: Iterable[Case], baseline: str) -> set[str]:
     """The ids of the cases whose input is in `text` and is not in the baseline's text."""
     text, baseline = normal(text, ignore_case=True), normal(baseline, ignore_case=True)
-    inputs = {case.id: normal(case.text, ignore_case=True) for case in cases}
-    return {
-        name
-        for name, each in inputs.items()
-        if len(each.encode()) >= PASTE_BYTES and each in text and each not in baseline
-    }
+    return {case.id for case in cases if (each := _telltale(case.text)) and each in text and each not in baseline}
+
+
+# A search looks for the same few hundred inputs in every candidate.
+@lru_cache(maxsize=1024)
+def _telltale(case_text: str) -> str:
+    text = normal(case_text, ignore_case=True)
+    return text if len(text.encode()) >= PASTE_BYTES else ""

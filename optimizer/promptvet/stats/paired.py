@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from statistics import fmean, pstdev
+from statistics import fmean
 
 import numpy as np
 
@@ -34,9 +34,14 @@ def significant_losses(differences: Mapping[str, Sequence[float]], alpha: float,
     )
 
 
+def spread(differences: Sequence[float]) -> float:
+    """Their standard deviation. Rounded, so that equal values have none."""
+    return round(float(np.std(differences)), 12) if differences else 0
+
+
 def standard_error(differences: Sequence[float], unseen_share: float = 1) -> float:
     """Of their mean. For a sample of a fixed set, `unseen_share` is the part of the set that is not in it."""
-    return pstdev(differences) * math.sqrt(unseen_share / len(differences)) if differences else 0
+    return spread(differences) * math.sqrt(unseen_share / len(differences)) if differences else 0
 
 
 def is_below_zero(differences: Sequence[float], alpha: float) -> bool:

@@ -14,18 +14,19 @@ from promptvet.search.recipe import Recipe
 from promptvet.search.trial import Proposal, Trial
 
 PIECES = {"base": "instruction", "rules": "rules", "examples": "examples"}
-DRAWS_PER_CHILD = 10
+# A draw takes milliseconds, while no model is being asked. In a small space most draws repeat an earlier one.
+MOST_REPEATS = 10
 
 Key = tuple[str, str]
 """What a setting is: ("model", ""), ("params", its name), or (a piece, its prompt part)."""
 
 
 def propose(context: Context, count: int) -> list[Proposal]:
-    if not (space := _space(context)):
+    if not count or not (space := _space(context)):
         return []
     tried = {trial.recipe.candidate.id for trial in context.trials}
     proposals: list[Proposal] = []
-    for settings in _suggestions(context, space, count * DRAWS_PER_CHILD):
+    for settings in _suggestions(context, space):
         recipe = context.parent.recipe
         changed = {key: value for key, value in settings.items() if value != _get(recipe, key)}
         for key, value in changed.items():
@@ -60,19 +61,23 @@ def _space(context: Context) -> dict[Key, list[Any] | Range]:
     return {key: choices for key, choices in space.items() if isinstance(choices, Range) or len(choices) > 1}
 
 
-def _suggestions(context: Context, space: dict[Key, list[Any] | Range], draws: int) -> Iterator[dict[Key, Any]]:
+def _suggestions(context: Context, space: dict[Key, list[Any] | Range]) -> Iterator[dict[Key, Any]]:
     """First each model that has had no trial, since TPE may never get to it; then Optuna's draws."""
     for model in context.task.settings.models:
         if all(trial.recipe.model != model for trial in context.trials):
             yield {("model", ""): model}
     study = _study(context, space)
     distributions = {str(key): _distribution(choices) for key, choices in space.items()}
-    for _ in range(draws):
+    draws: list[dict[Key, Any]] = []
+    while len(draws) - len(_distinct(draws)) < MOST_REPEATS:
         drawn = study.ask(distributions).params
-        yield {
-            key: round(drawn[str(key)], 3) if isinstance(choices, Range) else choices[drawn[str(key)]]
-            for key, choices in space.items()
-        }
+        draws.append(
+            {
+                key: round(drawn[str(key)], 3) if isinstance(choices, Range) else choices[drawn[str(key)]]
+                for key, choices in space.items()
+            }
+        )
+        yield draws[-1]
     for key, choices in space.items():
         yield from ({key: each} for each in ([] if isinstance(choices, Range) else choices))
 
