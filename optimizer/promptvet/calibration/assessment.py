@@ -7,6 +7,7 @@ from promptvet.calibration.judging import Judgement
 from promptvet.calibration.labels import Kind, Labelled
 from promptvet.calibration.probes import Judged
 from promptvet.results.calibration import Bias, Difference, JudgeResult
+from promptvet.results.reasons import english, reason
 from promptvet_metrics.grading import ROUNDING, passes
 
 # The agreement, or rank correlation, that a judge needs to pass.
@@ -71,17 +72,23 @@ def _difference(row: Labelled, each: Judgement) -> Difference:
 
 
 def failures(result: JudgeResult) -> Iterator[str]:
-    name = f'"{result.metric}"'
-    measure, figure = (
-        ("rank correlation", result.correlation) if result.kind == "score" else ("agreement", result.agreement)
-    )
+    metric, is_score = result.metric, result.kind == "score"
+    measure = reason("calibration.measure_correlation" if is_score else "calibration.measure_agreement")
+    figure = result.correlation if is_score else result.agreement
     if result.errors:
         first = next(each for each in result.differences if each.score is None)
-        yield f"{name}: {result.errors} of {result.rows} rows have errors. {first.place}: {first.reason}"
+        yield english(
+            "calibration.errors",
+            metric=metric,
+            errors=result.errors,
+            rows=result.rows,
+            place=first.place,
+            error=first.reason,
+        )
     if figure is None and result.errors < result.rows:
-        yield f"{name}: there is no {measure}, since the labels or the judge's scores are all the same."
+        yield english("calibration.all_the_same", metric=metric, measure=measure)
     elif figure is not None and figure < ENOUGH - ROUNDING:
-        yield f"{name}: the {measure} is {figure:.3f}, under {ENOUGH}. Sharpen its rubric, or use a stronger judge."
+        yield english("calibration.too_low", metric=metric, measure=measure, figure=figure, least=ENOUGH)
 
 
 def weakness(result: JudgeResult) -> str | None:
@@ -89,16 +96,21 @@ def weakness(result: JudgeResult) -> str | None:
     if not result.passed:
         return None
     if result.kind == "score" and (result.agreement or 0) < ENOUGH - ROUNDING:
-        return f"it ranks as people do, but passes and fails only {result.agreement:.0%} alike. Move its `threshold`"
+        return english("calibration.weak_threshold", agreement=result.agreement or 0)
     if result.kind != "score" and (result.kappa or 0) < WEAK_KAPPA:
-        return "one fixed verdict would agree about as often. Label more rows of the rarer verdict"
-    return f"{result.rows} rows prove little. Label at least {FEW_ROWS}" if result.rows < FEW_ROWS else None
+        return english("calibration.weak_kappa")
+    return english("calibration.weak_rows", rows=result.rows, least=FEW_ROWS) if result.rows < FEW_ROWS else None
 
 
 def cautions(result: JudgeResult) -> Iterator[str]:
-    name = f'"{result.metric}"'
     if weak := weakness(result):
-        yield f"{name}: {weak}."
+        yield english("calibration.caution", metric=result.metric, weakness=weak)
     for bias, found in result.biases.items():
         if found and found.notable:
-            yield f"{name}: {bias.replace('_', '-')} bias moves a score by {found.shift:+.2f}, on {found.rows} rows."
+            yield english(
+                "calibration.biased",
+                metric=result.metric,
+                bias=reason(f"calibration.bias_{bias}"),
+                shift=found.shift,
+                rows=found.rows,
+            )

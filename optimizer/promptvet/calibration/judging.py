@@ -6,6 +6,7 @@ from statistics import fmean
 
 from promptvet.calibration.labels import Labelled
 from promptvet.errors import CaseError
+from promptvet.results.reasons import english
 from promptvet_metrics import Judges, Mark, MetricError, Transcript
 from promptvet_metrics.grading import mark
 from promptvet_metrics.judging.pairwise import Pairwise
@@ -72,7 +73,7 @@ def _in_both_orders(row: Labelled, metric: Pairwise, judges: Judges) -> Judgemen
             errors.append(str(error))
         else:
             shares[swapped] = [abs(swapped - each.value) for each in scores]
-            reasons.append(f"with output {swapped + 1} as A: {one_line(scores[0].reason)}")
+            reasons.append(english("calibration.order", number=swapped + 1, reasoning=one_line(scores[0].reason)))
     as_given, reversed_ = (_winner(fmean(shares[order])) if order in shares else None for order in (0, 1))
     if errors:
         return Judgement(winners=(as_given, reversed_), error=errors[0])

@@ -12,6 +12,7 @@ from promptvet.errors import InputError, Problems
 from promptvet.files.limits import MOST_CASE_CHARS
 from promptvet.files.text import parse_json, read_text
 from promptvet.files.yaml import as_field, parse_yaml
+from promptvet.results.reasons import reason
 from promptvet_metrics.values import as_text
 
 log = logging.getLogger(__name__)
@@ -77,7 +78,7 @@ def read_yaml(path: Path, layout: Layout) -> list[Row]:
     found = re.search(r"""^[ -]*(\w+: +[^\s'"|>\[{#][^#\n]* #[^\s#])""", text, re.MULTILINE)
     if found and found[1] not in as_text(document.value):
         line = text.count("\n", 0, found.end()) + 1
-        log.warning("%s:%d: YAML drops all after ` #`, here and in any such line. If it is text, quote it.", path, line)
+        log.warning(reason("warning.yaml_comment", place=f"{path}:{line}"))
     return [
         Row(f"{path}:{document.line([index])}", _as_typed(item, layout))
         for index, item in enumerate(_list_of_cases(document.value or [], path, layout))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.errors import InputError, Problems
+from promptvet.results.reasons import reason
 
 log = logging.getLogger(__name__)
 
@@ -119,9 +120,7 @@ def table_rows(records: Iterable[Record], header: Header, place: str) -> list[Ro
                 f"column, and {advice}{f' {CURLY}' * any('“' in cell for cell in cells)}"
             )
         elif header.delimiter == "\t" and any(cell.count("\t") >= width - 1 > 0 and "\n" in cell for cell in cells):
-            log.warning(
-                '%s:%d: a cell holds tabs and line breaks. If it has swallowed rows, close its first ".', place, line
-            )
+            log.warning(reason("warning.swallowed_rows", place=f"{place}:{line}"))
         values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         rows.append(Row(f"{place}:{line}", values, line))
     problems.raise_any()

@@ -22,6 +22,7 @@ from promptvet.journal.store import open_journal
 from promptvet.preflight.loading import admit, case_reader, load
 from promptvet.preflight.needed_fields import needed_fields
 from promptvet.results.cases import Added
+from promptvet.results.reasons import reason
 from promptvet.runtime.setup import Setup
 from promptvet_metrics import Case
 from promptvet_metrics.values import is_empty, normal, quote
@@ -78,7 +79,7 @@ def _failures(setup: Setup, run_id: str, wanted: Collection[str]) -> list[Case]:
     mapped = {"id", "input", *map(root, columns.model_dump().values())}
     has_ids = root(setup.settings.cases.columns.id) in kept
     if lost := sorted({name for case in found.values() for name in variables(case, columns)} - kept):
-        log.warning("The experiment's cases have no %s, so the new ones go without.", ", ".join(lost))
+        log.warning(reason("warning.fields_lost", fields=", ".join(lost)))
     return [
         replace(
             case,

@@ -12,6 +12,7 @@ from promptvet.prompts.content import diff
 from promptvet.results import changed_settings
 from promptvet.results.attempts import worst_by_id
 from promptvet.results.history import Comparison, Flip, Move
+from promptvet.results.reasons import english
 
 
 def compare(before: str, after: str) -> Comparison:
@@ -45,8 +46,8 @@ def compare(before: str, after: str) -> Comparison:
 
 def _doubts(old: Run, new: Run, pairing: Pairing) -> Iterator[str]:
     if old.scored_by != new.scored_by:
-        yield "The metrics, judges or thresholds differ between these runs, so their scores may not mean the same."
+        yield english("warning.other_metrics")
     for run in (old, new):
         tuned = {each.id for each in run.findings.train.get("winner", [])} if run.findings else set()
         if count := len(tuned & pairing.pairs.keys()):
-            yield f"Run {run.id} was tuned on {count} of these cases, which flatters it. Trust its verdict."
+            yield english("warning.tuned_on", run=run.id, count=count)

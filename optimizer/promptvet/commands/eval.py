@@ -69,11 +69,11 @@ def evaluate(
     if junit_xml:
         check_replaceable(Path(junit_xml), MARK, "JUnit file")
     if not baseline and setup.settings.gate.limits_any_drop:
-        log.warning("`gate.max_drop` and `gate.no_new_failures` apply only with `--baseline`.")
+        log.warning(reason("warning.needs_baseline"))
     if split != "train" and setup.cases.holdout:
-        log.warning("This shows held-out cases. If you tune by hand on what you see, they no longer prove a gain.")
+        log.warning(reason("warning.shows_held_out"))
     for warning in (*template_warnings(setup), *self_judging(setup.settings, setup.scoring)):
-        log.warning("%s", warning)
+        log.warning(warning)
     with open_journal() as journal:
         run = new_run("eval", setup, journal)
         earlier = _comparable(Path(baseline), run.scored_by, cases) if baseline else None
@@ -83,7 +83,7 @@ def evaluate(
             if junit_xml:
                 write_files({Path(junit_xml): junit(run.name, result)})
             if save_baseline and (result.summary.errors or (earlier and not result.passed)):
-                log.warning("%s is not written, as this run has errors or fails against its baseline.", save_baseline)
+                log.warning(reason("warning.baseline_not_written", file=str(save_baseline)))
             elif save_baseline:
                 scores = standings(result.cases, setup.scoring.objective, read_lock(setup.lock_path).added)
                 saved = Baseline(
@@ -95,7 +95,7 @@ def evaluate(
                     cases=scores,
                 )
                 write_files({Path(save_baseline): saved.text()})
-                log.info("Wrote %s.", save_baseline)
+                log.info(reason("warning.baseline_written", file=str(save_baseline)))
         return stored_result(journal, run, EvalResult)
 
 
@@ -115,7 +115,7 @@ def _comparable(path: Path, scored_by: dict[str, str], cases: Sequence[Case]) ->
     if 2 * new > len(cases):
         raise InputError(f"{path}: holds {len(cases) - new} of these {len(cases)} cases. {advice}, on the same ones.")
     if new:
-        log.warning("%d cases are new or changed since %s was saved, and are not compared with it.", new, path)
+        log.warning(reason("warning.not_compared", count=new, file=str(path)))
     return baseline
 
 
@@ -173,11 +173,9 @@ def _reasons(setup: Setup, evaluation: Evaluation, summary: Summary) -> list[Rea
 def _against_baseline(setup: Setup, baseline: Baseline, pairing: Pairing, summary: Summary) -> list[Reason]:
     gate, alpha = setup.settings.gate, setup.settings.confirm.alpha
     if pairing.groups < cases_to_show_a_loss(alpha / 2) and not gate.limits_any_drop:
-        log.warning(
-            "%d independent cases can never prove a drop in the objective. Set `gate.max_drop`.", pairing.groups
-        )
+        log.warning(reason("warning.cannot_prove_drop", cases=pairing.groups))
     if pairing.is_estimate:
-        log.warning("The baseline file is of an older format, so the objective is estimated. Save it again.")
+        log.warning(reason("warning.old_baseline_file"))
     return [
         *proven_drops(pairing, alpha),
         *over_max_drop(gate, baseline, pairing, summary),

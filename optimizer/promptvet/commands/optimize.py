@@ -11,11 +11,12 @@ from promptvet.experiment.schema import Experiment
 from promptvet.journal.lookup import stored_result
 from promptvet.journal.store import open_journal
 from promptvet.preflight.loading import load
-from promptvet.preflight.outlook import check_can_optimize, outlook_for
+from promptvet.preflight.outlook import check_can_optimize, search_warnings
 from promptvet.preflight.refusal import warn_if_refusing_pays
 from promptvet.preflight.saved_scores import with_saved_scores
+from promptvet.preflight.wear import next_look
 from promptvet.results import OptimizeResult
-from promptvet.results.reasons import Reason, reason
+from promptvet.results.reasons import Reason, english, reason
 from promptvet.runtime.budget import Allowance, search_budget, search_cases
 from promptvet.runtime.resuming import advice_to_resume, run_for
 from promptvet.runtime.searching import TrialLog, contest_with, search_from
@@ -48,14 +49,14 @@ def optimize(
     if baseline is not None:
         setup, options = with_saved_scores(setup, Path(baseline)), [*options, "--baseline", str(baseline)]
     check_can_optimize(setup)
-    outlook = outlook_for(setup)
+    look = next_look(setup)
     with open_journal() as journal:
-        run = run_for("optimize", setup, journal, resume=resume, options=options, alpha=outlook.alpha)
+        run = run_for("optimize", setup, journal, resume=resume, options=options, alpha=look.alpha)
         if run.inherited and run.inherited not in setup.variants.values():
-            setup = replace(setup, variants={"the best before the upgrade": run.inherited, **setup.variants})
+            setup = replace(setup, variants={english("trial.change_inherited"): run.inherited, **setup.variants})
         if not run.result:
-            for warning in outlook.warnings:
-                log.warning("%s", warning)
+            for warning in search_warnings(setup, look):
+                log.warning(warning)
             with (
                 open_session(setup, journal, run, search_budget(setup), watcher) as session,
                 advice_to_resume(run, experiment),
@@ -81,7 +82,7 @@ def _remarks(settings: Experiment, found: SearchResult) -> Iterator[Reason]:
     if lost := sum(a.outage for t in found.trials[1:] for each in t.evaluation.errors for a in each.attempts):
         yield reason("verdict.lost_calls", calls=lost)
     for sign in [*found.remarks, *signs_of_ignoring(settings, [trial.evaluation for trial in found.trials])]:
-        log.warning("%s", sign.say())
+        log.warning(sign)
         yield sign
 
 

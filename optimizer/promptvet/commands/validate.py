@@ -10,6 +10,7 @@ from promptvet.preflight.expected import expected_cost
 from promptvet.preflight.loading import load
 from promptvet.preflight.outlook import check_can_optimize, outlook_for
 from promptvet.results import Validation
+from promptvet.results.reasons import english
 from promptvet.runtime.setup import Setup
 
 
@@ -24,7 +25,7 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
     try:
         check_can_optimize(setup)
     except InputError as error:
-        warnings = [f"`optimize` cannot run: {error}", *outlook.warnings]
+        warnings = [english("warning.cannot_optimize", error=str(error)), *outlook.warnings]
         return outlook.model_copy(update={"ready_for": "eval" if _is_for_eval(setup) else None, "warnings": warnings})
     return outlook
 

@@ -103,7 +103,7 @@ def _load(
 
 def _say_what_to_expect(setup: Setup, look: NextLook) -> None:
     for warning in (*([] if setup.against else template_warnings(setup)), *self_judging(setup.settings, setup.scoring)):
-        log.warning("%s", warning)
+        log.warning(warning)
     notes, is_weak = what_it_can_confirm(setup, look)
     log.log(logging.WARNING if is_weak else logging.INFO, "%s", " ".join(in_english(notes)))
 

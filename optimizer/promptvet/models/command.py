@@ -9,6 +9,7 @@ from promptvet.errors import CaseError, EvaluationError, TimedOut
 from promptvet.experiment.models import Model
 from promptvet.models.apis.plain import parts_of, text_of, warn_once
 from promptvet.models.programs import Program, find_program
+from promptvet.results.reasons import english
 from promptvet_metrics.records import Message, Transcript
 from promptvet_metrics.tools.calls import calls_in
 from promptvet_metrics.values import one_line
@@ -47,7 +48,7 @@ class CommandModel:
     def complete(self, messages: list[Message], params: dict[str, Any], attempt: int) -> Transcript:
         """A run that fails may have been billed, and is no fault of the prompt."""
         if params:
-            warn_once(f"`{self._name}` is a command, so it is not sent {', '.join(params)}. Use its own arguments.")
+            warn_once(english("warning.command_params", command=self._name, params=", ".join(params)))
         ended = self._program.run(as_plain_text(messages))
         reply, log = (_COLOUR.sub("", each).strip() for each in (ended.out, ended.err))
         if reply and ended.status == 0:

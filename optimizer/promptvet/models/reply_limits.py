@@ -13,6 +13,7 @@ from promptvet.models.apis.plain import warn_once
 from promptvet.models.backend import max_tokens
 from promptvet.models.prices import Tariff
 from promptvet.models.routing import output_limit
+from promptvet.results.reasons import english
 from promptvet_metrics.records import Message, Transcript
 from promptvet_metrics.values import as_text
 
@@ -104,7 +105,7 @@ class ReplyLimit:
             raise
         if self._was_met_by(reply) and self._can_grow():
             self._least, self._wanted = (min(times * self._tokens, self._most) for times in (2, GROWTH))
-            warn_once(f"{self._model.name} was cut short at {self._tokens:,} tokens, so it is given more room.")
+            warn_once(english("warning.more_room", model=str(self._model.name), tokens=self._tokens))
             raise CutShort(
                 f"the reply was cut short at {self._tokens:,} tokens",
                 tokens=(reply.input_tokens, reply.output_tokens),

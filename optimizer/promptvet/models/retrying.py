@@ -11,6 +11,7 @@ import tenacity
 from promptvet.errors import CaseError, EvaluationError, OutOfBudget, TimedOut, Transient
 from promptvet.models.pacing import Pace
 from promptvet.models.receipts import Accounts
+from promptvet.results.reasons import reason
 
 log = logging.getLogger(__name__)
 
@@ -85,12 +86,12 @@ class Retrier:
         retry = tenacity.retry_if_exception(passing)
         return tenacity.Retrying(retry=retry, stop=stop, wait=pause, sleep=self._sleep, reraise=True)
 
-    def _notice(self, who: str, text: str) -> None:
+    def _notice(self, who: str, kind: str) -> None:
         """Calls that wait together say so once."""
         now = time.monotonic()
         if now >= self._noticed.get(who, now):
             self._noticed[who] = now + NOTICE_EVERY_SECONDS
-            log.info("%s %s", who, text)
+            log.info(reason(kind, who=who))
 
     def _sleep(self, seconds: float) -> None:
         self._stopped.wait(min(seconds, self._ledger.seconds_left()))
@@ -144,7 +145,7 @@ class _Patience:
         self._failures += 1
         if isinstance(error, TimedOut):
             self._time_outs += 1
-            self._notice("timed out, and may still bill the call. If it needs longer, raise its `timeout_s`.")
+            self._notice("warning.timed_out")
         return self._failures >= TRIES or self._time_outs >= TIMED_OUT_TRIES
 
     def _has_waited_out(self, error: Transient, next_pause: float) -> bool:
@@ -153,7 +154,7 @@ class _Patience:
             return True
         self._throttled_seconds += next_pause
         if error.retry_after or self._throttles > 1:
-            self._notice("is throttled by its provider. Waiting for the rate limit to lift.")
+            self._notice("warning.throttled")
         return False
 
 

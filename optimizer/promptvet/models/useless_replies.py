@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 
 from promptvet.errors import EvaluationError
+from promptvet.results.reasons import reason
 
 log = logging.getLogger(__name__)
 
@@ -34,4 +35,4 @@ class UselessReplies:
         if may_stop and count >= (MOST_USELESS_PROPOSALS if role == "proposer" else MOST_USELESS):
             raise EvaluationError(f'Model "{alias}" has given no usable reply as the {role}: {why}')
         if count == 1:
-            log.warning('Model "%s", as the %s: %s', alias, role, why)
+            log.warning(reason("warning.useless_reply", alias=alias, role=role, why=why))

@@ -9,6 +9,7 @@ from promptvet.evaluation.scoring import Scoring
 from promptvet.experiment.schema import Experiment
 from promptvet.hashing import digest
 from promptvet.models.routing import model_id
+from promptvet.results.reasons import Reason, reason
 from promptvet_metrics import Case
 from promptvet_metrics.grading import judged_in
 from promptvet_metrics.judging.judged import Judged
@@ -21,14 +22,14 @@ def calibration_key(metric: Judged, settings: Experiment) -> str:
     return digest([question, [[each.name, each.params] for each in models]])
 
 
-def self_judging(settings: Experiment, scoring: Scoring) -> Iterator[str]:
+def self_judging(settings: Experiment, scoring: Scoring) -> Iterator[Reason]:
     tested = {model_id(settings.endpoint(alias)) for alias in settings.searched_models}
     for alias in scoring.judge_models:
         if model_id(settings.endpoint(alias)) in tested:
-            yield f'The judge "{alias}" is the model under test, and models favour their own answers. Set `judge`.'
+            yield reason("warning.self_judging", alias=alias)
 
 
-def uncalibrated(settings: Experiment, scoring: Scoring, train: Sequence[Case], lock: Lock) -> Iterator[str]:
+def uncalibrated(settings: Experiment, scoring: Scoring, train: Sequence[Case], lock: Lock) -> Iterator[Reason]:
     """Speaks of the judges that carry a veto, or that together carry most of the weight."""
     shares: Counter[str] = Counter()
     states, vetoes = {}, set()
@@ -47,12 +48,11 @@ def uncalibrated(settings: Experiment, scoring: Scoring, train: Sequence[Case], 
                 vetoes |= {name} if metric.veto else set()
     for name, state in states.items():
         if name in vetoes or (shares[name] and round(shares.total(), 9) > 0.5):
-            burden = "a veto" if name in vetoes else f"{shares[name]:.0%} of the weight"
-            yield f'The judge of "{name}" carries {burden} and {state}.'
+            kind = "warning.judge_of_veto" if name in vetoes else "warning.judge_of_weight"
+            yield reason(kind, metric=name, share=shares[name], doubt=state)
 
 
-def _doubt(record: Calibrated | None) -> str | None:
+def _doubt(record: Calibrated | None) -> Reason | None:
     if record and record.passed:
-        return record.weakness and f"has only a weak check against labels: {record.weakness}"
-    state = "failed its calibration" if record else "is uncalibrated"
-    return f"{state}, so a gain may only be what it likes. Run `promptvet calibrate FILE --sample 50 --out labels.csv`"
+        return reason("calibration.doubt_weak", weakness=record.weakness) if record.weakness else None
+    return reason("calibration.doubt_failed" if record else "calibration.doubt_uncalibrated")

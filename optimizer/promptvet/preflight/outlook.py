@@ -11,8 +11,9 @@ from promptvet.preflight.case_warnings import case_warnings
 from promptvet.preflight.cost import cost_of, cost_warnings
 from promptvet.preflight.judge_warnings import self_judging, uncalibrated
 from promptvet.preflight.prompt_checks import template_warnings
-from promptvet.preflight.wear import next_look
+from promptvet.preflight.wear import NextLook, next_look
 from promptvet.results import Validation
+from promptvet.results.reasons import Reason, reason
 from promptvet.runtime.budget import check_budget
 from promptvet.runtime.setup import Setup
 from promptvet.search.strategies import strategy_for
@@ -47,13 +48,8 @@ def check_can_confirm(setup: Setup) -> None:
 
 
 def outlook_for(setup: Setup) -> Validation:
-    settings, split = setup.settings, setup.cases
-    with open_lock(setup.lock_path) as lock:
-        doubts = [*self_judging(settings, setup.scoring), *uncalibrated(settings, setup.scoring, split.train, lock)]
-    look = next_look(setup)
-    alpha, groups = look.alpha, look.cases
-    bar = bar_to_clear(settings.confirm, setup.claim)
-    smallest = smallest_gain(groups, alpha, bar)
+    split, look = setup.cases, next_look(setup)
+    alpha = look.alpha
     return Validation(
         name=setup.source.name,
         cases=len(split.train) + len(split.holdout),
@@ -64,36 +60,44 @@ def outlook_for(setup: Setup) -> Validation:
         vetoes=list(setup.scoring.vetoes),
         **asdict(cost_of(setup)),
         alpha=alpha,
-        smallest_gain=smallest,
+        smallest_gain=_smallest_gain(setup, look),
         veto_rate_bound=unseen_rate(len(set(split.observations.values())), alpha) if setup.scoring.vetoes else None,
-        warnings=[
-            *template_warnings(setup),
-            *case_warnings(setup.cases, alpha),
-            *_held_out_warnings(setup, groups, smallest, look.number, alpha),
-            *doubts,
-            *_other_warnings(setup),
-            *cost_warnings(setup),
-        ],
+        warnings=[str(each) for each in search_warnings(setup, look)],
     )
 
 
-def _held_out_warnings(setup: Setup, groups: int, smallest: float | None, look: int, alpha: float) -> Iterator[str]:
-    if look > 1:
-        yield f"These held-out cases have had {look - 1} looks. A new finalist is tested at alpha {alpha:.3g}."
-    few = f"{groups} independent held-out cases"
+def search_warnings(setup: Setup, look: NextLook) -> list[Reason]:
+    settings, scoring = setup.settings, setup.scoring
+    with open_lock(setup.lock_path) as lock:
+        doubts = [*self_judging(settings, scoring), *uncalibrated(settings, scoring, setup.cases.train, lock)]
+    return [
+        *template_warnings(setup),
+        *case_warnings(setup.cases, look.alpha),
+        *_held_out_warnings(setup, look),
+        *doubts,
+        *_other_warnings(setup),
+        *cost_warnings(setup),
+    ]
+
+
+def _smallest_gain(setup: Setup, look: NextLook) -> float | None:
+    return smallest_gain(look.cases, look.alpha, bar_to_clear(setup.settings.confirm, setup.claim))
+
+
+def _held_out_warnings(setup: Setup, look: NextLook) -> Iterator[Reason]:
+    groups, smallest = look.cases, _smallest_gain(setup, look)
+    if look.number > 1:
+        yield reason("warning.looks", looks=look.number - 1, alpha=look.alpha)
     if smallest is None:
-        yield f"{few} are too few to confirm any gain. Add cases."
+        yield reason("warning.too_few", cases=groups)
     elif setup.claim != "better" and smallest > 0:
-        yield f"{few} are too few to confirm even identical outputs within the margin. Add cases, or widen it."
+        yield reason("warning.too_few_for_margin", cases=groups)
     elif smallest > LARGE_GAIN + setup.settings.confirm.min_gain:
-        yield f"{few} can only confirm a gain above {smallest:.2f}, even with no noise. Add cases."
+        yield reason("warning.only_large_gain", cases=groups, gain=smallest)
 
 
-def _other_warnings(setup: Setup) -> Iterator[str]:
+def _other_warnings(setup: Setup) -> Iterator[Reason]:
     settings = setup.settings
     is_text = any(isinstance(each, str) for each in setup.baseline.prompts.values())
     if is_text and settings.agent == AgentSettings() and settings.search.examples:
-        yield (
-            "The prompt is text, so examples go inside it. Small models follow them far better as chat turns: "
-            "convert it to a .yaml list of {role, content} messages."
-        )
+        yield (reason("warning.text_prompt"))

@@ -5,6 +5,7 @@ import os
 
 from promptvet.errors import InputError
 from promptvet.experiment.loading import Source
+from promptvet.results.reasons import reason
 from promptvet.tracking.names import experiment_problem, prompt_problem
 
 log = logging.getLogger(__name__)
@@ -21,4 +22,4 @@ def check_tracking(source: Source, searching: bool) -> None:
     if found := [f"{source.place('tracking', key)}: {problem}" for key, problem in problems.items() if problem]:
         raise InputError(*found)
     if searching and (problem := prompt_problem(uri, tracking.prompt)):
-        log.warning("%s: `export` cannot register the winner. %s", source.place("tracking", "prompt"), problem)
+        log.warning(reason("warning.cannot_register", place=source.place("tracking", "prompt"), problem=problem))

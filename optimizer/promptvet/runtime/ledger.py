@@ -13,6 +13,7 @@ from promptvet.errors import OutOfBudget
 from promptvet.experiment.run import Budget
 from promptvet.models.receipts import Receipt
 from promptvet.results import PriceSource, Share, Spent
+from promptvet.results.reasons import english
 
 # A provider that once billed past the limit it was sent may go further the next time.
 OVERSHOOT_SAFETY = 2
@@ -152,14 +153,14 @@ class Ledger:
     def _passed_cap(self, worst_usd: float) -> str | None:
         budget, tallies = self.budget, (self.paid, self._in_flight, self._set_aside)
         if budget.calls and sum(each.calls for each in tallies) >= budget.calls:
-            return f"{budget.calls} calls"
+            return english("budget.limit_calls", calls=budget.calls)
         # Lost tries take nothing from a search that gets its answers in the end, but must not run on without a bound.
         if budget.calls and self._lost > budget.calls:
-            return f"{budget.calls} calls, as {self._lost} tries that may be billed got no answer"
+            return english("budget.limit_lost", calls=budget.calls, lost=self._lost)
         if budget.usd and sum(each.usd for each in tallies) + worst_usd > budget.usd:
-            return f"{budget.usd:g} USD, as it may cost {worst_usd:.2g}"
+            return english("budget.limit_usd", usd=budget.usd, worst=worst_usd)
         return None
 
 
 def _out_of(cap: str) -> OutOfBudget:
-    return OutOfBudget(f"The next call could pass the cap of {cap}. Raise it in `budget`.")
+    return OutOfBudget(english("budget.cap", cap=cap))

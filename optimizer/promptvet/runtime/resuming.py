@@ -10,6 +10,7 @@ from promptvet.errors import EvaluationError, InputError
 from promptvet.journal.lookup import adopt_moved_runs
 from promptvet.journal.records import Run
 from promptvet.journal.store import Journal
+from promptvet.results.reasons import reason
 from promptvet.runtime.session import new_run, tracking_uri
 from promptvet.runtime.setup import Setup
 from promptvet.tracking.launcher import without_password
@@ -23,9 +24,7 @@ def run_for(kind: Kind, setup: Setup, journal: Journal, *, resume: bool, options
     """It has a result if it was resumed and has finished. `alpha` is that of the next look at the held-out cases."""
     if resume and (run := _run_to_resume(kind, setup, journal)):
         if run.result:
-            log.warning(
-                "Run %s has finished. For a new one, which reuses its cached replies, leave out --resume.", run.id
-            )
+            log.warning(reason("warning.finished", run=run.id))
         else:
             _inherit(run, journal)
             # A run is a function of its replies, so a resume runs it again over the stored ones.
@@ -60,7 +59,7 @@ def _run_to_resume(kind: Kind, setup: Setup, journal: Journal) -> Run | None:
     path, now = setup.source.path.resolve(), setup.fingerprint()
     adopt_moved_runs(journal, path, now)
     if not (earlier := journal.run_ids([kind], str(path))):
-        log.warning("There is no run to resume, so this is a new one.")
+        log.warning(reason("warning.nothing_to_resume"))
         return None
     run = journal.run(earlier[0])
     parts = [*run.fingerprint, *(each for each in now if each.startswith("--") and each not in run.fingerprint)]

@@ -23,6 +23,7 @@ from promptvet.journal.store import DISK_ADVICE, Journal
 from promptvet.models.gateway import Gateway
 from promptvet.models.receipts import priced
 from promptvet.results import EvalResult, OptimizeResult, Summary
+from promptvet.results.reasons import reason
 from promptvet.runtime.ledger import Ledger
 from promptvet.runtime.replies import ScopedReplies
 from promptvet.runtime.setup import Setup
@@ -134,8 +135,4 @@ def open_session(
 
 def warn_of_truncation(evaluation: Evaluation) -> None:
     if cut := sum(each.truncated for each in evaluation.transcripts):
-        log.warning(
-            "%d of %d replies hit the token or step limit, and are scored as they are.",
-            cut,
-            len(evaluation.transcripts),
-        )
+        log.warning(reason("warning.truncated", count=cut, replies=len(evaluation.transcripts)))

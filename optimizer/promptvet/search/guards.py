@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from promptvet.prompts.content import literal_text
 from promptvet.prompts.quoting import quoted_in
+from promptvet.results.reasons import english
 from promptvet.search.recipe import Recipe
 from promptvet.search.slots import slot_objection
 from promptvet.search.task import Task
@@ -25,18 +26,18 @@ def objection(task: Task, recipe: Recipe, tried: Collection[str]) -> str | None:
     candidate = recipe.candidate
     for name, content in candidate.prompts.items():
         if name in task.settings.frozen and content != task.baseline.prompts[name]:
-            return f"changes the frozen part {name}"
+            return english("trial.why_frozen", part=name)
         if why := slot_objection(task, name, content):
             return why
     for text in task.settings.keep:
         if text not in candidate.text:
-            return f'loses the text to keep, "{text}"'
+            return english("trial.why_loses_text", text=text)
     if len(candidate.text) > task.max_chars:
-        return f"is too long: {len(candidate.text)} characters, and `max_prompt_chars` is {task.max_chars}"
+        return english("trial.why_too_long", length=len(candidate.text), most=task.max_chars)
     if candidate.id in tried:
-        return "repeats an earlier candidate"
+        return english("trial.why_repeats")
     # A user's own variant may quote cases. It is still tried, but its scores on those cases do not count.
     own = pasted(task, "\n".join(literal_text(prompts.values(), task.syntax) for prompts in task.variants.values()))
     if copied := pasted(task, recipe.wording) - own:
-        return f"pastes train case {min(copied)} into the instruction"
+        return english("trial.why_pastes", case=min(copied))
     return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from promptvet.results.reasons import english
 from promptvet.search.proposers.rewriting.writer import Writer
 from promptvet.search.race import FIRST_RUNG
 from promptvet.search.ranking import Ranking
@@ -34,9 +35,9 @@ class Probation:
         if self.is_over or not trial.insight or self._ranking.is_clearly_ahead(trial, incumbent, ids):
             return None
         if self._ranking.lead(trial, incumbent, ids).gain <= 0:
-            return f"no better than trial {incumbent.number} on {len(ids)} cases"
+            return english("trial.why_no_better_on", trial=incumbent.number, cases=len(ids))
         if self.spent + more > self._allowance:
-            return f"not clearly ahead of trial {incumbent.number} on {len(ids)} cases"
+            return english("trial.why_not_clearly_ahead", trial=incumbent.number, cases=len(ids))
         return None
 
     def note_win(self, winner: Trial, incumbent: Trial) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from promptvet.results import Worth
+from promptvet.results.reasons import english
 from promptvet.search.race import FIRST_RUNG, rungs
 from promptvet.search.ranking import Ranking
 from promptvet.search.recipe import Example, Recipe
@@ -69,7 +70,7 @@ class LastPass:
         for piece, trial in trials.items():
             gain, violations, cases = self._loss(trial, self.order[:size])
             self.weighed[piece] = piece.worth(gain, violations, cases)
-            self._drop(trial, f"it is worth {gain:+.3f} on {cases} cases")
+            self._drop(trial, english("trial.why_worth", gain=gain, cases=cases))
             if gain <= 0 and violations <= 0:
                 needless[piece] = gain
         self._remove(sorted(needless, key=needless.__getitem__))
@@ -86,14 +87,14 @@ class LastPass:
             loss = self._loss(trial, cases)
             why = self.ranking.rejection(trial, self.best, [case.id for case in cases])
             if why or loss[0] > 0:
-                self._drop(trial, why or f"{loss[0]:.3f} behind trial {self.best.number} on {size} cases")
+                self._drop(trial, why or english("trial.why_behind", loss=loss[0], trial=self.best.number, cases=size))
                 if len(pieces) == 1:
                     self.weighed[pieces[0]] = pieces[0].worth(*loss)
                 else:
                     self._remove(pieces[: len(pieces) // 2])
                     self._remove(pieces[len(pieces) // 2 :])
                 return
-        self.scorer.settle(trial, "kept", f"shorter than trial {self.best.number}, and no worse")
+        self.scorer.settle(trial, "kept", english("trial.why_shorter", trial=self.best.number))
         self.best = trial
 
     def _without(self, pieces: list[Piece]) -> Trial | None:
@@ -105,9 +106,10 @@ class LastPass:
             )
             for name, part in self.best.recipe.parts.items()
         }
-        what = f"the {pieces[0].kind} {quote(pieces[0].text, 40)}" if len(pieces) == 1 else f"{len(pieces)} pieces"
+        what = pieces[0].kind if len(pieces) == 1 else "pieces"
+        change = english(f"trial.change_without_{what}", text=quote(pieces[0].text, 40), count=len(pieces))
         recipe = replace(self.best.recipe, parts=parts)
-        return self.scorer.find(recipe) or self.scorer.admit("prune", Proposal(recipe, f"without {what}"), self.best)
+        return self.scorer.find(recipe) or self.scorer.admit("prune", Proposal(recipe, change), self.best)
 
     def _loss(self, trial: Trial, cases: Sequence[Case]) -> tuple[float, int, int]:
         """What the trial loses in the objective, the violations that it adds, and on how many cases."""

@@ -12,6 +12,7 @@ from itertools import pairwise
 from random import Random
 
 from promptvet.analysis.failures import failures_of
+from promptvet.results.reasons import english
 from promptvet.search.ranking import Ranking
 from promptvet.search.scorer import Scorer
 from promptvet.search.task import Task
@@ -76,12 +77,12 @@ class Race:
             room = max(1, min(math.ceil(len(field) / 2), affordable))
             field = survivors[:room]
             for trial in survivors[room:]:
-                self.scorer.settle(trial, "paused", f"set aside for trial {field[0].number} after {size} cases")
+                self.scorer.settle(trial, "paused", english("trial.why_set_aside", trial=field[0].number, cases=size))
         if not (finishers := self._rung(field, len(self.order), 0)):
             return None
         winner, *others = finishers
         for trial in others:
-            self.scorer.settle(trial, "dropped", f"no better than trial {winner.number}")
+            self.scorer.settle(trial, "dropped", english("trial.why_no_better", trial=winner.number))
         self.scorer.settle(winner, "kept", self.ranking.why_it_wins(winner, self.incumbent))
         return winner
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
 from promptvet.evaluation.outcome import Evaluation, Work
+from promptvet.results.reasons import english
 from promptvet.search.guards import example_ids, objection
 from promptvet.search.recipe import Recipe
 from promptvet.search.task import Task
@@ -39,12 +40,12 @@ class Scorer:
         self._on_drop = on_drop
         self._train = {case.id: case for case in task.train}
         recipe = Recipe.of(task.baseline, task.syntax)
-        self.baseline = Trial(0, recipe, "baseline", "the prompt as it is", None, frozenset(), baseline)
+        self.baseline = Trial(0, recipe, "baseline", english("trial.change_none"), None, frozenset(), baseline)
         self.best = self.baseline
         """The trial that was kept last."""
         self._trials = {recipe.candidate.id: self.baseline}
         self._settled: dict[Trial, str] = {}
-        self.settle(self.baseline, "kept", "the baseline")
+        self.settle(self.baseline, "kept", english("trial.why_baseline"))
 
     @property
     def trials(self) -> list[Trial]:

@@ -2,6 +2,7 @@
 
 from promptvet.prompts.content import Content, fields, render, slots
 from promptvet.prompts.syntax import Syntax, TemplateFault
+from promptvet.results.reasons import english
 from promptvet.search.task import Task
 from promptvet_metrics import Case
 
@@ -11,7 +12,7 @@ def slot_objection(task: Task, part: str, content: Content) -> str | None:
     try:
         after = slots(content, syntax)
     except TemplateFault as fault:
-        return f"is not valid for `template: {syntax.name}`: {fault.cause}"
+        return english("trial.why_bad_template", syntax=str(syntax.name), cause=fault.cause)
     before = slots(baseline, syntax)
     # The user's own variant may use the same fields in other ways, and so may its rewrites.
     if syntax.name and any(slots(each[part], syntax).keys() == after.keys() for each in task.variants.values()):
@@ -26,9 +27,9 @@ def slot_objection(task: Task, part: str, content: Content) -> str | None:
 
 def _difference(before: dict[str, str], after: dict[str, str], what: str) -> str | None:
     if lost := before.keys() - after.keys():
-        return f"loses the {what} {before[min(lost)]}"
+        return english(f"trial.why_loses_{what}", name=before[min(lost)])
     if invented := after.keys() - before.keys():
-        return f"invents the {what} {after[min(invented)]}"
+        return english(f"trial.why_invents_{what}", name=after[min(invented)])
     return None
 
 
@@ -36,7 +37,7 @@ def _unfillable(task: Task, baseline: Content, content: Content) -> str | None:
     """Only in Jinja does a slot's place matter: it may have been moved out of its `if`."""
     for case in task.train if task.syntax.name == "jinja" and content != baseline else ():
         if (cause := _fault(content, case, task.syntax)) and not _fault(baseline, case, task.syntax):
-            return f"cannot be filled for train case {case.id}: {cause}"
+            return english("trial.why_unfillable", case=case.id, cause=cause)
     return None
 
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from promptvet.errors import OutOfBudget
 from promptvet.results import FrontPoint, Worth
-from promptvet.results.reasons import Reason
+from promptvet.results.reasons import Reason, english
 from promptvet.results.search import Lesson, Suspect
 from promptvet.search.front import front
 from promptvet.search.lessons import lessons, suspects
@@ -63,7 +63,7 @@ def run_search(strategy: Strategy, task: Task, scorer: Scorer) -> SearchResult:
     trials = [trial for trial in scorer.trials if trial.evaluation.outcomes]
     for trial in trials:
         if trial.state == "racing" or not scorer.settled_as(trial):
-            scorer.settle(trial, "dropped", "the budget ran out during its race")
+            scorer.settle(trial, "dropped", english("trial.why_out_of_budget"))
     ranking = Ranking(task, scorer.baseline)
     gain = ranking.lead(best, scorer.baseline, best.evaluation.outcomes).gain
     return SearchResult(

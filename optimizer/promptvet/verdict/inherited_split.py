@@ -9,6 +9,7 @@ from promptvet.cases.likeness import copies_among
 from promptvet.cases.lock import Lock, lock_path, other_locks
 from promptvet.cases.split import input_hash
 from promptvet.journal.records import Run
+from promptvet.results.reasons import reason
 from promptvet.verdict.past import past_looks, remembered_searches
 from promptvet_metrics import Case
 
@@ -24,7 +25,7 @@ def inherited_sides(own_lock: Path, identity: CaseIdentity, cases: Sequence[Case
     found += _in_journal(cases, identity, searches)
     sides = dict(sorted(found, key=lambda each: each[1] == "train"))
     if sides:
-        log.warning("%d cases keep the side that they have in another experiment or an earlier search.", len(sides))
+        log.warning(reason("warning.inherited_sides", count=len(sides)))
     return sides
 
 

@@ -11,6 +11,7 @@ from promptvet.cases.lock import Lock, lock_path, open_lock, other_locks, read_l
 from promptvet.cases.own_fields import DRAFT, status_of
 from promptvet.cases.split import Split, input_hash, own_split, split_cases
 from promptvet.journal.store import open_journal, state_folder
+from promptvet.results.reasons import reason
 from promptvet.verdict.inherited_split import inherited_sides
 from promptvet_metrics import Case
 
@@ -52,7 +53,4 @@ def _train_only(cases: Sequence[Case], identity: CaseIdentity, lock: Lock, path:
 
 def _warn_of_moves(moved: Sequence[Case]) -> None:
     if moved:
-        log.warning(
-            "%d held-out cases count as train: they are drafts, were used as drafts, or share a group with one.",
-            len(moved),
-        )
+        log.warning(reason("warning.drafts_in_train", count=len(moved)))

@@ -9,6 +9,7 @@ from promptvet.models.apis import plain
 from promptvet.models.apis.plain import given, merged
 from promptvet.models.apis.protocol import Call, Json, Reply, Usage
 from promptvet.models.backend import max_tokens
+from promptvet.results.reasons import english
 from promptvet_metrics.records import Message
 
 NAME = "anthropic"
@@ -76,7 +77,7 @@ def _effort(model_id: str, params: Json) -> Json:
 
 def _temperature(model_id: str, temperature: Any) -> Any:
     if isinstance(temperature, (int, float)) and temperature > MOST_TEMPERATURE:
-        plain.warn_once(f"{model_id} takes a temperature of at most {MOST_TEMPERATURE}, so it is sent that.")
+        plain.warn_once(english("warning.temperature", model=model_id, most=MOST_TEMPERATURE))
         return MOST_TEMPERATURE
     return temperature
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from promptvet.models.apis.protocol import Json
 from promptvet.models.backend import OWN
+from promptvet.results.reasons import english
 from promptvet_metrics.records import Message
 from promptvet_metrics.values import as_text, from_cell, is_empty
 
@@ -82,7 +83,7 @@ def merged(ours: Json, theirs: Json) -> Json:
 def without_unknown(params: Json, unknown: Collection[str], model_id: str) -> Json:
     """So that one experiment can compare models whose providers lack each other's sampling parameters."""
     for name in params.keys() & unknown:
-        warn_once(f'{model_id} has no parameter "{name}", so it is not sent.')
+        warn_once(english("warning.unknown_parameter", model=model_id, name=name))
     return {name: value for name, value in params.items() if name not in unknown}
 
 

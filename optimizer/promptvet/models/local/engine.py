@@ -16,6 +16,7 @@ from promptvet.hashing import digest
 from promptvet.models.backend import max_tokens
 from promptvet.models.local import weights
 from promptvet.models.local.generation import Generator, Job, shared_length
+from promptvet.results.reasons import reason
 from promptvet_metrics.records import Message, Transcript
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def local_model(name: str) -> "LocalModel":
 
 @cache
 def _loaded(name: str) -> "LocalModel":
-    log.info("Loading %s (the first use downloads it)", name)
+    log.info(reason("warning.loading", model=name))
     try:
         return LocalModel(*weights.load(name))
     except (OSError, ValueError) as error:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from random import Random
 
 from promptvet.prompts.content import all_fields, slots
+from promptvet.results.reasons import english
 from promptvet.search.proposers.context import Context
 from promptvet.search.recipe import Example, Recipe
 from promptvet.search.task import Task
@@ -32,7 +33,14 @@ def propose(context: Context, count: int) -> list[Proposal]:
         part = replace(recipe.parts[name], examples=tuple(pool[case.id] for case in drawn))
         child = fitted(recipe.with_part(name, part), context.room_chars())
         if shown := len(child.parts[name].examples):
-            proposals.append(Proposal(child, context.describe(name, f"{shown} example{'s' * (shown != 1)}")))
+            proposals.append(
+                Proposal(
+                    child,
+                    context.describe(
+                        name, english("trial.change_example" if shown == 1 else "trial.change_examples", count=shown)
+                    ),
+                )
+            )
     return proposals
 
 

@@ -7,7 +7,7 @@ from random import Random
 from statistics import fmean
 
 from promptvet.errors import OutOfBudget
-from promptvet.results.reasons import reason
+from promptvet.results.reasons import english, reason
 from promptvet.search.guards import objection
 from promptvet.search.proposers.examples import fitted
 from promptvet.search.proposers.rewriting.briefing import constraints
@@ -89,7 +89,11 @@ class PeerRun:
         self._replies += 1
         if not isinstance(reply, str) and not reply.truncated:
             return reply.output
-        why = f"the proposer failed: {reply}" if isinstance(reply, str) else "the proposer's reply was cut short"
+        why = (
+            english("trial.why_proposer_failed", error=reply)
+            if isinstance(reply, str)
+            else english("trial.why_cut_short")
+        )
         self._refuse(as_text(messages), why)
         return ""
 
@@ -104,7 +108,7 @@ class PeerRun:
             recipe = recipe.with_part(name, replace(part, examples=shown))
         recipe = fitted(recipe, self.task.max_chars)
         if count := sum(len(part.examples) for part in recipe.parts.values()):
-            changes.append(f"{count} example{'s' * (count != 1)}")
+            changes.append(english("trial.change_example" if count == 1 else "trial.change_examples", count=count))
         return self.scorer.find(recipe) or self._admit(Proposal(recipe, ", ".join(changes)))
 
     def points(self, trial: Trial, cases: Sequence[Case]) -> list[float]:
@@ -115,7 +119,9 @@ class PeerRun:
                 self._check_room(len(lacking))
                 self.scorer.score([trial], lacking)
                 if trial.state == "racing" or list(cases) == list(self.validation):
-                    self.scorer.settle(trial, "paused", f"scored on {len(trial.evaluation.outcomes)} cases")
+                    self.scorer.settle(
+                        trial, "paused", english("trial.why_scored", cases=len(trial.evaluation.outcomes))
+                    )
             except Exception as error:
                 raise _Halt(error) from None
         return [self._point(trial, case) for case in cases]
@@ -150,7 +156,7 @@ class PeerRun:
         before, after = self.first_parts[name].instruction, recipe.parts[name].instruction_with_rules
         answers = " ".join(as_text(case.expected) for case in self.task.train if case.expected is not None)
         change = change_of_language(before, after, answers)
-        return objection(self.task, recipe, tried=()) or (change and f"changes the language, from {change}")
+        return objection(self.task, recipe, tried=()) or (change and english("trial.why_language", change=change))
 
     def _refuse(self, text: str, why: str) -> None:
         self._refused[text] = why
@@ -172,7 +178,9 @@ class PeerRun:
             scorer.settle(trial, "dropped", why_not)
         for trial in scorer.trials:
             if trial.state == "paused":
-                scorer.settle(trial, "dropped", f"{self.task.settings.strategy} did not choose it")
+                scorer.settle(
+                    trial, "dropped", english("trial.why_not_chosen_by", strategy=self.task.settings.strategy)
+                )
 
     def _choices(self) -> list[Trial]:
         """Those ahead of the baseline on the validation cases, best first. Those that have seen them all go first."""

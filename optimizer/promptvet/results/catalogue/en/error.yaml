@@ -15,3 +15,4 @@ too_large: 'the request is larger than the account''s limit for a minute ({cause
 ended: 'the server ended the reply with: {finish}'
 blank: 'the reply is blank, and has no ending'
 cut_short: 'its reply was cut short. Raise `max_tokens` in its `params`, or have it think less.'
+cut_short_at: 'the reply was cut short at {tokens:,} tokens'

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from promptvet.results.reasons import english
 from promptvet.search.recipe import Part
 from promptvet_metrics.values import quote
 
@@ -92,7 +93,7 @@ def _without_chatter(text: str, current: str) -> str:
 def _edited(text: str, edit: str) -> str:
     old, new = ((tagged(name, edit) or [""])[0] for name in ("old", "new"))
     if not old or text.count(old) != 1:
-        raise UnusableReply(f"the passage to edit is not in the instruction exactly once: {quote(old, 60)}")
+        raise UnusableReply(english("trial.why_no_passage", text=quote(old, 60)))
     start = text.index(old)
     before, after = text[:start], text[start + len(old) :]
     if new or (before and not before[-1].isspace()):
@@ -104,9 +105,9 @@ def _edited(text: str, edit: str) -> str:
 def _checked(text: str, part: Part) -> str:
     current = part.instruction_with_rules
     if not text.strip():
-        raise UnusableReply("the proposer's reply is empty")
+        raise UnusableReply(english("trial.why_empty"))
     if any(each not in current for each in _LEFTOVER.findall(text)):
-        raise UnusableReply(f"the proposer's reply is still wrapped in its formatting: {quote(text, 60)}")
+        raise UnusableReply(english("trial.why_wrapped", text=quote(text, 60)))
     if any(each not in current for each in _ESCAPE_CODE.findall(text)):
-        raise UnusableReply(f"the proposer wrote escape codes in place of text: {quote(text, 60)}")
+        raise UnusableReply(english("trial.why_escaped", text=quote(text, 60)))
     return text

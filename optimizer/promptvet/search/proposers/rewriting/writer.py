@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from promptvet.results.reasons import english
 from promptvet.search.guards import objection
 from promptvet.search.proposers.context import Context
 from promptvet.search.proposers.examples import fitted
@@ -159,9 +160,9 @@ class Writer:
 
     def _proposal(self, job: Job, reply: Transcript | str) -> Proposal:
         if isinstance(reply, str):
-            return Proposal(None, f"the proposer failed: {reply}")
+            return Proposal(None, english("trial.why_proposer_failed", error=reply))
         if reply.truncated:
-            return Proposal(None, "the proposer's reply was cut short")
+            return Proposal(None, english("trial.why_cut_short"))
         try:
             part = changed_by(reply.output, job.current)
         except UnusableReply as error:
@@ -184,7 +185,7 @@ class Writer:
         names = " ".join(as_text(case.expected) for case in task.train if case.expected is not None)
         written = [line for line in recipe.parts[job.part].instruction_with_rules.splitlines() if line not in before]
         if change := change_of_language(before, "\n".join(written), names):
-            return f"changes the language, from {change}"
+            return english("trial.why_language", change=change)
         named = [each for each in sorted(set(task.labels.values())) if each in job.context.parent.recipe.wording]
         lost = [each for each in named if each not in recipe.wording]
-        return f"loses the label {quote(lost[0])}" if job.shorten and lost else None
+        return english("trial.why_loses_label", label=quote(lost[0])) if job.shorten and lost else None
