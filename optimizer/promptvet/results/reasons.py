@@ -27,7 +27,10 @@ class Reason(Record, frozen=True):
         def written(name: str, piece: Piece) -> str:
             if isinstance(figure := self.figures[name], Reason):
                 return figure.say(language)
-            return translated(str(figure), language, *piece.among) if piece.is_message else format(figure, piece.form)
+            if piece.is_message:
+                return translated(str(figure), language, *piece.among)
+            # Pydantic keeps a NumPy integer as a float.
+            return format(int(figure) if piece.form == "d" else figure, piece.form)
 
         if self.kind == PLAIN_TEXT:
             return translated(str(self.figures["text"]), language)
