@@ -36,6 +36,7 @@ class Grounded(Metric, frozen=True):
 
 class GroundedNumbers(Grounded, frozen=True):
     yes_or_no: ClassVar[bool] = True
+    searches_text: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         sources = [case.text, *(text for passage in self.passages(case, transcript) for text in _texts(passage))]

@@ -72,6 +72,8 @@ class Metric(BaseModel, frozen=True, extra="forbid", defer_build=True):
 
     yes_or_no: ClassVar[bool] = False
     """Whether `not-` can invert the type. Such a type's reason states a fact that serves either way."""
+    searches_text: ClassVar[bool] = False
+    """Whether it looks for something anywhere in the text, and so in any reply of a conversation."""
 
     type: str
     of: TranscriptPath = "output"
@@ -103,14 +105,22 @@ class Metric(BaseModel, frozen=True, extra="forbid", defer_build=True):
         """Returns None where the metric does not apply to the case. Only judged types use the last two."""
         if not self.applies(case):
             return None
-        target = read(transcript, self.of)
         # Before any inversion, or saying nothing would pass every `not-` metric.
-        if is_empty(target):
+        if not (targets := [each for each in self.targets(transcript) if not is_empty(each)]):
             return Score(0, f"{self.of} is empty")
-        score = self.assess(target, case, transcript, judges, attempt)
+        scores = [self.assess(each, case, transcript, judges, attempt) for each in targets]
+        score = max(scores, key=lambda each: each.value)
         if self.inverted:
             return Score(1 - score.value, score.reason, {model: 1 - each for model, each in score.judges.items()})
         return score
+
+    def targets(self, transcript: Transcript) -> list[Any]:
+        """What `of` points to. In a whole conversation, a `not-` metric must hold for each reply."""
+        if self.of != "output" or not transcript.replies:
+            return [read(transcript, self.of)]
+        if self.searches_text:
+            return ["\n\n".join(transcript.replies)]
+        return list(transcript.replies) if self.inverted else [transcript.output]
 
     @property
     def inverted(self) -> bool:

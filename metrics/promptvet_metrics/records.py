@@ -45,6 +45,8 @@ class Transcript:
     `input_tokens` includes those read from the provider's prompt cache and those written to it.
     `output_tokens` includes the thinking, and `reasoning_tokens` is that part, where a chat API gives it.
     `answered_at` is when the last reply came, in seconds since the epoch.
+    A conversation that is scored as a whole has all of the agent's `replies`, of which `output` is the last. It is
+    `out_of_turns` if its user still had more to say.
     """
 
     output: str
@@ -61,6 +63,8 @@ class Transcript:
     cache_write_tokens: int | None = None
     answered_at: float | None = field(default=None, compare=False)
     reasoning_tokens: int | None = field(default=None, compare=False)
+    replies: tuple[str, ...] = ()
+    out_of_turns: bool = False
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,7 @@ class StartsWith(OneText, frozen=True):
 
 class Contains(OneText, frozen=True):
     yes_or_no: ClassVar[bool] = True
+    searches_text: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         phrase = self.wanted(case)
@@ -117,6 +118,7 @@ class Contains(OneText, frozen=True):
 
 class ContainsAny(Phrases, frozen=True):
     yes_or_no: ClassVar[bool] = True
+    searches_text: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         phrases = self.wanted(case)
@@ -126,6 +128,8 @@ class ContainsAny(Phrases, frozen=True):
 
 
 class ContainsAll(Phrases, frozen=True):
+    searches_text: ClassVar[bool] = True
+
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         phrases = self.wanted(case)
         found = self.found(target, phrases)

@@ -105,7 +105,8 @@ def judge(question):
 def mark(options, reply, folder=None, ask=judge):
     case = Case(CASE.id, CASE.input, CASE.expected, {**CASE.fields, "a1": "[]"})
     transcript = Transcript(reply) if isinstance(reply, str) else reply
-    score = build_metric(options, folder).score(case, transcript, Judges(ask, baseline=lambda case: Transcript("乙")))
+    judges = Judges(ask, baseline=lambda case: Transcript("乙"), cosines=lambda text, others: [0.5])
+    score = build_metric(options, folder).score(case, transcript, judges)
     return MetricResult(score=score.value, passed=False, reason=score.reason, judges=score.judges)
 
 
@@ -113,7 +114,7 @@ def mark(options, reply, folder=None, ask=judge):
 def marks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("metrics")
     (folder / "own.py").write_text("def check(case, transcript): return 1")
-    table = [*RULES, *JUDGED, ("python", {"value": "own.py:check"}, ["甲"])]
+    table = [*RULES, *JUDGED, ("similar", {}, ["乙"]), ("python", {"value": "own.py:check"}, ["甲"])]
     found = [(name, mark({"type": name} | more, each, folder)) for name, more, replies in table for each in replies]
     corrected = build_metric({"type": "corrected"})
     for faults in ([None], ["turn 1: 一: missing: 甲; extra: 乙; 二: 因为", "turn 2: 一: output is empty"]):

@@ -6,10 +6,12 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, field_validator
 
+from promptvet_metrics.conversations import text_of
 from promptvet_metrics.grounding import Grounded
 from promptvet_metrics.judging.panel import Judge, Judges, Worked
 from promptvet_metrics.metric import Comparison
 from promptvet_metrics.records import Case, MetricError, Score, Transcript
+from promptvet_metrics.tools.calls import calls_in
 from promptvet_metrics.values import as_text, is_chinese, one_line
 
 FILE = "file://"
@@ -54,6 +56,16 @@ class Judged(Grounded, Comparison, frozen=True):
 
     def panel(self, default: Any) -> list[str]:
         return list(dict.fromkeys(self.judge or default))
+
+    def targets(self, transcript: Transcript) -> list[Any]:
+        """A judge reads a whole conversation as one text, with both sides and the tool calls."""
+        if self.of != "output" or self.searches_text or not "".join(transcript.replies).strip():
+            return super().targets(transcript)
+        lines = []
+        for each in transcript.messages:
+            lines += [f"{role}: {text_of(each)}"] if (role := each.get("role")) != "tool" and text_of(each) else []
+            lines += [f"(the assistant calls {call})" for call in calls_in([each])]
+        return ["\n".join(lines)]
 
     def assess(self, target: Any, case: Case, transcript: Transcript, judges: Judges | None, attempt: int) -> Score:
         """The mean of the panel's scores."""

@@ -29,6 +29,10 @@ class Pairwise(Judged, frozen=True):
     def takes_value(self) -> bool:
         return self.against == "reference"
 
+    def targets(self, transcript: Transcript) -> list[Any]:
+        """The other side is one answer, so of a conversation this is the last one."""
+        return [read(transcript, self.of)]
+
     def fields(self) -> list[str]:
         return [*super().fields(), *fields_in(self.criteria)]
 

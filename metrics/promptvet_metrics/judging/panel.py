@@ -29,13 +29,14 @@ class Judges:
     """`ask` answers a Question. `models` are those that judge a metric that names none of its own.
 
     `baseline` gives the baseline's own transcript, for `against: baseline`. `elsewhere` runs a `python` metric's
-    function on another machine.
+    function on another machine. `cosines` compares a text with each of several others, for `similar`.
     """
 
     ask: Callable[[Question], Transcript | str]
     models: Sequence[str] = ("judge",)
     baseline: Callable[[Case], Transcript] | None = None
     elsewhere: Callable[[Callable[[], Score | None]], Score | None] | None = None
+    cosines: Callable[[str, list[str]], Sequence[float]] | None = None
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,7 @@ class Checklist(Judged, frozen=True):
 
 class Faithfulness(Judged, frozen=True):
     needs_context: ClassVar[bool] = True
+    searches_text: ClassVar[bool] = True
 
     value: None = None
 

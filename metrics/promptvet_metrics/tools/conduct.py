@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from promptvet_metrics.judging.panel import Judges
 from promptvet_metrics.metric import Comparison
@@ -48,6 +48,8 @@ class ToolSchema(ToolMetric, Comparison, frozen=True):
 
 class ToolResultUsed(Phrases, frozen=True):
     """Each item of `value` is a key in the tool results, or a value that they hold."""
+
+    searches_text: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         results = [call.content for call in all_calls_in(transcript.messages) if call.result and not call.failed]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from promptvet.agents.protocol import combined
+from promptvet.agents.state import State
 from promptvet.agents.tools import Toolbox
 from promptvet.cases.shapes import Conversation
 from promptvet.hashing import digest
@@ -28,7 +29,7 @@ class BuiltinAgent:
     # What a provider needs back holds its thinking, so it stays out of transcripts. A later turn finds it here.
     _own_messages: dict[str, Any] = field(default_factory=dict)
 
-    def run(self, candidate: Candidate, case: Case, attempt: int) -> Transcript:
+    def run(self, candidate: Candidate, case: Case, attempt: int, state: State | None = None) -> Transcript:
         """At the step limit, the answer is whatever the model last said, flagged as cut short."""
         assert candidate.model
         tools = self._declared(candidate, case)
@@ -48,7 +49,7 @@ class BuiltinAgent:
             if not (calls := calls_in(added[-1:]) if tools else []):
                 break
             for call in calls:
-                content = self.toolbox.answer(call, case, used[call.name])
+                content = self.toolbox.answer(call, case, used[call.name], state)
                 added.append({"role": "tool", "tool_call_id": call.id, "content": content})
                 used[call.name] += self.toolbox.is_valid(call)
             params = unforced(params)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from promptvet.agents.protocol import combined
+from promptvet.agents.state import State
 from promptvet.errors import CaseError
 from promptvet.models.gateway import Gateway
 from promptvet.prompts.candidate import Candidate
@@ -18,7 +19,7 @@ class JudgeAgent:
     gateway: Gateway
     field: str
 
-    def run(self, candidate: Candidate, case: Case, attempt: int) -> Transcript:
+    def run(self, candidate: Candidate, case: Case, attempt: int, state: State | None = None) -> Transcript:
         assert candidate.model
         (rubric,) = candidate.prompts.values()
         params, replies = self.gateway.own_params(candidate.model) | candidate.params, []

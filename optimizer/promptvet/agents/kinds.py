@@ -13,6 +13,7 @@ from promptvet.agents.judge import JudgeAgent
 from promptvet.agents.protocol import Agent
 from promptvet.agents.python import PythonTransport, Worker
 from promptvet.agents.recorded import RecordedAgent
+from promptvet.agents.state import fresh_state_for
 from promptvet.agents.tools import Toolbox
 from promptvet.agents.url import UrlTransport
 from promptvet.errors import CaseError, InputError
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 def check_agent(source: Source) -> None:
     """Raises InputError unless the agent can start. It is sent no request."""
     agent, runs_here = source.settings.agent, source.settings.run.executor == "local"
+    key = agent.kind
     try:
         if agent.python:
             target = locate(agent.python, source.folder)
@@ -39,9 +41,11 @@ def check_agent(source: Source) -> None:
         elif agent.api_key_env and (obstacle := key_obstacle([agent.api_key_env])):
             raise ValueError(obstacle)
         elif agent.kind == "tools":
-            _toolbox(source)
+            _toolbox(source).check_state(bool(agent.state))
+        key = "state"
+        fresh_state_for(source)
     except (ValueError, CaseError) as error:
-        raise InputError(f"{source.place('agent', agent.kind)}: {str(error).rstrip('.')}.") from None
+        raise InputError(f"{source.place('agent', key)}: {str(error).rstrip('.')}.") from None
 
 
 def open_agent(source: Source, gateway: Gateway, cluster: "Cluster | None", first_path: str | None = None) -> Agent:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError, field_validator
 
+from promptvet.agents.state import State
 from promptvet.errors import CaseError
 from promptvet.experiment.messages import dotted
 from promptvet.experiment.models import Model
@@ -20,8 +21,8 @@ END_CHARS = 300
 
 
 class Agent(Protocol):
-    def run(self, candidate: Candidate, case: Case, attempt: int) -> Transcript:
-        """Raises CaseError if this case gets no answer, EvaluationError if none will."""
+    def run(self, candidate: Candidate, case: Case, attempt: int, state: State | None = None) -> Transcript:
+        """Its tools change `state`. Raises CaseError if this case gets no answer, EvaluationError if none will."""
         ...
 
     def close(self) -> None: ...

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from promptvet.agents.protocol import read_reply
+from promptvet.agents.state import State
 from promptvet.cases.inputs import as_messages
 from promptvet.cases.reading import root
 from promptvet.errors import CaseError
@@ -28,7 +29,7 @@ from promptvet_metrics.values import as_text, from_cell
 class RecordedAgent:
     field: str
 
-    def run(self, candidate: Candidate, case: Case, attempt: int) -> Transcript:
+    def run(self, candidate: Candidate, case: Case, attempt: int, state: State | None = None) -> Transcript:
         """Unless the reply has `data` of its own, that is the rest of the row, so `of` can reach it."""
         if (value := case.get(self.field)) is None:
             raise CaseError(f'it has no recorded reply in "{self.field}"')

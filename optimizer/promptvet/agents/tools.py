@@ -2,23 +2,24 @@
 
 import inspect
 import json
-import threading
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from promptvet.agents.functions import Raised, call_in_time
+from promptvet.agents.state import State
 from promptvet.errors import CaseError, InputError, suggest
 from promptvet.experiment.agent import Tool
 from promptvet.files.limits import MOST_REPLY_BYTES, too_large
-from promptvet_metrics import Case, event_loop
+from promptvet_metrics import Case
 from promptvet_metrics.custom import load_function, locate
 from promptvet_metrics.objects import NotJson, as_plain
 from promptvet_metrics.schemas import schema_validator
 from promptvet_metrics.tools.calls import Call
 from promptvet_metrics.tools.conduct import objection
 from promptvet_metrics.tools.matching import Expected
-from promptvet_metrics.values import from_cell, is_empty
+from promptvet_metrics.values import as_text, from_cell, is_empty
 
 FAULTS = {"timeout": {"error": "the call timed out"}, "error": {"error": "the service failed"}, "empty": "", "ok": None}
 
@@ -55,9 +56,9 @@ class Toolbox:
         self._validators = {tool.name: schema_validator(tool.parameters) for tool in tools}
         self._functions = {tool.name: load_function(*locate(tool.python, folder)) for tool in tools if tool.python}
 
-    def answer(self, call: Call, case: Case, earlier: int) -> str:
+    def answer(self, call: Call, case: Case, earlier: int, state: State | None = None) -> str:
         """What the model is told, even if the tool fails. `earlier` counts this tool's valid calls so far."""
-        result = self._result(call, case, earlier)
+        result = self._result(call, case, earlier, state)
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         if len(content := text.encode(errors="replace")) > MOST_REPLY_BYTES:
             raise too_large(f'the result of the tool "{call.name}"')
@@ -66,7 +67,7 @@ class Toolbox:
     def is_valid(self, call: Call) -> bool:
         return not objection(call, self._validators)
 
-    def _result(self, call: Call, case: Case, earlier: int) -> Any:
+    def _result(self, call: Call, case: Case, earlier: int, state: State | None) -> Any:
         if wrong := objection(call, self._validators):
             return {"error": wrong}
         fault = faults_of(case, self.tools).get(call.name, "ok")
@@ -77,36 +78,42 @@ class Toolbox:
         if call.name in (own := results_of(case, self.tools)):
             return own[call.name]
         if call.name in self._functions:
-            return self._call(call.name, call.args)
+            return self._call(call.name, call.args, state)
         tool = next(each for each in self.tools if each.name == call.name)
         canned = [each.result for each in tool.results if Expected(call.name, each.args).accepts(call, "subset")]
         return canned[0] if canned else tool.result
 
-    def _call(self, name: str, args: Mapping[str, Any]) -> Any:
-        """On a thread of its own, which is left behind if it hangs. An async call that hangs is cancelled."""
-        outcome: Future[Any] = Future()
-        awaiting: list[event_loop.Call] = []
-
-        def run() -> None:
+    def _call(self, name: str, args: Mapping[str, Any], state: State | None) -> Any:
+        def read(result: Any) -> Any:
             try:
-                if inspect.isawaitable(result := self._functions[name](**args)):
-                    awaiting.append(event_loop.Call(result))
-                    result = awaiting[0].outcome.result()
-                outcome.set_result(as_plain(result, otherwise=str))
+                return as_plain(result, otherwise=str)
             except NotJson as error:
-                outcome.set_exception(CaseError(f'the result of the tool "{name}" {error}'))
-            except event_loop.USER_FAULTS as error:
-                outcome.set_result({"error": f"{type(error).__name__}: {error}"})
+                raise CaseError(f'the result of the tool "{name}" {error}') from None
 
-        threading.Thread(target=run, daemon=True).start()
+        function = self._functions[name]
+        own = {"state": state.value} if state and _state_parameter(function) else {}
         try:
-            return outcome.result(self._timeout_seconds)
+            return call_in_time(lambda: function(**{**args, **own}), self._timeout_seconds, f'the tool "{name}"', read)
+        except Raised as error:
+            return {"error": str(error)}
         except TimeoutError:
-            for call in awaiting:
-                call.cancel()
-                if not call.began:
-                    raise CaseError(
-                        f'the tool "{name}" could not start, as an async tool or metric blocks the event loop. '
-                        "In that function, await what is slow, or make it a plain `def`"
-                    ) from None
             return FAULTS["timeout"]
+
+    def check_state(self, has_state: bool) -> None:
+        """Raises ValueError unless each function's `state` comes from exactly one of the model and `agent.state`."""
+        for tool in self.tools:
+            if not (tool.python and (parameter := _state_parameter(self._functions[tool.name]))):
+                continue
+            if has_state and "state" in tool.parameters.get("properties", {}):
+                raise ValueError(f'"{tool.name}" has a parameter `state`, which `agent.state` would replace. Rename it')
+            if not has_state and parameter.default is parameter.empty and '"state"' not in as_text(tool.parameters):
+                raise ValueError(
+                    f'{tool.python} takes `state`, and nothing gives it. Add `agent.state: "world.py:fresh"`'
+                )
+
+
+def _state_parameter(function: Callable[..., Any]) -> inspect.Parameter | None:
+    # A function that is written in C may have no signature.
+    with suppress(ValueError):
+        return inspect.signature(function).parameters.get("state")
+    return None

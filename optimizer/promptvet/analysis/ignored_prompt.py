@@ -14,7 +14,8 @@ def signs_of_ignoring(settings: Experiment, evaluations: Sequence[Evaluation]) -
         return
     pairs = [(baseline.outcomes[case], new) for each in others for case, new in each.outcomes.items()]
     if all(
-        [(t.output, t.data) for t in old.transcripts] == [(t.output, t.data) for t in new.transcripts]
+        [(t.output, t.replies, t.data) for t in old.transcripts]
+        == [(t.output, t.replies, t.data) for t in new.transcripts]
         for old, new in pairs
     ):
         yield reason("verdict.prompt_ignored")

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from promptvet.analysis.confusion import confusion
 from promptvet.cases.identity import CaseIdentity, expectation_hash
-from promptvet.cases.shapes import Conversation, rows_of
+from promptvet.cases.shapes import Conversation, rows_of, with_goal
 from promptvet.cases.slices import slice_value
 from promptvet.evaluation.objectives import LabelObjective, pass_at_k, pass_hat_k
 from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome, Step
@@ -45,17 +45,18 @@ def _case_result(case: Case, number: int, attempt: Attempt, identity: CaseIdenti
     return CaseResult(
         id=case.id,
         attempt=number,
-        input=case.input,
+        input=case.input or with_goal(case).input,
         expected=case.expected,
         output=attempt.transcript.output if attempt.transcript else None,
         messages=transcript.messages,
         data=dict(transcript.data),
         truncated=transcript.truncated,
+        out_of_turns=transcript.out_of_turns,
         score=grade.score if grade else None,
         passed=grade.passed if grade else None,
         error=attempt.error,
         metrics=_results(grade.marks) if grade else {},
-        turns=[_turn_result(step) for step in attempt.steps if isinstance(case, Conversation)],
+        turns=[_turn_result(step) for step in (attempt.steps if isinstance(case, Conversation) else attempt.turns)],
         vetoes=list(grade.vetoes) if grade else sorted(attempt.violated),
         slices={field: slice_value(case, field) for field in identity.settings.cases.slices},
         group=identity.group(case),

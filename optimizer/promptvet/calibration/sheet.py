@@ -10,7 +10,6 @@ from promptvet.hashing import digest
 from promptvet_metrics import Case, Mark, Transcript
 from promptvet_metrics.judging.judged import Judged
 from promptvet_metrics.judging.pairwise import Pairwise
-from promptvet_metrics.metric import read
 from promptvet_metrics.values import as_text
 
 COLUMNS = ("id", "metric", "input", "context", "output", "output_1", "output_2", "label", "model", "model_1", "model_2")
@@ -51,7 +50,7 @@ def _row(case: Case, transcript: Transcript, metric: Judged, model: str) -> dict
         "input": case.input,
         "context": metric.evidence(case, transcript) or "(none)" * metric.needs_context,
     }
-    output = as_text(read(transcript, metric.of)).strip()
+    output = as_text(metric.targets(transcript)[0]).strip()
     if not isinstance(metric, Pairwise):
         return {name: case.get(name) for name in metric.fields()} | row | {"output": output, "model": model}
     first, second = sorted([output, as_text(metric.wanted(case)).strip()], key=digest)

@@ -7,6 +7,7 @@ from typing import Any
 from promptvet.cases.likeness import copies_among, disjoint_set, near_duplicates, near_sets, sets_of, wording_hash
 from promptvet.cases.own_fields import source_of
 from promptvet.cases.reading import SCORING_FIELDS, variables
+from promptvet.cases.shapes import with_goal
 from promptvet.cases.split import input_hash
 from promptvet.experiment.schema import Experiment
 from promptvet.hashing import digest
@@ -18,7 +19,7 @@ def expectation_hash(case: Case) -> str:
     """Hashes what a case asks and what it expects. Scores from two runs compare only where this is the same."""
     names = [name for name in case.fields if name.casefold().startswith("expected_") or name in SCORING_FIELDS]
     own = {name: from_cell(case.fields[name]) for name in names if not is_empty(case.fields[name])}
-    return digest([normal(case.input), normal(case.expected), own], 8)
+    return digest([normal(with_goal(case).input), normal(case.expected), own], 8)
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class CaseIdentity:
         return {name: case.get(name) for name in names if name != "input"}
 
     def content(self, case: Case) -> str:
-        return digest([normal(case.input, ignore_case=True), self.shown(case)], 12)
+        return digest([normal(with_goal(case).input, ignore_case=True), self.shown(case)], 12)
 
     def question(self, case: Case) -> str:
         """The same for cases that should have the same answer."""
@@ -107,7 +108,7 @@ class CaseIdentity:
     def as_text(self, case: Case) -> Case:
         """The case as near copies are told: its input is all that the agent is shown, as one text."""
         shown = [] if self.by_input else self.shown(case).values()
-        return Case(case.id, " ".join(map(as_text, [case.text, *shown])), case.expected)
+        return Case(case.id, " ".join(map(as_text, [with_goal(case).text, *shown])), case.expected)
 
     def wording(self, case: Case) -> str:
         return wording_hash(self.as_text(case).text)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from promptvet.cases.shapes import TURN_METRICS, Conversation, Turn
+from promptvet.cases.shapes import TURN_METRICS, Conversation, Simulated, Turn
 from promptvet.errors import InputError, suggest
 from promptvet.experiment.cases import Columns
 from promptvet_metrics.conversations import UnknownShape, conversation_in, to_openai, to_openai_where_known
@@ -84,6 +84,22 @@ def read_conversation(values: Mapping[str, Any], columns: Columns, expected: Any
     ]
     said = [message for turn in turns for message in turn.case.messages]
     return Conversation("", said, turns[-1].case.expected, fields, tuple(turns))
+
+
+def read_simulated(values: Mapping[str, Any], columns: Columns, expected: Any, field: str) -> Simulated | None:
+    """None for a row with no goal, which is an ordinary case."""
+    has_input = not is_empty(first := reach(values, columns.input)) and first != []
+    if is_empty(goal := reach(values, field)):
+        if has_input or has_turns(values):
+            return None
+        advice = "Fill one in, or remove the case." if field in values else suggest(field, values, "fields")
+        raise InputError(f'has no "{field}" (`simulated_user.goal`) and no "{columns.input}". {advice}')
+    if has_turns(values):
+        raise InputError(f'has both "turns" and "{field}". A conversation is scripted or simulated: keep one.')
+    opening = read_input(values, columns.input) if has_input else ""
+    return Simulated(
+        "", opening, expected, values, as_text(goal).strip(), field if field in values else field.split(".")[0]
+    )
 
 
 def _turn(item: Mapping[str, Any], shared: Mapping[str, Any], columns: Columns, number: int) -> Turn:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.formats import Layout, read_rows
-from promptvet.cases.inputs import first_question, has_turns, read_conversation, read_input
+from promptvet.cases.inputs import first_question, has_turns, read_conversation, read_input, read_simulated
 from promptvet.cases.own_fields import OWN_FIELDS, check_own_fields
-from promptvet.cases.shapes import Attempts
+from promptvet.cases.shapes import Attempts, Simulated, with_goal
 from promptvet.cases.tables import Row, header_key
 from promptvet.errors import InputError, Problems
 from promptvet.experiment.cases import Cases, Columns
@@ -42,21 +42,28 @@ def is_variable(name: str, columns: Columns) -> bool:
 
 
 def variables(case: Case, columns: Columns) -> dict[str, Any]:
-    return {name: value for name, value in case.fields.items() if is_variable(name, columns)}
+    goal = case.goal_field if isinstance(case, Simulated) else None
+    return {name: value for name, value in case.fields.items() if is_variable(name, columns) and name != goal}
 
 
 class CaseReader:
     """Reads all of an experiment's case files, so that ids are unique across them."""
 
-    def __init__(self, settings: Cases, folder: Path, fields_used: Iterable[str], recorded: str | None) -> None:
-        """With `recorded`, the field that holds replies, rows that share an id are attempts at one case."""
+    def __init__(
+        self, settings: Cases, folder: Path, fields_used: Iterable[str], recorded: str | None, goal: str | None = None
+    ) -> None:
+        """With `recorded`, the field that holds replies, rows that share an id are attempts at one case.
+
+        A row that fills the field `goal` is for a simulated user.
+        """
         self._settings = settings
         self._folder = folder
         self._recorded = recorded
+        self._goal = goal
         used = [*settings.columns.model_dump().values(), *settings.slices, *fields_used, *SCORING_FIELDS, "turns"]
-        used += filter(None, [settings.group_by, recorded, *OWN_FIELDS])
+        used += filter(None, [settings.group_by, recorded, goal, *OWN_FIELDS])
         self._spelling = {header_key(name): name for path in used for name in (path, root(path))}
-        inputs = [settings.columns.input, "turns", *filter(None, [recorded])]
+        inputs = [settings.columns.input, "turns", *filter(None, [recorded, goal])]
         self.layout = Layout(inputs, settings.encoding, "cases.encoding", settings.sheet)
         self._places: dict[str, str] = {}
         self._copies: Counter[str] = Counter()
@@ -108,11 +115,13 @@ class CaseReader:
         check_own_fields(values)
         expected = reach(values, columns.expected)
         expected = None if is_empty(expected) else expected
-        case = (
-            read_conversation(values, columns, expected)
-            if has_turns(values)
-            else Case("", self._input(values), expected, values)
-        )
+        case: Case
+        if self._goal and (simulated := read_simulated(values, columns, expected, self._goal)):
+            case = simulated
+        elif has_turns(values):
+            case = read_conversation(values, columns, expected)
+        else:
+            case = Case("", self._input(values), expected, values)
         given = reach(values, columns.id)
         return replace(case, id=self._content_id(case) if is_empty(given) else normal(given))
 
@@ -134,7 +143,7 @@ class CaseReader:
     def _content_id(self, case: Case) -> str:
         """Leaves out what is expected, so that correcting a label keeps the id."""
         filled = {name: value for name, value in variables(case, self._settings.columns).items() if value != ""}
-        content = digest([case.input, filled], 12)
+        content = digest([with_goal(case).input, filled], 12)
         self._copies[content] += 1
         return content if self._copies[content] == 1 else f"{content}-{self._copies[content]}"
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from promptvet.cases.likeness import disjoint_set, sets_of
 from promptvet.cases.lock import Lock
+from promptvet.cases.shapes import with_goal
 from promptvet.errors import InputError
 from promptvet.experiment.cases import Cases
 from promptvet.hashing import digest
@@ -40,7 +41,7 @@ class Split:
 
 
 def input_hash(case: Case) -> str:
-    return digest(normal(case.input, ignore_case=True), 12)
+    return digest(normal(with_goal(case).input, ignore_case=True), 12)
 
 
 def held_out_size(total: int, share: float | None) -> int:

@@ -96,7 +96,9 @@ def _load(earlier: Run, finalist: Finalist, file: str | PathLike[str]) -> tuple[
     if earlier.against:
         setup = with_revision(setup, earlier.against)
     now = setup.fingerprint()
-    if changed := [part for part in MEASURED_WITH if now[part] != earlier.hash_of(part)]:
+    changed = [part for part in MEASURED_WITH if now[part] != earlier.hash_of(part)]
+    changed += [part for part in ("simulated_user", "embedder") if now.get(part) != earlier.fingerprint.get(part)]
+    if changed:
         raise InputError(f"{earlier.experiment}: {', '.join(changed)} changed since run {earlier.id}. Undo that.")
     read = case_reader(setup.source, baseline, setup.metrics, Path()).read([str(file)])
     if not (entries := not_rejected(read)):

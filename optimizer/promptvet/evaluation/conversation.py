@@ -37,7 +37,9 @@ class Dialogue:
         history: list[Message] = []
         for number, turn in enumerate(self._case.turns, 1):
             own = self._take(turn, number, history)
-            history = own if self._own_history else [*history, *turn.case.messages, _said("assistant", turn.reference)]
+            history = (
+                own if self._own_history else [*history, *turn.case.messages, said_by("assistant", turn.reference)]
+            )
         marks = {name: _merged(self._metrics[name], each) for name, each in self._marks.items()}
         for name, metric in self._metrics.items():
             # An agent that is right at once gets the mark too, or failing first would score higher.
@@ -59,7 +61,7 @@ class Dialogue:
         for name, mark in marks.items():
             self._marks[name].append((number, mark))
         if turn.correction and _faults(marks, metrics):
-            marks, history = self._say(turn, history, [_said("user", turn.correction)])
+            marks, history = self._say(turn, history, [said_by("user", turn.correction)])
             self._second_tries.append(_faults(marks, metrics) and f"turn {number}: {_faults(marks, metrics)}")
             # A second try is scored only by `corrected` and by the vetoes.
             for name, mark in marks.items():
@@ -72,11 +74,17 @@ class Dialogue:
         # The agent gets none of the turn's own fields, which say what is expected of it.
         hidden = replace(self._case, input=asked, expected=None)
         self._steps.append(step := self._answer(hidden, replace(turn.case, id=self._case.id, input=asked)))
-        answer = _said("assistant", step.transcript.output)
-        self._exchange += [*said, *filter(_is_tool_work, step.transcript.messages), answer]
-        # An agent that writes another shape could not pass OpenAI's tool calls on to its model.
-        work = [each for each in step.own_messages if _is_sent_back(each)]
-        return step.marks, [*messages, *work, answer]
+        self._exchange += [*said, *added_to_transcript(step)]
+        return step.marks, [*messages, *added_to_history(step)]
+
+
+def added_to_transcript(step: Step) -> list[Message]:
+    return [*filter(is_tool_work, step.transcript.messages), said_by("assistant", step.transcript.output)]
+
+
+def added_to_history(step: Step) -> list[Message]:
+    """An agent that writes another shape could not pass OpenAI's tool calls on to its model."""
+    return [*filter(_is_sent_back, step.own_messages), said_by("assistant", step.transcript.output)]
 
 
 def without_history(transcript: Transcript, asked: Case) -> Transcript:
@@ -94,11 +102,11 @@ def _repeats(item: Message, question: Message) -> bool:
     return bool(same_text) or (said[-1].get("content") or "") == (asked[-1].get("content") or "")
 
 
-def _said(role: str, content: str | None) -> Message:
+def said_by(role: str, content: str | None) -> Message:
     return {"role": role, "content": content or ""}
 
 
-def _is_tool_work(message: Message) -> bool:
+def is_tool_work(message: Message) -> bool:
     try:
         return bool(all_calls_in([message]))
     except ValueError:

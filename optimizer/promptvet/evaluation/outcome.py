@@ -30,7 +30,8 @@ class Step:
 class Attempt:
     """Has a grade or an error, never both. In an `outage` the candidate is not at fault.
 
-    `violated` names the vetoes that it was seen to break before its error.
+    `violated` names the vetoes that it was seen to break before its error. A simulated conversation is marked as
+    one step, and `turns` has its replies one by one.
     """
 
     transcript: Transcript | None
@@ -39,6 +40,7 @@ class Attempt:
     outage: bool = False
     steps: tuple[Step, ...] = ()
     violated: frozenset[str] = frozenset()
+    turns: tuple[Step, ...] = ()
 
 
 @dataclass(frozen=True)

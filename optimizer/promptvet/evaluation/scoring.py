@@ -22,7 +22,8 @@ OWN_METRICS = ("metrics", TURN_METRICS)
 class Scoring:
     """`shared` are the experiment's metrics, and `own` are the cases' own, by the text that they are written as.
 
-    `names` has one metric of each name, and `judged` every use of a judge.
+    `names` has one metric of each name, and `judged` every use of a judge. `embedder` is None unless a metric
+    uses it.
     """
 
     shared: dict[str, Metric]
@@ -35,6 +36,7 @@ class Scoring:
     pass_threshold: float
     tools: list[dict[str, Any]]
     has_own_agent: bool
+    embedder: str | None = None
 
     def metrics_for(self, case: Case) -> dict[str, Metric]:
         return self.shared | own_metrics(case, self.own) if self.own else self.shared
@@ -56,11 +58,14 @@ class Scoring:
         metrics = {name: each for name, each in self.metrics_for(case).items() if per in (None, each.per)}
         return mark_all(case, replace(transcript, tools=self.tools), metrics, judges)
 
-    def violated(self, step: Step) -> set[str]:
-        """The vetoes that a reply is known to break. If an error left no marks, those with no judge are run again."""
+    def violated(self, step: Step, is_unfinished: bool = False) -> set[str]:
+        """The vetoes that a reply is known to break. If an error left no marks, those with no judge are run again.
+
+        A conversation that `is_unfinished` may yet have met a demand, so it can only break a prohibition.
+        """
         broken, transcript = set(), replace(step.transcript, tools=self.tools)
         for name, metric in self.metrics_for(step.case).items():
-            if metric.veto and metric.per == "turn":
+            if metric.veto and (metric.inverted if is_unfinished else metric.per == "turn" or transcript.replies):
                 with suppress(MetricError):
                     found = step.marks.get(name) or mark(name, metric, step.case, transcript, judges=None)
                     broken |= {name} if found and not found.passed else set()

@@ -56,6 +56,7 @@ class AgentSettings(Section, frozen=True):
     recorded: Text | None = None
     judge: Text | None = None
     tools: list[Tool] = Field(default_factory=list)
+    state: Text | None = None
     max_steps: PositiveInt = 8
     api_key_env: KeyVariable | None = None
     version: Text | None = None
@@ -68,6 +69,10 @@ class AgentSettings(Section, frozen=True):
             raise ValueError("`command` is empty. Write it as [node, agent.js]")
         if self.api_key_env and not self.url:
             raise ValueError("`api_key_env` goes with `url`. Remove it")
+        if self.state and (self.recorded or self.judge):
+            raise ValueError(f"a `{self.kind}` agent runs no tools, so it has no `state`. Remove it")
+        if self.state and self.kind == "tools" and not any(tool.python for tool in self.tools):
+            raise ValueError("`state` is for tools with a `python` function, and there are none. Add one, or remove it")
         names = [tool.name for tool in self.tools]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f'two tools are called "{repeated[0]}". Rename one')

@@ -17,6 +17,7 @@ from promptvet.experiment.gate import Gate
 from promptvet.experiment.models import Model, Params
 from promptvet.experiment.run import Budget, RunSettings
 from promptvet.experiment.search import Parts, SearchSettings
+from promptvet.experiment.simulated_user import SimulatedUserSettings
 from promptvet.prompts.syntax import Syntax, Template, syntax_for
 from promptvet_metrics.metric import Share, TranscriptPath
 
@@ -77,7 +78,9 @@ class Experiment(Section, frozen=True):
     models: dict[str, Annotated[Model, _with_key("name", Model | str)]] = Field(default_factory=dict)
     proposer: Text | None = None
     judge: Texts = Field(default_factory=list)
+    embedder: Text | None = None
     agent: AgentSettings = AgentSettings()
+    simulated_user: SimulatedUserSettings | None = None
     cases: Annotated[Cases, _with_key("path", Cases | list[str] | str)]
     metrics: dict[str, Any]
     history: Literal["own", "reference"] = "own"
@@ -108,6 +111,15 @@ class Experiment(Section, frozen=True):
     @property
     def judge_models(self) -> list[str]:
         return self.judge or ([self.model] if self.model else [])
+
+    @property
+    def user_model(self) -> str | None:
+        """The model that plays the user, if one is simulated."""
+        return (self.simulated_user.model or self.model) if self.simulated_user else None
+
+    @property
+    def goal_field(self) -> str | None:
+        return self.simulated_user.goal if self.simulated_user else None
 
     @property
     def searched_models(self) -> list[str]:

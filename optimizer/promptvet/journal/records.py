@@ -119,7 +119,8 @@ class Run(BaseModel):
     @property
     def scored_by(self) -> dict[str, str]:
         """The parts of the fingerprint that give a score its meaning."""
-        return {each: self.fingerprint[each] for each in ("metrics", "judge", "pass_threshold", "objective")}
+        parts = ("metrics", "judge", "pass_threshold", "objective", "simulated_user", "embedder")
+        return {each: self.fingerprint[each] for each in parts if each in self.fingerprint}
 
     def reasons(self, language: Language) -> list[str]:
         """The result's reasons. Those that were stored only as text stay in English."""

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
 from promptvet.experiment.loading import Source
 from promptvet.hashing import digest
-from promptvet.models import reply_limits
+from promptvet.models import embeddings, reply_limits
 from promptvet.models.backend import Backend, without_thinking
 from promptvet.models.pacing import Pace
 from promptvet.models.prices import tariff_of
@@ -74,6 +74,7 @@ class Gateway:
         self.retrier = Retrier(ledger)
         self._connections = Connections(settings.run)
         self._backends: dict[str, Backend] = {}
+        self._embedders: dict[str, embeddings.Embedder] = {}
         self._paces: dict[str | None, Pace] = {}
         self._failures = store.failures(run)
         self._asked: set[str] = set()
@@ -143,6 +144,26 @@ class Gateway:
             )
         except CaseError as error:
             raise CaseError(f'judge "{question.model}": {error}', error.outage) from None
+
+    def cosines(self, alias: str, text: str, others: list[str]) -> list[float]:
+        """How alike `text` is to each of the others, in one call to the embedder."""
+        try:
+            return list(self.compare(alias, [text, *others]).data["cosines"])
+        except CaseError as error:
+            raise CaseError(f'embedder "{alias}": {error}', error.outage) from None
+
+    def compare(self, alias: str, texts: list[str]) -> Transcript:
+        model = self._settings.endpoint(alias)
+
+        def connect() -> Callable[[], Transcript]:
+            with self._guard:
+                if alias not in self._embedders:
+                    self._embedders[alias] = self._connections.connect_embedder(model)
+            return partial(embeddings.compare, self._embedders[alias], texts, model.params)
+
+        usd = tariff.most(len(as_text(texts).encode()), 0) if (tariff := tariff_of(model)) else 0
+        request = [embeddings.ROLE, model.name, model.base_url, model.params, texts]
+        return self._answer(Call(request, connect, alias, embeddings.ROLE, usd))
 
     def close(self) -> None:
         self.retrier.close()

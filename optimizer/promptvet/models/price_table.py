@@ -30,7 +30,7 @@ def _row(name: str) -> Row:
     provider, table = _TABLES_SPELLINGS.get(provider, provider), _table()
     for key in (f"{provider}/{model_id}", model_id):
         row = table.get(table.get(key, {}).get("alias_of", key), {})
-        if row.get("litellm_provider") == provider and row.get("mode") in ("chat", "responses"):
+        if row.get("litellm_provider") == provider and row.get("mode") in ("chat", "responses", "embedding"):
             return row
     return {}
 

@@ -13,9 +13,11 @@ from promptvet.errors import EvaluationError, suggest
 from promptvet.experiment.models import Model
 from promptvet.experiment.run import RunSettings
 from promptvet.models import providers
+from promptvet.models.apis import chat
 from promptvet.models.apis.protocol import MALFORMED
 from promptvet.models.backend import Backend, max_tokens
 from promptvet.models.command import CommandModel
+from promptvet.models.embeddings import Embedder
 from promptvet.models.http import Http
 from promptvet.models.providers import Provider
 from promptvet.models.server import Server
@@ -37,6 +39,7 @@ LOCAL_PARAMS = (
 SERVER_PREFIXES = ("openai", "hosted_vllm", "vllm", "sglang", "ollama", "ollama_chat", "lm_studio", "dashscope")
 # Arguments of OpenAI's SDK, which a provider would ignore in a request.
 _SDK_ARGUMENTS = {"extra_body": "Put its keys directly in `params`.", "extra_headers": "Use the model's `headers`."}
+_NEEDS_LOCAL = "a local model needs the `local` extra. In promptvet's folder, run: pip install '.[local]'"
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
@@ -97,7 +100,7 @@ def obstacles(model: Model, params: dict[str, Any]) -> Iterator[str]:
     """Whatever would stop the first call, each with its fix."""
     if is_local(model):
         if not (find_spec("torch") and find_spec("transformers")):
-            yield "a local model needs the `local` extra. In promptvet's folder, run: pip install '.[local]'"
+            yield _NEEDS_LOCAL
         for name in params:
             if name == "tools":
                 yield "a local model cannot call tools. Serve one with vLLM or Ollama, and give its `base_url`."
@@ -110,6 +113,18 @@ def obstacles(model: Model, params: dict[str, Any]) -> Iterator[str]:
         yield from filter(None, map(key_obstacle, [_key_variables(model), *in_headers]))
         if not model.base_url and (provider := provider_of(model)):
             yield from _param_obstacles(provider, model_id(model), params)
+
+
+def embedder_obstacles(model: Model) -> Iterator[str]:
+    if model.command:
+        yield "a `command` model writes text, and gives no vectors. Name an embedding model."
+    elif is_local(model):
+        yield from [] if find_spec("sentence_transformers") else [_NEEDS_LOCAL]
+        yield from ["a local embedder takes no `params`. Remove them."] if model.params else []
+    elif (provider := provider_of(model)) and provider.api is not chat:
+        yield f"{_prefix(model)}/ has no OpenAI-style /embeddings. Give the `base_url` of a server that does."
+    else:
+        yield from obstacles(model, {})
 
 
 def _param_obstacles(provider: Provider, model_id: str, params: dict[str, Any]) -> Iterator[str]:
@@ -157,21 +172,31 @@ class Connections:
 
     def connect(self, model: Model, folder: Path = Path()) -> Backend:
         """A command runs in `folder`."""
-        timeout_seconds = model.timeout_s or self._timeout_seconds
         if model.command:
-            self._servers.append(CommandModel(model, folder, timeout_seconds))
-            return self._servers[-1]
+            self._servers.append(command := CommandModel(model, folder, model.timeout_s or self._timeout_seconds))
+            return command
         if is_local(model):
             os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
             from promptvet.models.local.engine import local_model
 
             return local_model(model_id(model))
+        return self._server(model)
+
+    def connect_embedder(self, model: Model) -> Embedder:
+        if is_local(model):
+            os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+            from promptvet.models.local.embedder import local_embedder
+
+            return local_embedder(model_id(model))
+        return self._server(model)
+
+    def _server(self, model: Model) -> Server:
         if not (provider := provider_of(model)):
             raise EvaluationError(_address_obstacle(model))
         key = _key(_key_variables(model))
-        http = Http(provider.url, key, timeout_seconds, _headers(model))
-        self._servers.append(Server(model.name, model_id(model), provider, http, key))
-        return self._servers[-1]
+        http = Http(provider.url, key, model.timeout_s or self._timeout_seconds, _headers(model))
+        self._servers.append(server := Server(model.name, model_id(model), provider, http, key))
+        return server
 
     def close(self) -> None:
         for server in self._servers:

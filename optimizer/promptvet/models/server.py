@@ -1,6 +1,7 @@
 """A model behind HTTP: a provider's, or any OpenAI-compatible server's."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,11 +11,13 @@ from promptvet.models.apis import chat, responses, streaming
 from promptvet.models.apis.plain import with_a_question
 from promptvet.models.apis.protocol import MALFORMED, Api, Json, Reply
 from promptvet.models.backend import OWN
+from promptvet.models.embeddings import Embeddings
 from promptvet.models.http import Http, Response
 from promptvet.models.providers import Provider
 from promptvet_metrics.records import Message, Transcript
 from promptvet_metrics.values import as_text, parse_json, whole_characters
 
+EMBEDDINGS_PATH = "/embeddings"
 _NOT_PARAMS = ("model", "messages", "input", "contents", "system", "systemInstruction")
 _NESTING_PARAMS = ("generationConfig", "thinkingConfig", "output_config", "reasoning")
 
@@ -44,6 +47,17 @@ class Server:
             return self._answer(api, request, response)
         return self.complete(messages, params, attempt)
 
+    def embed(self, texts: list[str], params: dict[str, Any]) -> Embeddings:
+        request = {**params, "model": self._model_id, "input": texts}
+        response = self._post(chat, request, EMBEDDINGS_PATH)
+        if not response.is_success:
+            raise self._failure(response.status, response.text, response, request)
+        with self._reading(response, "a list of embeddings"):
+            body = self._body(parse_json(response.text), request, response)
+            items, usage = sorted(body["data"], key=lambda each: each.get("index") or 0), body.get("usage") or {}
+            tokens = usage.get("prompt_tokens") or usage.get("total_tokens")
+            return Embeddings.of([each["embedding"] for each in items], len(texts), tokens and int(tokens))
+
     def close(self) -> None:
         self._http.close()
 
@@ -57,29 +71,25 @@ class Server:
         except MALFORMED as error:
             raise CaseError(f"the messages or tools are not in OpenAI's chat format ({error!r})") from None
 
-    def _post(self, api: Api, request: Json) -> Response:
+    def _post(self, api: Api, request: Json, path: str | None = None) -> Response:
         address = urlsplit(self._provider.url)
         root = address.path.rstrip("/").removesuffix(self._provider.api.path(self._model_id))
         headers = api.headers(self._key)
         if address.query and self._key:
             # Azure's dated API takes a key in a header of its own.
             headers["api-key"] = self._key
-        return self._http.post_to(address._replace(path=root + api.path(self._model_id)).geturl(), headers, request)
+        url = address._replace(path=root + (path or api.path(self._model_id))).geturl()
+        return self._http.post_to(url, headers, request)
 
     def _answer(self, api: Api, request: Json, response: Response) -> Transcript:
         if not response.is_success:
             raise self._failure(response.status, response.text, response, request)
-        try:
+        with self._reading(response, "a chat completion"):
             is_stream = streaming.is_stream(response.text)
             body = streaming.joined(response.text) if is_stream else parse_json(response.text)
             # Only an escape can leave half of a character.
             body = whole_characters(body) if "\\ud" in response.text.lower() else body
-            if status := error_classes.status_within(body):
-                raise self._failure(status, self._http.without_secrets(as_text(body)), response, request)
-            reply = api.read(body)
-        except MALFORMED:
-            shown = self._http.without_secrets(response.text)[:200]
-            raise Transient(f"the reply is not a chat completion: {shown!r}") from None
+            reply = api.read(self._body(body, request, response))
         error_classes.check_reply(reply)
         return Transcript(
             reply.text,
@@ -87,6 +97,20 @@ class Server:
             truncated=error_classes.is_cut_short(reply),
             **reply.usage.model_dump(exclude_none=True),
         )
+
+    @contextmanager
+    def _reading(self, response: Response, what: str) -> Iterator[None]:
+        try:
+            yield
+        except MALFORMED:
+            shown = self._http.without_secrets(response.text)[:200]
+            raise Transient(f"the reply is not {what}: {shown!r}") from None
+
+    def _body(self, body: Any, request: Json, response: Response) -> Any:
+        """Some servers send an error with the status 200."""
+        if status := error_classes.status_within(body):
+            raise self._failure(status, self._http.without_secrets(as_text(body)), response, request)
+        return body
 
     def _failure(self, status: int, body: str, response: Response, request: Json) -> Exception:
         return error_classes.failure(status, body, response.retry_after, [*_param_names(request)], self._origin)

@@ -10,6 +10,7 @@ from promptvet.experiment.loading import Source
 from promptvet.experiment.schema import Experiment
 from promptvet.files.limits import MOST_REPEATED_ATTEMPTS
 from promptvet.preflight.prompt_checks import unfillable
+from promptvet.preflight.simulation_checks import simulation_problems
 from promptvet.prompts.candidate import Candidate
 from promptvet_metrics import Case
 from promptvet_metrics.values import is_empty
@@ -34,6 +35,7 @@ def check_fields(source: Source, baseline: Candidate, entries: Sequence[Entry]) 
                 _check_case(source.settings, row)
     if agent.judge:
         problems += _unjudgeable(source, agent.judge, baseline, entries)
+    problems += simulation_problems(source, entries)
     problems += unfillable(source, baseline, entries)
     if (repeat := source.settings.run.repeat) > 1 and repeat * len(entries) > MOST_REPEATED_ATTEMPTS:
         cause = f"{repeat:,} attempts at each of {len(entries):,} cases are over {MOST_REPEATED_ATTEMPTS:,} in all"

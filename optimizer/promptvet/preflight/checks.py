@@ -10,7 +10,8 @@ from promptvet.evaluation.scoring import Scoring
 from promptvet.experiment.loading import Source
 from promptvet.models.command import command_obstacles
 from promptvet.models.prices import tariff_of
-from promptvet.models.routing import obstacles
+from promptvet.models.routing import embedder_obstacles, obstacles
+from promptvet.preflight.simulation_checks import unscorable_conversations
 from promptvet.search.strategies import obstacle
 from promptvet_metrics import Case
 from promptvet_metrics.tools.conduct import ToolSchema
@@ -28,6 +29,9 @@ def _named_models(source: Source, searching: bool) -> Iterator[Named]:
         params["tools"] = []
     if settings.model:
         yield ("model",), settings.model, params
+    if user := settings.user_model:
+        is_named = settings.simulated_user and settings.simulated_user.model
+        yield ("simulated_user", "model") if is_named else ("model",), user, settings.endpoint(user).params
     if searching:
         for index, alias in enumerate(settings.search.models):
             yield ("search", "models", index), alias, params
@@ -56,6 +60,9 @@ def check_metrics(source: Source, scoring: Scoring) -> None:
         keys = ("metrics", name, "judge") if is_own else ("judge" if settings.judge else "model",)
         problems += _out_of_reach(source, [(keys, each, settings.endpoint(each).params) for each in panel])
         problems += [] if panel else [f"{source.place('metrics', name)}: needs a judge. Name a model in `judge`."]
+    problems += unscorable_conversations(source, scoring)
+    if scoring.embedder:
+        problems += _out_of_reach(source, [(("embedder",), scoring.embedder, {})], embeds=True)
     prices = [tariff_of(settings.endpoint(each)) for each in settings.searched_models]
     for name, metric in scoring.all_metrics():
         place = source.place("metrics", name)
@@ -85,20 +92,27 @@ def check_gate(source: Source, scoring: Scoring, cases: Sequence[Case]) -> None:
     problems.raise_any()
 
 
-def _out_of_reach(source: Source, named: Iterable[Named]) -> Problems:
+def _out_of_reach(source: Source, named: Iterable[Named], embeds: bool = False) -> Problems:
     settings, problems = source.settings, Problems()
     for keys, alias, params in named:
         model = settings.endpoint(alias)
         place = source.place("models", alias) if alias in settings.models else source.place(*keys)
-        if model.command and params is not None:
+        if model.command and params is not None and not embeds:
             problems += [f"{place}: {each}" for each in command_obstacles(model, params, source.folder)]
-        elif params is not None and "/" not in model.name and not model.base_url:
+        elif params is not None and "/" not in model.name and not model.base_url and not model.command:
             aliases = suggest(alias, settings.models, "aliases") if settings.models.keys() - {alias} else ""
-            fix = "Write provider/model, such as openai/gpt-4o-mini, or give it a `base_url` under `models`."
-            own = "If only your agent calls it, set `proposer` and `judge`." if settings.agent.is_own else ""
+            example = "openai/text-embedding-3-small" if embeds else "openai/gpt-4o-mini"
+            fix = f"Write provider/model, such as {example}, or give it a `base_url` under `models`."
+            own = (
+                "If only your agent calls it, set `proposer` and `judge`."
+                if settings.agent.is_own and not embeds
+                else ""
+            )
             problems.append(" ".join(filter(None, [f'{place}: cannot reach "{model.name}".', aliases, fix, own])))
         elif params is not None:
-            problems += [f"{place}: {each}" for each in obstacles(model, params)]
+            problems += [
+                f"{place}: {each}" for each in (embedder_obstacles(model) if embeds else obstacles(model, params))
+            ]
         if settings.budget.usd and not tariff_of(model):
             problems.append(f"{place}: has no price, so `budget.usd` cannot be kept. Add `price` under `models`.")
     return problems

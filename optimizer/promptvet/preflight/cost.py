@@ -51,7 +51,7 @@ def cost_warnings(setup: Setup) -> Iterator[str]:
 def _most_usd(setup: Setup, calls: int) -> float | None:
     """Every call in the dearest role, with the longest prompt and case at a token for each byte, and a full reply."""
     settings, roles = setup.settings, roles_of(setup)
-    if settings.agent != AgentSettings() or not roles:
+    if settings.agent != AgentSettings() or settings.simulated_user or not roles:
         return None
     text = setup.baseline.text
     prompt = max_prompt_chars(settings.search, setup.baseline) * len(text.encode()) // len(text)
@@ -62,7 +62,7 @@ def _most_usd(setup: Setup, calls: int) -> float | None:
         if not (tariff := tariff_of(role.model)):
             return None
         # A judge reads up to two answers.
-        read = prompt + case + 2 * answer * (role.name == "judge")
+        read = prompt + case + 2 * answer * (role.name in ("judge", "embedder"))
         if role.name == "proposer":
             # It reads the train cases, each with an answer, and a few earlier prompts.
             everything = 4 * prompt + len(setup.cases.train) * (case + answer)

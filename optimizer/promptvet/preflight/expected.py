@@ -41,11 +41,13 @@ class _Work:
 def expected_cost(setup: Setup) -> Expected:
     settings, roles, known = setup.settings, roles_of(setup), journal_lengths(setup)
     per_case = calls_per_case(settings, setup.scoring, setup.cases.train)
-    agent_calls = per_case.usual_agent * _tool_loop_factor(setup)
-    work = _typical_work(setup, agent_calls + per_case.usual_judges)
+    agent_calls = (per_case.usual_agent - per_case.user) * _tool_loop_factor(setup)
+    work = _typical_work(setup, agent_calls + per_case.user + per_case.usual_judges)
     calls = {
         "agent": 0 if settings.agent.recorded else work.scorings * agent_calls,
-        "judge": work.scorings * per_case.usual_judges,
+        "judge": work.scorings * (per_case.usual_judges - per_case.embedder),
+        "embedder": work.scorings * per_case.embedder,
+        "user": work.scorings * per_case.user,
         "proposer": work.proposals,
     }
     costs = [_usd_per_call(role, known.get(role.key) or typical_lengths(setup, role)) for role in roles]

@@ -11,6 +11,7 @@ from promptvet.models.backend import max_tokens
 from promptvet.models.price_table import row_for
 from promptvet.models.routing import output_limit
 from promptvet.preflight.roles import Role
+from promptvet.runtime.forecast import typical_turns
 from promptvet.runtime.setup import Setup
 from promptvet.search.proposers.examples import MOST_OF_TRAIN
 from promptvet_metrics.custom import locate
@@ -31,6 +32,7 @@ FINDINGS = 80
 THINKING = 400
 DSPYS_FORM = 180
 JUDGES_FORM, JUDGES_REPLY = 300, 80
+USERS_BRIEF, USERS_MESSAGE = 280, 20
 PROPOSERS_FORM, PROPOSERS_THINKING = 600, 1200
 
 _EXACT_METRICS = ("equals", "one-of")
@@ -76,7 +78,15 @@ def typical_lengths(setup: Setup, role: Role) -> Lengths:
     prompt, case, answer = _tokens(setup.baseline.text) + MESSAGE_FRAME, _case_tokens(setup), _answer_tokens(setup)
     # Of an agent of the user's, all that is known is that each part of its prompt is sent somewhere.
     steps = len(setup.baseline.prompts) or 1 if role.name == "agent" and settings.agent.is_own else 1
-    if role.name == "proposer":
+    if role.name == "embedder":
+        return Lengths(2 * answer, 0)
+    if settings.simulated_user:
+        # The agent and the user read half of the conversation on average, and the others all of it.
+        talk = (typical_turns(settings) - 1) * (answer + USERS_MESSAGE + 2 * MESSAGE_FRAME)
+        case += talk if role.name in ("proposer", "judge") else talk / 2
+    if role.name == "user":
+        read, written = USERS_BRIEF + case + answer, float(USERS_MESSAGE)
+    elif role.name == "proposer":
         read = PROPOSERS_FORM + prompt + len(setup.cases.train) * (case + answer + 6 * MESSAGE_FRAME)
         written = FINDINGS + ADDED_RULES + prompt
     elif role.name == "judge" or settings.agent.judge:
@@ -129,7 +139,7 @@ def examples_tried(setup: Setup) -> float:
     settings, names = setup.settings, list(setup.baseline.prompts)
     unfrozen = [each for each in names if each not in settings.search.frozen]
     parts = PromptParts(names, unfrozen, [tool.name for tool in settings.agent.tools], setup.scoring.names)
-    if settings.agent.judge or not parts.answering():
+    if settings.agent.judge or settings.simulated_user or not parts.answering():
         return 0
     return min(settings.search.examples, MOST_OF_TRAIN * len(setup.cases.train))
 

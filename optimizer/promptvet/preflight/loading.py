@@ -82,7 +82,7 @@ def case_reader(
     used += ["context"] if any(isinstance(metric, Grounded) for metric in metrics.values()) else []
     agent = source.settings.agent
     used += filter(None, [agent.judge, *(["tool_faults", "tool_results"] if agent.tools else [])])
-    return CaseReader(source.settings.cases, folder or source.folder, used, agent.recorded)
+    return CaseReader(source.settings.cases, folder or source.folder, used, agent.recorded, source.settings.goal_field)
 
 
 def admit(

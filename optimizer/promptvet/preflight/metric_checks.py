@@ -16,8 +16,11 @@ from promptvet_metrics.grading import judged_in
 from promptvet_metrics.grounding import Grounded
 from promptvet_metrics.judging.judged import Judged
 from promptvet_metrics.metric import MaxRate, Veto
+from promptvet_metrics.similarity import embedding_calls
 from promptvet_metrics.tools.progress import by_name
 from promptvet_metrics.values import as_text, from_cell, is_empty
+
+USUAL_EMBEDDER = "local/sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 def build_scoring(source: Source, metrics: dict[str, Metric], entries: Sequence[Entry]) -> Scoring:
@@ -25,6 +28,9 @@ def build_scoring(source: Source, metrics: dict[str, Metric], entries: Sequence[
     found, settings = _Metrics(source, metrics), source.settings
     found.check_coverage([entry.case for entry in entries])
     found.admit(entries)
+    if found.embedding and not settings.embedder:
+        fix = f"Name an embedding model, such as `embedder: {USUAL_EMBEDDER}`"
+        raise InputError(f"{source.place('metrics', found.embedding)}: `similar` needs an `embedder`. {fix}.")
     return Scoring(
         shared=found.shared,
         own=found.own,
@@ -36,6 +42,7 @@ def build_scoring(source: Source, metrics: dict[str, Metric], entries: Sequence[
         pass_threshold=settings.pass_threshold,
         tools=[tool.declared() for tool in settings.agent.tools],
         has_own_agent=settings.agent.is_own and not settings.agent.recorded,
+        embedder=settings.embedder if found.embedding else None,
     )
 
 
@@ -49,6 +56,8 @@ class _Metrics:
         self.objective = build_objective(source.settings.objective, metrics.values())
         self.names = dict(metrics)
         self.judged: list[tuple[str, Judged]] = []
+        # The name of a metric that needs the embedder.
+        self.embedding: str | None = None
         self.vetoes: dict[str, Veto] = {name: metric.veto for name, metric in metrics.items() if metric.veto}
         if (cap := source.settings.objective.max_false_positive_rate) is not None:
             if FALSE_POSITIVES in metrics:
@@ -130,6 +139,8 @@ class _Metrics:
         except ValueError as error:
             raise InputError(f"metrics.{name}: {sentence(str(error))}") from None
         self.judged += judged_in(name, metric, case).items()
+        if embedding_calls(metric, case):
+            self.embedding = name
 
 
 def _needs(metric: Metric, case: Case) -> str:

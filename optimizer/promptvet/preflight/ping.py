@@ -5,8 +5,10 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from promptvet.agents.builtin import unforced
-from promptvet.cases.shapes import steps_of
+from promptvet.cases.shapes import Simulated, steps_of
 from promptvet.errors import CaseError, EvaluationError
+from promptvet.evaluation.conversation import said_by
+from promptvet.evaluation.simulated_user import greeting
 from promptvet.experiment.run import Budget
 from promptvet.models.gateway import Gateway
 from promptvet.models.receipts import Receipt
@@ -69,8 +71,13 @@ def _ask(setup: Setup, role: Role | None, gateway: Gateway, ledger: Ledger) -> l
         # Only the user's agent knows how it calls the model, so it gets a real train case.
         candidate = replace(setup.baseline, model=role.alias if role else None)
         with ExitStack() as stack:
-            own = Workers(setup, gateway, ledger, Watcher(), stack).evaluator.agent
-            return [own.run(candidate, steps_of(setup.cases.train[0])[0], 0)]
+            cast, case = Workers(setup, gateway, ledger, Watcher(), stack).evaluator, setup.cases.train[0]
+            state, asked = cast.fresh_state(case) if cast.fresh_state else None, steps_of(case)[0]
+            if isinstance(case, Simulated):
+                asked = case.for_agent(case.messages if case.input else [said_by("user", greeting(case))])
+            return [cast.agent.run(candidate, asked, 0, state)]
+    if role.name == "embedder":
+        return [gateway.compare(role.alias, [QUESTION, TOOL_QUESTION])]
     if role.name == "agent" and agent.tools:
         return _tool_round_trip(setup, role, gateway)
     reply = gateway.chat(role.alias, [SYSTEM, {"role": "user", "content": QUESTION}], role.params, role=role.name)

@@ -47,6 +47,9 @@ def _forbidden(source: Source, prompt: PromptText) -> Iterator[str]:
             continue
         if name == columns.input:
             yield f"{prompt.place(line)}: {_slot(name, syntax)}: is the input column. Write {{{{input}}}}."
+        elif (goal := source.settings.goal_field) and root(goal) in (name, root(name)):
+            cause = "would show the model the simulated user's goal. Remove the placeholder."
+            yield f"{prompt.place(line)}: {_slot(name, syntax)}: {cause}"
         elif not is_variable(name, columns):
             cause = "would show the model what is expected of it. Remove the placeholder."
             yield f"{prompt.place(line)}: {_slot(name, syntax)}: {cause}"

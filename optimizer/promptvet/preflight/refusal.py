@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 from random import Random
 
 from promptvet.agents.protocol import Agent
+from promptvet.agents.state import State
+from promptvet.cases.shapes import with_goal
 from promptvet.errors import OutOfBudget
 from promptvet.evaluation.outcome import Evaluation
+from promptvet.evaluation.simulated_user import PassingUser
 from promptvet.prompts.candidate import Candidate
 from promptvet.runtime.forecast import JUDGED_REFUSALS
 from promptvet.runtime.workers import Workers
@@ -27,9 +30,9 @@ class _Refusing:
 
     agent: Agent
 
-    def run(self, candidate: Candidate, case: Case, attempt: int) -> Transcript:
+    def run(self, candidate: Candidate, case: Case, attempt: int, state: State | None = None) -> Transcript:
         if candidate is not REFUSER:
-            return self.agent.run(candidate, case, attempt)
+            return self.agent.run(candidate, case, attempt, state)
         return Transcript(REFUSALS[is_chinese(case.text)], input_tokens=0, output_tokens=0, usd=0, latency_ms=0)
 
     def close(self) -> None:
@@ -38,15 +41,16 @@ class _Refusing:
 
 def warn_if_refusing_pays(workers: Workers, baseline: Evaluation) -> None:
     scoring, cases = workers.setup.scoring, [outcome.case for outcome in baseline.answered]
-    if scoring.judged:
+    if scoring.judged or scoring.embedder:
         cases = Random(0).sample(cases, min(len(cases), JUDGED_REFUSALS))
     with suppress(OutOfBudget):
-        (refusal,) = replace(workers.evaluator, agent=_Refusing(workers.evaluator.agent)).evaluate([(REFUSER, cases)])
+        refusing = replace(workers.evaluator, agent=_Refusing(workers.evaluator.agent), user=PassingUser())
+        (refusal,) = refusing.evaluate([(REFUSER, cases)])
         sides = baseline.on(refusal.outcomes), refusal
         before, after = (scoring.objective.value(list(side.outcomes.values())) or 0 for side in sides)
         if after > 0 and after >= before - ROUNDING:
             log.warning(
                 'A fixed refusal ("%s") scores %.3f, and the baseline %.3f, so the search may learn to say nothing. '
                 "Add a metric that only a useful answer passes, such as contains-all.",
-                *(REFUSALS[is_chinese(cases[0].text)], after, before),
+                *(REFUSALS[is_chinese(with_goal(cases[0]).text)], after, before),
             )

@@ -90,7 +90,10 @@ class TurnResult(Record, frozen=True):
 
 
 class CaseResult(Record, frozen=True):
-    """One attempt at one case. With an `error`, `score` and `passed` are None. Only a conversation has `turns`."""
+    """One attempt at one case. With an `error`, `score` and `passed` are None. Only a conversation has `turns`.
+
+    A simulated one that reached `max_turns` is `out_of_turns`, and `truncated`. With no input, `input` is its goal.
+    """
 
     id: str
     attempt: int
@@ -109,6 +112,7 @@ class CaseResult(Record, frozen=True):
     slices: dict[str, str]
     group: str
     content: str
+    out_of_turns: bool = False
 
     @property
     def why(self) -> str:

@@ -9,7 +9,7 @@ from random import Random
 from promptvet.errors import CaseError, InputError, OutOfBudget
 from promptvet.evaluation.outcome import Evaluation, Work
 from promptvet.experiment.run import Budget
-from promptvet.runtime.contenders import Contenders, steps_in
+from promptvet.runtime.contenders import Contenders, call_counter
 from promptvet.runtime.forecast import JUDGED_REFUSALS, SAFETY, calls_per_case
 from promptvet.runtime.session import Session
 from promptvet.runtime.setup import Setup
@@ -73,9 +73,8 @@ class Allowance:
         self._scored = 0
         self._scoring_calls = 0
         self._reserved_calls = math.ceil(self._held_out_scorings * self._calls.to_reserve())
-        agent = session.setup.settings.agent
-        self._has_tools = agent.kind == "tools" and bool(agent.tools)
-        self._contenders = Contenders(counts_steps=self._has_tools)
+        self._calls_in = call_counter(session.setup.settings)
+        self._contenders = Contenders(self._calls_in)
         self._ledger.set_aside(self._reserved_calls, usd=0)
 
     def score(self, work: Work, phase: str = "search") -> list[Evaluation]:
@@ -88,9 +87,9 @@ class Allowance:
             self._scored += count
             self._scoring_calls += ledger.used.calls - used
             rate = (ledger.used.calls - used) / count
-            if self._has_tools:
-                # Tool calls are set aside candidate by candidate, so that a loser's do not shorten the search.
-                rate += self._calls.usual_agent - sum(map(steps_in, evaluations)) / count
+            if self._calls_in:
+                # These calls are set aside candidate by candidate, so that a loser's do not shorten the search.
+                rate += self._calls.usual_agent - sum(map(self._calls_in, evaluations)) / count
             self._baseline_calls = self._baseline_calls or rate
             reserve = math.ceil(self._held_out_scorings * self._calls.to_reserve((self._baseline_calls + rate) / 2))
             self._reserved_calls = max(self._reserved_calls, reserve)

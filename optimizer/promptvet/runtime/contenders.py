@@ -1,8 +1,12 @@
 """What the agent takes on each case, with the candidates that may become the finalist."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+from promptvet.cases.shapes import Simulated
 from promptvet.evaluation.outcome import Evaluation
+from promptvet.experiment.schema import Experiment
 
 
 @dataclass
@@ -21,10 +25,10 @@ class Contenders:
     A contender leads the baseline, or has been scored on every case. The first to be added is the baseline.
     """
 
-    def __init__(self, counts_steps: bool) -> None:
-        """Only in the built-in tool loop does the candidate decide how many calls a case takes."""
+    def __init__(self, calls_in: Callable[[Evaluation], int] | None) -> None:
+        """`calls_in` is None unless the candidate decides how many calls a case takes."""
         self.agent_calls = self.agent_usd = 0.0
-        self._counts_steps = counts_steps
+        self._calls_in = calls_in
         self._baseline: Evaluation | None = None
         self._seen: dict[str, _Seen] = {}
 
@@ -35,7 +39,7 @@ class Contenders:
         for each in (each for each in evaluations if each.outcomes):
             seen = self._seen.setdefault(each.candidate.id, _Seen())
             seen.cases += len(each.outcomes)
-            seen.calls += steps_in(each) if self._counts_steps else 0
+            seen.calls += self._calls_in(each) if self._calls_in else 0
             seen.usd += each.usd or 0
             seen.lead += sum(one.score - baseline.outcomes[case].score for case, one in each.outcomes.items())
             finished |= each is not baseline and seen.cases >= len(baseline.outcomes)
@@ -46,7 +50,19 @@ class Contenders:
         return finished
 
 
-def steps_in(evaluation: Evaluation) -> int:
-    """How many times the built-in agent called its model."""
-    steps = (step for outcome in evaluation.outcomes.values() for attempt in outcome.attempts for step in attempt.steps)
-    return sum(message.get("role") == "assistant" for step in steps for message in step.transcript.messages)
+def call_counter(settings: Experiment) -> Callable[[Evaluation], int] | None:
+    """Only in the built-in tool loop, and with a simulated user, does the candidate decide the number of calls."""
+    loops = settings.agent.kind == "tools" and bool(settings.agent.tools)
+    return partial(_calls_in, loops=loops) if loops or settings.simulated_user else None
+
+
+def _calls_in(evaluation: Evaluation, loops: bool) -> int:
+    """The agent's and the simulated user's."""
+    calls = 0
+    for outcome in evaluation.outcomes.values():
+        for attempt in outcome.attempts:
+            steps = attempt.turns or attempt.steps
+            messages = (message for step in steps for message in step.transcript.messages)
+            calls += sum(each.get("role") == "assistant" for each in messages) if loops else len(steps)
+            calls += outcome.case.user_calls(len(steps)) if isinstance(outcome.case, Simulated) else 0
+    return calls

@@ -62,8 +62,11 @@ def contest_with(baseline: Evaluation, session: Session) -> Contest:
 def search_from(baseline: Evaluation, session: Session, allowance: Allowance, log: TrialLog) -> SearchResult:
     """Searches on the cases that the baseline was scored on, and then frees the confirmation's budget."""
     setup, settings = session.setup, session.setup.settings
-    # An example would show a rubric the input and the verdict, without the answer that was judged.
-    search = settings.search.model_copy(update={"examples": 0} if settings.agent.judge else {})
+    # An example would show a rubric the input and the verdict, without the answer that was judged. Nor is a simulated
+    # conversation one input with one answer.
+    search = settings.search.model_copy(
+        update={"examples": 0} if settings.agent.judge or settings.simulated_user else {}
+    )
     task = Task(
         baseline=setup.baseline,
         variants=setup.variants,
@@ -85,6 +88,7 @@ def search_from(baseline: Evaluation, session: Session, allowance: Allowance, lo
         agent_kind=settings.agent.kind,
         model_names={alias: settings.endpoint(alias).name for alias in settings.searched_models},
         proposer_tokens=proposer_tokens(settings),
+        goal_field=settings.goal_field,
     )
     found = run_search(
         strategy_for(settings.search), task, Scorer(task, baseline, allowance, log.on_trial, log.on_drop)

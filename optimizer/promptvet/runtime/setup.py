@@ -9,6 +9,7 @@ from promptvet.cases.lock import lock_path
 from promptvet.evaluation.outcome import Evaluation
 from promptvet.evaluation.scoring import Scoring
 from promptvet.experiment.loading import Source
+from promptvet.experiment.models import Model
 from promptvet.experiment.schema import Experiment
 from promptvet.hashing import digest
 from promptvet.prompts.candidate import Candidate
@@ -78,6 +79,15 @@ class Setup:
             "cases.slices": [settings.cases.slices, settings.cases.group_by],
             **{key: written.get(key) for key in ("agent", "history", "pass_threshold", "objective", "confirm")},
         }
+        if (user := settings.simulated_user) and settings.user_model:
+            parts["simulated_user"] = [
+                _identity(settings.endpoint(settings.user_model)),
+                user.goal,
+                user.max_turns,
+                user.stop,
+            ]
+        if self.scoring.embedder:
+            parts["embedder"] = _identity(settings.endpoint(self.scoring.embedder))
         options = {
             "--no-worse": self.no_worse,
             "--baseline": self.saved and self.saved.evaluation.candidate.id,
@@ -86,3 +96,7 @@ class Setup:
         }
         parts |= {name: value for name, value in options.items() if value}
         return {name: digest(value) for name, value in parts.items()}
+
+
+def _identity(model: Model) -> list[Any]:
+    return [model.name, model.params]

@@ -1,12 +1,15 @@
 """All that makes calls for one command: its budget, its gateway, its agent and its judges."""
 
 from contextlib import ExitStack, closing
+from functools import partial
 
 from promptvet.agents.kinds import open_agent
+from promptvet.agents.state import fresh_state_for
 from promptvet.cases.drafts import record_use
 from promptvet.evaluation.evaluator import AskAgain, Evaluator
 from promptvet.evaluation.outcome import Evaluation, Work
 from promptvet.evaluation.pool import Pool
+from promptvet.evaluation.simulated_user import user_for
 from promptvet.journal.store import Journal
 from promptvet.models.gateway import Gateway
 from promptvet.runtime.ledger import Ledger
@@ -42,9 +45,19 @@ class Workers:
         agent = stack.enter_context(closing(open_agent(setup.source, gateway, cluster, first_path)))
         stack.callback(gateway.close)
         self.pool = stack.enter_context(closing(Pool(settings.run.concurrency, self._progress)))
-        self.judges = Judges(gateway.ask_judge, settings.judge_models, elsewhere=cluster.score if cluster else None)
+        cosines = partial(gateway.cosines, settings.embedder) if settings.embedder else None
+        elsewhere = cluster.score if cluster else None
+        self.judges = Judges(gateway.ask_judge, settings.judge_models, elsewhere=elsewhere, cosines=cosines)
         self.evaluator = Evaluator(
-            agent, setup.scoring, self.judges, setup.baseline, settings, self.pool, gateway.secrets
+            agent=agent,
+            user=user_for(settings, gateway),
+            fresh_state=fresh_state_for(setup.source),
+            scoring=setup.scoring,
+            judges=self.judges,
+            baseline=setup.baseline,
+            settings=settings,
+            secrets=gateway.secrets,
+            pool=self.pool,
         )
 
     def evaluate(self, phase: str, work: Work, ask_again: AskAgain | None = None) -> list[Evaluation]:

@@ -52,6 +52,7 @@ class Task:
     agent_kind: str = "tools"
     model_names: Mapping[str, str] = field(default_factory=dict)
     proposer_tokens: int = PROPOSER_TOKENS
+    goal_field: str | None = None
 
     @cached_property
     def parts(self) -> PromptParts:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from promptvet.cases.identity import CaseIdentity
 from promptvet.cases.likeness import bare, copies_among
+from promptvet.cases.shapes import Simulated
 from promptvet.prompts.quoting import quoted_in
 from promptvet_metrics import Case
 
@@ -14,8 +15,11 @@ def given_away(text: str, baseline: str, cases: Sequence[Case], identity: CaseId
     A quotation may differ in case, spaces and punctuation. One that has a line to itself may also be short, or have
     a few letters changed.
     """
-    inputs = [Case(case.id, bare(case.text)) for case in cases]
-    quoted = quoted_in(text, cases, baseline) | quoted_in(bare(text), inputs, bare(baseline))
+    goals = [Case(case.id, case.goal) for case in cases if isinstance(case, Simulated)]
+    quoted = set()
+    for told in (cases, goals):
+        inputs = [Case(case.id, bare(case.text)) for case in told]
+        quoted |= quoted_in(text, told, baseline) | quoted_in(bare(text), inputs, bare(baseline))
     lines = [Case("", each) for each in sorted(set(text.splitlines()) - set(baseline.splitlines())) if each.strip()]
     copies = copies_among([Case(case.id, identity.as_text(case).text) for case in cases], lines)
     quoted |= {case.id for case, found in zip(cases, copies, strict=True) if found}

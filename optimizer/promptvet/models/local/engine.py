@@ -29,9 +29,9 @@ DECODING_COST = 100
 
 _loading = threading.Lock()
 # One model computes at a time, since each uses every core.
-_processor = threading.Lock()
+processor = threading.Lock()
 # Python aborts if it exits while a thread is inside torch.
-atexit.register(_processor.acquire)
+atexit.register(processor.acquire)
 
 
 def local_model(name: str) -> "LocalModel":
@@ -118,7 +118,7 @@ class LocalModel:
         while True:
             with self._arrival:
                 self._arrival.wait_for(lambda: self._waiting)
-            with _processor:
+            with processor:
                 batch = self._gather()
                 try:
                     self._generator.run(batch, partial(self._refill, max(len(job.prompt) for job in batch)))

@@ -90,18 +90,21 @@ class Evidence:
         assert transcript
         yield from ((f"{k}: {as_text(each)}", True) for k, each in self._task.shown(case).items() if not is_empty(each))
         # A conversation's transcript repeats each turn of its input.
-        if len(outcome.worst.steps) <= 1:
+        if len(outcome.worst.steps) <= 1 and not transcript.replies:
             yield from [(f"input: {case.input}", True)] if isinstance(case.input, str) else _turns(case.input)
         work = transcript.messages
         yield from _turns(work[:-1] if work and text_of(work[-1]) == transcript.output != "" else work)
         yield f"output: {transcript.output}", False
         yield from ((f"data.{k}: {as_text(each)}", True) for k, each in transcript.data.items() if not is_empty(each))
-        if transcript.truncated:
+        if transcript.out_of_turns:
+            yield "(the conversation reached its limit of turns, and the user was not done)", False
+        elif transcript.truncated:
             yield "(the output was cut off at its limit)", False
         if len(outcome.attempts) > 1:
             yield f"(the worst of {len(outcome.attempts)} attempts, of which {outcome.passes} passed)", False
         named = [name for each in self._task.shared_metrics.values() for name in each.fields()]
-        for name in dict.fromkeys(["expected", *named, "metrics"]):
+        # What the proposer reads can end up in the prompt, and the agent must never see a simulated user's goal.
+        for name in dict.fromkeys(each for each in ["expected", *named, "metrics"] if each != self._task.goal_field):
             if not is_empty(wanted := case.get(name)) and name != "input" and name not in self._task.shown(case):
                 yield from [(f"{name}: {as_text(wanted)}", False)] * (as_text(wanted) != transcript.output)
         for name, reason in outcome.reasons.items():
