@@ -35,7 +35,7 @@ def test_every_type_has_a_snippet_that_scores(tmp_path):
     assert {each["type"].removeprefix("not-") for each in snippets} == set(TYPES)
     case = Case("c", "q", "billing", {"order": "7", "city": "北京", "clauses": ["a"]})
     transcript = Transcript("billing", input_tokens=1, output_tokens=1, usd=0, latency_ms=1)
-    judges = Judges(answer_any_form, baseline=lambda case: Transcript("other"))
+    judges = Judges(answer_any_form, baseline=lambda case: Transcript("other"), cosines=lambda text, others: [1])
     for options in snippets:
         score = build_metric(options, tmp_path).score(case, transcript, judges)
         assert score.reason if score else options["type"] in ("recovery", "corrected")

@@ -289,7 +289,7 @@ def test_wrong_options_are_refused_before_any_case(options, message):
 OPTIONS = {name: {"max": 5} for name in ("latency", "tokens", "cost", "steps", "length")}
 OPTIONS |= {"number": {"value": 7}, "json-match": {"value": {"a": [1, "七"]}}, "regex": {"value": "七|7"}}
 RULES = [name for name, kind in TYPES.items() if kind.__module__.count(".") == 1]
-RULES = [name for name in RULES if name not in ("python", "code-runs", "corrected")]
+RULES = [name for name in RULES if name not in ("python", "code-runs", "corrected", "similar")]
 PIECES = st.sampled_from(
     [*'[]{}":,.#-\n 017一两十百千万点块元负【】a`', "one ", "million", '["七"]', '{"a": [1]}', "1e999"]
 )
