@@ -10,6 +10,7 @@ def needed_fields(setup: Setup) -> dict[str, str]:
     """Each field, with what needs it. A metric may be for only some cases, so it needs only what all of them have."""
     in_prompt = dict.fromkeys(setup.cases.identity.prompt_fields, "the prompt")
     used = {"expected": "the objective"} if isinstance(setup.scoring.objective, LabelObjective) else {}
+    used |= {goal: "the simulated user"} if (goal := setup.settings.goal_field) else {}
     for name, metric in setup.metrics.items():
         used |= dict.fromkeys(metric.fields() + ["context"] * isinstance(metric, Grounded), f'the metric "{name}"')
     needed = {
