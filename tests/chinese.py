@@ -3,7 +3,7 @@
 import re
 
 COMMAND = re.compile(r"`[^`\n]*`|\b(?:promptvet|git) [!-~ ]*|--[\w-]+(?: [A-Z]+\b)?")
-NAME = re.compile(r"[\w-]*(?:[\d_./@^][A-Za-z]|[A-Za-z][\d_./@^][\w\d])[\w./@^-]*", re.ASCII)
+NAME = re.compile(r"[\w-]*(?:[\d_./@^][A-Za-z]|[A-Za-z][\d_/@^]|[A-Za-z]\.\w)[\w./@^-]*", re.ASCII)
 # What a Chinese engineer writes in Latin letters too.
 BORROWED = {"JSON", "MLflow", "YAML", "alpha", "kappa", "token", "schema", "MB", "Ctrl-C", "Markdown", "Cohen", "ID"}
 
