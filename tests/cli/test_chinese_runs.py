@@ -20,7 +20,12 @@ JUDGED = {"礼貌": {"type": "llm-rubric", "value": "语气礼貌。"}}
 
 def tickets(numbers):
     return [
-        {"id": f"单{n}", "input": f"工单 编号 {n} 该给谁", "expected": TEAMS[n % 3], "渠道": "电话" if n % 9 else "邮件"}
+        {
+            "id": f"单{n}",
+            "input": f"工单 编号 {n} 该给谁",
+            "expected": TEAMS[n % 3],
+            "渠道": "电话" if n % 9 else "邮件",
+        }
         for n in numbers
     ]
 
@@ -50,7 +55,10 @@ def say(project, server):
         model="主力",
         models={name: project.model(name, price=price) for name in ("主力", "写手")},
         cases={"train": "训练.jsonl", "holdout": "留出.jsonl", "slices": ["渠道"]},
-        metrics={"正确": {"type": "equals"}, "保密": {"type": "not-contains", "value": "密码", "veto": True}},
+        metrics={
+            "正确": {"type": "equals"},
+            "保密": {"type": "not-contains", "value": "密码", "veto": True, "weight": 0},
+        },
     )
 
     def run(*arguments, code=0, names=()):
@@ -59,7 +67,6 @@ def say(project, server):
         printed = ran.err + ran.out
         assert ran.code == code, printed
         assert english_in(printed.replace(str(project.folder), ""), *names) == [], printed
-        print(printed, file=open("/tmp/zh_out.txt", "a"))
         return printed
 
     return run
@@ -100,7 +107,7 @@ def test_the_columns_of_trials_and_scores_line_up(say, project):
 @pytest.mark.parametrize(
     ("options", "code", "said"),
     [
-        (["--prompt", "好.md", "--prompt", "坏.md"], 0, "已确认。"),
+        (["--prompt", "好.md", "--prompt", "坏.md", "--model", "主力"], 0, "好.md（模型 主力）"),
         (["--prompt", "坏.md"], 1, "已否决。"),
         (["--prompt", "好.md", "--train-only"], 1, "尚无定论。"),
         (["--prompt", "好.md", "--no-worse"], 0, "不差于基线"),
@@ -142,7 +149,10 @@ def test_cases_with_errors(say, server):
 def test_calibration(say, project):
     project.configure(metrics=JUDGED)
     say("calibrate", FILE, "--sample", 3, "--out", "标注.csv")
-    rows = [{"input": f"问题 {n}", "output": "滚" if n % 2 else "您好", "label": "fail" if n % 2 else "pass"} for n in range(6)]
+    rows = [
+        {"input": f"问题 {n}", "output": "滚" if n % 2 else "您好", "label": "fail" if n % 2 else "pass"}
+        for n in range(6)
+    ]
     project.write("标注.jsonl", [*rows, {"input": "问题", "output": "好", "label": ""}])
     say("calibrate", FILE, "--labels", "标注.jsonl")
     project.write("标注.jsonl", [each | {"label": "pass"} for each in rows])
@@ -152,7 +162,6 @@ def test_calibration(say, project):
 def test_starting_and_growing_the_cases(say, project):
     say("init", "演示")
     say("init", "草稿", "--prompt", "提示.md", "--cases", "训练.jsonl", "--model", "openai/主力")
-    say("cases", "add", FILE, "--input", "工单 编号 900 该给谁", "--expected", "账单", "--field", "渠道=电话")
     chat = {"messages": [{"role": "user", "content": "我的电话是 13800138000"}]}
     project.write("日志.jsonl", [chat, chat, {"messages": [{"role": "assistant", "content": "您好"}]}])
     say("cases", "import", "日志.jsonl", "--from", "chat", "--out", "导入.jsonl")

@@ -94,7 +94,10 @@ def test_sentences_in_a_row_are_each_translated():
     assert translated(f"{first} {second}", "zh") == first.say("zh") + second.say("zh")
 
 
-@pytest.mark.parametrize("change", ['"Be brief, 3 examples"', "3 examples.md", '"Note: 2 examples, then stop"'])
+@pytest.mark.parametrize(
+    "change",
+    ['"Be brief, 3 examples"', "3 examples.md", "notes on v2.md", '"See a.md on top"', '"Note: 2 examples, then stop"'],
+)
 def test_a_proposers_words_and_a_variants_name_stay(change):
     assert trial_change(change, "zh") == change
 

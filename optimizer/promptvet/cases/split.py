@@ -12,6 +12,7 @@ from promptvet.cases.shapes import with_goal
 from promptvet.errors import InputError
 from promptvet.experiment.cases import Cases
 from promptvet.hashing import digest
+from promptvet.results.reasons import reason
 from promptvet_metrics.records import Case, labels_of
 from promptvet_metrics.values import normal
 
@@ -92,7 +93,7 @@ def split_cases(
         else:
             new.append(group)
     if moved := [case for case in train if placed[case.id] == "holdout"]:
-        log.warning("%d held-out cases are now in a group with train cases, so they move to train.", len(moved))
+        log.warning(reason("warning.moved_to_train", count=len(moved)))
 
     if new:
         joining, new = _beside_near(new, near(cases), {case.id for case in train}, {case.id for case in held_out})
@@ -103,11 +104,7 @@ def split_cases(
     train = [case for case in cases if case.id not in held_ids]
     lock.place(*({case.id: input_hash(case) for case in side} for side in (train, held_out)))
     if share is not None and not settings.group_by and abs(len(held_out) - share * len(cases)) > 1 + len(cases) / 20:
-        log.warning(
-            "`cases.holdout` is %g, but %d of %d cases are held out: the lock file keeps each case where it is. "
-            "Add cases, or delete the lock file if you have not optimised yet.",
-            *(share, len(held_out), len(cases)),
-        )
+        log.warning(reason("warning.locked_share", share=share, held=len(held_out), cases=len(cases)))
     return Split(train, held_out)
 
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from rich import box
 from rich.table import Column, Table
 
-from promptvet.cli.language import tell
+from promptvet.cli.language import chosen, tell
 from promptvet.cli.wording import Lines, dollars, figure, milliseconds, plain
 from promptvet.errors import some
+from promptvet.results.retelling import challenger_name
 from promptvet.results.vetting import Challenger
 
 
@@ -19,7 +20,7 @@ def challengers(rows: Sequence[Challenger]) -> Lines:
     for each in rows:
         table.add_row(
             "✓" * each.chosen,
-            plain(each.name),
+            plain(challenger_name(each.name, chosen())),
             figure(each.train.objective),
             f"{each.gain.mean:+.3f}" if each.gain else "–",
             str(sum(each.train.vetoes.values())),

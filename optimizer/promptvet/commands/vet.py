@@ -22,7 +22,7 @@ from promptvet.preflight.revision import with_revision
 from promptvet.preflight.saved_scores import with_saved_scores
 from promptvet.preflight.wear import NextLook, next_look, what_it_can_confirm
 from promptvet.prompts.candidate import Candidate
-from promptvet.results.reasons import Reason, in_english, reason
+from promptvet.results.reasons import Reason, english, in_english, reason
 from promptvet.results.vetting import Challenger, VetResult
 from promptvet.runtime.resuming import advice_to_resume, run_for
 from promptvet.runtime.searching import TrialLog, contest_with
@@ -111,7 +111,7 @@ def _say_what_to_expect(setup: Setup, look: NextLook) -> None:
 def _vet(session: Session) -> None:
     setup, trials = session.setup, TrialLog(session)
     baseline = _score_baseline(session)
-    trials.on_scored(baseline, "baseline", "the baseline", kept=True)
+    trials.on_scored(baseline, "baseline", english("trial.change_baseline"), kept=True)
     work = [(each, setup.cases.train) for each in setup.challengers.values() if each != baseline.candidate]
     scored = {each.candidate.id: each for each in [baseline, *session.evaluate("vet", work, lambda one: one.outage)]}
     challengers = {name: scored[each.id] for name, each in setup.challengers.items()}

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from promptvet.cases.case_set import CaseSet
 from promptvet.cases.likeness import bare
 from promptvet.cases.slices import slice_value
+from promptvet.results.reasons import Reason, reason
 from promptvet.stats.bounds import cases_to_show_a_loss
 from promptvet_metrics.records import labels_of
 from promptvet_metrics.values import normal, quote
@@ -13,7 +14,7 @@ from promptvet_metrics.values import normal, quote
 SHOWN = 3
 
 
-def case_warnings(cases: CaseSet, alpha: float) -> Iterator[str]:
+def case_warnings(cases: CaseSet, alpha: float) -> Iterator[Reason]:
     yield from _copies(cases)
     yield from _near_copies(cases)
     yield from _leaks(cases)
@@ -29,7 +30,7 @@ def _locations(cases: CaseSet, sets: Sequence[Sequence[str]]) -> str:
     return _some([" and ".join(cases.locations[each] for each in ids[:2]) for ids in sets])
 
 
-def _copies(cases: CaseSet) -> Iterator[str]:
+def _copies(cases: CaseSet) -> Iterator[Reason]:
     by_content, by_question = defaultdict(list), defaultdict(list)
     for case in cases.all:
         by_content[cases.identity.content(case)].append(case)
@@ -39,46 +40,48 @@ def _copies(cases: CaseSet) -> Iterator[str]:
         {normal(case.expected): case.id for case in each if case.expected is not None} for each in by_question.values()
     ]
     if conflicts := [list(each.values()) for each in answers if len(each) > 1]:
-        yield (
-            f"{len(conflicts)} inputs appear again with a different `expected`, so no prompt can pass them all: "
-            f"{_locations(cases, conflicts)}. Correct them, or list every right answer in one case."
-        )
+        yield (reason("warning.conflicts", count=len(conflicts), places=_locations(cases, conflicts)))
     if copies:
         yield (
-            f"{sum(len(each) - 1 for each in copies)} cases are exact duplicates of another: "
-            f"{_locations(cases, [[case.id for case in each] for each in copies])}. Copies count once in a verdict."
+            reason(
+                "warning.duplicates",
+                count=sum(len(each) - 1 for each in copies),
+                places=_locations(cases, [[case.id for case in each] for each in copies]),
+            )
         )
 
 
-def _leaks(cases: CaseSet) -> Iterator[str]:
+def _leaks(cases: CaseSet) -> Iterator[Reason]:
     unrepeated, confirmable = cases.identity.unrepeated(cases.holdout, cases.train), cases.confirmable
-    for found, kept, fault in (
-        (cases.holdout, unrepeated, "repeat a train case or share its group"),
-        (unrepeated, confirmable, "are near duplicates of a train case"),
+    for found, kept, kind in (
+        (cases.holdout, unrepeated, "warning.leaks"),
+        (unrepeated, confirmable, "warning.near_leaks"),
     ):
         ids = {case.id for case in kept}
         if locations := [cases.locations[case.id] for case in found if case.id not in ids]:
-            yield f"{len(locations)} held-out cases {fault}: {_some(locations)}. The confirmation leaves them out."
+            yield reason(kind, count=len(locations), places=_some(locations))
 
 
-def _near_copies(cases: CaseSet) -> Iterator[str]:
+def _near_copies(cases: CaseSet) -> Iterator[Reason]:
     by_id = {case.id: case for case in cases.all}
     wordings = [{cases.identity.content(by_id[each]): each for each in ids} for ids in cases.near]
     if near := [list(each.values()) for each in wordings if len(each) > 1]:
-        yield f"{sum(len(each) - 1 for each in near)} cases are near duplicates of another: {_locations(cases, near)}."
+        yield reason(
+            "warning.near_duplicates", count=sum(len(each) - 1 for each in near), places=_locations(cases, near)
+        )
 
 
-def _spellings(cases: CaseSet) -> Iterator[str]:
+def _spellings(cases: CaseSet) -> Iterator[Reason]:
     labels, spellings = labels_of(cases.all), defaultdict[str, dict[str, str]](dict)
     for each, label in labels.items():
         if any(map(str.isalpha, label)):
             spellings[bare(label)].setdefault(label, each)
     if several := [each for each in spellings.values() if len(each) > 1]:
         found = [" and ".join(f"{quote(k)} at {cases.locations[v]}" for k, v in each.items()) for each in several]
-        yield f"Some labels differ only in case, spacing or punctuation: {_some(found)}. Spell each one way."
+        yield reason("warning.spellings", labels=_some(found))
 
 
-def _small_slices(cases: CaseSet, alpha: float) -> Iterator[str]:
+def _small_slices(cases: CaseSet, alpha: float) -> Iterator[Reason]:
     fields = cases.identity.settings.cases.slices
     groups = {(f, slice_value(case, f), cases.observations[case.id]) for f in fields for case in cases.confirmable}
     sizes = Counter(each[:2] for each in groups)
@@ -89,7 +92,4 @@ def _small_slices(cases: CaseSet, alpha: float) -> Iterator[str]:
         if small := [
             f"{field} = {value} has {sizes[field, value]}" for field, value in values if sizes[field, value] < least
         ]:
-            yield (
-                f"{len(small)} slices are too small to guard, which takes {least} held-out cases: {_some(small)}. "
-                "Add cases, or merge values."
-            )
+            yield (reason("warning.small_slices", count=len(small), least=least, slices=_some(small)))

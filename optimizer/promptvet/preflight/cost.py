@@ -8,6 +8,7 @@ from promptvet.models.prices import tariff_of
 from promptvet.models.reply_limits import MOST_TOKENS, most_output_tokens
 from promptvet.preflight.roles import Role, roles_of
 from promptvet.results import ModelPrice
+from promptvet.results.reasons import Reason, reason
 from promptvet.runtime.budget import least_calls, search_budget
 from promptvet.runtime.forecast import proposer_tokens
 from promptvet.runtime.setup import Setup
@@ -41,11 +42,11 @@ def prices_of(setup: Setup) -> list[ModelPrice]:
     ]
 
 
-def cost_warnings(setup: Setup) -> Iterator[str]:
+def cost_warnings(setup: Setup) -> Iterator[Reason]:
     tiered = {role.alias: tariff_of(role.model) for role in roles_of(setup) if role.params.get("service_tier")}
     for alias, tariff in tiered.items():
         if tariff and tariff.source == "table":
-            yield f'Model "{alias}" has a `service_tier`, but its list price is the standard one. Give it a `price`.'
+            yield reason("warning.service_tier", alias=str(alias))
 
 
 def _most_usd(setup: Setup, calls: int) -> float | None:

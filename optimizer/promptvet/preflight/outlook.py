@@ -66,7 +66,7 @@ def outlook_for(setup: Setup) -> Validation:
     )
 
 
-def search_warnings(setup: Setup, look: NextLook) -> list[Reason | str]:
+def search_warnings(setup: Setup, look: NextLook) -> list[Reason]:
     settings, scoring = setup.settings, setup.scoring
     with open_lock(setup.lock_path) as lock:
         doubts = [*self_judging(settings, scoring), *uncalibrated(settings, scoring, setup.cases.train, lock)]

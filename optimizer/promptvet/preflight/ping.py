@@ -14,6 +14,7 @@ from promptvet.models.gateway import Gateway
 from promptvet.models.receipts import Receipt
 from promptvet.preflight.roles import Role, roles_of
 from promptvet.results import Ping
+from promptvet.results.reasons import reason
 from promptvet.runtime.ledger import Ledger
 from promptvet.runtime.setup import Setup
 from promptvet.runtime.watcher import Watcher
@@ -93,7 +94,7 @@ def _tool_round_trip(setup: Setup, role: Role, gateway: Gateway) -> list[Transcr
     first = gateway.chat(role.alias, messages, params, role=role.name)
     if not (calls := calls_in(first.messages)):
         _check_whole(first, role)
-        log.warning('Model "%s" was asked to call a tool and did not. Check that it can.', role.alias)
+        log.warning(reason("warning.no_tool_call", alias=str(role.alias)))
         return [first]
     results = [{"role": "tool", "tool_call_id": call.id, "content": TOOL_RESULT} for call in calls]
     messages += [{**first.messages[0], "content": first.output or None}, *results]

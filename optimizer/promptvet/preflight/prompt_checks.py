@@ -11,6 +11,7 @@ from promptvet.prompts.content import texts_of
 from promptvet.prompts.forms import PromptText, prompt_texts
 from promptvet.prompts.syntax import Syntax, TemplateFault, syntax_for
 from promptvet.prompts.syntax.guessing import signs_in
+from promptvet.results.reasons import Reason, reason
 from promptvet.runtime.setup import Setup
 from promptvet_metrics import Case
 from promptvet_metrics.values import one_line
@@ -23,16 +24,16 @@ def unfillable(source: Source, baseline: Candidate, entries: Sequence[Entry]) ->
     problems = Problems()
     for each in _texts(source, baseline):
         problems += list(_forbidden(source, each)) or _unfilled(source, each, entries)
-    return [*problems, *_wrong_syntax(source, baseline, [each.case for each in entries])] if problems else []
+    return [*problems, *map(str, _wrong_syntax(source, baseline, [each.case for each in entries]))] if problems else []
 
 
-def template_warnings(setup: Setup) -> Iterator[str]:
+def template_warnings(setup: Setup) -> Iterator[Reason]:
     source, syntax = setup.source, setup.settings.syntax
     yield from _wrong_syntax(source, setup.baseline, setup.cases.all)
     for each in [] if source.settings.agent.is_own else _texts(source, setup.baseline):
         for name, line in syntax.names(each.text).items():
             if not any(_has(case, name, syntax) for case in setup.cases.all):
-                yield f'{each.place(line)}: no case has "{name}", so it is never filled in. Check its spelling.'
+                yield reason("warning.never_filled", place=each.place(line), name=name)
 
 
 def _texts(source: Source, baseline: Candidate) -> Iterator[PromptText]:
@@ -93,7 +94,7 @@ def _slot(name: str, syntax: Syntax) -> str:
     return f"{{{name}}}" if syntax.name == "format" else f"{{{{{name}}}}}"
 
 
-def _wrong_syntax(source: Source, baseline: Candidate, cases: Sequence[Case]) -> Iterator[str]:
+def _wrong_syntax(source: Source, baseline: Candidate, cases: Sequence[Case]) -> Iterator[Reason]:
     """One warning for each file."""
     settings, syntax = source.settings, source.settings.syntax
     if settings.agent.judge or settings.agent.recorded:
@@ -110,12 +111,5 @@ def _wrong_syntax(source: Source, baseline: Candidate, cases: Sequence[Case]) ->
             continue
         warned.add(each.path)
         place = each.place(each.text.partition(sign.written)[0].count("\n") + 1)
-        effect = (
-            "examples and rules that are added to this prompt are not escaped for it"
-            if settings.agent.is_own
-            else "it is not filled in, and reaches the model as text"
-        )
-        yield (
-            f"{place}: {one_line(sign.written)} looks like a template, but {effect}. "
-            f"If it is one, set `template: {sign.template}`."
-        )
+        kind = "warning.not_escaped" if settings.agent.is_own else "warning.not_filled"
+        yield (reason(kind, place=place, written=one_line(sign.written), template=sign.template))

@@ -7,11 +7,11 @@ from random import Random
 
 from promptvet.agents.protocol import Agent
 from promptvet.agents.state import State
-from promptvet.cases.shapes import with_goal
 from promptvet.errors import OutOfBudget
 from promptvet.evaluation.outcome import Evaluation
 from promptvet.evaluation.simulated_user import PassingUser
 from promptvet.prompts.candidate import Candidate
+from promptvet.results.reasons import reason
 from promptvet.runtime.forecast import JUDGED_REFUSALS
 from promptvet.runtime.workers import Workers
 from promptvet_metrics import Case, Transcript
@@ -50,7 +50,7 @@ def warn_if_refusing_pays(workers: Workers, baseline: Evaluation) -> None:
         before, after = (scoring.objective.value(list(side.outcomes.values())) or 0 for side in sides)
         if after > 0 and after >= before - ROUNDING:
             log.warning(
-                'A fixed refusal ("%s") scores %.3f, and the baseline %.3f, so the search may learn to say nothing. '
-                "Add a metric that only a useful answer passes, such as contains-all.",
-                *(REFUSALS[is_chinese(with_goal(cases[0]).text)], after, before),
+                reason(
+                    "warning.refusing_pays", refusal=REFUSALS[is_chinese(cases[0].text)], score=after, baseline=before
+                )
             )

@@ -1,10 +1,13 @@
 """The parts of a stored result that are English text, said in another language."""
 
+import re
 from collections.abc import Collection, Mapping
 
 from promptvet.results import CaseResult, MetricResult
 from promptvet.results.translation import translated
 from promptvet.results.wording import Language
+
+_FILE_ON_MODEL = re.compile(r'(?:(?! on )[^"])+\.\w+ on \S+')
 
 
 def metric_reason(mark: MetricResult, language: Language, is_python: bool = False) -> str:
@@ -38,7 +41,13 @@ def why_it_failed(case: CaseResult, language: Language, python_metrics: Collecti
 
 
 def trial_change(change: str, language: Language) -> str:
-    return translated(change, language, "trial.change", "earlier.change")
+    said = translated(change, language, "trial.change", "earlier.change")
+    return challenger_name(change, language) if said == change else said
+
+
+def challenger_name(name: str, language: Language) -> str:
+    """Such as "short.md on small". A file's name, or a proposer's words, may hold an "on" of its own."""
+    return translated(name, language, "phrase.challenger") if _FILE_ON_MODEL.fullmatch(name) else name
 
 
 def trial_why(why: str, language: Language) -> str:

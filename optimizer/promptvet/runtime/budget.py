@@ -9,6 +9,7 @@ from random import Random
 from promptvet.errors import CaseError, InputError, OutOfBudget
 from promptvet.evaluation.outcome import Evaluation, Work
 from promptvet.experiment.run import Budget
+from promptvet.results.reasons import english, reason
 from promptvet.runtime.contenders import Contenders, call_counter
 from promptvet.runtime.forecast import JUDGED_REFUSALS, SAFETY, calls_per_case
 from promptvet.runtime.session import Session
@@ -106,10 +107,9 @@ class Allowance:
         ledger.set_aside(calls, usd=self._held_out_scorings * self._usd_per_case * SAFETY)
         short_of_calls = budget.calls and ledger.used.calls + calls > budget.calls and calls > self._reserved_calls
         if short_of_calls or (finished and self._is_short_of_usd()):
-            why = "A promising candidate costs more on each case than the baseline, and what is left cannot confirm it."
-            log.warning("%s Raise `budget`, and run again: the replies so far are cached.", why)
+            log.warning(reason("warning.cannot_confirm"))
             if finished:
-                raise OutOfBudget(why)
+                raise OutOfBudget(english("warning.cannot_confirm"))
 
     def _calls_to_confirm(self, safety: float) -> int:
         """A batch's average hides the one candidate in it that calls many tools."""

@@ -6,6 +6,7 @@ from promptvet.evaluation.outcome import Evaluation
 from promptvet.journal.records import Dropped
 from promptvet.models.prices import tariff_of
 from promptvet.results import TrialResult
+from promptvet.results.reasons import english
 from promptvet.runtime.budget import Allowance
 from promptvet.runtime.forecast import proposer_tokens
 from promptvet.runtime.session import Session
@@ -38,7 +39,8 @@ class TrialLog:
         """For a candidate that no search made. The first is the baseline."""
         recipe, number = Recipe.of(evaluation.candidate, self._session.setup.settings.syntax), len(self.results)
         trial = Trial(number, recipe, proposer, change, 0 if number else None, frozenset(), evaluation)
-        trial.state, trial.why = ("kept", "chosen" if number else "the baseline") if kept else ("dropped", "not chosen")
+        why = ("chosen" if number else "baseline") if kept else "not_chosen"
+        trial.state, trial.why = "kept" if kept else "dropped", english(f"trial.why_{why}")
         self.on_trial(trial)
 
     def on_drop(self, proposer: str, why: str) -> None:
