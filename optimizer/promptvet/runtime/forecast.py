@@ -81,7 +81,9 @@ def _calls(settings: Experiment, scoring: Scoring, case: Case) -> CaseCalls:
         turns, most_turns = typical_turns(settings), settings.simulated_user.max_turns
         user, most_user = case.user_calls(turns), case.user_calls(most_turns)
     loops = settings.agent.kind == "tools" and settings.agent.tools
-    agent = user + turns * (min(2, settings.agent.max_steps) if loops else 1)
+    # Most turns of a simulated conversation only ask or tell, and use no tool.
+    tool_turns = 0 if not loops or settings.agent.max_steps == 1 else 1 if user else turns
+    agent = user + turns + tool_turns
     longest = most_user + most_turns * (settings.agent.max_steps if loops else 2 if settings.agent.judge else 1)
     # A turn may be tried twice, and the baseline may have to answer it too.
     again = 3 if isinstance(case, Conversation) and (usual or any(turn.correction for turn in case.turns)) else 1
