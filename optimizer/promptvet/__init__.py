@@ -39,6 +39,7 @@ __all__ = [  # noqa: F405
     "list_runs",
     "optimize",
     "report",
+    "review",
     "sample_for_labels",
     "schema",
     "show",

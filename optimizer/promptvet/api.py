@@ -12,6 +12,7 @@ from promptvet.commands.export import export as export
 from promptvet.commands.init import init as init
 from promptvet.commands.optimize import optimize as optimize
 from promptvet.commands.report import report as report
+from promptvet.commands.review import review as review
 from promptvet.commands.runs import list_runs as list_runs
 from promptvet.commands.schema import schema as schema
 from promptvet.commands.show import show as show

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from promptvet.cases.formats import Layout, read_rows
 from promptvet.cases.inputs import read_input
 from promptvet.cases.shapes import steps_of
-from promptvet.cases.tables import header_key
+from promptvet.cases.tables import Row, header_key
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.scoring import Scoring
 from promptvet_metrics import Case
@@ -56,22 +56,62 @@ class Labels:
     skipped: int
 
 
+@dataclass(frozen=True)
+class Asked:
+    """A row as a question to a person: its `values` in promptvet's spelling, and its label so far as a `word`."""
+
+    values: Mapping[str, Any]
+    case: Case
+    name: str
+    metric: Judged
+    is_pair: bool
+    word: str
+
+
+class LabelReader:
+    """A row takes the fields that it lacks from the one of these `cases` that has the same input."""
+
+    def __init__(self, scoring: Scoring, cases: Sequence[Case]) -> None:
+        self._scoring = scoring
+        self._by_input: dict[str, list[Case]] = defaultdict(list)
+        for case in cases:
+            self._by_input[normal(case.input)] += steps_of(case)[-1:]
+        used = [name for _, metric in scoring.judged for name in metric.fields()]
+        self._spelling = {header_key(name): name for name in (*used, "expected", "context", *OWN_COLUMNS)}
+
+    def case(self, row: Row, number: int) -> tuple[dict[str, Any], Case]:
+        if not isinstance(row.values, dict):
+            raise InputError("is not a row. Write it as an object with input, output, metric and label.")
+        values = {self._spelling.get(header_key(key)) or key: each for key, each in row.values.items()}
+        case = _case(values, self._by_input, number)
+        if lacking := [key for each in _suffixes(values) if (key := f"output{each}") not in values]:
+            raise InputError(f'has no "{lacking[0]}". Give each row an output, or an output_1 and an output_2.')
+        return values, case
+
+    def asked(self, values: Mapping[str, Any], case: Case) -> Asked:
+        """Raises InputError unless the metric could judge the row."""
+        is_pair = _is_pair(values)
+        name, metric = _metric(values.get("metric"), is_pair, _judged(self._scoring, case))
+        if isinstance(metric, Pairwise) and not is_pair and not metric.takes_value:
+            raise InputError(f'"{name}" compares two answers. Give them as output_1 and output_2.')
+        used = _as_used(metric, is_pair)
+        if lacking := [each for each in used.fields() + ["context"] * used.needs_context if is_empty(case.get(each))]:
+            raise InputError(f'has no "{lacking[0]}", which "{name}" needs. Add that column.')
+        try:
+            used.check(case)
+        except ValueError as error:
+            raise InputError(f"metrics.{name}: {error}.") from None
+        return Asked(values, case, name, metric, is_pair, _word(values))
+
+
 def read_labels(path: Path, encoding: str, scoring: Scoring, cases: Sequence[Case]) -> Labels:
-    """A row takes the fields that it lacks from the experiment's case with the same input."""
-    by_input: dict[str, list[Case]] = defaultdict(list)
-    for case in cases:
-        by_input[normal(case.input)] += steps_of(case)[-1:]
-    used = [name for _, metric in scoring.judged for name in metric.fields()]
-    spelling = {header_key(name): name for name in (*used, "expected", "context", *OWN_COLUMNS)}
-    rows = read_rows(path, Layout(["input"], encoding))
+    reader, rows = LabelReader(scoring, cases), read_rows(path, Layout(["input"], encoding))
     found, problems = defaultdict(list), Problems()
     for number, row in enumerate(rows, 1):
         with problems.collect(row.place):
-            if not isinstance(row.values, dict):
-                raise InputError("is not a row. Write it as an object with input, output, metric and label.")
-            values = {spelling.get(header_key(key)) or key: each for key, each in row.values.items()}
-            case = _case(values, by_input, number)
-            if labelled := _labelled(row.place, values, case, scoring):
+            values, case = reader.case(row, number)
+            if (word := _word(values)) and not (_is_pair(values) and header_key(word) in TIES):
+                labelled = _labelled(row.place, reader.asked(values, case))
                 found[labelled.name, len(labelled.outputs)].append(labelled)
     problems.raise_any()
     if not found:
@@ -90,35 +130,39 @@ def _case(values: Mapping[str, Any], by_input: Mapping[str, list[Case]], number:
     return replace(known, expected=own.get("expected", known.expected), fields={**known.fields, **own})
 
 
-def _labelled(place: str, values: Mapping[str, Any], case: Case, scoring: Scoring) -> Labelled | None:
-    is_pair = not all(is_empty(values.get(key)) for key in ("output_1", "output_2"))
-    suffixes = ("_1", "_2") if is_pair else ("",)
-    if lacking := [key for each in suffixes if (key := f"output{each}") not in values]:
-        raise InputError(f'has no "{lacking[0]}". Give each row an output, or an output_1 and an output_2.')
-    word = next((normal(values[key]) for key in ("label", "preferred") if not is_empty(values.get(key))), "")
-    if not word or (is_pair and header_key(word) in TIES):
-        return None
-    name, declared = _metric(values.get("metric"), is_pair, _judged(scoring, case))
-    metric = declared
-    if isinstance(metric, Pairwise) and is_pair:
-        metric = metric.model_copy(update={"against": "baseline"})
-    elif isinstance(metric, Pairwise) and not metric.takes_value:
-        raise InputError(f'"{name}" compares two answers. Give them as output_1 and output_2.')
-    if lacking := [each for each in metric.fields() + ["context"] * metric.needs_context if is_empty(case.get(each))]:
-        raise InputError(f'has no "{lacking[0]}", which "{name}" needs. Add that column.')
-    try:
-        metric.check(case)
-    except ValueError as error:
-        raise InputError(f"metrics.{name}: {error}.") from None
+def _is_pair(values: Mapping[str, Any]) -> bool:
+    return not all(is_empty(values.get(key)) for key in ("output_1", "output_2"))
+
+
+def _suffixes(values: Mapping[str, Any]) -> tuple[str, ...]:
+    return ("_1", "_2") if _is_pair(values) else ("",)
+
+
+def _word(values: Mapping[str, Any]) -> str:
+    return next((normal(values[key]) for key in ("label", "preferred") if not is_empty(values.get(key))), "")
+
+
+def _as_used(metric: Judged, is_pair: bool) -> Judged:
+    """The row holds the other answer of a pair, and what `of` and `context` pointed to."""
+    rival = {"against": "baseline"} if isinstance(metric, Pairwise) and is_pair else {}
+    return metric.model_copy(update={"of": "output", "context": None, **rival})
+
+
+def _labelled(place: str, row: Asked) -> Labelled:
     outputs, authors = (
-        tuple("" if is_empty(each := values.get(key + suffix)) else as_text(each).strip() for suffix in suffixes)
+        tuple(
+            "" if is_empty(each := row.values.get(key + end)) else as_text(each).strip()
+            for end in _suffixes(row.values)
+        )
         for key in ("output", "model")
     )
-    # The row holds what `of` and `context` pointed to.
-    metric = metric.model_copy(update={"of": "output", "context": None})
-    return Labelled(
-        place, name, declared, metric, case, outputs, authors, _label(word, is_pair), header_key(word) in VERDICTS
-    )
+    if (label := meaning(row.word, row.is_pair)) is None:
+        advice = "is no verdict. Write pass, fail, or a score from 0 to 1 or 1 to 5"
+        raise InputError(
+            f"the label {quote(row.word)} {'names no output. Write 1, 2 or tie' if row.is_pair else advice}."
+        )
+    metric, in_words = _as_used(row.metric, row.is_pair), header_key(row.word) in VERDICTS
+    return Labelled(place, row.name, row.metric, metric, row.case, outputs, authors, label, in_words)
 
 
 def _judged(scoring: Scoring, case: Case) -> dict[str, Judged]:
@@ -137,17 +181,14 @@ def _metric(written: Any, is_pair: bool, judged: Mapping[str, Judged]) -> tuple[
     return name, judged[name]
 
 
-def _label(word: str, is_pair: bool) -> float:
-    if (known := (CHOICES if is_pair else VERDICTS).get(header_key(word))) is not None:
-        return known
+def meaning(word: str, is_pair: bool) -> float | None:
+    """A label as a number from 0 to 5. None if it is no label."""
     if is_pair:
-        raise InputError(f"the label {quote(word)} names no output. Write 1, 2 or tie.")
+        return 0.5 if header_key(word) in TIES else CHOICES.get(header_key(word))
     try:
-        if 0 <= float(word) <= 5:
-            return float(word)
+        return float(word) if 0 <= float(word) <= 5 else None
     except ValueError:
-        pass
-    raise InputError(f"the label {quote(word)} is no verdict. Write pass, fail, or a score from 0 to 1 or 1 to 5.")
+        return VERDICTS.get(header_key(word))
 
 
 def _kind(rows: Sequence[Labelled]) -> Kind:

@@ -21,7 +21,9 @@ KIND = "promptvet_kind"
 """The kind of input: ordinary, borderline, out-of-scope or misleading."""
 DOUBT = "promptvet_doubt"
 """What the second call said, if it disagreed with the expected answer. Empty if it agreed."""
-OWN_FIELDS = (STATUS, SOURCE, GENERATOR, LABELLED_BY, TESTS, KIND, DOUBT)
+CHECKED = "promptvet_checked"
+"""Whether a person kept or corrected an expected answer that a search had doubted."""
+OWN_FIELDS = (STATUS, SOURCE, GENERATOR, LABELLED_BY, TESTS, KIND, DOUBT, CHECKED)
 
 DRAFT, APPROVED, REJECTED = STATUSES = ("draft", "approved", "rejected")
 BY_MODEL, BY_PERSON = "model", "person"

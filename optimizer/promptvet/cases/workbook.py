@@ -168,7 +168,7 @@ def _number(value: float, form: str) -> str:
 
 
 def stored_text(text: str, place: str) -> str:
-    stored = ILLEGAL_CHARACTERS_RE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+    stored: str = ILLEGAL_CHARACTERS_RE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
     if len(stored) > MOST_CELL_CHARS:
         raise InputError(f"{place}: a cell holds at most {MOST_CELL_CHARS:,} characters. Use .jsonl.")
     return stored

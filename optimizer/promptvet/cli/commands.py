@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import promptvet
-from promptvet.cli import case_commands, run_commands, vet_command
+from promptvet.cli import case_commands, review_command, run_commands, vet_command
 from promptvet.cli.language import retold, tell
 from promptvet.cli.shared import File, Json, Lang, Run, finish, say, speak, speak_of_run, watching
 from promptvet.cli.vet_command import NoWorse, Resume, Saved
@@ -30,6 +30,7 @@ app = typer.Typer(
 
 app.add_typer(vet_command.app)
 app.add_typer(run_commands.app)
+app.add_typer(review_command.app)
 app.add_typer(case_commands.app, name="cases")
 
 

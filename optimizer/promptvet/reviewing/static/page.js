@@ -1,0 +1,227 @@
+// The page's state, and what each key does to it.
+
+import { draw, drawStatus, say, undecided, words } from "./view.js";
+
+const QUEUES = ["drafts", "suspects", "answers"];
+const KEYS = { approve: "a", reject: "r", keep: "k", pass: "p", fail: "f", first: "1", second: "2", tie: "t" };
+const EDITED_BY = { drafts: "approve", suspects: "correct" };
+const MOST_NUMBERED_LABELS = 9;
+const MOST_LABELS = 100;
+
+// `at` is past the last card when a queue is done. `edits` is set while editing, and `isWaiting` while the card
+// on the screen may be replaced. `saves` counts the requests under way, and `last` is what was done last.
+const page = { queues: null, queue: null, at: 0, edits: null, error: null, isWaiting: false, saves: 0, last: "" };
+const cards = () => page.queues[page.queue].cards;
+const current = () => cards()[page.at];
+const show = () => draw(page, commands());
+
+async function request(path, body) {
+  const options = body && { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+  let response, reply;
+  try {
+    response = await fetch(`/api/${path}`, options);
+    reply = await response.json();
+  } catch {
+    throw response ? { why: "mistake", detail: `${response.status} ${response.statusText}` } : { why: "unreachable" };
+  }
+  if (!response.ok) throw reply;
+  return reply;
+}
+
+// Requests go one at a time, so that they are saved in the order of the keys.
+let line = Promise.resolve();
+function inTurn(work) {
+  page.saves += 1;
+  drawStatus(page);
+  line = line.then(work).catch((error) => {
+    Object.assign(page, { error, last: "" });
+    show();
+  }).finally(() => {
+    page.saves -= 1;
+    drawStatus(page);
+  });
+}
+
+// For work after which another card is shown: until then, no key may decide the one on the screen.
+let waits = 0;
+function waitFor(work) {
+  waits += 1;
+  page.isWaiting = true;
+  inTurn(async () => {
+    try {
+      await work();
+    } finally {
+      waits -= 1;
+      page.isWaiting = waits > 0;
+    }
+    show();
+  });
+}
+
+function goTo(at) {
+  page.at = at;
+  window.scrollTo(0, 0);
+}
+
+function goToUndecided(from) {
+  const open = undecided([...cards().slice(from), ...cards()]);
+  goTo(open.length ? cards().indexOf(open[0]) : cards().length);
+}
+
+// Reads the files again, and shows `wanted` if it is still there.
+async function load(queue, wanted) {
+  Object.assign(page, await request("state"));
+  page.queue = queue ?? QUEUES.find((name) => undecided(page.queues[name].cards).length) ?? QUEUES[0];
+  const tests = [
+    (card) => card.key === wanted.key && card.row === wanted.row,
+    (card) => card.key === wanted.key,
+    (card) => card.id === wanted.id,
+    (card) => card.place === wanted.place,
+  ];
+  const found = wanted && tests.map((test) => cards().find(test)).find(Boolean);
+  if (found) return goTo(cards().indexOf(found));
+  page.edits = null;
+  goToUndecided(0);
+}
+
+async function save(queue, card, action, edits) {
+  const saved = await request("decide", { queue, key: card.key, row: card.row, action, edits });
+  Object.assign(page, { can_undo: true, last: saved.state });
+  return saved;
+}
+
+// The next card comes at once. If the save fails, the page goes back to this one and says why.
+function decide(action, edits = {}) {
+  const [queue, card, before] = [page.queue, current(), current().state];
+  card.state = action;
+  page.can_undo = true;
+  goToUndecided(page.at + 1);
+  inTurn(() => save(queue, card, action, edits).then((saved) => {
+    // A later decision on this card may be waiting, and has already set its state.
+    Object.assign(card, saved, card.state !== action && { state: card.state });
+    if (card === current() && !page.edits) show();
+  }, (error) => {
+    card.state = before;
+    page.error ??= error;
+    if (!page.edits && queue === page.queue) goTo(Math.max(0, cards().indexOf(card)));
+    if (!page.edits && error.why === "changed") waitFor(() => load(queue, card));
+    show();
+  }));
+}
+
+// The editor stays open until the save has worked, so that no typing is lost.
+function saveEdits() {
+  const [queue, card] = [page.queue, current()];
+  waitFor(async () => {
+    try {
+      Object.assign(card, await save(queue, card, EDITED_BY[queue], Object.fromEntries(page.edits)));
+    } catch (error) {
+      if (error.why === "changed") await load(queue, card);
+      throw error;
+    }
+    Object.assign(page, { edits: null, error: null });
+    goToUndecided(page.at + 1);
+  });
+}
+
+function edit() {
+  page.edits = new Map();
+  show();
+  const box = document.querySelector(page.queue === "drafts" ? ".box" : ".answers .box");
+  box?.focus();
+  if (page.queue === "suspects") box?.select();
+  else box?.setSelectionRange(box.value.length, box.value.length);
+}
+
+function undo() {
+  waitFor(async () => {
+    // The decision that it was meant for may have failed meanwhile.
+    if (page.error) return;
+    const undone = await request("undo", {});
+    await load(undone.queue, undone);
+    page.last = "undo";
+  });
+}
+
+function command(name, key, run, more = {}) {
+  const guarded = () => {
+    // After an error, keys typed ahead must not decide a card that nobody has read.
+    const isBlocked = page.error && !page.edits && !["dismiss", "language"].includes(name);
+    if (isBlocked || more.disabled || (page.isWaiting && !["undo", "dismiss", "language", ...QUEUES].includes(name))) return;
+    run();
+    show();
+  };
+  return { name, key, run: guarded, text: words().actions[name], ...more };
+}
+
+function decisions(card, expect) {
+  if (page.edits) {
+    const cancel = () => Object.assign(page, { edits: null, error: null });
+    return [command(`save_${EDITED_BY[page.queue]}`, "Ctrl+Enter", saveEdits), command("cancel", "Escape", cancel)];
+  }
+  if (!card) {
+    const next = QUEUES.find((name) => undecided(page.queues[name].cards).length);
+    const text = say(words().go_on, { queue: words().queues[next] });
+    return next ? [command("go_on", "Enter", () => waitFor(() => load(next)), { text })] : [];
+  }
+  const plain = card.actions.filter((action) => action !== "correct");
+  const found = plain.map((action) => command(action, KEYS[action] ?? action, () => decide(action), { chosen: card.state === action }));
+  if (page.queue === "drafts") found.splice(1, 0, command("edit", "e", edit));
+  if (page.queue === "suspects") found.push(command("edit", "e", edit, { text: words().actions.correct }));
+  if (card.suggestion) found.push(command("take", "t", () => expect(card.suggestion)));
+  return found;
+}
+
+function commands() {
+  const dismiss = page.edits ? [] : [command("dismiss", "Escape", () => (page.error = null))];
+  if (!page.queues) return { dismiss: [] };
+  const card = current();
+  const expected = card?.fields.find((field) => field.role === "expected" && field.editable);
+  const expect = (text) => decide(EDITED_BY[page.queue], { [expected.name]: text });
+  const known = page.queues[page.queue].labels;
+  const labels = expected?.text && !page.edits && known.length <= MOST_LABELS ? known : [];
+  const disabled = Boolean(page.edits);
+  const switchTo = (name) => () => waitFor(() => load(name));
+  const following = QUEUES[(QUEUES.indexOf(page.queue) + 1) % QUEUES.length];
+  const translate = () => (document.documentElement.lang = document.documentElement.lang === "zh" ? "en" : "zh");
+  return {
+    dismiss: page.error ? dismiss : [],
+    tabs: QUEUES.map((name) => command(name, name === following ? "q" : null, switchTo(name),
+      { text: words().queues[name], chosen: name === page.queue, disabled })),
+    tools: [command("language", "l", translate, { text: words().other_language })],
+    decisions: decisions(card, expect),
+    labels: labels.map((text, index) => command("label", labels.length > MOST_NUMBERED_LABELS ? null : String(index + 1),
+      () => expect(text), { text, chosen: text === expected.text })),
+    moves: page.edits ? [] : [
+      command("undo", "u", undo, { disabled: !page.can_undo }),
+      command("back", "ArrowLeft", () => goTo(page.at - 1), { disabled: page.at === 0 }),
+      command("skip", "ArrowRight", () => goTo(page.at + 1), { disabled: page.at >= cards().length - Boolean(undecided(cards()).length) }),
+    ],
+  };
+}
+
+function keyOf(event) {
+  const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
+  if (event.altKey) return null;
+  if (event.ctrlKey || event.metaKey) return key === "Enter" ? "Ctrl+Enter" : key === "z" && !event.shiftKey ? "u" : null;
+  return key;
+}
+
+document.addEventListener("keydown", (event) => {
+  // These keys belong to an input method. Safari ends the composition before the last of them, which only 229 tells.
+  if (event.isComposing || event.keyCode === 229) return;
+  const key = keyOf(event);
+  if (page.edits && !["Ctrl+Enter", "Escape"].includes(key)) return;
+  if (key === "Enter" && event.target.closest("button")) return;
+  const found = key && Object.values(commands()).flat().find((each) => each.key === key);
+  if (!found) return;
+  event.preventDefault();
+  // A key that is held down moves through the cards, but decides only one.
+  if (!event.repeat || key.startsWith("Arrow")) found.run();
+});
+
+window.addEventListener("beforeunload", (event) => {
+  if (page.saves || page.edits?.size) event.preventDefault();
+});
+
+waitFor(() => load());

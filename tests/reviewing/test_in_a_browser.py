@@ -1,0 +1,184 @@
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+import promptvet
+from browsing import PATIENCE_MS, chromium
+from promptvet.cases.formats import Layout, read_rows
+from promptvet.cases.writing import write_rows
+from reviews import JUDGES_WORDS, drafts, judged, lines
+from searching import with_proposer
+from support import tickets
+
+pytestmark = pytest.mark.slow
+
+HOSTILE = '</script><script>window.ran = 1</script><img src=x onerror="window.ran = 1">{number} `a`'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=PATIENCE_MS)
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def tab(browser):
+    # With the page's own policy off, so that only its script stands between a case's text and markup.
+    tab, errors = browser.new_page(viewport={"width": 360, "height": 700}, bypass_csp=True), []
+    tab.set_default_timeout(PATIENCE_MS)
+    tab.on("pageerror", lambda error: errors.append(error))
+    yield tab
+    tab.close()
+    assert errors == []
+
+
+def press(tab, *keys):
+    """As fast as they come, and then until all is saved."""
+    for key in keys:
+        tab.keyboard.press(key)
+    expect(tab.locator("main")).to_have_attribute("aria-busy", "false")
+
+
+def visit(tab, link):
+    tab.goto(link)
+    press(tab)
+
+
+def column(name, field):
+    return [row.values.get(field) or None for row in read_rows(Path(name), Layout(["input"]))]
+
+
+@pytest.mark.parametrize("name", ["c.csv", "c.xlsx", "c.jsonl", "c.yaml"])
+def test_drafts_are_approved_edited_rejected_and_undone_across_a_restart(project, tab, name):
+    project.write(name, write_rows(drafts(range(6)), Path(name)))
+    project.configure(cases={"path": name})
+    with promptvet.review("experiment.yaml") as link:
+        visit(tab, link)
+        press(tab, "a", "r", "3", "e", "Control+a")
+        tab.keyboard.type("=a rare question")
+        press(tab, "Control+Enter")
+        before = Path(name).read_bytes()
+        press(tab, "r", "u")
+        assert (tab.inner_text("#case"), Path(name).read_bytes()) == ("t004", before)
+    assert column(name, "promptvet_status") == ["approved", "rejected", "approved", "approved", "draft", "draft"]
+    assert (column(name, "expected")[2], column(name, "input")[3]) == ("shipping", "=a rare question")
+
+    with promptvet.review("experiment.yaml") as link:
+        visit(tab, link)
+        assert tab.inner_text("#case") == "t004"
+        press(tab, "a", "a")
+        assert "All done" in tab.inner_text("#end")
+    assert promptvet.validate("experiment.yaml").cases == 5
+
+
+def test_an_edit_in_another_program_is_kept_and_shown(project, tab):
+    project.write("train.jsonl", rows := drafts(range(3)))
+    with promptvet.review("experiment.yaml") as link:
+        visit(tab, link)
+        rows[1]["expected"] = "theirs"
+        project.write("train.jsonl", rows)
+        press(tab, "a", "a")
+        assert "changed in another program" in tab.inner_text("#alert")
+        assert (tab.inner_text("#case"), tab.inner_text(".expected .text")) == ("t001", "theirs")
+        press(tab, "a")
+        assert column("train.jsonl", "promptvet_status") == ["approved", "draft", "draft"]
+
+        press(tab, "Escape", "e")
+        tab.keyboard.type(" soon")
+        project.write("train.jsonl", [row | {"note": "theirs too"} for row in lines("train.jsonl")])
+        press(tab, "Control+Enter")
+        assert tab.input_value("[name=input]").endswith("team soon") and tab.input_value("[name=note]") == "theirs too"
+        press(tab, "Control+Enter")
+    theirs = {"expected": "theirs", "note": "theirs too"}
+    assert lines("train.jsonl")[1] == rows[1] | theirs | {
+        "input": f"{rows[1]['input']} soon",
+        "promptvet_status": "approved",
+    }
+
+
+def test_a_searchs_suspects_are_kept_or_corrected(project, tab):
+    """Every candidate gives tickets 1 and 2 another label. The proposer doubts ticket 1, which it knows as case 2."""
+    reply = "<suspects>2: against the policy</suspects>Route each ticket."
+
+    with_proposer(project, lambda request: reply, lambda r: "billing" if r.number in (1, 2) else r.label)
+    project.write("train.jsonl", tickets(range(9)))
+    project.variants("Route it.", "Send it on.")
+    assert project.optimize().json["suspects"]
+    with promptvet.review("experiment.yaml") as link:
+        visit(tab, link)
+        said = tab.inner_text("article")
+        press(tab, "k")
+        said += tab.inner_text("article")
+        assert "against the policy" in said and "Every candidate" in said
+        press(tab, "t")
+        assert column("train.jsonl", "expected")[1:3] == ["shipping", "billing"]
+        press(tab, "u")
+        press(tab, "e")
+        tab.keyboard.type("other")
+        press(tab, "Control+Enter")
+    assert column("train.jsonl", "expected")[1:3] == ["shipping", "other"]
+    assert column("train.jsonl", "promptvet_checked")[:3] == [None, "kept", "corrected"]
+
+
+def test_answers_are_labelled_in_chinese_and_no_verdict_reaches_the_browser(project, tab):
+    judged(project, train=range(4))
+    project.eval("--split", "all")
+    replies = []
+    tab.on("response", lambda reply: replies.append(reply))
+    with promptvet.review("experiment.yaml", lang="zh") as link:
+        visit(tab, link)
+        assert "Is polite." in tab.inner_text("article") and "不通过" in tab.inner_text("footer")
+        press(tab, "p", "f", "f", "u")
+        press(tab, "p", "p", "l")
+        assert "promptvet calibrate experiment.yaml --labels experiment.labels.csv" in tab.inner_text("#end")
+        assert "All done" in tab.inner_text("#end")
+        sent = "".join(each.text() for each in replies)
+    assert column("experiment.labels.csv", "label") == ["pass", "fail", "pass", "pass"]
+    assert JUDGES_WORDS not in sent and "reply 100" not in sent
+    assert all(each.url.startswith(link) for each in replies)
+    assert promptvet.calibrate("experiment.yaml", labels="experiment.labels.csv", probe=0).metrics[0].rows == 4
+
+
+def test_every_text_stays_text_and_fits_a_phone(project, tab):
+    hostile = dict.fromkeys(["id", "input", "expected", "promptvet_doubt", HOSTILE], HOSTILE)
+    project.write("train.jsonl", [drafts([0])[0] | hostile | {"long": "x" * 500}])
+    project.configure(name=HOSTILE)
+    with promptvet.review("experiment.yaml") as link:
+        visit(tab, link)
+        assert tab.inner_text("article").count(HOSTILE) >= 6
+        assert tab.evaluate("document.documentElement.scrollWidth") == 360
+        press(tab, "e")
+        assert tab.input_value("[name=input]") == HOSTILE
+    assert (tab.evaluate("window.ran"), tab.locator("img, body script").count()) == (None, 0)
+
+
+def test_keys_that_an_input_method_takes_or_that_are_held_down_decide_nothing(project, tab):
+    before = project.write("train.jsonl", drafts(range(2))).read_bytes()
+
+    def send(**event):
+        tab.evaluate(
+            "e => document.activeElement.dispatchEvent(new KeyboardEvent('keydown', e))", event | {"bubbles": True}
+        )
+
+    with promptvet.review("experiment.yaml") as link:
+        visit(tab, link)
+        for more in ({"isComposing": True}, {"keyCode": 229}, {"repeat": True}, {"ctrlKey": True}):
+            send(key="a", **more)
+        press(tab, "e")
+        send(key="Escape", isComposing=True)
+        send(key="Enter", ctrlKey=True, keyCode=229)
+        press(tab)
+        assert (tab.locator(".box").count(), Path("train.jsonl").read_bytes()) == (2, before)
+        send(key="Escape")
+        assert tab.locator(".box").count() == 0
+
+
+def test_a_decision_that_the_stopped_command_cannot_save_is_taken_back(project, tab):
+    project.write("train.jsonl", drafts(range(2)))
+    with promptvet.review("experiment.yaml") as link:
+        visit(tab, link)
+    press(tab, "a")
+    assert "Not saved" in tab.inner_text("#alert")
+    assert (tab.inner_text("#case"), tab.locator("#state").count()) == ("t000", 0)
