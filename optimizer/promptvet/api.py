@@ -3,6 +3,7 @@
 from promptvet.commands.calibrate import calibrate as calibrate
 from promptvet.commands.calibrate import sample_for_labels as sample_for_labels
 from promptvet.commands.cases_add import add_cases as add_cases
+from promptvet.commands.cases_generate import generate_cases as generate_cases
 from promptvet.commands.cases_import import import_cases as import_cases
 from promptvet.commands.clean import clean as clean
 from promptvet.commands.compare import compare as compare
@@ -30,6 +31,7 @@ from promptvet.results import Validation as Validation
 from promptvet.results.calibration import Calibration as Calibration
 from promptvet.results.calibration import Sheet as Sheet
 from promptvet.results.cases import Added as Added
+from promptvet.results.cases import Generated as Generated
 from promptvet.results.cases import Imported as Imported
 from promptvet.results.cleaning import Cleaned as Cleaned
 from promptvet.results.history import Comparison as Comparison

@@ -1,5 +1,6 @@
 """An experiment's cases, once they are split."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -28,6 +29,13 @@ class CaseSet(Split):
     def confirmable(self) -> list[Case]:
         """The held-out cases that are no copy of a train case, exact or near, and share no group with one."""
         return self.identity.unseen(self.holdout, self.train)
+
+    def held_out_with(self, trained: Sequence[Case], added: Sequence[Case]) -> list[Case]:
+        """The held-out cases that are among the `trained`, nearly copy one, or share a group with such a case."""
+        ids, everything = {case.id for case in trained}, [*self.all, *added]
+        ids |= {each for near in self.identity.near(everything) if ids.intersection(near) for each in near}
+        groups = {self.identity.group(case) for case in everything if case.id in ids}
+        return [case for case in self.holdout if self.identity.group(case) in groups]
 
     @cached_property
     def observations(self) -> dict[str, str]:

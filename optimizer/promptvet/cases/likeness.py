@@ -63,6 +63,25 @@ def copies_among(cases: Sequence[Case], others: Sequence[Case]) -> list[list[int
     return copies
 
 
+class Wordings:
+    """Texts that grow in number one by one. Each new one is compared with them all."""
+
+    def __init__(self) -> None:
+        self._hashes: set[str] = set()
+        self._texts: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+
+    def add(self, text: str, label: str) -> None:
+        self._hashes.add(wording_hash(text))
+        self._texts[label, _numbers(text)].append(bare(text))
+
+    def has(self, text: str) -> bool:
+        return wording_hash(text) in self._hashes
+
+    def has_near(self, text: str, label: str) -> bool:
+        letters = bare(text)
+        return any(_is_near(letters, other) for other in self._texts[label, _numbers(text)])
+
+
 def wording_hash(text: str) -> str:
     """The same for texts that differ only in case, width, spaces or punctuation."""
     return digest([_numbers(text), bare(text)], 12)

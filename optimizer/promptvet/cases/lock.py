@@ -63,6 +63,12 @@ class Lock(BaseModel, extra="forbid"):
         self.train |= train
         self.holdout |= holdout
 
+    def add_to_train(self, cases: dict[str, str]) -> None:
+        """For `cases add`."""
+        self.holdout = {name: each for name, each in self.holdout.items() if name not in cases}
+        self.train |= cases
+        self.added |= cases
+
 
 class _Format1(Lock):
     format: Literal[1]  # type: ignore[assignment]

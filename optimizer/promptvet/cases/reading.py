@@ -69,9 +69,12 @@ class CaseReader:
         self._copies: Counter[str] = Counter()
 
     def read(self, patterns: list[str]) -> list[Entry]:
+        return self.read_files(self.files(patterns))
+
+    def read_files(self, files: Iterable[Path]) -> list[Entry]:
         """Rejected cases are among them."""
         entries, problems = [], Problems()
-        for path in self.files(patterns):
+        for path in files:
             with problems.collect():
                 entries += self._read_file(path)
         problems.raise_any()
@@ -111,7 +114,7 @@ class CaseReader:
     def case(self, row: Row) -> Case:
         if not isinstance(row.values, dict):
             raise InputError("is not a case. Write it as an object with `input` and `expected`.")
-        values, columns = self._respelt(row.values), self._settings.columns
+        values, columns = self.respelt(row.values), self._settings.columns
         check_own_fields(values)
         expected = reach(values, columns.expected)
         expected = None if is_empty(expected) else expected
@@ -132,7 +135,7 @@ class CaseReader:
         question = first_question(reach(values, self._recorded)) if self._recorded and is_missing else None
         return question or read_input(values, column)
 
-    def _respelt(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def respelt(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Gives each key the spelling that the experiment uses, unless another key has it already."""
         respelt: dict[str, Any] = {}
         for key, value in values.items():

@@ -68,11 +68,13 @@ def split_cases(
     lock: Lock,
     near: Callable[[Sequence[Case]], list[list[str]]] = lambda cases: [],
     placed_elsewhere: Callable[[Sequence[Case]], Mapping[str, str]] = lambda cases: {},
+    target: int | None = None,
 ) -> Split:
     """Places the cases that are new to `lock`, whole groups at a time, and records them in it.
 
     `near` gives sets of near duplicates. A new one joins the others' side, but none that is placed moves for that.
     `placed_elsewhere` gives the sides that new cases already have in other experiments, which they keep.
+    `target` replaces the number of cases that the settings would hold out.
     """
     groups = defaultdict(list)
     for case in cases:
@@ -99,11 +101,15 @@ def split_cases(
         joining, new = _beside_near(new, near(cases), {case.id for case in train}, {case.id for case in held_out})
         held_out += joining
     share = settings.holdout if isinstance(settings.holdout, float) else None
-    held_out += _draw(new, held_out, held_out_size(len(cases), share), cases, settings.slices)
+    held_out += _draw(new, held_out, target or held_out_size(len(cases), share), cases, settings.slices)
     held_ids = {case.id for case in held_out}
     train = [case for case in cases if case.id not in held_ids]
     lock.place(*({case.id: input_hash(case) for case in side} for side in (train, held_out)))
-    if share is not None and not settings.group_by and abs(len(held_out) - share * len(cases)) > 1 + len(cases) / 20:
+    if (
+        share is not None
+        and not (settings.group_by or target)
+        and abs(len(held_out) - share * len(cases)) > 1 + len(cases) / 20
+    ):
         log.warning(reason("warning.locked_share", share=share, held=len(held_out), cases=len(cases)))
     return Split(train, held_out)
 

@@ -1,4 +1,4 @@
-"""`cases add` and `cases import`."""
+"""`cases add`, `cases generate` and `cases import`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -20,19 +20,46 @@ def add(
     field: Annotated[list[str] | None, typer.Option(metavar="FIELD=VALUE", help="Another of its fields.")] = None,
     from_run: Annotated[str | None, typer.Option(metavar="RUN", help="Add this run's failures; or `latest`.")] = None,
     case: Annotated[list[str] | None, typer.Option(metavar="ID", help="Only this case of the run.")] = None,
+    from_file: Annotated[Path | None, typer.Option("--from", metavar="F", help="Add every row of this file.")] = None,
+    split: Annotated[bool, typer.Option("--split", help="With --from: hold out the usual share of them.")] = False,
     to: Annotated[Path | None, typer.Option(metavar="F", help="Default: the first file of train cases.")] = None,
     lang: Lang = None,
     as_json: Json = False,
 ) -> None:
-    """Put a bad case in train, where it guards every later run."""
+    """Put a bad case in train, where it guards every later run. Or add a file of cases."""
     from promptvet.cases.choosing import assignment
 
     speak(lang, file)
     fields = dict(assignment(each, "--field") for each in field or ())
     with watching():
         result = promptvet.add_cases(
-            file, input=text, expected=expected, id=case_id, fields=fields, from_run=from_run, cases=case or (), to=to
+            file,
+            input=text,
+            expected=expected,
+            id=case_id,
+            fields=fields,
+            from_run=from_run,
+            cases=case or (),
+            to=to,
+            from_file=from_file,
+            split=split,
         )
+    finish(result, as_json, 0, file)
+
+
+@app.command()
+def generate(
+    file: File,
+    out: Annotated[Path, typer.Option(metavar="F", help="The new case file, in any case format.")],
+    count: Annotated[int, typer.Option(metavar="N", help="How many cases to draft.")] = 100,
+    docs: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Documents to draw on. Quote it.")] = None,
+    lang: Lang = None,
+    as_json: Json = False,
+) -> None:
+    """Draft cases from the prompt, the train cases so far, and documents."""
+    speak(lang, file)
+    with watching() as watcher:
+        result = promptvet.generate_cases(file, count=count, out=out, docs=docs or (), watcher=watcher)
     finish(result, as_json, 0, file)
 
 

@@ -45,7 +45,7 @@ def init(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
     example: Annotated[str | None, typer.Option(metavar="NAME", help="Default: support-router.")] = None,
     prompt: Annotated[Path | None, typer.Option(metavar="P", help="Draft it from your prompt file.")] = None,
-    cases: Annotated[Path | None, typer.Option(metavar="C", help="And from your case file.")] = None,
+    cases: Annotated[Path | None, typer.Option(metavar="C", help="And from your case file, if any.")] = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="The draft's model.")] = None,
     base_url: Annotated[str | None, typer.Option(metavar="URL", help="That model's server.")] = None,
     encoding: Annotated[str, typer.Option(metavar="NAME", help="The case file's encoding.")] = "utf-8",
@@ -58,11 +58,13 @@ def init(
         folder, example=example, prompt=prompt, cases=cases, model=model, base_url=base_url, encoding=encoding
     )
     file = shlex.quote(str(path))
-    step = (
-        tell("terminal.next_after_draft", file=file)
-        if prompt
-        else tell("terminal.next", command=f"promptvet optimize {file}")
-    )
+    step = tell("terminal.next", command=f"promptvet optimize {file}")
+    if prompt and cases:
+        step = tell("terminal.next_after_draft", file=file)
+    elif prompt:
+        from promptvet.importing.first_experiment import DRAFTS_FILE
+
+        step = tell("generate.next_after_init", file=file, out=shlex.quote(str(path.with_name(DRAFTS_FILE))))
     say({"experiment": str(path)}, f"{tell('terminal.wrote', path=str(path))}\n{step}", as_json)
 
 

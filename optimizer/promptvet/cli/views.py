@@ -11,6 +11,7 @@ from promptvet.cli import (
     case_views,
     eval_view,
     file_views,
+    generation_view,
     history_views,
     validation_view,
     verdict_view,
@@ -18,7 +19,7 @@ from promptvet.cli import (
 from promptvet.cli.wording import plain
 from promptvet.results import EvalResult, ExportResult, OptimizeResult, Record, Validation
 from promptvet.results.calibration import Calibration, Sheet
-from promptvet.results.cases import Added, Imported
+from promptvet.results.cases import Added, Generated, Imported
 from promptvet.results.history import Comparison, History
 
 
@@ -38,6 +39,8 @@ def display(result: Record, file: Path | None) -> None:
             lines = calibration_view.calibration(result)
         case Added():
             lines = case_views.added(result, name)
+        case Generated():
+            lines = generation_view.generated(result, name)
         case Imported():
             lines = case_views.imported(result)
         case History():

@@ -14,6 +14,7 @@ from promptvet.cases.shapes import Conversation
 from promptvet.cases.split import input_hash
 from promptvet.cases.tables import Row
 from promptvet.cases.writing import append_rows
+from promptvet.commands.cases_add_file import add_file
 from promptvet.errors import InputError, suggest
 from promptvet.experiment.loading import read_source
 from promptvet.files.text import write_files
@@ -21,6 +22,7 @@ from promptvet.journal.lookup import find_run, finished_result
 from promptvet.journal.store import open_journal
 from promptvet.preflight.loading import admit, case_reader, load
 from promptvet.preflight.needed_fields import needed_fields
+from promptvet.preflight.so_far import load_so_far
 from promptvet.results.cases import Added
 from promptvet.results.reasons import reason
 from promptvet.runtime.setup import Setup
@@ -42,10 +44,23 @@ def add_cases(
     from_run: str | None = None,
     cases: Collection[str] = (),
     to: str | PathLike[str] | None = None,
+    from_file: str | PathLike[str] | None = None,
+    split: bool = False,
 ) -> Added:
-    """Adds one case with this `input`, or the failures of a run (or of its `cases`). A held-out one moves to train."""
+    """Adds one case with this `input`, or the failures of a run (or of its `cases`). A held-out one moves to train.
+
+    Or adds every row of `from_file`. With `split`, the usual share of those is held out.
+    """
+    if from_file is not None:
+        if any(each is not None for each in (input, expected, id, from_run)) or fields or cases:
+            raise InputError("cases add: `--from F` adds the rows as they are. Give only `--split` and `--to` with it.")
+        with taking_turns((source := read_source(Path(experiment), {})).path):
+            so_far = load_so_far(source)
+            return add_file(so_far, Path(from_file), _target(so_far.train_files(), to), split)
+    if split:
+        raise InputError("--split: goes with `--from F`.")
     if (input is None) == (from_run is None) or (cases and not from_run):
-        raise InputError("cases add: give either `--input TEXT`, or `--from-run RUN` with any `--case ID`.")
+        raise InputError("cases add: give one of `--input TEXT`, `--from F`, or `--from-run RUN` with any `--case ID`.")
     with taking_turns(read_source(Path(experiment), {}).path):
         setup = load(experiment, searching=False, calling=False)
         given = _failures(setup, from_run, cases) if from_run else [Case(id or "", input)]
@@ -57,7 +72,8 @@ def add_cases(
             )
             for each in given
         ]
-        return _add(setup, given, _target(setup, to))
+        reader, paths = case_reader(setup.source, setup.baseline, setup.metrics), setup.settings.cases
+        return _add(setup, given, _target(reader.files(paths.path or paths.train), to))
 
 
 def _failures(setup: Setup, run_id: str, wanted: Collection[str]) -> list[Case]:
@@ -90,9 +106,7 @@ def _failures(setup: Setup, run_id: str, wanted: Collection[str]) -> list[Case]:
     ]
 
 
-def _target(setup: Setup, to: str | PathLike[str] | None) -> Path:
-    settings = setup.settings.cases
-    files = case_reader(setup.source, setup.baseline, setup.metrics).files(settings.path or settings.train)
+def _target(files: Sequence[Path], to: str | PathLike[str] | None) -> Path:
     if to is None:
         return files[0]
     if Path(to).resolve() not in [each.resolve() for each in files]:
@@ -131,12 +145,10 @@ def _add(setup: Setup, given: Sequence[Case], path: Path) -> Added:
             f'the new case: has no "{lacking[0]}", which {needed[lacking[0]]} needs. '
             f'Give `{option}VALUE`, or `{option}""` to leave it empty.\nNothing was added.'
         )
-    moved = _held_out_with(setup, [*present, *added], added)
+    moved = setup.cases.held_out_with([*present, *added], added)
     # The lock first: a case that it does not know could be drawn for the held-out set.
     with open_lock(setup.lock_path) as lock:
-        for case in [*added, *present, *moved]:
-            lock.holdout.pop(case.id, None)
-            lock.train[case.id] = lock.added[case.id] = input_hash(case)
+        lock.add_to_train({case.id: input_hash(case) for case in [*added, *present, *moved]})
     if rows:
         write_files({path: content})
     gone = {case.id for case in moved}
@@ -187,11 +199,3 @@ def _read_back(setup: Setup, path: Path, content: bytes, count: int) -> list[Cas
     if clash := [each.case.id for each in new if each.case.id in setup.cases.locations]:
         raise InputError(f'The id "{clash[0]}" is used at {setup.cases.locations[clash[0]]}. Give another in `--id`.')
     return [each.case for each in new]
-
-
-def _held_out_with(setup: Setup, trained: Sequence[Case], added: Sequence[Case]) -> list[Case]:
-    """The held-out cases that are among these, nearly copy one, or share a group with such a case."""
-    ids, everything = {case.id for case in trained}, [*setup.cases.all, *added]
-    ids |= {each for near in setup.cases.identity.near(everything) if ids.intersection(near) for each in near}
-    groups = {setup.cases.identity.group(case) for case in everything if case.id in ids}
-    return [case for case in setup.cases.holdout if setup.cases.identity.group(case) in groups]

@@ -31,12 +31,13 @@ def init(
     base_url: str | None = None,
     encoding: str = "utf-8",
 ) -> Path:
-    """Writes an example, or a draft from your `prompt` and `cases`, and returns its path. Overwrites no work."""
+    """Writes an example, or a draft from your `prompt` and any `cases`, and returns its path. Overwrites no work."""
     path = Path(folder) / "experiment.yaml"
-    if prompt and cases and not example and (model or not base_url):
-        contents = {path: draft(path.parent, Path(prompt), Path(cases), model, base_url, encoding_option(encoding))}
+    if prompt and not example and (model or not base_url):
+        file = Path(cases) if cases else None
+        contents = {path: draft(path.parent, Path(prompt), file, model, base_url, encoding_option(encoding))}
     elif prompt or cases or model or base_url:
-        raise InputError("init: give `--example`, or `--prompt` and `--cases` with any `--model` and its `--base-url`.")
+        raise InputError("init: give `--example`, or `--prompt` with any `--cases`, `--model` and `--base-url`.")
     else:
         contents = _example(example or EXAMPLES[0], path.parent)
     if taken := [each for each in contents if each.exists()]:

@@ -77,6 +77,7 @@ class Experiment(Section, frozen=True):
     params: Params = Field(default_factory=dict)
     models: dict[str, Annotated[Model, _with_key("name", Model | str)]] = Field(default_factory=dict)
     proposer: Text | None = None
+    generator: Text | None = None
     judge: Texts = Field(default_factory=list)
     embedder: Text | None = None
     agent: AgentSettings = AgentSettings()
@@ -107,6 +108,10 @@ class Experiment(Section, frozen=True):
     @property
     def proposer_model(self) -> str | None:
         return None if self.proposer == "none" else self.proposer or self.model
+
+    @property
+    def generator_model(self) -> str | None:
+        return self.generator or self.proposer_model or self.model
 
     @property
     def judge_models(self) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ from promptvet.cases.tables import header_key
 from promptvet.errors import InputError
 from promptvet.files.yaml import to_yaml
 from promptvet.importing.source import INPUT_NAMES
-from promptvet.prompts.content import fields, texts_of
+from promptvet.prompts.content import Content, fields, text_of, texts_of
 from promptvet.prompts.forms import read_prompt
-from promptvet.prompts.syntax import syntax_for
+from promptvet.prompts.syntax import Template, syntax_for
 from promptvet.prompts.syntax.guessing import guess_template
 from promptvet_metrics.values import as_text, from_cell, is_empty
 
@@ -36,11 +37,64 @@ ABOUT_TOOLS = re.compile("(?i)tool|call|function|arg|action")
 MOST_SLICE_VALUES = 12
 SHORT_ANSWER_CHARS = 40
 LOCAL_SERVER = {"name": "qwen2.5:14b", "base_url": "http://localhost:11434/v1"}
+DRAFTS_FILE = "cases.jsonl"
+CONTEXTS = ("context", "document", "documents", "资料")
+ASKS_FOR_A_LABEL = re.compile(
+    r"(?i)\b(?:classify|categori[sz]e|route|one word|(?:reply|answer|respond) (?:only )?with (?:exactly )?one)\b"
+    "|分类|分到|归类|只(?:回答|输出|回复)"
+)
+AGREES = {"type": "llm-rubric", "value": "It agrees with this answer: {{expected}}"}
+AS_JSON = {"valid": {"type": "is-json"}, "correct": {"type": "json-match", "weight": 3}}
 
 
-def draft(folder: Path, prompt: Path, cases: Path, model: str | None, base_url: str | None, encoding: str) -> str:
+@dataclass(frozen=True)
+class _Guesses:
+    template: Template | None
+    cases: dict[str, Any]
+    about_cases: str
+    metrics: dict[str, Any]
+
+
+def draft(
+    folder: Path, prompt: Path, cases: Path | None, model: str | None, base_url: str | None, encoding: str
+) -> str:
     """The experiment's text. It points to the user's files, and copies neither."""
     content = read_prompt(prompt)
+    guesses = _from_cases(content, cases, folder, encoding) if cases else _from_prompt(content)
+    endpoint = {"name": model, **({"base_url": base_url} if base_url else {})} if model else LOCAL_SERVER
+    blocks = {
+        "": {
+            "name": folder.resolve().name if prompt.stem == "prompt" else prompt.stem,
+            "prompt": _relative(prompt, folder),
+            **({"template": guesses.template} if guesses.template else {}),
+        },
+        "Any OpenAI-compatible server, or provider/model. Add `api_key_env` and `price` as needed.": {
+            "model": "main",
+            "models": {"main": endpoint},
+        },
+        guesses.about_cases: {"cases": {key: value for key, value in guesses.cases.items() if value}},
+        "A first guess. Add `veto: true` to any rule that must never be broken.": {"metrics": guesses.metrics},
+        "Where `promptvet export` writes the winner.": {"export": {"to": _relative(prompt.parent, folder)}},
+    }
+    return "\n".join(f"# {comment}\n" * bool(comment) + to_yaml(block) for comment, block in blocks.items())
+
+
+def _from_prompt(content: Content) -> _Guesses:
+    template, text = guess_template(texts_of(content), {*INPUTS, *CONTEXTS}), text_of(content)
+    slots = [name for name in fields(content, syntax_for(template)) if name not in CONTEXTS]
+    asked = next(iter(_named(slots, INPUTS) or slots * (len(slots) == 1)), "input")
+    if asked != "input" and not template:
+        # Without a `template`, only {{input}} stands for the input. Jinja reads {{question}} as it too.
+        template, asked = (
+            ("jinja", asked) if all(map(syntax_for("jinja").parses, texts_of(content))) else (None, "input")
+        )
+    cases = {"path": DRAFTS_FILE, "columns": {"input": asked} if asked != "input" else {}}
+    usual = {"type": "equals"} if ASKS_FOR_A_LABEL.search(text) else AGREES
+    advice = "`promptvet cases generate` writes this file. Name your strongest model in `generator`."
+    return _Guesses(template, cases, advice, AS_JSON if "json" in text.casefold() else {"correct": usual})
+
+
+def _from_cases(content: Content, cases: Path, folder: Path, encoding: str) -> _Guesses:
     rows = [each.values for each in read_rows(cases, Layout([*INPUTS, *ANSWERS], encoding, foreign=True))]
     if not all(isinstance(each, dict) for each in rows):
         raise InputError(f"{cases}: not every row is a case. Write each as an object with `input` and `expected`.")
@@ -66,24 +120,8 @@ def draft(folder: Path, prompt: Path, cases: Path, model: str | None, base_url: 
         "slices": slices,
         "encoding": None if encoding == "utf-8-sig" else encoding,
     }
-    endpoint = {"name": model, **({"base_url": base_url} if base_url else {})} if model else LOCAL_SERVER
-    blocks = {
-        "": {
-            "name": folder.resolve().name if prompt.stem == "prompt" else prompt.stem,
-            "prompt": _relative(prompt, folder),
-            **({"template": template} if template else {}),
-        },
-        "Any OpenAI-compatible server, or provider/model. Add `api_key_env` and `price` as needed.": {
-            "model": "main",
-            "models": {"main": endpoint},
-        },
-        "Check the columns: they are guessed.": {"cases": {key: value for key, value in own.items() if value}},
-        "A first guess. Add `veto: true` to any rule that must never be broken.": {
-            "metrics": _metrics(columns[answer] if answer else [], len(rows))
-        },
-        "Where `promptvet export` writes the winner.": {"export": {"to": _relative(prompt.parent, folder)}},
-    }
-    return "\n".join(f"# {comment}\n" * bool(comment) + to_yaml(block) for comment, block in blocks.items())
+    metrics = _metrics(columns[answer] if answer else [], len(rows))
+    return _Guesses(template, own, "Check the columns: they are guessed.", metrics)
 
 
 def _answer_columns(columns: Sequence[str]) -> list[str]:
@@ -111,7 +149,7 @@ def _metrics(answers: Sequence[Any], cases: int) -> dict[str, Any]:
     if not answers:
         return judged
     if all(isinstance(from_cell(each), dict) for each in answers):
-        return {"valid": {"type": "is-json"}, "correct": {"type": "json-match", "weight": 3}}
+        return AS_JSON
     if all(isinstance(from_cell(each), list) or len(as_text(each)) <= SHORT_ANSWER_CHARS for each in answers):
         return {"correct": {"type": "equals"}} | judged
-    return {"correct": {"type": "llm-rubric", "value": "It agrees with this answer: {{expected}}"}} | judged
+    return {"correct": AGREES} | judged

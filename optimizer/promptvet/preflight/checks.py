@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from promptvet.cases.slices import slice_value
-from promptvet.errors import Problems, suggest
+from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.scoring import Scoring
 from promptvet.experiment.loading import Source
 from promptvet.models.command import command_obstacles
@@ -50,6 +50,14 @@ def check_models(source: Source, searching: bool) -> None:
     if searching and settings.prompt and (why := obstacle(settings.search, settings.proposer_model, settings.prompt)):
         problems.append(f"{source.place('search', 'strategy')}: {why}")
     problems.raise_any()
+
+
+def check_generator(source: Source) -> None:
+    settings = source.settings
+    if not (alias := settings.generator_model):
+        raise InputError(f"{source.place('generator')}: is required to draft cases. Name a model.")
+    key = "generator" if settings.generator else "proposer" if settings.proposer == alias else "model"
+    _out_of_reach(source, [((key,), alias, settings.endpoint(alias).params)]).raise_any()
 
 
 def check_metrics(source: Source, scoring: Scoring) -> None:

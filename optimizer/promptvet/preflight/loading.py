@@ -50,24 +50,32 @@ def load(
             check_tracking(source, searching)
     reader, holdout = case_reader(source, baseline, metrics), settings.cases.holdout
     with problems.collect(source.place("cases")):
-        entries = reader.read(settings.cases.path or settings.cases.train)
+        files = reader.files(settings.cases.path or settings.cases.train)
+        if not any(each.exists() for each in files):
+            advice = "Create it, correct the path, or draft cases with `promptvet cases generate`."
+            raise InputError(*(f"{each}: no such file. {advice}" for each in files))
+        entries = reader.read_files(files)
         held_entries = reader.read(holdout) if isinstance(holdout, list) else []
     problems.raise_any()
 
-    read = entries + held_entries
-    entries, held_entries = not_rejected(entries), not_rejected(held_entries)
-    if not entries:
+    if not not_rejected(entries):
         raise InputError(f"{source.place('cases')}: every case to train on is rejected. Approve some, or add others.")
-    scoring = admit(source, baseline, metrics, entries + held_entries, calling)
-    cases, held_cases = ([entry.case for entry in each] for each in (entries, held_entries))
-    check_gate(source, scoring, cases + held_cases)
+    in_use = not_rejected(entries + held_entries)
+    scoring = admit(source, baseline, metrics, in_use, calling)
+    check_gate(source, scoring, [entry.case for entry in in_use])
+    return Setup(source, baseline, variants, metrics, scoring, divide(source, baseline, entries, held_entries))
+
+
+def divide(source: Source, baseline: Candidate, entries: list[Entry], held_entries: list[Entry]) -> CaseSet:
+    """Records new cases in the lock file. `held_entries` are from the user's own file of held-out cases."""
+    settings, read = source.settings, entries + held_entries
+    cases, held_cases = ([entry.case for entry in not_rejected(each)] for each in (entries, held_entries))
     identity = CaseIdentity.of(settings, all_fields(baseline.prompts.values(), settings.syntax), cases)
     identity = identity.with_sources([entry.case for entry in read])
     split = take_sides(cases, held_cases, identity, lock_path(source.path))
     locations = {entry.case.id: entry.place for entry in read}
     rejected = [entry.case for entry in read if status_of(entry.case) == REJECTED]
-    case_set = CaseSet(split.train, split.holdout, identity, locations, rejected)
-    return Setup(source, baseline, variants, metrics, scoring, case_set)
+    return CaseSet(split.train, split.holdout, identity, locations, rejected)
 
 
 def not_rejected(entries: Sequence[Entry]) -> list[Entry]:

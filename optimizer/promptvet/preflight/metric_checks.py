@@ -46,6 +46,11 @@ def build_scoring(source: Source, metrics: dict[str, Metric], entries: Sequence[
     )
 
 
+def check_scorable(source: Source, metrics: dict[str, Metric], entries: Sequence[Entry]) -> None:
+    """As `build_scoring`, for cases that need not cover every metric."""
+    _Metrics(source, metrics).admit(entries)
+
+
 class _Metrics:
     """The experiment's metrics, and the cases' own as they are met."""
 

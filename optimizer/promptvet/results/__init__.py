@@ -243,6 +243,8 @@ class OptimizeResult(Record, frozen=True):
     claim: Claim = "better"
     saving: Saving | None = None
     saved_scores: SavedScores | None = None
+    # Of the held-out cases that the verdict rests on, how many a model wrote.
+    generated_cases: int = 0
     winner_trial: int | None = None
     warnings: list[str] = []
 

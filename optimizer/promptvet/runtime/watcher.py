@@ -10,6 +10,7 @@ class Watcher:
         """`done` and `total` count the current batch.
 
         The phase is "eval", "baseline", "search", "vet", "confirm", "calibrate" or "probe".
+        Drafting cases has the phases "plan", "write", "check" and "compare".
         """
 
     def trial(self, trial: TrialResult) -> None:

@@ -1,0 +1,131 @@
+"""`cases generate`: drafts cases from the prompt, the train cases so far, and documents."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from os import PathLike
+from pathlib import Path
+
+from promptvet.cases.appending import new_file
+from promptvet.cases.writing import check_writable
+from promptvet.errors import EvaluationError, InputError
+from promptvet.experiment.loading import Source, read_source
+from promptvet.files.text import read_text, write_files
+from promptvet.files.yaml import parse_yaml
+from promptvet.generation.asking import Generator
+from promptvet.generation.brief import Brief
+from promptvet.generation.checking import Opinion, second_opinions
+from promptvet.generation.documents import Passage, read_passages
+from promptvet.generation.drafting import Drafting
+from promptvet.generation.fields import fields_for
+from promptvet.generation.plan import make_plan
+from promptvet.generation.rows import RowMaker
+from promptvet.journal.store import open_journal
+from promptvet.preflight.checks import check_generator
+from promptvet.preflight.so_far import SoFar, load_so_far
+from promptvet.prompts.content import readable
+from promptvet.results import Spent
+from promptvet.results.cases import Generated, PlannedCell
+from promptvet.results.reasons import reason
+from promptvet.runtime.watcher import Watcher
+from promptvet_metrics.values import one_line, quote
+
+log = logging.getLogger(__name__)
+
+File = str | PathLike[str]
+MOST_DRAFTS = 2000
+NO_CASES = "no cases yet.jsonl"
+# A batch of cases is a long reply, and the usual limit is made for one answer.
+TIMEOUT_SECONDS = 600
+
+
+def generate_cases(
+    experiment: File, *, count: int, out: File, docs: File | Sequence[File] = (), watcher: Watcher | None = None
+) -> Generated:
+    """Writes up to `count` drafts to the new file `out`. `docs` are files, folders or globs.
+
+    Raises EvaluationError, and writes nothing, if the run is cut short. The same call then goes on from the cache.
+    """
+    if not 1 <= count <= MOST_DRAFTS:
+        raise InputError(f"--count: give the number of cases to draft, from 1 to {MOST_DRAFTS:,}.")
+    check_writable(path := Path(out))
+    so_far = load_so_far(_read_source(Path(experiment)))
+    patterns = [str(docs)] if isinstance(docs, (str, PathLike)) else list(map(str, docs))
+    brief, cases = _brief(so_far, read_passages(patterns, so_far.reads)), so_far.cases
+    with open_journal() as journal, closing(Generator(so_far.source, journal, watcher or Watcher())) as generator:
+        rows = RowMaker(brief, so_far.source.settings.cases.columns, generator.name)
+        plan = make_plan(brief, generator.ask)
+        drafting = Drafting(brief, plan, cases.identity, lambda draft: so_far.as_case(rows.plain(draft)))
+        drafting.write(count, [*cases.all, *cases.rejected], generator.ask)
+        if not drafting.drafts:
+            raise EvaluationError(_why_none(drafting, generator.name))
+        opinions = second_opinions(drafting.drafts, brief, plan, generator.ask)
+    # Again, as the calls may have taken minutes.
+    check_writable(path)
+    write_files({path: new_file(rows.marked(drafting.drafts, opinions), path, so_far.reader().layout)})
+    if len(drafting.drafts) < count:
+        log.warning(reason("generate.too_few", drafts=len(drafting.drafts), asked=count))
+    if drafting.unusable:
+        log.warning(reason("generate.unusable", count=len(drafting.unusable), cause=drafting.unusable[0]))
+    return _result(drafting, opinions, count, path, so_far.reads(path), generator.name, generator.spent())
+
+
+def _read_source(experiment: Path) -> Source:
+    written = parse_yaml(read_text(experiment), experiment).value
+    written = written if isinstance(written, dict) else {}
+    has_timeout = isinstance(written.get("run"), dict) and "timeout_s" in written["run"]
+    defaults = {"run": {"timeout_s": None if has_timeout else TIMEOUT_SECONDS}}
+    source = read_source(experiment, defaults if written.get("cases") else {**defaults, "cases": {"path": NO_CASES}})
+    if source.settings.agent.recorded:
+        raise InputError(f"{source.place('agent')}: a new case would have no recorded reply. Use a live agent.")
+    check_generator(source)
+    return source
+
+
+def _brief(so_far: SoFar, passages: Sequence[Passage]) -> Brief:
+    settings, prompts, train = so_far.source.settings, so_far.baseline.prompts, so_far.cases.train
+    if not (prompts or passages or train):
+        raise InputError(f"{so_far.source.place('prompt')}: there is nothing to draft from. Add it, or give `--docs`.")
+    fields = fields_for(settings, so_far.cases.identity.prompt_fields, so_far.metrics, train)
+    tools = [tool.model_dump(exclude={"python"}, exclude_defaults=True) for tool in settings.agent.tools]
+    return Brief(readable(prompts).strip(), tools, so_far.metrics, fields, train, passages)
+
+
+def _why_none(drafting: Drafting, model: str) -> str:
+    if drafting.duplicates or drafting.near_copies:
+        cause = "It only repeated cases that you have. Give it `--docs`, or"
+    elif drafting.unusable:
+        cause = f"The first was dropped: {drafting.unusable[0].rstrip('.')}. Check the prompt and the metrics, or"
+    else:
+        cause = f"Its last reply was {quote(one_line(drafting.last_reply))}. Raise its `max_tokens`, or"
+    return f'Model "{model}" wrote no usable case, so nothing was saved. {cause} name a stronger model in `generator`.'
+
+
+def _result(
+    drafting: Drafting, opinions: Mapping[int, Opinion], asked: int, out: Path, is_read: bool, model: str, spent: Spent
+) -> Generated:
+    drafts, plan = drafting.drafts, drafting.plan
+    planned, written = plan.allot(asked, {}), Counter(each.cell for each in drafts)
+    agreed = sum(each.agrees for each in opinions.values())
+    return Generated(
+        out=str(out),
+        in_experiment=is_read,
+        model=model,
+        asked=asked,
+        drafts=len(drafts),
+        plan=[
+            PlannedCell(topic=c.topic, about=c.about, kind=c.kind, planned=planned.get(c, 0), written=written[c])
+            for c in plan.cells
+        ],
+        coverage=sum(bool(written[cell]) for cell in plan.cells) / len(plan.cells),
+        passages=len(drafting.brief.passages),
+        passages_used=len({each.passage for each in drafts if each.passage}),
+        duplicates=drafting.duplicates,
+        near_copies=drafting.near_copies,
+        unusable=len(drafting.unusable),
+        agreed=agreed,
+        disagreed=len(opinions) - agreed,
+        unchecked=len(drafts) - len(opinions),
+        spent=spent,
+    )

@@ -1,0 +1,8 @@
+train: 'Added to {file}, in train: {cases}'
+held_out: 'Added {count} held-out cases.'
+drafts: '{count} of them are drafts, which serve train only until they are approved.'
+moved: 'Moved from the held-out cases to train: {cases}'
+already: '{count} are in the experiment already.'
+skipped: 'Passed over {count} rows that are rejected, or repeat another case.'
+next: 'Commit the lock file too. Next: {command}'
+nothing: 'Nothing changed.'

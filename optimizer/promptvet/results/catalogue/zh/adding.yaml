@@ -1,0 +1,8 @@
+train: '已添加到 {file} 的训练集：{cases}'
+held_out: '已添加 {count} 条留出用例。'
+drafts: '其中 {count} 条是草稿，审核通过之前只用于训练集。'
+moved: '已从留出集移到训练集：{cases}'
+already: '有 {count} 条已在实验中。'
+skipped: '跳过了 {count} 行：它们已被拒绝，或与其他用例重复。'
+next: '请一并提交锁文件。下一步：{command}'
+nothing: '没有任何改动。'

@@ -1,0 +1,110 @@
+import pytest
+
+from promptvet.cases.lock import read_lock
+from promptvet.cases.writing import write_rows
+from promptvet.preflight.loading import load
+from support import tickets
+
+DRAFT = {"promptvet_status": "draft"}
+
+
+def add(project, rows, *arguments):
+    project.write("new.jsonl", rows)
+    return project.run("cases", "add", "experiment.yaml", "--from", "new.jsonl", "--json", *arguments)
+
+
+def sides():
+    cases = load("experiment.yaml", searching=False).cases
+    return {case.id for case in cases.train}, {case.id for case in cases.holdout}
+
+
+@pytest.fixture(params=["a fraction", "own files"])
+def either(project, request):
+    if request.param == "a fraction":
+        project.write("cases.jsonl", tickets(range(60)))
+        project.configure(cases="cases.jsonl")
+    return project
+
+
+def test_every_row_goes_to_train_and_is_kept_fixed(either):
+    train, held_out = sides()
+    added = add(either, tickets(range(200, 300))).json["added"]
+    assert sides() == (train | set(added), held_out)
+    assert len(added) == len(read_lock(either.folder / "experiment.lock").added) == 100
+
+
+def test_with_split_the_usual_share_is_held_out_and_no_case_moves(either):
+    train, held_out = sides()
+    result = add(either, tickets([*range(5), *range(200, 240)]), "--split").json
+    assert (len(result["held_out"]), len(result["already"]), result["moved"]) == (12, 5, [])
+    assert sides() == (train | set(result["added"]) - set(result["held_out"]), held_out | set(result["held_out"]))
+
+
+def test_with_split_no_draft_and_nothing_derived_from_train_is_held_out(either):
+    source = min(sides()[0])
+    copy = tickets([int(source[1:])])[0] | {"id": "copy"}
+    unfit = [row | DRAFT for row in tickets(range(200, 220))]
+    unfit += [row | {"promptvet_source": source} for row in tickets(range(220, 240))]
+    unfit += [row | {"promptvet_source": "copy"} for row in tickets(range(240, 260))]
+    unfit += [row | {"promptvet_status": "rejected"} for row in tickets(range(260, 280))]
+    result = add(either, [copy, *unfit, *tickets(range(300, 303))], "--split").json
+    assert result["held_out"] == ["t300", "t301", "t302"]
+    assert (len(result["drafts"]), result["skipped"]) == (20, 20)
+    assert not any("t200" <= each < "t300" for each in sides()[1])
+
+
+def test_a_draft_that_was_used_and_deleted_is_not_held_out_when_it_returns(project):
+    project.write("train.jsonl", [row | DRAFT for row in tickets(range(20))])
+    project.eval()
+    project.write("train.jsonl", tickets([50]))
+    assert add(project, tickets(range(20)), "--split").json["held_out"] == []
+
+
+def test_a_held_out_case_that_is_added_to_train_moves(either):
+    moved = min(sides()[1])
+    assert add(either, tickets([int(moved[1:])])).json["moved"] == [moved]
+    assert moved in sides()[0]
+
+
+@pytest.mark.parametrize("name", ["c.csv", "c.tsv", "c.xlsx", "c.json", "c.yaml"])
+def test_a_draft_stays_one_in_a_file_that_has_no_column_for_it(project, name):
+    rows = [{"text": f"question {n}", "label": "billing"} for n in range(8)]
+    content = write_rows(rows, project.folder / name)
+    project.write(name, content)
+    project.configure(cases={"path": name, "columns": {"input": "text", "expected": "label"}})
+    train, held_out = sides()
+    added = add(project, [row | DRAFT | {"promptvet_tests": "a rule"} for row in tickets(range(30))]).json["added"]
+    assert sides() == (train | set(added), held_out)
+    assert not set(added) & read_lock(project.folder / "experiment.lock").train.keys()
+
+
+def test_an_experiment_with_no_case_file_gets_one(project):
+    project.configure(cases="cases.csv")
+    assert len(add(project, tickets(range(60)), "--split").json["held_out"]) == 30
+    assert list(map(len, sides())) == [30, 30]
+
+
+def test_adding_a_file_twice_adds_it_once(either):
+    add(either, tickets(range(200, 210)) * 2, "--split")
+    before = sides()
+    assert add(either, tickets(range(200, 210)), "--split").json["added"] == []
+    assert sides() == before
+
+
+@pytest.mark.parametrize(
+    ("rows", "arguments", "message"),
+    [
+        ([{"input": "no answer"}], [], "new.jsonl:2: no metric with a weight applies"),
+        ([{"id": "t001", "input": "another", "expected": "a"}], [], 'the id "t001" is also used at train.jsonl:2'),
+        ([tickets([1])[0] | {"expected": "other"}], [], "has that input, and expects"),
+        ([{"input": "q", "expected": "a", "promptvet_status": "ok"}], [], "is not a status"),
+        (["text"], [], "is not a case"),
+        ([], ["--from", "holdout.jsonl"], "reads holdout.jsonl already"),
+        ([], ["--input", "q"], "adds the rows as they are"),
+    ],
+)
+def test_one_bad_row_or_option_leaves_every_file_as_it_was(project, rows, arguments, message):
+    before = (project.folder / "train.jsonl").read_bytes()
+    ran = add(project, [*tickets([200]), *rows], *arguments)
+    assert (ran.code, (project.folder / "train.jsonl").read_bytes()) == (2, before)
+    assert message in ran.err
