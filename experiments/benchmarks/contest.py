@@ -19,7 +19,7 @@ from ask_by_file import Exchange
 from bridge import PROPOSER, Bridge
 from common import HERE
 from model_server import Recording
-from tasks import SMALL_MODEL, draw, settings_of, write_experiment
+from tasks import SMALL_MODEL, Split, draw, settings_of, write_experiment
 
 from promptvet.prompts.content import text_of
 
@@ -50,20 +50,21 @@ class Run:
         return "-".join(str(each) for each in asdict(self).values() if each != "")
 
 
-def perform(run: Run, options: Namespace) -> dict:
-    """The run's row. Raises Unfinished if any request went unanswered."""
+def perform(run: Run, options: Namespace, cases: Split | None = None) -> dict:
+    """The run's row, by default on the task's own cases. Raises Unfinished if any request went unanswered."""
     (options.work / "runs").mkdir(parents=True, exist_ok=True)
     folder = Path(mkdtemp(prefix=f"{run}-", dir=options.work / "runs"))
     # Runs that differ only in their budget or label share the reply to an equal request.
     places = options.work / "requests", options.recorded / "proposer", folder / "proposer"
     exchange = Exchange(run.task, f"{run.method}-{run.seed}", *places, options.replay)
-    bridge, cases = Bridge(exchange, Recording(options.recorded), options.port), draw(run.task, options.data, run.seed)
+    bridge = Bridge(exchange, Recording(options.recorded), options.port)
+    cases = cases or draw(run.task, options.data, run.seed)
     is_elsewhere = run.method == RELEASED or run.label
     with bridge.serving() as url:
         settings = _settings(run, url, exchange, len(cases[1]))
         try:
             write_experiment(run.task, folder / "search", cases, **settings)
-            result = _promptvet(options.checkout if is_elsewhere else THIS_CHECKOUT, folder / "search", "optimize")
+            result = run_promptvet(options.checkout if is_elsewhere else THIS_CHECKOUT, folder / "search", "optimize")
         finally:
             _check_answered(exchange, bridge)
         searched, bridge.asked = bridge.asked, {}
@@ -72,7 +73,7 @@ def perform(run: Run, options: Namespace) -> dict:
         for name, prompt in {"first": first, "winner": winner}.items():
             write_experiment(run.task, folder / name, cases, **settings | {"search": {}, "budget": {}})
             (folder / name / "prompt.yaml").write_text(yaml.safe_dump(prompt), encoding="utf-8")
-            tested = _promptvet(THIS_CHECKOUT, folder / name, "eval", "--split", "holdout")
+            tested = run_promptvet(THIS_CHECKOUT, folder / name, "eval", "--split", "holdout")
             scores[name] = {case["id"]: round(case["score"] or 0, 4) for case in tested["cases"]}
         _check_answered(exchange, bridge)
     # The confirmation's requests are those that scoring the test cases made again.
@@ -130,11 +131,11 @@ def _settings(run: Run, url: str, exchange: Exchange, test_cases: int) -> dict:
     }
 
 
-def _promptvet(checkout: Path, folder: Path, command: str, *arguments: str) -> dict:
+def run_promptvet(checkout: Path, folder: Path, command: str, *arguments: str) -> dict:
     sources = os.pathsep.join(str(checkout / each) for each in ("optimizer", "metrics"))
     with (folder / "log.txt").open("w") as log:
         done = subprocess.run(
-            [sys.executable, "-m", "promptvet", command, "experiment.yaml", "--json", *arguments],
+            [sys.executable, "-m", "promptvet", *command.split(), "experiment.yaml", "--json", *arguments],
             cwd=folder,
             stdout=subprocess.PIPE,
             stderr=log,
