@@ -168,3 +168,35 @@ def test_dspy_program_gets_each_part_as_an_instruction(project, server):
 
     server.script = model
     assert promptvet.evaluate(path).summary.metrics == {"priority": 1, "summary_length": 1}
+
+
+def refund_desk(path):
+    """A customer who gives the phone number when asked, and an agent that knows only the rules in its prompt."""
+    cases = {each["phone"]: each for each in map(json.loads, (path.parent / "cases.jsonl").read_bytes().splitlines())}
+
+    def model(request):
+        phone = re.search(r"1\d{10}", json.dumps(request["messages"]))
+        if "tools" not in request:
+            return "###DONE###" if "处理好了" in request.question else phone[0]
+        if not phone or request["messages"][-1]["role"] == "user":
+            return calling(tool_call("find_orders", {"phone": phone[0]})) if phone else "请问手机号是多少？"
+        case, knows = cases[phone[0]], "定制" in request["messages"][0]["content"]
+        (order,) = [each for each in case["orders"] if each["商品"] in case["user_goal"]]
+        tools = {"refundable": "issue_refund"} | (
+            {"faulty": "hand_over"} if knows else {"made_to_order": "issue_refund"}
+        )
+        if case["kind"] in tools and "签收天数" in request.question:
+            return calling(tool_call(tools[case["kind"]], {"order": order["订单号"]}))
+        return "处理好了。"
+
+    return model
+
+
+@pytest.mark.slow
+def test_refund_zh_has_enough_cases_to_confirm_the_rules_that_its_prompt_lacks(project, server):
+    path = example(project, "refund-zh")
+    server.script = refund_desk(path)
+    better = project.write("better.md", "定制商品不退，质量问题转质检专员。")
+    result = project.run("vet", path, "--prompt", better, "--json").json
+    assert (result["verdict"], result["winner"]["holdout"]["score"]) == ("confirmed", 1)
+    assert result["baseline"]["holdout"]["vetoes"]["no_wrong_refund"] > 0

@@ -8,7 +8,16 @@ from promptvet.errors import InputError, suggest
 from promptvet.files.text import encoding_option, read_text, to_json, write_files
 from promptvet.importing.first_experiment import draft
 
-EXAMPLES = ("support-router", "judge-rubric", "shop-zh", "refund", "skill-trigger", "node-agent", "dspy-program")
+EXAMPLES = (
+    "support-router",
+    "judge-rubric",
+    "shop-zh",
+    "refund",
+    "refund-zh",
+    "skill-trigger",
+    "node-agent",
+    "dspy-program",
+)
 SCHEMA_FILE = "promptvet.schema.json"
 GATE = """
 # `eval --baseline` fails if a case from `cases add` passed in the baseline file and fails now.
