@@ -54,6 +54,7 @@ def test_every_type_has_a_snippet_that_scores(tmp_path):
         "tools.md",
         "judges.md",
         "cases.md",
+        "generating.md",
         "verdicts.md",
     ],
 )
@@ -98,7 +99,7 @@ def test_the_tutorial_ends_in_a_merged_commit_and_a_passing_gate(project, server
     project.write("cases.csv", "text,label\n" + "".join(f"ticket number {n} x,{LABELS[n % 3]}\n" for n in range(100)))
     subprocess.run("git init -q && git add prompts cases.csv && git commit -qm Start", shell=True, check=True)
     text = (ROOT / "docs" / "tutorial.md").read_text("utf-8").replace("http://localhost:11434/v1", server.url)
-    for program, *words in commands(text):
+    for program, *words in commands(text.partition("## If you have only a prompt")[0]):
         assert (project.run(*words).code if program == "promptvet" else subprocess.call([program, *words])) == 0, words
     assert len(yaml.safe_load(Path("prompts/router.yaml").read_bytes())) > 1
     assert project.run("export", "--check", "--to", "prompts").code == 0

@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import yaml
 import promptvet
 from generating import ScriptedGenerator, as_lines, objects_in, phase_of
 from promptvet.preflight.loading import load
-from support import LABELS, Raw, completion, tickets
+from support import LABELS, ROOT, Raw, completion, tickets
 
 POLICY = "".join(
     f"# Rule {n}\n\n" + f"Parcels of class {n} are sent back within {n} days. " * 12 + "\n\n" for n in range(4)
@@ -279,3 +280,32 @@ def test_init_with_a_prompt_alone_leads_into_drafting(project, writer, prompt, m
     assert promptvet.generate_cases("new/experiment.yaml", count=9, out="new/cases.jsonl").drafts == 9
     assert column in rows("new/cases.jsonl")[0]
     assert len(load("new/experiment.yaml", searching=False).cases.train) == 9
+
+
+def test_a_ping_reaches_the_generator(project):
+    project.configure(generator="strong", models={each: project.model(each) for each in ("main", "strong")})
+    pings = project.run("validate", "experiment.yaml", "--ping", "--json").json["pings"]
+    assert ("strong", "generator") in [(each["model"], each["role"]) for each in pings]
+
+
+@pytest.mark.slow
+def test_the_tutorials_path_from_a_prompt_alone_ends_in_a_verdict_on_approved_drafts(project, writer):
+    def script(request):
+        if phase_of(request.question):
+            return writer(request)
+        return request.question.split()[-1] if len(request["messages"]) > 2 else "unsure"
+
+    project.server.script = script
+    page = (ROOT / "docs" / "tutorial.md").read_text("utf-8").replace("http://localhost:11434/v1", project.server.url)
+    project.write("prompts/router.yaml", re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    for line in re.findall(r"^promptvet (.*)", page.partition("## If you have only a prompt")[2], re.MULTILINE):
+        if line.startswith("review"):
+            assert "200 train cases are drafts" in project.run("validate", "tuning/experiment.yaml").out
+            drafts = rows("tuning/cases.jsonl")
+            project.write(
+                "tuning/cases.jsonl", [row | {"promptvet_status": "approved"} for row in drafts[::2]] + drafts[1::2]
+            )
+        else:
+            assert project.run(*line.split()).code == 0, line
+    result = promptvet.show()
+    assert (result.verdict, result.winner.holdout.cases, result.baseline.train.cases) == ("confirmed", 30, 170)

@@ -219,3 +219,18 @@ def test_confirm_takes_only_approved_cases_and_counts_the_generated(improvable):
     ran = project.run("confirm", "--cases", "fresh.jsonl", "--json")
     assert judged(project, ran) == {*range(100, 113), 400, 401}
     assert "8 cases were left out: they are drafts" in json.dumps(ran.json["reasons"])
+
+
+@pytest.mark.slow
+def test_in_a_split_of_ones_own_a_searched_source_counts_after_it_is_deleted(improvable):
+    improvable.optimize()
+    improvable.write("train.jsonl", tickets(range(1, 40)))
+    improvable.write("holdout.jsonl", tickets([100]) + derived([101], "t000"))
+    assert ids(cases_of(improvable).confirmable) == {"t100"}
+
+
+@pytest.mark.slow
+def test_what_add_with_split_holds_out_is_all_that_the_verdict_gains(improvable):
+    improvable.write("new.jsonl", UNFIT + tickets([150]))
+    assert improvable.run("cases", "add", "experiment.yaml", "--from", "new.jsonl", "--split").code == 0
+    assert judged(improvable, improvable.optimize()) == {*range(100, 140), 150}

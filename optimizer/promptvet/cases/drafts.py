@@ -24,8 +24,13 @@ class TrainOnly:
         return case.id in self.for_good or case.id in self.for_now
 
 
-def train_only(cases: Sequence[Case], identity: CaseIdentity, lock: Lock, others: Sequence[Lock]) -> TrainOnly:
-    """`others` are other experiments' locks. Their ids may mean other cases, unless a generator made them."""
+def train_only(
+    cases: Sequence[Case], identity: CaseIdentity, lock: Lock, others: Sequence[Lock], searched: Collection[str]
+) -> TrainOnly:
+    """`others` are other experiments' locks. Their ids may mean other cases, unless a generator made them.
+
+    `searched` are the ids that searches had in train, which the lock of a split of the user's own does not keep.
+    """
     wordings = {each for one in (lock, *others) for each in one.used_drafts.values()}
     used_elsewhere = {name for one in others for name in one.used_drafts}
     present = {case.id for case in cases}
@@ -37,7 +42,7 @@ def train_only(cases: Sequence[Case], identity: CaseIdentity, lock: Lock, others
 
     def has_lost_its_source(case: Case) -> bool:
         source = source_of(case)
-        return source not in present and any(source in each for each in (lock.train, lock.used_drafts))
+        return source not in present and any(source in each for each in (lock.train, lock.used_drafts, searched))
 
     for_good = _with_their_groups([c for c in cases if is_used(c) or has_lost_its_source(c)], cases, identity)
     for_now = _with_their_groups([case for case in cases if status_of(case) == DRAFT], cases, identity)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from promptvet.cases.case_set import CaseSet
 from promptvet.cases.likeness import bare
+from promptvet.cases.own_fields import DRAFT, status_of
 from promptvet.cases.slices import slice_value
 from promptvet.results.reasons import Reason, reason
 from promptvet.stats.bounds import cases_to_show_a_loss
@@ -15,6 +16,8 @@ SHOWN = 3
 
 
 def case_warnings(cases: CaseSet, alpha: float) -> Iterator[Reason]:
+    if drafts := sum(status_of(case) == DRAFT for case in cases.train):
+        yield reason("generate.drafts_in_train", count=drafts)
     yield from _copies(cases)
     yield from _near_copies(cases)
     yield from _leaks(cases)

@@ -12,6 +12,7 @@ from promptvet.evaluation.simulated_user import greeting
 from promptvet.experiment.run import Budget
 from promptvet.models.gateway import Gateway
 from promptvet.models.receipts import Receipt
+from promptvet.preflight.checks import check_generator
 from promptvet.preflight.roles import Role, roles_of
 from promptvet.results import Ping
 from promptvet.results.reasons import reason
@@ -46,6 +47,10 @@ def ping(setup: Setup) -> list[Ping]:
     """Raises EvaluationError, which names every model that failed."""
     pings, failures, ledger = [], [], Ledger(Budget(usd=setup.settings.budget.usd))
     roles: list[Role | None] = [*roles_of(setup)]
+    # It is in no search, so only here is it one of the roles.
+    if alias := setup.settings.generator:
+        check_generator(setup.source)
+        roles.append(Role("generator", alias, setup.settings.endpoint(alias), setup.settings.endpoint(alias).params))
     if setup.settings.agent.is_own and not setup.settings.agent.recorded and not setup.settings.model:
         roles.insert(0, None)
     for role in roles:

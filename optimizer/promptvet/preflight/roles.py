@@ -11,7 +11,7 @@ from promptvet.runtime.setup import Setup
 class Role:
     """One model in one role, with the parameters that it is sent there."""
 
-    name: Literal["agent", "proposer", "judge", "user", "embedder"]
+    name: Literal["agent", "proposer", "judge", "user", "embedder", "generator"]
     alias: str
     model: Model
     params: dict[str, Any]

@@ -8,11 +8,12 @@ from pathlib import Path
 from promptvet.cases.drafts import TrainOnly, derived_from, train_only
 from promptvet.cases.identity import CaseIdentity
 from promptvet.cases.lock import Lock, lock_path, open_lock, other_locks, read_lock
-from promptvet.cases.own_fields import DRAFT, status_of
+from promptvet.cases.own_fields import DRAFT, source_of, status_of
 from promptvet.cases.split import Split, input_hash, own_split, split_cases
 from promptvet.journal.store import open_journal, state_folder
 from promptvet.results.reasons import reason
 from promptvet.verdict.inherited_split import inherited_sides
+from promptvet.verdict.past import remembered_searches
 from promptvet_metrics import Case
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,11 @@ def _train_only(cases: Sequence[Case], identity: CaseIdentity, lock: Lock, path:
     if (state_folder() / "journal.db").exists():
         with open_journal() as journal:
             experiments = journal.experiments()
-    return train_only(cases, identity, lock, other_locks(path, [lock_path(Path(each)) for each in experiments]))
+    has_lost_sources = set(filter(None, map(source_of, cases))) - {case.id for case in cases}
+    records = [run.findings for run in remembered_searches() if run.findings] if has_lost_sources else []
+    searched = {case.id for each in records for case in each.train["baseline"]}
+    others = other_locks(path, [lock_path(Path(each)) for each in experiments])
+    return train_only(cases, identity, lock, others, searched)
 
 
 def _warn_of_moves(moved: Sequence[Case]) -> None:
