@@ -1,97 +1,107 @@
-import os
+import html
 import re
-import shutil
-from pathlib import Path
+from random import Random
 
 import pytest
 from markdown_it import MarkdownIt
-from playwright.sync_api import sync_playwright
 
-from support import tickets
+import promptvet
+from reports import HOSTILE, STORIES, Story, hostile_run, play, rows_in, text_of, written
+from support import LABELS, Raw, tickets
 
-HOSTILE = '<script>window.ran = 1</script><img src=x onerror="window.ran = 1">$x^$ | [a](b) ```'
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+OBJECTIVES = [None, "pass_rate", "pass^2", "macro_f1", {"recall": "billing", "max_false_positive_rate": 1.0}]
 
 
-def optimized(project, right=lambda number: number % 100 > 1, veto=False):
-    def script(request):
-        is_right = right(request.number) if "MAGIC" in request.prompt else request.number % 100 < 3
-        return request.label if is_right else HOSTILE
+def having(rows, *tags):
+    return {name for name, own in rows.items() if set(tags) <= own}
 
-    project.server.script = script
-    for name, numbers in (("train", range(40)), ("holdout", range(100, 140))):
-        project.write(f"{name}.jsonl", tickets(numbers, tier=lambda n: HOSTILE))
-    models = {HOSTILE[:30] + "$x^$": project.model("main")}
+
+@pytest.mark.parametrize(("seed", "objective"), list(enumerate(OBJECTIVES)))
+def test_the_pages_counts_lists_and_warnings_equal_the_results(project, seed, objective):
+    def answer(version, skill):
+        def reply(request):
+            luck = Random(f"{seed} {version} {request.number}")
+            if request.number == {"old": 101, "new": 102}[version]:
+                return Raw(400)
+            label = request.label if luck.random() < skill + 0.4 * (request.number < 100) else luck.choice(LABELS)
+            return label + luck.choice(["", "", "", " " * 20, "\t"])
+
+        return reply
+
+    metrics = {
+        "correct": {"type": "equals", "weight": 3},
+        "not_returns": {"type": "not-contains", "value": "returns"},
+        "not_billing": {"type": "not-contains", "value": "billing", "weight": 0, "veto": {"max_rate": 0.9}},
+    }
+    settings = {"metrics": metrics, "objective": objective, "pass_threshold": 0.7, "run": {"repeat": 1 + (seed == 2)}}
+    result = play(project, "vet", Story("", answer("old", 0), answer("new", 0.5), settings))
+    page = written()
+    rows, shown = rows_in(page), text_of(page)
+    moved = [len(having(rows, "split=holdout", f"direction={each}")) for each in ("better", "worse")]
+    assert moved == [result.gain.better, result.gain.worse]
+    assert [each for each in result.reasons + result.warnings if each.replace("`", "") not in shown] == []
+    for split in ("train", "holdout"):
+        summary, answered = getattr(result.winner, split), having(rows, f"split={split}") - having(rows, "flag=error")
+        assert len(having(rows, f"split={split}", "flag=error")) == summary.errors
+        for name, count in summary.vetoes.items():
+            assert len(having(rows, f"veto={name}") & answered) == count
+        for name, mean in summary.metrics.items():
+            assert len(having(rows, f"fails={name}") & answered) == round((1 - mean) * (summary.cases - summary.errors))
+    assert {*result.challengers[0].fixed, *result.challengers[0].broke} <= having(rows, "split=train")
+
+
+def test_past_500_cases_all_are_listed_and_a_violation_is_first(project, server):
+    project.write("train.jsonl", tickets(range(1000, 1520)))
     project.configure(
-        name=HOSTILE, model=next(iter(models)), models=models, metrics={HOSTILE: {"type": "equals", "veto": veto}}
+        metrics={"correct": {"type": "equals"}, "v": {"type": "not-contains", "value": "x", "veto": True}}
     )
-    project.configure(cases=project.settings["cases"] | {"slices": "tier"})
-    project.variants(f"MAGIC {HOSTILE}")
-    return project.optimize().json
+    server.script = lambda request: "x" if request.number == 1519 else "no"
+    project.eval()
+    rows = list(rows_in(written()))
+    assert (len(rows), rows[0]) == (520, "t1519")
 
 
-def written(project, name, *options):
-    assert project.run("report", "--out", name, *options).code == 0
-    return Path(name).read_text("utf-8")
+def test_a_gain_short_of_min_gain_is_still_called_a_gain(project):
+    gain = play(project, "optimize", STORIES["optimize", "min_gain"]).gain
+    assert f"The new version is better, by at least {gain.low:.3f}" in written("r.md")
 
 
-@pytest.mark.slow
-def test_in_a_browser_the_filter_works_and_every_text_stays_text(project):
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("there is no Chromium on the PATH")
-    optimized(project)
-    written(project, "report.html")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET, chromium_sandbox=os.geteuid() != 0)
-        # With the page's own policy off, so that only the escaping stands between the text and a script.
-        page, requests = browser.new_page(viewport={"width": 360, "height": 700}, bypass_csp=True), []
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(url := Path("report.html").resolve().as_uri())
-        page.locator(".case summary").first.click()
-        assert HOSTILE in page.locator(".case pre:visible").all_inner_texts()
-        assert (page.evaluate("window.ran"), page.locator("script, img").count(), requests) == (None, 1, [url])
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
-
-        page = browser.new_page()
-        page.goto(url)
-        counts = [page.locator(".case:visible").count()]
-        for control, value in (("#kind", "broken"), ("#split", "holdout")):
-            page.select_option(control, value)
-            counts.append(page.locator(".case:visible").count())
-        page.fill("#find", "NUMBER 101")
-        assert (counts, page.locator(".case:visible").count(), page.inner_text("#shown")) == ([78, 4, 2], 1, "1")
+def test_calls_leave_out_the_cached_ones_as_the_terminal_does(project):
+    project.eval()
+    project.eval()
+    assert "0 model calls (+40 cached)" in written("r.md")
 
 
-@pytest.mark.parametrize(
-    ("options", "english", "chinese"),
-    [
-        ({}, "Confirmed", "已确认"),
-        ({"right": lambda n: n < 103}, "Overfit", "过拟合"),
-        ({"right": lambda n: n != 120, "veto": True}, "Vetoed", "已否决"),
-        ({"right": lambda n: False}, "Unchanged", "无改进"),
-    ],
-)
-def test_the_verdict_comes_first_in_either_language(project, options, english, chinese):
-    result = optimized(project, **options)
-    for language, word in (("en", english), ("zh", chinese)):
-        page = written(project, "r.html", "--lang", language)
-        assert re.search(r"<body.*?<h1>(.*?)</h1>", page, re.DOTALL)[1] == word
-        assert (page.count("<script"), page.count("<svg")) == (1, 3 if result["gain"] else 2)
-        assert not result["gain"] or f"{result['gain']['low']:+.3f}" in page
+def test_a_vet_on_train_alone_shows_the_challenger(project):
+    play(project, "vet", STORIES["vet", "train veto"])
+    page = written()
+    assert "<ins>billing, shipping or returns, and nothing else</ins>" in page
+    assert having(rows_in(page), "veto=no_leak") == {"t000", "t001", "t002"}
+
+
+def test_an_eval_of_all_cases_can_be_filtered_by_split(project):
+    play(project, "eval", STORIES["eval", "passed"])
+    assert having(rows_in(written()), "split=holdout") == {"t100", "t101"}
+
+
+def test_grouped_cases_are_counted_both_ways(project):
+    story = STORIES["vet", "confirmed"]
+    play(project, "eval", story)
+    project.forget()
+    project.write("holdout.jsonl", tickets(range(100, 120), user=lambda n: f"u{n // 2}"))
+    project.write("train.jsonl", tickets(range(20), user=str))
+    project.configure(cases={"train": "train.jsonl", "holdout": "holdout.jsonl", "group_by": "user"})
+    promptvet.vet("experiment.yaml", prompts="variant0.md")
+    assert "9 got better and 1 worse" in (short := written("r.md")) and "17 held-out cases went up and 2 down" in short
 
 
 def test_the_short_version_has_the_figures_and_no_live_markup(project):
-    gain = optimized(project)["gain"]
-    page = MarkdownIt("commonmark").enable("table").render(written(project, "r.md"))
-    assert f"{gain['low']:+.3f} to {gain['high']:+.3f}" in page and "together: 4 (t100, t101, t000, t001)" in page
-    assert (re.findall("<script|<img|<a ", page), page.count("<td"), page.count("<pre")) == ([], 25, 1)
+    result = hostile_run(project)
+    page = MarkdownIt("commonmark").enable("table").render(written("r.md"))
+    assert f"{result.gain.low:+.3f} to {result.gain.high:+.3f}" in page and "Held out · Worse: 2 (t100, t101)" in page
+    assert (re.findall("<script|<img|<a |@@", page), page.count("<pre"), page.count("<table")) == ([], 1, 1)
+    assert HOSTILE in html.unescape(re.search("<ins>(.*)</ins>", page, re.DOTALL)[1])
 
 
-def test_an_eval_and_a_confirm_have_reports(project):
-    optimized(project)
-    project.write("fresh.jsonl", tickets(range(200, 240), tier=lambda n: "a"))
-    project.run("confirm", "--cases", "fresh.jsonl")
-    assert written(project, "r.html").count("<svg") == 3
-    project.eval()
-    assert "Probably the prompt" in written(project, "r.html") and "Passed" in written(project, "r.md")
+def test_a_report_is_a_page_or_markdown(project):
     assert project.run("report", "--out", "r.pdf").code == 2

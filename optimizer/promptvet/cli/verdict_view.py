@@ -7,6 +7,7 @@ from promptvet.cli.language import retold, tell
 from promptvet.cli.wording import Lines, changes, gain_line, headword, plain, shares, spending, warnings
 from promptvet.prompts.content import diff
 from promptvet.results import OptimizeResult, changed_settings
+from promptvet.results.doubts import is_in_doubt
 from promptvet.results.next_step import next_step
 from promptvet.results.vetting import VetResult
 
@@ -15,7 +16,8 @@ COLOURS = {"confirmed": "green", "vetoed": "red", "regressed": "red"}
 
 def verdict(result: OptimizeResult) -> Lines:
     baseline, winner = result.baseline, result.winner
-    word = headword(result.verdict, COLOURS.get(result.verdict, "yellow"))
+    is_doubted = result.verdict == "confirmed" and is_in_doubt(result.warnings)
+    word = headword(result.verdict, "yellow" if is_doubted else COLOURS.get(result.verdict, "yellow"))
     yield Text.assemble(word, plain(retold(result.reasons[0])))
     if gain := result.gain:
         yield gain_line(gain, result.claim == "no_worse")

@@ -13,6 +13,7 @@ from promptvet.preflight.loading import admit, case_reader, load, not_rejected
 from promptvet.preflight.metric_checks import build_scoring
 from promptvet.preflight.revision import with_revision
 from promptvet.results import OptimizeResult
+from promptvet.results.doubts import holds_for_fresh_cases
 from promptvet.runtime.session import new_run, open_session
 from promptvet.runtime.setup import Setup
 from promptvet.runtime.warning_log import keeping_warnings
@@ -121,7 +122,7 @@ def _run_for(setup: Setup, journal: Journal, earlier: Run, file: Path) -> Run:
         if not each.result and each.search == search and Path(each.cases_file or "").name == file.name
     ]
     run = unfinished[-1] if unfinished else new_run("confirm", setup, journal)
-    run.add_warnings(earlier.warnings)
+    run.add_warnings(each for each in earlier.warnings if holds_for_fresh_cases(each.say()))
     return run.model_copy(
         update={"files": earlier.files, "cases_file": str(file), "search": search, "against": earlier.against}
     )

@@ -76,6 +76,7 @@ def evaluate(
         log.warning(warning)
     with open_journal() as journal:
         run = new_run("eval", setup, journal)
+        run.held_out = [case.id for case in setup.cases.holdout if split == "all"]
         earlier = _comparable(Path(baseline), run.scored_by, cases) if baseline else None
         with open_session(setup, journal, run, setup.settings.budget, watcher, reuse=cache) as session:
             session.finish(_score(session, split, cases, earlier))

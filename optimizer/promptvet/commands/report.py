@@ -23,5 +23,6 @@ def report(run: str | None = None, *, out: str | PathLike[str], lang: Literal["e
         finished_result(journal, found)
         trials = journal.trials(found.search or found.id)
     lang = choose_language(lang, found.experiment)
-    write_files({path: markdown(found, lang) if path.suffix.lower() == ".md" else html(found, trials, lang)})
+    render = markdown if path.suffix.lower() == ".md" else html
+    write_files({path: render(found, trials, lang)})
     return path

@@ -1,12 +1,11 @@
 """A run as a version of the prompt, beside the one before it."""
 
 import time
-from typing import Any
 
-from promptvet.evaluation.objectives import MacroF1, Objective, Recall
 from promptvet.experiment.schema import Confirm
 from promptvet.gate.pairing import Pairing
 from promptvet.gate.standing import BY_SCORE, standings
+from promptvet.journal.objective import objective_of
 from promptvet.journal.records import Run
 from promptvet.prompts.candidate import Candidate
 from promptvet.results import EvalResult, Side
@@ -21,14 +20,8 @@ def best_of(run: Run) -> EvalResult | Side:
 
 
 def pair_runs(old: Run, new: Run) -> Pairing:
-    objective = _objective_of(new) if old.scored_by == new.scored_by else BY_SCORE
+    objective = objective_of(new) if old.scored_by == new.scored_by else BY_SCORE
     return Pairing(standings(old.final_cases(), objective), new.final_cases(), objective)
-
-
-def _objective_of(run: Run) -> Objective:
-    fields: dict[str, Any] = run.objective_fields
-    kind = Recall if "label" in fields else MacroF1 if "of" in fields else Objective
-    return kind(**fields) if fields else BY_SCORE
 
 
 def version_of(run: Run, previous: Run | None) -> Version:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, model_validator
 from promptvet.hashing import digest
 from promptvet.results import CaseResult, EvalResult, OptimizeResult, Prompts
 from promptvet.results.decision import Decision
-from promptvet.results.reasons import Language, Reason, in_english
+from promptvet.results.reasons import Language, Reason, as_written, in_english
 from promptvet.results.vetting import VetResult
 
 Kind = Literal["eval", "optimize", "vet", "confirm"]
@@ -69,7 +69,8 @@ class Run(BaseModel):
     `options` are those to resume it with, `against` is the commit of its baseline, and `alpha` is the one that its
     finalist was chosen for. `inherited` is the best prompt that an earlier release's search had found.
 
-    The reasons of the `python_metrics` are the user's own words, and are never translated.
+    The reasons of the `python_metrics` are the user's own words, and are never translated. An `eval` of both splits
+    has the ids that are `held_out`.
     """
 
     id: str
@@ -95,6 +96,7 @@ class Run(BaseModel):
     alpha: float | None = None
     inherited: Prompts | None = None
     warnings: list[Reason] = []
+    held_out: list[str] = []
     python_metrics: list[str] = []
 
     @model_validator(mode="after")
@@ -123,10 +125,10 @@ class Run(BaseModel):
         return {each: self.fingerprint[each] for each in parts if each in self.fingerprint}
 
     def reasons(self, language: Language) -> list[str]:
-        """The result's reasons. Those that were stored only as text stay in English."""
+        """The result's reasons. An early run has them only as English text."""
         assert self.result
         grounds = self.findings.decision.grounds if self.findings else self.gate_reasons
-        return [each.say(language) for each in grounds] or self.result.reasons
+        return [each.say(language) for each in grounds or map(as_written, self.result.reasons)]
 
     def final_cases(self) -> list[CaseResult]:
         """An `eval`'s cases, or those of the best candidate: train, then the held-out ones that this run asked."""

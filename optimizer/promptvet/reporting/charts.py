@@ -12,8 +12,9 @@ from matplotlib.figure import Figure
 
 from promptvet.journal.records import Run
 from promptvet.results import Gain, OptimizeResult, TrialResult
+from promptvet.results.vetting import VetResult
 
-BLUE, GREY = "#1f5fa8", "#8a929c"
+BLUE, GREY = "#3580d6", "#8a929c"
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "promptvet",
@@ -22,6 +23,9 @@ STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
+    # These suit a light page and a dark one. The page's style colours the text.
+    "savefig.transparent": True,
+    **dict.fromkeys(("axes.edgecolor", "xtick.color", "ytick.color"), GREY),
 }
 
 
@@ -31,7 +35,8 @@ def of_run(run: Run, trials: Sequence[TrialResult], words: Mapping[str, Any]) ->
     with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
         if isinstance(run.result, OptimizeResult) and run.result.gain and run.findings:
             charts["gain"] = _svg(_gain(run.result.gain, run.findings.train_gain, words))
-        if len(scored) > 1:
+        # `vet` has a table of its challengers instead.
+        if len(scored) > 1 and not isinstance(run.result, VetResult):
             charts |= {"calls": _svg(_calls(scored, words)), "cost": _svg(_cost(scored, words))}
     return charts
 
@@ -42,7 +47,7 @@ def _axes(height: float) -> Axes:
 
 def _gain(gain: Gain, on_train: float, words: Mapping[str, Any]) -> Axes:
     axes = _axes(1.5)
-    axes.axvline(0, color="black", linewidth=0.8)
+    axes.axvline(0, color=GREY, linewidth=0.8)
     axes.plot([on_train], [1], "o", color=GREY)
     axes.plot([gain.low, gain.high], [0, 0], "|-", color=BLUE, linewidth=2, markersize=10)
     axes.plot([gain.mean], [0], "o", color=BLUE)
@@ -79,7 +84,7 @@ def _cost(trials: Sequence[TrialResult], words: Mapping[str, Any]) -> Axes:
         for number, each in enumerate(by_model.values())
     ]
     axes.set(xlabel=words["usd_axis" if priced else "tokens_axis"], ylabel=words["train_score"], ylim=(-0.04, 1.04))
-    axes.set_xlim(left=0)
+    axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
     axes.locator_params(axis="x", nbins=5)
     axes.legend(marks, [name[-40:] for name in by_model], loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     return axes

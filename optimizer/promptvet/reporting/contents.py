@@ -1,139 +1,59 @@
-"""What a report shows, in no language and no format."""
+"""What both forms of a report show."""
 
+import shlex
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from promptvet.journal.records import Run
-from promptvet.prompts.content import diff, readable
-from promptvet.results import CaseResult, EvalResult, OptimizeResult, Summary, changed_settings
-from promptvet.results.attempts import worst_by_id
-from promptvet.results.vetting import Challenger, VetResult
-
-MOST_CASES = 500
-KINDS = ("broken", "fixed", "failing")
-
-
-@dataclass(frozen=True)
-class Line:
-    """A row of a table. A `name` that `is_word` is the report's own, and is translated."""
-
-    name: str
-    values: list[float | int | None]
-    is_word: bool = False
+from promptvet.prompts.content import readable
+from promptvet.reporting.case_list import case_list
+from promptvet.reporting.compared import compared_in
+from promptvet.reporting.filters import Filters
+from promptvet.reporting.headline import headline_of
+from promptvet.reporting.prompt_change import prompt_changes
+from promptvet.reporting.tables import Tables
+from promptvet.results import OptimizeResult, TrialResult, changed_settings
+from promptvet.results.doubts import bears_on_verdict, is_in_doubt
+from promptvet.results.next_step import next_step
+from promptvet.results.reasons import Language, words
+from promptvet.results.vetting import VetResult
 
 
-@dataclass(frozen=True)
-class Shown:
-    kind: str
-    split: str
-    before: CaseResult | None
-    after: CaseResult
-
-
-def contents(run: Run) -> dict[str, Any]:
+def contents(run: Run, trials: Sequence[TrialResult], language: Language) -> dict[str, Any]:
     assert run.result
-    own = _of_eval(run.result) if isinstance(run.result, EvalResult) else _of_search(run, run.result)
-    summaries = list(own["columns"].values())
-    cases = sorted(own["cases"], key=lambda each: (KINDS.index(each.kind), each.split != "holdout"))
-    return own | {
+    result, compared = run.result, compared_in(run, trials)
+    search = result if isinstance(result, OptimizeResult) else None
+    old, new, rows = compared.old, compared.new, case_list(run, compared)
+    headline, own_words = headline_of(run, compared), words("report", language)
+    if search and search.claim == "no_worse":
+        # Such a run never calls anything better.
+        own_words = own_words | own_words["if_no_worse"]
+    doubts_first = sorted(run.warnings, key=lambda each: not is_in_doubt([each.say()]))
+    warnings = {each.say(language): bears_on_verdict(each.say()) for each in doubts_first}
+    lead = [headline.lead.say(language)] if headline.lead else []
+    return {
+        "w": own_words,
+        "language": language,
         "run": run,
-        "cells": _cells,
-        "result": run.result,
         "date": time.strftime("%Y-%m-%d", time.localtime(run.started)),
-        "figures": list(_figures(summaries, run.objective)),
-        "vetoes": [Line(name, [each.vetoes.get(name) for each in summaries]) for name in summaries[0].vetoes],
-        "slices": _slices(summaries),
-        "cases": cases[:MOST_CASES],
-        "omitted": max(0, len(cases) - MOST_CASES),
-        "counts": {kind: sum(each.kind == kind for each in cases) for kind in KINDS},
-    }
-
-
-def _of_eval(result: EvalResult) -> dict[str, Any]:
-    failing = [each for each in worst_by_id(result.cases).values() if not each.passed]
-    return {
-        "verdict": result.outcome,
-        "columns": {(result.split, None): result.summary},
-        "cases": [Shown("failing", result.split, None, each) for each in failing],
-        "gain": None,
-        "challengers": [],
-        "tested": result.summary.cases,
-        "breaches": [],
-        "settings": [],
-        "diff": [],
-        "prompt": readable(result.prompts).strip(),
-    }
-
-
-def _of_search(run: Run, result: OptimizeResult) -> dict[str, Any]:
-    assert run.findings
-    baseline, winner, findings = result.baseline, result.winner or result.baseline, run.findings
-    columns: dict[tuple[str, str | None], Summary] = {("train", None): baseline.train}
-    if baseline.holdout and winner.holdout:
-        columns = {("train", "before"): baseline.train, ("train", "after"): winner.train}
-        columns |= {("holdout", "before"): baseline.holdout, ("holdout", "after"): winner.holdout}
-    return {
-        "verdict": _headline(result),
-        "gain_text": "change_text" if result.claim == "no_worse" else "gain_text",
+        "result": result,
+        "search": search,
+        "gain": search and search.gain,
+        "headline": headline,
+        "title": headline.title.say(language),
+        "reasons": [each for each in lead + run.reasons(language) if not warnings.get(each)],
+        "warnings": [each for each, bears in warnings.items() if bears],
+        "other_warnings": [each for each, bears in warnings.items() if not bears],
+        "next_step": next_step(result, shlex.quote(Path(run.experiment).name)).say(language),
+        "breaches": run.findings.decision.breaches if run.findings else [],
         "challengers": result.challengers if isinstance(result, VetResult) else [],
-        "columns": columns,
-        "cases": [*_flips("holdout", findings.holdout), *_flips("train", findings.train)],
-        "gain": result.gain,
-        "train_gain": findings.train_gain,
-        "tested": (winner.holdout or winner.train).cases,
-        "breaches": findings.decision.breaches,
-        "settings": changed_settings(baseline, winner),
-        "diff": diff(baseline.prompts, winner.prompts).splitlines()[2:],
-        "prompt": readable(winner.prompts).strip(),
+        "compared": compared,
+        "settings": changed_settings(old, new) if old else [],
+        "changes": prompt_changes(old.prompts, new.prompts) if old else [],
+        "prompt": readable(new.prompts).strip(),
+        "tables": Tables(compared, run.objective),
+        "rows": rows,
+        "filters": Filters(rows),
     }
-
-
-def _headline(result: OptimizeResult) -> str:
-    """The key of the words for this verdict on this claim."""
-    if result.verdict == "confirmed" and result.claim != "better":
-        return result.claim
-    if result.verdict == "inconclusive" and not result.winner:
-        return "tried"
-    return "unsettled" if result.verdict == "inconclusive" and result.claim == "no_worse" else result.verdict
-
-
-def _cells(row: Challenger) -> list[str]:
-    figures = [
-        (row.train.objective, ".3f"),
-        (row.gain.mean if row.gain else None, "+.3f"),
-        (sum(row.train.vetoes.values()), "d"),
-        (row.usd_per_1000, ",.4g"),
-        (row.latency_ms, ",.0f"),
-    ]
-    return ["–" if value is None else format(value, form) for value, form in figures]
-
-
-def _flips(split: str, sides: dict[str, list[CaseResult]]) -> Iterator[Shown]:
-    before = worst_by_id(sides.get("baseline", []))
-    for name, new in worst_by_id(sides.get("winner", sides.get("baseline", []))).items():
-        old = before[name]
-        if not new.passed or old.passed is False:
-            kind = "fixed" if new.passed else "broken" if old.passed else "failing"
-            yield Shown(kind, split, old if "winner" in sides else None, new)
-
-
-def _figures(summaries: Sequence[Summary], objective: str) -> Iterator[Line]:
-    if objective not in ("score", "pass_rate"):
-        yield Line(objective, [each.objective for each in summaries])
-    for name in ("score", "pass_rate"):
-        yield Line(name, [getattr(each, name) for each in summaries], is_word=True)
-    yield from (Line(name, [each.metrics.get(name) for each in summaries]) for name in summaries[0].metrics)
-    for name in ("cases", "errors") if any(each.errors for each in summaries) else ("cases",):
-        yield Line(name, [getattr(each, name) for each in summaries], is_word=True)
-
-
-def _slices(summaries: Sequence[Summary]) -> list[Line]:
-    values = sorted({(field, value) for each in summaries for field in each.slices for value in each.slices[field]})
-    return [
-        Line(
-            f"{field} = {value}", [one.score if (one := each.slices[field].get(value)) else None for each in summaries]
-        )
-        for field, value in values
-    ]

@@ -1,6 +1,7 @@
 """What to do about a result. The terminal and the report say the same."""
 
 from promptvet.results import EvalResult, OptimizeResult
+from promptvet.results.doubts import is_in_doubt
 from promptvet.results.reasons import Reason, reason
 from promptvet.results.vetting import VetResult
 
@@ -24,6 +25,8 @@ def _after_eval(result: EvalResult) -> str:
 
 def _after_verdict(result: OptimizeResult) -> str:
     match result.verdict:
+        case "confirmed" if is_in_doubt(result.warnings):
+            return "doubted"
         case "vetoed" if not result.winner and not is_train_only(result):
             return "baseline_vetoed"
         case "unchanged" if isinstance(result, VetResult):

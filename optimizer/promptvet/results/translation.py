@@ -42,6 +42,11 @@ def translated(text: str, language: Language, *among: str) -> str:
     return reading.text if reading and reading.letters else text
 
 
+def is_one_of(text: str, *among: str) -> bool:
+    """Whether an English text is a message whose kind starts in one of these ways."""
+    return translated(text, "zh", *among) != text
+
+
 @cache
 def _kinds(among: Among) -> list[tuple[str, str, str]]:
     """Each with the words that it starts and ends with, which rule most of them out quickly."""

@@ -33,6 +33,7 @@ from promptvet.verdict.evidence import (
 from promptvet.verdict.looks import Looks, alpha_at
 from promptvet.verdict.measurement import HeldOutTest
 from promptvet.verdict.objections import standing_objections, veto_hashes
+from promptvet.verdict.one_answer import warn_of_one_answer
 from promptvet.verdict.pairs import ask_pairs, hours_apart
 from promptvet.verdict.past import Sides, evidence_hash, finalist_key, past_looks
 from promptvet.verdict.quoted import given_away
@@ -95,6 +96,7 @@ def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_o
         Evaluation(now.candidate, as_outcomes(results[side], setup.scoring) | now.outcomes)
         for side, now in zip(SIDES, asked, strict=True)
     )
+    warn_of_one_answer(after)
     alpha = alpha_at(number, setup.settings.confirm.alpha)
     saving = None if finalist.claim == "better" else proven_saving(pairs, alpha)
     found = replace(

@@ -105,7 +105,7 @@ def observation_of(pairs: Sequence[Pair]) -> dict[str, str]:
 
 def _as_outcome(results: Sequence[CaseResult], scoring: Scoring) -> Outcome:
     """One case's stored attempts, with all that a verdict or a summary reads."""
-    first, attempts = results[0], [_as_attempt(each) for each in results]
+    first, attempts = results[0], [as_attempt(each) for each in results]
     case = Case(first.id, first.input, first.expected, first.slices)
     # An error leaves no marks, so it is taken to concern every veto.
     vetoes = {
@@ -116,7 +116,7 @@ def _as_outcome(results: Sequence[CaseResult], scoring: Scoring) -> Outcome:
     return Outcome(case, tuple(attempts), vetoes | scoring.objective.vetoes(case, attempts))
 
 
-def _as_attempt(result: CaseResult) -> Attempt:
+def as_attempt(result: CaseResult) -> Attempt:
     transcript = None if result.output is None else Transcript(result.output, result.messages, result.data)
     if result.score is None:
         return Attempt(transcript, None, result.error)

@@ -1,51 +1,80 @@
-verdicts:
-  confirmed: [Confirmed, "The new version is better. On {cases} cases that the search never saw, it gains at least {low:.3f}."]
-  cheaper: [Confirmed, "The new version is cheaper, and within the agreed margin of the old one on {cases} cases that the search never saw."]
-  no_worse: [Confirmed, "The new version is no worse than the old one, to within the agreed margin, on {cases} cases that the search never saw."]
-  unsettled: [Inconclusive, "The {cases} cases that the search never saw do not prove that the new version is no worse. More cases would settle it."]
-  tried: [Tried on train, "The new version was tried on {cases} train cases only, which proves nothing."]
-  overfit: [Overfit, "The new version did well on the cases that it was tuned on, but that gain did not carry over to {cases} new ones. Keep the old version."]
-  vetoed: [Vetoed, "The best version breaks a rule that must hold, whatever its score. Do not ship it."]
-  regressed: [Regressed, "The new version is worse, overall or on one kind of case, among {cases} that the search never saw. Keep the old version."]
-  inconclusive: [Inconclusive, "The {cases} cases that the search never saw do not prove that the new version is better. More cases would settle it."]
-  unchanged: [Unchanged, "Nothing that was tried beat the current version. Keep it."]
-  passed: [Passed, "The current version meets the gate on {cases} cases."]
-  failed: [Failed, "The current version does not meet the gate on {cases} cases."]
-  errors: [Not evaluated, "Some of the {cases} cases got no answer, so the result is incomplete."]
-reasons: In detail
-gain: Gain
-gain_text: "On held-out cases the gain is {mean:+.3f}, with a {level:.4g}% interval of {low:+.3f} to {high:+.3f}: {better} got better and {worse} worse. On train it is {train:+.3f}."
-change_text: "On held-out cases the change is {mean:+.3f}, with a {level:.4g}% interval of {low:+.3f} to {high:+.3f}: {better} went up and {worse} down. On train it is {train:+.3f}."
-challengers: [Challenger, Train score, Gain, Veto violations, "USD for 1,000 cases", Latency in ms]
-gain_note: Scores run from 0 to 1. The search tuned on the train cases, so only the held-out ones are evidence.
-gain_axis: Gain over the old version
+# The first screen
+run: Run
+spent: "{calls:,} model calls"
+cached: " (+{calls:,} cached)"
+next: "Next:"
+warnings: Warnings
+other_warnings: Other warnings
+more_warnings: "Other warnings, which do not bear on the verdict, are below: {0}."
+violations: "Violations: {0}"
+interval: "{level:.4g}% interval {low:+.3f} to {high:+.3f}"
+moves: {better: "{0} better", worse: "{0} worse"}
+out_of: "Held-out cases: {0}"
+cost: Cost
+cost_on_train:
+  usd_per_1000: "On train, 1,000 cases cost ${before:,.4g} before and ${after:,.4g} after ({change:+.0%})."
+  tokens_per_1000: "On train, 1,000 cases take {before:,.0f} tokens before and {after:,.0f} after ({change:+.0%})."
+changes: What changed
+unset: not set
+same_prompt: The prompt is the same.
+same_wording: The wording is the same.
+examples: "Examples: {0} before, {1} after"
+folded: {same: "{0:,} characters are unchanged", removed: "{0:,} more characters are removed"}
+new_prompt: The whole new prompt
+current_prompt: The current version
+unfold: "Show all {0:,} characters"
+
+# Figures
 train: Train
 holdout: Held out
 all: All
 before: Before
 after: After
+challengers: Challengers
+challenger_columns: [Challenger, Score, Gain, Veto violations, Errors, "USD for 1,000", "Tokens for 1,000", Latency in ms]
+challengers_note: These figures are on the train cases. The chosen one is marked ✓.
 vetoes: Vetoes
 vetoes_note: Rules that must hold. Each figure counts the cases that break one.
-breach: "The veto {veto} is broken on {split} cases: {violations}, against {baseline} for the old version."
+no_violations: "No answer breaks a veto: {0}."
 metrics: Metrics
 slices: Score by slice
+more_slices: "The HTML report has {0} more slices."
 score: Score
 pass_rate: Pass rate
+usd_per_1000: USD for 1,000 cases
+tokens_per_1000: Tokens for 1,000 cases
 cases: Cases
 errors: Errors
-changes: What changed
-prompt: The whole prompt
-search: The search
-search_note: A dropped trial saw only some cases, so its score is rough. Larger marks saw more.
+gain: Gain
+gain_text: "On held-out cases the gain is {mean:+.3f}, with a {level:.4g}% interval of {low:+.3f} to {high:+.3f}: {better} got better and {worse} worse. On train it is {train:+.3f}."
+case_by_case: "Counted one by one, and not by group, {better} held-out cases went up and {worse} down."
+gain_despite_veto: No gain makes up for a broken veto.
+gain_note: Scores run from 0 to 1. The new version was chosen on the train cases, so only the held-out ones are evidence.
+gain_axis: Gain over the old version
+
+# The search
+learned: What the search learned, on train
+trial: "Trial {0}"
+fixed: "Fixed {0}:"
+broke: "Broke {0}:"
+piece_columns: [What it added, Worth, Violations prevented, Cases]
+pieces: {rule: Rule, example: Example}
+pieces_note: Its worth is how much the objective falls without it. A dash means that the budget left no calls to weigh it.
+suspects: The proposer doubts these expected answers
+case: "Case {0}"
+search: The trials
+search_note: A dropped trial may have seen only some cases, so its score is rough. Larger marks saw more.
 calls_chart: Score against calls
 cost_chart: Score against cost
-calls_axis: Model calls
+calls_axis: Model calls, cached ones included
 usd_axis: USD for 1,000 cases
 tokens_axis: Tokens a case
 train_score: Train score
 best: Best so far
 dropped: Dropped
 agent: Agent
+front: No other trial is as good, cheap and fast as these
+front_columns: [Trial, Score, Cases, "USD for 1,000", Tokens a case, Latency in ms]
 diagnosis: Why train cases still fail
 count: "Cases: {0}"
 where:
@@ -53,16 +82,38 @@ where:
   knowledge: "Probably the knowledge: a needed fact was never retrieved"
   rule_or_tool: "Probably a rule or a tool: it failed, or no prompt changed the outcome"
   case: "Perhaps the case's expected answer is wrong: every candidate gives the same other answer"
-listing: Cases fixed and broken
-kinds: {broken: Broken, failing: Failing, fixed: Fixed}
+
+# The cases
+listing: Cases
+listing_note: Every case that changed or fails a metric is here, with violations and worse cases first.
+listing_note_alone: Every case that fails a metric is here, with violations first.
 find: Find text
-kind: Kind
-split: Split
-in_all: on train and held out together
+controls: {direction: Direction, split: Split, metric: Metric, veto: Veto, slice: Slice, flag: Flag}
+reset: Clear
 showing: Shown
-omitted: "{0} more cases are left out."
+directions: {worse: Worse, broken: Newly failing, better: Better, moved: Metrics moved, failing: Failing, passing: Passing}
+flags:
+  error: Error
+  flaky: Flips between attempts
+  truncated: Cut short
+  out_of_turns: Reached max_turns
+  generated: Generated
+  reworded: New answer, same score
+fails: "Fails {0}"
+moved: "Changed in {0}"
+veto: "Veto {0}"
+below_pass_mark: Below the pass mark
 input: Input
 expected: Expected
-transcript: Transcript
-spent: "{calls:,} model calls"
-run: Run
+attempts: "Passed {passes} of {attempts} attempts"
+attempt: "Attempt {0}"
+no_answer: There is no text to show.
+speakers: {user: User, assistant: Agent, system: System, call: Calls, result: Result, other: Message}
+state: Final state
+data: Data
+
+# These replace the words above where the claim is "no worse".
+if_no_worse:
+  moves: {better: "{0} up", worse: "{0} down"}
+  directions: {worse: Down, better: Up, moved: Metrics moved, failing: Failing, passing: Passing}
+  gain_text: "On held-out cases the change is {mean:+.3f}, with a {level:.4g}% interval of {low:+.3f} to {high:+.3f}: {better} went up and {worse} down. On train it is {train:+.3f}."

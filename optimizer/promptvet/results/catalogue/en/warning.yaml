@@ -52,3 +52,4 @@ more_room: '{model} was cut short at {tokens:,} tokens, so it is given more room
 temperature: '{model} takes a temperature of at most {most:g}, so it is sent that.'
 command_params: '`{command}` is a command, so it is not sent {params}. Use its own arguments.'
 drafts_in_train: '{count:d} held-out cases count as train: they are drafts, were used as drafts, or share a group with one.'
+one_answer: 'The winner gives one and the same answer to all {cases:d} held-out cases: {answer}. Check that the metrics reward a useful one.'

@@ -1,51 +1,80 @@
-verdicts:
-  confirmed: [已确认, "新版本更好。在搜索从未见过的 {cases} 条用例上，得分至少提高 {low:.3f}。"]
-  cheaper: [已确认, "新版本成本更低。在搜索从未见过的 {cases} 条用例上，与旧版本的差距在约定范围内。"]
-  no_worse: [已确认, "在搜索从未见过的 {cases} 条用例上，新版本不差于旧版本，差距在约定范围内。"]
-  unsettled: [尚无定论, "搜索从未见过的 {cases} 条用例不足以证明新版本不差于旧版本，需要更多用例才能判断。"]
-  tried: [仅在训练集上试用, "新版本只在 {cases} 条训练用例上试用过，这不构成证明。"]
-  overfit: [过拟合, "新版本在用于调优的用例上表现良好，但这一提升未能在 {cases} 条新用例上重现。请保留旧版本。"]
-  vetoed: [已否决, "最佳版本违反了必须遵守的规则。无论得分多高，都不应上线。"]
-  regressed: [出现退步, "在搜索从未见过的 {cases} 条用例上，新版本整体或在某一类用例上更差。请保留旧版本。"]
-  inconclusive: [尚无定论, "搜索从未见过的 {cases} 条用例不足以证明新版本更好，需要更多用例才能判断。"]
-  unchanged: [无改进, "所有尝试都没有超过当前版本，请继续使用。"]
-  passed: [通过, "当前版本在 {cases} 条用例上达到了门槛。"]
-  failed: [未通过, "当前版本在 {cases} 条用例上未达到门槛。"]
-  errors: [未完成评估, "{cases} 条用例中有部分未得到回答，结果不完整。"]
-reasons: 详细依据
-gain: 提升
-gain_text: "留出集上的提升为 {mean:+.3f}，{level:.4g}% 区间为 {low:+.3f} 至 {high:+.3f}：{better} 条变好，{worse} 条变差。训练集上的提升为 {train:+.3f}。"
-change_text: "留出集上的变化为 {mean:+.3f}，{level:.4g}% 区间为 {low:+.3f} 至 {high:+.3f}：{better} 条上升，{worse} 条下降。训练集上的变化为 {train:+.3f}。"
-challengers: [候选, 训练集得分, 提升, 违反否决项次数, "每 1,000 条用例的美元成本", 延迟（毫秒）]
-gain_note: 得分范围为 0 到 1。搜索在训练集上调优，因此只有留出集的结果可作为证据。
-gain_axis: 相对旧版本的提升
+# The first screen
+run: 运行
+spent: "模型调用 {calls:,} 次"
+cached: "（另有 {calls:,} 次命中缓存）"
+next: 下一步：
+warnings: 警告
+other_warnings: 其他警告
+more_warnings: "下方另有 {0} 条不影响结论的警告。"
+violations: "违规 {0} 条"
+interval: "{level:.4g}% 区间 {low:+.3f} 至 {high:+.3f}"
+moves: {better: "{0} 条变好", worse: "{0} 条变差"}
+out_of: "留出用例共 {0} 条"
+cost: 成本
+cost_on_train:
+  usd_per_1000: "在训练集上，每 1,000 条用例的费用从 {before:,.4g} 美元变为 {after:,.4g} 美元（{change:+.0%}）。"
+  tokens_per_1000: "在训练集上，每 1,000 条用例的 token 用量从 {before:,.0f} 变为 {after:,.0f}（{change:+.0%}）。"
+changes: 改动内容
+unset: 未设置
+same_prompt: 提示词没有改动。
+same_wording: 正文没有改动。
+examples: "示例：改动前 {0} 条，改动后 {1} 条"
+folded: {same: "{0:,} 个字符未改动", removed: "另删除了 {0:,} 个字符"}
+new_prompt: 完整的新提示词
+current_prompt: 当前版本
+unfold: "展开全部 {0:,} 个字符"
+
+# Figures
 train: 训练集
 holdout: 留出集
 all: 全部
-before: 优化前
-after: 优化后
+before: 改动前
+after: 改动后
+challengers: 候选方案
+challenger_columns: [候选方案, 得分, 提升, 违规数, 出错数, 每千条费用（美元）, 每千条 token 数, 延迟（毫秒）]
+challengers_note: 以上均为训练集上的结果，✓ 表示被选中的方案。
 vetoes: 否决项
 vetoes_note: 必须遵守的规则。数字为违反该规则的用例数。
-breach: "否决项 {veto} 在{split}上被违反 {violations} 条，旧版本为 {baseline} 条。"
+no_violations: "没有回答违反否决项：{0}。"
 metrics: 指标
 slices: 各分组得分
+more_slices: "网页版报告中还有 {0} 个分组。"
 score: 得分
 pass_rate: 通过率
+usd_per_1000: 每千条用例的费用（美元）
+tokens_per_1000: 每千条用例的 token 数
 cases: 用例数
 errors: 出错数
-changes: 改动内容
-prompt: 完整提示词
-search: 搜索过程
-search_note: 被淘汰的方案只跑了部分用例，得分仅供参考。标记越大，跑过的用例越多。
+gain: 提升
+gain_text: "留出集上的提升为 {mean:+.3f}，{level:.4g}% 区间为 {low:+.3f} 至 {high:+.3f}：{better} 条变好，{worse} 条变差。训练集上的提升为 {train:+.3f}。"
+case_by_case: "若不按组合并而逐条计数，留出用例中有 {better} 条上升，{worse} 条下降。"
+gain_despite_veto: 提升再大，也不能抵消对否决项的违反。
+gain_note: 得分范围为 0 到 1。新版本是根据训练集选出的，因此只有留出集的结果可作为证据。
+gain_axis: 相对旧版本的提升
+
+# The search
+learned: 搜索在训练集上的发现
+trial: "试验 {0}"
+fixed: "修复 {0} 条："
+broke: "破坏 {0} 条："
+piece_columns: [新增内容, 贡献, 避免的违规数, 用例数]
+pieces: {rule: 规则, example: 示例}
+pieces_note: 贡献是去掉该项后目标值的降幅。横线表示预算不足，未能测量。
+suspects: 提议模型怀疑这些期望答案有误
+case: "用例 {0}"
+search: 各次试验
+search_note: 被淘汰的方案可能只跑了部分用例，得分仅供参考。标记越大，跑过的用例越多。
 calls_chart: 得分与调用次数
 cost_chart: 得分与成本
-calls_axis: 模型调用次数
+calls_axis: 模型调用次数（含缓存命中）
 usd_axis: 每千条用例的费用（美元）
 tokens_axis: 每条用例的 token 数
 train_score: 训练集得分
 best: 当前最佳
 dropped: 已淘汰
 agent: 智能体
+front: 以下试验在得分、成本和速度上未被其他试验全面超过
+front_columns: [试验, 得分, 用例数, 每千条费用（美元）, 每条 token 数, 延迟（毫秒）]
 diagnosis: 训练集用例仍然失败的原因
 count: "{0} 条用例"
 where:
@@ -53,16 +82,38 @@ where:
   knowledge: 问题可能在知识库：所需的事实从未被检索到
   rule_or_tool: 问题可能在规则或工具：调用失败，或任何提示词都未改变结果
   case: 问题也许在用例本身：所有方案都给出了同一个不同的答案
-listing: 修复与退步的用例
-kinds: {broken: 退步, failing: 失败, fixed: 已修复}
+
+# The cases
+listing: 用例
+listing_note: 有变化或未通过任一指标的用例全部列在这里，违规和变差的排在最前。
+listing_note_alone: 未通过任一指标的用例全部列在这里，违规的排在最前。
 find: 查找文本
-kind: 类别
-split: 数据集
-in_all: 训练集与留出集合计
+controls: {direction: 变化, split: 数据集, metric: 指标, veto: 否决项, slice: 分组, flag: 标记}
+reset: 清除筛选
 showing: 已显示
-omitted: "另有 {0} 条用例未列出。"
+directions: {worse: 变差, broken: 新增失败, better: 变好, moved: 指标有变, failing: 失败, passing: 通过}
+flags:
+  error: 出错
+  flaky: 多次尝试结果不一
+  truncated: 被截断
+  out_of_turns: 达到 max_turns 上限
+  generated: 模型生成
+  reworded: 回答变了，得分未变
+fails: "未通过 {0}"
+moved: "{0} 有变化"
+veto: "否决项 {0}"
+below_pass_mark: 低于及格线
 input: 输入
 expected: 期望
-transcript: 对话记录
-spent: "模型调用 {calls:,} 次"
-run: 运行
+attempts: "{attempts} 次尝试中通过 {passes} 次"
+attempt: "第 {0} 次尝试"
+no_answer: 没有可显示的文本。
+speakers: {user: 用户, assistant: 智能体, system: 系统, call: 调用, result: 返回, other: 消息}
+state: 最终状态
+data: 数据
+
+# These replace the words above where the claim is "no worse".
+if_no_worse:
+  moves: {better: "{0} 条上升", worse: "{0} 条下降"}
+  directions: {worse: 下降, better: 上升, moved: 指标有变, failing: 失败, passing: 通过}
+  gain_text: "留出集上的变化为 {mean:+.3f}，{level:.4g}% 区间为 {low:+.3f} 至 {high:+.3f}：{better} 条上升，{worse} 条下降。训练集上的变化为 {train:+.3f}。"

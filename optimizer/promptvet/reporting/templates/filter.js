@@ -1,0 +1,45 @@
+// The filters live in the address, as tags such as "#veto=no_leak&split=holdout", so that Back and links restore them.
+const [list, find, shown, clear] = ["cases", "find", "shown", "clear"].map((id) => document.getElementById(id));
+const selects = [...document.querySelectorAll(".controls select")];
+const cases = [...document.querySelectorAll(".case")].map((row) => ({ row, tags: row.dataset.tags.split(" ") }));
+
+const chosenTags = () => selects.map((each) => each.value).filter(Boolean);
+
+function filter() {
+  const [tags, words] = [chosenTags(), find.value.trim().toLowerCase()];
+  const hasWords = (each) => (each.text ??= each.row.textContent.toLowerCase()).includes(words);
+  for (const each of cases) {
+    each.row.hidden = !(tags.every((tag) => each.tags.includes(tag)) && (!words || hasWords(each)));
+  }
+  shown.textContent = cases.filter((each) => !each.row.hidden).length;
+}
+
+function address() {
+  const words = find.value ? [new URLSearchParams({ find: find.value })] : [];
+  return "#" + ([...chosenTags(), ...words].join("&") || "all");
+}
+
+function restore() {
+  const tags = location.hash.slice(1).split("&");
+  for (const select of selects) {
+    select.value = [...select.options].find((each) => tags.includes(each.value))?.value ?? "";
+  }
+  find.value = new URLSearchParams(location.hash.slice(1)).get("find") ?? "";
+  filter();
+}
+
+if (list) {
+  for (const select of selects) select.addEventListener("change", () => (location.hash = address()));
+  clear.addEventListener("click", () => (location.hash = "all"));
+  find.addEventListener("input", () => {
+    // Each key that is typed would otherwise be a step to go back through.
+    history.replaceState(null, "", address());
+    filter();
+  });
+  for (const link of document.querySelectorAll('a[href^="#"]')) {
+    // After the link is followed, so that Back returns to where it was.
+    link.addEventListener("click", () => setTimeout(() => list.scrollIntoView()));
+  }
+  addEventListener("hashchange", restore);
+  addEventListener("pageshow", restore);
+}
