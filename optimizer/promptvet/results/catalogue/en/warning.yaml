@@ -53,3 +53,4 @@ temperature: '{model} takes a temperature of at most {most:g}, so it is sent tha
 command_params: '`{command}` is a command, so it is not sent {params}. Use its own arguments.'
 drafts_in_train: '{count:d} held-out cases count as train: they are drafts, were used as drafts, or share a group with one.'
 one_answer: 'The winner gives one and the same answer to all {cases:d} held-out cases: {answer}. Check that the metrics reward a useful one.'
+mlflow: 'MLflow at {uri} could not be written; see {log}. Nothing is lost: `promptvet ui` or the next run sends it.'

@@ -53,3 +53,4 @@ temperature: '{model} 的 `temperature` 最高为 {most:g}，已按这个值发�
 command_params: '`{command}` 是命令行模型，收不到 {params}。请改用它自己的命令行参数。'
 drafts_in_train: '有 {count:d} 条留出用例按训练用例处理：它们是草稿、曾作为草稿使用过，或与草稿同组。'
 one_answer: '胜出方案对全部 {cases:d} 条留出用例都给出了同一个回答：{answer}。请确认指标奖励的是有用的回答。'
+mlflow: '无法写入 {uri} 的 MLflow，详见 {log}。数据没有丢失：`promptvet ui` 或下一次运行会补发。'
