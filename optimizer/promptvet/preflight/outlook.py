@@ -11,6 +11,7 @@ from promptvet.preflight.case_warnings import case_warnings
 from promptvet.preflight.cost import cost_of, cost_warnings
 from promptvet.preflight.judge_warnings import self_judging, uncalibrated
 from promptvet.preflight.prompt_checks import template_warnings
+from promptvet.preflight.simulation_checks import goal_warnings
 from promptvet.preflight.wear import NextLook, next_look
 from promptvet.results import Validation
 from promptvet.results.reasons import Reason, reason
@@ -75,6 +76,7 @@ def search_warnings(setup: Setup, look: NextLook) -> list[Reason]:
         *case_warnings(setup.cases, look.alpha),
         *_held_out_warnings(setup, look),
         *doubts,
+        *goal_warnings(setup),
         *_other_warnings(setup),
         *cost_warnings(setup),
     ]

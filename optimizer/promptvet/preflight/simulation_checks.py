@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from promptvet.cases.reading import Entry
-from promptvet.cases.shapes import Simulated
+from promptvet.cases.shapes import Conversation, Simulated
 from promptvet.errors import suggest
 from promptvet.evaluation.scoring import Scoring
 from promptvet.experiment.loading import Source
+from promptvet.results.reasons import Reason, reason
+from promptvet.runtime.setup import Setup
 from promptvet_metrics.judging.pairwise import Pairwise
 
 
@@ -25,6 +27,12 @@ def simulation_problems(source: Source, entries: Sequence[Entry]) -> Iterator[st
     elif not any(isinstance(entry.case, Simulated) for entry in entries):
         advice = "Fill it in." if user.goal in first.fields else suggest(user.goal, first.fields, "fields")
         yield f'{place}: no case has "{user.goal}". {advice}'
+
+
+def goal_warnings(setup: Setup) -> Iterator[Reason]:
+    plain = [case.id for case in setup.cases.all if not isinstance(case, (Simulated, Conversation))]
+    if plain and (field := setup.settings.goal_field):
+        yield reason("simulation.no_goal", count=len(plain), field=field, place=setup.cases.locations[plain[0]])
 
 
 def unscorable_conversations(source: Source, scoring: Scoring) -> Iterator[str]:

@@ -134,5 +134,7 @@ def open_session(
 
 
 def warn_of_truncation(evaluation: Evaluation) -> None:
-    if cut := sum(each.truncated for each in evaluation.transcripts):
+    if unfinished := sum(each.out_of_turns for each in evaluation.transcripts):
+        log.warning(reason("simulation.out_of_turns", count=unfinished, conversations=len(evaluation.transcripts)))
+    if cut := sum(each.truncated and not each.out_of_turns for each in evaluation.transcripts):
         log.warning(reason("warning.truncated", count=cut, replies=len(evaluation.transcripts)))

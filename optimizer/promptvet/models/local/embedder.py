@@ -11,6 +11,7 @@ from promptvet.errors import EvaluationError
 from promptvet.models.apis.plain import warn_once
 from promptvet.models.embeddings import Embeddings
 from promptvet.models.local.engine import processor
+from promptvet.results.reasons import english, reason
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def local_embedder(name: str) -> "LocalEmbedder":
 
 @cache
 def _loaded(name: str) -> "LocalEmbedder":
-    log.info("Loading %s (the first use downloads it)", name)
+    log.info(reason("warning.loading", model=name))
     disable_progress_bar()
     try:
         return LocalEmbedder(name, SentenceTransformer(name, device="cpu"))
@@ -41,5 +42,5 @@ class LocalEmbedder:
             counts = [len(each) for each in self._model.tokenizer(texts, verbose=False)["input_ids"]]
             vectors = self._model.encode(texts, show_progress_bar=False)
         if max(counts) > (most := self._model.max_seq_length):
-            warn_once(f"{self._name} reads only the first {most} tokens of a text, so `similar` misses the rest.")
+            warn_once(english("embedder.text_cut", model=self._name, tokens=most))
         return Embeddings.of(vectors, len(texts), sum(min(each, most) for each in counts))
