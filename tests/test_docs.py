@@ -10,6 +10,7 @@ import yaml
 
 from promptvet.cli.commands import app
 from promptvet.experiment.schema import Experiment
+from promptvet.results.wording import CATALOGUE
 from promptvet_metrics import Case, Judges, Transcript, build_metric
 from promptvet_metrics.registry import TYPES
 from support import LABELS, ROOT, form
@@ -103,6 +104,55 @@ def test_the_tutorial_ends_in_a_merged_commit_and_a_passing_gate(project, server
         assert (project.run(*words).code if program == "promptvet" else subprocess.call([program, *words])) == 0, words
     assert len(yaml.safe_load(Path("prompts/router.yaml").read_bytes())) > 1
     assert project.run("export", "--check", "--to", "prompts").code == 0
+
+
+@pytest.mark.slow
+def test_the_chinese_tutorial_runs_and_prints_what_it_shows(project, server, git_identity, monkeypatch):
+    teams = ["账单", "物流", "退货"]
+
+    def reply(request):
+        if not request.question.startswith("工单"):
+            return "按工单的主题判断团队。只回答一个词：账单、物流或退货。" if len(request.question) > 99 else "账单"
+        return teams[request.number % 3] if "主题" in request.prompt else "物流"
+
+    server.script = reply
+    project.write("prompts/router.yaml", blocks("tutorial.zh.md", "yaml")[0])
+    project.write("cases.csv", "问题,标签\n" + "".join(f"工单 编号 {n} 甲,{teams[n % 3]}\n" for n in range(100)))
+    subprocess.run("git init -q && git add prompts cases.csv && git commit -qm Start", shell=True, check=True)
+    text = (ROOT / "docs" / "tutorial.zh.md").read_text("utf-8").replace("http://localhost:11434/v1", server.url)
+    printed = ""
+    for program, *words in commands(text.partition("## 只有提示词")[0]):
+        if program == "export":
+            monkeypatch.setenv(*words[0].split("="))
+        elif program == "git":
+            subprocess.run([program, *words], check=True)
+        else:
+            ran = project.run(*words)
+            assert ran.code == 0, words
+            printed += ran.out
+
+    def lines(output):
+        """Without their figures and quotations."""
+        return set(re.sub(r'\d[\d.,]*|"[^"]*"', "", output).splitlines())
+
+    assert lines("".join(blocks("tutorial.zh.md", "text"))) - lines(printed) == set()
+    assert "主题" in Path("prompts/router.yaml").read_text("utf-8")
+
+
+def test_both_tutorials_take_the_same_steps():
+    def steps(page):
+        found = [each for each in commands((ROOT / "docs" / page).read_text("utf-8")) if each[0] != "export"]
+        return [[*each[:2], *(word for word in each if word.startswith("-"))] for each in found]
+
+    assert steps("tutorial.zh.md") == steps("tutorial.md")
+
+
+def test_the_glossary_has_each_word_in_chinese_and_no_rival_term_is_in_use():
+    rows = re.findall(r"^\| (.*?) \| (.*?) \|", (ROOT / "docs" / "glossary.md").read_text("utf-8"), re.MULTILINE)
+    assert [word for word, term in rows if term.isascii() and term != "alpha"] == []
+    files = [*(CATALOGUE / "zh").iterdir(), ROOT / "docs" / "tutorial.zh.md"]
+    rivals = "评审模型|评委|提议模型|分组|测试集|验证集|样本|获胜|嵌入模型|令牌"
+    assert [(each.name, term) for each in files for term in re.findall(rivals, each.read_text("utf-8"))] == []
 
 
 def test_the_python_snippet_optimises_and_exports(project, server):

@@ -95,7 +95,9 @@ def test_a_search_and_all_that_follows_it(say, project, git_identity):
 
 def test_the_columns_of_trials_and_scores_line_up(say, project):
     project.variants("给工单分类。")
+    project.configure(metrics={"保密": {"type": "not-contains", "value": "不知道"}, "正确": {"type": "equals"}})
     lines = say("optimize", FILE).splitlines()
+    assert any("一律拒答" in line for line in lines)
 
     def ends(pattern):
         return [cell_len(found[0]) for line in lines if (found := re.match(pattern, line))]
@@ -162,6 +164,10 @@ def test_calibration(say, project):
 def test_starting_and_growing_the_cases(say, project):
     say("init", "演示")
     say("init", "草稿", "--prompt", "提示.md", "--cases", "训练.jsonl", "--model", "openai/主力")
+    say("init", "空白", "--prompt", "提示.md", "--model", "openai/主力")
+    say("cases", "add", FILE, "--input", "工单 编号 900 该给谁", "--expected", "账单", "--field", "渠道=电话")
+    project.write("更多.jsonl", tickets(range(300, 310)))
+    say("cases", "add", FILE, "--from", "更多.jsonl", "--split")
     chat = {"messages": [{"role": "user", "content": "我的电话是 13800138000"}]}
     project.write("日志.jsonl", [chat, chat, {"messages": [{"role": "assistant", "content": "您好"}]}])
     say("cases", "import", "日志.jsonl", "--from", "chat", "--out", "导入.jsonl")

@@ -102,5 +102,19 @@ def test_a_proposers_words_and_a_variants_name_stay(change):
     assert trial_change(change, "zh") == change
 
 
+@pytest.mark.parametrize("joint", ["; missing: ", " or ", "; "])
+def test_a_reason_with_thousands_of_parts_is_left_as_it_is(joint):
+    text = "did not call " + joint.join("a" * 3000)
+    assert translated(text, "zh", "metric") == text
+
+
+def test_nothing_is_logged_but_a_message_of_the_catalogue():
+    sources = [each.read_text("utf-8") for each in (ROOT / "optimizer").rglob("*.py")]
+    logged = [
+        each for text in sources for each in re.findall(r"""(?:log\.(?:warning|info)|warn_once)\(\s*f?["'](.*)""", text)
+    ]
+    assert [each for each in logged if not each.startswith('%s"')] == []
+
+
 def test_an_unknown_sentence_stays():
     assert translated("The moon is up.", "zh") == "The moon is up."

@@ -20,6 +20,7 @@ from promptvet.models.routing import model_id
 from promptvet.preflight.judge_warnings import calibration_key
 from promptvet.preflight.loading import load
 from promptvet.results.calibration import Bias, Calibration, JudgeResult, Sheet
+from promptvet.results.reasons import english, reason
 from promptvet.runtime.ledger import Ledger
 from promptvet.runtime.session import new_id
 from promptvet.runtime.setup import Setup
@@ -68,7 +69,9 @@ def sample_for_labels(
     with _open_workers(setup, watcher) as workers:
         (evaluation,) = workers.evaluate("eval", [(setup.baseline, setup.cases.train)])
     if errors := evaluation.errors:
-        problem = f"{len(errors)} cases have errors, and are left out. Case {errors[0].case.id}: {errors[0].error}"
+        problem = english(
+            "calibration.cases_left_out", count=len(errors), case=errors[0].case.id, error=str(errors[0].error)
+        )
         if not evaluation.answered:
             raise EvaluationError(problem)
         log.warning("%s", problem)
@@ -105,10 +108,10 @@ def _probe(workers: Workers, name: str, before: list[probes.Judged]) -> Bias | N
     try:
         after = _judge(workers, "probe", [row for row, _ in before])
     except OutOfBudget as error:
-        log.warning("The %s bias is not measured. %s Or lower `--probe`.", name, error)
+        log.warning(reason("calibration.not_measured", bias=name, why=str(error)))
         return None
     if errors := [each.error for each in after if each.error]:
-        log.warning("The %s probe leaves out %d of %d rows with errors: %s", name, len(errors), len(after), errors[0])
+        log.warning(reason("calibration.probe_errors", bias=name, errors=len(errors), rows=len(after), error=errors[0]))
     return probes.shift(before, after)
 
 

@@ -11,6 +11,7 @@ from promptvet.journal.lookup import find_run, stored_result
 from promptvet.journal.records import Run
 from promptvet.journal.store import Journal, open_journal
 from promptvet.results import ExportResult, OptimizeResult
+from promptvet.results.reasons import reason
 from promptvet.tracking.launcher import OWED, REGISTRY, send_what_is_owed
 from promptvet.tracking.names import chosen_names, prompt_problem
 from promptvet.verdict.objections import latest_look_at_winner
@@ -68,8 +69,7 @@ def export(
 def _register(journal: Journal, run: Run) -> None:
     name = chosen_names(run).prompt
     if problem := prompt_problem(run.tracking_uri, name):
-        advice = "The files are written: export again to register them."
-        log.warning("%s: tracking.prompt: %s %s", run.experiment, problem, advice)
+        log.warning(reason("warning.not_registered", file=run.experiment, problem=problem))
         return
     journal.save_mirrored(run.id, REGISTRY, name or "", OWED)
     send_what_is_owed(journal, run)

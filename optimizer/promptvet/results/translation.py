@@ -17,8 +17,9 @@ Among = tuple[str, ...]
 # These are looked for by default too, since some end in a quotation and not in a full stop.
 NOTICES = ("warning.", "calibration.", "gate.errors")
 SEMICOLON: dict[Language, str] = {"zh": "；"}
-# Reading takes more than linear time, and only users' own text is ever this long.
-MOST_CHARS = 5000
+# A text is cut at each of these to see what fits. One with very many is mostly a user's own, and stays as it is.
+JOINTS = ("; ", ": ", ". ", " | ", " (", " or ", " and ", ", not ")
+MOST_JOINTS = 100
 # The first message of a list may hold a short list of its own, so its first gap is not always its end.
 MOST_LISTS = 3
 _NUMBER = re.compile(r"[-+]?(?:\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?|inf|nan)%?")
@@ -36,7 +37,7 @@ def translated(text: str, language: Language, *among: str) -> str:
 
     `among` gives the start of each kind to look for, such as "trial.why". By default that is every whole sentence.
     """
-    if language == "en" or len(text) > MOST_CHARS:
+    if language == "en" or max(map(text.count, JOINTS)) > MOST_JOINTS:
         return text
     reading = _read(text, language, among)
     return reading.text if reading and reading.letters else text
@@ -74,6 +75,7 @@ def _as_lists(text: str, language: Language, among: Among) -> Iterator[_Reading]
             yield _Reading(first.letters + rest.letters, first.text + between + rest.text)
 
 
+@lru_cache(maxsize=4096)
 def _as_one(text: str, language: Language, among: Among) -> _Reading | None:
     # A message that starts with free text can also be found inside what another one quotes, so it comes last.
     readings = [

@@ -184,5 +184,5 @@ def _on_the_replies(before: Evaluation, after: Evaluation) -> Iterator[Reason]:
         yield reason("verdict.winner_errors", cases=len(after.errors))
     if gaps := hours_apart(before, after):
         far_apart = reason("verdict.far_apart", cases=len(gaps), hours=max(gaps))
-        log.warning("%s", far_apart.say())
+        log.warning(far_apart)
         yield far_apart

@@ -15,7 +15,7 @@ drafts_in_train: '{count} train cases are drafts, whose labels nobody has approv
 no_plan: 'The generator gave no plan that could be read, so the drafts follow a plain one. A stronger `generator` would cover more.'
 too_few: 'Only {drafts} of the {asked} drafts could be written. Give the generator `--docs`, a higher `max_tokens`, or a stronger model.'
 unusable: '{count} drafts could not be used. The first: {cause}'
-call_failed: 'A call to the generator "{model}" failed: {error}'
+call_failed: 'A call to the generator "{model}" failed: {error:?error}'
 not_a_document: '{file} holds the experiment''s own cases, so it is not read as a document.'
 unchecked_mark: '(not checked: the second call gave no answer)'
 next_after_init: 'Next: check its guesses, then promptvet cases generate {file} --count 100 --out {out}'

@@ -1,5 +1,5 @@
 no_cheaper: '在搜索从未见过的 {cases:d} 条用例上，胜出方案足够好，但成本并没有更低。'
-later_look: '这是第 {number:d} 次查看这些留出用例，因此 alpha 减半为 {alpha:.3g}。'
+later_look: '这些留出用例已是第 {number:d} 次用于检验，因此 alpha 减半为 {alpha:.3g}。'
 left_out: '有 {cases:d} 条留出用例未计入：它们与训练用例相同或同组，或被胜出方案的提示词引用。'
 why_behind: '在 {cases:d} 条用例上落后于试验 {trial:d}'
 why_over_margin: '在 {cases:d} 条用例上比基线低 {loss:.3f}，超过了容差的一半'

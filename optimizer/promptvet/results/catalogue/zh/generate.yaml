@@ -15,7 +15,7 @@ drafts_in_train: '有 {count} 条训练用例是草稿，其标签尚未经人�
 no_plan: '生成模型没有给出可读的计划，因此草稿按一份简单的计划编写。换用更强的 `generator` 可以覆盖得更全。'
 too_few: '要求 {asked} 条草稿，只写成了 {drafts} 条。请提供 `--docs`、调高 `max_tokens`，或换用更强的模型。'
 unusable: '有 {count} 条草稿无法使用。第一条的原因：{cause}'
-call_failed: '对生成模型“{model}”的一次调用失败：{error}'
+call_failed: '对生成模型“{model}”的一次调用失败：{error:?error}'
 not_a_document: '{file} 是本实验自己的用例文件，因此不作为文档读取。'
 unchecked_mark: '（未复核：第二次调用没有作答）'
 next_after_init: '下一步：检查其中猜测的配置，再运行 promptvet cases generate {file} --count 100 --out {out}'

@@ -6,10 +6,10 @@ judges_differ: '裁判对 {name} 有分歧'
 cases: '用例数'
 before: '之前'
 after: '之后'
-train_before: "训练集\n优化前"
-train_after: "训练集\n优化后"
-holdout_before: "留出集\n优化前"
-holdout_after: "留出集\n优化后"
+train_before: "训练集\n改动前"
+train_after: "训练集\n改动后"
+holdout_before: "留出集\n改动前"
+holdout_after: "留出集\n改动后"
 baseline: "基线\n训练集"
 confusion: '期望 ↓  实际 →'
 trial: '试验'

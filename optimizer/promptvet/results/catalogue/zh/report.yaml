@@ -30,15 +30,15 @@ holdout: 留出集
 all: 全部
 before: 改动前
 after: 改动后
-challengers: 候选方案
-challenger_columns: [候选方案, 得分, 提升, 违规数, 出错数, 每千条费用（美元）, 每千条 token 数, 延迟（毫秒）]
+challengers: 挑战方案
+challenger_columns: [挑战方案, 得分, 提升, 违规数, 出错数, 每千条费用（美元）, 每千条 token 数, 延迟（毫秒）]
 challengers_note: 以上均为训练集上的结果，✓ 表示被选中的方案。
 vetoes: 否决项
 vetoes_note: 必须遵守的规则。数字为违反该规则的用例数。
 no_violations: "没有回答违反否决项：{0}。"
 metrics: 指标
-slices: 各分组得分
-more_slices: "网页版报告中还有 {0} 个分组。"
+slices: 各切片得分
+more_slices: "网页版报告中还有 {0} 个切片。"
 score: 得分
 pass_rate: 通过率
 usd_per_1000: 每千条用例的费用（美元）
@@ -56,11 +56,11 @@ gain_axis: 相对旧版本的提升
 learned: 搜索在训练集上的发现
 trial: "试验 {0}"
 fixed: "修复 {0} 条："
-broke: "破坏 {0} 条："
+broke: "改坏 {0} 条："
 piece_columns: [新增内容, 贡献, 避免的违规数, 用例数]
 pieces: {rule: 规则, example: 示例}
 pieces_note: 贡献是去掉该项后目标值的降幅。横线表示预算不足，未能测量。
-suspects: 提议模型怀疑这些期望答案有误
+suspects: 提议器怀疑这些期望答案有误
 case: "用例 {0}"
 search: 各次试验
 search_note: 被淘汰的方案可能只跑了部分用例，得分仅供参考。标记越大，跑过的用例越多。
@@ -88,7 +88,7 @@ listing: 用例
 listing_note: 有变化或未通过任一指标的用例全部列在这里，违规和变差的排在最前。
 listing_note_alone: 未通过任一指标的用例全部列在这里，违规的排在最前。
 find: 查找文本
-controls: {direction: 变化, split: 数据集, metric: 指标, veto: 否决项, slice: 分组, flag: 标记}
+controls: {direction: 变化, split: 数据集, metric: 指标, veto: 否决项, slice: 切片, flag: 标记}
 reset: 清除筛选
 showing: 已显示
 directions: {worse: 变差, broken: 新增失败, better: 变好, moved: 指标有变, failing: 失败, passing: 通过}

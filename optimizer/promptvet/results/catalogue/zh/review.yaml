@@ -5,16 +5,16 @@ queues: {drafts: 草稿, suspects: 可疑标签, answers: 待标注回答}
 task:
   drafts: 这条用例合理吗？期望的结果对吗？
   suspects: 期望答案对吗？
-  answers: 你如何评价这条回答？评审模型的结论已隐藏
+  answers: 你如何评价这条回答？裁判的结论已隐藏
 empty:
   drafts: 没有草稿。可以用 `promptvet cases generate` 生成
   suspects: 没有可疑的标签。疑点来自搜索，请在运行 `promptvet optimize` 之后再来看
-  answers: 没有待标注的回答。如果有指标使用评审模型，请运行 `promptvet calibrate FILE --sample 50 --out labels.csv`，再刷新本页
+  answers: 没有待标注的回答。如果有指标使用裁判，请运行 `promptvet calibrate FILE --sample 50 --out labels.csv`，再刷新本页
 finished: 这一组已全部完成
 then:
   drafts: 已批准且未被任何运行用过的用例，现在可以进入留出集
   suspects: 下次运行将使用更正后的标签
-  answers: 要比较评审模型与你的标注，请运行：
+  answers: 要比较裁判与你的标注，请运行：
 go_on: 继续：{queue}
 position: 第 {number} 条，共 {count} 条
 left: 还剩 {count} 条
@@ -62,8 +62,8 @@ speakers: {user: 用户, assistant: 智能体, system: 系统, tool: 工具, exp
 notes:
   doubt: 复核意见不一致
   tests: 考查点
-  diagnosis: 所有候选都给出了同一个回答，且与期望答案不同
-  proposer: 提议模型怀疑这个标签
+  diagnosis: 所有候选方案都给出了同一个回答，且与期望答案不同
+  proposer: 提议器怀疑这个标签
   criteria: 评判依据
   inverted: 只有不符合以下描述才算通过
   faithful: 每个说法都有上下文支持才算通过

@@ -1,2 +1,2 @@
-unusable: '提议模型的 {replies} 条回复中有 {count} 条无法使用。例如：{why:?trial.why}。'
-proposer_dropped: '已停用提议模型：它的 {replies} 条回复花了 {calls} 次调用，都没有带来更好的提示词。如果这个模型偏弱，请在 `proposer` 中换一个更强的。'
+unusable: '提议器的 {replies} 条回复中有 {count} 条无法使用。例如：{why:?trial.why}。'
+proposer_dropped: '已停用提议器：它的 {replies} 条回复花了 {calls} 次调用，都没有带来更好的提示词。如果这个模型偏弱，请在 `proposer` 中换一个更强的。'
