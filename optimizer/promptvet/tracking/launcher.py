@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from promptvet.journal.moves import local_uri as local_uri
 from promptvet.journal.records import Run
 from promptvet.journal.store import Journal
+from promptvet.results.reasons import reason
 from promptvet.tracking.afterwards import AFTERWARDS
 
 log = logging.getLogger(__name__)
@@ -119,11 +120,7 @@ class Mirror:
                 time.sleep(POLL_SECONDS)
 
     def _warn(self) -> None:
-        log.warning(
-            "MLflow at %s could not be written; see %s. Nothing is lost: `promptvet ui` or the next run sends it.",
-            without_password(self._uri),
-            self._log,
-        )
+        log.warning(reason("warning.mlflow", uri=without_password(self._uri), log=str(self._log)))
 
 
 def owes_registry(known: Mirrored) -> bool:

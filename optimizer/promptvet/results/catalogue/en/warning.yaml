@@ -54,6 +54,5 @@ command_params: '`{command}` is a command, so it is not sent {params}. Use its o
 drafts_in_train: '{count:d} held-out cases count as train: they are drafts, were used as drafts, or share a group with one.'
 one_answer: 'The winner gives one and the same answer to all {cases:d} held-out cases: {answer}. Check that the metrics reward a useful one.'
 mlflow: 'MLflow at {uri} could not be written; see {log}. Nothing is lost: `promptvet ui` or the next run sends it.'
-embedder_limit: '{model} reads only the first {tokens:d} tokens of a text, so `similar` misses the rest.'
 not_registered: '{file}: tracking.prompt: {problem:?} The files are written: export again to register them.'
 databricks_name: 'Databricks needs a name of three parts for the prompt, in letters, digits, _ and -. Set it to catalog.schema.name, such as main.default.support_router.'

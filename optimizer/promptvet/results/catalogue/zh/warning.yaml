@@ -54,6 +54,5 @@ command_params: '`{command}` 是命令行模型，收不到 {params}。请改用
 drafts_in_train: '有 {count:d} 条留出用例按训练用例处理：它们是草稿、曾作为草稿使用过，或与草稿同组。'
 one_answer: '胜出方案对全部 {cases:d} 条留出用例都给出了同一个回答：{answer}。请确认指标奖励的是有用的回答。'
 mlflow: '无法写入 {uri} 的 MLflow，详见 {log}。数据没有丢失：`promptvet ui` 或下一次运行会补发。'
-embedder_limit: '{model} 只读取文本的前 {tokens:d} 个 token，其余部分 `similar` 看不到。'
 not_registered: '{file}: tracking.prompt: {problem:?}文件已经写好，改正后再导出一次即可注册。'
 databricks_name: 'Databricks 要求提示词的名称由三段组成，且只含字母、数字、_ 和 -。请按 catalog.schema.name 的格式填写，例如 main.default.support_router。'
