@@ -211,13 +211,16 @@ def test_confirm_takes_only_approved_cases_and_counts_the_generated(improvable):
     project, generated = improvable, {"promptvet_generator": "writer"}
     project.write("train.jsonl", tickets(range(40)) + marked([300]))
     project.write("holdout.jsonl", tickets(range(100, 110)) + marked(range(110, 113), "approved", **generated))
-    project.optimize()
+    first = project.optimize().json
+    assert first["generated_cases"] == 3
     project.write("fresh.jsonl", UNFIT + marked([300], "approved"))
     ran = project.run("confirm", "--cases", "fresh.jsonl")
     assert (ran.code, "every case is a draft" in ran.err) == (2, True)
     project.write("fresh.jsonl", UNFIT + marked([300, 400, 401], "approved", **generated))
     ran = project.run("confirm", "--cases", "fresh.jsonl", "--json")
     assert judged(project, ran) == {*range(100, 113), 400, 401}
+    assert ran.json["generated_cases"] == 5
+    assert "5 of the 15 cases were generated" in json.dumps(ran.json["reasons"])
     assert "8 cases were left out: they are drafts" in json.dumps(ran.json["reasons"])
 
 

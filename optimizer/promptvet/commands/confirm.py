@@ -82,6 +82,7 @@ def confirm(run: str | None = None, *, cases: str | PathLike[str], watcher: Watc
                 "winner": result.winner.model_copy(update={"holdout": look.summaries["winner"]}),
                 "gain": look.gain,
                 "saving": look.saving,
+                "generated_cases": len(look.record.generated),
                 "spent": session.ledger.spent(),
             }
             session.finish(

@@ -31,7 +31,7 @@ class Generator:
         self._gateway = Gateway(source, self._ledger, journal, new_id(), reuse=True)
         self._phase = ""
         self._pool = Pool(
-            settings.run.concurrency, lambda *counts: watcher.progress(self._phase, *counts, self.spent())
+            settings.run.concurrency, lambda done, total: watcher.progress(self._phase, done, total, self.spent())
         )
 
     def ask(self, phase: str, requests: Sequence[str], key: str) -> list[str]:

@@ -43,7 +43,8 @@ class Brief:
 
     @cached_property
     def is_chinese(self) -> bool:
-        return is_chinese(self.prompt or " ".join(each.text for each in [*self.examples, *self.passages[:5]]))
+        others = [case.text for case in self.examples] + [each.text for each in self.passages[:5]]
+        return is_chinese(self.prompt or " ".join(others))
 
     @property
     def language(self) -> str:

@@ -39,11 +39,13 @@ class Drafting:
     near_copies: int = 0
     unusable: list[str] = field(default_factory=list)
     last_reply: str = ""
+    _ids: set[str] = field(default_factory=set)
     _wordings: Wordings = field(default_factory=Wordings)
 
     def write(self, count: int, existing: Sequence[Case], ask: Ask) -> None:
         """Drops copies of the `existing` cases, which are compared here and never shown to the generator."""
         for case in existing:
+            self._ids.add(case.id)
             self._wordings.add(*self._text_and_label(case))
         is_long = self.brief.fields.shown.keys() - ({"context"} if self.brief.passages else set())
         most = BATCH_OF_LONG_CASES if is_long else BATCH
@@ -79,11 +81,13 @@ class Drafting:
             if len(self.drafts) == full:
                 return
             try:
-                text, label = self._text_and_label(self.as_case(draft := batch.read(found)))
+                case = self.as_case(draft := batch.read(found))
             except InputError as error:
                 self.unusable.append(error.problems[0])
                 continue
-            if self._wordings.has(text):
+            text, label = self._text_and_label(case)
+            # An id that is taken belongs to this very draft, which a reviewer has since edited.
+            if case.id in self._ids or self._wordings.has(text):
                 self.duplicates += 1
             elif self._wordings.has_near(text, label):
                 self.near_copies += 1

@@ -95,7 +95,10 @@ class Batch:
             raise InputError(f'has no "{lacking[0]}"')
         values = {name: found[name] for name in ("input", *fields.shown, *fields.others) if found.get(name) is not None}
         cell, example = _nth(list(self.order), found, "item"), _nth(self.brief.examples, found, "example")
-        tests = [normal(found.get("tests") or (cell.rule or cell.topic if cell else "")), passage and passage.place]
+        tests = [
+            normal(found.get("tests") or (cell.rule or cell.topic if cell else "")),
+            passage.place if passage else "",
+        ]
         answer = self._spelt(found[fields.answer])
         return Draft(values, answer, cell, " | ".join(filter(None, tests)), passage, example.id if example else None)
 

@@ -34,6 +34,7 @@ class LookRecord(BaseModel, frozen=True):
 
     `asked` are the cases that this look ran; the others came from earlier looks. `texts` has all that the agent was
     shown, where that is more than the input. `costs` has each side's tokens and USD. `vetoes` hashes each veto's rule.
+    `generated` are the cases that a model wrote.
     """
 
     number: int
@@ -41,6 +42,7 @@ class LookRecord(BaseModel, frozen=True):
     texts: dict[str, str]
     costs: dict[str, dict[str, tuple[float, float | None]]]
     vetoes: dict[str, str]
+    generated: list[str] = []
 
 
 class VerdictRecord(BaseModel, frozen=True):

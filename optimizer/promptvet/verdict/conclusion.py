@@ -69,6 +69,7 @@ def conclude(
         gain=look.gain if look else None,
         saving=look.saving if look else None,
         saved_scores=setup.saved.origin if setup.saved else None,
+        generated_cases=len(look.record.generated) if look else 0,
         trials=found.trials,
         spent=session.ledger.spent(),
         mlflow=session.journal.tracking(session.run),

@@ -105,11 +105,13 @@ def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_o
         objections=standing_objections(own, run, finalist.baseline.id, setup.scoring),
         departed=departed_differences(pairs, [each for each in past if each.finalist != finalist.baseline]),
     )
+    generated = [each.id for each in pairs if each.is_generated]
     decision = decide(found, setup.settings.confirm).because(
         *([in_words(saving)] if saving else []),
         *(_on_train(finalist, setup.scoring) if finalist.claim == "no_worse" else []),
         *_on_the_cases(found, number, earlier=len(pairs) - len(cases), left_out=left_out + len(quoted)),
         *([reason("verdict.drafts_left_out", cases=drafts)] if drafts else []),
+        *([reason("verdict.generated", generated=len(generated), cases=len(pairs))] if generated else []),
         *_on_the_replies(before, after),
     )
     record = LookRecord(
@@ -118,6 +120,7 @@ def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_o
         texts={each.id: each.text.text for each in pairs if each.text.input != each.results["winner"][0].input},
         costs={side: {each.id: each.costs[side] for each in pairs if side in each.costs} for side in SIDES},
         vetoes=veto_hashes(setup.scoring),
+        generated=generated,
     )
     summaries = {"baseline": session.summarize(before), "winner": session.summarize(after)}
     return Look(decision, found.measurement.gain, summaries, results, record, saving)

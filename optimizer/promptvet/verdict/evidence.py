@@ -7,6 +7,7 @@ from statistics import fmean
 from promptvet.analysis.summary import case_results
 from promptvet.cases.identity import CaseIdentity, observations
 from promptvet.cases.likeness import copies_among, wording_hash
+from promptvet.cases.own_fields import is_generated
 from promptvet.cases.split import input_hash
 from promptvet.evaluation.objectives import FALSE_POSITIVES
 from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome
@@ -29,6 +30,7 @@ class Pair:
     text: Case
     results: dict[str, list[CaseResult]]
     costs: dict[str, Cost]
+    is_generated: bool = False
 
     @property
     def id(self) -> str:
@@ -50,7 +52,7 @@ class Pair:
 
     def renamed(self, name: str) -> "Pair":
         results = {side: [r.model_copy(update={"id": name}) for r in each] for side, each in self.results.items()}
-        return Pair(replace(self.text, id=name), results, self.costs)
+        return replace(self, text=replace(self.text, id=name), results=results)
 
 
 def new_pairs(before: Evaluation, after: Evaluation, identity: CaseIdentity) -> list[Pair]:
@@ -61,6 +63,7 @@ def new_pairs(before: Evaluation, after: Evaluation, identity: CaseIdentity) -> 
             identity.as_text(outcome.case),
             {side: results[side][name] for side in SIDES},
             {side: cost for side in SIDES if (cost := _cost(sides[side].outcomes[name]))},
+            is_generated(outcome.case),
         )
         for name, outcome in after.outcomes.items()
     ]
@@ -127,11 +130,13 @@ def as_attempt(result: CaseResult) -> Attempt:
 def _stored_pairs(look: PastLook) -> list[Pair]:
     results = {side: attempts_by_id(look.record.holdout[side]) for side in SIDES}
     costs = look.record.look.costs if look.record.look else {}
+    generated = set(look.record.look.generated if look.record.look else ())
     return [
         Pair(
             text,
             {side: results[side][text.id] for side in SIDES},
             {side: each[text.id] for side, each in costs.items() if text.id in each},
+            text.id in generated,
         )
         for text in look.texts
     ]
