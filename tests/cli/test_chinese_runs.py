@@ -1,5 +1,6 @@
 """Whole commands on a project in which every name is Chinese, so any English that they print is promptvet's."""
 
+import html
 import json
 import re
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 from rich.cells import cell_len
 
 from chinese import english_in
+from generating import ScriptedGenerator
 from support import Raw, form, shown
 
 pytestmark = pytest.mark.slow
@@ -72,6 +74,16 @@ def say(project, server):
     return run
 
 
+def english_in_the_reports(say):
+    """In the latest run's page, folded parts and chart labels included, and in its Markdown."""
+    found = []
+    for name in ("报告.html", "报告.md"):
+        say("report", "--out", name)
+        text = re.sub(r"(?s)<(script|style)\b.*?</\1>|<[^>]*>|```\w*", " ", Path(name).read_text("utf-8"))
+        found += english_in(html.unescape(text).replace("\\", ""), "promptvet", "main")
+    return found
+
+
 def test_a_search_and_all_that_follows_it(say, project, git_identity):
     project.configure(proposer="写手", search={"examples": 3}, budget={"calls": 400})
     assert "能确认的最小提升" in say("validate", FILE)
@@ -80,6 +92,7 @@ def test_a_search_and_all_that_follows_it(say, project, git_identity):
     assert "已确认。" in searched
     assert say("show") in searched
     assert "Confirmed." in project.run("show").out
+    assert english_in_the_reports(say) == []
     project.write("新.jsonl", tickets(range(200, 212)))
     say("confirm", "--cases", "新.jsonl")
     say("optimize", FILE, "--resume")
@@ -88,7 +101,6 @@ def test_a_search_and_all_that_follows_it(say, project, git_identity):
     say("export", "--to", "导出", "--check", code=1)
     subprocess.run("git init -q && git add -A && git commit -qm Start", shell=True, check=True)
     say("export", "--to", ".", "--git-branch", "新提示")
-    say("report", "--out", "报告.html")
     say("clean", "--dry-run")
     say("clean", "--older-than", 0)
 
@@ -118,6 +130,7 @@ def test_the_columns_of_trials_and_scores_line_up(say, project):
 )
 def test_vet(say, options, code, said):
     assert said in say("vet", FILE, *options, code=code)
+    assert english_in_the_reports(say) == []
 
 
 def test_the_gate_and_the_history(say, project):
@@ -126,6 +139,7 @@ def test_the_gate_and_the_history(say, project):
     say("eval", FILE, "--baseline", "基线.json")
     project.configure(prompt="坏.md")
     say("eval", FILE, "--baseline", "基线.json", code=1)
+    assert english_in_the_reports(say) == []
     assert "出现退步" in say("runs")
     first, *_, last = (each["run"] for each in project.run("runs", "--json").json["runs"])
     say("compare", first, last)
@@ -171,6 +185,29 @@ def test_starting_and_growing_the_cases(say, project):
     chat = {"messages": [{"role": "user", "content": "我的电话是 13800138000"}]}
     project.write("日志.jsonl", [chat, chat, {"messages": [{"role": "assistant", "content": "您好"}]}])
     say("cases", "import", "日志.jsonl", "--from", "chat", "--out", "导入.jsonl")
+
+
+def test_drafting_cases(say, project, server):
+    def with_one_blank(draft, position):
+        return draft | {"input": "" if position == 1 else draft["input"]}
+
+    project.configure(cases="草稿.jsonl")
+    server.script = ScriptedGenerator(labels=TEAMS, change=with_one_blank)
+    assert "条草稿写入" in say("cases", "generate", FILE, "--count", 6, "--out", "草稿.jsonl")
+    server.script = lambda request: "账单"
+    say("eval", FILE)
+
+
+def test_a_simulated_user(say, project, server):
+    project.write("对话.jsonl", [{"id": "甲", "目的": "退款", "expected": "已退"}, *tickets([1])])
+    project.configure(
+        cases={"path": "对话.jsonl", "holdout": 0}, simulated_user={"model": "写手", "goal": "目的", "max_turns": 2}
+    )
+    server.script = lambda request: "再说一遍"
+    printed = say("eval", FILE)
+    assert "轮数上限" in printed
+    assert "模拟用户 写手" in printed
+    assert english_in_the_reports(say) == []
 
 
 def test_a_python_metrics_reason_stays_whatever_it_says(project):
