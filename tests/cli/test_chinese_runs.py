@@ -79,8 +79,8 @@ def english_in_the_reports(say):
     found = []
     for name in ("报告.html", "报告.md"):
         say("report", "--out", name)
-        text = re.sub(r"(?s)<(script|style)\b.*?</\1>|<[^>]*>|```\w*", " ", Path(name).read_text("utf-8"))
-        found += english_in(html.unescape(text).replace("\\", ""), "promptvet", "main")
+        text = re.sub(r"(?s)<(script|style|code)\b.*?</\1>|<[^>]*>|```\w*", " ", Path(name).read_text("utf-8"))
+        found += english_in(html.unescape(text).replace("\\", ""), "promptvet", "eval", "optimize", "vet")
     return found
 
 

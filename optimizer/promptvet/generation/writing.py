@@ -10,6 +10,7 @@ from promptvet.generation.brief import Brief, block, request
 from promptvet.generation.documents import Passage, listed
 from promptvet.generation.plan import KINDS, Cell, Plan
 from promptvet.generation.replies import Found, number_in
+from promptvet.results.reasons import english
 from promptvet_metrics.values import as_text, is_empty, normal, one_line, quote
 
 Item = TypeVar("Item")
@@ -92,7 +93,7 @@ class Batch:
         fields, passage = self.brief.fields, _nth(self.passages, found, "passage")
         found = found | ({"context": passage.text} if passage and "context" in fields.shown else {})
         if lacking := [name for name in ("input", fields.answer) if is_empty(found.get(name))]:
-            raise InputError(f'has no "{lacking[0]}"')
+            raise InputError(english("generate.fault_lacks", field=lacking[0]))
         values = {name: found[name] for name in ("input", *fields.shown, *fields.others) if found.get(name) is not None}
         cell, example = _nth(list(self.order), found, "item"), _nth(self.brief.examples, found, "example")
         tests = [
@@ -119,7 +120,7 @@ class Batch:
         if not labels or isinstance(answer, (list, dict)):
             return answer
         if (key := normal(answer, ignore_case=True)) not in labels:
-            raise InputError(f"expects {quote(answer)}, which is none of the labels")
+            raise InputError(english("generate.fault_label", answer=quote(answer)))
         return labels[key]
 
 

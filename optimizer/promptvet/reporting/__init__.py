@@ -46,6 +46,7 @@ def _render(template: str, run: Run, language: Language, values: dict[str, Any])
             mark=MARK,
             retold=partial(retelling.case_in, language=language, python_metrics=run.python_metrics),
             trial_change=partial(retelling.trial_change, language=language),
+            challenger_name=partial(retelling.challenger_name, language=language),
             proposer_name=partial(retelling.proposer_name, language=language),
         )
     )
