@@ -5,9 +5,22 @@ const cases = [...document.querySelectorAll(".case")].map((row) => ({ row, tags:
 
 const chosenTags = () => selects.map((each) => each.value).filter(Boolean);
 
+// Far down the list, a case's body waits as markup in a <noscript>. Users' text in it is already escaped.
+function build(row) {
+  const waiting = row.querySelector("noscript");
+  if (waiting) waiting.outerHTML = waiting.textContent;
+}
+
+function textOf(row) {
+  const markup = row.querySelector("noscript")?.textContent;
+  if (!markup) return row.textContent;
+  const escapes = { "&amp;": "&", "&lt;": "<", "&gt;": ">", "&#34;": '"', "&#39;": "'" };
+  return row.firstElementChild.textContent + markup.replace(/<[^>]*>|&#?\w+;/g, (each) => escapes[each] ?? "");
+}
+
 function filter() {
   const [tags, words] = [chosenTags(), find.value.trim().toLowerCase()];
-  const hasWords = (each) => (each.text ??= each.row.textContent.toLowerCase()).includes(words);
+  const hasWords = (each) => (each.text ??= textOf(each.row).toLowerCase()).includes(words);
   for (const each of cases) {
     each.row.hidden = !(tags.every((tag) => each.tags.includes(tag)) && (!words || hasWords(each)));
   }
@@ -40,6 +53,8 @@ if (list) {
     // After the link is followed, so that Back returns to where it was.
     link.addEventListener("click", () => setTimeout(() => list.scrollIntoView()));
   }
+  list.addEventListener("toggle", (event) => build(event.target), { capture: true });
+  addEventListener("beforeprint", () => list.querySelectorAll(":is(.violation, .worse, .broken):not([hidden])").forEach(build));
   addEventListener("hashchange", restore);
   addEventListener("pageshow", restore);
 }
