@@ -7,6 +7,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from chinese import english_in
 from reports import HOSTILE, STORIES, Story, hostile_run, play, right_if, written
+from simulating import open_desk, wishes
+from support import tickets
 
 pytestmark = pytest.mark.slow
 
@@ -72,6 +74,39 @@ def test_every_text_stays_text_and_nothing_is_fetched(project, browser):
     assert HOSTILE in page.locator(".case .text:visible").all_inner_texts()
     assert (page.evaluate("window.ran"), page.locator("script, img").count(), requests) == (None, 1, [url])
     assert not page.evaluate(FIRST_SCREEN)["overflows"]
+
+
+def test_a_case_far_down_the_list_can_be_found_and_opened_and_stays_text(project, page, server):
+    project.write("train.jsonl", tickets(range(1000, 1205)))
+    server.script = lambda request: f"</noscript>{HOSTILE} & more" if request.number == 1204 else "no"
+    project.eval()
+    open_report(page)
+    page.fill("#find", f"{HOSTILE} & MORE")
+    assert visible_ids(page) == ["t1204"]
+    page.locator("[data-id=t1204] > summary").click()
+    expect(page.locator("[data-id=t1204] .text").last).to_have_text(f"</noscript>{HOSTILE} & more")
+    assert page.locator("script, img").count() == 1
+
+
+def test_a_simulated_conversation_reads_as_a_chat_with_its_flag_and_state(project, page):
+    def user(request):
+        return "It is A1." if "Which order" in request.question else "I want a refund."
+
+    open_desk(project, wishes([2]), user=user)
+    project.eval()
+    open_report(page)
+    assert "Reached max_turns" in page.locator(".case > summary").inner_text()
+    page.click(".case > summary")
+    page.click("text=Final state")
+    assert page.locator(".said small").all_inner_texts()[:6] == [
+        "User",
+        "Agent",
+        "User",
+        "Calls refund",
+        "Result refund",
+        "Agent",
+    ]
+    assert all(each in page.inner_text(".case") for each in ("get A2 refunded", '"refunded": ['))
 
 
 def test_cases_are_filtered_folded_and_printed_and_back_keeps_the_filters(project, page):

@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import promptvet
-from reports import HOSTILE, STORIES, Story, hostile_run, play, rows_in, text_of, written
+from reports import HOSTILE, RARELY, STORIES, Story, hostile_run, play, right_if, rows_in, text_of, written
 from support import LABELS, Raw, tickets
 
 OBJECTIVES = [None, "pass_rate", "pass^2", "macro_f1", {"recall": "billing", "max_false_positive_rate": 1.0}]
@@ -48,6 +48,14 @@ def test_the_pages_counts_lists_and_warnings_equal_the_results(project, seed, ob
         for name, mean in summary.metrics.items():
             assert len(having(rows, f"fails={name}") & answered) == round((1 - mean) * (summary.cases - summary.errors))
     assert {*result.challengers[0].fixed, *result.challengers[0].broke} <= having(rows, "split=train")
+
+
+def test_a_winner_that_a_later_run_vetoed_is_no_longer_recommended(project):
+    first = play(project, "vet", Story("", RARELY, right_if(lambda n: n < 200, "The password is 1234.")))
+    later = promptvet.confirm(cases="fresh.jsonl")
+    short = promptvet.report(first.run, out="r.md").read_text("utf-8")
+    assert (first.verdict, "do not ship" in short, "export" in short) == ("confirmed", True, False)
+    assert f"Run {later.run} tested this winner again, and its verdict is vetoed" in short
 
 
 def test_past_500_cases_all_are_listed_and_a_violation_is_first(project, server):

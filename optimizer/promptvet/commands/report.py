@@ -9,6 +9,7 @@ from promptvet.errors import InputError
 from promptvet.files.text import check_replaceable, write_files
 from promptvet.journal.lookup import find_run, finished_result
 from promptvet.journal.store import open_journal
+from promptvet.verdict.objections import latest_look_at_winner
 
 
 def report(run: str | None = None, *, out: str | PathLike[str], lang: Literal["en", "zh"] | None = None) -> Path:
@@ -22,7 +23,8 @@ def report(run: str | None = None, *, out: str | PathLike[str], lang: Literal["e
         found = find_run(journal, run)
         finished_result(journal, found)
         trials = journal.trials(found.search or found.id)
+        latest = latest_look_at_winner(found, journal.searches()) if found.findings else found
     lang = choose_language(lang, found.experiment)
     render = markdown if path.suffix.lower() == ".md" else html
-    write_files({path: render(found, trials, lang)})
+    write_files({path: render(found, trials, latest, lang)})
     return path

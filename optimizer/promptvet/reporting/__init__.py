@@ -21,8 +21,8 @@ TEMPLATES = Path(__file__).parent / "templates"
 MARK = "<!-- A promptvet report -->"
 
 
-def html(run: Run, trials: Sequence[TrialResult], language: Language) -> str:
-    found, script = contents(run, trials, language), (TEMPLATES / "filter.js").read_text("utf-8")
+def html(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language) -> str:
+    found, script = contents(run, trials, latest, language), (TEMPLATES / "filter.js").read_text("utf-8")
     own = {
         "charts": charts.of_run(run, trials, found["w"]),
         "script": script,
@@ -33,8 +33,8 @@ def html(run: Run, trials: Sequence[TrialResult], language: Language) -> str:
     return _render("page.html", run, language, found | own)
 
 
-def markdown(run: Run, trials: Sequence[TrialResult], language: Language) -> str:
-    return _render("short.md", run, language, contents(run, trials, language))
+def markdown(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language) -> str:
+    return _render("short.md", run, language, contents(run, trials, latest, language))
 
 
 def _render(template: str, run: Run, language: Language, values: dict[str, Any]) -> str:

@@ -56,7 +56,8 @@ class Row:
     after: Answers
     vetoes: list[str]
     flags: list[str]
-    is_newly_failing: bool = False
+    is_newly_failing: bool
+    is_generated: bool
 
     @property
     def id(self) -> str:
@@ -104,10 +105,11 @@ def _rows(run: Run, split: Split) -> Iterator[Row]:
     breaches = run.findings.decision.breaches if run.findings else []
     breached = {each.veto for each in breaches if each.held_out == (split.name == "holdout")}
     newly_failing = set(run.result.newly_failing if isinstance(run.result, EvalResult) else ())
-    held_out = set(run.held_out)
+    held_out, look = set(run.held_out), run.findings and run.findings.look
+    generated = set(look.generated if look and split.name == "holdout" else ())
     for name, attempts in attempts_by_id(split.after.cases).items():
         old, new = _answers(earlier[name], objective) if name in earlier else None, _answers(attempts, objective)
-        row = Row(split.name, old, new, new.vetoes, list(_flags(old, new)), name in newly_failing)
+        row = Row(split.name, old, new, new.vetoes, list(_flags(old, new)), name in newly_failing, name in generated)
         if old and new.worst.error and not old.worst.error:
             # The verdict counts a new error against every veto.
             row = replace(row, vetoes=sorted({*new.vetoes, *breached}))

@@ -24,10 +24,16 @@ def asked(case: CaseResult) -> list[Line]:
     return [Line("user", case.input)] if isinstance(case.input, str) else list(_lines(case.input))
 
 
+def goal(case: CaseResult) -> str:
+    """A simulated conversation that was given no first message has its user's goal as its input."""
+    is_goal = case.turns and isinstance(case.input, str) and case.input != case.turns[0].input
+    return str(case.input) if is_goal else ""
+
+
 def opening(case: CaseResult) -> str:
     """What the case is about: a conversation's first message, or the one that the agent is to answer."""
     said = [each.text for each in [*asked(case), *answered(case)] if each.speaker == "user" and each.text]
-    return "" if not said else said[0] if case.turns else said[-1]
+    return said[0 if case.turns else -1] if said else ""
 
 
 def answered(case: CaseResult) -> list[Line]:
@@ -67,9 +73,9 @@ def _lines(messages: Sequence[Mapping[str, Any]]) -> Iterator[Line]:
 
 def _text(message: Mapping[str, Any]) -> str:
     """A picture or a file is only named."""
-    parts = message.get("content") if isinstance(message.get("content"), list) else None
-    others = [f"[{each.get('type', '…')}]" for each in parts or [] if isinstance(each, dict) and "text" not in each]
     content = message.get("content")
+    parts = content if isinstance(content, list) else []
+    others = [f"[{each.get('type', '…')}]" for each in parts if isinstance(each, dict) and "text" not in each]
     return " ".join(filter(None, [as_text(content) if isinstance(content, dict) else text_of(dict(message)), *others]))
 
 

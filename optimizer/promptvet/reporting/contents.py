@@ -11,7 +11,7 @@ from promptvet.prompts.content import readable
 from promptvet.reporting.case_list import case_list
 from promptvet.reporting.compared import compared_in
 from promptvet.reporting.filters import Filters
-from promptvet.reporting.headline import headline_of
+from promptvet.reporting.headline import headline_of, overturned
 from promptvet.reporting.prompt_change import prompt_changes
 from promptvet.reporting.tables import Tables
 from promptvet.results import OptimizeResult, TrialResult, changed_settings
@@ -21,12 +21,13 @@ from promptvet.results.reasons import Language, words
 from promptvet.results.vetting import VetResult
 
 
-def contents(run: Run, trials: Sequence[TrialResult], language: Language) -> dict[str, Any]:
+def contents(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language) -> dict[str, Any]:
+    """`latest` is the last run that tested this one's winner, which may be this one."""
     assert run.result
     result, compared = run.result, compared_in(run, trials)
     search = result if isinstance(result, OptimizeResult) else None
     old, new, rows = compared.old, compared.new, case_list(run, compared)
-    headline, own_words = headline_of(run, compared), words("report", language)
+    headline, own_words = overturned(run, latest) or headline_of(run, compared), words("report", language)
     if search and search.claim == "no_worse":
         # Such a run never calls anything better.
         own_words = own_words | own_words["if_no_worse"]
@@ -46,7 +47,7 @@ def contents(run: Run, trials: Sequence[TrialResult], language: Language) -> dic
         "reasons": [each for each in lead + run.reasons(language) if not warnings.get(each)],
         "warnings": [each for each, bears in warnings.items() if bears],
         "other_warnings": [each for each, bears in warnings.items() if not bears],
-        "next_step": next_step(result, shlex.quote(Path(run.experiment).name)).say(language),
+        "next_step": (headline.next_step or next_step(result, shlex.quote(Path(run.experiment).name))).say(language),
         "breaches": run.findings.decision.breaches if run.findings else [],
         "challengers": result.challengers if isinstance(result, VetResult) else [],
         "compared": compared,

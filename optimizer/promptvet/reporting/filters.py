@@ -38,7 +38,7 @@ def tags_of(row: Row) -> Iterator[Tag]:
         "moved": list(row.moves),
         "veto": row.vetoes,
         "slice": [slice_name(*each) for each in row.after.worst.slices.items()],
-        "flag": row.flags,
+        "flag": row.flags + ["generated"] * row.is_generated,
     }
     return (Tag(facet, each) for facet, found in values.items() for each in found)
 

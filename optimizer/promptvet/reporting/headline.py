@@ -11,6 +11,7 @@ from promptvet.results.doubts import is_in_doubt
 from promptvet.results.reasons import Reason, reason
 
 Tone = Literal["good", "doubt", "bad", "plain"]
+HARMFUL = ("vetoed", "regressed")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,16 @@ class Headline:
     tone: Tone
     lead: Reason | None = None
     shows_gain: bool = False
+    next_step: Reason | None = None
+
+
+def overturned(run: Run, latest: Run) -> Headline | None:
+    """`export` refuses a winner that a later look found harmful, so no earlier report may recommend it."""
+    first, last = (each.findings.decision.verdict if each.findings else None for each in (run, latest))
+    if first in HARMFUL or last not in HARMFUL:
+        return None
+    lead = reason("headline.later_verdict", run=latest.id, verdict=reason(f"outcome.{last}"))
+    return Headline(reason("headline.overturned"), "bad", lead, next_step=reason("next.overturned", run=latest.id))
 
 
 def headline_of(run: Run, compared: Compared) -> Headline:

@@ -104,6 +104,7 @@ moved: "Changed in {0}"
 veto: "Veto {0}"
 below_pass_mark: Below the pass mark
 input: Input
+goal: The simulated user's goal
 expected: Expected
 attempts: "Passed {passes} of {attempts} attempts"
 attempt: "Attempt {0}"

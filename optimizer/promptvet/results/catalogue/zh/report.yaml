@@ -104,6 +104,7 @@ moved: "{0} 有变化"
 veto: "否决项 {0}"
 below_pass_mark: 低于及格线
 input: 输入
+goal: 模拟用户的目标
 expected: 期望
 attempts: "{attempts} 次尝试中通过 {passes} 次"
 attempt: "第 {0} 次尝试"
