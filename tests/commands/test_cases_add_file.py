@@ -84,6 +84,14 @@ def test_an_experiment_with_no_case_file_gets_one(project):
     assert list(map(len, sides())) == [30, 30]
 
 
+def test_a_table_with_only_a_header_keeps_its_columns(project):
+    table = project.write("cases.csv", "Input,expected,owner\n")
+    project.configure(cases="cases.csv")
+    add(project, [row | DRAFT for row in tickets(range(4))])
+    assert "owner" in table.read_text("utf-8")
+    assert list(map(len, sides())) == [4, 0]
+
+
 def test_adding_a_file_twice_adds_it_once(either):
     add(either, tickets(range(200, 210)) * 2, "--split")
     before = sides()

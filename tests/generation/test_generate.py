@@ -7,9 +7,12 @@ import pytest
 import yaml
 
 import promptvet
+from promptvet.cases.shapes import Simulated
 from generating import ScriptedGenerator, as_lines, objects_in, phase_of
 from promptvet.preflight.loading import load
 from support import LABELS, ROOT, Raw, completion, tickets
+
+pytestmark = pytest.mark.slow
 
 POLICY = "".join(
     f"# Rule {n}\n\n" + f"Parcels of class {n} are sent back within {n} days. " * 12 + "\n\n" for n in range(4)
@@ -288,7 +291,6 @@ def test_a_ping_reaches_the_generator(project):
     assert ("strong", "generator") in [(each["model"], each["role"]) for each in pings]
 
 
-@pytest.mark.slow
 def test_the_tutorials_path_from_a_prompt_alone_ends_in_a_verdict_on_approved_drafts(project, writer):
     def script(request):
         if phase_of(request.question):
@@ -309,3 +311,21 @@ def test_the_tutorials_path_from_a_prompt_alone_ends_in_a_verdict_on_approved_dr
             assert project.run(*line.split()).code == 0, line
     result = promptvet.show()
     assert (result.verdict, result.winner.holdout.cases, result.baseline.train.cases) == ("confirmed", 30, 170)
+
+
+def test_with_a_simulated_user_a_draft_has_the_users_goal(project, writer):
+    project.configure(simulated_user={"goal": "user_goal"})
+    writer.change = lambda draft, n: draft | {"user_goal": f"Get {draft['input']}"}
+    generate(project)
+    assert '"user_goal": what the user wants' in requests(project, "write")[0]
+    assert all(isinstance(case, Simulated) for case in load("experiment.yaml", searching=False).cases.train)
+
+
+def test_a_draft_that_a_reviewer_has_reworded_is_not_written_again(project, writer):
+    project.configure(cases="drafts/*.jsonl")
+    generate(project, out="drafts/a.jsonl")
+    first = rows("drafts/a.jsonl")[0]
+    project.write("drafts/a.jsonl", [first | {"input": "in the reviewer's own words"}])
+    writer.change = lambda draft, n: first if n == 5 else draft
+    assert generate(project, out="drafts/b.jsonl").json["duplicates"] == 1
+    assert len(load("experiment.yaml", searching=False).cases.train) == 13

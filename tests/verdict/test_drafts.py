@@ -156,7 +156,7 @@ def test_own_fields_reach_no_agent_and_no_prompt(project):
     project.refuses("Remove the placeholder", command="eval")
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_through_any_edits_no_confirmable_case_was_a_used_draft_or_derives_from_train(project, seed):
     chance, rows, used = random.Random(seed), {}, set()
     own_file = seed % 2

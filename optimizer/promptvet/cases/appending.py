@@ -5,7 +5,7 @@ from tempfile import TemporaryDirectory
 
 from promptvet.cases.editing import edit_row, filled, rows_in
 from promptvet.cases.formats import READERS, Layout
-from promptvet.cases.tables import Row, header_key
+from promptvet.cases.tables import Row, csv_header, header_key
 from promptvet.cases.writing import DELIMITERS, Rows, append_rows, check_writable, write_rows
 from promptvet.errors import InputError
 from promptvet.files.text import read_bytes
@@ -31,11 +31,19 @@ def extended(rows: Rows, path: Path, layout: Layout, may_add: list[str]) -> tupl
         # Its other sheets may hold someone's work.
         content = append_rows(rows, path, layout)
     else:
-        content = new_file(rows, path, layout)
+        content = new_file([_own_columns(path, layout, rows) | dict(rows[0]), *rows[1:]], path, layout)
     after = rows_in(content, path, layout)
     if [filled(row.values) for row in after[: -len(rows)]] != [filled(row.values) for row in before]:
         raise InputError(f"{path}: adding to it would change its other cases. Check the file's last line.")
     return content, after[-len(rows) :]
+
+
+def _own_columns(path: Path, layout: Layout, rows: Rows) -> dict[str, str]:
+    """Those of a table with a header and no rows, which the new rows lack."""
+    if not path.exists() or path.suffix.lower() not in DELIMITERS or not (text := layout.text(path)).strip():
+        return {}
+    given = {header_key(name) for row in rows for name in row}
+    return {name: "" for name in csv_header(text, path, layout.columns).names if name and header_key(name) not in given}
 
 
 def _appended(rows: Rows, path: Path, layout: Layout, before: list[Row], may_add: list[str]) -> bytes:
