@@ -1,14 +1,15 @@
 import json
 import os
-import socket
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import urllib3
 
 import promptvet
 from promptvet.journal.store import open_journal
-from promptvet.tracking.launcher import QUIET_MLFLOW, local_uri
+from promptvet.tracking.launcher import COMPLETE, QUIET_MLFLOW, TRIALS, local_uri
 from promptvet.tracking.viewer import serve
 from support import right_when, tickets
 
@@ -16,13 +17,13 @@ pytestmark = pytest.mark.mlflow
 
 
 def client_for(result):
-    os.environ.update(QUIET_MLFLOW)
+    os.environ.update(QUIET_MLFLOW | dict(os.environ))
     import mlflow
 
     return mlflow.MlflowClient(result["mlflow"]["uri"])
 
 
-def test_every_trial_is_a_nested_run_with_the_terminals_figures(project, server):
+def test_every_trial_is_a_nested_run_with_the_terminals_figures(project, server, reserved_port):
     project.write("train.jsonl", tickets(range(24)))
     project.write("holdout.jsonl", tickets(range(100, 112)))
     project.configure(metrics={"正确@1": {"type": "equals"}})
@@ -46,7 +47,18 @@ def test_every_trial_is_a_nested_run_with_the_terminals_figures(project, server)
         assert f"{row} {tags['promptvet.change']}" in " ".join(ran.err.split())
         assert f"{metrics['score']:.3f} on {metrics['cases']:.0f}" in trial.info.run_name
         assert [value for name, value in metrics.items() if name.startswith("metric.正确")] == [metrics["score"]]
-        assert {each.path for each in client.list_artifacts(trial.info.run_id)} == {"prompt", "cases.json"}
+        assert {each.path for each in client.list_artifacts(trial.info.run_id)} >= {"prompt", "cases.json"}
+
+    winner, *others = client.search_runs([experiment], nested, order_by=["metrics.rank ASC"])
+    assert (winner.info.run_name, winner.data.tags["promptvet.role"]) == (
+        "001: ★ winner, confirmed, 1.000 on 24",
+        "winner",
+    )
+    assert parent.data.tags["promptvet.winner_trial"] == str(result["winner_trial"]) == "1"
+    for trial in (winner, *others):
+        own = client.search_traces(locations=[experiment], run_id=trial.info.run_id, include_spans=False)
+        role = trial.data.tags["promptvet.role"]
+        assert [each.info.tags["side"] for each in own] == [role] * 36 * (role != "dropped")
 
     traces = client.search_traces(locations=[experiment], run_id=parent.info.run_id, include_spans=False)
     scores = [(t.info.tags["side"], a.value) for t in traces for a in t.info.assessments if a.name == "score"]
@@ -58,7 +70,7 @@ def test_every_trial_is_a_nested_run_with_the_terminals_figures(project, server)
     linked = json.loads(client.get_run(parent.info.run_id).data.tags["mlflow.linkedPrompts"])
     assert (version.template, linked) == ("MAGIC", [{"name": "experiment", "version": "1"}])
 
-    with promptvet.ui() as link:
+    with promptvet.ui(port=reserved_port) as link:
         address, _, page = link.partition("/#")
         served = urllib3.request("GET", f"{address}/api/2.0/mlflow/runs/get", fields={"run_id": parent.info.run_id})
     assert (address.startswith("http://127.0.0.1:"), page.partition("?")[0]) == (
@@ -68,25 +80,58 @@ def test_every_trial_is_a_nested_run_with_the_terminals_figures(project, server)
     assert served.json()["run"]["info"]["status"] == "FINISHED"
 
 
-def test_an_eval_is_one_run(project):
+def test_an_eval_is_one_run_whose_traces_begin_with_its_failure(project, server):
     project.write("train.jsonl", tickets(range(3)))
+    server.script = right_when(lambda request: request.number != 1)
     result = project.eval().json
-    (run,) = client_for(result).search_runs([result["mlflow"]["experiment_id"]])
+    client, experiments = client_for(result), [result["mlflow"]["experiment_id"]]
+    (run,) = client.search_runs(experiments)
     assert (run.data.metrics["cases"], run.data.params["model"]) == (3, "main")
+    traces = client.search_traces(locations=experiments, run_id=run.info.run_id, include_spans=False)
+    assert [each.info.tags["case"] for each in traces] == ["t001", "t000", "t002"]
 
 
-def test_a_dead_server_costs_one_warning_and_the_next_run_sends_what_is_owed(project):
-    project.write("train.jsonl", tickets(range(3)))
-    with socket.socket() as unlistening:
-        unlistening.bind(("127.0.0.1", 0))
-        port = unlistening.getsockname()[1]
-        project.configure(tracking={"uri": f"http://127.0.0.1:{port}"})
-        ran = project.eval()
-    assert (ran.code, ran.err.count("Warning: MLflow"), ran.json["mlflow"]["run_id"]) == (0, 1, None)
-    with serve(local_uri(project.folder), project.folder, port):
+def test_a_run_from_before_trials_were_ranked_is_brought_up_to_date_with_no_second_trace(project, server):
+    project.write("train.jsonl", tickets(range(2)))
+    project.write("holdout.jsonl", tickets(range(100, 106)))
+    project.variants("MAGIC")
+    server.script = right_when(lambda request: "MAGIC" in request.prompt)
+    result = project.optimize().json
+    client, experiments = client_for(result), [result["mlflow"]["experiment_id"]]
+    (winner,) = client.search_runs(experiments, "tags.promptvet.role = 'winner'")
+
+    def traces(run):
+        found = client.search_traces(locations=experiments, run_id=run, include_spans=False)
+        return [each.info.trace_id for each in found]
+
+    before = traces(winner.info.run_id)
+    client.unlink_traces_from_run(before, winner.info.run_id)
+    for each in before:
+        client.delete_trace_tag(each, "attempt")
+    with open_journal() as journal:
+        journal.forget_mirrored(result["run"], TRIALS)
+        journal.save_mirrored(result["run"], COMPLETE, result["mlflow"]["run_id"])
+    with patch("promptvet.commands.ui.serve", return_value=nullcontext("")), promptvet.ui() as link:
+        assert "rank" in link
+    assert (traces(winner.info.run_id), len(traces(result["mlflow"]["run_id"]))) == (before, 16)
+
+
+def test_a_dead_server_costs_one_warning_and_the_next_run_sends_what_is_owed(project, server, reserved_port):
+    project.write("train.jsonl", tickets(range(2)))
+    project.write("holdout.jsonl", tickets(range(100, 103)))
+    project.configure(tracking={"uri": f"http://127.0.0.1:{reserved_port}"}, confirm={"alpha": 0.2})
+    project.variants("MAGIC")
+    server.script = right_when(lambda request: "MAGIC" in request.prompt and request.number != 101)
+    ran = project.optimize()
+    assert (ran.json["winner_trial"], ran.err.count("Warning: MLflow"), ran.json["mlflow"]["run_id"]) == (1, 1, None)
+    with serve(local_uri(project.folder), project.folder, reserved_port):
         later = project.eval().json
-        runs = client_for(later).search_runs([later["mlflow"]["experiment_id"]])
-    assert sorted(each.data.tags["promptvet.run"] for each in runs) == sorted([ran.json["run"], later["run"]])
+        client, experiments = client_for(later), [later["mlflow"]["experiment_id"]]
+        runs = client.search_runs(experiments)
+        (winner,) = [each for each in runs if "★ winner" in each.info.run_name]
+        traces = client.search_traces(locations=experiments, run_id=winner.info.run_id, include_spans=False)
+    assert sorted(each.data.tags["promptvet.run"] for each in runs) == sorted([*[ran.json["run"]] * 3, later["run"]])
+    assert (len(traces), traces[0].info.tags["case"]) == (5, "t101")
 
 
 def test_a_mirror_that_was_stopped_as_it_made_a_run_makes_no_second_one(project):

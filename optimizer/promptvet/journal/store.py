@@ -131,6 +131,14 @@ class Journal:
             Run.model_validate_json(rows[0][0]), [CaseResult.model_validate_json(each) for (each,) in cases]
         )
 
+    def failed_cases(self, run: str, skip: int, most: int) -> list[CaseResult]:
+        """An `eval`'s attempts that did not pass, beyond its first `skip`. Violations come first."""
+        statement = """
+            SELECT record FROM cases WHERE run = ? AND number >= ? AND json_extract(record, '$.passed') IS NOT 1
+            ORDER BY json_array_length(record, '$.vetoes') = 0, number LIMIT ?
+        """
+        return [CaseResult.model_validate_json(each) for (each,) in self._execute(statement, run, skip, most)]
+
     def run_ids(self, kinds: Collection[str] = (), experiment: str | None = None) -> list[str]:
         """Newest first."""
         rows = self._execute("SELECT id, kind, experiment FROM runs ORDER BY rowid DESC")

@@ -26,6 +26,8 @@ Mirrored = Mapping[str, tuple[str, str]]
 REGISTRY, OWED = "registry", "owed"
 # A finished run with all its trials; and with its traces too.
 TRIALS, COMPLETE = "trials", "complete"
+# The version of those two. The first release, which ranked no trials and gave them no traces, left it empty.
+LAYOUT = "2"
 NICENESS = 10
 QUIET_MLFLOW = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -129,6 +131,16 @@ def owes_registry(known: Mirrored) -> bool:
 
 def is_owed(known: Mirrored) -> bool:
     return COMPLETE not in known or owes_registry(known)
+
+
+def is_ranked(known: Mirrored) -> bool:
+    return TRIALS in known and known[TRIALS][1] == LAYOUT
+
+
+def has_old_layout(known: Mirrored) -> bool:
+    """A run that was deleted with its store is complete too, and has no id."""
+    mlflow_id, version = known.get(COMPLETE, ("", ""))
+    return bool(mlflow_id) and version != LAYOUT
 
 
 def uri_of(run: Run) -> str:

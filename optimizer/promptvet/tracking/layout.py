@@ -10,7 +10,8 @@ from promptvet.hashing import digest
 from promptvet.journal.records import Run, VerdictRecord
 from promptvet.prompts.content import diff, readable
 from promptvet.prompts.forms import write_prompt
-from promptvet.results import CaseResult, EvalResult, OptimizeResult, Prompts, Record, Summary, TrialResult
+from promptvet.results import CaseResult, EvalResult, OptimizeResult, Prompts, Record, Summary
+from promptvet.tracking.standings import Standing
 from promptvet_metrics.values import as_text
 
 MOST_NOTE_CHARS = 4000
@@ -66,18 +67,18 @@ def safe_name(name: str) -> str:
     return safe if safe == name else f"{safe}-{digest(name, 4)}"
 
 
-def of_trial(run: Run, trial: TrialResult, parent_id: str) -> Entry:
+def of_trial(run: Run, standing: Standing, parent_id: str) -> Entry:
+    trial, role = standing.trial, standing.role
     tags = {
         "mlflow.parentRunId": parent_id,
         "promptvet.run": run.id,
         "promptvet.candidate": trial.candidate,
         "promptvet.status": "kept" if trial.kept else "dropped",
+        "promptvet.role": role,
         "promptvet.why": trial.why,
         "promptvet.change": trial.change,
     }
-    # The list of runs shows no metric until one is chosen, so the name does.
-    result = f"{trial.summary.score or 0:.3f} on {trial.summary.cases}{' ✓' * trial.kept}"
-    entry = Entry(f"{trial.number:03}: {result}", tags)
+    entry = Entry(_trial_name(run, standing), tags)
     entry.add_settings(trial.model, trial.params)
     entry.params |= {"trial": str(trial.number), "proposer": trial.proposer}
     entry.params["parent"] = "" if trial.parent is None else str(trial.parent)
@@ -85,11 +86,44 @@ def of_trial(run: Run, trial: TrialResult, parent_id: str) -> Entry:
     entry.add_metrics({"tokens": trial.tokens, "usd": trial.usd})
     entry.add_prompts(trial.prompts, run.files, "prompt")
     entry.add_cases("cases.json", trial.cases)
-    entry.add_note([f"{trial.change}; {tags['promptvet.status']}: {trial.why}"], trial.prompts)
+    story = [f"{trial.change}; {tags['promptvet.status']}: {trial.why}"]
+    if role == "replaced":
+        story.insert(0, "This was the best trial for a time. It is not the winner.")
+    if isinstance(result := run.result, OptimizeResult) and result.winner and run.findings:
+        side = {"winner": result.winner, "baseline": result.baseline}.get(role)
+        if side and side.holdout:
+            entry.add_summary(side.holdout, "holdout.")
+            entry.add_cases("holdout.json", run.findings.holdout[role])
+        if role == "winner":
+            entry.files["diff.txt"] = diff(result.baseline.prompts, result.winner.prompts)
+            story = [*_verdict_in_words(result), "", *story]
+    entry.add_note(story, trial.prompts)
     return entry
 
 
-def of_run(run: Run) -> Entry:
+def _trial_name(run: Run, standing: Standing) -> str:
+    """The list of runs shows no metric until one is chosen, and only about 20 characters of a name."""
+    summary = standing.trial.summary
+    labels = {
+        "winner": f"★ winner, {run.result.verdict}, " if isinstance(run.result, OptimizeResult) else "",
+        "best": "best on train, " if run.result else "best so far, ",
+        "baseline": "baseline, ",
+        "replaced": "replaced, ",
+        "dropped": "",
+    }
+    errors = f" (errors: {summary.errors})" * bool(summary.errors)
+    return f"{standing.trial.number:03}: {labels[standing.role]}{summary.objective or 0:.3f} on {summary.cases}{errors}"
+
+
+def _verdict_in_words(result: OptimizeResult) -> list[str]:
+    return [f"Verdict: {result.verdict}", *_reasons_and_warnings(result)]
+
+
+def _reasons_and_warnings(result: EvalResult | OptimizeResult) -> list[str]:
+    return [*result.reasons, *(f"Warning: {each}" for each in result.warnings)]
+
+
+def of_run(run: Run, standings: Sequence[Standing]) -> Entry:
     entry = Entry(f"{run.kind} {run.id}", {"promptvet.run": run.id, "promptvet.command": run.kind})
     entry.params["objective"] = run.objective
     if isinstance(result := run.result, EvalResult):
@@ -98,9 +132,13 @@ def of_run(run: Run) -> Entry:
         entry.add_summary(result.summary)
         entry.add_prompts(result.prompts, run.files, "prompt")
         entry.add_cases("cases.json", result.cases)
-        entry.add_note(result.reasons, result.prompts)
+        entry.add_note(_reasons_and_warnings(result), result.prompts)
     elif result and run.findings:
         _add_verdict(entry, result, run.findings, run.files)
+    if winner := next((each.trial for each in standings if each.role == "winner"), None):
+        entry.tags["promptvet.winner_trial"] = str(winner.number)
+    if run.search:
+        entry.tags["promptvet.search"] = run.search
     if result:
         entry.add_metrics(result.spent.model_dump(exclude={"shares"}), "spent.")
         entry.add_records("spent.json", result.spent.shares)
@@ -125,4 +163,4 @@ def _add_verdict(entry: Entry, result: OptimizeResult, findings: VerdictRecord, 
     entry.add_records("front.json", result.front)
     if findings.dropped:
         entry.files["dropped.txt"] = "".join(f"{each.proposer}: {each.why}\n" for each in findings.dropped)
-    entry.add_note([f"Verdict: {result.verdict}", *result.reasons], result.winner.prompts if result.winner else None)
+    entry.add_note(_verdict_in_words(result), result.winner.prompts if result.winner else None)

@@ -21,11 +21,22 @@ from promptvet.journal.records import Run
 from promptvet.journal.store import Journal
 from promptvet.redaction import Secrets
 from promptvet.tracking import layout
-from promptvet.tracking.launcher import COMPLETE, REGISTRY, TRIALS, is_owed, owes_registry, without_password
+from promptvet.tracking.launcher import (
+    COMPLETE,
+    LAYOUT,
+    REGISTRY,
+    TRIALS,
+    is_owed,
+    is_ranked,
+    owes_registry,
+    without_password,
+)
 from promptvet.tracking.local_store import run_lock, shared_lock
 from promptvet.tracking.moved_store import ARTIFACTS, repoint_artifacts
 from promptvet.tracking.names import experiment_name
 from promptvet.tracking.registry import register_winner
+from promptvet.tracking.standings import standings
+from promptvet.tracking.traced_cases import MOST_PER_SIDE, to_trace
 from promptvet.tracking.traces import log_traces
 from promptvet_metrics.values import as_text
 
@@ -47,26 +58,34 @@ class RunMirror:
 
     def sync(self) -> None:
         run, experiment = self._run, self._experiment_id
-        trials = self._journal.trials(run.id)
-        parent = self._write("run", experiment, layout.of_run(run), STATUS.get(run.state, "RUNNING"))
-        items = {f"trial {trial.number} {trial.candidate}": trial for trial in trials}
-        for item, trial in items.items():
-            self._write(item, experiment, layout.of_trial(run, trial, parent), "FINISHED")
-        if run.state == "finished":
-            # A resume with a larger budget can take another path than the run that it continues.
-            for item in [each for each in self._known if each.startswith("trial ") and each not in items]:
-                if mlflow_id := self._known[item][0]:
-                    self._client.delete_run(mlflow_id)
-                self._journal.forget_mirrored(run.id, item)
-            self._journal.save_mirrored(run.id, TRIALS, parent)
-            if owes_registry(self._known) or (REGISTRY in self._known and COMPLETE not in self._known):
-                name = self._known[REGISTRY][0]
-                with shared_lock(self._journal.home):
-                    register_winner(run, parent, name or run.name)
-                self._journal.save_mirrored(run.id, REGISTRY, name)
-            if COMPLETE not in self._known:
-                log_traces(run, experiment, parent)
-                self._journal.save_mirrored(run.id, COMPLETE, parent)
+        trials = standings(self._journal, run)
+        parent = self._write("run", experiment, layout.of_run(run, trials), STATUS.get(run.state, "RUNNING"))
+        items = {f"trial {each.trial.number} {each.trial.candidate}": each for each in trials}
+        written = {
+            self._write(item, experiment, layout.of_trial(run, each, parent), "FINISHED"): each
+            for item, each in items.items()
+        }
+        if run.state != "finished":
+            return
+        # A resume with a larger budget can take another path than the run that it continues.
+        for item in [each for each in self._known if each.startswith("trial ") and each not in items]:
+            if mlflow_id := self._known[item][0]:
+                self._client.delete_run(mlflow_id)
+            self._journal.forget_mirrored(run.id, item)
+        if not is_ranked(self._known):
+            # Only now, as each new trial would move the ranks of the others.
+            for mlflow_id, each in written.items():
+                self._client.log_metric(mlflow_id, "rank", each.rank)
+            self._journal.save_mirrored(run.id, TRIALS, parent, LAYOUT)
+        if owes_registry(self._known) or (REGISTRY in self._known and COMPLETE not in self._known):
+            name = self._known[REGISTRY][0]
+            with shared_lock(self._journal.home):
+                register_winner(run, parent, name or run.name)
+            self._journal.save_mirrored(run.id, REGISTRY, name)
+        if self._known.get(COMPLETE) != (parent, LAYOUT):
+            chosen = to_trace(run, trials, self._journal.failed_cases(run.id, MOST_CASES, MOST_PER_SIDE))
+            log_traces(chosen, experiment, parent, {each.role: mlflow_id for mlflow_id, each in written.items()})
+            self._journal.save_mirrored(run.id, COMPLETE, parent, LAYOUT)
 
     def _experiment(self) -> str:
         if "experiment" in self._known:

@@ -1,58 +1,77 @@
-"""The baseline's and the winner's cases as MLflow traces, with their scores."""
+"""Writes cases as MLflow traces, with their scores."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Mapping, Sequence
 
 import mlflow
 from mlflow.entities import AssessmentSource
 
-from promptvet.journal.records import Run
-from promptvet.results import CaseResult, EvalResult
 from promptvet.tracking.layout import safe_name
+from promptvet.tracking.traced_cases import Traced
+from promptvet_metrics.values import as_text, one_line
 
-MOST_PER_SIDE = 200
+MOST_LINKS = 100
+PREVIEW_CHARS = 200
 
 
-def log_traces(run: Run, experiment: str, parent: str) -> None:
-    """Skips the traces that an interrupted earlier try wrote."""
+def log_traces(chosen: Sequence[Traced], experiment: str, parent: str, runs: Mapping[str, str]) -> None:
+    """Each trace shows in the `parent` run, and in its side's among `runs`. Skips those that MLflow has already."""
     mlflow.set_experiment(experiment_id=experiment)
     written = mlflow.search_traces(locations=[experiment], run_id=parent, return_type="list", include_spans=False)
-    done = {(each.info.tags.get("side"), each.info.tags.get("case")) for each in written}
-    for side, split, case in _chosen(run):
-        if (side, case.id) not in done:
-            _log(side, split, case, parent)
+    ids = {_key(each.info.tags): each.info.trace_id for each in written}
+    # MLflow lists the newest first, by the millisecond.
+    for each in reversed(chosen):
+        if each.key not in ids:
+            ids[each.key] = _log(each, parent)
+            time.sleep(0.001)
     mlflow.flush_trace_async_logging()
+    for side, run in runs.items():
+        own = [ids[each.key] for each in chosen if each.side == side]
+        for start in range(0, len(own), MOST_LINKS):
+            mlflow.MlflowClient().link_traces_to_run(own[start : start + MOST_LINKS], run)
 
 
-def _chosen(run: Run) -> Iterator[tuple[str, str, CaseResult]]:
-    """Each case's first attempt, held-out cases first."""
-    sides: dict[str, list[tuple[str, CaseResult]]] = {}
-    if isinstance(run.result, EvalResult):
-        sides["baseline"] = [(run.result.split, case) for case in run.result.cases]
-    elif run.findings:
-        for split, by_side in (("holdout", run.findings.holdout), ("train", run.findings.train)):
-            for side, cases in by_side.items():
-                sides.setdefault(side, []).extend((split, case) for case in cases)
-    for side, found in sides.items():
-        firsts = [(side, split, case) for split, case in found if case.attempt == 0]
-        yield from firsts[:MOST_PER_SIDE]
+def _key(tags: Mapping[str, str]) -> tuple[str, str, str]:
+    """The first release traced only first attempts, and gave them no number."""
+    return tags.get("side", ""), tags.get("case", ""), tags.get("attempt", "0")
 
 
-def _log(side: str, split: str, case: CaseResult, parent: str) -> None:
-    source = AssessmentSource("CODE", "promptvet")
+def _log(traced: Traced, parent: str) -> str:
+    case, side = traced.case, traced.side
+    tags = {"side": side, "split": traced.split, "case": case.id, "attempt": str(case.attempt)}
+    mark, attempt = "✓" if case.passed else "✗", f" #{case.attempt + 1}" * bool(case.attempt)
     with mlflow.start_span(f"{side} {case.id}", "AGENT") as span:
         span.set_inputs(case.input)
         span.set_outputs(case.output)
         span.set_attributes({"expected": case.expected, "messages": case.messages, "data": case.data})
-        tags = {"side": side, "split": split, "case": case.id}
-        mlflow.update_current_trace(tags=tags, metadata={"mlflow.sourceRun": parent})
+        # The list of traces shows no tag until one is chosen, so the previews say what matters.
+        # The request's is the same on both sides, as MLflow pairs two runs' traces by it.
+        mlflow.update_current_trace(
+            tags=tags | {"outcome": traced.outcome},
+            metadata={"mlflow.sourceRun": parent},
+            request_preview=_preview(f"{case.id} · {as_text(case.input)}"),
+            response_preview=_preview(f"{mark} {side}{attempt} · {case.why or case.output or ''}"),
+        )
         if case.error:
             span.set_status("ERROR")
             span.set_attribute("error", case.error)
-            return
-        mlflow.log_feedback(trace_id=span.trace_id, name="score", value=case.score, source=source)
-        for name, mark in case.metrics.items():
-            label = safe_name(name).replace(".", "_") if name != "score" else "metric score"
-            scorer = AssessmentSource("LLM_JUDGE", ", ".join(mark.judges)) if mark.judges else source
-            mlflow.log_feedback(
-                trace_id=span.trace_id, name=label, value=mark.score, rationale=mark.reason, source=scorer
-            )
+        else:
+            _log_scores(traced, span.trace_id)
+    return str(span.trace_id)
+
+
+def _preview(text: str) -> str:
+    return one_line(text)[:PREVIEW_CHARS]
+
+
+def _log_scores(traced: Traced, trace: str) -> None:
+    case, source = traced.case, AssessmentSource("CODE", "promptvet")
+    mlflow.log_feedback(trace_id=trace, name="score", value=case.score, source=source)
+    for name, mark in case.metrics.items():
+        label = safe_name(name).replace(".", "_") if name != "score" else "metric score"
+        scorer = AssessmentSource("LLM_JUDGE", ", ".join(mark.judges)) if mark.judges else source
+        mlflow.log_feedback(trace_id=trace, name=label, value=mark.score, rationale=mark.reason, source=scorer)
+        if not mark.passed:
+            # A trace's page keeps its scores behind a button, and calls any trace without an error a success.
+            with mlflow.start_span(_preview(f"✗ {name}: {mark.reason}"), "EVALUATOR") as span:
+                span.set_outputs({"score": mark.score, "reason": mark.reason, "expected": case.expected})

@@ -14,6 +14,7 @@ from urllib.parse import urlencode
 import urllib3
 
 from promptvet.errors import EvaluationError, InputError
+from promptvet.journal.records import Run
 from promptvet.results import Tracking
 from promptvet.tracking.launcher import QUIET_MLFLOW
 from promptvet.tracking.moved_store import ARTIFACTS, repoint_artifacts
@@ -23,12 +24,20 @@ USUAL_PORT = 5000
 START_SECONDS = 120
 
 
-def link(server: str, run: str, tracking: Tracking) -> str:
-    """The page that lists the run with its trials, best first."""
+def link(server: str, run: Run, tracking: Tracking, is_ranked: bool) -> str:
+    """The page that lists the run's trials, winner first. Until they are ranked, those that saw most cases lead."""
     if not tracking.experiment_id:
         return server
-    view = {"searchFilter": f"tags.promptvet.run='{run}'", "orderByKey": "metrics.`score`", "orderByAsc": "false"}
-    return f"{server.rstrip('/')}/#/experiments/{tracking.experiment_id}/runs?{urlencode(view)}"
+    page = f"{server.rstrip('/')}/#/experiments/{tracking.experiment_id}/runs"
+    if run.kind == "eval" and tracking.run_id:
+        return f"{page}/{tracking.run_id}"
+    order, ascending = ("rank", "true") if is_ranked else ("cases", "false")
+    view = {
+        "searchFilter": f"tags.promptvet.run='{run.id}'",
+        "orderByKey": f"metrics.`{order}`",
+        "orderByAsc": ascending,
+    }
+    return f"{page}?{urlencode(view)}"
 
 
 def workspace_link(experiment: str, tracking: Tracking) -> str:
