@@ -17,6 +17,8 @@ from promptvet.cli.commands import run_command
 
 ROOT = Path(__file__).parents[1]
 LABELS = ["billing", "shipping", "returns"]
+# For what is sure to happen. Only a failing test waits this long.
+PATIENCE_SECONDS = 600
 WITHOUT_MLFLOW = "from unittest.mock import Mock; from promptvet.runtime import session; session.Mirror = Mock()"
 
 

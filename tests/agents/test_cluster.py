@@ -59,7 +59,7 @@ def test_a_cluster_gives_the_local_result_though_it_loses_workers(project):
     home = project.write("home/ray_bootstrap_config.yaml", "{}").parent
     quiet = {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     script = Path(__file__).with_name("on_a_cluster.py")
-    subprocess.run([*ISOLATED, sys.executable, script], env=os.environ | quiet, check=True, timeout=300)
+    subprocess.run([*ISOLATED, sys.executable, script], env=os.environ | quiet, check=True, timeout=1200)
 
     local, ray = (json.loads(Path(f"{name}.json").read_text()) for name in ("local", "ray"))
     for key in ("verdict", "reasons", "baseline", "winner", "gain", "trials"):

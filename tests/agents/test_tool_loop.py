@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from support import calling, tickets, tool_call
+from support import PATIENCE_SECONDS, calling, tickets, tool_call
 
 SCHEMA = {"type": "object", "properties": {"sku": {"type": "string"}}, "required": ["sku"]}
 CANNED = {"name": "price", "description": "Prices.", "parameters": SCHEMA, "result": "unknown"}
@@ -51,12 +51,13 @@ def test_canned_results_go_back_to_the_model_and_every_step_is_counted(project, 
         ("def price(sku): print('noise'); return {sku: 1}", {"杯": 1}),
         ("async def price(sku): return [sku]", ["杯"]),
         ("def price(sku): raise KeyError(sku)", {"error": "KeyError: '杯'"}),
-        ("import time\ndef price(sku): time.sleep(5)", {"error": "the call timed out"}),
+        ("import time\ndef price(sku): time.sleep(600)", {"error": "the call timed out"}),
     ],
 )
 def test_a_python_tool(project, code, result):
     project.write("tools.py", code)
-    project.configure(run={"timeout_s": 1})
+    models = {"main": project.model("main", timeout_s=PATIENCE_SECONDS)}
+    project.configure(models=models, run={"timeout_s": 0.2 if "sleep" in code else PATIENCE_SECONDS})
     ran = run(project, CUP, tool={"name": "price", "parameters": SCHEMA, "python": "tools.py:price"})
     assert json.loads(results(ran)[0]) == result
 

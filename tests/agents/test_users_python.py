@@ -11,6 +11,8 @@ from promptvet.errors import CaseError
 from promptvet.experiment.agent import Tool
 from promptvet_metrics import Case, MetricError, Transcript, build_metric, grade
 from promptvet_metrics.tools.calls import Call
+from support import PATIENCE_SECONDS
+from timing import under_a_short_limit
 
 CASE = Case("c", "q")
 PRELUDE = """
@@ -70,7 +72,7 @@ def written(tmp_path):
     return write
 
 
-def as_tool(path, timeout_seconds=10):
+def as_tool(path, timeout_seconds=PATIENCE_SECONDS):
     toolbox = Toolbox([Tool(name="f", python="own.py:f")], path.parent, timeout_seconds)
     return lambda **args: json.loads(toolbox.answer(Call("f", args, 0), CASE, 0))
 
@@ -115,26 +117,31 @@ def test_an_async_fault_ends_only_its_own_call(written, fault):
 
 
 def test_an_async_tool_that_hangs_is_cancelled_and_frees_its_lock(written):
-    call = as_tool(
-        written("turn = asyncio.Lock()\nasync def f(wait):\n    async with turn: return await asyncio.sleep(wait, 1)"),
-        0.5,
-    )
-    assert call(wait=60) == {"error": "the call timed out"}
-    assert call(wait=0) == 1
+    code = "turn = asyncio.Lock()\nasync def f(wait):\n    async with turn: return await asyncio.sleep(wait, 1)"
+
+    def check(seconds):
+        call = as_tool(written(code), seconds)
+        assert call(wait=600) == {"error": "the call timed out"}
+        assert call(wait=0) == 1
+
+    under_a_short_limit(check)
 
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_a_tool_that_another_blocks_is_an_error_and_no_wrong_answer(written):
-    code = (
-        "go = threading.Event()\nasync def wait(): go.wait(20)\ndef f(free=False): return go.set() if free else wait()"
-    )
-    call = as_tool(written(code), 0.3)
-    try:
-        assert call() == {"error": "the call timed out"}
-        with pytest.raises(CaseError, match="blocks the event loop"):
-            call()
-    finally:
-        call(free=True)
+    code = "go = threading.Event()\nasync def wait(): go.wait()\n"
+    code += "def f(free=False): return go.set() if free else go.clear() or wait()"
+
+    def check(seconds):
+        call = as_tool(written(code), seconds)
+        try:
+            assert call() == {"error": "the call timed out"}
+            with pytest.raises(CaseError, match="blocks the event loop"):
+                call()
+        finally:
+            call(free=True)
+
+    under_a_short_limit(check)
 
 
 @pytest.mark.parametrize(("code", "value"), OBJECTS.items())

@@ -4,7 +4,7 @@ import pytest
 
 from promptvet.redaction import Secrets
 from searching import chat_prompt, learns_from_turns, tagged, with_proposer
-from support import Raw, tickets
+from support import PATIENCE_SECONDS, Raw, tickets
 
 KEY = "sk-4f9Qz7Lm2Xc8Vb1Nw6Tr"
 AGENT = """
@@ -90,7 +90,7 @@ def test_no_process_of_a_run_reaches_anything_but_the_configured_endpoint(projec
     chat_prompt(project)
     with_proposer(project, tagged("Name the team."), learns_from_turns)
     process = project.start("optimize", "experiment.yaml", first="")
-    _, error = process.communicate(timeout=120)
+    _, error = process.communicate(timeout=PATIENCE_SECONDS)
     assert (process.returncode, "MLflow" in error) == (1, False)
     assert set(log.read_text().splitlines()) == {str(("127.0.0.1", server.server_port))}
 
@@ -100,7 +100,7 @@ def test_validate_imports_neither_dspy_nor_mlflow(project):
     project.configure(metrics={"kind": {"type": "llm-rubric", "value": "It is polite."}}, proposer="main")
     listing = "import atexit, sys; atexit.register(lambda: print(*sys.modules))"
     process = project.start("validate", "experiment.yaml", first=listing)
-    loaded = set(process.communicate(timeout=60)[0].split())
+    loaded = set(process.communicate(timeout=PATIENCE_SECONDS)[0].split())
     assert (process.returncode, loaded & {"promptvet", "dspy", "mlflow", "ray"}) == (0, {"promptvet"})
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from promptvet.tracking.launcher import QUIET_MLFLOW
 from searching import chat_prompt, tagged, with_proposer
-from support import WITHOUT_MLFLOW, Raw, completion, right_when, run_without_mlflow, tickets
+from support import PATIENCE_SECONDS, WITHOUT_MLFLOW, Raw, completion, right_when, run_without_mlflow, tickets
 
 CONCURRENCY = 4
 SLOW_IMPORTS = ["pytest", "promptvet.api"]
@@ -42,18 +42,22 @@ def findings(result):
 
 @contextmanager
 def reaching(project, requests):
-    """The block ends once the server has had this many requests."""
-    script, reached = project.server.script, threading.Event()
+    """Yields a wait for this many requests. Until the block ends, the run can get only a little further."""
+    script, reached, ended = project.server.script, threading.Event(), threading.Event()
 
     def watched(request):
-        if len(project.server.requests) >= requests:
+        if (count := len(project.server.requests)) >= requests:
             reached.set()
+        if count >= requests + 2 * CONCURRENCY:
+            ended.wait()
         return script(request)
 
     project.server.script = watched
-    yield
-    assert reached.wait(120)
-    project.server.script = script
+    try:
+        yield lambda: reached.wait(PATIENCE_SECONDS)
+    finally:
+        ended.set()
+        project.server.script = script
 
 
 @pytest.mark.slow
@@ -64,11 +68,12 @@ def test_twenty_kills_at_random_moments_all_resume_to_the_same_result(search, se
     forking.set_forkserver_preload(SLOW_IMPORTS)
     for _ in range(20):
         search.forget()
-        with reaching(search, random.randint(1, calls)):
+        with reaching(search, random.randint(1, calls)) as reached:
             (process := forking.Process(target=run_without_mlflow, args=["optimize", "experiment.yaml"])).start()
-        time.sleep(random.uniform(0, 0.01))
-        process.kill()
-        process.join()
+            assert reached()
+            time.sleep(random.uniform(0, 0.01))
+            process.kill()
+            process.join()
         codes.append(process.exitcode)
         assert findings(search.optimize("--resume").json) == findings(unbroken)
         assert len(server.requests) <= calls + CONCURRENCY
@@ -90,10 +95,11 @@ def test_a_killed_run_leaves_the_same_trials_in_mlflow(search, server):
     search.write("train.jsonl", tickets(range(18)))
     search.write("holdout.jsonl", tickets(range(100, 106)))
     search.configure(budget={"calls": 130}, proposer="none")
-    with reaching(search, 100):
+    with reaching(search, 100) as reached:
         process = search.start("optimize", "experiment.yaml", first="")
-    process.kill()
-    process.communicate()
+        assert reached()
+        process.kill()
+        process.communicate()
     resumed = search.optimize("--resume").json
     unbroken = search.optimize().json
     assert trials(resumed) == trials(unbroken)
@@ -106,7 +112,7 @@ def test_a_full_disk_is_named_and_the_journal_resumes(search, server):
     search.forget()
     small_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (900_000, 900_000))"
     process = search.start("optimize", "experiment.yaml", first=f"{WITHOUT_MLFLOW}; {small_disk}")
-    _, error = process.communicate(timeout=120)
+    _, error = process.communicate(timeout=PATIENCE_SECONDS)
     assert (process.returncode, 0 < len(server.requests) < calls, "Traceback" in error) == (3, True, False)
     assert "journal.db" in error and "disk has room" in error and "--resume" in error
     assert findings(search.optimize("--resume").json) == findings(unbroken)
@@ -149,9 +155,9 @@ def test_an_interrupted_run_resumes_and_pays_again_only_for_calls_in_flight(proj
     project.variants("MAGIC")
     project.configure(run={"concurrency": 2})
     process = project.start("optimize", "experiment.yaml", "--json")
-    assert reached.wait(60)
+    assert reached.wait(PATIENCE_SECONDS)
     process.send_signal(sent)
-    out, _ = process.communicate(timeout=60)
+    out, _ = process.communicate(timeout=PATIENCE_SECONDS)
     released.set()
     assert process.returncode == code
     assert code < 0 or json.loads(out)["exit_code"] == 130

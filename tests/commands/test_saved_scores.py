@@ -59,7 +59,7 @@ def test_optimize_repairs_the_prompt_for_the_new_model(project):
 )
 def test_saved_scores_give_the_objective_that_was_measured(project, server, objective):
     project.write("holdout.jsonl", tickets(range(100, 112)))
-    project.configure(objective=objective, run={"repeat": 3})
+    project.configure(objective=objective, run={"repeat": 3, "concurrency": 1})
     server.script = lambda request: LABELS[1] if len(server.requests) % 4 == 0 else request.label
     retire(project)
     project.configure(model="main", models={"main": project.model("main")})

@@ -4,6 +4,7 @@ import pytest
 
 from promptvet.errors import EvaluationError
 from promptvet.evaluation.pool import Pool
+from support import PATIENCE_SECONDS
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def test_every_item_has_a_thread_and_later_items_reuse_them(pool):
     together = threading.Barrier(3)
 
     def own_thread(_):
-        together.wait(20)
+        together.wait(PATIENCE_SECONDS)
         return threading.current_thread()
 
     assert set(pool.map(own_thread, range(3))) == set(pool.map(own_thread, range(3)))

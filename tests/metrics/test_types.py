@@ -14,6 +14,9 @@ from promptvet_metrics import Case, MetricError, Transcript, build_metric, grade
 from promptvet_metrics.numerals import numbers_in
 from promptvet_metrics.registry import TYPES
 
+# On a busy machine, an interpreter can take longer to start than the usual limit.
+EXECUTING = {"allow_execution": True, "timeout_s": 600}
+
 
 def score(kind, output, expected=None, question="q", fields=None, transcript=None, **options):
     case = Case("c", question, expected, fields or {})
@@ -230,15 +233,15 @@ def test_citations(output, context, options, value):
 )
 def test_code_runs(monkeypatch, output, options, value, reason):
     monkeypatch.setitem(os.environ, "SECRET", "x")
-    result = score("code-runs", output, allow_execution=True, **options)
+    result = score("code-runs", output, **EXECUTING | options)
     assert (result.value, reason in result.reason) == (value, True)
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="Node.js is not installed")
 def test_code_runs_javascript():
-    scores = [score("code-runs", code, allow_execution=True, language="javascript") for code in ("let a", "a.b")]
+    scores = [score("code-runs", code, **EXECUTING, language="javascript") for code in ("let a", "a.b")]
     assert [(each.value, "ReferenceError" in each.reason) for each in scores] == [(1, False), (0, True)]
-    checked = {"allow_execution": True, "language": "javascript", "value": "if (a !== 1) throw Error()"}
+    checked = EXECUTING | {"language": "javascript", "value": "if (a !== 1) throw Error()"}
     assert [score("code-runs", code, **checked).value for code in ("let a = 1", "let a = 2", "process.exit()")] == [
         1,
         0,

@@ -12,9 +12,9 @@ from promptvet.models import retrying
 from promptvet.models.http import seconds_in
 from promptvet.models.pacing import Pace
 from searching import chat_prompt, learns_from_turns
-from support import ChatServer, Raw, completion, tickets
+from support import PATIENCE_SECONDS, ChatServer, Raw, completion, tickets
+from timing import TIMES_OUT, with_instant_time_outs
 
-HANG = Raw(200, "late")
 FAULTS = [
     Raw(429, headers={"Retry-After": "0"}),
     Raw(429),
@@ -38,20 +38,20 @@ def faulty(script, faults, share=0.3):
             tries[key := str(request)] += 1
             random = Random(f"{key}{tries[key]}")
         fault = random.choice(faults) if random.random() < share else None
-        time.sleep(1.2 * (fault is HANG))
         return fault or script(request)
 
     return reply
 
 
 @pytest.mark.slow
-def test_with_30_percent_of_requests_failing_every_score_is_the_clean_runs(project, server):
+def test_with_30_percent_of_requests_failing_every_score_is_the_clean_runs(project, server, monkeypatch):
+    with_instant_time_outs(monkeypatch)
     chat_prompt(project)
-    project.configure(run={"timeout_s": 1, "concurrency": 16}, budget={"calls": 400})
+    project.configure(run={"concurrency": 16}, budget={"calls": 400})
     server.script = learns_from_turns
     clean, calls = project.optimize().json, len(server.requests)
     project.forget()
-    server.script = faulty(learns_from_turns, [*FAULTS * 2, HANG])
+    server.script = faulty(learns_from_turns, [*FAULTS * 2, TIMES_OUT])
     result = project.optimize().json
     assert len(server.requests) > 1.3 * calls
     for key in ("verdict", "baseline", "winner", "gain", "trials", "pieces"):
@@ -80,18 +80,21 @@ def test_a_server_with_two_places_loses_no_case_and_is_sent_fewer_at_once(projec
 def test_a_429_halves_the_requests_in_flight_once_for_a_burst_and_answers_widen_them():
     pace = Pace(8)
 
-    def room():
-        turns, waiting = [], threading.Event()
+    def room(least):
+        turns, entered, waiting = [], threading.Semaphore(0), threading.Event()
 
         def take():
             with pace.turn():
                 turns.append(not waiting.is_set())
+                entered.release()
                 waiting.wait()
 
         threads = [threading.Thread(target=take) for _ in range(8)]
         for thread in threads:
             thread.start()
-        time.sleep(0.3)
+        all(entered.acquire(timeout=PATIENCE_SECONDS) for _ in range(least))
+        # One too many gets its chance.
+        entered.acquire(timeout=0.2)
         waiting.set()
         for thread in threads:
             thread.join()
@@ -99,7 +102,7 @@ def test_a_429_halves_the_requests_in_flight_once_for_a_burst_and_answers_widen_
 
     with suppress(Transient), pace.turn(), pace.turn(), pace.turn():
         raise Transient("slow down", throttled=True)
-    assert [room(), room(), room()] == [4, 6, 8]
+    assert [room(each) for each in (4, 6, 8)] == [4, 6, 8]
 
 
 def test_retry_after_is_read_as_seconds_or_a_date_and_is_capped(project, server, monkeypatch):

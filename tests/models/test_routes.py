@@ -7,6 +7,7 @@ import pytest
 from models.wires import HELLO, ROUTES, SIGNATURE, THINKING, complete
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
 from support import Raw, tickets
+from timing import TIMES_OUT, with_instant_time_outs
 
 TOOLS = {"tools": [{"name": "look", "result": "found it"}, {"name": "ask", "result": "asked"}]}
 
@@ -175,10 +176,10 @@ def test_a_model_has_its_own_time_limit(serve, never_answers):
         complete(serve(never_answers) | {"timeout_s": 0.05})
 
 
-def test_time_outs_count_against_the_cap_in_dollars(project, serve, never_answers):
+def test_time_outs_count_against_the_cap_in_dollars(project, serve, monkeypatch):
+    with_instant_time_outs(monkeypatch)
     sent = []
-    model = serve(lambda request: sent.append(request) or never_answers(request))
-    model |= {"timeout_s": 0.3, "price": {"input": 0, "output": 1000}}
+    model = serve(lambda request: sent.append(request) or TIMES_OUT) | {"price": {"input": 0, "output": 1000}}
     use(project, model, params={"max_tokens": 99, "thinking_budget": 1}, budget={"usd": 0.25})
     assert project.eval().code == 3
     assert len(sent) == 2

@@ -17,7 +17,7 @@ CASE = Case("1", "退款要几天？", "甲", {"context": ["[文档] 要 3 天"]
 SCHEMA = {"type": "object", "required": ["城"], "properties": {"天": {"maximum": 3}}}
 TOOLS = [{"name": "查", "parameters": SCHEMA}]
 WANTED = [{"name": "查", "args": {"城": "京"}}]
-PYTHON = {"allow_execution": True}
+PYTHON = {"allow_execution": True, "timeout_s": 600}
 
 
 def calling(*calls):

@@ -7,6 +7,7 @@ from promptvet.experiment.run import Budget
 from promptvet.models.receipts import LOST, Receipt
 from promptvet.runtime.ledger import Ledger
 from promptvet_metrics import Transcript
+from support import PATIENCE_SECONDS
 
 
 def receipt(usd, model="main", role="agent"):
@@ -22,12 +23,12 @@ def spend(ledger, paid, worst=0, is_guess=False):
         ledger.pay(paid, worst)
 
 
-def waits_for_the_call_in_flight(ledger, worst):
+def waits_for_the_call_in_flight(ledger, worst, should_wait):
     """Whether a second call is held back until the first, which turns out to be free, has ended."""
     second = threading.Thread(target=spend, args=[ledger, receipt(0), worst])
     with ledger.reserve("main", [worst], False):
         second.start()
-        second.join(0.2)
+        second.join(0.2 if should_wait else PATIENCE_SECONDS)
         waited = second.is_alive()
         ledger.pay(receipt(0), worst)
     second.join()
@@ -65,12 +66,12 @@ def test_what_is_set_aside_is_not_spent_until_it_is_freed(kept):
 def test_a_call_waits_only_if_it_does_not_fit_beside_those_in_flight(worst, waits):
     ledger = Ledger(Budget(usd=1))
     spend(ledger, receipt(0))
-    assert waits_for_the_call_in_flight(ledger, worst) == waits
+    assert waits_for_the_call_in_flight(ledger, worst, waits) == waits
 
 
 @pytest.mark.parametrize(("budget", "waits"), [(Budget(usd=100), True), (Budget(), False)])
 def test_under_a_cap_in_usd_a_models_first_call_goes_alone(budget, waits):
-    assert waits_for_the_call_in_flight(Ledger(budget), 0.01) == waits
+    assert waits_for_the_call_in_flight(Ledger(budget), 0.01, waits) == waits
 
 
 def test_a_model_that_billed_past_its_worst_case_reserves_more_from_then_on():

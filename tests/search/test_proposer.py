@@ -14,6 +14,13 @@ def asked(server):
     return [each for each in server.requests if is_proposer(each)]
 
 
+@pytest.fixture
+def project(project):
+    """One request at a time, so that the first and the last are always the same ones."""
+    project.configure(run={"concurrency": 1})
+    return project
+
+
 def section(request, name):
     return shown(request["messages"], name) or ""
 

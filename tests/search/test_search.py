@@ -14,6 +14,7 @@ from support import LABELS, completion, right_when, tickets
 
 @pytest.mark.slow
 def test_examples_are_label_balanced_chat_turns(project, server):
+    project.configure(run={"concurrency": 1})
     chat_prompt(project)
     server.script = learns_from_turns
     result = project.optimize().json

@@ -9,7 +9,7 @@ import pytest
 
 from promptvet.journal.store import open_journal
 from promptvet.tracking.launcher import COMPLETE
-from support import tickets
+from support import PATIENCE_SECONDS, tickets
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +44,7 @@ def has(item):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 300
+    deadline = time.monotonic() + PATIENCE_SECONDS
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
@@ -60,7 +60,7 @@ def start(project):
 
 def test_a_person_does_not_wait_for_the_local_store(start):
     command = start()
-    assert "correct" in command.communicate(timeout=100)[0]
+    assert "correct" in command.communicate(timeout=PATIENCE_SECONDS)[0]
     assert (command.returncode, has("run")) == (0, False)
 
 
@@ -70,7 +70,7 @@ def test_a_script_gets_mlflows_id_and_finds_the_trials_but_does_not_wait_for_tra
     assert json.loads(command.stdout.readline())["mlflow"]["run_id"] == "id"
     assert command.poll() is None
     let("trials")
-    command.communicate(timeout=100)
+    command.communicate(timeout=PATIENCE_SECONDS)
     assert (command.returncode, has("trials"), has(COMPLETE)) == (0, True, False)
 
 
@@ -80,7 +80,7 @@ def test_a_server_gets_everything_before_the_exit_but_after_the_result(project, 
     assert command.stdout.readline()
     assert (command.poll(), has("run")) == (None, False)
     let("run", "trials", "complete")
-    command.communicate(timeout=100)
+    command.communicate(timeout=PATIENCE_SECONDS)
     assert (command.returncode, has(COMPLETE)) == (0, True)
 
 

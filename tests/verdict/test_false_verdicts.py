@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import Raw, completion, right_when, tickets
+from timing import TIMES_OUT, with_instant_time_outs
 
 PUNCTUATIONS = ["", ".", "!", "?", "。", "！", "？", "...", "!!", "??", " !", "~"]
 magic_is_right = right_when(lambda request: "MAGIC" in request.prompt)
@@ -276,9 +277,9 @@ def test_one_held_out_case_that_never_answers_is_that_case_s_error(project, serv
     assert (result["verdict"], result["gain"]["better"], result["winner"]["holdout"]["errors"]) == ("confirmed", 39, 1)
 
 
-def test_one_held_out_case_that_always_times_out_is_that_case_s_error(project, server):
-    server.script = lambda r: time.sleep(1.5 * (r.number == 117)) or magic_is_right(r)
-    project.configure(run={"timeout_s": 1})
+def test_one_held_out_case_that_always_times_out_is_that_case_s_error(project, server, monkeypatch):
+    with_instant_time_outs(monkeypatch)
+    server.script = lambda r: TIMES_OUT if r.number == 117 else magic_is_right(r)
     project.variants("MAGIC")
     assert project.optimize().json["verdict"] == "confirmed"
 
