@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import typer
 
@@ -29,6 +31,17 @@ def test_an_unknown_language_is_refused_with_its_place(project, monkeypatch):
     project.configure(lang=None)
     monkeypatch.setenv("PROMPTVET_LANG", "fr")
     project.refuses('PROMPTVET_LANG: there is no language "fr". Give en or zh.')
+
+
+def test_an_error_about_bad_input_reads_the_same_in_chinese(project):
+    assert project.run("show", "--lang", "zh").err == project.run("show").err != ""
+
+
+def test_an_interruption_is_said_in_chinese_but_not_in_json(project, monkeypatch):
+    monkeypatch.setattr("promptvet.api.optimize", Mock(side_effect=KeyboardInterrupt))
+    ran = project.optimize("--lang", "zh")
+    assert ran.err.strip() == "已中断。已完成的调用都已保存，加上 --resume 即可继续。"
+    assert ran.json["error"] == "Interrupted. Every answered call is kept: go on with --resume."
 
 
 def test_every_command_with_a_result_takes_the_flag():

@@ -198,8 +198,10 @@ def run_command(arguments: list[str]) -> int:
     except typer.TyperException as error:
         return _fail(f"{error.format_message()}\nSee `promptvet --help`." if arguments else str(error), 2, as_json)
     if code == INTERRUPTED:
-        resume = " Every answered call is kept: go on with --resume." if {"optimize", "vet"} & set(arguments) else ""
-        return _fail(f"Interrupted.{resume}", INTERRUPTED, as_json)
+        from promptvet.results.reasons import english
+
+        resume = f" {english('warning.go_on')}" if {"optimize", "vet"} & set(arguments) else ""
+        return _fail(english("warning.interrupted") + resume, INTERRUPTED, as_json)
     return code
 
 

@@ -2,7 +2,6 @@
 
 from promptvet.results import Record
 from promptvet.results.translation import translated
-from promptvet.results.wording import CATALOGUE as CATALOGUE
 from promptvet.results.wording import Language as Language
 from promptvet.results.wording import Piece, fill
 from promptvet.results.wording import words as words

@@ -16,6 +16,8 @@ Among = tuple[str, ...]
 
 # These are looked for by default too, since some end in a quotation and not in a full stop.
 NOTICES = ("warning.", "calibration.", "gate.errors")
+# These are only ever said directly, and some are so short that they would fit any sentence.
+NEVER_STORED = ("terminal.", "adding.", "importing.")
 SEMICOLON: dict[Language, str] = {"zh": "；"}
 # A text is cut at each of these to see what fits. One with very many is mostly a user's own, and stays as it is.
 JOINTS = ("; ", ": ", ". ", " | ", " (", " or ", " and ", ", not ")
@@ -56,8 +58,12 @@ def _kinds(among: Among) -> list[tuple[str, str, str]]:
     return [
         (kind, pieces(kind)[0].text, "" if pieces(kind)[-1].figure else pieces(kind)[-1].text)
         for kind, text in texts.items()
-        if isinstance(text, str) and text and (kind.startswith(among or NOTICES) or (not among and text.endswith(".")))
+        if isinstance(text, str) and text and (kind.startswith(among) if among else _is_sentence(kind, text))
     ]
+
+
+def _is_sentence(kind: str, text: str) -> bool:
+    return kind.startswith(NOTICES) or (text.endswith(".") and not kind.startswith(NEVER_STORED))
 
 
 @lru_cache(maxsize=4096)

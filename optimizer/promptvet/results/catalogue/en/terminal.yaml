@@ -3,8 +3,6 @@ warning: 'Warning: {text}'
 next: 'Next: {command}'
 next_after_draft: 'Next: check its guesses, then promptvet validate {file}'
 press_to_stop: 'Press Ctrl-C to stop.'
-interrupted: 'Interrupted.'
-go_on: 'Every answered call is kept: go on with --resume.'
 # Figures
 gain: 'Gain {mean:+.3f}, {level:.4g}% interval {low:+.3f} to {high:+.3f}: {better} better, {worse} worse.'
 change: 'Gain {mean:+.3f}, {level:.4g}% interval {low:+.3f} to {high:+.3f}: {better} up, {worse} down.'

@@ -56,3 +56,5 @@ one_answer: 'The winner gives one and the same answer to all {cases:d} held-out 
 mlflow: 'MLflow at {uri} could not be written; see {log}. Nothing is lost: `promptvet ui` or the next run sends it.'
 not_registered: '{file}: tracking.prompt: {problem:?} The files are written: export again to register them.'
 databricks_name: 'Databricks needs a name of three parts for the prompt, in letters, digits, _ and -. Set it to catalog.schema.name, such as main.default.support_router.'
+interrupted: 'Interrupted.'
+go_on: 'Every answered call is kept: go on with --resume.'

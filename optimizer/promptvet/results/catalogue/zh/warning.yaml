@@ -56,3 +56,5 @@ one_answer: '胜出方案对全部 {cases:d} 条留出用例都给出了同一�
 mlflow: '无法写入 {uri} 的 MLflow，详见 {log}。数据没有丢失：`promptvet ui` 或下一次运行会补发。'
 not_registered: '{file}: tracking.prompt: {problem:?}文件已经写好，改正后再导出一次即可注册。'
 databricks_name: 'Databricks 要求提示词的名称由三段组成，且只含字母、数字、_ 和 -。请按 catalog.schema.name 的格式填写，例如 main.default.support_router。'
+interrupted: '已中断。'
+go_on: '已完成的调用都已保存，加上 --resume 即可继续。'
