@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 import promptvet
-from promptvet.cases.shapes import Simulated
 from generating import ScriptedGenerator, as_lines, objects_in, phase_of
+from promptvet.cases.shapes import Simulated
 from promptvet.preflight.loading import load
 from support import LABELS, ROOT, Raw, completion, tickets
 

@@ -60,7 +60,7 @@ def add_cases(
     if split:
         raise InputError("--split: goes with `--from F`.")
     if (input is None) == (from_run is None) or (cases and not from_run):
-        raise InputError("cases add: give one of `--input TEXT`, `--from F`, or `--from-run RUN` with any `--case ID`.")
+        raise InputError("cases add: give either `--input TEXT`, `--from F`, or `--from-run RUN` with any `--case ID`.")
     with taking_turns(read_source(Path(experiment), {}).path):
         setup = load(experiment, searching=False, calling=False)
         given = _failures(setup, from_run, cases) if from_run else [Case(id or "", input)]
