@@ -5,7 +5,7 @@ import re
 COMMAND = re.compile(r"`[^`\n]*`|\b(?:promptvet|git) [!-~ ]*|--[\w-]+(?: [A-Z]+\b)?")
 NAME = re.compile(r"[\w-]*(?:[\d_./@^][A-Za-z]|[A-Za-z][\d_/@^]|[A-Za-z]\.\w)[\w./@^-]*", re.ASCII)
 # An id or a hash may happen to have letters only.
-HASH = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}|\b[0-9a-f]{8,}\b", re.ASCII)
+HASH = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}|\b(?:gen-)?[0-9a-f]{8,}\b", re.ASCII)
 # What a Chinese engineer writes in Latin letters too.
 BORROWED = {"JSON", "MLflow", "YAML", "alpha", "kappa", "token", "schema", "MB", "Ctrl-C", "Markdown", "Cohen", "ID"}
 
