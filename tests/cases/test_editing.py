@@ -95,6 +95,11 @@ def test_a_yaml_value_from_an_anchor_changes_for_one_case_or_not_at_all():
         edited("c.yaml", text, 0, expected="new")
 
 
+@pytest.mark.parametrize(("rest", "written"), [("", "|-\n    a\n    b"), ("  ", '"a\\nb"  '), (" # c", '"a\\nb" # c')])
+def test_lines_of_text_in_yaml_take_in_nothing_that_followed_the_old_value(rest, written):
+    assert edited("c.yaml", f"- input: old{rest}\n", 0, input="a\nb") == f"- input: {written}\n"
+
+
 def test_a_formula_in_a_csv_cell_is_written_as_text():
     assert edited("c.csv", "input\na\n", 0, input="=1+1") == "input\n'=1+1\n"
 

@@ -13,6 +13,7 @@ def answer(number, **more):
     return {"input": f"ticket number {number} needs a team", "output": f"reply {number}", **more}
 
 
+@pytest.mark.slow
 def test_labels_of_a_runs_answers_are_what_calibrate_reads(project):
     judged(project)
     project.eval("--split", "all")

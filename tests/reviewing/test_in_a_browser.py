@@ -175,10 +175,20 @@ def test_keys_that_an_input_method_takes_or_that_are_held_down_decide_nothing(pr
         assert tab.locator(".box").count() == 0
 
 
-def test_a_decision_that_the_stopped_command_cannot_save_is_taken_back(project, tab):
+def test_a_double_click_decides_one_case(project, tab):
     project.write("train.jsonl", drafts(range(2)))
     with promptvet.review("experiment.yaml") as link:
         visit(tab, link)
-    press(tab, "a")
+        tab.dblclick("[data-action=approve]")
+        press(tab)
+    assert column("train.jsonl", "promptvet_status") == ["approved", "draft"]
+
+
+def test_a_decision_that_does_not_reach_the_command_is_taken_back(project, tab):
+    project.write("train.jsonl", drafts(range(2)))
+    with promptvet.review("experiment.yaml") as link:
+        visit(tab, link)
+        tab.route("**/api/*", lambda route: route.abort())
+        press(tab, "a")
     assert "Not saved" in tab.inner_text("#alert")
     assert (tab.inner_text("#case"), tab.locator("#state").count()) == ("t000", 0)

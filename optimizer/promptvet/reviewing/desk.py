@@ -45,7 +45,7 @@ class Desk:
         self._turn = threading.Lock()
         self._steps: list[_Step] = []
         self._decided: set[str] = set()
-        self._runs = run_ids(experiment)
+        self._runs = run_ids()
         self.label_problem: str | None = None
         self._load()
 
@@ -101,7 +101,7 @@ class Desk:
     def _current(self) -> Iterator[None]:
         """One request at a time, and in turn with `cases add` and other pages, on the files as they are now."""
         with self._turn, taking_turns(self._experiment):
-            if (runs := run_ids(self._experiment)) != self._runs:
+            if (runs := run_ids()) != self._runs:
                 # That run may have tested an approved case, which must not be taken back for its result.
                 self._runs = runs
                 self._steps.clear()

@@ -22,11 +22,12 @@ class History:
     sheet: Path | None = None
 
 
-def run_ids(experiment: Path) -> list[str]:
+def run_ids() -> list[str]:
+    """Of every experiment, as several may read one case file."""
     if not (state_folder() / "journal.db").exists():
         return []
     with open_journal() as journal:
-        return journal.run_ids(experiment=str(experiment.resolve()))
+        return journal.run_ids()
 
 
 def read_history(experiment: Path) -> History:

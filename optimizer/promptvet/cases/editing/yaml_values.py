@@ -44,8 +44,8 @@ def with_yaml_value(text: str, index: int, keys: Sequence[str], value: Any) -> s
         if not (found := [pair for pair in pairs if getattr(pair[0].first, "value", None) == key]):
             return _added(text, mapping, key, value)
         name, span = found[0]
-    has_comment = bool(text[span.end : _line_end(text, span.end)].strip())
-    written = _written(value, mapping, line_end_of(text), on_one_line=has_comment)
+    # A comment after the value, or a stray space, would become part of a block of text.
+    written = _written(value, mapping, line_end_of(text), on_one_line=_line_end(text, span.end) > span.end)
     return f"{text[: name.end]}:{written}{text[span.end :]}"
 
 

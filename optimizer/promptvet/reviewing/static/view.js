@@ -21,7 +21,11 @@ const withCode = (text) => text.split("`").map((piece, number) => (number % 2 ? 
 
 // A command is a button and its key: { name, text, key, run }, and whether it is `chosen` or `disabled`.
 function button({ name, text, key, run, chosen, disabled }) {
-  const node = make("button", { type: "button", onclick: run, disabled: Boolean(disabled) });
+  // The second half of a double click would decide the next card unread.
+  const onclick = (event) => {
+    if (event.detail < 2 || event.target.closest(".moves")) run();
+  };
+  const node = make("button", { type: "button", onclick, disabled: Boolean(disabled) });
   node.append(key ? make("kbd", {}, KEY_NAMES[key] ?? (key.length > 1 ? key : key.toUpperCase())) : "", text);
   node.dataset.action = name;
   if (chosen !== undefined) node.ariaPressed = chosen;

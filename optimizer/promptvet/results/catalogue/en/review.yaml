@@ -60,7 +60,7 @@ roles:
   output_2: Answer 2
 speakers: {user: User, assistant: Agent, system: System, tool: Tool, expected: Expected}
 notes:
-  doubt: A second check disagrees
+  doubt: The second check doubts this
   tests: Tests
   diagnosis: Every candidate gave the same answer, and it is not the expected one
   proposer: The proposer doubts this label

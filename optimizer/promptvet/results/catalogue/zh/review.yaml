@@ -60,7 +60,7 @@ roles:
   output_2: 回答 2
 speakers: {user: 用户, assistant: 智能体, system: 系统, tool: 工具, expected: 期望}
 notes:
-  doubt: 复核意见不一致
+  doubt: 复核存疑
   tests: 考查点
   diagnosis: 所有候选方案都给出了同一个回答，且与期望答案不同
   proposer: 提议器怀疑这个标签
