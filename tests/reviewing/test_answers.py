@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from reviews import JUDGES_WORDS, RUBRIC, Page, doubted, judged, texts
+from reviews import JUDGES_WORDS, RUBRIC, Page, doubted, judged, lines, texts
 from support import tickets
 
 SCALE = {"type": "scale", "value": {"tone": "How warm it is"}}
@@ -25,6 +25,13 @@ def test_labels_of_a_runs_answers_are_what_calibrate_reads(project):
     command = shlex.split(Page().state().json["queues"]["answers"]["command"])
     (result,) = project.run(*command[1:], "--probe", 0, "--json").json["metrics"]
     assert (result["rows"], [each["id"] for each in result["differences"]]) == (6, ["t001"])
+
+
+def test_the_latest_sample_is_the_one_to_label(project):
+    judged(project)
+    project.run("calibrate", "experiment.yaml", "--sample", 2, "--out", "mine.jsonl")
+    Page().decide("answers", 1, "fail")
+    assert [row["label"] for row in lines("mine.jsonl")] == ["", "fail"]
 
 
 def test_the_label_file_is_not_named_like_a_case_file(project):
@@ -111,3 +118,11 @@ def test_a_bad_label_file_stops_only_its_own_queue_unless_it_was_asked_for(proje
     assert 'labels.csv:2: has no "output"' in Page().state().json["label_problem"]
     ran = project.run("review", "experiment.yaml", "--labels", "experiment.labels.csv")
     assert (ran.code, ran.out) == (2, "") and 'has no "output"' in ran.err
+
+
+def test_a_simulated_conversation_is_told_by_its_id(project):
+    project.write("train.jsonl", [{"id": "a", "goal": "Get a refund."}])
+    project.write("holdout.jsonl", [{"id": "b", "goal": "Find my parcel."}])
+    project.configure(metrics={"good": RUBRIC}, simulated_user={"goal": "goal"})
+    rows = [{"id": name, "input": [{"role": "user", "content": "Hello"}], "output": "Hi"} for name in "ab"]
+    assert Page(project.write("l.jsonl", rows)).ids("answers") == ["a"]

@@ -81,6 +81,8 @@ def sample_for_labels(
             "For `against: baseline`, write rows of input, output_1, output_2 and label yourself."
         )
     write_files({path: write_rows(rows, path)})
+    with open_journal() as journal:
+        journal.save_label_sheet(str(setup.source.path.resolve()), path)
     return Sheet(out=str(path), rows=len(rows), spent=workers.ledger.spent())
 
 

@@ -173,6 +173,13 @@ class Journal:
     def save_export(self, experiment: str, folder: Path) -> None:
         self._save_place(f"export of {experiment}", str(folder.resolve()))
 
+    def label_sheet(self, experiment: str) -> Path | None:
+        """The file that the experiment's latest `calibrate --sample` wrote."""
+        return Path(path) if (path := self._place(f"labels of {experiment}")) else None
+
+    def save_label_sheet(self, experiment: str, path: Path) -> None:
+        self._save_place(f"labels of {experiment}", str(path.resolve()))
+
     def searches(self) -> list[Run]:
         """Every `optimize`, `vet` and `confirm`, oldest first."""
         return [self.run(each) for each in reversed(self.run_ids(SEARCHES))]

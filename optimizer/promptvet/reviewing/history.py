@@ -36,7 +36,7 @@ def read_history(experiment: Path) -> History:
     with open_journal() as journal:
         name = str(experiment.resolve())
         latest = [_latest(journal, journal.run_ids(kinds, name)) for kinds in (["eval"], ["optimize", "vet"])]
-        return History(sorted(filter(None, latest), key=lambda run: -run.started))
+        return History(sorted(filter(None, latest), key=lambda run: -run.started), journal.label_sheet(name))
 
 
 def _latest(journal: Journal, ids: Iterable[str]) -> Run | None:
