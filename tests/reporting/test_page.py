@@ -1,10 +1,9 @@
-import os
-import shutil
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from browsing import chromium
 from chinese import english_in
 from reports import HOSTILE, STORIES, Story, hostile_run, play, right_if, written
 from simulating import open_desk, wishes
@@ -12,7 +11,6 @@ from support import tickets
 
 pytestmark = pytest.mark.slow
 
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 DESKTOP, PHONE = {"width": 1280, "height": 720}, {"width": 390, "height": 844}
 NAMES = "router", "optimize", "vet", "confirm", "eval", "main", "harmless", "contains-all"
 FIRST_SCREEN = """() => ({
@@ -24,10 +22,8 @@ FIRST_SCREEN = """() => ({
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("there is no Chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET, chromium_sandbox=os.geteuid() != 0)
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="module")
