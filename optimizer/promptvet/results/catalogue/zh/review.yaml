@@ -12,7 +12,7 @@ empty:
   answers: 没有待标注的回答。如果有指标使用裁判，请运行 `promptvet calibrate FILE --sample 50 --out labels.csv`，再刷新本页
 finished: 这一组已全部完成
 then:
-  drafts: 已批准且未被任何运行用过的用例，现在可以进入留出集
+  drafts: 审核通过且未被任何运行用过的用例，现在可以进入留出集
   suspects: 下次运行将使用更正后的标签
   answers: 要比较裁判与你的标注，请运行：
 go_on: 继续：{queue}
@@ -24,7 +24,7 @@ saving: 正在保存…
 saved: 已保存：{what}
 undone: 已撤销
 actions:
-  approve: 批准
+  approve: 通过
   reject: 拒绝
   keep: 保留
   correct: 更正
@@ -43,11 +43,11 @@ actions:
   undo: 撤销
   back: 上一条
   skip: 下一条
-  save_approve: 保存并批准
+  save_approve: 保存并通过
   save_correct: 保存
   cancel: 取消
   dismiss: 知道了
-states: {approve: 已批准, reject: 已拒绝, keep: 已保留, correct: 已更正, labelled: 已标注}
+states: {approve: 已通过, reject: 已拒绝, keep: 已保留, correct: 已更正, labelled: 已标注}
 roles:
   input: 输入
   turns: 对话
