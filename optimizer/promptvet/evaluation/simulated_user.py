@@ -29,7 +29,8 @@ What you want and know:
 {goal}
 
 - Write only your next message, in a sentence or two, as such a person would type it.
-- The assistant cannot read the text above. Use your own words, and give each detail when it is needed or asked for.
+- The assistant cannot read the text above. Do not recite it: say why you came, and give details when you are asked.
+- If it describes your manner or your plans, act on that, and do not say it.
 - Make up no facts. If you are asked for something that is not above, say that you do not know.
 - When you have what you came for, or it is clear that you will not get it, reply with only this: {stop}
 - That ends the chat, and the assistant will not read it. So if you have been asked to confirm, answer first.""",
@@ -45,7 +46,8 @@ _CHINESE = _Wording(
 {goal}
 
 - 只写你要发的下一条消息，一两句话，像普通人打字那样。
-- 客服看不到上面的内容。用你自己的话说，细节等用得上或者被问到时再给。
+- 客服看不到上面的内容，不要照着念。先用一句话说来意，号码之类的细节等被问到再给。
+- 上面如果写了你的性格或打算，照着做就行，不要说出来。
 - 不要编造。被问到上面没有的信息，就说不知道。
 - 事情办成了，或者确定办不成了，就只回复：{stop}
 - 这会结束对话，客服看不到这条回复。所以客服请你确认时，要先回答。""",
