@@ -29,7 +29,7 @@ actions:
   keep: Keep
   correct: Change the label
   edit: Edit
-  take: Take the agent's
+  take: Take the agent's answer
   pass: Pass
   fail: Fail
   first: Answer 1 is better
