@@ -64,6 +64,8 @@ class Filters:
         return [row.id for row, own in self._rows if tags <= own]
 
     def link(self, **wanted: str) -> str | None:
-        """None if the list offers no such filter."""
+        """None if no case has all of these tags."""
         tags = [Tag(*each) for each in wanted.items()]
-        return "#" + "&".join(map(str, tags)) if all(each in self.counts for each in tags) else None
+        # A table may link thousands of slices, and one tag needs no pass over the rows.
+        is_found = tags[0] in self.counts if len(tags) == 1 else self.ids(**wanted)
+        return "#" + "&".join(map(str, tags)) if is_found else None

@@ -5,9 +5,10 @@ from typing import Literal
 
 from promptvet.journal.records import Run
 from promptvet.reporting.compared import Compared
-from promptvet.results import EvalResult, OptimizeResult
+from promptvet.results import EvalResult
 from promptvet.results.attempts import worst_by_id
 from promptvet.results.doubts import is_in_doubt
+from promptvet.results.next_step import is_short_of_min_gain
 from promptvet.results.reasons import Reason, reason
 
 Tone = Literal["good", "doubt", "bad", "plain"]
@@ -54,17 +55,11 @@ def headline_of(run: Run, compared: Compared) -> Headline:
             return Headline(reason("headline.unchanged"), "plain")
         case "inconclusive" if not result.winner:
             return Headline(reason("headline.train_only"), "doubt")
+        case "inconclusive" if result.gain and is_short_of_min_gain(result):
+            lead = reason("headline.short_of_min_gain", low=result.gain.low)
+            return Headline(reason("headline.inconclusive"), "doubt", lead, shows_gain=True)
         case verdict:
-            return Headline(reason(f"headline.{verdict}"), "doubt", _proven_so_far(run, result), shows_gain=True)
-
-
-def _proven_so_far(run: Run, result: OptimizeResult) -> Reason | None:
-    """A gain can be proven, and yet not be proven to reach `confirm.min_gain`."""
-    assert run.findings and result.gain
-    is_flattered = any(each.kind == "verdict.losses_removed" for each in run.findings.decision.grounds)
-    if result.claim == "better" and result.gain.low > 0 and not is_flattered:
-        return reason("headline.short_of_min_gain", low=result.gain.low)
-    return None
+            return Headline(reason(f"headline.{verdict}"), "doubt", shows_gain=True)
 
 
 def _of_eval(result: EvalResult) -> Headline:

@@ -3,6 +3,7 @@
 from promptvet.results import EvalResult, OptimizeResult
 from promptvet.results.doubts import is_in_doubt
 from promptvet.results.reasons import Reason, reason
+from promptvet.results.translation import is_one_of
 from promptvet.results.vetting import VetResult
 
 
@@ -15,6 +16,12 @@ def next_step(result: EvalResult | OptimizeResult, file: str = "FILE") -> Reason
 def is_train_only(result: OptimizeResult) -> bool:
     """Whether `vet` chose a challenger, and was told to keep it from the held-out cases."""
     return isinstance(result, VetResult) and not result.winner and any(each.chosen for each in result.challengers)
+
+
+def is_short_of_min_gain(result: OptimizeResult) -> bool:
+    """Whether a gain is proven, though not that it reaches `confirm.min_gain`."""
+    is_above_zero = result.claim == "better" and result.gain is not None and result.gain.low > 0
+    return is_above_zero and is_one_of(result.reasons[0], "verdict.unproven")
 
 
 def _after_eval(result: EvalResult) -> str:
@@ -37,5 +44,7 @@ def _after_verdict(result: OptimizeResult) -> str:
             return "train_only"
         case "inconclusive" if result.saved_scores:
             return "unproven_by_saved"
+        case "inconclusive" if is_short_of_min_gain(result):
+            return "short_of_min_gain"
         case verdict:
             return verdict

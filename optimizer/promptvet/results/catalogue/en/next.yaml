@@ -16,3 +16,4 @@ passed_as_recorded: 'read any cases that fail. To search for a better prompt, gi
 failed: 'undo what made it fail, or promptvet optimize {file}'
 errors: 'correct the cause of the errors, then promptvet eval {file}'
 overturned: 'keep the current version, and read why: promptvet report {run} --out report.html'
+short_of_min_gain: 'improve it further, or test it on fresh cases: promptvet confirm {run} --cases FILE. If this gain is enough for you, export it with --unconfirmed'

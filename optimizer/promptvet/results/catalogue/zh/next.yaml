@@ -16,3 +16,4 @@ passed_as_recorded: '查看失败的用例。要搜索更好的提示词，请�
 failed: '撤销导致失败的改动，或运行 promptvet optimize {file}'
 errors: '排除出错的原因，再运行 promptvet eval {file}'
 overturned: '保留当前版本，并查看原因：promptvet report {run} --out report.html'
+short_of_min_gain: '继续改进，或用新用例再检验：promptvet confirm {run} --cases FILE。如果这个提升已经够用，可以加上 --unconfirmed 导出'
