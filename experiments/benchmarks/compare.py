@@ -66,7 +66,7 @@ def finish(run: Run, options: argparse.Namespace) -> bool:
     if run in rows_in(path) and not options.replay:
         return True
     try:
-        row = perform(run, options)
+        row = perform(run, options, small_proposer=run.task in SMALL_MODEL)
         with FileLock(options.work / "results.lock"):
             if run not in (rows := rows_in(path)):
                 with path.open("a", encoding="utf-8") as file:

@@ -19,7 +19,7 @@ from ask_by_file import Exchange
 from bridge import PROPOSER, Bridge
 from common import HERE
 from model_server import Recording
-from tasks import SMALL_MODEL, Split, draw, settings_of, write_experiment
+from tasks import Split, draw, settings_of, write_experiment
 
 from promptvet.prompts.content import text_of
 
@@ -30,6 +30,8 @@ SMALL_PROPOSER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
 PATIENCE_SECONDS = 1_000_000
 THIS_CHECKOUT = HERE.parents[1]
+# No store has this address, which spares the CPU that MLflow would take from the models.
+RUNNING = {"run": {"concurrency": 32, "timeout_s": PATIENCE_SECONDS}, "tracking": {"uri": "nowhere://"}}
 
 
 class Unfinished(Exception):
@@ -50,7 +52,7 @@ class Run:
         return "-".join(str(each) for each in asdict(self).values() if each != "")
 
 
-def perform(run: Run, options: Namespace, cases: Split | None = None) -> dict:
+def perform(run: Run, options: Namespace, cases: Split | None = None, small_proposer: bool = False) -> dict:
     """The run's row, by default on the task's own cases. Raises Unfinished if any request went unanswered."""
     (options.work / "runs").mkdir(parents=True, exist_ok=True)
     folder = Path(mkdtemp(prefix=f"{run}-", dir=options.work / "runs"))
@@ -61,7 +63,7 @@ def perform(run: Run, options: Namespace, cases: Split | None = None) -> dict:
     cases = cases or draw(run.task, options.data, run.seed)
     is_elsewhere = run.method == RELEASED or run.label
     with bridge.serving() as url:
-        settings = _settings(run, url, exchange, len(cases[1]))
+        settings = _settings(run, url, exchange, len(cases[1]), small_proposer)
         try:
             write_experiment(run.task, folder / "search", cases, **settings)
             result = run_promptvet(options.checkout if is_elsewhere else THIS_CHECKOUT, folder / "search", "optimize")
@@ -107,27 +109,28 @@ def _tokenizer():
     return Tokenizer.from_pretrained(TOKENIZER)
 
 
-def _settings(run: Run, url: str, exchange: Exchange, test_cases: int) -> dict:
-    def served(name: str) -> dict:
-        return {"name": f"hosted_vllm/{name.removeprefix('local/')}", "base_url": url}
+def served(name: str, url: str) -> dict:
+    return {"name": f"hosted_vllm/{name.removeprefix('local/')}", "base_url": url}
 
-    if run.task in SMALL_MODEL:
-        proposer = served(SMALL_PROPOSER) | {"params": {"temperature": 0.7, "max_tokens": 160}}
+
+def _settings(run: Run, url: str, exchange: Exchange, test_cases: int, small_proposer: bool) -> dict:
+    if small_proposer:
+        proposer = served(SMALL_PROPOSER, url) | {"params": {"temperature": 0.7, "max_tokens": 160}}
+    elif run.method == RELEASED:
+        proposer = served(PROPOSER, url)
     else:
-        proposer = served(PROPOSER) if run.method == RELEASED else {"name": PROPOSER, "command": exchange.command()}
+        proposer = {"name": PROPOSER, "command": exchange.command()}
     search = settings_of(run.task).get("search", {}) | {"seed": run.seed}
     if run.method != RELEASED:
-        search |= {"strategy": run.method} | ({"proposer_tokens": 2000} if run.task in SMALL_MODEL else {})
+        search |= {"strategy": run.method} | ({"proposer_tokens": 2000} if small_proposer else {})
     return {
-        "models": {"task": served(settings_of(run.task)["model"]), "proposer": proposer},
+        "models": {"task": served(settings_of(run.task)["model"], url), "proposer": proposer},
         "model": "task",
         "proposer": "proposer",
         "search": search,
         # The confirmation scores the first prompt and the winner on the test cases, which is not counted.
         "budget": {"calls": run.budget + 2 * test_cases},
-        "run": {"concurrency": 32, "timeout_s": PATIENCE_SECONDS},
-        # No store has this address, which spares the CPU that MLflow would take from the models.
-        "tracking": {"uri": "nowhere://"},
+        **RUNNING,
     }
 
 

@@ -14,12 +14,14 @@ from random import Random
 from statistics import fmean
 from tempfile import mkdtemp
 
+import yaml
 from ask_by_file import Exchange
+from bridge import Bridge
 from common import HERE, read_jsonl
-from contest import PATIENCE_SECONDS, THIS_CHECKOUT, Run, Unfinished, perform, run_promptvet
-from model_server import PORT, RECORDED
+from contest import RUNNING, THIS_CHECKOUT, Run, Unfinished, perform, run_promptvet, served
+from model_server import PORT, RECORDED, Recording
 from rapidfuzz import fuzz
-from tasks import SNIPS, write_experiment
+from tasks import SNIPS, settings_of, write_experiment
 
 from promptvet.cases.likeness import bare
 
@@ -27,6 +29,9 @@ ENGLISH, CHINESE = "snips-intents", "assistant-intents-zh"
 REAL_CASES = {ENGLISH: SNIPS[0], CHINESE: "xsid-zh/test"}
 # Looser than promptvet's own rule for near copies, so that it measures what that rule lets through.
 ALIKE_PERCENT = 80
+SECOND_MODEL = "HuggingFaceTB/SmolLM3-3B"
+# Given the bare input, the second model would answer the user.
+QUESTION = {ENGLISH: 'Request: "{{input}}"\nReply with the label alone.', CHINESE: "这句话：“{{input}}”\n只回答意图。"}
 
 
 def arguments(words: list[str] | None) -> Namespace:
@@ -62,7 +67,7 @@ def draft(task: str, options: Namespace) -> tuple[list[dict], dict]:
     places = options.work / "requests", options.recorded / "proposer", folder / "generator"
     exchange = Exchange(f"drafts-{task}", "generate", *places, options.replay)
     models = {"frontier": {"name": "frontier", "command": exchange.command()}}
-    write_experiment(task, folder, ([], []), models=models, generator="frontier", run={"timeout_s": PATIENCE_SECONDS})
+    write_experiment(task, folder, ([], []), models=models, generator="frontier", **RUNNING)
     result = run_promptvet(THIS_CHECKOUT, folder, "cases generate", "--count", str(options.count), "--out", "new.jsonl")
     rows, copies = read_jsonl(folder / "new.jsonl"), result["duplicates"] + result["near_copies"]
     print(f"{task}: the drafts are in {folder / 'new.jsonl'}", file=sys.stderr, flush=True)
@@ -71,16 +76,32 @@ def draft(task: str, options: Namespace) -> tuple[list[dict], dict]:
         "cells": len(result["plan"]),
         "calls": result["spent"]["calls"],
         "copies_dropped": copies / (copies + len(rows)),
+        "second_model_agrees": second_opinion(task, rows, exchange, options),
         "alike": alike_share(rows),
         "alike_in_real_cases": alike_share(real(REAL_CASES[task], options, 0)),
     }
+
+
+def second_opinion(task: str, rows: list[dict], exchange: Exchange, options: Namespace) -> float:
+    """The share of the drafts to which another model than the generator gives the same label."""
+    folder = Path(mkdtemp(prefix=f"{task}-second-", dir=options.work / "runs"))
+    bridge, params = Bridge(exchange, Recording(options.recorded), options.port), {"temperature": 0, "max_tokens": 8}
+    with bridge.serving() as url:
+        settings = {"models": {"second": served(SECOND_MODEL, url)}, "model": "second", "params": params, **RUNNING}
+        cases = {"path": "train.jsonl", "holdout": 0, "columns": settings_of(task)["cases"].get("columns", {})}
+        write_experiment(task, folder, (rows, []), cases=cases, **settings)
+        prompt = [*yaml.safe_load((folder / "prompt.yaml").read_bytes()), {"role": "user", "content": QUESTION[task]}]
+        (folder / "prompt.yaml").write_text(yaml.safe_dump(prompt), encoding="utf-8")
+        return fmean(case["score"] for case in run_promptvet(THIS_CHECKOUT, folder, "eval")["cases"])
 
 
 def search(drafts: list[dict], seed: int, options: Namespace) -> dict:
     test = real(SNIPS[1], options, seed)
     sides = {"drafts": drafts, "real": real(SNIPS[0], options, seed)[: len(drafts)]}
     run, tested = Run(ENGLISH, "native", seed, options.calls), {bare(row["text"]) for row in test}
-    rows = {name: perform(run, options, (train, test)) for name, train in sides.items()}
+    with ThreadPool(len(sides)) as threads:
+        finished = threads.map(lambda train: perform(run, options, (train, test)), sides.values())
+    rows = dict(zip(sides, finished, strict=True))
     return {"seed": seed, "first_score": rows["real"]["first_score"]} | {
         name: {key: row[key] for key in ("score", "verdict", "calls", "examples", "scores")}
         | {"repeats_of_test_cases": sum(bare(each["text"]) in tested for each in sides[name])}
@@ -89,13 +110,15 @@ def search(drafts: list[dict], seed: int, options: Namespace) -> dict:
 
 
 def print_drafts(figures: dict[str, dict]) -> None:
-    print("| Task | Drafts | Calls | Plan covered | Copies dropped | Alike (in real cases) | Second call agrees |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "| Task | Drafts | Calls | Plan covered | Copies dropped | Alike (in real cases) | Check agrees | 3B agrees |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
     for task, each in figures.items():
         print(
             f"| {task} | {each['drafts']} | {each['calls']} | {each['coverage']:.0%} of {each['cells']} "
             f"| {each['copies_dropped']:.0%} | {each['alike']:.0%} ({each['alike_in_real_cases']:.0%}) "
-            f"| {each['agreed']} of {each['agreed'] + each['disagreed']} |",
+            f"| {each['agreed']} of {each['agreed'] + each['disagreed']} | {each['second_model_agrees']:.0%} |",
             flush=True,
         )
 

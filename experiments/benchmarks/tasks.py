@@ -105,7 +105,7 @@ def settings_of(name: str) -> dict:
     return yaml.safe_load((HERE / name / "experiment.yaml").read_text(encoding="utf-8"))
 
 
-def write_experiment(name: str, folder: Path, cases: Split, **settings: object) -> Path:
+def write_experiment(name: str, folder: Path, cases: Split, /, **settings: object) -> Path:
     shutil.copytree(HERE / name, folder, dirs_exist_ok=True)
     write_jsonl(folder / "train.jsonl", cases[0])
     write_jsonl(folder / "holdout.jsonl", cases[1])

@@ -48,7 +48,9 @@ def test_both_searches_meet_the_same_test_cases_and_the_drafts_replay(tmp_path):
         while not running.done():
             for request in (work / "requests").glob("[!.]*.txt"):
                 if not (reply := recorded / "proposer" / request.name).exists():
-                    reply.write_text(ScriptedGenerator().reply(request.read_text("utf-8")), "utf-8")
+                    is_drafting = request.name.startswith("drafts-")
+                    text = ScriptedGenerator().reply(request.read_text("utf-8")) if is_drafting else "Give the label."
+                    reply.write_text(text, "utf-8")
             time.sleep(0.05)
         server.shutdown()
     assert running.result() == 0
@@ -56,6 +58,7 @@ def test_both_searches_meet_the_same_test_cases_and_the_drafts_replay(tmp_path):
     (search,) = found["searches"]
     assert [(each["drafts"], each["agreed"], each["calls"]) for each in found["drafts"].values()] == [(24, 24, 3)] * 2
     assert (search["first_score"], search["drafts"]["score"], search["real"]["score"]) == (pytest.approx(1 / 3), 1, 1)
+    assert [each["second_model_agrees"] for each in found["drafts"].values()] == [pytest.approx(1 / 3)] * 2
     assert search["drafts"]["scores"].keys() == search["real"]["scores"].keys()
     results.write_text(json.dumps(found | {"searches": []}))
     assert drafts.main([*words, "--replay", "--seeds"]) == 0
