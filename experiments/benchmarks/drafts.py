@@ -92,7 +92,8 @@ def second_opinion(task: str, rows: list[dict], exchange: Exchange, options: Nam
         write_experiment(task, folder, (rows, []), cases=cases, **settings)
         prompt = [*yaml.safe_load((folder / "prompt.yaml").read_bytes()), {"role": "user", "content": QUESTION[task]}]
         (folder / "prompt.yaml").write_text(yaml.safe_dump(prompt), encoding="utf-8")
-        return fmean(case["score"] for case in run_promptvet(THIS_CHECKOUT, folder, "eval")["cases"])
+        answered = run_promptvet(THIS_CHECKOUT, folder, "eval")["cases"]
+    return fmean(bare(case["output"]) == bare(case["expected"]) for case in answered)
 
 
 def search(drafts: list[dict], seed: int, options: Namespace) -> dict:
