@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from statistics import pstdev
 from typing import NamedTuple
 
 from promptvet.evaluation.objectives import FALSE_POSITIVES
@@ -13,7 +12,7 @@ from promptvet.results.reasons import english
 from promptvet.search.task import Task
 from promptvet.search.trial import Trial
 from promptvet.stats.chance import LIKELY, doubt
-from promptvet.stats.paired import standard_error
+from promptvet.stats.paired import spread, standard_error
 from promptvet_metrics.metric import MaxRate
 
 # With less of a chance than this, a cheaper candidate is not worth a look at the held-out cases.
@@ -77,7 +76,7 @@ class Ranking:
         changes = [objective.point(new) - objective.point(old) for old, new in pairs if objective.counts(old.case)]
         unseen = 1 - len(set(ids) - examples) / max(1, len(self._task.train) - len(examples))
         errors = standard_error(changes, unseen), standard_error(changes)
-        return Lead(objective.gain(pairs), *errors, pstdev(changes or [0]), len(changes))
+        return Lead(objective.gain(pairs), *errors, spread(changes), len(changes))
 
     def excess_violations(self, trial: Trial, ids: Collection[str]) -> int:
         """Violations on these cases, less the number allowed on all train cases. So more cases never lower it."""
