@@ -6,6 +6,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 import promptvet
+from promptvet.journal.store import open_journal
+from promptvet.results import Worth
+from promptvet.results.search import Lesson, Suspect
 from reports import HOSTILE, RARELY, STORIES, Story, hostile_run, play, right_if, rows_in, text_of, written
 from support import LABELS, Raw, tickets
 
@@ -72,6 +75,20 @@ def test_past_500_cases_all_are_listed_and_a_violation_is_first(project, server)
 def test_a_gain_short_of_min_gain_is_still_called_a_gain(project):
     gain = play(project, "optimize", STORIES["optimize", "min_gain"]).gain
     assert f"The new version is better, by at least {gain.low:.3f}" in written("r.md")
+
+
+def test_what_the_search_learned_is_shown_and_stays_text(project):
+    play(project, "optimize", STORIES["optimize", "confirmed"])
+    lesson = Lesson(trial=1, proposer="rule", change="", findings=f"Found {HOSTILE}", fixed=["t003"], broke=[])
+    pieces = [Worth(part="p", kind="rule", text="Be brief.", gain=each, violations=0, cases=9) for each in (0.25, None)]
+    suspect = Suspect(id="t000", input="?", expected="billing", why=f"Doubt {HOSTILE}")
+    with open_journal() as journal:
+        run = journal.run(journal.run_ids()[0])
+        run.result = run.result.model_copy(update={"learned": [lesson], "pieces": pieces, "suspects": [suspect]})
+        journal.save_run(run)
+    page, short = (text_of(each) for each in (written(), MarkdownIt().render(written("r.md"))))
+    assert all(each in text for each in (lesson.findings, suspect.why, "Fixed 1: t003") for text in (page, short))
+    assert ("+0.250" in page, "no calls to weigh 1 of" in page) == (True, True)
 
 
 def test_calls_leave_out_the_cached_ones_as_the_terminal_does(project):

@@ -38,6 +38,7 @@ def test_the_result_and_show_have_every_warning_that_was_printed(refuser, comman
     ran = refuser.run(*command, "experiment.yaml", "--json")
     assert printed(ran)
     assert ran.json["warnings"] == printed(ran)
+    assert ("one and the same answer" in ran.err) == (command[0] != "eval")
     shown = refuser.run("show").out
     assert [each for each in printed(ran) if each not in shown] == []
 

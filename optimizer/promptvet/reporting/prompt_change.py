@@ -45,14 +45,14 @@ def prompt_changes(before: Prompts, after: Prompts) -> list[PartChange]:
         old, new = _apart(before.get(name, "")), _apart(after.get(name, ""))
         wording, examples = word_diff(old.wording, new.wording), word_diff(old.examples, new.examples)
         if wording or examples:
-            changes.append(PartChange(name, list(_folded(wording)), examples, (old.count, new.count)))
+            changes.append(PartChange(name, list(_folded(wording)), examples, (old.example_count, new.example_count)))
     return changes
 
 
 class _Apart(NamedTuple):
     wording: str
     examples: str
-    count: int
+    example_count: int
 
 
 def _apart(content: Content) -> _Apart:
