@@ -116,3 +116,11 @@ def test_one_bad_row_or_option_leaves_every_file_as_it_was(project, rows, argume
     ran = add(project, [*tickets([200]), *rows], *arguments)
     assert (ran.code, (project.folder / "train.jsonl").read_bytes()) == (2, before)
     assert message in ran.err
+
+
+def test_what_derives_from_train_through_rejected_rows_is_not_held_out(either):
+    chain = {200: min(sides()[0]), 201: "t200", 202: "t201", 203: "t204", 204: "t203", 205: "t204"}
+    rows = tickets(chain, promptvet_source=chain.get, promptvet_status=lambda n: "" if n in (202, 205) else "rejected")
+    assert add(either, [rows[2], *rows[:2]], "--split").code == 0
+    assert load("experiment.yaml", searching=False).cases.train[-1].get("promptvet_source") == chain[200]
+    assert add(either, rows[3:], "--split").json["added"] == ["t205"]

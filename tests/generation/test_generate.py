@@ -329,3 +329,97 @@ def test_a_draft_that_a_reviewer_has_reworded_is_not_written_again(project, writ
     writer.change = lambda draft, n: first if n == 5 else draft
     assert generate(project, out="drafts/b.jsonl").json["duplicates"] == 1
     assert len(load("experiment.yaml", searching=False).cases.train) == 13
+
+
+def said(project):
+    return "".join(each.question for each in project.server.requests)
+
+
+def approve_all(project, name):
+    project.write(name, [row | {"promptvet_status": "approved"} for row in rows(name)])
+
+
+@pytest.mark.parametrize("cases", ["cases.jsonl", {"train": "train.jsonl", "holdout": "holdout.jsonl"}])
+def test_neither_a_held_out_case_nor_a_draft_derived_from_it_is_shown(project, writer, cases):
+    project.configure(cases=cases)
+    name = "train.jsonl" if isinstance(cases, dict) else cases
+    project.write(name, tickets(range(6)))
+    source = load("experiment.yaml", searching=False).cases.holdout[0]
+    draft = {"input": "its paraphrase", "expected": "billing", "promptvet_status": "draft"}
+    project.write(name, [*tickets(range(6)), draft | {"promptvet_source": source.id}])
+    assert generate(project, out="new.jsonl").code == 0
+    assert source.text not in said(project)
+    assert "its paraphrase" not in said(project)
+
+
+def test_an_approved_case_that_waits_for_its_group_is_no_example(project, writer):
+    project.write("cases.jsonl", [*tickets([1]), *tickets([2], promptvet_status=lambda n: "draft")])
+    project.write("cases.jsonl", [row | {"promptvet_source": "t001"} for row in rows()])
+    generate(project, out="new.jsonl")
+    assert "ticket number 1" not in said(project)
+
+
+def test_a_passage_that_quotes_a_held_out_case_is_not_shown(project, writer):
+    project.configure(cases={"train": "train.jsonl", "holdout": "holdout.jsonl"})
+    project.write("docs/policy.md", POLICY)
+    project.write("docs/backup.jsonl", tickets(range(100, 103)))
+    ran = generate(project, 12, "--docs", "docs", out="new.jsonl")
+    assert (ran.json["passages"], "ticket number 100" in said(project)) == (4, False)
+    assert "docs/backup.jsonl:1" in ran.err
+    assert generate(project, 12, "--docs", "docs/backup.jsonl", out="more.jsonl").code == 2
+
+
+def test_a_later_run_joins_the_train_cases_of_a_passage_and_is_shown_no_held_out_one(project, writer):
+    project.configure(cases="drafts/*.jsonl")
+    project.write("prompt.md", "Answer from this: {{context}}")
+    project.write("policy.md", POLICY)
+    writer.change = lambda draft, n: draft | {"passage": n % 4 + 1}
+    generate(project, 8, "--docs", "policy.md", out="drafts/a.jsonl")
+    approve_all(project, "drafts/a.jsonl")
+    held_out = load("experiment.yaml", searching=False).cases.holdout
+    project.server.requests.clear()
+    writer.change = lambda draft, n: draft | {"passage": n % 2 + 1}
+    assert generate(project, 30, "--docs", "policy.md", out="drafts/b.jsonl").json["passages"] == 2
+    assert not any(case.get("context") in said(project) for case in held_out)
+    approve_all(project, "drafts/b.jsonl")
+    assert load("experiment.yaml", searching=False).cases.holdout == held_out
+
+
+def test_a_passage_on_which_one_draft_varies_a_train_case_is_all_in_its_group(project, writer):
+    project.configure(cases={"train": "train.jsonl", "holdout": "holdout.jsonl"})
+    project.write("train.jsonl", tickets([1]))
+    project.write("policy.md", POLICY)
+    writer.change = lambda draft, n: draft | {"passage": 1} | ({"example": 1} if n == 2 else {})
+    generate(project, 4, "--docs", "policy.md", out="new.jsonl")
+    assert [row.get("promptvet_source") for row in rows("new.jsonl")] == ["t001"] * 4
+
+
+@pytest.mark.parametrize(
+    ("document", "named"), [("Parcels go back in a week.", {}), (POLICY, {"context": "class 2 are"})]
+)
+def test_a_draft_that_gives_no_number_still_gets_its_passage(project, writer, document, named):
+    project.write("prompt.md", "Answer from this: {{context}}")
+    project.write("policy.md", document)
+    writer.change = lambda draft, n: draft | named
+    assert generate(project, 3, "--docs", "policy.md").json["passages_used"] == 1
+
+
+@pytest.mark.parametrize("keys", [("question", "answer"), ("Text", "Label"), ("问题", "答案"), ("ticket", "team")])
+def test_the_usual_other_names_and_the_experiments_own_are_read(project, writer, keys):
+    project.configure(cases={"path": "cases.jsonl", "columns": {"input": "ticket", "expected": "team"}})
+    writer.change = lambda draft, n: {keys[0]: draft["input"], keys[1]: draft["expected"]}
+    writer.wrap = lambda drafts: json.dumps({"message": "Here they are", "data": drafts})
+    assert generate(project).json["drafts"] == 12
+    assert all(row["ticket"].endswith(row["team"]) for row in rows())
+
+
+def test_an_answer_in_place_of_a_rubric_becomes_one(project, writer):
+    project.configure(metrics={"polite": {"type": "llm-rubric", "value": "It is polite."}})
+    assert generate(project, 1).code == 0
+    assert rows()[0]["metrics"]["own_rubric"]["value"] == "It agrees with this answer: billing"
+
+
+def test_after_every_draft_is_rejected_a_new_run_writes_others(project, writer):
+    generate(project, 3)
+    project.write("cases.jsonl", [row | {"promptvet_status": "rejected"} for row in rows()])
+    assert generate(project, 3, out="more.jsonl").code == 0

@@ -12,13 +12,13 @@ from promptvet.generation.writing import orders
 def test_a_reply_that_is_cut_anywhere_gives_the_whole_objects_before_the_cut(texts, indent, data):
     objects = [{"input": each} for each in texts]
     reply = json.dumps({"cases": objects}, indent=indent, ensure_ascii=False)
-    found = objects_with("input", reply[: data.draw(st.integers(0, len(reply)))])
+    found = objects_with(["input"], reply[: data.draw(st.integers(0, len(reply)))])
     assert found == objects[: len(found)]
-    assert objects_with("input", f"Here:\n{reply[:-1]}") == objects
+    assert objects_with(["input"], f"Here:\n{reply[:-1]}") == objects
 
 
 def test_half_of_an_emoji_is_mended():
-    assert objects_with("input", '{"input": "a\\ud83d"}') == [{"input": "a?"}]
+    assert objects_with(["input"], '{"input": "a\\ud83d"}') == [{"input": "a?"}]
 
 
 @given(st.integers(1, 12), st.integers(1, 150))

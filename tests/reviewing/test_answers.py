@@ -126,3 +126,11 @@ def test_a_simulated_conversation_is_told_by_its_id(project):
     project.configure(metrics={"good": RUBRIC}, simulated_user={"goal": "goal"})
     rows = [{"id": name, "input": [{"role": "user", "content": "Hello"}], "output": "Hi"} for name in "ab"]
     assert Page(project.write("l.jsonl", rows)).ids("answers") == ["a"]
+
+
+@pytest.mark.parametrize("status", ["draft", "rejected"])
+def test_no_answer_is_shown_to_a_case_that_one_key_would_hold_out(project, status):
+    judged(project)
+    project.write("holdout.jsonl", tickets([100], promptvet_status=lambda n: status))
+    page = Page(project.write("l.jsonl", [answer(100), answer(1)]))
+    assert [texts(card)["output"] for card in page.cards("answers")] == ["reply 1"]

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from promptvet.preflight.loading import load
-from reviews import Page, doubted, lines, texts
+from reviews import Page, doubted, drafts, lines, texts
 from support import tickets
 
 
@@ -85,3 +85,9 @@ def test_a_new_split_hides_the_cases_that_it_holds_out(project):
     project.configure(cases={"path": "c.jsonl"})
     shown, cases = set(page.ids("suspects")), load("experiment.yaml", searching=False).cases
     assert cases.holdout and shown == {case.id for case in cases.train if case.expected != "returns"}
+
+
+def test_a_held_out_case_is_no_suspect_while_a_draft_keeps_it_in_train(project):
+    doubted(project, "t001", "t100")
+    project.write("train.jsonl", tickets(range(3)) + drafts([50], promptvet_source=lambda n: "t100"))
+    assert Page().ids("suspects") == ["t001"]

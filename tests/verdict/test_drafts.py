@@ -179,7 +179,7 @@ def test_through_any_edits_no_confirmable_case_was_a_used_draft_or_derives_from_
                 assert ancestor not in used | ids(setup.cases.train)
                 ancestor = sources.get(ancestor)
         drafts = [case for case in setup.cases.train if case.get(STATUS) == "draft" and chance.random() < 0.5]
-        record_use(drafts, setup.cases.train, setup.cases.identity, setup.lock_path)
+        record_use(drafts, setup.cases, setup.lock_path)
         used |= ids(drafts)
 
 
@@ -237,3 +237,10 @@ def test_what_add_with_split_holds_out_is_all_that_the_verdict_gains(improvable)
     improvable.write("new.jsonl", UNFIT + tickets([150]))
     assert improvable.run("cases", "add", "experiment.yaml", "--from", "new.jsonl", "--split").code == 0
     assert judged(improvable, improvable.optimize()) == {*range(100, 140), 150}
+
+
+def test_a_held_out_case_that_was_scored_as_train_beside_its_draft_stays_in_train(project):
+    source = cases_of(project, tickets(range(20))).holdout[0].id
+    cases_of(project, tickets(range(20)) + marked([50], **{SOURCE: source}))
+    assert [each["id"] for each in project.eval("--where", f"id={source}").json["cases"]] == [source]
+    assert source in ids(cases_of(project, tickets(range(20)) + marked([50], "rejected")).train)

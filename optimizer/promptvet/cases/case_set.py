@@ -1,6 +1,6 @@
 """An experiment's cases, once they are split."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -20,6 +20,9 @@ class CaseSet(Split):
     @property
     def all(self) -> list[Case]:
         return self.train + self.holdout
+
+    def holdout_and(self, ids: Collection[str]) -> list[Case]:
+        return self.holdout + [case for case in self.train if case.id in ids]
 
     @cached_property
     def near(self) -> list[list[str]]:

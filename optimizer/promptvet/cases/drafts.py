@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from promptvet.cases.case_set import CaseSet
 from promptvet.cases.identity import CaseIdentity
 from promptvet.cases.lock import Lock, open_lock
 from promptvet.cases.own_fields import DRAFT, is_generated, source_of, status_of
@@ -44,23 +45,26 @@ def train_only(
         source = source_of(case)
         return source not in present and any(source in each for each in (lock.train, lock.used_drafts, searched))
 
-    for_good = _with_their_groups([c for c in cases if is_used(c) or has_lost_its_source(c)], cases, identity)
-    for_now = _with_their_groups([case for case in cases if status_of(case) == DRAFT], cases, identity)
+    for_good = with_their_groups([c for c in cases if is_used(c) or has_lost_its_source(c)], cases, identity)
+    for_now = with_their_groups([case for case in cases if status_of(case) == DRAFT], cases, identity)
     return TrainOnly(for_good, for_now - for_good)
 
 
 def derived_from(ids: Collection[str], cases: Sequence[Case], identity: CaseIdentity) -> frozenset[str]:
-    return _with_their_groups([case for case in cases if source_of(case) in ids], cases, identity)
+    return with_their_groups([case for case in cases if source_of(case) in ids], cases, identity)
 
 
-def record_use(scored: Iterable[Case], train: Sequence[Case], identity: CaseIdentity, lock_path: Path) -> None:
-    """Notes the drafts that are about to be scored, with their groups. The lock outlasts `clean`, and is committed."""
-    if drafts := [case for case in scored if status_of(case) == DRAFT]:
-        ids = _with_their_groups(drafts, train, identity)
+def record_use(scored: Iterable[Case], cases: CaseSet, lock_path: Path) -> None:
+    """Notes the drafts, and the cases that wait for one, that are about to be scored, with their groups.
+
+    The lock outlasts `clean`, and is committed.
+    """
+    if used := [case for case in scored if status_of(case) == DRAFT or case.id in cases.waiting]:
+        ids = with_their_groups(used, cases.train, cases.identity)
         with open_lock(lock_path) as lock:
-            lock.used_drafts |= {case.id: identity.wording(case) for case in train if case.id in ids}
+            lock.used_drafts |= {case.id: cases.identity.wording(case) for case in cases.train if case.id in ids}
 
 
-def _with_their_groups(some: Sequence[Case], cases: Sequence[Case], identity: CaseIdentity) -> frozenset[str]:
+def with_their_groups(some: Sequence[Case], cases: Sequence[Case], identity: CaseIdentity) -> frozenset[str]:
     groups = set(map(identity.group, some))
     return frozenset(case.id for case in cases if groups and identity.group(case) in groups)

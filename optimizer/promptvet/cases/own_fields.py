@@ -17,13 +17,15 @@ LABELLED_BY = "promptvet_labelled_by"
 """BY_MODEL, or BY_PERSON once someone has changed what is expected."""
 TESTS = "promptvet_tests"
 """The rule or passage that a draft tests."""
+PASSAGE = "promptvet_passage"
+"""A hash of the passage that a draft was written from, by which a later run knows it."""
 KIND = "promptvet_kind"
 """The kind of input: ordinary, borderline, out-of-scope or misleading."""
 DOUBT = "promptvet_doubt"
 """What the second call said, if it disagreed with the expected answer. Empty if it agreed."""
 CHECKED = "promptvet_checked"
 """Whether a person kept or corrected an expected answer that a search had doubted."""
-OWN_FIELDS = (STATUS, SOURCE, GENERATOR, LABELLED_BY, TESTS, KIND, DOUBT, CHECKED)
+OWN_FIELDS = (STATUS, SOURCE, GENERATOR, LABELLED_BY, TESTS, PASSAGE, KIND, DOUBT, CHECKED)
 
 DRAFT, APPROVED, REJECTED = STATUSES = ("draft", "approved", "rejected")
 BY_MODEL, BY_PERSON = "model", "person"

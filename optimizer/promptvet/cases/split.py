@@ -4,7 +4,7 @@ import heapq
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from promptvet.cases.likeness import disjoint_set, sets_of
 from promptvet.cases.lock import Lock
@@ -26,10 +26,16 @@ FEW_CASES = 4
 
 @dataclass(frozen=True)
 class Split:
-    """Each side is sorted by id, so the order of a file's rows changes nothing."""
+    """Each side is sorted by id, so the order of a file's rows changes nothing.
+
+    `waiting` are the ids of train cases that may be held out once a draft in their group is approved or rejected.
+    Of those, the `returning` are in a group that has its place among the held-out cases already.
+    """
 
     train: list[Case]
     holdout: list[Case]
+    waiting: frozenset[str] = field(default=frozenset(), kw_only=True)
+    returning: frozenset[str] = field(default=frozenset(), kw_only=True)
 
     def __post_init__(self) -> None:
         for side in (self.train, self.holdout):

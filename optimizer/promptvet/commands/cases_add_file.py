@@ -1,6 +1,6 @@
 """`cases add --from`: adds every row of a case file, and with `--split` holds out the usual share of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -39,8 +39,7 @@ def add_file(so_far: SoFar, file: Path, target: Path, split: bool) -> Added:
     if split and settings.holdout == 0:
         raise InputError(f"--split: {so_far.source.place('cases', 'holdout')}: is 0. Raise it, or leave out --split.")
     given = _read(so_far, file)
-    wanted = [each for each in given if status_of(each.entry.case) != REJECTED]
-    fresh, present = _without_repeats(so_far, wanted)
+    fresh, present = _without_repeats(so_far, given)
     new = _as_added(so_far, fresh, target)
     approved = [case for case in new if status_of(case) != DRAFT]
     cases = replace(cases, identity=cases.identity.with_sources([*cases.all, *cases.rejected, *new]))
@@ -87,18 +86,22 @@ def _read(so_far: SoFar, file: Path) -> list[_Incoming]:
 
 
 def _without_repeats(so_far: SoFar, given: Sequence[_Incoming]) -> tuple[list[_Incoming], list[Case]]:
-    """The new rows, and the approved cases of the experiment that the others repeat."""
+    """The new rows that are not rejected, and the approved cases of the experiment that the others repeat."""
     cases, problems = so_far.cases, Problems()
     known = {cases.identity.content(c): Entry(c, cases.locations[c.id]) for c in [*cases.rejected, *cases.all]}
-    places, fresh, present, same_as = dict(cases.locations), [], {}, {}
+    places, fresh, present, heirs = dict(cases.locations), [], {}, dict[str, str]()
     for each in given:
         case, place = each.entry.case, each.entry.place
+        if status_of(case) == REJECTED:
+            original = known.get(cases.identity.content(case))
+            heirs[case.id] = original.case.id if original else source_of(case) or case.id
+            continue
         if (first := known.setdefault(cases.identity.content(case), each.entry)) is each.entry:
             if places.setdefault(case.id, place) != place:
                 problems.append(f'{place}: the id "{case.id}" is also used at {places[case.id]}. Give it another.')
             fresh.append(each)
             continue
-        same_as[case.id] = first.case.id
+        heirs[case.id] = first.case.id
         if DRAFT in (statuses := (status_of(case), status_of(first.case))) or REJECTED in statuses:
             continue
         if case.expected is not None and normal(case.expected) != normal(first.case.expected):
@@ -108,11 +111,19 @@ def _without_repeats(so_far: SoFar, given: Sequence[_Incoming]) -> tuple[list[_I
         elif first.case.id in cases.locations:
             present[first.case.id] = first.case
     problems.raise_any()
-    # What derives from a row that is passed over derives from the case that it repeats.
     for each in fresh:
-        if (source := source_of(each.entry.case)) in same_as:
-            each.row[SOURCE] = same_as[source]
+        if (source := source_of(each.entry.case)) and source in heirs:
+            each.row[SOURCE] = _last_heir(source, heirs)
     return fresh, list(present.values())
+
+
+def _last_heir(source: str, heirs: Mapping[str, str]) -> str:
+    """What derives from a row that is passed over derives from its heir: the case that it repeats, or its source."""
+    met = set()
+    while source in heirs and source not in met:
+        met.add(source)
+        source = heirs[source]
+    return source
 
 
 def _as_added(so_far: SoFar, fresh: Sequence[_Incoming], target: Path) -> list[Case]:

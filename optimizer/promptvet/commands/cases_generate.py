@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 
 from promptvet.cases.appending import new_file
+from promptvet.cases.own_fields import DRAFT, status_of
 from promptvet.cases.writing import check_writable
 from promptvet.errors import EvaluationError, InputError
 from promptvet.experiment.loading import Source, read_source
@@ -52,12 +53,13 @@ def generate_cases(
     check_writable(path := Path(out))
     so_far = load_so_far(_read_source(Path(experiment)))
     patterns = [str(docs)] if isinstance(docs, (str, PathLike)) else list(map(str, docs))
-    brief, cases = _brief(so_far, read_passages(patterns, so_far.reads)), so_far.cases
+    cases = so_far.cases
+    brief = _brief(so_far, read_passages(patterns, so_far.reads, cases.holdout_and(cases.returning)))
     with open_journal() as journal, closing(Generator(so_far.source, journal, watcher or Watcher())) as generator:
-        rows = RowMaker(brief, so_far.source.settings.cases.columns, generator.name)
+        rows = RowMaker(brief, generator.name)
         plan = make_plan(brief, generator.ask)
         drafting = Drafting(brief, plan, cases.identity, lambda draft: so_far.as_case(rows.plain(draft)))
-        drafting.write(count, [*cases.all, *cases.rejected], generator.ask)
+        drafting.write(count, cases, generator.ask)
         if not drafting.drafts:
             raise EvaluationError(_why_none(drafting, generator.name))
         opinions = second_opinions(drafting.drafts, brief, plan, generator.ask)
@@ -84,12 +86,16 @@ def _read_source(experiment: Path) -> Source:
 
 
 def _brief(so_far: SoFar, passages: Sequence[Passage]) -> Brief:
-    settings, prompts, train = so_far.source.settings, so_far.baseline.prompts, so_far.cases.train
+    settings, prompts, cases = so_far.source.settings, so_far.baseline.prompts, so_far.cases
+    # An approved case that may yet be held out must be no example. A draft is only listed, so that it is not repeated.
+    train = [
+        each for each in cases.train if each.id not in (cases.returning if status_of(each) == DRAFT else cases.waiting)
+    ]
     if not (prompts or passages or train):
         raise InputError(f"{so_far.source.place('prompt')}: there is nothing to draft from. Add it, or give `--docs`.")
-    fields = fields_for(settings, so_far.cases.identity.prompt_fields, so_far.metrics, train)
+    fields = fields_for(settings, cases.identity.prompt_fields, so_far.metrics, train)
     tools = [tool.model_dump(exclude={"python"}, exclude_defaults=True) for tool in settings.agent.tools]
-    return Brief(readable(prompts).strip(), tools, so_far.metrics, fields, train, passages)
+    return Brief(readable(prompts).strip(), tools, so_far.metrics, fields, train, passages, settings.cases.columns)
 
 
 def _why_none(drafting: Drafting, model: str) -> str:

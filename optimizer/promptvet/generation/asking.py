@@ -34,11 +34,11 @@ class Generator:
             settings.run.concurrency, lambda done, total: watcher.progress(self._phase, done, total, self.spent())
         )
 
-    def ask(self, phase: str, requests: Sequence[str], key: str) -> list[str]:
+    def ask(self, phase: str, requests: Sequence[str], keys: list[str]) -> list[str]:
         """A call that fails by itself, as a refusal does, gives an empty reply. An outage ends the run."""
         self._phase = phase
         try:
-            return self._pool.map(partial(self._ask, key), requests)
+            return self._pool.map(partial(self._ask, keys), requests)
         except EvaluationError as error:
             raise type(error)(f"{error}\n{TO_GO_ON}") from None
 
@@ -49,14 +49,14 @@ class Generator:
         self._gateway.close()
         self._pool.close()
 
-    def _ask(self, key: str, request: str) -> str:
+    def _ask(self, keys: list[str], request: str) -> str:
         try:
             return self._gateway.chat(
                 self._alias,
                 [{"role": "user", "content": request}],
                 self._gateway.own_params(self._alias),
                 role="generator",
-                usable=lambda reply: bool(objects_with(key, reply.output)),
+                usable=lambda reply: bool(objects_with(keys, reply.output)),
             ).output
         except CaseError as error:
             if error.outage:

@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from promptvet.cases.own_fields import DRAFT, status_of
+from promptvet.cases.usual_names import ANSWERS, INPUTS
+from promptvet.experiment.cases import Columns
 from promptvet.generation.documents import Passage
 from promptvet.generation.fields import Fields
 from promptvet.stats.sampling import stable_sample
@@ -25,6 +27,17 @@ class Brief:
     fields: Fields
     train: Sequence[Case]
     passages: Sequence[Passage]
+    columns: Columns
+
+    @property
+    def input_keys(self) -> list[str]:
+        """A generator may name a draft's parts as the prompt does, or as is usual, whatever it was asked."""
+        return ["input", self.columns.input, *INPUTS]
+
+    @property
+    def answer_keys(self) -> list[str]:
+        keys = ["expected", self.columns.expected, *ANSWERS, "output"]
+        return [each for each in keys if each not in (*self.fields.shown, *self.fields.others)]
 
     @cached_property
     def reviewed(self) -> list[Case]:

@@ -49,13 +49,13 @@ def second_opinions(drafts: Sequence[Draft], brief: Brief, plan: Plan, ask: Ask)
     requests = [_to_answer([drafts[n] for n in each], brief, plan) for each in batches]
     opinions = {
         n: Opinion(found["answer"], normal(found.get("note") or ""), _is_same(found["answer"], drafts[n].answer))
-        for n, found in _by_position(batches, ask("check", requests, "answer"), "answer")
+        for n, found in _by_position(batches, ask("check", requests, ["answer"]), "answer")
     }
     # Two labels agree only if they are equal. Two texts can agree in other words.
     unequal = [n for n, each in opinions.items() if not each.agrees and not plan.labels]
     batches = evenly(unequal, CHECKED_AT_ONCE)
     requests = [_to_compare([(drafts[n], opinions[n]) for n in each], brief) for each in batches]
-    for n, found in _by_position(batches, ask("compare", requests, "agrees") if requests else [], "agrees"):
+    for n, found in _by_position(batches, ask("compare", requests, ["agrees"]) if requests else [], "agrees"):
         opinions[n] = Opinion(opinions[n].answer, opinions[n].note, bool(truth(found["agrees"])))
     return opinions
 
@@ -86,7 +86,7 @@ def _listed(cases: Sequence[Found]) -> str:
 
 def _by_position(batches: Sequence[Sequence[int]], replies: Sequence[str], key: str) -> Iterator[tuple[int, Found]]:
     for positions, reply in zip(batches, replies, strict=True):
-        for found in objects_with(key, reply):
+        for found in objects_with([key], reply):
             if (number := number_in(found, "case")) and number <= len(positions) and not is_empty(found[key]):
                 yield positions[number - 1], found
 

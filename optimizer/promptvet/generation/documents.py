@@ -8,9 +8,13 @@ from pathlib import Path
 
 from semantic_text_splitter import MarkdownSplitter, TextSplitter
 
+from promptvet.cases.own_fields import PASSAGE
 from promptvet.errors import InputError, Problems
 from promptvet.files.text import read_text
+from promptvet.hashing import digest
+from promptvet.prompts.quoting import quoted_in
 from promptvet.results.reasons import reason
+from promptvet_metrics import Case
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +30,15 @@ class Passage:
     place: str
     text: str
 
+    @property
+    def key(self) -> str:
+        return f"p-{digest(self.text, 10)}"
 
-def read_passages(patterns: Sequence[str], is_case_file: Callable[[Path], bool]) -> list[Passage]:
-    """Never from a case file of the experiment, since those hold the held-out cases."""
+
+def read_passages(
+    patterns: Sequence[str], is_case_file: Callable[[Path], bool], held_out: Sequence[Case]
+) -> list[Passage]:
+    """None from a case file of the experiment, none that quotes a held-out case, and none that one was drafted from."""
     files, problems = list[Path](), Problems()
     for pattern in patterns:
         if not (found := _files(pattern)):
@@ -44,6 +54,11 @@ def read_passages(patterns: Sequence[str], is_case_file: Callable[[Path], bool])
         with problems.collect():
             passages |= {each.text: each for each in _split(path) if each.text not in passages}
     problems.raise_any()
+    used = [case.get(PASSAGE) for case in held_out]
+    if spoilt := [each for each in passages.values() if each.key in used or quoted_in(each.text, held_out, "")]:
+        log.warning(reason("generate.passages_held_out", count=len(spoilt), place=spoilt[0].place))
+    for each in spoilt:
+        del passages[each.text]
     if patterns and not passages:
         raise InputError("--docs: the files hold no text to write cases about. Give others.")
     return list(passages.values())

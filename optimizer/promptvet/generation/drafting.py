@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from promptvet.cases.case_set import CaseSet
 from promptvet.cases.identity import CaseIdentity
 from promptvet.cases.likeness import Wordings
 from promptvet.cases.own_fields import DRAFT, status_of
@@ -42,19 +43,19 @@ class Drafting:
     _ids: set[str] = field(default_factory=set)
     _wordings: Wordings = field(default_factory=Wordings)
 
-    def write(self, count: int, existing: Sequence[Case], ask: Ask) -> None:
+    def write(self, count: int, existing: CaseSet, ask: Ask) -> None:
         """Drops copies of the `existing` cases, which are compared here and never shown to the generator."""
-        for case in existing:
+        for case in [*existing.all, *existing.rejected]:
             self._ids.add(case.id)
             self._wordings.add(*self._text_and_label(case))
         is_long = self.brief.fields.shown.keys() - ({"context"} if self.brief.passages else set())
         most = BATCH_OF_LONG_CASES if is_long else BATCH
         # Numbered on from the cases so far, so that a later run does not get this one's replies from the cache.
-        number = 1 + len(self.brief.train)
+        number = 1 + len(existing.train) + len(existing.rejected)
         for _ in range(1 + MOST_TOP_UPS):
             batches, before = self._batches(count - len(self.drafts), most, number), len(self.drafts)
-            replies = ask("write", [each.request() for each in batches], "input")
-            found = [objects_with("input", reply) for reply in replies]
+            replies = ask("write", [each.request() for each in batches], self.brief.input_keys)
+            found = [objects_with(self.brief.input_keys, reply) for reply in replies]
             for batch, objects in zip(batches, found, strict=True):
                 self._take(batch, objects)
             self.last_reply, number = replies[-1], number + len(batches)

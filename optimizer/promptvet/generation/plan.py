@@ -74,12 +74,12 @@ class Plan:
 
 
 def make_plan(brief: Brief, ask: Ask) -> Plan:
-    (reply,) = ask("plan", [_request(brief)], "topic")
-    head = next(iter(objects_with("users", reply) or objects_with("labels", reply)), {})
+    (reply,) = ask("plan", [_request(brief)], ["topic"])
+    head = next(iter(objects_with(["users"], reply) or objects_with(["labels"], reply)), {})
     labels = [_text(each) for each in head["labels"]] if isinstance(head.get("labels"), list) else []
     # The cases' own spelling wins.
     labels = list({each.casefold(): each for each in [*labels, *brief.labels] if each}.values())
-    if not (cells := [cell for each in objects_with("topic", reply) for cell in _cells(each)]):
+    if not (cells := [cell for each in objects_with(["topic"], reply) for cell in _cells(each)]):
         log.warning(reason("generate.no_plan"))
         cells = _plain_cells(labels)
     cells = list({(cell.topic, cell.kind): cell for cell in cells}.values())

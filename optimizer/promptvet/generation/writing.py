@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from promptvet.cases.usual_names import named
 from promptvet.errors import InputError
 from promptvet.generation.brief import Brief, block, request
 from promptvet.generation.documents import Passage, listed
+from promptvet.generation.fields import RUBRIC
 from promptvet.generation.plan import KINDS, Cell, Plan
 from promptvet.generation.replies import Found, number_in
 from promptvet.results.reasons import english
@@ -90,7 +92,8 @@ class Batch:
 
     def read(self, found: Found) -> Draft:
         """Raises InputError, with what is wrong, for an object that is no draft."""
-        fields, passage = self.brief.fields, _nth(self.passages, found, "passage")
+        fields, passage = self.brief.fields, self._passage(found)
+        found = self._answer(found) | found
         found = found | ({"context": passage.text} if passage and "context" in fields.shown else {})
         if lacking := [name for name in ("input", fields.answer) if is_empty(found.get(name))]:
             raise InputError(english("generate.fault_lacks", field=lacking[0]))
@@ -102,6 +105,19 @@ class Batch:
         ]
         answer = self._spelt(found[fields.answer])
         return Draft(values, answer, cell, " | ".join(filter(None, tests)), passage, example.id if example else None)
+
+    def _passage(self, found: Found) -> Passage | None:
+        """The one that it names by number. Where a context is needed, the only one that fits it will do."""
+        context = normal(found.get("context") or "")
+        fitting = [each for each in self.passages if context in each.text and "context" in self.brief.fields.shown]
+        return _nth(self.passages, found, "passage") or (fitting[0] if len(fitting) == 1 else None)
+
+    def _answer(self, found: Found) -> Found:
+        """From whichever key holds it. A right answer also serves where a rubric was asked for."""
+        wanted = self.brief.fields.answer
+        if not (given := [found[key] for key in named(found, self.brief.answer_keys) if not is_empty(found[key])]):
+            return {}
+        return {wanted: f"It agrees with this answer: {as_text(given[0])}" if wanted == RUBRIC else given[0]}
 
     def _keys(self) -> dict[str, str]:
         fields = self.brief.fields

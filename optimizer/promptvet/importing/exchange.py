@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from promptvet.cases.inputs import as_messages
+from promptvet.cases.usual_names import INPUT_NAMES
 from promptvet.errors import InputError
-from promptvet.importing.source import INPUT_NAMES, Fields, Item
+from promptvet.importing.source import Fields, Item
 from promptvet_metrics.conversations import (
     UnknownShape,
     call_in_full,

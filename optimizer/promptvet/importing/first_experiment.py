@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,29 +10,15 @@ from typing import Any
 from promptvet.cases.formats import Layout, read_rows
 from promptvet.cases.own_fields import OWN_FIELDS
 from promptvet.cases.tables import header_key
+from promptvet.cases.usual_names import ANSWERS, INPUTS, named
 from promptvet.errors import InputError
 from promptvet.files.yaml import to_yaml
-from promptvet.importing.source import INPUT_NAMES
 from promptvet.prompts.content import Content, fields, text_of, texts_of
 from promptvet.prompts.forms import read_prompt
 from promptvet.prompts.syntax import Template, syntax_for
 from promptvet.prompts.syntax.guessing import guess_template
 from promptvet_metrics.values import as_text, from_cell, is_empty
 
-INPUTS = (*INPUT_NAMES, "utterance", "问题", "输入", "用户问题")
-_RIGHT = ("expected", "reference", "ground_truth", "gold", "golden", "correct", "ideal", "true")
-_REPLY = ("output", "answer", "response", "reply", "result", "label", "intent")
-# The surest first: beside a `ground_truth`, a column called `answer` holds what some model said.
-ANSWERS = (
-    "expected",
-    *(f"{right}_{reply}" for right in _RIGHT for reply in _REPLY),
-    *(
-        right + reply
-        for right in ("期望", "预期", "参考", "标准", "正确")
-        for reply in ("答案", "输出", "回答", "回复", "结果")
-    ),
-    *("ground_truth", "label", "answer", "target", "ideal", "intent", "reference", "gold", "答案", "标签", "期望"),
-)
 ABOUT_TOOLS = re.compile("(?i)tool|call|function|arg|action")
 MOST_SLICE_VALUES = 12
 SHORT_ANSWER_CHARS = 40
@@ -82,7 +68,7 @@ def draft(
 def _from_prompt(content: Content) -> _Guesses:
     template, text = guess_template(texts_of(content), {*INPUTS, *CONTEXTS}), text_of(content)
     slots = [name for name in fields(content, syntax_for(template)) if name not in CONTEXTS]
-    asked = next(iter(_named(slots, INPUTS) or slots * (len(slots) == 1)), "input")
+    asked = next(iter(named(slots, INPUTS) or slots * (len(slots) == 1)), "input")
     if asked != "input" and not template:
         # Without a `template`, only {{input}} stands for the input. Jinja reads {{question}} as it too.
         template, asked = (
@@ -106,7 +92,7 @@ def _from_cases(content: Content, cases: Path, folder: Path, encoding: str) -> _
     answer = answers[0] if answers else None
     others = {name: each for name, each in columns.items() if name != answer and header_key(name) != "id"}
     longest = max(others, key=lambda name: (name not in answers, len(as_text(others[name]))), default="input")
-    asked = next(iter(_named(columns, INPUTS)), longest)
+    asked = next(iter(named(columns, INPUTS)), longest)
     names = {"input": "input" if "turns" in columns else asked, "expected": answer or "expected"}
     slices = [
         name
@@ -127,17 +113,7 @@ def _from_cases(content: Content, cases: Path, folder: Path, encoding: str) -> _
 def _answer_columns(columns: Sequence[str]) -> list[str]:
     """The likeliest first. What is expected of tools comes last."""
     expectations = [name for name in columns if name.casefold().startswith("expected")]
-    return _named(columns, ANSWERS) + sorted(expectations, key=lambda name: bool(ABOUT_TOOLS.search(name)))
-
-
-def _named(columns: Iterable[str], usual: Sequence[str]) -> list[str]:
-    """Those that have one of the `usual` names, in its order, however their words are joined."""
-    keys = {_joined(name): name for name in columns}
-    return [keys[key] for each in usual if (key := _joined(each)) in keys]
-
-
-def _joined(name: str) -> str:
-    return re.sub("[ -]", "", header_key(name))
+    return named(columns, ANSWERS) + sorted(expectations, key=lambda name: bool(ABOUT_TOOLS.search(name)))
 
 
 def _relative(path: Path, folder: Path) -> str:

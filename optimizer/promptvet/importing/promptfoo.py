@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.tables import Row
+from promptvet.cases.usual_names import INPUT_NAMES
 from promptvet.errors import InputError
 from promptvet.experiment.messages import read_metric
 from promptvet.files.limits import MOST_COMBINATIONS
 from promptvet.files.yaml import as_field, as_json
-from promptvet.importing.source import INPUT_NAMES, Fields, Item, listed_under
+from promptvet.importing.source import Fields, Item, listed_under
 from promptvet_metrics.values import PLACEHOLDER, as_text, from_cell, is_empty, quote
 
 COLUMNS = ["__expected", "__expected1", *INPUT_NAMES]

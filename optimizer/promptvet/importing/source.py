@@ -9,8 +9,6 @@ from promptvet.errors import InputError, suggest
 from promptvet_metrics.values import from_cell, is_empty
 
 Fields = dict[str, Any]
-# What a program most often calls the user's message.
-INPUT_NAMES = ("input", "question", "query", "message", "user_input", "prompt", "text", "request")
 
 
 @dataclass

@@ -75,7 +75,9 @@ def divide(source: Source, baseline: Candidate, entries: list[Entry], held_entri
     split = take_sides(cases, held_cases, identity, lock_path(source.path))
     locations = {entry.case.id: entry.place for entry in read}
     rejected = [entry.case for entry in read if status_of(entry.case) == REJECTED]
-    return CaseSet(split.train, split.holdout, identity, locations, rejected)
+    return CaseSet(
+        split.train, split.holdout, identity, locations, rejected, waiting=split.waiting, returning=split.returning
+    )
 
 
 def not_rejected(entries: Sequence[Entry]) -> list[Entry]:

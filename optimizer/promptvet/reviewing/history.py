@@ -56,7 +56,8 @@ def model_of(run: Run) -> str:
 class Showable:
     """Whoever corrects a held-out label after seeing an answer to it biases the verdict. So these decide what is shown.
 
-    They go by the split as it is now, which may not be the one that a run had.
+    They go by the split as it is now, which may not be the one that a run had. A case that a decision on the page
+    could hold out counts as held out.
     """
 
     cases: CaseSet
@@ -65,7 +66,7 @@ class Showable:
     def train(self) -> dict[str, Case]:
         """By id, without any that repeat a held-out case."""
         question = self.cases.identity.question
-        held_out = set(map(question, self.cases.holdout))
+        held_out = set(map(question, self.cases.holdout_and(self.cases.waiting)))
         return {case.id: case for case in self.cases.train if question(case) not in held_out}
 
     def results(self, run: Run) -> list[CaseResult]:
@@ -78,8 +79,9 @@ class Showable:
 
     def among(self, rows: Sequence[Case]) -> list[bool]:
         """Which rows of a label file are no held-out case, nor a near copy of one."""
-        held_ids = {case.id for case in self.cases.holdout}
-        copies = copies_among(list(map(_opening, rows)), list(map(_opening, self.cases.holdout)))
+        held_out = [*self.cases.holdout_and(self.cases.waiting), *self.cases.rejected]
+        held_ids = {case.id for case in held_out}
+        copies = copies_among(list(map(_opening, rows)), list(map(_opening, held_out)))
 
         def is_safe(row: Case, is_a_copy: bool) -> bool:
             if (case := self.train.get(row.id)) and _opening(case).text == _opening(row).text:

@@ -62,8 +62,8 @@ class Workers:
 
     def evaluate(self, phase: str, work: Work, ask_again: AskAgain | None = None) -> list[Evaluation]:
         """`phase` labels the progress."""
-        self.phase, cases = phase, self.setup.cases
-        record_use((case for _, each in work for case in each), cases.train, cases.identity, self.setup.lock_path)
+        self.phase = phase
+        record_use((case for _, each in work for case in each), self.setup.cases, self.setup.lock_path)
         return self.evaluator.evaluate(work, ask_again)
 
     def _progress(self, done: int, total: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from promptvet.cases.drafts import TrainOnly, derived_from, train_only
+from promptvet.cases.drafts import TrainOnly, derived_from, train_only, with_their_groups
 from promptvet.cases.identity import CaseIdentity
 from promptvet.cases.lock import Lock, lock_path, open_lock, other_locks, read_lock
 from promptvet.cases.own_fields import DRAFT, source_of, status_of
@@ -25,16 +25,20 @@ def take_sides(cases: Sequence[Case], held_out: Sequence[Case], identity: CaseId
         lock = read_lock(path)
         barred, split = _train_only([*cases, *held_out], identity, lock, path), own_split(cases, held_out, lock)
         _warn_of_moves(moved := [case for case in split.holdout if case in barred])
-        return Split(split.train + moved, [case for case in split.holdout if case not in barred])
+        returning = with_their_groups(moved, [*cases, *held_out], identity) & barred.for_now
+        staying = [case for case in split.holdout if case not in barred]
+        return Split(split.train + moved, staying, waiting=returning, returning=returning)
     with open_lock(path) as lock:
         barred = _train_only(cases, identity, lock, path)
-        _warn_of_moves([case for case in cases if case in barred and case.id in lock.holdout])
+        _warn_of_moves(moved := [case for case in cases if case in barred and case.id in lock.holdout])
         # They get no place in the lock, so that they can still be held out once they are approved.
-        waiting = {case.id for case in cases if status_of(case) == DRAFT} | (barred.for_now - lock.train.keys())
+        waiting = barred.for_now.difference(lock.train)
+        unplaced = waiting | {case.id for case in cases if status_of(case) == DRAFT}
         lock.place({case.id: input_hash(case) for case in cases if case.id in barred.for_good}, {})
-        ready, elsewhere = [c for c in cases if c.id not in waiting], partial(inherited_sides, path, identity)
+        ready, elsewhere = [c for c in cases if c.id not in unplaced], partial(inherited_sides, path, identity)
         split = split_cases(ready, identity.settings.cases, identity.group, lock, identity.near, elsewhere)
-    return Split(split.train + [case for case in cases if case.id in waiting], split.holdout)
+    train = split.train + [case for case in cases if case.id in unplaced]
+    return Split(train, split.holdout, waiting=waiting, returning=with_their_groups(moved, cases, identity) & waiting)
 
 
 def fit_to_hold_out(cases: Sequence[Case], train: Sequence[Case], identity: CaseIdentity, path: Path) -> list[Case]:

@@ -17,6 +17,7 @@ too_few: 'Only {drafts} of the {asked} drafts could be written. Give the generat
 unusable: '{count} drafts could not be used. The first: {cause:?generate.fault}'
 call_failed: 'A call to the generator "{model}" failed: {error:?error}'
 not_a_document: '{file} holds the experiment''s own cases, so it is not read as a document.'
+passages_held_out: '{count} passages are left out, since they quote a held-out case or one was drafted from them. The first: {place}'
 unchecked_mark: '(not checked: the second call gave no answer)'
 next_after_init: 'Next: check its guesses, then promptvet cases generate {file} --count 100 --out {out}'
 fault_lacks: 'has no "{field}"'

@@ -17,6 +17,7 @@ too_few: '要求 {asked} 条草稿，只写成了 {drafts} 条。请提供 `--do
 unusable: '有 {count} 条草稿无法使用。第一条的原因：{cause:?generate.fault}'
 call_failed: '对生成模型“{model}”的一次调用失败：{error:?error}'
 not_a_document: '{file} 是本实验自己的用例文件，因此不作为文档读取。'
+passages_held_out: '有 {count} 个段落未使用，因为它们引用了留出用例，或有留出用例据其生成。第一个：{place}'
 unchecked_mark: '（未复核：第二次调用没有作答）'
 next_after_init: '下一步：检查其中猜测的配置，再运行 promptvet cases generate {file} --count 100 --out {out}'
 fault_lacks: '缺少 `{field}`'
