@@ -269,6 +269,9 @@ def test_the_terminal_shows_the_plan_and_the_next_step(project, writer, lang, wo
         ("Classify the ticket as billing, shipping or returns.", "equals", "input"),
         ("Help with {question}, from {context}.", "llm-rubric", "question"),
         ("Answer this: {{ticket}}", "llm-rubric", "ticket"),
+        ("退款、物流还是发票？只回答问题的类别。", "equals", "input"),
+        ("你是客服，只回答与订单有关的问题。", "llm-rubric", "input"),
+        ("资料里没有就只回答“不知道”。资料：{{context}}", "llm-rubric", "input"),
     ],
 )
 def test_init_with_a_prompt_alone_leads_into_drafting(project, writer, prompt, metric, column):
@@ -423,3 +426,15 @@ def test_after_every_draft_is_rejected_a_new_run_writes_others(project, writer):
     generate(project, 3)
     project.write("cases.jsonl", [row | {"promptvet_status": "rejected"} for row in rows()])
     assert generate(project, 3, out="more.jsonl").code == 0
+
+
+def test_pictures_among_the_documents_are_passed_over(project, writer):
+    project.write("docs/policy.md", POLICY)
+    project.write("docs/images/logo.png", b"\x89PNG\0")
+    assert generate(project, 3, "--docs", "docs").json["passages"] == 4
+
+
+def test_a_new_workbook_has_the_sheet_that_the_experiment_reads(project, writer):
+    project.configure(cases={"path": "c.xlsx", "sheet": "用例"})
+    generate(project, 3, out="c.xlsx")
+    assert len(load("experiment.yaml", searching=False).cases.train) == 3

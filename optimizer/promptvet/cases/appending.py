@@ -14,7 +14,7 @@ from promptvet_metrics.values import is_empty
 
 def new_file(rows: Rows, path: Path, layout: Layout) -> bytes:
     """In the encoding that the experiment reads. A character that it lacks, such as an emoji, becomes "?"."""
-    if isinstance(content := write_rows(rows, path), bytes):
+    if isinstance(content := write_rows(rows, path, layout.sheet), bytes):
         return content
     is_usual = layout.encoding == "utf-8-sig"
     return content.encode() if is_usual else content.removeprefix("\ufeff").encode(layout.encoding, "replace")

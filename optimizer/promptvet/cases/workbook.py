@@ -72,8 +72,9 @@ def read_workbook(path: Path, sheet: str | None, known: Sequence[str]) -> list[R
     return table_rows(records, Header(table.header.line, list(names.values())), place)
 
 
-def new_workbook(records: Sequence[Sequence[str]], path: Path) -> bytes:
+def new_workbook(records: Sequence[Sequence[str]], path: Path, sheet: str | None = None) -> bytes:
     book = openpyxl.Workbook()
+    book.active.title = sheet or book.active.title
     _write(book.active, 1, records, path)
     return _saved(book)
 

@@ -26,7 +26,7 @@ def check_writable(path: Path) -> None:
         raise InputError(f"{path}: already exists, and may hold someone's work. Give a new name.")
 
 
-def write_rows(rows: Rows, path: Path) -> str | bytes:
+def write_rows(rows: Rows, path: Path, sheet: str | None = None) -> str | bytes:
     """The content of a new file."""
     match suffix := path.suffix.lower():
         case ".jsonl":
@@ -40,7 +40,7 @@ def write_rows(rows: Rows, path: Path) -> str | bytes:
     if suffix == ".xlsx":
         from promptvet.cases.workbook import new_workbook
 
-        return new_workbook(records, path)
+        return new_workbook(records, path, sheet)
     # Without the mark at the start, Excel does not read the file as UTF-8.
     return "\ufeff" + _csv(records, DELIMITERS[suffix], "\r\n")
 

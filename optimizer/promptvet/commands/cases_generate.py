@@ -104,7 +104,8 @@ def _why_none(drafting: Drafting, model: str) -> str:
     elif drafting.unusable:
         cause = f"The first was dropped: {drafting.unusable[0].rstrip('.')}. Check the prompt and the metrics, or"
     else:
-        cause = f"Its last reply was {quote(one_line(drafting.last_reply))}. Raise its `max_tokens`, or"
+        cause = f"It was asked for JSON, and replied {quote(one_line(drafting.last_reply))}. If that is cut short, "
+        cause += "raise its `max_tokens`. Otherwise,"
     return f'Model "{model}" wrote no usable case, so nothing was saved. {cause} name a stronger model in `generator`.'
 
 

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import mimetypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,7 +80,11 @@ def _files(pattern: str) -> list[Path]:
         return [Path(pattern)]
     pattern = f"{glob.escape(pattern)}/**" if Path(pattern).is_dir() else pattern
     found = glob.glob(pattern, recursive=True)  # noqa: PTH207 (may be absolute)
-    return [path for path in map(Path, sorted(found)) if path.is_file()]
+    return [path for path in map(Path, sorted(found)) if path.is_file() and not _is_a_picture(path)]
+
+
+def _is_a_picture(path: Path) -> bool:
+    return (mimetypes.guess_type(path.name)[0] or "").startswith("image/")
 
 
 def _split(path: Path) -> list[Passage]:

@@ -27,7 +27,8 @@ DRAFTS_FILE = "cases.jsonl"
 CONTEXTS = ("context", "document", "documents", "资料")
 ASKS_FOR_A_LABEL = re.compile(
     r"(?i)\b(?:classify|categori[sz]e|route|one word|(?:reply|answer|respond) (?:only )?with (?:exactly )?one)\b"
-    "|分类|分到|归类|只(?:回答|输出|回复)"
+    # Not "only answer questions about orders", nor "if the documents do not say, answer only that you do not know".
+    "|分类|分到|归类|只(?:回答|输出|回复)(?![^，。\n]*(?:问题(?!的|所属|类)|不知道|资料|文档))"
 )
 AGREES = {"type": "llm-rubric", "value": "It agrees with this answer: {{expected}}"}
 AS_JSON = {"valid": {"type": "is-json"}, "correct": {"type": "json-match", "weight": 3}}
