@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from browsing import chromium
+from browsing import chromium, patient_page
 from chinese import english_in
 from reports import HOSTILE, STORIES, Story, hostile_run, play, right_if, written
 from simulating import open_desk, wishes
@@ -28,7 +28,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def page(browser):
-    return browser.new_page()
+    return patient_page(browser)
 
 
 def open_report(page, lang="en"):
@@ -62,7 +62,7 @@ def test_the_first_screen_decides(project, page, command, name):
 def test_every_text_stays_text_and_nothing_is_fetched(project, browser):
     hostile_run(project)
     # With the page's own policy off, so that only the escaping stands between the text and a script.
-    page, requests = browser.new_page(viewport=PHONE, bypass_csp=True), []
+    page, requests = patient_page(browser, viewport=PHONE, bypass_csp=True), []
     page.on("request", lambda request: requests.append(request.url))
     url = open_report(page)
     page.select_option("#slice", index=1)

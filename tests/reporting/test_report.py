@@ -109,6 +109,18 @@ def test_an_eval_of_all_cases_can_be_filtered_by_split(project):
     assert having(rows_in(written()), "split=holdout") == {"t100", "t101"}
 
 
+def test_a_generated_case_is_flagged(project, server):
+    generated = [each | {"promptvet_generator": "writer"} for each in tickets([110, 111])]
+    project.write("holdout.jsonl", tickets(range(100, 110)) + generated)
+    project.variants("MAGIC")
+    server.script = lambda request: request.label if "MAGIC" in request.prompt else "unsure"
+    result = promptvet.vet("experiment.yaml", prompts="variant0.md")
+    page = written()
+    assert having(rows_in(page), "flag=generated") == {"t110", "t111"}
+    assert page.count("<mark>Generated</mark>") == result.generated_cases == 2
+    assert "Generated (2)</option>" in page
+
+
 def test_grouped_cases_are_counted_both_ways(project):
     story = STORIES["vet", "confirmed"]
     play(project, "eval", story)

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 import promptvet
-from browsing import PATIENCE_MS, chromium
+from browsing import chromium, patient_page
 from promptvet.cases.formats import Layout, read_rows
 from promptvet.cases.writing import write_rows
 from reviews import JUDGES_WORDS, drafts, judged, lines
@@ -18,7 +18,6 @@ HOSTILE = '</script><script>window.ran = 1</script><img src=x onerror="window.ra
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=PATIENCE_MS)
     with chromium() as browser:
         yield browser
 
@@ -26,8 +25,7 @@ def browser():
 @pytest.fixture
 def tab(browser):
     # With the page's own policy off, so that only its script stands between a case's text and markup.
-    tab, errors = browser.new_page(viewport={"width": 360, "height": 700}, bypass_csp=True), []
-    tab.set_default_timeout(PATIENCE_MS)
+    tab, errors = patient_page(browser, viewport={"width": 360, "height": 700}, bypass_csp=True), []
     tab.on("pageerror", lambda error: errors.append(error))
     yield tab
     tab.close()
