@@ -44,6 +44,31 @@ def test_the_result_and_show_have_every_warning_that_was_printed(refuser, comman
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"train_only": True}, {"baseline": "old.json"}])
+def test_vet_warns_that_refusing_pays_and_that_the_judge_is_uncalibrated(refuser, options):
+    if "baseline" in options:
+        refuser.eval("--split", "all", "--save-baseline", "old.json")
+    warnings = str(promptvet.vet("experiment.yaml", prompts="variant0.md", **options).warnings)
+    assert "A fixed refusal" in warnings
+    assert "is uncalibrated" in warnings
+
+
+@pytest.mark.slow
+def test_the_least_budget_that_vet_accepts_covers_the_refusal_and_the_verdict(refuser):
+    # The challenger must not give the fixed refusal itself, or its judgings would come from the cache.
+    judge = refuser.server.script
+    refuser.server.script = lambda request: judge(request) + " Really." * ("Refuse" in request.prompt)
+    refuser.configure(budget={"calls": 1})
+    with pytest.raises(promptvet.InputError) as refused:
+        promptvet.vet("experiment.yaml", prompts="variant0.md")
+    least = int(re.search(r"at least (\d+)", str(refused.value))[1])
+    refuser.configure(budget={"calls": least})
+    result = promptvet.vet("experiment.yaml", prompts="variant0.md")
+    assert (result.verdict, result.spent.calls) == ("confirmed", least)
+    assert "A fixed refusal" in str(result.warnings)
+
+
+@pytest.mark.slow
 def test_a_confirm_keeps_the_doubts_of_its_search(refuser):
     refuser.optimize()
     refuser.write("fresh.jsonl", tickets(range(200, 210)))

@@ -14,10 +14,11 @@ from promptvet.evaluation.vetoes import count_vetoes
 from promptvet.journal.lookup import stored_result
 from promptvet.journal.store import open_journal
 from promptvet.preflight.challengers import check_budget_for_vet, with_challengers
-from promptvet.preflight.judge_warnings import self_judging
+from promptvet.preflight.judge_warnings import judge_warnings
 from promptvet.preflight.loading import load
 from promptvet.preflight.outlook import check_can_change, check_can_confirm
 from promptvet.preflight.prompt_checks import template_warnings
+from promptvet.preflight.refusal import warn_if_refusing_pays
 from promptvet.preflight.revision import with_revision
 from promptvet.preflight.saved_scores import with_saved_scores
 from promptvet.preflight.wear import NextLook, next_look, what_it_can_confirm
@@ -102,7 +103,7 @@ def _load(
 
 
 def _say_what_to_expect(setup: Setup, look: NextLook) -> None:
-    for warning in (*([] if setup.against else template_warnings(setup)), *self_judging(setup.settings, setup.scoring)):
+    for warning in (*([] if setup.against else template_warnings(setup)), *judge_warnings(setup)):
         log.warning(warning)
     notes, is_weak = what_it_can_confirm(setup, look)
     log.log(logging.WARNING if is_weak else logging.INFO, "%s", " ".join(in_english(notes)))
@@ -111,6 +112,7 @@ def _say_what_to_expect(setup: Setup, look: NextLook) -> None:
 def _vet(session: Session) -> None:
     setup, trials = session.setup, TrialLog(session)
     baseline = _score_baseline(session)
+    warn_if_refusing_pays(session, baseline)
     trials.on_scored(baseline, "baseline", english("trial.change_baseline"), kept=True)
     work = [(each, setup.cases.train) for each in setup.challengers.values() if each != baseline.candidate]
     scored = {each.candidate.id: each for each in [baseline, *session.evaluate("vet", work, lambda one: one.outage)]}

@@ -61,7 +61,8 @@ def check_candidate(setup: Setup, candidate: Candidate, files: Mapping[str, str]
 def check_budget_for_vet(setup: Setup, with_look: bool) -> None:
     called = {each.id for each in setup.challengers.values()} | (set() if setup.saved else {setup.baseline.id})
     scorings = len(called) * len(setup.cases.train) + with_look * (1 if setup.saved else 2) * len(setup.testable)
-    needed = math.ceil(scorings * calls_per_case(setup.settings, setup.scoring, setup.cases.train).usual)
+    per_case = calls_per_case(setup.settings, setup.scoring, setup.cases.train)
+    needed = math.ceil(scorings * per_case.usual + per_case.to_judge_refusals(len(setup.cases.train)))
     if (calls := setup.settings.budget.calls) and calls < needed:
         raise InputError(
             f"{setup.source.place('budget', 'calls')}: {calls} calls cannot score every challenger"

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from promptvet.cases.lock import Calibrated, Lock
+from promptvet.cases.lock import Calibrated, Lock, open_lock
 from promptvet.cases.shapes import steps_of
 from promptvet.evaluation.scoring import Scoring
 from promptvet.experiment.schema import Experiment
 from promptvet.hashing import digest
 from promptvet.models.routing import model_id
 from promptvet.results.reasons import Reason, reason
+from promptvet.runtime.setup import Setup
 from promptvet_metrics import Case
 from promptvet_metrics.grading import judged_in
 from promptvet_metrics.judging.judged import Judged
@@ -20,6 +21,13 @@ def calibration_key(metric: Judged, settings: Experiment) -> str:
     models = [settings.endpoint(alias) for alias in metric.panel(settings.judge_models)]
     question = metric.model_dump(mode="json", exclude_defaults=True, exclude={"weight", "veto", "judge", "part"})
     return digest([question, [[each.name, each.params] for each in models]])
+
+
+def judge_warnings(setup: Setup) -> list[Reason]:
+    """Those of a run that is to give a verdict."""
+    settings, scoring = setup.settings, setup.scoring
+    with open_lock(setup.lock_path) as lock:
+        return [*self_judging(settings, scoring), *uncalibrated(settings, scoring, setup.cases.train, lock)]
 
 
 def self_judging(settings: Experiment, scoring: Scoring) -> Iterator[Reason]:

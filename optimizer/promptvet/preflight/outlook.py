@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from promptvet.cases.lock import open_lock
 from promptvet.cases.own_fields import DRAFT, status_of
 from promptvet.errors import InputError
 from promptvet.experiment.agent import AgentSettings
 from promptvet.preflight.case_warnings import case_warnings
 from promptvet.preflight.cost import cost_of, cost_warnings
-from promptvet.preflight.judge_warnings import self_judging, uncalibrated
+from promptvet.preflight.judge_warnings import judge_warnings
 from promptvet.preflight.prompt_checks import template_warnings
 from promptvet.preflight.simulation_checks import goal_warnings
 from promptvet.preflight.wear import NextLook, next_look
@@ -68,14 +67,11 @@ def outlook_for(setup: Setup) -> Validation:
 
 
 def search_warnings(setup: Setup, look: NextLook) -> list[Reason]:
-    settings, scoring = setup.settings, setup.scoring
-    with open_lock(setup.lock_path) as lock:
-        doubts = [*self_judging(settings, scoring), *uncalibrated(settings, scoring, setup.cases.train, lock)]
     return [
         *template_warnings(setup),
         *case_warnings(setup.cases, look.alpha),
         *_held_out_warnings(setup, look),
-        *doubts,
+        *judge_warnings(setup),
         *goal_warnings(setup),
         *_other_warnings(setup),
         *cost_warnings(setup),

@@ -11,7 +11,7 @@ from promptvet.evaluation.outcome import Evaluation, Work
 from promptvet.experiment.run import Budget
 from promptvet.results.reasons import english, reason
 from promptvet.runtime.contenders import Contenders, call_counter
-from promptvet.runtime.forecast import JUDGED_REFUSALS, SAFETY, calls_per_case
+from promptvet.runtime.forecast import SAFETY, calls_per_case
 from promptvet.runtime.session import Session
 from promptvet.runtime.setup import Setup
 from promptvet.search.strategy import Strategy
@@ -42,7 +42,7 @@ def search_cases(setup: Setup) -> list[Case]:
 def least_calls(setup: Setup, strategy: Strategy) -> int:
     """The baseline, one round and the confirmation."""
     train, calls = len(search_cases(setup)), calls_per_case(setup.settings, setup.scoring, setup.cases.train)
-    refusals = min(train, JUDGED_REFUSALS) * calls.judges
+    refusals = calls.to_judge_refusals(train)
     confirmation = math.ceil(2 * len(setup.cases.holdout) * calls.to_reserve(calls.vetoed))
     return (
         math.ceil(calls.vetoed * (train + strategy.least_scorings(train, len(setup.variants))) + refusals)

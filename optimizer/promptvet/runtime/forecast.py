@@ -16,6 +16,8 @@ from promptvet_metrics.similarity import embedding_calls
 # Calls, costs and times are estimated from train cases, and the held-out ones may need more.
 SAFETY = 1.5
 TYPICAL_TURNS = 3
+# Judges cost calls, so with them the refusal is scored on a sample.
+JUDGED_REFUSALS = 16
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ class CaseCalls:
     @property
     def usual_judges(self) -> float:
         return self.usual - self.usual_agent
+
+    def to_judge_refusals(self, train_cases: int) -> float:
+        return min(train_cases, JUDGED_REFUSALS) * self.judges
 
     def to_reserve(self, observed: float = 0) -> float:
         return min(self.most, max(self.vetoed, SAFETY * max(self.usual, observed)))
@@ -88,7 +93,3 @@ def _calls(settings: Experiment, scoring: Scoring, case: Case) -> CaseCalls:
     # A turn may be tried twice, and the baseline may have to answer it too.
     again = 3 if isinstance(case, Conversation) and (usual or any(turn.correction for turn in case.turns)) else 1
     return CaseCalls(agent + usual, agent + vetoed, vetoed, again * (longest + 2 * vetoed), user, embedder)
-
-
-# Judges cost calls, so with them the refusal is scored on a sample.
-JUDGED_REFUSALS = 16

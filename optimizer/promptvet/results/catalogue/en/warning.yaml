@@ -17,7 +17,7 @@ service_tier: 'Model "{alias}" has a `service_tier`, but its list price is the s
 never_filled: '{place}: no case has "{name}", so it is never filled in. Check its spelling.'
 not_escaped: '{place}: {written} looks like a template, but examples and rules that are added to this prompt are not escaped for it. If it is one, set `template: {template}`.'
 not_filled: '{place}: {written} looks like a template, but it is not filled in, and reaches the model as text. If it is one, set `template: {template}`.'
-refusing_pays: 'A fixed refusal ("{refusal}") scores {score:.3f}, and the baseline {baseline:.3f}, so the search may learn to say nothing. Add a metric that only a useful answer passes, such as contains-all.'
+refusing_pays: 'A fixed refusal ("{refusal}") scores {score:.3f}, and the baseline {baseline:.3f}, so a version that says nothing may win. Add a metric that only a useful answer passes, such as contains-all.'
 no_tool_call: 'Model "{alias}" was asked to call a tool and did not. Check that it can.'
 cannot_optimize: '`optimize` cannot run: {error:?}'
 cannot_register: '{place}: `export` cannot register the winner. {problem:?}'
