@@ -63,7 +63,9 @@ def _environment(is_page: bool) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
     environment.filters |= {
+        "printable": escaping.printable,
         "text": as_text,
         "one_line": one_line,
         "figure": _figure,

@@ -5,14 +5,19 @@ const cases = [...document.querySelectorAll(".case")].map((row) => ({ row, tags:
 
 const chosenTags = () => selects.map((each) => each.value).filter(Boolean);
 
-// Far down the list, a case's body waits as markup in a <noscript>. Users' text in it is already escaped.
+// Far down the list, a case's body waits in a <template>, as a JSON string of markup. Users' text in it is already escaped.
+function waitingMarkup(row) {
+  const waiting = row.querySelector("template");
+  return waiting && JSON.parse(waiting.content.textContent);
+}
+
 function build(row) {
-  const waiting = row.querySelector("noscript");
-  if (waiting) waiting.outerHTML = waiting.textContent;
+  const markup = waitingMarkup(row);
+  if (markup) row.querySelector("template").outerHTML = markup;
 }
 
 function textOf(row) {
-  const markup = row.querySelector("noscript")?.textContent;
+  const markup = waitingMarkup(row);
   if (!markup) return row.textContent;
   const escapes = { "&amp;": "&", "&lt;": "<", "&gt;": ">", "&#34;": '"', "&#39;": "'" };
   return row.firstElementChild.textContent + markup.replace(/<[^>]*>|&#?\w+;/g, (each) => escapes[each] ?? "");
@@ -23,6 +28,9 @@ function filter() {
   const hasWords = (each) => (each.text ??= textOf(each.row).toLowerCase()).includes(words);
   for (const each of cases) {
     each.row.hidden = !(tags.every((tag) => each.tags.includes(tag)) && (!words || hasWords(each)));
+  }
+  for (const group of list.querySelectorAll(".rows")) {
+    group.style.setProperty("--rows", group.querySelectorAll(".case:not([hidden])").length);
   }
   shown.textContent = cases.filter((each) => !each.row.hidden).length;
 }

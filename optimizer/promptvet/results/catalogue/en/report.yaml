@@ -88,6 +88,7 @@ where:
 listing: Cases
 listing_note: Every case that changed or fails a metric is here, with violations and worse cases first.
 listing_note_alone: Every case that fails a metric is here, with violations first.
+needs_scripts: "Scripts are off here, so the filters do not work, and only the first {0} cases open."
 find: Find text
 controls: {direction: Direction, split: Split, metric: Metric, veto: Veto, slice: Slice, flag: Flag}
 reset: Clear

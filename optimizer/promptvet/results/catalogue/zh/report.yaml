@@ -88,6 +88,7 @@ where:
 listing: 用例
 listing_note: 有变化或未通过任一指标的用例全部列在这里，违规和变差的排在最前。
 listing_note_alone: 未通过任一指标的用例全部列在这里，违规的排在最前。
+needs_scripts: "当前环境禁用了脚本，因此无法筛选，且只有前 {0} 条用例可以展开。"
 find: 查找文本
 controls: {direction: 变化, split: 数据集, metric: 指标, veto: 否决项, slice: 切片, flag: 标记}
 reset: 清除筛选
