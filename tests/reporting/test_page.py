@@ -74,13 +74,13 @@ def test_every_text_stays_text_and_nothing_is_fetched(project, browser):
 
 def test_a_case_far_down_the_list_can_be_found_and_opened_and_stays_text(project, page, server):
     project.write("train.jsonl", tickets(range(1000, 1205)))
-    server.script = lambda request: f"</noscript>{HOSTILE} & more" if request.number == 1204 else "no"
+    server.script = lambda request: f"</template>\\{HOSTILE} & more" if request.number == 1204 else "no"
     project.eval()
     open_report(page)
     page.fill("#find", f"{HOSTILE} & MORE")
     assert visible_ids(page) == ["t1204"]
     page.locator("[data-id=t1204] > summary").click()
-    expect(page.locator("[data-id=t1204] .text").last).to_have_text(f"</noscript>{HOSTILE} & more")
+    expect(page.locator("[data-id=t1204] .text").last).to_have_text(f"</template>\\{HOSTILE} & more")
     assert page.locator("script, img").count() == 1
 
 

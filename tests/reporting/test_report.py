@@ -1,5 +1,6 @@
 import html
 import re
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -9,8 +10,8 @@ import promptvet
 from promptvet.journal.store import open_journal
 from promptvet.results import Worth
 from promptvet.results.search import Lesson, Suspect
-from reports import HOSTILE, RARELY, STORIES, Story, hostile_run, play, right_if, rows_in, text_of, written
-from support import LABELS, Raw, tickets
+from reports import ALWAYS, HOSTILE, RARELY, STORIES, Story, hostile_run, play, right_if, rows_in, text_of, written
+from support import LABELS, Raw, completion, tickets
 
 OBJECTIVES = [None, "pass_rate", "pass^2", "macro_f1", {"recall": "billing", "max_false_positive_rate": 1.0}]
 
@@ -59,6 +60,44 @@ def test_a_winner_that_a_later_run_vetoed_is_no_longer_recommended(project):
     short = promptvet.report(first.run, out="r.md").read_text("utf-8")
     assert (first.verdict, "do not ship" in short, "export" in short) == ("confirmed", True, False)
     assert f"Run {later.run} tested this winner again, and its verdict is vetoed" in short
+
+
+def test_a_winner_that_only_has_errors_is_not_said_to_break_a_veto(project):
+    play(project, "vet", Story("", RARELY, right_if(lambda n: n != 110, Raw(400))))
+    short = written("r.md")
+    assert "Vetoed: do not ship, its errors count against no" in short
+    assert "Correct the cause of the errors" in short
+
+
+def test_a_vet_of_an_agent_that_ignores_the_prompt_is_in_doubt(project, server):
+    server.script = lambda request: Raw(body={"output": "billing"})
+    project.configure(agent={"url": server.url}, confirm={"margin": 0.2})
+    project.variants("Another.")
+    result = promptvet.vet("experiment.yaml", prompts="variant0.md", no_worse=True)
+    assert (result.verdict, "may be ignoring" in str(result.warnings)) == ("confirmed", True)
+    assert "Confirmed, but in doubt" in written("r.md")
+
+
+@pytest.mark.parametrize(("input_tokens", "is_said"), [(11, False), (100, True)])
+def test_a_much_dearer_winner_is_called_so_beside_the_verdict(project, input_tokens, is_said):
+    play(project, "vet", Story("", RARELY, lambda request: completion(ALWAYS(request), input_tokens=input_tokens)))
+    assert ("On train, 1,000 cases cost" in written("r.md").split("**Next:**")[0]) == is_said
+
+
+def test_the_next_step_names_the_experiment_with_its_folder(project):
+    project.write("prompt.md", "Route it.")
+    Path("my bot").mkdir()
+    for each in ("experiment.yaml", "prompt.md", "train.jsonl", "holdout.jsonl"):
+        Path(each).rename(Path("my bot", each))
+    promptvet.evaluate("my bot/experiment.yaml")
+    assert "promptvet optimize 'my bot/experiment.yaml'" in written("r.md")
+
+
+def test_a_score_just_short_of_one_is_not_shown_as_one(project):
+    project.write("near.py", "def score(case, transcript):\n    return 0.996\n")
+    project.configure(metrics={"near": {"type": "python", "value": "near.py:score", "threshold": 1}})
+    project.eval()
+    assert "✗ near 0.996" in written()
 
 
 def test_past_500_cases_all_are_listed_and_a_violation_is_first(project, server):

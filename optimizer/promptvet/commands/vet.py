@@ -153,7 +153,9 @@ def _is_baseline(setup: Setup, candidate: Candidate) -> bool:
 def _remarks(setup: Setup, baseline: Evaluation, rivals: Sequence[Evaluation]) -> Iterator[Reason]:
     if lost := sum(one.outage for each in rivals for outcome in each.errors for one in outcome.attempts):
         yield reason("verdict.lost_calls", calls=lost)
-    yield from [] if setup.saved else signs_of_ignoring(setup.settings, [baseline, *rivals])
+    for sign in [] if setup.saved else signs_of_ignoring(setup.settings, [baseline, *rivals]):
+        log.warning(sign)
+        yield sign
 
 
 def _row(session: Session, contest: Contest, name: str, scored: Evaluation, chosen: bool) -> Challenger:

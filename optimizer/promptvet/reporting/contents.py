@@ -47,7 +47,7 @@ def contents(run: Run, trials: Sequence[TrialResult], latest: Run, language: Lan
         "reasons": [each for each in lead + run.reasons(language) if not warnings.get(each)],
         "warnings": [each for each, bears in warnings.items() if bears],
         "other_warnings": [each for each, bears in warnings.items() if not bears],
-        "next_step": (headline.next_step or next_step(result, shlex.quote(Path(run.experiment).name))).say(language),
+        "next_step": (headline.next_step or next_step(result, _as_typed(Path(run.experiment)))).say(language),
         "breaches": run.findings.decision.breaches if run.findings else [],
         "challengers": result.challengers if isinstance(result, VetResult) else [],
         "compared": compared,
@@ -58,3 +58,9 @@ def contents(run: Run, trials: Sequence[TrialResult], latest: Run, language: Lan
         "rows": rows,
         "filters": Filters(rows),
     }
+
+
+def _as_typed(file: Path) -> str:
+    """From the current folder. Of a file elsewhere only the name, since a report is passed on."""
+    here = Path.cwd().resolve()
+    return shlex.quote(file.relative_to(here).as_posix() if file.is_relative_to(here) else file.name)

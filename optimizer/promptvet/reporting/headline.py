@@ -8,7 +8,7 @@ from promptvet.reporting.compared import Compared
 from promptvet.results import EvalResult
 from promptvet.results.attempts import worst_by_id
 from promptvet.results.doubts import is_in_doubt
-from promptvet.results.next_step import is_short_of_min_gain
+from promptvet.results.next_step import is_short_of_min_gain, is_vetoed_by_errors
 from promptvet.results.reasons import Reason, reason
 
 Tone = Literal["good", "doubt", "bad", "plain"]
@@ -47,7 +47,8 @@ def headline_of(run: Run, compared: Compared) -> Headline:
             return Headline(reason(f"headline.{result.claim}"), "good", shows_gain=True)
         case "vetoed":
             vetoes = ", ".join(dict.fromkeys(each.veto for each in run.findings.decision.breaches))
-            return Headline(reason("headline.vetoed" if compared.old else "headline.own_veto", vetoes=vetoes), "bad")
+            key = "vetoed_by_errors" if is_vetoed_by_errors(result) else "vetoed" if compared.old else "own_veto"
+            return Headline(reason(f"headline.{key}", vetoes=vetoes), "bad")
         case "regressed":
             # A loss on one slice, or in an earlier run, can come with a gain overall.
             return Headline(reason("headline.regressed"), "bad", shows_gain=bool(result.gain and result.gain.high < 0))

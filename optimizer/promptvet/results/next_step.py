@@ -24,6 +24,16 @@ def is_short_of_min_gain(result: OptimizeResult) -> bool:
     return is_above_zero and is_one_of(result.reasons[0], "verdict.unproven")
 
 
+def is_vetoed_by_errors(result: OptimizeResult) -> bool:
+    """Whether no answer of a vetoed winner breaks a veto. A case with no answer counts against every one."""
+    splits = [each for each in (result.winner.train, result.winner.holdout) if each] if result.winner else []
+    return (
+        any(each.errors for each in splits)
+        and not any(count for each in splits for count in each.vetoes.values())
+        and not any(is_one_of(each, "verdict.vetoed_before") for each in result.reasons)
+    )
+
+
 def _after_eval(result: EvalResult) -> str:
     if result.outcome != "passed":
         return result.outcome
@@ -36,6 +46,8 @@ def _after_verdict(result: OptimizeResult) -> str:
             return "doubted"
         case "vetoed" if not result.winner and not is_train_only(result):
             return "baseline_vetoed"
+        case "vetoed" if is_vetoed_by_errors(result):
+            return "vetoed_by_errors"
         case "unchanged" if isinstance(result, VetResult):
             return "same"
         case "unchanged" | "inconclusive" if result.claim == "cheaper" and not result.saving:
