@@ -6,7 +6,6 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from promptvet.analysis.ignored_prompt import signs_of_ignoring
 from promptvet.experiment.schema import Experiment
 from promptvet.journal.lookup import stored_result
 from promptvet.journal.store import open_journal
@@ -24,7 +23,7 @@ from promptvet.runtime.session import Session, open_session, warn_of_truncation
 from promptvet.runtime.warning_log import keeping_warnings
 from promptvet.runtime.watcher import Watcher
 from promptvet.search.strategy import SearchResult
-from promptvet.verdict.conclusion import OnTrain, conclude
+from promptvet.verdict.conclusion import OnTrain, conclude, remarks_on
 from promptvet.verdict.pairs import check_baseline
 
 log = logging.getLogger(__name__)
@@ -79,11 +78,11 @@ def _remarks(settings: Experiment, found: SearchResult) -> Iterator[Reason]:
     """What a reader of the verdict should know about the search."""
     if found.out_of_budget and found.best is found.trials[0]:
         yield reason("verdict.out_of_budget")
-    if lost := sum(a.outage for t in found.trials[1:] for each in t.evaluation.errors for a in each.attempts):
-        yield reason("verdict.lost_calls", calls=lost)
-    for sign in [*found.remarks, *signs_of_ignoring(settings, [trial.evaluation for trial in found.trials])]:
-        log.warning(sign)
-        yield sign
+    for remark in found.remarks:
+        log.warning(remark)
+        yield remark
+    baseline, *rivals = (trial.evaluation for trial in found.trials)
+    yield from remarks_on(settings, baseline, rivals)
 
 
 def _conclude(session: Session, found: SearchResult, trials: TrialLog) -> None:

@@ -1,13 +1,12 @@
 """`vet`: a verdict on the user's own edit or choice of model, with no search."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
 from promptvet.analysis.changes import fixed_and_broken
-from promptvet.analysis.ignored_prompt import signs_of_ignoring
 from promptvet.errors import InputError
 from promptvet.evaluation.outcome import Evaluation
 from promptvet.evaluation.vetoes import count_vetoes
@@ -23,7 +22,7 @@ from promptvet.preflight.revision import with_revision
 from promptvet.preflight.saved_scores import with_saved_scores
 from promptvet.preflight.wear import NextLook, next_look, what_it_can_confirm
 from promptvet.prompts.candidate import Candidate
-from promptvet.results.reasons import Reason, english, in_english, reason
+from promptvet.results.reasons import english, in_english
 from promptvet.results.vetting import Challenger, VetResult
 from promptvet.runtime.resuming import advice_to_resume, run_for
 from promptvet.runtime.searching import TrialLog, contest_with
@@ -32,7 +31,7 @@ from promptvet.runtime.setup import Setup
 from promptvet.runtime.warning_log import keeping_warnings
 from promptvet.runtime.watcher import Watcher
 from promptvet.search.challengers import Contest
-from promptvet.verdict.conclusion import OnTrain, conclude
+from promptvet.verdict.conclusion import OnTrain, conclude, remarks_on
 from promptvet.verdict.decision import breaches, on_train_alone, without_challenger
 from promptvet.verdict.measurement import HeldOutTest
 from promptvet.verdict.pairs import check_baseline
@@ -126,7 +125,8 @@ def _vet(session: Session) -> None:
             warn_of_truncation(each)
             trials.on_scored(each, "given", name, kept=each is best)
     broken = breaches(count_vetoes(setup.scoring.vetoes, best, baseline), held_out=False)
-    found = OnTrain(baseline, best, contest.gain(best), len(scored), list(_remarks(setup, baseline, rivals)))
+    remarks = list(remarks_on(setup.settings, None if setup.saved else baseline, rivals))
+    found = OnTrain(baseline, best, contest.gain(best), len(scored), remarks)
     instead = without_challenger() if not rivals else on_train_alone(broken, found.gain) if setup.train_only else None
     result, findings = conclude(session, found, trials, instead)
     rows = [_row(session, contest, name, each, bool(rivals) and each is best) for name, each in challengers.items()]
@@ -148,14 +148,6 @@ def _is_baseline(setup: Setup, candidate: Candidate) -> bool:
         return each.prompts, each.params, model and (model.name, model.base_url, model.command)
 
     return not setup.saved and sent(candidate) == sent(setup.baseline)
-
-
-def _remarks(setup: Setup, baseline: Evaluation, rivals: Sequence[Evaluation]) -> Iterator[Reason]:
-    if lost := sum(one.outage for each in rivals for outcome in each.errors for one in outcome.attempts):
-        yield reason("verdict.lost_calls", calls=lost)
-    for sign in [] if setup.saved else signs_of_ignoring(setup.settings, [baseline, *rivals]):
-        log.warning(sign)
-        yield sign
 
 
 def _row(session: Session, contest: Contest, name: str, scored: Evaluation, chosen: bool) -> Challenger:

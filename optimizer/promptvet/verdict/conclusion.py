@@ -1,12 +1,15 @@
 """Ends a search or a `vet`: one look at its finalist, and the result and the record of it."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from promptvet.analysis.diagnosis import diagnose
+from promptvet.analysis.ignored_prompt import signs_of_ignoring
 from promptvet.analysis.summary import case_results
 from promptvet.evaluation.outcome import Evaluation
 from promptvet.evaluation.vetoes import count_vetoes
+from promptvet.experiment.schema import Experiment
 from promptvet.journal.records import Endpoint, VerdictRecord
 from promptvet.models.routing import model_id
 from promptvet.results import OptimizeResult, Side, Summary
@@ -16,6 +19,8 @@ from promptvet.runtime.searching import TrialLog
 from promptvet.runtime.session import Session
 from promptvet.verdict.confirmation import Finalist, look_at
 from promptvet.verdict.decision import breaches, without_finalist
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,8 +34,17 @@ class OnTrain:
     remarks: Sequence[Reason]
 
 
+def remarks_on(settings: Experiment, baseline: Evaluation | None, rivals: Sequence[Evaluation]) -> Iterator[Reason]:
+    """What a reader of the verdict should know about the rivals' answers. Saved scores give no `baseline`."""
+    if lost := sum(one.outage for each in rivals for outcome in each.errors for one in outcome.attempts):
+        yield reason("verdict.lost_calls", calls=lost)
+    for sign in signs_of_ignoring(settings, [baseline, *rivals]) if baseline else ():
+        log.warning(sign)
+        yield sign
+
+
 def conclude(
-    session: Session, found: OnTrain, log: TrialLog, instead_of_a_look: Decision | None = None
+    session: Session, found: OnTrain, trials: TrialLog, instead_of_a_look: Decision | None = None
 ) -> tuple[OptimizeResult, VerdictRecord]:
     setup, settings, baseline = session.setup, session.setup.settings, found.baseline
     best = baseline if instead_of_a_look else found.best
@@ -55,7 +69,7 @@ def conclude(
     decision = decision.because(*_on_saved_scores(session), *found.remarks)
     summaries = look.summaries if look else {}
     model = settings.endpoint(best.candidate.model) if look and best.candidate.model else None
-    others = [each.cases for _, each in sorted(log.results.items()) if each.candidate != found.best.candidate.id]
+    others = [each.cases for _, each in sorted(trials.results.items()) if each.candidate != found.best.candidate.id]
     own_results = case_results(found.best, setup.cases.identity)
     # Saved scores come with no prompt, so the winner is shown against the one that it would replace.
     replaced = {"prompts": setup.baseline.prompts, "params": setup.baseline.params}
@@ -82,7 +96,7 @@ def conclude(
         endpoint=Endpoint(name=model.name, id=model_id(model), base_url=model.base_url) if model else None,
         train=train,
         holdout=look.cases if look else {},
-        dropped=log.dropped,
+        dropped=trials.dropped,
         known=sorted(known),
         look=look.record if look else None,
     )
