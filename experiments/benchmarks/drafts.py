@@ -41,7 +41,7 @@ def arguments(words: list[str] | None) -> Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=path, help="the folder that holds the data sets")
     parser.add_argument("--count", type=int, default=100, help="drafts, real train cases and test cases")
-    parser.add_argument("--calls", type=int, default=250, help="for each search")
+    parser.add_argument("--calls", type=int, default=600, help="for each search")
     parser.add_argument("--seeds", type=int, nargs="*", default=[0], help="give none to draft, and not to search")
     parser.add_argument("--replay", action="store_true", help="ask no model: a missing reply is an error")
     parser.add_argument("--port", type=int, default=PORT, help="of model_server.py")

@@ -40,7 +40,7 @@ def test_texts_that_differ_in_a_word_count_as_alike():
 def test_both_searches_meet_the_same_test_cases_and_the_drafts_replay(tmp_path):
     work, recorded, results = tmp_path / "work", tmp_path / "recorded", tmp_path / "results.json"
     words = [write_data(tmp_path / "data"), "--work", work, "--recorded", recorded, "--results", results]
-    words, recording = [*map(str, words), "--count", "24"], Recording(recorded)
+    words, recording = [*map(str, words), "--count", "24", "--calls", "150"], Recording(recorded)
     (recorded / "proposer").mkdir(parents=True)
     with ChatServer(lambda each: recording.reply(each, right_after_examples)) as server, ThreadPoolExecutor() as pool:
         threading.Thread(target=server.serve_forever, daemon=True).start()
