@@ -244,3 +244,16 @@ def test_a_held_out_case_that_was_scored_as_train_beside_its_draft_stays_in_trai
     cases_of(project, tickets(range(20)) + marked([50], **{SOURCE: source}))
     assert [each["id"] for each in project.eval("--where", f"id={source}").json["cases"]] == [source]
     assert source in ids(cases_of(project, tickets(range(20)) + marked([50], "rejected")).train)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [["optimize"], ["vet", "--prompt", "edit.md"]], ids=lambda words: words[0])
+def test_a_mistyped_source_of_a_held_out_case_is_warned_of(improvable, command):
+    improvable.write("edit.md", "Route it well.")
+    improvable.write("train.jsonl", tickets(range(20)))
+    others = tickets(range(22, 40))
+    improvable.write("holdout.jsonl", derived([20], "mistyped") + derived([21], others[0]["id"]) + others)
+    improvable.configure(cases={"train": "train.jsonl", "holdout": "holdout.jsonl"})
+    ran = improvable.run(command[0], "experiment.yaml", *command[1:], "--json")
+    (warning,) = [each for each in ran.json["warnings"] if SOURCE in each]
+    assert warning.startswith("1 held-out cases") and "holdout.jsonl:1." in warning

@@ -12,6 +12,7 @@ from promptvet.evaluation.outcome import Evaluation
 from promptvet.evaluation.vetoes import count_vetoes
 from promptvet.journal.lookup import stored_result
 from promptvet.journal.store import open_journal
+from promptvet.preflight.case_warnings import case_warnings
 from promptvet.preflight.challengers import check_budget_for_vet, with_challengers
 from promptvet.preflight.judge_warnings import judge_warnings
 from promptvet.preflight.loading import load
@@ -102,7 +103,8 @@ def _load(
 
 
 def _say_what_to_expect(setup: Setup, look: NextLook) -> None:
-    for warning in (*([] if setup.against else template_warnings(setup)), *judge_warnings(setup)):
+    of_the_template = [] if setup.against else template_warnings(setup)
+    for warning in (*of_the_template, *case_warnings(setup.cases, look.alpha), *judge_warnings(setup)):
         log.warning(warning)
     notes, is_weak = what_it_can_confirm(setup, look)
     log.log(logging.WARNING if is_weak else logging.INFO, "%s", " ".join(in_english(notes)))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from promptvet.cases.case_set import CaseSet
 from promptvet.cases.likeness import bare
-from promptvet.cases.own_fields import DRAFT, status_of
+from promptvet.cases.own_fields import DRAFT, PASSAGE, source_of, status_of
 from promptvet.cases.slices import slice_value
 from promptvet.results.reasons import Reason, reason
 from promptvet.stats.bounds import cases_to_show_a_loss
@@ -21,6 +21,7 @@ def case_warnings(cases: CaseSet, alpha: float) -> Iterator[Reason]:
     yield from _copies(cases)
     yield from _near_copies(cases)
     yield from _leaks(cases)
+    yield from _unknown_sources(cases)
     yield from _spellings(cases)
     yield from _small_slices(cases, alpha)
 
@@ -63,6 +64,13 @@ def _leaks(cases: CaseSet) -> Iterator[Reason]:
         ids = {case.id for case in kept}
         if locations := [cases.locations[case.id] for case in found if case.id not in ids]:
             yield reason(kind, count=len(locations), places=_some(locations))
+
+
+def _unknown_sources(cases: CaseSet) -> Iterator[Reason]:
+    """A mistyped id would let a paraphrase of a train case into the verdict."""
+    known = {None, *(case.id for case in [*cases.all, *cases.rejected])}
+    if lost := [case for case in cases.confirmable if source_of(case) not in known and not case.get(PASSAGE)]:
+        yield reason("warning.unknown_sources", count=len(lost), places=_some([cases.locations[c.id] for c in lost]))
 
 
 def _near_copies(cases: CaseSet) -> Iterator[Reason]:

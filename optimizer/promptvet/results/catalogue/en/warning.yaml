@@ -58,3 +58,4 @@ not_registered: '{file}: tracking.prompt: {problem:?} The files are written: exp
 databricks_name: 'Databricks needs a name of three parts for the prompt, in letters, digits, _ and -. Set it to catalog.schema.name, such as main.default.support_router.'
 interrupted: 'Interrupted.'
 go_on: 'Every answered call is kept: go on with --resume.'
+unknown_sources: '{count:d} held-out cases name a `promptvet_source` that is the id of no case: {places:?phrase.place}. If one derives from a train case, correct the id, or it may flatter a gain.'

@@ -58,3 +58,4 @@ not_registered: '{file}: tracking.prompt: {problem:?}文件已经写好，改正
 databricks_name: 'Databricks 要求提示词的名称由三段组成，且只含字母、数字、_ 和 -。请按 catalog.schema.name 的格式填写，例如 main.default.support_router。'
 interrupted: '已中断。'
 go_on: '已完成的调用都已保存，加上 --resume 即可继续。'
+unknown_sources: '有 {count:d} 条留出用例的 `promptvet_source` 不是任何用例的 id：{places:?phrase.place}。如果它其实来自某条训练用例，请改正 id，否则提升可能虚高。'
