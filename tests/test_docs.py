@@ -15,7 +15,8 @@ from promptvet_metrics import Case, Judges, Transcript, build_metric
 from promptvet_metrics.registry import TYPES
 from support import LABELS, ROOT, form
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "README.zh.md", *MANUAL]
 
 
 def blocks(page, language):
@@ -73,7 +74,7 @@ def test_links_lead_somewhere(page):
         assert anchor in ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)]
 
 
-@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
 def test_the_readme_links_to_every_page(page):
     assert f"](docs/{page.name})" in (ROOT / "README.md").read_text("utf-8")
 
@@ -150,7 +151,7 @@ def test_both_tutorials_take_the_same_steps():
 def test_the_glossary_has_each_word_in_chinese_and_no_rival_term_is_in_use():
     rows = re.findall(r"^\| (.*?) \| (.*?) \|", (ROOT / "docs" / "glossary.md").read_text("utf-8"), re.MULTILINE)
     assert [word for word, term in rows if term.isascii() and term != "alpha"] == []
-    files = [*(CATALOGUE / "zh").iterdir(), ROOT / "docs" / "tutorial.zh.md"]
+    files = [*(CATALOGUE / "zh").iterdir(), ROOT / "docs" / "tutorial.zh.md", ROOT / "README.zh.md"]
     rivals = "评审模型|评委|提议模型|分组|测试集|验证集|样本|获胜|嵌入模型|令牌"
     assert [(each.name, term) for each in files for term in re.findall(rivals, each.read_text("utf-8"))] == []
 
