@@ -43,6 +43,7 @@ def warn_if_refusing_pays(workers: Workers, baseline: Evaluation) -> None:
     scoring, cases = workers.setup.scoring, [outcome.case for outcome in baseline.answered]
     if scoring.judged or scoring.embedder:
         cases = Random(0).sample(cases, min(len(cases), JUDGED_REFUSALS))
+    workers.phase = "baseline"
     with suppress(OutOfBudget):
         refusing = replace(workers.evaluator, agent=_Refusing(workers.evaluator.agent), user=PassingUser())
         (refusal,) = refusing.evaluate([(REFUSER, cases)])
