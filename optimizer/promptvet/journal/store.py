@@ -55,10 +55,15 @@ def state_folder() -> Path:
     return Path(os.environ.get("PROMPTVET_HOME") or ".promptvet").expanduser().resolve()
 
 
+def has_journal() -> bool:
+    """For readers that must not make one."""
+    return (state_folder() / "journal.db").exists()
+
+
 @contextmanager
 def open_journal(create: bool = True) -> Iterator["Journal"]:
     home = state_folder()
-    if not (home / "journal.db").exists():
+    if not has_journal():
         if not create:
             raise InputError(f"{home}: holds no runs. Run `promptvet optimize FILE` here first, or set PROMPTVET_HOME.")
         # The folder may be one that the user has other files in.

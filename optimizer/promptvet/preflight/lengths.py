@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from promptvet.analysis.blame import PromptParts
-from promptvet.journal.store import open_journal, state_folder
+from promptvet.journal.store import has_journal, open_journal
 from promptvet.models.backend import max_tokens
 from promptvet.models.price_table import row_for
 from promptvet.models.routing import output_limit
@@ -51,7 +51,7 @@ class Lengths:
 
 def journal_lengths(setup: Setup) -> dict[tuple[str, str], Lengths]:
     """By role and alias, from this experiment's latest runs with the same models."""
-    if not (state_folder() / "journal.db").exists():
+    if not has_journal():
         return {}
     models, added = setup.fingerprint()["models"], _added_by_search(setup)
     seen: defaultdict[tuple[str, str], list[tuple[Transcript, float]]] = defaultdict(list)

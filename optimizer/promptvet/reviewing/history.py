@@ -8,7 +8,7 @@ from pathlib import Path
 from promptvet.cases.case_set import CaseSet
 from promptvet.cases.likeness import copies_among
 from promptvet.journal.records import Run
-from promptvet.journal.store import Journal, open_journal, state_folder
+from promptvet.journal.store import Journal, has_journal, open_journal
 from promptvet.results import CaseResult, EvalResult
 from promptvet_metrics import Case
 from promptvet_metrics.values import as_text, normal
@@ -24,14 +24,14 @@ class History:
 
 def run_ids() -> list[str]:
     """Of every experiment, as several may read one case file."""
-    if not (state_folder() / "journal.db").exists():
+    if not has_journal():
         return []
     with open_journal() as journal:
         return journal.run_ids()
 
 
 def read_history(experiment: Path) -> History:
-    if not (state_folder() / "journal.db").exists():
+    if not has_journal():
         return History()
     with open_journal() as journal:
         name = str(experiment.resolve())

@@ -7,7 +7,7 @@ from typing import Any
 
 from promptvet.hashing import digest
 from promptvet.journal.records import Run, VerdictRecord
-from promptvet.journal.store import open_journal, state_folder
+from promptvet.journal.store import has_journal, open_journal
 from promptvet.prompts.candidate import Candidate
 from promptvet.results import CaseResult, OptimizeResult, Prompts, Side
 from promptvet_metrics import Case
@@ -18,7 +18,7 @@ Sides = Mapping[str, Sequence[CaseResult]]
 
 def remembered_searches() -> list[Run]:
     """Every `optimize`, `vet` and `confirm`, oldest first. Makes no journal where there is none."""
-    if not (state_folder() / "journal.db").exists():
+    if not has_journal():
         return []
     with open_journal() as journal:
         return journal.searches()

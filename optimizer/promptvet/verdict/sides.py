@@ -10,7 +10,7 @@ from promptvet.cases.identity import CaseIdentity
 from promptvet.cases.lock import Lock, lock_path, open_lock, other_locks, read_lock
 from promptvet.cases.own_fields import DRAFT, source_of, status_of
 from promptvet.cases.split import Split, input_hash, own_split, split_cases
-from promptvet.journal.store import open_journal, state_folder
+from promptvet.journal.store import has_journal, open_journal
 from promptvet.results.reasons import reason
 from promptvet.verdict.inherited_split import inherited_sides
 from promptvet.verdict.past import remembered_searches
@@ -50,7 +50,7 @@ def fit_to_hold_out(cases: Sequence[Case], train: Sequence[Case], identity: Case
 
 def _train_only(cases: Sequence[Case], identity: CaseIdentity, lock: Lock, path: Path) -> TrainOnly:
     experiments: list[str] = []
-    if (state_folder() / "journal.db").exists():
+    if has_journal():
         with open_journal() as journal:
             experiments = journal.experiments()
     has_lost_sources = set(filter(None, map(source_of, cases))) - {case.id for case in cases}
