@@ -17,10 +17,10 @@ RETRY_SECONDS = 10
 
 
 class Bridge:
-    """`asked` has the model of each distinct request, and its reply. `faults` say why any got none."""
+    """`asked` has each distinct request, and its reply. `faults` say why any got none."""
 
     def __init__(self, exchange: Exchange, recording: Recording, port: int) -> None:
-        self.asked: dict[str, tuple[str, Reply]] = {}
+        self.asked: dict[str, tuple[dict, Reply]] = {}
         self.faults: list[str] = []
         self._exchange = exchange
         self._recording = recording
@@ -44,7 +44,7 @@ class Bridge:
         except LookupError as error:
             self.faults.append(str(error))
             raise
-        self.asked[key] = request["model"], reply
+        self.asked[key] = request, reply
         return reply
 
     def _from_the_server(self, request: dict) -> Reply:

@@ -12,11 +12,12 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import standings
+from ablations import ABLATIONS, WHOLE
 from common import HERE, read_jsonl
 from contest import METHODS, RELEASED, Run, Unfinished, perform
 from filelock import FileLock
 from model_server import PORT, RECORDED
-from tasks import REPORTED, SMALL_MODEL, TASKS, TUNING
+from tasks import FIRST_TUNING_SEED, REPORTED, SMALL_MODEL, TASKS, TUNING
 
 
 def arguments(words: list[str] | None) -> argparse.Namespace:
@@ -29,8 +30,8 @@ def arguments(words: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=["native", "gepa"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--calls", type=int, nargs="+", default=[150, 600])
-    parser.add_argument("--checkout", type=path, help=f"whose search runs, for the method {RELEASED} or with --label")
-    parser.add_argument("--label", default="", help="names the variation on the method that --checkout holds")
+    parser.add_argument("--checkout", type=path, help=f"whose search runs as the method {RELEASED}")
+    parser.add_argument("--ablations", nargs="+", choices=ABLATIONS, default=[""], help="for the method native")
     parser.add_argument("--replay", action="store_true", help="ask no model: a missing reply is an error")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--port", type=int, default=PORT, help="of model_server.py")
@@ -40,8 +41,10 @@ def arguments(words: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(words)
     if options.checkout and not (options.checkout / "optimizer" / "promptvet").is_dir():
         parser.error(f"{options.checkout} is not a checkout of promptvet")
-    if (RELEASED in options.methods or options.label) and not options.checkout:
-        parser.error(f"the method {RELEASED}, and --label, need --checkout")
+    if RELEASED in options.methods and not options.checkout:
+        parser.error(f"the method {RELEASED} needs --checkout")
+    if any(options.ablations) and options.methods != ["native"]:
+        parser.error("--ablations needs --methods native")
     return options
 
 
@@ -52,17 +55,17 @@ def rows_in(path: Path) -> dict[Run, dict]:
 
 def chosen(options: argparse.Namespace) -> list[Run]:
     if options.replay and not options.tasks:
-        return [
-            run
-            for run in rows_in(options.results)
-            if run.label == options.label and (options.checkout or run.method != RELEASED)
-        ]
-    return list(starmap(Run, product(options.tasks, options.methods, options.seeds, options.calls, [options.label])))
+        return [run for run in rows_in(options.results) if options.checkout or run.method != RELEASED]
+    return list(starmap(Run, product(options.tasks, options.methods, options.seeds, options.calls, options.ablations)))
+
+
+def is_tuning(run: Run) -> bool:
+    return not run.label and (run.task == TUNING or run.seed >= FIRST_TUNING_SEED)
 
 
 def finish(run: Run, options: argparse.Namespace) -> bool:
     """Adds the run's row, or in a replay checks it against the row that is there."""
-    path = options.work / "tuning.jsonl" if run.task == TUNING else options.results
+    path = options.work / "tuning.jsonl" if is_tuning(run) else options.results
     if run in rows_in(path) and not options.replay:
         return True
     try:
@@ -85,12 +88,15 @@ def main(words: list[str] | None = None) -> int:
     options.work.mkdir(parents=True, exist_ok=True)
     with ThreadPool(options.jobs) as threads:
         finished = threads.map(lambda run: finish(run, options), chosen(options), 1)
-    rows = [*rows_in(options.results).values(), *rows_in(options.work / "tuning.jsonl").values()]
-    groups = {"comparison": REPORTED, "small-models": SMALL_MODEL, "tuning": {TUNING} & set(options.tasks)}
-    for name, tasks in groups.items():
-        if shown := [row for task in tasks for row in rows if row["task"] == task]:
+    rows = rows_in(options.results).values()
+    for name, tasks in {"comparison": REPORTED, "small-models": SMALL_MODEL}.items():
+        if shown := [row for task in tasks for row in rows if row["task"] == task and not row["label"]]:
             standings.plot(shown, options.work / f"{name}.png")
             print(standings.scores(shown), standings.differences(shown), f"{options.work / name}.png\n", sep="\n\n")
+    if shown := [row for row in rows if row["label"]]:
+        print(standings.scores(shown), standings.differences(shown, f"native {WHOLE}"), "", sep="\n\n")
+    if shown := list(rows_in(options.work / "tuning.jsonl").values()):
+        print("Tuning runs:", standings.scores(shown), standings.differences(shown), sep="\n\n")
     return 0 if all(finished) else 1
 
 

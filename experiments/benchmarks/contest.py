@@ -25,7 +25,8 @@ from promptvet.prompts.content import text_of
 
 RELEASED = "released"
 METHODS = ("native", "gepa", "miprov2", "random-examples", RELEASED)
-SMALL_PROPOSER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+# For a small model that is its own proposer. It answers cases at temperature 0.
+PROPOSING = {"temperature": 0.7, "max_tokens": 400}
 # A `command` reports no tokens, so its texts are counted with this model's tokenizer.
 TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
 PATIENCE_SECONDS = 1_000_000
@@ -40,7 +41,7 @@ class Unfinished(Exception):
 
 @dataclass(frozen=True)
 class Run:
-    """A `label` names a variation on the method, such as an ablation in another checkout."""
+    """A `label` names one of the ablations."""
 
     task: str
     method: str
@@ -61,12 +62,12 @@ def perform(run: Run, options: Namespace, cases: Split | None = None, small_prop
     exchange = Exchange(run.task, f"{run.method}-{run.seed}", *places, options.replay)
     bridge = Bridge(exchange, Recording(options.recorded), options.port)
     cases = cases or draw(run.task, options.data, run.seed)
-    is_elsewhere = run.method == RELEASED or run.label
+    checkout = options.checkout if run.method == RELEASED else THIS_CHECKOUT
     with bridge.serving() as url:
         settings = _settings(run, url, exchange, len(cases[1]), small_proposer)
         try:
             write_experiment(run.task, folder / "search", cases, **settings)
-            result = run_promptvet(options.checkout if is_elsewhere else THIS_CHECKOUT, folder / "search", "optimize")
+            result = run_promptvet(checkout, folder / "search", "optimize", ablation=run.label)
         finally:
             _check_answered(exchange, bridge)
         searched, bridge.asked = bridge.asked, {}
@@ -81,7 +82,7 @@ def perform(run: Run, options: Namespace, cases: Split | None = None, small_prop
     # The confirmation's requests are those that scoring the test cases made again.
     local = [searched[key] for key in searched.keys() - bridge.asked.keys()]
     by_file = [[count_tokens(each["request"]), count_tokens(each["reply"])] for each in exchange.asked().values()]
-    proposals = by_file + [reply["tokens"] for model, reply in local if model == SMALL_PROPOSER]
+    proposals = by_file + [reply["tokens"] for request, reply in local if request["temperature"]]
     return asdict(run) | {
         "score": fmean(scores["winner"].values()),
         "first_score": fmean(scores["first"].values()),
@@ -114,8 +115,9 @@ def served(name: str, url: str) -> dict:
 
 
 def _settings(run: Run, url: str, exchange: Exchange, test_cases: int, small_proposer: bool) -> dict:
+    model = served(settings_of(run.task)["model"], url)
     if small_proposer:
-        proposer = served(SMALL_PROPOSER, url) | {"params": {"temperature": 0.7, "max_tokens": 160}}
+        proposer = model | {"params": PROPOSING}
     elif run.method == RELEASED:
         proposer = served(PROPOSER, url)
     else:
@@ -123,8 +125,11 @@ def _settings(run: Run, url: str, exchange: Exchange, test_cases: int, small_pro
     search = settings_of(run.task).get("search", {}) | {"seed": run.seed}
     if run.method != RELEASED:
         search |= {"strategy": run.method} | ({"proposer_tokens": 2000} if small_proposer else {})
+    if run.label:
+        # The ablations are of how instructions are written, and examples would make up for a poor one.
+        search |= {"examples": 0}
     return {
-        "models": {"task": served(settings_of(run.task)["model"], url), "proposer": proposer},
+        "models": {"task": model, "proposer": proposer},
         "model": "task",
         "proposer": "proposer",
         "search": search,
@@ -134,11 +139,12 @@ def _settings(run: Run, url: str, exchange: Exchange, test_cases: int, small_pro
     }
 
 
-def run_promptvet(checkout: Path, folder: Path, command: str, *arguments: str) -> dict:
+def run_promptvet(checkout: Path, folder: Path, command: str, *arguments: str, ablation: str = "") -> dict:
+    program = [HERE / "ablations.py", ablation] if ablation else ["-m", "promptvet"]
     sources = os.pathsep.join(str(checkout / each) for each in ("optimizer", "metrics"))
     with (folder / "log.txt").open("w") as log:
         done = subprocess.run(
-            [sys.executable, "-m", "promptvet", *command.split(), "experiment.yaml", "--json", *arguments],
+            [sys.executable, *program, *command.split(), "experiment.yaml", "--json", *arguments],
             cwd=folder,
             stdout=subprocess.PIPE,
             stderr=log,

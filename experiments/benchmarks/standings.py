@@ -5,7 +5,6 @@ from math import hypot
 from pathlib import Path
 from statistics import fmean
 
-OURS = "native"
 FIGURES = {
     "Calls used": "calls",
     "Proposer calls": "proposer_calls",
@@ -29,13 +28,13 @@ def scores(rows: list[dict]) -> str:
     return _markdown(lines)
 
 
-def differences(rows: list[dict]) -> str:
+def differences(rows: list[dict], method: str = "native") -> str:
     """In points, against each rival with as many calls or more. The mean needs every task."""
     tasks = _grouped(rows)
     entries = sorted({entry for each in tasks.values() for entry in each})
     lines = [["Difference ± its standard error", *tasks, "Mean"]]
-    for ours in (each for each in entries if each[0] == OURS):
-        for rival in (each for each in entries if each[0] != OURS and each[1] >= ours[1]):
+    for ours in (each for each in entries if each[0] == method):
+        for rival in (each for each in entries if each[0] != method and each[1] >= ours[1]):
             found = [paired(each.get(ours, {}), each.get(rival, {})) for each in tasks.values()]
             mean = all(found) and (fmean(gap for gap, _ in found), hypot(*(error for _, error in found)) / len(found))
             cells = [f"{100 * each[0]:+.1f} ± {100 * each[1]:.1f}" if each else "–" for each in [*found, mean]]

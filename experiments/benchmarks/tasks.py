@@ -22,7 +22,7 @@ SIX_INTENTS = {
     "request_refund",
     "terminate_account",
 }
-# For the small-model tasks, seeds from here on are for tuning. They share no case with the others.
+# Seeds from here on are for tuning. On the small-model tasks, they share no case with the others.
 FIRST_TUNING_SEED = 100
 
 

@@ -1,0 +1,29 @@
+"""Runs promptvet with one part of its search taken out: `ablations.py no-history optimize experiment.yaml`."""
+
+import re
+import sys
+from unittest.mock import patch
+
+from promptvet.cli import main
+from promptvet.search.proposers.rewriting.evidence import Evidence
+
+WHOLE = "whole"
+PASSING_CASE = re.compile(r"<case \d+ passes>.*?</case>\n?", re.DOTALL)
+
+
+class FailuresOnly(Evidence):
+    def groups(self, most, random):
+        return [PASSING_CASE.sub("", each).strip() for each in super().groups(most, random)]
+
+
+ABLATIONS = {
+    WHOLE: {},
+    "no-passing-cases": {"promptvet.search.proposers.rewriting.writer.Evidence": FailuresOnly},
+    "no-history": {"promptvet.search.proposers.rewriting.writer.history": lambda *_: ""},
+    "no-pool": {"promptvet.search.strategies.native.other_parent": lambda task, best, *_: best},
+}
+
+if __name__ == "__main__":
+    for name, replacement in ABLATIONS[sys.argv.pop(1)].items():
+        patch(name, replacement).start()
+    main()

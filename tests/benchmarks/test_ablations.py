@@ -1,0 +1,37 @@
+"""Each ablation takes its own part out of what the proposer is shown, and no other."""
+
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import pytest
+from ablations import ABLATIONS
+
+from searching import is_proposer, with_proposer
+from support import right_when, shown
+
+# Each wins one of the first two turns. FIRST then stays in the pool, as it alone gets some cases right.
+RIGHT_ON = {"FIRST": range(10, 40), "SECOND": [*range(4), *range(13, 40)]}
+
+
+@pytest.mark.parametrize("name", ABLATIONS)
+def test_an_ablation_removes_one_thing(project, server, name):
+    replies = iter(["FIRST", "Be brief.", "SECOND"])
+    project.configure(run={"concurrency": 1}, search={"examples": 0})
+    with_proposer(
+        project,
+        lambda request: next(replies, "Be terse."),
+        right_when(
+            lambda request: any(word in request.prompt and request.number in ns for word, ns in RIGHT_ON.items())
+        ),
+    )
+    with ExitStack() as stack:
+        for target, replacement in ABLATIONS[name].items():
+            stack.enter_context(patch(target, replacement))
+        project.optimize()
+    requests = [each["messages"] for each in server.requests if is_proposer(each)]
+    lacks = {
+        "no-passing-cases": not any(" passes>" in (shown(each, "cases") or "") for each in requests),
+        "no-history": not any(shown(each, "earlier_attempts") for each in requests),
+        "no-pool": not any("FIRST" in shown(each, "instruction") for each in requests[4:]),
+    }
+    assert [each for each in lacks if lacks[each]] == [name] * (name in lacks)
