@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import TypeVar
@@ -44,7 +45,9 @@ class Pool:
         for _ in range(running):
             self._work.put(run)
         while running:
-            running -= ended.acquire(timeout=PROGRESS_SECONDS)
+            deadline = time.monotonic() + PROGRESS_SECONDS
+            while running and ended.acquire(timeout=max(0, deadline - time.monotonic())):
+                running -= 1
             self._on_progress(len(results), len(items))
         if failures:
             raise failures[0]
