@@ -60,7 +60,7 @@ def chosen(options: argparse.Namespace) -> list[Run]:
 
 
 def is_tuning(run: Run) -> bool:
-    return not run.label and (run.task == TUNING or run.seed >= FIRST_TUNING_SEED)
+    return not run.label and (run.task in TUNING or run.seed >= FIRST_TUNING_SEED)
 
 
 def finish(run: Run, options: argparse.Namespace) -> bool:

@@ -52,9 +52,9 @@ def _queues(policy: dict[str, list[str]], files: list[str], data: Path, seed: in
     return _shuffled(train, random), _shuffled(test, random)
 
 
-def _hearsay(data: Path, seed: int) -> Split:
-    """There are only 95 cases, so 40 are left to test on."""
-    cases = [_case(row, row["label"]) for row in _shuffled(_distinct(data, "legalbench/hearsay"), Random(seed))]
+def _legal(name: str, data: Path, seed: int) -> Split:
+    """There are only about 95 cases, so 40 are left to test on."""
+    cases = [_case(row, row["label"]) for row in _shuffled(_distinct(data, f"legalbench/{name}"), Random(seed))]
     return cases[:55], cases[55:]
 
 
@@ -85,7 +85,7 @@ SNIPS, BANKING77 = ["snips/train", "snips/validate"], ["banking77/train", "banki
 REPORTED = {
     "banking-queues": partial(_queues, policies.BANKING, BANKING77),
     "assistant-queues-zh": partial(_queues, policies.ASSISTANT, ["xsid-zh/valid", "xsid-zh/test"]),
-    "hearsay": _hearsay,
+    "hearsay": partial(_legal, "hearsay"),
     "screening-terms": _screenings,
 }
 SMALL_MODEL = {
@@ -93,8 +93,12 @@ SMALL_MODEL = {
     "banking-intents": partial(_small, BANKING77, (10, 24), SIX_INTENTS.__contains__),
     "snips-slots": _playlists,
 }
-TUNING = "tuning-queues"
-TASKS = REPORTED | SMALL_MODEL | {TUNING: partial(_queues, policies.TUNING, BANKING77)}
+TUNING = {
+    "tuning-queues": partial(_queues, policies.TUNING, BANKING77),
+    "trademarks": partial(_legal, "abercrombie"),
+    "jurisdiction": partial(_legal, "diversity_1"),
+}
+TASKS = REPORTED | SMALL_MODEL | TUNING
 
 
 def draw(name: str, data: Path, seed: int) -> Split:
