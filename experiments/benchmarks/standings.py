@@ -29,14 +29,15 @@ def scores(rows: list[dict]) -> str:
 
 
 def differences(rows: list[dict], method: str = "native") -> str:
-    """In points, against each rival with as many calls or more. The mean needs every task."""
+    """In points, against each rival with as many calls or more. The mean is over the tasks that both have."""
     tasks = _grouped(rows)
     entries = sorted({entry for each in tasks.values() for entry in each})
     lines = [["Difference ± its standard error", *tasks, "Mean"]]
     for ours in (each for each in entries if each[0] == method):
         for rival in (each for each in entries if each[0] != method and each[1] >= ours[1]):
             found = [paired(each.get(ours, {}), each.get(rival, {})) for each in tasks.values()]
-            mean = all(found) and (fmean(gap for gap, _ in found), hypot(*(error for _, error in found)) / len(found))
+            both = list(filter(None, found))
+            mean = both and (fmean(gap for gap, _ in both), hypot(*(error for _, error in both)) / len(both))
             cells = [f"{100 * each[0]:+.1f} ± {100 * each[1]:.1f}" if each else "–" for each in [*found, mean]]
             lines.append(["{} at {}, less {} at {}".format(*ours, *rival), *cells])
     return _markdown(lines)
