@@ -1,4 +1,4 @@
-"""Each ablation takes its own part out of what the proposer is shown, and no other."""
+"""Each ablation takes its own part out of the search, and no other."""
 
 from contextlib import ExitStack
 from unittest.mock import patch
@@ -13,6 +13,13 @@ from support import right_when, shown
 RIGHT_ON = {"FIRST": range(10, 40), "SECOND": [*range(4), *range(13, 40)]}
 
 
+def optimize_with(name, project):
+    with ExitStack() as stack:
+        for target, replacement in ABLATIONS[name].items():
+            stack.enter_context(patch(target, replacement))
+        project.optimize()
+
+
 @pytest.mark.parametrize("name", ABLATIONS)
 def test_an_ablation_removes_one_thing(project, server, name):
     replies = iter(["FIRST", "Be brief.", "SECOND"])
@@ -24,10 +31,7 @@ def test_an_ablation_removes_one_thing(project, server, name):
             lambda request: any(word in request.prompt and request.number in ns for word, ns in RIGHT_ON.items())
         ),
     )
-    with ExitStack() as stack:
-        for target, replacement in ABLATIONS[name].items():
-            stack.enter_context(patch(target, replacement))
-        project.optimize()
+    optimize_with(name, project)
     requests = [each["messages"] for each in server.requests if is_proposer(each)]
     lacks = {
         "no-passing-cases": not any(" passes>" in (shown(each, "cases") or "") for each in requests),
@@ -35,3 +39,13 @@ def test_an_ablation_removes_one_thing(project, server, name):
         "no-pool": not any("FIRST" in shown(each, "instruction") for each in requests[4:]),
     }
     assert [each for each in lacks if lacks[each]] == [name] * (name in lacks)
+
+
+@pytest.mark.parametrize(("name", "requests"), [("whole", 2), ("no-probation", 8)])
+def test_without_probation_a_losing_proposer_gets_all_four_of_its_turns(project, server, name, requests):
+    project.configure(budget={"calls": 400}, search={"examples": 0})
+    with_proposer(
+        project, lambda request: f"Idea {sum(request.question.encode())}.", right_when(lambda each: each.number % 2)
+    )
+    optimize_with(name, project)
+    assert sum(map(is_proposer, server.requests)) == requests
