@@ -56,3 +56,14 @@ def requests_until_the_search_ends(server, monkeypatch, name="native"):
 
     monkeypatch.setitem(STRATEGIES, name, SimpleNamespace(run=run, least_scorings=strategy.least_scorings))
     return requests
+
+
+def ties():
+    """Against a baseline that is right on the odd cases, each prompt fixes one case and breaks one."""
+    first = {}
+
+    def is_right(request):
+        is_odd = bool(request.number % 2)
+        return is_odd != (first.setdefault((request.prompt, is_odd), request.number) == request.number)
+
+    return is_right

@@ -21,7 +21,7 @@ ABLATIONS = {
     "no-passing-cases": {"promptvet.search.proposers.rewriting.writer.Evidence": FailuresOnly},
     "no-history": {"promptvet.search.proposers.rewriting.writer.history": lambda *_: ""},
     "no-pool": {"promptvet.search.strategies.native.other_parent": lambda task, best, *_: best},
-    "no-probation": {"promptvet.search.probation.SHARE": 1},
+    "no-second-chance": {"promptvet.search.probation.SECOND_CHANCE_CALLS": 0},
 }
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 from ablations import ABLATIONS
 
-from searching import is_proposer, with_proposer
+from searching import is_proposer, ties, with_proposer
 from support import right_when, shown
 
 # Each wins one of the first two turns. FIRST then stays in the pool, as it alone gets some cases right.
@@ -41,11 +41,14 @@ def test_an_ablation_removes_one_thing(project, server, name):
     assert [each for each in lacks if lacks[each]] == [name] * (name in lacks)
 
 
-@pytest.mark.parametrize(("name", "requests"), [("whole", 2), ("no-probation", 8)])
-def test_without_probation_a_losing_proposer_gets_all_four_of_its_turns(project, server, name, requests):
-    project.configure(budget={"calls": 400}, search={"examples": 0})
+@pytest.mark.parametrize(("name", "requests"), [("whole", 5), ("no-second-chance", 2)])
+def test_without_a_second_chance_a_promising_proposer_gets_one_turn(project, server, name, requests):
+    tie = ties()
+    project.configure(budget={"calls": 400}, run={"concurrency": 1}, search={"examples": 0})
     with_proposer(
-        project, lambda request: f"Idea {sum(request.question.encode())}.", right_when(lambda each: each.number % 2)
+        project,
+        lambda request: f"<findings>No labels.</findings><rule>Idea {sum(request.question.encode())}.</rule>",
+        right_when(lambda request: tie(request) if "Idea" in request.prompt else request.number % 2),
     )
     optimize_with(name, project)
     assert sum(map(is_proposer, server.requests)) == requests

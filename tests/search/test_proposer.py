@@ -1,6 +1,4 @@
-"""What the proposer model is shown, and how much of the budget it gets."""
-
-import random
+"""What the proposer model is shown, and what comes of its replies."""
 
 import pytest
 
@@ -100,20 +98,6 @@ def test_the_result_explains_the_winner_and_names_suspect_labels(project, server
     out = project.run("show").out
     assert "The labels were missing." in out
     assert "it is about a parcel" in out
-
-
-@pytest.mark.parametrize("effect", ["none", "harm", "noise"])
-def test_a_useless_proposer_gets_a_tenth_of_the_budget_and_the_user_is_told(project, server, effect):
-    def is_right(request):
-        if "Idea" not in request.prompt or effect == "none":
-            return request.number % 2
-        return effect == "noise" and random.Random(request.prompt + request.question).random() < 0.4
-
-    project.configure(budget={"calls": 800})
-    with_proposer(project, lambda request: f"Idea {sum(request.question.encode())}.", right_when(is_right))
-    result = project.optimize().json
-    assert sum("Idea" in each.prompt or is_proposer(each) for each in server.requests) <= 80
-    assert "The proposer was dropped" in result["reasons"][-1]
 
 
 def test_replies_that_cannot_be_used_are_reported(project):

@@ -5,11 +5,15 @@ from collections.abc import Collection
 from promptvet.results.reasons import english
 from promptvet.search.proposers.rewriting.writer import Writer
 from promptvet.search.race import FIRST_RUNG
-from promptvet.search.ranking import Ranking
+from promptvet.search.ranking import Lead, Ranking
 from promptvet.search.scorer import Scorer
-from promptvet.search.trial import Trial
+from promptvet.search.trial import Insight, Trial
 
 SHARE = 0.1
+# On a hard task a strong proposer may need several turns, and a tenth of a small budget pays for one. So a proposer
+# that shows promise gets five turns' worth of calls, up to a share of the budget.
+SECOND_CHANCE_CALLS = 170
+SECOND_CHANCE_SHARE = 0.3
 
 
 class Probation:
@@ -17,7 +21,8 @@ class Probation:
         self._scorer = scorer
         self._ranking = ranking
         self._writer = writer
-        self._allowance = SHARE * (scorer.remaining() + len(scorer.baseline.evaluation.outcomes))
+        self._budget = scorer.remaining() + len(scorer.baseline.evaluation.outcomes)
+        self._allowance = SHARE * self._budget
         self.is_over = False
 
     @property
@@ -34,7 +39,10 @@ class Probation:
         """Why the trial, scored on `ids` so far, is not to be scored on `more` cases."""
         if self.is_over or not trial.insight or self._ranking.is_clearly_ahead(trial, incumbent, ids):
             return None
-        if self._ranking.lead(trial, incumbent, ids).gain <= 0:
+        lead = self._ranking.lead(trial, incumbent, ids)
+        if _shows_promise(trial.insight, lead):
+            self._allowance = max(self._allowance, min(SECOND_CHANCE_CALLS, SECOND_CHANCE_SHARE * self._budget))
+        if lead.gain <= 0:
             return english("trial.why_no_better_on", trial=incumbent.number, cases=len(ids))
         if self.spent + more > self._allowance:
             return english("trial.why_not_clearly_ahead", trial=incumbent.number, cases=len(ids))
@@ -43,3 +51,8 @@ class Probation:
     def note_win(self, winner: Trial, incumbent: Trial) -> None:
         ids = winner.evaluation.outcomes
         self.is_over |= bool(winner.insight) and self._ranking.is_clearly_ahead(winner, incumbent, ids)
+
+
+def _shows_promise(insight: Insight, lead: Lead) -> bool:
+    """The proposer says what it found, and its instruction changes scores without losing on balance."""
+    return bool(insight.findings) and lead.spread > 0 and lead.gain >= 0
