@@ -26,7 +26,7 @@ def test_an_ablation_removes_one_thing(project, server, name):
     project.configure(run={"concurrency": 1}, search={"examples": 0})
     with_proposer(
         project,
-        lambda request: next(replies, "Be terse."),
+        lambda request: next(replies, f"Idea {sum(request.question.encode())}."),
         right_when(
             lambda request: any(word in request.prompt and request.number in ns for word, ns in RIGHT_ON.items())
         ),

@@ -59,7 +59,7 @@ def test_it_is_not_shown_the_metrics_of_a_held_out_case(project, server):
     assert "secret100" not in str(asked(server))
 
 
-def test_it_is_shown_what_each_earlier_attempt_fixed_and_broke_and_is_never_asked_the_same_twice(project, server):
+def test_it_is_shown_what_an_attempt_that_lost_fixed_and_broke_and_is_never_asked_the_same_twice(project, server):
     with_proposer(
         project,
         lambda request: "MAGIC" if "Attempt 1 lost" in request.question else "Be terse.",
@@ -71,6 +71,21 @@ def test_it_is_shown_what_each_earlier_attempt_fixed_and_broke_and_is_never_aske
     assert '(it answered "no")' in past
     assert "Be terse." in past
     assert len({each.question for each in asked(server)}) == len(asked(server)) == 4
+
+
+def test_attempts_are_forgotten_once_the_instruction_has_changed(project, server):
+    replies = iter(["MAGIC", "Be terse.", "Be brief.", "Be short."])
+    with_proposer(
+        project,
+        lambda request: next(replies, "Be curt."),
+        right_when(lambda request: request.number % (4 if "MAGIC" in request.prompt else 2)),
+    )
+    project.optimize()
+    after_a_win, after_a_loss = (asked(server)[n] for n in (2, 4))
+    assert "attempt" not in after_a_win.question
+    assert "Do not repeat an attempt that lost." in after_a_loss.question
+    past = section(after_a_loss, "earlier_attempts")
+    assert [each for each in ("Be terse.", "Be brief.", "Be short.") if each in past] == ["Be brief.", "Be short."]
 
 
 def test_the_best_instruction_is_tried_with_examples(project, server):

@@ -1,4 +1,7 @@
-"""What the proposer has tried so far, with the cases that each attempt fixed and broke."""
+"""The attempts on the current instruction that lost, so that the proposer does not repeat them.
+
+Attempts on earlier instructions are left out: in the benchmark, showing them gave no better prompts.
+"""
 
 import difflib
 from collections.abc import Sequence
@@ -15,11 +18,12 @@ MOST_CASES_NAMED = 30
 
 def history(context: Context, part: str, refusals: Sequence[str], room: int) -> str:
     """Oldest first. Where there is no room for all, the oldest are left out."""
+    current = _text(context.parent, part)
     attempts = [
         _attempt(context, part, trial, context.trials[trial.parent], room // 2)
         for trial in context.trials
-        if trial.parent is not None and trial.evaluation.outcomes
-        if _text(trial, part) != _text(context.trials[trial.parent], part)
+        if trial.parent is not None and trial.evaluation.outcomes and trial.state != "kept"
+        if _text(context.trials[trial.parent], part) == current != _text(trial, part)
     ]
     attempts += [f"An attempt was refused untested: {as_data(why)}." for why in dict.fromkeys(refusals)]
     return "\n\n".join(reversed(those_that_fit(reversed(attempts), room)))
@@ -34,9 +38,8 @@ def _attempt(context: Context, part: str, trial: Trial, parent: Trial, room: int
         else f"{numbers[each]} (an error)"
         for each in broken[:MOST_CASES_NAMED]
     ]
-    fate = "won" if trial.state == "kept" else f"lost ({trial.why})"
     lines = [
-        f"Attempt {trial.number} {fate}. Of the {len(outcomes)} cases that it was tried on:",
+        f"Attempt {trial.number} lost ({trial.why}). Of the {len(outcomes)} cases that it was tried on:",
         f"It fixed {len(fixed)}: {', '.join(str(numbers[each]) for each in fixed[:MOST_CASES_NAMED])}",
         f"It broke {len(broken)}: {', '.join(answers)}",
         _wording(_text(context.parent, part), _text(trial, part)),
@@ -45,8 +48,6 @@ def _attempt(context: Context, part: str, trial: Trial, parent: Trial, room: int
 
 
 def _wording(current: str, attempt: str) -> str:
-    if attempt == current:
-        return "It is the current instruction."
     changes = "\n".join(list(difflib.unified_diff(current.splitlines(), attempt.splitlines(), n=0, lineterm=""))[2:])
     return min(f"It read:\n{attempt}", f"It differed from the current instruction thus:\n{changes}", key=len)
 

@@ -18,14 +18,15 @@ FIRST_APPROACHES = (
 )
 LATER_APPROACHES = (
     "Find what the remaining failures have in common, and make up to four changes that cure them without breaking a "
-    "passing case. Keep what earlier attempts fixed, and do not repeat one that lost.",
-    "Take the best of each earlier attempt. Where the model ignores a rule that is already there, more words will not "
-    "help: try another order, structure or wording. Do not repeat an attempt that lost.",
+    "passing case.",
+    "Where the model ignores a rule that is already there, more words will not help: try another order, structure or "
+    "wording.",
 )
 SHORTEN = (
     "Make the instruction as short as it can be while every passing case still passes. Keep all that the answers need, "
-    "such as the list of labels, facts and the form of the answer. Do not repeat an attempt that lost."
+    "such as the list of labels, facts and the form of the answer."
 )
+NO_REPEATS = " Do not repeat an attempt that lost."
 
 FINDINGS = "<findings>What you learned, in a few sentences that the prompt's owner can read.</findings>"
 WHOLE = "<new_instruction>The whole new instruction, ready to use.</new_instruction>"

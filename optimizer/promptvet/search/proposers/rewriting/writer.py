@@ -106,6 +106,7 @@ class Writer:
         # The number keeps a request from equalling an earlier one, which would get the same cached reply.
         ask = f"This is request {self.replies + index + 1}. "
         ask += requests.SHORTEN if job.shorten else approaches[index % len(approaches)]
+        ask += requests.NO_REPEATS if past else ""
         return requests.request(
             f"{ask}\n\n{self._rules(job, is_first)}",
             agent=self._briefing(job),
