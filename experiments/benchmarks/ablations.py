@@ -20,7 +20,6 @@ ABLATIONS = {
     WHOLE: {},
     "no-passing-cases": {"promptvet.search.proposers.rewriting.writer.Evidence": FailuresOnly},
     "no-history": {"promptvet.search.proposers.rewriting.writer.history": lambda *_: ""},
-    "no-pool": {"promptvet.search.strategies.native.other_parent": lambda task, best, *_: best},
     "no-second-chance": {"promptvet.search.probation.SECOND_CHANCE_CALLS": 0},
 }
 

@@ -9,7 +9,7 @@ from ablations import ABLATIONS
 from searching import is_proposer, ties, with_proposer
 from support import right_when, shown
 
-# Each wins one of the first two turns. FIRST then stays in the pool, as it alone gets some cases right.
+# Each wins one of the first two turns.
 RIGHT_ON = {"FIRST": range(10, 40), "SECOND": [*range(4), *range(13, 40)]}
 
 
@@ -36,7 +36,6 @@ def test_an_ablation_removes_one_thing(project, server, name):
     lacks = {
         "no-passing-cases": not any(" passes>" in (shown(each, "cases") or "") for each in requests),
         "no-history": not any(shown(each, "earlier_attempts") for each in requests),
-        "no-pool": not any("FIRST" in shown(each, "instruction") for each in requests[4:]),
     }
     assert [each for each in lacks if lacks[each]] == [name] * (name in lacks)
 

@@ -15,7 +15,7 @@ from promptvet.search.trial import Trial
 
 @dataclass(frozen=True)
 class Context:
-    """The `parent` is the trial to change: the `best`, a rival of it, or with `goal: cost` a cheaper one."""
+    """The `parent` is the trial to change: the `best`, or with `goal: cost` a cheaper one."""
 
     task: Task
     best: Trial

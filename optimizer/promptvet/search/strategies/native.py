@@ -13,7 +13,6 @@ from random import Random
 
 from promptvet.errors import OutOfBudget
 from promptvet.results.reasons import Reason, reason
-from promptvet.search.parents import other_parent, worth_lengthening
 from promptvet.search.probation import Probation
 from promptvet.search.proposers import examples, settings
 from promptvet.search.proposers.context import Context
@@ -104,12 +103,7 @@ class _Rounds:
         return self._losses[name] >= PATIENCE[name] or (name in (REWRITE, SHORTEN) and not self._probation.room(1))
 
     def _children(self, name: str) -> list[Trial]:
-        best, trials = self._scorer.best, self._scorer.trials
-        # A longer prompt costs more, so for cost it is a cheaper trial that falls short which gets more text.
-        parent: Trial | None = best
-        if self._for_cost and name in (REWRITE, EXAMPLES):
-            parent = worth_lengthening(best, trials, self._ranking, lambda each: self._screened(name, each.recipe) > 0)
-        if not parent:
+        if not (parent := self._parent(name)):
             return []
         if name in (REWRITE, SHORTEN):
             return self._written(name, parent)
@@ -120,23 +114,31 @@ class _Rounds:
         screened = (each for each in proposals if not each.recipe or self._screened(name, each.recipe))
         return self._admit(name, screened, parent)
 
+    def _parent(self, name: str) -> Trial | None:
+        """The best. But text costs, so for cost it goes to the closest cheaper trial, once the best is beyond doubt."""
+        best, ranking = self._scorer.best, self._ranking
+        if not self._for_cost or name not in (REWRITE, EXAMPLES) or ranking.is_in_doubt(best):
+            return best
+        cheaper = [
+            each
+            for each in self._scorer.trials
+            if each.evaluation.outcomes and ranking.cost_ratio(each, best) > 1 and self._screened(name, each.recipe) > 0
+        ]
+        return min(cheaper, key=lambda each: ranking.rank(each, best, each.evaluation.outcomes), default=None)
+
     def _screened(self, name: str, recipe: Recipe) -> int:
         return self._screening.room(recipe.model, name, SCREENED.get(name, 0))
 
     def _written(self, name: str, parent: Trial) -> list[Trial]:
-        task, scorer = self._task, self._scorer
-        other = parent if self._for_cost else other_parent(task, parent, scorer.trials, self._ranking, self._random)
-        parents = [parent, other][
-            : self._probation.room(self._room(min(WIDTH[name], self._screened(name, parent.recipe))))
-        ]
-        spare_calls = scorer.remaining() - race_cost(len(parents), len(task.train)) - len(parents)
+        count = self._probation.room(self._room(min(WIDTH[name], self._screened(name, parent.recipe))))
+        spare_calls = self._scorer.remaining() - race_cost(count, len(self._task.train)) - count
         try:
-            written = self._writer.propose([self._context(each) for each in parents], name == SHORTEN, spare_calls)
+            written = self._writer.propose([self._context(parent) for _ in range(count)], name == SHORTEN, spare_calls)
         except OutOfBudget:
             # A cap in USD may refuse a long request, and still pay for scoring.
             self._out_of_budget, self._losses[name] = True, PATIENCE[name]
             return []
-        return [trial for context, proposal in written for trial in self._admit(name, [proposal], context.parent)]
+        return self._admit(name, written, parent)
 
     def _race(self, field: list[Trial]) -> Trial | None:
         if not field:

@@ -56,7 +56,7 @@ class Writer:
         self.replies = 0
         self.refused: list[str] = []
 
-    def propose(self, contexts: Sequence[Context], shorten: bool, spare_calls: int) -> list[tuple[Context, Proposal]]:
+    def propose(self, contexts: Sequence[Context], shorten: bool, spare_calls: int) -> list[Proposal]:
         """One proposal for each context that has something to improve. `spare_calls` may go on reading in groups."""
         jobs = [job for each in contexts if (job := self._job(each, shorten))]
         for job in jobs:
@@ -74,7 +74,7 @@ class Writer:
                 proposals[index] = repaired
         self.replies += len(jobs)
         self.refused += [each.change for each in proposals if not each.recipe]
-        return [(job.context, proposal) for job, proposal in zip(jobs, proposals, strict=True)]
+        return proposals
 
     def _job(self, context: Context, shorten: bool) -> Job | None:
         recipe = context.parent.recipe
