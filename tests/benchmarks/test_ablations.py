@@ -9,9 +9,6 @@ from ablations import ABLATIONS
 from searching import is_proposer, ties, with_proposer
 from support import right_when, shown
 
-# Each wins one of the first two turns.
-RIGHT_ON = {"FIRST": range(10, 40), "SECOND": [*range(4), *range(13, 40)]}
-
 
 def optimize_with(name, project):
     with ExitStack() as stack:
@@ -22,14 +19,12 @@ def optimize_with(name, project):
 
 @pytest.mark.parametrize("name", ABLATIONS)
 def test_an_ablation_removes_one_thing(project, server, name):
-    replies = iter(["FIRST", "Be brief.", "SECOND"])
+    replies = iter(["WINNER"])
     project.configure(run={"concurrency": 1}, search={"examples": 0})
     with_proposer(
         project,
         lambda request: next(replies, f"Idea {sum(request.question.encode())}."),
-        right_when(
-            lambda request: any(word in request.prompt and request.number in ns for word, ns in RIGHT_ON.items())
-        ),
+        right_when(lambda request: "WINNER" in request.prompt and request.number >= 10),
     )
     optimize_with(name, project)
     requests = [each["messages"] for each in server.requests if is_proposer(each)]
