@@ -7,8 +7,8 @@ from hypothesis import settings
 
 from promptvet.cli import language
 from promptvet.models import retrying
-from promptvet.runtime import session
-from promptvet.tracking import launcher
+from promptvet.runs import session
+from promptvet.runs.tracking import launcher
 from support import ChatServer, Project
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)

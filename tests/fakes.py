@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass, field
 
+from promptvet.config.prompts import Candidate
+from promptvet.config.settings import SearchSettings
 from promptvet.errors import OutOfBudget
 from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome
-from promptvet.experiment.search import SearchSettings
-from promptvet.prompts.candidate import Candidate
-from promptvet.search.recipe import Recipe
+from promptvet.evaluation.records import Attempt, Evaluation, Outcome
+from promptvet.evaluation.stats import ComingLook
+from promptvet.search.recipe import Proposal, Recipe
 from promptvet.search.scorer import Scorer
 from promptvet.search.task import Task
-from promptvet.search.trial import Proposal
-from promptvet.stats.chance import ComingLook
 from promptvet_metrics import Case, Grade, Transcript
 
 

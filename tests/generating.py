@@ -4,11 +4,11 @@ import json
 import re
 from dataclasses import dataclass, field
 
-from promptvet.generation import checking, plan, writing
+from promptvet.cases.generation import drafting, plan, writing
 from promptvet.hashing import digest
 from support import LABELS
 
-PHASES = {plan.OPENING: "plan", writing.OPENING: "write", checking.ANSWERING: "check", checking.COMPARING: "compare"}
+PHASES = {plan.OPENING: "plan", writing.OPENING: "write", drafting.ANSWERING: "check", drafting.COMPARING: "compare"}
 
 
 def phase_of(text):

@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-from promptvet.journal.store import open_journal
+from promptvet.outputs.review.queues import LabelFile
+from promptvet.outputs.review.server import create_app
+from promptvet.outputs.review.session import Desk
 from promptvet.results import Cause
-from promptvet.reviewing.answers import LabelFile
-from promptvet.reviewing.desk import Desk
-from promptvet.reviewing.server import create_app
+from promptvet.runs.journal.store import open_journal
 from support import form, shown, tickets
 
 RUBRIC = {"type": "llm-rubric", "value": "Is polite."}

@@ -13,13 +13,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from promptvet.cli.commands import run_command
+from promptvet.cli.app import run_command
 
 ROOT = Path(__file__).parents[1]
 LABELS = ["billing", "shipping", "returns"]
 # For what is sure to happen. Only a failing test waits this long.
 PATIENCE_SECONDS = 600
-WITHOUT_MLFLOW = "from unittest.mock import Mock; from promptvet.runtime import session; session.Mirror = Mock()"
+WITHOUT_MLFLOW = "from unittest.mock import Mock; from promptvet.runs import session; session.Mirror = Mock()"
 
 
 def public_data(name):

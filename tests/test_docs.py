@@ -8,9 +8,9 @@ import pytest
 import typer
 import yaml
 
-from promptvet.cli.commands import app
-from promptvet.experiment.schema import Experiment
-from promptvet.results.wording import CATALOGUE
+from promptvet.cli.app import app
+from promptvet.config.settings import Settings
+from promptvet.notices import CATALOGUE
 from promptvet_metrics import Case, Judges, Transcript, build_metric
 from promptvet_metrics.registry import TYPES
 from support import LABELS, ROOT, form
@@ -62,7 +62,7 @@ def test_every_type_has_a_snippet_that_scores(tmp_path):
 )
 def test_the_experiment_snippets_fit_the_schema(page):
     for block in [each for each in blocks(page, "yaml") if "jobs:" not in each]:
-        settings = Experiment.model_validate({"cases": "cases.csv", "metrics": {}} | yaml.safe_load(block))
+        settings = Settings.model_validate({"cases": "cases.csv", "metrics": {}} | yaml.safe_load(block))
         assert all(map(build_metric, settings.metrics.values()))
 
 

@@ -10,7 +10,7 @@ import yaml
 
 import promptvet
 from promptvet.commands.init import EXAMPLES
-from promptvet.experiment.schema import Experiment
+from promptvet.config.settings import Settings
 from promptvet.models.routing import is_local
 from support import calling, shown, tool_call
 
@@ -46,7 +46,7 @@ def test_it_is_valid_and_its_budget_is_enough(project, name):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_it_sets_nothing_that_a_hosted_reasoning_model_refuses_or_is_cut_short_by(project, name):
-    settings = Experiment.model_validate(yaml.safe_load(example(project, name).read_bytes()))
+    settings = Settings.model_validate(yaml.safe_load(example(project, name).read_bytes()))
     for alias, model in settings.models.items():
         sent = model.params | (settings.params if alias in settings.searched_models else {})
         assert "temperature" not in sent

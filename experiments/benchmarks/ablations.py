@@ -5,22 +5,22 @@ import sys
 from unittest.mock import patch
 
 from promptvet.cli import main
-from promptvet.search.proposers.rewriting.evidence import Evidence
+from promptvet.search.proposers.briefing import CaseEvidence
 
 WHOLE = "whole"
 PASSING_CASE = re.compile(r"<case \d+ passes>.*?</case>\n?", re.DOTALL)
 
 
-class FailuresOnly(Evidence):
+class FailuresOnly(CaseEvidence):
     def groups(self, most, random):
         return [PASSING_CASE.sub("", each).strip() for each in super().groups(most, random)]
 
 
 ABLATIONS = {
     WHOLE: {},
-    "no-passing-cases": {"promptvet.search.proposers.rewriting.writer.Evidence": FailuresOnly},
-    "no-history": {"promptvet.search.proposers.rewriting.writer.history": lambda *_: ""},
-    "no-second-chance": {"promptvet.search.probation.SECOND_CHANCE_CALLS": 0},
+    "no-passing-cases": {"promptvet.search.proposers.rewriting.Evidence": FailuresOnly},
+    "no-history": {"promptvet.search.proposers.rewriting.history": lambda *_: ""},
+    "no-second-chance": {"promptvet.search.strategies.native.SECOND_CHANCE_CALLS": 0},
 }
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from common import HERE
 from model_server import Recording
 from tasks import Split, draw, settings_of, write_experiment
 
-from promptvet.prompts.content import text_of
+from promptvet.config.prompts import text_of
 
 RELEASED = "released"
 METHODS = ("native", "gepa", "miprov2", "random-examples", RELEASED)

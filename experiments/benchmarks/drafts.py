@@ -23,7 +23,7 @@ from model_server import PORT, RECORDED, Recording
 from rapidfuzz import fuzz
 from tasks import SNIPS, settings_of, write_experiment
 
-from promptvet.cases.likeness import bare
+from promptvet.cases.identity import bare
 
 ENGLISH, CHINESE = "snips-intents", "assistant-intents-zh"
 REAL_CASES = {ENGLISH: SNIPS[0], CHINESE: "xsid-zh/test"}

@@ -9,9 +9,8 @@ import numpy as np
 from scipy.stats import norm
 from simulation import OBJECTIVE, Table, as_cases, search
 
-from promptvet.experiment.schema import Confirm
-from promptvet.stats.bounds import luck_of_the_best
-from promptvet.stats.paired import standard_error
+from promptvet.config.settings import Confirm
+from promptvet.evaluation.stats import luck_of_the_best, standard_error
 from promptvet.verdict.decision import Evidence, decide
 from promptvet.verdict.measurement import HeldOutTest
 

@@ -12,8 +12,8 @@ from unittest.mock import Mock
 
 from common import HERE, arguments, read_jsonl
 
-from promptvet.runtime import session
-from promptvet.tracking import launcher
+from promptvet.runs import session
+from promptvet.runs.tracking import launcher
 
 sys.path.append(str(HERE.parents[1] / "tests"))
 from persistent_user import EDITS, User, World

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from random import Random
 from zlib import crc32
 
+from promptvet.config.prompts import Candidate
+from promptvet.config.settings import SearchSettings
 from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome, Work
-from promptvet.experiment.search import SearchSettings
-from promptvet.prompts.candidate import Candidate
+from promptvet.evaluation.records import Attempt, Evaluation, Outcome, Work
+from promptvet.evaluation.stats import ComingLook
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies import STRATEGIES
 from promptvet.search.strategy import SearchResult, run_search
 from promptvet.search.task import Task
-from promptvet.stats.chance import ComingLook
 from promptvet_metrics import Case, Grade, Transcript
 
 OBJECTIVE = Objective("score")

@@ -188,7 +188,7 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     os.environ.pop("PROMPTVET_HOME", None)
     ThreadingHTTPServer.request_queue_size = 128
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, patch("promptvet.runtime.session.Mirror"):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, patch("promptvet.runs.session.Mirror"):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}/v1"
         print(f"| Experiment | {' | '.join(SKILLS)} |")

@@ -1,8 +1,11 @@
 """The `code-runs` metric. It is no sandbox: the code can do whatever the user can."""
 
+import os
 import shutil
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -10,18 +13,26 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from promptvet_metrics.markdown import code_blocks
-from promptvet_metrics.metric import Comparison
-from promptvet_metrics.processes import kill_tree
+from promptvet_metrics.metric import ValueMetric
 from promptvet_metrics.records import Case, Score, Transcript
+from promptvet_metrics.text import code_blocks
 from promptvet_metrics.values import as_text, from_cell, quote
+
+
+def kill_tree(process: "subprocess.Popen[bytes]") -> None:
+    """For a process started with `start_new_session`. Where there are no process groups, its children live on."""
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+
 
 ERROR_BYTES = 4000
 FINISHED = "the checks have run"
 
 
 @dataclass(frozen=True)
-class Language:
+class CodeLanguage:
     """`as_library` runs the file with its main block skipped. `finish` writes FINISHED to standard error."""
 
     program: str
@@ -33,7 +44,7 @@ class Language:
 
 
 LANGUAGES = {
-    "python": Language(
+    "python": CodeLanguage(
         sys.executable,
         "main.py",
         ("python", "python3", "py"),
@@ -41,7 +52,7 @@ LANGUAGES = {
         ("-I", "-X", "utf8", "-c", "import runpy; runpy.run_path('main.py')"),
         f"__import__('os').write(2, b'{FINISHED}')",
     ),
-    "javascript": Language(
+    "javascript": CodeLanguage(
         "node",
         "main.js",
         ("javascript", "js", "node"),
@@ -52,7 +63,7 @@ LANGUAGES = {
 }
 
 
-class CodeRuns(Comparison, frozen=True):
+class CodeRuns(ValueMetric, frozen=True):
     """`value` is code to run after the output's own, such as assertions."""
 
     yes_or_no: ClassVar[bool] = True

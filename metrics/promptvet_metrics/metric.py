@@ -134,7 +134,7 @@ class Metric(BaseModel, frozen=True, extra="forbid", defer_build=True):
         raise NotImplementedError
 
 
-class Comparison(Metric, frozen=True):
+class ValueMetric(Metric, frozen=True):
     """A metric that compares with a `value`, which may come from the case."""
 
     value: Any = "{{expected}}"

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from promptvet_metrics.metric import Comparison
+from promptvet_metrics.metric import ValueMetric
 from promptvet_metrics.numerals import Lone, numbers_in, written
 from promptvet_metrics.numerals.latex import last_box
 from promptvet_metrics.records import Case, Score, Transcript
@@ -21,7 +21,7 @@ def _numbers(value: Any) -> list[Decimal]:
     return numbers_in(without_footnotes, Lone.ABOVE_ONE) or numbers_in(text, Lone.ALL)
 
 
-class Number(Comparison, frozen=True):
+class Number(ValueMetric, frozen=True):
     yes_or_no: ClassVar[bool] = True
 
     tolerance: float = Field(default=0, ge=0, allow_inf_nan=False)

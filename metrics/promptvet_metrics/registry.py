@@ -6,22 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from promptvet_metrics import (
-    citations,
-    correction,
-    custom,
-    execution,
-    grounding,
-    markdown,
-    number,
-    similarity,
-    structure,
-    text,
-    usage,
-)
-from promptvet_metrics.judging import pairwise, rubric, scale
+from promptvet_metrics import custom, execution, grounding, number, structure, text, usage
+from promptvet_metrics.judging import rubrics
 from promptvet_metrics.metric import Metric
-from promptvet_metrics.tools import choice, conduct, progress
+from promptvet_metrics.tools import metrics, progress
 
 TYPES: dict[str, type[Metric]] = {
     "equals": text.Equals,
@@ -38,9 +26,9 @@ TYPES: dict[str, type[Metric]] = {
     "set-precision": structure.SetPrecision,
     "number": number.Number,
     "token-f1": text.TokenF1,
-    "similar": similarity.Similar,
-    "sections": markdown.Sections,
-    "citations": citations.Citations,
+    "similar": text.Similar,
+    "sections": text.Sections,
+    "citations": grounding.Citations,
     "grounded-numbers": grounding.GroundedNumbers,
     "code-runs": execution.CodeRuns,
     "latency": usage.Latency,
@@ -48,21 +36,21 @@ TYPES: dict[str, type[Metric]] = {
     "cost": usage.Cost,
     "steps": usage.Steps,
     "python": custom.Python,
-    "tool-trajectory": choice.ToolTrajectory,
-    "calls-tool": choice.CallsTool,
-    "tool-selection": choice.ToolSelection,
-    "tool-args": choice.ToolArgs,
-    "tool-schema": conduct.ToolSchema,
-    "tool-result-used": conduct.ToolResultUsed,
+    "tool-trajectory": metrics.ToolTrajectory,
+    "calls-tool": metrics.CallsTool,
+    "tool-selection": metrics.ToolSelection,
+    "tool-args": metrics.ToolArgs,
+    "tool-schema": metrics.ToolSchema,
+    "tool-result-used": metrics.ToolResultUsed,
     "progress": progress.Progress,
-    "recovery": conduct.Recovery,
-    "efficiency": choice.Efficiency,
-    "corrected": correction.Corrected,
-    "llm-rubric": rubric.LlmRubric,
-    "checklist": rubric.Checklist,
-    "scale": scale.Scale,
-    "faithfulness": rubric.Faithfulness,
-    "pairwise": pairwise.Pairwise,
+    "recovery": metrics.Recovery,
+    "efficiency": metrics.Efficiency,
+    "corrected": progress.Corrected,
+    "llm-rubric": rubrics.LlmRubric,
+    "checklist": rubrics.Checklist,
+    "scale": rubrics.Scale,
+    "faithfulness": rubrics.Faithfulness,
+    "pairwise": rubrics.Pairwise,
 }
 
 

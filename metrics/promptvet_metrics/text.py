@@ -1,15 +1,18 @@
-"""Metrics that compare text."""
+"""Metrics that compare text, by its words, its Markdown or its meaning."""
 
 import re
 from collections import Counter
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any, ClassVar, Self
 
+from markdown_it import MarkdownIt
 from pydantic import NonNegativeInt, model_validator
 
-from promptvet_metrics.metric import Comparison, Metric
+from promptvet_metrics.judging.panel import Judges
+from promptvet_metrics.metric import Metric, Share, ValueMetric
 from promptvet_metrics.patterns import Pattern, compile_pattern
-from promptvet_metrics.records import Case, Score, Transcript
+from promptvet_metrics.records import Case, MetricError, Score, Transcript
 from promptvet_metrics.values import (
     SHEET_TRUTHS,
     as_phrases,
@@ -32,7 +35,7 @@ _TOKEN = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[{_MARKS}])+")
 TOKENS_SHOWN = 12
 
 
-class TextComparison(Comparison, frozen=True):
+class TextComparison(ValueMetric, frozen=True):
     ignore_case: bool = False
 
     def normal(self, value: Any) -> str:
@@ -194,3 +197,63 @@ class Length(Metric, frozen=True):
         if self.max is not None and length > self.max:
             return Score(0, f"too long: {length} characters, and the most is {self.max}")
         return Score(1, f"{length} characters long")
+
+
+_PARSER = MarkdownIt()
+_NUMBERING = re.compile(
+    r"^[(（]?(?:\d\d?(?:\.\d\d?)*|[IVX]+(?=[.)])|[一二三四五六七八九十]+(?=[、）)]))[.．)）、\s]\s*"
+)
+
+
+def headings(text: str) -> list[str]:
+    return [
+        "".join(child.content for child in inline.children or [])
+        for opening, inline in pairwise(_PARSER.parse(text))
+        if opening.type == "heading_open"
+    ]
+
+
+def code_blocks(text: str) -> list[tuple[str, str]]:
+    """Each fenced block's language and code."""
+    return [
+        (each.info.strip().lower().partition(" ")[0], each.content)
+        for each in _PARSER.parse(text)
+        if each.type == "fence"
+    ]
+
+
+class Sections(Phrases, frozen=True):
+    def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        wanted, found = self.wanted(case), headings(normal(target))
+        present = {self._title(form) for each in found for form in (each, _NUMBERING.sub("", each))}
+        if missing := [each for each in wanted if self._title(each) not in present]:
+            return Score(1 - len(missing) / len(wanted), f"missing Markdown headings: {listed(missing)}")
+        return Score(1, "no heading is missing")
+
+    def _title(self, heading: str) -> str:
+        return self.normal(heading.lstrip("#").rstrip(":："))
+
+
+class Similar(ValueMetric, frozen=True):
+    """With a list of texts as `value`, the closest counts."""
+
+    threshold: Share = 0.8
+
+    def prepare(self, value: Any) -> list[str]:
+        if isinstance(value, Mapping) or from_cell(value) == []:
+            raise ValueError("similar takes a text, or a list of texts. Give one")
+        return as_phrases(value) if isinstance(from_cell(value), list) else [normal(value)]
+
+    def assess(self, target: Any, case: Case, transcript: Transcript, judges: Judges | None, attempt: int) -> Score:
+        if not judges or not judges.cosines:
+            raise MetricError("similar needs an embedder. Give the judges their `cosines`")
+        wanted = self.wanted(case)
+        cosine, closest = max(zip(judges.cosines(normal(target), wanted), wanted, strict=True))
+        return Score(min(1, max(0, cosine)), f"has a similarity of {cosine:.2f} to {quote(closest)}")
+
+
+def embedding_calls(metric: Metric, case: Case) -> int:
+    """One for each `similar` that applies: the metric itself, or its checkpoints."""
+    if not metric.applies(case):
+        return 0
+    return isinstance(metric, Similar) + sum(embedding_calls(each, case) for each in metric.inner(case).values())

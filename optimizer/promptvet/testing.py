@@ -10,11 +10,10 @@ import pytest
 
 from promptvet.api import evaluate
 from promptvet.errors import PromptvetError
-from promptvet.gate.baseline_file import read_comparable
-from promptvet.gate.pairing import Pairing
-from promptvet.preflight.loading import load
-from promptvet.results import CaseResult
-from promptvet.results.attempts import story, worst_by_id
+from promptvet.results import CaseResult, story, worst_by_id
+from promptvet.runs.preflight.loading import load
+from promptvet.verdict.baseline_file import read_comparable
+from promptvet.verdict.gate import Pairing
 
 __all__ = ["case_tests"]
 

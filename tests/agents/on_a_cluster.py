@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import promptvet
-from promptvet.runtime import session
+from promptvet.runs import session
 
 SET_INTERFACE_FLAGS = 0x8914
 UP = 1

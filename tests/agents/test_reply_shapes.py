@@ -3,8 +3,8 @@ import json
 import pytest
 
 from conversation_shapes import ANSWER, ARGUMENTS, ASKS, QUESTION, SHAPES, UNKNOWN
-from promptvet.agents.recorded import RecordedAgent
 from promptvet.errors import CaseError
+from promptvet.evaluation.agents.kinds import RecordedAgent
 from promptvet_metrics import Case
 from promptvet_metrics.tools.calls import all_calls_in
 from support import Raw, calling, tool_call

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from promptvet.agents.python import Worker
-from promptvet.agents.tools import Toolbox
+from promptvet.config.agent_settings import Tool
 from promptvet.errors import CaseError
-from promptvet.experiment.agent import Tool
+from promptvet.evaluation.agents.external import Worker
+from promptvet.evaluation.agents.tools import Toolbox
 from promptvet_metrics import Case, MetricError, Transcript, build_metric, grade
-from promptvet_metrics.tools.calls import Call
+from promptvet_metrics.tools.calls import ToolCall
 from support import PATIENCE_SECONDS
 from timing import under_a_short_limit
 
@@ -74,7 +74,7 @@ def written(tmp_path):
 
 def as_tool(path, timeout_seconds=PATIENCE_SECONDS):
     toolbox = Toolbox([Tool(name="f", python="own.py:f")], path.parent, timeout_seconds)
-    return lambda **args: json.loads(toolbox.answer(Call("f", args, 0), CASE, 0))
+    return lambda **args: json.loads(toolbox.answer(ToolCall("f", args, 0), CASE, 0))
 
 
 def as_metric(path):

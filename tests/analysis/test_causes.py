@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from promptvet.analysis.diagnosis import diagnose
-from promptvet.analysis.summary import case_results
+from promptvet.config.prompts import Candidate
+from promptvet.evaluation.diagnosis import diagnose
 from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.outcome import Attempt, Evaluation, Step
+from promptvet.evaluation.records import Attempt, Evaluation, Step
 from promptvet.evaluation.scoring import Scoring
-from promptvet.prompts.candidate import Candidate
+from promptvet.evaluation.summary import case_results
 from promptvet_metrics import Case, Transcript
 from promptvet_metrics.text import Contains
 from support import tool_call

@@ -4,13 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from promptvet.calibration.agreement import count_orders
-from promptvet.calibration.assessment import assess
-from promptvet.calibration.judging import Judgement
-from promptvet.calibration.labels import Labelled, read_labels
-from promptvet.calibration.probes import shift
-from promptvet_metrics import Case
-from promptvet_metrics.registry import build_metric
+from promptvet.evaluation.calibration.assessment import assess, count_orders
+from promptvet.evaluation.calibration.labels import Labelled, read_labels
+from promptvet.evaluation.calibration.probes import Judgement, shift
+from promptvet_metrics import Case, build_metric
 
 METRIC = build_metric({"type": "llm-rubric", "value": "Is polite.", "threshold": 0.5})
 

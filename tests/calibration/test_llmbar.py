@@ -2,7 +2,7 @@
 
 import pytest
 
-from promptvet.calibration.agreement import count_orders
+from promptvet.evaluation.calibration.assessment import count_orders
 from support import form, public_data, public_rows, shown
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from promptvet.cases.reading import CaseReader, variables
+from promptvet.config.settings import Cases
 from promptvet.errors import InputError
-from promptvet.experiment.cases import Cases
 
 CLEAN = [("退货, please", "no"), ("two\nlines", "0123")]
 CSV = 'input,expected\n"退货, please",no\n"two\nlines",0123\n'

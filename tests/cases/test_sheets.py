@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from promptvet.cases.formats import READERS, Layout, read_rows
 from promptvet.cases.writing import append_rows, write_rows
+from promptvet.config.files import write_files
 from promptvet.errors import InputError
-from promptvet.files.text import write_files
 from promptvet_metrics import Case, Transcript, build_metric
 from promptvet_metrics.values import from_cell
 

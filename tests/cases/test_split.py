@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptvet.cases.likeness import near_duplicates
+from promptvet.cases.identity import near_duplicates
 from promptvet.cases.lock import Lock
 from promptvet.cases.split import split_cases
-from promptvet.experiment.cases import Cases
+from promptvet.config.settings import Cases
 from promptvet_metrics import Case
 from support import tickets
 

@@ -4,8 +4,8 @@ import pytest
 import typer
 
 from promptvet.cli import language
-from promptvet.cli.commands import app
-from promptvet.commands.language import choose_language
+from promptvet.cli.app import app
+from promptvet.outputs.wording import choose_language
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 
 from promptvet.cases.lock import read_lock
 from promptvet.cases.writing import write_rows
-from promptvet.preflight.loading import load
+from promptvet.runs.preflight.loading import load
 from support import tickets
 
 DRAFT = {"promptvet_status": "draft"}

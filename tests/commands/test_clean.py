@@ -6,9 +6,8 @@ import pytest
 from filelock import FileLock
 
 import promptvet
-from promptvet.journal.store import open_journal
-from promptvet.tracking.launcher import COMPLETE, is_owed
-from promptvet.tracking.local_store import run_lock
+from promptvet.runs.journal.store import open_journal
+from promptvet.runs.tracking.launcher import COMPLETE, is_owed, run_lock
 from support import Raw, right_when, tickets
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import promptvet
-from promptvet.journal.moves import Move
+from promptvet.runs.journal.moves import FolderMove
 from support import Raw, right_when, tickets
 
 AGENT = """
@@ -160,7 +160,7 @@ def test_a_journal_that_moves_alone_still_points_to_its_project(search, monkeypa
 
 
 def test_a_path_outside_the_folder_follows_only_if_it_came_along(tmp_path):
-    move = Move(tmp_path / "a" / "project", tmp_path / "b" / "project")
+    move = FolderMove(tmp_path / "a" / "project", tmp_path / "b" / "project")
     (tmp_path / "b" / "agent").mkdir(parents=True)
     assert move.of(str(tmp_path / "a" / "agent")) == str(tmp_path / "b" / "agent")
     assert move.of(str(tmp_path / "a" / "stayed")) == str(tmp_path / "a" / "stayed")

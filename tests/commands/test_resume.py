@@ -9,7 +9,7 @@ from random import Random
 
 import pytest
 
-from promptvet.tracking.launcher import QUIET_MLFLOW
+from promptvet.runs.tracking.launcher import QUIET_MLFLOW
 from searching import chat_prompt, tagged, with_proposer
 from support import PATIENCE_SECONDS, WITHOUT_MLFLOW, Raw, completion, right_when, run_without_mlflow, tickets
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from promptvet.preflight.loading import load
+from promptvet.runs.preflight.loading import load
 from promptvet.verdict.quoted import given_away
 from simulating import agent, open_desk, sent_to, user, wishes
 from support import Raw

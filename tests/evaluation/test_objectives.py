@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 from promptvet.evaluation.objectives import MacroF1
-from promptvet.evaluation.outcome import Attempt, Outcome
+from promptvet.evaluation.records import Attempt, Outcome
 from promptvet.verdict.resampling import resample
 from promptvet_metrics import Case, Grade, Transcript
 

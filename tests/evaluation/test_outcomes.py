@@ -1,10 +1,10 @@
 from types import SimpleNamespace
 
 from fakes import outcome
-from promptvet.analysis.summary import summarize
+from promptvet.evaluation.comparison import allowed_violations
 from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.outcome import Evaluation, Outcome
-from promptvet.evaluation.vetoes import allowed_violations
+from promptvet.evaluation.records import Evaluation, Outcome
+from promptvet.evaluation.summary import summarize
 from promptvet_metrics import Case
 from promptvet_metrics.metric import MaxRate
 

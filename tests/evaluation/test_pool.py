@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from promptvet.errors import EvaluationError
-from promptvet.evaluation.pool import Pool
+from promptvet.evaluation.evaluator import Pool
 from support import PATIENCE_SECONDS
 
 

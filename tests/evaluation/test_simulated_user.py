@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import promptvet
-from promptvet.preflight.loading import load
+from promptvet.runs.preflight.loading import load
 from simulating import STOP, agent, open_desk, sent_to, user, wishes
 from support import Raw, completion, form, shown
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from promptvet.errors import ExportRefused
-from promptvet.exporting.experiment_file import with_keys
+from promptvet.outputs.export import with_keys
 
 FILE = Path("experiment.yaml")
 

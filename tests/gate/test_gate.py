@@ -7,9 +7,9 @@ from random import Random
 import pytest
 from junitparser import JUnitXml
 
-from promptvet.gate.pairing import Pairing
-from promptvet.gate.standing import standings
 from promptvet.results import CaseResult, MetricResult
+from promptvet.verdict.baseline_file import standings
+from promptvet.verdict.gate import Pairing
 from support import WITHOUT_MLFLOW, Raw, right_when, tickets
 
 

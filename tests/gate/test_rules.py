@@ -7,15 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from promptvet.config.settings import Gate
 from promptvet.evaluation.objectives import MacroF1, Objective, Recall
-from promptvet.evaluation.outcome import Attempt, Outcome
-from promptvet.experiment.gate import Gate
-from promptvet.gate.baseline_file import Baseline
-from promptvet.gate.pairing import Pairing
-from promptvet.gate.rules import below_minimums, new_failures, over_max_drop, proven_drops, worse_vetoes
-from promptvet.gate.standing import standings
+from promptvet.evaluation.records import Attempt, Outcome
 from promptvet.results import CaseResult
-from promptvet.results.reasons import in_english
+from promptvet.verdict.baseline_file import Baseline, standings
+from promptvet.verdict.gate import Pairing, below_minimums, new_failures, over_max_drop, proven_drops, worse_vetoes
 from promptvet_metrics import Case, Grade, Transcript
 
 FRAUD = Recall("recall of fraud", "output", False, "fraud")
@@ -44,13 +41,13 @@ def pair(before, after, objective=Objective("score"), added=()):  # noqa: B008
 
 
 def drops(pairing):
-    return in_english(list(proven_drops(pairing, 0.05)))
+    return list(proven_drops(pairing, 0.05))
 
 
 def past_limit(pairing, limit, saved=(), objectives=(None, None)):
     baseline = SimpleNamespace(cases=saved, objective=objectives[0])
     summary = SimpleNamespace(cases=len(pairing.pairs), objective=objectives[1])
-    return in_english(list(over_max_drop(Gate(max_drop=limit), baseline, pairing, summary)))
+    return list(over_max_drop(Gate(max_drop=limit), baseline, pairing, summary))
 
 
 @pytest.mark.parametrize(("worse", "fails"), [(5, False), (6, True)])
@@ -146,7 +143,7 @@ def test_noise_seldom_reads_as_a_drop_in_the_objective(objective):
 @pytest.mark.parametrize(("in_file", "in_lock"), [(["0"], []), ([], ["0"])])
 def test_keep_fixed_fails_on_an_added_case_that_newly_fails(in_file, in_lock):
     pairing = pair(right_on(range(40)), right_on(range(2, 40)), added=in_file)
-    (why,) = in_english(list(new_failures(Gate(keep_fixed=True), pairing, in_lock)))
+    (why,) = list(new_failures(Gate(keep_fixed=True), pairing, in_lock))
     assert why.endswith("`gate.keep_fixed` forbids: 0.")
     assert not list(new_failures(Gate(), pairing, in_lock))
 

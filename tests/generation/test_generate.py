@@ -8,8 +8,8 @@ import yaml
 
 import promptvet
 from generating import ScriptedGenerator, as_lines, objects_in, phase_of
-from promptvet.cases.shapes import Simulated
-from promptvet.preflight.loading import load
+from promptvet.cases.fields import Simulated
+from promptvet.runs.preflight.loading import load
 from support import LABELS, ROOT, Raw, completion, tickets
 
 pytestmark = pytest.mark.slow

@@ -3,9 +3,8 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptvet.generation.plan import KIND_WEIGHTS, Cell, Plan
-from promptvet.generation.replies import objects_with
-from promptvet.generation.writing import orders
+from promptvet.cases.generation.plan import KIND_WEIGHTS, Cell, Plan, objects_with
+from promptvet.cases.generation.writing import orders
 
 
 @given(st.lists(st.text(), min_size=1, max_size=5), st.sampled_from([None, 2]), st.data())

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import promptvet
-from promptvet.importing.masking import Masker
-from promptvet.tracking.launcher import QUIET_MLFLOW
+from promptvet.cases.importing.source import Masker
+from promptvet.runs.tracking.launcher import QUIET_MLFLOW
 from support import ROOT, completion, tool_call
 
 TRACED = """

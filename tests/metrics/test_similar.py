@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import promptvet
-from promptvet.models.embeddings import Embeddings, compare
+from promptvet.models.backend import Embeddings, compare
 from support import Raw
 
 VECTORS = {"east": [2, 0], "north-east": [3, 4], "north": [0, 1], "west": [-1, 0]}

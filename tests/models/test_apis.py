@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from models.wires import HELLO, streamed_reply
 from promptvet.errors import CaseError, EvaluationError
-from promptvet.models.apis import anthropic, chat, gemini, responses, streaming
+from promptvet.models.apis import anthropic, chat, gemini, responses
 from promptvet.models.backend import OWN
 from promptvet.models.error_classes import check_reply
 from support import tool_call
@@ -215,11 +215,11 @@ def test_claudes_input_includes_what_its_cache_read_and_wrote():
 
 @given(st.text(), st.lists(st.sampled_from(["look", "ask"]), max_size=3))
 def test_a_stream_joins_into_its_text_and_calls(text, names):
-    reply = chat.read(streaming.joined(streamed_reply(text, names, None)))
+    reply = chat.read(chat.joined(streamed_reply(text, names, None)))
     assert reply.text == text
     assert [(call.name, call.arguments) for call in reply.calls] == [(name, "{}") for name in names]
 
 
 def test_a_stream_that_breaks_off_is_no_answer():
     with pytest.raises(ValueError, match="no end"):
-        streaming.joined('data: {"choices": [{"delta": {"content": "bill"}}]}\n\n')
+        chat.joined('data: {"choices": [{"delta": {"content": "bill"}}]}\n\n')

@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from promptvet.runtime import ledger
+from promptvet.runs import ledger
 from searching import chat_prompt, is_proposer, learns_from_turns, tagged, with_proposer
 from support import Raw, completion, form
 

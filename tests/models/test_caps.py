@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import pytest
 import tenacity
 
+from promptvet.config.settings import Settings
 from promptvet.errors import CaseError, EvaluationError, OutOfBudget, TimedOut, Transient
-from promptvet.evaluation.pool import Pool
-from promptvet.experiment.schema import Experiment
+from promptvet.evaluation.evaluator import Pool
 from promptvet.models import retrying, routing
 from promptvet.models.gateway import Gateway
-from promptvet.models.receipts import priced
-from promptvet.runtime.ledger import Ledger
+from promptvet.models.prices import priced
+from promptvet.notices import log_warning
+from promptvet.runs.ledger import Ledger
 from promptvet_metrics import Transcript
 
 PRICE = {"input": 1, "output": 10}
@@ -38,12 +39,14 @@ def gateway_to(monkeypatch):
     monkeypatch.setattr(retrying, "BACKOFF", tenacity.wait_none())
 
     def build(reply, model=SERVED, store=None, **budget):
-        settings, sent = Experiment(cases="cases.csv", metrics={}, models={"main": model}, budget=budget), []
+        settings, sent = Settings(cases="cases.csv", metrics={}, models={"main": model}, budget=budget), []
         store = FakeStore() if store is None else store
         backend = SimpleNamespace(complete=lambda messages, params, attempt: sent.append(params) or reply(params))
         monkeypatch.setattr(routing.Connections, "connect", lambda *arguments: backend)
         ledger = Ledger(settings.budget, [priced(each, settings) for each in store.values()])
-        gateway = Gateway(SimpleNamespace(settings=settings, folder=Path()), ledger, store, "run", reuse=True)
+        gateway = Gateway(
+            SimpleNamespace(settings=settings, folder=Path()), ledger, store, "run", reuse=True, warn=log_warning
+        )
 
         def ask(text="question", role="agent", **params):
             return gateway.chat("main", [{"role": "user", "content": str(text)}], params, role=role)
@@ -196,7 +199,7 @@ def test_random_replies_thinking_and_failures_never_pass_the_cap(gateway_to, see
     params |= {"enable_thinking": True} if name == "dashscope/m" else {}
 
     def reply(sent):
-        limit = routing.output_limit(Experiment(cases="c", metrics={}, models={"m": model}).endpoint("m"), sent)
+        limit = routing.output_limit(Settings(cases="c", metrics={}, models={"m": model}).endpoint("m"), sent)
         wanted = random.choice([random.randint(1, 300), random.randint(1, 40_000)])
         on_top = random.randint(0, 30_000) if name in ("dashscope/m", "xai/m") else 0
         tokens, fate = (random.randint(1, 40), min(wanted, limit) + on_top), random.random()

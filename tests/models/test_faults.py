@@ -10,7 +10,7 @@ import pytest
 from promptvet.errors import Transient
 from promptvet.models import retrying
 from promptvet.models.http import seconds_in
-from promptvet.models.pacing import Pace
+from promptvet.models.retrying import Pace
 from searching import chat_prompt, learns_from_turns
 from support import PATIENCE_SECONDS, ChatServer, Raw, completion, tickets
 from timing import TIMES_OUT, with_instant_time_outs

@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from promptvet.agents.protocol import combined
-from promptvet.experiment.models import Model
-from promptvet.journal.store import open_journal
+from promptvet.config.agent_settings import Model
+from promptvet.evaluation.agents.protocol import combined
 from promptvet.models.routing import model_id
+from promptvet.runs.journal.store import open_journal
 from promptvet_metrics import Transcript
 from support import Raw, completion, tickets
 

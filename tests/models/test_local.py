@@ -6,8 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from promptvet.models.local.engine import LocalModel, next_batch
-from promptvet.models.local.generation import Generator, Job
+from promptvet.models.local_chat import BatchDecoder, DecodeJob, LocalModel, next_batch
 
 pytestmark = pytest.mark.slow
 
@@ -46,13 +45,15 @@ def test_a_chat_template_gets_its_switches(loaded, monkeypatch):
 
 
 def test_a_prompt_that_joins_a_running_batch_gets_its_plain_reply(loaded, monkeypatch):
-    monkeypatch.setattr("promptvet.models.local.generation.REFILL_AFTER_STEPS", 3)
+    monkeypatch.setattr("promptvet.models.local_chat.REFILL_AFTER_STEPS", 3)
     tokenizer, model = loaded
     prompts = [tokenizer.apply_chat_template(each, add_generation_prompt=True, return_dict=False) for each in CHATS]
-    jobs = [Job(each, most, lambda reply: False, None, None) for each, most in zip(prompts, (6, 2, 6), strict=True)]
+    jobs = [
+        DecodeJob(each, most, lambda reply: False, None, None) for each, most in zip(prompts, (6, 2, 6), strict=True)
+    ]
     jobs[0], jobs[2] = jobs[2], jobs[0]
     late = [jobs[2]]
-    Generator(model).run(jobs[:2], lambda prefix, held: [late.pop()] if late else [])
+    BatchDecoder(model).run(jobs[:2], lambda prefix, held: [late.pop()] if late else [])
     for job in jobs:
         plain = model.generate(torch.tensor([job.prompt]), max_new_tokens=job.max_tokens)
         assert job.reply == plain[0, len(job.prompt) :].tolist()
@@ -70,7 +71,7 @@ def test_a_stop_text_ends_the_reply(loaded):
 
 
 def test_a_batch_holds_the_requests_that_share_a_prefix():
-    jobs = [Job([n % 2] * 400 + [n] * 20, 1, bool, None, torch.Generator()) for n in range(2, 18)]
+    jobs = [DecodeJob([n % 2] * 400 + [n] * 20, 1, bool, None, torch.Generator()) for n in range(2, 18)]
     assert next_batch(jobs) == jobs[::2]
 
 

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from promptvet.experiment.models import Model
-from promptvet.models import price_table
-from promptvet.models.prices import _from_row, tariff_of
+from promptvet.config.agent_settings import Model
+from promptvet.models import prices as price_table
+from promptvet.models.prices import _from_row, pricing_of
 from promptvet_metrics import Transcript
 from support import completion
 
@@ -32,7 +32,7 @@ def usage(sent=0, written=0, **parts):
     ],
 )
 def test_a_providers_model_has_a_list_price(name):
-    tariff = tariff_of(Model(name=name))
+    tariff = pricing_of(Model(name=name))
     assert tariff.source == "table"
     assert 0 < tariff.tiers[0].input < tariff.tiers[0].output < 100
 
@@ -50,13 +50,13 @@ def test_a_providers_model_has_a_list_price(name):
     ],
 )
 def test_no_price_is_guessed(model):
-    assert tariff_of(Model(**model)) is None
+    assert pricing_of(Model(**model)) is None
 
 
 def test_the_users_price_wins_and_covers_cached_input_unless_that_is_given():
     cached = usage(MILLION, cached_input_tokens=MILLION)
-    plain = tariff_of(Model(name="openai/gpt-4o-mini", price={"input": 7, "output": 9}))
-    whole = tariff_of(Model(name="m", price={"input": 7, "output": 9, "cached_input": 0}))
+    plain = pricing_of(Model(name="openai/gpt-4o-mini", price={"input": 7, "output": 9}))
+    whole = pricing_of(Model(name="m", price={"input": 7, "output": 9, "cached_input": 0}))
     assert (plain.source, plain.of(cached), whole.of(cached)) == ("experiment", 7, 0)
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from models.wires import HELLO, ROUTES, by_address, by_name, complete
+from promptvet.config.agent_settings import Model
 from promptvet.errors import CaseError
-from promptvet.experiment.models import Model
 from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS, any_server, find_provider
 from promptvet.models.routing import obstacles, output_limit
 from support import Raw, calling, completion, tool_call

@@ -2,13 +2,12 @@ import logging
 
 import pytest
 
+from promptvet.config.agent_settings import Model
+from promptvet.config.settings import Budget, RunSettings
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
-from promptvet.experiment.models import Model
-from promptvet.experiment.run import Budget, RunSettings
 from promptvet.models import routing
-from promptvet.models.pacing import Pace
-from promptvet.models.retrying import Retrier
-from promptvet.runtime.ledger import Ledger
+from promptvet.models.retrying import Pace, Retrier
+from promptvet.runs.ledger import Ledger
 
 
 class Clock:

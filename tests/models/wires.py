@@ -3,8 +3,8 @@
 import json
 from dataclasses import dataclass
 
-from promptvet.experiment.models import Model
-from promptvet.experiment.run import RunSettings
+from promptvet.config.agent_settings import Model
+from promptvet.config.settings import RunSettings
 from promptvet.models.routing import Connections
 from support import Raw
 

@@ -5,10 +5,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from promptvet.config.prompts import read_prompt, render, write_prompt
+from promptvet.config.templates import PLAIN
 from promptvet.errors import InputError
-from promptvet.prompts.content import render
-from promptvet.prompts.forms import read_prompt, write_prompt
-from promptvet.prompts.syntax import PLAIN
 from promptvet_metrics import Case
 
 CASE = Case("c", "say {{tier}}", fields={"tier": "{{input}}", "order": {"id": 7}})

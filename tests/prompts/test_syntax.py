@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jinja2.sandbox import SandboxedEnvironment
 
-from promptvet.prompts.syntax import PLAIN, TemplateFault, syntax_for
-from promptvet.prompts.syntax.guessing import signs_in
+from promptvet.config.templates import PLAIN, TemplateFault, signs_in, syntax_for
 from promptvet_metrics import Case
 
 FORMAT, JINJA = syntax_for("format"), syntax_for("jinja")

@@ -1,4 +1,4 @@
-from promptvet.reporting import chat
+from promptvet.outputs.report import case_list as chat
 from promptvet.results import CaseResult
 from support import tool_call
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptvet.reporting.prompt_change import prompt_changes, word_diff
+from promptvet.outputs.report.prompt_change import prompt_changes, word_diff
 from promptvet.search.recipe import Example, Part
 from promptvet_metrics import Case
 

@@ -7,9 +7,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 import promptvet
-from promptvet.journal.store import open_journal
-from promptvet.results import Worth
-from promptvet.results.search import Lesson, Suspect
+from promptvet.results import Lesson, Suspect, Worth
+from promptvet.runs.journal.store import open_journal
 from reports import ALWAYS, HOSTILE, RARELY, STORIES, Story, hostile_run, play, right_if, rows_in, text_of, written
 from support import LABELS, Raw, completion, tickets
 

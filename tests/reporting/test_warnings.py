@@ -5,8 +5,8 @@ import threading
 import pytest
 
 import promptvet
-from promptvet.runtime import session
-from promptvet.runtime.warning_log import keeping_warnings, warnings_so_far
+from promptvet.runs import session
+from promptvet.runs.warning_log import keeping_warnings, warnings_so_far
 from support import Raw, form, right_when, tickets
 
 log = logging.getLogger("promptvet.anywhere")

@@ -4,11 +4,11 @@ import json
 import re
 
 import pytest
+from promptvet.outputs.translation import metric_reason
 
 from chinese import english_in
+from promptvet.notices import pieces, words
 from promptvet.results import MetricResult
-from promptvet.results.retelling import metric_reason
-from promptvet.results.wording import pieces, words
 from promptvet_metrics import Case, Judges, Transcript, build_metric
 from promptvet_metrics.registry import TYPES
 from support import form, shown

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from promptvet.preflight.loading import load
+from promptvet.runs.preflight.loading import load
 from reviews import RUBRIC, Page, drafts, lines, texts
 from support import tickets
 

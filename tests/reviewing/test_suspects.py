@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from promptvet.preflight.loading import load
+from promptvet.runs.preflight.loading import load
 from reviews import Page, doubted, drafts, lines, texts
 from support import tickets
 

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 import pytest
 
 from fakes import numbered
+from promptvet.config.prompts import Candidate
+from promptvet.config.settings import Settings
 from promptvet.errors import OutOfBudget
-from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome, Step
-from promptvet.experiment.schema import Experiment
-from promptvet.models.receipts import Receipt
-from promptvet.prompts.candidate import Candidate
-from promptvet.runtime.budget import Allowance
-from promptvet.runtime.ledger import Ledger
+from promptvet.evaluation.records import Attempt, Evaluation, Outcome, Step
+from promptvet.models.prices import Receipt
+from promptvet.runs.budget import Allowance
+from promptvet.runs.ledger import Ledger
 from promptvet_metrics import Grade, Transcript
 from support import calling, tool_call
 
@@ -25,7 +25,7 @@ class FakeSession:
 
     def __init__(self, tools=True, **budget):
         agent = {"tools": [{"name": "look"}] * tools}
-        settings = Experiment(cases="cases.csv", metrics={}, budget=budget, agent=agent)
+        settings = Settings(cases="cases.csv", metrics={}, budget=budget, agent=agent)
         cases, scoring = SimpleNamespace(train=TRAIN, holdout=HELD_OUT), SimpleNamespace(metrics_for=lambda case: {})
         self.setup = SimpleNamespace(settings=settings, cases=cases, scoring=scoring)
         self.ledger = Ledger(settings.budget)

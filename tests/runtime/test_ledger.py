@@ -2,10 +2,10 @@ import threading
 
 import pytest
 
+from promptvet.config.settings import Budget
 from promptvet.errors import OutOfBudget
-from promptvet.experiment.run import Budget
-from promptvet.models.receipts import LOST, Receipt
-from promptvet.runtime.ledger import Ledger
+from promptvet.models.prices import LOST, Receipt
+from promptvet.runs.ledger import Ledger
 from promptvet_metrics import Transcript
 from support import PATIENCE_SECONDS
 

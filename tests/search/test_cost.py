@@ -1,7 +1,7 @@
 import pytest
 
 from promptvet.results import FrontPoint
-from promptvet.search.front import beats
+from promptvet.search.strategy import beats
 from searching import chat_prompt, learns_from_turns, tagged, with_proposer
 from support import right_when, tickets
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from fakes import proposal, task_for
-from promptvet.prompts.candidate import Candidate
-from promptvet.search.guards import example_ids, objection
+from promptvet.config.prompts import Candidate
 from promptvet.search.recipe import Example, Part, Recipe
+from promptvet.search.scorer import example_ids, objection
 from promptvet_metrics import Case
 
 LONG = Case("long", "Where is the parcel that I ordered?")

@@ -1,10 +1,9 @@
 import pytest
 
 from fakes import FakeRunner, numbered, outcome, scorer_for, task_for
-from promptvet.search.pruning import LastPass, affordable_pieces
+from promptvet.search.race import LastPass, affordable_pieces
 from promptvet.search.ranking import Ranking
-from promptvet.search.recipe import Example, Part, Recipe
-from promptvet.search.trial import Proposal
+from promptvet.search.recipe import Example, Part, Proposal, Recipe
 
 CASES = numbered(range(40))
 

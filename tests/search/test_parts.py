@@ -2,7 +2,7 @@
 
 import pytest
 
-from promptvet.analysis.blame import named_part
+from promptvet.search.task import named_part
 from promptvet_metrics import build_metric
 from support import LABELS, Raw, shown
 

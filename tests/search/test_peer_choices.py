@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from fakes import FakeRunner, outcome, scorer_for, task_for
-from promptvet.prompts.candidate import Candidate
+from promptvet.config.prompts import Candidate
 from promptvet.search.strategies import STRATEGIES
 from promptvet.search.strategy import run_search
 from promptvet_metrics import Case, Transcript

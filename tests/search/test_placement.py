@@ -1,10 +1,9 @@
 import pytest
 
 from fakes import task_for
-from promptvet.prompts.syntax import syntax_for
-from promptvet.search.placement import inserted
+from promptvet.config.templates import syntax_for
 from promptvet.search.proposers.examples import example_pool
-from promptvet.search.recipe import Part
+from promptvet.search.recipe import Part, inserted
 from promptvet_metrics import Case
 
 LONG = "Answer politely, and only from what you are given. " * 3

@@ -3,7 +3,7 @@ from random import Random
 
 from fakes import FakeRunner, scorer_for, task_for
 from promptvet.search.proposers.examples import draw_examples
-from promptvet.search.strategies.random_examples import RandomExamples
+from promptvet.search.strategies import RandomExamples
 from promptvet_metrics import Case
 
 CASES = [Case(str(n), f"question {n}", "rare" if n < 3 else "common") for n in range(30)]

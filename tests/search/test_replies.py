@@ -1,6 +1,6 @@
 import pytest
 
-from promptvet.search.proposers.rewriting.replies import UnusableReply, changed_by, findings_in, suspects_in
+from promptvet.search.proposers.replies import UnusableReply, changed_by, findings_in, suspects_in
 from promptvet.search.recipe import Part
 
 NEW = "Send each ticket to billing or returns.\nAnswer with one word."

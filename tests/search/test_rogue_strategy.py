@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from fakes import FakeRunner, numbered, proposal, scorer_for, task_for
-from promptvet.journal.store import open_journal
+from promptvet.runs.journal.store import open_journal
+from promptvet.search.recipe import Proposal
 from promptvet.search.strategies import STRATEGIES
 from promptvet.search.strategy import Choice, run_search
-from promptvet.search.trial import Proposal
 from searching import is_proposer, with_proposer
 from support import right_when
 

@@ -5,8 +5,8 @@ import pytest
 
 from fakes import FakeRunner, numbered, proposal, scorer_for, task_for
 from promptvet.errors import OutOfBudget
+from promptvet.search.recipe import Proposal
 from promptvet.search.strategy import run_search
-from promptvet.search.trial import Proposal
 
 CASES = numbered(range(4))
 TASK = task_for(CASES)

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 
 from fakes import task_for
-from promptvet.prompts.candidate import Candidate
-from promptvet.prompts.syntax import syntax_for
-from promptvet.search.guards import objection
+from promptvet.config.prompts import Candidate
+from promptvet.config.templates import syntax_for
 from promptvet.search.recipe import Part, Recipe
+from promptvet.search.scorer import objection
 from promptvet_metrics import Case
 
 TRAIN = [Case("a", 'what does {"code": 7} mean here', fields={"tier": "gold"}), Case("b", "why")]

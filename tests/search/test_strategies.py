@@ -5,7 +5,7 @@ from typing import get_args
 
 import pytest
 
-from promptvet.experiment.search import SearchSettings
+from promptvet.config.settings import SearchSettings
 from promptvet.search.strategies import STRATEGIES
 from searching import requests_until_the_search_ends, with_every_proposer
 from support import Raw

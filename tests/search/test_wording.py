@@ -1,10 +1,9 @@
 import pytest
 
 from fakes import numbered, proposal, task_for
-from promptvet.search.guards import objection
-from promptvet.search.proposers.rewriting.language import change_of_language, change_of_script
-from promptvet.search.proposers.rewriting.replies import changed_by
+from promptvet.search.proposers.replies import change_of_language, change_of_script, changed_by
 from promptvet.search.recipe import Part
+from promptvet.search.scorer import objection
 from promptvet_metrics import Case
 from searching import is_proposer, tagged, with_proposer
 from support import Raw, completion, public_rows, right_when, shown

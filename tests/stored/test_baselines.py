@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import promptvet
-from promptvet.gate.baseline_file import read_baseline_file
+from promptvet.verdict.baseline_file import read_baseline_file
 
 SAMPLES = Path(__file__).parent / "baselines"
 

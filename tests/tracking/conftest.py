@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from promptvet.tracking import launcher, viewer
+from promptvet.runs.tracking import launcher, viewer
 
 
 @pytest.fixture

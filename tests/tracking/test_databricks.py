@@ -9,9 +9,9 @@ from unittest.mock import MagicMock
 import pytest
 
 import promptvet
-from promptvet import tracking
-from promptvet.journal.store import open_journal
-from promptvet.tracking.names import prompt_name
+from promptvet.runs import tracking
+from promptvet.runs.journal.store import open_journal
+from promptvet.runs.tracking.launcher import prompt_name
 from support import right_when, tickets
 
 NAMES = {"experiment": "/Shared/router", "prompt": "main.default.router"}
@@ -44,7 +44,7 @@ def search(project, **names):
 
 def mirror_the_latest_run():
     with open_journal() as journal:
-        mirror = importlib.import_module("promptvet.tracking.mirror")
+        mirror = importlib.import_module("promptvet.runs.tracking.mirror")
         mirror.RunMirror(journal, journal.run(journal.run_ids()[0])).sync()
 
 

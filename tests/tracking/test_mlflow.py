@@ -8,9 +8,10 @@ import pytest
 import urllib3
 
 import promptvet
-from promptvet.journal.store import open_journal
-from promptvet.tracking.launcher import COMPLETE, QUIET_MLFLOW, TRIALS, local_uri
-from promptvet.tracking.viewer import serve
+from promptvet.runs.journal.moves import local_uri
+from promptvet.runs.journal.store import open_journal
+from promptvet.runs.tracking.launcher import COMPLETE, QUIET_MLFLOW, TRIALS
+from promptvet.runs.tracking.viewer import serve
 from support import right_when, tickets
 
 pytestmark = pytest.mark.mlflow
@@ -111,7 +112,7 @@ def test_a_run_from_before_trials_were_ranked_is_brought_up_to_date_with_no_seco
     with open_journal() as journal:
         journal.forget_mirrored(result["run"], TRIALS)
         journal.save_mirrored(result["run"], COMPLETE, result["mlflow"]["run_id"])
-    with patch("promptvet.commands.ui.serve", return_value=nullcontext("")), promptvet.ui() as link:
+    with patch("promptvet.commands.delivery.serve", return_value=nullcontext("")), promptvet.ui() as link:
         assert "rank" in link
     assert (traces(winner.info.run_id), len(traces(result["mlflow"]["run_id"]))) == (before, 16)
 

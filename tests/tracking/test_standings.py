@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptvet.journal.store import open_journal
 from promptvet.results import Summary, TrialResult
-from promptvet.tracking import layout
-from promptvet.tracking.standings import ranked, standings
-from promptvet.tracking.traced_cases import to_trace
+from promptvet.runs.journal.store import open_journal
+from promptvet.runs.tracking import layout
+from promptvet.runs.tracking.layout import ranked, standings
+from promptvet.runs.tracking.traces import to_trace
 from searching import with_every_proposer
 from support import Raw, right_when, tickets
 

@@ -1,8 +1,8 @@
 from types import SimpleNamespace
 
-from promptvet.journal.store import open_journal
 from promptvet.results import CaseResult, MetricResult
-from promptvet.tracking.traced_cases import MOST_PER_SIDE, to_trace
+from promptvet.runs.journal.store import open_journal
+from promptvet.runs.tracking.traces import MOST_PER_SIDE, to_trace
 from support import right_when, tickets
 
 MISSED = MetricResult(score=0, passed=False, reason="", judges={})

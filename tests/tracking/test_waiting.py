@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from promptvet.journal.store import open_journal
-from promptvet.tracking.launcher import COMPLETE
+from promptvet.runs.journal.store import open_journal
+from promptvet.runs.tracking.launcher import COMPLETE
 from support import PATIENCE_SECONDS, tickets
 
 pytestmark = pytest.mark.slow
@@ -28,7 +28,7 @@ import subprocess
 popen = subprocess.Popen.__init__
 def start(self, command, **options):
     stand_in = [{sys.executable!r}, "-c", {STAND_IN!r}]
-    popen(self, stand_in if "promptvet.tracking.mirror" in command else command, **options)
+    popen(self, stand_in if "promptvet.runs.tracking.mirror" in command else command, **options)
 subprocess.Popen.__init__ = start
 """
 

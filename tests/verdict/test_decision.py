@@ -1,12 +1,12 @@
 import pytest
 
-from promptvet.evaluation.vetoes import VetoCount
-from promptvet.experiment.schema import Confirm
-from promptvet.results.decision import Breach
-from promptvet.stats.paired import paired_gain
+from promptvet.config.settings import Confirm
+from promptvet.evaluation.comparison import VetoCount
+from promptvet.evaluation.stats import paired_gain
 from promptvet.verdict.decision import Evidence, decide, without_finalist
 from promptvet.verdict.measurement import Measurement
 from promptvet.verdict.objections import Objections
+from promptvet.verdict.records import Breach
 
 
 def decision(better, worse, ties=0, worse_slices=(), confirm=None, **facts):

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from promptvet.cases.drafts import record_use
-from promptvet.journal.store import open_journal
-from promptvet.preflight.loading import load
+from promptvet.cases.split import record_use
+from promptvet.runs.journal.store import open_journal
+from promptvet.runs.preflight.loading import load
 from support import right_when, tickets
 from vetting import vet
 

@@ -1,15 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptvet.cases.identity import CaseIdentity
+from promptvet.cases.identity import CaseIdentity, input_hash
 from promptvet.cases.lock import Lock, read_lock
-from promptvet.cases.split import input_hash
-from promptvet.experiment.schema import Experiment
-from promptvet.files.text import to_json
+from promptvet.config.files import to_json
+from promptvet.config.settings import Settings
 from promptvet.verdict.looks import Looks, alpha_at
 from promptvet_metrics import Case
 
-SETTINGS = Experiment.model_validate(
+SETTINGS = Settings.model_validate(
     {"prompt": "p.md", "model": "openai/m", "cases": {"path": "c.csv"}, "metrics": {"correct": {"type": "equals"}}}
 )
 

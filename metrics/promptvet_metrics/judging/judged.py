@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, field_va
 from promptvet_metrics.conversations import text_of
 from promptvet_metrics.grounding import Grounded
 from promptvet_metrics.judging.panel import Judge, Judges, Worked
-from promptvet_metrics.metric import Comparison
+from promptvet_metrics.metric import ValueMetric
 from promptvet_metrics.records import Case, MetricError, Score, Transcript
 from promptvet_metrics.tools.calls import calls_in
 from promptvet_metrics.values import as_text, is_chinese, one_line
@@ -21,7 +21,7 @@ def _verdict(value: Any) -> str:
     return ("fail", "pass")[value] if isinstance(value, bool) else as_text(value)
 
 
-class Example(BaseModel, frozen=True, extra="forbid"):
+class JudgeExample(BaseModel, frozen=True, extra="forbid"):
     """`against` is the other answer of a pair."""
 
     input: Annotated[str, BeforeValidator(as_text)] = ""
@@ -34,14 +34,14 @@ class Example(BaseModel, frozen=True, extra="forbid"):
         return "\n".join(f"{key.capitalize()}: {value}" for key, value in self if value)
 
 
-class Judged(Grounded, Comparison, frozen=True):
+class Judged(Grounded, ValueMetric, frozen=True):
     questions: ClassVar[int] = 1
     """How many calls each judge usually needs for a case."""
 
     judge: Annotated[list[str], BeforeValidator(lambda each: each if isinstance(each, list) else [each])] = Field(
         default_factory=list
     )
-    examples: list[Example] = Field(default_factory=list)
+    examples: list[JudgeExample] = Field(default_factory=list)
 
     @field_validator("value", mode="before")
     @classmethod
@@ -86,7 +86,7 @@ class Judged(Grounded, Comparison, frozen=True):
         """One judge's score."""
         raise NotImplementedError
 
-    def worked(self, example: Example) -> Worked:
+    def worked(self, example: JudgeExample) -> Worked:
         """The example as turns of the chat, which small models follow far better. With none, it goes as text."""
         return []
 

@@ -1,9 +1,9 @@
-"""The `progress` metric: the share of checkpoints reached, each being a metric of its own."""
+"""Metrics of a whole task: `progress` through checkpoints, and `corrected` for a conversation."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from pydantic import PrivateAttr, ValidationError, ValidationInfo, model_validator
+from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, model_validator
 
 from promptvet_metrics.grading import passes
 from promptvet_metrics.judging.panel import Judges
@@ -73,3 +73,20 @@ class Progress(Metric, frozen=True):
         votes = {model: vote for each in counted.values() for model, vote in each.judges.items()}
         reason = f"not reached: {'; '.join(missed)}" if missed else "reached every checkpoint"
         return Score(1 - len(missed) / (len(counted) or 1), reason, votes)
+
+
+class Corrected(Metric, frozen=True):
+    weight: float = Field(default=0, ge=0, allow_inf_nan=False)
+    """With a weight, failing first and then obeying can outscore failing less."""
+
+    def fields(self) -> list[str]:
+        return ["correction"]
+
+    def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> None:
+        return None
+
+    def of_second_tries(self, faults: list[str | None]) -> Score:
+        """One item for each first failure: what was still wrong after the correction, or None."""
+        left = [each for each in faults if each]
+        reason = f"still wrong after a correction: {'; '.join(left)}" if left else "no correction was ignored"
+        return Score(1 - len(left) / (len(faults) or 1), reason)

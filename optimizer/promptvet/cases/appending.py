@@ -7,8 +7,8 @@ from promptvet.cases.editing import edit_row, filled, rows_in
 from promptvet.cases.formats import READERS, Layout
 from promptvet.cases.tables import Row, csv_header, header_key
 from promptvet.cases.writing import DELIMITERS, Rows, append_rows, check_writable, write_rows
+from promptvet.config.files import read_bytes
 from promptvet.errors import InputError
-from promptvet.files.text import read_bytes
 from promptvet_metrics.values import is_empty
 
 

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.tables import Row, csv_header, csv_records, table_rows
+from promptvet.config.files import MOST_CASE_CHARS, parse_json, read_text
+from promptvet.config.yaml_files import as_field, parse_yaml
 from promptvet.errors import InputError, Problems
-from promptvet.files.limits import MOST_CASE_CHARS
-from promptvet.files.text import parse_json, read_text
-from promptvet.files.yaml import as_field, parse_yaml
-from promptvet.results.reasons import reason
+from promptvet.notices import Notice
 from promptvet_metrics.values import as_text
 
 log = logging.getLogger(__name__)
@@ -78,7 +77,7 @@ def read_yaml(path: Path, layout: Layout) -> list[Row]:
     found = re.search(r"""^[ -]*(\w+: +[^\s'"|>\[{#][^#\n]* #[^\s#])""", text, re.MULTILINE)
     if found and found[1] not in as_text(document.value):
         line = text.count("\n", 0, found.end()) + 1
-        log.warning(reason("warning.yaml_comment", place=f"{path}:{line}"))
+        log.warning(Notice("warning.yaml_comment", place=f"{path}:{line}"))
     return [
         Row(f"{path}:{document.line([index])}", _as_typed(item, layout))
         for index, item in enumerate(_list_of_cases(document.value or [], path, layout))

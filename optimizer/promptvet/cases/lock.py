@@ -9,14 +9,14 @@ from typing import Literal
 from filelock import BaseFileLock, FileLock
 from pydantic import BaseModel, Field, ValidationError
 
+from promptvet.config.files import parse_json, read_text, to_json, write_files
 from promptvet.errors import InputError
-from promptvet.files.text import parse_json, read_text, to_json, write_files
 from promptvet.hashing import digest
 
 FORMAT = 2
 
 
-class Look(BaseModel, extra="forbid"):
+class LockedLook(BaseModel, extra="forbid"):
     """One confirmation. `number` sets its alpha. `evidence` hashes what it saw, and `finalist` whom it tested."""
 
     run: str
@@ -49,7 +49,7 @@ class Lock(BaseModel, extra="forbid"):
     holdout: dict[str, str] = Field(default_factory=dict)
     added: dict[str, str] = Field(default_factory=dict)
     used_drafts: dict[str, str] = Field(default_factory=dict, exclude_if=lambda each: not each)
-    looks: list[Look] = Field(default_factory=list)
+    looks: list[LockedLook] = Field(default_factory=list)
     looked_at: dict[str, int] = Field(default_factory=dict)
     calibrations: dict[str, Calibrated] = Field(default_factory=dict)
 

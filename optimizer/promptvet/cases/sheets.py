@@ -17,16 +17,15 @@ from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.worksheet._reader import WorkSheetParser
 from openpyxl.worksheet.cell_range import CellRange
 
+from promptvet.config.files import MOST_CELLS, MOST_FILE_BYTES, read_bytes
 from promptvet.errors import InputError
-from promptvet.files.limits import MOST_CELLS, MOST_FILE_BYTES
-from promptvet.files.text import read_bytes
 
 LAST_ROW, LAST_COLUMN = 1_048_576, 16_384
 _DAMAGE = (zipfile.BadZipFile, zlib.error, LookupError, ValueError, TypeError, SyntaxError, OSError, RuntimeError)
 
 
 @dataclass(frozen=True)
-class Sheet:
+class Worksheet:
     """`rows` has the cells that hold something, by row and column. `linked_cells` counts those under a hyperlink.
 
     `part` is its file's name in the archive.
@@ -51,7 +50,7 @@ class Sheet:
         return self.linked_cells + sum(map(_area, self.merged))
 
 
-def read_sheets(path: Path, results: bool = False, content: bytes | None = None) -> list[Sheet]:
+def read_sheets(path: Path, results: bool = False, content: bytes | None = None) -> list[Worksheet]:
     """With `results`, a formula's cell holds its saved result. `content` is the file's, if it is already read."""
     stored = io.BytesIO(content or read_bytes(path))
     with refusing_damage(path):
@@ -76,7 +75,7 @@ def within(numbers: Sequence[int], first: int, last: int) -> Sequence[int]:
     return numbers[bisect_left(numbers, first) : bisect_right(numbers, last)]
 
 
-def _read(source: Any, results: bool, path: Path) -> Sheet:
+def _read(source: Any, results: bool, path: Path) -> Worksheet:
     """With openpyxl's own parser. Its worksheets either make a cell for every place in a range, or omit merges."""
     book, count = source.parent, 0
     rows: dict[int, dict[int, Any]] = {}
@@ -95,7 +94,7 @@ def _read(source: Any, results: bool, path: Path) -> Sheet:
     merged = [CellRange(each.ref) for each in parser.merged_cells.mergeCell] if parser.merged_cells else []
     linked = sum(_area(CellRange(each.ref)) for each in parser.hyperlinks.hyperlink if ":" in each.ref)
     is_visible = source.sheet_state == "visible"
-    return Sheet(source.title, source._worksheet_path, is_visible, _shown(rows, merged), merged, linked)
+    return Worksheet(source.title, source._worksheet_path, is_visible, _shown(rows, merged), merged, linked)
 
 
 def _shown(rows: dict[int, dict[int, Any]], merged: list[Any]) -> dict[int, dict[int, Any]]:

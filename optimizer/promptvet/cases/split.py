@@ -3,17 +3,20 @@
 import heapq
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 
-from promptvet.cases.likeness import disjoint_set, sets_of
-from promptvet.cases.lock import Lock
-from promptvet.cases.shapes import with_goal
+from promptvet.cases.fields import DRAFT, is_generated, source_of, status_of
+from promptvet.cases.identity import CaseIdentity, disjoint_set, input_hash, sets_of
+from promptvet.cases.lock import Lock, open_lock
+from promptvet.config.settings import Cases
 from promptvet.errors import InputError
-from promptvet.experiment.cases import Cases
 from promptvet.hashing import digest
-from promptvet.results.reasons import reason
-from promptvet_metrics.records import Case, labels_of
+from promptvet.notices import Notice
+from promptvet_metrics import Case
+from promptvet_metrics.records import labels_of
 from promptvet_metrics.values import normal
 
 log = logging.getLogger(__name__)
@@ -45,10 +48,6 @@ class Split:
         if not (cases := {"train": self.train, "holdout": self.holdout, "all": self.train + self.holdout}.get(name)):
             raise InputError(f'--split: no case is in "{name}". Use train or all, or raise `cases.holdout`.')
         return cases
-
-
-def input_hash(case: Case) -> str:
-    return digest(normal(with_goal(case).input, ignore_case=True), 12)
 
 
 def held_out_size(total: int, share: float | None) -> int:
@@ -101,7 +100,7 @@ def split_cases(
         else:
             new.append(group)
     if moved := [case for case in train if placed[case.id] == "holdout"]:
-        log.warning(reason("warning.moved_to_train", count=len(moved)))
+        log.warning(Notice("warning.moved_to_train", count=len(moved)))
 
     if new:
         joining, new = _beside_near(new, near(cases), {case.id for case in train}, {case.id for case in held_out})
@@ -116,7 +115,7 @@ def split_cases(
         and not (settings.group_by or target)
         and abs(len(held_out) - share * len(cases)) > 1 + len(cases) / 20
     ):
-        log.warning(reason("warning.locked_share", share=share, held=len(held_out), cases=len(cases)))
+        log.warning(Notice("warning.locked_share", share=share, held=len(held_out), cases=len(cases)))
     return Split(train, held_out)
 
 
@@ -200,3 +199,99 @@ def _draw(
         if queue:
             heapq.heappush(order, turn(entry[-1]))
     return drawn
+
+
+@dataclass(frozen=True)
+class CaseSet(Split):
+    """`locations` gives each case's file and line, by its id. The `rejected` cases are on neither side."""
+
+    identity: CaseIdentity
+    locations: dict[str, str]
+    rejected: list[Case] = field(default_factory=list)
+
+    @property
+    def all(self) -> list[Case]:
+        return self.train + self.holdout
+
+    def holdout_and(self, ids: Collection[str]) -> list[Case]:
+        return self.holdout + [case for case in self.train if case.id in ids]
+
+    @cached_property
+    def near(self) -> list[list[str]]:
+        return self.identity.near(self.all)
+
+    @cached_property
+    def confirmable(self) -> list[Case]:
+        """The held-out cases that are no copy of a train case, exact or near, and share no group with one."""
+        return self.identity.unseen(self.holdout, self.train)
+
+    def held_out_with(self, trained: Sequence[Case], added: Sequence[Case]) -> list[Case]:
+        """The held-out cases that are among the `trained`, nearly copy one, or share a group with such a case."""
+        ids, everything = {case.id for case in trained}, [*self.all, *added]
+        ids |= {each for near in self.identity.near(everything) if ids.intersection(near) for each in near}
+        groups = {self.identity.group(case) for case in everything if case.id in ids}
+        return [case for case in self.holdout if self.identity.group(case) in groups]
+
+    @cached_property
+    def observations(self) -> dict[str, str]:
+        """Which independent observation each confirmable case is part of."""
+        return self.identity.observations(self.confirmable)
+
+
+@dataclass(frozen=True)
+class TrainOnly:
+    """Ids of cases that cannot be held out, in whole groups.
+
+    `for_good` have been used, or derive from a train case that is gone. `for_now` wait for a draft's approval.
+    """
+
+    for_good: frozenset[str]
+    for_now: frozenset[str]
+
+    def __contains__(self, case: Case) -> bool:
+        return case.id in self.for_good or case.id in self.for_now
+
+
+def train_only(
+    cases: Sequence[Case], identity: CaseIdentity, lock: Lock, others: Sequence[Lock], searched: Collection[str]
+) -> TrainOnly:
+    """`others` are other experiments' locks. Their ids may mean other cases, unless a generator made them.
+
+    `searched` are the ids that searches had in train, which the lock of a split of the user's own does not keep.
+    """
+    wordings = {each for one in (lock, *others) for each in one.used_drafts.values()}
+    used_elsewhere = {name for one in others for name in one.used_drafts}
+    present = {case.id for case in cases}
+
+    def is_used(case: Case) -> bool:
+        if case.id in lock.used_drafts or (is_generated(case) and case.id in used_elsewhere):
+            return True
+        return bool(wordings) and identity.wording(case) in wordings
+
+    def has_lost_its_source(case: Case) -> bool:
+        source = source_of(case)
+        return source not in present and any(source in each for each in (lock.train, lock.used_drafts, searched))
+
+    for_good = with_their_groups([c for c in cases if is_used(c) or has_lost_its_source(c)], cases, identity)
+    for_now = with_their_groups([case for case in cases if status_of(case) == DRAFT], cases, identity)
+    return TrainOnly(for_good, for_now - for_good)
+
+
+def derived_from(ids: Collection[str], cases: Sequence[Case], identity: CaseIdentity) -> frozenset[str]:
+    return with_their_groups([case for case in cases if source_of(case) in ids], cases, identity)
+
+
+def record_use(scored: Iterable[Case], cases: CaseSet, lock_path: Path) -> None:
+    """Notes the drafts, and the cases that wait for one, that are about to be scored, with their groups.
+
+    The lock outlasts `clean`, and is committed.
+    """
+    if used := [case for case in scored if status_of(case) == DRAFT or case.id in cases.waiting]:
+        ids = with_their_groups(used, cases.train, cases.identity)
+        with open_lock(lock_path) as lock:
+            lock.used_drafts |= {case.id: cases.identity.wording(case) for case in cases.train if case.id in ids}
+
+
+def with_their_groups(some: Sequence[Case], cases: Sequence[Case], identity: CaseIdentity) -> frozenset[str]:
+    groups = set(map(identity.group, some))
+    return frozenset(case.id for case in cases if groups and identity.group(case) in groups)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.errors import InputError, Problems
-from promptvet.results.reasons import reason
+from promptvet.notices import Notice
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +120,7 @@ def table_rows(records: Iterable[Record], header: Header, place: str) -> list[Ro
                 f"column, and {advice}{f' {CURLY}' * any('“' in cell for cell in cells)}"
             )
         elif header.delimiter == "\t" and any(cell.count("\t") >= width - 1 > 0 and "\n" in cell for cell in cells):
-            log.warning(reason("warning.swallowed_rows", place=f"{place}:{line}"))
+            log.warning(Notice("warning.swallowed_rows", place=f"{place}:{line}"))
         values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         rows.append(Row(f"{place}:{line}", values, line))
     problems.raise_any()

@@ -13,11 +13,10 @@ import openpyxl
 from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 from openpyxl.utils.escape import unescape
 
-from promptvet.cases.sheets import LAST_ROW, Sheet, read_sheets, refusing_damage, within
+from promptvet.cases.sheets import LAST_ROW, Worksheet, read_sheets, refusing_damage, within
 from promptvet.cases.tables import Header, Record, Row, find_header, table_rows
+from promptvet.config.files import MOST_CELLS, read_bytes
 from promptvet.errors import InputError, Problems, suggest
-from promptvet.files.limits import MOST_CELLS
-from promptvet.files.text import read_bytes
 
 TEXT_FORMAT = "@"
 MOST_CELL_CHARS = 32_767
@@ -33,7 +32,7 @@ _CONTROL_CODE = re.compile("_x00[01][0-9A-Fa-f]_")
 
 @dataclass(frozen=True)
 class Table:
-    sheet: Sheet
+    sheet: Worksheet
     header: Header
 
 
@@ -100,7 +99,7 @@ def extended_workbook(path: Path, sheet: str | None, known: Sequence[str], recor
     return _saved(book)
 
 
-def _check_can_save(path: Path, sheets: Sequence[Sheet]) -> None:
+def _check_can_save(path: Path, sheets: Sequence[Worksheet]) -> None:
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
         extended = any(b"<extLst" in archive.read(name) for name in names if name.startswith("xl/worksheets/"))
@@ -115,7 +114,7 @@ def _check_can_save(path: Path, sheets: Sequence[Sheet]) -> None:
         )
 
 
-def find_table(sheets: Sequence[Sheet], path: Path, title: str | None, known: Sequence[str]) -> Table:
+def find_table(sheets: Sequence[Worksheet], path: Path, title: str | None, known: Sequence[str]) -> Table:
     titles = [each.title for each in sheets]
     if title and title not in titles:
         raise InputError(f'{path}: has no sheet "{title}". {suggest(title, titles, "sheets")}')
@@ -130,7 +129,7 @@ def find_table(sheets: Sequence[Sheet], path: Path, title: str | None, known: Se
     return tables[0]
 
 
-def _records(sheet: Sheet) -> Iterator[Record]:
+def _records(sheet: Worksheet) -> Iterator[Record]:
     for row, cells in sheet.rows.items():
         if any(str(cell.value).strip() for cell in cells.values()):
             yield row, [str(cells[column].value) if column in cells else "" for column in range(1, max(cells) + 1)]

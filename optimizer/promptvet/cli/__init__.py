@@ -1,5 +1,5 @@
 """The command line. It parses arguments and prints; `commands/` does the rest."""
 
-from promptvet.cli.exiting import main
+from promptvet.cli.app import main
 
 __all__ = ["main"]

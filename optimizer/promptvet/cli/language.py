@@ -6,7 +6,7 @@ The catalogue is imported late, so that `--help` starts quickly.
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from promptvet.results.reasons import Language, Reason
+    from promptvet.notices import Language, Notice
 
 _chosen: "Language" = "en"
 
@@ -20,15 +20,22 @@ def chosen() -> "Language":
     return _chosen
 
 
-def tell(kind: str, /, **figures: "Reason | float | str") -> str:
+def tell(kind: str, /, **figures: "Notice | float | str") -> str:
     """A message of the catalogue, as in `tell("terminal.wrote", path=path)`."""
-    from promptvet.results.reasons import reason
+    from promptvet.notices import Notice
 
-    return reason(kind, **figures).say(_chosen)
+    return Notice(kind, **figures).say(_chosen)
 
 
-def retold(text: str, *among: str) -> str:
-    """A message that a result holds as English text."""
-    from promptvet.results.translation import translated
+def retold(text: str) -> str:
+    """A notice that a result holds, in the terminal's language."""
+    from promptvet.notices import say
 
-    return translated(text, _chosen, *among)
+    return say(text, _chosen)
+
+
+def named(section: str, name: str) -> str:
+    """A name such as a proposer's, if the catalogue has a word for it."""
+    from promptvet.notices import words
+
+    return str(words(section, _chosen).get(name, name))

@@ -10,11 +10,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rich.text import Text
 
 from promptvet.api import Watcher
-from promptvet.cli.language import chosen, retold, tell
+from promptvet.cli.language import chosen, named, retold, tell
 from promptvet.cli.wording import figure, plain, spending
+from promptvet.notices import Notice
 from promptvet.results import Spent, TrialResult
-from promptvet.results.reasons import Reason
-from promptvet.results.retelling import proposer_name, trial_change, trial_why
 from promptvet_metrics.values import one_line
 
 CHANGE_CHARS = 60
@@ -40,18 +39,18 @@ class Terminal(Watcher):
             self._print(
                 plain(_row(*(tell(f"heading.{each}") for each in ("trial", "proposer", "score", "count"))), "bold")
             )
-        summary, change = trial.summary, one_line(trial_change(trial.change, chosen()))
+        summary, change = trial.summary, one_line(retold(trial.change))
         story = f"{change[: CHANGE_CHARS - 1]}…" if len(change) > CHANGE_CHARS else change
         if trial.number:
             story = tell("terminal.trial_errors", change=story, errors=summary.errors) if summary.errors else story
-            story = tell("terminal.trial_why", change=story, why=trial_why(trial.why, chosen()))
-        number, proposer = f"{'✓' * trial.kept:2}{trial.number:5}", proposer_name(trial.proposer, chosen())
+            story = tell("terminal.trial_why", change=story, why=retold(trial.why))
+        number, proposer = f"{'✓' * trial.kept:2}{trial.number:5}", named("proposer", trial.proposer)
         row = _row(number, proposer, figure(summary.objective), str(summary.cases))
         self._print(plain(f"{row}  {story}", "green" if trial.kept else ""))
 
     def dropped(self, proposer: str, why: str) -> None:
-        row = _row("–", proposer_name(proposer, chosen()), "", "")
-        self._print(plain(f"{row}  {one_line(trial_why(why, chosen()))[:160]}", "dim"))
+        row = _row("–", named("proposer", proposer), "", "")
+        self._print(plain(f"{row}  {one_line(retold(why))[:160]}", "dim"))
 
     def _print(self, line: Text) -> None:
         self._progress.console.print(line, soft_wrap=True)
@@ -74,7 +73,7 @@ class _Notices(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        said = record.msg.say(chosen()) if isinstance(record.msg, Reason) else retold(record.getMessage())
+        said = record.msg.say(chosen()) if isinstance(record.msg, Notice) else retold(record.getMessage())
         text = plain(tell("terminal.warning", text=said), "yellow") if warning else plain(said, "dim")
         self._console.print(text, soft_wrap=True)
 

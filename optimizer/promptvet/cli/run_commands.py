@@ -114,7 +114,7 @@ def clean(
     as_json: Json = False,
 ) -> None:
     """Shrink .promptvet/. Verdicts, the record of looks and unfinished runs stay."""
-    from promptvet.cli.file_views import cleaned
+    from promptvet.cli.views import cleaned
 
     speak_of_run(lang, None)
     result = promptvet.clean(older_than=older_than, mlflow=mlflow, dry_run=dry_run)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from promptvet.results import Record
 
 
-class Language(StrEnum):
+class LanguageOption(StrEnum):
     en = "en"
     zh = "zh"
 
@@ -24,22 +24,22 @@ File = Annotated[Path, typer.Argument(metavar="FILE", help="The experiment's YAM
 Run = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id. Default: the latest.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 Lang = Annotated[
-    Language | None,
+    LanguageOption | None,
     typer.Option(help="The result's language. Default: PROMPTVET_LANG, or the experiment's `lang`, or en."),
 ]
 
 
-def speak(lang: Language | None, file: Path | None = None) -> None:
+def speak(lang: LanguageOption | None, file: Path | None = None) -> None:
     """Sets the language for the rest of the command. `file` is the experiment, if there is one."""
     from promptvet.cli.language import use
-    from promptvet.commands.language import choose_language
+    from promptvet.outputs.wording import choose_language
 
     use(choose_language(lang, file))
 
 
-def speak_of_run(lang: Language | None, run: str | None) -> None:
+def speak_of_run(lang: LanguageOption | None, run: str | None) -> None:
     """The same, by the experiment of this run or of the latest."""
-    from promptvet.commands.language import experiment_of
+    from promptvet.outputs.wording import experiment_of
 
     experiment = None if lang else experiment_of(run)
     speak(lang, Path(experiment) if experiment else None)

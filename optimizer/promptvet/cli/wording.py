@@ -64,7 +64,7 @@ def spending(spent: Spent) -> str:
 def shares(spent: Spent) -> Lines:
     """A lone share adds nothing to the total, unless it has a price's source to tell."""
     for each in spent.shares if len(spent.shares) > 1 or any(one.price_source for one in spent.shares) else ():
-        cost, role = _cost(each), retold(each.role, "phrase.role")
+        cost, role = _cost(each), tell(f"phrase.role_{each.role}")
         if each.price_source and each.usd is not None:
             cost = tell(f"terminal.price_{each.price_source}", price=cost)
         who = f"{role} {each.model}" if each.model else role

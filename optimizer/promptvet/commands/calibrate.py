@@ -7,26 +7,25 @@ from datetime import date
 from os import PathLike
 from pathlib import Path
 
-from promptvet.calibration import assessment, probes, sheet
-from promptvet.calibration.judging import Judgement, judge_row
-from promptvet.calibration.labels import Kind, Labelled, read_labels
 from promptvet.cases.lock import Calibrated, open_lock
 from promptvet.cases.writing import check_writable, write_rows
+from promptvet.config.files import encoding_option, write_files
 from promptvet.errors import EvaluationError, InputError, OutOfBudget
-from promptvet.files.text import encoding_option, write_files
-from promptvet.journal.store import open_journal
+from promptvet.evaluation.calibration import assessment, probes
+from promptvet.evaluation.calibration import labels as sheet
+from promptvet.evaluation.calibration.labels import Kind, Labelled, read_labels
+from promptvet.evaluation.calibration.probes import Judgement, judge_row
+from promptvet.evaluation.calibration.results import Bias, Calibration, JudgeResult, Sheet
 from promptvet.models.gateway import Gateway
 from promptvet.models.routing import model_id
-from promptvet.preflight.judge_warnings import calibration_key
-from promptvet.preflight.loading import load
-from promptvet.results.calibration import Bias, Calibration, JudgeResult, Sheet
-from promptvet.results.reasons import english, reason
-from promptvet.runtime.ledger import Ledger
-from promptvet.runtime.session import new_id
-from promptvet.runtime.setup import Setup
-from promptvet.runtime.watcher import Watcher
-from promptvet.runtime.workers import Workers
-from promptvet_metrics.judging.pairwise import Pairwise
+from promptvet.notices import Notice, log_warning
+from promptvet.runs.journal.store import open_journal
+from promptvet.runs.ledger import Ledger
+from promptvet.runs.preflight.loading import load
+from promptvet.runs.preflight.warnings import calibration_key
+from promptvet.runs.session import Watcher, Workers, new_id
+from promptvet.runs.setup import Experiment
+from promptvet_metrics.judging.rubrics import Pairwise
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +68,7 @@ def sample_for_labels(
     with _open_workers(setup, watcher) as workers:
         (evaluation,) = workers.evaluate("eval", [(setup.baseline, setup.cases.train)])
     if errors := evaluation.errors:
-        problem = english(
+        problem = Notice(
             "calibration.cases_left_out", count=len(errors), case=errors[0].case.id, error=str(errors[0].error)
         )
         if not evaluation.answered:
@@ -86,7 +85,7 @@ def sample_for_labels(
     return Sheet(out=str(path), rows=len(rows), spent=workers.ledger.spent())
 
 
-def _load(experiment: str | PathLike[str]) -> Setup:
+def _load(experiment: str | PathLike[str]) -> Experiment:
     setup = load(experiment, searching=False)
     if not setup.scoring.judge_models:
         raise InputError(f"{setup.source.place('metrics')}: none has a judge. Add one, such as {{type: llm-rubric}}.")
@@ -94,10 +93,10 @@ def _load(experiment: str | PathLike[str]) -> Setup:
 
 
 @contextmanager
-def _open_workers(setup: Setup, watcher: Watcher | None) -> Iterator[Workers]:
+def _open_workers(setup: Experiment, watcher: Watcher | None) -> Iterator[Workers]:
     with open_journal() as journal, ExitStack() as stack:
         ledger = Ledger(setup.settings.budget)
-        gateway = Gateway(setup.source, ledger, journal, new_id(), reuse=True)
+        gateway = Gateway(setup.source, ledger, journal, new_id(), reuse=True, warn=log_warning)
         yield Workers(setup, gateway, ledger, watcher or Watcher(), stack, journal)
 
 
@@ -110,10 +109,10 @@ def _probe(workers: Workers, name: str, before: list[probes.Judged]) -> Bias | N
     try:
         after = _judge(workers, "probe", [row for row, _ in before])
     except OutOfBudget as error:
-        log.warning(reason("calibration.not_measured", bias=name, why=str(error)))
+        log.warning(Notice("calibration.not_measured", bias=name, why=str(error)))
         return None
     if errors := [each.error for each in after if each.error]:
-        log.warning(reason("calibration.probe_errors", bias=name, errors=len(errors), rows=len(after), error=errors[0]))
+        log.warning(Notice("calibration.probe_errors", bias=name, errors=len(errors), rows=len(after), error=errors[0]))
     return probes.shift(before, after)
 
 
@@ -131,7 +130,7 @@ def _measure(workers: Workers, kind: Kind, judged: list[probes.Judged], probe: i
     return assessment.assess(kind, judged, list(panel), biases)
 
 
-def _record(setup: Setup, groups: Sequence[Sequence[Labelled]], results: Sequence[JudgeResult]) -> None:
+def _record(setup: Experiment, groups: Sequence[Sequence[Labelled]], results: Sequence[JudgeResult]) -> None:
     """A metric with both single and paired rows must pass on both."""
     with open_lock(setup.lock_path) as lock:
         for rows in groups:

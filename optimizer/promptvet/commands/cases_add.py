@@ -1,33 +1,176 @@
-"""`cases add`: puts a bad case in train, where it guards every later run."""
+"""`cases add`: puts a bad case in train, or adds a file of cases and holds out the usual share."""
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
-from promptvet.cases.lock import open_lock, taking_turns
+from pydantic import Field
+
+from promptvet.cases.appending import extended
+from promptvet.cases.fields import DRAFT, OWN_FIELDS, REJECTED, SOURCE, Conversation, source_of, status_of
+from promptvet.cases.formats import read_rows
+from promptvet.cases.identity import input_hash
+from promptvet.cases.lock import lock_path, open_lock, taking_turns
 from promptvet.cases.reading import Entry, root, variables
-from promptvet.cases.shapes import Conversation
-from promptvet.cases.split import input_hash
-from promptvet.cases.tables import Row
+from promptvet.cases.tables import Row, header_key
 from promptvet.cases.writing import append_rows
-from promptvet.commands.cases_add_file import add_file
-from promptvet.errors import InputError, suggest
-from promptvet.experiment.loading import read_source
-from promptvet.files.text import write_files
-from promptvet.journal.lookup import find_run, finished_result
-from promptvet.journal.store import open_journal
-from promptvet.preflight.loading import admit, case_reader, load
-from promptvet.preflight.needed_fields import needed_fields
-from promptvet.preflight.so_far import load_so_far
-from promptvet.results.cases import Added
-from promptvet.results.reasons import reason
-from promptvet.runtime.setup import Setup
+from promptvet.config.files import write_files
+from promptvet.config.loading import read_source
+from promptvet.errors import InputError, Problems, suggest
+from promptvet.notices import Notice
+from promptvet.results import Record
+from promptvet.runs.journal.lookup import find_run, finished_result
+from promptvet.runs.journal.store import open_journal
+from promptvet.runs.preflight.loading import SoFar, admit, case_reader, load, load_so_far, needed_fields
+from promptvet.runs.setup import Experiment
+from promptvet.verdict.refilling import choose_held_out
 from promptvet_metrics import Case
+from promptvet_metrics.records import reach
 from promptvet_metrics.values import is_empty, normal, quote
+
+
+class Added(Record, frozen=True):
+    """Ids of the cases `added` to the file, `moved` out of the held-out set, and `already` there.
+
+    Of those added, some may be `held_out`, or be `drafts`. `skipped` counts rows that are rejected or repeated.
+    """
+
+    format: Literal[1] = 1
+    file: str
+    added: list[str]
+    moved: list[str]
+    already: list[str]
+    held_out: list[str] = Field(default_factory=list)
+    drafts: list[str] = Field(default_factory=list)
+    skipped: int = 0
+
+
+@dataclass(frozen=True)
+class _Incoming:
+    """`row` is to be written. `entry` is its case, with its place in the file that it comes from."""
+
+    row: dict[str, Any]
+    entry: Entry
+
+
+def add_file(so_far: SoFar, file: Path, target: Path, split: bool) -> Added:
+    """A draft stays a draft, in train. Nothing is written unless every row can be added."""
+    settings, cases = so_far.source.settings.cases, so_far.cases
+    if so_far.reads(file):
+        raise InputError(f"--from: the experiment reads {file} already, so there is nothing to add.")
+    if split and settings.holdout == 0:
+        raise InputError(f"--split: {so_far.source.place('cases', 'holdout')}: is 0. Raise it, or leave out --split.")
+    given = _read(so_far, file)
+    fresh, present = _without_repeats(so_far, given)
+    new = _as_added(so_far, fresh, target)
+    approved = [case for case in new if status_of(case) != DRAFT]
+    cases = replace(cases, identity=cases.identity.with_sources([*cases.all, *cases.rejected, *new]))
+    lock = lock_path(so_far.source.path)
+    held_out = choose_held_out(new, cases, lock) if split else []
+    # A refill moves nothing. Without it, a case is named for train, wherever it was.
+    named = [] if split else present
+    moved = [] if split else cases.held_out_with([*named, *approved], approved)
+    held_ids, rows = {case.id for case in held_out}, dict[Path, list[dict[str, Any]]]()
+    for each, case in zip(fresh, new, strict=True):
+        rows.setdefault((so_far.holdout_files() or [target])[0] if case.id in held_ids else target, []).append(each.row)
+    contents = {path: _extended(so_far, each, path)[0] for path, each in rows.items()}
+    # The lock first: a case that it does not know could be drawn for the held-out set.
+    with open_lock(lock) as places:
+        places.add_to_train({c.id: input_hash(c) for c in [*approved, *named, *moved] if c.id not in held_ids})
+        places.place({}, {case.id: input_hash(case) for case in held_out})
+    write_files(contents)
+    gone = {case.id for case in moved}
+    return Added(
+        file=str(target),
+        added=[case.id for case in new],
+        moved=sorted(gone),
+        already=[case.id for case in present if case.id not in gone],
+        held_out=[case.id for case in held_out],
+        drafts=[case.id for case in new if status_of(case) == DRAFT],
+        skipped=len(given) - len(new) - len(present),
+    )
+
+
+def _read(so_far: SoFar, file: Path) -> list[_Incoming]:
+    """A file may use the usual names, `input` and `expected`, where the experiment has its own."""
+    reader, problems, found = so_far.reader(), Problems(), []
+    names = so_far.source.settings.cases.columns.model_dump()
+    for row in read_rows(file, replace(reader.layout, columns=[*reader.layout.columns, "input"], sheet=None)):
+        with problems.collect(row.place):
+            values = row.values
+            if isinstance(values, dict):
+                values = reader.respelt(values)
+                own = {usual: name for usual, name in names.items() if reach(values, name) is None}
+                values = {own.get(header_key(key), key): value for key, value in values.items()}
+            found.append(_Incoming(values, Entry(reader.case(Row(row.place, values)), row.place)))
+    problems.raise_any()
+    return found
+
+
+def _without_repeats(so_far: SoFar, given: Sequence[_Incoming]) -> tuple[list[_Incoming], list[Case]]:
+    """The new rows that are not rejected, and the approved cases of the experiment that the others repeat."""
+    cases, problems = so_far.cases, Problems()
+    known = {cases.identity.content(c): Entry(c, cases.locations[c.id]) for c in [*cases.rejected, *cases.all]}
+    places, fresh, present, heirs = dict(cases.locations), [], {}, dict[str, str]()
+    for each in given:
+        case, place = each.entry.case, each.entry.place
+        if status_of(case) == REJECTED:
+            original = known.get(cases.identity.content(case))
+            heirs[case.id] = original.case.id if original else source_of(case) or case.id
+            continue
+        if (first := known.setdefault(cases.identity.content(case), each.entry)) is each.entry:
+            if places.setdefault(case.id, place) != place:
+                problems.append(f'{place}: the id "{case.id}" is also used at {places[case.id]}. Give it another.')
+            fresh.append(each)
+            continue
+        heirs[case.id] = first.case.id
+        if DRAFT in (statuses := (status_of(case), status_of(first.case))) or REJECTED in statuses:
+            continue
+        if case.expected is not None and normal(case.expected) != normal(first.case.expected):
+            problems.append(
+                f"{place}: {first.place} has that input, and expects {quote(first.case.expected)}. Edit one."
+            )
+        elif first.case.id in cases.locations:
+            present[first.case.id] = first.case
+    problems.raise_any()
+    for each in fresh:
+        if (source := source_of(each.entry.case)) and source in heirs:
+            each.row[SOURCE] = _last_heir(source, heirs)
+    return fresh, list(present.values())
+
+
+def _last_heir(source: str, heirs: Mapping[str, str]) -> str:
+    """What derives from a row that is passed over derives from its heir: the case that it repeats, or its source."""
+    met = set()
+    while source in heirs and source not in met:
+        met.add(source)
+        source = heirs[source]
+    return source
+
+
+def _as_added(so_far: SoFar, fresh: Sequence[_Incoming], target: Path) -> list[Case]:
+    """The new cases as they will be read, once it is sure that they can be run and scored."""
+    if not fresh:
+        return []
+    reader, cases = so_far.reader(), so_far.cases
+    rows = _extended(so_far, [each.row for each in fresh], target)[1]
+    new = [Entry(reader.case(row), each.entry.place) for row, each in zip(rows, fresh, strict=True)]
+    old = [Entry(case, cases.locations[case.id]) for case in cases.all]
+    try:
+        admit(so_far.source, so_far.baseline, so_far.metrics, old + new, calling=False)
+    except InputError as error:
+        raise InputError(f"{error}\nNothing was added.") from None
+    return [each.case for each in new]
+
+
+def _extended(so_far: SoFar, rows: Sequence[dict[str, Any]], path: Path) -> tuple[bytes, list[Row]]:
+    may_add = [so_far.source.settings.cases.columns.id, "metrics", *OWN_FIELDS]
+    return extended(rows, path, so_far.reader().layout, may_add)
+
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +219,7 @@ def add_cases(
         return _add(setup, given, _target(reader.files(paths.path or paths.train), to))
 
 
-def _failures(setup: Setup, run_id: str, wanted: Collection[str]) -> list[Case]:
+def _failures(setup: Experiment, run_id: str, wanted: Collection[str]) -> list[Case]:
     """As they are in the files that the run read, with the fields that this experiment's cases have."""
     with open_journal(create=False) as journal:
         run = find_run(journal, None if run_id == LATEST else run_id)
@@ -95,7 +238,7 @@ def _failures(setup: Setup, run_id: str, wanted: Collection[str]) -> list[Case]:
     mapped = {"id", "input", *map(root, columns.model_dump().values())}
     has_ids = root(setup.settings.cases.columns.id) in kept
     if lost := sorted({name for case in found.values() for name in variables(case, columns)} - kept):
-        log.warning(reason("warning.fields_lost", fields=", ".join(lost)))
+        log.warning(Notice("warning.fields_lost", fields=", ".join(lost)))
     return [
         replace(
             case,
@@ -115,7 +258,7 @@ def _target(files: Sequence[Path], to: str | PathLike[str] | None) -> Path:
     return Path(to)
 
 
-def _add(setup: Setup, given: Sequence[Case], path: Path) -> Added:
+def _add(setup: Experiment, given: Sequence[Case], path: Path) -> Added:
     reader = case_reader(setup.source, setup.baseline, setup.metrics)
     keys, present, rows, lacking = (setup.cases.identity.content, setup.cases.identity.question), [], [], []
     needed = needed_fields(setup)
@@ -165,7 +308,7 @@ def _is_given(name: str, given: Case, as_read: Case) -> bool:
     return given.expected is not None if name == "expected" else name in as_read.fields or as_read.get(name) is not None
 
 
-def _row(setup: Setup, case: Case) -> dict[str, Any]:
+def _row(setup: Experiment, case: Case) -> dict[str, Any]:
     """Under the file's own names. A dotted one is nested if the file nests it."""
     columns, known = setup.settings.cases.columns, {name for each in setup.cases.all for name in each.fields}
     own = {columns.id: case.id, columns.input: case.input}
@@ -180,7 +323,7 @@ def _row(setup: Setup, case: Case) -> dict[str, Any]:
     return row
 
 
-def _read_back(setup: Setup, path: Path, content: bytes, count: int) -> list[Case]:
+def _read_back(setup: Experiment, path: Path, content: bytes, count: int) -> list[Case]:
     """The new cases, once it is sure that they can be scored and that the old ones read as before."""
     with TemporaryDirectory() as folder:
         (draft := Path(folder) / path.name).write_bytes(content)

@@ -6,31 +6,63 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from os import PathLike
 from pathlib import Path
+from typing import Literal
 
 from promptvet.cases.appending import new_file
-from promptvet.cases.own_fields import DRAFT, status_of
+from promptvet.cases.fields import DRAFT, status_of
+from promptvet.cases.generation.asking import Generator
+from promptvet.cases.generation.brief import Brief, Passage, fields_for, read_passages
+from promptvet.cases.generation.drafting import Drafting, Opinion, RowMaker, second_opinions
+from promptvet.cases.generation.plan import make_plan
 from promptvet.cases.writing import check_writable
+from promptvet.config.files import read_text, write_files
+from promptvet.config.loading import Source, read_source
+from promptvet.config.prompts import readable
+from promptvet.config.yaml_files import parse_yaml
 from promptvet.errors import EvaluationError, InputError
-from promptvet.experiment.loading import Source, read_source
-from promptvet.files.text import read_text, write_files
-from promptvet.files.yaml import parse_yaml
-from promptvet.generation.asking import Generator
-from promptvet.generation.brief import Brief
-from promptvet.generation.checking import Opinion, second_opinions
-from promptvet.generation.documents import Passage, read_passages
-from promptvet.generation.drafting import Drafting
-from promptvet.generation.fields import fields_for
-from promptvet.generation.plan import make_plan
-from promptvet.generation.rows import RowMaker
-from promptvet.journal.store import open_journal
-from promptvet.preflight.checks import check_generator
-from promptvet.preflight.so_far import SoFar, load_so_far
-from promptvet.prompts.content import readable
-from promptvet.results import Spent
-from promptvet.results.cases import Generated, PlannedCell
-from promptvet.results.reasons import reason
-from promptvet.runtime.watcher import Watcher
+from promptvet.notices import Notice
+from promptvet.results import Record, Spent
+from promptvet.runs.journal.store import open_journal
+from promptvet.runs.preflight.loading import SoFar, load_so_far
+from promptvet.runs.preflight.model_checks import check_generator
+from promptvet.runs.session import Watcher
 from promptvet_metrics.values import one_line, quote
+
+
+class PlannedCell(Record, frozen=True):
+    """One topic with one kind of input. `about` is what the topic is: a label, rule, tool, veto or slice."""
+
+    topic: str
+    about: str
+    kind: str
+    planned: int
+    written: int
+
+
+class Generated(Record, frozen=True):
+    """`coverage` is the share of the plan's cells that have a draft. `in_experiment` says if it reads `out` already.
+
+    `duplicates`, `near_copies` and `unusable` were dropped. The second call `agreed`, `disagreed`, or left `unchecked`.
+    """
+
+    format: Literal[1] = 1
+    out: str
+    in_experiment: bool
+    model: str
+    asked: int
+    drafts: int
+    plan: list[PlannedCell]
+    coverage: float
+    passages: int
+    passages_used: int
+    duplicates: int
+    near_copies: int
+    unusable: int
+    agreed: int
+    disagreed: int
+    unchecked: int
+    spent: Spent
+
 
 log = logging.getLogger(__name__)
 
@@ -67,9 +99,9 @@ def generate_cases(
     check_writable(path)
     write_files({path: new_file(rows.marked(drafting.drafts, opinions), path, so_far.reader().layout)})
     if len(drafting.drafts) < count:
-        log.warning(reason("generate.too_few", drafts=len(drafting.drafts), asked=count))
+        log.warning(Notice("generate.too_few", drafts=len(drafting.drafts), asked=count))
     if drafting.unusable:
-        log.warning(reason("generate.unusable", count=len(drafting.unusable), cause=drafting.unusable[0]))
+        log.warning(Notice("generate.unusable", count=len(drafting.unusable), cause=drafting.unusable[0]))
     return _result(drafting, opinions, count, path, so_far.reads(path), generator.name, generator.spent())
 
 

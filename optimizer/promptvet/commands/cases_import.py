@@ -6,24 +6,45 @@ from collections import Counter
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
+from typing import Literal
 
-from promptvet.cases import choosing
+from promptvet.cases import fields as choosing
+from promptvet.cases.fields import slice_value
 from promptvet.cases.formats import Layout, read_rows
+from promptvet.cases.identity import input_hash
+from promptvet.cases.importing import FORMATS
+from promptvet.cases.importing.source import Fields, Item, Masker
 from promptvet.cases.reading import CaseReader
-from promptvet.cases.slices import slice_value
-from promptvet.cases.split import input_hash
 from promptvet.cases.tables import Row
 from promptvet.cases.writing import check_writable, write_rows
+from promptvet.config.files import encoding_option, write_files
+from promptvet.config.settings import Cases
 from promptvet.errors import InputError, suggest
-from promptvet.experiment.cases import Cases
-from promptvet.files.text import encoding_option, write_files
-from promptvet.importing import FORMATS
-from promptvet.importing.masking import Masker
-from promptvet.importing.source import Fields, Item
-from promptvet.results.cases import Imported, LeftOut
-from promptvet.stats.sampling import stable_sample
+from promptvet.evaluation.stats import stable_sample
+from promptvet.results import Record
 from promptvet_metrics import Case
 from promptvet_metrics.values import quote, whole_characters
+
+
+class LeftOut(Record, frozen=True):
+    """What an import could not carry over: a `whole_row`, or a part of one."""
+
+    place: str
+    whole_row: bool
+    what: str
+
+
+class Imported(Record, frozen=True):
+    """`masked` counts each kind of personal data, duplicates included."""
+
+    format: Literal[1] = 1
+    out: str
+    rows: int
+    cases: int
+    duplicates: int
+    masked: dict[str, int]
+    left_out: list[LeftOut]
+
 
 # A row in a shape that its tool never writes.
 MALFORMED = (AttributeError, KeyError, TypeError, ValueError)

@@ -6,18 +6,17 @@ from pathlib import Path
 
 from promptvet.cases.reading import Entry
 from promptvet.errors import InputError
-from promptvet.journal.lookup import find_run, stored_result
-from promptvet.journal.records import Run
-from promptvet.journal.store import Journal, open_journal
-from promptvet.preflight.loading import admit, case_reader, load, not_rejected
-from promptvet.preflight.metric_checks import build_scoring
-from promptvet.preflight.revision import with_revision
+from promptvet.notices import weight_of
 from promptvet.results import OptimizeResult
-from promptvet.results.doubts import holds_for_fresh_cases
-from promptvet.runtime.session import new_run, open_session
-from promptvet.runtime.setup import Setup
-from promptvet.runtime.warning_log import keeping_warnings
-from promptvet.runtime.watcher import Watcher
+from promptvet.runs.journal.lookup import find_run, stored_result
+from promptvet.runs.journal.records import Run
+from promptvet.runs.journal.store import Journal, open_journal
+from promptvet.runs.preflight.challengers import with_revision
+from promptvet.runs.preflight.loading import admit, case_reader, load, not_rejected
+from promptvet.runs.preflight.metric_checks import build_scoring
+from promptvet.runs.session import Watcher, new_run, open_session
+from promptvet.runs.setup import Experiment
+from promptvet.runs.warning_log import keeping_warnings
 from promptvet.verdict.confirmation import Finalist, look_at
 from promptvet.verdict.past import candidate_of
 from promptvet.verdict.sides import fit_to_hold_out
@@ -92,7 +91,7 @@ def confirm(run: str | None = None, *, cases: str | PathLike[str], watcher: Watc
         return stored_result(journal, this, OptimizeResult)
 
 
-def _load(earlier: Run, finalist: Finalist, file: str | PathLike[str]) -> tuple[Setup, list[Case]]:
+def _load(earlier: Run, finalist: Finalist, file: str | PathLike[str]) -> tuple[Experiment, list[Case]]:
     """The run's experiment, ready to score its own cases and those of `file`."""
     setup, baseline = load(earlier.experiment, searching=False), finalist.baseline
     if earlier.against:
@@ -114,7 +113,7 @@ def _load(earlier: Run, finalist: Finalist, file: str | PathLike[str]) -> tuple[
     return setup, sorted((each.case for each in entries), key=lambda case: case.id)
 
 
-def _run_for(setup: Setup, journal: Journal, earlier: Run, file: Path) -> Run:
+def _run_for(setup: Experiment, journal: Journal, earlier: Run, file: Path) -> Run:
     """An unfinished one with the same finalist and file, or else a new one."""
     search = earlier.search or earlier.id
     unfinished = [
@@ -123,7 +122,7 @@ def _run_for(setup: Setup, journal: Journal, earlier: Run, file: Path) -> Run:
         if not each.result and each.search == search and Path(each.cases_file or "").name == file.name
     ]
     run = unfinished[-1] if unfinished else new_run("confirm", setup, journal)
-    run.add_warnings(each for each in earlier.warnings if holds_for_fresh_cases(each.say()))
+    run.add_warnings(each for each in earlier.warnings if weight_of(each) in ("doubt", "caveat"))
     return run.model_copy(
         update={"files": earlier.files, "cases_file": str(file), "search": search, "against": earlier.against}
     )

@@ -7,36 +7,33 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal
 
-from promptvet.analysis.diagnosis import diagnose
-from promptvet.analysis.summary import case_results
-from promptvet.cases import choosing
+from promptvet.cases import fields as choosing
+from promptvet.cases.fields import slice_value
 from promptvet.cases.identity import expectation_hash
 from promptvet.cases.lock import read_lock
-from promptvet.cases.slices import slice_value
+from promptvet.config.files import check_replaceable, write_files
 from promptvet.errors import InputError, some
-from promptvet.evaluation.outcome import Evaluation
-from promptvet.evaluation.vetoes import count_vetoes
-from promptvet.exporting.experiment_file import differences_from_export
-from promptvet.files.text import check_replaceable, write_files
-from promptvet.gate.baseline_file import Baseline, read_baseline_file, read_comparable, save_again
-from promptvet.gate.junit import MARK, junit
-from promptvet.gate.pairing import Pairing
-from promptvet.gate.rules import below_minimums, new_failures, over_max_drop, proven_drops, worse_vetoes
-from promptvet.gate.standing import standings
-from promptvet.journal.lookup import stored_result
-from promptvet.journal.store import open_journal
-from promptvet.preflight.judge_warnings import self_judging
-from promptvet.preflight.loading import load
-from promptvet.preflight.prompt_checks import template_warnings
+from promptvet.evaluation.comparison import count_vetoes
+from promptvet.evaluation.diagnosis import diagnose
+from promptvet.evaluation.records import Evaluation
+from promptvet.evaluation.stats import cases_to_show_a_loss, stable_sample
+from promptvet.evaluation.summary import case_results
+from promptvet.notices import Notice
+from promptvet.outputs.export import differences_from_export
+from promptvet.outputs.junit import MARK, junit
 from promptvet.results import CaseResult, Cause, EvalResult, Summary
-from promptvet.results.reasons import Reason, in_english, reason
-from promptvet.runtime.session import Session, new_run, open_session, warn_of_truncation
-from promptvet.runtime.setup import Setup
-from promptvet.runtime.warning_log import keeping_warnings
-from promptvet.runtime.watcher import Watcher
-from promptvet.stats.bounds import cases_to_show_a_loss
-from promptvet.stats.sampling import stable_sample
-from promptvet_metrics.records import Case, labels_of
+from promptvet.runs.journal.lookup import stored_result
+from promptvet.runs.journal.store import open_journal
+from promptvet.runs.preflight.case_checks import template_warnings
+from promptvet.runs.preflight.loading import load
+from promptvet.runs.preflight.warnings import self_judging
+from promptvet.runs.session import Session, Watcher, new_run, open_session, warn_of_truncation
+from promptvet.runs.setup import Experiment
+from promptvet.runs.warning_log import keeping_warnings
+from promptvet.verdict.baseline_file import Baseline, read_baseline_file, read_comparable, save_again, standings
+from promptvet.verdict.gate import Pairing, below_minimums, new_failures, over_max_drop, proven_drops, worse_vetoes
+from promptvet_metrics import Case
+from promptvet_metrics.records import labels_of
 
 log = logging.getLogger(__name__)
 
@@ -69,9 +66,9 @@ def evaluate(
     if junit_xml:
         check_replaceable(Path(junit_xml), MARK, "JUnit file")
     if not baseline and setup.settings.gate.limits_any_drop:
-        log.warning(reason("warning.needs_baseline"))
+        log.warning(Notice("warning.needs_baseline"))
     if split != "train" and setup.cases.holdout:
-        log.warning(reason("warning.shows_held_out"))
+        log.warning(Notice("warning.shows_held_out"))
     for warning in (*template_warnings(setup), *self_judging(setup.settings, setup.scoring)):
         log.warning(warning)
     with open_journal() as journal:
@@ -84,7 +81,7 @@ def evaluate(
             if junit_xml:
                 write_files({Path(junit_xml): junit(run.name, result)})
             if save_baseline and (result.summary.errors or (earlier and not result.passed)):
-                log.warning(reason("warning.baseline_not_written", file=str(save_baseline)))
+                log.warning(Notice("warning.baseline_not_written", file=str(save_baseline)))
             elif save_baseline:
                 scores = standings(result.cases, setup.scoring.objective, read_lock(setup.lock_path).added)
                 saved = Baseline(
@@ -96,11 +93,11 @@ def evaluate(
                     cases=scores,
                 )
                 write_files({Path(save_baseline): saved.text()})
-                log.info(reason("warning.baseline_written", file=str(save_baseline)))
+                log.info(Notice("warning.baseline_written", file=str(save_baseline)))
         return stored_result(journal, run, EvalResult)
 
 
-def _sampled(setup: Setup, cases: list[Case], sample: int | None) -> list[Case]:
+def _sampled(setup: Experiment, cases: list[Case], sample: int | None) -> list[Case]:
     if sample is None:
         return cases
     if sample < 1:
@@ -116,7 +113,7 @@ def _comparable(path: Path, scored_by: dict[str, str], cases: Sequence[Case]) ->
     if 2 * new > len(cases):
         raise InputError(f"{path}: holds {len(cases) - new} of these {len(cases)} cases. {advice}, on the same ones.")
     if new:
-        log.warning(reason("warning.not_compared", count=new, file=str(path)))
+        log.warning(Notice("warning.not_compared", count=new, file=str(path)))
     return baseline
 
 
@@ -130,10 +127,10 @@ def _score(session: Session, split: str, cases: Sequence[Case], baseline: Baseli
         pairing = Pairing(baseline.cases, results, setup.scoring.objective)
         reasons += _against_baseline(setup, baseline, pairing, summary)
         if (newly_failing := pairing.broken) and reasons:
-            reasons.append(reason("gate.newly_failing", cases=some(newly_failing)))
+            reasons.append(Notice("gate.newly_failing", cases=some(newly_failing)))
     spent = session.ledger.spent()
     fresh = None if setup.settings.agent.recorded else sum(each.calls for each in spent.shares if each.role == "agent")
-    warnings = [reason("gate.nothing_fresh")] if fresh == 0 and not summary.errors else []
+    warnings = [Notice("gate.nothing_fresh")] if fresh == 0 and not summary.errors else []
     warnings += differences_from_export(setup.source, session.journal.exported_to(session.run.experiment))
     session.run.gate_reasons, session.run.warnings = reasons, [*warnings, *session.run.warnings]
     return EvalResult(
@@ -143,7 +140,7 @@ def _score(session: Session, split: str, cases: Sequence[Case], baseline: Baseli
         model=setup.baseline.model,
         params=setup.baseline.params,
         passed=not reasons,
-        reasons=in_english(reasons),
+        reasons=list(reasons),
         summary=summary,
         spent=spent,
         cases=results,
@@ -154,11 +151,11 @@ def _score(session: Session, split: str, cases: Sequence[Case], baseline: Baseli
     )
 
 
-def _reasons(setup: Setup, evaluation: Evaluation, summary: Summary) -> list[Reason]:
+def _reasons(setup: Experiment, evaluation: Evaluation, summary: Summary) -> list[Notice]:
     reasons = []
     if errors := evaluation.errors:
         reasons.append(
-            reason(
+            Notice(
                 "gate.errors",
                 errors=len(errors),
                 cases=summary.cases,
@@ -167,16 +164,16 @@ def _reasons(setup: Setup, evaluation: Evaluation, summary: Summary) -> list[Rea
             )
         )
     vetoes = count_vetoes(setup.scoring.vetoes, evaluation, baseline=evaluation)
-    reasons += [reason("gate.veto", breach=each.describe("cases")) for each in vetoes if each.broken]
+    reasons += [Notice("gate.veto", breach=each.describe("cases")) for each in vetoes if each.broken]
     return [*reasons, *below_minimums(setup.settings.gate, summary)]
 
 
-def _against_baseline(setup: Setup, baseline: Baseline, pairing: Pairing, summary: Summary) -> list[Reason]:
+def _against_baseline(setup: Experiment, baseline: Baseline, pairing: Pairing, summary: Summary) -> list[Notice]:
     gate, alpha = setup.settings.gate, setup.settings.confirm.alpha
     if pairing.groups < cases_to_show_a_loss(alpha / 2) and not gate.limits_any_drop:
-        log.warning(reason("warning.cannot_prove_drop", cases=pairing.groups))
+        log.warning(Notice("warning.cannot_prove_drop", cases=pairing.groups))
     if pairing.is_estimate:
-        log.warning(reason("warning.old_baseline_file"))
+        log.warning(Notice("warning.old_baseline_file"))
     return [
         *proven_drops(pairing, alpha),
         *over_max_drop(gate, baseline, pairing, summary),

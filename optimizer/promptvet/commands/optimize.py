@@ -6,22 +6,19 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from promptvet.experiment.schema import Experiment
-from promptvet.journal.lookup import stored_result
-from promptvet.journal.store import open_journal
-from promptvet.preflight.loading import load
-from promptvet.preflight.outlook import check_can_optimize, search_warnings
-from promptvet.preflight.refusal import warn_if_refusing_pays
-from promptvet.preflight.saved_scores import with_saved_scores
-from promptvet.preflight.wear import next_look
+from promptvet.config.settings import Settings
+from promptvet.notices import Notice
 from promptvet.results import OptimizeResult
-from promptvet.results.reasons import Reason, english, reason
-from promptvet.runtime.budget import Allowance, search_budget, search_cases
-from promptvet.runtime.resuming import advice_to_resume, run_for
-from promptvet.runtime.searching import TrialLog, contest_with, search_from
-from promptvet.runtime.session import Session, open_session, warn_of_truncation
-from promptvet.runtime.warning_log import keeping_warnings
-from promptvet.runtime.watcher import Watcher
+from promptvet.runs.budget import Allowance, search_budget, search_cases
+from promptvet.runs.journal.lookup import stored_result
+from promptvet.runs.journal.store import open_journal
+from promptvet.runs.preflight.loading import load
+from promptvet.runs.preflight.outlook import check_can_optimize, next_look, search_warnings
+from promptvet.runs.preflight.refusal import warn_if_refusing_pays
+from promptvet.runs.preflight.saved_scores import with_saved_scores
+from promptvet.runs.searching import TrialLog, contest_with, search_from
+from promptvet.runs.session import Session, Watcher, advice_to_resume, open_session, run_for, warn_of_truncation
+from promptvet.runs.warning_log import keeping_warnings
 from promptvet.search.strategy import SearchResult
 from promptvet.verdict.conclusion import OnTrain, conclude, remarks_on
 from promptvet.verdict.pairs import check_baseline
@@ -52,7 +49,7 @@ def optimize(
     with open_journal() as journal:
         run = run_for("optimize", setup, journal, resume=resume, options=options, alpha=look.alpha)
         if run.inherited and run.inherited not in setup.variants.values():
-            setup = replace(setup, variants={english("trial.change_inherited"): run.inherited, **setup.variants})
+            setup = replace(setup, variants={Notice("trial.change_inherited"): run.inherited, **setup.variants})
         if not run.result:
             for warning in search_warnings(setup, look):
                 log.warning(warning)
@@ -74,10 +71,10 @@ def _search(session: Session, trials: TrialLog) -> SearchResult:
     return search_from(baseline, session, allowance, trials)
 
 
-def _remarks(settings: Experiment, found: SearchResult) -> Iterator[Reason]:
+def _remarks(settings: Settings, found: SearchResult) -> Iterator[Notice]:
     """What a reader of the verdict should know about the search."""
     if found.out_of_budget and found.best is found.trials[0]:
-        yield reason("verdict.out_of_budget")
+        yield Notice("verdict.out_of_budget")
     for remark in found.remarks:
         log.warning(remark)
         yield remark

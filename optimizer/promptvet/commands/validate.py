@@ -4,14 +4,13 @@ from dataclasses import asdict
 from os import PathLike
 
 from promptvet.errors import InputError
-from promptvet.preflight import ping as pinging
-from promptvet.preflight.cost import prices_of
-from promptvet.preflight.expected import expected_cost
-from promptvet.preflight.loading import load
-from promptvet.preflight.outlook import check_can_optimize, outlook_for
+from promptvet.notices import Notice
 from promptvet.results import Validation
-from promptvet.results.reasons import english
-from promptvet.runtime.setup import Setup
+from promptvet.runs.preflight import ping as pinging
+from promptvet.runs.preflight.estimate import expected_cost, prices_of
+from promptvet.runs.preflight.loading import load
+from promptvet.runs.preflight.outlook import check_can_optimize, outlook_for
+from promptvet.runs.setup import Experiment
 
 
 def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validation:
@@ -25,11 +24,11 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
     try:
         check_can_optimize(setup)
     except InputError as error:
-        warnings = [english("warning.cannot_optimize", error=str(error)), *outlook.warnings]
+        warnings = [Notice("warning.cannot_optimize", error=str(error)), *outlook.warnings]
         return outlook.model_copy(update={"ready_for": "eval" if _is_for_eval(setup) else None, "warnings": warnings})
     return outlook
 
 
-def _is_for_eval(setup: Setup) -> bool:
+def _is_for_eval(setup: Experiment) -> bool:
     """Whether the experiment, as it is written, has no search in mind."""
     return bool(setup.settings.agent.recorded) or not setup.baseline.prompts or setup.settings.cases.holdout == 0

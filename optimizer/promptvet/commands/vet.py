@@ -6,31 +6,31 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from promptvet.analysis.changes import fixed_and_broken
+from promptvet.config.prompts import Candidate
 from promptvet.errors import InputError
-from promptvet.evaluation.outcome import Evaluation
-from promptvet.evaluation.vetoes import count_vetoes
-from promptvet.journal.lookup import stored_result
-from promptvet.journal.store import open_journal
-from promptvet.preflight.case_warnings import case_warnings
-from promptvet.preflight.challengers import check_budget_for_vet, with_challengers
-from promptvet.preflight.judge_warnings import judge_warnings
-from promptvet.preflight.loading import load
-from promptvet.preflight.outlook import check_can_change, check_can_confirm
-from promptvet.preflight.prompt_checks import template_warnings
-from promptvet.preflight.refusal import warn_if_refusing_pays
-from promptvet.preflight.revision import with_revision
-from promptvet.preflight.saved_scores import with_saved_scores
-from promptvet.preflight.wear import NextLook, next_look, what_it_can_confirm
-from promptvet.prompts.candidate import Candidate
-from promptvet.results.reasons import english, in_english
-from promptvet.results.vetting import Challenger, VetResult
-from promptvet.runtime.resuming import advice_to_resume, run_for
-from promptvet.runtime.searching import TrialLog, contest_with
-from promptvet.runtime.session import Session, open_session, warn_of_truncation
-from promptvet.runtime.setup import Setup
-from promptvet.runtime.warning_log import keeping_warnings
-from promptvet.runtime.watcher import Watcher
+from promptvet.evaluation.comparison import count_vetoes, fixed_and_broken
+from promptvet.evaluation.records import Evaluation
+from promptvet.notices import Notice
+from promptvet.results import Challenger, VetResult
+from promptvet.runs.journal.lookup import stored_result
+from promptvet.runs.journal.store import open_journal
+from promptvet.runs.preflight.case_checks import template_warnings
+from promptvet.runs.preflight.challengers import check_budget_for_vet, with_challengers, with_revision
+from promptvet.runs.preflight.loading import load
+from promptvet.runs.preflight.outlook import (
+    NextLook,
+    check_can_change,
+    check_can_confirm,
+    next_look,
+    what_it_can_confirm,
+)
+from promptvet.runs.preflight.refusal import warn_if_refusing_pays
+from promptvet.runs.preflight.saved_scores import with_saved_scores
+from promptvet.runs.preflight.warnings import case_warnings, judge_warnings
+from promptvet.runs.searching import TrialLog, contest_with
+from promptvet.runs.session import Session, Watcher, advice_to_resume, open_session, run_for, warn_of_truncation
+from promptvet.runs.setup import Experiment
+from promptvet.runs.warning_log import keeping_warnings
 from promptvet.search.challengers import Contest
 from promptvet.verdict.conclusion import OnTrain, conclude, remarks_on
 from promptvet.verdict.decision import breaches, on_train_alone, without_challenger
@@ -87,7 +87,7 @@ def _listed(values: File | Sequence[File] | None) -> list[str]:
 
 def _load(
     experiment: File, files: list[str], aliases: list[str], against: str | None, saved: File | None, no_worse: bool
-) -> Setup:
+) -> Experiment:
     if against is not None and saved is not None:
         raise InputError("--against and --baseline each name the baseline. Give one of the two.")
     if not files and not aliases and against is None and saved is None:
@@ -102,19 +102,19 @@ def _load(
     return with_challengers(setup, own, files, aliases)
 
 
-def _say_what_to_expect(setup: Setup, look: NextLook) -> None:
+def _say_what_to_expect(setup: Experiment, look: NextLook) -> None:
     of_the_template = [] if setup.against else template_warnings(setup)
     for warning in (*of_the_template, *case_warnings(setup.cases, look.alpha), *judge_warnings(setup)):
         log.warning(warning)
     notes, is_weak = what_it_can_confirm(setup, look)
-    log.log(logging.WARNING if is_weak else logging.INFO, "%s", " ".join(in_english(notes)))
+    log.log(logging.WARNING if is_weak else logging.INFO, "%s", " ".join(list(notes)))
 
 
 def _vet(session: Session) -> None:
     setup, trials = session.setup, TrialLog(session)
     baseline = _score_baseline(session)
     warn_if_refusing_pays(session, baseline)
-    trials.on_scored(baseline, "baseline", english("trial.change_baseline"), kept=True)
+    trials.on_scored(baseline, "baseline", Notice("trial.change_baseline"), kept=True)
     work = [(each, setup.cases.train) for each in setup.challengers.values() if each != baseline.candidate]
     scored = {each.candidate.id: each for each in [baseline, *session.evaluate("vet", work, lambda one: one.outage)]}
     challengers = {name: scored[each.id] for name, each in setup.challengers.items()}
@@ -144,7 +144,7 @@ def _score_baseline(session: Session) -> Evaluation:
     return baseline
 
 
-def _is_baseline(setup: Setup, candidate: Candidate) -> bool:
+def _is_baseline(setup: Experiment, candidate: Candidate) -> bool:
     def sent(each: Candidate) -> object:
         model = setup.settings.endpoint(each.model) if each.model else None
         return each.prompts, each.params, model and (model.name, model.base_url, model.command)

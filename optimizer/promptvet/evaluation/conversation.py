@@ -5,16 +5,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 
-from promptvet.agents.protocol import combined
-from promptvet.cases.shapes import Conversation, Turn
-from promptvet.evaluation.outcome import Attempt, Step
+from promptvet.cases.fields import Conversation, Turn
+from promptvet.evaluation.agents.protocol import combined
+from promptvet.evaluation.records import Attempt, Step
 from promptvet.evaluation.scoring import Scoring
 from promptvet_metrics import Case, Judges, Mark, Metric, Transcript
 from promptvet_metrics.conversations import text_of, to_openai_where_known
-from promptvet_metrics.correction import Corrected
 from promptvet_metrics.grading import passes, total
 from promptvet_metrics.records import Message
 from promptvet_metrics.tools.calls import all_calls_in
+from promptvet_metrics.tools.progress import Corrected
 
 Answer = Callable[[Case, Case], Step]
 """Takes the case as the agent may see it, and the case with what is expected. Returns the marked reply."""

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from promptvet.evaluation.outcome import Attempt, Outcome
-from promptvet.experiment.schema import ObjectiveSettings
+from promptvet.config.settings import ObjectiveSettings
+from promptvet.evaluation.records import Attempt, Outcome
 from promptvet_metrics import Case, Metric, Transcript
 from promptvet_metrics.metric import read
 from promptvet_metrics.text import Equals

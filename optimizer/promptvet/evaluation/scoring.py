@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from promptvet.cases.shapes import TURN_METRICS, steps_of
+from promptvet.cases.fields import TURN_METRICS, steps_of
 from promptvet.errors import InputError
 from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.outcome import Attempt, Outcome, Step
+from promptvet.evaluation.records import Attempt, Outcome, Step
 from promptvet_metrics import Case, Grade, Judges, Mark, Metric, MetricError, Transcript
 from promptvet_metrics.grading import judged_in, mark, mark_all, total
 from promptvet_metrics.judging.judged import Judged

@@ -1,7 +1,9 @@
-"""Every call to a model or an agent goes through here: cached, counted, retried and held to the budget."""
+"""The gateway. Every call to a model or an agent is cached, counted, retried and held to the budget here."""
 
+import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,22 +11,52 @@ from secrets import token_hex
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
+from promptvet.config.loading import Source
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
-from promptvet.experiment.loading import Source
 from promptvet.hashing import digest
-from promptvet.models import embeddings, reply_limits
+from promptvet.models import backend as embeddings
+from promptvet.models import reply_limits
 from promptvet.models.backend import Backend, without_thinking
-from promptvet.models.pacing import Pace
-from promptvet.models.prices import tariff_of
-from promptvet.models.receipts import LOST, Accounts, Receipt, priced
+from promptvet.models.prices import LOST, Accounts, Receipt, priced, pricing_of
+from promptvet.models.redaction import Secrets
 from promptvet.models.reply_limits import CutShort, Habit, ReplyLimit
-from promptvet.models.retrying import Retrier
+from promptvet.models.retrying import Pace, Retrier
 from promptvet.models.routing import Connections, is_local
-from promptvet.models.useless_replies import UselessReplies
-from promptvet.redaction import Secrets
-from promptvet_metrics import Question
-from promptvet_metrics.records import Message, Transcript
+from promptvet.notices import Notice, Warn
+from promptvet_metrics import Question, Transcript
+from promptvet_metrics.records import Message
 from promptvet_metrics.values import as_text
+
+log = logging.getLogger(__name__)
+
+MOST_USELESS = 8
+# A proposer makes only a few calls in each round.
+MOST_USELESS_PROPOSALS = 3
+
+
+class UselessReplies:
+    """Cached replies count too, or a resume that sends only the hard cases would look hopeless."""
+
+    def __init__(self) -> None:
+        self._useful: set[tuple[str, str]] = set()
+        self._useless: Counter[tuple[str, str]] = Counter()
+        self._guard = threading.Lock()
+
+    def note_useful(self, alias: str, role: str) -> None:
+        self._useful.add((alias, role))
+
+    def note_useless(self, alias: str, role: str, why: str, may_stop: bool = True) -> None:
+        """Warns of the first, and raises EvaluationError after a few."""
+        if (alias, role) in self._useful:
+            return
+        with self._guard:
+            self._useless[alias, role] += 1
+            count = self._useless[alias, role]
+        if may_stop and count >= (MOST_USELESS_PROPOSALS if role == "proposer" else MOST_USELESS):
+            raise EvaluationError(f'Model "{alias}" has given no usable reply as the {role}: {why}')
+        if count == 1:
+            log.warning(Notice("warning.useless_reply", alias=alias, role=role, why=why))
+
 
 CUT_SHORT = "its reply was cut short. Raise `max_tokens` in its `params`, or have it think less."
 
@@ -40,7 +72,7 @@ class ReplyStore(Protocol):
 
 
 @dataclass(frozen=True)
-class Call:
+class ModelCall:
     """`request` is all that can change the reply. `connect` runs on a cache miss, and gives the sender.
 
     A reply that is not `shared`, or not `usable`, is kept for this run alone, so that the next run asks again.
@@ -60,7 +92,7 @@ class Call:
 
 
 class Gateway:
-    def __init__(self, source: Source, ledger: Accounts, store: ReplyStore, run: str, reuse: bool) -> None:
+    def __init__(self, source: Source, ledger: Accounts, store: ReplyStore, run: str, reuse: bool, warn: Warn) -> None:
         """Without `reuse`, replies that other runs stored are ignored."""
         self._settings = settings = source.settings
         self._folder = source.folder
@@ -70,6 +102,7 @@ class Gateway:
         self._habits: dict[tuple[str, str], Habit] = {}
         self._useless = UselessReplies()
         self._reuse = reuse
+        self._warn = warn
         self.secrets = Secrets([settings.agent.api_key_env, *(each.api_key_env for each in settings.models.values())])
         self.retrier = Retrier(ledger)
         self._connections = Connections(settings.run)
@@ -108,7 +141,7 @@ class Gateway:
         # As text, since the order of a schema's keys can change the reply.
         request = [model.name, model.base_url, messages, {k: as_text([v]) for k, v in params.items()}, attempt]
         request += model.command
-        call = Call(request, connect, alias, role, usd, usable=lasts if limit or usable else None, limit=limit)
+        call = ModelCall(request, connect, alias, role, usd, usable=lasts if limit or usable else None, limit=limit)
         try:
             reply = self._answer(call)
         except CaseError as error:
@@ -122,7 +155,7 @@ class Gateway:
             self._useless.note_useful(alias, role)
         return reply
 
-    def call_agent(self, call: Call) -> Transcript:
+    def call_agent(self, call: ModelCall) -> Transcript:
         for trying in self.retrier.for_agent():
             with trying:
                 reply = self._answer(call, trying.retry_state.attempt_number)
@@ -161,9 +194,9 @@ class Gateway:
                     self._embedders[alias] = self._connections.connect_embedder(model)
             return partial(embeddings.compare, self._embedders[alias], texts, model.params)
 
-        usd = tariff.most(len(as_text(texts).encode()), 0) if (tariff := tariff_of(model)) else 0
+        usd = tariff.most(len(as_text(texts).encode()), 0) if (tariff := pricing_of(model)) else 0
         request = [embeddings.ROLE, model.name, model.base_url, model.params, texts]
-        return self._answer(Call(request, connect, alias, embeddings.ROLE, usd))
+        return self._answer(ModelCall(request, connect, alias, embeddings.ROLE, usd))
 
     def close(self) -> None:
         self.retrier.close()
@@ -173,7 +206,7 @@ class Gateway:
         self, alias: str, role: str, messages: list[Message], params: dict[str, Any]
     ) -> tuple[float, ReplyLimit | None]:
         model, cap = self._settings.endpoint(alias), self._settings.budget.usd
-        if not (tariff := tariff_of(model)):
+        if not (tariff := pricing_of(model)):
             return 0, None
         input_tokens = reply_limits.most_input_tokens(messages, params)
 
@@ -185,7 +218,7 @@ class Gateway:
         limit = ReplyLimit(model, params, self._habits.setdefault((alias, role), Habit(tariff, cap)), cost)
         return limit.least_usd, limit
 
-    def _answer(self, call: Call, try_number: int = 1) -> Transcript:
+    def _answer(self, call: ModelCall, try_number: int = 1) -> Transcript:
         common = digest(call.request, 32)
         own, failed = f"{common} {self.run}", f"{common} try {try_number}"
         key = common if call.shared and self._reuse else own
@@ -216,11 +249,11 @@ class Gateway:
             raise CaseError(receipt.error)
         return without_thinking(receipt.reply)
 
-    def _receipt(self, call: Call, worst_usd: float, reply: Transcript, error: str | None = None) -> Receipt:
+    def _receipt(self, call: ModelCall, worst_usd: float, reply: Transcript, error: str | None = None) -> Receipt:
         charge = 0 if call.is_own_agent and not (error and reply.data == LOST) else worst_usd
         return priced(Receipt(self.run, call.role, call.alias, reply, charge, error), self._settings)
 
-    def _send(self, call: Call, keep: Callable[[Receipt], None]) -> Receipt:
+    def _send(self, call: ModelCall, keep: Callable[[Receipt], None]) -> Receipt:
         who = f'Model "{call.alias}"' if call.alias else "The agent"
         try:
             return self.retrier.send(partial(self._try, call, keep), self._pace(call.alias), who)
@@ -228,7 +261,7 @@ class Gateway:
             error.args = (self.secrets.hide_in_message(str(error)),)
             raise
 
-    def _try(self, call: Call, keep: Callable[[Receipt], None]) -> Receipt:
+    def _try(self, call: ModelCall, keep: Callable[[Receipt], None]) -> Receipt:
         """Each try has its own reservation, since one that fails may still be billed."""
         costs = call.limit.costs() if call.limit else [call.most_usd]
         with self._ledger.reserve(call.alias, costs, call.is_own_agent) as choice:

@@ -12,8 +12,8 @@ import certifi
 import urllib3
 from urllib3 import exceptions
 
+from promptvet.config.files import MOST_REPLY_BYTES, MOST_STREAM_BYTES, too_large
 from promptvet.errors import EvaluationError, TimedOut, Transient
-from promptvet.files.limits import MOST_REPLY_BYTES, MOST_STREAM_BYTES, too_large
 
 MOST_IDLE_CONNECTIONS = 1024
 MOST_CONNECT_SECONDS = 20

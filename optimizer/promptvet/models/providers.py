@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 from promptvet.models.apis import anthropic, chat, gemini, responses
-from promptvet.models.apis.plain import LIMIT_PARAMS, given, without_unknown
-from promptvet.models.apis.protocol import Api, Json
-from promptvet.models.apis.streaming import STREAMED
+from promptvet.models.apis.chat import STREAMED
+from promptvet.models.apis.protocol import LIMIT_PARAMS, Api, Json, given, without_unknown
 
 
 def _as_written(params: Json) -> Json:

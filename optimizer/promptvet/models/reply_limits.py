@@ -7,14 +7,15 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from promptvet.config.agent_settings import Model
 from promptvet.errors import CaseError, EvaluationError, Transient
-from promptvet.experiment.models import Model
-from promptvet.models.apis.plain import warn_once
+from promptvet.models.apis.protocol import warn_once
 from promptvet.models.backend import max_tokens
-from promptvet.models.prices import Tariff
+from promptvet.models.prices import Pricing
 from promptvet.models.routing import output_limit
-from promptvet.results.reasons import english
-from promptvet_metrics.records import Message, Transcript
+from promptvet.notices import Notice
+from promptvet_metrics import Transcript
+from promptvet_metrics.records import Message
 from promptvet_metrics.values import as_text
 
 LEAST_TOKENS = 1024
@@ -59,14 +60,14 @@ def _thinks_beyond_the_limit(model: Model, params: Params) -> bool:
     return is_dashscope and bool(is_on) and not params.get("thinking_budget")
 
 
-def needs_a_limit(model: Model, tariff: Tariff, params: Params) -> bool:
+def needs_a_limit(model: Model, tariff: Pricing, params: Params) -> bool:
     return not (max_tokens(params) or model.command or tariff.is_free)
 
 
 class Habit:
     """The limit that last suited one model in one role, which its next call starts from."""
 
-    def __init__(self, tariff: Tariff, budget_usd: float) -> None:
+    def __init__(self, tariff: Pricing, budget_usd: float) -> None:
         self.name, self.tokens = "max_tokens", FIRST_TOKENS
         while self.tokens > LEAST_TOKENS and tariff.most(0, self.tokens) > FIRST_SHARE_OF_BUDGET * budget_usd:
             self.tokens //= 2
@@ -105,7 +106,7 @@ class ReplyLimit:
             raise
         if self._was_met_by(reply) and self._can_grow():
             self._least, self._wanted = (min(times * self._tokens, self._most) for times in (2, GROWTH))
-            warn_once(english("warning.more_room", model=str(self._model.name), tokens=self._tokens))
+            warn_once(Notice("warning.more_room", model=str(self._model.name), tokens=self._tokens))
             raise CutShort(
                 f"the reply was cut short at {self._tokens:,} tokens",
                 tokens=(reply.input_tokens, reply.output_tokens),

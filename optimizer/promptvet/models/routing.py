@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from promptvet.config.agent_settings import Model
+from promptvet.config.settings import RunSettings
 from promptvet.errors import EvaluationError, suggest
-from promptvet.experiment.models import Model
-from promptvet.experiment.run import RunSettings
 from promptvet.models import providers
 from promptvet.models.apis import chat
 from promptvet.models.apis.protocol import MALFORMED
-from promptvet.models.backend import Backend, max_tokens
+from promptvet.models.backend import Backend, Embedder, max_tokens
 from promptvet.models.command import CommandModel
-from promptvet.models.embeddings import Embedder
 from promptvet.models.http import Http
 from promptvet.models.providers import Provider
 from promptvet.models.server import Server
@@ -177,7 +176,7 @@ class Connections:
             return command
         if is_local(model):
             os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-            from promptvet.models.local.engine import local_model
+            from promptvet.models.local_chat import local_model
 
             return local_model(model_id(model))
         return self._server(model)
@@ -185,7 +184,7 @@ class Connections:
     def connect_embedder(self, model: Model) -> Embedder:
         if is_local(model):
             os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-            from promptvet.models.local.embedder import local_embedder
+            from promptvet.models.local_embedder import local_embedder
 
             return local_embedder(model_id(model))
         return self._server(model)

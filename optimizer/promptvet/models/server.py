@@ -7,14 +7,13 @@ from urllib.parse import urlsplit
 
 from promptvet.errors import CaseError, Transient
 from promptvet.models import error_classes
-from promptvet.models.apis import chat, responses, streaming
-from promptvet.models.apis.plain import with_a_question
-from promptvet.models.apis.protocol import MALFORMED, Api, Json, Reply
-from promptvet.models.backend import OWN
-from promptvet.models.embeddings import Embeddings
+from promptvet.models.apis import chat, responses
+from promptvet.models.apis.protocol import MALFORMED, Api, Json, Reply, with_a_question
+from promptvet.models.backend import OWN, Embeddings
 from promptvet.models.http import Http, Response
 from promptvet.models.providers import Provider
-from promptvet_metrics.records import Message, Transcript
+from promptvet_metrics import Transcript
+from promptvet_metrics.records import Message
 from promptvet_metrics.values import as_text, parse_json, whole_characters
 
 EMBEDDINGS_PATH = "/embeddings"
@@ -66,7 +65,7 @@ class Server:
             if self._provider.needs_a_question:
                 messages = with_a_question(messages)
             if api is chat and self._streams:
-                params = params | streaming.STREAMED
+                params = params | chat.STREAMED
             return api.write(self._model_id, messages, params)
         except MALFORMED as error:
             raise CaseError(f"the messages or tools are not in OpenAI's chat format ({error!r})") from None
@@ -85,8 +84,8 @@ class Server:
         if not response.is_success:
             raise self._failure(response.status, response.text, response, request)
         with self._reading(response, "a chat completion"):
-            is_stream = streaming.is_stream(response.text)
-            body = streaming.joined(response.text) if is_stream else parse_json(response.text)
+            is_stream = chat.is_stream(response.text)
+            body = chat.joined(response.text) if is_stream else parse_json(response.text)
             # Only an escape can leave half of a character.
             body = whole_characters(body) if "\\ud" in response.text.lower() else body
             reply = api.read(self._body(body, request, response))

@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import pstdev
 
+from promptvet.config.prompts import quoted_in
+from promptvet.evaluation.comparison import count_vetoes
 from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.outcome import Evaluation, pair_up
-from promptvet.evaluation.vetoes import count_vetoes
-from promptvet.prompts.quoting import quoted_in
-from promptvet.results.claims import Claim
-from promptvet.stats.chance import ComingLook, doubt
+from promptvet.evaluation.records import Evaluation, pair_up
+from promptvet.evaluation.stats import ComingLook, doubt
+from promptvet.results import Claim
 from promptvet_metrics.metric import Veto
 
 

@@ -5,14 +5,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from promptvet.evaluation.comparison import VetoCount, count_vetoes
 from promptvet.evaluation.objectives import FALSE_POSITIVES
-from promptvet.evaluation.outcome import pair_up
-from promptvet.evaluation.vetoes import VetoCount, count_vetoes
-from promptvet.results.reasons import english
+from promptvet.evaluation.records import pair_up
+from promptvet.evaluation.stats import LIKELY, doubt, spread, standard_error
+from promptvet.notices import Notice
+from promptvet.search.recipe import Trial
 from promptvet.search.task import Task
-from promptvet.search.trial import Trial
-from promptvet.stats.chance import LIKELY, doubt
-from promptvet.stats.paired import spread, standard_error
 from promptvet_metrics.metric import MaxRate
 
 # With less of a chance than this, a cheaper candidate is not worth a look at the held-out cases.
@@ -108,18 +107,18 @@ class Ranking:
         everything = incumbent.evaluation.outcomes
         if self.excess_violations(trial, ids) > self.excess_violations(incumbent, everything):
             worst = max(self._vetoes(trial, ids), key=self._over_limit)
-            return english("trial.why_veto", veto=worst.name, violations=len(worst.violators), cases=len(ids))
+            return Notice("trial.why_veto", veto=worst.name, violations=len(worst.violators), cases=len(ids))
         if self._repairs(trial, incumbent, ids):
             return None
         if self._for_cost:
             return self._rejection_for_cost(trial, incumbent, ids)
         lead, finished = self.lead(trial, incumbent, ids), len(ids) == len(everything)
         if lead.gain + lead.error < 0:
-            return english("trial.why_behind", loss=-lead.gain, trial=incumbent.number, cases=len(ids))
+            return Notice("trial.why_behind", loss=-lead.gain, trial=incumbent.number, cases=len(ids))
         if finished and lead.gain == 0 and self._cost_and_length(trial, ids) >= self._cost_and_length(incumbent, ids):
-            return english("trial.why_no_better", trial=incumbent.number)
+            return Notice("trial.why_no_better", trial=incumbent.number)
         beats_baseline = self.lead(trial, self._baseline, ids).gain > 0 or self._repairs(trial, self._baseline, ids)
-        return english("trial.why_no_better_than_baseline") if finished and not beats_baseline else None
+        return Notice("trial.why_no_better_than_baseline") if finished and not beats_baseline else None
 
     def is_clearly_ahead(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> bool:
         """For a trial that no rejection stopped. With `goal: cost`, any such trial is."""
@@ -131,12 +130,12 @@ class Ranking:
         ids = trial.evaluation.outcomes
         gain = self.lead(trial, incumbent, ids).gain
         if self._repairs(trial, incumbent, ids):
-            return english("trial.why_repairs", trial=incumbent.number, gain=gain)
+            return Notice("trial.why_repairs", trial=incumbent.number, gain=gain)
         if gain > 0 and not self._for_cost:
-            return english("trial.why_ahead", trial=incumbent.number, gain=gain)
+            return Notice("trial.why_ahead", trial=incumbent.number, gain=gain)
         if self._for_cost and self.cost_ratio(trial, incumbent) <= 1:
-            return english("trial.why_likelier", trial=incumbent.number, gain=gain)
-        return english("trial.why_cheaper", trial=incumbent.number, gain=gain)
+            return Notice("trial.why_likelier", trial=incumbent.number, gain=gain)
+        return Notice("trial.why_cheaper", trial=incumbent.number, gain=gain)
 
     def cost_ratio(self, trial: Trial, incumbent: Trial) -> float:
         """The incumbent's cost divided by the trial's, so above 1 if the trial is cheaper. 0 if it has no cost."""
@@ -153,11 +152,11 @@ class Ranking:
         rivals = self.doubt(incumbent, incumbent.evaluation.outcomes)
         if own > LIKELY:
             loss = -self.lead(trial, self._baseline, ids).gain
-            return english("trial.why_hopeless", loss=loss, cases=len(ids))
+            return Notice("trial.why_hopeless", loss=loss, cases=len(ids))
         if own > rivals:
-            return english("trial.why_less_likely", trial=incumbent.number, cases=len(ids))
+            return Notice("trial.why_less_likely", trial=incumbent.number, cases=len(ids))
         rival = incumbent if own == rivals else self._baseline
-        return english("trial.why_no_cheaper", trial=rival.number) if cost >= self._cost(rival, ids) else None
+        return Notice("trial.why_no_cheaper", trial=rival.number) if cost >= self._cost(rival, ids) else None
 
     def _repairs(self, trial: Trial, rival: Trial, ids: Collection[str]) -> bool:
         """Whether it does better on a veto that the rival breaks, on cases that it was not shown."""

@@ -1,18 +1,61 @@
-"""A candidate in pieces, so that a child can change one of them and gains can be combined."""
+"""A candidate in pieces, so that a child can change one of them, and its record as a trial."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
-from promptvet.prompts.candidate import Candidate
-from promptvet.prompts.content import Content, literal_text
-from promptvet.prompts.syntax import PLAIN, Syntax, TemplateFault
-from promptvet.search.placement import holds_input, inserted
-from promptvet_metrics.records import Case, Message
+from promptvet.config.prompts import Candidate, Content, literal_text
+from promptvet.config.templates import PLAIN, Syntax, TemplateFault
+from promptvet.evaluation.records import Evaluation
+from promptvet_metrics import Case
+from promptvet_metrics.records import Message
 from promptvet_metrics.values import is_chinese
+
+_CLOSING_MARKS = re.compile(r"""\s*(?:</[\w-]+>|["'`”」]*)\s*""")
+_LEAD_IN = re.compile(r"""(?:.*[:：]\**|#+ .*|<[\w-]+[^<>]*>|【.*】|\[.*\]|["`=-]{3,}.*|)\s*""")
+_BLOCK_START = re.compile(r"\{%[-+]?\s*(?:for|if|macro|block|with|filter|call|raw)\b")
+_BLOCK_END = re.compile(r"\{%[-+]?\s*end")
+
+
+def inserted(text: str, addition: str, syntax: Syntax) -> str:
+    """`addition` stays plain text."""
+    lines = list(_lines(text, syntax))
+    for index, line in enumerate(lines):
+        before, after = "".join(lines[:index]), "".join(lines[index + 1 :])
+        # A slot near the top, such as today's date, is part of the instruction.
+        if holds_input(line, syntax) or (_ends_in_a_slot(line, syntax) and 2 * len(before + line) >= len(after)):
+            while index and _LEAD_IN.fullmatch(lines[index - 1]):
+                index -= 1
+            parts = "".join(lines[:index]).rstrip("\n"), syntax.escape(addition.strip()), "".join(lines[index:])
+            return "\n\n".join(each.lstrip("\n") if number else each for number, each in enumerate(parts) if each)
+    body = text.rstrip("\n")
+    return f"{body}\n{syntax.escape(addition)}{text[len(body) :]}"
+
+
+def holds_input(text: str, syntax: Syntax) -> bool:
+    """A rewrite that does not parse is still built, for the guards to turn away."""
+    return syntax.parses(text) and "input" in syntax.fields(text)
+
+
+def _ends_in_a_slot(line: str, syntax: Syntax) -> bool:
+    slots = syntax.slots(line).values() if syntax.parses(line) else ()
+    tails = [line.rpartition(slot)[2] for slot in slots]
+    return any(_CLOSING_MARKS.fullmatch(each) for each in tails) or "{% for" in line.replace("{%-", "{%")
+
+
+def _lines(text: str, syntax: Syntax) -> Iterator[str]:
+    """A template's `if` or `for` block is one line, so that every case sees an addition, and sees it once."""
+    pending = ""
+    for line in text.splitlines(keepends=True):
+        pending += line
+        if len(_BLOCK_START.findall(pending)) <= len(_BLOCK_END.findall(pending)) and syntax.parses(pending):
+            yield pending
+            pending = ""
+    if pending:
+        yield pending
 
 
 @dataclass(frozen=True)
@@ -118,3 +161,39 @@ class Recipe:
         """All of the text but the examples, as the model reads it."""
         bare = self.without_examples().parts.values()
         return "\n".join(literal_text([part.build()], part.syntax) for part in bare)
+
+
+@dataclass(frozen=True)
+class Insight:
+    """What the proposer model said with its instruction. `suspects` are its doubts about labels, by case id."""
+
+    findings: str
+    suspects: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A new candidate, and what `change` it makes to its parent. With no recipe, `change` says what went wrong."""
+
+    recipe: Recipe | None
+    change: str
+    insight: Insight | None = None
+
+
+@dataclass(eq=False)
+class Trial:
+    """`example_ids` are the cases that the prompt shows the model. A `paused` trial may yet race again.
+
+    Only a trial that the proposer model wrote has an `insight`.
+    """
+
+    number: int
+    recipe: Recipe
+    proposer: str
+    change: str
+    parent: int | None
+    example_ids: frozenset[str]
+    evaluation: Evaluation
+    state: Literal["racing", "paused", "dropped", "kept"] = "racing"
+    why: str = ""
+    insight: Insight | None = None

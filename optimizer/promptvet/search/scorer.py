@@ -1,15 +1,90 @@
 """A strategy's only way to score a candidate. The guards, the budget and the journal are applied here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal, Protocol
 
-from promptvet.evaluation.outcome import Evaluation, Work
-from promptvet.results.reasons import english
-from promptvet.search.guards import example_ids, objection
-from promptvet.search.recipe import Recipe
+from promptvet.config.prompts import Content, fields, literal_text, quoted_in, render, slots
+from promptvet.config.templates import Syntax, TemplateFault
+from promptvet.evaluation.records import Evaluation, Work
+from promptvet.notices import Notice
+from promptvet.search.recipe import Proposal, Recipe, Trial
 from promptvet.search.task import Task
-from promptvet.search.trial import Proposal, Trial
 from promptvet_metrics import Case
+from promptvet_metrics.values import normal
+
+
+def slot_objection(task: Task, part: str, content: Content) -> str | None:
+    syntax, baseline = task.syntax, task.baseline.prompts[part]
+    try:
+        after = slots(content, syntax)
+    except TemplateFault as fault:
+        return Notice("trial.why_bad_template", syntax=str(syntax.name), cause=fault.cause)
+    before = slots(baseline, syntax)
+    # The user's own variant may use the same fields in other ways, and so may its rewrites.
+    if syntax.name and any(slots(each[part], syntax).keys() == after.keys() for each in task.variants.values()):
+        before = after
+    old_fields, new_fields = ({name: name for name in fields(each, syntax)} for each in (baseline, content))
+    return (
+        _difference(before, after, "placeholder")
+        or _difference(old_fields, new_fields, "field")
+        or _unfillable(task, baseline, content)
+    )
+
+
+def _difference(before: dict[str, str], after: dict[str, str], what: str) -> str | None:
+    if lost := before.keys() - after.keys():
+        return Notice(f"trial.why_loses_{what}", name=before[min(lost)])
+    if invented := after.keys() - before.keys():
+        return Notice(f"trial.why_invents_{what}", name=after[min(invented)])
+    return None
+
+
+def _unfillable(task: Task, baseline: Content, content: Content) -> str | None:
+    """Only in Jinja does a slot's place matter: it may have been moved out of its `if`."""
+    for case in task.train if task.syntax.name == "jinja" and content != baseline else ():
+        if (cause := _fault(content, case, task.syntax)) and not _fault(baseline, case, task.syntax):
+            return Notice("trial.why_unfillable", case=case.id, cause=cause)
+    return None
+
+
+def _fault(content: Content, case: Case, syntax: Syntax) -> str | None:
+    try:
+        render(content, case, syntax)
+    except TemplateFault as fault:
+        return fault.cause
+    return None
+
+
+def pasted(task: Task, text: str) -> set[str]:
+    return quoted_in(text, task.train, literal_text(task.baseline.prompts.values(), task.syntax))
+
+
+def example_ids(task: Task, recipe: Recipe) -> frozenset[str]:
+    """The train cases that are in a candidate's prompt, and their duplicates. Its scores on them do not count."""
+    shown = {normal(each.case.text, ignore_case=True) for part in recipe.parts.values() for each in part.examples}
+    copies = {case.id for case in task.train if normal(case.text, ignore_case=True) in shown}
+    return frozenset(copies | pasted(task, recipe.wording))
+
+
+def objection(task: Task, recipe: Recipe, tried: Collection[str]) -> str | None:
+    candidate = recipe.candidate
+    for name, content in candidate.prompts.items():
+        if name in task.settings.frozen and content != task.baseline.prompts[name]:
+            return Notice("trial.why_frozen", part=name)
+        if why := slot_objection(task, name, content):
+            return why
+    for text in task.settings.keep:
+        if text not in candidate.text:
+            return Notice("trial.why_loses_text", text=text)
+    if len(candidate.text) > task.max_chars:
+        return Notice("trial.why_too_long", length=len(candidate.text), most=task.max_chars)
+    if candidate.id in tried:
+        return Notice("trial.why_repeats")
+    # A user's own variant may quote cases. It is still tried, but its scores on those cases do not count.
+    own = pasted(task, "\n".join(literal_text(prompts.values(), task.syntax) for prompts in task.variants.values()))
+    if copied := pasted(task, recipe.wording) - own:
+        return Notice("trial.why_pastes", case=min(copied))
+    return None
 
 
 class Runner(Protocol):
@@ -40,12 +115,12 @@ class Scorer:
         self._on_drop = on_drop
         self._train = {case.id: case for case in task.train}
         recipe = Recipe.of(task.baseline, task.syntax)
-        self.baseline = Trial(0, recipe, "baseline", english("trial.change_none"), None, frozenset(), baseline)
+        self.baseline = Trial(0, recipe, "baseline", Notice("trial.change_none"), None, frozenset(), baseline)
         self.best = self.baseline
         """The trial that was kept last."""
         self._trials = {recipe.candidate.id: self.baseline}
         self._settled: dict[Trial, str] = {}
-        self.settle(self.baseline, "kept", english("trial.why_baseline"))
+        self.settle(self.baseline, "kept", Notice("trial.why_baseline"))
 
     @property
     def trials(self) -> list[Trial]:

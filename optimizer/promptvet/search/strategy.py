@@ -1,19 +1,89 @@
-"""What a search strategy is, and how one is run. The strategies themselves are in `strategies/`."""
+"""What a search strategy is, how one is run, and what it reports beside its finalist."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from promptvet.errors import OutOfBudget
-from promptvet.results import FrontPoint, Worth
-from promptvet.results.reasons import Reason, english
-from promptvet.results.search import Lesson, Suspect
-from promptvet.search.front import front
-from promptvet.search.lessons import lessons, suspects
+from promptvet.evaluation.comparison import fixed_and_broken
+from promptvet.evaluation.records import failures_of
+from promptvet.notices import Notice
+from promptvet.results import FrontPoint, Lesson, Suspect, Worth
 from promptvet.search.ranking import Ranking
+from promptvet.search.recipe import Trial
 from promptvet.search.scorer import Scorer
 from promptvet.search.task import Task
-from promptvet.search.trial import Trial
+
+# Latencies within this ratio count as equal, as they vary from call to call.
+LATENCY_NOISE = 1.25
+
+
+def front(task: Task, trials: Sequence[Trial], best: Trial, ranking: Ranking) -> list[FrontPoint]:
+    """Cheapest first, and always with the winner. A model with no fully scored trial is shown by its best one."""
+    eligible = [
+        each for each in trials if each is best or not ranking.excess_violations(each, each.evaluation.outcomes)
+    ]
+    points = [_point(task, each) for each in eligible if each.evaluation.answered]
+    finished = [each for each in points if each.cases == len(task.train)]
+    others = sorted(points, key=lambda each: (each.cases, each.objective))
+    points = finished + list({p.model: p for p in others if p.model not in {each.model for each in finished}}.values())
+    kept = [p for p in points if p.trial == best.number or not any(beats(other, p) for other in points)]
+    return sorted(kept, key=lambda each: (_cost(each), each.trial))
+
+
+def _point(task: Task, trial: Trial) -> FrontPoint:
+    evaluation = trial.evaluation
+    return FrontPoint(
+        trial=trial.number,
+        model=evaluation.candidate.model,
+        objective=task.objective.value(list(evaluation.outcomes.values())) or 0,
+        cases=len(evaluation.outcomes),
+        tokens=evaluation.cost(priced=False),
+        usd=evaluation.cost(priced=True) if task.priced else None,
+        latency_ms=evaluation.latency_ms,
+    )
+
+
+def _cost(point: FrontPoint) -> float:
+    return point.tokens if point.usd is None else point.usd
+
+
+def beats(one: FrontPoint, other: FrontPoint) -> bool:
+    """A trial never beats one that was scored on more cases. Of two equal trials, the earlier wins."""
+    own, others = (-one.objective, _cost(one)), (-other.objective, _cost(other))
+    no_worse = own[0] <= others[0] and own[1] <= others[1] and one.cases >= other.cases
+    no_slower = (one.latency_ms or 0) <= LATENCY_NOISE * (other.latency_ms or 0)
+    return no_worse and no_slower and (own, one.trial) < (others, other.trial)
+
+
+def lessons(task: Task, best: Trial, trials: Sequence[Trial]) -> list[Lesson]:
+    """From the baseline to the best. `trials` are all of them, by number."""
+    found, trial = [], best
+    while trial.parent is not None:
+        parent = trials[trial.parent]
+        fixed, broken = fixed_and_broken(parent.evaluation, trial.evaluation, task.objective)
+        found.append(
+            Lesson(
+                trial=trial.number,
+                proposer=trial.proposer,
+                change=trial.change,
+                findings=trial.insight.findings if trial.insight else "",
+                fixed=[each for each in fixed if each not in trial.example_ids],
+                broke=broken,
+            )
+        )
+        trial = parent
+    return found[::-1]
+
+
+def suspects(task: Task, best: Trial, trials: Sequence[Trial]) -> list[Suspect]:
+    """Those that the proposer doubts, and that the best still fails."""
+    doubts = {name: why for trial in trials if trial.insight for name, why in trial.insight.suspects.items()}
+    return [
+        Suspect(id=each.case.id, input=each.case.input, expected=each.case.expected, why=doubts[each.case.id])
+        for each in failures_of(best.evaluation, task.objective)
+        if each.case.id in doubts
+    ]
 
 
 @dataclass(frozen=True)
@@ -23,7 +93,7 @@ class Choice:
     finalist: Trial
     out_of_budget: bool = False
     pieces: Sequence[Worth] = ()
-    remarks: Sequence[Reason] = ()
+    remarks: Sequence[Notice] = ()
 
 
 class Strategy(Protocol):
@@ -48,7 +118,7 @@ class SearchResult:
     out_of_budget: bool
     pieces: list[Worth]
     front: list[FrontPoint]
-    remarks: list[Reason]
+    remarks: list[Notice]
     learned: list[Lesson]
     suspects: list[Suspect]
 
@@ -63,7 +133,7 @@ def run_search(strategy: Strategy, task: Task, scorer: Scorer) -> SearchResult:
     trials = [trial for trial in scorer.trials if trial.evaluation.outcomes]
     for trial in trials:
         if trial.state == "racing" or not scorer.settled_as(trial):
-            scorer.settle(trial, "dropped", english("trial.why_out_of_budget"))
+            scorer.settle(trial, "dropped", Notice("trial.why_out_of_budget"))
     ranking = Ranking(task, scorer.baseline)
     gain = ranking.lead(best, scorer.baseline, best.evaluation.outcomes).gain
     return SearchResult(

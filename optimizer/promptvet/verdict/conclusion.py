@@ -4,21 +4,21 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from promptvet.analysis.diagnosis import diagnose
-from promptvet.analysis.ignored_prompt import signs_of_ignoring
-from promptvet.analysis.summary import case_results
-from promptvet.evaluation.outcome import Evaluation
-from promptvet.evaluation.vetoes import count_vetoes
-from promptvet.experiment.schema import Experiment
-from promptvet.journal.records import Endpoint, VerdictRecord
+from promptvet.config.settings import Settings
+from promptvet.evaluation.comparison import count_vetoes
+from promptvet.evaluation.diagnosis import diagnose
+from promptvet.evaluation.records import Evaluation
+from promptvet.evaluation.summary import case_results
 from promptvet.models.routing import model_id
+from promptvet.notices import Notice
 from promptvet.results import OptimizeResult, Side, Summary
-from promptvet.results.decision import Decision
-from promptvet.results.reasons import Reason, reason
-from promptvet.runtime.searching import TrialLog
-from promptvet.runtime.session import Session
+from promptvet.runs.journal.records import Endpoint, VerdictRecord
+from promptvet.runs.searching import TrialLog
+from promptvet.runs.session import Session
 from promptvet.verdict.confirmation import Finalist, look_at
 from promptvet.verdict.decision import breaches, without_finalist
+from promptvet.verdict.ignored_prompt import signs_of_ignoring
+from promptvet.verdict.records import Decision
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +31,13 @@ class OnTrain:
     best: Evaluation
     gain: float
     trials: int
-    remarks: Sequence[Reason]
+    remarks: Sequence[Notice]
 
 
-def remarks_on(settings: Experiment, baseline: Evaluation | None, rivals: Sequence[Evaluation]) -> Iterator[Reason]:
+def remarks_on(settings: Settings, baseline: Evaluation | None, rivals: Sequence[Evaluation]) -> Iterator[Notice]:
     """What a reader of the verdict should know about the rivals' answers. Saved scores give no `baseline`."""
     if lost := sum(one.outage for each in rivals for outcome in each.errors for one in outcome.attempts):
-        yield reason("verdict.lost_calls", calls=lost)
+        yield Notice("verdict.lost_calls", calls=lost)
     for sign in signs_of_ignoring(settings, [baseline, *rivals]) if baseline else ():
         log.warning(sign)
         yield sign
@@ -103,14 +103,14 @@ def conclude(
     return result, findings
 
 
-def _on_saved_scores(session: Session) -> list[Reason]:
+def _on_saved_scores(session: Session) -> list[Notice]:
     setup = session.setup
     if not setup.saved:
         return []
     origin, lacking = setup.saved.origin, sum(each.id not in setup.saved.covered for each in setup.cases.all)
     return [
-        reason("verdict.saved_scores", file=origin.file, date=origin.saved_on, days=origin.days_old),
-        *([reason("verdict.not_saved", cases=lacking)] if lacking else []),
+        Notice("verdict.saved_scores", file=origin.file, date=origin.saved_on, days=origin.days_old),
+        *([Notice("verdict.not_saved", cases=lacking)] if lacking else []),
     ]
 
 

@@ -4,22 +4,17 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from promptvet.analysis.changes import fixed_and_broken
 from promptvet.cases.lock import open_lock, other_locks
+from promptvet.config.prompts import Candidate, literal_text
 from promptvet.errors import EvaluationError, some
-from promptvet.evaluation.outcome import Evaluation, pair_up
+from promptvet.evaluation.comparison import count_vetoes, fixed_and_broken
+from promptvet.evaluation.records import Evaluation, pair_up
 from promptvet.evaluation.scoring import Scoring
-from promptvet.evaluation.vetoes import count_vetoes
-from promptvet.journal.records import LookRecord
-from promptvet.prompts.candidate import Candidate
-from promptvet.prompts.content import literal_text
-from promptvet.results import CaseResult, Gain, Summary
-from promptvet.results.claims import Claim, Saving
-from promptvet.results.decision import Breach, Decision
-from promptvet.results.reasons import Reason, reason
-from promptvet.runtime.session import Session
-from promptvet.stats.bounds import luck_of_the_best
-from promptvet.stats.paired import standard_error
+from promptvet.evaluation.stats import luck_of_the_best, standard_error
+from promptvet.notices import Notice
+from promptvet.results import CaseResult, Claim, Gain, Saving, Summary
+from promptvet.runs.journal.records import LookRecord
+from promptvet.runs.session import Session
 from promptvet.verdict.decision import Evidence, decide
 from promptvet.verdict.evidence import (
     SIDES,
@@ -37,6 +32,7 @@ from promptvet.verdict.one_answer import warn_of_one_answer
 from promptvet.verdict.pairs import ask_pairs, hours_apart
 from promptvet.verdict.past import Sides, evidence_hash, finalist_key, past_looks
 from promptvet.verdict.quoted import given_away
+from promptvet.verdict.records import Breach, Decision
 from promptvet.verdict.saving import in_words, proven_saving
 from promptvet_metrics import Case
 
@@ -110,8 +106,8 @@ def look_at(session: Session, finalist: Finalist, unseen: Sequence[Case], left_o
         *([in_words(saving)] if saving else []),
         *(_on_train(finalist, setup.scoring) if finalist.claim == "no_worse" else []),
         *_on_the_cases(found, number, earlier=len(pairs) - len(cases), left_out=left_out + len(quoted)),
-        *([reason("verdict.drafts_left_out", cases=drafts)] if drafts else []),
-        *([reason("verdict.generated", generated=len(generated), cases=len(pairs))] if generated else []),
+        *([Notice("verdict.drafts_left_out", cases=drafts)] if drafts else []),
+        *([Notice("verdict.generated", generated=len(generated), cases=len(pairs))] if generated else []),
         *_on_the_replies(before, after),
     )
     record = LookRecord(
@@ -153,13 +149,13 @@ def _train_sides(finalist: Finalist, scoring: Scoring) -> tuple[Evaluation, Eval
     return before, after
 
 
-def _on_train(finalist: Finalist, scoring: Scoring) -> Iterator[Reason]:
+def _on_train(finalist: Finalist, scoring: Scoring) -> Iterator[Notice]:
     """Where a change is only no worse, the cases that it fixes are the reason to ship it."""
     fixed, broken = fixed_and_broken(*_train_sides(finalist, scoring), scoring.objective)
     if fixed:
-        yield reason("verdict.fixes", count=len(fixed), cases=some(fixed))
+        yield Notice("verdict.fixes", count=len(fixed), cases=some(fixed))
     if broken:
-        yield reason("verdict.breaks", count=len(broken), cases=some(broken))
+        yield Notice("verdict.breaks", count=len(broken), cases=some(broken))
 
 
 def _train_error(finalist: Finalist, scoring: Scoring) -> float:
@@ -169,23 +165,23 @@ def _train_error(finalist: Finalist, scoring: Scoring) -> float:
     return standard_error([objective.point(new) - objective.point(old) for old, new in pairs])
 
 
-def _on_the_cases(evidence: Evidence, look: int, earlier: int, left_out: int) -> Iterator[Reason]:
+def _on_the_cases(evidence: Evidence, look: int, earlier: int, left_out: int) -> Iterator[Notice]:
     if look > 1:
-        yield reason("verdict.later_look", number=look, alpha=evidence.measurement.gain.alpha)
+        yield Notice("verdict.later_look", number=look, alpha=evidence.measurement.gain.alpha)
     if earlier:
-        yield reason("verdict.earlier_cases", cases=earlier)
+        yield Notice("verdict.earlier_cases", cases=earlier)
     if (independent := len(set(evidence.observation_of.values()))) < evidence.seen:
-        yield reason("verdict.grouped", cases=evidence.seen, observations=independent)
+        yield Notice("verdict.grouped", cases=evidence.seen, observations=independent)
     if left_out:
-        yield reason("verdict.left_out", cases=left_out)
+        yield Notice("verdict.left_out", cases=left_out)
 
 
-def _on_the_replies(before: Evaluation, after: Evaluation) -> Iterator[Reason]:
+def _on_the_replies(before: Evaluation, after: Evaluation) -> Iterator[Notice]:
     if before.errors:
-        yield reason("verdict.baseline_errors", cases=len(before.errors))
+        yield Notice("verdict.baseline_errors", cases=len(before.errors))
     if after.errors:
-        yield reason("verdict.winner_errors", cases=len(after.errors))
+        yield Notice("verdict.winner_errors", cases=len(after.errors))
     if gaps := hours_apart(before, after):
-        far_apart = reason("verdict.far_apart", cases=len(gaps), hours=max(gaps))
+        far_apart = Notice("verdict.far_apart", cases=len(gaps), hours=max(gaps))
         log.warning(far_apart)
         yield far_apart

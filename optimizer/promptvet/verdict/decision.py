@@ -5,16 +5,15 @@ from dataclasses import dataclass, field
 from statistics import pstdev
 from typing import Literal
 
-from promptvet.evaluation.vetoes import VetoCount
-from promptvet.experiment.schema import Confirm
-from promptvet.results import Verdict
-from promptvet.results.claims import Claim
-from promptvet.results.decision import Breach, Decision
-from promptvet.results.reasons import Reason, reason
-from promptvet.stats.bounds import cases_needed, gaffke, unseen_rate
+from promptvet.config.settings import Confirm
+from promptvet.evaluation.comparison import VetoCount
+from promptvet.evaluation.stats import cases_needed, gaffke, unseen_rate
+from promptvet.notices import Notice
+from promptvet.results import Claim, Verdict
 from promptvet.verdict.looks import alpha_at
 from promptvet.verdict.measurement import Measurement
 from promptvet.verdict.objections import Objections
+from promptvet.verdict.records import Breach, Decision
 
 SMALL_GAIN = 0.05
 # A look costs half the alpha, so one that adds less than this share of cases is wasted.
@@ -29,8 +28,7 @@ def breaches(counts: Sequence[VetoCount], held_out: bool) -> list[Breach]:
             held_out=held_out,
             violations=len(each.violators),
             baseline_violations=each.baseline_violations,
-            description=each.describe(where).say(),
-            reason=each.describe(where),
+            description=each.describe(where),
         )
         for each in counts
         if each.broken
@@ -41,20 +39,20 @@ def without_finalist(broken: list[Breach], for_cost: bool) -> Decision:
     """The best candidate is the baseline, so the held-out cases stay unused."""
     decision = Decision(verdict="vetoed" if broken else "unchanged", without_vetoes="unchanged", breaches=broken)
     return decision.because(
-        *(reason("verdict.baseline_breach", breach=each.detail) for each in broken),
-        reason("verdict.none_cheaper" if for_cost else "verdict.none_better"),
+        *(Notice("verdict.baseline_breach", breach=each.detail) for each in broken),
+        Notice("verdict.none_cheaper" if for_cost else "verdict.none_better"),
     )
 
 
 def without_challenger() -> Decision:
-    return Decision(verdict="unchanged", without_vetoes="unchanged", breaches=[]).because(reason("vet.same"))
+    return Decision(verdict="unchanged", without_vetoes="unchanged", breaches=[]).because(Notice("vet.same"))
 
 
 def on_train_alone(broken: list[Breach], gain: float) -> Decision:
     """Train cases can show a broken veto, but never prove a gain."""
     decision = Decision(verdict="vetoed" if broken else "inconclusive", without_vetoes="inconclusive", breaches=broken)
     return decision.because(
-        *(reason("verdict.winner_breach", breach=each.detail) for each in broken), reason("vet.train_only", gain=gain)
+        *(Notice("verdict.winner_breach", breach=each.detail) for each in broken), Notice("vet.train_only", gain=gain)
     )
 
 
@@ -98,9 +96,9 @@ def decide(evidence: Evidence, settings: Confirm) -> Decision:
     decision = Decision(verdict="vetoed" if broken else verdict, without_vetoes=verdict, breaches=broken)
     if broken:
         return decision.because(
-            *(reason("verdict.winner_breach", breach=each.detail) for each in broken),
-            *(reason("verdict.vetoed_before", run=run) for run in dict(standing)),
-            reason("verdict.without_vetoes", verdict=verdict),
+            *(Notice("verdict.winner_breach", breach=each.detail) for each in broken),
+            *(Notice("verdict.vetoed_before", run=run) for run in dict(standing)),
+            Notice("verdict.without_vetoes", verdict=verdict),
         )
     clean = [each for each in evidence.vetoes if verdict == "confirmed" and not each.violators]
     return decision.because(why, *(_veto_held(each, evidence) for each in clean))
@@ -111,43 +109,43 @@ def _is_covered(earlier: Breach, found: Sequence[Breach]) -> bool:
     return any(each.veto == earlier.veto and (earlier.is_acceptable or not each.is_acceptable) for each in found)
 
 
-def _veto_held(count: VetoCount, evidence: Evidence) -> Reason:
+def _veto_held(count: VetoCount, evidence: Evidence) -> Notice:
     independent = len({evidence.observation_of.get(each, each) for each in count.answered})
     kind = "verdict.veto_held_where_answered" if len(count.answered) < count.cases else "verdict.veto_held"
-    return reason(
+    return Notice(
         kind, veto=count.name, cases=len(count.answered), rate=unseen_rate(independent, evidence.measurement.gain.alpha)
     )
 
 
-def _by_gain(evidence: Evidence, settings: Confirm) -> tuple[Verdict, Reason]:
+def _by_gain(evidence: Evidence, settings: Confirm) -> tuple[Verdict, Notice]:
     measured, claim = evidence.measurement, evidence.claim
     gain, cases, bar = measured.gain, evidence.seen, bar_to_clear(settings, claim)
     if gain.high < 0 and gain.low <= bar:
-        return "regressed", reason("verdict.worse", cases=cases, loss=-gain.high)
+        return "regressed", Notice("verdict.worse", cases=cases, loss=-gain.high)
     if measured.worse_slices:
-        return "regressed", reason("verdict.worse_slices", slices="; ".join(measured.worse_slices))
+        return "regressed", Notice("verdict.worse_slices", slices="; ".join(measured.worse_slices))
     if run := evidence.objections.regressed_in:
-        return "regressed", reason("verdict.regressed_before", run=run)
+        return "regressed", Notice("verdict.regressed_before", run=run)
     if gain.low > bar and (lost := sum(each < 0 for each in evidence.departed)):
         low, _ = gaffke([*measured.differences, *evidence.departed], gain.alpha)
         if low <= bar:
-            return "inconclusive", reason("verdict.losses_removed", cases=lost)
+            return "inconclusive", Notice("verdict.losses_removed", cases=lost)
     if gain.low > bar and claim == "no_worse":
-        return "confirmed", reason("verdict.no_worse", cases=cases, margin=settings.margin)
+        return "confirmed", Notice("verdict.no_worse", cases=cases, margin=settings.margin)
     if gain.low > bar and claim == "better":
-        return "confirmed", reason("verdict.better", cases=cases, low=gain.low)
+        return "confirmed", Notice("verdict.better", cases=cases, low=gain.low)
     if gain.low > bar and evidence.cheaper:
-        return "confirmed", reason("verdict.cheaper", cases=cases, margin=settings.margin)
+        return "confirmed", Notice("verdict.cheaper", cases=cases, margin=settings.margin)
     if gain.low > bar:
-        return "inconclusive", reason("verdict.no_cheaper", cases=cases)
+        return "inconclusive", Notice("verdict.no_cheaper", cases=cases)
     if evidence.train_gain - evidence.train_luck > gain.high:
-        return "overfit", reason("verdict.overfit", cases=cases, train=evidence.train_gain, high=gain.high)
+        return "overfit", Notice("verdict.overfit", cases=cases, train=evidence.train_gain, high=gain.high)
     if evidence.is_saved:
-        return "inconclusive", reason("verdict.unproven_by_saved", cases=cases, mean=gain.mean, bar=bar)
+        return "inconclusive", Notice("verdict.unproven_by_saved", cases=cases, mean=gain.mean, bar=bar)
     headroom = gain.mean - bar
-    sought = reason("verdict.this_gain") if headroom > 0.01 else reason("verdict.small_gain", gain=SMALL_GAIN)
+    sought = Notice("verdict.this_gain") if headroom > 0.01 else Notice("verdict.small_gain", gain=SMALL_GAIN)
     needed = fresh_cases_needed(measured, headroom if headroom > 0.01 else SMALL_GAIN, cases)
-    return "inconclusive", reason(
+    return "inconclusive", Notice(
         "verdict.unproven", cases=cases, mean=gain.mean, bar=bar, needed=needed, sought=sought
     )
 

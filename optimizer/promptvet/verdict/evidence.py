@@ -4,17 +4,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from promptvet.analysis.summary import case_results
-from promptvet.cases.identity import CaseIdentity, observations
-from promptvet.cases.likeness import copies_among, wording_hash
-from promptvet.cases.own_fields import is_generated
-from promptvet.cases.split import input_hash
+from promptvet.cases.fields import is_generated
+from promptvet.cases.identity import CaseIdentity, copies_among, input_hash, observations, wording_hash
 from promptvet.evaluation.objectives import FALSE_POSITIVES
-from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome
+from promptvet.evaluation.records import Attempt, Evaluation, Outcome
 from promptvet.evaluation.scoring import Scoring
-from promptvet.results import CaseResult
-from promptvet.results.attempts import attempts_by_id
-from promptvet.stats.paired import by_group
+from promptvet.evaluation.stats import by_group
+from promptvet.evaluation.summary import case_results
+from promptvet.results import CaseResult, attempts_by_id
 from promptvet.verdict.past import PastLook
 from promptvet_metrics import Case, Grade, Mark, Transcript
 

@@ -4,12 +4,10 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from promptvet.cases.identity import CaseIdentity
-from promptvet.cases.likeness import copies_among
+from promptvet.cases.identity import CaseIdentity, copies_among, input_hash
 from promptvet.cases.lock import Lock, lock_path, other_locks
-from promptvet.cases.split import input_hash
-from promptvet.journal.records import Run
-from promptvet.results.reasons import reason
+from promptvet.notices import Notice
+from promptvet.runs.journal.records import Run
 from promptvet.verdict.past import past_looks, remembered_searches
 from promptvet_metrics import Case
 
@@ -25,7 +23,7 @@ def inherited_sides(own_lock: Path, identity: CaseIdentity, cases: Sequence[Case
     found += _in_journal(cases, identity, searches)
     sides = dict(sorted(found, key=lambda each: each[1] == "train"))
     if sides:
-        log.warning(reason("warning.inherited_sides", count=len(sides)))
+        log.warning(Notice("warning.inherited_sides", count=len(sides)))
     return sides
 
 

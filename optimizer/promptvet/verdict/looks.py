@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from datetime import date
 from statistics import median_low
 
-from promptvet.cases.identity import CaseIdentity
-from promptvet.cases.likeness import copies_among
-from promptvet.cases.lock import Lock, Look
-from promptvet.cases.split import input_hash
+from promptvet.cases.identity import CaseIdentity, copies_among, input_hash
+from promptvet.cases.lock import Lock, LockedLook
 from promptvet.verdict.past import PastLook
 from promptvet_metrics import Case
 
@@ -49,7 +47,7 @@ class Looks:
         }
         self.lock.looked_at = dict(sorted((self.lock.looked_at | counts).items()))
         today = date.today().isoformat()
-        self.lock.looks.append(Look(run=run, date=today, number=number, evidence=evidence, finalist=finalist))
+        self.lock.looks.append(LockedLook(run=run, date=today, number=number, evidence=evidence, finalist=finalist))
         return number
 
     def _counts(self, cases: Sequence[Case]) -> list[int]:
@@ -65,12 +63,12 @@ class Looks:
         keys = self.identity.wording(case), input_hash(case)
         return max(lock.looked_at.get(key, 0) for lock in (self.lock, *self.other_locks) for key in keys)
 
-    def _all_looks(self) -> list[Look]:
+    def _all_looks(self) -> list[LockedLook]:
         looks = [each for lock in (self.lock, *self.other_locks) for each in lock.looks]
         numbers = {each.run: each.number for each in looks}
         for each in self.past:
             number = each.record.look.number if each.record.look else numbers.get(each.run.id, 1)
             looks.append(
-                Look(run=each.run.id, date="", number=number, evidence=each.evidence, finalist=each.finalist_key)
+                LockedLook(run=each.run.id, date="", number=number, evidence=each.evidence, finalist=each.finalist_key)
             )
         return looks

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from promptvet.cases.slices import slice_value
+from promptvet.cases.fields import slice_value
 from promptvet.evaluation.objectives import MacroF1, Objective
-from promptvet.evaluation.outcome import Evaluation, Outcome, pair_up
+from promptvet.evaluation.records import Evaluation, Outcome, pair_up
+from promptvet.evaluation.stats import by_group, paired_gain, significant_losses
 from promptvet.results import Gain
-from promptvet.stats.paired import by_group, paired_gain, significant_losses
 from promptvet.verdict.resampling import resample
 from promptvet_metrics import Case
 

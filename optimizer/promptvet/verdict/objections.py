@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from promptvet.evaluation.scoring import Scoring
 from promptvet.hashing import digest
-from promptvet.journal.records import Run
-from promptvet.results.decision import Breach
+from promptvet.runs.journal.records import Run
 from promptvet.verdict.past import PastLook, past_looks
+from promptvet.verdict.records import Breach
 
 
 @dataclass(frozen=True)

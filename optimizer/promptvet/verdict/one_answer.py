@@ -2,8 +2,8 @@
 
 import logging
 
-from promptvet.evaluation.outcome import Evaluation
-from promptvet.results.reasons import reason
+from promptvet.evaluation.records import Evaluation
+from promptvet.notices import Notice
 from promptvet_metrics.values import as_text, one_line, quote
 
 log = logging.getLogger(__name__)
@@ -21,4 +21,4 @@ def warn_of_one_answer(winner: Evaluation) -> None:
     expected = [each.case.expected for each in answered]
     all_expect_one = None not in expected and len(set(map(as_text, expected))) == 1
     if len(answered) >= FEWEST_CASES and len(answers) == 1 and not all_expect_one:
-        log.warning(reason("warning.one_answer", cases=len(answered), answer=one_line(quote(replies[0].output, 60))))
+        log.warning(Notice("warning.one_answer", cases=len(answered), answer=one_line(quote(replies[0].output, 60))))

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
+from promptvet.config.prompts import Candidate
 from promptvet.errors import EvaluationError, OutOfBudget
-from promptvet.evaluation.outcome import Attempt, Evaluation, Outcome
+from promptvet.evaluation.records import Attempt, Evaluation, Outcome
 from promptvet.hashing import digest
 from promptvet.models.retrying import DEAD_AFTER
-from promptvet.prompts.candidate import Candidate
 from promptvet.results import EvalResult
-from promptvet.runtime.session import Session
+from promptvet.runs.session import Session
 from promptvet.verdict.past import past_looks
 from promptvet_metrics import Case
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from promptvet.config.prompts import Candidate
 from promptvet.hashing import digest
-from promptvet.journal.records import Run, VerdictRecord
-from promptvet.journal.store import has_journal, open_journal
-from promptvet.prompts.candidate import Candidate
 from promptvet.results import CaseResult, OptimizeResult, Prompts, Side
+from promptvet.runs.journal.records import Run, VerdictRecord
+from promptvet.runs.journal.store import has_journal, open_journal
 from promptvet_metrics import Case
 
 Sides = Mapping[str, Sequence[CaseResult]]

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from promptvet.cases.identity import CaseIdentity
-from promptvet.cases.likeness import bare, copies_among
-from promptvet.cases.shapes import Simulated
-from promptvet.prompts.quoting import quoted_in
+from promptvet.cases.fields import Simulated
+from promptvet.cases.identity import CaseIdentity, bare, copies_among
+from promptvet.config.prompts import quoted_in
 from promptvet_metrics import Case
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from promptvet.cases.case_set import CaseSet
+from promptvet.cases.fields import DRAFT, status_of
+from promptvet.cases.identity import input_hash
 from promptvet.cases.lock import Lock
-from promptvet.cases.own_fields import DRAFT, status_of
-from promptvet.cases.split import DEFAULT_SHARE, held_out_size, input_hash, split_cases
+from promptvet.cases.split import DEFAULT_SHARE, CaseSet, held_out_size, split_cases
 from promptvet.verdict.inherited_split import inherited_sides
 from promptvet.verdict.sides import fit_to_hold_out
 from promptvet_metrics import Case

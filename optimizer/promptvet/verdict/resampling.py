@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from promptvet.evaluation.objectives import MacroF1
-from promptvet.evaluation.outcome import Outcome
+from promptvet.evaluation.records import Outcome
 from promptvet_metrics.grading import ROUNDING
 
 DRAWS = 20_000

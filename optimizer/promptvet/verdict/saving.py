@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from promptvet.results.claims import Saving
-from promptvet.results.reasons import Reason, reason
-from promptvet.stats.paired import by_group, is_below_zero
+from promptvet.evaluation.stats import by_group, is_below_zero
+from promptvet.notices import Notice
+from promptvet.results import Saving
 from promptvet.verdict.evidence import SIDES, Pair, observation_of
 
 
@@ -27,8 +27,8 @@ def proven_saving(pairs: Sequence[Pair], alpha: float) -> Saving | None:
     )
 
 
-def in_words(saving: Saving) -> Reason:
+def in_words(saving: Saving) -> Notice:
     if saving.usd_per_1000 is None:
-        return reason("verdict.saves_tokens", percent=saving.percent, tokens=saving.tokens_per_1000 or 0)
+        return Notice("verdict.saves_tokens", percent=saving.percent, tokens=saving.tokens_per_1000 or 0)
     usd = f"{saving.usd_per_1000:,.2f}" if saving.usd_per_1000 >= 1 else f"{saving.usd_per_1000:.3g}"
-    return reason("verdict.saves_usd", percent=saving.percent, usd=usd)
+    return Notice("verdict.saves_usd", percent=saving.percent, usd=usd)

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from promptvet.cases.drafts import TrainOnly, derived_from, train_only, with_their_groups
-from promptvet.cases.identity import CaseIdentity
+from promptvet.cases.fields import DRAFT, source_of, status_of
+from promptvet.cases.identity import CaseIdentity, input_hash
 from promptvet.cases.lock import Lock, lock_path, open_lock, other_locks, read_lock
-from promptvet.cases.own_fields import DRAFT, source_of, status_of
-from promptvet.cases.split import Split, input_hash, own_split, split_cases
-from promptvet.journal.store import has_journal, open_journal
-from promptvet.results.reasons import reason
+from promptvet.cases.split import Split, TrainOnly, derived_from, own_split, split_cases, train_only, with_their_groups
+from promptvet.notices import Notice
+from promptvet.runs.journal.store import has_journal, open_journal
 from promptvet.verdict.inherited_split import inherited_sides
 from promptvet.verdict.past import remembered_searches
 from promptvet_metrics import Case
@@ -62,4 +61,4 @@ def _train_only(cases: Sequence[Case], identity: CaseIdentity, lock: Lock, path:
 
 def _warn_of_moves(moved: Sequence[Case]) -> None:
     if moved:
-        log.warning(reason("warning.drafts_in_train", count=len(moved)))
+        log.warning(Notice("warning.drafts_in_train", count=len(moved)))

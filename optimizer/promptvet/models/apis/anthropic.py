@@ -5,11 +5,10 @@ from itertools import groupby
 from typing import Any
 
 from promptvet.errors import EvaluationError
-from promptvet.models.apis import plain
-from promptvet.models.apis.plain import given, merged
-from promptvet.models.apis.protocol import Call, Json, Reply, Usage
+from promptvet.models.apis import protocol
+from promptvet.models.apis.protocol import ApiToolCall, Json, Reply, Usage, given, merged
 from promptvet.models.backend import max_tokens
-from promptvet.results.reasons import english
+from promptvet.notices import Notice
 from promptvet_metrics.records import Message
 
 NAME = "anthropic"
@@ -22,7 +21,7 @@ _OLD_LIMITS = {"claude-3-5": 8192, "claude-3-haiku": 4096, "claude-3-sonnet": 40
 _THINKS_TO_A_BUDGET = re.compile(r"claude-(3-|[a-z]+-4(-[015])?(-\d{8}|-latest|@.*)?$)")
 _UNKNOWN = ("seed", "frequency_penalty", "presence_penalty", "logprobs", "top_logprobs", "store", "prompt_cache_key")
 _RESPELT = (
-    *plain.LIMIT_PARAMS,
+    *protocol.LIMIT_PARAMS,
     *("reasoning_effort", "response_format", "temperature", "stop", "user"),
     *("tools", "tool_choice", "parallel_tool_calls"),
 )
@@ -47,8 +46,8 @@ def output_limit(model_id: str, params: Json) -> int:
 
 
 def write(model_id: str, messages: list[Message], params: Json) -> Json:
-    params = plain.without_unknown(given(params), _UNKNOWN, model_id)
-    system, turns = plain.system_and_turns(messages)
+    params = protocol.without_unknown(given(params), _UNKNOWN, model_id)
+    system, turns = protocol.system_and_turns(messages)
     is_marked = any("cache_control" in part for part in system)
     body = {
         "model": model_id,
@@ -56,7 +55,7 @@ def write(model_id: str, messages: list[Message], params: Json) -> Json:
         "system": system if is_marked else "\n\n".join(part["text"] for part in system) or None,
         "messages": _messages(turns),
         "temperature": _temperature(model_id, params.get("temperature")),
-        "stop_sequences": plain.as_list(params["stop"]) if "stop" in params else None,
+        "stop_sequences": protocol.as_list(params["stop"]) if "stop" in params else None,
         "metadata": {"user_id": params["user"]} if "user" in params else None,
         "tools": [_tool(each) for each in params.get("tools", [])] or None,
         "tool_choice": _tool_choice(params),
@@ -70,14 +69,14 @@ def _effort(model_id: str, params: Json) -> Json:
         return {}
     if effort == "none":
         return {} if "thinking" in params else {"thinking": {"type": "disabled"}}
-    if _THINKS_TO_A_BUDGET.search(model_id) and (budget := plain.THINKING_TOKENS.get(str(effort))):
+    if _THINKS_TO_A_BUDGET.search(model_id) and (budget := protocol.THINKING_TOKENS.get(str(effort))):
         return {} if "thinking" in params else {"thinking": {"type": "enabled", "budget_tokens": budget}}
     return {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low" if effort == "minimal" else effort}}
 
 
 def _temperature(model_id: str, temperature: Any) -> Any:
     if isinstance(temperature, (int, float)) and temperature > MOST_TEMPERATURE:
-        plain.warn_once(english("warning.temperature", model=model_id, most=MOST_TEMPERATURE))
+        protocol.warn_once(Notice("warning.temperature", model=model_id, most=MOST_TEMPERATURE))
         return MOST_TEMPERATURE
     return temperature
 
@@ -122,13 +121,13 @@ def _messages(turns: list[Message]) -> list[Json]:
 
 
 def _blocks(message: Message) -> list[Json]:
-    if own := plain.own_message(message, NAME):
+    if own := protocol.own_message(message, NAME):
         # Claude can write a blank text block, and refuses one.
         return [block for block in own if block["type"] != "text" or block["text"].strip()]
     if message["role"] == "tool":
-        return [{"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": plain.text_of(message)}]
-    return [_block(part) for part in plain.parts_of(message)] + [
-        {"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": plain.arguments_of(call)}
+        return [{"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": protocol.text_of(message)}]
+    return [_block(part) for part in protocol.parts_of(message)] + [
+        {"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": protocol.arguments_of(call)}
         for call in message.get("tool_calls") or []
     ]
 
@@ -143,7 +142,7 @@ def _block(part: Json) -> Json:
 
 
 def _source(url: str) -> Json:
-    inline = plain.inline_data(url)
+    inline = protocol.inline_data(url)
     return {"type": "base64", "media_type": inline[0], "data": inline[1]} if inline else {"type": "url", "url": url}
 
 
@@ -153,7 +152,7 @@ def read(body: Json) -> Reply:
     return Reply(
         text="".join(block["text"] for block in blocks if block["type"] == "text"),
         calls=[
-            Call(id=block["id"], name=block["name"], arguments=block["input"])
+            ApiToolCall(id=block["id"], name=block["name"], arguments=block["input"])
             for block in blocks
             if block["type"] == "tool_use"
         ],

@@ -6,9 +6,8 @@ from itertools import groupby
 from typing import Any
 from urllib.parse import quote
 
-from promptvet.models.apis import plain
-from promptvet.models.apis.plain import given, merged
-from promptvet.models.apis.protocol import Call, Json, Reply, Usage
+from promptvet.models.apis import protocol
+from promptvet.models.apis.protocol import ApiToolCall, Json, Reply, Usage, given, merged
 from promptvet.models.backend import max_tokens
 from promptvet_metrics.records import Message
 
@@ -18,7 +17,7 @@ NO_SIGNATURE = "skip_thought_signature_validator"
 _BEFORE_GEMINI_3 = re.compile(r"gemini-[12]\.|gemma")
 _MODES = {"auto": "AUTO", "required": "ANY", "none": "NONE"}
 _UNKNOWN = ("parallel_tool_calls", "user", "logprobs", "top_logprobs", "prompt_cache_key")
-_RESPELT = (*plain.LIMIT_PARAMS, "reasoning_effort", "response_format", "stop", "tools", "tool_choice")
+_RESPELT = (*protocol.LIMIT_PARAMS, "reasoning_effort", "response_format", "stop", "tools", "tool_choice")
 # Any other parameter goes inside generationConfig.
 _TOP_LEVEL = ("generationConfig", "safetySettings", "toolConfig", "cachedContent", "labels", "serviceTier", "store")
 
@@ -39,11 +38,11 @@ def output_limit(model_id: str, params: Json) -> int | None:
 
 
 def write(model_id: str, messages: list[Message], params: Json) -> Json:
-    params = plain.without_unknown(given(params), _UNKNOWN, model_id)
-    system, turns = plain.system_and_turns(messages)
+    params = protocol.without_unknown(given(params), _UNKNOWN, model_id)
+    system, turns = protocol.system_and_turns(messages)
     config = {
         "maxOutputTokens": max_tokens(params),
-        "stopSequences": plain.as_list(params["stop"]) if "stop" in params else None,
+        "stopSequences": protocol.as_list(params["stop"]) if "stop" in params else None,
         "thinkingConfig": _thinking(model_id, params.get("reasoning_effort")),
         **_output_format(params.get("response_format")),
     }
@@ -76,7 +75,7 @@ def _thinking(model_id: str, effort: Any) -> Json | None:
         return None
     if effort == "none":
         return {"thinkingBudget": 0}
-    if _BEFORE_GEMINI_3.search(model_id) and (budget := plain.THINKING_TOKENS.get(str(effort))):
+    if _BEFORE_GEMINI_3.search(model_id) and (budget := protocol.THINKING_TOKENS.get(str(effort))):
         return {"thinkingBudget": budget}
     return {"thinkingLevel": "high" if effort in ("xhigh", "max") else effort}
 
@@ -118,11 +117,11 @@ def _contents(model_id: str, turns: list[Message]) -> list[Json]:
         if role == "tool":
             contents.append({"role": "user", "parts": [_result(each, calls) for each in run]})
         elif role != "assistant":
-            parts = [_part(part) for each in run for part in plain.parts_of(each)]
+            parts = [_part(part) for each in run for part in protocol.parts_of(each)]
             contents.append({"role": "user", "parts": parts or [{"text": ""}]})
         else:
             said = list(run)
-            parts = [part for each in said for part in plain.own_message(each, NAME) or _model_parts(model_id, each)]
+            parts = [part for each in said for part in protocol.own_message(each, NAME) or _model_parts(model_id, each)]
             ids = [call["id"] for each in said for call in each.get("tool_calls") or []]
             calls = list(zip(ids, (part["functionCall"] for part in parts if "functionCall" in part), strict=True))
             contents.append({"role": "model", "parts": parts or [{"text": ""}]})
@@ -131,17 +130,17 @@ def _contents(model_id: str, turns: list[Message]) -> list[Json]:
 
 def _model_parts(model_id: str, message: Message) -> list[Json]:
     calls: list[Json] = [
-        {"functionCall": {"name": call["function"]["name"], "args": plain.arguments_of(call)}}
+        {"functionCall": {"name": call["function"]["name"], "args": protocol.arguments_of(call)}}
         for call in message.get("tool_calls") or []
     ]
     if calls and not _BEFORE_GEMINI_3.search(model_id):
         calls[0]["thoughtSignature"] = NO_SIGNATURE
-    return [_part(each) for each in plain.parts_of(message)] + calls
+    return [_part(each) for each in protocol.parts_of(message)] + calls
 
 
 def _result(message: Message, calls: list[tuple[str, Json]]) -> Json:
     call = dict(calls)[message["tool_call_id"]]
-    response = {"output": plain.text_of(message)}
+    response = {"output": protocol.text_of(message)}
     return {"functionResponse": given({"id": call.get("id"), "name": call["name"], "response": response})}
 
 
@@ -150,7 +149,7 @@ def _part(part: Json) -> Json:
         case {"type": "text", "text": text}:
             return {"text": text}
         case {"image_url": {"url": url}} | {"file": {"file_data": url}}:
-            if inline := plain.inline_data(url):
+            if inline := protocol.inline_data(url):
                 return {"inlineData": {"mimeType": inline[0], "data": inline[1]}}
             return {"fileData": given({"mimeType": mimetypes.guess_type(url)[0], "fileUri": url})}
         case {"input_audio": {"data": data, "format": kind}}:
@@ -167,7 +166,7 @@ def read(body: Json) -> Reply:
     return Reply(
         text="".join(part.get("text", "") for part in parts if not part.get("thought")),
         calls=[
-            Call(id=call.get("id"), name=call["name"], arguments=call.get("args"))
+            ApiToolCall(id=call.get("id"), name=call["name"], arguments=call.get("args"))
             for part in parts
             if (call := part.get("functionCall"))
         ],

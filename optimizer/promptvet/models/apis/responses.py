@@ -3,8 +3,19 @@
 from typing import Any
 
 from promptvet.models.apis import chat
-from promptvet.models.apis.plain import LIMIT_PARAMS, given, merged, own_message, parts_of, text_of, without_unknown
-from promptvet.models.apis.protocol import Call, Json, Reply, Usage
+from promptvet.models.apis.protocol import (
+    LIMIT_PARAMS,
+    ApiToolCall,
+    Json,
+    Reply,
+    Usage,
+    given,
+    merged,
+    own_message,
+    parts_of,
+    text_of,
+    without_unknown,
+)
 from promptvet.models.backend import max_tokens
 from promptvet_metrics.records import Message
 from promptvet_metrics.values import as_text
@@ -94,7 +105,7 @@ def read(body: Json) -> Reply:
     return Reply(
         text="".join(part["text"] for part in parts if part["type"] == "output_text"),
         calls=[
-            Call(id=each["call_id"], name=each["name"], arguments=each.get("arguments"))
+            ApiToolCall(id=each["call_id"], name=each["name"], arguments=each.get("arguments"))
             for each in items
             if each["type"] == "function_call"
         ],

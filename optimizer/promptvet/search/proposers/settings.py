@@ -8,10 +8,9 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from promptvet.experiment.search import Range
-from promptvet.search.proposers.context import Context
-from promptvet.search.recipe import Recipe
-from promptvet.search.trial import Proposal, Trial
+from promptvet.config.settings import Range
+from promptvet.search.proposers.examples import Context
+from promptvet.search.recipe import Proposal, Recipe, Trial
 
 PIECES = {"base": "instruction", "rules": "rules", "examples": "examples"}
 # A draw takes milliseconds, while no model is being asked. In a small space most draws repeat an earlier one.

@@ -9,13 +9,12 @@ from collections.abc import Mapping, Sequence
 from random import Random
 from typing import Any
 
-from promptvet.search.proposers.rewriting.evidence import Evidence
-from promptvet.search.proposers.rewriting.fitting import BYTES_PER_TOKEN
+from promptvet.search.proposers.briefing import BYTES_PER_TOKEN, CaseEvidence
+from promptvet.search.recipe import Trial
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies.peer import PeerRun, divided
 from promptvet.search.strategy import Choice
 from promptvet.search.task import Task
-from promptvet.search.trial import Trial
 from promptvet_metrics import Case
 
 MINIBATCH = 3
@@ -90,7 +89,7 @@ class _Adapter:
         task = self._peer.task
         if error := trial.evaluation.outcomes[case.id].error:
             return f"input: {case.text}\nerror: {error}"
-        evidence = Evidence(task, trial.evaluation.on([case.id]), task.proposer_tokens * BYTES_PER_TOKEN // 2)
+        evidence = CaseEvidence(task, trial.evaluation.on([case.id]), task.proposer_tokens * BYTES_PER_TOKEN // 2)
         return "".join(evidence.groups(1, Random(0)))
 
     def _reflect(self, prompt: Any) -> str:

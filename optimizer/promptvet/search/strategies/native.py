@@ -1,32 +1,103 @@
-"""promptvet's own strategy. Its proposers take turns, and each one's children race against the best so far.
+"""promptvet's own strategy. Its proposers take turns, and each one's children race against the best so far."""
 
-A proposal costs one call, and testing it up to one for every train case. So the proposer model is shown everything,
-writes little, and goes first. Every child builds on the best so far, so the gains of instruction and examples add up.
-"""
-
+import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import cycle
 from random import Random
 
 from promptvet.errors import OutOfBudget
-from promptvet.results.reasons import Reason, reason
-from promptvet.search.probation import Probation
+from promptvet.notices import Notice
 from promptvet.search.proposers import examples, settings
-from promptvet.search.proposers.context import Context
-from promptvet.search.proposers.rewriting.writer import MOST_GROUPS, Writer
-from promptvet.search.pruning import LastPass
-from promptvet.search.race import FIRST_RUNG, Race, case_order, race_cost
-from promptvet.search.ranking import Ranking
-from promptvet.search.recipe import Recipe
+from promptvet.search.proposers.examples import Context
+from promptvet.search.proposers.rewriting import MOST_GROUPS, Writer
+from promptvet.search.race import FIRST_RUNG, LastPass, Race, case_order, race_cost
+from promptvet.search.ranking import Lead, Ranking
+from promptvet.search.recipe import Insight, Proposal, Recipe, Trial
 from promptvet.search.scorer import Scorer
-from promptvet.search.screening import Screening
 from promptvet.search.strategy import Choice
 from promptvet.search.task import Task
-from promptvet.search.trial import Proposal, Trial
 from promptvet_metrics import Case
+
+SHARE = 0.1
+# On a hard task a strong proposer may need several turns, and a tenth of a small budget pays for one. So a proposer
+# that shows promise gets five turns' worth of calls, up to a share of the budget.
+SECOND_CHANCE_CALLS = 170
+SECOND_CHANCE_SHARE = 0.3
+
+
+class Probation:
+    def __init__(self, scorer: Scorer, ranking: Ranking, writer: Writer) -> None:
+        self._scorer = scorer
+        self._ranking = ranking
+        self._writer = writer
+        self._budget = scorer.remaining() + len(scorer.baseline.evaluation.outcomes)
+        self._allowance = SHARE * self._budget
+        self.is_over = False
+
+    @property
+    def spent(self) -> int:
+        return self._writer.calls + sum(len(each.evaluation.outcomes) for each in self._scorer.trials if each.insight)
+
+    def room(self, wanted: int) -> int:
+        """How many instructions it may write now. Its first turn is whole, however small the budget."""
+        if self.is_over or not self._writer.calls:
+            return wanted
+        return max(0, min(wanted, int(self._allowance - self.spent) // (FIRST_RUNG + 2)))
+
+    def objection(self, trial: Trial, incumbent: Trial, ids: Collection[str], more: int) -> str | None:
+        """Why the trial, scored on `ids` so far, is not to be scored on `more` cases."""
+        if self.is_over or not trial.insight or self._ranking.is_clearly_ahead(trial, incumbent, ids):
+            return None
+        lead = self._ranking.lead(trial, incumbent, ids)
+        if _shows_promise(trial.insight, lead):
+            self._allowance = max(self._allowance, min(SECOND_CHANCE_CALLS, SECOND_CHANCE_SHARE * self._budget))
+        if lead.gain <= 0:
+            return Notice("trial.why_no_better_on", trial=incumbent.number, cases=len(ids))
+        if self.spent + more > self._allowance:
+            return Notice("trial.why_not_clearly_ahead", trial=incumbent.number, cases=len(ids))
+        return None
+
+    def note_win(self, winner: Trial, incumbent: Trial) -> None:
+        ids = winner.evaluation.outcomes
+        self.is_over |= bool(winner.insight) and self._ranking.is_clearly_ahead(winner, incumbent, ids)
+
+
+def _shows_promise(insight: Insight, lead: Lead) -> bool:
+    """The proposer says what it found, and its instruction changes scores without losing on balance."""
+    return bool(insight.findings) and lead.spread > 0 and lead.gain >= 0
+
+
+# How far beyond the margin a model's best trial may be, for more work on it to pay.
+REACH = 0.05
+
+
+@dataclass(frozen=True)
+class Screening:
+    task: Task
+    scorer: Scorer
+    ranking: Ranking
+
+    def room(self, model: str | None, proposer: str, screened: int) -> int:
+        """How many more trials this proposer may have on the model, if it gets `screened` on one out of reach."""
+        trials = [each for each in self.scorer.trials if each.recipe.model == model]
+        if self.task.settings.goal != "cost" or any(map(self._is_within_reach, trials)):
+            return sys.maxsize
+        return max(0, screened - sum(each.proposer == proposer for each in trials))
+
+    def _is_within_reach(self, trial: Trial) -> bool:
+        """One rung is too few cases to tell."""
+        ids, baseline = trial.evaluation.outcomes, self.scorer.baseline
+        is_measured = len(ids) >= min(2 * FIRST_RUNG, len(self.task.train))
+        return is_measured and self.ranking.lead(trial, baseline, ids).gain >= -self.task.look.margin - REACH
+
+
+# promptvet's own strategy. Its proposers take turns, and each one's children race against the best so far.
+#
+# A proposal costs one call, and testing it up to one for every train case. So the proposer model is shown everything,
+# writes little, and goes first. Every child builds on the best so far, so the gains of instruction and examples add up.
 
 GIVEN, REWRITE, SHORTEN, EXAMPLES, SETTINGS = "given", "rewrite", "shorten", "examples", "settings"
 # The most children in one turn.
@@ -189,12 +260,12 @@ class _Rounds:
                     ranks[trial] = rank
         return sorted(ranks, key=ranks.__getitem__)
 
-    def _on_the_proposer(self) -> list[Reason]:
+    def _on_the_proposer(self) -> list[Notice]:
         writer, remarks = self._writer, []
         if writer.refused:
             ((why, _),) = Counter(writer.refused).most_common(1)
-            remarks.append(reason("search.unusable", count=len(writer.refused), replies=writer.replies, why=why))
+            remarks.append(Notice("search.unusable", count=len(writer.refused), replies=writer.replies, why=why))
         has_won = any(trial.insight and trial.state == "kept" for trial in self._scorer.trials)
         if writer.replies and not has_won and (self._rests(REWRITE) or self._rests(SHORTEN)):
-            remarks.append(reason("search.proposer_dropped", replies=writer.replies, calls=self._probation.spent))
+            remarks.append(Notice("search.proposer_dropped", replies=writer.replies, calls=self._probation.spent))
         return remarks

@@ -7,20 +7,18 @@ from random import Random
 from statistics import fmean
 
 from promptvet.errors import OutOfBudget
-from promptvet.results.reasons import english, reason
-from promptvet.search.guards import objection
+from promptvet.evaluation.stats import stratified
+from promptvet.notices import Notice
+from promptvet.search.proposers.briefing import constraints
 from promptvet.search.proposers.examples import fitted
-from promptvet.search.proposers.rewriting.briefing import constraints
-from promptvet.search.proposers.rewriting.language import change_of_language
-from promptvet.search.proposers.rewriting.replies import UnusableReply, changed_by
+from promptvet.search.proposers.replies import UnusableReply, change_of_language, changed_by
 from promptvet.search.ranking import Ranking
-from promptvet.search.recipe import Example, Part, Recipe
-from promptvet.search.scorer import Scorer
+from promptvet.search.recipe import Example, Part, Proposal, Recipe, Trial
+from promptvet.search.scorer import Scorer, objection
 from promptvet.search.strategy import Choice
 from promptvet.search.task import Task
-from promptvet.search.trial import Proposal, Trial
-from promptvet.stats.sampling import stratified
-from promptvet_metrics.records import Case, Message
+from promptvet_metrics import Case
+from promptvet_metrics.records import Message
 from promptvet_metrics.values import as_text, quote
 
 
@@ -61,7 +59,7 @@ class PeerRun:
         self._keep_the_best()
         count = len(self._refused)
         remarks = [
-            reason("search.unusable", count=count, replies=self._replies, why=why)
+            Notice("search.unusable", count=count, replies=self._replies, why=why)
             for why, _ in Counter(self._refused.values()).most_common(1)
         ]
         return Choice(self.scorer.best, out_of_budget, remarks=remarks)
@@ -90,9 +88,9 @@ class PeerRun:
         if not isinstance(reply, str) and not reply.truncated:
             return reply.output
         why = (
-            english("trial.why_proposer_failed", error=reply)
+            Notice("trial.why_proposer_failed", error=reply)
             if isinstance(reply, str)
-            else english("trial.why_cut_short")
+            else Notice("trial.why_cut_short")
         )
         self._refuse(as_text(messages), why)
         return ""
@@ -108,7 +106,7 @@ class PeerRun:
             recipe = recipe.with_part(name, replace(part, examples=shown))
         recipe = fitted(recipe, self.task.max_chars)
         if count := sum(len(part.examples) for part in recipe.parts.values()):
-            changes.append(english("trial.change_example" if count == 1 else "trial.change_examples", count=count))
+            changes.append(Notice("trial.change_example" if count == 1 else "trial.change_examples", count=count))
         return self.scorer.find(recipe) or self._admit(Proposal(recipe, ", ".join(changes)))
 
     def points(self, trial: Trial, cases: Sequence[Case]) -> list[float]:
@@ -120,7 +118,7 @@ class PeerRun:
                 self.scorer.score([trial], lacking)
                 if trial.state == "racing" or list(cases) == list(self.validation):
                     self.scorer.settle(
-                        trial, "paused", english("trial.why_scored", cases=len(trial.evaluation.outcomes))
+                        trial, "paused", Notice("trial.why_scored", cases=len(trial.evaluation.outcomes))
                     )
             except Exception as error:
                 raise _Halt(error) from None
@@ -156,7 +154,7 @@ class PeerRun:
         before, after = self.first_parts[name].instruction, recipe.parts[name].instruction_with_rules
         answers = " ".join(as_text(case.expected) for case in self.task.train if case.expected is not None)
         change = change_of_language(before, after, answers)
-        return objection(self.task, recipe, tried=()) or (change and english("trial.why_language", change=change))
+        return objection(self.task, recipe, tried=()) or (change and Notice("trial.why_language", change=change))
 
     def _refuse(self, text: str, why: str) -> None:
         self._refused[text] = why
@@ -178,9 +176,7 @@ class PeerRun:
             scorer.settle(trial, "dropped", why_not)
         for trial in scorer.trials:
             if trial.state == "paused":
-                scorer.settle(
-                    trial, "dropped", english("trial.why_not_chosen_by", strategy=self.task.settings.strategy)
-                )
+                scorer.settle(trial, "dropped", Notice("trial.why_not_chosen_by", strategy=self.task.settings.strategy))
 
     def _choices(self) -> list[Trial]:
         """Those ahead of the baseline on the validation cases, best first. Those that have seen them all go first."""

@@ -1,0 +1,12 @@
+# What the judged metrics say around a judge's own words.
+disagree: 'the judges disagree. {votes}'
+same: 'is the same as {rival}'
+tie: 'as good as {rival}: the judge''s choice followed the order'
+beats: 'beats {rival} (A is this one): {reasoning}'
+loses: 'loses to {rival} (A is this one): {reasoning}'
+nothing_to_check: 'there is nothing to check'
+not_met: 'not met: {items}'
+all_met: 'every item is met'
+unsupported: 'not supported by the context: {claims}'
+supported: 'the context supports every claim'
+no_claim: 'makes no claim'

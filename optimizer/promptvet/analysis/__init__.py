@@ -1,1 +1,0 @@
-"""Why cases fail, for the proposer and the report alike."""

@@ -1,0 +1,7 @@
+no_winner: 'Run {run} is {verdict}: it has no winner, so there is nothing to export.'
+veto_worse: 'Run {run} is vetoed: the winner''s {breach}. The baseline fails it on {baseline}, so it cannot be accepted.'
+veto_acceptable: 'Run {run} is vetoed: the winner''s {breach}. The baseline is no better: `--accept-veto {veto}` sets it aside.'
+regressed: 'Run {run} is regressed: its winner is worse than the baseline, and is never exported.'
+unproven: 'Run {run} is {verdict}: its gain is not proven. `--unconfirmed` exports it anyway.'
+other_model: '{file} ships the model {shipped}, but the experiment names {own}, which is what was scored. Set its `model`, or export again with `--update-experiment`.'
+other_params: '{file} ships the parameters {shipped}, but the experiment''s own were scored. Set its `params`, or export again with `--update-experiment`.'

@@ -1,0 +1,5 @@
+over_limit: 'veto "{veto}" fails on {violations} of {cases} {where} ({examples}); it allows {allowed}'
+over_baseline: 'veto "{veto}" fails on {violations} of {cases} {where} ({examples}); the baseline has {allowed}'
+cases: 'cases'
+train: 'train cases'
+holdout: 'held-out cases'

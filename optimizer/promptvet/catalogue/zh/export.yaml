@@ -1,0 +1,7 @@
+no_winner: '运行 {run} 的结论是 {verdict}：没有胜出方案，无可导出。'
+veto_worse: '运行 {run} 已被否决：胜出方案的{breach}。基线违反 {baseline} 条，因此不能接受。'
+veto_acceptable: '运行 {run} 已被否决：胜出方案的{breach}。基线并不更好：可用 `--accept-veto {veto}` 忽略它。'
+regressed: '运行 {run} 出现退步：胜出方案不如基线，不会被导出。'
+unproven: '运行 {run} 的结论是 {verdict}：提升未被证明。加上 `--unconfirmed` 仍可导出。'
+other_model: '{file} 导出的模型是 {shipped}，但实验文件指定的是 {own}，本次评分用的也是后者。请修改其 `model`，或加上 `--update-experiment` 重新导出。'
+other_params: '{file} 导出的参数是 {shipped}，但本次评分用的是实验文件自己的参数。请修改其 `params`，或加上 `--update-experiment` 重新导出。'

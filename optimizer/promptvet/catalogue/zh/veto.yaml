@@ -1,0 +1,5 @@
+over_limit: '否决项“{veto}”在 {cases} 条{where}中被违反 {violations} 条（{examples}），最多允许 {allowed} 条'
+over_baseline: '否决项“{veto}”在 {cases} 条{where}中被违反 {violations} 条（{examples}），基线为 {allowed} 条'
+cases: '用例'
+train: '训练用例'
+holdout: '留出用例'

@@ -1,0 +1,1 @@
+"""What the user wrote: the experiment file, its prompts and their templates."""

@@ -1,1 +1,0 @@
-"""The experiment file: its schema, and its error messages."""

@@ -1,1 +1,0 @@
-"""Hands the winner over to the agent's repository."""

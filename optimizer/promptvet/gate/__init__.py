@@ -1,1 +1,0 @@
-"""What fails `eval` in CI."""

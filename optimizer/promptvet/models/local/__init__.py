@@ -1,1 +1,0 @@
-"""`local/NAME`: a Hugging Face chat model, run in this process."""

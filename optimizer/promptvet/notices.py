@@ -1,0 +1,145 @@
+"""Notices: the reasons and warnings that promptvet gives. Code decides by a notice's kind, and never by its words."""
+
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import PlainSerializer, PlainValidator, SerializationInfo
+
+from promptvet_metrics.reasons import LANGUAGES as LANGUAGES
+from promptvet_metrics.reasons import Language as Language
+from promptvet_metrics.reasons import Reason, read_section
+from promptvet_metrics.reasons import say as say
+
+log = logging.getLogger("promptvet")
+
+Weight = Literal["doubt", "caveat", "outlook", "aside"]
+"""How much a warning matters to a verdict.
+
+- `doubt`: a score may not mean what it seems to, so a confirmed result is not recommended for shipping.
+- `caveat`: the reader of the verdict should know of it. This is the weight of every kind not listed below.
+- `outlook`: it is about the held-out cases as they were before a look, and does not hold for fresh ones.
+- `aside`: it is about running the command, and not about its result.
+"""
+
+WEIGHTS: dict[str, Weight] = {
+    "warning.self_judging": "doubt",
+    "warning.judge_of_veto": "doubt",
+    "warning.judge_of_weight": "doubt",
+    "warning.refusing_pays": "doubt",
+    "warning.one_answer": "doubt",
+    "verdict.far_apart": "doubt",
+    "verdict.prompt_ignored": "doubt",
+    "verdict.model_ignored": "doubt",
+    "warning.looks": "outlook",
+    "warning.too_few": "outlook",
+    "warning.too_few_for_margin": "outlook",
+    "warning.only_large_gain": "outlook",
+    "warning.small_slices": "outlook",
+    "vet.outlook": "outlook",
+    "warning.text_prompt": "aside",
+    "warning.cannot_register": "aside",
+    "warning.mlflow": "aside",
+    "warning.nothing_to_resume": "aside",
+    "warning.inherited_sides": "aside",
+    "warning.locked_share": "aside",
+    "warning.shows_held_out": "aside",
+    "warning.baseline_not_written": "aside",
+}
+
+
+class Notice(Reason):
+    """A message from promptvet's own catalogue, as in `Notice("verdict.better", cases=40, low=0.2)`."""
+
+    catalogues = (Path(__file__).parent / "catalogue", *Reason.catalogues)
+
+    @property
+    def weight(self) -> Weight:
+        """How much it matters to a verdict, as a warning."""
+        return WEIGHTS.get(self.kind, "caveat")
+
+
+def words(section: str, language: Language = "en") -> dict[str, Any]:
+    """Returns a whole section of the catalogue, for a page that fills in its messages itself."""
+    return read_section(Notice.catalogues, section, language)
+
+
+def kind_of(text: str) -> str | None:
+    """Returns a notice's kind, or None for plain text."""
+    return text.kind if isinstance(text, Reason) else None
+
+
+def weight_of(warning: str) -> Weight:
+    """Returns a warning's weight. One that is plain text is a caveat."""
+    return warning.weight if isinstance(warning, Notice) else "caveat"
+
+
+def is_in_doubt(warnings: Iterable[str]) -> bool:
+    """Returns whether any of a result's warnings casts doubt on its scores."""
+    return any(weight_of(warning) == "doubt" for warning in warnings)
+
+
+Warn = Callable[[str], None]
+"""Takes a warning. It is `Warnings.add` where a result keeps its warnings, and `log_warning` where none does."""
+
+
+def log_warning(warning: str) -> None:
+    """Sends a warning to the `promptvet` logger, from which the command line shows it at once."""
+    log.warning(warning)
+
+
+class Warnings:
+    """The warnings of one command, in order. Each is logged as it comes, and kept once for the result."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, None] = {}
+
+    def add(self, warning: str) -> None:
+        """Logs a warning and keeps it. Safe to call from any thread."""
+        self._kept.setdefault(warning)
+        log_warning(warning)
+
+    def so_far(self) -> list[str]:
+        """Returns those that have been added."""
+        return list(self._kept)
+
+
+AS_DATA = "notices as data"
+"""The context in which pydantic dumps a `Text` with its kind and arguments, as the journal stores it."""
+
+
+def to_data(value: Any) -> Any:
+    """Returns a notice, or an argument of one, as JSON values."""
+    if isinstance(value, Reason):
+        arguments = {name: to_data(argument) for name, argument in value.arguments.items()}
+        return {"kind": value.kind, "arguments": arguments, "english": value.english}
+    if isinstance(value, list | tuple):
+        return [to_data(item) for item in value]
+    # NumPy's numbers are not JSON.
+    return value.item() if hasattr(value, "item") else value
+
+
+def from_data(value: Any) -> Any:
+    """Returns what `to_data` was given."""
+    if isinstance(value, dict):
+        arguments = {name: from_data(argument) for name, argument in value["arguments"].items()}
+        return Notice.restore(value["kind"], arguments, value["english"])
+    return [from_data(item) for item in value] if isinstance(value, list) else value
+
+
+def _validate_text(value: Any) -> str:
+    text = from_data(value)
+    if not isinstance(text, str):
+        raise ValueError("must be text")
+    return text
+
+
+def _dump_text(text: str, info: SerializationInfo) -> Any:
+    if info.context == AS_DATA:
+        return to_data(text)
+    return text.english if isinstance(text, Reason) else text
+
+
+Text = Annotated[str, PlainValidator(_validate_text, json_schema_input_type=str), PlainSerializer(_dump_text)]
+"""A field that holds a notice or plain text. Pydantic's own `str` would drop a notice's kind and arguments."""

@@ -1,1 +1,0 @@
-"""Prompts: reading and writing their files, and rendering them for a case."""

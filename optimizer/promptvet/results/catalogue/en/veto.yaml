@@ -1,5 +1,0 @@
-over_limit: 'veto "{veto}" fails on {violations} of {cases} {where:@veto.cases,veto.train,veto.holdout} ({examples}); it allows {allowed}'
-over_baseline: 'veto "{veto}" fails on {violations} of {cases} {where:@veto.cases,veto.train,veto.holdout} ({examples}); the baseline has {allowed}'
-cases: 'cases'
-train: 'train cases'
-holdout: 'held-out cases'

@@ -1,2 +1,0 @@
-unusable: '提议器的 {replies} 条回复中有 {count} 条无法使用。例如：{why:?trial.why}。'
-proposer_dropped: '已停用提议器：它的 {replies} 条回复花了 {calls} 次调用，都没有带来更好的提示词。如果这个模型偏弱，请在 `proposer` 中换一个更强的；如果它本来就很强，请调高 `budget.calls`：胜出之前，它只能用其中的一小部分。'

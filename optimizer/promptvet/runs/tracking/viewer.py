@@ -1,0 +1,93 @@
+"""Runs the MLflow UI on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.parse import urlencode
+
+import urllib3
+
+from promptvet.errors import EvaluationError, InputError
+from promptvet.results import Tracking
+from promptvet.runs.journal.records import Run
+from promptvet.runs.tracking.launcher import QUIET_MLFLOW
+from promptvet.runs.tracking.mirror import ARTIFACTS, repoint_artifacts
+
+HOST = "127.0.0.1"
+USUAL_PORT = 5000
+START_SECONDS = 120
+
+
+def link(server: str, run: Run, tracking: Tracking, is_ranked: bool) -> str:
+    """The page that lists the run's trials, winner first. Until they are ranked, those that saw most cases lead."""
+    if not tracking.experiment_id:
+        return server
+    page = f"{server.rstrip('/')}/#/experiments/{tracking.experiment_id}/runs"
+    if run.kind == "eval" and tracking.run_id:
+        return f"{page}/{tracking.run_id}"
+    order, ascending = ("rank", "true") if is_ranked else ("cases", "false")
+    view = {
+        "searchFilter": f"tags.promptvet.run='{run.id}'",
+        "orderByKey": f"metrics.`{order}`",
+        "orderByAsc": ascending,
+    }
+    return f"{page}?{urlencode(view)}"
+
+
+def workspace_link(experiment: str, tracking: Tracking) -> str:
+    """Databricks serves the page itself."""
+    if not (host := os.environ.get("DATABRICKS_HOST", "").removeprefix("https://").rstrip("/")):
+        raise InputError(
+            f'The runs are in your Databricks workspace, at "{experiment}". For a link, set DATABRICKS_HOST.'
+        )
+    return f"https://{host}/ml/experiments/{tracking.experiment_id or ''}"
+
+
+@contextmanager
+def serve(uri: str, home: Path, port: int | None) -> Iterator[str]:
+    """Yields the server's address once it answers, and stops it afterwards."""
+    port = _free_port(port)
+    repoint_artifacts(home)
+    command = [sys.executable, "-P", "-m", "mlflow", "server", "--backend-store-uri", uri, "--workers", "1"]
+    command += ["--host", HOST, "--port", str(port), "--artifacts-destination", str(home / ARTIFACTS)]
+    # With `docker` on its PATH, the server contacts the Docker socket as it starts.
+    paths = [each for each in os.get_exec_path() if not (Path(each) / "docker").exists()]
+    environment = QUIET_MLFLOW | dict(os.environ) | {"PATH": os.pathsep.join(paths) or str(home)}
+    log = home / "mlflow-ui.log"
+    with log.open("wb") as output:
+        server = subprocess.Popen(
+            command, stdout=output, stderr=output, env=environment, cwd=home, start_new_session=True
+        )
+    try:
+        address, deadline = f"http://{HOST}:{port}", time.monotonic() + START_SECONDS
+        while not _answers(address):
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise EvaluationError(f"The MLflow UI did not start. See {log}.")
+            time.sleep(0.25)
+        yield address
+    finally:
+        if sys.platform != "win32":
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGTERM)
+        server.terminate()
+        server.wait()
+
+
+def _free_port(wanted: int | None) -> int:
+    for port in [wanted] if wanted else [USUAL_PORT, 0]:
+        with suppress(OSError), socket.create_server((HOST, port)) as probe:
+            return int(probe.getsockname()[1])
+    raise InputError(f"--port: {wanted} is in use. Give another, or leave the option out.")
+
+
+def _answers(address: str) -> bool:
+    try:
+        return urllib3.request("GET", f"{address}/health", retries=False).status == 200
+    except urllib3.exceptions.HTTPError:
+        return False

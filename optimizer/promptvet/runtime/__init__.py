@@ -1,1 +1,0 @@
-"""What a run works with: its gateway and workers, its budget and its forecast."""

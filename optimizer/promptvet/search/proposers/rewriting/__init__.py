@@ -1,1 +1,0 @@
-"""New instructions, which the proposer model writes from all that the run knows."""

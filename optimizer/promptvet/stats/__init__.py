@@ -1,1 +1,0 @@
-"""Statistics on plain numbers: bounds, paired differences and stratified sampling."""
