@@ -7,10 +7,10 @@ from promptvet.config.settings import SearchSettings
 from promptvet.errors import OutOfBudget
 from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.records import Attempt, Evaluation, Outcome
-from promptvet.evaluation.stats import ComingLook
 from promptvet.search.recipe import Proposal, Recipe
 from promptvet.search.scorer import Scorer
 from promptvet.search.task import Task
+from promptvet.stats import ComingLook
 from promptvet_metrics import Case, Grade, Transcript
 
 

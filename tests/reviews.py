@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 
 from promptvet.outputs.review.queues import LabelFile
-from promptvet.outputs.review.server import create_app
-from promptvet.outputs.review.session import Desk
+from promptvet.outputs.review.server import Desk, create_app
 from promptvet.results import Cause
 from promptvet.runs.journal.store import open_journal
 from support import form, shown, tickets

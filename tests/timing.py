@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from promptvet.errors import CaseError, TimedOut
-from promptvet.models.http import Http
+from promptvet.models.server import Http
 from support import Raw
 
 TIMES_OUT = Raw(598)

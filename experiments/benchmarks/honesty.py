@@ -10,7 +10,7 @@ from scipy.stats import norm
 from simulation import OBJECTIVE, Table, as_cases, search
 
 from promptvet.config.settings import Confirm
-from promptvet.evaluation.stats import luck_of_the_best, standard_error
+from promptvet.stats import luck_of_the_best, standard_error
 from promptvet.verdict.decision import Evidence, decide
 from promptvet.verdict.measurement import HeldOutTest
 

@@ -12,12 +12,12 @@ from simulation import OBJECTIVE
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Confirm, SearchSettings
 from promptvet.evaluation.records import Attempt, Evaluation, Outcome, Work
-from promptvet.evaluation.stats import ComingLook, paired_gain
-from promptvet.search.challengers import Contest
+from promptvet.search.ranking import Contest
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies.native import Native
 from promptvet.search.strategy import run_search
 from promptvet.search.task import Task
+from promptvet.stats import ComingLook, paired_gain
 from promptvet.verdict.decision import Evidence, decide
 from promptvet.verdict.measurement import Measurement
 from promptvet_metrics import Case, Grade, Transcript

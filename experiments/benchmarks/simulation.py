@@ -9,11 +9,11 @@ from promptvet.config.prompts import Candidate
 from promptvet.config.settings import SearchSettings
 from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.records import Attempt, Evaluation, Outcome, Work
-from promptvet.evaluation.stats import ComingLook
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies import STRATEGIES
 from promptvet.search.strategy import SearchResult, run_search
 from promptvet.search.task import Task
+from promptvet.stats import ComingLook
 from promptvet_metrics import Case, Grade, Transcript
 
 OBJECTIVE = Objective("score")

@@ -21,7 +21,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, PrivateAttr, ValidationInfo, model_validator
 
-from promptvet_metrics.judging.panel import Judges
+from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric
 from promptvet_metrics.records import Case, Score, Transcript
 from promptvet_metrics.values import MOST_DEPTH, as_text

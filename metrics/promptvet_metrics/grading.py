@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from promptvet_metrics.judging.judged import Judged
-from promptvet_metrics.judging.panel import Judges
+from promptvet_metrics.judged import Judged
+from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric
 from promptvet_metrics.records import Case, MetricError, Score, Transcript
 

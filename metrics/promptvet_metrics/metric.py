@@ -7,7 +7,7 @@ from jmespath.exceptions import JMESPathError
 from jmespath.functions import Functions
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
-from promptvet_metrics.judging.panel import Judges
+from promptvet_metrics.judges import Judges
 from promptvet_metrics.records import Case, Score, Transcript
 from promptvet_metrics.values import fields_in, fill, is_empty
 

@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from promptvet_metrics import custom, execution, grounding, number, structure, text, usage
-from promptvet_metrics.judging import rubrics
+from promptvet_metrics import custom, execution, grounding, progress, rubrics, structure, text
+from promptvet_metrics import text as number
+from promptvet_metrics import tool_metrics as metrics
+from promptvet_metrics import tool_metrics as usage
 from promptvet_metrics.metric import Metric
-from promptvet_metrics.tools import metrics, progress
 
 TYPES: dict[str, type[Metric]] = {
     "equals": text.Equals,

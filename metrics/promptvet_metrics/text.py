@@ -1,16 +1,18 @@
-"""Metrics that compare text, by its words, its Markdown or its meaning."""
+"""Metrics that compare text, by its words, its Markdown, its numbers or its meaning."""
 
 import re
 from collections import Counter
 from collections.abc import Mapping
+from decimal import Decimal
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 from markdown_it import MarkdownIt
-from pydantic import NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
-from promptvet_metrics.judging.panel import Judges
+from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric, Share, ValueMetric
+from promptvet_metrics.numerals import Lone, last_box, numbers_in, written
 from promptvet_metrics.patterns import Pattern, compile_pattern
 from promptvet_metrics.records import Case, MetricError, Score, Transcript
 from promptvet_metrics.values import (
@@ -257,3 +259,33 @@ def embedding_calls(metric: Metric, case: Case) -> int:
     if not metric.applies(case):
         return 0
     return isinstance(metric, Similar) + sum(embedding_calls(each, case) for each in metric.inner(case).values())
+
+
+def _numbers(value: Any) -> list[Decimal]:
+    if type(value) in (int, float):
+        return [Decimal(str(value))]
+    text = normal(value)
+    without_footnotes = re.sub(r"\[\^?\d{1,2}\]", " ", text)
+    return numbers_in(without_footnotes, Lone.ABOVE_ONE) or numbers_in(text, Lone.ALL)
+
+
+class Number(ValueMetric, frozen=True):
+    yes_or_no: ClassVar[bool] = True
+
+    tolerance: float = Field(default=0, ge=0, allow_inf_nan=False)
+
+    def prepare(self, value: Any) -> Decimal:
+        if len(numbers := _numbers(value)) != 1 or not numbers[0].is_finite():
+            raise ValueError(f"{quote(value)} is not one number. Write it as 1280.5")
+        return numbers[0]
+
+    def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        wanted, tolerance = self.wanted(case), Decimal(str(self.tolerance))
+        goal = written(wanted) + f" ± {written(tolerance)}" * bool(tolerance)
+        boxed = _numbers(last_box(normal(target)))
+        if not (numbers := boxed or _numbers(target)):
+            return Score(0, f"expected {goal}, and there is no number in {quote(target)}")
+        found = f"the {'boxed' if boxed else 'last'} number is {written(numbers[-1])}"
+        if numbers[-1].is_finite() and abs(numbers[-1] - wanted) <= tolerance:
+            return Score(1, found)
+        return Score(0, f"expected {goal}, and {found}")

@@ -30,8 +30,8 @@ from promptvet.errors import EvaluationError as EvaluationError
 from promptvet.errors import ExportRefused as ExportRefused
 from promptvet.errors import InputError as InputError
 from promptvet.errors import PromptvetError as PromptvetError
-from promptvet.evaluation.calibration.results import Calibration as Calibration
-from promptvet.evaluation.calibration.results import Sheet as Sheet
+from promptvet.evaluation.calibration.assessment import Calibration as Calibration
+from promptvet.evaluation.calibration.assessment import Sheet as Sheet
 from promptvet.results import EvalResult as EvalResult
 from promptvet.results import ExportResult as ExportResult
 from promptvet.results import OptimizeResult as OptimizeResult

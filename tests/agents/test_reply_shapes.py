@@ -6,7 +6,7 @@ from conversation_shapes import ANSWER, ARGUMENTS, ASKS, QUESTION, SHAPES, UNKNO
 from promptvet.errors import CaseError
 from promptvet.evaluation.agents.kinds import RecordedAgent
 from promptvet_metrics import Case
-from promptvet_metrics.tools.calls import all_calls_in
+from promptvet_metrics.tool_calls import all_calls_in
 from support import Raw, calling, tool_call
 
 METRICS = {

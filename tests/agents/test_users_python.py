@@ -7,10 +7,10 @@ import pytest
 
 from promptvet.config.agent_settings import Tool
 from promptvet.errors import CaseError
+from promptvet.evaluation.agents.builtin import Toolbox
 from promptvet.evaluation.agents.external import Worker
-from promptvet.evaluation.agents.tools import Toolbox
 from promptvet_metrics import Case, MetricError, Transcript, build_metric, grade
-from promptvet_metrics.tools.calls import ToolCall
+from promptvet_metrics.tool_calls import ToolCall
 from support import PATIENCE_SECONDS
 from timing import under_a_short_limit
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from fakes import outcome
-from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.records import Attempt, Evaluation, Outcome, failures_of
+from promptvet.evaluation.objectives import Objective, failures_of
+from promptvet.evaluation.records import Attempt, Evaluation, Outcome
 from promptvet.search.task import PartEdit, PromptParts, named_part
 from promptvet_metrics import Case, Grade, Mark, Transcript
 from promptvet_metrics.text import Equals

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import promptvet
 from conversation_shapes import ANSWER, ANSWERS, ARGUMENTS, ASKS, QUESTION, RESULT, SHAPES, TRACES, UNKNOWN, rows_of
-from promptvet_metrics.tools.calls import all_calls_in
+from promptvet_metrics.tool_calls import all_calls_in
 from support import calling, completion, tool_call
 
 RECORDINGS = sorted(each.stem for each in TRACES.glob("*.jsonl") if each.stem.startswith(("mlflow", "otlp")))

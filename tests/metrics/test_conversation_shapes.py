@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from conversation_shapes import ANSWER, ARGUMENTS, QUESTION, RESULT, SHAPES, UNKNOWN
 from promptvet_metrics import Case, MetricError, Transcript, build_metric, grade
 from promptvet_metrics.conversations import UnknownShape, conversation_in, text_of, to_openai, to_openai_where_known
-from promptvet_metrics.tools.calls import all_calls_in, calls_in
+from promptvet_metrics.tool_calls import all_calls_in, calls_in
 from support import public_rows, tool_call
 
 NO_REFUND = {"type": "not-calls-tool", "value": [{"name": "refund", "args": ARGUMENTS}], "veto": True}

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from promptvet_metrics import Case, Judges, MetricError, Transcript, build_metric, grade
-from promptvet_metrics.judging.rubrics import RUBRICS
+from promptvet_metrics.rubrics import RUBRICS
 from support import form, shown
 
 ENGLISH = Case("c7", "Can I return it?", "Yes, in 7 days.", {"context": "Returns: 7 days.", "facts": ["a", "b"]})

@@ -8,11 +8,11 @@ import pytest
 from fakes import outcome, task_for
 from promptvet.config.prompts import Candidate
 from promptvet.evaluation.records import Evaluation
-from promptvet.evaluation.stats import ComingLook, gaffke
-from promptvet.search.challengers import Contest
+from promptvet.search.ranking import Contest
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies.native import Native
 from promptvet.search.strategy import run_search
+from promptvet.stats import ComingLook, gaffke
 from promptvet_metrics import Case
 
 CASES = [Case(str(n), f"question {n}", f"label {n % 4}") for n in range(100)]

@@ -1,7 +1,7 @@
 import pytest
 
 from fakes import task_for
-from promptvet.config.templates import syntax_for
+from promptvet.config.prompts import syntax_for
 from promptvet.search.proposers.examples import example_pool
 from promptvet.search.recipe import Part, inserted
 from promptvet_metrics import Case

@@ -4,9 +4,9 @@ import pytest
 
 from fakes import FakeRunner, numbered, outcome, scorer_for, task_for
 from promptvet.evaluation.objectives import FALSE_POSITIVES
-from promptvet.evaluation.stats import ComingLook
 from promptvet.search.ranking import Ranking
 from promptvet.search.strategy import beats, front
+from promptvet.stats import ComingLook
 from promptvet_metrics.metric import MaxRate
 
 CASES = numbered(range(20))

@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 
 from fakes import task_for
-from promptvet.config.prompts import Candidate
-from promptvet.config.templates import syntax_for
+from promptvet.config.prompts import Candidate, syntax_for
 from promptvet.search.recipe import Part, Recipe
 from promptvet.search.scorer import objection
 from promptvet_metrics import Case

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptvet.evaluation.stats import cases_needed, gaffke, holm, smallest_gain, unseen_rate
+from promptvet.stats import cases_needed, gaffke, holm, smallest_gain, unseen_rate
 
 
 def differences(cases, better, worse, size=1):

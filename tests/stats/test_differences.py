@@ -1,4 +1,4 @@
-from promptvet.evaluation.stats import by_group, significant_losses
+from promptvet.stats import by_group, significant_losses
 
 
 def test_a_group_counts_once_with_its_mean():

@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from fakes import numbered
-from promptvet.evaluation.stats import stable_sample, stratified
+from promptvet.stats import stable_sample, stratified
 
 CASES = numbered(range(100))
 

@@ -2,7 +2,7 @@ import pytest
 
 from promptvet.config.settings import Confirm
 from promptvet.evaluation.comparison import VetoCount
-from promptvet.evaluation.stats import paired_gain
+from promptvet.stats import paired_gain
 from promptvet.verdict.decision import Evidence, decide, without_finalist
 from promptvet.verdict.measurement import Measurement
 from promptvet.verdict.objections import Objections

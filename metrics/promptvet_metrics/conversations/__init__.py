@@ -1,9 +1,15 @@
 """Reads a conversation, as any common API or framework writes it, into OpenAI's chat format."""
 
-from promptvet_metrics.conversations.envelopes import conversation_in, is_broken_log
-from promptvet_metrics.conversations.keys import UnknownShape, hides_call, names_a_tool
-from promptvet_metrics.conversations.messages import call_in_full, is_message, text_of, to_openai, to_openai_where_known
-from promptvet_metrics.conversations.spelt import with_spelt_calls
+from promptvet_metrics.conversations.messages import (
+    call_in_full,
+    conversation_in,
+    is_broken_log,
+    is_message,
+    text_of,
+    to_openai,
+    to_openai_where_known,
+)
+from promptvet_metrics.conversations.parts import UnknownShape, hides_call, names_a_tool, with_spelt_calls
 
 __all__ = [
     "UnknownShape",

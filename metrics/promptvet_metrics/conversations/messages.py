@@ -1,11 +1,10 @@
-"""Turns each message of a conversation into the messages that OpenAI's chat format has for it."""
+"""Finds a conversation inside what a framework wraps around it, and turns its messages into OpenAI's chat format."""
 
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from promptvet_metrics.conversations.frameworks import ROLES, unwrapped
-from promptvet_metrics.conversations.keys import UnknownShape, bare, by_bare_key, first_of, hides_call, speaks_of_calls
 from promptvet_metrics.conversations.parts import (
     MEDIA,
     UNSAID,
@@ -13,15 +12,94 @@ from promptvet_metrics.conversations.parts import (
     Piece,
     ToolCall,
     ToolResult,
+    UnknownShape,
+    bare,
+    by_bare_key,
+    first_of,
+    hides_call,
+    is_result,
     is_tool_part,
     kind_of,
     read_call,
     read_invocation,
     read_part,
     read_result,
+    speaks_of_calls,
 )
 from promptvet_metrics.records import Message
 from promptvet_metrics.values import as_text, from_cell
+
+# By the spelling that `bare` gives.
+ROLES = {
+    **{name: name for name in ("system", "developer", "user", "assistant", "tool", "function")},
+    "human": "user",
+    **dict.fromkeys(("ai", "model", "gpt", "bot", "chatbot"), "assistant"),
+    **dict.fromkeys(("observation", "ipython", "toolresponse", "toolresult", "functionresponse"), "tool"),
+    **dict.fromkeys(("toolcall", "functioncall", "tooluse"), "tool_call"),
+}
+
+
+def unwrapped(item: Any) -> list[Message]:
+    """The messages that an item stands for, each with a `role`. There are none if no speaker can be found."""
+    if isinstance(item, (list, tuple)) and len(item) == 2 and isinstance(item[0], str) and item[0] in ROLES:
+        return [{"role": item[0], "content": item[1]}]
+    if not isinstance(item, dict):
+        return []
+    if item.get("role") and isinstance(item["role"], str):
+        return [item]
+    if isinstance(parts := item.get("parts"), list):
+        return _pydantic_ai_request(parts) if _is_request(item) else [{**item, "role": _speaker_of_parts(item)}]
+    if isinstance(item.get("from"), str) and "value" in item:
+        rest = {key: value for key, value in item.items() if key not in ("from", "value")}
+        return [{**rest, "role": item["from"], "content": item["value"]}]
+    # A choice, a candidate and an event in an agent's log each hold one message.
+    for inner in (item.get("message"), item.get("content")):
+        if isinstance(inner, dict) and (found := unwrapped(inner)):
+            return found
+    return _langchain(item)
+
+
+def _langchain(item: Message) -> list[Message]:
+    """From `dumpd`, `messages_to_dict` or `model_dump`."""
+    kind, fields = item.get("type"), item.get("data")
+    if kind == "constructor" and isinstance(path := item.get("id"), list) and path:
+        kind, fields = path[-1], item.get("kwargs")
+    fields = fields if isinstance(fields, dict) else item
+    role = fields.get("role") or ROLES.get(bare(kind).removesuffix("chunk").removesuffix("message"))
+    if not isinstance(role, str) or role == "tool_call" or not fields.keys() & {"content", "tool_calls"}:
+        return []
+    if fields is item and is_result(bare(kind)):
+        return []
+    rest = {key: value for key, value in fields.items() if key != "type"}
+    # No role is spelt so in OpenAI's format, so the message is written anew, without LangChain's own keys.
+    return [{**rest, "role": role.upper() if role in ROLES else role}]
+
+
+def _is_request(item: Message) -> bool:
+    prompts = [each for each in item["parts"] if isinstance(each, Mapping) and kind_of(each).endswith("prompt")]
+    return item.get("kind") == "request" or bool(prompts)
+
+
+def _speaker_of_parts(item: Message) -> str:
+    """pydantic-ai's responses have no role, and Gemini lets the user's be left out."""
+    is_response = any(isinstance(each, Mapping) and "part_kind" in each for each in item["parts"])
+    return "assistant" if is_response or item.get("kind") == "response" else "user"
+
+
+def _pydantic_ai_request(parts: list[Any]) -> list[Message]:
+    """Each part has a speaker of its own."""
+    messages: list[Message] = []
+    for part in parts:
+        kind = kind_of(part) if isinstance(part, Mapping) else ""
+        if kind == "retryprompt" and part.get("tool_name"):
+            messages.append({"role": "user", "parts": [{**part, "part_kind": "tool-error", "is_error": True}]})
+        elif kind.endswith("prompt"):
+            # A retry is the framework's complaint about an answer, and no turn of the user's.
+            messages.append({"role": "user" if kind == "userprompt" else "system", "content": part.get("content")})
+        else:
+            messages.append({"role": "user", "parts": [part]})
+    return messages
+
 
 ASKING_ROLES = ("system", "developer", "user")
 RESULT_ROLES = ("tool", "function")
@@ -240,3 +318,52 @@ def _said(role: str, pieces: list[Piece]) -> list[Message]:
 def _written(call: ToolCall) -> dict[str, Any]:
     function = {"name": call.name, "arguments": as_text(call.arguments or {})}
     return {"id": call.id, "type": "function", "function": function}
+
+
+LIST_KEYS = ("messages", "contents", "conversations", "output")
+# Each lists other answers to one request, and the first is the one that programs use.
+CHOICE_KEYS = ("choices", "candidates", "generations")
+_BROKEN_LOG = re.compile(
+    r"""\s*(?:\{.*?["'](?:messages|contents|input|output)["']: *)?\[*\s*"""
+    r"""(?:(?:Human|AI|System|Chat)Message|Model(?:Request|Response)|ChatCompletion\w*)\("""
+    r"""|\s*(?:\{.*?["'](?:messages|contents|input|output)["']: *)?\[+\s*"""
+    r"""\{.*?["'](?:role|type)["']: *["'](?:system|user|assistant|model|human|ai|tool_use|function_call)["']"""
+    r"""|\s*\{.*?["'](?:choices|candidates)["']: *\[\s*\{\s*["'](?:message|finish_reason|index|content)["']"""
+    r"""|\s*\{.*?["']role["']: *["']assistant["'], *["'](?:content|tool_calls)["']""",
+    re.DOTALL,
+)
+# The pattern's time grows faster than the text.
+_START_CHARS = 2000
+
+
+def is_broken_log(text: str) -> bool:
+    """For text that is not JSON: whether it is messages as Python prints them, or JSON that was cut short."""
+    return bool(_BROKEN_LOG.match(text[:_START_CHARS]))
+
+
+def conversation_in(value: Any) -> list[Any] | None:
+    """Its items, as they are written. None if it is no conversation. A cell may spell it as JSON."""
+    value = from_cell(value)
+    if isinstance(value, list):
+        return value if any(map(is_message, value)) else None
+    if not isinstance(value, dict):
+        return None
+    if is_message(value):
+        return [value]
+    for key in CHOICE_KEYS:
+        if isinstance(choices := value.get(key), list) and choices and (found := _first_choice(choices[0])):
+            return found
+    return next(filter(None, (conversation_in(value[key]) for key in LIST_KEYS if key in value)), None)
+
+
+def _first_choice(choice: Any) -> list[Any] | None:
+    # LangChain has a list of generations for each prompt of a batch.
+    if isinstance(choice, list):
+        return _first_choice(choice[0]) if choice else None
+    if not isinstance(choice, dict):
+        return None
+    if isinstance(message := choice.get("message"), dict):
+        return [message if is_message(message) else {"role": "assistant", **message}]
+    if isinstance(content := choice.get("content"), dict) and "parts" in content:
+        return [{"role": "model", **content}]
+    return conversation_in(choice)

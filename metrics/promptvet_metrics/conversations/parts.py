@@ -1,19 +1,78 @@
-"""One part of a message: Anthropic's and Bedrock's blocks, Gemini's parts, a Responses item, and their like."""
+"""One part of a message, as each API spells it: Anthropic's and Bedrock's blocks, Gemini's parts and others."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from promptvet_metrics.conversations.keys import (
-    ARGUMENT_KEYS,
-    ID_KEYS,
-    NAME_KEYS,
-    UnknownShape,
-    bare,
-    by_bare_key,
-    first_of,
+from promptvet_metrics.records import Message
+from promptvet_metrics.values import as_text, from_cell, quote
+
+NAME_KEYS = ("name", "toolname", "functionname", "tool")
+ARGUMENT_KEYS = (
+    "arguments",
+    "args",
+    "kwargs",
+    "input",
+    "parameters",
+    "params",
+    "toolinput",
+    "toolkwargs",
+    "rawinput",
+    "inputparameters",
 )
-from promptvet_metrics.values import as_text
+# A Responses item has an `id` of its own, but its result refers to the `call_id`.
+ID_KEYS = ("callid", "toolcallid", "tooluseid", "id")
+
+_CALL_WORD = re.compile(r"(?:tool|function|call|action|invocation|intermediate)s?|(?:tool|function)(?:calls?|use)")
+# Counts and the provider's notes speak of tools whether or not one was called.
+_NOTES = re.compile(r"usage|responsemetadata|toolchoice")
+
+
+class UnknownShape(ValueError):
+    def __init__(self, what: str, value: Any) -> None:
+        super().__init__(f"cannot read {what}: {quote(value, 200)}. Write the conversation in OpenAI's chat format")
+
+
+def bare(name: Any) -> str:
+    """`tool_call`, `tool-call` and `toolCall` are all `toolcall`."""
+    return str(name).strip().lower().replace("_", "").replace("-", "")
+
+
+def by_bare_key(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Without nulls, as an SDK's dump lists every key that an object could have."""
+    return {bare(key): value for key, value in fields.items() if value is not None}
+
+
+def first_of(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((fields[key] for key in keys if key in fields), None)
+
+
+def names_a_tool(item: Mapping[str, Any]) -> bool:
+    return first_of(by_bare_key(item), (*NAME_KEYS, "function", "custom")) is not None
+
+
+def speaks_of_calls(name: Any) -> bool:
+    return any(_CALL_WORD.fullmatch(word.lower()) for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", str(name)))
+
+
+def hides_call(value: Any) -> bool:
+    """Whether anything in it, at any depth, looks like a tool call."""
+    if isinstance(value, list):
+        return any(map(hides_call, value))
+    if not isinstance(value, Mapping):
+        return False
+    filled = {key: each for key, each in value.items() if each and not _NOTES.search(bare(key))}
+    fields = by_bare_key(filled)
+    if isinstance(fields.get("name"), str) and any(bare(key) in ARGUMENT_KEYS for key in value):
+        return True
+    if fields.keys() & {"tool", "toolname", "function", "functionname", "functioncall", "toolcall", "toolcalls"}:
+        return True
+    if isinstance(kind := fields.get("type"), str) and speaks_of_calls(kind):
+        return True
+    nested = {key: each for key, each in filled.items() if isinstance(each, (list, Mapping))}
+    return any(speaks_of_calls(key) or hides_call(each) for key, each in nested.items())
+
 
 # All in the spelling that `bare` gives.
 TEXTS = {"text", "inputtext", "outputtext", "refusal"}
@@ -190,3 +249,27 @@ def _read_hosted(kind: str, fields: Mapping[str, Any]) -> list[Piece]:
         return [call]
     output = first_of(fields, ("output", "outputs", "results", "error"))
     return [call, ToolResult(call.id, _result_text(output), "error" in fields or fields.get("status") == "failed")]
+
+
+# Qwen's and Hermes's chat templates. The last one may lack its end.
+_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+
+
+def with_spelt_calls(message: Message) -> Message:
+    """For logs only: a live model that writes a call as text has called nothing.
+
+    A database may hold a message's blocks as JSON, and a data set for fine-tuning has calls between tags.
+    """
+    if not isinstance(text := message.get("content"), str) or message.get("tool_calls"):
+        return message
+    if isinstance(blocks := from_cell(text), list) and any(map(_is_tool_block, blocks)):
+        return {**message, "content": blocks}
+    if message.get("role") != "assistant" or not (tagged := _TAGGED.findall(text)):
+        return message
+    # What is not a JSON object becomes a call with no name, which is an error where a metric needs it.
+    calls = [call if isinstance(call := from_cell(each), dict) else {"text": each} for each in tagged]
+    return {**message, "content": [_TAGGED.sub("", text).strip(), *({**each, "type": "tool_call"} for each in calls)]}
+
+
+def _is_tool_block(block: object) -> bool:
+    return isinstance(block, dict) and is_tool_part(block) and block.get("type") not in ("custom", "function")

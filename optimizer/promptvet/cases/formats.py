@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.tables import Row, csv_header, csv_records, table_rows
-from promptvet.config.files import MOST_CASE_CHARS, parse_json, read_text
-from promptvet.config.yaml_files import as_field, parse_yaml
+from promptvet.config.files import MOST_CASE_CHARS, as_field, parse_json, parse_yaml, read_text
 from promptvet.errors import InputError, Problems
 from promptvet.notices import Notice
 from promptvet_metrics.values import as_text

@@ -9,8 +9,7 @@ from typing import Any
 
 from promptvet.cases.formats import READERS, Layout, has_lines
 from promptvet.cases.tables import Header, csv_header, guarded, header_key
-from promptvet.config.files import read_bytes, to_json
-from promptvet.config.yaml_files import parse_yaml, to_yaml
+from promptvet.config.files import parse_yaml, read_bytes, to_json, to_yaml
 from promptvet.errors import InputError, suggest
 from promptvet_metrics.values import as_text
 

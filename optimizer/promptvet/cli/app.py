@@ -15,7 +15,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import promptvet
-from promptvet.cli import case_commands, run_commands
+from promptvet.cli import commands
 from promptvet.cli.language import retold, tell
 from promptvet.cli.shared import File, Json, Lang, Run, finish, say, speak, speak_of_run, watching
 from promptvet.errors import InputError, PromptvetError
@@ -35,9 +35,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-app.add_typer(run_commands.app)
-app.add_typer(case_commands.review_app)
-app.add_typer(case_commands.app, name="cases")
+app.add_typer(commands.app)
+app.add_typer(commands.review_app)
+app.add_typer(commands.cases_app, name="cases")
 
 
 class SplitOption(StrEnum):

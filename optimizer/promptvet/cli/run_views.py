@@ -7,7 +7,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from promptvet.cli.language import chosen, named, retold, tell
-from promptvet.cli.wording import (
+from promptvet.cli.terminal import (
     Lines,
     changes,
     counted,

@@ -48,7 +48,7 @@ def speak_of_run(lang: LanguageOption | None, run: str | None) -> None:
 @contextmanager
 def watching() -> Iterator["promptvet.Watcher"]:
     """Shows progress and warnings on standard error. What users' code prints goes there too."""
-    from promptvet.cli.progress import watch
+    from promptvet.cli.terminal import watch
 
     with redirect_stdout(sys.stderr), watch() as watcher:
         yield watcher

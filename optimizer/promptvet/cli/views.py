@@ -14,7 +14,7 @@ from rich.text import Text
 
 from promptvet.cli import run_views
 from promptvet.cli.language import named, retold, tell
-from promptvet.cli.wording import (
+from promptvet.cli.terminal import (
     Lines,
     changes,
     counted,
@@ -31,7 +31,7 @@ from promptvet.commands.cases_generate import Generated, PlannedCell
 from promptvet.commands.cases_import import Imported
 from promptvet.commands.history import Cleaned, Comparison, History, Version
 from promptvet.errors import some
-from promptvet.evaluation.calibration.results import Calibration, JudgeResult, Sheet
+from promptvet.evaluation.calibration.assessment import Calibration, JudgeResult, Sheet
 from promptvet.results import EvalResult, ExportResult, ModelPrice, OptimizeResult, Ping, Record, Validation
 from promptvet_metrics.values import one_line, quote
 

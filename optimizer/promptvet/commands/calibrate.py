@@ -13,9 +13,9 @@ from promptvet.config.files import encoding_option, write_files
 from promptvet.errors import EvaluationError, InputError, OutOfBudget
 from promptvet.evaluation.calibration import assessment, probes
 from promptvet.evaluation.calibration import labels as sheet
+from promptvet.evaluation.calibration.assessment import Calibration, JudgeResult, Sheet
 from promptvet.evaluation.calibration.labels import Kind, Labelled, read_labels
-from promptvet.evaluation.calibration.probes import Judgement, judge_row
-from promptvet.evaluation.calibration.results import Bias, Calibration, JudgeResult, Sheet
+from promptvet.evaluation.calibration.probes import Bias, Judgement, judge_row
 from promptvet.models.gateway import Gateway
 from promptvet.models.routing import model_id
 from promptvet.notices import Notice, log_warning
@@ -25,7 +25,7 @@ from promptvet.runs.preflight.loading import load
 from promptvet.runs.preflight.warnings import calibration_key
 from promptvet.runs.session import Watcher, Workers, new_id
 from promptvet.runs.setup import Experiment
-from promptvet_metrics.judging.rubrics import Pairwise
+from promptvet_metrics.rubrics import Pairwise
 
 log = logging.getLogger(__name__)
 

@@ -15,10 +15,9 @@ from promptvet.cases.generation.brief import Brief, Passage, fields_for, read_pa
 from promptvet.cases.generation.drafting import Drafting, Opinion, RowMaker, second_opinions
 from promptvet.cases.generation.plan import make_plan
 from promptvet.cases.writing import check_writable
-from promptvet.config.files import read_text, write_files
+from promptvet.config.files import parse_yaml, read_text, write_files
 from promptvet.config.loading import Source, read_source
 from promptvet.config.prompts import readable
-from promptvet.config.yaml_files import parse_yaml
 from promptvet.errors import EvaluationError, InputError
 from promptvet.notices import Notice
 from promptvet.results import Record, Spent

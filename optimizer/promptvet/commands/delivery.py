@@ -147,8 +147,7 @@ def review(
     """
     # Imported late, so that no other command waits for Flask.
     from promptvet.outputs.review.queues import LabelFile
-    from promptvet.outputs.review.server import create_app, serve
-    from promptvet.outputs.review.session import Desk
+    from promptvet.outputs.review.server import Desk, create_app, serve
 
     if (path := Path(labels) if labels else None) and not path.exists():
         check_writable(path)

@@ -16,7 +16,6 @@ from promptvet.errors import InputError, some
 from promptvet.evaluation.comparison import count_vetoes
 from promptvet.evaluation.diagnosis import diagnose
 from promptvet.evaluation.records import Evaluation
-from promptvet.evaluation.stats import cases_to_show_a_loss, stable_sample
 from promptvet.evaluation.summary import case_results
 from promptvet.notices import Notice
 from promptvet.outputs.export import differences_from_export
@@ -30,6 +29,7 @@ from promptvet.runs.preflight.warnings import self_judging
 from promptvet.runs.session import Session, Watcher, new_run, open_session, warn_of_truncation
 from promptvet.runs.setup import Experiment
 from promptvet.runs.warning_log import keeping_warnings
+from promptvet.stats import cases_to_show_a_loss, stable_sample
 from promptvet.verdict.baseline_file import Baseline, read_baseline_file, read_comparable, save_again, standings
 from promptvet.verdict.gate import Pairing, below_minimums, new_failures, over_max_drop, proven_drops, worse_vetoes
 from promptvet_metrics import Case

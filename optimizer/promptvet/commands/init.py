@@ -12,11 +12,18 @@ from promptvet.cases.fields import OWN_FIELDS
 from promptvet.cases.formats import Layout, read_rows
 from promptvet.cases.reading import ANSWERS, INPUTS, named
 from promptvet.cases.tables import header_key
-from promptvet.config.files import encoding_option, read_text, to_json, write_files
+from promptvet.config.files import encoding_option, read_text, to_json, to_yaml, write_files
 from promptvet.config.loading import json_schema
-from promptvet.config.prompts import Content, fields, read_prompt, text_of, texts_of
-from promptvet.config.templates import Template, guess_template, syntax_for
-from promptvet.config.yaml_files import to_yaml
+from promptvet.config.prompts import (
+    Content,
+    Template,
+    fields,
+    guess_template,
+    read_prompt,
+    syntax_for,
+    text_of,
+    texts_of,
+)
 from promptvet.errors import InputError, suggest
 from promptvet_metrics.values import as_text, from_cell, is_empty
 

@@ -31,7 +31,7 @@ from promptvet.runs.searching import TrialLog, contest_with
 from promptvet.runs.session import Session, Watcher, advice_to_resume, open_session, run_for, warn_of_truncation
 from promptvet.runs.setup import Experiment
 from promptvet.runs.warning_log import keeping_warnings
-from promptvet.search.challengers import Contest
+from promptvet.search.ranking import Contest
 from promptvet.verdict.conclusion import OnTrain, conclude, remarks_on
 from promptvet.verdict.decision import breaches, on_train_alone, without_challenger
 from promptvet.verdict.measurement import HeldOutTest

@@ -14,8 +14,8 @@ from pydantic import (
     model_validator,
 )
 
+from promptvet.config.files import as_json
 from promptvet.config.validation import Command, KeyVariable, Section, Text, Url, checked_url
-from promptvet.config.yaml_files import as_json
 from promptvet_metrics.structure import schema_validator
 
 RESERVED_PARAMS = ("model", "messages", "stream", "n", "api_key")

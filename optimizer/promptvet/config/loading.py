@@ -8,11 +8,10 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import models_json_schema
 
-from promptvet.config.files import read_text
+from promptvet.config.files import Document, parse_yaml, read_text
 from promptvet.config.prompts import Candidate, Content, read_prompt
 from promptvet.config.settings import Settings
 from promptvet.config.validation import dotted, explain, read_metric
-from promptvet.config.yaml_files import Document, parse_yaml
 from promptvet.errors import InputError, Problems, suggest
 from promptvet_metrics import Metric
 from promptvet_metrics.registry import TYPES

@@ -1,22 +1,40 @@
-"""Prompts: their files, their content, and the candidate that holds them."""
+"""The ways that a prompt can mark its slots. The experiment's `template` picks one."""
 
 import difflib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from promptvet.config.files import parse_json, read_text, to_json
-from promptvet.config.templates import PLAIN, Syntax, TemplateFault
-from promptvet.config.yaml_files import as_field, parse_yaml, to_yaml
+from promptvet.config.files import as_field, parse_json, parse_yaml, read_text, to_json, to_yaml
+from promptvet.config.templates import (
+    _FORMAT_SPEC,
+    _LATEX,
+    PLAIN,
+    FormatSyntax,
+    Syntax,
+    TemplateFault,
+)
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.hashing import digest
 from promptvet_metrics import Case
 from promptvet_metrics.records import Message
-from promptvet_metrics.values import as_text, is_empty, normal
+from promptvet_metrics.values import PLACEHOLDER, as_text, is_empty, normal
+
+Template = Literal["format", "jinja"]
+
+
+def syntax_for(template: Template | None, input_column: str = "input") -> Syntax:
+    if template == "jinja":
+        # Only those who use Jinja wait for it to load.
+        from promptvet.config.jinja import JinjaSyntax
+
+        return JinjaSyntax(input_column)
+    return FormatSyntax(input_column) if template else PLAIN
+
 
 Content = str | list[Message]
 
@@ -179,3 +197,41 @@ def quoted_in(text: str, cases: Iterable[Case], baseline: str) -> set[str]:
 def _telltale(case_text: str) -> str:
     text = normal(case_text, ignore_case=True)
     return text if len(text.encode()) >= PASTE_BYTES else ""
+
+
+_JINJA_TAG = r"\{%[-+]?\s*(?:if|for|set|raw|macro|with|filter|block|include|extends)\b.{0,200}?%\}|\{#.{1,200}?#\}"
+_JINJA_EXPRESSION = r"\{\{(?:-\s|\s*[^\W\d][\w.]*\s*(?:[|\[(~+*]|if\b|or\b))[^{}]{0,200}\}\}"
+_FORMAT_SLOT = _LATEX + r"|(?<![{$])\{([^\W\d]\w*)(?:\.\w+|\[\w+\])*" + _FORMAT_SPEC + r"\}"
+_DOUBLED_JSON = r'\{\{\s*"[^"\n]{1,200}"\s*:'
+
+
+@dataclass(frozen=True)
+class Sign:
+    """`written` would reach the model as it is. `template` is the syntax that would fill it."""
+
+    written: str
+    template: Template
+
+
+def guess_template(texts: Sequence[str], known: Collection[str]) -> Template | None:
+    """The syntax that the texts show signs of, if they are valid in it and show no signs of yet another."""
+    for template in sorted({sign.template for text in texts for sign in signs_in(text, PLAIN, known.__contains__)}):
+        syntax = syntax_for(template)
+        if all(syntax.parses(text) and not any(signs_in(text, syntax, known.__contains__)) for text in texts):
+            return template
+    return None
+
+
+def signs_in(text: str, syntax: Syntax, is_field: Callable[[str], bool]) -> Iterator[Sign]:
+    """A name in single braces is a sign only if it `is_field`, since prompts also describe answers that way."""
+    literal = syntax.literal(text)
+    if syntax.name != "jinja":
+        yield from (Sign(each, "jinja") for each in re.findall(f"{_JINJA_TAG}|{_JINJA_EXPRESSION}", literal, re.DOTALL))
+    if syntax.name == "format":
+        yield from (Sign(found[0], "jinja") for found in PLACEHOLDER.finditer(text) if is_field(found[1]))
+        return
+    for found in re.finditer(_FORMAT_SLOT, literal):
+        if found[1] and is_field(found[1]):
+            yield Sign(found[0], "format")
+    if not syntax.name:
+        yield from (Sign(each, "format") for each in re.findall(_DOUBLED_JSON, literal))

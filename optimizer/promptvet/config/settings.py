@@ -15,10 +15,10 @@ from pydantic import (
 )
 
 from promptvet.config.agent_settings import AgentSettings, Model, Params, free_params
-from promptvet.config.files import MOST_CONCURRENCY, MOST_REPEATS, checked_encoding
-from promptvet.config.templates import Syntax, Template, syntax_for
+from promptvet.config.files import MOST_CONCURRENCY, MOST_REPEATS, as_json, checked_encoding
+from promptvet.config.prompts import Template, syntax_for
+from promptvet.config.templates import Syntax
 from promptvet.config.validation import Section, Text, Texts, as_listed, checked_store
-from promptvet.config.yaml_files import as_json
 from promptvet_metrics.metric import Share, TranscriptPath, or_else
 
 

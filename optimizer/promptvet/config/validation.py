@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-from promptvet.config.yaml_files import as_field
+from promptvet.config.files import as_field
 from promptvet.errors import InputError, suggest
 from promptvet_metrics import Metric, build_metric
 from promptvet_metrics.registry import metric_class

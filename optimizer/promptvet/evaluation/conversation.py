@@ -1,20 +1,25 @@
-"""Plays a conversation's turns to the agent, and grades them as one case."""
+"""Plays a conversation to the agent: scripted turns, or a model that simulates the user."""
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Protocol
 
-from promptvet.cases.fields import Conversation, Turn
+from promptvet.cases.fields import Conversation, Simulated, Turn
+from promptvet.config.settings import Settings
+from promptvet.errors import CaseError
 from promptvet.evaluation.agents.protocol import combined
 from promptvet.evaluation.records import Attempt, Step
 from promptvet.evaluation.scoring import Scoring
+from promptvet.models.gateway import CUT_SHORT, Gateway
 from promptvet_metrics import Case, Judges, Mark, Metric, Transcript
 from promptvet_metrics.conversations import text_of, to_openai_where_known
 from promptvet_metrics.grading import passes, total
+from promptvet_metrics.progress import Corrected
 from promptvet_metrics.records import Message
-from promptvet_metrics.tools.calls import all_calls_in
-from promptvet_metrics.tools.progress import Corrected
+from promptvet_metrics.tool_calls import all_calls_in, calls_in
+from promptvet_metrics.values import is_chinese
 
 Answer = Callable[[Case, Case], Step]
 """Takes the case as the agent may see it, and the case with what is expected. Returns the marked reply."""
@@ -135,3 +140,158 @@ def _merged(metric: Metric, marks: list[tuple[int, Mark]]) -> Mark:
     }
     reason = "; ".join(f"turn {number}: {mark.reason}" for number, mark in worst)
     return Mark(mean, passed, reason, {model: fmean(each) for model, each in votes.items()})
+
+
+@dataclass(frozen=True)
+class _Wording:
+    brief: str
+    start: str
+    silence: str
+    greeting: str
+
+
+_ENGLISH = _Wording(
+    brief="""\
+You are a person in a text chat with a company's assistant. You are the one who wants something, and never the \
+assistant. Each message that you get is the assistant's, and your reply is sent to it as you write it.
+
+What you want and know:
+{goal}
+
+- Write only your next message, in a sentence or two, as such a person would type it.
+- The assistant cannot read the text above. Do not recite it: say why you came, and give details when you are asked.
+- If it describes your manner or your plans, act on that, and do not say it.
+- Make up no facts. If you are asked for something that is not above, say that you do not know.
+- When you have what you came for, or it is clear that you will not get it, reply with only this: {stop}
+- That ends the chat, and the assistant will not read it. So if you have been asked to confirm, answer first.""",
+    start="(The chat is open. Write to the assistant.)",
+    silence="(The assistant said nothing.)",
+    greeting="Hello, I need some help.",
+)
+_CHINESE = _Wording(
+    brief="""\
+你是一位用户，正在和一家公司的客服打字聊天。你是来办事的人，绝不是客服。你收到的每条消息都来自客服，你的回复会原样发给客服。
+
+你的目的和你知道的情况：
+{goal}
+
+- 只写你要发的下一条消息，一两句话，像普通人打字那样。
+- 客服看不到上面的内容，不要照着念。先用一句话说来意，号码之类的细节等被问到再给。
+- 上面如果写了你的性格或打算，照着做就行，不要说出来。
+- 不要编造。被问到上面没有的信息，就说不知道。
+- 事情办成了，或者确定办不成了，就只回复：{stop}
+- 这会结束对话，客服看不到这条回复。所以客服请你确认时，要先回答。""",
+    start="（对话已接通，请给客服发消息。）",
+    silence="（客服没有说话。）",
+    greeting="你好，我想咨询一下。",
+)
+
+
+class User(Protocol):
+    def say(self, case: Simulated, history: list[Message], attempt: int) -> str | None:
+        """The next message, or None to end the conversation. Raises CaseError."""
+        ...
+
+
+class PassingUser:
+    """Says hello if the case has no input, and leaves after one reply. It calls no model."""
+
+    def say(self, case: Simulated, history: list[Message], attempt: int) -> str | None:
+        return None if history else greeting(case)
+
+
+@dataclass(frozen=True)
+class ModelUser:
+    gateway: Gateway
+    alias: str
+    stop: str
+
+    def say(self, case: Simulated, history: list[Message], attempt: int) -> str | None:
+        def fault(reply: Transcript) -> str | None:
+            if self.stop in reply.output:
+                return None if history else "it ended the conversation before its first message"
+            return CUT_SHORT if reply.truncated else None if reply.output.strip() else "its reply was empty"
+
+        messages, params = self._request(case, history), self.gateway.own_params(self.alias)
+        try:
+            reply = self.gateway.chat(
+                self.alias, messages, params, role="user", attempt=attempt, usable=lambda each: not fault(each)
+            )
+        except CaseError as error:
+            raise CaseError(f'simulated user "{self.alias}": {error}', error.outage) from None
+        if why := fault(reply):
+            raise CaseError(f'simulated user "{self.alias}": {why}')
+        return None if self.stop in reply.output else reply.output.strip()
+
+    def _request(self, case: Simulated, history: list[Message]) -> list[Message]:
+        """The roles are swapped, as a chat model writes the assistant's side."""
+        wording = _wording(case)
+        messages = [
+            {"role": "system", "content": wording.brief.format(goal=case.goal, stop=self.stop)},
+            {"role": "user", "content": wording.start},
+        ]
+        for each in to_openai_where_known(history):
+            if each.get("role") == "user" and (said := text_of(each)):
+                messages.append({"role": "assistant", "content": said})
+            elif each.get("role") == "assistant" and not each.get("tool_calls"):
+                messages.append({"role": "user", "content": text_of(each).strip() or wording.silence})
+        return messages
+
+
+def user_for(settings: Settings, gateway: Gateway) -> User | None:
+    user, alias = settings.simulated_user, settings.user_model
+    return ModelUser(gateway, alias, user.stop) if user and alias else None
+
+
+def greeting(case: Simulated) -> str:
+    return _wording(case).greeting
+
+
+def _wording(case: Simulated) -> _Wording:
+    return _CHINESE if is_chinese(case.goal) else _ENGLISH
+
+
+class Simulation:
+    def __init__(self, case: Simulated, attempt: int, lists_calls: bool) -> None:
+        """With `lists_calls`, `data.called` is the built-in agent's list of the tools that it called."""
+        self._case = case
+        self._attempt = attempt
+        self._lists_calls = lists_calls
+        self._exchange: list[Message] = []
+        self._out_of_turns = False
+        self.turns: list[Step] = []
+
+    def play(self, user: User, answer: Callable[[Case], Step], max_turns: int) -> None:
+        """Raises CaseError if either side fails, and keeps the turns so far."""
+        history: list[Message] = []
+        said = self._case.messages if self._case.input else self._next(user, history)
+        while said and len(self.turns) < max_turns:
+            # Tool calls in a case's own input are not this agent's.
+            self._exchange += [each for each in to_openai_where_known(said) if not is_tool_work(each)]
+            self.turns.append(step := answer(self._case.for_agent(history + said)))
+            self._exchange += added_to_transcript(step)
+            history = [*history, *said, *added_to_history(step)]
+            # Asked after the last turn too, as the user may be content by then.
+            said = self._next(user, history)
+        self._out_of_turns = bool(said)
+
+    def whole(self) -> Step:
+        """The turns so far as one, not yet marked. Its case's input is all that the user said."""
+        replies = [each.transcript for each in self.turns]
+        data = {key: value for each in replies for key, value in each.data.items()}
+        if self._lists_calls:
+            data["called"] = [call.name for call in calls_in(self._exchange)]
+        transcript = replace(
+            combined(replies),
+            messages=self._exchange,
+            data=data,
+            replies=tuple(each.output for each in replies),
+            out_of_turns=self._out_of_turns,
+            truncated=self._out_of_turns or any(each.truncated for each in replies),
+        )
+        asked = [each for each in self._exchange if each.get("role") == "user"]
+        return Step(replace(self._case, input=asked), transcript, {})
+
+    def _next(self, user: User, history: list[Message]) -> list[Message]:
+        text = user.say(self._case, history, self._attempt)
+        return [said_by("user", text)] if text else []

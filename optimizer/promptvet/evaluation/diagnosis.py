@@ -10,7 +10,7 @@ from promptvet.results import CaseResult, Cause, Failure, Where, worst_by_id
 from promptvet_metrics.grounding import GroundedNumbers
 from promptvet_metrics.records import labels_of
 from promptvet_metrics.text import Contains, ContainsAll, ContainsAny, Equals
-from promptvet_metrics.tools.calls import calls_in
+from promptvet_metrics.tool_calls import calls_in
 from promptvet_metrics.values import as_text, from_cell, normal
 
 EXAMPLES = 3

@@ -13,10 +13,9 @@ from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Settings
 from promptvet.errors import CaseError, EvaluationError
 from promptvet.evaluation.agents.protocol import Agent, FreshState, State, in_openai_format
-from promptvet.evaluation.conversation import Dialogue, without_history
+from promptvet.evaluation.conversation import Dialogue, Simulation, User, without_history
 from promptvet.evaluation.records import Attempt, Evaluation, Step, Work
 from promptvet.evaluation.scoring import Scoring
-from promptvet.evaluation.simulation import Simulation, User
 from promptvet.models.redaction import Secrets
 from promptvet.models.retrying import DEAD_AFTER
 from promptvet_metrics import Case, Judges, Mark, MetricError, Transcript

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promptvet.config.settings import ObjectiveSettings
-from promptvet.evaluation.records import Attempt, Outcome
+from promptvet.evaluation.records import Attempt, Evaluation, Outcome
 from promptvet_metrics import Case, Metric, Transcript
 from promptvet_metrics.metric import read
 from promptvet_metrics.text import Equals
@@ -144,3 +144,12 @@ def build_objective(settings: ObjectiveSettings, metrics: Iterable[Metric]) -> O
     if settings.recall:
         return Recall(f"recall of {settings.recall}", settings.of, loose, normal(settings.recall, loose))
     return Objective(settings.mean) if settings.mean else MacroF1("macro-F1", settings.of, loose)
+
+
+def failures_of(evaluation: Evaluation, objective: Objective) -> list[Outcome]:
+    """The answered cases that fall short in their score, a veto or the objective."""
+    return [
+        each
+        for each in sorted(evaluation.answered, key=lambda outcome: outcome.case.id)
+        if each.score < 1 or any(each.vetoes.values()) or (objective.counts(each.case) and objective.point(each) < 1)
+    ]

@@ -6,7 +6,6 @@ from functools import cached_property
 from statistics import fmean, median
 
 from promptvet.config.prompts import Candidate
-from promptvet.evaluation.objectives import Objective
 from promptvet_metrics import Case, Grade, Mark, Transcript
 from promptvet_metrics.records import Message
 
@@ -130,12 +129,3 @@ def pair_up(incumbent: Evaluation, challenger: Evaluation) -> list[tuple[Outcome
     """Each of the challenger's cases, before and after. Where the incumbent has an error, it is a tie."""
     pairs = [(incumbent.outcomes[each], outcome) for each, outcome in challenger.outcomes.items()]
     return [(before, before if before.error else after) for before, after in pairs]
-
-
-def failures_of(evaluation: Evaluation, objective: Objective) -> list[Outcome]:
-    """The answered cases that fall short in their score, a veto or the objective."""
-    return [
-        each
-        for each in sorted(evaluation.answered, key=lambda outcome: outcome.case.id)
-        if each.score < 1 or any(each.vetoes.values()) or (objective.counts(each.case) and objective.point(each) < 1)
-    ]

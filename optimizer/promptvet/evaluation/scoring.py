@@ -11,7 +11,7 @@ from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.records import Attempt, Outcome, Step
 from promptvet_metrics import Case, Grade, Judges, Mark, Metric, MetricError, Transcript
 from promptvet_metrics.grading import judged_in, mark, mark_all, total
-from promptvet_metrics.judging.judged import Judged
+from promptvet_metrics.judged import Judged
 from promptvet_metrics.metric import Veto
 from promptvet_metrics.values import as_text, is_empty
 

@@ -19,7 +19,7 @@ from promptvet.notices import Notice
 from promptvet_metrics import Transcript
 from promptvet_metrics.execution import kill_tree
 from promptvet_metrics.records import Message
-from promptvet_metrics.tools.calls import calls_in
+from promptvet_metrics.tool_calls import calls_in
 from promptvet_metrics.values import one_line
 
 SIZE_CHECK_SECONDS = 0.2

@@ -17,9 +17,8 @@ from promptvet.models.apis import chat
 from promptvet.models.apis.protocol import MALFORMED
 from promptvet.models.backend import Backend, Embedder, max_tokens
 from promptvet.models.command import CommandModel
-from promptvet.models.http import Http
 from promptvet.models.providers import Provider
-from promptvet.models.server import Server
+from promptvet.models.server import Http, Server
 
 # A reasoning model can think for minutes, and a reply that is given up on is still billed.
 USUAL_TIMEOUT_SECONDS = 600

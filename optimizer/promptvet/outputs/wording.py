@@ -5,8 +5,7 @@ from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
-from promptvet.config.files import read_text
-from promptvet.config.yaml_files import parse_yaml
+from promptvet.config.files import parse_yaml, read_text
 from promptvet.errors import InputError, PromptvetError
 from promptvet.notices import LANGUAGES, Language, Notice, is_in_doubt, kind_of
 from promptvet.results import EvalResult, OptimizeResult, VetResult

@@ -14,13 +14,13 @@ from promptvet.config.settings import Budget, Settings
 from promptvet.errors import CaseError, InputError, OutOfBudget
 from promptvet.evaluation.records import Evaluation, Work
 from promptvet.evaluation.scoring import Scoring
-from promptvet.evaluation.stats import stratified
 from promptvet.models.routing import is_local
 from promptvet.notices import Notice
 from promptvet.runs.session import Session
 from promptvet.runs.setup import Experiment
 from promptvet.search.strategy import Strategy
 from promptvet.search.task import LOCAL_PROPOSER_TOKENS, PROPOSER_TOKENS
+from promptvet.stats import stratified
 from promptvet_metrics import Case, Transcript
 from promptvet_metrics.grading import VETO_JUDGINGS, judged_in
 from promptvet_metrics.records import Message, labels_of

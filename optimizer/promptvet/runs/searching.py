@@ -2,7 +2,6 @@
 
 from promptvet.errors import EvaluationError
 from promptvet.evaluation.records import Evaluation
-from promptvet.evaluation.stats import ComingLook
 from promptvet.evaluation.summary import case_results
 from promptvet.models.prices import pricing_of
 from promptvet.notices import Notice
@@ -10,12 +9,13 @@ from promptvet.results import TrialResult
 from promptvet.runs.budget import Allowance, proposer_tokens
 from promptvet.runs.journal.records import Dropped
 from promptvet.runs.session import Session
-from promptvet.search.challengers import Contest
+from promptvet.search.ranking import Contest
 from promptvet.search.recipe import Recipe, Trial
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies import strategy_for
 from promptvet.search.strategy import SearchResult, run_search
 from promptvet.search.task import Task
+from promptvet.stats import ComingLook
 
 
 class TrialLog:

@@ -20,9 +20,9 @@ from promptvet.config.validation import checked_store
 from promptvet.errors import EvaluationError, InputError
 from promptvet.evaluation.agents.kinds import open_agent
 from promptvet.evaluation.agents.protocol import fresh_state_for
+from promptvet.evaluation.conversation import user_for
 from promptvet.evaluation.evaluator import AskAgain, Evaluator, Pool
 from promptvet.evaluation.records import Evaluation, Work
-from promptvet.evaluation.simulation import user_for
 from promptvet.evaluation.summary import summarize
 from promptvet.models.gateway import Gateway, ReplyStore
 from promptvet.models.prices import Receipt, priced

@@ -8,14 +8,14 @@ from itertools import pairwise
 from random import Random
 from typing import Literal
 
-from promptvet.evaluation.records import failures_of
-from promptvet.evaluation.stats import stratified
+from promptvet.evaluation.objectives import failures_of
 from promptvet.notices import Notice
 from promptvet.results import Worth
 from promptvet.search.ranking import Ranking
 from promptvet.search.recipe import Example, Proposal, Recipe, Trial
 from promptvet.search.scorer import Scorer
 from promptvet.search.task import Task
+from promptvet.stats import stratified
 from promptvet_metrics import Case
 from promptvet_metrics.values import quote
 

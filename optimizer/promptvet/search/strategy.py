@@ -6,7 +6,7 @@ from typing import Protocol
 
 from promptvet.errors import OutOfBudget
 from promptvet.evaluation.comparison import fixed_and_broken
-from promptvet.evaluation.records import failures_of
+from promptvet.evaluation.objectives import failures_of
 from promptvet.notices import Notice
 from promptvet.results import FrontPoint, Lesson, Suspect, Worth
 from promptvet.search.ranking import Ranking

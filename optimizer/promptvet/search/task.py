@@ -12,7 +12,7 @@ from promptvet.config.settings import SearchSettings
 from promptvet.config.templates import PLAIN, Syntax
 from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.records import Evaluation, Outcome
-from promptvet.evaluation.stats import ComingLook
+from promptvet.stats import ComingLook
 from promptvet_metrics import Case, Metric, Transcript
 from promptvet_metrics.metric import Veto
 from promptvet_metrics.records import Message, labels_of

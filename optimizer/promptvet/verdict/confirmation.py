@@ -10,11 +10,11 @@ from promptvet.errors import EvaluationError, some
 from promptvet.evaluation.comparison import count_vetoes, fixed_and_broken
 from promptvet.evaluation.records import Evaluation, pair_up
 from promptvet.evaluation.scoring import Scoring
-from promptvet.evaluation.stats import luck_of_the_best, standard_error
 from promptvet.notices import Notice
 from promptvet.results import CaseResult, Claim, Gain, Saving, Summary
 from promptvet.runs.journal.records import LookRecord
 from promptvet.runs.session import Session
+from promptvet.stats import luck_of_the_best, standard_error
 from promptvet.verdict.decision import Evidence, decide
 from promptvet.verdict.evidence import (
     SIDES,

@@ -7,9 +7,9 @@ from typing import Literal
 
 from promptvet.config.settings import Confirm
 from promptvet.evaluation.comparison import VetoCount
-from promptvet.evaluation.stats import cases_needed, gaffke, unseen_rate
 from promptvet.notices import Notice
 from promptvet.results import Claim, Verdict
+from promptvet.stats import cases_needed, gaffke, unseen_rate
 from promptvet.verdict.looks import alpha_at
 from promptvet.verdict.measurement import Measurement
 from promptvet.verdict.objections import Objections

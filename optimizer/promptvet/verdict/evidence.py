@@ -9,9 +9,9 @@ from promptvet.cases.identity import CaseIdentity, copies_among, input_hash, obs
 from promptvet.evaluation.objectives import FALSE_POSITIVES
 from promptvet.evaluation.records import Attempt, Evaluation, Outcome
 from promptvet.evaluation.scoring import Scoring
-from promptvet.evaluation.stats import by_group
 from promptvet.evaluation.summary import case_results
 from promptvet.results import CaseResult, attempts_by_id
+from promptvet.stats import by_group
 from promptvet.verdict.past import PastLook
 from promptvet_metrics import Case, Grade, Mark, Transcript
 

@@ -11,9 +11,9 @@ from promptvet.errors import some
 from promptvet.evaluation.comparison import allowed_violations
 from promptvet.evaluation.objectives import MacroF1, Objective
 from promptvet.evaluation.records import Outcome
-from promptvet.evaluation.stats import by_group, paired_gain, significant_losses
 from promptvet.notices import Notice
 from promptvet.results import CaseResult, Gain, Summary
+from promptvet.stats import by_group, paired_gain, significant_losses
 from promptvet.verdict.baseline_file import BY_SCORE, Baseline, Standing, standings
 from promptvet.verdict.resampling import resample
 from promptvet_metrics.grading import ROUNDING

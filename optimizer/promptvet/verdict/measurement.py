@@ -8,8 +8,8 @@ from statistics import fmean
 from promptvet.cases.fields import slice_value
 from promptvet.evaluation.objectives import MacroF1, Objective
 from promptvet.evaluation.records import Evaluation, Outcome, pair_up
-from promptvet.evaluation.stats import by_group, paired_gain, significant_losses
 from promptvet.results import Gain
+from promptvet.stats import by_group, paired_gain, significant_losses
 from promptvet.verdict.resampling import resample
 from promptvet_metrics import Case
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from promptvet.evaluation.stats import by_group, is_below_zero
 from promptvet.notices import Notice
 from promptvet.results import Saving
+from promptvet.stats import by_group, is_below_zero
 from promptvet.verdict.evidence import SIDES, Pair, observation_of
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from promptvet.cases.writing import line_end_of
-from promptvet.config.yaml_files import to_yaml
+from promptvet.config.files import to_yaml
 
 _REST_OF_LINE = re.compile(r"[^\r\n]*")
 _NEEDS_ESCAPE = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")

@@ -17,9 +17,9 @@ from promptvet.config.files import read_text
 from promptvet.config.prompts import quoted_in
 from promptvet.config.settings import Columns, Settings
 from promptvet.errors import InputError, Problems, some
-from promptvet.evaluation.stats import stable_sample
 from promptvet.hashing import digest
 from promptvet.notices import Notice
+from promptvet.stats import stable_sample
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.grounding import Grounded
 from promptvet_metrics.records import labels_of

@@ -12,9 +12,8 @@ from promptvet.cases.importing.chat_logs import request_in
 from promptvet.cases.importing.source import Fields, Item, listed_under
 from promptvet.cases.reading import INPUT_NAMES, as_messages
 from promptvet.cases.tables import Row
-from promptvet.config.files import MOST_COMBINATIONS
+from promptvet.config.files import MOST_COMBINATIONS, as_field, as_json
 from promptvet.config.validation import read_metric
-from promptvet.config.yaml_files import as_field, as_json
 from promptvet.errors import InputError
 from promptvet_metrics.values import PLACEHOLDER, as_text, from_cell, is_empty, quote
 

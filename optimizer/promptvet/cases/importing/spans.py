@@ -11,7 +11,7 @@ from promptvet.cases.importing.source import Fields, Item
 from promptvet.errors import InputError
 from promptvet_metrics.conversations import conversation_in, hides_call, text_of, to_openai_where_known
 from promptvet_metrics.records import Message
-from promptvet_metrics.tools.calls import ToolCall, calls_in
+from promptvet_metrics.tool_calls import ToolCall, calls_in
 from promptvet_metrics.values import as_text, from_cell, is_empty, quote
 
 Kind = Literal["model", "tool", "retriever", "chain", "other"]

@@ -23,9 +23,9 @@ from promptvet.hashing import digest
 from promptvet.models.backend import max_tokens
 from promptvet.models.command import Program
 from promptvet.models.gateway import Gateway, ModelCall
-from promptvet.models.http import Http
 from promptvet.models.prices import pricing_of
 from promptvet.models.reply_limits import LEAST_TOKENS, most_input_tokens
+from promptvet.models.server import Http
 from promptvet_metrics import Case, Transcript
 from promptvet_metrics.execution import kill_tree
 from promptvet_metrics.values import as_text

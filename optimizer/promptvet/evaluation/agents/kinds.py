@@ -12,7 +12,7 @@ from promptvet.cases.reading import as_messages, root
 from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate
 from promptvet.errors import CaseError, InputError
-from promptvet.evaluation.agents.builtin import BuiltinAgent, JudgeAgent
+from promptvet.evaluation.agents.builtin import BuiltinAgent, JudgeAgent, Toolbox
 from promptvet.evaluation.agents.external import (
     CommandTransport,
     ExternalAgent,
@@ -22,7 +22,6 @@ from promptvet.evaluation.agents.external import (
     Worker,
 )
 from promptvet.evaluation.agents.protocol import Agent, State, fresh_state_for, read_reply
-from promptvet.evaluation.agents.tools import Toolbox
 from promptvet.models.backend import without_thinking
 from promptvet.models.command import find_program
 from promptvet.models.gateway import Gateway
@@ -38,7 +37,7 @@ from promptvet_metrics.conversations import (
 )
 from promptvet_metrics.custom import locate
 from promptvet_metrics.records import Message
-from promptvet_metrics.tools.calls import calls_in
+from promptvet_metrics.tool_calls import calls_in
 from promptvet_metrics.values import as_text, from_cell
 
 

@@ -1,6 +1,9 @@
-"""What every agent does, the state that it may change, and the request and reply of the user's own."""
+"""The built-in agent's tools: functions, canned results, and the faults that a case asks for."""
 
-from collections.abc import Sequence
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,14 +17,57 @@ from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate
 from promptvet.config.validation import dotted
 from promptvet.errors import CaseError
-from promptvet.evaluation.agents.tools import Raised, call_in_time
 from promptvet.models.routing import model_id
-from promptvet_metrics import Case, Transcript
+from promptvet_metrics import Case, Transcript, custom
 from promptvet_metrics.conversations import hides_call, to_openai_where_known
 from promptvet_metrics.custom import NotJson, as_plain, load_function, locate
 from promptvet_metrics.records import Message
-from promptvet_metrics.tools.calls import calls_in, name_and_args
-from promptvet_metrics.values import MOST_DEPTH, as_text, is_too_deep, one_line, parse_json, whole_characters
+from promptvet_metrics.tool_calls import calls_in, name_and_args
+from promptvet_metrics.values import (
+    MOST_DEPTH,
+    as_text,
+    is_too_deep,
+    one_line,
+    parse_json,
+    whole_characters,
+)
+
+
+class Raised(Exception):
+    """The function raised an exception. The message is its type and text."""
+
+
+def call_in_time(call: Callable[[], Any], timeout_seconds: float, who: str, read: Callable[[Any], Any]) -> Any:
+    """Returns what `read` makes of the result. Raises Raised, TimeoutError, or the CaseError that `read` raises.
+
+    The call has a thread of its own, which is left behind if it hangs. An async call that hangs is cancelled.
+    """
+    outcome: Future[Any] = Future()
+    awaiting: list[custom.PendingCall] = []
+
+    def run() -> None:
+        try:
+            if inspect.isawaitable(result := call()):
+                awaiting.append(custom.PendingCall(result))
+                result = awaiting[0].outcome.result()
+            outcome.set_result(read(result))
+        except CaseError as error:
+            outcome.set_exception(error)
+        except custom.USER_FAULTS as error:
+            outcome.set_exception(Raised(f"{type(error).__name__}: {error}"))
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        return outcome.result(timeout_seconds)
+    except TimeoutError:
+        for each in awaiting:
+            each.cancel()
+            if not each.began:
+                raise CaseError(
+                    f"{who} could not start, as an async tool or metric blocks the event loop. "
+                    "In that function, await what is slow, or make it a plain `def`"
+                ) from None
+        raise
 
 
 @dataclass

@@ -1,13 +1,72 @@
-"""One metric's calibration: how closely its judges follow people's labels, and what to make of it."""
+"""What `calibrate` returns."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from statistics import fmean
+from typing import Any, Literal
 
 from promptvet.evaluation.calibration.labels import Kind, Labelled
-from promptvet.evaluation.calibration.probes import Judged, Judgement, Winner
-from promptvet.evaluation.calibration.results import Bias, Difference, JudgeResult, Orders
+from promptvet.evaluation.calibration.probes import Bias, Judged, Judgement, Winner
 from promptvet.notices import Notice
+from promptvet.results import Record, Spent
 from promptvet_metrics.grading import ROUNDING, passes
+
+
+class Orders(Record, frozen=True):
+    """Counts of pairs. A `consistent` pair ends the same way in both orders."""
+
+    right_as_given: int
+    right_swapped: int
+    right_in_both: int
+    consistent: int
+    kappa_as_given: float | None
+    kappa_swapped: float | None
+
+
+class Difference(Record, frozen=True):
+    """A row where the judge and the label differ. For a pair, `label` and `score` are the first output's share."""
+
+    place: str
+    id: str
+    input: str | list[dict[str, Any]]
+    outputs: list[str]
+    label: float
+    score: float | None
+    reason: str
+    judges: dict[str, float]
+
+
+class JudgeResult(Record, frozen=True):
+    """One metric against its labels. A figure or a bias is None where the rows cannot give it."""
+
+    metric: str
+    kind: Literal["yes/no", "score", "pairs"]
+    judges: list[str]
+    rows: int
+    errors: int
+    passed: bool
+    agreement: float | None
+    kappa: float | None
+    correlation: float | None
+    orders: Orders | None
+    biases: dict[str, Bias | None]
+    differences: list[Difference]
+
+
+class Calibration(Record, frozen=True):
+    format: Literal[1] = 1
+    passed: bool
+    reasons: list[str]
+    warnings: list[str]
+    skipped: int
+    metrics: list[JudgeResult]
+    spent: Spent
+
+
+class Sheet(Record, frozen=True):
+    format: Literal[1] = 1
+    out: str
+    rows: int
+    spent: Spent
 
 
 def agreement(people: Sequence[Hashable], judge: Sequence[Hashable]) -> float | None:

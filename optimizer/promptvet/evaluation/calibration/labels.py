@@ -16,8 +16,8 @@ from promptvet.evaluation.scoring import Scoring
 from promptvet.hashing import digest
 from promptvet.results import CaseResult, MetricResult, attempts_by_id
 from promptvet_metrics import Case, Mark, Transcript
-from promptvet_metrics.judging.judged import Judged
-from promptvet_metrics.judging.rubrics import Pairwise, Scale
+from promptvet_metrics.judged import Judged
+from promptvet_metrics.rubrics import Pairwise, Scale
 from promptvet_metrics.values import as_text, is_empty, normal, quote
 
 Kind = Literal["yes/no", "score", "pairs"]

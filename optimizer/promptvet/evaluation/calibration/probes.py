@@ -1,4 +1,4 @@
-"""Has the judges score labelled rows, and probes their biases: position, length, format and self-preference."""
+"""What `calibrate` returns."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,14 +7,23 @@ from statistics import fmean
 
 from promptvet.errors import CaseError
 from promptvet.evaluation.calibration.labels import Labelled
-from promptvet.evaluation.calibration.results import Bias
 from promptvet.hashing import digest
 from promptvet.notices import Notice
+from promptvet.results import Record
 from promptvet_metrics import Judges, Mark, MetricError, Transcript
 from promptvet_metrics.grading import ROUNDING, mark
-from promptvet_metrics.judging.panel import Judge
-from promptvet_metrics.judging.rubrics import Pairwise
+from promptvet_metrics.judges import Judge
+from promptvet_metrics.rubrics import Pairwise
 from promptvet_metrics.values import is_chinese, one_line
+
+
+class Bias(Record, frozen=True):
+    """`shift` is what a trait that should count for nothing adds to a score, on average."""
+
+    rows: int
+    shift: float
+    notable: bool
+
 
 Winner = int | None
 """The output that won, 1 or 2; 0 for a tie; None for an error."""

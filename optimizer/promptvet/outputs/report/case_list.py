@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from promptvet.evaluation.objectives import SAVED_LABEL, Objective
 from promptvet.evaluation.records import Outcome
-from promptvet.outputs.report.figures import Compared, SplitResults
+from promptvet.outputs.report.figures import Compared, SplitResults, slice_name
 from promptvet.results import CaseResult, EvalResult, attempts_by_id
 from promptvet.runs.journal.records import Run, objective_of
 from promptvet.verdict.evidence import as_attempt
@@ -253,10 +253,6 @@ class Tag(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.facet}={quote(self.value, safe='')}"
-
-
-def slice_name(field: str, value: str) -> str:
-    return f"{field} = {value}"
 
 
 def tags_of(row: CaseRow) -> Iterator[Tag]:

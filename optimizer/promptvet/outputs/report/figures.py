@@ -1,4 +1,4 @@
-"""The report's tables and charts, for each version on each split."""
+"""The report's list of cases that changed or fail, with its filters and transcripts."""
 
 import io
 import warnings
@@ -12,10 +12,22 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from promptvet.config.prompts import Candidate
-from promptvet.outputs.report.case_list import slice_name
 from promptvet.outputs.wording import is_train_only
-from promptvet.results import CaseResult, EvalResult, Gain, OptimizeResult, Side, Summary, TrialResult, VetResult
+from promptvet.results import (
+    CaseResult,
+    EvalResult,
+    Gain,
+    OptimizeResult,
+    Side,
+    Summary,
+    TrialResult,
+    VetResult,
+)
 from promptvet.runs.journal.records import Run
+
+
+def slice_name(field: str, value: str) -> str:
+    return f"{field} = {value}"
 
 
 @dataclass(frozen=True)

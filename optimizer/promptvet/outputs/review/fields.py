@@ -1,9 +1,10 @@
-"""What passes between the review page and its server, and a row's values as text to edit."""
+"""The review page's three queues: drafts to approve, suspect labels to check, and answers to label."""
 
 import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -13,7 +14,7 @@ from promptvet.cases.fields import BY_PERSON, LABELLED_BY, OWN_FIELDS, Conversat
 from promptvet.cases.reading import as_messages
 from promptvet.cases.tables import header_key
 from promptvet.config.settings import Settings
-from promptvet.outputs.review.queues import QueueItem
+from promptvet.outputs.review.row_file import Refused, RowFile
 from promptvet_metrics import Case
 from promptvet_metrics.values import as_text, from_cell, is_empty, parse_json
 
@@ -86,14 +87,6 @@ class Undone(BaseModel, frozen=True):
     row: int
 
 
-class Refused(Exception):
-    """Nothing was saved. `why` is a key of the catalogue."""
-
-    def __init__(self, why: str) -> None:
-        super().__init__(why)
-        self.why = why
-
-
 EXPECTATIONS = ("expected", "rubric", "turns")
 """The roles of the fields that say what a good answer is."""
 
@@ -115,6 +108,28 @@ class Slot:
         value = self.value if self.inside is None else from_cell(self.value)[self.inside]["value"]
         parts = _turns(case) if self.role == "turns" else said_in(value)
         return Field(name=self.name, role=self.role, text=shown(value), parts=parts, editable=editable)
+
+
+@dataclass(frozen=True)
+class QueueItem:
+    """A row of a file, and the case that it holds. A case of recorded attempts has `more` rows."""
+
+    file: RowFile
+    index: int
+    case: Case
+    more: tuple[int, ...] = ()
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return dict(self.file.now.rows[self.index].values)
+
+    @property
+    def key(self) -> str:
+        return self.file.now.keys[self.index]
+
+    def card(self, **contents: Any) -> Card:
+        place = self.file.now.rows[self.index].place.replace(str(self.file.path), Path(self.file.path).name)
+        return Card(key=self.key, row=self.index, id=self.case.id, place=place, **contents)
 
 
 def shown(value: Any) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from promptvet.cases.editing import Changes
 from promptvet.cases.fields import APPROVED, CHECKED, DOUBT, DRAFT, KIND, REJECTED, STATUS, TESTS, status_of
@@ -19,6 +19,7 @@ from promptvet.outputs.review.fields import (
     Card,
     Field,
     Listing,
+    QueueItem,
     ReviewDecision,
     Slot,
     changes_from,
@@ -27,36 +28,15 @@ from promptvet.outputs.review.fields import (
     shown,
     slots_of,
 )
-from promptvet.outputs.review.sources import CaseFiles, RowFile, RunFindings, Showable, model_of
+from promptvet.outputs.review.row_file import RowFile
+from promptvet.outputs.review.sources import CaseFiles, RunFindings, Showable, model_of
 from promptvet.results import CaseResult, OptimizeResult, worst_by_id
 from promptvet.runs.journal.records import Run
 from promptvet.runs.setup import Experiment
 from promptvet_metrics import Case
-from promptvet_metrics.judging.judged import Judged
-from promptvet_metrics.judging.rubrics import Axis, LlmRubric, Pairwise, Scale, ready_made
+from promptvet_metrics.judged import Judged
+from promptvet_metrics.rubrics import Axis, LlmRubric, Pairwise, Scale, ready_made
 from promptvet_metrics.values import as_text, fill, is_empty, normal
-
-
-@dataclass(frozen=True)
-class QueueItem:
-    """A row of a file, and the case that it holds. A case of recorded attempts has `more` rows."""
-
-    file: RowFile
-    index: int
-    case: Case
-    more: tuple[int, ...] = ()
-
-    @property
-    def values(self) -> dict[str, Any]:
-        return dict(self.file.now.rows[self.index].values)
-
-    @property
-    def key(self) -> str:
-        return self.file.now.keys[self.index]
-
-    def card(self, **contents: Any) -> Card:
-        place = self.file.now.rows[self.index].place.replace(str(self.file.path), Path(self.file.path).name)
-        return Card(key=self.key, row=self.index, id=self.case.id, place=place, **contents)
 
 
 class Queue(Protocol):

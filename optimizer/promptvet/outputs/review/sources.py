@@ -1,25 +1,18 @@
 """What a review reads: the experiment's case files row by row, and what the latest runs found."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from promptvet.cases.editing import Changes, edit_row, filled, rows_in
 from promptvet.cases.fields import REJECTED, source_of, status_of
-from promptvet.cases.formats import Layout
 from promptvet.cases.identity import copies_among, input_hash
 from promptvet.cases.lock import open_lock
 from promptvet.cases.reading import CaseReader, Entry
 from promptvet.cases.split import CaseSet
-from promptvet.cases.tables import Row
-from promptvet.config.files import read_bytes, write_files
-from promptvet.errors import InputError
-from promptvet.hashing import digest
-from promptvet.outputs.review.fields import Refused
-from promptvet.outputs.review.queues import QueueItem
+from promptvet.outputs.review.fields import QueueItem
+from promptvet.outputs.review.row_file import FileVersion, Refused, RowFile
 from promptvet.results import CaseResult, EvalResult
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal, has_journal, open_journal
@@ -28,55 +21,6 @@ from promptvet.runs.setup import Experiment
 from promptvet_metrics import Case
 from promptvet_metrics.records import labels_of
 from promptvet_metrics.values import as_text, normal
-
-
-@dataclass(frozen=True)
-class FileVersion:
-    """A file's content at one moment."""
-
-    path: Path
-    layout: Layout
-    content: bytes
-    rows: list[Row]
-
-    @classmethod
-    def of(cls, path: Path, layout: Layout, content: bytes) -> "FileVersion":
-        return cls(path, layout, content, rows_in(content, path, layout))
-
-    @cached_property
-    def keys(self) -> list[str]:
-        return [digest([str(self.path), filled(row.values)]) for row in self.rows]
-
-    def edited(self, indexes: Sequence[int], changes: Changes) -> "FileVersion":
-        content, rows = self.content, self.rows
-        for index in indexes:
-            content, rows = edit_row(content, self.path, self.layout, rows, index, changes)
-        return FileVersion(self.path, self.layout, content, rows)
-
-
-class RowFile:
-    def __init__(self, path: Path, layout: Layout, unsaved: bytes | None = None) -> None:
-        """With `unsaved`, the file does not exist yet, and starts from this content when it is first saved."""
-        self.path = path
-        self._stored = None if unsaved else read_bytes(path)
-        self.now = FileVersion.of(path, layout, self._stored or unsaved or b"")
-
-    def has_changed(self) -> bool:
-        return (read_bytes(self.path) if self.path.exists() else None) != self._stored
-
-    def is_open_elsewhere(self) -> bool:
-        """Whether Excel or LibreOffice has it open, and would save its own older copy over it."""
-        return any(self.path.with_name(each).exists() for each in (f"~${self.path.name}", f".~lock.{self.path.name}#"))
-
-    def save(self, version: FileVersion) -> None:
-        """Replaces the file in one step, so that it is whole whenever the program stops."""
-        if self.has_changed():
-            raise Refused("changed")
-        if self.path.exists() and not os.access(self.path, os.W_OK):
-            raise InputError(f"{self.path}: is read-only. Make it writable.")
-        write_files({self.path: version.content})
-        self._stored, self.now = version.content, version
-
 
 LONGEST_LABEL = 80
 

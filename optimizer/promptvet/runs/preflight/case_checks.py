@@ -7,16 +7,16 @@ from promptvet.cases.fields import Conversation, Simulated, rows_of, steps_of
 from promptvet.cases.reading import Entry, is_variable, root, variables
 from promptvet.config.files import MOST_REPEATED_ATTEMPTS
 from promptvet.config.loading import Source
-from promptvet.config.prompts import Candidate, PromptText, prompt_texts, texts_of
+from promptvet.config.prompts import Candidate, PromptText, prompt_texts, signs_in, syntax_for, texts_of
 from promptvet.config.settings import Settings
-from promptvet.config.templates import Syntax, TemplateFault, signs_in, syntax_for
+from promptvet.config.templates import Syntax, TemplateFault
 from promptvet.errors import InputError, Problems, suggest
-from promptvet.evaluation.agents.tools import faults_of, results_of
+from promptvet.evaluation.agents.builtin import faults_of, results_of
 from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Notice
 from promptvet.runs.setup import Experiment
 from promptvet_metrics import Case
-from promptvet_metrics.judging.rubrics import Pairwise
+from promptvet_metrics.rubrics import Pairwise
 from promptvet_metrics.values import is_empty, one_line
 
 

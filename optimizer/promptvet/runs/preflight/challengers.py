@@ -9,11 +9,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from promptvet.cases.reading import Entry
-from promptvet.config.files import Git, decode
+from promptvet.config.files import Git, decode, parse_yaml
 from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate, Content, parse_prompt, read_prompt
 from promptvet.config.settings import Settings
-from promptvet.config.yaml_files import parse_yaml
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.hashing import digest
 from promptvet.runs.budget import calls_per_case

@@ -13,10 +13,10 @@ from promptvet.evaluation.scoring import OWN_METRICS, Scoring, own_metrics, own_
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.grading import judged_in
 from promptvet_metrics.grounding import Grounded
-from promptvet_metrics.judging.judged import Judged
+from promptvet_metrics.judged import Judged
 from promptvet_metrics.metric import MaxRate, Veto
+from promptvet_metrics.progress import Corrected, by_name
 from promptvet_metrics.text import embedding_calls
-from promptvet_metrics.tools.progress import Corrected, by_name
 from promptvet_metrics.values import as_text, from_cell, is_empty
 
 USUAL_EMBEDDER = "local/sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

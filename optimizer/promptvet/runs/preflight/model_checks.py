@@ -18,8 +18,7 @@ from promptvet.runs.preflight.case_checks import unscorable_conversations
 from promptvet.runs.tracking.launcher import experiment_problem, prompt_problem
 from promptvet.search.strategies import obstacle
 from promptvet_metrics import Case
-from promptvet_metrics.tools.metrics import ToolSchema
-from promptvet_metrics.usage import Cost
+from promptvet_metrics.tool_metrics import Cost, ToolSchema
 
 Named = tuple[tuple[str | int, ...], str, dict[str, Any] | None]
 """A model's key and name, with the parameters that promptvet sends it; None if only the agent calls it."""

@@ -8,7 +8,6 @@ from promptvet.cases.fields import DRAFT, status_of
 from promptvet.cases.lock import open_lock, other_locks
 from promptvet.config.agent_settings import AgentSettings
 from promptvet.errors import InputError
-from promptvet.evaluation.stats import smallest_gain, unseen_rate
 from promptvet.notices import Notice
 from promptvet.results import Validation
 from promptvet.runs.budget import check_budget
@@ -17,6 +16,7 @@ from promptvet.runs.preflight.estimate import cost_of, cost_warnings
 from promptvet.runs.preflight.warnings import case_warnings, judge_warnings
 from promptvet.runs.setup import Experiment
 from promptvet.search.strategies import strategy_for
+from promptvet.stats import smallest_gain, unseen_rate
 from promptvet.verdict.decision import bar_to_clear
 from promptvet.verdict.looks import Looks, alpha_at
 from promptvet.verdict.past import past_looks, remembered_searches

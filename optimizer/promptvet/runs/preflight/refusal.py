@@ -8,8 +8,8 @@ from random import Random
 from promptvet.config.prompts import Candidate
 from promptvet.errors import OutOfBudget
 from promptvet.evaluation.agents.protocol import Agent, State
+from promptvet.evaluation.conversation import PassingUser
 from promptvet.evaluation.records import Evaluation
-from promptvet.evaluation.simulation import PassingUser
 from promptvet.notices import Notice
 from promptvet.runs.budget import JUDGED_REFUSALS
 from promptvet.runs.session import Workers

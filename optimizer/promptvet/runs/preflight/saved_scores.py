@@ -16,7 +16,7 @@ from promptvet.results import SavedScores
 from promptvet.runs.setup import Experiment, SavedBaseline
 from promptvet.verdict.baseline_file import BY_SCORE, Baseline, Standing, read_baseline_file
 from promptvet_metrics import Case, Grade, Mark, Transcript
-from promptvet_metrics.judging.rubrics import Pairwise
+from promptvet_metrics.rubrics import Pairwise
 
 SAVE_AGAIN = "save the old model's scores again, with `eval --split all --save-baseline`"
 MOST_ATTEMPTS = 200

@@ -9,14 +9,14 @@ from promptvet.cases.lock import Calibrated, Lock, open_lock
 from promptvet.cases.split import CaseSet
 from promptvet.config.settings import Settings
 from promptvet.evaluation.scoring import Scoring
-from promptvet.evaluation.stats import cases_to_show_a_loss
 from promptvet.hashing import digest
 from promptvet.models.routing import model_id
 from promptvet.notices import Notice
 from promptvet.runs.setup import Experiment
+from promptvet.stats import cases_to_show_a_loss
 from promptvet_metrics import Case
 from promptvet_metrics.grading import judged_in
-from promptvet_metrics.judging.judged import Judged
+from promptvet_metrics.judged import Judged
 from promptvet_metrics.records import labels_of
 from promptvet_metrics.values import normal, quote
 

@@ -9,14 +9,15 @@ from random import Random
 
 from promptvet.config.prompts import fields, readable
 from promptvet.evaluation.comparison import fixed_and_broken
-from promptvet.evaluation.records import Evaluation, Outcome, failures_of
-from promptvet.evaluation.stats import stratified
+from promptvet.evaluation.objectives import failures_of
+from promptvet.evaluation.records import Evaluation, Outcome
 from promptvet.search.proposers.examples import Context
 from promptvet.search.recipe import Part, Recipe, Trial
 from promptvet.search.task import Task
+from promptvet.stats import stratified
 from promptvet_metrics.conversations import text_of
 from promptvet_metrics.records import Message
-from promptvet_metrics.tools.calls import calls_in
+from promptvet_metrics.tool_calls import calls_in
 from promptvet_metrics.values import as_text, is_empty, quote
 
 # About one token for a Chinese character, and a quarter too many for English.

@@ -7,14 +7,15 @@ from random import Random
 from statistics import fmean
 
 from promptvet.config.prompts import all_fields, slots
-from promptvet.evaluation.records import Outcome, failures_of
+from promptvet.evaluation.objectives import failures_of
+from promptvet.evaluation.records import Outcome
 from promptvet.notices import Notice
 from promptvet.search.ranking import Ranking
 from promptvet.search.recipe import Example, Proposal, Recipe, Trial
 from promptvet.search.task import PartEdit, Task
 from promptvet_metrics import Case
 from promptvet_metrics.records import labels_of
-from promptvet_metrics.tools.calls import calls_in
+from promptvet_metrics.tool_calls import calls_in
 from promptvet_metrics.values import as_text, is_empty
 
 

@@ -7,7 +7,6 @@ from random import Random
 from statistics import fmean
 
 from promptvet.errors import OutOfBudget
-from promptvet.evaluation.stats import stratified
 from promptvet.notices import Notice
 from promptvet.search.proposers.briefing import constraints
 from promptvet.search.proposers.examples import fitted
@@ -17,6 +16,7 @@ from promptvet.search.recipe import Example, Part, Proposal, Recipe, Trial
 from promptvet.search.scorer import Scorer, objection
 from promptvet.search.strategy import Choice
 from promptvet.search.task import Task
+from promptvet.stats import stratified
 from promptvet_metrics import Case
 from promptvet_metrics.records import Message
 from promptvet_metrics.values import as_text, quote

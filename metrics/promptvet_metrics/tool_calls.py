@@ -14,7 +14,7 @@ from promptvet_metrics.conversations import (
     to_openai,
     to_openai_where_known,
 )
-from promptvet_metrics.judging.panel import Judges
+from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric, TranscriptPath
 from promptvet_metrics.records import Case, Message, Score, Transcript
 from promptvet_metrics.values import as_list, as_text, from_cell, is_empty, quote, same_json

@@ -52,7 +52,7 @@ class Judge:
 
         The second try shows the format by the `worked` examples, or else the `spare` ones, or else says it again.
         """
-        from promptvet_metrics.signatures import messages_for, parse_reply
+        from promptvet_metrics.judge_forms import messages_for, parse_reply
 
         def read(reply: Transcript) -> dict[str, Any] | None:
             return None if reply.truncated else parse_reply(signature, reply.output)

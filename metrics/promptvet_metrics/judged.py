@@ -8,10 +8,10 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, field_va
 
 from promptvet_metrics.conversations import text_of
 from promptvet_metrics.grounding import Grounded
-from promptvet_metrics.judging.panel import Judge, Judges, Worked
+from promptvet_metrics.judges import Judge, Judges, Worked
 from promptvet_metrics.metric import ValueMetric
 from promptvet_metrics.records import Case, MetricError, Score, Transcript
-from promptvet_metrics.tools.calls import calls_in
+from promptvet_metrics.tool_calls import calls_in
 from promptvet_metrics.values import as_text, is_chinese, one_line
 
 FILE = "file://"

@@ -1,18 +1,19 @@
-"""Metrics of which tools were called, and of how they were used."""
+"""Metrics of what an agent did on the way to its answer: which tools it called, how, and at what cost."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
-from promptvet_metrics.judging.panel import Judges
-from promptvet_metrics.metric import ValueMetric
-from promptvet_metrics.numerals import numbers_either_way, numbers_in
-from promptvet_metrics.numerals.figures import CURRENCY
+from pydantic import Field
+
+from promptvet_metrics.judges import Judges
+from promptvet_metrics.metric import Metric, ValueMetric
+from promptvet_metrics.numerals import CURRENCY, numbers_either_way, numbers_in
 from promptvet_metrics.records import Case, Score, Transcript, reach
 from promptvet_metrics.structure import schema_errors, schema_validator
 from promptvet_metrics.text import Phrases
-from promptvet_metrics.tools.calls import (
+from promptvet_metrics.tool_calls import (
     ExpectedCall,
     Strictness,
     ToolCall,
@@ -217,3 +218,50 @@ class Recovery(ToolMetric, ValueMetric, frozen=True):
             reason = f"{stuck[-1]} failed with {quote(stuck[-1].content)}, and no retry or alternative succeeded"
             return Score(1 - len(stuck) / len(failed), reason)
         return Score(1, "recovered from every failed call")
+
+
+class Cap(Metric, frozen=True):
+    yes_or_no: ClassVar[bool] = True
+    unit: ClassVar[str]
+    if_unknown: ClassVar[str] = "Have the agent report its `usage`"
+
+    max: float = Field(ge=0, allow_inf_nan=False)
+
+    def amount(self, transcript: Transcript) -> float | None:
+        raise NotImplementedError
+
+    def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        if (amount := self.amount(transcript)) is None:
+            raise ValueError(f"the reply does not say how many {self.unit} it took. {self.if_unknown}")
+        return Score(round(amount, 12) <= self.max, f"took {amount:.10g} {self.unit}, and the most is {self.max:.10g}")
+
+
+class Latency(Cap, frozen=True):
+    unit: ClassVar[str] = "milliseconds"
+    if_unknown: ClassVar[str] = "Give the transcript its `latency_ms`"
+
+    def amount(self, transcript: Transcript) -> float | None:
+        return transcript.latency_ms
+
+
+class Tokens(Cap, frozen=True):
+    unit: ClassVar[str] = "tokens"
+
+    def amount(self, transcript: Transcript) -> float | None:
+        if transcript.input_tokens is None or transcript.output_tokens is None:
+            return None
+        return transcript.input_tokens + transcript.output_tokens
+
+
+class Cost(Cap, frozen=True):
+    unit: ClassVar[str] = "USD"
+
+    def amount(self, transcript: Transcript) -> float | None:
+        return transcript.usd
+
+
+class Steps(Cap, frozen=True):
+    unit: ClassVar[str] = "tool calls"
+
+    def amount(self, transcript: Transcript) -> float | None:
+        return len(all_calls_in(transcript.messages))

@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, Field, ValidationError, model_validator
 
-from promptvet_metrics.judging.judged import Judged, JudgeExample
-from promptvet_metrics.judging.panel import Judge, Worked
+from promptvet_metrics.judged import Judged, JudgeExample
+from promptvet_metrics.judges import Judge, Worked
 from promptvet_metrics.metric import Share, read
 from promptvet_metrics.records import Case, MetricError, Score, Transcript
 from promptvet_metrics.values import (
@@ -125,7 +125,7 @@ class LlmRubric(Judged, frozen=True):
         ]
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
-        from promptvet_metrics.judging import forms
+        from promptvet_metrics import judge_forms as forms
 
         texts = [ready_made(self.rubric, case)] if self.rubric else []
         texts += [self.wanted(case)] if self.takes_value else []
@@ -139,7 +139,7 @@ class Checklist(Judged, frozen=True):
         return as_phrases(value)
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
-        from promptvet_metrics.judging import forms
+        from promptvet_metrics import judge_forms as forms
 
         if not (questions := self.wanted(case)):
             return Score(1, "there is nothing to check")
@@ -157,7 +157,7 @@ class Faithfulness(Judged, frozen=True):
     value: None = None
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
-        from promptvet_metrics.judging import forms
+        from promptvet_metrics import judge_forms as forms
 
         context = self.evidence(case, transcript) or "(none)"
         reply = self.fill_in(judge, forms.FAITHFULNESS, case, transcript, context=context, output=output)
@@ -210,7 +210,7 @@ class Scale(Judged, frozen=True):
         return axes
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
-        from promptvet_metrics.judging import forms
+        from promptvet_metrics import judge_forms as forms
 
         axes: list[Axis] = self.wanted(case)
         listing = numbered(axis.describe(case) for axis in axes)
@@ -278,7 +278,7 @@ class Pairwise(Judged, frozen=True):
 
     def prefers_first(self, judge: Judge, outputs: tuple[str, str], case: Case, transcript: Transcript) -> Score:
         """1 if the judge picks the answer that it is shown first."""
-        from promptvet_metrics.judging import forms
+        from promptvet_metrics import judge_forms as forms
 
         inputs: dict[str, Any] = {"criteria": as_text(fill(self.criteria, case))}
         inputs |= {"output_a": outputs[0] or "(empty)", "output_b": outputs[1] or "(empty)"}

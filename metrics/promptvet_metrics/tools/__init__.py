@@ -1,1 +1,0 @@
-"""Metrics of what an agent did on the way to its answer."""
