@@ -1,3 +1,4 @@
+import inspect
 import re
 import shlex
 import shutil
@@ -8,6 +9,7 @@ import pytest
 import typer
 import yaml
 
+import promptvet
 from promptvet.cli.commands import app
 from promptvet.experiment.schema import Experiment
 from promptvet.results.wording import CATALOGUE
@@ -16,7 +18,7 @@ from promptvet_metrics.registry import TYPES
 from support import LABELS, ROOT, form
 
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
-PAGES = [ROOT / "README.md", ROOT / "README.zh.md", *MANUAL]
+PAGES = [ROOT / "README.md", ROOT / "README.zh.md", ROOT / "CHANGELOG.md", *MANUAL]
 
 
 def blocks(page, language):
@@ -33,8 +35,8 @@ def test_every_type_has_a_snippet_that_scores(tmp_path):
     own, alone = blocks("metrics.md", "python")
     exec(alone, {})
     (tmp_path / "checks.py").write_text(own, "utf-8")
-    snippets = [each for block in blocks("metrics.md", "yaml") for each in yaml.safe_load(block).values()]
-    assert {each["type"].removeprefix("not-") for each in snippets} == set(TYPES)
+    snippets = [metric for block in blocks("metrics.md", "yaml") for metric in yaml.safe_load(block).values()]
+    assert {metric["type"].removeprefix("not-") for metric in snippets} == set(TYPES)
     case = Case("c", "q", "billing", {"order": "7", "city": "北京", "clauses": ["a"]})
     transcript = Transcript("billing", input_tokens=1, output_tokens=1, usd=0, latency_ms=1)
     judges = Judges(answer_any_form, baseline=lambda case: Transcript("other"), cosines=lambda text, others: [1])
@@ -61,7 +63,7 @@ def test_every_type_has_a_snippet_that_scores(tmp_path):
     ],
 )
 def test_the_experiment_snippets_fit_the_schema(page):
-    for block in [each for each in blocks(page, "yaml") if "jobs:" not in each]:
+    for block in [block for block in blocks(page, "yaml") if "jobs:" not in block]:
         settings = Experiment.model_validate({"cases": "cases.csv", "metrics": {}} | yaml.safe_load(block))
         assert all(map(build_metric, settings.metrics.values()))
 
@@ -71,7 +73,7 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
         target = (page.parent / file if file else page).read_bytes().decode(errors="ignore")
         headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
-        assert anchor in ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)]
+        assert anchor in ["", *(re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings)]
 
 
 @pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
@@ -142,8 +144,8 @@ def test_the_chinese_tutorial_runs_and_prints_what_it_shows(project, server, git
 
 def test_both_tutorials_take_the_same_steps():
     def steps(page):
-        found = [each for each in commands((ROOT / "docs" / page).read_text("utf-8")) if each[0] != "export"]
-        return [[*each[:2], *(word for word in each if word.startswith("-"))] for each in found]
+        found = [words for words in commands((ROOT / "docs" / page).read_text("utf-8")) if words[0] != "export"]
+        return [[*words[:2], *(word for word in words if word.startswith("-"))] for words in found]
 
     assert steps("tutorial.zh.md") == steps("tutorial.md")
 
@@ -153,7 +155,19 @@ def test_the_glossary_has_each_word_in_chinese_and_no_rival_term_is_in_use():
     assert [word for word, term in rows if term.isascii() and term != "alpha"] == []
     files = [*(CATALOGUE / "zh").iterdir(), ROOT / "docs" / "tutorial.zh.md", ROOT / "README.zh.md"]
     rivals = "评审模型|评委|提议模型|分组|测试集|验证集|样本|获胜|嵌入模型|令牌"
-    assert [(each.name, term) for each in files for term in re.findall(rivals, each.read_text("utf-8"))] == []
+    assert [(file.name, term) for file in files for term in re.findall(rivals, file.read_text("utf-8"))] == []
+
+
+def test_the_python_table_gives_the_signature_of_every_public_function():
+    def without_annotations(function):
+        parameters = inspect.signature(function).parameters.values()
+        plain = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+        return str(plain).replace("'", '"')
+
+    public = {name: getattr(promptvet, name) for name in promptvet.__all__}
+    real = {name: without_annotations(value) for name, value in public.items() if inspect.isfunction(value)}
+    page = (ROOT / "docs" / "commands.md").read_text("utf-8")
+    assert dict(re.findall(r"^\| `(\w+)(\(.*\))` \|", page, re.MULTILINE)) == real
 
 
 def test_the_python_snippet_optimises_and_exports(project, server):
