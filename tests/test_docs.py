@@ -9,16 +9,10 @@ import pytest
 import typer
 import yaml
 
-<<<<<<< HEAD
+import promptvet
 from promptvet.cli.app import app
 from promptvet.config.settings import Settings
 from promptvet.notices import Notice
-=======
-import promptvet
-from promptvet.cli.commands import app
-from promptvet.experiment.schema import Experiment
-from promptvet.notices import Notice
->>>>>>> docs
 from promptvet_metrics import Case, Judges, Transcript, build_metric
 from promptvet_metrics.registry import TYPES
 from support import LABELS, ROOT, form
@@ -69,13 +63,8 @@ def test_every_type_has_a_snippet_that_scores(tmp_path):
     ],
 )
 def test_the_experiment_snippets_fit_the_schema(page):
-<<<<<<< HEAD
-    for block in [each for each in blocks(page, "yaml") if "jobs:" not in each]:
-        settings = Settings.model_validate({"cases": "cases.csv", "metrics": {}} | yaml.safe_load(block))
-=======
     for block in [block for block in blocks(page, "yaml") if "jobs:" not in block]:
-        settings = Experiment.model_validate({"cases": "cases.csv", "metrics": {}} | yaml.safe_load(block))
->>>>>>> docs
+        settings = Settings.model_validate({"cases": "cases.csv", "metrics": {}} | yaml.safe_load(block))
         assert all(map(build_metric, settings.metrics.values()))
 
 
