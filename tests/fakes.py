@@ -6,7 +6,7 @@ from promptvet.config.prompts import Candidate
 from promptvet.config.settings import SearchSettings
 from promptvet.errors import OutOfBudget
 from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.records import Attempt, Evaluation, Outcome
+from promptvet.records import CaseResult, Evaluation, OldAttempt
 from promptvet.search.recipe import Proposal, Recipe
 from promptvet.search.scorer import Scorer
 from promptvet.search.task import Task
@@ -22,9 +22,9 @@ def outcome(case, score, vetoes=None, tokens=0):
     """`vetoes` maps each veto that applies to whether it is broken. A score of None is an error."""
     vetoes = vetoes or {}
     if score is None:
-        return Outcome(case, (Attempt(None, None, "failed"),), vetoes)
+        return CaseResult(case, (OldAttempt(None, None, "failed"),), vetoes)
     grade = Grade(float(score), score == 1, {}, tuple(name for name, broken in vetoes.items() if broken))
-    return Outcome(case, (Attempt(Transcript("", input_tokens=tokens, output_tokens=0), grade),), vetoes)
+    return CaseResult(case, (OldAttempt(Transcript("", input_tokens=tokens, output_tokens=0), grade),), vetoes)
 
 
 @dataclass
@@ -46,7 +46,7 @@ class FakeRunner:
     def _outcome(self, text, case):
         self.asked.append((text, case.id))
         answer = self.answer(text, case)
-        return answer if isinstance(answer, Outcome) else outcome(case, answer)
+        return answer if isinstance(answer, CaseResult) else outcome(case, answer)
 
 
 def task_for(train, prompt="Answer.", vetoes=None, **search):

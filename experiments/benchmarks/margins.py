@@ -11,7 +11,7 @@ from simulation import OBJECTIVE
 
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Confirm, SearchSettings
-from promptvet.evaluation.records import Attempt, Evaluation, Outcome, Work
+from promptvet.records import CaseResult, Evaluation, OldAttempt, Work
 from promptvet.search.ranking import Contest
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies.native import Native
@@ -41,9 +41,11 @@ class Models:
         for candidate, cases in work:
             self.calls[candidate.model] += len(cases)
             reply = Transcript("", usd=PRICES.get(candidate.model, 1) * len(candidate.text) / 1e6)
-            attempts = [(Attempt(reply, Grade(float(each), each, {}, ())),) for each in (False, True)]
+            attempts = [(OldAttempt(reply, Grade(float(each), each, {}, ())),) for each in (False, True)]
             right = self.right[candidate.model].tolist()
-            evaluations.append(Evaluation(candidate, {c.id: Outcome(c, attempts[right[int(c.id)]], {}) for c in cases}))
+            evaluations.append(
+                Evaluation(candidate, {c.id: CaseResult(c, attempts[right[int(c.id)]], {}) for c in cases})
+            )
         return evaluations
 
     def remaining(self) -> int:

@@ -8,7 +8,7 @@ from zlib import crc32
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import SearchSettings
 from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.records import Attempt, Evaluation, Outcome, Work
+from promptvet.records import CaseResult, Evaluation, OldAttempt, Work
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies import STRATEGIES
 from promptvet.search.strategy import SearchResult, run_search
@@ -17,7 +17,7 @@ from promptvet.stats import ComingLook
 from promptvet_metrics import Case, Grade, Transcript
 
 OBJECTIVE = Objective("score")
-ATTEMPTS = [(Attempt(Transcript(""), Grade(float(right), right, {}, ())),) for right in (False, True)]
+ATTEMPTS = [(OldAttempt(Transcript(""), Grade(float(right), right, {}, ())),) for right in (False, True)]
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Table:
         return [
             Evaluation(
                 candidate,
-                {c.id: Outcome(c, ATTEMPTS[self.is_right(self.number(candidate), int(c.id))], {}) for c in cases},
+                {c.id: CaseResult(c, ATTEMPTS[self.is_right(self.number(candidate), int(c.id))], {}) for c in cases},
             )
             for candidate, cases in work
         ]

@@ -8,7 +8,6 @@ from promptvet.commands.cases_generate import Generated as Generated
 from promptvet.commands.cases_generate import generate_cases as generate_cases
 from promptvet.commands.cases_import import Imported as Imported
 from promptvet.commands.cases_import import import_cases as import_cases
-from promptvet.commands.confirm import confirm as confirm
 from promptvet.commands.delivery import export as export
 from promptvet.commands.delivery import report as report
 from promptvet.commands.delivery import review as review
@@ -23,9 +22,10 @@ from promptvet.commands.history import list_runs as list_runs
 from promptvet.commands.history import show as show
 from promptvet.commands.init import init as init
 from promptvet.commands.init import schema as schema
-from promptvet.commands.optimize import optimize as optimize
 from promptvet.commands.validate import validate as validate
-from promptvet.commands.vet import vet as vet
+from promptvet.commands.verdicts import confirm as confirm
+from promptvet.commands.verdicts import optimize as optimize
+from promptvet.commands.verdicts import vet as vet
 from promptvet.errors import EvaluationError as EvaluationError
 from promptvet.errors import ExportRefused as ExportRefused
 from promptvet.errors import InputError as InputError

@@ -1,18 +1,14 @@
 """What the commands return. `--json` prints these objects."""
 
-from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import BaseModel
-
 from promptvet.notices import Text
-from promptvet_metrics.values import as_text
+from promptvet.records import Attempt, Record
 
-Claim = Literal["better", "no_worse", "cheaper"]
+ClaimName = Literal["better", "no_worse", "cheaper"]
 
 
-class Saving(BaseModel, frozen=True, defer_build=True):
+class Saving(Record, frozen=True):
     """How much less the winner cost on the held-out cases. In USD if every reply has a price, and else in tokens."""
 
     percent: float
@@ -20,7 +16,7 @@ class Saving(BaseModel, frozen=True, defer_build=True):
     tokens_per_1000: float | None = None
 
 
-class SavedScores(BaseModel, frozen=True, defer_build=True):
+class SavedScores(Record, frozen=True):
     """The `--baseline` file that stood in for the baseline. `model` is None if the file does not name it."""
 
     file: str
@@ -29,7 +25,7 @@ class SavedScores(BaseModel, frozen=True, defer_build=True):
     days_old: int
 
 
-class Lesson(BaseModel, frozen=True, defer_build=True):
+class Lesson(Record, frozen=True):
     """One change on the way to the winner, with the ids of the train cases that it `fixed` and `broke`.
 
     `findings` are the proposer model's own words, and are empty for a change that no model wrote.
@@ -43,7 +39,7 @@ class Lesson(BaseModel, frozen=True, defer_build=True):
     broke: list[str]
 
 
-class Suspect(BaseModel, frozen=True, defer_build=True):
+class Suspect(Record, frozen=True):
     """A train case whose expected answer contradicts the policy that the proposer found."""
 
     id: str
@@ -55,10 +51,6 @@ class Suspect(BaseModel, frozen=True, defer_build=True):
 Verdict = Literal["vetoed", "unchanged", "regressed", "confirmed", "overfit", "inconclusive"]
 Where = Literal["prompt", "knowledge", "rule_or_tool", "case"]
 Prompts = dict[str, str | list[dict[str, Any]]]
-
-
-class Record(BaseModel, frozen=True, defer_build=True):
-    pass
 
 
 class SliceSummary(Record, frozen=True):
@@ -118,54 +110,6 @@ class Spent(Record, frozen=True):
     shares: list[Share]
 
 
-class MetricResult(Record, frozen=True):
-    """`judges` holds each judge's own score, and is empty for a rule."""
-
-    score: float
-    passed: bool
-    reason: Text
-    judges: dict[str, float]
-
-
-class TurnResult(Record, frozen=True):
-    input: Any
-    output: str
-    data: dict[str, Any]
-    metrics: dict[str, MetricResult]
-
-
-class CaseResult(Record, frozen=True):
-    """One attempt at one case. With an `error`, `score` and `passed` are None. Only a conversation has `turns`.
-
-    A simulated one that reached `max_turns` is `out_of_turns`, and `truncated`. With no input, `input` is its goal.
-    """
-
-    id: str
-    attempt: int
-    input: str | list[dict[str, Any]]
-    expected: Any
-    output: str | None
-    messages: list[dict[str, Any]]
-    data: dict[str, Any]
-    truncated: bool
-    score: float | None
-    passed: bool | None
-    error: Text | None
-    metrics: dict[str, MetricResult]
-    turns: list[TurnResult]
-    vetoes: list[str]
-    slices: dict[str, str]
-    group: str
-    content: str
-    out_of_turns: bool = False
-
-    @property
-    def why(self) -> str:
-        """Why it did not pass. Empty if it did."""
-        reasons = [f"{name}: {mark.reason}" for name, mark in self.metrics.items() if not mark.passed]
-        return "" if self.passed else self.error or "; ".join(reasons) or f"scored {self.score:.3f}"
-
-
 class Failure(Record, frozen=True):
     id: str
     input: str | list[dict[str, Any]]
@@ -203,7 +147,7 @@ class EvalResult(Record, frozen=True):
     reasons: list[Text]
     summary: Summary
     spent: Spent
-    cases: list[CaseResult]
+    cases: list[Attempt]
     newly_failing: list[str]
     diagnosis: list[Cause]
     mlflow: Tracking
@@ -238,6 +182,34 @@ class Gain(Record, frozen=True):
     better: int
     worse: int
     alpha: float
+
+
+class Breach(Record, frozen=True):
+    """A veto that has more violations than it allows, on train or on the held-out cases."""
+
+    veto: str
+    held_out: bool
+    violations: int
+    baseline_violations: int
+    description: Text
+
+    @property
+    def is_acceptable(self) -> bool:
+        """Whether the baseline is no better, so that an export may set the veto aside."""
+        return self.violations <= self.baseline_violations
+
+
+class Decision(Record, frozen=True):
+    """A verdict with its reasons. `without_vetoes` is the verdict that the other rules give."""
+
+    verdict: Verdict
+    without_vetoes: Verdict
+    breaches: list[Breach]
+    reasons: list[Text] = []
+
+    def because(self, *reasons: str) -> "Decision":
+        """Returns a copy with further reasons."""
+        return self.model_copy(update={"reasons": [*self.reasons, *reasons]})
 
 
 class Worth(Record, frozen=True):
@@ -285,7 +257,7 @@ class OptimizeResult(Record, frozen=True):
     diagnosis: list[Cause] = []
     learned: list[Lesson] = []
     suspects: list[Suspect] = []
-    claim: Claim = "better"
+    claim: ClaimName = "better"
     saving: Saving | None = None
     saved_scores: SavedScores | None = None
     # Of the held-out cases that the verdict rests on, how many a model wrote.
@@ -314,7 +286,7 @@ class TrialResult(Record, frozen=True):
     summary: Summary
     tokens: int
     usd: float | None
-    cases: list[CaseResult]
+    cases: list[Attempt]
 
 
 class ModelPrice(Record, frozen=True):
@@ -372,7 +344,7 @@ class Challenger(Record, frozen=True):
     Only the `chosen` one goes on to the held-out cases. `latency_ms` is the median for one reply.
     """
 
-    name: str
+    name: Text
     model: str | None
     train: Summary
     gain: Gain | None
@@ -386,26 +358,6 @@ class Challenger(Record, frozen=True):
 
 class VetResult(OptimizeResult, frozen=True):
     challengers: list[Challenger]
-
-
-def attempts_by_id(cases: Iterable[CaseResult]) -> dict[str, list[CaseResult]]:
-    attempts = defaultdict(list)
-    for each in cases:
-        attempts[each.id].append(each)
-    return attempts
-
-
-def worst_by_id(cases: Iterable[CaseResult]) -> dict[str, CaseResult]:
-    """Each case's worst attempt: an error, or else a failure, or else the lowest score."""
-    return {
-        name: min(attempts, key=lambda each: (not each.error, bool(each.passed), each.score or 0))
-        for name, attempts in attempts_by_id(cases).items()
-    }
-
-
-def story(case: CaseResult) -> str:
-    expected = [] if case.expected is None else [f"Expected: {as_text(case.expected)}"]
-    return "\n".join([f"Input: {as_text(case.input)}", *expected, f"Output: {case.output or ''}"])
 
 
 class ExportResult(Record, frozen=True):

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promptvet.hashing import digest
-from promptvet.results import Gain
 from promptvet_metrics import Case
 
 DRAWS = 200_000
@@ -90,12 +89,6 @@ def by_group(differences: Iterable[tuple[Hashable, float]], digits: int = 12) ->
     for group, difference in differences:
         groups[group].append(difference)
     return [round(fmean(each), digits) for each in groups.values()]
-
-
-def paired_gain(differences: Sequence[float], alpha: float) -> Gain:
-    low, high = gaffke(differences, alpha)
-    better, worse = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
-    return Gain(mean=fmean(differences), low=low, high=high, better=better, worse=worse, alpha=alpha)
 
 
 def significant_losses(differences: Mapping[str, Sequence[float]], alpha: float, tolerated: float = 0) -> list[str]:

@@ -9,11 +9,13 @@ from typing import Literal
 import pytest
 
 from promptvet.api import evaluate
+from promptvet.cases.lock import lock_path, read_lock
+from promptvet.config.loading import read_source
 from promptvet.errors import PromptvetError
-from promptvet.results import CaseResult, story, worst_by_id
-from promptvet.runs.preflight.loading import load
+from promptvet.records import Attempt, CaseResult, attempts_by_id, worst_by_id
+from promptvet.runs.preflight.loading import load_experiment
 from promptvet.verdict.baseline_file import read_comparable
-from promptvet.verdict.gate import Pairing
+from promptvet.verdict.gate import known_failures
 
 __all__ = ["case_tests"]
 
@@ -25,35 +27,42 @@ def case_tests(
     baseline: str | PathLike[str] | None = None,
     cache: bool = True,
 ) -> Callable[..., None]:
-    """A test function, to assign to a name that starts with `test_`. The selected cases run together, as one `eval`.
+    """Returns a test function, to assign to a name that starts with `test_`.
 
-    A case that fails in the `baseline` file too is an expected failure.
+    The cases that pytest selects run together, as one `eval`. One that fails in the `baseline` file too is an expected
+    failure.
     """
-    path, results, failures, known = Path(experiment).resolve(), dict[str, CaseResult](), list[str](), set[str]()
-    setup = load(path, searching=False, calling=False)
-    accepted = read_comparable(Path(baseline), setup.fingerprint()).cases if baseline else {}
+    path = Path(experiment).resolve()
+    loaded = load_experiment(read_source(path, {}), read_lock(lock_path(path)), searching=False, calling=False)
+    saved = read_comparable(Path(baseline), loaded.fingerprint()) if baseline else None
+    worst: dict[str, Attempt] = {}
+    expected_to_fail: set[str] = set()
+    run_errors: list[str] = []
 
     def run(ids: list[str]) -> None:
         try:
-            result = evaluate(path, split=split, where=[f"id={each}" for each in ids], cache=cache)
+            result = evaluate(path, split=split, where=[f"id={case_id}" for case_id in ids], cache=cache)
         except PromptvetError as error:
-            failures.append(str(error))
+            run_errors.append(str(error))
             return
-        results.update(worst_by_id(result.cases))
-        known.update(Pairing(accepted, result.cases).known_failures)
+        worst.update(worst_by_id(result.cases))
+        if saved:
+            results = [CaseResult.from_attempts(attempts, {}) for attempts in attempts_by_id(result.cases).values()]
+            expected_to_fail.update(known_failures(saved, results))
         for warning in result.warnings:
             warnings.warn(warning, stacklevel=1)
 
-    @pytest.mark.parametrize("case", [each.id for each in setup.cases.side(split)])
+    @pytest.mark.parametrize("case", [case.id for case in loaded.cases.side(split)])
     def test(case: str, request: pytest.FixtureRequest) -> None:
-        if not results and not failures:
-            own = [each for each in request.session.items if getattr(each, "function", None) is test]
-            run([str(each.callspec.params["case"]) for each in own if isinstance(each, pytest.Function)])
-        if failures:
-            pytest.fail(failures[0], pytrace=False)
-        if case in known:
-            pytest.xfail(f"It fails in {baseline} too. {results[case].why}")
-        if not (found := results[case]).passed:
-            pytest.fail(f"{found.why}\n{story(found)}", pytrace=False)
+        if not worst and not run_errors:
+            selected = [item for item in request.session.items if getattr(item, "function", None) is test]
+            run([str(item.callspec.params["case"]) for item in selected if isinstance(item, pytest.Function)])
+        if run_errors:
+            pytest.fail(run_errors[0], pytrace=False)
+        attempt = worst[case]
+        if case in expected_to_fail:
+            pytest.xfail(f"It fails in {baseline} too. {attempt.why}")
+        if not attempt.passed:
+            pytest.fail(f"{attempt.why}\n{attempt.story}", pytrace=False)
 
     return test

@@ -4,7 +4,7 @@ import pytest
 
 from fakes import outcome
 from promptvet.evaluation.objectives import Objective, failures_of
-from promptvet.evaluation.records import Attempt, Evaluation, Outcome
+from promptvet.records import CaseResult, Evaluation, OldAttempt
 from promptvet.search.task import PartEdit, PromptParts, named_part
 from promptvet_metrics import Case, Grade, Mark, Transcript
 from promptvet_metrics.text import Equals
@@ -16,7 +16,7 @@ PARTS = PromptParts(all=NAMES, open=NAMES, tools=["refund"], metrics=METRICS)
 
 def failing(*metrics, case="1", why="wrong", output=""):
     grade = Grade(float(not metrics), not metrics, {name: Mark(0, False, why) for name in metrics}, ())
-    return Outcome(Case(case, case), (Attempt(Transcript(output), grade),), {})
+    return CaseResult(Case(case, case), (OldAttempt(Transcript(output), grade),), {})
 
 
 def evaluation(*outcomes):

@@ -7,9 +7,9 @@ import pytest
 from promptvet.config.prompts import Candidate
 from promptvet.evaluation.diagnosis import diagnose
 from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.records import Attempt, Evaluation, Step
 from promptvet.evaluation.scoring import Scoring
 from promptvet.evaluation.summary import case_results
+from promptvet.records import Evaluation, OldAttempt, Step
 from promptvet_metrics import Case, Transcript
 from promptvet_metrics.text import Contains
 from support import tool_call
@@ -37,7 +37,7 @@ def diagnosis(cases, *candidates, own_agent=False, metrics=METRICS, others_cases
     def graded(case, reply):
         transcript = Transcript(reply) if isinstance(reply, str) else reply
         step = Step(case, transcript, scoring.mark(case, transcript, None))
-        return case.id, scoring.outcome(case, [Attempt(transcript, scoring.total(case, step.marks), steps=(step,))])
+        return case.id, scoring.outcome(case, [OldAttempt(transcript, scoring.total(case, step.marks), steps=(step,))])
 
     evaluations = [
         Evaluation(Candidate({"main": "Answer."}), dict(map(graded, (others_cases or cases) if index else cases, each)))

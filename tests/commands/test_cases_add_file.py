@@ -2,7 +2,7 @@ import pytest
 
 from promptvet.cases.lock import read_lock
 from promptvet.cases.writing import write_rows
-from promptvet.runs.preflight.loading import load
+from promptvet.runs.preflight.loading import open_experiment
 from support import tickets
 
 DRAFT = {"promptvet_status": "draft"}
@@ -14,7 +14,7 @@ def add(project, rows, *arguments):
 
 
 def sides():
-    cases = load("experiment.yaml", searching=False).cases
+    cases = open_experiment("experiment.yaml", searching=False).cases
     return {case.id for case in cases.train}, {case.id for case in cases.holdout}
 
 
@@ -122,5 +122,5 @@ def test_what_derives_from_train_through_rejected_rows_is_not_held_out(either):
     chain = {200: min(sides()[0]), 201: "t200", 202: "t201", 203: "t204", 204: "t203", 205: "t204"}
     rows = tickets(chain, promptvet_source=chain.get, promptvet_status=lambda n: "" if n in (202, 205) else "rejected")
     assert add(either, [rows[2], *rows[:2]], "--split").code == 0
-    assert load("experiment.yaml", searching=False).cases.train[-1].get("promptvet_source") == chain[200]
+    assert open_experiment("experiment.yaml", searching=False).cases.train[-1].get("promptvet_source") == chain[200]
     assert add(either, rows[3:], "--split").json["added"] == ["t205"]

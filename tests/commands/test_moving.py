@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import promptvet
-from promptvet.runs.journal.moves import FolderMove
+from promptvet.runs.journal.records import FolderMove
 from support import Raw, right_when, tickets
 
 AGENT = """

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 from promptvet.evaluation.objectives import MacroF1
-from promptvet.evaluation.records import Attempt, Outcome
+from promptvet.records import CaseResult, OldAttempt
 from promptvet.verdict.resampling import resample
 from promptvet_metrics import Case, Grade, Transcript
 
@@ -14,7 +14,7 @@ F1 = MacroF1("macro-F1", "output", ignore_case=False)
 def outcomes(expected, given):
     grade = Grade(0, False, {}, ())
     return [
-        Outcome(Case(str(n), "q", label), tuple(Attempt(Transcript(each), grade) for each in outputs), {})
+        CaseResult(Case(str(n), "q", label), tuple(OldAttempt(Transcript(each), grade) for each in outputs), {})
         for n, (label, outputs) in enumerate(zip(expected, given, strict=True))
     ]
 

@@ -3,15 +3,15 @@ from types import SimpleNamespace
 from fakes import outcome
 from promptvet.evaluation.comparison import allowed_violations
 from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.records import Evaluation, Outcome
 from promptvet.evaluation.summary import summarize
+from promptvet.records import CaseResult, Evaluation
 from promptvet_metrics import Case
 from promptvet_metrics.metric import MaxRate
 
 
 def repeated(name, *scores):
     case = Case(name, name)
-    return Outcome(case, tuple(outcome(case, each).attempts[0] for each in scores), {})
+    return CaseResult(case, tuple(outcome(case, each).attempts[0] for each in scores), {})
 
 
 def test_an_attempt_with_an_error_scores_nothing():

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import promptvet
-from promptvet.runs.preflight.loading import load
+from promptvet.runs.preflight.loading import open_experiment
 from simulating import STOP, agent, open_desk, sent_to, user, wishes
 from support import Raw, completion, form, shown
 
@@ -146,7 +146,7 @@ def test_cases_are_told_apart_by_their_goals(project):
     rows = [{"user_goal": goal, "expected": "A1"} for goal in goals]
     for opening in ({}, {"input": "Hello there, I would like some help with an order of mine, if you have the time"}):
         open_desk(project, [row | opening for row in rows])
-        cases = load("experiment.yaml", searching=False).cases
+        cases = open_experiment("experiment.yaml", searching=False).cases
         assert len({cases.identity.content(each) for each in cases.all}) == 4
         assert [[cases.locations[each][-1] for each in sorted(ids, key=cases.locations.get)] for ids in cases.near] == [
             ["1", "2"]

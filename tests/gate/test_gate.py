@@ -7,7 +7,7 @@ from random import Random
 import pytest
 from junitparser import JUnitXml
 
-from promptvet.results import CaseResult, MetricResult
+from promptvet.records import Attempt, MetricResult
 from promptvet.verdict.baseline_file import standings
 from promptvet.verdict.gate import Pairing
 from support import WITHOUT_MLFLOW, Raw, right_when, tickets
@@ -83,7 +83,7 @@ def test_noise_between_equal_prompts_seldom_fails_the_gate():
             marks = {k: MetricResult(score=random.random() < 0.7, passed=True, reason="", judges={}) for k in "ab"}
             own = {"id": str(n), "group": str(n), "slices": {"tier": str(n % 3)}, "metrics": marks, "passed": True}
             score = (marks["a"].score + marks["b"].score) / 2
-            found.append(CaseResult.model_construct(content="", error=None, vetoes=[], score=score, **own))
+            found.append(Attempt.model_construct(content="", error=None, vetoes=[], score=score, **own))
         return found
 
     random = Random(0)

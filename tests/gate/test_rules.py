@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from promptvet.config.settings import Gate
 from promptvet.evaluation.objectives import MacroF1, Objective, Recall
-from promptvet.evaluation.records import Attempt, Outcome
-from promptvet.results import CaseResult
+from promptvet.records import Attempt, CaseResult, OldAttempt
 from promptvet.verdict.baseline_file import Baseline, standings
 from promptvet.verdict.gate import Pairing, below_minimums, new_failures, over_max_drop, proven_drops, worse_vetoes
 from promptvet_metrics import Case, Grade, Transcript
@@ -23,7 +22,7 @@ def result(name, expected="a", output="a", **other):
     passed = expected == output
     own = {"id": str(name), "group": str(name), "expected": expected, "output": output, "content": expected}
     usual = {"score": float(passed), "passed": passed, "error": None, "metrics": {}, "vetoes": [], "slices": {}}
-    return CaseResult.model_construct(**own | usual | {"messages": [], "data": {}} | other)
+    return Attempt.model_construct(**own | usual | {"messages": [], "data": {}} | other)
 
 
 def right_on(numbers, of=40):
@@ -120,7 +119,9 @@ def test_a_saved_file_gives_back_the_objective_exactly(rows, objective):
     rows = [("fraud", "ok", "fraud"), *rows]
     results = [result(n, expected, each, score=0) for n, (expected, *outputs) in enumerate(rows) for each in outputs]
     outcomes = [
-        Outcome(Case("", "", right), tuple(Attempt(Transcript(o), Grade(0, o == right, {}, ())) for o in outputs), {})
+        CaseResult(
+            Case("", "", right), tuple(OldAttempt(Transcript(o), Grade(0, o == right, {}, ())) for o in outputs), {}
+        )
         for right, *outputs in rows
     ]
     text = Baseline(format=2, scored_by={"metrics": ""}, objective=None, cases=standings(results, objective)).text()

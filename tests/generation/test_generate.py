@@ -9,7 +9,7 @@ import yaml
 import promptvet
 from generating import ScriptedGenerator, as_lines, objects_in, phase_of
 from promptvet.cases.fields import Simulated
-from promptvet.runs.preflight.loading import load
+from promptvet.runs.preflight.loading import open_experiment
 from support import LABELS, ROOT, Raw, completion, tickets
 
 pytestmark = pytest.mark.slow
@@ -46,7 +46,7 @@ def test_a_hundred_drafts_take_a_plan_four_batches_and_four_checks(project, writ
     assert {(row["promptvet_status"], row["promptvet_labelled_by"]) for row in rows()} == {("draft", "model")}
     assert all(row["promptvet_tests"] == f"about {row['expected']}" for row in rows())
     assert Counter(row["promptvet_kind"] for row in rows())["ordinary"] > 50
-    assert not load("experiment.yaml", searching=False).cases.holdout
+    assert not open_experiment("experiment.yaml", searching=False).cases.holdout
 
 
 def test_coverage_counts_the_cells_that_got_no_draft(project, writer):
@@ -97,7 +97,7 @@ def test_with_a_fraction_only_train_cases_are_shown(project, writer):
     project.write("cases.jsonl", tickets(range(20)))
     generate(project, out="new.jsonl")
     said = "".join(each.question for each in project.server.requests)
-    cases = load("experiment.yaml", searching=False).cases
+    cases = open_experiment("experiment.yaml", searching=False).cases
     assert {case.id for case in cases.all if case.text in said} == {case.id for case in cases.train}
 
 
@@ -182,7 +182,7 @@ def test_passages_become_the_context_and_each_is_one_group(project, writer):
     result = generate(project, 12, "--docs", "docs/*.md").json
     assert (result["passages"], result["passages_used"]) == (4, 4)
     assert all(row["context"] in POLICY and "docs/退货.md:" in row["promptvet_tests"] for row in rows())
-    cases = load("experiment.yaml", searching=False).cases
+    cases = open_experiment("experiment.yaml", searching=False).cases
     assert len({(cases.identity.group(case), case.get("context")) for case in cases.all}) == 4
 
 
@@ -198,7 +198,7 @@ def test_where_no_metric_reads_expected_a_draft_has_its_own_rubric(project, writ
     project.configure(metrics={"polite": {"type": "llm-rubric", "value": "It is polite."}})
     writer.change = lambda draft, n: draft | {"rubric": "It names {{the}} team."}
     generate(project)
-    setup = load("experiment.yaml", searching=False)
+    setup = open_experiment("experiment.yaml", searching=False)
     assert all(setup.scoring.metrics_for(case)["own_rubric"].applies(case) for case in setup.cases.all)
 
 
@@ -218,7 +218,7 @@ def test_drafts_are_written_in_any_format_under_the_experiments_columns(project,
     project.configure(cases={"path": out, "columns": {"input": "问题", "expected": "label"}, "encoding": "gbk"})
     writer.change = lambda draft, n: draft | {"input": f"=1+1 你好 {draft['input']}"}
     generate(project, out=out)
-    cases = load("experiment.yaml", searching=False).cases
+    cases = open_experiment("experiment.yaml", searching=False).cases
     assert [case.text[:7] for case in cases.train] == ["=1+1 你好"] * 12
 
 
@@ -285,7 +285,7 @@ def test_init_with_a_prompt_alone_leads_into_drafting(project, writer, prompt, m
     assert "promptvet cases generate" in project.run("validate", "new/experiment.yaml").err
     assert promptvet.generate_cases("new/experiment.yaml", count=9, out="new/cases.jsonl").drafts == 9
     assert column in rows("new/cases.jsonl")[0]
-    assert len(load("new/experiment.yaml", searching=False).cases.train) == 9
+    assert len(open_experiment("new/experiment.yaml", searching=False).cases.train) == 9
 
 
 def test_a_ping_reaches_the_generator(project):
@@ -321,7 +321,7 @@ def test_with_a_simulated_user_a_draft_has_the_users_goal(project, writer):
     writer.change = lambda draft, n: draft | {"user_goal": f"Get {draft['input']}"}
     generate(project)
     assert '"user_goal": what the user wants' in requests(project, "write")[0]
-    assert all(isinstance(case, Simulated) for case in load("experiment.yaml", searching=False).cases.train)
+    assert all(isinstance(case, Simulated) for case in open_experiment("experiment.yaml", searching=False).cases.train)
 
 
 def test_a_draft_that_a_reviewer_has_reworded_is_not_written_again(project, writer):
@@ -331,7 +331,7 @@ def test_a_draft_that_a_reviewer_has_reworded_is_not_written_again(project, writ
     project.write("drafts/a.jsonl", [first | {"input": "in the reviewer's own words"}])
     writer.change = lambda draft, n: first if n == 5 else draft
     assert generate(project, out="drafts/b.jsonl").json["duplicates"] == 1
-    assert len(load("experiment.yaml", searching=False).cases.train) == 13
+    assert len(open_experiment("experiment.yaml", searching=False).cases.train) == 13
 
 
 def said(project):
@@ -347,7 +347,7 @@ def test_neither_a_held_out_case_nor_a_draft_derived_from_it_is_shown(project, w
     project.configure(cases=cases)
     name = "train.jsonl" if isinstance(cases, dict) else cases
     project.write(name, tickets(range(6)))
-    source = load("experiment.yaml", searching=False).cases.holdout[0]
+    source = open_experiment("experiment.yaml", searching=False).cases.holdout[0]
     draft = {"input": "its paraphrase", "expected": "billing", "promptvet_status": "draft"}
     project.write(name, [*tickets(range(6)), draft | {"promptvet_source": source.id}])
     assert generate(project, out="new.jsonl").code == 0
@@ -379,13 +379,13 @@ def test_a_later_run_joins_the_train_cases_of_a_passage_and_is_shown_no_held_out
     writer.change = lambda draft, n: draft | {"passage": n % 4 + 1}
     generate(project, 8, "--docs", "policy.md", out="drafts/a.jsonl")
     approve_all(project, "drafts/a.jsonl")
-    held_out = load("experiment.yaml", searching=False).cases.holdout
+    held_out = open_experiment("experiment.yaml", searching=False).cases.holdout
     project.server.requests.clear()
     writer.change = lambda draft, n: draft | {"passage": n % 2 + 1}
     assert generate(project, 30, "--docs", "policy.md", out="drafts/b.jsonl").json["passages"] == 2
     assert not any(case.get("context") in said(project) for case in held_out)
     approve_all(project, "drafts/b.jsonl")
-    assert load("experiment.yaml", searching=False).cases.holdout == held_out
+    assert open_experiment("experiment.yaml", searching=False).cases.holdout == held_out
 
 
 def test_a_passage_on_which_one_draft_varies_a_train_case_is_all_in_its_group(project, writer):
@@ -437,4 +437,4 @@ def test_pictures_among_the_documents_are_passed_over(project, writer):
 def test_a_new_workbook_has_the_sheet_that_the_experiment_reads(project, writer):
     project.configure(cases={"path": "c.xlsx", "sheet": "用例"})
     generate(project, 3, out="c.xlsx")
-    assert len(load("experiment.yaml", searching=False).cases.train) == 3
+    assert len(open_experiment("experiment.yaml", searching=False).cases.train) == 3

@@ -1,10 +1,10 @@
 from promptvet.outputs.report import case_list as chat
-from promptvet.results import CaseResult
+from promptvet.records import Attempt
 from support import tool_call
 
 
 def reply(output, messages=(), data=None, input="Where is it?"):
-    return CaseResult.model_construct(input=input, output=output, messages=messages, turns=[], data=data or {})
+    return Attempt.model_construct(input=input, output=output, messages=messages, turns=[], data=data or {})
 
 
 def test_a_tool_call_and_its_result_name_the_tool_and_show_chinese():

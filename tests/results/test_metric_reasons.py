@@ -8,7 +8,7 @@ from promptvet.outputs.translation import metric_reason
 
 from chinese import english_in
 from promptvet.notices import pieces, words
-from promptvet.results import MetricResult
+from promptvet.records import MetricResult
 from promptvet_metrics import Case, Judges, Transcript, build_metric
 from promptvet_metrics.registry import TYPES
 from support import form, shown

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from promptvet.runs.preflight.loading import load
+from promptvet.runs.preflight.loading import open_experiment
 from reviews import RUBRIC, Page, drafts, lines, texts
 from support import tickets
 
@@ -134,7 +134,7 @@ def approve_all_reworded(project, after_a_run):
     page = Page()
     for number in range(6):
         assert page.decide("drafts", number, "approve", input=f"parcel no {number} is lost").status_code == 200
-    return load("experiment.yaml", searching=False).cases
+    return open_experiment("experiment.yaml", searching=False).cases
 
 
 def test_approved_drafts_can_be_held_out(project):

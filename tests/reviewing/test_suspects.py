@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from promptvet.runs.preflight.loading import load
+from promptvet.runs.preflight.loading import open_experiment
 from reviews import Page, doubted, drafts, lines, texts
 from support import tickets
 
@@ -83,7 +83,7 @@ def test_a_new_split_hides_the_cases_that_it_holds_out(project):
     page = Page()
     Path("experiment.lock").unlink()
     project.configure(cases={"path": "c.jsonl"})
-    shown, cases = set(page.ids("suspects")), load("experiment.yaml", searching=False).cases
+    shown, cases = set(page.ids("suspects")), open_experiment("experiment.yaml", searching=False).cases
     assert cases.holdout and shown == {case.id for case in cases.train if case.expected != "returns"}
 
 

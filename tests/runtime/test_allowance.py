@@ -6,8 +6,8 @@ from fakes import numbered
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Settings
 from promptvet.errors import OutOfBudget
-from promptvet.evaluation.records import Attempt, Evaluation, Outcome, Step
 from promptvet.models.prices import Receipt
+from promptvet.records import CaseResult, Evaluation, OldAttempt, Step
 from promptvet.runs.budget import Allowance
 from promptvet.runs.ledger import Ledger
 from promptvet_metrics import Grade, Transcript
@@ -40,8 +40,8 @@ class FakeSession:
                 self.ledger.pay(receipt, 0.01)
             self.ledger.use(receipt, 0.01, cached=False, first_use=True)
         transcript = Transcript("", [{"role": "assistant"}] * steps, usd=0.01 * steps)
-        attempt = Attempt(transcript, Grade(score, score == 1, {}, ()), steps=(Step(case, transcript, {}),))
-        return Outcome(case, (attempt,), {})
+        attempt = OldAttempt(transcript, Grade(score, score == 1, {}, ()), steps=(Step(case, transcript, {}),))
+        return CaseResult(case, (attempt,), {})
 
 
 BASELINE = candidate(steps=1, score=0.5)

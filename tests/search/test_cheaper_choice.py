@@ -7,7 +7,7 @@ import pytest
 
 from fakes import outcome, task_for
 from promptvet.config.prompts import Candidate
-from promptvet.evaluation.records import Evaluation
+from promptvet.records import Evaluation
 from promptvet.search.ranking import Contest
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies.native import Native

@@ -94,7 +94,7 @@ def test_a_rule_that_prevents_a_violation_does_not_shield_an_idle_one():
 def test_a_shorter_prompt_that_falls_behind_is_scored_no_further():
     pruning = last_pass(cures(one=[0], other=[0], third=range(1, 9)), ["one", "other", "third"])
     (without_both,) = [each for each in pruning.scorer.trials if each.change == "without 2 pieces"]
-    assert len(without_both.evaluation.outcomes) == 16
+    assert len(without_both.evaluation.results) == 16
 
 
 def test_even_when_the_goal_is_cost_a_rule_that_helps_stays():

@@ -26,7 +26,7 @@ def test_a_child_that_is_behind_is_spared_the_incumbents_examples():
     winner, (child,) = race([2, 3, 4, 5], [0, 1, 40, 41, 42])
     assert winner is None
     assert child.state == "dropped"
-    assert len(child.evaluation.outcomes) == 44
+    assert len(child.evaluation.results) == 44
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -36,7 +36,7 @@ def test_a_winner_has_seen_every_case_and_leads_on_those_that_count(seed):
     incumbent_misses = range(0, 60, 4)
     winner, field = race(incumbent_misses, *misses)
     if winner:
-        assert len(winner.evaluation.outcomes) == 60
+        assert len(winner.evaluation.results) == 60
         assert sum(each < 44 for each in misses[field.index(winner)]) <= sum(each < 44 for each in incumbent_misses)
 
 
@@ -56,7 +56,7 @@ def cases_seen(field_size, spare):
     task, runner = task_for(cases), FakeRunner(lambda text, case: text != "Answer.", budget=128 + spare)
     scorer, field = scorer_for(task, runner, [f"Child {n}." for n in range(field_size)])
     assert Race(scorer, Ranking(task, scorer.baseline), scorer.baseline, cases).run(field)
-    return sorted(len(each.evaluation.outcomes) for each in field)
+    return sorted(len(each.evaluation.results) for each in field)
 
 
 def test_the_field_halves_as_the_cases_double():

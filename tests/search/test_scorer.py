@@ -22,7 +22,7 @@ def test_a_case_is_paid_for_once_and_earlier_outcomes_stay(runner):
     scorer.score([trial], CASES[:2])
     scorer.score([trial], CASES[1:3])
     assert [case for text, case in runner.asked if text == "Good."] == ["0", "1", "2"]
-    assert list(trial.evaluation.outcomes) == ["0", "1", "2"]
+    assert list(trial.evaluation.results) == ["0", "1", "2"]
 
 
 @pytest.mark.parametrize("case", [*numbered([9]), replace(CASES[0], input="another question")])

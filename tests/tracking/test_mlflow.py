@@ -8,7 +8,7 @@ import pytest
 import urllib3
 
 import promptvet
-from promptvet.runs.journal.moves import local_uri
+from promptvet.runs.journal.records import local_uri
 from promptvet.runs.journal.store import open_journal
 from promptvet.runs.tracking.launcher import COMPLETE, QUIET_MLFLOW, TRIALS
 from promptvet.runs.tracking.viewer import serve

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from promptvet.results import CaseResult, MetricResult
+from promptvet.records import Attempt, MetricResult
 from promptvet.runs.journal.store import open_journal
 from promptvet.runs.tracking.traces import MOST_PER_SIDE, to_trace
 from support import right_when, tickets
@@ -10,7 +10,7 @@ MISSED = MetricResult(score=0, passed=False, reason="", judges={})
 
 def case(name, passed=True, attempt=0, **fields):
     usual = {"error": None, "vetoes": [], "metrics": {}, "score": float(bool(passed))}
-    return CaseResult.model_construct(id=name, passed=passed, attempt=attempt, **usual | fields)
+    return Attempt.model_construct(id=name, passed=passed, attempt=attempt, **usual | fields)
 
 
 def traced(winner, baseline=(), train=()):

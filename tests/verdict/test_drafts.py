@@ -7,7 +7,7 @@ import pytest
 
 from promptvet.cases.split import record_use
 from promptvet.runs.journal.store import open_journal
-from promptvet.runs.preflight.loading import load
+from promptvet.runs.preflight.loading import open_experiment
 from support import right_when, tickets
 from vetting import vet
 
@@ -26,7 +26,7 @@ def cases_of(project, rows=None):
     if rows is not None:
         project.write("cases.jsonl", rows)
         project.configure(cases="cases.jsonl")
-    return load("experiment.yaml", searching=False).cases
+    return open_experiment("experiment.yaml", searching=False).cases
 
 
 def ids(cases):
@@ -82,7 +82,7 @@ def test_a_draft_that_another_experiment_used_stays_in_train(project):
     project.eval()
     project.write("cases.jsonl", marked(range(20), "approved"))
     project.write("copy.yaml", project.settings)
-    assert not load("copy.yaml", searching=False).cases.holdout
+    assert not open_experiment("copy.yaml", searching=False).cases.holdout
 
 
 def test_approving_keeps_the_id_and_moves_no_other_case(project):
@@ -96,9 +96,9 @@ def test_approving_keeps_the_id_and_moves_no_other_case(project):
 def test_using_a_draft_changes_nothing_that_a_resume_depends_on(project):
     held_out = cases_of(project, tickets(range(20))).holdout[0].id
     cases_of(project, tickets(range(20)) + marked([50], **{SOURCE: held_out}))
-    before = load("experiment.yaml", searching=False).fingerprint()
+    before = open_experiment("experiment.yaml", searching=False).fingerprint()
     project.eval()
-    assert load("experiment.yaml", searching=False).fingerprint() == before
+    assert open_experiment("experiment.yaml", searching=False).fingerprint() == before
 
 
 def test_the_source_of_a_used_draft_stays_in_train_when_the_draft_is_gone(project):
@@ -170,7 +170,7 @@ def test_through_any_edits_no_confirmable_case_was_a_used_draft_or_derives_from_
         project.write("train.jsonl", tickets([98]) + [row for n, row in rows.items() if n % 3 == 0])
         project.write("holdout.jsonl", tickets([99]) + [row for n, row in rows.items() if n % 3])
         project.configure(**({} if own_file else {"cases": ["train.jsonl", "holdout.jsonl"]}))
-        setup = load("experiment.yaml", searching=False)
+        setup = open_experiment("experiment.yaml", searching=False)
         sources = {row["id"]: row.get(SOURCE) for row in rows.values()}
         for case in setup.testable:
             assert case.get(STATUS) in (None, "", "approved")

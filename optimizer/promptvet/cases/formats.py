@@ -1,6 +1,5 @@
 """Each case file format, read into rows."""
 
-import logging
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,10 +9,8 @@ from typing import Any
 from promptvet.cases.tables import Row, csv_header, csv_records, table_rows
 from promptvet.config.files import MOST_CASE_CHARS, as_field, parse_json, parse_yaml, read_text
 from promptvet.errors import InputError, Problems
-from promptvet.notices import Notice
+from promptvet.notices import Notice, Warn, log_warning
 from promptvet_metrics.values import as_text
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,6 +25,7 @@ class Layout:
     encoding_option: str = "--encoding"
     sheet: str | None = None
     foreign: bool = False
+    warn: Warn = log_warning
 
     def text(self, path: Path) -> str:
         return read_text(path, self.encoding, f"Save it as UTF-8, or set `{self.encoding_option}` (such as gbk)")
@@ -76,7 +74,7 @@ def read_yaml(path: Path, layout: Layout) -> list[Row]:
     found = re.search(r"""^[ -]*(\w+: +[^\s'"|>\[{#][^#\n]* #[^\s#])""", text, re.MULTILINE)
     if found and found[1] not in as_text(document.value):
         line = text.count("\n", 0, found.end()) + 1
-        log.warning(Notice("warning.yaml_comment", place=f"{path}:{line}"))
+        layout.warn(Notice("warning.yaml_comment", place=f"{path}:{line}"))
     return [
         Row(f"{path}:{document.line([index])}", _as_typed(item, layout))
         for index, item in enumerate(_list_of_cases(document.value or [], path, layout))

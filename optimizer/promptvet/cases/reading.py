@@ -23,6 +23,7 @@ from promptvet.cases.tables import Row, header_key
 from promptvet.config.settings import Cases, Columns
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.hashing import digest
+from promptvet.notices import Warn, log_warning
 from promptvet_metrics import Case
 from promptvet_metrics.conversations import UnknownShape, conversation_in, to_openai, to_openai_where_known
 from promptvet_metrics.records import Message, reach
@@ -199,7 +200,13 @@ class CaseReader:
     """Reads all of an experiment's case files, so that ids are unique across them."""
 
     def __init__(
-        self, settings: Cases, folder: Path, fields_used: Iterable[str], recorded: str | None, goal: str | None = None
+        self,
+        settings: Cases,
+        folder: Path,
+        fields_used: Iterable[str],
+        recorded: str | None,
+        goal: str | None = None,
+        warn: Warn = log_warning,
     ) -> None:
         """With `recorded`, the field that holds replies, rows that share an id are attempts at one case.
 
@@ -213,7 +220,7 @@ class CaseReader:
         used += filter(None, [settings.group_by, recorded, goal, *OWN_FIELDS])
         self._spelling = {header_key(name): name for path in used for name in (path, root(path))}
         inputs = [settings.columns.input, "turns", *filter(None, [recorded, goal])]
-        self.layout = Layout(inputs, settings.encoding, "cases.encoding", settings.sheet)
+        self.layout = Layout(inputs, settings.encoding, "cases.encoding", settings.sheet, warn=warn)
         self._places: dict[str, str] = {}
         self._copies: Counter[str] = Counter()
 

@@ -1,7 +1,6 @@
 """Divides cases into train and held out, and never moves one that the lock has placed."""
 
 import heapq
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,12 +13,10 @@ from promptvet.cases.lock import Lock, open_lock
 from promptvet.config.settings import Cases
 from promptvet.errors import InputError
 from promptvet.hashing import digest
-from promptvet.notices import Notice
+from promptvet.notices import Notice, Warn, log_warning
 from promptvet_metrics import Case
 from promptvet_metrics.records import labels_of
 from promptvet_metrics.values import normal
-
-log = logging.getLogger(__name__)
 
 DEFAULT_SHARE = 0.3
 ENOUGH_HELD_OUT = 30
@@ -74,6 +71,7 @@ def split_cases(
     near: Callable[[Sequence[Case]], list[list[str]]] = lambda cases: [],
     placed_elsewhere: Callable[[Sequence[Case]], Mapping[str, str]] = lambda cases: {},
     target: int | None = None,
+    warn: Warn = log_warning,
 ) -> Split:
     """Places the cases that are new to `lock`, whole groups at a time, and records them in it.
 
@@ -100,7 +98,7 @@ def split_cases(
         else:
             new.append(group)
     if moved := [case for case in train if placed[case.id] == "holdout"]:
-        log.warning(Notice("warning.moved_to_train", count=len(moved)))
+        warn(Notice("warning.moved_to_train", count=len(moved)))
 
     if new:
         joining, new = _beside_near(new, near(cases), {case.id for case in train}, {case.id for case in held_out})
@@ -115,7 +113,7 @@ def split_cases(
         and not (settings.group_by or target)
         and abs(len(held_out) - share * len(cases)) > 1 + len(cases) / 20
     ):
-        log.warning(Notice("warning.locked_share", share=share, held=len(held_out), cases=len(cases)))
+        warn(Notice("warning.locked_share", share=share, held=len(held_out), cases=len(cases)))
     return Split(train, held_out)
 
 

@@ -23,11 +23,11 @@ from promptvet.cli.terminal import (
 )
 from promptvet.config.prompts import diff
 from promptvet.errors import some
-from promptvet.evaluation.summary import NO_LABEL
+from promptvet.evaluation.scoring import NO_LABEL
 from promptvet.notices import is_in_doubt, words
 from promptvet.outputs.wording import next_step
+from promptvet.records import Attempt
 from promptvet.results import (
-    CaseResult,
     Challenger,
     EvalResult,
     Failure,
@@ -204,7 +204,7 @@ def _diagnosis(result: EvalResult) -> Lines:
         yield tell("terminal.more_failures", count=more)
 
 
-def _failure(case: CaseResult | Failure, why: str) -> Lines:
+def _failure(case: Attempt | Failure, why: str) -> Lines:
     yield f"✗ {case.id} {one_line(quote(case.input, 70))}"
     yield plain(f"    {one_line(why)}", "dim")
 

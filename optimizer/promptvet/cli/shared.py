@@ -12,7 +12,7 @@ import typer
 
 if TYPE_CHECKING:
     import promptvet
-    from promptvet.results import Record
+    from promptvet.records import Record
 
 
 class LanguageOption(StrEnum):

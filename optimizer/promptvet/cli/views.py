@@ -32,7 +32,8 @@ from promptvet.commands.cases_import import Imported
 from promptvet.commands.history import Cleaned, Comparison, History, Version
 from promptvet.errors import some
 from promptvet.evaluation.calibration.assessment import Calibration, JudgeResult, Sheet
-from promptvet.results import EvalResult, ExportResult, ModelPrice, OptimizeResult, Ping, Record, Validation
+from promptvet.records import Record
+from promptvet.results import EvalResult, ExportResult, ModelPrice, OptimizeResult, Ping, Validation
 from promptvet_metrics.values import one_line, quote
 
 DIFFERENCES_SHOWN = 10

@@ -19,12 +19,12 @@ from promptvet.evaluation.calibration.probes import Bias, Judgement, judge_row
 from promptvet.models.gateway import Gateway
 from promptvet.models.routing import model_id
 from promptvet.notices import Notice, log_warning
+from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import open_journal
 from promptvet.runs.ledger import Ledger
-from promptvet.runs.preflight.loading import load
+from promptvet.runs.preflight.loading import open_experiment
 from promptvet.runs.preflight.warnings import calibration_key
 from promptvet.runs.session import Watcher, Workers, new_id
-from promptvet.runs.setup import Experiment
 from promptvet_metrics.rubrics import Pairwise
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ def sample_for_labels(
 
 
 def _load(experiment: str | PathLike[str]) -> Experiment:
-    setup = load(experiment, searching=False)
+    setup = open_experiment(experiment, searching=False)
     if not setup.scoring.judge_models:
         raise InputError(f"{setup.source.place('metrics')}: none has a judge. Add one, such as {{type: llm-rubric}}.")
     return setup
@@ -117,7 +117,7 @@ def _probe(workers: Workers, name: str, before: list[probes.Judged]) -> Bias | N
 
 
 def _measure(workers: Workers, kind: Kind, judged: list[probes.Judged], probe: int) -> JudgeResult:
-    settings, rows = workers.setup.settings, [row for row, _ in judged]
+    settings, rows = workers.experiment.settings, [row for row, _ in judged]
     has_orders = kind == "pairs" and isinstance(rows[0].metric, Pairwise)
     biases = {"position": probes.position(judged) if has_orders else None}
     for name, change in probes.CHANGES.items():

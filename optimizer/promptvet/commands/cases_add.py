@@ -14,20 +14,19 @@ from promptvet.cases.appending import extended
 from promptvet.cases.fields import DRAFT, OWN_FIELDS, REJECTED, SOURCE, Conversation, source_of, status_of
 from promptvet.cases.formats import read_rows
 from promptvet.cases.identity import input_hash
-from promptvet.cases.lock import lock_path, open_lock, taking_turns
+from promptvet.cases.lock import lock_path, open_lock, read_lock, taking_turns
 from promptvet.cases.reading import Entry, root, variables
 from promptvet.cases.tables import Row, header_key
 from promptvet.cases.writing import append_rows
 from promptvet.config.files import write_files
 from promptvet.config.loading import read_source
 from promptvet.errors import InputError, Problems, suggest
-from promptvet.notices import Notice
-from promptvet.results import Record
-from promptvet.runs.journal.lookup import find_run, finished_result
-from promptvet.runs.journal.store import open_journal
-from promptvet.runs.preflight.loading import SoFar, admit, case_reader, load, load_so_far, needed_fields
-from promptvet.runs.setup import Experiment
-from promptvet.verdict.refilling import choose_held_out
+from promptvet.notices import Notice, log_warning
+from promptvet.records import Record
+from promptvet.runs.experiment import Experiment
+from promptvet.runs.journal.store import find_run, finished_result, open_journal, past_runs
+from promptvet.runs.preflight.loading import SoFar, admit, case_reader, load_so_far, needed_fields, open_experiment
+from promptvet.verdict.holdout import Splitter
 from promptvet_metrics import Case
 from promptvet_metrics.records import reach
 from promptvet_metrics.values import is_empty, normal, quote
@@ -70,7 +69,10 @@ def add_file(so_far: SoFar, file: Path, target: Path, split: bool) -> Added:
     approved = [case for case in new if status_of(case) != DRAFT]
     cases = replace(cases, identity=cases.identity.with_sources([*cases.all, *cases.rejected, *new]))
     lock = lock_path(so_far.source.path)
-    held_out = choose_held_out(new, cases, lock) if split else []
+    held_out = []
+    if split:
+        with past_runs() as past:
+            held_out = Splitter(cases.identity, read_lock(lock), lock, past, log_warning).choose_held_out(new, cases)
     # A refill moves nothing. Without it, a case is named for train, wherever it was.
     named = [] if split else present
     moved = [] if split else cases.held_out_with([*named, *approved], approved)
@@ -205,7 +207,7 @@ def add_cases(
     if (input is None) == (from_run is None) or (cases and not from_run):
         raise InputError("cases add: give either `--input TEXT`, `--from F`, or `--from-run RUN` with any `--case ID`.")
     with taking_turns(read_source(Path(experiment), {}).path):
-        setup = load(experiment, searching=False, calling=False)
+        setup = open_experiment(experiment, searching=False, calling=False)
         given = _failures(setup, from_run, cases) if from_run else [Case(id or "", input)]
         if (expected is not None or fields) and len(given) > 1:
             raise InputError(f"--expected and --field are for one case, and the run has {len(given)}. Give `--case`.")
@@ -224,11 +226,11 @@ def _failures(setup: Experiment, run_id: str, wanted: Collection[str]) -> list[C
     with open_journal(create=False) as journal:
         run = find_run(journal, None if run_id == LATEST else run_id)
         finished_result(journal, run)
-    results = run.final_cases()
+    results = run.final_attempts()
     if unknown := sorted(set(wanted) - {each.id for each in results}):
         raise InputError(f'--case: run {run.id} has no case "{unknown[0]}". See `promptvet show {run.id} --json`.')
     ids = set(wanted) or {each.id for each in results if each.passed is False}
-    own = load(run.experiment, searching=False, calling=False)
+    own = open_experiment(run.experiment, searching=False, calling=False)
     reader = case_reader(own.source, own.baseline, own.metrics)
     read = [each.case for each in reader.read([run.cases_file])] if run.cases_file else []
     found = {case.id: case for case in [*own.cases.all, *read] if case.id in ids}

@@ -20,7 +20,8 @@ from promptvet.config.loading import Source, read_source
 from promptvet.config.prompts import readable
 from promptvet.errors import EvaluationError, InputError
 from promptvet.notices import Notice
-from promptvet.results import Record, Spent
+from promptvet.records import Record
+from promptvet.results import Spent
 from promptvet.runs.journal.store import open_journal
 from promptvet.runs.preflight.loading import SoFar, load_so_far
 from promptvet.runs.preflight.model_checks import check_generator

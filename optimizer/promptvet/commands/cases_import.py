@@ -20,7 +20,7 @@ from promptvet.cases.writing import check_writable, write_rows
 from promptvet.config.files import encoding_option, write_files
 from promptvet.config.settings import Cases
 from promptvet.errors import InputError, suggest
-from promptvet.results import Record
+from promptvet.records import Record
 from promptvet.stats import stable_sample
 from promptvet_metrics import Case
 from promptvet_metrics.values import quote, whole_characters

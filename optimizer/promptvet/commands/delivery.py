@@ -15,9 +15,8 @@ from promptvet.notices import Notice
 from promptvet.outputs.export import allowed_verdict, check_export, export_winner
 from promptvet.outputs.wording import choose_language
 from promptvet.results import ExportResult, OptimizeResult
-from promptvet.runs.journal.lookup import find_run, finished_result, stored_result
 from promptvet.runs.journal.records import Run
-from promptvet.runs.journal.store import Journal, open_journal
+from promptvet.runs.journal.store import Journal, find_run, finished_result, open_journal, stored_result
 from promptvet.runs.tracking.launcher import (
     OWED,
     REGISTRY,
@@ -32,7 +31,6 @@ from promptvet.runs.tracking.launcher import (
     uri_of,
 )
 from promptvet.runs.tracking.viewer import link, serve, workspace_link
-from promptvet.verdict.objections import latest_look_at_winner
 
 
 def report(run: str | None = None, *, out: str | PathLike[str], lang: Literal["en", "zh"] | None = None) -> Path:
@@ -46,7 +44,7 @@ def report(run: str | None = None, *, out: str | PathLike[str], lang: Literal["e
         found = find_run(journal, run)
         finished_result(journal, found)
         trials = journal.trials(found.search or found.id)
-        latest = latest_look_at_winner(found, journal.searches()) if found.findings else found
+        latest = journal.latest_test_of_winner(found)
     lang = choose_language(lang, found.experiment)
     render = markdown if path.suffix.lower() == ".md" else html
     write_files({path: render(found, trials, latest, lang)})
@@ -78,7 +76,7 @@ def export(
     if check and to is not None:
         return check_export(Path(to))
     with open_journal(create=False) as journal:
-        found = find_run(journal, run, searches=True)
+        found = find_run(journal, run, with_verdict=True)
         stored_result(journal, found, OptimizeResult)
         if (folder := found.export_to if to is None else to) is None:
             raise InputError(
@@ -86,7 +84,7 @@ def export(
             )
         if check:
             return check_export(Path(folder))
-        if (latest := latest_look_at_winner(found, journal.searches())).id != found.id and latest.findings:
+        if (latest := journal.latest_test_of_winner(found)).id != found.id and latest.findings:
             allowed_verdict(latest.id, latest.findings, unconfirmed=True, accepted=accept_veto)
         result = export_winner(
             found,

@@ -1,46 +1,38 @@
-"""`eval`: scores the prompt as it is."""
+"""`eval`: scores the prompt as it is, and checks it against the gate."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date
 from os import PathLike
 from pathlib import Path
 from typing import Literal
 
-from promptvet.cases import fields as choosing
-from promptvet.cases.fields import slice_value
-from promptvet.cases.identity import expectation_hash
+from promptvet.cases.fields import matching, slice_value
 from promptvet.cases.lock import read_lock
 from promptvet.config.files import check_replaceable, write_files
 from promptvet.errors import InputError, some
-from promptvet.evaluation.comparison import count_vetoes
 from promptvet.evaluation.diagnosis import diagnose
-from promptvet.evaluation.records import Evaluation
-from promptvet.evaluation.summary import case_results
-from promptvet.notices import Notice
+from promptvet.notices import Notice, Warn, Warnings, log
 from promptvet.outputs.export import differences_from_export
 from promptvet.outputs.junit import MARK, junit
-from promptvet.results import CaseResult, Cause, EvalResult, Summary
-from promptvet.runs.journal.lookup import stored_result
-from promptvet.runs.journal.store import open_journal
+from promptvet.records import Evaluation
+from promptvet.results import Cause, EvalResult, Summary
+from promptvet.runs import doubts
+from promptvet.runs.experiment import Experiment
+from promptvet.runs.journal.store import open_journal, stored_result
 from promptvet.runs.preflight.case_checks import template_warnings
-from promptvet.runs.preflight.loading import load
+from promptvet.runs.preflight.loading import open_experiment
 from promptvet.runs.preflight.warnings import self_judging
-from promptvet.runs.session import Session, Watcher, new_run, open_session, warn_of_truncation
-from promptvet.runs.setup import Experiment
-from promptvet.runs.warning_log import keeping_warnings
+from promptvet.runs.session import Session, Watcher, new_run, open_session
 from promptvet.stats import cases_to_show_a_loss, stable_sample
-from promptvet.verdict.baseline_file import Baseline, read_baseline_file, read_comparable, save_again, standings
-from promptvet.verdict.gate import Pairing, below_minimums, new_failures, over_max_drop, proven_drops, worse_vetoes
+from promptvet.verdict import gate
+from promptvet.verdict.baseline_file import BaselineFile, read_baseline_file, read_comparable, save_again, saved_lines
+from promptvet.verdict.looks import scoring_parts
 from promptvet_metrics import Case
 from promptvet_metrics.records import labels_of
-
-log = logging.getLogger(__name__)
 
 File = str | PathLike[str]
 
 
-@keeping_warnings()
 def evaluate(
     experiment: File,
     *,
@@ -54,138 +46,161 @@ def evaluate(
     junit_xml: File | None = None,
     watcher: Watcher | None = None,
 ) -> EvalResult:
-    """Cases with errors do not raise: they fail the gate, and `summary.errors` counts them."""
-    setup = load(experiment, searching=False, overrides={"run": {"repeat": repeat}})
-    cases = _sampled(setup, choosing.matching(setup.cases.side(split), where), sample)
-    if save_baseline and Path(save_baseline).exists():
-        stored = read_baseline_file(Path(save_baseline)).cases
-        if (sample or where) and len(stored) > len(cases):
-            raise InputError(
-                f"{save_baseline}: has {len(stored)} cases, and this run only {len(cases)}. Save a whole run."
-            )
+    """Scores the experiment's prompt on one split, or on a `sample` of it, or on the cases `where` a field matches.
+
+    Cases with errors do not raise: they fail the gate, and `summary.errors` counts them.
+    """
+    warnings = Warnings()
+    loaded = open_experiment(experiment, searching=False, overrides={"run": {"repeat": repeat}}, warn=warnings.add)
+    cases = _sampled(loaded, matching(loaded.cases.side(split), where), sample)
+    if save_baseline:
+        _check_can_save(Path(save_baseline), len(cases), is_partial=bool(sample or where))
     if junit_xml:
         check_replaceable(Path(junit_xml), MARK, "JUnit file")
-    if not baseline and setup.settings.gate.limits_any_drop:
-        log.warning(Notice("warning.needs_baseline"))
-    if split != "train" and setup.cases.holdout:
-        log.warning(Notice("warning.shows_held_out"))
-    for warning in (*template_warnings(setup), *self_judging(setup.settings, setup.scoring)):
-        log.warning(warning)
+    for warning in _warnings_before(loaded, split, has_baseline=bool(baseline)):
+        warnings.add(warning)
+    saved = _read_baseline(Path(baseline), loaded, cases, warnings.add) if baseline else None
+
     with open_journal() as journal:
-        run = new_run("eval", setup, journal)
-        run.held_out = [case.id for case in setup.cases.holdout if split == "all"]
-        earlier = _comparable(Path(baseline), run.scored_by, cases) if baseline else None
-        with open_session(setup, journal, run, setup.settings.budget, watcher, reuse=cache) as session:
-            session.finish(_score(session, split, cases, earlier))
+        run = new_run("eval", loaded, journal)
+        run.split = split
+        if split == "all":
+            run.held_out = [case.id for case in loaded.cases.holdout]
+        with open_session(loaded, journal, run, loaded.settings.budget, warnings, watcher, reuse=cache) as session:
+            (evaluation,) = session.evaluate("eval", [(loaded.baseline, cases)])
+            run.evaluation = evaluation
+            session.finish(_result(session, split, evaluation, saved))
+
             result = stored_result(journal, run, EvalResult)
             if junit_xml:
                 write_files({Path(junit_xml): junit(run.name, result)})
-            if save_baseline and (result.summary.errors or (earlier and not result.passed)):
-                log.warning(Notice("warning.baseline_not_written", file=str(save_baseline)))
+            if save_baseline and (result.summary.errors or (saved and not result.passed)):
+                warnings.add(Notice("warning.baseline_not_written", file=str(save_baseline)))
             elif save_baseline:
-                scores = standings(result.cases, setup.scoring.objective, read_lock(setup.lock_path).added)
-                saved = Baseline(
-                    format=2,
-                    scored_by=run.scored_by,
-                    objective=result.summary.objective,
-                    model=setup.settings.endpoint(result.model).name if result.model else None,
-                    saved_on=date.today(),
-                    cases=scores,
-                )
-                write_files({Path(save_baseline): saved.text()})
-                log.info(Notice("warning.baseline_written", file=str(save_baseline)))
+                _save_baseline(Path(save_baseline), loaded, evaluation, result.summary)
         return stored_result(journal, run, EvalResult)
 
 
-def _sampled(setup: Experiment, cases: list[Case], sample: int | None) -> list[Case]:
-    if sample is None:
+def _sampled(experiment: Experiment, cases: list[Case], size: int | None) -> list[Case]:
+    """Returns a stable sample, stratified by label and slice."""
+    if size is None:
         return cases
-    if sample < 1:
+    if size < 1:
         raise InputError("--sample: give the number of cases to score, 1 or more.")
-    labels, slices = labels_of(cases), setup.settings.cases.slices
-    return stable_sample(cases, sample, lambda case: (labels[case.id], *(slice_value(case, f) for f in slices)))
+    labels = labels_of(cases)
+    slices = experiment.settings.cases.slices
+    return stable_sample(cases, size, lambda case: (labels[case.id], *(slice_value(case, field) for field in slices)))
 
 
-def _comparable(path: Path, scored_by: dict[str, str], cases: Sequence[Case]) -> Baseline:
-    baseline, advice = read_comparable(path, scored_by), save_again(path)
-    contents = {name: each.content for name, each in baseline.cases.items()}
-    new = sum(contents.get(case.id) != expectation_hash(case) for case in cases)
-    if 2 * new > len(cases):
-        raise InputError(f"{path}: holds {len(cases) - new} of these {len(cases)} cases. {advice}, on the same ones.")
-    if new:
-        log.warning(Notice("warning.not_compared", count=new, file=str(path)))
-    return baseline
+def _check_can_save(path: Path, cases: int, is_partial: bool) -> None:
+    """Raises InputError rather than replace a file that is no baseline, or one with more cases than a partial run."""
+    if not path.exists():
+        return
+    stored = read_baseline_file(path).cases
+    if is_partial and len(stored) > cases:
+        raise InputError(f"{path}: has {len(stored)} cases, and this run only {cases}. Save a whole run.")
 
 
-def _score(session: Session, split: str, cases: Sequence[Case], baseline: Baseline | None) -> EvalResult:
-    setup = session.setup
-    (evaluation,) = session.evaluate("eval", [(setup.baseline, cases)])
-    warn_of_truncation(evaluation)
-    summary, results = session.summarize(evaluation), case_results(evaluation, setup.cases.identity)
-    reasons, newly_failing = _reasons(setup, evaluation, summary), []
-    if baseline:
-        pairing = Pairing(baseline.cases, results, setup.scoring.objective)
-        reasons += _against_baseline(setup, baseline, pairing, summary)
-        if (newly_failing := pairing.broken) and reasons:
-            reasons.append(Notice("gate.newly_failing", cases=some(newly_failing)))
+def _warnings_before(experiment: Experiment, split: str, has_baseline: bool) -> Iterator[Notice]:
+    if not has_baseline and experiment.settings.gate.limits_any_drop:
+        yield Notice("warning.needs_baseline")
+    if split != "train" and experiment.cases.holdout:
+        yield Notice("warning.shows_held_out")
+    yield from template_warnings(experiment)
+    yield from self_judging(experiment.settings, experiment.scoring)
+
+
+def _read_baseline(path: Path, experiment: Experiment, cases: Sequence[Case], warn: Warn) -> BaselineFile:
+    """Raises InputError unless the file has at least half of these cases, scored in the same way."""
+    file = read_comparable(path, experiment.fingerprint())
+    shared = len(file.lines_for(cases))
+    if 2 * shared < len(cases):
+        raise InputError(f"{path}: holds {shared} of these {len(cases)} cases. {save_again(path)}, on the same ones.")
+    if shared < len(cases):
+        warn(Notice("warning.not_compared", count=len(cases) - shared, file=str(path)))
+    return file
+
+
+def _result(session: Session, split: str, evaluation: Evaluation, saved: BaselineFile | None) -> EvalResult:
+    experiment = session.experiment
+    for warning in doubts.truncation(evaluation):
+        session.warn(warning)
+    summary = experiment.summarize(evaluation)
+
+    failures = [
+        *gate.errors_and_vetoes(evaluation, experiment.scoring.vetoes),
+        *gate.below_minimums(experiment.settings.gate, summary),
+    ]
+    newly_failing = []
+    if saved:
+        test = gate.RegressionTest.against_file(saved, evaluation, experiment.scoring, experiment.cases.identity)
+        failures += _drops(session, saved, test, summary)
+        newly_failing = test.paired.newly_failing
+        if newly_failing and failures:
+            failures.append(Notice("gate.newly_failing", cases=some(newly_failing)))
+
     spent = session.ledger.spent()
-    fresh = None if setup.settings.agent.recorded else sum(each.calls for each in spent.shares if each.role == "agent")
-    warnings = [Notice("gate.nothing_fresh")] if fresh == 0 and not summary.errors else []
-    warnings += differences_from_export(setup.source, session.journal.exported_to(session.run.experiment))
-    session.run.gate_reasons, session.run.warnings = reasons, [*warnings, *session.run.warnings]
+    fresh_replies = None
+    if not experiment.settings.agent.recorded:
+        fresh_replies = sum(share.calls for share in spent.shares if share.role == "agent")
+    # These two come first, and are shown only with the result.
+    of_result = [Notice("gate.nothing_fresh")] if fresh_replies == 0 and not summary.errors else []
+    of_result += differences_from_export(experiment.source, session.journal.exported_to(session.run.experiment))
+    session.run.warnings = [*of_result, *session.run.warnings]
+
     return EvalResult(
         run=session.run.id,
         split=split,
-        prompts=setup.baseline.prompts,
-        model=setup.baseline.model,
-        params=setup.baseline.params,
-        passed=not reasons,
-        reasons=list(reasons),
+        prompts=evaluation.candidate.prompts,
+        model=evaluation.candidate.model,
+        params=evaluation.candidate.params,
+        passed=not failures,
+        reasons=list(failures),
         summary=summary,
         spent=spent,
-        cases=results,
+        cases=[attempt.model_copy(update={"steps": ()}) for attempt in evaluation.attempts],
         newly_failing=newly_failing,
-        diagnosis=_diagnosis(session, evaluation, results),
+        diagnosis=_diagnosis(session, evaluation),
         mlflow=session.journal.tracking(session.run),
-        fresh_replies=fresh,
+        fresh_replies=fresh_replies,
     )
 
 
-def _reasons(setup: Experiment, evaluation: Evaluation, summary: Summary) -> list[Notice]:
-    reasons = []
-    if errors := evaluation.errors:
-        reasons.append(
-            Notice(
-                "gate.errors",
-                errors=len(errors),
-                cases=summary.cases,
-                case=errors[0].case.id,
-                error=str(errors[0].error),
-            )
-        )
-    vetoes = count_vetoes(setup.scoring.vetoes, evaluation, baseline=evaluation)
-    reasons += [Notice("gate.veto", breach=each.describe("cases")) for each in vetoes if each.broken]
-    return [*reasons, *below_minimums(setup.settings.gate, summary)]
-
-
-def _against_baseline(setup: Experiment, baseline: Baseline, pairing: Pairing, summary: Summary) -> list[Notice]:
-    gate, alpha = setup.settings.gate, setup.settings.confirm.alpha
-    if pairing.groups < cases_to_show_a_loss(alpha / 2) and not gate.limits_any_drop:
-        log.warning(Notice("warning.cannot_prove_drop", cases=pairing.groups))
-    if pairing.is_estimate:
-        log.warning(Notice("warning.old_baseline_file"))
+def _drops(session: Session, saved: BaselineFile, test: gate.RegressionTest, summary: Summary) -> list[Notice]:
+    """Returns what fails the gate against the baseline file, and warns where that comparison is weak."""
+    experiment = session.experiment
+    limits, alpha = experiment.settings.gate, experiment.settings.confirm.alpha
+    if test.groups < cases_to_show_a_loss(alpha / 2) and not limits.limits_any_drop:
+        session.warn(Notice("warning.cannot_prove_drop", cases=test.groups))
+    if test.is_estimate:
+        session.warn(Notice("warning.old_baseline_file"))
     return [
-        *proven_drops(pairing, alpha),
-        *over_max_drop(gate, baseline, pairing, summary),
-        *worse_vetoes(pairing, setup.scoring.vetoes),
-        *new_failures(gate, pairing, read_lock(setup.lock_path).added),
+        *gate.proven_drops(test, alpha),
+        *gate.over_max_drop(limits, saved, test, summary),
+        *gate.worse_vetoes(test, experiment.scoring.vetoes),
+        *gate.new_failures(limits, saved, test, read_lock(experiment.lock_path).added),
     ]
 
 
-def _diagnosis(session: Session, evaluation: Evaluation, results: Sequence[CaseResult]) -> list[Cause]:
-    """The experiment's latest search, if it was scored alike, tells what other candidates answered."""
-    journal, run, train = session.journal, session.run, {case.id for case in session.setup.cases.train}
-    searches = [journal.run(each) for each in journal.run_ids(["optimize"], run.experiment)[:1]]
-    alike = [each for each in searches if each.scored_by == run.scored_by]
-    others = [t.cases for each in alike for t in journal.trials(each.id) if t.candidate != evaluation.candidate.id]
-    return diagnose(evaluation, [each for each in results if each.id in train], others, session.setup.scoring)
+def _diagnosis(session: Session, evaluation: Evaluation) -> list[Cause]:
+    """Diagnoses the failures on train. The latest search, if it was scored alike, tells what others answered."""
+    journal, run = session.journal, session.run
+    search = next(journal.headers(["optimize"], run.experiment), None)
+    trials = journal.trials(search.id) if search and search.scored_by == run.scored_by else []
+    others = [trial.cases for trial in trials if trial.candidate != evaluation.candidate.id]
+    train = {case.id for case in session.experiment.cases.train}
+    return diagnose(evaluation, others, session.experiment.scoring, train)
+
+
+def _save_baseline(path: Path, experiment: Experiment, evaluation: Evaluation, summary: Summary) -> None:
+    model = evaluation.candidate.model
+    file = BaselineFile(
+        format=2,
+        scored_by=scoring_parts(experiment.fingerprint()),
+        objective=summary.objective,
+        model=experiment.settings.endpoint(model).name if model else None,
+        saved_on=date.today(),
+        cases=saved_lines(evaluation, experiment.scoring.objective, read_lock(experiment.lock_path).added),
+    )
+    write_files({path: file.text()})
+    log.info(Notice("warning.baseline_written", file=str(path)))

@@ -10,16 +10,15 @@ from pydantic import Field
 from promptvet.config.prompts import Candidate, diff
 from promptvet.config.settings import Confirm
 from promptvet.errors import InputError
-from promptvet.notices import Notice
-from promptvet.results import EvalResult, Gain, OptimizeResult, Record, Side, Summary, changed_settings, worst_by_id
-from promptvet.runs.journal.lookup import find_run, finished_result
-from promptvet.runs.journal.moves import local_uri
-from promptvet.runs.journal.records import Run, objective_of
-from promptvet.runs.journal.shrinking import compact, shrink
-from promptvet.runs.journal.store import open_journal
+from promptvet.evaluation.objectives import BY_SCORE
+from promptvet.notices import Notice, Text
+from promptvet.records import Record, worst_by_id
+from promptvet.results import EvalResult, Gain, OptimizeResult, Side, Summary, changed_settings
+from promptvet.runs.journal.records import Run, local_uri
+from promptvet.runs.journal.store import find_run, finished_result, open_journal
+from promptvet.runs.journal.upkeep import compact, shrink
 from promptvet.runs.tracking import launcher
-from promptvet.verdict.baseline_file import BY_SCORE, standings
-from promptvet.verdict.gate import Pairing
+from promptvet.verdict.gate import RegressionTest
 
 
 class Version(Record, frozen=True):
@@ -59,7 +58,7 @@ class Flip(Record, frozen=True):
     input: str | list[dict[str, Any]]
     before: str | None
     after: str | None
-    reason: str
+    reason: Text
 
 
 class Comparison(Record, frozen=True):
@@ -75,7 +74,7 @@ class Comparison(Record, frozen=True):
     broken: list[Flip]
     diff: str
     settings: list[tuple[str, Any, Any]]
-    warnings: list[str]
+    warnings: list[Text]
 
 
 class Cleaned(Record, frozen=True):
@@ -99,9 +98,9 @@ def best_of(run: Run) -> EvalResult | Side:
     return run.result if isinstance(run.result, EvalResult) else run.result.winner or run.result.baseline
 
 
-def pair_runs(old: Run, new: Run) -> Pairing:
-    objective = objective_of(new) if old.scored_by == new.scored_by else BY_SCORE
-    return Pairing(standings(old.final_cases(), objective), new.final_cases(), objective)
+def pair_runs(old: Run, new: Run) -> RegressionTest:
+    objective = new.build_objective() if old.scored_by == new.scored_by else BY_SCORE
+    return RegressionTest.between(old.final_evaluation(), new.final_evaluation(), objective)
 
 
 def version_of(run: Run, previous: Run | None) -> Version:
@@ -142,10 +141,10 @@ def list_runs(*, limit: int = 20) -> History:
 
 def _previous(run: Run, earlier: Sequence[Run]) -> Run | None:
     """The latest that was scored alike on at least half of its cases, so that a quick sample hides no drop."""
-    ids = {each.id for each in run.final_cases()} if run.result else set()
+    ids = {each.id for each in run.final_attempts()} if run.result else set()
     for other in reversed(earlier):
         alike = other.result and (other.experiment, other.scored_by) == (run.experiment, run.scored_by)
-        if alike and 2 * len(ids & {each.id for each in other.final_cases()}) >= len(ids):
+        if alike and 2 * len(ids & {each.id for each in other.final_attempts()}) >= len(ids):
             return other
     return None
 
@@ -159,7 +158,7 @@ def compare(before: str, after: str) -> Comparison:
     pairing = pair_runs(old, new)
     if not (gain := pairing.gain(ALPHA)):
         raise InputError(f"Runs {before} and {after} share no scored case. Run `eval` on the same cases for both.")
-    earlier, later, drops = worst_by_id(old.final_cases()), worst_by_id(new.final_cases()), pairing.drops(ALPHA)
+    earlier, later, drops = worst_by_id(old.final_attempts()), worst_by_id(new.final_attempts()), pairing.drops(ALPHA)
 
     def flips(ids: Sequence[str]) -> list[Flip]:
         pairs = [(earlier[each], later[each]) for each in ids]
@@ -168,23 +167,23 @@ def compare(before: str, after: str) -> Comparison:
     return Comparison(
         before=version_of(old, None),
         after=version_of(new, old),
-        cases=len(pairing.pairs),
+        cases=len(pairing.paired.pairs),
         gain=gain,
         changes={k: Move(before=v.before, after=v.after, regressed=k in drops) for k, v in pairing.changes.items()},
-        fixed=flips(pairing.fixed),
-        broken=flips(pairing.broken),
+        fixed=flips(pairing.paired.newly_passing),
+        broken=flips(pairing.paired.newly_failing),
         diff=diff(best_of(old).prompts, best_of(new).prompts),
         settings=changed_settings(best_of(old), best_of(new)),
         warnings=list(_doubts(old, new, pairing)),
     )
 
 
-def _doubts(old: Run, new: Run, pairing: Pairing) -> Iterator[str]:
+def _doubts(old: Run, new: Run, pairing: RegressionTest) -> Iterator[str]:
     if old.scored_by != new.scored_by:
         yield Notice("warning.other_metrics")
     for run in (old, new):
-        tuned = {each.id for each in run.findings.train.get("winner", [])} if run.findings else set()
-        if count := len(tuned & pairing.pairs.keys()):
+        tuned = set(run.findings.train["winner"].results) if run.findings and run.findings.look else set()
+        if count := len(tuned & {pair.id for pair in pairing.paired.pairs}):
             yield Notice("warning.tuned_on", run=run.id, count=count)
 
 

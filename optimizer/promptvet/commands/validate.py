@@ -1,6 +1,5 @@
 """`validate`: checks everything before a run, says what it can cost and show, and pings its models."""
 
-import logging
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from os import PathLike
@@ -14,13 +13,13 @@ from promptvet.models.gateway import Gateway
 from promptvet.models.prices import Receipt
 from promptvet.notices import Notice, log_warning
 from promptvet.results import Ping, Validation
+from promptvet.runs.experiment import Baseline, Experiment, Plan, claim_for
 from promptvet.runs.ledger import Ledger
 from promptvet.runs.preflight.estimate import Role, expected_cost, prices_of, roles_of
-from promptvet.runs.preflight.loading import load
+from promptvet.runs.preflight.loading import open_experiment
 from promptvet.runs.preflight.model_checks import check_generator
 from promptvet.runs.preflight.outlook import check_can_optimize, outlook_for
 from promptvet.runs.session import Watcher, Workers
-from promptvet.runs.setup import Experiment
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import Message
 from promptvet_metrics.tool_calls import calls_in
@@ -31,11 +30,12 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
 
     It calls no model, except with `ping`. That raises EvaluationError if one fails.
     """
-    setup = load(experiment, searching=True)
-    more = {**asdict(expected_cost(setup)), "prices": prices_of(setup), "pings": ping(setup) if ping else []}
-    outlook = outlook_for(setup).model_copy(update=more)
+    setup = open_experiment(experiment, searching=True)
+    plan = Plan(setup, claim_for(setup.settings), Baseline(setup.baseline))
+    more = {**asdict(expected_cost(setup)), "prices": prices_of(setup), "pings": ping_models(setup) if ping else []}
+    outlook = outlook_for(plan).model_copy(update=more)
     try:
-        check_can_optimize(setup)
+        check_can_optimize(plan)
     except InputError as error:
         warnings = [Notice("warning.cannot_optimize", error=str(error)), *outlook.warnings]
         return outlook.model_copy(update={"ready_for": "eval" if _is_for_eval(setup) else None, "warnings": warnings})
@@ -46,8 +46,6 @@ def _is_for_eval(setup: Experiment) -> bool:
     """Whether the experiment, as it is written, has no search in mind."""
     return bool(setup.settings.agent.recorded) or not setup.baseline.prompts or setup.settings.cases.holdout == 0
 
-
-log = logging.getLogger(__name__)
 
 # OpenAI refuses a JSON `response_format` unless the messages hold that word.
 SYSTEM: Message = {"role": "system", "content": "This tests a connection. Be brief, and use JSON only if you must."}
@@ -67,7 +65,7 @@ class _NoReplies:
         return {}
 
 
-def ping(setup: Experiment) -> list[Ping]:
+def ping_models(setup: Experiment) -> list[Ping]:
     """Raises EvaluationError, which names every model that failed."""
     pings, failures, ledger = [], [], Ledger(Budget(usd=setup.settings.budget.usd))
     roles: list[Role | None] = [*roles_of(setup)]
@@ -123,7 +121,7 @@ def _tool_round_trip(setup: Experiment, role: Role, gateway: Gateway) -> list[Tr
     first = gateway.chat(role.alias, messages, params, role=role.name)
     if not (calls := calls_in(first.messages)):
         _check_whole(first, role)
-        log.warning(Notice("warning.no_tool_call", alias=str(role.alias)))
+        log_warning(Notice("warning.no_tool_call", alias=str(role.alias)))
         return [first]
     results = [{"role": "tool", "tool_call_id": call.id, "content": TOOL_RESULT} for call in calls]
     messages += [{**first.messages[0], "content": first.output or None}, *results]

@@ -1,20 +1,182 @@
-"""Compares two evaluations, case by case."""
+"""Compares two evaluations case by case. The search, the verdict, the gate and the report all use `compare`."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+from typing import Literal, NamedTuple
 
-from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.records import Evaluation, Outcome, pair_up
+import numpy as np
+
+from promptvet.evaluation.objectives import MacroF1, Objective
 from promptvet.notices import Notice
+from promptvet.records import CaseResult, Evaluation
+from promptvet.results import Gain
+from promptvet.stats import SEED, by_group, gaffke
 from promptvet_metrics.grading import ROUNDING
 from promptvet_metrics.metric import MaxRate, Veto
+
+BOOTSTRAP_DRAWS = 20_000
+DRAWS_PER_BATCH = 500
+VIOLATORS_NAMED = 3
+
+Measure = Callable[[CaseResult], float]
+"""A figure of one case, such as its score."""
+GroupOf = Callable[[CaseResult], str]
+"""Names the independent observation that a case is part of."""
+
+
+class Pair(NamedTuple):
+    """One case's results before and after a change."""
+
+    before: CaseResult
+    after: CaseResult
+
+    @property
+    def id(self) -> str:
+        """The case's id."""
+        return self.after.case.id
+
+
+@dataclass(frozen=True)
+class Paired:
+    """Two candidates' results on the cases that both have seen, as `compare` pairs them."""
+
+    pairs: Sequence[Pair]
+    objective: Objective
+
+    def where(self, condition: Callable[[Pair], bool]) -> "Paired":
+        """Returns the same comparison on some of its cases."""
+        return replace(self, pairs=[pair for pair in self.pairs if condition(pair)])
+
+    @cached_property
+    def counted(self) -> "Paired":
+        """The comparison on the cases that have a share in the objective."""
+        return self.where(lambda pair: self.objective.counts(pair.before.case))
+
+    @cached_property
+    def values(self) -> tuple[float, float]:
+        """The objective before and after. Each is 0 if no case counts."""
+        before = self.objective.value([pair.before for pair in self.pairs])
+        after = self.objective.value([pair.after for pair in self.pairs])
+        return before or 0, after or 0
+
+    @property
+    def gain(self) -> float:
+        """How much the objective rose."""
+        before, after = self.values
+        return round(after - before, 12)
+
+    def differences(self, measure: Measure | None = None) -> list[float]:
+        """Returns each case's figure after, less the one before. By default that is its share in the objective."""
+        if not measure:
+            return self.counted.differences(self.objective.point)
+        return [measure(pair.after) - measure(pair.before) for pair in self.pairs]
+
+    def grouped_differences(self, group_of: GroupOf, measure: Measure | None = None, digits: int = 12) -> list[float]:
+        """Returns the mean difference of each group, since the cases of a group are not independent."""
+        pairs = self.pairs if measure else self.counted.pairs
+        groups = [group_of(pair.after) for pair in pairs]
+        return by_group(zip(groups, self.differences(measure), strict=True), digits)
+
+    def bounded_gain(self, group_of: GroupOf, alpha: float, has_margin: bool = False) -> Gain:
+        """Returns the gain in the objective with its confidence bounds. At least one case must count.
+
+        Pass `has_margin` if the lower bound is to show that a loss is within a margin.
+        """
+        gain = bounded_mean(self.grouped_differences(group_of), alpha)
+        if not isinstance(self.objective, MacroF1):
+            return gain
+        low, high = self.bootstrap_f1(group_of, alpha)
+        if has_margin:
+            # A bootstrap of a few ties has no width, and would prove any margin. The bound on accuracy always has.
+            low = min(low, self.gain - (gain.mean - gain.low))
+        return gain.model_copy(update={"mean": self.gain, "low": low, "high": high})
+
+    def bootstrap_f1(self, group_of: GroupOf, alpha: float) -> tuple[float, float]:
+        """Returns bounds on the gain in macro-F1, which is no mean of cases, from a paired bootstrap of the groups.
+
+        A bound leaves out 0 only if a paired permutation test agrees.
+        """
+        objective = self.objective
+        assert isinstance(objective, MacroF1)
+        groups = defaultdict(list)
+        for pair in self.counted.pairs:
+            groups[group_of(pair.after)].append(pair)
+        labels = objective.labels([pair.before for pair in self.counted.pairs])
+        before = np.array([objective.tally([pair.before for pair in group], labels) for group in groups.values()])
+        after = np.array([objective.tally([pair.after for pair in group], labels) for group in groups.values()])
+        f1 = objective.of_tallies
+        size = len(groups)
+        random = np.random.default_rng(SEED)
+        # SciPy's `permutation_test` takes four to seven times as long as this. Its `bootstrap` is quicker, but up
+        # to 1,000 groups saves no more than its import takes, and its other draws would move the bounds of a rerun.
+        resampled, permuted = [], []
+        for _ in range(BOOTSTRAP_DRAWS // DRAWS_PER_BATCH):
+            weights = random.multinomial(size, np.full(size, 1 / size), DRAWS_PER_BATCH)
+            resampled.append(f1(np.tensordot(weights, after, 1)) - f1(np.tensordot(weights, before, 1)))
+            swapped = np.tensordot(random.integers(0, 2, (DRAWS_PER_BATCH, size)), after - before, 1)
+            permuted.append(f1(after.sum(0) - swapped) - f1(before.sum(0) + swapped))
+        low, high = map(float, np.quantile(np.concatenate(resampled), [alpha, 1 - alpha]))
+
+        observed = f1(after.sum(0)) - f1(before.sum(0))
+        by_chance = np.concatenate([*permuted, [observed]])
+        if np.mean(by_chance >= observed - ROUNDING) > alpha:
+            low = min(low, 0)
+        if np.mean(by_chance <= observed + ROUNDING) > alpha:
+            high = max(high, 0)
+        return low, high
+
+    @property
+    def fixed(self) -> list[str]:
+        """The ids of the cases that got better, in order. Vetoes count first, then the objective, then the score."""
+        return sorted(pair.id for pair in self.pairs if self._merit(pair.after) > self._merit(pair.before))
+
+    @property
+    def broken(self) -> list[str]:
+        """The ids of the cases that got worse, in order."""
+        return sorted(pair.id for pair in self.pairs if self._merit(pair.after) < self._merit(pair.before))
+
+    @property
+    def newly_passing(self) -> list[str]:
+        """The ids of the cases that pass every attempt now, and did not before."""
+        return [pair.id for pair in self.pairs if pair.after.passed and not pair.before.passed]
+
+    @property
+    def newly_failing(self) -> list[str]:
+        """The ids of the cases that passed every attempt before, and do not now."""
+        return [pair.id for pair in self.pairs if pair.before.passed and not pair.after.passed]
+
+    def _merit(self, result: CaseResult) -> tuple[float, ...]:
+        point = self.objective.point(result) if self.objective.counts(result.case) else 0
+        return -sum(result.vetoes.values()), point, result.score
+
+
+def compare(before: Evaluation, after: Evaluation, objective: Objective) -> Paired:
+    """Pairs two evaluations on the cases that both have seen.
+
+    An error never helps the challenger: where it has one it scores 0, and where `before` has one the case is a tie.
+    """
+    pairs = []
+    for case_id, new in after.results.items():
+        if old := before.results.get(case_id):
+            pairs.append(Pair(old, old if old.error else new))
+    return Paired(pairs, objective)
+
+
+def bounded_mean(differences: Sequence[float], alpha: float) -> Gain:
+    """Returns the mean of independent differences, with its confidence bounds."""
+    low, high = gaffke(differences, alpha)
+    better = sum(difference > 0 for difference in differences)
+    worse = sum(difference < 0 for difference in differences)
+    return Gain(mean=fmean(differences), low=low, high=high, better=better, worse=worse, alpha=alpha)
 
 
 @dataclass(frozen=True)
 class VetoCount:
-    """One veto on one set of cases. `cases` are those that it applies to, and `answered` those with no error."""
+    """How a candidate did on one veto. It applies to so many `cases`, and those `answered` had no error."""
 
     name: str
     rule: Veto
@@ -25,56 +187,53 @@ class VetoCount:
 
     @property
     def allowed(self) -> int:
+        """How many violations the rule tolerates on these cases."""
         return allowed_violations(self.rule, self.cases, self.baseline_violations)
 
     @property
     def broken(self) -> bool:
+        """Whether there are more violations than are allowed."""
         return len(self.violators) > self.allowed
 
     def describe(self, where: Literal["cases", "train", "holdout"]) -> Notice:
+        """Returns a notice of the violations, which says `where` they were seen."""
+        examples = ", ".join(self.violators[:VIOLATORS_NAMED])
+        if len(self.violators) > VIOLATORS_NAMED:
+            examples += ", …"
         return Notice(
             "veto.over_baseline" if self.rule == "no-worse" else "veto.over_limit",
             veto=self.name,
             violations=len(self.violators),
             cases=self.cases,
             where=Notice(f"veto.{where}"),
-            examples=", ".join(self.violators[:3]) + (", …" if len(self.violators) > 3 else ""),
+            examples=examples,
             allowed=self.allowed,
         )
 
 
 def allowed_violations(rule: Veto, cases: int, baseline_violations: int) -> int:
+    """Returns how many violations a veto tolerates: none, a share of the cases, or as many as the baseline has."""
     if isinstance(rule, MaxRate):
         return math.floor(rule.max_rate * cases + ROUNDING)
     return baseline_violations if rule == "no-worse" else 0
 
 
 def count_vetoes(rules: Mapping[str, Veto], evaluation: Evaluation, baseline: Evaluation) -> list[VetoCount]:
-    """An error where the baseline has none breaks every veto, or crashing would hide a violation."""
+    """Counts the violations of each veto that applies to any of the evaluation's cases.
+
+    An error where the baseline has none is a violation, or crashing would hide one.
+    """
     counts = []
     for name, rule in rules.items():
         pairs = [
-            (baseline.outcomes[each], outcome)
-            for each, outcome in evaluation.outcomes.items()
-            if name in outcome.vetoes
+            Pair(baseline.results[case_id], result)
+            for case_id, result in evaluation.results.items()
+            if name in result.vetoes
         ]
-        violators = [new.case.id for old, new in pairs if new.vetoes[name] or (new.error and not old.error)]
-        before = sum(old.vetoes.get(name, False) for old, _ in pairs)
-        answered = tuple(new.case.id for _, new in pairs if not new.error)
-        if pairs:
-            counts.append(VetoCount(name, rule, len(pairs), tuple(violators), before, answered))
+        if not pairs:
+            continue
+        violators = tuple(new.case.id for old, new in pairs if new.vetoes[name] or (new.error and not old.error))
+        baseline_violations = sum(pair.before.vetoes.get(name, False) for pair in pairs)
+        answered = tuple(pair.id for pair in pairs if not pair.after.error)
+        counts.append(VetoCount(name, rule, len(pairs), violators, baseline_violations, answered))
     return counts
-
-
-def fixed_and_broken(before: Evaluation, after: Evaluation, objective: Objective) -> tuple[list[str], list[str]]:
-    """Ids, of the cases that both have seen. A veto counts before the objective, and that before the score."""
-
-    def standing(outcome: Outcome) -> tuple[float, ...]:
-        point = objective.point(outcome) if objective.counts(outcome.case) else 0
-        return -sum(outcome.vetoes.values()), point, outcome.score
-
-    pairs = pair_up(before, after.on(sorted(after.outcomes.keys() & before.outcomes.keys())))
-    return (
-        [old.case.id for old, new in pairs if standing(new) > standing(old)],
-        [old.case.id for old, new in pairs if standing(new) < standing(old)],
-    )

@@ -10,10 +10,11 @@ from promptvet.cases.fields import Conversation, Simulated, Turn
 from promptvet.config.settings import Settings
 from promptvet.errors import CaseError
 from promptvet.evaluation.agents.protocol import combined
-from promptvet.evaluation.records import Attempt, Step
 from promptvet.evaluation.scoring import Scoring
 from promptvet.models.gateway import CUT_SHORT, Gateway
-from promptvet_metrics import Case, Judges, Mark, Metric, Transcript
+from promptvet.notices import Notice
+from promptvet.records import Step, named_reasons
+from promptvet_metrics import Case, Grade, Judges, Mark, Metric, Transcript
 from promptvet_metrics.conversations import text_of, to_openai_where_known
 from promptvet_metrics.grading import passes, total
 from promptvet_metrics.progress import Corrected
@@ -37,7 +38,7 @@ class Dialogue:
         self._second_tries: list[str | None] = []
         self._exchange: list[Message] = []
 
-    def play(self, judges: Judges) -> Attempt:
+    def play(self, judges: Judges) -> tuple[Transcript, Grade]:
         """Raises CaseError or MetricError at the first turn that cannot be answered or scored."""
         history: list[Message] = []
         for number, turn in enumerate(self._case.turns, 1):
@@ -56,7 +57,7 @@ class Dialogue:
         whole = replace(self._case.turns[-1].case, id=self._case.id, input=self._case.input)
         marks |= self._scoring.mark(whole, transcript, judges, per="conversation")
         grade = total(self._case, marks, self._metrics, self._scoring.threshold(self._case))
-        return Attempt(transcript, grade, steps=tuple(self._steps))
+        return transcript, grade
 
     def _take(self, turn: Turn, number: int, history: list[Message]) -> list[Message]:
         """The history after this turn, with the agent's own replies."""
@@ -67,7 +68,8 @@ class Dialogue:
             self._marks[name].append((number, mark))
         if turn.correction and _faults(marks, metrics):
             marks, history = self._say(turn, history, [said_by("user", turn.correction)])
-            self._second_tries.append(_faults(marks, metrics) and f"turn {number}: {_faults(marks, metrics)}")
+            faults = _faults(marks, metrics)
+            self._second_tries.append(faults and _in_turn(number, faults))
             # A second try is scored only by `corrected` and by the vetoes.
             for name, mark in marks.items():
                 self._marks[name] += [(number, mark)] if metrics[name].veto and not mark.passed else []
@@ -127,7 +129,11 @@ def _is_sent_back(message: Message) -> bool:
 
 def _faults(marks: dict[str, Mark], metrics: dict[str, Metric]) -> str:
     counted = [name for name in marks if metrics[name].weight or metrics[name].veto]
-    return "; ".join(f"{name}: {marks[name].reason}" for name in counted if not marks[name].passed)
+    return named_reasons({name: marks[name].reason for name in counted if not marks[name].passed})
+
+
+def _in_turn(number: int, reason: str) -> Notice:
+    return Notice("phrase.fault_in_turn", number=number, faults=reason)
 
 
 def _merged(metric: Metric, marks: list[tuple[int, Mark]]) -> Mark:
@@ -138,7 +144,7 @@ def _merged(metric: Metric, marks: list[tuple[int, Mark]]) -> Mark:
     votes = {
         model: [m.judges[model] for _, m in marks if model in m.judges] for _, each in marks for model in each.judges
     }
-    reason = "; ".join(f"turn {number}: {mark.reason}" for number, mark in worst)
+    reason = Notice("list.semicolons", items=[_in_turn(number, mark.reason) for number, mark in worst])
     return Mark(mean, passed, reason, {model: fmean(each) for model, each in votes.items()})
 
 
@@ -209,8 +215,8 @@ class ModelUser:
     def say(self, case: Simulated, history: list[Message], attempt: int) -> str | None:
         def fault(reply: Transcript) -> str | None:
             if self.stop in reply.output:
-                return None if history else "it ended the conversation before its first message"
-            return CUT_SHORT if reply.truncated else None if reply.output.strip() else "its reply was empty"
+                return None if history else Notice("error.user_left")
+            return CUT_SHORT if reply.truncated else None if reply.output.strip() else Notice("error.user_empty")
 
         messages, params = self._request(case, history), self.gateway.own_params(self.alias)
         try:
@@ -218,9 +224,9 @@ class ModelUser:
                 self.alias, messages, params, role="user", attempt=attempt, usable=lambda each: not fault(each)
             )
         except CaseError as error:
-            raise CaseError(f'simulated user "{self.alias}": {error}', error.outage) from None
+            raise CaseError(Notice("error.simulated_user", model=self.alias, cause=str(error)), error.outage) from None
         if why := fault(reply):
-            raise CaseError(f'simulated user "{self.alias}": {why}')
+            raise CaseError(Notice("error.simulated_user", model=self.alias, cause=why))
         return None if self.stop in reply.output else reply.output.strip()
 
     def _request(self, case: Simulated, history: list[Message]) -> list[Message]:

@@ -1,12 +1,12 @@
 """Groups train failures by cause, and guesses where the fix belongs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from promptvet.evaluation.records import Evaluation, Step
 from promptvet.evaluation.scoring import Scoring
-from promptvet.results import CaseResult, Cause, Failure, Where, worst_by_id
+from promptvet.records import Attempt, Evaluation, Step, worst_by_id
+from promptvet.results import Cause, Failure, Where
 from promptvet_metrics.grounding import GroundedNumbers
 from promptvet_metrics.records import labels_of
 from promptvet_metrics.text import Contains, ContainsAll, ContainsAny, Equals
@@ -19,15 +19,19 @@ LEAST_CANDIDATES = 3
 
 
 def diagnose(
-    evaluation: Evaluation, results: Sequence[CaseResult], others: Iterable[Sequence[CaseResult]], scoring: Scoring
+    evaluation: Evaluation, others: Iterable[Sequence[Attempt]], scoring: Scoring, ids: Collection[str] | None = None
 ) -> list[Cause]:
-    """`results` are the evaluation's, and `others` are other candidates'. The largest cause comes first."""
-    own, seen = worst_by_id(results), defaultdict(list)
-    for candidate in [results, *others]:
+    """Returns the causes of an evaluation's failures, the largest first. With `ids`, only of those cases'.
+
+    `others` are other candidates' attempts at the same cases.
+    """
+    attempts = [attempt for attempt in evaluation.attempts if ids is None or attempt.id in ids]
+    own, seen = worst_by_id(attempts), defaultdict(list)
+    for candidate in [attempts, *others]:
         for name, case in worst_by_id(each for each in candidate if not each.error).items():
             if name in own and case.content == own[name].content:
                 seen[name].append(case)
-    labels = {normal(each, True) for each in labels_of([each.case for each in evaluation.outcomes.values()]).values()}
+    labels = {normal(each, True) for each in labels_of([each.case for each in evaluation.results.values()]).values()}
     clues = _Clues(evaluation, scoring, labels - {""}, Counter(each.output for each in own.values()))
     groups = defaultdict(list)
     for name, case in own.items():
@@ -52,12 +56,12 @@ class _Clues:
     labels: set[str]
     outputs: Mapping[str | None, int]
 
-    def where(self, case: CaseResult, candidates: Sequence[CaseResult]) -> Where:
+    def where(self, case: Attempt, candidates: Sequence[Attempt]) -> Where:
         if any(each.passed for each in candidates):
             return "prompt"
         if any(call.failed for call in calls_in(case.messages)) and not self._is_planned_fault(case):
             return "rule_or_tool"
-        if any(map(self._lacks_a_fact, self.evaluation.outcomes[case.id].worst.steps)):
+        if any(map(self._lacks_a_fact, self.evaluation.results[case.id].worst.steps)):
             return "knowledge"
         if len(candidates) < LEAST_CANDIDATES:
             return "prompt"
@@ -69,15 +73,15 @@ class _Clues:
             else "prompt"
         )
 
-    def _is_planned_fault(self, case: CaseResult) -> bool:
-        return bool(self.evaluation.outcomes[case.id].case.get("tool_faults"))
+    def _is_planned_fault(self, case: Attempt) -> bool:
+        return bool(self.evaluation.results[case.id].case.get("tool_faults"))
 
-    def _is_an_answer(self, case: CaseResult) -> bool:
+    def _is_an_answer(self, case: Attempt) -> bool:
         """Whether the output is a real answer, so that `expected` may be wrong. One that many cases get is canned."""
         is_own = normal(case.output, True) in self.labels if self.labels else self.outputs[case.output] == 1
         return case.expected is not None and is_own
 
-    def _has_code_or_tools(self, case: CaseResult) -> bool:
+    def _has_code_or_tools(self, case: Attempt) -> bool:
         """A bare prompt has no rule or tool to blame."""
         return self.scoring.has_own_agent or bool(calls_in(case.messages))
 

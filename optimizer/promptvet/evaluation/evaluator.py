@@ -1,4 +1,4 @@
-"""Runs candidates on cases, several at a time, and grades what they answer."""
+"""Runs candidates on cases, several at a time, and scores what they answer."""
 
 import itertools
 import threading
@@ -6,28 +6,35 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from promptvet.cases.fields import Attempts, Conversation, Simulated
+from promptvet.cases.fields import Attempts, Conversation, Simulated, slice_value, with_goal
+from promptvet.cases.identity import CaseIdentity, expectation_hash
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Settings
 from promptvet.errors import CaseError, EvaluationError
 from promptvet.evaluation.agents.protocol import Agent, FreshState, State, in_openai_format
 from promptvet.evaluation.conversation import Dialogue, Simulation, User, without_history
-from promptvet.evaluation.records import Attempt, Evaluation, Step, Work
 from promptvet.evaluation.scoring import Scoring
 from promptvet.models.redaction import Secrets
 from promptvet.models.retrying import DEAD_AFTER
-from promptvet_metrics import Case, Judges, Mark, MetricError, Transcript
+from promptvet.records import Attempt, Evaluation, MetricResult, Step, TurnResult, Usage, Work
+from promptvet_metrics import Case, Grade, Judges, Mark, MetricError, Transcript
 
 PROGRESS_SECONDS = 0.1
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+AskAgain = Callable[[Attempt], bool]
+"""Picks the failed attempts that may be no fault of the candidate, and so get one more try."""
+
 
 class Pool:
-    """Starts no more threads than it has had items at once. They last, since each may own an agent's process."""
+    """A pool of threads that reports its progress.
+
+    It starts no more threads than it has had items at once. They last, since each may own an agent's process.
+    """
 
     def __init__(self, size: int, on_progress: Callable[[int, int], None]) -> None:
         self._size = size
@@ -37,7 +44,10 @@ class Pool:
         self._work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """After a failure no new item starts, and those under way finish, since they are paid for."""
+        """Returns the function's result for each item, in order, or raises its first failure.
+
+        After a failure no new item starts, and those under way finish, since they are paid for.
+        """
         results: dict[int, Result] = {}
         failures: list[BaseException] = []
         indexes = itertools.count()
@@ -52,7 +62,8 @@ class Pool:
             ended.release()
 
         self._on_progress(0, len(items))
-        self._grow_to(running := min(self._size, len(items)))
+        running = min(self._size, len(items))
+        self._grow_to(running)
         for _ in range(running):
             self._work.put(run)
         while running:
@@ -65,6 +76,7 @@ class Pool:
         return [results[index] for index in range(len(items))]
 
     def close(self) -> None:
+        """Lets each thread end once its current item is done."""
         self._closed = True
         for _ in range(self._threads):
             self._work.put(None)
@@ -85,9 +97,18 @@ class Pool:
             job()
 
 
+class _Job(NamedTuple):
+    candidate: Candidate
+    case: Case
+    number: int
+
+
 @dataclass(frozen=True)
-class Cast:
-    """All who take part in an attempt, and the rules that it goes by."""
+class Evaluator:
+    """Scores candidates on cases, with an agent, a simulated user, judges and the experiment's metrics.
+
+    `baseline` is the candidate that a pairwise judge compares with.
+    """
 
     agent: Agent
     user: User | None
@@ -96,12 +117,74 @@ class Cast:
     judges: Judges
     baseline: Candidate
     settings: Settings
+    identity: CaseIdentity
     secrets: Secrets
+    pool: Pool
+
+    def evaluate(self, work: Work, ask_again: AskAgain | None = None) -> list[Evaluation]:
+        """Returns an evaluation for each candidate, in the order asked, whatever order the replies came in."""
+        jobs = [
+            _Job(candidate, row, number)
+            for candidate, cases in work
+            for case in cases
+            for number, row in enumerate(self._rows(case))
+        ]
+        attempts = self.pool.map(lambda job: self.attempt(*job), jobs)
+        unlucky = [index for index, attempt in enumerate(attempts) if ask_again and ask_again(attempt)]
+        # Only a few are tried again: if many failed again in a row, the endpoint would be taken for dead.
+        if 0 < len(unlucky) < DEAD_AFTER / 2:
+            retried = self.pool.map(lambda index: self.attempt(*jobs[index]), unlucky)
+            for index, attempt in zip(unlucky, retried, strict=True):
+                attempts[index] = attempt
+
+        in_order = iter(attempts)
+        evaluations = []
+        for candidate, cases in work:
+            results = {
+                case.id: self.scoring.case_result(case, [next(in_order) for _ in self._rows(case)]) for case in cases
+            }
+            evaluations.append(Evaluation(candidate, results))
+        return evaluations
+
+    def attempt(self, candidate: Candidate, case: Case, number: int) -> Attempt:
+        """Runs a candidate on a case once. Attempts with another `number` do not share cached replies."""
+        return _AttemptRunner(self, candidate, case, number).run()
+
+    def _rows(self, case: Case) -> tuple[Case, ...]:
+        """Returns the case for each attempt. Recorded attempts each have a row of their own."""
+        return case.rows if isinstance(case, Attempts) else (case,) * self.settings.run.repeat
 
 
-class Attempting:
-    def __init__(self, cast: Cast, candidate: Candidate, case: Case, number: int) -> None:
-        self._cast = cast
+def unanswered_attempt(case: Case, number: int, identity: CaseIdentity) -> Attempt:
+    """Returns an attempt that describes its case, and has no reply, score or error yet."""
+    return Attempt(
+        id=case.id,
+        attempt=number,
+        input=case.input or with_goal(case).input,
+        expected=case.expected,
+        output=None,
+        messages=[],
+        data={},
+        truncated=False,
+        score=None,
+        passed=None,
+        error=None,
+        metrics={},
+        turns=[],
+        vetoes=[],
+        slices={field: slice_value(case, field) for field in identity.settings.cases.slices},
+        group=identity.group(case),
+        content=expectation_hash(case),
+    )
+
+
+class _AttemptRunner:
+    """Makes one attempt, at a single input, a scripted conversation or a simulated one."""
+
+    def __init__(self, evaluator: Evaluator, candidate: Candidate, case: Case, number: int) -> None:
+        self._evaluator = evaluator
+        self._settings = evaluator.settings
+        self._scoring = evaluator.scoring
         self._candidate = candidate
         self._case = case
         self._number = number
@@ -109,106 +192,137 @@ class Attempting:
         self._steps: list[Step] = []
 
     def run(self) -> Attempt:
-        case, cast = self._case, self._cast
+        case = self._case
         try:
-            self._state = cast.fresh_state(case) if cast.fresh_state else None
+            if self._evaluator.fresh_state:
+                self._state = self._evaluator.fresh_state(case)
             if isinstance(case, Simulated):
                 return self._simulate(case)
             if isinstance(case, Conversation):
-                dialogue = Dialogue(case, cast.scoring, self._answer, cast.settings.history == "own")
-                played = dialogue.play(self._judges(case))
-                return replace(
-                    played, grade=played.grade and replace(played.grade, marks=self._hidden(played.grade.marks))
-                )
+                dialogue = Dialogue(case, self._scoring, self._answer, own_history=self._settings.history == "own")
+                transcript, grade = dialogue.play(self._judges(case))
+                grade = replace(grade, marks=self._masked(grade.marks))
+                return self._scored(transcript, grade, turns=self._steps)
             step = self._answer(case, case)
-            return Attempt(step.transcript, cast.scoring.total(case, step.marks), steps=(step,))
+            return self._scored(step.transcript, self._scoring.total(case, step.marks))
         except (CaseError, MetricError) as error:
             return self._failed(error)
 
     def _simulate(self, case: Simulated) -> Attempt:
-        cast, agent = self._cast, self._cast.settings.agent
-        assert cast.user and cast.settings.simulated_user
-        simulation = Simulation(case, self._number, lists_calls=agent.kind == "tools" and bool(agent.tools))
+        """The conversation is scored as a whole, so it is one step."""
+        user, user_settings = self._evaluator.user, self._settings.simulated_user
+        assert user and user_settings
+        simulation = Simulation(case, self._number, lists_calls=self._has_tool_loop)
         try:
-            simulation.play(cast.user, self._reply, cast.settings.simulated_user.max_turns)
+            simulation.play(user, self._reply, user_settings.max_turns)
         except CaseError as error:
-            self._steps += [simulation.whole()] if simulation.turns else []
-            return replace(self._failed(error, is_unfinished=True), turns=tuple(simulation.turns))
-        step = self._marked(simulation.whole(), cast.judges)
-        grade = cast.scoring.total(case, step.marks)
-        return Attempt(step.transcript, grade, steps=(step,), turns=tuple(simulation.turns))
+            if simulation.turns:
+                self._steps.append(simulation.whole())
+            return self._failed(error, turns=simulation.turns, is_unfinished=True)
+        step = self._mark(simulation.whole(), self._evaluator.judges)
+        return self._scored(step.transcript, self._scoring.total(case, step.marks), turns=simulation.turns)
+
+    @property
+    def _has_tool_loop(self) -> bool:
+        return self._settings.agent.kind == "tools" and bool(self._settings.agent.tools)
 
     def _answer(self, asked: Case, scored: Case) -> Step:
+        """`asked` is the case as the agent may see it, and `scored` also has what is expected."""
         judges = self._judges(asked)
-        step = self._reply(scored if self._cast.settings.agent.recorded else asked)
-        return self._marked(replace(step, case=scored), judges, "turn" if isinstance(asked, Conversation) else None)
+        step = self._reply(scored if self._settings.agent.recorded else asked)
+        return self._mark(replace(step, case=scored), judges, "turn" if isinstance(asked, Conversation) else None)
 
     def _reply(self, asked: Case) -> Step:
-        transcript = self._cast.secrets.hide_in_reply(self._ask(self._candidate, asked, self._state))
+        transcript = self._evaluator.secrets.hide_in_reply(self._ask(self._candidate, asked, self._state))
         if isinstance(asked, Conversation) or len(asked.messages) > 1:
             transcript = without_history(transcript, asked)
         return Step(asked, in_openai_format(transcript), {}, transcript.messages)
 
     def _ask(self, candidate: Candidate, asked: Case, state: State | None) -> Transcript:
-        reply = self._cast.agent.run(candidate, asked, self._number, state)
+        reply = self._evaluator.agent.run(candidate, asked, self._number, state)
         return replace(reply, data={**reply.data, "state": state.as_json()}) if state else reply
 
-    def _marked(self, step: Step, judges: Judges, per: str | None = None) -> Step:
+    def _mark(self, step: Step, judges: Judges, per: str | None = None) -> Step:
         # Listed before it is marked, so that an error in a metric does not hide the reply.
         self._steps.append(step)
-        step.marks.update(self._hidden(self._cast.scoring.mark(step.case, step.transcript, judges, per)))
+        step.marks.update(self._masked(self._scoring.mark(step.case, step.transcript, judges, per)))
         return step
 
     def _judges(self, asked: Case) -> Judges:
-        """The baseline starts from the state as it is now, and what its tools do stays apart from the candidate's."""
-        before = self._state and self._state.copy()
+        """Returns judges who can ask for the baseline's answer.
 
-        def baseline(_: Case) -> Transcript:
-            return in_openai_format(self._ask(self._cast.baseline, asked, before and before.copy()))
+        The baseline starts from the state as it is now, and what its tools do stays apart from the candidate's.
+        """
+        state_now = self._state and self._state.copy()
 
-        return replace(self._cast.judges, baseline=baseline)
+        def baseline_answer(_: Case) -> Transcript:
+            return in_openai_format(self._ask(self._evaluator.baseline, asked, state_now and state_now.copy()))
 
-    def _hidden(self, marks: dict[str, Mark]) -> dict[str, Mark]:
-        hide = self._cast.secrets.hide_in_message
-        return {name: replace(each, reason=hide(each.reason)) for name, each in marks.items()}
+        return replace(self._evaluator.judges, baseline=baseline_answer)
 
-    def _failed(self, error: CaseError | MetricError, is_unfinished: bool = False) -> Attempt:
+    def _masked(self, marks: dict[str, Mark]) -> dict[str, Mark]:
+        hide = self._evaluator.secrets.hide_in_message
+        return {name: replace(mark, reason=hide(mark.reason)) for name, mark in marks.items()}
+
+    def _scored(self, transcript: Transcript, grade: Grade, turns: Sequence[Step] = ()) -> Attempt:
+        return self._record(
+            transcript,
+            turns,
+            score=float(grade.score),
+            passed=grade.passed,
+            metrics=_metric_results(grade.marks),
+            vetoes=list(grade.vetoes),
+            steps=tuple(self._steps),
+            calls=self._count_calls(turns or self._steps),
+        )
+
+    def _failed(
+        self, error: CaseError | MetricError, turns: Sequence[Step] = (), is_unfinished: bool = False
+    ) -> Attempt:
         # If the Ray cluster fails while it runs a metric, the run stops: the candidate is not at fault.
         if isinstance(error.__cause__, EvaluationError):
             raise error.__cause__ from None
-        outage = any(isinstance(each, CaseError) and each.outage for each in (error, error.__cause__))
-        why = self._cast.secrets.hide_in_message(str(error))
-        violated = frozenset(name for step in self._steps for name in self._cast.scoring.violated(step, is_unfinished))
-        return Attempt(self._steps[-1].transcript if self._steps else None, None, why, outage, violated=violated)
+        violated = {name for step in self._steps for name in self._scoring.violated(step, is_unfinished)}
+        return self._record(
+            self._steps[-1].transcript if self._steps else None,
+            turns,
+            error=self._evaluator.secrets.hide_in_message(str(error)),
+            outage=any(isinstance(cause, CaseError) and cause.outage for cause in (error, error.__cause__)),
+            vetoes=sorted(violated),
+            calls=self._count_calls(turns),
+        )
+
+    def _record(self, reply: Transcript | None, turns: Sequence[Step], **fields: object) -> Attempt:
+        fields["turns"] = [_turn_result(turn) for turn in turns]
+        if reply:
+            fields |= {
+                "output": reply.output,
+                "messages": list(reply.messages),
+                "data": dict(reply.data),
+                "truncated": reply.truncated,
+                "out_of_turns": reply.out_of_turns,
+                "usage": Usage.of(reply),
+            }
+        return unanswered_attempt(self._case, self._number, self._evaluator.identity).model_copy(update=fields)
+
+    def _count_calls(self, replies: Sequence[Step]) -> int:
+        """Each reply is one call, except in the built-in tool loop, where each of the model's messages is."""
+        calls = len(replies)
+        if self._has_tool_loop:
+            calls = sum(message.get("role") == "assistant" for step in replies for message in step.transcript.messages)
+        if isinstance(self._case, Simulated):
+            calls += self._case.user_calls(len(replies))
+        return calls
 
 
-AskAgain = Callable[[Attempt], bool]
-"""Picks the failed attempts that may be no fault of the candidate, and so get one more try."""
+def _metric_results(marks: dict[str, Mark]) -> dict[str, MetricResult]:
+    return {name: MetricResult(**vars(mark)) for name, mark in marks.items()}
 
 
-@dataclass(frozen=True)
-class Evaluator(Cast):
-    pool: Pool
-
-    def evaluate(self, work: Work, ask_again: AskAgain | None = None) -> list[Evaluation]:
-        """Results come in the order asked, whatever order the replies came in."""
-        jobs = [(one, row, n) for one, cases in work for case in cases for n, row in enumerate(self._rows(case))]
-        done = dict(enumerate(self.pool.map(lambda job: self.attempt(*job), jobs)))
-        # Only a few are tried again: if many failed again in a row, the endpoint would be taken for dead.
-        if 0 < len(again := [index for index, each in done.items() if ask_again and ask_again(each)]) < DEAD_AFTER / 2:
-            done.update(zip(again, self.pool.map(lambda index: self.attempt(*jobs[index]), again), strict=True))
-        attempts = iter(done.values())
-        return [
-            Evaluation(
-                candidate,
-                {case.id: self.scoring.outcome(case, [next(attempts) for _ in self._rows(case)]) for case in cases},
-            )
-            for candidate, cases in work
-        ]
-
-    def _rows(self, case: Case) -> tuple[Case, ...]:
-        """The case for each attempt. Recorded attempts each have a row of their own."""
-        return case.rows if isinstance(case, Attempts) else (case,) * self.settings.run.repeat
-
-    def attempt(self, candidate: Candidate, case: Case, number: int) -> Attempt:
-        return Attempting(self, candidate, case, number).run()
+def _turn_result(step: Step) -> TurnResult:
+    return TurnResult(
+        input=step.case.messages[-1].get("content"),
+        output=step.transcript.output,
+        data=dict(step.transcript.data),
+        metrics=_metric_results(step.marks),
+    )

@@ -1,4 +1,4 @@
-"""What the search raises and the confirmation tests."""
+"""Objectives: the figure that the search raises and the verdict tests."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,24 +10,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promptvet.config.settings import ObjectiveSettings
-from promptvet.evaluation.records import Attempt, Evaluation, Outcome
+from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet_metrics import Case, Metric, Transcript
 from promptvet_metrics.metric import read
 from promptvet_metrics.text import Equals
 from promptvet_metrics.values import SHEET_TRUTHS, normal, truth
 
+# The name of the veto that caps false positives, under a recall objective.
 FALSE_POSITIVES = "false_positives"
 # Saved scores have no reply to read a label from, so they carry it in `data`, under this key.
 SAVED_LABEL = "promptvet_saved_label"
 
 
-def pass_hat_k(outcome: Outcome, k: int) -> float:
-    return comb(outcome.passes, k) / comb(len(outcome.attempts), k)
+def pass_hat_k(passes: int, attempts: int, k: int) -> float:
+    """Returns the chance that all of `k` attempts pass, from how many of those that were made did."""
+    return comb(passes, k) / comb(attempts, k)
 
 
-def pass_at_k(outcome: Outcome, k: int) -> float:
-    attempts = len(outcome.attempts)
-    return 1 - comb(attempts - outcome.passes, k) / comb(attempts, k)
+def pass_at_k(passes: int, attempts: int, k: int) -> float:
+    """Returns the chance that at least one of `k` attempts passes."""
+    return 1 - comb(attempts - passes, k) / comb(attempts, k)
 
 
 @dataclass(frozen=True)
@@ -38,71 +40,85 @@ class Objective:
 
     @property
     def attempts_needed(self) -> int:
+        """How many attempts each case must have."""
         return int(self.name.removeprefix("pass^")) if self.name.startswith("pass^") else 1
 
     def counts(self, case: Case) -> bool:
+        """Returns whether a case has a share in the objective."""
         return True
 
-    def point(self, outcome: Outcome) -> float:
-        """One case's share in the objective, from 0 to 1."""
-        return outcome.score if self.name == "score" else pass_hat_k(outcome, self.attempts_needed)
+    def point(self, result: CaseResult) -> float:
+        """Returns one case's share in the objective, from 0 to 1."""
+        if self.name == "score":
+            return result.score
+        return pass_hat_k(result.passes, len(result.attempts), self.attempts_needed)
 
-    def value(self, outcomes: Sequence[Outcome]) -> float | None:
-        points = [self.point(outcome) for outcome in outcomes if self.counts(outcome.case)]
+    def value(self, results: Sequence[CaseResult]) -> float | None:
+        """Returns the objective on these results, or None if none of them counts."""
+        points = [self.point(result) for result in results if self.counts(result.case)]
         return fmean(points) if points else None
 
-    def gain(self, pairs: Sequence[tuple[Outcome, Outcome]]) -> float:
-        before, after = (self.value([pair[side] for pair in pairs]) or 0 for side in (0, 1))
-        return round(after - before, 12)
-
     def vetoes(self, case: Case, attempts: Sequence[Attempt]) -> dict[str, bool]:
+        """Returns the objective's own vetoes that apply to a case, and whether each is broken."""
         return {}
+
+
+BY_SCORE = Objective("score")
 
 
 @dataclass(frozen=True)
 class LabelObjective(Objective):
-    """Compares what `of` points to with the case's `expected`."""
+    """An objective for a classifier. It compares the label that `of` points to with the case's `expected`."""
 
     of: str
     ignore_case: bool
 
     def label_text(self, label: Any) -> str:
-        """A label as it is compared. A field of `data` may be a boolean, which a sheet spells in many ways."""
+        """Returns a label as it is compared. A field of `data` may be a boolean, which a sheet spells in many ways."""
         text = normal(label, self.ignore_case)
         is_boolean = text.upper() in SHEET_TRUTHS or (self.of != "output" and truth(text) is not None)
         return normal(truth(text)) if is_boolean else text
 
     def counts(self, case: Case) -> bool:
+        """Returns whether the case has an expected label."""
         return case.expected is not None
 
     def given(self, attempts: Sequence[Attempt]) -> list[str | None]:
-        return [self._label_in(each.transcript) if each.transcript and each.grade else None for each in attempts]
+        """Returns the label that each attempt gave. One with an error gave None."""
+        return [None if attempt.score is None else self._label_in(attempt) for attempt in attempts]
 
-    def _label_in(self, reply: Transcript) -> str:
-        return self.label_text(reply.data[SAVED_LABEL] if SAVED_LABEL in reply.data else read(reply, self.of))
+    def point(self, result: CaseResult) -> float:
+        """Returns the share of attempts that gave the expected label."""
+        return self.given(result.attempts).count(self.label_text(result.case.expected)) / len(result.attempts)
 
-    def point(self, outcome: Outcome) -> float:
-        return self.given(outcome.attempts).count(self.label_text(outcome.case.expected)) / len(outcome.attempts)
+    def labels(self, results: Sequence[CaseResult]) -> list[str]:
+        """Returns the labels that these cases expect, in order."""
+        return sorted({self.label_text(result.case.expected) for result in results if result.case.expected is not None})
 
-    def labels(self, outcomes: Sequence[Outcome]) -> list[str]:
-        return sorted(
-            {self.label_text(outcome.case.expected) for outcome in outcomes if outcome.case.expected is not None}
-        )
+    def _label_in(self, attempt: Attempt) -> str | None:
+        if SAVED_LABEL in attempt.data:
+            return self.label_text(attempt.data[SAVED_LABEL])
+        if attempt.output is None:
+            return None
+        return self.label_text(read(Transcript(attempt.output, attempt.messages, attempt.data), self.of))
 
 
 @dataclass(frozen=True)
 class Recall(LabelObjective):
-    """Recall of one label. The cap on false positives is a veto on the other cases."""
+    """The recall of one label. The cap on false positives is a veto on the other cases."""
 
     label: str
 
     def counts(self, case: Case) -> bool:
+        """Returns whether the case expects this label."""
         return case.expected is not None and self.label_text(case.expected) == self.label_text(self.label)
 
-    def labels(self, outcomes: Sequence[Outcome]) -> list[str]:
-        return sorted({self.label_text(self.label), *super().labels(outcomes)})
+    def labels(self, results: Sequence[CaseResult]) -> list[str]:
+        """Returns the labels that these cases expect, and this one."""
+        return sorted({self.label_text(self.label), *super().labels(results)})
 
     def vetoes(self, case: Case, attempts: Sequence[Attempt]) -> dict[str, bool]:
+        """Returns whether a case that expects another label was given this one."""
         if case.expected is None or self.counts(case):
             return {}
         return {FALSE_POSITIVES: self.label_text(self.label) in self.given(attempts)}
@@ -112,26 +128,28 @@ class Recall(LabelObjective):
 class MacroF1(LabelObjective):
     """The mean F1 of the expected labels. An output that is none of them is a miss, and adds no class."""
 
-    def value(self, outcomes: Sequence[Outcome]) -> float | None:
-        labels = self.labels(outcomes)
-        return float(self.of_tallies(self.tally(outcomes, labels))) if labels else None
+    def value(self, results: Sequence[CaseResult]) -> float | None:
+        """Returns macro-F1 on these results, or None if none has an expected label."""
+        labels = self.labels(results)
+        return float(self.of_tallies(self.tally(results, labels))) if labels else None
 
-    def tally(self, outcomes: Sequence[Outcome], labels: list[str]) -> NDArray[np.float64]:
-        """Hits, times given and times expected, for each label. Tallies add, so resampling is quick."""
+    def tally(self, results: Sequence[CaseResult], labels: list[str]) -> NDArray[np.float64]:
+        """Counts the hits, times given and times expected of each label. Tallies add, so resampling is quick."""
         columns = {label: index for index, label in enumerate(labels)}
         tally = np.zeros((3, len(labels)))
-        for outcome in outcomes:
-            if self.counts(outcome.case):
-                expected = columns[self.label_text(outcome.case.expected)]
-                tally[0, expected] += self.point(outcome)
+        for result in results:
+            if self.counts(result.case):
+                expected = columns[self.label_text(result.case.expected)]
+                tally[0, expected] += self.point(result)
                 tally[2, expected] += 1
-                for given in self.given(outcome.attempts):
+                for given in self.given(result.attempts):
                     if given in columns:
-                        tally[1, columns[given]] += 1 / len(outcome.attempts)
+                        tally[1, columns[given]] += 1 / len(result.attempts)
         return tally
 
     @staticmethod
     def of_tallies(tallies: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Returns the macro-F1 of a tally, or of each in an array of them."""
         hits, given, expected = np.moveaxis(tallies, -2, 0)
         present = expected > 0
         f1 = np.divide(2 * hits, given + expected, out=np.zeros_like(hits), where=present)
@@ -139,17 +157,21 @@ class MacroF1(LabelObjective):
 
 
 def build_objective(settings: ObjectiveSettings, metrics: Iterable[Metric]) -> Objective:
-    """Labels match whatever their case if an `equals` metric on the same target says so."""
-    loose = any(isinstance(each, Equals) and each.ignore_case and each.of == settings.of for each in metrics)
+    """Returns the experiment's objective. Labels ignore case if an `equals` metric on the same target does."""
+    ignore_case = any(
+        isinstance(metric, Equals) and metric.ignore_case and metric.of == settings.of for metric in metrics
+    )
     if settings.recall:
-        return Recall(f"recall of {settings.recall}", settings.of, loose, normal(settings.recall, loose))
-    return Objective(settings.mean) if settings.mean else MacroF1("macro-F1", settings.of, loose)
+        return Recall(f"recall of {settings.recall}", settings.of, ignore_case, normal(settings.recall, ignore_case))
+    return Objective(settings.mean) if settings.mean else MacroF1("macro-F1", settings.of, ignore_case)
 
 
-def failures_of(evaluation: Evaluation, objective: Objective) -> list[Outcome]:
-    """The answered cases that fall short in their score, a veto or the objective."""
-    return [
-        each
-        for each in sorted(evaluation.answered, key=lambda outcome: outcome.case.id)
-        if each.score < 1 or any(each.vetoes.values()) or (objective.counts(each.case) and objective.point(each) < 1)
-    ]
+def failures_of(evaluation: Evaluation, objective: Objective) -> list[CaseResult]:
+    """Returns the answered cases that fall short in their score, a veto or the objective, in the order of their ids."""
+
+    def falls_short(result: CaseResult) -> bool:
+        if result.score < 1 or any(result.vetoes.values()):
+            return True
+        return objective.counts(result.case) and objective.point(result) < 1
+
+    return [result for result in evaluation.sorted().answered if falls_short(result)]

@@ -30,7 +30,7 @@ from promptvet.errors import ExportRefused, InputError, suggest
 from promptvet.hashing import digest
 from promptvet.notices import Notice
 from promptvet.results import (
-    Claim,
+    ClaimName,
     ExportResult,
     Gain,
     OptimizeResult,
@@ -38,7 +38,7 @@ from promptvet.results import (
     Verdict,
     VetResult,
 )
-from promptvet.runs.journal.records import Endpoint, Run, VerdictRecord
+from promptvet.runs.journal.records import Endpoint, Findings, Run
 from promptvet_metrics.values import as_text, one_line
 
 
@@ -48,7 +48,7 @@ class Manifest(BaseModel, frozen=True):
     format: Literal[1]
     run: str
     verdict: Verdict
-    claim: Claim = "better"
+    claim: ClaimName = "better"
     accepted_vetoes: list[str]
     gain: Gain | None
     model: str | None
@@ -297,13 +297,13 @@ def check_export(folder: Path) -> ExportResult:
     )
 
 
-def allowed_verdict(run: str, findings: VerdictRecord, unconfirmed: bool, accepted: Collection[str]) -> Verdict:
+def allowed_verdict(run: str, findings: Findings, unconfirmed: bool, accepted: Collection[str]) -> Verdict:
     """The verdict that the export records. Raises ExportRefused if it allows none."""
     for breach in findings.decision.breaches:
         if not breach.is_acceptable:
-            raise _refused("veto_worse", run=run, breach=breach.detail, baseline=breach.baseline_violations)
+            raise _refused("veto_worse", run=run, breach=breach.description, baseline=breach.baseline_violations)
         if breach.veto not in accepted:
-            raise _refused("veto_acceptable", run=run, breach=breach.detail, veto=breach.veto)
+            raise _refused("veto_acceptable", run=run, breach=breach.description, veto=breach.veto)
     verdict = findings.decision.without_vetoes
     if verdict == "regressed":
         raise _refused("regressed", run=run)

@@ -5,7 +5,8 @@ from io import BytesIO
 
 from junitparser import Error, Failure, JUnitXml, SystemOut, TestCase, TestSuite
 
-from promptvet.results import CaseResult, EvalResult, story, worst_by_id
+from promptvet.records import Attempt, worst_by_id
+from promptvet.results import EvalResult
 
 MARK = "<testsuite"
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
@@ -28,11 +29,11 @@ def junit(name: str, result: EvalResult) -> bytes:
     return written.getvalue()
 
 
-def _test(suite: str, case: CaseResult) -> TestCase:
+def _test(suite: str, case: Attempt) -> TestCase:
     test = TestCase(_safe(case.id), _safe(suite))
     if not case.passed:
         problem = (Error if case.error else Failure)(_safe(case.why))
-        problem.text = _safe(story(case))
+        problem.text = _safe(case.story)
         test.result = [problem]
     return test
 

@@ -27,7 +27,7 @@ def choose_language(lang: str | None, experiment: str | PathLike[str] | None = N
 def experiment_of(run: str | None) -> str | None:
     """The experiment file of this run, or of the latest. None if there is no such run."""
     with suppress(PromptvetError), open_journal(create=False) as journal:
-        return journal.run(run, most_cases=0).experiment if run else next(iter(journal.experiments()), None)
+        return journal.header(run).experiment if run else next(iter(journal.experiments()), None)
     return None
 
 

@@ -1,23 +1,21 @@
 """A run's budget: how many calls a case takes, and how they are divided between the search and the confirmation."""
 
-import logging
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from random import Random
 from statistics import fmean
 
 from promptvet.cases.fields import Conversation, Simulated, steps_of
 from promptvet.config.settings import Budget, Settings
 from promptvet.errors import CaseError, InputError, OutOfBudget
-from promptvet.evaluation.records import Evaluation, Work
 from promptvet.evaluation.scoring import Scoring
 from promptvet.models.routing import is_local
 from promptvet.notices import Notice
+from promptvet.records import Evaluation, Work
+from promptvet.runs.experiment import Experiment
 from promptvet.runs.session import Session
-from promptvet.runs.setup import Experiment
 from promptvet.search.strategy import Strategy
 from promptvet.search.task import LOCAL_PROPOSER_TOKENS, PROPOSER_TOKENS
 from promptvet.stats import stratified
@@ -135,14 +133,14 @@ class Contenders:
         """Returns whether a candidate has now been scored on every case."""
         baseline = self._baseline = self._baseline or evaluations[0]
         finished = False
-        for each in (each for each in evaluations if each.outcomes):
+        for each in (each for each in evaluations if each.results):
             seen = self._seen.setdefault(each.candidate.id, _Seen())
-            seen.cases += len(each.outcomes)
+            seen.cases += len(each.results)
             seen.calls += self._calls_in(each) if self._calls_in else 0
             seen.usd += each.usd or 0
-            seen.lead += sum(one.score - baseline.outcomes[case].score for case, one in each.outcomes.items())
-            finished |= each is not baseline and seen.cases >= len(baseline.outcomes)
-        contenders = [each for each in self._seen.values() if each.lead > 0 or each.cases >= len(baseline.outcomes)]
+            seen.lead += sum(one.score - baseline.results[case].score for case, one in each.results.items())
+            finished |= each is not baseline and seen.cases >= len(baseline.results)
+        contenders = [each for each in self._seen.values() if each.lead > 0 or each.cases >= len(baseline.results)]
         first = self._seen[baseline.candidate.id]
         self.agent_calls = (first.calls / first.cases + max(each.calls / each.cases for each in contenders)) / 2
         self.agent_usd = (first.usd / first.cases + max(each.usd / each.cases for each in contenders)) / 2
@@ -152,22 +150,12 @@ class Contenders:
 def call_counter(settings: Settings) -> Callable[[Evaluation], int] | None:
     """Only in the built-in tool loop, and with a simulated user, does the candidate decide the number of calls."""
     loops = settings.agent.kind == "tools" and bool(settings.agent.tools)
-    return partial(_calls_in, loops=loops) if loops or settings.simulated_user else None
+    return _calls_in if loops or settings.simulated_user else None
 
 
-def _calls_in(evaluation: Evaluation, loops: bool) -> int:
-    """The agent's and the simulated user's."""
-    calls = 0
-    for outcome in evaluation.outcomes.values():
-        for attempt in outcome.attempts:
-            steps = attempt.turns or attempt.steps
-            messages = (message for step in steps for message in step.transcript.messages)
-            calls += sum(each.get("role") == "assistant" for each in messages) if loops else len(steps)
-            calls += outcome.case.user_calls(len(steps)) if isinstance(outcome.case, Simulated) else 0
-    return calls
+def _calls_in(evaluation: Evaluation) -> int:
+    return sum(attempt.calls for result in evaluation.results.values() for attempt in result.attempts)
 
-
-log = logging.getLogger(__name__)
 
 DEFAULT_CALLS = 2000
 MOST_TRAIN = 300
@@ -214,16 +202,18 @@ class Allowance:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._ledger = session.ledger
-        self._calls = calls_per_case(session.setup.settings, session.setup.scoring, session.setup.cases.train)
+        self._calls = calls_per_case(
+            session.experiment.settings, session.experiment.scoring, session.experiment.cases.train
+        )
         # By their number alone, so that the held-out cases' content changes nothing in the search.
-        self._held_out_scorings = 2 * len(session.setup.cases.holdout)
+        self._held_out_scorings = 2 * len(session.experiment.cases.holdout)
         self._usd_per_case = 0.0
         self._seconds_per_case = 0.0
         self._baseline_calls = 0.0
         self._scored = 0
         self._scoring_calls = 0
         self._reserved_calls = math.ceil(self._held_out_scorings * self._calls.to_reserve())
-        self._calls_in = call_counter(session.setup.settings)
+        self._calls_in = call_counter(session.experiment.settings)
         self._contenders = Contenders(self._calls_in)
         self._ledger.set_aside(self._reserved_calls, usd=0)
 
@@ -232,7 +222,7 @@ class Allowance:
         started, usd, used, paid = time.monotonic(), ledger.used.usd, ledger.used.calls, ledger.paid.calls
         evaluations = self._session.evaluate(phase, work, ask_again=lambda attempt: attempt.outage)
         if count := sum(len(cases) for _, cases in work):
-            each = [(one.usd or 0) / len(one.outcomes) for one in evaluations if one.outcomes]
+            each = [(one.usd or 0) / len(one.results) for one in evaluations if one.results]
             self._usd_per_case = max(self._usd_per_case, (ledger.used.usd - usd) / count, *each)
             self._scored += count
             self._scoring_calls += ledger.used.calls - used
@@ -256,7 +246,7 @@ class Allowance:
         ledger.set_aside(calls, usd=self._held_out_scorings * self._usd_per_case * SAFETY)
         short_of_calls = budget.calls and ledger.used.calls + calls > budget.calls and calls > self._reserved_calls
         if short_of_calls or (finished and self._is_short_of_usd()):
-            log.warning(Notice("warning.cannot_confirm"))
+            self._session.warn(Notice("warning.cannot_confirm"))
             if finished:
                 raise OutOfBudget(Notice("warning.cannot_confirm"))
 
@@ -288,7 +278,7 @@ class Allowance:
         return math.floor(min(limits))
 
     def ask_proposer(self, requests: Sequence[list[Message]]) -> list[Transcript | str]:
-        session, settings = self._session, self._session.setup.settings
+        session, settings = self._session, self._session.experiment.settings
         alias = settings.proposer_model
         assert alias
         params = session.gateway.own_params(alias)

@@ -1,18 +1,16 @@
-"""One run: its record in the journal, its gateway, its agent and its mirror in MLflow."""
+"""A run while it is going: its agent and judges, its budget, its record in the journal and its mirror in MLflow."""
 
-import logging
 import os
 import secrets
-import shlex
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from promptvet.cases.split import record_use
 from promptvet.config.settings import Budget
@@ -22,215 +20,243 @@ from promptvet.evaluation.agents.kinds import open_agent
 from promptvet.evaluation.agents.protocol import fresh_state_for
 from promptvet.evaluation.conversation import user_for
 from promptvet.evaluation.evaluator import AskAgain, Evaluator, Pool
-from promptvet.evaluation.records import Evaluation, Work
-from promptvet.evaluation.summary import summarize
-from promptvet.models.gateway import Gateway, ReplyStore
+from promptvet.models.gateway import Gateway
 from promptvet.models.prices import Receipt, priced
-from promptvet.notices import Notice, log_warning
-from promptvet.results import EvalResult, OptimizeResult, Spent, Summary, TrialResult
-from promptvet.runs.journal.lookup import adopt_moved_runs
-from promptvet.runs.journal.moves import local_uri
-from promptvet.runs.journal.records import Kind, Run, VerdictRecord
+from promptvet.notices import Warnings
+from promptvet.records import Evaluation, Work
+from promptvet.results import EvalResult, OptimizeResult, Spent, TrialResult
+from promptvet.runs.experiment import Experiment
+from promptvet.runs.journal.records import Dropped, Kind, Run, local_uri, run_lock
 from promptvet.runs.journal.store import DISK_ADVICE, Journal
 from promptvet.runs.ledger import Ledger
-from promptvet.runs.setup import Experiment
 from promptvet.runs.tracking.launcher import Mirror, without_password
-from promptvet.runs.warning_log import warnings_so_far
 from promptvet_metrics import Judges
 
 
 class Watcher:
-    """Override the methods that you need. All are called on the thread that started the run."""
+    """Follows a run's progress. Override the methods that you need. All are called on the thread that started it."""
 
     def progress(self, phase: str, done: int, total: int, spent: Spent) -> None:
-        """`done` and `total` count the current batch.
+        """Reports how far the current batch of calls is: `done` of `total`.
 
         The phase is "eval", "baseline", "search", "vet", "confirm", "calibrate" or "probe".
         Drafting cases has the phases "plan", "write", "check" and "compare".
         """
 
     def trial(self, trial: TrialResult) -> None:
-        """A trial has left a race. It is reported again if it joins a later one."""
+        """Reports a trial that has left a race. It is reported again if it joins a later one."""
 
     def dropped(self, proposer: str, why: str) -> None:
-        """A child was dropped before any call was spent on it."""
-
-
-class ScopedReplies:
-    def __init__(self, store: ReplyStore) -> None:
-        self._store = store
-        self._prefix = ""
-        self._runs: Collection[str] = ()
-
-    @contextmanager
-    def scope(self, name: str, runs: Collection[str]) -> Iterator[None]:
-        """Within the block, the only replies found are those saved under `name`, and those that `runs` paid for."""
-        self._prefix, self._runs = f"{name} ", runs
-        try:
-            yield
-        finally:
-            self._prefix, self._runs = "", ()
-
-    def find_reply(self, key: str, run: str) -> Receipt | None:
-        if found := self._store.find_reply(self._prefix + key, run):
-            return found
-        unscoped = ((each, self._store.find_reply(key, each)) for each in self._runs)
-        return next((found for each, found in unscoped if found and found.run == each), None)
-
-    def save_reply(self, key: str, receipt: Receipt) -> None:
-        # A failure is only ever read by the run that paid for it, under its plain key.
-        self._store.save_reply(key if receipt.error else self._prefix + key, receipt)
-
-    def failures(self, run: str) -> dict[str, Receipt]:
-        return self._store.failures(run)
+        """Reports a proposal that was dropped before any call was spent on it."""
 
 
 class Workers:
+    """All that makes calls for one command: its gateway, its agent and its judges. `stack` closes what this opens."""
+
     def __init__(
         self,
-        setup: Experiment,
+        experiment: Experiment,
         gateway: Gateway,
         ledger: Ledger,
         watcher: Watcher,
         stack: ExitStack,
         journal: Journal | None = None,
     ) -> None:
-        """`stack` closes what this opens."""
-        settings = setup.settings
-        self.setup = setup
+        settings = experiment.settings
+        self.experiment = experiment
         self.gateway = gateway
         self.ledger = ledger
         self.watcher = watcher
         self.phase = ""
+
         cluster = None
         if settings.run.executor == "ray" and settings.run.address:
             from promptvet.evaluation.agents.cluster import Cluster
 
             cluster = Cluster(settings.run.address, settings.run.concurrency, gateway.retrier)
             stack.callback(cluster.close)
-        first_path = journal.first_path(setup.source.folder.resolve()) if journal else None
-        agent = stack.enter_context(closing(open_agent(setup.source, gateway, cluster, first_path)))
+        first_path = journal.first_path(experiment.source.folder.resolve()) if journal else None
+        agent = stack.enter_context(closing(open_agent(experiment.source, gateway, cluster, first_path)))
         stack.callback(gateway.close)
+
         self.pool = stack.enter_context(closing(Pool(settings.run.concurrency, self._progress)))
-        cosines = partial(gateway.cosines, settings.embedder) if settings.embedder else None
-        elsewhere = cluster.score if cluster else None
-        self.judges = Judges(gateway.ask_judge, settings.judge_models, elsewhere=elsewhere, cosines=cosines)
+        self.judges = Judges(
+            gateway.ask_judge,
+            settings.judge_models,
+            elsewhere=cluster.score if cluster else None,
+            cosines=partial(gateway.cosines, settings.embedder) if settings.embedder else None,
+        )
         self.evaluator = Evaluator(
             agent=agent,
             user=user_for(settings, gateway),
-            fresh_state=fresh_state_for(setup.source),
-            scoring=setup.scoring,
+            fresh_state=fresh_state_for(experiment.source),
+            scoring=experiment.scoring,
             judges=self.judges,
-            baseline=setup.baseline,
+            baseline=experiment.baseline,
             settings=settings,
+            identity=experiment.cases.identity,
             secrets=gateway.secrets,
             pool=self.pool,
         )
 
     def evaluate(self, phase: str, work: Work, ask_again: AskAgain | None = None) -> list[Evaluation]:
-        """`phase` labels the progress."""
+        """Scores candidates on cases. `phase` labels the progress. A draft that is scored is noted in the lock."""
         self.phase = phase
-        record_use((case for _, each in work for case in each), self.setup.cases, self.setup.lock_path)
+        record_use((case for _, cases in work for case in cases), self.experiment.cases, self.experiment.lock_path)
         return self.evaluator.evaluate(work, ask_again)
 
     def _progress(self, done: int, total: int) -> None:
         self.watcher.progress(self.phase, done, total, self.ledger.spent())
 
 
-log = logging.getLogger(__name__)
+class ScopedReplies:
+    """A view of the journal's replies that can be narrowed, so that a held-out pair meets only its own."""
 
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._prefix = ""
 
-def tracking_uri(setup: Experiment, journal: Journal) -> str:
-    try:
-        return checked_store(
-            setup.settings.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or local_uri(journal.home)
-        )
-    except ValueError as error:
-        raise InputError(f"MLFLOW_TRACKING_URI: {error}.") from None
+    @contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        """Within the block, the only replies found are those saved under `name`, and the run's own."""
+        self._prefix = f"{name} "
+        try:
+            yield
+        finally:
+            self._prefix = ""
 
+    def find_reply(self, key: str, run: str) -> Receipt | None:
+        """Returns the reply to a request, if the current scope has one."""
+        receipt = self._journal.find_reply(self._prefix + key, run)
+        if receipt or not self._prefix:
+            return receipt
+        unscoped = self._journal.find_reply(key, run)
+        return unscoped if unscoped and unscoped.run == run else None
 
-def new_id() -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    def save_reply(self, key: str, receipt: Receipt) -> None:
+        """Stores a reply in the current scope."""
+        # A failure is only ever read by the run that paid for it, under its plain key.
+        self._journal.save_reply(key if receipt.error else self._prefix + key, receipt)
 
-
-def new_run(kind: Kind, setup: Experiment, journal: Journal) -> Run:
-    source, to, fingerprint = setup.source, setup.settings.export.to, setup.fingerprint()
-    adopt_moved_runs(journal, source.path.resolve(), fingerprint)
-    return Run(
-        id=new_id(),
-        kind=kind,
-        name=source.name,
-        experiment=str(source.path.resolve()),
-        started=time.time(),
-        fingerprint=fingerprint,
-        objective=setup.scoring.objective.name,
-        objective_fields=asdict(setup.scoring.objective),
-        files={part: Path(file).name for part, file in setup.settings.prompt.items()},
-        python_metrics=[name for name, each in setup.scoring.names.items() if each.type == "python"],
-        export_to=str((source.folder / to).resolve()) if to else None,
-        tracking_uri=without_password(tracking_uri(setup, journal)),
-    )
+    def failures(self, run: str) -> dict[str, Receipt]:
+        """Returns the failures that a run has paid for, by key."""
+        return self._journal.failures(run)
 
 
 class Session(Workers):
+    """The workers of a run that the journal records. Get one from `open_session`."""
+
     def __init__(
         self,
-        setup: Experiment,
+        experiment: Experiment,
         journal: Journal,
         run: Run,
         budget: Budget,
+        warnings: Warnings,
         watcher: Watcher,
         reuse: bool,
         stack: ExitStack,
     ) -> None:
-        ledger = Ledger(budget, [priced(each, setup.settings) for each in journal.receipts(run.id)], run.seconds)
+        paid_before = [priced(receipt, experiment.settings) for receipt in journal.receipts(run.id)]
+        ledger = Ledger(budget, paid_before, run.seconds)
         self.replies = ScopedReplies(journal)
-        super().__init__(
-            setup,
-            Gateway(setup.source, ledger, self.replies, run.id, reuse, warn=log_warning),
-            ledger,
-            watcher,
-            stack,
-            journal,
-        )
+        gateway = Gateway(experiment.source, ledger, self.replies, run.id, reuse, warnings.add)
+        super().__init__(experiment, gateway, ledger, watcher, stack, journal)
         self.journal = journal
         self.run = run
-        self.mirror = Mirror(journal.home, tracking_uri(setup, journal))
+        self.warn = warnings.add
+        self._warnings = warnings
+        self.mirror = Mirror(journal.home, tracking_uri(experiment, journal), warnings.add)
+        self.trials: dict[int, TrialResult] = {}
+        """The latest result of each trial, by number."""
+        self.dropped: list[Dropped] = []
 
-    def summarize(self, evaluation: Evaluation) -> Summary:
-        return summarize(evaluation, self.setup.scoring, self.setup.settings.cases.slices)
+    def record_trial(
+        self,
+        evaluation: Evaluation,
+        *,
+        number: int,
+        parent: int | None,
+        proposer: str,
+        change: str,
+        kept: bool,
+        why: str,
+    ) -> None:
+        """Sends a candidate's results on train to the journal and the watcher, with what became of it."""
+        candidate = evaluation.candidate
+        self.trials[number] = trial = TrialResult(
+            number=number,
+            candidate=candidate.id,
+            parent=parent,
+            proposer=proposer,
+            change=change,
+            prompts=candidate.prompts,
+            model=candidate.model,
+            params=candidate.params,
+            calls=self.ledger.used.calls,
+            kept=kept,
+            why=why,
+            summary=self.experiment.summarize(evaluation),
+            tokens=evaluation.tokens,
+            usd=evaluation.usd,
+            cases=evaluation.attempts,
+        )
+        self.journal.save_trial(self.run.id, trial, evaluation)
+        self.save("running")
+        self.watcher.trial(trial)
+
+    def record_drop(self, proposer: str, why: str) -> None:
+        """Notes a proposal that was refused before it became a trial."""
+        self.dropped.append(Dropped(proposer=proposer, why=why))
+        self.watcher.dropped(proposer, why)
 
     def save(self, state: Literal["running", "stopped", "finished"]) -> None:
-        self.run.state, self.run.seconds = state, self.ledger.seconds
-        self.run.add_warnings(warnings_so_far())
-        self.journal.save_run(self.run)
+        """Writes the run to the journal with its warnings so far, and has MLflow catch up."""
+        self.run.state = state
+        self.run.seconds = self.ledger.seconds
+        self.run.add_warnings(self._warnings.so_far())
+        if state == "finished":
+            self.journal.save_finished(self.run)
+        else:
+            self.journal.save_header(self.run)
         self.mirror.poke(self.run.id)
+
+    def finish(self, result: EvalResult | OptimizeResult) -> None:
+        """Ends the run with its result. Set the run's `findings` or `evaluation` first."""
+        self.run.result = result
+        self.save("finished")
 
     def _progress(self, done: int, total: int) -> None:
         """Keeps the time too, or a run that is killed would get its minutes back."""
         super()._progress(done, total)
         if self.ledger.budget.minutes and self.ledger.seconds > self.run.seconds + 1:
             self.run.seconds = self.ledger.seconds
-            self.journal.save_run(self.run)
-
-    def finish(self, result: EvalResult | OptimizeResult, findings: VerdictRecord | None = None) -> None:
-        self.run.result, self.run.findings = result, findings
-        self.save("finished")
+            self.journal.save_header(self.run)
 
 
 @contextmanager
 def open_session(
-    setup: Experiment, journal: Journal, run: Run, budget: Budget, watcher: Watcher | None, reuse: bool = True
+    experiment: Experiment,
+    journal: Journal,
+    run: Run,
+    budget: Budget,
+    warnings: Warnings,
+    watcher: Watcher | None,
+    reuse: bool = True,
 ) -> Iterator[Session]:
-    """On the way out, MLflow is complete, unless the user interrupted; then its process finishes alone."""
+    """Starts or resumes a run. If the block raises, the run is saved as stopped.
+
+    Without `reuse`, it ignores the replies of other runs. On the way out MLflow is complete, unless the user
+    interrupted: then its process finishes alone.
+    """
     with ExitStack() as stack:
         try:
-            stack.enter_context(FileLock(journal.home / "running" / run.id, timeout=0))
+            stack.enter_context(run_lock(run.id, journal.home))
         except Timeout:
             raise InputError(f"Run {run.id} is still going in another process. Wait for it, or stop it.") from None
         except OSError as error:
             raise EvaluationError(f"{journal.home}: {error.strerror}. {DISK_ADVICE}.") from None
-        session = Session(setup, journal, run, budget, watcher or Watcher(), reuse, stack)
+        session = Session(experiment, journal, run, budget, warnings, watcher or Watcher(), reuse, stack)
         interrupted = False
         try:
             session.save("running")
@@ -246,71 +272,38 @@ def open_session(
         finally:
             session.mirror.finish(wait=not interrupted)
         # What goes wrong with MLflow, or with a file to write, is known only after the result.
-        if run.add_warnings(warnings_so_far()):
-            journal.save_run(run)
+        if run.add_warnings(warnings.so_far()):
+            journal.save_header(run)
 
 
-def warn_of_truncation(evaluation: Evaluation) -> None:
-    if unfinished := sum(each.out_of_turns for each in evaluation.transcripts):
-        log.warning(Notice("simulation.out_of_turns", count=unfinished, conversations=len(evaluation.transcripts)))
-    if cut := sum(each.truncated and not each.out_of_turns for each in evaluation.transcripts):
-        log.warning(Notice("warning.truncated", count=cut, replies=len(evaluation.transcripts)))
+def new_id() -> str:
+    """Returns an id for a run, which starts with the time."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
-ResumableKind = Literal["optimize", "vet"]
+def new_run(kind: Kind, experiment: Experiment, journal: Journal) -> Run:
+    """Returns a run of an experiment that has not started, and is not in the journal yet."""
+    source, settings = experiment.source, experiment.settings
+    journal.adopt_moved_runs(source.path.resolve(), experiment.fingerprint())
+    return Run(
+        id=new_id(),
+        kind=kind,
+        name=source.name,
+        experiment=str(source.path.resolve()),
+        started=time.time(),
+        fingerprint=experiment.fingerprint(),
+        objective=experiment.scoring.objective.name,
+        objective_fields=asdict(experiment.scoring.objective),
+        files={part: Path(file).name for part, file in settings.prompt.items()},
+        export_to=str((source.folder / settings.export.to).resolve()) if settings.export.to else None,
+        tracking_uri=without_password(tracking_uri(experiment, journal)),
+    )
 
 
-def run_for(
-    kind: ResumableKind, setup: Experiment, journal: Journal, *, resume: bool, options: Sequence[str], alpha: float
-) -> Run:
-    """It has a result if it was resumed and has finished. `alpha` is that of the next look at the held-out cases."""
-    if resume and (run := _run_to_resume(kind, setup, journal)):
-        if run.result:
-            log.warning(Notice("warning.finished", run=run.id))
-        else:
-            _inherit(run, journal)
-            # A run is a function of its replies, so a resume runs it again over the stored ones.
-            journal.forget_trials(run.id)
-        return run
-    run = new_run(kind, setup, journal)
-    if setup.claim != "better":
-        # The finalist is chosen for this alpha, and a repeat that chose another would cost a look.
-        earlier = (journal.run(each) for each in journal.run_ids([kind], run.experiment))
-        alpha = next((each.alpha for each in earlier if each.alpha and each.fingerprint == run.fingerprint), alpha)
-    return run.model_copy(update={"options": list(options), "alpha": alpha, "against": setup.against})
-
-
-def _inherit(run: Run, journal: Journal) -> None:
-    """An earlier release searched another way, so its path is not walked again. Its best, which is paid for, races."""
-    if run.alpha is None and not run.inherited:
-        kept = [each for each in journal.trials(run.id) if each.kept and each.number]
-        run.inherited = kept[-1].prompts if kept else None
-        journal.save_run(run)
-
-
-@contextmanager
-def advice_to_resume(run: Run, experiment: object) -> Iterator[None]:
+def tracking_uri(experiment: Experiment, journal: Journal) -> str:
+    """Returns the MLflow store: the experiment's, or else the environment's, or else the one beside the journal."""
+    uri = experiment.settings.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or local_uri(journal.home)
     try:
-        yield
-    except EvaluationError as error:
-        command = shlex.join(["promptvet", run.kind, str(experiment), *run.options, "--resume"])
-        raise EvaluationError(f"{error}\nEvery answered call is kept: go on with `{command}`.") from None
-
-
-def _run_to_resume(kind: ResumableKind, setup: Experiment, journal: Journal) -> Run | None:
-    path, now = setup.source.path.resolve(), setup.fingerprint()
-    adopt_moved_runs(journal, path, now)
-    if not (earlier := journal.run_ids([kind], str(path))):
-        log.warning(Notice("warning.nothing_to_resume"))
-        return None
-    run = journal.run(earlier[0])
-    parts = [*run.fingerprint, *(each for each in now if each.startswith("--") and each not in run.fingerprint)]
-    if changed := [part for part in parts if now.get(part) != run.fingerprint.get(part)]:
-        options = f" Its options were `{shlex.join(run.options)}`." if run.options else ""
-        raise InputError(
-            f"{setup.source.path}: {', '.join(changed)} changed since run {run.id}, and results must not be mixed."
-            f"{options} Undo that, or leave out --resume: a new run still uses the cached replies."
-        )
-    if not journal.mirrored(run.id):
-        run.tracking_uri = without_password(tracking_uri(setup, journal))
-    return run
+        return checked_store(uri)
+    except ValueError as error:
+        raise InputError(f"MLFLOW_TRACKING_URI: {error}.") from None

@@ -45,7 +45,7 @@ def race_cost(field: int, cases: int) -> int:
 
 def case_order(task: Task, best: Trial, field: Sequence[Trial], ranking: Ranking, random: Random) -> list[Case]:
     """Shuffled for each race, or the first cases would favour the incumbent, which they helped to pick."""
-    outcomes = best.evaluation.outcomes
+    outcomes = best.evaluation.results
     order = stratified(task.train, lambda case: (task.labels[case.id], outcomes[case.id].score == 1), random)
     # A trial's scores on its own examples do not count, so cases that few trials show as examples come first.
     times_shown = Counter(case for trial in field for case in trial.example_ids)
@@ -205,7 +205,7 @@ class LastPass:
     def _loss(self, trial: Trial, cases: Sequence[Case]) -> tuple[float, int, int]:
         """What the trial loses in the objective, the violations that it adds, and on how many cases."""
         ids = [case.id for case in cases if case.id not in self.best.example_ids]
-        before, after = (sum(sum(t.evaluation.outcomes[i].vetoes.values()) for i in ids) for t in (self.best, trial))
+        before, after = (sum(sum(t.evaluation.results[i].vetoes.values()) for i in ids) for t in (self.best, trial))
         return 0 - self.ranking.lead(trial, self.best, ids).gain, after - before, len(ids)
 
     def _drop(self, trial: Trial, why: str) -> None:

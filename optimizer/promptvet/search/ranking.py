@@ -1,21 +1,17 @@
 """Which of two candidates is better: by vetoes first, then the objective, then cost."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
-from statistics import pstdev
 from typing import NamedTuple
 
-from promptvet.config.prompts import quoted_in
-from promptvet.evaluation.comparison import VetoCount, count_vetoes
-from promptvet.evaluation.objectives import FALSE_POSITIVES, Objective
-from promptvet.evaluation.records import Evaluation, pair_up
+from promptvet.evaluation.comparison import VetoCount, compare, count_vetoes
+from promptvet.evaluation.objectives import FALSE_POSITIVES
 from promptvet.notices import Notice
-from promptvet.results import Claim
 from promptvet.search.recipe import Trial
 from promptvet.search.task import Task
-from promptvet.stats import LIKELY, ComingLook, doubt, spread, standard_error
-from promptvet_metrics.metric import MaxRate, Veto
+from promptvet.stats import LIKELY, doubt, spread, standard_error
+from promptvet_metrics.metric import MaxRate
 
 # With less of a chance than this, a cheaper candidate is not worth a look at the held-out cases.
 LEAST_CHANCE = 0.1
@@ -68,17 +64,17 @@ class Ranking:
         self._task = task
         self._baseline = baseline
         self._for_cost = task.settings.goal == "cost"
-        self._allowed = {count.name: _allowed(count) for count in self._vetoes(baseline, baseline.evaluation.outcomes)}
+        self._allowed = {count.name: _allowed(count) for count in self._vetoes(baseline, baseline.evaluation.results)}
 
     def lead(self, trial: Trial, rival: Trial, ids: Collection[str]) -> Lead:
         """Leaves out the cases that either of them shows as examples, and those that the rival has not seen."""
-        seen, examples = rival.evaluation.outcomes, trial.example_ids | rival.example_ids
+        seen, examples = rival.evaluation.results, trial.example_ids | rival.example_ids
         fair = [each for each in ids if each in seen and each not in examples]
-        pairs, objective = pair_up(rival.evaluation, trial.evaluation.on(fair)), self._task.objective
-        changes = [objective.point(new) - objective.point(old) for old, new in pairs if objective.counts(old.case)]
+        paired = compare(rival.evaluation, trial.evaluation.on(fair), self._task.objective)
+        changes = paired.differences()
         unseen = 1 - len(set(ids) - examples) / max(1, len(self._task.train) - len(examples))
         errors = standard_error(changes, unseen), standard_error(changes)
-        return Lead(objective.gain(pairs), *errors, spread(changes), len(changes))
+        return Lead(paired.gain, *errors, spread(changes), len(changes))
 
     def excess_violations(self, trial: Trial, ids: Collection[str]) -> int:
         """Violations on these cases, less the number allowed on all train cases. So more cases never lower it."""
@@ -103,11 +99,11 @@ class Ranking:
 
     def is_in_doubt(self, trial: Trial) -> bool:
         """Whether it has a real chance of being confirmed as cheaper, but is not likely to be."""
-        return 0 < self.doubt(trial, trial.evaluation.outcomes) <= LIKELY
+        return 0 < self.doubt(trial, trial.evaluation.results) <= LIKELY
 
     def rejection(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> str | None:
         """Why the trial cannot replace the incumbent. Before the last case, only a clear loss counts."""
-        everything = incumbent.evaluation.outcomes
+        everything = incumbent.evaluation.results
         if self.excess_violations(trial, ids) > self.excess_violations(incumbent, everything):
             worst = max(self._vetoes(trial, ids), key=self._over_limit)
             return Notice("trial.why_veto", veto=worst.name, violations=len(worst.violators), cases=len(ids))
@@ -130,7 +126,7 @@ class Ranking:
 
     def why_it_wins(self, trial: Trial, incumbent: Trial) -> str:
         """Why a trial that no rejection stopped replaces the incumbent."""
-        ids = trial.evaluation.outcomes
+        ids = trial.evaluation.results
         gain = self.lead(trial, incumbent, ids).gain
         if self._repairs(trial, incumbent, ids):
             return Notice("trial.why_repairs", trial=incumbent.number, gain=gain)
@@ -142,17 +138,17 @@ class Ranking:
 
     def cost_ratio(self, trial: Trial, incumbent: Trial) -> float:
         """The incumbent's cost divided by the trial's, so above 1 if the trial is cheaper. 0 if it has no cost."""
-        ids = trial.evaluation.outcomes
+        ids = trial.evaluation.results
         return self._cost(incumbent, ids) / cost if (cost := self._cost(trial, ids)) else 0
 
     def is_perfect(self, trial: Trial) -> bool:
-        outcomes = trial.evaluation.outcomes
+        outcomes = trial.evaluation.results
         value = self._task.objective.value(list(outcomes.values()))
         return not self._for_cost and value == 1 and not self.excess_violations(trial, outcomes)
 
     def _rejection_for_cost(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> str | None:
         own, cost = self.doubt(trial, ids, BENEFIT_OF_DOUBT), self._cost(trial, ids)
-        rivals = self.doubt(incumbent, incumbent.evaluation.outcomes)
+        rivals = self.doubt(incumbent, incumbent.evaluation.results)
         if own > LIKELY:
             loss = -self.lead(trial, self._baseline, ids).gain
             return Notice("trial.why_hopeless", loss=loss, cases=len(ids))
@@ -163,7 +159,7 @@ class Ranking:
 
     def _repairs(self, trial: Trial, rival: Trial, ids: Collection[str]) -> bool:
         """Whether it does better on a veto that the rival breaks, on cases that it was not shown."""
-        everything = rival.evaluation.outcomes
+        everything = rival.evaluation.results
         if len(ids) == len(everything) and self.excess_violations(trial, ids) >= self.excess_violations(rival, ids):
             return False
         broken = {each.name for each in self._vetoes(rival, everything) if self._over_limit(each)}
@@ -185,43 +181,3 @@ class Ranking:
 
     def _cost(self, trial: Trial, ids: Collection[str]) -> float:
         return round(trial.evaluation.on(ids).cost(self._task.priced), 12)
-
-
-@dataclass(frozen=True)
-class Contest:
-    """`baseline` is scored on all the train cases."""
-
-    baseline: Evaluation
-    objective: Objective
-    vetoes: Mapping[str, Veto]
-    claim: Claim
-    look: ComingLook
-
-    def choose(self, challengers: Sequence[Evaluation]) -> Evaluation:
-        """By vetoes, and then the best; or, to be no worse or cheaper, the cheapest that is likely to be confirmed."""
-        priced = all(each.usd is not None for each in challengers)
-        priced &= self.claim != "cheaper" or self.baseline.usd is not None
-
-        def rank(each: Evaluation) -> tuple[float, ...]:
-            counts, cost = count_vetoes(self.vetoes, each, self.baseline), round(each.cost(priced), 12)
-            excess = sum(max(0, len(count.violators) - count.allowed) for count in counts)
-            if self.claim == "better":
-                return excess, -self.gain(each), cost
-            is_no_saving = self.claim == "cheaper" and cost >= round(self.baseline.cost(priced), 12)
-            return excess, is_no_saving, doubt(self._chance(each)), cost, -self.gain(each)
-
-        return min(challengers, key=rank)
-
-    def fair_part(self, challenger: Evaluation, examples: Collection[str] = ()) -> Evaluation:
-        """A prompt earns nothing from the cases that it quotes, or holds as `examples`."""
-        cases = [each.case for each in challenger.outcomes.values()]
-        quoted = {*examples, *quoted_in(challenger.candidate.text, cases, self.baseline.candidate.text)}
-        return challenger.on(each for each in challenger.outcomes if each not in quoted)
-
-    def gain(self, challenger: Evaluation, examples: Collection[str] = ()) -> float:
-        return self.objective.gain(pair_up(self.baseline, self.fair_part(challenger, examples)))
-
-    def _chance(self, challenger: Evaluation) -> float:
-        pairs, objective = pair_up(self.baseline, self.fair_part(challenger)), self.objective
-        changes = [objective.point(new) - objective.point(old) for old, new in pairs if objective.counts(old.case)]
-        return self.look.chance(objective.gain(pairs), pstdev(changes or [0]), len(changes))

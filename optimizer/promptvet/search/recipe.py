@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from promptvet.config.prompts import Candidate, Content, literal_text
 from promptvet.config.templates import PLAIN, Syntax, TemplateFault
-from promptvet.evaluation.records import Evaluation
+from promptvet.records import Evaluation
 from promptvet_metrics import Case
 from promptvet_metrics.records import Message
 from promptvet_metrics.values import is_chinese

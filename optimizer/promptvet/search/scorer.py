@@ -5,8 +5,8 @@ from typing import Literal, Protocol
 
 from promptvet.config.prompts import Content, fields, literal_text, quoted_in, render, slots
 from promptvet.config.templates import Syntax, TemplateFault
-from promptvet.evaluation.records import Evaluation, Work
 from promptvet.notices import Notice
+from promptvet.records import Evaluation, Work
 from promptvet.search.recipe import Proposal, Recipe, Trial
 from promptvet.search.task import Task
 from promptvet_metrics import Case
@@ -149,9 +149,9 @@ class Scorer:
         self._check_admitted(trials)
         if any(self._train.get(case.id) != case for case in cases):
             raise ValueError("Only the task's train cases can be scored.")
-        work = [(each.recipe.candidate, [c for c in cases if c.id not in each.evaluation.outcomes]) for each in trials]
+        work = [(each.recipe.candidate, [c for c in cases if c.id not in each.evaluation.results]) for each in trials]
         for trial, new in zip(trials, self._runner.score(work), strict=True):
-            trial.evaluation = Evaluation(new.candidate, trial.evaluation.outcomes | new.outcomes)
+            trial.evaluation = Evaluation(new.candidate, trial.evaluation.results | new.results)
 
     def remaining(self) -> int:
         """How many more cases can be scored."""
@@ -161,7 +161,7 @@ class Scorer:
         """Records what became of a trial. One that is kept is the new best, and must have seen every train case."""
         self._check_admitted([trial])
         if state == "kept":
-            if trial.evaluation.outcomes.keys() != self._train.keys():
+            if trial.evaluation.results.keys() != self._train.keys():
                 raise ValueError("Only a trial that is scored on every train case can be kept.")
             self.best = trial
         trial.state, trial.why = state, why

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from promptvet.errors import OutOfBudget
-from promptvet.evaluation.comparison import fixed_and_broken
+from promptvet.evaluation.comparison import compare
 from promptvet.evaluation.objectives import failures_of
 from promptvet.notices import Notice
 from promptvet.results import FrontPoint, Lesson, Suspect, Worth
@@ -20,9 +20,7 @@ LATENCY_NOISE = 1.25
 
 def front(task: Task, trials: Sequence[Trial], best: Trial, ranking: Ranking) -> list[FrontPoint]:
     """Cheapest first, and always with the winner. A model with no fully scored trial is shown by its best one."""
-    eligible = [
-        each for each in trials if each is best or not ranking.excess_violations(each, each.evaluation.outcomes)
-    ]
+    eligible = [each for each in trials if each is best or not ranking.excess_violations(each, each.evaluation.results)]
     points = [_point(task, each) for each in eligible if each.evaluation.answered]
     finished = [each for each in points if each.cases == len(task.train)]
     others = sorted(points, key=lambda each: (each.cases, each.objective))
@@ -36,8 +34,8 @@ def _point(task: Task, trial: Trial) -> FrontPoint:
     return FrontPoint(
         trial=trial.number,
         model=evaluation.candidate.model,
-        objective=task.objective.value(list(evaluation.outcomes.values())) or 0,
-        cases=len(evaluation.outcomes),
+        objective=task.objective.value(list(evaluation.results.values())) or 0,
+        cases=len(evaluation.results),
         tokens=evaluation.cost(priced=False),
         usd=evaluation.cost(priced=True) if task.priced else None,
         latency_ms=evaluation.latency_ms,
@@ -61,7 +59,8 @@ def lessons(task: Task, best: Trial, trials: Sequence[Trial]) -> list[Lesson]:
     found, trial = [], best
     while trial.parent is not None:
         parent = trials[trial.parent]
-        fixed, broken = fixed_and_broken(parent.evaluation, trial.evaluation, task.objective)
+        paired = compare(parent.evaluation, trial.evaluation, task.objective)
+        fixed, broken = paired.fixed, paired.broken
         found.append(
             Lesson(
                 trial=trial.number,
@@ -130,12 +129,12 @@ def run_search(strategy: Strategy, task: Task, scorer: Scorer) -> SearchResult:
         choice = Choice(scorer.best, out_of_budget=True)
     if scorer.settled_as(best := choice.finalist) != "kept":
         raise ValueError("A strategy's finalist must be a trial that it kept.")
-    trials = [trial for trial in scorer.trials if trial.evaluation.outcomes]
+    trials = [trial for trial in scorer.trials if trial.evaluation.results]
     for trial in trials:
         if trial.state == "racing" or not scorer.settled_as(trial):
             scorer.settle(trial, "dropped", Notice("trial.why_out_of_budget"))
     ranking = Ranking(task, scorer.baseline)
-    gain = ranking.lead(best, scorer.baseline, best.evaluation.outcomes).gain
+    gain = ranking.lead(best, scorer.baseline, best.evaluation.results).gain
     return SearchResult(
         best=best,
         gain=gain,

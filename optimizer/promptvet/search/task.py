@@ -11,7 +11,7 @@ from promptvet.config.prompts import Candidate, Content
 from promptvet.config.settings import SearchSettings
 from promptvet.config.templates import PLAIN, Syntax
 from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.records import Evaluation, Outcome
+from promptvet.records import CaseResult, Evaluation
 from promptvet.stats import ComingLook
 from promptvet_metrics import Case, Metric, Transcript
 from promptvet_metrics.metric import Veto
@@ -45,8 +45,8 @@ class PartEdit:
 
     def fixes(self, metrics: set[str]) -> int:
         """Failures of these metrics that the edit cured, less those that it caused."""
-        before = self.before.outcomes
-        pairs = [(before[each], new) for each, new in self.after.outcomes.items() if each in before]
+        before = self.before.results
+        pairs = [(before[each], new) for each, new in self.after.results.items() if each in before]
         answered = [(old, new) for old, new in pairs if not old.error and not new.error]
         return sum(len(metrics & old.reasons.keys()) - len(metrics & new.reasons.keys()) for old, new in answered)
 
@@ -60,7 +60,7 @@ class PromptParts:
     tools: Collection[str]
     metrics: Mapping[str, Metric]
 
-    def suspects(self, failure: Outcome, edits: Sequence[PartEdit]) -> Counter[str]:
+    def suspects(self, failure: CaseResult, edits: Sequence[PartEdit]) -> Counter[str]:
         """Each part's odds of being at fault. A failure that only a frozen part can cure has none."""
         if len(self.all) == 1:
             return Counter(self.open)
@@ -69,7 +69,9 @@ class PromptParts:
         if pointed := [part for part in self.all if part in named]:
             return Counter(pointed[:1] if pointed[0] in self.open else [])
         # A tool's description matters only to a failure that involves the tool.
-        involved = " ".join(failure.reasons.values()) + str([each.data for each in failure.transcripts])
+        involved = " ".join(failure.reasons.values()) + str(
+            [attempt.data for attempt in failure.attempts if attempt.usage]
+        )
         odds = Counter([part for part in self.open if part not in self.tools or part in involved] or self.open)
         for edit in edits:
             if edit.part in odds:

@@ -1,158 +1,222 @@
-"""Decides the verdict from the evidence."""
+"""Decides the verdict. Only `decide` can give `confirmed`, and only when all of these hold:
+
+1. The finalist breaks no veto: on train, on the held-out cases, or in an earlier look at it.
+2. It is not proven worse: overall, on a slice, or in an earlier look at it.
+3. The lower confidence bound on its gain is above the claim's bar.
+4. That still holds when the losses on cases that have left the held-out set are counted.
+5. If the claim is `cheaper`, a saving is proven too.
+
+`evidence.py` measures each of these, on cases that `holdout.py` finds unseen, at the alpha that `looks.py` allows.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import pstdev
-from typing import Literal
+from typing import Literal, Self
 
 from promptvet.config.settings import Confirm
 from promptvet.evaluation.comparison import VetoCount
 from promptvet.notices import Notice
-from promptvet.results import Claim, Verdict
+from promptvet.results import Breach, ClaimName, Decision, Gain, Saving, Verdict
 from promptvet.stats import cases_needed, gaffke, unseen_rate
-from promptvet.verdict.looks import alpha_at
-from promptvet.verdict.measurement import Measurement
-from promptvet.verdict.objections import Objections
-from promptvet.verdict.records import Breach, Decision
 
+# Advice on how many more cases are needed aims at the gain that was seen. If that is within MIN_HEADROOM of the bar,
+# it aims at SMALL_GAIN instead.
+MIN_HEADROOM = 0.01
 SMALL_GAIN = 0.05
 # A look costs half the alpha, so one that adds less than this share of cases is wasted.
-LEAST_GROWTH = 0.5
+MIN_GROWTH = 0.5
 
 
-def breaches(counts: Sequence[VetoCount], held_out: bool) -> list[Breach]:
-    where: Literal["holdout", "train"] = "holdout" if held_out else "train"
-    return [
-        Breach(
-            veto=each.name,
-            held_out=held_out,
-            violations=len(each.violators),
-            baseline_violations=each.baseline_violations,
-            description=each.describe(where),
-        )
-        for each in counts
-        if each.broken
-    ]
+@dataclass(frozen=True)
+class Claim:
+    """What `confirmed` means in a run: that the winner is better, no worse, or cheaper and no worse.
+
+    The lower bound on the gain must be above `bar`. `margin` is the loss that is tolerated.
+    """
+
+    name: ClaimName
+    bar: float
+    margin: float
+
+    @classmethod
+    def named(cls, name: ClaimName, settings: Confirm) -> Self:
+        """Returns the claim with the experiment's `confirm.min_gain` or `confirm.margin`."""
+        if name == "better":
+            return cls(name, bar=settings.min_gain, margin=0)
+        return cls(name, bar=-settings.margin, margin=settings.margin)
+
+    @property
+    def needs_gain(self) -> bool:
+        """Whether the winner must score higher. If not, it may score the same, and its cost matters."""
+        return self.name == "better"
+
+    @property
+    def needs_saving(self) -> bool:
+        """Whether the winner must be proven to cost less."""
+        return self.name == "cheaper"
 
 
-def without_finalist(broken: list[Breach], for_cost: bool) -> Decision:
-    """The best candidate is the baseline, so the held-out cases stay unused."""
-    decision = Decision(verdict="vetoed" if broken else "unchanged", without_vetoes="unchanged", breaches=broken)
-    return decision.because(
-        *(Notice("verdict.baseline_breach", breach=each.detail) for each in broken),
-        Notice("verdict.none_cheaper" if for_cost else "verdict.none_better"),
-    )
+@dataclass(frozen=True)
+class Objections:
+    """What earlier looks found against the finalist. It stands, whatever other cases show.
 
+    `breaches` are broken vetoes, each with the run that saw it. `regressed_in` is a run that proved a loss.
+    """
 
-def without_challenger() -> Decision:
-    return Decision(verdict="unchanged", without_vetoes="unchanged", breaches=[]).because(Notice("vet.same"))
-
-
-def on_train_alone(broken: list[Breach], gain: float) -> Decision:
-    """Train cases can show a broken veto, but never prove a gain."""
-    decision = Decision(verdict="vetoed" if broken else "inconclusive", without_vetoes="inconclusive", breaches=broken)
-    return decision.because(
-        *(Notice("verdict.winner_breach", breach=each.detail) for each in broken), Notice("vet.train_only", gain=gain)
-    )
-
-
-def bar_to_clear(settings: Confirm, claim: Claim) -> float:
-    """What the gain's lower bound must be above, for `confirmed`."""
-    return settings.min_gain if claim == "better" else -settings.margin
+    breaches: list[tuple[str, Breach]] = field(default_factory=list)
+    regressed_in: str | None = None
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """`cheaper` is None unless that is the claim. `seen` is the number of held-out cases.
+    """All that a verdict rests on."""
 
-    `train_luck` is how much of `train_gain` the choice of the best of many candidates can explain.
-    `departed` are the differences on cases that have left the held-out set since an earlier look.
-    With `is_saved`, the baseline's scores come from a file, and fresh cases cannot be added.
-    """
-
-    measurement: Measurement
-    train_gain: float
-    train_breaches: list[Breach]
-    vetoes: Sequence[VetoCount]
-    cheaper: bool | None
-    seen: int
-    train_luck: float = 0
-    objections: Objections = field(default_factory=Objections)
+    gain: Gain
+    """The finalist's objective less the baseline's on the held-out cases, with its bounds at this look's alpha."""
+    differences: Sequence[float]
+    """The differences behind `gain`, one for each independent observation."""
+    cases: int
+    """How many held-out cases there are."""
     observation_of: Mapping[str, str] = field(default_factory=dict)
+    """The independent observation that each case is part of. Copies and groups count once."""
+    vetoes: Sequence[VetoCount] = ()
+    """How the finalist did on each veto, on the held-out cases."""
+    worse_slices: Sequence[str] = ()
+    """The slices on which it loses significantly more than the claim's margin."""
+    saving: Saving | None = None
+    """How much less it costs, if that is proven."""
+    train_breaches: Sequence[Breach] = ()
+    train_gain: float = 0
+    train_luck: float = 0
+    """How much of `train_gain` is explained by having picked the best of many candidates."""
+    objections: Objections = field(default_factory=Objections)
     departed: Sequence[float] = ()
-    no_worse: bool = False
-    is_saved: bool = False
-
-    @property
-    def claim(self) -> Claim:
-        return "no_worse" if self.no_worse else "better" if self.cheaper is None else "cheaper"
+    """The differences on cases that have left the held-out set since an earlier look. None of them is a gain."""
+    can_add_cases: bool = True
+    """Whether fresh cases could settle the question. They cannot against saved scores."""
 
 
-def decide(evidence: Evidence, settings: Confirm) -> Decision:
-    found = breaches(evidence.vetoes, held_out=True)
-    standing = [(run, each) for run, each in evidence.objections.breaches if not _is_covered(each, found)]
-    broken = [*evidence.train_breaches, *found, *(each for _, each in standing)]
-    verdict, why = _by_gain(evidence, settings)
-    decision = Decision(verdict="vetoed" if broken else verdict, without_vetoes=verdict, breaches=broken)
+def decide(evidence: Evidence, claim: Claim) -> Decision:
+    """Returns the verdict on a finalist that has met held-out cases. A broken veto outweighs any gain."""
+    verdict, reason = _judge_gain(evidence, claim)
+
+    held_out = breaches(evidence.vetoes, held_out=True)
+    standing = [(run, breach) for run, breach in evidence.objections.breaches if not _is_covered(breach, held_out)]
+    broken = [*evidence.train_breaches, *held_out, *(breach for _, breach in standing)]
     if broken:
-        return decision.because(
-            *(Notice("verdict.winner_breach", breach=each.detail) for each in broken),
+        reasons = [
+            *(Notice("verdict.winner_breach", breach=breach.description) for breach in broken),
             *(Notice("verdict.vetoed_before", run=run) for run in dict(standing)),
-            Notice("verdict.without_vetoes", verdict=verdict),
+            Notice("verdict.without_vetoes", verdict=Notice(f"outcome.{verdict}")),
+        ]
+        return Decision(verdict="vetoed", without_vetoes=verdict, breaches=broken, reasons=list(reasons))
+
+    decision = Decision(verdict=verdict, without_vetoes=verdict, breaches=[], reasons=[reason])
+    if verdict != "confirmed":
+        return decision
+    return decision.because(*(_veto_held(count, evidence) for count in evidence.vetoes if not count.violators))
+
+
+def _judge_gain(evidence: Evidence, claim: Claim) -> tuple[Verdict, Notice]:
+    """Returns the verdict that holds if no veto is broken, and why."""
+    gain, cases = evidence.gain, evidence.cases
+    clears_bar = gain.low > claim.bar
+
+    # A proven loss that is also proven to be within the margin is tolerated.
+    if gain.high < 0 and not clears_bar:
+        return "regressed", Notice("verdict.worse", cases=cases, loss=-gain.high)
+    if evidence.worse_slices:
+        return "regressed", Notice("verdict.worse_slices", slices="; ".join(evidence.worse_slices))
+    if evidence.objections.regressed_in:
+        return "regressed", Notice("verdict.regressed_before", run=evidence.objections.regressed_in)
+
+    if not clears_bar:
+        return _unproven(evidence, claim)
+    if departed_losses := sum(difference < 0 for difference in evidence.departed):
+        low, _ = gaffke([*evidence.differences, *evidence.departed], gain.alpha)
+        if low <= claim.bar:
+            return "inconclusive", Notice("verdict.losses_removed", cases=departed_losses)
+    if claim.needs_saving and not evidence.saving:
+        return "inconclusive", Notice("verdict.no_cheaper", cases=cases)
+
+    if claim.needs_gain:
+        return "confirmed", Notice("verdict.better", cases=cases, low=gain.low)
+    return "confirmed", Notice(f"verdict.{claim.name}", cases=cases, margin=claim.margin)
+
+
+def _unproven(evidence: Evidence, claim: Claim) -> tuple[Verdict, Notice]:
+    """Returns `overfit` if the gain on train is more than luck and the held-out cases allow, or else `inconclusive`."""
+    gain, cases = evidence.gain, evidence.cases
+    if evidence.train_gain - evidence.train_luck > gain.high:
+        return "overfit", Notice("verdict.overfit", cases=cases, train=evidence.train_gain, high=gain.high)
+    if not evidence.can_add_cases:
+        return "inconclusive", Notice("verdict.unproven_by_saved", cases=cases, mean=gain.mean, bar=claim.bar)
+
+    headroom, sought = gain.mean - claim.bar, Notice("verdict.this_gain")
+    if headroom <= MIN_HEADROOM:
+        headroom, sought = SMALL_GAIN, Notice("verdict.small_gain", gain=SMALL_GAIN)
+    needed = fresh_cases_needed(evidence, headroom)
+    reason = Notice("verdict.unproven", cases=cases, mean=gain.mean, bar=claim.bar, needed=needed, sought=sought)
+    return "inconclusive", reason
+
+
+def fresh_cases_needed(evidence: Evidence, headroom: float) -> float:
+    """Returns about how many fresh cases would prove a gain that is `headroom` above the bar, to two digits.
+
+    The next look judges them together with these cases, at half the alpha.
+    """
+    observations = len(evidence.differences)
+    in_all = cases_needed(headroom, pstdev(evidence.differences), evidence.gain.alpha / 2)
+    fresh = max(in_all - observations, MIN_GROWTH * observations, 1)
+    return float(f"{fresh * evidence.cases / observations:.2g}")
+
+
+def breaches(counts: Sequence[VetoCount], held_out: bool) -> list[Breach]:
+    """Returns the vetoes that have more violations than they allow."""
+    where: Literal["holdout", "train"] = "holdout" if held_out else "train"
+    return [
+        Breach(
+            veto=count.name,
+            held_out=held_out,
+            violations=len(count.violators),
+            baseline_violations=count.baseline_violations,
+            description=count.describe(where),
         )
-    clean = [each for each in evidence.vetoes if verdict == "confirmed" and not each.violators]
-    return decision.because(why, *(_veto_held(each, evidence) for each in clean))
+        for count in counts
+        if count.broken
+    ]
 
 
-def _is_covered(earlier: Breach, found: Sequence[Breach]) -> bool:
-    """Whether a breach of today bars the export at least as firmly."""
-    return any(each.veto == earlier.veto and (earlier.is_acceptable or not each.is_acceptable) for each in found)
+def _is_covered(earlier: Breach, today: Sequence[Breach]) -> bool:
+    """Returns whether a breach of today bars the export at least as firmly as an earlier one."""
+    return any(breach.veto == earlier.veto and (earlier.is_acceptable or not breach.is_acceptable) for breach in today)
 
 
 def _veto_held(count: VetoCount, evidence: Evidence) -> Notice:
-    independent = len({evidence.observation_of.get(each, each) for each in count.answered})
+    independent = len({evidence.observation_of.get(case_id, case_id) for case_id in count.answered})
     kind = "verdict.veto_held_where_answered" if len(count.answered) < count.cases else "verdict.veto_held"
-    return Notice(
-        kind, veto=count.name, cases=len(count.answered), rate=unseen_rate(independent, evidence.measurement.gain.alpha)
+    return Notice(kind, veto=count.name, cases=len(count.answered), rate=unseen_rate(independent, evidence.gain.alpha))
+
+
+def without_finalist(baseline_breaches: list[Breach], claim: Claim) -> Decision:
+    """Returns the verdict of a search whose best candidate is the baseline. The held-out cases stay unused."""
+    verdict: Verdict = "vetoed" if baseline_breaches else "unchanged"
+    return Decision(verdict=verdict, without_vetoes="unchanged", breaches=baseline_breaches).because(
+        *(Notice("verdict.baseline_breach", breach=breach.description) for breach in baseline_breaches),
+        Notice("verdict.none_cheaper" if claim.needs_saving else "verdict.none_better"),
     )
 
 
-def _by_gain(evidence: Evidence, settings: Confirm) -> tuple[Verdict, Notice]:
-    measured, claim = evidence.measurement, evidence.claim
-    gain, cases, bar = measured.gain, evidence.seen, bar_to_clear(settings, claim)
-    if gain.high < 0 and gain.low <= bar:
-        return "regressed", Notice("verdict.worse", cases=cases, loss=-gain.high)
-    if measured.worse_slices:
-        return "regressed", Notice("verdict.worse_slices", slices="; ".join(measured.worse_slices))
-    if run := evidence.objections.regressed_in:
-        return "regressed", Notice("verdict.regressed_before", run=run)
-    if gain.low > bar and (lost := sum(each < 0 for each in evidence.departed)):
-        low, _ = gaffke([*measured.differences, *evidence.departed], gain.alpha)
-        if low <= bar:
-            return "inconclusive", Notice("verdict.losses_removed", cases=lost)
-    if gain.low > bar and claim == "no_worse":
-        return "confirmed", Notice("verdict.no_worse", cases=cases, margin=settings.margin)
-    if gain.low > bar and claim == "better":
-        return "confirmed", Notice("verdict.better", cases=cases, low=gain.low)
-    if gain.low > bar and evidence.cheaper:
-        return "confirmed", Notice("verdict.cheaper", cases=cases, margin=settings.margin)
-    if gain.low > bar:
-        return "inconclusive", Notice("verdict.no_cheaper", cases=cases)
-    if evidence.train_gain - evidence.train_luck > gain.high:
-        return "overfit", Notice("verdict.overfit", cases=cases, train=evidence.train_gain, high=gain.high)
-    if evidence.is_saved:
-        return "inconclusive", Notice("verdict.unproven_by_saved", cases=cases, mean=gain.mean, bar=bar)
-    headroom = gain.mean - bar
-    sought = Notice("verdict.this_gain") if headroom > 0.01 else Notice("verdict.small_gain", gain=SMALL_GAIN)
-    needed = fresh_cases_needed(measured, headroom if headroom > 0.01 else SMALL_GAIN, cases)
-    return "inconclusive", Notice(
-        "verdict.unproven", cases=cases, mean=gain.mean, bar=bar, needed=needed, sought=sought
+def without_challenger() -> Decision:
+    """Returns the verdict of a `vet` whose challengers are all the baseline under another name."""
+    return Decision(verdict="unchanged", without_vetoes="unchanged", breaches=[]).because(Notice("vet.same"))
+
+
+def on_train_alone(train_breaches: list[Breach], gain: float) -> Decision:
+    """Returns the verdict of `vet --train-only`. Train cases can show a broken veto, but never prove a gain."""
+    verdict: Verdict = "vetoed" if train_breaches else "inconclusive"
+    return Decision(verdict=verdict, without_vetoes="inconclusive", breaches=train_breaches).because(
+        *(Notice("verdict.winner_breach", breach=breach.description) for breach in train_breaches),
+        Notice("vet.train_only", gain=gain),
     )
-
-
-def fresh_cases_needed(measured: Measurement, headroom: float, cases: int) -> float:
-    """To two digits. The next look judges them together with these `cases`, at half the alpha."""
-    observations = len(measured.differences)
-    in_all = cases_needed(headroom, pstdev(measured.differences), alpha_at(2, measured.gain.alpha))
-    fresh = max(in_all - observations, LEAST_GROWTH * observations, 1)
-    return float(f"{fresh * cases / observations:.2g}")

@@ -1,157 +1,319 @@
-"""All the unseen cases that a finalist has met, in this look and in earlier ones."""
+"""Turns a finalist's results on held-out cases into a verdict: counts the look, gathers the evidence, and decides.
 
-from collections.abc import Collection, Sequence
+A finalist is judged on all the unseen cases that it has ever met, so trying again cannot shed a bad result.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean
 
-from promptvet.cases.fields import is_generated
-from promptvet.cases.identity import CaseIdentity, copies_among, input_hash, observations, wording_hash
-from promptvet.evaluation.objectives import FALSE_POSITIVES
-from promptvet.evaluation.records import Attempt, Evaluation, Outcome
+from promptvet.cases.fields import is_generated, slice_value
+from promptvet.cases.identity import copies_among, input_hash, observations, wording_hash
+from promptvet.cases.lock import open_lock, other_locks
+from promptvet.cases.split import CaseSet
+from promptvet.config.settings import Settings
+from promptvet.errors import some
+from promptvet.evaluation.comparison import GroupOf, Measure, Paired, compare, count_vetoes
+from promptvet.evaluation.objectives import BY_SCORE
 from promptvet.evaluation.scoring import Scoring
-from promptvet.evaluation.summary import case_results
-from promptvet.results import CaseResult, attempts_by_id
-from promptvet.stats import by_group
-from promptvet.verdict.past import PastLook
-from promptvet_metrics import Case, Grade, Mark, Transcript
-
-SIDES = ("baseline", "winner")
-Cost = tuple[float, float | None]
-"""The tokens and the USD of one reply."""
+from promptvet.hashing import digest
+from promptvet.notices import Notice
+from promptvet.records import CaseResult, Evaluation
+from promptvet.results import Breach, Decision, Gain, Saving
+from promptvet.stats import by_group, is_below_zero, luck_of_the_best, significant_losses, standard_error
+from promptvet.verdict.decision import Claim, Evidence, Objections, decide
+from promptvet.verdict.looks import (
+    JudgedCase,
+    Look,
+    LookCounter,
+    PastRuns,
+    Sides,
+    alpha_at,
+    by_cases,
+    evidence_hash,
+    finalist_key,
+    scoring_parts,
+)
+from promptvet_metrics import Case
 
 
 @dataclass(frozen=True)
-class Pair:
-    """One case with both sides' results. `text` is the case as near copies are told."""
+class Finalist:
+    """The one candidate that goes on to the held-out cases, with what the train cases showed of it."""
 
-    text: Case
-    results: dict[str, list[CaseResult]]
-    costs: dict[str, Cost]
-    is_generated: bool = False
-
-    @property
-    def id(self) -> str:
-        return self.text.id
-
-    @property
-    def group(self) -> str:
-        return self.results["winner"][0].group
-
-    @property
-    def question(self) -> tuple[str, str]:
-        return input_hash(Case(self.id, self.results["winner"][0].input)), self.group
-
-    @property
-    def difference(self) -> float:
-        """In score. An error never counts for the finalist."""
-        before, after = ([each.score for each in self.results[side]] for side in SIDES)
-        return 0 if None in before else fmean(each or 0 for each in after) - fmean(each or 0 for each in before)
-
-    def renamed(self, name: str) -> "Pair":
-        results = {side: [r.model_copy(update={"id": name}) for r in each] for side, each in self.results.items()}
-        return replace(self, text=replace(self.text, id=name), results=results)
+    train: Sides
+    train_gain: float
+    """It leaves out the cases that its prompt shows."""
+    train_breaches: list[Breach]
+    trials: int
+    """How many candidates it was the best of, the baseline included."""
+    train_keys: Collection[str]
+    """`CaseIdentity.keys` of the train cases, as they were when it was chosen."""
 
 
-def new_pairs(before: Evaluation, after: Evaluation, identity: CaseIdentity) -> list[Pair]:
-    sides = dict(zip(SIDES, (before, after), strict=True))
-    results = {side: attempts_by_id(case_results(each, identity)) for side, each in sides.items()}
-    return [
-        Pair(
-            identity.as_text(outcome.case),
-            {side: results[side][name] for side in SIDES},
-            {side: cost for side in SIDES if (cost := _cost(sides[side].outcomes[name]))},
-            is_generated(outcome.case),
+@dataclass(frozen=True)
+class Judgement:
+    """What came of a look. `holdout` has the results on every case that was judged, in this look or before."""
+
+    decision: Decision
+    gain: Gain
+    saving: Saving | None
+    holdout: Sides
+    look: Look
+
+
+@dataclass(frozen=True)
+class HoldoutTest:
+    """One run's test of a claim. `fingerprint` is its experiment's."""
+
+    run: str
+    claim: Claim
+    settings: Settings
+    scoring: Scoring
+    cases: CaseSet
+    lock_path: Path
+    fingerprint: Mapping[str, str]
+    past: PastRuns
+    is_of_split: bool
+    can_add_cases: bool
+
+    def judge(self, finalist: Finalist, asked: Sides) -> Judgement:
+        """Records a look in the lock, and returns its verdict. `asked` are the results that this run just got."""
+        baseline, winner = asked.baseline.candidate, asked.winner.candidate
+        model_name = self.settings.endpoint(winner.model).name if winner.model else None
+        key = finalist_key(winner, model_name, self.fingerprint)
+
+        with open_lock(self.lock_path) as lock:
+            past_looks = self.past.looks()
+            own_looks = [look for look in past_looks if look.finalist_key == key]
+            holdout, judged = self._with_earlier_cases(asked, own_looks, finalist.train_keys)
+            hashed = evidence_hash(holdout, self.fingerprint)
+            others = other_locks(self.lock_path)
+            counter = LookCounter(asked.winner.cases, self.cases.identity, lock, others, past_looks)
+            number = counter.add(self.run, key, hashed)
+
+        evidence = replace(
+            self._measure(finalist, holdout, judged, alpha_at(number, self.settings.confirm.alpha)),
+            objections=self._objections(own_looks, baseline.id),
+            # A finalist that has become the baseline has shipped, and its losses are no longer in question.
+            departed=departed_differences(judged, [look for look in past_looks if look.finalist_id != baseline.id]),
         )
-        for name, outcome in after.outcomes.items()
-    ]
+        decision = decide(evidence, self.claim).because(*self._remarks(finalist, evidence, number, judged))
+        look = Look(
+            run=self.run,
+            number=number,
+            is_of_split=self.is_of_split,
+            baseline_id=baseline.id,
+            finalist_id=winner.id,
+            finalist_key=key,
+            evidence=hashed,
+            scored_by=scoring_parts(self.fingerprint),
+            template=self.fingerprint["template"],
+            cases=judged,
+            losses=losses_in(holdout),
+            veto_rules=self._veto_rules(),
+            breaches=lasting_breaches(decision, holdout.winner),
+            is_regressed=decision.without_vetoes == "regressed",
+        )
+        return Judgement(decision, evidence.gain, evidence.saving, holdout, look)
+
+    def _with_earlier_cases(
+        self, asked: Sides, own_looks: Sequence[Look], train_keys: Collection[str]
+    ) -> tuple[Sides, list[JudgedCase]]:
+        """Adds the cases of earlier looks at this finalist, unless a search has seen them since.
+
+        Only looks against the same baseline, scored the same way, can be joined. A case that was met several times
+        counts with its latest replies.
+        """
+        identity = self.cases.identity
+        merged = Sides(*(Evaluation(side.candidate, dict(side.results)) for side in asked))
+        judged = {
+            case_id: judged_case(result, identity.as_text(result.case).text, is_generated(result.case), was_asked=True)
+            for case_id, result in asked.winner.results.items()
+        }
+        setting = asked.baseline.candidate.id, scoring_parts(self.fingerprint), self.fingerprint["template"]
+        for look in reversed(own_looks):
+            if (look.baseline_id, look.scored_by, look.template) != setting:
+                continue
+            met = {(case.input_hash, case.group) for case in judged.values()}
+            others = [case for case in look.cases if (case.input_hash, case.group) not in met]
+            others = self._without_copies_of_train([case for case in others if case.group not in train_keys])
+            if not others:
+                continue
+            stored = self.past.holdout_results(look.run)
+            for case in others:
+                name = f"{case.id} ({look.run})" if case.id in judged else case.id
+                judged[name] = case._replace(id=name, was_asked=False)
+                for side, earlier in zip(merged, stored, strict=True):
+                    side.results[name] = self._renamed(earlier.results[case.id], name)
+        return Sides(merged.baseline.sorted(), merged.winner.sorted()), [judged[name] for name in sorted(judged)]
+
+    def _without_copies_of_train(self, cases: list[JudgedCase]) -> list[JudgedCase]:
+        if not cases:
+            return []
+        train = [self.cases.identity.as_text(case) for case in self.cases.train]
+        copies = copies_among([case.as_case() for case in cases], train)
+        return [case for case, in_train in zip(cases, copies, strict=True) if not in_train]
+
+    def _renamed(self, stored: CaseResult, name: str) -> CaseResult:
+        attempts = [attempt.model_copy(update={"id": name}) for attempt in stored.attempts]
+        return CaseResult.from_attempts(attempts, stored.vetoes | self.scoring.objective.vetoes(stored.case, attempts))
+
+    def _measure(self, finalist: Finalist, holdout: Sides, judged: Sequence[JudgedCase], alpha: float) -> Evidence:
+        """Compares the two sides on the held-out cases, at this look's alpha."""
+        observation_of = observations([case.as_case() for case in judged], {case.id: case.group for case in judged})
+
+        def group_of(result: CaseResult) -> str:
+            return observation_of[result.case.id]
+
+        paired = compare(holdout.baseline, holdout.winner, self.scoring.objective)
+        train_error = standard_error(compare(*finalist.train, self.scoring.objective).differences())
+        return Evidence(
+            gain=paired.bounded_gain(group_of, alpha, has_margin=bool(self.claim.margin)),
+            differences=paired.grouped_differences(group_of),
+            cases=len(judged),
+            observation_of=observation_of,
+            vetoes=count_vetoes(self.scoring.vetoes, holdout.winner, holdout.baseline),
+            worse_slices=worse_slices(paired, self.settings.cases.slices, group_of, alpha, self.claim.margin),
+            saving=None if self.claim.needs_gain else proven_saving(paired, group_of, alpha),
+            train_breaches=finalist.train_breaches,
+            train_gain=finalist.train_gain,
+            train_luck=luck_of_the_best(train_error, finalist.trials - 1, self.settings.confirm.alpha),
+            can_add_cases=self.can_add_cases,
+        )
+
+    def _objections(self, own_looks: Sequence[Look], baseline_id: str) -> Objections:
+        """Returns what earlier looks found against the finalist. That lapses only when the rule behind it changes."""
+        rules = set(self._veto_rules().values())
+        standing: dict[str, tuple[str, Breach]] = {}
+        regressed_in = None
+        for look in own_looks:
+            is_scored_alike = look.scored_by == scoring_parts(self.fingerprint)
+            for breach in look.breaches:
+                if is_scored_alike or look.veto_rules.get(breach.veto) in rules:
+                    standing.setdefault(breach.veto, (look.run, breach))
+            if is_scored_alike and look.baseline_id == baseline_id and look.is_regressed:
+                regressed_in = regressed_in or look.run
+        return Objections(list(standing.values()), regressed_in)
+
+    def _veto_rules(self) -> dict[str, str]:
+        metrics = self.scoring.names
+        return {name: digest(metrics[name].identity()) for name in self.scoring.vetoes if name in metrics}
+
+    def _remarks(
+        self, finalist: Finalist, evidence: Evidence, look_number: int, judged: Sequence[JudgedCase]
+    ) -> Iterator[Notice]:
+        """Yields what a reader should know beside the verdict's own reason. None of it changes the verdict."""
+        if evidence.saving:
+            yield _saving_notice(evidence.saving)
+        if self.claim.name == "no_worse":
+            # Where a change is only no worse, the cases that it fixes are the reason to ship it.
+            on_train = compare(*finalist.train, self.scoring.objective)
+            if fixed := on_train.fixed:
+                yield Notice("verdict.fixes", count=len(fixed), cases=some(fixed))
+            if broken := on_train.broken:
+                yield Notice("verdict.breaks", count=len(broken), cases=some(broken))
+        if look_number > 1:
+            yield Notice("verdict.later_look", number=look_number, alpha=evidence.gain.alpha)
+        if earlier := sum(not case.was_asked for case in judged):
+            yield Notice("verdict.earlier_cases", cases=earlier)
+        independent = len(set(evidence.observation_of.values()))
+        if independent < len(judged):
+            yield Notice("verdict.grouped", cases=len(judged), observations=independent)
 
 
-def with_earlier(
-    pairs: Sequence[Pair], looks: Sequence[PastLook], train: Sequence[Case], known: Collection[str]
-) -> list[Pair]:
-    """Adds the other cases of `looks`, unless the search has seen them since: `train` as texts, `known` as keys.
+def judged_case(result: CaseResult, text: str, is_generated: bool, was_asked: bool) -> JudgedCase:
+    """Returns what later looks need to know of a case. `text` is all that the agent was shown."""
+    first = result.attempts[0]
+    hashed = input_hash(Case(first.id, first.input))
+    return JudgedCase(first.id, text, first.expected, hashed, result.group, is_generated, was_asked)
 
-    A case that was met several times counts with its latest replies.
+
+def losses_in(holdout: Sides) -> dict[str, float]:
+    """Returns the change in score, by id, on each case that the finalist lost."""
+    paired = compare(holdout.baseline, holdout.winner, BY_SCORE)
+    changes = zip(paired.pairs, paired.differences(), strict=True)
+    return {pair.id: change for pair, change in changes if change < 0}
+
+
+def lasting_breaches(decision: Decision, winner: Evaluation) -> list[Breach]:
+    """Returns the held-out breaches that will stand in later looks.
+
+    An error breaks every veto for as long as the case has no answer, and no longer.
     """
-    merged = {each.id: each for each in pairs}
-    for look in reversed(looks):
-        met = {each.question for each in merged.values()}
-        others = [each for each in _stored_pairs(look) if each.question not in met and each.group not in known]
-        for pair, copies in zip(others, copies_among([each.text for each in others], train), strict=True):
-            name = f"{pair.id} ({look.run.id})" if pair.id in merged else pair.id
-            if not copies:
-                merged[name] = pair.renamed(name)
-    return [merged[name] for name in sorted(merged)]
+
+    def is_only_errors(breach: Breach) -> bool:
+        was_seen = any(breach.veto in result.violations for result in winner.results.values())
+        return not was_seen and len(winner.errors) >= breach.violations
+
+    return [breach for breach in decision.breaches if breach.held_out and not is_only_errors(breach)]
 
 
-def departed_differences(pairs: Sequence[Pair], looks: Sequence[PastLook]) -> list[float]:
-    """For cases that were judged beside these in one of `looks`, and are now in train or deleted. None is a gain.
+def departed_differences(judged: Sequence[JudgedCase], looks: Sequence[Look]) -> list[float]:
+    """Returns the losses, or else 0, on cases that were once judged beside these, and are now in train or deleted.
 
-    If the cases that a winner lost are taken away, those that remain flatter it, and any candidate like it.
+    If the cases that a winner lost are taken away, those that remain overstate it, and any candidate like it.
     """
-    departed: dict[str, tuple[str, float]] = {}
+    present = [case.as_case() for case in judged]
+    gone_since: dict[str, list[JudgedCase]] = {}
+    for alike in by_cases(looks):
+        earlier = alike[0].cases
+        copies = copies_among([case.as_case() for case in earlier], present)
+        # A look that shares no case with this one was of another set altogether.
+        gone = [case for case, remaining in zip(earlier, copies, strict=True) if not remaining] if any(copies) else []
+        gone_since |= {look.run: gone for look in alike}
+
+    latest: dict[str, tuple[str, float]] = {}
     for look in looks:
-        earlier = _stored_pairs(look)
-        remaining = copies_among([each.text for each in earlier], [each.text for each in pairs])
-        if any(remaining):
-            gone = [each for each, copies in zip(earlier, remaining, strict=True) if not copies]
-            departed |= {wording_hash(each.text.text): (each.group, min(each.difference, 0)) for each in gone}
-    return by_group(departed.values())
+        for case in gone_since[look.run]:
+            latest[wording_hash(case.text)] = case.group, look.losses.get(case.id, 0)
+    return by_group(latest.values())
 
 
-def observation_of(pairs: Sequence[Pair]) -> dict[str, str]:
-    return observations([each.text for each in pairs], {each.id: each.group for each in pairs})
+def worse_slices(paired: Paired, fields: Sequence[str], group_of: GroupOf, alpha: float, margin: float) -> list[str]:
+    """Returns the slices that lose significantly more than `margin`, each with its mean change."""
+    members = defaultdict(list)
+    for field in fields:
+        for pair in paired.counted.pairs:
+            members[f"{field} = {slice_value(pair.before.case, field)}"].append(pair)
+    differences = {name: replace(paired, pairs=pairs).grouped_differences(group_of) for name, pairs in members.items()}
+    return [f"{name} ({fmean(differences[name]):+.3f})" for name in significant_losses(differences, alpha, margin)]
 
 
-def _as_outcome(results: Sequence[CaseResult], scoring: Scoring) -> Outcome:
-    """One case's stored attempts, with all that a verdict or a summary reads."""
-    first, attempts = results[0], [as_attempt(each) for each in results]
-    case = Case(first.id, first.input, first.expected, first.slices)
-    # An error leaves no marks, so it is taken to concern every veto.
-    vetoes = {
-        name: any(name in each.vetoes for each in results)
-        for name in scoring.vetoes
-        if any(name in each.metrics or (each.error and name != FALSE_POSITIVES) for each in results)
-    }
-    return Outcome(case, tuple(attempts), vetoes | scoring.objective.vetoes(case, attempts))
-
-
-def as_attempt(result: CaseResult) -> Attempt:
-    transcript = None if result.output is None else Transcript(result.output, result.messages, result.data)
-    if result.score is None:
-        return Attempt(transcript, None, result.error)
-    marks = {name: Mark(**dict(each)) for name, each in result.metrics.items()}
-    return Attempt(transcript, Grade(result.score, bool(result.passed), marks, tuple(result.vetoes)))
-
-
-def _stored_pairs(look: PastLook) -> list[Pair]:
-    results = {side: attempts_by_id(look.record.holdout[side]) for side in SIDES}
-    costs = look.record.look.costs if look.record.look else {}
-    generated = set(look.record.look.generated if look.record.look else ())
-    return [
-        Pair(
-            text,
-            {side: results[side][text.id] for side in SIDES},
-            {side: each[text.id] for side, each in costs.items() if text.id in each},
-            text.id in generated,
-        )
-        for text in look.texts
-    ]
-
-
-def _cost(outcome: Outcome) -> Cost | None:
-    """None after an error, or where the usage is unknown: neither is a saving."""
-    replies = outcome.transcripts
-    if (
-        outcome.error
-        or not replies
-        or any(each.input_tokens is None and each.output_tokens is None for each in replies)
-    ):
+def proven_saving(paired: Paired, group_of: GroupOf, alpha: float) -> Saving | None:
+    """Returns how much less the finalist costs, if a test proves it: in USD if every reply has a price, or tokens."""
+    known = paired.where(lambda pair: all(map(_has_known_usage, pair)))
+    is_priced = all(usage.usd is not None for pair in known.pairs for result in pair for usage in result.usages)
+    cost: Measure = _mean_usd if is_priced else _mean_tokens
+    if not known.pairs:
         return None
-    tokens = fmean((each.input_tokens or 0) + (each.output_tokens or 0) for each in replies)
-    prices = [each.usd for each in replies if each.usd is not None]
-    return tokens, fmean(prices) if len(prices) == len(replies) else None
+    saved = -fmean(known.differences(cost))
+    if saved <= 0 or not is_below_zero(known.grouped_differences(group_of, cost), alpha):
+        return None
+    return Saving(
+        percent=round(100 * saved / fmean(cost(pair.before) for pair in known.pairs), 2),
+        usd_per_1000=round(1000 * saved, 10) if is_priced else None,
+        tokens_per_1000=None if is_priced else round(1000 * saved),
+    )
 
 
-def as_outcomes(results: Sequence[CaseResult], scoring: Scoring) -> dict[str, Outcome]:
-    return {name: _as_outcome(each, scoring) for name, each in attempts_by_id(results).items()}
+def _has_known_usage(result: CaseResult) -> bool:
+    """Neither an error nor a reply of unknown usage is a saving."""
+    return not result.error and bool(result.usages) and all(usage.tokens is not None for usage in result.usages)
+
+
+def _mean_usd(result: CaseResult) -> float:
+    return fmean(usage.usd or 0 for usage in result.usages)
+
+
+def _mean_tokens(result: CaseResult) -> float:
+    return fmean(usage.tokens or 0 for usage in result.usages)
+
+
+def _saving_notice(saving: Saving) -> Notice:
+    if saving.usd_per_1000 is None:
+        return Notice("verdict.saves_tokens", percent=saving.percent, tokens=saving.tokens_per_1000 or 0)
+    usd = f"{saving.usd_per_1000:,.2f}" if saving.usd_per_1000 >= 1 else f"{saving.usd_per_1000:.3g}"
+    return Notice("verdict.saves_usd", percent=saving.percent, usd=usd)

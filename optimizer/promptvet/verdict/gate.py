@@ -1,27 +1,30 @@
-"""What fails `eval` in CI: the experiment's minimums, and drops from a baseline file."""
+"""The gate: what fails `eval` in CI. That is the experiment's minimums, its vetoes, and drops from a baseline file."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
+from typing import Self
 
+from promptvet.cases.identity import CaseIdentity
 from promptvet.config.settings import Gate
 from promptvet.errors import some
-from promptvet.evaluation.comparison import allowed_violations
-from promptvet.evaluation.objectives import MacroF1, Objective
-from promptvet.evaluation.records import Outcome
+from promptvet.evaluation.comparison import Measure, Paired, allowed_violations, bounded_mean, compare, count_vetoes
+from promptvet.evaluation.objectives import BY_SCORE, MacroF1, Objective
+from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Notice
-from promptvet.results import CaseResult, Gain, Summary
-from promptvet.stats import by_group, paired_gain, significant_losses
-from promptvet.verdict.baseline_file import BY_SCORE, Baseline, Standing, standings
-from promptvet.verdict.resampling import resample
+from promptvet.records import CaseResult, Evaluation
+from promptvet.results import Gain, Summary
+from promptvet.stats import significant_losses
+from promptvet.verdict.baseline_file import DIGITS, BaselineFile, read_results, saved_lines
 from promptvet_metrics.grading import ROUNDING
 from promptvet_metrics.metric import Veto
 
 SCORE = "score"
 OBJECTIVE = "objective"
-F1_OF_STANDINGS = MacroF1("macro-F1", of="output", ignore_case=False)
+# A baseline file rounds its figures, and that must not read as a change. So differences are rounded further.
+DIFFERENCE_DIGITS = 4
 
 
 @dataclass(frozen=True)
@@ -33,163 +36,219 @@ class Change:
     differences: list[float]
 
 
-class Pairing:
-    def __init__(
-        self, before: Mapping[str, Standing], cases: Sequence[CaseResult], objective: Objective = BY_SCORE
-    ) -> None:
-        """A case whose input or expectation has changed is not shared."""
-        self._cases = {each.id: each for each in cases}
-        self._is_f1 = isinstance(objective, MacroF1)
-        self.pairs = {
-            name: (before[name], now)
-            for name, now in standings(cases, objective).items()
-            if name in before and before[name].content == now.content
-        }
-        self._counted = [name for name, (_, new) in self.pairs.items() if new.point is not None]
-        # A baseline file of format 1 has no case's share in the objective. Both sides are then estimated alike.
-        saved = [self.pairs[name][0] for name in self._counted]
-        self.is_estimate = any(each.point is None or (self._is_f1 and not each.given) for each in saved)
-        for name in self._counted if self.is_estimate else ():
-            old, new = self.pairs[name]
-            self.pairs[name] = old.by_passing(new.expected), new.by_passing(new.expected)
+@dataclass(frozen=True)
+class RegressionTest:
+    """Tests each figure of two runs for a drop that is more than noise, on the cases that both scored.
 
-    @property
-    def fixed(self) -> list[str]:
-        return [name for name, (old, new) in self.pairs.items() if new.passed and not old.passed]
+    With `is_estimate`, the objective on both sides is estimated from which cases passed.
+    """
 
-    @property
-    def broken(self) -> list[str]:
-        return [name for name, (old, new) in self.pairs.items() if old.passed and not new.passed]
+    paired: Paired
+    is_estimate: bool = False
 
-    @property
-    def known_failures(self) -> list[str]:
-        """Those that failed before too, and break no further veto."""
-        both = [(name, old, new) for name, (old, new) in self.pairs.items() if not old.passed and not new.passed]
-        return [name for name, old, new in both if set(new.vetoes) <= set(old.vetoes)]
+    @classmethod
+    def between(cls, before: Evaluation, after: Evaluation, objective: Objective) -> Self:
+        """Leaves out a case that has an error on either side, or whose input or expectation has changed."""
+        paired = compare(before, after, objective)
+        return cls(
+            paired.where(lambda pair: not pair.after.error and pair.before.content == pair.after.content),
+        )
+
+    @classmethod
+    def against_file(cls, file: BaselineFile, evaluation: Evaluation, scoring: Scoring, identity: CaseIdentity) -> Self:
+        """Compares an evaluation with saved scores."""
+        objective = scoring.objective
+        answered = evaluation.sorted().answered
+        lines = file.lines_for(result.case for result in answered)
+        cases = [result.case for result in answered if result.case.id in lines]
+        after = evaluation.on(lines)
+        is_estimate = any(lines[case.id].lacks_share(case, objective) for case in cases)
+        if is_estimate:
+            # A file of format 1 has no case's share in the objective. Both sides are then estimated alike.
+            today = saved_lines(after, objective)
+            today = {case.id: today[case.id].estimated(case, objective) for case in cases}
+            after = read_results(today, cases, scoring, identity)
+            lines = {case.id: lines[case.id].estimated(case, objective) for case in cases}
+        return cls(compare(read_results(lines, cases, scoring, identity), after, objective), is_estimate)
 
     @property
     def groups(self) -> int:
-        """The independent cases that the objective is tested on."""
-        return len({self._cases[name].group for name in self._counted or self.pairs})
+        """How many independent cases the objective is tested on."""
+        return len({pair.after.group for pair in self._counted.pairs or self.paired.pairs})
 
     @cached_property
     def changes(self) -> dict[str, Change]:
-        """Of the objective where it differs from the score, the score, "metric NAME" and "FIELD = VALUE"."""
-        members, metrics = defaultdict(list), defaultdict(list)
-        for name, (old, new) in self.pairs.items():
-            for label in (SCORE, *(f"{field} = {value}" for field, value in self._cases[name].slices.items())):
-                members[label].append(name)
-            for metric in [each for each in new.metrics if each in old.metrics]:
-                metrics[metric].append(name)
-        scores = {label: self._change(names, lambda each: each.score) for label, names in members.items()}
-        own = {f"metric {m}": self._change(names, lambda each, m=m: each.metrics[m]) for m, names in metrics.items()}  # type: ignore[misc]
-        overall = {SCORE: scores[SCORE]} if scores else {}
-        if self._counted and (objective := self._objective_change()) != scores[SCORE]:
-            overall = {OBJECTIVE: objective} | overall
-        return overall | own | scores
+        """The objective where it differs from the score, the score, each "metric NAME" and each "FIELD = VALUE"."""
+        if not self.paired.pairs:
+            return {}
+        by_metric, by_slice = defaultdict(list), defaultdict(list)
+        for pair in self.paired.pairs:
+            for name in pair.after.metrics:
+                if name in pair.before.metrics:
+                    by_metric[name].append(pair)
+            for field, value in pair.after.attempts[-1].slices.items():
+                by_slice[f"{field} = {value}"].append(pair)
+
+        score = _change(self.paired, BY_SCORE.point)
+        objective = self._objective_change() if self._counted.pairs else score
+        changes = {SCORE: score} if objective == score else {OBJECTIVE: objective, SCORE: score}
+        for name, pairs in by_metric.items():
+            changes[f"metric {name}"] = _change(replace(self.paired, pairs=pairs), _score_of_metric(name))
+        for name, pairs in by_slice.items():
+            changes[name] = _change(replace(self.paired, pairs=pairs), BY_SCORE.point)
+        return changes
 
     def gain(self, alpha: float) -> Gain | None:
-        return paired_gain(self.changes[SCORE].differences, alpha) if self.pairs else None
+        """Returns the gain in score, or None if the runs share no case."""
+        return bounded_mean(self.changes[SCORE].differences, alpha) if self.changes else None
 
     def drops(self, alpha: float) -> dict[str, Change]:
-        """Between equal prompts there is one at most `alpha` of the time: half for the objective, half for the rest."""
-        if not self.pairs:
-            return {}
-        others = {label: each.differences for label, each in self.changes.items()}
-        main = OBJECTIVE if OBJECTIVE in others else SCORE
-        differences = others.pop(main)
-        if self._is_f1 and main == OBJECTIVE:
-            fell = self._f1_fell(alpha / 2)
-        else:
-            fell = bool(significant_losses({main: differences}, alpha / 2))
-        return {label: self.changes[label] for label in [main] * fell + significant_losses(others, alpha / 2)}
+        """Returns the figures that fell by more than noise.
 
-    def _change(self, names: Sequence[str], value: Callable[[Standing], float]) -> Change:
-        before, after = ([value(self.pairs[name][side]) for name in names] for side in (0, 1))
-        differences = [
-            (self._cases[name].group, new - old) for name, old, new in zip(names, before, after, strict=True)
-        ]
-        # Baseline files round their scores, and that must not read as a change.
-        return Change(fmean(before), fmean(after), by_group(differences, digits=4))
+        Between equal prompts there is one at most `alpha` of the time: half for the objective, and half for the rest.
+        """
+        if not self.changes:
+            return {}
+        main = OBJECTIVE if OBJECTIVE in self.changes else SCORE
+        others = {name: change.differences for name, change in self.changes.items() if name != main}
+        fallen = significant_losses(others, alpha / 2)
+        if self._has_fallen(main, alpha / 2):
+            fallen.insert(0, main)
+        return {name: self.changes[name] for name in fallen}
+
+    @property
+    def _counted(self) -> Paired:
+        """The cases that count for an objective other than the score."""
+        return replace(self.paired, pairs=[]) if self.paired.objective == BY_SCORE else self.paired.counted
 
     def _objective_change(self) -> Change:
-        change = self._change(self._counted, lambda each: each.point or 0)
-        if not self._is_f1:
-            return change
-        pairs = [pair for group in self._labelled_groups for pair in group]
-        before, after = (F1_OF_STANDINGS.value([pair[side] for pair in pairs]) or 0 for side in (0, 1))
-        return replace(change, before=before, after=after)
+        change = _change(self._counted, self.paired.objective.point)
+        if isinstance(self.paired.objective, MacroF1):
+            before, after = self._counted.values
+            return replace(change, before=before, after=after)
+        return change
 
-    def _f1_fell(self, alpha: float) -> bool:
-        change = self.changes[OBJECTIVE]
-        return change.after < change.before and resample(F1_OF_STANDINGS, self._labelled_groups, alpha)[1] < 0
+    def _has_fallen(self, name: str, alpha: float) -> bool:
+        change = self.changes[name]
+        if name == OBJECTIVE and isinstance(self.paired.objective, MacroF1):
+            return change.after < change.before and self.paired.bootstrap_f1(_group_of, alpha)[1] < 0
+        return bool(significant_losses({name: change.differences}, alpha))
 
-    @cached_property
-    def _labelled_groups(self) -> list[list[tuple[Outcome, Outcome]]]:
-        groups = defaultdict(list)
-        for name in self._counted:
-            old, new = self.pairs[name]
-            groups[self._cases[name].group].append((old.as_labelled(), new.as_labelled()))
-        return list(groups.values())
+
+def _group_of(result: CaseResult) -> str:
+    return result.attempts[-1].group
+
+
+def _score_of_metric(name: str) -> Measure:
+    return lambda result: result.metrics[name]
+
+
+def _change(paired: Paired, measure: Measure) -> Change:
+    def as_saved(result: CaseResult) -> float:
+        return round(measure(result), DIGITS)
+
+    return Change(
+        before=fmean(as_saved(pair.before) for pair in paired.pairs),
+        after=fmean(as_saved(pair.after) for pair in paired.pairs),
+        differences=paired.grouped_differences(_group_of, as_saved, DIFFERENCE_DIGITS),
+    )
+
+
+def errors_and_vetoes(evaluation: Evaluation, vetoes: Mapping[str, Veto]) -> Iterator[Notice]:
+    """Yields what fails any `eval`: a case with an error, and a veto with more violations than it allows."""
+    if errors := evaluation.errors:
+        first = errors[0]
+        yield Notice(
+            "gate.errors", errors=len(errors), cases=len(evaluation.results), case=first.case.id, error=str(first.error)
+        )
+    for count in count_vetoes(vetoes, evaluation, baseline=evaluation):
+        if count.broken:
+            yield Notice("gate.veto", breach=count.describe("cases"))
 
 
 def below_minimums(gate: Gate, summary: Summary) -> Iterator[Notice]:
-    found = [
+    """Yields each figure that is below its minimum in the experiment's `gate`."""
+    checks = [
         (Notice("gate.pass_rate"), summary.pass_rate, "min_pass_rate", gate.min_pass_rate),
         (Notice("gate.score"), summary.score, "min_score", gate.min_score),
         (Notice("gate.objective"), summary.objective, "min_objective", gate.min_objective),
     ]
-    for name, minimum in gate.min_metrics.items():
-        found.append((Notice("gate.metric", name=name), summary.metrics.get(name), f"min_metrics.{name}", minimum))
+    for name, least in gate.min_metrics.items():
+        checks.append((Notice("gate.metric", name=name), summary.metrics.get(name), f"min_metrics.{name}", least))
     for field, wanted in gate.min_slices.items():
-        for value, each in summary.slices[field].items():
-            least = wanted.get(value) if isinstance(wanted, dict) else wanted
-            found.append(
-                (Notice("gate.slice_score", slice=f"{field} = {value}"), each.score, f"min_slices.{field}", least)
-            )
-    for what, figure, key, least in found:
-        if least is not None and figure is not None and figure < least - ROUNDING:
-            yield Notice("gate.below_minimum", what=what, figure=figure, key=key, least=least)
+        for value, of_slice in summary.slices[field].items():
+            what = Notice("gate.slice_score", slice=f"{field} = {value}")
+            minimum = wanted.get(value) if isinstance(wanted, dict) else wanted
+            checks.append((what, of_slice.score, f"min_slices.{field}", minimum))
+    for what, figure, key, minimum in checks:
+        if minimum is not None and figure is not None and figure < minimum - ROUNDING:
+            yield Notice("gate.below_minimum", what=what, figure=figure, key=key, least=minimum)
 
 
-def proven_drops(pairing: Pairing, alpha: float) -> Iterator[Notice]:
-    for label, change in pairing.drops(alpha).items():
-        what = _subject(label, pairing.is_estimate)
+def proven_drops(test: RegressionTest, alpha: float) -> Iterator[Notice]:
+    """Yields each figure that fell by more than noise."""
+    for name, change in test.drops(alpha).items():
+        what = _subject(name, test.is_estimate)
         yield Notice("gate.more_than_noise", what=what, before=change.before, after=change.after)
 
 
-def over_max_drop(gate: Gate, baseline: Baseline, pairing: Pairing, summary: Summary) -> Iterator[Notice]:
-    drops = {label: each.before - each.after for label, each in pairing.changes.items() if label in (OBJECTIVE, SCORE)}
+def over_max_drop(gate: Gate, file: BaselineFile, test: RegressionTest, summary: Summary) -> Iterator[Notice]:
+    """Yields the objective or the score if it fell by more than `gate.max_drop`, noise or not."""
+    if gate.max_drop is None:
+        return
+    drops = {name: change.before - change.after for name, change in test.changes.items() if name in (OBJECTIVE, SCORE)}
+    is_estimate = test.is_estimate
     # A file of format 1 has only the whole set's objective, which is exact while no case has changed.
-    unchanged = len(baseline.cases) == len(pairing.pairs) == summary.cases
-    if is_whole := pairing.is_estimate and unchanged and baseline.objective is not None:
-        drops[OBJECTIVE] = (baseline.objective or 0) - (summary.objective or 0)
-    for label, drop in drops.items():
-        if gate.max_drop is not None and drop > gate.max_drop + ROUNDING:
-            what = _subject(label, pairing.is_estimate and not is_whole)
-            yield Notice("gate.over_max_drop", what=what, drop=drop, most=gate.max_drop)
+    is_same_set = len(file.cases) == len(test.paired.pairs) == summary.cases
+    if is_estimate and is_same_set and file.objective is not None:
+        drops[OBJECTIVE] = file.objective - (summary.objective or 0)
+        is_estimate = False
+    for name, drop in drops.items():
+        if drop > gate.max_drop + ROUNDING:
+            yield Notice("gate.over_max_drop", what=_subject(name, is_estimate), drop=drop, most=gate.max_drop)
 
 
-def worse_vetoes(pairing: Pairing, vetoes: Mapping[str, Veto]) -> Iterator[Notice]:
-    """The other kinds of veto need no baseline, and are applied to every `eval`."""
-    for name in [name for name, rule in vetoes.items() if rule == "no-worse"]:
-        before, after = (sum(name in pair[side].vetoes for pair in pairing.pairs.values()) for side in (0, 1))
-        if after > allowed_violations(vetoes[name], len(pairing.pairs), before):
+def worse_vetoes(test: RegressionTest, vetoes: Mapping[str, Veto]) -> Iterator[Notice]:
+    """Yields each `no-worse` veto that has more violations than in the baseline. The other kinds need no baseline."""
+    pairs = test.paired.pairs
+    for name, rule in vetoes.items():
+        if rule != "no-worse":
+            continue
+        before = sum(name in pair.before.violations for pair in pairs)
+        after = sum(name in pair.after.violations for pair in pairs)
+        if after > allowed_violations(rule, len(pairs), before):
             yield Notice("gate.veto_worse", veto=name, after=after, before=before)
 
 
-def new_failures(gate: Gate, pairing: Pairing, added: Collection[str]) -> Iterator[Notice]:
-    """`added` are the lock's cases from `cases add`. The baseline file marks them too, in case the lock is lost."""
-    if gate.no_new_failures and pairing.broken:
-        yield Notice("gate.new_failures", cases=len(pairing.broken))
-    unfixed = [name for name in pairing.broken if name in added or pairing.pairs[name][0].added]
+def new_failures(gate: Gate, file: BaselineFile, test: RegressionTest, added: Collection[str]) -> Iterator[Notice]:
+    """Yields the cases that no longer pass, where the gate forbids that.
+
+    `added` are the lock's cases from `cases add`. The baseline file marks them too, in case the lock is lost.
+    """
+    failing = test.paired.newly_failing
+    if gate.no_new_failures and failing:
+        yield Notice("gate.new_failures", cases=len(failing))
+    unfixed = [case_id for case_id in failing if case_id in added or file.cases[case_id].added]
     if gate.keep_fixed and unfixed:
         yield Notice("gate.no_longer_fixed", cases=some(unfixed))
 
 
-def _subject(label: str, is_estimate: bool) -> Notice:
-    if label == OBJECTIVE:
-        return Notice("gate.estimated_objective") if is_estimate else Notice("gate.objective")
-    if label.startswith("metric "):
-        return Notice("gate.metric_score", name=label.removeprefix("metric "))
-    return Notice("gate.score") if label == SCORE else Notice("gate.slice_score", slice=label)
+def known_failures(file: BaselineFile, results: Collection[CaseResult]) -> set[str]:
+    """Returns the ids of the cases that fail in the baseline file too, and break no further veto."""
+    known = set()
+    for result in results:
+        line = file.cases.get(result.case.id)
+        if not line or line.content != result.content or result.error:
+            continue
+        if not line.passed and not result.passed and set(result.violations) <= set(line.vetoes):
+            known.add(result.case.id)
+    return known
+
+
+def _subject(name: str, is_estimate: bool) -> Notice:
+    """Returns the name of a change, as a notice."""
+    if name == OBJECTIVE:
+        return Notice("gate.estimated_objective" if is_estimate else "gate.objective")
+    if name.startswith("metric "):
+        return Notice("gate.metric_score", name=name.removeprefix("metric "))
+    return Notice("gate.score") if name == SCORE else Notice("gate.slice_score", slice=name)

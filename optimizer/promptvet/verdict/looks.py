@@ -1,74 +1,210 @@
-"""Counts the looks at held-out cases. Each further look at the same cases, or the same finalist, gets half the alpha.
+"""Looks at held-out cases. Each further look at the same cases, or at the same finalist, gets half the alpha.
 
-Looks belong to the cases, not to an experiment's name. So the count is the largest that anything remembers: the
-experiment's lock, the locks beside it, or the journal.
+A look is one test of a finalist. Looks belong to the cases, and not to an experiment's name. So the count is the
+largest that anything remembers: the experiment's lock, the locks beside it, or the journal.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 from statistics import median_low
+from typing import Any, NamedTuple, Protocol
+
+from pydantic import SkipValidation
 
 from promptvet.cases.identity import CaseIdentity, copies_among, input_hash
 from promptvet.cases.lock import Lock, LockedLook
-from promptvet.verdict.past import PastLook
+from promptvet.config.prompts import Candidate
+from promptvet.hashing import digest
+from promptvet.records import Evaluation, Record
+from promptvet.results import Breach
 from promptvet_metrics import Case
+
+# The parts of an experiment's fingerprint that give a score its meaning.
+SCORING_PARTS = ("metrics", "judge", "pass_threshold", "objective", "simulated_user", "embedder")
+
+
+class Sides(NamedTuple):
+    """The baseline's and the finalist's results on the same cases."""
+
+    baseline: Evaluation
+    winner: Evaluation
+
+
+class JudgedCase(NamedTuple):
+    """What a later look needs to know of a case that an earlier one judged."""
+
+    id: str
+    text: str
+    """All that the agent was shown, as one text."""
+    expected: Any
+    input_hash: str
+    group: str
+    is_generated: bool
+    """Whether a model wrote it."""
+    was_asked: bool
+    """Whether this look ran it. If not, it came from an earlier look at the same finalist."""
+
+    def as_case(self) -> Case:
+        """Returns it in the form in which near copies are found."""
+        return Case(self.id, self.text, self.expected)
+
+
+class Look(Record, frozen=True):
+    """What the journal remembers of one look, beside both sides' results."""
+
+    run: str
+    number: int
+    is_of_split: bool
+    """Whether its cases were an experiment's held-out split, and not a file given to `confirm`."""
+    baseline_id: str
+    finalist_id: str
+    finalist_key: str
+    evidence: str
+    """A hash of all that it saw. A look with the same hash is an exact repeat."""
+    scored_by: dict[str, str]
+    template: str
+    cases: SkipValidation[Sequence[JudgedCase]]
+    """Looks at the same cases share one list, so work that depends only on the cases is done once for them all."""
+    losses: dict[str, float]
+    """The change in score, by id, on each case that the finalist lost."""
+    veto_rules: dict[str, str]
+    """A hash of each veto's metric."""
+    breaches: list[Breach]
+    """The vetoes that the finalist was seen to break on held-out cases."""
+    is_regressed: bool
+
+
+class PastRuns(Protocol):
+    """What the verdict needs to know of earlier runs. The journal provides it."""
+
+    def looks(self) -> list[Look]:
+        """Returns every look, oldest first."""
+        ...
+
+    def holdout_results(self, run: str) -> Sides:
+        """Returns both sides' results in a run's look."""
+        ...
+
+    def train_cases(self) -> list[Case]:
+        """Returns the cases that any search or `vet` has had in train."""
+        ...
+
+    def train_keys(self) -> set[str]:
+        """Returns `CaseIdentity.keys` of those cases."""
+        ...
+
+    def experiments(self, kinds: Collection[str] = ()) -> list[str]:
+        """Returns the paths of the experiments that have a run, of any kind or of one of these."""
+        ...
 
 
 def alpha_at(look: int, alpha: float) -> float:
-    """The halves add up to less than twice `alpha`, however many looks are taken."""
+    """Returns the alpha of a look. The halves add up to less than twice `alpha`, however many looks are taken."""
     return alpha / 2.0 ** (look - 1)
 
 
+def scoring_parts(fingerprint: Mapping[str, str]) -> dict[str, str]:
+    """Returns the part of a fingerprint that must be equal for two runs' scores to be compared."""
+    return {part: fingerprint[part] for part in SCORING_PARTS if part in fingerprint}
+
+
+def finalist_key(finalist: Candidate, model_name: str | None, fingerprint: Mapping[str, str]) -> str:
+    """Returns a hash of what would be shipped, whatever the experiment and the model's alias are called."""
+    return digest([finalist.prompts, model_name, finalist.params, fingerprint["agent"]])
+
+
+def evidence_hash(sides: Sides, fingerprint: Mapping[str, str]) -> str:
+    """Returns a hash of who was compared, how they were scored, and all that they answered."""
+    answers = [[[attempt.id, attempt.output, attempt.score] for attempt in side.attempts] for side in sides]
+    return digest([sides.baseline.candidate.id, sides.winner.candidate.id, scoring_parts(fingerprint), answers])
+
+
+def pair_scope(baseline_id: str, finalist_id: str) -> str:
+    """Returns the name under which a pair's held-out replies are cached, apart from all others."""
+    return f"pair {digest([baseline_id, finalist_id])}"
+
+
+def by_cases(looks: Sequence[Look]) -> list[list[Look]]:
+    """Groups the looks that judged the very same cases."""
+    groups = defaultdict(list)
+    for look in looks:
+        groups[id(look.cases)].append(look)
+    return list(groups.values())
+
+
 @dataclass(frozen=True)
-class Looks:
+class LookCounter:
+    """Counts the looks that some held-out `cases` have had, and adds one."""
+
+    cases: Sequence[Case]
     identity: CaseIdentity
     lock: Lock
     other_locks: Sequence[Lock]
-    past: Sequence[PastLook]
+    past: Sequence[Look]
 
-    def next_number(self, cases: Sequence[Case]) -> int:
-        """The number of a new finalist's look at these cases. It is 1 again once half of them are new."""
-        return 1 + median_low(self._counts(cases) or [0])
+    @property
+    def next_number(self) -> int:
+        """The number of a new finalist's look. It is 1 again once half of the cases are new."""
+        return 1 + median_low(self._counts or [0])
 
-    def fresh_to_restart(self, cases: Sequence[Case]) -> int:
+    @property
+    def fresh_to_restart(self) -> int:
         """How many cases must be added for half of them to be new."""
-        return max(0, 2 * sum(map(bool, self._counts(cases))) - len(cases))
+        return max(0, 2 * sum(map(bool, self._counts)) - len(self.cases))
 
-    def add(self, run: str, cases: Sequence[Case], finalist: str, evidence: str) -> int:
+    def add(self, run: str, finalist_key: str, evidence: str) -> int:
         """Records a look in the lock, and returns its number. An exact repeat learns nothing new, so it is free."""
         earlier = self._all_looks()
-        if repeated := [each.number for each in earlier if each.evidence == evidence]:
+        if repeated := [look.number for look in earlier if look.evidence == evidence]:
             return max(repeated)
-        at_finalist = [each.number for each in earlier if each.finalist == finalist]
-        number = max(self.next_number(cases), 1 + max(at_finalist, default=0))
-        counts = {
-            self.identity.wording(case): count + 1 for case, count in zip(cases, self._counts(cases), strict=True)
-        }
+        at_finalist = max((look.number for look in earlier if look.finalist == finalist_key), default=0)
+        number = max(self.next_number, at_finalist + 1)
+
+        counts = {self.identity.wording(case): count + 1 for case, count in zip(self.cases, self._counts, strict=True)}
         self.lock.looked_at = dict(sorted((self.lock.looked_at | counts).items()))
         today = date.today().isoformat()
-        self.lock.looks.append(LockedLook(run=run, date=today, number=number, evidence=evidence, finalist=finalist))
+        self.lock.looks.append(LockedLook(run=run, date=today, number=number, evidence=evidence, finalist=finalist_key))
         return number
 
-    def _counts(self, cases: Sequence[Case]) -> list[int]:
+    @cached_property
+    def _counts(self) -> list[int]:
         """How many looks each case, or a near copy of it, has had."""
-        asked = [(look.evidence, case) for look in self.past for case in look.asked]
-        copies = copies_among([self.identity.as_text(case) for case in cases], [case for _, case in asked])
-        return [
-            max(len({asked[index][0] for index in found}), self._count_in_locks(case))
-            for case, found in zip(cases, copies, strict=True)
-        ]
+        in_journal = self._counts_in_journal()
+        return [max(count, self._count_in_locks(case)) for case, count in zip(self.cases, in_journal, strict=True)]
+
+    def _counts_in_journal(self) -> list[int]:
+        asked: dict[tuple[str, str], Case] = {}
+        looks_at: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+        for looks in by_cases(self.past):
+            evidence = {look.evidence for look in looks}
+            for case in looks[0].cases:
+                if case.was_asked:
+                    key = case.text, str(case.expected)
+                    asked.setdefault(key, case.as_case())
+                    looks_at[key] |= evidence
+        keys = list(asked)
+        copies = copies_among([self.identity.as_text(case) for case in self.cases], list(asked.values()))
+        return [len(set().union(*(looks_at[keys[index]] for index in indexes))) for indexes in copies]
 
     def _count_in_locks(self, case: Case) -> int:
         keys = self.identity.wording(case), input_hash(case)
         return max(lock.looked_at.get(key, 0) for lock in (self.lock, *self.other_locks) for key in keys)
 
     def _all_looks(self) -> list[LockedLook]:
-        looks = [each for lock in (self.lock, *self.other_locks) for each in lock.looks]
-        numbers = {each.run: each.number for each in looks}
-        for each in self.past:
-            number = each.record.look.number if each.record.look else numbers.get(each.run.id, 1)
-            looks.append(
-                LockedLook(run=each.run.id, date="", number=number, evidence=each.evidence, finalist=each.finalist_key)
+        """Returns the looks of the locks and of the journal. Where both know a run's look, the higher number holds."""
+        locked = [look for lock in (self.lock, *self.other_locks) for look in lock.looks]
+        numbers = {look.run: look.number for look in locked}
+        journaled = [
+            LockedLook(
+                run=look.run,
+                date="",
+                number=max(look.number, numbers.get(look.run, 1)),
+                evidence=look.evidence,
+                finalist=look.finalist_key,
             )
-        return looks
+            for look in self.past
+        ]
+        return locked + journaled

@@ -7,7 +7,8 @@ from typing import Any, Literal
 from promptvet.evaluation.calibration.labels import Kind, Labelled
 from promptvet.evaluation.calibration.probes import Bias, Judged, Judgement, Winner
 from promptvet.notices import Notice
-from promptvet.results import Record, Spent
+from promptvet.records import Record
+from promptvet.results import Spent
 from promptvet_metrics.grading import ROUNDING, passes
 
 

@@ -11,10 +11,9 @@ from promptvet.cases.formats import Layout, read_rows
 from promptvet.cases.reading import read_input
 from promptvet.cases.tables import Row, header_key
 from promptvet.errors import InputError, Problems, suggest
-from promptvet.evaluation.records import Evaluation
 from promptvet.evaluation.scoring import Scoring
 from promptvet.hashing import digest
-from promptvet.results import CaseResult, MetricResult, attempts_by_id
+from promptvet.records import Attempt, Evaluation, MetricResult, attempts_by_id
 from promptvet_metrics import Case, Mark, Transcript
 from promptvet_metrics.judged import Judged
 from promptvet_metrics.rubrics import Pairwise, Scale
@@ -226,7 +225,7 @@ def choose(evaluation: Evaluation, scoring: Scoring, size: int) -> list[dict[str
 
 
 def choose_from_results(
-    results: Sequence[CaseResult], cases: Mapping[str, Case], model: str, scoring: Scoring, size: int
+    results: Sequence[Attempt], cases: Mapping[str, Case], model: str, scoring: Scoring, size: int
 ) -> list[dict[str, Any]]:
     """From a stored run. It lacks some of what the judge was shown in a conversation, so those are left out."""
     answers: list[Answer] = [

@@ -9,7 +9,7 @@ from promptvet.errors import CaseError
 from promptvet.evaluation.calibration.labels import Labelled
 from promptvet.hashing import digest
 from promptvet.notices import Notice
-from promptvet.results import Record
+from promptvet.records import Record
 from promptvet_metrics import Judges, Mark, MetricError, Transcript
 from promptvet_metrics.grading import ROUNDING, mark
 from promptvet_metrics.judges import Judge

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from promptvet.evaluation.objectives import SAVED_LABEL, Objective
-from promptvet.evaluation.records import Outcome
 from promptvet.outputs.report.figures import Compared, SplitResults, slice_name
-from promptvet.results import CaseResult, EvalResult, attempts_by_id
-from promptvet.runs.journal.records import Run, objective_of
-from promptvet.verdict.evidence import as_attempt
-from promptvet_metrics import Case
+from promptvet.records import Attempt, CaseResult, attempts_by_id
+from promptvet.results import EvalResult
+from promptvet.runs.journal.records import Run
 from promptvet_metrics.conversations import UnknownShape, call_in_full, text_of
 from promptvet_metrics.values import as_text, from_cell
 
@@ -29,23 +27,23 @@ class ChatLine(NamedTuple):
     tool: str = ""
 
 
-def asked(case: CaseResult) -> list[ChatLine]:
+def asked(case: Attempt) -> list[ChatLine]:
     return [ChatLine("user", case.input)] if isinstance(case.input, str) else list(_lines(case.input))
 
 
-def goal(case: CaseResult) -> str:
+def goal(case: Attempt) -> str:
     """A simulated conversation that was given no first message has its user's goal as its input."""
     is_goal = case.turns and isinstance(case.input, str) and case.input != case.turns[0].input
     return str(case.input) if is_goal else ""
 
 
-def opening(case: CaseResult) -> str:
+def opening(case: Attempt) -> str:
     """What the case is about: a conversation's first message, or the one that the agent is to answer."""
     said = [each.text for each in [*asked(case), *answered(case)] if each.speaker == "user" and each.text]
     return said[0 if case.turns else -1] if said else ""
 
 
-def answered(case: CaseResult) -> list[ChatLine]:
+def answered(case: Attempt) -> list[ChatLine]:
     """A conversation has the user's turns too."""
     lines = list(_lines(case.messages))
     if not lines:
@@ -56,7 +54,7 @@ def answered(case: CaseResult) -> list[ChatLine]:
     return lines
 
 
-def data_of(case: CaseResult) -> dict[str, str]:
+def data_of(case: Attempt) -> dict[str, str]:
     """The final `state` and the rest of the `data`, where there is any."""
     rest = {name: value for name, value in case.data.items() if name not in ("state", SAVED_LABEL)}
     found = {"state": case.data.get("state"), "data": rest or None}
@@ -110,7 +108,7 @@ DIGITS = 12
 class CaseAnswers:
     """One version's attempts at one case, the worst first. `point` is its share in the objective, if it counts."""
 
-    attempts: list[CaseResult]
+    attempts: list[Attempt]
     score: float
     point: float | None
     metrics: dict[str, float]
@@ -118,7 +116,7 @@ class CaseAnswers:
     vetoes: list[str]
 
     @property
-    def worst(self) -> CaseResult:
+    def worst(self) -> Attempt:
         return self.attempts[0]
 
     @property
@@ -126,9 +124,9 @@ class CaseAnswers:
         return sum(bool(each.passed) for each in self.attempts)
 
     @property
-    def distinct(self) -> list[CaseResult]:
+    def distinct(self) -> list[Attempt]:
         """Of attempts with the same answer and the same faults, the first."""
-        found: dict[object, CaseResult] = {}
+        found: dict[object, Attempt] = {}
         for each in self.attempts:
             found.setdefault((each.output, str(each.messages), each.why, *each.vetoes), each)
         return list(found.values())
@@ -188,12 +186,12 @@ def case_list(run: Run, compared: Compared) -> list[CaseRow]:
 
 
 def _rows(run: Run, split: SplitResults) -> Iterator[CaseRow]:
-    objective, earlier = objective_of(run), attempts_by_id(split.before.cases if split.before else [])
+    objective, earlier = run.build_objective(), attempts_by_id(split.before.cases if split.before else [])
     breaches = run.findings.decision.breaches if run.findings else []
     breached = {each.veto for each in breaches if each.held_out == (split.name == "holdout")}
     newly_failing = set(run.result.newly_failing if isinstance(run.result, EvalResult) else ())
     held_out, look = set(run.held_out), run.findings and run.findings.look
-    generated = set(look.generated if look and split.name == "holdout" else ())
+    generated = {case.id for case in look.cases if case.is_generated} if look and split.name == "holdout" else set()
     for name, attempts in attempts_by_id(split.after.cases).items():
         old, new = _answers(earlier[name], objective) if name in earlier else None, _answers(attempts, objective)
         row = CaseRow(
@@ -207,9 +205,9 @@ def _rows(run: Run, split: SplitResults) -> Iterator[CaseRow]:
         yield row
 
 
-def _answers(attempts: Sequence[CaseResult], objective: Objective) -> CaseAnswers:
-    case = Case(attempts[0].id, attempts[0].input, attempts[0].expected)
-    outcome = Outcome(case, tuple(map(as_attempt, attempts)), {})
+def _answers(attempts: Sequence[Attempt], objective: Objective) -> CaseAnswers:
+    outcome = CaseResult.from_attempts(attempts, {})
+    case = outcome.case
     marks = [(name, mark) for each in attempts for name, mark in each.metrics.items()]
     of_objective = [name for name, is_broken in objective.vetoes(case, outcome.attempts).items() if is_broken]
     return CaseAnswers(

@@ -13,16 +13,8 @@ from matplotlib.figure import Figure
 
 from promptvet.config.prompts import Candidate
 from promptvet.outputs.wording import is_train_only
-from promptvet.results import (
-    CaseResult,
-    EvalResult,
-    Gain,
-    OptimizeResult,
-    Side,
-    Summary,
-    TrialResult,
-    VetResult,
-)
+from promptvet.records import Attempt
+from promptvet.results import EvalResult, Gain, OptimizeResult, Side, Summary, TrialResult, VetResult
 from promptvet.runs.journal.records import Run
 
 
@@ -35,7 +27,7 @@ class Scored:
     """One version on one split. `trial` knows what that cost, and only train has one."""
 
     summary: Summary
-    cases: list[CaseResult]
+    cases: list[Attempt]
     trial: TrialResult | None = None
 
 
@@ -61,7 +53,7 @@ def compared_in(run: Run, trials: Sequence[TrialResult]) -> Compared:
         return Compared(None, result, [SplitResults(result.split, None, Scored(result.summary, result.cases))])
     assert result and findings
     old, new = result.baseline, result.winner
-    before = Scored(old.train, findings.train["baseline"], _trial_of(old, trials))
+    before = Scored(old.train, findings.train["baseline"].attempts, _trial_of(old, trials))
     if is_train_only(result):
         chosen = next(each for each in trials if each.kept and each.number)
         new = Side(prompts=chosen.prompts, model=chosen.model, params=chosen.params, train=chosen.summary, holdout=None)
@@ -69,8 +61,11 @@ def compared_in(run: Run, trials: Sequence[TrialResult]) -> Compared:
     if not new:
         return Compared(None, old, [SplitResults("train", None, before)])
     assert old.holdout and new.holdout
-    held_out = Scored(old.holdout, findings.holdout["baseline"]), Scored(new.holdout, findings.holdout["winner"])
-    after = Scored(new.train, findings.train["winner"], _trial_of(new, trials))
+    held_out = (
+        Scored(old.holdout, findings.holdout["baseline"].attempts),
+        Scored(new.holdout, findings.holdout["winner"].attempts),
+    )
+    after = Scored(new.train, findings.train["winner"].attempts, _trial_of(new, trials))
     return Compared(old, new, [SplitResults("holdout", *held_out), SplitResults("train", before, after)])
 
 

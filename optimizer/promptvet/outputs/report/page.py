@@ -22,7 +22,8 @@ from promptvet.outputs.report.case_list import Filters, case_list, tags_of
 from promptvet.outputs.report.figures import Compared, Tables, compared_in
 from promptvet.outputs.report.prompt_change import prompt_changes
 from promptvet.outputs.wording import is_short_of_min_gain, is_vetoed_by_errors, next_step
-from promptvet.results import EvalResult, OptimizeResult, TrialResult, VetResult, changed_settings, worst_by_id
+from promptvet.records import worst_by_id
+from promptvet.results import EvalResult, OptimizeResult, TrialResult, VetResult, changed_settings
 from promptvet.runs.journal.records import Run
 from promptvet_metrics.values import as_text, one_line
 
@@ -139,7 +140,9 @@ def contents(run: Run, trials: Sequence[TrialResult], latest: Run, language: Lan
         "gain": search and search.gain,
         "headline": headline,
         "title": headline.title.say(language),
-        "reasons": [each for each in lead + run.reasons(language) if not warnings.get(each)],
+        "reasons": [
+            each for each in lead + [say(reason, language) for reason in result.reasons] if not warnings.get(each)
+        ],
         "warnings": [each for each, bears in warnings.items() if bears],
         "other_warnings": [each for each, bears in warnings.items() if not bears],
         "next_step": (headline.next_step or next_step(result, _as_typed(Path(run.experiment)))).say(language),

@@ -30,9 +30,10 @@ from promptvet.outputs.review.fields import (
 )
 from promptvet.outputs.review.row_file import RowFile
 from promptvet.outputs.review.sources import CaseFiles, RunFindings, Showable, model_of
-from promptvet.results import CaseResult, OptimizeResult, worst_by_id
+from promptvet.records import Attempt, worst_by_id
+from promptvet.results import OptimizeResult
+from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.records import Run
-from promptvet.runs.setup import Experiment
 from promptvet_metrics import Case
 from promptvet_metrics.judged import Judged
 from promptvet_metrics.rubrics import Axis, LlmRubric, Pairwise, Scale, ready_made
@@ -94,7 +95,7 @@ KEPT, CORRECTED = "kept", "corrected"
 class Doubt:
     """`notes` are keys of the catalogue, each with the proposer's words if it had any."""
 
-    result: CaseResult
+    result: Attempt
     notes: dict[str, str]
 
 
@@ -206,7 +207,7 @@ def _usual_path(setup: Experiment) -> Path:
 
 class AnswerQueue:
     def __init__(
-        self, setup: Experiment, file: RowFile | None, showable: Showable, failures: Iterable[CaseResult]
+        self, setup: Experiment, file: RowFile | None, showable: Showable, failures: Iterable[Attempt]
     ) -> None:
         """`failures` are answers that the second queue shows, which gives the judge's verdict on them away."""
         self._setup, self._file = setup, file

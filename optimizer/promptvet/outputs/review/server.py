@@ -24,7 +24,7 @@ from promptvet.outputs.review.fields import Card, QueueItem, QueueName, ReviewDe
 from promptvet.outputs.review.queues import AnswerQueue, Drafts, LabelFile, Queue, Suspects, doubts_in, open_labels
 from promptvet.outputs.review.row_file import FileVersion, Refused, RowFile
 from promptvet.outputs.review.sources import CaseFiles, Showable, read_history, run_ids
-from promptvet.runs.preflight.loading import load
+from promptvet.runs.preflight.loading import open_experiment
 
 # So many of the latest decisions keep the whole file as it was, to be undone byte for byte.
 WHOLE_FILES_KEPT = 20
@@ -119,7 +119,7 @@ class Desk:
     def _load(self) -> None:
         # Should this fail, the next request tries again.
         self._settings: list[bytes] = []
-        self._cases = CaseFiles(load(self._experiment, searching=False, calling=False))
+        self._cases = CaseFiles(open_experiment(self._experiment, searching=False, calling=False))
         self._fill_queues()
         self._settings = self._read_settings()
 

@@ -13,11 +13,12 @@ from promptvet.cases.reading import CaseReader, Entry
 from promptvet.cases.split import CaseSet
 from promptvet.outputs.review.fields import QueueItem
 from promptvet.outputs.review.row_file import FileVersion, Refused, RowFile
-from promptvet.results import CaseResult, EvalResult
+from promptvet.records import Attempt
+from promptvet.results import EvalResult
+from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal, has_journal, open_journal
 from promptvet.runs.preflight.loading import admit, case_reader
-from promptvet.runs.setup import Experiment
 from promptvet_metrics import Case
 from promptvet_metrics.records import labels_of
 from promptvet_metrics.values import as_text, normal
@@ -116,7 +117,7 @@ def _latest(journal: Journal, ids: Iterable[str]) -> Run | None:
 
 
 def model_of(run: Run) -> str:
-    """The one that wrote the answers in `run.final_cases()`."""
+    """The one that wrote the answers in `run.final_attempts()`."""
     assert run.result
     return (run.result if isinstance(run.result, EvalResult) else run.result.winner or run.result.baseline).model or ""
 
@@ -138,11 +139,11 @@ class Showable:
         held_out = set(map(question, self.cases.holdout_and(self.cases.waiting)))
         return {case.id: case for case in self.cases.train if question(case) not in held_out}
 
-    def results(self, run: Run) -> list[CaseResult]:
+    def results(self, run: Run) -> list[Attempt]:
         """The id may have gone to another case since the run, so the input must match too."""
         return [
             each
-            for each in run.final_cases()
+            for each in run.final_attempts()
             if (case := self.train.get(each.id)) and normal(case.input) == normal(each.input) and not each.error
         ]
 

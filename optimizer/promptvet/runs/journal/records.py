@@ -1,22 +1,28 @@
-"""What the journal keeps of a run. These shapes are part of its format."""
+"""What the journal keeps of a run, and where its paths lead once its folder has been moved or copied."""
 
+import os
 from collections.abc import Iterable
-from typing import Any, Literal, Self
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, model_validator
+from filelock import BaseFileLock, FileLock, Timeout
+from pydantic import BaseModel, InstanceOf
 
 from promptvet.evaluation.objectives import MacroF1, Objective, Recall
-from promptvet.hashing import digest
-from promptvet.notices import Language, Text, say
-from promptvet.results import CaseResult, EvalResult, OptimizeResult, Prompts, VetResult
-from promptvet.verdict.records import Decision
+from promptvet.notices import Text
+from promptvet.records import Attempt, Evaluation, Record
+from promptvet.results import Decision, EvalResult, OptimizeResult, Prompts
+from promptvet.verdict.looks import Look, scoring_parts
 
 Kind = Literal["eval", "optimize", "vet", "confirm"]
-SEARCHES = ("optimize", "vet", "confirm")
-"""The kinds of run that end in a verdict."""
+# The kinds of run that end in a verdict.
+VERDICT_RUNS = ("optimize", "vet", "confirm")
+
+SQLITE = "sqlite:///"
 
 
-class Endpoint(BaseModel, frozen=True):
+class Endpoint(Record, frozen=True):
     """How to reach a model. `id` is the name that its server knows it by."""
 
     name: str
@@ -24,128 +30,170 @@ class Endpoint(BaseModel, frozen=True):
     base_url: str | None
 
 
-class Dropped(BaseModel, frozen=True):
+class Dropped(Record, frozen=True):
+    """A proposal that was refused before any call was spent on it."""
+
     proposer: str
-    why: str
+    why: Text
 
 
-class LookRecord(BaseModel, frozen=True):
-    """What a later look needs of this one, beyond the held-out cases' results. Cases are by id.
-
-    `asked` are the cases that this look ran; the others came from earlier looks. `texts` has all that the agent was
-    shown, where that is more than the input. `costs` has each side's tokens and USD. `vetoes` hashes each veto's rule.
-    `generated` are the cases that a model wrote.
-    """
-
-    number: int
-    asked: list[str]
-    texts: dict[str, str]
-    costs: dict[str, dict[str, tuple[float, float | None]]]
-    vetoes: dict[str, str]
-    generated: list[str] = []
-
-
-class VerdictRecord(BaseModel, frozen=True):
+@dataclass(frozen=True)
+class Findings:
     """What a verdict rests on, beyond its result.
 
-    The cases are by side ("baseline", "winner"). `known` hashes the train cases' contents and groups.
+    `train` and `holdout` have the evaluations of the "baseline" and the "winner". With no winner, there is only the
+    baseline's on train, and no `look`. `endpoint` is the winner's model.
     """
 
     decision: Decision
-    goal: Literal["quality", "cost"]
     train_gain: float
+    train_keys: list[str]
+    train: dict[str, Evaluation]
+    holdout: dict[str, Evaluation]
+    look: Look | None
     endpoint: Endpoint | None
-    train: dict[str, list[CaseResult]]
-    holdout: dict[str, list[CaseResult]]
     dropped: list[Dropped]
-    known: list[str]
-    look: LookRecord | None = None
 
 
-class Run(BaseModel):
-    """`fingerprint` hashes each part of the experiment that a result depends on. `files` names each part's.
-
-    A `confirm` has the `cases_file` that it read, and the `search` whose winner it tested. `objective_fields` are
-    what it takes to measure the objective again. Early runs have none.
-
-    `options` are those to resume it with, `against` is the commit of its baseline, and `alpha` is the one that its
-    finalist was chosen for. `inherited` is the best prompt that an earlier release's search had found.
-
-    The reasons of the `python_metrics` are the user's own words, and are never translated. An `eval` of both splits
-    has the ids that are `held_out`.
-    """
+class RunHeader(BaseModel):
+    """What is known of a run from its start. It is small, so every run's can be read at once."""
 
     id: str
     kind: Kind
     name: str
     experiment: str
+    """The path of the experiment file."""
     started: float
     fingerprint: dict[str, str]
+    """A hash of each part of the experiment that a result depends on."""
     objective: str
-    objective_fields: dict[str, str | bool] = {}
+    objective_fields: dict[str, str | bool]
+    """What it takes to measure the objective again."""
     files: dict[str, str]
+    """The name of each prompt part's file."""
     export_to: str | None
     tracking_uri: str
     state: Literal["running", "stopped", "finished"] = "running"
     seconds: float = 0
-    result: VetResult | OptimizeResult | EvalResult | None = None
-    findings: VerdictRecord | None = None
-    cases_file: str | None = None
-    search: str | None = None
-    gate_reasons: list[Text] = []
-    options: list[str] = []
-    against: str | None = None
-    alpha: float | None = None
-    inherited: Prompts | None = None
     warnings: list[Text] = []
-    held_out: list[str] = []
-    python_metrics: list[str] = []
-
-    @model_validator(mode="after")
-    def _claim_of_an_early_run(self) -> Self:
-        is_for_cost = self.findings and self.findings.goal == "cost"
-        if is_for_cost and isinstance(self.result, OptimizeResult) and self.result.claim == "better":
-            self.result = self.result.model_copy(update={"claim": "cheaper"})
-        return self
-
-    def add_warnings(self, more: Iterable[str]) -> bool:
-        """Each is kept once, in the result too. Returns whether any was new."""
-        before = len(self.warnings)
-        self.warnings = list({each: each for each in (*self.warnings, *more)}.values())
-        if self.result:
-            self.result = self.result.model_copy(update={"warnings": list(self.warnings)})
-        return len(self.warnings) > before
-
-    def hash_of(self, part: str) -> str:
-        """A run from before a key existed had it unset."""
-        return self.fingerprint.get(part, digest(None))
+    options: list[str] = []
+    """The command-line options to resume it with."""
+    split: str | None = None
+    """Which cases an `eval` scored."""
+    against: str | None = None
+    """The commit that its baseline is from."""
+    alpha: float | None = None
+    """The alpha that its finalist is chosen for."""
+    inherited: Prompts | None = None
+    """A prompt that its search must try, because it was the best so far when the run was migrated."""
+    search: str | None = None
+    """The run whose winner a `confirm` tests."""
+    cases_file: str | None = None
+    """The fresh cases of a `confirm`."""
 
     @property
     def scored_by(self) -> dict[str, str]:
         """The parts of the fingerprint that give a score its meaning."""
-        parts = ("metrics", "judge", "pass_threshold", "objective", "simulated_user", "embedder")
-        return {each: self.fingerprint[each] for each in parts if each in self.fingerprint}
+        return scoring_parts(self.fingerprint)
 
-    def reasons(self, language: Language) -> list[str]:
-        """The result's reasons. An early run has them only as English text."""
-        assert self.result
-        return [say(each, language) for each in self.result.reasons]
+    def build_objective(self) -> Objective:
+        """Returns the run's objective, ready to measure its cases again."""
+        fields: dict[str, Any] = self.objective_fields
+        if "label" in fields:
+            return Recall(**fields)
+        return MacroF1(**fields) if "of" in fields else Objective(**fields)
 
-    def final_cases(self) -> list[CaseResult]:
-        """An `eval`'s cases, or those of the best candidate: train, then the held-out ones that this run asked."""
-        if isinstance(self.result, EvalResult):
-            return self.result.cases
+
+class Run(RunHeader):
+    """A whole run. Once it has finished it has a `result`, with `findings` for a verdict or else an `evaluation`."""
+
+    result: OptimizeResult | EvalResult | None = None
+    findings: InstanceOf[Findings] | None = None
+    evaluation: InstanceOf[Evaluation] | None = None
+    held_out: list[str] = []
+    """The ids of the held-out cases in an `eval` of both splits."""
+
+    def add_warnings(self, warnings: Iterable[str]) -> bool:
+        """Keeps each warning once, in the result too. Returns whether any was new."""
+        before = len(self.warnings)
+        self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))
+        if self.result:
+            self.result = self.result.model_copy(update={"warnings": self.warnings})
+        return len(self.warnings) > before
+
+    def final_evaluation(self) -> Evaluation:
+        """Returns an `eval`'s results, or the best candidate's: on train, then on the held-out cases that it asked."""
+        if self.evaluation:
+            return self.evaluation.sorted()
         assert self.findings
-        side = "winner" if "winner" in self.findings.train else "baseline"
-        held_out, look = self.findings.holdout.get(side, []), self.findings.look
-        asked = set(look.asked) if look else {each.id for each in held_out}
-        return self.findings.train[side] + [each for each in held_out if each.id in asked]
+        train, look = self.findings.train, self.findings.look
+        if not look:
+            return train["baseline"]
+        asked = self.findings.holdout["winner"].on(case.id for case in look.cases if case.was_asked)
+        return Evaluation(asked.candidate, train["winner"].results | asked.results)
+
+    def final_attempts(self) -> list[Attempt]:
+        """Returns the attempts of `final_evaluation`, in its order."""
+        return [attempt for result in self.final_evaluation().results.values() for attempt in result.attempts]
 
 
-def objective_of(run: Run) -> Objective:
-    """An early run kept only its name. That is too little for a label objective, so the score stands in."""
-    fields: dict[str, Any] = run.objective_fields
-    if not fields:
-        return Objective(run.objective if run.objective.startswith("pass") else "score")
-    kind = Recall if "label" in fields else MacroF1 if "of" in fields else Objective
-    return kind(**fields)
+def run_lock(run_id: str, home: Path) -> BaseFileLock:
+    """Returns the lock that a run's process holds while it runs. Taking it raises Timeout at once if it is held."""
+    return FileLock(home / "running" / run_id, timeout=0)
+
+
+def is_going(run: RunHeader, home: Path) -> bool:
+    """Returns whether a process is running it. One that was killed is still marked as running, but holds no lock."""
+    if run.state != "running":
+        return False
+    try:
+        with run_lock(run.id, home):
+            return False
+    except Timeout:
+        return True
+
+
+Header = TypeVar("Header", bound=RunHeader)
+
+
+@dataclass(frozen=True)
+class FolderMove:
+    """The folder `old` is now `new`."""
+
+    old: Path
+    new: Path
+
+    def of(self, path: str) -> str:
+        """Returns where a path is now. One outside the folder has come along only if it is found at its new place."""
+        if Path(path).anchor != self.old.anchor:
+            return path
+        moved = Path(os.path.normpath(self.new / os.path.relpath(path, self.old)))
+        return str(moved) if Path(path).is_relative_to(self.old) or moved.exists() else path
+
+    def applied(self, run: Header, experiment: str | None = None) -> Header:
+        """Returns the run with its paths moved. `experiment` is the file's new path, if it was renamed too."""
+        paths = {name: self.of(path) for name in ("export_to", "cases_file") if (path := getattr(run, name))}
+        return run.model_copy(update=paths | {"experiment": experiment or self.of(run.experiment)})
+
+
+def local_uri(home: Path) -> str:
+    """Returns the URI of the MLflow store that is kept beside the journal."""
+    return f"{SQLITE}{(home / 'mlflow.db').as_posix()}"
+
+
+def with_journal(run: Header, old_home: Path, home: Path) -> Header:
+    """Returns the run as it is now that its journal has moved from `old_home` to `home`."""
+    if run.tracking_uri == local_uri(old_home):
+        run = run.model_copy(update={"tracking_uri": local_uri(home)})
+    moved = FolderMove(old_home.parent, home.parent).applied(run)
+    # The journal may have moved alone.
+    return moved if Path(moved.experiment).is_file() else run
+
+
+def found_under(run: Header, folder: Path) -> Header:
+    """If the run's experiment is gone, points the run to the file in `folder` that has the longest end of its path."""
+    experiment = Path(run.experiment)
+    if experiment.is_file() or experiment.is_relative_to(folder):
+        return run
+    roots = [root for root in reversed(experiment.parents) if (folder / experiment.relative_to(root)).is_file()]
+    return FolderMove(roots[0], folder).applied(run) if roots else run

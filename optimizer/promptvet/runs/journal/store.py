@@ -1,67 +1,61 @@
-"""The journal: every reply, trial and result, in SQLite."""
+"""The journal: every reply, trial and result, in SQLite. It is the source of truth, which MLflow only mirrors."""
 
+import json
 import os
+import shlex
 import sqlite3
-import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
-
-from pydantic import TypeAdapter
+from typing import Any, NamedTuple, TypeVar
 
 from promptvet.config.files import write_files
+from promptvet.config.prompts import Candidate
 from promptvet.errors import EvaluationError, InputError
 from promptvet.models.prices import Receipt
-from promptvet.results import CaseResult, EvalResult, Tracking, TrialResult
-from promptvet.runs.journal.moves import with_journal
-from promptvet.runs.journal.records import SEARCHES, Run
-from promptvet_metrics import Transcript
+from promptvet.records import Attempt, Evaluation
+from promptvet.results import EvalResult, OptimizeResult, Tracking, TrialResult
+from promptvet.runs.journal.migration import upgrade
+from promptvet.runs.journal.records import VERDICT_RUNS, FolderMove, Run, RunHeader, found_under, with_journal
+from promptvet.runs.journal.tables import FORMAT, RECEIPT_COLUMNS, Reader, Writer
+from promptvet.verdict.looks import Look, PastRuns, Sides
+from promptvet_metrics import Case
 
-FORMAT = 1
-SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS runs (id TEXT PRIMARY KEY, kind TEXT, experiment TEXT, record TEXT);
-CREATE TABLE IF NOT EXISTS replies (
-    key TEXT, run TEXT, role TEXT, model TEXT, reply TEXT, usd REAL, error TEXT, PRIMARY KEY (key, run)
-);
-CREATE INDEX IF NOT EXISTS replies_by_run ON replies (run);
-CREATE TABLE IF NOT EXISTS cases (run TEXT, number INTEGER, record TEXT, PRIMARY KEY (run, number));
-CREATE TABLE IF NOT EXISTS trials (run TEXT, candidate TEXT, record TEXT, PRIMARY KEY (run, candidate));
-CREATE TABLE IF NOT EXISTS mirrored (run TEXT, item TEXT, mlflow_id TEXT, version TEXT, PRIMARY KEY (run, item));
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
-# Added without a new format, as a journal that lacks it is complete, and earlier releases pass it over.
-PLACES = "CREATE TABLE IF NOT EXISTS places (name TEXT PRIMARY KEY, path TEXT);"
-HOME = "home"
 DISK_ADVICE = "Check that its disk has room and that it can be written, or set PROMPTVET_HOME"
-RECEIPT = "run, role, model, reply, usd, error"
-_TRANSCRIPT = TypeAdapter(Transcript)
+# An experiment file that has moved is known again by these parts of its fingerprint.
+IDENTIFYING_PARTS = ("prompt", "agent", "cases", "metrics")
+
+Result = TypeVar("Result", bound=EvalResult | OptimizeResult)
 
 
-def _receipt(run: str, role: str, model: str | None, reply: str, usd: float, error: str | None) -> Receipt:
-    return Receipt(run, role, model, _TRANSCRIPT.validate_json(reply), usd, error)
+class TokenTotals(NamedTuple):
+    """The sums over one run's answered calls to one model in one role."""
 
-
-def _with_cases(run: Run, cases: list[CaseResult]) -> Run:
-    if not isinstance(run.result, EvalResult):
-        return run
-    return run.model_copy(update={"result": run.result.model_copy(update={"cases": cases})})
+    role: str
+    model: str | None
+    replies: int
+    input: int
+    output: int
+    cached_input: int
+    reasoning: int
 
 
 def state_folder() -> Path:
+    """Returns the folder that holds the journal and the local MLflow store."""
     return Path(os.environ.get("PROMPTVET_HOME") or ".promptvet").expanduser().resolve()
 
 
 def has_journal() -> bool:
-    """For readers that must not make one."""
+    """Returns whether there is a journal, for readers that must not make one."""
     return (state_folder() / "journal.db").exists()
 
 
 @contextmanager
 def open_journal(create: bool = True) -> Iterator["Journal"]:
+    """Opens the journal in the state folder. Without `create`, raises InputError if there is none."""
     home = state_folder()
     if not has_journal():
         if not create:
@@ -75,159 +69,296 @@ def open_journal(create: bool = True) -> Iterator["Journal"]:
         yield journal
 
 
-class Journal:
-    """Safe to share among threads. Each write is committed before it returns."""
+@contextmanager
+def past_runs() -> Iterator[PastRuns]:
+    """Opens the journal for the verdict's questions. Where there is none, an empty one in memory answers them."""
+    with open_journal() if has_journal() else closing(Journal(state_folder(), file=":memory:")) as journal:
+        yield journal
 
-    def __init__(self, home: Path) -> None:
+
+class Journal:
+    """An open journal. It is safe to share among threads, and each write is committed before it returns.
+
+    One of an earlier format is migrated as it is opened. A fault of the database is raised as EvaluationError.
+    """
+
+    def __init__(self, home: Path, file: str | None = None) -> None:
         self.home = home
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         with self._errors():
-            self._db = sqlite3.connect(home / "journal.db", timeout=60, isolation_level=None, check_same_thread=False)
-            ((version,),) = self._db.execute("PRAGMA user_version")
-            if version > FORMAT:
-                raise InputError(f"{home / 'journal.db'}: a newer promptvet wrote it. Upgrade promptvet.")
-            self._db.executescript(
-                f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {'' if version else SCHEMA} {PLACES}"
-            )
+            path = file or home / "journal.db"
+            self._db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
+            try:
+                ((version,),) = self._db.execute("PRAGMA user_version")
+                if version > FORMAT:
+                    raise InputError(f"{path}: a newer promptvet wrote it. Upgrade promptvet.")
+                self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+                if version < FORMAT:
+                    upgrade(self._db, home)
+            except BaseException:
+                self._db.close()
+                raise
 
     def close(self) -> None:
+        """Closes the database."""
         with self._lock:
             self._db.close()
 
+    # Replies
+
     def find_reply(self, key: str, run: str) -> Receipt | None:
-        rows = self._execute(f"SELECT {RECEIPT} FROM replies WHERE key = ? ORDER BY run != ?, rowid LIMIT 1", key, run)
-        return _receipt(*rows[0]) if rows else None
+        """Returns the reply to a request: this run's own, or else the first that any run got."""
+        statement = f"SELECT {RECEIPT_COLUMNS} FROM replies WHERE key = ? ORDER BY run != ?, rowid LIMIT 1"
+        with self._reading() as reader:
+            row = self._db.execute(statement, [key, run]).fetchone()
+            return reader.receipt(*row) if row else None
 
     def save_reply(self, key: str, receipt: Receipt) -> None:
-        reply = _TRANSCRIPT.dump_json(receipt.reply, exclude_defaults=True).decode()
-        values = key, receipt.run, receipt.role, receipt.model, reply, receipt.usd, receipt.error
-        self._execute("INSERT OR IGNORE INTO replies VALUES (?, ?, ?, ?, ?, ?, ?)", *values)
+        """Stores a reply, or a failure that was paid for."""
+        with self._writing() as writer:
+            writer.reply(key, receipt)
 
     def receipts(self, run: str) -> list[Receipt]:
-        return [_receipt(*row) for row in self._execute(f"SELECT {RECEIPT} FROM replies WHERE run = ?", run)]
+        """Returns all that a run has paid for."""
+        with self._reading() as reader:
+            return [
+                reader.receipt(*row) for row in self._rows(f"SELECT {RECEIPT_COLUMNS} FROM replies WHERE run = ?", run)
+            ]
 
     def failures(self, run: str) -> dict[str, Receipt]:
-        """The failures that a run paid for, which its resume need not pay for again."""
-        statement = f"SELECT key, {RECEIPT} FROM replies WHERE run = ? AND error NOT NULL AND key NOT NULL"
-        return {key: _receipt(*row) for key, *row in self._execute(statement, run)}
+        """Returns the failures that a run paid for, by key. Its resume need not pay for them again."""
+        statement = f"SELECT key, {RECEIPT_COLUMNS} FROM replies WHERE run = ? AND failed AND key NOT NULL"
+        with self._reading() as reader:
+            return {key: reader.receipt(*row) for key, *row in self._rows(statement, run)}
 
     def retry_failures(self, run: str) -> None:
-        """They still count against the budget, but a resume asks again."""
-        self._execute("UPDATE replies SET key = NULL WHERE run = ? AND error NOT NULL", run)
+        """Has a resume ask again where the run's calls failed. They still count against its budget."""
+        self._rows("UPDATE replies SET key = NULL WHERE run = ? AND failed", run)
 
-    def save_run(self, run: Run) -> None:
-        """An `eval`'s cases get a row each, since parsing one record of them all takes many times its size."""
-        update = "experiment = excluded.experiment, record = excluded.record"
-        statement = f"INSERT INTO runs VALUES (?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET {update}"
-        cases = run.result.cases if isinstance(run.result, EvalResult) else []
-        record = _with_cases(run, []).model_dump_json()
-        with self._lock, self._errors(), self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            self._db.execute(statement, (run.id, run.kind, run.experiment, record))
-            rows = ((run.id, number, each.model_dump_json()) for number, each in enumerate(cases))
-            self._db.executemany("REPLACE INTO cases VALUES (?, ?, ?)", rows)
-
-    def run(self, run_id: str, most_cases: int = sys.maxsize) -> Run:
-        if not (rows := self._execute("SELECT record FROM runs WHERE id = ?", run_id)):
-            latest = ", ".join(self.run_ids()[:5]) or "none"
-            raise InputError(f'There is no run "{run_id}" in {self.home}. The latest are: {latest}.')
-        cases = self._execute("SELECT record FROM cases WHERE run = ? ORDER BY number LIMIT ?", run_id, most_cases)
-        return _with_cases(
-            Run.model_validate_json(rows[0][0]), [CaseResult.model_validate_json(each) for (each,) in cases]
-        )
-
-    def failed_cases(self, run: str, skip: int, most: int) -> list[CaseResult]:
-        """An `eval`'s attempts that did not pass, beyond its first `skip`. Violations come first."""
+    def token_totals(self, run: str) -> list[TokenTotals]:
+        """Returns the tokens of a run's replies that have a known usage, by role and model."""
         statement = """
-            SELECT record FROM cases WHERE run = ? AND number >= ? AND json_extract(record, '$.passed') IS NOT 1
-            ORDER BY json_array_length(record, '$.vetoes') = 0, number LIMIT ?
+            SELECT role, model, count(*), sum(input), sum(output), total(cached), total(reasoning) FROM (
+                SELECT role, model, json_extract(reply, '$.input_tokens') AS input,
+                    json_extract(reply, '$.output_tokens') AS output,
+                    json_extract(reply, '$.cached_input_tokens') AS cached,
+                    json_extract(reply, '$.reasoning_tokens') AS reasoning
+                FROM replies WHERE run = ? AND NOT failed
+            ) WHERE input NOT NULL AND output NOT NULL GROUP BY role, model
         """
-        return [CaseResult.model_validate_json(each) for (each,) in self._execute(statement, run, skip, most)]
+        return [TokenTotals(*row) for row in self._rows(statement, run)]
+
+    # Runs
+
+    def save_header(self, run: RunHeader) -> None:
+        """Adds a run, or updates what its header says."""
+        with self._writing() as writer:
+            writer.header(run)
+
+    def save_finished(self, run: Run) -> None:
+        """Stores a run with its result, all or nothing."""
+        with self._writing() as writer:
+            writer.finished_run(run)
+
+    def run(self, run_id: str, max_attempts: int | None = None) -> Run:
+        """Returns a whole run. An `eval` gets only its first `max_attempts`. Raises InputError if there is none."""
+        with self._reading() as reader:
+            run = reader.run(run_id, max_attempts)
+        if not run:
+            raise self._no_such_run(run_id)
+        return run
+
+    def header(self, run_id: str) -> RunHeader:
+        """Returns a run's header. Raises InputError if there is no such run."""
+        with self._reading() as reader:
+            for (stored,) in self._rows("SELECT header FROM runs WHERE id = ?", run_id):
+                return reader.header(stored)
+        raise self._no_such_run(run_id)
+
+    def headers(self, kinds: Collection[str] = (), experiment: str | None = None) -> Iterator[RunHeader]:
+        """Yields the headers of the runs that `run_ids` lists."""
+        return map(self.header, self.run_ids(kinds, experiment))
 
     def run_ids(self, kinds: Collection[str] = (), experiment: str | None = None) -> list[str]:
-        """Newest first."""
-        rows = self._execute("SELECT id, kind, experiment FROM runs ORDER BY rowid DESC")
-        return [each for each, kind, path in rows if (not kinds or kind in kinds) and experiment in (None, path)]
+        """Returns the ids of all runs, or of those of some kinds or of one experiment, newest first."""
+        rows = self._rows(
+            "SELECT id, kind FROM runs WHERE ?1 IS NULL OR experiment = ?1 ORDER BY rowid DESC", experiment
+        )
+        return [run_id for run_id, kind in rows if not kinds or kind in kinds]
 
-    def experiments(self) -> list[str]:
-        """The one with the newest run first."""
-        return [each for (each,) in self._execute("SELECT experiment FROM runs GROUP BY 1 ORDER BY max(rowid) DESC")]
+    def experiments(self, kinds: Collection[str] = ()) -> list[str]:
+        """Returns the paths of the experiments with a run, of any kind or of one of these, the latest first."""
+        rows = self._rows("SELECT experiment, kind FROM runs ORDER BY rowid DESC")
+        return list(dict.fromkeys(path for path, kind in rows if not kinds or kind in kinds))
+
+    def failed_attempts(self, run: str, skip: int, limit: int) -> list[Attempt]:
+        """Returns an `eval`'s attempts that did not pass, beyond its first `skip`. Violations come first."""
+        violations: list[Attempt] = []
+        others: list[Attempt] = []
+        with self._reading() as reader:
+            attempts = (attempt for result in reader.case_results(run, "eval") for attempt in result.attempts)
+            for attempt in islice(attempts, skip, None):
+                kept = violations if attempt.vetoes else others
+                if not attempt.passed and len(kept) < limit:
+                    kept.append(attempt)
+        return (violations + others)[:limit]
+
+    # Trials
+
+    def save_trial(self, run: str, trial: TrialResult, evaluation: Evaluation) -> None:
+        """Stores a trial with its results, in place of what was known of it."""
+        with self._writing() as writer:
+            writer.trial(run, trial, evaluation)
+
+    def forget_trials(self, run: str) -> None:
+        """Removes a run's trials, which its resume will make again."""
+        with self._writing():
+            self._rows("DELETE FROM trials WHERE run = ?", run)
+            self._rows("DELETE FROM evaluations WHERE run = ? AND name LIKE 'trial %'", run)
+
+    def trials(self, run: str) -> list[TrialResult]:
+        """Returns a run's trials, by number."""
+        with self._reading() as reader:
+            rows = self._rows("SELECT record FROM trials WHERE run = ? ORDER BY number", run)
+            return [reader.trial(run, stored) for (stored,) in rows]
+
+    def trial_numbers(self, run: str) -> dict[str, int]:
+        """Returns each trial's number by its candidate, in the order in which each was last kept or dropped."""
+        return dict(self._rows("SELECT candidate, number FROM trials WHERE run = ? ORDER BY rowid", run))
+
+    # What the verdict asks of earlier runs
+
+    def looks(self) -> list[Look]:
+        """Returns every look, oldest first."""
+        statement = "SELECT record, cases FROM looks JOIN runs ON runs.id = looks.run ORDER BY runs.rowid"
+        with self._reading() as reader:
+            return [reader.look(*row) for row in self._rows(statement)]
+
+    def holdout_results(self, run: str) -> Sides:
+        """Returns both sides' results in a run's look."""
+        with self._reading() as reader:
+            return Sides(reader.evaluation(run, "holdout baseline"), reader.evaluation(run, "holdout winner"))
+
+    def train_cases(self) -> list[Case]:
+        """Returns the cases that any search or `vet` has had in train."""
+        rows = self._rows("SELECT DISTINCT cases FROM evaluations WHERE name = 'train baseline'")
+        batches = dict.fromkeys(batch for (stored,) in rows for batch in json.loads(stored))
+        with self._reading() as reader:
+            # Each case has a row for each attempt, which starts with its id, input and expected answer.
+            return [Case(*rows[0][:3]) for batch in batches for rows in reader.value(json.dumps(batch))]
+
+    def train_keys(self) -> set[str]:
+        """Returns `CaseIdentity.keys` of the cases that any search or `vet` has had in train."""
+        with self._reading() as reader:
+            rows = self._rows("SELECT DISTINCT train_keys FROM runs WHERE train_keys NOT NULL")
+            return {key for (stored,) in rows for key in reader.value(stored)}
+
+    def latest_test_of_winner(self, run: Run) -> Run:
+        """Returns the last run that tested this one's winner, which has judged all that the earlier ones saw."""
+        if not run.findings or not run.findings.look:
+            return run
+        statement = """
+            SELECT run FROM looks JOIN runs ON runs.id = looks.run WHERE finalist_key = ? ORDER BY runs.rowid DESC LIMIT 1
+        """
+        ((latest,),) = self._rows(statement, run.findings.look.finalist_key)
+        return run if latest == run.id else self.run(latest)
+
+    # Places
 
     def follow_move(self) -> None:
         """Points the runs to where their project is, if it has been moved or copied since the journal was last open."""
-        if (old_home := self._place(HOME)) != str(self.home):
-            self.move_runs(
-                self.run_ids(), lambda run: with_journal(run, Path(old_home) if old_home else None, self.home)
-            )
-            self._save_place(HOME, str(self.home))
+        old_home = self._place("home")
+        if old_home != str(self.home):
+            if old_home:
+                self._move_runs(self.headers(), lambda run: with_journal(run, Path(old_home), self.home))
+            self._save_place("home", str(self.home))
 
-    def move_runs(self, ids: Iterable[str], moved: Callable[[Run], Run]) -> None:
-        for before in (self.run(each, most_cases=0) for each in ids):
-            if (after := moved(before)) != before:
-                self._save_place(str(Path(after.experiment).parent), self.first_path(Path(before.experiment).parent))
-                self.save_run(after)
+    def adopt_moved_runs(self, experiment: Path, fingerprint: Mapping[str, str]) -> None:
+        """Gives an experiment that has no runs those of one just like it whose file is gone."""
+        known = self.experiments()
+        if str(experiment) in known:
+            return
+        for gone in [path for path in known if not Path(path).exists()]:
+            latest = next(self.headers(experiment=gone))
+            if all(latest.fingerprint[part] == fingerprint[part] for part in IDENTIFYING_PARTS):
+                move = _move_between(Path(gone), experiment)
+                self._move_runs(self.headers(experiment=gone), partial(move.applied, experiment=str(experiment)))
+                return
 
     def first_path(self, folder: Path) -> str:
-        """Where an experiment's folder was before any move. Its agent's replies are stored under that path."""
+        """Returns where an experiment's folder was before any move. Its agent's replies are stored under that path."""
         return self._place(str(folder)) or str(folder)
 
     def exported_to(self, experiment: str) -> str | None:
-        """The folder that the experiment's latest export went to."""
+        """Returns the folder that the experiment's latest export went to."""
         return self._place(f"export of {experiment}")
 
     def save_export(self, experiment: str, folder: Path) -> None:
+        """Remembers the folder that an export went to."""
         self._save_place(f"export of {experiment}", str(folder.resolve()))
 
     def label_sheet(self, experiment: str) -> Path | None:
-        """The file that the experiment's latest `calibrate --sample` wrote."""
-        return Path(path) if (path := self._place(f"labels of {experiment}")) else None
+        """Returns the file that the experiment's latest `calibrate --sample` wrote."""
+        path = self._place(f"labels of {experiment}")
+        return Path(path) if path else None
 
     def save_label_sheet(self, experiment: str, path: Path) -> None:
+        """Remembers the file that `calibrate --sample` wrote."""
         self._save_place(f"labels of {experiment}", str(path.resolve()))
 
-    def searches(self) -> list[Run]:
-        """Every `optimize`, `vet` and `confirm`, oldest first."""
-        return [self.run(each) for each in reversed(self.run_ids(SEARCHES))]
-
-    def save_trial(self, run: str, trial: TrialResult) -> None:
-        self._execute("REPLACE INTO trials VALUES (?, ?, ?)", run, trial.candidate, trial.model_dump_json())
-
-    def forget_trials(self, run: str) -> None:
-        self._execute("DELETE FROM trials WHERE run = ?", run)
-
-    def trials(self, run: str) -> list[TrialResult]:
-        rows = self._execute("SELECT record FROM trials WHERE run = ?", run)
-        return sorted((TrialResult.model_validate_json(each) for (each,) in rows), key=lambda trial: trial.number)
-
-    def trial_numbers(self, run: str) -> dict[str, int]:
-        """By candidate, in the order in which each was last kept or dropped."""
-        statement = "SELECT candidate, json_extract(record, '$.number') FROM trials WHERE run = ? ORDER BY rowid"
-        return dict(self._execute(statement, run))
+    # What MLflow has been sent
 
     def mirrored(self, run: str) -> dict[str, tuple[str, str]]:
-        """For each item that MLflow has: its id there, and the version that was written whole."""
-        rows = self._execute("SELECT item, mlflow_id, version FROM mirrored WHERE run = ?", run)
+        """Returns, for each item that MLflow has, its id there and the version that was written whole."""
+        rows = self._rows("SELECT item, mlflow_id, version FROM mirrored WHERE run = ?", run)
         return {item: (mlflow_id, version) for item, mlflow_id, version in rows}
 
     def save_mirrored(self, run: str, item: str, mlflow_id: str, version: str = "") -> None:
-        self._execute("REPLACE INTO mirrored VALUES (?, ?, ?, ?)", run, item, mlflow_id, version)
+        """Remembers that MLflow has an item."""
+        self._rows("REPLACE INTO mirrored VALUES (?, ?, ?, ?)", run, item, mlflow_id, version)
 
     def forget_mirrored(self, run: str, item: str) -> None:
-        self._execute("DELETE FROM mirrored WHERE run = ? AND item = ?", run, item)
+        """Forgets that MLflow has an item."""
+        self._rows("DELETE FROM mirrored WHERE run = ? AND item = ?", run, item)
 
-    def tracking(self, run: Run) -> Tracking:
+    def tracking(self, run: RunHeader) -> Tracking:
+        """Returns where a run is in MLflow, as far as it has been written there."""
         ids = {item: mlflow_id or None for item, (mlflow_id, _) in self.mirrored(run.id).items()}
         return Tracking(uri=run.tracking_uri, experiment_id=ids.get("experiment"), run_id=ids.get("run"))
 
+    def _no_such_run(self, run_id: str) -> InputError:
+        latest = ", ".join(self.run_ids()[:5]) or "none"
+        return InputError(f'There is no run "{run_id}" in {self.home}. The latest are: {latest}.')
+
+    def _move_runs(self, runs: Iterable[RunHeader], moved: Callable[[RunHeader], RunHeader]) -> None:
+        for before in runs:
+            after = moved(before)
+            if after != before:
+                self._save_place(str(Path(after.experiment).parent), self.first_path(Path(before.experiment).parent))
+                self.save_header(after)
+
     def _place(self, name: str) -> str | None:
-        return next((path for (path,) in self._execute("SELECT path FROM places WHERE name = ?", name)), None)
+        return next((path for (path,) in self._rows("SELECT path FROM places WHERE name = ?", name)), None)
 
     def _save_place(self, name: str, path: str) -> None:
-        self._execute("REPLACE INTO places VALUES (?, ?)", name, path)
+        self._rows("REPLACE INTO places VALUES (?, ?)", name, path)
 
-    def _execute(self, statement: str, *values: Any) -> list[Any]:
+    def _rows(self, statement: str, *values: Any) -> list[Any]:
         with self._lock, self._errors():
             return self._db.execute(statement, values).fetchall()
+
+    @contextmanager
+    def _reading(self) -> Iterator[Reader]:
+        """A record spans several rows, so it is read in a transaction, while another process may be writing."""
+        with self._lock, self._errors(), self._db:
+            self._db.execute("BEGIN")
+            yield Reader(self._db)
+
+    @contextmanager
+    def _writing(self) -> Iterator[Writer]:
+        with self._lock, self._errors(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield Writer(self._db)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -235,3 +366,49 @@ class Journal:
             yield
         except sqlite3.Error as error:
             raise EvaluationError(f"{self.home / 'journal.db'}: {error}. {DISK_ADVICE}.") from None
+
+
+def _move_between(old: Path, new: Path) -> FolderMove:
+    """Returns the move of the working directory if the file has the same place in it, or else of its own folder."""
+    if new.is_relative_to(Path.cwd()):
+        inner = new.relative_to(Path.cwd()).parts
+        if old.parts[-len(inner) :] == inner:
+            return FolderMove(old.parents[len(inner) - 1], Path.cwd())
+    return FolderMove(old.parent, new.parent)
+
+
+def find_run(journal: Journal, run: str | None, with_verdict: bool = False) -> Run:
+    """Returns the named run, or else the latest. With `with_verdict`, the latest is never an `eval`."""
+    ids = [run] if run else journal.run_ids(VERDICT_RUNS if with_verdict else ())
+    if not ids:
+        raise InputError(f"{journal.home}: holds no such run yet. Run `promptvet optimize FILE` first.")
+    # With PROMPTVET_HOME, a project can move and leave its journal behind.
+    return found_under(journal.run(ids[0]), Path.cwd())
+
+
+def finished_result(journal: Journal, run: Run) -> EvalResult | OptimizeResult:
+    """Returns a run's result, with where it is in MLflow by now. Raises InputError if it has not finished."""
+    if not run.result:
+        command = shlex.join(["promptvet", run.kind, run.experiment, *run.options, "--resume"])
+        advice = f"Go on with `{command}`" if run.kind in ("optimize", "vet") else "Run it again"
+        raise InputError(f"Run {run.id} has not finished. {advice}, or name an earlier run.")
+    result = run.result.model_copy(update={"mlflow": journal.tracking(run)})
+    if isinstance(result, OptimizeResult):
+        return result.model_copy(update={"winner_trial": winner_trial(journal, run)})
+    return result
+
+
+def stored_result(journal: Journal, run: Run, kind: type[Result]) -> Result:
+    """Returns a run's result, as `finished_result` does. Raises InputError if it is of another kind."""
+    result = finished_result(journal, run)
+    if not isinstance(result, kind):
+        raise InputError(f"Run {run.id} is an `{run.kind}`, which has no winner. Name an `optimize` or `vet` run.")
+    return result
+
+
+def winner_trial(journal: Journal, run: Run) -> int | None:
+    """Returns the winner's number among the trials. For a `confirm`, those are the trials of its search."""
+    if not isinstance(run.result, OptimizeResult) or not run.result.winner:
+        return None
+    winner = run.result.winner
+    return journal.trial_numbers(run.search or run.id).get(Candidate(winner.prompts, winner.model, winner.params).id)

@@ -14,7 +14,7 @@ from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.agents.builtin import faults_of, results_of
 from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Notice
-from promptvet.runs.setup import Experiment
+from promptvet.runs.experiment import Experiment
 from promptvet_metrics import Case
 from promptvet_metrics.rubrics import Pairwise
 from promptvet_metrics.values import is_empty, one_line

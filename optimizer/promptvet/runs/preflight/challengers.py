@@ -1,8 +1,8 @@
 """Reads and checks the two sides of a `vet`: its challengers, and a baseline from a git revision."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,19 @@ from promptvet.config.prompts import Candidate, Content, parse_prompt, read_prom
 from promptvet.config.settings import Settings
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.hashing import digest
-from promptvet.runs.budget import calls_per_case
+from promptvet.notices import Notice
+from promptvet.results import SavedScores
+from promptvet.runs.experiment import Experiment, Plan, SavedBaseline
 from promptvet.runs.preflight.case_checks import unfillable
 from promptvet.runs.preflight.model_checks import check_metrics, check_models
-from promptvet.runs.setup import Experiment
+from promptvet.verdict.baseline_file import BaselineFile, read_baseline_file, read_results
+from promptvet.verdict.decision import Claim
+from promptvet_metrics.rubrics import Pairwise
 
 
-def with_challengers(setup: Experiment, own: Candidate, prompts: Sequence[str], models: Sequence[str]) -> Experiment:
-    """Every prompt on every model. Either defaults to the experiment's `own`."""
+def read_challengers(plan: Plan, own: Candidate, prompts: Sequence[str], models: Sequence[str]) -> dict[str, Candidate]:
+    """Returns every prompt on every model, by name. Either defaults to the experiment's `own`."""
+    setup = plan.experiment
     problems, texts = Problems(), {}
     for each in prompts:
         with problems.collect("--prompt"):
@@ -33,18 +38,18 @@ def with_challengers(setup: Experiment, own: Candidate, prompts: Sequence[str], 
             check_model(setup, replace(own, model=alias), "--model")
     problems.raise_any()
     own_name, challengers = ", ".join(setup.settings.prompt.values()), dict[str, Candidate]()
-    if setup.saved and not (models and _may_be_retired(setup, own)):
-        challengers[f"{own_name} on {own.model}" if models else own_name] = own
+    if plan.baseline.origin and not (models and _may_be_retired(plan, own)):
+        challengers[Notice("phrase.challenger", prompt=own_name, model=str(own.model)) if models else own_name] = own
     choices: Sequence[str | None] = [*models] if models else [own.model]
     for name, parts in (texts or {own_name: own.prompts}).items():
         for model in choices:
             if (candidate := Candidate(parts, model, own.params)) not in challengers.values():
-                challengers[f"{name} on {model}" if models else name] = candidate
+                challengers[Notice("phrase.challenger", prompt=name, model=str(model)) if models else name] = candidate
     aliases = [each.model for each in (setup.baseline, *challengers.values()) if each.model]
     search = setup.settings.search.model_copy(update={"models": aliases})
     source = replace(setup.source, settings=setup.settings.model_copy(update={"search": search}))
     check_metrics(source, setup.scoring)
-    return replace(setup, challengers=challengers)
+    return challengers
 
 
 def check_model(setup: Experiment, candidate: Candidate, place: str) -> None:
@@ -61,18 +66,6 @@ def check_candidate(setup: Experiment, candidate: Candidate, files: Mapping[str,
     source = replace(setup.source, settings=setup.settings.model_copy(update={"prompt": files}))
     entries = [Entry(case, setup.cases.locations[case.id]) for case in setup.cases.all]
     Problems(unfillable(source, candidate, entries)).raise_any()
-
-
-def check_budget_for_vet(setup: Experiment, with_look: bool) -> None:
-    called = {each.id for each in setup.challengers.values()} | (set() if setup.saved else {setup.baseline.id})
-    scorings = len(called) * len(setup.cases.train) + with_look * (1 if setup.saved else 2) * len(setup.testable)
-    per_case = calls_per_case(setup.settings, setup.scoring, setup.cases.train)
-    needed = math.ceil(scorings * per_case.usual + per_case.to_judge_refusals(len(setup.cases.train)))
-    if (calls := setup.settings.budget.calls) and calls < needed:
-        raise InputError(
-            f"{setup.source.place('budget', 'calls')}: {calls} calls cannot score every challenger"
-            f"{' and confirm one' * with_look}. Set it to at least {needed}."
-        )
 
 
 def _prompts_with(setup: Experiment, own: Candidate, option: str) -> dict[str, Content]:
@@ -102,12 +95,14 @@ def _check_known(setup: Experiment, alias: str) -> None:
         raise InputError(f'--model: there is no model "{alias}". {advice}')
 
 
-def _may_be_retired(setup: Experiment, own: Candidate) -> bool:
-    saved = setup.saved and setup.saved.origin.model
-    return not saved or not own.model or setup.settings.endpoint(own.model).name == saved
+def _may_be_retired(plan: Plan, own: Candidate) -> bool:
+    """Returns whether the saved scores may be of the experiment's own model, which then may no longer answer."""
+    saved = plan.baseline.origin and plan.baseline.origin.model
+    return not saved or not own.model or plan.experiment.settings.endpoint(own.model).name == saved
 
 
 OPTION = "--against"
+SAVE_AGAIN = "save the old model's scores again, with `eval --split all --save-baseline`"
 # The cases, the metrics and the agent are today's, for both sides.
 READ_FROM_REVISION = ("prompt", "template", "model", "models", "params")
 
@@ -137,10 +132,11 @@ class Revision:
         return Path(f"{self._name}:{path}")
 
 
-def with_revision(setup: Experiment, name: str) -> Experiment:
-    """A model whose alias has since been given to another, or removed, is added under an alias of its own.
+def at_revision(setup: Experiment, name: str) -> tuple[Experiment, str]:
+    """Returns the experiment with the baseline that it had at a git revision, and that commit.
 
-    That is the same at every revision, so what was seen against a winner stands after further commits.
+    A model whose alias has since been given to another, or removed, is added under an alias of its own. That is the
+    same at every revision, so what was seen against a winner stands after further commits.
     """
     source, now = setup.source, setup.settings
     revision = Revision(source.path, name)
@@ -157,13 +153,13 @@ def with_revision(setup: Experiment, name: str) -> Experiment:
     if alias and _identity(then, alias) != _identity(now, alias):
         model, alias = then.endpoint(alias), f"{then.endpoint(alias).name}@{digest(_identity(then, alias), 4)}"
         source = replace(source, settings=now.model_copy(update={"models": now.models | {alias: model}}))
-    setup = replace(setup, source=source, baseline=Candidate(prompts, alias, then.params), against=revision.commit)
+    setup = replace(setup, source=source, baseline=Candidate(prompts, alias, then.params))
     problems = Problems()
     with problems.collect(f"{OPTION} {name}"):
         check_model(setup, setup.baseline, "model")
         check_candidate(setup, setup.baseline, now.prompt)
     problems.raise_any()
-    return setup
+    return setup, revision.commit
 
 
 def _settings_at(revision: Revision, source: Source) -> Settings:
@@ -181,3 +177,42 @@ def _settings_at(revision: Revision, source: Source) -> Settings:
 
 def _identity(settings: Settings, alias: str) -> dict[str, Any]:
     return settings.endpoint(alias).model_dump(include={"name", "base_url", "command"})
+
+
+def read_saved_baseline(experiment: Experiment, claim: Claim, path: Path) -> SavedBaseline:
+    """Reads saved scores as a baseline. Raises InputError unless they cover most train and most held-out cases."""
+    file = read_baseline_file(path)
+    _check_comparable(experiment, claim, file, path)
+    cases, objective = experiment.cases, experiment.scoring.objective
+    lines = file.lines_for(cases.all)
+    for name, side in (("train", cases.train), ("held-out", cases.holdout)):
+        covered = sum(case.id in lines for case in side)
+        if 2 * covered < len(side):
+            cause = (
+                f"has scores for only {covered} of the {len(side)} {name} cases; the rest are new, changed or left out"
+            )
+            raise InputError(f"{path}: {cause}. Restore the cases, or {SAVE_AGAIN}.")
+    if any(lines[case.id].lacks_share(case, objective) for case in cases.all if case.id in lines):
+        raise InputError(f"{path}: is of an older format, with no {objective.name}. Please {SAVE_AGAIN}.")
+
+    # A checkout makes a file look new, so its time counts only if that is the earlier.
+    day = min(date.fromtimestamp(path.stat().st_mtime), file.saved_on or date.max)
+    origin = SavedScores(file=str(path), model=file.model, saved_on=day.isoformat(), days_old=(date.today() - day).days)
+    scores = digest({case_id: line.model_dump(exclude={"added"}) for case_id, line in sorted(file.cases.items())}, 8)
+    name = f"{file.model or 'the old model'} (saved scores {scores})"
+    results = read_results(lines, cases.all, experiment.scoring, cases.identity, name)
+    return SavedBaseline(results.candidate, results=results, covered=frozenset(lines), file=origin)
+
+
+def _check_comparable(experiment: Experiment, claim: Claim, file: BaselineFile, path: Path) -> None:
+    if changed := file.changed_parts(experiment.fingerprint()):
+        judge = " With no `judge`, the experiment's `model` judges." if "judge" in changed else ""
+        raise InputError(
+            f"{path}: {' and '.join(changed)} changed since it was saved.{judge} Undo that, or {SAVE_AGAIN}."
+        )
+    if claim.needs_saving:
+        raise InputError(f"{path}: holds no costs, so `goal: cost` cannot be tested against it. Add `--no-worse`.")
+    for name, metric in experiment.scoring.judged:
+        if isinstance(metric, Pairwise) and metric.against == "baseline":
+            cause = f"needs the baseline's answers, and {path} holds only scores"
+            raise InputError(f"{experiment.source.place('metrics', name)}: {cause}. Leave out `--baseline`.")

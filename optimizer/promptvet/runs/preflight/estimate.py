@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from itertools import islice
 from statistics import fmean
 from typing import Any, Literal
 
@@ -23,8 +24,8 @@ from promptvet.runs.budget import (
     search_cases,
     typical_turns,
 )
+from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import has_journal, open_journal
-from promptvet.runs.setup import Experiment
 from promptvet.search.proposers.briefing import BYTES_PER_TOKEN
 from promptvet.search.proposers.examples import MOST_OF_TRAIN
 from promptvet.search.race import race_cost
@@ -101,22 +102,30 @@ def journal_lengths(setup: Experiment) -> dict[tuple[str, str], Lengths]:
     if not has_journal():
         return {}
     models, added = setup.fingerprint()["models"], _added_by_search(setup)
-    seen: defaultdict[tuple[str, str], list[tuple[Transcript, float]]] = defaultdict(list)
+    sums: defaultdict[tuple[str, str], defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
     with open_journal() as journal:
-        for run_id in journal.run_ids(experiment=str(setup.source.path.resolve()))[:RECENT_RUNS]:
-            run, full = journal.run(run_id, most_cases=0), {key for key in seen if len(seen[key]) >= ENOUGH_REPLIES}
-            for each in journal.receipts(run_id) if run.fingerprint.get("models") == models else ():
-                key, reply = (each.role, each.model or ""), each.reply
-                if key not in full and not each.error and None not in (reply.input_tokens, reply.output_tokens):
-                    seen[key].append((reply, added if run.kind == "eval" and each.role == "agent" else 0))
+        for run in islice(journal.headers(experiment=str(setup.source.path.resolve())), RECENT_RUNS):
+            if run.fingerprint["models"] != models:
+                continue
+            for totals in journal.token_totals(run.id):
+                seen = sums[totals.role, totals.model or ""]
+                if seen["replies"] >= ENOUGH_REPLIES:
+                    continue
+                # An `eval` sent the baseline's prompt, and a search sends longer ones.
+                extra = added if run.kind == "eval" and totals.role == "agent" else 0
+                seen["replies"] += totals.replies
+                seen["input"] += totals.input + extra * totals.replies
+                seen["output"] += totals.output
+                seen["cached_input"] += totals.cached_input
+                seen["reasoning"] += totals.reasoning
     return {
         key: Lengths(
-            fmean((reply.input_tokens or 0) + extra for reply, extra in replies),
-            fmean(reply.output_tokens or 0 for reply, _ in replies),
-            fmean(reply.cached_input_tokens or 0 for reply, _ in replies),
-            any(reply.reasoning_tokens for reply, _ in replies),
+            seen["input"] / seen["replies"],
+            seen["output"] / seen["replies"],
+            seen["cached_input"] / seen["replies"],
+            thinks=seen["reasoning"] > 0,
         )
-        for key, replies in seen.items()
+        for key, seen in sums.items()
     }
 
 

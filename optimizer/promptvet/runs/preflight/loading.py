@@ -1,7 +1,8 @@
 """Loads and checks all of an experiment, before any call."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from promptvet.cases.fields import REJECTED, status_of
 from promptvet.cases.formats import READERS, Layout
 from promptvet.cases.identity import CaseIdentity
-from promptvet.cases.lock import lock_path
+from promptvet.cases.lock import Lock, lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseReader, Entry
 from promptvet.cases.split import CaseSet
 from promptvet.cases.tables import Row
@@ -19,24 +20,46 @@ from promptvet.errors import InputError, Problems
 from promptvet.evaluation.agents.kinds import check_agent
 from promptvet.evaluation.objectives import LabelObjective
 from promptvet.evaluation.scoring import Scoring
+from promptvet.notices import Warn, log_warning
+from promptvet.runs.experiment import Experiment
+from promptvet.runs.journal.store import past_runs
 from promptvet.runs.preflight.case_checks import check_fields, unfillable
 from promptvet.runs.preflight.metric_checks import build_scoring, check_scorable
 from promptvet.runs.preflight.model_checks import check_gate, check_metrics, check_models, check_tracking
-from promptvet.runs.setup import Experiment
-from promptvet.verdict.sides import take_sides
+from promptvet.verdict.holdout import Splitter
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.grounding import Grounded
 from promptvet_metrics.values import is_empty
 
 
-def load(
-    path: str | PathLike[str], *, searching: bool, calling: bool = True, overrides: Mapping[str, Mapping[str, Any]] = {}
+def open_experiment(
+    path: str | PathLike[str],
+    *,
+    searching: bool,
+    calling: bool = True,
+    overrides: Mapping[str, Mapping[str, Any]] = {},
+    warn: Warn = log_warning,
 ) -> Experiment:
-    """Raises InputError with every mistake that it can see. Records new cases in the lock file.
-
-    Unless it is for `calling`, the keys and the agent are not checked.
-    """
+    """Loads an experiment file for a command, and saves the side of each new case in its lock file."""
     source = read_source(Path(path), overrides)
+    with _lock_for(source) as lock:
+        return load_experiment(source, lock, searching=searching, calling=calling, warn=warn)
+
+
+def _lock_for(source: Source) -> AbstractContextManager[Lock]:
+    """Opens the lock to be changed, unless the user's own files make the split, which places nothing in it."""
+    path = lock_path(source.path)
+    return nullcontext(read_lock(path)) if isinstance(source.settings.cases.holdout, list) else open_lock(path)
+
+
+def load_experiment(
+    source: Source, lock: Lock, *, searching: bool, calling: bool = True, warn: Warn = log_warning
+) -> Experiment:
+    """Checks an experiment and splits its cases. Raises InputError with every mistake that it can see.
+
+    It writes nothing: new cases are placed in `lock`, which is the caller's to save. Unless it is for `calling`, the
+    keys and the agent are not checked.
+    """
     settings, problems = source.settings, Problems()
     baseline, variants, metrics = Candidate({}), {}, {}
     with problems.collect():
@@ -50,8 +73,8 @@ def load(
         with problems.collect():
             check_agent(source)
         with problems.collect():
-            check_tracking(source, searching)
-    reader, holdout = case_reader(source, baseline, metrics), settings.cases.holdout
+            check_tracking(source, searching, warn)
+    reader, holdout = case_reader(source, baseline, metrics, warn=warn), settings.cases.holdout
     with problems.collect(source.place("cases")):
         files = reader.files(settings.cases.path or settings.cases.train)
         if not any(each.exists() for each in files):
@@ -66,16 +89,39 @@ def load(
     in_use = not_rejected(entries + held_entries)
     scoring = admit(source, baseline, metrics, in_use, calling)
     check_gate(source, scoring, [entry.case for entry in in_use])
-    return Experiment(source, baseline, variants, metrics, scoring, divide(source, baseline, entries, held_entries))
+    cases = divide(source, baseline, entries, held_entries, lock, warn)
+    return Experiment(source, baseline, variants, metrics, scoring, cases)
 
 
-def divide(source: Source, baseline: Candidate, entries: list[Entry], held_entries: list[Entry]) -> CaseSet:
-    """Records new cases in the lock file. `held_entries` are from the user's own file of held-out cases."""
+def with_cases_of(experiment: Experiment, file: Path, winner: Candidate, warn: Warn) -> tuple[Experiment, list[Case]]:
+    """Returns the experiment, ready to score the cases of another file too, and those cases by id.
+
+    Raises InputError unless both its baseline and the `winner` can be run and scored on each of them.
+    """
+    source, cases = experiment.source, experiment.cases
+    read = case_reader(source, experiment.baseline, experiment.metrics, Path(), warn).read([str(file)])
+    entries = not_rejected(read)
+    if not entries:
+        raise InputError(f"{file}: every case is rejected. Give fresh cases.")
+    for candidate in (experiment.baseline, winner):
+        admit(source, candidate, experiment.metrics, entries)
+    own_entries = [Entry(case, cases.locations[case.id]) for case in cases.all]
+    scoring = build_scoring(source, experiment.metrics, [*own_entries, *entries])
+    identity = cases.identity.with_sources([*cases.all, *cases.rejected, *(entry.case for entry in read)])
+    extended = replace(experiment, scoring=scoring, cases=replace(cases, identity=identity))
+    return extended, sorted((entry.case for entry in entries), key=lambda case: case.id)
+
+
+def divide(
+    source: Source, baseline: Candidate, entries: list[Entry], held_entries: list[Entry], lock: Lock, warn: Warn
+) -> CaseSet:
+    """Splits the cases, and places new ones in `lock`. `held_entries` are from the user's own file of held-out cases."""
     settings, read = source.settings, entries + held_entries
     cases, held_cases = ([entry.case for entry in not_rejected(each)] for each in (entries, held_entries))
     identity = CaseIdentity.of(settings, all_fields(baseline.prompts.values(), settings.syntax), cases)
     identity = identity.with_sources([entry.case for entry in read])
-    split = take_sides(cases, held_cases, identity, lock_path(source.path))
+    with past_runs() as past:
+        split = Splitter(identity, lock, lock_path(source.path), past, warn).split(cases, held_cases)
     locations = {entry.case.id: entry.place for entry in read}
     rejected = [entry.case for entry in read if status_of(entry.case) == REJECTED]
     return CaseSet(
@@ -88,14 +134,20 @@ def not_rejected(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def case_reader(
-    source: Source, baseline: Candidate, metrics: Mapping[str, Metric], folder: Path | None = None
+    source: Source,
+    baseline: Candidate,
+    metrics: Mapping[str, Metric],
+    folder: Path | None = None,
+    warn: Warn = log_warning,
 ) -> CaseReader:
     used = all_fields(baseline.prompts.values(), source.settings.syntax)
     used += [name for metric in metrics.values() for name in metric.fields()]
     used += ["context"] if any(isinstance(metric, Grounded) for metric in metrics.values()) else []
     agent = source.settings.agent
     used += filter(None, [agent.judge, *(["tool_faults", "tool_results"] if agent.tools else [])])
-    return CaseReader(source.settings.cases, folder or source.folder, used, agent.recorded, source.settings.goal_field)
+    return CaseReader(
+        source.settings.cases, folder or source.folder, used, agent.recorded, source.settings.goal_field, warn
+    )
 
 
 def admit(
@@ -172,7 +224,8 @@ def load_so_far(source: Source) -> SoFar:
             reader.read_files(with_rows(reader.files(each), reader.layout)) for each in _patterns(source)
         )
     problems.raise_any()
-    return SoFar(source, baseline, metrics, divide(source, baseline, entries, held_entries))
+    with _lock_for(source) as lock:
+        return SoFar(source, baseline, metrics, divide(source, baseline, entries, held_entries, lock, log_warning))
 
 
 def with_rows(files: Iterable[Path], layout: Layout) -> Sequence[Path]:

@@ -1,6 +1,5 @@
 """Checks that the experiment's models, judges and MLflow store can be reached, and that its gate can fail."""
 
-import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
@@ -13,7 +12,7 @@ from promptvet.evaluation.scoring import Scoring
 from promptvet.models.command import command_obstacles
 from promptvet.models.prices import pricing_of
 from promptvet.models.routing import embedder_obstacles, obstacles
-from promptvet.notices import Notice
+from promptvet.notices import Notice, Warn
 from promptvet.runs.preflight.case_checks import unscorable_conversations
 from promptvet.runs.tracking.launcher import experiment_problem, prompt_problem
 from promptvet.search.strategies import obstacle
@@ -129,10 +128,7 @@ def _out_of_reach(source: Source, named: Iterable[Named], embeds: bool = False) 
     return problems
 
 
-log = logging.getLogger(__name__)
-
-
-def check_tracking(source: Source, searching: bool) -> None:
+def check_tracking(source: Source, searching: bool, warn: Warn) -> None:
     """Only `export` needs the prompt's name, so a search goes on without one."""
     tracking = source.settings.tracking
     uri = tracking.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
@@ -143,4 +139,4 @@ def check_tracking(source: Source, searching: bool) -> None:
     if found := [f"{source.place('tracking', key)}: {problem}" for key, problem in problems.items() if problem]:
         raise InputError(*found)
     if searching and (problem := prompt_problem(uri, tracking.prompt)):
-        log.warning(Notice("warning.cannot_register", place=source.place("tracking", "prompt"), problem=problem))
+        warn(Notice("warning.cannot_register", place=source.place("tracking", "prompt"), problem=problem))

@@ -11,15 +11,14 @@ from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet.results import Validation
 from promptvet.runs.budget import check_budget
+from promptvet.runs.experiment import Experiment, Plan
+from promptvet.runs.journal.store import past_runs
 from promptvet.runs.preflight.case_checks import goal_warnings, template_warnings
 from promptvet.runs.preflight.estimate import cost_of, cost_warnings
 from promptvet.runs.preflight.warnings import case_warnings, judge_warnings
-from promptvet.runs.setup import Experiment
 from promptvet.search.strategies import strategy_for
 from promptvet.stats import smallest_gain, unseen_rate
-from promptvet.verdict.decision import bar_to_clear
-from promptvet.verdict.looks import Looks, alpha_at
-from promptvet.verdict.past import past_looks, remembered_searches
+from promptvet.verdict.looks import LookCounter, PastRuns, alpha_at
 
 
 @dataclass(frozen=True)
@@ -32,20 +31,21 @@ class NextLook:
     fresh: int
 
 
-def next_look(setup: Experiment) -> NextLook:
-    split, cases = setup.cases, setup.testable
+def next_look(plan: Plan, past: PastRuns) -> NextLook:
+    setup = plan.experiment
+    split, cases = setup.cases, plan.testable
     with open_lock(setup.lock_path) as lock:
-        looks = Looks(split.identity, lock, other_locks(setup.lock_path), past_looks(remembered_searches()))
-        number, fresh = looks.next_number(cases), looks.fresh_to_restart(cases)
+        counter = LookCounter(cases, split.identity, lock, other_locks(setup.lock_path), past.looks())
+        number, fresh = counter.next_number, counter.fresh_to_restart
     independent = len({split.observations[case.id] for case in cases if setup.scoring.objective.counts(case)})
     return NextLook(number, alpha_at(number, setup.settings.confirm.alpha), independent, fresh)
 
 
-def what_it_can_confirm(setup: Experiment, look: NextLook) -> tuple[list[Notice], bool]:
+def what_it_can_confirm(plan: Plan, look: NextLook) -> tuple[Notice, bool]:
     """And whether that is cause for a warning."""
-    settings = setup.settings.confirm
+    settings = plan.experiment.settings.confirm
     notes, is_weak = [Notice("vet.look", number=look.number, alpha=look.alpha, cases=look.cases)], look.number > 1
-    if setup.claim == "better":
+    if plan.claim.needs_gain:
         gain = smallest_gain(look.cases, look.alpha, settings.min_gain)
         notes.append(Notice("vet.no_gain") if gain is None else Notice("vet.smallest_gain", gain=gain))
         is_weak |= gain is None
@@ -59,15 +59,16 @@ def what_it_can_confirm(setup: Experiment, look: NextLook) -> tuple[list[Notice]
         is_weak = True
     if look.number > 1:
         notes.append(Notice("vet.restore", cases=look.fresh, alpha=settings.alpha))
-    return notes, is_weak
+    return Notice("vet.outlook", notes=notes), is_weak
 
 
 LARGE_GAIN = 0.15
 
 
-def check_can_optimize(setup: Experiment) -> None:
+def check_can_optimize(plan: Plan) -> None:
+    setup = plan.experiment
     check_can_change(setup)
-    check_can_confirm(setup)
+    check_can_confirm(plan)
     check_budget(setup, strategy_for(setup.settings.search))
 
 
@@ -78,8 +79,9 @@ def check_can_change(setup: Experiment) -> None:
         raise InputError(f"{setup.source.place('prompt')}: is required to optimise. Name your agent's prompt file.")
 
 
-def check_can_confirm(setup: Experiment) -> None:
-    if not any(map(setup.scoring.objective.counts, setup.testable)):
+def check_can_confirm(plan: Plan) -> None:
+    setup = plan.experiment
+    if not any(map(setup.scoring.objective.counts, plan.testable)):
         drafts = " Drafts serve train only: approve some that no run has used, with `promptvet review`."
         raise InputError(
             f"{setup.source.place('cases', 'holdout')}: no held-out case is left to confirm a gain on. "
@@ -89,8 +91,10 @@ def check_can_confirm(setup: Experiment) -> None:
         )
 
 
-def outlook_for(setup: Experiment) -> Validation:
-    split, look = setup.cases, next_look(setup)
+def outlook_for(plan: Plan) -> Validation:
+    setup, split = plan.experiment, plan.experiment.cases
+    with past_runs() as past:
+        look = next_look(plan, past)
     alpha = look.alpha
     return Validation(
         name=setup.source.name,
@@ -102,17 +106,25 @@ def outlook_for(setup: Experiment) -> Validation:
         vetoes=list(setup.scoring.vetoes),
         **asdict(cost_of(setup)),
         alpha=alpha,
-        smallest_gain=_smallest_gain(setup, look),
+        smallest_gain=_smallest_gain(plan, look),
         veto_rate_bound=unseen_rate(len(set(split.observations.values())), alpha) if setup.scoring.vetoes else None,
-        warnings=[str(each) for each in search_warnings(setup, look)],
+        warnings=list(search_warnings(plan, look)),
     )
 
 
-def search_warnings(setup: Experiment, look: NextLook) -> list[Notice]:
+def vet_warnings(plan: Plan, look: NextLook) -> list[Notice]:
+    setup = plan.experiment
+    # A baseline from a git revision is not the prompt that the user's files hold.
+    of_the_template = [] if plan.baseline.revision else template_warnings(setup)
+    return [*of_the_template, *case_warnings(setup.cases, look.alpha), *judge_warnings(setup)]
+
+
+def search_warnings(plan: Plan, look: NextLook) -> list[Notice]:
+    setup = plan.experiment
     return [
         *template_warnings(setup),
         *case_warnings(setup.cases, look.alpha),
-        *_held_out_warnings(setup, look),
+        *_held_out_warnings(plan, look),
         *judge_warnings(setup),
         *goal_warnings(setup),
         *_other_warnings(setup),
@@ -120,19 +132,19 @@ def search_warnings(setup: Experiment, look: NextLook) -> list[Notice]:
     ]
 
 
-def _smallest_gain(setup: Experiment, look: NextLook) -> float | None:
-    return smallest_gain(look.cases, look.alpha, bar_to_clear(setup.settings.confirm, setup.claim))
+def _smallest_gain(plan: Plan, look: NextLook) -> float | None:
+    return smallest_gain(look.cases, look.alpha, plan.claim.bar)
 
 
-def _held_out_warnings(setup: Experiment, look: NextLook) -> Iterator[Notice]:
-    groups, smallest = look.cases, _smallest_gain(setup, look)
+def _held_out_warnings(plan: Plan, look: NextLook) -> Iterator[Notice]:
+    groups, smallest = look.cases, _smallest_gain(plan, look)
     if look.number > 1:
         yield Notice("warning.looks", looks=look.number - 1, alpha=look.alpha)
     if smallest is None:
         yield Notice("warning.too_few", cases=groups)
-    elif setup.claim != "better" and smallest > 0:
+    elif not plan.claim.needs_gain and smallest > 0:
         yield Notice("warning.too_few_for_margin", cases=groups)
-    elif smallest > LARGE_GAIN + setup.settings.confirm.min_gain:
+    elif smallest > LARGE_GAIN + plan.experiment.settings.confirm.min_gain:
         yield Notice("warning.only_large_gain", cases=groups, gain=smallest)
 
 

@@ -12,7 +12,7 @@ from promptvet.evaluation.scoring import Scoring
 from promptvet.hashing import digest
 from promptvet.models.routing import model_id
 from promptvet.notices import Notice
-from promptvet.runs.setup import Experiment
+from promptvet.runs.experiment import Experiment
 from promptvet.stats import cases_to_show_a_loss
 from promptvet_metrics import Case
 from promptvet_metrics.grading import judged_in

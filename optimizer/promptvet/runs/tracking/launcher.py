@@ -1,6 +1,5 @@
 """Starts and stops the process that writes MLflow, so that MLflow never holds up or spoils a run."""
 
-import logging
 import os
 import re
 import shutil
@@ -18,9 +17,9 @@ from promptvet.config.loading import read_source
 from promptvet.config.settings import TrackingSettings
 from promptvet.errors import EvaluationError, InputError
 from promptvet.hashing import digest
-from promptvet.notices import Notice
-from promptvet.runs.journal.moves import local_uri as local_uri
+from promptvet.notices import Notice, Warn, log_warning
 from promptvet.runs.journal.records import Run
+from promptvet.runs.journal.records import local_uri as local_uri
 from promptvet.runs.journal.store import Journal
 from promptvet.runs.tracking.waiting import AFTERWARDS
 
@@ -119,8 +118,6 @@ def delete(home: Path) -> None:
             raise EvaluationError(f"{path}: {error.strerror}. Stop `promptvet ui`, and run this again.") from None
 
 
-log = logging.getLogger(__name__)
-
 FINISH_SECONDS = 300
 TRACES_SECONDS = 1
 POLL_SECONDS = 0.05
@@ -152,7 +149,8 @@ def without_password(uri: str) -> str:
 class Mirror:
     """MLflow keeps global state and is slow to import, which is why it gets a process and not a thread."""
 
-    def __init__(self, home: Path, uri: str) -> None:
+    def __init__(self, home: Path, uri: str, warn: Warn = log_warning) -> None:
+        self._report = warn
         self._home = home
         self._uri = uri
         self._run = ""
@@ -225,7 +223,7 @@ class Mirror:
                 time.sleep(POLL_SECONDS)
 
     def _warn(self) -> None:
-        log.warning(Notice("warning.mlflow", uri=without_password(self._uri), log=str(self._log)))
+        self._report(Notice("warning.mlflow", uri=without_password(self._uri), log=str(self._log)))
 
 
 def owes_registry(known: Mirrored) -> bool:

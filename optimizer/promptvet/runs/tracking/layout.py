@@ -8,10 +8,10 @@ from typing import Any, Literal
 from promptvet.config.files import to_json
 from promptvet.config.prompts import diff, readable, write_prompt
 from promptvet.hashing import digest
-from promptvet.results import CaseResult, EvalResult, OptimizeResult, Prompts, Record, Summary, TrialResult
-from promptvet.runs.journal.lookup import winner_trial
-from promptvet.runs.journal.records import Run, VerdictRecord
-from promptvet.runs.journal.store import Journal
+from promptvet.records import Attempt, Record
+from promptvet.results import EvalResult, OptimizeResult, Prompts, Summary, TrialResult
+from promptvet.runs.journal.records import Findings, Run
+from promptvet.runs.journal.store import Journal, winner_trial
 from promptvet_metrics.values import as_text
 
 Role = Literal["winner", "best", "baseline", "replaced", "dropped"]
@@ -94,7 +94,7 @@ class MlflowRun:
     def add_prompts(self, prompts: Prompts, files: Mapping[str, str], folder: str) -> None:
         self.files |= {f"{folder}/{files[part]}": write_prompt(each, files[part]) for part, each in prompts.items()}
 
-    def add_cases(self, name: str, cases: Sequence[CaseResult]) -> None:
+    def add_cases(self, name: str, cases: Sequence[Attempt]) -> None:
         columns = ["id", "attempt", "input", "expected", "output", "score", "passed", "error"]
         rows = [[*(getattr(each, key) for key in columns), "" if each.error else each.why] for each in cases]
         self.files[name] = to_json({"columns": [*columns, "failed"], "data": rows})
@@ -144,7 +144,7 @@ def of_trial(run: Run, standing: TrialRank, parent_id: str) -> MlflowRun:
         side = {"winner": result.winner, "baseline": result.baseline}.get(role)
         if side and side.holdout:
             entry.add_summary(side.holdout, "holdout.")
-            entry.add_cases("holdout.json", run.findings.holdout[role])
+            entry.add_cases("holdout.json", run.findings.holdout[role].attempts)
         if role == "winner":
             entry.files["diff.txt"] = diff(result.baseline.prompts, result.winner.prompts)
             story = [*_verdict_in_words(result), "", *story]
@@ -196,7 +196,7 @@ def of_run(run: Run, standings: Sequence[TrialRank]) -> MlflowRun:
     return entry
 
 
-def _add_verdict(entry: MlflowRun, result: OptimizeResult, findings: VerdictRecord, files: Mapping[str, str]) -> None:
+def _add_verdict(entry: MlflowRun, result: OptimizeResult, findings: Findings, files: Mapping[str, str]) -> None:
     entry.tags["promptvet.verdict"] = result.verdict
     entry.add_metrics({"trials": result.trials})
     for name, side in (("baseline", result.baseline), ("winner", result.winner)):
@@ -205,7 +205,7 @@ def _add_verdict(entry: MlflowRun, result: OptimizeResult, findings: VerdictReco
             entry.add_prompts(side.prompts, files, name)
         if side and side.holdout:
             entry.add_summary(side.holdout, f"{name}.holdout.")
-            entry.add_cases(f"{name}-holdout.json", findings.holdout[name])
+            entry.add_cases(f"{name}-holdout.json", findings.holdout[name].attempts)
     if result.winner and result.gain:
         entry.add_settings(result.winner.model, result.winner.params)
         entry.add_metrics(result.gain.model_dump(), "gain.")

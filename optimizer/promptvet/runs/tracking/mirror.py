@@ -131,7 +131,7 @@ class RunMirror:
                 register_winner(run, parent, name or run.name)
             self._journal.save_mirrored(run.id, REGISTRY, name)
         if self._known.get(COMPLETE) != (parent, LAYOUT):
-            chosen = to_trace(run, trials, self._journal.failed_cases(run.id, MOST_CASES, MOST_PER_SIDE))
+            chosen = to_trace(run, trials, self._journal.failed_attempts(run.id, MOST_CASES, MOST_PER_SIDE))
             log_traces(chosen, experiment, parent, {each.role: mlflow_id for mlflow_id, each in written.items()})
             self._journal.save_mirrored(run.id, COMPLETE, parent, LAYOUT)
 

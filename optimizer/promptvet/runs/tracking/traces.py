@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import mlflow
 from mlflow.entities import AssessmentSource
 
-from promptvet.results import CaseResult, EvalResult, attempts_by_id
+from promptvet.records import Attempt, attempts_by_id
+from promptvet.results import EvalResult
 from promptvet.runs.journal.records import Run
 from promptvet.runs.tracking.layout import TrialRank, safe_name
 from promptvet_metrics.values import as_text, one_line
@@ -21,7 +22,7 @@ OUTCOMES = ("vetoed", "broken", "error", "failed", "failed a metric", "passed")
 class Traced:
     side: str
     split: str
-    case: CaseResult
+    case: Attempt
     baseline_passed: bool = False
 
     @property
@@ -40,13 +41,16 @@ class Traced:
         return self.side, self.case.id, str(self.case.attempt)
 
 
-def to_trace(run: Run, standings: Sequence[TrialRank], later_failures: Sequence[CaseResult] = ()) -> list[Traced]:
+def to_trace(run: Run, standings: Sequence[TrialRank], later_failures: Sequence[Attempt] = ()) -> list[Traced]:
     """Failures first, and the winner's before the baseline's. `later_failures` lie beyond the run's cases."""
     if isinstance(run.result, EvalResult):
         return _worst_first("baseline", {run.result.split: [*run.result.cases, *later_failures]}, {})
     assert run.findings
     splits = {"holdout": run.findings.holdout, "train": run.findings.train}
-    before, after = ({name: each.get(side, []) for name, each in splits.items()} for side in ("baseline", "winner"))
+    before, after = (
+        {name: each[side].attempts if side in each else [] for name, each in splits.items()}
+        for side in ("baseline", "winner")
+    )
     chosen = _worst_first("winner", after, before)
     for best in [each.trial for each in standings if each.role == "best"]:
         chosen += _worst_first("best", {"train": best.cases}, before)
@@ -55,7 +59,7 @@ def to_trace(run: Run, standings: Sequence[TrialRank], later_failures: Sequence[
 
 
 def _worst_first(
-    side: str, splits: Mapping[str, Sequence[CaseResult]], baseline: Mapping[str, Sequence[CaseResult]]
+    side: str, splits: Mapping[str, Sequence[Attempt]], baseline: Mapping[str, Sequence[Attempt]]
 ) -> list[Traced]:
     """Each case's worst attempt, and its other attempts that failed. Those give way to another case's failure."""
     found: list[tuple[bool, Traced]] = []

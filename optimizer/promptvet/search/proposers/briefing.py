@@ -8,9 +8,9 @@ from itertools import zip_longest
 from random import Random
 
 from promptvet.config.prompts import fields, readable
-from promptvet.evaluation.comparison import fixed_and_broken
+from promptvet.evaluation.comparison import compare
 from promptvet.evaluation.objectives import failures_of
-from promptvet.evaluation.records import Evaluation, Outcome
+from promptvet.records import CaseResult, Evaluation
 from promptvet.search.proposers.examples import Context
 from promptvet.search.recipe import Part, Recipe, Trial
 from promptvet.search.task import Task
@@ -150,9 +150,9 @@ class CaseEvidence:
     def overview(self) -> str:
         lines = [f"{len(self._failures)} of {len(self._outcomes)} train cases fail."]
         confusions = Counter(
-            (label, quote(each.worst.transcript.output, 40))
+            (label, quote(each.worst.output, 40))
             for each in self._failures
-            if (label := self._task.labels[each.case.id]) and each.worst.transcript
+            if (label := self._task.labels[each.case.id]) and each.worst.output is not None
         )
         for (label, given), count in confusions.most_common(MOST_CONFUSIONS):
             lines += [f"{count} expect {quote(label, 40)} and got {given}."] * (count > 1)
@@ -169,7 +169,7 @@ class CaseEvidence:
             self._blocks[each] for three in zip_longest(failed[::2], failed[1::2], passed) for each in three if each
         ]
 
-    def _block(self, outcome: Outcome) -> str:
+    def _block(self, outcome: CaseResult) -> str:
         """The longest pieces of bulk are cut first. Only a case that is still too long loses more."""
         lines, room = list(self._lines(outcome)), self._room // FEWEST_CASES
         longest = max(size(text) for text, _ in lines)
@@ -180,12 +180,11 @@ class CaseEvidence:
         body = clipped(as_data("\n".join(text for text, _ in lines)), self._room // 2)
         return f"<case {self._task.numbers[outcome.case.id]} {result}>\n{body}\n</case>"
 
-    def _lines(self, outcome: Outcome) -> Iterator[Line]:
-        case, transcript = outcome.case, outcome.worst.transcript
-        assert transcript
+    def _lines(self, outcome: CaseResult) -> Iterator[Line]:
+        case, transcript = outcome.case, outcome.worst
         yield from ((f"{k}: {as_text(each)}", True) for k, each in self._task.shown(case).items() if not is_empty(each))
         # A conversation's transcript repeats each turn of its input.
-        if len(outcome.worst.steps) <= 1 and not transcript.replies:
+        if len(transcript.steps) <= 1 and not any(step.transcript.replies for step in transcript.steps):
             yield from [(f"input: {case.input}", True)] if isinstance(case.input, str) else _turns(case.input)
         work = transcript.messages
         yield from _turns(work[:-1] if work and text_of(work[-1]) == transcript.output != "" else work)
@@ -232,7 +231,7 @@ def history(context: Context, part: str, refusals: Sequence[str], room: int) -> 
     attempts = [
         _attempt(context, part, trial, context.trials[trial.parent], room // 2)
         for trial in context.trials
-        if trial.parent is not None and trial.evaluation.outcomes and trial.state != "kept"
+        if trial.parent is not None and trial.evaluation.results and trial.state != "kept"
         if _text(context.trials[trial.parent], part) == current != _text(trial, part)
     ]
     attempts += [f"An attempt was refused untested: {as_data(why)}." for why in dict.fromkeys(refusals)]
@@ -240,11 +239,12 @@ def history(context: Context, part: str, refusals: Sequence[str], room: int) -> 
 
 
 def _attempt(context: Context, part: str, trial: Trial, parent: Trial, room: int) -> str:
-    fixed, broken = fixed_and_broken(parent.evaluation, trial.evaluation, context.task.objective)
-    numbers, outcomes = context.task.numbers, trial.evaluation.outcomes
+    paired = compare(parent.evaluation, trial.evaluation, context.task.objective)
+    fixed, broken = paired.fixed, paired.broken
+    numbers, outcomes = context.task.numbers, trial.evaluation.results
     answers = [
         f"{numbers[each]} (it answered {quote(worst.output, 60)})"
-        if (worst := outcomes[each].worst.transcript)
+        if (worst := outcomes[each].worst).output is not None
         else f"{numbers[each]} (an error)"
         for each in broken[:MOST_CASES_NAMED]
     ]

@@ -8,8 +8,8 @@ from statistics import fmean
 
 from promptvet.config.prompts import all_fields, slots
 from promptvet.evaluation.objectives import failures_of
-from promptvet.evaluation.records import Outcome
 from promptvet.notices import Notice
+from promptvet.records import CaseResult
 from promptvet.search.ranking import Ranking
 from promptvet.search.recipe import Example, Proposal, Recipe, Trial
 from promptvet.search.task import PartEdit, Task
@@ -30,11 +30,11 @@ class Context:
     ranking: Ranking
     random: Random
 
-    def failures(self) -> list[Outcome]:
+    def failures(self) -> list[CaseResult]:
         """The cases that the parent failed, without those that ended in an error."""
         return failures_of(self.parent.evaluation, self.task.objective)
 
-    def blamed(self) -> list[tuple[str, Outcome]]:
+    def blamed(self) -> list[tuple[str, CaseResult]]:
         """Each failure with the prompt part to change for it, drawn at random by its odds of being at fault."""
         edits = list(self._single_edits())
         odds = [(self.task.parts.suspects(each, edits), each) for each in self.failures()]
@@ -141,19 +141,19 @@ def _has_a_slot_for_passages(task: Task) -> bool:
 
 
 def _was_looked_up(case: Case, trials: Sequence[Trial]) -> bool:
-    outcomes = [trial.evaluation.outcomes[case.id] for trial in trials if case.id in trial.evaluation.outcomes]
+    outcomes = [trial.evaluation.results[case.id] for trial in trials if case.id in trial.evaluation.results]
     return any(
         calls_in(each.messages) or any(_RETRIEVED.search(name) and value for name, value in each.data.items())
         for outcome in outcomes
-        for each in outcome.transcripts
+        for each in outcome.attempts
     )
 
 
 def _passing_output(case: Case, trials: Sequence[Trial]) -> str:
     passing = [
-        (attempt.grade.score, attempt.transcript.output)
-        for outcome in filter(None, (trial.evaluation.outcomes.get(case.id) for trial in trials))
+        (attempt.score or 0, attempt.output)
+        for outcome in filter(None, (trial.evaluation.results.get(case.id) for trial in trials))
         for attempt in outcome.attempts
-        if attempt.grade and attempt.grade.passed and attempt.transcript and not attempt.transcript.truncated
+        if attempt.passed and attempt.output is not None and not attempt.truncated
     ]
     return max(passing, key=lambda each: each[0])[1].strip() if passing else ""

@@ -88,7 +88,7 @@ def _study(context: Context, space: dict[Key, list[Any] | Range]) -> optuna.Stud
         sampler = optuna.samplers.TPESampler(seed=context.random.getrandbits(32), n_startup_trials=4)
         study = optuna.create_study(direction="maximize", sampler=sampler)
         for trial in context.trials:
-            outcomes = trial.evaluation.outcomes
+            outcomes = trial.evaluation.results
             known = {key: _encode(_get(trial.recipe, key), choices) for key, choices in space.items()}
             known = {key: value for key, value in known.items() if value is not None}
             if outcomes and known:
@@ -101,7 +101,7 @@ def _study(context: Context, space: dict[Key, list[Any] | Range]) -> optuna.Stud
 
 def _gain(context: Context, trial: Trial) -> float:
     assert trial.parent is not None
-    return context.ranking.lead(trial, context.trials[trial.parent], trial.evaluation.outcomes).gain
+    return context.ranking.lead(trial, context.trials[trial.parent], trial.evaluation.results).gain
 
 
 def _distribution(choices: list[Any] | Range) -> BaseDistribution:

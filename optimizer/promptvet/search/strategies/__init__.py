@@ -25,7 +25,7 @@ class RandomExamples:
         for proposal in examples.propose(context, scorer.remaining() // len(task.train)):
             if trial := scorer.admit("examples", proposal, baseline):
                 scorer.score([trial], task.train)
-                why_not = ranking.rejection(trial, scorer.best, trial.evaluation.outcomes)
+                why_not = ranking.rejection(trial, scorer.best, trial.evaluation.results)
                 why = why_not or ranking.why_it_wins(trial, scorer.best)
                 scorer.settle(trial, "dropped" if why_not else "kept", why)
         return Choice(scorer.best)

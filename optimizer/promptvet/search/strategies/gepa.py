@@ -87,7 +87,7 @@ class _Adapter:
     def _account(self, trial: Trial, case: Case) -> str:
         """A case as promptvet's own proposer reads it."""
         task = self._peer.task
-        if error := trial.evaluation.outcomes[case.id].error:
+        if error := trial.evaluation.results[case.id].error:
             return f"input: {case.text}\nerror: {error}"
         evidence = CaseEvidence(task, trial.evaluation.on([case.id]), task.proposer_tokens * BYTES_PER_TOKEN // 2)
         return "".join(evidence.groups(1, Random(0)))

@@ -69,7 +69,7 @@ class _Program(dspy.Module):  # type: ignore[misc]
 
 class _Optimiser(dspy.MIPROv2):  # type: ignore[misc]
     def __init__(self, peer: PeerRun, learning: Sequence[Case], preset: str) -> None:
-        task, outcomes = peer.task, peer.scorer.baseline.evaluation.outcomes
+        task, outcomes = peer.task, peer.scorer.baseline.evaluation.results
         pool = example_pool(task, peer.scorer.trials)
         self._peer = peer
         self._cases = {case.id: case for case in peer.validation}

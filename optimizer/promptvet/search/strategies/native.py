@@ -33,13 +33,13 @@ class Probation:
         self._scorer = scorer
         self._ranking = ranking
         self._writer = writer
-        self._budget = scorer.remaining() + len(scorer.baseline.evaluation.outcomes)
+        self._budget = scorer.remaining() + len(scorer.baseline.evaluation.results)
         self._allowance = SHARE * self._budget
         self.is_over = False
 
     @property
     def spent(self) -> int:
-        return self._writer.calls + sum(len(each.evaluation.outcomes) for each in self._scorer.trials if each.insight)
+        return self._writer.calls + sum(len(each.evaluation.results) for each in self._scorer.trials if each.insight)
 
     def room(self, wanted: int) -> int:
         """How many instructions it may write now. Its first turn is whole, however small the budget."""
@@ -61,7 +61,7 @@ class Probation:
         return None
 
     def note_win(self, winner: Trial, incumbent: Trial) -> None:
-        ids = winner.evaluation.outcomes
+        ids = winner.evaluation.results
         self.is_over |= bool(winner.insight) and self._ranking.is_clearly_ahead(winner, incumbent, ids)
 
 
@@ -89,7 +89,7 @@ class Screening:
 
     def _is_within_reach(self, trial: Trial) -> bool:
         """One rung is too few cases to tell."""
-        ids, baseline = trial.evaluation.outcomes, self.scorer.baseline
+        ids, baseline = trial.evaluation.results, self.scorer.baseline
         is_measured = len(ids) >= min(2 * FIRST_RUNG, len(self.task.train))
         return is_measured and self.ranking.lead(trial, baseline, ids).gain >= -self.task.look.margin - REACH
 
@@ -193,9 +193,9 @@ class _Rounds:
         cheaper = [
             each
             for each in self._scorer.trials
-            if each.evaluation.outcomes and ranking.cost_ratio(each, best) > 1 and self._screened(name, each.recipe) > 0
+            if each.evaluation.results and ranking.cost_ratio(each, best) > 1 and self._screened(name, each.recipe) > 0
         ]
-        return min(cheaper, key=lambda each: ranking.rank(each, best, each.evaluation.outcomes), default=None)
+        return min(cheaper, key=lambda each: ranking.rank(each, best, each.evaluation.results), default=None)
 
     def _screened(self, name: str, recipe: Recipe) -> int:
         return self._screening.room(recipe.model, name, SCREENED.get(name, 0))
@@ -250,7 +250,7 @@ class _Rounds:
         """Paused trials that may beat the incumbent. The trial that they were behind may have lost later on."""
         ranking, best, ranks = self._ranking, self._scorer.best, {}
         for trial in self._scorer.trials:
-            seen = trial.evaluation.outcomes
+            seen = trial.evaluation.results
             if trial.state == "paused" and not ranking.rejection(trial, best, seen):
                 rank = ranking.rank(trial, best, seen)
                 # A model that was unlucky on its first cases has no other trial to speak for it.

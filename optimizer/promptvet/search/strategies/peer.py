@@ -111,22 +111,20 @@ class PeerRun:
 
     def points(self, trial: Trial, cases: Sequence[Case]) -> list[float]:
         """Scores the trial on the cases that it lacks."""
-        lacking = list({case.id: case for case in cases if case.id not in trial.evaluation.outcomes}.values())
+        lacking = list({case.id: case for case in cases if case.id not in trial.evaluation.results}.values())
         if lacking:
             try:
                 self._check_room(len(lacking))
                 self.scorer.score([trial], lacking)
                 if trial.state == "racing" or list(cases) == list(self.validation):
-                    self.scorer.settle(
-                        trial, "paused", Notice("trial.why_scored", cases=len(trial.evaluation.outcomes))
-                    )
+                    self.scorer.settle(trial, "paused", Notice("trial.why_scored", cases=len(trial.evaluation.results)))
             except Exception as error:
                 raise _Halt(error) from None
         return [self._point(trial, case) for case in cases]
 
     def _point(self, trial: Trial, case: Case) -> float:
         """A broken veto scores 0. On a case that it holds as an example, a trial scores what the baseline does."""
-        outcome = (self.scorer.baseline if case.id in trial.example_ids else trial).evaluation.outcomes[case.id]
+        outcome = (self.scorer.baseline if case.id in trial.example_ids else trial).evaluation.results[case.id]
         if any(outcome.vetoes.values()):
             return 0
         return self.task.objective.point(outcome) if self.task.objective.counts(case) else outcome.score
@@ -167,10 +165,10 @@ class PeerRun:
         """The package's choice, unless all the train cases show a broken veto or no gain. Then its next choice."""
         scorer, train, ranking = self.scorer, self.task.train, Ranking(self.task, self.scorer.baseline)
         for trial in self._choices():
-            if len(train) - len(trial.evaluation.outcomes) > scorer.remaining():
+            if len(train) - len(trial.evaluation.results) > scorer.remaining():
                 continue
             scorer.score([trial], train)
-            if not (why_not := ranking.rejection(trial, scorer.baseline, trial.evaluation.outcomes)):
+            if not (why_not := ranking.rejection(trial, scorer.baseline, trial.evaluation.results)):
                 scorer.settle(trial, "kept", ranking.why_it_wins(trial, scorer.baseline))
                 break
             scorer.settle(trial, "dropped", why_not)
@@ -182,7 +180,7 @@ class PeerRun:
         """Those ahead of the baseline on the validation cases, best first. Those that have seen them all go first."""
         ranks = {}
         for trial in self.scorer.trials:
-            seen = [case for case in self.validation if case.id in trial.evaluation.outcomes]
+            seen = [case for case in self.validation if case.id in trial.evaluation.results]
             if len(seen) >= self._least_seen:
                 gain = fmean(self._point(trial, case) - self._point(self.scorer.baseline, case) for case in seen)
                 if gain > 0:

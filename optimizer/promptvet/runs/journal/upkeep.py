@@ -5,12 +5,10 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from filelock import FileLock, Timeout
-
 from promptvet.errors import EvaluationError, InputError
-from promptvet.results import EvalResult
-from promptvet.runs.journal.records import Run
+from promptvet.runs.journal.records import RunHeader, is_going
 from promptvet.runs.journal.store import DISK_ADVICE, Journal
+from promptvet.runs.journal.tables import JSON_COLUMNS, blob_text, references_in
 
 # Without a held-out pair's replies, a rerun would be a fresh draw on the same cases.
 NOT_OF_A_PAIR = "(key IS NULL OR key NOT LIKE 'pair %')"
@@ -18,37 +16,46 @@ NOT_OF_A_PAIR = "(key IS NULL OR key NOT LIKE 'pair %')"
 
 @dataclass(frozen=True)
 class Removed:
+    """How many cached `replies` and `evals` were removed."""
+
     replies: int
     evals: int
 
 
 def shrink(journal: Journal, before: float, mlflow_uri: str | None, dry_run: bool) -> Removed:
-    """Works on the runs that started `before` that time. Raises InputError while a run is going.
+    """Removes what is no longer needed of the runs that started `before` a time. Raises InputError while one is going.
 
     `mlflow_uri` names a store that is about to be deleted. Only the later runs are owed to the next one.
     """
     with _connection(journal) as db:
-        # A run saves its record before it reads a reply, so none can start until this ends.
+        # A run saves its header before it reads a reply, so none can start until this ends.
         db.execute("BEGIN IMMEDIATE")
-        runs = [journal.run(each, most_cases=0) for each in journal.run_ids()]
-        _refuse_while_going(journal, runs)
+        runs = list(journal.headers())
+        for run in runs:
+            # A run may rest on any cached reply.
+            if is_going(run, journal.home):
+                raise InputError(f"Run {run.id} is still going, so nothing was removed. Try again when it ends.")
+
         old = [run for run in runs if run.state == "finished" and run.started < before]
         resumable = _experiments_to_resume(runs, before)
-        unneeded = [run for run in old if run.experiment not in resumable and not _shares_its_pairs(run)]
+        unneeded = [run for run in old if run.experiment not in resumable]
         statement = f"DELETE FROM replies WHERE run = ? AND {NOT_OF_A_PAIR}"
         replies = sum(db.execute(statement, [run.id]).rowcount for run in unneeded)
+
         if mlflow_uri:
             _forget_store(db, [run for run in runs if run.tracking_uri == mlflow_uri], {run.id for run in old})
-        sent = {run for (run,) in db.execute("SELECT run FROM mirrored WHERE item = 'complete'")}
-        evals = [[run.id] for run in unneeded if run.id in sent and _saw_only_train(run)]
-        for table, column in (("runs", "id"), ("cases", "run"), ("mirrored", "run")):
+        in_mlflow = {run_id for (run_id,) in db.execute("SELECT run FROM mirrored WHERE item = 'complete'")}
+        evals = [[run.id] for run in unneeded if run.id in in_mlflow and run.split == "train"]
+        for table, column in (("runs", "id"), ("evaluations", "run"), ("mirrored", "run")):
             db.executemany(f"DELETE FROM {table} WHERE {column} = ?", evals)
+
+        _remove_unused_blobs(db)
         db.execute("ROLLBACK" if dry_run else "COMMIT")
     return Removed(replies, len(evals))
 
 
 def compact(journal: Journal) -> None:
-    """SQLite keeps the room of deleted rows until it is asked to give it back."""
+    """Shrinks the file. SQLite keeps the room of deleted rows until it is asked to give it back."""
     with _connection(journal) as db:
         db.execute("VACUUM")
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -64,36 +71,32 @@ def _connection(journal: Journal) -> Iterator[sqlite3.Connection]:
         raise EvaluationError(f"{path}: {error}. {DISK_ADVICE}.") from None
 
 
-def _refuse_while_going(journal: Journal, runs: Sequence[Run]) -> None:
-    """A run may rest on any cached reply. One that was killed is still marked as running, but holds no lock."""
-    for run in [each for each in runs if each.state == "running"]:
-        try:
-            with FileLock(journal.home / "running" / run.id, timeout=0):
-                pass
-        except Timeout:
-            raise InputError(f"Run {run.id} is still going, so nothing was removed. Try again when it ends.") from None
-
-
-def _experiments_to_resume(runs: Sequence[Run], before: float) -> set[str]:
+def _experiments_to_resume(runs: Sequence[RunHeader], before: float) -> set[str]:
     """An unfinished run also rests on the replies that it found in the cache. `runs` are newest first."""
     latest = {(run.experiment, run.kind): run for run in reversed(runs)}
     unfinished = [run for run in latest.values() if run.state != "finished"]
     return {run.experiment for run in unfinished if run.kind != "eval" or run.started >= before}
 
 
-def _shares_its_pairs(run: Run) -> bool:
-    """An early release kept a look's replies among all the others."""
-    return bool(run.findings and run.findings.holdout.get("winner") and not run.findings.look)
-
-
-def _saw_only_train(run: Run) -> bool:
-    return isinstance(run.result, EvalResult) and run.result.split == "train"
-
-
-def _forget_store(db: sqlite3.Connection, runs: Sequence[Run], old: Collection[str]) -> None:
+def _forget_store(db: sqlite3.Connection, runs: Sequence[RunHeader], old: Collection[str]) -> None:
     for run in runs:
         if run.id in old:
             db.execute("DELETE FROM mirrored WHERE run = ?", [run.id])
             db.execute("INSERT INTO mirrored VALUES (?, 'complete', '', '')", [run.id])
         else:
             db.execute("DELETE FROM mirrored WHERE run = ? AND item != 'registry'", [run.id])
+
+
+def _remove_unused_blobs(db: sqlite3.Connection) -> None:
+    """Keeps each blob that a row refers to, directly or through other blobs, and deletes the rest."""
+    unused = {blob for (blob,) in db.execute("SELECT id FROM blobs")}
+    to_visit: set[int] = set()
+    for table, columns in JSON_COLUMNS.items():
+        for row in db.execute(f"SELECT {', '.join(columns)} FROM {table}"):
+            to_visit.update(*(references_in(stored) for stored in row if stored))
+    while to_visit:
+        blob = to_visit.pop()
+        if blob in unused:
+            unused.remove(blob)
+            to_visit |= references_in(blob_text(db, blob))
+    db.executemany("DELETE FROM blobs WHERE id = ?", [[blob] for blob in unused])

@@ -1,0 +1,181 @@
+"""`optimize`, `vet` and `confirm`. Each makes a plan and a selector from its arguments, and runs the one pipeline."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+from promptvet.cases.lock import read_lock
+from promptvet.errors import InputError
+from promptvet.notices import Warnings
+from promptvet.results import OptimizeResult, VetResult
+from promptvet.runs.experiment import Baseline, Experiment, Plan, claim_for
+from promptvet.runs.journal.records import Run
+from promptvet.runs.journal.store import Journal, find_run, open_journal, stored_result
+from promptvet.runs.pipeline import run_pipeline
+from promptvet.runs.preflight.challengers import at_revision, read_challengers, read_saved_baseline
+from promptvet.runs.preflight.loading import open_experiment, with_cases_of
+from promptvet.runs.preflight.outlook import check_can_change
+from promptvet.runs.selectors import EarlierWinner, GivenChallengers, Invocation, Search
+from promptvet.runs.session import Watcher
+from promptvet.verdict.decision import Claim
+from promptvet.verdict.holdout import Splitter
+
+File = str | PathLike[str]
+
+# `confirm` keeps a run's figures on train, so what they were measured with must not have changed.
+MEASURED_WITH = (
+    "metrics",
+    "judge",
+    "models",
+    "agent",
+    "history",
+    "objective",
+    "pass_threshold",
+    "confirm",
+    "template",
+    "simulated_user",
+    "embedder",
+)
+
+
+def optimize(
+    experiment: File,
+    *,
+    resume: bool = False,
+    seed: int | None = None,
+    no_worse: bool = False,
+    baseline: File | None = None,
+    watcher: Watcher | None = None,
+) -> OptimizeResult:
+    """Searches for a better prompt on the train cases, and tests the best on the held-out ones.
+
+    `baseline` is a file of saved scores, which the winner is then tested against. Any verdict is returned. Raises
+    EvaluationError when there can be none; `resume` then goes on.
+    """
+    warnings = Warnings()
+    loaded = open_experiment(experiment, searching=True, overrides={"search": {"seed": seed}}, warn=warnings.add)
+    plan = _plan(loaded, claim_for(loaded.settings, no_worse), saved_scores=baseline)
+    options = _options({"--seed": seed, "--no-worse": no_worse, "--baseline": baseline})
+    return run_pipeline(plan, Search(Invocation("optimize", options, resume)), warnings, watcher)
+
+
+def vet(
+    experiment: File,
+    *,
+    prompts: File | Sequence[File] = (),
+    models: str | Sequence[str] = (),
+    against: str | None = None,
+    no_worse: bool = False,
+    baseline: File | None = None,
+    train_only: bool = False,
+    resume: bool = False,
+    watcher: Watcher | None = None,
+) -> VetResult:
+    """Scores every prompt on every model on the train cases, and tests the best on the held-out ones.
+
+    A prompt is a file, or "PART=FILE". The baseline is the experiment's own, or as of the git revision `against`, or
+    the saved scores in `baseline`. Raises EvaluationError when there can be no verdict; `resume` then goes on.
+    """
+    files, aliases = _listed(prompts), _listed(models)
+    if against is not None and baseline is not None:
+        raise InputError("--against and --baseline each name the baseline. Give one of the two.")
+    if not files and not aliases and against is None and baseline is None:
+        raise InputError("vet: there is nothing to compare. Give `--prompt`, `--model`, `--against` or `--baseline`.")
+
+    warnings = Warnings()
+    loaded = open_experiment(experiment, searching=False, warn=warnings.add)
+    check_can_change(loaded)
+    plan = _plan(loaded, claim_for(loaded.settings, no_worse), revision=against, saved_scores=baseline)
+    challengers = read_challengers(plan, loaded.baseline, files, aliases)
+
+    options = _options(
+        {
+            "--prompt": files,
+            "--model": aliases,
+            "--against": against,
+            "--baseline": baseline,
+            "--no-worse": no_worse,
+            "--train-only": train_only,
+        }
+    )
+    selector = GivenChallengers(Invocation("vet", options, resume), challengers, train_only)
+    result = run_pipeline(plan, selector, warnings, watcher)
+    assert isinstance(result, VetResult)
+    return result
+
+
+def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = None) -> OptimizeResult:
+    """Tests a run's winner on fresh cases, together with those that it has met. The result is a run of its own.
+
+    If the same command was interrupted, this goes on with that run.
+    """
+    warnings = Warnings()
+    with open_journal(create=False) as journal:
+        earlier = _run_with_winner(journal, run)
+        assert isinstance(earlier.result, OptimizeResult) and earlier.findings
+        baseline, winner = earlier.findings.train["baseline"], earlier.findings.train["winner"]
+
+        loaded = open_experiment(earlier.experiment, searching=False, warn=warnings.add)
+        if earlier.against:
+            loaded, _ = at_revision(loaded, earlier.against)
+        _check_unchanged(loaded, earlier)
+        loaded = replace(loaded, baseline=baseline.candidate)
+        loaded, given = with_cases_of(loaded, Path(cases), winner.candidate, warnings.add)
+
+        splitter = Splitter(loaded.cases.identity, read_lock(loaded.lock_path), loaded.lock_path, journal, warnings.add)
+        seen = [*loaded.cases.train, *(replace(case, fields={}) for case in baseline.cases)]
+        unseen = splitter.fresh_cases(given, seen, earlier.findings.train_keys)
+
+    claim = Claim.named(earlier.result.claim, loaded.settings.confirm)
+    plan = Plan(loaded, claim, Baseline(baseline.candidate, earlier.against))
+    return run_pipeline(plan, EarlierWinner(earlier, Path(cases), unseen), warnings, watcher)
+
+
+def _plan(experiment: Experiment, claim: Claim, revision: str | None = None, saved_scores: File | None = None) -> Plan:
+    """Returns a plan whose baseline is from a git revision, or saved scores, or else the experiment's own."""
+    if saved_scores is not None:
+        return Plan(experiment, claim, read_saved_baseline(experiment, claim, Path(saved_scores)))
+    commit = None
+    if revision is not None:
+        experiment, commit = at_revision(experiment, revision)
+    return Plan(experiment, claim, Baseline(experiment.baseline, commit))
+
+
+def _listed(values: File | Sequence[File] | None) -> list[str]:
+    return [str(values)] if isinstance(values, (str, PathLike)) else [str(value) for value in values or ()]
+
+
+def _options(values: dict[str, object]) -> list[str]:
+    """Returns the command-line words for some options' values. One that is None or False is left out."""
+    words = []
+    for flag, value in values.items():
+        if value is True:
+            words.append(flag)
+        elif isinstance(value, list):
+            words += [word for item in value for word in (flag, item)]
+        elif value is not None and value is not False:
+            words += [flag, str(value)]
+    return words
+
+
+def _run_with_winner(journal: Journal, run: str | None) -> Run:
+    """Returns the run whose winner is to be confirmed. Raises InputError if it has none that can be."""
+    earlier = find_run(journal, run, with_verdict=True)
+    if earlier.search and not earlier.result:
+        earlier = journal.run(earlier.search)
+    result = stored_result(journal, earlier, OptimizeResult)
+    if not result.winner:
+        raise InputError(f"Run {earlier.id} is {result.verdict}: it has no winner to confirm. Name another run.")
+    if result.saved_scores:
+        raise InputError(
+            f"Run {earlier.id} was tested against saved scores, and the old model has none for fresh cases. "
+            "If it still answers, save more cases with `eval --split all --save-baseline F`, and `vet` again."
+        )
+    return earlier
+
+
+def _check_unchanged(experiment: Experiment, earlier: Run) -> None:
+    now = experiment.fingerprint()
+    if changed := [part for part in MEASURED_WITH if now.get(part) != earlier.fingerprint.get(part)]:
+        raise InputError(f"{earlier.experiment}: {', '.join(changed)} changed since run {earlier.id}. Undo that.")

@@ -1,0 +1,306 @@
+"""Makes the tables of a new journal, or migrates one of format 1. No other code knows what an earlier release stored.
+
+Format 1 kept each run as one JSON record with all its cases. It gained fields over time, so a record may lack them.
+"""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from promptvet.config.prompts import Candidate
+from promptvet.errors import InputError
+from promptvet.evaluation.objectives import FALSE_POSITIVES
+from promptvet.hashing import digest
+from promptvet.models.prices import Receipt
+from promptvet.notices import Notice
+from promptvet.records import Attempt, CaseResult, Evaluation, Usage, attempts_by_id
+from promptvet.results import Breach, Decision, EvalResult, OptimizeResult, Side, TrialResult, VetResult
+from promptvet.runs.journal.records import (
+    SQLITE,
+    Dropped,
+    Endpoint,
+    Findings,
+    Run,
+    RunHeader,
+    found_under,
+    is_going,
+    local_uri,
+    with_journal,
+)
+from promptvet.runs.journal.tables import FORMAT, SCHEMA, Writer
+from promptvet.verdict.evidence import judged_case, lasting_breaches, losses_in
+from promptvet.verdict.looks import Look, Sides, evidence_hash, finalist_key, pair_scope
+from promptvet_metrics import Transcript
+
+Json = dict[str, Any]
+
+OLD_TABLES = ("runs", "replies", "cases", "trials", "mirrored", "places")
+# This warning was stored as text alone, and must not be taken for one that still holds for fresh cases.
+OUTLOOK_START = "A new winner gets look "
+
+
+def upgrade(db: sqlite3.Connection, home: Path) -> None:
+    """Brings a journal to today's format in one transaction, so that an interruption leaves it as it was."""
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        # Another process may have done it while this one waited.
+        ((version,),) = db.execute("PRAGMA user_version")
+        if version == FORMAT:
+            return
+        if version:
+            _migrate(db, home)
+        else:
+            _create_tables(db)
+        db.execute(f"PRAGMA user_version = {FORMAT}")
+    if version:
+        # Without room for a copy, the file keeps its size until `clean` runs.
+        with suppress(sqlite3.OperationalError):
+            db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
+
+
+def _create_tables(db: sqlite3.Connection) -> None:
+    for statement in SCHEMA:
+        db.execute(statement)
+
+
+def _migrate(db: sqlite3.Connection, home: Path) -> None:
+    db.execute("CREATE TABLE IF NOT EXISTS places (name TEXT PRIMARY KEY, path TEXT)")
+    for table in OLD_TABLES:
+        db.execute(f"ALTER TABLE {table} RENAME TO old_{table}")
+    _create_tables(db)
+    db.execute("INSERT INTO mirrored SELECT * FROM old_mirrored")
+    db.execute("INSERT INTO places SELECT * FROM old_places")
+
+    writer = Writer(db)
+    for key, receipt in _old_replies(db):
+        writer.reply(key, receipt)
+    knows_its_home = db.execute("SELECT 1 FROM places WHERE name = 'home'").fetchone()
+    is_holdout_unused = True
+    for (run_id,) in db.execute("SELECT id FROM old_runs ORDER BY rowid").fetchall():
+        ((record,),) = db.execute("SELECT record FROM old_runs WHERE id = ?", [run_id])
+        old = json.loads(record)
+        trials = _migrate_trials(db, writer, run_id)
+        run = _run(db, old, trials)
+        if is_going(run, home):
+            raise InputError(
+                f"{home / 'journal.db'}: an earlier promptvet is still writing run {run.id} to it, so it cannot be "
+                "upgraded yet. Wait for that run, or stop it."
+            )
+        if not knows_its_home:
+            run = _follow_unrecorded_move(db, run, home)
+        if run.result:
+            writer.finished_run(run)
+        else:
+            writer.header(run)
+        if is_holdout_unused and run.findings and run.findings.look and not old["findings"].get("look"):
+            _adopt_pairs(db, run.findings.look)
+        is_holdout_unused &= run.split == "train"
+
+    for table in OLD_TABLES:
+        db.execute(f"DROP TABLE old_{table}")
+
+
+def _old_replies(db: sqlite3.Connection) -> Iterator[tuple[str | None, Receipt]]:
+    transcripts = TypeAdapter(Transcript)
+    for key, run, role, model, reply, usd, error in db.execute("SELECT * FROM old_replies ORDER BY rowid"):
+        yield key, Receipt(run, role, model, transcripts.validate_json(reply), usd, error)
+
+
+def _adopt_pairs(db: sqlite3.Connection, look: Look) -> None:
+    """Copies a run's replies to where an exact repeat of its look will find them.
+
+    A look with no record of its own shared the general cache. It asked both sides itself, at one time, only if no
+    run had used the held-out cases before it.
+    """
+    statement = """
+        INSERT OR IGNORE INTO replies SELECT ? || ' ' || key, run, role, model, reply, usd, error, failed
+        FROM replies WHERE run = ? AND key NOT NULL AND NOT failed
+    """
+    db.execute(statement, [pair_scope(look.baseline_id, look.finalist_id), look.run])
+
+
+def _follow_unrecorded_move(db: sqlite3.Connection, run: Run, home: Path) -> Run:
+    """A journal that does not say where it was can tell that from a run that used the MLflow store beside it."""
+    old_home = Path(run.tracking_uri.removeprefix(SQLITE)).parent
+    is_beside = old_home.name == home.name and run.tracking_uri == local_uri(old_home)
+    if is_beside and Path(run.experiment).is_relative_to(old_home.parent):
+        moved = with_journal(run, old_home, home)
+    else:
+        moved = found_under(run, home.parent)
+    if moved.experiment != run.experiment:
+        folders = str(Path(moved.experiment).parent), str(Path(run.experiment).parent)
+        db.execute("REPLACE INTO places VALUES (?, ?)", folders)
+    return moved
+
+
+def _migrate_trials(db: sqlite3.Connection, writer: Writer, run_id: str) -> list[TrialResult]:
+    trials = []
+    for (record,) in db.execute("SELECT record FROM old_trials WHERE run = ? ORDER BY rowid", [run_id]).fetchall():
+        trial = TrialResult.model_validate_json(record)
+        candidate = Candidate(trial.prompts, trial.model, trial.params)
+        writer.trial(run_id, trial, _evaluation(candidate, trial.cases, trial.summary.vetoes))
+        trials.append(trial.model_copy(update={"cases": []}))
+    return trials
+
+
+def _run(db: sqlite3.Connection, old: Json, trials: list[TrialResult]) -> Run:
+    result = old.get("result") or {}
+    warnings = _notices(old.get("warnings", []), result.get("warnings", []))
+    header = {name: old[name] for name in RunHeader.model_fields if name in old}
+    header |= {
+        # A run from before `template` existed had it unset.
+        "fingerprint": {"template": digest(None)} | old["fingerprint"],
+        "objective_fields": old.get("objective_fields") or _objective_by_name(old["objective"]),
+        "warnings": [_with_known_kind(warning) for warning in warnings],
+        "split": result.get("split"),
+    }
+    run = Run.model_validate(header)
+    if not result:
+        if run.kind == "optimize" and run.alpha is None and not run.inherited:
+            # It searched another way, so its path cannot be walked again. Its best prompt is paid for, and will race.
+            kept = [trial for trial in trials if trial.kept and trial.number]
+            run.inherited = max(kept, key=lambda trial: trial.number).prompts if kept else None
+        return run
+
+    run.held_out = old.get("held_out", [])
+    if run.kind == "eval":
+        rows = db.execute("SELECT record FROM old_cases WHERE run = ? ORDER BY number", [run.id])
+        attempts = [Attempt.model_validate_json(record) for (record,) in rows]
+        reasons = _notices(old.get("gate_reasons", []), result["reasons"])
+        run.result = scored = EvalResult.model_validate(result | {"reasons": reasons})
+        run.evaluation = _evaluation(_candidate(scored), attempts, scored.summary.vetoes)
+        return run
+
+    findings = old["findings"]
+    reasons = _notices(findings["decision"].get("grounds", []), result["reasons"])
+    claim = result.get("claim", "better")
+    if claim == "better" and findings["goal"] == "cost":
+        claim = "cheaper"
+    kind = VetResult if "challengers" in result else OptimizeResult
+    run.result = kind.model_validate(result | {"reasons": reasons, "claim": claim})
+    run.findings = _findings(run, run.result, findings)
+    return run
+
+
+def _objective_by_name(name: str) -> Json:
+    """A name is too little for a label objective, so the score stands in."""
+    return {"name": name if name.startswith("pass") else "score"}
+
+
+def _findings(run: Run, result: OptimizeResult, old: Json) -> Findings:
+    breaches = [
+        Breach.model_validate(breach | {"description": _notices([breach.get("reason")], [breach["description"]])[0]})
+        for breach in old["decision"]["breaches"]
+    ]
+    decision = Decision.model_validate(old["decision"] | {"breaches": breaches, "reasons": result.reasons})
+    endpoint = Endpoint.model_validate(old["endpoint"]) if old["endpoint"] else None
+
+    # Saved scores are the same baseline whatever prompt the experiment has.
+    baseline = Candidate({}, result.baseline.model) if result.saved_scores else _candidate(result.baseline)
+    candidates = {"baseline": baseline}
+    if result.winner:
+        candidates["winner"] = _candidate(result.winner)
+    old_look = old.get("look") or {}
+    train, holdout = {}, {}
+    for side, candidate in candidates.items():
+        train[side] = _evaluation(candidate, _attempts(old["train"][side], {}), result.baseline.train.vetoes)
+        if result.baseline.holdout:
+            attempts = _attempts(old["holdout"][side], old_look.get("costs", {}).get(side, {}))
+            holdout[side] = _evaluation(candidate, attempts, result.baseline.holdout.vetoes)
+
+    return Findings(
+        decision=decision,
+        train_gain=old["train_gain"],
+        train_keys=old["known"],
+        train=train,
+        holdout=holdout,
+        look=_look(run, old_look, decision, Sides(**holdout), endpoint) if holdout else None,
+        endpoint=endpoint,
+        dropped=[Dropped.model_validate(dropped) for dropped in old["dropped"]],
+    )
+
+
+def _look(run: Run, old: Json, decision: Decision, holdout: Sides, endpoint: Endpoint | None) -> Look:
+    results = holdout.winner.results
+    asked = set(old.get("asked", results))
+    generated = set(old.get("generated", []))
+    cases = [
+        judged_case(result, old.get("texts", {}).get(name, result.case.text), name in generated, name in asked)
+        for name, result in results.items()
+    ]
+    return Look(
+        run=run.id,
+        # The lock has its true number, and the higher of the two holds.
+        number=old.get("number", 1),
+        is_of_split=run.kind != "confirm",
+        baseline_id=holdout.baseline.candidate.id,
+        finalist_id=holdout.winner.candidate.id,
+        finalist_key=finalist_key(holdout.winner.candidate, endpoint.name if endpoint else None, run.fingerprint),
+        evidence=evidence_hash(holdout, run.fingerprint),
+        scored_by=run.scored_by,
+        template=run.fingerprint["template"],
+        cases=cases,
+        losses=losses_in(holdout),
+        veto_rules=old.get("vetoes", {}),
+        breaches=lasting_breaches(decision, holdout.winner),
+        is_regressed=decision.without_vetoes == "regressed",
+    )
+
+
+def _candidate(side: Side | EvalResult) -> Candidate:
+    return Candidate(side.prompts, side.model, side.params)
+
+
+def _attempts(records: list[Json], costs: Json) -> list[Attempt]:
+    """Only a look kept any usage: each case's mean tokens and USD, which now stand for each of its attempts."""
+    usages = {case_id: Usage(tokens=tokens, usd=usd) for case_id, (tokens, usd) in costs.items()}
+    return [Attempt.model_validate(record | {"usage": usages.get(record["id"])}) for record in records]
+
+
+def _evaluation(candidate: Candidate, attempts: list[Attempt], vetoes: dict[str, int]) -> Evaluation:
+    """Which vetoes apply to a case was not stored. An error leaves no marks, so it is taken to concern them all."""
+    results = {}
+    for case_id, of_case in attempts_by_id(attempts).items():
+        applying = {
+            name: any(name in attempt.vetoes for attempt in of_case)
+            for name in vetoes
+            if any(name in attempt.metrics or (attempt.error and name != FALSE_POSITIVES) for attempt in of_case)
+        }
+        results[case_id] = CaseResult.from_attempts(of_case, applying)
+    return Evaluation(candidate, results)
+
+
+def _notices(reasons: list[Json | None], english: list[str]) -> list[str]:
+    """Returns messages that were stored as data, as English text, or as both. Each keeps the English that it had."""
+    if not any(reasons):
+        return english
+    if len(reasons) != len(english):
+        return english or [_notice(reason) for reason in reasons if reason]
+    return [_notice(reason, text) if reason else text for reason, text in zip(reasons, english, strict=True)]
+
+
+def _notice(reason: Json, english: str | None = None) -> str:
+    if reason["kind"] == "text":
+        return str(reason["figures"]["text"])
+    arguments = {name: _argument(figure) for name, figure in reason["figures"].items()}
+    if english is None:
+        return Notice(reason["kind"], **arguments)
+    return Notice.restore(reason["kind"], arguments, english)
+
+
+def _argument(figure: Any) -> Any:
+    if isinstance(figure, dict):
+        return _notice(figure)
+    # A count from NumPy was stored as a float.
+    return int(figure) if isinstance(figure, float) and figure.is_integer() and figure else figure
+
+
+def _with_known_kind(warning: str) -> str:
+    if warning.startswith(OUTLOOK_START) and not isinstance(warning, Notice):
+        return Notice("vet.outlook", notes=[warning])
+    return warning

@@ -1,0 +1,310 @@
+"""The journal's format: its tables, and how records are written to them and read back.
+
+Nothing large is stored twice. A long text, or a document such as a batch of cases, is a compressed row of `blobs`,
+found by its hash. Every other column that holds JSON refers to it by a string of a NUL and the row's id.
+"""
+
+import hashlib
+import json
+import re
+import sqlite3
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+from pydantic_core import to_jsonable_python
+
+from promptvet.config.prompts import Candidate
+from promptvet.models.prices import Receipt
+from promptvet.notices import AS_DATA, from_data, to_data
+from promptvet.records import Attempt, CaseResult, Evaluation
+from promptvet.results import Decision, EvalResult, OptimizeResult, TrialResult, VetResult
+from promptvet.runs.journal.records import Dropped, Endpoint, Findings, Run, RunHeader
+from promptvet.verdict.looks import JudgedCase, Look
+from promptvet_metrics import Transcript
+
+FORMAT = 2
+
+# `outcome` is NULL until the run has finished.
+# `evaluations.name` is "eval", "trial CANDIDATE", or a split and a side, such as "train baseline".
+SCHEMA = [
+    "CREATE TABLE blobs (id INTEGER PRIMARY KEY AUTOINCREMENT, hash BLOB UNIQUE, data BLOB)",
+    "CREATE TABLE runs (id TEXT PRIMARY KEY, kind TEXT, experiment TEXT, header TEXT, outcome TEXT, train_keys TEXT)",
+    "CREATE TABLE evaluations (run TEXT, name TEXT, candidate TEXT, cases TEXT, results TEXT, PRIMARY KEY (run, name))",
+    "CREATE TABLE trials (run TEXT, candidate TEXT, number INTEGER, record TEXT, PRIMARY KEY (run, candidate))",
+    "CREATE TABLE looks (run TEXT PRIMARY KEY, finalist_key TEXT, record TEXT, cases TEXT)",
+    """CREATE TABLE replies (
+        key TEXT, run TEXT, role TEXT, model TEXT, reply TEXT, usd REAL, error TEXT, failed INTEGER,
+        PRIMARY KEY (key, run)
+    )""",
+    "CREATE INDEX replies_of_run ON replies (run)",
+    "CREATE TABLE mirrored (run TEXT, item TEXT, mlflow_id TEXT, version TEXT, PRIMARY KEY (run, item))",
+    "CREATE TABLE places (name TEXT PRIMARY KEY, path TEXT)",
+]
+# Every column that can refer to a blob.
+JSON_COLUMNS = {
+    "runs": ("header", "outcome", "train_keys"),
+    "evaluations": ("candidate", "cases", "results"),
+    "trials": ("record",),
+    "looks": ("record", "cases"),
+    "replies": ("reply", "error"),
+}
+RECEIPT_COLUMNS = "run, role, model, reply, usd, error"
+
+# A shorter text takes less room inside its compressed document than in a row of its own.
+LONG_TEXT_CHARS = 256
+# A large evaluation can be read a batch at a time.
+CASES_PER_BATCH = 500
+# These are the same for every candidate, so they are stored apart from an attempt's other fields.
+CASE_FIELDS = ("id", "input", "expected", "slices", "group", "content")
+
+_MARK = "\0"
+_REFERENCE_IN_JSON = re.compile(r'"\\u0000(\d+)"')
+_TRANSCRIPT = TypeAdapter(Transcript)
+
+
+class _Reference(str):
+    """Stands for a blob. Any other text that starts like one is stored as a blob, so none is mistaken for one."""
+
+
+def references_in(text: str) -> set[int]:
+    """Returns the ids of the blobs that some stored JSON refers to."""
+    return set(map(int, _REFERENCE_IN_JSON.findall(text)))
+
+
+def blob_text(db: sqlite3.Connection, blob: int) -> str:
+    """Returns the JSON that a blob holds."""
+    ((data,),) = db.execute("SELECT data FROM blobs WHERE id = ?", [blob])
+    return zlib.decompress(data).decode()
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _fields(record: BaseModel, **options: Any) -> dict[str, Any]:
+    """Returns a record as JSON values, in which each notice keeps its kind and arguments."""
+    return dict(json.loads(record.model_dump_json(context=AS_DATA, **options)))
+
+
+class Writer:
+    """Writes records to the tables. The caller holds a transaction."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def header(self, run: RunHeader) -> None:
+        """Adds a run, or updates its header."""
+        header = self._json(_fields(run, include=set(RunHeader.model_fields)))
+        self._db.execute(
+            """INSERT INTO runs (id, kind, experiment, header) VALUES (?, ?, ?, ?)
+            ON CONFLICT (id) DO UPDATE SET experiment = excluded.experiment, header = excluded.header""",
+            [run.id, run.kind, run.experiment, header],
+        )
+
+    def finished_run(self, run: Run) -> None:
+        """Writes a run with its result, and all that the result rests on."""
+        assert run.result
+        self.header(run)
+        outcome = {"result": _fields(run.result, exclude={"cases", "warnings"}), "held_out": self._blob(run.held_out)}
+        train_keys = None
+        if run.evaluation:
+            self._evaluation(run.id, "eval", run.evaluation)
+        if findings := run.findings:
+            outcome["findings"] = {
+                "decision": _fields(findings.decision),
+                "train_gain": findings.train_gain,
+                "endpoint": findings.endpoint and _fields(findings.endpoint),
+                "dropped": [_fields(dropped) for dropped in findings.dropped],
+            }
+            train_keys = _as_json(self._blob(findings.train_keys))
+            for split, sides in (("train", findings.train), ("holdout", findings.holdout)):
+                for side, evaluation in sides.items():
+                    self._evaluation(run.id, f"{split} {side}", evaluation)
+            if findings.look:
+                self._look(findings.look)
+        values = _as_json(self._blob(outcome)), train_keys, run.id
+        self._db.execute("UPDATE runs SET outcome = ?, train_keys = ? WHERE id = ?", values)
+
+    def trial(self, run: str, trial: TrialResult, evaluation: Evaluation) -> None:
+        """Writes a trial, in place of what was known of it."""
+        record = _as_json(self._blob(_fields(trial, exclude={"cases"})))
+        self._db.execute("REPLACE INTO trials VALUES (?, ?, ?, ?)", [run, trial.candidate, trial.number, record])
+        self._evaluation(run, f"trial {trial.candidate}", evaluation)
+
+    def reply(self, key: str | None, receipt: Receipt) -> None:
+        """Writes a reply, unless its run has one under this key."""
+        reply = self._json(json.loads(_TRANSCRIPT.dump_json(receipt.reply, exclude_defaults=True)))
+        failed = receipt.error is not None
+        error = self._json(to_data(receipt.error)) if failed else None
+        values = key, receipt.run, receipt.role, receipt.model, reply, receipt.usd, error, failed
+        self._db.execute("INSERT OR IGNORE INTO replies VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+
+    def _look(self, look: Look) -> None:
+        record = self._blob(_fields(look, exclude={"cases"}))
+        cases = self._blob(to_jsonable_python([list(case) for case in look.cases]))
+        values = look.run, look.finalist_key, _as_json(record), _as_json(cases)
+        self._db.execute("REPLACE INTO looks VALUES (?, ?, ?, ?)", values)
+
+    def _evaluation(self, run: str, name: str, evaluation: Evaluation) -> None:
+        ordered = list(evaluation.sorted().results.values())
+        batches = [
+            self._batch(ordered[start : start + CASES_PER_BATCH]) for start in range(0, len(ordered), CASES_PER_BATCH)
+        ]
+        candidate = evaluation.candidate
+        values = (
+            self._json(to_jsonable_python([candidate.prompts, candidate.model, candidate.params])),
+            _as_json([cases for cases, _ in batches]),
+            _as_json([results for _, results in batches]),
+        )
+        self._db.execute("REPLACE INTO evaluations VALUES (?, ?, ?, ?, ?)", [run, name, *values])
+
+    def _batch(self, batch: Sequence[CaseResult]) -> tuple[_Reference, _Reference]:
+        """Stores some results as two documents: their cases, and all else."""
+        cases, results = [], []
+        for result in batch:
+            attempts = [_attempt_fields(attempt) for attempt in result.attempts]
+            cases.append([[attempt.pop(name) for name in CASE_FIELDS] for attempt in attempts])
+            results.append({"vetoes": result.vetoes, "attempts": attempts})
+        return self._blob(cases), self._blob(results)
+
+    def _json(self, value: Any) -> str:
+        return _as_json(self._without_long_texts(value))
+
+    def _blob(self, document: Any) -> _Reference:
+        return self._store(self._json(document))
+
+    def _without_long_texts(self, value: Any) -> Any:
+        if isinstance(value, str):
+            is_long = len(value) >= LONG_TEXT_CHARS or (value.startswith(_MARK) and not isinstance(value, _Reference))
+            return self._store(_as_json(value)) if is_long else value
+        if isinstance(value, dict):
+            return {key: self._without_long_texts(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._without_long_texts(item) for item in value]
+        return value
+
+    def _store(self, text: str) -> _Reference:
+        data = text.encode()
+        hashed = hashlib.sha256(data).digest()[:16]
+        if known := self._db.execute("SELECT id FROM blobs WHERE hash = ?", [hashed]).fetchone():
+            return _Reference(f"{_MARK}{known[0]}")
+        added = self._db.execute("INSERT INTO blobs (hash, data) VALUES (?, ?)", [hashed, zlib.compress(data)])
+        return _Reference(f"{_MARK}{added.lastrowid}")
+
+
+def _attempt_fields(attempt: Attempt) -> dict[str, Any]:
+    usage = attempt.usage and attempt.usage.model_dump(exclude_defaults=True)
+    return _fields(attempt) | {"usage": usage, "outage": attempt.outage, "calls": attempt.calls}
+
+
+class Reader:
+    """Reads records from the tables. It remembers the texts and the looks' cases that it has read, so use it briefly."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        self._texts: dict[str, str] = {}
+        self._judged_cases: dict[str, list[JudgedCase]] = {}
+
+    def value(self, stored: str) -> Any:
+        """Returns what some stored JSON holds, with each reference replaced by its text or document."""
+        value = json.loads(stored)
+        return self._resolved(value) if "\\u0000" in stored else value
+
+    def header(self, stored: str) -> RunHeader:
+        """Returns a run's header, from its column."""
+        return RunHeader.model_validate(self.value(stored))
+
+    def run(self, run_id: str, max_attempts: int | None) -> Run | None:
+        """Returns a whole run, or None if there is none. An `eval` gets only its first `max_attempts`."""
+        row = self._db.execute("SELECT header, outcome, train_keys FROM runs WHERE id = ?", [run_id]).fetchone()
+        if not row:
+            return None
+        run = Run.model_validate(self.value(row[0]))
+        if not row[1]:
+            return run
+        outcome = self.value(row[1])
+        result = outcome["result"] | {"warnings": run.warnings}
+        run.held_out = outcome["held_out"]
+        if run.kind == "eval":
+            run.evaluation = self.evaluation(run_id, "eval", max_attempts)
+            run.result = EvalResult.model_validate(result | {"cases": run.evaluation.attempts[:max_attempts]})
+        else:
+            run.result = (VetResult if "challengers" in result else OptimizeResult).model_validate(result)
+            run.findings = self._findings(run_id, outcome["findings"], self.value(row[2]))
+        return run
+
+    def trial(self, run: str, stored: str) -> TrialResult:
+        """Returns a trial with its cases, from its column."""
+        fields = self.value(stored)
+        attempts = self.evaluation(run, f"trial {fields['candidate']}").attempts
+        return TrialResult.model_validate(fields | {"cases": attempts})
+
+    def look(self, record: str, cases: str) -> Look:
+        """Returns a look, from its columns. Looks at the same cases get the same list of them."""
+        if cases not in self._judged_cases:
+            self._judged_cases[cases] = [JudgedCase(*fields) for fields in self.value(cases)]
+        return Look.model_validate(self.value(record) | {"cases": self._judged_cases[cases]})
+
+    def receipt(self, run: str, role: str, model: str | None, reply: str, usd: float, error: str | None) -> Receipt:
+        """Returns a reply, from the `RECEIPT_COLUMNS`."""
+        transcript = _TRANSCRIPT.validate_python(self.value(reply))
+        return Receipt(run, role, model, transcript, usd, error and from_data(self.value(error)))
+
+    def evaluation(self, run: str, name: str, max_attempts: int | None = None) -> Evaluation:
+        """Returns one of a run's evaluations. With `max_attempts`, it stops at the case that reaches that number."""
+        statement = "SELECT candidate FROM evaluations WHERE run = ? AND name = ?"
+        ((candidate,),) = self._db.execute(statement, [run, name])
+        results, attempts = {}, 0
+        for result in self.case_results(run, name):
+            if max_attempts is not None and attempts >= max_attempts:
+                break
+            results[result.case.id] = result
+            attempts += len(result.attempts)
+        return Evaluation(Candidate(*self.value(candidate)), results)
+
+    def case_results(self, run: str, name: str) -> Iterator[CaseResult]:
+        """Yields an evaluation's results in the order of their ids, reading a batch at a time."""
+        statement = "SELECT cases, results FROM evaluations WHERE run = ? AND name = ?"
+        ((case_batches, result_batches),) = self._db.execute(statement, [run, name])
+        for cases, results in zip(json.loads(case_batches), json.loads(result_batches), strict=True):
+            for rows, result in zip(self._resolved(cases), self._resolved(results), strict=True):
+                attempts = [
+                    Attempt.model_validate(dict(zip(CASE_FIELDS, row, strict=True)) | attempt)
+                    for row, attempt in zip(rows, result["attempts"], strict=True)
+                ]
+                yield CaseResult.from_attempts(attempts, result["vetoes"])
+            self._texts.clear()
+
+    def _findings(self, run: str, fields: dict[str, Any], train_keys: list[str]) -> Findings:
+        looked = self._db.execute("SELECT record, cases FROM looks WHERE run = ?", [run]).fetchone()
+        sides = ["baseline", "winner"] if looked else ["baseline"]
+        return Findings(
+            decision=Decision.model_validate(fields["decision"]),
+            train_gain=fields["train_gain"],
+            train_keys=train_keys,
+            train={side: self.evaluation(run, f"train {side}") for side in sides},
+            holdout={side: self.evaluation(run, f"holdout {side}") for side in sides if looked},
+            look=self.look(*looked) if looked else None,
+            endpoint=Endpoint.model_validate(fields["endpoint"]) if fields["endpoint"] else None,
+            dropped=[Dropped.model_validate(dropped) for dropped in fields["dropped"]],
+        )
+
+    def _resolved(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._load(value) if value.startswith(_MARK) else value
+        if isinstance(value, dict):
+            return {key: self._resolved(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._resolved(item) for item in value]
+        return value
+
+    def _load(self, reference: str) -> Any:
+        if reference in self._texts:
+            return self._texts[reference]
+        stored = blob_text(self._db, int(reference.removeprefix(_MARK)))
+        if not stored.startswith('"'):
+            return self.value(stored)
+        self._texts[reference] = json.loads(stored)
+        return self._texts[reference]

@@ -1,0 +1,274 @@
+"""The one pipeline behind `optimize`, `vet` and `confirm`.
+
+    plan ──► selector ──► one finalist ──► paired run on unseen cases ──► verdict ──► journal
+
+The plan says what is claimed, and against which baseline. The selector picks the finalist from train cases alone.
+"""
+
+import shlex
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from promptvet.config.prompts import Candidate
+from promptvet.config.settings import Budget
+from promptvet.errors import EvaluationError, OutOfBudget
+from promptvet.models.retrying import DEAD_AFTER
+from promptvet.models.routing import model_id
+from promptvet.notices import Notice, Warnings
+from promptvet.records import Attempt, CaseResult, Evaluation
+from promptvet.results import Decision, OptimizeResult, Side, VetResult
+from promptvet.runs import doubts
+from promptvet.runs.experiment import Plan
+from promptvet.runs.journal.records import Dropped, Endpoint, Findings, Run
+from promptvet.runs.journal.store import Journal, open_journal, stored_result
+from promptvet.runs.session import Session, Watcher, open_session
+from promptvet.verdict.evidence import Finalist, HoldoutTest, Judgement
+from promptvet.verdict.holdout import UnseenCases
+from promptvet.verdict.looks import Sides, pair_scope
+from promptvet_metrics import Case
+
+# With errors on a larger share of its cases, the baseline is no fair control.
+MAX_BASELINE_ERRORS = 0.05
+
+
+@dataclass(frozen=True)
+class Nomination:
+    """A finalist, with its figures on train as the result shows them, and the `unseen` cases to test it on."""
+
+    finalist: Finalist
+    side: Side
+    unseen: UnseenCases
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What a selector found on the train cases."""
+
+    outcome: Nomination | Decision
+    """The finalist, or else the verdict that needs no look. That is never `confirmed`."""
+    baseline: Evaluation
+    baseline_side: Side
+    train_gain: float
+    train_keys: list[str]
+    trials: int
+    dropped: list[Dropped] = field(default_factory=list)
+    remarks: Sequence[Notice] = ()
+    """What a reader of the verdict should know about the selection."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """The result's further fields, such as the `diagnosis`, or a `vet`'s `challengers`."""
+
+
+class Selector(Protocol):
+    """Picks the one candidate that goes on to the held-out cases. The selectors are in `selectors.py`."""
+
+    def check(self, plan: Plan) -> None:
+        """Raises InputError if the plan cannot end in a verdict."""
+        ...
+
+    def start(self, plan: Plan, journal: Journal, warnings: Warnings) -> Run:
+        """Returns a new run, or the one to go on with, which may have finished."""
+        ...
+
+    def budget(self, plan: Plan) -> Budget:
+        """Returns the caps on the whole run."""
+        ...
+
+    def select(self, plan: Plan, session: Session) -> Selection:
+        """Picks the finalist. No held-out case may bear on that."""
+        ...
+
+
+def run_pipeline(plan: Plan, selector: Selector, warnings: Warnings, watcher: Watcher | None) -> OptimizeResult:
+    """Returns the verdict, whatever it is. Raises EvaluationError if there can be none, and keeps what was paid for."""
+    selector.check(plan)
+    with open_journal() as journal:
+        run = selector.start(plan, journal, warnings)
+        if not run.result:
+            with open_session(plan.experiment, journal, run, selector.budget(plan), warnings, watcher) as session:
+                try:
+                    _conclude(plan, session, selector.select(plan, session))
+                except EvaluationError as error:
+                    raise _with_advice_to_resume(error, plan, run) from None
+        return stored_result(journal, run, OptimizeResult)
+
+
+def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
+    """Tests the finalist, if there is one, and finishes the run with its result."""
+    experiment = plan.experiment
+    baseline_side = selection.baseline_side
+    train = {"baseline": selection.baseline}
+    judgement, winner_side, endpoint = None, None, None
+    if isinstance(selection.outcome, Decision):
+        decision = selection.outcome
+    else:
+        nomination = selection.outcome
+        judgement, decision = _test_finalist(plan, session, nomination)
+        train["winner"] = nomination.finalist.train.winner
+        baseline_side = baseline_side.model_copy(update={"holdout": experiment.summarize(judgement.holdout.baseline)})
+        winner_side = nomination.side.model_copy(update={"holdout": experiment.summarize(judgement.holdout.winner)})
+        if winner_side.model:
+            model = experiment.settings.endpoint(winner_side.model)
+            endpoint = Endpoint(name=model.name, id=model_id(model), base_url=model.base_url)
+    decision = decision.because(*plan.baseline.remarks(experiment.cases.all), *selection.remarks)
+
+    session.run.findings = Findings(
+        decision=decision,
+        train_gain=selection.train_gain,
+        train_keys=selection.train_keys,
+        train=train,
+        holdout=judgement.holdout._asdict() if judgement else {},
+        look=judgement.look if judgement else None,
+        endpoint=endpoint,
+        dropped=selection.dropped,
+    )
+    result_type = VetResult if "challengers" in selection.details else OptimizeResult
+    result = result_type(
+        run=session.run.id,
+        verdict=decision.verdict,
+        claim=plan.claim.name,
+        reasons=decision.reasons,
+        baseline=baseline_side,
+        winner=winner_side,
+        gain=judgement.gain if judgement else None,
+        saving=judgement.saving if judgement else None,
+        saved_scores=plan.baseline.origin,
+        generated_cases=sum(case.is_generated for case in judgement.look.cases) if judgement else 0,
+        trials=selection.trials,
+        spent=session.ledger.spent(),
+        mlflow=session.journal.tracking(session.run),
+        **selection.details,
+    )
+    session.finish(result)
+
+
+def _test_finalist(plan: Plan, session: Session, nomination: Nomination) -> tuple[Judgement, Decision]:
+    """Takes one look: runs both sides on the unseen cases, and judges the finalist on all that it has met."""
+    experiment = plan.experiment
+    finalist = nomination.finalist.train.winner.candidate
+    unseen = nomination.unseen.without_quoted(plan.baseline.candidate, finalist, experiment.cases.identity)
+    if not any(map(experiment.scoring.objective.counts, unseen.cases)):
+        raise EvaluationError("No verdict: the search or the winner's prompt has seen every case. Give it fresh ones.")
+
+    asked = _ask_pairs(plan, session, finalist, unseen.cases)
+    test = HoldoutTest(
+        run=session.run.id,
+        claim=plan.claim,
+        settings=experiment.settings,
+        scoring=experiment.scoring,
+        cases=experiment.cases,
+        lock_path=experiment.lock_path,
+        fingerprint=session.run.fingerprint,
+        past=session.journal,
+        is_of_split=not session.run.cases_file,
+        can_add_cases=plan.baseline.is_called,
+    )
+    judgement = test.judge(nomination.finalist, asked)
+
+    far_apart = list(doubts.asked_far_apart(*asked))
+    for warning in (*doubts.one_answer(judgement.holdout.winner), *far_apart):
+        session.warn(warning)
+    return judgement, judgement.decision.because(*_remarks_on_cases(unseen, judgement), *far_apart)
+
+
+def _remarks_on_cases(unseen: UnseenCases, judgement: Judgement) -> Iterator[Notice]:
+    judged = judgement.look.cases
+    if unseen.repeats:
+        yield Notice("verdict.left_out", cases=unseen.repeats)
+    if unseen.drafts:
+        yield Notice("verdict.drafts_left_out", cases=unseen.drafts)
+    if generated := sum(case.is_generated for case in judged):
+        yield Notice("verdict.generated", generated=generated, cases=len(judged))
+    if errors := judgement.holdout.baseline.errors:
+        yield Notice("verdict.baseline_errors", cases=len(errors))
+    if errors := judgement.holdout.winner.errors:
+        yield Notice("verdict.winner_errors", cases=len(errors))
+
+
+def _ask_pairs(plan: Plan, session: Session, finalist: Candidate, cases: Sequence[Case]) -> Sides:
+    """Asks the baseline and the finalist about each case, side by side.
+
+    A hosted model changes under its name, so a reply that was cached at another time is no control: only this very
+    pair's replies are reused. Raises EvaluationError if errors leave no fair comparison.
+    """
+
+    def may_be_bad_luck(attempt: Attempt) -> bool:
+        return attempt.outage or bool(plan.experiment.settings.agent.is_own and attempt.error)
+
+    baseline = plan.baseline
+    called = [baseline.candidate, finalist] if baseline.is_called else [finalist]
+    with session.replies.scope(pair_scope(baseline.candidate.id, finalist.id)):
+        work = [(candidate, [case]) for case in cases for candidate in called]
+        singles = session.evaluate("confirm", work, may_be_bad_luck)
+
+    def gathered(candidate: Candidate) -> Evaluation:
+        own = [single for single in singles if single.candidate is candidate]
+        return Evaluation(candidate, {case_id: result for single in own for case_id, result in single.results.items()})
+
+    winner = gathered(finalist)
+    asked = Sides(baseline.saved_results(winner.results) or gathered(baseline.candidate), winner)
+    _check_no_outage(session, asked, baseline.is_called)
+    check_baseline(session, asked.baseline, "held-out cases")
+    return asked
+
+
+def check_baseline(session: Session, baseline: Evaluation, where: str) -> None:
+    """Raises EvaluationError if the baseline has too many errors to be compared with.
+
+    One is always allowed, so that a case that always fails does not stop every run on a small set.
+    """
+    errors, cases = baseline.errors, len(baseline.results)
+    if len(errors) > max(1, MAX_BASELINE_ERRORS * cases) or not baseline.answered:
+        session.journal.retry_failures(session.run.id)
+        raise EvaluationError(
+            f"No verdict: the baseline has errors on {len(errors)} of {cases} {where}. "
+            f"Case {errors[0].case.id}: {errors[0].error}"
+        )
+
+
+def _check_no_outage(session: Session, asked: Sides, is_baseline_called: bool) -> None:
+    """Raises EvaluationError unless the errors belong to their cases, which they do if fresh requests get answers."""
+    lost = [attempt.error for side in asked for result in side.errors for attempt in result.attempts if attempt.outage]
+    # So many were not asked a second time.
+    if len(lost) >= DEAD_AFTER / 2:
+        raise EvaluationError(f"No verdict: an outage left {len(lost)} held-out calls unanswered ({lost[0]}).")
+    # If the budget is spent to the last call, the errors were paid replies.
+    with suppress(OutOfBudget):
+        for candidate, case in _probes(asked, is_baseline_called):
+            # An attempt with a number that no run has used is never found in the cache.
+            if error := session.evaluator.attempt(candidate, case, time.time_ns()).error:
+                session.journal.retry_failures(session.run.id)
+                raise EvaluationError(f"No verdict: an outage began during the confirmation ({error}).")
+
+
+def _probes(asked: Sides, is_baseline_called: bool) -> Iterator[tuple[Candidate, Case]]:
+    """Yields requests that had an answer, and would fail now if the errors came from an outage."""
+    baseline, winner = asked
+    if not is_baseline_called:
+        if winner.errors:
+            yield winner.candidate, _last_answered(winner)
+        return
+    only_winners = [result.case for result in winner.errors if not baseline.results[result.case.id].error]
+    if only_winners:
+        yield baseline.candidate, only_winners[-1]
+    for side in asked:
+        if any(map(_had_outage, side.errors)):
+            yield side.candidate, _last_answered(side)
+
+
+def _last_answered(evaluation: Evaluation) -> Case:
+    return (evaluation.answered or evaluation.errors)[-1].case
+
+
+def _had_outage(result: CaseResult) -> bool:
+    return any(attempt.outage for attempt in result.attempts)
+
+
+def _with_advice_to_resume(error: EvaluationError, plan: Plan, run: Run) -> EvaluationError:
+    """A `confirm` needs no advice, as the same command goes on with it."""
+    if run.kind == "confirm":
+        return error
+    command = shlex.join(["promptvet", run.kind, str(plan.experiment.source.path), *run.options, "--resume"])
+    return EvaluationError(f"{error}\nEvery answered call is kept: go on with `{command}`.")

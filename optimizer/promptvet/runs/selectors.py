@@ -1,0 +1,530 @@
+"""The three ways to pick a finalist: by a search, among given challengers, or as an earlier run's winner."""
+
+import math
+import shlex
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import pstdev
+from typing import Any, Literal
+
+from promptvet.config.prompts import Candidate, quoted_in
+from promptvet.config.settings import Budget
+from promptvet.errors import EvaluationError, InputError
+from promptvet.evaluation.comparison import Paired, compare, count_vetoes
+from promptvet.evaluation.diagnosis import diagnose
+from promptvet.models.prices import pricing_of
+from promptvet.notices import Notice, Warnings, log, weight_of
+from promptvet.records import Attempt, Evaluation
+from promptvet.results import Breach, Challenger, Decision, OptimizeResult, Side, VetResult
+from promptvet.runs import doubts
+from promptvet.runs.budget import Allowance, calls_per_case, proposer_tokens, search_budget, search_cases
+from promptvet.runs.experiment import Experiment, Plan
+from promptvet.runs.journal.records import Run
+from promptvet.runs.journal.store import Journal
+from promptvet.runs.pipeline import Nomination, Selection, check_baseline
+from promptvet.runs.preflight.outlook import (
+    NextLook,
+    check_can_confirm,
+    check_can_optimize,
+    next_look,
+    search_warnings,
+    vet_warnings,
+    what_it_can_confirm,
+)
+from promptvet.runs.session import Session, new_run, tracking_uri
+from promptvet.runs.tracking.launcher import without_password
+from promptvet.search.recipe import Trial
+from promptvet.search.scorer import Scorer
+from promptvet.search.strategies import strategy_for
+from promptvet.search.strategy import run_search
+from promptvet.search.task import Task
+from promptvet.stats import ComingLook, doubt
+from promptvet.verdict.decision import breaches, on_train_alone, without_challenger, without_finalist
+from promptvet.verdict.evidence import Finalist
+from promptvet.verdict.holdout import UnseenCases
+from promptvet.verdict.looks import Sides
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """How a command was called: the `options` to repeat it with, and whether to `resume` its latest run."""
+
+    kind: Literal["optimize", "vet"]
+    options: list[str]
+    resume: bool
+
+    def start(
+        self, plan: Plan, journal: Journal, warnings: Warnings, look: NextLook, selector_parts: Mapping[str, Any]
+    ) -> Run:
+        """Returns the run to resume, which may have finished, or else a new one."""
+        fingerprint = plan.fingerprint(selector_parts)
+        if self.resume:
+            if run := self._run_to_resume(plan.experiment, journal, fingerprint):
+                if run.result:
+                    warnings.add(Notice("warning.finished", run=run.id))
+                else:
+                    # A run is a function of its replies, so a resume runs it again over the stored ones.
+                    journal.forget_trials(run.id)
+                return run
+            warnings.add(Notice("warning.nothing_to_resume"))
+
+        run = new_run(self.kind, plan.experiment, journal)
+        run.fingerprint = fingerprint
+        run.options = self.options
+        run.against = plan.baseline.revision
+        run.alpha = look.alpha
+        if not plan.claim.needs_gain:
+            # The finalist is chosen for an alpha, and a repeat that chose another would cost a look.
+            earlier = journal.headers([self.kind], run.experiment)
+            run.alpha = next((old.alpha for old in earlier if old.alpha and old.fingerprint == fingerprint), look.alpha)
+        return run
+
+    def _run_to_resume(self, experiment: Experiment, journal: Journal, now: Mapping[str, str]) -> Run | None:
+        path = experiment.source.path.resolve()
+        journal.adopt_moved_runs(path, now)
+        earlier = journal.run_ids([self.kind], str(path))
+        if not earlier:
+            return None
+        run = journal.run(earlier[0])
+        new_options = [part for part in now if part.startswith("--") and part not in run.fingerprint]
+        if changed := [part for part in (*run.fingerprint, *new_options) if now.get(part) != run.fingerprint.get(part)]:
+            options = f" Its options were `{shlex.join(run.options)}`." if run.options else ""
+            raise InputError(
+                f"{experiment.source.path}: {', '.join(changed)} changed since run {run.id}, and results must not be "
+                f"mixed.{options} Undo that, or leave out --resume: a new run still uses the cached replies."
+            )
+        if not journal.mirrored(run.id):
+            run.tracking_uri = without_password(tracking_uri(experiment, journal))
+        return run
+
+
+@dataclass(frozen=True)
+class Search:
+    """Picks the finalist by the experiment's search strategy. This is `optimize`."""
+
+    invocation: Invocation
+
+    def check(self, plan: Plan) -> None:
+        """Raises InputError unless the agent can change, and the cases and the budget allow a verdict."""
+        check_can_optimize(plan)
+
+    def start(self, plan: Plan, journal: Journal, warnings: Warnings) -> Run:
+        """Returns the run, and warns of all that `validate` would."""
+        look = next_look(plan, journal)
+        run = self.invocation.start(plan, journal, warnings, look, {})
+        if not run.result:
+            for warning in search_warnings(plan, look):
+                warnings.add(warning)
+        return run
+
+    def budget(self, plan: Plan) -> Budget:
+        """Returns the experiment's budget, with a default cap on calls."""
+        return search_budget(plan.experiment)
+
+    def select(self, plan: Plan, session: Session) -> Selection:
+        """Scores the experiment's own prompt, and searches from it with what the confirmation leaves of the budget."""
+        experiment = plan.experiment
+        allowance = Allowance(session)
+        (start,) = allowance.score([(experiment.baseline, search_cases(experiment))], phase="baseline")
+        check_baseline(session, start, "train cases")
+        _warn_of(session, doubts.truncation(start))
+        _warn_of(session, doubts.refusing_pays(session, start))
+
+        def record(trial: Trial) -> None:
+            session.record_trial(
+                trial.evaluation,
+                number=trial.number,
+                parent=trial.parent,
+                proposer=trial.proposer,
+                change=trial.change,
+                kept=trial.state == "kept",
+                why=trial.why,
+            )
+
+        task = _search_task(plan, session, start, allowance)
+        scorer = Scorer(task, start, allowance, record, session.record_drop)
+        found = run_search(strategy_for(experiment.settings.search), task, scorer)
+        allowance.release()
+        if found.out_of_budget and len(found.trials) == 1:
+            raise EvaluationError(
+                "No verdict: the budget ran out before any candidate was scored. Raise it in `budget`."
+            )
+
+        baseline, *rivals = (trial.evaluation for trial in found.trials)
+        best, gain = found.best.evaluation, found.gain
+        remarks = [Notice("verdict.out_of_budget")] if found.out_of_budget and best is baseline else []
+        remarks += _warn_of(session, found.remarks)
+        remarks += _lost_calls(rivals)
+        remarks += _warn_of(session, doubts.ignored_candidates(experiment.settings, baseline, rivals))
+
+        if saved := plan.baseline.saved_results(baseline.results):
+            # The search began from the experiment's own prompt, which is itself a challenger to the saved scores.
+            baseline = saved
+            gain = _fair_comparison(experiment, baseline, best, found.best.example_ids).gain
+            if gain <= 0 and plan.claim.needs_gain:
+                best = baseline
+
+        outcome: Nomination | Decision
+        if best is baseline:
+            outcome = without_finalist(_train_breaches(experiment, baseline, baseline), plan.claim)
+        else:
+            outcome = _nominate(plan, baseline, best, gain, len(found.trials))
+        details = {"pieces": found.pieces, "front": found.front, "learned": found.learned, "suspects": found.suspects}
+        return _selection(session, outcome, baseline, best, gain, len(found.trials), remarks, details)
+
+
+def _search_task(plan: Plan, session: Session, start: Evaluation, allowance: Allowance) -> Task:
+    """Returns all that the strategy is told. Of the held-out cases, that is only how many there are."""
+    experiment, settings = plan.experiment, plan.experiment.settings
+    search = settings.search
+    if settings.agent.judge or settings.simulated_user:
+        # An example would show a rubric the input and the verdict, without the answer that was judged. Nor is a
+        # simulated conversation one input with one answer.
+        search = search.model_copy(update={"examples": 0})
+    if not plan.baseline.is_called:
+        # Saved scores are to be matched, and hold no cost to beat.
+        search = search.model_copy(update={"goal": "quality"})
+    variants = experiment.variants
+    if session.run.inherited and session.run.inherited not in variants.values():
+        variants = {Notice("trial.change_inherited"): session.run.inherited, **variants}
+    has_prices = all(pricing_of(settings.endpoint(alias)) for alias in settings.searched_models)
+    return Task(
+        baseline=experiment.baseline,
+        variants=variants,
+        train=start.cases,
+        settings=search,
+        objective=experiment.scoring.objective,
+        vetoes=experiment.scoring.vetoes,
+        look=_coming_look(session),
+        priced=start.usd is not None and has_prices,
+        ask_proposer=allowance.ask_proposer if settings.proposer_model else None,
+        shown=experiment.cases.identity.shown,
+        metrics=experiment.scoring.names,
+        tool_parts=[tool.name for tool in settings.agent.tools],
+        syntax=settings.syntax,
+        shared_metrics=experiment.metrics,
+        tools=[tool.declared() for tool in settings.agent.tools],
+        agent_kind=settings.agent.kind,
+        model_names={alias: settings.endpoint(alias).name for alias in settings.searched_models},
+        proposer_tokens=proposer_tokens(settings),
+        goal_field=settings.goal_field,
+    )
+
+
+@dataclass(frozen=True)
+class GivenChallengers:
+    """Scores the user's `challengers`, by name, on train, and picks the best. This is `vet`.
+
+    With `train_only`, it names no finalist, so no held-out case is used.
+    """
+
+    invocation: Invocation
+    challengers: dict[str, Candidate]
+    train_only: bool
+
+    def check(self, plan: Plan) -> None:
+        """Raises InputError unless there are held-out cases to confirm on, and the budget covers every challenger."""
+        experiment, train = plan.experiment, plan.experiment.cases.train
+        called = {candidate.id for candidate in self.challengers.values()}
+        if plan.baseline.is_called:
+            called.add(plan.baseline.candidate.id)
+        scorings = len(called) * len(train)
+        work = "score every challenger"
+        if not self.train_only:
+            check_can_confirm(plan)
+            scorings += (2 if plan.baseline.is_called else 1) * len(plan.testable)
+            work += " and confirm one"
+        per_case = calls_per_case(experiment.settings, experiment.scoring, train)
+        needed = math.ceil(scorings * per_case.usual + per_case.to_judge_refusals(len(train)))
+        calls = experiment.settings.budget.calls
+        if calls and calls < needed:
+            place = experiment.source.place("budget", "calls")
+            raise InputError(f"{place}: {calls} calls cannot {work}. Set it to at least {needed}.")
+
+    def start(self, plan: Plan, journal: Journal, warnings: Warnings) -> Run:
+        """Returns the run, and says what its look can confirm."""
+        look = next_look(plan, journal)
+        parts = {
+            "--train-only": self.train_only,
+            "challengers": [candidate.id for candidate in self.challengers.values()],
+        }
+        run = self.invocation.start(plan, journal, warnings, look, parts)
+        if not run.result:
+            for warning in vet_warnings(plan, look):
+                warnings.add(warning)
+            outlook, is_weak = what_it_can_confirm(plan, look)
+            if is_weak:
+                warnings.add(outlook)
+            else:
+                log.info(outlook)
+        return run
+
+    def budget(self, plan: Plan) -> Budget:
+        """Returns the experiment's budget."""
+        return plan.experiment.settings.budget
+
+    def select(self, plan: Plan, session: Session) -> Selection:
+        """Scores the baseline and every challenger on all train cases."""
+        experiment = plan.experiment
+        baseline = self._score_baseline(plan, session)
+        new = [candidate for candidate in self.challengers.values() if candidate != baseline.candidate]
+        evaluations = session.evaluate("vet", [(candidate, experiment.cases.train) for candidate in new], _had_outage)
+        by_candidate = {evaluation.candidate.id: evaluation for evaluation in [baseline, *evaluations]}
+        by_name = {name: by_candidate[candidate.id] for name, candidate in self.challengers.items()}
+
+        # A challenger that is the baseline under another name could only win by luck.
+        rivals = [evaluation for evaluation in by_name.values() if not _is_baseline(plan, evaluation.candidate)]
+        best = _best_challenger(plan, baseline, rivals, _coming_look(session)) if rivals else baseline
+        for name, evaluation in by_name.items():
+            if evaluation is not baseline:
+                _warn_of(session, doubts.truncation(evaluation))
+                is_best = evaluation is best
+                why = Notice("trial.why_chosen" if is_best else "trial.why_not_chosen")
+                number = len(session.trials)
+                session.record_trial(
+                    evaluation, number=number, parent=0, proposer="given", change=name, kept=is_best, why=why
+                )
+
+        remarks = _lost_calls(rivals)
+        if plan.baseline.is_called:
+            remarks += _warn_of(session, doubts.ignored_candidates(experiment.settings, baseline, rivals))
+        gain = _fair_comparison(experiment, baseline, best).gain
+        outcome: Nomination | Decision
+        if not rivals:
+            outcome = without_challenger()
+        elif self.train_only:
+            outcome = on_train_alone(_train_breaches(experiment, baseline, best), gain)
+        else:
+            outcome = _nominate(plan, baseline, best, gain, len(by_candidate))
+        rows = [
+            _challenger_row(experiment, name, baseline, evaluation, chosen=bool(rivals) and evaluation is best)
+            for name, evaluation in by_name.items()
+        ]
+        return _selection(session, outcome, baseline, best, gain, len(by_candidate), remarks, {"challengers": rows})
+
+    def _score_baseline(self, plan: Plan, session: Session) -> Evaluation:
+        train = plan.experiment.cases.train
+        baseline = plan.baseline.saved_results(case.id for case in train)
+        if not baseline:
+            (baseline,) = session.evaluate("baseline", [(plan.baseline.candidate, train)], _had_outage)
+            check_baseline(session, baseline, "train cases")
+        _warn_of(session, doubts.refusing_pays(session, baseline))
+        change, why = Notice("trial.change_baseline"), Notice("trial.why_baseline")
+        session.record_trial(baseline, number=0, parent=None, proposer="baseline", change=change, kept=True, why=why)
+        return baseline
+
+
+def _had_outage(attempt: Attempt) -> bool:
+    return attempt.outage
+
+
+def _is_baseline(plan: Plan, candidate: Candidate) -> bool:
+    """Returns whether a candidate would be sent just what the baseline is, whatever its model's alias."""
+
+    def sent(asked: Candidate) -> object:
+        model = plan.experiment.settings.endpoint(asked.model) if asked.model else None
+        return asked.prompts, asked.params, model and (model.name, model.base_url, model.command)
+
+    return plan.baseline.is_called and sent(candidate) == sent(plan.baseline.candidate)
+
+
+def _best_challenger(plan: Plan, baseline: Evaluation, rivals: Sequence[Evaluation], look: ComingLook) -> Evaluation:
+    """Returns the one with the fewest violations over the vetoes' limits, and then the largest gain.
+
+    Where the claim needs no gain, it is instead the cheapest that is likely to be confirmed.
+    """
+    experiment, claim = plan.experiment, plan.claim
+    compared = [*rivals, baseline] if claim.needs_saving else rivals
+    priced = all(evaluation.usd is not None for evaluation in compared)
+
+    def rank(rival: Evaluation) -> tuple[float, ...]:
+        counts = count_vetoes(experiment.scoring.vetoes, rival, baseline)
+        excess_violations = sum(max(0, len(count.violators) - count.allowed) for count in counts)
+        paired = _fair_comparison(experiment, baseline, rival)
+        cost = round(rival.cost(priced), 12)
+        if claim.needs_gain:
+            return excess_violations, -paired.gain, cost
+        saves_nothing = claim.needs_saving and cost >= round(baseline.cost(priced), 12)
+        differences = paired.differences()
+        chance = look.chance(paired.gain, pstdev(differences or [0]), len(differences))
+        return excess_violations, saves_nothing, doubt(chance), cost, -paired.gain
+
+    return min(rivals, key=rank)
+
+
+def _challenger_row(
+    experiment: Experiment, name: str, baseline: Evaluation, challenger: Evaluation, chosen: bool
+) -> Challenger:
+    fair = _fair_comparison(experiment, baseline, challenger)
+    whole = compare(baseline, challenger, experiment.scoring.objective)
+    alpha = experiment.settings.confirm.alpha
+    return Challenger(
+        name=name,
+        model=challenger.candidate.model,
+        train=experiment.summarize(challenger),
+        gain=fair.bounded_gain(lambda result: result.group, alpha) if fair.counted.pairs else None,
+        usd_per_1000=None if challenger.usd is None else round(1000 * challenger.cost(priced=True), 10),
+        tokens_per_1000=round(1000 * challenger.cost(priced=False)),
+        latency_ms=challenger.latency_ms,
+        fixed=whole.fixed,
+        broke=whole.broken,
+        chosen=chosen,
+    )
+
+
+@dataclass(frozen=True)
+class EarlierWinner:
+    """Takes the winner of an `earlier` run, with its figures on train, to test on fresh cases. This is `confirm`.
+
+    `unseen` are those of the cases in `file` that the winner's search has not seen.
+    """
+
+    earlier: Run
+    file: Path
+    unseen: UnseenCases
+
+    def check(self, plan: Plan) -> None:
+        """Raises InputError unless the file has a case that is unseen."""
+        if self.unseen.cases:
+            return
+        if self.unseen.repeats:
+            raise InputError(
+                f"{self.file}: every case repeats one that the search saw, exactly or nearly. Give fresh cases."
+            )
+        raise InputError(
+            f"{self.file}: every case is a draft, was used as one, or derives from a train case. "
+            "Approve drafts that no run has used, or give fresh cases."
+        )
+
+    def start(self, plan: Plan, journal: Journal, warnings: Warnings) -> Run:
+        """Returns an unfinished run with the same winner and file, or else a new one."""
+        search = self.earlier.search or self.earlier.id
+        file = self.file.resolve()
+        unfinished = [
+            header.id
+            for header in journal.headers(["confirm"])
+            if header.state != "finished"
+            and header.search == search
+            and Path(header.cases_file or "").name == file.name
+        ]
+        run = journal.run(unfinished[0]) if unfinished else new_run("confirm", plan.experiment, journal)
+        run.search = search
+        run.cases_file = str(file)
+        run.files = self.earlier.files
+        run.against = self.earlier.against
+        run.add_warnings(warning for warning in self.earlier.warnings if weight_of(warning) in ("doubt", "caveat"))
+        return run
+
+    def budget(self, plan: Plan) -> Budget:
+        """Returns the experiment's budget."""
+        return plan.experiment.settings.budget
+
+    def select(self, plan: Plan, session: Session) -> Selection:
+        """Returns what the earlier run found on train. It makes no call."""
+        result, findings = self.earlier.result, self.earlier.findings
+        assert isinstance(result, OptimizeResult) and result.winner and findings
+        finalist = Finalist(
+            train=Sides(**findings.train),
+            train_gain=findings.train_gain,
+            train_breaches=[breach for breach in findings.decision.breaches if not breach.held_out],
+            trials=result.trials,
+            train_keys=set(findings.train_keys),
+        )
+        kept = ["diagnosis", "pieces", "front", "learned", "suspects"]
+        if isinstance(result, VetResult):
+            kept.append("challengers")
+        return Selection(
+            outcome=Nomination(finalist, result.winner, self.unseen),
+            baseline=findings.train["baseline"],
+            baseline_side=result.baseline,
+            train_gain=findings.train_gain,
+            train_keys=findings.train_keys,
+            trials=result.trials,
+            dropped=findings.dropped,
+            details={name: getattr(result, name) for name in kept},
+        )
+
+
+def _fair_comparison(
+    experiment: Experiment, baseline: Evaluation, challenger: Evaluation, examples: Collection[str] = ()
+) -> Paired:
+    """Compares on train, without the cases that the challenger's prompt quotes or holds as `examples`."""
+    shown = {*examples, *quoted_in(challenger.candidate.text, challenger.cases, baseline.candidate.text)}
+    return compare(baseline, challenger, experiment.scoring.objective).where(lambda pair: pair.id not in shown)
+
+
+def _coming_look(session: Session) -> ComingLook:
+    """Returns what a selector may know of the look to come.
+
+    The share of cases that are independent and count is taken from train, so no held-out content steers a choice.
+    """
+    experiment = session.experiment
+    cases, confirm = experiment.cases, experiment.settings.confirm
+    groups = {cases.identity.group(case) for case in cases.train if experiment.scoring.objective.counts(case)}
+    independent = round(len(cases.holdout) * len(groups) / len(cases.train))
+    return ComingLook(independent, session.run.alpha or confirm.alpha, confirm.margin)
+
+
+def _nominate(plan: Plan, baseline: Evaluation, best: Evaluation, gain: float, trials: int) -> Nomination:
+    """Sends the best candidate on to the experiment's own held-out cases."""
+    experiment, cases = plan.experiment, plan.experiment.cases
+    finalist = Finalist(
+        train=Sides(baseline.sorted(), best.sorted()),
+        train_gain=gain,
+        train_breaches=_train_breaches(experiment, baseline, best),
+        trials=trials,
+        train_keys=cases.identity.keys(cases.train),
+    )
+    unseen = UnseenCases(plan.testable, repeats=len(cases.holdout) - len(cases.confirmable))
+    return Nomination(finalist, _side(experiment, best, best.candidate), unseen)
+
+
+def _selection(
+    session: Session,
+    outcome: Nomination | Decision,
+    baseline: Evaluation,
+    best: Evaluation,
+    gain: float,
+    trials: int,
+    remarks: Sequence[Notice],
+    details: Mapping[str, Any],
+) -> Selection:
+    """Returns the selection of a run that scored candidates on train, with a diagnosis of the `best` one's failures."""
+    experiment = session.experiment
+    others = [trial.cases for _, trial in sorted(session.trials.items()) if trial.candidate != best.candidate.id]
+    # Saved scores come with no prompt, so the winner is shown against the one that it would replace.
+    shown_as = replace(experiment.baseline, model=baseline.candidate.model)
+    return Selection(
+        outcome=outcome,
+        baseline=baseline,
+        baseline_side=_side(experiment, baseline, shown_as),
+        train_gain=gain,
+        train_keys=sorted(experiment.cases.identity.keys(experiment.cases.train)),
+        trials=trials,
+        dropped=session.dropped,
+        remarks=remarks,
+        details={**details, "diagnosis": diagnose(best, others, experiment.scoring)},
+    )
+
+
+def _side(experiment: Experiment, train: Evaluation, candidate: Candidate) -> Side:
+    summary = experiment.summarize(train)
+    return Side(prompts=candidate.prompts, model=candidate.model, params=candidate.params, train=summary, holdout=None)
+
+
+def _train_breaches(experiment: Experiment, baseline: Evaluation, best: Evaluation) -> list[Breach]:
+    return breaches(count_vetoes(experiment.scoring.vetoes, best, baseline), held_out=False)
+
+
+def _lost_calls(rivals: Sequence[Evaluation]) -> list[Notice]:
+    lost = sum(attempt.outage for rival in rivals for result in rival.errors for attempt in result.attempts)
+    return [Notice("verdict.lost_calls", calls=lost)] if lost else []
+
+
+def _warn_of(session: Session, notices: Iterable[Notice]) -> list[Notice]:
+    """Warns of each notice, and returns them."""
+    listed = list(notices)
+    for notice in listed:
+        session.warn(notice)
+    return listed
