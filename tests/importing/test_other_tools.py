@@ -14,7 +14,7 @@ def imported(project, file, source, *options, out="out.jsonl"):
 
 
 def lost(result):
-    return [f"{each['place'].rpartition('/')[2]}: {each['what']}" for each in result["left_out"]]
+    return [f"{entry['place'].rpartition('/')[2]}: {entry['what']}" for entry in result["left_out"]]
 
 
 FILES = {
@@ -52,7 +52,7 @@ def test_each_public_file_imports_and_evaluates_from_json_and_from_a_workbook(pr
 
 def test_no_public_file_is_left_untested():
     folder = public_data("user-files")
-    assert {f"{each.parent.name}/{each.name}" for each in folder.glob("*/*.*")} == FILES.keys()
+    assert {f"{path.parent.name}/{path.name}" for path in folder.glob("*/*.*")} == FILES.keys()
 
 
 def test_promptfoos_cells_become_metrics_and_the_rest_is_listed_by_row(project):
@@ -82,7 +82,7 @@ def test_promptfoos_cells_become_metrics_and_the_rest_is_listed_by_row(project):
         "t.csv:4: the assertion similar",
         "t.csv:4: the assertion regex",
     ]
-    assert [each[: len(start)] for each, start in zip(lost(result), starts, strict=True)] == starts
+    assert [line[: len(start)] for line, start in zip(lost(result), starts, strict=True)] == starts
 
 
 def test_a_promptfoo_configuration_gives_its_default_test_to_each_and_expands_lists(project):
@@ -96,7 +96,7 @@ def test_a_promptfoo_configuration_gives_its_default_test_to_each_and_expands_li
         "  - file://more.yaml\n",
     )
     result, cases = imported(project, "c.yaml", "promptfoo")
-    assert [(each["input"], each["language"], each["pass_threshold"]) for each in cases] == [
+    assert [(case["input"], case["language"], case["pass_threshold"]) for case in cases] == [
         ("1.10", "fr", 0.5),
         ("1.10", "de", 0.5),
     ]
@@ -115,7 +115,7 @@ def test_deepevals_tools_are_expected_calls_and_a_scenario_is_listed(project):
 def test_fields_can_be_named_and_repeated_ids_are_made_distinct(project):
     project.write("s.jsonl", [{"id": 1, "ask": n, "gold": ["a", "b"], "sandbox": "docker"} for n in "xy"])
     result, cases = imported(project, "s.jsonl", "inspect", "--input", "ask", "--expected", "gold")
-    assert [(each["id"], each["input"], each["expected"]) for each in cases] == [
+    assert [(case["id"], case["input"], case["expected"]) for case in cases] == [
         (1, "x", ["a", "b"]),
         ("1-2", "y", ["a", "b"]),
     ]

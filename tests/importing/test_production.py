@@ -71,8 +71,8 @@ def said(*texts):
         ("4111 1111 1111 1111 12/28, 3782 822463 10005", "[CARD] 12/28, [CARD]"),
         ("卡号6222021234567890123", "卡号[CARD]"),
         *[
-            (each, each)
-            for each in ("2026-01-02 12:30", "订单20260102000123", "¥1,280.00", "0.13800138000", "1767225600000")
+            (text, text)
+            for text in ("2026-01-02 12:30", "订单20260102000123", "¥1,280.00", "0.13800138000", "1767225600000")
         ],
     ],
 )
@@ -104,7 +104,10 @@ def test_a_chat_log_becomes_masked_distinct_recorded_cases(project):
     assert cases[0] == {"input": "我是[EMAIL]", "output": "您好", "app": "web"}
     assert json.loads(cases[1]["output"][0]["tool_calls"][0]["function"]["arguments"]) == {"phone": "[PHONE]"}
     assert cases[2] == {"input": said("a", "b", "c"), "output": "d"}
-    assert [(each.place, each.whole_row) for each in result.left_out] == [("log.jsonl:5", False), ("log.jsonl:6", True)]
+    assert [(entry.place, entry.whole_row) for entry in result.left_out] == [
+        ("log.jsonl:5", False),
+        ("log.jsonl:6", True),
+    ]
     metrics = {"finds": {"type": "calls-tool", "value": "find"}, "ships": {"type": "equals", "value": "已发货"}}
     assert scores(project, metrics) == {"finds": 0.25, "ships": 0.25}
     assert imported("log.jsonl", "chat", mask=False)[1][0]["input"] == "我是a@b.cn"
@@ -112,9 +115,9 @@ def test_a_chat_log_becomes_masked_distinct_recorded_cases(project):
 
 def test_a_sample_keeps_each_slice_in_proportion_and_the_rare_ones(project):
     topics = ["price"] * 150 + ["refund"] * 49 + ["legal"]
-    project.write("log.jsonl", [{"messages": said(f"q{n}", "a"), "topic": each} for n, each in enumerate(topics)])
+    project.write("log.jsonl", [{"messages": said(f"q{n}", "a"), "topic": topic} for n, topic in enumerate(topics)])
     _, cases = imported("log.jsonl", "chat", sample=21, slice="Topic")
-    assert Counter(each["topic"] for each in cases) == {"price": 15, "refund": 5, "legal": 1}
+    assert Counter(case["topic"] for case in cases) == {"price": 15, "refund": 5, "legal": 1}
 
 
 @pytest.mark.slow
@@ -144,7 +147,7 @@ def attributes(values):
 
 
 def span(trace, start, values, events=()):
-    found = [{"name": name, "attributes": attributes(each)} for name, each in events]
+    found = [{"name": name, "attributes": attributes(values)} for name, values in events]
     own = attributes({f"gen_ai.{key}": value for key, value in {"request.model": "qwen", **values}.items()})
     return {
         "traceId": trace,
@@ -180,16 +183,17 @@ def test_otlp_spans_in_each_form_of_the_conventions(project):
     project.write(
         "spans.json",
         "".join(
-            json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": each}]}]}) + "\n" for each in (spans[:1], spans[1:])
+            json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": batch}]}]}) + "\n"
+            for batch in (spans[:1], spans[1:])
         ),
     )
     result, cases = imported("spans.json", "otlp")
-    assert [(each["id"], each["input"], each["model"]) for each in cases] == [
+    assert [(case["id"], case["input"], case["model"]) for case in cases] == [
         ("s3", "天气", "qwen"),
         ("s4", "old", "qwen"),
         ("s5", "event", "qwen"),
     ]
-    assert [each.place for each in result.left_out] == ["spans.json:2: span s6"]
+    assert [entry.place for entry in result.left_out] == ["spans.json:2: span s6"]
     metrics = {"sunny": {"type": "equals", "value": "晴"}, "asks": {"type": "calls-tool", "value": "weather"}}
     assert scores(project, metrics) == {"sunny": 1, "asks": pytest.approx(1 / 3)}
 
@@ -197,5 +201,5 @@ def test_otlp_spans_in_each_form_of_the_conventions(project):
 def test_a_failed_request_gives_way_to_its_retry_and_the_requests_fields_stay(project):
     request = {"messages": said("hi"), "model": "qwen", "temperature": 0}
     replies = {"error": {"message": "rate limit"}}, {"output": [{"type": "reasoning"}, said("", "hello")[1]]}
-    project.write("log.jsonl", [{"id": "wx_13812345678_1", "request": request, "response": each} for each in replies])
+    project.write("log.jsonl", [{"id": "wx_13812345678_1", "request": request, "response": reply} for reply in replies])
     assert imported("log.jsonl", "chat")[1] == [{"input": "hi", "output": "hello", "model": "qwen"}]

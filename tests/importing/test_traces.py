@@ -13,9 +13,9 @@ from conversation_shapes import ANSWER, ANSWERS, ARGUMENTS, ASKS, QUESTION, RESU
 from promptvet_metrics.tool_calls import all_calls_in
 from support import calling, completion, tool_call
 
-RECORDINGS = sorted(each.stem for each in TRACES.glob("*.jsonl") if each.stem.startswith(("mlflow", "otlp")))
-ANSWER_ONLY = [each for each in RECORDINGS if each.endswith(("two-choices", "-chain", "own-state"))]
-WITH_A_TOOL = [each for each in RECORDINGS if each not in ANSWER_ONLY and not each.endswith(("turns", "no-content"))]
+RECORDINGS = sorted(path.stem for path in TRACES.glob("*.jsonl") if path.stem.startswith(("mlflow", "otlp")))
+ANSWER_ONLY = [name for name in RECORDINGS if name.endswith(("two-choices", "-chain", "own-state"))]
+WITH_A_TOOL = [name for name in RECORDINGS if name not in ANSWER_ONLY and not name.endswith(("turns", "no-content"))]
 REFUNDS = calling(tool_call("refund", ARGUMENTS)).body
 
 
@@ -23,10 +23,10 @@ def imported(rows, source, **options):
     """The cases, and what was left out."""
     with tempfile.TemporaryDirectory() as folder:
         file, out = Path(folder, "log.jsonl"), Path(folder, "out.jsonl")
-        file.write_text("".join(json.dumps(each) + "\n" for each in rows), "utf-8")
+        file.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
         result = promptvet.import_cases(file, source=source, out=out, **options)
         cases = [json.loads(line) for line in out.read_text("utf-8").split("\n")[:-1]]
-    return cases, [each.what for each in result.left_out]
+    return cases, [entry.what for entry in result.left_out]
 
 
 def recording(name, order=1):
@@ -70,12 +70,14 @@ def test_a_chat_log_in_any_shape_gives_the_same_case(shape):
 @pytest.mark.parametrize("name", RECORDINGS)
 def test_a_recording_names_no_machine(name):
     text = (TRACES / f"{name}.jsonl").read_text("utf-8")
-    assert not [each for each in ("/tmp/", "/home/", "/root/", "site-packages", "127.0.0.1") if each in text]
+    assert not [
+        fragment for fragment in ("/tmp/", "/home/", "/root/", "site-packages", "127.0.0.1") if fragment in text
+    ]
 
 
 def test_a_graphs_earlier_turns_are_the_history_and_their_calls_are_not_this_turns():
     (case,), _ = recording("mlflow-langgraph-two-turns")
-    assert [each["role"] for each in case["input"]] == ["user", "assistant", "tool", "assistant", "user"]
+    assert [message["role"] for message in case["input"]] == ["user", "assistant", "tool", "assistant", "user"]
     assert case["output"] == ANSWER
 
 
@@ -94,12 +96,12 @@ def test_log_records_need_no_spans(name, dropped):
     assert_is_the_refund(case)
 
 
-@pytest.mark.parametrize("name", [each for each in RECORDINGS if "openinference" in each])
+@pytest.mark.parametrize("name", [name for name in RECORDINGS if "openinference" in name])
 def test_openinference_is_read_from_its_flattened_messages_alone(name):
     (export,) = rows_of(name)
     for scope in export["resourceSpans"][0]["scopeSpans"]:
-        for each in scope["spans"]:
-            each["attributes"] = [one for one in each.get("attributes", []) if not one["key"].endswith("put.value")]
+        for span in scope["spans"]:
+            span["attributes"] = [pair for pair in span.get("attributes", []) if not pair["key"].endswith("put.value")]
     assert imported([export], "otlp")[0][0]["output"] == recording(name)[0][0]["output"]
 
 
@@ -161,8 +163,8 @@ def export(*spans):
     """Spans of one trace, each given as its attributes."""
     written = []
     for number, values in enumerate(spans):
-        texts = {key: each if isinstance(each, str) else json.dumps(each) for key, each in values.items()}
-        attributes = [{"key": key, "value": {"stringValue": each}} for key, each in texts.items()]
+        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}
+        attributes = [{"key": key, "value": {"stringValue": text}} for key, text in texts.items()]
         written.append({"traceId": "t", "spanId": f"s{number}", "startTimeUnixNano": number, "attributes": attributes})
     return {"resourceSpans": [{"scopeSpans": [{"spans": written}]}]}
 
@@ -195,7 +197,7 @@ def test_retrieved_documents_are_the_context():
 def test_a_span_whose_input_cannot_be_read_is_skipped_and_the_others_stay(unreadable):
     spans = observation("generation", unreadable, ANSWER), observation("generation", "你好", ANSWER)
     cases, left_out = imported([export(*spans)], "otlp")
-    assert ([each["input"] for each in cases], len(left_out)) == (["你好"], 1)
+    assert ([case["input"] for case in cases], len(left_out)) == (["你好"], 1)
 
 
 @pytest.mark.parametrize(
@@ -215,7 +217,7 @@ def test_a_logged_request_and_response_of_any_api_keep_the_call(row):
 
 KEYS = st.sampled_from(["role", "content", "messages", "type", "choices", "tool_calls", "parts", "input", "name"])
 LEAVES = st.sampled_from([None, 1, "", "user", "assistant", "tool", "tool_use", ASKS, ANSWERS])
-JSON = st.recursive(LEAVES, lambda each: st.lists(each, max_size=3) | st.dictionaries(KEYS, each, max_size=3))
+JSON = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3))
 
 
 @given(JSON, JSON)
@@ -226,7 +228,7 @@ def test_one_odd_span_or_row_never_costs_the_others(said, returned):
         "chat": [{"messages": said, "response": returned}, {"messages": [ASKS, ANSWERS]}],
     }
     for source, rows in files.items():
-        assert QUESTION in [each["input"] for each in imported(rows, source)[0]]
+        assert QUESTION in [case["input"] for case in imported(rows, source)[0]]
 
 
 def test_a_reply_by_a_speaker_that_is_not_known_is_not_an_empty_answer():

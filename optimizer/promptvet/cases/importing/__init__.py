@@ -1,14 +1,17 @@
-"""Other tools' case files and production logs, as promptvet's own cases."""
+"""Importers, which turn other tools' case files and production logs into promptvet's own cases.
+
+`FORMATS` has one for each value of `cases import --from`.
+"""
 
 from promptvet.cases.importing import chat_logs, datasets, traces
 from promptvet.cases.importing.source import Format
 
 FORMATS = {
-    "promptfoo": Format(datasets.convert_promptfoo, datasets.COLUMNS, unwrap=datasets.tests_in),
-    "deepeval": Format(datasets.deepeval, ["input", "turns", "scenario"]),
-    "inspect": Format(datasets.inspect, ["input", "question", "target"]),
-    "openai-evals": Format(datasets.openai_evals, ["input"]),
-    "chat": Format(chat_logs.convert, chat_logs.COLUMNS, unwrap=chat_logs.conversations_in, production=True),
-    "mlflow": Format(traces.convert_mlflow, ["trace"], unwrap=traces.traces_in, production=True),
-    "otlp": Format(traces.convert_otlp, ["resourceSpans"], unwrap=traces.exchanges_in, production=True),
+    "promptfoo": Format(datasets.convert_promptfoo, datasets.PROMPTFOO_COLUMNS, unwrap=datasets.promptfoo_tests),
+    "deepeval": Format(datasets.convert_deepeval, ["input", "turns", "scenario"]),
+    "inspect": Format(datasets.convert_inspect, ["input", "question", "target"]),
+    "openai-evals": Format(datasets.convert_openai_evals, ["input"]),
+    "chat": Format(chat_logs.convert_chat, chat_logs.COLUMNS, unwrap=chat_logs.conversations_in, production=True),
+    "mlflow": Format(traces.convert_mlflow, ["trace"], unwrap=traces.mlflow_traces, production=True),
+    "otlp": Format(traces.convert_otlp, ["resourceSpans"], unwrap=traces.otlp_exchanges, production=True),
 }

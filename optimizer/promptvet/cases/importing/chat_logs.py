@@ -1,4 +1,4 @@
-"""Requests and their replies from production, as recorded cases."""
+"""Imports logged requests and their replies as recorded cases. The trace importers read their messages here too."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -7,6 +7,7 @@ from promptvet.cases.importing.source import Fields, Item
 from promptvet.cases.reading import INPUT_NAMES, as_messages
 from promptvet.cases.tables import Row
 from promptvet.errors import InputError
+from promptvet.notices import Notice
 from promptvet_metrics.conversations import (
     UnknownShape,
     call_in_full,
@@ -19,64 +20,131 @@ from promptvet_metrics.conversations import (
 from promptvet_metrics.records import Message
 from promptvet_metrics.values import as_text, from_cell, quote
 
+# The columns in which a log may keep its conversation.
+COLUMNS = ["messages", "request", "conversations", "conversation", "contents"]
+# The keys under which a request, or a traced function's arguments, may hold what the user said.
 REQUEST_KEYS = ("messages", "contents", *INPUT_NAMES, "user_prompt", "inputs")
-MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id", "function_call", "is_error")
+# What a case keeps of a request, besides its messages, and of each message.
+KEPT_REQUEST_KEYS = ("model", "user", "metadata")
+KEPT_MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id", "function_call", "is_error")
+
 PROMPT_ROLES = ("system", "developer")
 ROLES = {*PROMPT_ROLES, "user", "assistant", "tool", "function"}
 
 
 class UnreadableReply(InputError):
-    """The input still makes a case. With no `output`, it cannot pass for a reply that called no tool."""
+    """A logged reply that cannot be read.
+
+    The input still makes a case. It gets no `output`, so that it is not scored as a reply that called no tool.
+    """
+
+
+def conversations_in(rows: list[Row]) -> Iterator[Row]:
+    """Yields a row for each conversation. A row may be a bare list of messages, and so may the whole file."""
+    objects = [row.values for row in rows]
+    if is_message(objects[0]) and all(isinstance(fields, dict) and not fields.keys() & COLUMNS for fields in objects):
+        rows = [Row(rows[0].place, objects)]
+    for row in rows:
+        yield Row(row.place, {"messages": row.values}) if isinstance(row.values, list) else row
+
+
+def convert_chat(item: Item) -> Iterator[Fields]:
+    """Yields the case for one row of a chat log. Raises InputError if the row holds no conversation."""
+    conversation = _take_conversation(item)
+    response = _take_response(item)
+    tool_calls = item.take("tool_calls")
+
+    def read_reply() -> list[Message]:
+        reply = replies_in(response)
+        if tool_calls and not any(message.get("tool_calls") for message in reply):
+            return replies_in({"role": "assistant", "tool_calls": tool_calls}) + reply
+        return reply
+
+    yield recorded_case(item, request_in(conversation), read_reply)
+
+
+def _take_conversation(item: Item) -> Any:
+    request = from_cell(item.take("request", "body"))
+    if isinstance(request, dict):
+        conversation = next((request[key] for key in ("messages", "contents", "input") if request.get(key)), None)
+        may_be_text = "input" in request
+        item.values = {key: request[key] for key in KEPT_REQUEST_KEYS if key in request} | item.values
+    elif conversation_in(request):
+        return request
+    else:
+        conversation = item.take_input("messages", "conversations", "conversation", "contents", "input")
+        may_be_text = bool(item.input)
+    if conversation_in(conversation):
+        return conversation
+    # `request_in` gives the better error for a log that was cut short.
+    if isinstance(conversation, str) and (may_be_text or is_broken_log(conversation)):
+        return conversation
+    raise InputError("has no list of {role, content} messages.")
+
+
+def _take_response(item: Item) -> Any:
+    for key in ("choices", "candidates"):
+        if choices := item.take(key):
+            return {key: from_cell(choices)}
+    return item.take("response", "completion", "output")
 
 
 def request_in(value: Any) -> list[Message]:
-    """From a conversation in any known shape, a request that holds one, or the user's text. Raises InputError."""
+    """Returns the messages of a conversation in any known shape, of a request that holds one, or of the user's text.
+
+    Raises InputError if the value looks like messages and cannot be read.
+    """
     parsed = from_cell(value)
-    if items := conversation_in(parsed) or as_messages(parsed):
+    if conversation := conversation_in(parsed) or as_messages(parsed):
         try:
-            return to_openai(items)
+            return to_openai(conversation)
         except UnknownShape as error:
             raise InputError(f"has an input in an unknown shape: {error}.") from None
-    if isinstance(parsed, dict) and (key := next((each for each in REQUEST_KEYS if parsed.get(each)), None)):
-        inner = parsed[key]
-        if len(parsed) == 1 or "model" in parsed or "tools" in parsed or conversation_in(inner):
+    if isinstance(parsed, dict):
+        inner = next((parsed[key] for key in REQUEST_KEYS if parsed.get(key)), None)
+        if inner and (len(parsed) == 1 or "model" in parsed or "tools" in parsed or conversation_in(inner)):
             return request_in(inner)
     # LangChain has a list of messages for each prompt of a batch.
     if isinstance(parsed, list) and len(parsed) == 1 and isinstance(parsed[0], (list, str)):
         return request_in(parsed[0])
-    if problem := _why_no_text(parsed):
+    if problem := _why_not_plain_text(parsed):
         raise InputError(f"has an input that {problem}.")
     return [{"role": "user", "content": as_text(value)}]
 
 
 def replies_in(value: Any) -> list[Message]:
-    """From a response or messages in any known shape, or any other value as text. An error is none.
+    """Returns the messages of a response in any known shape. An error has none, and any other value is read as text.
 
-    Raises UnreadableReply.
+    Raises UnreadableReply if the value looks like messages and cannot be read.
     """
-    parsed = from_cell(value)
-    if isinstance(parsed, dict) and isinstance(parsed.get("body"), dict):
-        return replies_in(parsed["body"])
-    if value is None or (isinstance(parsed, dict) and (parsed.get("error") or parsed.get("choices") == [])):
+    if value is None:
         return []
-    if items := conversation_in(parsed):
+    parsed = from_cell(value)
+    if isinstance(parsed, dict):
+        if isinstance(parsed.get("body"), dict):
+            return replies_in(parsed["body"])
+        if parsed.get("error") or parsed.get("choices") == []:
+            return []
+    if conversation := conversation_in(parsed):
         try:
-            return to_openai(items)
+            return to_openai(conversation)
         except UnknownShape as error:
             raise UnreadableReply(f"is in an unknown shape: {error}") from None
-    if problem := _why_no_text(parsed):
+    if problem := _why_not_plain_text(parsed):
         raise UnreadableReply(problem)
     return [{"role": "assistant", "content": as_text(value)}]
 
 
-def _why_no_text(value: Any) -> str | None:
+def _why_not_plain_text(value: Any) -> str | None:
     if isinstance(value, str) and is_broken_log(value):
         return f"is cut short, or is not JSON: {quote(value, 60)}"
-    return f"holds messages in an unknown layout: {quote(value, 60)}" if _holds_messages(value) else None
+    if _holds_messages(value):
+        return f"holds messages in an unknown layout: {quote(value, 60)}"
+    return None
 
 
 def _holds_messages(value: Any) -> bool:
-    """At any depth, as a stream's chunks and a graph's updates do."""
+    """Returns whether there are messages at any depth, as in a stream's chunks and a graph's updates."""
     if isinstance(value, list):
         return any(map(_holds_messages, value))
     if not isinstance(value, dict):
@@ -87,121 +155,101 @@ def _holds_messages(value: Any) -> bool:
     return is_response or is_chunk or (has_text and is_message(value)) or _holds_messages(list(value.values()))
 
 
-def joined(asked: Sequence[Message], reply: Sequence[Message]) -> tuple[list[Message], list[Message]]:
-    """The history, which ends with the user's last message, and what the agent did next. Raises InputError.
-
-    A reply may repeat the request, and the state of a graph with a memory has the earlier turns too.
-    """
-    if not (asks := _turns_of_user(asked)):
-        raise InputError("has no message from the user.")
-    history, begun = list(asked[: asks[-1] + 1]), list(asked[asks[-1] + 1 :])
-    repeated = _turns_of_user(reply)
-    if same := [index for index in repeated if text_of(reply[index]) == text_of(history[-1])]:
-        remembered = list(reply[: same[-1] + 1])
-        return remembered if len(_turns_of_user(remembered)) > len(asks) else history, list(reply[same[-1] + 1 :])
-    return history, begun + list(reply)
-
-
-def _turns_of_user(messages: Sequence[Message]) -> list[int]:
-    return [index for index, each in enumerate(messages) if _role(each) == "user"]
-
-
-def recorded(
+def recorded_case(
     item: Item,
-    asked: Sequence[Message],
+    request: Sequence[Message],
     read_reply: Callable[[], list[Message]],
-    complete: Callable[[list[Message]], list[Message]] = list,
-    **own: Any,
+    complete_reply: Callable[[list[Message]], list[Message]] = list,
+    **fields: Any,
 ) -> Fields:
-    """The history is the `input`, and the rest the `output`, to which `complete` may add. Raises InputError."""
+    """Returns a case whose `input` is the history, and whose `output` is what the agent did next.
+
+    `complete_reply` may add to the reply. If it or `read_reply` raises UnreadableReply, the case has no `output`, and
+    `item.lost` says why. Raises InputError if the user says nothing.
+    """
     try:
-        history, reply = joined(asked, read_reply())
-        if strangers := sorted({_role(each) for each in reply} - ROLES):
-            raise UnreadableReply(f"has the role {quote(strangers[0])}. Call the agent `assistant`")
-        reply = complete(reply)
+        history, reply = split_exchange(request, read_reply())
+        if unknown_roles := sorted({_role(message) for message in reply} - ROLES):
+            raise UnreadableReply(f"has the role {quote(unknown_roles[0])}. Call the agent `assistant`")
+        reply = complete_reply(reply)
         if not reply:
-            item.lost.append("a reply: none is recorded, so the case needs a live agent")
+            item.lost.append(Notice("importing.part_no_reply"))
     except UnreadableReply as error:
-        history, reply = joined(asked, [])[0], []
-        item.lost.append(f"its reply, which {error}")
-    if _turns_of_user(reply):
-        item.lost.append("what the program told the model, as the user, in the course of its reply")
-    history = [_plain(each, item) for each in history if _role(each) not in PROMPT_ROLES]
-    reply = [_plain(each, item) for each in reply if _role(each) not in (*PROMPT_ROLES, "user")]
-    is_text = len(reply) == 1 and reply[0].keys() == {"role", "content"}
+        history, _ = split_exchange(request, [])
+        reply = []
+        item.lost.append(Notice("importing.part_reply", why=str(error)))
+    if _user_turns(reply):
+        item.lost.append(Notice("importing.part_told"))
+
+    history = [_simplified(message, item) for message in history if _role(message) not in PROMPT_ROLES]
+    reply = [_simplified(message, item) for message in reply if _role(message) not in (*PROMPT_ROLES, "user")]
+    is_only_text = len(reply) == 1 and reply[0].keys() == {"role", "content"}
     return item.case(
         input=history[0].get("content", "") if len(history) == 1 else history,
         expected=item.take_expected("expected"),
-        output=reply[0]["content"] if is_text else reply or None,
-        **own,
+        output=reply[0]["content"] if is_only_text else reply or None,
+        **fields,
     )
+
+
+def split_exchange(request: Sequence[Message], reply: Sequence[Message]) -> tuple[list[Message], list[Message]]:
+    """Returns the history, which ends with the user's last message, and what the agent did after it.
+
+    Raises InputError if the request has no message from the user.
+    """
+    user_turns = _user_turns(request)
+    if not user_turns:
+        raise InputError(Notice("importing.row_no_user"))
+    history_end = user_turns[-1] + 1
+    history = list(request[:history_end])
+
+    # A reply may repeat the request. The state of a graph with a memory also has turns that the request lacks.
+    repeats = [index for index in _user_turns(reply) if text_of(reply[index]) == text_of(history[-1])]
+    if not repeats:
+        return history, [*request[history_end:], *reply]
+    repeat_end = repeats[-1] + 1
+    if len(_user_turns(reply[:repeat_end])) > len(user_turns):
+        history = list(reply[:repeat_end])
+    return history, list(reply[repeat_end:])
+
+
+def _user_turns(messages: Sequence[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if _role(message) == "user"]
 
 
 def _role(message: Message) -> str:
     return str(message["role"]).strip().lower()
 
 
-def _plain(message: Message, item: Item) -> Message:
+def _simplified(message: Message, item: Item) -> Message:
+    """Returns the message with its content as text, and with only the keys that a case keeps."""
     content = message.get("refusal") or message.get("content")
-    if isinstance(content, list) and (_role(message) != "tool" or all(map(_is_part, content))):
-        parts = [each if isinstance(each, dict) else {"text": as_text(each)} for each in content]
-        texts = [each.get("text", each.get("refusal")) for each in parts]
-        item.lost += [f"a part of type {p.get('type')}" for p, text in zip(parts, texts, strict=True) if text is None]
-        content = "\n".join(as_text(each) for each in texts if each is not None)
-    calls = [call_in_full(each) for each in message.get("tool_calls") or []]
-    own = {
+    if isinstance(content, list) and (_role(message) != "tool" or all(map(_is_content_part, content))):
+        content = _text_of_parts(content, item)
+    calls = [call_in_full(call) for call in message.get("tool_calls") or []]
+    has_no_content = content is None or (calls and not content)
+    fields = {
         **message,
         "role": _role(message),
-        "content": None if content is None or (calls and not content) else as_text(content),
+        "content": None if has_no_content else as_text(content),
         "tool_calls": calls,
         "is_error": message.get("is_error") or message.get("status") == "error" or None,
     }
-    return {key: own[key] for key in MESSAGE_KEYS if own.get(key) not in (None, [])}
+    return {key: fields[key] for key in KEPT_MESSAGE_KEYS if fields.get(key) not in (None, [])}
 
 
-def _is_part(value: Any) -> bool:
-    """As opposed to an item of the list that a tool returned."""
+def _text_of_parts(parts: list[Any], item: Item) -> str:
+    """Joins the text of a message's parts. A part without any, such as an image, is listed in `item.lost`."""
+    texts = []
+    for part in parts:
+        text = part.get("text", part.get("refusal")) if isinstance(part, dict) else as_text(part)
+        if text is None:
+            item.lost.append(Notice("importing.part_of_type", type=str(part.get("type"))))
+        else:
+            texts.append(as_text(text))
+    return "\n".join(texts)
+
+
+def _is_content_part(value: Any) -> bool:
+    """Tells a part of a message, such as `{type: text, text: ...}`, from an item of a list that a tool returned."""
     return isinstance(value, dict) and value.get("type") in value
-
-
-COLUMNS = ["messages", "request", "conversations", "conversation", "contents"]
-REQUEST_FIELDS = ("model", "user", "metadata")
-
-
-def conversations_in(rows: list[Row]) -> Iterator[Row]:
-    """A file may be one conversation's messages, and a row may be a bare list of them."""
-    whole = [row.values for row in rows]
-    if is_message(whole[0]) and all(isinstance(each, dict) and not each.keys() & COLUMNS for each in whole):
-        rows = [Row(rows[0].place, whole)]
-    return (Row(row.place, {"messages": row.values}) if isinstance(row.values, list) else row for row in rows)
-
-
-def convert(item: Item) -> Iterator[Fields]:
-    request = from_cell(item.take("request", "body"))
-    if isinstance(request, dict):
-        said = next((request[key] for key in ("messages", "contents", "input") if request.get(key)), None)
-        is_text = "input" in request
-        item.values = {key: request[key] for key in REQUEST_FIELDS if key in request} | item.values
-    elif conversation_in(request):
-        said, is_text = request, False
-    else:
-        said, is_text = item.take_input("messages", *COLUMNS[2:], "input"), bool(item.input)
-    if not (conversation_in(said) or (isinstance(said, str) and (is_text or is_broken_log(said)))):
-        raise InputError("has no list of {role, content} messages.")
-    response = _response(item)
-    calls = item.take("tool_calls")
-
-    def read_reply() -> list[Message]:
-        reply = replies_in(response)
-        if calls and not any(each.get("tool_calls") for each in reply):
-            return replies_in({"role": "assistant", "tool_calls": calls}) + reply
-        return reply
-
-    yield recorded(item, request_in(said), read_reply)
-
-
-def _response(item: Item) -> object:
-    for key in ("choices", "candidates"):
-        if choices := item.take(key):
-            return {key: from_cell(choices)}
-    return item.take("response", "completion", "output")

@@ -1,6 +1,7 @@
-"""Where each convention for OpenTelemetry's attributes puts a span's kind, its input and its output.
+"""Reads a span's kind, input and output from its OpenTelemetry attributes, under each convention in use.
 
-MLflow's translation of these is private, reads no log records, and takes seconds to import.
+The conventions are OpenTelemetry's GenAI ones, and those of OpenInference, OpenLLMetry, Langfuse and Vercel's AI SDK.
+MLflow can translate them too, but that code is private, reads no log records, and takes seconds to import.
 """
 
 import re
@@ -10,96 +11,138 @@ from contextlib import suppress
 from typing import Any
 
 from promptvet.cases.importing.source import Fields
-from promptvet.cases.importing.spans import Kind
+from promptvet.cases.importing.spans import SpanKind
 from promptvet_metrics.conversations import conversation_in, to_openai_where_known
 from promptvet_metrics.values import from_cell, parse_json
 
 Event = tuple[str, Fields]
+"""The name and the attributes of a span's event, or of a log record."""
 
 KIND_KEYS = (
-    *("openinference.span.kind", "langfuse.observation.type", "gen_ai.operation.name"),
-    *("traceloop.span.kind", "gen_ai.span.kind", "llm.request.type", "ai.operationId"),
+    "openinference.span.kind",
+    "langfuse.observation.type",
+    "gen_ai.operation.name",
+    "traceloop.span.kind",
+    "gen_ai.span.kind",
+    "llm.request.type",
+    "ai.operationId",
 )
-KINDS: dict[str, Kind] = {
+KINDS: dict[str, SpanKind] = {
     **dict.fromkeys(("llm", "generation", "chat", "completion", "text_completion", "generate_content"), "model"),
     **dict.fromkeys(("invoke_agent", "dogenerate", "dostream"), "model"),
     **dict.fromkeys(("tool", "execute_tool", "toolcall"), "tool"),
     **dict.fromkeys(("retriever", "retrieval"), "retriever"),
     **dict.fromkeys(("chain", "agent", "workflow"), "chain"),
 }
-NEVER_A_CASE = ("embedding", "embeddings", "doembed", "create_agent", "reranker", "guardrail", "evaluator")
+IGNORED_KINDS = ("embedding", "embeddings", "doembed", "create_agent", "reranker", "guardrail", "evaluator")
 INPUT_KEYS = (
-    *("gen_ai.input.messages", "gen_ai.prompt", "langfuse.observation.input", "input.value", "ai.prompt.messages"),
-    *("gen_ai.tool.call.arguments", "ai.toolCall.args", "traceloop.entity.input", "langfuse.trace.input"),
+    "gen_ai.input.messages",
+    "gen_ai.prompt",
+    "langfuse.observation.input",
+    "input.value",
+    "ai.prompt.messages",
+    "gen_ai.tool.call.arguments",
+    "ai.toolCall.args",
+    "traceloop.entity.input",
+    "langfuse.trace.input",
 )
 OUTPUT_KEYS = (
-    *("gen_ai.output.messages", "gen_ai.completion", "langfuse.observation.output", "output.value"),
-    *("gen_ai.tool.call.result", "ai.toolCall.result", "traceloop.entity.output", "langfuse.trace.output"),
+    "gen_ai.output.messages",
+    "gen_ai.completion",
+    "langfuse.observation.output",
+    "output.value",
+    "gen_ai.tool.call.result",
+    "ai.toolCall.result",
+    "traceloop.entity.output",
+    "langfuse.trace.output",
 )
 TOOL_NAME_KEYS = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "traceloop.entity.name")
-FIELDS = {
+MODEL_PARAMS_KEYS = ("llm.invocation_parameters", "langfuse.observation.model.parameters")
+# The standard attributes that a case keeps, and the name of the field for each.
+FIELD_NAMES = {
     **dict.fromkeys(("llm.model_name", "langfuse.observation.model.name", "gen_ai.request.model"), "model"),
     "gen_ai.conversation.id": "conversation",
     "service.name": "service",
 }
-_METADATA = re.compile(r"^(?:langfuse\.(?:observation|trace)|ai\.telemetry)\.metadata\.")
-_INSTRUMENTORS_OWN = re.compile(
+# What OpenInference writes in place of content that it was told to hide.
+REDACTED = "__REDACTED__"
+
+_METADATA_PREFIX = re.compile(r"^(?:langfuse\.(?:observation|trace)|ai\.telemetry)\.metadata\.")
+_INSTRUMENTOR_KEY = re.compile(
     r"(?:gen_ai|telemetry|llm|openinference|input|output|langfuse|ai|operation|logfire|pydantic_ai|traceloop|event)\."
     r"|(?:langgraph|ls|lc)_|checkpoint_ns$|model_request_parameters$"
 )
-_MESSAGE_EVENT = re.compile(r"gen_ai\.(\w+)\.message")
-# What OpenInference writes in place of content that it was told to hide.
-HIDDEN = "__REDACTED__"
+_MESSAGE_EVENT = re.compile(r"gen_ai\.(?P<role>\w+)\.message")
 
 
-def kind_of(attributes: Fields) -> Kind | None:
-    """None for a span that has no part in an answer."""
+def span_kind(attributes: Fields) -> SpanKind | None:
+    """Returns a span's kind, or None for one that has no part in an answer, such as an embedding."""
     names = [str(attributes[key]).lower().rpartition(".")[2] for key in KIND_KEYS if key in attributes]
-    if any(each in NEVER_A_CASE for each in names):
+    if any(name in IGNORED_KINDS for name in names):
         return None
-    if kind := next((KINDS[each] for each in names if each in KINDS), None):
-        return kind
+    for name in names:
+        if name in KINDS:
+            return KINDS[name]
     return "model" if any(key.startswith(("gen_ai.", "llm.input_messages.")) for key in attributes) else "other"
 
 
-def fields_of(attributes: Fields) -> Fields:
-    """The model's name, and what the program added itself."""
+def case_fields(attributes: Fields) -> Fields:
+    """Returns the attributes that a case keeps: those in `FIELD_NAMES`, and those that the program added itself."""
     metadata = from_cell(attributes.get("metadata"))
-    own = {**attributes, "metadata": None, **metadata} if isinstance(metadata, dict) else attributes
-    named = {FIELDS.get(key, _METADATA.sub("", key)): value for key, value in own.items()}
-    return {key: value for key, value in named.items() if not _INSTRUMENTORS_OWN.match(key)}
+    if isinstance(metadata, dict):
+        attributes = {**attributes, "metadata": None, **metadata}
+    renamed = {FIELD_NAMES.get(key, _METADATA_PREFIX.sub("", key)): value for key, value in attributes.items()}
+    return {key: value for key, value in renamed.items() if not _INSTRUMENTOR_KEY.match(key)}
 
 
-def program_sides(attributes: Fields) -> tuple[Any, Any]:
-    """The input and output of a span that is no call to a model."""
-    given, returned = (_decoded(first_of(attributes, keys)) for keys in (INPUT_KEYS, OUTPUT_KEYS))
-    # A decorator records a function's arguments as it was handed them.
-    match given:
-        case {"args": list(unnamed), "kwargs": dict(named)}:
-            given = ({"input": unnamed[0] if len(unnamed) == 1 else unnamed} if unnamed else {}) | named
-    documents = [each.get("document.content") for each in _numbered(attributes, "retrieval.documents")]
-    return given, documents or returned
+def input_and_output(attributes: Fields) -> tuple[Any, Any]:
+    """Returns the input and the output of a span that is not a model call."""
+    span_input = _decoded(first_of(attributes, INPUT_KEYS))
+    span_output = _decoded(first_of(attributes, OUTPUT_KEYS))
+    # A decorator records a function's arguments as it received them.
+    match span_input:
+        case {"args": [], "kwargs": dict(keywords)}:
+            span_input = keywords
+        case {"args": list(positional), "kwargs": dict(keywords)}:
+            span_input = {"input": positional[0] if len(positional) == 1 else positional} | keywords
+    documents = [document.get("document.content") for document in _numbered(attributes, "retrieval.documents")]
+    return span_input, documents or span_output
 
 
-def model_sides(attributes: Fields, events: Sequence[Event]) -> tuple[Any, Any]:
-    """A request and its reply. Of several choices, the first is the one that programs use."""
-    own = {key: value for name, fields in events if not _is_message(name) for key, value in fields.items()} | attributes
-    request, reply = program_sides(own)
+def request_and_reply(attributes: Fields, events: Sequence[Event]) -> tuple[Any, Any]:
+    """Returns the request and the reply of a model call. Of several choices it keeps the first, as programs do."""
+    from_events: Fields = {}
+    for name, fields in events:
+        if name != "gen_ai.choice" and not _MESSAGE_EVENT.fullmatch(name):
+            from_events |= fields
+    attributes = from_events | attributes
+
+    request, reply = input_and_output(attributes)
     if not conversation_in(request):
-        listed = _flattened(own, "llm.input_messages", "user") or _flattened(own, "gen_ai.prompt", "user")
-        request = listed or _asked_in(events) or request
+        request = (
+            _flattened_messages(attributes, "llm.input_messages", "user")
+            or _flattened_messages(attributes, "gen_ai.prompt", "user")
+            or _request_in_events(events)
+            or request
+        )
     if not conversation_in(reply):
-        listed = _flattened(own, "llm.output_messages", "assistant")
-        listed = listed or _flattened(own, "gen_ai.completion", "assistant")[:1]
-        reply = listed or _chosen_in(events) or _vercel_reply(own) or reply
-    return _without_tool_definitions(request), _first_choice(reply, own)
+        reply = (
+            _flattened_messages(attributes, "llm.output_messages", "assistant")
+            or _flattened_messages(attributes, "gen_ai.completion", "assistant")[:1]
+            or _reply_in_events(events)
+            or _vercel_reply(attributes)
+            or reply
+        )
+    return _without_tool_definitions(request), _first_choice(reply, attributes)
 
 
 def first_of(attributes: Fields, keys: Sequence[str]) -> Any:
-    return next((attributes[key] for key in keys if attributes.get(key) not in (None, "", HIDDEN)), None)
+    """Returns the first of these attributes that has content, or None."""
+    return next((attributes[key] for key in keys if attributes.get(key) not in (None, "", REDACTED)), None)
 
 
 def _decoded(value: Any) -> Any:
+    """Returns the value of an attribute that holds JSON, which may be a quoted string."""
     if isinstance(value, str) and value.startswith('"'):
         with suppress(ValueError):
             return parse_json(value)
@@ -107,88 +150,117 @@ def _decoded(value: Any) -> Any:
 
 
 def _numbered(attributes: Fields, prefix: str) -> list[Fields]:
-    found: defaultdict[int, Fields] = defaultdict(dict)
+    """Returns the list that was flattened into attributes such as `prefix.0.role` and `prefix.1.role`."""
+    items: defaultdict[int, Fields] = defaultdict(dict)
     pattern = re.compile(rf"{re.escape(prefix)}\.([0-9]+)\.(?:message\.|message_content\.|tool_call\.)?(.+)")
     for key, value in attributes.items():
-        if (match := pattern.fullmatch(key)) and value != HIDDEN:
-            found[int(match[1])][match[2]] = value
-    return [found[number] for number in sorted(found)]
+        match = pattern.fullmatch(key)
+        if match and value != REDACTED:
+            number, inner_key = match.groups()
+            items[int(number)][inner_key] = value
+    return [items[number] for number in sorted(items)]
 
 
-def _flattened(attributes: Fields, prefix: str, role: str) -> list[Fields]:
-    """Messages that have an attribute for each of their values."""
-    return [_unflattened(fields, role) for fields in _numbered(attributes, prefix)]
+def _flattened_messages(attributes: Fields, prefix: str, default_role: str) -> list[Fields]:
+    """Returns messages that were stored with an attribute for each of their values."""
+    return [
+        {
+            "role": fields.get("role") or default_role,
+            "content": _flattened_content(fields),
+            "tool_calls": _flattened_calls(fields),
+            "tool_call_id": fields.get("tool_call_id"),
+        }
+        for fields in _numbered(attributes, prefix)
+    ]
 
 
-def _unflattened(fields: Fields, role: str) -> Fields:
-    calls = [_call(each) for each in _numbered(fields, "tool_calls")]
-    if name := first_of(fields, ("function_call.name", "function_call_name")):
-        calls.append(
-            {"name": name, "args": first_of(fields, ("function_call.arguments", "function_call_arguments_json"))}
-        )
-    parts = [{"type": "text", **_call(each)} for each in _numbered(fields, "contents")]
-    # OpenLLMetry spells a message's blocks as JSON.
+def _flattened_content(fields: Fields) -> Any:
+    # OpenLLMetry writes a message's blocks as JSON.
     blocks = from_cell(fields.get("content"))
-    kinds = (
-        {each.get("type") if isinstance(each, dict) else None for each in blocks} if isinstance(blocks, list) else ()
-    )
-    content = blocks if {"text", "tool_use", "tool_result"}.intersection(kinds) else fields.get("content")
-    message = {"role": fields.get("role") or role, "content": content or parts or None, "tool_calls": calls}
-    return message | {"tool_call_id": fields.get("tool_call_id")}
+    if isinstance(blocks, list):
+        block_types = {block.get("type") for block in blocks if isinstance(block, dict)}
+        if block_types & {"text", "tool_use", "tool_result"}:
+            return blocks
+    parts = [{"type": "text", **_without_function_prefix(part)} for part in _numbered(fields, "contents")]
+    return fields.get("content") or parts or None
 
 
-def _call(fields: Fields) -> Fields:
+def _flattened_calls(fields: Fields) -> list[Fields]:
+    calls = [_without_function_prefix(call) for call in _numbered(fields, "tool_calls")]
+    if name := first_of(fields, ("function_call.name", "function_call_name")):
+        args = first_of(fields, ("function_call.arguments", "function_call_arguments_json"))
+        calls.append({"name": name, "args": args})
+    return calls
+
+
+def _without_function_prefix(fields: Fields) -> Fields:
     return {key.removeprefix("function."): value for key, value in fields.items()}
 
 
-def _is_message(name: str) -> bool:
-    return name == "gen_ai.choice" or bool(_MESSAGE_EVENT.fullmatch(name))
+def _request_in_events(events: Sequence[Event]) -> list[Fields]:
+    messages = []
+    for name, fields in events:
+        if match := _MESSAGE_EVENT.fullmatch(name):
+            messages.append(_event_message(fields, match["role"]))
+    return messages
 
 
-def _asked_in(events: Sequence[Event]) -> list[Fields]:
-    return [_from_event(fields, found[1]) for name, fields in events if (found := _MESSAGE_EVENT.fullmatch(name))]
-
-
-def _chosen_in(events: Sequence[Event]) -> list[Fields]:
+def _reply_in_events(events: Sequence[Event]) -> list[Fields]:
     choices = [fields for name, fields in events if name == "gen_ai.choice"]
-    return [_from_event(min(choices, key=lambda each: int(each.get("index") or 0)), "assistant")] if choices else []
+    if not choices:
+        return []
+    first_choice = min(choices, key=lambda choice: int(choice.get("index") or 0))
+    return [_event_message(first_choice, "assistant")]
 
 
-def _from_event(fields: Fields, role: str) -> Fields:
+def _event_message(fields: Fields, role: str) -> Fields:
     body = from_cell(fields.get("gen_ai.event.content", fields))
-    body = from_cell(body.get("message", body)) if isinstance(body, dict) else body
-    own = body if isinstance(body, dict) else {"content": body}
-    kept = {key: value for key, value in own.items() if "." not in key}
-    return {"tool_call_id": own.get("id") if role == "tool" else None, "content": None, **kept, "role": role}
+    if isinstance(body, dict):
+        body = from_cell(body.get("message", body))
+    if not isinstance(body, dict):
+        body = {"content": body}
+    # A key with a dot is an attribute of the event, and no part of its message.
+    message = {key: value for key, value in body.items() if "." not in key}
+    return {"tool_call_id": body.get("id") if role == "tool" else None, "content": None, **message, "role": role}
 
 
 def _vercel_reply(attributes: Fields) -> list[Fields]:
-    text, calls = (
-        first_of(attributes, ("ai.response.text", "ai.response.object")),
-        attributes.get("ai.response.toolCalls"),
-    )
+    text = first_of(attributes, ("ai.response.text", "ai.response.object"))
+    calls = attributes.get("ai.response.toolCalls")
     return [{"role": "assistant", "content": text, "tool_calls": from_cell(calls)}] if text or calls else []
 
 
 def _without_tool_definitions(request: Any) -> Any:
-    """Langfuse's handler for LangChain lists each tool on offer as a message from a tool."""
+    """Drops the available tools, which Langfuse's handler for LangChain lists as messages from a tool."""
+    if not isinstance(request, list):
+        return request
+    return [message for message in request if not _is_tool_definition(message)]
 
-    def is_definition(message: Any) -> bool:
-        is_tools = isinstance(message, dict) and message.get("role") == "tool" and "tool_call_id" not in message
-        content = message.get("content") if is_tools else None
-        return isinstance(content, dict) and bool(content.keys() & {"function", "input_schema", "parameters"})
 
-    return [each for each in request if not is_definition(each)] if isinstance(request, list) else request
+def _is_tool_definition(message: Any) -> bool:
+    if not isinstance(message, dict) or message.get("role") != "tool" or "tool_call_id" in message:
+        return False
+    content = message.get("content")
+    return isinstance(content, dict) and bool(content.keys() & {"function", "input_schema", "parameters"})
 
 
 def _first_choice(reply: Any, attributes: Fields) -> Any:
-    """A list may also be the steps of one reply: the Responses API's items, or an agent's messages."""
-    if not isinstance(reply, list) or not all(isinstance(each, dict) and "type" not in each for each in reply):
+    """Returns only the first of a list of choices.
+
+    A list may also be the steps of one reply, as the Responses API's items and an agent's messages are. It stays whole.
+    """
+    if not isinstance(reply, list) or not all(isinstance(entry, dict) and "type" not in entry for entry in reply):
         return reply
     messages = to_openai_where_known(reply)
-    if len(messages) < 2 or any(each.get("role") != "assistant" for each in messages):
+    if len(messages) < 2 or any(message.get("role") != "assistant" for message in messages):
         return reply
-    options = from_cell(first_of(attributes, ("llm.invocation_parameters", "langfuse.observation.model.parameters")))
-    count = attributes.get("gen_ai.request.choice.count") or (options.get("n") if isinstance(options, dict) else None)
-    calls_later = any(each.get("tool_calls") for each in messages)
-    return reply[:1] if int(count or 1) > 1 or not calls_later else reply
+    calls_tools = any(message.get("tool_calls") for message in messages)
+    return reply[:1] if _choices_requested(attributes) > 1 or not calls_tools else reply
+
+
+def _choices_requested(attributes: Fields) -> int:
+    count = attributes.get("gen_ai.request.choice.count")
+    params = from_cell(first_of(attributes, MODEL_PARAMS_KEYS))
+    if not count and isinstance(params, dict):
+        count = params.get("n")
+    return int(count or 1)

@@ -1,4 +1,4 @@
-"""Other tools' test cases: promptfoo's, DeepEval's, Inspect's and OpenAI Evals'."""
+"""Imports the test cases of other evaluation tools: DeepEval, Inspect, OpenAI Evals and promptfoo."""
 
 import csv
 import itertools
@@ -12,74 +12,179 @@ from promptvet.cases.importing.chat_logs import request_in
 from promptvet.cases.importing.source import Fields, Item, listed_under
 from promptvet.cases.reading import INPUT_NAMES, as_messages
 from promptvet.cases.tables import Row
-from promptvet.config.files import MOST_COMBINATIONS, as_field, as_json
+from promptvet.config.files import as_field, as_json
 from promptvet.config.validation import read_metric
 from promptvet.errors import InputError
+from promptvet.notices import Notice
 from promptvet_metrics.values import PLACEHOLDER, as_text, from_cell, is_empty, quote
 
-COLUMNS = ["__expected", "__expected1", *INPUT_NAMES]
-SAME = ("equals", "contains", "contains-all", "contains-any", "regex", "starts-with", "is-json", "llm-rubric")
-TYPES: dict[str, Fields] = {name: {"type": name} for name in (*SAME, "latency", "cost")}
-TYPES |= {f"i{name}": {"type": name, "ignore_case": True} for name in SAME if name.startswith("contains")}
-TYPES |= {"model-graded-closedqa": {"type": "llm-rubric"}, "context-faithfulness": {"type": "faithfulness"}}
-ALIASES = {"grade": "llm-rubric", "fn": "javascript", "eval": "javascript", "file": "file"}
-# In a table, a cell that starts with none of promptfoo's types is the text to equal.
-_OTHER_TYPES = re.compile(
+PROMPTFOO_COLUMNS = ["__expected", "__expected1", *INPUT_NAMES]
+# The most cases that the lists in one promptfoo test's `vars` may expand to.
+MAX_COMBINATIONS = 100_000
+
+# The options of the metric that scores as each type of promptfoo assertion does.
+ASSERTION_METRICS: dict[str, Fields] = {
+    "equals": {"type": "equals"},
+    "contains": {"type": "contains"},
+    "contains-all": {"type": "contains-all"},
+    "contains-any": {"type": "contains-any"},
+    "icontains": {"type": "contains", "ignore_case": True},
+    "icontains-all": {"type": "contains-all", "ignore_case": True},
+    "icontains-any": {"type": "contains-any", "ignore_case": True},
+    "regex": {"type": "regex"},
+    "starts-with": {"type": "starts-with"},
+    "is-json": {"type": "is-json"},
+    "llm-rubric": {"type": "llm-rubric"},
+    "model-graded-closedqa": {"type": "llm-rubric"},
+    "context-faithfulness": {"type": "faithfulness"},
+    "latency": {"type": "latency"},
+    "cost": {"type": "cost"},
+}
+# The metric's option that an assertion's `threshold` becomes. Other assertions only pass or fail here.
+THRESHOLD_OPTIONS = {"latency": "max", "cost": "max", "context-faithfulness": "threshold"}
+# The short names that promptfoo allows for types in a table's cell.
+ASSERTION_ALIASES = {"grade": "llm-rubric", "fn": "javascript", "eval": "javascript", "file": "file"}
+
+_UNSUPPORTED_ASSERTION = re.compile(
     r"javascript|python|ruby|webhook|similar|levenshtein|rouge-n|bleu|gleu|meteor|perplexity(-score)?|classifier"
     r"|moderation|guardrails|factuality|g-eval|pi|answer-relevance|select-best|max-score|word-count|finish-reason"
     r"|tool-call-f1|search-rubric|conversation-relevance|(model-graded|context|trace|is-valid)-[a-z-]+"
     r"|(is|contains)-(json|xml|html|sql|refusal)"
 )
-_CELL = re.compile(r"(not-)?([a-z0-9-]+)(?:\(([0-9.]+)\))?(?::(.*))?", re.DOTALL)
-_TEST_KEYS = {"vars", "assert", "description", "metadata", "threshold", "providerOutput", "ownVars"}
+# As in `not-similar(0.8):text`.
+_ASSERTION_CELL = re.compile(
+    r"(?P<negation>not-)?(?P<type>[a-z0-9-]+)(?:\((?P<threshold>[0-9.]+)\))?(?::(?P<value>.*))?", re.DOTALL
+)
+_IMPORTED_TEST_KEYS = {"vars", "assert", "description", "metadata", "threshold", "providerOutput", "ownVars"}
 
 
-def tests_in(rows: list[Row]) -> Iterator[Row]:
-    """A configuration's `defaultTest` is added to each of its tests."""
+def convert_deepeval(item: Item) -> Iterator[Fields]:
+    """Yields the case for a DeepEval golden. Raises InputError if it has neither an input nor turns."""
+    turns = from_cell(item.take("turns"))
+    if turns:
+        opening = {"turns": [_deepeval_turn(turn, item) for turn in turns]}
+    elif item.values.get("scenario") and not item.values.get("input"):
+        raise InputError(Notice("importing.row_scenario"))
+    else:
+        opening = {"input": item.take_input("input")}
+    yield item.case(
+        **opening,
+        expected=as_field(item.take_expected("expected_output")),
+        output=item.take("actual_output"),
+        context=_as_list(item.take("context"), "|"),
+        retrieval_context=_as_list(item.take("retrieval_context"), "|"),
+        expected_tools=_deepeval_tool_calls(item.take("expected_tools")),
+        tools_called=_deepeval_tool_calls(item.take("tools_called")),
+    )
+
+
+def _deepeval_turn(turn: Fields, item: Item) -> Fields:
+    """Returns a case's turn. Of the assistant's, only the text is kept, as the reference answer."""
+    filled = {key: value for key, value in turn.items() if not is_empty(value)}
+    if turn.get("role") != "assistant":
+        return filled
+    item.lost += [Notice("importing.part_of_turns", key=key) for key in filled if key not in ("role", "content")]
+    return {"role": "assistant", "content": turn.get("content")}
+
+
+def _deepeval_tool_calls(value: Any) -> list[Fields] | None:
+    if value is None:
+        return None
+    calls = []
+    for tool in _as_list(value, ";"):
+        if not isinstance(tool, dict):
+            calls.append({"name": tool})
+        elif args := tool.get("inputParameters") or tool.get("input_parameters"):
+            calls.append({"name": tool["name"], "args": args})
+        else:
+            calls.append({"name": tool["name"]})
+    return calls
+
+
+def convert_inspect(item: Item) -> Iterator[Fields]:
+    """Yields the case for an Inspect sample. Raises InputError if it has no input."""
+    for name in ("sandbox", "files", "setup"):
+        if item.take(name):
+            item.lost.append(Notice("importing.part_own", name=name))
+    yield item.case(
+        input=_text_or_messages(item.take_input("input", "question")),
+        expected=_accepted_answers(item.take_expected("target", "answer")),
+        choices=_as_list(item.take("choices"), ","),
+    )
+
+
+def convert_openai_evals(item: Item) -> Iterator[Fields]:
+    """Yields the case for an OpenAI Evals sample. Raises InputError if it has no input."""
+    yield item.case(
+        input=_text_or_messages(item.take_input("input")),
+        expected=_accepted_answers(item.take_expected("ideal")),
+    )
+
+
+def _text_or_messages(value: Any) -> Any:
+    messages = as_messages(value)
+    return request_in(messages) if messages else as_field(value)
+
+
+def _accepted_answers(value: Any) -> Any:
+    """Returns the one right answer, or a list of which any is right."""
+    value = as_field(value)
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _as_list(value: Any, separator: str) -> Any:
+    """Returns a list that a table's cell holds, as JSON or with a separator."""
+    value = from_cell(value)
+    return [text.strip() for text in value.split(separator)] if isinstance(value, str) else value
+
+
+def promptfoo_tests(rows: list[Row]) -> Iterator[Row]:
+    """Yields a row for each promptfoo test, with its configuration's `defaultTest` added to it."""
     for row in rows:
-        default = row.values.get("defaultTest") if isinstance(row.values, dict) else None
-        if isinstance(row.values, dict) and row.values.get("scenarios") and row.values.get("tests"):
-            yield Row(f"{row.place}: scenarios", {"scenarios": row.values["scenarios"]})
+        configuration = row.values if isinstance(row.values, dict) else {}
+        if configuration.get("scenarios") and configuration.get("tests"):
+            # Scenarios cannot be imported. As a row of their own, they are reported as skipped.
+            yield Row(f"{row.place}: scenarios", {"scenarios": configuration["scenarios"]})
+        default_test = configuration.get("defaultTest")
         for test in listed_under("tests", [row], "test"):
-            if not default or not isinstance(own := test.values, dict):
-                yield test
-            elif isinstance(default, dict):
-                variables = {**(default.get("vars") or {}), **(own.get("vars") or {})}
-                assertions = [*(default.get("assert") or []), *(own.get("assert") or [])]
-                yield Row(
-                    test.place,
-                    default
-                    | own
-                    | {"vars": variables, "assert": assertions, "ownVars": list(own.get("vars") or variables)},
-                )
+            if default_test and isinstance(test.values, dict):
+                yield Row(test.place, _with_defaults(test.values, default_test))
             else:
-                yield Row(test.place, {"defaultTest": default, **own})
+                yield test
+
+
+def _with_defaults(test: Fields, default_test: Any) -> Fields:
+    """Returns the test with the defaults added. `ownVars` names the variables that may be its input."""
+    if not isinstance(default_test, dict):
+        # It names a file. As an unknown key of the test, it is reported as left out.
+        return {"defaultTest": default_test, **test}
+    variables = {**(default_test.get("vars") or {}), **(test.get("vars") or {})}
+    assertions = [*(default_test.get("assert") or []), *(test.get("assert") or [])]
+    merged = {"vars": variables, "assert": assertions, "ownVars": list(test.get("vars") or variables)}
+    return default_test | test | merged
 
 
 def convert_promptfoo(item: Item) -> Iterator[Fields]:
-    """A variable that is a list of texts makes a case of each, as it does in promptfoo."""
+    """Yields the cases for a promptfoo test. A variable that is a list of texts makes a case of each, as it does there.
+
+    Raises InputError if the test has no variables, or they make too many cases.
+    """
     if item.values.keys() & {"tests", "scenarios"}:
         raise InputError("has its tests in scenarios or in other files. Import each as a plain list.")
-    test = item.values if item.values.keys() & {"vars", "assert"} else _from_table(item.values)
-    item.lost += [f"{key}: {quote(test[key], 60)}" for key in test if key not in _TEST_KEYS and test[key]]
-    if not isinstance(variables := test.get("vars") or {}, dict) or not variables:
-        raise InputError("has no `vars` of its own, so it has no input.")
-    variables = {name: as_field(value) for name, value in variables.items()}
-    item.lost += [f"the file behind {name}: {each}" for name, each in variables.items() if "file://" in as_text(each)]
+    test = item.values if item.values.keys() & {"vars", "assert"} else _test_from_table(item.values)
+    item.lost += [f"{key}: {quote(test[key], 60)}" for key in test if key not in _IMPORTED_TEST_KEYS and test[key]]
+    variables = _variables(test, item)
     metrics = _metrics(test.get("assert") or [], item)
-    equal = [each["value"] for each in metrics.values() if each["type"] == "equals" and "{{" not in as_text(each)]
-    choices = [v if isinstance(v, list) and v and isinstance(v[0], str) else [v] for v in variables.values()]
-    if math.prod(map(len, choices)) > MOST_COMBINATIONS:
-        raise InputError(f"its lists in `vars` make over {MOST_COMBINATIONS:,} cases. Shorten them.")
-    for values in itertools.product(*choices):
-        row = Item(dict(zip(variables, values, strict=True)), item.input, item.expected)
-        said = _input(row, test.get("ownVars") or variables)
+
+    for combination in _combinations(variables):
+        row = Item(combination, item.input, item.expected)
+        case_input = _promptfoo_input(row, test.get("ownVars") or variables)
         expected = row.take_expected("expected")
-        row.values |= {"description": test.get("description")} if "description" not in row.values else {}
-        row.values |= {"metadata": test.get("metadata")} if "metadata" not in row.values else {}
+        row.values.setdefault("description", test.get("description"))
+        row.values.setdefault("metadata", test.get("metadata"))
         yield row.case(
-            input=said,
-            expected=next(iter(equal), None) if expected is None else expected,
+            input=case_input,
+            expected=_value_to_equal(metrics) if expected is None else expected,
             output=test.get("providerOutput"),
             metrics=metrics or None,
             # With no threshold, promptfoo passes a test only if every assertion holds.
@@ -87,21 +192,63 @@ def convert_promptfoo(item: Item) -> Iterator[Fields]:
         )
 
 
-def _input(row: Item, own: Collection[str]) -> Any:
-    """One of the test's `own` variables. It stays a field too, for the prompts and assertions that name it."""
-    values = {name: each for name, each in row.values.items() if name in own or row.input}
-    chosen = Item(dict(values), row.input, None)
-    said = chosen.take_input() if row.input else chosen.take(*INPUT_NAMES)
-    filled = {name: each for name, each in values.items() if not is_empty(each) and name != "expected"}
-    if said is None and len(filled) > 1:
-        said = "\n".join(f"{name}: {as_text(each)}" for name, each in filled.items())
-    said = next(iter(filled.values()), "") if said is None else said
-    if row.values.get("input") == said:
+def _variables(test: Fields, item: Item) -> Fields:
+    written = test.get("vars")
+    if not written or not isinstance(written, dict):
+        raise InputError(Notice("importing.row_no_vars"))
+    variables = {name: as_field(value) for name, value in written.items()}
+    for name, value in variables.items():
+        if "file://" in as_text(value):
+            item.lost.append(Notice("importing.part_file", name=name, value=str(value)))
+    return variables
+
+
+def _combinations(variables: Fields) -> Iterator[Fields]:
+    """Yields the variables once for each way to pick from those that are lists of texts."""
+    choices = []
+    for value in variables.values():
+        is_list_of_texts = isinstance(value, list) and value and isinstance(value[0], str)
+        choices.append(value if is_list_of_texts else [value])
+    if math.prod(map(len, choices)) > MAX_COMBINATIONS:
+        raise InputError(f"its lists in `vars` make over {MAX_COMBINATIONS:,} cases. Shorten them.")
+    for values in itertools.product(*choices):
+        yield dict(zip(variables, values, strict=True))
+
+
+def _promptfoo_input(row: Item, test_variables: Collection[str]) -> Any:
+    """Returns the variable that `--input` names, or the test's own one with a usual name, or else all of its own.
+
+    The variable stays a field too, for the prompts and assertions that name it.
+    """
+    if row.input:
+        value = Item(dict(row.values), row.input, None).take_input()
+    else:
+        variables = {name: value for name, value in row.values.items() if name in test_variables}
+        value = Item(dict(variables), None, None).take(*INPUT_NAMES)
+        if value is None:
+            value = _variables_as_input(variables)
+    if row.values.get("input") == value:
         del row.values["input"]
-    return as_text(said) if isinstance(said, dict) else said
+    return as_text(value) if isinstance(value, dict) else value
 
 
-def _from_table(cells: Fields) -> Fields:
+def _variables_as_input(variables: Fields) -> Any:
+    filled = {name: value for name, value in variables.items() if not is_empty(value) and name != "expected"}
+    if len(filled) == 1:
+        return next(iter(filled.values()))
+    return "\n".join(f"{name}: {as_text(value)}" for name, value in filled.items())
+
+
+def _value_to_equal(metrics: dict[str, Fields]) -> Any:
+    """Returns the value of the first `equals` metric that is no template, to serve as the expected answer."""
+    values = [
+        options["value"] for options in metrics.values() if options["type"] == "equals" and "{{" not in as_text(options)
+    ]
+    return values[0] if values else None
+
+
+def _test_from_table(cells: Fields) -> Fields:
+    """Returns the test in a table's row, where the columns that are not variables start with `__`."""
     test: Fields = {"vars": {}, "assert": [], "metadata": {}}
     for column, cell in cells.items():
         if not column.startswith("__"):
@@ -109,126 +256,93 @@ def _from_table(cells: Fields) -> Fields:
         elif is_empty(cell):
             continue
         elif column.casefold().startswith("__expected"):
-            test["assert"].append(_assertion(as_text(cell).strip()) | {"metric": cells.get("__metric")})
-        elif found := re.fullmatch(r"__metadata:(.+?)(\[\])?", column, re.IGNORECASE):
-            test["metadata"][found[1]] = _split(cell) if found[2] else cell
+            test["assert"].append(_assertion_in_cell(as_text(cell).strip()) | {"metric": cells.get("__metric")})
+        elif match := re.fullmatch(r"__metadata:(?P<key>.+?)(?P<list>\[\])?", column, re.IGNORECASE):
+            test["metadata"][match["key"]] = _split_at_commas(cell) if match["list"] else cell
         elif column != "__metric":
             test[column.removeprefix("__")] = cell
     return test
 
 
-def _split(cell: str) -> list[str]:
+def _split_at_commas(cell: str) -> list[str]:
+    """Splits a cell at each comma that is neither in quotes nor escaped with a backslash."""
     if '"' in cell and "\n" not in cell:
-        return [each.strip() for each in next(csv.reader([cell], skipinitialspace=True, escapechar="\\"))]
-    return [each.strip().replace("\\,", ",") for each in re.split(r"(?<!\\),", cell)]
+        return [text.strip() for text in next(csv.reader([cell], skipinitialspace=True, escapechar="\\"))]
+    return [text.strip().replace("\\,", ",") for text in re.split(r"(?<!\\),", cell)]
 
 
-def _assertion(cell: str) -> Fields:
-    found = _CELL.fullmatch(cell)
-    if not found or not (found[2] in TYPES or (found[2] in ALIASES and found[4]) or _OTHER_TYPES.fullmatch(found[2])):
+def _assertion_in_cell(cell: str) -> Fields:
+    """Returns the assertion in a table's cell. One that starts with none of promptfoo's types is the text to equal."""
+    match = _ASSERTION_CELL.fullmatch(cell)
+    if not match or not _is_assertion_type(match["type"], has_value=bool(match["value"])):
         return {"type": "equals", "value": cell}
-    kind, text = ALIASES.get(found[2], found[2]), (found[4] or "").strip()
-    value = _split(text) if kind.endswith(("-all", "-any")) else from_cell(text) if kind == "is-json" else text
-    return {"type": (found[1] or "") + kind, "value": value, "threshold": found[3]}
+    kind = ASSERTION_ALIASES.get(match["type"], match["type"])
+    value: Any = (match["value"] or "").strip()
+    if kind.endswith(("-all", "-any")):
+        value = _split_at_commas(value)
+    elif kind == "is-json":
+        value = from_cell(value)
+    return {"type": (match["negation"] or "") + kind, "value": value, "threshold": match["threshold"]}
+
+
+def _is_assertion_type(name: str, has_value: bool) -> bool:
+    if name in ASSERTION_ALIASES:
+        return has_value
+    return name in ASSERTION_METRICS or bool(_UNSUPPORTED_ASSERTION.fullmatch(name))
 
 
 def _metrics(assertions: list[Any], item: Item) -> dict[str, Fields]:
+    """Returns a metric for each assertion, by name. One that has no equivalent is listed in `item.lost`."""
     metrics: dict[str, Fields] = {}
     for assertion in assertions:
         try:
-            options = _metric(assertion, item)
+            options = _metric_options(assertion, item)
         except InputError as error:
-            shown = assertion.get("value") or assertion.get("assert") or assertion.get("$ref") or ""
-            item.lost.append(f"the assertion {assertion.get('type', '')} {quote(shown, 60)}: {error}")
+            value = assertion.get("value") or assertion.get("assert") or assertion.get("$ref") or ""
+            shown = f"{assertion.get('type', '')} {quote(value, 60)}"
+            why = error.problems[0] if len(error.problems) == 1 else str(error)
+            item.lost.append(Notice("importing.part_assertion", assertion=shown, why=why))
             continue
         name = str(assertion.get("metric") or f"assert-{assertion['type'].strip().lower()}")
-        metrics[next(each for n in itertools.count(1) if (each := name + f"-{n}" * (n > 1)) not in metrics)] = options
+        metrics[_unused_name(name, metrics)] = options
     return metrics
 
 
-def _metric(assertion: Fields, item: Item) -> Fields:
-    """Raises InputError if no metric here would score as it does."""
-    written = str(assertion.get("type")).strip().lower()
-    if (kind := written.removeprefix("not-")) not in TYPES:
-        raise InputError("it has no equivalent. Write a `python` metric, or use a judge.")
-    value, threshold = as_field(assertion.get("value")), as_json(assertion.get("threshold"))
+def _unused_name(name: str, used: Collection[str]) -> str:
+    if name not in used:
+        return name
+    numbered = (f"{name}-{number}" for number in itertools.count(2))
+    return next(candidate for candidate in numbered if candidate not in used)
+
+
+def _metric_options(assertion: Fields, item: Item) -> Fields:
+    """Returns the options of the metric that scores as the assertion does. Raises InputError if there is none."""
+    written_type = str(assertion.get("type")).strip().lower()
+    kind = written_type.removeprefix("not-")
+    if kind not in ASSERTION_METRICS:
+        raise InputError(Notice("importing.why_no_equivalent"))
     if assertion.keys() & {"transform", "contextTransform"}:
-        raise InputError("it transforms the output with code.")
+        raise InputError(Notice("importing.why_transform"))
+    value = as_field(assertion.get("value"))
     if re.search(r"file://|\{[{%]", PLACEHOLDER.sub("", as_text(value))):
-        raise InputError("its value is a file or a template with code.")
-    options = TYPES[kind] | {"type": "not-" * (kind != written) + TYPES[kind]["type"]}
-    options |= {} if is_empty(value) else {"value": value}
-    options |= {"weight": as_json(assertion["weight"])} if "weight" in assertion else {}
-    if threshold is not None and kind in ("latency", "cost", "context-faithfulness"):
-        options["threshold" if kind == "context-faithfulness" else "max"] = float(threshold)
+        raise InputError(Notice("importing.why_code"))
+
+    options = dict(ASSERTION_METRICS[kind])
+    if kind != written_type:
+        options["type"] = f"not-{options['type']}"
+    if not is_empty(value):
+        options["value"] = value
+    if "weight" in assertion:
+        options["weight"] = as_json(assertion["weight"])
+    threshold = as_json(assertion.get("threshold"))
+    if threshold is not None and kind in THRESHOLD_OPTIONS:
+        options[THRESHOLD_OPTIONS[kind]] = float(threshold)
     elif threshold is not None:
-        item.lost.append(f"the threshold of the assertion {written}, which here passes or fails")
-    item.lost += [
-        f"the {key} of the assertion {written}" for key in ("provider", "rubricPrompt", "config") if key in assertion
-    ]
-    read_metric(written, options, Path())
+        item.lost.append(Notice("importing.part_threshold", assertion=written_type))
+    for key in ("provider", "rubricPrompt", "config"):
+        if key in assertion:
+            item.lost.append(Notice("importing.part_of_assertion", key=key, assertion=written_type))
+
+    # Building the metric checks its options.
+    read_metric(written_type, options, Path())
     return options
-
-
-def deepeval(item: Item) -> Iterator[Fields]:
-    turns = from_cell(item.take("turns"))
-    if not turns and item.values.get("scenario") and not item.values.get("input"):
-        raise InputError("is a scenario for a simulated user, with no turns. Write its turns.")
-    said = {"turns": [_turn(each, item) for each in turns]} if turns else {"input": item.take_input("input")}
-    yield item.case(
-        **said,
-        expected=as_field(item.take_expected("expected_output")),
-        output=item.take("actual_output"),
-        context=_texts(item.take("context"), "|"),
-        retrieval_context=_texts(item.take("retrieval_context"), "|"),
-        expected_tools=_calls(item.take("expected_tools")),
-        tools_called=_calls(item.take("tools_called")),
-    )
-
-
-def inspect(item: Item) -> Iterator[Fields]:
-    item.lost += [f"its {name}" for name in ("sandbox", "files", "setup") if item.take(name)]
-    yield item.case(
-        input=_said(item.take_input("input", "question")),
-        expected=_answers(item.take_expected("target", "answer")),
-        choices=_texts(item.take("choices"), ","),
-    )
-
-
-def openai_evals(item: Item) -> Iterator[Fields]:
-    yield item.case(input=_said(item.take_input("input")), expected=_answers(item.take_expected("ideal")))
-
-
-def _said(value: Any) -> Any:
-    messages = as_messages(value)
-    return request_in(messages) if messages else as_field(value)
-
-
-def _answers(value: Any) -> Any:
-    """A list means any of its answers."""
-    value = as_field(value)
-    return value[0] if isinstance(value, list) and len(value) == 1 else value
-
-
-def _texts(value: Any, separator: str) -> Any:
-    value = from_cell(value)
-    return [each.strip() for each in value.split(separator)] if isinstance(value, str) else value
-
-
-def _calls(value: Any) -> list[Any] | None:
-    if value is None:
-        return None
-    calls = []
-    for each in _texts(value, ";"):
-        args = (each.get("inputParameters") or each.get("input_parameters")) if isinstance(each, dict) else None
-        calls.append({"name": each["name"] if isinstance(each, dict) else each} | ({"args": args} if args else {}))
-    return calls
-
-
-def _turn(turn: Fields, item: Item) -> Fields:
-    """Of the assistant's turn, only its text has a place: it is the reference answer."""
-    filled = {key: value for key, value in turn.items() if not is_empty(value)}
-    if turn.get("role") != "assistant":
-        return filled
-    item.lost += [f"the {key} of the assistant's turns" for key in filled if key not in ("role", "content")]
-    return {"role": "assistant", "content": turn.get("content")}

@@ -1,88 +1,33 @@
-"""What every importer is given and gives back, and how personal data is masked."""
+"""The data that an import reads: its format, its rows, and the masking of the personal data in them."""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from promptvet.cases.tables import Row, header_key
 from promptvet.errors import InputError, suggest
+from promptvet.notices import Notice
 from promptvet_metrics.values import as_text, from_cell, is_empty
 
 Fields = dict[str, Any]
 
-
-@dataclass
-class Item:
-    """One row. `input` and `expected` are the user's names for those fields. `lost` lists what is left out."""
-
-    values: Fields
-    input: str | None
-    expected: str | None
-    lost: list[str] = field(default_factory=list)
-
-    def take(self, *names: str | None) -> Any:
-        """Removes and returns the first of these fields that is filled in, under any spelling."""
-        keys = {header_key(key): key for key in self.values}
-        found = [keys[key] for name in names if name and (key := header_key(name)) in keys]
-        return next((self.values.pop(key) for key in found if not is_empty(self.values[key])), None)
-
-    def take_input(self, *usual: str) -> Any:
-        """Raises InputError if there is none."""
-        if (value := self.take(*([self.input] if self.input else usual))) is None:
-            name = self.input or usual[0]
-            raise InputError(f'has no "{name}". Name its input in `--input`. {suggest(name, self.values, "fields")}')
-        return value
-
-    def take_expected(self, *usual: str) -> Any:
-        return self.take(*([self.expected] if self.expected else usual))
-
-    def case(self, **own: Any) -> Fields:
-        """These fields, then the row's others, with those under `metadata` brought up beside them."""
-        nested = from_cell(self.take("metadata", "additional_metadata"))
-        rest = {**(nested if isinstance(nested, dict) else {"metadata": nested}), **self.values}
-        case = {"id": rest.pop("id", None), **own}
-        for name, value in rest.items():
-            # These names mean something in a case, which the source did not mean by them.
-            taken = not is_empty(case.get(name)) or name in ("input", "metrics", "turns", "pass_threshold")
-            case[f"{name}_original" if taken else name] = value
-        return {name: value for name, value in case.items() if not is_empty(value)}
-
-
-@dataclass(frozen=True)
-class Format:
-    """`convert` raises InputError for a row that makes no case. `unwrap` finds the rows inside a file's objects.
-
-    `columns` tell a table's header. What comes from `production` is masked, and loses its duplicates.
-    """
-
-    convert: Callable[[Item], Iterable[Fields]]
-    columns: Sequence[str]
-    unwrap: Callable[[list[Row]], Iterable[Row]] = iter
-    production: bool = False
-
-
-def listed_under(key: str, rows: Iterable[Row], noun: str) -> Iterator[Row]:
-    """Each row, or else the items that it lists under `key`."""
-    for row in rows:
-        if isinstance(row.values, Mapping) and isinstance(items := row.values.get(key), list):
-            place = row.place.removesuffix(": case 1")
-            yield from (Row(f"{place}: {noun} {number}", each) for number, each in enumerate(items, 1))
-        else:
-            yield row
-
+# These names have a meaning in a case that another tool's field of the same name does not have.
+RESERVED_FIELDS = ("input", "metrics", "turns", "pass_threshold")
 
 _LATIN = "a-z0-9à-öø-ž"
 _BIRTHDAY = r"[0-9]{2}[ -]?(?:0[1-9]|1[0-2])(?:0[1-9]|[12][0-9]|3[01])"
-PATTERNS = {
+# The patterns for each kind of personal data, in the order that they are applied.
+PERSONAL_DATA = {
     "email": [
         rf"(?<![{_LATIN}._%+-])[{_LATIN}._%+-]{{1,64}}@(?![0-9]x\.)(?:[{_LATIN}-]{{1,63}}\.){{1,8}}[a-z]{{2,24}}"
     ],
     "id": [
-        rf"[1-9][0-9]{{5}}[ -]?(?:19|20){_BIRTHDAY}[ -]?[0-9]{{3}}[0-9x]",
-        rf"[1-8][0-9]{{5}}{_BIRTHDAY}[0-9]{{3}}",
-        r"[0-9]{3}-[0-9]{2}-[0-9]{4}",
+        rf"[1-9][0-9]{{5}}[ -]?(?:19|20){_BIRTHDAY}[ -]?[0-9]{{3}}[0-9x]",  # China, 18 digits
+        rf"[1-8][0-9]{{5}}{_BIRTHDAY}[0-9]{{3}}",  # China, 15 digits
+        r"[0-9]{3}-[0-9]{2}-[0-9]{4}",  # US Social Security
     ],
     "card": [
         r"[2-6][0-9]{12,18}",
@@ -92,52 +37,156 @@ PATTERNS = {
         r"3[0-9]{3}[ -][0-9]{6}[ -][0-9]{4,5}",
     ],
     "phone": [
-        r"(?:\(?(?:\+|00)?86\)?[ -]?)?1[3-9][0-9][ .-]?[0-9]{4}[ .-]?[0-9]{4}",
-        r"[48]00[ -]?[0-9]{3}[ -]?[0-9]{4}",
-        r"\+1[ .-]?\(?[2-9][0-9]{2}\)?[ .-]?[0-9]{3}[ .-]?[0-9]{4}",
-        r"\+(?![0-9]+\.[0-9]{1,2}(?![0-9.]))[1-9](?:[ .()-]{0,2}[0-9]){7,13}",
-        r"(?:\(0[0-9]{2,3}\) ?|0[1-9][0-9]{1,2}[ -]?)[2-9][0-9]{2,3}[ -]?[0-9]{4}",
-        r"(?:1[ .-])?(?:\([2-9][0-9]{2}\) ?|[2-9][0-9]{2}[ .-])[0-9]{3}[ .-][0-9]{4}",
+        r"(?:\(?(?:\+|00)?86\)?[ -]?)?1[3-9][0-9][ .-]?[0-9]{4}[ .-]?[0-9]{4}",  # China, mobile
+        r"[48]00[ -]?[0-9]{3}[ -]?[0-9]{4}",  # Service numbers
+        r"\+1[ .-]?\(?[2-9][0-9]{2}\)?[ .-]?[0-9]{3}[ .-]?[0-9]{4}",  # North America, with +1
+        r"\+(?![0-9]+\.[0-9]{1,2}(?![0-9.]))[1-9](?:[ .()-]{0,2}[0-9]){7,13}",  # International, but not an amount
+        r"(?:\(0[0-9]{2,3}\) ?|0[1-9][0-9]{1,2}[ -]?)[2-9][0-9]{2,3}[ -]?[0-9]{4}",  # China, landline
+        r"(?:1[ .-])?(?:\([2-9][0-9]{2}\) ?|[2-9][0-9]{2}[ .-])[0-9]{3}[ .-][0-9]{4}",  # North America
     ],
 }
-_COMPILED = [
-    (kind, re.compile(each if kind == "email" else rf"(?<![0-9])(?<!0\.)(?:{each})(?![0-9])", re.IGNORECASE))
-    for kind, patterns in PATTERNS.items()
-    for each in patterns
-]
-# Full-width forms, as Chinese keyboards type them. Each keeps its place, so a match is a span of the original too.
-_NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x3000: 0x20, 0xA0: 0x20, 0x2013: 0x2D}
+# Maps the full-width forms that Chinese keyboards type to ASCII. One character becomes one character, so a match in
+# the mapped text has the same position in the original.
+_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x3000: 0x20, 0xA0: 0x20, 0x2013: 0x2D}
+
+
+@dataclass
+class Item:
+    """A row that is being imported. An importer takes the fields that it knows, and the case keeps the rest.
+
+    `values` are the fields not yet taken. `input` and `expected` are the field names that the user gave in `--input`
+    and `--expected`. `lost` collects a description of each thing that the import leaves out.
+    """
+
+    values: Fields
+    input: str | None
+    expected: str | None
+    lost: list[str] = field(default_factory=list)
+
+    def take(self, *names: str | None) -> Any:
+        """Removes and returns the first of these fields that is filled in, under any spelling. None if none is."""
+        spellings = {header_key(key): key for key in self.values}
+        for name in filter(None, names):
+            key = spellings.get(header_key(name))
+            if key is not None and not is_empty(self.values[key]):
+                return self.values.pop(key)
+        return None
+
+    def take_input(self, *defaults: str) -> Any:
+        """Takes the field that `--input` names, or else one of `defaults`. Raises InputError if there is none."""
+        names = [self.input] if self.input else defaults
+        value = self.take(*names)
+        if value is None:
+            advice = suggest(names[0], self.values, "fields")
+            raise InputError(f'has no "{names[0]}". Name its input in `--input`. {advice}')
+        return value
+
+    def take_expected(self, *defaults: str) -> Any:
+        """Takes the field that `--expected` names, or else one of `defaults`. None if there is none."""
+        return self.take(self.expected) if self.expected else self.take(*defaults)
+
+    def case(self, **fields: Any) -> Fields:
+        """Returns a case with these fields, then the row's other fields and its metadata. Empty ones are left out.
+
+        A field of the row whose name is taken or reserved gets the suffix `_original`.
+        """
+        metadata = from_cell(self.take("metadata", "additional_metadata"))
+        if not isinstance(metadata, dict):
+            metadata = {"metadata": metadata}
+        others = metadata | self.values
+        case = {"id": others.pop("id", None), **fields}
+        for name, value in others.items():
+            is_taken = name in RESERVED_FIELDS or not is_empty(case.get(name))
+            case[f"{name}_original" if is_taken else name] = value
+        return {name: value for name, value in case.items() if not is_empty(value)}
+
+
+@dataclass(frozen=True)
+class Format:
+    """A format that cases can be imported from."""
+
+    convert: Callable[[Item], Iterable[Fields]]
+    """Turns one row into cases. Raises InputError for a row that makes none."""
+    columns: Sequence[str]
+    """The column names by which a table's header row is recognised."""
+    unwrap: Callable[[list[Row]], Iterable[Row]] = iter
+    """Finds the rows to convert inside the objects that a file holds."""
+    production: bool = False
+    """Whether it holds production data, which is masked and deduplicated."""
+
+
+def listed_under(key: str, rows: Iterable[Row], noun: str) -> Iterator[Row]:
+    """Yields the items that a row lists under `key`, or the row itself if it has no such list.
+
+    An item's place ends with `noun` and its number, as in "tests.yaml: test 2".
+    """
+    for row in rows:
+        items = row.values.get(key) if isinstance(row.values, Mapping) else None
+        if not isinstance(items, list):
+            yield row
+            continue
+        for number, values in enumerate(items, 1):
+            yield Row(f"{container_place(row)}: {noun} {number}", values)
+
+
+def container_place(row: Row) -> str:
+    """Returns the place of a row that holds many cases. A file's first object is named by the file alone."""
+    first_case = Notice("phrase.place_case", file="", number=1)
+    return row.place.removesuffix(first_case) if row.place.endswith(first_case) else row.place
 
 
 class Masker:
+    """Replaces personal data with markers such as `[EMAIL]`. `counts` has the number replaced, by kind."""
+
     def __init__(self) -> None:
-        self.counts = Counter(dict.fromkeys(PATTERNS, 0))
+        self.counts = Counter(dict.fromkeys(PERSONAL_DATA, 0))
 
     def mask(self, value: Any) -> Any:
-        """At any depth. Text that spells JSON, such as a tool call's arguments, stays JSON."""
+        """Returns the value masked at any depth. Text that holds JSON, such as a tool call's arguments, stays JSON."""
         if isinstance(value, dict):
             return {self._mask_text(key): self.mask(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.mask(item) for item in value]
-        if isinstance(value, str) and (parsed := from_cell(value)) is not value:
-            return value if (masked := self.mask(parsed)) == parsed else as_text(masked)
-        if isinstance(value, (str, int, float)) and (masked := self._mask_text(str(value))) != str(value):
-            return masked
-        return value
+        if not isinstance(value, (str, int, float)):
+            return value
+        parsed = from_cell(value)
+        if parsed is not value:
+            masked = self.mask(parsed)
+            return value if masked == parsed else as_text(masked)
+        masked = self._mask_text(str(value))
+        return value if masked == str(value) else masked
 
     def _mask_text(self, text: str) -> str:
-        for kind, pattern in _COMPILED:
-            pieces, start = [], 0
-            for found in pattern.finditer(text.translate(_NARROW)):
-                if kind != "card" or _is_card(re.sub("[ -]", "", found[0])):
-                    pieces.append(f"{text[start : found.start()]}[{kind.upper()}]")
-                    start = found.end()
+        for kind, pattern in _patterns():
+            pieces = []
+            start = 0
+            for match in pattern.finditer(text.translate(_TO_ASCII)):
+                if kind != "card" or _is_card_number(match[0]):
+                    pieces.append(f"{text[start : match.start()]}[{kind.upper()}]")
+                    start = match.end()
             self.counts[kind] += len(pieces)
             text = "".join(pieces) + text[start:]
         return text
 
 
-def _is_card(digits: str) -> bool:
-    """By Luhn's check digit, which some UnionPay cards (62…) lack."""
-    total = sum(sum(divmod(int(digit) * (1 + index % 2), 10)) for index, digit in enumerate(reversed(digits)))
-    return total % 10 == 0 or (digits.startswith("62") and len(digits) in (16, 19))
+@cache
+def _patterns() -> list[tuple[str, re.Pattern[str]]]:
+    """Returns the compiled patterns with their kinds. A number must not be part of a longer one, or of a decimal."""
+    compiled = []
+    for kind, patterns in PERSONAL_DATA.items():
+        for pattern in patterns:
+            bounded = pattern if kind == "email" else rf"(?<![0-9])(?<!0\.)(?:{pattern})(?![0-9])"
+            compiled.append((kind, re.compile(bounded, re.IGNORECASE)))
+    return compiled
+
+
+def _is_card_number(number: str) -> bool:
+    """Returns whether it has a valid Luhn check digit, or is a UnionPay number (62…), some of which have none."""
+    digits = re.sub("[ -]", "", number)
+    if digits.startswith("62") and len(digits) in (16, 19):
+        return True
+    total = 0
+    for position, digit in enumerate(reversed(digits)):
+        weighted = 2 * int(digit) if position % 2 else int(digit)
+        total += weighted // 10 + weighted % 10
+    return total % 10 == 0

@@ -1,4 +1,4 @@
-"""A trace's spans, whatever recorded them, and the case that they make."""
+"""Turns the spans of a trace into a case, whichever tool recorded them."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -6,178 +6,238 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from promptvet.cases.importing.chat_logs import REQUEST_KEYS, UnreadableReply, joined, recorded, replies_in, request_in
+from promptvet.cases.importing.chat_logs import (
+    REQUEST_KEYS,
+    UnreadableReply,
+    recorded_case,
+    replies_in,
+    request_in,
+    split_exchange,
+)
 from promptvet.cases.importing.source import Fields, Item
 from promptvet.errors import InputError
+from promptvet.notices import Notice
 from promptvet_metrics.conversations import conversation_in, hides_call, text_of, to_openai_where_known
 from promptvet_metrics.records import Message
 from promptvet_metrics.tool_calls import ToolCall, calls_in
 from promptvet_metrics.values import as_text, from_cell, is_empty, quote
 
-Kind = Literal["model", "tool", "retriever", "chain", "other"]
+SpanKind = Literal["model", "tool", "retriever", "chain", "other"]
+"""What a span recorded. A `chain` is a framework's graph or agent."""
+
+# The keys under which a graph's state usually holds its answer, most likely first.
 ANSWER_KEYS = ("output", "final_output", "final_answer", "answer", "response", "reply", "generation", "result")
 
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    """A span. A `chain` is a framework's graph or agent. `above` has the ids of the spans that it is within."""
+    """One operation in a trace, such as a model call. `ancestors` has the ids of the spans that it is within."""
 
     id: Any
-    above: frozenset[Any]
-    kind: Kind
+    ancestors: frozenset[Any]
+    kind: SpanKind
     name: str
     input: Any
     output: Any
     error: str | None = None
 
 
-def ancestors(span: Any, parents: dict[Any, Any]) -> frozenset[Any]:
-    found = set()
-    while (span := parents.get(span)) and span not in found:
-        found.add(span)
-    return frozenset(found)
+def ancestor_ids(span_id: Any, parents: dict[Any, Any]) -> frozenset[Any]:
+    """Returns the ids of a span's ancestors, given each span's parent. A cycle ends the walk."""
+    ancestors = set()
+    parent = parents.get(span_id)
+    while parent and parent not in ancestors:
+        ancestors.add(parent)
+        parent = parents.get(parent)
+    return frozenset(ancestors)
 
 
-def outermost(steps: Sequence[Span]) -> Span | None:
-    """The program as a whole. If its own span has no input, the last that it called stands for it."""
-    filled = [each for each in steps if each.input not in (None, {})]
-    ids = {each.id for each in filled}
-    tops = [each for each in filled if not each.above & ids]
-    return next((each for each in reversed(tops) if each.kind not in ("tool", "retriever")), None)
+def program_span(spans: Sequence[Span]) -> Span | None:
+    """Returns the span of the program as a whole: the outermost one with an input, or the last of several.
+
+    A tool or a retriever is never the program. Returns None if no other span has an input.
+    """
+    with_input = [span for span in spans if span.input not in (None, {})]
+    ids = {span.id for span in with_input}
+    outermost = [span for span in with_input if not span.ancestors & ids]
+    return next((span for span in reversed(outermost) if span.kind not in ("tool", "retriever")), None)
 
 
-def case_of_program(item: Item, program: Span, steps: Sequence[Span]) -> Fields:
-    """Its other arguments become fields. Raises InputError."""
+def case_of_program(item: Item, program: Span, spans: Sequence[Span]) -> Fields:
+    """Returns the case for one run of a program. Its arguments other than the input become fields.
+
+    Raises InputError if the input cannot be read.
+    """
     arguments = Item(_arguments(program.input), item.input, None)
-    only = list(arguments.values) if len(arguments.values) == 1 else []
-    asked = request_in(arguments.take_input(*REQUEST_KEYS, *only))
+    only_argument = list(arguments.values) if len(arguments.values) == 1 else []
+    request = request_in(arguments.take_input(*REQUEST_KEYS, *only_argument))
     item.values = arguments.values | item.values
-    inner = [each for each in steps if each is not program or each.kind == "model"]
-    return recorded(
+    steps = [span for span in spans if span is not program or span.kind == "model"]
+    return recorded_case(
         item,
-        asked,
-        lambda: _reply_of_program(program, inner, item),
-        lambda reply: _with_calls(reply, calls_made(inner)),
-        context=_context(inner),
+        request,
+        read_reply=lambda: _reply_of_program(program, steps, item),
+        complete_reply=lambda reply: _with_calls(reply, _tool_calls(steps)),
+        context=_retrieved_documents(steps),
     )
 
 
-def case_of_model(item: Item, last: Span, steps: Sequence[Span]) -> Fields:
-    """`steps` are all that went into the answer which `last` gave. Raises InputError."""
-    return recorded(
+def case_of_model(item: Item, last_call: Span, spans: Sequence[Span]) -> Fields:
+    """Returns the case for the answer that a model gave in `last_call`. `spans` are all that went into that answer.
+
+    Raises InputError if the request cannot be read.
+    """
+    return recorded_case(
         item,
-        request_in(last.input),
-        lambda: replies_in(last.output),
-        lambda reply: _with_calls(reply, calls_made(steps)),
-        context=_context(steps),
+        request_in(last_call.input),
+        read_reply=lambda: replies_in(last_call.output),
+        complete_reply=lambda reply: _with_calls(reply, _tool_calls(spans)),
+        context=_retrieved_documents(spans),
     )
 
 
-def _arguments(value: Any) -> Fields:
-    arguments = dict(value) if isinstance(value, dict) and conversation_in(value) != [value] else {"input": value}
-    arguments = {name: each for name, each in arguments.items() if each != [] and name != "self"}
-    if isinstance(request := arguments.get("request"), dict):
-        del arguments["request"]
-        return arguments | request
+def tools_requested(model_call: Span) -> list[str]:
+    """Returns the names of the tools that a model asked for. A reply that cannot be read asked for none."""
+    with suppress(UnreadableReply):
+        return [call.name for call in calls_in(_reply_of_model(model_call))]
+    return []
+
+
+def _arguments(span_input: Any) -> Fields:
+    """Returns a traced function's arguments by name, with those inside a `request` argument unpacked."""
+    is_named = isinstance(span_input, dict) and conversation_in(span_input) != [span_input]
+    named = span_input if is_named else {"input": span_input}
+    arguments = {name: value for name, value in named.items() if value != [] and name != "self"}
+    if isinstance(arguments.get("request"), dict):
+        request = arguments.pop("request")
+        arguments.update(request)
     return arguments
 
 
-def _reply_of_program(program: Span, steps: Sequence[Span], item: Item) -> list[Message]:
-    state, given = program.output, program.input if isinstance(program.input, dict) else {}
-    if program.kind != "chain" or not isinstance(state, dict):
-        return replies_in(state)
-    if conversation_in(state) and (reply := replies_in(state)) and reply[-1]["role"] != "user":
-        return reply
-    is_state = program.name == "LangGraph" or state.keys() & {"_state", *given}
-    return replies_in(_answer_in(state, given, steps, item) if is_state else state)
+def _reply_of_program(program: Span, spans: Sequence[Span], item: Item) -> list[Message]:
+    output = program.output
+    if program.kind != "chain" or not isinstance(output, dict):
+        return replies_in(output)
+    if conversation_in(output):
+        reply = replies_in(output)
+        if reply and reply[-1]["role"] != "user":
+            return reply
+    inputs = program.input if isinstance(program.input, dict) else {}
+    is_graph_state = program.name == "LangGraph" or output.keys() & {"_state", *inputs}
+    return replies_in(_answer_in_state(output, inputs, spans, item) if is_graph_state else output)
 
 
-def _answer_in(state: Fields, given: Fields, steps: Sequence[Span], item: Item) -> Any:
-    """A graph returns all its state: what it was given, its working, and somewhere its answer."""
-    new = {key: each for key, each in state.items() if each != given.get(key) and not is_empty(each)}
-    new = {key: each for key, each in new.items() if not key.startswith("_") and key != "messages"}
-    said = [text_of(each) for step in steps if step.kind == "model" for each in _reply_of_model(step)][-1:]
-    keys = [key for key in ANSWER_KEYS if key in new] or [key for key in new if new[key] in said]
-    if not keys and len(new) != 1:
+def _answer_in_state(state: Fields, inputs: Fields, spans: Sequence[Span], item: Item) -> Any:
+    """Finds the answer in a graph's state, which also holds its inputs and its intermediate results.
+
+    Raises UnreadableReply if no key is clearly the answer, or if the rest may hide tool calls.
+    """
+    changed = {key: value for key, value in state.items() if value != inputs.get(key) and not is_empty(value)}
+    results = {key: value for key, value in changed.items() if not key.startswith("_") and key != "messages"}
+    model_texts = [text_of(message) for span in spans if span.kind == "model" for message in _reply_of_model(span)]
+
+    answer_keys = [key for key in ANSWER_KEYS if key in results]
+    if not answer_keys and model_texts:
+        answer_keys = [key for key, value in results.items() if value == model_texts[-1]]
+    if not answer_keys and len(results) == 1:
+        answer_keys = list(results)
+    if not answer_keys:
         raise UnreadableReply(f"is a graph's state, with no key that is clearly the answer: {quote(list(state), 100)}")
-    answer = new.pop((keys or list(new))[0])
-    if any(hides_call({key: new[key]}) for key in new) and not calls_made(steps):
-        raise UnreadableReply(f"may hold tool calls that no span records: {quote(new, 100)}")
-    item.lost += [f"the rest of the graph's state: {', '.join(new)}"] * bool(new)
+
+    answer = results.pop(answer_keys[0])
+    if any(hides_call({key: value}) for key, value in results.items()) and not _tool_calls(spans):
+        raise UnreadableReply(f"may hold tool calls that no span records: {quote(results, 100)}")
+    if results:
+        item.lost.append(Notice("importing.part_state", keys=", ".join(results)))
     return answer
 
 
-def _reply_of_model(step: Span) -> list[Message]:
-    """What cannot be read matters only if it may be a call."""
+def _reply_of_model(model_call: Span) -> list[Message]:
+    """Returns a model's reply. One that cannot be read is empty, or raises UnreadableReply if it may call a tool."""
+    output = model_call.output
     with suppress(UnreadableReply):
-        if conversation_in(step.output) or not hides_call(step.output):
-            return replies_in(step.output)
-    if hides_call(step.output) or (isinstance(step.output, str) and "tool" in step.output):
-        raise UnreadableReply(f"may hold a tool call in an unknown shape: {quote(step.output, 100)}")
+        if conversation_in(output) or not hides_call(output):
+            return replies_in(output)
+    if hides_call(output) or (isinstance(output, str) and "tool" in output):
+        raise UnreadableReply(f"may hold a tool call in an unknown shape: {quote(output, 100)}")
     return []
 
 
-def tools_asked_for(step: Span) -> list[str]:
-    with suppress(UnreadableReply):
-        return [each.name for each in calls_in(_reply_of_model(step))]
-    return []
+def _tool_calls(spans: Sequence[Span]) -> list[ToolCall]:
+    """Returns, in order, the calls that a model asked for and those that only a tool's span shows.
 
-
-def calls_made(steps: Sequence[Span]) -> list[ToolCall]:
-    """In order, those that a model asked for and those that only a tool's span shows. Raises UnreadableReply."""
+    Raises UnreadableReply if a model's reply may hide one.
+    """
+    # A client's method may call another that is traced too. Only the inner one counts.
+    wrappers = {ancestor for span in spans if span.kind == "model" and span.output for ancestor in span.ancestors}
     calls: list[ToolCall] = []
     not_yet_run: list[ToolCall] = []
-    # A client's method may call another that is traced too.
-    wrappers = {span for each in steps if each.kind == "model" and each.output for span in each.above}
-    for step in steps:
-        if step.kind == "model" and step.id not in wrappers:
-            _add_results(calls, step)
-            asked = calls_in(_reply_of_model(step))
-            calls += asked
-            not_yet_run += asked
-        elif step.kind == "tool":
-            ran = ToolCall(step.name, step.input or {}, 0, step.id, _result_of(step))
-            waiting = [each for each in not_yet_run if each.name == ran.name]
-            if call := next((each for each in waiting if each.args == ran.args), next(iter(waiting), None)):
-                not_yet_run = [each for each in not_yet_run if each is not call]
-                call.result = ran.result
+    for span in spans:
+        if span.kind == "model" and span.id not in wrappers:
+            _fill_in_results(calls, span)
+            requested = calls_in(_reply_of_model(span))
+            calls += requested
+            not_yet_run += requested
+        elif span.kind == "tool":
+            executed = ToolCall(span.name, span.input or {}, 0, span.id, _tool_result(span))
+            if request := _request_for(executed, not_yet_run):
+                not_yet_run = [call for call in not_yet_run if call is not request]
+                request.result = executed.result
             else:
-                calls.append(ran)
+                calls.append(executed)
     return calls
 
 
-def _add_results(calls: Sequence[ToolCall], step: Span) -> None:
-    """A request to a model repeats the calls so far, each with its result."""
+def _request_for(executed: ToolCall, requests: Sequence[ToolCall]) -> ToolCall | None:
+    """Returns the first request for the same tool with the same arguments, or else the first for the same tool."""
+    same_tool = [call for call in requests if call.name == executed.name]
+    same_args = [call for call in same_tool if call.args == executed.args]
+    return next(iter(same_args or same_tool), None)
+
+
+def _fill_in_results(calls: Sequence[ToolCall], model_call: Span) -> None:
+    """Gives calls their results from a later request to the model, which repeats the calls so far with theirs."""
     with suppress(InputError):
-        answered = calls_in(joined(request_in(step.input), [])[1])
-        for call in [each for each in calls if each.result is None]:
-            same = (each for each in answered if (each.id, each.name, each.args) == (call.id, call.name, call.args))
-            call.result = next((each.result for each in same), None)
+        _, steps_so_far = split_exchange(request_in(model_call.input), [])
+        repeats = calls_in(steps_so_far)
+        for call in calls:
+            if call.result is None:
+                identity = (call.id, call.name, call.args)
+                results = (repeat.result for repeat in repeats if (repeat.id, repeat.name, repeat.args) == identity)
+                call.result = next(results, None)
 
 
-def _result_of(step: Span) -> Message:
-    if step.error:
-        return {"content": as_text({"error": step.error})}
+def _tool_result(span: Span) -> Message:
+    if span.error:
+        return {"content": as_text({"error": span.error})}
     # LangChain's tools return a message.
-    read = to_openai_where_known([step.output]) if isinstance(step.output, dict) else []
-    if len(read) == 1 and read[0].get("role") == "tool":
-        return read[0]
-    return {"content": "" if step.output is None else as_text(step.output)}
+    messages = to_openai_where_known([span.output]) if isinstance(span.output, dict) else []
+    if len(messages) == 1 and messages[0].get("role") == "tool":
+        return messages[0]
+    return {"content": "" if span.output is None else as_text(span.output)}
 
 
 def _with_calls(reply: list[Message], calls: Sequence[ToolCall]) -> list[Message]:
-    """Adds the calls that the reply does not show, such as those of an agent within the agent."""
+    """Returns the reply with the calls that it does not show, such as a sub-agent's, put before its final answer."""
+    added = [message for call in _calls_not_shown(reply, calls) for message in _as_messages(call)]
+    if reply and reply[-1]["role"] == "assistant":
+        return [*reply[:-1], *added, reply[-1]]
+    return reply + added
+
+
+def _calls_not_shown(reply: list[Message], calls: Sequence[ToolCall]) -> list[ToolCall]:
+    """Returns the calls left over once each that the reply shows is paired with a call to the same tool."""
     shown = calls_in(reply)
-    unmatched = Counter(each.name for each in shown)
-    is_shown = {id(call): any((each.name, each.args) == (call.name, call.args) for each in shown) for call in calls}
-    missing = set()
-    for call in sorted(calls, key=lambda each: not is_shown[id(each)]):
-        unmatched[call.name] -= 1
-        if unmatched[call.name] < 0:
-            missing.add(id(call))
-    added = [each for call in calls if id(call) in missing for each in _as_messages(call)]
-    end = len(reply) - bool(reply and reply[-1]["role"] == "assistant")
-    return reply[:end] + added + reply[end:]
+    shown_with_args = [(call.name, call.args) for call in shown]
+    exact_matches_first = sorted(calls, key=lambda call: (call.name, call.args) not in shown_with_args)
+    unpaired = Counter(call.name for call in shown)
+    left_over = set()
+    for call in exact_matches_first:
+        if unpaired[call.name]:
+            unpaired[call.name] -= 1
+        else:
+            left_over.add(id(call))
+    return [call for call in calls if id(call) in left_over]
 
 
 def _as_messages(call: ToolCall) -> Iterator[Message]:
@@ -187,7 +247,11 @@ def _as_messages(call: ToolCall) -> Iterator[Message]:
         yield {**call.result, "role": "tool", "tool_call_id": call_id}
 
 
-def _context(steps: Sequence[Span]) -> list[Any] | None:
-    results = [from_cell(each.output) for each in steps if each.kind == "retriever" and each.output]
-    found = [each for result in results for each in (result if isinstance(result, list) else [result])]
-    return [each.get("page_content", each) if isinstance(each, dict) else each for each in found] or None
+def _retrieved_documents(spans: Sequence[Span]) -> list[Any] | None:
+    documents = []
+    for span in spans:
+        if span.kind == "retriever" and span.output:
+            output = from_cell(span.output)
+            for document in output if isinstance(output, list) else [output]:
+                documents.append(document.get("page_content", document) if isinstance(document, dict) else document)
+    return documents or None

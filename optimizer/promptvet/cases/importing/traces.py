@@ -1,33 +1,116 @@
-"""Reads traces in OTLP JSON, and as MLflow writes them."""
+"""Imports trace files, as MLflow writes them and in OpenTelemetry's format (OTLP JSON)."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from promptvet.cases.importing import conventions
 from promptvet.cases.importing.chat_logs import request_in
-from promptvet.cases.importing.source import Fields, Item, listed_under
+from promptvet.cases.importing.source import Fields, Item, container_place, listed_under
 from promptvet.cases.importing.spans import (
-    Kind,
     Span,
-    ancestors,
+    SpanKind,
+    ancestor_ids,
     case_of_model,
     case_of_program,
-    outermost,
-    tools_asked_for,
+    program_span,
+    tools_requested,
 )
 from promptvet.cases.tables import Row
 from promptvet.errors import InputError
+from promptvet.notices import Notice
 from promptvet_metrics.conversations import text_of
 from promptvet_metrics.values import from_cell, parse_json
 
-EXCHANGE = "promptvet.exchange"
+MLFLOW_KINDS: dict[str, SpanKind] = {
+    "CHAT_MODEL": "model",
+    "LLM": "model",
+    "TOOL": "tool",
+    "RETRIEVER": "retriever",
+    "CHAIN": "chain",
+    "AGENT": "chain",
+}
+# The field in which `otlp_exchanges` hands an exchange to `convert_otlp`.
+EXCHANGE_FIELD = "promptvet.exchange"
+
+
+def mlflow_traces(rows: list[Row]) -> Iterator[Row]:
+    """Yields a row for each trace. A file may list them under `traces`."""
+    return listed_under("traces", rows, "trace")
+
+
+def convert_mlflow(item: Item) -> Iterator[Fields]:
+    """Yields the case for an MLflow trace. Raises InputError if it has no span with an input.
+
+    The outermost span gives the input and the reply, and the others give the tool calls and the `context`.
+    """
+    trace = from_cell(item.take("trace")) or item.values
+    spans = _mlflow_spans(trace.get("data", {}).get("spans") or [])
+    if not spans:
+        raise InputError("is not a trace with its spans. Write each one with `trace.to_json()`.")
+    program = program_span(spans)
+    if not program:
+        raise InputError("has no agent's or model's span with an input. Call `set_inputs` on the outermost one.")
+    info = trace.get("info", {})
+    user_tags = {name: tag for name, tag in (info.get("tags") or {}).items() if not name.startswith("mlflow.")}
+    item.values = user_tags | {"id": info.get("trace_id") or info.get("request_id")} | _expectations(info)
+    yield case_of_program(item, program, spans)
+
+
+def _mlflow_spans(records: list[Fields]) -> list[Span]:
+    """Returns the spans in the order that they started. Each fallback here is MLflow 2's name for the same thing."""
+    records = sorted(records, key=lambda span: int(span.get("start_time_unix_nano") or span.get("start_time") or 0))
+    ids = []
+    parents = {}
+    for number, record in enumerate(records):
+        span_id = record.get("span_id") or record.get("context", {}).get("span_id") or f"#{number}"
+        ids.append(span_id)
+        parents[span_id] = record.get("parent_span_id") or record.get("parent_id")
+
+    spans = []
+    for span_id, record in zip(ids, records, strict=True):
+        status = record.get("status") or {"code": record.get("status_code"), "message": record.get("status_message")}
+        has_failed = "ERROR" in str(status.get("code"))
+        span = Span(
+            id=span_id,
+            ancestors=ancestor_ids(span_id, parents),
+            kind=MLFLOW_KINDS.get(_mlflow_attribute(record, "mlflow.spanType"), "other"),
+            name=record.get("name", ""),
+            input=_mlflow_attribute(record, "mlflow.spanInputs"),
+            output=_mlflow_attribute(record, "mlflow.spanOutputs"),
+            error=(status.get("message") or "failed") if has_failed else None,
+        )
+        spans.append(span)
+    return spans
+
+
+def _mlflow_attribute(record: Fields, key: str) -> Any:
+    value: Any = (record.get("attributes") or {}).get(key)
+    with suppress(ValueError, TypeError):
+        return parse_json(value)
+    return value
+
+
+def _expectations(info: Fields) -> Fields:
+    """Returns a trace's valid expectations. Their names start with `expected`, so they never reach the agent."""
+    fields = {}
+    for assessment in info.get("assessments") or []:
+        expectation = assessment.get("expectation")
+        if not expectation or not assessment.get("valid", True):
+            continue
+        suffix = assessment["assessment_name"].removeprefix("expected").strip("_")
+        name = "expected" if suffix in ("", "response", "output") else f"expected_{suffix}"
+        serialized = expectation.get("serialized_value", {}).get("value")
+        fields[name] = expectation.get("value", from_cell(serialized))
+    return fields
 
 
 @dataclass
-class _Span:
+class _OtlpSpan:
+    """A span as an OTLP file has it, or a model call that only log records show. `start` is in nanoseconds."""
+
     place: str
     id: Any
     parent: Any
@@ -38,214 +121,235 @@ class _Span:
     events: list[conventions.Event] = field(default_factory=list)
 
 
-def exchanges_in(rows: list[Row]) -> Iterator[Row]:
-    """A row for each question that a trace put to a model, in the order that they started."""
-    traces: defaultdict[Any, list[_Span]] = defaultdict(list)
-    for trace, span in _spans(rows):
-        traces[trace].append(span)
-    found = [each for spans in traces.values() for each in _exchanges(sorted(spans, key=lambda span: span.start))]
-    if not found:
-        file = rows[0].place.removesuffix(": case 1").removesuffix(":1")
+class _TracedExchange(NamedTuple):
+    """One question and its answer: the span that gave the answer, in both forms, and all that went into it."""
+
+    original: _OtlpSpan
+    answer: Span
+    spans: list[Span]
+
+
+def otlp_exchanges(rows: list[Row]) -> Iterator[Row]:
+    """Yields a row for each question that a trace put to a model, in the order that their answers started.
+
+    Raises InputError if the file is not OTLP JSON, or records no model call.
+    """
+    traces: defaultdict[Any, list[_OtlpSpan]] = defaultdict(list)
+    for trace_id, span in _otlp_spans(rows):
+        traces[trace_id].append(span)
+    exchanges: list[_TracedExchange] = []
+    for spans in traces.values():
+        exchanges += _exchanges(sorted(spans, key=lambda span: span.start))
+    if not exchanges:
+        file = container_place(rows[0]).removesuffix(":1")
         raise InputError(
             f"{file}: has no span or log record of a call to a model. "
             "Trace it with OpenTelemetry's GenAI conventions, OpenInference or Langfuse."
         )
-    for span, step, steps in sorted(found, key=lambda each: each[0].start):
-        yield Row(span.place, conventions.fields_of(span.attributes) | {"id": span.id, EXCHANGE: (step, steps)})
+    for exchange in sorted(exchanges, key=lambda exchange: exchange.original.start):
+        fields = conventions.case_fields(exchange.original.attributes)
+        yield Row(exchange.original.place, fields | {"id": exchange.original.id, EXCHANGE_FIELD: exchange})
 
 
 def convert_otlp(item: Item) -> Iterator[Fields]:
-    step, steps = item.values.pop(EXCHANGE)
-    if step.kind != "model":
-        yield case_of_program(item, step, steps)
-    elif _questions(step) == ():
+    """Yields the case for a row of `otlp_exchanges`. Raises InputError if its messages were not captured."""
+    exchange: _TracedExchange = item.values.pop(EXCHANGE_FIELD)
+    if exchange.answer.kind != "model":
+        yield case_of_program(item, exchange.answer, exchange.spans)
+    elif _user_messages(exchange.answer) == ():
         raise InputError(
             "has no messages. Turn on the capture of message content where it is traced, "
             "and export the log records to the same file as the spans."
         )
     else:
-        yield case_of_model(item, step, steps)
+        yield case_of_model(item, exchange.answer, exchange.spans)
 
 
-def _exchanges(spans: Sequence[_Span]) -> Iterator[tuple[_Span, Span, list[Span]]]:
-    """Each call of a tool loop repeats the one before it, so the last call for a question has the whole exchange."""
-    parents = {each.id: each.parent for each in spans}
-    span_of = {step: each for each in spans if (step := _step(each, parents))}
-    questions = {each: _questions(each) for each in span_of if each.kind == "model"}
-    with_content = [each for each in questions if questions[each] != ()]
-    if not with_content and (program := outermost([each for each in span_of if each.kind != "model"])):
-        yield span_of[program], program, list(span_of)
-        return
-    # Two instrumentors may record one call, and only one of them its content.
-    ids, above = {each.id for each in with_content}, {span for each in with_content for span in each.above}
-    models = {each for each in questions if questions[each] != () or not (each.id in above or each.above & ids)}
-    groups: defaultdict[Any, list[Span]] = defaultdict(list)
-    asking: dict[str, Any] = {}
-    waiting: list[Span] = []
-    key = None
-    for step in span_of:
-        if step in models:
-            key = questions[step] or step
-            groups[key] += [*waiting, step]
-            waiting = []
-            asking |= dict.fromkeys(tools_asked_for(step), key)
-        elif step.kind == "tool" and step.name in asking:
-            groups[asking[step.name]].append(step)
-        elif step.kind in ("tool", "retriever"):
-            waiting.append(step)
-    for name, steps in groups.items():
-        last = next(each for each in reversed(steps) if each.kind == "model")
-        yield span_of[last], last, steps + waiting * (name == key)
+def _exchanges(trace: Sequence[_OtlpSpan]) -> Iterator[_TracedExchange]:
+    """Yields the exchanges of one trace. If no model call has content, the program's own span makes the only one."""
+    parents = {original.id: original.parent for original in trace}
+    originals: dict[Span, _OtlpSpan] = {}
+    for original in trace:
+        if span := _read_span(original, parents):
+            originals[span] = original
+    spans = list(originals)
+
+    questions = {span: _user_messages(span) for span in spans if span.kind == "model"}
+    if all(question == () for question in questions.values()):
+        program = program_span([span for span in spans if span.kind != "model"])
+        if program:
+            yield _TracedExchange(originals[program], program, spans)
+            return
+    for group in _group_by_question(spans, _without_empty_duplicates(questions)):
+        # Each call of a tool loop repeats the one before it, so the last call has the whole exchange.
+        last_call = next(span for span in reversed(group) if span.kind == "model")
+        yield _TracedExchange(originals[last_call], last_call, group)
 
 
-def _questions(step: Span) -> tuple[str, ...] | None:
-    """Empty if no content was captured. None if there is some, but no message of the user's can be read."""
-    if not step.input:
+_UserMessages = tuple[str, ...] | None
+
+
+def _user_messages(model_call: Span) -> _UserMessages:
+    """Returns the text of the user's messages in a request.
+
+    It is empty if no content was captured, and None if there is content but no message of the user's can be read.
+    """
+    if not model_call.input:
         return ()
     with suppress(InputError):
-        messages = request_in(step.input)
-        if not any(each.get("content") for each in messages):
+        messages = request_in(model_call.input)
+        if not any(message.get("content") for message in messages):
             return ()
-        return tuple(text_of(each) for each in messages if each["role"] == "user") or None
+        return tuple(text_of(message) for message in messages if message["role"] == "user") or None
     return None
 
 
-def _step(span: _Span, parents: dict[Any, Any]) -> Span | None:
-    attributes = span.attributes
-    if not (kind := "model" if span.events else conventions.kind_of(attributes)):
+def _without_empty_duplicates(questions: dict[Span, _UserMessages]) -> dict[Span, _UserMessages]:
+    """Drops a call without content that is around or within one with content: two instrumentors recorded it."""
+    with_content = [call for call, question in questions.items() if question != ()]
+    content_ids = {call.id for call in with_content}
+    content_ancestors = {ancestor for call in with_content for ancestor in call.ancestors}
+    return {
+        call: question
+        for call, question in questions.items()
+        if question != () or not (call.id in content_ancestors or call.ancestors & content_ids)
+    }
+
+
+def _group_by_question(spans: Sequence[Span], questions: dict[Span, _UserMessages]) -> list[list[Span]]:
+    """Groups the model calls that answer the same question, with their tools and retrievers.
+
+    A tool joins the question that last asked for it. Any other, and a retriever, joins the next model call, or the
+    last one if none follows.
+    """
+    groups: defaultdict[Any, list[Span]] = defaultdict(list)
+    question_by_tool: dict[str, Any] = {}
+    unassigned: list[Span] = []
+    question = None
+    for span in spans:
+        if span in questions:
+            # A call whose question is unknown is a group of its own.
+            question = questions[span] or span
+            groups[question] += [*unassigned, span]
+            unassigned = []
+            question_by_tool |= dict.fromkeys(tools_requested(span), question)
+        elif span.kind == "tool" and span.name in question_by_tool:
+            groups[question_by_tool[span.name]].append(span)
+        elif span.kind in ("tool", "retriever"):
+            unassigned.append(span)
+    if question is not None:
+        groups[question] += unassigned
+    return list(groups.values())
+
+
+def _read_span(original: _OtlpSpan, parents: dict[Any, Any]) -> Span | None:
+    """Returns what the span's attributes say, or None for a span that has no part in an answer."""
+    attributes = original.attributes
+    kind = "model" if original.events else conventions.span_kind(attributes)
+    if not kind:
         return None
-    sides = (
-        conventions.model_sides(attributes, span.events) if kind == "model" else conventions.program_sides(attributes)
-    )
-    name = conventions.first_of(attributes, conventions.TOOL_NAME_KEYS) or span.name.removeprefix("execute_tool ")
-    return Span(span.id, ancestors(span.id, parents), kind, name, *sides, span.error)
+    if kind == "model":
+        span_input, span_output = conventions.request_and_reply(attributes, original.events)
+    else:
+        span_input, span_output = conventions.input_and_output(attributes)
+    name = conventions.first_of(attributes, conventions.TOOL_NAME_KEYS) or original.name.removeprefix("execute_tool ")
+    return Span(original.id, ancestor_ids(original.id, parents), kind, name, span_input, span_output, original.error)
 
 
-def _spans(rows: list[Row]) -> Iterator[tuple[Any, _Span]]:
-    """Each with its trace's id. Log records join their span, or stand for it where the file lacks it."""
-    spans: dict[tuple[Any, Any], _Span] = {}
+def _otlp_spans(rows: list[Row]) -> Iterator[tuple[Any, _OtlpSpan]]:
+    """Yields each span after its trace's id. Log records join their span, or stand for it where the file lacks it."""
+    spans: dict[tuple[Any, Any], _OtlpSpan] = {}
     for row in rows:
         if not isinstance(row.values, dict) or not any(key.startswith("resource") for key in row.values):
             raise InputError(f'{row.place}: has no "resourceSpans" or "resourceLogs". Export traces as OTLP JSON.')
-        for shared, span in _listed(row, "resourceSpans", "scopeSpans", "spans"):
-            status = span.get("status") or {}
-            events = [(each.get("name") or "", _attributes(each)) for each in span.get("events") or []]
-            spans[span.get("traceId"), span.get("spanId") or len(spans)] = _Span(
-                place=_place(row, span),
-                id=span.get("spanId"),
-                parent=span.get("parentSpanId"),
-                start=int(span.get("startTimeUnixNano") or 0),
-                attributes=shared | _attributes(span),
-                name=span.get("name") or "",
-                error=(status.get("message") or "failed") if status.get("code") in (2, "STATUS_CODE_ERROR") else None,
-                events=[each for each in events if each[0].startswith("gen_ai.")],
-            )
-    for key, calls in _logged_calls(rows).items():
-        home = spans.pop(key, None)
+        for resource_attributes, record in _records(row, "resourceSpans", "scopeSpans", "spans"):
+            span = _parse_span(row, record, resource_attributes)
+            spans[record.get("traceId"), span.id or len(spans)] = span
+
+    for (trace_id, span_id), calls in _logged_calls(rows).items():
+        host = spans.pop((trace_id, span_id), None)
         for call in calls:
-            own = replace(home, events=home.events + call.events) if home else call
-            yield key[0], replace(own, start=call.start) if len(calls) > 1 else own
-    yield from ((trace, each) for (trace, _), each in spans.items())
+            if host:
+                start = call.start if len(calls) > 1 else host.start
+                yield trace_id, replace(host, start=start, events=host.events + call.events)
+            else:
+                yield trace_id, call
+    for (trace_id, _), span in spans.items():
+        yield trace_id, span
 
 
-def _logged_calls(rows: list[Row]) -> dict[tuple[Any, Any], list[_Span]]:
-    """By trace and span. Where calls have no span of their own, a reply is what ends each."""
-    records = [(row, *each) for row in rows for each in _listed(row, "resourceLogs", "scopeLogs", "logRecords")]
-    found: defaultdict[tuple[Any, Any], list[_Span]] = defaultdict(list)
-    for row, shared, record in sorted(records, key=lambda each: _time(each[2])):
-        attributes, body = _attributes(record), from_cell(_value(record.get("body") or {}))
+def _parse_span(row: Row, record: Fields, resource_attributes: Fields) -> _OtlpSpan:
+    status = record.get("status") or {}
+    events = [(event.get("name") or "", _attributes(event)) for event in record.get("events") or []]
+    return _OtlpSpan(
+        place=_place(row, record),
+        id=record.get("spanId"),
+        parent=record.get("parentSpanId"),
+        start=int(record.get("startTimeUnixNano") or 0),
+        attributes=resource_attributes | _attributes(record),
+        name=record.get("name") or "",
+        error=(status.get("message") or "failed") if status.get("code") in (2, "STATUS_CODE_ERROR") else None,
+        events=[(name, attributes) for name, attributes in events if name.startswith("gen_ai.")],
+    )
+
+
+def _logged_calls(rows: list[Row]) -> dict[tuple[Any, Any], list[_OtlpSpan]]:
+    """Returns the model calls that log records show, by trace and span. Of several in a span, a reply ends each."""
+    entries = []
+    for row in rows:
+        for resource_attributes, record in _records(row, "resourceLogs", "scopeLogs", "logRecords"):
+            entries.append((row, resource_attributes, record))
+    entries.sort(key=lambda entry: _log_time(entry[2]))
+
+    calls_by_span: defaultdict[tuple[Any, Any], list[_OtlpSpan]] = defaultdict(list)
+    for row, resource_attributes, record in entries:
+        attributes = _attributes(record)
+        body = from_cell(_value(record.get("body") or {}))
         name = str(record.get("eventName") or attributes.get("event.name"))
         if not name.startswith("gen_ai.") or name.startswith("gen_ai.evaluation"):
             continue
-        calls = found[record.get("traceId"), record.get("spanId")]
-        is_open = calls and (name == "gen_ai.choice" or calls[-1].events[-1][0].endswith(".message"))
-        if not is_open:
-            calls.append(_Span(_place(row, record), record.get("spanId"), None, _time(record), shared | attributes))
+        span_id = record.get("spanId")
+        calls = calls_by_span[record.get("traceId"), span_id]
+        if not calls or not _continues(calls[-1], name):
+            place = _place(row, record)
+            calls.append(_OtlpSpan(place, span_id, None, _log_time(record), resource_attributes | attributes))
         calls[-1].events.append((name, attributes | (body if isinstance(body, dict) else {"content": body})))
-    return found
+    return calls_by_span
 
 
-def _time(record: Fields) -> int:
+def _continues(call: _OtlpSpan, event_name: str) -> bool:
+    """Returns whether an event belongs to the call before it: it is a choice, or that call has no reply yet."""
+    last_event_name, _ = call.events[-1]
+    return event_name == "gen_ai.choice" or last_event_name.endswith(".message")
+
+
+def _log_time(record: Fields) -> int:
     return int(record.get("timeUnixNano") or 0) or int(record.get("observedTimeUnixNano") or 0)
 
 
-def _place(row: Row, record: Fields) -> str:
-    return f"{row.place.removesuffix(': case 1')}: span {record.get('spanId')}"
+def _place(row: Row, record: Fields) -> Notice:
+    return Notice("phrase.place_span", file=container_place(row), id=str(record.get("spanId")))
 
 
-def _listed(row: Row, resources: str, scopes: str, items: str) -> Iterator[tuple[Fields, Fields]]:
-    """Each item, after the attributes of its resource."""
-    for resource in row.values.get(resources) or []:
-        shared = _attributes(resource.get("resource") or {})
-        yield from ((shared, each) for scope in resource.get(scopes) or [] for each in scope.get(items) or [])
+def _records(row: Row, resources_key: str, scopes_key: str, records_key: str) -> Iterator[tuple[Fields, Fields]]:
+    """Yields each span or log record of a row, after the attributes of its resource."""
+    for resource in row.values.get(resources_key) or []:
+        resource_attributes = _attributes(resource.get("resource") or {})
+        for scope in resource.get(scopes_key) or []:
+            for record in scope.get(records_key) or []:
+                yield resource_attributes, record
 
 
 def _attributes(owner: Fields, key: str = "attributes") -> Fields:
-    return {each["key"]: _value(each.get("value") or {}) for each in owner.get(key) or []}
+    return {attribute["key"]: _value(attribute.get("value") or {}) for attribute in owner.get(key) or []}
 
 
 def _value(typed: Fields) -> Any:
+    """Returns the plain value of one of OTLP's typed values, such as `{"intValue": "3"}`."""
     if "arrayValue" in typed:
-        return [_value(each) for each in typed["arrayValue"].get("values", [])]
+        return [_value(element) for element in typed["arrayValue"].get("values", [])]
     if "kvlistValue" in typed:
         return _attributes(typed["kvlistValue"], "values")
-    return int(typed["intValue"]) if "intValue" in typed else next(iter(typed.values()), None)
-
-
-KINDS: dict[str, Kind] = {
-    "CHAT_MODEL": "model",
-    "LLM": "model",
-    "TOOL": "tool",
-    "RETRIEVER": "retriever",
-    "CHAIN": "chain",
-    "AGENT": "chain",
-}
-
-
-def traces_in(rows: list[Row]) -> Iterator[Row]:
-    return listed_under("traces", rows, "trace")
-
-
-def convert_mlflow(item: Item) -> Iterator[Fields]:
-    """The outermost span gives the input and the reply, and the others the tool calls and the `context`."""
-    trace = from_cell(item.take("trace")) or item.values
-    if not (steps := _steps(trace.get("data", {}).get("spans") or [])):
-        raise InputError("is not a trace with its spans. Write each one with `trace.to_json()`.")
-    if not (program := outermost(steps)):
-        raise InputError("has no agent's or model's span with an input. Call `set_inputs` on the outermost one.")
-    info = trace.get("info", {})
-    item.values = {name: tag for name, tag in (info.get("tags") or {}).items() if not name.startswith("mlflow.")}
-    item.values |= {"id": info.get("trace_id") or info.get("request_id")} | _expectations(info)
-    yield case_of_program(item, program, steps)
-
-
-def _steps(spans: list[Fields]) -> list[Span]:
-    """MLflow 2 has other names for a span's id, parent, time and status."""
-    spans = sorted(spans, key=lambda each: int(each.get("start_time_unix_nano") or each.get("start_time") or 0))
-    ids = [each.get("span_id") or each.get("context", {}).get("span_id") or f"#{n}" for n, each in enumerate(spans)]
-    parents = {own: each.get("parent_span_id") or each.get("parent_id") for own, each in zip(ids, spans, strict=True)}
-    steps = []
-    for own, span in zip(ids, spans, strict=True):
-        status = span.get("status") or {"code": span.get("status_code"), "message": span.get("status_message")}
-        error = (status.get("message") or "failed") if "ERROR" in str(status.get("code")) else None
-        kind, sides = KINDS.get(_attribute(span, "Type"), "other"), [_attribute(span, s) for s in ("Inputs", "Outputs")]
-        steps.append(Span(own, ancestors(own, parents), kind, span.get("name", ""), sides[0], sides[1], error))
-    return steps
-
-
-def _attribute(span: Fields, name: str) -> Any:
-    value = (span.get("attributes") or {}).get(f"mlflow.span{name}")
-    with suppress(ValueError, TypeError):
-        return parse_json(value)  # type: ignore[arg-type]
-    return value
-
-
-def _expectations(info: Fields) -> Fields:
-    """Under names that start with `expected`, which never reach the agent."""
-    found = {}
-    for each in info.get("assessments") or []:
-        if (expectation := each.get("expectation")) and each.get("valid", True):
-            name = f"expected_{each['assessment_name'].removeprefix('expected').lstrip('_')}".rstrip("_")
-            value = expectation.get("value", from_cell(expectation.get("serialized_value", {}).get("value")))
-            found["expected" if name in ("expected_response", "expected_output") else name] = value
-    return found
+    if "intValue" in typed:
+        return int(typed["intValue"])
+    return next(iter(typed.values()), None)
