@@ -67,5 +67,5 @@ def test_a_draft_from_the_users_files_runs_as_it_is(project, server):
 def test_a_drafts_metrics_suit_the_answers(project, answer, types):
     project.write("c.jsonl", [{"问题": f"q{n}", "答案": answer} for n in range(4)])
     path = promptvet.init("new", prompt="prompt.md", cases="c.jsonl")
-    assert [each["type"] for each in yaml.safe_load(path.read_bytes())["metrics"].values()] == types
+    assert [metric["type"] for metric in yaml.safe_load(path.read_bytes())["metrics"].values()] == types
     assert promptvet.validate(path).cases == 4

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jinja2.sandbox import SandboxedEnvironment
 
-from promptvet.config.prompts import signs_in, syntax_for
-from promptvet.config.templates import PLAIN, TemplateFault
+from promptvet.config.prompts import syntax_for
+from promptvet.config.templates import PLAIN, TemplateFault, signs_in
 from promptvet_metrics import Case
 
 FORMAT, JINJA = syntax_for("format"), syntax_for("jinja")

@@ -39,7 +39,7 @@ def exported(project, name):
 
 
 def sent(server, number):
-    return [each["messages"] for each in server.requests if not is_proposer(each) and each.number == number]
+    return [request["messages"] for request in server.requests if not is_proposer(request) and request.number == number]
 
 
 def test_the_model_gets_the_filled_prompt_and_nothing_warns(project, server, template):
@@ -53,7 +53,7 @@ def test_an_export_with_examples_fills_to_the_text_that_was_tested(project, serv
     server.script = right_when(lambda request: BRACES in request.prompt)
     assert project.optimize().json["verdict"] == "confirmed"
     text = filled(template, exported(project, "prompt.md"), context="{page 100}")
-    assert BRACES in text and text in [each[0]["content"] for each in sent(server, 100)]
+    assert BRACES in text and text in [messages[0]["content"] for messages in sent(server, 100)]
 
 
 @pytest.mark.slow
@@ -76,7 +76,7 @@ def test_a_rule_reaches_the_model_as_the_proposer_wrote_it(project, server, temp
     with_proposer(project, lambda r: f"<rule>{rule}</rule>", right_when(lambda r: rule in r.prompt))
     assert project.optimize().json["verdict"] == "confirmed"
     assert rule in filled(template, exported(project, "prompt.md"), context="")
-    assert all("template" in each.question for each in server.requests if is_proposer(each))
+    assert all("template" in request.question for request in server.requests if is_proposer(request))
 
 
 @pytest.mark.slow

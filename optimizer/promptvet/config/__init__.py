@@ -1,1 +1,4 @@
-"""What the user wrote: the experiment file, its prompts and their templates."""
+"""What the user wrote: the experiment, its prompts and their templates.
+
+Start at `loading`. It checks an experiment's keys against the models in `settings`, and reads its `prompts`.
+"""

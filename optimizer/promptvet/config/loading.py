@@ -1,6 +1,9 @@
-"""Reads an experiment file, with the prompts and metrics that it names."""
+"""Loads an experiment's settings, from a file or a mapping, and the prompts and metrics that they name.
 
-from collections.abc import Mapping
+Each function reports all the mistakes that it finds in one InputError. None of them writes anything.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,47 +19,76 @@ from promptvet.errors import InputError, Problems, suggest
 from promptvet_metrics import Metric
 from promptvet_metrics.registry import TYPES
 
+# The file that `export` writes beside the prompts.
 MANIFEST = "promptvet.json"
+SCHEMA_DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
 
 @dataclass(frozen=True)
 class Source:
-    """An experiment's settings, and the file that they came from."""
+    """An experiment's validated settings, and the document that they came from."""
 
     document: Document
     settings: Settings
 
     @property
     def path(self) -> Path:
+        """The experiment's file. For one that was given as a mapping, it need not exist."""
         return self.document.path
 
     @property
     def folder(self) -> Path:
+        """The folder that the experiment's paths are relative to."""
         return self.path.parent
 
     @property
     def name(self) -> str:
+        """The experiment's `name`, or else that of its file."""
         return self.settings.name or self.path.stem
 
     def place(self, *keys: str | int) -> str:
-        return f"{self.path}:{self.document.line(keys)}: {dotted(keys)}"
+        """Returns how an error about a key starts, as in `experiment.yaml:7: search.keep[0]`."""
+        return f"{self.document.location(keys)}: {dotted(keys)}"
 
 
 def read_source(path: Path, overrides: Mapping[str, Mapping[str, Any]]) -> Source:
-    """`overrides` are keys by section, from the command line. None leaves the file's value."""
+    """Reads and validates an experiment file. Raises InputError.
+
+    `overrides` are values from the command line, by section and key. One that is None leaves the file's value.
+    """
     document = parse_yaml(read_text(path), path)
     if not isinstance(document.value, dict):
         raise InputError(f"{path}: is not an experiment. Give it the keys prompt, model, cases and metrics.")
-    keys = dict(document.value)
+    return _validate(document, _with_overrides(document.value, overrides))
+
+
+def source_from(keys: Mapping[str, Any], path: Path) -> Source:
+    """Validates an experiment that is given as a mapping of the file's keys.
+
+    `path` gives its default name and its folder, and need not exist. Raises InputError as `read_source` does, but
+    without line numbers.
+    """
+    document = Document(path, dict(keys))
+    return _validate(document, document.value)
+
+
+def _with_overrides(written: dict[str, Any], overrides: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    keys = dict(written)
     for section, values in overrides.items():
-        if isinstance(written := keys.get(section) or {}, dict):
-            keys[section] = written | {key: value for key, value in values.items() if value is not None}
+        written_section = written.get(section) or {}
+        if isinstance(written_section, dict):
+            keys[section] = written_section | {key: value for key, value in values.items() if value is not None}
+    return keys
+
+
+def _validate(document: Document, keys: dict[str, Any]) -> Source:
+    problems = Problems()
     try:
         return Source(document, Settings.model_validate(keys))
     except ValidationError as error:
-        problems = Problems(
-            f"{path}:{document.line(key)}: {dotted(key)}: {text}" for key, text in explain(error, Settings)
-        )
+        for key_path, problem in explain(error, Settings):
+            problems.append(f"{document.location(key_path)}: {dotted(key_path)}: {problem}")
+    # Loading stops here, so the mistakes in the metrics are reported now too.
     if isinstance(document.value.get("metrics"), dict):
         with problems.collect():
             read_metrics(document)
@@ -64,84 +96,102 @@ def read_source(path: Path, overrides: Mapping[str, Mapping[str, Any]]) -> Sourc
 
 
 def read_metrics(document: Document) -> dict[str, Metric]:
-    metrics, problems = {}, Problems()
+    """Builds the experiment's metrics, by name. Raises InputError."""
+    metrics = {}
+    problems = Problems()
     for name, options in document.value["metrics"].items():
-        with problems.collect(f"{document.path}:{document.line(('metrics', name))}"):
+        with problems.collect(document.location(("metrics", name))):
             metrics[name] = read_metric(name, options, document.path.parent)
     problems.raise_any()
     return metrics
 
 
 def read_baseline(source: Source) -> Candidate:
-    settings, problems = source.settings, Problems()
-    tools = {tool.name for tool in settings.agent.tools}
-    if not settings.agent.is_own:
-        for key in ("prompt", "model"):
-            if not getattr(settings, key):
-                problems.append(f"{source.place(key)}: is required unless you bring your own `agent`. Add it.")
-        if settings.prompt and len(settings.prompt.keys() - tools) != 1:
-            advice = "Name any other part after the tool that it describes, or add your own `agent`."
-            problems.append(f"{source.place('prompt')}: the built-in agent takes one prompt. {advice}")
-    if settings.template and settings.agent.judge:
-        problems.append(f"{source.place('template')}: a rubric is filled as `llm-rubric` fills it. Remove this key.")
-    for index, part in enumerate(settings.search.frozen):
-        if part not in settings.prompt:
-            advice = suggest(part, settings.prompt, "parts")
-            problems.append(f'{source.place("search", "frozen", index)}: there is no part "{part}". {advice}')
-    names = [Path(file).name for file in settings.prompt.values()] + [MANIFEST]
-    if len(set(names)) < len(names):
-        problems.append(f"{source.place('prompt')}: export would write two files of one name. Rename one.")
+    """Reads the prompt files, and returns the candidate that the experiment describes. Raises InputError."""
+    settings = source.settings
+    problems = Problems(_problems_with_parts(source))
     with problems.collect(source.place("prompt")):
         prompts = {part: read_prompt(source.folder / file, settings.syntax) for part, file in settings.prompt.items()}
     problems.raise_any()
+
     baseline = Candidate(prompts, settings.model, settings.params)
-    for part in [part for part in prompts if part in tools and not isinstance(prompts[part], str)]:
-        problems.append(f"{source.place('prompt', part)}: a tool's description is plain text. Put it in a .md file.")
-    for index, text in enumerate(settings.search.keep):
-        if text not in baseline.text:
-            problems.append(f"{source.place('search', 'keep', index)}: is not in the prompt. Copy it exactly.")
-    problems.raise_any()
+    Problems(_problems_with_content(source, baseline)).raise_any()
     return baseline
 
 
+def _problems_with_parts(source: Source) -> Iterator[str]:
+    """Yields the mistakes about prompts that show without reading them."""
+    settings = source.settings
+    if not settings.agent.is_own:
+        for key in ("prompt", "model"):
+            if not getattr(settings, key):
+                yield f"{source.place(key)}: is required unless you bring your own `agent`. Add it."
+        instruction_parts = settings.prompt.keys() - {tool.name for tool in settings.agent.tools}
+        if settings.prompt and len(instruction_parts) != 1:
+            advice = "Name any other part after the tool that it describes, or add your own `agent`."
+            yield f"{source.place('prompt')}: the built-in agent takes one prompt. {advice}"
+    if settings.template and settings.agent.judge:
+        yield f"{source.place('template')}: a rubric is filled as `llm-rubric` fills it. Remove this key."
+    for index, part in enumerate(settings.search.frozen):
+        if part not in settings.prompt:
+            advice = suggest(part, settings.prompt, "parts")
+            yield f'{source.place("search", "frozen", index)}: there is no part "{part}". {advice}'
+    exported_names = [Path(file).name for file in settings.prompt.values()] + [MANIFEST]
+    if len(set(exported_names)) < len(exported_names):
+        yield f"{source.place('prompt')}: export would write two files of one name. Rename one."
+
+
+def _problems_with_content(source: Source, baseline: Candidate) -> Iterator[str]:
+    tool_names = {tool.name for tool in source.settings.agent.tools}
+    for part, content in baseline.prompts.items():
+        if part in tool_names and not isinstance(content, str):
+            yield f"{source.place('prompt', part)}: a tool's description is plain text. Put it in a .md file."
+    for index, text in enumerate(source.settings.search.keep):
+        if text not in baseline.text:
+            yield f"{source.place('search', 'keep', index)}: is not in the prompt. Copy it exactly."
+
+
 def read_variants(source: Source, baseline: Candidate) -> dict[str, dict[str, Content]]:
-    """The user's own variants by file name, each with all of its parts."""
-    variants, problems = {}, Problems()
+    """Reads the variants in `search.prompts`, by file name. Raises InputError.
+
+    Each has all the parts: those that it does not replace are the baseline's.
+    """
+    variants = {}
+    problems = Problems()
     for index, files in enumerate(source.settings.search.prompts):
+        # A bare file name replaces the baseline's only part, whatever that is called.
         if len(baseline.prompts) == 1 and list(files) == ["main"]:
             files = dict.fromkeys(baseline.prompts, files["main"])
         with problems.collect(source.place("search", "prompts", index)):
-            parts = {part: _variant(source, file, part, baseline) for part, file in files.items()}
+            parts = {part: _read_variant_part(source, file, part, baseline) for part, file in files.items()}
             variants[", ".join(files.values())] = baseline.prompts | parts
     problems.raise_any()
     return variants
 
 
-def _variant(source: Source, file: str, part: str, baseline: Candidate) -> Content:
+def _read_variant_part(source: Source, file: str, part: str, baseline: Candidate) -> Content:
     if part not in baseline.prompts:
         raise InputError(f"name the part that it replaces: {{part: file}}. {suggest(part, baseline.prompts, 'parts')}")
-    content = read_prompt(path := source.folder / file, source.settings.syntax)
+    path = source.folder / file
+    content = read_prompt(path, source.settings.syntax)
     if isinstance(content, str) != isinstance(baseline.prompts[part], str):
         raise InputError(f"{path}: one is text and the other a list of messages. Give it the baseline's form.")
     return content
 
 
-DIALECT = "https://json-schema.org/draft/2020-12/schema"
-
-
 def json_schema() -> dict[str, Any]:
+    """Returns the JSON Schema of an experiment file, in which each metric's `type` decides its other keys."""
     models: list[type[BaseModel]] = [Settings, *TYPES.values()]
-    references, shared = models_json_schema([(each, "validation") for each in models])
-    names = {kind: [name, *[f"not-{name}"] * kind.yes_or_no] for name, kind in TYPES.items()}
-    metric = {
-        "type": "object",
-        "required": ["type"],
-        "properties": {"type": {"enum": [name for each in names.values() for name in each]}},
-        "allOf": [
-            {"if": {"properties": {"type": {"enum": each}}}, "then": references[kind, "validation"]}
-            for kind, each in names.items()
-        ],
-    }
-    experiment = shared["$defs"].pop(Settings.__name__)
+    references, definitions = models_json_schema([(model, "validation") for model in models])
+
+    type_names = []
+    rules = []
+    for name, metric_type in TYPES.items():
+        names = [name, f"not-{name}"] if metric_type.yes_or_no else [name]
+        type_names += names
+        rules.append({"if": {"properties": {"type": {"enum": names}}}, "then": references[metric_type, "validation"]})
+    metric = {"type": "object", "required": ["type"], "properties": {"type": {"enum": type_names}}, "allOf": rules}
+
+    experiment = definitions["$defs"].pop(Settings.__name__)
     experiment["properties"]["metrics"] = {"type": "object", "additionalProperties": metric}
-    return {"$schema": DIALECT, **experiment, "title": "promptvet experiment", **shared}
+    return {"$schema": SCHEMA_DIALECT, **experiment, "title": "promptvet experiment", **definitions}

@@ -1,12 +1,17 @@
-"""The experiment file's top level, and its smaller sections."""
+"""The keys of an experiment: a pydantic model for each section, and `Settings`, at the end, for the top level.
+
+Class names and docstrings appear in the JSON Schema, and so in users' editors.
+"""
 
 import re
+import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -14,84 +19,165 @@ from pydantic import (
     model_validator,
 )
 
-from promptvet.config.agent_settings import AgentSettings, Model, Params, free_params
-from promptvet.config.files import MOST_CONCURRENCY, MOST_REPEATS, as_json, checked_encoding
-from promptvet.config.prompts import Template, syntax_for
-from promptvet.config.templates import Syntax
-from promptvet.config.validation import Section, Text, Texts, as_listed, checked_store
+from promptvet.config.files import as_json, checked_encoding
+from promptvet.config.prompts import syntax_for
+from promptvet.config.templates import Syntax, Template
+from promptvet.config.validation import (
+    BaseUrl,
+    Command,
+    Headers,
+    Json,
+    JsonObject,
+    Params,
+    Section,
+    String,
+    Strings,
+    Url,
+    VariableName,
+    checked_params,
+    checked_store,
+    shorthand_for,
+    wrap_in_list,
+)
 from promptvet_metrics.metric import Share, TranscriptPath, or_else
+from promptvet_metrics.structure import schema_validator
+
+MAX_REPEATS = 10_000
+MAX_CONCURRENCY = 10_000
+MAX_TIMEOUT_S = 1e6
+
+# The keys of `agent` that choose its kind. With none of them, it is the built-in agent.
+AGENT_KINDS = ("python", "command", "url", "recorded", "judge")
+
+PromptFiles = Annotated[dict[str, String], Field(min_length=1), shorthand_for("main", dict[str, str] | str)]
+"""The file of each prompt part, by name. A single file is the part `main`."""
 
 
-class Columns(Section, frozen=True):
-    input: Text = "input"
-    expected: Text = "expected"
-    id: Text = "id"
+class Price(Section, frozen=True):
+    """A model's price in USD per million tokens. The two prices for cached input default to `input`."""
+
+    input: NonNegativeFloat
+    output: NonNegativeFloat
+    cached_input: NonNegativeFloat | None = None
+    cache_write: NonNegativeFloat | None = None
 
 
-class Cases(Section, frozen=True):
-    path: Texts = Field(default_factory=list)
-    train: Texts = Field(default_factory=list)
-    holdout: Annotated[
-        Annotated[float, Field(ge=0, lt=1)] | Texts | None, or_else("write a share such as 0.3, or a path")
-    ] = Field(default=None, union_mode="left_to_right")
-    columns: Columns = Columns()
-    slices: Texts = Field(default_factory=list)
-    group_by: Text | None = None
-    sheet: Text | None = None
-    encoding: Annotated[Text, AfterValidator(checked_encoding)] = "utf-8-sig"
+class Model(Section, frozen=True):
+    """A model and how to reach it: by `name`, or by running a `command`, which is then its default name.
+
+    `rpm` caps the requests per minute. `params` apply in every role but that of the model under test.
+    """
+
+    command: Command = Field(default_factory=list)
+    name: String = Field(default_factory=lambda keys: shlex.join(keys.get("command", [])))
+    base_url: BaseUrl | None = None
+    api_key_env: VariableName | None = None
+    price: Price | None = None
+    rpm: PositiveInt | None = None
+    timeout_s: float | None = Field(default=None, gt=0, le=MAX_TIMEOUT_S)
+    headers: Headers = Field(default_factory=dict)
+    params: Params = Field(default_factory=dict)
 
     @model_validator(mode="after")
-    def _check_sources(self) -> Self:
-        if bool(self.path) == bool(self.train) or bool(self.train) != isinstance(self.holdout, list):
-            raise ValueError("give `path` (with `holdout` as a share below 1), or `train` and `holdout` as paths")
+    def _check_kind(self) -> Self:
+        if "command" in self.model_fields_set and not self.command:
+            raise ValueError("`command` is empty. Write it as [my-llm-cli, --quiet]")
+        if not self.name:
+            raise ValueError("needs a `name`, such as openai/gpt-4o-mini, or a `command`. Add one")
+        for key in ("base_url", "headers", "params"):
+            if self.command and getattr(self, key):
+                raise ValueError(f"`{key}` is for a served model, and a `command` takes only arguments. Remove it")
         return self
 
 
-class RunSettings(Section, frozen=True):
-    repeat: PositiveInt = Field(default=1, le=MOST_REPEATS)
-    concurrency: PositiveInt = Field(default=8, le=MOST_CONCURRENCY)
-    timeout_s: float = Field(default=60, gt=0, le=1e6)
-    executor: Literal["local", "ray"] = "local"
-    address: Text | None = None
+class Canned(Section, frozen=True):
+    """A tool's fixed result for any call whose arguments include `args`."""
+
+    args: JsonObject = Field(default_factory=dict)
+    result: Json = ""
+
+
+class Tool(Section, frozen=True):
+    """A tool that the agent may call. A `python` function answers, or the first of `results` to match, or `result`."""
+
+    name: String
+    description: str = ""
+    parameters: JsonObject = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    python: String | None = None
+    results: list[Canned] = Field(default_factory=list)
+    result: Json = ""
+
+    @field_validator("parameters")
+    @classmethod
+    def _check_schema(cls, schema: dict[str, Any]) -> dict[str, Any]:
+        schema_validator(schema)
+        return schema
 
     @model_validator(mode="after")
-    def _check_cluster(self) -> Self:
-        if self.executor == "ray" and not re.fullmatch(r"[\w.-]+:[0-9]{1,5}", self.address or ""):
-            raise ValueError("ray joins a running cluster. Give its head node in `address`, such as 10.0.0.5:6379")
+    def _check_one_source(self) -> Self:
+        if self.python and self.model_fields_set & {"result", "results"}:
+            raise ValueError("has both a function and canned results. Keep one")
         return self
 
+    def declared(self, description: str | None = None) -> dict[str, Any]:
+        """Returns the tool's definition in OpenAI's format, with another description if one is given."""
+        function = {"name": self.name, "description": description or self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
 
-class Budget(Section, frozen=True):
-    calls: PositiveInt | None = None
-    usd: PositiveFloat | None = None
-    minutes: PositiveFloat | None = None
 
+class AgentSettings(Section, frozen=True):
+    """The agent under test: one of `python`, `command`, `url`, `recorded` and `judge`, or else the built-in one.
 
-class Gate(Section, frozen=True):
-    min_pass_rate: Share | None = None
-    min_score: Share | None = None
-    min_objective: Share | None = None
-    min_metrics: dict[str, Share] = Field(default_factory=dict)
-    min_slices: dict[str, Annotated[Share | dict[str, Share], or_else("write a score, or one for each value")]] = Field(
-        default_factory=dict
-    )
-    max_drop: Share | None = None
-    no_new_failures: bool = False
-    keep_fixed: bool = False
+    The built-in agent runs the `tools`. For any other, they are only declared, for the `tool-schema` metric.
+    """
+
+    python: String | None = None
+    command: Command = Field(default_factory=list)
+    url: Url | None = None
+    recorded: String | None = None
+    judge: String | None = None
+    tools: list[Tool] = Field(default_factory=list)
+    state: String | None = None
+    max_steps: PositiveInt = 8
+    api_key_env: VariableName | None = None
+    version: String | None = None
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        kinds = [kind for kind in AGENT_KINDS if kind in self.model_fields_set]
+        if len(kinds) > 1:
+            raise ValueError(f"is both `{kinds[0]}` and `{kinds[1]}`. Keep one")
+        if "command" in kinds and not self.command:
+            raise ValueError("`command` is empty. Write it as [node, agent.js]")
+        if self.api_key_env and not self.url:
+            raise ValueError("`api_key_env` goes with `url`. Remove it")
+        if self.state and (self.recorded or self.judge):
+            raise ValueError(f"a `{self.kind}` agent runs no tools, so it has no `state`. Remove it")
+        if self.state and self.kind == "tools" and not any(tool.python for tool in self.tools):
+            raise ValueError("`state` is for tools with a `python` function, and there are none. Add one, or remove it")
+        names = [tool.name for tool in self.tools]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f'two tools are called "{repeated[0]}". Rename one')
+        return self
 
     @property
-    def limits_any_drop(self) -> bool:
-        """Whether it can fail against a baseline without proof."""
-        return self.max_drop is not None or self.no_new_failures
+    def kind(self) -> str:
+        """The key that chooses the agent. For the built-in one it is "tools", even if there are none."""
+        return next((kind for kind in AGENT_KINDS if getattr(self, kind)), "tools")
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the user's own code calls the model, rather than promptvet."""
+        return self.kind not in ("tools", "judge")
 
 
 class SimulatedUserSettings(Section, frozen=True):
-    """`goal` names a field of the case. `max_turns` counts the agent's replies."""
+    """A model that plays the user. `goal` names a field of the case, and `max_turns` counts the agent's replies."""
 
-    model: Text | None = None
-    goal: Text = "user_goal"
+    model: String | None = None
+    goal: String = "user_goal"
     max_turns: PositiveInt = 12
-    stop: Text = "###DONE###"
+    stop: String = "###DONE###"
 
     @field_validator("stop")
     @classmethod
@@ -101,17 +187,118 @@ class SimulatedUserSettings(Section, frozen=True):
         return stop.strip()
 
 
-def _named_parts(value: Any) -> Any:
-    return value if isinstance(value, dict) else {"main": value}
+class Columns(Section, frozen=True):
+    """What the case files call a case's input, its expected answer and its id."""
+
+    input: String = "input"
+    expected: String = "expected"
+    id: String = "id"
 
 
-Parts = Annotated[
-    dict[str, Text], Field(min_length=1), BeforeValidator(_named_parts, json_schema_input_type=dict[str, str] | str)
+ShareOrPaths = Annotated[
+    Annotated[float, Field(ge=0, lt=1)] | Strings | None, or_else("write a share such as 0.3, or a path")
 ]
 
 
+class Cases(Section, frozen=True):
+    """The case files: a `path` of which the share `holdout` is held out, or separate `train` and `holdout` files.
+
+    `slices` are fields by which results are broken down. Cases that share a value of `group_by` stay together.
+    """
+
+    path: Strings = Field(default_factory=list)
+    train: Strings = Field(default_factory=list)
+    holdout: ShareOrPaths = Field(default=None, union_mode="left_to_right")
+    columns: Columns = Columns()
+    slices: Strings = Field(default_factory=list)
+    group_by: String | None = None
+    sheet: String | None = None
+    encoding: Annotated[String, AfterValidator(checked_encoding)] = "utf-8-sig"
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        has_holdout_files = isinstance(self.holdout, list)
+        is_split_by_share = self.path and not self.train and not has_holdout_files
+        is_split_by_file = self.train and has_holdout_files and not self.path
+        if not (is_split_by_share or is_split_by_file):
+            raise ValueError("give `path` (with `holdout` as a share below 1), or `train` and `holdout` as paths")
+        return self
+
+
+class ObjectiveSettings(Section, frozen=True):
+    """The number to raise: a `mean` over the cases, `macro_f1`, or one label's `recall` with few false positives."""
+
+    mean: String | None = None
+    macro_f1: bool = False
+    recall: String | None = None
+    max_false_positive_rate: Share | None = None
+    of: TranscriptPath = "output"
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        chosen = [kind for kind in (self.mean, self.macro_f1, self.recall) if kind]
+        is_unknown_mean = self.mean and not re.fullmatch(r"score|pass_rate|pass\^[1-9][0-9]*", self.mean)
+        if len(chosen) != 1 or is_unknown_mean:
+            raise ValueError("write score, pass_rate, pass^k (such as pass^3), macro_f1 or {recall: LABEL}")
+        if (self.recall is None) != (self.max_false_positive_rate is None):
+            raise ValueError("recall and max_false_positive_rate go together. Give both")
+        return self
+
+
+def _expand_objective(value: Any) -> Any:
+    """Lets an objective be written as just its name."""
+    if isinstance(value, dict):
+        return value
+    return {"macro_f1": True} if value == "macro_f1" else {"mean": value}
+
+
+SliceMinimum = Annotated[Share | dict[str, Share], or_else("write a score, or one for each value")]
+
+
+class Gate(Section, frozen=True):
+    """What makes `eval` fail, besides vetoes and errors. The last three keys compare it with a baseline."""
+
+    min_pass_rate: Share | None = None
+    min_score: Share | None = None
+    min_objective: Share | None = None
+    min_metrics: dict[str, Share] = Field(default_factory=dict)
+    min_slices: dict[str, SliceMinimum] = Field(default_factory=dict)
+    max_drop: Share | None = None
+    no_new_failures: bool = False
+    keep_fixed: bool = False
+
+    @property
+    def limits_any_drop(self) -> bool:
+        """Whether a drop from the baseline can fail the gate without being statistically significant."""
+        return self.max_drop is not None or self.no_new_failures
+
+
+class RunSettings(Section, frozen=True):
+    """How cases are run: how many times each, how many at once, for how long, and locally or on a Ray cluster."""
+
+    repeat: PositiveInt = Field(default=1, le=MAX_REPEATS)
+    concurrency: PositiveInt = Field(default=8, le=MAX_CONCURRENCY)
+    timeout_s: float = Field(default=60, gt=0, le=MAX_TIMEOUT_S)
+    executor: Literal["local", "ray"] = "local"
+    address: String | None = None
+
+    @model_validator(mode="after")
+    def _check_cluster(self) -> Self:
+        if self.executor == "ray" and not re.fullmatch(r"[\w.-]+:[0-9]{1,5}", self.address or ""):
+            raise ValueError("ray joins a running cluster. Give its head node in `address`, such as 10.0.0.5:6379")
+        return self
+
+
+class Budget(Section, frozen=True):
+    """The most that one run may spend."""
+
+    calls: PositiveInt | None = None
+    usd: PositiveFloat | None = None
+    minutes: PositiveFloat | None = None
+
+
 class Range(Section, frozen=True):
-    """Of whole numbers if both ends are whole and `high` is above 2: `max_tokens`, not `temperature`."""
+    """A range of values to try. They are integers if both ends are and `high` is above 2, as for `max_tokens`."""
 
     low: int | float
     high: int | float
@@ -123,96 +310,76 @@ class Range(Section, frozen=True):
         return self
 
 
-Choices = Annotated[
+ParamChoices = Annotated[
     Annotated[list[Any], Field(min_length=1)] | Range,
     BeforeValidator(as_json),
     or_else("write a list of choices, or a range such as {low: 0, high: 1}"),
 ]
+PromptVariants = Annotated[
+    list[PromptFiles], BeforeValidator(wrap_in_list, json_schema_input_type=list[PromptFiles] | PromptFiles)
+]
 
 
 class SearchSettings(Section, frozen=True):
+    """What the search may try, and what it must leave alone."""
+
     strategy: Literal["native", "gepa", "miprov2", "random-examples"] = "native"
     seed: int = 0
-    models: Texts = Field(default_factory=list)
-    params: Annotated[dict[str, Choices], AfterValidator(free_params)] = Field(default_factory=dict)
-    prompts: Annotated[list[Parts], BeforeValidator(as_listed, json_schema_input_type=list[Parts] | Parts)] = Field(
-        default_factory=list
-    )
-    examples: NonNegativeInt = 16
-    keep: Texts = Field(default_factory=list)
-    frozen: Texts = Field(default_factory=list)
+    models: Strings = Field(default_factory=list)
+    params: Annotated[dict[str, ParamChoices], AfterValidator(checked_params)] = Field(default_factory=dict)
+    prompts: PromptVariants = Field(default_factory=list)
+    examples: NonNegativeInt = 16  # The most few-shot examples in a prompt.
+    keep: Strings = Field(default_factory=list)  # Texts that every candidate must contain.
+    frozen: Strings = Field(default_factory=list)  # Prompt parts that must not change.
     max_prompt_chars: PositiveInt | None = None
-    guidance: Text | None = None
-    proposer_tokens: Annotated[int, Field(ge=1500)] | None = None
+    guidance: String | None = None  # Instructions for the proposer.
+    proposer_tokens: Annotated[int, Field(ge=1500)] | None = None  # The longest request to the proposer.
     goal: Literal["quality", "cost"] = "quality"
 
 
-class ObjectiveSettings(Section, frozen=True):
-    mean: Text | None = None
-    macro_f1: bool = False
-    recall: Text | None = None
-    max_false_positive_rate: Share | None = None
-    of: TranscriptPath = "output"
-
-    @model_validator(mode="after")
-    def _check_kind(self) -> Self:
-        if sum(map(bool, (self.mean, self.macro_f1, self.recall))) != 1 or not re.fullmatch(
-            r"score|pass_rate|pass\^[1-9][0-9]*", self.mean or "score"
-        ):
-            raise ValueError("write score, pass_rate, pass^k (such as pass^3), macro_f1 or {recall: LABEL}")
-        if (self.recall is None) != (self.max_false_positive_rate is None):
-            raise ValueError("recall and max_false_positive_rate go together. Give both")
-        return self
-
-
-def _objective_keys(value: Any) -> Any:
-    if isinstance(value, dict):
-        return value
-    return {"macro_f1": True} if value == "macro_f1" else {"mean": value}
-
-
 class Confirm(Section, frozen=True):
+    """How strict the verdict is: its significance level, the gain to prove, and the loss that is still "no worse"."""
+
     alpha: float = Field(default=0.05, gt=0, lt=0.5)
     min_gain: Share = 0
     margin: Share = 0.05
 
 
 class TrackingSettings(Section, frozen=True):
-    uri: Annotated[Text, AfterValidator(checked_store)] | None = None
-    experiment: Text | None = None
-    prompt: Text | None = None
+    """Where MLflow keeps runs, and its names for the experiment and the exported prompt."""
+
+    uri: Annotated[String, AfterValidator(checked_store)] | None = None
+    experiment: String | None = None
+    prompt: String | None = None
 
 
 class Export(Section, frozen=True):
-    to: Text | None = None
+    """The folder that `export` writes to by default."""
 
-
-def _with_key(key: str, written: Any) -> BeforeValidator:
-    """Lets a section be written as just the value of its main key."""
-    return BeforeValidator(
-        lambda value: value if isinstance(value, dict) else {key: value}, json_schema_input_type=written
-    )
+    to: String | None = None
 
 
 class Settings(Section, frozen=True):
-    name: Text | None = None
-    prompt: Parts = Field(default_factory=dict)
+    """An experiment: the prompt and agent to test, the cases to run, and the metrics that score them."""
+
+    name: String | None = None
+    prompt: PromptFiles = Field(default_factory=dict)
     template: Template | None = None
-    model: Text | None = None
+    model: String | None = None
     params: Params = Field(default_factory=dict)
-    models: dict[str, Annotated[Model, _with_key("name", Model | str)]] = Field(default_factory=dict)
-    proposer: Text | None = None
-    generator: Text | None = None
-    judge: Texts = Field(default_factory=list)
-    embedder: Text | None = None
+    models: dict[str, Annotated[Model, shorthand_for("name", Model | str)]] = Field(default_factory=dict)
+    proposer: String | None = None
+    generator: String | None = None
+    judge: Strings = Field(default_factory=list)
+    embedder: String | None = None
     agent: AgentSettings = AgentSettings()
     simulated_user: SimulatedUserSettings | None = None
-    cases: Annotated[Cases, _with_key("path", Cases | list[str] | str)]
-    metrics: dict[str, Any]
-    history: Literal["own", "reference"] = "own"
+    cases: Annotated[Cases, shorthand_for("path", Cases | list[str] | str)]
+    metrics: dict[str, Any]  # As written. `loading.read_metrics` checks and builds them.
+    history: Literal["own", "reference"] = "own"  # Whose earlier replies the agent sees in a conversation.
     pass_threshold: Share = 0.75
     objective: Annotated[
-        ObjectiveSettings, BeforeValidator(_objective_keys, json_schema_input_type=ObjectiveSettings | str)
+        ObjectiveSettings, BeforeValidator(_expand_objective, json_schema_input_type=ObjectiveSettings | str)
     ] = ObjectiveSettings(mean="score")
     gate: Gate = Gate()
     run: RunSettings = RunSettings()
@@ -224,23 +391,32 @@ class Settings(Section, frozen=True):
     lang: Literal["en", "zh"] | None = None
 
     def endpoint(self, alias: str) -> Model:
+        """Returns the entry of `models` with this alias, or else the model of that name."""
         return self.models.get(alias) or Model(name=alias)
 
     @property
     def syntax(self) -> Syntax:
+        """The template syntax of the prompts."""
         return syntax_for(self.template, self.cases.columns.input)
 
     @property
     def proposer_model(self) -> str | None:
-        return None if self.proposer == "none" else self.proposer or self.model
+        """The model that writes new instructions, unless `proposer` is "none"."""
+        if self.proposer == "none":
+            return None
+        return self.proposer or self.model
 
     @property
     def generator_model(self) -> str | None:
+        """The model that drafts cases."""
         return self.generator or self.proposer_model or self.model
 
     @property
     def judge_models(self) -> list[str]:
-        return self.judge or ([self.model] if self.model else [])
+        """The models that score a judged metric which names none of its own."""
+        if self.judge:
+            return self.judge
+        return [self.model] if self.model else []
 
     @property
     def user_model(self) -> str | None:
@@ -249,8 +425,10 @@ class Settings(Section, frozen=True):
 
     @property
     def goal_field(self) -> str | None:
+        """The field of a case that holds the simulated user's goal, if there is such a user."""
         return self.simulated_user.goal if self.simulated_user else None
 
     @property
     def searched_models(self) -> list[str]:
+        """The model under test, and then the others that the search may try."""
         return list(dict.fromkeys(filter(None, [self.model, *self.search.models])))

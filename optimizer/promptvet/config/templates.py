@@ -1,24 +1,47 @@
-"""The ways that a prompt can mark its slots. The experiment's `template` picks one."""
+"""Template syntaxes: the ways in which a prompt marks its slots, the places that a case fills in.
+
+The experiment's `template` picks one. The plain syntax and `format` are here, and Jinja is in `jinja.py`.
+"""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from string import Formatter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from promptvet.config.files import MOST_FILLED_CHARS
 from promptvet.errors import CaseError
 from promptvet_metrics import Case
 from promptvet_metrics.values import PLACEHOLDER, as_text, from_cell, quote
 
-TOO_LONG = f"it fills to over {MOST_FILLED_CHARS:,} characters. Shorten it"
+Template = Literal["format", "jinja"]
+"""The values of the experiment's `template`."""
+
+MAX_FILLED_CHARS = 50_000_000
+TOO_LONG = f"it fills to over {MAX_FILLED_CHARS:,} characters. Shorten it"
+
+# A slot in any syntax: `{{x}}`, a Jinja tag or expression, `{x}` or `${x}`.
+_ANY_SLOT = re.compile(PLACEHOLDER.pattern + r"|\{%[^{}%]*%\}|\{\{-?\s*[^\W\d][^{}]*\}\}|\$?\{[^\W\d][\w.]*\}")
+
+# A `str.format` field, such as `order.items[0]`: a variable, and the lookups that follow it.
+_LOOKUP = re.compile(r"\.([^\W_]\w*)|\[([^\]]+)\]")
+_FORMAT_FIELD = re.compile(rf"(?P<variable>(?!\d+\b)\w(?:[\w -]*\w)?)(?P<lookups>(?:{_LOOKUP.pattern})*)")
+_BRACE_ADVICE = "Write a literal brace twice: {{ or }}"
+
+# Signs that a text is written in another syntax than the one in use.
+_JINJA_TAG = r"\{%[-+]?\s*(?:if|for|set|raw|macro|with|filter|block|include|extends)\b.{0,200}?%\}|\{#.{1,200}?#\}"
+_JINJA_EXPRESSION = r"\{\{(?:-\s|\s*[^\W\d][\w.]*\s*(?:[|\[(~+*]|if\b|or\b))[^{}]{0,200}\}\}"
+_LATEX_COMMAND = r"\\[a-zA-Z]+(?:\{[^{}]*\})+"
+_FORMAT_SPEC = r"(?:![rsa])?(?::.?[<>^]?[\d,.]+[a-z%]?|:[a-z%])?"
+# LaTeX is matched first, so that \boxed{answer} and \frac{a}{b} are passed over.
+_FORMAT_SLOT = _LATEX_COMMAND + r"|(?<![{$])\{(?P<variable>[^\W\d]\w*)(?:\.\w+|\[\w+\])*" + _FORMAT_SPEC + r"\}"
+_JSON_WITH_DOUBLED_BRACES = r'\{\{\s*"[^"\n]{1,200}"\s*:'
 
 
 class TemplateFault(CaseError):
-    """A text that does not parse, or that a case cannot fill.
+    """A template that does not parse, or that a case cannot fill.
 
-    `line` counts from the start of that text. `missing` is the field that the case lacks, if that is the cause.
+    `line` counts from the start of the template. `missing` is the field that the case lacks, if that is the cause.
     """
 
     def __init__(self, line: int, cause: str, missing: str | None = None) -> None:
@@ -30,43 +53,49 @@ class TemplateFault(CaseError):
 
 @dataclass(frozen=True)
 class Syntax(ABC):
-    """A method that reads a text raises TemplateFault if it does not parse."""
+    """A template syntax. A method that reads a template raises TemplateFault if it does not parse."""
 
     input_column: str = "input"
+    """What the case files call the input. A template may use that name too."""
 
     name: ClassVar[str | None]
+    """The value of `template` that picks this syntax."""
     description: ClassVar[str]
-    """For a model that rewrites such a text."""
+    """What a model that rewrites such a template is told about it."""
 
     @abstractmethod
     def names(self, text: str) -> dict[str, int]:
-        """The variables that the text reads, each with its first line."""
+        """Returns the variables that a template reads, each with the first line that it is on."""
 
     @abstractmethod
     def slots(self, text: str) -> dict[str, str]:
-        """What a rewrite must keep, as it is written, keyed by a spelling that ignores harmless differences."""
+        """Returns the slots that a rewrite must keep, as written. Each key ignores harmless changes of spelling."""
 
     @abstractmethod
     def fill(self, text: str, case: Case) -> str:
-        """In one pass, so that braces inside a case stay text."""
+        """Returns the template filled in from a case. It takes one pass, so braces inside a case stay text."""
 
     @abstractmethod
     def escape(self, text: str) -> str:
-        """A template that fills to exactly `text`."""
+        """Returns a template that fills to exactly `text`."""
 
     @abstractmethod
     def literal(self, text: str) -> str:
-        """The text between the slots, as the model reads it."""
+        """Returns the text between the slots, as the model reads it."""
 
     def fields(self, text: str) -> list[str]:
-        """The case's fields that filling reads. The input is `input`, under whichever name."""
+        """Returns the fields of a case that a template reads. The input is `input`, whatever the template calls it."""
         return list(dict.fromkeys("input" if self.is_input(name) else name for name in self.names(text)))
 
     def is_input(self, name: str) -> bool:
-        """The user's own code knows the input by its column's name, and must be able to fill the export."""
+        """Returns whether a variable is the case's input.
+
+        The column's name counts, since the user's own code knows the input by it and must be able to fill the export.
+        """
         return name in ("input", self.input_column, self.input_column.split(".")[0])
 
     def parses(self, text: str) -> bool:
+        """Returns whether the text is a valid template."""
         try:
             self.names(text)
         except TemplateFault:
@@ -74,66 +103,107 @@ class Syntax(ABC):
         return True
 
     def _values(self, names: Iterable[str], case: Case) -> dict[str, Any]:
-        """Only the named fields, since the checks before a run have seen no others."""
-        first, *inner = self.input_column.split(".")
-        nested: Any = case.text
-        for key in reversed(inner):
-            nested = {key: nested}
-        known = {**case.fields, first: nested, "input": case.text, "id": case.id}
-        return {name: known[name] for name in names if name in known}
-
-
-def as_number(value: Any) -> Any:
-    if isinstance(value, str) and re.fullmatch(r" *[-+]?[0-9]{1,100}(\.[0-9]+)? *", value):
-        return float(value) if "." in value else int(value)
-    return value
-
-
-def as_truth(value: Any) -> Any:
-    """Only the spellings of a stored boolean. Other words, such as "no", may be a real answer."""
-    return {"true": True, "false": False}.get(value.strip().lower(), value) if isinstance(value, str) else value
-
-
-_JINJA = r"\{%[^{}%]*%\}|\{\{-?\s*[^\W\d][^{}]*\}\}"
-_ANY_PLACEHOLDER = re.compile(rf"{PLACEHOLDER.pattern}|{_JINJA}|\$?\{{[^\W\d][\w.]*\}}")
+        """Returns the case's values for these variables only, since the checks before a run have seen no others."""
+        # An input column such as `info.question` is reached by the same path in the template.
+        outer_key, *inner_keys = self.input_column.split(".")
+        nested_input: Any = case.text
+        for key in reversed(inner_keys):
+            nested_input = {key: nested_input}
+        available = {**case.fields, outer_key: nested_input, "input": case.text, "id": case.id}
+        return {name: available[name] for name in names if name in available}
 
 
 class PlainSyntax(Syntax):
+    """The default syntax: `{{name}}` is replaced by the case's field, and all else is text."""
+
     name = None
     description = ""
 
     def names(self, text: str) -> dict[str, int]:
-        lines: dict[str, int] = {}
+        """Returns the name in each `{{name}}`, with its first line."""
+        first_lines: dict[str, int] = {}
         for number, line in enumerate(text.split("\n"), 1):
             for name in PLACEHOLDER.findall(line):
-                lines.setdefault(name, number)
-        return lines
+                first_lines.setdefault(name, number)
+        return first_lines
 
     def slots(self, text: str) -> dict[str, str]:
-        """`{x}`, `${x}` and Jinja's tags too, as the user's own code may fill them."""
-        return {found[0]: found[0] for found in _ANY_PLACEHOLDER.finditer(text)}
+        """Returns each `{{x}}`, and also `{x}`, `${x}` and Jinja's tags, which the user's own code may fill."""
+        return {match[0]: match[0] for match in _ANY_SLOT.finditer(text)}
 
     def fill(self, text: str, case: Case) -> str:
-        return PLACEHOLDER.sub(lambda found: "" if (value := case.get(found[1])) is None else as_text(value), text)
+        """Returns the template filled in. A field that the case lacks is left blank."""
+
+        def field_text(match: re.Match[str]) -> str:
+            value = case.get(match[1])
+            return "" if value is None else as_text(value)
+
+        return PLACEHOLDER.sub(field_text, text)
 
     def escape(self, text: str) -> str:
-        """This syntax has no escape. A text that holds a placeholder is turned away by the search's guards."""
+        """Returns the text as it is: this syntax has no escape, so the search refuses added text that holds a slot."""
         return text
 
     def literal(self, text: str) -> str:
+        """Returns the text with a space in place of each slot."""
         return PLACEHOLDER.sub(" ", text)
 
 
 PLAIN = PlainSyntax()
 
-_STEP = re.compile(r"\.([^\W_]\w*)|\[([^\]]+)\]")
-_FIELD = re.compile(rf"((?!\d+\b)\w(?:[\w -]*\w)?)((?:{_STEP.pattern})*)")
-_DOUBLE = "Write a literal brace twice: {{ or }}"
+
+class FormatSyntax(Syntax):
+    """`template: format`: the syntax of Python's `str.format`."""
+
+    name = "format"
+    description = "a template for Python's str.format: {name} is filled in later, and a literal brace is written twice"
+
+    def names(self, text: str) -> dict[str, int]:
+        """Returns the variables in the slots and in their format specs, each with its first line."""
+        first_lines: dict[str, int] = {}
+        for segment in _segments(text):
+            for name in segment.names:
+                first_lines.setdefault(name, segment.line)
+        return first_lines
+
+    def slots(self, text: str) -> dict[str, str]:
+        """Returns each slot exactly as it is written."""
+        return {segment.slot: segment.slot for segment in _segments(text) if segment.slot}
+
+    def fill(self, text: str, case: Case) -> str:
+        """Returns the template filled in. Raises TemplateFault if a field is missing or does not fit its slot."""
+        pieces = []
+        size = 0
+        for segment in _segments(text):
+            piece = segment.literal + self._fill_slot(segment, case)
+            size += len(piece)
+            if size > MAX_FILLED_CHARS:
+                raise TemplateFault(segment.line, TOO_LONG)
+            pieces.append(piece)
+        return "".join(pieces)
+
+    def escape(self, text: str) -> str:
+        """Returns the text with its braces doubled."""
+        return text.replace("{", "{{").replace("}", "}}")
+
+    def literal(self, text: str) -> str:
+        """Returns the text with single braces, and a space in place of each slot."""
+        return "".join(f"{segment.literal} " if segment.slot else segment.literal for segment in _segments(text))
+
+    def _fill_slot(self, segment: "_Segment", case: Case) -> str:
+        values = self._values(segment.names, case)
+        for name in segment.names:
+            if name not in values:
+                raise TemplateFault(segment.line, f'the case has no "{name}". Add it', missing=name)
+        try:
+            return _CaseFormatter().vformat(segment.slot, (), values)
+        except (LookupError, AttributeError, TypeError, ValueError, OverflowError) as error:
+            raise TemplateFault(segment.line, f"{segment.slot}: {type(error).__name__}: {error}") from None
 
 
 @dataclass(frozen=True)
-class _Piece:
-    """Literal text, and then a slot as it is written, or none."""
+class _Segment:
+    """Literal text, and the slot that follows it, as written. `slot` is empty if none does."""
 
     literal: str
     slot: str
@@ -141,84 +211,60 @@ class _Piece:
     names: list[str]
 
 
-class FormatSyntax(Syntax):
-    name = "format"
-    description = "a template for Python's str.format: {name} is filled in later, and a literal brace is written twice"
-
-    def names(self, text: str) -> dict[str, int]:
-        lines: dict[str, int] = {}
-        for piece in _pieces(text):
-            for name in piece.names:
-                lines.setdefault(name, piece.line)
-        return lines
-
-    def slots(self, text: str) -> dict[str, str]:
-        return {piece.slot: piece.slot for piece in _pieces(text) if piece.slot}
-
-    def fill(self, text: str, case: Case) -> str:
-        filled, size = [], 0
-        for piece in _pieces(text):
-            values = self._values(piece.names, case)
-            if missing := [name for name in piece.names if name not in values]:
-                raise TemplateFault(piece.line, f'the case has no "{missing[0]}". Add it', missing[0])
-            try:
-                filled.append(piece.literal + _Filler().vformat(piece.slot, (), values))
-            except (LookupError, AttributeError, TypeError, ValueError, OverflowError) as error:
-                raise TemplateFault(piece.line, f"{piece.slot}: {type(error).__name__}: {error}") from None
-            if (size := size + len(filled[-1])) > MOST_FILLED_CHARS:
-                raise TemplateFault(piece.line, TOO_LONG)
-        return "".join(filled)
-
-    def escape(self, text: str) -> str:
-        return text.replace("{", "{{").replace("}", "}}")
-
-    def literal(self, text: str) -> str:
-        return "".join(piece.literal + " " * bool(piece.slot) for piece in _pieces(text))
-
-
-def _pieces(text: str) -> Iterator[_Piece]:
-    """Python's parser gives no positions, so they are counted from what it returns."""
-    end, line = 0, 1
+def _segments(text: str) -> Iterator[_Segment]:
+    """Parses a `str.format` template. Python's parser gives no positions, so they are counted from what it returns."""
+    position = 0
+    line = 1
     try:
         for literal, field, spec, conversion in Formatter().parse(text):
-            start = end = end + len(literal) + literal.count("{") + literal.count("}")
+            # Each literal brace was written twice.
+            position += len(literal) + literal.count("{") + literal.count("}")
             line += literal.count("\n")
+            slot_start = position
             if field is not None:
-                end += 1 + len(field) + 2 * bool(conversion)
-                end += 1 + (1 + len(spec or "") if text[end] == ":" else 0)
-            yield _Piece(literal, text[start:end], line, _names(text[start:end], line))
+                position += len("{") + len(field)
+                if conversion:
+                    position += len("!") + len(conversion)
+                if text[position] == ":":
+                    position += len(":") + len(spec or "")
+                position += len("}")
+            slot = text[slot_start:position]
+            yield _Segment(literal, slot, line, _variables_in(slot, line))
     except ValueError:
-        line += re.split("[{}]", text[end:], maxsplit=1)[0].count("\n")
-        raise TemplateFault(line, f"a brace is not part of a {{name}}. {_DOUBLE}") from None
+        before_next_brace = re.split("[{}]", text[position:], maxsplit=1)[0]
+        line += before_next_brace.count("\n")
+        raise TemplateFault(line, f"a brace is not part of a {{name}}. {_BRACE_ADVICE}") from None
 
 
-def _names(slot: str, line: int, nested: bool = False) -> list[str]:
-    """The slot's own variable, and any in its format, as in `{price:.{digits}f}`."""
+def _variables_in(slot: str, line: int, nested: bool = False) -> list[str]:
+    """Returns a slot's own variable, and any in its format spec, as in `{price:.{digits}f}`."""
     names = []
     for _, field, spec, conversion in Formatter().parse(slot):
         if field is None:
             continue
-        if not (found := _FIELD.fullmatch(field)) or conversion not in (None, "r", "s", "a") or "\n" in slot:
-            raise TemplateFault(line, f"{quote(' '.join(slot.split()), 40)} does not name a field. {_DOUBLE}")
+        match = _FORMAT_FIELD.fullmatch(field)
+        if not match or conversion not in (None, "r", "s", "a") or "\n" in slot:
+            raise TemplateFault(line, f"{quote(' '.join(slot.split()), 40)} does not name a field. {_BRACE_ADVICE}")
         if nested and "{" in (spec or ""):
             raise ValueError("str.format nests slots only one deep")
-        names += [found[1], *_names(spec or "", line, nested=True)]
+        names += [match["variable"], *_variables_in(spec or "", line, nested=True)]
     return names
 
 
-class _Filler(Formatter):
-    """A case's JSON object stands for whatever the user's code passes, so `.key` reaches into it as `[key]` does."""
+class _CaseFormatter(Formatter):
+    """Formats a case's values, which are JSON or a spreadsheet's text, as if they were the user's own objects."""
 
     def get_field(self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        found = _FIELD.fullmatch(field_name)
-        assert found
-        value = kwargs[found[1]]
-        for attribute, key in _STEP.findall(found[2]):
+        # `.key` reaches into a JSON object just as `[key]` does.
+        match = _FORMAT_FIELD.fullmatch(field_name)
+        assert match
+        value = kwargs[match["variable"]]
+        for attribute, key in _LOOKUP.findall(match["lookups"]):
             value = from_cell(value)[int(key) if key.isdecimal() else attribute or key]
-        return value, found[1]
+        return value, match["variable"]
 
     def format_field(self, value: Any, format_spec: str) -> str:
-        if any(int(each) > MOST_FILLED_CHARS for each in re.findall(r"\d+", format_spec)):
+        if any(int(width) > MAX_FILLED_CHARS for width in re.findall(r"\d+", format_spec)):
             raise ValueError(TOO_LONG)
         try:
             return format(value, format_spec)
@@ -226,6 +272,38 @@ class _Filler(Formatter):
             return format(as_number(value), format_spec)
 
 
-# Matched first, so that \boxed{answer} and \frac{a}{b} are passed over.
-_LATEX = r"\\[a-zA-Z]+(?:\{[^{}]*\})+"
-_FORMAT_SPEC = r"(?:![rsa])?(?::.?[<>^]?[\d,.]+[a-z%]?|:[a-z%])?"
+def as_number(value: Any) -> Any:
+    """Returns the number that a text spells, and any other value as it is."""
+    if isinstance(value, str) and re.fullmatch(r" *[-+]?[0-9]{1,100}(\.[0-9]+)? *", value):
+        return float(value) if "." in value else int(value)
+    return value
+
+
+@dataclass(frozen=True)
+class Sign:
+    """A sign of another syntax: text that would reach the model as `written`, though `template` would fill it."""
+
+    written: str
+    template: Template
+
+
+def signs_in(text: str, syntax: Syntax, is_field: Callable[[str], bool]) -> Iterator[Sign]:
+    """Yields the signs that a template is written in another syntax than this one.
+
+    A name in braces counts only if it `is_field`, since prompts also use braces to describe an answer.
+    """
+    literal = syntax.literal(text)
+    if syntax.name != "jinja":
+        for written in re.findall(f"{_JINJA_TAG}|{_JINJA_EXPRESSION}", literal, re.DOTALL):
+            yield Sign(written, "jinja")
+    if syntax.name == "format":
+        for match in PLACEHOLDER.finditer(text):
+            if is_field(match[1]):
+                yield Sign(match[0], "jinja")
+    else:
+        for match in re.finditer(_FORMAT_SLOT, literal):
+            if match["variable"] and is_field(match["variable"]):
+                yield Sign(match[0], "format")
+    if syntax.name is None:
+        for written in re.findall(_JSON_WITH_DOUBLED_BRACES, literal):
+            yield Sign(written, "format")

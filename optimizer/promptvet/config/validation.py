@@ -1,4 +1,4 @@
-"""What the experiment's sections have in common, and pydantic's errors as a place, a cause and a fix."""
+"""Validates an experiment's values: the types that its sections share, and pydantic's errors in plain words."""
 
 import re
 import shlex
@@ -9,24 +9,71 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-from promptvet.config.files import as_field
+from promptvet.config.files import as_field, as_json
 from promptvet.errors import InputError, suggest
 from promptvet_metrics import Metric, build_metric
 from promptvet_metrics.registry import metric_class
 from promptvet_metrics.values import as_text
 
-_LIKE_A_KEY = re.compile(r"(?=[a-zA-Z]*[0-9])(?=[A-Z0-9]*[a-z])[a-zA-Z0-9]{20}")
+# promptvet sets these itself.
+RESERVED_PARAMS = ("model", "messages", "stream", "n", "api_key")
+RESERVED_HEADERS = ("content-length", "transfer-encoding")
+
+# Twenty letters and digits in a row, with a digit and a lower-case letter among them.
+_LOOKS_LIKE_AN_API_KEY = re.compile(r"(?=[a-zA-Z]*[0-9])(?=[A-Z0-9]*[a-z])[a-zA-Z0-9]{20}")
+
+KeyPath = tuple[str | int, ...]
+"""The keys and list indexes that lead to a value, as in `("search", "keep", 0)`."""
 
 
-def _text(value: Any) -> Any:
-    return str(as_text(value)) if isinstance(value, (str, int, float)) else value
+class Section(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """The base of every section of an experiment. It is immutable, and refuses unknown keys."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _skip_blank_keys(cls, keys: Any) -> Any:
+        """Lets a key whose lines are all commented out keep its default."""
+        if not isinstance(keys, dict):
+            return keys
+        return {key: value for key, value in keys.items() if value is not None or key not in cls.model_fields}
 
 
-def as_listed(value: Any) -> Any:
+def shorthand_for(key: str, accepted_type: Any) -> BeforeValidator:
+    """Returns a validator that reads a bare value as `{key: value}`. `accepted_type` is for the JSON Schema."""
+    return BeforeValidator(
+        lambda value: value if isinstance(value, dict) else {key: value}, json_schema_input_type=accepted_type
+    )
+
+
+def wrap_in_list(value: Any) -> Any:
+    """Returns a list as it is, and any other value as a list of one."""
     return value if isinstance(value, list) else [value]
 
 
-def checked_url(url: str) -> str:
+def checked_params(params: dict[str, Any]) -> dict[str, Any]:
+    """Returns a model's parameters. Raises ValueError if one of them is reserved."""
+    for name in RESERVED_PARAMS:
+        if name in params:
+            raise ValueError(f'"{name}" is not a parameter that an experiment can set. Remove it')
+    return params
+
+
+def checked_store(uri: str) -> str:
+    """Returns the URI of an MLflow store. Raises ValueError if it has a password that would be stored.
+
+    A password can be left out of what is stored only when it is written as `user:password@host`.
+    """
+    try:
+        parts = urlsplit(uri)
+    except ValueError:
+        raise ValueError("is not an address. Write it as http://localhost:5000") from None
+    has_stray_at_sign = parts.netloc and "@" in parts.path + parts.query + parts.fragment
+    if has_stray_at_sign or re.search("(?i)pass|pwd|token", parts.query):
+        raise ValueError("has a password that would be stored. Write it as user:password@host, percent-encoded")
+    return uri
+
+
+def _checked_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("is not a URL. Write it as http://localhost:8000/v1")
@@ -35,61 +82,78 @@ def checked_url(url: str) -> str:
     return url
 
 
-def checked_store(uri: str) -> str:
-    """A password is kept out of what is stored only where it can be told from the rest."""
-    try:
-        parts = urlsplit(uri)
-    except ValueError:
-        raise ValueError("is not an address. Write it as http://localhost:5000") from None
-    if (parts.netloc and "@" in parts.path + parts.query + parts.fragment) or re.search(
-        "(?i)pass|pwd|token", parts.query
-    ):
-        raise ValueError("has a password that would be stored. Write it as user:password@host, percent-encoded")
-    return uri
+def _checked_base_url(url: str) -> str:
+    # Azure's `api-version` is the one query that is known to hold no secret.
+    _checked_url(re.sub(r"\?api-version=[\w.-]+$", "", url))
+    return url
 
 
-def _checked_variable(name: str) -> str:
-    if not name.isidentifier() or _LIKE_A_KEY.search(name):
+def _checked_headers(headers: dict[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+            raise ValueError(f'"{name}" is not a header\'s name. Use letters, digits and hyphens')
+        if name.lower() in RESERVED_HEADERS:
+            raise ValueError(f'"{name}" is a header that promptvet sets itself. Remove it')
+        if not (value.isascii() and value.isprintable()):
+            raise ValueError(f'"{name}" must be one line of ASCII. Percent-encode its other characters')
+    return headers
+
+
+def _checked_variable_name(name: str) -> str:
+    if not name.isidentifier() or _LOOKS_LIKE_AN_API_KEY.search(name):
         raise ValueError("takes the name of an environment variable, such as MY_KEY, never the key itself")
     return name
 
 
-Text = Annotated[str, Field(min_length=1), BeforeValidator(_text, json_schema_input_type=str | float | bool)]
-Texts = Annotated[list[Text], BeforeValidator(as_listed, json_schema_input_type=list[Text] | Text)]
-Command = Annotated[
-    list[Text],
-    BeforeValidator(
-        lambda each: shlex.split(each) if isinstance(each, str) else each, json_schema_input_type=list[Text] | str
-    ),
+def _scalar_as_text(value: Any) -> Any:
+    return str(as_text(value)) if isinstance(value, (str, int, float)) else value
+
+
+def _split_command(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+String = Annotated[
+    str, Field(min_length=1), BeforeValidator(_scalar_as_text, json_schema_input_type=str | float | bool)
 ]
-Url = Annotated[Text, AfterValidator(checked_url)]
-KeyVariable = Annotated[Text, AfterValidator(_checked_variable)]
+"""Text that is not empty. A number or a boolean is read as the text that was typed."""
+Strings = Annotated[list[String], BeforeValidator(wrap_in_list, json_schema_input_type=list[String] | String)]
+"""A list of texts, or just one."""
+Command = Annotated[list[String], BeforeValidator(_split_command, json_schema_input_type=list[String] | str)]
+"""A program and its arguments, as a list or as one line that is split as a shell would."""
+
+Url = Annotated[String, AfterValidator(_checked_url)]
+BaseUrl = Annotated[String, AfterValidator(_checked_base_url)]
+Headers = Annotated[dict[str, String], AfterValidator(_checked_headers)]
+VariableName = Annotated[String, AfterValidator(_checked_variable_name)]
+Json = Annotated[Any, BeforeValidator(as_json)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(as_json)]
+Params = Annotated[JsonObject, AfterValidator(checked_params)]
 
 
-class Section(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
-    @model_validator(mode="before")
-    @classmethod
-    def _skip_blank_keys(cls, keys: Any) -> Any:
-        """A key whose lines are all commented out keeps its default."""
-        if not isinstance(keys, dict):
-            return keys
-        return {key: value for key, value in keys.items() if value is not None or key not in cls.model_fields}
+def read_metric(name: str, options: Any, folder: Path) -> Metric:
+    """Builds a metric from its options. Raises InputError with problems that each start with the key at fault."""
+    try:
+        metric_type = metric_class(options)
+        return build_metric({key: as_field(value) for key, value in options.items()}, folder)
+    except ValidationError as error:
+        problems = [f"{dotted(('metrics', name, *keys))}: {text}" for keys, text in explain(error, metric_type)]
+    except ValueError as error:
+        problems = [f"metrics.{name}: {sentence(str(error))}"]
+    raise InputError(*problems)
 
 
-Keys = tuple[str | int, ...]
+def explain(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[KeyPath, str]]:
+    """Yields the keys of each mistake, and its cause and fix.
 
-
-def dotted(keys: Sequence[str | int]) -> str:
-    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
-
-
-def explain(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[Keys, str]]:
-    """Never repeats a wrong value, which may be a key pasted in the wrong place."""
-    for each in error.errors():
-        keys = each["loc"]
-        match each["type"]:
+    It never repeats a wrong value, which may be an API key that was pasted in the wrong place.
+    """
+    for mistake in error.errors():
+        keys = mistake["loc"]
+        match mistake["type"]:
             case "extra_forbidden":
-                yield (keys, f"unknown key. {suggest(str(keys[-1]), _section(model, keys[:-1]).model_fields, 'keys')}")
+                known_keys = _section_at(model, keys[:-1]).model_fields
+                yield keys, f"unknown key. {suggest(str(keys[-1]), known_keys, 'keys')}"
             case "default_factory_not_called":
                 continue  # It only follows from another key's mistake.
             case "missing":
@@ -99,16 +163,23 @@ def explain(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[Ke
             case "string_type":
                 yield keys, "must be text. Put it in quotes."
             case "value_error":
-                yield keys, sentence(str(each["ctx"]["error"]))
+                yield keys, sentence(str(mistake["ctx"]["error"]))
             case _:
-                yield keys, sentence(each["msg"].replace("Input should", "must"))
+                yield keys, sentence(mistake["msg"].replace("Input should", "must"))
+
+
+def dotted(keys: Sequence[str | int]) -> str:
+    """Returns a path of keys as errors show it, such as `search.keep[0]`."""
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
 
 
 def sentence(text: str) -> str:
+    """Returns the text with a full stop, unless it already ends a sentence."""
     return text if text.endswith((".", "?")) else f"{text}."
 
 
-def _section(model: type[BaseModel], keys: Keys) -> type[BaseModel]:
+def _section_at(model: type[BaseModel], keys: KeyPath) -> type[BaseModel]:
+    """Returns the model that validates the value under `keys`. List indexes and users' own names are passed over."""
     for key in keys:
         if key in model.model_fields:
             model = next(_models_in(model.model_fields[str(key)].annotation), model)
@@ -120,15 +191,3 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
         yield annotation
     for inner in get_args(annotation):
         yield from _models_in(inner)
-
-
-def read_metric(name: str, options: Any, folder: Path) -> Metric:
-    """Raises InputError whose problems start with the metric's key."""
-    try:
-        kind = metric_class(options)
-        return build_metric({key: as_field(value) for key, value in options.items()}, folder)
-    except ValidationError as error:
-        problems = [f"{dotted(('metrics', name, *keys))}: {text}" for keys, text in explain(error, kind)]
-    except ValueError as error:
-        problems = [f"metrics.{name}: {sentence(str(error))}"]
-    raise InputError(*problems)
