@@ -1,4 +1,7 @@
-"""The `python` metric, and how a function of the user's is loaded, awaited, and its result read."""
+"""Users' own Python functions: the `python` metric, and how a function is loaded, awaited and its result read.
+
+Agents and tools that are written in Python are called in the same way.
+"""
 
 import asyncio
 import copy
@@ -23,30 +26,127 @@ from pydantic import BaseModel, PrivateAttr, ValidationInfo, model_validator
 
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric
+from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, Score, Transcript
 from promptvet_metrics.values import MOST_DEPTH, as_text
 
-# The one event loop on which users' async tools and metrics run.
-#
-# It lasts as long as the process, since a connection is tied to the loop that opened it.
+MAX_ITEMS = 1_000_000
+# The keys under which a function's result may hold its score.
+SCORE_KEYS = ("score", "value", "passed", "pass")
 
 USER_FAULTS = (Exception, SystemExit, asyncio.CancelledError)
 """What a user's function may raise that ends only its own call."""
 
-_starting = threading.Lock()
+_loop_lock = threading.Lock()
+
+
+class Python(Metric, frozen=True):
+    """`python`: a user's function of the case and the transcript. `value` names it, as "file.py:function"."""
+
+    value: str
+    _path: Path = PrivateAttr()
+    _source: bytes = PrivateAttr()
+
+    @model_validator(mode="after")
+    def _load(self, info: ValidationInfo) -> Self:
+        if self.of != "output":
+            raise ValueError("a python metric gets the whole transcript. Remove `of`, and read it in the function")
+        path, name = locate(self.value, (info.context or {}).get("folder", Path()))
+        load_function(path, name)
+        self._path = path
+        self._source = path.read_bytes()
+        return self
+
+    def identity(self) -> Any:
+        """Returns the options and the file's source, so that editing the function changes the identity."""
+        return [super().identity(), self._source.hex()]
+
+    def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> Score | None:
+        """Returns the function's result as a score, or None if it returns None."""
+        job = partial(_score, self._path, self._source, self.value, case, transcript)
+        return judges.elsewhere(job) if judges and judges.elsewhere else job()
+
+
+def _score(path: Path, source: bytes, reference: str, case: Case, transcript: Transcript) -> Score | None:
+    function = getattr(_import(path, source), reference.rpartition(":")[2])
+    # Copies, so that a function that changes its arguments cannot change later scores.
+    try:
+        result = awaited(function(copy.deepcopy(case), copy.deepcopy(transcript)))
+    except SystemExit as error:
+        raise RuntimeError(f"it called exit({error.code}). Return a score") from None
+    except asyncio.CancelledError:
+        raise RuntimeError("it was cancelled. Return a score") from None
+    return result if result is None or isinstance(result, Score) else _as_score(result, reference)
+
+
+def _as_score(result: Any, reference: str) -> Score:
+    """Returns the score in a number, a pair of a number and a reason, or an object with those fields."""
+    value = result if hasattr(result, "__float__") else as_plain(result, otherwise=repr)
+    reason = None
+    match value:
+        case [number, str() as text]:
+            value = number
+            reason = text
+        case dict() as fields:
+            value = next((fields[key] for key in SCORE_KEYS if key in fields), None)
+            reason = fields.get("reason")
+    if isinstance(value, str) or not hasattr(value, "__float__"):
+        raise TypeError(
+            f"it returned {result!r:.200}. Return a bool, a number from 0 to 1, a Score, {{score, reason}} or None"
+        )
+    return Score(float(value), reason or Reason("metric.python_returned", function=reference, value=f"{value}"))
+
+
+def locate(reference: str, folder: Path) -> tuple[Path, str]:
+    """Returns the path and the name in "file.py:function". Raises ValueError if it is malformed or has no file."""
+    file, _, name = reference.rpartition(":")
+    if not file or not name.isidentifier():
+        raise ValueError(f'"{reference}" names no function. Write it as "file.py:function"')
+    if not (folder / file).is_file():
+        raise ValueError(f"{folder / file} does not exist. Paths are relative to the experiment file")
+    return (folder / file).resolve(), name
+
+
+def load_function(path: Path, name: str) -> Callable[..., Any]:
+    """Returns a function from a user's file, which can import the modules beside it. Raises ValueError."""
+    try:
+        module = _import(path, path.read_bytes())
+    except (Exception, SystemExit) as error:
+        raise ValueError(f"importing {path.name} raised {type(error).__name__}: {error}. Fix that file") from error
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if function is None or not callable(function):
+        raise ValueError(f'{path.name} has no function "{name}". Define it, or correct the name')
+    return function
+
+
+@cache
+def _import(path: Path, source: bytes) -> ModuleType:
+    """Returns the module for a file's source, which is run only once unless it changes."""
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    # Under a name of its own, so that two users' `metrics.py` never meet.
+    name = f"_promptvet_{path.stem}_{len(sys.modules)}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    exec(compile(source, path, "exec"), vars(module))
+    return module
 
 
 class PendingCall:
-    """An awaitable, under way on the shared loop."""
+    """An awaitable that is running on the shared event loop.
+
+    `outcome` gets its result or its error. `began` says whether the loop has started it.
+    """
 
     def __init__(self, awaitable: Awaitable[Any]) -> None:
         self.outcome: Future[Any] = Future()
         self.began = False
-        with _starting:
+        with _loop_lock:
             loop = _loop()
         self._task = asyncio.run_coroutine_threadsafe(self._run(awaitable), loop)
 
     def cancel(self) -> None:
+        """Asks the awaitable to stop, without waiting for it."""
         self._task.cancel()
 
     async def _run(self, awaitable: Awaitable[Any]) -> None:
@@ -58,12 +158,16 @@ class PendingCall:
 
 
 def awaited(result: Any) -> Any:
-    """What a user's function returned, once it is awaited if it needs to be."""
+    """Returns what a user's function returned, after awaiting it if it is awaitable."""
     return PendingCall(result).outcome.result() if inspect.isawaitable(result) else result
 
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
+    """Returns the one event loop on which users' async functions run.
+
+    It lasts as long as the process, since a connection is tied to the loop that opened it.
+    """
     loop = asyncio.new_event_loop()
 
     def run() -> None:
@@ -76,11 +180,8 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-MOST_ITEMS = 1_000_000
-
-
 class NotJson(ValueError):
-    """Its text continues a sentence such as "The reply …"."""
+    """Raised for a value that has no JSON form. Its text continues a sentence such as "The reply …"."""
 
 
 def _refuse(value: Any) -> Any:
@@ -88,28 +189,38 @@ def _refuse(value: Any) -> Any:
 
 
 def as_plain(value: Any, otherwise: Callable[[Any], Any] = _refuse, depth: int = 0) -> Any:
-    """Raises NotJson. `otherwise` gets any object of no known kind."""
+    """Returns a value as plain JSON types. Raises NotJson if it is too deep or too long.
+
+    `otherwise` converts any object of no known kind, and by default raises NotJson too.
+    """
     if depth > MOST_DEPTH:
         raise NotJson(f"is nested over {MOST_DEPTH} deep, or holds itself. Flatten it")
 
-    def inner(each: Any) -> Any:
-        return as_plain(each, otherwise, depth + 1)
+    def convert(child: Any) -> Any:
+        return as_plain(child, otherwise, depth + 1)
 
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, Mapping):
-        return {as_text(inner(key)): inner(item) for key, item in value.items()}
+        return {as_text(convert(key)): convert(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [inner(item) for item in value]
+        return [convert(item) for item in value]
     if isinstance(value, Set):
         # A set's order differs between processes, and would change the request that follows.
-        return sorted(map(inner, value), key=lambda item: (0, item) if type(item) in (int, float) else (1, repr(item)))
+        return sorted(map(convert, value), key=_numbers_first)
     simpler = _simpler(value, otherwise)
-    return as_plain(simpler, otherwise, depth + (not isinstance(simpler, (Mapping, list))))
+    if isinstance(simpler, (Mapping, list)):
+        return as_plain(simpler, otherwise, depth)
+    # This step counts as a level, so that a value that never gets simpler still ends.
+    return convert(simpler)
+
+
+def _numbers_first(item: Any) -> tuple[int, Any]:
+    return (0, item) if type(item) in (int, float) else (1, repr(item))
 
 
 def _simpler(value: Any, otherwise: Callable[[Any], Any]) -> Any:
-    """One step nearer to JSON. numpy, pandas and DSPy are known by their methods, so none needs importing."""
+    """Returns a value one step nearer to JSON. numpy, pandas and DSPy are known by their methods, not imported."""
     match value:
         case Enum():
             return value.value
@@ -154,105 +265,18 @@ def _defines(value: Any, method: str) -> bool:
 
 
 def _exactly(number: Decimal) -> int | float | str:
-    """Text where a float would lose digits."""
+    """Returns a decimal as a number, or as text where a float would lose digits."""
     if not number.is_finite() or Decimal(str(float(number))) != number:
         return str(number)
     return int(number) if number == int(number) else float(number)
 
 
 def _listed(values: Iterable[Any]) -> list[Any]:
-    if len(items := list(islice(values, MOST_ITEMS + 1))) > MOST_ITEMS:
-        raise NotJson(f"holds a sequence of over {MOST_ITEMS:,} items. Return fewer")
+    items = list(islice(values, MAX_ITEMS + 1))
+    if len(items) > MAX_ITEMS:
+        raise NotJson(f"holds a sequence of over {MAX_ITEMS:,} items. Return fewer")
     return items
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    return {name: each for name, each in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
-
-
-SCORE_KEYS = ("score", "value", "passed", "pass")
-
-
-def locate(reference: str, folder: Path) -> tuple[Path, str]:
-    """Splits "file.py:function". Raises ValueError if it has another shape or the file is missing."""
-    file, _, name = reference.rpartition(":")
-    if not file or not name.isidentifier():
-        raise ValueError(f'"{reference}" names no function. Write it as "file.py:function"')
-    if not (folder / file).is_file():
-        raise ValueError(f"{folder / file} does not exist. Paths are relative to the experiment file")
-    return (folder / file).resolve(), name
-
-
-def load_function(path: Path, name: str) -> Callable[..., Any]:
-    """Imports a user's file, which can import the modules beside it. Raises ValueError."""
-    try:
-        module = _import(path, path.read_bytes())
-    except (Exception, SystemExit) as error:
-        raise ValueError(f"importing {path.name} raised {type(error).__name__}: {error}. Fix that file") from error
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if function is None or not callable(function):
-        raise ValueError(f'{path.name} has no function "{name}". Define it, or correct the name')
-    return function
-
-
-@cache
-def _import(path: Path, source: bytes) -> ModuleType:
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
-    # Under a name of its own, so that two users' `metrics.py` never meet.
-    name = f"_promptvet_{path.stem}_{len(sys.modules)}"
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
-    exec(compile(source, path, "exec"), vars(module))
-    return module
-
-
-class Python(Metric, frozen=True):
-    value: str
-    _path: Path = PrivateAttr()
-    _source: bytes = PrivateAttr()
-
-    @model_validator(mode="after")
-    def _load(self, info: ValidationInfo) -> Self:
-        if self.of != "output":
-            raise ValueError("a python metric gets the whole transcript. Remove `of`, and read it in the function")
-        path, name = locate(self.value, (info.context or {}).get("folder", Path()))
-        load_function(path, name)
-        self._path, self._source = path, path.read_bytes()
-        return self
-
-    def identity(self) -> Any:
-        return [super().identity(), self._source.hex()]
-
-    def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> Score | None:
-        job = partial(_score, self._path, self._source, self.value, case, transcript)
-        return judges.elsewhere(job) if judges and judges.elsewhere else job()
-
-
-def _score(path: Path, source: bytes, reference: str, case: Case, transcript: Transcript) -> Score | None:
-    function = getattr(_import(path, source), reference.rpartition(":")[2])
-    # Copies, so that a function that changes its arguments cannot change later scores.
-    try:
-        result = awaited(function(copy.deepcopy(case), copy.deepcopy(transcript)))
-    except SystemExit as error:
-        raise RuntimeError(f"it called exit({error.code}). Return a score") from None
-    except asyncio.CancelledError:
-        raise RuntimeError("it was cancelled. Return a score") from None
-    return result if result is None or isinstance(result, Score) else _as_score(result, reference)
-
-
-def _as_score(result: Any, reference: str) -> Score:
-    """From a number, a pair of a number and a reason, or an object with those fields."""
-    value, reason = result, None
-    match result if hasattr(result, "__float__") else as_plain(result, otherwise=repr):
-        case [first, str() as second]:
-            value, reason = first, second
-        case dict() as fields:
-            value, reason = next((fields[key] for key in SCORE_KEYS if key in fields), None), fields.get("reason")
-        case plain:
-            value = plain
-    if isinstance(value, str) or not hasattr(value, "__float__"):
-        raise TypeError(
-            f"it returned {result!r:.200}. Return a bool, a number from 0 to 1, a Score, {{score, reason}} or None"
-        )
-    return Score(float(value), reason or f"{reference} returned {value}")
+    return {name: attribute for name, attribute in getattr(value, "__dict__", {}).items() if not name.startswith("_")}

@@ -14,26 +14,22 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from promptvet_metrics.metric import ValueMetric
+from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, Score, Transcript
 from promptvet_metrics.text import code_blocks
-from promptvet_metrics.values import as_text, from_cell, quote
+from promptvet_metrics.values import as_text, excerpt, from_cell
 
-
-def kill_tree(process: "subprocess.Popen[bytes]") -> None:
-    """For a process started with `start_new_session`. Where there are no process groups, its children live on."""
-    if sys.platform != "win32":
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-    process.kill()
-
-
-ERROR_BYTES = 4000
+MAX_STDERR_BYTES = 4000
 FINISHED = "the checks have run"
 
 
 @dataclass(frozen=True)
 class CodeLanguage:
-    """`as_library` runs the file with its main block skipped. `finish` writes FINISHED to standard error."""
+    """How to run one language's code.
+
+    `tags` are its names on a code fence. `as_script` and `as_library` are the program's arguments: the second runs
+    the file with its main block skipped. `finish` is a line of code that writes FINISHED to standard error.
+    """
 
     program: str
     file: str
@@ -64,7 +60,7 @@ LANGUAGES = {
 
 
 class CodeRuns(ValueMetric, frozen=True):
-    """`value` is code to run after the output's own, such as assertions."""
+    """`code-runs`: whether the output's code runs. `value` is code to run after it, such as assertions."""
 
     yes_or_no: ClassVar[bool] = True
 
@@ -82,21 +78,43 @@ class CodeRuns(ValueMetric, frozen=True):
         return self
 
     def prepare(self, value: Any) -> str:
+        """Returns the checks as one text, which is empty if there are none."""
         lines = from_cell(value) or []
         return "\n".join(map(as_text, lines if isinstance(lines, list) else [lines]))
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        text, language, checks = as_text(target), LANGUAGES[self.language], self.wanted(case)
-        blocks = [each for each in code_blocks(text) if not each[1].startswith(">>>")] or [("", text.strip())]
-        # A block with no language beside one that has it is usually the program's output.
-        named = [code for tag, code in blocks if tag in language.tags]
-        code = "\n".join(named or [code for tag, code in blocks if not tag])
+        """Returns 1 if the target's code, and then the checks, run to the end in time and without an error."""
+        checks = self.wanted(case)
+        code = self._code_in(as_text(target))
         if not code.strip():
-            return Score(0, f"holds no {self.language} code")
-        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            return self._run(f"{code}\n{checks}\n{language.finish}\n" if checks else code, bool(checks), Path(folder))
+            return Score(0, Reason("metric.no_code", language=self.language))
+        if checks:
+            code = f"{code}\n{checks}\n{LANGUAGES[self.language].finish}\n"
+        try:
+            with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                status, stderr = self._run(code, bool(checks), Path(folder))
+        except subprocess.TimeoutExpired:
+            return Score(0, Reason("metric.code_timed_out", seconds=self.timeout_s))
+        if status:
+            return Score(0, _failure(status, stderr))
+        if checks and FINISHED not in "".join(stderr):
+            return Score(0, Reason("metric.code_exits_early"))
+        return Score(1, Reason("metric.code_runs"))
 
-    def _run(self, code: str, has_checks: bool, folder: Path) -> Score:
+    def _code_in(self, text: str) -> str:
+        """Returns the code in a reply's fenced blocks, or the whole reply if it has none."""
+        blocks = [(tag, code) for tag, code in code_blocks(text) if not code.startswith(">>>")]
+        if not blocks:
+            return text.strip()
+        tagged = [code for tag, code in blocks if tag in LANGUAGES[self.language].tags]
+        untagged = [code for tag, code in blocks if not tag]
+        # A block with no language beside one that has it is usually the program's output.
+        return "\n".join(tagged or untagged)
+
+    def _run(self, code: str, has_checks: bool, folder: Path) -> tuple[int, list[str]]:
+        """Runs the code, and returns its exit status and the last lines of its standard error. Raises
+        TimeoutExpired.
+        """
         language = LANGUAGES[self.language]
         arguments = language.as_library if has_checks else language.as_script
         (folder / language.file).write_bytes(code.encode(errors="replace"))
@@ -113,16 +131,29 @@ class CodeRuns(ValueMetric, frozen=True):
             )
             try:
                 status = process.wait(self.timeout_s)
-            except subprocess.TimeoutExpired:
-                return Score(0, f"the code did not end in {self.timeout_s:g} s")
             finally:
                 kill_tree(process)
                 process.wait()
-            errors.seek(max(0, errors.seek(0, 2) - ERROR_BYTES))
-            lines = errors.read().decode(errors="replace").replace(str(folder), ".").strip().splitlines()
-        if not status and has_checks and FINISHED not in "".join(lines):
-            return Score(0, "the code exits before the checks have run")
-        if not status:
-            return Score(1, "the code runs")
-        cause = [line for line in lines if "Error" in line] or lines or ["no message"]
-        return Score(0, f"the code exits with status {status}: {quote(cause[-1], 300)}")
+            size = errors.seek(0, os.SEEK_END)
+            errors.seek(max(0, size - MAX_STDERR_BYTES))
+            stderr = errors.read().decode(errors="replace")
+        return status, stderr.replace(str(folder), ".").strip().splitlines()
+
+
+def kill_tree(process: "subprocess.Popen[bytes]") -> None:
+    """Kills a process that was started with `start_new_session`, and its children.
+
+    Windows has no process groups, so there the children live on.
+    """
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+
+
+def _failure(status: int, stderr: list[str]) -> Reason:
+    """Returns why the code failed: the last line that names an error, or else the last line."""
+    if not stderr:
+        return Reason("metric.code_fails_silently", status=status)
+    lines = [line for line in stderr if "Error" in line] or stderr
+    return Reason("metric.code_fails", status=status, message=excerpt(lines[-1], 300))

@@ -10,19 +10,26 @@ from promptvet_metrics.conversations import text_of
 from promptvet_metrics.grounding import Grounded
 from promptvet_metrics.judges import Judge, Judges, Worked
 from promptvet_metrics.metric import ValueMetric
+from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, MetricError, Score, Transcript
 from promptvet_metrics.tool_calls import calls_in
 from promptvet_metrics.values import as_text, is_chinese, one_line
 
-FILE = "file://"
+FILE_PREFIX = "file://"
 
 
 def _verdict(value: Any) -> str:
-    return ("fail", "pass")[value] if isinstance(value, bool) else as_text(value)
+    if isinstance(value, bool):
+        return "pass" if value else "fail"
+    return as_text(value)
+
+
+def _as_panel(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 class JudgeExample(BaseModel, frozen=True, extra="forbid"):
-    """`against` is the other answer of a pair."""
+    """An answer with the verdict that it deserves, to show to a judge. `against` is the other answer of a pair."""
 
     input: Annotated[str, BeforeValidator(as_text)] = ""
     output: Annotated[str, BeforeValidator(as_text)]
@@ -35,80 +42,104 @@ class JudgeExample(BaseModel, frozen=True, extra="forbid"):
 
 
 class Judged(Grounded, ValueMetric, frozen=True):
+    """A metric that a model judges.
+
+    `judge` names its panel of models, and `examples` show them what is wanted. A `value` that starts with file:// is
+    read from that file.
+    """
+
     questions: ClassVar[int] = 1
     """How many calls each judge usually needs for a case."""
 
-    judge: Annotated[list[str], BeforeValidator(lambda each: each if isinstance(each, list) else [each])] = Field(
-        default_factory=list
-    )
+    judge: Annotated[list[str], BeforeValidator(_as_panel)] = Field(default_factory=list)
     examples: list[JudgeExample] = Field(default_factory=list)
 
     @field_validator("value", mode="before")
     @classmethod
     def _read_file(cls, value: Any, info: ValidationInfo) -> Any:
-        if not isinstance(value, str) or not value.startswith(FILE):
+        if not isinstance(value, str) or not value.startswith(FILE_PREFIX):
             return value
-        path = (info.context or {}).get("folder", Path()) / value.removeprefix(FILE)
+        path = (info.context or {}).get("folder", Path()) / value.removeprefix(FILE_PREFIX)
         try:
             return path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError):
             raise ValueError(f"{path} is no UTF-8 text file. Paths are relative to the experiment file") from None
 
     def panel(self, default: Any) -> list[str]:
+        """Returns the models that judge this metric: its own, or else the `default` ones."""
         return list(dict.fromkeys(self.judge or default))
 
     def targets(self, transcript: Transcript) -> list[Any]:
-        """A judge reads a whole conversation as one text, with both sides and the tool calls."""
+        """Returns the values to judge. A whole conversation is one text, with both sides and the tool calls."""
         if self.of != "output" or self.searches_text or not "".join(transcript.replies).strip():
             return super().targets(transcript)
         lines = []
-        for each in transcript.messages:
-            lines += [f"{role}: {text_of(each)}"] if (role := each.get("role")) != "tool" and text_of(each) else []
-            lines += [f"(the assistant calls {call})" for call in calls_in([each])]
+        for message in transcript.messages:
+            role = message.get("role")
+            if role != "tool" and text_of(message):
+                lines.append(f"{role}: {text_of(message)}")
+            lines += [f"(the assistant calls {call})" for call in calls_in([message])]
         return ["\n".join(lines)]
 
     def assess(self, target: Any, case: Case, transcript: Transcript, judges: Judges | None, attempt: int) -> Score:
-        """The mean of the panel's scores."""
-        if not judges or not (models := self.panel(judges.models)):
+        """Returns the mean of the panel's scores. Raises MetricError if there is no judge, or one gives no verdict."""
+        models = self.panel(judges.models) if judges else []
+        if not judges or not models:
             raise MetricError(f"{self.type} needs a judge. Give one")
-        scores = {
-            model: self.ask(Judge(judges, model, attempt), as_text(target).strip(), case, transcript)
-            for model in models
-        }
-        votes = {model: score.value for model, score in scores.items()}
-        reason = one_line(scores[models[0]].reason)
-        if len(set(votes.values())) > 1:
-            views = [f"{model} gave {each.value:.3g}: {one_line(each.reason)}" for model, each in scores.items()]
-            reason = f"the judges disagree. {' | '.join(views)}"
-        return Score(fmean(votes.values()), reason, votes)
+        output = as_text(target).strip()
+        votes = {}
+        reasons = {}
+        for model in models:
+            score = self.ask(Judge(judges, model, attempt), output, case, transcript)
+            votes[model] = score.value
+            reasons[model] = _on_one_line(score.reason)
+        mean = fmean(votes.values())
+        if len(set(votes.values())) == 1:
+            return Score(mean, reasons[models[0]], votes)
+        views = [
+            Reason("metric_phrase.vote", model=model, score=votes[model], reason=reasons[model]) for model in models
+        ]
+        return Score(mean, Reason("judged.disagree", votes=views), votes)
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
-        """One judge's score."""
+        """Returns one judge's score for the output."""
         raise NotImplementedError
 
     def worked(self, example: JudgeExample) -> Worked:
-        """The example as turns of the chat, which small models follow far better. With none, it goes as text."""
+        """Returns an example as turns of the chat, which small models follow far better than prose.
+
+        An example that gives no turns is shown as prose.
+        """
         return []
 
     def spare(self) -> Worked:
-        """Examples of the format alone, for a judge that did not keep to it."""
+        """Returns examples of the format alone, for a judge that did not keep to it."""
         return []
 
     def evidence(self, case: Case, transcript: Transcript) -> str:
-        """The passages and tool results, as the judge reads them."""
+        """Returns the passages and tool results, as the judge reads them."""
         return "\n\n".join(map(as_text, self.passages(case, transcript)))
 
     def fill_in(self, judge: Judge, signature: Any, case: Case, transcript: Transcript, **inputs: str) -> Any:
-        """Shows the judge the case beside `inputs`, and leaves out the optional fields that are empty."""
-        examples = "\n\n".join(str(each) for each in self.examples if not self.worked(each))
-        worked = [
-            {key: text for key, text in turn.items() if text} for each in self.examples for turn in self.worked(each)
-        ]
+        """Returns the judge's answers about the case and the `inputs`. Fields that are empty are not shown to it."""
+        worked: Worked = []
+        as_prose = []
+        for example in self.examples:
+            if turns := self.worked(example):
+                worked += [{name: text for name, text in turn.items() if text} for turn in turns]
+            else:
+                as_prose.append(str(example))
+        examples = "\n\n".join(as_prose)
         inputs = {"examples": examples, "context": self.evidence(case, transcript), "input": case.text, **inputs}
-        for name in [name for name, text in inputs.items() if not text]:
-            signature = signature.delete(name)
+        for name, text in inputs.items():
+            if not text:
+                signature = signature.delete(name)
         language = (
             "用中文写 reasoning。" if is_chinese(case.text) else "Write the reasoning in the language of the input."
         )
         signature = signature.with_instructions(f"{one_line(signature.instructions)} {language}")
         return judge.fill_in(signature, {name: inputs[name] for name in signature.input_fields}, worked, self.spare())
+
+
+def _on_one_line(reason: str) -> str:
+    return reason.map_text(one_line) if isinstance(reason, Reason) else one_line(reason)

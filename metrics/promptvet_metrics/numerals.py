@@ -1,4 +1,7 @@
-"""Finds the numbers in a text, however they are written: 1,280.00, \\frac{3}{4}, 1.2万, 三百二十八, forty-two."""
+"""Finds the numbers in a text, however they are written: 1,280.00, \\frac{3}{4}, 1.2万, 三百二十八, forty-two.
+
+`numbers_in` is a series of steps. Each rewrites one kind of notation in plain figures, and the last reads those.
+"""
 
 import re
 from decimal import Decimal
@@ -8,13 +11,9 @@ FIGURE = r"(?:(?<!\d)\d++(?:\.\d++)?+|(?<![\dA-Za-z_.])\.\d++)"
 CURRENCY = r"(?:(?:US|HK|NT|CN|[ACS])?[$¥€£₹₩]|USD|RMB|CNY|EUR|GBP|JPY|HKD|人民币)"
 
 
-def in_place(number: Decimal, found: re.Match[str]) -> str:
-    """The figure that replaces a match. It touches a sign before it, and never a neighbour's digits."""
-    before, after = found.string[max(0, found.start() - 1) : found.start()], found.string[found.end() : found.end() + 2]
-    left, right = re.search(r"[\d.零一二三四五六七八九十百千万亿]$", before), re.match(r"\.?\d", after)
-    return f"{' ' if left else ''}{number:f}{' ' if right else ''}"
+# --- Separators between groups of digits ---
 
-
+# How far back the words are read that decide whether 42，399 is one number.
 CONTEXT_CHARS = 24
 
 _WIDE_COMMA = re.compile(r"(?<=[０-９])，(?=[０-９]{3})")
@@ -25,7 +24,7 @@ _GROUPED = re.compile(
     r"|(?<=₹)\d\d?(?:,\d\d){1,8},\d{3}(?!\d)"
 )
 _GROUPED_DECIMALS = re.compile(rf"(?<=\.)\d{{3}}(?:{_NO_BREAK}\d{{3}})*{_NO_BREAK}\d{{1,3}}(?!\d)")
-# A Chinese comma or a space also parts a list or two clauses, so the words round it decide.
+# A Chinese comma or a space also separates list items and clauses, so the words around it decide.
 _MAYBE_GROUPED = re.compile(r"(?<!\d)(?<!\d[.,，:/ -])[1-9]\d{0,2}([， ])\d{3}(?:\1\d{3})*+(?!\d|\1\d++(?! ?\w))")
 _BEFORE_LIST = re.compile(r"(?:分别|依次|各自?|编号|号码|电话|热线)[是为有：: ]*$")
 _BEFORE_AMOUNT = re.compile(
@@ -38,39 +37,9 @@ _AFTER_AMOUNT = re.compile(
 )
 
 
-def with_narrow_commas(text: str) -> str:
-    """Among full-width digits, a full-width comma is no pause."""
-    return _WIDE_COMMA.sub(",", text)
+# --- LaTeX, powers, roots and fractions ---
 
-
-def without_separators(text: str, apart: bool) -> str:
-    text = _GROUPED_DECIMALS.sub(_digits, _GROUPED.sub(_digits, text))
-    text = re.sub(_NO_BREAK, " ", text)
-    return _MAYBE_GROUPED.sub(lambda found: _digits(found) if _is_one_number(found, apart) else found[0], text)
-
-
-def _digits(found: re.Match[str]) -> str:
-    return re.sub(r"\D", "", found[0])
-
-
-def _is_one_number(found: re.Match[str], apart: bool) -> bool:
-    first, *groups = found[0].split(found[1])
-    before = found.string[max(0, found.start() - CONTEXT_CHARS) : found.start()]
-    if _BEFORE_LIST.search(before):
-        return False
-    if _BEFORE_AMOUNT.search(before) or any(each.startswith("0") for each in groups):
-        return True
-    if apart or (len(first) == 3 and all(each.endswith("00") for each in (first, *groups))):
-        return False
-    if _BEFORE_VALUE.search(before):
-        return True
-    if _BEFORE_NAME.search(before):
-        return False
-    is_alone = found.string.strip(" \n.。") == found[0] if len(found.string) < 2 * CONTEXT_CHARS else False
-    return bool(_AFTER_AMOUNT.match(found.string, found.end())) or (len(first) < 3 and (found[1] == "，" or is_alone))
-
-
-MOST_NESTING = 5
+MAX_NESTING = 5
 THIN_SPACE = "\u2009"
 
 _BRACED = r"\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+)\}"
@@ -80,7 +49,7 @@ _STYLED = re.compile(
     r"|(?:text)?color *\{\w+\}) *\{([^{}]*)\}"
 )
 _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
-_LATEX_RESPELLINGS = [
+_LATEX_REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"(?<![a-z])\{([,.-])\}", r"\1"),
@@ -98,7 +67,7 @@ _LATEX_RESPELLINGS = [
         (r"\\(?:approx|sim|[lg]eq?|to)(?![a-z])", "="),
     ]
 ]
-_AFTER_STYLES = [
+_REWRITES_AFTER_STYLES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"(?<=[\d-]) {2,}", " "),
@@ -117,46 +86,7 @@ _ROOT = re.compile(rf"({FIGURE})?\\sqrt ?\{{({FIGURE})\}}")
 _FRACTION = re.compile(rf"(?:(?<![\d.])(\d++) ?)?\\frac ?\{{ ?(-?{FIGURE}) ?\}} ?\{{ ?(-?{FIGURE}) ?\}}")
 
 
-def last_box(text: str) -> str:
-    """The last \\boxed{…}, which is how models mark their answer, or "" if there is none."""
-    return ["", *(found[0] for found in _BOX.finditer(text))][-1]
-
-
-def as_plain(text: str) -> str:
-    """Without the commands that only style or space a number."""
-    for pattern, replacement in _LATEX_RESPELLINGS:
-        text = pattern.sub(replacement, text)
-    for _ in range(MOST_NESTING):
-        text = _STYLED.sub(r"\1", text)
-    text = _BOX.sub(_unboxed, text)
-    for pattern, replacement in _AFTER_STYLES:
-        text = pattern.sub(replacement, text)
-    return text
-
-
-def _unboxed(found: re.Match[str]) -> str:
-    """A box holds one answer, so a slash in it is a fraction, and a space or a Chinese comma groups digits."""
-    inside = re.sub(r"^(-?)(\d+) ?/ ?(\d+)$", r"\1\\frac{\2}{\3}", found[1].strip())
-    return "{" + re.sub(r"(?<=\d)[ ~，](?=\d{3}(?!\d))", THIN_SPACE, inside) + "}"
-
-
-def worked_out(text: str) -> str:
-    """With each power, root and fraction of plain figures as its value."""
-    text = _POWER_OF_TEN.sub(lambda found: in_place(Decimal(found[1]).scaleb(_exponent(found)), found), text)
-    text = _POWER.sub(lambda found: in_place(Decimal(found[1]) ** _exponent(found), found), text)
-    text = _SCIENTIFIC.sub(lambda found: in_place(Decimal(found[0]), found), text)
-    text = _ROOT.sub(lambda found: in_place(Decimal(found[1] or 1) * Decimal(found[2]).sqrt(), found), text)
-    return _FRACTION.sub(_divided, text)
-
-
-def _exponent(found: re.Match[str]) -> int:
-    return int(next(filter(None, found.groups()[1:])).translate(_RAISED))
-
-
-def _divided(found: re.Match[str]) -> str:
-    whole, above, below = (Decimal(each or 0) for each in found.groups())
-    return in_place(whole + above / below, found) if below else found[0]
-
+# --- English number words ---
 
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SCALED = re.compile(rf"({FIGURE}) ?({'|'.join(_SCALES)})\b", re.IGNORECASE)
@@ -167,7 +97,7 @@ _WORD_AND_UNIT = re.compile(
 )
 _DOLLARS_AND_CENTS = re.compile(r"(?<![\d.])(\d+) (?:dollar|euro)s?,? (?:and )?(\d\d?) cents?")
 _HELD_SCALE = re.compile(r"(?<= )_([mb]illion)")
-_ENGLISH_RESPELLINGS = [
+_ENGLISH_REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"(?i:\b(?:first|second)\b)", "…"),
@@ -182,25 +112,11 @@ _ENGLISH_RESPELLINGS = [
 ]
 
 
-def english_in_figures(text: str, least_alone: int) -> str:
-    """A word that stands alone, with no unit, stays a word if it is below `least_alone`."""
-    # Imported late, since few experiments read numbers.
-    from text_to_num import alpha2digit
-
-    for pattern, replacement in _ENGLISH_RESPELLINGS:
-        text = pattern.sub(replacement, text)
-    pieces = _HELD_SCALE.split(_multiplied(text))
-    pieces[::2] = [alpha2digit(each, "en", threshold=least_alone) for each in pieces[::2]]
-    text = _WORD_AND_UNIT.sub(lambda found: alpha2digit(found[0], "en", threshold=0), "".join(pieces))
-    return _DOLLARS_AND_CENTS.sub(lambda found: f"{found[1]}.{found[2]:0>2}", _multiplied(text))
-
-
-def _multiplied(text: str) -> str:
-    return _SCALED.sub(lambda found: in_place(Decimal(found[1]) * _SCALES[found[2].lower()], found), text)
-
+# --- Chinese numerals ---
 
 _DIGITS = str.maketrans("零一二三四五六七八九", "0123456789")
 _CHINESE_SCALES = {"亿": 10**8, "万": 10**4, "千": 1000, "百": 100, "十": 10}
+# Traditional, financial and variant characters, as the everyday ones.
 _COMMON_FORMS = str.maketrans(
     dict(
         zip(
@@ -215,6 +131,7 @@ _COMMON_FORMS = str.maketrans(
 _DIGIT = "[一二三四五六七八九]"
 _ANY_DIGIT = "[零一二三四五六七八九]"
 _NOT_AFTER_NUMERAL = r"(?<![\d零一二两三四五六七八九十百千万亿])"
+# Words and idioms that hold a numeral but are not numbers.
 _LOOK_ALIKES = re.compile(
     r"一五一十|一点一[点滴]|双十[一二]|十一(?=假|长假|黄金周)|零[件售食]|[大登][陆陸]|[陆陸][续續]|[队隊]伍|收拾"
     r"|(?:[唯统]一|(?:周|星期|礼拜)[一二三四五六])(?![百千万十])"
@@ -222,7 +139,7 @@ _LOOK_ALIKES = re.compile(
     # After a figure or a scale, 两 is the weight.
     r"|(?<=[\d十])两(?![百千万亿])|百(?=分[比点位率制号])"
 )
-_CHINESE_RESPELLINGS = [
+_CHINESE_REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"[参參](?=[十百千万亿])|(?<=[十百千万零])[参參](?=[元角分])", "三"),
@@ -235,18 +152,20 @@ _CHINESE_RESPELLINGS = [
 # 千 starts a unit in 5千米, 十五千米 and 五千克. It is a thousand in 两千米 and 一万二千克.
 _KILO = re.compile(r"千(?=[米克瓦卡焦帕赫伏])")
 _THOUSANDS = re.compile(rf"(?:(?:{_NOT_AFTER_NUMERAL}(?<!点){_DIGIT}(?=千米))|[万亿]零?[\d一二三四五六七八九])(?=千)")
-# Models put spaces round figures: 1 亿 2000 万.
+# Models put spaces around figures: 1 亿 2000 万.
 _SPACED = re.compile(r"(?<![\d.])\d++(?: [千万亿] \d{1,4}(?![\d.]| ?[年月日]))+")
 
 _TIMES = rf"(?:{_DIGIT}|{FIGURE})"
+# A number below 10,000. Larger ones are such sections, with 万 and 亿 between them.
 _SECTION = (
     rf"(?=[\d.十]|{_DIGIT})(?:{_TIMES} ?千零?)?(?:{_TIMES} ?百零?)?(?:{_DIGIT}?十)?"
     rf"(?:{_DIGIT}|(?<!十){FIGURE})?(?<=[\d一二三四五六七八九十百千])"
 )
 _BELOW_YI = rf"{_SECTION}(?: ?万(?:零?{_SECTION})?)?"
 _WHOLE = rf"{_BELOW_YI}(?: ?亿(?:零?{_BELOW_YI})?)?(?![百千万亿])"
+# Either digit by digit, as in 二零二四, or with scales, as in 三百二十八.
 _NUMERAL = re.compile(
-    rf"(?:(?P<spelt>{_ANY_DIGIT}{{2,}}+)(?![十百千万亿])|(?P<whole>{_WHOLE}|零(?!下)))"
+    rf"(?:(?P<digits>{_ANY_DIGIT}{{2,}}+)(?![十百千万亿])|(?P<whole>{_WHOLE}|零(?!下)))"
     rf"(?:(?<!\d)点(?P<decimals>{_ANY_DIGIT}++)(?![十分刻])(?P<scale>[百千]?万?亿?))?"
 )
 _ENDS_IN_SHORT_FORM = re.compile(r"([百千万亿])[1-9]$")
@@ -258,85 +177,14 @@ _BEFORE_CHINESE_AMOUNT = ("分之", "负", "負", "零下")
 _PER_HUNDRED = re.compile(r"(?<!\d)[百千万]分之 ?")
 _CHINESE_FRACTION = re.compile(rf"(?<![\d.])(?:(\d++) ?又 ?)?(\d++) ?分之 ?({FIGURE})")
 _CENT = r"[\d一二三四五六七八九]"
+# Yuan, jiao and fen, as in 3块5 or 3元5角2分.
 _PRICE = re.compile(
     rf"(?<![\d.])(\d++) ?[块元] ?(?:[零0]? ?({_CENT}) ?[毛角](?: ?({_CENT})(?: ?分|(?!\w)))?"
     rf"|[零0] ?({_CENT})(?: ?分|(?!\w))|({_CENT})(?! ?\w|[.,]\d))"
 )
 
 
-def chinese_in_figures(text: str, least_alone: int, apart: bool) -> str:
-    """A digit that stands alone, with no unit, stays a word if it is below `least_alone`."""
-    text = _LOOK_ALIKES.sub("…", text).translate(_COMMON_FORMS)
-    for pattern, replacement in _CHINESE_RESPELLINGS:
-        text = pattern.sub(replacement, text)
-    text = _SPACED.sub(lambda found: found[0].replace(" ", ""), text)
-    thousands = set() if apart else {found.end() for found in _THOUSANDS.finditer(text)}
-    text = _KILO.sub(lambda found: "千" if found.start() in thousands else "…", text)
-    text = _PER_HUNDRED.sub("", _NUMERAL.sub(lambda found: _figure(found, least_alone), text))
-    if not apart:
-        text = _CHINESE_FRACTION.sub(_chinese_divided, text)
-    return _PRICE.sub(_price, text)
-
-
-def _figure(found: re.Match[str], least_alone: int) -> str:
-    if re.fullmatch(f"{FIGURE}?", found[0]) or not _counts(found, least_alone):
-        return found[0]
-    number = _value(_ENDS_IN_SHORT_FORM.sub(_in_full, (found["spelt"] or found["whole"]).translate(_DIGITS)))
-    if found["decimals"]:
-        number += Decimal(f"0.{found['decimals'].translate(_DIGITS)}")
-        for each in found["scale"]:
-            number *= _CHINESE_SCALES[each]
-    return in_place(number, found)
-
-
-def _in_full(found: re.Match[str]) -> str:
-    """A last digit straight after a scale is of the next one down: 三百五 is 350, and 一万二 is 12000."""
-    return found[0] + str(_CHINESE_SCALES[found[1]] // 10)[1:]
-
-
-def _value(numeral: str) -> Decimal:
-    """What is before the largest scale multiplies it, and what is after adds to it."""
-    for scale, size in _CHINESE_SCALES.items():
-        times, found, rest = numeral.partition(scale)
-        if found:
-            return (_value(times) or int(scale == "十")) * size + _value(rest)
-    return Decimal(numeral.strip() or 0)
-
-
-def _counts(found: re.Match[str], least_alone: int) -> bool:
-    numeral, text = found[0], found.string
-    # Two bare digits are a rough count or an idiom (两三, 一一), except in a discount.
-    if found["spelt"] and len(numeral) == 2:
-        return text.startswith("折", found.end())
-    if len(numeral) > 1 or text.endswith(_BEFORE_CHINESE_AMOUNT, 0, found.start()) or _UNIT.match(text, found.end()):
-        return True
-    if numeral != "一" and _LESSER_UNIT.match(text, found.end()):
-        return True
-    return _value(numeral.translate(_DIGITS)) >= least_alone
-
-
-def _chinese_divided(found: re.Match[str]) -> str:
-    whole, below, above = (Decimal(each or 0) for each in found.groups())
-    return in_place(whole + above / below, found) if below else found[0]
-
-
-def _price(found: re.Match[str]) -> str:
-    yuan, jiao, fen, only_fen, only_jiao = found.groups()
-    return f"{yuan}.{jiao or only_jiao or 0}{fen or only_fen or ''} ".translate(_DIGITS)
-
-
-# Finds the numbers in a text, however they are written: 1,280.00, \frac{3}{4}, 1.2万, 三百二十八, forty-two.
-#
-# Each step rewrites one kind of spelling in plain figures, and the last one reads those.
-
-
-class Lone(IntEnum):
-    """Which number words count when they stand alone, with no unit after them. The value is the least that does."""
-
-    ALL = 0
-    ABOVE_ONE = 2
-    NONE = 11
-
+# --- Signs, and the final reading ---
 
 _NARROW = str.maketrans("０１２３４５６７８９．％＄￥￡－−–﹣‐‑", "0123456789.%$¥£------")
 # Straight after an amount, a hyphen makes a range: 3-5, 10%-20%, 3元-5元.
@@ -347,20 +195,210 @@ _SIGNED = re.compile(rf"((?:{_MINUS}|{_MINUS_WORD})(?:{CURRENCY} ?)?)?({FIGURE})
 _EMPHASIS = re.compile(r"(?<!\d)\*\*|\*\*(?!\d)")
 
 
+class Lone(IntEnum):
+    """Which number words count when they stand alone, with no unit. The value is the smallest that does."""
+
+    ALL = 0
+    ABOVE_ONE = 2
+    NONE = 11
+
+
 def numbers_in(text: str, lone: Lone = Lone.NONE, *, apart: bool = False) -> list[Decimal]:
-    """In order. With `apart`, what could be one number or several is several: 42，399, a fraction, a power."""
-    text = as_plain(_EMPHASIS.sub("", with_narrow_commas(text)).translate(_NARROW))
-    text = without_separators(text, apart)
+    """Returns the numbers in a text, in order.
+
+    With `apart`, what could be one number or several is read as several: 42，399, a fraction, a power.
+    """
+    text = _EMPHASIS.sub("", _with_narrow_commas(text)).translate(_NARROW)
+    text = _without_latex(text)
+    text = _without_separators(text, apart)
     if not apart:
-        text = worked_out(text)
-    text = english_in_figures(chinese_in_figures(text, lone, apart), lone)
+        text = _evaluated(text)
+    text = _chinese_in_figures(text, lone, apart)
+    text = _english_in_figures(text, lone)
     return [Decimal(f"-{figure}" if sign else figure) for sign, figure in _SIGNED.findall(text)]
 
 
 def numbers_either_way(text: str) -> set[Decimal]:
-    """All that the text can be read to hold. Without signs, since a hyphen may be a range, a date or a bullet."""
-    return {each.copy_abs() for apart in (False, True) for each in numbers_in(text, Lone.ALL, apart=apart)}
+    """Returns every number that the text can be read to hold.
+
+    They have no signs, since a hyphen may be a range, a date or a bullet.
+    """
+    numbers = numbers_in(text, Lone.ALL) + numbers_in(text, Lone.ALL, apart=True)
+    return {number.copy_abs() for number in numbers}
+
+
+def last_box(text: str) -> str:
+    """Returns the last \\boxed{…}, which is how models mark their answer, or "" if there is none."""
+    boxes = [match[0] for match in _BOX.finditer(text)]
+    return boxes[-1] if boxes else ""
 
 
 def written(number: Decimal) -> str:
+    """Returns a number in plain figures, with no exponent and no trailing zeros."""
     return f"{number.normalize():f}"
+
+
+def _with_narrow_commas(text: str) -> str:
+    """Returns the text with ASCII commas between full-width digits, where a comma is never punctuation."""
+    return _WIDE_COMMA.sub(",", text)
+
+
+def _without_latex(text: str) -> str:
+    """Returns the text without the commands that only style or space a number."""
+    for pattern, replacement in _LATEX_REWRITES:
+        text = pattern.sub(replacement, text)
+    for _ in range(MAX_NESTING):
+        text = _STYLED.sub(r"\1", text)
+    text = _BOX.sub(_unboxed, text)
+    for pattern, replacement in _REWRITES_AFTER_STYLES:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def _unboxed(match: re.Match[str]) -> str:
+    """Returns a box's content. It is one answer, so a slash is a fraction, and a space or a comma groups digits."""
+    inside = re.sub(r"^(-?)(\d+) ?/ ?(\d+)$", r"\1\\frac{\2}{\3}", match[1].strip())
+    return "{" + re.sub(r"(?<=\d)[ ~，](?=\d{3}(?!\d))", THIN_SPACE, inside) + "}"
+
+
+def _without_separators(text: str, apart: bool) -> str:
+    """Returns the text with each number's groups of digits joined, as 1280 for 1,280."""
+    text = _GROUPED_DECIMALS.sub(_digits, _GROUPED.sub(_digits, text))
+    text = re.sub(_NO_BREAK, " ", text)
+    return _MAYBE_GROUPED.sub(lambda match: _digits(match) if _is_one_number(match, apart) else match[0], text)
+
+
+def _digits(match: re.Match[str]) -> str:
+    return re.sub(r"\D", "", match[0])
+
+
+def _is_one_number(match: re.Match[str], apart: bool) -> bool:
+    """Returns whether groups of digits with spaces or Chinese commas between them are one number, by context."""
+    first, *groups = match[0].split(match[1])
+    before = match.string[max(0, match.start() - CONTEXT_CHARS) : match.start()]
+    if _BEFORE_LIST.search(before):
+        return False
+    if _BEFORE_AMOUNT.search(before) or any(group.startswith("0") for group in groups):
+        return True
+    if apart or (len(first) == 3 and all(group.endswith("00") for group in (first, *groups))):
+        return False
+    if _BEFORE_VALUE.search(before):
+        return True
+    if _BEFORE_NAME.search(before):
+        return False
+    if _AFTER_AMOUNT.match(match.string, match.end()):
+        return True
+    is_alone = len(match.string) < 2 * CONTEXT_CHARS and match.string.strip(" \n.。") == match[0]
+    return len(first) < 3 and (match[1] == "，" or is_alone)
+
+
+def _evaluated(text: str) -> str:
+    """Returns the text with each power, root and fraction of plain figures replaced by its value."""
+    text = _POWER_OF_TEN.sub(lambda match: _in_place(Decimal(match[1]).scaleb(_exponent(match)), match), text)
+    text = _POWER.sub(lambda match: _in_place(Decimal(match[1]) ** _exponent(match), match), text)
+    text = _SCIENTIFIC.sub(lambda match: _in_place(Decimal(match[0]), match), text)
+    text = _ROOT.sub(lambda match: _in_place(Decimal(match[1] or 1) * Decimal(match[2]).sqrt(), match), text)
+    return _FRACTION.sub(_divided, text)
+
+
+def _exponent(match: re.Match[str]) -> int:
+    return int(next(filter(None, match.groups()[1:])).translate(_RAISED))
+
+
+def _divided(match: re.Match[str]) -> str:
+    whole, numerator, denominator = (Decimal(group or 0) for group in match.groups())
+    return _in_place(whole + numerator / denominator, match) if denominator else match[0]
+
+
+def _chinese_in_figures(text: str, min_alone: int, apart: bool) -> str:
+    """Returns the text with Chinese numerals as figures. A lone digit below `min_alone` stays a word."""
+    text = _LOOK_ALIKES.sub("…", text).translate(_COMMON_FORMS)
+    for pattern, replacement in _CHINESE_REWRITES:
+        text = pattern.sub(replacement, text)
+    text = _SPACED.sub(lambda match: match[0].replace(" ", ""), text)
+    thousands = set() if apart else {match.end() for match in _THOUSANDS.finditer(text)}
+    text = _KILO.sub(lambda match: "千" if match.start() in thousands else "…", text)
+    text = _PER_HUNDRED.sub("", _NUMERAL.sub(lambda match: _figure(match, min_alone), text))
+    if not apart:
+        text = _CHINESE_FRACTION.sub(_chinese_divided, text)
+    return _PRICE.sub(_price, text)
+
+
+def _figure(match: re.Match[str], min_alone: int) -> str:
+    if re.fullmatch(f"{FIGURE}?", match[0]) or not _is_number(match, min_alone):
+        return match[0]
+    numeral = (match["digits"] or match["whole"]).translate(_DIGITS)
+    number = _value(_ENDS_IN_SHORT_FORM.sub(_in_full, numeral))
+    if match["decimals"]:
+        number += Decimal(f"0.{match['decimals'].translate(_DIGITS)}")
+        for scale in match["scale"]:
+            number *= _CHINESE_SCALES[scale]
+    return _in_place(number, match)
+
+
+def _in_full(match: re.Match[str]) -> str:
+    """Expands a last digit straight after a scale, which is of the next scale down: 三百五 is 350, 一万二 is 12000."""
+    return match[0] + str(_CHINESE_SCALES[match[1]] // 10)[1:]
+
+
+def _value(numeral: str) -> Decimal:
+    """Returns a numeral's value. What is before the largest scale multiplies it, and what is after adds to it."""
+    for scale, size in _CHINESE_SCALES.items():
+        times, has_scale, rest = numeral.partition(scale)
+        if has_scale:
+            multiplier = _value(times)
+            if scale == "十" and not multiplier:
+                multiplier = Decimal(1)
+            return multiplier * size + _value(rest)
+    return Decimal(numeral.strip() or 0)
+
+
+def _is_number(match: re.Match[str], min_alone: int) -> bool:
+    """Returns whether a Chinese numeral is meant as a number, and not as part of a word."""
+    numeral = match[0]
+    text = match.string
+    # Two bare digits are a rough count or an idiom (两三, 一一), except in a discount.
+    if match["digits"] and len(numeral) == 2:
+        return text.startswith("折", match.end())
+    if len(numeral) > 1 or text.endswith(_BEFORE_CHINESE_AMOUNT, 0, match.start()) or _UNIT.match(text, match.end()):
+        return True
+    if numeral != "一" and _LESSER_UNIT.match(text, match.end()):
+        return True
+    return _value(numeral.translate(_DIGITS)) >= min_alone
+
+
+def _chinese_divided(match: re.Match[str]) -> str:
+    whole, denominator, numerator = (Decimal(group or 0) for group in match.groups())
+    return _in_place(whole + numerator / denominator, match) if denominator else match[0]
+
+
+def _price(match: re.Match[str]) -> str:
+    yuan, jiao, fen, only_fen, only_jiao = match.groups()
+    return f"{yuan}.{jiao or only_jiao or 0}{fen or only_fen or ''} ".translate(_DIGITS)
+
+
+def _english_in_figures(text: str, min_alone: int) -> str:
+    """Returns the text with English number words as figures. A lone one below `min_alone` stays a word."""
+    # Imported late, since few experiments read numbers.
+    from text_to_num import alpha2digit
+
+    for pattern, replacement in _ENGLISH_REWRITES:
+        text = pattern.sub(replacement, text)
+    # Every second piece is a scale that was held back.
+    pieces = _HELD_SCALE.split(_multiplied(text))
+    pieces[::2] = [alpha2digit(piece, "en", threshold=min_alone) for piece in pieces[::2]]
+    text = _WORD_AND_UNIT.sub(lambda match: alpha2digit(match[0], "en", threshold=0), "".join(pieces))
+    return _DOLLARS_AND_CENTS.sub(lambda match: f"{match[1]}.{match[2]:0>2}", _multiplied(text))
+
+
+def _multiplied(text: str) -> str:
+    return _SCALED.sub(lambda match: _in_place(Decimal(match[1]) * _SCALES[match[2].lower()], match), text)
+
+
+def _in_place(number: Decimal, match: re.Match[str]) -> str:
+    """Returns the figure that replaces a match. It touches a sign before it, and never a neighbour's digits."""
+    before = match.string[max(0, match.start() - 1) : match.start()]
+    after = match.string[match.end() : match.end() + 2]
+    left_gap = " " if re.search(r"[\d.零一二三四五六七八九十百千万亿]$", before) else ""
+    right_gap = " " if re.match(r"\.?\d", after) else ""
+    return f"{left_gap}{number:f}{right_gap}"

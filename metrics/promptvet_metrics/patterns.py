@@ -11,16 +11,19 @@ import regex
 from promptvet_metrics.records import MetricError
 from promptvet_metrics.values import MOST_DEPTH, quote
 
-MOST_SECONDS = 1
+MAX_SECONDS = 1
 # `regex` writes out the repeats that a count demands, at up to a kilobyte each.
-MOST_SIZE = 100_000
+MAX_SIZE = 100_000
 
-_PIECE = re.compile(
-    r"\\N\{[^}]*\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{(?:(?P<least>\d+)(?:,\d*)?|,\d*)\}|\(\?#[^)]*\)|.", re.DOTALL
+# One token of a pattern: an escape, a character class, a count such as {2,5}, a comment, or any other character.
+_TOKEN = re.compile(
+    r"\\N\{[^}]*\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{(?:(?P<minimum>\d+)(?:,\d*)?|,\d*)\}|\(\?#[^)]*\)|.", re.DOTALL
 )
 
 
 class Pattern:
+    """A compiled regular expression whose searches have a time limit. `groups` is its number of groups."""
+
     def __init__(self, text: str, ignore_case: bool = False) -> None:
         """Raises ValueError if the pattern is wrong or too large."""
         self.text = text
@@ -28,25 +31,26 @@ class Pattern:
         self.groups: int = self._compiled.groups
 
     def search(self, text: str) -> Any:
-        """The first match, or None. Raises MetricError if the time runs out, as `findall` does."""
+        """Returns the first match, or None. Raises MetricError if the time runs out."""
         return self._timed(self._compiled.search, text)
 
     def findall(self, text: str) -> Any:
+        """Returns every match, as `re.findall` does. Raises MetricError if the time runs out."""
         return self._timed(self._compiled.findall, text)
 
     def _timed(self, method: Callable[..., Any], text: str) -> Any:
         try:
             # The limit is on the whole process's CPU time, so other threads must not run meanwhile.
-            return method(text, timeout=MOST_SECONDS, concurrent=False)
+            return method(text, timeout=MAX_SECONDS, concurrent=False)
         except TimeoutError:
             raise MetricError(
-                f"the pattern {quote(self.text)} timed out after {MOST_SECONDS} s on {quote(text, 60)}. "
+                f"the pattern {quote(self.text)} timed out after {MAX_SECONDS} s on {quote(text, 60)}. "
                 "Simplify it: the usual cause is a repeat inside a repeat, such as (a+)+"
             ) from None
 
 
 def compile_pattern(text: str, ignore_case: bool = False) -> Pattern:
-    """For text that is compared in Unicode's composed form."""
+    """Returns a pattern for searching text in Unicode's composed form. Raises ValueError if it is wrong."""
     return Pattern(unicodedata.normalize("NFC", text), ignore_case)
 
 
@@ -54,7 +58,7 @@ def compile_pattern(text: str, ignore_case: bool = False) -> Pattern:
 def _compile(text: str, ignore_case: bool) -> Any:
     _check_size(text)
     # To `regex`, braces such as {e} or {id} ask for a fuzzy match. To Python they are text.
-    literal = _PIECE.sub(lambda piece: r"\{" if piece[0] == "{" else piece[0], text)
+    literal = _TOKEN.sub(lambda token: r"\{" if token[0] == "{" else token[0], text)
     try:
         re.compile(text)
         return regex.compile(literal, regex.V0 | (regex.IGNORECASE if ignore_case else 0), cache_pattern=False)
@@ -63,19 +67,24 @@ def _compile(text: str, ignore_case: bool) -> Any:
 
 
 def _check_size(text: str) -> None:
-    sizes, last = [0], 0
-    for piece in _PIECE.finditer(text):
-        if piece[0] == "(":
+    """Raises ValueError if the pattern is nested too deeply, or too large once its repeats are written out."""
+    sizes = [0]  # Of each group that is still open, outermost first.
+    last_size = 0  # Of the item that a count would repeat.
+    for token in _TOKEN.finditer(text):
+        if token[0] == "(":
             sizes.append(0)
-        elif piece["least"]:
-            sizes[-1] += last * max(0, int(piece["least"].lstrip("0")[:12] or 0) - 1)
+        elif token["minimum"]:
+            # Twelve digits are past the limit already, and `int` refuses thousands of them.
+            count = int(token["minimum"].lstrip("0")[:12] or 0)
+            sizes[-1] += last_size * max(0, count - 1)
         else:
-            last = sizes.pop() + 1 if piece[0] == ")" and len(sizes) > 1 else 1
-            sizes[-1] += last
+            closes_group = token[0] == ")" and len(sizes) > 1
+            last_size = sizes.pop() + 1 if closes_group else 1
+            sizes[-1] += last_size
         if len(sizes) > MOST_DEPTH + 1:
             raise ValueError(f"the pattern {quote(text, 40)} is nested over {MOST_DEPTH} deep. Flatten it")
-        if sizes[-1] > MOST_SIZE:
+        if sizes[-1] > MAX_SIZE:
             raise ValueError(
-                f"the pattern {quote(text, 40)} has over {MOST_SIZE:,} items once its repeats are written out. "
+                f"the pattern {quote(text, 40)} has over {MAX_SIZE:,} items once its repeats are written out. "
                 "Shorten it, or lower its counts"
             )

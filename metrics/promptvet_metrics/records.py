@@ -1,4 +1,4 @@
-"""What a metric reads, and what it returns."""
+"""The records that a metric reads, a case and a transcript, and the score that it returns."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ Message = dict[str, Any]
 
 
 class MetricError(Exception):
-    """A metric could not score a case. That is an error, never a score of 0."""
+    """Raised when a metric cannot score a case. That is an error, never a score of 0."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Case:
 
     @property
     def messages(self) -> list[Message]:
+        """The input as chat messages."""
         return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
 
     @property
@@ -30,10 +31,10 @@ class Case:
         """The input as text. A conversation has one line for each turn."""
         if isinstance(self.input, str):
             return self.input
-        return "\n".join(f"{each['role']}: {each.get('content') or ''}" for each in self.input)
+        return "\n".join(f"{message['role']}: {message.get('content') or ''}" for message in self.input)
 
     def get(self, name: str) -> Any:
-        """A field by name or dotted path; None when the case lacks it."""
+        """Returns a field by name or dotted path, or None if the case lacks it."""
         return reach({**self.fields, "id": self.id, "input": self.text, "expected": self.expected}, name)
 
 
@@ -69,7 +70,10 @@ class Transcript:
 
 @dataclass(frozen=True)
 class Score:
-    """A number from 0 to 1, and a reason that says what to fix. `judges` holds each judge's own number."""
+    """A number from 0 to 1, and a reason that says what to fix. `judges` holds each judge's own number.
+
+    A built-in metric's reason is a `Reason`. A judge's or a user's own words are plain text.
+    """
 
     value: float
     reason: str = ""
@@ -79,11 +83,12 @@ class Score:
         if not 0 <= self.value <= 1:
             raise ValueError(f"a score is a number from 0 to 1, not {self.value}")
         object.__setattr__(self, "value", float(self.value))
+        # `str` leaves a Reason as it is.
         object.__setattr__(self, "reason", str(self.reason))
 
 
 def reach(row: Mapping[str, Any], path: str) -> Any:
-    """The value under a key, or else along a dotted path of keys and list positions."""
+    """Returns the value under a key, or else along a dotted path of keys and list positions. None if it is absent."""
     if path in row:
         return row[path]
     value: Any = row
@@ -98,6 +103,11 @@ def reach(row: Mapping[str, Any], path: str) -> Any:
 
 
 def labels_of(cases: Sequence[Case]) -> dict[str, str]:
-    """Each case's class by id. Where `expected` seldom repeats it is no label, and all get the class ""."""
+    """Returns the class label of each case, by id.
+
+    The label is `expected`. Where that seldom repeats, the task is not classification, and every label is "".
+    """
     labels = {case.id: "" if case.expected is None else str(case.expected).strip() for case in cases}
-    return labels if 2 * len(set(labels.values())) <= len(cases) else dict.fromkeys(labels, "")
+    if 2 * len(set(labels.values())) > len(cases):
+        return dict.fromkeys(labels, "")
+    return labels

@@ -1,4 +1,4 @@
-"""Every metric type by name."""
+"""Every metric type by name, and how a metric is built from its options."""
 
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -6,10 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from promptvet_metrics import custom, execution, grounding, progress, rubrics, structure, text
-from promptvet_metrics import text as number
-from promptvet_metrics import tool_metrics as metrics
-from promptvet_metrics import tool_metrics as usage
+from promptvet_metrics import custom, execution, grounding, json_metrics, progress, rubrics, text, tool_metrics
 from promptvet_metrics.metric import Metric
 
 TYPES: dict[str, type[Metric]] = {
@@ -21,31 +18,31 @@ TYPES: dict[str, type[Metric]] = {
     "contains-any": text.ContainsAny,
     "regex": text.Regex,
     "length": text.Length,
-    "is-json": structure.IsJson,
-    "json-match": structure.JsonMatch,
-    "set-recall": structure.SetRecall,
-    "set-precision": structure.SetPrecision,
-    "number": number.Number,
+    "is-json": json_metrics.IsJson,
+    "json-match": json_metrics.JsonMatch,
+    "set-recall": json_metrics.SetRecall,
+    "set-precision": json_metrics.SetPrecision,
+    "number": text.Number,
     "token-f1": text.TokenF1,
     "similar": text.Similar,
     "sections": text.Sections,
     "citations": grounding.Citations,
     "grounded-numbers": grounding.GroundedNumbers,
     "code-runs": execution.CodeRuns,
-    "latency": usage.Latency,
-    "tokens": usage.Tokens,
-    "cost": usage.Cost,
-    "steps": usage.Steps,
+    "latency": tool_metrics.Latency,
+    "tokens": tool_metrics.Tokens,
+    "cost": tool_metrics.Cost,
+    "steps": tool_metrics.Steps,
     "python": custom.Python,
-    "tool-trajectory": metrics.ToolTrajectory,
-    "calls-tool": metrics.CallsTool,
-    "tool-selection": metrics.ToolSelection,
-    "tool-args": metrics.ToolArgs,
-    "tool-schema": metrics.ToolSchema,
-    "tool-result-used": metrics.ToolResultUsed,
+    "tool-trajectory": tool_metrics.ToolTrajectory,
+    "calls-tool": tool_metrics.CallsTool,
+    "tool-selection": tool_metrics.ToolSelection,
+    "tool-args": tool_metrics.ToolArgs,
+    "tool-schema": tool_metrics.ToolSchema,
+    "tool-result-used": tool_metrics.ToolResultUsed,
     "progress": progress.Progress,
-    "recovery": metrics.Recovery,
-    "efficiency": metrics.Efficiency,
+    "recovery": tool_metrics.Recovery,
+    "efficiency": tool_metrics.Efficiency,
     "corrected": progress.Corrected,
     "llm-rubric": rubrics.LlmRubric,
     "checklist": rubrics.Checklist,
@@ -65,6 +62,7 @@ def build_metric(options: Mapping[str, Any], folder: Path = Path()) -> Metric:
 
 
 def metric_class(options: Any) -> type[Metric]:
+    """Returns the class for the `type` in a metric's options. Raises ValueError if it is missing or unknown."""
     if not isinstance(options, Mapping) or not isinstance(options.get("type"), str):
         raise ValueError("a metric needs a type. Write it as {type: equals}")
     name = options["type"].removeprefix("not-")

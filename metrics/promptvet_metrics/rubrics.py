@@ -1,4 +1,7 @@
-"""The judged metrics: `llm-rubric`, `checklist`, `faithfulness`, `scale` and `pairwise`."""
+"""The judged metrics: `llm-rubric`, `checklist`, `faithfulness`, `scale` and `pairwise`.
+
+Each imports `judge_forms` only when it asks, because DSPy is slow to load.
+"""
 
 import re
 from collections.abc import Mapping
@@ -10,6 +13,7 @@ from pydantic import AfterValidator, AliasChoices, BaseModel, Field, ValidationE
 from promptvet_metrics.judged import Judged, JudgeExample
 from promptvet_metrics.judges import Judge, Worked
 from promptvet_metrics.metric import Share, read
+from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, MetricError, Score, Transcript
 from promptvet_metrics.values import (
     as_phrases,
@@ -24,6 +28,7 @@ from promptvet_metrics.values import (
     numbered,
 )
 
+# The ready-made rubrics, each in English and in Chinese.
 RUBRICS = {
     "tool-results": (
         "The answer reports the tool results in the context correctly. It contradicts none, leaves out none that the "
@@ -65,8 +70,20 @@ RUBRICS = {
     ),
 }
 
+DEFAULT_CRITERIA = "The better answer does what the input asks, and is correct."
+AXES_ADVICE = "write the axes as {name: description} or {name: {description: text, weight: 2}}"
+VERDICTS = {"pass": 1, "fail": 0, "solved": 1, "partly solved": 0.5, "failed": 0}
+
+# What judges write in a list of claims that should be empty.
+_NO_CLAIM = re.compile(
+    r"\W*(?:none|n/a|(?:there (?:is|are) )?no (?:\w+ )?claims?(?: found)?"
+    r"|(?:暂?无|没有)(?:.{0,8}(?:陈述|声明|主张|说法))?)?\W*",
+    re.IGNORECASE,
+)
+
 
 def known_rubric(name: str) -> str:
+    """Returns the name if a ready-made rubric has it. Raises ValueError if none does."""
     if name not in RUBRICS:
         close = get_close_matches(name, RUBRICS, n=1)
         advice = f'Did you mean "{close[0]}"?' if close else f"Write your own in `value`, or use: {', '.join(RUBRICS)}"
@@ -75,19 +92,13 @@ def known_rubric(name: str) -> str:
 
 
 def ready_made(name: str, case: Case) -> str:
-    return RUBRICS[name][is_chinese(case.text)]
-
-
-VERDICTS = {"pass": 1, "fail": 0, "solved": 1, "partly solved": 0.5, "failed": 0}
-_NO_CLAIM = re.compile(
-    r"\W*(?:none|n/a|(?:there (?:is|are) )?no (?:\w+ )?claims?(?: found)?"
-    r"|(?:暂?无|没有)(?:.{0,8}(?:陈述|声明|主张|说法))?)?\W*",
-    re.IGNORECASE,
-)
+    """Returns a ready-made rubric's text: in Chinese for a Chinese case, and otherwise in English."""
+    english, chinese = RUBRICS[name]
+    return chinese if is_chinese(case.text) else english
 
 
 class LlmRubric(Judged, frozen=True):
-    """Beside a ready-made `rubric`, a `value` adds to it."""
+    """`llm-rubric`: whether the output meets the rubric in `value`, a ready-made `rubric`, or both together."""
 
     yes_or_no: ClassVar[bool] = True
 
@@ -101,22 +112,25 @@ class LlmRubric(Judged, frozen=True):
 
     @property
     def takes_value(self) -> bool:
+        """Whether `value` is used. Beside a ready-made rubric, it is only if it was given."""
         return not self.rubric or "value" in self.model_fields_set
 
     def prepare(self, value: Any) -> str:
+        """Returns the rubric's text. Raises ValueError for a list or an object."""
         if isinstance(value, (list, Mapping)):
             raise ValueError("llm-rubric takes one text. Quote it, or for a list use checklist")
         return normal(value)
 
     def worked(self, example: JudgeExample) -> Worked:
-        if example.verdict not in (
-            ("solved", "partly solved", "failed") if self.rubric == "outcome" else ("pass", "fail")
-        ):
+        """Returns an example as one turn, or as none if this rubric does not have its verdict."""
+        verdicts = ("solved", "partly solved", "failed") if self.rubric == "outcome" else ("pass", "fail")
+        if example.verdict not in verdicts:
             return []
         reasoning = example.reason or f"By the rubric, this is: {example.verdict}."
         return [{"input": example.input, "output": example.output, "reasoning": reasoning, "verdict": example.verdict}]
 
     def spare(self) -> Worked:
+        """Returns one failing and one passing example of the format."""
         asked = {"rubric": "The answer is correct.", "input": "What is 2 + 2?"}
         right, wrong = ("solved", "failed") if self.rubric == "outcome" else ("pass", "fail")
         return [
@@ -125,84 +139,90 @@ class LlmRubric(Judged, frozen=True):
         ]
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
+        """Returns the judge's verdict as a score, with the judge's own words as the reason."""
         from promptvet_metrics import judge_forms as forms
 
         texts = [ready_made(self.rubric, case)] if self.rubric else []
-        texts += [self.wanted(case)] if self.takes_value else []
+        if self.takes_value:
+            texts.append(self.wanted(case))
         form = forms.OUTCOME if self.rubric == "outcome" else forms.RUBRIC
         reply = self.fill_in(judge, form, case, transcript, rubric="\n".join(texts), output=output)
         return Score(VERDICTS[reply["verdict"]], reply["reasoning"] or reply["verdict"])
 
 
 class Checklist(Judged, frozen=True):
+    """`checklist`: how many of the yes/no questions in `value` the output meets."""
+
     def prepare(self, value: Any) -> list[str]:
+        """Returns the questions."""
         return as_phrases(value)
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
+        """Returns the share of the questions that the judge answers with yes."""
         from promptvet_metrics import judge_forms as forms
 
-        if not (questions := self.wanted(case)):
-            return Score(1, "there is nothing to check")
+        questions = self.wanted(case)
+        if not questions:
+            return Score(1, Reason("judged.nothing_to_check"))
         form = forms.checklist(len(questions))
         reply = self.fill_in(judge, form, case, transcript, questions=numbered(questions), output=output)
-        if unmet := [each for n, each in enumerate(questions, 1) if reply[f"answer_{n}"] == "no"]:
-            return Score(1 - len(unmet) / len(questions), f"not met: {listed(unmet)}. {reply['reasoning']}")
-        return Score(1, "every item is met")
+        if unmet := [question for number, question in enumerate(questions, 1) if reply[f"answer_{number}"] == "no"]:
+            reason = _explained("judged.not_met", reply["reasoning"], items=listed(unmet))
+            return Score(1 - len(unmet) / len(questions), reason)
+        return Score(1, Reason("judged.all_met"))
 
 
 class Faithfulness(Judged, frozen=True):
+    """`faithfulness`: whether the context supports the output's claims."""
+
     needs_context: ClassVar[bool] = True
     searches_text: ClassVar[bool] = True
 
     value: None = None
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
+        """Returns the share of the claims that the judge finds supported, or 1 if there are none."""
         from promptvet_metrics import judge_forms as forms
 
         context = self.evidence(case, transcript) or "(none)"
         reply = self.fill_in(judge, forms.FAITHFULNESS, case, transcript, context=context, output=output)
-        supported, unsupported = (_claims(reply[name]) for name in ("supported_claims", "unsupported_claims"))
+        supported = _claims(reply["supported_claims"])
+        unsupported = _claims(reply["unsupported_claims"])
         if unsupported:
             share = len(supported) / len(supported + unsupported)
-            return Score(share, f"not supported by the context: {'; '.join(unsupported)}")
-        return Score(1, "the context supports every claim" if supported else "makes no claim")
-
-
-def _claims(items: list[str]) -> list[str]:
-    """Judges put several claims in one item as bullets, and fill an empty list with a word for "none"."""
-    claims = [each for item in items for each in re.split(r"(?m)^\s*(?:[-*•]|\d+[.、])\s", item)]
-    return [each.strip() for each in claims if not _NO_CLAIM.fullmatch(each)]
-
-
-ADVICE = "write the axes as {name: description} or {name: {description: text, weight: 2}}"
+            return Score(share, Reason("judged.unsupported", claims="; ".join(unsupported)))
+        return Score(1, Reason("judged.supported" if supported else "judged.no_claim"))
 
 
 class Axis(BaseModel, frozen=True, extra="forbid", defer_build=True):
+    """One quality that `scale` rates. Without a `description`, its `name` is that of a ready-made rubric."""
+
     name: str
     description: str = ""
     weight: float = Field(default=1, ge=0, allow_inf_nan=False)
 
     def describe(self, case: Case) -> str:
+        """Returns the axis as the judge reads it."""
         return f"{self.name}: {self.description or ready_made(self.name, case)}"
 
 
-def _options(axis: Any) -> Mapping[str, Any]:
-    return axis if isinstance(axis, Mapping) else {} if is_empty(axis) else {"description": axis}
-
-
 class Scale(Judged, frozen=True):
+    """`scale`: ratings from 1 to 5 on the axes in `value`, which may also be written as `axes`."""
+
     value: Any = Field(validation_alias=AliasChoices("value", "axes"))
     threshold: Share = 0.75
 
     def prepare(self, value: Any) -> list[Axis]:
-        if isinstance(value := from_cell(value), Mapping):
-            value = [{"name": name, **_options(each)} for name, each in value.items()]
+        """Returns the axes. Raises ValueError if one is malformed, or none has a weight."""
+        value = from_cell(value)
+        if isinstance(value, Mapping):
+            value = [{"name": name, **_axis_options(axis)} for name, axis in value.items()]
         if not isinstance(value, list):
-            raise ValueError(ADVICE)
+            raise ValueError(AXES_ADVICE)
         try:
-            axes = [Axis.model_validate({"name": each} if isinstance(each, str) else each) for each in value]
+            axes = [Axis.model_validate({"name": axis} if isinstance(axis, str) else axis) for axis in value]
         except ValidationError:
-            raise ValueError(ADVICE) from None
+            raise ValueError(AXES_ADVICE) from None
         if bare := [axis.name for axis in axes if not axis.description and axis.name not in RUBRICS]:
             raise ValueError(f'the axis "{bare[0]}" is no ready-made rubric. Give it a description')
         if not any(axis.weight for axis in axes):
@@ -210,25 +230,25 @@ class Scale(Judged, frozen=True):
         return axes
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
+        """Returns the weighted mean of the judge's ratings, scaled to run from 0 to 1."""
         from promptvet_metrics import judge_forms as forms
 
         axes: list[Axis] = self.wanted(case)
         listing = numbered(axis.describe(case) for axis in axes)
         reply = self.fill_in(judge, forms.scale(len(axes)), case, transcript, axes=listing, output=output)
-        ratings = [(axis, reply[f"rating_{n}"]) for n, axis in enumerate(axes, 1)]
+        ratings = [(axis, reply[f"rating_{number}"]) for number, axis in enumerate(axes, 1)]
         mean = sum(axis.weight * (rating - 1) / 4 for axis, rating in ratings) / sum(axis.weight for axis in axes)
         summary = ", ".join(f"{axis.name} {rating}/5" for axis, rating in ratings)
-        return Score(mean, f"{summary}. {reply['reasoning']}")
-
-
-CRITERIA = "The better answer does what the input asks, and is correct."
+        return Score(mean, _explained("judged.ratings", reply["reasoning"], ratings=summary))
 
 
 class Pairwise(Judged, frozen=True):
+    """`pairwise`: whether the output is better by the `criteria` than the reference in `value`, or the baseline's."""
+
     questions: ClassVar[int] = 2
 
     against: Literal["reference", "baseline"] = "reference"
-    criteria: str = CRITERIA
+    criteria: str = DEFAULT_CRITERIA
 
     @model_validator(mode="after")
     def _check_rival(self) -> Self:
@@ -238,20 +258,24 @@ class Pairwise(Judged, frozen=True):
 
     @property
     def takes_value(self) -> bool:
+        """Whether the other answer is the reference in `value`."""
         return self.against == "reference"
 
     def targets(self, transcript: Transcript) -> list[Any]:
-        """The other side is one answer, so of a conversation this is the last one."""
+        """Returns the one answer to compare, which in a conversation is the last."""
         return [read(transcript, self.of)]
 
     def fields(self) -> list[str]:
+        """Returns the names of the placeholders in `value` and `criteria`."""
         return [*super().fields(), *fields_in(self.criteria)]
 
     def worked(self, example: JudgeExample) -> Worked:
-        """In both orders, so that it teaches no position. A pass means that `output` is the better one."""
+        """Returns an example in both orders, so that it teaches no position. A pass means `output` is better."""
         if not example.against or example.verdict not in ("pass", "fail"):
             return []
-        better, worse = (example.output, example.against)[:: 1 if example.verdict == "pass" else -1]
+        better, worse = example.output, example.against
+        if example.verdict == "fail":
+            better, worse = worse, better
         return [
             {
                 "input": example.input,
@@ -264,11 +288,13 @@ class Pairwise(Judged, frozen=True):
         ]
 
     def spare(self) -> Worked:
+        """Returns an example of the format, in both orders."""
         return self.worked(
             JudgeExample(input="What is 2 + 2?", output="4", against="5", verdict="pass", reason="It is 4.")
         )
 
     def rival(self, case: Case, judge: Judge) -> str:
+        """Returns the other answer. Raises MetricError if it is the baseline's, and the judges have no baseline."""
         if self.takes_value:
             return as_text(self.wanted(case)).strip()
         if not judge.judges.baseline:
@@ -277,7 +303,7 @@ class Pairwise(Judged, frozen=True):
         return "" if is_empty(answer) else as_text(answer).strip()
 
     def prefers_first(self, judge: Judge, outputs: tuple[str, str], case: Case, transcript: Transcript) -> Score:
-        """1 if the judge picks the answer that it is shown first."""
+        """Returns 1 if the judge picks the answer that it is shown first, and otherwise 0."""
         from promptvet_metrics import judge_forms as forms
 
         inputs: dict[str, Any] = {"criteria": as_text(fill(self.criteria, case))}
@@ -286,11 +312,34 @@ class Pairwise(Judged, frozen=True):
         return Score(reply["winner"] == "A", reply["reasoning"])
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
-        rival, name = self.rival(case, judge), f"the {self.against}'s answer"
+        """Returns 1 for a win in both orders, 0 for a loss in both, and otherwise 0.5."""
+        rival = self.rival(case, judge)
+        name = Reason("metric_phrase.rival_reference" if self.takes_value else "metric_phrase.rival_baseline")
         if normal(rival) == normal(output):
-            return Score(0.5, f"is the same as {name}")
+            return Score(0.5, Reason("judged.same", rival=name))
         first = self.prefers_first(judge, (output, rival), case, transcript)
         second = self.prefers_first(judge, (rival, output), case, transcript)
         if first.value == second.value:
-            return Score(0.5, f"as good as {name}: the judge's choice followed the order")
-        return Score(first.value, f"{'beats' if first.value else 'loses to'} {name} (A is this one): {first.reason}")
+            return Score(0.5, Reason("judged.tie", rival=name))
+        kind = "judged.beats" if first.value else "judged.loses"
+        return Score(first.value, _explained(kind, first.reason, rival=name))
+
+
+def _claims(items: list[str]) -> list[str]:
+    """Returns the separate claims. Judges put several in one item as bullets, and write "none" in an empty list."""
+    claims = [claim for item in items for claim in re.split(r"(?m)^\s*(?:[-*•]|\d+[.、])\s", item)]
+    return [claim.strip() for claim in claims if not _NO_CLAIM.fullmatch(claim)]
+
+
+def _axis_options(axis: Any) -> Mapping[str, Any]:
+    """Returns an axis's options, from a mapping, from a description alone, or from nothing."""
+    if isinstance(axis, Mapping):
+        return axis
+    return {} if is_empty(axis) else {"description": axis}
+
+
+def _explained(kind: str, reasoning: str, **arguments: str) -> Reason:
+    """Returns a reason that ends in the judge's reasoning, or its shorter form if the judge gave none."""
+    if reasoning.strip():
+        return Reason(kind, **arguments, reasoning=reasoning)
+    return Reason(f"{kind}_unexplained", **arguments)

@@ -1,76 +1,71 @@
-"""Metrics that read the output as JSON, and JSON Schemas."""
+"""JSON Schema validation that always ends, with its errors as reasons.
 
-import re
-from collections.abc import Hashable, Iterator, Mapping
-from contextvars import ContextVar
+jsonschema runs a schema's regular expressions on Python's `re`, which has no time limit. So each draft is extended
+here, and the four keywords that search with a pattern use `Pattern`. The fifth place, the format "regex", only
+compiles one, and is checked in schemas but never in documents.
+"""
+
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
-from functools import cache
-from importlib import import_module
+from functools import cache, partial
 from itertools import islice
-from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any
 
-from promptvet_metrics.metric import ValueMetric
 from promptvet_metrics.patterns import Pattern
-from promptvet_metrics.records import Case, MetricError, Score, Transcript
-from promptvet_metrics.values import as_list, as_text, from_cell, listed, normal, parse_json, quote, same_json
+from promptvet_metrics.reasons import Reason
+from promptvet_metrics.records import MetricError
+from promptvet_metrics.values import join_reasons
 
-ERRORS_SHOWN = 3
-_is_timed = ContextVar("is_timed", default=False)
+MAX_ERRORS_SHOWN = 3
+
+# The messages that name only the failing value, by the keywords that can give them.
+_VALUE_FAULTS = {
+    "minLength": ("json.schema_short", "json.schema_empty"),
+    "minItems": ("json.schema_short", "json.schema_empty"),
+    "minProperties": ("json.schema_few_keys", "json.schema_empty"),
+    "maxLength": ("json.schema_long",),
+    "maxItems": ("json.schema_long",),
+    "maxProperties": ("json.schema_many_keys",),
+    "uniqueItems": ("json.schema_unique",),
+    "anyOf": ("json.schema_any_of",),
+    "oneOf": ("json.schema_any_of",),
+    "contains": ("json.schema_contains",),
+}
 
 
 def schema_validator(schema: Any) -> Any:
-    """Raises ValueError if the schema is wrong."""
+    """Returns a validator for `schema_errors`. Raises ValueError if the schema is wrong."""
     import jsonschema
     import referencing
 
     if not isinstance(schema, dict):
         raise ValueError("must be a JSON Schema, such as {type: object, required: [name]}")
     # The type stubs leave out `check_schema`'s second argument.
-    validator: Any = jsonschema.validators.validator_for(schema)
-    formats = deepcopy(validator.FORMAT_CHECKER)
+    draft: Any = jsonschema.validators.validator_for(schema)
+    formats = deepcopy(draft.FORMAT_CHECKER)
     formats.checks("regex", raises=ValueError)(lambda text: not isinstance(text, str) or bool(Pattern(text)))
     try:
-        validator.check_schema(schema, format_checker=formats)
+        draft.check_schema(schema, format_checker=formats)
     except jsonschema.SchemaError as error:
         if error.validator_value == "regex":
             raise ValueError(f"the schema is wrong at {error.json_path[:200]}: {error.cause}") from None
         raise ValueError(f"the schema is wrong at {error.json_path}: {error.message}. Correct it") from None
     _check_references(schema)
     # With an empty registry, a remote $ref is never fetched.
-    return validator(schema, registry=referencing.Registry())
+    return _with_time_limit(draft)(schema, registry=referencing.Registry())
 
 
-def schema_errors(validator: Any, document: Any) -> str:
-    """Raises MetricError if the schema cannot decide."""
-    _route_patterns()
-    token = _is_timed.set(True)
+def schema_errors(validator: Any, document: Any) -> Reason | None:
+    """Returns the first few ways in which a document breaks the schema, or None if it is valid.
+
+    Raises MetricError if the schema cannot decide, because a pattern times out or a $ref never ends.
+    """
     try:
-        errors = list(islice(validator.iter_errors(document), ERRORS_SHOWN))
+        errors = list(islice(validator.iter_errors(document), MAX_ERRORS_SHOWN))
     except RecursionError:
         raise MetricError("the schema's $ref leads back to itself without end. Correct it") from None
-    finally:
-        _is_timed.reset(token)
-    return "; ".join(f"{error.json_path}: {error.message}" for error in errors)
-
-
-@cache
-def _route_patterns() -> None:
-    """jsonschema takes no other regex engine, and calls `re.search` from helpers that no keyword can replace.
-
-    So its modules get a `re` that keeps the time limit within `schema_errors`, and is Python's own for anyone else.
-    """
-
-    def search(pattern: str, text: str) -> Any:
-        if not _is_timed.get():
-            return re.search(pattern, text)
-        try:
-            return Pattern(pattern).search(text)
-        except ValueError as error:
-            raise MetricError(str(error)) from None
-
-    for name in ("_keywords", "_legacy_keywords", "_utils"):
-        vars(import_module(f"jsonschema.{name}"))["re"] = SimpleNamespace(**vars(re) | {"search": search})
+    faults = [Reason("metric.against_schema", path=error.json_path, fault=_as_reason(error)) for error in errors]
+    return join_reasons(faults) if faults else None
 
 
 def _check_references(schema: dict[str, Any]) -> None:
@@ -82,135 +77,206 @@ def _check_references(schema: dict[str, Any]) -> None:
     waiting = [(root, Registry().resolver_with_root(root))]
     while waiting:
         resource, resolver = waiting.pop()
-        if isinstance(resource.contents, dict) and (reference := resource.contents.get("$ref")):
+        reference = resource.contents.get("$ref") if isinstance(resource.contents, dict) else None
+        if reference:
             try:
                 resolver.lookup(reference)
             except Unresolvable:
                 raise ValueError(f'the $ref "{reference}" points to nothing in the schema. Put it in $defs') from None
-        waiting += [(each, resolver.in_subresource(each)) for each in resource.subresources()]
+        waiting += [(child, resolver.in_subresource(child)) for child in resource.subresources()]
 
 
-FENCE = re.compile(r"```[\w+-]*+(.*)```", re.DOTALL)
-MISMATCHES_SHOWN = 5
-_ABSENT = object()
+@cache
+def _with_time_limit(draft: Any) -> Any:
+    """Returns the validator class of a draft, extended so that every pattern runs under the time limit."""
+    import jsonschema
+
+    keywords: dict[str, Any] = {
+        "pattern": _pattern,
+        "patternProperties": _pattern_properties,
+        "additionalProperties": partial(_additional_properties, draft),
+    }
+    if "unevaluatedProperties" in draft.VALIDATORS:
+        keywords["unevaluatedProperties"] = partial(_unevaluated_properties, draft)
+    extend: Any = jsonschema.validators.extend
+    extended = extend(draft, keywords)
+    plain_evolve = extended.evolve
+
+    def evolve(validator: Any, **changes: Any) -> Any:
+        # At a subschema that has a `$schema`, jsonschema goes back to its own class for that draft.
+        evolved = plain_evolve(validator, **changes)
+        evolved_class: Any = type(evolved)
+        if evolved_class is extended:
+            return evolved
+        return _validator_at(_with_time_limit(evolved_class), evolved.schema, _resolver_of(evolved))
+
+    extended.evolve = evolve
+    return extended
 
 
-class JsonComparison(ValueMetric, frozen=True):
-    allow_fence: bool = False
-
-    def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        try:
-            document = self.parsed(target)
-        except ValueError as error:
-            return Score(0, str(error))
-        return self.compare(document, self.wanted(case))
-
-    def compare(self, document: Any, wanted: Any) -> Score:
-        raise NotImplementedError
-
-    def parsed(self, target: Any) -> Any:
-        """Raises ValueError with a reason fit for a score."""
-        if not isinstance(target, str):
-            return target
-        text = target.strip()
-        if fenced := FENCE.fullmatch(text):
-            if not self.allow_fence:
-                raise ValueError("the JSON is inside a code fence")
-            text = fenced[1].strip()
-        try:
-            return parse_json(text)
-        except ValueError as error:
-            raise ValueError(f"{quote(text)} is not JSON: {error}") from None
+# jsonschema has no public way to get or set a validator's place in the schema. Only these two functions need one.
+def _resolver_of(validator: Any) -> Any:
+    return validator._resolver
 
 
-class IsJson(JsonComparison, frozen=True):
-    yes_or_no: ClassVar[bool] = True
-
-    value: Any = None
-
-    def prepare(self, value: Any) -> Any:
-        return None if value is None else schema_validator(from_cell(value))
-
-    def compare(self, document: Any, wanted: Any) -> Score:
-        errors = schema_errors(wanted, document) if wanted else ""
-        return Score(not errors, errors or "is valid JSON")
+def _validator_at(validator_class: Any, schema: Any, resolver: Any) -> Any:
+    return validator_class(schema, _resolver=resolver)
 
 
-class JsonMatch(JsonComparison, frozen=True):
-    ignore_case: bool = False
-
-    def prepare(self, value: Any) -> Any:
-        if not isinstance(wanted := from_cell(value), (Mapping, list)):
-            raise ValueError(f'{quote(value)} is not a JSON object. Write it as {{"key": "value"}}')
-        return wanted
-
-    def compare(self, document: Any, wanted: Any) -> Score:
-        leaves = list(_leaves(wanted, document, "$"))
-        wrong = [
-            f"{path}: expected {_shown(leaf)}, {'missing' if given is _ABSENT else f'got {_shown(given)}'}"
-            for path, leaf, given in leaves
-            # Extra keys are ignored, so any object matches an empty one.
-            if not (isinstance(given, Mapping) if leaf == {} else same_json(given, leaf, self.ignore_case))
-        ]
-        return Score(1 - len(wrong) / len(leaves), "; ".join(wrong[:MISMATCHES_SHOWN]) or "every value matches")
+def _matches(pattern: str, text: str) -> bool:
+    try:
+        return Pattern(pattern).search(text) is not None
+    except ValueError as error:
+        raise MetricError(str(error)) from None
 
 
-def _leaves(wanted: Any, given: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(wanted, Mapping) and wanted:
-        for key, each in wanted.items():
-            yield from _leaves(
-                each, given.get(key, _ABSENT) if isinstance(given, Mapping) else _ABSENT, f"{path}.{key}"
-            )
-    elif isinstance(wanted, list) and wanted:
-        for index, each in enumerate(wanted):
-            present = isinstance(given, list) and index < len(given)
-            yield from _leaves(each, given[index] if present else _ABSENT, f"{path}[{index}]")
-    else:
-        yield path, wanted, given
+def _pattern(validator: Any, pattern: str, instance: Any, schema: Any) -> Iterator[Any]:
+    from jsonschema import ValidationError
+
+    if validator.is_type(instance, "string") and not _matches(pattern, instance):
+        yield ValidationError(f"{instance!r} does not match {pattern!r}")
 
 
-def _shown(value: Any) -> str:
-    return quote(value) if isinstance(value, str) else as_text(value)[:120]
+def _pattern_properties(validator: Any, subschemas: Mapping[str, Any], instance: Any, schema: Any) -> Iterator[Any]:
+    if not validator.is_type(instance, "object"):
+        return
+    for pattern, subschema in subschemas.items():
+        for key, value in instance.items():
+            if _matches(pattern, key):
+                yield from validator.descend(value, subschema, path=key, schema_path=pattern)
 
 
-class SetComparison(JsonComparison, frozen=True):
-    ignore_case: bool = False
+def _additional_properties(draft: Any, validator: Any, allowed: Any, instance: Any, schema: Any) -> Iterator[Any]:
+    from jsonschema import ValidationError
 
-    def prepare(self, value: Any) -> list[Any]:
-        return as_list(value)
+    if not validator.is_type(instance, "object"):
+        return
+    extras = [key for key in instance if key not in schema.get("properties", {})]
+    if any_pattern := "|".join(schema.get("patternProperties", {})):
+        extras = [key for key in extras if not _matches(any_pattern, key)]
 
-    def compare(self, document: Any, wanted: Any) -> Score:
-        if not isinstance(document, list):
-            return Score(0, f"{quote(document)} is not a JSON list")
-        return self.compare_lists(document, wanted)
-
-    def compare_lists(self, given: list[Any], wanted: list[Any]) -> Score:
-        raise NotImplementedError
-
-    def share(self, items: list[Any], others: list[Any], fault: str) -> Score:
-        """The share of the distinct `items` that are among the `others`."""
-        distinct: dict[Hashable, Any] = {}
-        for item in items:
-            distinct.setdefault(self._key(item), item)
-        known = set(map(self._key, others))
-        if outside := [item for key, item in distinct.items() if key not in known]:
-            return Score(1 - len(outside) / len(distinct), f"{fault}: {listed(outside)}")
-        return Score(1, f"nothing is {fault}")
-
-    def _key(self, item: Any) -> Hashable:
-        """Equal for items that are the same JSON, so that a long list needs no comparing of every pair."""
-        if isinstance(item, Mapping):
-            return frozenset((name, self._key(each)) for name, each in item.items())
-        if isinstance(item, list):
-            return "list", *map(self._key, item)
-        return isinstance(item, bool), normal(item, self.ignore_case) if isinstance(item, str) else item
+    if validator.is_type(allowed, "object"):
+        for key in extras:
+            yield from validator.descend(instance[key], allowed, path=key)
+    elif "patternProperties" not in schema:
+        yield from draft.VALIDATORS["additionalProperties"](validator, allowed, instance, schema)
+    elif extras and not allowed:
+        verb = "does" if len(extras) == 1 else "do"
+        patterns = _reprs(sorted(schema["patternProperties"]))
+        yield ValidationError(f"{_reprs(sorted(extras))} {verb} not match any of the regexes: {patterns}")
 
 
-class SetRecall(SetComparison, frozen=True):
-    def compare_lists(self, given: list[Any], wanted: list[Any]) -> Score:
-        return self.share(wanted, given, "missing")
+def _unevaluated_properties(draft: Any, validator: Any, allowed: Any, instance: Any, schema: Any) -> Iterator[Any]:
+    """Finds the evaluated keys, and hands them to jsonschema's own keyword as plain `properties`."""
+    if validator.is_type(instance, "object"):
+        is_2019 = "$recursiveRef" in draft.VALIDATORS
+        evaluated = {"properties": dict.fromkeys(_evaluated_keys(validator, instance, schema, is_2019), True)}
+        yield from draft.VALIDATORS["unevaluatedProperties"](validator, allowed, instance, evaluated)
 
 
-class SetPrecision(SetComparison, frozen=True):
-    def compare_lists(self, given: list[Any], wanted: list[Any]) -> Score:
-        return self.share(given, wanted, "unexpected")
+def _evaluated_keys(validator: Any, instance: Any, schema: Any, is_2019: bool) -> Iterator[str]:
+    """Yields the keys of an object that a schema evaluates, by jsonschema's rules for draft 2019-09 or 2020-12."""
+    if isinstance(schema, bool):
+        return
+    for target in _referenced(validator, schema, is_2019):
+        yield from _evaluated_keys(target, instance, target.schema, is_2019)
+
+    yield from schema.get("properties", {})
+    for keyword in ("additionalProperties", "unevaluatedProperties"):
+        subschema = schema.get(keyword, False)
+        if is_2019 and isinstance(subschema, dict):
+            yield from subschema
+        else:
+            yield from (key for key, value in instance.items() if _is_valid(validator, value, subschema))
+    for pattern in schema.get("patternProperties", {}):
+        yield from (key for key in instance if _matches(pattern, key))
+
+    for subschema in _applied_subschemas(validator, instance, schema):
+        yield from _evaluated_keys(validator, instance, subschema, is_2019)
+
+
+def _referenced(validator: Any, schema: Any, is_2019: bool) -> list[Any]:
+    """Returns a validator for each schema that this one refers to."""
+    from referencing.jsonschema import lookup_recursive_ref
+
+    resolver = _resolver_of(validator)
+    targets = []
+    if "$ref" in schema:
+        targets.append(resolver.lookup(schema["$ref"]))
+    if is_2019 and "$recursiveRef" in schema:
+        targets.append(lookup_recursive_ref(resolver))
+    if not is_2019 and "$dynamicRef" in schema:
+        targets.append(resolver.lookup(schema["$dynamicRef"]))
+    # `evolve` changes to the target's own draft, if it names one.
+    return [_validator_at(type(validator), target.contents, target.resolver).evolve() for target in targets]
+
+
+def _applied_subschemas(validator: Any, instance: Any, schema: Any) -> list[Any]:
+    """Returns the subschemas that apply to the same object: the valid branches, and those whose condition holds."""
+    applied = [subschema for key, subschema in schema.get("dependentSchemas", {}).items() if key in instance]
+    for keyword in ("allOf", "oneOf", "anyOf"):
+        applied += [branch for branch in schema.get(keyword, []) if _is_valid(validator, instance, branch)]
+    if "if" in schema:
+        holds = validator.evolve(schema=schema["if"]).is_valid(instance)
+        keywords = ("if", "then") if holds else ("else",)
+        applied += [schema[keyword] for keyword in keywords if keyword in schema]
+    return applied
+
+
+def _is_valid(validator: Any, instance: Any, schema: Any) -> bool:
+    return next(validator.descend(instance, schema), None) is None
+
+
+def _as_reason(error: Any) -> str:
+    """Returns jsonschema's message as a reason, or as plain text if the catalogue does not have it."""
+    message: str = error.message
+    return next((reason for reason in _possible_reasons(error) if reason == message), message)
+
+
+def _possible_reasons(error: Any) -> Iterator[Reason]:
+    """Yields the messages that the failing keyword can give. An error does not record which of them it is."""
+    value = repr(error.instance)
+    rule = error.validator_value
+    for kind in _VALUE_FAULTS.get(error.validator, ()):
+        yield Reason(kind, value=value)
+    match error.validator:
+        case "required":
+            # Draft 3 marks the property itself as required.
+            names = rule if isinstance(rule, list) else error.path
+            yield from (Reason("json.schema_required", name=repr(name)) for name in names)
+        case "type":
+            yield Reason("json.schema_type", value=value, type=_reprs(_listed(rule)))
+        case "enum":
+            yield Reason("json.schema_enum", value=value, options=repr(rule))
+        case "const":
+            yield Reason("json.schema_const", value=repr(rule))
+        case "additionalProperties":
+            extras = sorted((key for key in error.instance if key not in error.schema.get("properties", {})), key=str)
+            yield Reason("json.schema_extra" if len(extras) == 1 else "json.schema_extras", names=_reprs(extras))
+        case "minimum" | "exclusiveMinimum":
+            yield Reason("json.schema_minimum", value=value, limit=repr(rule))
+            yield Reason("json.schema_above", value=value, limit=repr(rule))
+        case "maximum" | "exclusiveMaximum":
+            yield Reason("json.schema_maximum", value=value, limit=repr(rule))
+            yield Reason("json.schema_below", value=value, limit=repr(rule))
+        case "multipleOf" | "divisibleBy":
+            yield Reason("json.schema_multiple", value=value, step=str(rule))
+        case "pattern":
+            yield Reason("json.schema_pattern", value=value, pattern=repr(rule))
+        case "not":
+            yield Reason("json.schema_not", value=value, schema=repr(rule))
+        case "oneOf":
+            # Only the message says which branches were valid.
+            branches = error.message.removeprefix(Reason("json.schema_one_of", value=value, schemas=""))
+            yield Reason("json.schema_one_of", value=value, schemas=branches)
+        case "dependentRequired" | "dependencies":
+            for key, names in rule.items():
+                yield from (Reason("json.schema_depends", name=repr(name), other=repr(key)) for name in _listed(names))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _reprs(values: list[Any]) -> str:
+    return ", ".join(map(repr, values))

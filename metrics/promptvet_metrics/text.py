@@ -1,4 +1,4 @@
-"""Metrics that compare text, by its words, its Markdown, its numbers or its meaning."""
+"""Metrics that compare the output as text: by its characters, words, headings, final number or meaning."""
 
 import re
 from collections import Counter
@@ -14,13 +14,16 @@ from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric, Share, ValueMetric
 from promptvet_metrics.numerals import Lone, last_box, numbers_in, written
 from promptvet_metrics.patterns import Pattern, compile_pattern
+from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, MetricError, Score, Transcript
 from promptvet_metrics.values import (
     SHEET_TRUTHS,
     as_phrases,
     as_text,
+    excerpt,
     fill,
     from_cell,
+    join_reasons,
     listed,
     normal,
     parse_json,
@@ -34,46 +37,64 @@ _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff\u0e00-\u0e7f"
 # Vowel signs and accents, which `\w` leaves out.
 _MARKS = r"\u0300-\u036f\u0900-\u0963\u0981-\u0df3"
 _TOKEN = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[{_MARKS}])+")
-TOKENS_SHOWN = 12
+_PARSER = MarkdownIt()
+# The number before a heading: "1.2", "IV." or "三、".
+_NUMBERING = re.compile(
+    r"^[(（]?(?:\d\d?(?:\.\d\d?)*|[IVX]+(?=[.)])|[一二三四五六七八九十]+(?=[、）)]))[.．)）、\s]\s*"
+)
+_FOOTNOTE = re.compile(r"\[\^?\d{1,2}\]")
+
+MAX_TOKENS_SHOWN = 12
 
 
 class TextComparison(ValueMetric, frozen=True):
+    """A metric that compares text. `ignore_case` makes upper and lower case the same."""
+
     ignore_case: bool = False
 
     def normal(self, value: Any) -> str:
+        """Returns a value as the text that this metric compares."""
         return normal(value, self.ignore_case)
 
 
 class OneText(TextComparison, frozen=True):
-    """The value is a single text."""
+    """A metric whose `value` is a single text."""
 
     def prepare(self, value: Any) -> Any:
+        """Returns the text. Raises ValueError for a list or an object."""
         if isinstance(value, (list, Mapping)):
             raise ValueError(f"{self.type} takes one text. Quote it, or for a list use a type such as contains-any")
         return normal(value)
 
 
 class Phrases(TextComparison, frozen=True):
-    """The value is a list of texts."""
+    """A metric whose `value` is a list of texts."""
 
     def prepare(self, value: Any) -> list[str]:
+        """Returns the texts. Raises ValueError if one is blank."""
         return as_phrases(value)
 
-    def found(self, target: Any, phrases: list[str]) -> list[str]:
+    def phrases_in(self, target: Any, phrases: list[str]) -> list[str]:
+        """Returns the phrases that the target contains."""
         text = self.normal(target)
         return [phrase for phrase in phrases if self.normal(phrase) in text]
 
 
 class Equals(TextComparison, frozen=True):
+    """`equals`: an exact match, as text. Where either side is not text, the two are also compared as JSON."""
+
     yes_or_no: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        """Returns 1 if the target equals `value`, or any text in it if it is a list of texts."""
         wanted = self.wanted(case)
         parsed = from_cell(wanted)
-        any_of = parsed if isinstance(parsed, list) and all(isinstance(each, str) for each in parsed) else []
-        if any(self._same(target, option) for option in (wanted, *any_of)):
-            return Score(1, f"is {quote(target)}")
-        return Score(0, f"expected {' or '.join(map(quote, any_of or [wanted]))}, got {quote(target)}")
+        is_list_of_texts = isinstance(parsed, list) and all(isinstance(item, str) for item in parsed)
+        alternatives = parsed if is_list_of_texts else []
+        if any(self._same(target, option) for option in (wanted, *alternatives)):
+            return Score(1, Reason("metric.is", given=excerpt(target)))
+        options = [quote(option) for option in alternatives or [wanted]]
+        return Score(0, Reason("metric.expected", wanted=options, given=excerpt(target)))
 
     def _same(self, target: Any, wanted: Any) -> bool:
         if self.normal(target) == self.normal(wanted):
@@ -86,99 +107,121 @@ class Equals(TextComparison, frozen=True):
         return not both_text and same_json(_as_json(target), _as_json(wanted), self.ignore_case)
 
 
-def _as_json(value: Any) -> Any:
-    try:
-        return parse_json(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
-
-
 class OneOf(Phrases, frozen=True):
+    """`one-of`: whether the output is one of a list of texts."""
+
     yes_or_no: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        """Returns 1 if the target equals any of the texts."""
         options = self.wanted(case)
-        found = self.normal(target) in map(self.normal, options)
-        return Score(found, f"{quote(target)} is {'' if found else 'not '}one of: {listed(options)}")
+        is_option = self.normal(target) in map(self.normal, options)
+        kind = "metric.one_of" if is_option else "metric.not_one_of"
+        return Score(is_option, Reason(kind, given=excerpt(target), options=listed(options)))
 
 
 class StartsWith(OneText, frozen=True):
+    """`starts-with`: whether the output starts with a text."""
+
     yes_or_no: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        """Returns 1 if the target starts with the text."""
         start = self.wanted(case)
-        found = self.normal(target).startswith(self.normal(start))
-        return Score(found, f"{quote(target, 60)} {'starts' if found else 'does not start'} with {quote(start)}")
+        starts = self.normal(target).startswith(self.normal(start))
+        kind = "metric.starts" if starts else "metric.does_not_start"
+        return Score(starts, Reason(kind, given=excerpt(target, 60), start=excerpt(start)))
 
 
 class Contains(OneText, frozen=True):
+    """`contains`: whether the output contains a text."""
+
     yes_or_no: ClassVar[bool] = True
     searches_text: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        """Returns 1 if the text is anywhere in the target."""
         phrase = self.wanted(case)
-        found = self.normal(phrase) in self.normal(target)
-        return Score(found, f"{'contains' if found else 'missing'}: {phrase}")
+        if self.normal(phrase) in self.normal(target):
+            return Score(1, Reason("metric.contains", items=phrase))
+        return Score(0, Reason("metric.missing", items=phrase))
 
 
 class ContainsAny(Phrases, frozen=True):
+    """`contains-any`: whether the output contains at least one of a list of texts."""
+
     yes_or_no: ClassVar[bool] = True
     searches_text: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        """Returns 1 if any of the texts is in the target."""
         phrases = self.wanted(case)
-        if found := self.found(target, phrases):
-            return Score(1, f"contains: {listed(found)}")
-        return Score(0, f"contains none of: {listed(phrases)}")
+        if present := self.phrases_in(target, phrases):
+            return Score(1, Reason("metric.contains", items=listed(present)))
+        return Score(0, Reason("metric.contains_none", items=listed(phrases)))
 
 
 class ContainsAll(Phrases, frozen=True):
+    """`contains-all`: how many of a list of texts the output contains."""
+
     searches_text: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        """Returns the share of the texts that are in the target."""
         phrases = self.wanted(case)
-        found = self.found(target, phrases)
-        if missing := [phrase for phrase in phrases if phrase not in found]:
-            return Score(len(found) / len(phrases), f"missing: {listed(missing)}")
-        return Score(1, "nothing is missing")
+        present = self.phrases_in(target, phrases)
+        if missing := [phrase for phrase in phrases if phrase not in present]:
+            return Score(len(present) / len(phrases), Reason("metric.missing", items=listed(missing)))
+        return Score(1, Reason("metric.nothing_missing"))
 
 
 class TokenF1(OneText, frozen=True):
+    """`token-f1`: the overlap in words between the output and a reference text."""
+
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        given, wanted = (self._tokens(each) for each in (target, self.wanted(case)))
-        differences = [
-            f"{kind}: {listed(list(tokens)[:TOKENS_SHOWN])}"
-            for kind, tokens in (("missing", wanted - given), ("extra", given - wanted))
-            if tokens
-        ]
+        """Returns the F1 score of the target's words against those of `value`."""
+        given = self._tokens(target)
+        wanted = self._tokens(self.wanted(case))
         f1 = 2 * (given & wanted).total() / (given.total() + wanted.total())
-        return Score(f1, "; ".join(differences) or "has the same words")
+        differences = []
+        if missing := list(wanted - given):
+            differences.append(Reason("metric.missing", items=listed(missing[:MAX_TOKENS_SHOWN])))
+        if extra := list(given - wanted):
+            differences.append(Reason("metric.extra", items=listed(extra[:MAX_TOKENS_SHOWN])))
+        return Score(f1, join_reasons(differences) if differences else Reason("metric.same_words"))
 
     def _tokens(self, value: Any) -> Counter[str]:
-        """Punctuation counts only in a text that has nothing else."""
+        """Returns the count of each word. Punctuation counts only in a text that has nothing else."""
         text = self.normal(value)
         return Counter(_TOKEN.findall(text) or [text])
 
 
 class Regex(TextComparison, frozen=True):
+    """`regex`: whether a regular expression matches anywhere in the output."""
+
     yes_or_no: ClassVar[bool] = True
 
     def wanted(self, case: Case) -> Any:
+        """Returns the pattern for the case. A field inside a longer pattern is matched literally."""
         return self.prepare(fill(self.value, case, escape=re.escape))
 
     def prepare(self, value: Any) -> Pattern:
+        """Returns the compiled pattern. Raises ValueError if it is wrong or too large."""
         if isinstance(value, (list, Mapping)):
             raise ValueError("regex takes one pattern. Put it in single quotes")
         return compile_pattern(as_text(value), self.ignore_case)
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        """Returns 1 if the pattern is found in the target. Raises MetricError if the search times out."""
         pattern = self.wanted(case)
-        if found := pattern.search(normal(target)):
-            return Score(1, f"{quote(found[0])} matches the pattern {pattern.text}")
-        return Score(0, f"nothing in {quote(target)} matches the pattern {pattern.text}")
+        if match := pattern.search(normal(target)):
+            return Score(1, Reason("metric.matches", found=excerpt(match[0]), pattern=pattern.text))
+        return Score(0, Reason("metric.no_match", given=excerpt(target), pattern=pattern.text))
 
 
 class Length(Metric, frozen=True):
+    """`length`: whether the output has from `min` to `max` characters."""
+
     yes_or_no: ClassVar[bool] = True
 
     min: NonNegativeInt = 0
@@ -193,21 +236,101 @@ class Length(Metric, frozen=True):
         return self
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        """Returns 1 if the trimmed target's length is within the limits."""
         length = len(normal(target))
         if length < self.min:
-            return Score(0, f"too short: {length} characters, and the least is {self.min}")
+            return Score(0, Reason("metric.too_short", length=length, least=self.min))
         if self.max is not None and length > self.max:
-            return Score(0, f"too long: {length} characters, and the most is {self.max}")
-        return Score(1, f"{length} characters long")
+            return Score(0, Reason("metric.too_long", length=length, most=self.max))
+        return Score(1, Reason("metric.length", length=length))
 
 
-_PARSER = MarkdownIt()
-_NUMBERING = re.compile(
-    r"^[(（]?(?:\d\d?(?:\.\d\d?)*|[IVX]+(?=[.)])|[一二三四五六七八九十]+(?=[、）)]))[.．)）、\s]\s*"
-)
+class Sections(Phrases, frozen=True):
+    """`sections`: whether the output has the Markdown headings in `value`."""
+
+    def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        """Returns the share of the expected headings that the target has, with or without numbering."""
+        wanted = self.wanted(case)
+        present = set()
+        for heading in _headings(normal(target)):
+            present |= {self._title(heading), self._title(_NUMBERING.sub("", heading))}
+        if missing := [heading for heading in wanted if self._title(heading) not in present]:
+            return Score(1 - len(missing) / len(wanted), Reason("metric.headings_missing", headings=listed(missing)))
+        return Score(1, Reason("metric.all_headings"))
+
+    def _title(self, heading: str) -> str:
+        return self.normal(heading.lstrip("#").rstrip(":："))
 
 
-def headings(text: str) -> list[str]:
+class Number(ValueMetric, frozen=True):
+    """`number`: whether the output's answer is the number in `value`, give or take `tolerance`."""
+
+    yes_or_no: ClassVar[bool] = True
+
+    tolerance: float = Field(default=0, ge=0, allow_inf_nan=False)
+
+    def prepare(self, value: Any) -> Decimal:
+        """Returns the expected number. Raises ValueError unless the value holds exactly one."""
+        numbers = _numbers(value)
+        if len(numbers) != 1 or not numbers[0].is_finite():
+            raise ValueError(f"{quote(value)} is not one number. Write it as 1280.5")
+        return numbers[0]
+
+    def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        """Returns 1 if the target's answer is close enough. That is its boxed number, or else its last one."""
+        wanted = self.wanted(case)
+        tolerance = Decimal(str(self.tolerance))
+        goal = f"{written(wanted)} ± {written(tolerance)}" if tolerance else written(wanted)
+        boxed = _numbers(last_box(normal(target)))
+        numbers = boxed or _numbers(target)
+        if not numbers:
+            return Score(0, Reason("metric.no_number", wanted=goal, given=excerpt(target)))
+        answer = numbers[-1]
+        reading = Reason("metric.number_boxed" if boxed else "metric.number_last", number=written(answer))
+        if answer.is_finite() and abs(answer - wanted) <= tolerance:
+            return Score(1, reading)
+        return Score(0, Reason("metric.wrong_number", wanted=goal, found=reading))
+
+
+class Similar(ValueMetric, frozen=True):
+    """`similar`: how close the output is in meaning to a text, or to the closest of a list of texts."""
+
+    threshold: Share = 0.8
+
+    def prepare(self, value: Any) -> list[str]:
+        """Returns the texts to compare with."""
+        if isinstance(value, Mapping) or from_cell(value) == []:
+            raise ValueError("similar takes a text, or a list of texts. Give one")
+        return as_phrases(value) if isinstance(from_cell(value), list) else [normal(value)]
+
+    def assess(self, target: Any, case: Case, transcript: Transcript, judges: Judges | None, attempt: int) -> Score:
+        """Returns the highest cosine similarity, from 0 to 1. Raises MetricError without an embedder."""
+        if not judges or not judges.cosines:
+            raise MetricError("similar needs an embedder. Give the judges their `cosines`")
+        wanted = self.wanted(case)
+        cosine, closest = max(zip(judges.cosines(normal(target), wanted), wanted, strict=True))
+        return Score(min(1, max(0, cosine)), Reason("metric.similarity", cosine=float(cosine), wanted=excerpt(closest)))
+
+
+def embedding_calls(metric: Metric, case: Case) -> int:
+    """Returns how many embedding calls a metric needs for a case: one for each `similar` in it that applies."""
+    if not metric.applies(case):
+        return 0
+    if isinstance(metric, Similar):
+        return 1
+    return sum(embedding_calls(checkpoint, case) for checkpoint in metric.inner(case).values())
+
+
+def code_blocks(text: str) -> list[tuple[str, str]]:
+    """Returns the language and the code of each fenced block in a Markdown text."""
+    return [
+        (token.info.strip().lower().partition(" ")[0], token.content)
+        for token in _PARSER.parse(text)
+        if token.type == "fence"
+    ]
+
+
+def _headings(text: str) -> list[str]:
     return [
         "".join(child.content for child in inline.children or [])
         for opening, inline in pairwise(_PARSER.parse(text))
@@ -215,77 +338,17 @@ def headings(text: str) -> list[str]:
     ]
 
 
-def code_blocks(text: str) -> list[tuple[str, str]]:
-    """Each fenced block's language and code."""
-    return [
-        (each.info.strip().lower().partition(" ")[0], each.content)
-        for each in _PARSER.parse(text)
-        if each.type == "fence"
-    ]
-
-
-class Sections(Phrases, frozen=True):
-    def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        wanted, found = self.wanted(case), headings(normal(target))
-        present = {self._title(form) for each in found for form in (each, _NUMBERING.sub("", each))}
-        if missing := [each for each in wanted if self._title(each) not in present]:
-            return Score(1 - len(missing) / len(wanted), f"missing Markdown headings: {listed(missing)}")
-        return Score(1, "no heading is missing")
-
-    def _title(self, heading: str) -> str:
-        return self.normal(heading.lstrip("#").rstrip(":："))
-
-
-class Similar(ValueMetric, frozen=True):
-    """With a list of texts as `value`, the closest counts."""
-
-    threshold: Share = 0.8
-
-    def prepare(self, value: Any) -> list[str]:
-        if isinstance(value, Mapping) or from_cell(value) == []:
-            raise ValueError("similar takes a text, or a list of texts. Give one")
-        return as_phrases(value) if isinstance(from_cell(value), list) else [normal(value)]
-
-    def assess(self, target: Any, case: Case, transcript: Transcript, judges: Judges | None, attempt: int) -> Score:
-        if not judges or not judges.cosines:
-            raise MetricError("similar needs an embedder. Give the judges their `cosines`")
-        wanted = self.wanted(case)
-        cosine, closest = max(zip(judges.cosines(normal(target), wanted), wanted, strict=True))
-        return Score(min(1, max(0, cosine)), f"has a similarity of {cosine:.2f} to {quote(closest)}")
-
-
-def embedding_calls(metric: Metric, case: Case) -> int:
-    """One for each `similar` that applies: the metric itself, or its checkpoints."""
-    if not metric.applies(case):
-        return 0
-    return isinstance(metric, Similar) + sum(embedding_calls(each, case) for each in metric.inner(case).values())
+def _as_json(value: Any) -> Any:
+    try:
+        return parse_json(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
 
 
 def _numbers(value: Any) -> list[Decimal]:
+    """Returns the numbers in a value. Footnote marks and a lone "one" or "zero" count only if there is no other."""
     if type(value) in (int, float):
         return [Decimal(str(value))]
     text = normal(value)
-    without_footnotes = re.sub(r"\[\^?\d{1,2}\]", " ", text)
+    without_footnotes = _FOOTNOTE.sub(" ", text)
     return numbers_in(without_footnotes, Lone.ABOVE_ONE) or numbers_in(text, Lone.ALL)
-
-
-class Number(ValueMetric, frozen=True):
-    yes_or_no: ClassVar[bool] = True
-
-    tolerance: float = Field(default=0, ge=0, allow_inf_nan=False)
-
-    def prepare(self, value: Any) -> Decimal:
-        if len(numbers := _numbers(value)) != 1 or not numbers[0].is_finite():
-            raise ValueError(f"{quote(value)} is not one number. Write it as 1280.5")
-        return numbers[0]
-
-    def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        wanted, tolerance = self.wanted(case), Decimal(str(self.tolerance))
-        goal = written(wanted) + f" ± {written(tolerance)}" * bool(tolerance)
-        boxed = _numbers(last_box(normal(target)))
-        if not (numbers := boxed or _numbers(target)):
-            return Score(0, f"expected {goal}, and there is no number in {quote(target)}")
-        found = f"the {'boxed' if boxed else 'last'} number is {written(numbers[-1])}"
-        if numbers[-1].is_finite() and abs(numbers[-1] - wanted) <= tolerance:
-            return Score(1, found)
-        return Score(0, f"expected {goal}, and {found}")

@@ -16,16 +16,30 @@ from promptvet_metrics.conversations import (
 )
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric, TranscriptPath
+from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, Message, Score, Transcript
 from promptvet_metrics.values import as_list, as_text, from_cell, is_empty, quote, same_json
 
 ARGUMENT_KEYS = ("args", "arguments", "kwargs")
+KNOWN_KEYS = {"name", "id", "type", "function"}
+# An expected argument written as {$any_of: [1, 2], $optional: true} may be either value, or be left out.
+ANY_OF = "$any_of"
+OPTIONAL = "$optional"
+
+Strictness = Literal["exact", "subset", "ignore"]
+"""Whether a call needs exactly the expected arguments, at least those, or only the right name."""
+
+# How the text of a failed result starts.
 _ERROR = re.compile(r"\s*(?:(?i:error)\b|\w*(?:Error|Exception):|(?:错误|失败|超时)(?:[:：]|$))")
 
 
 @dataclass
 class ToolCall:
-    """`args` is the text that the model sent if that is no JSON object. `result` is None until there is one."""
+    """A call that the agent made, with its result once there is one.
+
+    `args` is the text that the model sent if that is not a JSON object. `step` is the position of the call's message
+    in the conversation.
+    """
 
     name: str
     args: Any
@@ -38,60 +52,152 @@ class ToolCall:
 
     @property
     def content(self) -> Any:
+        """The content of the result, parsed if it is JSON. None without a result."""
         return from_cell(self.result.get("content")) if self.result else None
 
     @property
     def failed(self) -> bool:
+        """Whether the result is marked as an error, or reads as one."""
         if self.result and (self.result.get("is_error") or self.result.get("status") == "error"):
             return True
-        if isinstance(content := self.content, Mapping):
+        content = self.content
+        if isinstance(content, Mapping):
             return bool(content.get("error"))
         return isinstance(content, str) and bool(_ERROR.match(content))
 
 
+@dataclass(frozen=True)
+class ExpectedCall:
+    """A call that a case expects. `args` is None where any arguments will do."""
+
+    name: str
+    args: Mapping[str, Any] | None
+
+    def __str__(self) -> str:
+        return f"{self.name}({as_text(self.args)[:200]})" if self.args else self.name
+
+    def right_args(self, call: ToolCall) -> list[str]:
+        """Returns the names of the expected arguments that a call has right."""
+        if call.name != self.name or not isinstance(call.args, Mapping):
+            return []
+        return [key for key, wanted in (self.args or {}).items() if _key_fits(call.args, key, wanted)]
+
+    def accepts(self, call: ToolCall, strictness: Strictness) -> bool:
+        """Returns whether a call is this one."""
+        if call.name != self.name:
+            return False
+        if self.args is None or strictness == "ignore":
+            return True
+        if strictness == "exact":
+            return _fits(call.args, self.args)
+        return len(self.right_args(call)) == len(self.args)
+
+
+class ToolMetric(Metric, frozen=True):
+    """A metric that scores the tool calls in a transcript."""
+
+    of: TranscriptPath = "messages"
+
+    def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> Score | None:
+        """Returns the score. An agent that neither answered nor called a tool gets 0, even from a `not-` metric."""
+        silent = self.of == "messages" and is_empty(transcript.output) and not all_calls_in(transcript.messages)
+        if silent and self.applies(case):
+            return Score(0, Reason("metric.silent"))
+        return super().score(case, transcript, judges, attempt)
+
+    def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        """Returns the score of the calls in the target. Raises ValueError if they cannot all be read."""
+        return self.measure_calls(all_calls_in(from_cell(target)), case, transcript)
+
+    def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
+        """Returns the score of the calls that were made."""
+        raise NotImplementedError
+
+
+def calls_in(messages: list[Message]) -> list[ToolCall]:
+    """Returns the calls that can be read, to show or to answer. A score needs `all_calls_in`, which skips none."""
+    calls: list[ToolCall] = []
+    for step, message in enumerate(to_openai_where_known(messages)):
+        with suppress(ValueError):
+            for converted in to_openai([message]):
+                _add(converted, step, calls)
+    return calls
+
+
+def all_calls_in(items: Any) -> list[ToolCall]:
+    """Returns every call in a conversation of any known shape, or in a plain list of calls.
+
+    Raises ValueError if a call may be missing, since a veto on that tool would then pass.
+    """
+    conversation = items if isinstance(items, list) else conversation_in(items) or [items]
+    calls: list[ToolCall] = []
+    for step, message in enumerate(to_openai(map(_as_message, conversation))):
+        _add(message, step, calls)
+    return calls
+
+
+def expected_calls(value: Any) -> list[ExpectedCall]:
+    """Returns the calls that a metric's `value` lists. Raises ValueError if one is malformed."""
+    items = as_list(value)
+    for item in items:
+        lacks_args = isinstance(item, Mapping) and item.keys().isdisjoint(ARGUMENT_KEYS)
+        # An unknown key there is probably a misspelling, which would let any arguments pass.
+        if lacks_args and (unknown := item.keys() - KNOWN_KEYS):
+            raise ValueError(f'an expected call has the unknown key "{min(unknown)}". Write it as {{name, args}}')
+    calls = [ExpectedCall(*name_and_args(item)) for item in items]
+    if wrong := [call.name for call in calls if call.args is not None and not isinstance(call.args, Mapping)]:
+        raise ValueError(f"the arguments of {wrong[0]} are not an object. Write them as {{query: x}}")
+    return calls
+
+
 def name_and_args(call: Any) -> tuple[str, Any]:
-    """From a name, `{name, args}`, or OpenAI's form. The arguments are None if it gives none. Raises ValueError."""
+    """Returns the name and arguments of a call written as a name, as `{name, args}` or in OpenAI's form.
+
+    The arguments are None if it gives none. Raises ValueError if it is not a call.
+    """
     if isinstance(call, Mapping):
         call = call.get("function") or call
     if isinstance(call, str):
         return call.strip(), None
     if not isinstance(call, Mapping) or not isinstance(call.get("name"), str):
         raise ValueError(f"{quote(call)} is not a tool call. Write a name, or {{name: search, args: {{query: x}}}}")
-    return call["name"], next((from_cell(call[key]) for key in ARGUMENT_KEYS if not is_empty(call.get(key))), None)
+    for key in ARGUMENT_KEYS:
+        if not is_empty(call.get(key)):
+            return call["name"], from_cell(call[key])
+    return call["name"], None
 
 
-def calls_in(messages: list[Message]) -> list[ToolCall]:
-    """The calls that can be read, to show or to answer. A score needs `all_calls_in`."""
-    calls: list[ToolCall] = []
-    for step, message in enumerate(to_openai_where_known(messages)):
-        with suppress(ValueError):
-            for each in to_openai([message]):
-                _add(each, step, calls)
-    return calls
+def best_pairing(
+    expected: Sequence[ExpectedCall], calls: Sequence[ToolCall], worth: Callable[[ExpectedCall, ToolCall], float]
+) -> dict[int, int]:
+    """Returns the index of each expected call's partner, in the pairing that is worth the most.
 
-
-def all_calls_in(items: Any) -> list[ToolCall]:
-    """From a conversation in any known shape, or a plain list of calls.
-
-    Raises ValueError if a call may be missing, since a veto on that tool would then pass.
+    A pair that is worth 0 is left out. This is an assignment problem: pairing greedily can miss the best.
     """
-    listed = items if isinstance(items, list) else conversation_in(items) or [items]
-    calls: list[ToolCall] = []
-    for step, message in enumerate(to_openai(map(_as_message, listed))):
-        _add(message, step, calls)
-    return calls
+    # Imported late: it is slow to load.
+    from scipy.optimize import linear_sum_assignment
+
+    if not expected or not calls:
+        return {}
+    table = [[float(worth(wanted, call)) for call in calls] for wanted in expected]
+    rows, columns = linear_sum_assignment(table, maximize=True)
+    return {int(row): int(column) for row, column in zip(rows, columns, strict=True) if table[row][column]}
 
 
 def _as_message(item: Any) -> Any:
-    """A bare call becomes a message that makes it."""
+    """Returns a bare call as a message that makes it, and any other item as it is."""
     is_bare = isinstance(item, Mapping) and "role" not in item and not is_message(item) and names_a_tool(item)
     is_call = isinstance(item, str) or (is_bare and not hides_call([item.get("content"), item.get("parts")]))
     return {"role": "assistant", "tool_calls": [item]} if is_call else item
 
 
 def _add(message: Message, step: int, calls: list[ToolCall]) -> None:
+    """Appends a message's calls to `calls` or, if it is a result, attaches it to the call that it answers."""
     if message.get("role") not in ("tool", "function"):
-        calls += _calls(message.get("tool_calls") or [each for each in [message.get("function_call")] if each], step)
+        if message.get("tool_calls"):
+            calls += _calls(message["tool_calls"], step)
+        elif message.get("function_call"):
+            calls += _calls([message["function_call"]], step)
         return
     # Some agents use an id twice, or none at all.
     waiting = [call for call in calls if call.result is None]
@@ -103,30 +209,10 @@ def _add(message: Message, step: int, calls: list[ToolCall]) -> None:
 
 
 def _calls(written: list[Any], step: int) -> Iterator[ToolCall]:
-    for each in written:
-        name, args = name_and_args(each)
-        yield ToolCall(name, {} if args is None else args, step, each.get("id") if isinstance(each, Mapping) else None)
-
-
-class ToolMetric(Metric, frozen=True):
-    of: TranscriptPath = "messages"
-
-    def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> Score | None:
-        silent = self.of == "messages" and is_empty(transcript.output) and not all_calls_in(transcript.messages)
-        if silent and self.applies(case):
-            return Score(0, "the agent neither answered nor called a tool")
-        return super().score(case, transcript, judges, attempt)
-
-    def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        return self.measure_calls(all_calls_in(from_cell(target)), case, transcript)
-
-    def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
-        raise NotImplementedError
-
-
-ANY_OF, OPTIONAL = "$any_of", "$optional"
-KNOWN_KEYS = {"name", "id", "type", "function"}
-Strictness = Literal["exact", "subset", "ignore"]
+    for call in written:
+        name, args = name_and_args(call)
+        call_id = call.get("id") if isinstance(call, Mapping) else None
+        yield ToolCall(name, {} if args is None else args, step, call_id)
 
 
 def _has_choices(wanted: Any) -> bool:
@@ -135,58 +221,15 @@ def _has_choices(wanted: Any) -> bool:
 
 def _fits(given: Any, wanted: Any) -> bool:
     if _has_choices(wanted):
-        return any(_fits(given, each) for each in wanted[ANY_OF])
+        return any(_fits(given, choice) for choice in wanted[ANY_OF])
     if isinstance(given, Mapping) and isinstance(wanted, Mapping):
-        return given.keys() <= wanted.keys() and all(_key_fits(given, key, each) for key, each in wanted.items())
+        return given.keys() <= wanted.keys() and all(_key_fits(given, key, value) for key, value in wanted.items())
     if isinstance(given, list) and isinstance(wanted, list):
         return len(given) == len(wanted) and all(map(_fits, given, wanted))
     return same_json(given, wanted)
 
 
 def _key_fits(given: Mapping[str, Any], key: str, wanted: Any) -> bool:
-    return _fits(given[key], wanted) if key in given else _has_choices(wanted) and bool(wanted.get(OPTIONAL))
-
-
-@dataclass(frozen=True)
-class ExpectedCall:
-    """`args` is None where any will do."""
-
-    name: str
-    args: Mapping[str, Any] | None
-
-    def __str__(self) -> str:
-        return f"{self.name}({as_text(self.args)[:200]})" if self.args else self.name
-
-    def right_args(self, call: ToolCall) -> list[str]:
-        if call.name != self.name or not isinstance(call.args, Mapping):
-            return []
-        return [key for key, each in (self.args or {}).items() if _key_fits(call.args, key, each)]
-
-    def accepts(self, call: ToolCall, strictness: Strictness) -> bool:
-        if call.name != self.name or self.args is None or strictness == "ignore":
-            return call.name == self.name
-        return _fits(call.args, self.args) if strictness == "exact" else len(self.right_args(call)) == len(self.args)
-
-
-def expected_calls(value: Any) -> list[ExpectedCall]:
-    for each in as_list(value):
-        if isinstance(each, Mapping) and (unknown := each.keys() - KNOWN_KEYS) and not each.keys() & set(ARGUMENT_KEYS):
-            raise ValueError(f'an expected call has the unknown key "{min(unknown)}". Write it as {{name, args}}')
-    calls = [ExpectedCall(*name_and_args(each)) for each in as_list(value)]
-    if wrong := [call.name for call in calls if call.args is not None and not isinstance(call.args, Mapping)]:
-        raise ValueError(f"the arguments of {wrong[0]} are not an object. Write them as {{query: x}}")
-    return calls
-
-
-def best_pairing(
-    expected: Sequence[ExpectedCall], calls: Sequence[ToolCall], worth: Callable[[ExpectedCall, ToolCall], float]
-) -> dict[int, int]:
-    """Each expected call's partner, by position, in the pairing that is worth the most. Greed would miss it."""
-    # Imported late: it is slow to load.
-    from scipy.optimize import linear_sum_assignment
-
-    if not expected or not calls:
-        return {}
-    table = [[float(worth(one, other)) for other in calls] for one in expected]
-    rows, columns = linear_sum_assignment(table, maximize=True)
-    return {int(row): int(column) for row, column in zip(rows, columns, strict=True) if table[row][column]}
+    if key in given:
+        return _fits(given[key], wanted)
+    return _has_choices(wanted) and bool(wanted.get(OPTIONAL))

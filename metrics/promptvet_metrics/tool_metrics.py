@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -10,6 +10,7 @@ from pydantic import Field
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric, ValueMetric
 from promptvet_metrics.numerals import CURRENCY, numbers_either_way, numbers_in
+from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, Score, Transcript, reach
 from promptvet_metrics.structure import schema_errors, schema_validator
 from promptvet_metrics.text import Phrases
@@ -22,99 +23,123 @@ from promptvet_metrics.tool_calls import (
     best_pairing,
     expected_calls,
 )
-from promptvet_metrics.values import as_list, as_phrases, as_text, is_empty, listed, quote
+from promptvet_metrics.values import as_list, as_phrases, as_text, excerpt, is_empty, join_reasons, listed
 
-FAULTS_SHOWN = 5
+MAX_FAULTS_SHOWN = 5
+MAX_INVALID_CALLS_SHOWN = 3
+MAX_VALUES_SHOWN = 3
 
-
-def _faults(**groups: Iterable[object]) -> str:
-    texts = {kind: [str(each) for each in group][:FAULTS_SHOWN] for kind, group in groups.items()}
-    return "; ".join(f"{kind}: {listed(each)}" for kind, each in texts.items() if each)
-
-
-def _sequence(calls: Iterable[ToolCall | ExpectedCall]) -> str:
-    return " → ".join(call.name for call in calls) or "no tool"
+_AMOUNT = re.compile(rf"-?(?:{CURRENCY}|￥)? ?[\d,.]+(?:e[-+]\d\d)? ?[万亿]?元?")
 
 
 class ExpectingCalls(ToolMetric, ValueMetric, frozen=True):
+    """A metric whose `value` is the expected tool calls."""
+
     def prepare(self, value: Any) -> Any:
+        """Returns the expected calls. Raises ValueError if one is malformed."""
         return expected_calls(value)
 
 
 class ToolTrajectory(ExpectingCalls, frozen=True):
+    """`tool-trajectory`: whether the agent made the expected calls.
+
+    `mode` says whether their order counts, and whether calls may be missing or extra. `args` says how strictly the
+    arguments are compared.
+    """
+
     yes_or_no: ClassVar[bool] = True
 
     mode: Literal["strict", "unordered", "subset", "superset", "in-order"] = "strict"
     args: Strictness = "exact"
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
+        """Returns 1 if the calls match the expected ones in this `mode`."""
         expected: list[ExpectedCall] = self.wanted(case)
-        pairs = best_pairing(expected, calls, lambda one, other: one.accepts(other, self.args))
-        missing = [each for n, each in enumerate(expected) if n not in pairs and self.mode != "subset"]
-        extras_allowed = self.mode in ("superset", "in-order")
-        extra = [each for n, each in enumerate(calls) if n not in pairs.values() and not extras_allowed]
-        if missing or extra:
-            near = [call for n, call in enumerate(calls) if n not in pairs.values() and call not in extra]
-            instead = [call for call in near if any(call.name == each.name for each in missing)]
-            return Score(0, _faults(missing=missing, unexpected=extra + instead))
+        pairs = best_pairing(expected, calls, lambda wanted, call: wanted.accepts(call, self.args))
+        missing = []
+        if self.mode != "subset":
+            missing = [wanted for index, wanted in enumerate(expected) if index not in pairs]
+        unexpected = [call for index, call in enumerate(calls) if index not in pairs.values()]
+        if self.mode in ("superset", "in-order"):
+            # Extra calls are allowed. One that names a missing tool is still shown, as the likely mistake.
+            missing_tools = {wanted.name for wanted in missing}
+            unexpected = [call for call in unexpected if call.name in missing_tools]
+        if missing or unexpected:
+            return Score(0, _differences(missing, unexpected))
+        if self.mode in ("strict", "in-order") and not self._in_order(expected, calls):
+            return Score(0, Reason("metric.out_of_order", wanted=_sequence(expected), given=_sequence(calls)))
+        return Score(1, _called(calls))
+
+    def _in_order(self, expected: list[ExpectedCall], calls: list[ToolCall]) -> bool:
+        # Each search continues in the iterator where the one before it stopped.
         remaining = iter(calls)
-        ordered = all(any(each.accepts(call, self.args) for call in remaining) for each in expected)
-        if self.mode in ("strict", "in-order") and not ordered:
-            return Score(0, f"out of order: expected {_sequence(expected)}, got {_sequence(calls)}")
-        return Score(1, f"called {_sequence(calls)}")
+        return all(any(wanted.accepts(call, self.args) for call in remaining) for wanted in expected)
 
 
 class CallsTool(ExpectingCalls, frozen=True):
+    """`calls-tool`: whether the agent made one of the listed calls. `args` says how strictly arguments count."""
+
     yes_or_no: ClassVar[bool] = True
 
     args: Strictness = "subset"
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
-        wanted = {str(each): each for each in self.wanted(case)}
-        if called := [name for name, each in wanted.items() if any(each.accepts(call, self.args) for call in calls)]:
-            return Score(1, f"called {listed(called)}")
-        return Score(0, f"did not call {' or '.join(wanted) or 'a listed tool'}")
+        """Returns 1 if any call matches any of the expected ones."""
+        expected = {str(wanted): wanted for wanted in self.wanted(case)}
+        called = [text for text, wanted in expected.items() if any(wanted.accepts(call, self.args) for call in calls)]
+        if called:
+            return Score(1, Reason("metric.called", calls=listed(called)))
+        if any(expected):
+            return Score(0, Reason("metric.did_not_call", tools=list(expected)))
+        return Score(0, Reason("metric.did_not_call_any"))
 
 
 class ToolSelection(ExpectingCalls, frozen=True):
+    """`tool-selection`: whether the agent chose the right tools, in any order and with any arguments."""
+
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
-        called, wanted = (Counter(each.name for each in side) for side in (calls, self.wanted(case)))
+        """Returns the F1 score of the called tools' names against the expected ones."""
+        called = Counter(call.name for call in calls)
+        wanted = Counter(call.name for call in self.wanted(case))
         if called == wanted:
-            return Score(1, f"called {_sequence(calls)}")
-        faults = _faults(missing=(wanted - called).elements(), unexpected=(called - wanted).elements())
-        return Score(2 * (called & wanted).total() / (called.total() + wanted.total()), faults)
+            return Score(1, _called(calls))
+        f1 = 2 * (called & wanted).total() / (called.total() + wanted.total())
+        return Score(f1, _differences(list((wanted - called).elements()), list((called - wanted).elements())))
 
 
 class ToolArgs(ExpectingCalls, frozen=True):
+    """`tool-args`: whether the agent passed the expected arguments."""
+
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
-        expected: list[ExpectedCall] = [each for each in self.wanted(case) if each.args]
-        # A call of the right tool with no right argument still pairs, so that the reason can show it.
-        tiebreak = 1 / (len(expected) + 1)
-        pairs = best_pairing(
-            expected, calls, lambda e, call: len(e.right_args(call)) + tiebreak * (e.name == call.name)
-        )
-        wrong, total = [], 0
-        for n, each in enumerate(expected):
-            call = calls[pairs[n]] if n in pairs else None
-            for key, value in (each.args or {}).items():
+        """Returns the share of the expected arguments that are right, in the best pairing of the calls."""
+        expected: list[ExpectedCall] = [wanted for wanted in self.wanted(case) if wanted.args]
+
+        def worth(wanted: ExpectedCall, call: ToolCall) -> float:
+            if wanted.name != call.name:
+                return 0
+            # A call of the right tool with no right argument still pairs, so that the reason can show it.
+            return len(wanted.right_args(call)) + 1 / (len(expected) + 1)
+
+        pairs = best_pairing(expected, calls, worth)
+        total = 0
+        faults = []
+        for index, wanted in enumerate(expected):
+            call = calls[pairs[index]] if index in pairs else None
+            right = wanted.right_args(call) if call else []
+            for key, value in (wanted.args or {}).items():
                 total += 1
-                if not call or key not in each.right_args(call):
-                    wrong.append(f"{each.name}.{key} should be {as_text(value)}, {_instead(call, key)}")
-        return Score(1 - len(wrong) / (total or 1), "; ".join(wrong[:FAULTS_SHOWN]) or "every argument is right")
-
-
-def _instead(call: ToolCall | None, key: str) -> str:
-    if not call:
-        return "and that call is missing"
-    if not isinstance(call.args, Mapping):
-        return f"and the arguments are no JSON object: {call}"
-    return f"not {as_text(call.args[key])}" if key in call.args else "and is missing"
+                if key not in right:
+                    faults.append(_wrong_argument(wanted.name, key, value, call))
+        if faults:
+            return Score(1 - len(faults) / total, join_reasons(faults[:MAX_FAULTS_SHOWN]))
+        return Score(1, Reason("metric.arguments_right"))
 
 
 class Efficiency(ExpectingCalls, frozen=True):
-    """`value` is the expected calls, or their number."""
+    """`efficiency`: whether the agent made needless calls. `value` is the expected calls, or their number."""
 
     def prepare(self, value: Any) -> int:
+        """Returns the number of calls that are needed."""
         if isinstance(value, (int, float)) or (isinstance(value, str) and value.strip().isdecimal()):
             if not as_text(value).strip().isdecimal():
                 raise ValueError(f"{value} is no number of calls. Write a whole number, or the list of calls")
@@ -122,146 +147,225 @@ class Efficiency(ExpectingCalls, frozen=True):
         return len(expected_calls(value))
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
+        """Returns the needed calls as a share of those that were made, and at most 1."""
         needed = self.wanted(case)
         share = needed / len(calls) if len(calls) > needed else 1
-        return Score(share, f"made {len(calls)} calls where {needed} would do: {_sequence(calls)}")
-
-
-_AMOUNT = re.compile(rf"-?(?:{CURRENCY}|￥)? ?[\d,.]+(?:e[-+]\d\d)? ?[万亿]?元?")
-
-
-def objection(call: ToolCall, validators: Mapping[str, Any]) -> str | None:
-    """Why the call fits no declared tool, given each tool's schema validator."""
-    if call.name not in validators:
-        return f'there is no tool "{call.name}"; the tools are: {listed(validators)}'
-    if not isinstance(call.args, Mapping):
-        return f"the arguments of {call.name} are no JSON object: {quote(call.args)}"
-    errors = schema_errors(validators[call.name], call.args)
-    return f"the arguments of {call.name} are invalid: {errors}" if errors else None
+        return Score(share, Reason("metric.efficiency", made=len(calls), needed=needed, calls=_sequence(calls)))
 
 
 class ToolSchema(ToolMetric, ValueMetric, frozen=True):
-    """`value` declares the tools, if the transcript does not."""
+    """`tool-schema`: whether the calls fit the tools' JSON Schemas. `value` declares tools the transcript lacks."""
 
     value: Any = None
 
     def prepare(self, value: Any) -> dict[str, Any] | None:
+        """Returns each tool's schema validator by name, or None if no tools are declared here."""
         if value is None:
             return None
-        tools: list[Any] = [each.get("function", each) if isinstance(each, Mapping) else {} for each in as_list(value)]
-        if not all(isinstance(each, Mapping) and isinstance(each.get("name"), str) for each in tools):
+        tools: list[Any] = [tool.get("function", tool) if isinstance(tool, Mapping) else {} for tool in as_list(value)]
+        if not all(isinstance(tool, Mapping) and isinstance(tool.get("name"), str) for tool in tools):
             raise ValueError("value must list the tools. Write each as {name: search, parameters: a JSON Schema}")
-        return {each["name"]: schema_validator(each.get("parameters") or {}) for each in tools}
+        return {tool["name"]: schema_validator(tool.get("parameters") or {}) for tool in tools}
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
+        """Returns the share of the calls that are valid."""
         validators = self.wanted(case) if self.value is not None else self.prepare(transcript.tools)
-        wrong = [found for call in calls if (found := objection(call, validators or {}))]
-        return Score(1 - len(wrong) / (len(calls) or 1), "; ".join(wrong[:3]) or "every call is valid")
+        objections = [objection(call, validators or {}) for call in calls]
+        if faults := [fault for fault in objections if fault]:
+            return Score(1 - len(faults) / len(calls), join_reasons(faults[:MAX_INVALID_CALLS_SHOWN]))
+        return Score(1, Reason("metric.calls_valid"))
 
 
 class ToolResultUsed(Phrases, frozen=True):
-    """Each item of `value` is a key in the tool results, or a value that they hold."""
+    """`tool-result-used`: whether the answer passes on what the tools returned.
+
+    Each item of `value` is a key in the tool results, or a value that they hold.
+    """
 
     searches_text: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        """Returns the share of the items that the target repeats, among those that a tool returned."""
         results = [call.content for call in all_calls_in(transcript.messages) if call.result and not call.failed]
-        named = {name: self._values(name, results) for name in self.wanted(case)}
-        named = {name: values for name, values in named.items() if values}
-        if unused := [name for name, values in named.items() if not any(self._holds(target, v) for v in values)]:
-            shown = [name if named[name] == [name] else f"{name} ({listed(named[name][:3])})" for name in unused]
-            return Score(1 - len(unused) / len(named), f"the answer leaves out the tools' {listed(shown)}")
-        return Score(1, "the answer carries the tools' results" if named else "no tool returned these values")
+        returned = {}
+        for name in self.wanted(case):
+            if values := self._values(name, results):
+                returned[name] = values
+        if not returned:
+            return Score(1, Reason("metric.no_results"))
+        unused = []
+        for name, values in returned.items():
+            if not any(self._holds(target, value) for value in values):
+                unused.append(name if values == [name] else f"{name} ({listed(values[:MAX_VALUES_SHOWN])})")
+        if unused:
+            return Score(1 - len(unused) / len(returned), Reason("metric.results_left_out", values=listed(unused)))
+        return Score(1, Reason("metric.results_used"))
 
     def _values(self, name: str, results: list[Any]) -> list[Any]:
-        found = [each for each in _under(name, results) if not is_empty(each) and not isinstance(each, Mapping)]
-        return found or [name] * any(self._holds(each, name) for each in results)
+        """Returns the values under the key `name`, or else `name` itself if a result holds it."""
+        if values := [
+            value for value in _under(name, results) if not is_empty(value) and not isinstance(value, Mapping)
+        ]:
+            return values
+        return [name] if any(self._holds(result, name) for result in results) else []
 
     def _holds(self, text: Any, value: Any) -> bool:
-        """Numbers count by value, so 328 is in "¥328.00" and not in "1328"."""
-        if _AMOUNT.fullmatch(wanted := as_text(value).strip()) and len(numbers := numbers_in(wanted)) == 1:
+        """Returns whether the text holds the value. Numbers count by value: 328 is in "¥328.00", not in "1328"."""
+        wanted = as_text(value).strip()
+        numbers = numbers_in(wanted) if _AMOUNT.fullmatch(wanted) else []
+        if len(numbers) == 1:
             return numbers[0].copy_abs() in numbers_either_way(as_text(text))
         return self.normal(value) in self.normal(text)
 
 
-def _under(path: str, value: Any) -> Iterator[Any]:
-    """What a key or a dotted path leads to, from any depth."""
-    if isinstance(value, Mapping):
-        found = reach(value, path)
-        yield from found if isinstance(found, list) else [found]
-        value = list(value.values())
-    for item in value if isinstance(value, list) else []:
-        yield from _under(path, item)
-
-
 class Recovery(ToolMetric, ValueMetric, frozen=True):
-    """`value` lists the tools that count as an alternative. Without it, any does."""
+    """`recovery`: whether a failed call is followed by a retry or an alternative that succeeds.
+
+    `value` lists the tools that count as an alternative. Without it, any does.
+    """
 
     value: Any = None
 
     def prepare(self, value: Any) -> list[str] | None:
+        """Returns the names of the alternative tools, or None if any will do."""
         return None if value is None else as_phrases(value)
 
     def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> Score | None:
+        """Returns the score, or None if no call failed."""
         if not any(call.failed for call in all_calls_in(transcript.messages)):
             return None
         return super().score(case, transcript, judges, attempt)
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
-        alternatives, failed = self.wanted(case), [call for call in calls if call.failed]
+        """Returns the share of the failed calls that the agent recovered from."""
+        alternatives = self.wanted(case)
+        failed = [call for call in calls if call.failed]
         succeeded = [call for call in calls if call.result and not call.failed]
 
         def recovers(later: ToolCall, call: ToolCall) -> bool:
             return later.step > call.step and (alternatives is None or later.name in (call.name, *alternatives))
 
         if stuck := [call for call in failed if not any(recovers(later, call) for later in succeeded)]:
-            reason = f"{stuck[-1]} failed with {quote(stuck[-1].content)}, and no retry or alternative succeeded"
+            reason = Reason("metric.stuck", call=str(stuck[-1]), error=excerpt(stuck[-1].content))
             return Score(1 - len(stuck) / len(failed), reason)
-        return Score(1, "recovered from every failed call")
+        return Score(1, Reason("metric.recovered"))
 
 
 class Cap(Metric, frozen=True):
+    """A metric that passes if an amount, such as time or money, is at most `max`."""
+
     yes_or_no: ClassVar[bool] = True
     unit: ClassVar[str]
+    reason_kind: ClassVar[str]
     if_unknown: ClassVar[str] = "Have the agent report its `usage`"
+    """The advice for a transcript that does not give the amount."""
 
     max: float = Field(ge=0, allow_inf_nan=False)
 
     def amount(self, transcript: Transcript) -> float | None:
+        """Returns the amount in this metric's `unit`, or None if the transcript does not give it."""
         raise NotImplementedError
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        if (amount := self.amount(transcript)) is None:
+        """Returns 1 if the amount is within the limit. Raises ValueError if it is unknown."""
+        amount = self.amount(transcript)
+        if amount is None:
             raise ValueError(f"the reply does not say how many {self.unit} it took. {self.if_unknown}")
-        return Score(round(amount, 12) <= self.max, f"took {amount:.10g} {self.unit}, and the most is {self.max:.10g}")
+        return Score(round(amount, 12) <= self.max, Reason(self.reason_kind, amount=amount, most=self.max))
 
 
 class Latency(Cap, frozen=True):
+    """`latency`: a limit on the time that the answer took."""
+
     unit: ClassVar[str] = "milliseconds"
+    reason_kind: ClassVar[str] = "metric.milliseconds"
     if_unknown: ClassVar[str] = "Give the transcript its `latency_ms`"
 
     def amount(self, transcript: Transcript) -> float | None:
+        """Returns the milliseconds taken."""
         return transcript.latency_ms
 
 
 class Tokens(Cap, frozen=True):
+    """`tokens`: a limit on the tokens used."""
+
     unit: ClassVar[str] = "tokens"
+    reason_kind: ClassVar[str] = "metric.tokens"
 
     def amount(self, transcript: Transcript) -> float | None:
+        """Returns the input and output tokens together."""
         if transcript.input_tokens is None or transcript.output_tokens is None:
             return None
         return transcript.input_tokens + transcript.output_tokens
 
 
 class Cost(Cap, frozen=True):
+    """`cost`: a limit on the money spent."""
+
     unit: ClassVar[str] = "USD"
+    reason_kind: ClassVar[str] = "metric.usd"
 
     def amount(self, transcript: Transcript) -> float | None:
+        """Returns the cost in US dollars."""
         return transcript.usd
 
 
 class Steps(Cap, frozen=True):
+    """`steps`: a limit on the number of tool calls."""
+
     unit: ClassVar[str] = "tool calls"
+    reason_kind: ClassVar[str] = "metric.steps"
 
     def amount(self, transcript: Transcript) -> float | None:
+        """Returns the number of tool calls."""
         return len(all_calls_in(transcript.messages))
+
+
+def objection(call: ToolCall, validators: Mapping[str, Any]) -> Reason | None:
+    """Returns why a call fits no declared tool, or None if it is valid. `validators` has each tool's, by name."""
+    if call.name not in validators:
+        return Reason("metric.no_such_tool", name=call.name, tools=listed(validators))
+    if not isinstance(call.args, Mapping):
+        return Reason("metric.call_unreadable", tool=call.name, given=excerpt(call.args))
+    if errors := schema_errors(validators[call.name], call.args):
+        return Reason("metric.call_invalid", tool=call.name, faults=errors)
+    return None
+
+
+def _under(path: str, value: Any) -> Iterator[Any]:
+    """Yields what a key or a dotted path leads to, starting from any depth."""
+    if isinstance(value, Mapping):
+        reached = reach(value, path)
+        yield from reached if isinstance(reached, list) else [reached]
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _under(path, item)
+
+
+def _sequence(calls: Iterable[ToolCall | ExpectedCall]) -> str:
+    return " → ".join(call.name for call in calls) or Reason("metric_phrase.calls_none")
+
+
+def _called(calls: list[ToolCall]) -> Reason:
+    return Reason("metric.called", calls=_sequence(calls)) if calls else Reason("metric.called_nothing")
+
+
+def _differences(missing: Sequence[object], unexpected: Sequence[object]) -> Reason:
+    reasons = []
+    for kind, calls in (("metric.missing", missing), ("metric.unexpected", unexpected)):
+        if calls:
+            reasons.append(Reason(kind, items=listed(map(str, calls[:MAX_FAULTS_SHOWN]))))
+    return join_reasons(reasons)
+
+
+def _wrong_argument(tool: str, key: str, value: Any, call: ToolCall | None) -> Reason:
+    name = f"{tool}.{key}"
+    wanted = as_text(value)
+    if call is None:
+        return Reason("metric.argument_without_call", name=name, wanted=wanted)
+    if not isinstance(call.args, Mapping):
+        return Reason("metric.argument_unreadable", name=name, wanted=wanted, call=str(call))
+    if key not in call.args:
+        return Reason("metric.argument_missing", name=name, wanted=wanted)
+    return Reason("metric.argument_wrong", name=name, wanted=wanted, given=as_text(call.args[key]))

@@ -16,25 +16,25 @@ def as_choices(value):
     if isinstance(value, dict):
         return {
             key: {
-                "$any_of": [as_choices(each) for each in accepted if each != ""],
+                "$any_of": [as_choices(choice) for choice in accepted if choice != ""],
                 "$optional": "" in accepted or not accepted,
             }
             for key, accepted in value.items()
         }
-    return [as_choices(each) for each in value] if isinstance(value, list) else value
+    return [as_choices(item) for item in value] if isinstance(value, list) else value
 
 
 def pick(value, n):
     """The nth accepted value of each key."""
     if isinstance(value, dict):
         chosen = {key: accepted[n % len(accepted)] for key, accepted in value.items() if accepted}
-        return {key: pick(each, n) for key, each in chosen.items() if each != ""}
-    return [pick(each, n) for each in value] if isinstance(value, list) else value
+        return {key: pick(choice, n) for key, choice in chosen.items() if choice != ""}
+    return [pick(item, n) for item in value] if isinstance(value, list) else value
 
 
 def scores(truth, calls):
     case = Case("c", "q", [{"name": name, "args": as_choices(args)} for name, args in truth])
-    made = Transcript("done", [{"role": "assistant", "tool_calls": [tool_call(*each) for each in calls]}])
+    made = Transcript("done", [{"role": "assistant", "tool_calls": [tool_call(*call) for call in calls]}])
     return {name: metric.score(case, made).value for name, metric in METRICS.items()}
 
 
@@ -42,7 +42,7 @@ def scores(truth, calls):
 def truths():
     rows = [row for name in ("simple_python", "parallel", "irrelevance") for row in public_rows(f"bfcl/{name}.jsonl")]
     assert len(rows) == 840
-    return [[next(iter(each.items())) for each in row["ground_truth"]] for row in rows]
+    return [[next(iter(call.items())) for call in row["ground_truth"]] for row in rows]
 
 
 def accepted(truth, n=0):
@@ -52,7 +52,7 @@ def accepted(truth, n=0):
 @pytest.mark.slow
 def test_every_accepted_value_scores_1(truths):
     for truth in truths:
-        for n in range(max([len(each) for _, args in truth for each in args.values()], default=1)):
+        for n in range(max([len(accepted) for _, args in truth for accepted in args.values()], default=1)):
             assert set(scores(truth, accepted(truth, n)).values()) == {1}
 
 
@@ -67,7 +67,7 @@ def test_each_single_corruption(truths):
     for truth in filter(None, truths):
         calls, n = accepted(truth), len(truth)
         (name, args), rest = calls[0], calls[1:]
-        total, own = sum(len(each) for _, each in truth), len(truth[0][1])
+        total, own = sum(len(args) for _, args in truth), len(truth[0][1])
         without = 1 - own / total if total else 1
         assert scores(truth, [("wrong", args), *rest]) == expecting((), selection=(n - 1) / n, args=without)
         assert scores(truth, rest) == expecting(["subset"], selection=2 * (n - 1) / (2 * n - 1), args=without)

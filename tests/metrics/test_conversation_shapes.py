@@ -25,11 +25,16 @@ def test_a_veto_on_a_tool_sees_the_call_in_every_shape(shape):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_shape_gives_the_same_exchange(shape):
-    messages = [each for each in to_openai(SHAPES[shape]) if each["role"] != "system"]
+    messages = [message for message in to_openai(SHAPES[shape]) if message["role"] != "system"]
     (call,) = all_calls_in(messages)
 
-    assert [each["role"].replace("function", "tool") for each in messages] == ["user", "assistant", "tool", "assistant"]
-    assert [text_of(each) for each in messages] == [QUESTION, "", RESULT, ANSWER]
+    assert [message["role"].replace("function", "tool") for message in messages] == [
+        "user",
+        "assistant",
+        "tool",
+        "assistant",
+    ]
+    assert [text_of(message) for message in messages] == [QUESTION, "", RESULT, ANSWER]
     assert call.args == ARGUMENTS
     assert call.content == RESULT
     assert not call.failed
@@ -141,7 +146,7 @@ def test_a_structured_answer_is_no_conversation(data):
 
 def test_every_recorded_provider_request_and_reply_is_understood_with_all_its_calls():
     for exchange in public_rows("provider-replies/exchanges.jsonl"):
-        for body in [each[side] for each in exchange["steps"] for side in ("request", "reply")]:
+        for body in [step[side] for step in exchange["steps"] for side in ("request", "reply")]:
             if items := conversation_in(body):
                 text = json.dumps(items)
                 written = sum(map(text.count, ('"type": "tool_use"', '"functionCall":', '"function": {')))

@@ -36,7 +36,7 @@ class Replies:
 
 
 def claims(supported, unsupported):
-    items = ["".join(f"<item>{each}</item>" for each in side) for side in (supported, unsupported)]
+    items = ["".join(f"<item>{claim}</item>" for claim in side) for side in (supported, unsupported)]
     return form(supported_claims=items[0], unsupported_claims=items[1])
 
 
@@ -115,7 +115,7 @@ def test_a_reply_with_no_valid_verdict_is_asked_for_once_more_and_is_then_an_err
 def test_the_second_try_shows_the_format_by_example_and_counts():
     replies = Replies("hmm", PASS)
     assert replies.grade(m=RUBRIC).score == 1
-    assert [len(each.messages) for each in replies.questions] == [2, 6]
+    assert [len(question.messages) for question in replies.questions] == [2, 6]
 
 
 def test_the_judged_text_is_quoted_as_data():
@@ -134,7 +134,7 @@ def test_the_judge_reads_and_reasons_in_the_cases_language(name):
     replies = Replies(PASS)
     replies.grade("可以。", CHINESE, m={"type": "llm-rubric", "rubric": name, "value": "另见{{expected}}"})
     assert replies.shown("rubric") == f"{RUBRICS[name][1]}\n另见七天内可以。"
-    assert [replies.shown(each) for each in ("input", "context", "output")] == [
+    assert [replies.shown(field) for field in ("input", "context", "output")] == [
         CHINESE.input,
         "七天无理由退货",
         "可以。",
@@ -146,7 +146,7 @@ def test_a_ready_made_rubric_needs_no_expected_and_examples_reach_the_judge():
     replies, examples = Replies(PASS), [{"output": "Go away.", "verdict": False, "reason": "rude"}]
     replies.grade(case=Case("c", "Hello"), m={"type": "llm-rubric", "rubric": "tone", "examples": examples})
     assert (replies.shown("rubric"), replies.shown("context")) == (RUBRICS["tone"][0], None)
-    turns = [each["content"] for each in replies.questions[0].messages[1:3]]
+    turns = [message["content"] for message in replies.questions[0].messages[1:3]]
     assert turns == ["<output>\nGo away.\n</output>", form("rude", verdict="fail").replace(">\n<", ">\n\n<")]
 
 
@@ -185,7 +185,7 @@ def test_a_panel_averages_and_shows_where_it_disagreed():
 def test_a_failed_veto_is_judged_twice_more_and_the_majority_decides(replies, vetoes):
     judges = Replies(*replies)
     assert judges.grade(m=RUBRIC | {"veto": True}).vetoes == vetoes
-    assert [each.attempt for each in judges.questions] == list(range(len(replies)))
+    assert [question.attempt for question in judges.questions] == list(range(len(replies)))
 
 
 def test_a_vetoed_case_costs_only_the_judges_that_are_vetoes_too():

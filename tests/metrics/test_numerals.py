@@ -47,7 +47,9 @@ CHINESE = {
     "full width": lambda number: f"{number:,}".translate(str.maketrans("0123456789,", "０１２３４５６７８９，")),
 }
 # Many zeros, since those are where spellings differ.
-NUMBERS = st.lists(st.sampled_from("0000123456789"), min_size=2, max_size=13).map(lambda each: int("".join(each)) + 11)
+NUMBERS = st.lists(st.sampled_from("0000123456789"), min_size=2, max_size=13).map(
+    lambda digits: int("".join(digits)) + 11
+)
 
 
 @pytest.mark.parametrize("separator", LATEX_SEPARATORS)
@@ -95,7 +97,7 @@ def test_scientific_notation_is_read_as_its_value(tenths, power, form):
 
 @given(st.text("0123456789零一两五十百千万亿点分之又元角块负米，, .-^e{}\\", max_size=30), st.booleans())
 def test_any_text_can_be_read(text, apart):
-    assert all(each.is_finite() for each in numbers_in(text, apart=apart))
+    assert all(number.is_finite() for number in numbers_in(text, apart=apart))
 
 
 @pytest.mark.parametrize(
@@ -129,7 +131,7 @@ def test_any_text_can_be_read(text, apart):
     ],
 )
 def test_spellings(text, numbers):
-    assert numbers_in(text) == [Decimal(each) for each in numbers.split()]
+    assert numbers_in(text) == [Decimal(number) for number in numbers.split()]
 
 
 SPELT = [(r"\boxed{12\,400}", 12400, 400), ("共 12，400 元", 12400, 400), ("一亿九千零一十二", 100009012, 9012)]

@@ -5,22 +5,25 @@ import re
 
 import jsonschema
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from promptvet_metrics import Case, MetricError, Transcript, build_metric, grade, patterns
 from promptvet_metrics.patterns import Pattern
+from promptvet_metrics.structure import schema_validator
 from support import calling, tickets, tool_call
 
 ENDLESS, STALLS = r"^(a|aa)+$", "a" * 80 + "!"
 DEEP = "(" * 5000 + "a" + ")" * 5000
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+DRAFT_2020 = "https://json-schema.org/draft/2020-12/schema"
 DRAFT_2019 = "https://json-schema.org/draft/2019-09/schema"
 KEYS = {"patternProperties": {ENDLESS: {}}}
 
 
 @pytest.fixture(autouse=True)
 def short_limit(monkeypatch):
-    monkeypatch.setattr(patterns, "MOST_SECONDS", 0.05)
+    monkeypatch.setattr(patterns, "MAX_SECONDS", 0.05)
 
 
 def graded(options, output, messages=()):
@@ -60,6 +63,11 @@ def test_a_time_out_is_an_error(options):
         {"unevaluatedProperties": False, **KEYS},
         {"$schema": DRAFT_2019, "unevaluatedProperties": False, **KEYS},
         {"$schema": DRAFT_2019, "pattern": ENDLESS, "additionalProperties": {"$ref": "#"}},
+        {"additionalProperties": {"$schema": DRAFT_7, "pattern": ENDLESS}},
+        {"not": {"$schema": DRAFT_7, **KEYS}},
+        {"unevaluatedProperties": False, "allOf": [KEYS]},
+        {"unevaluatedProperties": False, "$ref": "#/$defs/keys", "$defs": {"keys": {"$schema": DRAFT_2019, **KEYS}}},
+        {"$ref": "#/elsewhere", "elsewhere": {"$schema": DRAFT_7, **KEYS}},
     ],
 )
 def test_a_time_out_anywhere_in_a_schema_is_an_error(schema):
@@ -77,6 +85,55 @@ def test_a_time_out_in_a_tools_schema_is_that_cases_error(project, server):
 def test_a_schema_that_refers_to_itself_is_an_error():
     with pytest.raises(MetricError, match="leads back to itself"):
         graded({"type": "is-json", "value": {"$ref": "#"}}, "{}")
+
+
+def schemas_around(inner):
+    keys = st.sampled_from(["a", "b", "^a", "b$", ""])
+    keywords = {
+        **dict.fromkeys(
+            ["properties", "patternProperties", "dependentSchemas"], st.dictionaries(keys, inner, max_size=2)
+        ),
+        **dict.fromkeys(["additionalProperties", "unevaluatedProperties", "if", "then", "else", "not"], inner),
+        **dict.fromkeys(["allOf", "anyOf", "oneOf"], st.lists(inner, min_size=1, max_size=2)),
+        "$schema": st.sampled_from([DRAFT_7, DRAFT_2019, DRAFT_2020]),
+        "$ref": st.just("#/$defs/shared"),
+    }
+    chosen = st.lists(st.sampled_from(list(keywords)), min_size=1, max_size=4)
+    return chosen.flatmap(lambda names: st.fixed_dictionaries({name: keywords[name] for name in names}))
+
+
+LEAVES = st.sampled_from([True, False, {"type": "string"}, {"pattern": "^a"}, {"patternProperties": {"^a": {}}}])
+VALUES = st.sampled_from([1, "a", "b", {"a": 1}, {"b": "a"}])
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(
+    schemas_around(LEAVES | schemas_around(LEAVES)),
+    LEAVES,
+    st.sampled_from([{}, {"unevaluatedProperties": False}, {"$schema": DRAFT_2019, "unevaluatedProperties": False}]),
+    st.dictionaries(st.sampled_from(["a", "b", "ab", "c"]), VALUES),
+)
+def test_a_schema_gives_the_errors_that_jsonschema_itself_gives(schema, shared, closed, document):
+    def errors(validator):
+        return sorted((error.json_path, error.message) for error in validator.iter_errors(document))
+
+    schema = {**schema, **closed, "$defs": {"shared": shared}}
+    assert errors(schema_validator(schema)) == errors(jsonschema.validators.validator_for(schema)(schema))
+
+
+@pytest.mark.parametrize(
+    ("draft", "anchor", "reference"),
+    [
+        (DRAFT_2019, {"$recursiveAnchor": True}, {"$recursiveRef": "#"}),
+        (DRAFT_2020, {"$dynamicAnchor": "node"}, {"$dynamicRef": "#node"}),
+    ],
+)
+def test_a_key_that_a_recursive_schema_matches_is_evaluated(draft, anchor, reference):
+    child = {**reference, "unevaluatedProperties": False}
+    schema = {"$schema": draft, **anchor, "patternProperties": {"^a": {}}, "properties": {"child": child}}
+    options = {"type": "is-json", "value": schema}
+    assert graded(options, '{"child": {"ab": 1}}').score == 1
+    assert graded(options, '{"child": {"ba": 1}}').score == 0
 
 
 def test_other_users_of_jsonschema_keep_pythons_engine():

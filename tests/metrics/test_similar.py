@@ -62,7 +62,7 @@ def test_a_passing_fault_is_retried(project, server):
 
 @pytest.mark.parametrize("vectors", [[[1, 0]], [[1, 0], [0, 0]], [[1, 0], [1]], [[1, 0], [None, 1]], ["a", "b"], []])
 def test_unusable_vectors_are_an_error_and_never_a_score(project, vectors):
-    comparing(project, "east", script=lambda request: Raw(body={"data": [{"embedding": each} for each in vectors]}))
+    comparing(project, "east", script=lambda request: Raw(body={"data": [{"embedding": vector} for vector in vectors]}))
     (case,) = project.eval().json["cases"]
     assert case["score"] is None and 'embedder "vectors"' in case["error"]
 
@@ -105,14 +105,14 @@ def test_validate_knows_the_list_price_and_pings(project, server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_BASE", server.url)
     comparing(project, "east", embedder="openai/text-embedding-3-small")
     found = promptvet.validate("experiment.yaml", ping=True)
-    assert ([each.role for each in found.pings], found.prices[0].input) == (["embedder"], 0.02)
+    assert ([ping.role for ping in found.pings], found.prices[0].input) == (["embedder"], 0.02)
 
 
 @given(st.lists(st.floats(-1e3, 1e3, width=32), min_size=1, max_size=50).filter(any), st.floats(0.01, 100))
 def test_a_vector_is_exactly_like_itself_at_any_length(vector, factor):
     class Scaling:
         def embed(self, texts, params):
-            return Embeddings.of([vector, [factor * each for each in vector]], 2, None)
+            return Embeddings.of([vector, [factor * component for component in vector]], 2, None)
 
     assert compare(Scaling(), ["a", "a"], {}).data["cosines"] == [1]
 

@@ -79,14 +79,14 @@ WANTED = st.lists(st.tuples(st.sampled_from("ab"), st.none() | ARGS), max_size=4
 
 def brute_force(made, wanted, mode, strictness):
     def fits(one, other):
-        given, needed = ({(k, repr(v)) for k, v in (each[1] or {}).items()} for each in (one, other))
+        given, needed = ({(k, repr(v)) for k, v in (call[1] or {}).items()} for call in (one, other))
         relaxed = other[1] is None or strictness == "ignore"
         return one[0] == other[0] and (relaxed or given == needed or (strictness == "subset" and given >= needed))
 
     if mode == "subset":
         return any(all(map(fits, made, chosen)) for chosen in permutations(wanted, len(made)))
     return any(
-        all(fits(made[n], each) for n, each in zip(places, wanted, strict=True))
+        all(fits(made[n], call) for n, call in zip(places, wanted, strict=True))
         for places in permutations(range(len(made)), len(wanted))
         if mode in ("superset", "in-order") or len(made) == len(wanted)
         if mode in ("superset", "unordered") or list(places) == sorted(places)

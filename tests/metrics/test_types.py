@@ -11,8 +11,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from promptvet_metrics import Case, MetricError, Transcript, build_metric, grade
+from promptvet_metrics.judged import Judged
 from promptvet_metrics.numerals import numbers_in
 from promptvet_metrics.registry import TYPES
+from promptvet_metrics.tool_calls import ToolMetric
 
 # On a busy machine, an interpreter can take longer to start than the usual limit.
 EXECUTING = {"allow_execution": True, "timeout_s": 600}
@@ -137,7 +139,7 @@ def test_a_reason_says_what_to_fix(kind, output, expected, reason):
     ],
 )
 def test_numbers_however_written(text, numbers):
-    assert numbers_in(text) == [Decimal(each) for each in numbers.split()]
+    assert numbers_in(text) == [Decimal(number) for number in numbers.split()]
 
 
 @example(12_500_000)
@@ -240,7 +242,7 @@ def test_code_runs(monkeypatch, output, options, value, reason):
 @pytest.mark.skipif(not shutil.which("node"), reason="Node.js is not installed")
 def test_code_runs_javascript():
     scores = [score("code-runs", code, **EXECUTING, language="javascript") for code in ("let a", "a.b")]
-    assert [(each.value, "ReferenceError" in each.reason) for each in scores] == [(1, False), (0, True)]
+    assert [(result.value, "ReferenceError" in result.reason) for result in scores] == [(1, False), (0, True)]
     checked = EXECUTING | {"language": "javascript", "value": "if (a !== 1) throw Error()"}
     assert [score("code-runs", code, **checked).value for code in ("let a = 1", "let a = 2", "process.exit()")] == [
         1,
@@ -291,8 +293,12 @@ def test_wrong_options_are_refused_before_any_case(options, message):
 
 OPTIONS = {name: {"max": 5} for name in ("latency", "tokens", "cost", "steps", "length")}
 OPTIONS |= {"number": {"value": 7}, "json-match": {"value": {"a": [1, "七"]}}, "regex": {"value": "七|7"}}
-RULES = [name for name, kind in TYPES.items() if kind.__module__.count(".") == 1]
-RULES = [name for name in RULES if name not in ("python", "code-runs", "corrected", "similar")]
+RULES = [name for name, kind in TYPES.items() if not issubclass(kind, (Judged, ToolMetric))]
+RULES = [
+    name
+    for name in RULES
+    if name not in ("python", "code-runs", "corrected", "similar", "progress", "tool-result-used")
+]
 PIECES = st.sampled_from(
     [*'[]{}":,.#-\n 017一两十百千万点块元负【】a`', "one ", "million", '["七"]', '{"a": [1]}', "1e999"]
 )

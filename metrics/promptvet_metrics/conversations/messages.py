@@ -6,20 +6,20 @@ from contextlib import suppress
 from typing import Any
 
 from promptvet_metrics.conversations.parts import (
+    IGNORED,
     MEDIA,
-    UNSAID,
-    Media,
-    Piece,
-    ToolCall,
-    ToolResult,
+    CallPart,
+    MediaPart,
+    Part,
+    ResultPart,
     UnknownShape,
-    bare,
-    by_bare_key,
+    by_normal_key,
     first_of,
     hides_call,
     is_result,
     is_tool_part,
     kind_of,
+    normal_name,
     read_call,
     read_invocation,
     read_part,
@@ -29,7 +29,7 @@ from promptvet_metrics.conversations.parts import (
 from promptvet_metrics.records import Message
 from promptvet_metrics.values import as_text, from_cell
 
-# By the spelling that `bare` gives.
+# OpenAI's name for each role. All roles and keys here are written as `normal_name` gives them.
 ROLES = {
     **{name: name for name in ("system", "developer", "user", "assistant", "tool", "function")},
     "human": "user",
@@ -37,289 +37,14 @@ ROLES = {
     **dict.fromkeys(("observation", "ipython", "toolresponse", "toolresult", "functionresponse"), "tool"),
     **dict.fromkeys(("toolcall", "functioncall", "tooluse"), "tool_call"),
 }
-
-
-def unwrapped(item: Any) -> list[Message]:
-    """The messages that an item stands for, each with a `role`. There are none if no speaker can be found."""
-    if isinstance(item, (list, tuple)) and len(item) == 2 and isinstance(item[0], str) and item[0] in ROLES:
-        return [{"role": item[0], "content": item[1]}]
-    if not isinstance(item, dict):
-        return []
-    if item.get("role") and isinstance(item["role"], str):
-        return [item]
-    if isinstance(parts := item.get("parts"), list):
-        return _pydantic_ai_request(parts) if _is_request(item) else [{**item, "role": _speaker_of_parts(item)}]
-    if isinstance(item.get("from"), str) and "value" in item:
-        rest = {key: value for key, value in item.items() if key not in ("from", "value")}
-        return [{**rest, "role": item["from"], "content": item["value"]}]
-    # A choice, a candidate and an event in an agent's log each hold one message.
-    for inner in (item.get("message"), item.get("content")):
-        if isinstance(inner, dict) and (found := unwrapped(inner)):
-            return found
-    return _langchain(item)
-
-
-def _langchain(item: Message) -> list[Message]:
-    """From `dumpd`, `messages_to_dict` or `model_dump`."""
-    kind, fields = item.get("type"), item.get("data")
-    if kind == "constructor" and isinstance(path := item.get("id"), list) and path:
-        kind, fields = path[-1], item.get("kwargs")
-    fields = fields if isinstance(fields, dict) else item
-    role = fields.get("role") or ROLES.get(bare(kind).removesuffix("chunk").removesuffix("message"))
-    if not isinstance(role, str) or role == "tool_call" or not fields.keys() & {"content", "tool_calls"}:
-        return []
-    if fields is item and is_result(bare(kind)):
-        return []
-    rest = {key: value for key, value in fields.items() if key != "type"}
-    # No role is spelt so in OpenAI's format, so the message is written anew, without LangChain's own keys.
-    return [{**rest, "role": role.upper() if role in ROLES else role}]
-
-
-def _is_request(item: Message) -> bool:
-    prompts = [each for each in item["parts"] if isinstance(each, Mapping) and kind_of(each).endswith("prompt")]
-    return item.get("kind") == "request" or bool(prompts)
-
-
-def _speaker_of_parts(item: Message) -> str:
-    """pydantic-ai's responses have no role, and Gemini lets the user's be left out."""
-    is_response = any(isinstance(each, Mapping) and "part_kind" in each for each in item["parts"])
-    return "assistant" if is_response or item.get("kind") == "response" else "user"
-
-
-def _pydantic_ai_request(parts: list[Any]) -> list[Message]:
-    """Each part has a speaker of its own."""
-    messages: list[Message] = []
-    for part in parts:
-        kind = kind_of(part) if isinstance(part, Mapping) else ""
-        if kind == "retryprompt" and part.get("tool_name"):
-            messages.append({"role": "user", "parts": [{**part, "part_kind": "tool-error", "is_error": True}]})
-        elif kind.endswith("prompt"):
-            # A retry is the framework's complaint about an answer, and no turn of the user's.
-            messages.append({"role": "user" if kind == "userprompt" else "system", "content": part.get("content")})
-        else:
-            messages.append({"role": "user", "parts": [part]})
-    return messages
-
-
 ASKING_ROLES = ("system", "developer", "user")
 RESULT_ROLES = ("tool", "function")
-# In the spelling that `bare` gives.
 PART_KEYS = ("parts", "blocks", "contentblocks")
 CALL_KEYS = ("toolcalls", "invalidtoolcalls", "toolcall", "functioncall", "functioncalls")
-SILENT_KEYS = {"role", "name", "id", "type", "refusal", "audio", "annotations", "finishreason", *CALL_KEYS, *UNSAID}
+# The keys that a message with no content may have, without being suspected of hiding a call.
+SILENT_KEYS = {"role", "name", "id", "type", "refusal", "audio", "annotations", "finishreason", *CALL_KEYS, *IGNORED}
 
-
-def to_openai(items: Iterable[Any]) -> list[Message]:
-    """A message that is in OpenAI's format already stays exactly as it is. Raises UnknownShape."""
-    return _joined((item, _read(item)) for item in items)
-
-
-def to_openai_where_known(items: Iterable[Any]) -> list[Message]:
-    """A message that is not understood stays as it is, so that whatever needs its calls still fails on it."""
-
-    def read(item: Any) -> list[Message]:
-        with suppress(UnknownShape):
-            return _read(item)
-        return [item]
-
-    return _joined((item, read(item)) for item in items)
-
-
-def is_message(item: Any) -> bool:
-    """Whether it is surely an item of a conversation, and not data that happens to have a `role` or a `type`."""
-    if is_tool_part(item):
-        return kind_of(item) != "custom" and (kind_of(item) != "function" or "function" in item)
-    return any("content" in each or bare(each["role"]) in ROLES for each in unwrapped(item))
-
-
-def text_of(message: Message) -> str:
-    content = message.get("content")
-    parts = content if isinstance(content, list) else [content]
-    return "".join(as_text((part.get("text") if isinstance(part, dict) else part) or "") for part in parts)
-
-
-def call_in_full(call: Any) -> Any:
-    """As a model's server takes it. `to_openai` lets a short form, such as `{name, args}`, stay as it is."""
-    return (
-        call if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping) else _written(read_call(call))
-    )
-
-
-def _joined(readings: Iterable[tuple[Any, list[Message]]]) -> list[Message]:
-    """The Responses API lists calls that were made together as separate items."""
-    messages: list[Message] = []
-    follows_call = False
-    for item, read in readings:
-        is_call = len(read) == 1 and read[0] is not item and "tool_calls" in read[0] and is_tool_part(item)
-        if is_call and follows_call:
-            messages[-1]["tool_calls"] += read[0]["tool_calls"]
-        else:
-            messages += read
-        follows_call = is_call
-    return messages
-
-
-def _read(item: Any) -> list[Message]:
-    if _is_plain_text(item):
-        return [item]
-    # In OpenAI's Harmony format and ChatGPT's exports, a call is a message that is addressed to the tool.
-    if isinstance(item, Mapping) and item.get("recipient") not in (None, "all", "user", "assistant"):
-        raise UnknownShape("a message that may hold a tool call", item)
-    if messages := unwrapped(item):
-        return [each for message in messages for each in _read_message(message)]
-    if is_tool_part(item) or (isinstance(item, Mapping) and kind_of(item) in UNSAID):
-        return _assembled("assistant", read_part(item))
-    raise UnknownShape("a message", item)
-
-
-def _is_plain_text(item: Any) -> bool:
-    """Nearly every message is, and reading it in full would take a tenth of a case's time."""
-    return (
-        isinstance(item, dict)
-        and item.keys() == {"role", "content"}
-        and item["role"] in ("system", "user", "assistant")
-        and isinstance(item["content"], str)
-    )
-
-
-def _read_message(message: Message) -> list[Message]:
-    role, fields = ROLES.get(bare(message["role"])) or str(message["role"]), by_bare_key(message)
-    content = first_of(fields, PART_KEYS) or fields.get("content")
-    if isinstance(content, Mapping) and isinstance(content.get("parts"), list):
-        content = content["parts"]
-    if role == "tool_call":
-        return _assembled("assistant", _calls_in_text(content, message))
-    if role in RESULT_ROLES and not (isinstance(content, list) and any(map(is_tool_part, content))):
-        if role == message["role"] and content is message.get("content"):
-            return [message]
-        return _assembled(role, [read_result({**message, "id": None, "content": content})])
-    pieces = _read_content(content, role)
-    listed = _listed_calls(fields)
-    if role not in ASKING_ROLES and not listed and not any(isinstance(each, ToolCall) for each in pieces):
-        _refuse_hidden_calls(message, role, content)
-    if role == message["role"] and content is message.get("content") and _is_openai(message, listed):
-        return [message]
-    # LangChain and the Vercel AI SDK list a call beside the parts, and may have it among them too.
-    known = [each.id for each in pieces if isinstance(each, ToolCall)]
-    added = [each for each in listed if isinstance(each, (ToolCall, ToolResult)) and each.id not in known]
-    is_finished = any(isinstance(each, ToolResult) for each in added)
-    return _assembled(role, [*added, *pieces] if is_finished else [*pieces, *added])
-
-
-def _read_content(content: Any, role: str) -> list[Piece]:
-    if not isinstance(content, list):
-        return read_part(content) if is_tool_part(content) else [] if content is None else [as_text(content)]
-    pieces: list[Piece] = []
-    for part in content:
-        try:
-            pieces += read_part(part)
-        except UnknownShape:
-            # Whatever else a user attaches, it is no call of the agent's.
-            if role not in ASKING_ROLES or hides_call(part):
-                raise
-            pieces.append(Media(part))
-    return pieces
-
-
-def _calls_in_text(content: Any, message: Message) -> list[Piece]:
-    """Data sets for fine-tuning give a call a role of its own, and spell it as JSON."""
-    calls = from_cell(content)
-    if isinstance(calls, list):
-        return [read_call(each) for each in calls]
-    return [read_call(calls if isinstance(calls, Mapping) else message)]
-
-
-def _listed_calls(fields: Mapping[str, Any]) -> list[Piece]:
-    """The calls that a message lists beside its content."""
-    if isinstance(invocations := fields.get("toolinvocations"), list) and invocations:
-        return [each for invocation in invocations for each in read_invocation(invocation)]
-    calls: list[Piece] = []
-    for key in CALL_KEYS:
-        written = from_cell(fields.get(key) or [])
-        if not isinstance(written, (list, Mapping)):
-            raise UnknownShape("a list of tool calls", written)
-        names = {each.name for each in calls if isinstance(each, ToolCall)}
-        read = [read_call(each) for each in (written if isinstance(written, list) else [written])]
-        # Some servers repeat a tool call in the older `function_call`.
-        calls += [each for each in read if key != "functioncall" or each.name not in names]
-    # LangChain and LlamaIndex keep the provider's own calls here, which may be the only copy.
-    if not calls and isinstance(own := fields.get("additionalkwargs"), Mapping):
-        return _listed_calls(by_bare_key(own))
-    return calls
-
-
-def _refuse_hidden_calls(message: Message, role: str, content: Any) -> None:
-    """For a message in which no call was found."""
-    rest = {key: value for key, value in message.items() if bare(key) not in ("content", "name", *PART_KEYS)}
-    is_empty = content is None and "content" not in message and by_bare_key(rest).keys() - SILENT_KEYS
-    is_stranger = role not in ROLES.values() and (speaks_of_calls(role) or hides_call(from_cell(content)))
-    is_call = isinstance(content, Mapping) and hides_call(content)
-    if role not in RESULT_ROLES and (is_empty or is_stranger or is_call or hides_call(rest)):
-        raise UnknownShape("a message that may hold a tool call", message)
-
-
-def _is_openai(message: Message, listed: list[Piece]) -> bool:
-    content, calls = message.get("content"), message.get("tool_calls") or []
-    if is_tool_part(content) or not isinstance(calls, list):
-        return False
-    if isinstance(content, list) and not all(map(_is_openai_part, content)):
-        return False
-    calls = calls or [each for each in [message.get("function_call")] if each]
-    return len(calls) == len(listed) and all(map(_is_openai_call, calls))
-
-
-def _is_openai_part(part: Any) -> bool:
-    """What `read_part` does not know counts, as servers add types of their own for what a user attaches."""
-    if not isinstance(part, Mapping):
-        return True
-    if (kind := kind_of(part)) in ("text", "refusal"):
-        return "content" not in part
-    try:
-        return [type(each) for each in read_part(part)] == [Media] and kind in MEDIA
-    except UnknownShape:
-        return True
-
-
-def _is_openai_call(call: Any) -> bool:
-    """A name alone, or `{name, args}`, is close enough."""
-    if not isinstance(call, Mapping):
-        return True
-    inner = call.get("function") or call
-    if not isinstance(inner, Mapping) or "name" not in inner:
-        return False
-    arguments = read_call(call).arguments
-    return arguments is None or any(inner.get(key) is arguments for key in ("arguments", "args", "kwargs"))
-
-
-def _assembled(role: str, pieces: Iterable[Piece]) -> list[Message]:
-    """A result ends the message that it is in, and is a message of its own."""
-    messages: list[Message] = []
-    run: list[Piece] = []
-    for piece in pieces:
-        if isinstance(piece, ToolResult):
-            result = {"role": "tool", "tool_call_id": piece.id, "content": piece.content}
-            messages += [*_said(role, run), result | {"is_error": True} if piece.failed else result]
-            run = []
-        else:
-            run.append(piece)
-    return messages + _said(role, run)
-
-
-def _said(role: str, pieces: list[Piece]) -> list[Message]:
-    texts = [each for each in pieces if isinstance(each, str) and each]
-    content: Any = ("\n" if role in ASKING_ROLES else "").join(texts)
-    if media := [each.part for each in pieces if isinstance(each, Media)]:
-        content = [*({"type": "text", "text": each} for each in texts), *media]
-    if calls := [_written(each) for each in pieces if isinstance(each, ToolCall)]:
-        return [{"role": "assistant", "content": content or None, "tool_calls": calls}]
-    return [{"role": role, "content": content}] if any(isinstance(each, (str, Media)) for each in pieces) else []
-
-
-def _written(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": as_text(call.arguments or {})}
-    return {"id": call.id, "type": "function", "function": function}
-
-
+# Where a request or a response holds its conversation.
 LIST_KEYS = ("messages", "contents", "conversations", "output")
 # Each lists other answers to one request, and the first is the one that programs use.
 CHOICE_KEYS = ("choices", "candidates", "generations")
@@ -333,16 +58,14 @@ _BROKEN_LOG = re.compile(
     re.DOTALL,
 )
 # The pattern's time grows faster than the text.
-_START_CHARS = 2000
-
-
-def is_broken_log(text: str) -> bool:
-    """For text that is not JSON: whether it is messages as Python prints them, or JSON that was cut short."""
-    return bool(_BROKEN_LOG.match(text[:_START_CHARS]))
+_MAX_CHARS_SEARCHED = 2000
 
 
 def conversation_in(value: Any) -> list[Any] | None:
-    """Its items, as they are written. None if it is no conversation. A cell may spell it as JSON."""
+    """Returns the items of the conversation in a value, as they are written, or None if there is none.
+
+    The value may be a list, one message, a whole request or response, or a cell that holds any of these as JSON.
+    """
     value = from_cell(value)
     if isinstance(value, list):
         return value if any(map(is_message, value)) else None
@@ -351,9 +74,61 @@ def conversation_in(value: Any) -> list[Any] | None:
     if is_message(value):
         return [value]
     for key in CHOICE_KEYS:
-        if isinstance(choices := value.get(key), list) and choices and (found := _first_choice(choices[0])):
-            return found
-    return next(filter(None, (conversation_in(value[key]) for key in LIST_KEYS if key in value)), None)
+        if isinstance(value.get(key), list) and (conversation := _first_choice(value[key])):
+            return conversation
+    for key in LIST_KEYS:
+        if conversation := conversation_in(value.get(key)):
+            return conversation
+    return None
+
+
+def to_openai(items: Iterable[Any]) -> list[Message]:
+    """Returns the items as messages in OpenAI's format. Raises UnknownShape.
+
+    A message that is in that format already stays exactly as it is.
+    """
+    return _joined((item, _read(item)) for item in items)
+
+
+def to_openai_where_known(items: Iterable[Any]) -> list[Message]:
+    """Returns the items as messages in OpenAI's format, as far as they are understood.
+
+    Any other stays as it is, so that whatever needs its calls still fails on it.
+    """
+
+    def read(item: Any) -> list[Message]:
+        with suppress(UnknownShape):
+            return _read(item)
+        return [item]
+
+    return _joined((item, read(item)) for item in items)
+
+
+def is_message(item: Any) -> bool:
+    """Returns whether an item surely belongs to a conversation, and is not data that has a `role` or a `type`."""
+    if is_tool_part(item):
+        return kind_of(item) != "custom" and (kind_of(item) != "function" or "function" in item)
+    return any("content" in message or normal_name(message["role"]) in ROLES for message in _unwrapped(item))
+
+
+def is_broken_log(text: str) -> bool:
+    """Returns whether text that is not JSON is messages as Python prints them, or JSON that was cut short."""
+    return bool(_BROKEN_LOG.match(text[:_MAX_CHARS_SEARCHED]))
+
+
+def text_of(message: Message) -> str:
+    """Returns the text of a message in OpenAI's format, without its media and calls."""
+    content = message.get("content")
+    parts = content if isinstance(content, list) else [content]
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    return "".join(as_text(text) for text in texts if text)
+
+
+def call_in_full(call: Any) -> Any:
+    """Returns a call in the full form that servers need. `to_openai` lets short forms such as `{name, args}` stay."""
+    if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping):
+        return call
+    return _written(read_call(call))
 
 
 def _first_choice(choice: Any) -> list[Any] | None:
@@ -362,8 +137,265 @@ def _first_choice(choice: Any) -> list[Any] | None:
         return _first_choice(choice[0]) if choice else None
     if not isinstance(choice, dict):
         return None
-    if isinstance(message := choice.get("message"), dict):
+    message = choice.get("message")
+    if isinstance(message, dict):
         return [message if is_message(message) else {"role": "assistant", **message}]
-    if isinstance(content := choice.get("content"), dict) and "parts" in content:
+    content = choice.get("content")
+    if isinstance(content, dict) and "parts" in content:
         return [{"role": "model", **content}]
     return conversation_in(choice)
+
+
+def _joined(readings: Iterable[tuple[Any, list[Message]]]) -> list[Message]:
+    """Returns the items' messages in one list, merging the parallel calls that the Responses API lists separately."""
+    messages: list[Message] = []
+    follows_call = False
+    for item, converted in readings:
+        is_call = (
+            len(converted) == 1 and converted[0] is not item and "tool_calls" in converted[0] and is_tool_part(item)
+        )
+        if is_call and follows_call:
+            messages[-1]["tool_calls"] += converted[0]["tool_calls"]
+        else:
+            messages += converted
+        follows_call = is_call
+    return messages
+
+
+def _read(item: Any) -> list[Message]:
+    """Returns the messages in OpenAI's format that one item stands for. Raises UnknownShape."""
+    if _is_plain_text(item):
+        return [item]
+    # In OpenAI's Harmony format and ChatGPT's exports, a call is a message that is addressed to the tool.
+    if isinstance(item, Mapping) and item.get("recipient") not in (None, "all", "user", "assistant"):
+        raise UnknownShape("a message that may hold a tool call", item)
+    if messages := _unwrapped(item):
+        return [converted for message in messages for converted in _read_message(message)]
+    if is_tool_part(item) or (isinstance(item, Mapping) and kind_of(item) in IGNORED):
+        return _assembled("assistant", read_part(item))
+    raise UnknownShape("a message", item)
+
+
+def _is_plain_text(item: Any) -> bool:
+    """Returns whether a message needs no reading. Most need none, and it would take a tenth of a case's time."""
+    return (
+        isinstance(item, dict)
+        and item.keys() == {"role", "content"}
+        and item["role"] in ("system", "user", "assistant")
+        and isinstance(item["content"], str)
+    )
+
+
+def _unwrapped(item: Any) -> list[Message]:
+    """Returns the messages that an item stands for, each with a `role`, or none if it names no speaker."""
+    if isinstance(item, (list, tuple)) and len(item) == 2 and isinstance(item[0], str) and item[0] in ROLES:
+        return [{"role": item[0], "content": item[1]}]
+    if not isinstance(item, dict):
+        return []
+    if item.get("role") and isinstance(item["role"], str):
+        return [item]
+    if isinstance(item.get("parts"), list):
+        return _pydantic_ai_request(item["parts"]) if _is_request(item) else [{**item, "role": _speaker_of_parts(item)}]
+    if isinstance(item.get("from"), str) and "value" in item:
+        rest = {key: value for key, value in item.items() if key not in ("from", "value")}
+        return [{**rest, "role": item["from"], "content": item["value"]}]
+    # A choice, a candidate and an event in an agent's log each hold one message.
+    for inner in (item.get("message"), item.get("content")):
+        if isinstance(inner, dict) and (messages := _unwrapped(inner)):
+            return messages
+    return _langchain(item)
+
+
+def _langchain(item: Message) -> list[Message]:
+    """Returns the message in what LangChain's `dumpd`, `messages_to_dict` or `model_dump` wrote, if it is one."""
+    kind = item.get("type")
+    fields = item.get("data")
+    class_path = item.get("id")
+    if kind == "constructor" and isinstance(class_path, list) and class_path:
+        kind = class_path[-1]
+        fields = item.get("kwargs")
+    fields = fields if isinstance(fields, dict) else item
+    role = fields.get("role") or ROLES.get(normal_name(kind).removesuffix("chunk").removesuffix("message"))
+    if not isinstance(role, str) or role == "tool_call" or not fields.keys() & {"content", "tool_calls"}:
+        return []
+    if fields is item and is_result(normal_name(kind)):
+        return []
+    rest = {key: value for key, value in fields.items() if key != "type"}
+    # No role is upper case in OpenAI's format, so the message is written anew, without LangChain's own keys.
+    return [{**rest, "role": role.upper() if role in ROLES else role}]
+
+
+def _is_request(item: Message) -> bool:
+    prompts = [part for part in item["parts"] if isinstance(part, Mapping) and kind_of(part).endswith("prompt")]
+    return item.get("kind") == "request" or bool(prompts)
+
+
+def _speaker_of_parts(item: Message) -> str:
+    """Returns the role of a message with none: pydantic-ai's responses lack one, and so may Gemini's user turns."""
+    is_response = any(isinstance(part, Mapping) and "part_kind" in part for part in item["parts"])
+    return "assistant" if is_response or item.get("kind") == "response" else "user"
+
+
+def _pydantic_ai_request(parts: list[Any]) -> list[Message]:
+    """Returns a message for each part of a pydantic-ai request, since each has a speaker of its own."""
+    messages: list[Message] = []
+    for part in parts:
+        kind = kind_of(part) if isinstance(part, Mapping) else ""
+        if kind == "retryprompt" and part.get("tool_name"):
+            messages.append({"role": "user", "parts": [{**part, "part_kind": "tool-error", "is_error": True}]})
+        elif kind.endswith("prompt"):
+            # A retry is the framework's complaint about an answer, and no turn of the user's.
+            messages.append({"role": "user" if kind == "userprompt" else "system", "content": part.get("content")})
+        else:
+            messages.append({"role": "user", "parts": [part]})
+    return messages
+
+
+def _read_message(message: Message) -> list[Message]:
+    role = ROLES.get(normal_name(message["role"])) or str(message["role"])
+    fields = by_normal_key(message)
+    content = first_of(fields, PART_KEYS) or fields.get("content")
+    if isinstance(content, Mapping) and isinstance(content.get("parts"), list):
+        content = content["parts"]
+    is_as_written = role == message["role"] and content is message.get("content")
+    if role == "tool_call":
+        return _assembled("assistant", _calls_in_text(content, message))
+    if role in RESULT_ROLES and not (isinstance(content, list) and any(map(is_tool_part, content))):
+        if is_as_written:
+            return [message]
+        return _assembled(role, [read_result({**message, "id": None, "content": content})])
+    pieces = _read_content(content, role)
+    listed = _listed_calls(fields)
+    if role not in ASKING_ROLES and not listed and not any(isinstance(piece, CallPart) for piece in pieces):
+        _refuse_hidden_calls(message, role, content)
+    if is_as_written and _is_openai(message, listed):
+        return [message]
+    # LangChain and the Vercel AI SDK list a call beside the parts, and may have it among them too.
+    known = [piece.id for piece in pieces if isinstance(piece, CallPart)]
+    added = [piece for piece in listed if isinstance(piece, (CallPart, ResultPart)) and piece.id not in known]
+    is_finished = any(isinstance(piece, ResultPart) for piece in added)
+    return _assembled(role, [*added, *pieces] if is_finished else [*pieces, *added])
+
+
+def _read_content(content: Any, role: str) -> list[Part]:
+    if content is None:
+        return []
+    if not isinstance(content, list):
+        return read_part(content) if is_tool_part(content) else [as_text(content)]
+    pieces: list[Part] = []
+    for part in content:
+        try:
+            pieces += read_part(part)
+        except UnknownShape:
+            # Whatever else a user attaches, it is no call of the agent's.
+            if role not in ASKING_ROLES or hides_call(part):
+                raise
+            pieces.append(MediaPart(part))
+    return pieces
+
+
+def _calls_in_text(content: Any, message: Message) -> list[Part]:
+    """Returns the calls of a message whose role is a call, with JSON as its content, as in fine-tuning data."""
+    calls = from_cell(content)
+    if isinstance(calls, list):
+        return [read_call(call) for call in calls]
+    return [read_call(calls if isinstance(calls, Mapping) else message)]
+
+
+def _listed_calls(fields: Mapping[str, Any]) -> list[Part]:
+    """Returns the calls that a message lists beside its content."""
+    invocations = fields.get("toolinvocations")
+    if isinstance(invocations, list) and invocations:
+        return [piece for invocation in invocations for piece in read_invocation(invocation)]
+    calls: list[Part] = []
+    for key in CALL_KEYS:
+        written = from_cell(fields.get(key) or [])
+        if not isinstance(written, (list, Mapping)):
+            raise UnknownShape("a list of tool calls", written)
+        names = {call.name for call in calls if isinstance(call, CallPart)}
+        read = [read_call(call) for call in (written if isinstance(written, list) else [written])]
+        # Some servers repeat a tool call in the older `function_call`.
+        calls += [call for call in read if key != "functioncall" or call.name not in names]
+    # LangChain and LlamaIndex keep the provider's own calls here, which may be the only copy.
+    provider_fields = fields.get("additionalkwargs")
+    if not calls and isinstance(provider_fields, Mapping):
+        return _listed_calls(by_normal_key(provider_fields))
+    return calls
+
+
+def _refuse_hidden_calls(message: Message, role: str, content: Any) -> None:
+    """Raises UnknownShape if a message in which no call was found may still hold one."""
+    rest = {key: value for key, value in message.items() if normal_name(key) not in ("content", "name", *PART_KEYS)}
+    has_unknown_keys = content is None and "content" not in message and by_normal_key(rest).keys() - SILENT_KEYS
+    is_suspect_role = role not in ROLES.values() and (speaks_of_calls(role) or hides_call(from_cell(content)))
+    is_call = isinstance(content, Mapping) and hides_call(content)
+    if role not in RESULT_ROLES and (has_unknown_keys or is_suspect_role or is_call or hides_call(rest)):
+        raise UnknownShape("a message that may hold a tool call", message)
+
+
+def _is_openai(message: Message, listed: list[Part]) -> bool:
+    content = message.get("content")
+    calls = message.get("tool_calls") or []
+    if is_tool_part(content) or not isinstance(calls, list):
+        return False
+    if isinstance(content, list) and not all(map(_is_openai_part, content)):
+        return False
+    if not calls and message.get("function_call"):
+        calls = [message["function_call"]]
+    return len(calls) == len(listed) and all(map(_is_openai_call, calls))
+
+
+def _is_openai_part(part: Any) -> bool:
+    """Returns whether a part is OpenAI's. An unknown one counts, as servers add their own types of attachment."""
+    if not isinstance(part, Mapping):
+        return True
+    kind = kind_of(part)
+    if kind in ("text", "refusal"):
+        return "content" not in part
+    try:
+        return [type(piece) for piece in read_part(part)] == [MediaPart] and kind in MEDIA
+    except UnknownShape:
+        return True
+
+
+def _is_openai_call(call: Any) -> bool:
+    """Returns whether a call is in OpenAI's format. A name alone, or `{name, args}`, is close enough."""
+    if not isinstance(call, Mapping):
+        return True
+    inner = call.get("function") or call
+    if not isinstance(inner, Mapping) or "name" not in inner:
+        return False
+    arguments = read_call(call).arguments
+    return arguments is None or any(inner.get(key) is arguments for key in ("arguments", "args", "kwargs"))
+
+
+def _assembled(role: str, pieces: Iterable[Part]) -> list[Message]:
+    """Returns the messages that parts make up. A result ends the message that it is in, and is one of its own."""
+    messages: list[Message] = []
+    pending: list[Part] = []
+    for piece in pieces:
+        if isinstance(piece, ResultPart):
+            result: Message = {"role": "tool", "tool_call_id": piece.id, "content": piece.content}
+            if piece.failed:
+                result["is_error"] = True
+            messages += [*_said(role, pending), result]
+            pending = []
+        else:
+            pending.append(piece)
+    return messages + _said(role, pending)
+
+
+def _said(role: str, pieces: list[Part]) -> list[Message]:
+    """Returns the one message that text, media and calls make up, or none if there are no such parts."""
+    texts = [piece for piece in pieces if isinstance(piece, str) and piece]
+    content: Any = ("\n" if role in ASKING_ROLES else "").join(texts)
+    if media := [piece.part for piece in pieces if isinstance(piece, MediaPart)]:
+        content = [*({"type": "text", "text": text} for text in texts), *media]
+    if calls := [_written(piece) for piece in pieces if isinstance(piece, CallPart)]:
+        return [{"role": "assistant", "content": content or None, "tool_calls": calls}]
+    return [{"role": role, "content": content}] if any(isinstance(piece, (str, MediaPart)) for piece in pieces) else []
+
+
+def _written(call: CallPart) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": as_text(call.arguments or {})}
+    return {"id": call.id, "type": "function", "function": function}

@@ -1,4 +1,4 @@
-"""One part of a message, as each API spells it: Anthropic's and Bedrock's blocks, Gemini's parts and others."""
+"""Reads one part of a message, as each API writes it: Anthropic's and Bedrock's blocks, Gemini's parts and others."""
 
 import re
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from typing import Any
 from promptvet_metrics.records import Message
 from promptvet_metrics.values import as_text, from_cell, quote
 
+# All keys and types here are written as `normal_name` gives them.
 NAME_KEYS = ("name", "toolname", "functionname", "tool")
 ARGUMENT_KEYS = (
     "arguments",
@@ -24,63 +25,14 @@ ARGUMENT_KEYS = (
 # A Responses item has an `id` of its own, but its result refers to the `call_id`.
 ID_KEYS = ("callid", "toolcallid", "tooluseid", "id")
 
-_CALL_WORD = re.compile(r"(?:tool|function|call|action|invocation|intermediate)s?|(?:tool|function)(?:calls?|use)")
-# Counts and the provider's notes speak of tools whether or not one was called.
-_NOTES = re.compile(r"usage|responsemetadata|toolchoice")
-
-
-class UnknownShape(ValueError):
-    def __init__(self, what: str, value: Any) -> None:
-        super().__init__(f"cannot read {what}: {quote(value, 200)}. Write the conversation in OpenAI's chat format")
-
-
-def bare(name: Any) -> str:
-    """`tool_call`, `tool-call` and `toolCall` are all `toolcall`."""
-    return str(name).strip().lower().replace("_", "").replace("-", "")
-
-
-def by_bare_key(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Without nulls, as an SDK's dump lists every key that an object could have."""
-    return {bare(key): value for key, value in fields.items() if value is not None}
-
-
-def first_of(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((fields[key] for key in keys if key in fields), None)
-
-
-def names_a_tool(item: Mapping[str, Any]) -> bool:
-    return first_of(by_bare_key(item), (*NAME_KEYS, "function", "custom")) is not None
-
-
-def speaks_of_calls(name: Any) -> bool:
-    return any(_CALL_WORD.fullmatch(word.lower()) for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", str(name)))
-
-
-def hides_call(value: Any) -> bool:
-    """Whether anything in it, at any depth, looks like a tool call."""
-    if isinstance(value, list):
-        return any(map(hides_call, value))
-    if not isinstance(value, Mapping):
-        return False
-    filled = {key: each for key, each in value.items() if each and not _NOTES.search(bare(key))}
-    fields = by_bare_key(filled)
-    if isinstance(fields.get("name"), str) and any(bare(key) in ARGUMENT_KEYS for key in value):
-        return True
-    if fields.keys() & {"tool", "toolname", "function", "functionname", "functioncall", "toolcall", "toolcalls"}:
-        return True
-    if isinstance(kind := fields.get("type"), str) and speaks_of_calls(kind):
-        return True
-    nested = {key: each for key, each in filled.items() if isinstance(each, (list, Mapping))}
-    return any(speaks_of_calls(key) or hides_call(each) for key, each in nested.items())
-
-
-# All in the spelling that `bare` gives.
+# The types of part.
 TEXTS = {"text", "inputtext", "outputtext", "refusal"}
 MEDIA = {
     *("image", "imageurl", "inputimage", "audio", "audiourl", "inputaudio", "outputaudio", "video", "videourl"),
     *("file", "inputfile", "filedata", "inlinedata", "document", "documenturl", "blob", "uri", "binary"),
 }
-UNSAID = {
+# Thinking, and metadata: nothing that was said to the user.
+IGNORED = {
     *("thinking", "redactedthinking", "reasoning", "reasoningcontent", "thought", "thoughtsignature", "compaction"),
     *("stepstart", "source", "sourceurl", "sourcedocument", "cachepoint", "mcplisttools", "videometadata"),
     *("mediaresolution", "partmetadata", "toolapprovalrequest", "toolapprovalresponse"),
@@ -93,64 +45,68 @@ RESULTS = {"functionresponse", "functionresult", "functioncallresult", "toolerro
 RESULT_ENDINGS = ("toolresult", "toolreturn", "calloutput", "toolcallresponse")
 # The tools that OpenAI provides have no name but their item's type.
 HOSTED_TOOLS = {
-    f"{bare(name)}call": name
+    name.replace("_", "") + "call": name
     for name in (
         *("web_search", "file_search", "tool_search", "code_interpreter", "image_generation"),
         *("computer", "shell", "local_shell", "apply_patch", "mcp"),
     )
 }
 
+_CALL_WORD = re.compile(r"(?:tool|function|call|action|invocation|intermediate)s?|(?:tool|function)(?:calls?|use)")
+# Counts and the provider's notes speak of tools whether or not one was called.
+_NOTES = re.compile(r"usage|responsemetadata|toolchoice")
+
+# Qwen's and Hermes's chat templates. The last one may lack its end.
+_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+
+
+class UnknownShape(ValueError):
+    """Raised for a message, or a part of one, in no format that is known."""
+
+    def __init__(self, what: str, value: Any) -> None:
+        super().__init__(f"cannot read {what}: {quote(value, 200)}. Write the conversation in OpenAI's chat format")
+
 
 @dataclass(frozen=True)
-class Media:
+class MediaPart:
     """A picture, a sound or a file, as it was written."""
 
     part: Any
 
 
 @dataclass(frozen=True)
-class ToolCall:
+class CallPart:
+    """A part that calls a tool."""
+
     id: Any
     name: str
     arguments: Any
 
 
 @dataclass(frozen=True)
-class ToolResult:
+class ResultPart:
+    """A part that holds a tool's result. `id` is that of the call."""
+
     id: Any
     content: str
     failed: bool = False
 
 
-Piece = str | Media | ToolCall | ToolResult
+Part = str | MediaPart | CallPart | ResultPart
 
 
-def kind_of(part: Mapping[str, Any]) -> str:
-    return bare(part.get("type") or part.get("part_kind") or part.get("block_type") or "")
-
-
-def is_result(kind: str) -> bool:
-    return kind in RESULTS or kind.endswith(RESULT_ENDINGS)
-
-
-def is_tool_part(part: Any) -> bool:
-    """Whether it says, by its type or its key, that it is a call or a result."""
-    if not isinstance(part, Mapping):
-        return False
-    if kind := kind_of(part):
-        return kind in CALLS or kind in HOSTED_TOOLS or is_result(kind)
-    return bool(by_bare_key(part).keys() & {"functioncall", "functionresponse", "tooluse", "toolresult"})
-
-
-def read_part(part: Any) -> list[Piece]:
-    """Thinking gives nothing. Raises UnknownShape."""
+def read_part(part: Any) -> list[Part]:
+    """Returns the text, media, calls and results in a part. Thinking gives none. Raises UnknownShape."""
     if isinstance(part, str):
         return [part]
     if not isinstance(part, Mapping):
         raise UnknownShape("a part of a message", part)
-    kind, fields = kind_of(part), by_bare_key(part)
+    kind = kind_of(part)
+    fields = by_normal_key(part)
     if not kind:
-        return [] if fields.get("thought") else [each for key in fields for each in _read_keyed(key, fields, part)]
+        if fields.get("thought"):
+            return []
+        return [piece for key in fields for piece in _read_keyed(key, fields, part)]
     if kind == "toolinvocation":
         return read_invocation(fields.get("toolinvocation"))
     if {"toolcallid", "state"} <= fields.keys():
@@ -164,14 +120,143 @@ def read_part(part: Any) -> list[Piece]:
     if kind in HOSTED_TOOLS:
         return _read_hosted(kind, fields)
     if kind in MEDIA:
-        return [Media(part)]
-    if kind in UNSAID or str(part.get("type")).startswith("data-"):
+        return [MediaPart(part)]
+    if kind in IGNORED or str(part.get("type")).startswith("data-"):
         return []
     raise UnknownShape("a part of a message", part)
 
 
-def _read_keyed(key: str, fields: Mapping[str, Any], part: Any) -> list[Piece]:
-    """Gemini and Bedrock give a part no type: its key says what it is."""
+def read_call(call: Any) -> CallPart:
+    """Returns a tool call in any known format. Raises UnknownShape.
+
+    A call with no id gets its name as one, which is how Gemini's results refer to it.
+    """
+    if isinstance(call, str) and call.strip():
+        return CallPart(call.strip(), call.strip(), None)
+    fields = by_normal_key(call) if isinstance(call, Mapping) else {}
+    inner = first_of(fields, ("function", "custom", "servertoolcall", "functioncall", "tooluse"))
+    if isinstance(inner, Mapping) and "name" in fields:
+        # The call is named outside, so the inner object is its arguments, unless either says otherwise.
+        fields = {"arguments": inner} | by_normal_key(inner) | fields
+    elif isinstance(inner, Mapping):
+        fields |= by_normal_key(inner)
+    name = first_of(fields, (*NAME_KEYS, "function"))
+    if not isinstance(name, str):
+        raise UnknownShape("a tool call", call)
+    return CallPart(first_of(fields, ID_KEYS) or name, name, first_of(fields, ARGUMENT_KEYS))
+
+
+def read_result(result: Any) -> ResultPart:
+    """Returns a tool's result in any known format. Raises UnknownShape."""
+    if not isinstance(result, Mapping):
+        raise UnknownShape("a tool's result", result)
+    fields = by_normal_key(result)
+    value = first_of(fields, ("content", "output", "result", "response", "errortext", "error"))
+    states = [fields.get(key) for key in ("type", "status", "state", "outcome")]
+    # The Vercel AI SDK wraps a result as {type: json, value: …} or {type: error-text, value: …}.
+    if "output" in fields and isinstance(value, Mapping) and value.keys() == {"type", "value"}:
+        states.append(value["type"])
+        value = value["value"]
+    failed = any(word in str(states).lower() for word in ("error", "failed", "denied"))
+    call_id = first_of(fields, ID_KEYS) or first_of(fields, NAME_KEYS)
+    return ResultPart(call_id, _result_text(value), failed or bool(fields.get("iserror") or fields.get("error")))
+
+
+def read_invocation(invocation: Any) -> list[Part]:
+    """Returns the call and, once it has come, the result. The Vercel AI SDK keeps both in one object."""
+    call = read_call(invocation)
+    state = str(invocation.get("state", "result")) if isinstance(invocation, Mapping) else ""
+    return [call, read_result(invocation)] if state.startswith(("result", "output")) else [call]
+
+
+def with_spelt_calls(message: Message) -> Message:
+    """Returns a logged message with the calls that it writes as text turned into parts.
+
+    A database may hold a message's blocks as JSON, and a data set for fine-tuning has calls between tags. This is
+    for logs only: a live model that writes a call as text has called nothing.
+    """
+    text = message.get("content")
+    if not isinstance(text, str) or message.get("tool_calls"):
+        return message
+    blocks = from_cell(text)
+    if isinstance(blocks, list) and any(map(_is_tool_block, blocks)):
+        return {**message, "content": blocks}
+    if message.get("role") != "assistant" or not _TAGGED.search(text):
+        return message
+    content: list[Any] = [_TAGGED.sub("", text).strip()]
+    for tagged in _TAGGED.findall(text):
+        call = from_cell(tagged)
+        if not isinstance(call, dict):
+            # A call with no name, which is an error where a metric needs it.
+            call = {"text": tagged}
+        content.append({**call, "type": "tool_call"})
+    return {**message, "content": content}
+
+
+def kind_of(part: Mapping[str, Any]) -> str:
+    """Returns the normal name of a part's type, or "" if it has none."""
+    return normal_name(part.get("type") or part.get("part_kind") or part.get("block_type") or "")
+
+
+def is_result(kind: str) -> bool:
+    """Returns whether a type of part is a tool's result."""
+    return kind in RESULTS or kind.endswith(RESULT_ENDINGS)
+
+
+def is_tool_part(part: Any) -> bool:
+    """Returns whether a part says, by its type or its key, that it is a call or a result."""
+    if not isinstance(part, Mapping):
+        return False
+    if kind := kind_of(part):
+        return kind in CALLS or kind in HOSTED_TOOLS or is_result(kind)
+    return bool(by_normal_key(part).keys() & {"functioncall", "functionresponse", "tooluse", "toolresult"})
+
+
+def names_a_tool(item: Mapping[str, Any]) -> bool:
+    """Returns whether an object has a key that holds a tool's name."""
+    return first_of(by_normal_key(item), (*NAME_KEYS, "function", "custom")) is not None
+
+
+def speaks_of_calls(name: Any) -> bool:
+    """Returns whether a key, a type or a role has a word such as "tool" or "call" in it."""
+    return any(_CALL_WORD.fullmatch(word.lower()) for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", str(name)))
+
+
+def hides_call(value: Any) -> bool:
+    """Returns whether anything in a value, at any depth, looks like a tool call."""
+    if isinstance(value, list):
+        return any(map(hides_call, value))
+    if not isinstance(value, Mapping):
+        return False
+    filled = {key: child for key, child in value.items() if child and not _NOTES.search(normal_name(key))}
+    fields = by_normal_key(filled)
+    if isinstance(fields.get("name"), str) and any(normal_name(key) in ARGUMENT_KEYS for key in value):
+        return True
+    if fields.keys() & {"tool", "toolname", "function", "functionname", "functioncall", "toolcall", "toolcalls"}:
+        return True
+    if isinstance(fields.get("type"), str) and speaks_of_calls(fields["type"]):
+        return True
+    nested = {key: child for key, child in filled.items() if isinstance(child, (list, Mapping))}
+    return any(speaks_of_calls(key) or hides_call(child) for key, child in nested.items())
+
+
+def normal_name(name: Any) -> str:
+    """Returns a key or a type without case or separators: `tool_call`, `tool-call` and `toolCall` are `toolcall`."""
+    return str(name).strip().lower().replace("_", "").replace("-", "")
+
+
+def by_normal_key(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the fields by normal name, without nulls: an SDK's dump lists every key that an object could have."""
+    return {normal_name(key): value for key, value in fields.items() if value is not None}
+
+
+def first_of(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    """Returns the value of the first of the keys that is present, or None."""
+    return next((fields[key] for key in keys if key in fields), None)
+
+
+def _read_keyed(key: str, fields: Mapping[str, Any], part: Any) -> list[Part]:
+    """Reads a part of Gemini's or Bedrock's, which has no type: its key says what it is."""
     value = fields[key]
     if key in ("text", "json"):
         return [as_text(value)]
@@ -180,50 +265,34 @@ def _read_keyed(key: str, fields: Mapping[str, Any], part: Any) -> list[Piece]:
     if key in ("functionresponse", "toolresult"):
         return [read_result(value)]
     if key == "executablecode":
-        return [ToolCall("code_execution", "code_execution", value)]
+        return [CallPart("code_execution", "code_execution", value)]
     if key == "codeexecutionresult":
-        return [ToolResult("code_execution", as_text(value))]
+        return [ResultPart("code_execution", as_text(value))]
     if key == "citationscontent" and isinstance(value, Mapping):
         return [_result_text(value.get("content"))]
     if key in MEDIA:
-        return [Media({"type": key, **part})]
-    if key in UNSAID:
+        return [MediaPart({"type": key, **part})]
+    if key in IGNORED:
         return []
     raise UnknownShape("a part of a message", part)
 
 
-def read_call(call: Any) -> ToolCall:
-    """A call with no id gets its name as one, which is how Gemini's results refer to it. Raises UnknownShape."""
-    if isinstance(call, str) and call.strip():
-        return ToolCall(call.strip(), call.strip(), None)
-    fields = by_bare_key(call) if isinstance(call, Mapping) else {}
-    if isinstance(
-        inner := first_of(fields, ("function", "custom", "servertoolcall", "functioncall", "tooluse")), Mapping
-    ):
-        fields = {"arguments": inner} | by_bare_key(inner) | fields if "name" in fields else fields | by_bare_key(inner)
-    if not isinstance(name := first_of(fields, (*NAME_KEYS, "function")), str):
-        raise UnknownShape("a tool call", call)
-    return ToolCall(first_of(fields, ID_KEYS) or name, name, first_of(fields, ARGUMENT_KEYS))
-
-
-def read_result(result: Any) -> ToolResult:
-    if not isinstance(result, Mapping):
-        raise UnknownShape("a tool's result", result)
-    fields = by_bare_key(result)
-    value = first_of(fields, ("content", "output", "result", "response", "errortext", "error"))
-    states = [fields.get(key) for key in ("type", "status", "state", "outcome")]
-    # The Vercel AI SDK wraps a result as {type: json, value: …} or {type: error-text, value: …}.
-    if "output" in fields and isinstance(value, Mapping) and value.keys() == {"type", "value"}:
-        states, value = [*states, value["type"]], value["value"]
-    failed = any(word in str(states).lower() for word in ("error", "failed", "denied"))
-    call_id = first_of(fields, ID_KEYS) or first_of(fields, NAME_KEYS)
-    return ToolResult(call_id, _result_text(value), failed or bool(fields.get("iserror") or fields.get("error")))
+def _read_hosted(kind: str, fields: Mapping[str, Any]) -> list[Part]:
+    """Reads a call of a tool that OpenAI provides, with its result if OpenAI ran it."""
+    name = str(fields.get("name") or HOSTED_TOOLS[kind])
+    request = {key: fields[key] for key in ("queries", "code") if key in fields}
+    call = CallPart(first_of(fields, ID_KEYS), name, first_of(fields, ("arguments", "action", "operation")) or request)
+    # With a `call_id`, the program runs the tool, and the result is an item of its own.
+    if "callid" in fields:
+        return [call]
+    output = first_of(fields, ("output", "outputs", "results", "error"))
+    return [call, ResultPart(call.id, _result_text(output), "error" in fields or fields.get("status") == "failed")]
 
 
 def _result_text(value: Any) -> str:
-    """Blocks of text give their text. Any other list is the tool's own JSON."""
+    """Returns a result as text. Blocks of text give their text, and any other list is the tool's own JSON."""
     if isinstance(value, list) and value and all(map(_is_text_block, value)):
-        return "\n".join(as_text(first_of(each, ("text", "json"))) for each in value)
+        return "\n".join(as_text(first_of(block, ("text", "json"))) for block in value)
     return "" if value is None else as_text(value)
 
 
@@ -231,44 +300,6 @@ def _is_text_block(block: Any) -> bool:
     if not isinstance(block, Mapping):
         return False
     return ("text" in block and kind_of(block) in TEXTS) or list(block) in (["text"], ["json"])
-
-
-def read_invocation(invocation: Any) -> list[Piece]:
-    """In the Vercel AI SDK's messages for a page, one object is the call and, once it has come, the result."""
-    call = read_call(invocation)
-    state = str(invocation.get("state", "result")) if isinstance(invocation, Mapping) else ""
-    return [call, read_result(invocation)] if state.startswith(("result", "output")) else [call]
-
-
-def _read_hosted(kind: str, fields: Mapping[str, Any]) -> list[Piece]:
-    name = str(fields.get("name") or HOSTED_TOOLS[kind])
-    asked = {key: fields[key] for key in ("queries", "code") if key in fields}
-    call = ToolCall(first_of(fields, ID_KEYS), name, first_of(fields, ("arguments", "action", "operation")) or asked)
-    # With a `call_id`, the program runs the tool, and the result is an item of its own.
-    if "callid" in fields:
-        return [call]
-    output = first_of(fields, ("output", "outputs", "results", "error"))
-    return [call, ToolResult(call.id, _result_text(output), "error" in fields or fields.get("status") == "failed")]
-
-
-# Qwen's and Hermes's chat templates. The last one may lack its end.
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-
-
-def with_spelt_calls(message: Message) -> Message:
-    """For logs only: a live model that writes a call as text has called nothing.
-
-    A database may hold a message's blocks as JSON, and a data set for fine-tuning has calls between tags.
-    """
-    if not isinstance(text := message.get("content"), str) or message.get("tool_calls"):
-        return message
-    if isinstance(blocks := from_cell(text), list) and any(map(_is_tool_block, blocks)):
-        return {**message, "content": blocks}
-    if message.get("role") != "assistant" or not (tagged := _TAGGED.findall(text)):
-        return message
-    # What is not a JSON object becomes a call with no name, which is an error where a metric needs it.
-    calls = [call if isinstance(call := from_cell(each), dict) else {"text": each} for each in tagged]
-    return {**message, "content": [_TAGGED.sub("", text).strip(), *({**each, "type": "tool_call"} for each in calls)]}
 
 
 def _is_tool_block(block: object) -> bool:

@@ -1,0 +1,6 @@
+none: '无'
+checkpoint: '{name}（{reason}）'
+vote: '{model} 给 {score:.3g} 分：{reason}'
+rival_reference: '参考答案'
+rival_baseline: '基线的回答'
+calls_none: '（无）'

@@ -1,0 +1,209 @@
+"""Metrics that read the output as JSON: `is-json`, `json-match`, `set-recall` and `set-precision`."""
+
+import re
+from collections.abc import Hashable, Iterator, Mapping
+from functools import cache
+from json import JSONDecodeError
+from typing import Any, ClassVar
+
+from promptvet_metrics.metric import ValueMetric
+from promptvet_metrics.reasons import Reason
+from promptvet_metrics.records import Case, Score, Transcript
+from promptvet_metrics.structure import schema_errors, schema_validator
+from promptvet_metrics.values import (
+    as_list,
+    as_text,
+    excerpt,
+    from_cell,
+    join_reasons,
+    listed,
+    normal,
+    parse_json,
+    quote,
+    same_json,
+)
+
+MAX_MISMATCHES_SHOWN = 5
+
+_FENCE = re.compile(r"```[\w+-]*+(.*)```", re.DOTALL)
+_ABSENT = object()
+
+
+class JsonComparison(ValueMetric, frozen=True):
+    """A metric that parses the output as JSON, and scores 0 if it cannot. `allow_fence` accepts a code fence."""
+
+    allow_fence: bool = False
+
+    def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
+        """Returns the score of the parsed output."""
+        if not isinstance(target, str):
+            return self.compare(target, self.wanted(case))
+        text = target.strip()
+        if fenced := _FENCE.fullmatch(text):
+            if not self.allow_fence:
+                return Score(0, Reason("metric.fenced"))
+            text = fenced[1].strip()
+        try:
+            document = parse_json(text)
+        except ValueError as error:
+            return Score(0, Reason("metric.not_json", given=excerpt(text), error=_parse_error(error)))
+        return self.compare(document, self.wanted(case))
+
+    def compare(self, document: Any, wanted: Any) -> Score:
+        """Returns the score of a parsed document against the prepared `value`."""
+        raise NotImplementedError
+
+
+class IsJson(JsonComparison, frozen=True):
+    """`is-json`: whether the output is JSON, and is valid under the JSON Schema in `value` if there is one."""
+
+    yes_or_no: ClassVar[bool] = True
+
+    value: Any = None
+
+    def prepare(self, value: Any) -> Any:
+        """Returns the schema's validator, or None without a schema."""
+        return None if value is None else schema_validator(from_cell(value))
+
+    def compare(self, document: Any, wanted: Any) -> Score:
+        """Returns 1 if the document is valid, or else 0 with the schema's errors."""
+        if wanted and (errors := schema_errors(wanted, document)):
+            return Score(0, errors)
+        return Score(1, Reason("metric.valid_json"))
+
+
+class JsonMatch(JsonComparison, frozen=True):
+    """`json-match`: how much of the JSON in `value` the output has. Extra keys are ignored."""
+
+    ignore_case: bool = False
+
+    def prepare(self, value: Any) -> Any:
+        """Returns the expected object or list."""
+        wanted = from_cell(value)
+        if not isinstance(wanted, (Mapping, list)):
+            raise ValueError(f'{quote(value)} is not a JSON object. Write it as {{"key": "value"}}')
+        return wanted
+
+    def compare(self, document: Any, wanted: Any) -> Score:
+        """Returns the share of the expected leaf values that the document has at the same path."""
+        leaves = list(_leaves(wanted, document, "$"))
+        wrong = [(path, leaf, given) for path, leaf, given in leaves if not self._matches(leaf, given)]
+        if not wrong:
+            return Score(1, Reason("metric.values_match"))
+        mismatches = [_mismatch(path, leaf, given) for path, leaf, given in wrong[:MAX_MISMATCHES_SHOWN]]
+        return Score(1 - len(wrong) / len(leaves), join_reasons(mismatches))
+
+    def _matches(self, leaf: Any, given: Any) -> bool:
+        # Extra keys are ignored, so any object matches an empty one.
+        if leaf == {}:
+            return isinstance(given, Mapping)
+        return same_json(given, leaf, self.ignore_case)
+
+
+class SetComparison(JsonComparison, frozen=True):
+    """A metric that compares a JSON list with the list in `value`, ignoring order and repeats."""
+
+    ignore_case: bool = False
+
+    def prepare(self, value: Any) -> list[Any]:
+        """Returns the expected items."""
+        return as_list(value)
+
+    def compare(self, document: Any, wanted: Any) -> Score:
+        """Returns the score of the list, or 0 if the document is not one."""
+        if not isinstance(document, list):
+            return Score(0, Reason("metric.not_a_list", given=excerpt(document)))
+        return self.compare_lists(document, wanted)
+
+    def compare_lists(self, given: list[Any], wanted: list[Any]) -> Score:
+        """Returns the score of the given items against the expected ones."""
+        raise NotImplementedError
+
+    def overlap(self, items: list[Any], others: list[Any]) -> tuple[float, list[Any]]:
+        """Returns the share of the distinct `items` that are among the `others`, and the items that are not."""
+        distinct: dict[Hashable, Any] = {}
+        for item in items:
+            distinct.setdefault(self._key(item), item)
+        known = set(map(self._key, others))
+        outside = [item for key, item in distinct.items() if key not in known]
+        return 1 - len(outside) / (len(distinct) or 1), outside
+
+    def _key(self, item: Any) -> Hashable:
+        """Returns a key that is equal for items that are the same JSON, to avoid comparing every pair."""
+        if isinstance(item, Mapping):
+            return frozenset((name, self._key(value)) for name, value in item.items())
+        if isinstance(item, list):
+            return "list", *map(self._key, item)
+        if isinstance(item, str):
+            return normal(item, self.ignore_case)
+        return isinstance(item, bool), item
+
+
+class SetRecall(SetComparison, frozen=True):
+    """`set-recall`: whether the output's list leaves anything out."""
+
+    def compare_lists(self, given: list[Any], wanted: list[Any]) -> Score:
+        """Returns the share of the expected items that were given."""
+        recall, missing = self.overlap(wanted, given)
+        if missing:
+            return Score(recall, Reason("metric.missing", items=listed(missing)))
+        return Score(1, Reason("metric.nothing_missing"))
+
+
+class SetPrecision(SetComparison, frozen=True):
+    """`set-precision`: whether the output's list has anything extra."""
+
+    def compare_lists(self, given: list[Any], wanted: list[Any]) -> Score:
+        """Returns the share of the given items that were expected."""
+        precision, unexpected = self.overlap(given, wanted)
+        if unexpected:
+            return Score(precision, Reason("metric.unexpected", items=listed(unexpected)))
+        return Score(1, Reason("metric.nothing_unexpected"))
+
+
+def _leaves(wanted: Any, given: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
+    """Yields the path of each leaf of `wanted`, the leaf, and what `given` has there."""
+    if isinstance(wanted, Mapping) and wanted:
+        for key, child in wanted.items():
+            present = isinstance(given, Mapping) and key in given
+            yield from _leaves(child, given[key] if present else _ABSENT, f"{path}.{key}")
+    elif isinstance(wanted, list) and wanted:
+        for index, child in enumerate(wanted):
+            present = isinstance(given, list) and index < len(given)
+            yield from _leaves(child, given[index] if present else _ABSENT, f"{path}[{index}]")
+    else:
+        yield path, wanted, given
+
+
+def _mismatch(path: str, wanted: Any, given: Any) -> Reason:
+    if given is _ABSENT:
+        return Reason("metric.absent_value", path=path, wanted=_shown(wanted))
+    return Reason("metric.wrong_value", path=path, wanted=_shown(wanted), given=_shown(given))
+
+
+def _shown(value: Any) -> str:
+    return quote(value) if isinstance(value, str) else as_text(value)[:120]
+
+
+def _parse_error(error: ValueError) -> str:
+    """Returns what `parse_json` raised as a reason, where the catalogue has it."""
+    if not isinstance(error, JSONDecodeError):
+        return str(error)
+    fault = _syntax_faults().get(error.msg, error.msg)
+    return Reason("json.parse_at", fault=fault, line=error.lineno, column=error.colno, char=error.pos)
+
+
+@cache
+def _syntax_faults() -> dict[str, Reason]:
+    """Returns the faults that Python's `json` reports by their text, since it gives them no code."""
+    faults = [
+        Reason("json.fault_value"),
+        Reason("json.fault_name"),
+        Reason("json.fault_extra"),
+        Reason("json.fault_string"),
+        Reason("json.fault_control"),
+        *(Reason("json.fault_delimiter", mark=mark) for mark in ",:"),
+        *(Reason("json.fault_escape", escape=escape) for escape in ("escape", "uXXXX escape")),
+        *(Reason("json.fault_comma", what=what) for what in ("object", "array")),
+    ]
+    return {fault.english: fault for fault in faults}
