@@ -346,10 +346,9 @@ def _value(numeral: str) -> Decimal:
     for scale, size in _CHINESE_SCALES.items():
         times, has_scale, rest = numeral.partition(scale)
         if has_scale:
-            multiplier = _value(times)
-            if scale == "十" and not multiplier:
-                multiplier = Decimal(1)
-            return multiplier * size + _value(rest)
+            # Only 十 implies a multiplier: 十五 is 15.
+            implied = 1 if scale == "十" else 0
+            return (_value(times) or implied) * size + _value(rest)
     return Decimal(numeral.strip() or 0)
 
 

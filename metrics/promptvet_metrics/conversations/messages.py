@@ -10,7 +10,7 @@ from promptvet_metrics.conversations.parts import (
     MEDIA,
     CallPart,
     MediaPart,
-    Part,
+    ParsedPart,
     ResultPart,
     UnknownShape,
     by_normal_key,
@@ -277,12 +277,12 @@ def _read_message(message: Message) -> list[Message]:
     return _assembled(role, [*added, *pieces] if is_finished else [*pieces, *added])
 
 
-def _read_content(content: Any, role: str) -> list[Part]:
+def _read_content(content: Any, role: str) -> list[ParsedPart]:
     if content is None:
         return []
     if not isinstance(content, list):
         return read_part(content) if is_tool_part(content) else [as_text(content)]
-    pieces: list[Part] = []
+    pieces: list[ParsedPart] = []
     for part in content:
         try:
             pieces += read_part(part)
@@ -294,7 +294,7 @@ def _read_content(content: Any, role: str) -> list[Part]:
     return pieces
 
 
-def _calls_in_text(content: Any, message: Message) -> list[Part]:
+def _calls_in_text(content: Any, message: Message) -> list[ParsedPart]:
     """Returns the calls of a message whose role is a call, with JSON as its content, as in fine-tuning data."""
     calls = from_cell(content)
     if isinstance(calls, list):
@@ -302,12 +302,12 @@ def _calls_in_text(content: Any, message: Message) -> list[Part]:
     return [read_call(calls if isinstance(calls, Mapping) else message)]
 
 
-def _listed_calls(fields: Mapping[str, Any]) -> list[Part]:
+def _listed_calls(fields: Mapping[str, Any]) -> list[ParsedPart]:
     """Returns the calls that a message lists beside its content."""
     invocations = fields.get("toolinvocations")
     if isinstance(invocations, list) and invocations:
         return [piece for invocation in invocations for piece in read_invocation(invocation)]
-    calls: list[Part] = []
+    calls: list[ParsedPart] = []
     for key in CALL_KEYS:
         written = from_cell(fields.get(key) or [])
         if not isinstance(written, (list, Mapping)):
@@ -333,7 +333,7 @@ def _refuse_hidden_calls(message: Message, role: str, content: Any) -> None:
         raise UnknownShape("a message that may hold a tool call", message)
 
 
-def _is_openai(message: Message, listed: list[Part]) -> bool:
+def _is_openai(message: Message, listed: list[ParsedPart]) -> bool:
     content = message.get("content")
     calls = message.get("tool_calls") or []
     if is_tool_part(content) or not isinstance(calls, list):
@@ -369,10 +369,10 @@ def _is_openai_call(call: Any) -> bool:
     return arguments is None or any(inner.get(key) is arguments for key in ("arguments", "args", "kwargs"))
 
 
-def _assembled(role: str, pieces: Iterable[Part]) -> list[Message]:
+def _assembled(role: str, pieces: Iterable[ParsedPart]) -> list[Message]:
     """Returns the messages that parts make up. A result ends the message that it is in, and is one of its own."""
     messages: list[Message] = []
-    pending: list[Part] = []
+    pending: list[ParsedPart] = []
     for piece in pieces:
         if isinstance(piece, ResultPart):
             result: Message = {"role": "tool", "tool_call_id": piece.id, "content": piece.content}
@@ -385,7 +385,7 @@ def _assembled(role: str, pieces: Iterable[Part]) -> list[Message]:
     return messages + _said(role, pending)
 
 
-def _said(role: str, pieces: list[Part]) -> list[Message]:
+def _said(role: str, pieces: list[ParsedPart]) -> list[Message]:
     """Returns the one message that text, media and calls make up, or none if there are no such parts."""
     texts = [piece for piece in pieces if isinstance(piece, str) and piece]
     content: Any = ("\n" if role in ASKING_ROLES else "").join(texts)

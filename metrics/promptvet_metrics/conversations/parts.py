@@ -92,10 +92,11 @@ class ResultPart:
     failed: bool = False
 
 
-Part = str | MediaPart | CallPart | ResultPart
+ParsedPart = str | MediaPart | CallPart | ResultPart
+"""A part once it has been read. Text is a plain string."""
 
 
-def read_part(part: Any) -> list[Part]:
+def read_part(part: Any) -> list[ParsedPart]:
     """Returns the text, media, calls and results in a part. Thinking gives none. Raises UnknownShape."""
     if isinstance(part, str):
         return [part]
@@ -162,7 +163,7 @@ def read_result(result: Any) -> ResultPart:
     return ResultPart(call_id, _result_text(value), failed or bool(fields.get("iserror") or fields.get("error")))
 
 
-def read_invocation(invocation: Any) -> list[Part]:
+def read_invocation(invocation: Any) -> list[ParsedPart]:
     """Returns the call and, once it has come, the result. The Vercel AI SDK keeps both in one object."""
     call = read_call(invocation)
     state = str(invocation.get("state", "result")) if isinstance(invocation, Mapping) else ""
@@ -255,7 +256,7 @@ def first_of(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
     return next((fields[key] for key in keys if key in fields), None)
 
 
-def _read_keyed(key: str, fields: Mapping[str, Any], part: Any) -> list[Part]:
+def _read_keyed(key: str, fields: Mapping[str, Any], part: Any) -> list[ParsedPart]:
     """Reads a part of Gemini's or Bedrock's, which has no type: its key says what it is."""
     value = fields[key]
     if key in ("text", "json"):
@@ -277,7 +278,7 @@ def _read_keyed(key: str, fields: Mapping[str, Any], part: Any) -> list[Part]:
     raise UnknownShape("a part of a message", part)
 
 
-def _read_hosted(kind: str, fields: Mapping[str, Any]) -> list[Part]:
+def _read_hosted(kind: str, fields: Mapping[str, Any]) -> list[ParsedPart]:
     """Reads a call of a tool that OpenAI provides, with its result if OpenAI ran it."""
     name = str(fields.get("name") or HOSTED_TOOLS[kind])
     request = {key: fields[key] for key in ("queries", "code") if key in fields}
