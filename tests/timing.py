@@ -1,11 +1,18 @@
-"""Tests of time limits that hold on a busy machine."""
+"""Ways to test a time limit that hold on a busy machine: only work that hangs ever runs under a short one."""
 
-from contextlib import suppress
+import json
+import threading
+import time
+from concurrent.futures import Future
 
-from promptvet.errors import CaseError, TimedOut
+from promptvet.errors import TimedOut
+from promptvet.evaluation.agents import protocol
+from promptvet.evaluation.agents.external import Worker
+from promptvet.models.command import Program
 from promptvet.models.server import Http
-from support import Raw
+from support import PATIENCE_SECONDS, Raw
 
+SHORT_SECONDS = 0.2
 TIMES_OUT = Raw(598)
 
 
@@ -21,9 +28,55 @@ def with_instant_time_outs(monkeypatch):
     monkeypatch.setattr(Http, "post_to", post)
 
 
-def under_a_short_limit(check):
-    """Calls `check(seconds)`. On a busy machine healthy work can miss a short limit, so it gets longer ones."""
-    for seconds in (0.5, 5):
-        with suppress(AssertionError, CaseError):
-            return check(seconds)
-    return check(50)
+def limit_only(monkeypatch, hangs):
+    """Keeps the user's agent to its time limit for the requests that `hangs` picks, and is patient with the rest.
+
+    It is for one request at a time.
+    """
+    ask, run, post = Worker.ask, Program.run, Http.post
+
+    def ask_worker(self, request, timeout_seconds):
+        return ask(self, request, timeout_seconds if hangs(request) else PATIENCE_SECONDS)
+
+    def run_program(self, text, variables):
+        with monkeypatch.context() as patch:
+            if not hangs(json.loads(text)):
+                patch.setattr(self, "timeout_seconds", PATIENCE_SECONDS)
+            return run(self, text, variables)
+
+    def post_to_url(self, request):
+        return post(self if hangs(request) else Http(self._url, self._key, PATIENCE_SECONDS), request)
+
+    monkeypatch.setattr(Worker, "ask", ask_worker)
+    monkeypatch.setattr(Program, "run", run_program)
+    monkeypatch.setattr(Http, "post", post_to_url)
+
+
+def start_limits_when(monkeypatch, is_hanging):
+    """Starts the clock of a Python agent, a command or a tool only once it has got as far as its hang."""
+    wait_for_program = Program._wait
+
+    def wait(self, *arguments):
+        _wait_until(is_hanging)
+        return wait_for_program(self, *arguments)
+
+    class LateTimer(threading.Timer):
+        def run(self):
+            _wait_until(lambda: is_hanging() or self.finished.is_set())
+            super().run()
+
+    class LateFuture(Future):
+        def result(self, timeout=None):
+            _wait_until(lambda: is_hanging() or self.done())
+            return super().result(timeout)
+
+    monkeypatch.setattr(Program, "_wait", wait)
+    monkeypatch.setattr(threading, "Timer", LateTimer)
+    monkeypatch.setattr(protocol, "Future", LateFuture)
+
+
+def _wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, "the work never began to hang"
+        time.sleep(0.01)

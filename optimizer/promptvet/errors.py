@@ -1,20 +1,20 @@
-"""The failures that promptvet reports in words. Anything else is a bug, and keeps its traceback."""
+"""The errors that promptvet reports in words. Any other exception is a bug, and keeps its traceback."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 
-MOST_SHOWN = 20
+MAX_SHOWN = 20
 
 
 class PromptvetError(Exception):
-    """The base of every error below."""
+    """The base class of the errors that end a command. `exit_code` is what the command line exits with."""
 
     exit_code = 1
 
 
 class ExportRefused(PromptvetError):
-    """The verdict, or a file in the way, does not allow the export."""
+    """An export that the verdict, or a file in the way, does not allow."""
 
 
 class InputError(PromptvetError):
@@ -24,26 +24,32 @@ class InputError(PromptvetError):
 
     def __init__(self, *problems: str) -> None:
         self.problems = tuple(dict.fromkeys(problems))
-        hidden = len(self.problems) - MOST_SHOWN
-        super().__init__("\n".join([*self.problems[:MOST_SHOWN], *[f"… and {hidden} more."] * (hidden > 0)]))
+        lines = list(self.problems[:MAX_SHOWN])
+        if len(self.problems) > MAX_SHOWN:
+            lines.append(f"… and {len(self.problems) - MAX_SHOWN} more.")
+        # Joining would turn a lone notice into plain English.
+        super().__init__(lines[0] if len(lines) == 1 else "\n".join(lines))
 
 
 class EvaluationError(PromptvetError):
-    """The run could not go on: a bad key, a dead endpoint, too many cases with errors."""
+    """A failure that stops the run, such as a bad key, a dead endpoint or too many cases with errors."""
 
     exit_code = 3
 
 
 class OutOfBudget(EvaluationError):
-    """The next call would pass a cap in `budget`."""
+    """The error for a call that would pass a cap in `budget`."""
 
 
 class CaseError(Exception):
-    """One case got no answer, and the run goes on. In an `outage`, the candidate is not at fault.
+    """The failure of one case to get an answer. The run goes on.
 
-    If it was `answered`, with a refusal or in the wrong form, the call is paid for. `tokens` are its input and output,
-    and `cache_tokens` the parts of the input that the provider read from its cache and wrote to it.
-    `reasoning_tokens` is the part of the output that was thinking.
+    Attributes:
+        outage: The service failed, so the candidate is not at fault.
+        answered: A reply came, as a refusal or in the wrong form, so the call is paid for.
+        tokens: The input and output tokens that were billed.
+        cache_tokens: The parts of the input that the provider read from its cache and wrote to it.
+        reasoning_tokens: The part of the output that was thinking.
     """
 
     def __init__(
@@ -64,9 +70,14 @@ class CaseError(Exception):
 
 
 class Transient(Exception):
-    """A failure that another try may not have.
+    """A failure that a retry may cure.
 
-    A reply that the provider ended with a fault of its own may still be billed. It then has `tokens`, as CaseError.
+    Attributes:
+        retry_after: The seconds that the server asked the caller to wait.
+        unreachable: No connection could be made.
+        throttled: The server is limiting the rate of requests, or is overloaded.
+        tokens: Set if the try is billed all the same, as when the provider ends a reply with a fault of its own.
+            This and the other counts are as in `CaseError`.
     """
 
     def __init__(
@@ -89,29 +100,39 @@ class Transient(Exception):
 
 
 class TimedOut(Transient):
-    """One try was sent, and its reply did not end in time. The provider may bill all that it went on to write."""
+    """A try whose reply did not end in time. The provider may bill all that it went on to write."""
 
 
 class Problems(list[str]):
-    """Gathers mistakes, so that the user sees them all at once."""
+    """A list of mistakes in the input, gathered so that the user sees them all at once."""
 
     @contextmanager
     def collect(self, place: str = "") -> Iterator[None]:
+        """Catches an `InputError` in the block and keeps its problems, each after `place` if one is given."""
         try:
             yield
         except InputError as error:
             self.extend(f"{place}: {problem}" if place else problem for problem in error.problems)
 
     def raise_any(self) -> None:
+        """Raises one `InputError` with all the problems, if there are any."""
         if self:
             raise InputError(*self)
 
 
-def some(names: Sequence[str], most: int = MOST_SHOWN) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+def some(names: Sequence[str], limit: int = MAX_SHOWN) -> str:
+    """Returns the names with commas between them. A list past `limit` is cut, in a notice that counts the rest."""
+    shown = ", ".join(names[:limit])
+    if len(names) <= limit:
+        return shown
+    # Imported late, since `promptvet --help` imports this module and does not need pydantic.
+    from promptvet.notices import Notice
+
+    return Notice("phrase.more", names=shown, count=len(names) - limit)
 
 
 def suggest(word: str, choices: Iterable[str], what: str = "choices") -> str:
+    """Returns a sentence that offers the choice closest to a mistyped word, or else lists all the choices."""
     names = list(choices)
     if close := get_close_matches(word.casefold(), names, n=1):
         return f'Did you mean "{close[0]}"?'

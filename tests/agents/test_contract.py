@@ -6,8 +6,9 @@ import time
 
 import pytest
 
+from promptvet.notices import Notice
 from support import PATIENCE_SECONDS, ChatServer, Raw, tickets, tool_call
-from timing import under_a_short_limit
+from timing import SHORT_SECONDS, limit_only, start_limits_when
 
 LIVE = ["python", "command", "url"]
 MAIN = "\nif __name__ == '__main__':\n    print(json.dumps(respond(json.load(sys.stdin))))\n"
@@ -90,20 +91,26 @@ def test_the_request_holds_the_candidate_and_never_the_answer(project, server, a
         ("return {'answer': 'misnamed'}", 'output: Field required; it is {"answer": "misnamed"}'),
         ("return {'output': 'a', 'model': 'main-mini'}", 'used "main-mini"'),
         ("return {'output': 'a', 'messages': [{'type': 'ai'}]}", "each needs a role"),
-        ("time.sleep(600)", "timed out"),
     ],
 )
 @pytest.mark.slow
 def test_a_failure_shows_the_agents_own_message_and_the_rest_go_on(project, agent, line, message):
     agent(f"if number == 1: {line}", "return {'output': 'a'}")
+    project.configure(run={"timeout_s": PATIENCE_SECONDS, "concurrency": 1})
+    ran = project.eval()
+    assert (ran.code, [case["score"] for case in ran.json["cases"]]) == (3, [0, None, 0])
+    assert message in ran.json["cases"][1]["error"]
 
-    def check(seconds):
-        project.configure(run={"timeout_s": seconds if "sleep" in line else PATIENCE_SECONDS, "concurrency": 1})
-        ran = project.eval()
-        assert (ran.code, [each["score"] for each in ran.json["cases"]]) == (3, [0, None, 0])
-        assert message in ran.json["cases"][1]["error"]
 
-    under_a_short_limit(check)
+@pytest.mark.parametrize("kind", LIVE)
+@pytest.mark.slow
+def test_a_case_that_hangs_times_out_and_the_rest_go_on(project, agent, monkeypatch):
+    agent("if number == 1: time.sleep(600)", "return {'output': 'a'}")
+    project.configure(run={"timeout_s": SHORT_SECONDS, "concurrency": 1})
+    limit_only(monkeypatch, lambda request: "number 1 " in request["messages"][-1]["content"])
+    ran = project.eval()
+    assert (ran.code, [case["score"] for case in ran.json["cases"]]) == (3, [0, None, 0])
+    assert ran.json["cases"][1]["error"] == Notice("error.no_reply", seconds=SHORT_SECONDS)
 
 
 @pytest.mark.parametrize("kind", LIVE)
@@ -114,16 +121,13 @@ def test_half_an_emoji_is_no_crash(project, agent):
 
 @pytest.mark.parametrize("kind", ["python", "command"])
 @pytest.mark.slow
-def test_a_hung_agent_is_ended_with_its_children(project, agent):
+def test_a_hung_agent_is_ended_with_its_children(project, agent, monkeypatch):
     agent("subprocess.Popen(['sh', '-c', 'while :; do echo >> beats; sleep 0.02; done'])", "time.sleep(600)")
     project.write("train.jsonl", tickets([1]))
     beats = project.write("beats", "")
-
-    def hang(seconds):
-        project.configure(run={"timeout_s": seconds})
-        assert (project.eval().code, beats.read_text() != "") == (3, True)
-
-    under_a_short_limit(hang)
+    project.configure(run={"timeout_s": SHORT_SECONDS})
+    start_limits_when(monkeypatch, beats.read_text)
+    assert (project.eval().code, beats.read_text() != "") == (3, True)
     # A child that was killed in the middle of a beat may still finish it.
     last = len(beats.read_text())
     time.sleep(0.3)

@@ -9,10 +9,10 @@ from promptvet.config.agent_settings import Tool
 from promptvet.errors import CaseError
 from promptvet.evaluation.agents.builtin import Toolbox
 from promptvet.evaluation.agents.external import Worker
-from promptvet_metrics import Case, MetricError, Transcript, build_metric, grade
+from promptvet_metrics import Case, MetricError, Transcript, build_metric, custom, grade
 from promptvet_metrics.tool_calls import ToolCall
 from support import PATIENCE_SECONDS
-from timing import under_a_short_limit
+from timing import SHORT_SECONDS, start_limits_when
 
 CASE = Case("c", "q")
 PRELUDE = """
@@ -46,6 +46,24 @@ async def f(*arguments):
         (reader, _), (_, writer) = kept
         asyncio.get_running_loop().call_later(0.01, writer.write, b"1")
         return int(await reader.read(1))
+"""
+HOLDS_A_LOCK = """
+turn, calls = asyncio.Lock(), itertools.count(1)
+
+async def f(wait):
+    async with turn:
+        pathlib.Path(__file__).with_name("hanging").touch()
+        return await asyncio.sleep(wait, next(calls))
+"""
+BLOCKS_THE_LOOP = """
+go = threading.Event()
+
+async def block():
+    pathlib.Path(__file__).with_name("hanging").touch()
+    go.wait()
+
+def f(free=False):
+    return go.set() if free else block()
 """
 OBJECTS = {
     "Order(Decimal('12.50'))": {"total": 12.5},
@@ -85,7 +103,7 @@ def as_metric(path):
 def agent_replies(path, times=1):
     worker = Worker(path, "f")
     try:
-        return [worker.ask({}, 30) for _ in range(times)]
+        return [worker.ask({}, PATIENCE_SECONDS) for _ in range(times)]
     finally:
         worker.close()
 
@@ -116,32 +134,40 @@ def test_an_async_fault_ends_only_its_own_call(written, fault):
     assert as_tool(path)(fine=True) == 1
 
 
-def test_an_async_tool_that_hangs_is_cancelled_and_frees_its_lock(written):
-    code = "turn = asyncio.Lock()\nasync def f(wait):\n    async with turn: return await asyncio.sleep(wait, 1)"
+def test_an_async_tool_that_hangs_is_cancelled_and_frees_its_lock(written, monkeypatch):
+    path = written(HOLDS_A_LOCK)
+    start_limits_when(monkeypatch, path.with_name("hanging").exists)
+    assert as_tool(path, SHORT_SECONDS)(wait=10 * PATIENCE_SECONDS) == {"error": "the call timed out"}
+    assert as_tool(path)(wait=0) == 2
 
-    def check(seconds):
-        call = as_tool(written(code), seconds)
-        assert call(wait=600) == {"error": "the call timed out"}
-        assert call(wait=0) == 1
 
-    under_a_short_limit(check)
+@pytest.fixture
+def awaited(monkeypatch):
+    """The async calls whose results are being waited for."""
+    calls = []
+
+    class WatchedCall(custom.PendingCall):
+        def __init__(self, awaitable):
+            super().__init__(awaitable)
+            result = self.outcome.result
+            self.outcome.result = lambda: calls.append(self) or result()
+
+    monkeypatch.setattr(custom, "PendingCall", WatchedCall)
+    return calls
 
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-def test_a_tool_that_another_blocks_is_an_error_and_no_wrong_answer(written):
-    code = "go = threading.Event()\nasync def wait(): go.wait()\n"
-    code += "def f(free=False): return go.set() if free else go.clear() or wait()"
-
-    def check(seconds):
-        call = as_tool(written(code), seconds)
-        try:
-            assert call() == {"error": "the call timed out"}
-            with pytest.raises(CaseError, match="blocks the event loop"):
-                call()
-        finally:
-            call(free=True)
-
-    under_a_short_limit(check)
+def test_a_tool_that_another_blocks_is_an_error_and_no_wrong_answer(written, awaited, monkeypatch):
+    path = written(BLOCKS_THE_LOOP)
+    call = as_tool(path, SHORT_SECONDS)
+    start_limits_when(monkeypatch, lambda: awaited and path.with_name("hanging").exists())
+    try:
+        assert call() == {"error": "the call timed out"}
+        awaited.clear()
+        with pytest.raises(CaseError, match="blocks the event loop"):
+            call()
+    finally:
+        as_tool(path)(free=True)
 
 
 @pytest.mark.parametrize(("code", "value"), OBJECTS.items())

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from models.wires import HELLO, streamed_reply
 from promptvet.errors import CaseError, EvaluationError
 from promptvet.models.apis import anthropic, chat, gemini, responses
-from promptvet.models.backend import OWN
-from promptvet.models.error_classes import check_reply
+from promptvet.models.backend import PROVIDER_DATA
 from support import tool_call
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "additionalProperties": False}
@@ -24,13 +23,17 @@ HISTORY = [
 PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}]
 
 
+def write(api, model_id, messages, params):
+    return api.write(model_id, messages, params, warn=lambda warning: None)
+
+
 def chat_body(message, usage=None, **choice):
     return {"choices": [{"message": message, "finish_reason": "stop", **choice}], "usage": usage}
 
 
 def test_a_request_to_anthropic():
     call = {"type": "tool_use", "id": "a", "name": "look", "input": {"city": "Paris"}}
-    assert anthropic.write("claude-opus-5", HISTORY, PARAMS | {"stop": "END"}) == {
+    assert write(anthropic, "claude-opus-5", HISTORY, PARAMS | {"stop": "END"}) == {
         "model": "claude-opus-5",
         "system": "Be brief.",
         "messages": [
@@ -49,7 +52,7 @@ def test_a_request_to_anthropic():
 
 def test_a_request_to_gemini():
     call = {"functionCall": {"name": "look", "args": {"city": "Paris"}}, "thoughtSignature": gemini.NO_SIGNATURE}
-    assert gemini.write("gemini-3-pro", HISTORY, PARAMS | {"stop": "END"}) == {
+    assert write(gemini, "gemini-3-pro", HISTORY, PARAMS | {"stop": "END"}) == {
         "systemInstruction": {"parts": [{"text": "Be brief."}]},
         "contents": [
             {"role": "user", "parts": [{"text": "Weather?"}]},
@@ -71,7 +74,7 @@ def test_a_request_to_gemini():
 
 
 def test_a_request_to_responses():
-    assert responses.write("gpt-5.6", HISTORY, PARAMS | {"reasoning_effort": "low"}) == {
+    assert write(responses, "gpt-5.6", HISTORY, PARAMS | {"reasoning_effort": "low"}) == {
         "model": "gpt-5.6",
         "input": [
             *HISTORY[:2],
@@ -91,17 +94,17 @@ def test_a_request_to_responses():
 
 def test_a_picture_reaches_each_api_in_its_own_form():
     source = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
-    assert anthropic.write("m", PICTURE, {})["messages"][0]["content"] == [{"type": "image", "source": source}]
+    assert write(anthropic, "m", PICTURE, {})["messages"][0]["content"] == [{"type": "image", "source": source}]
     inline = {"inlineData": {"mimeType": "image/png", "data": "AAAA"}}
-    assert gemini.write("m", PICTURE, {})["contents"][0]["parts"] == [inline]
+    assert write(gemini, "m", PICTURE, {})["contents"][0]["parts"] == [inline]
     image = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
-    assert responses.write("m", PICTURE, {})["input"][0]["content"] == [image]
+    assert write(responses, "m", PICTURE, {})["input"][0]["content"] == [image]
 
 
 def test_geminis_own_parameters_go_where_it_reads_them():
     safety = [{"category": "HARM_CATEGORY_HATE_SPEECH", "threshold": "OFF"}]
     params = {"safety_settings": safety, "thinking_config": {"thinkingBudget": 9}, "generation_config": {"top_k": 3}}
-    request = gemini.write("gemini-2.5-pro", HELLO, params)
+    request = write(gemini, "gemini-2.5-pro", HELLO, params)
     assert request["safetySettings"] == safety
     assert request["generationConfig"] == {"thinkingConfig": {"thinkingBudget": 9}, "topK": 3}
 
@@ -111,7 +114,7 @@ def test_geminis_own_parameters_go_where_it_reads_them():
     [("gemini-2.5-flash", {"thinkingBudget": 2048}), ("gemini-3-flash-preview", {"thinkingLevel": "low"})],
 )
 def test_an_effort_is_spelt_for_each_generation_of_gemini(model, thinking):
-    assert gemini.write(model, HELLO, {"reasoning_effort": "low"})["generationConfig"]["thinkingConfig"] == thinking
+    assert write(gemini, model, HELLO, {"reasoning_effort": "low"})["generationConfig"]["thinkingConfig"] == thinking
 
 
 @pytest.mark.parametrize(
@@ -125,7 +128,7 @@ def test_an_effort_is_spelt_for_each_generation_of_gemini(model, thinking):
     ],
 )
 def test_an_effort_is_spelt_for_each_generation_of_claude(model, kind):
-    assert anthropic.write(model, HELLO, {"reasoning_effort": "low"})["thinking"]["type"] == kind
+    assert write(anthropic, model, HELLO, {"reasoning_effort": "low"})["thinking"]["type"] == kind
 
 
 @pytest.mark.parametrize(
@@ -138,18 +141,18 @@ def test_an_effort_is_spelt_for_each_generation_of_claude(model, kind):
     ],
 )
 def test_claudes_limit_leaves_room_for_its_thinking(params, limit):
-    assert anthropic.write("claude-sonnet-4-5", HELLO, params)["max_tokens"] == limit
+    assert write(anthropic, "claude-sonnet-4-5", HELLO, params)["max_tokens"] == limit
 
 
 def test_claude_cannot_be_asked_for_json_without_a_schema():
     with pytest.raises(EvaluationError, match="json_schema"):
-        anthropic.write("claude-opus-5", HELLO, {"response_format": {"type": "json_object"}})
+        write(anthropic, "claude-opus-5", HELLO, {"response_format": {"type": "json_object"}})
 
 
 def test_a_blank_text_block_does_not_go_back_to_claude():
     call = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
-    said = HISTORY[2] | {OWN: {"anthropic": [{"type": "text", "text": "\n\n"}, call]}}
-    assert anthropic.write("m", [*HELLO, said], {})["messages"][1]["content"] == [call]
+    said = HISTORY[2] | {PROVIDER_DATA: {"anthropic": [{"type": "text", "text": "\n\n"}, call]}}
+    assert write(anthropic, "m", [*HELLO, said], {})["messages"][1]["content"] == [call]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +168,9 @@ def test_a_blank_text_block_does_not_go_back_to_claude():
 def test_each_chat_providers_thinking_goes_back_as_it_came(fields):
     plain = {"role": "assistant", "content": None, "tool_calls": [tool_call("look")]}
     reply = chat.read(chat_body(plain | fields | {"refusal": None, "annotations": []}))
-    assert chat.write("m", [plain | {OWN: {"chat": reply.own}}], {})["messages"] == [plain | fields]
+    assert write(chat, "m", [plain | {PROVIDER_DATA: {"chat": reply.provider_data}}], {})["messages"] == [
+        plain | fields
+    ]
 
 
 @pytest.mark.parametrize(
@@ -196,7 +201,7 @@ def test_thinking_that_comes_as_a_content_part_is_not_the_answer(thinking):
 )
 def test_a_refusal_is_never_an_empty_answer(api, body):
     with pytest.raises(CaseError):
-        check_reply(api.read(body))
+        api.read(body).check()
 
 
 @pytest.mark.parametrize(
@@ -215,11 +220,11 @@ def test_claudes_input_includes_what_its_cache_read_and_wrote():
 
 @given(st.text(), st.lists(st.sampled_from(["look", "ask"]), max_size=3))
 def test_a_stream_joins_into_its_text_and_calls(text, names):
-    reply = chat.read(chat.joined(streamed_reply(text, names, None)))
+    reply = chat.read(chat.join_stream(streamed_reply(text, names, None)))
     assert reply.text == text
     assert [(call.name, call.arguments) for call in reply.calls] == [(name, "{}") for name in names]
 
 
 def test_a_stream_that_breaks_off_is_no_answer():
     with pytest.raises(ValueError, match="no end"):
-        chat.joined('data: {"choices": [{"delta": {"content": "bill"}}]}\n\n')
+        chat.join_stream('data: {"choices": [{"delta": {"content": "bill"}}]}\n\n')

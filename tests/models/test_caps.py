@@ -14,7 +14,7 @@ from promptvet.evaluation.evaluator import Pool
 from promptvet.models import retrying, routing
 from promptvet.models.gateway import Gateway
 from promptvet.models.prices import priced
-from promptvet.notices import log_warning
+from promptvet.notices import Notice, to_data
 from promptvet.runs.ledger import Ledger
 from promptvet_metrics import Transcript
 
@@ -44,14 +44,15 @@ def gateway_to(monkeypatch):
         backend = SimpleNamespace(complete=lambda messages, params, attempt: sent.append(params) or reply(params))
         monkeypatch.setattr(routing.Connections, "connect", lambda *arguments: backend)
         ledger = Ledger(settings.budget, [priced(each, settings) for each in store.values()])
+        warnings = []
         gateway = Gateway(
-            SimpleNamespace(settings=settings, folder=Path()), ledger, store, "run", reuse=True, warn=log_warning
+            SimpleNamespace(settings=settings, folder=Path()), ledger, store, "run", reuse=True, warn=warnings.append
         )
 
         def ask(text="question", role="agent", **params):
             return gateway.chat("main", [{"role": "user", "content": str(text)}], params, role=role)
 
-        return SimpleNamespace(ask=ask, sent=sent, ledger=ledger, store=store)
+        return SimpleNamespace(ask=ask, sent=sent, ledger=ledger, store=store, warnings=warnings)
 
     return build
 
@@ -180,6 +181,26 @@ def test_a_proposer_or_judge_that_is_always_cut_short_soon_stops_the_run(gateway
         for number in range(100):
             run.ask(number, role, max_tokens=100)
     assert len(run.sent) == most
+
+
+def test_the_first_useless_reply_is_warned_of(gateway_to):
+    run = gateway_to(thinks_for(500))
+    for number in range(2):
+        run.ask(number, "judge", max_tokens=100)
+    (warning,) = run.warnings
+    assert (warning.kind, warning.arguments["alias"]) == ("warning.useless_reply", "main")
+    assert (warning.arguments["role"].kind, warning.arguments["why"].kind) == ("phrase.role_judge", "error.cut_short")
+
+
+@pytest.mark.parametrize("answered", [True, False])
+def test_an_error_stays_a_notice_with_no_key_left_in_it(gateway_to, monkeypatch, answered):
+    monkeypatch.setenv("SOME_API_KEY", key := "sk-0123456789abcdefghij")
+    run = gateway_to(failing(CaseError(Notice("error.rejected", cause=f"bad {key}"), answered=answered)))
+    with pytest.raises(CaseError) as raised:
+        run.ask()
+    errors = [str(raised.value), *(receipt.error for receipt in run.store.values())]
+    assert [error.kind for error in errors] == ["error.rejected"] * (2 if answered else 1)
+    assert key[3:] not in str(to_data(errors))
 
 
 def test_one_that_has_given_a_whole_reply_goes_on_even_if_that_was_cached(gateway_to):

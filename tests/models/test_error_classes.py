@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from promptvet.errors import CaseError, EvaluationError, Transient
-from promptvet.models.error_classes import failure, status_within
+from promptvet.models.backend import error_in
+from promptvet.models.error_classes import failure, implied_status
 
 PARAMS = ["temperature", "max_tokens", "tools", "response_format", "thinking"]
 BILLING = "You exceeded your current quota, please check your plan and billing details."
@@ -137,7 +138,8 @@ def test_a_wait_is_read_from_the_message_if_no_header_gives_one(words, seconds):
     ],
 )
 def test_an_error_inside_a_200_has_the_status_that_it_describes(body, status):
-    assert status_within(body) == status
+    error = error_in(body)
+    assert (implied_status(error) if error else None) == status
 
 
 KEYS = st.sampled_from(["error", "message", "code", "param", "metadata", "raw", "choices", "base_resp"])

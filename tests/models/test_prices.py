@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from promptvet.config.agent_settings import Model
-from promptvet.models import prices as price_table
+from promptvet.models import prices
 from promptvet.models.prices import _from_row, pricing_of
 from promptvet_metrics import Transcript
 from support import completion
@@ -90,7 +90,7 @@ def test_a_long_request_has_the_higher_price(row):
 
 
 def test_no_reply_of_any_listed_model_costs_more_than_its_worst_case():
-    rows = [row for row in price_table._table().values() if row.get("mode") == "chat"]
+    rows = [row for row in prices._table().values() if row.get("mode") == "chat"]
     tariffs = list(filter(None, map(_from_row, rows)))
     assert len(tariffs) > 1000
     for tariff in tariffs:
@@ -105,7 +105,7 @@ def test_a_run_is_priced_as_billed_and_says_by_which_price(project, server, monk
     reply.body["usage"]["completion_tokens_details"] = {"reasoning_tokens": 490}
     server.script = lambda request: reply
     project.configure(models={"main": "dashscope/qwen-turbo"}, budget={"usd": 1})
-    row, spent = price_table._row("dashscope/qwen-turbo"), project.eval("--sample", 1).json["spent"]
+    row, spent = prices._row("dashscope/qwen-turbo"), project.eval("--sample", 1).json["spent"]
     billed = 1000 * row["input_cost_per_token"] + 500 * row["output_cost_per_reasoning_token"]
     assert (spent["usd"], spent["shares"][0]["price_source"]) == (pytest.approx(billed), "table")
     assert "(list price)" in project.run("show").out
@@ -114,12 +114,12 @@ def test_a_run_is_priced_as_billed_and_says_by_which_price(project, server, monk
 def test_the_table_is_read_only_for_a_model_that_needs_it_and_without_importing_dspy():
     code = """
 import sys
-from promptvet.experiment.models import Model
-from promptvet.models import price_table, prices
-prices.tariff_of(Model(name="openai/gpt-4o", price={"input": 1, "output": 1}))
-prices.tariff_of(Model(name="openai/gpt-4o", base_url="http://localhost/v1"))
-prices.tariff_of(Model(name="local/tiny"))
-assert not price_table._table.cache_info().currsize
-assert prices.tariff_of(Model(name="openai/gpt-4o")) and "dspy" not in sys.modules
+from promptvet.config.agent_settings import Model
+from promptvet.models import prices
+prices.pricing_of(Model(name="openai/gpt-4o", price={"input": 1, "output": 1}))
+prices.pricing_of(Model(name="openai/gpt-4o", base_url="http://localhost/v1"))
+prices.pricing_of(Model(name="local/tiny"))
+assert not prices._table.cache_info().currsize
+assert prices.pricing_of(Model(name="openai/gpt-4o")) and "dspy" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -5,8 +5,8 @@ import pytest
 from models.wires import HELLO, ROUTES, by_address, by_name, complete
 from promptvet.config.agent_settings import Model
 from promptvet.errors import CaseError
-from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS, any_server, find_provider
-from promptvet.models.routing import obstacles, output_limit
+from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS, find_provider
+from promptvet.models.routing import compatible_server, obstacles, output_limit
 from support import Raw, calling, completion, tool_call
 
 CHAT_PREFIXES = sorted({*PROVIDERS, *OTHER_SPELLINGS} - {"anthropic", "gemini"})
@@ -117,7 +117,7 @@ def test_a_history_with_a_tool_call_has_the_reasoning_field_that_the_model_deman
     ],
 )
 def test_a_base_url_of_openais_own_gets_the_limit_in_its_words(url, name):
-    assert any_server(url).params("gpt-5", {"max_tokens": 9}) == {name: 9}
+    assert compatible_server(url).params("gpt-5", {"max_tokens": 9}, pytest.fail) == {name: 9}
 
 
 def test_an_address_for_anthropics_sdk_gets_its_version(monkeypatch):
@@ -221,20 +221,6 @@ def test_malformed_arguments_are_left_as_the_model_sent_them(server):
     server.script = lambda request: calling(tool_call("look", "{oops"))
     (message,) = complete(by_address("m", server)).messages
     assert message["tool_calls"][0]["function"]["arguments"] == "{oops"
-
-
-@pytest.mark.slow
-def test_a_provider_that_was_registered_with_dspy_is_reached(project, server, monkeypatch, request):
-    from dspy import lm15
-
-    monkeypatch.setenv("LOOPBACK_KEY", "sk-loopback")
-    access = lm15.AccessPolicy("loopback", base_url=server.url, env_keys=["LOOPBACK_KEY"])
-    lm15.register_provider(lm15.ProviderDefinition.chat(access, compat=lm15.OpenAIChatCompat.preset("vllm")))
-    request.addfinalizer(lambda: lm15.unregister_provider("loopback"))
-    project.configure(model="loopback/small", models=None)
-    server.script = lambda request: request.label
-    assert project.eval().json["summary"]["score"] == 1
-    assert server.keys[0] == "Bearer sk-loopback"
 
 
 def test_a_blocked_reply_reports_the_input_that_was_cached(server, monkeypatch):

@@ -7,7 +7,10 @@ from promptvet.config.settings import Budget, RunSettings
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
 from promptvet.models import routing
 from promptvet.models.retrying import Pace, Retrier
+from promptvet.notices import Notice, log_warning
 from promptvet.runs.ledger import Ledger
+
+WHO = Notice("phrase.who_model", alias="main")
 
 
 class Clock:
@@ -29,7 +32,7 @@ class Clock:
                 raise error
             return "answer"
 
-        return self.retrier.send(once, self.pace, 'Model "main"')
+        return self.retrier.send(once, self.pace, WHO)
 
 
 @pytest.fixture
@@ -46,7 +49,8 @@ def test_one_line_says_that_a_throttle_is_being_waited_out(clock, caplog, monkey
     monkeypatch.setattr(logging.getLogger("promptvet"), "propagate", True)
     with caplog.at_level(logging.INFO, "promptvet"):
         clock.send(Transient("HTTP 429", throttled=True), until=60)
-    assert caplog.messages == ['Model "main" is throttled by its provider. Waiting for the rate limit to lift.']
+    (news,) = [record.msg for record in caplog.records]
+    assert (news.kind, news.arguments["who"].kind) == ("warning.throttled", "phrase.who_model")
 
 
 def test_a_throttle_that_never_lifts_stops_the_run_and_points_to_the_limits(clock):
@@ -65,9 +69,11 @@ def test_a_call_that_alone_stays_throttled_is_one_cases_error(clock):
 
 
 def test_a_time_out_gets_three_tries_and_names_the_setting(clock):
-    with pytest.raises(CaseError, match="timeout_s"):
+    with pytest.raises(CaseError, match="timeout_s") as raised:
         clock.send(TimedOut("no reply in 600 s"))
-    assert clock.tries == 3
+    error = str(raised.value)
+    assert (error.kind, error.arguments["tries"], clock.tries) == ("error.no_answer", 3, 3)
+    assert error.arguments["cause"].kind == "error.timed_out"
 
 
 @pytest.mark.parametrize(
@@ -76,5 +82,7 @@ def test_a_time_out_gets_three_tries_and_names_the_setting(clock):
 def test_a_model_gets_its_own_time_or_else_the_runs_or_else_ten_minutes(monkeypatch, run, model, seconds):
     limits = []
     monkeypatch.setattr(routing, "Http", lambda url, key, timeout_seconds, headers: limits.append(timeout_seconds))
-    routing.Connections(RunSettings(**run)).connect(Model(name="m", base_url="http://127.0.0.1:1", **model))
+    routing.Connections(RunSettings(**run), log_warning).connect(
+        Model(name="m", base_url="http://127.0.0.1:1", **model)
+    )
     assert limits == [seconds]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from promptvet.config.agent_settings import Model
 from promptvet.config.settings import RunSettings
 from promptvet.models.routing import Connections
+from promptvet.notices import log_warning
 from support import Raw
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -112,7 +113,7 @@ def by_address(name, server):
 
 def complete(model, messages=HELLO, **params):
     """One try, with no gateway."""
-    connections = Connections(RunSettings())
+    connections = Connections(RunSettings(), log_warning)
     try:
         return connections.connect(Model(**model)).complete(messages, params, 0)
     finally:

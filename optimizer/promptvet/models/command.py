@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from promptvet.config.agent_settings import Model
 from promptvet.config.files import MOST_FILE_BYTES, MOST_REPLY_BYTES, too_large, write_files
 from promptvet.errors import CaseError, EvaluationError, TimedOut
-from promptvet.models.apis.protocol import parts_of, text_of, warn_once
-from promptvet.notices import Notice
+from promptvet.models.apis.chat import parts_of, text_of
+from promptvet.notices import Notice, Warn
 from promptvet_metrics import Transcript
 from promptvet_metrics.execution import kill_tree
 from promptvet_metrics.records import Message
@@ -24,50 +24,123 @@ from promptvet_metrics.values import one_line
 
 SIZE_CHECK_SECONDS = 0.2
 LOG_END_BYTES = 20_000
+SHOWN_CHARS = 400
+
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+class CommandModel:
+    """The back end for a model that is a program, which reads the messages as text and prints its reply."""
+
+    def __init__(self, model: Model, folder: Path, timeout_seconds: float, warn: Warn) -> None:
+        """Raises EvaluationError if there is no such program."""
+        self._name = model.name
+        self._warn = warn
+        try:
+            self._program = Program(model.command, folder, timeout_seconds, "the command")
+        except ValueError as error:
+            raise EvaluationError(f"{error}.") from None
+
+    def complete(self, messages: list[Message], params: dict[str, Any], attempt: int) -> Transcript:
+        """Runs the program once. A run that fails may have been billed, and is no fault of the prompt."""
+        if params:
+            self._warn(Notice("warning.command_params", command=self._name, params=", ".join(params)))
+        result = self._program.run(as_plain_text(messages))
+        reply = _COLOUR_CODE.sub("", result.stdout).strip()
+        if reply and result.status == 0:
+            return Transcript(reply)
+        log = _COLOUR_CODE.sub("", result.stderr).strip() or reply
+        said = f". It said: {one_line(log[-SHOWN_CHARS:])}" if log else ""
+        if result.status is None:
+            raise TimedOut(f"the command did not end in {self._program.timeout_seconds:g} s{said}")
+        what = f"exited with code {result.status}" if result.status else "printed no reply"
+        raise CaseError(f"the command {what}{said}", outage=True, answered=True)
+
+    def close(self) -> None:
+        """Ends every run of the program that is under way."""
+        self._program.close()
+
+
+def command_obstacles(model: Model, params: Collection[str], folder: Path) -> Iterator[str]:
+    """Yields whatever would stop the first call to a `command` model, each with its fix."""
+    try:
+        find_program(model.command[0], folder)
+    except ValueError as error:
+        yield f"{error}."
+    if "tools" in params:
+        yield "a `command` model reads and writes only text, so it cannot call tools. Test a served model instead."
+
+
+def as_plain_text(messages: list[Message]) -> str:
+    """Returns the text that a command reads: a lone message bare, or several, each under a line with its role.
+
+    Raises CaseError if a message has a part that is not text.
+    """
+    other_kinds = {part.get("type", "text") for message in messages for part in parts_of(message)} - {"text"}
+    if other_kinds:
+        raise CaseError(f"a `command` model reads only text, and the request has a part of type {min(other_kinds)}")
+    if len(messages) == 1:
+        return f"{_text_with_calls(messages[0])}\n"
+    return "\n".join(f"{message['role'].capitalize()}:\n{_text_with_calls(message)}\n" for message in messages)
+
+
+def _text_with_calls(message: Message) -> str:
+    lines = [text_of(message), *map(str, calls_in([message]))]
+    return "\n".join(line for line in lines if line)
 
 
 def find_program(name: str, folder: Path) -> str:
-    """A name with a folder in it is relative to the experiment. Raises ValueError."""
-    if not (found := shutil.which(folder.resolve() / name if Path(name).name != name else name)):
+    """Returns a program's path. A name with a folder in it is relative to `folder`. Raises ValueError if none."""
+    has_folder = Path(name).name != name
+    path = shutil.which(folder.resolve() / name if has_folder else name)
+    if not path:
         raise ValueError(f'"{name}" is no program that can be run. Install it, or for a file of yours write ./{name}')
-    return str(found)
+    return str(path)
 
 
-class Ended(NamedTuple):
-    """`status` is None if the program was stopped at its time limit."""
+class ProgramResult(NamedTuple):
+    """How one run of a program ended. `status` is its exit code, or None if it was stopped at its time limit."""
 
     status: int | None
-    out: str
-    err: str
+    stdout: str
+    stderr: str
 
 
 class Program:
+    """A user's program, which is started in `folder` once for each call. `who` is what errors call it."""
+
     def __init__(self, command: Sequence[str], folder: Path, timeout_seconds: float, who: str) -> None:
-        """`who` is what errors call it."""
+        """Raises ValueError if there is no such program."""
         self._who = who
         self.timeout_seconds = timeout_seconds
         self._command = [find_program(command[0], folder), *command[1:]]
         self._folder = folder
         self._running: set[subprocess.Popen[bytes]] = set()
 
-    def run(self, text: str, variables: Mapping[str, str] = {}) -> Ended:
-        """Its streams are files, since a pipe would stay open as long as any child of the program lives."""
+    def run(self, text: str, variables: Mapping[str, str] = {}) -> ProgramResult:
+        """Runs it with `text` as its input and with these extra environment variables, and then ends its children.
+
+        Raises CaseError if it writes too much, and EvaluationError if it cannot be started.
+        """
+        # Its streams are files, since a pipe would stay open as long as any child of the program lives.
         with TemporaryDirectory(ignore_cleanup_errors=True) as name:
             scratch = Path(name)
             write_files({scratch / "in": text})
             status = self._wait(self._start(scratch, variables), scratch)
             self._check_size(scratch)
-            return Ended(status, (scratch / "out").read_text("utf-8-sig", errors="replace"), _ends(scratch / "err"))
+            stdout = (scratch / "out").read_text("utf-8-sig", errors="replace")
+            return ProgramResult(status, stdout, _start_and_end(scratch / "err"))
 
     def close(self) -> None:
+        """Ends every run that is under way, with its children."""
         for process in list(self._running):
             kill_tree(process)
 
     def _start(self, scratch: Path, variables: Mapping[str, str]) -> "subprocess.Popen[bytes]":
         with (
             (scratch / "in").open("rb") as stdin,
-            (scratch / "out").open("wb") as out,
-            (scratch / "err").open("wb") as err,
+            (scratch / "out").open("wb") as stdout,
+            (scratch / "err").open("wb") as stderr,
         ):
             try:
                 return subprocess.Popen(
@@ -75,8 +148,8 @@ class Program:
                     cwd=self._folder,
                     env={**os.environ, **variables},
                     stdin=stdin,
-                    stdout=out,
-                    stderr=err,
+                    stdout=stdout,
+                    stderr=stderr,
                     start_new_session=True,
                 )
             except OSError as error:
@@ -106,59 +179,9 @@ class Program:
             raise CaseError(why, answered=True)
 
 
-def _ends(log: Path) -> str:
-    """Only the start and the end of a long log are ever shown."""
+def _start_and_end(log: Path) -> str:
+    """Reads only the start and the end of a long log, since no more of it is ever shown."""
     with log.open("rb") as file:
         start = file.read(LOG_END_BYTES)
         file.seek(max(len(start), log.stat().st_size - LOG_END_BYTES))
         return (start + file.read(LOG_END_BYTES)).decode("utf-8-sig", errors="replace")
-
-
-SHOWN_CHARS = 400
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-
-
-def command_obstacles(model: Model, params: Collection[str], folder: Path) -> Iterator[str]:
-    try:
-        find_program(model.command[0], folder)
-    except ValueError as error:
-        yield f"{error}."
-    if "tools" in params:
-        yield "a `command` model reads and writes only text, so it cannot call tools. Test a served model instead."
-
-
-def as_plain_text(messages: list[Message]) -> str:
-    """A lone message is sent bare. Several each get their role on a line above."""
-    if kinds := {part.get("type", "text") for each in messages for part in parts_of(each)} - {"text"}:
-        raise CaseError(f"a `command` model reads only text, and the request has a part of type {min(kinds)}")
-    texts = ["\n".join(filter(None, [text_of(each), *map(str, calls_in([each]))])) for each in messages]
-    if len(messages) == 1:
-        return texts[0] + "\n"
-    return "\n".join(f"{each['role'].capitalize()}:\n{text}\n" for each, text in zip(messages, texts, strict=True))
-
-
-class CommandModel:
-    def __init__(self, model: Model, folder: Path, timeout_seconds: float) -> None:
-        self._name = model.name
-        try:
-            self._program = Program(model.command, folder, timeout_seconds, "the command")
-        except ValueError as error:
-            raise EvaluationError(f"{error}.") from None
-
-    def complete(self, messages: list[Message], params: dict[str, Any], attempt: int) -> Transcript:
-        """A run that fails may have been billed, and is no fault of the prompt."""
-        if params:
-            warn_once(Notice("warning.command_params", command=self._name, params=", ".join(params)))
-        ended = self._program.run(as_plain_text(messages))
-        reply, log = (_COLOUR.sub("", each).strip() for each in (ended.out, ended.err))
-        if reply and ended.status == 0:
-            return Transcript(reply)
-        said = log or reply
-        said = f". It said: {one_line(said[-SHOWN_CHARS:])}" if said else ""
-        if ended.status is None:
-            raise TimedOut(f"the command did not end in {self._program.timeout_seconds:g} s{said}")
-        what = f"exited with code {ended.status}" if ended.status else "printed no reply"
-        raise CaseError(f"the command {what}{said}", outage=True, answered=True)
-
-    def close(self) -> None:
-        self._program.close()

@@ -1,7 +1,7 @@
-"""Decides what a reply or an error means, for every provider.
+"""Classifies the errors that providers send.
 
-It is an answer, one case's error (CaseError), worth another try (Transient), or the end of the run (EvaluationError).
-The status decides first. The words only tell apart the things that providers send with the same status.
+An error is one case's (CaseError), worth another try (Transient), or the end of the run (EvaluationError). The status
+decides first. The words only tell apart the things that providers send with the same status.
 """
 
 import re
@@ -10,7 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from promptvet.errors import CaseError, EvaluationError, Transient
-from promptvet.models.apis.protocol import Reply
+from promptvet.models.backend import error_in
+from promptvet.notices import Notice
 from promptvet_metrics.values import as_text, one_line, parse_json
 
 SHOWN_CHARS = 400
@@ -22,15 +23,6 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns), re.IGNORECASE)
 
 
-# How a reply ended.
-_CUT_SHORT = _any_of("length", r"max_(output_)?tokens", "context_window")
-_BLOCKED = _any_of("content_filter", "refusal", "safety", "sensitive", "recitation", "blocklist", "prohibited",
-                   "spii", "armor", "guardrail", "^language$")  # fmt: skip
-_MODELS_FAULT = _any_of("malformed", "unexpected_tool", "too_many_tool", "missing_thought", "pause_turn", "other$")
-_SERVERS_FAULT = _any_of("error", "abort", "insufficient_system", "failed", "cancel", "timeout", "incomplete",
-                         "in_progress", "queued", "overloaded")  # fmt: skip
-
-# What an error says.
 _BAD_KEY = _any_of(r"API key (not valid|expired)", r"(incorrect|invalid)[ _]api[ _-]key")
 _NO_CREDIT = _any_of(
     r"credit balance|insufficient[ _](account )?(balance|credits|funds)|balance is insufficient|arrear",
@@ -41,7 +33,7 @@ _NO_CREDIT = _any_of(
 _QUOTA = _any_of("insufficient_quota")
 _DASHSCOPE = _any_of(r"dashscope|qwen|qwq|aliyun|alibabacloud|allocated quota|Throttling\.")
 _DAILY_LIMIT = _any_of(r"per[ _-]?day|daily (limit|quota)|limit: 0\b")
-_ABOVE_ANY_MINUTE = _any_of("request too large")
+_OVER_MINUTE_LIMIT = _any_of("request too large")
 _OVERLOADED = _any_of("overloaded")
 _MODERATED = _any_of(
     r"moderation|flagged|content[ _](filter|policy|management)|usage (policy|guidelines)|invalid_prompt",
@@ -73,36 +65,12 @@ _WAIT = re.compile(r'(?:retryDelay"\s*:\s*"|(?:try again|retry) (?:in|after) )(?
 _STATUS_BY_WORDS = {
     429: _any_of(r"rate.?limit|too many requests|throttl|resource.exhausted|quota"),
     401: _any_of(r"authenticat|unauthorized|permission", _BAD_KEY.pattern),
-    400: _any_of(r"invalid|bad.?request", *(each.pattern for each in (_TOO_LONG, _NO_MODEL, _BAD_PARAMETER))),
+    400: _any_of(r"invalid|bad.?request", *(words.pattern for words in (_TOO_LONG, _NO_MODEL, _BAD_PARAMETER))),
 }
 
 
-def check_reply(reply: Reply) -> None:
-    """Raises unless the reply is the model's answer. One that is not is still billed."""
-    finish, usage = reply.finish or "", reply.usage
-    tokens = usage.input_tokens, usage.output_tokens
-    parts: dict[str, Any] = {
-        "cache_tokens": (usage.cached_input_tokens, usage.cache_write_tokens),
-        "reasoning_tokens": usage.reasoning_tokens,
-    }
-    if reply.refusal or _BLOCKED.search(finish):
-        why = reply.refusal or finish.replace("_", " ")
-        raise CaseError(f"the model refused: {why}", answered=True, tokens=tokens, **parts)
-    if _MODELS_FAULT.search(finish):
-        raise CaseError(f"the model ended the reply with: {finish}", answered=True, tokens=tokens, **parts)
-    if _SERVERS_FAULT.search(finish) or not (finish or reply.text or reply.calls):
-        why = f"the server ended the reply with: {finish}" if finish else "the reply is blank, and has no ending"
-        raise Transient(why, tokens=tokens if any(tokens) else None, **parts)
-
-
-def is_cut_short(reply: Reply) -> bool:
-    return bool(_CUT_SHORT.search(reply.finish or ""))
-
-
-def status_within(body: Any) -> int | None:
-    """The status of an error that came with HTTP 200. None if the body holds no error."""
-    if not (error := _error_in(body)):
-        return None
+def implied_status(error: Any) -> int:
+    """Returns the status that fits an error that came in the body of an HTTP 200."""
     code = str(error.get("code") or error.get("status") or "") if isinstance(error, dict) else ""
     if re.fullmatch(r"[45]\d\d", code):
         return int(code)
@@ -110,40 +78,29 @@ def status_within(body: Any) -> int | None:
     return next((status for status, words in _STATUS_BY_WORDS.items() if words.search(text)), 500)
 
 
-def _error_in(body: Any) -> Any:
-    match body:
-        case {"error": error} if error:
-            return error
-        case {"choices": [{"error": error}, *_]} if error:
-            return error
-        case {"base_resp": {"status_code": code} as error} if code:
-            return error
-        case {"object": "error"} | {"success": False}:
-            return body
-    return None
-
-
 def wants_responses(status: int, body: str) -> bool:
+    """Returns whether an error says that the model is served only through the Responses API."""
     return status in (400, 404) and bool(_WANTS_RESPONSES.search(body))
 
 
 def wants_stream(status: int, body: str) -> bool:
+    """Returns whether an error says that the model only streams its replies."""
     return status == 400 and bool(_WANTS_STREAM.search(body))
 
 
 def failure(
     status: int, body: str, retry_after: float | None = None, params: Collection[str] = (), origin: str = ""
 ) -> Exception:
-    """The error that a failed request calls for. `params` names its parameters, and `origin` its model and host."""
+    """Returns the exception for a failed request. `params` names its parameters, and `origin` its model and host."""
     body, message = _readable(body)
     cause = f"HTTP {status}: {one_line(message)[:SHOWN_CHARS]}"
-    is_throttle = status == 429 and _DASHSCOPE.search(f"{origin} {body}")
-    if status == 402 or _NO_CREDIT.search(body) or (_QUOTA.search(body) and not is_throttle):
+    is_dashscope_throttle = status == 429 and _DASHSCOPE.search(f"{origin} {body}")
+    if status == 402 or _NO_CREDIT.search(body) or (_QUOTA.search(body) and not is_dashscope_throttle):
         return EvaluationError(f"the account's quota is spent ({cause}). Top it up.")
     if status == 429:
-        return _throttle(body, cause, retry_after)
+        return _rate_limit_error(body, cause, retry_after)
     if status != 401 and status <= 500 and _MODERATED.search(body):
-        return CaseError(f"the provider's moderation refused the request ({cause})")
+        return CaseError(Notice("error.moderated", cause=cause))
     if status in (408, 409, 498, 499) or status >= 500:
         return Transient(cause, retry_after, throttled=status == 529 or bool(_OVERLOADED.search(body)))
     if status in (401, 403) or _BAD_KEY.search(body):
@@ -156,48 +113,61 @@ def failure(
         return EvaluationError(f"it takes no system message ({cause}). Put the prompt in a user message.")
     if status != 413 and _blames_a_parameter(body, message, params):
         return EvaluationError(f"a parameter was refused ({cause}). Change or remove it in `params`.")
-    return CaseError(f"the request was rejected ({cause})")
+    return CaseError(Notice("error.rejected", cause=cause))
 
 
-def _throttle(body: str, cause: str, retry_after: float | None) -> Exception:
-    if _ABOVE_ANY_MINUTE.search(body):
-        return CaseError(f"the request is larger than the account's limit for a minute ({cause})")
-    if retry_after is None and (found := _WAIT.search(body)):
-        retry_after = 60 * int(found[1] or 0) + float(found[2]) / (1000 if found[3] == "ms" else 1)
+def _rate_limit_error(body: str, cause: str, retry_after: float | None) -> Exception:
+    if _OVER_MINUTE_LIMIT.search(body):
+        return CaseError(Notice("error.too_large", cause=cause))
     if _DAILY_LIMIT.search(body):
         return EvaluationError(f"the account's quota for the day is spent ({cause}). Wait, or have it raised.")
-    return Transient(cause, retry_after, throttled=True)
+    return Transient(cause, _wait_seconds_in(body) if retry_after is None else retry_after, throttled=True)
+
+
+def _wait_seconds_in(body: str) -> float | None:
+    """Returns the pause that an error's text asks for, as in "try again in 1m30s"."""
+    match = _WAIT.search(body)
+    if not match:
+        return None
+    minutes, amount, unit = match.groups()
+    seconds = float(amount) / 1000 if unit == "ms" else float(amount)
+    return 60 * int(minutes or 0) + seconds
 
 
 def _blames_a_parameter(body: str, message: str, params: Collection[str]) -> bool:
-    """Every case is sent the same parameters. An error about a prompt's length often names one too."""
+    """Returns whether the error is about a parameter, and so would recur on every case.
+
+    An error about one prompt's length or content often names a parameter too, so those are ruled out first.
+    """
     if _TOO_LONG.search(message) or _BAD_GENERATION.search(body) or _IN_THE_MESSAGES.search(body):
         return False
-    words = {_bare(word) for word in re.findall(r"\w+", message, re.ASCII)}
-    return bool(_BAD_PARAMETER.search(body) or words & set(map(_bare, params)))
+    words = {_normalised(word) for word in re.findall(r"\w+", message, re.ASCII)}
+    return bool(_BAD_PARAMETER.search(body) or words & set(map(_normalised, params)))
 
 
-def _bare(name: str) -> str:
+def _normalised(name: str) -> str:
     return name.replace("_", "").lower()
 
 
 def _without_quotes(value: Any) -> Any:
+    """Returns an error without the fields that quote the case or the model."""
     if isinstance(value, dict):
-        return {name: "…" if name in _QUOTING_FIELDS else _without_quotes(each) for name, each in value.items()}
-    return [_without_quotes(each) for each in value] if isinstance(value, list) else value
+        return {name: "…" if name in _QUOTING_FIELDS else _without_quotes(item) for name, item in value.items()}
+    return [_without_quotes(item) for item in value] if isinstance(value, list) else value
 
 
 def _readable(body: str) -> tuple[str, str]:
-    """The body with its JSON escapes undone, and the part of it that is written for people."""
+    """Returns the body with its JSON escapes undone, and the part of it that is written for people."""
     with suppress(ValueError):
         value = _without_quotes(parse_json(body))
         # Gemini's OpenAI-compatible address wraps its errors in a list.
-        value = value[0] if isinstance(value, list) and value else value
-        match _error_in(value) or value:
+        if isinstance(value, list) and value:
+            value = value[0]
+        match error_in(value) or value:
             case {"metadata": {"raw": raw}}:
                 return as_text(value), as_text(raw)
             case {"message": str(message)} as error:
-                marks = ", ".join(str(error[name]) for name in ("code", "param") if isinstance(error.get(name), str))
-                return as_text(value), f"{message} [{marks}]" if marks else message
+                labels = ", ".join(str(error[name]) for name in ("code", "param") if isinstance(error.get(name), str))
+                return as_text(value), f"{message} [{labels}]" if labels else message
         return as_text(value), as_text(value)
     return body, body

@@ -1,6 +1,5 @@
 """The gateway. Every call to a model or an agent is cached, counted, retried and held to the budget here."""
 
-import logging
 import threading
 import time
 from collections import Counter
@@ -14,12 +13,11 @@ from weakref import WeakValueDictionary
 from promptvet.config.loading import Source
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
 from promptvet.hashing import digest
-from promptvet.models import backend as embeddings
 from promptvet.models import reply_limits
-from promptvet.models.backend import Backend, without_thinking
+from promptvet.models.backend import Backend, Embedder, Json, compare, without_thinking
 from promptvet.models.prices import LOST, Accounts, Receipt, priced, pricing_of
 from promptvet.models.redaction import Secrets
-from promptvet.models.reply_limits import CutShort, Habit, ReplyLimit
+from promptvet.models.reply_limits import CutShort, ReplyLimit, StartingLimit
 from promptvet.models.retrying import Pace, Retrier
 from promptvet.models.routing import Connections, is_local
 from promptvet.notices import Notice, Warn
@@ -27,64 +25,52 @@ from promptvet_metrics import Question, Transcript
 from promptvet_metrics.records import Message
 from promptvet_metrics.values import as_text
 
-log = logging.getLogger(__name__)
-
-MOST_USELESS = 8
+MAX_USELESS_REPLIES = 8
 # A proposer makes only a few calls in each round.
-MOST_USELESS_PROPOSALS = 3
+MAX_USELESS_PROPOSALS = 3
+CUT_SHORT = Notice("error.cut_short")
 
-
-class UselessReplies:
-    """Cached replies count too, or a resume that sends only the hard cases would look hopeless."""
-
-    def __init__(self) -> None:
-        self._useful: set[tuple[str, str]] = set()
-        self._useless: Counter[tuple[str, str]] = Counter()
-        self._guard = threading.Lock()
-
-    def note_useful(self, alias: str, role: str) -> None:
-        self._useful.add((alias, role))
-
-    def note_useless(self, alias: str, role: str, why: str, may_stop: bool = True) -> None:
-        """Warns of the first, and raises EvaluationError after a few."""
-        if (alias, role) in self._useful:
-            return
-        with self._guard:
-            self._useless[alias, role] += 1
-            count = self._useless[alias, role]
-        if may_stop and count >= (MOST_USELESS_PROPOSALS if role == "proposer" else MOST_USELESS):
-            raise EvaluationError(f'Model "{alias}" has given no usable reply as the {role}: {why}')
-        if count == 1:
-            log.warning(Notice("warning.useless_reply", alias=alias, role=role, why=why))
-
-
-CUT_SHORT = "its reply was cut short. Raise `max_tokens` in its `params`, or have it think less."
+Send = Callable[[], Transcript]
+"""Makes one try of a call."""
 
 
 class ReplyStore(Protocol):
+    """The cache of replies, which the journal provides."""
+
     def find_reply(self, key: str, run: str) -> Receipt | None:
-        """The one that this run paid for, or else the first."""
+        """Returns the reply under a key that this run paid for, or else the first that any run did."""
         ...
 
-    def save_reply(self, key: str, receipt: Receipt) -> None: ...
+    def save_reply(self, key: str, receipt: Receipt) -> None:
+        """Stores a receipt under a key."""
+        ...
 
-    def failures(self, run: str) -> dict[str, Receipt]: ...
+    def failures(self, run: str) -> dict[str, Receipt]:
+        """Returns the run's receipts that have an error, by key."""
+        ...
 
 
 @dataclass(frozen=True)
 class ModelCall:
-    """`request` is all that can change the reply. `connect` runs on a cache miss, and gives the sender.
+    """One call to a model or an agent, as the gateway caches and pays for it.
 
-    A reply that is not `shared`, or not `usable`, is kept for this run alone, so that the next run asks again.
-    A model's reply that comes without its usage is charged `most_usd`. For the user's own agent, that is only a guess.
-    With a `limit`, that chooses each try's worst case, and `most_usd` is the least of them.
+    Attributes:
+        request: All that can change the reply. Its hash is the cache key.
+        connect: Runs on a cache miss, and returns the sender. Its time is no part of the reply's latency.
+        alias: The model's alias, or None for an agent that names no model.
+        role: What the model is called as, such as "agent" or "judge".
+        worst_usd: The most that one try can cost, which is also the charge for a reply that comes without its usage.
+            For the user's own agent it is only a guess. With a `limit`, it is the cost at the lowest limit.
+        shared: Whether other runs may reuse the reply.
+        usable: Tests a reply. One that fails is kept for this run alone, so that the next run asks again.
+        limit: Chooses each try's limit on output tokens, and so its worst case.
     """
 
     request: Any
-    connect: Callable[[], Callable[[], Transcript]]
+    connect: Callable[[], Send]
     alias: str | None
     role: str
-    most_usd: float = 0
+    worst_usd: float = 0
     is_own_agent: bool = False
     shared: bool = True
     usable: Callable[[Transcript], bool] | None = None
@@ -92,56 +78,69 @@ class ModelCall:
 
 
 class Gateway:
+    """One run's way to its models and its agent. Safe to call from any thread.
+
+    Without `reuse`, replies that other runs stored are ignored. Each distinct warning goes to `warn` once.
+    Its calls raise CaseError if that call alone failed, and EvaluationError if the run cannot go on.
+    """
+
     def __init__(self, source: Source, ledger: Accounts, store: ReplyStore, run: str, reuse: bool, warn: Warn) -> None:
-        """Without `reuse`, replies that other runs stored are ignored."""
-        self._settings = settings = source.settings
+        settings = source.settings
+        self.run = run
+        self.secrets = Secrets([settings.agent.api_key_env, *(model.api_key_env for model in settings.models.values())])
+        self.retrier = Retrier(ledger)
+        self._settings = settings
         self._folder = source.folder
         self._ledger = ledger
         self._store = store
-        self.run = run
-        self._habits: dict[tuple[str, str], Habit] = {}
-        self._useless = UselessReplies()
         self._reuse = reuse
-        self._warn = warn
-        self.secrets = Secrets([settings.agent.api_key_env, *(each.api_key_env for each in settings.models.values())])
-        self.retrier = Retrier(ledger)
-        self._connections = Connections(settings.run)
+        self._warn = _once_each(warn)
+        self._useless = UselessReplies(self._warn)
+        self._connections = Connections(settings.run, self._warn)
         self._backends: dict[str, Backend] = {}
-        self._embedders: dict[str, embeddings.Embedder] = {}
+        self._embedders: dict[str, Embedder] = {}
         self._paces: dict[str | None, Pace] = {}
+        self._starting_limits: dict[tuple[str, str], StartingLimit] = {}
         self._failures = store.failures(run)
-        self._asked: set[str] = set()
-        self._turns: WeakValueDictionary[str, Any] = WeakValueDictionary()
-        self._guard = threading.Lock()
+        self._used_keys: set[str] = set()
+        self._key_locks: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        self._lock = threading.Lock()
 
     def chat(
         self,
         alias: str,
         messages: list[Message],
-        params: dict[str, Any],
+        params: Json,
         *,
         role: str,
         attempt: int = 0,
         usable: Callable[[Transcript], bool] | None = None,
     ) -> Transcript:
-        """Sends exactly these messages. Raises CaseError for this call, EvaluationError for the run."""
-        model = self._settings.endpoint(alias)
-        usd, limit = self._worst_case(alias, role, messages, params)
+        """Sends exactly these messages to a model, and returns its reply without any thinking.
 
-        def connect() -> Callable[[], Transcript]:
-            with self._guard:
+        Each `attempt` of the same request gets a reply of its own. `role` and `usable` are as in `ModelCall`.
+        """
+        model = self._settings.endpoint(alias)
+        worst_usd, limit = self._worst_case(alias, role, messages, params)
+
+        def connect() -> Send:
+            with self._lock:
                 if alias not in self._backends:
                     self._backends[alias] = self._connections.connect(model, self._folder)
             complete = partial(self._backends[alias].complete, messages, attempt=attempt)
             return partial(limit.send, complete) if limit else partial(complete, params)
 
-        def lasts(reply: Transcript) -> bool:
-            return not (limit and reply.truncated) and (not usable or usable(reply))
+        def is_reusable(reply: Transcript) -> bool:
+            if limit and reply.truncated:
+                return False
+            return not usable or usable(reply)
 
         # As text, since the order of a schema's keys can change the reply.
-        request = [model.name, model.base_url, messages, {k: as_text([v]) for k, v in params.items()}, attempt]
-        request += model.command
-        call = ModelCall(request, connect, alias, role, usd, usable=lasts if limit or usable else None, limit=limit)
+        params_as_text = {name: as_text([value]) for name, value in params.items()}
+        request = [model.name, model.base_url, messages, params_as_text, attempt, *model.command]
+        call = ModelCall(
+            request, connect, alias, role, worst_usd, usable=is_reusable if limit or usable else None, limit=limit
+        )
         try:
             reply = self._answer(call)
         except CaseError as error:
@@ -156,16 +155,18 @@ class Gateway:
         return reply
 
     def call_agent(self, call: ModelCall) -> Transcript:
-        for trying in self.retrier.for_agent():
-            with trying:
-                reply = self._answer(call, trying.retry_state.attempt_number)
+        """Calls the user's own agent, and tries again a few times if it fails by itself."""
+        for attempt in self.retrier.for_agent():
+            with attempt:
+                reply = self._answer(call, attempt.retry_state.attempt_number)
         return reply
 
-    def own_params(self, alias: str) -> dict[str, Any]:
-        """What a model is sent when it proposes or judges."""
+    def own_params(self, alias: str) -> Json:
+        """Returns the parameters that a model is sent when it proposes or judges."""
         return self._settings.endpoint(alias).params
 
-    def ask_judge(self, question: Question, params: dict[str, Any] | None = None, role: str = "judge") -> Transcript:
+    def ask_judge(self, question: Question, params: Json | None = None, role: str = "judge") -> Transcript:
+        """Returns a judge's reply to a question. It is sent the model's own parameters, unless `params` are given."""
         try:
             return self.chat(
                 question.model,
@@ -179,130 +180,209 @@ class Gateway:
             raise CaseError(f'judge "{question.model}": {error}', error.outage) from None
 
     def cosines(self, alias: str, text: str, others: list[str]) -> list[float]:
-        """How alike `text` is to each of the others, in one call to the embedder."""
+        """Returns the cosine similarity of `text` to each of the others, from one call to the embedder."""
         try:
             return list(self.compare(alias, [text, *others]).data["cosines"])
         except CaseError as error:
-            raise CaseError(f'embedder "{alias}": {error}', error.outage) from None
+            raise CaseError(Notice("error.embedder", model=alias, cause=str(error)), error.outage) from None
 
     def compare(self, alias: str, texts: list[str]) -> Transcript:
+        """Embeds the texts, and returns a transcript whose `data.cosines` compares the first with the others."""
         model = self._settings.endpoint(alias)
 
-        def connect() -> Callable[[], Transcript]:
-            with self._guard:
+        def connect() -> Send:
+            with self._lock:
                 if alias not in self._embedders:
                     self._embedders[alias] = self._connections.connect_embedder(model)
-            return partial(embeddings.compare, self._embedders[alias], texts, model.params)
+            return partial(compare, self._embedders[alias], texts, model.params)
 
-        usd = tariff.most(len(as_text(texts).encode()), 0) if (tariff := pricing_of(model)) else 0
-        request = [embeddings.ROLE, model.name, model.base_url, model.params, texts]
-        return self._answer(ModelCall(request, connect, alias, embeddings.ROLE, usd))
+        pricing = pricing_of(model)
+        worst_usd = pricing.most(len(as_text(texts).encode()), 0) if pricing else 0
+        request = ["embedder", model.name, model.base_url, model.params, texts]
+        return self._answer(ModelCall(request, connect, alias, "embedder", worst_usd))
 
     def close(self) -> None:
+        """Stops every call that is waiting, and closes the connections."""
         self.retrier.close()
         self._connections.close()
 
     def _worst_case(
-        self, alias: str, role: str, messages: list[Message], params: dict[str, Any]
+        self, alias: str, role: str, messages: list[Message], params: Json
     ) -> tuple[float, ReplyLimit | None]:
-        model, cap = self._settings.endpoint(alias), self._settings.budget.usd
-        if not (tariff := pricing_of(model)):
+        """Returns the most that one try can cost, and the limit to put on the reply if `budget.usd` needs one."""
+        model = self._settings.endpoint(alias)
+        pricing = pricing_of(model)
+        if not pricing:
             return 0, None
-        input_tokens = reply_limits.most_input_tokens(messages, params)
+        input_tokens = reply_limits.max_input_tokens(messages, params)
 
-        def cost(sent: dict[str, Any]) -> float:
-            return tariff.most(input_tokens, reply_limits.most_output_tokens(model, sent, reply_limits.FIRST_TOKENS))
+        def cost(sent: Json) -> float:
+            return pricing.most(input_tokens, reply_limits.most_output_tokens(model, sent, reply_limits.FIRST_TOKENS))
 
-        if not cap or not reply_limits.needs_a_limit(model, tariff, params):
+        budget_usd = self._settings.budget.usd
+        if not budget_usd or not reply_limits.needs_a_limit(model, pricing, params):
             return cost(params), None
-        limit = ReplyLimit(model, params, self._habits.setdefault((alias, role), Habit(tariff, cap)), cost)
-        return limit.least_usd, limit
+        start = self._starting_limits.setdefault((alias, role), StartingLimit(pricing, budget_usd))
+        limit = ReplyLimit(model, params, start, cost, self._warn)
+        return limit.min_usd, limit
 
     def _answer(self, call: ModelCall, try_number: int = 1) -> Transcript:
-        common = digest(call.request, 32)
-        own, failed = f"{common} {self.run}", f"{common} try {try_number}"
-        key = common if call.shared and self._reuse else own
+        """Returns the call's reply, from the cache or else by sending it, and counts its use."""
+        shared_key = digest(call.request, 32)
+        run_key = f"{shared_key} {self.run}"
+        failure_key = f"{shared_key} try {try_number}"
+        key = shared_key if call.shared and self._reuse else run_key
 
-        def keep(receipt: Receipt) -> None:
+        def save(receipt: Receipt) -> None:
             if receipt.error:
-                self._store.save_reply(failed, self._failures.setdefault(failed, receipt))
+                self._store.save_reply(failure_key, self._failures.setdefault(failure_key, receipt))
+            elif call.usable and not call.usable(without_thinking(receipt.reply)):
+                self._store.save_reply(run_key, receipt)
             else:
-                lasting = not call.usable or call.usable(without_thinking(receipt.reply))
-                self._store.save_reply(key if lasting else own, receipt)
+                self._store.save_reply(key, receipt)
 
         # Equal requests take turns, so the second is a cache hit at any concurrency.
-        with self._guard:
-            turn = self._turns.setdefault(key, threading.Lock())
-        with turn:
-            found = self._failures.get(failed) or (call.usable and self._store.find_reply(own, self.run))
-            if found := found or self._store.find_reply(key, self.run):
-                charge = found.usd if call.limit and found.run == self.run else call.most_usd
-                receipt = self._receipt(call, charge, found.reply, found.error)
+        with self._lock:
+            key_lock = self._key_locks.setdefault(key, threading.Lock())
+        with key_lock:
+            stored = self._failures.get(failure_key)
+            if not stored and call.usable:
+                stored = self._store.find_reply(run_key, self.run)
+            if not stored:
+                stored = self._store.find_reply(key, self.run)
+            if stored:
+                charge = stored.usd if call.limit and stored.run == self.run else call.worst_usd
+                receipt = self._receipt(call, charge, stored.reply, stored.error)
             else:
-                receipt = self._send(call, keep)
-            asked = failed if receipt.error else key
-            first_use = asked not in self._asked
-            self._asked.add(asked)
-        cached = found is not None and not (first_use and found.run == self.run)
-        self._ledger.use(receipt, call.most_usd, cached=cached, first_use=first_use)
+                receipt = self._send(call, save)
+            used_key = failure_key if receipt.error else key
+            first_use = used_key not in self._used_keys
+            self._used_keys.add(used_key)
+        # A resumed run replays the calls that it paid for before, and those are no cache hits.
+        cached = stored is not None and not (first_use and stored.run == self.run)
+        self._ledger.use(receipt, call.worst_usd, cached=cached, first_use=first_use)
         if receipt.error:
             raise CaseError(receipt.error)
         return without_thinking(receipt.reply)
 
-    def _receipt(self, call: ModelCall, worst_usd: float, reply: Transcript, error: str | None = None) -> Receipt:
-        charge = 0 if call.is_own_agent and not (error and reply.data == LOST) else worst_usd
-        return priced(Receipt(self.run, call.role, call.alias, reply, charge, error), self._settings)
-
-    def _send(self, call: ModelCall, keep: Callable[[Receipt], None]) -> Receipt:
-        who = f'Model "{call.alias}"' if call.alias else "The agent"
+    def _send(self, call: ModelCall, save: Callable[[Receipt], None]) -> Receipt:
+        """Sends the call, with retries. Secrets are masked in any error that it raises."""
+        who = Notice("phrase.who_model", alias=call.alias) if call.alias else Notice("phrase.who_agent")
         try:
-            return self.retrier.send(partial(self._try, call, keep), self._pace(call.alias), who)
+            return self.retrier.send(partial(self._try, call, save), self._pace(call.alias), who)
         except (CaseError, EvaluationError) as error:
             error.args = (self.secrets.hide_in_message(str(error)),)
             raise
 
-    def _try(self, call: ModelCall, keep: Callable[[Receipt], None]) -> Receipt:
-        """Each try has its own reservation, since one that fails may still be billed."""
-        costs = call.limit.costs() if call.limit else [call.most_usd]
+    def _try(self, call: ModelCall, save: Callable[[Receipt], None]) -> Receipt:
+        """Makes one try and pays for it. Each has its own reservation, since one that fails may still be billed."""
+        costs = call.limit.costs() if call.limit else [call.worst_usd]
         with self._ledger.reserve(call.alias, costs, call.is_own_agent) as choice:
+            reserved_usd = costs[choice]
             # The run may have ended during the wait for room in the budget.
             self.retrier.check()
             if call.limit:
                 call.limit.choose(choice)
             try:
-                receipt = self._receipt(call, costs[choice], self.secrets.hide_in_reply(_timed(call.connect())))
+                reply = self.secrets.hide_in_reply(_timed(call.connect()))
+                receipt = self._receipt(call, reserved_usd, reply)
             except (CaseError, Transient) as error:
-                if not (usage := _billed_usage(error)):
+                usage = _billed_usage(error)
+                if not usage:
                     raise
-                receipt = self._receipt(call, costs[choice], usage, self.secrets.hide_in_message(str(error)))
+                receipt = self._receipt(call, reserved_usd, usage, self.secrets.hide_in_message(str(error)))
                 if isinstance(error, Transient) or error.outage:
                     # Under a key that no request has, so that a resume counts it and still asks again.
                     self._store.save_reply(f"lost {token_hex()}", receipt)
-                    self._ledger.pay(receipt, costs[choice])
+                    self._ledger.pay(receipt, reserved_usd)
                     raise
-            keep(receipt)
-            self._ledger.pay(receipt, costs[choice])
+            save(receipt)
+            self._ledger.pay(receipt, reserved_usd)
             return receipt
 
+    def _receipt(self, call: ModelCall, worst_usd: float, reply: Transcript, error: str | None = None) -> Receipt:
+        """Prices a reply. Without its usage it is charged `worst_usd`, but the user's own agent only for a lost try."""
+        is_lost = error and reply.data == LOST
+        charge = 0 if call.is_own_agent and not is_lost else worst_usd
+        return priced(Receipt(self.run, call.role, call.alias, reply, charge, error), self._settings)
+
     def _pace(self, alias: str | None) -> Pace:
-        with self._guard:
+        with self._lock:
             if alias not in self._paces:
                 rpm = self._settings.endpoint(alias).rpm if alias else None
                 self._paces[alias] = Pace(self._settings.run.concurrency, rpm)
             return self._paces[alias]
 
 
-def _timed(send: Callable[[], Transcript]) -> Transcript:
+class UselessReplies:
+    """Stops a run early if a model has given only useless replies in some role.
+
+    Cached replies count too, or a resume that sends only the hard cases would look hopeless.
+    """
+
+    def __init__(self, warn: Warn) -> None:
+        self._warn = warn
+        self._useful: set[tuple[str, str]] = set()
+        self._useless: Counter[tuple[str, str]] = Counter()
+        self._lock = threading.Lock()
+
+    def note_useful(self, alias: str, role: str) -> None:
+        """Records a useful reply, after which the model's useless ones in this role no longer count."""
+        self._useful.add((alias, role))
+
+    def note_useless(self, alias: str, role: str, why: str, may_stop: bool = True) -> None:
+        """Records a useless reply. Warns of the first, and raises EvaluationError after a few if it `may_stop`."""
+        if (alias, role) in self._useful:
+            return
+        with self._lock:
+            self._useless[alias, role] += 1
+            count = self._useless[alias, role]
+        limit = MAX_USELESS_PROPOSALS if role == "proposer" else MAX_USELESS_REPLIES
+        if may_stop and count >= limit:
+            raise EvaluationError(f'Model "{alias}" has given no usable reply as the {role}: {why}')
+        if count == 1:
+            self._warn(Notice("warning.useless_reply", alias=alias, role=Notice(f"phrase.role_{role}"), why=why))
+
+
+def _once_each(warn: Warn) -> Warn:
+    """Returns a `Warn` that passes each distinct warning on only the first time."""
+    given: set[str] = set()
+    lock = threading.Lock()
+
+    def warn_if_new(warning: str) -> None:
+        with lock:
+            if warning in given:
+                return
+            given.add(warning)
+        warn(warning)
+
+    return warn_if_new
+
+
+def _timed(send: Send) -> Transcript:
     started = time.perf_counter()
     reply = send()
     return replace(reply, latency_ms=round(1000 * (time.perf_counter() - started), 1), answered_at=time.time())
 
 
 def _billed_usage(error: CaseError | Transient) -> Transcript | None:
-    """None if the request cannot have been billed. Counts that the provider did not give are None."""
-    if not (error.answered if isinstance(error, CaseError) else error.tokens or isinstance(error, TimedOut)):
+    """Returns an empty transcript with a failed try's tokens, or None if the try cannot have been billed."""
+    if isinstance(error, CaseError):
+        is_billed = error.answered
+        is_lost = error.outage
+    else:
+        is_billed = bool(error.tokens) or isinstance(error, TimedOut)
+        is_lost = not isinstance(error, CutShort)
+    if not is_billed:
         return None
-    (sent, written), (cached, cache_write) = error.tokens or (None, None), error.cache_tokens
-    is_lost = error.outage if isinstance(error, CaseError) else not isinstance(error, CutShort)
-    usage = Transcript("", [], LOST if is_lost else {}, sent, written, reasoning_tokens=error.reasoning_tokens)
-    return replace(usage, cached_input_tokens=cached, cache_write_tokens=cache_write)
+    input_tokens, output_tokens = error.tokens or (None, None)
+    cached_input_tokens, cache_write_tokens = error.cache_tokens
+    return Transcript(
+        "",
+        data=LOST if is_lost else {},
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        cached_input_tokens=cached_input_tokens,
+        cache_write_tokens=cache_write_tokens,
+        reasoning_tokens=error.reasoning_tokens,
+    )

@@ -1,6 +1,7 @@
-"""`local/NAME`: a Hugging Face chat model, run in this process on batches of requests."""
+"""`local/NAME`: Hugging Face chat and embedding models, run in this process. Chat requests are decoded in batches."""
 
 import atexit
+import itertools
 import logging
 import threading
 import time
@@ -8,7 +9,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import count, takewhile
 from typing import Any
 
 import torch
@@ -27,10 +27,65 @@ from transformers.utils.logging import disable_progress_bar
 
 from promptvet.errors import CaseError, EvaluationError
 from promptvet.hashing import digest
-from promptvet.models.backend import max_tokens
-from promptvet.notices import Notice
+from promptvet.models.backend import Embeddings, as_list, max_tokens
+from promptvet.notices import Notice, Warn
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import Message
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MAX_TOKENS = 256
+GATHER_SECONDS = 0.02
+MAX_PACKED_TOKENS = 2048
+# What decoding one batch costs, in the prompt tokens that could be read in the same time.
+DECODING_COST = 100
+PREFIX_CACHE_BYTES = 2**30
+# Short replies end at about the same time, and a new batch can share a longer prefix.
+REFILL_AFTER_STEPS = 16
+# In a packed sequence, each token's owner is the index of its job, or this for the prefix.
+SHARED = -1
+
+Layers = list[tuple[torch.Tensor, torch.Tensor]]
+"""The attention keys and values of a prefix, for each layer."""
+
+Refill = Callable[[list[int], int], list["DecodeJob"]]
+"""Given a batch's prefix and how many other tokens it holds, takes waiting jobs that can join it."""
+
+_loading = threading.Lock()
+# One model computes at a time, since each uses every core.
+_computing = threading.Lock()
+# Python aborts if it exits while a thread is inside torch.
+atexit.register(_computing.acquire)
+
+
+def local_model(name: str) -> "LocalModel":
+    """Returns a chat model, which is loaded once for the whole process. Raises EvaluationError if it cannot be."""
+    with _loading:
+        return _loaded_chat_model(name)
+
+
+@cache
+def _loaded_chat_model(name: str) -> "LocalModel":
+    log.info(Notice("warning.loading", model=name))
+    try:
+        return LocalModel(*load(name))
+    except (OSError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise EvaluationError(f"cannot be loaded: {cause} Give a Hugging Face chat model or its folder.") from None
+
+
+def load(name: str) -> tuple[Any, Any]:
+    """Returns the tokenizer and the model, downloading them on first use."""
+    disable_progress_bar()
+    capabilities = torch.cpu.get_capabilities()
+    # Emulated bfloat16 is several times slower than float32.
+    dtype = torch.bfloat16 if capabilities.get("avx512_bf16") else torch.float32
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
+    if capabilities.get("avx2") and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        for path in [path for path, module in model.named_modules() if type(module) is torch.nn.Linear]:
+            model.set_submodule(path, _Prepacked(model.get_submodule(path)))
+    return tokenizer, model
 
 
 class _Prepacked(torch.nn.Module):
@@ -46,41 +101,118 @@ class _Prepacked(torch.nn.Module):
         self.bias = linear.bias
 
     def forward(self, inputs: torch.Tensor) -> Any:
+        """Applies the layer."""
         return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
 
 
-def load(name: str) -> tuple[Any, Any]:
-    """Returns the tokenizer and the model, downloading them on first use."""
-    disable_progress_bar()
-    processor = torch.cpu.get_capabilities()
-    # Emulated bfloat16 is several times slower than float32.
-    dtype = torch.bfloat16 if processor.get("avx512_bf16") else torch.float32
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
-    if processor.get("avx2") and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
-        for path in [path for path, module in model.named_modules() if type(module) is torch.nn.Linear]:
-            model.set_submodule(path, _Prepacked(model.get_submodule(path)))
-    return tokenizer, model
+class LocalModel:
+    """The back end for a chat model. Callers queue their requests, and one thread decodes them in batches."""
+
+    def __init__(self, tokenizer: Any, model: Any) -> None:
+        if not tokenizer.chat_template:
+            raise ValueError("it has no chat template.")
+        self._tokenizer = tokenizer
+        self._decoder = BatchDecoder(model)
+        self._context_tokens = getattr(model.config, "max_position_embeddings", None) or tokenizer.model_max_length
+        self._end_tokens = {tokenizer.eos_token_id, *as_list(model.generation_config.eos_token_id)}
+        self._waiting: list[DecodeJob] = []
+        self._arrival = threading.Condition()
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def complete(self, messages: list[Message], params: dict[str, Any], attempt: int) -> Transcript:
+        """Waits for the reply. Sampling is seeded by the request and the attempt, so that a run can be repeated."""
+        stop = params.get("stop") or []
+        stops = [stop] if isinstance(stop, str) else stop
+
+        def has_ended(reply: list[int]) -> bool:
+            return reply[-1] in self._end_tokens or any(stop_text in self._decode(reply) for stop_text in stops)
+
+        seed = int(digest([messages, params, attempt], 15), 16)
+        with self._arrival:
+            prompt = self._encode(messages, params.get("chat_template_kwargs") or {})
+            limit = min(max_tokens(params) or DEFAULT_MAX_TOKENS, self._context_tokens - len(prompt))
+            job = DecodeJob(prompt, limit, has_ended, _sampling(params), torch.Generator().manual_seed(seed))
+            self._waiting.append(job)
+            self._arrival.notify()
+        truncated = job.done.result()
+        text = self._decode(job.reply)
+        for stop_text in stops:
+            text = text.partition(stop_text)[0]
+        return Transcript(text, input_tokens=len(prompt), output_tokens=len(job.reply), truncated=truncated)
+
+    def _encode(self, messages: list[Message], template_options: Any) -> list[int]:
+        if not isinstance(template_options, dict):
+            raise EvaluationError("`chat_template_kwargs` must be a mapping, such as {enable_thinking: false}.")
+        try:
+            prompt: list[int] = self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=False, **template_options
+            )
+        except (TemplateError, TypeError) as error:
+            raise CaseError(f"the model's chat template refuses these messages: {error}") from None
+        if len(prompt) >= self._context_tokens:
+            raise CaseError(f"the prompt has {len(prompt)} tokens, and the model reads at most {self._context_tokens}")
+        return prompt
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def _serve(self) -> None:
+        while True:
+            with self._arrival:
+                self._arrival.wait_for(lambda: self._waiting)
+            with _computing:
+                batch = self._gather()
+                try:
+                    self._decoder.run(batch, partial(self._refill, max(len(job.prompt) for job in batch)))
+                except Exception as error:
+                    for job in batch:
+                        if not job.done.done():
+                            job.done.set_exception(EvaluationError(f"failed to generate: {error}"))
+
+    def _refill(self, longest: int, prefix: list[int], packed_tokens: int) -> list["DecodeJob"]:
+        """Takes the waiting jobs that can join a running batch, whose longest prompt has `longest` tokens.
+
+        A much longer prompt is left to wait, since it may have a long prefix that a new batch would share.
+        """
+        joining = []
+        with self._arrival:
+            for job in self._waiting:
+                new_tokens = len(job.prompt) - len(prefix)
+                fits = 0 < new_tokens <= min(MAX_PACKED_TOKENS - packed_tokens, 2 * (longest - len(prefix)))
+                if fits and job.prompt[: len(prefix)] == prefix:
+                    joining.append(job)
+                    packed_tokens += new_tokens
+            self._waiting = [job for job in self._waiting if job not in joining]
+        return joining
+
+    def _gather(self) -> list["DecodeJob"]:
+        """Takes the next batch, once requests stop arriving: the threads that the last batch freed are sending more."""
+        seen = 0
+        while seen < len(self._waiting):
+            seen = len(self._waiting)
+            time.sleep(GATHER_SECONDS)
+        with self._arrival:
+            batch = next_batch(self._waiting)
+            self._waiting = [job for job in self._waiting if job not in batch]
+        return batch
 
 
-# Generates replies to several prompts that start alike, in one pass over the weights per token.
-#
-# The prompts are packed into a single sequence: the shared prefix once, then each prompt's own
-# tokens. An attention mask lets a token see the prefix and its own prompt only. Nothing is padded,
-# and the prefix's keys and values are neither computed nor stored twice. When replies are long, one
-# that ends gives its place to a waiting prompt, so that no pass over the weights serves a lone straggler.
-
-SHARED = -1
-PREFIX_CACHE_BYTES = 2**30
-# Short replies end at about the same time, and a new batch can share a longer prefix.
-REFILL_AFTER_STEPS = 16
-
-Layers = list[tuple[torch.Tensor, torch.Tensor]]
+def _sampling(params: dict[str, Any]) -> LogitsProcessorList | None:
+    """Returns the steps that shape the next token's distribution, or None for greedy decoding."""
+    if not params.get("temperature"):
+        return None
+    try:
+        steps: list[Any] = [TemperatureLogitsWarper(float(params["temperature"]))]
+        if params.get("top_k"):
+            steps.append(TopKLogitsWarper(params["top_k"]))
+        return LogitsProcessorList([*steps, TopPLogitsWarper(params.get("top_p", 1))])
+    except (TypeError, ValueError) as error:
+        raise EvaluationError(f"a parameter is wrong: {error}") from None
 
 
 @dataclass(eq=False)
 class DecodeJob:
-    """One prompt, and the reply as it grows. `done` says whether the token limit cut it short."""
+    """One prompt, and its reply as it grows. The result of `done` is whether the token limit cut the reply short."""
 
     prompt: list[int]
     max_tokens: int
@@ -91,6 +223,7 @@ class DecodeJob:
     done: Future[bool] = field(default_factory=Future)
 
     def advance(self, logits: torch.Tensor) -> None:
+        """Adds the next token to the reply, and sets `done` if it is the last."""
         if self.sampling is None:
             token = logits.argmax()
         else:
@@ -102,34 +235,42 @@ class DecodeJob:
             self.done.set_result(not ended)
 
 
-Refill = Callable[[list[int], int], list[DecodeJob]]
-"""Given a batch's prefix and how many other tokens it holds, takes waiting jobs that can join it."""
-
-
-def shared_length(*prompts: Sequence[int]) -> int:
-    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False)))
-
-
-def _keep_only(cache: DynamicCache, owners: torch.Tensor, wanted: list[int]) -> torch.Tensor:
-    kept = torch.isin(owners, torch.tensor(wanted))
-    if not kept.all():
-        for layer in cache.layers:
-            layer.keys, layer.values = layer.keys[:, :, kept], layer.values[:, :, kept]
-    return owners[kept]
+def next_batch(waiting: list[DecodeJob]) -> list[DecodeJob]:
+    """Returns the oldest job, together with those others that make the work per job least."""
+    first = waiting[0]
+    shared = {job: shared_length(first.prompt, job.prompt) for job in waiting}
+    jobs = sorted(waiting, key=lambda job: -shared[job])
+    cost_per_job = {}
+    total = 0
+    for size, job in enumerate(jobs, 1):
+        total += len(job.prompt)
+        packed = total - size * shared[job]
+        if packed > MAX_PACKED_TOKENS:
+            break
+        cost_per_job[size] = (shared[job] + packed + DECODING_COST) / size
+    return jobs[: min(cost_per_job, key=lambda size: cost_per_job[size])]
 
 
 class BatchDecoder:
-    """Runs jobs on one model, and remembers recent prefixes. For one thread at a time."""
+    """Generates replies to several prompts that start alike, in one pass over the weights per token.
+
+    The prompts are packed into a single sequence: the shared prefix once, then each prompt's own tokens. An attention
+    mask lets a token see only the prefix and its own prompt. Nothing is padded, and the prefix's keys and values are
+    neither computed nor stored twice. When replies are long, one that ends gives its place to a waiting prompt, so that
+    no pass over the weights serves a lone straggler.
+
+    It remembers recent prefixes, and is for one thread at a time.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model = model
         self._prefixes: dict[tuple[int, ...], Layers] = {}
         # Sliding windows and recurrent layers ignore a packed sequence's mask.
-        self._can_pack = all(type(each) is DynamicLayer for each in DynamicCache(config=model.config).layers)
+        self._can_pack = all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
 
     @torch.inference_mode()
     def run(self, jobs: list[DecodeJob], refill: Refill = lambda prefix, packed_tokens: []) -> None:
-        """Jobs that join are added to `jobs`."""
+        """Decodes until every job is done. Those that join through `refill` are added to `jobs`."""
         if self._can_pack:
             self._run_packed(jobs, refill)
         else:
@@ -137,7 +278,8 @@ class BatchDecoder:
                 self._run_alone(job)
 
     def _run_alone(self, job: DecodeJob) -> None:
-        cache, tokens = DynamicCache(config=self._model.config), job.prompt
+        cache = DynamicCache(config=self._model.config)
+        tokens = job.prompt
         while not job.done.done():
             job.advance(self._forward(tokens, cache, logits_to_keep=1)[0])
             tokens = job.reply[-1:]
@@ -147,25 +289,8 @@ class BatchDecoder:
         cache = self._prefix_cache(tuple(jobs[0].prompt[:start]))
         owners = torch.full((start,), SHARED)
         unread = {index: job.prompt[start:] for index, job in enumerate(jobs)}
-        for step in count(1):
-            tokens, new_owners, ends = [], [], []
-            positions: list[int] = []
-            for index, own in unread.items():
-                length = len(jobs[index].prompt) + len(jobs[index].reply)
-                tokens += own
-                new_owners += [index] * len(own)
-                positions += range(length - len(own), length)
-                ends.append(len(tokens) - 1)
-            owners = torch.cat([owners, torch.tensor(new_owners)])
-            logits = self._forward(
-                tokens,
-                cache,
-                attention_mask=self._mask(owners, len(tokens)),
-                position_ids=torch.tensor([positions]),
-                logits_to_keep=torch.tensor(ends),
-            )
-            for index, row in zip(unread, logits, strict=True):
-                jobs[index].advance(row)
+        for step in itertools.count(1):
+            owners = self._step(jobs, unread, cache, owners)
             unread = {index: jobs[index].reply[-1:] for index in unread if not jobs[index].done.done()}
             if not unread:
                 return
@@ -175,17 +300,44 @@ class BatchDecoder:
                     unread[len(jobs)] = job.prompt[start:]
                     jobs.append(job)
 
+    def _step(
+        self, jobs: list[DecodeJob], unread: dict[int, list[int]], cache: DynamicCache, owners: torch.Tensor
+    ) -> torch.Tensor:
+        """Reads each job's unread tokens in one pass, and adds a token to its reply. Returns every token's owner."""
+        tokens: list[int] = []
+        new_owners: list[int] = []
+        positions: list[int] = []
+        last_indexes = []
+        for index, job_tokens in unread.items():
+            length = len(jobs[index].prompt) + len(jobs[index].reply)
+            tokens += job_tokens
+            new_owners += [index] * len(job_tokens)
+            positions += range(length - len(job_tokens), length)
+            last_indexes.append(len(tokens) - 1)
+        owners = torch.cat([owners, torch.tensor(new_owners)])
+        logits = self._forward(
+            tokens,
+            cache,
+            attention_mask=self._mask(owners, len(tokens)),
+            position_ids=torch.tensor([positions]),
+            logits_to_keep=torch.tensor(last_indexes),
+        )
+        for index, row in zip(unread, logits, strict=True):
+            jobs[index].advance(row)
+        return owners
+
     def _mask(self, owners: torch.Tensor, new: int) -> torch.Tensor:
-        """For each of the last `new` tokens, hides later tokens and other prompts' tokens."""
+        """Returns the mask that hides later tokens, and other prompts' tokens, from each of the last `new` tokens."""
         visible = ((owners == SHARED) | (owners == owners[-new:, None])).tril(len(owners) - new)
         mask = torch.zeros(visible.shape, dtype=self._model.dtype)
         return mask.masked_fill(~visible, torch.finfo(mask.dtype).min)[None, None]
 
     def _prefix_cache(self, prefix: tuple[int, ...]) -> DynamicCache:
-        """Computes only the part of `prefix` that no remembered prefix starts with."""
+        """Returns a cache that has read `prefix`, computing only the part that no remembered prefix starts with."""
         cache = DynamicCache(config=self._model.config)
         nearest = max(self._prefixes, key=lambda known: shared_length(known, prefix), default=())
         if reused := shared_length(nearest, prefix):
+            # Moved to the end, as the least recently used prefix is the first to be forgotten.
             self._prefixes[nearest] = self._prefixes.pop(nearest)
             for index, (keys, values) in enumerate(self._prefixes[nearest]):
                 cache.update(keys[:, :, :reused], values[:, :, :reused], index)
@@ -206,144 +358,50 @@ class BatchDecoder:
         return logits
 
 
-log = logging.getLogger(__name__)
-
-DEFAULT_MAX_TOKENS = 256
-GATHER_SECONDS = 0.02
-MOST_PACKED_TOKENS = 2048
-# What decoding one batch costs, in the prompt tokens that could be read in the same time.
-DECODING_COST = 100
-
-_loading = threading.Lock()
-# One model computes at a time, since each uses every core.
-processor = threading.Lock()
-# Python aborts if it exits while a thread is inside torch.
-atexit.register(processor.acquire)
+def shared_length(*prompts: Sequence[int]) -> int:
+    """Returns the length of the prefix that all the prompts share."""
+    return sum(1 for _ in itertools.takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False)))
 
 
-def local_model(name: str) -> "LocalModel":
-    """Loaded once, though several runs in one process ask at the same time."""
-    with _loading:
-        return _loaded(name)
+def _keep_only(cache: DynamicCache, owners: torch.Tensor, wanted: list[int]) -> torch.Tensor:
+    """Drops from the cache the tokens of every owner that is not `wanted`, and returns the owners of the rest."""
+    kept = torch.isin(owners, torch.tensor(wanted))
+    if not kept.all():
+        for layer in cache.layers:
+            layer.keys, layer.values = layer.keys[:, :, kept], layer.values[:, :, kept]
+    return owners[kept]
+
+
+class LocalEmbedder:
+    """The back end for a Sentence Transformers model, which is loaded once for the whole process."""
+
+    def __init__(self, name: str, warn: Warn) -> None:
+        """Raises EvaluationError if the model cannot be loaded."""
+        self._name = name
+        self._warn = warn
+        with _computing:
+            self._model = _loaded_embedder(name)
+
+    def embed(self, texts: list[str], params: dict[str, Any]) -> Embeddings:
+        """Returns the texts' vectors, and warns if a text is longer than the model reads."""
+        with _computing:
+            counts = [len(tokens) for tokens in self._model.tokenizer(texts, verbose=False)["input_ids"]]
+            vectors = self._model.encode(texts, show_progress_bar=False)
+        limit = self._model.max_seq_length
+        if max(counts) > limit:
+            self._warn(Notice("embedder.text_cut", model=self._name, tokens=limit))
+        return Embeddings.of(vectors, len(texts), sum(min(count, limit) for count in counts))
 
 
 @cache
-def _loaded(name: str) -> "LocalModel":
+def _loaded_embedder(name: str) -> Any:
+    # Imported late, since it takes seconds and a chat model does not need it.
+    from sentence_transformers import SentenceTransformer
+
     log.info(Notice("warning.loading", model=name))
+    disable_progress_bar()
     try:
-        return LocalModel(*load(name))
+        return SentenceTransformer(name, device="cpu")
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
-        raise EvaluationError(f"cannot be loaded: {cause} Give a Hugging Face chat model or its folder.") from None
-
-
-def next_batch(waiting: list[DecodeJob]) -> list[DecodeJob]:
-    """The oldest job, with those others that make the work per job least."""
-    first = waiting[0]
-    shared = {job: shared_length(first.prompt, job.prompt) for job in waiting}
-    jobs = sorted(waiting, key=lambda job: -shared[job])
-    costs, total = {}, 0
-    for size, job in enumerate(jobs, 1):
-        total += len(job.prompt)
-        packed = total - size * shared[job]
-        if packed > MOST_PACKED_TOKENS:
-            break
-        costs[size] = (shared[job] + packed + DECODING_COST) / size
-    return jobs[: min(costs, key=costs.__getitem__)]
-
-
-class LocalModel:
-    def __init__(self, tokenizer: Any, model: Any) -> None:
-        if not tokenizer.chat_template:
-            raise ValueError("it has no chat template.")
-        self._tokenizer = tokenizer
-        self._generator = BatchDecoder(model)
-        self._window = getattr(model.config, "max_position_embeddings", None) or tokenizer.model_max_length
-        ends = model.generation_config.eos_token_id
-        self._ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-        self._waiting: list[DecodeJob] = []
-        self._arrival = threading.Condition()
-        threading.Thread(target=self._serve, daemon=True).start()
-
-    def complete(self, messages: list[Message], params: dict[str, Any], attempt: int) -> Transcript:
-        stop = params.get("stop") or []
-        stops = [stop] if isinstance(stop, str) else stop
-
-        def has_ended(reply: list[int]) -> bool:
-            return reply[-1] in self._ends or any(each in self._decode(reply) for each in stops)
-
-        seed = int(digest([messages, params, attempt], 15), 16)
-        with self._arrival:
-            prompt = self._encode(messages, params.get("chat_template_kwargs") or {})
-            limit = min(max_tokens(params) or DEFAULT_MAX_TOKENS, self._window - len(prompt))
-            job = DecodeJob(prompt, limit, has_ended, _sampling(params), torch.Generator().manual_seed(seed))
-            self._waiting.append(job)
-            self._arrival.notify()
-        truncated = job.done.result()
-        text = self._decode(job.reply)
-        for each in stops:
-            text = text.partition(each)[0]
-        return Transcript(text, input_tokens=len(prompt), output_tokens=len(job.reply), truncated=truncated)
-
-    def _encode(self, messages: list[Message], switches: Any) -> list[int]:
-        if not isinstance(switches, dict):
-            raise EvaluationError("`chat_template_kwargs` must be a mapping, such as {enable_thinking: false}.")
-        try:
-            prompt: list[int] = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=False, **switches
-            )
-        except (TemplateError, TypeError) as error:
-            raise CaseError(f"the model's chat template refuses these messages: {error}") from None
-        if len(prompt) >= self._window:
-            raise CaseError(f"the prompt has {len(prompt)} tokens, and the model reads at most {self._window}")
-        return prompt
-
-    def _decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
-
-    def _serve(self) -> None:
-        while True:
-            with self._arrival:
-                self._arrival.wait_for(lambda: self._waiting)
-            with processor:
-                batch = self._gather()
-                try:
-                    self._generator.run(batch, partial(self._refill, max(len(job.prompt) for job in batch)))
-                except Exception as error:
-                    for job in batch:
-                        if not job.done.done():
-                            job.done.set_exception(EvaluationError(f"failed to generate: {error}"))
-
-    def _refill(self, longest: int, prefix: list[int], packed_tokens: int) -> list[DecodeJob]:
-        """A prompt much longer than the batch's own may have a long prefix, which a new batch would share."""
-        joining = []
-        with self._arrival:
-            for job in self._waiting:
-                own = len(job.prompt) - len(prefix)
-                fits = 0 < own <= min(MOST_PACKED_TOKENS - packed_tokens, 2 * (longest - len(prefix)))
-                if fits and job.prompt[: len(prefix)] == prefix:
-                    joining.append(job)
-                    packed_tokens += own
-            self._waiting = [job for job in self._waiting if job not in joining]
-        return joining
-
-    def _gather(self) -> list[DecodeJob]:
-        """Waits until requests stop arriving: the threads that the last batch freed are sending theirs."""
-        count = 0
-        while count < (count := len(self._waiting)):
-            time.sleep(GATHER_SECONDS)
-        with self._arrival:
-            batch = next_batch(self._waiting)
-            self._waiting = [job for job in self._waiting if job not in batch]
-        return batch
-
-
-def _sampling(params: dict[str, Any]) -> LogitsProcessorList | None:
-    if not params.get("temperature"):
-        return None
-    try:
-        steps = [TemperatureLogitsWarper(float(params["temperature"]))]
-        steps += [TopKLogitsWarper(params["top_k"])] if params.get("top_k") else []
-        return LogitsProcessorList([*steps, TopPLogitsWarper(params.get("top_p", 1))])
-    except (TypeError, ValueError) as error:
-        raise EvaluationError(f"a parameter is wrong: {error}") from None
+        raise EvaluationError(f"cannot be loaded: {cause} Give a Sentence Transformers model or its folder.") from None

@@ -1,149 +1,168 @@
-"""A cap in USD needs a limit on each reply. Where the user sets none, this picks one that leaves room to think.
+"""Limits on the length of replies, which a cap in USD needs in order to know each call's worst case.
 
-A reply that ends before the limit is the one that no limit would give. One that meets it is asked for again, with more.
+Where the user sets no limit, promptvet picks one that leaves room to think. A reply that ends before the limit is the
+one that no limit would give. One that reaches it is asked for again, with a higher limit.
 """
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 from promptvet.config.agent_settings import Model
 from promptvet.errors import CaseError, EvaluationError, Transient
-from promptvet.models.apis.protocol import warn_once
-from promptvet.models.backend import max_tokens
+from promptvet.models.backend import Json, max_tokens
 from promptvet.models.prices import Pricing
 from promptvet.models.routing import output_limit
-from promptvet.notices import Notice
+from promptvet.notices import Notice, Warn
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import Message
 from promptvet_metrics.values import as_text
 
-LEAST_TOKENS = 1024
+MIN_TOKENS = 1024
 FIRST_TOKENS = 8192
 MOST_TOKENS = 32_000
-GROWTH = 4
-# So that several calls fit in the budget at once.
+GROWTH_FACTOR = 4
+# The first limit costs at most this share of the budget, so that several calls fit in it at once.
 FIRST_SHARE_OF_BUDGET = 1 / 8
 # Providers add instructions of their own to a request with tools.
 TOOLS_PREAMBLE_TOKENS = 700
 
-Params = dict[str, Any]
-
-_NAMES = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-_TOO_MUCH = re.compile(r"max_?(completion|output|new)?_?tokens|context.(length|window|size)|too large", re.IGNORECASE)
-_WANTS_NEW_NAME = re.compile(r"use \W?max_completion_tokens", re.IGNORECASE)
+_LIMIT_NAMES = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_LIMIT_TOO_HIGH = re.compile(r"max_?(completion|output|new)?_?tokens|context.(length|window|size)|too large", re.I)
+_WANTS_NEW_NAME = re.compile(r"use \W?max_completion_tokens", re.I)
 
 
 class CutShort(Transient):
-    """The reply met a limit that promptvet chose, and the next try has a higher one."""
+    """The error for a reply that reached a limit that promptvet chose. The next try has a higher one."""
 
 
-def most_input_tokens(messages: list[Message], params: Params) -> int:
-    """No tokenizer makes more tokens than the request has bytes."""
-    return len(as_text([messages, params]).encode()) + TOOLS_PREAMBLE_TOKENS * bool(params.get("tools"))
+class StartingLimit:
+    """The limit that last suited one model in one role, which its next call starts from.
 
+    `name` is the parameter that the model takes it in.
+    """
 
-def most_output_tokens(model: Model, params: Params, unlimited: int) -> int:
-    """By the limit that the provider is really sent, or else `unlimited`."""
-    if model.command:
-        return LEAST_TOKENS
-    limit = output_limit(model, params) or unlimited
-    return limit + MOST_TOKENS if _thinks_beyond_the_limit(model, params) else limit
-
-
-def _thinks_beyond_the_limit(model: Model, params: Params) -> bool:
-    """xAI's limit and Qwen's are for the answer alone."""
-    if model.name.startswith("xai/"):
-        return "non-reasoning" not in model.name and params.get("reasoning_effort") != "none"
-    is_dashscope = model.name.startswith("dashscope/") or "dashscope" in (model.base_url or "")
-    is_on = params.get("enable_thinking", "thinking" in model.name or "qwq" in model.name)
-    return is_dashscope and bool(is_on) and not params.get("thinking_budget")
-
-
-def needs_a_limit(model: Model, tariff: Pricing, params: Params) -> bool:
-    return not (max_tokens(params) or model.command or tariff.is_free)
-
-
-class Habit:
-    """The limit that last suited one model in one role, which its next call starts from."""
-
-    def __init__(self, tariff: Pricing, budget_usd: float) -> None:
-        self.name, self.tokens = "max_tokens", FIRST_TOKENS
-        while self.tokens > LEAST_TOKENS and tariff.most(0, self.tokens) > FIRST_SHARE_OF_BUDGET * budget_usd:
+    def __init__(self, pricing: Pricing, budget_usd: float) -> None:
+        self.name = "max_tokens"
+        self.tokens = FIRST_TOKENS
+        while self.tokens > MIN_TOKENS and pricing.most(0, self.tokens) > FIRST_SHARE_OF_BUDGET * budget_usd:
             self.tokens //= 2
 
 
 class ReplyLimit:
-    """One call's limit, over its tries."""
+    """One call's limit on output tokens, which changes over its tries.
 
-    def __init__(self, model: Model, params: Params, habit: Habit, cost: Callable[[Params], float]) -> None:
+    Before each try, the gateway reserves one of `costs()` and says which with `choose`. `cost` gives the worst case in
+    USD of a request with some parameters.
+    """
+
+    def __init__(
+        self, model: Model, params: Json, start: StartingLimit, cost: Callable[[Json], float], warn: Warn
+    ) -> None:
         self._model = model
-        self._params = {name: value for name, value in params.items() if name not in _NAMES}
-        self._habit = habit
+        self._params = {name: value for name, value in params.items() if name not in _LIMIT_NAMES}
+        self._start = start
         self._cost = cost
-        self._least, self._wanted, self._most = LEAST_TOKENS, habit.tokens, MOST_TOKENS
-        self._tokens = self._wanted
+        self._warn = warn
+        # The range of limits that are still worth a try, the one to ask the budget for first, and the one in use.
+        self._lowest = MIN_TOKENS
+        self._highest = MOST_TOKENS
+        self._wanted = start.tokens
+        self._tokens = start.tokens
 
     @property
-    def least_usd(self) -> float:
-        return self._cost(self._with(LEAST_TOKENS))
+    def min_usd(self) -> float:
+        """The worst case at the lowest limit there is."""
+        return self._cost(self._params_with(MIN_TOKENS))
 
     def costs(self) -> list[float]:
-        """The worst case of the limit that it wants, and then of each lower one that is worth a try."""
-        return [self._cost(self._with(each)) for each in self._choices()]
+        """Returns the worst case of the limit that it wants, and then of each lower one that is worth a try."""
+        return [self._cost(self._params_with(tokens)) for tokens in self._choices()]
 
     def choose(self, index: int) -> None:
+        """Sets the next try's limit to the one whose cost is at `index` in `costs()`."""
         self._tokens = self._choices()[index]
 
-    def send(self, complete: Callable[[Params], Transcript]) -> Transcript:
-        """Raises Transient if the call should be tried again with another limit."""
-        params = self._with(self._tokens)
+    def send(self, complete: Callable[[Json], Transcript]) -> Transcript:
+        """Makes one try with the chosen limit. Raises Transient if it should be tried again with another."""
+        params = self._params_with(self._tokens)
         try:
             reply = complete(params)
         except (CaseError, EvaluationError) as error:
-            if not getattr(error, "answered", False) and self._adapts_to(str(error), params):
+            was_answered = isinstance(error, CaseError) and error.answered
+            if not was_answered and self._adapt_to(str(error), params):
                 raise Transient(str(error)) from None
             raise
-        if self._was_met_by(reply) and self._can_grow():
-            self._least, self._wanted = (min(times * self._tokens, self._most) for times in (2, GROWTH))
-            warn_once(Notice("warning.more_room", model=str(self._model.name), tokens=self._tokens))
+        if self._was_reached_by(reply) and self._can_grow():
+            self._lowest = min(2 * self._tokens, self._highest)
+            self._wanted = min(GROWTH_FACTOR * self._tokens, self._highest)
+            self._warn(Notice("warning.more_room", model=self._model.name, tokens=self._tokens))
             raise CutShort(
-                f"the reply was cut short at {self._tokens:,} tokens",
+                Notice("error.cut_short_at", tokens=self._tokens),
                 tokens=(reply.input_tokens, reply.output_tokens),
                 cache_tokens=(reply.cached_input_tokens, reply.cache_write_tokens),
                 reasoning_tokens=reply.reasoning_tokens,
             )
-        # A reply with no usage is charged its whole limit, so that is kept as low as it can be.
-        is_unmetered = reply.output_tokens is None and self._least == LEAST_TOKENS
-        if is_unmetered or self._wanted > self._habit.tokens or self._most < MOST_TOKENS:
-            self._habit.tokens = LEAST_TOKENS if is_unmetered else self._wanted
+        if reply.output_tokens is None and self._lowest == MIN_TOKENS:
+            # A reply with no usage is charged its whole limit, so that is kept as low as it can be.
+            self._start.tokens = MIN_TOKENS
+        elif self._wanted > self._start.tokens or self._highest < MOST_TOKENS:
+            self._start.tokens = self._wanted
         return reply
 
     def _choices(self) -> list[int]:
         choices = [self._wanted]
-        while choices[-1] > self._least:
-            choices.append(max(self._least, choices[-1] // 2))
+        while choices[-1] > self._lowest:
+            choices.append(max(self._lowest, choices[-1] // 2))
         return choices
 
-    def _with(self, tokens: int) -> Params:
-        return self._params | {self._habit.name: tokens}
+    def _params_with(self, tokens: int) -> Json:
+        return self._params | {self._start.name: tokens}
 
-    def _adapts_to(self, refusal: str, sent: Params) -> bool:
-        """A model with a short context refuses a limit that it could not fill."""
+    def _adapt_to(self, refusal: str, sent: Json) -> bool:
+        """Renames or lowers the limit if the server's error is about it, and returns whether it did."""
         if "max_tokens" in sent and _WANTS_NEW_NAME.search(refusal):
-            self._habit.name = "max_completion_tokens"
-        elif self._tokens > LEAST_TOKENS and _TOO_MUCH.search(refusal):
-            self._wanted = self._most = max(LEAST_TOKENS, self._tokens // 2)
-            self._least = min(self._least, self._most)
-        else:
-            return False
-        return True
+            self._start.name = "max_completion_tokens"
+            return True
+        # A model with a short context refuses a limit that it could not fill.
+        if self._tokens > MIN_TOKENS and _LIMIT_TOO_HIGH.search(refusal):
+            self._wanted = self._highest = max(MIN_TOKENS, self._tokens // 2)
+            self._lowest = min(self._lowest, self._highest)
+            return True
+        return False
 
-    def _was_met_by(self, reply: Transcript) -> bool:
-        """A reply can also be cut by a full context, which no limit cures."""
+    def _was_reached_by(self, reply: Transcript) -> bool:
+        """Returns whether this limit cut the reply. One that is cut far short of it met a full context instead."""
         return reply.truncated and (reply.output_tokens is None or 2 * reply.output_tokens > self._tokens)
 
     def _can_grow(self) -> bool:
-        """Not if the user set a limit in the provider's own words."""
-        now, most = (output_limit(self._model, self._with(each)) for each in (self._tokens, self._most))
-        return now != most
+        """Returns whether a higher limit would take effect. It would not if the user set one in a provider's words."""
+        current = output_limit(self._model, self._params_with(self._tokens))
+        return current != output_limit(self._model, self._params_with(self._highest))
+
+
+def needs_a_limit(model: Model, pricing: Pricing, params: Json) -> bool:
+    """Returns whether a cap in USD needs promptvet to add a limit to a request with these parameters."""
+    return not (max_tokens(params) or model.command or pricing.is_free)
+
+
+def max_input_tokens(messages: list[Message], params: Json) -> int:
+    """Returns an upper bound on a request's input tokens. No tokenizer makes more tokens than there are bytes."""
+    tokens = len(as_text([messages, params]).encode())
+    return tokens + TOOLS_PREAMBLE_TOKENS if params.get("tools") else tokens
+
+
+def most_output_tokens(model: Model, params: Json, unlimited: int) -> int:
+    """Returns the most output tokens that a request can be billed. `unlimited` stands in if it is sent no limit."""
+    if model.command:
+        return MIN_TOKENS
+    limit = output_limit(model, params) or unlimited
+    return limit + MOST_TOKENS if _thinks_beyond_the_limit(model, params) else limit
+
+
+def _thinks_beyond_the_limit(model: Model, params: Json) -> bool:
+    """Returns whether thinking comes on top of the limit. xAI's limit and Qwen's are for the answer alone."""
+    if model.name.startswith("xai/"):
+        return "non-reasoning" not in model.name and params.get("reasoning_effort") != "none"
+    is_dashscope = model.name.startswith("dashscope/") or "dashscope" in (model.base_url or "")
+    thinks = params.get("enable_thinking", "thinking" in model.name or "qwq" in model.name)
+    return is_dashscope and bool(thinks) and not params.get("thinking_budget")

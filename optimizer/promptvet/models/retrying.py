@@ -1,10 +1,11 @@
-"""The retry policy and the pace of requests to one endpoint."""
+"""The retry policy, and the pace of requests to one endpoint."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import tenacity
@@ -13,26 +14,55 @@ from promptvet.errors import CaseError, EvaluationError, OutOfBudget, TimedOut, 
 from promptvet.models.prices import Accounts
 from promptvet.notices import Notice
 
+log = logging.getLogger(__name__)
+
+TRIES = 9
+# Each may be billed in full, and the next is likely to take as long.
+TIMED_OUT_TRIES = 3
+# An agent's failure may be its provider's transient error or its own bug, so it gets few tries.
+AGENT_TRIES = 3
+BACKOFF = tenacity.wait_random_exponential(multiplier=0.1, max=8)
+MAX_RETRY_AFTER_SECONDS = 60
+# This many calls in a row that fail every try mean that the endpoint is down, not that the cases are hard.
+DEAD_AFTER = 16
+
+# A limit for each minute lifts within one. This waits out two, in case other callers use up the first.
+THROTTLED_SECONDS = 130
+THROTTLED_TRIES = 30
+# Providers count refused requests too, so a throttle that lasts this many tries is asked less often.
+BRIEF_THROTTLE_TRIES = 5
+LASTING_THROTTLE_FACTOR = 3
+NEWS_EVERY_SECONDS = 30
+
 ANSWERS_TO_WIDEN = 4
 POLL_SECONDS = 0.02
 
+Result = TypeVar("Result")
+
 
 class Pace:
-    """Keeps to `rpm`. A 429 halves the requests that may be in flight, and every few answers allow one more."""
+    """The pace of requests to one endpoint: at most `rpm` a minute, and at most `concurrency` in flight.
+
+    A 429 halves the requests that may be in flight, and every few answers allow one more.
+
+    Attributes:
+        answers: How many requests have been answered.
+        given_up_in_a_row: How many calls have failed every try since the last answer.
+    """
 
     def __init__(self, concurrency: int, rpm: int | None = None) -> None:
         self.answers = 0
         self.given_up_in_a_row = 0
-        self._most = concurrency
+        self._concurrency = concurrency
         self._width = float(concurrency)
         self._in_flight = 0
         self._halvings = 0
-        self._limiter = _limiter(rpm) if rpm else None
+        self._limiter = _rate_limiter(rpm) if rpm else None
         self._change = threading.Condition()
 
     @contextmanager
     def turn(self, check: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """`check` raises if the request should no longer go."""
+        """Waits until a request may go, and counts it as in flight. `check` raises if it should no longer go."""
         with self._change:
             self._change.wait_for(lambda: self._in_flight + 1 <= self._width)
             self._in_flight += 1
@@ -47,108 +77,61 @@ class Pace:
             with self._change:
                 # Requests that were sent together are refused together, and count once.
                 if error.throttled and halvings == self._halvings:
-                    self._width, self._halvings = max(1, self._width / 2), halvings + 1
+                    self._width = max(1, self._width / 2)
+                    self._halvings += 1
             raise
         else:
             with self._change:
-                self.answers, self.given_up_in_a_row = self.answers + 1, 0
-                self._width = min(self._most, self._width + 1 / ANSWERS_TO_WIDEN)
+                self.answers += 1
+                self.given_up_in_a_row = 0
+                self._width = min(self._concurrency, self._width + 1 / ANSWERS_TO_WIDEN)
         finally:
             with self._change:
                 self._in_flight -= 1
                 self._change.notify_all()
 
 
-def _limiter(rpm: int) -> Any:
-    from pyrate_limiter import Limiter, Rate
-
-    # Evenly spaced, because providers enforce a limit per minute over shorter windows too.
-    burst = max(1, rpm // 600)
-    return Limiter(Rate(burst, round(60_000 * burst / rpm)), buffer_ms=1)
-
-
-log = logging.getLogger(__name__)
-
-TRIES = 9
-# Each may be billed in full, and the next is likely to take as long.
-TIMED_OUT_TRIES = 3
-# A limit for each minute lifts within one. This waits out two, in case other callers use up the first.
-THROTTLED_SECONDS = 130
-THROTTLED_TRIES = 30
-# Providers count refused requests too, so a throttle that lasts this many tries is asked less often.
-BRIEF_THROTTLE_TRIES = 5
-LASTING_THROTTLE_FACTOR = 3
-NOTICE_EVERY_SECONDS = 30
-BACKOFF = tenacity.wait_random_exponential(multiplier=0.1, max=8)
-MOST_RETRY_AFTER_SECONDS = 60
-# This many calls in a row that fail every try mean that the endpoint is down, not that the cases are hard.
-DEAD_AFTER = 16
-# An agent's failure may be its provider's passing fault or its own bug, so it gets few tries.
-AGENT_TRIES = 3
-
-Result = TypeVar("Result")
-
-
 class Retrier:
-    """After a failure that no retry can cure, nothing more is sent, to anyone."""
+    """Retries one run's calls. After a failure that no retry can cure, it sends nothing more, to any endpoint."""
 
     def __init__(self, ledger: Accounts) -> None:
         self._ledger = ledger
         self._stopped = threading.Event()
         self._why_stopped = "The run was stopped."
-        self._noticed: dict[str, float] = {}
+        self._quiet_until: dict[str, float] = {}
 
     def send(self, once: Callable[[], Result], pace: Pace, who: str) -> Result:
-        """Raises CaseError for this call, EvaluationError for the run."""
+        """Calls `once` until it raises no transient error, and returns its result. `who` names the endpoint.
+
+        Raises CaseError if this call alone failed, and EvaluationError if the run cannot go on.
+        """
 
         def paced() -> Result:
             with pace.turn(self.check):
                 return once()
 
-        patience = _Patience(pace, lambda text: self._notice(who, text))
-        retrying = self._retrying(lambda error: isinstance(error, Transient), patience.has_run_out, patience.pause)
+        tries = _Tries(pace, partial(self._report_wait, who))
+        retrying = self._retrying(lambda error: isinstance(error, Transient), tries.have_run_out, tries.pause)
         try:
             return retrying(paced)
         except Transient as error:
             pace.given_up_in_a_row += 1
-            if error.unreachable or patience.is_shut_out or pace.given_up_in_a_row >= DEAD_AFTER:
-                raise self._stop(f"{who}: does not answer ({error}). {_advice(error)}") from None
-            advice = f". {_advice(error)}" if isinstance(error, TimedOut) else ""
-            raise CaseError(f"no answer in {patience.tries} tries: {error}{advice}", outage=True) from None
+            if error.unreachable or tries.is_shut_out or pace.given_up_in_a_row >= DEAD_AFTER:
+                raise self._stop(_with_advice(f"{who}: does not answer ({error})", error)) from None
+            cause = _with_advice(str(error), error) if isinstance(error, TimedOut) else str(error)
+            raise CaseError(Notice("error.no_answer", tries=tries.count, cause=cause), outage=True) from None
         except OutOfBudget:
             raise
         except EvaluationError as error:
             raise self._stop(f"{who}: {error}") from None
 
     def for_agent(self) -> tenacity.Retrying:
-        """Tries again after the user's agent fails by itself."""
+        """Returns the policy that tries again after the user's agent fails by itself."""
         return self._retrying(
             lambda error: isinstance(error, CaseError) and not error.outage,
             tenacity.stop_after_attempt(AGENT_TRIES),
             BACKOFF,
         )
-
-    def close(self) -> None:
-        self._stopped.set()
-
-    def _retrying(
-        self,
-        passing: Callable[[BaseException], bool],
-        stop: Callable[[tenacity.RetryCallState], bool],
-        pause: Callable[[tenacity.RetryCallState], float],
-    ) -> tenacity.Retrying:
-        retry = tenacity.retry_if_exception(passing)
-        return tenacity.Retrying(retry=retry, stop=stop, wait=pause, sleep=self._sleep, reraise=True)
-
-    def _notice(self, who: str, kind: str) -> None:
-        """Calls that wait together say so once."""
-        now = time.monotonic()
-        if now >= self._noticed.get(who, now):
-            self._noticed[who] = now + NOTICE_EVERY_SECONDS
-            log.info(Notice(kind, who=who))
-
-    def _sleep(self, seconds: float) -> None:
-        self._stopped.wait(min(seconds, self._ledger.seconds_left()))
 
     def check(self) -> None:
         """Raises EvaluationError if nothing more may be sent."""
@@ -156,71 +139,114 @@ class Retrier:
             raise EvaluationError(self._why_stopped)
         self._ledger.check_time()
 
+    def close(self) -> None:
+        """Stops all sending, and wakes the calls that are waiting to try again."""
+        self._stopped.set()
+
+    def _retrying(
+        self,
+        is_worth_a_retry: Callable[[BaseException], bool],
+        stop: Callable[[tenacity.RetryCallState], bool],
+        pause: Callable[[tenacity.RetryCallState], float],
+    ) -> tenacity.Retrying:
+        retry = tenacity.retry_if_exception(is_worth_a_retry)
+        return tenacity.Retrying(retry=retry, stop=stop, wait=pause, sleep=self._sleep, reraise=True)
+
+    def _report_wait(self, who: str, kind: str) -> None:
+        """Logs why a call is waiting, as news of progress. Calls that wait together say so once."""
+        now = time.monotonic()
+        if now >= self._quiet_until.get(who, now):
+            self._quiet_until[who] = now + NEWS_EVERY_SECONDS
+            log.info(Notice(kind, who=who))
+
+    def _sleep(self, seconds: float) -> None:
+        self._stopped.wait(min(seconds, self._ledger.seconds_left()))
+
     def _stop(self, why: str) -> EvaluationError:
+        """Stops all sending, and returns the error to raise. Every caller gets the first reason."""
         if not self._stopped.is_set():
             self._why_stopped = why
             self._stopped.set()
         return EvaluationError(self._why_stopped)
 
 
-class _Patience:
-    """Counts one call's tries. A 429 while other calls get answers is a queue, not a failure, and is not counted."""
+class _Tries:
+    """Counts one call's tries. A 429 while other calls get answers is a queue, not a failure, and uses none up."""
 
-    def __init__(self, pace: Pace, notice: Callable[[str], None]) -> None:
-        self.tries = 0
+    def __init__(self, pace: Pace, report_wait: Callable[[str], None]) -> None:
+        self.count = 0
         self._pace = pace
-        self._notice = notice
-        self._first_answers = self._answers = pace.answers
-        self._failures = self._time_outs = self._throttles = 0
+        self._report_wait = report_wait
+        self._answers_at_start = pace.answers
+        self._answers_seen = pace.answers
+        self._failures = 0
+        self._time_outs = 0
+        self._throttles = 0
         self._throttled_seconds = 0.0
 
     @property
     def is_shut_out(self) -> bool:
-        """Throttled for as long as it can wait, while no other call got an answer either."""
-        return self._is_waited_out and self._pace.answers == self._first_answers
+        """Whether it was throttled for as long as it can wait, while no other call got an answer either."""
+        return self._has_waited_too_long and self._pace.answers == self._answers_at_start
 
     @property
-    def _is_waited_out(self) -> bool:
+    def _has_waited_too_long(self) -> bool:
         return self._throttled_seconds >= THROTTLED_SECONDS or self._throttles >= THROTTLED_TRIES
 
     def pause(self, state: tenacity.RetryCallState) -> float:
-        error, backoff = _error(state), BACKOFF(state)
+        """Returns the seconds to wait before the next try."""
+        error = _last_error(state)
+        backoff = BACKOFF(state)
         if error.throttled and self._throttles >= BRIEF_THROTTLE_TRIES:
             backoff *= LASTING_THROTTLE_FACTOR
-        return min(error.retry_after or 0, MOST_RETRY_AFTER_SECONDS) + backoff
+        return min(error.retry_after or 0, MAX_RETRY_AFTER_SECONDS) + backoff
 
-    def has_run_out(self, state: tenacity.RetryCallState) -> bool:
-        error = _error(state)
-        self.tries += 1
-        if self._pace.answers > self._answers:
-            self._answers, self._throttles, self._throttled_seconds = self._pace.answers, 0, 0
+    def have_run_out(self, state: tenacity.RetryCallState) -> bool:
+        """Counts a failed try, and returns whether to give up."""
+        error = _last_error(state)
+        self.count += 1
+        if self._pace.answers > self._answers_seen:
+            self._answers_seen = self._pace.answers
+            self._throttles = 0
+            self._throttled_seconds = 0
         if error.throttled:
-            return self._has_waited_out(error, state.upcoming_sleep)
+            return self._count_throttle(error, state.upcoming_sleep)
         self._failures += 1
         if isinstance(error, TimedOut):
             self._time_outs += 1
-            self._notice("warning.timed_out")
+            self._report_wait("warning.timed_out")
         return self._failures >= TRIES or self._time_outs >= TIMED_OUT_TRIES
 
-    def _has_waited_out(self, error: Transient, next_pause: float) -> bool:
+    def _count_throttle(self, error: Transient, next_pause: float) -> bool:
+        """Counts a throttled try, and returns whether to give up."""
         self._throttles += 1
-        if self._is_waited_out:
+        if self._has_waited_too_long:
             return True
         self._throttled_seconds += next_pause
         if error.retry_after or self._throttles > 1:
-            self._notice("warning.throttled")
+            self._report_wait("warning.throttled")
         return False
 
 
-def _error(state: tenacity.RetryCallState) -> Transient:
+def _last_error(state: tenacity.RetryCallState) -> Transient:
     error = state.outcome and state.outcome.exception()
     assert isinstance(error, Transient)
     return error
 
 
-def _advice(error: Transient) -> str:
+def _with_advice(cause: str, error: Transient) -> str:
+    """Returns the cause, followed by what the user can do about this kind of error."""
     if error.throttled:
-        return "It stayed throttled for over two minutes. Check the account's limits, and set `rpm` below them."
+        advice = "It stayed throttled for over two minutes. Check the account's limits, and set `rpm` below them."
+        return f"{cause}. {advice}"
     if isinstance(error, TimedOut):
-        return "Raise the model's `timeout_s`, or make it think less."
-    return "Check its address, and that it is up."
+        return Notice("error.timed_out", cause=cause)
+    return f"{cause}. Check its address, and that it is up."
+
+
+def _rate_limiter(rpm: int) -> Any:
+    from pyrate_limiter import Limiter, Rate
+
+    # Evenly spaced, because providers enforce a limit per minute over shorter windows too.
+    burst = max(1, rpm // 600)
+    return Limiter(Rate(burst, round(60_000 * burst / rpm)), buffer_ms=1)

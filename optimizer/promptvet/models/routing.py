@@ -1,4 +1,4 @@
-"""How a model's name and `base_url` decide the way to reach it."""
+"""Routing: how a model's name and `base_url` pick its back end, and what would stop the first call to it."""
 
 import os
 import re
@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from promptvet.config.agent_settings import Model
@@ -14,15 +13,14 @@ from promptvet.config.settings import RunSettings
 from promptvet.errors import EvaluationError, suggest
 from promptvet.models import providers
 from promptvet.models.apis import chat
-from promptvet.models.apis.protocol import MALFORMED
-from promptvet.models.backend import Backend, Embedder, max_tokens
+from promptvet.models.backend import MALFORMED, Backend, Embedder, Json, max_tokens
 from promptvet.models.command import CommandModel
-from promptvet.models.providers import Provider
-from promptvet.models.server import Http, Server
+from promptvet.models.server import Http, Provider, Server
+from promptvet.notices import Warn, log_warning
 
 # A reasoning model can think for minutes, and a reply that is given up on is still billed.
-USUAL_TIMEOUT_SECONDS = 600
-LOCAL = "local/"
+DEFAULT_TIMEOUT_SECONDS = 600
+LOCAL_PREFIX = "local/"
 LOCAL_PARAMS = (
     "temperature",
     "top_p",
@@ -35,101 +33,163 @@ LOCAL_PARAMS = (
 )
 # With `base_url`, these only say "OpenAI-compatible". Any other prefix is part of the model's id.
 SERVER_PREFIXES = ("openai", "hosted_vllm", "vllm", "sglang", "ollama", "ollama_chat", "lm_studio", "dashscope")
+
+_OPENAI_HOSTS = ("api.openai.com", ".openai.azure.com")
 # Arguments of OpenAI's SDK, which a provider would ignore in a request.
 _SDK_ARGUMENTS = {"extra_body": "Put its keys directly in `params`.", "extra_headers": "Use the model's `headers`."}
 _NEEDS_LOCAL = "a local model needs the `local` extra. In promptvet's folder, run: pip install '.[local]'"
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
+class Connections:
+    """Opens the back end for each model, and closes them all at the end."""
+
+    def __init__(self, run: RunSettings, warn: Warn) -> None:
+        self._timeout_seconds = run.timeout_s if "timeout_s" in run.model_fields_set else DEFAULT_TIMEOUT_SECONDS
+        self._warn = warn
+        self._opened: list[Server | CommandModel] = []
+
+    def connect(self, model: Model, folder: Path = Path()) -> Backend:
+        """Returns a chat model's back end. A command runs in `folder`. Raises EvaluationError if there is none."""
+        if model.command:
+            command = CommandModel(model, folder, model.timeout_s or self._timeout_seconds, self._warn)
+            self._opened.append(command)
+            return command
+        if is_local(model):
+            os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+            from promptvet.models.local_chat import local_model
+
+            return local_model(model_id(model))
+        return self._open_server(model)
+
+    def connect_embedder(self, model: Model) -> Embedder:
+        """Returns an embedding model's back end. Raises EvaluationError if there is none."""
+        if is_local(model):
+            os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+            from promptvet.models.local_chat import LocalEmbedder
+
+            return LocalEmbedder(model_id(model), self._warn)
+        return self._open_server(model)
+
+    def close(self) -> None:
+        """Closes every connection, and ends every command that is still running."""
+        for backend in self._opened:
+            backend.close()
+
+    def _open_server(self, model: Model) -> Server:
+        provider = provider_of(model)
+        if not provider:
+            raise EvaluationError(_address_obstacle(model))
+        key = _key(_key_variables(model))
+        http = Http(provider.url, key, model.timeout_s or self._timeout_seconds, _headers(model))
+        server = Server(model.name, model_id(model), provider, http, key, self._warn)
+        self._opened.append(server)
+        return server
+
+
 def is_local(model: Model) -> bool:
-    return model.name.startswith(LOCAL) and not model.base_url and not model.command
+    """Returns whether the model runs in this process."""
+    return model.name.startswith(LOCAL_PREFIX) and not model.base_url and not model.command
 
 
 def provider_of(model: Model) -> Provider | None:
-    """None for a local model, a command, and a name that starts with no provider's."""
+    """Returns the model's provider. None for a local model, a command, and a name with no provider's prefix."""
     if model.command:
         return None
     if model.base_url:
-        return providers.any_server(model.base_url)
+        return compatible_server(model.base_url)
     provider = providers.find_provider(_prefix(model))
     if provider and _prefix(model) == "azure":
         return replace(provider, url=providers.azure_url(provider.url, model_id(model)))
     return provider
 
 
-def _prefix(model: Model) -> str:
-    return model.name.partition("/")[0]
+def compatible_server(base_url: str) -> Provider:
+    """Returns the provider for a `base_url`.
+
+    Requests go as written, except to OpenAI's own hosts, whose reasoning models refuse `max_tokens`.
+    """
+    is_openai = (urlsplit(base_url).hostname or "").endswith(_OPENAI_HOSTS)
+    limit_param = providers.PROVIDERS["openai"].limit_param if is_openai else None
+    return Provider(base_url, limit_param=limit_param, needs_a_question=False)
 
 
 def model_id(model: Model) -> str:
-    """The name that the provider or server itself knows the model by."""
+    """Returns the name that the provider or server itself knows the model by."""
     if model.command:
         return model.name
     prefix, _, rest = model.name.partition("/")
     return rest if rest and (prefix in SERVER_PREFIXES or not model.base_url) else model.name
 
 
-def output_limit(model: Model, params: dict[str, Any]) -> int | None:
-    """The most output tokens that a request with these parameters allows, thinking included. None if it sets none."""
+def output_limit(model: Model, params: Json) -> int | None:
+    """Returns the most output tokens, thinking included, that a request allows. None if it sets no limit."""
     provider = provider_of(model)
     return provider.api.output_limit(model_id(model), params) if provider else max_tokens(params)
 
 
-def _key_variables(model: Model) -> list[str]:
-    if model.api_key_env:
-        return [model.api_key_env]
-    # A provider's usual key is never sent to some other server.
-    return list(provider.key_variables) if (provider := provider_of(model)) else []
+def obstacles(model: Model, params: Json, warn: Warn = log_warning) -> Iterator[str]:
+    """Yields whatever would stop the first call to a chat model, each with its fix.
 
-
-def _key(variables: list[str]) -> str | None:
-    return next(filter(None, (os.environ.get(name, "").strip() for name in variables)), None)
-
-
-def key_obstacle(variables: list[str]) -> str | None:
-    if variables and not _key(variables):
-        return f"the environment variable {variables[0]} is not set. Set it to the API key: export {variables[0]}=…"
-    if (key := _key(variables)) and not (key.isascii() and key.isprintable()):
-        return f"{variables[0]} holds a character that no API key has. Copy the key again."
-    return None
-
-
-def obstacles(model: Model, params: dict[str, Any]) -> Iterator[str]:
-    """Whatever would stop the first call, each with its fix."""
+    A parameter that would only be dropped or changed is no obstacle, and goes to `warn`.
+    """
     if is_local(model):
-        if not (find_spec("torch") and find_spec("transformers")):
-            yield _NEEDS_LOCAL
-        for name in params:
-            if name == "tools":
-                yield "a local model cannot call tools. Serve one with vLLM or Ollama, and give its `base_url`."
-            elif name not in LOCAL_PARAMS:
-                yield f'a local model has no parameter "{name}". It takes: {", ".join(LOCAL_PARAMS)}.'
-    elif obstacle := _address_obstacle(model):
+        yield from _local_obstacles(params)
+        return
+    if obstacle := _address_obstacle(model):
         yield obstacle
-    else:
-        in_headers = [[name] for value in model.headers.values() for name in _VARIABLE.findall(value)]
-        yield from filter(None, map(key_obstacle, [_key_variables(model), *in_headers]))
-        if not model.base_url and (provider := provider_of(model)):
-            yield from _param_obstacles(provider, model_id(model), params)
+        return
+    in_headers = [[name] for value in model.headers.values() for name in _VARIABLE.findall(value)]
+    for variables in [_key_variables(model), *in_headers]:
+        if obstacle := key_obstacle(variables):
+            yield obstacle
+    if not model.base_url and (provider := provider_of(model)):
+        yield from _param_obstacles(provider, model_id(model), params, warn)
 
 
 def embedder_obstacles(model: Model) -> Iterator[str]:
+    """Yields whatever would stop the first call to an embedding model, each with its fix."""
+    provider = provider_of(model)
     if model.command:
         yield "a `command` model writes text, and gives no vectors. Name an embedding model."
     elif is_local(model):
-        yield from [] if find_spec("sentence_transformers") else [_NEEDS_LOCAL]
-        yield from ["a local embedder takes no `params`. Remove them."] if model.params else []
-    elif (provider := provider_of(model)) and provider.api is not chat:
+        if not find_spec("sentence_transformers"):
+            yield _NEEDS_LOCAL
+        if model.params:
+            yield "a local embedder takes no `params`. Remove them."
+    elif provider and provider.api is not chat:
         yield f"{_prefix(model)}/ has no OpenAI-style /embeddings. Give the `base_url` of a server that does."
     else:
         yield from obstacles(model, {})
 
 
-def _param_obstacles(provider: Provider, model_id: str, params: dict[str, Any]) -> Iterator[str]:
+def key_obstacle(variables: list[str]) -> str | None:
+    """Returns what is wrong with the API key in the first of these environment variables that is set, or None."""
+    key = _key(variables)
+    if variables and not key:
+        return f"the environment variable {variables[0]} is not set. Set it to the API key: export {variables[0]}=…"
+    if key and not (key.isascii() and key.isprintable()):
+        return f"{variables[0]} holds a character that no API key has. Copy the key again."
+    return None
+
+
+def _local_obstacles(params: Json) -> Iterator[str]:
+    if not (find_spec("torch") and find_spec("transformers")):
+        yield _NEEDS_LOCAL
+    for name in params:
+        if name == "tools":
+            yield "a local model cannot call tools. Serve one with vLLM or Ollama, and give its `base_url`."
+        elif name not in LOCAL_PARAMS:
+            yield f'a local model has no parameter "{name}". It takes: {", ".join(LOCAL_PARAMS)}.'
+
+
+def _param_obstacles(provider: Provider, model_id: str, params: Json, warn: Warn) -> Iterator[str]:
+    """Writes a request without sending it, and yields what is wrong with its parameters."""
     for name in sorted(params.keys() & _SDK_ARGUMENTS):
         yield f'"{name}" is an argument of OpenAI\'s SDK, not a parameter. {_SDK_ARGUMENTS[name]}'
     try:
-        provider.api.write(model_id, [{"role": "user", "content": "Hello"}], provider.params(model_id, params))
+        messages = [{"role": "user", "content": "Hello"}]
+        provider.api.write(model_id, messages, provider.params(model_id, params, warn), warn)
     except EvaluationError as error:
         yield str(error)
     except MALFORMED:
@@ -137,11 +197,13 @@ def _param_obstacles(provider: Provider, model_id: str, params: dict[str, Any]) 
 
 
 def _address_obstacle(model: Model) -> str | None:
-    prefix, provider = _prefix(model), provider_of(model)
+    prefix = _prefix(model)
+    provider = provider_of(model)
     if not provider:
-        names = suggest(prefix, providers.PROVIDERS, "providers")
-        usual = f'there is no provider "{prefix}". {names} Any other OpenAI-compatible server takes a `base_url`.'
-        return f"{prefix}/ is not supported: {advice}" if (advice := providers.ADVICE.get(prefix)) else usual
+        if prefix in providers.ADVICE:
+            return f"{prefix}/ is not supported: {providers.ADVICE[prefix]}"
+        suggestion = suggest(prefix, providers.PROVIDERS, "providers")
+        return f'there is no provider "{prefix}". {suggestion} Any other OpenAI-compatible server takes a `base_url`.'
     if model.name == f"{prefix}/":
         return f'"{model.name}" names no model. Add its id after the slash.'
     if not provider.url:
@@ -159,43 +221,25 @@ def _is_url(text: str) -> bool:
         return False
 
 
+def _prefix(model: Model) -> str:
+    return model.name.partition("/")[0]
+
+
+def _key_variables(model: Model) -> list[str]:
+    if model.api_key_env:
+        return [model.api_key_env]
+    # A `base_url` has no key variables, so a provider's usual key is never sent to some other server.
+    provider = provider_of(model)
+    return list(provider.key_variables) if provider else []
+
+
+def _key(variables: list[str]) -> str | None:
+    for name in variables:
+        if key := os.environ.get(name, "").strip():
+            return key
+    return None
+
+
 def _headers(model: Model) -> dict[str, str]:
-    return {name: _VARIABLE.sub(lambda found: _key([found[1]]) or "", value) for name, value in model.headers.items()}
-
-
-class Connections:
-    def __init__(self, run: RunSettings) -> None:
-        self._timeout_seconds = run.timeout_s if "timeout_s" in run.model_fields_set else USUAL_TIMEOUT_SECONDS
-        self._servers: list[Server | CommandModel] = []
-
-    def connect(self, model: Model, folder: Path = Path()) -> Backend:
-        """A command runs in `folder`."""
-        if model.command:
-            self._servers.append(command := CommandModel(model, folder, model.timeout_s or self._timeout_seconds))
-            return command
-        if is_local(model):
-            os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-            from promptvet.models.local_chat import local_model
-
-            return local_model(model_id(model))
-        return self._server(model)
-
-    def connect_embedder(self, model: Model) -> Embedder:
-        if is_local(model):
-            os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-            from promptvet.models.local_embedder import local_embedder
-
-            return local_embedder(model_id(model))
-        return self._server(model)
-
-    def _server(self, model: Model) -> Server:
-        if not (provider := provider_of(model)):
-            raise EvaluationError(_address_obstacle(model))
-        key = _key(_key_variables(model))
-        http = Http(provider.url, key, model.timeout_s or self._timeout_seconds, _headers(model))
-        self._servers.append(server := Server(model.name, model_id(model), provider, http, key))
-        return server
-
-    def close(self) -> None:
-        for server in self._servers:
-            server.close()
+    """Returns the model's headers, with each `${VARIABLE}` filled in from the environment."""
+    return {name: _VARIABLE.sub(lambda match: _key([match[1]]) or "", value) for name, value in model.headers.items()}

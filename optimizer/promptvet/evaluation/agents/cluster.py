@@ -20,48 +20,14 @@ from promptvet_metrics import MetricError
 
 CONNECT_SECONDS = 10
 START_SECONDS = 300
-
-
-class Host:
-    """A process on the cluster. Each thread here has its own, so a conversation stays with one agent."""
-
-    _transport: Transport | None = None
-
-    def prepare(self, open_transport: Callable[[], Transport], files: Mapping[Path, str]) -> None:
-        if not self._transport:
-            for path, expected in files.items():
-                if not path.is_file() or _hash(path) != expected:
-                    raise EvaluationError(
-                        f"{path} is missing or different on {socket.gethostname()}. "
-                        "Give every node the agent's folder, at the same path."
-                    )
-            try:
-                self._transport = open_transport()
-            except ValueError as error:
-                raise EvaluationError(f"on {socket.gethostname()}, {error}.") from None
-        self._transport.prepare()
-
-    def send(self, request: Any) -> Any:
-        assert self._transport
-        return self._transport.send(request)
-
-    def score(self, job: Callable[[], Any]) -> Any:
-        try:
-            return job()
-        except MetricError:
-            raise
-        except Exception as error:
-            # The user's own exception class exists only in this process.
-            raise MetricError(f"{type(error).__name__}: {error}") from None
-
-    def close(self) -> None:
-        if self._transport:
-            self._transport.close()
+CLOSE_SECONDS = 2
 
 
 class Cluster:
+    """A connection to a running Ray cluster, with one `Host` there for each thread here."""
+
     def __init__(self, address: str, concurrency: int, retrier: Retrier) -> None:
-        """Joins the cluster, unless the calling program has. It never starts one."""
+        """Joins the cluster, unless the calling program has, and never starts one. Raises EvaluationError if it fails."""
         self._joined = not ray.is_initialized()
         if self._joined:
             _join(address)
@@ -72,7 +38,7 @@ class Cluster:
         self._pace = Pace(concurrency)
 
     def ask(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
-        """Calls this thread's host. Raises Transient if it is lost, and the next try gets a new one."""
+        """Calls a method of this thread's host. Raises Transient if the host is lost, and the next try gets another."""
         thread = threading.get_ident()
         try:
             if thread not in self._hosts:
@@ -85,36 +51,85 @@ class Cluster:
             raise Transient(f"a Ray worker was lost: {str(error).strip().splitlines()[-1]}") from None
 
     def transport(self, open_transport: Callable[[], Transport], files: list[Path]) -> Transport:
-        """`files` must be the same on every node."""
+        """Returns a transport that runs the agent on the cluster. `files` must be the same on every node."""
         return RemoteTransport(self, open_transport, files)
 
     def score(self, job: Callable[[], Any]) -> Any:
+        """Runs a metric's job on the cluster, again if its host is lost, and returns its result."""
         return self._retrier.send(partial(self.ask, "score", job), self._pace, "The Ray cluster")
 
     def close(self) -> None:
-        if closing := [host.close.remote() for host in list(self._hosts.values())]:
-            ray.wait(closing, num_returns=len(closing), timeout=2)
+        """Closes the hosts, and leaves the cluster if it joined it."""
+        closing = [host.close.remote() for host in list(self._hosts.values())]
+        if closing:
+            ray.wait(closing, num_returns=len(closing), timeout=CLOSE_SECONDS)
         self._hosts.clear()
         if self._joined:
             ray.shutdown()
 
 
 class RemoteTransport:
+    """A transport that passes each request to the calling thread's host."""
+
     def __init__(self, cluster: Cluster, open_transport: Callable[[], Transport], files: list[Path]) -> None:
         self._cluster = cluster
-        self._start = open_transport, {path: _hash(path) for path in files}
+        self._open_transport = open_transport
+        self._file_hashes = {path: _file_hash(path) for path in files}
 
     def prepare(self) -> None:
-        self._cluster.ask("prepare", *self._start, timeout=START_SECONDS)
+        """Starts the agent on this thread's host."""
+        self._cluster.ask("prepare", self._open_transport, self._file_hashes, timeout=START_SECONDS)
 
     def send(self, request: Any) -> Any:
+        """Returns the reply of the agent on this thread's host."""
         return self._cluster.ask("send", request)
 
     def close(self) -> None:
-        pass
+        """Does nothing, as the cluster closes its hosts."""
 
 
-def _hash(path: Path) -> str:
+class Host:
+    """A process on the cluster. Each thread here has its own, so a conversation stays with one agent."""
+
+    _transport: Transport | None = None
+
+    def prepare(self, open_transport: Callable[[], Transport], files: Mapping[Path, str]) -> None:
+        """Starts the agent. Raises EvaluationError unless this node has the `files`, with these hashes."""
+        if not self._transport:
+            for path, expected in files.items():
+                if not path.is_file() or _file_hash(path) != expected:
+                    raise EvaluationError(
+                        f"{path} is missing or different on {socket.gethostname()}. "
+                        "Give every node the agent's folder, at the same path."
+                    )
+            try:
+                self._transport = open_transport()
+            except ValueError as error:
+                raise EvaluationError(f"on {socket.gethostname()}, {error}.") from None
+        self._transport.prepare()
+
+    def send(self, request: Any) -> Any:
+        """Returns the agent's reply."""
+        assert self._transport
+        return self._transport.send(request)
+
+    def score(self, job: Callable[[], Any]) -> Any:
+        """Runs a metric's job, and returns its result. Raises MetricError for any failure."""
+        try:
+            return job()
+        except MetricError:
+            raise
+        except Exception as error:
+            # The user's own exception class exists only in this process.
+            raise MetricError(f"{type(error).__name__}: {error}") from None
+
+    def close(self) -> None:
+        """Ends the agent, if it was started."""
+        if self._transport:
+            self._transport.close()
+
+
+def _file_hash(path: Path) -> str:
     return digest(path.read_bytes().hex())
 
 

@@ -1,8 +1,8 @@
-"""Picks and checks the agent that an experiment asks for, and replays a recorded one."""
+"""The kinds of agent: checks and opens the one that an experiment asks for, and replays a recorded one."""
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -40,68 +40,15 @@ from promptvet_metrics.records import Message
 from promptvet_metrics.tool_calls import calls_in
 from promptvet_metrics.values import as_text, from_cell
 
-
-@dataclass(frozen=True)
-class RecordedAgent:
-    field: str
-
-    def run(self, candidate: Candidate, case: Case, attempt: int, state: State | None = None) -> Transcript:
-        """Unless the reply has `data` of its own, that is the rest of the row, so `of` can reach it."""
-        if (value := case.get(self.field)) is None:
-            raise CaseError(f'it has no recorded reply in "{self.field}"')
-        transcript = without_thinking(read_reply(_as_reply(value), None, None))
-        rest = {key: each for key, each in case.fields.items() if key != root(self.field)}
-        messages = _with_spelt_calls(transcript)
-        # DeepEval's name. A field called `tool_calls` may as well hold what is expected.
-        if (called := rest.get("tools_called")) and not calls_in(messages):
-            messages = [{"role": "assistant", "tool_calls": _listed(called)}, *messages]
-        return replace(transcript, messages=messages, data=transcript.data or rest)
-
-    def close(self) -> None:
-        pass
-
-
-def _with_spelt_calls(transcript: Transcript) -> list[Message]:
-    """Messages that spell out no call stay as they were written."""
-    messages = to_openai_where_known(transcript.messages) or [{"role": "assistant", "content": transcript.output}]
-    read = [with_spelt_calls(each) for each in messages]
-    return transcript.messages if read == messages else read
-
-
-def _listed(calls: Any) -> list[Any]:
-    calls = from_cell(calls)
-    if isinstance(calls, str):
-        return re.findall(r"[^;,，；、\s]+", calls)
-    return calls if isinstance(calls, list) else [calls]
-
-
-def _as_reply(value: Any) -> Any:
-    parsed = from_cell(value)
-    if isinstance(parsed, dict) and "output" in parsed and not _holds_conversation(parsed["output"]):
-        return parsed
-    if items := conversation_in(parsed):
-        known = [each for each in to_openai_where_known(items) if isinstance(each, dict)]
-        said = [text for each in known if each.get("role") == "assistant" and (text := text_of(each))]
-        return {"output": said[-1] if said else "", "messages": as_messages(items) or items}
-    if isinstance(parsed, str) and is_broken_log(parsed):
-        raise CaseError("its recorded messages are not JSON. Write them with `json.dumps`, and do not cut them short")
-    # It may be a structured answer, so it is scored as one. A metric that needs its calls fails on it.
-    unread = [{"role": "assistant", "content": {"recorded": parsed}}] if hides_call(parsed) else []
-    return {"output": as_text(value), "messages": unread}
-
-
-def _holds_conversation(output: Any) -> bool:
-    """As the `output` of OpenAI's Responses and of Bedrock's Converse does."""
-    return not isinstance(output, str) and bool(conversation_in(output))
-
-
 if TYPE_CHECKING:
     from promptvet.evaluation.agents.cluster import Cluster
 
 
 def check_agent(source: Source) -> None:
-    """Raises InputError unless the agent can start. It is sent no request."""
-    agent, runs_here = source.settings.agent, source.settings.run.executor == "local"
+    """Checks that the agent can start, without sending it a request. Raises InputError if it cannot."""
+    agent = source.settings.agent
+    runs_here = source.settings.run.executor == "local"
+    # The setting that an error points to.
     key = agent.kind
     try:
         if agent.python:
@@ -121,7 +68,10 @@ def check_agent(source: Source) -> None:
 
 
 def open_agent(source: Source, gateway: Gateway, cluster: "Cluster | None", first_path: str | None = None) -> Agent:
-    """`first_path` is where the experiment's folder was before any move, so that its replies are still found."""
+    """Returns the experiment's agent, for the caller to close.
+
+    `first_path` is where the experiment's folder was before any move, so that its cached replies are still found.
+    """
     agent = source.settings.agent
     if agent.judge:
         return JudgeAgent(gateway, agent.judge)
@@ -138,17 +88,88 @@ def _toolbox(source: Source) -> Toolbox:
 
 
 def _transport(source: Source, cluster: "Cluster | None") -> Transport:
-    agent, timeout, folder = source.settings.agent, source.settings.run.timeout_s, source.folder.resolve()
+    agent = source.settings.agent
+    timeout_seconds = source.settings.run.timeout_s
+    folder = source.folder.resolve()
     if agent.url:
-        return UrlTransport(agent.url, os.environ[agent.api_key_env].strip() if agent.api_key_env else None, timeout)
+        key = os.environ[agent.api_key_env].strip() if agent.api_key_env else None
+        return UrlTransport(agent.url, key, timeout_seconds)
     open_transport: Callable[[], Transport]
     if agent.python:
         path, function = locate(agent.python, folder)
-        open_transport, code = partial(PythonTransport, path, function, timeout), [path]
+        open_transport = partial(PythonTransport, path, function, timeout_seconds)
+        code_files = [path]
     else:
         files = {part: Path(file).name for part, file in source.settings.prompt.items()}
-        open_transport = partial(CommandTransport, agent.command, folder, files, timeout)
-        code = [
-            each for each in folder.iterdir() if each.is_file() and {each.name, f"./{each.name}"} & {*agent.command}
-        ]
-    return cluster.transport(open_transport, code) if cluster else open_transport()
+        open_transport = partial(CommandTransport, agent.command, folder, files, timeout_seconds)
+        code_files = _files_named_in(agent.command, folder)
+    return cluster.transport(open_transport, code_files) if cluster else open_transport()
+
+
+def _files_named_in(command: Sequence[str], folder: Path) -> list[Path]:
+    files = [path for path in folder.iterdir() if path.is_file()]
+    return [file for file in files if file.name in command or f"./{file.name}" in command]
+
+
+@dataclass(frozen=True)
+class RecordedAgent:
+    """An agent that makes no call: it replays the reply that each case holds in `field`."""
+
+    field: str
+
+    def run(self, candidate: Candidate, case: Case, attempt: int, state: State | None = None) -> Transcript:
+        """Returns the recorded reply. Raises CaseError if the case has none, or it cannot be read.
+
+        Unless the reply has `data` of its own, that is the rest of the case's fields, so a metric's `of` can read them.
+        """
+        recorded = case.get(self.field)
+        if recorded is None:
+            raise CaseError(f'it has no recorded reply in "{self.field}"')
+        transcript = without_thinking(read_reply(_as_reply(recorded), None, None))
+        rest = {key: value for key, value in case.fields.items() if key != root(self.field)}
+        messages = _with_calls_from_text(transcript)
+        # DeepEval's name. A field called `tool_calls` may as well hold what is expected.
+        called = rest.get("tools_called")
+        if called and not calls_in(messages):
+            messages = [{"role": "assistant", "tool_calls": _as_call_list(called)}, *messages]
+        return replace(transcript, messages=messages, data=transcript.data or rest)
+
+    def close(self) -> None:
+        """Does nothing, as it opens nothing."""
+
+
+def _with_calls_from_text(transcript: Transcript) -> list[Message]:
+    """Returns the messages, with any tool call that is written out in their text as a real one. Others are unchanged."""
+    messages = to_openai_where_known(transcript.messages) or [{"role": "assistant", "content": transcript.output}]
+    parsed = [with_spelt_calls(message) for message in messages]
+    return transcript.messages if parsed == messages else parsed
+
+
+def _as_call_list(calls: Any) -> list[Any]:
+    """Returns the calls in a field, which holds a list, one call, or names with separators between them."""
+    calls = from_cell(calls)
+    if isinstance(calls, str):
+        return re.findall(r"[^;,，；、\s]+", calls)
+    return calls if isinstance(calls, list) else [calls]
+
+
+def _as_reply(value: Any) -> Any:
+    """Returns a recorded value as the reply that a live agent would give. It may be one, a conversation or an answer."""
+    parsed = from_cell(value)
+    if isinstance(parsed, dict) and "output" in parsed and not _holds_conversation(parsed["output"]):
+        return parsed
+    if items := conversation_in(parsed):
+        messages = [message for message in to_openai_where_known(items) if isinstance(message, dict)]
+        texts = [text_of(message) for message in messages if message.get("role") == "assistant"]
+        said = [text for text in texts if text]
+        return {"output": said[-1] if said else "", "messages": as_messages(items) or items}
+    if isinstance(parsed, str) and is_broken_log(parsed):
+        raise CaseError("its recorded messages are not JSON. Write them with `json.dumps`, and do not cut them short")
+    # It may be a structured answer, so it is scored as one. A metric that needs its calls fails on it.
+    unread = [{"role": "assistant", "content": {"recorded": parsed}}] if hides_call(parsed) else []
+    return {"output": as_text(value), "messages": unread}
+
+
+def _holds_conversation(output: Any) -> bool:
+    """Returns whether an `output` is a conversation, as in OpenAI's Responses and Bedrock's Converse."""
+    return not isinstance(output, str) and bool(conversation_in(output))

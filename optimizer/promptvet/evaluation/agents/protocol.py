@@ -1,4 +1,4 @@
-"""The built-in agent's tools: functions, canned results, and the faults that a case asks for."""
+"""What every agent shares: its interface, the state that its tools change, and the reply that it gives."""
 
 import inspect
 import threading
@@ -18,70 +18,49 @@ from promptvet.config.prompts import Candidate
 from promptvet.config.validation import dotted
 from promptvet.errors import CaseError
 from promptvet.models.routing import model_id
+from promptvet.notices import Notice
 from promptvet_metrics import Case, Transcript, custom
 from promptvet_metrics.conversations import hides_call, to_openai_where_known
 from promptvet_metrics.custom import NotJson, as_plain, load_function, locate
 from promptvet_metrics.records import Message
 from promptvet_metrics.tool_calls import calls_in, name_and_args
-from promptvet_metrics.values import (
-    MOST_DEPTH,
-    as_text,
-    is_too_deep,
-    one_line,
-    parse_json,
-    whole_characters,
-)
+from promptvet_metrics.values import MOST_DEPTH, as_text, is_too_deep, one_line, whole_characters
+
+END_CHARS = 300
+
+_SUMMED_FIELDS = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "usd", "latency_ms")
 
 
-class Raised(Exception):
-    """The function raised an exception. The message is its type and text."""
+class Agent(Protocol):
+    """Whatever runs a candidate on a case: a model with its prompt and tools, the user's own code, or a recording."""
 
+    def run(self, candidate: Candidate, case: Case, attempt: int, state: "State | None" = None) -> Transcript:
+        """Returns the transcript of one attempt, in which its tools may change `state`.
 
-def call_in_time(call: Callable[[], Any], timeout_seconds: float, who: str, read: Callable[[Any], Any]) -> Any:
-    """Returns what `read` makes of the result. Raises Raised, TimeoutError, or the CaseError that `read` raises.
+        Raises CaseError if this case gets no answer, and EvaluationError if none will.
+        """
+        ...
 
-    The call has a thread of its own, which is left behind if it hangs. An async call that hangs is cancelled.
-    """
-    outcome: Future[Any] = Future()
-    awaiting: list[custom.PendingCall] = []
-
-    def run() -> None:
-        try:
-            if inspect.isawaitable(result := call()):
-                awaiting.append(custom.PendingCall(result))
-                result = awaiting[0].outcome.result()
-            outcome.set_result(read(result))
-        except CaseError as error:
-            outcome.set_exception(error)
-        except custom.USER_FAULTS as error:
-            outcome.set_exception(Raised(f"{type(error).__name__}: {error}"))
-
-    threading.Thread(target=run, daemon=True).start()
-    try:
-        return outcome.result(timeout_seconds)
-    except TimeoutError:
-        for each in awaiting:
-            each.cancel()
-            if not each.began:
-                raise CaseError(
-                    f"{who} could not start, as an async tool or metric blocks the event loop. "
-                    "In that function, await what is slow, or make it a plain `def`"
-                ) from None
-        raise
+    def close(self) -> None:
+        """Ends any processes and connections that it has opened."""
+        ...
 
 
 @dataclass
 class State:
+    """The world of one attempt, such as a shop's orders, which the agent's tools read and change."""
+
     value: dict[str, Any]
 
     def copy(self) -> "State":
+        """Returns a deep copy. Raises CaseError if the state holds something that cannot be copied."""
         try:
             return State(deepcopy(self.value))
         except TypeError as error:
             raise CaseError(f"the state cannot be copied ({error}). Keep files and connections out of it") from None
 
     def as_json(self) -> Any:
-        """A copy, which later calls of the tools leave as it is."""
+        """Returns a copy as JSON values, which later tool calls leave as it is. Raises CaseError if it has none."""
         try:
             return as_plain(self.value, otherwise=str)
         except NotJson as error:
@@ -89,43 +68,78 @@ class State:
 
 
 class FreshState:
+    """The user's `agent.state` function, which makes the state that each attempt starts from."""
+
     def __init__(self, reference: str, source: Source) -> None:
         """Raises ValueError if the function cannot be loaded."""
+        self._reference = reference
         self._who = f"`agent.state` ({reference})"
         self._function = load_function(*locate(reference, source.folder))
         self._settings = source.settings
 
     def __call__(self, case: Case) -> State:
-        """Raises CaseError."""
-        given, seconds = deepcopy(variables(case, self._settings.cases.columns)), self._settings.run.timeout_s
+        """Returns a new state for the case. Raises CaseError if the function fails, hangs or returns no dict."""
+        call = partial(self._function, deepcopy(variables(case, self._settings.cases.columns)))
+        seconds = self._settings.run.timeout_s
         try:
-            state: State = call_in_time(partial(self._function, given), seconds, self._who, self._own_copy)
-        except Raised as error:
-            raise CaseError(f"{self._who} raised {error}") from None
+            state: State = call_in_time(call, seconds, self._who, self._copy_of)
+        except FunctionRaised as error:
+            raise CaseError(Notice("error.state_raised", function=self._reference, error=str(error))) from None
         except TimeoutError:
             raise CaseError(f"{self._who} timed out: no state in {seconds:g} s (`run.timeout_s`)") from None
         return state
 
-    def _own_copy(self, value: Any) -> State:
-        """The function may hand every attempt the same dict, or parts of one."""
+    def _copy_of(self, value: Any) -> State:
+        """Copies the function's result, since it may hand every attempt the same dict, or parts of one."""
         if not isinstance(value, dict):
             raise CaseError(f"{self._who} returned {value!r:.100}. Return a dict")
         return State(value).copy()
 
 
 def fresh_state_for(source: Source) -> FreshState | None:
-    return FreshState(reference, source) if (reference := source.settings.agent.state) else None
+    """Returns the experiment's `agent.state` function, if it has one. Raises ValueError if it cannot be loaded."""
+    reference = source.settings.agent.state
+    return FreshState(reference, source) if reference else None
 
 
-END_CHARS = 300
+class FunctionRaised(Exception):
+    """An exception from a user's function. The message is its type and its text."""
 
 
-class Agent(Protocol):
-    def run(self, candidate: Candidate, case: Case, attempt: int, state: State | None = None) -> Transcript:
-        """Its tools change `state`. Raises CaseError if this case gets no answer, EvaluationError if none will."""
-        ...
+def call_in_time(call: Callable[[], Any], timeout_seconds: float, who: str, read: Callable[[Any], Any]) -> Any:
+    """Calls a user's function, plain or async, under a time limit, and returns what `read` makes of its result.
 
-    def close(self) -> None: ...
+    The call has a thread of its own, which is left behind if it hangs. An async call that hangs is cancelled.
+    Raises FunctionRaised or TimeoutError. Raises CaseError if `read` does, or if an async call could not even start.
+    """
+    outcome: Future[Any] = Future()
+    pending: custom.PendingCall | None = None
+
+    def run() -> None:
+        nonlocal pending
+        try:
+            result = call()
+            if inspect.isawaitable(result):
+                pending = custom.PendingCall(result)
+                result = pending.outcome.result()
+            outcome.set_result(read(result))
+        except CaseError as error:
+            outcome.set_exception(error)
+        except custom.USER_FAULTS as error:
+            outcome.set_exception(FunctionRaised(f"{type(error).__name__}: {error}"))
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        return outcome.result(timeout_seconds)
+    except TimeoutError:
+        if pending:
+            pending.cancel()
+            if not pending.began:
+                raise CaseError(
+                    f"{who} could not start, as an async tool or metric blocks the event loop. "
+                    "In that function, await what is slow, or make it a plain `def`"
+                ) from None
+        raise
 
 
 class _Usage(BaseModel):
@@ -134,6 +148,8 @@ class _Usage(BaseModel):
 
 
 class _Reply(BaseModel):
+    """The reply of a user's agent."""
+
     output: str
     messages: list[Any] | None = None
     data: dict[str, Any] | None = None
@@ -143,49 +159,21 @@ class _Reply(BaseModel):
     @field_validator("messages")
     @classmethod
     def _check_messages(cls, messages: list[Any] | None) -> list[Any] | None:
-        """One that has a role and is not understood is left to the metrics, of which only some need it."""
-        for each in to_openai_where_known(messages or []):
-            if not (isinstance(each, dict) and each.get("role") and isinstance(each.get("tool_calls") or [], list)):
+        """Requires a role of each message. One that is otherwise not understood is left to the metrics that need it."""
+        for message in to_openai_where_known(messages or []):
+            has_role = isinstance(message, dict) and message.get("role")
+            if not (has_role and isinstance(message.get("tool_calls") or [], list)):
                 raise ValueError("each needs a role, in OpenAI's chat format")
-            for call in each.get("tool_calls") or []:
+            for call in message.get("tool_calls") or []:
                 name_and_args(call)
         return messages
 
 
-def build_request(candidate: Candidate, model: Model | None, case: Case, variables: dict[str, Any]) -> Any:
-    return {
-        "prompts": candidate.prompts,
-        "model": {"name": model and model.name, "base_url": model and model.base_url},
-        "params": candidate.params,
-        "messages": case.messages,
-        "vars": variables,
-    }
-
-
-def tail(text: str) -> str:
-    """An agent's own message. A long one keeps both ends, as languages differ on where the cause goes."""
-    text = one_line(text)
-    return text if len(text) <= 2 * END_CHARS else f"{text[:END_CHARS]} … {text[-END_CHARS:]}"
-
-
-def parse_body(text: str, advice: str) -> Any:
-    try:
-        return parse_json(text)
-    except ValueError:
-        raise CaseError(f'the agent\'s reply is not JSON: "{tail(text)}". {advice}', answered=True) from None
-
-
-def combined(transcripts: Sequence[Transcript]) -> Transcript:
-    """The last of several calls, with what they took in all."""
-    totals: dict[str, Any] = {}
-    for name in ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "usd", "latency_ms"):
-        amounts = [getattr(each, name) for each in transcripts]
-        totals[name] = None if None in amounts else sum(amounts)
-    totals["answered_at"] = max((each.answered_at for each in transcripts if each.answered_at), default=None)
-    return replace(transcripts[-1], truncated=any(each.truncated for each in transcripts), **totals)
-
-
 def read_reply(value: Any, alias: str | None, model: Model | None) -> Transcript:
+    """Returns the transcript in an agent's reply, which is text or an object with `output`.
+
+    Raises CaseError if the reply has the wrong form, or names another model than the one that it was asked to use.
+    """
     if is_too_deep(value):
         raise CaseError(f"the agent's reply is nested over {MOST_DEPTH} deep. Flatten it", answered=True)
     value = whole_characters(value)
@@ -194,37 +182,56 @@ def read_reply(value: Any, alias: str | None, model: Model | None) -> Transcript
     except ValidationError as error:
         first = error.errors()[0]
         cause = f"{dotted(first['loc'])}: {first['msg']}; " if first["loc"] else ""
-        shown = f"{cause}it is {tail(as_text(value))}"
+        shown = f"{cause}it is {excerpt(as_text(value))}"
         raise CaseError(f'the agent\'s reply is wrong ({shown}). Return {{"output": text}}', answered=True) from None
     usage = reply.usage or _Usage()
-    if model and reply.model and not _names(reply.model, alias, model):
-        why = f'the agent used "{reply.model}", not "{model.name}". Use the model in the request'
+    if model and reply.model and not _is_name_of(reply.model, alias, model):
+        why = Notice("error.other_model", used=reply.model, asked=model.name)
         raise CaseError(why, answered=True, tokens=(usage.input_tokens, usage.output_tokens))
-    messages = [_as_object(each) for each in reply.messages or []]
-    messages += [] if calls_in(messages) else _calls_beside(value, reply.output)
+    messages = [_as_object(message) for message in reply.messages or []]
+    if not calls_in(messages):
+        messages += _calls_under_other_keys(value, reply.output)
     return Transcript(
         reply.output, messages, reply.data or {}, usage.input_tokens, usage.output_tokens, model=reply.model
     )
 
 
+def _is_name_of(name: str, alias: str | None, model: Model) -> bool:
+    """Returns whether a name is the model's. Providers answer with a dated one, such as gpt-4o-2024-08-06."""
+    date = name.removeprefix(f"{model_id(model)}-").replace("-", "")
+    return name in (alias, model.name, model_id(model)) or (date.isdecimal() and len(date) == 8)
+
+
 def _as_object(message: Any) -> Message:
-    """LangChain lets a message be a pair of role and content."""
+    """Returns a message as an object. LangChain lets one be a pair of role and content."""
     return message if isinstance(message, dict) else {"role": message[0], "content": message[1]}
 
 
-def _calls_beside(reply: Any, output: str) -> list[Message]:
-    """Calls under a key of the agent's own, such as `tool_calls`, must not count as no calls."""
-    rest = {key: reply[key] for key in reply if key not in _Reply.model_fields} if isinstance(reply, dict) else {}
-    found = {key: each for key, each in rest.items() if hides_call({key: each})}
-    return [found | {"role": "assistant", "content": output}] if found else []
+def _calls_under_other_keys(reply: Any, output: str) -> list[Message]:
+    """Returns a message with any calls under a key of the agent's own, so that they do not count as no calls."""
+    if not isinstance(reply, dict):
+        return []
+    calls = {key: value for key, value in reply.items() if key not in _Reply.model_fields and hides_call({key: value})}
+    return [calls | {"role": "assistant", "content": output}] if calls else []
 
 
 def in_openai_format(transcript: Transcript) -> Transcript:
-    """A reply is stored as the agent wrote it, and read each time that it is scored."""
+    """Returns a transcript with its messages in OpenAI's chat format, for scoring. It is stored as it was written."""
     return replace(transcript, messages=to_openai_where_known(transcript.messages))
 
 
-def _names(used: str, alias: str | None, model: Model) -> bool:
-    """Providers answer with a dated name, such as gpt-4o-2024-08-06 for gpt-4o."""
-    date = used.removeprefix(f"{model_id(model)}-").replace("-", "")
-    return used in (alias, model.name, model_id(model)) or (date.isdecimal() and len(date) == 8)
+def combined(transcripts: Sequence[Transcript]) -> Transcript:
+    """Returns the last of several calls' transcripts, with the tokens, cost and time of them all."""
+    totals: dict[str, Any] = {}
+    for name in _SUMMED_FIELDS:
+        amounts = [getattr(transcript, name) for transcript in transcripts]
+        totals[name] = None if None in amounts else sum(amounts)
+    answer_times = [transcript.answered_at for transcript in transcripts if transcript.answered_at]
+    truncated = any(transcript.truncated for transcript in transcripts)
+    return replace(transcripts[-1], truncated=truncated, answered_at=max(answer_times, default=None), **totals)
+
+
+def excerpt(text: str) -> str:
+    """Returns an agent's text on one line. A long one keeps both ends, as languages differ on where the cause goes."""
+    text = one_line(text)
+    return text if len(text) <= 2 * END_CHARS else f"{text[:END_CHARS]} … {text[-END_CHARS:]}"

@@ -1,4 +1,8 @@
-"""Runs a user's Python agent in a process of its own: one JSON line in, one JSON line out."""
+"""Runs a user's Python agent in a process of its own: one JSON line in, one JSON line out.
+
+Each line out holds a `reply`, an `error` as text, or the exception that the agent `raised`. The first says whether the
+agent's file could be imported.
+"""
 
 import asyncio
 import inspect
@@ -11,12 +15,14 @@ from typing import Any
 
 from promptvet_metrics.custom import USER_FAULTS, NotJson, as_plain, load_function
 
-MOST_ERROR_CHARS = 10_000
+MAX_ERROR_CHARS = 10_000
 
 
 def serve(path: Path, name: str) -> None:
+    """Loads the function `name` from a file, and calls it on each request until standard input ends."""
     # The agent's prints and child processes get standard error, and never touch these pipes.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    requests = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
@@ -27,23 +33,35 @@ def serve(path: Path, name: str) -> None:
 
     # One loop for all calls, since a connection is tied to the loop that opened it. Calls come one at a time, so the
     # loop can run on this thread, where the agent's file is imported.
-    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
     try:
         function = load_function(path, name)
     except ValueError as error:
-        return answer(error=str(error))
+        answer(error=str(error))
+        return
     answer(reply=None)
     for line in requests:
         try:
             reply = function(json.loads(line))
-            answer(reply=as_plain(loop.run_until_complete(reply) if inspect.isawaitable(reply) else reply))
+            if inspect.isawaitable(reply):
+                reply = loop.run_until_complete(reply)
+            answer(reply=as_plain(reply))
         except NotJson as error:
             answer(error=f"the agent's reply {error}", answered=True)
         except USER_FAULTS as error:
-            own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-            place = f" at {path.name}:{own[-1].lineno}" if own else ""
-            answer(error=f"the agent raised {type(error).__name__}{place}: {str(error)[:MOST_ERROR_CHARS]}")
-    return None
+            answer(raised=_describe(error, path))
+
+
+def _describe(error: BaseException, path: Path) -> dict[str, Any]:
+    """Returns an exception's type and message, and the last line of the agent's file that it passed through, if any."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+    return {
+        "type": type(error).__name__,
+        "message": str(error)[:MAX_ERROR_CHARS],
+        "file": path.name,
+        "line": lines[-1] if lines else None,
+    }
 
 
 if __name__ == "__main__":

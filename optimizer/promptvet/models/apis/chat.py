@@ -1,116 +1,97 @@
-"""OpenAI's Chat Completions, which most providers and every `base_url` speak."""
+"""OpenAI's Chat Completions API, which most providers and every `base_url` speak.
+
+Its message format is also promptvet's own, so the other APIs read messages with the functions here.
+"""
 
 import re
+from typing import Any
 
-from promptvet.models.apis.protocol import ApiToolCall, Json, Reply, Usage, given, own_message
-from promptvet.models.backend import OWN, max_tokens
+from promptvet.models.backend import PROVIDER_DATA, ApiToolCall, Json, Reply, Usage, max_tokens, without_nulls
+from promptvet.notices import Warn
 from promptvet_metrics.records import Message
-from promptvet_metrics.values import parse_json
-
-STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
-
-
-def is_stream(text: str) -> bool:
-    return text.lstrip().startswith(("data:", "event:", "id:", ":"))
-
-
-def joined(text: str) -> Json:
-    """An error that the stream holds is returned instead. Raises one of MALFORMED, also if the stream broke off."""
-    message: Json = {}
-    calls: dict[int, Json] = {}
-    usage = finish = None
-    # Not splitlines(), which also splits at characters that JSON leaves unescaped.
-    events = [line.removeprefix("data:").strip() for line in text.split("\n") if line.startswith("data:")]
-    for chunk in (parse_json(event) for event in events if event != "[DONE]"):
-        if chunk.get("error"):
-            return dict(chunk)
-        usage = chunk.get("usage") or usage
-        for choice in chunk.get("choices") or []:
-            finish, delta = choice.get("finish_reason") or finish, choice.get("delta") or {}
-            _append(message, given(delta, but=["role", "tool_calls"]))
-            for piece in delta.get("tool_calls") or []:
-                _append_call(calls.setdefault(piece.get("index", 0), {"function": {}}), piece)
-    if not finish:
-        raise ValueError("the stream has no end")
-    choice = {"message": message | {"tool_calls": [*calls.values()]}, "finish_reason": finish}
-    return {"choices": [choice], "usage": usage}
-
-
-def _append(whole: Json, pieces: Json) -> None:
-    for name, piece in pieces.items():
-        whole[name] = whole[name] + piece if isinstance(whole.get(name), (str, list)) else piece
-
-
-def _append_call(call: Json, piece: Json) -> None:
-    """Only the arguments come in pieces. Later chunks repeat the id and name, or leave them empty."""
-    function = piece.get("function") or {}
-    call |= {name: value for name, value in piece.items() if value and name != "function"}
-    call["function"] |= {"name": function["name"]} if function.get("name") else {}
-    _append(call["function"], {"arguments": function.get("arguments") or ""})
-
+from promptvet_metrics.values import as_text, from_cell, is_empty, parse_json
 
 NAME = "chat"
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+
+_SYSTEM_ROLES = ("system", "developer")
+_PLAIN_CALL_FIELDS = ("id", "type", "function", "index")
 # Such as reasoning_content (DeepSeek), reasoning_details (OpenRouter) and extra_content (Gemini).
 _THINKING_FIELD = re.compile(r"reasoning|thinking|thought|signature|encrypted|extra_content")
 # Once a tool was called, these refuse an assistant's message without `reasoning_content`. Kimi refuses an empty one.
-_NEEDS_REASONING = {r"deepseek-(chat|reasoner|v\d|flash|pro)": "", "kimi-": " "}
+_BLANK_REASONING = {r"deepseek-(chat|reasoner|v\d|flash|pro)": "", "kimi-": " "}
 # Gemini puts its thinking before the answer in this block, and says so in `extra_content`.
 _THOUGHT = re.compile(r"\A\s*<thought>.*?(</thought>\s*|\Z)", re.DOTALL)
-_PLAIN_CALL_FIELDS = ("id", "type", "function", "index")
+_DATA_URL = re.compile(r"data:([^;,]+);base64,(.*)", re.DOTALL)
 
 
 def path(model_id: str) -> str:
+    """Returns the path that requests go to."""
     return "/chat/completions"
 
 
 def headers(key: str | None) -> dict[str, str]:
+    """Returns the header that carries the key, if there is one."""
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 def output_limit(model_id: str, params: Json) -> int | None:
-    limit, thinking = max_tokens(params), params.get("thinking_budget")
-    # Qwen's thinking has a budget of its own, beside the answer's.
+    """Returns the most output tokens that the request allows. Qwen's thinking has a budget beside the answer's."""
+    limit = max_tokens(params)
+    thinking = params.get("thinking_budget")
     return limit + thinking if limit and isinstance(thinking, int) and thinking > 0 else limit
 
 
-def write(model_id: str, messages: list[Message], params: Json) -> Json:
-    return {"model": model_id, "messages": _with_reasoning(model_id, [*map(_message, messages)]), **params}
+def write(model_id: str, messages: list[Message], params: Json, warn: Warn) -> Json:
+    """Returns the request's body. Every parameter goes as written."""
+    messages = [_with_provider_data(message) for message in messages]
+    return {"model": model_id, "messages": _with_reasoning(model_id, messages), **params}
+
+
+def _with_provider_data(message: Message) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    kept = provider_data(message, NAME) or {}
+    extras = kept.get("tool_calls") or [{}] * len(message["tool_calls"])
+    # A call's `index` belongs to replies, and some providers refuse it in a request.
+    calls = [
+        without_nulls(call | extra, drop=["index"]) for call, extra in zip(message["tool_calls"], extras, strict=True)
+    ]
+    plain = {name: value for name, value in message.items() if name != PROVIDER_DATA}
+    return plain | kept | {"tool_calls": calls}
 
 
 def _with_reasoning(model_id: str, messages: list[Message]) -> list[Message]:
-    """A message from a case's own history has none, so it gets a blank."""
-    blank = next((blank for name, blank in _NEEDS_REASONING.items() if re.match(name, model_id)), None)
-    if blank is None or not any(each.get("tool_calls") for each in messages):
+    """Gives a blank `reasoning_content` to messages that have none, such as a case's own, if the model demands it."""
+    blank = next((blank for pattern, blank in _BLANK_REASONING.items() if re.match(pattern, model_id)), None)
+    if blank is None or not any(message.get("tool_calls") for message in messages):
         return messages
-    return [{"reasoning_content": blank} | each if each["role"] == "assistant" else each for each in messages]
-
-
-def _message(message: Message) -> Message:
-    if not message.get("tool_calls"):
-        return message
-    own = own_message(message, NAME) or {}
-    extras = own.get("tool_calls") or [{}] * len(message["tool_calls"])
-    # A call's `index` belongs to replies, and some providers refuse it in a request.
-    calls = [given(call | extra, but=["index"]) for call, extra in zip(message["tool_calls"], extras, strict=True)]
-    return {name: value for name, value in message.items() if name != OWN} | own | {"tool_calls": calls}
+    return [
+        {"reasoning_content": blank} | message if message["role"] == "assistant" else message for message in messages
+    ]
 
 
 def read(body: Json) -> Reply:
+    """Returns the reply in a body. Raises one of MALFORMED if it is no chat completion."""
     choice = body["choices"][0]
-    message, finish = choice["message"], choice.get("finish_reason")
-    content, calls = message.get("content") or "", message.get("tool_calls") or []
+    message = choice["message"]
+    content = message.get("content") or ""
+    calls = message.get("tool_calls") or []
     parts = content if isinstance(content, list) else [{"text": content}]
     refusals = [part["refusal"] for part in parts if part.get("type") == "refusal"]
     text = "".join(part.get("text") or "" for part in parts if _is_answer(part))
+    finish = choice.get("finish_reason")
+    if finish in ("stop", None):
+        # OpenRouter can report as "stop" what the provider behind it ended with a fault.
+        finish = choice.get("native_finish_reason") or finish
     return Reply(
         text=_THOUGHT.sub("", text) if _has_thought(message) else text,
         calls=[
-            ApiToolCall(id=each.get("id"), name=each["function"]["name"], arguments=each["function"].get("arguments"))
-            for each in calls
+            ApiToolCall(id=call.get("id"), name=call["function"]["name"], arguments=call["function"].get("arguments"))
+            for call in calls
         ],
-        own=_own(message, content, calls),
-        # OpenRouter can report as "stop" what the provider behind it ended with a fault.
-        finish=choice.get("native_finish_reason") or finish if finish in ("stop", None) else finish,
+        provider_data=_fields_to_send_back(message, content, calls),
+        finish=finish,
         refusal=message.get("refusal") or "".join(refusals),
         usage=_usage(body.get("usage") or {}),
     )
@@ -127,26 +108,30 @@ def _has_thought(message: Json) -> bool:
     return False
 
 
-def _own(message: Json, content: str | list[Json], calls: list[Json]) -> Json:
-    """Only what the plain message lacks. Providers refuse some of their replies' other fields, such as `refusal`."""
-    own = {name: value for name, value in given(message).items() if _THINKING_FIELD.search(name)}
+def _fields_to_send_back(message: Json, content: str | list[Json], calls: list[Json]) -> Json:
+    """Returns only what the plain message lacks. Providers refuse some other fields of a reply, such as `refusal`."""
+    fields = {name: value for name, value in without_nulls(message).items() if _THINKING_FIELD.search(name)}
     if isinstance(content, list) or "</think>" in content:
-        own["content"] = content
-    if any(extras := [given(call, but=_PLAIN_CALL_FIELDS) for call in calls]):
-        own["tool_calls"] = extras
-    return own
+        fields["content"] = content
+    extras = [without_nulls(call, drop=_PLAIN_CALL_FIELDS) for call in calls]
+    if any(extras):
+        fields["tool_calls"] = extras
+    return fields
 
 
 def _usage(usage: Json) -> Usage:
-    sent, written = usage.get("prompt_tokens"), usage.get("completion_tokens")
+    input_tokens = usage.get("prompt_tokens")
+    output_tokens = usage.get("completion_tokens")
     details = usage.get("prompt_tokens_details") or {}
     thinking = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
-    if sent is not None and written is not None:
+    if input_tokens is not None and output_tokens is not None:
         # xAI and Gemini bill thinking that `completion_tokens` leaves out.
-        written = max(written + thinking if thinking > written else written, (usage.get("total_tokens") or 0) - sent)
+        if thinking > output_tokens:
+            output_tokens += thinking
+        output_tokens = max(output_tokens, (usage.get("total_tokens") or 0) - input_tokens)
     return Usage(
-        input_tokens=sent,
-        output_tokens=written,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
         reasoning_tokens=thinking or None,
         cached_input_tokens=details.get("cached_tokens")
         or usage.get("prompt_cache_hit_tokens")
@@ -154,3 +139,97 @@ def _usage(usage: Json) -> Usage:
         or usage.get("num_cached_tokens"),
         cache_write_tokens=details.get("cache_write_tokens") or details.get("cache_creation_input_tokens"),
     )
+
+
+def is_stream(text: str) -> bool:
+    """Returns whether a response's text is a stream of server-sent events."""
+    return text.lstrip().startswith(("data:", "event:", "id:", ":"))
+
+
+def join_stream(text: str) -> Json:
+    """Returns the body that a streamed reply adds up to, or else the error that the stream holds.
+
+    Raises one of MALFORMED if the stream cannot be read, or broke off.
+    """
+    message: Json = {}
+    calls: dict[int, Json] = {}
+    usage = finish = None
+    # Not splitlines(), which also splits at characters that JSON leaves unescaped.
+    events = [line.removeprefix("data:").strip() for line in text.split("\n") if line.startswith("data:")]
+    for chunk in (parse_json(event) for event in events if event != "[DONE]"):
+        if chunk.get("error"):
+            return dict(chunk)
+        usage = chunk.get("usage") or usage
+        for choice in chunk.get("choices") or []:
+            finish = choice.get("finish_reason") or finish
+            delta = choice.get("delta") or {}
+            _append(message, without_nulls(delta, drop=["role", "tool_calls"]))
+            for piece in delta.get("tool_calls") or []:
+                _append_call(calls.setdefault(piece.get("index", 0), {"function": {}}), piece)
+    if not finish:
+        raise ValueError("the stream has no end")
+    choice = {"message": message | {"tool_calls": [*calls.values()]}, "finish_reason": finish}
+    return {"choices": [choice], "usage": usage}
+
+
+def _append(whole: Json, pieces: Json) -> None:
+    for name, piece in pieces.items():
+        whole[name] = whole[name] + piece if isinstance(whole.get(name), (str, list)) else piece
+
+
+def _append_call(call: Json, piece: Json) -> None:
+    """Adds a chunk to a call. Only the arguments come in pieces: later chunks repeat the id and name, or omit them."""
+    function = piece.get("function") or {}
+    call |= {name: value for name, value in piece.items() if value and name != "function"}
+    if function.get("name"):
+        call["function"]["name"] = function["name"]
+    _append(call["function"], {"arguments": function.get("arguments") or ""})
+
+
+def parts_of(message: Message) -> list[Json]:
+    """Returns a message's content as a list of parts, whichever way it is written."""
+    content = message.get("content")
+    if isinstance(content, list):
+        return [part if isinstance(part, dict) else {"type": "text", "text": as_text(part)} for part in content]
+    return [] if is_empty(content) else [{"type": "text", "text": as_text(content)}]
+
+
+def text_of(message: Message) -> str:
+    """Returns the text of all of a message's parts."""
+    return "".join(part.get("text", "") for part in parts_of(message))
+
+
+def provider_data(message: Message, api_name: str) -> Any:
+    """Returns the provider's own form of the message if this API wrote it, or else None."""
+    return message.get(PROVIDER_DATA, {}).get(api_name)
+
+
+def with_a_question(messages: list[Message]) -> list[Message]:
+    """Returns the messages without empty system messages, and with the last as the user's if only the system speaks.
+
+    Most providers refuse a request of either kind.
+    """
+    kept = [message for message in messages if message["role"] not in _SYSTEM_ROLES or text_of(message).strip()]
+    kept = kept or messages
+    if all(message["role"] in _SYSTEM_ROLES for message in kept):
+        return [*kept[:-1], {**kept[-1], "role": "user"}]
+    return kept
+
+
+def system_and_turns(messages: list[Message]) -> tuple[list[Json], list[Message]]:
+    """Returns the parts of the system messages, and all the other messages."""
+    messages = with_a_question(messages)
+    system = [part for message in messages if message["role"] in _SYSTEM_ROLES for part in parts_of(message)]
+    return system, [message for message in messages if message["role"] not in _SYSTEM_ROLES]
+
+
+def arguments_of(call: Json) -> Json:
+    """Returns a tool call's arguments. Malformed ones become an empty object, since providers refuse them."""
+    arguments = from_cell(call["function"].get("arguments"))
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def inline_data(url: str) -> tuple[str, str] | None:
+    """Returns the media type and the base64 text in a `data:` URL, or None for any other URL."""
+    match = _DATA_URL.fullmatch(url)
+    return (match[1], match[2]) if match else None

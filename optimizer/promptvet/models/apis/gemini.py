@@ -6,9 +6,21 @@ from itertools import groupby
 from typing import Any
 from urllib.parse import quote
 
-from promptvet.models.apis import protocol
-from promptvet.models.apis.protocol import ApiToolCall, Json, Reply, Usage, given, merged
-from promptvet.models.backend import max_tokens
+from promptvet.models.apis import chat
+from promptvet.models.backend import (
+    LIMIT_PARAMS,
+    THINKING_TOKENS,
+    ApiToolCall,
+    Json,
+    Reply,
+    Usage,
+    as_list,
+    max_tokens,
+    merged,
+    without_nulls,
+    without_unknown,
+)
+from promptvet.notices import Warn
 from promptvet_metrics.records import Message
 
 NAME = "gemini"
@@ -17,57 +29,64 @@ NO_SIGNATURE = "skip_thought_signature_validator"
 _BEFORE_GEMINI_3 = re.compile(r"gemini-[12]\.|gemma")
 _MODES = {"auto": "AUTO", "required": "ANY", "none": "NONE"}
 _UNKNOWN = ("parallel_tool_calls", "user", "logprobs", "top_logprobs", "prompt_cache_key")
-_RESPELT = (*protocol.LIMIT_PARAMS, "reasoning_effort", "response_format", "stop", "tools", "tool_choice")
+_TRANSLATED = (*LIMIT_PARAMS, "reasoning_effort", "response_format", "stop", "tools", "tool_choice")
 # Any other parameter goes inside generationConfig.
 _TOP_LEVEL = ("generationConfig", "safetySettings", "toolConfig", "cachedContent", "labels", "serviceTier", "store")
 
 
 def path(model_id: str) -> str:
+    """Returns the path that requests go to."""
     return f"/models/{quote(model_id.removeprefix('models/'))}:generateContent"
 
 
 def headers(key: str | None) -> dict[str, str]:
-    return given({"x-goog-api-key": key})
+    """Returns the header that carries the key, if there is one."""
+    return without_nulls({"x-goog-api-key": key})
 
 
 def output_limit(model_id: str, params: Json) -> int | None:
+    """Returns the most output tokens that the request allows. A limit in Google's own words wins."""
     match _vendor_fields(params):
         case {"generationConfig": {"maxOutputTokens": int(limit)}}:
             return limit
     return max_tokens(params)
 
 
-def write(model_id: str, messages: list[Message], params: Json) -> Json:
-    params = protocol.without_unknown(given(params), _UNKNOWN, model_id)
-    system, turns = protocol.system_and_turns(messages)
+def write(model_id: str, messages: list[Message], params: Json, warn: Warn) -> Json:
+    """Returns the request's body."""
+    params = without_unknown(without_nulls(params), _UNKNOWN, model_id, warn)
+    system, turns = chat.system_and_turns(messages)
     config = {
         "maxOutputTokens": max_tokens(params),
-        "stopSequences": protocol.as_list(params["stop"]) if "stop" in params else None,
+        "stopSequences": as_list(params["stop"]) if "stop" in params else None,
         "thinkingConfig": _thinking(model_id, params.get("reasoning_effort")),
         **_output_format(params.get("response_format")),
     }
     body = {
-        "systemInstruction": {"parts": [_part(each) for each in system]} if system else None,
+        "systemInstruction": {"parts": [_part(part) for part in system]} if system else None,
         "contents": _contents(model_id, turns),
-        "generationConfig": given(config),
+        "generationConfig": without_nulls(config),
         "tools": _tools(params.get("tools", [])) or None,
         "toolConfig": _tool_config(params.get("tool_choice")),
     }
-    return merged(given(body), _vendor_fields(params))
+    return merged(without_nulls(body), _vendor_fields(params))
 
 
 def _vendor_fields(params: Json) -> Json:
-    """Google's guides spell each name in two ways, and the API refuses a field that is given in both."""
-    fields = _camel_keys(given(params, but=_RESPELT))
+    """Returns the parameters that are in Google's own words, each at its place in the body and in camel case.
+
+    Google's guides spell each name in two ways, and the API refuses a field that is given in both.
+    """
+    fields = _camel_keys(without_nulls(params, drop=_TRANSLATED))
     top = {name: value for name, value in fields.items() if name in _TOP_LEVEL}
     top |= {name: _camel_keys(top[name]) for name in top.keys() & {"generationConfig", "toolConfig"}}
-    return merged({"generationConfig": given(fields, but=_TOP_LEVEL)}, top)
+    return merged({"generationConfig": without_nulls(fields, drop=_TOP_LEVEL)}, top)
 
 
 def _camel_keys(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return {re.sub(r"_(\w)", lambda found: found[1].upper(), name): each for name, each in value.items()}
+    return {re.sub(r"_(\w)", lambda match: match[1].upper(), name): item for name, item in value.items()}
 
 
 def _thinking(model_id: str, effort: Any) -> Json | None:
@@ -75,7 +94,7 @@ def _thinking(model_id: str, effort: Any) -> Json | None:
         return None
     if effort == "none":
         return {"thinkingBudget": 0}
-    if _BEFORE_GEMINI_3.search(model_id) and (budget := protocol.THINKING_TOKENS.get(str(effort))):
+    if _BEFORE_GEMINI_3.search(model_id) and (budget := THINKING_TOKENS.get(str(effort))):
         return {"thinkingBudget": budget}
     return {"thinkingLevel": "high" if effort in ("xhigh", "max") else effort}
 
@@ -97,7 +116,7 @@ def _tools(tools: list[Json]) -> list[Json]:
 
 def _declaration(function: Json) -> Json:
     # Gemini's own `parameters` would refuse much of JSON Schema, such as additionalProperties.
-    return given(function | {"parametersJsonSchema": function.get("parameters")}, but=["parameters", "strict"])
+    return without_nulls(function | {"parametersJsonSchema": function.get("parameters")}, drop=["parameters", "strict"])
 
 
 def _tool_config(choice: Any) -> Json | None:
@@ -110,38 +129,40 @@ def _tool_config(choice: Any) -> Json | None:
 
 
 def _contents(model_id: str, turns: list[Message]) -> list[Json]:
-    """A result names its call's function, and the results of parallel calls share one turn."""
+    """Joins one role's turns in a row, since the results of parallel calls must share a turn."""
     contents: list[Json] = []
-    calls: list[tuple[str, Json]] = []
-    for role, run in groupby(turns, key=lambda each: each["role"]):
+    # A result has to name its call's function, so the model's latest calls are kept by id.
+    calls: dict[str, Json] = {}
+    for role, group in groupby(turns, key=lambda turn: turn["role"]):
+        messages = list(group)
         if role == "tool":
-            contents.append({"role": "user", "parts": [_result(each, calls) for each in run]})
-        elif role != "assistant":
-            parts = [_part(part) for each in run for part in protocol.parts_of(each)]
-            contents.append({"role": "user", "parts": parts or [{"text": ""}]})
+            parts = [_result(message, calls) for message in messages]
+        elif role == "assistant":
+            parts = [part for message in messages for part in _model_parts(model_id, message)]
+            ids = [call["id"] for message in messages for call in message.get("tool_calls") or []]
+            calls = dict(zip(ids, (part["functionCall"] for part in parts if "functionCall" in part), strict=True))
         else:
-            said = list(run)
-            parts = [part for each in said for part in protocol.own_message(each, NAME) or _model_parts(model_id, each)]
-            ids = [call["id"] for each in said for call in each.get("tool_calls") or []]
-            calls = list(zip(ids, (part["functionCall"] for part in parts if "functionCall" in part), strict=True))
-            contents.append({"role": "model", "parts": parts or [{"text": ""}]})
+            parts = [_part(part) for message in messages for part in chat.parts_of(message)]
+        contents.append({"role": "model" if role == "assistant" else "user", "parts": parts or [{"text": ""}]})
     return contents
 
 
 def _model_parts(model_id: str, message: Message) -> list[Json]:
+    if original := chat.provider_data(message, NAME):
+        return list(original)
     calls: list[Json] = [
-        {"functionCall": {"name": call["function"]["name"], "args": protocol.arguments_of(call)}}
+        {"functionCall": {"name": call["function"]["name"], "args": chat.arguments_of(call)}}
         for call in message.get("tool_calls") or []
     ]
     if calls and not _BEFORE_GEMINI_3.search(model_id):
         calls[0]["thoughtSignature"] = NO_SIGNATURE
-    return [_part(each) for each in protocol.parts_of(message)] + calls
+    return [_part(part) for part in chat.parts_of(message)] + calls
 
 
-def _result(message: Message, calls: list[tuple[str, Json]]) -> Json:
-    call = dict(calls)[message["tool_call_id"]]
-    response = {"output": protocol.text_of(message)}
-    return {"functionResponse": given({"id": call.get("id"), "name": call["name"], "response": response})}
+def _result(message: Message, calls: dict[str, Json]) -> Json:
+    call = calls[message["tool_call_id"]]
+    response = {"output": chat.text_of(message)}
+    return {"functionResponse": without_nulls({"id": call.get("id"), "name": call["name"], "response": response})}
 
 
 def _part(part: Json) -> Json:
@@ -149,35 +170,33 @@ def _part(part: Json) -> Json:
         case {"type": "text", "text": text}:
             return {"text": text}
         case {"image_url": {"url": url}} | {"file": {"file_data": url}}:
-            if inline := protocol.inline_data(url):
+            if inline := chat.inline_data(url):
                 return {"inlineData": {"mimeType": inline[0], "data": inline[1]}}
-            return {"fileData": given({"mimeType": mimetypes.guess_type(url)[0], "fileUri": url})}
+            return {"fileData": without_nulls({"mimeType": mimetypes.guess_type(url)[0], "fileUri": url})}
         case {"input_audio": {"data": data, "format": kind}}:
             return {"inlineData": {"mimeType": f"audio/{kind}", "data": data}}
     return part
 
 
 def read(body: Json) -> Reply:
+    """Returns the reply in a body. Raises one of MALFORMED if it is no reply of this API."""
     usage = _usage(body.get("usageMetadata") or {})
     if blocked := (body.get("promptFeedback") or {}).get("blockReason"):
         return Reply(refusal=f"the prompt was blocked ({blocked})", usage=usage)
     candidate = body["candidates"][0]
     parts = (candidate.get("content") or {}).get("parts") or []
+    calls = [part["functionCall"] for part in parts if part.get("functionCall")]
     return Reply(
         text="".join(part.get("text", "") for part in parts if not part.get("thought")),
-        calls=[
-            ApiToolCall(id=call.get("id"), name=call["name"], arguments=call.get("args"))
-            for part in parts
-            if (call := part.get("functionCall"))
-        ],
-        own=parts,
+        calls=[ApiToolCall(id=call.get("id"), name=call["name"], arguments=call.get("args")) for call in calls],
+        provider_data=parts,
         finish=candidate.get("finishReason") if parts else candidate["finishReason"],
         usage=usage,
     )
 
 
 def _usage(counts: Json) -> Usage:
-    """Gemini leaves out a count that is zero."""
+    """Reads the token counts, of which Gemini leaves out any that is zero."""
     if "promptTokenCount" not in counts:
         return Usage()
     return Usage(

@@ -1,44 +1,47 @@
-"""OpenAI's Responses API, through which alone its newest models take tools."""
+"""OpenAI's Responses API, the only one through which its newest models take tools."""
 
 from typing import Any
 
 from promptvet.models.apis import chat
-from promptvet.models.apis.protocol import (
+from promptvet.models.backend import (
     LIMIT_PARAMS,
     ApiToolCall,
     Json,
     Reply,
     Usage,
-    given,
+    max_tokens,
     merged,
-    own_message,
-    parts_of,
-    text_of,
+    without_nulls,
     without_unknown,
 )
-from promptvet.models.backend import max_tokens
+from promptvet.notices import Warn
 from promptvet_metrics.records import Message
 from promptvet_metrics.values import as_text
 
 NAME = "responses"
-ONLY_HERE = ("reasoning", "text", "max_output_tokens", "include")
+# Chat Completions has none of these, so a request with one goes to this API.
+EXCLUSIVE_PARAMS = ("reasoning", "text", "max_output_tokens", "include")
 _UNKNOWN = ("seed", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs")
-_RESPELT = (*LIMIT_PARAMS, "reasoning_effort", "response_format", "verbosity", "tools", "tool_choice")
+_TRANSLATED = (*LIMIT_PARAMS, "reasoning_effort", "response_format", "verbosity", "tools", "tool_choice")
 
 headers = chat.headers
 
 
 def path(model_id: str) -> str:
+    """Returns the path that requests go to."""
     return "/responses"
 
 
 def output_limit(model_id: str, params: Json) -> int | None:
+    """Returns the most output tokens that the request allows."""
     return max_tokens(params)
 
 
-def write(model_id: str, messages: list[Message], params: Json) -> Json:
-    params = without_unknown(given(params), _UNKNOWN, model_id)
+def write(model_id: str, messages: list[Message], params: Json, warn: Warn) -> Json:
+    """Returns the request's body."""
+    params = without_unknown(without_nulls(params), _UNKNOWN, model_id, warn)
     effort = params.get("reasoning_effort")
+    text_options = without_nulls({"format": _flat(params.get("response_format")), "verbosity": params.get("verbosity")})
     body = {
         "model": model_id,
         "input": [item for message in messages for item in _items(message)],
@@ -47,15 +50,15 @@ def write(model_id: str, messages: list[Message], params: Json) -> Json:
         "include": ["reasoning.encrypted_content"],
         "max_output_tokens": max_tokens(params),
         "reasoning": {"effort": effort} if effort else None,
-        "text": given({"format": _flat(params.get("response_format")), "verbosity": params.get("verbosity")}) or None,
-        "tools": [_tool(each) for each in params.get("tools", [])] or None,
+        "text": text_options or None,
+        "tools": [_tool(tool) for tool in params.get("tools", [])] or None,
         "tool_choice": _flat(params.get("tool_choice")),
     }
-    return merged(given(body), given(params, but=_RESPELT))
+    return merged(without_nulls(body), without_nulls(params, drop=_TRANSLATED))
 
 
 def _flat(value: Any) -> Any:
-    """Chat nests an object's fields under the name of its type, and this API does not."""
+    """Lifts an object's fields to its top level. Chat Completions nests them under the name of the object's type."""
     if isinstance(value, dict) and isinstance(fields := value.get(value.get("type")), dict):
         return {"type": value["type"], **fields}
     return value
@@ -67,12 +70,13 @@ def _tool(tool: Json) -> Json:
 
 
 def _items(message: Message) -> list[Json]:
-    if own := own_message(message, NAME):
-        return list(own)
+    if original := chat.provider_data(message, NAME):
+        return list(original)
     if message["role"] == "tool":
-        return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": text_of(message)}]
-    is_text = all(part.get("type") == "text" for part in parts_of(message))
-    content = text_of(message) if is_text else [_part(each) for each in parts_of(message)]
+        return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": chat.text_of(message)}]
+    parts = chat.parts_of(message)
+    is_text = all(part.get("type") == "text" for part in parts)
+    content = chat.text_of(message) if is_text else [_part(part) for part in parts]
     calls = [
         {
             "type": "function_call",
@@ -97,19 +101,21 @@ def _part(part: Json) -> Json:
 
 
 def read(body: Json) -> Reply:
-    items, usage = body["output"], body.get("usage") or {}
-    said = [each for each in items if each["type"] == "message"]
-    answers = [each for each in said if each.get("phase") != "commentary"] or said
-    parts = [part for each in answers for part in each["content"]]
+    """Returns the reply in a body. Raises one of MALFORMED if it is no response of this API."""
+    items = body["output"]
+    usage = body.get("usage") or {}
+    messages = [item for item in items if item["type"] == "message"]
+    answers = [item for item in messages if item.get("phase") != "commentary"] or messages
+    parts = [part for answer in answers for part in answer["content"]]
     details = usage.get("input_tokens_details") or {}
     return Reply(
         text="".join(part["text"] for part in parts if part["type"] == "output_text"),
         calls=[
-            ApiToolCall(id=each["call_id"], name=each["name"], arguments=each.get("arguments"))
-            for each in items
-            if each["type"] == "function_call"
+            ApiToolCall(id=item["call_id"], name=item["name"], arguments=item.get("arguments"))
+            for item in items
+            if item["type"] == "function_call"
         ],
-        own=items,
+        provider_data=items,
         finish=(body.get("incomplete_details") or {}).get("reason") or body.get("status"),
         refusal="".join(part["refusal"] for part in parts if part["type"] == "refusal"),
         usage=Usage(
