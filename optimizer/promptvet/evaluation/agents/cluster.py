@@ -27,7 +27,7 @@ class Cluster:
     """A connection to a running Ray cluster, with one `Host` there for each thread here."""
 
     def __init__(self, address: str, concurrency: int, retrier: Retrier) -> None:
-        """Joins the cluster, unless the calling program has, and never starts one. Raises EvaluationError if it fails."""
+        """Joins the cluster, unless the calling program has. Raises EvaluationError if it is not running."""
         self._joined = not ray.is_initialized()
         if self._joined:
             _join(address)

@@ -26,15 +26,7 @@ from promptvet.models.backend import without_thinking
 from promptvet.models.command import find_program
 from promptvet.models.gateway import Gateway
 from promptvet.models.routing import key_obstacle
-from promptvet_metrics import Case, Transcript
-from promptvet_metrics.conversations import (
-    conversation_in,
-    hides_call,
-    is_broken_log,
-    text_of,
-    to_openai_where_known,
-    with_spelt_calls,
-)
+from promptvet_metrics import Case, Transcript, conversations
 from promptvet_metrics.custom import locate
 from promptvet_metrics.records import Message
 from promptvet_metrics.tool_calls import calls_in
@@ -139,9 +131,10 @@ class RecordedAgent:
 
 
 def _with_calls_from_text(transcript: Transcript) -> list[Message]:
-    """Returns the messages, with any tool call that is written out in their text as a real one. Others are unchanged."""
-    messages = to_openai_where_known(transcript.messages) or [{"role": "assistant", "content": transcript.output}]
-    parsed = [with_spelt_calls(message) for message in messages]
+    """Returns the messages, with any tool call that is written out in their text turned into a real one."""
+    only_the_output = [{"role": "assistant", "content": transcript.output}]
+    messages = conversations.to_openai_where_known(transcript.messages) or only_the_output
+    parsed = [conversations.with_spelt_calls(message) for message in messages]
     return transcript.messages if parsed == messages else parsed
 
 
@@ -154,22 +147,22 @@ def _as_call_list(calls: Any) -> list[Any]:
 
 
 def _as_reply(value: Any) -> Any:
-    """Returns a recorded value as the reply that a live agent would give. It may be one, a conversation or an answer."""
+    """Returns a recorded reply, conversation or bare answer in the form in which a live agent replies."""
     parsed = from_cell(value)
     if isinstance(parsed, dict) and "output" in parsed and not _holds_conversation(parsed["output"]):
         return parsed
-    if items := conversation_in(parsed):
-        messages = [message for message in to_openai_where_known(items) if isinstance(message, dict)]
-        texts = [text_of(message) for message in messages if message.get("role") == "assistant"]
+    if items := conversations.conversation_in(parsed):
+        messages = [message for message in conversations.to_openai_where_known(items) if isinstance(message, dict)]
+        texts = [conversations.text_of(message) for message in messages if message.get("role") == "assistant"]
         said = [text for text in texts if text]
         return {"output": said[-1] if said else "", "messages": as_messages(items) or items}
-    if isinstance(parsed, str) and is_broken_log(parsed):
+    if isinstance(parsed, str) and conversations.is_broken_log(parsed):
         raise CaseError("its recorded messages are not JSON. Write them with `json.dumps`, and do not cut them short")
     # It may be a structured answer, so it is scored as one. A metric that needs its calls fails on it.
-    unread = [{"role": "assistant", "content": {"recorded": parsed}}] if hides_call(parsed) else []
+    unread = [{"role": "assistant", "content": {"recorded": parsed}}] if conversations.hides_call(parsed) else []
     return {"output": as_text(value), "messages": unread}
 
 
 def _holds_conversation(output: Any) -> bool:
     """Returns whether an `output` is a conversation, as in OpenAI's Responses and Bedrock's Converse."""
-    return not isinstance(output, str) and bool(conversation_in(output))
+    return not isinstance(output, str) and bool(conversations.conversation_in(output))
