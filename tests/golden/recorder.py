@@ -112,7 +112,7 @@ class Recorder:
         self._add("exit", ran.code)
         self._add("json", json.loads(self.normalise(ran.out)))
         self._add_requests(requests)
-        for lock in sorted(Path().glob("*.lock")) + sorted(Path().glob("*/*.lock")):
+        for lock in sorted(Path().glob("*.lock")) + sorted(Path().glob("example/*.lock")):
             text = self.normalise(lock.read_bytes().decode())
             if self._locks.get(lock) != text:
                 self._locks[lock] = text

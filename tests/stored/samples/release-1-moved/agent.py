@@ -1,0 +1,2 @@
+def respond(request):
+    return "billing"

@@ -1,0 +1,2 @@
+- content: Route the ticket.
+  role: system
