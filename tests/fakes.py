@@ -6,25 +6,42 @@ from promptvet.config.prompts import Candidate
 from promptvet.config.settings import SearchSettings
 from promptvet.errors import OutOfBudget
 from promptvet.evaluation.objectives import Objective
-from promptvet.records import CaseResult, Evaluation, OldAttempt
+from promptvet.records import Attempt, CaseResult, Evaluation, Usage
 from promptvet.search.recipe import Proposal, Recipe
 from promptvet.search.scorer import Scorer
 from promptvet.search.task import Task
 from promptvet.stats import ComingLook
-from promptvet_metrics import Case, Grade, Transcript
+from promptvet_metrics import Case
 
 
 def numbered(numbers):
     return [Case(str(n), str(n)) for n in numbers]
 
 
+def attempt(case, score, **fields):
+    """A score of None is an error. `fields` replace those of the attempt."""
+    about_the_case = {
+        "id": case.id,
+        "input": case.input,
+        "expected": case.expected,
+        "group": case.id,
+        "content": case.id,
+    }
+    empty = {"attempt": 0, "messages": [], "data": {}, "metrics": {}, "turns": [], "vetoes": [], "slices": {}}
+    if score is None:
+        reply = {"output": None, "score": None, "passed": None, "error": "failed"}
+    else:
+        reply = {"output": "", "score": score, "passed": score == 1, "error": None, "usage": Usage()}
+    return Attempt(**about_the_case | empty | reply | {"truncated": False} | fields)
+
+
 def outcome(case, score, vetoes=None, tokens=0):
     """`vetoes` maps each veto that applies to whether it is broken. A score of None is an error."""
     vetoes = vetoes or {}
+    broken = [name for name, is_broken in vetoes.items() if is_broken]
     if score is None:
-        return CaseResult(case, (OldAttempt(None, None, "failed"),), vetoes)
-    grade = Grade(float(score), score == 1, {}, tuple(name for name, broken in vetoes.items() if broken))
-    return CaseResult(case, (OldAttempt(Transcript("", input_tokens=tokens, output_tokens=0), grade),), vetoes)
+        return CaseResult(case, (attempt(case, None),), vetoes)
+    return CaseResult(case, (attempt(case, score, vetoes=broken, usage=Usage(tokens=tokens)),), vetoes)
 
 
 @dataclass

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from promptvet.verdict.measurement import HeldOutTest
 from scipy.stats import norm
 from simulation import OBJECTIVE, Table, as_cases, search
 
 from promptvet.config.settings import Confirm
 from promptvet.stats import luck_of_the_best, standard_error
 from promptvet.verdict.decision import Evidence, decide
-from promptvet.verdict.measurement import HeldOutTest
 
 RUNS = 1000
 SIZES = (30, 100, 300)

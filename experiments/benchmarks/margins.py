@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
+from promptvet.verdict.measurement import Measurement
 from scipy.stats import norm
 from simulation import OBJECTIVE
 
@@ -19,7 +20,6 @@ from promptvet.search.strategy import run_search
 from promptvet.search.task import Task
 from promptvet.stats import ComingLook, paired_gain
 from promptvet.verdict.decision import Evidence, decide
-from promptvet.verdict.measurement import Measurement
 from promptvet_metrics import Case, Grade, Transcript
 
 SETTINGS = Confirm()

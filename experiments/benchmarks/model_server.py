@@ -67,7 +67,7 @@ class Recording:
 
 
 def generate(request: dict) -> Reply:
-    from promptvet.models.local_chat import local_model
+    from promptvet.models.local import local_model
 
     params = {name: request[name] for name in ("max_tokens", "temperature", "stop")}
     params["chat_template_kwargs"] = {"enable_thinking": False}

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from common import arguments, optimize, print_table
 
 import promptvet
-from promptvet.models.local_chat import local_model
+from promptvet.models.local import local_model
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PORT = 18434

@@ -28,13 +28,13 @@ from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, Score, Transcript
-from promptvet_metrics.values import MOST_DEPTH, as_text
+from promptvet_metrics.values import MAX_DEPTH, as_text
 
 MAX_ITEMS = 1_000_000
 # The keys under which a function's result may hold its score.
 SCORE_KEYS = ("score", "value", "passed", "pass")
 
-USER_FAULTS = (Exception, SystemExit, asyncio.CancelledError)
+USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 """What a user's function may raise that ends only its own call."""
 
 _loop_lock = threading.Lock()
@@ -153,7 +153,7 @@ class PendingCall:
         self.began = True
         try:
             self.outcome.set_result(await awaitable)
-        except USER_FAULTS as error:
+        except USER_ERRORS as error:
             self.outcome.set_exception(error)
 
 
@@ -193,8 +193,8 @@ def as_plain(value: Any, otherwise: Callable[[Any], Any] = _refuse, depth: int =
 
     `otherwise` converts any object of no known kind, and by default raises NotJson too.
     """
-    if depth > MOST_DEPTH:
-        raise NotJson(f"is nested over {MOST_DEPTH} deep, or holds itself. Flatten it")
+    if depth > MAX_DEPTH:
+        raise NotJson(f"is nested over {MAX_DEPTH} deep, or holds itself. Flatten it")
 
     def convert(child: Any) -> Any:
         return as_plain(child, otherwise, depth + 1)

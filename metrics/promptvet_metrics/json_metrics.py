@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from promptvet_metrics.metric import ValueMetric
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, Score, Transcript
-from promptvet_metrics.structure import schema_errors, schema_validator
+from promptvet_metrics.schemas import schema_errors, schema_validator
 from promptvet_metrics.values import (
     as_list,
     as_text,

@@ -9,7 +9,7 @@ from typing import Any
 import regex
 
 from promptvet_metrics.records import MetricError
-from promptvet_metrics.values import MOST_DEPTH, quote
+from promptvet_metrics.values import MAX_DEPTH, quote
 
 MAX_SECONDS = 1
 # `regex` writes out the repeats that a count demands, at up to a kilobyte each.
@@ -81,8 +81,8 @@ def _check_size(text: str) -> None:
             closes_group = token[0] == ")" and len(sizes) > 1
             last_size = sizes.pop() + 1 if closes_group else 1
             sizes[-1] += last_size
-        if len(sizes) > MOST_DEPTH + 1:
-            raise ValueError(f"the pattern {quote(text, 40)} is nested over {MOST_DEPTH} deep. Flatten it")
+        if len(sizes) > MAX_DEPTH + 1:
+            raise ValueError(f"the pattern {quote(text, 40)} is nested over {MAX_DEPTH} deep. Flatten it")
         if sizes[-1] > MAX_SIZE:
             raise ValueError(
                 f"the pattern {quote(text, 40)} has over {MAX_SIZE:,} items once its repeats are written out. "

@@ -12,7 +12,7 @@ from promptvet_metrics.metric import Metric, ValueMetric
 from promptvet_metrics.numerals import CURRENCY, numbers_either_way, numbers_in
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, Score, Transcript, reach
-from promptvet_metrics.structure import schema_errors, schema_validator
+from promptvet_metrics.schemas import schema_errors, schema_validator
 from promptvet_metrics.text import Phrases
 from promptvet_metrics.tool_calls import (
     ExpectedCall,

@@ -9,7 +9,7 @@ from typing import Any
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case
 
-MOST_DEPTH = 100
+MAX_DEPTH = 100
 TRUTHS = {
     **dict.fromkeys(("true", "yes", "y", "是", "对"), True),
     **dict.fromkeys(("false", "no", "n", "否", "不是", "错"), False),
@@ -107,7 +107,7 @@ def whole_characters(value: Any) -> Any:
 def is_too_deep(value: Any) -> bool:
     """Returns whether lists and objects are nested past the limit. It does not recurse, so any depth is safe."""
     level = [value]
-    for _ in range(MOST_DEPTH + 1):
+    for _ in range(MAX_DEPTH + 1):
         containers = [item for item in level if isinstance(item, (list, dict))]
         if not containers:
             return False

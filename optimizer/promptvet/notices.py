@@ -90,15 +90,16 @@ def log_warning(warning: str) -> None:
 
 
 class Warnings:
-    """The warnings of one command, in order. Each is logged as it comes, and kept once for the result."""
+    """The warnings of one command, in order. Each is logged as it comes, and kept for the result."""
 
     def __init__(self) -> None:
         self._kept: dict[str, None] = {}
 
     def add(self, warning: str) -> None:
-        """Logs a warning and keeps it. Safe to call from any thread."""
-        self._kept.setdefault(warning)
-        log_warning(warning)
+        """Keeps a warning and logs it, unless it has been given already."""
+        if warning not in self._kept:
+            self._kept[warning] = None
+            log_warning(warning)
 
     def so_far(self) -> list[str]:
         """Returns those that have been added."""

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from promptvet.config.agent_settings import Tool
+from promptvet.config.settings import Tool
 from promptvet.errors import CaseError
 from promptvet.evaluation.agents.builtin import Toolbox
 from promptvet.evaluation.agents.external import Worker

@@ -3,12 +3,12 @@
 from types import SimpleNamespace
 
 import pytest
+from promptvet.evaluation.summary import case_results
 
 from promptvet.config.prompts import Candidate
 from promptvet.evaluation.diagnosis import diagnose
 from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.scoring import Scoring
-from promptvet.evaluation.summary import case_results
 from promptvet.records import Evaluation, OldAttempt, Step
 from promptvet_metrics import Case, Transcript
 from promptvet_metrics.text import Contains

@@ -70,7 +70,7 @@ def test_adding_to_such_a_workbook_is_refused(edited, xml, cause):
 
 @pytest.mark.parametrize("module", [sheets, workbook], ids=["stored", "rows by columns"])
 def test_too_many_cells_are_refused(edited, monkeypatch, module):
-    monkeypatch.setattr(module, "MOST_CELLS", 3)
+    monkeypatch.setattr(module, "MAX_CELLS", 3)
     with pytest.raises(InputError, match="over 3 cells"):
         read(edited(END, END))
 

@@ -1,11 +1,11 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from promptvet.verdict.resampling import resample
 from sklearn.metrics import f1_score
 
 from promptvet.evaluation.objectives import MacroF1
 from promptvet.records import CaseResult, OldAttempt
-from promptvet.verdict.resampling import resample
 from promptvet_metrics import Case, Grade, Transcript
 
 F1 = MacroF1("macro-F1", "output", ignore_case=False)

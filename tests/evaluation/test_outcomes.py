@@ -1,9 +1,10 @@
 from types import SimpleNamespace
 
+from promptvet.evaluation.summary import summarize
+
 from fakes import outcome
 from promptvet.evaluation.comparison import allowed_violations
 from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.summary import summarize
 from promptvet.records import CaseResult, Evaluation
 from promptvet_metrics import Case
 from promptvet_metrics.metric import MaxRate

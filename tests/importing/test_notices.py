@@ -3,7 +3,7 @@
 import pytest
 
 from promptvet.cases.importing import FORMATS
-from promptvet.cases.importing.source import Item
+from promptvet.cases.importing.source import ImportedRow
 from promptvet.cases.tables import Row
 from promptvet.errors import InputError
 from promptvet.notices import Notice, say
@@ -13,7 +13,7 @@ ANSWERS = {"role": "assistant", "content": "Hi"}
 
 
 def lost_from(source, row):
-    item = Item(row, None, None)
+    item = ImportedRow(row, None, None)
     list(FORMATS[source].convert(item))
     return item.lost
 

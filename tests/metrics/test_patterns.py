@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from promptvet_metrics import Case, MetricError, Transcript, build_metric, grade, patterns
 from promptvet_metrics.patterns import Pattern
-from promptvet_metrics.structure import schema_validator
+from promptvet_metrics.schemas import schema_validator
 from support import calling, tickets, tool_call
 
 ENDLESS, STALLS = r"^(a|aa)+$", "a" * 80 + "!"

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from promptvet.config.agent_settings import Model
+from promptvet.config.settings import Model
 from promptvet.evaluation.agents.protocol import combined
 from promptvet.models.routing import model_id
 from promptvet.runs.journal.store import open_journal

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from promptvet.models.local_chat import BatchDecoder, DecodeJob, LocalModel, next_batch
+from promptvet.models.local import BatchDecoder, DecodeJob, LocalModel, next_batch
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +45,7 @@ def test_a_chat_template_gets_its_switches(loaded, monkeypatch):
 
 
 def test_a_prompt_that_joins_a_running_batch_gets_its_plain_reply(loaded, monkeypatch):
-    monkeypatch.setattr("promptvet.models.local_chat.REFILL_AFTER_STEPS", 3)
+    monkeypatch.setattr("promptvet.models.local.REFILL_AFTER_STEPS", 3)
     tokenizer, model = loaded
     prompts = [tokenizer.apply_chat_template(each, add_generation_prompt=True, return_dict=False) for each in CHATS]
     jobs = [

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from promptvet.config.agent_settings import Model
+from promptvet.config.settings import Model
 from promptvet.models import prices
 from promptvet.models.prices import _from_row, pricing_of
 from promptvet_metrics import Transcript
@@ -114,7 +114,7 @@ def test_a_run_is_priced_as_billed_and_says_by_which_price(project, server, monk
 def test_the_table_is_read_only_for_a_model_that_needs_it_and_without_importing_dspy():
     code = """
 import sys
-from promptvet.config.agent_settings import Model
+from promptvet.config.settings import Model
 from promptvet.models import prices
 prices.pricing_of(Model(name="openai/gpt-4o", price={"input": 1, "output": 1}))
 prices.pricing_of(Model(name="openai/gpt-4o", base_url="http://localhost/v1"))

@@ -3,7 +3,7 @@
 import pytest
 
 from models.wires import HELLO, ROUTES, by_address, by_name, complete
-from promptvet.config.agent_settings import Model
+from promptvet.config.settings import Model
 from promptvet.errors import CaseError
 from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS, find_provider
 from promptvet.models.routing import compatible_server, obstacles, output_limit

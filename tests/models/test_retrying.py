@@ -2,8 +2,7 @@ import logging
 
 import pytest
 
-from promptvet.config.agent_settings import Model
-from promptvet.config.settings import Budget, RunSettings
+from promptvet.config.settings import Budget, Model, RunSettings
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
 from promptvet.models import routing
 from promptvet.models.retrying import Pace, Retrier

@@ -3,8 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from promptvet.config.agent_settings import Model
-from promptvet.config.settings import RunSettings
+from promptvet.config.settings import Model, RunSettings
 from promptvet.models.routing import Connections
 from promptvet.notices import log_warning
 from support import Raw

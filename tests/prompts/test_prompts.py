@@ -5,7 +5,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptvet.config.prompts import read_prompt, render, write_prompt
+from promptvet.config.prompts import prompt_file_text, read_prompt, render
 from promptvet.config.templates import PLAIN
 from promptvet.errors import InputError
 from promptvet_metrics import Case
@@ -44,7 +44,7 @@ def test_a_written_prompt_reads_back_the_same_with_any_loader(tmp_path_factory, 
     content = [message("system", text)]
     for name, load in (("p.yaml", yaml.safe_load), ("p.json", json.loads)):
         path = tmp_path_factory.getbasetemp() / name
-        path.write_bytes(write_prompt(content, name).encode())
+        path.write_bytes(prompt_file_text(content, name).encode())
         assert read_prompt(path) == load(path.read_text(encoding="utf-8")) == content
 
 

@@ -3,10 +3,10 @@ import re
 import threading
 
 import pytest
+from promptvet.runs.warning_log import keeping_warnings, warnings_so_far
 
 import promptvet
 from promptvet.runs import session
-from promptvet.runs.warning_log import keeping_warnings, warnings_so_far
 from support import Raw, form, right_when, tickets
 
 log = logging.getLogger("promptvet.anywhere")

@@ -1,11 +1,11 @@
 import pytest
+from promptvet.verdict.measurement import Measurement
+from promptvet.verdict.objections import Objections
 
 from promptvet.config.settings import Confirm
 from promptvet.evaluation.comparison import VetoCount
 from promptvet.stats import paired_gain
 from promptvet.verdict.decision import Breach, Evidence, decide, without_finalist
-from promptvet.verdict.measurement import Measurement
-from promptvet.verdict.objections import Objections
 
 
 def decision(better, worse, ties=0, worse_slices=(), confirm=None, **facts):

@@ -9,7 +9,7 @@ from promptvet_metrics.conversations.messages import (
     to_openai,
     to_openai_where_known,
 )
-from promptvet_metrics.conversations.parts import UnknownShape, hides_call, names_a_tool, with_spelt_calls
+from promptvet_metrics.conversations.parts import UnknownShape, hides_call, names_a_tool, with_calls_from_text
 
 __all__ = [
     "UnknownShape",
@@ -22,5 +22,5 @@ __all__ = [
     "text_of",
     "to_openai",
     "to_openai_where_known",
-    "with_spelt_calls",
+    "with_calls_from_text",
 ]

@@ -170,7 +170,7 @@ def read_invocation(invocation: Any) -> list[ParsedPart]:
     return [call, read_result(invocation)] if state.startswith(("result", "output")) else [call]
 
 
-def with_spelt_calls(message: Message) -> Message:
+def with_calls_from_text(message: Message) -> Message:
     """Returns a logged message with the calls that it writes as text turned into parts.
 
     A database may hold a message's blocks as JSON, and a data set for fine-tuning has calls between tags. This is

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.tables import Row, csv_header, csv_records, table_rows
-from promptvet.config.files import MOST_CASE_CHARS, as_field, parse_json, parse_yaml, read_text
+from promptvet.config.files import MAX_CASE_CHARS, as_field, parse_json, parse_yaml, read_text
 from promptvet.errors import InputError, Problems
 from promptvet.notices import Notice, Warn, log_warning
 from promptvet_metrics.values import as_text
@@ -116,8 +116,8 @@ def read_rows(path: Path, layout: Layout) -> list[Row]:
     problems = Problems()
     for row in rows:
         # One row of another tool's file may be a whole export.
-        if len(content := as_text(row.values)) > MOST_CASE_CHARS and not layout.foreign:
-            limit = f"has {len(content):,} characters, and the limit for a case is {MOST_CASE_CHARS:,}"
+        if len(content := as_text(row.values)) > MAX_CASE_CHARS and not layout.foreign:
+            limit = f"has {len(content):,} characters, and the limit for a case is {MAX_CASE_CHARS:,}"
             problems.append(f"{row.place}: {limit}. Shorten it.")
         elif re.search("[\ud800-\udfff]", content) and not layout.foreign:
             problems.append(f"{row.place}: holds half of a surrogate pair, such as a cut emoji. Remove it.")

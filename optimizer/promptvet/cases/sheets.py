@@ -17,7 +17,7 @@ from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.worksheet._reader import WorkSheetParser
 from openpyxl.worksheet.cell_range import CellRange
 
-from promptvet.config.files import MOST_CELLS, MOST_FILE_BYTES, read_bytes
+from promptvet.config.files import MAX_CELLS, MAX_FILE_BYTES, read_bytes
 from promptvet.errors import InputError
 
 LAST_ROW, LAST_COLUMN = 1_048_576, 16_384
@@ -55,8 +55,8 @@ def read_sheets(path: Path, results: bool = False, content: bytes | None = None)
     stored = io.BytesIO(content or read_bytes(path))
     with refusing_damage(path):
         with zipfile.ZipFile(stored) as archive:
-            if sum(each.file_size for each in archive.infolist()) > MOST_FILE_BYTES:
-                raise InputError(f"{path}: unpacks to over {MOST_FILE_BYTES:,} bytes. Split it.")
+            if sum(each.file_size for each in archive.infolist()) > MAX_FILE_BYTES:
+                raise InputError(f"{path}: unpacks to over {MAX_FILE_BYTES:,} bytes. Split it.")
         book = openpyxl.load_workbook(stored, read_only=True, keep_links=False)
         return [_read(each, results, path) for each in book.worksheets]
 
@@ -89,8 +89,8 @@ def _read(source: Any, results: bool, path: Path) -> Worksheet:
                 # A formula whose result is "" has no value, only a type.
                 if cell["value"] is not None or (results and cell["data_type"] != "n"):
                     rows.setdefault(cell["row"], {})[cell["column"]] = ReadOnlyCell(source, **cell)
-            if (count := count + len(cells)) > MOST_CELLS:
-                raise InputError(f"{path} [{source.title}]: has over {MOST_CELLS:,} cells. Split it.")
+            if (count := count + len(cells)) > MAX_CELLS:
+                raise InputError(f"{path} [{source.title}]: has over {MAX_CELLS:,} cells. Split it.")
     merged = [CellRange(each.ref) for each in parser.merged_cells.mergeCell] if parser.merged_cells else []
     linked = sum(_area(CellRange(each.ref)) for each in parser.hyperlinks.hyperlink if ":" in each.ref)
     is_visible = source.sheet_state == "visible"

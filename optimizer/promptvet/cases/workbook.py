@@ -15,14 +15,14 @@ from openpyxl.utils.escape import unescape
 
 from promptvet.cases.sheets import LAST_ROW, Worksheet, read_sheets, refusing_damage, within
 from promptvet.cases.tables import Header, Record, Row, find_header, table_rows
-from promptvet.config.files import MOST_CELLS, read_bytes
+from promptvet.config.files import MAX_CELLS, read_bytes
 from promptvet.errors import InputError, Problems, suggest
 
 TEXT_FORMAT = "@"
 MOST_CELL_CHARS = 32_767
 EXCEL_DIGITS = 15
 # To save a workbook, openpyxl makes an object for each cell of a merged or linked range.
-MOST_CELLS_IN_RANGES = 200_000
+MAX_CELLS_IN_RANGES = 200_000
 ELSEWHERE = "List a second case file in the experiment, and name it in `--to`."
 # Parts that openpyxl would drop when it saves a workbook.
 NOT_KEPT = ("xl/drawings/drawing", "xl/media", "xl/pivot", "xl/threadedComments", "xl/slicer", "xl/ctrlProps")
@@ -43,9 +43,9 @@ def read_workbook(path: Path, sheet: str | None, known: Sequence[str]) -> list[R
         results = next(each for each in read_sheets(path, results=True) if each.title == table.sheet.title)
     names = {column: name for column, name in enumerate(table.header.names, 1) if name}
     lines = [row for row in table.sheet.rows if row > table.header.line]
-    if len(lines) * len(names) > MOST_CELLS:
+    if len(lines) * len(names) > MAX_CELLS:
         raise InputError(
-            f"{place}: {len(lines):,} rows of {len(names):,} columns are over {MOST_CELLS:,} cells. Split it."
+            f"{place}: {len(lines):,} rows of {len(names):,} columns are over {MAX_CELLS:,} cells. Split it."
         )
     # A label that is merged down over several rows is meant for each of them.
     tops = {
@@ -108,9 +108,9 @@ def _check_can_save(path: Path, sheets: Sequence[Worksheet]) -> None:
             f"{path}: holds formulas, pictures, charts or drop-down lists, which saving it here would damage. "
             + ELSEWHERE
         )
-    if sum(each.cells_in_ranges for each in sheets) > MOST_CELLS_IN_RANGES:
+    if sum(each.cells_in_ranges for each in sheets) > MAX_CELLS_IN_RANGES:
         raise InputError(
-            f"{path}: has over {MOST_CELLS_IN_RANGES:,} merged or linked cells, too many to save it here. {ELSEWHERE}"
+            f"{path}: has over {MAX_CELLS_IN_RANGES:,} merged or linked cells, too many to save it here. {ELSEWHERE}"
         )
 
 

@@ -13,7 +13,7 @@ from promptvet.cases.fields import slice_value
 from promptvet.cases.formats import Layout, read_rows
 from promptvet.cases.identity import input_hash
 from promptvet.cases.importing import FORMATS
-from promptvet.cases.importing.source import Fields, Item, Masker
+from promptvet.cases.importing.source import Fields, ImportedRow, Masker
 from promptvet.cases.reading import CaseReader
 from promptvet.cases.tables import Row
 from promptvet.cases.writing import check_writable, write_rows
@@ -108,7 +108,7 @@ def _convert(row: Row, source: str, input: str | None, expected: str | None, lef
     try:
         if not isinstance(row.values, dict):
             raise InputError(f"is not a case: {quote(row.values, 60)}. If it names a file, import that.")
-        item = Item(dict(row.values), input, expected)
+        item = ImportedRow(dict(row.values), input, expected)
         cases: list[Fields] = whole_characters(list(FORMATS[source].convert(item)))
         for each in cases:
             _reader().case(Row(row.place, each))

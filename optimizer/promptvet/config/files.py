@@ -24,24 +24,24 @@ from typing import Any
 import yaml
 
 from promptvet.errors import CaseError, InputError
-from promptvet_metrics.values import MOST_DEPTH, is_too_deep
+from promptvet_metrics.values import MAX_DEPTH, is_too_deep
 
 # Limits on a user's file and an agent's reply. Each is far above real use, and keeps a mistake from filling memory.
-MOST_FILE_BYTES = 500_000_000
+MAX_FILE_BYTES = 500_000_000
 MAX_YAML_CHARS = 50_000_000
 MAX_ALIASED_VALUES = 2_000_000
-MOST_CASE_CHARS = 10_000_000
-MOST_CELLS = 10_000_000
-MOST_REPEATED_ATTEMPTS = 1_000_000
-MOST_REPLY_BYTES = 10_000_000
+MAX_CASE_CHARS = 10_000_000
+MAX_CELLS = 10_000_000
+MAX_REPEATED_ATTEMPTS = 1_000_000
+MAX_REPLY_BYTES = 10_000_000
 # Higher than for a reply, since a stream wraps every few characters in an event of its own.
-MOST_STREAM_BYTES = 100_000_000
+MAX_STREAM_BYTES = 100_000_000
 
-_TOO_DEEP = f"is nested over {MOST_DEPTH} deep. Flatten it"
+_TOO_DEEP = f"is nested over {MAX_DEPTH} deep. Flatten it"
 _JSON_SCALAR = re.compile(r"(-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?|[tT]rue|TRUE|[fF]alse|FALSE)$")
 
 
-def too_large(what: str, max_bytes: int = MOST_REPLY_BYTES) -> CaseError:
+def too_large(what: str, max_bytes: int = MAX_REPLY_BYTES) -> CaseError:
     """Returns the error for a reply that is over its size limit. The call was answered, so it is paid for."""
     return CaseError(f"{what} is too large: the limit is {max_bytes:,} bytes. Return less", answered=True)
 
@@ -50,8 +50,8 @@ def read_bytes(path: Path) -> bytes:
     """Returns a file's content. Raises InputError if it is missing, unreadable or too large."""
     try:
         size = path.stat().st_size
-        if size > MOST_FILE_BYTES:
-            raise InputError(f"{path}: has {size:,} bytes, and the limit is {MOST_FILE_BYTES:,}. Split it.")
+        if size > MAX_FILE_BYTES:
+            raise InputError(f"{path}: has {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}. Split it.")
         return path.read_bytes()
     except FileNotFoundError:
         raise InputError(f"{path}: no such file. Create it, or correct the path.") from None
@@ -311,7 +311,7 @@ class _BoundedLoader(yaml.SafeLoader):
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]
-        if self._depth > MOST_DEPTH:
+        if self._depth > MAX_DEPTH:
             raise _YamlLimitError(_TOO_DEEP, event)
         self._depth += 1
         node = super().compose_node(parent, index)
@@ -341,10 +341,10 @@ class _BoundedLoader(yaml.SafeLoader):
         size = self._sizes[node]
         self._aliased_values += size.values
         self._aliased_chars += size.chars
-        if self._depth + size.depth > MOST_DEPTH:
+        if self._depth + size.depth > MAX_DEPTH:
             raise _YamlLimitError(_TOO_DEEP, event)
-        if self._aliased_values > MAX_ALIASED_VALUES or self._aliased_chars > MOST_FILE_BYTES:
-            limit = f"{MAX_ALIASED_VALUES:,} values or {MOST_FILE_BYTES:,} characters"
+        if self._aliased_values > MAX_ALIASED_VALUES or self._aliased_chars > MAX_FILE_BYTES:
+            limit = f"{MAX_ALIASED_VALUES:,} values or {MAX_FILE_BYTES:,} characters"
             raise _YamlLimitError(f"aliases expand to over {limit}. Use fewer", event)
 
 

@@ -221,7 +221,7 @@ def parse_prompt(text: str, path: Path) -> Content:
     return text
 
 
-def write_prompt(content: Content, file_name: str) -> str:
+def prompt_file_text(content: Content, file_name: str) -> str:
     """Returns the text of a file that `read_prompt` reads back as `content`."""
     if isinstance(content, str):
         return content

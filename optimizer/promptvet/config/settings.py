@@ -35,12 +35,12 @@ from promptvet.config.validation import (
     Url,
     VariableName,
     checked_params,
-    checked_store,
+    checked_tracking_uri,
     shorthand_for,
     wrap_in_list,
 )
 from promptvet_metrics.metric import Share, TranscriptPath, or_else
-from promptvet_metrics.structure import schema_validator
+from promptvet_metrics.schemas import schema_validator
 
 MAX_REPEATS = 10_000
 MAX_CONCURRENCY = 10_000
@@ -348,7 +348,7 @@ class Confirm(Section, frozen=True):
 class TrackingSettings(Section, frozen=True):
     """Where MLflow keeps runs, and its names for the experiment and the exported prompt."""
 
-    uri: Annotated[String, AfterValidator(checked_store)] | None = None
+    uri: Annotated[String, AfterValidator(checked_tracking_uri)] | None = None
     experiment: String | None = None
     prompt: String | None = None
 

@@ -58,7 +58,7 @@ def checked_params(params: dict[str, Any]) -> dict[str, Any]:
     return params
 
 
-def checked_store(uri: str) -> str:
+def checked_tracking_uri(uri: str) -> str:
     """Returns the URI of an MLflow store. Raises ValueError if it has a password that would be stored.
 
     A password can be left out of what is stored only when it is written as `user:password@host`.

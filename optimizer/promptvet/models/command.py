@@ -11,8 +11,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from promptvet.config.agent_settings import Model
-from promptvet.config.files import MOST_FILE_BYTES, MOST_REPLY_BYTES, too_large, write_files
+from promptvet.config.files import MAX_FILE_BYTES, MAX_REPLY_BYTES, too_large, write_files
+from promptvet.config.settings import Model
 from promptvet.errors import CaseError, EvaluationError, TimedOut
 from promptvet.models.apis.chat import parts_of, text_of
 from promptvet.notices import Notice, Warn
@@ -172,10 +172,10 @@ class Program:
             self._running.discard(process)
 
     def _check_size(self, scratch: Path) -> None:
-        if (scratch / "out").stat().st_size > MOST_REPLY_BYTES:
+        if (scratch / "out").stat().st_size > MAX_REPLY_BYTES:
             raise too_large(f"{self._who}'s reply")
-        if (scratch / "err").stat().st_size > MOST_FILE_BYTES:
-            why = f"{self._who} wrote over {MOST_FILE_BYTES:,} bytes to standard error. Log less"
+        if (scratch / "err").stat().st_size > MAX_FILE_BYTES:
+            why = f"{self._who} wrote over {MAX_FILE_BYTES:,} bytes to standard error. Log less"
             raise CaseError(why, answered=True)
 
 

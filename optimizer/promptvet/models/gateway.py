@@ -217,7 +217,7 @@ class Gateway:
         input_tokens = reply_limits.max_input_tokens(messages, params)
 
         def cost(sent: Json) -> float:
-            return pricing.most(input_tokens, reply_limits.most_output_tokens(model, sent, reply_limits.FIRST_TOKENS))
+            return pricing.most(input_tokens, reply_limits.max_output_tokens(model, sent, reply_limits.FIRST_TOKENS))
 
         budget_usd = self._settings.budget.usd
         if not budget_usd or not reply_limits.needs_a_limit(model, pricing, params):

@@ -11,8 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-from promptvet.config.agent_settings import Model, Price
-from promptvet.config.settings import Settings
+from promptvet.config.settings import Model, Price, Settings
 from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS
 from promptvet.results import PriceSource
 from promptvet_metrics import Transcript

@@ -7,7 +7,7 @@ one that no limit would give. One that reaches it is asked for again, with a hig
 import re
 from collections.abc import Callable
 
-from promptvet.config.agent_settings import Model
+from promptvet.config.settings import Model
 from promptvet.errors import CaseError, EvaluationError, Transient
 from promptvet.models.backend import Json, max_tokens
 from promptvet.models.prices import Pricing
@@ -19,7 +19,7 @@ from promptvet_metrics.values import as_text
 
 MIN_TOKENS = 1024
 FIRST_TOKENS = 8192
-MOST_TOKENS = 32_000
+MAX_TOKENS = 32_000
 GROWTH_FACTOR = 4
 # The first limit costs at most this share of the budget, so that several calls fit in it at once.
 FIRST_SHARE_OF_BUDGET = 1 / 8
@@ -65,7 +65,7 @@ class ReplyLimit:
         self._warn = warn
         # The range of limits that are still worth a try, the one to ask the budget for first, and the one in use.
         self._lowest = MIN_TOKENS
-        self._highest = MOST_TOKENS
+        self._highest = MAX_TOKENS
         self._wanted = start.tokens
         self._tokens = start.tokens
 
@@ -105,7 +105,7 @@ class ReplyLimit:
         if reply.output_tokens is None and self._lowest == MIN_TOKENS:
             # A reply with no usage is charged its whole limit, so that is kept as low as it can be.
             self._start.tokens = MIN_TOKENS
-        elif self._wanted > self._start.tokens or self._highest < MOST_TOKENS:
+        elif self._wanted > self._start.tokens or self._highest < MAX_TOKENS:
             self._start.tokens = self._wanted
         return reply
 
@@ -151,12 +151,12 @@ def max_input_tokens(messages: list[Message], params: Json) -> int:
     return tokens + TOOLS_PREAMBLE_TOKENS if params.get("tools") else tokens
 
 
-def most_output_tokens(model: Model, params: Json, unlimited: int) -> int:
+def max_output_tokens(model: Model, params: Json, unlimited: int) -> int:
     """Returns the most output tokens that a request can be billed. `unlimited` stands in if it is sent no limit."""
     if model.command:
         return MIN_TOKENS
     limit = output_limit(model, params) or unlimited
-    return limit + MOST_TOKENS if _thinks_beyond_the_limit(model, params) else limit
+    return limit + MAX_TOKENS if _thinks_beyond_the_limit(model, params) else limit
 
 
 def _thinks_beyond_the_limit(model: Model, params: Json) -> bool:

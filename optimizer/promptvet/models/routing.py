@@ -8,8 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from promptvet.config.agent_settings import Model
-from promptvet.config.settings import RunSettings
+from promptvet.config.settings import Model, RunSettings
 from promptvet.errors import EvaluationError, suggest
 from promptvet.models import providers
 from promptvet.models.apis import chat
@@ -57,7 +56,7 @@ class Connections:
             return command
         if is_local(model):
             os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-            from promptvet.models.local_chat import local_model
+            from promptvet.models.local import local_model
 
             return local_model(model_id(model))
         return self._open_server(model)
@@ -66,7 +65,7 @@ class Connections:
         """Returns an embedding model's back end. Raises EvaluationError if there is none."""
         if is_local(model):
             os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-            from promptvet.models.local_chat import LocalEmbedder
+            from promptvet.models.local import LocalEmbedder
 
             return LocalEmbedder(model_id(model), self._warn)
         return self._open_server(model)

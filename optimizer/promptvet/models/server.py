@@ -13,7 +13,7 @@ import certifi
 import urllib3
 from urllib3 import exceptions
 
-from promptvet.config.files import MOST_REPLY_BYTES, MOST_STREAM_BYTES, too_large
+from promptvet.config.files import MAX_REPLY_BYTES, MAX_STREAM_BYTES, too_large
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
 from promptvet.models import error_classes
 from promptvet.models.apis import chat, responses
@@ -271,7 +271,7 @@ class Http:
 
     def _read_text(self, url: str, response: urllib3.BaseHTTPResponse, deadline: float) -> str:
         is_stream = response.headers.get("content-type", "").startswith("text/event-stream")
-        max_bytes = MOST_STREAM_BYTES if is_stream else MOST_REPLY_BYTES
+        max_bytes = MAX_STREAM_BYTES if is_stream else MAX_REPLY_BYTES
         content = bytearray()
         while piece := response.read1(READ_BYTES):
             content += piece

@@ -25,7 +25,7 @@ from promptvet.config.files import (
     write_files,
 )
 from promptvet.config.loading import MANIFEST, Source
-from promptvet.config.prompts import Content, parse_prompt, write_prompt
+from promptvet.config.prompts import Content, parse_prompt, prompt_file_text
 from promptvet.errors import ExportRefused, InputError, suggest
 from promptvet.hashing import digest
 from promptvet.notices import Notice
@@ -267,7 +267,7 @@ def export_winner(
 def _text(content: Content, path: Path, present: bytes | None) -> str:
     """A file that holds the winner already, as a vetted edit does, keeps its comments and its layout."""
     if present is None or isinstance(content, str) or not _holds(present, path, content):
-        return write_prompt(content, path.name)
+        return prompt_file_text(content, path.name)
     return decode(present, path)
 
 
@@ -285,7 +285,7 @@ def _experiment_change(run: Run, winner: Side, folder: Path, git: Branch | None,
         )
     keys = keys_to_change(decode(content, path), path, winner)
     # Not through `decode`, so that the file keeps its line ends and its byte order mark.
-    text, is_judged = content.decode(), run.hash_of("judge") != digest([])
+    text, is_judged = content.decode(), run.fingerprint["judge"] != digest([])
     return ExperimentChange(list(keys), {name: with_keys(text, path, keys, is_judged)} if keys else {})
 
 

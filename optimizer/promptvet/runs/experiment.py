@@ -8,10 +8,9 @@ from typing import Any
 
 from promptvet.cases.lock import lock_path
 from promptvet.cases.split import CaseSet
-from promptvet.config.agent_settings import Model
 from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate, Content
-from promptvet.config.settings import Settings
+from promptvet.config.settings import Model, Settings
 from promptvet.evaluation.scoring import Scoring, summarize
 from promptvet.hashing import digest
 from promptvet.notices import Notice
@@ -50,7 +49,7 @@ class Experiment:
         return summarize(evaluation, self.scoring, self.settings.cases.slices)
 
     def fingerprint(self) -> dict[str, str]:
-        """Returns a hash of each thing that a result depends on. Budgets, keys, prices and speeds are not among them."""
+        """Returns a hash of each thing that a result depends on. That leaves out budgets, keys, prices and speeds."""
         return dict(self._fingerprint)
 
     @cached_property

@@ -14,7 +14,7 @@ from filelock import Timeout
 
 from promptvet.cases.split import record_use
 from promptvet.config.settings import Budget
-from promptvet.config.validation import checked_store
+from promptvet.config.validation import checked_tracking_uri
 from promptvet.errors import EvaluationError, InputError
 from promptvet.evaluation.agents.kinds import open_agent
 from promptvet.evaluation.agents.protocol import fresh_state_for
@@ -115,11 +115,13 @@ class ScopedReplies:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._prefix = ""
+        self._runs: list[str] = []
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
-        """Within the block, the only replies found are those saved under `name`, and the run's own."""
+        """Within the block, the only replies found are those of the scope `name`, and the run's own."""
         self._prefix = f"{name} "
+        self._runs = self._journal.runs_in_scope(name)
         try:
             yield
         finally:
@@ -130,8 +132,11 @@ class ScopedReplies:
         receipt = self._journal.find_reply(self._prefix + key, run)
         if receipt or not self._prefix:
             return receipt
-        unscoped = self._journal.find_reply(key, run)
-        return unscoped if unscoped and unscoped.run == run else None
+        for payer in (run, *self._runs):
+            receipt = self._journal.find_reply(key, payer)
+            if receipt and receipt.run == payer:
+                return receipt
+        return None
 
     def save_reply(self, key: str, receipt: Receipt) -> None:
         """Stores a reply in the current scope."""
@@ -304,6 +309,6 @@ def tracking_uri(experiment: Experiment, journal: Journal) -> str:
     """Returns the MLflow store: the experiment's, or else the environment's, or else the one beside the journal."""
     uri = experiment.settings.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or local_uri(journal.home)
     try:
-        return checked_store(uri)
+        return checked_tracking_uri(uri)
     except ValueError as error:
         raise InputError(f"MLFLOW_TRACKING_URI: {error}.") from None

@@ -98,7 +98,7 @@ class Splitter:
         return self._drawn_split(cases)
 
     def eligible(self, cases: Sequence[Case], train: Sequence[Case]) -> list[Case]:
-        """Of cases from outside the experiment, returns those that no draft or `train` case bars from being held out."""
+        """Of cases from outside the experiment, returns those that no draft or `train` case keeps in train."""
         barred = self._train_only(cases)
         derived = derived_from({case.id for case in train}, cases, self.identity)
         return [case for case in cases if case not in barred and case.id not in derived]

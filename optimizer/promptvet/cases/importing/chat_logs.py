@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from promptvet.cases.importing.source import Fields, Item
+from promptvet.cases.importing.source import Fields, ImportedRow
 from promptvet.cases.reading import INPUT_NAMES, as_messages
 from promptvet.cases.tables import Row
 from promptvet.errors import InputError
@@ -48,7 +48,7 @@ def conversations_in(rows: list[Row]) -> Iterator[Row]:
         yield Row(row.place, {"messages": row.values}) if isinstance(row.values, list) else row
 
 
-def convert_chat(item: Item) -> Iterator[Fields]:
+def convert_chat(item: ImportedRow) -> Iterator[Fields]:
     """Yields the case for one row of a chat log. Raises InputError if the row holds no conversation."""
     conversation = _take_conversation(item)
     response = _take_response(item)
@@ -63,7 +63,7 @@ def convert_chat(item: Item) -> Iterator[Fields]:
     yield recorded_case(item, request_in(conversation), read_reply)
 
 
-def _take_conversation(item: Item) -> Any:
+def _take_conversation(item: ImportedRow) -> Any:
     request = from_cell(item.take("request", "body"))
     if isinstance(request, dict):
         conversation = next((request[key] for key in ("messages", "contents", "input") if request.get(key)), None)
@@ -82,7 +82,7 @@ def _take_conversation(item: Item) -> Any:
     raise InputError("has no list of {role, content} messages.")
 
 
-def _take_response(item: Item) -> Any:
+def _take_response(item: ImportedRow) -> Any:
     for key in ("choices", "candidates"):
         if choices := item.take(key):
             return {key: from_cell(choices)}
@@ -156,7 +156,7 @@ def _holds_messages(value: Any) -> bool:
 
 
 def recorded_case(
-    item: Item,
+    item: ImportedRow,
     request: Sequence[Message],
     read_reply: Callable[[], list[Message]],
     complete_reply: Callable[[list[Message]], list[Message]] = list,
@@ -221,7 +221,7 @@ def _role(message: Message) -> str:
     return str(message["role"]).strip().lower()
 
 
-def _simplified(message: Message, item: Item) -> Message:
+def _simplified(message: Message, item: ImportedRow) -> Message:
     """Returns the message with its content as text, and with only the keys that a case keeps."""
     content = message.get("refusal") or message.get("content")
     if isinstance(content, list) and (_role(message) != "tool" or all(map(_is_content_part, content))):
@@ -238,7 +238,7 @@ def _simplified(message: Message, item: Item) -> Message:
     return {key: fields[key] for key in KEPT_MESSAGE_KEYS if fields.get(key) not in (None, [])}
 
 
-def _text_of_parts(parts: list[Any], item: Item) -> str:
+def _text_of_parts(parts: list[Any], item: ImportedRow) -> str:
     """Joins the text of a message's parts. A part without any, such as an image, is listed in `item.lost`."""
     texts = []
     for part in parts:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.importing.chat_logs import request_in
-from promptvet.cases.importing.source import Fields, Item, listed_under
+from promptvet.cases.importing.source import Fields, ImportedRow, listed_under
 from promptvet.cases.reading import INPUT_NAMES, as_messages
 from promptvet.cases.tables import Row
 from promptvet.config.files import as_field, as_json
@@ -58,7 +58,7 @@ _ASSERTION_CELL = re.compile(
 _IMPORTED_TEST_KEYS = {"vars", "assert", "description", "metadata", "threshold", "providerOutput", "ownVars"}
 
 
-def convert_deepeval(item: Item) -> Iterator[Fields]:
+def convert_deepeval(item: ImportedRow) -> Iterator[Fields]:
     """Yields the case for a DeepEval golden. Raises InputError if it has neither an input nor turns."""
     turns = from_cell(item.take("turns"))
     if turns:
@@ -78,7 +78,7 @@ def convert_deepeval(item: Item) -> Iterator[Fields]:
     )
 
 
-def _deepeval_turn(turn: Fields, item: Item) -> Fields:
+def _deepeval_turn(turn: Fields, item: ImportedRow) -> Fields:
     """Returns a case's turn. Of the assistant's, only the text is kept, as the reference answer."""
     filled = {key: value for key, value in turn.items() if not is_empty(value)}
     if turn.get("role") != "assistant":
@@ -101,7 +101,7 @@ def _deepeval_tool_calls(value: Any) -> list[Fields] | None:
     return calls
 
 
-def convert_inspect(item: Item) -> Iterator[Fields]:
+def convert_inspect(item: ImportedRow) -> Iterator[Fields]:
     """Yields the case for an Inspect sample. Raises InputError if it has no input."""
     for name in ("sandbox", "files", "setup"):
         if item.take(name):
@@ -113,7 +113,7 @@ def convert_inspect(item: Item) -> Iterator[Fields]:
     )
 
 
-def convert_openai_evals(item: Item) -> Iterator[Fields]:
+def convert_openai_evals(item: ImportedRow) -> Iterator[Fields]:
     """Yields the case for an OpenAI Evals sample. Raises InputError if it has no input."""
     yield item.case(
         input=_text_or_messages(item.take_input("input")),
@@ -164,7 +164,7 @@ def _with_defaults(test: Fields, default_test: Any) -> Fields:
     return default_test | test | merged
 
 
-def convert_promptfoo(item: Item) -> Iterator[Fields]:
+def convert_promptfoo(item: ImportedRow) -> Iterator[Fields]:
     """Yields the cases for a promptfoo test. A variable that is a list of texts makes a case of each, as it does there.
 
     Raises InputError if the test has no variables, or they make too many cases.
@@ -177,7 +177,7 @@ def convert_promptfoo(item: Item) -> Iterator[Fields]:
     metrics = _metrics(test.get("assert") or [], item)
 
     for combination in _combinations(variables):
-        row = Item(combination, item.input, item.expected)
+        row = ImportedRow(combination, item.input, item.expected)
         case_input = _promptfoo_input(row, test.get("ownVars") or variables)
         expected = row.take_expected("expected")
         row.values.setdefault("description", test.get("description"))
@@ -192,7 +192,7 @@ def convert_promptfoo(item: Item) -> Iterator[Fields]:
         )
 
 
-def _variables(test: Fields, item: Item) -> Fields:
+def _variables(test: Fields, item: ImportedRow) -> Fields:
     written = test.get("vars")
     if not written or not isinstance(written, dict):
         raise InputError(Notice("importing.row_no_vars"))
@@ -215,16 +215,16 @@ def _combinations(variables: Fields) -> Iterator[Fields]:
         yield dict(zip(variables, values, strict=True))
 
 
-def _promptfoo_input(row: Item, test_variables: Collection[str]) -> Any:
+def _promptfoo_input(row: ImportedRow, test_variables: Collection[str]) -> Any:
     """Returns the variable that `--input` names, or the test's own one with a usual name, or else all of its own.
 
     The variable stays a field too, for the prompts and assertions that name it.
     """
     if row.input:
-        value = Item(dict(row.values), row.input, None).take_input()
+        value = ImportedRow(dict(row.values), row.input, None).take_input()
     else:
         variables = {name: value for name, value in row.values.items() if name in test_variables}
-        value = Item(dict(variables), None, None).take(*INPUT_NAMES)
+        value = ImportedRow(dict(variables), None, None).take(*INPUT_NAMES)
         if value is None:
             value = _variables_as_input(variables)
     if row.values.get("input") == value:
@@ -291,7 +291,7 @@ def _is_assertion_type(name: str, has_value: bool) -> bool:
     return name in ASSERTION_METRICS or bool(_UNSUPPORTED_ASSERTION.fullmatch(name))
 
 
-def _metrics(assertions: list[Any], item: Item) -> dict[str, Fields]:
+def _metrics(assertions: list[Any], item: ImportedRow) -> dict[str, Fields]:
     """Returns a metric for each assertion, by name. One that has no equivalent is listed in `item.lost`."""
     metrics: dict[str, Fields] = {}
     for assertion in assertions:
@@ -315,7 +315,7 @@ def _unused_name(name: str, used: Collection[str]) -> str:
     return next(candidate for candidate in numbered if candidate not in used)
 
 
-def _metric_options(assertion: Fields, item: Item) -> Fields:
+def _metric_options(assertion: Fields, item: ImportedRow) -> Fields:
     """Returns the options of the metric that scores as the assertion does. Raises InputError if there is none."""
     written_type = str(assertion.get("type")).strip().lower()
     kind = written_type.removeprefix("not-")

@@ -51,7 +51,7 @@ _TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x3000: 0
 
 
 @dataclass
-class Item:
+class ImportedRow:
     """A row that is being imported. An importer takes the fields that it knows, and the case keeps the rest.
 
     `values` are the fields not yet taken. `input` and `expected` are the field names that the user gave in `--input`
@@ -105,7 +105,7 @@ class Item:
 class Format:
     """A format that cases can be imported from."""
 
-    convert: Callable[[Item], Iterable[Fields]]
+    convert: Callable[[ImportedRow], Iterable[Fields]]
     """Turns one row into cases. Raises InputError for a row that makes none."""
     columns: Sequence[str]
     """The column names by which a table's header row is recognised."""

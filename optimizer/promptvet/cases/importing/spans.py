@@ -14,7 +14,7 @@ from promptvet.cases.importing.chat_logs import (
     request_in,
     split_exchange,
 )
-from promptvet.cases.importing.source import Fields, Item
+from promptvet.cases.importing.source import Fields, ImportedRow
 from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet_metrics.conversations import conversation_in, hides_call, text_of, to_openai_where_known
@@ -63,12 +63,12 @@ def program_span(spans: Sequence[Span]) -> Span | None:
     return next((span for span in reversed(outermost) if span.kind not in ("tool", "retriever")), None)
 
 
-def case_of_program(item: Item, program: Span, spans: Sequence[Span]) -> Fields:
+def case_of_program(item: ImportedRow, program: Span, spans: Sequence[Span]) -> Fields:
     """Returns the case for one run of a program. Its arguments other than the input become fields.
 
     Raises InputError if the input cannot be read.
     """
-    arguments = Item(_arguments(program.input), item.input, None)
+    arguments = ImportedRow(_arguments(program.input), item.input, None)
     only_argument = list(arguments.values) if len(arguments.values) == 1 else []
     request = request_in(arguments.take_input(*REQUEST_KEYS, *only_argument))
     item.values = arguments.values | item.values
@@ -82,7 +82,7 @@ def case_of_program(item: Item, program: Span, spans: Sequence[Span]) -> Fields:
     )
 
 
-def case_of_model(item: Item, last_call: Span, spans: Sequence[Span]) -> Fields:
+def case_of_model(item: ImportedRow, last_call: Span, spans: Sequence[Span]) -> Fields:
     """Returns the case for the answer that a model gave in `last_call`. `spans` are all that went into that answer.
 
     Raises InputError if the request cannot be read.
@@ -114,7 +114,7 @@ def _arguments(span_input: Any) -> Fields:
     return arguments
 
 
-def _reply_of_program(program: Span, spans: Sequence[Span], item: Item) -> list[Message]:
+def _reply_of_program(program: Span, spans: Sequence[Span], item: ImportedRow) -> list[Message]:
     output = program.output
     if program.kind != "chain" or not isinstance(output, dict):
         return replies_in(output)
@@ -127,7 +127,7 @@ def _reply_of_program(program: Span, spans: Sequence[Span], item: Item) -> list[
     return replies_in(_answer_in_state(output, inputs, spans, item) if is_graph_state else output)
 
 
-def _answer_in_state(state: Fields, inputs: Fields, spans: Sequence[Span], item: Item) -> Any:
+def _answer_in_state(state: Fields, inputs: Fields, spans: Sequence[Span], item: ImportedRow) -> Any:
     """Finds the answer in a graph's state, which also holds its inputs and its intermediate results.
 
     Raises UnreadableReply if no key is clearly the answer, or if the rest may hide tool calls.

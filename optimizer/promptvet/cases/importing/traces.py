@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from promptvet.cases.importing import conventions
 from promptvet.cases.importing.chat_logs import request_in
-from promptvet.cases.importing.source import Fields, Item, container_place, listed_under
+from promptvet.cases.importing.source import Fields, ImportedRow, container_place, listed_under
 from promptvet.cases.importing.spans import (
     Span,
     SpanKind,
@@ -41,7 +41,7 @@ def mlflow_traces(rows: list[Row]) -> Iterator[Row]:
     return listed_under("traces", rows, "trace")
 
 
-def convert_mlflow(item: Item) -> Iterator[Fields]:
+def convert_mlflow(item: ImportedRow) -> Iterator[Fields]:
     """Yields the case for an MLflow trace. Raises InputError if it has no span with an input.
 
     The outermost span gives the input and the reply, and the others give the tool calls and the `context`.
@@ -151,7 +151,7 @@ def otlp_exchanges(rows: list[Row]) -> Iterator[Row]:
         yield Row(exchange.original.place, fields | {"id": exchange.original.id, EXCHANGE_FIELD: exchange})
 
 
-def convert_otlp(item: Item) -> Iterator[Fields]:
+def convert_otlp(item: ImportedRow) -> Iterator[Fields]:
     """Yields the case for a row of `otlp_exchanges`. Raises InputError if its messages were not captured."""
     exchange: _TracedExchange = item.values.pop(EXCHANGE_FIELD)
     if exchange.answer.kind != "model":

@@ -1,8 +1,4 @@
 # Why a case could not be scored, around what a server or a user's code said.
-metric: 'metric "{name}" failed on case {case}: {cause}'
-no_weight: 'no metric with a weight applies to case {case}'
-judge_cut_short: 'judge "{model}" was cut short twice. Raise `max_tokens` in its `params`'
-judge_unreadable: 'judge "{model}" twice gave no valid verdict; its last reply was "{reply}"'
 no_answer: 'no answer in {tries:d} tries: {cause}'
 timed_out: '{cause}. Raise the model''s `timeout_s`, or make it think less.'
 no_reply: 'the agent timed out: no reply in {seconds:g} s (`run.timeout_s`)'

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.fields import Conversation
-from promptvet.config.agent_settings import Tool
-from promptvet.config.files import MOST_REPLY_BYTES, too_large
+from promptvet.config.files import MAX_REPLY_BYTES, too_large
 from promptvet.config.prompts import Candidate, render, text_of
+from promptvet.config.settings import Tool
 from promptvet.config.templates import PLAIN, Syntax
 from promptvet.errors import CaseError, InputError, suggest
 from promptvet.evaluation.agents.protocol import FunctionRaised, State, call_in_time, combined
@@ -23,7 +23,7 @@ from promptvet_metrics import Case, Judges, Question, Transcript, build_metric
 from promptvet_metrics.conversations import to_openai_where_known
 from promptvet_metrics.custom import NotJson, as_plain, load_function, locate
 from promptvet_metrics.records import Message
-from promptvet_metrics.structure import schema_validator
+from promptvet_metrics.schemas import schema_validator
 from promptvet_metrics.tool_calls import ExpectedCall, ToolCall, calls_in
 from promptvet_metrics.tool_metrics import objection
 from promptvet_metrics.values import as_text, from_cell, is_empty
@@ -168,7 +168,7 @@ class Toolbox:
         result = self._result(call, case, earlier, state)
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         content = text.encode(errors="replace")
-        if len(content) > MOST_REPLY_BYTES:
+        if len(content) > MAX_REPLY_BYTES:
             raise too_large(f'the result of the tool "{call.name}"')
         return content.decode()
 

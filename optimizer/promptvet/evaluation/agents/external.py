@@ -14,10 +14,9 @@ from typing import Any, Protocol
 
 from promptvet.cases.fields import Conversation
 from promptvet.cases.reading import variables
-from promptvet.config.agent_settings import Model
-from promptvet.config.files import MOST_REPLY_BYTES, too_large, write_files
-from promptvet.config.prompts import Candidate, write_prompt
-from promptvet.config.settings import Settings
+from promptvet.config.files import MAX_REPLY_BYTES, too_large, write_files
+from promptvet.config.prompts import Candidate, prompt_file_text
+from promptvet.config.settings import Model, Settings
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
 from promptvet.evaluation.agents.protocol import State, excerpt, read_reply
 from promptvet.hashing import digest
@@ -177,10 +176,10 @@ class Worker:
             with suppress(BrokenPipeError):
                 self._process.stdin.write(request)
                 self._process.stdin.flush()
-            line = self._process.stdout.readline(MOST_REPLY_BYTES + 1)
+            line = self._process.stdout.readline(MAX_REPLY_BYTES + 1)
         finally:
             timer.cancel()
-        if len(line) > MOST_REPLY_BYTES:
+        if len(line) > MAX_REPLY_BYTES:
             self.close()
             raise too_large("the agent's reply")
         if not line.endswith(b"\n"):
@@ -226,7 +225,9 @@ class CommandTransport:
         """Returns the JSON that the command prints. Raises CaseError if it fails, hangs or prints anything else."""
         with TemporaryDirectory(ignore_cleanup_errors=True) as prompts:
             parts = request["prompts"]
-            write_files({Path(prompts, file): write_prompt(parts[part], file) for part, file in self._files.items()})
+            write_files(
+                {Path(prompts, file): prompt_file_text(parts[part], file) for part, file in self._files.items()}
+            )
             result = self._program.run(as_text(request) + "\n", {"PROMPTVET_PROMPT_DIR": prompts})
         log = result.stderr.strip()
         if result.status is None:

@@ -134,7 +134,7 @@ def _with_calls_from_text(transcript: Transcript) -> list[Message]:
     """Returns the messages, with any tool call that is written out in their text turned into a real one."""
     only_the_output = [{"role": "assistant", "content": transcript.output}]
     messages = conversations.to_openai_where_known(transcript.messages) or only_the_output
-    parsed = [conversations.with_spelt_calls(message) for message in messages]
+    parsed = [conversations.with_calls_from_text(message) for message in messages]
     return transcript.messages if parsed == messages else parsed
 
 

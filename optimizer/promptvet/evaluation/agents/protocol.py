@@ -12,9 +12,9 @@ from typing import Any, Protocol
 from pydantic import BaseModel, NonNegativeInt, ValidationError, field_validator
 
 from promptvet.cases.reading import variables
-from promptvet.config.agent_settings import Model
 from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate
+from promptvet.config.settings import Model
 from promptvet.config.validation import dotted
 from promptvet.errors import CaseError
 from promptvet.models.routing import model_id
@@ -24,7 +24,7 @@ from promptvet_metrics.conversations import hides_call, to_openai_where_known
 from promptvet_metrics.custom import NotJson, as_plain, load_function, locate
 from promptvet_metrics.records import Message
 from promptvet_metrics.tool_calls import calls_in, name_and_args
-from promptvet_metrics.values import MOST_DEPTH, as_text, is_too_deep, one_line, whole_characters
+from promptvet_metrics.values import MAX_DEPTH, as_text, is_too_deep, one_line, whole_characters
 
 END_CHARS = 300
 
@@ -125,7 +125,7 @@ def call_in_time(call: Callable[[], Any], timeout_seconds: float, who: str, read
             outcome.set_result(read(result))
         except CaseError as error:
             outcome.set_exception(error)
-        except custom.USER_FAULTS as error:
+        except custom.USER_ERRORS as error:
             outcome.set_exception(FunctionRaised(f"{type(error).__name__}: {error}"))
 
     threading.Thread(target=run, daemon=True).start()
@@ -175,7 +175,7 @@ def read_reply(value: Any, alias: str | None, model: Model | None) -> Transcript
     Raises CaseError if the reply has the wrong form, or names another model than the one that it was asked to use.
     """
     if is_too_deep(value):
-        raise CaseError(f"the agent's reply is nested over {MOST_DEPTH} deep. Flatten it", answered=True)
+        raise CaseError(f"the agent's reply is nested over {MAX_DEPTH} deep. Flatten it", answered=True)
     value = whole_characters(value)
     try:
         reply = _Reply.model_validate({"output": value} if isinstance(value, str) else value)

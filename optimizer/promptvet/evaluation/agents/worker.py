@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from promptvet_metrics.custom import USER_FAULTS, NotJson, as_plain, load_function
+from promptvet_metrics.custom import USER_ERRORS, NotJson, as_plain, load_function
 
 MAX_ERROR_CHARS = 10_000
 
@@ -49,7 +49,7 @@ def serve(path: Path, name: str) -> None:
             answer(reply=as_plain(reply))
         except NotJson as error:
             answer(error=f"the agent's reply {error}", answered=True)
-        except USER_FAULTS as error:
+        except USER_ERRORS as error:
             answer(raised=_describe(error, path))
 
 

@@ -16,7 +16,7 @@ from werkzeug.serving import WSGIRequestHandler, make_server
 from promptvet.cases.editing import Changes
 from promptvet.cases.fields import REJECTED, status_of
 from promptvet.cases.lock import lock_path, taking_turns
-from promptvet.config.files import MOST_CASE_CHARS, read_bytes
+from promptvet.config.files import MAX_CASE_CHARS, read_bytes
 from promptvet.errors import InputError, PromptvetError
 from promptvet.models.redaction import Secrets
 from promptvet.notices import LANGUAGES, Language, words
@@ -168,7 +168,7 @@ HEADERS = {
 def create_app(desk: Desk, language: Language) -> Flask:
     app = Flask(__name__)
     # Another site can point a name of its own at this machine, and would then count as the same origin.
-    app.config |= {"TRUSTED_HOSTS": [HOST, "localhost"], "MAX_CONTENT_LENGTH": MOST_CASE_CHARS}
+    app.config |= {"TRUSTED_HOSTS": [HOST, "localhost"], "MAX_CONTENT_LENGTH": MAX_CASE_CHARS}
     app.before_request(_refuse_other_sites)
 
     @app.get("/")

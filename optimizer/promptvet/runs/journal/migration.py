@@ -97,8 +97,12 @@ def _migrate(db: sqlite3.Connection, home: Path) -> None:
             writer.finished_run(run)
         else:
             writer.header(run)
-        if is_holdout_unused and run.findings and run.findings.look and not old["findings"].get("look"):
-            _adopt_pairs(db, run.findings.look)
+        if run.findings and run.findings.look and not old["findings"].get("look"):
+            # A look with no record of its own shared the general cache. It asked both sides itself, at one time,
+            # only if no run had used the held-out cases before it.
+            look = run.findings.look
+            scope = pair_scope(look.baseline_id, look.finalist_id) if is_holdout_unused else None
+            db.execute("INSERT INTO unscoped_pairs VALUES (?, ?)", [run.id, scope])
         is_holdout_unused &= run.split == "train"
 
     for table in OLD_TABLES:
@@ -109,19 +113,6 @@ def _old_replies(db: sqlite3.Connection) -> Iterator[tuple[str | None, Receipt]]
     transcripts = TypeAdapter(Transcript)
     for key, run, role, model, reply, usd, error in db.execute("SELECT * FROM old_replies ORDER BY rowid"):
         yield key, Receipt(run, role, model, transcripts.validate_json(reply), usd, error)
-
-
-def _adopt_pairs(db: sqlite3.Connection, look: Look) -> None:
-    """Copies a run's replies to where an exact repeat of its look will find them.
-
-    A look with no record of its own shared the general cache. It asked both sides itself, at one time, only if no
-    run had used the held-out cases before it.
-    """
-    statement = """
-        INSERT OR IGNORE INTO replies SELECT ? || ' ' || key, run, role, model, reply, usd, error, failed
-        FROM replies WHERE run = ? AND key NOT NULL AND NOT failed
-    """
-    db.execute(statement, [pair_scope(look.baseline_id, look.finalist_id), look.run])
 
 
 def _follow_unrecorded_move(db: sqlite3.Connection, run: Run, home: Path) -> Run:

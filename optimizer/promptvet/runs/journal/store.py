@@ -113,6 +113,10 @@ class Journal:
             row = self._db.execute(statement, [key, run]).fetchone()
             return reader.receipt(*row) if row else None
 
+    def runs_in_scope(self, scope: str) -> list[str]:
+        """Returns the runs whose replies belong to a held-out pair's scope, though their keys do not say so."""
+        return [run for (run,) in self._rows("SELECT run FROM unscoped_pairs WHERE scope = ?", scope)]
+
     def save_reply(self, key: str, receipt: Receipt) -> None:
         """Stores a reply, or a failure that was paid for."""
         with self._writing() as writer:
@@ -258,7 +262,8 @@ class Journal:
         if not run.findings or not run.findings.look:
             return run
         statement = """
-            SELECT run FROM looks JOIN runs ON runs.id = looks.run WHERE finalist_key = ? ORDER BY runs.rowid DESC LIMIT 1
+            SELECT run FROM looks JOIN runs ON runs.id = looks.run
+            WHERE finalist_key = ? ORDER BY runs.rowid DESC LIMIT 1
         """
         ((latest,),) = self._rows(statement, run.findings.look.finalist_key)
         return run if latest == run.id else self.run(latest)

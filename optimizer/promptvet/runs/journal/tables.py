@@ -28,6 +28,8 @@ FORMAT = 2
 
 # `outcome` is NULL until the run has finished.
 # `evaluations.name` is "eval", "trial CANDIDATE", or a split and a side, such as "train baseline".
+# A held-out pair's replies have keys that start with its scope. `unscoped_pairs` lists the runs whose do not, with
+# the scope that may reuse them, if any.
 SCHEMA = [
     "CREATE TABLE blobs (id INTEGER PRIMARY KEY AUTOINCREMENT, hash BLOB UNIQUE, data BLOB)",
     "CREATE TABLE runs (id TEXT PRIMARY KEY, kind TEXT, experiment TEXT, header TEXT, outcome TEXT, train_keys TEXT)",
@@ -39,6 +41,7 @@ SCHEMA = [
         PRIMARY KEY (key, run)
     )""",
     "CREATE INDEX replies_of_run ON replies (run)",
+    "CREATE TABLE unscoped_pairs (run TEXT PRIMARY KEY, scope TEXT)",
     "CREATE TABLE mirrored (run TEXT, item TEXT, mlflow_id TEXT, version TEXT, PRIMARY KEY (run, item))",
     "CREATE TABLE places (name TEXT PRIMARY KEY, path TEXT)",
 ]
@@ -200,7 +203,7 @@ def _attempt_fields(attempt: Attempt) -> dict[str, Any]:
 
 
 class Reader:
-    """Reads records from the tables. It remembers the texts and the looks' cases that it has read, so use it briefly."""
+    """Reads records from the tables. It caches the texts and the looks' cases that it reads, so use it briefly."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db

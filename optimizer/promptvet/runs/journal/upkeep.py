@@ -38,7 +38,8 @@ def shrink(journal: Journal, before: float, mlflow_uri: str | None, dry_run: boo
 
         old = [run for run in runs if run.state == "finished" and run.started < before]
         resumable = _experiments_to_resume(runs, before)
-        unneeded = [run for run in old if run.experiment not in resumable]
+        with_pairs = {run_id for (run_id,) in db.execute("SELECT run FROM unscoped_pairs")}
+        unneeded = [run for run in old if run.experiment not in resumable and run.id not in with_pairs]
         statement = f"DELETE FROM replies WHERE run = ? AND {NOT_OF_A_PAIR}"
         replies = sum(db.execute(statement, [run.id]).rowcount for run in unneeded)
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from promptvet.cases.fields import Conversation, Simulated, rows_of, steps_of
 from promptvet.cases.reading import Entry, is_variable, root, variables
-from promptvet.config.files import MOST_REPEATED_ATTEMPTS
+from promptvet.config.files import MAX_REPEATED_ATTEMPTS
 from promptvet.config.loading import Source
-from promptvet.config.prompts import Candidate, PromptText, prompt_texts, signs_in, syntax_for, texts_of
+from promptvet.config.prompts import Candidate, PromptText, prompt_texts, syntax_for, texts_of
 from promptvet.config.settings import Settings
-from promptvet.config.templates import Syntax, TemplateFault
+from promptvet.config.templates import Syntax, TemplateFault, signs_in
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.agents.builtin import faults_of, results_of
 from promptvet.evaluation.scoring import Scoring
@@ -169,8 +169,8 @@ def check_fields(source: Source, baseline: Candidate, entries: Sequence[Entry]) 
         problems += _unjudgeable(source, agent.judge, baseline, entries)
     problems += simulation_problems(source, entries)
     problems += unfillable(source, baseline, entries)
-    if (repeat := source.settings.run.repeat) > 1 and repeat * len(entries) > MOST_REPEATED_ATTEMPTS:
-        cause = f"{repeat:,} attempts at each of {len(entries):,} cases are over {MOST_REPEATED_ATTEMPTS:,} in all"
+    if (repeat := source.settings.run.repeat) > 1 and repeat * len(entries) > MAX_REPEATED_ATTEMPTS:
+        cause = f"{repeat:,} attempts at each of {len(entries):,} cases are over {MAX_REPEATED_ATTEMPTS:,} in all"
         problems.append(f"{source.place('run', 'repeat')}: {cause}. Lower it.")
     problems.raise_any()
 

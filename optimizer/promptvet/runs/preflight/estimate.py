@@ -9,10 +9,10 @@ from itertools import islice
 from statistics import fmean
 from typing import Any, Literal
 
-from promptvet.config.agent_settings import AgentSettings, Model
+from promptvet.config.settings import AgentSettings, Model
 from promptvet.models.backend import max_tokens
 from promptvet.models.prices import pricing_of, row_for
-from promptvet.models.reply_limits import MOST_TOKENS, most_output_tokens
+from promptvet.models.reply_limits import MAX_TOKENS, max_output_tokens
 from promptvet.models.routing import output_limit
 from promptvet.notices import Notice
 from promptvet.results import ModelPrice
@@ -365,4 +365,4 @@ def _most_usd(setup: Experiment, calls: int) -> float | None:
 
 
 def _longest_reply(role: Role) -> int:
-    return most_output_tokens(role.model, role.params, MOST_TOKENS)
+    return max_output_tokens(role.model, role.params, MAX_TOKENS)

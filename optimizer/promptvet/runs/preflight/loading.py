@@ -115,7 +115,7 @@ def with_cases_of(experiment: Experiment, file: Path, winner: Candidate, warn: W
 def divide(
     source: Source, baseline: Candidate, entries: list[Entry], held_entries: list[Entry], lock: Lock, warn: Warn
 ) -> CaseSet:
-    """Splits the cases, and places new ones in `lock`. `held_entries` are from the user's own file of held-out cases."""
+    """Splits the cases, and places new ones in `lock`. `held_entries` are from the user's own held-out file."""
     settings, read = source.settings, entries + held_entries
     cases, held_cases = ([entry.case for entry in not_rejected(each)] for each in (entries, held_entries))
     identity = CaseIdentity.of(settings, all_fields(baseline.prompts.values(), settings.syntax), cases)

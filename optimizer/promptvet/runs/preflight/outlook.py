@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from promptvet.cases.fields import DRAFT, status_of
 from promptvet.cases.lock import open_lock, other_locks
-from promptvet.config.agent_settings import AgentSettings
+from promptvet.config.settings import AgentSettings
 from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet.results import Validation

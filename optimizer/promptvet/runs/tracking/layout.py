@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from promptvet.config.files import to_json
-from promptvet.config.prompts import diff, readable, write_prompt
+from promptvet.config.prompts import diff, prompt_file_text, readable
 from promptvet.hashing import digest
 from promptvet.records import Attempt, Record
 from promptvet.results import EvalResult, OptimizeResult, Prompts, Summary, TrialResult
@@ -92,7 +92,7 @@ class MlflowRun:
         self.params |= {safe_name(key): as_text(value)[:MOST_NOTE_CHARS] for key, value in settings.items()}
 
     def add_prompts(self, prompts: Prompts, files: Mapping[str, str], folder: str) -> None:
-        self.files |= {f"{folder}/{files[part]}": write_prompt(each, files[part]) for part, each in prompts.items()}
+        self.files |= {f"{folder}/{files[part]}": prompt_file_text(each, files[part]) for part, each in prompts.items()}
 
     def add_cases(self, name: str, cases: Sequence[Attempt]) -> None:
         columns = ["id", "attempt", "input", "expected", "output", "score", "passed", "error"]
