@@ -225,6 +225,12 @@ class GivenChallengers:
 
     def check(self, plan: Plan) -> None:
         """Raises InputError unless there are held-out cases to confirm on, and the budget covers every challenger."""
+        if not self.train_only:
+            check_can_confirm(plan)
+        if cap := plan.experiment.settings.budget.calls:
+            self._check_budget(plan, cap)
+
+    def _check_budget(self, plan: Plan, cap: int) -> None:
         experiment, train = plan.experiment, plan.experiment.cases.train
         called = {candidate.id for candidate in self.challengers.values()}
         if plan.baseline.is_called:
@@ -232,15 +238,13 @@ class GivenChallengers:
         scorings = len(called) * len(train)
         work = "score every challenger"
         if not self.train_only:
-            check_can_confirm(plan)
             scorings += (2 if plan.baseline.is_called else 1) * len(plan.testable)
             work += " and confirm one"
         per_case = calls_per_case(experiment.settings, experiment.scoring, train)
         needed = math.ceil(scorings * per_case.usual + per_case.to_judge_refusals(len(train)))
-        calls = experiment.settings.budget.calls
-        if calls and calls < needed:
+        if cap < needed:
             place = experiment.source.place("budget", "calls")
-            raise InputError(f"{place}: {calls} calls cannot {work}. Set it to at least {needed}.")
+            raise InputError(f"{place}: {cap} calls cannot {work}. Set it to at least {needed}.")
 
     def start(self, plan: Plan, journal: Journal, warnings: Warnings) -> Run:
         """Returns the run, and says what its look can confirm."""

@@ -88,7 +88,7 @@ class Workers:
         )
         self.evaluator = Evaluator(
             agent=agent,
-            user=user_for(settings, gateway),
+            user=user_for(settings, gateway) if settings.simulated_user else None,
             fresh_state=fresh_state_for(experiment.source),
             scoring=experiment.scoring,
             judges=self.judges,

@@ -164,7 +164,9 @@ def read_results(
         if case.id in lines:
             attempts = _attempts(blank, lines[case.id], _outcomes(lines[case.id], case, objective, labels), scoring)
         else:
-            attempts = [blank.model_copy(update={"error": "has no saved score"})]
+            numbers = range(objective.attempts_needed)
+            failed: dict[str, object] = {"error": "has no saved score"}
+            attempts = [blank.model_copy(update=failed | {"attempt": number}) for number in numbers]
         results[case.id] = scoring.case_result(case, attempts)
     return Evaluation(Candidate({}, name), results)
 

@@ -1,4 +1,4 @@
-"""Makes the tables of a new journal, or migrates one of format 1. No other code knows what an earlier release stored.
+"""Migrates a journal of format 1. No other code knows what an earlier release stored.
 
 Format 1 kept each run as one JSON record with all its cases. It gained fields over time, so a record may lack them.
 """
@@ -6,7 +6,6 @@ Format 1 kept each run as one JSON record with all its cases. It gained fields o
 import json
 import sqlite3
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,7 @@ from promptvet.runs.journal.records import (
     local_uri,
     with_journal,
 )
-from promptvet.runs.journal.tables import FORMAT, SCHEMA, Writer
+from promptvet.runs.journal.tables import Writer, create_tables
 from promptvet.verdict.evidence import judged_case, lasting_breaches, losses_in
 from promptvet.verdict.looks import Look, Sides, evidence_hash, finalist_key, pair_scope
 from promptvet_metrics import Transcript
@@ -44,35 +43,16 @@ OLD_TABLES = ("runs", "replies", "cases", "trials", "mirrored", "places")
 OUTLOOK_START = "A new winner gets look "
 
 
-def upgrade(db: sqlite3.Connection, home: Path) -> None:
-    """Brings a journal to today's format in one transaction, so that an interruption leaves it as it was."""
-    with db:
-        db.execute("BEGIN IMMEDIATE")
-        # Another process may have done it while this one waited.
-        ((version,),) = db.execute("PRAGMA user_version")
-        if version == FORMAT:
-            return
-        if version:
-            _migrate(db, home)
-        else:
-            _create_tables(db)
-        db.execute(f"PRAGMA user_version = {FORMAT}")
-    if version:
-        # Without room for a copy, the file keeps its size until `clean` runs.
-        with suppress(sqlite3.OperationalError):
-            db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
+def migrate(db: sqlite3.Connection, home: Path) -> None:
+    """Rewrites a journal of format 1 in today's tables.
 
-
-def _create_tables(db: sqlite3.Connection) -> None:
-    for statement in SCHEMA:
-        db.execute(statement)
-
-
-def _migrate(db: sqlite3.Connection, home: Path) -> None:
+    The caller holds one transaction around it, so an interruption leaves the journal as it was. Raises InputError while
+    an earlier release is still writing a run to it.
+    """
     db.execute("CREATE TABLE IF NOT EXISTS places (name TEXT PRIMARY KEY, path TEXT)")
     for table in OLD_TABLES:
         db.execute(f"ALTER TABLE {table} RENAME TO old_{table}")
-    _create_tables(db)
+    create_tables(db)
     db.execute("INSERT INTO mirrored SELECT * FROM old_mirrored")
     db.execute("INSERT INTO places SELECT * FROM old_places")
 

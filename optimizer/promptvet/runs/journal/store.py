@@ -6,7 +6,7 @@ import shlex
 import sqlite3
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -18,9 +18,9 @@ from promptvet.errors import EvaluationError, InputError
 from promptvet.models.prices import Receipt
 from promptvet.records import Attempt, Evaluation
 from promptvet.results import EvalResult, OptimizeResult, Tracking, TrialResult
-from promptvet.runs.journal.migration import upgrade
+from promptvet.runs.journal.migration import migrate
 from promptvet.runs.journal.records import VERDICT_RUNS, FolderMove, Run, RunHeader, found_under, with_journal
-from promptvet.runs.journal.tables import FORMAT, RECEIPT_COLUMNS, Reader, Writer
+from promptvet.runs.journal.tables import FORMAT, RECEIPT_COLUMNS, Reader, Writer, create_tables
 from promptvet.verdict.looks import Look, PastRuns, Sides
 from promptvet_metrics import Case
 
@@ -89,15 +89,33 @@ class Journal:
             path = file or home / "journal.db"
             self._db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
             try:
-                ((version,),) = self._db.execute("PRAGMA user_version")
-                if version > FORMAT:
-                    raise InputError(f"{path}: a newer promptvet wrote it. Upgrade promptvet.")
-                self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
-                if version < FORMAT:
-                    upgrade(self._db, home)
+                self._prepare()
             except BaseException:
                 self._db.close()
                 raise
+
+    def _prepare(self) -> None:
+        """Makes the tables of a new journal, or migrates an earlier one."""
+        if self._format() > FORMAT:
+            raise InputError(f"{self.home / 'journal.db'}: a newer promptvet wrote it. Upgrade promptvet.")
+        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+        if self._format() == FORMAT:
+            return
+        with self._writing():
+            # Read again, as another process may have done it while this one waited.
+            earlier = self._format()
+            if earlier == 0:
+                create_tables(self._db)
+            elif earlier == 1:
+                migrate(self._db, self.home)
+        if earlier == 1:
+            # Without room for a copy, the file keeps its size until `clean` runs.
+            with suppress(sqlite3.OperationalError):
+                self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
+
+    def _format(self) -> int:
+        ((version,),) = self._db.execute("PRAGMA user_version")
+        return int(version)
 
     def close(self) -> None:
         """Closes the database."""

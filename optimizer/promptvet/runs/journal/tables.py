@@ -71,6 +71,13 @@ class _Reference(str):
     """Stands for a blob. Any other text that starts like one is stored as a blob, so none is mistaken for one."""
 
 
+def create_tables(db: sqlite3.Connection) -> None:
+    """Makes the tables, and marks the database as of today's format. The caller holds a transaction."""
+    for statement in SCHEMA:
+        db.execute(statement)
+    db.execute(f"PRAGMA user_version = {FORMAT}")
+
+
 def references_in(text: str) -> set[int]:
     """Returns the ids of the blobs that some stored JSON refers to."""
     return set(map(int, _REFERENCE_IN_JSON.findall(text)))
