@@ -1,6 +1,7 @@
 """Notices: the reasons and warnings that promptvet gives. Code decides by a notice's kind, and never by its words."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -117,12 +118,16 @@ def to_data(value: Any) -> Any:
         return {"kind": value.kind, "arguments": arguments, "english": value.english}
     if isinstance(value, list | tuple):
         return [to_data(item) for item in value]
-    # NumPy's numbers are not JSON.
+    # Neither infinity nor NumPy's numbers are JSON.
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
     return value.item() if hasattr(value, "item") else value
 
 
 def from_data(value: Any) -> Any:
     """Returns what `to_data` was given."""
+    if isinstance(value, dict) and "float" in value:
+        return float(value["float"])
     if isinstance(value, dict):
         arguments = {name: from_data(argument) for name, argument in value["arguments"].items()}
         return Notice.restore(value["kind"], arguments, value["english"])

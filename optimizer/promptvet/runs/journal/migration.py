@@ -4,6 +4,7 @@ Format 1 kept each run as one JSON record with all its cases. It gained fields o
 """
 
 import json
+import math
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -268,7 +269,8 @@ def _argument(figure: Any) -> Any:
     if isinstance(figure, dict):
         return _notice(figure)
     # A count from NumPy was stored as a float.
-    return int(figure) if isinstance(figure, float) and figure.is_integer() and figure else figure
+    is_count = isinstance(figure, float) and figure.is_integer() and math.copysign(1, figure) > 0
+    return int(figure) if is_count else figure
 
 
 def _with_known_kind(warning: str) -> str:
