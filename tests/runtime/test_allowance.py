@@ -2,15 +2,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from fakes import numbered
+from fakes import attempt, numbered
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Settings
 from promptvet.errors import OutOfBudget
 from promptvet.models.prices import Receipt
-from promptvet.records import CaseResult, Evaluation, OldAttempt, Step
+from promptvet.records import CaseResult, Evaluation, Usage
 from promptvet.runs.budget import Allowance
 from promptvet.runs.ledger import Ledger
-from promptvet_metrics import Grade, Transcript
+from promptvet_metrics import Transcript
 from support import calling, tool_call
 
 TRAIN, HELD_OUT = numbered(range(20)), numbered(range(100, 150))
@@ -24,11 +24,13 @@ class FakeSession:
     """A candidate takes so many calls on each case, of a cent each, and gets its score."""
 
     def __init__(self, tools=True, **budget):
-        agent = {"tools": [{"name": "look"}] * tools}
+        agent = {"tools": [{"name": "look"}] if tools else []}
         settings = Settings(cases="cases.csv", metrics={}, budget=budget, agent=agent)
         cases, scoring = SimpleNamespace(train=TRAIN, holdout=HELD_OUT), SimpleNamespace(metrics_for=lambda case: {})
-        self.setup = SimpleNamespace(settings=settings, cases=cases, scoring=scoring)
+        self.experiment = SimpleNamespace(settings=settings, cases=cases, scoring=scoring)
         self.ledger = Ledger(settings.budget)
+        self.warnings = []
+        self.warn = self.warnings.append
 
     def evaluate(self, phase, work, ask_again=None):
         return [Evaluation(each, {case.id: self._play(case, **each.params) for case in cases}) for each, cases in work]
@@ -39,9 +41,7 @@ class FakeSession:
             with self.ledger.reserve("main", [0.01], False):
                 self.ledger.pay(receipt, 0.01)
             self.ledger.use(receipt, 0.01, cached=False, first_use=True)
-        transcript = Transcript("", [{"role": "assistant"}] * steps, usd=0.01 * steps)
-        attempt = OldAttempt(transcript, Grade(score, score == 1, {}, ()), steps=(Step(case, transcript, {}),))
-        return CaseResult(case, (attempt,), {})
+        return CaseResult(case, (attempt(case, score, calls=steps, usage=Usage(usd=0.01 * steps)),), {})
 
 
 BASELINE = candidate(steps=1, score=0.5)
@@ -86,9 +86,11 @@ def test_a_loser_with_many_tool_calls_has_nothing_set_aside_for_it():
 
 @pytest.mark.parametrize("budget", [{"calls": 550}, {"calls": 10_000, "usd": 5.5}])
 def test_a_candidate_that_could_not_be_confirmed_does_not_finish_its_race(budget):
-    _, allowance = started(**budget)
-    with pytest.raises(OutOfBudget, match="cannot confirm it"):
+    session, allowance = started(**budget)
+    with pytest.raises(OutOfBudget) as refused:
         allowance.score([(candidate(steps=8, score=1.0), TRAIN)])
+    assert str(refused.value).kind == "warning.cannot_confirm"
+    assert [warning.kind for warning in session.warnings] == ["warning.cannot_confirm"]
 
 
 @pytest.mark.slow

@@ -23,6 +23,12 @@ def spend(ledger, paid, worst=0, is_guess=False):
         ledger.pay(paid, worst)
 
 
+def cap_of(refused):
+    notice = str(refused.value)
+    assert notice.kind == "budget.cap"
+    return notice.arguments["cap"].kind, notice.arguments["cap"].arguments
+
+
 def waits_for_the_call_in_flight(ledger, worst, should_wait):
     """Whether a second call is held back until the first, which turns out to be free, has ended."""
     second = threading.Thread(target=spend, args=[ledger, receipt(0), worst])
@@ -37,8 +43,9 @@ def waits_for_the_call_in_flight(ledger, worst, should_wait):
 
 def test_a_call_is_refused_unless_its_worst_case_fits():
     ledger = Ledger(Budget(usd=1), [receipt(0.75)])
-    with pytest.raises(OutOfBudget, match=r"cap of 1 USD, as it may cost 0\.3"):
+    with pytest.raises(OutOfBudget) as refused:
         spend(ledger, receipt(0.01), worst=0.3)
+    assert cap_of(refused) == ("budget.limit_usd", {"usd": 1, "worst": 0.3})
     spend(ledger, receipt(0.01), worst=0.25)
 
 
@@ -48,8 +55,9 @@ def test_the_first_worst_case_that_fits_is_chosen():
 
 
 def test_calls_that_were_paid_before_a_resume_count():
-    with pytest.raises(OutOfBudget, match="2 calls"):
+    with pytest.raises(OutOfBudget) as refused:
         spend(Ledger(Budget(calls=2), [receipt(0), receipt(0)]), receipt(0))
+    assert cap_of(refused) == ("budget.limit_calls", {"calls": 2})
 
 
 @pytest.mark.parametrize("kept", [{"calls": 2, "usd": 0}, {"calls": 0, "usd": 0.95}])
@@ -82,7 +90,7 @@ def test_a_model_that_billed_past_its_worst_case_reserves_more_from_then_on():
         spend(ledger, receipt(0.6), worst=0.1)
 
 
-def test_a_guess_is_raised_to_the_dearest_call_so_far():
+def test_a_guess_is_raised_to_the_most_expensive_call_so_far():
     with pytest.raises(OutOfBudget):
         spend(Ledger(Budget(usd=1), [receipt(0.6)]), receipt(0.6), worst=0.01, is_guess=True)
 
@@ -96,8 +104,9 @@ def test_lost_tries_are_bounded_by_the_cap_on_calls_too():
     ledger = Ledger(Budget(calls=2))
     for _ in range(3):
         spend(ledger, lost(0))
-    with pytest.raises(OutOfBudget, match="3 tries that may be billed"):
+    with pytest.raises(OutOfBudget) as refused:
         spend(ledger, lost(0))
+    assert cap_of(refused) == ("budget.limit_lost", {"calls": 2, "lost": 3})
 
 
 def test_a_cached_reply_is_used_once_and_never_paid():
@@ -114,5 +123,6 @@ def test_one_model_without_a_price_leaves_the_total_unknown_but_not_the_others_s
 
 
 def test_the_minutes_include_those_before_a_resume():
-    with pytest.raises(OutOfBudget, match="1 minutes"):
+    with pytest.raises(OutOfBudget) as refused:
         Ledger(Budget(minutes=1), seconds_before=61).check_time()
+    assert cap_of(refused) == ("budget.limit_minutes", {"minutes": 1})

@@ -1,9 +1,13 @@
 import socket
 import sys
+from unittest.mock import MagicMock
 
 import pytest
 
+from promptvet.runs import tracking
 from promptvet.runs.tracking import launcher, viewer
+
+WRITERS = ("mirror", "traces")
 
 
 @pytest.fixture
@@ -24,3 +28,21 @@ def patience_with_mlflow(monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "600")
     monkeypatch.setattr(launcher, "FINISH_SECONDS", 1200)
     monkeypatch.setattr(viewer, "START_SECONDS", 600)
+
+
+@pytest.fixture
+def mlflow(monkeypatch):
+    """A fake in place of MLflow, for the modules that write it. Import those inside the test."""
+    fake = MagicMock()
+    client = fake.MlflowClient()
+    client.get_experiment_by_name.return_value = client.get_prompt.return_value = None
+    client.create_experiment.return_value = "7"
+    client.create_run.return_value.info.run_id = "run"
+    for name in ("mlflow", "mlflow.entities"):
+        monkeypatch.setitem(sys.modules, name, fake)
+    for name in WRITERS:
+        monkeypatch.delitem(sys.modules, f"promptvet.runs.tracking.{name}", raising=False)
+    yield fake
+    for name in WRITERS:
+        sys.modules.pop(f"promptvet.runs.tracking.{name}", None)
+        vars(tracking).pop(name, None)

@@ -1,36 +1,17 @@
 """With a fake in place of MLflow, so that nothing here can reach a workspace."""
 
 import importlib
-import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import pytest
 
 import promptvet
-from promptvet.runs import tracking
 from promptvet.runs.journal.store import open_journal
 from promptvet.runs.tracking.launcher import prompt_name
 from support import right_when, tickets
 
 NAMES = {"experiment": "/Shared/router", "prompt": "main.default.router"}
-WRITERS = ("mirror", "registry", "traces")
-
-
-@pytest.fixture
-def mlflow(monkeypatch):
-    fake = MagicMock()
-    client = fake.MlflowClient()
-    client.get_experiment_by_name.return_value = client.get_prompt.return_value = None
-    client.create_experiment.return_value = "7"
-    client.create_run.return_value.info.run_id = "run"
-    for name in ("mlflow", "mlflow.entities"):
-        monkeypatch.setitem(sys.modules, name, fake)
-    yield fake
-    for name in WRITERS:
-        sys.modules.pop(f"promptvet.tracking.{name}", None)
-        vars(tracking).pop(name, None)
 
 
 def search(project, **names):
@@ -97,6 +78,8 @@ def test_a_name_that_is_a_path_still_serves(project):
 
 def test_the_prompts_name_can_be_added_after_the_run(project, mlflow):
     assert "tracking.prompt" in search(project, experiment="/Shared/router").err
+    (warning,) = [warning for warning in promptvet.show().warnings if warning.kind == "warning.cannot_register"]
+    assert warning.arguments["problem"].kind == "warning.databricks_name"
     ran = project.run("export", "--to", "out")
     assert (ran.code, Path("out/prompt.md").exists()) == (0, True)
     assert "tracking.prompt" in ran.err

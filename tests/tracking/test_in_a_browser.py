@@ -14,7 +14,7 @@ pytestmark = pytest.mark.mlflow
 
 # MLflow's pages are heavy. Only a failing test waits this long.
 PATIENCE_MS = 400_000
-PATIENT_UI = "from promptvet.tracking import viewer; viewer.START_SECONDS = 600"
+PATIENT_UI = "from promptvet.runs.tracking import viewer; viewer.START_SECONDS = 600"
 WHY = 'correct: expected "billing", got "unsure"'
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from promptvet.results import Summary, TrialResult
 from promptvet.runs.journal.store import open_journal
 from promptvet.runs.tracking import layout
-from promptvet.runs.tracking.layout import ranked, standings
-from promptvet.runs.tracking.traces import to_trace
+from promptvet.runs.tracking.layout import rank_trials, ranked_trials
+from promptvet.runs.tracking.traces import choose_traces
 from searching import with_every_proposer
 from support import Raw, right_when, tickets
 
@@ -26,18 +26,18 @@ def in_order(found):
 
 def test_the_winner_leads_even_a_replaced_trial_with_a_higher_score():
     trials = [trial(0, 0.2, kept=True), trial(1, 0.9, kept=True), trial(2, 1, cases=16), trial(3, 0.8, kept=True)]
-    assert in_order(ranked(trials, 3, 3, 0)) == [(3, "winner"), (1, "replaced"), (0, "baseline"), (2, "dropped")]
+    assert in_order(rank_trials(trials, 3, 3, 0)) == [(3, "winner"), (1, "replaced"), (0, "baseline"), (2, "dropped")]
 
 
 def test_a_perfect_score_on_the_few_cases_without_an_error_does_not_lead():
     trials = [trial(0, 0.6, kept=True), trial(1, 1, errors=24), trial(2, 0.5)]
-    assert [number for number, _ in in_order(ranked(trials, None, 0, 0))] == [0, 2, 1]
+    assert [number for number, _ in in_order(rank_trials(trials, None, 0, 0))] == [0, 2, 1]
 
 
 @given(st.lists(st.tuples(st.floats(0, 1), st.sampled_from([16, 32, 40])), max_size=20))
 def test_no_score_on_fewer_cases_outranks_one_on_more(others):
     trials = [trial(0, 0, kept=True), *(trial(number, *each) for number, each in enumerate(others, 1))]
-    order = sorted(ranked(trials, None, 0, 0), key=lambda each: each.rank)
+    order = sorted(rank_trials(trials, None, 0, 0), key=lambda each: each.rank)
     cases = [each.trial.summary.cases for each in order]
     assert cases == sorted(cases, reverse=True)
     assert [each.rank for each in order] == list(range(1, len(trials) + 1))
@@ -47,9 +47,9 @@ def latest():
     """The latest run's trials as MLflow lists them, and its traces."""
     with open_journal() as journal:
         run = journal.run(journal.run_ids()[0])
-        found = standings(journal, run)
-    entries = [layout.of_trial(run, each, "parent") for each in sorted(found, key=lambda each: each.rank)]
-    sides = {each.side for each in to_trace(run, found)} if run.result else set()
+        found = ranked_trials(journal, run)
+    entries = [layout.trial_run(run, each, "parent") for each in sorted(found, key=lambda each: each.rank)]
+    sides = {each.side for each in choose_traces(run, found)} if run.result else set()
     return SimpleNamespace(entries=entries, names=[each.name for each in entries], sides=sides)
 
 

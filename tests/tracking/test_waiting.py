@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 STAND_IN = """
 import sys, time
 from pathlib import Path
-from promptvet.journal.store import Journal
+from promptvet.runs.journal.store import Journal
 run = sys.stdin.read().split()[0]
 for item in ("run", "trials", "complete"):
     while not Path(item).exists():

@@ -1,8 +1,9 @@
-"""`validate`: checks everything before a run, says what it can cost and show, and pings its models."""
+"""`validate`: checks everything before a run, says what it can cost and confirm, and pings its models."""
 
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from os import PathLike
+from typing import Literal
 
 from promptvet.cases.fields import Simulated, steps_of
 from promptvet.config.settings import Budget
@@ -13,39 +14,19 @@ from promptvet.models.gateway import Gateway
 from promptvet.models.prices import Receipt
 from promptvet.notices import Notice, log_warning
 from promptvet.results import Ping, Validation
+from promptvet.runs.budget import min_search_calls, search_budget
 from promptvet.runs.experiment import Baseline, Experiment, Plan, claim_for
+from promptvet.runs.journal.store import past_runs
 from promptvet.runs.ledger import Ledger
-from promptvet.runs.preflight.estimate import Role, expected_cost, prices_of, roles_of
+from promptvet.runs.preflight.estimate import ModelRole, expected_cost, max_search_usd, model_prices, search_roles
 from promptvet.runs.preflight.loading import open_experiment
 from promptvet.runs.preflight.model_checks import check_generator
-from promptvet.runs.preflight.outlook import check_can_optimize, outlook_for
+from promptvet.runs.preflight.outlook import check_can_optimize, next_look, search_warnings
 from promptvet.runs.session import Watcher, Workers
+from promptvet.stats import smallest_gain, unseen_rate
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import Message
 from promptvet_metrics.tool_calls import calls_in
-
-
-def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validation:
-    """Raises InputError for a mistake. What stops only `optimize`, such as a small budget, shows in `ready_for`.
-
-    It calls no model, except with `ping`. That raises EvaluationError if one fails.
-    """
-    setup = open_experiment(experiment, searching=True)
-    plan = Plan(setup, claim_for(setup.settings), Baseline(setup.baseline))
-    more = {**asdict(expected_cost(setup)), "prices": prices_of(setup), "pings": ping_models(setup) if ping else []}
-    outlook = outlook_for(plan).model_copy(update=more)
-    try:
-        check_can_optimize(plan)
-    except InputError as error:
-        warnings = [Notice("warning.cannot_optimize", error=str(error)), *outlook.warnings]
-        return outlook.model_copy(update={"ready_for": "eval" if _is_for_eval(setup) else None, "warnings": warnings})
-    return outlook
-
-
-def _is_for_eval(setup: Experiment) -> bool:
-    """Whether the experiment, as it is written, has no search in mind."""
-    return bool(setup.settings.agent.recorded) or not setup.baseline.prompts or setup.settings.cases.holdout == 0
-
 
 # OpenAI refuses a JSON `response_format` unless the messages hold that word.
 SYSTEM: Message = {"role": "system", "content": "This tests a connection. Be brief, and use JSON only if you must."}
@@ -54,7 +35,62 @@ TOOL_QUESTION = "Call the tool {name} once, with made-up arguments. Then reply w
 TOOL_RESULT = '{"status": "ok"}'
 
 
-class _NoReplies:
+def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validation:
+    """Checks an experiment, and returns what a search of it can cost and confirm.
+
+    Raises InputError for a mistake. What stops only `optimize`, such as a small budget, shows in `ready_for`.
+    It calls no model, except with `ping`. That raises EvaluationError if one fails.
+    """
+    loaded = open_experiment(experiment, searching=True)
+    plan = Plan(loaded, claim_for(loaded.settings), Baseline(loaded.baseline))
+    pings = _ping_models(loaded) if ping else []
+    with past_runs() as past:
+        look = next_look(plan, past)
+    warnings = search_warnings(plan, look)
+
+    ready_for: Literal["optimize", "eval"] | None = "optimize"
+    try:
+        check_can_optimize(plan)
+    except InputError as error:
+        warnings.insert(0, Notice("warning.cannot_optimize", error=str(error)))
+        ready_for = "eval" if _is_for_eval(loaded) else None
+
+    cases = loaded.cases
+    independent_cases = len(set(cases.observations.values()))
+    expected = expected_cost(loaded)
+    return Validation(
+        name=loaded.source.name,
+        cases=len(cases.train) + len(cases.holdout),
+        train=len(cases.train),
+        holdout=len(cases.holdout),
+        lock=str(loaded.lock_path),
+        metrics=list(loaded.scoring.names),
+        vetoes=list(loaded.scoring.vetoes),
+        min_calls=min_search_calls(loaded),
+        max_calls=search_budget(loaded).calls or 0,
+        max_usd=max_search_usd(loaded),
+        expected_calls=expected.calls,
+        expected_usd=expected.usd,
+        expected_from=expected.lengths_from,
+        prices=model_prices(loaded),
+        pings=pings,
+        alpha=look.alpha,
+        smallest_gain=smallest_gain(look.cases, look.alpha, plan.claim.bar),
+        veto_rate_bound=unseen_rate(independent_cases, look.alpha) if loaded.scoring.vetoes else None,
+        ready_for=ready_for,
+        warnings=list(warnings),
+    )
+
+
+def _is_for_eval(experiment: Experiment) -> bool:
+    """Returns whether the experiment, as it is written, has no search in mind."""
+    settings = experiment.settings
+    return bool(settings.agent.recorded) or not experiment.baseline.prompts or settings.cases.holdout == 0
+
+
+class _NoCache:
+    """A reply store that keeps nothing, so that a ping always reaches its model and leaves no record."""
+
     def find_reply(self, key: str, run: str) -> None:
         return None
 
@@ -65,70 +101,92 @@ class _NoReplies:
         return {}
 
 
-def ping_models(setup: Experiment) -> list[Ping]:
-    """Raises EvaluationError, which names every model that failed."""
-    pings, failures, ledger = [], [], Ledger(Budget(usd=setup.settings.budget.usd))
-    roles: list[Role | None] = [*roles_of(setup)]
-    # It is in no search, so only here is it one of the roles.
-    if alias := setup.settings.generator:
-        check_generator(setup.source)
-        roles.append(Role("generator", alias, setup.settings.endpoint(alias), setup.settings.endpoint(alias).params))
-    if setup.settings.agent.is_own and not setup.settings.agent.recorded and not setup.settings.model:
-        roles.insert(0, None)
-    for role in roles:
-        alias, name = (role.alias, role.name) if role else (None, "agent")
-        # A gateway each, since one sends nothing more after a lasting fault.
-        with closing(Gateway(setup.source, ledger, _NoReplies(), "ping", reuse=False, warn=log_warning)) as gateway:
+def _ping_models(experiment: Experiment) -> list[Ping]:
+    """Calls each model once in each of its roles. Raises EvaluationError, which names every one that failed."""
+    ledger = Ledger(Budget(usd=experiment.settings.budget.usd))
+    pings = []
+    failures = []
+    for role in _roles_to_ping(experiment):
+        # A gateway for each, since one sends nothing more after a permanent error.
+        with closing(Gateway(experiment.source, ledger, _NoCache(), "ping", reuse=False, warn=log_warning)) as gateway:
             try:
-                replies = _ask(setup, role, gateway, ledger)
+                replies = _ping(experiment, role, gateway, ledger)
             except (CaseError, EvaluationError) as error:
-                who = f'Model "{alias}"' if alias else "The agent"
-                failures.append(f"{who} failed{f' as the {name}' * bool(alias)}: {str(error).removeprefix(f'{who}: ')}")
+                failures.append(_describe_failure(role, error))
                 continue
-        (share,) = [each for each in ledger.spent().shares if (each.role, each.model) == (name, alias)]
-        latency_ms = round(sum(each.latency_ms or 0 for each in replies), 1)
+        name, alias = (role.name, role.alias) if role else ("agent", None)
+        (share,) = [share for share in ledger.spent().shares if (share.role, share.model) == (name, alias)]
+        latency_ms = round(sum(reply.latency_ms or 0 for reply in replies), 1)
         pings.append(Ping(model=alias, role=name, calls=share.calls, latency_ms=latency_ms, usd=share.usd))
     if failures:
         raise EvaluationError("\n".join(failures))
     return pings
 
 
-def _ask(setup: Experiment, role: Role | None, gateway: Gateway, ledger: Ledger) -> list[Transcript]:
-    agent = setup.settings.agent
+def _roles_to_ping(experiment: Experiment) -> list[ModelRole | None]:
+    """Returns the search's roles and the generator's. None is the user's own agent, where it names no model."""
+    settings = experiment.settings
+    roles: list[ModelRole | None] = []
+    if settings.agent.is_own and not settings.agent.recorded and not settings.model:
+        roles.append(None)
+    roles += search_roles(experiment)
+    if settings.generator:
+        check_generator(experiment.source)
+        model = settings.endpoint(settings.generator)
+        roles.append(ModelRole("generator", settings.generator, model, model.params))
+    return roles
+
+
+def _describe_failure(role: ModelRole | None, error: Exception) -> str:
+    who = f'Model "{role.alias}"' if role else "The agent"
+    # The gateway's own errors already start with who it was.
+    cause = str(error).removeprefix(f"{who}: ")
+    return f"{who} failed as the {role.name}: {cause}" if role else f"{who} failed: {cause}"
+
+
+def _ping(experiment: Experiment, role: ModelRole | None, gateway: Gateway, ledger: Ledger) -> list[Transcript]:
+    """Makes the smallest call that a role allows, and returns the replies."""
+    agent = experiment.settings.agent
     if not role or (role.name == "agent" and agent.is_own):
-        # Only the user's agent knows how it calls the model, so it gets a real train case.
-        candidate = replace(setup.baseline, model=role.alias if role else None)
-        with ExitStack() as stack:
-            cast, case = Workers(setup, gateway, ledger, Watcher(), stack).evaluator, setup.cases.train[0]
-            state, asked = cast.fresh_state(case) if cast.fresh_state else None, steps_of(case)[0]
-            if isinstance(case, Simulated):
-                asked = case.for_agent(case.messages if case.input else [said_by("user", greeting(case))])
-            return [cast.agent.run(candidate, asked, 0, state)]
+        return [_ping_own_agent(experiment, role.alias if role else None, gateway, ledger)]
     if role.name == "embedder":
         return [gateway.compare(role.alias, [QUESTION, TOOL_QUESTION])]
     if role.name == "agent" and agent.tools:
-        return _tool_round_trip(setup, role, gateway)
+        return _ping_with_tools(experiment, role, gateway)
     reply = gateway.chat(role.alias, [SYSTEM, {"role": "user", "content": QUESTION}], role.params, role=role.name)
-    _check_whole(reply, role)
+    _check_not_truncated(reply, role)
     return [reply]
 
 
-def _tool_round_trip(setup: Experiment, role: Role, gateway: Gateway) -> list[Transcript]:
-    """The model is given the experiment's tools, and none of them is run."""
-    tools = setup.settings.agent.tools
-    params = role.params | {"tools": [each.declared() for each in tools]}
+def _ping_own_agent(experiment: Experiment, alias: str | None, gateway: Gateway, ledger: Ledger) -> Transcript:
+    """Runs the user's agent on a real train case, since only it knows how it calls the model."""
+    case = experiment.cases.train[0]
+    first_step = steps_of(case)[0]
+    if isinstance(case, Simulated):
+        first_step = case.for_agent(case.messages if case.input else [said_by("user", greeting(case))])
+    with ExitStack() as stack:
+        evaluator = Workers(experiment, gateway, ledger, Watcher(), stack).evaluator
+        state = evaluator.fresh_state(case) if evaluator.fresh_state else None
+        return evaluator.agent.run(replace(experiment.baseline, model=alias), first_step, 0, state)
+
+
+def _ping_with_tools(experiment: Experiment, role: ModelRole, gateway: Gateway) -> list[Transcript]:
+    """Has the model call one of the experiment's tools and read a result. No tool is run."""
+    tools = experiment.settings.agent.tools
+    params = role.params | {"tools": [tool.declared() for tool in tools]}
     messages = [SYSTEM, {"role": "user", "content": TOOL_QUESTION.format(name=tools[0].name)}]
     first = gateway.chat(role.alias, messages, params, role=role.name)
-    if not (calls := calls_in(first.messages)):
-        _check_whole(first, role)
-        log_warning(Notice("warning.no_tool_call", alias=str(role.alias)))
+    calls = calls_in(first.messages)
+    if not calls:
+        _check_not_truncated(first, role)
+        log_warning(Notice("warning.no_tool_call", alias=role.alias))
         return [first]
     results = [{"role": "tool", "tool_call_id": call.id, "content": TOOL_RESULT} for call in calls]
     messages += [{**first.messages[0], "content": first.output or None}, *results]
     return [first, gateway.chat(role.alias, messages, unforced(params), role=role.name)]
 
 
-def _check_whole(reply: Transcript, role: Role) -> None:
-    """The model under test may have a limit that only fits a label, but must get as far as one."""
+def _check_not_truncated(reply: Transcript, role: ModelRole) -> None:
+    # The model under test may have a limit that only fits a label, but must get as far as one.
     if reply.truncated and not (role.name == "agent" and reply.output.strip()):
         raise CaseError("even a short reply was cut short. Raise `max_tokens`, or have it think less.")

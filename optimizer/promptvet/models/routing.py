@@ -15,7 +15,7 @@ from promptvet.models.apis import chat
 from promptvet.models.backend import MALFORMED, Backend, Embedder, Json, max_tokens
 from promptvet.models.command import CommandModel
 from promptvet.models.server import Http, Provider, Server
-from promptvet.notices import Warn, log_warning
+from promptvet.notices import Warn
 
 # A reasoning model can think for minutes, and a reply that is given up on is still billed.
 DEFAULT_TIMEOUT_SECONDS = 600
@@ -127,7 +127,7 @@ def output_limit(model: Model, params: Json) -> int | None:
     return provider.api.output_limit(model_id(model), params) if provider else max_tokens(params)
 
 
-def obstacles(model: Model, params: Json, warn: Warn = log_warning) -> Iterator[str]:
+def obstacles(model: Model, params: Json, warn: Warn) -> Iterator[str]:
     """Yields whatever would stop the first call to a chat model, each with its fix.
 
     A parameter that would only be dropped or changed is no obstacle, and goes to `warn`.
@@ -146,7 +146,7 @@ def obstacles(model: Model, params: Json, warn: Warn = log_warning) -> Iterator[
         yield from _param_obstacles(provider, model_id(model), params, warn)
 
 
-def embedder_obstacles(model: Model) -> Iterator[str]:
+def embedder_obstacles(model: Model, warn: Warn) -> Iterator[str]:
     """Yields whatever would stop the first call to an embedding model, each with its fix."""
     provider = provider_of(model)
     if model.command:
@@ -159,7 +159,7 @@ def embedder_obstacles(model: Model) -> Iterator[str]:
     elif provider and provider.api is not chat:
         yield f"{_prefix(model)}/ has no OpenAI-style /embeddings. Give the `base_url` of a server that does."
     else:
-        yield from obstacles(model, {})
+        yield from obstacles(model, {}, warn)
 
 
 def key_obstacle(variables: list[str]) -> str | None:

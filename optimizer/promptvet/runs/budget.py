@@ -1,8 +1,14 @@
-"""A run's budget: how many calls a case takes, and how they are divided between the search and the confirmation."""
+"""The budget: how a run's calls are divided between the search and the confirmation.
+
+It starts from a forecast of the calls that one case takes. That gives the smallest budget that a search accepts, and
+the first reserve for the confirmation. As the search runs, `Allowance` corrects the reserve by what it observes.
+
+A "scoring" is one candidate run and scored on one case. The confirmation takes two for each held-out case.
+"""
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 from statistics import fmean
@@ -16,7 +22,7 @@ from promptvet.notices import Notice
 from promptvet.records import Evaluation, Work
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.session import Session
-from promptvet.search.strategy import Strategy
+from promptvet.search.strategies import strategy_for
 from promptvet.search.task import LOCAL_PROPOSER_TOKENS, PROPOSER_TOKENS
 from promptvet.stats import stratified
 from promptvet_metrics import Case, Transcript
@@ -24,91 +30,253 @@ from promptvet_metrics.grading import VETO_JUDGINGS, judged_in
 from promptvet_metrics.records import Message, labels_of
 from promptvet_metrics.text import embedding_calls
 
+DEFAULT_CALLS = 2000
+MAX_SEARCH_CASES = 300
+TYPICAL_TURNS = 3
+# Judges cost calls, so with them the fixed refusal is scored on a sample of this size.
+JUDGED_REFUSALS = 16
 # Calls, costs and times are estimated from train cases, and the held-out ones may need more.
 SAFETY = 1.5
-TYPICAL_TURNS = 3
-# Judges cost calls, so with them the refusal is scored on a sample.
-JUDGED_REFUSALS = 16
+# A leader that was measured is given up only if its confirmation does not fit with this much to spare.
+MIN_SAFETY = 1.15
 
 
 @dataclass(frozen=True)
 class CaseCalls:
-    """Calls for one case.
+    """A forecast of the calls that one scoring takes.
 
-    `usual` is the average. `vetoed` is the average when judged vetoes fail and are judged again, and `judges` is the
-    judges' part of that. `most` is the worst case of the dearest case. A simulated `user`'s calls count with the
-    agent's, and the `embedder`'s with the judges'.
+    A simulated user's calls count with the agent's, and the embedder's with the judges'.
+
+    Attributes:
+        usual: The mean over the cases.
+        with_rejudging: The mean if every judged veto fails, and so is judged again.
+        judges: The judges' part of `with_rejudging`.
+        worst_case: The most that any case can take.
+        user: The simulated user's part of either mean.
+        embedder: The embedder's part of either mean.
     """
 
     usual: float
-    vetoed: float
+    with_rejudging: float
     judges: float
-    most: float
-    user: float = 0
-    embedder: float = 0
+    worst_case: float
+    user: float
+    embedder: float
 
     @property
     def usual_agent(self) -> float:
-        return self.vetoed - self.judges
+        """The agent's part of `usual`."""
+        return self.with_rejudging - self.judges
 
     @property
     def usual_judges(self) -> float:
+        """The judges' part of `usual`."""
         return self.usual - self.usual_agent
 
     def to_judge_refusals(self, train_cases: int) -> float:
+        """Returns the calls that it takes to find out whether a fixed refusal scores as well as the baseline."""
         return min(train_cases, JUDGED_REFUSALS) * self.judges
 
     def to_reserve(self, observed: float = 0) -> float:
-        return min(self.most, max(self.vetoed, SAFETY * max(self.usual, observed)))
+        """Returns the calls to keep for one held-out scoring, given those `observed` for one on train."""
+        return min(self.worst_case, max(self.with_rejudging, SAFETY * max(self.usual, observed)))
 
 
 def calls_per_case(settings: Settings, scoring: Scoring, train: Sequence[Case]) -> CaseCalls:
-    """From the train cases alone, so that the held-out ones change nothing in the search."""
-    cases, repeat = [_calls(settings, scoring, case) for case in train], settings.run.repeat
-    keys = ("usual", "vetoed", "judges", "user", "embedder")
-    means = {key: repeat * fmean(getattr(each, key) for each in cases) for key in keys}
-    return CaseCalls(**means, most=repeat * max(each.most for each in cases))
+    """Returns the forecast for one scoring, with its repeats.
+
+    It is from the train cases alone, so that the held-out ones change nothing in the search.
+    """
+    forecasts = [_calls_for(case, settings, scoring) for case in train]
+    repeat = settings.run.repeat
+    return CaseCalls(
+        usual=repeat * fmean(calls.usual for calls in forecasts),
+        with_rejudging=repeat * fmean(calls.with_rejudging for calls in forecasts),
+        judges=repeat * fmean(calls.judges for calls in forecasts),
+        worst_case=repeat * max(calls.worst_case for calls in forecasts),
+        user=repeat * fmean(calls.user for calls in forecasts),
+        embedder=repeat * fmean(calls.embedder for calls in forecasts),
+    )
 
 
 def typical_turns(settings: Settings) -> int:
-    """Of a simulated conversation. A run goes by what it sees, once the baseline is scored."""
+    """Returns the turns that a simulated conversation is taken to have, until the baseline has shown how many."""
     return min(TYPICAL_TURNS, settings.simulated_user.max_turns) if settings.simulated_user else 1
 
 
+def has_tool_loop(settings: Settings) -> bool:
+    """Returns whether the agent is the built-in one that calls tools, and so may take several calls for a turn."""
+    return settings.agent.kind == "tools" and bool(settings.agent.tools)
+
+
+def search_budget(experiment: Experiment) -> Budget:
+    """Returns the experiment's budget, with a default cap on calls if it sets none."""
+    budget = experiment.settings.budget
+    return budget.model_copy(update={"calls": budget.calls or DEFAULT_CALLS})
+
+
+def search_cases(experiment: Experiment) -> list[Case]:
+    """Returns the cases that a search scores on: all of train, or a stratified sample of a large set."""
+    train = experiment.cases.train
+    if len(train) <= MAX_SEARCH_CASES:
+        return train
+    labels = labels_of(train)
+    return stratified(train, lambda case: labels[case.id], Random(experiment.settings.search.seed))[:MAX_SEARCH_CASES]
+
+
 def proposer_tokens(settings: Settings) -> int:
-    """The longest request that the proposer is sent."""
+    """Returns the length of the longest request that the proposer is sent."""
     is_small = settings.proposer_model and is_local(settings.endpoint(settings.proposer_model))
     return settings.search.proposer_tokens or (LOCAL_PROPOSER_TOKENS if is_small else PROPOSER_TOKENS)
 
 
-def _calls(settings: Settings, scoring: Scoring, case: Case) -> CaseCalls:
-    steps, usual, vetoed, embedder = steps_of(case), 0, 0, 0
-    for step in steps:
-        for name, metric in scoring.metrics_for(step).items():
-            judged = judged_in(name, metric, step).values()
-            calls = sum(each.questions * len(each.panel(settings.judge_models)) for each in judged)
-            usual += calls
-            vetoed += calls * (VETO_JUDGINGS if metric.veto else 1)
-            embedder += embedding_calls(metric, step)
-    usual, vetoed = usual + embedder, vetoed + embedder
-    turns = most_turns = len(steps)
-    user = most_user = 0
-    if isinstance(case, Simulated) and settings.simulated_user:
-        turns, most_turns = typical_turns(settings), settings.simulated_user.max_turns
-        user, most_user = case.user_calls(turns), case.user_calls(most_turns)
-    loops = settings.agent.kind == "tools" and settings.agent.tools
-    # Most turns of a simulated conversation only ask or tell, and use no tool.
-    tool_turns = 0 if not loops or settings.agent.max_steps == 1 else 1 if user else turns
-    agent = user + turns + tool_turns
-    longest = most_user + most_turns * (settings.agent.max_steps if loops else 2 if settings.agent.judge else 1)
-    # A turn may be tried twice, and the baseline may have to answer it too.
-    again = 3 if isinstance(case, Conversation) and (usual or any(turn.correction for turn in case.turns)) else 1
-    return CaseCalls(agent + usual, agent + vetoed, vetoed, again * (longest + 2 * vetoed), user, embedder)
+def min_search_calls(experiment: Experiment) -> int:
+    """Returns the calls that cover the baseline, one round of search and the confirmation."""
+    train = len(search_cases(experiment))
+    calls = calls_per_case(experiment.settings, experiment.scoring, experiment.cases.train)
+    one_round = strategy_for(experiment.settings.search).least_scorings(train, len(experiment.variants))
+    on_train = calls.with_rejudging * (train + one_round) + calls.to_judge_refusals(train)
+    confirmation = 2 * len(experiment.cases.holdout) * calls.to_reserve(calls.with_rejudging)
+    return math.ceil(on_train) + math.ceil(confirmation)
+
+
+def check_search_budget(experiment: Experiment) -> None:
+    """Raises InputError if the cap on calls is below `min_search_calls`."""
+    calls = search_budget(experiment).calls
+    needed = min_search_calls(experiment)
+    if calls and calls < needed:
+        place = experiment.source.place("budget", "calls")
+        raise InputError(Notice("budget.too_small", place=place, calls=calls, needed=needed))
+
+
+class Allowance:
+    """The search's runner: it scores on train cases, and keeps back from the budget what the confirmation will need.
+
+    The first candidate that it scores must be the baseline. Call `release` when the search is over.
+    """
+
+    def __init__(self, session: Session) -> None:
+        experiment = session.experiment
+        settings = experiment.settings
+        self._session = session
+        self._ledger = session.ledger
+        self._forecast = calls_per_case(settings, experiment.scoring, experiment.cases.train)
+        # By their number alone, so that the held-out cases' content changes nothing in the search.
+        self._held_out_scorings = 2 * len(experiment.cases.holdout)
+        # Only in the built-in tool loop, and with a simulated user, does the candidate decide the number of calls.
+        self._calls_vary = has_tool_loop(settings) or bool(settings.simulated_user)
+        self._finalist_cost = _FinalistCost(counts_calls=self._calls_vary)
+
+        self._scorings = 0
+        self._calls_of_scorings = 0
+        self._baseline_calls_per_scoring = 0.0
+        self._usd_per_scoring = 0.0
+        self._seconds_per_scoring = 0.0
+        self._reserved_calls = math.ceil(self._held_out_scorings * self._forecast.to_reserve())
+        self._ledger.set_aside(self._reserved_calls, usd=0)
+
+    def score(self, work: Work, phase: str = "search") -> list[Evaluation]:
+        """Returns each candidate's results on its cases, and corrects the reserve by what they took.
+
+        Raises OutOfBudget rather than spend the reserve, or let a candidate finish that could not be confirmed.
+        """
+        ledger = self._ledger
+        started = time.monotonic()
+        usd_before = ledger.used.usd
+        used_before = ledger.used.calls
+        paid_before = ledger.paid.calls
+        evaluations = self._session.evaluate(phase, work, ask_again=lambda attempt: attempt.outage)
+
+        scorings = sum(len(cases) for _, cases in work)
+        if scorings:
+            self._observe_usd(evaluations, (ledger.used.usd - usd_before) / scorings)
+            self._observe_calls(evaluations, scorings, ledger.used.calls - used_before)
+            self._keep_back(evaluations)
+        # Cached replies take no time, so they say nothing of the pace.
+        if new_calls := ledger.paid.calls - paid_before:
+            self._observe_seconds((time.monotonic() - started) / min(scorings, new_calls))
+        return evaluations
+
+    def remaining(self) -> int:
+        """Returns how many more scorings the search can afford, under the tightest of the budget's caps."""
+        ledger = self._ledger
+        budget = ledger.budget
+        assert budget.calls
+        calls = budget.calls - ledger.used.calls - self._calls_to_confirm(SAFETY)
+        observed_calls = self._calls_of_scorings / max(1, self._scorings)
+        limits = [calls / max(self._forecast.usual, observed_calls)]
+        if budget.usd and self._usd_per_scoring:
+            usd = budget.usd - ledger.used.usd - ledger.max_reservation
+            limits.append(usd / self._usd_per_scoring - self._held_out_scorings * SAFETY)
+        if budget.minutes and self._seconds_per_scoring:
+            limits.append(ledger.seconds_left() / self._seconds_per_scoring / SAFETY - self._held_out_scorings)
+        return math.floor(min(limits))
+
+    def ask_proposer(self, requests: Sequence[list[Message]]) -> list[Transcript | str]:
+        """Returns the proposer's reply to each request, or the reason why it gave none."""
+        gateway = self._session.gateway
+        alias = self._session.experiment.settings.proposer_model
+        assert alias
+        params = gateway.own_params(alias)
+
+        def ask(messages: list[Message]) -> Transcript | str:
+            try:
+                return gateway.chat(alias, messages, params, role="proposer")
+            except CaseError as error:
+                return str(error)
+
+        return self._session.pool.map(ask, requests)
+
+    def release(self) -> None:
+        """Frees the reserve, for the confirmation to spend."""
+        self._ledger.set_aside(calls=0, usd=0)
+
+    def _observe_usd(self, evaluations: Sequence[Evaluation], batch_mean: float) -> None:
+        means = [(evaluation.usd or 0) / len(evaluation.results) for evaluation in evaluations if evaluation.results]
+        self._usd_per_scoring = max(self._usd_per_scoring, batch_mean, *means)
+
+    def _observe_calls(self, evaluations: Sequence[Evaluation], scorings: int, calls: int) -> None:
+        self._scorings += scorings
+        self._calls_of_scorings += calls
+        per_scoring = calls / scorings
+        if self._calls_vary:
+            # The agent's calls are set aside candidate by candidate, so that a loser's do not shorten the search.
+            per_scoring += self._forecast.usual_agent - sum(map(_agent_calls, evaluations)) / scorings
+        self._baseline_calls_per_scoring = self._baseline_calls_per_scoring or per_scoring
+        of_both_sides = (self._baseline_calls_per_scoring + per_scoring) / 2
+        reserve = math.ceil(self._held_out_scorings * self._forecast.to_reserve(of_both_sides))
+        self._reserved_calls = max(self._reserved_calls, reserve)
+
+    def _observe_seconds(self, latest: float) -> None:
+        earlier = self._seconds_per_scoring
+        self._seconds_per_scoring = (earlier + latest) / 2 if earlier else latest
+
+    def _keep_back(self, evaluations: Sequence[Evaluation]) -> None:
+        """Sets the reserve aside. Warns if it no longer fits, and raises OutOfBudget if a candidate has finished."""
+        ledger = self._ledger
+        budget = ledger.budget
+        has_finished = self._finalist_cost.add(evaluations)
+        calls = self._calls_to_confirm(MIN_SAFETY)
+        ledger.set_aside(calls, usd=self._held_out_scorings * self._usd_per_scoring * SAFETY)
+
+        lacks_calls = budget.calls and ledger.used.calls + calls > budget.calls and calls > self._reserved_calls
+        lacks_usd = budget.usd and ledger.used.usd + self._held_out_scorings * self._finalist_cost.usd > budget.usd
+        if lacks_calls or (has_finished and lacks_usd):
+            warning = Notice("warning.cannot_confirm")
+            self._session.warn(warning)
+            if has_finished:
+                raise OutOfBudget(warning)
+
+    def _calls_to_confirm(self, safety: float) -> int:
+        """Returns the calls to keep. A batch's average would hide the one candidate in it that calls many tools."""
+        per_scoring = safety * (self._finalist_cost.calls + self._forecast.usual_judges)
+        per_scoring = min(self._forecast.worst_case, per_scoring)
+        return max(self._reserved_calls, math.ceil(self._held_out_scorings * per_scoring))
 
 
 @dataclass
-class _Seen:
-    """`lead` is the sum of its scores, less the baseline's on the same cases."""
+class _CandidateTotals:
+    """The sums over a candidate's cases so far. `lead` is that of its scores, less the baseline's on those cases."""
 
     cases: int = 0
     calls: int = 0
@@ -116,180 +284,86 @@ class _Seen:
     lead: float = 0
 
 
-class Contenders:
-    """`agent_calls` and `agent_usd` are the mean of the baseline and the dearest contender, which is one held-out pair.
+class _FinalistCost:
+    """What the agent would spend on one held-out scoring, if the most expensive likely finalist were confirmed.
 
-    A contender leads the baseline, or has been scored on every case. The first to be added is the baseline.
+    `calls` and `usd` are each the mean of that candidate's and the baseline's. A likely finalist leads the baseline,
+    or has been scored on every case. `calls` stays 0 unless it `counts_calls`.
     """
 
-    def __init__(self, calls_in: Callable[[Evaluation], int] | None) -> None:
-        """`calls_in` is None unless the candidate decides how many calls a case takes."""
-        self.agent_calls = self.agent_usd = 0.0
-        self._calls_in = calls_in
+    def __init__(self, counts_calls: bool) -> None:
+        self.calls = 0.0
+        self.usd = 0.0
+        self._counts_calls = counts_calls
         self._baseline: Evaluation | None = None
-        self._seen: dict[str, _Seen] = {}
+        self._totals: dict[str, _CandidateTotals] = {}
 
-    def add(self, evaluations: list[Evaluation]) -> bool:
-        """Returns whether a candidate has now been scored on every case."""
-        baseline = self._baseline = self._baseline or evaluations[0]
-        finished = False
-        for each in (each for each in evaluations if each.results):
-            seen = self._seen.setdefault(each.candidate.id, _Seen())
-            seen.cases += len(each.results)
-            seen.calls += self._calls_in(each) if self._calls_in else 0
-            seen.usd += each.usd or 0
-            seen.lead += sum(one.score - baseline.results[case].score for case, one in each.results.items())
-            finished |= each is not baseline and seen.cases >= len(baseline.results)
-        contenders = [each for each in self._seen.values() if each.lead > 0 or each.cases >= len(baseline.results)]
-        first = self._seen[baseline.candidate.id]
-        self.agent_calls = (first.calls / first.cases + max(each.calls / each.cases for each in contenders)) / 2
-        self.agent_usd = (first.usd / first.cases + max(each.usd / each.cases for each in contenders)) / 2
-        return finished
+    def add(self, evaluations: Sequence[Evaluation]) -> bool:
+        """Adds new results, the baseline's first. Returns whether a candidate has now been scored on every case."""
+        self._baseline = baseline = self._baseline or evaluations[0]
+        all_cases = len(baseline.results)
+        has_finished = False
+        for evaluation in evaluations:
+            if not evaluation.results:
+                continue
+            totals = self._totals.setdefault(evaluation.candidate.id, _CandidateTotals())
+            totals.cases += len(evaluation.results)
+            totals.calls += _agent_calls(evaluation) if self._counts_calls else 0
+            totals.usd += evaluation.usd or 0
+            # Unlike in `compare`, the baseline's error is no tie here: to reserve too much is the safer mistake.
+            totals.lead += sum(
+                result.score - baseline.results[case_id].score for case_id, result in evaluation.results.items()
+            )
+            if evaluation is not baseline and totals.cases >= all_cases:
+                has_finished = True
+
+        likely = [totals for totals in self._totals.values() if totals.lead > 0 or totals.cases >= all_cases]
+        of_baseline = self._totals[baseline.candidate.id]
+        self.calls = (of_baseline.calls / of_baseline.cases + max(totals.calls / totals.cases for totals in likely)) / 2
+        self.usd = (of_baseline.usd / of_baseline.cases + max(totals.usd / totals.cases for totals in likely)) / 2
+        return has_finished
 
 
-def call_counter(settings: Settings) -> Callable[[Evaluation], int] | None:
-    """Only in the built-in tool loop, and with a simulated user, does the candidate decide the number of calls."""
-    loops = settings.agent.kind == "tools" and bool(settings.agent.tools)
-    return _calls_in if loops or settings.simulated_user else None
-
-
-def _calls_in(evaluation: Evaluation) -> int:
+def _agent_calls(evaluation: Evaluation) -> int:
     return sum(attempt.calls for result in evaluation.results.values() for attempt in result.attempts)
 
 
-DEFAULT_CALLS = 2000
-MOST_TRAIN = 300
-# A leader that was measured is given up only if its confirmation does not fit with this much to spare.
-LEAST_SAFETY = 1.15
+def _calls_for(case: Case, settings: Settings, scoring: Scoring) -> CaseCalls:
+    """Returns the forecast for one attempt at one case."""
+    judging = 0
+    rejudging = 0
+    embedding = 0
+    for step in steps_of(case):
+        for name, metric in scoring.metrics_for(step).items():
+            judged_metrics = judged_in(name, metric, step).values()
+            calls = sum(judged.questions * len(judged.panel(settings.judge_models)) for judged in judged_metrics)
+            judging += calls
+            rejudging += calls * VETO_JUDGINGS if metric.veto else calls
+            embedding += embedding_calls(metric, step)
+    judging += embedding
+    rejudging += embedding
+
+    turns = max_turns = len(steps_of(case))
+    user_calls = max_user_calls = 0
+    if isinstance(case, Simulated) and settings.simulated_user:
+        turns = typical_turns(settings)
+        max_turns = settings.simulated_user.max_turns
+        user_calls = case.user_calls(turns)
+        max_user_calls = case.user_calls(max_turns)
+
+    agent_calls = user_calls + turns
+    if has_tool_loop(settings) and settings.agent.max_steps > 1:
+        # A tool takes one more call. Most turns of a simulated conversation only ask or tell, and use none.
+        agent_calls += 1 if user_calls else turns
+
+    worst_case = max_user_calls + max_turns * _max_calls_per_turn(settings) + 2 * rejudging
+    if isinstance(case, Conversation) and (judging or any(turn.correction for turn in case.turns)):
+        # A turn may be tried twice, and the baseline may have to answer it too.
+        worst_case *= 3
+    return CaseCalls(agent_calls + judging, agent_calls + rejudging, rejudging, worst_case, user_calls, embedding)
 
 
-def search_budget(setup: Experiment) -> Budget:
-    budget = setup.settings.budget
-    return budget.model_copy(update={"calls": budget.calls or DEFAULT_CALLS})
-
-
-def search_cases(setup: Experiment) -> list[Case]:
-    """All train cases, or a stratified sample of a large set."""
-    train, labels = setup.cases.train, labels_of(setup.cases.train)
-    if len(train) <= MOST_TRAIN:
-        return train
-    return stratified(train, lambda case: labels[case.id], Random(setup.settings.search.seed))[:MOST_TRAIN]
-
-
-def least_calls(setup: Experiment, strategy: Strategy) -> int:
-    """The baseline, one round and the confirmation."""
-    train, calls = len(search_cases(setup)), calls_per_case(setup.settings, setup.scoring, setup.cases.train)
-    refusals = calls.to_judge_refusals(train)
-    confirmation = math.ceil(2 * len(setup.cases.holdout) * calls.to_reserve(calls.vetoed))
-    return (
-        math.ceil(calls.vetoed * (train + strategy.least_scorings(train, len(setup.variants))) + refusals)
-        + confirmation
-    )
-
-
-def check_budget(setup: Experiment, strategy: Strategy) -> None:
-    calls, needed = search_budget(setup).calls, least_calls(setup, strategy)
-    if calls and calls < needed:
-        raise InputError(
-            f"{setup.source.place('budget', 'calls')}: {calls} calls cannot cover the baseline, one round of search "
-            f"and the confirmation. Set it to at least {needed}."
-        )
-
-
-class Allowance:
-    """Scores on train for the search, and keeps back what the confirmation will need."""
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._ledger = session.ledger
-        self._calls = calls_per_case(
-            session.experiment.settings, session.experiment.scoring, session.experiment.cases.train
-        )
-        # By their number alone, so that the held-out cases' content changes nothing in the search.
-        self._held_out_scorings = 2 * len(session.experiment.cases.holdout)
-        self._usd_per_case = 0.0
-        self._seconds_per_case = 0.0
-        self._baseline_calls = 0.0
-        self._scored = 0
-        self._scoring_calls = 0
-        self._reserved_calls = math.ceil(self._held_out_scorings * self._calls.to_reserve())
-        self._calls_in = call_counter(session.experiment.settings)
-        self._contenders = Contenders(self._calls_in)
-        self._ledger.set_aside(self._reserved_calls, usd=0)
-
-    def score(self, work: Work, phase: str = "search") -> list[Evaluation]:
-        ledger = self._ledger
-        started, usd, used, paid = time.monotonic(), ledger.used.usd, ledger.used.calls, ledger.paid.calls
-        evaluations = self._session.evaluate(phase, work, ask_again=lambda attempt: attempt.outage)
-        if count := sum(len(cases) for _, cases in work):
-            each = [(one.usd or 0) / len(one.results) for one in evaluations if one.results]
-            self._usd_per_case = max(self._usd_per_case, (ledger.used.usd - usd) / count, *each)
-            self._scored += count
-            self._scoring_calls += ledger.used.calls - used
-            rate = (ledger.used.calls - used) / count
-            if self._calls_in:
-                # These calls are set aside candidate by candidate, so that a loser's do not shorten the search.
-                rate += self._calls.usual_agent - sum(map(self._calls_in, evaluations)) / count
-            self._baseline_calls = self._baseline_calls or rate
-            reserve = math.ceil(self._held_out_scorings * self._calls.to_reserve((self._baseline_calls + rate) / 2))
-            self._reserved_calls = max(self._reserved_calls, reserve)
-            self._keep_back(evaluations)
-        if paid < ledger.paid.calls:
-            latest = (time.monotonic() - started) / min(count, ledger.paid.calls - paid)
-            self._seconds_per_case = (self._seconds_per_case + latest) / 2 if self._seconds_per_case else latest
-        return evaluations
-
-    def _keep_back(self, evaluations: list[Evaluation]) -> None:
-        """Raises OutOfBudget rather than let a candidate finish its race, if it could not then be confirmed."""
-        ledger, budget, finished = self._ledger, self._ledger.budget, self._contenders.add(evaluations)
-        calls = self._calls_to_confirm(LEAST_SAFETY)
-        ledger.set_aside(calls, usd=self._held_out_scorings * self._usd_per_case * SAFETY)
-        short_of_calls = budget.calls and ledger.used.calls + calls > budget.calls and calls > self._reserved_calls
-        if short_of_calls or (finished and self._is_short_of_usd()):
-            self._session.warn(Notice("warning.cannot_confirm"))
-            if finished:
-                raise OutOfBudget(Notice("warning.cannot_confirm"))
-
-    def _calls_to_confirm(self, safety: float) -> int:
-        """A batch's average hides the one candidate in it that calls many tools."""
-        per_case = min(self._calls.most, safety * (self._contenders.agent_calls + self._calls.usual_judges))
-        return max(self._reserved_calls, math.ceil(self._held_out_scorings * per_case))
-
-    def _is_short_of_usd(self) -> bool:
-        needed, cap = self._held_out_scorings * self._contenders.agent_usd, self._ledger.budget.usd
-        return bool(cap and self._ledger.used.usd + needed > cap)
-
-    @property
-    def _observed_calls(self) -> float:
-        return self._scoring_calls / max(1, self._scored)
-
-    def remaining(self) -> int:
-        ledger, budget = self._ledger, self._ledger.budget
-        assert budget.calls
-        calls = budget.calls - ledger.used.calls - self._calls_to_confirm(SAFETY)
-        limits = [calls / max(self._calls.usual, self._observed_calls)]
-        if budget.usd and self._usd_per_case:
-            usd = budget.usd - ledger.used.usd - ledger.dearest_reservation
-            limits.append(usd / self._usd_per_case - self._held_out_scorings * SAFETY)
-        if budget.minutes and self._seconds_per_case:
-            limits.append(
-                (60 * budget.minutes - ledger.seconds) / self._seconds_per_case / SAFETY - self._held_out_scorings
-            )
-        return math.floor(min(limits))
-
-    def ask_proposer(self, requests: Sequence[list[Message]]) -> list[Transcript | str]:
-        session, settings = self._session, self._session.experiment.settings
-        alias = settings.proposer_model
-        assert alias
-        params = session.gateway.own_params(alias)
-
-        def ask(messages: list[Message]) -> Transcript | str:
-            try:
-                return session.gateway.chat(alias, messages, params, role="proposer")
-            except CaseError as error:
-                return str(error)
-
-        return session.pool.map(ask, requests)
-
-    def release(self) -> None:
-        self._ledger.set_aside(calls=0, usd=0)
+def _max_calls_per_turn(settings: Settings) -> int:
+    if has_tool_loop(settings):
+        return settings.agent.max_steps
+    return 2 if settings.agent.judge else 1

@@ -1,5 +1,6 @@
 cap: 'The next call could pass the cap of {cap}. Raise it in `budget`.'
 limit_calls: '{calls:d} calls'
 limit_lost: '{calls:d} calls, as {lost:d} tries that may be billed got no answer'
+limit_minutes: '{minutes:g} minutes'
 limit_usd: '{usd:g} USD, as it may cost {worst:.2g}'
 too_small: '{place}: {calls:d} calls cannot cover the baseline, one round of search and the confirmation. Set it to at least {needed:d}.'

@@ -48,6 +48,7 @@ tuned_on: 'Run {run} was tuned on {count:d} of these cases, which flatters it. T
 recorded: '{place}: recorded replies cannot change. Use `eval`, or a live agent.'
 no_prompt: '{place}: is required to optimise. Name your agent''s prompt file.'
 none_held_out: '{place}: no held-out case is left to confirm a gain on. Hold out cases that count for the objective and do not repeat a train case.'
+approve_drafts: 'Drafts serve train only: approve some that no run has used, with `promptvet review`.'
 more_room: '{model} was cut short at {tokens:,} tokens, so it is given more room.'
 temperature: '{model} takes a temperature of at most {most:g}, so it is sent that.'
 command_params: '`{command}` is a command, so it is not sent {params}. Use its own arguments.'

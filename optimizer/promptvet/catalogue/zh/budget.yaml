@@ -1,5 +1,6 @@
 cap: '下一次调用可能超出上限：{cap}。请在 `budget` 中调高。'
 limit_calls: '{calls:d} 次调用'
 limit_lost: '{calls:d} 次调用（有 {lost:d} 次可能计费的尝试没有得到回答）'
+limit_minutes: '{minutes:g} 分钟'
 limit_usd: '{usd:g} 美元（这次调用可能花费 {worst:.2g}）'
 too_small: '{place}：{calls:d} 次调用不够跑完基线、一轮搜索和确认。请至少设为 {needed:d}。'

@@ -48,6 +48,7 @@ tuned_on: '运行 {run} 在其中 {count:d} 条用例上调优过，得分偏乐
 recorded: '{place}：录制好的回复不会改变。请改用 `eval`，或接入可调用的智能体。'
 no_prompt: '{place}：做优化必须填写这一项。请指定智能体的提示词文件。'
 none_held_out: '{place}：没有可用于确认提升的留出用例。请留出一些计入目标值、且不与训练用例重复的用例。'
+approve_drafts: '草稿只用于训练：请用 `promptvet review` 批准一些还没被任何运行用过的草稿。'
 more_room: '{model} 的回复在 {tokens:,} 个 token 处被截断，已放宽上限。'
 temperature: '{model} 的 `temperature` 最高为 {most:g}，已按这个值发送。'
 command_params: '`{command}` 是命令行模型，收不到 {params}。请改用它自己的命令行参数。'

@@ -1,4 +1,7 @@
-"""Reads and checks the two sides of a `vet`: its challengers, and a baseline from a git revision."""
+"""The two sides of a comparison: the challengers that a `vet` is given, and a baseline from git or from saved scores.
+
+Each is read and checked here, before any call.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,201 +18,230 @@ from promptvet.config.prompts import Candidate, Content, parse_prompt, read_prom
 from promptvet.config.settings import Settings
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.hashing import digest
-from promptvet.notices import Notice
+from promptvet.notices import Notice, Warn, log_warning
 from promptvet.results import SavedScores
 from promptvet.runs.experiment import Experiment, Plan, SavedBaseline
 from promptvet.runs.preflight.case_checks import unfillable
-from promptvet.runs.preflight.model_checks import check_metrics, check_models
+from promptvet.runs.preflight.model_checks import check_metrics, model_problems
 from promptvet.verdict.baseline_file import BaselineFile, read_baseline_file, read_results
 from promptvet.verdict.decision import Claim
 from promptvet_metrics.rubrics import Pairwise
 
+# The cases, the metrics and the agent are today's, for both sides.
+KEYS_FROM_REVISION = ("prompt", "template", "model", "models", "params")
+SAVE_AGAIN = "save the old model's scores again, with `eval --split all --save-baseline`"
 
-def read_challengers(plan: Plan, own: Candidate, prompts: Sequence[str], models: Sequence[str]) -> dict[str, Candidate]:
-    """Returns every prompt on every model, by name. Either defaults to the experiment's `own`."""
-    setup = plan.experiment
-    problems, texts = Problems(), {}
-    for each in prompts:
+
+def read_challengers(
+    plan: Plan, current: Candidate, prompts: Sequence[str], models: Sequence[str], warn: Warn = log_warning
+) -> dict[str, Candidate]:
+    """Returns a challenger for each of the `prompts` on each of the `models`, by name.
+
+    `current` is the candidate that the experiment's files hold now. It stands in for a list that is empty, and is
+    itself a challenger to saved scores. Raises InputError with every mistake in either list.
+    """
+    experiment = plan.experiment
+    problems = Problems()
+    prompts_by_name = {}
+    for option in prompts:
         with problems.collect("--prompt"):
-            texts[each] = _prompts_with(setup, own, each)
+            prompts_by_name[option] = _read_prompt_option(experiment, current, option)
     for alias in models:
         with problems.collect():
-            _check_known(setup, alias)
-            check_model(setup, replace(own, model=alias), "--model")
+            _check_alias(experiment.settings, alias)
+            _check_model(experiment, replace(current, model=alias), "--model", warn)
     problems.raise_any()
-    own_name, challengers = ", ".join(setup.settings.prompt.values()), dict[str, Candidate]()
-    if plan.baseline.origin and not (models and _may_be_retired(plan, own)):
-        challengers[Notice("phrase.challenger", prompt=own_name, model=str(own.model)) if models else own_name] = own
-    choices: Sequence[str | None] = [*models] if models else [own.model]
-    for name, parts in (texts or {own_name: own.prompts}).items():
-        for model in choices:
-            if (candidate := Candidate(parts, model, own.params)) not in challengers.values():
-                challengers[Notice("phrase.challenger", prompt=name, model=str(model)) if models else name] = candidate
-    aliases = [each.model for each in (setup.baseline, *challengers.values()) if each.model]
-    search = setup.settings.search.model_copy(update={"models": aliases})
-    source = replace(setup.source, settings=setup.settings.model_copy(update={"search": search}))
-    check_metrics(source, setup.scoring)
+
+    def name_for(prompt: str, model: str | None) -> str:
+        return Notice("phrase.challenger", prompt=prompt, model=str(model)) if models else prompt
+
+    current_name = ", ".join(experiment.settings.prompt.values())
+    challengers: dict[str, Candidate] = {}
+    if plan.baseline.origin and not (models and _may_be_retired(plan, current)):
+        challengers[name_for(current_name, current.model)] = current
+    for name, parts in (prompts_by_name or {current_name: current.prompts}).items():
+        for model in models or [current.model]:
+            candidate = Candidate(parts, model, current.params)
+            if candidate not in challengers.values():
+                challengers[name_for(name, model)] = candidate
+
+    # A metric may need something of every model under test, such as its price.
+    aliases = [candidate.model for candidate in (experiment.baseline, *challengers.values()) if candidate.model]
+    search = experiment.settings.search.model_copy(update={"models": aliases})
+    check_metrics(_with_settings(experiment.source, search=search), experiment.scoring, warn)
     return challengers
 
 
-def check_model(setup: Experiment, candidate: Candidate, place: str) -> None:
-    """Raises InputError, about `place`, unless the candidate's model can be sent its parameters."""
-    settings = setup.settings.model_copy(update={"model": candidate.model, "params": candidate.params})
-    try:
-        check_models(replace(setup.source, settings=settings), searching=False)
-    except InputError as error:
-        raise InputError(*(each.replace(setup.source.place("model"), place) for each in error.problems)) from None
-
-
-def check_candidate(setup: Experiment, candidate: Candidate, files: Mapping[str, str]) -> None:
-    """Every case can fill its prompt, and that shows the model nothing of what is expected."""
-    source = replace(setup.source, settings=setup.settings.model_copy(update={"prompt": files}))
-    entries = [Entry(case, setup.cases.locations[case.id]) for case in setup.cases.all]
-    Problems(unfillable(source, candidate, entries)).raise_any()
-
-
-def _prompts_with(setup: Experiment, own: Candidate, option: str) -> dict[str, Content]:
-    """`option` is FILE or PART=FILE."""
-    part, named, file = option.partition("=")
-    if not named or (part not in own.prompts and Path(option).exists()):
-        if len(own.prompts) > 1:
-            raise InputError(f"write PART={option}, to say which it replaces. The parts are: {', '.join(own.prompts)}.")
-        (part,), file = own.prompts, option
-    if part not in own.prompts:
-        raise InputError(f'there is no part "{part}". {suggest(part, own.prompts, "parts")}')
-    content = read_prompt(Path(file), setup.settings.syntax)
-    if isinstance(content, str) != isinstance(own.prompts[part], str):
-        cause = f"of it and {setup.settings.prompt[part]}, one is text and the other a list of messages"
-        raise InputError(f"{file}: {cause}. Give them the same form.")
-    candidate = replace(own, prompts=own.prompts | {part: content})
-    check_candidate(setup, candidate, setup.settings.prompt | {part: str(Path(file).resolve())})
-    return candidate.prompts
-
-
-def _check_known(setup: Experiment, alias: str) -> None:
-    """The user's own agent takes any name, so a bare one passes where the experiment's `model` is one too."""
-    settings = setup.settings
-    takes_bare_names = settings.model and settings.model not in settings.models
-    if not alias.strip() or (not takes_bare_names and alias not in settings.models and "/" not in alias):
-        advice = f"{suggest(alias, settings.models, 'aliases')} Add it under `models`, or write provider/model."
-        raise InputError(f'--model: there is no model "{alias}". {advice}')
-
-
-def _may_be_retired(plan: Plan, own: Candidate) -> bool:
-    """Returns whether the saved scores may be of the experiment's own model, which then may no longer answer."""
-    saved = plan.baseline.origin and plan.baseline.origin.model
-    return not saved or not own.model or plan.experiment.settings.endpoint(own.model).name == saved
-
-
-OPTION = "--against"
-SAVE_AGAIN = "save the old model's scores again, with `eval --split all --save-baseline`"
-# The cases, the metrics and the agent are today's, for both sides.
-READ_FROM_REVISION = ("prompt", "template", "model", "models", "params")
-
-
-class Revision:
-    def __init__(self, experiment: Path, name: str) -> None:
-        """Raises InputError unless `name` is a commit of the repository that holds the experiment."""
-        self._name = name
-        why = f"{experiment} is in no git repository. Commit it, or give the other version with `--prompt`"
-        self._top = Path(Git(experiment.resolve().parent, OPTION).text("rev-parse", "--show-toplevel", why=why))
-        self._git = Git(self._top, OPTION)
-        why = f'there is no revision "{name}". Name a branch, tag or commit that this clone has fetched'
-        self.commit = self._git.text("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}", why=why)
-
-    def read(self, path: Path) -> str:
-        # The file itself may be a link, today or then, and git follows it as it was.
-        inner = path.parent.resolve() / path.name
-        if not inner.is_relative_to(top := self._top.resolve()):
-            raise InputError(f"{OPTION}: {path} is outside the git repository {top}. Move it in, and commit it.")
-        entry = f"{self.commit}:{inner.relative_to(top).as_posix()}\n"
-        header, _, content = self._git.run("cat-file", "--batch", "--follow-symlinks", text=entry).partition(b"\n")
-        if header.split()[-2:-1] != [b"blob"]:
-            raise InputError(f"{OPTION}: {path} is not in git as of {self._name}. Name a revision that has it.")
-        return decode(content[:-1], self.place(path))
-
-    def place(self, path: Path) -> Path:
-        return Path(f"{self._name}:{path}")
-
-
-def at_revision(setup: Experiment, name: str) -> tuple[Experiment, str]:
-    """Returns the experiment with the baseline that it had at a git revision, and that commit.
+def at_revision(experiment: Experiment, name: str, warn: Warn = log_warning) -> tuple[Experiment, str]:
+    """Returns the experiment with the baseline that it had at a git revision, and that revision's commit.
 
     A model whose alias has since been given to another, or removed, is added under an alias of its own. That is the
-    same at every revision, so what was seen against a winner stands after further commits.
+    same at every revision, so what was seen against a winner stands after further commits. Raises InputError if the
+    revision cannot be read, or its baseline cannot be run on today's cases.
     """
-    source, now = setup.source, setup.settings
-    revision = Revision(source.path, name)
+    source = experiment.source
+    revision = _GitRevision(source.path, name)
+    now = experiment.settings
     then = _settings_at(revision, source)
     if then.template != now.template:
         cause = f"`template` has changed since {name}, and both sides must be filled alike"
-        raise InputError(f"{OPTION}: {cause}. Commit the change of syntax by itself first.")
+        raise InputError(f"--against: {cause}. Commit the change of syntax by itself first.")
     if then.prompt.keys() - now.prompt.keys() or (now.agent.is_own and then.prompt.keys() != now.prompt.keys()):
         cause = f"the prompt's parts as of {name} ({', '.join(then.prompt) or 'none'}) are not today's"
-        raise InputError(f"{OPTION}: {cause}, and today's agent runs both sides. Name a later revision.")
+        raise InputError(f"--against: {cause}, and today's agent runs both sides. Name a later revision.")
+
     files = {part: source.folder / file for part, file in then.prompt.items()}
     prompts = {part: parse_prompt(revision.read(file), revision.place(file)) for part, file in files.items()}
     alias = then.model
-    if alias and _identity(then, alias) != _identity(now, alias):
-        model, alias = then.endpoint(alias), f"{then.endpoint(alias).name}@{digest(_identity(then, alias), 4)}"
-        source = replace(source, settings=now.model_copy(update={"models": now.models | {alias: model}}))
-    setup = replace(setup, source=source, baseline=Candidate(prompts, alias, then.params))
+    if alias and _model_identity(then, alias) != _model_identity(now, alias):
+        model = then.endpoint(alias)
+        alias = f"{model.name}@{digest(_model_identity(then, alias), 4)}"
+        source = _with_settings(source, models=now.models | {alias: model})
+    experiment = replace(experiment, source=source, baseline=Candidate(prompts, alias, then.params))
+
     problems = Problems()
-    with problems.collect(f"{OPTION} {name}"):
-        check_model(setup, setup.baseline, "model")
-        check_candidate(setup, setup.baseline, now.prompt)
+    with problems.collect(f"--against {name}"):
+        _check_model(experiment, experiment.baseline, "model", warn)
+        _check_prompts(experiment, experiment.baseline, now.prompt)
     problems.raise_any()
-    return setup, revision.commit
-
-
-def _settings_at(revision: Revision, source: Source) -> Settings:
-    place = revision.place(source.path)
-    written = parse_yaml(revision.read(source.path), place).value
-    keys = {key: written[key] for key in READ_FROM_REVISION if key in written} if isinstance(written, dict) else {}
-    try:
-        then = Settings.model_validate(keys | {"cases": "not read", "metrics": {}})
-    except ValidationError as error:
-        raise InputError(f"{place}: its `{error.errors()[0]['loc'][0]}` is not valid. Name another revision.") from None
-    if not then.prompt or not (then.model or source.settings.agent.is_own):
-        raise InputError(f"{place}: lacks a `prompt` or a `model`. Name another revision.")
-    return then
-
-
-def _identity(settings: Settings, alias: str) -> dict[str, Any]:
-    return settings.endpoint(alias).model_dump(include={"name", "base_url", "command"})
+    return experiment, revision.commit
 
 
 def read_saved_baseline(experiment: Experiment, claim: Claim, path: Path) -> SavedBaseline:
     """Reads saved scores as a baseline. Raises InputError unless they cover most train and most held-out cases."""
     file = read_baseline_file(path)
     _check_comparable(experiment, claim, file, path)
-    cases, objective = experiment.cases, experiment.scoring.objective
+    cases = experiment.cases
     lines = file.lines_for(cases.all)
     for name, side in (("train", cases.train), ("held-out", cases.holdout)):
         covered = sum(case.id in lines for case in side)
         if 2 * covered < len(side):
-            cause = (
-                f"has scores for only {covered} of the {len(side)} {name} cases; the rest are new, changed or left out"
-            )
-            raise InputError(f"{path}: {cause}. Restore the cases, or {SAVE_AGAIN}.")
+            cause = f"has scores for only {covered} of the {len(side)} {name} cases"
+            fix = f"Restore the cases, or {SAVE_AGAIN}"
+            raise InputError(f"{path}: {cause}; the rest are new, changed or left out. {fix}.")
+    objective = experiment.scoring.objective
     if any(lines[case.id].lacks_share(case, objective) for case in cases.all if case.id in lines):
         raise InputError(f"{path}: is of an older format, with no {objective.name}. Please {SAVE_AGAIN}.")
 
     # A checkout makes a file look new, so its time counts only if that is the earlier.
     day = min(date.fromtimestamp(path.stat().st_mtime), file.saved_on or date.max)
     origin = SavedScores(file=str(path), model=file.model, saved_on=day.isoformat(), days_old=(date.today() - day).days)
-    scores = digest({case_id: line.model_dump(exclude={"added"}) for case_id, line in sorted(file.cases.items())}, 8)
-    name = f"{file.model or 'the old model'} (saved scores {scores})"
+    scores = {case_id: line.model_dump(exclude={"added"}) for case_id, line in sorted(file.cases.items())}
+    name = f"{file.model or 'the old model'} (saved scores {digest(scores, 8)})"
     results = read_results(lines, cases.all, experiment.scoring, cases.identity, name)
     return SavedBaseline(results.candidate, results=results, covered=frozenset(lines), file=origin)
 
 
+def _read_prompt_option(experiment: Experiment, current: Candidate, option: str) -> dict[str, Content]:
+    """Returns the current prompt with one part replaced, as an `option` of the form FILE or PART=FILE says."""
+    settings = experiment.settings
+    part, equals_sign, file = option.partition("=")
+    if not equals_sign or (part not in current.prompts and Path(option).exists()):
+        if len(current.prompts) > 1:
+            parts = ", ".join(current.prompts)
+            raise InputError(f"write PART={option}, to say which it replaces. The parts are: {parts}.")
+        (part,) = current.prompts
+        file = option
+    if part not in current.prompts:
+        raise InputError(f'there is no part "{part}". {suggest(part, current.prompts, "parts")}')
+
+    content = read_prompt(Path(file), settings.syntax)
+    if isinstance(content, str) != isinstance(current.prompts[part], str):
+        cause = f"of it and {settings.prompt[part]}, one is text and the other a list of messages"
+        raise InputError(f"{file}: {cause}. Give them the same form.")
+    candidate = replace(current, prompts=current.prompts | {part: content})
+    _check_prompts(experiment, candidate, settings.prompt | {part: str(Path(file).resolve())})
+    return candidate.prompts
+
+
+def _check_prompts(experiment: Experiment, candidate: Candidate, files: Mapping[str, str]) -> None:
+    """Raises InputError unless every case can fill the candidate's prompt. `files` names each part's file."""
+    entries = [Entry(case, experiment.cases.locations[case.id]) for case in experiment.cases.all]
+    Problems(unfillable(_with_settings(experiment.source, prompt=files), candidate, entries)).raise_any()
+
+
+def _check_alias(settings: Settings, alias: str) -> None:
+    """Raises InputError unless a `--model` is an alias or has a provider."""
+    # The user's own agent takes any name, so a bare one passes where the experiment's `model` is one too.
+    takes_bare_names = settings.model and settings.model not in settings.models
+    is_known = takes_bare_names or alias in settings.models or "/" in alias
+    if not alias.strip() or not is_known:
+        advice = f"{suggest(alias, settings.models, 'aliases')} Add it under `models`, or write provider/model."
+        raise InputError(f'--model: there is no model "{alias}". {advice}')
+
+
+def _check_model(experiment: Experiment, candidate: Candidate, place: str, warn: Warn) -> None:
+    """Raises InputError, about `place`, unless the candidate's model can be sent its parameters."""
+    source = _with_settings(experiment.source, model=candidate.model, params=candidate.params)
+    model_problems(source, place, searching=False, warn=warn).raise_any()
+
+
+def _with_settings(source: Source, **changes: Any) -> Source:
+    return replace(source, settings=source.settings.model_copy(update=changes))
+
+
+def _may_be_retired(plan: Plan, current: Candidate) -> bool:
+    """Returns whether the saved scores may be of the experiment's own model, which then may no longer answer."""
+    saved_model = plan.baseline.origin and plan.baseline.origin.model
+    if not saved_model or not current.model:
+        return True
+    return plan.experiment.settings.endpoint(current.model).name == saved_model
+
+
+class _GitRevision:
+    """A commit of the repository that holds an experiment. Raises InputError if `name` is none."""
+
+    def __init__(self, experiment: Path, name: str) -> None:
+        self._name = name
+        why = f"{experiment} is in no git repository. Commit it, or give the other version with `--prompt`"
+        self._root = Path(Git(experiment.resolve().parent, "--against").text("rev-parse", "--show-toplevel", why=why))
+        self._git = Git(self._root, "--against")
+        why = f'there is no revision "{name}". Name a branch, tag or commit that this clone has fetched'
+        self.commit = self._git.text("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}", why=why)
+
+    def read(self, path: Path) -> str:
+        """Returns a file's text as of this commit. Raises InputError if the commit does not have it."""
+        # The file itself may be a link, today or then, and git follows it as it was.
+        absolute = path.parent.resolve() / path.name
+        root = self._root.resolve()
+        if not absolute.is_relative_to(root):
+            raise InputError(f"--against: {path} is outside the git repository {root}. Move it in, and commit it.")
+        entry = f"{self.commit}:{absolute.relative_to(root).as_posix()}\n"
+        header, _, content = self._git.run("cat-file", "--batch", "--follow-symlinks", text=entry).partition(b"\n")
+        if header.split()[-2:-1] != [b"blob"]:
+            raise InputError(f"--against: {path} is not in git as of {self._name}. Name a revision that has it.")
+        return decode(content[:-1], self.place(path))
+
+    def place(self, path: Path) -> Path:
+        """Returns how an error names a file of this commit."""
+        return Path(f"{self._name}:{path}")
+
+
+def _settings_at(revision: _GitRevision, source: Source) -> Settings:
+    """Returns the settings at a revision, of which only `KEYS_FROM_REVISION` are read."""
+    place = revision.place(source.path)
+    written = parse_yaml(revision.read(source.path), place).value
+    keys = {key: written[key] for key in KEYS_FROM_REVISION if key in written} if isinstance(written, dict) else {}
+    try:
+        settings = Settings.model_validate(keys | {"cases": "not read", "metrics": {}})
+    except ValidationError as error:
+        raise InputError(f"{place}: its `{error.errors()[0]['loc'][0]}` is not valid. Name another revision.") from None
+    if not settings.prompt or not (settings.model or source.settings.agent.is_own):
+        raise InputError(f"{place}: lacks a `prompt` or a `model`. Name another revision.")
+    return settings
+
+
+def _model_identity(settings: Settings, alias: str) -> dict[str, Any]:
+    return settings.endpoint(alias).model_dump(include={"name", "base_url", "command"})
+
+
 def _check_comparable(experiment: Experiment, claim: Claim, file: BaselineFile, path: Path) -> None:
+    """Raises InputError unless saved scores mean the same as new ones, and hold all that the verdict needs."""
     if changed := file.changed_parts(experiment.fingerprint()):
-        judge = " With no `judge`, the experiment's `model` judges." if "judge" in changed else ""
-        raise InputError(
-            f"{path}: {' and '.join(changed)} changed since it was saved.{judge} Undo that, or {SAVE_AGAIN}."
-        )
+        cause = f"{' and '.join(changed)} changed since it was saved."
+        if "judge" in changed:
+            cause += " With no `judge`, the experiment's `model` judges."
+        raise InputError(f"{path}: {cause} Undo that, or {SAVE_AGAIN}.")
     if claim.needs_saving:
         raise InputError(f"{path}: holds no costs, so `goal: cost` cannot be tested against it. Add `--no-worse`.")
     for name, metric in experiment.scoring.judged:

@@ -1,13 +1,17 @@
-"""What `optimize` can cost at the least and the most, and what it is likely to cost."""
+"""The cost estimate: the least and the most that `optimize` can cost, and what it is likely to cost.
+
+The likely cost is the calls of a typical search, each at the price of a call of typical length. Lengths come from the
+experiment's latest runs if it has any, and otherwise from its prompt and cases.
+"""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from promptvet.config.settings import AgentSettings, Model
 from promptvet.models.backend import max_tokens
@@ -18,7 +22,7 @@ from promptvet.notices import Notice
 from promptvet.results import ModelPrice
 from promptvet.runs.budget import (
     calls_per_case,
-    least_calls,
+    has_tool_loop,
     proposer_tokens,
     search_budget,
     search_cases,
@@ -29,16 +33,51 @@ from promptvet.runs.journal.store import has_journal, open_journal
 from promptvet.search.proposers.briefing import BYTES_PER_TOKEN
 from promptvet.search.proposers.examples import MOST_OF_TRAIN
 from promptvet.search.race import race_cost
-from promptvet.search.strategies import strategy_for
 from promptvet.search.strategies.native import EXAMPLES, REWRITE, SETTINGS, WIDTH
 from promptvet.search.task import PromptParts, max_prompt_chars
 from promptvet_metrics import Transcript
 from promptvet_metrics.custom import locate
 from promptvet_metrics.values import as_text
 
+# How much of the journal, and of the cases, is read for lengths.
+RECENT_RUNS = 10
+ENOUGH_REPLIES = 200
+SAMPLED_CASES = 200
+
+# The typical lengths of the parts of a call.
+MESSAGE_FRAME_TOKENS = 5
+FREE_ANSWER_TOKENS = 60
+INTERMEDIATE_REPLY_TOKENS = 15
+TOOL_EXCHANGE_TOKENS = 50
+THINKING_TOKENS = 400
+DSPY_TEMPLATE_TOKENS = 180
+JUDGE_TEMPLATE_TOKENS = 300
+JUDGE_REPLY_TOKENS = 80
+USER_TEMPLATE_TOKENS = 280
+USER_MESSAGE_TOKENS = 20
+PROPOSER_TEMPLATE_TOKENS = 600
+PROPOSER_THINKING_TOKENS = 1200
+PROPOSER_FINDINGS_TOKENS = 80
+ADDED_RULES_TOKENS = 60
+
+# The turns that each proposer of the native search typically gets. Many searches end after one: it solved the task,
+# or gained nothing and was dropped. Examples often get a second, as no model has to prove itself first.
+REWRITE_TURNS = 1
+EXAMPLES_TURNS = 1.5
+SETTINGS_TURNS = 2
+# A search that finds nothing has no finalist to confirm.
+SHARE_WITH_A_FINALIST = 0.7
+# A small budget is not always used up either: the search may be solved, or stop when no further race fits.
+TYPICAL_SHARE_OF_BUDGET = 0.6
+CALLS_PER_DECLARED_TOOL = 0.55
+MAX_TYPICAL_TOOL_STEPS = 4
+
+EXACT_METRICS = ("equals", "one-of")
+PROVIDERS_THAT_THINK_ON_REQUEST = ("anthropic", "dashscope", "mistral")
+
 
 @dataclass(frozen=True)
-class Role:
+class ModelRole:
     """One model in one role, with the parameters that it is sent there."""
 
     name: Literal["agent", "proposer", "judge", "user", "embedder", "generator"]
@@ -46,50 +85,218 @@ class Role:
     model: Model
     params: dict[str, Any]
 
-    @property
-    def key(self) -> tuple[str, str]:
-        return self.name, self.alias
+
+@dataclass(frozen=True)
+class ExpectedCost:
+    """The likely cost of a search. `usd` is None unless every model has a price."""
+
+    calls: int
+    usd: float | None
+    lengths_from: Literal["typical", "journal"]
 
 
-def roles_of(setup: Experiment) -> list[Role]:
-    settings, roles = setup.settings, []
-    for alias in [] if settings.agent.recorded else settings.searched_models:
+def search_roles(experiment: Experiment) -> list[ModelRole]:
+    """Returns every model that a search calls, once for each of its roles. The baseline's model comes first."""
+    settings = experiment.settings
+    roles = []
+    if not settings.agent.recorded:
+        for alias in settings.searched_models:
+            model = settings.endpoint(alias)
+            params = model.params | settings.params if settings.agent.judge else dict(settings.params)
+            roles.append(ModelRole("agent", alias, model, params))
+        if settings.prompt and settings.proposer_model:
+            model = settings.endpoint(settings.proposer_model)
+            roles.append(ModelRole("proposer", settings.proposer_model, model, model.params))
+    if settings.user_model:
+        model = settings.endpoint(settings.user_model)
+        roles.append(ModelRole("user", settings.user_model, model, model.params))
+    if embedder := experiment.scoring.embedder:
+        roles.append(ModelRole("embedder", embedder, settings.endpoint(embedder), {}))
+    for alias in experiment.scoring.judge_models:
         model = settings.endpoint(alias)
-        roles.append(Role("agent", alias, model, (model.params if settings.agent.judge else {}) | settings.params))
-    if settings.prompt and not settings.agent.recorded and (proposer := settings.proposer_model):
-        roles.append(Role("proposer", proposer, settings.endpoint(proposer), settings.endpoint(proposer).params))
-    if user := settings.user_model:
-        roles.append(Role("user", user, settings.endpoint(user), settings.endpoint(user).params))
-    if embedder := setup.scoring.embedder:
-        roles.append(Role("embedder", embedder, settings.endpoint(embedder), {}))
-    judges = {alias: settings.endpoint(alias) for alias in setup.scoring.judge_models}
-    return roles + [Role("judge", alias, model, model.params) for alias, model in judges.items()]
+        roles.append(ModelRole("judge", alias, model, model.params))
+    return roles
 
 
-RECENT_RUNS = 10
-ENOUGH_REPLIES = 200
-SAMPLED_CASES = 200
+def model_prices(experiment: Experiment) -> list[ModelPrice]:
+    """Returns the price of each model that a search calls, as far as it is known."""
+    models = {role.alias: role.model for role in search_roles(experiment)}
+    prices = []
+    for alias, model in models.items():
+        if pricing := pricing_of(model):
+            price = pricing.tiers[0]
+            prices.append(ModelPrice(model=alias, source=pricing.source, input=price.input, output=price.output))
+        else:
+            prices.append(ModelPrice(model=alias))
+    return prices
 
-# In tokens.
-MESSAGE_FRAME = 5
-FREE_ANSWER = 60
-INNER_ANSWER = 15
-TOOL_EXCHANGE = 50
-ADDED_RULES = 60
-FINDINGS = 80
-THINKING = 400
-DSPYS_FORM = 180
-JUDGES_FORM, JUDGES_REPLY = 300, 80
-USERS_BRIEF, USERS_MESSAGE = 280, 20
-PROPOSERS_FORM, PROPOSERS_THINKING = 600, 1200
 
-_EXACT_METRICS = ("equals", "one-of")
-_THINK_WHEN_ASKED = ("anthropic", "dashscope", "mistral")
+def price_warnings(experiment: Experiment) -> Iterator[Notice]:
+    """Yields a warning for each model that is sent a `service_tier`, and priced as if it were not."""
+    tiered = {role.alias: role.model for role in search_roles(experiment) if role.params.get("service_tier")}
+    for alias, model in tiered.items():
+        pricing = pricing_of(model)
+        if pricing and pricing.source == "table":
+            yield Notice("warning.service_tier", alias=alias)
+
+
+def max_search_usd(experiment: Experiment) -> float | None:
+    """Returns the most that a search can cost, or None if that has no bound.
+
+    Without a cap in USD, it takes every call to be in the most expensive role, with the longest prompt and case at a
+    token for each byte, and a reply of full length.
+    """
+    settings = experiment.settings
+    if settings.budget.usd:
+        return settings.budget.usd
+    roles = search_roles(experiment)
+    if settings.agent != AgentSettings() or settings.simulated_user or not roles:
+        return None
+
+    text = experiment.baseline.text
+    prompt = max_prompt_chars(settings.search, experiment.baseline) * len(text.encode()) // len(text)
+    longest_case = max(len(as_text(asdict(case)).encode()) for case in experiment.cases.all)
+    answer = max((_longest_reply(role) for role in roles if role.name == "agent"), default=0)
+    max_call_usd = 0.0
+    for role in roles:
+        pricing = pricing_of(role.model)
+        if not pricing:
+            return None
+        request = prompt + longest_case
+        if role.name in ("judge", "embedder"):
+            # It reads up to two answers.
+            request += 2 * answer
+        elif role.name == "proposer":
+            # It reads the train cases, each with an answer, and a few earlier prompts.
+            everything = 4 * prompt + len(experiment.cases.train) * (longest_case + answer)
+            request = min(everything, BYTES_PER_TOKEN * proposer_tokens(settings) + prompt)
+        max_call_usd = max(max_call_usd, pricing.most(request, _longest_reply(role)))
+    return (search_budget(experiment).calls or 0) * max_call_usd
+
+
+def expected_cost(experiment: Experiment) -> ExpectedCost:
+    """Returns what a search is likely to cost, within its budget."""
+    roles = search_roles(experiment)
+    calls_by_role = _expected_calls(experiment)
+    calls = sum(calls_by_role.values())
+    observed = _observed_lengths(experiment)
+
+    costs = []
+    for role in roles:
+        lengths = observed.get((role.name, role.alias)) or _typical_lengths(experiment, role)
+        per_call = _usd_per_call(role, lengths)
+        if per_call is not None:
+            costs.append(calls_by_role[role.name] * _share_of_calls(role, roles) * per_call)
+    usd = sum(costs) if roles and len(costs) == len(roles) else None
+
+    # Whichever cap comes first stops the search, and so lowers both figures.
+    budget = search_budget(experiment)
+    affordable = min(1, (budget.calls or math.inf) / max(1, calls))
+    if usd:
+        affordable = min(affordable, (budget.usd or math.inf) / usd)
+        usd = round(affordable * usd, 10)
+    has_observed = any((role.name, role.alias) in observed for role in roles)
+    return ExpectedCost(round(affordable * calls), usd, "journal" if has_observed else "typical")
+
+
+# How many calls a search makes
+
+
+class _SearchSize(NamedTuple):
+    """How often a search scores a candidate on a case, and how often it asks the proposer."""
+
+    scorings: float
+    proposals: float
+
+
+def _expected_calls(experiment: Experiment) -> dict[str, float]:
+    """Returns the calls of a typical search, by role."""
+    settings = experiment.settings
+    per_case = calls_per_case(settings, experiment.scoring, experiment.cases.train)
+    agent_calls = per_case.usual_agent - per_case.user
+    if has_tool_loop(settings):
+        # The budget's forecast takes two steps for any tool loop, but one with more tools tends to be longer.
+        agent = settings.agent
+        steps = min(agent.max_steps, MAX_TYPICAL_TOOL_STEPS, 1 + CALLS_PER_DECLARED_TOOL * len(agent.tools))
+        agent_calls *= steps / min(2, agent.max_steps)
+    scorings, proposals = _typical_search(experiment, agent_calls + per_case.user + per_case.usual_judges)
+    return {
+        "agent": 0 if settings.agent.recorded else scorings * agent_calls,
+        "judge": scorings * (per_case.usual_judges - per_case.embedder),
+        "embedder": scorings * per_case.embedder,
+        "user": scorings * per_case.user,
+        "proposer": proposals,
+    }
+
+
+def _typical_search(experiment: Experiment, calls_per_scoring: float) -> _SearchSize:
+    """Returns the size of a typical search, with its baseline and its confirmation."""
+    train = len(search_cases(experiment))
+    confirmation = 2 * len(experiment.cases.holdout)
+    affordable = (search_budget(experiment).calls or 0) / calls_per_scoring
+    room = TYPICAL_SHARE_OF_BUDGET * max(0, affordable - train - confirmation)
+    if experiment.settings.search.strategy == "random-examples":
+        return _SearchSize(train + room + confirmation, 0)
+
+    wanted = _native_races(experiment, train)
+    raced = min(room, wanted.scorings)
+    if not raced:
+        return _SearchSize(train, 0)
+    proposals = wanted.proposals * raced / wanted.scorings
+    return _SearchSize(train + raced + confirmation * SHARE_WITH_A_FINALIST, proposals)
+
+
+def _native_races(experiment: Experiment, train: int) -> _SearchSize:
+    """Returns the size of the native search's races on so many `train` cases, if the budget does not cut them short.
+
+    The given variants race once. Then each turn of a proposer races as many candidates as that proposer's `WIDTH`.
+    """
+    settings = experiment.settings
+    rewrites = WIDTH[REWRITE] if settings.proposer_model else 0
+    example_sets = WIDTH[EXAMPLES] if _max_examples(experiment) else 0
+
+    choices = [
+        len(values) if isinstance(values, list) else WIDTH[SETTINGS] for values in settings.search.params.values()
+    ]
+    other_settings = math.prod(choices) * max(1, len(settings.searched_models)) - 1
+    settings_turns = min(SETTINGS_TURNS, math.ceil(other_settings / WIDTH[SETTINGS]))
+
+    scorings = (
+        race_cost(len(experiment.variants), train)
+        + REWRITE_TURNS * race_cost(rewrites, train)
+        + EXAMPLES_TURNS * race_cost(example_sets, train)
+        + settings_turns * race_cost(min(other_settings, WIDTH[SETTINGS]), train)
+    )
+    return _SearchSize(scorings, REWRITE_TURNS * rewrites)
+
+
+def _max_examples(experiment: Experiment) -> float:
+    """Returns how many examples a candidate may have, which is 0 if no part of the prompt can take any."""
+    settings = experiment.settings
+    names = list(experiment.baseline.prompts)
+    unfrozen = [name for name in names if name not in settings.search.frozen]
+    parts = PromptParts(names, unfrozen, [tool.name for tool in settings.agent.tools], experiment.scoring.names)
+    if settings.agent.judge or settings.simulated_user or not parts.answering():
+        return 0
+    return min(settings.search.examples, MOST_OF_TRAIN * len(experiment.cases.train))
+
+
+def _share_of_calls(role: ModelRole, roles: Sequence[ModelRole]) -> float:
+    """Returns a model's share of the calls in its role."""
+    peers = [other for other in roles if other.name == role.name]
+    even_share = 1 / len(peers)
+    if role.name != "agent":
+        return even_share
+    # Every candidate starts from the baseline's model, so that one gets half, and the other half is shared evenly.
+    return (even_share + 1) / 2 if role is peers[0] else even_share / 2
+
+
+# How long a call is
 
 
 @dataclass(frozen=True)
-class Lengths:
-    """The mean tokens of a call."""
+class _CallLengths:
+    """The mean tokens of a call, and whether some of its output is thinking."""
 
     input: float
     output: float
@@ -97,272 +304,157 @@ class Lengths:
     thinks: bool = False
 
 
-def journal_lengths(setup: Experiment) -> dict[tuple[str, str], Lengths]:
-    """By role and alias, from this experiment's latest runs with the same models."""
-    if not has_journal():
-        return {}
-    models, added = setup.fingerprint()["models"], _added_by_search(setup)
-    sums: defaultdict[tuple[str, str], defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
-    with open_journal() as journal:
-        for run in islice(journal.headers(experiment=str(setup.source.path.resolve())), RECENT_RUNS):
-            if run.fingerprint["models"] != models:
-                continue
-            for totals in journal.token_totals(run.id):
-                seen = sums[totals.role, totals.model or ""]
-                if seen["replies"] >= ENOUGH_REPLIES:
-                    continue
-                # An `eval` sent the baseline's prompt, and a search sends longer ones.
-                extra = added if run.kind == "eval" and totals.role == "agent" else 0
-                seen["replies"] += totals.replies
-                seen["input"] += totals.input + extra * totals.replies
-                seen["output"] += totals.output
-                seen["cached_input"] += totals.cached_input
-                seen["reasoning"] += totals.reasoning
-    return {
-        key: Lengths(
-            seen["input"] / seen["replies"],
-            seen["output"] / seen["replies"],
-            seen["cached_input"] / seen["replies"],
-            thinks=seen["reasoning"] > 0,
-        )
-        for key, seen in sums.items()
-    }
-
-
-def typical_lengths(setup: Experiment, role: Role) -> Lengths:
-    settings, thinks = setup.settings, _thinks(role)
-    prompt, case, answer = _tokens(setup.baseline.text) + MESSAGE_FRAME, _case_tokens(setup), _answer_tokens(setup)
-    # Of an agent of the user's, all that is known is that each part of its prompt is sent somewhere.
-    steps = len(setup.baseline.prompts) or 1 if role.name == "agent" and settings.agent.is_own else 1
-    if role.name == "embedder":
-        return Lengths(2 * answer, 0)
-    if settings.simulated_user:
-        # The agent and the user read half of the conversation on average, and the others all of it.
-        talk = (typical_turns(settings) - 1) * (answer + USERS_MESSAGE + 2 * MESSAGE_FRAME)
-        case += talk if role.name in ("proposer", "judge") else talk / 2
-    if role.name == "user":
-        read, written = USERS_BRIEF + case + answer, float(USERS_MESSAGE)
-    elif role.name == "proposer":
-        read = PROPOSERS_FORM + prompt + len(setup.cases.train) * (case + answer + 6 * MESSAGE_FRAME)
-        written = FINDINGS + ADDED_RULES + prompt
-    elif role.name == "judge" or settings.agent.judge:
-        read, written = JUDGES_FORM + case + answer + prompt * (role.name == "agent"), JUDGES_REPLY
-    else:
-        tools = sum(_tokens(as_text(tool.declared())) + TOOL_EXCHANGE / 2 for tool in settings.agent.tools)
-        case += DSPYS_FORM * _uses_dspy(setup)
-        # About half of a tool loop's replies are calls, which are short.
-        read, written = prompt + steps * case + tools, (answer + INNER_ANSWER) / 2 if tools else answer
-    read += _added_by_search(setup) if role.name == "agent" else 0
-    thinking = (PROPOSERS_THINKING if role.name == "proposer" else THINKING) * thinks
-    limit = max_tokens(role.params) if steps > 1 else output_limit(role.model, role.params)
-    replies = [written + thinking, *[INNER_ANSWER + thinking] * (steps - 1)]
-    return Lengths(read, sum(min(each, limit or each) for each in replies), thinks=thinks)
-
-
-def _uses_dspy(setup: Experiment) -> bool:
-    """DSPy wraps each prompt in a form of its own, which can be most of the request."""
-    if not (target := setup.settings.agent.python):
-        return False
-    path, _ = locate(target, setup.source.folder)
-    return bool(re.search(rb"^(import|from) dspy\b", path.read_bytes(), re.MULTILINE))
-
-
-def _tokens(text: str) -> float:
-    """About four ASCII characters make a token, and a Chinese character most of one."""
-    ascii_chars = len(text.encode("ascii", "ignore"))
-    return ascii_chars / 4 + 0.8 * (len(text) - ascii_chars)
-
-
-def _case_tokens(setup: Experiment) -> float:
-    cases, shown = setup.cases.train[:SAMPLED_CASES], setup.cases.identity.shown
-    return MESSAGE_FRAME + fmean(_tokens(case.text + " ".join(map(as_text, shown(case).values()))) for case in cases)
-
-
-def _answer_tokens(setup: Experiment) -> float:
-    """A reply that must equal its expected answer is about as long, and any other is a few sentences."""
-    expected = [
-        _tokens(as_text(each.expected)) for each in setup.cases.train[:SAMPLED_CASES] if each.expected is not None
-    ]
-    metrics = [each for each in setup.settings.metrics.values() if isinstance(each, dict)]
-    is_exact = any(each.get("type") in _EXACT_METRICS and "of" not in each for each in metrics)
-    if expected and is_exact and not setup.settings.agent.judge:
-        return fmean(expected)
-    return max(FREE_ANSWER, fmean(expected or [0]))
-
-
-def examples_tried(setup: Experiment) -> float:
-    """How many examples a candidate may have. It is 0 if no part of the prompt can take any."""
-    settings, names = setup.settings, list(setup.baseline.prompts)
-    unfrozen = [each for each in names if each not in settings.search.frozen]
-    parts = PromptParts(names, unfrozen, [tool.name for tool in settings.agent.tools], setup.scoring.names)
-    if settings.agent.judge or settings.simulated_user or not parts.answering():
-        return 0
-    return min(settings.search.examples, MOST_OF_TRAIN * len(setup.cases.train))
-
-
-def _added_by_search(setup: Experiment) -> float:
-    """A candidate's prompt is longer than the baseline's. About half of them have examples."""
-    example = _case_tokens(setup) + MESSAGE_FRAME + _answer_tokens(setup)
-    return ADDED_RULES / 2 * bool(setup.settings.proposer_model) + examples_tried(setup) / 2 * example
-
-
-def _thinks(role: Role) -> bool:
-    params = role.params
-    for asked in (params.get("reasoning_effort"), params.get("enable_thinking"), params.get("thinking")):
-        if asked is not None:
-            return asked not in (False, "none", "minimal", {"type": "disabled"})
-    row = row_for(role.model)
-    by_default = row.get("supports_reasoning") and row.get("litellm_provider") not in _THINK_WHEN_ASKED
-    return bool(params.get("reasoning") or row.get("thinking_on_by_default", by_default))
-
-
-# Many searches end after one turn of each proposer: it solved the task, or gained nothing and was dropped.
-# Examples get a second turn, as no model has to prove itself first.
-TYPICAL_TURNS = {REWRITE: 1, EXAMPLES: 1.5, SETTINGS: 2}
-# A search that finds nothing has no finalist to confirm.
-SHARE_WITH_A_FINALIST = 0.7
-# A small budget is not always used up either: the search may be solved, or stop when no further race fits.
-TYPICAL_SHARE_OF_BUDGET = 0.6
-USES_OF_A_TOOL = 0.55
-MOST_TYPICAL_STEPS = 4
-
-
-@dataclass(frozen=True)
-class ExpectedCost:
-    expected_calls: int
-    expected_usd: float | None
-    expected_from: Literal["typical", "journal"]
-
-
-@dataclass(frozen=True)
-class _Work:
-    scorings: float
-    proposals: float
-
-
-def expected_cost(setup: Experiment) -> ExpectedCost:
-    settings, roles, known = setup.settings, roles_of(setup), journal_lengths(setup)
-    per_case = calls_per_case(settings, setup.scoring, setup.cases.train)
-    agent_calls = (per_case.usual_agent - per_case.user) * _tool_loop_factor(setup)
-    work = _typical_work(setup, agent_calls + per_case.user + per_case.usual_judges)
-    calls = {
-        "agent": 0 if settings.agent.recorded else work.scorings * agent_calls,
-        "judge": work.scorings * (per_case.usual_judges - per_case.embedder),
-        "embedder": work.scorings * per_case.embedder,
-        "user": work.scorings * per_case.user,
-        "proposer": work.proposals,
-    }
-    costs = [_usd_per_call(role, known.get(role.key) or typical_lengths(setup, role)) for role in roles]
-    usd = None
-    if roles and None not in costs:
-        usd = sum(calls[role.name] * _share(role, roles) * (each or 0) for role, each in zip(roles, costs, strict=True))
-    total, budget = sum(calls.values()), search_budget(setup)
-    # Whichever cap comes first stops the search, and so lowers both figures.
-    kept = min(1, (budget.calls or math.inf) / max(1, total), (budget.usd or math.inf) / usd if usd else 1)
-    source: Literal["typical", "journal"] = "journal" if any(role.key in known for role in roles) else "typical"
-    return ExpectedCost(round(kept * total), usd and round(kept * usd, 10), source)
-
-
-def _tool_loop_factor(setup: Experiment) -> float:
-    """The budget's forecast takes two steps for any tool loop, but one with more tools tends to be longer."""
-    agent = setup.settings.agent
-    if agent.kind != "tools" or not agent.tools:
-        return 1
-    return min(agent.max_steps, MOST_TYPICAL_STEPS, 1 + USES_OF_A_TOOL * len(agent.tools)) / min(2, agent.max_steps)
-
-
-def _typical_work(setup: Experiment, calls_per_scoring: float) -> _Work:
-    settings, train, held_out = setup.settings, len(search_cases(setup)), len(setup.cases.holdout)
-    search, budget = settings.search, search_budget(setup).calls or 0
-    room = TYPICAL_SHARE_OF_BUDGET * max(0, budget / calls_per_scoring - train - 2 * held_out)
-    if search.strategy == "random-examples":
-        return _Work(train + room + 2 * held_out, 0)
-    choices = math.prod(len(each) if isinstance(each, list) else WIDTH[SETTINGS] for each in search.params.values())
-    others = choices * max(1, len(settings.searched_models)) - 1
-    fields = {
-        REWRITE: WIDTH[REWRITE] if settings.proposer_model else 0,
-        EXAMPLES: WIDTH[EXAMPLES] if examples_tried(setup) else 0,
-        SETTINGS: min(others, WIDTH[SETTINGS]),
-    }
-    turns = TYPICAL_TURNS | {SETTINGS: min(TYPICAL_TURNS[SETTINGS], math.ceil(others / WIDTH[SETTINGS]))}
-    wanted = race_cost(len(setup.variants), train) + sum(
-        turns[name] * race_cost(fields[name], train) for name in fields
-    )
-    searched = min(room, wanted)
-    proposals = turns[REWRITE] * fields[REWRITE] * searched / wanted if searched else 0
-    return _Work(train + searched + 2 * held_out * SHARE_WITH_A_FINALIST * bool(searched), proposals)
-
-
-def _share(role: Role, roles: list[Role]) -> float:
-    """Of its role's calls. Every candidate starts from the baseline's model, so that one gets half and its part."""
-    alike = [each for each in roles if each.name == role.name]
-    return 1 / len(alike) if role.name != "agent" else (1 / len(alike) + (role is alike[0])) / 2
-
-
-def _usd_per_call(role: Role, lengths: Lengths) -> float | None:
+def _usd_per_call(role: ModelRole, lengths: _CallLengths) -> float | None:
+    pricing = pricing_of(role.model)
+    if not pricing:
+        return None
     usage = Transcript(
         "",
         input_tokens=round(lengths.input),
         output_tokens=math.ceil(lengths.output),
         cached_input_tokens=round(lengths.cached_input),
-        reasoning_tokens=int(lengths.thinks),
+        reasoning_tokens=1 if lengths.thinks else 0,
     )
-    return tariff.of(usage) if (tariff := pricing_of(role.model)) else None
+    return pricing.of(usage)
 
 
-@dataclass(frozen=True)
-class CostBounds:
-    min_calls: int
-    max_calls: int
-    max_usd: float | None
+def _observed_lengths(experiment: Experiment) -> dict[tuple[str, str], _CallLengths]:
+    """Returns the lengths by role and alias in those of the experiment's latest runs that had the same models."""
+    if not has_journal():
+        return {}
+    models = experiment.fingerprint()["models"]
+    added_by_search = _tokens_added_by_search(experiment)
+    sums_by_role: defaultdict[tuple[str, str], defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+    with open_journal() as journal:
+        for run in islice(journal.headers(experiment=str(experiment.source.path.resolve())), RECENT_RUNS):
+            if run.fingerprint["models"] != models:
+                continue
+            for totals in journal.token_totals(run.id):
+                sums = sums_by_role[totals.role, totals.model or ""]
+                if sums["replies"] >= ENOUGH_REPLIES:
+                    continue
+                # An `eval` sent the baseline's prompt, and a search sends longer ones.
+                extra = added_by_search if run.kind == "eval" and totals.role == "agent" else 0
+                sums["replies"] += totals.replies
+                sums["input"] += totals.input + extra * totals.replies
+                sums["output"] += totals.output
+                sums["cached_input"] += totals.cached_input
+                sums["reasoning"] += totals.reasoning
+    return {
+        role: _CallLengths(
+            input=sums["input"] / sums["replies"],
+            output=sums["output"] / sums["replies"],
+            cached_input=sums["cached_input"] / sums["replies"],
+            thinks=sums["reasoning"] > 0,
+        )
+        for role, sums in sums_by_role.items()
+    }
 
 
-def cost_of(setup: Experiment) -> CostBounds:
-    settings, calls = setup.settings, search_budget(setup).calls or 0
-    return CostBounds(
-        least_calls(setup, strategy_for(settings.search)), calls, settings.budget.usd or _most_usd(setup, calls)
-    )
+def _typical_lengths(experiment: Experiment, role: ModelRole) -> _CallLengths:
+    """Returns the lengths that the prompt and the cases suggest, with the model's thinking and its token limit."""
+    if role.name == "embedder":
+        return _CallLengths(input=2 * _answer_tokens(experiment), output=0)
+    steps = 1
+    if role.name == "agent" and experiment.settings.agent.is_own:
+        # Of the user's own agent, all that is known is that each part of its prompt is sent somewhere.
+        steps = max(1, len(experiment.baseline.prompts))
+    request, last_reply = _request_and_reply_tokens(experiment, role, steps)
+    if role.name == "agent":
+        request += _tokens_added_by_search(experiment)
+
+    replies = [last_reply] + [INTERMEDIATE_REPLY_TOKENS] * (steps - 1)
+    thinks = _thinks(role)
+    if thinks:
+        thinking = PROPOSER_THINKING_TOKENS if role.name == "proposer" else THINKING_TOKENS
+        replies = [reply + thinking for reply in replies]
+    limit = max_tokens(role.params) if steps > 1 else output_limit(role.model, role.params)
+    if limit:
+        replies = [min(reply, limit) for reply in replies]
+    return _CallLengths(input=request, output=sum(replies), thinks=thinks)
 
 
-def prices_of(setup: Experiment) -> list[ModelPrice]:
-    tariffs = {role.alias: pricing_of(role.model) for role in roles_of(setup)}
-    return [
-        ModelPrice(model=alias, source=each.source, input=each.tiers[0].input, output=each.tiers[0].output)
-        if each
-        else ModelPrice(model=alias)
-        for alias, each in tariffs.items()
-    ]
+def _request_and_reply_tokens(experiment: Experiment, role: ModelRole, steps: int) -> tuple[float, float]:
+    """Returns what a role typically reads over its `steps`, and what it writes in the last of them."""
+    settings = experiment.settings
+    prompt = _tokens(experiment.baseline.text) + MESSAGE_FRAME_TOKENS
+    case = _case_tokens(experiment)
+    answer = _answer_tokens(experiment)
+    if settings.simulated_user:
+        # The agent and the user read half of the conversation on average, and the others all of it.
+        conversation = (typical_turns(settings) - 1) * (answer + USER_MESSAGE_TOKENS + 2 * MESSAGE_FRAME_TOKENS)
+        case += conversation if role.name in ("proposer", "judge") else conversation / 2
+
+    if role.name == "user":
+        return USER_TEMPLATE_TOKENS + case + answer, USER_MESSAGE_TOKENS
+    if role.name == "proposer":
+        train = len(experiment.cases.train) * (case + answer + 6 * MESSAGE_FRAME_TOKENS)
+        return PROPOSER_TEMPLATE_TOKENS + prompt + train, PROPOSER_FINDINGS_TOKENS + ADDED_RULES_TOKENS + prompt
+    if role.name == "judge":
+        return JUDGE_TEMPLATE_TOKENS + case + answer, JUDGE_REPLY_TOKENS
+    if settings.agent.judge:
+        return JUDGE_TEMPLATE_TOKENS + case + answer + prompt, JUDGE_REPLY_TOKENS
+
+    if _uses_dspy(experiment):
+        # DSPy wraps each prompt in a template of its own, which can be most of the request.
+        case += DSPY_TEMPLATE_TOKENS
+    tools = sum(_tokens(as_text(tool.declared())) + TOOL_EXCHANGE_TOKENS / 2 for tool in settings.agent.tools)
+    # About half of a tool loop's replies are calls, which are short.
+    reply = (answer + INTERMEDIATE_REPLY_TOKENS) / 2 if tools else answer
+    return prompt + steps * case + tools, reply
 
 
-def cost_warnings(setup: Experiment) -> Iterator[Notice]:
-    tiered = {role.alias: pricing_of(role.model) for role in roles_of(setup) if role.params.get("service_tier")}
-    for alias, tariff in tiered.items():
-        if tariff and tariff.source == "table":
-            yield Notice("warning.service_tier", alias=str(alias))
+def _tokens_added_by_search(experiment: Experiment) -> float:
+    """Returns by how much a candidate's prompt is longer than the baseline's. About half have each kind of addition."""
+    rules = ADDED_RULES_TOKENS if experiment.settings.proposer_model else 0
+    example = _case_tokens(experiment) + MESSAGE_FRAME_TOKENS + _answer_tokens(experiment)
+    return rules / 2 + _max_examples(experiment) / 2 * example
 
 
-def _most_usd(setup: Experiment, calls: int) -> float | None:
-    """Every call in the dearest role, with the longest prompt and case at a token for each byte, and a full reply."""
-    settings, roles = setup.settings, roles_of(setup)
-    if settings.agent != AgentSettings() or settings.simulated_user or not roles:
-        return None
-    text = setup.baseline.text
-    prompt = max_prompt_chars(settings.search, setup.baseline) * len(text.encode()) // len(text)
-    case = max(len(as_text(asdict(each)).encode()) for each in setup.cases.all)
-    answer = max((_longest_reply(role) for role in roles if role.name == "agent"), default=0)
-    worst = 0.0
-    for role in roles:
-        if not (tariff := pricing_of(role.model)):
-            return None
-        # A judge reads up to two answers.
-        read = prompt + case + 2 * answer * (role.name in ("judge", "embedder"))
-        if role.name == "proposer":
-            # It reads the train cases, each with an answer, and a few earlier prompts.
-            everything = 4 * prompt + len(setup.cases.train) * (case + answer)
-            read = min(everything, BYTES_PER_TOKEN * proposer_tokens(settings) + prompt)
-        worst = max(worst, tariff.most(read, _longest_reply(role)))
-    return calls * worst
+def _case_tokens(experiment: Experiment) -> float:
+    """Returns the mean length of a case's input, with the fields that the prompt shows."""
+    shown = experiment.cases.identity.shown
+    sample = experiment.cases.train[:SAMPLED_CASES]
+    texts = [case.text + " ".join(map(as_text, shown(case).values())) for case in sample]
+    return MESSAGE_FRAME_TOKENS + fmean(map(_tokens, texts))
 
 
-def _longest_reply(role: Role) -> int:
+def _answer_tokens(experiment: Experiment) -> float:
+    """Returns an answer's length. One that must equal the expected answer is as long, and any other a few sentences."""
+    settings = experiment.settings
+    sample = experiment.cases.train[:SAMPLED_CASES]
+    expected = [_tokens(as_text(case.expected)) for case in sample if case.expected is not None]
+    metrics = [metric for metric in settings.metrics.values() if isinstance(metric, dict)]
+    is_exact = any(metric.get("type") in EXACT_METRICS and "of" not in metric for metric in metrics)
+    if expected and is_exact and not settings.agent.judge:
+        return fmean(expected)
+    return max(FREE_ANSWER_TOKENS, fmean(expected or [0]))
+
+
+def _tokens(text: str) -> float:
+    """Returns a text's length. About four ASCII characters make a token, and a Chinese character most of one."""
+    ascii_chars = len(text.encode("ascii", "ignore"))
+    return ascii_chars / 4 + 0.8 * (len(text) - ascii_chars)
+
+
+def _longest_reply(role: ModelRole) -> int:
     return max_output_tokens(role.model, role.params, MAX_TOKENS)
+
+
+def _uses_dspy(experiment: Experiment) -> bool:
+    target = experiment.settings.agent.python
+    if not target:
+        return False
+    path, _ = locate(target, experiment.source.folder)
+    return bool(re.search(rb"^(import|from) dspy\b", path.read_bytes(), re.MULTILINE))
+
+
+def _thinks(role: ModelRole) -> bool:
+    """Returns whether the model thinks before it answers, because its parameters ask it to or by default."""
+    params = role.params
+    for asked in (params.get("reasoning_effort"), params.get("enable_thinking"), params.get("thinking")):
+        if asked is not None:
+            return asked not in (False, "none", "minimal", {"type": "disabled"})
+    row = row_for(role.model)
+    by_default = row.get("supports_reasoning") and row.get("litellm_provider") not in PROVIDERS_THAT_THINK_ON_REQUEST
+    return bool(params.get("reasoning") or row.get("thinking_on_by_default", by_default))

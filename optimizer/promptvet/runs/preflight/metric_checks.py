@@ -1,6 +1,6 @@
 """Checks that every case can be scored, and gathers the metrics that will score it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from promptvet.cases.fields import Attempts, Conversation, rows_of, steps_of
@@ -23,132 +23,162 @@ USUAL_EMBEDDER = "local/sentence-transformers/paraphrase-multilingual-MiniLM-L12
 
 
 def build_scoring(source: Source, metrics: dict[str, Metric], entries: Sequence[Entry]) -> Scoring:
-    """Raises InputError for a metric with no case to measure, or a case that cannot be scored."""
-    found, settings = _Metrics(source, metrics), source.settings
-    found.check_coverage([entry.case for entry in entries])
-    found.admit(entries)
-    if found.embedding and not settings.embedder:
-        fix = f"Name an embedding model, such as `embedder: {USUAL_EMBEDDER}`"
-        raise InputError(f"{source.place('metrics', found.embedding)}: `similar` needs an `embedder`. {fix}.")
-    return Scoring(
-        shared=found.shared,
-        own=found.own,
-        names=found.names,
-        judged=found.judged,
-        judge_models=list({each: None for _, metric in found.judged for each in metric.panel(settings.judge_models)}),
-        vetoes=found.vetoes,
-        objective=found.objective,
-        pass_threshold=settings.pass_threshold,
-        tools=[tool.declared() for tool in settings.agent.tools],
-        has_own_agent=settings.agent.is_own and not settings.agent.recorded,
-        embedder=settings.embedder if found.embedding else None,
-    )
+    """Returns how these cases are scored, by the experiment's `metrics` and by their own.
+
+    Raises InputError for a metric with no case to measure, or a case that cannot be scored.
+    """
+    builder = _ScoringBuilder(source, metrics)
+    builder.check_coverage([entry.case for entry in entries])
+    builder.add_cases(entries)
+    return builder.build()
 
 
 def check_scorable(source: Source, metrics: dict[str, Metric], entries: Sequence[Entry]) -> None:
-    """As `build_scoring`, for cases that need not cover every metric."""
-    _Metrics(source, metrics).admit(entries)
+    """Raises InputError for a case that cannot be scored. The cases need not cover every metric."""
+    _ScoringBuilder(source, metrics).add_cases(entries)
 
 
-class _Metrics:
-    """The experiment's metrics, and the cases' own as they are met."""
+class _ScoringBuilder:
+    """Gathers the experiment's metrics, and the cases' own as it meets them, into a `Scoring`."""
 
     def __init__(self, source: Source, metrics: dict[str, Metric]) -> None:
         self._source = source
-        self.shared = dict(metrics)
-        self.own: dict[str, dict[str, Metric]] = {}
-        self.objective = build_objective(source.settings.objective, metrics.values())
-        self.names = dict(metrics)
-        self.judged: list[tuple[str, Judged]] = []
+        self._objective = build_objective(source.settings.objective, metrics.values())
+        self._shared = dict(metrics)
+        # The cases' own metrics, by the text that they are written in.
+        self._of_cases: dict[str, dict[str, Metric]] = {}
+        self._by_name = dict(metrics)
+        self._judged: list[tuple[str, Judged]] = []
         # The name of a metric that needs the embedder.
-        self.embedding: str | None = None
-        self.vetoes: dict[str, Veto] = {name: metric.veto for name, metric in metrics.items() if metric.veto}
-        if (cap := source.settings.objective.max_false_positive_rate) is not None:
+        self._needs_embedder: str | None = None
+        self._vetoes: dict[str, Veto] = {name: metric.veto for name, metric in metrics.items() if metric.veto}
+        max_rate = source.settings.objective.max_false_positive_rate
+        if max_rate is not None:
             if FALSE_POSITIVES in metrics:
                 place = source.place("metrics", FALSE_POSITIVES)
                 raise InputError(f"{place}: the objective uses that name. Rename it.")
-            self.vetoes[FALSE_POSITIVES] = MaxRate(max_rate=cap)
+            self._vetoes[FALSE_POSITIVES] = MaxRate(max_rate=max_rate)
 
-    def admit(self, entries: Iterable[Entry]) -> None:
-        """Takes in cases' own metrics. Raises InputError for a case that cannot be scored."""
+    def check_coverage(self, cases: Sequence[Case]) -> None:
+        """Raises InputError if a metric, or the objective, has no case to measure."""
+        steps = [step for case in cases for step in steps_of(case)]
+        Problems([*self._metric_problems(steps), *self._objective_problems(cases)]).raise_any()
+
+    def add_cases(self, entries: Iterable[Entry]) -> None:
+        """Takes in the cases' own metrics. Raises InputError for a case that cannot be scored."""
         problems = Problems()
         for entry in entries:
             with problems.collect(entry.place):
                 for row in rows_of(entry.case):
-                    self._admit_row(row)
+                    self._add_row(row)
         problems.raise_any()
 
-    def check_coverage(self, cases: Sequence[Case]) -> None:
-        """Raises InputError if a metric, or the objective, has no case to measure."""
-        problems, steps = Problems(), [step for case in cases for step in steps_of(case)]
-        has_own = any(step.fields.get(key) for step in steps for key in OWN_METRICS)
-        if not any(each.weight for each in self.shared.values()) and not has_own:
-            problems.append(f"{self._source.place('metrics')}: none has a weight, so nothing is scored. Give one.")
-        for name, metric in self.shared.items():
+    def build(self) -> Scoring:
+        """Returns the scoring. Raises InputError if a metric needs an embedder and there is none."""
+        settings = self._source.settings
+        if self._needs_embedder and not settings.embedder:
+            place = self._source.place("metrics", self._needs_embedder)
+            fix = f"Name an embedding model, such as `embedder: {USUAL_EMBEDDER}`"
+            raise InputError(f"{place}: `similar` needs an `embedder`. {fix}.")
+        judges = dict.fromkeys(alias for _, metric in self._judged for alias in metric.panel(settings.judge_models))
+        return Scoring(
+            shared=self._shared,
+            own=self._of_cases,
+            names=self._by_name,
+            judged=self._judged,
+            judge_models=list(judges),
+            vetoes=self._vetoes,
+            objective=self._objective,
+            pass_threshold=settings.pass_threshold,
+            tools=[tool.declared() for tool in settings.agent.tools],
+            has_own_agent=settings.agent.is_own and not settings.agent.recorded,
+            embedder=settings.embedder if self._needs_embedder else None,
+        )
+
+    def _metric_problems(self, steps: Sequence[Case]) -> Iterator[str]:
+        source = self._source
+        cases_have_metrics = any(step.fields.get(key) for step in steps for key in OWN_METRICS)
+        if not any(metric.weight for metric in self._shared.values()) and not cases_have_metrics:
+            yield f"{source.place('metrics')}: none has a weight, so nothing is scored. Give one."
+        for name, metric in self._shared.items():
             if not any(map(metric.applies, steps)):
-                problems.append(f"{self._source.place('metrics', name)}: applies to no case{_needs(metric, steps[0])}")
-        agent = self._source.settings.agent
-        if not (agent.is_own or agent.tools or any(step.get("context") for step in steps)):
-            problems += [
-                f'{self._source.place("metrics", name)}: has no passages to check against. Give the cases a "context".'
-                for name, metric in self.shared.items()
-                if isinstance(metric, Grounded) and metric.needs_context and "value" not in metric.model_fields_set
-            ]
-        place, needed = self._source.place("objective"), self.objective.attempts_needed
-        if not any(map(self.objective.counts, cases)):
-            problems.append(f"{place}: no case has such an `expected`. Check the label.")
-        if short := [case for case in cases if isinstance(case, Attempts) and len(case.rows) < needed]:
-            problems.append(f"{place}: needs {needed} attempts, and case {short[0].id} has fewer rows. Add them.")
-        elif needed > self._source.settings.run.repeat and not self._source.settings.agent.recorded:
-            problems.append(f"{place}: needs {needed} attempts. Set `run.repeat: {needed}`.")
-        problems.raise_any()
+                yield f"{source.place('metrics', name)}: {_applies_to_no_case(metric, steps[0])}"
 
-    def _admit_row(self, row: Case) -> None:
+        agent = source.settings.agent
+        if agent.is_own or agent.tools or any(step.get("context") for step in steps):
+            return
+        for name, metric in self._shared.items():
+            if isinstance(metric, Grounded) and metric.needs_context and "value" not in metric.model_fields_set:
+                yield f'{source.place("metrics", name)}: has no passages to check against. Give the cases a "context".'
+
+    def _objective_problems(self, cases: Sequence[Case]) -> Iterator[str]:
+        settings = self._source.settings
+        place = self._source.place("objective")
+        needed = self._objective.attempts_needed
+        if not any(map(self._objective.counts, cases)):
+            yield f"{place}: no case has such an `expected`. Check the label."
+        if short := [case for case in cases if isinstance(case, Attempts) and len(case.rows) < needed]:
+            yield f"{place}: needs {needed} attempts, and case {short[0].id} has fewer rows. Add them."
+        elif needed > settings.run.repeat and not settings.agent.recorded:
+            yield f"{place}: needs {needed} attempts. Set `run.repeat: {needed}`."
+
+    def _add_row(self, row: Case) -> None:
+        # This raises InputError if the row's threshold is malformed.
         own_threshold(row)
-        if isinstance(self.objective, LabelObjective) and isinstance(from_cell(row.expected), (list, dict)):
-            raise InputError(f"{self.objective.name} needs one label in `expected`. Keep one.")
-        corrects = isinstance(row, Conversation) and any(turn.correction for turn in row.turns)
-        if corrects and not any(isinstance(each, Corrected) for each in self.shared.values()):
-            self.names["corrected"] = self.shared.setdefault("corrected", Corrected(type="corrected"))
-        weight, lacking = 0.0, set()
+        if isinstance(self._objective, LabelObjective) and isinstance(from_cell(row.expected), (list, dict)):
+            raise InputError(f"{self._objective.name} needs one label in `expected`. Keep one.")
+        has_correction = isinstance(row, Conversation) and any(turn.correction for turn in row.turns)
+        if has_correction and not any(isinstance(metric, Corrected) for metric in self._shared.values()):
+            self._by_name["corrected"] = self._shared.setdefault("corrected", Corrected(type="corrected"))
+
+        weight = 0.0
+        empty_fields = set()
         for step in steps_of(row):
             for key in OWN_METRICS:
-                self._read_own(step.fields.get(key))
-            for name, metric in (self.shared | own_metrics(step, self.own)).items():
-                lacking |= {f'"{field}"' for field in metric.fields() if is_empty(step.get(field))}
+                self._add_case_metrics(step.fields.get(key))
+            for name, metric in (self._shared | own_metrics(step, self._of_cases)).items():
+                empty_fields |= {f'"{field}"' for field in metric.fields() if is_empty(step.get(field))}
                 if metric.applies(step) and not isinstance(metric, Corrected):
                     weight += metric.weight
-                    self._check(name, metric, step)
+                    self._add_use(name, metric, step)
         if not weight:
-            advice = f"Fill in its {' or '.join(sorted(lacking))}, or give it a metric." if lacking else "Give it one."
+            fields = " or ".join(sorted(empty_fields))
+            advice = f"Fill in its {fields}, or give it a metric." if fields else "Give it one."
             raise InputError(f"no metric with a weight applies to this case. {advice}")
 
-    def _read_own(self, written: Any) -> None:
-        if is_empty(written) or as_text(written) in self.own:
+    def _add_case_metrics(self, written: Any) -> None:
+        """Reads the metrics that are `written` in a case, unless an earlier case had the same."""
+        if is_empty(written) or as_text(written) in self._of_cases:
             return
-        if not isinstance(options := by_name(written), dict):
+        options_by_name = by_name(written)
+        if not isinstance(options_by_name, dict):
             raise InputError('metrics: must be names with options. Write it as {"name": {"type": "equals"}}.')
-        own = {name: read_metric(name, each, self._source.folder) for name, each in options.items()}
-        for name, metric in own.items():
-            if name in self.shared:
+        metrics = {name: read_metric(name, options, self._source.folder) for name, options in options_by_name.items()}
+        for name, metric in metrics.items():
+            if name in self._shared:
                 raise InputError(f"metrics.{name}: the experiment has a metric of that name. Rename this one.")
-            if metric.veto and self.vetoes.setdefault(name, metric.veto) != metric.veto:
+            if metric.veto and self._vetoes.setdefault(name, metric.veto) != metric.veto:
                 raise InputError(f"metrics.{name}: another case gives this veto another tolerance. Rename one.")
-            self.names.setdefault(name, metric)
-        self.own[as_text(written)] = own
+            self._by_name.setdefault(name, metric)
+        self._of_cases[as_text(written)] = metrics
 
-    def _check(self, name: str, metric: Metric, case: Case) -> None:
+    def _add_use(self, name: str, metric: Metric, case: Case) -> None:
+        """Notes the models that a metric calls for a case. Raises InputError if it cannot score that case."""
         try:
             metric.check(case)
         except ValueError as error:
             raise InputError(f"metrics.{name}: {sentence(str(error))}") from None
-        self.judged += judged_in(name, metric, case).items()
+        self._judged += judged_in(name, metric, case).items()
         if embedding_calls(metric, case):
-            self.embedding = name
+            self._needs_embedder = name
 
 
-def _needs(metric: Metric, case: Case) -> str:
-    if not (lacking := [each for each in metric.fields() if is_empty(case.get(each))]):
-        return ". Check the fields that it names."
-    advice = "Name its column in `cases.columns.expected`. " * (lacking[0] == "expected")
-    return f', as it needs the field "{lacking[0]}". {advice}{suggest(lacking[0], case.fields, "fields")}'
+def _applies_to_no_case(metric: Metric, example: Case) -> str:
+    """Returns the cause and the fix for a metric that applies to no case."""
+    field = next((field for field in metric.fields() if is_empty(example.get(field))), None)
+    if field is None:
+        return "applies to no case. Check the fields that it names."
+    advice = suggest(field, example.fields, "fields")
+    if field == "expected":
+        advice = f"Name its column in `cases.columns.expected`. {advice}"
+    return f'applies to no case, as it needs the field "{field}". {advice}'

@@ -1,79 +1,78 @@
-"""Checks that the experiment's models, judges and MLflow store can be reached, and that its gate can fail."""
+"""Checks of an experiment's models and metrics, and of the gate and the MLflow names that go with them.
+
+No check makes a call. Each raises InputError with every mistake that it finds.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
 from promptvet.cases.fields import slice_value
 from promptvet.config.loading import Source
+from promptvet.config.settings import Settings
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.scoring import Scoring
 from promptvet.models.command import command_obstacles
 from promptvet.models.prices import pricing_of
 from promptvet.models.routing import embedder_obstacles, obstacles
-from promptvet.notices import Notice, Warn
-from promptvet.runs.preflight.case_checks import unscorable_conversations
+from promptvet.notices import Notice, Warn, log_warning
 from promptvet.runs.tracking.launcher import experiment_problem, prompt_problem
 from promptvet.search.strategies import obstacle
 from promptvet_metrics import Case
+from promptvet_metrics.rubrics import Pairwise
 from promptvet_metrics.tool_metrics import Cost, ToolSchema
 
-Named = tuple[tuple[str | int, ...], str, dict[str, Any] | None]
-"""A model's key and name, with the parameters that promptvet sends it; None if only the agent calls it."""
 
+def check_models(source: Source, searching: bool, warn: Warn = log_warning) -> None:
+    """Checks that the agent's and the simulated user's models can be called, and if `searching`, the search's too.
 
-def _named_models(source: Source, searching: bool) -> Iterator[Named]:
+    A parameter that would only be dropped or changed goes to `warn`.
+    """
     settings = source.settings
-    searched = dict.fromkeys(settings.search.params if searching else ())
-    params = None if settings.agent.is_own else searched | settings.params
-    if params is not None and settings.agent.tools:
-        params["tools"] = []
-    if settings.model:
-        yield ("model",), settings.model, params
-    if user := settings.user_model:
-        is_named = settings.simulated_user and settings.simulated_user.model
-        yield ("simulated_user", "model") if is_named else ("model",), user, settings.endpoint(user).params
-    if searching:
-        for index, alias in enumerate(settings.search.models):
-            yield ("search", "models", index), alias, params
-        if settings.prompt and not settings.agent.recorded and (proposer := settings.proposer_model):
-            yield (("proposer" if settings.proposer else "model",), proposer, settings.endpoint(proposer).params)
-
-
-def check_models(source: Source, searching: bool) -> None:
-    problems = _out_of_reach(source, _named_models(source, searching))
-    if source.settings.budget.usd and not source.settings.model:
-        problems.append(f"{source.place('budget', 'usd')}: needs a `model` with a price. Add one, or cap calls.")
-    if source.settings.run.executor == "ray" and not find_spec("ray"):
+    problems = model_problems(source, source.place("model"), searching, warn)
+    if settings.run.executor == "ray" and not find_spec("ray"):
         fix = "In promptvet's folder, run: pip install '.[ray]'"
         problems.append(f"{source.place('run', 'executor')}: needs the `ray` extra. {fix}")
-    settings = source.settings
-    if searching and settings.prompt and (why := obstacle(settings.search, settings.proposer_model, settings.prompt)):
-        problems.append(f"{source.place('search', 'strategy')}: {why}")
+    if searching and settings.prompt:
+        why = obstacle(settings.search, settings.proposer_model, settings.prompt)
+        if why:
+            problems.append(f"{source.place('search', 'strategy')}: {why}")
     problems.raise_any()
 
 
-def check_generator(source: Source) -> None:
+def model_problems(source: Source, model_place: str, searching: bool, warn: Warn) -> Problems:
+    """Returns what `check_models` finds in the models. `model_place` is where `model` is from, such as an option."""
+    problems = _call_problems(source, _model_uses(source, searching, model_place), warn)
+    if source.settings.budget.usd and not source.settings.model:
+        problems.append(f"{source.place('budget', 'usd')}: needs a `model` with a price. Add one, or cap calls.")
+    return problems
+
+
+def check_generator(source: Source, warn: Warn = log_warning) -> None:
+    """Checks that there is a model to draft cases, and that it can be called."""
     settings = source.settings
-    if not (alias := settings.generator_model):
+    alias = settings.generator_model
+    if not alias:
         raise InputError(f"{source.place('generator')}: is required to draft cases. Name a model.")
-    key = "generator" if settings.generator else "proposer" if settings.proposer == alias else "model"
-    _out_of_reach(source, [((key,), alias, settings.endpoint(alias).params)]).raise_any()
+    if settings.generator:
+        key = "generator"
+    elif settings.proposer == alias:
+        key = "proposer"
+    else:
+        key = "model"
+    _call_problems(source, [_ModelUse(source.place(key), alias, settings.endpoint(alias).params)], warn).raise_any()
 
 
-def check_metrics(source: Source, scoring: Scoring) -> None:
-    """Every judge can be reached, and every metric has what it needs from the experiment."""
-    settings, problems = source.settings, Problems()
-    panels = {(name, bool(each.judge), tuple(each.panel(settings.judge_models))): None for name, each in scoring.judged}
-    for name, is_own, panel in panels:
-        keys = ("metrics", name, "judge") if is_own else ("judge" if settings.judge else "model",)
-        problems += _out_of_reach(source, [(keys, each, settings.endpoint(each).params) for each in panel])
-        problems += [] if panel else [f"{source.place('metrics', name)}: needs a judge. Name a model in `judge`."]
-    problems += unscorable_conversations(source, scoring)
+def check_metrics(source: Source, scoring: Scoring, warn: Warn = log_warning) -> None:
+    """Checks that every judge and the embedder can be called, and that each metric has what it needs."""
+    settings = source.settings
+    problems = _judge_problems(source, scoring, warn)
     if scoring.embedder:
-        problems += _out_of_reach(source, [(("embedder",), scoring.embedder, {})], embeds=True)
-    prices = [pricing_of(settings.endpoint(each)) for each in settings.searched_models]
+        embedder = _ModelUse(source.place("embedder"), scoring.embedder, {}, is_embedder=True)
+        problems += _call_problems(source, [embedder], warn)
+    prices = [pricing_of(settings.endpoint(alias)) for alias in settings.searched_models]
     for name, metric in scoring.all_metrics():
         place = source.place("metrics", name)
         if isinstance(metric, Cost) and (not prices or None in prices):
@@ -81,62 +80,143 @@ def check_metrics(source: Source, scoring: Scoring) -> None:
         if isinstance(metric, ToolSchema) and metric.value is None and not settings.agent.tools:
             problems.append(f"{place}: no tools are declared. List them in its `value`, or in `agent.tools`.")
         if metric.part and metric.part not in settings.prompt:
-            problems.append(
-                f'{place}: there is no part "{metric.part}". {suggest(metric.part, settings.prompt, "parts")}'
-            )
+            advice = suggest(metric.part, settings.prompt, "parts")
+            problems.append(f'{place}: there is no part "{metric.part}". {advice}')
     problems.raise_any()
 
 
 def check_gate(source: Source, scoring: Scoring, cases: Sequence[Case]) -> None:
-    """A minimum for something that does not exist would never fail."""
-    gate, slices, problems = source.settings.gate, source.settings.cases.slices, Problems()
+    """Checks that the gate's metrics and slices exist, since a minimum for one that does not would never fail."""
+    gate = source.settings.gate
+    problems = Problems()
     for name in gate.min_metrics.keys() - scoring.names.keys():
         advice = suggest(name, scoring.names, "metrics")
         problems.append(f"{source.place('gate', 'min_metrics', name)}: there is no such metric. {advice}")
-    for field, wanted in gate.min_slices.items():
-        place, values = source.place("gate", "min_slices", field), {slice_value(case, field) for case in cases}
-        if field not in slices:
+    for field, minimums in gate.min_slices.items():
+        place = source.place("gate", "min_slices", field)
+        if field not in source.settings.cases.slices:
             problems.append(f"{place}: is no slice. Add it to `cases.slices`.")
-        elif isinstance(wanted, dict) and (unknown := sorted(wanted.keys() - values)):
-            problems.append(f'{place}: no case has "{unknown[0]}". {suggest(unknown[0], sorted(values), "values")}')
+        elif isinstance(minimums, dict):
+            values = {slice_value(case, field) for case in cases}
+            if unknown := sorted(minimums.keys() - values):
+                problems.append(f'{place}: no case has "{unknown[0]}". {suggest(unknown[0], sorted(values), "values")}')
     problems.raise_any()
 
 
-def _out_of_reach(source: Source, named: Iterable[Named], embeds: bool = False) -> Problems:
-    settings, problems = source.settings, Problems()
-    for keys, alias, params in named:
-        model = settings.endpoint(alias)
-        place = source.place("models", alias) if alias in settings.models else source.place(*keys)
-        if model.command and params is not None and not embeds:
-            problems += [f"{place}: {each}" for each in command_obstacles(model, params, source.folder)]
-        elif params is not None and "/" not in model.name and not model.base_url and not model.command:
-            aliases = suggest(alias, settings.models, "aliases") if settings.models.keys() - {alias} else ""
-            example = "openai/text-embedding-3-small" if embeds else "openai/gpt-4o-mini"
-            fix = f"Write provider/model, such as {example}, or give it a `base_url` under `models`."
-            own = (
-                "If only your agent calls it, set `proposer` and `judge`."
-                if settings.agent.is_own and not embeds
-                else ""
-            )
-            problems.append(" ".join(filter(None, [f'{place}: cannot reach "{model.name}".', aliases, fix, own])))
-        elif params is not None:
-            problems += [
-                f"{place}: {each}" for each in (embedder_obstacles(model) if embeds else obstacles(model, params))
-            ]
-        if settings.budget.usd and not pricing_of(model):
+def check_tracking(source: Source, searching: bool, warn: Warn) -> None:
+    """Checks that MLflow will accept the names of the experiment and the prompt.
+
+    Only `export` needs the prompt's name, so a search that lacks one gets a warning and goes on.
+    """
+    tracking = source.settings.tracking
+    uri = tracking.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
+    with_experiment = experiment_problem(uri, tracking.experiment or source.name)
+    with_prompt = prompt_problem(uri, tracking.prompt)
+    problems = Problems()
+    if with_experiment:
+        problems.append(f"{source.place('tracking', 'experiment')}: {with_experiment}")
+    if with_prompt and tracking.prompt:
+        problems.append(f"{source.place('tracking', 'prompt')}: {with_prompt}")
+    problems.raise_any()
+    if with_prompt and searching:
+        warn(Notice("warning.cannot_register", place=source.place("tracking", "prompt"), problem=with_prompt))
+
+
+@dataclass(frozen=True)
+class _ModelUse:
+    """A model as one `place` names it, with the `params` that it is sent. They are None if only the agent calls it."""
+
+    place: str
+    alias: str
+    params: dict[str, Any] | None
+    is_embedder: bool = False
+
+
+def _model_uses(source: Source, searching: bool, model_place: str) -> Iterator[_ModelUse]:
+    """Yields the models of the agent and of the simulated user, and if `searching`, those of the search."""
+    settings = source.settings
+    agent_params = _agent_params(settings, searching)
+    if settings.model:
+        yield _ModelUse(model_place, settings.model, agent_params)
+    if user := settings.user_model:
+        has_own_key = settings.simulated_user and settings.simulated_user.model
+        place = source.place("simulated_user", "model") if has_own_key else model_place
+        yield _ModelUse(place, user, settings.endpoint(user).params)
+    if not searching:
+        return
+    for index, alias in enumerate(settings.search.models):
+        yield _ModelUse(source.place("search", "models", index), alias, agent_params)
+    proposer = settings.proposer_model
+    if proposer and settings.prompt and not settings.agent.recorded:
+        place = source.place("proposer") if settings.proposer else model_place
+        yield _ModelUse(place, proposer, settings.endpoint(proposer).params)
+
+
+def _agent_params(settings: Settings, searching: bool) -> dict[str, Any] | None:
+    """Returns every parameter that the model under test may be sent. A searched one has no value yet."""
+    if settings.agent.is_own:
+        return None
+    params = dict.fromkeys(settings.search.params if searching else ()) | settings.params
+    if settings.agent.tools:
+        params["tools"] = []
+    return params
+
+
+def _judge_problems(source: Source, scoring: Scoring, warn: Warn) -> Problems:
+    settings = source.settings
+    problems = Problems()
+    # A judged metric is listed once for each case that it applies to.
+    panels = dict.fromkeys(
+        (name, bool(metric.judge), tuple(metric.panel(settings.judge_models))) for name, metric in scoring.judged
+    )
+    for name, has_own_judge, panel in panels:
+        if has_own_judge:
+            place = source.place("metrics", name, "judge")
+        else:
+            place = source.place("judge" if settings.judge else "model")
+        uses = [_ModelUse(place, alias, settings.endpoint(alias).params) for alias in panel]
+        problems += _call_problems(source, uses, warn)
+        if not panel:
+            problems.append(f"{source.place('metrics', name)}: needs a judge. Name a model in `judge`.")
+    if settings.simulated_user:
+        pairwise = [name for name, metric in scoring.judged if isinstance(metric, Pairwise) and not metric.takes_value]
+        for name in dict.fromkeys(pairwise):
+            cause = "compares two answers to one input, and a simulated user says other things to each prompt"
+            problems.append(f"{source.place('metrics', name)}: `against: baseline` {cause}. Use llm-rubric.")
+    return problems
+
+
+def _call_problems(source: Source, uses: Iterable[_ModelUse], warn: Warn) -> Problems:
+    """Returns whatever would stop the first call to each model, or keep its cost from being capped."""
+    settings = source.settings
+    problems = Problems()
+    for use in uses:
+        place = source.place("models", use.alias) if use.alias in settings.models else use.place
+        problems += [f"{place}: {cause}" for cause in _obstacles_to(use, source, warn)]
+        if settings.budget.usd and not pricing_of(settings.endpoint(use.alias)):
             problems.append(f"{place}: has no price, so `budget.usd` cannot be kept. Add `price` under `models`.")
     return problems
 
 
-def check_tracking(source: Source, searching: bool, warn: Warn) -> None:
-    """Only `export` needs the prompt's name, so a search goes on without one."""
-    tracking = source.settings.tracking
-    uri = tracking.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
-    problems = {
-        "experiment": experiment_problem(uri, tracking.experiment or source.name),
-        "prompt": tracking.prompt and prompt_problem(uri, tracking.prompt),
-    }
-    if found := [f"{source.place('tracking', key)}: {problem}" for key, problem in problems.items() if problem]:
-        raise InputError(*found)
-    if searching and (problem := prompt_problem(uri, tracking.prompt)):
-        warn(Notice("warning.cannot_register", place=source.place("tracking", "prompt"), problem=problem))
+def _obstacles_to(use: _ModelUse, source: Source, warn: Warn) -> Iterable[str]:
+    model = source.settings.endpoint(use.alias)
+    if use.params is None:
+        return []
+    if "/" not in model.name and not model.base_url and not model.command:
+        return [_no_provider(use, source.settings)]
+    if use.is_embedder:
+        return embedder_obstacles(model, warn)
+    if model.command:
+        return command_obstacles(model, use.params, source.folder)
+    return obstacles(model, use.params, warn)
+
+
+def _no_provider(use: _ModelUse, settings: Settings) -> str:
+    sentences = [f'cannot reach "{settings.endpoint(use.alias).name}".']
+    if settings.models.keys() - {use.alias}:
+        sentences.append(suggest(use.alias, settings.models, "aliases"))
+    example = "openai/text-embedding-3-small" if use.is_embedder else "openai/gpt-4o-mini"
+    sentences.append(f"Write provider/model, such as {example}, or give it a `base_url` under `models`.")
+    if settings.agent.is_own and not use.is_embedder:
+        sentences.append("If only your agent calls it, set `proposer` and `judge`.")
+    return " ".join(sentences)

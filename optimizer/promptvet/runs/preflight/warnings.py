@@ -1,11 +1,11 @@
 """What to warn of before a run: faults in the case set, and reasons to doubt the judges."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from promptvet.cases.fields import DRAFT, PASSAGE, slice_value, source_of, status_of, steps_of
 from promptvet.cases.identity import bare
-from promptvet.cases.lock import Calibrated, Lock, open_lock
+from promptvet.cases.lock import Calibrated, open_lock
 from promptvet.cases.split import CaseSet
 from promptvet.config.settings import Settings
 from promptvet.evaluation.scoring import Scoring
@@ -18,147 +18,190 @@ from promptvet_metrics import Case
 from promptvet_metrics.grading import judged_in
 from promptvet_metrics.judged import Judged
 from promptvet_metrics.records import labels_of
-from promptvet_metrics.values import normal, quote
+from promptvet_metrics.values import excerpt, normal
 
-SHOWN = 3
+MAX_LISTED = 3
 
 
 def case_warnings(cases: CaseSet, alpha: float) -> Iterator[Notice]:
+    """Yields a warning for each kind of fault in the cases. `alpha` is the level that the verdict will test at."""
     if drafts := sum(status_of(case) == DRAFT for case in cases.train):
         yield Notice("generate.drafts_in_train", count=drafts)
-    yield from _copies(cases)
-    yield from _near_copies(cases)
+    yield from _conflicts(cases)
+    yield from _duplicates(cases)
+    yield from _near_duplicates(cases)
     yield from _leaks(cases)
     yield from _unknown_sources(cases)
-    yield from _spellings(cases)
+    yield from _label_spellings(cases)
     yield from _small_slices(cases, alpha)
 
 
-def _some(items: Sequence[str]) -> str:
-    return "; ".join([*items[:SHOWN], *["…"] * (len(items) > SHOWN)])
-
-
-def _locations(cases: CaseSet, sets: Sequence[Sequence[str]]) -> str:
-    return _some([" and ".join(cases.locations[each] for each in ids[:2]) for ids in sets])
-
-
-def _copies(cases: CaseSet) -> Iterator[Notice]:
-    by_content, by_question = defaultdict(list), defaultdict(list)
-    for case in cases.all:
-        by_content[cases.identity.content(case)].append(case)
-        by_question[cases.identity.question(case)].append(case)
-    copies = [each for each in by_content.values() if len(each) > 1]
-    answers = [
-        {normal(case.expected): case.id for case in each if case.expected is not None} for each in by_question.values()
-    ]
-    if conflicts := [list(each.values()) for each in answers if len(each) > 1]:
-        yield (Notice("warning.conflicts", count=len(conflicts), places=_locations(cases, conflicts)))
-    if copies:
-        yield (
-            Notice(
-                "warning.duplicates",
-                count=sum(len(each) - 1 for each in copies),
-                places=_locations(cases, [[case.id for case in each] for each in copies]),
-            )
-        )
-
-
-def _leaks(cases: CaseSet) -> Iterator[Notice]:
-    unrepeated, confirmable = cases.identity.unrepeated(cases.holdout, cases.train), cases.confirmable
-    for found, kept, kind in (
-        (cases.holdout, unrepeated, "warning.leaks"),
-        (unrepeated, confirmable, "warning.near_leaks"),
-    ):
-        ids = {case.id for case in kept}
-        if locations := [cases.locations[case.id] for case in found if case.id not in ids]:
-            yield Notice(kind, count=len(locations), places=_some(locations))
-
-
-def _unknown_sources(cases: CaseSet) -> Iterator[Notice]:
-    """A mistyped id would let a paraphrase of a train case into the verdict."""
-    known = {None, *(case.id for case in [*cases.all, *cases.rejected])}
-    if lost := [case for case in cases.confirmable if source_of(case) not in known and not case.get(PASSAGE)]:
-        yield Notice("warning.unknown_sources", count=len(lost), places=_some([cases.locations[c.id] for c in lost]))
-
-
-def _near_copies(cases: CaseSet) -> Iterator[Notice]:
-    by_id = {case.id: case for case in cases.all}
-    wordings = [{cases.identity.content(by_id[each]): each for each in ids} for ids in cases.near]
-    if near := [list(each.values()) for each in wordings if len(each) > 1]:
-        yield Notice(
-            "warning.near_duplicates", count=sum(len(each) - 1 for each in near), places=_locations(cases, near)
-        )
-
-
-def _spellings(cases: CaseSet) -> Iterator[Notice]:
-    labels, spellings = labels_of(cases.all), defaultdict[str, dict[str, str]](dict)
-    for each, label in labels.items():
-        if any(map(str.isalpha, label)):
-            spellings[bare(label)].setdefault(label, each)
-    if several := [each for each in spellings.values() if len(each) > 1]:
-        found = [" and ".join(f"{quote(k)} at {cases.locations[v]}" for k, v in each.items()) for each in several]
-        yield Notice("warning.spellings", labels=_some(found))
-
-
-def _small_slices(cases: CaseSet, alpha: float) -> Iterator[Notice]:
-    fields = cases.identity.settings.cases.slices
-    groups = {(f, slice_value(case, f), cases.observations[case.id]) for f in fields for case in cases.confirmable}
-    sizes = Counter(each[:2] for each in groups)
-    if sizes:
-        # Holm's correction tests the worst slice at this share of alpha.
-        least = cases_to_show_a_loss(alpha / len(sizes))
-        values = sorted({(field, slice_value(case, field)) for field in fields for case in cases.all})
-        if small := [
-            f"{field} = {value} has {sizes[field, value]}" for field, value in values if sizes[field, value] < least
-        ]:
-            yield (Notice("warning.small_slices", count=len(small), least=least, slices=_some(small)))
-
-
-def calibration_key(metric: Judged, settings: Settings) -> str:
-    """A calibration holds until the question, the threshold or a judge changes."""
-    models = [settings.endpoint(alias) for alias in metric.panel(settings.judge_models)]
-    question = metric.model_dump(mode="json", exclude_defaults=True, exclude={"weight", "veto", "judge", "part"})
-    return digest([question, [[each.name, each.params] for each in models]])
-
-
-def judge_warnings(setup: Experiment) -> list[Notice]:
-    """Those of a run that is to give a verdict."""
-    settings, scoring = setup.settings, setup.scoring
-    with open_lock(setup.lock_path) as lock:
-        return [*self_judging(settings, scoring), *uncalibrated(settings, scoring, setup.cases.train, lock)]
+def judge_warnings(experiment: Experiment) -> list[Notice]:
+    """Returns the reasons to doubt the judges of a run that is to give a verdict."""
+    with open_lock(experiment.lock_path) as lock:
+        uncalibrated = list(_uncalibrated_judges(experiment, lock.calibrations))
+    return [*self_judging(experiment.settings, experiment.scoring), *uncalibrated]
 
 
 def self_judging(settings: Settings, scoring: Scoring) -> Iterator[Notice]:
+    """Yields a warning for each judge that is also a model under test."""
     tested = {model_id(settings.endpoint(alias)) for alias in settings.searched_models}
     for alias in scoring.judge_models:
         if model_id(settings.endpoint(alias)) in tested:
             yield Notice("warning.self_judging", alias=alias)
 
 
-def uncalibrated(settings: Settings, scoring: Scoring, train: Sequence[Case], lock: Lock) -> Iterator[Notice]:
-    """Speaks of the judges that carry a veto, or that together carry most of the weight."""
-    shares: Counter[str] = Counter()
-    states, vetoes = {}, set()
-    steps = [step for case in train for step in steps_of(case)] if scoring.judged else []
-    for step in steps:
-        applying = {name: each for name, each in scoring.metrics_for(step).items() if each.applies(step)}
-        total = sum(each.weight for each in applying.values()) or 1
-        for name, metric in applying.items():
-            records = [
-                lock.calibrations.get(calibration_key(each, settings))
-                for each in judged_in(name, metric, step).values()
+def calibration_key(metric: Judged, settings: Settings) -> str:
+    """Returns the key of a metric's calibration in the lock. It changes with the question, the threshold or a judge."""
+    judges = [settings.endpoint(alias) for alias in metric.panel(settings.judge_models)]
+    question = metric.model_dump(mode="json", exclude_defaults=True, exclude={"weight", "veto", "judge", "part"})
+    return digest([question, [[judge.name, judge.params] for judge in judges]])
+
+
+def _conflicts(cases: CaseSet) -> Iterator[Notice]:
+    """Yields a warning if one input has several expected answers."""
+    ids_by_answer: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for case in cases.all:
+        answers = ids_by_answer[cases.identity.question(case)]
+        if case.expected is not None:
+            answers[normal(case.expected)] = case.id
+    if groups := [list(ids.values()) for ids in ids_by_answer.values() if len(ids) > 1]:
+        yield Notice("warning.conflicts", count=len(groups), places=_pairs_of_places(cases, groups))
+
+
+def _duplicates(cases: CaseSet) -> Iterator[Notice]:
+    ids_by_content = defaultdict(list)
+    for case in cases.all:
+        ids_by_content[cases.identity.content(case)].append(case.id)
+    if groups := [ids for ids in ids_by_content.values() if len(ids) > 1]:
+        copies = sum(len(ids) - 1 for ids in groups)
+        yield Notice("warning.duplicates", count=copies, places=_pairs_of_places(cases, groups))
+
+
+def _near_duplicates(cases: CaseSet) -> Iterator[Notice]:
+    by_id = {case.id: case for case in cases.all}
+    groups = []
+    for ids in cases.near:
+        # Exact copies have their own warning, so each wording counts once.
+        id_by_wording = {cases.identity.content(by_id[case_id]): case_id for case_id in ids}
+        if len(id_by_wording) > 1:
+            groups.append(list(id_by_wording.values()))
+    if groups:
+        copies = sum(len(ids) - 1 for ids in groups)
+        yield Notice("warning.near_duplicates", count=copies, places=_pairs_of_places(cases, groups))
+
+
+def _leaks(cases: CaseSet) -> Iterator[Notice]:
+    """Yields a warning for the held-out cases that repeat a train case, and another for those that nearly do."""
+    unrepeated = cases.identity.unrepeated(cases.holdout, cases.train)
+    if repeats := _without(cases.holdout, unrepeated):
+        yield Notice("warning.leaks", count=len(repeats), places=_places(cases, repeats))
+    if near_repeats := _without(unrepeated, cases.confirmable):
+        yield Notice("warning.near_leaks", count=len(near_repeats), places=_places(cases, near_repeats))
+
+
+def _unknown_sources(cases: CaseSet) -> Iterator[Notice]:
+    """Yields a warning if a source is no case's id. A mistyped one would let a paraphrase of train into the verdict."""
+    known = {None, *(case.id for case in [*cases.all, *cases.rejected])}
+    if orphans := [case for case in cases.confirmable if source_of(case) not in known and not case.get(PASSAGE)]:
+        yield Notice("warning.unknown_sources", count=len(orphans), places=_places(cases, orphans))
+
+
+def _label_spellings(cases: CaseSet) -> Iterator[Notice]:
+    """Yields a warning if a label is spelled in several ways, with the first case that has each."""
+    first_ids: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for case_id, label in labels_of(cases.all).items():
+        if any(map(str.isalpha, label)):
+            first_ids[bare(label)].setdefault(label, case_id)
+    listed = []
+    for id_by_spelling in first_ids.values():
+        if len(id_by_spelling) > 1:
+            spellings = [
+                Notice("phrase.spelling", label=excerpt(label), place=cases.locations[case_id])
+                for label, case_id in id_by_spelling.items()
             ]
-            if doubt := next(filter(None, map(_doubt, records)), None):
-                states[name] = doubt
-                shares.update({name: metric.weight / total / len(steps)})
-                vetoes |= {name} if metric.veto else set()
-    for name, state in states.items():
-        if name in vetoes or (shares[name] and round(shares.total(), 9) > 0.5):
-            kind = "warning.judge_of_veto" if name in vetoes else "warning.judge_of_weight"
-            yield Notice(kind, metric=name, share=shares[name], doubt=state)
+            listed.append(Notice("phrase.spellings", spellings=spellings))
+    if listed:
+        yield Notice("warning.spellings", labels=_first_few(listed))
 
 
-def _doubt(record: Calibrated | None) -> Notice | None:
-    if record and record.passed:
-        return Notice("calibration.doubt_weak", weakness=record.weakness) if record.weakness else None
-    return Notice("calibration.doubt_failed" if record else "calibration.doubt_uncalibrated")
+def _small_slices(cases: CaseSet, alpha: float) -> Iterator[Notice]:
+    """Yields a warning if a slice has too few independent held-out cases to show a loss."""
+    fields = cases.identity.settings.cases.slices
+    groups_by_slice = defaultdict(set)
+    for field in fields:
+        for case in cases.confirmable:
+            groups_by_slice[field, slice_value(case, field)].add(cases.observations[case.id])
+    if not groups_by_slice:
+        return
+    # Holm's correction tests the worst slice at this share of alpha.
+    min_size = cases_to_show_a_loss(alpha / len(groups_by_slice))
+    small = []
+    for field, value in sorted({(field, slice_value(case, field)) for field in fields for case in cases.all}):
+        size = len(groups_by_slice[field, value])
+        if size < min_size:
+            small.append(Notice("phrase.slice_size", slice=f"{field} = {value}", cases=size))
+    if small:
+        yield Notice("warning.small_slices", count=len(small), least=min_size, slices=_first_few(small))
+
+
+def _without(cases: Iterable[Case], others: Iterable[Case]) -> list[Case]:
+    ids = {case.id for case in others}
+    return [case for case in cases if case.id not in ids]
+
+
+def _places(cases: CaseSet, listed: Sequence[Case]) -> Notice:
+    return _first_few([cases.locations[case.id] for case in listed])
+
+
+def _pairs_of_places(cases: CaseSet, groups: Sequence[Sequence[str]]) -> Notice:
+    """Returns where the first two cases of each group of ids are."""
+    places = cases.locations
+    return _first_few([Notice("phrase.place_pair", first=places[ids[0]], rest=places[ids[1]]) for ids in groups])
+
+
+def _first_few(items: Sequence[str]) -> Notice:
+    shown = list(items[:MAX_LISTED])
+    if len(items) > MAX_LISTED:
+        shown.append("…")
+    return Notice("list.semicolons", items=shown)
+
+
+def _uncalibrated_judges(experiment: Experiment, calibrations: Mapping[str, Calibrated]) -> Iterator[Notice]:
+    """Yields a warning for each doubtful judge that carries a veto, and for all if together they have most weight."""
+    scoring = experiment.scoring
+    if not scoring.judged:
+        return
+    steps = [step for case in experiment.cases.train for step in steps_of(case)]
+    doubts = {}
+    shares: Counter[str] = Counter()
+    with_veto = set()
+    for step in steps:
+        metrics = {name: metric for name, metric in scoring.metrics_for(step).items() if metric.applies(step)}
+        total_weight = sum(metric.weight for metric in metrics.values()) or 1
+        for name, metric in metrics.items():
+            keys = [calibration_key(judged, experiment.settings) for judged in judged_in(name, metric, step).values()]
+            reasons = [_calibration_doubt(calibrations.get(key)) for key in keys]
+            if doubt := next(filter(None, reasons), None):
+                doubts[name] = doubt
+                shares.update({name: metric.weight / total_weight / len(steps)})
+                if metric.veto:
+                    with_veto.add(name)
+
+    have_most_weight = round(shares.total(), 9) > 0.5
+    for name, doubt in doubts.items():
+        if name in with_veto:
+            yield Notice("warning.judge_of_veto", metric=name, doubt=doubt)
+        elif have_most_weight and shares[name]:
+            yield Notice("warning.judge_of_weight", metric=name, share=shares[name], doubt=doubt)
+
+
+def _calibration_doubt(calibration: Calibrated | None) -> Notice | None:
+    """Returns why a calibration does not vouch for its judge, or None if it does."""
+    if not calibration:
+        return Notice("calibration.doubt_uncalibrated")
+    if not calibration.passed:
+        return Notice("calibration.doubt_failed")
+    if calibration.weakness:
+        return Notice("calibration.doubt_weak", weakness=calibration.weakness)
+    return None

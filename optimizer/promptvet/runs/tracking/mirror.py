@@ -1,11 +1,14 @@
-"""Writes the journal's runs to MLflow. Reads run ids on standard input, and ends when that does."""
+"""The process that writes the journal's runs to MLflow. It reads run ids on standard input, and ends when that does.
+
+Every step can be repeated: the journal records what MLflow has, and only the rest is sent.
+"""
 
 import os
-import sqlite3
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Collection, Iterable
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -17,11 +20,12 @@ from mlflow.entities import Metric, Param, RunTag
 
 from promptvet.hashing import digest
 from promptvet.models.redaction import Secrets
+from promptvet.notices import say
 from promptvet.results import OptimizeResult
-from promptvet.runs.journal.records import Run
+from promptvet.runs.journal.records import Run, RunHeader
 from promptvet.runs.journal.store import Journal
-from promptvet.runs.tracking import layout
 from promptvet.runs.tracking.launcher import (
+    ARTIFACTS,
     COMPLETE,
     LAYOUT,
     REGISTRY,
@@ -32,141 +36,144 @@ from promptvet.runs.tracking.launcher import (
     is_ranked,
     owes_registry,
     prompt_name,
+    repoint_artifacts,
     run_lock,
     shared_lock,
     without_password,
 )
-from promptvet.runs.tracking.layout import standings
-from promptvet.runs.tracking.traces import MOST_PER_SIDE, log_traces, to_trace
+from promptvet.runs.tracking.layout import MlflowRun, parent_run, ranked_trials, trial_run
+from promptvet.runs.tracking.traces import MAX_TRACES_PER_SIDE, choose_traces, log_traces
 from promptvet_metrics.values import as_text
 
-ARTIFACTS = "mlflow-artifacts"
-# MLflow stores where artifacts are as absolute paths, and has no call that changes them.
-PATH_COLUMNS = {"runs": "artifact_uri", "trace_tags": "value", "experiments": "artifact_location"}
-
-
-def repoint_artifacts(home: Path) -> None:
-    """Or the old artifacts would be missing, and new ones would go where the folder used to be."""
-    now = (home / ARTIFACTS).as_uri()
-    if not (home / "mlflow.db").exists():
-        return
-    # A store that is busy or half made is seen to next time.
-    with suppress(sqlite3.OperationalError), closing(sqlite3.connect(home / "mlflow.db")) as store, store:
-        query = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE ?"
-        for old in {each for (each,) in store.execute(query, [f"file:%/{ARTIFACTS}"])} - {now}:
-            for table, column in PATH_COLUMNS.items():
-                store.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [old, now])
-
-
-def register_winner(run: Run, mlflow_run: str, name: str) -> None:
-    """A part that is the latest version already is only linked."""
-    assert isinstance(run.result, OptimizeResult) and run.result.winner
-    on_databricks = is_databricks(run.tracking_uri)
-    # Unity Catalog reserves the dot in a tag's key.
-    prefix = "promptvet_" if on_databricks else "promptvet."
-    for part, content in run.result.winner.prompts.items():
-        own_name = prompt_name(run.tracking_uri, name, part)
-        version = _latest_in_catalog(own_name) if on_databricks else _latest(own_name)
-        if not version or version.template != content:
-            tags = {f"{prefix}run": run.id, f"{prefix}verdict": run.result.verdict}
-            version = mlflow.genai.register_prompt(own_name, content, run.result.reasons[0], tags)
-        mlflow.MlflowClient().link_prompt_version_to_run(mlflow_run, version)
-
-
-def _latest(name: str) -> Any:
-    return mlflow.genai.load_prompt(f"prompts:/{name}@latest", allow_missing=True, cache_ttl_seconds=0)
-
-
-def _latest_in_catalog(name: str) -> Any:
-    """MLflow passes `latest` on to Unity Catalog as an ordinary alias, which nobody has set."""
-    client = mlflow.MlflowClient()
-    numbers = [int(each.version) for each in client.search_prompt_versions(name)] if client.get_prompt(name) else []
-    return client.get_prompt_version(name, max(numbers)) if numbers else None
-
-
-# Writes the journal's runs to MLflow. Reads run ids on standard input, and ends when that does.
-#
-# Every step can be repeated: the journal records what MLflow has, and only the rest is sent.
-
-KEY_TAG = "promptvet.item"
-MOST_CASES = 10_000
+MAX_ATTEMPTS_READ = 10_000
 RETRY_AFTER_SECONDS = 5
 WATCH_SECONDS = 0.02
-STATUS = {"stopped": "KILLED", "finished": "FINISHED"}
+STATUSES = {"running": "RUNNING", "stopped": "KILLED", "finished": "FINISHED"}
+KEY_TAG = "promptvet.item"
+
+PROGRESS = "progress"
+"""The item, in the journal's record of what MLflow has, whose version is how far an unfinished run had got."""
+
+
+def main(home: Path, run_ids: Iterable[str]) -> int:
+    """Writes each run as its id arrives, and then what MLflow lacks of earlier runs. Returns the exit code."""
+    repoint_artifacts(home)
+    with closing(Journal(home)) as journal:
+        failed_at: dict[str, float] = {}
+        for run_id in run_ids:
+            # After a failure, one more try at the end is enough: a dead server makes each one slow.
+            if run_id not in failed_at and not sync(journal, run_id):
+                failed_at[run_id] = time.monotonic()
+        for run_id, when in failed_at.items():
+            if time.monotonic() - when <= RETRY_AFTER_SECONDS or not sync(journal, run_id):
+                return 1
+        for run_id in journal.run_ids():
+            if _has_news(journal, run_id):
+                sync(journal, run_id, wait=False)
+    return 0
+
+
+def sync(journal: Journal, run_id: str, wait: bool = True) -> bool:
+    """Writes a run, unless it belongs to another store. Returns False, with the cause on stderr, if that fails.
+
+    Unless it is to `wait`, it leaves a run to another process that is writing it, and returns False for that too.
+    """
+    uri = os.environ["MLFLOW_TRACKING_URI"]
+    try:
+        with run_lock(journal.home, run_id, wait):
+            header = journal.header(run_id)
+            if header.tracking_uri != without_password(uri):
+                return True
+            # Taken before the run is read, so that whatever is saved meanwhile counts as news.
+            progress = _progress_of(journal, header)
+            RunMirror(journal, journal.run(run_id, MAX_ATTEMPTS_READ)).sync()
+            if header.state != "finished":
+                journal.save_mirrored(run_id, PROGRESS, "", progress)
+    except Timeout:
+        return False
+    except Exception:
+        credentials = urlsplit(uri).netloc.rpartition("@")[0]
+        print(Secrets().hide_in_message(traceback.format_exc().replace(f"{credentials}@", "@")), file=sys.stderr)
+        return False
+    return True
 
 
 class RunMirror:
+    """Writes one run to MLflow, in its experiment, which is made if need be."""
+
     def __init__(self, journal: Journal, run: Run) -> None:
         self._journal = journal
         self._run = run
         with shared_lock(journal.home):
             self._client = mlflow.MlflowClient()
-            self._known = journal.mirrored(run.id)
-            self._experiment_id = self._experiment()
+            self._mirrored = journal.mirrored(run.id)
+            self._experiment_id = self._find_or_create_experiment()
 
     def sync(self) -> None:
-        run, experiment = self._run, self._experiment_id
-        trials = standings(self._journal, run)
-        parent = self._write("run", experiment, layout.of_run(run, trials), STATUS.get(run.state, "RUNNING"))
-        items = {f"trial {each.trial.number} {each.trial.candidate}": each for each in trials}
-        written = {
-            self._write(item, experiment, layout.of_trial(run, each, parent), "FINISHED"): each
-            for item, each in items.items()
-        }
+        """Writes the run and its trials. Once it has finished, adds their ranks, an exported winner and the traces."""
+        run = self._run
+        journal = self._journal
+        trials = ranked_trials(journal, run)
+        parent_id = self._write("run", parent_run(run, trials), STATUSES[run.state])
+        by_item = {f"trial {ranked.trial.number} {ranked.trial.candidate}": ranked for ranked in trials}
+        by_mlflow_id = {}
+        for item, ranked in by_item.items():
+            by_mlflow_id[self._write(item, trial_run(run, ranked, parent_id), "FINISHED")] = ranked
         if run.state != "finished":
             return
-        # A resume with a larger budget can take another path than the run that it continues.
-        for item in [each for each in self._known if each.startswith("trial ") and each not in items]:
-            if mlflow_id := self._known[item][0]:
-                self._client.delete_run(mlflow_id)
-            self._journal.forget_mirrored(run.id, item)
-        if not is_ranked(self._known):
-            # Only now, as each new trial would move the ranks of the others.
-            for mlflow_id, each in written.items():
-                self._client.log_metric(mlflow_id, "rank", each.rank)
-            self._journal.save_mirrored(run.id, TRIALS, parent, LAYOUT)
-        if owes_registry(self._known) or (REGISTRY in self._known and COMPLETE not in self._known):
-            name = self._known[REGISTRY][0]
-            with shared_lock(self._journal.home):
-                register_winner(run, parent, name or run.name)
-            self._journal.save_mirrored(run.id, REGISTRY, name)
-        if self._known.get(COMPLETE) != (parent, LAYOUT):
-            chosen = to_trace(run, trials, self._journal.failed_attempts(run.id, MOST_CASES, MOST_PER_SIDE))
-            log_traces(chosen, experiment, parent, {each.role: mlflow_id for mlflow_id, each in written.items()})
-            self._journal.save_mirrored(run.id, COMPLETE, parent, LAYOUT)
 
-    def _experiment(self) -> str:
-        if "experiment" in self._known:
-            return self._known["experiment"][0]
+        self._delete_trials_other_than(by_item)
+        if not is_ranked(self._mirrored):
+            # Only now, as each new trial would move the ranks of the others.
+            for mlflow_id, ranked in by_mlflow_id.items():
+                self._client.log_metric(mlflow_id, "rank", ranked.rank)
+            journal.save_mirrored(run.id, TRIALS, parent_id, LAYOUT)
+        # A winner that is registered already needs it again if its store was deleted since.
+        if owes_registry(self._mirrored) or (REGISTRY in self._mirrored and COMPLETE not in self._mirrored):
+            name, _ = self._mirrored[REGISTRY]
+            with shared_lock(journal.home):
+                self._register_winner(name or run.name, parent_id)
+            journal.save_mirrored(run.id, REGISTRY, name)
+        if self._mirrored.get(COMPLETE) != (parent_id, LAYOUT):
+            later_failures = journal.failed_attempts(run.id, MAX_ATTEMPTS_READ, MAX_TRACES_PER_SIDE)
+            sides: dict[str, str] = {ranked.role: mlflow_id for mlflow_id, ranked in by_mlflow_id.items()}
+            log_traces(choose_traces(run, trials, later_failures), self._experiment_id, parent_id, sides)
+            journal.save_mirrored(run.id, COMPLETE, parent_id, LAYOUT)
+
+    def _find_or_create_experiment(self) -> str:
+        if "experiment" in self._mirrored:
+            return self._mirrored["experiment"][0]
         name = experiment_name(self._run)
-        if found := self._client.get_experiment_by_name(name):
-            if found.lifecycle_stage == "deleted":
-                self._client.restore_experiment(found.experiment_id)
-            experiment = found.experiment_id
+        if experiment := self._client.get_experiment_by_name(name):
+            experiment_id = experiment.experiment_id
+            if experiment.lifecycle_stage == "deleted":
+                self._client.restore_experiment(experiment_id)
         else:
             # With no server, MLflow would put artifacts in ./mlruns.
             on_disk = not self._run.tracking_uri.startswith(("http", "databricks"))
             artifacts = (self._journal.home / ARTIFACTS).as_uri() if on_disk else None
-            kind = {"mlflow.experimentKind": "custom_model_development"}
-            experiment = self._client.create_experiment(name, artifacts, kind)
-        self._journal.save_mirrored(self._run.id, "experiment", experiment)
-        return str(experiment)
+            tags = {"mlflow.experimentKind": "custom_model_development"}
+            experiment_id = self._client.create_experiment(name, artifacts, tags)
+        self._journal.save_mirrored(self._run.id, "experiment", experiment_id)
+        return str(experiment_id)
 
-    def _write(self, item: str, experiment: str, entry: layout.MlflowRun, status: str) -> str:
-        mlflow_id, written = self._known.get(item, ("", ""))
+    def _write(self, item: str, entry: MlflowRun, status: str) -> str:
+        """Writes an MLflow run, unless it is there just so, and returns its id."""
+        mlflow_id, written_version = self._mirrored.get(item, ("", ""))
         version = digest([vars(entry), status])
-        if written == version:
+        if written_version == version:
             return mlflow_id
         if not mlflow_id:
-            mlflow_id = self._create(item, experiment, entry)
+            mlflow_id = self._create(item, entry)
             self._journal.save_mirrored(self._run.id, item, mlflow_id)
-        now = int(1000 * time.time())
+
+        now_ms = int(1000 * time.time())
         self._client.log_batch(
             mlflow_id,
             params=[Param(key, value) for key, value in entry.params.items()],
             tags=[RunTag(key, value) for key, value in entry.tags.items()],
         )
-        self._client.log_batch(mlflow_id, [Metric(key, value, now, 0) for key, value in entry.metrics.items()])
+        self._client.log_batch(mlflow_id, [Metric(key, value, now_ms, 0) for key, value in entry.metrics.items()])
         for name, text in entry.files.items():
             self._client.log_text(mlflow_id, text, name)
         if entry.tables:
@@ -178,64 +185,81 @@ class RunMirror:
         self._journal.save_mirrored(self._run.id, item, mlflow_id, version)
         return mlflow_id
 
-    def _create(self, item: str, experiment: str, entry: layout.MlflowRun) -> str:
-        """An earlier try may have been stopped after MLflow made the run, and before the journal knew its id."""
+    def _create(self, item: str, entry: MlflowRun) -> str:
+        """Makes an empty MLflow run, and returns its id."""
         key = digest([self._run.id, item])
-        if item in self._known and (made := self._client.search_runs([experiment], f"tags.`{KEY_TAG}` = '{key}'")):
-            return str(made[0].info.run_id)
+        if item in self._mirrored:
+            # An earlier try may have been stopped after MLflow made the run, and before the journal knew its id.
+            made = self._client.search_runs([self._experiment_id], f"tags.`{KEY_TAG}` = '{key}'")
+            if made:
+                return str(made[0].info.run_id)
         self._journal.save_mirrored(self._run.id, item, "")
-        return str(
-            self._client.create_run(experiment, run_name=entry.name, tags=entry.tags | {KEY_TAG: key}).info.run_id
-        )
+        created = self._client.create_run(self._experiment_id, run_name=entry.name, tags=entry.tags | {KEY_TAG: key})
+        return str(created.info.run_id)
+
+    def _delete_trials_other_than(self, items: Collection[str]) -> None:
+        """Deletes the trials that the run no longer has: a resume with a larger budget can take another path."""
+        for item, (mlflow_id, _) in self._mirrored.items():
+            if item.startswith("trial ") and item not in items:
+                if mlflow_id:
+                    self._client.delete_run(mlflow_id)
+                self._journal.forget_mirrored(self._run.id, item)
+
+    def _register_winner(self, name: str, parent_id: str) -> None:
+        """Puts each part of the winner in the prompt registry, unless it is the latest version, and links it."""
+        run = self._run
+        result = run.result
+        assert isinstance(result, OptimizeResult) and result.winner
+        # Unity Catalog reserves the dot in a tag's key.
+        prefix = "promptvet_" if is_databricks(run.tracking_uri) else "promptvet."
+        for part, content in result.winner.prompts.items():
+            registered_name = prompt_name(run.tracking_uri, name, part)
+            version = self._latest_version(registered_name)
+            if not version or version.template != content:
+                tags = {f"{prefix}run": run.id, f"{prefix}verdict": result.verdict}
+                version = mlflow.genai.register_prompt(registered_name, content, say(result.reasons[0], "en"), tags)
+            self._client.link_prompt_version_to_run(parent_id, version)
+
+    def _latest_version(self, name: str) -> Any:
+        """Returns the latest version of a registered prompt, or None."""
+        if not is_databricks(self._run.tracking_uri):
+            return mlflow.genai.load_prompt(f"prompts:/{name}@latest", allow_missing=True, cache_ttl_seconds=0)
+        # MLflow passes `latest` on to Unity Catalog as an ordinary alias, which nobody has set.
+        if not self._client.get_prompt(name):
+            return None
+        numbers = [int(version.version) for version in self._client.search_prompt_versions(name)]
+        return self._client.get_prompt_version(name, max(numbers)) if numbers else None
 
 
-def sync(journal: Journal, run_id: str, wait: bool = True) -> bool:
-    """Returns whether MLflow now has all that the journal has of the run.
+def _has_news(journal: Journal, run_id: str) -> bool:
+    """Returns whether the journal has more of a run than MLflow, without reading the run.
 
-    Unless it is to `wait`, it leaves a run to another process that is writing it.
+    One that was stopped is owed until it is resumed, which may be never. So it is sent again only if it has moved on.
     """
-    try:
-        with run_lock(journal.home, run_id, wait):
-            run = journal.run(run_id, MOST_CASES)
-            if run.tracking_uri == without_password(os.environ["MLFLOW_TRACKING_URI"]):
-                RunMirror(journal, run).sync()
-    except Timeout:
+    mirrored = journal.mirrored(run_id)
+    if not is_owed(mirrored):
         return False
-    except Exception:
-        credentials = urlsplit(os.environ["MLFLOW_TRACKING_URI"]).netloc.rpartition("@")[0]
-        print(Secrets().hide_in_message(traceback.format_exc().replace(f"{credentials}@", "@")), file=sys.stderr)
-        return False
-    return True
+    return mirrored.get(PROGRESS) != ("", _progress_of(journal, journal.header(run_id)))
 
 
-def main(home: Path) -> int:
-    repoint_artifacts(home)
-    with closing(Journal(home)) as journal:
-        failed: dict[str, float] = {}
-        for line in sys.stdin:
-            # After a failure, one more try at the end is enough: a dead server makes each one slow.
-            if (run_id := line.strip()) not in failed and not sync(journal, run_id):
-                failed[run_id] = time.monotonic()
-        if not all(
-            time.monotonic() - when > RETRY_AFTER_SECONDS and sync(journal, each) for each, when in failed.items()
-        ):
-            return 1
-        for owed in journal.run_ids():
-            if is_owed(journal.mirrored(owed)):
-                sync(journal, owed, wait=False)
-    return 0
+def _progress_of(journal: Journal, run: RunHeader) -> str:
+    """Returns a hash that changes whenever a run is saved, or one of its trials is."""
+    return digest([run.state, run.seconds, list(journal.trial_numbers(run.id).items())])
 
 
-def end_with_the_journal(path: Path, first: os.stat_result) -> None:
-    """This process outlives the command. If the project is deleted or moved, MLflow would make its folders again."""
+def _exit_with_the_journal(path: Path, first_seen: os.stat_result) -> None:
+    """Ends this process, which outlives the command, once the project is deleted or moved.
+
+    Otherwise MLflow would make its folders again.
+    """
     with suppress(OSError):
-        while os.path.samestat(path.stat(), first):
+        while os.path.samestat(path.stat(), first_seen):
             time.sleep(WATCH_SECONDS)
     os._exit(1)
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    watched = folder / "journal.db"
-    threading.Thread(target=end_with_the_journal, args=(watched, watched.stat()), daemon=True).start()
-    sys.exit(main(folder))
+    journal_file = folder / "journal.db"
+    threading.Thread(target=_exit_with_the_journal, args=(journal_file, journal_file.stat()), daemon=True).start()
+    sys.exit(main(folder, (line.strip() for line in sys.stdin)))

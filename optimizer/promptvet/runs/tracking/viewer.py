@@ -1,4 +1,4 @@
-"""Runs the MLflow UI on loopback."""
+"""Shows runs in the MLflow UI: the link to a run, and a server on loopback for a store on disk."""
 
 import os
 import signal
@@ -15,17 +15,19 @@ import urllib3
 
 from promptvet.errors import EvaluationError, InputError
 from promptvet.results import Tracking
-from promptvet.runs.journal.records import Run
-from promptvet.runs.tracking.launcher import QUIET_MLFLOW
-from promptvet.runs.tracking.mirror import ARTIFACTS, repoint_artifacts
+from promptvet.runs.journal.records import RunHeader
+from promptvet.runs.tracking.launcher import ARTIFACTS, QUIET_MLFLOW, repoint_artifacts
 
 HOST = "127.0.0.1"
 USUAL_PORT = 5000
 START_SECONDS = 120
 
 
-def link(server: str, run: Run, tracking: Tracking, is_ranked: bool) -> str:
-    """The page that lists the run's trials, winner first. Until they are ranked, those that saw most cases lead."""
+def link(server: str, run: RunHeader, tracking: Tracking, is_ranked: bool) -> str:
+    """Returns the link to an `eval`'s page, or to the list of a run's trials, winner first.
+
+    Until the trials are ranked, those that saw most cases lead.
+    """
     if not tracking.experiment_id:
         return server
     page = f"{server.rstrip('/')}/#/experiments/{tracking.experiment_id}/runs"
@@ -41,8 +43,9 @@ def link(server: str, run: Run, tracking: Tracking, is_ranked: bool) -> str:
 
 
 def workspace_link(experiment: str, tracking: Tracking) -> str:
-    """Databricks serves the page itself."""
-    if not (host := os.environ.get("DATABRICKS_HOST", "").removeprefix("https://").rstrip("/")):
+    """Returns the link to an experiment in Databricks. Raises InputError unless DATABRICKS_HOST is set."""
+    host = os.environ.get("DATABRICKS_HOST", "").removeprefix("https://").rstrip("/")
+    if not host:
         raise InputError(
             f'The runs are in your Databricks workspace, at "{experiment}". For a link, set DATABRICKS_HOST.'
         )
@@ -51,13 +54,16 @@ def workspace_link(experiment: str, tracking: Tracking) -> str:
 
 @contextmanager
 def serve(uri: str, home: Path, port: int | None) -> Iterator[str]:
-    """Yields the server's address once it answers, and stops it afterwards."""
+    """Starts the MLflow UI, yields its address once it answers, and stops it afterwards.
+
+    Raises InputError if the `port` is in use, and EvaluationError if the server does not start.
+    """
     port = _free_port(port)
     repoint_artifacts(home)
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--backend-store-uri", uri, "--workers", "1"]
     command += ["--host", HOST, "--port", str(port), "--artifacts-destination", str(home / ARTIFACTS)]
     # With `docker` on its PATH, the server contacts the Docker socket as it starts.
-    paths = [each for each in os.get_exec_path() if not (Path(each) / "docker").exists()]
+    paths = [folder for folder in os.get_exec_path() if not (Path(folder) / "docker").exists()]
     environment = QUIET_MLFLOW | dict(os.environ) | {"PATH": os.pathsep.join(paths) or str(home)}
     log = home / "mlflow-ui.log"
     with log.open("wb") as output:
@@ -65,7 +71,8 @@ def serve(uri: str, home: Path, port: int | None) -> Iterator[str]:
             command, stdout=output, stderr=output, env=environment, cwd=home, start_new_session=True
         )
     try:
-        address, deadline = f"http://{HOST}:{port}", time.monotonic() + START_SECONDS
+        address = f"http://{HOST}:{port}"
+        deadline = time.monotonic() + START_SECONDS
         while not _answers(address):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise EvaluationError(f"The MLflow UI did not start. See {log}.")
@@ -80,7 +87,9 @@ def serve(uri: str, home: Path, port: int | None) -> Iterator[str]:
 
 
 def _free_port(wanted: int | None) -> int:
-    for port in [wanted] if wanted else [USUAL_PORT, 0]:
+    # Port 0 has the system choose one.
+    ports = [wanted] if wanted else [USUAL_PORT, 0]
+    for port in ports:
         with suppress(OSError), socket.create_server((HOST, port)) as probe:
             return int(probe.getsockname()[1])
     raise InputError(f"--port: {wanted} is in use. Give another, or leave the option out.")
