@@ -25,7 +25,7 @@ def listed(warning, argument):
 
 def test_copies_are_listed_as_pairs_of_places_and_cut_after_three(project):
     rows = tickets(range(5))
-    project.write("train.jsonl", rows + [row | {"id": f"copy of {row['id']}"} for row in rows])
+    project.write("train.jsonl", rows + [row | {"id": f"{row['id']} again"} for row in rows])
     warning = warning_of("warning.duplicates")
     *pairs, rest = listed(warning, "places")
     assert (warning.arguments["count"], rest) == (5, "…")
@@ -62,7 +62,7 @@ def test_a_small_slice_comes_with_its_size(project):
     [
         ({"budget": {"calls": 10}}, "budget.too_small"),
         ({"agent": {"recorded": "expected"}}, "warning.recorded"),
-        ({"agent": {"python": "agent.py:answer"}, "prompt": {}}, "warning.no_prompt"),
+        ({"agent": {"python": "agent.py:answer"}, "prompt": None}, "warning.no_prompt"),
         ({"cases": {"path": "train.jsonl", "holdout": 0}}, "warning.none_held_out"),
     ],
 )

@@ -56,11 +56,12 @@ def read_challengers(
         return Notice("phrase.challenger", prompt=prompt, model=str(model)) if models else prompt
 
     current_name = ", ".join(experiment.settings.prompt.values())
+    model_choices: list[str | None] = [*models] if models else [current.model]
     challengers: dict[str, Candidate] = {}
     if plan.baseline.origin and not (models and _may_be_retired(plan, current)):
         challengers[name_for(current_name, current.model)] = current
     for name, parts in (prompts_by_name or {current_name: current.prompts}).items():
-        for model in models or [current.model]:
+        for model in model_choices:
             candidate = Candidate(parts, model, current.params)
             if candidate not in challengers.values():
                 challengers[name_for(name, model)] = candidate

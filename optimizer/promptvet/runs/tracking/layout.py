@@ -79,7 +79,7 @@ def rank_trials(
 
 @dataclass
 class MlflowRun:
-    """The content of one MLflow run. `files` are its artifacts, and `tables` names those that the UI shows as tables."""
+    """The content of one MLflow run. `files` are its artifacts, of which the UI shows `tables` as tables."""
 
     name: str
     tags: dict[str, str]

@@ -135,7 +135,9 @@ class RunMirror:
                 self._register_winner(name or run.name, parent_id)
             journal.save_mirrored(run.id, REGISTRY, name)
         if self._mirrored.get(COMPLETE) != (parent_id, LAYOUT):
-            later_failures = journal.failed_attempts(run.id, MAX_ATTEMPTS_READ, MAX_TRACES_PER_SIDE)
+            later_failures = []
+            if run.kind == "eval":
+                later_failures = journal.failed_attempts(run.id, MAX_ATTEMPTS_READ, MAX_TRACES_PER_SIDE)
             sides: dict[str, str] = {ranked.role: mlflow_id for mlflow_id, ranked in by_mlflow_id.items()}
             log_traces(choose_traces(run, trials, later_failures), self._experiment_id, parent_id, sides)
             journal.save_mirrored(run.id, COMPLETE, parent_id, LAYOUT)

@@ -96,7 +96,7 @@ def _attempts_of(side: str, splits: Mapping[str, Mapping[str, Evaluation]]) -> A
 
 
 def _worst_first(side: str, splits: AttemptsBySplit, baseline: AttemptsBySplit) -> list[TracedAttempt]:
-    """Returns each case's worst attempt, and its other attempts that failed. Those give way to other cases' failures."""
+    """Returns each case's worst attempt, and its other failed attempts, which give way to other cases' failures."""
     worst_of_cases = []
     further_failures = []
     for split, attempts in splits.items():
