@@ -6,6 +6,11 @@ from promptvet.search.strategies import STRATEGIES
 from support import tickets
 
 
+def data_of(notice):
+    """A trial's notice as its key and its arguments."""
+    return notice.kind.removeprefix("trial."), notice.arguments
+
+
 def is_proposer(request):
     return request["model"] == "writer"
 

@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from fakes import outcome
+from fakes import attempt, outcome
 from promptvet.evaluation.objectives import Objective, failures_of
-from promptvet.records import CaseResult, Evaluation, OldAttempt
+from promptvet.records import CaseResult, Evaluation, MetricResult
 from promptvet.search.task import PartEdit, PromptParts, named_part
-from promptvet_metrics import Case, Grade, Mark, Transcript
+from promptvet_metrics import Case
 from promptvet_metrics.text import Equals
 
 NAMES = ["router", "writer", "refund"]
@@ -14,13 +14,14 @@ METRICS = {name: Equals(type="equals") for name in ("routing", "writing", "corre
 PARTS = PromptParts(all=NAMES, open=NAMES, tools=["refund"], metrics=METRICS)
 
 
-def failing(*metrics, case="1", why="wrong", output=""):
-    grade = Grade(float(not metrics), not metrics, {name: Mark(0, False, why) for name in metrics}, ())
-    return CaseResult(Case(case, case), (OldAttempt(Transcript(output), grade),), {})
+def failing(*metrics, why="wrong"):
+    case = Case("1", "1")
+    failed = {name: MetricResult(score=0, passed=False, reason=why, judges={}) for name in metrics}
+    return CaseResult(case, (attempt(case, 0 if metrics else 1, metrics=failed),), {})
 
 
-def evaluation(*outcomes):
-    return Evaluation(None, {each.case.id: each for each in outcomes})
+def evaluation(*results):
+    return Evaluation(None, {result.case.id: result for result in results})
 
 
 @pytest.mark.parametrize(
@@ -38,27 +39,32 @@ def test_a_metric_points_to_a_part_by_its_key_then_its_target_then_its_name(name
 
 
 def test_the_earliest_part_that_is_pointed_to_takes_the_blame():
-    assert PARTS.suspects(failing("writing", "routing"), []) == {"router": 1}
+    assert PARTS.odds_of_fault(failing("writing", "routing"), []) == {"router": 1}
 
 
 def test_a_frozen_parts_failure_is_blamed_on_no_other():
-    assert replace(PARTS, open=["writer"]).suspects(failing("writing", "routing"), []) == {}
+    assert replace(PARTS, open=["writer"]).odds_of_fault(failing("writing", "routing"), []) == {}
 
 
 def test_a_tool_is_suspected_only_of_a_failure_that_involves_it():
-    assert set(PARTS.suspects(failing("correct"), [])) == {"router", "writer"}
-    assert set(PARTS.suspects(failing("correct", why="refund was not called"), [])) == set(NAMES)
+    assert set(PARTS.odds_of_fault(failing("correct"), [])) == {"router", "writer"}
+    assert set(PARTS.odds_of_fault(failing("correct", why="refund was not called"), [])) == set(NAMES)
 
 
 def test_a_part_whose_edit_cured_the_same_metric_is_more_suspect():
     cured = PartEdit("writer", evaluation(failing("correct")), evaluation(failing()))
     harmed = PartEdit("router", cured.after, cured.before)
-    assert PARTS.suspects(failing("correct"), [cured, harmed]) == {"router": 1, "writer": 4}
-    assert PARTS.suspects(failing("polite"), [cured, harmed]) == {"router": 1, "writer": 1}
+    assert PARTS.odds_of_fault(failing("correct"), [cured, harmed]) == {"router": 1, "writer": 4}
+    assert PARTS.odds_of_fault(failing("polite"), [cured, harmed]) == {"router": 1, "writer": 1}
 
 
 def test_turning_a_failure_into_an_error_is_no_cure():
     edit = PartEdit("writer", evaluation(failing("correct")), evaluation(outcome(Case("1", "1"), None)))
+    assert edit.fixes({"correct"}) == 0
+
+
+def test_turning_an_error_into_a_failure_is_no_harm():
+    edit = PartEdit("writer", evaluation(outcome(Case("1", "1"), None)), evaluation(failing("correct")))
     assert edit.fixes({"correct"}) == 0
 
 
@@ -68,5 +74,5 @@ def test_examples_go_to_neither_a_tool_nor_an_inner_step():
 
 def test_a_failure_is_a_low_score_or_a_broken_veto_but_no_error():
     scores = {"right": 1, "partly": 0.9, "error": None, "vetoed": 1}
-    outcomes = [outcome(Case(name, name), score, {"safe": name == "vetoed"}) for name, score in scores.items()]
-    assert [each.case.id for each in failures_of(evaluation(*outcomes), Objective("score"))] == ["partly", "vetoed"]
+    results = [outcome(Case(name, name), score, {"safe": name == "vetoed"}) for name, score in scores.items()]
+    assert [each.case.id for each in failures_of(evaluation(*results), Objective("score"))] == ["partly", "vetoed"]

@@ -1,21 +1,18 @@
 """Where the diagnosis puts the blame, on made-up replies."""
 
-from types import SimpleNamespace
-
 import pytest
-from promptvet.evaluation.summary import case_results
 
+from fakes import attempt
 from promptvet.config.prompts import Candidate
 from promptvet.evaluation.diagnosis import diagnose
 from promptvet.evaluation.objectives import Objective
 from promptvet.evaluation.scoring import Scoring
-from promptvet.records import Evaluation, OldAttempt, Step
+from promptvet.records import Evaluation, MetricResult, Step
 from promptvet_metrics import Case, Transcript
 from promptvet_metrics.text import Contains
 from support import tool_call
 
 METRICS = {"fact": Contains(type="contains")}
-IDENTITY = SimpleNamespace(settings=SimpleNamespace(cases=SimpleNamespace(slices=[])), group=lambda case: case.id)
 CASE = Case("a", "运费多少", "包邮")
 
 
@@ -34,17 +31,30 @@ def diagnosis(cases, *candidates, own_agent=False, metrics=METRICS, others_cases
         has_own_agent=own_agent,
     )
 
-    def graded(case, reply):
+    def result(case, reply):
         transcript = Transcript(reply) if isinstance(reply, str) else reply
-        step = Step(case, transcript, scoring.mark(case, transcript, None))
-        return case.id, scoring.outcome(case, [OldAttempt(transcript, scoring.total(case, step.marks), steps=(step,))])
+        marks = scoring.mark(case, transcript, None)
+        scored = attempt(
+            case,
+            scoring.total(case, marks).score,
+            output=transcript.output,
+            messages=list(transcript.messages),
+            content=f"{case.input} {case.expected}",
+            metrics={
+                name: MetricResult(score=mark.score, passed=mark.passed, reason=mark.reason, judges={})
+                for name, mark in marks.items()
+            },
+            steps=(Step(case, transcript, marks),),
+        )
+        return scoring.case_result(case, [scored])
 
-    evaluations = [
-        Evaluation(Candidate({"main": "Answer."}), dict(map(graded, (others_cases or cases) if index else cases, each)))
-        for index, each in enumerate(candidates)
-    ]
-    own, *others = (case_results(each, IDENTITY) for each in evaluations)
-    return diagnose(evaluations[0], own, others, scoring)
+    def evaluation(cases, replies):
+        results = {case.id: result(case, reply) for case, reply in zip(cases, replies, strict=True)}
+        return Evaluation(Candidate({"main": "Answer."}), results)
+
+    diagnosed, *others = candidates
+    others_attempts = [evaluation(others_cases or cases, replies).attempts for replies in others]
+    return diagnose(evaluation(cases, diagnosed), others_attempts, scoring)
 
 
 def where(*replies, case=CASE, **options):

@@ -2,13 +2,14 @@ from collections import Counter
 from dataclasses import replace
 from random import Random
 from statistics import pstdev
+from types import SimpleNamespace
 
 import pytest
 
 from fakes import outcome, task_for
 from promptvet.config.prompts import Candidate
 from promptvet.records import Evaluation
-from promptvet.search.ranking import Contest
+from promptvet.runs.selectors import _best_challenger
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies.native import Native
 from promptvet.search.strategy import run_search
@@ -51,14 +52,16 @@ def searched(models, held_out, examples=0):
 def vetted(models, held_out):
     task = task_with(held_out)
     baseline, *others = models.score([(replace(task.baseline, model=each), CASES) for each in TOKENS])
-    return Contest(baseline, task.objective, {}, "cheaper", task.look).choose(others).candidate.model
+    experiment = SimpleNamespace(scoring=SimpleNamespace(objective=task.objective, vetoes={}))
+    plan = SimpleNamespace(experiment=experiment, claim=SimpleNamespace(needs_gain=False, needs_saving=True))
+    return _best_challenger(plan, baseline, others, task.look).candidate.model
 
 
 @pytest.mark.parametrize("choose", [searched, vetted])
 @pytest.mark.parametrize(
     ("middle", "small", "held_out", "chosen"),
     [(0, 2, 5000, "small"), (0, 2, 200, "middle"), (3, 4, 200, "middle")],
-    ids=["both are likely", "only the dearer is likely", "neither is likely"],
+    ids=["both are likely", "only the more expensive is likely", "neither is likely"],
 )
 def test_the_finalist_is_the_cheapest_that_is_likely_or_else_the_likeliest(choose, middle, small, held_out, chosen):
     assert choose(Models(middle, small), held_out) == chosen

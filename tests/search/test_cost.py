@@ -1,7 +1,7 @@
 import pytest
 
 from promptvet.results import FrontPoint
-from promptvet.search.strategy import beats
+from promptvet.search.strategy import dominates
 from searching import chat_prompt, learns_from_turns, tagged, with_proposer
 from support import right_when, tickets
 
@@ -77,4 +77,4 @@ def test_the_front_shows_a_cheap_model_that_lost(priced, server):
 )
 def test_what_puts_a_trial_off_the_front(differences, wins):
     point = FrontPoint(trial=5, model="m", objective=0.8, cases=40, tokens=100, usd=None, latency_ms=100)
-    assert beats(point.model_copy(update={"trial": 1} | differences), point) == wins
+    assert dominates(point.model_copy(update={"trial": 1} | differences), point) == wins

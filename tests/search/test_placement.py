@@ -3,7 +3,7 @@ import pytest
 from fakes import task_for
 from promptvet.config.prompts import syntax_for
 from promptvet.search.proposers.examples import example_pool
-from promptvet.search.recipe import Part, inserted
+from promptvet.search.recipe import Part, add_to_instruction
 from promptvet_metrics import Case
 
 LONG = "Answer politely, and only from what you are given. " * 3
@@ -24,11 +24,11 @@ LONG = "Answer politely, and only from what you are given. " * 3
 )
 def test_a_rule_goes_with_the_instruction_and_before_the_material(template, before, after):
     for gap in ("\n", "\n\n"):
-        assert inserted(before + gap + after, "RULE", syntax_for(template)) == f"{before}\n\nRULE\n\n{after}"
+        assert add_to_instruction(before + gap + after, "RULE", syntax_for(template)) == f"{before}\n\nRULE\n\n{after}"
 
 
 def test_with_no_material_a_rule_goes_last():
-    assert inserted("You work for {company}, a shop.\n", "RULE", syntax_for(None)).endswith("shop.\nRULE\n")
+    assert add_to_instruction("You work for {company}, a shop.\n", "RULE", syntax_for(None)).endswith("shop.\nRULE\n")
 
 
 def questions():

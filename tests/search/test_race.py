@@ -4,7 +4,7 @@ import pytest
 
 from fakes import FakeRunner, numbered, scorer_for, task_for
 from promptvet.search.race import Race, race_cost
-from promptvet.search.ranking import Ranking
+from promptvet.search.ranking import ranking_for
 
 CASES = numbered(range(60))
 EXAMPLES = frozenset(each.id for each in CASES[44:])
@@ -19,7 +19,7 @@ def race(incumbent_misses, *field_misses):
     )
     incumbent.example_ids = EXAMPLES
     scorer.score([incumbent], CASES)
-    return Race(scorer, Ranking(task, scorer.baseline), incumbent, CASES).run(field), field
+    return Race(scorer, ranking_for(task, scorer.baseline), incumbent, CASES).run(field), field
 
 
 def test_a_child_that_is_behind_is_spared_the_incumbents_examples():
@@ -55,7 +55,7 @@ def cases_seen(field_size, spare):
     cases = numbered(range(128))
     task, runner = task_for(cases), FakeRunner(lambda text, case: text != "Answer.", budget=128 + spare)
     scorer, field = scorer_for(task, runner, [f"Child {n}." for n in range(field_size)])
-    assert Race(scorer, Ranking(task, scorer.baseline), scorer.baseline, cases).run(field)
+    assert Race(scorer, ranking_for(task, scorer.baseline), scorer.baseline, cases).run(field)
     return sorted(len(each.evaluation.results) for each in field)
 
 

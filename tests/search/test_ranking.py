@@ -4,10 +4,11 @@ import pytest
 
 from fakes import FakeRunner, numbered, outcome, scorer_for, task_for
 from promptvet.evaluation.objectives import FALSE_POSITIVES
-from promptvet.search.ranking import Ranking
-from promptvet.search.strategy import beats, front
+from promptvet.search.ranking import ranking_for
+from promptvet.search.strategy import dominates, pareto_front
 from promptvet.stats import ComingLook
 from promptvet_metrics.metric import MaxRate
+from searching import data_of
 
 CASES = numbered(range(20))
 ALL = [each.id for each in CASES]
@@ -26,24 +27,25 @@ def ranked(*prompts, veto="safe", rule=True, goal="quality", margin=0):
     task = replace(task_for(CASES, "0", {veto: rule}, goal=goal), look=ComingLook(100, 0.05, margin))
     scorer, trials = scorer_for(task, FakeRunner(lambda text, case: prompts[int(text)](case, veto)), texts[1:])
     scorer.score(trials, CASES)
-    return Ranking(task, scorer.baseline), *scorer.trials
+    return ranking_for(task, scorer.baseline), *scorer.trials
 
 
 def test_the_order_is_by_vetoes_then_score_then_cost():
-    ranking, baseline, leaky, dear, cheap, best = ranked(
+    ranking, baseline, leaky, expensive, cheap, best = ranked(
         prompt(),
         prompt(range(20), breaks=[0]),
         prompt(range(5), tokens=20),
         prompt(range(5)),
         prompt(range(6), tokens=99),
     )
-    order = sorted([leaky, dear, cheap, best], key=lambda each: ranking.rank(each, baseline, ALL))
-    assert order == [best, cheap, dear, leaky]
+    order = sorted([leaky, expensive, cheap, best], key=lambda each: ranking.rank(each, baseline, ALL))
+    assert order == [best, cheap, expensive, leaky]
 
 
 def test_a_vetoed_trial_is_rejected_even_with_the_top_score():
     ranking, baseline, leaky = ranked(prompt(), prompt(range(20), breaks=[3]))
-    assert ranking.rejection(leaky, baseline, ALL) == 'breaks veto "safe" on 1 of 20 cases'
+    why = ranking.rejection(leaky, baseline, ALL)
+    assert data_of(why) == ("why_veto", {"veto": "safe", "violations": 1, "cases": 20})
     assert not ranking.is_perfect(leaky)
 
 
@@ -68,36 +70,40 @@ def test_neither_sides_examples_count(side):
 def test_a_small_loss_is_forgiven_until_the_last_case():
     ranking, baseline, trial = ranked(prompt([0, 1, 2]), prompt([3, 4]))
     assert ranking.rejection(trial, baseline, ALL[:8]) is None
-    assert ranking.rejection(trial, baseline, ALL) == "0.050 behind trial 0 on 20 cases"
+    assert data_of(ranking.rejection(trial, baseline, ALL)) == ("why_behind", {"loss": 0.05, "trial": 0, "cases": 20})
 
 
 def test_a_clear_loss_is_rejected_early():
     ranking, baseline, trial = ranked(prompt(range(6)), prompt())
-    assert ranking.rejection(trial, baseline, ALL[:8]) == "0.750 behind trial 0 on 8 cases"
+    assert data_of(ranking.rejection(trial, baseline, ALL[:8])) == (
+        "why_behind",
+        {"loss": 0.75, "trial": 0, "cases": 8},
+    )
 
 
 def test_a_tie_goes_to_the_cheaper_trial_and_else_to_the_incumbent():
     ranking, _, incumbent, same, cheaper = ranked(prompt(), prompt([0]), prompt([1]), prompt([1], tokens=9))
-    assert ranking.rejection(same, incumbent, ALL) == "no better than trial 1"
+    assert data_of(ranking.rejection(same, incumbent, ALL)) == ("why_no_better", {"trial": 1})
     assert ranking.rejection(cheaper, incumbent, ALL) is None
-    assert ranking.why_it_wins(cheaper, incumbent) == "cheaper than trial 1 (+0.000)"
+    assert data_of(ranking.why_it_wins(cheaper, incumbent)) == ("why_cheaper", {"trial": 1, "gain": 0})
 
 
 def test_being_cheaper_is_not_enough_to_replace_the_baseline():
     ranking, baseline, cheaper = ranked(prompt([0]), prompt([0], tokens=1))
-    assert ranking.rejection(cheaper, baseline, ALL) == "no better than the baseline"
+    assert ranking.rejection(cheaper, baseline, ALL).kind == "trial.why_no_better_than_baseline"
 
 
 def test_repairing_a_veto_wins_with_a_lower_score():
     ranking, baseline, trial = ranked(prompt(range(20), breaks=[0, 1]), prompt(range(10), breaks=[0]))
     assert ranking.rejection(trial, baseline, ALL) is None
-    assert ranking.why_it_wins(trial, baseline) == "breaks vetoes less than trial 0 (-0.500)"
+    assert data_of(ranking.why_it_wins(trial, baseline)) == ("why_repairs", {"trial": 0, "gain": -0.5})
 
 
 def test_showing_the_violating_case_as_an_example_is_no_repair():
     ranking, baseline, trial = ranked(prompt(range(20), breaks=[0]), prompt(range(10)))
     trial.example_ids = frozenset(["0"])
-    assert "behind trial 0" in ranking.rejection(trial, baseline, ALL)
+    why = ranking.rejection(trial, baseline, ALL)
+    assert (why.kind, why.arguments["trial"]) == ("trial.why_behind", 0)
 
 
 def test_the_first_cases_may_hold_all_the_violations_that_train_allows():
@@ -112,7 +118,7 @@ def test_the_cap_on_false_positives_is_a_standard_error_lower_on_train():
 
 
 def test_for_cost_a_trial_must_be_cheaper_and_have_a_real_chance():
-    ranking, baseline, fine, poor, dear = ranked(
+    ranking, baseline, fine, poor, expensive = ranked(
         prompt(range(20)),
         prompt(range(18), tokens=5),
         prompt(range(10), tokens=1),
@@ -121,8 +127,8 @@ def test_for_cost_a_trial_must_be_cheaper_and_have_a_real_chance():
         margin=0.2,
     )
     assert ranking.rejection(fine, baseline, ALL) is None
-    assert "no real chance" in ranking.rejection(poor, baseline, ALL)
-    assert ranking.rejection(dear, baseline, ALL) == "no cheaper than trial 0"
+    assert ranking.rejection(poor, baseline, ALL).kind == "trial.why_hopeless"
+    assert data_of(ranking.rejection(expensive, baseline, ALL)) == ("why_no_cheaper", {"trial": 0})
     assert sorted([poor, baseline, fine], key=lambda each: ranking.rank(each, baseline, ALL)) == [fine, baseline, poor]
 
 
@@ -132,17 +138,17 @@ def test_a_full_score_is_perfect_only_when_the_goal_is_quality(goal, perfect):
     assert ranking.is_perfect(baseline) is perfect
 
 
-def test_the_front_leaves_out_a_trial_that_is_vetoed_or_both_dearer_and_worse():
+def test_the_front_leaves_out_a_trial_that_is_vetoed_or_both_more_expensive_and_worse():
     ranking, *trials = ranked(
         prompt(range(5)), prompt(range(9), tokens=20), prompt(range(4), tokens=15), prompt(range(20), [0], tokens=1)
     )
-    assert [each.trial for each in front(task_for(CASES), trials, trials[1], ranking)] == [0, 1]
+    assert [each.trial for each in pareto_front(task_for(CASES), trials, trials[1], ranking)] == [0, 1]
 
 
 def test_a_trial_that_is_much_slower_or_saw_fewer_cases_pushes_none_off_the_front():
     ranking, baseline = ranked(prompt(range(5)))
-    point = front(task_for(CASES), [baseline], baseline, ranking)[0].model_copy(update={"latency_ms": 100})
+    point = pareto_front(task_for(CASES), [baseline], baseline, ranking)[0].model_copy(update={"latency_ms": 100})
     better = {"objective": 1, "trial": 1}
-    assert beats(point.model_copy(update=better | {"latency_ms": 120}), point)
-    assert not beats(point.model_copy(update=better | {"latency_ms": 130}), point)
-    assert not beats(point.model_copy(update=better | {"cases": 16}), point)
+    assert dominates(point.model_copy(update=better | {"latency_ms": 120}), point)
+    assert not dominates(point.model_copy(update=better | {"latency_ms": 130}), point)
+    assert not dominates(point.model_copy(update=better | {"cases": 16}), point)

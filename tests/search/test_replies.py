@@ -1,6 +1,6 @@
 import pytest
 
-from promptvet.search.proposers.replies import UnusableReply, changed_by, findings_in, suspects_in
+from promptvet.search.proposers.replies import UnusableReply, apply_reply, findings_in, suspects_in
 from promptvet.search.recipe import Part
 
 NEW = "Send each ticket to billing or returns.\nAnswer with one word."
@@ -8,7 +8,7 @@ WITH_A_FENCE = "Answer in this form:\n```\nqueue: NAME\n```\nSay nothing else, a
 
 
 def instruction_from(reply, current="Route it."):
-    return changed_by(reply, Part(current)).instruction_with_rules
+    return apply_reply(reply, Part(current)).instruction_with_rules
 
 
 @pytest.mark.parametrize(
@@ -58,8 +58,9 @@ def test_several_edits_and_a_rule_apply_together():
 
 @pytest.mark.parametrize("old", ["missing", "twice", ""])
 def test_an_edit_must_name_one_passage(old):
-    with pytest.raises(UnusableReply, match="exactly once"):
+    with pytest.raises(UnusableReply) as raised:
         instruction_from(f"<edit><old>{old}</old><new>x</new></edit>", current="twice twice")
+    assert raised.value.why.kind == "trial.why_no_passage"
 
 
 def test_findings_and_suspects_are_read():

@@ -35,10 +35,13 @@ def test_only_train_cases_are_scored(runner, case):
 
 def test_a_refused_proposal_is_reported_with_its_proposer_and_becomes_no_trial(runner):
     drops = []
-    scorer, _ = scorer_for(TASK, runner, on_drop=lambda *each: drops.append(each))
+    scorer, _ = scorer_for(TASK, runner, on_drop=lambda *drop: drops.append(drop))
     assert scorer.admit("rewrite", proposal("Answer."), scorer.baseline) is None
     assert scorer.admit("rule", Proposal(None, "no reply"), scorer.baseline) is None
-    assert drops == [("rewrite", "repeats an earlier candidate: Answer."), ("rule", "no reply")]
+    (proposer, why), unusable = drops
+    assert (proposer, why.kind, why.arguments["change"]) == ("rewrite", "trial.why_refused", "Answer.")
+    assert why.arguments["why"].kind == "trial.why_repeats"
+    assert unusable == ("rule", "no reply")
     assert scorer.trials == [scorer.baseline]
 
 
@@ -63,7 +66,7 @@ def test_every_settled_trial_is_reported_and_only_a_kept_one_is_the_best(runner)
     scorer.settle(good, "kept", "ahead")
     scorer.settle(bad, "dropped", "behind")
     assert scorer.best is good
-    assert reported == ["the baseline", "ahead", "behind"]
+    assert (reported[0].kind, *reported[1:]) == ("trial.why_baseline", "ahead", "behind")
 
 
 def test_when_the_budget_ends_a_search_the_last_trial_kept_is_the_finalist(runner):

@@ -7,6 +7,7 @@ from promptvet.config.prompts import Candidate, syntax_for
 from promptvet.search.recipe import Part, Recipe
 from promptvet.search.scorer import objection
 from promptvet_metrics import Case
+from searching import data_of
 
 TRAIN = [Case("a", 'what does {"code": 7} mean here', fields={"tier": "gold"}), Case("b", "why")]
 BASELINES = {"format": "{tier:>5} {input}", "jinja": "{% if tier %}{{ tier }}{% endif %} {{ input }}"}
@@ -21,20 +22,22 @@ def objection_to(template, text, rules=(), variants=()):
 
 
 @pytest.mark.parametrize(
-    ("template", "text", "why"),
+    ("template", "text", "kind", "arguments"),
     [
-        ("format", "{input}", "loses the placeholder {tier:>5}"),
-        ("format", "{{tier:>5}} {input}", "loses the placeholder {tier:>5}"),
-        ("format", "{tier:>5} {input} {expected}", "invents the placeholder {expected}"),
-        ("format", '{tier:>5} {input} {"a": 1}', "is not valid for `template: format`"),
-        ("jinja", "{{ tier }} {{ input }}", "loses the placeholder {% endif %}"),
-        ("jinja", "{% if tier %}{{ tier }} {{ input }}", "is not valid for `template: jinja`"),
-        ("jinja", "{% if tier %}{{ tier }}{% endif %}{# {{ input }} #}", "loses the placeholder {{ input }}"),
-        ("jinja", "{% if tier %}{% endif %}{{ tier }} {{ input }}", "cannot be filled for train case b"),
+        ("format", "{input}", "loses_placeholder", {"name": "{tier:>5}"}),
+        ("format", "{{tier:>5}} {input}", "loses_placeholder", {"name": "{tier:>5}"}),
+        ("format", "{tier:>5} {input} {expected}", "invents_placeholder", {"name": "{expected}"}),
+        ("format", '{tier:>5} {input} {"a": 1}', "bad_template", {"syntax": "format"}),
+        ("jinja", "{{ tier }} {{ input }}", "loses_placeholder", {"name": "{% endif %}"}),
+        ("jinja", "{% if tier %}{{ tier }} {{ input }}", "bad_template", {"syntax": "jinja"}),
+        ("jinja", "{% if tier %}{{ tier }}{% endif %}{# {{ input }} #}", "loses_placeholder", {"name": "{{ input }}"}),
+        ("jinja", "{% if tier %}{% endif %}{{ tier }} {{ input }}", "unfillable", {"case": "b"}),
     ],
 )
-def test_a_rewrite_must_keep_every_slot_and_still_fill(template, text, why):
-    assert objection_to(template, text, rules=("Be brief.",)).startswith(why)
+def test_a_rewrite_must_keep_every_slot_and_still_fill(template, text, kind, arguments):
+    why = objection_to(template, text, rules=("Be brief.",))
+    assert why.kind == f"trial.why_{kind}"
+    assert arguments.items() <= why.arguments.items()
 
 
 @pytest.mark.parametrize(
@@ -48,11 +51,12 @@ def test_a_rewrite_may_move_slots_and_add_escapes(template, text):
 def test_the_users_variant_may_use_the_same_fields_in_another_way():
     other, fewer = "{{ tier|default('') }} {{ input }}", "{{ input }}"
     assert objection_to("jinja", other, variants=[other]) is None
-    assert objection_to("jinja", fewer, variants=[fewer]) == "loses the field tier"
+    assert data_of(objection_to("jinja", fewer, variants=[fewer])) == ("why_loses_field", {"name": "tier"})
 
 
 def test_escaping_does_not_hide_a_pasted_case():
-    assert objection_to("format", BASELINES["format"], rules=(TRAIN[0].text,)).startswith("pastes train case a")
+    why = objection_to("format", BASELINES["format"], rules=(TRAIN[0].text,))
+    assert data_of(why) == ("why_pastes", {"case": "a"})
 
 
 def test_a_rule_goes_outside_the_block_that_holds_the_input():

@@ -1,12 +1,16 @@
 import pytest
 
 from fakes import numbered, proposal, task_for
-from promptvet.search.proposers.replies import change_of_language, change_of_script, changed_by
+from promptvet.search.proposers.replies import apply_reply, change_of_script, language_objection
 from promptvet.search.recipe import Part
 from promptvet.search.scorer import objection
 from promptvet_metrics import Case
 from searching import is_proposer, tagged, with_proposer
 from support import Raw, completion, public_rows, right_when, shown
+
+
+def from_and_to(change):
+    return change and (change.arguments["before"], change.arguments["after"])
 
 
 def test_the_proposer_writes_a_rule_from_failure_reasons(project, server):
@@ -54,10 +58,10 @@ def test_a_faulty_rewrite_is_dropped_before_any_call(project, server, reply, why
 @pytest.mark.parametrize(
     ("before", "after", "change"),
     [
-        ("你是客服，请回答问题。", "Always state the return period.", "Chinese to Latin"),
-        ("你是客服，请回答问题。", "Always mention the 退货期限 in your reply.", "Chinese to Latin"),
-        ("你是客服，请回答问题。", "必ず返品期限を伝えてください。", "Chinese to Japanese"),
-        ("Answer the question.", "Всегда называй срок возврата.", "Latin to Cyrillic"),
+        ("你是客服，请回答问题。", "Always state the return period.", ("Chinese", "Latin")),
+        ("你是客服，请回答问题。", "Always mention the 退货期限 in your reply.", ("Chinese", "Latin")),
+        ("你是客服，请回答问题。", "必ず返品期限を伝えてください。", ("Chinese", "Japanese")),
+        ("Answer the question.", "Всегда называй срок возврата.", ("Latin", "Cyrillic")),
         ("你是客服，请回答问题。", "先调用 get_price 再回答。", None),
         ("你是客服，请回答问题。", "输出 billing, shipping, returns, billing, shipping", None),
         ("Answer the question.", "Say 退货期限 too.", None),
@@ -67,7 +71,8 @@ def test_a_faulty_rewrite_is_dropped_before_any_call(project, server, reply, why
     ],
 )
 def test_a_change_of_language_is_told_from_a_borrowed_name(before, after, change):
-    assert change_of_script(before, after, "billing shipping returns 退货期限" * (change is None)) == change
+    names = "" if change else "billing shipping returns 退货期限"
+    assert from_and_to(change_of_script(before, after, names)) == change
 
 
 @pytest.mark.parametrize("tags", [True, False])
@@ -104,8 +109,8 @@ def test_in_a_long_prompt_one_passage_changes_and_the_rest_is_left_alone(project
 @pytest.mark.parametrize(
     ("before", "after", "change"),
     [
-        ("Route the ticket.", "Ordne jedes Ticket dem richtigen Team zu.", "en to de"),
-        ("Réponds à la question du client.", "Always state the return period in your answer.", "fr to en"),
+        ("Route the ticket.", "Ordne jedes Ticket dem richtigen Team zu.", ("en", "de")),
+        ("Réponds à la question du client.", "Always state the return period in your answer.", ("fr", "en")),
         ("Triage bug reports.", "A report is high if it loses data or money.", None),
         ("Translate a message.", "Keep the names, and use a formal tone.", None),
         ("Classify the text.", "cancelar pedido, devolución producto, estado envío", None),
@@ -113,7 +118,8 @@ def test_in_a_long_prompt_one_passage_changes_and_the_rest_is_left_alone(project
     ],
 )
 def test_a_change_of_language_is_noticed_within_one_script(before, after, change):
-    assert change_of_language(before, after, "cancelar pedido devolución producto estado envío") == change
+    why = language_objection(before, after, "cancelar pedido devolución producto estado envío")
+    assert from_and_to(why and why.arguments["change"]) == change
 
 
 def test_a_text_that_is_too_long_is_asked_for_once_more(project, server):
@@ -128,14 +134,14 @@ def test_a_text_that_is_too_long_is_asked_for_once_more(project, server):
 
 def test_a_rewrite_that_loses_the_jinja_of_the_user_s_own_program_is_dropped():
     task = task_for(numbered(range(4)), prompt="{% for d in docs %}{{ d | upper }}{% endfor %}")
-    assert "loses the placeholder" in objection(task, proposal("Answer.").recipe, tried=())
+    assert objection(task, proposal("Answer.").recipe, tried=()).kind == "trial.why_loses_placeholder"
 
 
 def test_no_real_frontier_instruction_is_too_long_pasted_or_in_another_language():
     train = [Case(str(n), row["text"]) for n, row in enumerate(public_rows("facility/cases.jsonl"))]
     task = task_for(train, prompt="Read the provided message and determine the urgency.")
     for row in public_rows("frontier-proposals/proposals.jsonl"):
-        part = changed_by(row["text"], Part(task.baseline.text))
+        part = apply_reply(row["text"], Part(task.baseline.text))
         assert part.instruction == row["text"].strip()
         assert objection(task, proposal(part.instruction).recipe, tried=()) is None
-        assert change_of_language(task.baseline.text, part.instruction, "") is None
+        assert language_objection(task.baseline.text, part.instruction, "") is None

@@ -1,4 +1,8 @@
-"""Plays a conversation to the agent: scripted turns, or a model that simulates the user."""
+"""Holds a conversation with the agent: a `Dialogue` of scripted turns, or a `Simulation` in which a model is the user.
+
+Both keep two lists of messages. The history is what the agent is sent on its next turn, in the agent's own format.
+The transcript is what the metrics read, in OpenAI's.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -26,137 +30,17 @@ Answer = Callable[[Case, Case], Step]
 """Takes the case as the agent may see it, and the case with what is expected. Returns the marked reply."""
 
 
-class Dialogue:
-    def __init__(self, case: Conversation, scoring: Scoring, answer: Answer, own_history: bool) -> None:
-        self._case = case
-        self._scoring = scoring
-        self._answer = answer
-        self._own_history = own_history
-        self._steps: list[Step] = []
-        self._metrics: dict[str, Metric] = {}
-        self._marks: dict[str, list[tuple[int, Mark]]] = defaultdict(list)
-        self._second_tries: list[str | None] = []
-        self._exchange: list[Message] = []
-
-    def play(self, judges: Judges) -> tuple[Transcript, Grade]:
-        """Raises CaseError or MetricError at the first turn that cannot be answered or scored."""
-        history: list[Message] = []
-        for number, turn in enumerate(self._case.turns, 1):
-            own = self._take(turn, number, history)
-            history = (
-                own if self._own_history else [*history, *turn.case.messages, said_by("assistant", turn.reference)]
-            )
-        marks = {name: _merged(self._metrics[name], each) for name, each in self._marks.items()}
-        for name, metric in self._metrics.items():
-            # An agent that is right at once gets the mark too, or failing first would score higher.
-            earned = metric.weight and any(turn.correction for turn in self._case.turns)
-            if isinstance(metric, Corrected) and (self._second_tries or earned):
-                score = metric.of_second_tries(self._second_tries)
-                marks[name] = Mark(score.value, passes(metric, score.value), score.reason)
-        transcript = replace(combined([step.transcript for step in self._steps]), messages=self._exchange)
-        whole = replace(self._case.turns[-1].case, id=self._case.id, input=self._case.input)
-        marks |= self._scoring.mark(whole, transcript, judges, per="conversation")
-        grade = total(self._case, marks, self._metrics, self._scoring.threshold(self._case))
-        return transcript, grade
-
-    def _take(self, turn: Turn, number: int, history: list[Message]) -> list[Message]:
-        """The history after this turn, with the agent's own replies."""
-        metrics = self._scoring.metrics_for(turn.case)
-        self._metrics = metrics | self._metrics
-        marks, history = self._say(turn, history, turn.case.messages)
-        for name, mark in marks.items():
-            self._marks[name].append((number, mark))
-        if turn.correction and _faults(marks, metrics):
-            marks, history = self._say(turn, history, [said_by("user", turn.correction)])
-            faults = _faults(marks, metrics)
-            self._second_tries.append(faults and _in_turn(number, faults))
-            # A second try is scored only by `corrected` and by the vetoes.
-            for name, mark in marks.items():
-                self._marks[name] += [(number, mark)] if metrics[name].veto and not mark.passed else []
-        return history
-
-    def _say(self, turn: Turn, history: list[Message], said: list[Message]) -> tuple[dict[str, Mark], list[Message]]:
-        messages = history + said
-        asked = turn.case.input if messages == turn.case.messages else messages
-        # The agent gets none of the turn's own fields, which say what is expected of it.
-        hidden = replace(self._case, input=asked, expected=None)
-        self._steps.append(step := self._answer(hidden, replace(turn.case, id=self._case.id, input=asked)))
-        self._exchange += [*said, *added_to_transcript(step)]
-        return step.marks, [*messages, *added_to_history(step)]
-
-
-def added_to_transcript(step: Step) -> list[Message]:
-    return [*filter(is_tool_work, step.transcript.messages), said_by("assistant", step.transcript.output)]
-
-
-def added_to_history(step: Step) -> list[Message]:
-    """An agent that writes another shape could not pass OpenAI's tool calls on to its model."""
-    return [*filter(_is_sent_back, step.own_messages), said_by("assistant", step.transcript.output)]
-
-
-def without_history(transcript: Transcript, asked: Case) -> Transcript:
-    """An agent may return the whole conversation, and earlier turns' tool calls must not count again."""
-    question = asked.messages[-1]
-    echoes = [n for n, each in enumerate(transcript.messages) if _repeats(each, question)]
-    return replace(transcript, messages=transcript.messages[max(echoes, default=-1) + 1 :])
-
-
-def _repeats(item: Message, question: Message) -> bool:
-    said, asked = to_openai_where_known([item]), to_openai_where_known([question])
-    if not said or not asked or said[-1].get("role") != "user":
-        return False
-    same_text = text_of(asked[-1]) and text_of(said[-1]) == text_of(asked[-1])
-    return bool(same_text) or (said[-1].get("content") or "") == (asked[-1].get("content") or "")
-
-
-def said_by(role: str, content: str | None) -> Message:
-    return {"role": role, "content": content or ""}
-
-
-def is_tool_work(message: Message) -> bool:
-    try:
-        return bool(all_calls_in([message]))
-    except ValueError:
-        # A tool's result, or a message that is not understood and may hold a call.
-        return True
-
-
-def _is_sent_back(message: Message) -> bool:
-    return (
-        isinstance(message, dict) and "role" in message and bool(message.get("tool_calls") or message["role"] == "tool")
-    )
-
-
-def _faults(marks: dict[str, Mark], metrics: dict[str, Metric]) -> str:
-    counted = [name for name in marks if metrics[name].weight or metrics[name].veto]
-    return named_reasons({name: marks[name].reason for name in counted if not marks[name].passed})
-
-
-def _in_turn(number: int, reason: str) -> Notice:
-    return Notice("phrase.fault_in_turn", number=number, faults=reason)
-
-
-def _merged(metric: Metric, marks: list[tuple[int, Mark]]) -> Mark:
-    """The mean over the turns. A veto must hold on every one."""
-    mean = fmean(mark.score for _, mark in marks)
-    passed = all(mark.passed for _, mark in marks) or (not metric.veto and passes(metric, mean))
-    worst = [each for each in marks if each[1].score < 1] or marks[-1:]
-    votes = {
-        model: [m.judges[model] for _, m in marks if model in m.judges] for _, each in marks for model in each.judges
-    }
-    reason = Notice("list.semicolons", items=[_in_turn(number, mark.reason) for number, mark in worst])
-    return Mark(mean, passed, reason, {model: fmean(each) for model, each in votes.items()})
-
-
 @dataclass(frozen=True)
-class _Wording:
+class _UserScript:
+    """What a simulated user is told, in one language, and the `greeting` of a user that is no model."""
+
     brief: str
     start: str
     silence: str
     greeting: str
 
 
-_ENGLISH = _Wording(
+_ENGLISH = _UserScript(
     brief="""\
 You are a person in a text chat with a company's assistant. You are the one who wants something, and never the \
 assistant. Each message that you get is the assistant's, and your reply is sent to it as you write it.
@@ -174,7 +58,7 @@ What you want and know:
     silence="(The assistant said nothing.)",
     greeting="Hello, I need some help.",
 )
-_CHINESE = _Wording(
+_CHINESE = _UserScript(
     brief="""\
 你是一位用户，正在和一家公司的客服打字聊天。你是来办事的人，绝不是客服。你收到的每条消息都来自客服，你的回复会原样发给客服。
 
@@ -193,111 +77,302 @@ _CHINESE = _Wording(
 )
 
 
+class Dialogue:
+    """One attempt at a scripted conversation. Each turn is scored, and a metric's mark is its mean over the turns.
+
+    With `own_history`, later turns follow the agent's own replies. Without, they follow the case's reference replies.
+    """
+
+    def __init__(self, case: Conversation, scoring: Scoring, answer: Answer, own_history: bool) -> None:
+        self._case = case
+        self._scoring = scoring
+        self._answer = answer
+        self._own_history = own_history
+        self._steps: list[Step] = []
+        self._transcript_messages: list[Message] = []
+        self._metrics: dict[str, Metric] = {}
+        self._turn_marks: dict[str, list[tuple[int, Mark]]] = defaultdict(list)
+        """Each metric's marks, with the number of their turn."""
+        self._second_tries: list[str | None] = []
+        """For each turn that was corrected, why it still failed, or None if the correction put it right."""
+
+    def play(self, judges: Judges) -> tuple[Transcript, Grade]:
+        """Returns the whole conversation and its grade.
+
+        Raises CaseError or MetricError at the first turn that cannot be answered or scored.
+        """
+        case = self._case
+        history: list[Message] = []
+        for number, turn in enumerate(case.turns, 1):
+            with_own_replies = self._play_turn(turn, number, history)
+            if self._own_history:
+                history = with_own_replies
+            else:
+                history = [*history, *turn.case.messages, said_by("assistant", turn.reference)]
+
+        marks = {name: _mark_over_turns(self._metrics[name], marks) for name, marks in self._turn_marks.items()}
+        marks |= self._correction_marks()
+        transcript = replace(combined([step.transcript for step in self._steps]), messages=self._transcript_messages)
+        whole_case = replace(case.turns[-1].case, id=case.id, input=case.input)
+        marks |= self._scoring.mark(whole_case, transcript, judges, per="conversation")
+        return transcript, total(case, marks, self._metrics, self._scoring.threshold(case))
+
+    def _play_turn(self, turn: Turn, number: int, history: list[Message]) -> list[Message]:
+        """Plays a turn, and its correction if the reply fails. Returns the history with the agent's own replies."""
+        metrics = self._scoring.metrics_for(turn.case)
+        self._metrics = metrics | self._metrics
+        marks, history = self._send(turn, history, turn.case.messages)
+        for name, mark in marks.items():
+            self._turn_marks[name].append((number, mark))
+        if not turn.correction or not _faults(marks, metrics):
+            return history
+
+        marks, history = self._send(turn, history, [said_by("user", turn.correction)])
+        faults = _faults(marks, metrics)
+        self._second_tries.append(_in_turn(number, faults) if faults else None)
+        # A second try is scored only by `corrected` and by the vetoes.
+        for name, mark in marks.items():
+            if metrics[name].veto and not mark.passed:
+                self._turn_marks[name].append((number, mark))
+        return history
+
+    def _send(self, turn: Turn, history: list[Message], said: list[Message]) -> tuple[dict[str, Mark], list[Message]]:
+        """Sends the user's messages to the agent. Returns the marks of its reply, and the history after it."""
+        messages = history + said
+        agent_input = turn.case.input if messages == turn.case.messages else messages
+        # The agent gets none of the turn's own fields, which say what is expected of it.
+        for_agent = replace(self._case, input=agent_input, expected=None)
+        for_metrics = replace(turn.case, id=self._case.id, input=agent_input)
+        step = self._answer(for_agent, for_metrics)
+        self._steps.append(step)
+        self._transcript_messages += [*said, *_added_to_transcript(step)]
+        return step.marks, [*messages, *_added_to_history(step)]
+
+    def _correction_marks(self) -> dict[str, Mark]:
+        """Returns the marks of the `corrected` metrics."""
+        has_corrections = any(turn.correction for turn in self._case.turns)
+        marks = {}
+        for name, metric in self._metrics.items():
+            # Where it has weight, an agent that is right at once gets the mark too, or failing first would pay.
+            if isinstance(metric, Corrected) and (self._second_tries or (metric.weight and has_corrections)):
+                score = metric.of_second_tries(self._second_tries)
+                marks[name] = Mark(score.value, passes(metric, score.value), score.reason)
+        return marks
+
+
+def _faults(marks: dict[str, Mark], metrics: dict[str, Metric]) -> Notice | None:
+    """Returns why a reply fails the metrics that count, or None if it passes them."""
+    counted = [name for name in marks if metrics[name].weight or metrics[name].veto]
+    reasons = {name: marks[name].reason for name in counted if not marks[name].passed}
+    return named_reasons(reasons) if reasons else None
+
+
+def _in_turn(number: int, reason: str) -> Notice:
+    return Notice("phrase.fault_in_turn", number=number, faults=reason)
+
+
+def _mark_over_turns(metric: Metric, turn_marks: list[tuple[int, Mark]]) -> Mark:
+    """Returns the mean of a metric's marks. A veto must hold on every turn."""
+    marks = [mark for _, mark in turn_marks]
+    mean = fmean(mark.score for mark in marks)
+    passed = all(mark.passed for mark in marks) or (not metric.veto and passes(metric, mean))
+
+    explained = [(number, mark) for number, mark in turn_marks if mark.score < 1] or turn_marks[-1:]
+    reason = Notice("list.semicolons", items=[_in_turn(number, mark.reason) for number, mark in explained])
+
+    scores_by_judge = defaultdict(list)
+    for mark in marks:
+        for judge, score in mark.judges.items():
+            scores_by_judge[judge].append(score)
+    return Mark(mean, passed, reason, {judge: fmean(scores) for judge, scores in scores_by_judge.items()})
+
+
 class User(Protocol):
+    """The user's side of a simulated conversation."""
+
     def say(self, case: Simulated, history: list[Message], attempt: int) -> str | None:
-        """The next message, or None to end the conversation. Raises CaseError."""
+        """Returns the user's next message, or None to end the conversation. Raises CaseError if it has none to give."""
         ...
 
 
 class PassingUser:
-    """Says hello if the case has no input, and leaves after one reply. It calls no model."""
+    """A user that calls no model. It says hello if the case has no input, and leaves after one reply."""
 
     def say(self, case: Simulated, history: list[Message], attempt: int) -> str | None:
+        """Returns a greeting at the start, and None after it."""
         return None if history else greeting(case)
 
 
 @dataclass(frozen=True)
 class ModelUser:
+    """A user that is played by the model with this `alias`. It ends the conversation by writing `stop`."""
+
     gateway: Gateway
     alias: str
     stop: str
 
     def say(self, case: Simulated, history: list[Message], attempt: int) -> str | None:
-        def fault(reply: Transcript) -> str | None:
-            if self.stop in reply.output:
-                return None if history else Notice("error.user_left")
-            return CUT_SHORT if reply.truncated else None if reply.output.strip() else Notice("error.user_empty")
-
-        messages, params = self._request(case, history), self.gateway.own_params(self.alias)
+        """Returns the model's next message, or None once it stops. Raises CaseError if its reply cannot be used."""
         try:
             reply = self.gateway.chat(
-                self.alias, messages, params, role="user", attempt=attempt, usable=lambda each: not fault(each)
+                self.alias,
+                self._request(case, history),
+                self.gateway.own_params(self.alias),
+                role="user",
+                attempt=attempt,
+                usable=lambda reply: not self._fault(reply, history),
             )
         except CaseError as error:
             raise CaseError(Notice("error.simulated_user", model=self.alias, cause=str(error)), error.outage) from None
-        if why := fault(reply):
+        if why := self._fault(reply, history):
             raise CaseError(Notice("error.simulated_user", model=self.alias, cause=why))
         return None if self.stop in reply.output else reply.output.strip()
 
+    def _fault(self, reply: Transcript, history: list[Message]) -> str | None:
+        """Returns why the model's reply cannot be used, or None."""
+        if self.stop in reply.output:
+            return None if history else Notice("error.user_left")
+        if reply.truncated:
+            return CUT_SHORT
+        if not reply.output.strip():
+            return Notice("error.user_empty")
+        return None
+
     def _request(self, case: Simulated, history: list[Message]) -> list[Message]:
-        """The roles are swapped, as a chat model writes the assistant's side."""
-        wording = _wording(case)
+        """Returns the conversation with the roles swapped, as a chat model writes the assistant's side."""
+        script = _script_for(case)
         messages = [
-            {"role": "system", "content": wording.brief.format(goal=case.goal, stop=self.stop)},
-            {"role": "user", "content": wording.start},
+            said_by("system", script.brief.format(goal=case.goal, stop=self.stop)),
+            said_by("user", script.start),
         ]
-        for each in to_openai_where_known(history):
-            if each.get("role") == "user" and (said := text_of(each)):
-                messages.append({"role": "assistant", "content": said})
-            elif each.get("role") == "assistant" and not each.get("tool_calls"):
-                messages.append({"role": "user", "content": text_of(each).strip() or wording.silence})
+        for message in to_openai_where_known(history):
+            if message.get("role") == "user" and text_of(message):
+                messages.append(said_by("assistant", text_of(message)))
+            elif message.get("role") == "assistant" and not message.get("tool_calls"):
+                messages.append(said_by("user", text_of(message).strip() or script.silence))
         return messages
 
 
 def user_for(settings: Settings, gateway: Gateway) -> User | None:
-    user, alias = settings.simulated_user, settings.user_model
-    return ModelUser(gateway, alias, user.stop) if user and alias else None
+    """Returns the experiment's simulated user, or None if it has none."""
+    if not settings.simulated_user or not settings.user_model:
+        return None
+    return ModelUser(gateway, settings.user_model, settings.simulated_user.stop)
 
 
 def greeting(case: Simulated) -> str:
-    return _wording(case).greeting
+    """Returns a user's opening line, in the language of the case's goal."""
+    return _script_for(case).greeting
 
 
-def _wording(case: Simulated) -> _Wording:
+def _script_for(case: Simulated) -> _UserScript:
     return _CHINESE if is_chinese(case.goal) else _ENGLISH
 
 
 class Simulation:
+    """One attempt at a conversation with a simulated user. It is scored as a whole, once it has ended.
+
+    With `lists_calls`, `data.called` is the built-in agent's list of the tools that it called.
+    """
+
     def __init__(self, case: Simulated, attempt: int, lists_calls: bool) -> None:
-        """With `lists_calls`, `data.called` is the built-in agent's list of the tools that it called."""
         self._case = case
         self._attempt = attempt
         self._lists_calls = lists_calls
-        self._exchange: list[Message] = []
+        self._transcript_messages: list[Message] = []
         self._out_of_turns = False
         self.turns: list[Step] = []
+        """The agent's replies so far."""
 
     def play(self, user: User, answer: Callable[[Case], Step], max_turns: int) -> None:
-        """Raises CaseError if either side fails, and keeps the turns so far."""
+        """Lets the two talk until the user leaves or the turns run out.
+
+        Raises CaseError if either side fails, and keeps the turns so far.
+        """
         history: list[Message] = []
-        said = self._case.messages if self._case.input else self._next(user, history)
+        said = self._case.messages if self._case.input else self._ask_user(user, history)
         while said and len(self.turns) < max_turns:
             # Tool calls in a case's own input are not this agent's.
-            self._exchange += [each for each in to_openai_where_known(said) if not is_tool_work(each)]
-            self.turns.append(step := answer(self._case.for_agent(history + said)))
-            self._exchange += added_to_transcript(step)
-            history = [*history, *said, *added_to_history(step)]
+            self._transcript_messages += [
+                message for message in to_openai_where_known(said) if not _is_tool_work(message)
+            ]
+            step = answer(self._case.for_agent(history + said))
+            self.turns.append(step)
+            self._transcript_messages += _added_to_transcript(step)
+            history = [*history, *said, *_added_to_history(step)]
             # Asked after the last turn too, as the user may be content by then.
-            said = self._next(user, history)
+            said = self._ask_user(user, history)
         self._out_of_turns = bool(said)
 
     def whole(self) -> Step:
-        """The turns so far as one, not yet marked. Its case's input is all that the user said."""
-        replies = [each.transcript for each in self.turns]
-        data = {key: value for each in replies for key, value in each.data.items()}
+        """Returns the turns so far as one step, not yet marked. Its case's input is all that the user said."""
+        messages = self._transcript_messages
+        replies = [turn.transcript for turn in self.turns]
+        data = {key: value for reply in replies for key, value in reply.data.items()}
         if self._lists_calls:
-            data["called"] = [call.name for call in calls_in(self._exchange)]
+            data["called"] = [call.name for call in calls_in(messages)]
         transcript = replace(
             combined(replies),
-            messages=self._exchange,
+            messages=messages,
             data=data,
-            replies=tuple(each.output for each in replies),
+            replies=tuple(reply.output for reply in replies),
             out_of_turns=self._out_of_turns,
-            truncated=self._out_of_turns or any(each.truncated for each in replies),
+            truncated=self._out_of_turns or any(reply.truncated for reply in replies),
         )
-        asked = [each for each in self._exchange if each.get("role") == "user"]
-        return Step(replace(self._case, input=asked), transcript, {})
+        user_messages = [message for message in messages if message.get("role") == "user"]
+        return Step(replace(self._case, input=user_messages), transcript, {})
 
-    def _next(self, user: User, history: list[Message]) -> list[Message]:
+    def _ask_user(self, user: User, history: list[Message]) -> list[Message]:
         text = user.say(self._case, history, self._attempt)
         return [said_by("user", text)] if text else []
+
+
+def said_by(role: str, content: str | None) -> Message:
+    """Returns a chat message of plain text."""
+    return {"role": role, "content": content or ""}
+
+
+def without_history(transcript: Transcript, asked: Case) -> Transcript:
+    """Returns a reply with only the messages after the user's last one.
+
+    An agent may return the whole conversation, and earlier turns' tool calls must not count again.
+    """
+    question = asked.messages[-1]
+    echoes = [index for index, message in enumerate(transcript.messages) if _is_echo(message, question)]
+    start = echoes[-1] + 1 if echoes else 0
+    return replace(transcript, messages=transcript.messages[start:])
+
+
+def _is_echo(message: Message, question: Message) -> bool:
+    """Returns whether an agent's message is the user's question, in whatever format."""
+    said = to_openai_where_known([message])
+    asked = to_openai_where_known([question])
+    if not said or not asked or said[-1].get("role") != "user":
+        return False
+    if text_of(asked[-1]) and text_of(said[-1]) == text_of(asked[-1]):
+        return True
+    return (said[-1].get("content") or "") == (asked[-1].get("content") or "")
+
+
+def _added_to_transcript(step: Step) -> list[Message]:
+    return [*filter(_is_tool_work, step.transcript.messages), said_by("assistant", step.transcript.output)]
+
+
+def _added_to_history(step: Step) -> list[Message]:
+    # Only tool messages that the agent itself wrote in OpenAI's format go back to it. An agent that writes another
+    # format could not pass them on to its model.
+    return [*filter(_is_openai_tool_message, step.own_messages), said_by("assistant", step.transcript.output)]
+
+
+def _is_tool_work(message: Message) -> bool:
+    try:
+        return bool(all_calls_in([message]))
+    except ValueError:
+        # A tool's result, or a message that is not understood and may hold a call.
+        return True
+
+
+def _is_openai_tool_message(message: Message) -> bool:
+    if not isinstance(message, dict) or "role" not in message:
+        return False
+    return message["role"] == "tool" or bool(message.get("tool_calls"))

@@ -1,4 +1,4 @@
-"""Groups train failures by cause, and guesses where the fix belongs."""
+"""Groups train failures by cause, and guesses where the fix belongs: the prompt, knowledge, code, or the case."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,9 +13,9 @@ from promptvet_metrics.text import Contains, ContainsAll, ContainsAny, Equals
 from promptvet_metrics.tool_calls import calls_in
 from promptvet_metrics.values import as_text, from_cell, normal
 
-EXAMPLES = 3
+EXAMPLES_PER_CAUSE = 3
 # With fewer, it means little that every candidate fails a case in the same way.
-LEAST_CANDIDATES = 3
+MIN_CANDIDATES = 3
 
 
 def diagnose(
@@ -26,82 +26,99 @@ def diagnose(
     `others` are other candidates' attempts at the same cases.
     """
     attempts = [attempt for attempt in evaluation.attempts if ids is None or attempt.id in ids]
-    own, seen = worst_by_id(attempts), defaultdict(list)
-    for candidate in [attempts, *others]:
-        for name, case in worst_by_id(each for each in candidate if not each.error).items():
-            if name in own and case.content == own[name].content:
-                seen[name].append(case)
-    labels = {normal(each, True) for each in labels_of([each.case for each in evaluation.results.values()]).values()}
-    clues = _Clues(evaluation, scoring, labels - {""}, Counter(each.output for each in own.values()))
-    groups = defaultdict(list)
-    for name, case in own.items():
-        if case.passed is False:
-            failed = tuple(metric for metric, mark in case.metrics.items() if not mark.passed)
-            groups[clues.where(case, seen[name]), failed].append(case)
-    return [
-        Cause(
-            where=where,
-            metrics=list(failed),
-            cases=[each.id for each in cases],
-            examples=[Failure(id=c.id, input=c.input, output=c.output, reason=c.why) for c in cases[:EXAMPLES]],
-        )
-        for (where, failed), cases in sorted(groups.items(), key=lambda each: -len(each[1]))
+    worst = worst_by_id(attempts)
+    answers = _answers_by_case([attempts, *others], worst)
+    labels = {normal(label, ignore_case=True) for label in labels_of(evaluation.cases).values()} - {""}
+    clues = _Clues(evaluation, scoring, labels, Counter(attempt.output for attempt in worst.values()))
+
+    failures_by_cause = defaultdict(list)
+    for case_id, attempt in worst.items():
+        if attempt.passed is False:
+            failed_metrics = tuple(name for name, metric in attempt.metrics.items() if not metric.passed)
+            failures_by_cause[clues.where(attempt, answers[case_id]), failed_metrics].append(attempt)
+    causes = [_cause(where, metrics, failures) for (where, metrics), failures in failures_by_cause.items()]
+    return sorted(causes, key=lambda cause: -len(cause.cases))
+
+
+def _answers_by_case(
+    candidates: Iterable[Sequence[Attempt]], current: Mapping[str, Attempt]
+) -> dict[str, list[Attempt]]:
+    """Returns each candidate's worst answer to each current case. One from before the case was edited is left out."""
+    answers: dict[str, list[Attempt]] = {case_id: [] for case_id in current}
+    for attempts in candidates:
+        for case_id, answer in worst_by_id(attempt for attempt in attempts if not attempt.error).items():
+            if case_id in current and answer.content == current[case_id].content:
+                answers[case_id].append(answer)
+    return answers
+
+
+def _cause(where: Where, metrics: Sequence[str], failures: Sequence[Attempt]) -> Cause:
+    examples = [
+        Failure(id=failure.id, input=failure.input, output=failure.output, reason=failure.why)
+        for failure in failures[:EXAMPLES_PER_CAUSE]
     ]
+    return Cause(where=where, metrics=list(metrics), cases=[failure.id for failure in failures], examples=examples)
 
 
 @dataclass(frozen=True)
 class _Clues:
+    """What tells where a failure's fix belongs. `labels` is empty unless the cases are a classification."""
+
     evaluation: Evaluation
     scoring: Scoring
     labels: set[str]
-    outputs: Mapping[str | None, int]
+    output_counts: Mapping[str | None, int]
 
-    def where(self, case: Attempt, candidates: Sequence[Attempt]) -> Where:
-        if any(each.passed for each in candidates):
+    def where(self, failure: Attempt, answers: Sequence[Attempt]) -> Where:
+        """Returns where the fix probably belongs. `answers` has one attempt at the case for each candidate."""
+        if any(answer.passed for answer in answers):
             return "prompt"
-        if any(call.failed for call in calls_in(case.messages)) and not self._is_planned_fault(case):
+        result = self.evaluation.results[failure.id]
+        # A case may make a tool fail on purpose, to test how the agent copes.
+        if any(call.failed for call in calls_in(failure.messages)) and not result.case.get("tool_faults"):
             return "rule_or_tool"
-        if any(map(self._lacks_a_fact, self.evaluation.results[case.id].worst.steps)):
+        if any(self._lacks_a_fact(step) for step in result.worst.steps):
             return "knowledge"
-        if len(candidates) < LEAST_CANDIDATES:
+        if len(answers) < MIN_CANDIDATES:
             return "prompt"
-        if len({normal(each.output, True) for each in candidates}) == 1 and self._is_an_answer(case):
+        if len({normal(answer.output, ignore_case=True) for answer in answers}) == 1 and self._is_an_answer(failure):
             return "case"
-        return (
-            "rule_or_tool"
-            if len({each.score for each in candidates}) == 1 and self._has_code_or_tools(case)
-            else "prompt"
-        )
+        # A bare prompt has no rule or tool to blame.
+        has_code_or_tools = self.scoring.has_own_agent or calls_in(failure.messages)
+        if len({answer.score for answer in answers}) == 1 and has_code_or_tools:
+            return "rule_or_tool"
+        return "prompt"
 
-    def _is_planned_fault(self, case: Attempt) -> bool:
-        return bool(self.evaluation.results[case.id].case.get("tool_faults"))
-
-    def _is_an_answer(self, case: Attempt) -> bool:
-        """Whether the output is a real answer, so that `expected` may be wrong. One that many cases get is canned."""
-        is_own = normal(case.output, True) in self.labels if self.labels else self.outputs[case.output] == 1
-        return case.expected is not None and is_own
-
-    def _has_code_or_tools(self, case: Attempt) -> bool:
-        """A bare prompt has no rule or tool to blame."""
-        return self.scoring.has_own_agent or bool(calls_in(case.messages))
+    def _is_an_answer(self, failure: Attempt) -> bool:
+        """Returns whether the output is a real answer, so that the case's `expected` may be the one that is wrong."""
+        if failure.expected is None:
+            return False
+        if self.labels:
+            return normal(failure.output, ignore_case=True) in self.labels
+        # An output that many cases get is a canned reply.
+        return self.output_counts[failure.output] == 1
 
     def _lacks_a_fact(self, step: Step) -> bool:
-        """Whether the agent retrieved something, and a text that the answer had to hold is nowhere in it."""
-        transcript = step.transcript
-        lists = [each for each in transcript.data.values() if isinstance(each, list)]
-        retrieved = GroundedNumbers(type="grounded-numbers").passages(step.case, transcript)
-        if not retrieved and not (lists and self.scoring.has_own_agent):
+        """Returns whether the agent retrieved something, and a text that the answer had to hold is nowhere in it."""
+        passages = GroundedNumbers(type="grounded-numbers").passages(step.case, step.transcript)
+        data_lists = [value for value in step.transcript.data.values() if isinstance(value, list)]
+        if not passages and not (data_lists and self.scoring.has_own_agent):
             return False
-        known = normal(as_text([retrieved, lists, step.case.text, self.evaluation.candidate.text]), True)
-        return any(not any(normal(each, True) in known for each in forms) for forms in self._facts(step))
+        sources = [passages, data_lists, step.case.text, self.evaluation.candidate.text]
+        known = normal(as_text(sources), ignore_case=True)
+        for accepted_forms in self._wanted_facts(step):
+            if not any(normal(form, ignore_case=True) in known for form in accepted_forms):
+                return True
+        return False
 
-    def _facts(self, step: Step) -> Iterator[list[str]]:
-        """Each text that a failed metric wanted in the output, as a list of its accepted forms."""
+    def _wanted_facts(self, step: Step) -> Iterator[list[str]]:
+        """Yields each text that a failed metric wanted in the output, as a list of its accepted forms."""
         for name, metric in self.scoring.metrics_for(step.case).items():
             if name not in step.marks or step.marks[name].passed or metric.inverted or metric.of != "output":
                 continue
             if isinstance(metric, ContainsAll):
-                yield from ([each] for each in metric.wanted(step.case))
+                for fact in metric.wanted(step.case):
+                    yield [fact]
             elif isinstance(metric, (Contains, ContainsAny)) or (isinstance(metric, Equals) and not self.labels):
                 wanted = from_cell(metric.wanted(step.case))
                 yield wanted if isinstance(wanted, list) else [wanted]

@@ -1,12 +1,19 @@
-"""Successive halving of new candidates against the best so far, and the last pass that prunes the winner."""
+"""Racing: trials are scored on more and more train cases, and a loser is dropped as soon as it shows.
+
+A `Race` is successive halving of new trials (the field) against the best so far (the incumbent). Each step, or rung,
+doubles the cases and halves the field. An `Ablation` races the winner against copies of itself that lack a piece.
+
+A rung ends before the next is chosen, which can leave connections idle. Filling them would mean paying for trials that
+are about to be dropped.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from random import Random
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from promptvet.evaluation.objectives import failures_of
 from promptvet.notices import Notice
@@ -19,15 +26,16 @@ from promptvet.stats import stratified
 from promptvet_metrics import Case
 from promptvet_metrics.values import quote
 
-# Races new candidates (the field) against the best so far (the incumbent).
-#
-# Each step, or rung, doubles the cases and halves the field. A rung ends before the next is chosen, which can leave
-# connections idle. Filling them would mean paying for candidates that are about to be dropped.
-
 FIRST_RUNG = 16
+# How many of the incumbent's failures are moved into the first rung.
+FAILURES_FIRST = FIRST_RUNG // 4
+
+EarlyStop = Callable[[Trial, Trial, Collection[str], int], Notice | None]
+"""Takes a trial, the incumbent, the cases scored so far and how many more the next rung has. Returns why to stop."""
 
 
 def rungs(cases: int) -> list[int]:
+    """Returns how many cases a trial has seen at the end of each rung. The last has all of them."""
     sizes = [min(FIRST_RUNG, cases)]
     while sizes[-1] < cases:
         sizes.append(min(2 * sizes[-1], cases))
@@ -35,54 +43,63 @@ def rungs(cases: int) -> list[int]:
 
 
 def race_cost(field: int, cases: int) -> int:
-    """The most cases that a race scores."""
-    cost, seen = 0, 0
-    for size in rungs(cases):
+    """Returns the most cases that a race of so many trials scores."""
+    cost = 0
+    for seen, size in pairwise([0, *rungs(cases)]):
         cost += field * (size - seen)
-        field, seen = math.ceil(field / 2), size
+        field = math.ceil(field / 2)
     return cost
 
 
-def case_order(task: Task, best: Trial, field: Sequence[Trial], ranking: Ranking, random: Random) -> list[Case]:
-    """Shuffled for each race, or the first cases would favour the incumbent, which they helped to pick."""
-    outcomes = best.evaluation.results
-    order = stratified(task.train, lambda case: (task.labels[case.id], outcomes[case.id].score == 1), random)
+def case_order(task: Task, incumbent: Trial, field: Sequence[Trial], ranking: Ranking, random: Random) -> list[Case]:
+    """Returns the train cases in the order for one race.
+
+    They are shuffled for each race, or the first cases would favour the incumbent, which they helped to pick.
+    """
+    results = incumbent.evaluation.results
+    order = stratified(task.train, lambda case: (task.labels[case.id], results[case.id].score == 1), random)
+
     # A trial's scores on its own examples do not count, so cases that few trials show as examples come first.
-    times_shown = Counter(case for trial in field for case in trial.example_ids)
+    times_shown = Counter(case_id for trial in field for case_id in trial.example_ids)
     order.sort(key=lambda case: times_shown[case.id])
+
     # A cure for a rare failure or violation can only show on the cases that have it.
-    must_repair = ranking.excess_violations(best, outcomes)
-    failed = {
-        e.case.id for e in failures_of(best.evaluation, task.objective) if not must_repair or any(e.vetoes.values())
-    }
-    first = [case.id for case in order if case.id in failed and case.id not in best.example_ids][: FIRST_RUNG // 4]
+    failures = failures_of(incumbent.evaluation, task.objective)
+    if ranking.excess_violations(incumbent, incumbent.scored_ids):
+        failures = [failure for failure in failures if any(failure.vetoes.values())]
+    curable_ids = {failure.case.id for failure in failures} - incumbent.example_ids
+    first_ids = [case.id for case in order if case.id in curable_ids][:FAILURES_FIRST]
+
     # Scores on the incumbent's examples count for neither side, so those cases come last.
-    return sorted(order, key=lambda case: (case.id in best.example_ids, case.id not in first))
+    return sorted(order, key=lambda case: (case.id in incumbent.example_ids, case.id not in first_ids))
 
 
 @dataclass(frozen=True)
 class Race:
-    """`objection` may say why a trial that has seen some cases is not worth so many more."""
+    """Successive halving against the `incumbent`, on the train cases in this `order`."""
 
     scorer: Scorer
     ranking: Ranking
     incumbent: Trial
     order: Sequence[Case]
-    objection: Callable[[Trial, Trial, Collection[str], int], str | None] = lambda trial, incumbent, ids, more: None
+    early_stop: EarlyStop | None = None
 
     def run(self, field: list[Trial]) -> Trial | None:
-        """The new incumbent, if there is one. Only a trial scored on every case can win."""
+        """Settles every trial, and returns the new incumbent if there is one. It has been scored on every case."""
+        cases = len(self.order)
         # Scores on the incumbent's examples do not count, so those cases are a last rung that few trials reach.
-        sizes = sorted({*rungs(len(self.order) - len(self.incumbent.example_ids)), len(self.order)})
-        for size, following in pairwise(sizes):
-            survivors = self._rung(field, size, following - size)
+        sizes = sorted({*rungs(cases - len(self.incumbent.example_ids)), cases})
+        for size, next_size in pairwise(sizes):
+            survivors = self._run_rung(field, size, next_size - size)
             # Enough of the budget must be left to score one survivor on every case.
-            affordable = (self.scorer.remaining() - (len(self.order) - following)) // (following - size)
-            room = max(1, min(math.ceil(len(field) / 2), affordable))
-            field = survivors[:room]
-            for trial in survivors[room:]:
+            affordable = (self.scorer.remaining() - (cases - next_size)) // (next_size - size)
+            places = max(1, min(math.ceil(len(field) / 2), affordable))
+            field = survivors[:places]
+            for trial in survivors[places:]:
                 self.scorer.settle(trial, "paused", Notice("trial.why_set_aside", trial=field[0].number, cases=size))
-        if not (finishers := self._rung(field, len(self.order), 0)):
+
+        finishers = self._run_rung(field, cases, cases_in_next=0)
+        if not finishers:
             return None
         winner, *others = finishers
         for trial in others:
@@ -90,15 +107,16 @@ class Race:
         self.scorer.settle(winner, "kept", self.ranking.why_it_wins(winner, self.incumbent))
         return winner
 
-    def _rung(self, field: list[Trial], size: int, more: int) -> list[Trial]:
-        """Scores the field on the first `size` cases. Returns those not rejected, best first."""
+    def _run_rung(self, field: list[Trial], size: int, cases_in_next: int) -> list[Trial]:
+        """Scores the field on the first `size` cases, and drops those rejected. Returns the others, best first."""
         cases = self.order[:size]
         self.scorer.score(field, cases)
-        ids, survivors = [case.id for case in cases], []
+        ids = [case.id for case in cases]
+        survivors = []
         for trial in field:
             why = self.ranking.rejection(trial, self.incumbent, ids)
-            if more and not why:
-                why = self.objection(trial, self.incumbent, ids, more)
+            if not why and cases_in_next and self.early_stop:
+                why = self.early_stop(trial, self.incumbent, ids, cases_in_next)
             if why:
                 self.scorer.settle(trial, "dropped", why)
             else:
@@ -115,99 +133,148 @@ class Piece:
 
     @property
     def kind(self) -> Literal["rule", "example"]:
+        """Which of the two it is."""
         return "rule" if isinstance(self.item, str) else "example"
 
     @property
     def text(self) -> str:
+        """The rule, or the example's input."""
         return self.item if isinstance(self.item, str) else self.item.case.text
 
-    def worth(self, gain: float | None, violations: int, cases: int) -> Worth:
-        return Worth(part=self.part, kind=self.kind, text=self.text, gain=gain, violations=violations, cases=cases)
+
+class _Loss(NamedTuple):
+    """What leaving out some pieces loses in the `objective`, and the `violations` that it adds, on so many `cases`."""
+
+    objective: float
+    violations: int
+    cases: int
 
 
-def pieces_of(recipe: Recipe) -> list[Piece]:
-    return [Piece(name, item) for name, part in recipe.parts.items() for item in part.rules + part.examples]
+class Ablation:
+    """Measures each piece of the winner by leaving it out, and prunes those that turn out to add nothing.
+
+    If the budget runs out during `run`, `best` and `worths` still give what was found until then.
+    """
+
+    def __init__(self, best: Trial, scorer: Scorer, ranking: Ranking, order: Sequence[Case]) -> None:
+        self.best = best
+        self._scorer = scorer
+        self._ranking = ranking
+        self._order = order
+        self._losses: dict[Piece, _Loss] = {}
+
+    def run(self) -> None:
+        """Measures as many pieces as the budget allows, and makes the pruned prompt the `best` if it is no worse."""
+        train = len(self._order)
+        pieces = affordable_pieces(self.best.recipe, train, self._scorer.remaining())
+        if not pieces:
+            return
+        wanted = max(2 * FIRST_RUNG, 2 * train // len(pieces))
+        # Enough must be left to score one pruned prompt on every case.
+        affordable = (self._scorer.remaining() - train) // len(pieces)
+        cases = self._order[: min(wanted, affordable)]
+
+        trials = {}
+        for piece in pieces:
+            if trial := self._trial_without([piece]):
+                trials[piece] = trial
+        self._scorer.score(list(trials.values()), cases)
+
+        needless = []
+        for piece, trial in trials.items():
+            loss = self._loss(trial, cases)
+            self._losses[piece] = loss
+            self._drop(trial, Notice("trial.why_worth", gain=loss.objective, cases=loss.cases))
+            if loss.objective <= 0 and loss.violations <= 0:
+                needless.append(piece)
+        self._prune(sorted(needless, key=lambda piece: self._losses[piece].objective))
+
+    def worths(self) -> list[Worth]:
+        """Returns what each remaining piece is worth. One that was not measured has no gain."""
+        worths = []
+        for piece in _pieces_of(self.best.recipe):
+            gain, violations, cases = self._losses.get(piece, (None, 0, 0))
+            worths.append(
+                Worth(part=piece.part, kind=piece.kind, text=piece.text, gain=gain, violations=violations, cases=cases)
+            )
+        return worths
+
+    def _prune(self, pieces: list[Piece]) -> None:
+        """Removes them all, or failing that each half in turn: two pieces may each be needless, but not both."""
+        if not pieces or self._scorer.remaining() < len(self._order):
+            return
+        trial = self._trial_without(pieces)
+        if not trial:
+            return
+        loss = self._race_against_best(trial)
+        if loss is None:
+            self._scorer.settle(trial, "kept", Notice("trial.why_shorter", trial=self.best.number))
+            self.best = trial
+        elif len(pieces) == 1:
+            self._losses[pieces[0]] = loss
+        else:
+            middle = len(pieces) // 2
+            self._prune(pieces[:middle])
+            self._prune(pieces[middle:])
+
+    def _race_against_best(self, trial: Trial) -> _Loss | None:
+        """Drops the trial at the first rung where it is worse, and returns its loss there. None if it never is."""
+        for size in rungs(len(self._order)):
+            cases = self._order[:size]
+            self._scorer.score([trial], cases)
+            loss = self._loss(trial, cases)
+            why = self._ranking.rejection(trial, self.best, [case.id for case in cases])
+            if not why and loss.objective > 0:
+                why = Notice("trial.why_behind", loss=loss.objective, trial=self.best.number, cases=size)
+            if why:
+                self._drop(trial, why)
+                return loss
+        return None
+
+    def _trial_without(self, pieces: list[Piece]) -> Trial | None:
+        """Returns the trial of the best prompt without these pieces, or None if a guard refuses it."""
+        recipe = self.best.recipe
+        for name, part in self.best.recipe.parts.items():
+            rules = tuple(rule for rule in part.rules if Piece(name, rule) not in pieces)
+            examples = tuple(example for example in part.examples if Piece(name, example) not in pieces)
+            recipe = recipe.with_part(name, replace(part, rules=rules, examples=examples))
+        return self._scorer.find(recipe) or self._scorer.admit("prune", Proposal(recipe, _removal(pieces)), self.best)
+
+    def _loss(self, trial: Trial, cases: Sequence[Case]) -> _Loss:
+        ids = [case.id for case in cases if case.id not in self.best.example_ids]
+
+        def violations(side: Trial) -> int:
+            return sum(sum(side.evaluation.results[case_id].vetoes.values()) for case_id in ids)
+
+        gain = self._ranking.lead(trial, self.best, ids).gain
+        # Subtracted from 0, since negating a tie would show as "-0.000".
+        return _Loss(0 - gain, violations(trial) - violations(self.best), len(ids))
+
+    def _drop(self, trial: Trial, why: Notice) -> None:
+        # The prompt without a piece may be an earlier incumbent, whose record stays as it is.
+        if trial.state != "kept":
+            self._scorer.settle(trial, "dropped", why)
 
 
 def affordable_pieces(recipe: Recipe, train: int, scorings: int) -> list[Piece]:
-    """The pieces that this many scorings can measure: all of them, or else only the rules, or else none."""
-    everything = pieces_of(recipe)
-    choices = everything, [each for each in everything if each.kind == "rule"]
-    return next((each for each in choices if least_cost(each, train) <= scorings), [])
+    """Returns the pieces that this many scorings can measure: all of them, or else only the rules, or else none."""
+    every_piece = _pieces_of(recipe)
+    rules = [piece for piece in every_piece if piece.kind == "rule"]
+    for pieces in (every_piece, rules):
+        # One rung without each piece, and then every case for one pruned prompt.
+        if len(pieces) * min(FIRST_RUNG, train) + train <= scorings:
+            return pieces
+    return []
 
 
-def least_cost(pieces: Collection[Piece], train: int) -> int:
-    """A few cases without each piece, and then every case for one shorter prompt."""
-    return len(pieces) * min(FIRST_RUNG, train) + train if pieces else 0
+def _pieces_of(recipe: Recipe) -> list[Piece]:
+    return [Piece(name, item) for name, part in recipe.parts.items() for item in part.rules + part.examples]
 
 
-@dataclass
-class LastPass:
-    """If the budget runs out during `run`, `best` and `worths` still give what was found until then."""
-
-    best: Trial
-    scorer: Scorer
-    ranking: Ranking
-    order: Sequence[Case]
-    weighed: dict[Piece, Worth] = field(default_factory=dict)
-
-    def run(self) -> None:
-        train = len(self.order)
-        if not (pieces := affordable_pieces(self.best.recipe, train, self.scorer.remaining())):
-            return
-        size = min(max(2 * FIRST_RUNG, 2 * train // len(pieces)), (self.scorer.remaining() - train) // len(pieces))
-        trials, needless = {piece: trial for piece in pieces if (trial := self._without([piece]))}, {}
-        self.scorer.score(list(trials.values()), self.order[:size])
-        for piece, trial in trials.items():
-            gain, violations, cases = self._loss(trial, self.order[:size])
-            self.weighed[piece] = piece.worth(gain, violations, cases)
-            self._drop(trial, Notice("trial.why_worth", gain=gain, cases=cases))
-            if gain <= 0 and violations <= 0:
-                needless[piece] = gain
-        self._remove(sorted(needless, key=needless.__getitem__))
-
-    def worths(self) -> list[Worth]:
-        return [self.weighed.get(each) or each.worth(None, 0, 0) for each in pieces_of(self.best.recipe)]
-
-    def _remove(self, pieces: list[Piece]) -> None:
-        """Removes them all, or failing that each half in turn: two pieces may each be needless, but not both."""
-        if not pieces or self.scorer.remaining() < len(self.order) or not (trial := self._without(pieces)):
-            return
-        for size in rungs(len(self.order)):
-            self.scorer.score([trial], cases := self.order[:size])
-            loss = self._loss(trial, cases)
-            why = self.ranking.rejection(trial, self.best, [case.id for case in cases])
-            if why or loss[0] > 0:
-                self._drop(trial, why or Notice("trial.why_behind", loss=loss[0], trial=self.best.number, cases=size))
-                if len(pieces) == 1:
-                    self.weighed[pieces[0]] = pieces[0].worth(*loss)
-                else:
-                    self._remove(pieces[: len(pieces) // 2])
-                    self._remove(pieces[len(pieces) // 2 :])
-                return
-        self.scorer.settle(trial, "kept", Notice("trial.why_shorter", trial=self.best.number))
-        self.best = trial
-
-    def _without(self, pieces: list[Piece]) -> Trial | None:
-        parts = {
-            name: replace(
-                part,
-                rules=tuple(each for each in part.rules if Piece(name, each) not in pieces),
-                examples=tuple(each for each in part.examples if Piece(name, each) not in pieces),
-            )
-            for name, part in self.best.recipe.parts.items()
-        }
-        what = pieces[0].kind if len(pieces) == 1 else "pieces"
-        change = Notice(f"trial.change_without_{what}", text=quote(pieces[0].text, 40), count=len(pieces))
-        recipe = replace(self.best.recipe, parts=parts)
-        return self.scorer.find(recipe) or self.scorer.admit("prune", Proposal(recipe, change), self.best)
-
-    def _loss(self, trial: Trial, cases: Sequence[Case]) -> tuple[float, int, int]:
-        """What the trial loses in the objective, the violations that it adds, and on how many cases."""
-        ids = [case.id for case in cases if case.id not in self.best.example_ids]
-        before, after = (sum(sum(t.evaluation.results[i].vetoes.values()) for i in ids) for t in (self.best, trial))
-        return 0 - self.ranking.lead(trial, self.best, ids).gain, after - before, len(ids)
-
-    def _drop(self, trial: Trial, why: str) -> None:
-        if trial.state != "kept":
-            self.scorer.settle(trial, "dropped", why)
+def _removal(pieces: Sequence[Piece]) -> Notice:
+    """Returns the `change` of a trial that leaves out these pieces."""
+    if len(pieces) > 1:
+        return Notice("trial.change_without_pieces", count=len(pieces))
+    (piece,) = pieces
+    kind = "trial.change_without_rule" if piece.kind == "rule" else "trial.change_without_example"
+    return Notice(kind, text=quote(piece.text, 40))

@@ -1,9 +1,14 @@
-"""Which of two candidates is better: by vetoes first, then the objective, then cost."""
+"""Decides which of two trials is better: by vetoes first, then by the search's goal, then by cost.
+
+The incumbent is the best trial so far, which a new one must beat. Everything that depends on `search.goal` is in the
+two subclasses of `Ranking`, and `ranking_for` picks one.
+"""
 
 import math
-from collections.abc import Collection
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from promptvet.evaluation.comparison import VetoCount, compare, count_vetoes
 from promptvet.evaluation.objectives import FALSE_POSITIVES
@@ -13,167 +18,151 @@ from promptvet.search.task import Task
 from promptvet.stats import LIKELY, doubt, spread, standard_error
 from promptvet_metrics.metric import MaxRate
 
+# The constants are all for the cost goal.
 # With less of a chance than this, a cheaper candidate is not worth a look at the held-out cases.
-LEAST_CHANCE = 0.1
-# With `goal: cost`, a trial is dropped before its last case only if so many standard errors would not save it.
+MIN_CHANCE = 0.1
+# A trial is dropped before its last case only if this many standard errors would not save it.
 BENEFIT_OF_DOUBT = 2
+# How far beyond the margin a model's best trial may fall, for more work on that model to pay.
+MAX_LOSS_BEYOND_MARGIN = 0.05
+# Two rungs of a race. One is too few cases to tell.
+MIN_CASES_TO_JUDGE_A_MODEL = 32
 
 
 @dataclass(frozen=True)
 class Lead:
-    """A gain, and the standard error of what it will be once every case that counts is scored.
-
-    `luck` is its standard error as a guide to other cases. It rests on so many `cases`, whose differences have the
-    standard deviation `spread`.
-    """
+    """How far one trial is ahead of another, on the cases that count for both."""
 
     gain: float
-    error: float
-    luck: float
+    error_on_train: float
+    """The gain's standard error as an estimate for all train cases. It is 0 once they are all scored."""
+    error_on_new_cases: float
+    """The gain's standard error as an estimate for other cases of the same kind."""
     spread: float
+    """The standard deviation of the paired differences."""
     cases: int
 
 
 class Rank(NamedTuple):
-    """Lower is better, and an earlier field counts before a later one.
-
-    `shortfall` is the loss against the incumbent. With `goal: cost`, it is how far the trial is from being likely
-    to be confirmed.
-    """
+    """A trial's sort key. Lower is better, and an earlier field counts before a later one."""
 
     excess_violations: int
     shortfall: float
+    """For quality, the loss against the incumbent. For cost, how far it is from being likely to be confirmed."""
     cost: float
     prompt_chars: int
 
     def beats(self, other: "Rank") -> bool:
-        """A shorter prompt alone is not enough."""
+        """Returns whether this rank is better. A shorter prompt alone is not enough."""
         return self._replace(prompt_chars=0) < other._replace(prompt_chars=0)
 
 
-def _allowed(count: VetoCount) -> int:
-    """Raising recall pushes false positives up to their cap, so on train the cap is one standard error lower."""
-    if count.name == FALSE_POSITIVES and isinstance(count.rule, MaxRate):
-        rate = count.rule.max_rate
-        return max(0, math.floor(rate * count.cases - math.sqrt(count.cases * rate * (1 - rate))))
-    return count.allowed
+class Ranking(ABC):
+    """Compares the trials of one search. In every method, `ids` are train cases that the trial has been scored on."""
 
+    wants_shorter_prompts: ClassVar[bool]
+    """Whether it pays to ask the proposer model to shorten the instruction."""
+    resumes_paused_settings: ClassVar[bool]
+    """Whether a paused trial of another model or other parameters races again, even when it is behind."""
 
-class Ranking:
     def __init__(self, task: Task, baseline: Trial) -> None:
         self._task = task
         self._baseline = baseline
-        self._for_cost = task.settings.goal == "cost"
-        self._allowed = {count.name: _allowed(count) for count in self._vetoes(baseline, baseline.evaluation.results)}
+        counts = self._veto_counts(baseline, baseline.scored_ids)
+        self._allowed_violations = {count.name: _allowed_on_train(count) for count in counts}
 
     def lead(self, trial: Trial, rival: Trial, ids: Collection[str]) -> Lead:
-        """Leaves out the cases that either of them shows as examples, and those that the rival has not seen."""
-        seen, examples = rival.evaluation.results, trial.example_ids | rival.example_ids
-        fair = [each for each in ids if each in seen and each not in examples]
-        paired = compare(rival.evaluation, trial.evaluation.on(fair), self._task.objective)
-        changes = paired.differences()
-        unseen = 1 - len(set(ids) - examples) / max(1, len(self._task.train) - len(examples))
-        errors = standard_error(changes, unseen), standard_error(changes)
-        return Lead(paired.gain, *errors, spread(changes), len(changes))
+        """Returns the trial's lead on the cases that the rival has seen too, and that neither shows as an example."""
+        examples = trial.example_ids | rival.example_ids
+        fair_ids = [case_id for case_id in ids if case_id not in examples]
+        paired = compare(rival.evaluation, trial.evaluation.on(fair_ids), self._task.objective)
+        differences = paired.differences()
+        unseen_share = 1 - len(set(fair_ids)) / max(1, len(self._task.train) - len(examples))
+        return Lead(
+            gain=paired.gain,
+            error_on_train=standard_error(differences, unseen_share),
+            error_on_new_cases=standard_error(differences),
+            spread=spread(differences),
+            cases=len(differences),
+        )
 
     def excess_violations(self, trial: Trial, ids: Collection[str]) -> int:
-        """Violations on these cases, less the number allowed on all train cases. So more cases never lower it."""
-        return sum(map(self._over_limit, self._vetoes(trial, ids)))
-
-    def rank(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Rank:
-        shortfall = self.doubt(trial, ids) if self._for_cost else -self.lead(trial, incumbent, ids).gain
-        return Rank(self.excess_violations(trial, ids), shortfall, *self._cost_and_length(trial, ids))
-
-    def doubt(self, trial: Trial, ids: Collection[str], benefit: float = 0) -> float:
-        """0 if it is likely to be confirmed as cheaper. Above the baseline's if it has no real chance.
-
-        With a `benefit`, the cases still to come are taken to add so many standard errors.
-        """
-        if trial is self._baseline:
-            return 1
-        lead, look = self.lead(trial, self._baseline, ids), self._task.look
-        gain = lead.gain + benefit * lead.error
-        chance = look.chance(gain, lead.spread, round(lead.cases * len(self._task.train) / max(1, len(ids))))
-        # Too few held-out cases give no trial a chance, but `confirm` can add more for one that is close enough.
-        return doubt(chance) if chance >= LEAST_CHANCE or gain >= -look.margin / 2 else 1 - gain
-
-    def is_in_doubt(self, trial: Trial) -> bool:
-        """Whether it has a real chance of being confirmed as cheaper, but is not likely to be."""
-        return 0 < self.doubt(trial, trial.evaluation.results) <= LIKELY
-
-    def rejection(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> str | None:
-        """Why the trial cannot replace the incumbent. Before the last case, only a clear loss counts."""
-        everything = incumbent.evaluation.results
-        if self.excess_violations(trial, ids) > self.excess_violations(incumbent, everything):
-            worst = max(self._vetoes(trial, ids), key=self._over_limit)
-            return Notice("trial.why_veto", veto=worst.name, violations=len(worst.violators), cases=len(ids))
-        if self._repairs(trial, incumbent, ids):
-            return None
-        if self._for_cost:
-            return self._rejection_for_cost(trial, incumbent, ids)
-        lead, finished = self.lead(trial, incumbent, ids), len(ids) == len(everything)
-        if lead.gain + lead.error < 0:
-            return Notice("trial.why_behind", loss=-lead.gain, trial=incumbent.number, cases=len(ids))
-        if finished and lead.gain == 0 and self._cost_and_length(trial, ids) >= self._cost_and_length(incumbent, ids):
-            return Notice("trial.why_no_better", trial=incumbent.number)
-        beats_baseline = self.lead(trial, self._baseline, ids).gain > 0 or self._repairs(trial, self._baseline, ids)
-        return Notice("trial.why_no_better_than_baseline") if finished and not beats_baseline else None
-
-    def is_clearly_ahead(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> bool:
-        """For a trial that no rejection stopped. With `goal: cost`, any such trial is."""
-        lead = self.lead(trial, incumbent, ids)
-        return self._for_cost or self._repairs(trial, incumbent, ids) or lead.gain > lead.luck
-
-    def why_it_wins(self, trial: Trial, incumbent: Trial) -> str:
-        """Why a trial that no rejection stopped replaces the incumbent."""
-        ids = trial.evaluation.results
-        gain = self.lead(trial, incumbent, ids).gain
-        if self._repairs(trial, incumbent, ids):
-            return Notice("trial.why_repairs", trial=incumbent.number, gain=gain)
-        if gain > 0 and not self._for_cost:
-            return Notice("trial.why_ahead", trial=incumbent.number, gain=gain)
-        if self._for_cost and self.cost_ratio(trial, incumbent) <= 1:
-            return Notice("trial.why_likelier", trial=incumbent.number, gain=gain)
-        return Notice("trial.why_cheaper", trial=incumbent.number, gain=gain)
+        """Returns the violations on these cases beyond those allowed on all train cases. More cases never lower it."""
+        return sum(self._over_limit(count) for count in self._veto_counts(trial, ids))
 
     def cost_ratio(self, trial: Trial, incumbent: Trial) -> float:
-        """The incumbent's cost divided by the trial's, so above 1 if the trial is cheaper. 0 if it has no cost."""
-        ids = trial.evaluation.results
-        return self._cost(incumbent, ids) / cost if (cost := self._cost(trial, ids)) else 0
+        """Returns the incumbent's cost divided by the trial's: above 1 if the trial is cheaper, 0 if it has no cost."""
+        cost = self._cost(trial, trial.scored_ids)
+        return self._cost(incumbent, trial.scored_ids) / cost if cost else 0
 
+    def rank(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Rank:
+        """Returns the key by which the trial is sorted among the incumbent's other challengers."""
+        shortfall = self._shortfall(trial, incumbent, ids)
+        return Rank(self.excess_violations(trial, ids), shortfall, *self._cost_and_length(trial, ids))
+
+    def rejection(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
+        """Returns why the trial cannot replace the incumbent, or None. Early on, only a clear loss counts."""
+        if self.excess_violations(trial, ids) > self.excess_violations(incumbent, incumbent.scored_ids):
+            worst = max(self._veto_counts(trial, ids), key=self._over_limit)
+            return Notice("trial.why_veto", veto=worst.name, violations=len(worst.violators), cases=len(ids))
+        if self._repairs_a_veto(trial, incumbent, ids):
+            return None
+        return self._rejection_by_goal(trial, incumbent, ids)
+
+    def why_it_wins(self, trial: Trial, incumbent: Trial) -> Notice:
+        """Returns why a trial that was not rejected replaces the incumbent."""
+        gain = self.lead(trial, incumbent, trial.scored_ids).gain
+        if self._repairs_a_veto(trial, incumbent, trial.scored_ids):
+            return Notice("trial.why_repairs", trial=incumbent.number, gain=gain)
+        return self._why_it_wins_by_goal(trial, incumbent, gain)
+
+    @abstractmethod
+    def is_clearly_ahead(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> bool:
+        """Returns whether a trial that was not rejected is ahead by more than luck would explain."""
+
+    @abstractmethod
     def is_perfect(self, trial: Trial) -> bool:
-        outcomes = trial.evaluation.results
-        value = self._task.objective.value(list(outcomes.values()))
-        return not self._for_cost and value == 1 and not self.excess_violations(trial, outcomes)
+        """Returns whether no trial could be better, so that the search can end."""
 
-    def _rejection_for_cost(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> str | None:
-        own, cost = self.doubt(trial, ids, BENEFIT_OF_DOUBT), self._cost(trial, ids)
-        rivals = self.doubt(incumbent, incumbent.evaluation.results)
-        if own > LIKELY:
-            loss = -self.lead(trial, self._baseline, ids).gain
-            return Notice("trial.why_hopeless", loss=loss, cases=len(ids))
-        if own > rivals:
-            return Notice("trial.why_less_likely", trial=incumbent.number, cases=len(ids))
-        rival = incumbent if own == rivals else self._baseline
-        return Notice("trial.why_no_cheaper", trial=rival.number) if cost >= self._cost(rival, ids) else None
+    @abstractmethod
+    def is_model_within_reach(self, trials_on_model: Sequence[Trial]) -> bool:
+        """Returns whether the model that these trials ran on is worth any number of further trials."""
 
-    def _repairs(self, trial: Trial, rival: Trial, ids: Collection[str]) -> bool:
-        """Whether it does better on a veto that the rival breaks, on cases that it was not shown."""
-        everything = rival.evaluation.results
-        if len(ids) == len(everything) and self.excess_violations(trial, ids) >= self.excess_violations(rival, ids):
+    @abstractmethod
+    def parent_for_more_text(
+        self, incumbent: Trial, trials: Sequence[Trial], may_have_children: Callable[[Trial], bool]
+    ) -> Trial | None:
+        """Returns the trial to add rules or examples to, or None if that would not pay for any."""
+
+    @abstractmethod
+    def _shortfall(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> float:
+        """Returns `Rank.shortfall`."""
+
+    @abstractmethod
+    def _rejection_by_goal(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
+        """Returns the `rejection` of a trial that the vetoes do not decide."""
+
+    @abstractmethod
+    def _why_it_wins_by_goal(self, trial: Trial, incumbent: Trial, gain: float) -> Notice:
+        """Returns `why_it_wins` for a trial that the vetoes do not decide."""
+
+    def _repairs_a_veto(self, trial: Trial, rival: Trial, ids: Collection[str]) -> bool:
+        """Returns whether the trial does better on a veto that the rival breaks, on cases that it was not shown."""
+        is_finished = len(ids) == len(rival.scored_ids)
+        if is_finished and self.excess_violations(trial, ids) >= self.excess_violations(rival, ids):
             return False
-        broken = {each.name for each in self._vetoes(rival, everything) if self._over_limit(each)}
-        fair = [each for each in ids if each not in trial.example_ids]
-        own, rivals = (
-            sum(len(each.violators) for each in self._vetoes(side, fair) if each.name in broken)
-            for side in (trial, rival)
-        )
-        return own < rivals
+        broken = {count.name for count in self._veto_counts(rival, rival.scored_ids) if self._over_limit(count)}
+        fair_ids = [case_id for case_id in ids if case_id not in trial.example_ids]
+
+        def violations(side: Trial) -> int:
+            return sum(len(count.violators) for count in self._veto_counts(side, fair_ids) if count.name in broken)
+
+        return violations(trial) < violations(rival)
 
     def _over_limit(self, count: VetoCount) -> int:
-        return max(0, len(count.violators) - self._allowed.get(count.name, count.allowed))
+        return max(0, len(count.violators) - self._allowed_violations.get(count.name, count.allowed))
 
-    def _vetoes(self, trial: Trial, ids: Collection[str]) -> list[VetoCount]:
+    def _veto_counts(self, trial: Trial, ids: Collection[str]) -> list[VetoCount]:
         return count_vetoes(self._task.vetoes, trial.evaluation.on(ids), self._baseline.evaluation)
 
     def _cost_and_length(self, trial: Trial, ids: Collection[str]) -> tuple[float, int]:
@@ -181,3 +170,150 @@ class Ranking:
 
     def _cost(self, trial: Trial, ids: Collection[str]) -> float:
         return round(trial.evaluation.on(ids).cost(self._task.priced), 12)
+
+
+class QualityRanking(Ranking):
+    """The ranking for `goal: quality`. The higher objective wins, and a tie goes to the cheaper trial."""
+
+    wants_shorter_prompts = False
+    resumes_paused_settings = False
+
+    def is_clearly_ahead(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> bool:
+        """Returns whether the trial repairs a veto, or leads by more than one standard error."""
+        lead = self.lead(trial, incumbent, ids)
+        return self._repairs_a_veto(trial, incumbent, ids) or lead.gain > lead.error_on_new_cases
+
+    def is_perfect(self, trial: Trial) -> bool:
+        """Returns whether the trial has the top objective and breaks no veto."""
+        value = self._task.objective.value(list(trial.evaluation.results.values()))
+        return value == 1 and not self.excess_violations(trial, trial.scored_ids)
+
+    def is_model_within_reach(self, trials_on_model: Sequence[Trial]) -> bool:
+        """Returns True: children are built on the incumbent, so a weak model gets few trials anyway."""
+        return True
+
+    def parent_for_more_text(
+        self, incumbent: Trial, trials: Sequence[Trial], may_have_children: Callable[[Trial], bool]
+    ) -> Trial:
+        """Returns the incumbent, so that the gains of instruction and examples add up."""
+        return incumbent
+
+    def _shortfall(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> float:
+        return -self.lead(trial, incumbent, ids).gain
+
+    def _rejection_by_goal(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
+        lead = self.lead(trial, incumbent, ids)
+        if lead.gain + lead.error_on_train < 0:
+            return Notice("trial.why_behind", loss=-lead.gain, trial=incumbent.number, cases=len(ids))
+        if len(ids) != len(incumbent.scored_ids):
+            return None
+        if lead.gain == 0 and self._cost_and_length(trial, ids) >= self._cost_and_length(incumbent, ids):
+            return Notice("trial.why_no_better", trial=incumbent.number)
+        if self.lead(trial, self._baseline, ids).gain > 0 or self._repairs_a_veto(trial, self._baseline, ids):
+            return None
+        return Notice("trial.why_no_better_than_baseline")
+
+    def _why_it_wins_by_goal(self, trial: Trial, incumbent: Trial, gain: float) -> Notice:
+        if gain > 0:
+            return Notice("trial.why_ahead", trial=incumbent.number, gain=gain)
+        return Notice("trial.why_cheaper", trial=incumbent.number, gain=gain)
+
+
+class CostRanking(Ranking):
+    """The ranking for `goal: cost`.
+
+    The cheapest trial wins among those that are likely to be confirmed as no worse than the baseline. While none is
+    likely to be, the likeliest wins.
+    """
+
+    wants_shorter_prompts = True
+    # A cheaper model that was unlucky on its first cases has no other trial to speak for it.
+    resumes_paused_settings = True
+
+    def is_clearly_ahead(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> bool:
+        """Returns True: a trial that was not rejected is cheaper, and a saving is no matter of luck."""
+        return True
+
+    def is_perfect(self, trial: Trial) -> bool:
+        """Returns False: another trial could always be cheaper."""
+        return False
+
+    def is_model_within_reach(self, trials_on_model: Sequence[Trial]) -> bool:
+        """Returns whether any trial on the model has come close to the baseline, on enough cases to tell."""
+        min_cases = min(MIN_CASES_TO_JUDGE_A_MODEL, len(self._task.train))
+        min_gain = -self._task.look.margin - MAX_LOSS_BEYOND_MARGIN
+        return any(
+            len(trial.scored_ids) >= min_cases and self.lead(trial, self._baseline, trial.scored_ids).gain >= min_gain
+            for trial in trials_on_model
+        )
+
+    def parent_for_more_text(
+        self, incumbent: Trial, trials: Sequence[Trial], may_have_children: Callable[[Trial], bool]
+    ) -> Trial | None:
+        """Returns the most promising trial that is cheaper than the incumbent, since added text costs tokens.
+
+        It returns the incumbent itself while that has a real chance of being confirmed, but is not yet likely to be.
+        """
+        if 0 < self._doubt(incumbent, incumbent.scored_ids) <= LIKELY:
+            return incumbent
+        cheaper = [trial for trial in trials if trial.scored_ids and self.cost_ratio(trial, incumbent) > 1]
+        eligible = filter(may_have_children, cheaper)
+        return min(eligible, key=lambda trial: self.rank(trial, incumbent, trial.scored_ids), default=None)
+
+    def _shortfall(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> float:
+        return self._doubt(trial, ids)
+
+    def _rejection_by_goal(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
+        trial_doubt = self._doubt(trial, ids, BENEFIT_OF_DOUBT)
+        incumbent_doubt = self._doubt(incumbent, incumbent.scored_ids)
+        if trial_doubt > LIKELY:
+            loss = -self.lead(trial, self._baseline, ids).gain
+            return Notice("trial.why_hopeless", loss=loss, cases=len(ids))
+        if trial_doubt > incumbent_doubt:
+            return Notice("trial.why_less_likely", trial=incumbent.number, cases=len(ids))
+        # A trial that is likelier than the incumbent need only be cheaper than the baseline.
+        rival = incumbent if trial_doubt == incumbent_doubt else self._baseline
+        if self._cost(trial, ids) >= self._cost(rival, ids):
+            return Notice("trial.why_no_cheaper", trial=rival.number)
+        return None
+
+    def _why_it_wins_by_goal(self, trial: Trial, incumbent: Trial, gain: float) -> Notice:
+        if self.cost_ratio(trial, incumbent) <= 1:
+            return Notice("trial.why_likelier", trial=incumbent.number, gain=gain)
+        return Notice("trial.why_cheaper", trial=incumbent.number, gain=gain)
+
+    def _doubt(self, trial: Trial, ids: Collection[str], benefit: float = 0) -> float:
+        """Returns how far the trial is from being likely to be confirmed.
+
+        That is 0 if it is likely, and up to `LIKELY` if it has a real chance. The baseline has 1, and a trial with no
+        real chance has more. The train cases still to come are taken to add `benefit` standard errors to its gain.
+        """
+        if trial is self._baseline:
+            return 1
+        look = self._task.look
+        lead = self.lead(trial, self._baseline, ids)
+        gain = lead.gain + benefit * lead.error_on_train
+        cases_when_finished = round(lead.cases * len(self._task.train) / max(1, len(ids)))
+        chance = look.chance(gain, lead.spread, cases_when_finished)
+        # Too few held-out cases give no trial a chance, but `confirm` can add more for one that is close enough.
+        if chance >= MIN_CHANCE or gain >= -look.margin / 2:
+            return doubt(chance)
+        return 1 - gain
+
+
+def ranking_for(task: Task, baseline: Trial) -> Ranking:
+    """Returns the ranking for the task's goal."""
+    if task.settings.goal == "cost":
+        return CostRanking(task, baseline)
+    return QualityRanking(task, baseline)
+
+
+def _allowed_on_train(count: VetoCount) -> int:
+    """Returns how many violations a veto tolerates during the search.
+
+    Raising recall pushes false positives up to their cap, so on train that cap is one standard error lower.
+    """
+    if count.name == FALSE_POSITIVES and isinstance(count.rule, MaxRate):
+        rate = count.rule.max_rate
+        return max(0, math.floor(rate * count.cases - math.sqrt(count.cases * rate * (1 - rate))))
+    return count.allowed

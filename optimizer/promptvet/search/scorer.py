@@ -1,6 +1,6 @@
 """A strategy's only way to score a candidate. The guards, the budget and the journal are applied here."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal, Protocol
 
 from promptvet.config.prompts import Content, fields, literal_text, quoted_in, render, slots
@@ -13,93 +13,24 @@ from promptvet_metrics import Case
 from promptvet_metrics.values import normal
 
 
-def slot_objection(task: Task, part: str, content: Content) -> str | None:
-    syntax, baseline = task.syntax, task.baseline.prompts[part]
-    try:
-        after = slots(content, syntax)
-    except TemplateFault as fault:
-        return Notice("trial.why_bad_template", syntax=str(syntax.name), cause=fault.cause)
-    before = slots(baseline, syntax)
-    # The user's own variant may use the same fields in other ways, and so may its rewrites.
-    if syntax.name and any(slots(each[part], syntax).keys() == after.keys() for each in task.variants.values()):
-        before = after
-    old_fields, new_fields = ({name: name for name in fields(each, syntax)} for each in (baseline, content))
-    return (
-        _difference(before, after, "placeholder")
-        or _difference(old_fields, new_fields, "field")
-        or _unfillable(task, baseline, content)
-    )
-
-
-def _difference(before: dict[str, str], after: dict[str, str], what: str) -> str | None:
-    if lost := before.keys() - after.keys():
-        return Notice(f"trial.why_loses_{what}", name=before[min(lost)])
-    if invented := after.keys() - before.keys():
-        return Notice(f"trial.why_invents_{what}", name=after[min(invented)])
-    return None
-
-
-def _unfillable(task: Task, baseline: Content, content: Content) -> str | None:
-    """Only in Jinja does a slot's place matter: it may have been moved out of its `if`."""
-    for case in task.train if task.syntax.name == "jinja" and content != baseline else ():
-        if (cause := _fault(content, case, task.syntax)) and not _fault(baseline, case, task.syntax):
-            return Notice("trial.why_unfillable", case=case.id, cause=cause)
-    return None
-
-
-def _fault(content: Content, case: Case, syntax: Syntax) -> str | None:
-    try:
-        render(content, case, syntax)
-    except TemplateFault as fault:
-        return fault.cause
-    return None
-
-
-def pasted(task: Task, text: str) -> set[str]:
-    return quoted_in(text, task.train, literal_text(task.baseline.prompts.values(), task.syntax))
-
-
-def example_ids(task: Task, recipe: Recipe) -> frozenset[str]:
-    """The train cases that are in a candidate's prompt, and their duplicates. Its scores on them do not count."""
-    shown = {normal(each.case.text, ignore_case=True) for part in recipe.parts.values() for each in part.examples}
-    copies = {case.id for case in task.train if normal(case.text, ignore_case=True) in shown}
-    return frozenset(copies | pasted(task, recipe.wording))
-
-
-def objection(task: Task, recipe: Recipe, tried: Collection[str]) -> str | None:
-    candidate = recipe.candidate
-    for name, content in candidate.prompts.items():
-        if name in task.settings.frozen and content != task.baseline.prompts[name]:
-            return Notice("trial.why_frozen", part=name)
-        if why := slot_objection(task, name, content):
-            return why
-    for text in task.settings.keep:
-        if text not in candidate.text:
-            return Notice("trial.why_loses_text", text=text)
-    if len(candidate.text) > task.max_chars:
-        return Notice("trial.why_too_long", length=len(candidate.text), most=task.max_chars)
-    if candidate.id in tried:
-        return Notice("trial.why_repeats")
-    # A user's own variant may quote cases. It is still tried, but its scores on those cases do not count.
-    own = pasted(task, "\n".join(literal_text(prompts.values(), task.syntax) for prompts in task.variants.values()))
-    if copied := pasted(task, recipe.wording) - own:
-        return Notice("trial.why_pastes", case=min(copied))
-    return None
-
-
 class Runner(Protocol):
     """Makes the calls, within the search's part of the budget."""
 
     def score(self, work: Work) -> list[Evaluation]:
-        """Raises OutOfBudget rather than touch what the confirmation needs."""
+        """Returns an evaluation of each candidate. Raises OutOfBudget rather than spend what the confirmation needs."""
         ...
 
     def remaining(self) -> int:
-        """How many more cases the budget lets the search score."""
+        """Returns how many more cases the budget lets the search score."""
         ...
 
 
 class Scorer:
+    """The trials of one search. A strategy has it `admit` a proposal, `score` the trial, and `settle` its fate.
+
+    `on_trial` gets each trial that is settled. `on_drop` gets the proposer of each refused proposal, and why.
+    """
+
     def __init__(
         self,
         task: Task,
@@ -108,53 +39,70 @@ class Scorer:
         on_trial: Callable[[Trial], None] = lambda trial: None,
         on_drop: Callable[[str, str], None] = lambda proposer, why: None,
     ) -> None:
-        """`on_trial` gets each trial that is settled. `on_drop` gets the proposer of each refused child, and why."""
         self._task = task
         self._runner = runner
         self._on_trial = on_trial
         self._on_drop = on_drop
         self._train = {case.id: case for case in task.train}
-        recipe = Recipe.of(task.baseline, task.syntax)
-        self.baseline = Trial(0, recipe, "baseline", Notice("trial.change_none"), None, frozenset(), baseline)
+        self.baseline = Trial(
+            number=0,
+            recipe=Recipe.of(task.baseline, task.syntax),
+            proposer="baseline",
+            change=Notice("trial.change_none"),
+            parent=None,
+            example_ids=frozenset(),
+            evaluation=baseline,
+        )
         self.best = self.baseline
-        """The trial that was kept last."""
-        self._trials = {recipe.candidate.id: self.baseline}
+        """The incumbent: the trial that was kept last."""
+        self._trials = {self.baseline.recipe.candidate.id: self.baseline}
         self._settled: dict[Trial, str] = {}
         self.settle(self.baseline, "kept", Notice("trial.why_baseline"))
 
     @property
     def trials(self) -> list[Trial]:
-        """By number."""
+        """Every trial that was admitted, by number."""
         return list(self._trials.values())
 
     def find(self, recipe: Recipe) -> Trial | None:
+        """Returns the trial that has the same candidate as this recipe, if there is one."""
         return self._trials.get(recipe.candidate.id)
 
     def admit(self, proposer: str, proposal: Proposal, parent: Trial) -> Trial | None:
-        """A new trial with no scores yet, or None if a guard refuses the proposal."""
-        if not (recipe := proposal.recipe):
+        """Returns a new trial with no scores yet, or None if the proposal has no recipe or a guard refuses it."""
+        if proposal.recipe and (why := objection(self._task, proposal.recipe, tried=self._trials.keys())):
+            proposal = Proposal.refused(why, proposal.change)
+        recipe = proposal.recipe
+        if not recipe:
             self._on_drop(proposer, proposal.change)
             return None
-        if why := objection(self._task, recipe, tried=self._trials.keys()):
-            self._on_drop(proposer, f"{why}: {proposal.change}")
-            return None
-        examples, unscored = example_ids(self._task, recipe), Evaluation(recipe.candidate)
-        trial = Trial(len(self._trials), recipe, proposer, proposal.change, parent.number, examples, unscored)
-        trial.insight = proposal.insight
+        trial = Trial(
+            number=len(self._trials),
+            recipe=recipe,
+            proposer=proposer,
+            change=proposal.change,
+            parent=parent.number,
+            example_ids=example_ids(self._task, recipe),
+            evaluation=Evaluation(recipe.candidate),
+            insight=proposal.insight,
+        )
         self._trials[recipe.candidate.id] = trial
         return trial
 
     def score(self, trials: Sequence[Trial], cases: Sequence[Case]) -> None:
-        """Gives each trial the outcomes that it lacks. Raises OutOfBudget when the budget cannot pay for them."""
+        """Scores each trial on those of the cases that it lacks. Raises OutOfBudget if the budget cannot pay."""
         self._check_admitted(trials)
         if any(self._train.get(case.id) != case for case in cases):
             raise ValueError("Only the task's train cases can be scored.")
-        work = [(each.recipe.candidate, [c for c in cases if c.id not in each.evaluation.results]) for each in trials]
+        work = []
+        for trial in trials:
+            lacking = [case for case in cases if case.id not in trial.evaluation.results]
+            work.append((trial.recipe.candidate, lacking))
         for trial, new in zip(trials, self._runner.score(work), strict=True):
             trial.evaluation = Evaluation(new.candidate, trial.evaluation.results | new.results)
 
     def remaining(self) -> int:
-        """How many more cases can be scored."""
+        """Returns how many more cases can be scored."""
         return self._runner.remaining()
 
     def settle(self, trial: Trial, state: Literal["paused", "dropped", "kept"], why: str) -> None:
@@ -164,14 +112,98 @@ class Scorer:
             if trial.evaluation.results.keys() != self._train.keys():
                 raise ValueError("Only a trial that is scored on every train case can be kept.")
             self.best = trial
-        trial.state, trial.why = state, why
+        trial.state = state
+        trial.why = why
         self._settled[trial] = state
         self._on_trial(trial)
 
     def settled_as(self, trial: Trial) -> str | None:
-        """The state that `settle` last recorded, whatever a strategy has written on the trial since."""
+        """Returns the state that `settle` last recorded, whatever a strategy has written on the trial since."""
         return self._settled.get(trial)
 
     def _check_admitted(self, trials: Sequence[Trial]) -> None:
         if any(self.find(trial.recipe) is not trial for trial in trials):
             raise ValueError("Only a trial from `admit` can be scored or settled.")
+
+
+def example_ids(task: Task, recipe: Recipe) -> frozenset[str]:
+    """Returns the train cases that are in a candidate's prompt, and their duplicates. Its scores there do not count."""
+    examples = [example for part in recipe.parts.values() for example in part.examples]
+    shown = {normal(example.case.text, ignore_case=True) for example in examples}
+    copies = {case.id for case in task.train if normal(case.text, ignore_case=True) in shown}
+    return frozenset(copies | _pasted_ids(task, recipe.wording))
+
+
+def objection(task: Task, recipe: Recipe, tried: Collection[str]) -> Notice | None:
+    """Runs the guards. Returns why the recipe may not be tried, or None. `tried` are the ids of earlier candidates."""
+    candidate = recipe.candidate
+    for name, content in candidate.prompts.items():
+        if name in task.settings.frozen and content != task.baseline.prompts[name]:
+            return Notice("trial.why_frozen", part=name)
+        if why := _template_objection(task, name, content):
+            return why
+    for text in task.settings.keep:
+        if text not in candidate.text:
+            return Notice("trial.why_loses_text", text=text)
+    if len(candidate.text) > task.max_chars:
+        return Notice("trial.why_too_long", length=len(candidate.text), limit=task.max_chars)
+    if candidate.id in tried:
+        return Notice("trial.why_repeats")
+    # A user's own variant may quote cases. It is still tried, but its scores on those cases do not count.
+    variants_text = "\n".join(literal_text(prompts.values(), task.syntax) for prompts in task.variants.values())
+    if pasted := _pasted_ids(task, recipe.wording) - _pasted_ids(task, variants_text):
+        return Notice("trial.why_pastes", case=min(pasted))
+    return None
+
+
+def _pasted_ids(task: Task, text: str) -> set[str]:
+    """Returns the train cases that a text quotes, and the baseline's prompt does not."""
+    return quoted_in(text, task.train, literal_text(task.baseline.prompts.values(), task.syntax))
+
+
+def _template_objection(task: Task, part: str, content: Content) -> Notice | None:
+    """Returns why a part's new content cannot stand in for the baseline's as a template, or None."""
+    syntax = task.syntax
+    baseline = task.baseline.prompts[part]
+    try:
+        new_slots = slots(content, syntax)
+    except TemplateFault as fault:
+        return Notice("trial.why_bad_template", syntax=str(syntax.name), cause=fault.cause)
+
+    # The user's own variant may use the same fields in other ways, and so may its rewrites.
+    is_like_a_variant = syntax.name and any(
+        slots(variant[part], syntax).keys() == new_slots.keys() for variant in task.variants.values()
+    )
+    if not is_like_a_variant and (why := _slot_objection(slots(baseline, syntax), new_slots)):
+        return why
+
+    old_fields = set(fields(baseline, syntax))
+    new_fields = set(fields(content, syntax))
+    if lost := old_fields - new_fields:
+        return Notice("trial.why_loses_field", name=min(lost))
+    if invented := new_fields - old_fields:
+        return Notice("trial.why_invents_field", name=min(invented))
+
+    # Only in Jinja does a slot's place matter: it may have been moved out of its `if`.
+    if syntax.name == "jinja" and content != baseline:
+        for case in task.train:
+            cause = _why_unfillable(content, case, syntax)
+            if cause and not _why_unfillable(baseline, case, syntax):
+                return Notice("trial.why_unfillable", case=case.id, cause=cause)
+    return None
+
+
+def _slot_objection(old_slots: Mapping[str, str], new_slots: Mapping[str, str]) -> Notice | None:
+    if lost := old_slots.keys() - new_slots.keys():
+        return Notice("trial.why_loses_placeholder", name=old_slots[min(lost)])
+    if invented := new_slots.keys() - old_slots.keys():
+        return Notice("trial.why_invents_placeholder", name=new_slots[min(invented)])
+    return None
+
+
+def _why_unfillable(content: Content, case: Case, syntax: Syntax) -> str | None:
+    try:
+        render(content, case, syntax)
+    except TemplateFault as fault:
+        return fault.cause
+    return None

@@ -1,4 +1,7 @@
-"""What the proposer model is told: the agent, the metrics, the train cases and the attempts that lost."""
+"""What the proposer model is told: the agent, the metrics, the train cases and the attempts that lost.
+
+A request has limited room, which is counted in bytes of UTF-8.
+"""
 
 import difflib
 import re
@@ -6,15 +9,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from random import Random
+from typing import NamedTuple
 
 from promptvet.config.prompts import fields, readable
 from promptvet.evaluation.comparison import compare
 from promptvet.evaluation.objectives import failures_of
-from promptvet.records import CaseResult, Evaluation
-from promptvet.search.proposers.examples import Context
+from promptvet.records import Attempt, CaseResult, Evaluation
+from promptvet.search.proposers import ProposalContext
 from promptvet.search.recipe import Part, Recipe, Trial
 from promptvet.search.task import Task
 from promptvet.stats import stratified
+from promptvet_metrics import Case
 from promptvet_metrics.conversations import text_of
 from promptvet_metrics.records import Message
 from promptvet_metrics.tool_calls import calls_in
@@ -22,82 +27,48 @@ from promptvet_metrics.values import as_text, is_empty, quote
 
 # About one token for a Chinese character, and a quarter too many for English.
 BYTES_PER_TOKEN = 3
+# Stands where the middle of a text was cut out.
 GAP = " […] "
-
-
-def size(*texts: str) -> int:
-    return sum(len(each.encode()) + 1 for each in texts)
-
-
-def clipped(text: str, room: int) -> str:
-    """Keeps both ends, since a text's point may be at either."""
-    if size(text) <= room:
-        return text
-    encoded, half = text.encode(), max(0, room - size(GAP)) // 2
-    return encoded[:half].decode(errors="ignore") + GAP + encoded[len(encoded) - half :].decode(errors="ignore")
-
-
-def those_that_fit(texts: Iterable[str], room: int) -> list[str]:
-    """In their order. One that is too long is passed over."""
-    chosen = []
-    for text in texts:
-        if size(text) <= room:
-            chosen.append(text)
-            room -= size(text)
-    return chosen
+# A request must have room for at least this many cases.
+MIN_CASES = 4
+# A line of a case is not cut shorter than this.
+MIN_LINE_BYTES = 120
+MAX_CONFUSIONS = 15
+MAX_CASES_NAMED = 30
+_OWN_MARKUP = re.compile(r"<(/?\s*(?:cases?|instruction|new_instruction|edit|rule|findings|suspects)\b[^<>]*)>")
 
 
 def briefing(task: Task, recipe: Recipe, part: str) -> str:
-    lines = [*_owner(task), *_model(task, recipe), *_scoring(task), *_prompt(task, recipe, part)]
-    if task.tools:
-        lines += ["The model's tools:", *(as_text(each["function"]) for each in task.tools)]
-    return "\n".join(lines)
-
-
-def constraints(task: Task, part: Part, most_chars: int) -> str:
-    text = part.instruction_with_rules
-    fixed = [*sorted(part.syntax.slots(text).values()), *(each for each in task.settings.keep if each in text)]
-    lines = [
-        f"- The new instruction may have at most {most_chars} characters.",
-        "- Write it in the language of the current instruction.",
-        "- State general rules. Do not quote a case, or write a rule that fits only one.",
-        "- Add no placeholder.",
-        *([f"- {part.syntax.description}"] if part.syntax.description else []),
-        *(f"- Keep this exactly: {each}" for each in fixed),
-    ]
-    return "\n".join(lines)
-
-
-def _owner(task: Task) -> Iterator[str]:
+    """Returns a description of the agent, for a proposer that is to change one part of its prompt."""
+    lines = []
     if task.settings.guidance:
-        yield f"Guidance from the prompt's owner, which you must follow: {task.settings.guidance}"
-
-
-def _model(task: Task, recipe: Recipe) -> Iterator[str]:
-    if name := task.model_names.get(recipe.model or ""):
+        lines.append(f"Guidance from the prompt's owner, which you must follow: {task.settings.guidance}")
+    if model := task.model_names.get(recipe.model or ""):
         params = f", with {as_text(recipe.params)}" if recipe.params else ""
-        yield f"The model that must follow the instruction is {name}{params}."
+        lines.append(f"The model that must follow the instruction is {model}{params}.")
+    lines.append(f"The aim is to raise the {task.objective.name}, and to break no metric that is a veto. The metrics:")
+    lines += [f"- {name}: {as_text(metric.identity())}" for name, metric in task.shared_metrics.items()]
+    lines += _about_the_prompt(task, recipe, part)
+    if task.tools:
+        lines.append("The model's tools:")
+        lines += [as_text(tool["function"]) for tool in task.tools]
+    return "\n".join(lines)
 
 
-def _scoring(task: Task) -> Iterator[str]:
-    yield f"The aim is to raise the {task.objective.name}, and to break no metric that is a veto. The metrics:"
-    yield from (f"- {name}: {as_text(each.identity())}" for name, each in task.shared_metrics.items())
-
-
-def _prompt(task: Task, recipe: Recipe, name: str) -> Iterator[str]:
+def _about_the_prompt(task: Task, recipe: Recipe, name: str) -> Iterator[str]:
     part = recipe.parts[name]
-    yield f'You are changing the instruction of the prompt part "{name}". {_destination(task, name, part)}'
+    yield f'You are changing the instruction of the prompt part "{name}". {_where_it_goes(task, name, part)}'
     if isinstance(part.base, list) and len(part.base) > 1:
         yield f"These messages follow it, and stay as they are:\n{readable({name: part.base[1:]})}"
     if part.examples:
         yield f"{len(part.examples)} train cases are added to it as examples, so write none of your own."
-    for other, each in recipe.parts.items():
-        if other != name:
-            yield f'The part "{other}" stays as it is. {_destination(task, other, each)} It reads:'
-            yield each.instruction_with_rules
+    for other_name, other in recipe.parts.items():
+        if other_name != name:
+            yield f'The part "{other_name}" stays as it is. {_where_it_goes(task, other_name, other)} It reads:'
+            yield other.instruction_with_rules
 
 
-def _destination(task: Task, name: str, part: Part) -> str:
+def _where_it_goes(task: Task, name: str, part: Part) -> str:
     if name in task.tool_parts:
         return "It is the description of the tool of that name."
     if task.agent_kind == "judge":
@@ -111,156 +82,230 @@ def _destination(task: Task, name: str, part: Part) -> str:
     return "It is the system message, and the case's input follows as the user's."
 
 
-MOST_CONFUSIONS = 15
-# A request must have room for at least this many cases.
-FEWEST_CASES = 4
-LEAST_BULK_BYTES = 120
-_OWN_MARKUP = re.compile(r"<(/?\s*(?:cases?|instruction|new_instruction|edit|rule|findings|suspects)\b[^<>]*)>")
+def constraints(task: Task, part: Part, max_chars: int) -> str:
+    """Returns what the guards will demand of a new instruction for this part, as a list."""
+    lines = [
+        f"- The new instruction may have at most {max_chars} characters.",
+        "- Write it in the language of the current instruction.",
+        "- State general rules. Do not quote a case, or write a rule that fits only one.",
+        "- Add no placeholder.",
+    ]
+    if part.syntax.description:
+        lines.append(f"- {part.syntax.description}")
+    instruction = part.instruction_with_rules
+    slots = sorted(part.syntax.slots(instruction).values())
+    texts_to_keep = [text for text in task.settings.keep if text in instruction]
+    lines += [f"- Keep this exactly: {text}" for text in slots + texts_to_keep]
+    return "\n".join(lines)
 
-Line = tuple[str, bool]
-"""A text, and whether it is bulk: material that may be cut, as it did not decide the score."""
+
+class _Line(NamedTuple):
+    """A line about a case. It `may_be_cut` if it is material that did not decide the score."""
+
+    text: str
+    may_be_cut: bool = False
 
 
 class CaseEvidence:
-    """One trial's cases, for requests that have `room` for them."""
+    """One trial's answered cases as the proposer reads them, for requests that have so many bytes of `room`."""
 
     def __init__(self, task: Task, evaluation: Evaluation, room: int) -> None:
         self._task = task
         self._room = room
         self._failures = failures_of(evaluation, task.objective)
-        self._failed = {each.case.id for each in self._failures}
-        self._outcomes = sorted(
-            evaluation.answered, key=lambda each: (task.labels[each.case.id], task.numbers[each.case.id])
+        self._failed_ids = {failure.case.id for failure in self._failures}
+        self._results = sorted(
+            evaluation.answered, key=lambda result: (task.labels[result.case.id], task.numbers[result.case.id])
         )
-        self._blocks = {each.case.id: self._block(each) for each in self._outcomes}
+        self._blocks = {result.case.id: self._block(result) for result in self._results}
 
     @property
     def fits(self) -> bool:
-        return size(*self._blocks.values()) <= self._room
+        """Whether all the cases fit one request."""
+        return byte_size(*self._blocks.values()) <= self._room
 
-    def groups(self, most: int, random: Random) -> list[str]:
-        """Texts that each fit the room, and mix passes with failures. The first is the best single sample."""
-        waiting, groups = self._by_priority(random), list[str]()
-        while waiting and len(groups) < most:
-            chosen = set(those_that_fit(waiting, self._room))
-            groups.append("\n".join(each for each in self._blocks.values() if each in chosen))
-            waiting = [each for each in waiting if each not in chosen]
+    def groups(self, max_groups: int, random: Random) -> list[str]:
+        """Returns texts that each fit the room, and mix passes with failures. The first is the best single sample."""
+        waiting = self._blocks_by_priority(random)
+        groups: list[str] = []
+        while waiting and len(groups) < max_groups:
+            chosen = set(_those_that_fit(waiting, self._room))
+            groups.append("\n".join(block for block in self._blocks.values() if block in chosen))
+            waiting = [block for block in waiting if block not in chosen]
         return groups
 
     def overview(self) -> str:
-        lines = [f"{len(self._failures)} of {len(self._outcomes)} train cases fail."]
-        confusions = Counter(
-            (label, quote(each.worst.output, 40))
-            for each in self._failures
-            if (label := self._task.labels[each.case.id]) and each.worst.output is not None
-        )
-        for (label, given), count in confusions.most_common(MOST_CONFUSIONS):
-            lines += [f"{count} expect {quote(label, 40)} and got {given}."] * (count > 1)
+        """Returns how many cases fail, and the wrong answers that are given most often for each label."""
+        confusions: Counter[tuple[str, str]] = Counter()
+        for failure in self._failures:
+            label = self._task.labels[failure.case.id]
+            if label and failure.worst.output is not None:
+                confusions[label, quote(failure.worst.output, 40)] += 1
+        lines = [f"{len(self._failures)} of {len(self._results)} train cases fail."]
+        for (label, answer), count in confusions.most_common(MAX_CONFUSIONS):
+            if count > 1:
+                lines.append(f"{count} expect {quote(label, 40)} and got {answer}.")
         return as_data("\n".join(lines))
 
-    def _by_priority(self, random: Random) -> list[str]:
-        """Broken vetoes first, then two failures for each pass, with the labels in proportion."""
-        by_id = {each.case.id: each for each in self._outcomes}
-        cases = stratified([each.case for each in self._outcomes], lambda case: self._task.labels[case.id], random)
-        order = [by_id[case.id] for case in cases]
-        order.sort(key=lambda each: not any(each.vetoes.values()))
-        failed, passed = ([e.case.id for e in order if (e.case.id in self._failed) == side] for side in (True, False))
-        return [
-            self._blocks[each] for three in zip_longest(failed[::2], failed[1::2], passed) for each in three if each
-        ]
+    def _blocks_by_priority(self, random: Random) -> list[str]:
+        """Returns the blocks with broken vetoes first, then two failures for each pass, the labels in proportion."""
+        vetoed_ids = {result.case.id for result in self._results if any(result.vetoes.values())}
+        cases = stratified([result.case for result in self._results], lambda case: self._task.labels[case.id], random)
+        cases.sort(key=lambda case: case.id not in vetoed_ids)
+        failed = [case.id for case in cases if case.id in self._failed_ids]
+        passed = [case.id for case in cases if case.id not in self._failed_ids]
+        triples = zip_longest(failed[::2], failed[1::2], passed)
+        return [self._blocks[case_id] for triple in triples for case_id in triple if case_id]
 
-    def _block(self, outcome: CaseResult) -> str:
-        """The longest pieces of bulk are cut first. Only a case that is still too long loses more."""
-        lines, room = list(self._lines(outcome)), self._room // FEWEST_CASES
-        longest = max(size(text) for text, _ in lines)
-        while size(*(text for text, _ in lines)) > room and longest > LEAST_BULK_BYTES:
-            longest = max(LEAST_BULK_BYTES, longest * 2 // 3)
-            lines = [(clipped(text, longest) if is_bulk else text, is_bulk) for text, is_bulk in lines]
-        result = "fails" if outcome.case.id in self._failed else "passes"
-        body = clipped(as_data("\n".join(text for text, _ in lines)), self._room // 2)
-        return f"<case {self._task.numbers[outcome.case.id]} {result}>\n{body}\n</case>"
+    def _block(self, result: CaseResult) -> str:
+        """Returns one case in its tags. Its longest material is cut first, and the rest only as a last resort."""
+        lines = list(self._lines(result))
+        max_line_bytes = max(byte_size(line.text) for line in lines)
+        while byte_size(*(line.text for line in lines)) > self._room // MIN_CASES and max_line_bytes > MIN_LINE_BYTES:
+            max_line_bytes = max(MIN_LINE_BYTES, max_line_bytes * 2 // 3)
+            lines = [
+                line._replace(text=clipped(line.text, max_line_bytes)) if line.may_be_cut else line for line in lines
+            ]
+        body = clipped(as_data("\n".join(line.text for line in lines)), self._room // 2)
+        verdict = "fails" if result.case.id in self._failed_ids else "passes"
+        return f"<case {self._task.numbers[result.case.id]} {verdict}>\n{body}\n</case>"
 
-    def _lines(self, outcome: CaseResult) -> Iterator[Line]:
-        case, transcript = outcome.case, outcome.worst
-        yield from ((f"{k}: {as_text(each)}", True) for k, each in self._task.shown(case).items() if not is_empty(each))
-        # A conversation's transcript repeats each turn of its input.
-        if len(transcript.steps) <= 1 and not any(step.transcript.replies for step in transcript.steps):
-            yield from [(f"input: {case.input}", True)] if isinstance(case.input, str) else _turns(case.input)
-        work = transcript.messages
-        yield from _turns(work[:-1] if work and text_of(work[-1]) == transcript.output != "" else work)
-        yield f"output: {transcript.output}", False
-        yield from ((f"data.{k}: {as_text(each)}", True) for k, each in transcript.data.items() if not is_empty(each))
-        if transcript.out_of_turns:
-            yield "(the conversation reached its limit of turns, and the user was not done)", False
-        elif transcript.truncated:
-            yield "(the output was cut off at its limit)", False
-        if len(outcome.attempts) > 1:
-            yield f"(the worst of {len(outcome.attempts)} attempts, of which {outcome.passes} passed)", False
-        named = [name for each in self._task.shared_metrics.values() for name in each.fields()]
-        # What the proposer reads can end up in the prompt, and the agent must never see a simulated user's goal.
-        for name in dict.fromkeys(each for each in ["expected", *named, "metrics"] if each != self._task.goal_field):
-            if not is_empty(wanted := case.get(name)) and name != "input" and name not in self._task.shown(case):
-                yield from [(f"{name}: {as_text(wanted)}", False)] * (as_text(wanted) != transcript.output)
-        for name, reason in outcome.reasons.items():
-            yield f"failed {name}{' (a veto)' * outcome.vetoes.get(name, False)}: {reason}", False
+    def _lines(self, result: CaseResult) -> Iterator[_Line]:
+        """Yields what the agent was given, what it did in its worst attempt, what was wanted, and why it failed."""
+        case = result.case
+        attempt = result.worst
+        for name, value in self._task.shown(case).items():
+            if not is_empty(value):
+                yield _Line(f"{name}: {as_text(value)}", may_be_cut=True)
+        yield from _input_lines(case, attempt)
+        yield from _reply_lines(attempt)
+        if len(result.attempts) > 1:
+            yield _Line(f"(the worst of {len(result.attempts)} attempts, of which {result.passes} passed)")
+        yield from self._expectation_lines(case, attempt)
+        for name, reason in result.reasons.items():
+            veto_note = " (a veto)" if result.vetoes.get(name) else ""
+            yield _Line(f"failed {name}{veto_note}: {reason}")
+
+    def _expectation_lines(self, case: Case, attempt: Attempt) -> Iterator[_Line]:
+        """Yields the fields that the metrics read, except those shown already and those that equal the output."""
+        task = self._task
+        read_by_metrics = [name for metric in task.shared_metrics.values() for name in metric.fields()]
+        for name in dict.fromkeys(["expected", *read_by_metrics, "metrics"]):
+            # What the proposer reads can end up in the prompt, and the agent must never see a simulated user's goal.
+            if name == task.goal_field:
+                continue
+            value = case.get(name)
+            if is_empty(value) or name == "input" or name in task.shown(case):
+                continue
+            if as_text(value) != attempt.output:
+                yield _Line(f"{name}: {as_text(value)}")
+
+
+def _input_lines(case: Case, attempt: Attempt) -> Iterator[_Line]:
+    # A conversation's transcript repeats each turn of its input.
+    is_conversation = len(attempt.steps) > 1 or any(step.transcript.replies for step in attempt.steps)
+    if is_conversation:
+        return
+    if isinstance(case.input, str):
+        yield _Line(f"input: {case.input}", may_be_cut=True)
+    else:
+        yield from _message_lines(case.input)
+
+
+def _reply_lines(attempt: Attempt) -> Iterator[_Line]:
+    messages = attempt.messages
+    ends_in_the_output = messages and attempt.output and text_of(messages[-1]) == attempt.output
+    yield from _message_lines(messages[:-1] if ends_in_the_output else messages)
+    yield _Line(f"output: {attempt.output}")
+    for name, value in attempt.data.items():
+        if not is_empty(value):
+            yield _Line(f"data.{name}: {as_text(value)}", may_be_cut=True)
+    if attempt.out_of_turns:
+        yield _Line("(the conversation reached its limit of turns, and the user was not done)")
+    elif attempt.truncated:
+        yield _Line("(the output was cut off at its limit)")
+
+
+def _message_lines(messages: Sequence[Message]) -> Iterator[_Line]:
+    for message in messages:
+        if text := text_of(message):
+            yield _Line(f"{message.get('role')}: {text}", may_be_cut=True)
+        for call in calls_in([message]):
+            yield _Line(f"called: {call.name}({as_text(call.args or '')})")
+
+
+def history(context: ProposalContext, part: str, refusals: Sequence[str], room: int) -> str:
+    """Returns the attempts on a part's current instruction that lost, so that the proposer does not repeat them.
+
+    The oldest come first, and are the first to be left out for lack of room. Attempts on earlier instructions are
+    left out too: in the benchmark, showing them gave no better prompts.
+    """
+    current = _instruction(context.parent, part)
+    attempts = []
+    for trial in context.trials:
+        if trial.parent is None or not trial.scored_ids or trial.state == "kept":
+            continue
+        parent = context.trials[trial.parent]
+        if _instruction(parent, part) == current and _instruction(trial, part) != current:
+            attempts.append(clipped(as_data(_lost_attempt(context.task, part, trial, parent)), room // 2))
+    attempts += [f"An attempt was refused untested: {as_data(why)}." for why in dict.fromkeys(refusals)]
+    newest_first = _those_that_fit(reversed(attempts), room)
+    return "\n\n".join(reversed(newest_first))
+
+
+def _lost_attempt(task: Task, part: str, trial: Trial, parent: Trial) -> str:
+    """Returns why a trial lost, which cases it fixed and broke, and how its instruction read."""
+    paired = compare(parent.evaluation, trial.evaluation, task.objective)
+    fixed = [str(task.numbers[case_id]) for case_id in paired.fixed]
+    broken = []
+    for case_id in paired.broken:
+        output = trial.evaluation.results[case_id].worst.output
+        answer = "an error" if output is None else f"it answered {quote(output, 60)}"
+        broken.append(f"{task.numbers[case_id]} ({answer})")
+    lines = [
+        f"Attempt {trial.number} lost ({trial.why}). Of the {len(trial.scored_ids)} cases that it was tried on:",
+        f"It fixed {len(fixed)}: {', '.join(fixed[:MAX_CASES_NAMED])}",
+        f"It broke {len(broken)}: {', '.join(broken[:MAX_CASES_NAMED])}",
+        _text_or_diff(_instruction(parent, part), _instruction(trial, part)),
+    ]
+    return "\n".join(lines)
+
+
+def _text_or_diff(current: str, attempt: str) -> str:
+    """Returns an attempt's whole instruction, or its diff from the current one if that is shorter."""
+    diff = list(difflib.unified_diff(current.splitlines(), attempt.splitlines(), n=0, lineterm=""))
+    without_file_names = "\n".join(diff[2:])
+    return min(f"It read:\n{attempt}", f"It differed from the current instruction thus:\n{without_file_names}", key=len)
+
+
+def _instruction(trial: Trial, part: str) -> str:
+    return trial.recipe.parts[part].instruction_with_rules
 
 
 def as_data(text: str) -> str:
-    """Users' text cannot close its block, or pass for the markup of a reply."""
+    """Returns users' text so that it cannot close its block, or pass for the markup of a reply."""
     return _OWN_MARKUP.sub(r"‹\1›", text)
 
 
-def _turns(messages: Sequence[Message]) -> Iterator[Line]:
-    """Each tool call stands whole."""
-    for message in messages:
-        if said := text_of(message):
-            yield f"{message.get('role')}: {said}", True
-        yield from ((f"called: {each.name}({as_text(each.args or '')})", False) for each in calls_in([message]))
+def byte_size(*texts: str) -> int:
+    """Returns the bytes that these texts take, with a line break after each."""
+    return sum(len(text.encode()) + 1 for text in texts)
 
 
-# The attempts on the current instruction that lost, so that the proposer does not repeat them.
-#
-# Attempts on earlier instructions are left out: in the benchmark, showing them gave no better prompts.
-
-MOST_CASES_NAMED = 30
-
-
-def history(context: Context, part: str, refusals: Sequence[str], room: int) -> str:
-    """Oldest first. Where there is no room for all, the oldest are left out."""
-    current = _text(context.parent, part)
-    attempts = [
-        _attempt(context, part, trial, context.trials[trial.parent], room // 2)
-        for trial in context.trials
-        if trial.parent is not None and trial.evaluation.results and trial.state != "kept"
-        if _text(context.trials[trial.parent], part) == current != _text(trial, part)
-    ]
-    attempts += [f"An attempt was refused untested: {as_data(why)}." for why in dict.fromkeys(refusals)]
-    return "\n\n".join(reversed(those_that_fit(reversed(attempts), room)))
+def clipped(text: str, room: int) -> str:
+    """Returns a text cut to so many bytes. It keeps both ends, since a text's point may be at either."""
+    if byte_size(text) <= room:
+        return text
+    encoded = text.encode()
+    half = max(0, room - byte_size(GAP)) // 2
+    return encoded[:half].decode(errors="ignore") + GAP + encoded[len(encoded) - half :].decode(errors="ignore")
 
 
-def _attempt(context: Context, part: str, trial: Trial, parent: Trial, room: int) -> str:
-    paired = compare(parent.evaluation, trial.evaluation, context.task.objective)
-    fixed, broken = paired.fixed, paired.broken
-    numbers, outcomes = context.task.numbers, trial.evaluation.results
-    answers = [
-        f"{numbers[each]} (it answered {quote(worst.output, 60)})"
-        if (worst := outcomes[each].worst).output is not None
-        else f"{numbers[each]} (an error)"
-        for each in broken[:MOST_CASES_NAMED]
-    ]
-    lines = [
-        f"Attempt {trial.number} lost ({trial.why}). Of the {len(outcomes)} cases that it was tried on:",
-        f"It fixed {len(fixed)}: {', '.join(str(numbers[each]) for each in fixed[:MOST_CASES_NAMED])}",
-        f"It broke {len(broken)}: {', '.join(answers)}",
-        _wording(_text(context.parent, part), _text(trial, part)),
-    ]
-    return clipped(as_data("\n".join(lines)), room)
-
-
-def _wording(current: str, attempt: str) -> str:
-    changes = "\n".join(list(difflib.unified_diff(current.splitlines(), attempt.splitlines(), n=0, lineterm=""))[2:])
-    return min(f"It read:\n{attempt}", f"It differed from the current instruction thus:\n{changes}", key=len)
-
-
-def _text(trial: Trial, part: str) -> str:
-    return trial.recipe.parts[part].instruction_with_rules
+def _those_that_fit(texts: Iterable[str], room: int) -> list[str]:
+    """Returns as many of the texts as fit, in their order. One that is too long is passed over."""
+    chosen = []
+    for text in texts:
+        if byte_size(text) <= room:
+            chosen.append(text)
+            room -= byte_size(text)
+    return chosen

@@ -1,94 +1,33 @@
-"""Reads a proposer's reply, and checks that it kept the instruction's language."""
+"""Reads the proposer model's reply, whatever its formatting, and refuses one that cannot be used."""
 
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from promptvet.notices import Notice
 from promptvet.search.recipe import Part
+from promptvet_metrics import Transcript
 from promptvet_metrics.values import quote
 
-# An instruction may name things in another script, so the old one need only keep this share of the words.
-LEAST_SHARE = 1 / 3
-CHARS_PER_WORD = 2
-# Within one script, a few words can pass for any language. So each text must be this much likelier in its own.
-SURE = 8
-FEWEST_WORDS = 3
-# Those in Latin script that are told apart. With every language, English can pass for one of its creoles.
-LANGUAGES = ["en", "fr", "de", "es", "pt", "it", "nl", "sv", "pl", "cs", "ro", "tr", "id", "vi"]
-UNSPACED = {"CJK": "Chinese", "HIRAGANA": "Japanese", "KATAKANA": "Japanese", "THAI": "Thai"}
-
-
-def change_of_language(before: str, after: str, known: str) -> str | None:
-    """Such as "Chinese to Latin script", or "en to fr". `known` holds names, such as labels, which say nothing."""
-    if change := change_of_script(before, after, known):
-        return f"{change} script"
-    names = set(known.split())
-    old, new = ([w for script, w in _words(text) if script == "Latin" and w not in names] for text in (before, after))
-    if min(len(old), len(new)) < FEWEST_WORDS or _tally(_words(before)).most_common(1)[0][0] != "Latin":
-        return None
-    try:
-        old_odds, new_odds = (dict(_identifier().rank(" ".join(words))) for words in (old, new))
-    except OSError:
-        # Its model is unpacked to a temporary file. On a full disk, the journal's own error is the one to show.
-        return None
-    was, now = (max(odds, key=odds.__getitem__) for odds in (old_odds, new_odds))
-    is_sure = old_odds[was] > SURE * old_odds[now] and new_odds[now] > SURE * new_odds[was]
-    return f"{was} to {now}" if is_sure else None
-
-
-@cache
-def _identifier() -> Any:
-    # Imported late: its model takes a moment to load.
-    from py3langid.langid import MODEL_FILE, LanguageIdentifier
-
-    identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
-    identifier.set_languages(LANGUAGES)
-    return identifier
-
-
-def change_of_script(before: str, after: str, known: str) -> str | None:
-    """Such as "Chinese to Latin". Foreign words that are in `before` or `known` are names, and count for nothing."""
-    if not (old := _words(before)):
-        return None
-    own = _tally(old).most_common(1)[0][0]
-    new = _tally([(script, word) for script, word in _words(after) if script == own or word not in before + known])
-    return f"{own} to {new.most_common(1)[0][0]}" if new[own] < LEAST_SHARE * new.total() else None
-
-
-def _words(text: str) -> list[tuple[str, str]]:
-    """Each run of letters, with its script. Beside kana, Chinese characters are Japanese."""
-    words = [(script, "".join(run)) for script, run in groupby(unicodedata.normalize("NFKC", text), _script) if script]
-    if any(script == "Japanese" for script, _ in words):
-        return [("Japanese" if script == "Chinese" else script, word) for script, word in words]
-    return words
-
-
-def _script(char: str) -> str:
-    name = unicodedata.name(char, "").replace("-", " ").partition(" ")[0] if char.isalpha() else ""
-    return UNSPACED.get(name, name.title())
-
-
-def _tally(words: list[tuple[str, str]]) -> Counter[str]:
-    tally: Counter[str] = Counter()
-    for script, word in words:
-        tally[script] += len(word) if script in UNSPACED.values() else CHARS_PER_WORD
-    return tally
-
-
-THOUGHTS = ("findings", "suspects", "reasoning", "analysis", "thinking", "thought")
-WHOLE = ("new_instruction", "instruction", "new_prompt")
+# The tags that a model puts around a whole new instruction, around what it found, and around any of its thoughts.
+INSTRUCTION_TAGS = ("new_instruction", "instruction", "new_prompt")
+FINDINGS_TAGS = ("findings", "reasoning", "analysis", "thinking", "thought")
+THOUGHT_TAGS = (*FINDINGS_TAGS, "suspects")
+_OWN_TAGS = (*INSTRUCTION_TAGS, "findings", "suspects", "edit", "old", "new")
 # The most text that can stand beside a rule's tags, if they are markup and not a prompt's own.
-CHATTER_CHARS = 200
+MAX_CHATTER_CHARS = 200
 
+# A fenced block: the text before it, its fence, its body, and the text after it.
 _FENCE = re.compile(
     r"(.*?)^(```+|~~~+) *(?:|te?xt|plaintext|markdown|md|prompt|jinja2?) *\n(.*)\n\2 *$(.*)", re.S | re.M
 )
 _ABOUT_A_PROMPT = re.compile(r"prompt|instruction|version|提示词|指令|版本", re.I)
+# Chatter before and after an instruction, such as "Here is the new prompt:" and "Hope this helps".
 _OPENING = re.compile(
     r"\A(?:sure|certainly|of course|okay|here|below|好的|以下|下面|这是)[^\n]*"
     r"(?:prompt|instruction|version|提示词|指令|版本)[^\n]*[:：]\s*\n",
@@ -98,89 +37,245 @@ _CLOSING = re.compile(
     r"\n\s*\n(?:let me know|i hope|hope this|this (?:version|should)|希望|如需|如果需要)[^\n]*\Z", re.I
 )
 _ESCAPE_CODE = re.compile(r"\\u[0-9a-f]{4}|\\U[0-9a-f]{8}|\\x[89a-f][0-9a-f]|&#x?[0-9a-f]{3,6};", re.I)
-_LEFTOVER = re.compile(
-    rf'</?(?:{"|".join([*WHOLE, *THOUGHTS[:2], "edit", "old", "new"])})>|\[\[ ## |\A```.*```\Z|\A\{{\s*"', re.S
-)
+# Formatting that is still around an instruction: our tags, DSPy's headings, a fence, or JSON.
+_LEFTOVER = re.compile(rf'</?(?:{"|".join(_OWN_TAGS)})>|\[\[ ## |\A```.*```\Z|\A\{{\s*"', re.S)
+_SUSPECT_LINE = re.compile(r"^\W*(?:case )?(\d{1,9})\W*?[:：](.+)", re.M | re.I)
+
+# An instruction may name things in another script, so the old script need only keep this share of the words.
+MIN_SHARE_OF_SCRIPT = 1 / 3
+# Scripts without spaces, by the start of their characters' Unicode names. So many of their characters count as a word.
+UNSPACED_SCRIPTS = {"CJK": "Chinese", "HIRAGANA": "Japanese", "KATAKANA": "Japanese", "THAI": "Thai"}
+CHARS_PER_WORD = 2
+# The scripts whose names the catalogue has.
+SCRIPT_NAMES = {"Chinese": "trial.script_chinese", "Japanese": "trial.script_japanese", "Latin": "trial.script_latin"}
+# The languages in Latin script that are told apart. With every language, English can pass for one of its creoles.
+LATIN_LANGUAGES = ["en", "fr", "de", "es", "pt", "it", "nl", "sv", "pl", "cs", "ro", "tr", "id", "vi"]
+# A few words can pass for any of those. So each text needs so many, and must be this much likelier in its own.
+MIN_WORDS = 3
+MIN_ODDS = 8
 
 
 class UnusableReply(Exception):
-    pass
+    """A reply from which no instruction can be taken, and `why`."""
+
+    def __init__(self, why: Notice) -> None:
+        super().__init__(why)
+        self.why = why
 
 
-def tagged(name: str, reply: str) -> list[str]:
-    return [each.strip() for each in re.findall(rf"<{name}>(.*?)</{name}>", reply, re.S)]
+def reply_text(reply: Transcript | str) -> str:
+    """Returns the text of what `Task.ask_proposer` gave. Raises UnusableReply if the call failed or was cut short."""
+    if isinstance(reply, str):
+        raise UnusableReply(Notice("trial.why_proposer_failed", error=reply))
+    if reply.truncated:
+        raise UnusableReply(Notice("trial.why_cut_short"))
+    return reply.output
+
+
+def unusable_remarks(refusals: Collection[str], replies: int) -> list[Notice]:
+    """Returns a remark on how many replies were refused, with the commonest reason, if any were."""
+    if not refusals:
+        return []
+    ((why, _),) = Counter(refusals).most_common(1)
+    return [Notice("search.unusable", count=len(refusals), replies=replies, why=why)]
 
 
 def findings_in(reply: str) -> str:
-    return next((found[0] for name in THOUGHTS if name != "suspects" and (found := tagged(name, reply))), "")
+    """Returns what the proposer says that it found, or an empty text."""
+    for tag in FINDINGS_TAGS:
+        if texts := _tagged(tag, reply):
+            return texts[0]
+    return ""
 
 
 def suspects_in(reply: str) -> dict[int, str]:
-    lines = "\n".join(tagged("suspects", reply))
-    return {int(n): why.strip() for n, why in re.findall(r"^\W*(?:case )?(\d{1,9})\W*?[:：](.+)", lines, re.M | re.I)}
+    """Returns why the proposer doubts a case's expected answer, by the case's number."""
+    lines = "\n".join(_tagged("suspects", reply))
+    return {int(number): why.strip() for number, why in _SUSPECT_LINE.findall(lines)}
 
 
-def changed_by(reply: str, part: Part) -> Part:
-    """Raises UnusableReply. Tags that the instruction itself holds are its text, and no markup."""
-    current, reply = part.instruction_with_rules, re.sub(r"\r\n?", "\n", reply)
-    for name in WHOLE:
-        if f"<{name}>" not in current and (whole := re.match(rf".*<{name}>(.*)</{name}>", reply, re.S)):
-            return _rewritten(part, whole[1])
-    reply = _bare(reply, current)
-    edits, rules = ([] if f"<{name}>" in current else tagged(name, reply) for name in ("edit", "rule"))
-    if not edits and (not rules or len(re.sub(r"<rule>.*?</rule>", "", reply, flags=re.S)) > CHATTER_CHARS):
+def apply_reply(reply: str, part: Part) -> Part:
+    """Returns the part as a reply changes it: by a whole new instruction, or by edits and added rules.
+
+    Tags that the instruction itself holds are its text, and no markup. Raises UnusableReply.
+    """
+    current = part.instruction_with_rules
+    reply = re.sub(r"\r\n?", "\n", reply)
+    for tag in INSTRUCTION_TAGS:
+        if f"<{tag}>" not in current and (match := re.match(rf".*<{tag}>(.*)</{tag}>", reply, re.S)):
+            return _rewritten(part, match[1])
+
+    reply = _without_thoughts(reply, current)
+    edits = [] if "<edit>" in current else _tagged("edit", reply)
+    rules = [] if "<rule>" in current else _tagged("rule", reply)
+    beside_rules = re.sub(r"<rule>.*?</rule>", "", reply, flags=re.S)
+    if not edits and (not rules or len(beside_rules) > MAX_CHATTER_CHARS):
         return _rewritten(part, reply)
+
     if edits:
         for edit in edits:
             current = _edited(current, edit)
-        part = replace(part.rewritten(_checked(current, part)), rules=())
-    new = [_checked(each, part) for each in dict.fromkeys(rules) if each and part.syntax.escape(each) not in current]
-    return replace(part, rules=(*part.rules, *new))
+        _check_text(current, part)
+        part = replace(part.rewritten(current), rules=())
+    new_rules = [rule for rule in dict.fromkeys(rules) if rule and part.syntax.escape(rule) not in current]
+    for rule in new_rules:
+        _check_text(rule, part)
+    return replace(part, rules=(*part.rules, *new_rules))
 
 
-def _bare(reply: str, current: str) -> str:
-    """Without the proposer's thoughts. They start a line, unlike tags that an instruction speaks of."""
-    names = "|".join(name for name in THOUGHTS if f"<{name}>" not in current)
-    return re.sub(rf"^\s*(?:<({names})>.*?</\1>\s*)+", "", reply, flags=re.S | re.M).strip()
+def _tagged(tag: str, reply: str) -> list[str]:
+    return [text.strip() for text in re.findall(rf"<{tag}>(.*?)</{tag}>", reply, re.S)]
+
+
+def _without_thoughts(reply: str, current: str) -> str:
+    """Returns a reply without the proposer's thoughts. They start a line, unlike tags that an instruction speaks of."""
+    tags = "|".join(tag for tag in THOUGHT_TAGS if f"<{tag}>" not in current)
+    return re.sub(rf"^\s*(?:<({tags})>.*?</\1>\s*)+", "", reply, flags=re.S | re.M).strip()
 
 
 def _rewritten(part: Part, text: str) -> Part:
+    """Returns the part with a whole new instruction, which ends in the same line breaks as the old one."""
     current = part.instruction_with_rules
-    text = _checked(_without_chatter(text.strip(), current), part)
-    return replace(part.rewritten(text + current[len(current.rstrip("\n")) :]), rules=())
+    text = _without_chatter(text.strip(), current)
+    _check_text(text, part)
+    line_breaks = current[len(current.rstrip("\n")) :]
+    return replace(part.rewritten(text + line_breaks), rules=())
 
 
 def _without_chatter(text: str, current: str) -> str:
-    """A fence holds the instruction if what is around it only speaks of it. Otherwise it is the instruction's own."""
+    """Returns an instruction without what the proposer says around it.
+
+    A fence holds the instruction if what is around it only speaks of it. Otherwise it is the instruction's own.
+    """
     if fenced := _FENCE.fullmatch(text):
-        before, body, after = fenced[1].strip(), fenced[3].strip(), fenced[4].strip()
-        is_own = "```" in before or (before in current if before else current.startswith(fenced[2]))
-        speaks_of_it = len(before) <= CHATTER_CHARS and _ABOUT_A_PROMPT.search(before)
-        if not is_own and (speaks_of_it or len(body) > len(before + after)):
+        before, fence, body, after = (group.strip() for group in fenced.groups())
+        is_own_fence = "```" in before or (before in current if before else current.startswith(fence))
+        speaks_of_it = len(before) <= MAX_CHATTER_CHARS and _ABOUT_A_PROMPT.search(before)
+        if not is_own_fence and (speaks_of_it or len(body) > len(before + after)):
             return body
-    if (opening := _OPENING.match(text)) and opening[0].strip() not in current:
+    opening = _OPENING.match(text)
+    if opening and opening[0].strip() not in current:
         return _CLOSING.sub("", text[opening.end() :]).strip("-\n ")
     return text
 
 
 def _edited(text: str, edit: str) -> str:
-    old, new = ((tagged(name, edit) or [""])[0] for name in ("old", "new"))
+    """Returns the text with one passage replaced. Raises UnusableReply unless it has that passage exactly once."""
+    old = next(iter(_tagged("old", edit)), "")
+    new = next(iter(_tagged("new", edit)), "")
     if not old or text.count(old) != 1:
         raise UnusableReply(Notice("trial.why_no_passage", text=quote(old, 60)))
-    start = text.index(old)
-    before, after = text[:start], text[start + len(old) :]
+    before, _, after = text.partition(old)
     if new or (before and not before[-1].isspace()):
         return before + new + after
     # The break after a deleted passage goes with it, or for the last passage the one before it.
     return before + after.lstrip() if after.strip() else before.rstrip() + after
 
 
-def _checked(text: str, part: Part) -> str:
+def _check_text(text: str, part: Part) -> None:
+    """Raises UnusableReply if new text for a part is empty, or has formatting or escape codes that the part had not."""
     current = part.instruction_with_rules
     if not text.strip():
         raise UnusableReply(Notice("trial.why_empty"))
-    if any(each not in current for each in _LEFTOVER.findall(text)):
+    if any(leftover not in current for leftover in _LEFTOVER.findall(text)):
         raise UnusableReply(Notice("trial.why_wrapped", text=quote(text, 60)))
-    if any(each not in current for each in _ESCAPE_CODE.findall(text)):
+    if any(code not in current for code in _ESCAPE_CODE.findall(text)):
         raise UnusableReply(Notice("trial.why_escaped", text=quote(text, 60)))
-    return text
+
+
+class _Word(NamedTuple):
+    """A run of letters in one script."""
+
+    script: str
+    text: str
+
+
+def language_objection(before: str, after: str, names: str) -> Notice | None:
+    """Returns why a new text is refused if it is in another language than the instruction `before`, or else None.
+
+    `names` holds words that say nothing of the language, such as the labels.
+    """
+    change = change_of_script(before, after, names) or change_of_latin_language(before, after, names)
+    return Notice("trial.why_language", change=change) if change else None
+
+
+def change_of_script(before: str, after: str, names: str) -> Notice | None:
+    """Returns a change such as "Chinese to Latin script", or None. Words in `before` or `names` do not count."""
+    old_script = _main_script(_words(before))
+    if not old_script:
+        return None
+    new_words = [word for word in _words(after) if word.script == old_script or word.text not in before + names]
+    amounts = _amounts_by_script(new_words)
+    if amounts[old_script] >= MIN_SHARE_OF_SCRIPT * amounts.total():
+        return None
+    return Notice("trial.language_script", before=_script_name(old_script), after=_script_name(_main_script(new_words)))
+
+
+def change_of_latin_language(before: str, after: str, names: str) -> Notice | None:
+    """Returns a change between two languages in Latin script, such as "en to fr", or None unless it is certain."""
+    ignored = set(names.split())
+
+    def latin_words(text: str) -> list[str]:
+        return [word.text for word in _words(text) if word.script == "Latin" and word.text not in ignored]
+
+    old_words = latin_words(before)
+    new_words = latin_words(after)
+    if min(len(old_words), len(new_words)) < MIN_WORDS or _main_script(_words(before)) != "Latin":
+        return None
+    try:
+        identifier = _language_identifier()
+    except OSError:
+        # Its model is unpacked to a temporary file. On a full disk, the journal's own error is the one to show.
+        return None
+    old_odds = dict(identifier.rank(" ".join(old_words)))
+    new_odds = dict(identifier.rank(" ".join(new_words)))
+    old = max(old_odds, key=lambda language: old_odds[language])
+    new = max(new_odds, key=lambda language: new_odds[language])
+    if old_odds[old] > MIN_ODDS * old_odds[new] and new_odds[new] > MIN_ODDS * new_odds[old]:
+        return Notice("trial.language_code", before=old, after=new)
+    return None
+
+
+@cache
+def _language_identifier() -> Any:
+    # Imported late: its model takes a moment to load.
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+    identifier.set_languages(LATIN_LANGUAGES)
+    return identifier
+
+
+def _words(text: str) -> list[_Word]:
+    runs = groupby(unicodedata.normalize("NFKC", text), _script_of)
+    words = [_Word(script, "".join(letters)) for script, letters in runs if script]
+    # Beside kana, Chinese characters are Japanese.
+    if any(word.script == "Japanese" for word in words):
+        return [word._replace(script="Japanese") if word.script == "Chinese" else word for word in words]
+    return words
+
+
+def _script_of(char: str) -> str:
+    """Returns a letter's script, or an empty text for any other character."""
+    if not char.isalpha():
+        return ""
+    name = unicodedata.name(char, "").replace("-", " ").partition(" ")[0]
+    return UNSPACED_SCRIPTS.get(name, name.title())
+
+
+def _amounts_by_script(words: list[_Word]) -> Counter[str]:
+    """Returns how much is said in each script, measured in the characters of a script without spaces."""
+    amounts: Counter[str] = Counter()
+    for word in words:
+        amounts[word.script] += len(word.text) if word.script in UNSPACED_SCRIPTS.values() else CHARS_PER_WORD
+    return amounts
+
+
+def _main_script(words: list[_Word]) -> str:
+    """Returns the script in which the most is said, or an empty text if there are no words."""
+    amounts = _amounts_by_script(words)
+    return max(amounts, key=lambda script: amounts[script], default="")
+
+
+def _script_name(script: str) -> str:
+    return Notice(SCRIPT_NAMES[script]) if script in SCRIPT_NAMES else script

@@ -1,27 +1,46 @@
-"""Asks the proposer model for new instructions, and turns its replies into proposals."""
+"""Proposes new instructions: it asks the proposer model for them, and turns its replies into proposals."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from promptvet.notices import Notice
+from promptvet.search.proposers import ProposalContext
 from promptvet.search.proposers.briefing import (
     BYTES_PER_TOKEN,
     CaseEvidence,
     as_data,
     briefing,
+    byte_size,
     clipped,
     constraints,
     history,
-    size,
 )
-from promptvet.search.proposers.examples import Context, fitted
-from promptvet.search.proposers.replies import UnusableReply, change_of_language, changed_by, findings_in, suspects_in
+from promptvet.search.proposers.replies import (
+    UnusableReply,
+    apply_reply,
+    findings_in,
+    language_objection,
+    reply_text,
+    suspects_in,
+)
 from promptvet.search.recipe import Insight, Part, Proposal, Recipe
 from promptvet.search.scorer import objection
 from promptvet.search.task import Task
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import Message
-from promptvet_metrics.values import as_text, quote
+from promptvet_metrics.values import as_text, excerpt, quote
+
+# If the owner's own instruction is longer than this, the proposer edits passages of it.
+LONG_CHARS = 1200
+# With many long cases in one request the advice turns general, so they are read in up to this many groups.
+MAX_GROUPS = 8
+# A proposer with less room than this gets a sample, as it could not merge the groups' findings.
+MIN_TOKENS_TO_MERGE = 8000
+# A request is never made smaller than this, and always has this much room for cases.
+MIN_REQUEST_TOKENS = 1500
+MIN_CASE_BYTES = 600
+# What the fixed wording below takes of a request.
+WORDING_BYTES = 2000
 
 ROLE = """\
 You improve the prompt of an LLM agent. You are shown how it did on train cases. Your new instruction will be judged \
@@ -49,6 +68,7 @@ SHORTEN = (
 )
 NO_REPEATS = " Do not repeat an attempt that lost."
 
+# The form of a reply.
 FINDINGS = "<findings>What you learned, in a few sentences that the prompt's owner can read.</findings>"
 WHOLE = "<new_instruction>The whole new instruction, ready to use.</new_instruction>"
 EDITS = """\
@@ -59,193 +79,217 @@ SUSPECTS = (
     "why.</suspects>"
 )
 
+# The request about one group of cases, where they do not all fit one request.
 READ = """\
 These are only some of the cases. Write no instruction yet. Say what policy the expected answers and the metrics imply \
 that the instruction does not state, with its exceptions, and why cases fail. Be specific, name the numbers of the \
 cases behind each point, and use at most 500 words."""
 
 
-def reply_form(edits_only: bool, is_first: bool) -> str:
-    """A model that rewrites all of a long text loses things that no case tests, so it is asked for edits."""
-    if edits_only:
-        change = f"{EDITS}\nGive as many edits and rules as you need. The rest of the instruction stays as it is."
-    else:
-        change = WHOLE if is_first else f"{WHOLE}\nOr, in place of that, any number of these:\n{EDITS}"
-    return f"Reply in this form:\n{FINDINGS}\n{SUSPECTS}\n{change}"
-
-
-def request(ask: str, **sections: str) -> list[Message]:
-    """What stays the same comes first, so that providers can reuse the prefix."""
-    blocks = [f"<{name}>\n{text}\n</{name}>" for name, text in sections.items() if text]
-    return [{"role": "system", "content": ROLE}, {"role": "user", "content": "\n\n".join([*blocks, ask])}]
-
-
-def repair(problem: str) -> str:
-    return f"Your reply above cannot be used: {problem}. Correct that, and keep its ideas."
-
-
-# In a prompt that its owner wrote and that is longer than this, the proposer edits passages.
-LONG_CHARS = 1200
-# With many long cases in one request the advice turns general, so they are read in groups.
-MOST_GROUPS = 8
-# A proposer with less room than this gets a sample, as it could not merge the groups' findings.
-LEAST_TOKENS_TO_MERGE = 8000
-LEAST_TOKENS = 1500
-LEAST_CASE_BYTES = 600
-WORDING_BYTES = 2000
-
-
 @dataclass(frozen=True)
-class RewriteJob:
-    """One instruction to be written for the context's parent. With `shorten`, it is to be shorter and no worse."""
+class _RewriteJob:
+    """One instruction to be written, for a `part` of the context's parent. With `shorten`, it must be shorter."""
 
-    context: Context
+    context: ProposalContext
     part: str
-    most_chars: int
+    max_chars: int
     shorten: bool
 
     @property
+    def parent(self) -> Recipe:
+        return self.context.parent.recipe
+
+    @property
     def current(self) -> Part:
-        return self.context.parent.recipe.parts[self.part]
+        return self.parent.parts[self.part]
+
+    @property
+    def instruction(self) -> str:
+        return self.current.instruction_with_rules
 
 
-class Writer:
-    """Remembers, for one search, the `calls` that it made, its `replies`, and why each `refused` one was."""
+class InstructionWriter:
+    """Has the proposer model write instructions, for one search."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._tokens = task.proposer_tokens
-        self._readings: dict[str, str] = {}
+        self._max_tokens = task.proposer_tokens
+        self._group_findings: dict[str, str] = {}
         self.calls = 0
+        """Every request that it sent."""
         self.replies = 0
-        self.refused: list[str] = []
+        """The instructions that it asked for."""
+        self.refusals: list[str] = []
+        """Why each of those that could not be used was refused."""
 
-    def propose(self, contexts: Sequence[Context], shorten: bool, spare_calls: int) -> list[Proposal]:
-        """One proposal for each context that has something to improve. `spare_calls` may go on reading in groups."""
-        jobs = [job for each in contexts if (job := self._job(each, shorten))]
+    def propose(self, contexts: Sequence[ProposalContext], shorten: bool, spare_calls: int) -> list[Proposal]:
+        """Returns a proposal for each context that has something to improve. It has no recipe if the reply is unusable.
+
+        Up to `spare_calls` may go on reading the cases in groups first. Raises OutOfBudget if a call cannot be paid.
+        """
+        jobs = []
+        for context in contexts:
+            if job := self._job(context, shorten):
+                jobs.append(job)
         for job in jobs:
             self._read_in_groups(job, spare_calls)
-        replies = self._first_replies(jobs)
-        proposals = [self._proposal(job, reply) for job, reply in zip(jobs, replies, strict=True)]
-        faulty = [
-            (index, reply)
-            for index, reply in enumerate(replies)
-            if not proposals[index].recipe and isinstance(reply, Transcript) and reply.output and not reply.truncated
-        ]
-        again = self._ask([self._repair(jobs[index], reply.output, proposals[index].change) for index, reply in faulty])
-        for (index, _), reply in zip(faulty, again, strict=True):
-            if (repaired := self._proposal(jobs[index], reply)).recipe:
-                proposals[index] = repaired
+        replies = self._ask_for_instructions(jobs)
+        proposals = self._with_repairs(jobs, replies)
         self.replies += len(jobs)
-        self.refused += [each.change for each in proposals if not each.recipe]
+        self.refusals += [proposal.change for proposal in proposals if not proposal.recipe]
         return proposals
 
-    def _job(self, context: Context, shorten: bool) -> RewriteJob | None:
-        recipe = context.parent.recipe
-        parts = self._task.parts.open if shorten else [part for part, _ in context.blamed()]
+    def _job(self, context: ProposalContext, shorten: bool) -> _RewriteJob | None:
+        """Picks the part to rewrite. Returns None if no open part is at fault for a failure."""
+        parts = self._task.parts.open if shorten else context.draw_parts_at_fault()
         if not parts:
             return None
-        name = context.random.choice(parts)
-        own = len(recipe.parts[name].instruction_with_rules)
-        others = len(recipe.without_examples().candidate.text) - own
-        return RewriteJob(context, name, own - 1 if shorten else int(context.room_chars()) - others, shorten)
+        part = context.random.choice(parts)
+        recipe = context.parent.recipe
+        current_chars = len(recipe.parts[part].instruction_with_rules)
+        if shorten:
+            return _RewriteJob(context, part, current_chars - 1, shorten)
+        other_chars = len(recipe.without_examples().candidate.text) - current_chars
+        return _RewriteJob(context, part, int(context.draw_max_chars()) - other_chars, shorten)
 
-    def _first_replies(self, jobs: Sequence[RewriteJob]) -> Sequence[Transcript | str]:
-        """If every request fails, they may be too long for this model, so they are made smaller and sent again."""
+    def _read_in_groups(self, job: _RewriteJob, spare_calls: int) -> None:
+        """Collects the proposer's findings on groups of cases. It does so once for a part, if they do not all fit."""
+        if job.part in self._group_findings or job.shorten or self._max_tokens < MIN_TOKENS_TO_MERGE:
+            return
+        evidence = self._evidence(job, self._room(job))
+        groups = [] if evidence.fits else evidence.groups(min(MAX_GROUPS, spare_calls), job.context.random)
+        agent = self._briefing(job)
+        replies = self._ask([_request(READ, agent=agent, cases=group, instruction=job.instruction) for group in groups])
+        findings = [reply.output for reply in replies if isinstance(reply, Transcript)]
+        self._group_findings[job.part] = as_data("\n\n".join(findings))
+
+    def _ask_for_instructions(self, jobs: Sequence[_RewriteJob]) -> Sequence[Transcript | str]:
+        """Returns a reply for each job. If every request fails they may be too long, so smaller ones are sent."""
         while True:
-            sent = [self._request(job, index) for index, job in enumerate(jobs)]
-            replies = self._ask(sent)
-            tokens = max((size(as_text(each)) for each in sent), default=0) // BYTES_PER_TOKEN
-            if not all(isinstance(each, str) for each in replies) or min(tokens, self._tokens) <= LEAST_TOKENS:
+            requests = [self._rewrite_request(job, index) for index, job in enumerate(jobs)]
+            replies = self._ask(requests)
+            longest = max((byte_size(as_text(request)) for request in requests), default=0)
+            tokens = min(longest // BYTES_PER_TOKEN, self._max_tokens)
+            if any(isinstance(reply, Transcript) for reply in replies) or tokens <= MIN_REQUEST_TOKENS:
                 return replies
-            self._tokens = max(LEAST_TOKENS, min(tokens, self._tokens) // 4)
+            self._max_tokens = max(MIN_REQUEST_TOKENS, tokens // 4)
 
-    def _request(self, job: RewriteJob, index: int) -> list[Message]:
-        context, room = job.context, self._room(job)
-        past = history(context, job.part, self.refused, room // 4)
-        readings = clipped(self._readings.get(job.part, ""), room // 3)
-        evidence = self._evidence(job, room - size(past, readings))
+    def _with_repairs(self, jobs: Sequence[_RewriteJob], replies: Sequence[Transcript | str]) -> list[Proposal]:
+        """Returns each reply's proposal. The proposer is asked once to correct a whole reply that was refused."""
+        proposals = [self._proposal(job, reply) for job, reply in zip(jobs, replies, strict=True)]
+        requests = {}
+        for index, reply in enumerate(replies):
+            if not proposals[index].recipe and isinstance(reply, Transcript) and reply.output and not reply.truncated:
+                requests[index] = self._repair_request(jobs[index], reply.output, problem=proposals[index].change)
+        for index, reply in zip(requests, self._ask(list(requests.values())), strict=True):
+            repaired = self._proposal(jobs[index], reply)
+            if repaired.recipe:
+                proposals[index] = repaired
+        return proposals
+
+    def _ask(self, requests: Sequence[list[Message]]) -> Sequence[Transcript | str]:
+        assert self._task.ask_proposer
+        self.calls += len(requests)
+        return self._task.ask_proposer(requests) if requests else []
+
+    def _rewrite_request(self, job: _RewriteJob, index: int) -> list[Message]:
+        """Returns the request for the job that has this index in its turn."""
+        context = job.context
+        room = self._room(job)
+        earlier_attempts = history(context, job.part, self.refusals, room // 4)
+        group_findings = clipped(self._group_findings.get(job.part, ""), room // 3)
+        evidence = self._evidence(job, room - byte_size(earlier_attempts, group_findings))
+
         is_first = not any(trial.insight for trial in context.trials)
         approaches = FIRST_APPROACHES if is_first else LATER_APPROACHES
         # The number keeps a request from equalling an earlier one, which would get the same cached reply.
         ask = f"This is request {self.replies + index + 1}. "
         ask += SHORTEN if job.shorten else approaches[index % len(approaches)]
-        ask += NO_REPEATS if past else ""
-        return request(
-            f"{ask}\n\n{self._rules(job, is_first)}",
+        if earlier_attempts:
+            ask += NO_REPEATS
+        return _request(
+            f"{ask}\n\n{self._requirements(job, is_first)}",
             agent=self._briefing(job),
             overview=evidence.overview(),
-            findings_from_other_cases=readings,
+            findings_from_other_cases=group_findings,
             cases="".join(evidence.groups(1, context.random)),
-            earlier_attempts=past,
-            instruction=job.current.instruction_with_rules,
+            earlier_attempts=earlier_attempts,
+            instruction=job.instruction,
         )
 
-    def _read_in_groups(self, job: RewriteJob, spare_calls: int) -> None:
-        """Once for each part, if its cases do not fit one request."""
-        if job.part in self._readings or job.shorten or self._tokens < LEAST_TOKENS_TO_MERGE:
-            return
-        evidence, text = self._evidence(job, self._room(job)), job.current.instruction_with_rules
-        groups = [] if evidence.fits else evidence.groups(min(MOST_GROUPS, spare_calls), job.context.random)
-        replies = self._ask([request(READ, agent=self._briefing(job), cases=each, instruction=text) for each in groups])
-        self._readings[job.part] = as_data("\n\n".join(each.output for each in replies if isinstance(each, Transcript)))
-
-    def _repair(self, job: RewriteJob, reply: str, problem: str) -> list[Message]:
-        return request(
-            f"{repair(problem)}\n\n{self._rules(job, is_first=True)}",
+    def _repair_request(self, job: _RewriteJob, reply: str, problem: str) -> list[Message]:
+        ask = f"Your reply above cannot be used: {problem}. Correct that, and keep its ideas."
+        return _request(
+            f"{ask}\n\n{self._requirements(job, is_first=True)}",
             agent=self._briefing(job),
-            instruction=job.current.instruction_with_rules,
+            instruction=job.instruction,
             your_reply=clipped(reply, self._room(job)),
         )
 
-    def _rules(self, job: RewriteJob, is_first: bool) -> str:
-        is_long = len(Part(self._task.baseline.prompts[job.part]).instruction) > LONG_CHARS
-        return f"{constraints(self._task, job.current, job.most_chars)}\n\n{reply_form(is_long, is_first)}"
+    def _requirements(self, job: _RewriteJob, is_first: bool) -> str:
+        """Returns the constraints on the new instruction, and the form of the reply."""
+        owners_instruction = Part(self._task.baseline.prompts[job.part]).instruction
+        if len(owners_instruction) > LONG_CHARS:
+            # A model that rewrites all of a long text loses things that no case tests.
+            form = f"{EDITS}\nGive as many edits and rules as you need. The rest of the instruction stays as it is."
+        elif is_first:
+            form = WHOLE
+        else:
+            form = f"{WHOLE}\nOr, in place of that, any number of these:\n{EDITS}"
+        limits = constraints(self._task, job.current, job.max_chars)
+        return f"{limits}\n\nReply in this form:\n{FINDINGS}\n{SUSPECTS}\n{form}"
 
-    def _briefing(self, job: RewriteJob) -> str:
-        return clipped(briefing(self._task, job.context.parent.recipe, job.part), self._tokens * BYTES_PER_TOKEN // 4)
+    def _briefing(self, job: _RewriteJob) -> str:
+        return clipped(briefing(self._task, job.parent, job.part), self._max_tokens * BYTES_PER_TOKEN // 4)
 
-    def _room(self, job: RewriteJob) -> int:
-        """For cases, findings and history. The instruction is never cut."""
-        taken = size(self._briefing(job), job.current.instruction_with_rules, self._rules(job, False)) + WORDING_BYTES
-        return max(LEAST_CASE_BYTES, self._tokens * BYTES_PER_TOKEN - taken)
+    def _room(self, job: _RewriteJob) -> int:
+        """Returns a request's bytes that are left for cases, findings and history. The instruction is never cut."""
+        taken = byte_size(self._briefing(job), job.instruction, self._requirements(job, is_first=False)) + WORDING_BYTES
+        return max(MIN_CASE_BYTES, self._max_tokens * BYTES_PER_TOKEN - taken)
 
-    def _evidence(self, job: RewriteJob, room: int) -> CaseEvidence:
+    def _evidence(self, job: _RewriteJob, room: int) -> CaseEvidence:
         return CaseEvidence(self._task, job.context.parent.evaluation, room)
 
-    def _ask(self, messages: Sequence[list[Message]]) -> Sequence[Transcript | str]:
-        assert self._task.ask_proposer
-        self.calls += len(messages)
-        return self._task.ask_proposer(messages) if messages else []
-
-    def _proposal(self, job: RewriteJob, reply: Transcript | str) -> Proposal:
-        if isinstance(reply, str):
-            return Proposal(None, Notice("trial.why_proposer_failed", error=reply))
-        if reply.truncated:
-            return Proposal(None, Notice("trial.why_cut_short"))
+    def _proposal(self, job: _RewriteJob, reply: Transcript | str) -> Proposal:
         try:
-            part = changed_by(reply.output, job.current)
+            text = reply_text(reply)
+            part = apply_reply(text, job.current)
         except UnusableReply as error:
-            return Proposal(None, str(error))
-        recipe = fitted(job.context.parent.recipe.with_part(job.part, part), self._task.max_chars)
-        added = part.rules[len(job.current.rules) :] if part.base == job.current.base else ()
-        findings = findings_in(reply.output)
-        change = f"adds {quote(' '.join(added))}" if added else quote(findings or part.instruction)
+            return Proposal(None, error.why)
+        recipe = job.parent.with_part(job.part, part).fitted_to(self._task.max_chars)
+        findings = findings_in(text)
+        change = _change(job.current, part, findings)
         if why := self._objection(job, recipe):
-            return Proposal(None, f"{why}: {change}")
-        ids = {number: name for name, number in self._task.numbers.items()}
-        suspects = {ids[number]: why for number, why in suspects_in(reply.output).items() if number in ids}
-        return Proposal(recipe, job.context.describe(job.part, change), Insight(findings, suspects))
+            return Proposal.refused(why, change)
+        ids_by_number = {number: case_id for case_id, number in self._task.numbers.items()}
+        suspects = {ids_by_number[number]: why for number, why in suspects_in(text).items() if number in ids_by_number}
+        return Proposal(recipe, job.context.change_of_part(job.part, change), Insight(findings, suspects))
 
-    def _objection(self, job: RewriteJob, recipe: Recipe) -> str | None:
-        """The scorer's guards, and those that apply only to what a model wrote."""
-        task, before = self._task, job.current.instruction_with_rules
+    def _objection(self, job: _RewriteJob, recipe: Recipe) -> Notice | None:
+        """Runs the scorer's guards, and those that apply only to what a model wrote."""
+        task = self._task
         if why := objection(task, recipe, tried=()):
             return why
-        names = " ".join(as_text(case.expected) for case in task.train if case.expected is not None)
-        written = [line for line in recipe.parts[job.part].instruction_with_rules.splitlines() if line not in before]
-        if change := change_of_language(before, "\n".join(written), names):
-            return Notice("trial.why_language", change=change)
-        named = [each for each in sorted(set(task.labels.values())) if each in job.context.parent.recipe.wording]
-        lost = [each for each in named if each not in recipe.wording]
-        return Notice("trial.why_loses_label", label=quote(lost[0])) if job.shorten and lost else None
+        before = job.instruction
+        new_lines = [line for line in recipe.parts[job.part].instruction_with_rules.splitlines() if line not in before]
+        if why := language_objection(before, "\n".join(new_lines), task.expected_text):
+            return why
+        if job.shorten:
+            for label in sorted(set(task.labels.values())):
+                if label in job.parent.wording and label not in recipe.wording:
+                    return Notice("trial.why_loses_label", label=quote(label))
+        return None
+
+
+def _request(ask: str, **sections: str) -> list[Message]:
+    """Returns a request of tagged sections. What stays the same goes first, so that providers can reuse the prefix."""
+    blocks = [f"<{name}>\n{text}\n</{name}>" for name, text in sections.items() if text]
+    return [{"role": "system", "content": ROLE}, {"role": "user", "content": "\n\n".join([*blocks, ask])}]
+
+
+def _change(before: Part, after: Part, findings: str) -> str:
+    """Returns the `change` of a rewrite: the rules that it adds, or else the proposer's own words."""
+    added_rules = after.rules[len(before.rules) :]
+    if added_rules and after.base == before.base:
+        return Notice("trial.change_adds", text=excerpt(" ".join(added_rules)))
+    return quote(findings or after.instruction)

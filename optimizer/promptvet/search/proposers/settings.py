@@ -1,4 +1,4 @@
-"""Optuna's choice of model, parameters, and mix of the pieces that have shown promise."""
+"""Proposes other settings, with Optuna: the model, its parameters, and a mix of the pieces that have shown promise."""
 
 import warnings
 from collections.abc import Iterator
@@ -9,138 +9,195 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from promptvet.config.settings import Range
-from promptvet.search.proposers.examples import Context
-from promptvet.search.recipe import Proposal, Recipe, Trial
+from promptvet.notices import Notice
+from promptvet.search.proposers import ProposalContext
+from promptvet.search.recipe import Proposal, Recipe, Trial, combined_change
 
-PIECES = {"base": "instruction", "rules": "rules", "examples": "examples"}
+# The fields of a `Part` that can be taken from another trial, each with the change that says so.
+PIECES = {
+    "base": "trial.change_setting_base",
+    "rules": "trial.change_setting_rules",
+    "examples": "trial.change_setting_examples",
+}
 # A draw takes milliseconds, while no model is being asked. In a small space most draws repeat an earlier one.
-MOST_REPEATS = 10
+MAX_REPEATED_DRAWS = 10
 
-Key = tuple[str, str]
-"""What a setting is: ("model", ""), ("params", its name), or (a piece, its prompt part)."""
+Setting = tuple[str, str]
+"""One dimension of the search space: ("model", ""), ("params", its name), or (a piece, its prompt part)."""
+Choices = list[Any] | Range
+"""The values that a setting can take."""
+
+MODEL: Setting = ("model", "")
 
 
-def propose(context: Context, count: int) -> list[Proposal]:
-    if not count or not (space := _space(context)):
+def propose(context: ProposalContext, count: int) -> list[Proposal]:
+    """Returns up to `count` children of the parent that have not been tried, each with other settings."""
+    if not count:
+        return []
+    space = _search_space(context)
+    if not space:
         return []
     tried = {trial.recipe.candidate.id for trial in context.trials}
     proposals: list[Proposal] = []
-    for settings in _suggestions(context, space):
+    for suggestion in _suggestions(context, space):
         recipe = context.parent.recipe
-        changed = {key: value for key, value in settings.items() if value != _get(recipe, key)}
-        for key, value in changed.items():
-            recipe = _set(recipe, key, value)
+        changes = []
+        for setting, value in suggestion.items():
+            if value != _value_in(context.parent.recipe, setting):
+                recipe = _with_value(recipe, setting, value)
+                changes.append(_change(context, setting, value))
         if recipe.candidate.id not in tried:
             tried.add(recipe.candidate.id)
-            proposals.append(Proposal(recipe, ", ".join(_describe(context, *each) for each in changed.items())))
+            proposals.append(Proposal(recipe, combined_change(changes)))
         if len(proposals) == count:
             break
     return proposals
 
 
-def _space(context: Context) -> dict[Key, list[Any] | Range]:
-    task, parent = context.task, context.parent
-    space: dict[Key, list[Any] | Range] = {("model", ""): _distinct([parent.recipe.model, *task.settings.models])}
-    for name, choices in task.settings.params.items():
-        key = ("params", name)
-        space[key] = choices if isinstance(choices, Range) else _distinct([_get(parent.recipe, key), *choices])
-    # A trial that beat its parent has something worth mixing in, even if another trial won that round.
-    promising = [
-        (trial.recipe, context.trials[trial.parent].recipe)
-        for trial in context.trials
-        if trial.parent is not None and trial.state != "kept" and _gain(context, trial) > 0
-    ]
-    for key in [(piece, part) for part in parent.recipe.parts for piece in PIECES]:
-        found = [_get(child, key) for child, before in promising if _get(child, key) != _get(before, key)]
-        if key[0] == "rules":
-            found = [tuple(_distinct([*_get(parent.recipe, key), *rules])) for rules in found]
-        # Two example sets cannot be combined, and the parent's own has already beaten the others.
-        if key[0] != "examples" or not _get(parent.recipe, key):
-            space[key] = _distinct([_get(parent.recipe, key), *found])
-    return {key: choices for key, choices in space.items() if isinstance(choices, Range) or len(choices) > 1}
+def _search_space(context: ProposalContext) -> dict[Setting, Choices]:
+    """Returns the settings that can take more than one value. A list of choices starts with the parent's."""
+    parent = context.parent.recipe
+    settings = context.task.settings
+    space: dict[Setting, Choices] = {MODEL: _distinct([parent.model, *settings.models])}
+    for name, choices in settings.params.items():
+        space["params", name] = (
+            choices if isinstance(choices, Range) else _distinct([parent.params.get(name), *choices])
+        )
+
+    promising = list(_promising_edits(context))
+    for part in parent.parts:
+        for piece in PIECES:
+            setting = (piece, part)
+            current = _value_in(parent, setting)
+            # Two example sets cannot be combined, and the parent's own has already beaten the others.
+            if piece == "examples" and current:
+                continue
+            others = [
+                _value_in(after, setting)
+                for before, after in promising
+                if _value_in(after, setting) != _value_in(before, setting)
+            ]
+            if piece == "rules":
+                others = [tuple(_distinct([*current, *rules])) for rules in others]
+            space[setting] = _distinct([current, *others])
+    return {setting: choices for setting, choices in space.items() if isinstance(choices, Range) or len(choices) > 1}
 
 
-def _suggestions(context: Context, space: dict[Key, list[Any] | Range]) -> Iterator[dict[Key, Any]]:
-    """First each model that has had no trial, since TPE may never get to it; then Optuna's draws."""
+def _promising_edits(context: ProposalContext) -> Iterator[tuple[Recipe, Recipe]]:
+    """Yields the recipes before and after each trial that beat its parent, though another trial won that race."""
+    for trial in context.trials:
+        if trial.parent is None or trial.state == "kept":
+            continue
+        parent = context.trials[trial.parent]
+        if context.ranking.lead(trial, parent, trial.scored_ids).gain > 0:
+            yield parent.recipe, trial.recipe
+
+
+def _suggestions(context: ProposalContext, space: dict[Setting, Choices]) -> Iterator[dict[Setting, Any]]:
+    """Yields values for some of the settings, the most promising first."""
+    # Each model that has had no trial goes first, since TPE may never get to it.
     for model in context.task.settings.models:
         if all(trial.recipe.model != model for trial in context.trials):
-            yield {("model", ""): model}
+            yield {MODEL: model}
+
     study = _study(context, space)
-    distributions = {str(key): _distribution(choices) for key, choices in space.items()}
-    draws: list[dict[Key, Any]] = []
-    while len(draws) - len(_distinct(draws)) < MOST_REPEATS:
+    distributions = {str(setting): _distribution(choices) for setting, choices in space.items()}
+    draws: list[dict[Setting, Any]] = []
+    while len(draws) - len(_distinct(draws)) < MAX_REPEATED_DRAWS:
         drawn = study.ask(distributions).params
-        draws.append(
-            {
-                key: round(drawn[str(key)], 3) if isinstance(choices, Range) else choices[drawn[str(key)]]
-                for key, choices in space.items()
-            }
-        )
+        draws.append({setting: _decode(drawn[str(setting)], choices) for setting, choices in space.items()})
         yield draws[-1]
-    for key, choices in space.items():
-        yield from ({key: each} for each in ([] if isinstance(choices, Range) else choices))
+
+    # Once the draws keep repeating, each single choice is offered, in case they missed it.
+    for setting, choices in space.items():
+        if not isinstance(choices, Range):
+            for choice in choices:
+                yield {setting: choice}
 
 
-def _study(context: Context, space: dict[Key, list[Any] | Range]) -> optuna.Study:
-    """A new study each time, as choices cannot grow. It is told every trial that fits the space."""
+def _study(context: ProposalContext, space: dict[Setting, Choices]) -> optuna.Study:
+    """Returns a study that is told of every trial so far. It is new each time, as a study's choices cannot grow."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
         sampler = optuna.samplers.TPESampler(seed=context.random.getrandbits(32), n_startup_trials=4)
         study = optuna.create_study(direction="maximize", sampler=sampler)
         for trial in context.trials:
-            outcomes = trial.evaluation.results
-            known = {key: _encode(_get(trial.recipe, key), choices) for key, choices in space.items()}
-            known = {key: value for key, value in known.items() if value is not None}
-            if outcomes and known:
-                study.enqueue_trial({str(key): value for key, value in known.items()})
-                told = study.ask({str(key): _distribution(space[key]) for key in known})
-                told.set_constraint("vetoes", context.ranking.excess_violations(trial, outcomes))
-                study.tell(told, -context.ranking.rank(trial, context.parent, outcomes).shortfall)
+            if trial.scored_ids:
+                _tell(study, trial, context, space)
     return study
 
 
-def _gain(context: Context, trial: Trial) -> float:
-    assert trial.parent is not None
-    return context.ranking.lead(trial, context.trials[trial.parent], trial.evaluation.results).gain
+def _tell(study: optuna.Study, trial: Trial, context: ProposalContext, space: dict[Setting, Choices]) -> None:
+    """Tells the study how a trial did, with those of its settings that lie in the space."""
+    values = {}
+    distributions = {}
+    for setting, choices in space.items():
+        value = _encode(_value_in(trial.recipe, setting), choices)
+        if value is not None:
+            values[str(setting)] = value
+            distributions[str(setting)] = _distribution(choices)
+    if not values:
+        return
+    rank = context.ranking.rank(trial, context.parent, trial.scored_ids)
+    study.enqueue_trial(values)
+    optuna_trial = study.ask(distributions)
+    optuna_trial.set_constraint("vetoes", rank.excess_violations)
+    study.tell(optuna_trial, -rank.shortfall)
 
 
-def _distribution(choices: list[Any] | Range) -> BaseDistribution:
+def _distribution(choices: Choices) -> BaseDistribution:
     if not isinstance(choices, Range):
         return CategoricalDistribution(range(len(choices)))
+    # A range such as 0 to 1 or 0 to 2 is written in whole numbers, and still means the fractions between them.
     if isinstance(choices.low, int) and isinstance(choices.high, int) and choices.high > 2:
         return IntDistribution(choices.low, choices.high)
     return FloatDistribution(choices.low, choices.high)
 
 
-def _encode(value: Any, choices: list[Any] | Range) -> Any:
+def _encode(value: Any, choices: Choices) -> Any:
+    """Returns a value as Optuna holds it: a number in a range, or an index in a list. None if it is not a choice."""
     if isinstance(choices, Range):
         return value if isinstance(value, (int, float)) and choices.low <= value <= choices.high else None
     return choices.index(value) if value in choices else None
 
 
+def _decode(drawn: Any, choices: Choices) -> Any:
+    return round(drawn, 3) if isinstance(choices, Range) else choices[drawn]
+
+
 def _distinct(values: list[Any]) -> list[Any]:
+    """Returns each value once, in order. They need not be hashable."""
     return [value for index, value in enumerate(values) if value not in values[:index]]
 
 
-def _get(recipe: Recipe, key: Key) -> Any:
-    kind, name = key
+def _value_in(recipe: Recipe, setting: Setting) -> Any:
+    kind, name = setting
     if kind == "model":
         return recipe.model
-    return recipe.params.get(name) if kind == "params" else getattr(recipe.parts[name], kind)
+    if kind == "params":
+        return recipe.params.get(name)
+    return getattr(recipe.parts[name], kind)
 
 
-def _set(recipe: Recipe, key: Key, value: Any) -> Recipe:
-    kind, name = key
+def _with_value(recipe: Recipe, setting: Setting, value: Any) -> Recipe:
+    kind, name = setting
     if kind == "model":
         return replace(recipe, model=value)
     if kind == "params":
         params = recipe.params | {name: value}
-        return replace(recipe, params={each: params[each] for each in params if each != name or value is not None})
+        if value is None:
+            del params[name]
+        return replace(recipe, params=params)
     return recipe.with_part(name, replace(recipe.parts[name], **{kind: value}))
 
 
-def _describe(context: Context, key: Key, value: Any) -> str:
-    kind, name = key
-    if kind not in PIECES:
-        return f"{name or kind} {'unset' if value is None else value}"
-    return context.describe(name, f"another trial's {PIECES[kind]}")
+def _change(context: ProposalContext, setting: Setting, value: Any) -> str:
+    """Returns the `change` of a proposal that gives a setting this value."""
+    kind, name = setting
+    if kind in PIECES:
+        return context.change_of_part(name, Notice(PIECES[kind]))
+    if value is None:
+        return Notice("trial.change_setting_unset", name=name or kind)
+    if setting == MODEL:
+        return Notice("trial.change_model", name=value)
+    return Notice("trial.change_param", name=name, value=str(value))

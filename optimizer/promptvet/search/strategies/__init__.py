@@ -4,9 +4,8 @@ from collections.abc import Collection
 from random import Random
 
 from promptvet.config.settings import SearchSettings
-from promptvet.search.proposers import examples
-from promptvet.search.proposers.examples import Context
-from promptvet.search.ranking import Ranking
+from promptvet.search.proposers import ProposalContext, examples
+from promptvet.search.ranking import ranking_for
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies.gepa import Gepa
 from promptvet.search.strategies.miprov2 import MiproV2
@@ -16,18 +15,26 @@ from promptvet.search.task import Task
 
 
 class RandomExamples:
+    """Random search over sets of few-shot examples, each scored on every train case."""
+
     def least_scorings(self, train: int, variants: int) -> int:
+        """Returns the cost of one set."""
         return train
 
     def run(self, task: Task, scorer: Scorer) -> Choice:
-        baseline, ranking = scorer.baseline, Ranking(task, scorer.baseline)
-        context = Context(task, baseline, baseline, scorer.trials, ranking, Random(task.settings.seed))
+        """Tries as many sets as the budget pays for, and returns the best."""
+        baseline = scorer.baseline
+        ranking = ranking_for(task, baseline)
+        context = ProposalContext(task, baseline, baseline, scorer.trials, ranking, Random(task.settings.seed))
         for proposal in examples.propose(context, scorer.remaining() // len(task.train)):
-            if trial := scorer.admit("examples", proposal, baseline):
-                scorer.score([trial], task.train)
-                why_not = ranking.rejection(trial, scorer.best, trial.evaluation.results)
-                why = why_not or ranking.why_it_wins(trial, scorer.best)
-                scorer.settle(trial, "dropped" if why_not else "kept", why)
+            trial = scorer.admit("examples", proposal, baseline)
+            if not trial:
+                continue
+            scorer.score([trial], task.train)
+            if why_not := ranking.rejection(trial, scorer.best, trial.scored_ids):
+                scorer.settle(trial, "dropped", why_not)
+            else:
+                scorer.settle(trial, "kept", ranking.why_it_wins(trial, scorer.best))
         return Choice(scorer.best)
 
 
@@ -40,12 +47,14 @@ STRATEGIES: dict[str, Strategy] = {
 
 
 def strategy_for(settings: SearchSettings) -> Strategy:
+    """Returns the strategy that the settings name."""
     return STRATEGIES[settings.strategy]
 
 
 def obstacle(settings: SearchSettings, proposer: str | None, parts: Collection[str]) -> str | None:
-    """Why the strategy cannot run on this experiment, with the fix."""
-    if (name := settings.strategy) not in ("gepa", "miprov2"):
+    """Returns why the strategy cannot run on this experiment, with the fix, or None if it can."""
+    name = settings.strategy
+    if name not in ("gepa", "miprov2"):
         return None
     if not proposer:
         return f"{name} needs a model to write instructions. Name one in `proposer`, or use the native strategy."

@@ -12,32 +12,35 @@ from typing import Any
 from promptvet.search.proposers.briefing import BYTES_PER_TOKEN, CaseEvidence
 from promptvet.search.recipe import Trial
 from promptvet.search.scorer import Scorer
-from promptvet.search.strategies.peer import PeerRun, divided
+from promptvet.search.strategies.peer import PeerRun, split_train
 from promptvet.search.strategy import Choice
 from promptvet.search.task import Task
 from promptvet_metrics import Case
 
 MINIBATCH = 3
-MOST_VALIDATION = 35
+MAX_VALIDATION = 35
 # Steps that yield no new candidate can be free of calls, so the budget alone would not end the search.
-MOST_IDLE_STEPS = 30
+MAX_IDLE_STEPS = 30
 # Below any real score, so that GEPA accepts no refused candidate, even on a tie.
-REFUSED = -1.0
+REFUSED_SCORE = -1.0
 _FIRST_FENCE = re.compile(r"^```(\w*)", re.M)
 
 
 class Gepa:
+    """The `gepa` strategy."""
+
     def least_scorings(self, train: int, variants: int) -> int:
-        """Two reflections, and one candidate on every case."""
+        """Returns the cost of two reflections, and of one candidate on every case."""
         return 2 * (1 + MINIBATCH) + train
 
     def run(self, task: Task, scorer: Scorer) -> Choice:
-        learning, validation = divided(task, min(MOST_VALIDATION, len(task.train) // 2))
-        peer = PeerRun(task, scorer, validation, least_seen=len(validation))
-        return peer.search(lambda: _Adapter(peer).optimise(learning))
+        """Runs GEPA until it is idle or the budget ends, and returns its choice."""
+        learning, validation = split_train(task, min(MAX_VALIDATION, len(task.train) // 2))
+        peer = PeerRun(task, scorer, validation, min_seen=len(validation))
+        return peer.search(lambda: _GepaAdapter(peer).optimise(learning))
 
 
-class _Adapter:
+class _GepaAdapter:
     """GEPA's adapter, logger and stop condition."""
 
     # None has GEPA write its own requests.
@@ -45,21 +48,23 @@ class _Adapter:
 
     def __init__(self, peer: PeerRun) -> None:
         self._peer = peer
-        self._trials = 0
+        self._trials_at_last_step = 0
         self._idle_steps = 0
 
     def optimise(self, learning: list[Case]) -> None:
+        """Runs GEPA. Every candidate that it tries becomes a trial of the peer."""
         import gepa
         from gepa.strategies.instruction_proposal import InstructionProposalSignature
 
-        peer, request = self._peer, InstructionProposalSignature.default_prompt_template
+        peer = self._peer
+        request = InstructionProposalSignature.default_prompt_template
         gepa.optimize(
-            seed_candidate={name: part.instruction for name, part in peer.first_parts.items()},
+            seed_candidate={name: part.instruction for name, part in peer.open_parts.items()},
             trainset=learning,
             valset=list(peer.validation),
             adapter=self,
             reflection_lm=self._reflect,
-            reflection_prompt_template={name: f"{request}\n\n{peer.terms(name)}" for name in peer.first_parts},
+            reflection_prompt_template={name: f"{request}\n\n{peer.requirements(name)}" for name in peer.open_parts},
             reflection_minibatch_size=MINIBATCH,
             use_merge=True,
             stop_callbacks=self._is_idle,
@@ -68,24 +73,29 @@ class _Adapter:
         )
 
     def evaluate(self, batch: list[Case], candidate: dict[str, str], capture_traces: bool = False) -> Any:
+        """Scores one of GEPA's candidates. A case's trajectory is the trial and the case."""
         from gepa import EvaluationBatch
 
-        trial = self._peer.trial(candidate, {})
-        scores = self._peer.points(trial, batch) if trial else [REFUSED] * len(batch)
-        traces = [(trial, case) for case in batch] if capture_traces else None
-        return EvaluationBatch(outputs=[None] * len(batch), scores=scores, trajectories=traces)
+        trial = self._peer.trial(candidate, examples={})
+        scores = self._peer.scores(trial, batch) if trial else [REFUSED_SCORE] * len(batch)
+        trajectories = [(trial, case) for case in batch] if capture_traces else None
+        return EvaluationBatch(outputs=[None] * len(batch), scores=scores, trajectories=trajectories)
 
     def make_reflective_dataset(
         self, candidate: dict[str, str], eval_batch: Any, components_to_update: list[str]
     ) -> Mapping[str, Sequence[Mapping[str, Any]]]:
-        records = [{"Input, response and feedback": self._account(*each)} for each in eval_batch.trajectories]
+        """Returns the cases to reflect on, which are the same for every part."""
+        records = [
+            {"Input, response and feedback": self._feedback(trial, case)} for trial, case in eval_batch.trajectories
+        ]
         return dict.fromkeys(components_to_update, records)
 
     def log(self, message: str) -> None:
+        """Keeps GEPA's progress off the terminal."""
         logging.getLogger(__name__).debug("%s", message)
 
-    def _account(self, trial: Trial, case: Case) -> str:
-        """A case as promptvet's own proposer reads it."""
+    def _feedback(self, trial: Trial, case: Case) -> str:
+        """Returns a case as promptvet's own proposer reads it."""
         task = self._peer.task
         if error := trial.evaluation.results[case.id].error:
             return f"input: {case.text}\nerror: {error}"
@@ -93,13 +103,18 @@ class _Adapter:
         return "".join(evidence.groups(1, Random(0)))
 
     def _reflect(self, prompt: Any) -> str:
-        """GEPA takes what lies between the outer fences, which would cut a plain reply down to its sample of JSON."""
+        """Returns the proposer model's reply, inside a fence.
+
+        GEPA takes what lies between the outer fences, which would cut a plain reply down to its sample of JSON.
+        """
         reply = self._peer.ask([{"role": "user", "content": prompt}])
         fence = _FIRST_FENCE.search(reply)
-        return reply if fence and fence[1] in ("", "text", "markdown", "md") else f"```\n{reply}\n```"
+        if fence and fence[1] in ("", "text", "markdown", "md"):
+            return reply
+        return f"```\n{reply}\n```"
 
     def _is_idle(self, gepa_state: Any) -> bool:
         trials = len(self._peer.scorer.trials)
-        self._idle_steps = self._idle_steps + 1 if trials == self._trials else 0
-        self._trials = trials
-        return self._idle_steps >= MOST_IDLE_STEPS
+        self._idle_steps = self._idle_steps + 1 if trials == self._trials_at_last_step else 0
+        self._trials_at_last_step = trials
+        return self._idle_steps >= MAX_IDLE_STEPS

@@ -1,42 +1,59 @@
 """MIPROv2, by DSPy: it drafts instructions and sets of examples, and searches their pairings with Optuna."""
 
+from typing import NamedTuple
+
 from promptvet.search.scorer import Scorer
-from promptvet.search.strategies.peer import PeerRun, divided
+from promptvet.search.strategies.peer import PeerRun, split_train
 from promptvet.search.strategy import Choice
 from promptvet.search.task import Task
 
-# These are DSPy's own: the share of cases to validate on, the size of a minibatch, and the cases that call for one.
+
+class _Preset(NamedTuple):
+    """One of DSPy's `auto` settings. `trials` is how many it runs on a prompt of one part."""
+
+    trials: int
+    max_validation: int
+
+
+# These are all DSPy's own.
+PRESETS = {"heavy": _Preset(27, 1000), "medium": _Preset(18, 300), "light": _Preset(10, 100)}
 VALIDATION_SHARE = 0.8
 MINIBATCH = 35
-MOST_WITHOUT_MINIBATCHES = 50
-# For each of DSPy's presets, its trials on a prompt of one part, and its most validation cases.
-PRESETS = {"heavy": (27, 1000), "medium": (18, 300), "light": (10, 100)}
-TRIALS_FOR_EACH_FULL_SCORING = 5
-# To sum up the cases, and to draft the instructions.
+MAX_CASES_WITHOUT_MINIBATCHES = 50
+TRIALS_PER_FULL_SCORING = 5
+# What it takes to sum up the cases, and to draft the instructions.
 PROPOSER_CALLS = 20
 
 
 class MiproV2:
+    """The `miprov2` strategy."""
+
     def least_scorings(self, train: int, variants: int) -> int:
+        """Returns the cost of drafting, and of one candidate on every case."""
         return PROPOSER_CALLS + train
 
     def run(self, task: Task, scorer: Scorer) -> Choice:
-        # DSPy takes a second to import.
+        """Runs MIPROv2 with the largest preset that the budget can finish, and returns its choice."""
+        # Imported late: DSPy takes a second to load.
         from promptvet.search.strategies.miprov2_program import optimise
 
         cases = int(len(task.train) * VALIDATION_SHARE)
         preset = _largest_preset(cases, scorer.remaining() - PROPOSER_CALLS)
-        learning, validation = divided(task, min(cases, PRESETS[preset][1]))
-        peer = PeerRun(task, scorer, validation, least_seen=_trial_size(len(validation)))
+        learning, validation = split_train(task, min(cases, PRESETS[preset].max_validation))
+        peer = PeerRun(task, scorer, validation, min_seen=_cases_per_trial(len(validation)))
         return peer.search(lambda: optimise(peer, learning, preset))
 
 
-def _trial_size(cases: int) -> int:
-    return MINIBATCH if cases > MOST_WITHOUT_MINIBATCHES else cases
+def _cases_per_trial(cases: int) -> int:
+    return MINIBATCH if cases > MAX_CASES_WITHOUT_MINIBATCHES else cases
 
 
 def _largest_preset(cases: int, scorings: int) -> str:
-    """That the budget can finish. Failing that, the smallest, which the budget cuts short."""
-    full_scorings = cases / TRIALS_FOR_EACH_FULL_SCORING * (cases > MOST_WITHOUT_MINIBATCHES)
-    each = _trial_size(cases) + full_scorings
-    return next((name for name, (trials, _) in PRESETS.items() if trials * each <= scorings), "light")
+    """Returns the largest preset that the budget can finish, or else the smallest, which the budget cuts short."""
+    scorings_per_trial: float = _cases_per_trial(cases)
+    if cases > MAX_CASES_WITHOUT_MINIBATCHES:
+        scorings_per_trial += cases / TRIALS_PER_FULL_SCORING
+    for name, preset in PRESETS.items():
+        if preset.trials * scorings_per_trial <= scorings:
+            return name
+    return "light"

@@ -20,29 +20,31 @@ from promptvet_metrics import Case
 from promptvet_metrics.values import as_text
 
 # DSPy's default, both for the agent's own passing answers and for labelled cases.
-MOST_EXAMPLES = 4
+MAX_EXAMPLES = 4
 NO_REPLY = "(no reply)"
 
 
 def optimise(peer: PeerRun, learning: Sequence[Case], preset: str) -> None:
+    """Runs DSPy's MIPROv2 with one of its presets. Every candidate that it tries becomes a trial of the `peer`."""
     optimiser = _Optimiser(peer, learning, preset)
-    with _quiet(), dspy.context(adapter=_Adapter(optimiser.terms)):
+    with _quiet(), dspy.context(adapter=_RequirementsAdapter(optimiser.requirements)):
         optimiser.compile(
             optimiser.program,
-            trainset=[_example(case) for case in learning],
-            valset=[_example(case).copy(id=case.id) for case in peer.validation],
+            trainset=[_dspy_example(case) for case in learning],
+            valset=[_dspy_example(case).copy(id=case.id) for case in peer.validation],
             # It would read this file's source, which says nothing of the agent.
             program_aware_proposer=False,
         )
 
 
-def _example(case: Case) -> Any:
+def _dspy_example(case: Case) -> Any:
     answer = "" if case.expected is None else as_text(case.expected)
     return dspy.Example(input=case.text, answer=answer).with_inputs("input")
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
+    """Keeps DSPy's and Optuna's logs and warnings off the terminal."""
     logger = logging.getLogger("dspy")
     level = logger.level
     logger.setLevel(logging.CRITICAL)
@@ -54,11 +56,11 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-class _Program(dspy.Module):  # type: ignore[misc]
-    """DSPy calls it only to collect passing answers, and gets those that the baseline has already given."""
+class _PromptProgram(dspy.Module):  # type: ignore[misc]
+    """The program to optimise. DSPy calls it only to collect passing answers, and gets those the baseline gave."""
 
     def __init__(self, instructions: Sequence[str], passing: dict[str, str]) -> None:
-        self.parts = [dspy.Predict(dspy.Signature("input -> answer", each)) for each in instructions]
+        self.parts = [dspy.Predict(dspy.Signature("input -> answer", instruction)) for instruction in instructions]
         self.passing = passing
 
     def forward(self, input: str) -> Any:
@@ -68,32 +70,44 @@ class _Program(dspy.Module):  # type: ignore[misc]
 
 
 class _Optimiser(dspy.MIPROv2):  # type: ignore[misc]
+    """MIPROv2, with promptvet's scoring in place of DSPy's evaluator."""
+
     def __init__(self, peer: PeerRun, learning: Sequence[Case], preset: str) -> None:
-        task, outcomes = peer.task, peer.scorer.baseline.evaluation.results
-        pool = example_pool(task, peer.scorer.trials)
+        task = peer.task
         self._peer = peer
-        self._cases = {case.id: case for case in peer.validation}
-        self._examples = {case.text: pool[case.id] for case in learning if case.id in pool}
-        passing = {text: each.answer for text, each in self._examples.items() if outcomes[each.case.id].pass_rate == 1}
-        self.program = _Program([part.instruction for part in peer.first_parts.values()], passing)
+        self._validation_by_id = {case.id: case for case in peer.validation}
+
+        pool = example_pool(task, peer.scorer.trials)
+        self._examples_by_input = {case.text: pool[case.id] for case in learning if case.id in pool}
+        baseline_results = peer.scorer.baseline.evaluation.results
+        passing = {
+            text: example.answer
+            for text, example in self._examples_by_input.items()
+            if baseline_results[example.case.id].passed
+        }
+        self.program = _PromptProgram([part.instruction for part in peer.open_parts.values()], passing)
+
         # DSPy tidies an instruction's white space, and an untouched part must stay as it was written.
-        self._tidied = dict(zip(peer.first_parts, (p.signature.instructions for p in self.program.parts), strict=True))
-        self.terms = {text: peer.terms(name) for name, text in self._tidied.items()}
-        most = min(MOST_EXAMPLES, task.settings.examples) if self._examples and task.parts.answering() else 0
-        proposer = dspy.LM("local/proposer", engine=_Engine(peer), cache=False, num_retries=0)
+        tidied = [predictor.signature.instructions for predictor in self.program.parts]
+        self._tidied_instructions = dict(zip(peer.open_parts, tidied, strict=True))
+        self.requirements = {text: peer.requirements(name) for name, text in self._tidied_instructions.items()}
+
+        can_show_examples = self._examples_by_input and task.parts.answering()
+        max_examples = min(MAX_EXAMPLES, task.settings.examples) if can_show_examples else 0
+        proposer = dspy.LM("local/proposer", engine=_ProposerEngine(peer), cache=False, num_retries=0)
         super().__init__(
             metric=lambda example, prediction, trace=None: bool(prediction.answer),
             prompt_model=proposer,
             task_model=proposer,
-            max_bootstrapped_demos=most,
-            max_labeled_demos=most,
+            max_bootstrapped_demos=max_examples,
+            max_labeled_demos=max_examples,
             auto=preset,
             # Optuna takes no other seeds.
             seed=task.settings.seed % 2**32,
         )
 
     def _bootstrap_fewshot_examples(self, *arguments: Any, **options: Any) -> Any:
-        """It prints its progress."""
+        # DSPy prints its progress here.
         with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
             return super()._bootstrap_fewshot_examples(*arguments, **options)
 
@@ -101,22 +115,30 @@ class _Optimiser(dspy.MIPROv2):  # type: ignore[misc]
         return super()._optimize_prompt_parameters(program, instructions, demos, self._evaluate, *rest)
 
     def _evaluate(self, program: Any, devset: Sequence[Any], **_: Any) -> Any:
-        peer, instructions, examples = self._peer, {}, {}
-        for (name, first), part in zip(peer.first_parts.items(), program.parts, strict=True):
-            text = part.signature.instructions
-            instructions[name] = first.instruction if text in (self._tidied[name], NO_REPLY) else text
+        """Scores one of DSPy's candidate programs as a trial, in per cent. One that a guard refuses scores 0."""
+        peer = self._peer
+        instructions = {}
+        examples = {}
+        for (name, original), predictor in zip(peer.open_parts.items(), program.parts, strict=True):
+            text = predictor.signature.instructions
+            is_untouched = text in (self._tidied_instructions[name], NO_REPLY)
+            instructions[name] = original.instruction if is_untouched else text
             if name in peer.task.parts.answering():
-                examples[name] = [self._examples[each.input] for each in part.demos if each.input in self._examples]
+                inputs = [demo.input for demo in predictor.demos if demo.input in self._examples_by_input]
+                examples[name] = [self._examples_by_input[shown] for shown in inputs]
         trial = peer.trial(instructions, examples)
-        points = peer.points(trial, [self._cases[each.id] for each in devset]) if trial else [0]
-        return dspy.Prediction(score=round(100 * fmean(points), 2), results=[])
+        scores = peer.scores(trial, [self._validation_by_id[row.id] for row in devset]) if trial else [0]
+        return dspy.Prediction(score=round(100 * fmean(scores), 2), results=[])
 
 
-class _Engine:
+class _ProposerEngine:
+    """A DSPy engine that sends each request to promptvet's proposer model."""
+
     def __init__(self, peer: PeerRun) -> None:
         self._peer = peer
 
-    def __deepcopy__(self, memo: Any) -> "_Engine":
+    def __deepcopy__(self, memo: Any) -> "_ProposerEngine":
+        # DSPy copies its models, and every copy must spend the same budget.
         return self
 
     def complete(self, request: Any) -> Any:
@@ -126,16 +148,16 @@ class _Engine:
         )
 
 
-class _Adapter(dspy.XMLAdapter):  # type: ignore[misc]
-    """Adds promptvet's terms to a request for an instruction, and takes a reply without the tags whole."""
+class _RequirementsAdapter(dspy.XMLAdapter):  # type: ignore[misc]
+    """Adds promptvet's requirements to a request for an instruction, and takes a reply without the tags whole."""
 
-    def __init__(self, terms: dict[str, str]) -> None:
+    def __init__(self, requirements_by_instruction: dict[str, str]) -> None:
         super().__init__()
-        self._terms = terms
+        self._requirements = requirements_by_instruction
 
     def format(self, signature: Any, demos: Any, inputs: dict[str, Any]) -> Any:
-        if terms := self._terms.get(inputs.get("basic_instruction", "")):
-            signature = signature.with_instructions(f"{signature.instructions}\n\n{terms}")
+        if requirements := self._requirements.get(inputs.get("basic_instruction", "")):
+            signature = signature.with_instructions(f"{signature.instructions}\n\n{requirements}")
         return super().format(signature, demos, inputs)
 
     def parse(self, signature: Any, completion: str) -> Any:

@@ -1,18 +1,24 @@
-"""What another package's optimiser needs of promptvet: scores, the proposer, and a finalist at the end."""
+"""The bridge to a peer: another package's optimiser. It gets scores and the proposer model, under the same guards."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from random import Random
 from statistics import fmean
 
 from promptvet.errors import OutOfBudget
+from promptvet.evaluation.comparison import Pair, Paired
 from promptvet.notices import Notice
+from promptvet.records import CaseResult
 from promptvet.search.proposers.briefing import constraints
-from promptvet.search.proposers.examples import fitted
-from promptvet.search.proposers.replies import UnusableReply, change_of_language, changed_by
-from promptvet.search.ranking import Ranking
-from promptvet.search.recipe import Example, Part, Proposal, Recipe, Trial
+from promptvet.search.proposers.replies import (
+    UnusableReply,
+    apply_reply,
+    language_objection,
+    reply_text,
+    unusable_remarks,
+)
+from promptvet.search.ranking import ranking_for
+from promptvet.search.recipe import Example, Part, Proposal, Trial, combined_change, examples_change
 from promptvet.search.scorer import Scorer, objection
 from promptvet.search.strategy import Choice
 from promptvet.search.task import Task
@@ -22,33 +28,28 @@ from promptvet_metrics.records import Message
 from promptvet_metrics.values import as_text, quote
 
 
-class _Halt(BaseException):
-    """Carries an error out through the package, which would score an ordinary exception as a wrong answer."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
-def divided(task: Task, validating: int) -> tuple[list[Case], list[Case]]:
-    """The cases to learn from, and those to validate on. Both have the labels in proportion."""
+def split_train(task: Task, validation_size: int) -> tuple[list[Case], list[Case]]:
+    """Returns the train cases to learn from, and those to validate on. Both have the labels in proportion."""
     order = stratified(task.train, lambda case: task.labels[case.id], Random(task.settings.seed))
-    return order[validating:] or order, order[:validating] or order
+    return order[validation_size:] or order, order[:validation_size] or order
 
 
 class PeerRun:
-    """A trial can be the finalist once it has been scored on `least_seen` of the `validation` cases."""
+    """One run of a peer. A trial can be the finalist once it has seen `min_seen` of the `validation` cases."""
 
-    def __init__(self, task: Task, scorer: Scorer, validation: Sequence[Case], least_seen: int) -> None:
+    def __init__(self, task: Task, scorer: Scorer, validation: Sequence[Case], min_seen: int) -> None:
         self.task = task
         self.scorer = scorer
         self.validation = validation
-        self.first_parts = {name: scorer.baseline.recipe.parts[name] for name in task.parts.open}
-        self._least_seen = least_seen
+        self.open_parts = {name: scorer.baseline.recipe.parts[name] for name in task.parts.open}
+        """The baseline's parts that the peer may change."""
+        self._min_seen = min_seen
         self._replies = 0
-        self._refused: dict[str, str] = {}
+        self._refusals: dict[str, str] = {}
+        """Why each instruction was refused, or each request had no usable reply, by its text."""
 
     def search(self, optimise: Callable[[], object]) -> Choice:
-        """Runs the package until it ends, or until only the calls for scoring its choice on every case are left."""
+        """Runs the peer until it ends, or until only the calls for scoring its choice on every case are left."""
         out_of_budget = False
         try:
             optimise()
@@ -57,18 +58,15 @@ class PeerRun:
                 raise halt.error from None
             out_of_budget = True
         self._keep_the_best()
-        count = len(self._refused)
-        remarks = [
-            Notice("search.unusable", count=count, replies=self._replies, why=why)
-            for why, _ in Counter(self._refused.values()).most_common(1)
-        ]
+        remarks = unusable_remarks(self._refusals.values(), self._replies)
         return Choice(self.scorer.best, out_of_budget, remarks=remarks)
 
-    def terms(self, name: str) -> str:
-        """What the package's own request lacks: the owner's guidance, and what the guards will insist on."""
-        task, part = self.task, self.first_parts[name]
-        others = len(task.baseline.text) - len(part.instruction)
-        lines = [constraints(task, part, task.max_chars - others)]
+    def requirements(self, name: str) -> str:
+        """Returns what the peer's own request about a part lacks: the owner's guidance, and what the guards demand."""
+        task = self.task
+        part = self.open_parts[name]
+        other_chars = len(task.baseline.text) - len(part.instruction)
+        lines = [constraints(task, part, task.max_chars - other_chars)]
         if len(task.parts.all) > 1:
             kind = "the description of the tool" if name in task.tool_parts else "one of several prompt parts, named"
             lines.append(f'- The instruction is {kind} "{name}".')
@@ -77,112 +75,128 @@ class PeerRun:
         return "\n".join(lines)
 
     def ask(self, messages: list[Message]) -> str:
-        """The proposer's reply, or nothing if it is of no use."""
+        """Returns the proposer model's reply. It is empty if the call failed or was cut short."""
         assert self.task.ask_proposer
         try:
-            self._check_room(1)
+            self._check_budget(1)
             (reply,) = self.task.ask_proposer([messages])
         except Exception as error:
             raise _Halt(error) from None
         self._replies += 1
-        if not isinstance(reply, str) and not reply.truncated:
-            return reply.output
-        why = (
-            Notice("trial.why_proposer_failed", error=reply)
-            if isinstance(reply, str)
-            else Notice("trial.why_cut_short")
-        )
-        self._refuse(as_text(messages), why)
-        return ""
+        try:
+            return reply_text(reply)
+        except UnusableReply as error:
+            self._refuse(as_text(messages), error.why)
+            return ""
 
     def trial(self, instructions: Mapping[str, str], examples: Mapping[str, Sequence[Example]]) -> Trial | None:
-        """The trial with these texts and examples, by part. None if a guard refuses it."""
-        recipe, changes = self.scorer.baseline.recipe, []
+        """Returns the trial with these instructions and examples, by part, or None if a guard refuses it."""
+        recipe = self.scorer.baseline.recipe
+        changes = []
         for name, text in instructions.items():
-            if not (part := self._rewritten(name, text)):
+            part = self._rewritten(name, text)
+            if not part:
                 return None
-            shown = tuple(examples.get(name, ()))
-            changes += [quote(part.instruction_with_rules)] * (part != recipe.parts[name])
-            recipe = recipe.with_part(name, replace(part, examples=shown))
-        recipe = fitted(recipe, self.task.max_chars)
+            if part != recipe.parts[name]:
+                changes.append(quote(part.instruction_with_rules))
+            recipe = recipe.with_part(name, replace(part, examples=tuple(examples.get(name, ()))))
+        recipe = recipe.fitted_to(self.task.max_chars)
         if count := sum(len(part.examples) for part in recipe.parts.values()):
-            changes.append(Notice("trial.change_example" if count == 1 else "trial.change_examples", count=count))
-        return self.scorer.find(recipe) or self._admit(Proposal(recipe, ", ".join(changes)))
+            changes.append(examples_change(count))
+        return self.scorer.find(recipe) or self._admit(Proposal(recipe, combined_change(changes)))
 
-    def points(self, trial: Trial, cases: Sequence[Case]) -> list[float]:
-        """Scores the trial on the cases that it lacks."""
-        lacking = list({case.id: case for case in cases if case.id not in trial.evaluation.results}.values())
+    def scores(self, trial: Trial, cases: Sequence[Case]) -> list[float]:
+        """Returns the trial's score on each case as the peer is to see it, after running those that it lacks."""
+        lacking = {case.id: case for case in cases if case.id not in trial.scored_ids}
         if lacking:
             try:
-                self._check_room(len(lacking))
-                self.scorer.score([trial], lacking)
+                self._check_budget(len(lacking))
+                self.scorer.score([trial], list(lacking.values()))
                 if trial.state == "racing" or list(cases) == list(self.validation):
-                    self.scorer.settle(trial, "paused", Notice("trial.why_scored", cases=len(trial.evaluation.results)))
+                    self.scorer.settle(trial, "paused", Notice("trial.why_scored", cases=len(trial.scored_ids)))
             except Exception as error:
                 raise _Halt(error) from None
-        return [self._point(trial, case) for case in cases]
+        return [self._score(self._fair_result(trial, case)) for case in cases]
 
-    def _point(self, trial: Trial, case: Case) -> float:
-        """A broken veto scores 0. On a case that it holds as an example, a trial scores what the baseline does."""
-        outcome = (self.scorer.baseline if case.id in trial.example_ids else trial).evaluation.results[case.id]
-        if any(outcome.vetoes.values()):
+    def _fair_result(self, trial: Trial, case: Case) -> CaseResult:
+        """Returns the trial's result, or the baseline's on a case that the trial holds as an example."""
+        side = self.scorer.baseline if case.id in trial.example_ids else trial
+        return side.evaluation.results[case.id]
+
+    def _score(self, result: CaseResult) -> float:
+        """Returns the case's share in the objective. A peer knows no vetoes, so a broken one scores 0."""
+        if any(result.vetoes.values()):
             return 0
-        return self.task.objective.point(outcome) if self.task.objective.counts(case) else outcome.score
+        objective = self.task.objective
+        return objective.point(result) if objective.counts(result.case) else result.score
 
-    def _check_room(self, scorings: int) -> None:
-        if scorings + len(self.task.train) - self._least_seen > self.scorer.remaining():
+    def _check_budget(self, scorings: int) -> None:
+        if scorings + len(self.task.train) - self._min_seen > self.scorer.remaining():
             raise OutOfBudget("the rest is needed to score the finalist on every train case")
 
     def _rewritten(self, name: str, text: str) -> Part | None:
-        part = self.first_parts[name]
-        if text.strip() == part.instruction.strip():
-            return part
-        if not text or text in self._refused:
+        """Returns the part with the peer's instruction, or None if that is refused."""
+        original = self.open_parts[name]
+        if text.strip() == original.instruction.strip():
+            return original
+        if not text or text in self._refusals:
             return None
         try:
-            part = changed_by(text, part)
-            why = self._objection(self.scorer.baseline.recipe.with_part(name, part), name)
+            part = apply_reply(text, original)
         except UnusableReply as error:
-            why = str(error)
+            self._refuse(text, error.why)
+            return None
+        why = objection(self.task, self.scorer.baseline.recipe.with_part(name, part), tried=())
+        if not why:
+            why = language_objection(original.instruction, part.instruction_with_rules, self.task.expected_text)
         if why:
             self._refuse(text, why)
-        return None if why else part
+            return None
+        return part
 
-    def _objection(self, recipe: Recipe, name: str) -> str | None:
-        before, after = self.first_parts[name].instruction, recipe.parts[name].instruction_with_rules
-        answers = " ".join(as_text(case.expected) for case in self.task.train if case.expected is not None)
-        change = change_of_language(before, after, answers)
-        return objection(self.task, recipe, tried=()) or (change and Notice("trial.why_language", change=change))
-
-    def _refuse(self, text: str, why: str) -> None:
-        self._refused[text] = why
+    def _refuse(self, text: str, why: Notice) -> None:
+        self._refusals[text] = why
         self._admit(Proposal(None, why))
 
     def _admit(self, proposal: Proposal) -> Trial | None:
         return self.scorer.admit(self.task.settings.strategy, proposal, self.scorer.baseline)
 
     def _keep_the_best(self) -> None:
-        """The package's choice, unless all the train cases show a broken veto or no gain. Then its next choice."""
-        scorer, train, ranking = self.scorer, self.task.train, Ranking(self.task, self.scorer.baseline)
+        """Keeps the peer's choice, unless all the train cases show a broken veto or no gain. Then its next choice."""
+        scorer = self.scorer
+        train = self.task.train
+        ranking = ranking_for(self.task, scorer.baseline)
         for trial in self._choices():
-            if len(train) - len(trial.evaluation.results) > scorer.remaining():
+            if len(train) - len(trial.scored_ids) > scorer.remaining():
                 continue
             scorer.score([trial], train)
-            if not (why_not := ranking.rejection(trial, scorer.baseline, trial.evaluation.results)):
+            if why_not := ranking.rejection(trial, scorer.baseline, trial.scored_ids):
+                scorer.settle(trial, "dropped", why_not)
+            else:
                 scorer.settle(trial, "kept", ranking.why_it_wins(trial, scorer.baseline))
                 break
-            scorer.settle(trial, "dropped", why_not)
         for trial in scorer.trials:
             if trial.state == "paused":
                 scorer.settle(trial, "dropped", Notice("trial.why_not_chosen_by", strategy=self.task.settings.strategy))
 
     def _choices(self) -> list[Trial]:
-        """Those ahead of the baseline on the validation cases, best first. Those that have seen them all go first."""
+        """Returns the trials that beat the baseline on the validation cases: those that saw all first, then by gain."""
+        baseline = self.scorer.baseline.evaluation
         ranks = {}
         for trial in self.scorer.trials:
-            seen = [case for case in self.validation if case.id in trial.evaluation.results]
-            if len(seen) >= self._least_seen:
-                gain = fmean(self._point(trial, case) - self._point(self.scorer.baseline, case) for case in seen)
-                if gain > 0:
-                    ranks[trial] = (len(seen) < len(self.validation), -round(gain, 12))
-        return sorted(ranks, key=ranks.__getitem__)
+            seen = [case for case in self.validation if case.id in trial.scored_ids]
+            if len(seen) < self._min_seen:
+                continue
+            # These are the peer's own scores, in which an error of the baseline is a 0. `compare` would call it a tie.
+            pairs = [Pair(baseline.results[case.id], self._fair_result(trial, case)) for case in seen]
+            gain = fmean(Paired(pairs, self.task.objective).differences(self._score))
+            if gain > 0:
+                ranks[trial] = (len(seen) < len(self.validation), -round(gain, 12))
+        return sorted(ranks, key=lambda trial: ranks[trial])
+
+
+class _Halt(BaseException):
+    """Carries an error out through the peer, which would score an ordinary exception as a wrong answer."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
