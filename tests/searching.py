@@ -30,7 +30,7 @@ def chat_prompt(project, *messages):
 
 
 def learns_from_turns(request):
-    shown = [each["content"] for each in request["messages"] if each["role"] == "assistant"]
+    shown = [message["content"] for message in request["messages"] if message["role"] == "assistant"]
     return request.label if request.label in shown else "unsure"
 
 

@@ -53,4 +53,4 @@ def open_desk(project, rows, user=user, agent_script=agent, **settings):
 
 
 def sent_to(server, model):
-    return [each for each in server.requests if each["model"] == model]
+    return [request for request in server.requests if request["model"] == model]

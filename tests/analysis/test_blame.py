@@ -75,4 +75,7 @@ def test_examples_go_to_neither_a_tool_nor_an_inner_step():
 def test_a_failure_is_a_low_score_or_a_broken_veto_but_no_error():
     scores = {"right": 1, "partly": 0.9, "error": None, "vetoed": 1}
     results = [outcome(Case(name, name), score, {"safe": name == "vetoed"}) for name, score in scores.items()]
-    assert [each.case.id for each in failures_of(evaluation(*results), Objective("score"))] == ["partly", "vetoed"]
+    assert [failure.case.id for failure in failures_of(evaluation(*results), Objective("score"))] == [
+        "partly",
+        "vetoed",
+    ]

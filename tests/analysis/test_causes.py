@@ -58,7 +58,7 @@ def diagnosis(cases, *candidates, own_agent=False, metrics=METRICS, others_cases
 
 
 def where(*replies, case=CASE, **options):
-    (cause,) = diagnosis([case], *([each] for each in replies), **options)
+    (cause,) = diagnosis([case], *([reply] for reply in replies), **options)
     return cause.where
 
 
@@ -98,7 +98,7 @@ def test_one_reply_to_many_cases_casts_no_doubt_on_them_and_the_largest_cause_co
     replies = ["another fact", "No.", "No.", "No.", "No.", "fact f"]
     refused, doubted = diagnosis(cases, replies, replies, replies, own_agent=True)
     assert {refused.where: refused.cases, doubted.where: doubted.cases} == {"rule_or_tool": list("bcde"), "case": ["a"]}
-    assert [each.id for each in refused.examples] == list("bcd")
+    assert [example.id for example in refused.examples] == list("bcd")
     assert refused.metrics == ["fact"]
 
 

@@ -24,7 +24,7 @@ def respond(request):
 
 
 def causes(result):
-    return {each["where"]: each["cases"] for each in result["diagnosis"]}
+    return {cause["where"]: cause["cases"] for cause in result["diagnosis"]}
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ def converse(project, *turns, row=None, **settings):
 
 
 def said(request):
-    return [each["content"] for each in request["messages"] if each["role"] != "system"]
+    return [message["content"] for message in request["messages"] if message["role"] != "system"]
 
 
 @pytest.mark.parametrize(("history", "replies"), [("own", ["1", "2"]), ("reference", ["一", "二"])])
@@ -24,7 +24,7 @@ def test_history(project, server, history, replies):
     (case,) = ran.json["cases"]
     assert (case["score"], case["output"], ran.json["spent"]["calls"]) == (0.5, "3", 3)
     assert case["metrics"]["correct"]["reason"] == 'turn 2: expected "x", got "2"'
-    assert [list(each["metrics"]) for each in case["turns"]] == [[], ["correct"], ["correct"]]
+    assert [list(turn["metrics"]) for turn in case["turns"]] == [[], ["correct"], ["correct"]]
 
 
 def test_a_turns_own_metrics_and_a_veto_on_any_turn(project, server):
@@ -65,7 +65,7 @@ def test_an_agent_gets_a_session_and_nothing_of_what_is_expected(project, server
     )
     first, second = server.requests
     assert (ran.json["summary"]["score"], first["vars"], first["session"]) == (1, {"tier": "vip"}, second["session"])
-    assert [each["role"] for each in second["messages"]] == ["user", "assistant", "tool", "assistant", "user"]
+    assert [message["role"] for message in second["messages"]] == ["user", "assistant", "tool", "assistant", "user"]
     assert "SECRET" not in json.dumps(server.requests)
 
 
@@ -112,7 +112,7 @@ def test_state_checkpoints_on_crosswoz(project, server, history):
     """The scripted tracker knows each state, and loses it once it has seen a reply that is not the reference."""
     dialogues = public_rows("crosswoz/dialogues-val.jsonl")
     states = {}
-    for turns in [each["turns"] for each in dialogues]:
+    for turns in [dialogue["turns"] for dialogue in dialogues]:
         states |= {tuple(t["content"] for t in turns[: n + 1]): turns[n]["state"] for n in range(0, len(turns), 2)}
     server.script = lambda request: Raw(
         body={"output": "好的", "data": {"state": states.get(tuple(said(request)), {})}}
@@ -124,8 +124,8 @@ def test_state_checkpoints_on_crosswoz(project, server, history):
         metrics={"state": {"type": "json-match", "of": "data.state", "value": "{{state}}"}},
     )
     result = project.eval().json
-    lengths = [len(each["turns"]) // 2 for each in dialogues]
-    first_turns_only = sum(1 / each for each in lengths) / 250
+    lengths = [len(dialogue["turns"]) // 2 for dialogue in dialogues]
+    first_turns_only = sum(1 / length for length in lengths) / 250
     assert (result["summary"]["cases"], result["spent"]["calls"]) == (250, sum(lengths))
     assert result["summary"]["score"] == pytest.approx(first_turns_only if history == "own" else 1, abs=0.005)
 

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import promptvet
+from promptvet.notices import kind_of
 from promptvet.runs.preflight.loading import open_experiment
 from simulating import STOP, agent, open_desk, sent_to, user, wishes
 from support import Raw, completion, form, shown
@@ -12,7 +13,7 @@ from support import Raw, completion, form, shown
 def test_the_user_answers_the_agents_question_and_the_final_state_is_scored(project, server):
     open_desk(project, wishes([1], input="Hello"))
     (case,) = project.eval().json["cases"]
-    assert [(each["role"], each["content"]) for each in case["messages"]] == [
+    assert [(message["role"], message["content"]) for message in case["messages"]] == [
         ("user", "Hello"),
         ("assistant", "Which order?"),
         ("user", "It is A1."),
@@ -21,14 +22,14 @@ def test_the_user_answers_the_agents_question_and_the_final_state_is_scored(proj
         ("assistant", "Refunded."),
     ]
     assert case["data"] == {"called": ["refund"], "state": {"refunded": ["A1"]}}
-    assert [each["output"] for each in case["turns"]] == ["Which order?", "Refunded."]
+    assert [turn["output"] for turn in case["turns"]] == ["Which order?", "Refunded."]
     assert (case["input"], case["score"], case["truncated"]) == ("Hello", 1, False)
 
 
 def test_each_side_reads_only_what_is_its_own(project, server):
     open_desk(project, wishes([1]))
     assert project.eval().json["cases"][0]["messages"][0]["content"] == "I want a refund."
-    to_agent, to_user = (json.dumps(sent_to(server, each)) for each in ("main", "customer"))
+    to_agent, to_user = (json.dumps(sent_to(server, model)) for model in ("main", "customer"))
     assert "SECRET" not in to_agent and "Thanks" not in to_agent
     assert "Ask which" not in to_user and '"ok"' not in to_user
 
@@ -42,7 +43,7 @@ def test_a_chinese_goal_gets_chinese_instructions(project, server):
 def test_each_attempt_has_its_own_user_and_state(project, server):
     open_desk(project, wishes([1]), run={"repeat": 3}, objective="pass^3")
     result = project.eval().json
-    assert [each["data"]["state"] for each in result["cases"]] == [{"refunded": ["A1"]}] * 3
+    assert [case["data"]["state"] for case in result["cases"]] == [{"refunded": ["A1"]}] * 3
     assert (result["summary"]["objective"], len(sent_to(server, "customer"))) == (1, 9)
 
 
@@ -65,7 +66,7 @@ def test_the_users_calls_count_in_the_budget_and_not_in_the_agents_cost(project)
     metrics = {"cheap": {"type": "tokens", "max": 30}}
     open_desk(project, wishes([1]), costing(1000, user), costing(10, agent), metrics=metrics)
     result = project.eval().json
-    assert {each["role"]: each["calls"] for each in result["spent"]["shares"]} == {"agent": 3, "user": 3}
+    assert {share["role"]: share["calls"] for share in result["spent"]["shares"]} == {"agent": 3, "user": 3}
     assert result["cases"][0]["metrics"]["cheap"]["reason"].startswith("took 30 tokens")
     project.configure(budget={"calls": 5})
     assert project.eval("--no-cache").code == 3
@@ -77,7 +78,7 @@ def test_a_user_with_more_to_say_at_max_turns_is_flagged(project, max_turns, fla
     result = project.eval().json
     (case,) = result["cases"]
     assert (case["out_of_turns"], case["truncated"], len(case["turns"])) == (flagged, flagged, max_turns)
-    assert any("max_turns" in each for each in result["warnings"]) == flagged
+    assert any("max_turns" in warning for warning in result["warnings"]) == flagged
 
 
 @pytest.mark.parametrize("failure", [" \n", completion("It is", "length"), Raw(500, "down")])
@@ -147,10 +148,10 @@ def test_cases_are_told_apart_by_their_goals(project):
     for opening in ({}, {"input": "Hello there, I would like some help with an order of mine, if you have the time"}):
         open_desk(project, [row | opening for row in rows])
         cases = open_experiment("experiment.yaml", searching=False).cases
-        assert len({cases.identity.content(each) for each in cases.all}) == 4
-        assert [[cases.locations[each][-1] for each in sorted(ids, key=cases.locations.get)] for ids in cases.near] == [
-            ["1", "2"]
-        ]
+        assert len({cases.identity.content(case) for case in cases.all}) == 4
+        assert [
+            [cases.locations[case_id][-1] for case_id in sorted(ids, key=cases.locations.get)] for ids in cases.near
+        ] == [["1", "2"]]
 
 
 def test_a_sheet_needs_no_input_column(project):
@@ -162,8 +163,10 @@ def test_a_sheet_needs_no_input_column(project):
 
 def test_a_case_with_no_goal_gets_one_reply_and_a_warning(project):
     open_desk(project, [*wishes([1]), {"id": "x", "input": "Refund A2", "expected": "A2"}])
-    assert [len(each["turns"]) for each in project.eval().json["cases"]] == [2, 0]
-    assert any('1 cases have no "user_goal"' in each for each in promptvet.validate("experiment.yaml").warnings)
+    assert [len(case["turns"]) for case in project.eval().json["cases"]] == [2, 0]
+    warnings = promptvet.validate("experiment.yaml").warnings
+    (no_goal,) = [warning for warning in warnings if kind_of(warning) == "simulation.no_goal"]
+    assert (no_goal.arguments["count"], no_goal.arguments["field"]) == (1, "user_goal")
 
 
 @pytest.mark.parametrize(
@@ -196,7 +199,7 @@ def test_a_prompt_cannot_name_the_goal(project, template, slot):
 def test_validate_forecasts_and_pings_the_user(project, server):
     open_desk(project, wishes(range(20)), user=lambda request: "OK", cases={"path": "talk.jsonl"})
     long = promptvet.validate("experiment.yaml", ping=True)
-    assert [each.role for each in long.pings] == ["agent", "user"]
+    assert [ping.role for ping in long.pings] == ["agent", "user"]
     project.configure(simulated_user={"model": "customer", "max_turns": 1})
     short = promptvet.validate("experiment.yaml")
     assert short.min_calls < long.min_calls and short.expected_calls < long.expected_calls

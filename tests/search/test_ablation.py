@@ -10,7 +10,7 @@ CASES = numbered(range(40))
 
 
 def recipe_with(rules, examples=()):
-    return Recipe({"main": Part("Answer.", tuple(rules), tuple(Example(each, "yes") for each in examples))}, None, {})
+    return Recipe({"main": Part("Answer.", tuple(rules), tuple(Example(case, "yes") for case in examples))}, None, {})
 
 
 def ablated(answer, rules, spare=10_000, **search):
@@ -31,7 +31,7 @@ def cures(**cases_by_rule):
 
     def answer(text, case):
         rules = text.split("\n")[1:]
-        return outcome(case, any(int(case.id) in cases_by_rule.get(each, ()) for each in rules), tokens=len(rules))
+        return outcome(case, any(int(case.id) in cases_by_rule.get(rule, ()) for rule in rules), tokens=len(rules))
 
     return answer
 
@@ -76,12 +76,12 @@ def test_a_rule_that_only_prevents_a_violation_stays():
 def test_with_too_small_a_budget_nothing_is_spent_and_no_worth_is_claimed():
     pruning, scorer = ablated(cures(useful=range(10)), ["idle", "useful"], spare=2 * 16 + 39)
     assert scorer.remaining() == 2 * 16 + 39
-    assert [each.gain for each in pruning.worths()] == [None, None]
+    assert [worth.gain for worth in pruning.worths()] == [None, None]
 
 
 @pytest.mark.parametrize(("scorings", "kinds"), [(88, ["rule", "example", "example"]), (87, ["rule"]), (55, [])])
 def test_rules_are_measured_before_examples(scorings, kinds):
-    assert [each.kind for each in affordable_pieces(recipe_with(["rule"], CASES[:2]), 40, scorings)] == kinds
+    assert [piece.kind for piece in affordable_pieces(recipe_with(["rule"], CASES[:2]), 40, scorings)] == kinds
 
 
 def test_a_rule_that_prevents_a_violation_does_not_shield_an_idle_one():

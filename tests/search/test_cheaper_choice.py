@@ -27,8 +27,8 @@ class Models:
         self.failures, self.calls = {"large": 0, "middle": middle, "small": small}, Counter()
 
     def score(self, work):
-        self.calls.update(each.model for each, cases in work for _ in cases)
-        return [Evaluation(each, {c.id: self._outcome(each, c) for c in cases}) for each, cases in work]
+        self.calls.update(candidate.model for candidate, cases in work for _ in cases)
+        return [Evaluation(candidate, {c.id: self._outcome(candidate, c) for c in cases}) for candidate, cases in work]
 
     def remaining(self):
         return 1500 - self.calls.total()
@@ -51,7 +51,7 @@ def searched(models, held_out, examples=0):
 
 def vetted(models, held_out):
     task = task_with(held_out)
-    baseline, *others = models.score([(replace(task.baseline, model=each), CASES) for each in TOKENS])
+    baseline, *others = models.score([(replace(task.baseline, model=model), CASES) for model in TOKENS])
     experiment = SimpleNamespace(scoring=SimpleNamespace(objective=task.objective, vetoes={}))
     plan = SimpleNamespace(experiment=experiment, claim=SimpleNamespace(needs_gain=False, needs_saving=True))
     return _best_challenger(plan, baseline, others, task.look).candidate.model

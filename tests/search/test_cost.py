@@ -42,7 +42,7 @@ def test_a_cheaper_model_that_falls_short_is_given_examples(priced, server):
     server.script = lambda request: request.label if request["model"] == "main" else learns_from_turns(request)
     result = priced.optimize().json
     assert (result["verdict"], result["winner"]["model"], len(result["pieces"])) == ("confirmed", "cheap", 3)
-    assert all(len(each["messages"]) == 2 for each in server.requests if each["model"] == "main")
+    assert all(len(request["messages"]) == 2 for request in server.requests if request["model"] == "main")
 
 
 def test_without_prices_a_shorter_prompt_is_cheaper(project):
@@ -57,7 +57,7 @@ def test_without_prices_a_shorter_prompt_is_cheaper(project):
 def test_the_front_shows_a_cheap_model_that_lost(priced, server):
     server.script = right_when(lambda request: request["model"] == "main" or request.number % 2)
     cheap, main = priced.optimize().json["front"]
-    assert [(each["model"], each["cases"]) for each in (cheap, main)] == [("cheap", 16), ("main", 40)]
+    assert [(point["model"], point["cases"]) for point in (cheap, main)] == [("cheap", 16), ("main", 40)]
     assert (cheap["objective"] < 1, main["objective"]) == (True, 1)
     assert main["usd"] == pytest.approx(main["tokens"] * 100 / 1e6)
     assert "USD per 1,000" in priced.run("show").out

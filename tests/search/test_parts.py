@@ -42,7 +42,7 @@ def test_a_frozen_part_is_never_changed(project, server, asked):
     project.configure(search={"frozen": ["writer"], "prompts": [{"writer": "other.md"}]})
     ran = project.optimize()
     assert ran.json["winner"]["holdout"]["score"] == 0.5
-    assert {each["prompts"]["writer"] for each in server.requests if "prompts" in each} == {"writer."}
+    assert {request["prompts"]["writer"] for request in server.requests if "prompts" in request} == {"writer."}
     assert "changes the frozen part writer" in ran.err
 
 

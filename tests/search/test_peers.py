@@ -38,7 +38,7 @@ def test_a_plain_reply_is_the_whole_instruction(search, text):
 def test_the_proposer_is_told_the_guidance(search, server):
     with_proposer(search, lambda request: BETTER, follows(BETTER))
     search.optimize()
-    assert "Never mention rivals." in str([each for each in server.requests if each["model"] == "writer"][-1])
+    assert "Never mention rivals." in str([request for request in server.requests if request["model"] == "writer"][-1])
 
 
 def test_a_chinese_prompt_is_rewritten_in_chinese(search):
@@ -54,7 +54,7 @@ def test_a_reply_that_a_guard_refuses_is_never_scored_and_the_user_is_told(searc
     result = search.optimize().json
     assert result["verdict"] == "unchanged"
     assert "loses the text to keep" in " ".join(result["reasons"])
-    assert BETTER not in str([each for each in server.requests if not is_proposer(each)])
+    assert BETTER not in str([request for request in server.requests if not is_proposer(request)])
 
 
 @pytest.mark.parametrize(

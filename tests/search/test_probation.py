@@ -24,7 +24,7 @@ def propose(project, calls, findings, is_right):
 
 
 def calls_on_ideas(server):
-    return sum("Idea" in each.prompt or is_proposer(each) for each in server.requests)
+    return sum("Idea" in request.prompt or is_proposer(request) for request in server.requests)
 
 
 def no_effect(request):

@@ -9,7 +9,7 @@ magic_is_right = right_when(lambda request: "MAGIC" in request.prompt or request
 
 
 def asked(server):
-    return [each for each in server.requests if is_proposer(each)]
+    return [request for request in server.requests if is_proposer(request)]
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_it_is_shown_what_an_attempt_that_lost_fixed_and_broke_and_is_never_aske
     assert "It fixed 0" in past
     assert '(it answered "no")' in past
     assert "Be terse." in past
-    assert len({each.question for each in asked(server)}) == len(asked(server)) == 4
+    assert len({request.question for request in asked(server)}) == len(asked(server)) == 4
 
 
 def test_attempts_are_forgotten_once_the_instruction_has_changed(project, server):
@@ -85,7 +85,7 @@ def test_attempts_are_forgotten_once_the_instruction_has_changed(project, server
     assert "attempt" not in after_a_win.question
     assert "Do not repeat an attempt that lost." in after_a_loss.question
     past = section(after_a_loss, "earlier_attempts")
-    assert [each for each in ("Be terse.", "Be brief.", "Be short.") if each in past] == ["Be brief.", "Be short."]
+    assert [text for text in ("Be terse.", "Be brief.", "Be short.") if text in past] == ["Be brief.", "Be short."]
 
 
 def test_the_best_instruction_is_tried_with_examples(project, server):
@@ -96,7 +96,7 @@ def test_the_best_instruction_is_tried_with_examples(project, server):
     )
     result = project.optimize().json
     assert result["winner"]["holdout"]["score"] == 1
-    assert [each["proposer"] for each in result["learned"]][:2] == ["rewrite", "examples"]
+    assert [lesson["proposer"] for lesson in result["learned"]][:2] == ["rewrite", "examples"]
 
 
 def test_the_result_explains_the_winner_and_names_suspect_labels(project, server):
@@ -109,7 +109,7 @@ def test_the_result_explains_the_winner_and_names_suspect_labels(project, server
     (lesson,) = result["learned"]
     assert (lesson["findings"], lesson["broke"]) == ("The labels were missing.", [])
     assert lesson["fixed"] == [f"t{n:03}" for n in range(0, 40, 2) if n != 4]
-    assert [(each["id"], each["why"]) for each in result["suspects"]] == [("t004", "it is about a parcel")]
+    assert [(suspect["id"], suspect["why"]) for suspect in result["suspects"]] == [("t004", "it is about a parcel")]
     out = project.run("show").out
     assert "The labels were missing." in out
     assert "it is about a parcel" in out
@@ -121,7 +121,7 @@ def test_replies_that_cannot_be_used_are_reported(project):
 
 
 def largest_request_tokens(server):
-    return max(len((each.prompt + each.question).encode()) for each in asked(server)) / 3
+    return max(len((request.prompt + request.question).encode()) for request in asked(server)) / 3
 
 
 @pytest.mark.parametrize("tokens", [2000, 20_000])

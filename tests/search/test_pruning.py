@@ -11,9 +11,9 @@ def test_examples_that_teach_the_same_thing_are_cut_to_one(project, server):
     chat_prompt(project)
     server.script = learns_from_turns
     result = project.optimize().json
-    assert sorted(each["content"] for each in result["winner"]["prompts"]["main"][2::2]) == sorted(LABELS)
-    assert [each["kind"] for each in result["pieces"]] == ["example"] * 3
-    assert all(0.2 < each["gain"] < 0.5 for each in result["pieces"])
+    assert sorted(message["content"] for message in result["winner"]["prompts"]["main"][2::2]) == sorted(LABELS)
+    assert [piece["kind"] for piece in result["pieces"]] == ["example"] * 3
+    assert all(0.2 < piece["gain"] < 0.5 for piece in result["pieces"])
     assert result["winner"]["train"]["cases"] == 40
 
 
@@ -34,7 +34,7 @@ def test_a_rule_that_a_later_one_made_idle_goes_and_the_others_are_weighed(proje
     with_rules(project, list(reach), agent)
     result = project.optimize().json
     assert result["winner"]["prompts"]["main"] == "Route the ticket.\nRule B.\nRule C."
-    assert [each["text"] for each in result["pieces"]] == ["Rule B.", "Rule C."]
+    assert [piece["text"] for piece in result["pieces"]] == ["Rule B.", "Rule C."]
     assert result["pieces"][1] | {"cases": 0} == {
         "part": "main",
         "kind": "rule",
@@ -67,5 +67,5 @@ def test_without_the_calls_to_weigh_them_pieces_stay_and_it_says_so(project, ser
     project.configure(budget={"calls": 200})
     server.script = learns_from_turns
     result = project.optimize().json
-    assert [each["gain"] for each in result["pieces"]] == [None] * 6
+    assert [piece["gain"] for piece in result["pieces"]] == [None] * 6
     assert "too few calls to weigh 6" in project.run("show").out

@@ -7,12 +7,12 @@ from promptvet.search.race import Race, race_cost
 from promptvet.search.ranking import ranking_for
 
 CASES = numbered(range(60))
-EXAMPLES = frozenset(each.id for each in CASES[44:])
+EXAMPLES = frozenset(case.id for case in CASES[44:])
 
 
 def race(incumbent_misses, *field_misses):
     """Each prompt lists the cases that it fails. The incumbent shows cases 44 to 59 as examples."""
-    texts = [" ".join(map(str, each)) for each in (range(60), incumbent_misses, *field_misses)]
+    texts = [" ".join(map(str, misses)) for misses in (range(60), incumbent_misses, *field_misses)]
     task = task_for(CASES, texts[0])
     scorer, (incumbent, *field) = scorer_for(
         task, FakeRunner(lambda text, case: case.id not in text.split()), texts[1:]
@@ -37,7 +37,7 @@ def test_a_winner_has_seen_every_case_and_leads_on_those_that_count(seed):
     winner, field = race(incumbent_misses, *misses)
     if winner:
         assert len(winner.evaluation.results) == 60
-        assert sum(each < 44 for each in misses[field.index(winner)]) <= sum(each < 44 for each in incumbent_misses)
+        assert sum(miss < 44 for miss in misses[field.index(winner)]) <= sum(miss < 44 for miss in incumbent_misses)
 
 
 def test_a_child_that_leads_early_and_trails_in_the_end_does_not_win():
@@ -56,7 +56,7 @@ def cases_seen(field_size, spare):
     task, runner = task_for(cases), FakeRunner(lambda text, case: text != "Answer.", budget=128 + spare)
     scorer, field = scorer_for(task, runner, [f"Child {n}." for n in range(field_size)])
     assert Race(scorer, ranking_for(task, scorer.baseline), scorer.baseline, cases).run(field)
-    return sorted(len(each.evaluation.results) for each in field)
+    return sorted(len(trial.evaluation.results) for trial in field)
 
 
 def test_the_field_halves_as_the_cases_double():

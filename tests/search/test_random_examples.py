@@ -24,4 +24,4 @@ def test_the_best_set_is_chosen_though_worse_ones_follow():
 
 
 def test_a_rare_label_gets_as_many_examples_as_a_common_one():
-    assert Counter(each.expected for each in draw_examples(CASES, 6, Random(0))) == {"rare": 3, "common": 3}
+    assert Counter(case.expected for case in draw_examples(CASES, 6, Random(0))) == {"rare": 3, "common": 3}

@@ -11,7 +11,7 @@ from promptvet_metrics.metric import MaxRate
 from searching import data_of
 
 CASES = numbered(range(20))
-ALL = [each.id for each in CASES]
+ALL = [case.id for case in CASES]
 
 
 def prompt(right=(), breaks=(), errors=(), tokens=10):
@@ -38,7 +38,7 @@ def test_the_order_is_by_vetoes_then_score_then_cost():
         prompt(range(5)),
         prompt(range(6), tokens=99),
     )
-    order = sorted([leaky, expensive, cheap, best], key=lambda each: ranking.rank(each, baseline, ALL))
+    order = sorted([leaky, expensive, cheap, best], key=lambda trial: ranking.rank(trial, baseline, ALL))
     assert order == [best, cheap, expensive, leaky]
 
 
@@ -129,7 +129,11 @@ def test_for_cost_a_trial_must_be_cheaper_and_have_a_real_chance():
     assert ranking.rejection(fine, baseline, ALL) is None
     assert ranking.rejection(poor, baseline, ALL).kind == "trial.why_hopeless"
     assert data_of(ranking.rejection(expensive, baseline, ALL)) == ("why_no_cheaper", {"trial": 0})
-    assert sorted([poor, baseline, fine], key=lambda each: ranking.rank(each, baseline, ALL)) == [fine, baseline, poor]
+    assert sorted([poor, baseline, fine], key=lambda trial: ranking.rank(trial, baseline, ALL)) == [
+        fine,
+        baseline,
+        poor,
+    ]
 
 
 @pytest.mark.parametrize(("goal", "perfect"), [("quality", True), ("cost", False)])
@@ -142,7 +146,7 @@ def test_the_front_leaves_out_a_trial_that_is_vetoed_or_both_more_expensive_and_
     ranking, *trials = ranked(
         prompt(range(5)), prompt(range(9), tokens=20), prompt(range(4), tokens=15), prompt(range(20), [0], tokens=1)
     )
-    assert [each.trial for each in pareto_front(task_for(CASES), trials, trials[1], ranking)] == [0, 1]
+    assert [point.trial for point in pareto_front(task_for(CASES), trials, trials[1], ranking)] == [0, 1]
 
 
 def test_a_trial_that_is_much_slower_or_saw_fewer_cases_pushes_none_off_the_front():

@@ -99,7 +99,7 @@ def test_one_that_never_stops_is_stopped_in_time_for_the_confirmation(project, s
     result = project.optimize().json
     assert result["verdict"] == "confirmed"
     assert 200 < result["spent"]["calls"] == len(server.requests) <= 260
-    assert sum(not is_proposer(each) and each.number >= 100 for each in server.requests) == 80
+    assert sum(not is_proposer(request) and request.number >= 100 for request in server.requests) == 80
 
 
 def test_trials_that_it_never_reports_are_in_the_journal(project, monkeypatch):
@@ -107,4 +107,4 @@ def test_trials_that_it_never_reports_are_in_the_journal(project, monkeypatch):
     project.configure(budget={"calls": 220})
     run = project.optimize().json["run"]
     with open_journal() as journal:
-        assert [each.change for each in journal.trials(run)][1:] == ["Rule 0.", "Rule 1."]
+        assert [trial.change for trial in journal.trials(run)][1:] == ["Rule 0.", "Rule 1."]

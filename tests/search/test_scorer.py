@@ -48,7 +48,7 @@ def test_a_refused_proposal_is_reported_with_its_proposer_and_becomes_no_trial(r
 def test_trials_are_numbered_in_order_and_name_their_parent(runner):
     scorer, (first,) = scorer_for(TASK, runner, ["Good."])
     scorer.admit("rule", proposal("Better."), first)
-    assert {each.number: each.parent for each in scorer.trials} == {0: None, 1: 0, 2: 1}
+    assert {trial.number: trial.parent for trial in scorer.trials} == {0: None, 1: 0, 2: 1}
 
 
 def test_a_trial_that_lacks_a_case_cannot_be_kept(runner):
@@ -61,7 +61,7 @@ def test_a_trial_that_lacks_a_case_cannot_be_kept(runner):
 
 def test_every_settled_trial_is_reported_and_only_a_kept_one_is_the_best(runner):
     reported = []
-    scorer, (good, bad) = scorer_for(TASK, runner, ["Good.", "Bad."], on_trial=lambda each: reported.append(each.why))
+    scorer, (good, bad) = scorer_for(TASK, runner, ["Good.", "Bad."], on_trial=lambda trial: reported.append(trial.why))
     scorer.score([good, bad], CASES)
     scorer.settle(good, "kept", "ahead")
     scorer.settle(bad, "dropped", "behind")

@@ -20,9 +20,9 @@ def test_examples_are_label_balanced_chat_turns(project, server):
     result = project.optimize().json
     system = result["winner"]["prompts"]["main"][0]
     assert (result["verdict"], system["content"]) == ("confirmed", "Route the ticket.")
-    first = next(each["messages"][1:-1] for each in server.requests if len(each["messages"]) > 2)
-    assert [each["role"] for each in first] == ["user", "assistant"] * 6
-    assert sorted(each["content"] for each in first[1::2]) == sorted(LABELS * 2)
+    first = next(request["messages"][1:-1] for request in server.requests if len(request["messages"]) > 2)
+    assert [message["role"] for message in first] == ["user", "assistant"] * 6
+    assert sorted(message["content"] for message in first[1::2]) == sorted(LABELS * 2)
 
 
 @pytest.mark.slow
@@ -31,7 +31,7 @@ def test_examples_are_put_as_the_real_input_is(project, server):
     server.script = learns_from_turns
     _, *turns, last = project.optimize().json["winner"]["prompts"]["main"]
     assert last["content"] == "{{input}}\nTeam:"
-    assert all(each["content"].endswith("needs a team\nTeam:") for each in turns[::2])
+    assert all(turn["content"].endswith("needs a team\nTeam:") for turn in turns[::2])
 
 
 @pytest.mark.slow
@@ -86,7 +86,7 @@ def test_no_held_out_case_is_sent_during_the_search_or_changes_a_request_of_it(p
         assert project.optimize().json["trials"] > 8
         assert any(map(is_proposer, during))
         assert [row["id"] for row in held_out if row["input"] in str(during)] == []
-        assert {each.question for each in server.requests[len(during) :]} == {row["input"] for row in held_out}
+        assert {request.question for request in server.requests[len(during) :]} == {row["input"] for row in held_out}
         searches.append(sorted(map(str, during)))
     assert searches[0] == searches[1]
 
@@ -98,7 +98,7 @@ def test_a_run_is_the_same_with_a_warm_cache(project, server):
     cold = project.optimize().json
     server.requests.clear()
     warm = project.optimize().json
-    assert [each for each in server.requests if is_proposer(each) or each.number < 100] == []
+    assert [request for request in server.requests if is_proposer(request) or request.number < 100] == []
     assert warm["winner"] == cold["winner"]
     assert warm["spent"]["calls"] == 0
     assert warm["spent"]["cached"] >= cold["spent"]["calls"]

@@ -16,7 +16,7 @@ BASELINES = {"format": "{tier:>5} {input}", "jinja": "{% if tier %}{{ tier }}{% 
 def objection_to(template, text, rules=(), variants=()):
     syntax = syntax_for(template)
     task = task_for(TRAIN, BASELINES[template])
-    task = replace(task, syntax=syntax, variants={each: {"main": each} for each in variants})
+    task = replace(task, syntax=syntax, variants={variant: {"main": variant} for variant in variants})
     recipe = Recipe.of(Candidate({"main": text}), syntax)
     return objection(task, recipe.with_part("main", replace(recipe.parts["main"], rules=rules)), tried=[])
 

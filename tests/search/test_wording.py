@@ -52,7 +52,7 @@ def test_a_faulty_rewrite_is_dropped_before_any_call(project, server, reply, why
     with_proposer(project, reply, right_when(lambda r: False))
     ran = project.optimize()
     assert why in ran.err
-    assert not [each for each in server.requests if not is_proposer(each) and "MAGIC" in each.prompt]
+    assert not [request for request in server.requests if not is_proposer(request) and "MAGIC" in request.prompt]
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_in_a_long_prompt_one_passage_changes_and_the_rest_is_left_alone(project
         return "" if "<new_instruction>" in request.question else f"<edit><old>{old}</old><new>{new}</new></edit>"
 
     with_proposer(project, reply, right_when(lambda request: old not in request.prompt))
-    expected = between.join(filter(None, [new if each == old else each for each in POLICIES])) + "\n"
+    expected = between.join(filter(None, [new if policy == old else policy for policy in POLICIES])) + "\n"
     assert project.optimize().json["winner"]["prompts"]["main"] == expected
 
 

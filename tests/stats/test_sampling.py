@@ -23,5 +23,5 @@ def test_a_small_sample_has_even_the_rarest_stratum():
 
 
 def test_one_new_case_changes_at_most_one_pick():
-    before, after = ({case.id for case in stable_sample(each, 20, lambda case: 0)} for each in (CASES[:-1], CASES))
+    before, after = ({case.id for case in stable_sample(cases, 20, lambda case: 0)} for cases in (CASES[:-1], CASES))
     assert len(before - after) <= 1

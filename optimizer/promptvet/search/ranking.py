@@ -231,7 +231,7 @@ class CostRanking(Ranking):
     resumes_paused_settings = True
 
     def is_clearly_ahead(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> bool:
-        """Returns True: a trial that was not rejected is cheaper, and a saving is no matter of luck."""
+        """Returns True: a trial that was not rejected is cheaper than the baseline, which is no matter of luck."""
         return True
 
     def is_perfect(self, trial: Trial) -> bool:
