@@ -6,6 +6,11 @@ from promptvet.search.strategies import STRATEGIES
 from support import tickets
 
 
+def data_of(notice):
+    """A trial's notice as its key and its arguments."""
+    return notice.kind.removeprefix("trial."), notice.arguments
+
+
 def is_proposer(request):
     return request["model"] == "writer"
 
@@ -25,7 +30,7 @@ def chat_prompt(project, *messages):
 
 
 def learns_from_turns(request):
-    shown = [each["content"] for each in request["messages"] if each["role"] == "assistant"]
+    shown = [message["content"] for message in request["messages"] if message["role"] == "assistant"]
     return request.label if request.label in shown else "unsure"
 
 

@@ -2,13 +2,14 @@ from collections import Counter
 from dataclasses import replace
 from random import Random
 from statistics import pstdev
+from types import SimpleNamespace
 
 import pytest
 
 from fakes import outcome, task_for
 from promptvet.config.prompts import Candidate
 from promptvet.records import Evaluation
-from promptvet.search.ranking import Contest
+from promptvet.runs.selectors import _best_challenger
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies.native import Native
 from promptvet.search.strategy import run_search
@@ -26,8 +27,8 @@ class Models:
         self.failures, self.calls = {"large": 0, "middle": middle, "small": small}, Counter()
 
     def score(self, work):
-        self.calls.update(each.model for each, cases in work for _ in cases)
-        return [Evaluation(each, {c.id: self._outcome(each, c) for c in cases}) for each, cases in work]
+        self.calls.update(candidate.model for candidate, cases in work for _ in cases)
+        return [Evaluation(candidate, {c.id: self._outcome(candidate, c) for c in cases}) for candidate, cases in work]
 
     def remaining(self):
         return 1500 - self.calls.total()
@@ -50,15 +51,17 @@ def searched(models, held_out, examples=0):
 
 def vetted(models, held_out):
     task = task_with(held_out)
-    baseline, *others = models.score([(replace(task.baseline, model=each), CASES) for each in TOKENS])
-    return Contest(baseline, task.objective, {}, "cheaper", task.look).choose(others).candidate.model
+    baseline, *others = models.score([(replace(task.baseline, model=model), CASES) for model in TOKENS])
+    experiment = SimpleNamespace(scoring=SimpleNamespace(objective=task.objective, vetoes={}))
+    plan = SimpleNamespace(experiment=experiment, claim=SimpleNamespace(needs_gain=False, needs_saving=True))
+    return _best_challenger(plan, baseline, others, task.look).candidate.model
 
 
 @pytest.mark.parametrize("choose", [searched, vetted])
 @pytest.mark.parametrize(
     ("middle", "small", "held_out", "chosen"),
     [(0, 2, 5000, "small"), (0, 2, 200, "middle"), (3, 4, 200, "middle")],
-    ids=["both are likely", "only the dearer is likely", "neither is likely"],
+    ids=["both are likely", "only the more expensive is likely", "neither is likely"],
 )
 def test_the_finalist_is_the_cheapest_that_is_likely_or_else_the_likeliest(choose, middle, small, held_out, chosen):
     assert choose(Models(middle, small), held_out) == chosen
