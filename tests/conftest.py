@@ -5,7 +5,6 @@ import pytest
 import tenacity
 from hypothesis import settings
 
-from promptvet.cli import language
 from promptvet.models import retrying
 from promptvet.runs import session
 from promptvet.runs.tracking import launcher
@@ -55,12 +54,6 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     # The imported libraries live to the end, so the garbage collector need not walk them again and again.
     gc.freeze()
-
-
-@pytest.fixture(autouse=True)
-def english():
-    """A command leaves its language set for the rest of the process."""
-    language.use("en")
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ __all__ = [  # noqa: F405
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `--help` and the helper processes start quickly.
+    """Returns a public name, imported on first use so that `--help` and worker processes start quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'promptvet' has no attribute {name!r}")
     return getattr(import_module("promptvet.api"), name)

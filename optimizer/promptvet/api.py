@@ -1,4 +1,4 @@
-"""The names that `promptvet` exports."""
+"""The public API: every name in `promptvet.__all__`. The package imports this module when one is first used."""
 
 from promptvet.commands.calibrate import calibrate as calibrate
 from promptvet.commands.calibrate import sample_for_labels as sample_for_labels

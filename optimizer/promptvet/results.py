@@ -1,70 +1,45 @@
-"""What the commands return. `--json` prints these objects."""
+"""The results that the commands return. `--json` prints these objects, so their fields are a public format."""
 
 from typing import Any, Literal
 
 from promptvet.notices import Text
 from promptvet.records import Attempt, Record
 
-ClaimName = Literal["better", "no_worse", "cheaper"]
-
-
-class Saving(Record, frozen=True):
-    """How much less the winner cost on the held-out cases. In USD if every reply has a price, and else in tokens."""
-
-    percent: float
-    usd_per_1000: float | None = None
-    tokens_per_1000: float | None = None
-
-
-class SavedScores(Record, frozen=True):
-    """The `--baseline` file that stood in for the baseline. `model` is None if the file does not name it."""
-
-    file: str
-    model: str | None
-    saved_on: str
-    days_old: int
-
-
-class Lesson(Record, frozen=True):
-    """One change on the way to the winner, with the ids of the train cases that it `fixed` and `broke`.
-
-    `findings` are the proposer model's own words, and are empty for a change that no model wrote.
-    """
-
-    trial: int
-    proposer: str
-    change: Text
-    findings: str
-    fixed: list[str]
-    broke: list[str]
-
-
-class Suspect(Record, frozen=True):
-    """A train case whose expected answer contradicts the policy that the proposer found."""
-
-    id: str
-    input: str | list[dict[str, Any]]
-    expected: Any
-    why: Text
-
-
 Verdict = Literal["vetoed", "unchanged", "regressed", "confirmed", "overfit", "inconclusive"]
+"""How a run that tests a change can end."""
+ClaimName = Literal["better", "no_worse", "cheaper"]
+"""What a run sets out to show of its winner."""
 Where = Literal["prompt", "knowledge", "rule_or_tool", "case"]
+"""Where the fix for a failure probably belongs."""
+PriceSource = Literal["experiment", "table"]
+"""Whether a price is the model's own `price`, or the provider's list price from the built-in table."""
 Prompts = dict[str, str | list[dict[str, Any]]]
+"""Each part of a prompt by its name: a text, or a list of chat messages."""
+
+
+# Scores and costs, which every run has
 
 
 class SliceSummary(Record, frozen=True):
+    """The scores of the cases that have one value of a slice field."""
+
     cases: int
     score: float | None
     pass_rate: float | None
 
 
 class Summary(Record, frozen=True):
-    """Means leave out the cases with errors, and are None when no case is left.
+    """One version's scores on a set of cases. Means leave out the cases with errors, and are None if none is left.
 
-    `confusion` counts attempts by expected label, then by given label. Only label objectives have it.
-    `disagreements` counts, for each judged metric, the cases that its panel's judges scored differently.
-    `flaky` lists the cases that passed in some attempts and failed in others.
+    Attributes:
+        metrics: Each metric's mean score.
+        vetoes: How many cases break each veto.
+        slices: The scores by slice field, and then by its value.
+        pass_at_k: The chance that at least one of k attempts passes, by k.
+        pass_hat_k: The chance that all of k attempts pass, by k.
+        confusion: The attempts by expected label, and then by given label. Only a label objective has it.
+        disagreements: For each judged metric, how many cases the judges of its panel scored differently.
+        flaky: The ids of the cases that passed in some attempts and failed in others.
     """
 
     cases: int
@@ -82,12 +57,23 @@ class Summary(Record, frozen=True):
     flaky: list[str]
 
 
-PriceSource = Literal["experiment", "table"]
-"""Whether a price is the model's own `price`, or the provider's list price from the built-in table."""
+class Gain(Record, frozen=True):
+    """A paired gain, such as the winner's objective less the baseline's on the held-out cases.
+
+    `low` and `high` are one-sided confidence bounds, each at `alpha`. `better` and `worse` count the independent cases
+    that moved.
+    """
+
+    mean: float
+    low: float
+    high: float
+    better: int
+    worse: int
+    alpha: float
 
 
 class Share(Record, frozen=True):
-    """What one model cost as the "agent", the "proposer" or a "judge". An agent of the user's may have no model."""
+    """What one model cost in one role, such as "agent", "proposer" or "judge". A user's agent may have no model."""
 
     role: str
     model: str | None
@@ -99,7 +85,7 @@ class Share(Record, frozen=True):
 
 
 class Spent(Record, frozen=True):
-    """`calls` leaves out the `cached` ones. `usd` is None where a price is unknown."""
+    """What a command has cost. `calls` leaves out the `cached` ones, and `usd` is None if any price is unknown."""
 
     calls: int
     cached: int
@@ -111,6 +97,8 @@ class Spent(Record, frozen=True):
 
 
 class Failure(Record, frozen=True):
+    """A failing case, as an example of its cause."""
+
     id: str
     input: str | list[dict[str, Any]]
     output: str | None
@@ -118,7 +106,7 @@ class Failure(Record, frozen=True):
 
 
 class Cause(Record, frozen=True):
-    """Train `cases` that fail the same `metrics`, and `where` their fix probably belongs."""
+    """A group of train `cases` that fail the same `metrics`, with `where` their fix probably belongs."""
 
     where: Where
     metrics: list[str]
@@ -127,15 +115,25 @@ class Cause(Record, frozen=True):
 
 
 class Tracking(Record, frozen=True):
-    """Where a run is in MLflow. The ids are None if MLflow could not be reached."""
+    """A run's place in MLflow. The ids are None if MLflow could not be reached."""
 
     uri: str
     experiment_id: str | None = None
     run_id: str | None = None
 
 
+# `eval`
+
+
 class EvalResult(Record, frozen=True):
-    """`fresh_replies` counts the agent's replies that were not cached. It is None for recorded ones."""
+    """The result of `eval`: one version's scores, and whether they pass the gate.
+
+    Attributes:
+        reasons: What fails the gate.
+        cases: Every attempt, in the order of the cases' ids.
+        newly_failing: The ids of the cases that passed in the baseline file, and fail now.
+        fresh_replies: How many of the agent's replies were not cached. It is None for recorded replies.
+    """
 
     format: Literal[1] = 1
     run: str
@@ -156,32 +154,23 @@ class EvalResult(Record, frozen=True):
 
     @property
     def outcome(self) -> str:
-        return "errors" if self.summary.errors else "passed" if self.passed else "failed"
+        """The result in one word: "errors" if any case has one, or else "passed" or "failed"."""
+        if self.summary.errors:
+            return "errors"
+        return "passed" if self.passed else "failed"
+
+
+# `optimize`, `vet` and `confirm`
 
 
 class Side(Record, frozen=True):
+    """The baseline or the winner, with its scores. `holdout` is None if the held-out cases were not used."""
+
     prompts: Prompts
     model: str | None
     params: dict[str, Any]
     train: Summary
     holdout: Summary | None
-
-
-def changed_settings(before: EvalResult | Side, after: EvalResult | Side) -> list[tuple[str, Any, Any]]:
-    """The model and each parameter that differs: its name, and both values."""
-    old, new = ({"model": each.model, **each.params} for each in (before, after))
-    return [(name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)]
-
-
-class Gain(Record, frozen=True):
-    """The winner's objective less the baseline's on the held-out cases. Each bound holds at `alpha`."""
-
-    mean: float
-    low: float
-    high: float
-    better: int
-    worse: int
-    alpha: float
 
 
 class Breach(Record, frozen=True):
@@ -212,64 +201,33 @@ class Decision(Record, frozen=True):
         return self.model_copy(update={"reasons": [*self.reasons, *reasons]})
 
 
-class Worth(Record, frozen=True):
-    """A rule or an example that the search added. An example's `text` is its input.
+class Saving(Record, frozen=True):
+    """How much less the winner cost on the held-out cases: in USD if every reply has a price, or else in tokens."""
 
-    Without it, the objective on so many train `cases` falls by `gain`, and vetoes have so many more `violations`.
-    `gain` is None if the budget left no calls to weigh it.
-    """
-
-    part: str
-    kind: Literal["rule", "example"]
-    text: str
-    gain: float | None
-    violations: int
-    cases: int
+    percent: float
+    usd_per_1000: float | None = None
+    tokens_per_1000: float | None = None
 
 
-class FrontPoint(Record, frozen=True):
-    """A trial on the train `cases` that it saw: its mean tokens and USD, and its median latency, for one reply."""
+class SavedScores(Record, frozen=True):
+    """The `--baseline` file that stood in for the baseline. `model` is None if the file does not name it."""
 
-    trial: int
+    file: str
     model: str | None
-    objective: float
-    cases: int
-    tokens: float
-    usd: float | None
-    latency_ms: float | None
-
-
-class OptimizeResult(Record, frozen=True):
-    """`claim` is what `confirmed` means in this run. `winner_trial` is the winner's number among the trials."""
-
-    format: Literal[1] = 1
-    run: str
-    verdict: Verdict
-    reasons: list[Text]
-    baseline: Side
-    winner: Side | None
-    gain: Gain | None
-    trials: int
-    spent: Spent
-    mlflow: Tracking
-    pieces: list[Worth] = []
-    front: list[FrontPoint] = []
-    diagnosis: list[Cause] = []
-    learned: list[Lesson] = []
-    suspects: list[Suspect] = []
-    claim: ClaimName = "better"
-    saving: Saving | None = None
-    saved_scores: SavedScores | None = None
-    # Of the held-out cases that the verdict rests on, how many a model wrote.
-    generated_cases: int = 0
-    winner_trial: int | None = None
-    warnings: list[Text] = []
+    saved_on: str
+    days_old: int
 
 
 class TrialResult(Record, frozen=True):
     """A candidate with its results on the train cases that it saw. The baseline is number 0.
 
-    `calls` are the run's so far, cached ones included.
+    Attributes:
+        candidate: A hash of its prompts, model and parameters.
+        parent: The number of the trial that it was made from.
+        change: What it changed in its parent.
+        calls: The run's calls so far, cached ones included.
+        why: Why it was `kept` or dropped.
+        tokens: What all its replies took, as `usd` is what they cost.
     """
 
     number: int
@@ -289,8 +247,125 @@ class TrialResult(Record, frozen=True):
     cases: list[Attempt]
 
 
+class Lesson(Record, frozen=True):
+    """One change on the way to the winner, with the ids of the train cases that it `fixed` and `broke`.
+
+    `findings` are the proposer model's own words, and are empty for a change that no model wrote.
+    """
+
+    trial: int
+    proposer: str
+    change: Text
+    findings: str
+    fixed: list[str]
+    broke: list[str]
+
+
+class Worth(Record, frozen=True):
+    """What one rule or example that the search added is worth. An example's `text` is its input.
+
+    Without it, the objective falls by `gain` and vetoes have this many more `violations`, on this many train `cases`.
+    `gain` is None if the budget left no calls to weigh it.
+    """
+
+    part: str
+    kind: Literal["rule", "example"]
+    text: str
+    gain: float | None
+    violations: int
+    cases: int
+
+
+class FrontPoint(Record, frozen=True):
+    """A trial on the Pareto front of quality, cost and latency, measured on the train `cases` that it saw.
+
+    `tokens` and `usd` are the mean for one reply, and `latency_ms` is the median.
+    """
+
+    trial: int
+    model: str | None
+    objective: float
+    cases: int
+    tokens: float
+    usd: float | None
+    latency_ms: float | None
+
+
+class Suspect(Record, frozen=True):
+    """A train case whose expected answer contradicts the policy that the proposer found."""
+
+    id: str
+    input: str | list[dict[str, Any]]
+    expected: Any
+    why: Text
+
+
+class OptimizeResult(Record, frozen=True):
+    """The result of `optimize` or `confirm`: a verdict, with the evidence for it.
+
+    Attributes:
+        reasons: Why the verdict is what it is. The main reason is first.
+        winner: The candidate that was tested on the held-out cases, if any was.
+        trials: How many candidates were tried.
+        front: The Pareto front of the trials.
+        diagnosis: Why train cases still fail.
+        claim: What `confirmed` means in this run.
+        generated_cases: Of the held-out cases that the verdict rests on, how many a model wrote.
+        winner_trial: The winner's number among the trials.
+    """
+
+    format: Literal[1] = 1
+    run: str
+    verdict: Verdict
+    reasons: list[Text]
+    baseline: Side
+    winner: Side | None
+    gain: Gain | None
+    trials: int
+    spent: Spent
+    mlflow: Tracking
+    pieces: list[Worth] = []
+    front: list[FrontPoint] = []
+    diagnosis: list[Cause] = []
+    learned: list[Lesson] = []
+    suspects: list[Suspect] = []
+    claim: ClaimName = "better"
+    saving: Saving | None = None
+    saved_scores: SavedScores | None = None
+    generated_cases: int = 0
+    winner_trial: int | None = None
+    warnings: list[Text] = []
+
+
+class Challenger(Record, frozen=True):
+    """One prompt on one model that `vet` tried on train. `gain`, `fixed` and `broke` are against the baseline.
+
+    Only the `chosen` one goes on to the held-out cases. `latency_ms` is the median for one reply.
+    """
+
+    name: Text
+    model: str | None
+    train: Summary
+    gain: Gain | None
+    usd_per_1000: float | None
+    tokens_per_1000: float
+    latency_ms: float | None
+    fixed: list[str]
+    broke: list[str]
+    chosen: bool
+
+
+class VetResult(OptimizeResult, frozen=True):
+    """The result of `vet`: a verdict on the best of its `challengers`."""
+
+    challengers: list[Challenger]
+
+
+# `validate` and `export`
+
+
 class ModelPrice(Record, frozen=True):
-    """USD per million tokens, for a short request. All are None if the model has no price."""
+    """A model's price in USD per million tokens, for a short request. All else is None if it has no price."""
 
     model: str
     source: PriceSource | None = None
@@ -299,7 +374,7 @@ class ModelPrice(Record, frozen=True):
 
 
 class Ping(Record, frozen=True):
-    """One model that answered in one role. An agent of the user's may have no model."""
+    """A model's answer to `validate --ping`, in one role. A user's agent may have no model."""
 
     model: str | None
     role: str
@@ -309,10 +384,14 @@ class Ping(Record, frozen=True):
 
 
 class Validation(Record, frozen=True):
-    """`smallest_gain` is what the held-out cases could confirm with no noise; None if nothing.
+    """The result of `validate`: the split, what a search would cost, and what it could prove.
 
-    `ready_for` is "eval" for an experiment with nothing to search, and None if its search cannot run.
-    `expected_from` says where the lengths of replies behind `expected_usd` came from.
+    Attributes:
+        lock: The lock file, which keeps the split.
+        expected_from: Where the lengths of the replies behind `expected_usd` came from.
+        smallest_gain: The least that the held-out cases could confirm with no noise, or None if they can confirm none.
+        veto_rate_bound: The upper bound on the true rate of a veto that holds on every held-out case.
+        ready_for: It is "eval" for an experiment with nothing to search, and None if its search cannot run.
     """
 
     format: Literal[1] = 1
@@ -338,32 +417,15 @@ class Validation(Record, frozen=True):
     warnings: list[Text]
 
 
-class Challenger(Record, frozen=True):
-    """One prompt on one model, on the train cases. `gain`, `fixed` and `broke` are against the baseline.
-
-    Only the `chosen` one goes on to the held-out cases. `latency_ms` is the median for one reply.
-    """
-
-    name: Text
-    model: str | None
-    train: Summary
-    gain: Gain | None
-    usd_per_1000: float | None
-    tokens_per_1000: float
-    latency_ms: float | None
-    fixed: list[str]
-    broke: list[str]
-    chosen: bool
-
-
-class VetResult(OptimizeResult, frozen=True):
-    challengers: list[Challenger]
-
-
 class ExportResult(Record, frozen=True):
-    """`files` maps each prompt file's name to its SHA-256. `changed` names those that no longer match.
+    """The result of `export`: what was written, or with `--check`, what has changed since.
 
-    `experiment_keys` are those in which the `experiment` file differed from the winner.
+    Attributes:
+        to: The folder.
+        files: Each prompt file's SHA-256, by its name.
+        changed: The names of the files that no longer match.
+        experiment_keys: The keys in which the `experiment` file differed from the winner.
+        experiment_updated: Whether those keys were written into it.
     """
 
     format: Literal[1] = 1
@@ -377,3 +439,10 @@ class ExportResult(Record, frozen=True):
     experiment: str | None = None
     experiment_keys: list[str] = []
     experiment_updated: bool = False
+
+
+def changed_settings(before: EvalResult | Side, after: EvalResult | Side) -> list[tuple[str, Any, Any]]:
+    """Returns the model and each parameter that differs between two versions, as its name and both values."""
+    old = {"model": before.model, **before.params}
+    new = {"model": after.model, **after.params}
+    return [(name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)]

@@ -3,8 +3,8 @@ from unittest.mock import Mock
 import pytest
 import typer
 
-from promptvet.cli import language
 from promptvet.cli.app import app
+from promptvet.notices import Notice
 from promptvet.outputs.wording import choose_language
 
 
@@ -47,8 +47,8 @@ def test_an_interruption_is_said_in_chinese_but_not_in_json(project, monkeypatch
 def test_every_command_with_a_result_takes_the_flag():
     def without_it(command):
         if hasattr(command, "commands"):
-            return [name for each in command.commands.values() for name in without_it(each)]
-        return [] if any("--lang" in each.opts for each in command.params) else [command.name]
+            return [name for child in command.commands.values() for name in without_it(child)]
+        return [] if any("--lang" in option.opts for option in command.params) else [command.name]
 
     assert without_it(typer.main.get_command(app)) == ["schema"]
 
@@ -68,9 +68,32 @@ def test_the_key_changes_no_cache_key_lock_or_baseline_file(project, server):
 def test_a_stored_run_follows_its_experiments_key_as_it_is_now(project):
     project.eval()
     project.configure(lang="zh")
-    project.run("report", "--out", "report.html")
-    assert language.chosen() == "zh"
+    wrote = Notice("terminal.wrote", path="report.html")
+    assert project.run("report", "--out", "report.html").out.strip() == wrote.say("zh")
     assert 'lang="zh' in (project.folder / "report.html").read_text("utf-8")
     (project.folder / "experiment.yaml").unlink()
-    assert project.run("show").code == 0
-    assert language.chosen() == "en"
+    shown = project.run("show")
+    assert (shown.code, shown.out) == (0, project.run("show", "--lang", "en").out)
+
+
+def test_one_commands_language_does_not_reach_the_next(project, monkeypatch):
+    monkeypatch.setattr("promptvet.api.optimize", Mock(side_effect=KeyboardInterrupt))
+    project.optimize("--lang", "zh")
+    # This one is interrupted before it has chosen a language of its own.
+    monkeypatch.setattr("promptvet.outputs.wording.choose_language", Mock(side_effect=KeyboardInterrupt))
+    assert project.run("show").err.strip() == Notice("warning.interrupted")
+
+
+@pytest.mark.slow
+def test_a_warning_that_comes_after_the_result_is_in_the_commands_language(project):
+    warn_late = """
+from unittest.mock import Mock
+from promptvet.notices import Notice, log_warning
+from promptvet.runs import session
+from promptvet.runs.tracking.waiting import AFTERWARDS
+late = lambda: log_warning(Notice("warning.other_metrics"))
+session.Mirror = Mock()
+session.Mirror.return_value.finish.side_effect = lambda wait: AFTERWARDS.get().waits.append(late)
+"""
+    _, errors = project.start("eval", "experiment.yaml", "--lang", "zh", first=warn_late).communicate()
+    assert Notice("warning.other_metrics").say("zh") in errors

@@ -7,6 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import promptvet
+from promptvet.notices import kind_of
 from promptvet.results import Lesson, Suspect, Worth
 from promptvet.runs.journal.store import open_journal
 from reports import ALWAYS, HOSTILE, RARELY, STORIES, Story, hostile_run, play, right_if, rows_in, text_of, written
@@ -73,12 +74,12 @@ def test_a_vet_of_an_agent_that_ignores_the_prompt_is_in_doubt(project, server):
     project.configure(agent={"url": server.url}, confirm={"margin": 0.2})
     project.variants("Another.")
     result = promptvet.vet("experiment.yaml", prompts="variant0.md", no_worse=True)
-    assert (result.verdict, "may be ignoring" in str(result.warnings)) == ("confirmed", True)
+    assert (result.verdict, "verdict.prompt_ignored" in map(kind_of, result.warnings)) == ("confirmed", True)
     assert "Confirmed, but in doubt" in written("r.md")
 
 
 @pytest.mark.parametrize(("input_tokens", "is_said"), [(11, False), (100, True)])
-def test_a_much_dearer_winner_is_called_so_beside_the_verdict(project, input_tokens, is_said):
+def test_a_much_more_expensive_winner_is_called_so_beside_the_verdict(project, input_tokens, is_said):
     play(project, "vet", Story("", RARELY, lambda request: completion(ALWAYS(request), input_tokens=input_tokens)))
     assert ("On train, 1,000 cases cost" in written("r.md").split("**Next:**")[0]) == is_said
 
@@ -123,7 +124,7 @@ def test_what_the_search_learned_is_shown_and_stays_text(project):
     with open_journal() as journal:
         run = journal.run(journal.run_ids()[0])
         run.result = run.result.model_copy(update={"learned": [lesson], "pieces": pieces, "suspects": [suspect]})
-        journal.save_run(run)
+        journal.save_finished(run)
     page, short = (text_of(each) for each in (written(), MarkdownIt().render(written("r.md"))))
     assert all(each in text for each in (lesson.findings, suspect.why, "Fixed 1: t003") for text in (page, short))
     assert ("+0.250" in page, "no calls to weigh 1 of" in page) == (True, True)
@@ -176,6 +177,27 @@ def test_the_short_version_has_the_figures_and_no_live_markup(project):
     assert f"{result.gain.low:+.3f} to {result.gain.high:+.3f}" in page and "Held out · Worse: 2 (t100, t101)" in page
     assert (re.findall("<script|<img|<a |@@", page), page.count("<pre"), page.count("<table")) == ([], 1, 1)
     assert HOSTILE in html.unescape(re.search("<ins>(.*)</ins>", page, re.DOTALL)[1])
+
+
+def test_an_error_and_a_metrics_reason_are_worded_in_the_reports_language(project, server):
+    server.script = lambda request: Raw(400) if request.number == 0 else "unsure"
+    rejected, wrong, *_ = promptvet.evaluate("experiment.yaml").cases
+    page = text_of(written(lang="zh"))
+    for notice in (rejected.error, wrong.metrics["correct"].reason):
+        assert notice.say("zh") in page
+        assert notice not in page
+
+
+def test_a_case_where_the_old_version_had_an_error_is_a_tie_that_still_shows_its_metrics(project):
+    asked = []
+
+    def old(request):
+        if request.number == 110:
+            asked.append(request)
+        return Raw(400) if request.number == 110 and len(asked) == 1 else RARELY(request)
+
+    play(project, "vet", Story("", old, ALWAYS, {"run": {"repeat": 2, "concurrency": 1}}))
+    assert {"direction=moved", "moved=correct"} <= rows_in(written())["t110"]
 
 
 def test_a_report_is_a_page_or_markdown(project):

@@ -1,16 +1,22 @@
 import logging
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from promptvet.runs.warning_log import keeping_warnings, warnings_so_far
 
 import promptvet
+from promptvet.notices import Notice, kind_of
 from promptvet.runs import session
-from support import Raw, form, right_when, tickets
+from promptvet.runs.journal.store import open_journal
+from reports import text_of, written
+from support import PATIENCE_SECONDS, Raw, completion, form, right_when, tickets
 
-log = logging.getLogger("promptvet.anywhere")
 REFUSAL = "Sorry, I can't help with that."
+
+
+def kinds(warnings):
+    return [kind_of(warning) for warning in warnings]
 
 
 def printed(ran):
@@ -40,7 +46,7 @@ def test_the_result_and_show_have_every_warning_that_was_printed(refuser, comman
     assert ran.json["warnings"] == printed(ran)
     assert ("one and the same answer" in ran.err) == (command[0] != "eval")
     shown = refuser.run("show").out
-    assert [each for each in printed(ran) if each not in shown] == []
+    assert [warning for warning in printed(ran) if warning not in shown] == []
 
 
 @pytest.mark.slow
@@ -48,9 +54,9 @@ def test_the_result_and_show_have_every_warning_that_was_printed(refuser, comman
 def test_vet_warns_that_refusing_pays_and_that_the_judge_is_uncalibrated(refuser, options):
     if "baseline" in options:
         refuser.eval("--split", "all", "--save-baseline", "old.json")
-    warnings = str(promptvet.vet("experiment.yaml", prompts="variant0.md", **options).warnings)
-    assert "A fixed refusal" in warnings
-    assert "is uncalibrated" in warnings
+    warnings = kinds(promptvet.vet("experiment.yaml", prompts="variant0.md", **options).warnings)
+    assert "warning.refusing_pays" in warnings
+    assert "warning.judge_of_weight" in warnings
 
 
 @pytest.mark.slow
@@ -65,14 +71,14 @@ def test_the_least_budget_that_vet_accepts_covers_the_refusal_and_the_verdict(re
     refuser.configure(budget={"calls": least})
     result = promptvet.vet("experiment.yaml", prompts="variant0.md")
     assert (result.verdict, result.spent.calls) == ("confirmed", least)
-    assert "A fixed refusal" in str(result.warnings)
+    assert "warning.refusing_pays" in kinds(result.warnings)
 
 
 @pytest.mark.slow
 def test_a_confirm_keeps_the_doubts_of_its_search(refuser):
     refuser.optimize()
     refuser.write("fresh.jsonl", tickets(range(200, 210)))
-    assert "is the model under test" in str(promptvet.confirm(cases="fresh.jsonl").warnings)
+    assert "warning.self_judging" in kinds(promptvet.confirm(cases="fresh.jsonl").warnings)
 
 
 @pytest.mark.slow
@@ -88,30 +94,77 @@ def test_a_resume_keeps_a_warning_that_only_the_first_start_gave(project, server
 
 
 def test_a_warning_that_comes_after_the_result_is_stored(project):
-    session.Mirror.return_value.finish.side_effect = lambda wait: log.warning("Too late.")
+    def warn_late(wait):
+        warn = session.Mirror.call_args.args[-1]
+        warn("Too late.")
+
+    session.Mirror.return_value.finish.side_effect = warn_late
     assert promptvet.evaluate("experiment.yaml").warnings == promptvet.show().warnings == ["Too late."]
 
 
-def test_a_program_that_turns_the_log_down_gets_warnings_only_in_the_result(caplog):
+def test_a_warning_reaches_both_the_logger_and_the_result(project, caplog):
+    caplog.set_level(logging.WARNING, "promptvet")
+    result = promptvet.evaluate("experiment.yaml", split="all")
+    assert kinds(result.warnings) == ["warning.shows_held_out"]
+    assert caplog.record_tuples == [("promptvet", logging.WARNING, result.warnings[0])]
+
+
+def test_a_program_that_turns_the_log_down_gets_warnings_only_in_the_result(project, caplog):
     caplog.set_level(logging.ERROR, "promptvet")
     caplog.handler.setLevel(logging.NOTSET)
-    with keeping_warnings():
-        log.warning("%d cases", 3)
-        assert [each.say() for each in warnings_so_far()] == ["3 cases"]
+    assert kinds(promptvet.evaluate("experiment.yaml", split="all").warnings) == ["warning.shows_held_out"]
     assert (caplog.records, logging.getLogger("promptvet").level) == ([], logging.ERROR)
 
 
-def test_a_program_with_no_logging_still_sees_warnings(monkeypatch, capsys):
+def test_a_program_with_no_logging_still_sees_warnings(project, monkeypatch, capfd):
     monkeypatch.setattr(logging.getLogger("promptvet"), "propagate", False)
     monkeypatch.setattr(logging.getLogger("promptvet"), "handlers", [])
-    with keeping_warnings():
-        log.warning("Look out.")
-    assert capsys.readouterr().err == "Look out.\n"
+    (warning,) = promptvet.evaluate("experiment.yaml", split="all").warnings
+    assert capfd.readouterr().err == f"{warning}\n"
 
 
-def test_a_run_on_another_thread_keeps_its_warnings_to_itself():
-    with keeping_warnings():
-        other = threading.Thread(target=keeping_warnings()(lambda: log.warning("Not ours.")))
-        other.start()
-        other.join()
-        assert warnings_so_far() == []
+def test_two_runs_on_two_threads_keep_their_warnings_to_themselves(project, server):
+    project.write("other.yaml", project.settings | {"model": "other", "models": {"other": project.model("other")}})
+    project.eval()
+    both_going = threading.Barrier(2, timeout=PATIENCE_SECONDS)
+
+    class Rendezvous(promptvet.Watcher):
+        """Holds a run at its first progress until the other has got there too."""
+
+        has_met = False
+
+        def progress(self, phase, done, total, spent):
+            if not self.has_met:
+                self.has_met = True
+                both_going.wait()
+
+    server.script = lambda request: completion("unsure", "length" if request["model"] == "other" else "stop")
+    with ThreadPoolExecutor(2) as threads:
+        whole = threads.submit(promptvet.evaluate, "experiment.yaml", split="all", watcher=Rendezvous())
+        cut_short = threads.submit(promptvet.evaluate, "other.yaml", watcher=Rendezvous())
+    assert kinds(whole.result().warnings) == ["warning.shows_held_out"]
+    assert kinds(cut_short.result().warnings) == ["warning.truncated"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "english", "headline", "step"),
+    [
+        ("warning.self_judging", "All is well.", "headline.doubted", "next.doubted"),
+        ("warning.truncated", Notice("verdict.prompt_ignored").english, "headline.better", "next.confirmed"),
+        ("warning.shows_held_out", Notice("verdict.prompt_ignored").english, "headline.better", "next.confirmed"),
+    ],
+)
+def test_rewording_a_warning_changes_no_headline_or_next_step(project, server, kind, english, headline, step):
+    server.script = right_when(lambda request: "MAGIC" in request.prompt)
+    project.variants("MAGIC")
+    run_id = promptvet.vet("experiment.yaml", prompts="variant0.md").run
+    with open_journal() as journal:
+        header = journal.header(run_id)
+        header.warnings = [Notice.restore(kind, {}, english)]
+        journal.save_header(header)
+
+    advice = Notice(step, run=run_id)
+    page, shown = text_of(written()), project.run("show").out
+    assert english.replace("`", "") in page and english in shown
+    assert Notice(headline) in page
+    assert advice.replace("`", "") in page and advice in shown

@@ -1,5 +1,9 @@
-"""The command line. It parses arguments and prints; `commands/` does the rest."""
+"""The command line. It parses arguments and prints, and leaves the work to the public API.
 
+`app.py` and `commands.py` declare the commands. They import everything else late, so that `--help` starts quickly.
+"""
+
+from promptvet.cli import commands  # noqa: F401 (importing it adds its commands to the program)
 from promptvet.cli.app import main
 
 __all__ = ["main"]

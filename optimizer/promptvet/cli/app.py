@@ -1,4 +1,8 @@
-"""The program's entry, and each command with its exit code."""
+"""The `promptvet` program: its entry point, and the commands that set up and run an experiment.
+
+Every command opens a `Terminal` in the user's language, calls the public API, and prints the result with an exit code.
+A command's docstring is its `--help` text.
+"""
 
 import gc
 import json
@@ -8,24 +12,57 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
 import promptvet
-from promptvet.cli import commands
-from promptvet.cli.language import retold, tell
-from promptvet.cli.shared import File, Json, Lang, Run, finish, say, speak, speak_of_run, watching
-from promptvet.errors import InputError, PromptvetError
+from promptvet.errors import EvaluationError, InputError, PromptvetError
 from promptvet.runs.tracking.waiting import putting_off_waits
 
+if TYPE_CHECKING:
+    from promptvet.cli.terminal import Terminal
+    from promptvet.notices import Language
+    from promptvet.records import Record
+
+# The exit codes, beside those of the errors in `errors.py`.
+SUCCESS = 0
+FAILURE = 1
+INTERRUPTED = 130
+
+# A run keeps every result in memory, and each garbage collection stops all threads to walk them. By default, Python
+# collects after a few hundred allocations.
+ALLOCATIONS_PER_COLLECTION = 50_000
+
+
+class LanguageOption(StrEnum):
+    """The values of `--lang`."""
+
+    en = "en"
+    zh = "zh"
+
+
+class SplitOption(StrEnum):
+    """The values of `eval --split`."""
+
+    train = "train"
+    holdout = "holdout"
+    all = "all"
+
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="The experiment's YAML file.")]
+RunId = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id. Default: the latest.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+Lang = Annotated[
+    LanguageOption | None,
+    typer.Option(help="The result's language. Default: PROMPTVET_LANG, or the experiment's `lang`, or en."),
+]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with this experiment's latest run.")]
 NoWorse = Annotated[bool, typer.Option("--no-worse", help="Confirm a winner that loses less than confirm.margin.")]
 Saved = Annotated[Path | None, typer.Option(metavar="F", help="Take the baseline's scores from this saved file.")]
-
-INTERRUPTED = 130
 
 app = typer.Typer(
     help="Optimise an agent's prompt and model against your own metrics, and find out whether the gain is real.",
@@ -35,19 +72,55 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-app.add_typer(commands.app)
-app.add_typer(commands.review_app)
-app.add_typer(commands.cases_app, name="cases")
+
+@dataclass
+class CommandState:
+    """What a command hands back to the entry point: the language for its error, or for a warning after its result."""
+
+    language: "Language" = "en"
 
 
-class SplitOption(StrEnum):
-    train = "train"
-    holdout = "holdout"
-    all = "all"
+def main() -> NoReturn:
+    """Runs the command in `sys.argv`, waits for MLflow once the result is printed, and exits."""
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+
+    state = CommandState()
+    with putting_off_waits(for_a_script="--json" in sys.argv) as waits:
+        exit_code = run_command(sys.argv[1:], state)
+        if exit_code == INTERRUPTED:
+            # A normal exit would abort inside a local model's thread, which cannot be stopped.
+            sys.stdout.flush()
+            os._exit(exit_code)
+        if waits:
+            _wait_for_mlflow(waits, state.language)
+    sys.exit(exit_code)
+
+
+def run_command(arguments: list[str], state: CommandState | None = None) -> int:
+    """Runs one command and returns its exit code. An expected error is printed, and a bug keeps its traceback."""
+    state = state or CommandState()
+    try:
+        exit_code = int(app(arguments, prog_name="promptvet", standalone_mode=False, obj=state) or SUCCESS)
+    except PromptvetError as error:
+        message = str(error)
+        exit_code = error.exit_code
+    except typer.TyperException as error:
+        message = f"{error.format_message()}\nSee `promptvet --help`." if arguments else str(error)
+        exit_code = InputError.exit_code
+    else:
+        if exit_code != INTERRUPTED:
+            return exit_code
+        message = _interruption(can_resume="optimize" in arguments or "vet" in arguments)
+    _print_error(message, exit_code, state.language, as_json="--json" in arguments)
+    return exit_code
 
 
 @app.command()
 def init(
+    context: typer.Context,
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
     example: Annotated[str | None, typer.Option(metavar="NAME", help="Default: support-router.")] = None,
     prompt: Annotated[Path | None, typer.Option(metavar="P", help="Draft it from your prompt file.")] = None,
@@ -59,37 +132,35 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Write a working experiment: an example, or a draft from your own files."""
-    speak(lang)
+    from promptvet.cli.views import initialised
+
+    terminal = open_terminal(context, lang)
     path = promptvet.init(
         folder, example=example, prompt=prompt, cases=cases, model=model, base_url=base_url, encoding=encoding
     )
-    file = shlex.quote(str(path))
-    step = tell("terminal.next", command=f"promptvet optimize {file}")
-    if prompt and cases:
-        step = tell("terminal.next_after_draft", file=file)
-    elif prompt:
-        from promptvet.commands.init import DRAFTS_FILE
-
-        step = tell("generate.next_after_init", file=file, out=shlex.quote(str(path.with_name(DRAFTS_FILE))))
-    say({"experiment": str(path)}, f"{tell('terminal.wrote', path=str(path))}\n{step}", as_json)
+    text = initialised(path, terminal, from_prompt=bool(prompt), from_cases=bool(cases))
+    print_text(text, {"experiment": str(path)}, as_json)
 
 
 @app.command()
 def validate(
+    context: typer.Context,
     file: File,
     ping: Annotated[bool, typer.Option("--ping", help="Make one small real call to each model in each role.")] = False,
     lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Check everything before a run. Show the split, what it may cost and the least it can confirm."""
-    speak(lang, file)
-    with watching():
+    terminal = open_terminal(context, lang, file)
+    with terminal.watching():
         result = promptvet.validate(file, ping=ping)
-    finish(result, as_json, int(not result.ready_for), file)
+    print_result(result, terminal, as_json)
+    raise typer.Exit(SUCCESS if result.ready_for else FAILURE)
 
 
 @app.command("eval")
 def evaluate(
+    context: typer.Context,
     file: File,
     split: Annotated[SplitOption, typer.Option(help="Which cases to score.")] = SplitOption.train,
     repeat: Annotated[int | None, typer.Option(min=1, metavar="N", help="Attempts at each case.")] = None,
@@ -103,8 +174,8 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score the prompt as it is."""
-    speak(lang, file)
-    with watching() as watcher:
+    terminal = open_terminal(context, lang, file)
+    with terminal.watching() as watcher:
         result = promptvet.evaluate(
             file,
             split=split.value,
@@ -117,13 +188,17 @@ def evaluate(
             junit_xml=junit_xml,
             watcher=watcher,
         )
-    if baseline and result.passed and not result.summary.errors:
-        print(tell("terminal.no_drop", file=str(baseline)), file=sys.stderr)
-    finish(result, as_json, 3 if result.summary.errors else int(not result.passed), file)
+    if baseline and result.outcome == "passed":
+        print(terminal.message("terminal.no_drop", file=str(baseline)), file=sys.stderr)
+    print_result(result, terminal, as_json)
+    if result.summary.errors:
+        raise typer.Exit(EvaluationError.exit_code)
+    raise typer.Exit(SUCCESS if result.passed else FAILURE)
 
 
 @app.command()
 def optimize(
+    context: typer.Context,
     file: File,
     resume: Resume = False,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Use this in place of search.seed.")] = None,
@@ -133,16 +208,18 @@ def optimize(
     as_json: Json = False,
 ) -> None:
     """Search on the train cases, then confirm the best candidate on the held-out ones."""
-    speak(lang, file)
-    with watching() as watcher:
+    terminal = open_terminal(context, lang, file)
+    with terminal.watching() as watcher:
         result = promptvet.optimize(
             file, resume=resume, seed=seed, no_worse=no_worse, baseline=baseline, watcher=watcher
         )
-    finish(result, as_json, int(result.verdict != "confirmed"))
+    print_result(result, terminal, as_json)
+    raise typer.Exit(SUCCESS if result.verdict == "confirmed" else FAILURE)
 
 
 @app.command()
 def vet(
+    context: typer.Context,
     file: File,
     prompt: Annotated[list[str] | None, typer.Option(metavar="[PART=]P", help="A prompt file to try.")] = None,
     model: Annotated[list[str] | None, typer.Option(metavar="M", help="A model to try.")] = None,
@@ -155,8 +232,8 @@ def vet(
     as_json: Json = False,
 ) -> None:
     """Give a verdict on your own edit or choice of model, with no search."""
-    speak(lang, file)
-    with watching() as watcher:
+    terminal = open_terminal(context, lang, file)
+    with terminal.watching() as watcher:
         result = promptvet.vet(
             file,
             prompts=prompt or (),
@@ -168,25 +245,29 @@ def vet(
             resume=resume,
             watcher=watcher,
         )
-    finish(result, as_json, int(result.verdict != "confirmed"))
+    print_result(result, terminal, as_json)
+    raise typer.Exit(SUCCESS if result.verdict == "confirmed" else FAILURE)
 
 
 @app.command()
 def confirm(
+    context: typer.Context,
     cases: Annotated[Path, typer.Option(metavar="F", help="Cases that the search never saw.")],
-    run: Run = None,
+    run: RunId = None,
     lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Test a run's winner on fresh cases, with no search."""
-    speak_of_run(lang, run)
-    with watching() as watcher:
+    terminal = open_terminal_for_run(context, lang, run)
+    with terminal.watching() as watcher:
         result = promptvet.confirm(run, cases=cases, watcher=watcher)
-    finish(result, as_json, int(result.verdict != "confirmed"))
+    print_result(result, terminal, as_json)
+    raise typer.Exit(SUCCESS if result.verdict == "confirmed" else FAILURE)
 
 
 @app.command()
 def calibrate(
+    context: typer.Context,
     file: File,
     labels: Annotated[Path | None, typer.Option(metavar="F", help="Rows with a person's label.")] = None,
     probe: Annotated[int, typer.Option(min=0, metavar="N", help="Rows to judge again for each bias.")] = 50,
@@ -197,16 +278,20 @@ def calibrate(
     as_json: Json = False,
 ) -> None:
     """Measure the judges against people's labels, or write a sheet for them to label."""
-    speak(lang, file)
+    terminal = open_terminal(context, lang, file)
     if sample and out and not labels:
-        with watching() as watcher:
+        with terminal.watching() as watcher:
             sheet = promptvet.sample_for_labels(file, size=sample, out=out, watcher=watcher)
-        finish(sheet, as_json, 0, file)
+        print_result(sheet, terminal, as_json)
+        return
     if not labels or sample or out:
         raise InputError("calibrate: give either `--labels F`, or `--sample N` with `--out F`.")
-    with watching() as watcher:
+    with terminal.watching() as watcher:
         result = promptvet.calibrate(file, labels=labels, probe=probe, encoding=encoding, watcher=watcher)
-    finish(result, as_json, 3 if any(each.errors for each in result.metrics) else int(not result.passed))
+    print_result(result, terminal, as_json)
+    if any(metric.errors for metric in result.metrics):
+        raise typer.Exit(EvaluationError.exit_code)
+    raise typer.Exit(SUCCESS if result.passed else FAILURE)
 
 
 @app.command()
@@ -215,62 +300,71 @@ def schema(as_json: Json = False) -> None:
     print(json.dumps(promptvet.schema(), ensure_ascii=False, indent=2))
 
 
-def _fail(message: str, code: int, as_json: bool) -> int:
-    from promptvet.models.redaction import Secrets
+def open_terminal(context: typer.Context, lang: LanguageOption | None, file: Path | None = None) -> "Terminal":
+    """Returns the terminal for a command, in the language that it chooses. `file` is its experiment, if it has one."""
+    from promptvet.cli.terminal import Terminal
+    from promptvet.outputs.wording import choose_language
 
-    message = Secrets().hide_in_message(message)
-    print(retold(message), file=sys.stderr)
+    language = choose_language(lang, file)
+    context.ensure_object(CommandState).language = language
+    return Terminal(language, shlex.quote(str(file))) if file else Terminal(language)
+
+
+def open_terminal_for_run(context: typer.Context, lang: LanguageOption | None, run: str | None = None) -> "Terminal":
+    """Returns the terminal for a command on a stored run, by default the latest. Its experiment may set `lang`."""
+    from promptvet.cli.terminal import Terminal
+    from promptvet.outputs.wording import choose_language, experiment_of
+
+    language = choose_language(lang, None if lang else experiment_of(run))
+    context.ensure_object(CommandState).language = language
+    return Terminal(language)
+
+
+def print_result(result: "Record", terminal: "Terminal", as_json: bool) -> None:
+    """Prints a result on standard output: as JSON, or through the view for its type."""
     if as_json:
-        say({"error": message, "exit_code": code}, "", as_json)
-    return code
+        print(result.model_dump_json())
+        return
+    from promptvet.cli.views import VIEWS
+
+    view = VIEWS[type(result)]
+    terminal.print(view(result, terminal))
 
 
-def run_command(arguments: list[str]) -> int:
-    as_json = "--json" in arguments
-    try:
-        code = int(app(arguments, prog_name="promptvet", standalone_mode=False) or 0)
-    except PromptvetError as error:
-        return _fail(str(error), error.exit_code, as_json)
-    except typer.TyperException as error:
-        return _fail(f"{error.format_message()}\nSee `promptvet --help`." if arguments else str(error), 2, as_json)
-    if code == INTERRUPTED:
-        from promptvet.notices import Notice
-
-        resume = f" {Notice('warning.go_on')}" if {"optimize", "vet"} & set(arguments) else ""
-        return _fail(Notice("warning.interrupted") + resume, INTERRUPTED, as_json)
-    return code
+def print_text(text: str, fields: dict[str, Any], as_json: bool) -> None:
+    """Prints a short answer on standard output at once: its `text`, or its `fields` as JSON."""
+    print(_json_object(fields) if as_json else text, flush=True)
 
 
-def run_and_exit() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
-    code = run_command(sys.argv[1:])
-    if code == INTERRUPTED:
-        # A normal exit would abort inside a local model's thread, which cannot be stopped.
-        sys.stdout.flush()
-        os._exit(code)
-    sys.exit(code)
+def _json_object(fields: dict[str, Any]) -> str:
+    return json.dumps({"format": 1, **fields}, ensure_ascii=False)
 
 
-# A run keeps every outcome, and each collection stops all threads to walk them. Python's default is a few hundred.
-ALLOCATIONS_PER_COLLECTION = 50_000
+def _interruption(can_resume: bool) -> str:
+    from promptvet.notices import Notice
+
+    sentences = [Notice("warning.interrupted")]
+    if can_resume:
+        sentences.append(Notice("warning.go_on"))
+    return Notice("list.sentences", items=sentences)
 
 
-def main() -> NoReturn:
-    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
-    with putting_off_waits(for_a_script="--json" in sys.argv) as waits:
-        try:
-            run_and_exit()
-        except SystemExit:
-            if waits:
-                _wait(waits)
-            raise
+def _print_error(message: str, exit_code: int, language: "Language", as_json: bool) -> None:
+    """Prints an error with its secrets masked. The JSON is always in English."""
+    from promptvet.models.redaction import Secrets
+    from promptvet.notices import say
+
+    masked = Secrets().hide_in_message(message)
+    print(say(masked, language), file=sys.stderr)
+    if as_json:
+        print(_json_object({"error": masked, "exit_code": exit_code}), flush=True)
 
 
-def _wait(waits: Sequence[Callable[[], None]]) -> None:
-    """Ctrl-C ends the wait and keeps the exit code. MLflow's process goes on alone."""
+def _wait_for_mlflow(waits: Sequence[Callable[[], None]], language: "Language") -> None:
+    """Waits until MLflow has the run. Ctrl-C ends the wait and keeps the exit code, and MLflow's process goes on."""
+    from promptvet.cli.terminal import Terminal
+
     sys.stdout.flush()
-    with suppress(KeyboardInterrupt), watching():
+    with suppress(KeyboardInterrupt), Terminal(language).watching():
         for wait in waits:
             wait()

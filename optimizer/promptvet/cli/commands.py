@@ -1,4 +1,4 @@
-"""The commands that work on stored runs and on cases."""
+"""The commands that work on stored runs and on cases. As in `app.py`, a command's docstring is its `--help` text."""
 
 import sys
 import threading
@@ -9,72 +9,89 @@ from typing import Annotated
 import typer
 
 import promptvet
-from promptvet.cli.language import tell
-from promptvet.cli.shared import File, Json, Lang, Run, finish, say, speak, speak_of_run, watching
+from promptvet.cli.app import (
+    FAILURE,
+    SUCCESS,
+    File,
+    Json,
+    Lang,
+    RunId,
+    app,
+    open_terminal,
+    open_terminal_for_run,
+    print_result,
+    print_text,
+)
 
-app = typer.Typer()
+cases_app = typer.Typer(help="Grow the case set.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(cases_app, name="cases")
 
 
 @app.command()
 def runs(
+    context: typer.Context,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many of the latest.")] = 20,
     lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """List the versions by metric, with regressions marked."""
-    speak_of_run(lang, None)
-    finish(promptvet.list_runs(limit=limit), as_json, 0)
+    terminal = open_terminal_for_run(context, lang)
+    print_result(promptvet.list_runs(limit=limit), terminal, as_json)
 
 
 @app.command()
 def compare(
+    context: typer.Context,
     before: Annotated[str, typer.Argument(metavar="RUN", help="The earlier run.")],
     after: Annotated[str, typer.Argument(metavar="RUN", help="The later run.")],
     lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Show two runs side by side, with the cases that flipped."""
-    speak_of_run(lang, after)
-    finish(promptvet.compare(before, after), as_json, 0)
+    terminal = open_terminal_for_run(context, lang, after)
+    print_result(promptvet.compare(before, after), terminal, as_json)
 
 
 @app.command()
 def report(
+    context: typer.Context,
     out: Annotated[Path, typer.Option(metavar="F", help="A .html file; or .md, for a short version.")],
-    run: Run = None,
+    run: RunId = None,
     lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Write a run's report, as one file that works offline."""
-    speak_of_run(lang, run)
-    path = promptvet.report(run, out=out, lang=lang.value if lang else None)
-    say({"out": str(path)}, tell("terminal.wrote", path=str(path)), as_json)
+    terminal = open_terminal_for_run(context, lang, run)
+    path = promptvet.report(run, out=out, lang=terminal.language)
+    print_text(terminal.message("terminal.wrote", path=str(path)), {"out": str(path)}, as_json)
 
 
 @app.command()
-def show(run: Run = None, lang: Lang = None, as_json: Json = False) -> None:
+def show(context: typer.Context, run: RunId = None, lang: Lang = None, as_json: Json = False) -> None:
     """Print a run's result again."""
-    speak_of_run(lang, run)
-    finish(promptvet.show(run), as_json, 0)
+    terminal = open_terminal_for_run(context, lang, run)
+    print_result(promptvet.show(run), terminal, as_json)
 
 
 @app.command()
 def ui(
+    context: typer.Context,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 5000, or a free one.")] = None,
     lang: Lang = None,
     as_json: Json = False,
 ) -> None:
     """Start the MLflow UI on loopback, and print the link to the latest run."""
-    speak_of_run(lang, None)
-    with watching(), promptvet.ui(port=port) as link, redirect_stdout(sys.__stdout__):
-        say({"url": link}, f"MLflow: {link}\n{tell('terminal.press_to_stop')}", as_json)
+    terminal = open_terminal_for_run(context, lang)
+    with terminal.watching(), promptvet.ui(port=port) as link, redirect_stdout(sys.__stdout__):
+        print_text(f"MLflow: {link}\n{terminal.message('terminal.press_to_stop')}", {"url": link}, as_json)
         with suppress(KeyboardInterrupt):
             threading.Event().wait()
 
 
 @app.command()
 def export(
-    run: Run = None,
+    context: typer.Context,
+    run: RunId = None,
     to: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: the experiment's export.to.")] = None,
     unconfirmed: Annotated[bool, typer.Option("--unconfirmed", help="Allow inconclusive and overfit.")] = False,
     accept_veto: Annotated[
@@ -90,8 +107,8 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write the winner's prompt files and promptvet.json."""
-    speak_of_run(lang, run)
-    with watching():
+    terminal = open_terminal_for_run(context, lang, run)
+    with terminal.watching():
         result = promptvet.export(
             run,
             to=to,
@@ -102,11 +119,13 @@ def export(
             git_branch=git_branch,
             update_experiment=update_experiment,
         )
-    finish(result, as_json, int(bool(result.changed)))
+    print_result(result, terminal, as_json)
+    raise typer.Exit(FAILURE if result.changed else SUCCESS)
 
 
 @app.command()
 def clean(
+    context: typer.Context,
     older_than: Annotated[float, typer.Option(min=0, metavar="DAYS", help="Leave newer runs as they are.")] = 30,
     mlflow: Annotated[bool, typer.Option("--mlflow", help="Delete the local MLflow store too.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
@@ -116,16 +135,38 @@ def clean(
     """Shrink .promptvet/. Verdicts, the record of looks and unfinished runs stay."""
     from promptvet.cli.views import cleaned
 
-    speak_of_run(lang, None)
+    terminal = open_terminal_for_run(context, lang)
     result = promptvet.clean(older_than=older_than, mlflow=mlflow, dry_run=dry_run)
-    say(result.model_dump(), cleaned(result, older_than), as_json)
+    print_text(cleaned(result, terminal, days=older_than), result.model_dump(), as_json)
 
 
-cases_app = typer.Typer(help="Grow the case set.", no_args_is_help=True, rich_markup_mode=None)
+@app.command()
+def review(
+    context: typer.Context,
+    file: File,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, metavar="N", help="Default: a free one.")] = None,
+    labels: Annotated[
+        Path | None,
+        typer.Option(metavar="F", help="Answers to label. Default: the latest sample, or the latest run's."),
+    ] = None,
+    encoding: Annotated[str, typer.Option(metavar="NAME", help="The label file's encoding.")] = "utf-8",
+    lang: Lang = None,
+    as_json: Json = False,
+) -> None:
+    """Serve a local page on which to approve drafts, check suspect labels and label answers."""
+    terminal = open_terminal(context, lang, file)
+    with ExitStack() as serving:
+        with terminal.watching():
+            page = promptvet.review(file, port=port, labels=labels, encoding=encoding, lang=terminal.language)
+            link = serving.enter_context(page)
+        with suppress(KeyboardInterrupt):
+            print_text(terminal.message("review.serving", link=link), {"url": link}, as_json)
+            threading.Event().wait()
 
 
 @cases_app.command()
 def add(
+    context: typer.Context,
     file: File,
     text: Annotated[str | None, typer.Option("--input", metavar="TEXT", help="The new case's input.")] = None,
     expected: Annotated[str | None, typer.Option(metavar="TEXT", help="What is expected of it.")] = None,
@@ -142,9 +183,9 @@ def add(
     """Put a bad case in train, where it guards every later run. Or add a file of cases."""
     from promptvet.cases.fields import assignment
 
-    speak(lang, file)
-    fields = dict(assignment(each, "--field") for each in field or ())
-    with watching():
+    terminal = open_terminal(context, lang, file)
+    fields = dict(assignment(option, "--field") for option in field or ())
+    with terminal.watching():
         result = promptvet.add_cases(
             file,
             input=text,
@@ -157,11 +198,12 @@ def add(
             from_file=from_file,
             split=split,
         )
-    finish(result, as_json, 0, file)
+    print_result(result, terminal, as_json)
 
 
 @cases_app.command()
 def generate(
+    context: typer.Context,
     file: File,
     out: Annotated[Path, typer.Option(metavar="F", help="The new case file, in any case format.")],
     count: Annotated[int, typer.Option(metavar="N", help="How many cases to draft.")] = 100,
@@ -170,14 +212,15 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Draft cases from the prompt, the train cases so far, and documents."""
-    speak(lang, file)
-    with watching() as watcher:
+    terminal = open_terminal(context, lang, file)
+    with terminal.watching() as watcher:
         result = promptvet.generate_cases(file, count=count, out=out, docs=docs or (), watcher=watcher)
-    finish(result, as_json, 0, file)
+    print_result(result, terminal, as_json)
 
 
 @cases_app.command("import")
 def import_(
+    context: typer.Context,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The other tool's file, or the log.")],
     source: Annotated[
         str,
@@ -189,7 +232,9 @@ def import_(
     text: Annotated[str | None, typer.Option("--input", metavar="FIELD", help="The field that is the input.")] = None,
     expected: Annotated[str | None, typer.Option(metavar="FIELD", help="The field that is expected.")] = None,
     sample: Annotated[int | None, typer.Option(min=1, metavar="N", help="Keep N cases.")] = None,
-    by: Annotated[str | None, typer.Option("--slice", metavar="FIELD", help="Sample each of its values.")] = None,
+    slice_field: Annotated[
+        str | None, typer.Option("--slice", metavar="FIELD", help="Sample each of its values.")
+    ] = None,
     no_mask: Annotated[bool, typer.Option("--no-mask", help="Keep personal data from production.")] = False,
     encoding: Annotated[str, typer.Option(metavar="NAME", help="The file's encoding.")] = "utf-8",
     sheet: Annotated[str | None, typer.Option(metavar="NAME", help="The workbook's sheet.")] = None,
@@ -197,7 +242,7 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Write cases from another tool's file, or from production."""
-    speak(lang)
+    terminal = open_terminal(context, lang)
     result = promptvet.import_cases(
         file,
         source=source,
@@ -205,37 +250,9 @@ def import_(
         input=text,
         expected=expected,
         sample=sample,
-        slice=by,
+        slice=slice_field,
         mask=not no_mask,
         encoding=encoding,
         sheet=sheet,
     )
-    finish(result, as_json, 0)
-
-
-review_app = typer.Typer()
-
-
-@review_app.command()
-def review(
-    file: File,
-    port: Annotated[int | None, typer.Option(min=0, max=65535, metavar="N", help="Default: a free one.")] = None,
-    labels: Annotated[
-        Path | None,
-        typer.Option(metavar="F", help="Answers to label. Default: the latest sample, or the latest run's."),
-    ] = None,
-    encoding: Annotated[str, typer.Option(metavar="NAME", help="The label file's encoding.")] = "utf-8",
-    lang: Lang = None,
-    as_json: Json = False,
-) -> None:
-    """Serve a local page on which to approve drafts, check suspect labels and label answers."""
-    from promptvet.cli.language import chosen, tell
-
-    speak(lang, file)
-    with ExitStack() as serving:
-        with watching():
-            page = promptvet.review(file, port=port, labels=labels, encoding=encoding, lang=chosen())
-            link = serving.enter_context(page)
-        with suppress(KeyboardInterrupt):
-            say({"url": link}, tell("review.serving", link=link), as_json)
-            threading.Event().wait()
+    print_result(result, terminal, as_json)

@@ -1,4 +1,4 @@
-"""What `eval`, `optimize`, `vet` and `confirm` print."""
+"""The views of a run's result: what `eval`, `optimize`, `vet` and `confirm` print."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -6,34 +6,22 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from promptvet.cli.language import chosen, named, retold, tell
-from promptvet.cli.terminal import (
-    Lines,
-    changes,
-    counted,
-    dollars,
-    figure,
-    gain_line,
-    headword,
-    milliseconds,
-    plain,
-    shares,
-    spending,
-    warnings,
-)
+from promptvet.cli.terminal import NO_VALUE, Lines, Terminal, change_lines, dollars, figure, plain
 from promptvet.config.prompts import diff
 from promptvet.errors import some
 from promptvet.evaluation.scoring import NO_LABEL
 from promptvet.notices import is_in_doubt, words
-from promptvet.outputs.wording import next_step
+from promptvet.outputs.wording import is_worded_neutrally, next_step
 from promptvet.records import Attempt
 from promptvet.results import (
+    Cause,
     Challenger,
     EvalResult,
     Failure,
     FrontPoint,
     Lesson,
     OptimizeResult,
+    Spent,
     Summary,
     Suspect,
     VetResult,
@@ -42,209 +30,284 @@ from promptvet.results import (
 )
 from promptvet_metrics.values import one_line, quote
 
-SLICES_SHOWN = 12
+MAX_FAILURES = 5
+MAX_CAUSES = 5
+# A slice field with more values, or a confusion matrix with more labels, is left to the report and the JSON.
+MAX_SLICE_VALUES = 12
+MAX_LABELS = 12
+MAX_IDS_PER_LESSON = 6
+
+# Every other verdict is yellow.
+VERDICT_COLOURS = {"confirmed": "green", "vetoed": "red", "regressed": "red"}
 
 
-def scores(summaries: Mapping[str, Summary]) -> Table:
-    table, objective = Table("", box=box.SIMPLE_HEAD), tell("heading.objective")
-    columns = [dict(_rows(summary)) for summary in summaries.values()]
-    if any(each.objective not in (each.score, each.pass_rate) for each in summaries.values()):
-        columns = [{objective: figure(s.objective)} | c for s, c in zip(summaries.values(), columns, strict=True)]
-    for heading in summaries:
+def evaluation(result: EvalResult, terminal: Terminal) -> Lines:
+    """Yields the result of `eval`: its outcome, its scores, the cases that fail, and what to do next."""
+    summary = result.summary
+    split = terminal.message(f"phrase.split_{result.split}")
+    headword = terminal.headword(result.outcome, "green" if result.passed else "red")
+    score = terminal.message("terminal.score", score=figure(summary.score), cases=summary.cases, split=split)
+    yield Text.assemble(headword, score)
+    yield from map(terminal.say, result.reasons)
+    yield from map(terminal.warning, result.warnings)
+    if result.passed and summary.pass_rate != 1:
+        yield plain(terminal.message("terminal.what_fails"), "dim")
+
+    yield _score_table({split: summary}, terminal)
+    yield from _confusion_matrix(summary, terminal)
+    yield from _flaky_cases(summary, terminal)
+    if result.newly_failing and result.passed:
+        yield terminal.message("terminal.within_noise", cases=some(result.newly_failing))
+    yield from _diagnosis(result.diagnosis, terminal)
+    yield from _undiagnosed_failures(result, terminal)
+
+    yield "\n" + terminal.message("terminal.run", run=result.run, spent=terminal.spending(result.spent))
+    yield from _cost_by_model(result.spent, terminal)
+    yield terminal.message("next.line", step=next_step(result, terminal.file))
+
+
+def verdict(result: OptimizeResult, terminal: Terminal) -> Lines:
+    """Yields the result of `optimize`, `vet` or `confirm`: the verdict, the winner, and what to do next."""
+    colour = VERDICT_COLOURS.get(result.verdict, "yellow")
+    if result.verdict == "confirmed" and is_in_doubt(result.warnings):
+        colour = "yellow"
+    main_reason, *other_reasons = result.reasons
+    yield Text.assemble(terminal.headword(result.verdict, colour), plain(terminal.say(main_reason)))
+    if result.gain:
+        yield terminal.gain(result.gain, neutral=is_worded_neutrally(result))
+    yield from map(terminal.say, other_reasons)
+    for warning in result.warnings:
+        if warning not in result.reasons:
+            yield terminal.warning(warning)
+
+    if isinstance(result, VetResult):
+        yield from _challengers(result.challengers, terminal)
+    yield from _winner_or_baseline(result, terminal)
+    yield from _suspects(result.suspects, terminal)
+    yield from _pareto_front(result.front, terminal)
+
+    spending = terminal.spending(result.spent)
+    yield "\n" + terminal.message("terminal.run_of_trials", run=result.run, trials=result.trials, spent=spending)
+    yield from _cost_by_model(result.spent, terminal)
+    if result.winner_trial is not None:
+        yield terminal.message("terminal.winner_trial", trial=result.winner_trial)
+    yield plain(terminal.message("next.line", step=next_step(result)), "bold")
+    yield terminal.message("terminal.hand_over")
+
+
+def _score_table(summaries: Mapping[str, Summary], terminal: Terminal) -> Table:
+    """Returns a table with a column for each summary, under its heading."""
+    has_own_objective = any(
+        summary.objective not in (summary.score, summary.pass_rate) for summary in summaries.values()
+    )
+    table = Table("", box=box.SIMPLE_HEAD)
+    columns = []
+    for heading, summary in summaries.items():
         table.add_column(heading, justify="right")
-    for name in {name: None for column in columns for name in column}:
-        table.add_row(plain(name), *(column.get(name, "–") for column in columns))
+        columns.append(dict(_score_cells(summary, has_own_objective, terminal)))
+    for name in dict.fromkeys(name for column in columns for name in column):
+        table.add_row(plain(name), *(column.get(name, NO_VALUE) for column in columns))
     return table
 
 
-def _rows(summary: Summary) -> Iterator[tuple[str, str]]:
-    yield tell("heading.score"), figure(summary.score)
-    yield tell("heading.pass_rate"), figure(summary.pass_rate)
+def _score_cells(summary: Summary, with_objective: bool, terminal: Terminal) -> Iterator[tuple[str, str]]:
+    """Yields each row's name, and the summary's figure for it."""
+    if with_objective:
+        yield terminal.message("heading.objective"), figure(summary.objective)
+    yield terminal.message("heading.score"), figure(summary.score)
+    yield terminal.message("heading.pass_rate"), figure(summary.pass_rate)
+    # For k = 1, both are the pass rate.
     for k in list(summary.pass_hat_k)[1:]:
         yield f"pass@{k} / pass^{k}", f"{figure(summary.pass_at_k[k])} / {figure(summary.pass_hat_k[k])}"
-    yield from ((f"  {name}", figure(mean)) for name, mean in summary.metrics.items())
-    yield from ((tell("heading.violations_of", name=name), str(n)) for name, n in summary.vetoes.items())
-    yield from ((tell("heading.judges_differ", name=name), str(n)) for name, n in summary.disagreements.items())
-    for field, values in summary.slices.items():
-        if len(values) <= SLICES_SHOWN:
-            yield from ((f"{field} = {value}", figure(each.score)) for value, each in values.items())
-    yield tell("heading.cases"), counted(summary.cases, summary.errors)
+    for name, mean in summary.metrics.items():
+        yield f"  {name}", figure(mean)
+    for name, violations in summary.vetoes.items():
+        yield terminal.message("heading.violations_of", name=name), str(violations)
+    for name, disagreements in summary.disagreements.items():
+        yield terminal.message("heading.judges_differ", name=name), str(disagreements)
+    for field, slices in summary.slices.items():
+        if len(slices) <= MAX_SLICE_VALUES:
+            for value, slice_summary in slices.items():
+                yield f"{field} = {value}", figure(slice_summary.score)
+    yield terminal.message("heading.cases"), terminal.count(summary.cases, summary.errors)
 
 
-def confusion(summary: Summary) -> Lines:
-    if summary.confusion and len(summary.confusion) <= SLICES_SHOWN:
-        given = list(dict.fromkeys([*summary.confusion, *(each for row in summary.confusion.values() for each in row)]))
-        table = Table(tell("heading.confusion"), box=box.SIMPLE_HEAD)
-        for label in given:
-            table.add_column(plain(tell("phrase.no_label") if label == NO_LABEL else label), justify="right")
-        for label, row in summary.confusion.items():
-            table.add_row(plain(label), *(str(row.get(each, 0)) for each in given))
-        yield table
+def _confusion_matrix(summary: Summary, terminal: Terminal) -> Lines:
+    matrix = summary.confusion
+    if not matrix or len(matrix) > MAX_LABELS:
+        return
+    given_labels = [label for counts in matrix.values() for label in counts]
+    columns = list(dict.fromkeys([*matrix, *given_labels]))
+    table = Table(terminal.message("heading.confusion"), box=box.SIMPLE_HEAD)
+    for label in columns:
+        table.add_column(plain(terminal.message("phrase.no_label") if label == NO_LABEL else label), justify="right")
+    for expected, counts in matrix.items():
+        table.add_row(plain(expected), *(str(counts.get(label, 0)) for label in columns))
+    yield table
 
 
-def flaky(summary: Summary) -> Lines:
+def _flaky_cases(summary: Summary, terminal: Terminal) -> Lines:
     if summary.flaky:
-        yield tell("terminal.flaky", count=len(summary.flaky), cases=some(summary.flaky))
+        yield terminal.message("terminal.flaky", count=len(summary.flaky), cases=some(summary.flaky))
 
 
-MOST_IDS = 6
+def _diagnosis(causes: Sequence[Cause], terminal: Terminal) -> Lines:
+    """Yields the first causes of failure with their examples, and counts the failures that are left."""
+    examples_shown = 0
+    for cause in causes[:MAX_CAUSES]:
+        heading = terminal.message(
+            "terminal.cause" if cause.metrics else "terminal.cause_threshold",
+            count=len(cause.cases),
+            metrics=", ".join(f"`{name}`" for name in cause.metrics),
+            where=words("report", terminal.language)["where"][cause.where],
+        )
+        yield plain(heading, "bold")
+        for example in cause.examples:
+            yield from _failure(example, example.reason, terminal)
+        examples_shown += len(cause.examples)
+    not_shown = sum(len(cause.cases) for cause in causes) - examples_shown
+    if not_shown:
+        yield terminal.message("terminal.more_failures", count=not_shown)
 
 
-def learned(lessons: Sequence[Lesson]) -> Lines:
+def _undiagnosed_failures(result: EvalResult, terminal: Terminal) -> Lines:
+    diagnosed = {case_id for cause in result.diagnosis for case_id in cause.cases}
+    failures = [attempt for attempt in result.cases if not attempt.passed and attempt.id not in diagnosed]
+    for attempt in failures[:MAX_FAILURES]:
+        yield from _failure(attempt, attempt.why, terminal)
+    if len(failures) > MAX_FAILURES:
+        yield terminal.message("terminal.more_in_json", count=len(failures) - MAX_FAILURES, run=result.run)
+
+
+def _failure(case: Attempt | Failure, why: str, terminal: Terminal) -> Lines:
+    yield f"✗ {case.id} {one_line(quote(case.input, 70))}"
+    yield plain(f"    {one_line(terminal.say(why))}", "dim")
+
+
+def _challengers(challengers: Sequence[Challenger], terminal: Terminal) -> Lines:
+    """Yields the table of `vet`'s challengers, and the train cases that the chosen one fixed and broke."""
+    priced = all(challenger.usd_per_1000 is not None for challenger in challengers)
+    cost_heading = "usd_per_1000" if priced else "tokens_per_1000"
+    table = Table(
+        "",
+        Column(terminal.message("heading.challenger"), overflow="fold"),
+        *_figure_columns(["score", "gain", "violations", "errors", cost_heading, "latency"], terminal),
+        box=box.SIMPLE_HEAD,
+    )
+    for challenger in challengers:
+        tokens = f"{challenger.tokens_per_1000:,}" if challenger.tokens_per_1000 else NO_VALUE
+        table.add_row(
+            "✓" if challenger.chosen else "",
+            plain(terminal.say(challenger.name)),
+            figure(challenger.train.objective),
+            f"{challenger.gain.mean:+.3f}" if challenger.gain else NO_VALUE,
+            str(sum(challenger.train.vetoes.values())),
+            str(challenger.train.errors),
+            dollars(challenger.usd_per_1000 or 0) if priced else tokens,
+            terminal.latency(challenger.latency_ms),
+        )
+    yield table
+    for challenger in challengers:
+        for kind, ids in (("terminal.fixed_on_train", challenger.fixed), ("terminal.broke_on_train", challenger.broke)):
+            if challenger.chosen and ids:
+                yield terminal.message(kind, count=len(ids), cases=some(ids))
+
+
+def _winner_or_baseline(result: OptimizeResult, terminal: Terminal) -> Lines:
+    """Yields the winner beside the baseline, with what it changed. With no winner, yields the baseline's scores."""
+    baseline = result.baseline
+    winner = result.winner
+    if not (winner and winner.holdout and baseline.holdout):
+        heading = terminal.message("heading.baseline" if isinstance(result, VetResult) else "phrase.split_train")
+        yield _score_table({heading: baseline.train}, terminal)
+        return
+    summaries = {
+        terminal.message("heading.train_before"): baseline.train,
+        terminal.message("heading.train_after"): winner.train,
+        terminal.message("heading.holdout_before"): baseline.holdout,
+        terminal.message("heading.holdout_after"): winner.holdout,
+    }
+    yield _score_table(summaries, terminal)
+    yield from _confusion_matrix(winner.holdout, terminal)
+    yield from _flaky_cases(winner.holdout, terminal)
+    yield from change_lines(changed_settings(baseline, winner), diff(baseline.prompts, winner.prompts))
+    yield from _lessons(result.learned, terminal)
+    yield from _added_pieces(result.pieces, terminal)
+
+
+def _lessons(lessons: Sequence[Lesson], terminal: Terminal) -> Lines:
     if lessons:
-        yield plain("\n" + tell("terminal.learned"), "bold")
-    for each in lessons:
-        proposer, what = named("proposer", each.proposer), each.findings or retold(each.change)
-        yield plain(tell("terminal.lesson", trial=each.trial, proposer=proposer, what=what))
-        for kind, ids in (("terminal.fixed", each.fixed), ("terminal.broke", each.broke)):
+        yield plain("\n" + terminal.message("terminal.learned"), "bold")
+    for lesson in lessons:
+        proposer = terminal.term("proposer", lesson.proposer)
+        what = lesson.findings or lesson.change
+        yield terminal.message("terminal.lesson", trial=lesson.trial, proposer=proposer, what=what)
+        for kind, ids in (("terminal.fixed", lesson.fixed), ("terminal.broke", lesson.broke)):
             if ids:
-                yield plain("  " + tell(kind, count=len(ids), cases=some(ids, MOST_IDS)), "dim")
+                yield plain("  " + terminal.message(kind, count=len(ids), cases=some(ids, MAX_IDS_PER_LESSON)), "dim")
 
 
-def suspects(found: Sequence[Suspect]) -> Lines:
-    if found:
-        yield plain("\n" + tell("terminal.suspects"), "bold")
-    for each in found:
-        asked, expected = quote(each.input, 60), quote(each.expected, 40)
-        yield "  " + tell("terminal.suspect", case=each.id, input=asked, expected=expected, why=one_line(each.why))
-
-
-def pieces(worths: Sequence[Worth]) -> Lines:
-    weighed = [each for each in worths if each.gain is not None]
+def _added_pieces(pieces: Sequence[Worth], terminal: Terminal) -> Lines:
+    """Yields the rules and examples that the search added, the most valuable first."""
+    weighed = [piece for piece in pieces if piece.gain is not None]
     if weighed:
-        table = _table("worth", "cases")
-        table.add_column(tell("heading.piece"))
-        for each in sorted(weighed, key=lambda each: -(each.gain or 0)):
-            piece = tell(f"terminal.piece_{each.kind}", text=one_line(quote(each.text, 60)))
-            if each.violations > 0:
-                piece = tell("terminal.prevents", piece=piece, violations=each.violations)
-            table.add_row(f"{each.gain:+.3f}", str(each.cases), plain(piece))
+        table = Table(*_figure_columns(["worth", "cases"], terminal), box=box.SIMPLE_HEAD)
+        table.add_column(terminal.message("heading.piece"))
+        for piece in sorted(weighed, key=lambda piece: -(piece.gain or 0)):
+            text = terminal.message(f"terminal.piece_{piece.kind}", text=one_line(quote(piece.text, 60)))
+            if piece.violations > 0:
+                text = terminal.message("terminal.prevents", piece=text, violations=piece.violations)
+            table.add_row(f"{piece.gain:+.3f}", str(piece.cases), plain(text))
         yield table
-    if left := len(worths) - len(weighed):
-        yield plain(tell("terminal.not_weighed", count=left), "dim")
+    if len(pieces) > len(weighed):
+        yield plain(terminal.message("terminal.not_weighed", count=len(pieces) - len(weighed)), "dim")
 
 
-def front(points: Sequence[FrontPoint]) -> Lines:
+def _suspects(suspects: Sequence[Suspect], terminal: Terminal) -> Lines:
+    if suspects:
+        yield plain("\n" + terminal.message("terminal.suspects"), "bold")
+    for suspect in suspects:
+        yield "  " + terminal.message(
+            "terminal.suspect",
+            case=suspect.id,
+            input=quote(suspect.input, 60),
+            expected=quote(suspect.expected, 40),
+            why=one_line(terminal.say(suspect.why)),
+        )
+
+
+def _pareto_front(points: Sequence[FrontPoint], terminal: Terminal) -> Lines:
+    """Yields the trials on the Pareto front, if there is a choice among them."""
     if len(points) < 2:
         return
-    yield "\n" + tell("terminal.front")
-    table = _table("trial", "model", "score", "cases", "tokens" if points[0].usd is None else "usd", "latency")
-    for each in points:
-        cost = f"{each.tokens:,.0f}" if each.usd is None else dollars(1000 * each.usd)
-        latency = milliseconds(each.latency_ms)
-        table.add_row(str(each.trial), plain(each.model or "–"), figure(each.objective), str(each.cases), cost, latency)
-    yield table
-
-
-def _table(*headings: str) -> Table:
-    return Table(*(Column(tell(f"heading.{each}"), justify="right") for each in headings), box=box.SIMPLE_HEAD)
-
-
-def challengers(rows: Sequence[Challenger]) -> Lines:
-    priced = all(each.usd_per_1000 is not None for each in rows)
-    headings = "score", "gain", "violations", "errors", "usd_per_1000" if priced else "tokens_per_1000", "latency"
-    columns = (Column(tell(f"heading.{each}"), justify="right") for each in headings)
-    table = Table("", Column(tell("heading.challenger"), overflow="fold"), *columns, box=box.SIMPLE_HEAD)
-    for each in rows:
+    yield "\n" + terminal.message("terminal.front")
+    cost_heading = "tokens" if points[0].usd is None else "usd"
+    headings = ["trial", "model", "score", "cases", cost_heading, "latency"]
+    table = Table(*_figure_columns(headings, terminal), box=box.SIMPLE_HEAD)
+    for point in points:
         table.add_row(
-            "✓" * each.chosen,
-            plain(retold(each.name)),
-            figure(each.train.objective),
-            f"{each.gain.mean:+.3f}" if each.gain else "–",
-            str(sum(each.train.vetoes.values())),
-            str(each.train.errors),
-            dollars(each.usd_per_1000 or 0) if priced else f"{each.tokens_per_1000:,}" if each.tokens_per_1000 else "–",
-            milliseconds(each.latency_ms),
+            str(point.trial),
+            plain(point.model or NO_VALUE),
+            figure(point.objective),
+            str(point.cases),
+            f"{point.tokens:,.0f}" if point.usd is None else dollars(1000 * point.usd),
+            terminal.latency(point.latency_ms),
         )
     yield table
-    for each in [each for each in rows if each.chosen]:
-        for kind, ids in (("terminal.fixed_on_train", each.fixed), ("terminal.broke_on_train", each.broke)):
-            if ids:
-                yield tell(kind, count=len(ids), cases=some(ids))
 
 
-FAILURES_SHOWN = 5
+def _cost_by_model(spent: Spent, terminal: Terminal) -> Lines:
+    """Yields each model's share of the cost. A lone one would repeat the total, unless it says whose price it used."""
+    if len(spent.shares) < 2 and not any(share.price_source for share in spent.shares):
+        return
+    for share in spent.shares:
+        cost = terminal.cost(share)
+        if share.price_source and share.usd is not None:
+            cost = terminal.message(f"terminal.price_{share.price_source}", price=cost)
+        role = terminal.term("phrase", share.role, prefix="role_")
+        who = f"{role} {share.model}" if share.model else role
+        yield plain("  " + terminal.message("terminal.share", who=who, calls=share.calls, cost=cost), "dim")
 
 
-def evaluation(result: EvalResult, file: str) -> Lines:
-    summary = result.summary
-    score = tell("terminal.score", score=figure(summary.score), cases=summary.cases, split=result.split)
-    yield Text.assemble(headword(result.outcome, "green" if result.passed else "red"), score)
-    yield from map(retold, result.reasons)
-    yield from warnings(result.warnings)
-    if result.passed and summary.pass_rate != 1:
-        yield plain(tell("terminal.what_fails"), "dim")
-    yield scores({tell(f"phrase.split_{result.split}"): summary})
-    yield from confusion(summary)
-    yield from flaky(summary)
-    if result.newly_failing and result.passed:
-        yield tell("terminal.within_noise", cases=some(result.newly_failing))
-    yield from _diagnosis(result)
-    diagnosed = {each for cause in result.diagnosis for each in cause.cases}
-    failures = [case for case in result.cases if not case.passed and case.id not in diagnosed]
-    for case in failures[:FAILURES_SHOWN]:
-        yield from _failure(case, retold(case.why))
-    if len(failures) > FAILURES_SHOWN:
-        yield tell("terminal.more_in_json", count=len(failures) - FAILURES_SHOWN, run=result.run)
-    yield "\n" + tell("terminal.run", run=result.run, spent=spending(result.spent))
-    yield from shares(result.spent)
-    yield tell("next.line", step=next_step(result, file))
-
-
-def _diagnosis(result: EvalResult) -> Lines:
-    causes = result.diagnosis
-    for cause in causes[:FAILURES_SHOWN]:
-        kind = "terminal.cause" if cause.metrics else "terminal.cause_threshold"
-        where, metrics = words("report", chosen())["where"][cause.where], ", ".join(f"`{m}`" for m in cause.metrics)
-        yield plain(tell(kind, count=len(cause.cases), metrics=metrics, where=where), "bold")
-        for each in cause.examples:
-            yield from _failure(each, retold(each.reason))
-    shown = sum(len(each.examples) for each in causes[:FAILURES_SHOWN])
-    if more := sum(len(each.cases) for each in causes) - shown:
-        yield tell("terminal.more_failures", count=more)
-
-
-def _failure(case: Attempt | Failure, why: str) -> Lines:
-    yield f"✗ {case.id} {one_line(quote(case.input, 70))}"
-    yield plain(f"    {one_line(why)}", "dim")
-
-
-COLOURS = {"confirmed": "green", "vetoed": "red", "regressed": "red"}
-
-
-def verdict(result: OptimizeResult) -> Lines:
-    baseline, winner = result.baseline, result.winner
-    is_doubted = result.verdict == "confirmed" and is_in_doubt(result.warnings)
-    word = headword(result.verdict, "yellow" if is_doubted else COLOURS.get(result.verdict, "yellow"))
-    yield Text.assemble(word, plain(retold(result.reasons[0])))
-    if gain := result.gain:
-        yield gain_line(gain, result.claim == "no_worse")
-    yield from map(retold, result.reasons[1:])
-    yield from warnings(each for each in result.warnings if each not in result.reasons)
-    if isinstance(result, VetResult):
-        yield from challengers(result.challengers)
-    if winner and winner.holdout and baseline.holdout:
-        yield scores(
-            {
-                tell("heading.train_before"): baseline.train,
-                tell("heading.train_after"): winner.train,
-                tell("heading.holdout_before"): baseline.holdout,
-                tell("heading.holdout_after"): winner.holdout,
-            }
-        )
-        yield from confusion(winner.holdout)
-        yield from flaky(winner.holdout)
-        yield from changes(changed_settings(baseline, winner), diff(baseline.prompts, winner.prompts))
-        yield from learned(result.learned)
-        yield from pieces(result.pieces)
-    else:
-        heading = "heading.baseline" if isinstance(result, VetResult) else "phrase.split_train"
-        yield scores({tell(heading): baseline.train})
-    yield from suspects(result.suspects)
-    yield from front(result.front)
-    yield "\n" + tell("terminal.run_of_trials", run=result.run, trials=result.trials, spent=spending(result.spent))
-    yield from shares(result.spent)
-    if result.winner_trial is not None:
-        yield tell("terminal.winner_trial", trial=result.winner_trial)
-    yield plain(tell("next.line", step=next_step(result)), "bold")
-    yield tell("terminal.hand_over")
+def _figure_columns(headings: Sequence[str], terminal: Terminal) -> list[Column]:
+    return [Column(terminal.message(f"heading.{name}"), justify="right") for name in headings]

@@ -1,170 +1,251 @@
-"""How the terminal shows figures, users' text and a run's progress."""
+"""The terminal as one command writes to it: in its language, with its progress on standard error."""
 
 import logging
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
 from decimal import Decimal
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Table
 from rich.text import Text
 
-from promptvet.api import Watcher
-from promptvet.cli.language import chosen, named, retold, tell
-from promptvet.notices import Notice
+from promptvet.notices import Language, Notice, log, say, words
 from promptvet.results import Gain, Share, Spent, TrialResult
+from promptvet.runs.session import Watcher
+from promptvet_metrics.reasons import Argument
 from promptvet_metrics.values import as_text, one_line
 
 Lines = Iterator[RenderableType]
+"""What a view yields: lines of text, and tables."""
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+NO_VALUE = "–"
+MAX_CHANGE_CHARS = 60
+MAX_DROP_REASON_CHARS = 160
+# The widths of the columns in the list of trials, in terminal cells.
+TRIAL_WIDTH = 7
+PROPOSER_WIDTH = 9
+FIGURE_WIDTH = 6
 
-
-def plain(text: str, style: str = "") -> Text:
-    """Text from users and models is never markup, and never drives the terminal."""
-    return Text(_CONTROL.sub("�", text), style=style)
-
-
-def figure(value: float | None) -> str:
-    return "–" if value is None else f"{value:.3f}"
-
-
-def dollars(usd: float) -> str:
-    return f"${usd:.2f}" if usd >= 1 or not usd else f"${usd:.{max(2, 2 - Decimal(usd).adjusted())}f}"
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_DIFF_STYLES = {"+": "green", "-": "red"}
 
 
-def milliseconds(latency_ms: float | None) -> str:
-    return "–" if latency_ms is None else tell("terminal.milliseconds", milliseconds=latency_ms)
+@dataclass(frozen=True)
+class Terminal:
+    """Words and prints one command's output. Each command makes one, and passes it to its views.
+
+    `file` is the experiment as it would be typed in a command, for the advice on what to run next.
+    """
+
+    language: Language
+    file: str = "FILE"
+
+    def message(self, kind: str, /, **arguments: Argument) -> str:
+        """Returns a message from the catalogue, as in `message("terminal.wrote", path=path)`."""
+        return Notice(kind, **arguments).say(self.language)
+
+    def say(self, text: str) -> str:
+        """Returns a text that a result holds. A notice is worded in the language, and other text stays as it is."""
+        return say(text, self.language)
+
+    def term(self, section: str, name: str, prefix: str = "") -> str:
+        """Returns the catalogue's word for a name, such as a proposer's, or the name itself if it has none."""
+        return str(words(section, self.language).get(prefix + name, name))
+
+    def print(self, lines: Iterable[RenderableType]) -> None:
+        """Prints a view on standard output. Only tables are fitted to the window, so commands can be copied whole."""
+        console = Console(highlight=False)
+        for line in lines:
+            console.print(plain(line) if isinstance(line, str) else line, soft_wrap=not isinstance(line, Table))
+
+    @contextmanager
+    def watching(self) -> Iterator[Watcher]:
+        """Shows progress and warnings on standard error within the block. What users' code prints goes there too."""
+        console = Console(stderr=True, highlight=False)
+        with redirect_stdout(sys.stderr), _showing_log(self, console), _progress_bar(console) as bar:
+            yield ProgressDisplay(self, bar)
+
+    def headword(self, outcome: str, colour: str) -> Text:
+        """Returns an outcome as the first word of a result, with a space for the sentence that follows."""
+        word = self.message(f"outcome.{outcome}").capitalize()
+        return Text("\n" + self.message("terminal.outcome", outcome=word), f"bold {colour}")
+
+    def warning(self, warning: str) -> Text:
+        """Returns the line that shows a warning."""
+        return plain(self.message("terminal.warning", text=warning), "yellow")
+
+    def gain(self, gain: Gain, neutral: bool = False) -> str:
+        """Returns a gain with its interval. If `neutral`, cases go "up" and "down", and none is called better."""
+        kind = "terminal.change" if neutral else "terminal.gain"
+        return self.message(kind, level=100 - 200 * gain.alpha, **gain.model_dump())
+
+    def count(self, count: int, errors: int) -> str:
+        """Returns a number of cases or rows, with how many had errors if any did."""
+        return self.message("terminal.with_errors", count=count, errors=errors) if errors else str(count)
+
+    def latency(self, latency_ms: float | None) -> str:
+        """Returns a latency with its unit, or a dash if it is unknown."""
+        return NO_VALUE if latency_ms is None else self.message("terminal.milliseconds", milliseconds=latency_ms)
+
+    def spending(self, spent: Spent) -> str:
+        """Returns a run's calls, cost and time."""
+        minutes, seconds = divmod(round(spent.seconds), 60)
+        return self.message(
+            "terminal.spent_with_cached" if spent.cached else "terminal.spent",
+            calls=spent.calls,
+            cached=spent.cached,
+            cost=self.cost(spent),
+            time=f"{minutes}:{seconds:02}",
+        )
+
+    def cost(self, spent: Spent | Share) -> str:
+        """Returns a cost in dollars, or a lower bound if only some prices are known, or else in tokens."""
+        if spent.usd is not None:
+            return dollars(spent.usd)
+        known_usd = sum(share.usd or 0 for share in spent.shares) if isinstance(spent, Spent) else 0
+        if known_usd:
+            return self.message("terminal.at_least", usd=dollars(known_usd))
+        return self.message("terminal.tokens", tokens=spent.input_tokens + spent.output_tokens)
 
 
-def counted(count: int, errors: int) -> str:
-    return tell("terminal.with_errors", count=count, errors=errors) if errors else str(count)
+class ProgressDisplay(Watcher):
+    """A watcher that moves a progress bar, and prints a line for each trial."""
 
-
-def headword(outcome: str, colour: str) -> Text:
-    """The outcome as the first word of a result, with room for a sentence after it."""
-    return Text("\n" + tell("terminal.outcome", outcome=tell(f"outcome.{outcome}").capitalize()), f"bold {colour}")
-
-
-def warnings(texts: Iterable[str]) -> Lines:
-    return (plain(tell("terminal.warning", text=retold(each)), "yellow") for each in texts)
-
-
-def gain_line(gain: Gain, no_worse: bool = False) -> str:
-    return tell("terminal.change" if no_worse else "terminal.gain", level=100 - 200 * gain.alpha, **gain.model_dump())
-
-
-def changes(settings: Sequence[tuple[str, object, object]], diff: str) -> Lines:
-    yield from (plain(f"{name}: {as_text(old)} → {as_text(new)}", "bold") for name, old, new in settings)
-    yield from (plain(line, {"+": "green", "-": "red"}.get(line[:1], "dim")) for line in diff.splitlines()[2:])
-
-
-def spending(spent: Spent) -> str:
-    minutes, seconds = divmod(round(spent.seconds), 60)
-    kind = "terminal.spent_with_cached" if spent.cached else "terminal.spent"
-    return tell(kind, calls=spent.calls, cached=spent.cached, cost=_cost(spent), time=f"{minutes}:{seconds:02}")
-
-
-def shares(spent: Spent) -> Lines:
-    """A lone share adds nothing to the total, unless it has a price's source to tell."""
-    for each in spent.shares if len(spent.shares) > 1 or any(one.price_source for one in spent.shares) else ():
-        cost, role = _cost(each), tell(f"phrase.role_{each.role}")
-        if each.price_source and each.usd is not None:
-            cost = tell(f"terminal.price_{each.price_source}", price=cost)
-        who = f"{role} {each.model}" if each.model else role
-        yield plain("  " + tell("terminal.share", who=who, calls=each.calls, cost=cost), "dim")
-
-
-def _cost(spent: Spent | Share) -> str:
-    if spent.usd is not None:
-        return dollars(spent.usd)
-    if isinstance(spent, Spent) and (known := sum(each.usd or 0 for each in spent.shares)):
-        return tell("terminal.at_least", usd=dollars(known))
-    return tell("terminal.tokens", tokens=spent.input_tokens + spent.output_tokens)
-
-
-CHANGE_CHARS = 60
-# The widths of a trial's number, proposer, score and count of cases, in the terminal's cells.
-TRIAL_WIDTH, PROPOSER_WIDTH, FIGURE_WIDTH = 7, 9, 6
-
-
-class Terminal(Watcher):
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
-        self._bar = progress.add_task(tell("terminal.phase_starting"), total=None, spent="", visible=False)
+    def __init__(self, terminal: Terminal, bar: Progress) -> None:
+        self._terminal = terminal
+        self._bar = bar
+        self._task = bar.add_task(terminal.message("terminal.phase_starting"), total=None, spent="", visible=False)
         self._phase = ""
 
     def progress(self, phase: str, done: int, total: int, spent: Spent) -> None:
-        doing, so_far = tell(f"terminal.phase_{phase}"), spending(spent)
-        if phase != self._phase and not self._progress.console.is_terminal:
-            self._print(plain(tell("terminal.so_far", phase=doing, spent=so_far) if self._phase else doing))
+        """Moves the bar. Where there is none, as in a log file, each new phase gets a line."""
+        activity = self._terminal.message(f"terminal.phase_{phase}")
+        spending = self._terminal.spending(spent)
+        if phase != self._phase and not self._bar.console.is_terminal:
+            if self._phase:
+                self._print(self._terminal.message("terminal.so_far", phase=activity, spent=spending))
+            else:
+                self._print(activity)
         self._phase = phase
-        self._progress.update(self._bar, description=doing, completed=done, total=total, spent=so_far, visible=True)
+        self._bar.update(self._task, description=activity, completed=done, total=total, spent=spending, visible=True)
 
     def trial(self, trial: TrialResult) -> None:
-        if not trial.number:
-            self._print(
-                plain(_row(*(tell(f"heading.{each}") for each in ("trial", "proposer", "score", "count"))), "bold")
-            )
-        summary, change = trial.summary, one_line(retold(trial.change))
-        story = f"{change[: CHANGE_CHARS - 1]}…" if len(change) > CHANGE_CHARS else change
-        if trial.number:
-            story = tell("terminal.trial_errors", change=story, errors=summary.errors) if summary.errors else story
-            story = tell("terminal.trial_why", change=story, why=retold(trial.why))
-        number, proposer = f"{'✓' * trial.kept:2}{trial.number:5}", named("proposer", trial.proposer)
-        row = _row(number, proposer, figure(summary.objective), str(summary.cases))
-        self._print(plain(f"{row}  {story}", "green" if trial.kept else ""))
+        """Prints a trial's line. The baseline's comes first, under the headings."""
+        terminal = self._terminal
+        if trial.number == 0:
+            headings = [terminal.message(f"heading.{name}") for name in ("trial", "proposer", "score", "count")]
+            self._print(_trial_columns(*headings), "bold")
+        mark = "✓" if trial.kept else ""
+        columns = _trial_columns(
+            trial=f"{mark:2}{trial.number:5}",
+            proposer=terminal.term("proposer", trial.proposer),
+            score=figure(trial.summary.objective),
+            cases=str(trial.summary.cases),
+        )
+        self._print(f"{columns}  {self._describe(trial)}", "green" if trial.kept else "")
 
     def dropped(self, proposer: str, why: str) -> None:
-        row = _row("–", named("proposer", proposer), "", "")
-        self._print(plain(f"{row}  {one_line(retold(why))[:160]}", "dim"))
+        """Prints the line of a proposal that never became a trial."""
+        columns = _trial_columns(NO_VALUE, self._terminal.term("proposer", proposer), score="", cases="")
+        reason = one_line(self._terminal.say(why))[:MAX_DROP_REASON_CHARS]
+        self._print(f"{columns}  {reason}", "dim")
 
-    def _print(self, line: Text) -> None:
-        self._progress.console.print(line, soft_wrap=True)
+    def _describe(self, trial: TrialResult) -> str:
+        """Returns what a trial changed, and why it was kept or dropped."""
+        change = one_line(self._terminal.say(trial.change))
+        if len(change) > MAX_CHANGE_CHARS:
+            change = f"{change[: MAX_CHANGE_CHARS - 1]}…"
+        if trial.number == 0:
+            return change
+        if trial.summary.errors:
+            change = self._terminal.message("terminal.trial_errors", change=change, errors=trial.summary.errors)
+        return self._terminal.message("terminal.trial_why", change=change, why=trial.why)
+
+    def _print(self, line: str, style: str = "") -> None:
+        self._bar.console.print(plain(line, style), soft_wrap=True)
 
 
-def _row(trial: str, proposer: str, score: str, cases: str) -> str:
-    """Padded by cells, since a Chinese character takes two."""
+def plain(text: str, style: str = "") -> Text:
+    """Returns text that is shown as it is. What users and models wrote is never markup, nor a terminal command."""
+    return Text(_CONTROL_CHARACTER.sub("�", text), style=style)
+
+
+def figure(value: float | None) -> str:
+    """Returns a score to three decimals, or a dash if there is none."""
+    return NO_VALUE if value is None else f"{value:.3f}"
+
+
+def dollars(usd: float) -> str:
+    """Returns an amount to the cent or, below one dollar, to three significant digits."""
+    if usd >= 1 or usd == 0:
+        return f"${usd:.2f}"
+    decimals = max(2, 2 - Decimal(usd).adjusted())
+    return f"${usd:.{decimals}f}"
+
+
+def change_lines(settings: Sequence[tuple[str, object, object]], diff: str) -> Lines:
+    """Yields each changed setting, and then the prompts' unified diff without its two header lines."""
+    for name, old, new in settings:
+        yield plain(f"{name}: {as_text(old)} → {as_text(new)}", "bold")
+    for line in diff.splitlines()[2:]:
+        yield plain(line, _DIFF_STYLES.get(line[:1], "dim"))
+
+
+def _trial_columns(trial: str, proposer: str, score: str, cases: str) -> str:
+    """Returns the start of a trial's line. It is padded by cells, since a Chinese character takes two."""
 
     def padding(text: str, width: int) -> str:
         return " " * (width - cell_len(text))
 
-    figures = "".join(padding(each, FIGURE_WIDTH) + each for each in (score, cases))
+    figures = padding(score, FIGURE_WIDTH) + score + padding(cases, FIGURE_WIDTH) + cases
     return f"{padding(trial, TRIAL_WIDTH)}{trial}  {proposer}{padding(proposer, PROPOSER_WIDTH)}{figures}"
 
 
-class _Notices(logging.Handler):
-    def __init__(self, console: Console) -> None:
-        super().__init__()
-        self._console = console
-
-    def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        said = record.msg.say(chosen()) if isinstance(record.msg, Notice) else retold(record.getMessage())
-        text = plain(tell("terminal.warning", text=said), "yellow") if warning else plain(said, "dim")
-        self._console.print(text, soft_wrap=True)
+def _progress_bar(console: Console) -> Progress:
+    return Progress(
+        SpinnerColumn(),
+        TextColumn("{task.description}"),
+        BarColumn(20),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[spent]}"),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        disable=not console.is_terminal,
+    )
 
 
 @contextmanager
-def watch() -> Iterator[Watcher]:
-    console, logger = Console(stderr=True, highlight=False), logging.getLogger("promptvet")
-    handler = _Notices(console)
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(20), MofNCompleteColumn()
+def _showing_log(terminal: Terminal, console: Console) -> Iterator[None]:
+    """Sends the `promptvet` logger's news and warnings to the console, and nowhere else, within the block."""
+    handler = _ConsoleHandler(terminal, console)
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
     try:
-        with Progress(
-            *columns,
-            TextColumn("{task.fields[spent]}"),
-            console=console,
-            transient=True,
-            refresh_per_second=4,
-            disable=not console.is_terminal,
-        ) as progress:
-            yield Terminal(progress)
+        yield
     finally:
-        logger.removeHandler(handler)
-        logger.propagate = True
+        log.removeHandler(handler)
+        log.propagate = True
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints log records above the progress bar, in the terminal's language."""
+
+    def __init__(self, terminal: Terminal, console: Console) -> None:
+        super().__init__()
+        self._terminal = terminal
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.msg if isinstance(record.msg, Notice) else record.getMessage()
+        if record.levelno >= logging.WARNING:
+            line = self._terminal.warning(text)
+        else:
+            line = plain(self._terminal.say(text), "dim")
+        self._console.print(line, soft_wrap=True)

@@ -1,331 +1,393 @@
-"""What the other commands print, and which view fits a result."""
+"""The views of every result but a run's, and `VIEWS`, which finds the view for any result."""
 
 import math
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.cells import set_cell_size
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from promptvet.cli import run_views
-from promptvet.cli.language import named, retold, tell
-from promptvet.cli.terminal import (
-    Lines,
-    changes,
-    counted,
-    dollars,
-    figure,
-    gain_line,
-    headword,
-    plain,
-    spending,
-    warnings,
-)
+from promptvet.cli.terminal import NO_VALUE, Lines, Terminal, change_lines, dollars, figure, plain
 from promptvet.commands.cases_add import Added
 from promptvet.commands.cases_generate import Generated, PlannedCell
 from promptvet.commands.cases_import import Imported
-from promptvet.commands.history import Cleaned, Comparison, History, Version
+from promptvet.commands.history import Cleaned, Comparison, Flip, History, Version
+from promptvet.commands.init import DRAFTS_FILE
 from promptvet.errors import some
 from promptvet.evaluation.calibration.assessment import Calibration, JudgeResult, Sheet
 from promptvet.records import Record
-from promptvet.results import EvalResult, ExportResult, ModelPrice, OptimizeResult, Ping, Validation
+from promptvet.results import EvalResult, ExportResult, ModelPrice, OptimizeResult, Ping, Validation, VetResult
 from promptvet_metrics.values import one_line, quote
 
-DIFFERENCES_SHOWN = 10
+MAX_DISAGREEMENTS = 10
+MAX_FLIPS = 10
+MAX_METRIC_COLUMNS = 6
+MAX_REASON_CHARS = 300
+LABEL_WIDTH = 9
+
+VALIDATION_HEADLINES = {"optimize": "terminal.valid", "eval": "terminal.valid_for_eval", None: "terminal.not_ready"}
+LABEL_KINDS = {"yes/no": "heading.kind_yes_or_no", "score": "heading.kind_score", "pairs": "heading.kind_pairs"}
 
 
-def calibration(result: Calibration) -> Lines:
-    if result.passed:
-        yield Text.assemble(headword("passed", "green"), tell("terminal.judges_agree"))
+def initialised(path: Path, terminal: Terminal, from_prompt: bool, from_cases: bool) -> str:
+    """Returns what `init` prints: the experiment that it wrote, and the next step, which depends on what it had."""
+    file = shlex.quote(str(path))
+    if from_prompt and from_cases:
+        step = terminal.message("terminal.next_after_draft", file=file)
+    elif from_prompt:
+        drafts = shlex.quote(str(path.with_name(DRAFTS_FILE)))
+        step = terminal.message("generate.next_after_init", file=file, out=drafts)
     else:
-        word = headword("errors" if any(each.errors for each in result.metrics) else "failed", "red")
-        word.rstrip()
-        yield word
-    yield from map(retold, result.reasons)
-    yield from warnings(result.warnings)
-    for each in result.metrics:
-        table = Table(box=box.SIMPLE_HEAD)
-        table.add_column(
-            plain(tell("terminal.judged_by", metric=each.metric, kind=each.kind, judges=", ".join(each.judges)))
-        )
-        table.add_column(justify="right")
-        for name, value in _figures(each):
-            table.add_row(tell(name), value)
-        yield table
-        yield from _differences(each)
-    skipped = tell("terminal.skipped_rows", count=result.skipped) * bool(result.skipped)
-    yield f"\n{skipped}{tell('terminal.calibration_spent', spent=spending(result.spent))}"
+        step = terminal.message("terminal.next", command=f"promptvet optimize {file}")
+    return f"{terminal.message('terminal.wrote', path=str(path))}\n{step}"
 
 
-def _figures(result: JudgeResult) -> Iterator[tuple[str, str]]:
-    yield "heading.rows", counted(result.rows, result.errors)
-    yield "calibration.measure_agreement", figure(result.agreement)
-    yield "heading.kappa", figure(result.kappa)
-    yield "calibration.measure_correlation", figure(result.correlation)
-    if orders := result.orders:
-        yield "heading.right_in_orders", f"{orders.right_as_given}, {orders.right_swapped}, {orders.right_in_both}"
-        yield "heading.consistent", str(orders.consistent)
-    for name, bias in result.biases.items():
-        shift = tell("terminal.shift", shift=bias.shift, rows=bias.rows) if bias else tell("terminal.not_measured")
-        yield f"heading.bias_{name}", shift
-
-
-def _differences(result: JudgeResult) -> Lines:
-    for each in result.differences[:DIFFERENCES_SHOWN]:
-        if result.kind == "pairs":
-            views = tell("terminal.pair_differs", output=2 - int(each.label), score=figure(each.score))
-        else:
-            views = tell("terminal.label_differs", label=each.label, score=figure(each.score))
-        yield f"✗ {retold(each.place)} {one_line(quote(each.input, 50))}: {views}"
-        yield plain(f"    {one_line(retold(each.reason))[:300]}", "dim")
-    if (hidden := len(result.differences) - DIFFERENCES_SHOWN) > 0:
-        yield tell("terminal.more_differences", count=hidden)
-
-
-def sheet(result: Sheet, file: str) -> Lines:
-    yield tell("terminal.wrote_sheet", rows=result.rows, file=result.out, spent=spending(result.spent))
-    yield tell("terminal.fill_in")
-    yield plain(tell("terminal.next", command=f"promptvet calibrate {file} --labels {shlex.quote(result.out)}"), "bold")
-
-
-def added(result: Added, file: str) -> Lines:
-    if train := [each for each in result.added if each not in result.held_out]:
-        yield plain(tell("adding.train", file=result.file, cases=some(train)), "green")
-    if result.held_out:
-        yield plain(tell("adding.held_out", count=len(result.held_out)), "green")
-    if result.drafts:
-        yield tell("adding.drafts", count=len(result.drafts))
-    if result.moved:
-        yield plain(tell("adding.moved", cases=some(result.moved)), "green")
-    if result.already:
-        yield tell("adding.already", count=len(result.already))
-    if result.skipped:
-        yield tell("adding.skipped", count=result.skipped)
-    # An `eval` would use the drafts, and they could then never be held out.
-    command = f"promptvet {'review' if result.drafts else 'eval'} {file}"
-    changed = result.added or result.moved or result.already
-    yield tell("adding.next", command=command) if changed else tell("adding.nothing")
-
-
-def imported(result: Imported) -> Lines:
-    for each in result.left_out:
-        kind = "importing.skipped" if each.whole_row else "importing.left_out"
-        yield plain(tell(kind, place=each.place, what=each.what), "yellow")
-    yield plain(tell("importing.wrote", cases=result.cases, file=result.out, rows=result.rows), "bold green")
-    if result.duplicates:
-        yield tell("importing.duplicates", count=result.duplicates)
-    if result.masked:
-        yield tell("importing.masked", **result.masked)
-
-
-def exported(result: ExportResult) -> Lines:
-    folder, winner = Path(result.to), {"run": result.run, "verdict": result.verdict}
-    for name in result.changed:
-        yield plain(tell("terminal.export_changed", file=str(folder / name)), "red")
-    if result.branch and result.commit:
-        yield tell("terminal.export_branch", branch=result.branch, commit=result.commit[:8], **winner)
-        yield tell("terminal.export_merge", branch=shlex.quote(result.branch))
-    elif not result.changed:
-        yield tell("terminal.export_folder", folder=str(folder), files=", ".join(result.files), **winner)
-    if keys := tell("terminal.and").join(f"`{each}`" for each in result.experiment_keys):
-        if result.experiment_updated:
-            yield tell("terminal.export_updated", file=str(result.experiment), keys=keys)
-        else:
-            yield plain(tell("terminal.export_not_updated", file=str(result.experiment), keys=keys), "yellow")
-
-
-def cleaned(result: Cleaned, days: float) -> str:
-    before, after, size = (f"{n / 1e6:,.1f} MB" for n in (result.bytes_before, result.bytes_after, result.mlflow_bytes))
-    removal, room = ("would_remove", "holds") if result.dry_run else ("removed", "held")
-    lines = [
-        tell(f"terminal.{removal}", replies=result.replies, evals=result.evals, days=days),
-        tell(f"terminal.{room}", folder=result.folder, before=before, after=after),
-    ]
-    return "\n".join([*lines, tell("terminal.in_mlflow", size=size)] if result.mlflow_bytes else lines)
-
-
-def generated(result: Generated, file: str) -> Lines:
-    yield _plan(result.plan)
-    yield plain(tell("generate.wrote", drafts=result.drafts, file=result.out), "bold green")
-    covered = sum(bool(cell.written) for cell in result.plan)
-    yield tell("generate.coverage", covered=covered, cells=len(result.plan), share=result.coverage)
-    if result.passages:
-        yield tell("generate.passages", used=result.passages_used, passages=result.passages)
-    yield tell(
-        "generate.dropped", duplicates=result.duplicates, near_copies=result.near_copies, unusable=result.unusable
+def validation(result: Validation, terminal: Terminal) -> Lines:
+    """Yields the result of `validate`: the split, the metrics, what a search would cost, and what it could prove."""
+    headline = terminal.message(VALIDATION_HEADLINES[result.ready_for], name=result.name)
+    yield plain(headline, "bold green" if result.ready_for else "bold red")
+    split = terminal.message(
+        "terminal.split", cases=result.cases, train=result.train, holdout=result.holdout, lock=result.lock
     )
-    yield tell("generate.checked", agreed=result.agreed, disagreed=result.disagreed, unchecked=result.unchecked)
-    yield tell("generate.spent", spent=spending(result.spent))
-    yield tell("generate.review_first")
-    if result.in_experiment:
-        yield tell("terminal.next", command=f"promptvet review {file}")
+    yield from _labelled("cases", [split], terminal)
+    metrics = [
+        terminal.message("terminal.veto", name=name) if name in result.vetoes else name for name in result.metrics
+    ]
+    yield from _labelled("metrics", [", ".join(metrics)], terminal)
+    if result.ready_for != "eval":
+        yield from _labelled("cost", _expected_cost(result, terminal), terminal)
+        yield from _labelled("proof", _provable(result, terminal), terminal)
+    yield from _labelled("prices", [_price(price, terminal) for price in result.prices], terminal)
+    yield from _labelled("ping", [_ping(ping, terminal) for ping in result.pings], terminal)
+    yield from map(terminal.warning, result.warnings)
+
+    if result.ready_for == "optimize":
+        yield terminal.message("terminal.eval_first", file=terminal.file)
+    if result.ready_for:
+        step = f"promptvet {result.ready_for} {terminal.file}"
     else:
-        yield tell("generate.next_add", file=file, out=shlex.quote(result.out))
+        step = terminal.message("terminal.correct_it", file=terminal.file)
+    yield from _labelled("next", [step], terminal)
 
 
-def _plan(cells: list[PlannedCell]) -> Table:
-    kinds, topics = list(dict.fromkeys(cell.kind for cell in cells)), defaultdict[str, dict[str, int]](dict)
-    for cell in cells:
-        topics[cell.topic][cell.kind] = cell.written
-    table = Table(tell("generate.topic"), box=None, pad_edge=False)
-    for kind in kinds:
-        table.add_column(tell(f"generate.kind_{kind}"), justify="right")
-    for topic, written in topics.items():
-        table.add_row(plain(topic), *(str(written.get(kind, "–")) for kind in kinds))
+def _labelled(label: str, lines: Iterable[str], terminal: Terminal) -> Lines:
+    """Yields indented lines, with a label in the margin of the first."""
+    margin = terminal.message(f"terminal.label_{label}")
+    for line in lines:
+        yield set_cell_size(margin, LABEL_WIDTH) + line
+        margin = ""
+
+
+def _expected_cost(result: Validation, terminal: Terminal) -> Iterator[str]:
+    calls = result.expected_calls
+    usd = result.expected_usd
+    if usd is None:
+        yield terminal.message("terminal.expected_calls", calls=calls)
+    else:
+        yield terminal.message(f"terminal.expected_{result.expected_from}", calls=calls, usd=dollars(usd))
+    if usd and 0 < calls < result.max_calls:
+        usd_for_all_calls = min(usd * result.max_calls / calls, result.max_usd or math.inf)
+        yield terminal.message("terminal.all_calls", usd=dollars(usd_for_all_calls))
+    call_range = {"least": result.min_calls, "most": result.max_calls}
+    if result.max_usd is None:
+        yield terminal.message("terminal.calls_range", **call_range)
+    else:
+        yield terminal.message("terminal.calls_range_usd", usd=dollars(result.max_usd), **call_range)
+
+
+def _provable(result: Validation, terminal: Terminal) -> Iterator[str]:
+    if result.smallest_gain is not None:
+        yield terminal.message("terminal.smallest_gain", gain=result.smallest_gain, alpha=result.alpha)
+    if result.veto_rate_bound is not None:
+        yield terminal.message("terminal.veto_bound", rate=result.veto_rate_bound)
+
+
+def _price(price: ModelPrice, terminal: Terminal) -> str:
+    if not price.source:
+        return f"{price.model}: {terminal.message('terminal.no_price')}"
+    rates = terminal.message("terminal.price", input=price.input or 0, output=price.output or 0)
+    return f"{price.model}: {terminal.message(f'terminal.price_{price.source}', price=rates)}"
+
+
+def _ping(ping: Ping, terminal: Terminal) -> str:
+    seconds = ping.latency_ms / 1000
+    if not ping.model:
+        return terminal.message("terminal.agent_answered", seconds=seconds)
+    role = terminal.term("phrase", ping.role, prefix="role_")
+    return terminal.message("terminal.model_answered", model=ping.model, role=role, seconds=seconds)
+
+
+def calibration(result: Calibration, terminal: Terminal) -> Lines:
+    """Yields the result of `calibrate --labels`: each judged metric's agreement with the labels, and its biases."""
+    if result.passed:
+        yield Text.assemble(terminal.headword("passed", "green"), terminal.message("terminal.judges_agree"))
+    else:
+        has_errors = any(metric.errors for metric in result.metrics)
+        headword = terminal.headword("errors" if has_errors else "failed", "red")
+        headword.rstrip()
+        yield headword
+    yield from map(terminal.say, result.reasons)
+    yield from map(terminal.warning, result.warnings)
+    for metric in result.metrics:
+        yield _agreement_table(metric, terminal)
+        yield from _disagreements(metric, terminal)
+    skipped = terminal.message("terminal.skipped_rows", count=result.skipped) if result.skipped else ""
+    yield "\n" + skipped + terminal.message("terminal.calibration_spent", spent=terminal.spending(result.spent))
+
+
+def _agreement_table(result: JudgeResult, terminal: Terminal) -> Table:
+    kind = terminal.message(LABEL_KINDS[result.kind])
+    heading = terminal.message("terminal.judged_by", metric=result.metric, kind=kind, judges=", ".join(result.judges))
+    table = Table(box=box.SIMPLE_HEAD)
+    table.add_column(plain(heading))
+    table.add_column(justify="right")
+    table.add_row(terminal.message("heading.rows"), terminal.count(result.rows, result.errors))
+    table.add_row(terminal.message("calibration.measure_agreement"), figure(result.agreement))
+    table.add_row(terminal.message("heading.kappa"), figure(result.kappa))
+    table.add_row(terminal.message("calibration.measure_correlation"), figure(result.correlation))
+    if orders := result.orders:
+        right = f"{orders.right_as_given}, {orders.right_swapped}, {orders.right_in_both}"
+        table.add_row(terminal.message("heading.right_in_orders"), right)
+        table.add_row(terminal.message("heading.consistent"), str(orders.consistent))
+    for name, bias in result.biases.items():
+        if bias:
+            shift = terminal.message("terminal.shift", shift=bias.shift, rows=bias.rows)
+        else:
+            shift = terminal.message("terminal.not_measured")
+        table.add_row(terminal.message(f"heading.bias_{name}"), shift)
     return table
 
 
-FLIPS_SHOWN = 10
-METRICS_SHOWN = 6
+def _disagreements(result: JudgeResult, terminal: Terminal) -> Lines:
+    """Yields the first rows on which the judge and the label differ."""
+    for row in result.differences[:MAX_DISAGREEMENTS]:
+        if result.kind == "pairs":
+            # A pair's label is the first output's share, so 1 prefers output 1, and 0 prefers output 2.
+            opinions = terminal.message("terminal.pair_differs", output=2 - int(row.label), score=figure(row.score))
+        else:
+            opinions = terminal.message("terminal.label_differs", label=row.label, score=figure(row.score))
+        yield f"✗ {terminal.say(row.place)} {one_line(quote(row.input, 50))}: {opinions}"
+        yield plain(f"    {one_line(terminal.say(row.reason))[:MAX_REASON_CHARS]}", "dim")
+    if len(result.differences) > MAX_DISAGREEMENTS:
+        yield terminal.message("terminal.more_differences", count=len(result.differences) - MAX_DISAGREEMENTS)
 
 
-def history(result: History) -> Lines:
+def label_sheet(result: Sheet, terminal: Terminal) -> Lines:
+    """Yields the result of `calibrate --sample`: the file to label, and how to fill it in."""
+    spending = terminal.spending(result.spent)
+    yield terminal.message("terminal.wrote_sheet", rows=result.rows, file=result.out, spent=spending)
+    yield terminal.message("terminal.fill_in")
+    command = f"promptvet calibrate {terminal.file} --labels {shlex.quote(result.out)}"
+    yield plain(terminal.message("terminal.next", command=command), "bold")
+
+
+def added(result: Added, terminal: Terminal) -> Lines:
+    """Yields the result of `cases add`: where each case went."""
+    train = [case_id for case_id in result.added if case_id not in result.held_out]
+    if train:
+        yield plain(terminal.message("adding.train", file=result.file, cases=some(train)), "green")
+    if result.held_out:
+        yield plain(terminal.message("adding.held_out", count=len(result.held_out)), "green")
+    if result.drafts:
+        yield terminal.message("adding.drafts", count=len(result.drafts))
+    if result.moved:
+        yield plain(terminal.message("adding.moved", cases=some(result.moved)), "green")
+    if result.already:
+        yield terminal.message("adding.already", count=len(result.already))
+    if result.skipped:
+        yield terminal.message("adding.skipped", count=result.skipped)
+    if result.added or result.moved or result.already:
+        # An `eval` would use the drafts, and they could then never be held out.
+        command = "review" if result.drafts else "eval"
+        yield terminal.message("adding.next", command=f"promptvet {command} {terminal.file}")
+    else:
+        yield terminal.message("adding.nothing")
+
+
+def generated(result: Generated, terminal: Terminal) -> Lines:
+    """Yields the result of `cases generate`: the drafts by topic and kind, and how they were checked."""
+    yield _plan_table(result.plan, terminal)
+    yield plain(terminal.message("generate.wrote", drafts=result.drafts, file=result.out), "bold green")
+    covered = sum(1 for cell in result.plan if cell.written)
+    yield terminal.message("generate.coverage", covered=covered, cells=len(result.plan), share=result.coverage)
+    if result.passages:
+        yield terminal.message("generate.passages", used=result.passages_used, passages=result.passages)
+    yield terminal.message(
+        "generate.dropped", duplicates=result.duplicates, near_copies=result.near_copies, unusable=result.unusable
+    )
+    yield terminal.message(
+        "generate.checked", agreed=result.agreed, disagreed=result.disagreed, unchecked=result.unchecked
+    )
+    yield terminal.message("generate.spent", spent=terminal.spending(result.spent))
+    yield terminal.message("generate.review_first")
+    if result.in_experiment:
+        yield terminal.message("terminal.next", command=f"promptvet review {terminal.file}")
+    else:
+        yield terminal.message("generate.next_add", file=terminal.file, out=shlex.quote(result.out))
+
+
+def _plan_table(cells: Sequence[PlannedCell], terminal: Terminal) -> Table:
+    kinds = list(dict.fromkeys(cell.kind for cell in cells))
+    written_by_topic: dict[str, dict[str, int]] = defaultdict(dict)
+    for cell in cells:
+        written_by_topic[cell.topic][cell.kind] = cell.written
+    table = Table(terminal.message("generate.topic"), box=None, pad_edge=False)
+    for kind in kinds:
+        table.add_column(terminal.message(f"generate.kind_{kind}"), justify="right")
+    for topic, written in written_by_topic.items():
+        table.add_row(plain(topic), *(str(written.get(kind, NO_VALUE)) for kind in kinds))
+    return table
+
+
+def imported(result: Imported, terminal: Terminal) -> Lines:
+    """Yields the result of `cases import`: what was left out, written and masked."""
+    for omission in result.left_out:
+        kind = "importing.skipped" if omission.whole_row else "importing.left_out"
+        yield plain(terminal.message(kind, place=omission.place, what=omission.what), "yellow")
+    yield plain(
+        terminal.message("importing.wrote", cases=result.cases, file=result.out, rows=result.rows), "bold green"
+    )
+    if result.duplicates:
+        yield terminal.message("importing.duplicates", count=result.duplicates)
+    if result.masked:
+        yield terminal.message("importing.masked", **result.masked)
+
+
+def exported(result: ExportResult, terminal: Terminal) -> Lines:
+    """Yields the result of `export`: where the winner is, or which files `--check` found changed."""
+    folder = Path(result.to)
+    winner = {"run": result.run, "verdict": terminal.message(f"outcome.{result.verdict}")}
+    for name in result.changed:
+        yield plain(terminal.message("terminal.export_changed", file=str(folder / name)), "red")
+    if result.branch and result.commit:
+        yield terminal.message("terminal.export_branch", branch=result.branch, commit=result.commit[:8], **winner)
+        yield terminal.message("terminal.export_merge", branch=shlex.quote(result.branch))
+    elif not result.changed:
+        yield terminal.message("terminal.export_folder", folder=str(folder), files=", ".join(result.files), **winner)
+    if result.experiment_keys:
+        keys = terminal.message("terminal.and").join(f"`{key}`" for key in result.experiment_keys)
+        file = str(result.experiment)
+        if result.experiment_updated:
+            yield terminal.message("terminal.export_updated", file=file, keys=keys)
+        else:
+            yield plain(terminal.message("terminal.export_not_updated", file=file, keys=keys), "yellow")
+
+
+def history(result: History, terminal: Terminal) -> Lines:
+    """Yields the result of `runs`: a table for each experiment, with its regressions below it."""
     by_experiment = defaultdict(list)
-    for each in result.runs:
-        by_experiment[each.experiment].append(each)
-    for name, versions in by_experiment.items():
-        metrics = list({k: None for each in versions if each.summary for k in each.summary.metrics})[:METRICS_SHOWN]
-        table = Table(box=box.SIMPLE_HEAD, title=plain(name, "bold"), title_justify="left", collapse_padding=True)
-        for heading in (tell("heading.run"), tell("heading.cases"), tell("heading.score"), *metrics):
-            table.add_column(plain(heading), overflow="fold", no_wrap=not table.columns)
-        for each in versions:
-            outcome = named("outcome", each.outcome)
-            table.add_row(f"{each.run}\n{each.version or ''} {outcome}", *_cells(each, metrics))
-        yield table
-        for each in [each for each in versions if each.regressed]:
-            yield plain(tell("terminal.regressed", run=each.run, what=", ".join(map(_measure, each.regressed))), "red")
-    yield plain(tell("terminal.marks"), "dim")
+    for version in result.runs:
+        by_experiment[version.experiment].append(version)
+    for experiment, versions in by_experiment.items():
+        yield _version_table(experiment, versions, terminal)
+        for version in versions:
+            if version.regressed:
+                what = ", ".join(_figure_name(name, terminal) for name in version.regressed)
+                yield plain(terminal.message("terminal.regressed", run=version.run, what=what), "red")
+    yield plain(terminal.message("terminal.marks"), "dim")
 
 
-def _measure(name: str) -> str:
-    """The score, the objective or a metric. A slice's name is the user's own."""
-    if name.startswith("metric "):
-        return tell("terminal.metric", name=name.removeprefix("metric "))
-    return name if " = " in name else tell(f"heading.{name}")
+def _version_table(experiment: str, versions: Sequence[Version], terminal: Terminal) -> Table:
+    all_metrics = dict.fromkeys(name for version in versions if version.summary for name in version.summary.metrics)
+    metrics = list(all_metrics)[:MAX_METRIC_COLUMNS]
+    table = Table(box=box.SIMPLE_HEAD, title=plain(experiment, "bold"), title_justify="left", collapse_padding=True)
+    table.add_column(plain(terminal.message("heading.run")), overflow="fold", no_wrap=True)
+    for heading in (terminal.message("heading.cases"), terminal.message("heading.score"), *metrics):
+        table.add_column(plain(heading), overflow="fold")
+    for version in versions:
+        cells = [plain(f"{version.run}\n{version.version or ''} {terminal.term('outcome', version.outcome)}")]
+        if summary := version.summary:
+            split = terminal.message(f"phrase.split_{version.split}")
+            cells.append(plain(f"{summary.cases}\n{split}"))
+            cells.append(_marked_figure(summary.score, "score", version))
+            cells += [_marked_figure(summary.metrics.get(name), f"metric {name}", version) for name in metrics]
+        table.add_row(*cells)
+    return table
 
 
-def _cells(version: Version, metrics: list[str]) -> list[Text]:
-    if not (summary := version.summary):
-        return []
-    cells = [plain(f"{summary.cases}\n{tell(f'phrase.split_{version.split}')}")]
-    for name, value in {"score": summary.score, **{f"metric {k}": summary.metrics.get(k) for k in metrics}}.items():
-        mark, style = (
-            (" ▼", "red") if name in version.regressed else (" ↓", "yellow") if name in version.lower else ("", "")
-        )
-        cells.append(plain(figure(value) + mark, style))
-    return cells
+def _marked_figure(value: float | None, name: str, version: Version) -> Text:
+    """Returns a version's figure, with a mark if it fell since the run before."""
+    if name in version.regressed:
+        return plain(f"{figure(value)} ▼", "red")
+    if name in version.lower:
+        return plain(f"{figure(value)} ↓", "yellow")
+    return plain(figure(value))
 
 
-def comparison(result: Comparison) -> Lines:
-    yield plain(tell("terminal.compared", before=result.before.run, after=result.after.run, cases=result.cases), "bold")
-    yield gain_line(result.gain)
-    yield from warnings(result.warnings)
-    table = Table("", tell("heading.before"), tell("heading.after"), box=box.SIMPLE_HEAD)
-    for name, move in result.changes.items():
+def _figure_name(key: str, terminal: Terminal) -> str:
+    """Returns the name to show for a key of `Comparison.changes`. A slice's name is the user's own, and stays."""
+    if " = " in key:
+        return key
+    if key.startswith("metric "):
+        return terminal.message("terminal.metric", name=key.removeprefix("metric "))
+    return terminal.message(f"heading.{key}")
+
+
+def comparison(result: Comparison, terminal: Terminal) -> Lines:
+    """Yields the result of `compare`: both runs' figures, the cases that flipped, and what changed between them."""
+    title = terminal.message("terminal.compared", before=result.before.run, after=result.after.run, cases=result.cases)
+    yield plain(title, "bold")
+    yield terminal.gain(result.gain)
+    yield from map(terminal.warning, result.warnings)
+    table = Table("", terminal.message("heading.before"), terminal.message("heading.after"), box=box.SIMPLE_HEAD)
+    for key, move in result.changes.items():
         after = plain(f"{figure(move.after)} ▼", "red") if move.regressed else figure(move.after)
-        table.add_row(plain(_measure(name)), figure(move.before), after)
+        table.add_row(plain(_figure_name(key, terminal)), figure(move.before), after)
     yield table
-    for kind, flips, style in (("broken", result.broken, "red"), ("fixed", result.fixed, "green")):
-        yield plain(tell(f"terminal.flips_{kind}", count=len(flips)), f"bold {style}")
-        for each in flips[:FLIPS_SHOWN]:
-            yield one_line(f"{each.id} {quote(each.input, 50)}: {quote(each.before, 30)} → {quote(each.after, 30)}")
-        yield from [tell("terminal.all_in_json")] * (len(flips) > FLIPS_SHOWN)
-    yield from changes(result.settings, result.diff)
+    yield from _flips("terminal.flips_broken", result.broken, "red", terminal)
+    yield from _flips("terminal.flips_fixed", result.fixed, "green", terminal)
+    yield from change_lines(result.settings, result.diff)
 
 
-LABEL_WIDTH = 9
+def _flips(heading: str, flips: Sequence[Flip], colour: str, terminal: Terminal) -> Lines:
+    yield plain(terminal.message(heading, count=len(flips)), f"bold {colour}")
+    for flip in flips[:MAX_FLIPS]:
+        yield one_line(f"{flip.id} {quote(flip.input, 50)}: {quote(flip.before, 30)} → {quote(flip.after, 30)}")
+    if len(flips) > MAX_FLIPS:
+        yield terminal.message("terminal.all_in_json")
 
 
-def validation(result: Validation, file: str) -> Lines:
-    headline = {"optimize": "valid", "eval": "valid_for_eval", None: "not_ready"}[result.ready_for]
-    yield plain(tell(f"terminal.{headline}", name=result.name), "bold green" if result.ready_for else "bold red")
-    split = tell("terminal.split", cases=result.cases, train=result.train, holdout=result.holdout, lock=result.lock)
-    yield from _labelled("cases", [split])
-    metrics = [tell("terminal.veto", name=name) if name in result.vetoes else name for name in result.metrics]
-    yield from _labelled("metrics", [", ".join(metrics)])
-    if result.ready_for != "eval":
-        yield from _labelled("cost", _cost(result))
-        yield from _labelled("proof", _proof(result))
-    yield from _labelled("prices", map(_price, result.prices))
-    yield from _labelled("ping", map(_ping, result.pings))
-    yield from warnings(result.warnings)
-    if result.ready_for == "optimize":
-        yield tell("terminal.eval_first", file=file)
-    step = f"promptvet {result.ready_for} {file}" if result.ready_for else tell("terminal.correct_it", file=file)
-    yield from _labelled("next", [step])
+def cleaned(result: Cleaned, terminal: Terminal, days: float) -> str:
+    """Returns what `clean` prints: what it removed of runs over `days` old, and the folder's size."""
+    removal = terminal.message(
+        "terminal.would_remove" if result.dry_run else "terminal.removed",
+        replies=result.replies,
+        evals=result.evals,
+        days=days,
+    )
+    size = terminal.message(
+        "terminal.holds" if result.dry_run else "terminal.held",
+        folder=result.folder,
+        before=_megabytes(result.bytes_before),
+        after=_megabytes(result.bytes_after),
+    )
+    lines = [removal, size]
+    if result.mlflow_bytes:
+        lines.append(terminal.message("terminal.in_mlflow", size=_megabytes(result.mlflow_bytes)))
+    return "\n".join(lines)
 
 
-def _labelled(label: str, lines: Iterable[str]) -> Lines:
-    for index, line in enumerate(lines):
-        yield set_cell_size("" if index else tell(f"terminal.label_{label}"), LABEL_WIDTH) + line
+def _megabytes(size_bytes: int) -> str:
+    return f"{size_bytes / 1e6:,.1f} MB"
 
 
-def _price(price: ModelPrice) -> str:
-    if not price.source:
-        return f"{price.model}: {tell('terminal.no_price')}"
-    rates = tell("terminal.price", input=price.input or 0, output=price.output or 0)
-    return f"{price.model}: {tell(f'terminal.price_{price.source}', price=rates)}"
-
-
-def _ping(ping: Ping) -> str:
-    if not ping.model:
-        return tell("terminal.agent_answered", seconds=ping.latency_ms / 1000)
-    return tell("terminal.model_answered", model=ping.model, role=ping.role, seconds=ping.latency_ms / 1000)
-
-
-def _cost(result: Validation) -> Iterator[str]:
-    calls, usd = result.expected_calls, result.expected_usd
-    if usd is None:
-        yield tell("terminal.expected_calls", calls=calls)
-    else:
-        yield tell(f"terminal.expected_{result.expected_from}", calls=calls, usd=dollars(usd))
-    if usd and calls and calls < result.max_calls:
-        yield tell("terminal.all_calls", usd=dollars(min(usd * result.max_calls / calls, result.max_usd or math.inf)))
-    if result.max_usd is None:
-        yield tell("terminal.calls_range", least=result.min_calls, most=result.max_calls)
-    else:
-        yield tell(
-            "terminal.calls_range_usd", least=result.min_calls, most=result.max_calls, usd=dollars(result.max_usd)
-        )
-
-
-def _proof(result: Validation) -> Iterator[str]:
-    if result.smallest_gain is not None:
-        yield tell("terminal.smallest_gain", gain=result.smallest_gain, alpha=result.alpha)
-    if result.veto_rate_bound is not None:
-        yield tell("terminal.veto_bound", rate=result.veto_rate_bound)
-
-
-def display(result: Record, file: Path | None) -> None:
-    console = Console(highlight=False)
-    name = shlex.quote(str(file)) if file else "FILE"
-    match result:
-        case Validation():
-            lines = validation(result, name)
-        case EvalResult():
-            lines = run_views.evaluation(result, name)
-        case OptimizeResult():
-            lines = run_views.verdict(result)
-        case ExportResult():
-            lines = exported(result)
-        case Calibration():
-            lines = calibration(result)
-        case Added():
-            lines = added(result, name)
-        case Generated():
-            lines = generated(result, name)
-        case Imported():
-            lines = imported(result)
-        case History():
-            lines = history(result)
-        case Comparison():
-            lines = comparison(result)
-        case Sheet():
-            lines = sheet(result, name)
-    for line in lines:
-        console.print(plain(line) if isinstance(line, str) else line, soft_wrap=not isinstance(line, Table))
+VIEWS: dict[type[Record], Callable[[Any, Terminal], Lines]] = {
+    Validation: validation,
+    EvalResult: run_views.evaluation,
+    OptimizeResult: run_views.verdict,
+    VetResult: run_views.verdict,
+    Calibration: calibration,
+    Sheet: label_sheet,
+    Added: added,
+    Generated: generated,
+    Imported: imported,
+    ExportResult: exported,
+    History: history,
+    Comparison: comparison,
+}

@@ -1,6 +1,5 @@
 """The commands that show or hand over a result: `report`, `export`, `ui` and `review`."""
 
-import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import Context
@@ -11,7 +10,7 @@ from typing import Literal
 from promptvet.cases.writing import check_writable
 from promptvet.config.files import check_replaceable, encoding_option, write_files
 from promptvet.errors import InputError
-from promptvet.notices import Notice
+from promptvet.notices import Notice, Warn, log_warning
 from promptvet.outputs.export import allowed_verdict, check_export, export_winner
 from promptvet.outputs.wording import choose_language
 from promptvet.results import ExportResult, OptimizeResult
@@ -34,24 +33,29 @@ from promptvet.runs.tracking.viewer import link, serve, workspace_link
 
 
 def report(run: str | None = None, *, out: str | PathLike[str], lang: Literal["en", "zh"] | None = None) -> Path:
-    """Writes HTML, or a short version if `out` ends in .md. Returns its path."""
-    from promptvet.outputs.report.page import MARK, html, markdown
+    """Writes the report of a run, by default the latest, and returns its path.
 
-    if (path := Path(out)).suffix.lower() not in (".html", ".htm", ".md"):
+    It is one HTML page, or a short version in Markdown if `out` ends in .md. Raises InputError if the run has not
+    finished, or if `out` is an existing file that is no report.
+    """
+    # Imported late, so that no other command waits for matplotlib.
+    from promptvet.outputs.report.page import MARK, render_html, render_markdown
+
+    path = Path(out)
+    renderers = {".html": render_html, ".htm": render_html, ".md": render_markdown}
+    render = renderers.get(path.suffix.lower())
+    if not render:
         raise InputError(f"--out: {path} is neither a page nor Markdown. End its name in .html or .md.")
     check_replaceable(path, MARK, "promptvet report")
+
     with open_journal(create=False) as journal:
-        found = find_run(journal, run)
-        finished_result(journal, found)
-        trials = journal.trials(found.search or found.id)
-        latest = journal.latest_test_of_winner(found)
-    lang = choose_language(lang, found.experiment)
-    render = markdown if path.suffix.lower() == ".md" else html
-    write_files({path: render(found, trials, latest, lang)})
+        stored = find_run(journal, run)
+        finished_result(journal, stored)  # Raises if there is none.
+        # A `confirm` has no trials of its own.
+        trials = journal.trials(stored.search or stored.id)
+        latest = journal.latest_test_of_winner(stored)
+    write_files({path: render(stored, trials, latest, choose_language(lang, stored.experiment))})
     return path
-
-
-log = logging.getLogger(__name__)
 
 
 def export(
@@ -65,49 +69,54 @@ def export(
     git_branch: str | None = None,
     update_experiment: bool = False,
 ) -> ExportResult:
-    """Writes the winner, or raises ExportRefused. With `check`, only lists the files that have `changed` since.
+    """Writes a winner's prompt files and `promptvet.json`. Raises ExportRefused if the verdict or a file forbids it.
 
-    `update_experiment` also writes the winner's model and parameters into the experiment file.
+    Args:
+        run: The run's id. By default, the latest that has a verdict.
+        to: The folder. By default, the experiment's `export.to`.
+        unconfirmed: Also allow a winner that is `inconclusive` or `overfit`.
+        accept_veto: Vetoes to set aside, each of which the baseline must break at least as often.
+        force: Overwrite a file that someone has edited.
+        check: Write nothing, and only list the files that have `changed` since the export.
+        git_branch: Put the files into a commit on this new branch, and leave the folder as it is.
+        update_experiment: Also write the winner's model and parameters into the experiment file.
     """
     if check and update_experiment:
         raise InputError("--check: writes nothing, so it updates no experiment. Give one of the two.")
     if check and git_branch:
         raise InputError("--check: writes nothing, so it makes no branch. Give one of the two.")
     if check and to is not None:
+        # This needs no journal, so it works in any checkout.
         return check_export(Path(to))
+
     with open_journal(create=False) as journal:
-        found = find_run(journal, run, with_verdict=True)
-        stored_result(journal, found, OptimizeResult)
-        if (folder := found.export_to if to is None else to) is None:
+        stored = find_run(journal, run, with_verdict=True)
+        stored_result(journal, stored, OptimizeResult)  # Raises if there is none.
+        folder = stored.export_to if to is None else to
+        if folder is None:
             raise InputError(
                 "--to: is required, as the experiment has no `export.to`. Give your agent's prompt folder."
             )
         if check:
             return check_export(Path(folder))
-        if (latest := journal.latest_test_of_winner(found)).id != found.id and latest.findings:
+
+        latest = journal.latest_test_of_winner(stored)
+        if latest.id != stored.id and latest.findings:
+            # Raises if a later run found this same winner harmful.
             allowed_verdict(latest.id, latest.findings, unconfirmed=True, accepted=accept_veto)
         result = export_winner(
-            found,
+            stored,
             Path(folder),
             unconfirmed=unconfirmed,
             accepted=accept_veto,
             force=force,
-            branch=git_branch,
+            branch_name=git_branch,
             update_experiment=update_experiment,
         )
-        journal.save_export(found.experiment, Path(folder))
-        if REGISTRY not in journal.mirrored(found.id):
-            _register(journal, found)
+        journal.save_export(stored.experiment, Path(folder))
+        if REGISTRY not in journal.mirrored(stored.id):
+            _register_prompt(journal, stored, log_warning)
     return result
-
-
-def _register(journal: Journal, run: Run) -> None:
-    name = chosen_names(run).prompt
-    if problem := prompt_problem(run.tracking_uri, name):
-        log.warning(Notice("warning.not_registered", file=run.experiment, problem=problem))
-        return
-    journal.save_mirrored(run.id, REGISTRY, name or "", OWED)
-    send_what_is_owed(journal, run)
 
 
 @contextmanager
@@ -115,12 +124,13 @@ def ui(*, port: int | None = None) -> Iterator[str]:
     """Yields the link to the latest run in MLflow. A store on disk is served on loopback until the block ends."""
     with open_journal(create=False) as journal:
         run = find_run(journal, None)
-        if has_old_layout(journal.mirrored(run.id)) or any(
-            is_owed(journal.mirrored(each)) for each in journal.run_ids()
-        ):
-            # In a context of its own, where no wait is put off: the link needs it all.
+        if _is_mlflow_behind(journal, run):
+            # The link needs MLflow to be complete, and in a fresh context the command line cannot put off the wait.
             Context().run(send_what_is_owed, journal, run)
-        uri, tracking, ranked = uri_of(run), journal.tracking(run), is_ranked(journal.mirrored(run.id))
+        tracking = journal.tracking(run)
+        ranked = is_ranked(journal.mirrored(run.id))
+
+    uri = uri_of(run)
     if is_databricks(uri):
         yield workspace_link(experiment_name(run), tracking)
     elif uri.startswith(("http://", "https://")):
@@ -139,20 +149,40 @@ def review(
     encoding: str = "utf-8",
     lang: str | None = None,
 ) -> Iterator[str]:
-    """Yields the page's link, and serves it on loopback until the block ends. It calls no model.
+    """Yields the review page's link, and serves it on loopback until the block ends. It calls no model.
 
-    `labels` is the file of answers to label, in this `encoding`.
+    `labels` is the file of answers to label, in this `encoding`. Raises InputError if it cannot be read or written.
     """
     # Imported late, so that no other command waits for Flask.
     from promptvet.outputs.review.queues import LabelFile
     from promptvet.outputs.review.server import Desk, create_app, serve
 
-    if (path := Path(labels) if labels else None) and not path.exists():
+    path = Path(labels) if labels else None
+    has_label_file = path is not None and path.exists()
+    if path and not has_label_file:
         check_writable(path)
-    if (encoding := encoding_option(encoding)) != "utf-8-sig" and not (path and path.exists()):
+    encoding = encoding_option(encoding)
+    if encoding != "utf-8-sig" and not has_label_file:
         raise InputError("--encoding: is for a label file that exists. Name it in `--labels`, or leave the option out.")
+
     desk = Desk(Path(experiment), LabelFile(path, encoding))
     if path and desk.label_problem:
         raise InputError(desk.label_problem)
-    with serve(create_app(desk, choose_language(lang, experiment)), port) as link:
-        yield link
+    with serve(create_app(desk, choose_language(lang, experiment)), port) as address:
+        yield address
+
+
+def _register_prompt(journal: Journal, run: Run, warn: Warn) -> None:
+    """Puts an exported winner in MLflow's prompt registry. The files are written by now, so a problem only warns."""
+    name = chosen_names(run).prompt
+    if problem := prompt_problem(run.tracking_uri, name):
+        warn(Notice("warning.not_registered", file=run.experiment, problem=problem))
+        return
+    journal.save_mirrored(run.id, REGISTRY, name or "", OWED)
+    send_what_is_owed(journal, run)
+
+
+def _is_mlflow_behind(journal: Journal, latest: Run) -> bool:
+    if has_old_layout(journal.mirrored(latest.id)):
+        return True
+    return any(is_owed(journal.mirrored(run_id)) for run_id in journal.run_ids())

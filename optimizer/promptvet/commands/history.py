@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
@@ -12,7 +13,7 @@ from promptvet.config.settings import Confirm
 from promptvet.errors import InputError
 from promptvet.evaluation.objectives import BY_SCORE
 from promptvet.notices import Notice, Text
-from promptvet.records import Record, worst_by_id
+from promptvet.records import Attempt, Record, worst_by_id
 from promptvet.results import EvalResult, Gain, OptimizeResult, Side, Summary, changed_settings
 from promptvet.runs.journal.records import Run, local_uri
 from promptvet.runs.journal.store import find_run, finished_result, open_journal
@@ -20,11 +21,20 @@ from promptvet.runs.journal.upkeep import compact, shrink
 from promptvet.runs.tracking import launcher
 from promptvet.verdict.gate import RegressionTest
 
+# Two runs may be of different experiments, so they are compared at the default alpha.
+ALPHA = Confirm().alpha
+# `runs` reads this many runs beyond those that it lists, to find what the oldest ones follow.
+LOOK_BACK_RUNS = 10
+SECONDS_PER_DAY = 24 * 3600
+
 
 class Version(Record, frozen=True):
-    """A run, with a search's winner. `version` hashes the prompt, model and parameters.
+    """A run as `runs` lists it. A search stands for its winner, and an unfinished run has no figures.
 
-    Against the run before, `lower` names what fell at all, and `regressed` what fell by more than noise.
+    Attributes:
+        version: A hash of the prompt, the model and the parameters.
+        lower: The figures that fell at all since the run before.
+        regressed: The figures that fell by more than noise.
     """
 
     run: str
@@ -41,18 +51,22 @@ class Version(Record, frozen=True):
 
 
 class History(Record, frozen=True):
+    """The result of `runs`: the latest runs, oldest first."""
+
     format: Literal[1] = 1
     runs: list[Version]
 
 
 class Move(Record, frozen=True):
+    """One figure in two runs. It has `regressed` if it fell by more than noise."""
+
     before: float
     after: float
     regressed: bool
 
 
 class Flip(Record, frozen=True):
-    """Both outputs, and the reason against the one that failed."""
+    """A case that passes in only one of two runs, with both outputs and the reason against the one that fails."""
 
     id: str
     input: str | list[dict[str, Any]]
@@ -62,7 +76,14 @@ class Flip(Record, frozen=True):
 
 
 class Comparison(Record, frozen=True):
-    """Two runs on the `cases` that both scored. `gain` is in their scores."""
+    """The result of `compare`: two runs on the `cases` that both scored.
+
+    Attributes:
+        gain: The gain in score.
+        changes: The "objective", the "score", each "metric NAME" and each slice's "FIELD = VALUE".
+        diff: The prompts' unified diff.
+        settings: The model and each parameter that differs, as its name and both values.
+    """
 
     format: Literal[1] = 1
     before: Version
@@ -78,7 +99,10 @@ class Comparison(Record, frozen=True):
 
 
 class Cleaned(Record, frozen=True):
-    """How many cached `replies` and `evals` were removed, or in a `dry_run` would be. Sizes include MLflow's."""
+    """The result of `clean`: how many cached `replies` and `evals` were removed, or in a `dry_run` would be.
+
+    The sizes before and after include MLflow's store.
+    """
 
     format: Literal[1] = 1
     folder: str
@@ -90,115 +114,71 @@ class Cleaned(Record, frozen=True):
     mlflow_bytes: int
 
 
-ALPHA = Confirm().alpha
-
-
-def best_of(run: Run) -> EvalResult | Side:
-    assert run.result
-    return run.result if isinstance(run.result, EvalResult) else run.result.winner or run.result.baseline
-
-
-def pair_runs(old: Run, new: Run) -> RegressionTest:
-    objective = new.build_objective() if old.scored_by == new.scored_by else BY_SCORE
-    return RegressionTest.between(old.final_evaluation(), new.final_evaluation(), objective)
-
-
-def version_of(run: Run, previous: Run | None) -> Version:
-    started = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(run.started))
-    version = Version(run=run.id, command=run.kind, experiment=run.name, started=started, outcome="unfinished")
-    if not (result := run.result):
-        return version
-    best = best_of(run)
-    if isinstance(result, EvalResult):
-        split, summary, outcome = result.split, result.summary, result.outcome
-    else:
-        assert isinstance(best, Side)
-        split, summary, outcome = "holdout" if best.holdout else "train", best.holdout or best.train, result.verdict
-    own = {"version": Candidate(best.prompts, best.model, best.params).id[:8], "model": best.model}
-    own_figures = {"outcome": outcome, "split": split, "summary": summary}
-    if not previous or previous.scored_by != run.scored_by:
-        return version.model_copy(update=own | own_figures)
-    pairing = pair_runs(previous, run)
-    lower = [name for name, each in pairing.changes.items() if each.after < each.before]
-    return version.model_copy(update=own | own_figures | {"lower": lower, "regressed": list(pairing.drops(ALPHA))})
-
-
 def show(run: str | None = None) -> OptimizeResult | EvalResult:
-    """The result that a run returned; by default, the latest run's."""
+    """Returns the result of a run, by default the latest. Raises InputError if there is none, or it is unfinished."""
     with open_journal(create=False) as journal:
         return finished_result(journal, find_run(journal, run))
 
 
-LOOK_BACK = 10
-
-
 def list_runs(*, limit: int = 20) -> History:
-    """The latest runs, oldest first. Each is compared with its experiment's one before, on shared cases."""
+    """Returns the latest runs, oldest first. Each is compared with its experiment's run before, on shared cases."""
     with open_journal(create=False) as journal:
-        found = [journal.run(each) for each in reversed(journal.run_ids()[: limit + LOOK_BACK])]
-    return History(runs=[version_of(run, _previous(run, found[:index])) for index, run in enumerate(found)][-limit:])
-
-
-def _previous(run: Run, earlier: Sequence[Run]) -> Run | None:
-    """The latest that was scored alike on at least half of its cases, so that a quick sample hides no drop."""
-    ids = {each.id for each in run.final_attempts()} if run.result else set()
-    for other in reversed(earlier):
-        alike = other.result and (other.experiment, other.scored_by) == (run.experiment, run.scored_by)
-        if alike and 2 * len(ids & {each.id for each in other.final_attempts()}) >= len(ids):
-            return other
-    return None
+        latest_ids = journal.run_ids()[: limit + LOOK_BACK_RUNS]
+        runs = [journal.run(run_id) for run_id in reversed(latest_ids)]
+    versions = [_version_of(run, _previous_run(run, runs[:index])) for index, run in enumerate(runs)]
+    return History(runs=versions[-limit:])
 
 
 def compare(before: str, after: str) -> Comparison:
-    """A search stands for its winner. This is no verdict: it counts no look at the held-out cases."""
+    """Returns two runs side by side, given their ids. A search stands for its winner.
+
+    This is no verdict: it counts no look at the held-out cases. Raises InputError if the runs share no scored case.
+    """
     with open_journal(create=False) as journal:
-        old, new = journal.run(before), journal.run(after)
+        old = journal.run(before)
+        new = journal.run(after)
         for run in (old, new):
-            finished_result(journal, run)
-    pairing = pair_runs(old, new)
-    if not (gain := pairing.gain(ALPHA)):
+            finished_result(journal, run)  # Raises if there is none.
+    test = _regression_test(old, new)
+    gain = test.gain(ALPHA)
+    if not gain:
         raise InputError(f"Runs {before} and {after} share no scored case. Run `eval` on the same cases for both.")
-    earlier, later, drops = worst_by_id(old.final_attempts()), worst_by_id(new.final_attempts()), pairing.drops(ALPHA)
 
-    def flips(ids: Sequence[str]) -> list[Flip]:
-        pairs = [(earlier[each], later[each]) for each in ids]
-        return [Flip(id=b.id, input=b.input, before=a.output, after=b.output, reason=a.why or b.why) for a, b in pairs]
-
+    drops = test.drops(ALPHA)
+    changes = {
+        name: Move(before=change.before, after=change.after, regressed=name in drops)
+        for name, change in test.changes.items()
+    }
+    old_attempts = worst_by_id(old.final_attempts())
+    new_attempts = worst_by_id(new.final_attempts())
     return Comparison(
-        before=version_of(old, None),
-        after=version_of(new, old),
-        cases=len(pairing.paired.pairs),
+        before=_version_of(old, previous=None),
+        after=_version_of(new, previous=old),
+        cases=len(test.paired.pairs),
         gain=gain,
-        changes={k: Move(before=v.before, after=v.after, regressed=k in drops) for k, v in pairing.changes.items()},
-        fixed=flips(pairing.paired.newly_passing),
-        broken=flips(pairing.paired.newly_failing),
-        diff=diff(best_of(old).prompts, best_of(new).prompts),
-        settings=changed_settings(best_of(old), best_of(new)),
-        warnings=list(_doubts(old, new, pairing)),
+        changes=changes,
+        fixed=[_flip(old_attempts[case_id], new_attempts[case_id]) for case_id in test.paired.newly_passing],
+        broken=[_flip(old_attempts[case_id], new_attempts[case_id]) for case_id in test.paired.newly_failing],
+        diff=diff(_best_of(old).prompts, _best_of(new).prompts),
+        settings=changed_settings(_best_of(old), _best_of(new)),
+        warnings=list(_comparison_warnings(old, new, test)),
     )
 
 
-def _doubts(old: Run, new: Run, pairing: RegressionTest) -> Iterator[str]:
-    if old.scored_by != new.scored_by:
-        yield Notice("warning.other_metrics")
-    for run in (old, new):
-        tuned = set(run.findings.train["winner"].results) if run.findings and run.findings.look else set()
-        if count := len(tuned & {pair.id for pair in pairing.paired.pairs}):
-            yield Notice("warning.tuned_on", run=run.id, count=count)
-
-
-DAY_SECONDS = 24 * 3600
-
-
 def clean(*, older_than: float = 30, mlflow: bool = False, dry_run: bool = False) -> Cleaned:
-    """`older_than` is in days. Raises InputError, and removes nothing, while a run is going."""
+    """Removes the cached replies and the `eval`s of runs over `older_than` days old. Verdicts and looks stay.
+
+    With `mlflow`, the local MLflow store goes too. Raises InputError, and removes nothing, while a run is going.
+    """
+    # Written this way round to refuse NaN too.
     if not older_than >= 0:
         raise InputError("--older-than: give a number of days, 0 or more.")
     with open_journal(create=False) as journal:
-        home, before = journal.home, time.time() - older_than * DAY_SECONDS
-        size = launcher.size_of(home.glob("journal.db*")) + launcher.size(home)
+        home = journal.home
+        cutoff = time.time() - older_than * SECONDS_PER_DAY
+        bytes_before = _stored_bytes(home)
         with launcher.kept_from_writers(home) if mlflow else nullcontext():
-            removed = shrink(journal, before, local_uri(home) if mlflow else None, dry_run)
+            removed = shrink(journal, cutoff, local_uri(home) if mlflow else None, dry_run)
             if mlflow and not dry_run:
                 launcher.delete(home)
         if not dry_run:
@@ -208,7 +188,91 @@ def clean(*, older_than: float = 30, mlflow: bool = False, dry_run: bool = False
             dry_run=dry_run,
             replies=removed.replies,
             evals=removed.evals,
-            bytes_before=size,
-            bytes_after=launcher.size_of(home.glob("journal.db*")) + launcher.size(home),
+            bytes_before=bytes_before,
+            bytes_after=_stored_bytes(home),
             mlflow_bytes=launcher.size(home),
         )
+
+
+def _version_of(run: Run, previous: Run | None) -> Version:
+    """Returns a run's entry in the history, with what fell since `previous` if that was scored alike."""
+    started = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(run.started))
+    if not run.result:
+        return Version(run=run.id, command=run.kind, experiment=run.name, started=started, outcome="unfinished")
+
+    best = _best_of(run)
+    if isinstance(best, EvalResult):
+        split, summary = best.split, best.summary
+    elif best.holdout:
+        split, summary = "holdout", best.holdout
+    else:
+        split, summary = "train", best.train
+
+    lower = []
+    regressed = []
+    if previous and previous.scored_by == run.scored_by:
+        test = _regression_test(previous, run)
+        lower = [name for name, change in test.changes.items() if change.after < change.before]
+        regressed = list(test.drops(ALPHA))
+    return Version(
+        run=run.id,
+        command=run.kind,
+        experiment=run.name,
+        started=started,
+        outcome=run.result.outcome if isinstance(run.result, EvalResult) else run.result.verdict,
+        version=Candidate(best.prompts, best.model, best.params).id[:8],
+        model=best.model,
+        split=split,
+        summary=summary,
+        lower=lower,
+        regressed=regressed,
+    )
+
+
+def _previous_run(run: Run, earlier: Sequence[Run]) -> Run | None:
+    """Returns the latest that scored at least half of a run's cases alike, so that a quick sample hides no drop."""
+    if not run.result:
+        return None
+    case_ids = run.final_evaluation().results.keys()
+    for other in reversed(earlier):
+        if other.result and other.experiment == run.experiment and other.scored_by == run.scored_by:
+            shared = case_ids & other.final_evaluation().results.keys()
+            if 2 * len(shared) >= len(case_ids):
+                return other
+    return None
+
+
+def _best_of(run: Run) -> EvalResult | Side:
+    """Returns what a finished run stands for: an `eval`'s version, or the winner, or else the baseline."""
+    assert run.result
+    if isinstance(run.result, EvalResult):
+        return run.result
+    return run.result.winner or run.result.baseline
+
+
+def _regression_test(old: Run, new: Run) -> RegressionTest:
+    objective = new.build_objective() if old.scored_by == new.scored_by else BY_SCORE
+    return RegressionTest.between(old.final_evaluation(), new.final_evaluation(), objective)
+
+
+def _flip(before: Attempt, after: Attempt) -> Flip:
+    return Flip(
+        id=after.id, input=after.input, before=before.output, after=after.output, reason=before.why or after.why
+    )
+
+
+def _comparison_warnings(old: Run, new: Run, test: RegressionTest) -> Iterator[Notice]:
+    """Yields what makes a comparison unfair: other metrics, or cases that a winner was chosen on."""
+    if old.scored_by != new.scored_by:
+        yield Notice("warning.other_metrics")
+    compared = {pair.id for pair in test.paired.pairs}
+    for run in (old, new):
+        if run.findings and run.findings.look:
+            tuned_on = compared & run.findings.train["winner"].results.keys()
+            if tuned_on:
+                yield Notice("warning.tuned_on", run=run.id, count=len(tuned_on))
+
+
+def _stored_bytes(home: Path) -> int:
+    """Returns the size of the journal and the local MLflow store together."""
+    return launcher.size_of(home.glob("journal.db*")) + launcher.size(home)

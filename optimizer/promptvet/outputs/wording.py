@@ -1,4 +1,7 @@
-"""Which language a result is shown in, and what it advises the user to do next."""
+"""How a result is put to its reader: in which language, in which terms, and with what advice.
+
+The terminal, the report and an export's commit message all ask here, so they say the same.
+"""
 
 import os
 from contextlib import suppress
@@ -9,29 +12,75 @@ from promptvet.config.files import parse_yaml, read_text
 from promptvet.errors import InputError, PromptvetError
 from promptvet.notices import LANGUAGES, Language, Notice, is_in_doubt, kind_of
 from promptvet.results import EvalResult, OptimizeResult, VetResult
+from promptvet.runs.journal.records import found_under
 from promptvet.runs.journal.store import open_journal
 
-VARIABLE = "PROMPTVET_LANG"
+LANGUAGE_VARIABLE = "PROMPTVET_LANG"
 
 
 def choose_language(lang: str | None, experiment: str | PathLike[str] | None = None) -> Language:
-    """The first that is given of `lang`, PROMPTVET_LANG and the experiment's `lang` key. Otherwise English."""
-    place, name = ("--lang", lang) if lang else (VARIABLE, os.environ.get(VARIABLE))
+    """Returns the first that is set of `lang`, PROMPTVET_LANG and the experiment's `lang` key, or else English.
+
+    Raises InputError if `lang` or the variable names a language that there is no catalogue for.
+    """
+    name = lang or os.environ.get(LANGUAGE_VARIABLE)
     if name and name not in LANGUAGES:
+        place = "--lang" if lang else LANGUAGE_VARIABLE
         raise InputError(f'{place}: there is no language "{name}". Give {" or ".join(LANGUAGES)}.')
     if not name and experiment:
-        name = _written_in(Path(experiment))
-    return next((each for each in LANGUAGES if each == name), "en")
+        name = _lang_key_of(Path(experiment))
+    return next((language for language in LANGUAGES if language == name), "en")
 
 
 def experiment_of(run: str | None) -> str | None:
-    """The experiment file of this run, or of the latest. None if there is no such run."""
+    """Returns the experiment file of a run, by default the latest, or None if there is no such run."""
     with suppress(PromptvetError), open_journal(create=False) as journal:
-        return journal.header(run).experiment if run else next(iter(journal.experiments()), None)
+        header = journal.header(run) if run else next(journal.headers(), None)
+        if header:
+            return found_under(header, Path.cwd()).experiment
     return None
 
 
-def _written_in(experiment: Path) -> str | None:
+def next_step(result: EvalResult | OptimizeResult, file: str = "FILE") -> Notice:
+    """Returns what to do about a result. `file` is the experiment, as it would be typed in a command."""
+    key = _step_after_eval(result) if isinstance(result, EvalResult) else _step_after_verdict(result)
+    return Notice(f"next.{key}", run=result.run, file=file)
+
+
+def is_worded_neutrally(result: OptimizeResult) -> bool:
+    """Returns whether cases are said to go up and down, since a run that only claims "no worse" calls none better."""
+    return result.claim == "no_worse"
+
+
+def lacks_sought_saving(result: OptimizeResult) -> bool:
+    """Returns whether the run looked for a cheaper version, and has no proven saving to show."""
+    return result.claim == "cheaper" and not result.saving
+
+
+def is_train_only(result: OptimizeResult) -> bool:
+    """Returns whether `vet` chose a challenger, and was told to keep it from the held-out cases."""
+    if not isinstance(result, VetResult) or result.winner:
+        return False
+    return any(challenger.chosen for challenger in result.challengers)
+
+
+def is_short_of_min_gain(result: OptimizeResult) -> bool:
+    """Returns whether a gain is proven, though not that it reaches `confirm.min_gain`."""
+    is_above_zero = result.claim == "better" and result.gain is not None and result.gain.low > 0
+    return is_above_zero and kind_of(result.reasons[0]) in ("verdict.unproven", "verdict.unproven_by_saved")
+
+
+def is_vetoed_by_errors(result: OptimizeResult) -> bool:
+    """Returns whether a vetoed winner broke no veto in any answer, but had errors, which count against every veto."""
+    if not result.winner or any(kind_of(reason) == "verdict.vetoed_before" for reason in result.reasons):
+        return False
+    summaries = [summary for summary in (result.winner.train, result.winner.holdout) if summary]
+    has_errors = any(summary.errors for summary in summaries)
+    has_violations = any(any(summary.vetoes.values()) for summary in summaries)
+    return has_errors and not has_violations
+
+
+def _lang_key_of(experiment: Path) -> str | None:
     # A stored run can outlive its file, and a command that needs the file says itself what is wrong with it.
     with suppress(InputError):
         keys = parse_yaml(read_text(experiment), experiment).value
@@ -39,40 +88,16 @@ def _written_in(experiment: Path) -> str | None:
     return None
 
 
-def next_step(result: EvalResult | OptimizeResult, file: str = "FILE") -> Notice:
-    """`file` is the experiment, as it would be typed in a command."""
-    key = _after_eval(result) if isinstance(result, EvalResult) else _after_verdict(result)
-    return Notice(f"next.{key}", run=result.run, file=file)
-
-
-def is_train_only(result: OptimizeResult) -> bool:
-    """Whether `vet` chose a challenger, and was told to keep it from the held-out cases."""
-    return isinstance(result, VetResult) and not result.winner and any(each.chosen for each in result.challengers)
-
-
-def is_short_of_min_gain(result: OptimizeResult) -> bool:
-    """Whether a gain is proven, though not that it reaches `confirm.min_gain`."""
-    is_above_zero = result.claim == "better" and result.gain is not None and result.gain.low > 0
-    return is_above_zero and kind_of(result.reasons[0]) in ("verdict.unproven", "verdict.unproven_by_saved")
-
-
-def is_vetoed_by_errors(result: OptimizeResult) -> bool:
-    """Whether no answer of a vetoed winner breaks a veto. A case with no answer counts against every one."""
-    splits = [each for each in (result.winner.train, result.winner.holdout) if each] if result.winner else []
-    return (
-        any(each.errors for each in splits)
-        and not any(count for each in splits for count in each.vetoes.values())
-        and not any(kind_of(each) == "verdict.vetoed_before" for each in result.reasons)
-    )
-
-
-def _after_eval(result: EvalResult) -> str:
+def _step_after_eval(result: EvalResult) -> str:
+    """Returns a key of the catalogue's `next` section."""
     if result.outcome != "passed":
         return result.outcome
-    return "passed" if result.prompts and result.fresh_replies is not None else "passed_as_recorded"
+    can_optimise = result.prompts and result.fresh_replies is not None
+    return "passed" if can_optimise else "passed_as_recorded"
 
 
-def _after_verdict(result: OptimizeResult) -> str:
+def _step_after_verdict(result: OptimizeResult) -> str:
+    """Returns a key of the catalogue's `next` section."""
     match result.verdict:
         case "confirmed" if is_in_doubt(result.warnings):
             return "doubted"
@@ -82,7 +107,7 @@ def _after_verdict(result: OptimizeResult) -> str:
             return "vetoed_by_errors"
         case "unchanged" if isinstance(result, VetResult):
             return "same"
-        case "unchanged" | "inconclusive" if result.claim == "cheaper" and not result.saving:
+        case "unchanged" | "inconclusive" if lacks_sought_saving(result):
             return "train_only" if is_train_only(result) else "no_cheaper"
         case "inconclusive" if not result.winner:
             return "train_only"

@@ -1,240 +1,27 @@
-"""The report's list of cases that changed or fail, with its filters and transcripts."""
+"""The report's list of the cases that changed or fail: its rows, its filters, and each attempt as a chat."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from statistics import fmean
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from promptvet.evaluation.comparison import Pair, Paired, compare
 from promptvet.evaluation.objectives import SAVED_LABEL, Objective
-from promptvet.outputs.report.figures import Compared, SplitResults, slice_name
-from promptvet.records import Attempt, CaseResult, attempts_by_id
+from promptvet.outputs.report.figures import SplitResults, Versions, slice_name
+from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet.results import EvalResult
 from promptvet.runs.journal.records import Run
 from promptvet_metrics.conversations import UnknownShape, call_in_full, text_of
 from promptvet_metrics.values import as_text, from_cell
 
-SPEAKERS = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system", "tool": "result"}
-
-
-class ChatLine(NamedTuple):
-    """`speaker` is one of SPEAKERS' values, "call" or "other". A call and its result name their `tool`."""
-
-    speaker: str
-    text: str
-    tool: str = ""
-
-
-def asked(case: Attempt) -> list[ChatLine]:
-    return [ChatLine("user", case.input)] if isinstance(case.input, str) else list(_lines(case.input))
-
-
-def goal(case: Attempt) -> str:
-    """A simulated conversation that was given no first message has its user's goal as its input."""
-    is_goal = case.turns and isinstance(case.input, str) and case.input != case.turns[0].input
-    return str(case.input) if is_goal else ""
-
-
-def opening(case: Attempt) -> str:
-    """What the case is about: a conversation's first message, or the one that the agent is to answer."""
-    said = [each.text for each in [*asked(case), *answered(case)] if each.speaker == "user" and each.text]
-    return said[0 if case.turns else -1] if said else ""
-
-
-def answered(case: Attempt) -> list[ChatLine]:
-    """A conversation has the user's turns too."""
-    lines = list(_lines(case.messages))
-    if not lines:
-        for turn in case.turns:
-            lines += [ChatLine("user", as_text(turn.input)), ChatLine("assistant", turn.output)]
-    if case.output and ChatLine("assistant", case.output) not in lines[-1:]:
-        lines.append(ChatLine("assistant", case.output))
-    return lines
-
-
-def data_of(case: Attempt) -> dict[str, str]:
-    """The final `state` and the rest of the `data`, where there is any."""
-    rest = {name: value for name, value in case.data.items() if name not in ("state", SAVED_LABEL)}
-    found = {"state": case.data.get("state"), "data": rest or None}
-    return {name: json.dumps(each, ensure_ascii=False, indent=2) for name, each in found.items() if each is not None}
-
-
-def _lines(messages: Sequence[Mapping[str, Any]]) -> Iterator[ChatLine]:
-    tools: dict[str, str] = {}
-    for message in messages:
-        if not (speaker := SPEAKERS.get(as_text(message.get("role")))):
-            yield ChatLine("other", as_text(message))
-            continue
-        text, calls = _text(message), message.get("tool_calls") or []
-        if speaker == "result":
-            yield ChatLine(speaker, _readable(text), tools.get(as_text(message.get("tool_call_id")), ""))
-        elif text or not calls:
-            yield ChatLine(speaker, text)
-        for call in calls if isinstance(calls, list) else [calls]:
-            yield (line := _call(call))
-            if isinstance(call, Mapping):
-                tools[as_text(call.get("id"))] = line.tool
-
-
-def _text(message: Mapping[str, Any]) -> str:
-    """A picture or a file is only named."""
-    content = message.get("content")
-    parts = content if isinstance(content, list) else []
-    others = [f"[{each.get('type', '…')}]" for each in parts if isinstance(each, dict) and "text" not in each]
-    return " ".join(filter(None, [as_text(content) if isinstance(content, dict) else text_of(dict(message)), *others]))
-
-
-def _call(call: Any) -> ChatLine:
-    try:
-        function = call_in_full(call)["function"]
-    except (UnknownShape, ValueError):
-        return ChatLine("call", as_text(call))
-    return ChatLine("call", _readable(function.get("arguments") or ""), as_text(function.get("name") or ""))
-
-
-def _readable(value: Any) -> str:
-    """JSON from a model or a tool often has its Chinese as escape codes."""
-    return as_text(from_cell(value))
-
-
+# What can become of a case, in the order of the list.
 DIRECTIONS = ("worse", "broken", "better", "moved", "failing", "passing")
-# As many as the verdict rounds a difference to.
-DIGITS = 12
-
-
-@dataclass(frozen=True)
-class CaseAnswers:
-    """One version's attempts at one case, the worst first. `point` is its share in the objective, if it counts."""
-
-    attempts: list[Attempt]
-    score: float
-    point: float | None
-    metrics: dict[str, float]
-    failed: list[str]
-    vetoes: list[str]
-
-    @property
-    def worst(self) -> Attempt:
-        return self.attempts[0]
-
-    @property
-    def passes(self) -> int:
-        return sum(bool(each.passed) for each in self.attempts)
-
-    @property
-    def distinct(self) -> list[Attempt]:
-        """Of attempts with the same answer and the same faults, the first."""
-        found: dict[object, Attempt] = {}
-        for each in self.attempts:
-            found.setdefault((each.output, str(each.messages), each.why, *each.vetoes), each)
-        return list(found.values())
-
-
-@dataclass(frozen=True)
-class CaseRow:
-    """`vetoes` are those that it counts against."""
-
-    split: str
-    before: CaseAnswers | None
-    after: CaseAnswers
-    vetoes: list[str]
-    flags: list[str]
-    is_newly_failing: bool
-    is_generated: bool
-
-    @property
-    def id(self) -> str:
-        return self.after.worst.id
-
-    @property
-    def change(self) -> float:
-        """In the objective, as the verdict counts it: where the old version has an error, it is a tie."""
-        old, new = self.before, self.after
-        if not old or old.worst.error or old.point is None or new.point is None:
-            return 0
-        return round(new.point - old.point, DIGITS)
-
-    @property
-    def moves(self) -> dict[str, float]:
-        """How much each metric changed, if it did."""
-        old, new = self.before.metrics if self.before else {}, self.after.metrics
-        return {name: by for name in new if name in old and (by := round(new[name] - old[name], DIGITS))}
-
-    @property
-    def direction(self) -> str:
-        old, new = self.before, self.after
-        if self.change:
-            return "better" if self.change > 0 else "worse"
-        if self.is_newly_failing:
-            return "broken"
-        if old and (self.moves or old.vetoes != new.vetoes or bool(old.worst.error) != bool(new.worst.error)):
-            return "moved"
-        return "failing" if new.failed or self.vetoes or new.passes < len(new.attempts) else "passing"
-
-    @property
-    def metrics_to_explain(self) -> set[str]:
-        return {*self.after.failed, *self.moves, *(self.before.failed if self.before else ())}
-
-
-def case_list(run: Run, compared: Compared) -> list[CaseRow]:
-    rows = [row for split in compared.splits for row in _rows(run, split) if row.direction != "passing" or row.flags]
-    return sorted(
-        rows, key=lambda row: (not row.vetoes, DIRECTIONS.index(row.direction), row.split != "holdout", row.change)
-    )
-
-
-def _rows(run: Run, split: SplitResults) -> Iterator[CaseRow]:
-    objective, earlier = run.build_objective(), attempts_by_id(split.before.cases if split.before else [])
-    breaches = run.findings.decision.breaches if run.findings else []
-    breached = {each.veto for each in breaches if each.held_out == (split.name == "holdout")}
-    newly_failing = set(run.result.newly_failing if isinstance(run.result, EvalResult) else ())
-    held_out, look = set(run.held_out), run.findings and run.findings.look
-    generated = {case.id for case in look.cases if case.is_generated} if look and split.name == "holdout" else set()
-    for name, attempts in attempts_by_id(split.after.cases).items():
-        old, new = _answers(earlier[name], objective) if name in earlier else None, _answers(attempts, objective)
-        row = CaseRow(
-            split.name, old, new, new.vetoes, list(_flags(old, new)), name in newly_failing, name in generated
-        )
-        if old and new.worst.error and not old.worst.error:
-            # The verdict counts a new error against every veto.
-            row = replace(row, vetoes=sorted({*new.vetoes, *breached}))
-        if held_out:
-            row = replace(row, split="holdout" if name in held_out else "train")
-        yield row
-
-
-def _answers(attempts: Sequence[Attempt], objective: Objective) -> CaseAnswers:
-    outcome = CaseResult.from_attempts(attempts, {})
-    case = outcome.case
-    marks = [(name, mark) for each in attempts for name, mark in each.metrics.items()]
-    of_objective = [name for name, is_broken in objective.vetoes(case, outcome.attempts).items() if is_broken]
-    return CaseAnswers(
-        attempts=sorted(attempts, key=lambda a: (not a.error, not a.vetoes, bool(a.passed), a.score or 0)),
-        score=outcome.score,
-        point=objective.point(outcome) if objective.counts(case) else None,
-        metrics={name: fmean(mark.score for each, mark in marks if each == name) for name in dict(marks)},
-        failed=list(dict.fromkeys(name for name, mark in marks if not mark.passed)),
-        vetoes=sorted({*of_objective, *(name for each in attempts for name in each.vetoes)}),
-    )
-
-
-def _flags(old: CaseAnswers | None, new: CaseAnswers) -> Iterator[str]:
-    if new.worst.error:
-        yield "error"
-    elif 0 < new.passes < len(new.attempts):
-        yield "flaky"
-    if any(each.out_of_turns for each in new.attempts):
-        yield "out_of_turns"
-    elif any(each.truncated for each in new.attempts):
-        yield "truncated"
-    # Saved scores come with no answer to compare.
-    if old and old.worst.output and old.score == new.score and old.worst.output != new.worst.output:
-        yield "reworded"
-
-
-# Each control, with the facets that it offers.
+# A difference is rounded as the verdict rounds it, so that the two count the same cases as better and worse.
+DIFFERENCE_DIGITS = 12
+# Each drop-down above the list, with the facets that it offers.
 CONTROLS = {
     "direction": ["direction"],
     "split": ["split"],
@@ -243,9 +30,18 @@ CONTROLS = {
     "slice": ["slice"],
     "flag": ["flag"],
 }
+SPEAKERS_BY_ROLE = {
+    "user": "user",
+    "assistant": "assistant",
+    "system": "system",
+    "developer": "system",
+    "tool": "result",
+}
 
 
 class Tag(NamedTuple):
+    """A property that cases are filtered by. As text, such as "veto=no_leak", it is part of the page's address."""
+
     facet: str
     value: str
 
@@ -253,42 +49,323 @@ class Tag(NamedTuple):
         return f"{self.facet}={quote(self.value, safe='')}"
 
 
-def tags_of(row: CaseRow) -> Iterator[Tag]:
-    values = {
-        "direction": [row.direction],
-        "split": [row.split],
-        "fails": row.after.failed,
-        "moved": list(row.moves),
-        "veto": row.vetoes,
-        "slice": [slice_name(*each) for each in row.after.worst.slices.items()],
-        "flag": row.flags + ["generated"] * row.is_generated,
-    }
-    return (Tag(facet, each) for facet, found in values.items() for each in found)
+@dataclass(frozen=True)
+class CaseRow:
+    """One case in the list, with its result before and after the change. With one version, `before` is None.
+
+    Attributes:
+        change: How much its share in the objective rose, as the verdict counts it.
+        metric_changes: How much each metric's score rose, for those that changed.
+        vetoes: The vetoes that it counts against.
+        has_other_violations: The two versions' answers do not break the same vetoes.
+        is_newly_failing: It passed in the baseline file of an `eval`, and fails now.
+    """
+
+    split: str
+    before: CaseResult | None
+    after: CaseResult
+    change: float
+    metric_changes: dict[str, float]
+    vetoes: list[str]
+    has_other_violations: bool
+    is_newly_failing: bool
+    is_generated: bool
+
+    @property
+    def id(self) -> str:
+        """The case's id."""
+        return self.after.case.id
+
+    @cached_property
+    def worst(self) -> Attempt:
+        """The new version's attempt that stands for the case in its summary line."""
+        return min(self.after.attempts, key=_worst_first)
+
+    @cached_property
+    def failed_metrics(self) -> list[str]:
+        """The metrics that the new version fails in any attempt."""
+        return _failed_metrics(self.after)
+
+    @property
+    def metrics_to_explain(self) -> set[str]:
+        """The metrics whose reasons are shown: those that changed, or that either version fails."""
+        failed_before = _failed_metrics(self.before) if self.before else []
+        return {*self.failed_metrics, *self.metric_changes, *failed_before}
+
+    @cached_property
+    def direction(self) -> str:
+        """What became of the case: one of DIRECTIONS."""
+        if self.change:
+            return "better" if self.change > 0 else "worse"
+        if self.is_newly_failing:
+            return "broken"
+        has_error_on_one_side = self.before and bool(self.before.error) != bool(self.after.error)
+        if self.metric_changes or self.has_other_violations or has_error_on_one_side:
+            return "moved"
+        return "failing" if self.failed_metrics or self.vetoes or not self.after.passed else "passing"
+
+    @cached_property
+    def oddities(self) -> list[str]:
+        """What is unusual about the new version's attempts. A case with any is listed even if it passes."""
+        after = self.after
+        oddities = []
+        if after.error:
+            oddities.append("error")
+        elif after.passes and not after.passed:
+            oddities.append("flaky")
+        if any(attempt.out_of_turns for attempt in after.attempts):
+            oddities.append("out_of_turns")
+        elif any(attempt.truncated for attempt in after.attempts):
+            oddities.append("truncated")
+        if self.before and self.before.score == after.score:
+            old_output = min(self.before.attempts, key=_worst_first).output
+            # Saved scores come with no answer to compare.
+            if old_output and old_output != self.worst.output:
+                oddities.append("reworded")
+        return oddities
+
+    @property
+    def flags(self) -> list[str]:
+        """The marks in its summary line: its oddities, and whether a model wrote it."""
+        return [*self.oddities, "generated"] if self.is_generated else self.oddities
+
+    @property
+    def tags(self) -> list[Tag]:
+        """Every tag that the filters find it by."""
+        values_by_facet = {
+            "direction": [self.direction],
+            "split": [self.split],
+            "fails": self.failed_metrics,
+            "moved": list(self.metric_changes),
+            "veto": self.vetoes,
+            "slice": [slice_name(field, value) for field, value in self.worst.slices.items()],
+            "flag": self.flags,
+        }
+        return [Tag(facet, value) for facet, values in values_by_facet.items() for value in values]
 
 
-class Filters:
+def case_rows(run: Run, versions: Versions) -> list[CaseRow]:
+    """Returns the cases to list: violations first, then by direction, with held-out cases and larger losses first."""
+
+    def order(row: CaseRow) -> tuple[float, ...]:
+        return not row.vetoes, DIRECTIONS.index(row.direction), row.split != "holdout", row.change
+
+    rows = [row for split in versions.splits for row in _rows_of_split(run, split)]
+    return sorted((row for row in rows if row.direction != "passing" or row.oddities), key=order)
+
+
+def _rows_of_split(run: Run, split: SplitResults) -> Iterator[CaseRow]:
+    objective = run.build_objective()
+    is_holdout = split.name == "holdout"
+    old_results = split.before.results if split.before else {}
+    paired = compare(split.before, split.after, objective) if split.before else Paired([], objective)
+    changes = _by_case(paired.counted.pairs, paired.differences())
+    metric_changes = _metric_changes(paired, split.after)
+
+    breaches = run.findings.decision.breaches if run.findings else []
+    breached = {breach.veto for breach in breaches if breach.held_out == is_holdout}
+    look = run.findings.look if run.findings else None
+    generated = {case.id for case in look.cases if case.is_generated} if look and is_holdout else set()
+    newly_failing = set(run.result.newly_failing) if isinstance(run.result, EvalResult) else set()
+    held_out = set(run.held_out)
+
+    for case_id, after in split.after.results.items():
+        before = old_results.get(case_id)
+        violations = _violations(after, objective)
+        vetoes = violations
+        if before and after.error and not before.error:
+            # The verdict counts a new error against every veto.
+            vetoes = violations | breached
+        split_name = split.name
+        if held_out:
+            # An `eval` of both splits has them in one evaluation.
+            split_name = "holdout" if case_id in held_out else "train"
+        yield CaseRow(
+            split=split_name,
+            before=before,
+            after=after,
+            change=changes.get(case_id, 0),
+            metric_changes={
+                name: metric_changes[name][case_id] for name in after.metrics if case_id in metric_changes[name]
+            },
+            vetoes=sorted(vetoes),
+            has_other_violations=before is not None and _violations(before, objective) != violations,
+            is_newly_failing=case_id in newly_failing,
+            is_generated=case_id in generated,
+        )
+
+
+def _metric_changes(paired: Paired, after: Evaluation) -> defaultdict[str, dict[str, float]]:
+    """Returns the change in each metric's score, by the metric's name and then by the id of each case that has one."""
+    pairs_by_metric = defaultdict(list)
+    for pair in paired.pairs:
+        # An error of the old version makes a tie in the objective, but the list still shows the new one's scores.
+        result = after.results[pair.id]
+        for name in result.metrics.keys() & pair.before.metrics.keys():
+            pairs_by_metric[name].append(Pair(pair.before, result))
+
+    def changes_in(name: str) -> dict[str, float]:
+        pairs = pairs_by_metric[name]
+        return _by_case(pairs, Paired(pairs, paired.objective).differences(lambda result: result.metrics[name]))
+
+    return defaultdict(dict, {name: changes_in(name) for name in pairs_by_metric})
+
+
+def _by_case(pairs: Sequence[Pair], differences: Sequence[float]) -> dict[str, float]:
+    """Returns the differences that are not zero, by case id."""
+    rounded = [round(difference, DIFFERENCE_DIGITS) for difference in differences]
+    return {pair.id: difference for pair, difference in zip(pairs, rounded, strict=True) if difference}
+
+
+def _violations(result: CaseResult, objective: Objective) -> set[str]:
+    """Returns the vetoes that a case's answers break: the metrics' and the objective's own."""
+    of_objective = objective.vetoes(result.case, result.attempts)
+    return {*result.violations, *(name for name, is_broken in of_objective.items() if is_broken)}
+
+
+def _failed_metrics(result: CaseResult) -> list[str]:
+    names = [name for attempt in result.attempts for name, metric in attempt.metrics.items() if not metric.passed]
+    return list(dict.fromkeys(names))
+
+
+def _worst_first(attempt: Attempt) -> tuple[float, ...]:
+    """Orders attempts: errors, then violations, then failures, and within each the lowest score first."""
+    return not attempt.error, not attempt.vetoes, bool(attempt.passed), attempt.score or 0
+
+
+class CaseFilters:
+    """The filters above the list, and the links to it. `counts` has the number of cases with each tag."""
+
     def __init__(self, rows: Sequence[CaseRow]) -> None:
-        self._rows = [(row, frozenset(tags_of(row))) for row in rows]
-        self.counts = Counter(tag for _, tags in self._rows for tag in tags)
+        self._tagged_ids = [(row.id, frozenset(row.tags)) for row in rows]
+        self.counts = Counter(tag for _, tags in self._tagged_ids for tag in tags)
 
     def controls(self) -> dict[str, list[Tag]]:
-        """Those that have anything to offer."""
-        found = {
-            control: [tag for facet in facets for tag in self.offered(facet)] for control, facets in CONTROLS.items()
-        }
-        return {control: tags for control, tags in found.items() if tags}
+        """Returns the options of each drop-down that has any."""
+        options = {name: [tag for facet in facets for tag in self.offered(facet)] for name, facets in CONTROLS.items()}
+        return {name: tags for name, tags in options.items() if tags}
 
     def offered(self, facet: str) -> list[Tag]:
-        tags = [each for each in self.counts if each.facet == facet]
-        return sorted(tags, key=lambda tag: DIRECTIONS.index(tag.value)) if facet == "direction" else sorted(tags)
+        """Returns the tags of one facet that any case has, in order."""
+        tags = [tag for tag in self.counts if tag.facet == facet]
+        if facet == "direction":
+            return sorted(tags, key=lambda tag: DIRECTIONS.index(tag.value))
+        return sorted(tags)
 
     def ids(self, **wanted: str) -> list[str]:
-        tags = {Tag(*each) for each in wanted.items()}
-        return [row.id for row, own in self._rows if tags <= own]
+        """Returns the ids of the cases that have all these tags, as in `ids(split="holdout", direction="worse")`."""
+        wanted_tags = {Tag(facet, value) for facet, value in wanted.items()}
+        return [case_id for case_id, tags in self._tagged_ids if wanted_tags <= tags]
 
     def link(self, **wanted: str) -> str | None:
-        """None if no case has all of these tags."""
-        tags = [Tag(*each) for each in wanted.items()]
+        """Returns the address of the list with these filters set, or None if no case has all of these tags."""
+        tags = [Tag(facet, value) for facet, value in wanted.items()]
         # A table may link thousands of slices, and one tag needs no pass over the rows.
-        is_found = tags[0] in self.counts if len(tags) == 1 else self.ids(**wanted)
-        return "#" + "&".join(map(str, tags)) if is_found else None
+        has_cases = tags[0] in self.counts if len(tags) == 1 else bool(self.ids(**wanted))
+        return "#" + "&".join(map(str, tags)) if has_cases else None
+
+
+class ChatLine(NamedTuple):
+    """One message as the page shows it.
+
+    `speaker` is "user", "assistant", "system", "call", "result" or "other". A call and its result name their `tool`.
+    """
+
+    speaker: str
+    text: str
+    tool: str = ""
+
+
+def distinct_attempts(result: CaseResult) -> list[Attempt]:
+    """Returns a case's attempts, the worst first, without those that repeat another's answer and faults."""
+    distinct: dict[object, Attempt] = {}
+    for attempt in sorted(result.attempts, key=_worst_first):
+        distinct.setdefault((attempt.output, str(attempt.messages), attempt.why, *attempt.vetoes), attempt)
+    return list(distinct.values())
+
+
+def input_lines(attempt: Attempt) -> list[ChatLine]:
+    """Returns what the agent was given."""
+    if isinstance(attempt.input, str):
+        return [ChatLine("user", attempt.input)]
+    return list(_chat_lines(attempt.input))
+
+
+def answer_lines(attempt: Attempt) -> list[ChatLine]:
+    """Returns what the agent said and did. For a conversation, the user's turns are there too."""
+    lines = list(_chat_lines(attempt.messages))
+    if not lines:
+        for turn in attempt.turns:
+            lines += [ChatLine("user", as_text(turn.input)), ChatLine("assistant", turn.output)]
+    if attempt.output and ChatLine("assistant", attempt.output) not in lines[-1:]:
+        lines.append(ChatLine("assistant", attempt.output))
+    return lines
+
+
+def opening_message(attempt: Attempt) -> str:
+    """Returns what the case is about: a conversation's first message, or else the one that the agent is to answer."""
+    lines = input_lines(attempt) + answer_lines(attempt)
+    messages = [line.text for line in lines if line.speaker == "user" and line.text]
+    if not messages:
+        return ""
+    return messages[0] if attempt.turns else messages[-1]
+
+
+def simulated_goal(attempt: Attempt) -> str:
+    """Returns a simulated user's goal, which is the input if the case gave no first message. Otherwise it is empty."""
+    if attempt.turns and isinstance(attempt.input, str) and attempt.input != attempt.turns[0].input:
+        return attempt.input
+    return ""
+
+
+def data_sections(attempt: Attempt) -> dict[str, str]:
+    """Returns the final "state" and the rest of the "data" as indented JSON, each only if there is any."""
+    other_data = {name: value for name, value in attempt.data.items() if name not in ("state", SAVED_LABEL)}
+    sections = {"state": attempt.data.get("state"), "data": other_data or None}
+    return {
+        name: json.dumps(value, ensure_ascii=False, indent=2) for name, value in sections.items() if value is not None
+    }
+
+
+def _chat_lines(messages: Sequence[Mapping[str, Any]]) -> Iterator[ChatLine]:
+    """Yields a line for each message and each tool call. One of an unknown shape is shown as its JSON."""
+    tools_by_call_id: dict[str, str] = {}
+    for message in messages:
+        speaker = SPEAKERS_BY_ROLE.get(as_text(message.get("role")))
+        if not speaker:
+            yield ChatLine("other", as_text(message))
+            continue
+        text = _message_text(message)
+        calls = message.get("tool_calls") or []
+        if speaker == "result":
+            tool = tools_by_call_id.get(as_text(message.get("tool_call_id")), "")
+            yield ChatLine(speaker, _without_escapes(text), tool)
+        elif text or not calls:
+            yield ChatLine(speaker, text)
+        for call in calls if isinstance(calls, list) else [calls]:
+            line = _call_line(call)
+            yield line
+            if isinstance(call, Mapping):
+                tools_by_call_id[as_text(call.get("id"))] = line.tool
+
+
+def _message_text(message: Mapping[str, Any]) -> str:
+    """Returns a message's text. A picture or a file in it is only named."""
+    content = message.get("content")
+    text = as_text(content) if isinstance(content, dict) else text_of(dict(message))
+    parts = content if isinstance(content, list) else []
+    attachments = [f"[{part.get('type', '…')}]" for part in parts if isinstance(part, dict) and "text" not in part]
+    return " ".join(filter(None, [text, *attachments]))
+
+
+def _call_line(call: Any) -> ChatLine:
+    try:
+        function = call_in_full(call)["function"]
+    except (UnknownShape, ValueError):
+        return ChatLine("call", as_text(call))
+    return ChatLine("call", _without_escapes(function.get("arguments") or ""), as_text(function.get("name") or ""))
+
+
+def _without_escapes(value: Any) -> str:
+    """Returns a value as readable text. JSON from a model or a tool often has its Chinese as escape codes."""
+    return as_text(from_cell(value))

@@ -1,11 +1,11 @@
-"""The report's list of cases that changed or fail, with its filters and transcripts."""
+"""The report's figures: which two versions a run compared, and the tables and charts of their results."""
 
 import io
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -13,140 +13,13 @@ from matplotlib.figure import Figure
 
 from promptvet.config.prompts import Candidate
 from promptvet.outputs.wording import is_train_only
-from promptvet.records import Attempt
+from promptvet.records import CaseResult, Evaluation, attempts_by_id
 from promptvet.results import EvalResult, Gain, OptimizeResult, Side, Summary, TrialResult, VetResult
 from promptvet.runs.journal.records import Run
 
-
-def slice_name(field: str, value: str) -> str:
-    return f"{field} = {value}"
-
-
-@dataclass(frozen=True)
-class Scored:
-    """One version on one split. `trial` knows what that cost, and only train has one."""
-
-    summary: Summary
-    cases: list[Attempt]
-    trial: TrialResult | None = None
-
-
-@dataclass(frozen=True)
-class SplitResults:
-    name: str
-    before: Scored | None
-    after: Scored
-
-
-@dataclass(frozen=True)
-class Compared:
-    """With nothing to compare, `new` is the current version and `old` is None. Held-out cases come first."""
-
-    old: Side | None
-    new: Side | EvalResult
-    splits: list[SplitResults]
-
-
-def compared_in(run: Run, trials: Sequence[TrialResult]) -> Compared:
-    result, findings = run.result, run.findings
-    if isinstance(result, EvalResult):
-        return Compared(None, result, [SplitResults(result.split, None, Scored(result.summary, result.cases))])
-    assert result and findings
-    old, new = result.baseline, result.winner
-    before = Scored(old.train, findings.train["baseline"].attempts, _trial_of(old, trials))
-    if is_train_only(result):
-        chosen = next(each for each in trials if each.kept and each.number)
-        new = Side(prompts=chosen.prompts, model=chosen.model, params=chosen.params, train=chosen.summary, holdout=None)
-        return Compared(old, new, [SplitResults("train", before, Scored(chosen.summary, chosen.cases, chosen))])
-    if not new:
-        return Compared(None, old, [SplitResults("train", None, before)])
-    assert old.holdout and new.holdout
-    held_out = (
-        Scored(old.holdout, findings.holdout["baseline"].attempts),
-        Scored(new.holdout, findings.holdout["winner"].attempts),
-    )
-    after = Scored(new.train, findings.train["winner"].attempts, _trial_of(new, trials))
-    return Compared(old, new, [SplitResults("holdout", *held_out), SplitResults("train", before, after)])
-
-
-def _trial_of(side: Side, trials: Sequence[TrialResult]) -> TrialResult | None:
-    wanted = Candidate(side.prompts, side.model, side.params).id
-    return next((each for each in trials if each.candidate == wanted), None)
-
-
-@dataclass(frozen=True)
-class Column:
-    """`when` is "before" or "after", or None if there is only one version."""
-
-    split: str
-    when: str | None
-    scored: Scored
-
-
-@dataclass(frozen=True)
-class TableRow:
-    """A name that `is_word` is the report's own, and is translated. `facet` filters the cases by this name."""
-
-    name: str
-    values: list[float | None]
-    form: str = ".3f"
-    is_word: bool = False
-    lower_is_better: bool = False
-    facet: str | None = None
-
-
-class Tables:
-    def __init__(self, compared: Compared, objective: str) -> None:
-        self.columns = [
-            Column(split.name, when if split.before else None, scored)
-            for split in compared.splits
-            for when, scored in (("before", split.before), ("after", split.after))
-            if scored
-        ]
-        self._summaries = [each.scored.summary for each in self.columns]
-        self.cost = self._cost()
-        self.metrics = list(self._metrics(objective))
-        self.vetoes = [
-            TableRow(name, [each.vetoes.get(name) for each in self._summaries], ",", lower_is_better=True, facet="veto")
-            for name in self._summaries[-1].vetoes
-        ]
-        self.slices = list(self._slices())
-
-    def _metrics(self, objective: str) -> Iterator[TableRow]:
-        summaries = self._summaries
-        if objective not in ("score", "pass_rate"):
-            yield TableRow(objective, [each.objective for each in summaries])
-        for name in ("score", "pass_rate"):
-            yield TableRow(name, [getattr(each, name) for each in summaries], is_word=True)
-        for name in {name: None for each in summaries for name in each.metrics}:
-            yield TableRow(name, [each.metrics.get(name) for each in summaries], facet="fails")
-        if self.cost:
-            yield self.cost
-        yield TableRow("cases", [each.cases for each in summaries], ",", is_word=True)
-        if any(each.errors for each in summaries):
-            yield TableRow("errors", [each.errors for each in summaries], ",", is_word=True, lower_is_better=True)
-
-    def _cost(self) -> TableRow | None:
-        """For 1,000 replies on train, if that is known of both versions."""
-        trials = [each.scored.trial for each in self.columns]
-        known = [each for each in trials if each and each.tokens]
-        if len(known) < 2:
-            return None
-        priced = all(each.usd for each in known)
-        values = [1000 * ((t.usd or 0) if priced else t.tokens) / len(t.cases) if t else None for t in trials]
-        name, form = ("usd_per_1000", ",.4g") if priced else ("tokens_per_1000", ",.0f")
-        return TableRow(name, values, form, is_word=True, lower_is_better=True)
-
-    def _slices(self) -> Iterator[TableRow]:
-        found = [{(f, v): one for f in each.slices for v, one in each.slices[f].items()} for each in self._summaries]
-        for key in sorted({key for each in found for key in each}):
-            yield TableRow(
-                slice_name(*key), [each[key].score if key in each else None for each in found], facet="slice"
-            )
-
-
-BLUE, GREY = "#3580d6", "#8a929c"
-STYLE: dict[Any, Any] = {
+BLUE = "#3580d6"
+GREY = "#8a929c"
+CHART_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "promptvet",
     "text.parse_math": False,
@@ -156,30 +29,213 @@ STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     # These suit a light page and a dark one. The page's style colours the text.
     "savefig.transparent": True,
-    **dict.fromkeys(("axes.edgecolor", "xtick.color", "ytick.color"), GREY),
+    "axes.edgecolor": GREY,
+    "xtick.color": GREY,
+    "ytick.color": GREY,
 }
+CHART_WIDTH_INCHES = 4.6
+# A little wider than 0 to 1, so that a mark at either end is not cut.
+SCORE_RANGE = (-0.04, 1.04)
+MODEL_MARKERS = "osD^v"
+MAX_LEGEND_CHARS = 40
+
+Words = Mapping[str, Any]
+"""The catalogue's `report` section, in the report's language."""
 
 
-def of_run(run: Run, trials: Sequence[TrialResult], words: Mapping[str, Any]) -> dict[str, str]:
-    charts, scored = {}, [each for each in trials if each.summary.objective is not None]
+@dataclass(frozen=True)
+class SplitResults:
+    """The evaluations on one split: "train", "holdout" or an `eval`'s "all". With one version, `before` is None."""
+
+    name: str
+    before: Evaluation | None
+    after: Evaluation
+
+
+@dataclass(frozen=True)
+class Versions:
+    """The versions that a report shows, with their results on each split, the held-out one first.
+
+    With nothing to compare, `new` is the current version and `old` is None.
+    """
+
+    old: Side | None
+    new: Side | EvalResult
+    splits: list[SplitResults]
+
+
+def versions_in(run: Run, trials: Sequence[TrialResult]) -> Versions:
+    """Returns what a finished run compared: the baseline with the winner, or with a challenger that stayed on train."""
+    result = run.result
+    if isinstance(result, EvalResult):
+        assert run.evaluation
+        return Versions(None, result, [SplitResults(result.split, None, run.evaluation)])
+
+    assert result and run.findings
+    train = run.findings.train
+    holdout = run.findings.holdout
+    if result.winner:
+        splits = [
+            SplitResults("holdout", holdout["baseline"], holdout["winner"]),
+            SplitResults("train", train["baseline"], train["winner"]),
+        ]
+        return Versions(result.baseline, result.winner, splits)
+    if is_train_only(result):
+        # It never became a winner, so only its trial has its results.
+        trial = next(trial for trial in trials if trial.kept and trial.number > 0)
+        side = Side(prompts=trial.prompts, model=trial.model, params=trial.params, train=trial.summary, holdout=None)
+        return Versions(result.baseline, side, [SplitResults("train", train["baseline"], _evaluation_of(trial))])
+    return Versions(None, result.baseline, [SplitResults("train", None, train["baseline"])])
+
+
+def _evaluation_of(trial: TrialResult) -> Evaluation:
+    results = {
+        case_id: CaseResult.from_attempts(attempts, vetoes={})
+        for case_id, attempts in attempts_by_id(trial.cases).items()
+    }
+    return Evaluation(Candidate(trial.prompts, trial.model, trial.params), results)
+
+
+@dataclass(frozen=True)
+class TableColumn:
+    """One version on one split. `when` is None if there is only one version.
+
+    `trial` knows what the version's replies cost. Only a column on train has one.
+    """
+
+    split: str
+    when: Literal["before", "after"] | None
+    summary: Summary
+    trial: TrialResult | None
+
+
+@dataclass(frozen=True)
+class TableRow:
+    """One figure, with a value for each column.
+
+    Attributes:
+        form: The format of its values.
+        is_word: The name is a key of the report's words, and not a name that the user chose.
+        facet: The filter by which the name links to the list of cases.
+    """
+
+    name: str
+    values: list[float | None]
+    form: str = ".3f"
+    is_word: bool = False
+    lower_is_better: bool = False
+    facet: str | None = None
+
+
+class ReportTables:
+    """The tables of `metrics`, `vetoes` and `slices`, which have the same `columns`. `cost` is a row of `metrics`."""
+
+    def __init__(self, versions: Versions, trials: Sequence[TrialResult], objective: str) -> None:
+        self.columns = list(_columns(versions, trials))
+        self._summaries = [column.summary for column in self.columns]
+        self.cost = self._cost_row()
+        self.metrics = list(self._metric_rows(objective))
+        self.vetoes = list(self._veto_rows())
+        self.slices = list(self._slice_rows())
+
+    @property
+    def has_violations(self) -> bool:
+        """Whether either version breaks a veto on any case."""
+        return any(any(row.values) for row in self.vetoes)
+
+    def _metric_rows(self, objective: str) -> Iterator[TableRow]:
+        summaries = self._summaries
+        if objective not in ("score", "pass_rate"):
+            yield TableRow(objective, [summary.objective for summary in summaries])
+        yield TableRow("score", [summary.score for summary in summaries], is_word=True)
+        yield TableRow("pass_rate", [summary.pass_rate for summary in summaries], is_word=True)
+        for name in dict.fromkeys(name for summary in summaries for name in summary.metrics):
+            yield TableRow(name, [summary.metrics.get(name) for summary in summaries], facet="fails")
+        if self.cost:
+            yield self.cost
+        yield TableRow("cases", [summary.cases for summary in summaries], ",", is_word=True)
+        if any(summary.errors for summary in summaries):
+            yield TableRow("errors", [summary.errors for summary in summaries], ",", is_word=True, lower_is_better=True)
+
+    def _cost_row(self) -> TableRow | None:
+        """Returns the cost of 1,000 replies on train, if that is known of both versions."""
+        trials = [column.trial for column in self.columns]
+        measured = [trial for trial in trials if trial and trial.tokens]
+        if len(measured) < 2:
+            return None
+        priced = all(trial.usd for trial in measured)
+        values = [1000 * _total_cost(trial, priced) / len(trial.cases) if trial else None for trial in trials]
+        if priced:
+            return TableRow("usd_per_1000", values, ",.4g", is_word=True, lower_is_better=True)
+        return TableRow("tokens_per_1000", values, ",.0f", is_word=True, lower_is_better=True)
+
+    def _veto_rows(self) -> Iterator[TableRow]:
+        for name in self._summaries[-1].vetoes:
+            violations: list[float | None] = [summary.vetoes.get(name) for summary in self._summaries]
+            yield TableRow(name, violations, ",", lower_is_better=True, facet="veto")
+
+    def _slice_rows(self) -> Iterator[TableRow]:
+        columns = [_scores_by_slice(summary) for summary in self._summaries]
+        for field, value in sorted({key for scores in columns for key in scores}):
+            yield TableRow(slice_name(field, value), [scores.get((field, value)) for scores in columns], facet="slice")
+
+
+def slice_name(field: str, value: str) -> str:
+    """Returns a slice's name, as the tables and the filters show it."""
+    return f"{field} = {value}"
+
+
+def _columns(versions: Versions, trials: Sequence[TrialResult]) -> Iterator[TableColumn]:
+    def column(split: str, when: Literal["before", "after"] | None, version: Side | EvalResult) -> TableColumn:
+        if isinstance(version, EvalResult):
+            return TableColumn(split, when, version.summary, trial=None)
+        if split == "holdout":
+            assert version.holdout
+            return TableColumn(split, when, version.holdout, trial=None)
+        candidate = Candidate(version.prompts, version.model, version.params)
+        trial = next((trial for trial in trials if trial.candidate == candidate.id), None)
+        return TableColumn(split, when, version.train, trial)
+
+    for split in versions.splits:
+        if versions.old:
+            yield column(split.name, "before", versions.old)
+            yield column(split.name, "after", versions.new)
+        else:
+            yield column(split.name, None, versions.new)
+
+
+def _scores_by_slice(summary: Summary) -> dict[tuple[str, str], float | None]:
+    return {
+        (field, value): slice_summary.score
+        for field, slices in summary.slices.items()
+        for value, slice_summary in slices.items()
+    }
+
+
+def _total_cost(trial: TrialResult, priced: bool) -> float:
+    return (trial.usd or 0) if priced else trial.tokens
+
+
+def draw_charts(run: Run, trials: Sequence[TrialResult], words: Words) -> dict[str, str]:
+    """Returns the run's charts as SVG, by name: the "gain" if it has one, and a search's "calls" and "cost"."""
+    charts = {}
+    scored = [trial for trial in trials if trial.summary.objective is not None]
     # The browser draws the text, so it does not matter which characters matplotlib's font lacks.
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
+    with matplotlib.rc_context(CHART_STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
         if isinstance(run.result, OptimizeResult) and run.result.gain and run.findings:
-            charts["gain"] = _svg(_gain(run.result.gain, run.findings.train_gain, words))
+            charts["gain"] = _as_svg(_gain_chart(run.result.gain, run.findings.train_gain, words))
         # `vet` has a table of its challengers instead.
         if len(scored) > 1 and not isinstance(run.result, VetResult):
-            charts |= {"calls": _svg(_calls(scored, words)), "cost": _svg(_cost(scored, words))}
+            charts["calls"] = _as_svg(_score_by_calls_chart(scored, words))
+            charts["cost"] = _as_svg(_score_by_cost_chart(scored, words))
     return charts
 
 
-def _axes(height: float) -> Axes:
-    return Figure(figsize=(4.6, height), layout="constrained").subplots()
-
-
-def _gain(gain: Gain, on_train: float, words: Mapping[str, Any]) -> Axes:
-    axes = _axes(1.5)
+def _gain_chart(gain: Gain, train_gain: float, words: Words) -> Axes:
+    """Draws the held-out gain with its interval, below the gain on train."""
+    axes = _new_axes(height_inches=1.5)
     axes.axvline(0, color=GREY, linewidth=0.8)
-    axes.plot([on_train], [1], "o", color=GREY)
+    axes.plot([train_gain], [1], "o", color=GREY)
     axes.plot([gain.low, gain.high], [0, 0], "|-", color=BLUE, linewidth=2, markersize=10)
     axes.plot([gain.mean], [0], "o", color=BLUE)
     axes.set_yticks([0, 1], [words["holdout"], words["train"]])
@@ -189,45 +245,55 @@ def _gain(gain: Gain, on_train: float, words: Mapping[str, Any]) -> Axes:
     return axes
 
 
-def _calls(trials: Sequence[TrialResult], words: Mapping[str, Any]) -> Axes:
-    axes, kept = _axes(3.2), sorted((each for each in trials if each.kept), key=lambda each: each.calls)
-    others = [each for each in trials if not each.kept]
-    axes.plot([t.calls for t in others], _scores(others), ".", color=GREY, label=words["dropped"])
-    axes.step([t.calls for t in kept], _scores(kept), "o-", where="post", color=BLUE, label=words["best"])
-    axes.set(xlabel=words["calls_axis"], ylabel=words["train_score"], ylim=(-0.04, 1.04), xlim=(0, None))
+def _score_by_calls_chart(trials: Sequence[TrialResult], words: Words) -> Axes:
+    """Draws the best score so far as steps, with a dot for each dropped trial."""
+    kept = sorted((trial for trial in trials if trial.kept), key=lambda trial: trial.calls)
+    dropped = [trial for trial in trials if not trial.kept]
+    axes = _new_axes(height_inches=3.2)
+    axes.plot([trial.calls for trial in dropped], _scores(dropped), ".", color=GREY, label=words["dropped"])
+    axes.step([trial.calls for trial in kept], _scores(kept), "o-", where="post", color=BLUE, label=words["best"])
+    axes.set(xlabel=words["calls_axis"], ylabel=words["train_score"], ylim=SCORE_RANGE, xlim=(0, None))
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     return axes
 
 
-def _cost(trials: Sequence[TrialResult], words: Mapping[str, Any]) -> Axes:
-    axes, priced, by_model = _axes(3.2), all(each.usd is not None for each in trials), defaultdict(list)
-    most = max(each.summary.cases for each in trials)
+def _score_by_cost_chart(trials: Sequence[TrialResult], words: Words) -> Axes:
+    """Draws a mark for each trial. Its shape shows the model, and its size how many cases the trial saw."""
+    priced = all(trial.usd is not None for trial in trials)
+    # The axis is in dollars for 1,000 cases, or else in tokens for one.
+    cases_per_unit = 1000 if priced else 1
+    max_cases = max(trial.summary.cases for trial in trials)
+    by_model = defaultdict(list)
     for trial in trials:
         by_model[trial.model or words["agent"]].append(trial)
-    marks = [
-        axes.scatter(
-            [(1000 * (t.usd or 0) if priced else t.tokens) / len(t.cases) for t in each],
-            _scores(each),
-            s=[10 + 50 * t.summary.cases / most for t in each],
-            marker="osD^v"[number % 5],
-            alpha=0.7,
-        )
-        for number, each in enumerate(by_model.values())
-    ]
-    axes.set(xlabel=words["usd_axis" if priced else "tokens_axis"], ylabel=words["train_score"], ylim=(-0.04, 1.04))
+
+    axes = _new_axes(height_inches=3.2)
+    marks = []
+    for index, of_model in enumerate(by_model.values()):
+        costs = [cases_per_unit * _total_cost(trial, priced) / len(trial.cases) for trial in of_model]
+        sizes = [10 + 50 * trial.summary.cases / max_cases for trial in of_model]
+        marker = MODEL_MARKERS[index % len(MODEL_MARKERS)]
+        marks.append(axes.scatter(costs, _scores(of_model), s=sizes, marker=marker, alpha=0.7))
+    axes.set(xlabel=words["usd_axis" if priced else "tokens_axis"], ylabel=words["train_score"], ylim=SCORE_RANGE)
     axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
     axes.locator_params(axis="x", nbins=5)
-    axes.legend(marks, [name[-40:] for name in by_model], loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+    labels = [model[-MAX_LEGEND_CHARS:] for model in by_model]
+    axes.legend(marks, labels, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     return axes
 
 
 def _scores(trials: Sequence[TrialResult]) -> list[float]:
-    return [each.summary.objective or 0 for each in trials]
+    return [trial.summary.objective or 0 for trial in trials]
 
 
-def _svg(axes: Axes) -> str:
+def _new_axes(height_inches: float) -> Axes:
+    return Figure(figsize=(CHART_WIDTH_INCHES, height_inches), layout="constrained").subplots()
+
+
+def _as_svg(axes: Axes) -> str:
+    """Returns the chart's `<svg>` element, with no XML header and no metadata, to go inside the page."""
     assert isinstance(axes.figure, Figure)
-    axes.figure.savefig(
-        text := io.StringIO(), format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-    )
-    return text.getvalue()[text.getvalue().index("<svg") :]
+    file = io.StringIO()
+    axes.figure.savefig(file, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    document = file.getvalue()
+    return document[document.index("<svg") :]

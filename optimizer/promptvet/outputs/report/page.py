@@ -1,4 +1,4 @@
-"""Renders a report, with its headline, from the templates."""
+"""Renders a run's report from the templates, under a headline that says whether to ship."""
 
 import base64
 import hashlib
@@ -16,73 +16,140 @@ from markupsafe import Markup, escape
 
 from promptvet.config.prompts import readable
 from promptvet.notices import Language, Notice, is_in_doubt, say, weight_of, words
-from promptvet.outputs.report import case_list as chat
-from promptvet.outputs.report import figures
-from promptvet.outputs.report.case_list import Filters, case_list, tags_of
-from promptvet.outputs.report.figures import Compared, Tables, compared_in
+from promptvet.outputs import wording
+from promptvet.outputs.report import case_list
+from promptvet.outputs.report.figures import ReportTables, Versions, draw_charts, versions_in
 from promptvet.outputs.report.prompt_change import prompt_changes
-from promptvet.outputs.wording import is_short_of_min_gain, is_vetoed_by_errors, next_step
 from promptvet.records import worst_by_id
 from promptvet.results import EvalResult, OptimizeResult, TrialResult, VetResult, changed_settings
 from promptvet.runs.journal.records import Run
 from promptvet_metrics.values import as_text, one_line
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)")
+TEMPLATES = Path(__file__).parent / "templates"
+MARK = "<!-- A promptvet report -->"
+"""Text that every report holds. Only such a file is overwritten."""
+
+HARMFUL_VERDICTS = ("vetoed", "regressed")
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)")
 # A key or a command between backticks. It has no character that could be markup.
-_CODE = re.compile(r"(?<!`)`(\w[\w .:=-]*|--[\w -]+)`(?!`)")
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub("�", text)
-
-
-def message_as_html(text: str) -> Markup:
-    return Markup(_CODE.sub(r"<code>\1</code>", str(escape(text))))
-
-
-def as_markdown(text: object) -> str:
-    """On one line, with no markup, link or mention."""
-    return _inert(one_line(as_text(text)))
-
-
-def message_as_markdown(text: str) -> str:
-    pieces = _CODE.split(one_line(text))
-    return "".join(f"`{each}`" if number % 2 else _inert(each) for number, each in enumerate(pieces))
-
-
-def _inert(text: str) -> str:
-    escaped = re.sub(r"[\\`*_\[\]|#!~$]", r"\\\g<0>", text.replace("&", "&amp;"))
-    return re.sub(r"(?<=@)|(?<=:)(?=//)", "\u200b", escaped.replace("<", "&lt;").replace(">", "&gt;"))
-
-
-Tone = Literal["good", "doubt", "bad", "plain"]
-HARMFUL = ("vetoed", "regressed")
+_INLINE_CODE = re.compile(r"(?<!`)`(\w[\w .:=-]*|--[\w -]+)`(?!`)")
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]|#!~$]")
+# The point at which a zero-width space breaks an @mention or a URL.
+_INSIDE_MENTION_OR_URL = re.compile(r"(?<=@)|(?<=:)(?=//)")
 
 
 @dataclass(frozen=True)
 class Headline:
-    """A `lead` says what the result's own reasons leave unsaid. With `shows_gain`, the gain is what decided it."""
+    """The top of a report.
+
+    Attributes:
+        tone: The colour of the page.
+        lead: A first sentence, for what the result's own reasons leave unsaid.
+        shows_gain: The gain is what decided the verdict, so it is shown large.
+        next_step: Advice that replaces the result's own.
+    """
 
     title: Notice
-    tone: Tone
+    tone: Literal["good", "doubt", "bad", "plain"]
     lead: Notice | None = None
     shows_gain: bool = False
     next_step: Notice | None = None
 
 
-def overturned(run: Run, latest: Run) -> Headline | None:
-    """`export` refuses a winner that a later look found harmful, so no earlier report may recommend it."""
-    first, last = (each.findings.decision.verdict if each.findings else None for each in (run, latest))
-    if first in HARMFUL or last not in HARMFUL:
+def render_html(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language) -> str:
+    """Returns a finished run's report as one page that needs no network.
+
+    `latest` is the last run that tested this one's winner, which may be this one.
+    """
+    context = _context(run, trials, latest, language)
+    script = (TEMPLATES / "filter.js").read_text("utf-8")
+    page = _environment(is_html=True).get_template("page.html")
+    return _printable(
+        page.render(
+            context,
+            charts=draw_charts(run, trials, context["words"]),
+            case_list=case_list,
+            script=script,
+            # The page's security policy lets only the script with this hash run.
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+    )
+
+
+def render_markdown(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language) -> str:
+    """Returns the short version of a report, for a pull request. The arguments are those of `render_html`."""
+    page = _environment(is_html=False).get_template("short.md")
+    return _printable(page.render(_context(run, trials, latest, language)))
+
+
+def _context(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language) -> dict[str, Any]:
+    """Returns what both templates are filled with. They word a notice through `say`."""
+    result = run.result
+    assert result
+    search = result if isinstance(result, OptimizeResult) else None
+    versions = versions_in(run, trials)
+    rows = case_list.case_rows(run, versions)
+    headline = _overturned_headline(run, latest) or _headline(run, versions)
+
+    report_words = words("report", language)
+    if search and wording.is_worded_neutrally(search):
+        report_words = report_words | report_words["if_no_worse"]
+
+    doubts_first = sorted(run.warnings, key=lambda warning: weight_of(warning) != "doubt")
+    warnings = [warning for warning in doubts_first if weight_of(warning) != "aside"]
+    reasons = [headline.lead, *result.reasons] if headline.lead else result.reasons
+
+    return {
+        "mark": MARK,
+        "language": language,
+        "say": partial(say, language=language),
+        "words": report_words,
+        "proposers": words("proposer", language),
+        "run": run,
+        "date": time.strftime("%Y-%m-%d", time.localtime(run.started)),
+        "result": result,
+        "search": search,
+        "gain": search.gain if search else None,
+        "lacks_sought_saving": search is not None and wording.lacks_sought_saving(search),
+        "headline": headline,
+        "reasons": [reason for reason in reasons if reason not in warnings],
+        "warnings": warnings,
+        "other_warnings": [warning for warning in run.warnings if weight_of(warning) == "aside"],
+        "next_step": headline.next_step or wording.next_step(result, _as_typed(Path(run.experiment))),
+        "breaches": run.findings.decision.breaches if run.findings else [],
+        "challengers": result.challengers if isinstance(result, VetResult) else [],
+        "versions": versions,
+        "settings": changed_settings(versions.old, versions.new) if versions.old else [],
+        "changes": prompt_changes(versions.old.prompts, versions.new.prompts) if versions.old else [],
+        "prompt": readable(versions.new.prompts).strip(),
+        "tables": ReportTables(versions, trials, run.objective),
+        "rows": rows,
+        "filters": case_list.CaseFilters(rows),
+    }
+
+
+def _as_typed(file: Path) -> str:
+    """Returns a path from the current folder. A file elsewhere gets only its name, since a report is passed on."""
+    here = Path.cwd().resolve()
+    return shlex.quote(file.relative_to(here).as_posix() if file.is_relative_to(here) else file.name)
+
+
+def _overturned_headline(run: Run, latest: Run) -> Headline | None:
+    """Returns a headline if a later look found the winner harmful. `export` refuses it, so no report may advise it."""
+    if not run.findings or not latest.findings:
         return None
-    lead = Notice("headline.later_verdict", run=latest.id, verdict=Notice(f"outcome.{last}"))
+    later_verdict = latest.findings.decision.verdict
+    if run.findings.decision.verdict in HARMFUL_VERDICTS or later_verdict not in HARMFUL_VERDICTS:
+        return None
+    lead = Notice("headline.later_verdict", run=latest.id, verdict=Notice(f"outcome.{later_verdict}"))
     return Headline(Notice("headline.overturned"), "bad", lead, next_step=Notice("next.overturned", run=latest.id))
 
 
-def headline_of(run: Run, compared: Compared) -> Headline:
+def _headline(run: Run, versions: Versions) -> Headline:
     result = run.result
     if isinstance(result, EvalResult):
-        return _of_eval(result)
+        return _eval_headline(result)
     assert result and run.findings
     match result.verdict:
         case "confirmed" if is_in_doubt(result.warnings):
@@ -90,119 +157,41 @@ def headline_of(run: Run, compared: Compared) -> Headline:
         case "confirmed":
             return Headline(Notice(f"headline.{result.claim}"), "good", shows_gain=True)
         case "vetoed":
-            vetoes = ", ".join(dict.fromkeys(each.veto for each in run.findings.decision.breaches))
-            key = "vetoed_by_errors" if is_vetoed_by_errors(result) else "vetoed" if compared.old else "own_veto"
-            return Headline(Notice(f"headline.{key}", vetoes=vetoes), "bad")
+            vetoes = ", ".join(dict.fromkeys(breach.veto for breach in run.findings.decision.breaches))
+            if wording.is_vetoed_by_errors(result):
+                return Headline(Notice("headline.vetoed_by_errors", vetoes=vetoes), "bad")
+            return Headline(Notice("headline.vetoed" if versions.old else "headline.own_veto", vetoes=vetoes), "bad")
         case "regressed":
             # A loss on one slice, or in an earlier run, can come with a gain overall.
-            return Headline(Notice("headline.regressed"), "bad", shows_gain=bool(result.gain and result.gain.high < 0))
+            is_overall_loss = result.gain is not None and result.gain.high < 0
+            return Headline(Notice("headline.regressed"), "bad", shows_gain=is_overall_loss)
         case "unchanged":
             return Headline(Notice("headline.unchanged"), "plain")
         case "inconclusive" if not result.winner:
             return Headline(Notice("headline.train_only"), "doubt")
-        case "inconclusive" if result.gain and is_short_of_min_gain(result):
+        case "inconclusive" if result.gain and wording.is_short_of_min_gain(result):
             lead = Notice("headline.short_of_min_gain", low=result.gain.low)
             return Headline(Notice("headline.inconclusive"), "doubt", lead, shows_gain=True)
         case verdict:
             return Headline(Notice(f"headline.{verdict}"), "doubt", shows_gain=True)
 
 
-def _of_eval(result: EvalResult) -> Headline:
+def _eval_headline(result: EvalResult) -> Headline:
     if result.outcome != "passed":
         return Headline(Notice(f"headline.{result.outcome}"), "bad")
-    cases, failing = result.summary.cases, sum(not each.passed for each in worst_by_id(result.cases).values())
-    lead = Notice("headline.some_fail" if failing else "headline.all_pass", cases=cases, failing=failing)
+    failing = sum(not attempt.passed for attempt in worst_by_id(result.cases).values())
+    lead = Notice("headline.some_fail" if failing else "headline.all_pass", cases=result.summary.cases, failing=failing)
     if is_in_doubt(result.warnings):
         return Headline(Notice("headline.passed_in_doubt"), "doubt", lead)
     return Headline(Notice("headline.passed"), "plain" if failing else "good", lead)
 
 
-def contents(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language) -> dict[str, Any]:
-    """`latest` is the last run that tested this one's winner, which may be this one."""
-    assert run.result
-    result, compared = run.result, compared_in(run, trials)
-    search = result if isinstance(result, OptimizeResult) else None
-    old, new, rows = compared.old, compared.new, case_list(run, compared)
-    headline, own_words = overturned(run, latest) or headline_of(run, compared), words("report", language)
-    if search and search.claim == "no_worse":
-        # Such a run never calls anything better.
-        own_words = own_words | own_words["if_no_worse"]
-    doubts_first = sorted(run.warnings, key=lambda each: not is_in_doubt([each]))
-    warnings = {say(each, language): weight_of(each) != "aside" for each in doubts_first}
-    lead = [headline.lead.say(language)] if headline.lead else []
-    return {
-        "w": own_words,
-        "language": language,
-        "run": run,
-        "date": time.strftime("%Y-%m-%d", time.localtime(run.started)),
-        "result": result,
-        "search": search,
-        "gain": search and search.gain,
-        "headline": headline,
-        "title": headline.title.say(language),
-        "reasons": [
-            each for each in lead + [say(reason, language) for reason in result.reasons] if not warnings.get(each)
-        ],
-        "warnings": [each for each, bears in warnings.items() if bears],
-        "other_warnings": [each for each, bears in warnings.items() if not bears],
-        "next_step": (headline.next_step or next_step(result, _as_typed(Path(run.experiment)))).say(language),
-        "breaches": run.findings.decision.breaches if run.findings else [],
-        "challengers": result.challengers if isinstance(result, VetResult) else [],
-        "compared": compared,
-        "settings": changed_settings(old, new) if old else [],
-        "changes": prompt_changes(old.prompts, new.prompts) if old else [],
-        "prompt": readable(new.prompts).strip(),
-        "tables": Tables(compared, run.objective),
-        "rows": rows,
-        "filters": Filters(rows),
-    }
-
-
-def _as_typed(file: Path) -> str:
-    """From the current folder. Of a file elsewhere only the name, since a report is passed on."""
-    here = Path.cwd().resolve()
-    return shlex.quote(file.relative_to(here).as_posix() if file.is_relative_to(here) else file.name)
-
-
-TEMPLATES = Path(__file__).parent / "templates"
-MARK = "<!-- A promptvet report -->"
-
-
-def html(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language) -> str:
-    found, script = contents(run, trials, latest, language), (TEMPLATES / "filter.js").read_text("utf-8")
-    own = {
-        "charts": figures.of_run(run, trials, found["w"]),
-        "script": script,
-        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        "chat": chat,
-        "tags_of": tags_of,
-    }
-    return _render("page.html", run, language, found | own)
-
-
-def markdown(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language) -> str:
-    return _render("short.md", run, language, contents(run, trials, latest, language))
-
-
-def _render(template: str, run: Run, language: Language, values: dict[str, Any]) -> str:
-    page = (
-        _environment(is_page=template.endswith(".html"))
-        .get_template(template)
-        .render(
-            values,
-            mark=MARK,
-            say=partial(say, language=language),
-            proposers=words("proposer", language),
-        )
-    )
-    return printable(page)
-
-
 @cache
-def _environment(is_page: bool) -> jinja2.Environment:
+def _environment(is_html: bool) -> jinja2.Environment:
+    """Returns the templates' environment. HTML is escaped by default, but in Markdown users' text needs `md`."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
-        autoescape=is_page,
+        autoescape=is_html,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -210,15 +199,42 @@ def _environment(is_page: bool) -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
     environment.filters |= {
-        "printable": printable,
+        "printable": _printable,
         "text": as_text,
         "one_line": one_line,
         "figure": _figure,
-        "md": as_markdown,
-        "message": message_as_html if is_page else message_as_markdown,
+        "md": _as_markdown,
+        "message": _message_as_html if is_html else _message_as_markdown,
     }
     return environment
 
 
+def _printable(text: str) -> str:
+    return _CONTROL_CHARACTER.sub("�", text)
+
+
 def _figure(value: float | None, form: str = ".3f") -> str:
     return "–" if value is None else format(value, form)
+
+
+def _as_markdown(value: object) -> str:
+    """Returns any value as one line of Markdown that holds no markup, link or mention."""
+    return _escape_markdown(one_line(as_text(value)))
+
+
+def _message_as_html(text: str) -> Markup:
+    """Returns a message as escaped HTML, with its keys and commands set as code."""
+    return Markup(_INLINE_CODE.sub(r"<code>\1</code>", str(escape(text))))
+
+
+def _message_as_markdown(text: str) -> str:
+    """Returns a message as one line of escaped Markdown, with its keys and commands set as code."""
+    # The split puts each piece of code at an odd index.
+    pieces = _INLINE_CODE.split(one_line(text))
+    return "".join(f"`{piece}`" if index % 2 else _escape_markdown(piece) for index, piece in enumerate(pieces))
+
+
+def _escape_markdown(text: str) -> str:
+    text = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", text.replace("&", "&amp;"))
+    text = text.replace("<", "&lt;").replace(">", "&gt;")
+    return _INSIDE_MENTION_OR_URL.sub("\u200b", text)

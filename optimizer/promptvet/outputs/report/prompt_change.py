@@ -1,10 +1,10 @@
-"""What changed in a prompt, word by word, with its examples apart."""
+"""Works out what changed in a prompt, word by word, with its few-shot examples apart from its wording."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Literal, NamedTuple
 
 from rapidfuzz.distance import Indel
@@ -12,26 +12,33 @@ from rapidfuzz.distance import Indel
 from promptvet.config.prompts import Content, readable
 from promptvet.results import Prompts
 
-Kind = Literal["same", "removed", "added"]
+# A passage that keeps less than this share of its text is shown as replaced, since scattered matches only distract.
+MIN_KEPT_SHARE = 0.4
+# How much of a folded span stays in view at each end.
+CONTEXT_TOKENS = 30
+MIN_FOLDED_SPAN_TOKENS = 4 * CONTEXT_TOKENS
 
 # Chinese and Japanese have no spaces, so each character is a word.
 _TOKEN = re.compile(r"[^\W\u2e80-\u9fff]+|\s+|.")
-_EXAMPLES = re.compile(r"\n*^(?:Examples:|示例：)\n\n.*^(?:Output: |输出：)[^\n]+(?:\n[^\n]+)*", re.M | re.S)
-_ANSWER = re.compile(r"^(?:Output: |输出：)", re.M)
-# A passage that keeps less than this share of its text is shown as replaced, since scattered matches only distract.
-LEAST_KEPT = 0.4
-CONTEXT_TOKENS = 30
+# The block of examples that the search writes into a text prompt, and the start of each example's answer.
+_EXAMPLE_BLOCK = re.compile(r"\n*^(?:Examples:|示例：)\n\n.*^(?:Output: |输出：)[^\n]+(?:\n[^\n]+)*", re.M | re.S)
+_EXAMPLE_ANSWER = re.compile(r"^(?:Output: |输出：)", re.M)
 
 
 class DiffSpan(NamedTuple):
-    kind: Kind
+    """A stretch of text in a diff. A folded one is hidden until the reader opens it."""
+
+    kind: Literal["same", "removed", "added"]
     text: str
     is_folded: bool = False
 
 
 @dataclass(frozen=True)
 class PartChange:
-    """`wording` and `examples` are each empty if that did not change. `counts` are the examples before and after."""
+    """The change in one part of a prompt.
+
+    `wording` and `examples` are diffs, each empty if that did not change. `counts` are the examples before and after.
+    """
 
     name: str
     wording: list[DiffSpan]
@@ -39,85 +46,114 @@ class PartChange:
     counts: tuple[int, int]
 
 
-def prompt_changes(before: Prompts, after: Prompts) -> list[PartChange]:
-    changes = []
-    for name in before | after:
-        old, new = _apart(before.get(name, "")), _apart(after.get(name, ""))
-        wording, examples = word_diff(old.wording, new.wording), word_diff(old.examples, new.examples)
-        if wording or examples:
-            changes.append(PartChange(name, list(_folded(wording)), examples, (old.example_count, new.example_count)))
-    return changes
+class _PartText(NamedTuple):
+    """A prompt part as text, with its examples taken out of its wording."""
 
-
-class _Apart(NamedTuple):
     wording: str
     examples: str
     example_count: int
 
 
-def _apart(content: Content) -> _Apart:
-    """Examples are a chat's answered turns, or the block that the search writes into a text."""
-    messages = [] if isinstance(content, str) else content
-    answers = [
-        n for n in range(1, len(messages)) if [m["role"] for m in messages[n - 1 : n + 1]] == ["user", "assistant"]
-    ]
-    turns = {each for number in answers for each in (number - 1, number)}
-    text = _as_text([each for n, each in enumerate(messages) if n not in turns] if messages else content)
-    block = found[0] if (found := _EXAMPLES.search(text)) else ""
-    examples = "\n".join(filter(None, [block.strip("\n"), _as_text([messages[n] for n in sorted(turns)])]))
-    return _Apart(text.replace(block, "", 1), examples, len(answers) + len(_ANSWER.findall(block)))
+def prompt_changes(before: Prompts, after: Prompts) -> list[PartChange]:
+    """Returns the change in each part that differs."""
+    changes = []
+    for name in before | after:
+        old = _separate_examples(before.get(name, ""))
+        new = _separate_examples(after.get(name, ""))
+        wording = word_diff(old.wording, new.wording)
+        examples = word_diff(old.examples, new.examples)
+        if wording or examples:
+            changes.append(PartChange(name, list(_folded(wording)), examples, (old.example_count, new.example_count)))
+    return changes
+
+
+def word_diff(old: str, new: str) -> list[DiffSpan]:
+    """Returns a diff that holds both texts whole, or nothing if they are equal. Lines are matched first, then words."""
+    if old == new:
+        return []
+    old_lines = old.splitlines(keepends=True)
+    new_lines = new.splitlines(keepends=True)
+    spans = []
+    for tag, old_start, old_end, new_start, new_end in SequenceMatcher(None, old_lines, new_lines).get_opcodes():
+        before = "".join(old_lines[old_start:old_end])
+        after = "".join(new_lines[new_start:new_end])
+        if tag == "equal":
+            spans.append(DiffSpan("same", before))
+        else:
+            spans += _diff_within_lines(before, after)
+    return _merged(spans)
+
+
+def _separate_examples(content: Content) -> _PartText:
+    """Takes out a part's examples: a chat's answered turns, and the block that the search writes into a text."""
+    example_turns = []
+    if not isinstance(content, str):
+        in_examples = set()
+        for index, (question, answer) in enumerate(pairwise(content)):
+            if question["role"] == "user" and answer["role"] == "assistant":
+                in_examples |= {index, index + 1}
+        example_turns = [content[index] for index in sorted(in_examples)]
+        content = [message for index, message in enumerate(content) if index not in in_examples]
+
+    text = _as_text(content)
+    match = _EXAMPLE_BLOCK.search(text)
+    block = match[0] if match else ""
+    return _PartText(
+        wording=text.replace(block, "", 1),
+        examples="\n".join(filter(None, [block.strip("\n"), _as_text(example_turns)])),
+        example_count=len(example_turns) // 2 + len(_EXAMPLE_ANSWER.findall(block)),
+    )
 
 
 def _as_text(content: Content) -> str:
     return readable({"": content}).removesuffix("\n")
 
 
-def word_diff(old: str, new: str) -> list[DiffSpan]:
-    """Empty if the texts are equal."""
-    if old == new:
-        return []
-    old_lines, new_lines = old.splitlines(keepends=True), new.splitlines(keepends=True)
-    pieces: list[DiffSpan] = []
-    for tag, *ends in SequenceMatcher(None, old_lines, new_lines).get_opcodes():
-        before, after = "".join(old_lines[ends[0] : ends[1]]), "".join(new_lines[ends[2] : ends[3]])
-        pieces += [DiffSpan("same", before)] if tag == "equal" else _within_lines(before, after)
-    return _joined(pieces)
-
-
-def _within_lines(before: str, after: str) -> list[DiffSpan]:
-    old, new = _TOKEN.findall(before), _TOKEN.findall(after)
-    steps, pieces = list(Indel.opcodes(old, new)), []
-    for number, step in enumerate(steps):
-        removed, added = "".join(old[step.src_start : step.src_end]), "".join(new[step.dest_start : step.dest_end])
-        is_stray = 0 < number < len(steps) - 1 and len(removed.strip()) < 2
-        if step.tag == "equal" and not is_stray:
-            pieces.append(DiffSpan("same", removed))
+def _diff_within_lines(before: str, after: str) -> list[DiffSpan]:
+    """Returns the words that changed in a passage, or the whole passage as replaced if little of it is kept."""
+    old_tokens = _TOKEN.findall(before)
+    new_tokens = _TOKEN.findall(after)
+    steps = list(Indel.opcodes(old_tokens, new_tokens))
+    spans = []
+    for index, step in enumerate(steps):
+        removed = "".join(old_tokens[step.src_start : step.src_end])
+        added = "".join(new_tokens[step.dest_start : step.dest_end])
+        # A space or a single character that matches between two changes would only break them up.
+        is_chance_match = 0 < index < len(steps) - 1 and len(removed.strip()) < 2
+        if step.tag == "equal" and not is_chance_match:
+            spans.append(DiffSpan("same", removed))
         else:
-            pieces += [DiffSpan("removed", removed), DiffSpan("added", added)]
-    kept = sum(len(each.text) for each in pieces if each.kind == "same")
-    is_edit = kept >= LEAST_KEPT * min(len(before), len(after))
-    return pieces if is_edit else [DiffSpan("removed", before), DiffSpan("added", after)]
+            spans += [DiffSpan("removed", removed), DiffSpan("added", added)]
+
+    kept_chars = sum(len(span.text) for span in spans if span.kind == "same")
+    if kept_chars < MIN_KEPT_SHARE * min(len(before), len(after)):
+        return [DiffSpan("removed", before), DiffSpan("added", after)]
+    return spans
 
 
-def _joined(pieces: Sequence[DiffSpan]) -> list[DiffSpan]:
-    """Between two unchanged stretches comes all that was removed, and then all that was added."""
-    joined = []
-    for _, group in groupby(pieces, key=lambda each: each.kind == "same"):
-        stretch = list(group)
+def _merged(spans: Sequence[DiffSpan]) -> list[DiffSpan]:
+    """Joins neighbours, so that between two unchanged spans comes all that was removed, and then all that was added."""
+    merged = []
+    for _, group in groupby(spans, key=lambda span: span.kind == "same"):
+        neighbours = list(group)
         for kind in ("same", "removed", "added"):
-            joined.append(DiffSpan(kind, "".join(each.text for each in stretch if each.kind == kind)))
-    return [each for each in joined if each.text]
+            if text := "".join(span.text for span in neighbours if span.kind == kind):
+                merged.append(DiffSpan(kind, text))
+    return merged
 
 
-def _folded(pieces: Sequence[DiffSpan]) -> Iterator[DiffSpan]:
-    """The middle of a long stretch is folded, unless it is new, so that the first change is in view."""
-    for number, piece in enumerate(pieces):
-        tokens = _TOKEN.findall(piece.text)
-        if piece.kind == "added" or len(tokens) < 4 * CONTEXT_TOKENS:
-            yield piece
+def _folded(spans: Sequence[DiffSpan]) -> Iterator[DiffSpan]:
+    """Folds the middle of each long span that is not new, so that the first change is in view."""
+    for index, span in enumerate(spans):
+        tokens = _TOKEN.findall(span.text)
+        if span.kind == "added" or len(tokens) < MIN_FOLDED_SPAN_TOKENS:
+            yield span
             continue
-        start = 0 if piece.kind == "same" and number == 0 else CONTEXT_TOKENS
-        end = len(tokens) - (0 if piece.kind == "same" and number == len(pieces) - 1 else CONTEXT_TOKENS)
-        for part, is_folded in ((tokens[:start], False), (tokens[start:end], True), (tokens[end:], False)):
-            if part:
-                yield DiffSpan(piece.kind, "".join(part), is_folded)
+        # An unchanged start or end of the prompt needs context only on the side of the change.
+        is_unchanged_start = span.kind == "same" and index == 0
+        is_unchanged_end = span.kind == "same" and index == len(spans) - 1
+        start = 0 if is_unchanged_start else CONTEXT_TOKENS
+        end = len(tokens) if is_unchanged_end else len(tokens) - CONTEXT_TOKENS
+        for stretch, is_folded in ((tokens[:start], False), (tokens[start:end], True), (tokens[end:], False)):
+            if stretch:
+                yield DiffSpan(span.kind, "".join(stretch), is_folded)

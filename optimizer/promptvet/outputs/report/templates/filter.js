@@ -3,7 +3,7 @@ const [list, find, shown, clear] = ["cases", "find", "shown", "clear"].map((id) 
 const selects = [...document.querySelectorAll(".controls select")];
 const cases = [...document.querySelectorAll(".case")].map((row) => ({ row, tags: row.dataset.tags.split(" ") }));
 
-const chosenTags = () => selects.map((each) => each.value).filter(Boolean);
+const chosenTags = () => selects.map((select) => select.value).filter(Boolean);
 
 // Far down the list, a case's body waits in a <template>, as a JSON string of markup. Users' text in it is already escaped.
 function waitingMarkup(row) {
@@ -20,19 +20,21 @@ function textOf(row) {
   const markup = waitingMarkup(row);
   if (!markup) return row.textContent;
   const escapes = { "&amp;": "&", "&lt;": "<", "&gt;": ">", "&#34;": '"', "&#39;": "'" };
-  return row.firstElementChild.textContent + markup.replace(/<[^>]*>|&#?\w+;/g, (each) => escapes[each] ?? "");
+  return row.firstElementChild.textContent + markup.replace(/<[^>]*>|&#?\w+;/g, (match) => escapes[match] ?? "");
 }
 
 function filter() {
-  const [tags, words] = [chosenTags(), find.value.trim().toLowerCase()];
-  const hasWords = (each) => (each.text ??= textOf(each.row).toLowerCase()).includes(words);
-  for (const each of cases) {
-    each.row.hidden = !(tags.every((tag) => each.tags.includes(tag)) && (!words || hasWords(each)));
+  const tags = chosenTags();
+  const words = find.value.trim().toLowerCase();
+  const hasWords = (entry) => (entry.text ??= textOf(entry.row).toLowerCase()).includes(words);
+  for (const entry of cases) {
+    const hasTags = tags.every((tag) => entry.tags.includes(tag));
+    entry.row.hidden = !(hasTags && (!words || hasWords(entry)));
   }
   for (const group of list.querySelectorAll(".rows")) {
     group.style.setProperty("--rows", group.querySelectorAll(".case:not([hidden])").length);
   }
-  shown.textContent = cases.filter((each) => !each.row.hidden).length;
+  shown.textContent = cases.filter((entry) => !entry.row.hidden).length;
 }
 
 function address() {
@@ -43,7 +45,7 @@ function address() {
 function restore() {
   const tags = location.hash.slice(1).split("&");
   for (const select of selects) {
-    select.value = [...select.options].find((each) => tags.includes(each.value))?.value ?? "";
+    select.value = [...select.options].find((option) => tags.includes(option.value))?.value ?? "";
   }
   find.value = new URLSearchParams(location.hash.slice(1)).get("find") ?? "";
   filter();
