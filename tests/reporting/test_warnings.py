@@ -54,9 +54,10 @@ def test_the_result_and_show_have_every_warning_that_was_printed(refuser, comman
 def test_vet_warns_that_refusing_pays_and_that_the_judge_is_uncalibrated(refuser, options):
     if "baseline" in options:
         refuser.eval("--split", "all", "--save-baseline", "old.json")
-    warnings = kinds(promptvet.vet("experiment.yaml", prompts="variant0.md", **options).warnings)
-    assert "warning.refusing_pays" in warnings
-    assert "warning.judge_of_weight" in warnings
+    warnings = promptvet.vet("experiment.yaml", prompts="variant0.md", **options).warnings
+    by_kind = {kind_of(warning): warning for warning in warnings}
+    assert "warning.refusing_pays" in by_kind
+    assert by_kind["warning.judge_of_weight"].arguments["doubt"].kind == "calibration.doubt_uncalibrated"
 
 
 @pytest.mark.slow

@@ -218,38 +218,6 @@ def optimize(
 
 
 @app.command()
-def vet(
-    context: typer.Context,
-    file: File,
-    prompt: Annotated[list[str] | None, typer.Option(metavar="[PART=]P", help="A prompt file to try.")] = None,
-    model: Annotated[list[str] | None, typer.Option(metavar="M", help="A model to try.")] = None,
-    against: Annotated[str | None, typer.Option(metavar="REF", help="Take the baseline from this revision.")] = None,
-    no_worse: NoWorse = False,
-    baseline: Saved = None,
-    train_only: Annotated[bool, typer.Option("--train-only", help="Use no held-out case: no look, no proof.")] = False,
-    resume: Resume = False,
-    lang: Lang = None,
-    as_json: Json = False,
-) -> None:
-    """Give a verdict on your own edit or choice of model, with no search."""
-    terminal = open_terminal(context, lang, file)
-    with terminal.watching() as watcher:
-        result = promptvet.vet(
-            file,
-            prompts=prompt or (),
-            models=model or (),
-            against=against,
-            no_worse=no_worse,
-            baseline=baseline,
-            train_only=train_only,
-            resume=resume,
-            watcher=watcher,
-        )
-    print_result(result, terminal, as_json)
-    raise typer.Exit(SUCCESS if result.verdict == "confirmed" else FAILURE)
-
-
-@app.command()
 def confirm(
     context: typer.Context,
     cases: Annotated[Path, typer.Option(metavar="F", help="Cases that the search never saw.")],
@@ -298,6 +266,38 @@ def calibrate(
 def schema(as_json: Json = False) -> None:
     """Print the experiment file's JSON Schema, for editors."""
     print(json.dumps(promptvet.schema(), ensure_ascii=False, indent=2))
+
+
+@app.command()
+def vet(
+    context: typer.Context,
+    file: File,
+    prompt: Annotated[list[str] | None, typer.Option(metavar="[PART=]P", help="A prompt file to try.")] = None,
+    model: Annotated[list[str] | None, typer.Option(metavar="M", help="A model to try.")] = None,
+    against: Annotated[str | None, typer.Option(metavar="REF", help="Take the baseline from this revision.")] = None,
+    no_worse: NoWorse = False,
+    baseline: Saved = None,
+    train_only: Annotated[bool, typer.Option("--train-only", help="Use no held-out case: no look, no proof.")] = False,
+    resume: Resume = False,
+    lang: Lang = None,
+    as_json: Json = False,
+) -> None:
+    """Give a verdict on your own edit or choice of model, with no search."""
+    terminal = open_terminal(context, lang, file)
+    with terminal.watching() as watcher:
+        result = promptvet.vet(
+            file,
+            prompts=prompt or (),
+            models=model or (),
+            against=against,
+            no_worse=no_worse,
+            baseline=baseline,
+            train_only=train_only,
+            resume=resume,
+            watcher=watcher,
+        )
+    print_result(result, terminal, as_json)
+    raise typer.Exit(SUCCESS if result.verdict == "confirmed" else FAILURE)
 
 
 def open_terminal(context: typer.Context, lang: LanguageOption | None, file: Path | None = None) -> "Terminal":
