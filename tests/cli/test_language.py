@@ -6,6 +6,7 @@ import typer
 from promptvet.cli.app import app
 from promptvet.notices import Notice
 from promptvet.outputs.wording import choose_language
+from support import WITHOUT_MLFLOW
 
 
 @pytest.mark.parametrize(
@@ -86,14 +87,11 @@ def test_one_commands_language_does_not_reach_the_next(project, monkeypatch):
 
 @pytest.mark.slow
 def test_a_warning_that_comes_after_the_result_is_in_the_commands_language(project):
-    warn_late = """
-from unittest.mock import Mock
+    warn_late = f"""{WITHOUT_MLFLOW}
+from contextlib import nullcontext
+from promptvet.cli import app
 from promptvet.notices import Notice, log_warning
-from promptvet.runs import session
-from promptvet.runs.tracking.waiting import AFTERWARDS
-late = lambda: log_warning(Notice("warning.other_metrics"))
-session.Mirror = Mock()
-session.Mirror.return_value.finish.side_effect = lambda wait: AFTERWARDS.get().waits.append(late)
+app.putting_off_waits = lambda for_a_script: nullcontext([lambda: log_warning(Notice("warning.other_metrics"))])
 """
     _, errors = project.start("eval", "experiment.yaml", "--lang", "zh", first=warn_late).communicate()
     assert Notice("warning.other_metrics").say("zh") in errors
