@@ -154,15 +154,16 @@ class Paired:
         return -sum(result.vetoes.values()), point, result.score
 
 
-def compare(before: Evaluation, after: Evaluation, objective: Objective) -> Paired:
+def compare(before: Evaluation, after: Evaluation, objective: Objective, *, errors_tie: bool = True) -> Paired:
     """Pairs two evaluations on the cases that both have seen.
 
     An error never helps the challenger: where it has one it scores 0, and where `before` has one the case is a tie.
+    Without `errors_tie`, an error scores 0 on either side. No verdict may rest on that.
     """
     pairs = []
     for case_id, new in after.results.items():
         if old := before.results.get(case_id):
-            pairs.append(Pair(old, old if old.error else new))
+            pairs.append(Pair(old, old if old.error and errors_tie else new))
     return Paired(pairs, objective)
 
 

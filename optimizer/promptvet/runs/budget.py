@@ -16,6 +16,8 @@ from statistics import fmean
 from promptvet.cases.fields import Conversation, Simulated, steps_of
 from promptvet.config.settings import Budget, Settings
 from promptvet.errors import CaseError, InputError, OutOfBudget
+from promptvet.evaluation.comparison import compare
+from promptvet.evaluation.objectives import BY_SCORE
 from promptvet.evaluation.scoring import Scoring
 from promptvet.models.routing import is_local
 from promptvet.notices import Notice
@@ -310,10 +312,8 @@ class _FinalistCost:
             totals.cases += len(evaluation.results)
             totals.calls += _agent_calls(evaluation) if self._counts_calls else 0
             totals.usd += evaluation.usd or 0
-            # Unlike in `compare`, the baseline's error is no tie here: to reserve too much is the safer mistake.
-            totals.lead += sum(
-                result.score - baseline.results[case_id].score for case_id, result in evaluation.results.items()
-            )
+            # The baseline's error is no tie here: to reserve too much is the safer mistake.
+            totals.lead += sum(compare(baseline, evaluation, BY_SCORE, errors_tie=False).differences())
             if evaluation is not baseline and totals.cases >= all_cases:
                 has_finished = True
 

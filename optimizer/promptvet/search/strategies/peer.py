@@ -6,9 +6,9 @@ from random import Random
 from statistics import fmean
 
 from promptvet.errors import OutOfBudget
-from promptvet.evaluation.comparison import Pair, Paired
+from promptvet.evaluation.comparison import compare
 from promptvet.notices import Notice
-from promptvet.records import CaseResult
+from promptvet.records import CaseResult, Evaluation
 from promptvet.search.proposers.briefing import constraints
 from promptvet.search.proposers.replies import (
     UnusableReply,
@@ -187,9 +187,9 @@ class PeerRun:
             seen = [case for case in self.validation if case.id in trial.scored_ids]
             if len(seen) < self._min_seen:
                 continue
-            # These are the peer's own scores, in which an error of the baseline is a 0. `compare` would call it a tie.
-            pairs = [Pair(baseline.results[case.id], self._fair_result(trial, case)) for case in seen]
-            gain = fmean(Paired(pairs, self.task.objective).differences(self._score))
+            own = Evaluation(trial.recipe.candidate, {case.id: self._fair_result(trial, case) for case in seen})
+            # These are the peer's own scores, in which an error of the baseline is a 0.
+            gain = fmean(compare(baseline, own, self.task.objective, errors_tie=False).differences(self._score))
             if gain > 0:
                 ranks[trial] = (len(seen) < len(self.validation), -round(gain, 12))
         return sorted(ranks, key=lambda trial: ranks[trial])
