@@ -11,19 +11,17 @@ from openpyxl.chart import BarChart, Reference
 from openpyxl.styles import Font
 from openpyxl.worksheet.datavalidation import DataValidation
 
-from promptvet.cases.editing import edit_row, rows_in
-from promptvet.cases.formats import Layout
-from promptvet.cases.writing import write_rows
+from promptvet.cases.writing import Layout, case_file
 from promptvet.errors import InputError
 
 SHEET = "xl/worksheets/sheet1.xml"
 
 
 def edited(name, content, index, encoding="utf-8-sig", **changes):
-    path, layout = Path(name), Layout(["input"], encoding)
+    file = case_file(Path(name), Layout(["input"], encoding))
     stored = content.encode() if isinstance(content, str) else content
     changes = {tuple(key.split("__")): value for key, value in changes.items()}
-    new, _ = edit_row(stored, path, layout, rows_in(stored, path, layout), index, changes)
+    new, _ = file.edit(stored, file.rows_in(stored), index, changes)
     return new.decode() if isinstance(content, str) else new
 
 
@@ -115,8 +113,8 @@ TEXTS = (
 @given(old=TEXTS, new=TEXTS, index=st.integers(0, 1))
 def test_any_text_reads_back_as_typed(suffix, old, new, index):
     rows, path = [{"input": old, "expected": old}] * 2, Path(f"c{suffix}")
-    content = content.encode() if isinstance(content := write_rows(rows, path), str) else content
-    found = rows_in(edited(path.name, content, index, expected=new, note=new), path, Layout(["input"]))
+    content = case_file(path).create(rows)
+    found = case_file(path).rows_in(edited(path.name, content, index, expected=new, note=new))
     assert found[index].values == {"input": old, "expected": new, "note": new}
 
 

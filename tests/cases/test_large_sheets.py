@@ -7,11 +7,9 @@ import openpyxl
 import pytest
 
 from promptvet.cases import sheets, workbook
-from promptvet.cases.formats import Layout, read_rows
-from promptvet.cases.writing import append_rows
+from promptvet.cases.writing import case_file
 from promptvet.errors import InputError
 
-LAYOUT = Layout(["input"])
 END = "</sheetData>"
 ROWS = [{"input": "a", "expected": "x"}, {"input": "b", "expected": "y"}]
 
@@ -38,7 +36,7 @@ def merging(cells):
 
 
 def read(path):
-    return [row.values for row in read_rows(path, LAYOUT)]
+    return [row.values for row in case_file(path).read()]
 
 
 LINKED = f'{END}<hyperlinks><hyperlink ref="D1:XFD1048576" location="Sheet!A1"/></hyperlinks>'
@@ -64,8 +62,9 @@ def test_a_label_merged_to_the_last_row_hides_what_is_under_it_and_makes_no_rows
     [(merging("D1:F1048576"), "200,000 merged"), (LINKED, "200,000 merged"), (FAR_CELL, "at most 1,048,576 rows")],
 )
 def test_adding_to_such_a_workbook_is_refused(edited, xml, cause):
+    path = edited(END, xml)
     with pytest.raises(InputError, match=f"{cause}.*--to"):
-        append_rows([{"input": "c"}], edited(END, xml), LAYOUT)
+        case_file(path).append(path.read_bytes(), [{"input": "c"}])
 
 
 @pytest.mark.parametrize("module", [sheets, workbook], ids=["stored", "rows by columns"])
@@ -73,6 +72,28 @@ def test_too_many_cells_are_refused(edited, monkeypatch, module):
     monkeypatch.setattr(module, "MAX_CELLS", 3)
     with pytest.raises(InputError, match="over 3 cells"):
         read(edited(END, END))
+
+
+def test_rows_that_reach_far_to_the_right_count_towards_a_limit(edited, monkeypatch):
+    monkeypatch.setattr(sheets, "MAX_PADDED_CELLS", 20_000)
+    far_rows = [f'<row r="{row}"><c r="XFD{row}" s="0"/></row>' for row in (4, 5)]
+    assert read(edited(END, far_rows[0] + END)) == ROWS
+    with pytest.raises(InputError, match="over 20,000 cells, counting the empty ones"):
+        read(edited(END, "".join(far_rows) + END))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        '<row r="9"><c r="A9"><v>1</v></c></row><row r="8"><c r="A8"><v>2</v></c></row>',
+        '<row r="9"><c r="B9"><v>1</v></c><c r="A9"><v>2</v></c></row>',
+        '<row r="99999999999"><c r="A99999999999"><v>1</v></c></row>',
+    ],
+    ids=["rows out of order", "cells out of order", "past the last row"],
+)
+def test_a_misplaced_cell_is_refused_and_never_dropped(edited, rows):
+    with pytest.raises(InputError, match="is not an xlsx workbook"):
+        read(edited(END, rows + END))
 
 
 @pytest.mark.parametrize(

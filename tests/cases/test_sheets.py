@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptvet.cases.formats import READERS, Layout, read_rows
-from promptvet.cases.writing import append_rows, write_rows
+from promptvet.cases.writing import FORMATS, Layout, case_file
 from promptvet.config.files import write_files
 from promptvet.errors import InputError
 from promptvet_metrics import Case, Transcript, build_metric
@@ -24,7 +23,11 @@ TEXT = st.one_of(
 
 
 def read(path, layout=LAYOUT):
-    return [row.values for row in read_rows(path, layout)]
+    return [row.values for row in case_file(path, layout).read()]
+
+
+def appended(path, rows):
+    return case_file(path).append(path.read_bytes(), rows)
 
 
 def workbook(tmp_path, rows, change=lambda sheet: None):
@@ -36,22 +39,22 @@ def workbook(tmp_path, rows, change=lambda sheet: None):
     return tmp_path / "c.xlsx"
 
 
-@pytest.mark.parametrize("suffix", sorted(READERS.keys() - {".yml"}))
+@pytest.mark.parametrize("suffix", sorted(FORMATS.keys() - {".yml"}))
 @given(texts=st.lists(st.tuples(TEXT, TEXT), min_size=2, max_size=3))
 @pytest.mark.slow
 def test_a_case_survives_being_written_and_appended(tmp_path_factory, suffix, texts):
     path = tmp_path_factory.mktemp("trip") / f"c{suffix}"
     rows = [{"input": one, "expected": other, "calls": [{"name": other, "args": {"n": 1}}]} for one, other in texts]
-    write_files({path: write_rows(rows[:1], path)})
-    write_files({path: append_rows(rows[1:], path, LAYOUT)})
+    write_files({path: case_file(path).create(rows[:1])})
+    write_files({path: appended(path, rows[1:])})
     assert [row | {"calls": from_cell(row["calls"])} for row in read(path)] == rows
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-A1", "@SUM(A1)", "\t=1", '=HYPERLINK("x")'])
 def test_text_that_looks_like_a_formula_is_written_as_text(tmp_path, text):
-    cells = list(csv.reader(io.StringIO(write_rows([{"input": "a", text: text}], tmp_path / "c.csv"))))
+    cells = list(csv.reader(io.StringIO(case_file(tmp_path / "c.csv").create([{"input": "a", text: text}]).decode())))
     assert [row[1] for row in cells] == [f"'{text}"] * 2
-    sheet = openpyxl.load_workbook(io.BytesIO(write_rows([{"input": text}], tmp_path / "c.xlsx"))).active
+    sheet = openpyxl.load_workbook(io.BytesIO(case_file(tmp_path / "c.xlsx").create([{"input": text}]))).active
     assert (sheet["A2"].value, sheet["A2"].data_type) == (text, "s")
 
 
@@ -143,7 +146,7 @@ def test_two_sheets_of_cases_need_a_choice(tmp_path):
 def test_a_workbook_that_saving_would_damage_is_not_appended_to(tmp_path):
     path = workbook(tmp_path, [["input"], ["a"]], lambda sheet: sheet.parent.create_sheet("sums").append(["=1+1"]))
     with pytest.raises(InputError, match="holds formulas"):
-        append_rows([{"input": "b"}], path, LAYOUT)
+        appended(path, [{"input": "b"}])
 
 
 @pytest.mark.parametrize(("cell", "value"), [("TRUE", True), ("yes", True), ("是", True), ("No", False), ("否", False)])
@@ -169,14 +172,30 @@ def test_recall_reads_a_sheets_booleans_and_text_labels_stay_text(project):
 
 
 @pytest.mark.parametrize(
-    ("name", "text"), [("c.yaml", "- input: where is order #12"), ("c.tsv", 'input\tb\n"one\tx\ntwo 27"\ty\n')]
+    ("name", "text", "kind", "line"),
+    [
+        ("c.yaml", "- input: where is order #12", "warning.yaml_comment", 1),
+        ("c.tsv", 'input\tb\n"one\tx\ntwo 27"\ty\n', "warning.swallowed_rows", 2),
+    ],
 )
-def test_text_that_the_format_swallows_gets_a_warning(tmp_path, caplog, name, text):
+def test_text_that_the_format_swallows_gets_a_warning(tmp_path, name, text, kind, line):
     (tmp_path / name).write_text(text)
-    assert (len(read(tmp_path / name)), f"{name}:" in caplog.text) == (1, True)
+    warnings = []
+    assert len(read(tmp_path / name, Layout(warn=warnings.append))) == 1
+    assert [(warning.kind, warning.arguments) for warning in warnings] == [
+        (kind, {"place": f"{tmp_path / name}:{line}"})
+    ]
+
+
+def test_a_place_in_a_json_list_is_a_notice(tmp_path):
+    (row,) = case_file(tmp_path / "c.json").rows_in(b'[{"input": "a"}]')
+    assert (row.place.kind, row.place.arguments) == (
+        "phrase.place_case",
+        {"file": str(tmp_path / "c.json"), "number": 1},
+    )
 
 
 def test_a_row_is_appended_below_a_merged_cell(tmp_path):
     path = workbook(tmp_path, [["input"], ["a"]], lambda sheet: sheet.merge_cells("A2:A3"))
-    write_files({path: append_rows([{"input": "b"}], path, LAYOUT)})
+    write_files({path: appended(path, [{"input": "b"}])})
     assert read(path) == [{"input": "a"}, {"input": "b"}]

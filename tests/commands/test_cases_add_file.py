@@ -1,7 +1,7 @@
 import pytest
 
 from promptvet.cases.lock import read_lock
-from promptvet.cases.writing import write_rows
+from promptvet.cases.writing import case_file
 from promptvet.runs.preflight.loading import open_experiment
 from support import tickets
 
@@ -69,7 +69,7 @@ def test_a_held_out_case_that_is_added_to_train_moves(either):
 @pytest.mark.parametrize("name", ["c.csv", "c.tsv", "c.xlsx", "c.json", "c.yaml"])
 def test_a_draft_stays_one_in_a_file_that_has_no_column_for_it(project, name):
     rows = [{"text": f"question {n}", "label": "billing"} for n in range(8)]
-    content = write_rows(rows, project.folder / name)
+    content = case_file(project.folder / name).create(rows)
     project.write(name, content)
     project.configure(cases={"path": name, "columns": {"input": "text", "expected": "label"}})
     train, held_out = sides()

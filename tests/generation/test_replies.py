@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptvet.cases.generation.plan import KIND_WEIGHTS, Cell, Plan, objects_with
+from promptvet.cases.generation.plan import KIND_WEIGHTS, Cell, CoveragePlan, objects_with
 from promptvet.cases.generation.writing import orders
 
 
@@ -23,7 +23,7 @@ def test_half_of_an_emoji_is_mended():
 @given(st.integers(1, 12), st.integers(1, 150))
 def test_the_orders_add_up_and_reach_every_cell_before_any_gets_two(topics, count):
     cells = [Cell(str(n), "rule", "", kind, "") for n in range(topics) for kind in KIND_WEIGHTS]
-    allotted = Plan(cells, "", []).allot(count, {})
+    allotted = CoveragePlan(cells, "", []).allot(count, {})
     sizes = [order.total() for order in orders(allotted, 25)]
     assert len(allotted) == min(count, len(cells))
     assert sum(sizes) == count

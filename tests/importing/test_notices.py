@@ -4,7 +4,7 @@ import pytest
 
 from promptvet.cases.importing import FORMATS
 from promptvet.cases.importing.source import ImportedRow
-from promptvet.cases.tables import Row
+from promptvet.cases.writing import Row
 from promptvet.errors import InputError
 from promptvet.notices import Notice, say
 

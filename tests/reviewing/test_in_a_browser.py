@@ -5,8 +5,7 @@ from playwright.sync_api import expect
 
 import promptvet
 from browsing import chromium, patient_page
-from promptvet.cases.formats import Layout, read_rows
-from promptvet.cases.writing import write_rows
+from promptvet.cases.writing import case_file
 from reviews import JUDGES_WORDS, drafts, judged, lines
 from searching import with_proposer
 from support import tickets
@@ -45,12 +44,12 @@ def visit(tab, link):
 
 
 def column(name, field):
-    return [row.values.get(field) or None for row in read_rows(Path(name), Layout(["input"]))]
+    return [row.values.get(field) or None for row in case_file(Path(name)).read()]
 
 
 @pytest.mark.parametrize("name", ["c.csv", "c.xlsx", "c.jsonl", "c.yaml"])
 def test_drafts_are_approved_edited_rejected_and_undone_across_a_restart(project, tab, name):
-    project.write(name, write_rows(drafts(range(6)), Path(name)))
+    project.write(name, case_file(Path(name)).create(drafts(range(6))))
     project.configure(cases={"path": name})
     with promptvet.review("experiment.yaml") as link:
         visit(tab, link)

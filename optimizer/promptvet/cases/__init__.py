@@ -1,1 +1,1 @@
-"""Cases: reading them, splitting them, and the lock file that keeps the split."""
+"""Cases: their files, their split into train and held out, the lock that keeps it, and importing and drafting them."""

@@ -1,6 +1,8 @@
-"""Tells which cases are not independent: duplicates, near duplicates and groups."""
+"""Tells which cases are not independent of each other: duplicates, near duplicates and groups.
 
-import logging
+The hashes made here are stored in locks, baseline files and the journal, so they must never change.
+"""
+
 import re
 import unicodedata
 from collections import defaultdict
@@ -18,117 +20,23 @@ from promptvet_metrics import Case
 from promptvet_metrics.records import labels_of
 from promptvet_metrics.values import as_text, from_cell, is_empty, normal
 
+# Two texts are near duplicates if they differ by one edit in this many letters, and by no more than MAX_EDITS.
 CHARS_PER_EDIT = 8
-MOST_EDITS = 8
+MAX_EDITS = 8
+# Each text is compared with this many of those that follow it in alphabetical order.
 NEIGHBOURS = 3
 # More wordings than this, each a few letters from the next, are a template's cases and not copies of one.
-MOST_WORDINGS = 12
-
-
-def bare(text: str) -> str:
-    """Without case, width, spaces or punctuation."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold()) or text.strip()
-
-
-def near_duplicates(texts: Mapping[str, str], labels: Mapping[str, str]) -> list[list[str]]:
-    """Sets of ids whose texts have the same label and numbers, and differ in at most one letter in eight.
-
-    Each text meets its neighbours in alphabetical order, forwards and backwards, so a pair that differs at both ends
-    can be missed.
-    """
-    ids = defaultdict(list)
-    for each, text in sorted(texts.items()):
-        ids[labels[each], _numbers(text), bare(text)].append(each)
-    wordings = disjoint_set(ids)
-    for step in (1, -1):
-        order = sorted(ids, key=lambda key: (key[:2], key[2][::step]))
-        for index, key in enumerate(order):
-            for other in order[index + 1 : index + 1 + NEIGHBOURS]:
-                if other[:2] == key[:2] and _is_near(key[2], other[2]):
-                    wordings.merge(key, other)
-    sets = [
-        one for each in sets_of(wordings) for one in ([each] if len(each) <= MOST_WORDINGS else [[k] for k in each])
-    ]
-    return [found for keys in sets if len(found := sorted(each for key in keys for each in ids[key])) > 1]
-
-
-def near_sets(cases: Sequence[Case]) -> list[list[int]]:
-    """As `near_duplicates`, by position, since cases from several files may share ids."""
-    numbered = [replace(case, id=str(index)) for index, case in enumerate(cases)]
-    found = near_duplicates({case.id: case.text for case in numbered}, labels_of(numbered))
-    return [sorted(map(int, ids)) for ids in found]
-
-
-def copies_among(cases: Sequence[Case], others: Sequence[Case]) -> list[list[int]]:
-    """For each case, the positions of the `others` that are the same or nearly so."""
-    copies: list[list[int]] = [[] for _ in cases]
-    for members in near_sets([*cases, *others]) if cases and others else []:
-        found = [each - len(cases) for each in members if each >= len(cases)]
-        for index in members[: len(members) - len(found)]:
-            copies[index] = found
-    return copies
-
-
-class Wordings:
-    """Texts that grow in number one by one. Each new one is compared with them all."""
-
-    def __init__(self) -> None:
-        self._hashes: set[str] = set()
-        self._texts: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-
-    def add(self, text: str, label: str) -> None:
-        self._hashes.add(wording_hash(text))
-        self._texts[label, _numbers(text)].append(bare(text))
-
-    def has(self, text: str) -> bool:
-        return wording_hash(text) in self._hashes
-
-    def has_near(self, text: str, label: str) -> bool:
-        letters = bare(text)
-        return any(_is_near(letters, other) for other in self._texts[label, _numbers(text)])
-
-
-def wording_hash(text: str) -> str:
-    """The same for texts that differ only in case, width, spaces or punctuation."""
-    return digest([_numbers(text), bare(text)], 12)
-
-
-def disjoint_set(items: Iterable[Hashable]) -> Any:
-    # Imported late: it takes a third of a second to load.
-    from scipy.cluster.hierarchy import DisjointSet
-
-    return DisjointSet(items)
-
-
-def sets_of(joined: Any) -> list[list[Any]]:
-    """Sets and their members come in the order of the items, so that nothing depends on hashing."""
-    members = defaultdict(list)
-    for item in joined:
-        members[joined[item]].append(item)
-    return list(members.values())
-
-
-def _numbers(text: str) -> str:
-    return " ".join(str(int(each[:99])) for each in re.findall(r"\d+", text))
-
-
-def _is_near(one: str, other: str) -> bool:
-    edits = min(MOST_EDITS, max(len(one), len(other)) // CHARS_PER_EDIT)
-    return Levenshtein.distance(one, other, score_cutoff=edits) <= edits
-
-
-def expectation_hash(case: Case) -> str:
-    """Hashes what a case asks and what it expects. Scores from two runs compare only where this is the same."""
-    names = [name for name in case.fields if name.casefold().startswith("expected_") or name in SCORING_FIELDS]
-    own = {name: from_cell(case.fields[name]) for name in names if not is_empty(case.fields[name])}
-    return digest([normal(with_goal(case).input), normal(case.expected), own], 8)
+MAX_WORDINGS = 12
 
 
 @dataclass(frozen=True)
 class CaseIdentity:
-    """With `by_input`, a repeated input is a repeated case, whatever its other fields hold.
+    """The rules by which one experiment tells its cases apart.
 
-    `joined` renames the groups that derived cases have made one.
+    Attributes:
+        prompt_fields: The fields that the prompts have slots for.
+        by_input: A repeated input is a repeated case, whatever its other fields hold.
+        joined: The new names of the groups that derived cases have joined into one.
     """
 
     settings: Settings
@@ -138,105 +46,229 @@ class CaseIdentity:
 
     @classmethod
     def of(cls, settings: Settings, prompt_fields: list[str], cases: Sequence[Case]) -> "CaseIdentity":
-        """The user's agent gets every field and may read none. Where most inputs differ, they are what it reads."""
-        return cls(settings, prompt_fields, settings.agent.is_own and 2 * len(set(map(input_hash, cases))) > len(cases))
+        """Returns the rules for an experiment with these cases."""
+        # The user's own agent gets every field and may read none. Where most inputs differ, they are what it reads.
+        by_input = settings.agent.is_own and 2 * len(set(map(input_hash, cases))) > len(cases)
+        return cls(settings, prompt_fields, by_input)
 
     def with_sources(self, cases: Sequence[Case]) -> "CaseIdentity":
-        """Joins each derived case's group to its source's. Cases with one source are a group even if it is gone."""
-        if not (sources := set(filter(None, map(source_of, cases)))):
+        """Returns the rules with each derived case in its source's group.
+
+        Cases with one source are a group even if the source is gone.
+        """
+        sources = set(filter(None, map(source_of, cases)))
+        if not sources:
             return self
-        links = [(self._own_group(case), f"id {source}") for case in cases if (source := source_of(case))]
-        links += [(self._own_group(case), f"id {case.id}") for case in cases if case.id in sources]
-        partition = disjoint_set(each for link in links for each in link)
+        links = [(self._unjoined_group(case), f"id {source_of(case)}") for case in cases if source_of(case)]
+        links += [(self._unjoined_group(case), f"id {case.id}") for case in cases if case.id in sources]
+        partition = disjoint_set(name for link in links for name in link)
         for link in links:
             partition.merge(*link)
-        # Named after the first source, so that a stored verdict still knows the group when it has grown.
-        originals = {self._own_group(case) for case in cases if case.id in sources and not source_of(case)}
-        absent = {f"id {each}" for each in sources - {case.id for case in cases}}
+        # A group is named after its first source, so that a stored verdict still knows it when it has grown.
+        originals = {self._unjoined_group(case) for case in cases if case.id in sources and not source_of(case)}
+        absent = {f"id {source}" for source in sources - {case.id for case in cases}}
         joined: dict[str, str] = {}
         for members in sets_of(partition):
-            name = min(
-                originals.intersection(members), default=digest(min(absent.intersection(members) or members), 12)
-            )
-            joined |= dict.fromkeys(members, name)
+            name_without_original = digest(min(absent.intersection(members) or members), 12)
+            joined |= dict.fromkeys(members, min(originals.intersection(members), default=name_without_original))
         return replace(self, joined=joined)
 
     def shown(self, case: Case) -> dict[str, Any]:
-        """The fields, beside the input, that the agent is shown."""
-        cases, agent = self.settings.cases, self.settings.agent
+        """Returns the fields, besides the input, that the agent is shown."""
+        agent = self.settings.agent
         if agent.recorded:
             return {}
         if agent.is_own:
-            return {k: v for k, v in variables(case, cases.columns).items() if k not in (*cases.slices, cases.group_by)}
-        names = [*self.prompt_fields, *([agent.judge, "context"] if agent.judge else [])]
-        names += ["tool_results", "tool_faults"] if agent.tools else []
+            bookkeeping = (*self.settings.cases.slices, self.settings.cases.group_by)
+            fields = variables(case, self.settings.cases.columns)
+            return {name: value for name, value in fields.items() if name not in bookkeeping}
+        names = list(self.prompt_fields)
+        if agent.judge:
+            names += [agent.judge, "context"]
+        if agent.tools:
+            names += ["tool_results", "tool_faults"]
         return {name: case.get(name) for name in names if name != "input"}
 
     def content(self, case: Case) -> str:
+        """Returns a hash of all that the agent is shown, which is the same for exact copies."""
         return digest([normal(with_goal(case).input, ignore_case=True), self.shown(case)], 12)
 
     def question(self, case: Case) -> str:
-        """The same for cases that should have the same answer."""
+        """Returns a hash that is the same for cases that should have the same answer."""
         return input_hash(case) if self.by_input else self.content(case)
 
     def group(self, case: Case) -> str:
-        """Copies of a case are a group too, and so are a case and its source."""
-        own = self._own_group(case)
-        return self.joined.get(own, own)
-
-    def _own_group(self, case: Case) -> str:
-        value = case.get(self.settings.cases.group_by) if self.settings.cases.group_by else None
-        return self.content(case) if is_empty(value) else digest(normal(value), 12)
+        """Returns the name of the case's group. Copies of a case are a group too, and so are a case and its source."""
+        group = self._unjoined_group(case)
+        return self.joined.get(group, group)
 
     def keys(self, cases: Iterable[Case]) -> set[str]:
+        """Returns every hash by which a repeat of one of these cases is known."""
         return {key for case in cases for key in (self.content(case), self.group(case), input_hash(case))}
 
     def unrepeated(self, cases: Sequence[Case], seen: Sequence[Case], known: Collection[str] = ()) -> list[Case]:
-        """Those that are no exact copy of a `seen` case, and not in its group. `known` are further `keys`."""
-        known = {*known, *self.keys(seen)}
-        return [
-            case
-            for case in cases
-            if self.content(case) not in known and self.group(case) not in known
-            if not (self.by_input and input_hash(case) in known)
-        ]
+        """Returns the cases that are no exact copy of a `seen` case, nor in its group. `known` are further `keys`."""
+        seen_keys = {*known, *self.keys(seen)}
+
+        def is_repeat(case: Case) -> bool:
+            if self.content(case) in seen_keys or self.group(case) in seen_keys:
+                return True
+            return self.by_input and input_hash(case) in seen_keys
+
+        return [case for case in cases if not is_repeat(case)]
 
     def unseen(self, cases: Sequence[Case], seen: Sequence[Case], known: Collection[str] = ()) -> list[Case]:
-        """As `unrepeated`, and no near copy either."""
+        """Returns the `unrepeated` cases that are no near copy of a `seen` case either."""
         cases = self.unrepeated(cases, seen, known)
-        copies = copies_among(*([self.as_text(case) for case in each] for each in (cases, seen)))
-        return [case for case, near in zip(cases, copies, strict=True) if not near]
+        copies = copies_among(list(map(self.as_text, cases)), list(map(self.as_text, seen)))
+        return [case for case, near_copies in zip(cases, copies, strict=True) if not near_copies]
 
     def as_text(self, case: Case) -> Case:
-        """The case as near copies are told: its input is all that the agent is shown, as one text."""
+        """Returns the case in the form in which near copies are found: with all that the agent is shown as its input."""
         shown = [] if self.by_input else self.shown(case).values()
         return Case(case.id, " ".join(map(as_text, [with_goal(case).text, *shown])), case.expected)
 
     def wording(self, case: Case) -> str:
+        """Returns the `wording_hash` of all that the agent is shown."""
         return wording_hash(self.as_text(case).text)
 
     def near(self, cases: Sequence[Case]) -> list[list[str]]:
-        """Sets of ids of cases that are the same or nearly so."""
+        """Returns the sets of ids of cases that are the same or nearly so."""
         return near_duplicates({case.id: self.as_text(case).text for case in cases}, labels_of(cases))
 
     def observations(self, cases: Sequence[Case]) -> dict[str, str]:
+        """Returns the independent observation that each case is part of, by id."""
         return observations([self.as_text(case) for case in cases], {case.id: self.group(case) for case in cases})
 
-
-def observations(texts: Sequence[Case], groups: Mapping[str, str]) -> dict[str, str]:
-    """Which independent observation each case is part of: its group, or else the one that has its near copies.
-
-    The groups themselves are not joined, or a greeting that every customer sends would make them all one.
-    """
-    found = dict(groups)
-    for members in near_sets(texts):
-        ids = [texts[index].id for index in members]
-        found |= dict.fromkeys(ids, min(groups[each] for each in ids))
-    return found
+    def _unjoined_group(self, case: Case) -> str:
+        group_by = self.settings.cases.group_by
+        value = case.get(group_by) if group_by else None
+        return self.content(case) if is_empty(value) else digest(normal(value), 12)
 
 
-log = logging.getLogger(__name__)
+class Wordings:
+    """A set of texts that grows one by one, and finds copies by comparing a new text with them all."""
+
+    def __init__(self) -> None:
+        self._hashes: set[str] = set()
+        self._texts: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+
+    def add(self, text: str, label: str) -> None:
+        """Adds a text, with the label of its case."""
+        self._hashes.add(wording_hash(text))
+        self._texts[label, _numbers_in(text)].append(bare(text))
+
+    def has(self, text: str) -> bool:
+        """Returns whether a text with the same wording has been added."""
+        return wording_hash(text) in self._hashes
+
+    def has_near(self, text: str, label: str) -> bool:
+        """Returns whether a near duplicate with the same label has been added."""
+        letters = bare(text)
+        return any(_is_near(letters, other) for other in self._texts[label, _numbers_in(text)])
 
 
 def input_hash(case: Case) -> str:
+    """Returns a hash of the case's input alone, whatever its upper and lower case."""
     return digest(normal(with_goal(case).input, ignore_case=True), 12)
+
+
+def wording_hash(text: str) -> str:
+    """Returns a hash that is the same for texts that differ only in case, width, spaces or punctuation."""
+    return digest([_numbers_in(text), bare(text)], 12)
+
+
+def expectation_hash(case: Case) -> str:
+    """Returns a hash of what a case asks and expects. Scores from two runs compare only where this is the same."""
+    names = [name for name in case.fields if name.casefold().startswith("expected_") or name in SCORING_FIELDS]
+    expectations = {name: from_cell(case.fields[name]) for name in names if not is_empty(case.fields[name])}
+    return digest([normal(with_goal(case).input), normal(case.expected), expectations], 8)
+
+
+def bare(text: str) -> str:
+    """Returns the text without case, width, spaces or punctuation. One that is only punctuation stays."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold()) or text.strip()
+
+
+def near_duplicates(texts: Mapping[str, str], labels: Mapping[str, str]) -> list[list[str]]:
+    """Returns the sets of ids whose texts have the same label and numbers, and differ in at most one letter in eight.
+
+    Each text is compared with its neighbours in alphabetical order, read forwards and backwards, so a pair that
+    differs at both ends can be missed.
+    """
+    # A wording is a label, the numbers in a text, and its letters.
+    ids_by_wording = defaultdict(list)
+    for case_id, text in sorted(texts.items()):
+        ids_by_wording[labels[case_id], _numbers_in(text), bare(text)].append(case_id)
+    partition = disjoint_set(ids_by_wording)
+    for direction in (1, -1):
+        ordered = sorted(ids_by_wording, key=lambda wording: (wording[:2], wording[2][::direction]))
+        for index, wording in enumerate(ordered):
+            for neighbour in ordered[index + 1 : index + 1 + NEIGHBOURS]:
+                if neighbour[:2] == wording[:2] and _is_near(wording[2], neighbour[2]):
+                    partition.merge(wording, neighbour)
+    id_sets = []
+    for wordings in sets_of(partition):
+        if len(wordings) <= MAX_WORDINGS:
+            id_sets.append([case_id for wording in wordings for case_id in ids_by_wording[wording]])
+        else:
+            id_sets += [ids_by_wording[wording] for wording in wordings]
+    return [sorted(ids) for ids in id_sets if len(ids) > 1]
+
+
+def copies_among(cases: Sequence[Case], others: Sequence[Case]) -> list[list[int]]:
+    """Returns, for each case, the positions of the `others` that are the same or nearly so."""
+    copies: list[list[int]] = [[] for _ in cases]
+    if not cases or not others:
+        return copies
+    for positions in _near_positions([*cases, *others]):
+        among_others = [position - len(cases) for position in positions if position >= len(cases)]
+        for position in positions:
+            if position < len(cases):
+                copies[position] = among_others
+    return copies
+
+
+def observations(texts: Sequence[Case], groups: Mapping[str, str]) -> dict[str, str]:
+    """Returns the independent observation that each case is part of: its group, or the one that has its near copies.
+
+    The groups themselves are not joined, or a greeting that every customer sends would make them all one.
+    """
+    observation_by_id = dict(groups)
+    for positions in _near_positions(texts):
+        ids = [texts[position].id for position in positions]
+        observation_by_id |= dict.fromkeys(ids, min(groups[case_id] for case_id in ids))
+    return observation_by_id
+
+
+def disjoint_set(items: Iterable[Hashable]) -> Any:
+    """Returns SciPy's union-find structure, with each item in a set of its own."""
+    # Imported late: it takes a third of a second to load.
+    from scipy.cluster.hierarchy import DisjointSet
+
+    return DisjointSet(items)
+
+
+def sets_of(partition: Any) -> list[list[Any]]:
+    """Returns the sets of a `disjoint_set` in the order of its items, so that nothing depends on hashing."""
+    members = defaultdict(list)
+    for item in partition:
+        members[partition[item]].append(item)
+    return list(members.values())
+
+
+def _near_positions(cases: Sequence[Case]) -> list[list[int]]:
+    """Returns the `near_duplicates` by position, since cases from several files may share ids."""
+    numbered = [replace(case, id=str(position)) for position, case in enumerate(cases)]
+    id_sets = near_duplicates({case.id: case.text for case in numbered}, labels_of(numbered))
+    return [sorted(map(int, ids)) for ids in id_sets]
+
+
+def _numbers_in(text: str) -> str:
+    # Cut, as Python refuses to parse a very long integer.
+    return " ".join(str(int(digits[:99])) for digits in re.findall(r"\d+", text))
+
+
+def _is_near(first: str, second: str) -> bool:
+    max_edits = min(MAX_EDITS, max(len(first), len(second)) // CHARS_PER_EDIT)
+    return Levenshtein.distance(first, second, score_cutoff=max_edits) <= max_edits

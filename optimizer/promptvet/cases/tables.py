@@ -1,135 +1,285 @@
-"""Tables, from CSV or a workbook: where the header is, and which cell is under which name."""
+"""Case files that are tables: what CSV and workbooks share, and the CSV and TSV formats themselves."""
 
 import csv
 import io
-import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from promptvet.errors import InputError, Problems
+from promptvet.cases.writing import BYTE_ORDER_MARK, CaseFile, Keys, NewRows, Row, TextFile, header_key
+from promptvet.errors import InputError, Problems, suggest
 from promptvet.notices import Notice
+from promptvet_metrics.values import as_text, is_empty
 
-log = logging.getLogger(__name__)
-
-MOST_TITLE_ROWS = 10
-CURLY = "Curly quotes (“ ”) do not quote a cell: use straight ones."
+MAX_TITLE_ROWS = 10
+_CURLY_QUOTES = "Curly quotes (“ ”) do not quote a cell: use straight ones."
 # A spreadsheet runs a cell that starts like this as a formula, unless an apostrophe comes first.
-FORMULA = re.compile(r"'*(?!-[0-9.]+\Z)\s*[=+\-@]")
+_FORMULA = re.compile(r"'*(?!-[0-9.]+\Z)\s*[=+\-@]")
+_LINE_END = re.compile(r"\r\n?|\n")
 
-Record = tuple[int, list[str]]
-"""A row's line number and cells."""
-
-
-@dataclass(frozen=True)
-class Row:
-    """Only a table's row has a `line`."""
-
-    place: str
-    values: Any
-    line: int = 0
+TableLine = tuple[int, list[str]]
+"""The line number and the cells of one row of a table."""
 
 
 @dataclass(frozen=True)
 class Header:
+    """The row of a table that names its columns. A workbook's has no `delimiter`."""
+
     line: int
     names: list[str]
     delimiter: str = ""
 
+    @property
+    def width(self) -> int:
+        """The number of columns, up to the last one that has a name."""
+        return max(number for number, name in enumerate(self.names, 1) if name)
 
-def header_key(name: str) -> str:
-    """Headers match whatever their case and spacing."""
-    return " ".join(name.replace("_", " ").casefold().split())
 
+def find_header(lines: Iterable[TableLine], known: Sequence[str], delimiter: str = "") -> Header | None:
+    """Returns the first row that has one of the `known` names or, with none known, the first that is not blank.
 
-def find_header(records: Iterable[Record], known: Sequence[str], delimiter: str = "") -> Header | None:
-    """The first row that has one of the `known` names. With none known, the first that is not empty."""
-    wanted = set(map(header_key, known))
-    for line, cells in islice((each for each in records if "".join(each[1]).strip()), MOST_TITLE_ROWS):
-        if not known or wanted & set(map(header_key, cells)):
-            return Header(line, [unguarded(cell).strip() for cell in cells], delimiter)
+    Returns None if there is none among the first MAX_TITLE_ROWS rows that are not blank.
+    """
+    known_keys = set(map(header_key, known))
+    filled_lines = ((line, cells) for line, cells in lines if not _is_blank(cells))
+    for line, cells in islice(filled_lines, MAX_TITLE_ROWS):
+        if not known or known_keys & set(map(header_key, cells)):
+            return Header(line, [_unescape_formula(cell).strip() for cell in cells], delimiter)
     return None
 
 
-def csv_header(text: str, path: Path, known: Sequence[str], required: bool = True) -> Header:
-    """Under whichever separator gives the earliest header, and then the widest."""
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    found = [find_header(csv_records(text, path, each, strict=False), known, each) for each in delimiters]
-    if any(found):
-        return min(filter(None, found), key=lambda each: (each.line, -len(each.names)))
-    if known and not required:
-        return csv_header(text, path, [])
-    first = text.strip().splitlines()[0][:120]
-    advice = "Name the column that holds the input in `cases.columns.input`."
-    advice = (
-        CURLY if "“" in first else "Full-width commas (，) separate no cells: use `,`." if "，" in first else advice
+def cell_text(value: Any) -> str:
+    """Returns the text that a cell holds for a value. A list or an object is written as JSON."""
+    return "" if value is None else as_text(value).replace("\r\n", "\n")
+
+
+class TableFile(CaseFile):
+    """A case file with a header that names its columns, and text in every cell."""
+
+    def _add_after(self, content: bytes, old_rows: list[Row], rows: NewRows, may_add: Sequence[str]) -> bytes:
+        # An empty value needs no column.
+        rows = [{name: value for name, value in row.items() if not is_empty(value)} for row in rows]
+        columns = set(map(header_key, old_rows[0].values))
+        missing = [name for name in may_add if header_key(name) not in columns and any(name in row for row in rows)]
+        widened, _ = self.edit(content, old_rows, 0, {(name,): "" for name in missing})
+        return self.append(widened, rows)
+
+    def _rows_under(self, header: Header, lines: Iterable[TableLine], place: str) -> list[Row]:
+        """Returns the rows below the header, without blank ones and repeats of the header."""
+        named = [name for name in header.names if name]
+        if repeated := [name for name in named if named.count(name) > 1]:
+            raise InputError(f'{place}:{header.line}: two columns are called "{repeated[0]}". Rename one.')
+        header_keys = list(map(header_key, header.names))
+        width = header.width
+        rows = []
+        problems = Problems()
+        for line, cells in lines:
+            if line <= header.line or _is_blank(cells) or _repeats_header(cells, header_keys):
+                continue
+            # A row that is too long or too short has its cells under the wrong names.
+            if len(cells) < width or not _is_blank(cells[width:]):
+                problems.append(f"{place}:{line}: {_wrong_width(cells, header)}")
+            elif header.delimiter == "\t" and _may_have_swallowed_rows(cells, width):
+                self.layout.warn(Notice("warning.swallowed_rows", place=f"{place}:{line}"))
+            values = {name: cell for name, cell in zip(header.names, cells, strict=False) if name}
+            rows.append(Row(f"{place}:{line}", values, line))
+        problems.raise_any()
+        return rows
+
+    def _new_table(self, rows: NewRows) -> list[list[str]]:
+        """Returns the cells of a new table: a header with every field of the rows, and then the rows."""
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        return [names, *([cell_text(row.get(name)) for name in names] for row in rows)]
+
+    def _cells_under(self, header: Header, rows: NewRows) -> list[list[str]]:
+        """Returns each row's cells in the header's order. Raises InputError for a field that has no column."""
+        keys = list(map(header_key, header.names))
+        if missing := [name for row in rows for name in row if header_key(name) not in keys]:
+            advice = suggest(missing[0], filter(None, header.names), "columns")
+            raise InputError(f'{self.path}:{header.line}: has no column "{missing[0]}". Add it to the header. {advice}')
+        rows_by_key = [{header_key(name): value for name, value in row.items()} for row in rows]
+        return [[cell_text(row.get(key)) for key in keys] for row in rows_by_key]
+
+
+class CsvFile(TableFile, TextFile):
+    """Delimited text. A file may use any of the `delimiters`. The first is for a new file, and wins a tie."""
+
+    delimiters = ",;\t|"
+
+    def _parse_text(self, text: str) -> list[Row]:
+        if not text.strip():
+            return []
+        header = self._header(text, required=not self.layout.foreign)
+        return self._rows_under(header, self._lines(text, header.delimiter), str(self.path))
+
+    def _new_text(self, rows: NewRows) -> str:
+        # Without the mark at the start, Excel does not read the file as UTF-8.
+        return BYTE_ORDER_MARK + _to_csv(self._new_table(rows), self.delimiters[0], "\r\n")
+
+    def _addition(self, text: str, rows: NewRows) -> tuple[str, str]:
+        header = self._header(text)
+        return "", _to_csv(self._cells_under(header, rows), header.delimiter, "\n")
+
+    def _add_to_empty(self, content: bytes, rows: NewRows) -> bytes:
+        """Writes the file anew, and keeps the columns of any header that it has."""
+        text = self._decode(content)
+        names = self._header(text).names if text.strip() else []
+        filled_keys = {header_key(name) for row in rows for name in row}
+        other_columns = {name: "" for name in names if name and header_key(name) not in filled_keys}
+        return self.create([other_columns | dict(rows[0]), *rows[1:]])
+
+    def _set_value(self, text: str, index: int, keys: Keys, value: Any) -> str:
+        """Sets one cell. A column that the file lacks is added after its last."""
+        name = keys[0]
+        plain_text = _LINE_END.sub("\n", text)
+        header = self._header(plain_text)
+        lines = list(self._lines(plain_text, header.delimiter))
+        row_lines = [row.line for row in self._rows_under(header, lines, str(self.path))]
+        new_cells = {}
+        if name in header.names:
+            column = header.names.index(name)
+        else:
+            column = header.width
+            # A line that is neither blank nor a row is the header, or a repeat of it.
+            new_cells = {line: name for line, cells in lines if line >= header.line and not _is_blank(cells)}
+            new_cells |= dict.fromkeys(row_lines, "")
+        new_cells[row_lines[index]] = cell_text(value)
+        return _replace_cells(text, header.delimiter, column, new_cells)
+
+    def _header(self, text: str, required: bool = True) -> Header:
+        """Returns the header. Unless one with a known column is `required`, the first row will do."""
+        csv.field_size_limit(max(len(text), csv.field_size_limit()))
+        header = self._best_header(text, self.layout.columns)
+        if header:
+            return header
+        if required:
+            raise self._no_header(text, [*self.layout.columns, "input"][0])
+        header = self._best_header(text, [])
+        if not header:
+            raise self._no_header(text, "input")
+        return header
+
+    def _best_header(self, text: str, known: Sequence[str]) -> Header | None:
+        """Returns the header under whichever delimiter gives the earliest one, and then the widest."""
+        headers = [
+            find_header(self._lines(text, delimiter, strict=False), known, delimiter) for delimiter in self.delimiters
+        ]
+        return min(filter(None, headers), key=lambda header: (header.line, -len(header.names)), default=None)
+
+    def _no_header(self, text: str, column: str) -> InputError:
+        first_line = text.strip().splitlines()[0][:120]
+        if "“" in first_line:
+            advice = _CURLY_QUOTES
+        elif "，" in first_line:
+            advice = "Full-width commas (，) separate no cells: use `,`."
+        else:
+            advice = "Name the column that holds the input in `cases.columns.input`."
+        return InputError(f'{self.path}:1: has no column "{column}". Its first line is: {first_line}. {advice}')
+
+    def _lines(self, text: str, delimiter: str, strict: bool = True) -> Iterator[TableLine]:
+        """Yields each row's cells. Spaces around a cell are dropped, unless they are inside its quotes."""
+        # The csv module does not say which cells were quoted, so the text of the current row is kept.
+        source_lines: list[str] = []
+
+        def remembered_lines() -> Iterator[str]:
+            for source_line in io.StringIO(text):
+                source_lines.append(source_line)
+                yield source_line
+
+        def tidy(cell: str) -> str:
+            if cell != cell.strip() and _quote(cell) not in "".join(source_lines):
+                cell = cell.strip()
+            return _unescape_formula(cell) if strict else cell
+
+        reader = csv.reader(remembered_lines(), delimiter=delimiter, strict=strict, skipinitialspace=True)
+        line = 1
+        try:
+            for cells in reader:
+                yield line, [tidy(cell) for cell in cells]
+                line = reader.line_num + 1
+                source_lines.clear()
+        except csv.Error as error:
+            raise InputError(
+                f"{self.path}:{line}: a quoted cell is not closed properly ({error}). "
+                'Write a " inside a cell as "", and put nothing between its last quote and the separator.'
+            ) from None
+
+
+class TsvFile(CsvFile):
+    """Delimited text in which the tab is the first choice of delimiter."""
+
+    delimiters = "\t,;|"
+
+
+def _is_blank(cells: Sequence[str]) -> bool:
+    return not "".join(cells).strip()
+
+
+def _repeats_header(cells: Sequence[str], header_keys: list[str]) -> bool:
+    """Returns whether a row is the header again, as it is where two files were joined."""
+    return [header_key(cell.lstrip(BYTE_ORDER_MARK).strip('"')) for cell in cells] == header_keys
+
+
+def _may_have_swallowed_rows(cells: Sequence[str], width: int) -> bool:
+    """Returns whether a cell holds a line break and a whole row's tabs, as it does after a stray quote."""
+    return width > 1 and any(cell.count("\t") >= width - 1 and "\n" in cell for cell in cells)
+
+
+def _wrong_width(cells: Sequence[str], header: Header) -> str:
+    problem = (
+        f"has {len(cells)} cells, and the header has {header.width}. Give it one for each column, "
+        f"and put double quotes round a cell that holds {header.delimiter!r} or a line break."
     )
-    raise InputError(f'{path}:1: has no column "{[*known, "input"][0]}". Its first line is: {first}. {advice}')
+    return f"{problem} {_CURLY_QUOTES}" if any("“" in cell for cell in cells) else problem
 
 
-def csv_records(text: str, path: Path, delimiter: str, strict: bool = True) -> Iterator[Record]:
-    """Spaces round a cell are stray, unless they are inside its quotes."""
-    lines: list[str] = []
-
-    def noted() -> Iterator[str]:
-        for each in io.StringIO(text):
-            lines.append(each)
-            yield each
-
-    def tidy(cell: str) -> str:
-        return (
-            cell if cell == cell.strip() or '"{}"'.format(cell.replace('"', '""')) in "".join(lines) else cell.strip()
-        )
-
-    reader, line = csv.reader(noted(), delimiter=delimiter, strict=strict, skipinitialspace=True), 1
-    try:
-        for cells in reader:
-            yield line, [unguarded(tidy(cell)) if strict else tidy(cell) for cell in cells]
-            line = reader.line_num + 1
-            lines.clear()
-    except csv.Error as error:
-        raise InputError(
-            f"{path}:{line}: a quoted cell is not closed properly ({error}). "
-            'Write a " inside a cell as "", and put nothing between its last quote and the separator.'
-        ) from None
+def _to_csv(table: Sequence[Sequence[str]], delimiter: str, line_end: str) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_ALL, lineterminator=line_end)
+    writer.writerows(map(_escape_formula, cells) for cells in table)
+    return text.getvalue()
 
 
-def table_rows(records: Iterable[Record], header: Header, place: str) -> list[Row]:
-    names, rows, problems = header.names, [], Problems()
-    named = [name for name in names if name]
-    if repeated := [name for name in named if named.count(name) > 1]:
-        raise InputError(f'{place}:{header.line}: two columns are called "{repeated[0]}". Rename one.')
-    keys = list(map(header_key, names))
-    width = max(index for index, name in enumerate(names, 1) if name)
-    for line, cells in records:
-        if (
-            line <= header.line
-            or not "".join(cells).strip()
-            or [header_key(c.lstrip("\ufeff").strip('"')) for c in cells] == keys
-        ):
-            continue
-        # A row that is too long or too short has its cells under the wrong headers.
-        if len(cells) < width or "".join(cells[width:]).strip():
-            advice = f"put double quotes round a cell that holds {header.delimiter!r} or a line break."
-            problems.append(
-                f"{place}:{line}: has {len(cells)} cells, and the header has {width}. Give it one for each "
-                f"column, and {advice}{f' {CURLY}' * any('“' in cell for cell in cells)}"
-            )
-        elif header.delimiter == "\t" and any(cell.count("\t") >= width - 1 > 0 and "\n" in cell for cell in cells):
-            log.warning(Notice("warning.swallowed_rows", place=f"{place}:{line}"))
-        values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-        rows.append(Row(f"{place}:{line}", values, line))
-    problems.raise_any()
-    return rows
+def _replace_cells(text: str, delimiter: str, column: int, new_cells: dict[int, str]) -> str:
+    """Returns the text with one column set in some rows. `new_cells` is keyed by the line on which a row starts."""
+    line_starts = [0, *(line_end.end() for line_end in _LINE_END.finditer(text))]
+    pieces = []
+    position = 0
+    for line, value in sorted(new_cells.items()):
+        start, end, new_text = _replacement(text, line_starts[line - 1], delimiter, column, value)
+        pieces += [text[position:start], new_text]
+        position = end
+    return "".join(pieces) + text[position:]
 
 
-def guarded(cell: str) -> str:
-    return f"'{cell}" if FORMULA.match(cell) else cell
+def _replacement(text: str, row_start: int, delimiter: str, column: int, value: str) -> tuple[int, int, str]:
+    """Returns the start and end of a cell, and its new text. A cell that was in quotes stays in quotes."""
+    cell_pattern = re.compile(rf' *("[^"]*(?:""[^"]*)*"|[^{re.escape(delimiter)}\r\n]*)')
+    cell = cell_pattern.match(text, row_start)
+    assert cell
+    for _ in range(column):
+        if not text.startswith(delimiter, cell.end()):
+            return cell.end(), cell.end(), delimiter + _format_cell(value, delimiter, is_quoted=False)
+        cell = cell_pattern.match(text, cell.end() + 1)
+        assert cell
+    return cell.start(1), cell.end(), _format_cell(value, delimiter, is_quoted=cell[1].startswith('"'))
 
 
-def unguarded(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
+def _format_cell(value: str, delimiter: str, is_quoted: bool) -> str:
+    value = _escape_formula(value)
+    needs_quotes = value != value.strip() or any(character in value for character in (delimiter, '"', "\n"))
+    return _quote(value) if is_quoted or needs_quotes else value
+
+
+def _quote(cell: str) -> str:
+    return '"{}"'.format(cell.replace('"', '""'))
+
+
+def _escape_formula(cell: str) -> str:
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+def _unescape_formula(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell

@@ -1,187 +1,257 @@
-"""xlsx files. Each cell reads as text, as it would from a CSV file, and is written as text."""
+"""Case files that are xlsx workbooks. Each cell reads as text, as it would from a CSV file, and is written as text."""
 
 import io
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
 from datetime import date, datetime, time, timedelta
-from pathlib import Path
 from typing import Any
 
 import openpyxl
 from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 from openpyxl.utils.escape import unescape
 
-from promptvet.cases.sheets import LAST_ROW, Worksheet, read_sheets, refusing_damage, within
-from promptvet.cases.tables import Header, Record, Row, find_header, table_rows
-from promptvet.config.files import MAX_CELLS, read_bytes
+from promptvet.cases.sheets import (
+    LAST_ROW,
+    Worksheet,
+    between,
+    read_sheets,
+    recalculate_on_opening,
+    refusing_damage,
+    repack,
+    set_cell,
+    widen_dimension,
+)
+from promptvet.cases.tables import Header, TableFile, TableLine, cell_text, find_header
+from promptvet.cases.writing import Changes, NewRows, Row
+from promptvet.config.files import MAX_CELLS
 from promptvet.errors import InputError, Problems, suggest
 
-TEXT_FORMAT = "@"
-MOST_CELL_CHARS = 32_767
-EXCEL_DIGITS = 15
+MAX_CELL_CHARS = 32_767
 # To save a workbook, openpyxl makes an object for each cell of a merged or linked range.
 MAX_CELLS_IN_RANGES = 200_000
-ELSEWHERE = "List a second case file in the experiment, and name it in `--to`."
-# Parts that openpyxl would drop when it saves a workbook.
-NOT_KEPT = ("xl/drawings/drawing", "xl/media", "xl/pivot", "xl/threadedComments", "xl/slicer", "xl/ctrlProps")
+EXCEL_DIGITS = 15
+_TEXT_FORMAT = "@"
+_WORKBOOK_PART = "xl/workbook.xml"
+# openpyxl drops these when it saves a workbook.
+_DROPPED_PARTS = ("xl/drawings/drawing", "xl/media", "xl/pivot", "xl/threadedComments", "xl/slicer", "xl/ctrlProps")
+_USE_ANOTHER_FILE = "List a second case file in the experiment, and name it in `--to`."
 # Excel stores a control character as its code. openpyxl hides whether another code was typed as text.
 _CONTROL_CODE = re.compile("_x00[01][0-9A-Fa-f]_")
 
 
-@dataclass(frozen=True)
-class Table:
-    sheet: Worksheet
-    header: Header
+class WorkbookFile(TableFile):
+    """An xlsx workbook, in which one sheet holds the rows."""
 
+    def parse(self, content: bytes) -> list[Row]:
+        """Returns the rows of the sheet. Raises InputError for a cell that has lost its value, such as an error."""
+        sheet, header = self._find_table(read_sheets(content, self.path))
+        place = f"{self.path} [{sheet.title}]"
+        results = sheet
+        if sheet.has_formulas:
+            sheets = read_sheets(content, self.path, results=True)
+            results = next(other for other in sheets if other.title == sheet.title)
+        names = {column: name for column, name in enumerate(header.names, 1) if name}
+        rows = [row for row in sheet.rows if row > header.line]
+        if len(rows) * len(names) > MAX_CELLS:
+            size = f"{len(rows):,} rows of {len(names):,} columns"
+            raise InputError(f"{place}: {size} are over {MAX_CELLS:,} cells. Split it.")
+        top_rows = _tops_of_merges(sheet, header, rows, names)
+        problems = Problems()
 
-def read_workbook(path: Path, sheet: str | None, known: Sequence[str]) -> list[Row]:
-    table, problems = find_table(read_sheets(path), path, sheet, known), Problems()
-    place, results = f"{path} [{table.sheet.title}]", table.sheet
-    if table.sheet.has_formulas:
-        results = next(each for each in read_sheets(path, results=True) if each.title == table.sheet.title)
-    names = {column: name for column, name in enumerate(table.header.names, 1) if name}
-    lines = [row for row in table.sheet.rows if row > table.header.line]
-    if len(lines) * len(names) > MAX_CELLS:
-        raise InputError(
-            f"{place}: {len(lines):,} rows of {len(names):,} columns are over {MAX_CELLS:,} cells. Split it."
-        )
-    # A label that is merged down over several rows is meant for each of them.
-    tops = {
-        (row, merged.min_col): merged.min_row
-        for merged in table.sheet.merged
-        if merged.min_row > table.header.line and merged.min_col in names
-        for row in within(lines, merged.min_row, merged.max_row)
-    }
-
-    def text(row: int, column: int) -> str:
-        at = tops.get((row, column), row), column
-        if not (stored := table.sheet.cell(*at)):
+        def text_at(row: int, column: int) -> str:
+            source_row = top_rows.get((row, column), row)
+            if cell := sheet.cell(source_row, column):
+                with problems.collect(f"{place}:{row}: cell {cell.coordinate}"):
+                    return _shown_text(results.cell(source_row, column))
             return ""
-        with problems.collect(f"{place}:{row}: cell {stored.coordinate}"):
-            if not (cell := results.cell(*at)):
-                raise InputError("is a formula with no saved result. Open the file in a spreadsheet, and save it.")
-            return _text(cell)
-        return ""
 
-    with refusing_damage(path):
-        records = [(row, [text(row, column) for column in names]) for row in lines]
-    problems.raise_any()
-    return table_rows(records, Header(table.header.line, list(names.values())), place)
+        with refusing_damage(self.path):
+            lines = [(row, [text_at(row, column) for column in names]) for row in rows]
+        problems.raise_any()
+        return self._rows_under(Header(header.line, list(names.values())), lines, place)
+
+    def create(self, rows: NewRows) -> bytes:
+        """Returns a new workbook with one sheet. Raises InputError for a value that is too long for a cell."""
+        book = openpyxl.Workbook()
+        if self.layout.sheet:
+            book.active.title = self.layout.sheet
+        self._write_cells(book.active, 1, self._new_table(rows))
+        return _to_bytes(book)
+
+    def append(self, content: bytes, rows: NewRows) -> bytes:
+        """Returns the workbook with the rows below its last. Raises InputError if saving would damage it."""
+        sheets = read_sheets(content, self.path)
+        sheet, header = self._find_table(sheets)
+        new_cells = self._cells_under(header, rows)
+        self._check_can_save(content, sheets)
+        last_row = max([*sheet.rows, *(merge.max_row for merge in sheet.merged)])
+        new_last_row = last_row + len(rows)
+        if new_last_row > LAST_ROW:
+            raise InputError(f"{self.path}: a sheet holds at most {LAST_ROW:,} rows. {_USE_ANOTHER_FILE}")
+        with refusing_damage(self.path):
+            book = openpyxl.load_workbook(io.BytesIO(content), rich_text=True)
+        self._write_cells(book[sheet.title], last_row + 1, new_cells)
+        # A range that is formatted as a table grows with its rows.
+        for table in book[sheet.title].tables.values():
+            table.ref = re.sub(f"(?<=[A-Z]){last_row}$", str(new_last_row), table.ref)
+            if table.autoFilter:
+                table.autoFilter.ref = table.ref
+        return _to_bytes(book)
+
+    def _add_to_empty(self, content: bytes, rows: NewRows) -> bytes:
+        # Its other sheets may hold someone's work, so it is not written anew.
+        return self.append(content, rows)
+
+    def _apply(self, content: bytes, row: Row, index: int, changes: Changes) -> bytes:
+        """Sets cells in the sheet's XML. openpyxl would write the workbook anew, and lose charts and saved results.
+
+        A column that the sheet lacks is added to the right of all that it holds.
+        """
+        sheets = read_sheets(content, self.path)
+        sheet, header = self._find_table(sheets)
+        place = f"{self.path} [{sheet.title}]:{row.line}"
+        last_column = max([*map(max, sheet.rows.values()), *(merge.max_col for merge in sheet.merged)])
+        with refusing_damage(self.path), zipfile.ZipFile(io.BytesIO(content)) as archive:
+            xml = archive.read(sheet.part)
+            for (name,), value in changes.items():
+                if name in header.names:
+                    column = header.names.index(name) + 1
+                else:
+                    last_column += 1
+                    column = last_column
+                    xml = widen_dimension(set_cell(xml, header.line, column, name), column)
+                old_cell = sheet.cell(row.line, column)
+                if old_cell and old_cell.data_type == "f":
+                    raise InputError(f"{place}: cell {old_cell.coordinate} is a formula. Change it in a spreadsheet.")
+                xml = set_cell(xml, row.line, column, _stored_text(cell_text(value), place))
+            new_parts = {sheet.part: xml}
+            # A formula's saved result may rest on a cell that has changed.
+            if any(other.has_formulas for other in sheets):
+                new_parts[_WORKBOOK_PART] = recalculate_on_opening(archive.read(_WORKBOOK_PART))
+            return repack(archive, new_parts)
+
+    def _find_table(self, sheets: Sequence[Worksheet]) -> tuple[Worksheet, Header]:
+        """Returns the sheet that holds the rows, and its header. Raises InputError unless there is exactly one."""
+        title = self.layout.sheet
+        if title:
+            candidates = [sheet for sheet in sheets if sheet.title == title]
+            if not candidates:
+                advice = suggest(title, [sheet.title for sheet in sheets], "sheets")
+                raise InputError(f'{self.path}: has no sheet "{title}". {advice}')
+        else:
+            candidates = [sheet for sheet in sheets if sheet.is_visible]
+        tables = []
+        for sheet in candidates:
+            if header := find_header(_raw_lines(sheet), self.layout.columns):
+                tables.append((sheet, header))
+        if not tables:
+            column = [*self.layout.columns, "input"][0]
+            advice = "Name the input's in `cases.columns.input`."
+            raise InputError(f'{self.path}: no sheet has a column "{column}". {advice}')
+        if len(tables) > 1:
+            titles = ", ".join(sheet.title for sheet, _ in tables)
+            advice = "Name one in `cases.sheet` or `--sheet`."
+            raise InputError(f"{self.path}: several sheets hold cases ({titles}). {advice}")
+        return tables[0]
+
+    def _check_can_save(self, content: bytes, sheets: Sequence[Worksheet]) -> None:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            parts = archive.namelist()
+            sheet_parts = [part for part in parts if part.startswith("xl/worksheets/")]
+            has_extensions = any(b"<extLst" in archive.read(part) for part in sheet_parts)
+        has_dropped_parts = any(part.startswith(_DROPPED_PARTS) for part in parts)
+        if has_extensions or has_dropped_parts or any(sheet.has_formulas for sheet in sheets):
+            raise InputError(
+                f"{self.path}: holds formulas, pictures, charts or drop-down lists, which saving it here would damage. "
+                + _USE_ANOTHER_FILE
+            )
+        if sum(sheet.cells_in_ranges for sheet in sheets) > MAX_CELLS_IN_RANGES:
+            raise InputError(
+                f"{self.path}: has over {MAX_CELLS_IN_RANGES:,} merged or linked cells, too many to save it here. "
+                + _USE_ANOTHER_FILE
+            )
+
+    def _write_cells(self, sheet: Any, first_row: int, table: Sequence[Sequence[str]]) -> None:
+        for row, texts in enumerate(table, first_row):
+            for column, text in enumerate(texts, 1):
+                if text:
+                    cell = sheet.cell(row, column, _stored_text(text, f"{self.path}:{row}"))
+                    cell.data_type = "s"
+                    cell.number_format = _TEXT_FORMAT
 
 
-def new_workbook(records: Sequence[Sequence[str]], path: Path, sheet: str | None = None) -> bytes:
-    book = openpyxl.Workbook()
-    book.active.title = sheet or book.active.title
-    _write(book.active, 1, records, path)
-    return _saved(book)
-
-
-def workbook_header(path: Path, sheet: str | None, known: Sequence[str]) -> Header:
-    return find_table(read_sheets(path), path, sheet, known).header
-
-
-def extended_workbook(path: Path, sheet: str | None, known: Sequence[str], records: Sequence[Sequence[str]]) -> bytes:
-    sheets = read_sheets(path)
-    _check_can_save(path, sheets)
-    table = find_table(sheets, path, sheet, known)
-    last = max([*table.sheet.rows, *(each.max_row for each in table.sheet.merged)])
-    if last + len(records) > LAST_ROW:
-        raise InputError(f"{path}: a sheet holds at most {LAST_ROW:,} rows. {ELSEWHERE}")
-    with refusing_damage(path):
-        book = openpyxl.load_workbook(io.BytesIO(read_bytes(path)), rich_text=True)
-    _write(book[table.sheet.title], last + 1, records, path)
-    for styled in book[table.sheet.title].tables.values():
-        styled.ref = re.sub(f"(?<=[A-Z]){last}$", str(last + len(records)), styled.ref)
-        if styled.autoFilter:
-            styled.autoFilter.ref = styled.ref
-    return _saved(book)
-
-
-def _check_can_save(path: Path, sheets: Sequence[Worksheet]) -> None:
-    with zipfile.ZipFile(path) as archive:
-        names = archive.namelist()
-        extended = any(b"<extLst" in archive.read(name) for name in names if name.startswith("xl/worksheets/"))
-    if extended or any(each.has_formulas for each in sheets) or any(name.startswith(NOT_KEPT) for name in names):
-        raise InputError(
-            f"{path}: holds formulas, pictures, charts or drop-down lists, which saving it here would damage. "
-            + ELSEWHERE
-        )
-    if sum(each.cells_in_ranges for each in sheets) > MAX_CELLS_IN_RANGES:
-        raise InputError(
-            f"{path}: has over {MAX_CELLS_IN_RANGES:,} merged or linked cells, too many to save it here. {ELSEWHERE}"
-        )
-
-
-def find_table(sheets: Sequence[Worksheet], path: Path, title: str | None, known: Sequence[str]) -> Table:
-    titles = [each.title for each in sheets]
-    if title and title not in titles:
-        raise InputError(f'{path}: has no sheet "{title}". {suggest(title, titles, "sheets")}')
-    chosen = [each for each in sheets if (each.title == title if title else each.is_visible)]
-    tables = [Table(each, header) for each in chosen if (header := find_header(_records(each), known))]
-    if not tables:
-        column = [*known, "input"][0]
-        raise InputError(f'{path}: no sheet has a column "{column}". Name the input\'s in `cases.columns.input`.')
-    if len(tables) > 1:
-        names = ", ".join(each.sheet.title for each in tables)
-        raise InputError(f"{path}: several sheets hold cases ({names}). Name one in `cases.sheet` or `--sheet`.")
-    return tables[0]
-
-
-def _records(sheet: Worksheet) -> Iterator[Record]:
+def _raw_lines(sheet: Worksheet) -> Iterator[TableLine]:
+    """Yields the rows that are not blank, with unformatted values, which is enough to find the header."""
     for row, cells in sheet.rows.items():
         if any(str(cell.value).strip() for cell in cells.values()):
             yield row, [str(cells[column].value) if column in cells else "" for column in range(1, max(cells) + 1)]
 
 
-def _text(cell: Any) -> str:
-    match value := cell.value:
+def _tops_of_merges(
+    sheet: Worksheet, header: Header, rows: Sequence[int], columns: Collection[int]
+) -> dict[tuple[int, int], int]:
+    """Returns the top row for each cell that is merged downwards, as a label merged so is meant for each row."""
+    top_rows = {}
+    for merge in sheet.merged:
+        if merge.min_row > header.line and merge.min_col in columns:
+            for row in between(rows, merge.min_row, merge.max_row):
+                top_rows[row, merge.min_col] = merge.min_row
+    return top_rows
+
+
+def _shown_text(cell: Any) -> str:
+    """Returns a cell's value as a spreadsheet shows it. `cell` is None for a formula that has no saved result."""
+    if not cell:
+        raise InputError("is a formula with no saved result. Open the file in a spreadsheet, and save it.")
+    value = cell.value
+    match value:
         case None:
             return ""
         case str() if cell.data_type == "e":
             raise InputError(f"holds the error {value}. Correct its formula.")
         case str():
-            text = re.sub(r"\r\n?", "\n", _CONTROL_CODE.sub(lambda found: unescape(found[0]), value))
-            return text if cell.number_format == TEXT_FORMAT or "\n" in text else text.strip()
+            text = _CONTROL_CODE.sub(lambda code: unescape(code[0]), value)
+            text = re.sub(r"\r\n?", "\n", text)
+            return text if cell.number_format == _TEXT_FORMAT or "\n" in text else text.strip()
         case bool():
             return str(value).upper()
         case datetime() | date() | time() | timedelta():
+            # Without a time of midnight, and without seconds of zero.
             return re.sub(r" 00:00:00$|(?<=:[0-9]{2}):00$", "", str(value))
-    return _number(value, cell.number_format)
+    return _shown_number(value, cell.number_format)
 
 
-def _number(value: float, form: str) -> str:
-    """With the leading zeros or the per cent sign that the sheet shows, and never fewer decimals than it has."""
+def _shown_number(value: float, number_format: str) -> str:
+    """Returns a number with the leading zeros or per cent sign that the sheet shows, and all of its decimals."""
     if abs(value) >= 10**EXCEL_DIGITS:
         raise InputError(f"is a number of over {EXCEL_DIGITS} digits, which Excel rounds. Type it again as Text.")
-    if form.endswith("%"):
+    if number_format.endswith("%"):
         return f"{100 * value:.{EXCEL_DIGITS}g}%"
-    form = re.sub(r'_.|[\\"]', "", form.partition(";")[0])
-    if re.fullmatch("0+([ -]0+)+", form) and len(digits := f"{value:0{form.count('0')}}") == form.count("0"):
-        return form.replace("0", "{}").format(*digits)
-    if plain := re.fullmatch(r"(0+)(?:\.(0+))?", form):
-        shown = f"{value:0{len(form)}.{len(plain[2] or '')}f}"
+    # The format for positive numbers, without its padding and escapes.
+    pattern = re.sub(r'_.|[\\"]', "", number_format.partition(";")[0])
+    # Digits in groups, as in a postcode or a phone number.
+    if re.fullmatch("0+([ -]0+)+", pattern):
+        digits = f"{value:0{pattern.count('0')}}"
+        if len(digits) == pattern.count("0"):
+            return pattern.replace("0", "{}").format(*digits)
+    if fixed_point := re.fullmatch(r"0+(?:\.(0+))?", pattern):
+        decimals = len(fixed_point[1] or "")
+        shown = f"{value:0{len(pattern)}.{decimals}f}"
         if float(shown) == value:
             return shown
     return f"{value:.{EXCEL_DIGITS}g}"
 
 
-def stored_text(text: str, place: str) -> str:
-    stored: str = ILLEGAL_CHARACTERS_RE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
-    if len(stored) > MOST_CELL_CHARS:
-        raise InputError(f"{place}: a cell holds at most {MOST_CELL_CHARS:,} characters. Use .jsonl.")
+def _stored_text(text: str, place: str) -> str:
+    """Returns text with its control characters as Excel's codes. Raises InputError if it is too long for a cell."""
+    stored: str = ILLEGAL_CHARACTERS_RE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
+    if len(stored) > MAX_CELL_CHARS:
+        raise InputError(f"{place}: a cell holds at most {MAX_CELL_CHARS:,} characters. Use .jsonl.")
     return stored
 
 
-def _write(sheet: Any, first_row: int, records: Sequence[Sequence[str]], path: Path) -> None:
-    for row, texts in enumerate(records, first_row):
-        for column, text in enumerate(texts, 1):
-            if text:
-                cell = sheet.cell(row, column, stored_text(text, f"{path}:{row}"))
-                cell.data_type, cell.number_format = "s", TEXT_FORMAT
-
-
-def _saved(book: Any) -> bytes:
-    book.save(content := io.BytesIO())
+def _to_bytes(book: Any) -> bytes:
+    content = io.BytesIO()
+    book.save(content)
     return content.getvalue()

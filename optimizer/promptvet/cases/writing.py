@@ -1,107 +1,297 @@
-"""Writes rows in the formats that cases are read from: as a new file, or at the end of one."""
+"""Case files: the base class that reads, appends to and edits one, and the table of formats.
 
-import csv
-import io
-import textwrap
+Label files and other tools' exports are read through the same classes. No method writes to disk: each returns the
+file's new content, which the caller saves once its own checks have passed.
+"""
+
+import codecs
+import pkgutil
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from promptvet.cases.formats import READERS, Layout, has_lines
-from promptvet.cases.tables import Header, csv_header, guarded, header_key
-from promptvet.config.files import parse_yaml, read_bytes, to_json, to_yaml
-from promptvet.errors import InputError, suggest
-from promptvet_metrics.values import as_text
+from promptvet.config.files import MAX_CASE_CHARS, MAX_FILE_BYTES, decode, read_bytes
+from promptvet.errors import InputError, Problems
+from promptvet.notices import Warn, log_warning
+from promptvet_metrics.values import as_text, is_empty
 
-DELIMITERS = {".csv": ",", ".tsv": "\t"}
+# The classes are named and not imported, so that openpyxl is loaded only when a workbook is met.
+FORMATS = {
+    ".csv": "promptvet.cases.tables:CsvFile",
+    ".tsv": "promptvet.cases.tables:TsvFile",
+    ".xlsx": "promptvet.cases.workbook:WorkbookFile",
+    ".jsonl": "promptvet.cases.json_yaml:JsonLinesFile",
+    ".json": "promptvet.cases.json_yaml:JsonFile",
+    ".yaml": "promptvet.cases.json_yaml:YamlFile",
+    ".yml": "promptvet.cases.json_yaml:YamlFile",
+}
+BYTE_ORDER_MARK = "\ufeff"
 
-Rows = Sequence[Mapping[str, Any]]
+NewRows = Sequence[Mapping[str, Any]]
+"""Rows to write, each as its values by field name."""
+Keys = tuple[str, ...]
+"""The path to a value in a row, in the file's own spelling."""
+Changes = Mapping[Keys, Any]
+"""The new values for one row."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row of a file, with the `place` that a message gives for it. Only a table's row has a `line`."""
+
+    place: str
+    values: Any
+    line: int = 0
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The settings for reading and writing a file.
+
+    Attributes:
+        columns: A table's header is the row that has one of these names. The input's name comes first.
+        encoding: The encoding of a text file.
+        encoding_option: The option that an error tells the user to set for another encoding.
+        sheet: The sheet of a workbook. By default, the one visible sheet that has a header.
+        foreign: The file is another tool's, so its header may have none of the columns, and one object is one row.
+        warn: Takes the warnings about text that the format may have swallowed.
+    """
+
+    columns: Sequence[str] = ("input",)
+    encoding: str = "utf-8-sig"
+    encoding_option: str = "--encoding"
+    sheet: str | None = None
+    foreign: bool = False
+    warn: Warn = log_warning
+
+
+class CaseFile(ABC):
+    """A file of rows in one format. `case_file` picks the subclass. Mistakes in the file raise InputError."""
+
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self.path = path
+        self.layout = layout
+
+    @abstractmethod
+    def parse(self, content: bytes) -> list[Row]:
+        """Returns the rows in `content`, which may be none, without the checks of `rows_in`."""
+
+    @abstractmethod
+    def create(self, rows: NewRows) -> bytes:
+        """Returns the content of a new file that holds the rows."""
+
+    @abstractmethod
+    def append(self, content: bytes, rows: NewRows) -> bytes:
+        """Returns `content` with the rows at its end. Its comments, encoding and line ends stay."""
+
+    @abstractmethod
+    def _apply(self, content: bytes, row: Row, index: int, changes: Changes) -> bytes:
+        """Returns `content` with the changes made to `row`, which is at `index`. `edit` checks the result."""
+
+    def read(self) -> list[Row]:
+        """Returns the rows of the file on disk. Raises InputError as `rows_in` does, or if it cannot be read."""
+        return self.rows_in(read_bytes(self.path))
+
+    def has_rows(self) -> bool:
+        """Returns whether the file exists and holds a row."""
+        return self.path.exists() and bool(self.parse(read_bytes(self.path)))
+
+    def rows_in(self, content: bytes) -> list[Row]:
+        """Returns the rows that the file would have with this content.
+
+        Raises InputError if there are none, or one is too long or is not valid Unicode.
+        """
+        if len(content) > MAX_FILE_BYTES:
+            raise InputError(f"{self.path}: has {len(content):,} bytes, and the limit is {MAX_FILE_BYTES:,}. Split it.")
+        rows = self.parse(content)
+        if not rows:
+            column = self.layout.columns[0]
+            raise InputError(f'{self.path}: is empty: it holds no cases. Add rows, each with its "{column}".')
+        # One row of another tool's file may be a whole export, so its cases are checked once they are imported.
+        if not self.layout.foreign:
+            _check_rows(rows)
+        return rows
+
+    def extend(self, rows: NewRows, may_add: Sequence[str]) -> tuple[bytes, list[Row]]:
+        """Returns the content of the file on disk with the rows added, and those rows as they read back.
+
+        The file may be missing or empty. A table gains those columns of `may_add` that the rows fill. Raises
+        InputError if the rows that were there would read differently.
+        """
+        if self.path.exists():
+            content = read_bytes(self.path)
+            old_rows = self.parse(content)
+            if old_rows:
+                content = self._add_after(content, old_rows, rows, may_add)
+            else:
+                content = self._add_to_empty(content, rows)
+        else:
+            old_rows = []
+            content = self.create(rows)
+        all_rows = self.rows_in(content)
+        kept_rows, new_rows = all_rows[: -len(rows)], all_rows[-len(rows) :]
+        if _filled_values(kept_rows) != _filled_values(old_rows):
+            raise InputError(f"{self.path}: adding to it would change its other cases. Check the file's last line.")
+        return content, new_rows
+
+    def edit(self, content: bytes, rows: Sequence[Row], index: int, changes: Changes) -> tuple[bytes, list[Row]]:
+        """Changes some values of one of the `rows` in `content`, and returns the new content and its rows.
+
+        Every other character stays as it was. Raises InputError unless the result reads back with just these changes.
+        """
+        content = self._apply(content, rows[index], index, changes)
+        wanted = [row.values for row in rows]
+        for keys, value in changes.items():
+            wanted[index] = _with_value(wanted[index], keys, value)
+        try:
+            new_rows = self.rows_in(content)
+        except InputError:
+            new_rows = []
+        if _filled_values(new_rows) != [without_empty_fields(values) for values in wanted]:
+            raise InputError(
+                f"{rows[index].place}: cannot be changed by itself, as with a merged cell or a YAML anchor. "
+                "Make this change in the file."
+            )
+        return content, new_rows
+
+    def _add_after(self, content: bytes, old_rows: list[Row], rows: NewRows, may_add: Sequence[str]) -> bytes:
+        """Does the work of `extend` for a file that has rows."""
+        return self.append(content, rows)
+
+    def _add_to_empty(self, content: bytes, rows: NewRows) -> bytes:
+        """Does the work of `extend` for a file that exists and has no rows."""
+        return self.create(rows)
+
+
+class TextFile(CaseFile):
+    """A case file that is text. This class handles the encoding and the line ends, and a subclass the syntax."""
+
+    @abstractmethod
+    def _parse_text(self, text: str) -> list[Row]:
+        """Returns the rows in the text, whose lines all end in a line feed."""
+
+    @abstractmethod
+    def _new_text(self, rows: NewRows) -> str:
+        """Returns the text of a new file."""
+
+    @abstractmethod
+    def _addition(self, text: str, rows: NewRows) -> tuple[str, str]:
+        """Returns the bracket that must come off the end of the text, if any, and the text to add for the rows."""
+
+    @abstractmethod
+    def _set_value(self, text: str, index: int, keys: Keys, value: Any) -> str:
+        """Returns the text, which has the file's own line ends, with one value of the row at `index` set."""
+
+    def parse(self, content: bytes) -> list[Row]:
+        """Returns the rows in `content`. Raises InputError if it is not in the layout's encoding."""
+        return self._parse_text(self._decode(content))
+
+    def create(self, rows: NewRows) -> bytes:
+        """Returns a new file in the layout's encoding. A character that it lacks, such as an emoji, becomes "?"."""
+        text = self._new_text(rows)
+        if self.layout.encoding == "utf-8-sig":
+            return text.encode()
+        return text.removeprefix(BYTE_ORDER_MARK).encode(self.layout.encoding, "replace")
+
+    def append(self, content: bytes, rows: NewRows) -> bytes:
+        """Returns `content` with the rows at its end. Raises InputError if its encoding cannot hold them."""
+        bracket, addition = self._addition(self._decode(content), rows)
+        codec = self.layout.encoding.removesuffix("-sig")
+        text = content.decode(codec)
+        line_end = line_end_of(text)
+        if bracket:
+            text = text.rstrip().removesuffix(bracket).rstrip().removesuffix(",") + ","
+        if not text.endswith(("\r", "\n")):
+            text += line_end
+        return self._encode(text + addition.replace("\n", line_end), codec)
+
+    def _apply(self, content: bytes, row: Row, index: int, changes: Changes) -> bytes:
+        codec = self._lossless_codec(content)
+        text = content.decode(codec)
+        mark = BYTE_ORDER_MARK if text.startswith(BYTE_ORDER_MARK) else ""
+        text = text.removeprefix(mark)
+        for keys, value in changes.items():
+            text = self._set_value(text, index, keys, value)
+        return self._encode(mark + text, codec)
+
+    def _lossless_codec(self, content: bytes) -> str:
+        """Returns a codec that writes the same bytes again, with a byte order mark or without."""
+        name = codecs.lookup(self.layout.encoding).name
+        if name == "utf-16" and content.startswith(codecs.BOM_UTF16_BE):
+            return "utf-16-be"
+        return name.removesuffix("-sig")
+
+    def _decode(self, content: bytes) -> str:
+        advice = f"Save it as UTF-8, or set `{self.layout.encoding_option}` (such as gbk)"
+        return decode(content, self.path, self.layout.encoding, advice)
+
+    def _encode(self, text: str, codec: str) -> bytes:
+        try:
+            return text.encode(codec)
+        except UnicodeEncodeError as error:
+            character = error.object[error.start]
+            raise InputError(f"{self.path}: {codec} cannot hold {character!r}. Save it as UTF-8.") from None
+
+
+def case_file(path: Path, layout: Layout | None = None) -> CaseFile:
+    """Returns the `CaseFile` for the path's suffix, without opening it. Raises InputError for an unknown suffix."""
+    if not has_known_format(path):
+        raise InputError(f"{path}: is not a case file. Save it as one of: {', '.join(FORMATS)}.")
+    file_class: type[CaseFile] = pkgutil.resolve_name(FORMATS[path.suffix.lower()])
+    return file_class(path, layout or Layout())
+
+
+def has_known_format(path: Path) -> bool:
+    """Returns whether the path's suffix is that of a case file."""
+    return path.suffix.lower() in FORMATS
 
 
 def check_writable(path: Path) -> None:
-    if path.suffix.lower() not in READERS:
-        raise InputError(f"{path}: is not a format that promptvet writes. End its name in: {', '.join(READERS)}.")
+    """Raises InputError unless a new case file can go at the path: it has a known format, and does not exist."""
+    if not has_known_format(path):
+        raise InputError(f"{path}: is not a format that promptvet writes. End its name in: {', '.join(FORMATS)}.")
     if path.exists():
         raise InputError(f"{path}: already exists, and may hold someone's work. Give a new name.")
 
 
-def write_rows(rows: Rows, path: Path, sheet: str | None = None) -> str | bytes:
-    """The content of a new file."""
-    match suffix := path.suffix.lower():
-        case ".jsonl":
-            return _lines(rows)
-        case ".json":
-            return to_json(rows)
-        case ".yaml" | ".yml":
-            return to_yaml(rows)
-    names = list({name: None for row in rows for name in row})
-    records = [names, *([cell_text(row.get(name)) for name in names] for row in rows)]
-    if suffix == ".xlsx":
-        from promptvet.cases.workbook import new_workbook
-
-        return new_workbook(records, path, sheet)
-    # Without the mark at the start, Excel does not read the file as UTF-8.
-    return "\ufeff" + _csv(records, DELIMITERS[suffix], "\r\n")
-
-
-def append_rows(rows: Rows, path: Path, layout: Layout) -> bytes:
-    """The content of the file with the rows at its end. Its comments, encoding and line ends stay."""
-    if path.suffix.lower() == ".xlsx":
-        from promptvet.cases.workbook import extended_workbook, workbook_header
-
-        records = _under(workbook_header(path, layout.sheet, layout.columns), rows, path)
-        return extended_workbook(path, layout.sheet, layout.columns, records)
-    codec = layout.encoding.removesuffix("-sig")
-    stored, (closing, addition) = read_bytes(path).decode(codec), _addition(rows, path, layout)
-    line_end = line_end_of(stored)
-    if closing:
-        stored = stored.rstrip().removesuffix(closing).rstrip().removesuffix(",") + ","
-    stored += "" if stored.endswith(("\r", "\n")) else line_end
-    return encoded(stored + addition.replace("\n", line_end), codec, path)
+def header_key(name: str) -> str:
+    """Returns a column's or field's name in the form in which names match: without case, and with single spaces."""
+    return " ".join(name.replace("_", " ").casefold().split())
 
 
 def line_end_of(text: str) -> str:
-    return next((each for each in ("\r\n", "\n", "\r") if each in text), "\n")
+    """Returns the line end that the text uses, or a line feed if it has none."""
+    return next((line_end for line_end in ("\r\n", "\n", "\r") if line_end in text), "\n")
 
 
-def encoded(text: str, codec: str, path: Path) -> bytes:
-    try:
-        return text.encode(codec)
-    except UnicodeEncodeError as error:
-        raise InputError(f"{path}: {codec} cannot hold {error.object[error.start]!r}. Save it as UTF-8.") from None
+def without_empty_fields(values: Any) -> Any:
+    """Returns a row's values without the empty ones. Rows are compared so, as a new column gives every row one."""
+    if not isinstance(values, dict):
+        return values
+    return {name: without_empty_fields(value) for name, value in values.items() if not is_empty(value)}
 
 
-def _addition(rows: Rows, path: Path, layout: Layout) -> tuple[str, str]:
-    """The bracket that must come off the file's end, if any, and the text to add."""
-    text, suffix = layout.text(path), path.suffix.lower()
-    if suffix in DELIMITERS:
-        header = csv_header(text, path, layout.columns)
-        return "", _csv(_under(header, rows, path), header.delimiter, "\n")
-    if suffix == ".jsonl" or has_lines(text):
-        return "", _lines(rows)
-    if suffix != ".json" and (root := parse_yaml(text, path).root) and not getattr(root, "flow_style", False):
-        return "", textwrap.indent(to_yaml(rows), " " * root.start_mark.column)
-    return "]", to_json(rows).removeprefix("[\n")
+def _filled_values(rows: Sequence[Row]) -> list[Any]:
+    return [without_empty_fields(row.values) for row in rows]
 
 
-def _under(header: Header, rows: Rows, path: Path) -> list[list[str]]:
-    keys = list(map(header_key, header.names))
-    if lacking := [name for row in rows for name in row if header_key(name) not in keys]:
-        advice = suggest(lacking[0], filter(None, header.names), "columns")
-        raise InputError(f'{path}:{header.line}: has no column "{lacking[0]}". Add it to the header. {advice}')
-    respelled = [{header_key(name): value for name, value in row.items()} for row in rows]
-    return [[cell_text(row.get(key)) for key in keys] for row in respelled]
+def _with_value(values: Any, keys: Keys, value: Any) -> Any:
+    """Returns a copy of `values` that has `value` under `keys`."""
+    if not keys:
+        return value
+    return {**values, keys[0]: _with_value(values.get(keys[0]), keys[1:], value)}
 
 
-def cell_text(value: Any) -> str:
-    return "" if value is None else as_text(value).replace("\r\n", "\n")
-
-
-def _lines(rows: Rows) -> str:
-    return "".join(as_text(row) + "\n" for row in rows)
-
-
-def _csv(records: Sequence[Sequence[str]], delimiter: str, line_end: str) -> str:
-    writer = csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=csv.QUOTE_ALL, lineterminator=line_end)
-    writer.writerows(map(guarded, cells) for cells in records)
-    return text.getvalue()
+def _check_rows(rows: Sequence[Row]) -> None:
+    problems = Problems()
+    for row in rows:
+        text = as_text(row.values)
+        if len(text) > MAX_CASE_CHARS:
+            limit = f"has {len(text):,} characters, and the limit for a case is {MAX_CASE_CHARS:,}"
+            problems.append(f"{row.place}: {limit}. Shorten it.")
+        elif re.search("[\ud800-\udfff]", text):
+            problems.append(f"{row.place}: holds half of a surrogate pair, such as a cut emoji. Remove it.")
+    problems.raise_any()

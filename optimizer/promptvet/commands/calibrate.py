@@ -1,6 +1,5 @@
 """`calibrate`: measures the judges against people's labels, and writes sheets for people to label."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import date
@@ -8,17 +7,16 @@ from os import PathLike
 from pathlib import Path
 
 from promptvet.cases.lock import Calibrated, open_lock
-from promptvet.cases.writing import check_writable, write_rows
+from promptvet.cases.writing import case_file, check_writable
 from promptvet.config.files import encoding_option, write_files
 from promptvet.errors import EvaluationError, InputError, OutOfBudget
 from promptvet.evaluation.calibration import assessment, probes
-from promptvet.evaluation.calibration import labels as sheet
 from promptvet.evaluation.calibration.assessment import Calibration, JudgeResult, Sheet
-from promptvet.evaluation.calibration.labels import Kind, Labelled, read_labels
-from promptvet.evaluation.calibration.probes import Bias, Judgement, judge_row
+from promptvet.evaluation.calibration.labels import LabelKind, LabelledRow, read_labels, rows_to_label
+from promptvet.evaluation.calibration.probes import Bias, JudgedRow, RowJudgement, judge_row
 from promptvet.models.gateway import Gateway
 from promptvet.models.routing import model_id
-from promptvet.notices import Notice, log_warning
+from promptvet.notices import Notice, Warn, log_warning
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import open_journal
 from promptvet.runs.ledger import Ledger
@@ -26,8 +24,6 @@ from promptvet.runs.preflight.loading import open_experiment
 from promptvet.runs.preflight.warnings import calibration_key
 from promptvet.runs.session import Watcher, Workers, new_id
 from promptvet_metrics.rubrics import Pairwise
-
-log = logging.getLogger(__name__)
 
 PROBED_ROWS = 50
 
@@ -40,20 +36,29 @@ def calibrate(
     encoding: str = "utf-8",
     watcher: Watcher | None = None,
 ) -> Calibration:
-    """`probe` rows of each metric are judged again padded, and again in Markdown. Rows with errors do not raise."""
-    setup = _load(experiment)
-    found = read_labels(Path(labels), encoding_option(encoding), setup.scoring, setup.cases.all)
-    with _open_workers(setup, watcher) as workers:
+    """Has the judges score the rows of the file `labels`, compares them with the labels, and records it in the lock.
+
+    To measure bias, `probe` rows of each metric are judged again padded, and again in Markdown. A row with an error
+    fails the calibration, and does not raise.
+    """
+    # The result's `warnings` are about the judges. Those about this run are only logged.
+    warn = log_warning
+    loaded = _open_judged_experiment(experiment, warn)
+    label_set = read_labels(Path(labels), encoding_option(encoding), loaded.scoring, loaded.cases.all, warn)
+    with _open_workers(loaded, watcher, warn) as workers:
         # Every label first, so that the probes cannot use up the budget that they need.
-        judged = [list(zip(rows, _judge(workers, "calibrate", rows), strict=True)) for rows in found.groups.values()]
-        results = [_measure(workers, kind, each, probe) for (_, kind), each in zip(found.groups, judged, strict=True)]
+        judged_groups = [
+            (kind, list(zip(rows, _judge(workers, "calibrate", rows), strict=True)))
+            for (_, kind), rows in label_set.groups.items()
+        ]
+        results = [_measure(workers, kind, judged, probe, warn) for kind, judged in judged_groups]
         spent = workers.ledger.spent()
-    _record(setup, list(found.groups.values()), results)
+    _record_in_lock(loaded, list(label_set.groups.values()), results)
     return Calibration(
-        passed=all(each.passed for each in results),
-        reasons=[reason for each in results for reason in assessment.failures(each)],
-        warnings=[caution for each in results for caution in assessment.cautions(each)],
-        skipped=found.skipped,
+        passed=all(result.passed for result in results),
+        reasons=[reason for result in results for reason in assessment.failures(result)],
+        warnings=[caution for result in results for caution in assessment.cautions(result)],
+        skipped=label_set.skipped,
         metrics=results,
         spent=spent,
     )
@@ -62,87 +67,99 @@ def calibrate(
 def sample_for_labels(
     experiment: str | PathLike[str], *, size: int, out: str | PathLike[str], watcher: Watcher | None = None
 ) -> Sheet:
-    """Scores the prompt on the train cases, and writes at most `size` of its answers for a person to label."""
-    check_writable(path := Path(out))
-    setup = _load(experiment)
-    with _open_workers(setup, watcher) as workers:
-        (evaluation,) = workers.evaluate("eval", [(setup.baseline, setup.cases.train)])
+    """Scores the prompt on the train cases, and writes at most `size` of its answers for a person to label.
+
+    Raises EvaluationError if every case has an error, and InputError if no answer reached a judge.
+    """
+    path = Path(out)
+    check_writable(path)
+    warn = log_warning
+    loaded = _open_judged_experiment(experiment, warn)
+    with _open_workers(loaded, watcher, warn) as workers:
+        (evaluation,) = workers.evaluate("eval", [(loaded.baseline, loaded.cases.train)])
     if errors := evaluation.errors:
-        problem = Notice(
-            "calibration.cases_left_out", count=len(errors), case=errors[0].case.id, error=str(errors[0].error)
-        )
+        first = errors[0]
+        problem = Notice("calibration.cases_left_out", count=len(errors), case=first.case.id, error=str(first.error))
         if not evaluation.answered:
             raise EvaluationError(problem)
-        log.warning("%s", problem)
-    if not (rows := sheet.choose(evaluation, setup.scoring, size)):
+        warn(problem)
+    rows = rows_to_label(evaluation, loaded.scoring, size)
+    if not rows:
         raise InputError(
-            f"{setup.source.place('metrics')}: no answer reached a judge, so there is nothing to label. "
+            f"{loaded.source.place('metrics')}: no answer reached a judge, so there is nothing to label. "
             "For `against: baseline`, write rows of input, output_1, output_2 and label yourself."
         )
-    write_files({path: write_rows(rows, path)})
+    write_files({path: case_file(path).create(rows)})
     with open_journal() as journal:
-        journal.save_label_sheet(str(setup.source.path.resolve()), path)
+        journal.save_label_sheet(str(loaded.source.path.resolve()), path)
     return Sheet(out=str(path), rows=len(rows), spent=workers.ledger.spent())
 
 
-def _load(experiment: str | PathLike[str]) -> Experiment:
-    setup = open_experiment(experiment, searching=False)
-    if not setup.scoring.judge_models:
-        raise InputError(f"{setup.source.place('metrics')}: none has a judge. Add one, such as {{type: llm-rubric}}.")
-    return setup
+def _open_judged_experiment(path: str | PathLike[str], warn: Warn) -> Experiment:
+    experiment = open_experiment(path, searching=False, warn=warn)
+    if not experiment.scoring.judge_models:
+        place = experiment.source.place("metrics")
+        raise InputError(f"{place}: none has a judge. Add one, such as {{type: llm-rubric}}.")
+    return experiment
 
 
 @contextmanager
-def _open_workers(setup: Experiment, watcher: Watcher | None) -> Iterator[Workers]:
+def _open_workers(experiment: Experiment, watcher: Watcher | None, warn: Warn) -> Iterator[Workers]:
     with open_journal() as journal, ExitStack() as stack:
-        ledger = Ledger(setup.settings.budget)
-        gateway = Gateway(setup.source, ledger, journal, new_id(), reuse=True, warn=log_warning)
-        yield Workers(setup, gateway, ledger, watcher or Watcher(), stack, journal)
+        ledger = Ledger(experiment.settings.budget)
+        gateway = Gateway(experiment.source, ledger, journal, new_id(), reuse=True, warn=warn)
+        yield Workers(experiment, gateway, ledger, watcher or Watcher(), stack, journal)
 
 
-def _judge(workers: Workers, phase: str, rows: Sequence[Labelled]) -> list[Judgement]:
+def _judge(workers: Workers, phase: str, rows: Sequence[LabelledRow]) -> list[RowJudgement]:
     workers.phase = phase
     return workers.pool.map(lambda row: judge_row(row, workers.judges), rows)
 
 
-def _probe(workers: Workers, name: str, before: list[probes.Judged]) -> Bias | None:
-    try:
-        after = _judge(workers, "probe", [row for row, _ in before])
-    except OutOfBudget as error:
-        log.warning(Notice("calibration.not_measured", bias=name, why=str(error)))
-        return None
-    if errors := [each.error for each in after if each.error]:
-        log.warning(Notice("calibration.probe_errors", bias=name, errors=len(errors), rows=len(after), error=errors[0]))
-    return probes.shift(before, after)
-
-
-def _measure(workers: Workers, kind: Kind, judged: list[probes.Judged], probe: int) -> JudgeResult:
-    settings, rows = workers.experiment.settings, [row for row, _ in judged]
-    has_orders = kind == "pairs" and isinstance(rows[0].metric, Pairwise)
-    biases = {"position": probes.position(judged) if has_orders else None}
+def _measure(workers: Workers, kind: LabelKind, judged: list[JudgedRow], probed_rows: int, warn: Warn) -> JudgeResult:
+    """Returns one metric's agreement with its labels, and its biases."""
+    settings = workers.experiment.settings
+    rows = [row for row, _ in judged]
+    has_two_orders = kind == "pairs" and isinstance(rows[0].metric, Pairwise)
+    biases = {"position": probes.position_bias(judged) if has_two_orders else None}
     for name, change in probes.CHANGES.items():
-        biases[name] = _probe(workers, name, probes.changed(judged, change, probe))
+        biases[name] = _probe(workers, name, probes.changed_rows(judged, change, probed_rows), warn)
     panel = {alias: settings.endpoint(alias) for row in rows for alias in row.metric.panel(settings.judge_models)}
-    names = {
-        alias: {each.casefold() for each in (alias, model.name, model_id(model))} for alias, model in panel.items()
+    names_by_judge = {
+        alias: {name.casefold() for name in (alias, model.name, model_id(model))} for alias, model in panel.items()
     }
-    biases["self_preference"] = probes.self_preference(judged, names)
+    biases["self_preference"] = probes.self_preference_bias(judged, names_by_judge)
     return assessment.assess(kind, judged, list(panel), biases)
 
 
-def _record(setup: Experiment, groups: Sequence[Sequence[Labelled]], results: Sequence[JudgeResult]) -> None:
-    """A metric with both single and paired rows must pass on both."""
-    with open_lock(setup.lock_path) as lock:
+def _probe(workers: Workers, name: str, changed: list[JudgedRow], warn: Warn) -> Bias | None:
+    """Judges the changed rows, and returns how their scores moved. None, with a warning, if the budget ran out."""
+    bias = Notice(f"calibration.bias_{name}")
+    try:
+        after = _judge(workers, "probe", [row for row, _ in changed])
+    except OutOfBudget as error:
+        warn(Notice("calibration.not_measured", bias=bias, why=str(error)))
+        return None
+    if errors := [judgement.error for judgement in after if judgement.error]:
+        warn(Notice("calibration.probe_errors", bias=bias, errors=len(errors), rows=len(after), error=errors[0]))
+    return probes.score_shift(changed, after)
+
+
+def _record_in_lock(
+    experiment: Experiment, groups: Sequence[Sequence[LabelledRow]], results: Sequence[JudgeResult]
+) -> None:
+    """Records each metric that had no errors. One with both single and paired rows must pass on both."""
+    with open_lock(experiment.lock_path) as lock:
         for rows in groups:
-            own = [each for each in results if each.metric == rows[0].name]
-            if any(each.errors for each in own):
+            metric_results = [result for result in results if result.metric == rows[0].name]
+            if any(result.errors for result in metric_results):
                 continue
             record = Calibrated(
                 metric=rows[0].name,
                 date=date.today().isoformat(),
-                rows=sum(each.rows for each in own),
-                passed=all(each.passed for each in own),
-                weakness=next(filter(None, map(assessment.weakness, own)), None),
+                rows=sum(result.rows for result in metric_results),
+                passed=all(result.passed for result in metric_results),
+                weakness=next(filter(None, map(assessment.weakness, metric_results)), None),
             )
             for row in rows:
-                lock.calibrations[calibration_key(row.declared, setup.settings)] = record
+                lock.calibrations[calibration_key(row.declared, experiment.settings)] = record

@@ -1,32 +1,41 @@
 """`cases generate`: drafts cases from the prompt, the train cases so far, and documents."""
 
-import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from promptvet.cases.appending import new_file
 from promptvet.cases.fields import DRAFT, status_of
-from promptvet.cases.generation.asking import Generator
 from promptvet.cases.generation.brief import Brief, Passage, fields_for, read_passages
-from promptvet.cases.generation.drafting import Drafting, Opinion, RowMaker, second_opinions
-from promptvet.cases.generation.plan import make_plan
-from promptvet.cases.writing import check_writable
+from promptvet.cases.generation.drafting import Drafting, Opinion, draft_row, marked_rows, second_opinions
+from promptvet.cases.generation.plan import make_plan, objects_with
+from promptvet.cases.writing import case_file, check_writable
 from promptvet.config.files import parse_yaml, read_text, write_files
 from promptvet.config.loading import Source, read_source
 from promptvet.config.prompts import readable
-from promptvet.errors import EvaluationError, InputError
-from promptvet.notices import Notice
+from promptvet.errors import CaseError, EvaluationError, InputError
+from promptvet.evaluation.evaluator import Pool
+from promptvet.models.gateway import Gateway
+from promptvet.notices import Notice, Warn, log_warning
 from promptvet.records import Record
 from promptvet.results import Spent
-from promptvet.runs.journal.store import open_journal
-from promptvet.runs.preflight.loading import SoFar, load_so_far
+from promptvet.runs.journal.store import Journal, open_journal
+from promptvet.runs.ledger import Ledger
+from promptvet.runs.preflight.loading import PartialExperiment, open_partial_experiment
 from promptvet.runs.preflight.model_checks import check_generator
-from promptvet.runs.session import Watcher
+from promptvet.runs.session import Watcher, new_id
 from promptvet_metrics.values import one_line, quote
+
+File = str | PathLike[str]
+
+MAX_DRAFTS = 2000
+# A batch of cases is a long reply, and the usual limit is made for one answer.
+TIMEOUT_SECONDS = 600
+# Stands in for `cases.path` in an experiment that has no `cases` yet.
+_NO_CASE_FILE = "no cases yet.jsonl"
 
 
 class PlannedCell(Record, frozen=True):
@@ -40,9 +49,14 @@ class PlannedCell(Record, frozen=True):
 
 
 class Generated(Record, frozen=True):
-    """`coverage` is the share of the plan's cells that have a draft. `in_experiment` says if it reads `out` already.
+    """The result of `cases generate`.
 
-    `duplicates`, `near_copies` and `unusable` were dropped. The second call `agreed`, `disagreed`, or left `unchecked`.
+    Attributes:
+        in_experiment: Whether the experiment reads the file `out` already.
+        coverage: The share of the plan's cells that have a draft.
+        duplicates: The drafts that were dropped as copies. `near_copies` and `unusable` count other dropped ones.
+        agreed: The drafts whose expected answer a second call agreed with. It `disagreed` with others, and gave no
+            answer to the `unchecked`.
     """
 
     format: Literal[1] = 1
@@ -64,15 +78,6 @@ class Generated(Record, frozen=True):
     spent: Spent
 
 
-log = logging.getLogger(__name__)
-
-File = str | PathLike[str]
-MOST_DRAFTS = 2000
-NO_CASES = "no cases yet.jsonl"
-# A batch of cases is a long reply, and the usual limit is made for one answer.
-TIMEOUT_SECONDS = 600
-
-
 def generate_cases(
     experiment: File, *, count: int, out: File, docs: File | Sequence[File] = (), watcher: Watcher | None = None
 ) -> Generated:
@@ -80,57 +85,122 @@ def generate_cases(
 
     Raises EvaluationError, and writes nothing, if the run is cut short. The same call then goes on from the cache.
     """
-    if not 1 <= count <= MOST_DRAFTS:
-        raise InputError(f"--count: give the number of cases to draft, from 1 to {MOST_DRAFTS:,}.")
-    check_writable(path := Path(out))
-    so_far = load_so_far(_read_source(Path(experiment)))
+    if not 1 <= count <= MAX_DRAFTS:
+        raise InputError(f"--count: give the number of cases to draft, from 1 to {MAX_DRAFTS:,}.")
+    path = Path(out)
+    check_writable(path)
+    warn = log_warning
+    loaded = open_partial_experiment(_read_source(Path(experiment)), warn)
+    cases = loaded.cases
     patterns = [str(docs)] if isinstance(docs, (str, PathLike)) else list(map(str, docs))
-    cases = so_far.cases
-    brief = _brief(so_far, read_passages(patterns, so_far.reads, cases.holdout_and(cases.returning)))
-    with open_journal() as journal, closing(Generator(so_far.source, journal, watcher or Watcher())) as generator:
-        rows = RowMaker(brief, generator.name)
-        plan = make_plan(brief, generator.ask)
-        drafting = Drafting(brief, plan, cases.identity, lambda draft: so_far.as_case(rows.plain(draft)))
-        drafting.write(count, cases, generator.ask)
+    brief = _brief(loaded, read_passages(patterns, loaded.reads, cases.holdout_and(cases.returning), warn))
+
+    with (
+        open_journal() as journal,
+        closing(GatewayGenerator(loaded.source, journal, watcher or Watcher(), warn)) as generator,
+    ):
+        plan = make_plan(brief, generator, warn)
+        drafting = Drafting(brief, plan, cases.identity, lambda draft: loaded.as_case(draft_row(draft, brief)))
+        drafting.write(count, cases, generator)
         if not drafting.drafts:
-            raise EvaluationError(_why_none(drafting, generator.name))
-        opinions = second_opinions(drafting.drafts, brief, plan, generator.ask)
+            raise EvaluationError(_why_no_drafts(drafting, generator.name))
+        opinions = second_opinions(drafting.drafts, brief, plan, generator)
+
     # Again, as the calls may have taken minutes.
     check_writable(path)
-    write_files({path: new_file(rows.marked(drafting.drafts, opinions), path, so_far.reader().layout)})
+    rows = marked_rows(drafting.drafts, opinions, brief, generator.name)
+    write_files({path: case_file(path, loaded.reader().layout).create(rows)})
     if len(drafting.drafts) < count:
-        log.warning(Notice("generate.too_few", drafts=len(drafting.drafts), asked=count))
+        warn(Notice("generate.too_few", drafts=len(drafting.drafts), asked=count))
     if drafting.unusable:
-        log.warning(Notice("generate.unusable", count=len(drafting.unusable), cause=drafting.unusable[0]))
-    return _result(drafting, opinions, count, path, so_far.reads(path), generator.name, generator.spent())
+        warn(Notice("generate.unusable", count=len(drafting.unusable), cause=drafting.unusable[0]))
+    return _result(drafting, opinions, generator, asked=count, out=path, in_experiment=loaded.reads(path))
 
 
-def _read_source(experiment: Path) -> Source:
-    written = parse_yaml(read_text(experiment), experiment).value
-    written = written if isinstance(written, dict) else {}
+class GatewayGenerator:
+    """The experiment's `generator` model. Its calls are cached, counted and held to the budget, like any run's."""
+
+    def __init__(self, source: Source, journal: Journal, watcher: Watcher, warn: Warn) -> None:
+        settings = source.settings
+        assert settings.generator_model
+        self._alias = settings.generator_model
+        self.name = settings.endpoint(self._alias).name or self._alias
+        self._warn = warn
+        self._ledger = Ledger(settings.budget)
+        self._gateway = Gateway(source, self._ledger, journal, new_id(), reuse=True, warn=warn)
+        self._phase = ""
+        self._pool = Pool(
+            settings.run.concurrency, lambda done, total: watcher.progress(self._phase, done, total, self.spent())
+        )
+
+    def ask(self, phase: str, requests: Sequence[str], keys: list[str]) -> list[str]:
+        """Sends the requests concurrently. A call that fails by itself, as a refusal does, gives an empty reply."""
+        self._phase = phase
+        try:
+            return self._pool.map(partial(self._call, keys), requests)
+        except EvaluationError as error:
+            raise type(error)(f"{error}\nEvery answered call is kept: run the same command again to go on.") from None
+
+    def spent(self) -> Spent:
+        """Returns what its calls have cost so far."""
+        return self._ledger.spent()
+
+    def close(self) -> None:
+        """Closes its connections and stops its threads."""
+        self._gateway.close()
+        self._pool.close()
+
+    def _call(self, keys: list[str], request: str) -> str:
+        try:
+            return self._gateway.chat(
+                self._alias,
+                [{"role": "user", "content": request}],
+                self._gateway.own_params(self._alias),
+                role="generator",
+                usable=lambda reply: bool(objects_with(keys, reply.output)),
+            ).output
+        except CaseError as error:
+            if error.outage:
+                raise EvaluationError(f'Model "{self._alias}", as the generator: {error}') from None
+            self._warn(Notice("generate.call_failed", model=self._alias, error=str(error)))
+            return ""
+
+
+def _read_source(path: Path) -> Source:
+    """Reads the experiment file with this command's defaults: a longer timeout, and no need for `cases`."""
+    written = parse_yaml(read_text(path), path).value
+    if not isinstance(written, dict):
+        written = {}
     has_timeout = isinstance(written.get("run"), dict) and "timeout_s" in written["run"]
-    defaults = {"run": {"timeout_s": None if has_timeout else TIMEOUT_SECONDS}}
-    source = read_source(experiment, defaults if written.get("cases") else {**defaults, "cases": {"path": NO_CASES}})
+    overrides: dict[str, dict[str, Any]] = {"run": {"timeout_s": None if has_timeout else TIMEOUT_SECONDS}}
+    if not written.get("cases"):
+        overrides["cases"] = {"path": _NO_CASE_FILE}
+    source = read_source(path, overrides)
     if source.settings.agent.recorded:
         raise InputError(f"{source.place('agent')}: a new case would have no recorded reply. Use a live agent.")
     check_generator(source)
     return source
 
 
-def _brief(so_far: SoFar, passages: Sequence[Passage]) -> Brief:
-    settings, prompts, cases = so_far.source.settings, so_far.baseline.prompts, so_far.cases
-    # An approved case that may yet be held out must be no example. A draft is only listed, so that it is not repeated.
-    train = [
-        each for each in cases.train if each.id not in (cases.returning if status_of(each) == DRAFT else cases.waiting)
-    ]
+def _brief(experiment: PartialExperiment, passages: Sequence[Passage]) -> Brief:
+    settings = experiment.source.settings
+    prompts = experiment.baseline.prompts
+    cases = experiment.cases
+    train = []
+    for case in cases.train:
+        # An approved case that may yet be held out must be no example. A draft is only listed, not to be repeated.
+        hidden_ids = cases.returning if status_of(case) == DRAFT else cases.waiting
+        if case.id not in hidden_ids:
+            train.append(case)
     if not (prompts or passages or train):
-        raise InputError(f"{so_far.source.place('prompt')}: there is nothing to draft from. Add it, or give `--docs`.")
-    fields = fields_for(settings, cases.identity.prompt_fields, so_far.metrics, train)
+        place = experiment.source.place("prompt")
+        raise InputError(f"{place}: there is nothing to draft from. Add it, or give `--docs`.")
+    fields = fields_for(settings, cases.identity.prompt_fields, experiment.metrics, train)
     tools = [tool.model_dump(exclude={"python"}, exclude_defaults=True) for tool in settings.agent.tools]
-    return Brief(readable(prompts).strip(), tools, so_far.metrics, fields, train, passages, settings.cases.columns)
+    return Brief(readable(prompts).strip(), tools, experiment.metrics, fields, train, passages, settings.cases.columns)
 
 
-def _why_none(drafting: Drafting, model: str) -> str:
+def _why_no_drafts(drafting: Drafting, model: str) -> str:
     if drafting.duplicates or drafting.near_copies:
         cause = "It only repeated cases that you have. Give it `--docs`, or"
     elif drafting.unusable:
@@ -142,29 +212,39 @@ def _why_none(drafting: Drafting, model: str) -> str:
 
 
 def _result(
-    drafting: Drafting, opinions: Mapping[int, Opinion], asked: int, out: Path, is_read: bool, model: str, spent: Spent
+    drafting: Drafting,
+    opinions: Mapping[int, Opinion],
+    generator: GatewayGenerator,
+    *,
+    asked: int,
+    out: Path,
+    in_experiment: bool,
 ) -> Generated:
-    drafts, plan = drafting.drafts, drafting.plan
-    planned, written = plan.allot(asked, {}), Counter(each.cell for each in drafts)
-    agreed = sum(each.agrees for each in opinions.values())
+    drafts = drafting.drafts
+    planned = drafting.plan.allot(asked, {})
+    written = Counter(draft.cell for draft in drafts)
+    cells = [
+        PlannedCell(
+            topic=cell.topic, about=cell.about, kind=cell.kind, planned=planned.get(cell, 0), written=written[cell]
+        )
+        for cell in drafting.plan.cells
+    ]
+    agreed = sum(opinion.agrees for opinion in opinions.values())
     return Generated(
         out=str(out),
-        in_experiment=is_read,
-        model=model,
+        in_experiment=in_experiment,
+        model=generator.name,
         asked=asked,
         drafts=len(drafts),
-        plan=[
-            PlannedCell(topic=c.topic, about=c.about, kind=c.kind, planned=planned.get(c, 0), written=written[c])
-            for c in plan.cells
-        ],
-        coverage=sum(bool(written[cell]) for cell in plan.cells) / len(plan.cells),
+        plan=cells,
+        coverage=sum(cell.written > 0 for cell in cells) / len(cells),
         passages=len(drafting.brief.passages),
-        passages_used=len({each.passage for each in drafts if each.passage}),
+        passages_used=len({draft.passage for draft in drafts if draft.passage}),
         duplicates=drafting.duplicates,
         near_copies=drafting.near_copies,
         unusable=len(drafting.unusable),
         agreed=agreed,
         disagreed=len(opinions) - agreed,
         unchecked=len(drafts) - len(opinions),
-        spent=spent,
+        spent=generator.spent(),
     )

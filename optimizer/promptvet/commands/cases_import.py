@@ -3,39 +3,39 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Literal
 
-from promptvet.cases import fields as choosing
-from promptvet.cases.fields import slice_value
-from promptvet.cases.formats import Layout, read_rows
+from promptvet.cases.fields import field_named, slice_value
 from promptvet.cases.identity import input_hash
 from promptvet.cases.importing import FORMATS
 from promptvet.cases.importing.source import Fields, ImportedRow, Masker
 from promptvet.cases.reading import CaseReader
-from promptvet.cases.tables import Row
-from promptvet.cases.writing import check_writable, write_rows
+from promptvet.cases.writing import Layout, Row, case_file, check_writable
 from promptvet.config.files import encoding_option, write_files
 from promptvet.config.settings import Cases
 from promptvet.errors import InputError, suggest
+from promptvet.notices import Notice, Text, log_warning
 from promptvet.records import Record
 from promptvet.stats import stable_sample
 from promptvet_metrics import Case
-from promptvet_metrics.values import quote, whole_characters
+from promptvet_metrics.values import excerpt, whole_characters
+
+# What an importer raises for a row in a shape that its tool never writes.
+_MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
 
 
 class LeftOut(Record, frozen=True):
     """What an import could not carry over: a `whole_row`, or a part of one."""
 
-    place: str
+    place: Text
     whole_row: bool
-    what: str
+    what: Text
 
 
 class Imported(Record, frozen=True):
-    """`masked` counts each kind of personal data, duplicates included."""
+    """The result of `cases import`. `masked` counts each kind of personal data, that in duplicates included."""
 
     format: Literal[1] = 1
     out: str
@@ -44,10 +44,6 @@ class Imported(Record, frozen=True):
     duplicates: int
     masked: dict[str, int]
     left_out: list[LeftOut]
-
-
-# A row in a shape that its tool never writes.
-MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
 
 
 def import_cases(
@@ -63,96 +59,127 @@ def import_cases(
     encoding: str = "utf-8",
     sheet: str | None = None,
 ) -> Imported:
-    """What has no equivalent is listed in `left_out`. Raises InputError if no row makes a case."""
+    """Writes the cases in `file`, which is in the format `source`, to the new file `out`.
+
+    What has no equivalent is listed in the result's `left_out`. Raises InputError if no row makes a case.
+    """
     if source not in FORMATS:
         raise InputError(f'--from: there is no format "{source}". {suggest(source, FORMATS, "formats")}')
     if (slice and not sample) or (sample is not None and sample < 1):
         raise InputError("--sample: give the number of cases to keep, 1 or more.")
-    check_writable(target := Path(out))
-    form, left_out, masker = FORMATS[source], list[LeftOut](), Masker()
-    layout = Layout([*filter(None, [input]), *form.columns], encoding_option(encoding), sheet=sheet, foreign=True)
+    target = Path(out)
+    check_writable(target)
+    source_format = FORMATS[source]
+    columns = [*filter(None, [input]), *source_format.columns]
+    layout = Layout(columns, encoding_option(encoding), sheet=sheet, foreign=True, warn=log_warning)
     try:
-        rows = list(form.unwrap(read_rows(Path(file), layout)))
-    except MALFORMED as error:
+        rows = list(source_format.unwrap(case_file(Path(file), layout).read()))
+    except _MALFORMED as error:
         raise InputError(f"{file}: is not in the {source} format ({error!r}). Check `--from`.") from None
-    converted = [each for row in rows for each in _convert(row, source, input, expected, left_out)]
+
+    converted: list[Fields] = []
+    left_out: list[LeftOut] = []
+    for row in rows:
+        row_cases, row_left_out = _convert(row, source, input, expected)
+        converted += row_cases
+        left_out += row_left_out
     if not converted:
-        raise InputError(*(f"{each.place}: {each.what}" for each in left_out), f"{file}: no row makes a case.")
-    if expected and not any("expected" in each for each in converted):
+        raise InputError(*(f"{item.place}: {item.what}" for item in left_out), f"{file}: no row makes a case.")
+    if expected and not any("expected" in fields for fields in converted):
         raise InputError(f'--expected: no row has "{expected}". {suggest(expected, converted[0], "fields")}')
-    if form.production and mask:
-        converted = [_masked(each, masker) for each in converted]
-    found = _read(converted)
-    distinct = _distinct(found) if form.production else found
-    cases = [case for case, _ in distinct]
-    if sample:
-        field = slice and choosing.field_named(slice, cases, "--slice")
-        cases = stable_sample(cases, sample, lambda case: field and slice_value(case, field))
-    kept = {case.id for case in cases}
-    write_files({target: write_rows([fields for case, fields in distinct if case.id in kept], target)})
+
+    masked_counts: dict[str, int] = {}
+    if source_format.production and mask:
+        masker = Masker()
+        converted = [_mask(fields, masker) for fields in converted]
+        masked_counts = masker.counts
+    reader = _plain_reader()
+    pairs = [(reader.case(Row("", fields)), fields) for fields in _with_unique_ids(converted)]
+    distinct = _without_duplicates(pairs) if source_format.production else pairs
+    kept = _sample([case for case, _ in distinct], sample, slice)
+    kept_ids = {case.id for case in kept}
+    write_files({target: case_file(target).create([fields for case, fields in distinct if case.id in kept_ids])})
     return Imported(
         out=str(target),
         rows=len(rows),
-        cases=len(cases),
-        duplicates=len(found) - len(distinct),
-        masked=masker.counts if form.production and mask else {},
+        cases=len(kept),
+        duplicates=len(pairs) - len(distinct),
+        masked=masked_counts,
         left_out=left_out,
     )
 
 
-def _reader() -> CaseReader:
+def _plain_reader() -> CaseReader:
+    """Returns the reader of an experiment with default settings."""
     return CaseReader(Cases(path=["."]), Path(), [], None)
 
 
-def _convert(row: Row, source: str, input: str | None, expected: str | None, left_out: list[LeftOut]) -> list[Fields]:
+def _convert(row: Row, source: str, input: str | None, expected: str | None) -> tuple[list[Fields], list[LeftOut]]:
+    """Returns the cases that a row makes, and what is left out of it. That is all of it if any case is unreadable."""
     try:
         if not isinstance(row.values, dict):
-            raise InputError(f"is not a case: {quote(row.values, 60)}. If it names a file, import that.")
-        item = ImportedRow(dict(row.values), input, expected)
-        cases: list[Fields] = whole_characters(list(FORMATS[source].convert(item)))
-        for each in cases:
-            _reader().case(Row(row.place, each))
-    except (InputError, *MALFORMED) as error:
-        why = str(error) if isinstance(error, InputError) else f"is not in the {source} format ({error!r})."
-        left_out.append(LeftOut(place=row.place, whole_row=True, what=why))
-        return []
-    left_out += [LeftOut(place=row.place, whole_row=False, what=each) for each in dict.fromkeys(item.lost)]
-    return cases
+            raise InputError(Notice("importing.row_not_a_case", text=excerpt(row.values, 60)))
+        imported_row = ImportedRow(dict(row.values), input, expected)
+        cases: list[Fields] = whole_characters(list(FORMATS[source].convert(imported_row)))
+        for fields in cases:
+            _plain_reader().case(Row(row.place, fields))
+    except InputError as error:
+        return [], [LeftOut(place=row.place, whole_row=True, what=str(error))]
+    except _MALFORMED as error:
+        why = Notice("importing.row_other_format", format=source, error=repr(error))
+        return [], [LeftOut(place=row.place, whole_row=True, what=why)]
+    return cases, [LeftOut(place=row.place, whole_row=False, what=part) for part in dict.fromkeys(imported_row.lost)]
 
 
-def _masked(fields: Fields, masker: Masker) -> Fields:
-    """A trace's id has long runs of digits by chance, so each of its words is judged whole."""
-    own = {name: masker.mask(value) for name, value in fields.items() if name != "id"}
-    words = [Masker().mask(each) for each in re.split("[_:/]", str(fields.get("id")))]
-    is_personal = "id" not in fields or any(re.fullmatch(r"\[[A-Z]+\]|.*\[EMAIL\].*", each) for each in words)
-    return own if is_personal else {"id": fields["id"], **own}
+def _mask(fields: Fields, masker: Masker) -> Fields:
+    """Returns a case with its personal data masked. An id that holds any is dropped."""
+    masked = {name: masker.mask(value) for name, value in fields.items() if name != "id"}
+    if "id" not in fields or _is_personal(str(fields["id"])):
+        return masked
+    return {"id": fields["id"], **masked}
 
 
-def _read(converted: list[Fields]) -> list[tuple[Case, Fields]]:
-    reader = _reader()
-    return [(reader.case(Row("", each)), each) for each in _with_own_ids(converted)]
+def _is_personal(case_id: str) -> bool:
+    # A trace's id has long runs of digits by chance, so each of its words is judged whole.
+    masked_words = [Masker().mask(word) for word in re.split("[_:/]", case_id)]
+    return any(re.fullmatch(r"\[[A-Z]+\]|.*\[EMAIL\].*", word) for word in masked_words)
 
 
-def _with_own_ids(converted: list[Fields]) -> Iterator[Fields]:
-    seen: Counter[str] = Counter()
-    for fields in converted:
-        seen[name := str(fields.get("id"))] += 1
-        yield fields | {"id": f"{name}-{seen[name]}"} if "id" in fields and seen[name] > 1 else fields
+def _with_unique_ids(cases: list[Fields]) -> list[Fields]:
+    """Returns the cases with a number after each id that has come before."""
+    counts: Counter[str] = Counter()
+    unique = []
+    for fields in cases:
+        case_id = str(fields.get("id"))
+        counts[case_id] += 1
+        if "id" in fields and counts[case_id] > 1:
+            fields = fields | {"id": f"{case_id}-{counts[case_id]}"}
+        unique.append(fields)
+    return unique
 
 
-def _distinct(found: list[tuple[Case, Fields]]) -> list[tuple[Case, Fields]]:
-    """For each input, the first of the cases whose reply went furthest."""
-    first: dict[str, tuple[Case, Fields]] = {}
-    for case, fields in found:
-        if (key := input_hash(case)) not in first or _progress(fields) > _progress(first[key][1]):
-            first[key] = case, fields
-    return list(first.values())
+def _without_duplicates(pairs: list[tuple[Case, Fields]]) -> list[tuple[Case, Fields]]:
+    """Returns, for each input, the first of the cases whose recorded reply went furthest."""
+    best: dict[str, tuple[Case, Fields]] = {}
+    for case, fields in pairs:
+        key = input_hash(case)
+        if key not in best or _progress(fields) > _progress(best[key][1]):
+            best[key] = case, fields
+    return list(best.values())
 
 
 def _progress(fields: Fields) -> float:
-    """Each request of a tool loop may have a row of its own, and only the last one ends in the answer."""
+    """Returns how far a reply went. Each request of a tool loop may have a row, and only the last has the answer."""
     if "output" not in fields:
         return 0
     reply = fields["output"]
     is_unfinished = isinstance(reply, list) and (reply[-1]["role"] != "assistant" or "tool_calls" in reply[-1])
     return len(reply) if is_unfinished else math.inf
+
+
+def _sample(cases: list[Case], size: int | None, slice_name: str | None) -> list[Case]:
+    """Returns a fixed sample, stratified by any slice. Without a `size`, it is all of the cases."""
+    if not size:
+        return cases
+    field = slice_name and field_named(slice_name, cases, "--slice")
+    return stable_sample(cases, size, lambda case: field and slice_value(case, field))

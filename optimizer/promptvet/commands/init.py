@@ -1,4 +1,4 @@
-"""`init` and `schema`: a first experiment, and help for editing one."""
+"""`init` and `schema`: a first experiment, from an example or guessed from the user's files, and its JSON Schema."""
 
 import os
 import re
@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.fields import OWN_FIELDS
-from promptvet.cases.formats import Layout, read_rows
-from promptvet.cases.reading import ANSWERS, INPUTS, named
-from promptvet.cases.tables import header_key
+from promptvet.cases.reading import ANSWER_COLUMNS, INPUT_COLUMNS, columns_named
+from promptvet.cases.writing import Layout, case_file, header_key
 from promptvet.config.files import encoding_option, read_text, to_json, to_yaml, write_files
 from promptvet.config.loading import json_schema
 from promptvet.config.prompts import (
@@ -25,120 +24,8 @@ from promptvet.config.prompts import (
     texts_of,
 )
 from promptvet.errors import InputError, suggest
+from promptvet.notices import log_warning
 from promptvet_metrics.values import as_text, from_cell, is_empty
-
-ABOUT_TOOLS = re.compile("(?i)tool|call|function|arg|action")
-MOST_SLICE_VALUES = 12
-SHORT_ANSWER_CHARS = 40
-LOCAL_SERVER = {"name": "qwen2.5:14b", "base_url": "http://localhost:11434/v1"}
-DRAFTS_FILE = "cases.jsonl"
-CONTEXTS = ("context", "document", "documents", "资料")
-ASKS_FOR_A_LABEL = re.compile(
-    r"(?i)\b(?:classify|categori[sz]e|route|one word|(?:reply|answer|respond) (?:only )?with (?:exactly )?one)\b"
-    # Not "only answer questions about orders", nor "if the documents do not say, answer only that you do not know".
-    "|分类|分到|归类|只(?:回答|输出|回复)(?![^，。\n]*(?:问题(?!的|所属|类)|不知道|资料|文档))"
-)
-AGREES = {"type": "llm-rubric", "value": "It agrees with this answer: {{expected}}"}
-AS_JSON = {"valid": {"type": "is-json"}, "correct": {"type": "json-match", "weight": 3}}
-
-
-@dataclass(frozen=True)
-class _Guesses:
-    template: Template | None
-    cases: dict[str, Any]
-    about_cases: str
-    metrics: dict[str, Any]
-
-
-def draft(
-    folder: Path, prompt: Path, cases: Path | None, model: str | None, base_url: str | None, encoding: str
-) -> str:
-    """The experiment's text. It points to the user's files, and copies neither."""
-    content = read_prompt(prompt)
-    guesses = _from_cases(content, cases, folder, encoding) if cases else _from_prompt(content)
-    endpoint = {"name": model, **({"base_url": base_url} if base_url else {})} if model else LOCAL_SERVER
-    blocks = {
-        "": {
-            "name": folder.resolve().name if prompt.stem == "prompt" else prompt.stem,
-            "prompt": _relative(prompt, folder),
-            **({"template": guesses.template} if guesses.template else {}),
-        },
-        "Any OpenAI-compatible server, or provider/model. Add `api_key_env` and `price` as needed.": {
-            "model": "main",
-            "models": {"main": endpoint},
-        },
-        guesses.about_cases: {"cases": {key: value for key, value in guesses.cases.items() if value}},
-        "A first guess. Add `veto: true` to any rule that must never be broken.": {"metrics": guesses.metrics},
-        "Where `promptvet export` writes the winner.": {"export": {"to": _relative(prompt.parent, folder)}},
-    }
-    return "\n".join(f"# {comment}\n" * bool(comment) + to_yaml(block) for comment, block in blocks.items())
-
-
-def _from_prompt(content: Content) -> _Guesses:
-    template, text = guess_template(texts_of(content), {*INPUTS, *CONTEXTS}), text_of(content)
-    slots = [name for name in fields(content, syntax_for(template)) if name not in CONTEXTS]
-    asked = next(iter(named(slots, INPUTS) or slots * (len(slots) == 1)), "input")
-    if asked != "input" and not template:
-        # Without a `template`, only {{input}} stands for the input. Jinja reads {{question}} as it too.
-        template, asked = (
-            ("jinja", asked) if all(map(syntax_for("jinja").parses, texts_of(content))) else (None, "input")
-        )
-    cases = {"path": DRAFTS_FILE, "columns": {"input": asked} if asked != "input" else {}}
-    usual = {"type": "equals"} if ASKS_FOR_A_LABEL.search(text) else AGREES
-    advice = "`promptvet cases generate` writes this file. Name your strongest model in `generator`."
-    return _Guesses(template, cases, advice, AS_JSON if "json" in text.casefold() else {"correct": usual})
-
-
-def _from_cases(content: Content, cases: Path, folder: Path, encoding: str) -> _Guesses:
-    rows = [each.values for each in read_rows(cases, Layout([*INPUTS, *ANSWERS], encoding, foreign=True))]
-    if not all(isinstance(each, dict) for each in rows):
-        raise InputError(f"{cases}: not every row is a case. Write each as an object with `input` and `expected`.")
-    columns = {name: [row[name] for row in rows if not is_empty(row.get(name))] for row in rows[:1000] for name in row}
-    columns = {name: each for name, each in columns.items() if each and name not in OWN_FIELDS}
-    template = guess_template(texts_of(content), {"input", *columns} - {*_answer_columns(list(columns))[:1]})
-    placeholders = fields(content, syntax_for(template))
-    answers = _answer_columns([name for name in columns if name not in placeholders])
-    answer = answers[0] if answers else None
-    others = {name: each for name, each in columns.items() if name != answer and header_key(name) != "id"}
-    longest = max(others, key=lambda name: (name not in answers, len(as_text(others[name]))), default="input")
-    asked = next(iter(named(columns, INPUTS)), longest)
-    names = {"input": "input" if "turns" in columns else asked, "expected": answer or "expected"}
-    slices = [
-        name
-        for name, each in others.items()
-        if name not in (asked, *placeholders)
-        and 1 < len(set(map(as_text, each))) <= min(MOST_SLICE_VALUES, len(rows) / 10)
-    ]
-    own = {
-        "path": _relative(cases, folder),
-        "columns": {key: name for key, name in names.items() if key != name},
-        "slices": slices,
-        "encoding": None if encoding == "utf-8-sig" else encoding,
-    }
-    metrics = _metrics(columns[answer] if answer else [], len(rows))
-    return _Guesses(template, own, "Check the columns: they are guessed.", metrics)
-
-
-def _answer_columns(columns: Sequence[str]) -> list[str]:
-    """The likeliest first. What is expected of tools comes last."""
-    expectations = [name for name in columns if name.casefold().startswith("expected")]
-    return named(columns, ANSWERS) + sorted(expectations, key=lambda name: bool(ABOUT_TOOLS.search(name)))
-
-
-def _relative(path: Path, folder: Path) -> str:
-    return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
-
-
-def _metrics(answers: Sequence[Any], cases: int) -> dict[str, Any]:
-    judged = {"relevant": {"type": "llm-rubric", "rubric": "relevance"}} if len(answers) < cases else {}
-    if not answers:
-        return judged
-    if all(isinstance(from_cell(each), dict) for each in answers):
-        return AS_JSON
-    if all(isinstance(from_cell(each), list) or len(as_text(each)) <= SHORT_ANSWER_CHARS for each in answers):
-        return {"correct": {"type": "equals"}} | judged
-    return {"correct": AGREES} | judged
-
 
 EXAMPLES = (
     "support-router",
@@ -151,15 +38,31 @@ EXAMPLES = (
     "dspy-program",
 )
 SCHEMA_FILE = "promptvet.schema.json"
+DRAFTS_FILE = "cases.jsonl"
 GATE = """
 # `eval --baseline` fails if a case from `cases add` passed in the baseline file and fails now.
 gate:
   keep_fixed: true
 """
+LOCAL_SERVER = {"name": "qwen2.5:14b", "base_url": "http://localhost:11434/v1"}
+
+# What the guesses go by.
+MAX_SLICE_VALUES = 12
+MAX_SHORT_ANSWER_CHARS = 40
+MAX_ROWS_FOR_COLUMN_NAMES = 1000
+CONTEXT_NAMES = ("context", "document", "documents", "资料")
+ABOUT_TOOLS = re.compile("(?i)tool|call|function|arg|action")
+ASKS_FOR_A_LABEL = re.compile(
+    r"(?i)\b(?:classify|categori[sz]e|route|one word|(?:reply|answer|respond) (?:only )?with (?:exactly )?one)\b"
+    # Not "only answer questions about orders", nor "if the documents do not say, answer only that you do not know".
+    "|分类|分到|归类|只(?:回答|输出|回复)(?![^，。\n]*(?:问题(?!的|所属|类)|不知道|资料|文档))"
+)
+AGREEMENT_METRIC = {"type": "llm-rubric", "value": "It agrees with this answer: {{expected}}"}
+JSON_METRICS = {"valid": {"type": "is-json"}, "correct": {"type": "json-match", "weight": 3}}
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the examples inside the package. A checkout has them at its top.
-_ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parents[1]
+_EXAMPLES_ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parents[1]
 
 
 def init(
@@ -172,33 +75,167 @@ def init(
     base_url: str | None = None,
     encoding: str = "utf-8",
 ) -> Path:
-    """Writes an example, or a draft from your `prompt` and any `cases`, and returns its path. Overwrites no work."""
+    """Writes an example, or a draft from your `prompt` and any `cases`, and returns the experiment file's path.
+
+    Raises InputError, and writes nothing, if that would overwrite any work.
+    """
     path = Path(folder) / "experiment.yaml"
     if prompt and not example and (model or not base_url):
-        file = Path(cases) if cases else None
-        contents = {path: draft(path.parent, Path(prompt), file, model, base_url, encoding_option(encoding))}
+        cases_path = Path(cases) if cases else None
+        text = _draft_experiment(path.parent, Path(prompt), cases_path, model, base_url, encoding_option(encoding))
+        contents = {path: text}
     elif prompt or cases or model or base_url:
         raise InputError("init: give `--example`, or `--prompt` with any `--cases`, `--model` and `--base-url`.")
     else:
-        contents = _example(example or EXAMPLES[0], path.parent)
-    if taken := [each for each in contents if each.exists()]:
-        raise InputError(f"{taken[0]}: already exists. Give a new folder.")
+        contents = _example_files(example or EXAMPLES[0], path.parent)
+    for target in contents:
+        if target.exists():
+            raise InputError(f"{target}: already exists. Give a new folder.")
     contents[path] = f"# yaml-language-server: $schema={SCHEMA_FILE}\n{contents[path]}{GATE}"
     write_files(contents | {path.with_name(SCHEMA_FILE): to_json(schema())})
     return path
 
 
-def _example(name: str, target: Path) -> dict[Path, str]:
+def schema() -> dict[str, Any]:
+    """Returns the experiment file's JSON Schema."""
+    return json_schema()
+
+
+def _example_files(name: str, folder: Path) -> dict[Path, str]:
+    """Returns the text of each file of a bundled example, by its path in `folder`."""
     if name not in EXAMPLES:
         raise InputError(f'--example: there is no example "{name}". {suggest(name, EXAMPLES, "examples")}')
-    return {
-        into / file.name: read_text(file).replace(f"../../prompts/{name}/", "prompts/")
-        for kind, into in (("experiments", target), ("prompts", target / "prompts"))
-        for file in sorted((_ROOT / kind / name).iterdir())
-        if file.is_file() and file.suffix != ".lock"
+    contents = {}
+    for kind, destination in (("experiments", folder), ("prompts", folder / "prompts")):
+        for file in sorted((_EXAMPLES_ROOT / kind / name).iterdir()):
+            if file.is_file() and file.suffix != ".lock":
+                contents[destination / file.name] = read_text(file).replace(f"../../prompts/{name}/", "prompts/")
+    return contents
+
+
+@dataclass(frozen=True)
+class _Guesses:
+    """The settings that are guessed from the user's files. `cases_comment` goes above the `cases` block."""
+
+    template: Template | None
+    cases: dict[str, Any]
+    cases_comment: str
+    metrics: dict[str, Any]
+
+
+def _draft_experiment(
+    folder: Path, prompt: Path, cases: Path | None, model: str | None, base_url: str | None, encoding: str
+) -> str:
+    """Returns the text of an experiment that points to the user's files, and copies neither."""
+    content = read_prompt(prompt)
+    guesses = _guess_from_cases(content, cases, folder, encoding) if cases else _guess_from_prompt(content)
+    head = {
+        "name": folder.resolve().name if prompt.stem == "prompt" else prompt.stem,
+        "prompt": _relative_path(prompt, folder),
     }
+    if guesses.template:
+        head["template"] = guesses.template
+    endpoint = {"name": model} if model else dict(LOCAL_SERVER)
+    if base_url:
+        endpoint["base_url"] = base_url
+    blocks_by_comment = {
+        "Any OpenAI-compatible server, or provider/model. Add `api_key_env` and `price` as needed.": {
+            "model": "main",
+            "models": {"main": endpoint},
+        },
+        guesses.cases_comment: {"cases": {key: value for key, value in guesses.cases.items() if value}},
+        "A first guess. Add `veto: true` to any rule that must never be broken.": {"metrics": guesses.metrics},
+        "Where `promptvet export` writes the winner.": {"export": {"to": _relative_path(prompt.parent, folder)}},
+    }
+    blocks = [f"# {comment}\n{to_yaml(block)}" for comment, block in blocks_by_comment.items()]
+    return "\n".join([to_yaml(head), *blocks])
 
 
-def schema() -> dict[str, Any]:
-    """The experiment file's JSON Schema."""
-    return json_schema()
+def _guess_from_prompt(content: Content) -> _Guesses:
+    template = guess_template(texts_of(content), {*INPUT_COLUMNS, *CONTEXT_NAMES})
+    slots = [name for name in fields(content, syntax_for(template)) if name not in CONTEXT_NAMES]
+    if input_slots := columns_named(slots, INPUT_COLUMNS):
+        input_name = input_slots[0]
+    else:
+        input_name = slots[0] if len(slots) == 1 else "input"
+    if input_name != "input" and not template:
+        # Without a `template`, only {{input}} stands for the input. Jinja reads {{question}} as it too.
+        if all(map(syntax_for("jinja").parses, texts_of(content))):
+            template = "jinja"
+        else:
+            input_name = "input"
+    cases = {"path": DRAFTS_FILE, "columns": {"input": input_name} if input_name != "input" else {}}
+    comment = "`promptvet cases generate` writes this file. Name your strongest model in `generator`."
+    return _Guesses(template, cases, comment, _metrics_for_prompt(text_of(content)))
+
+
+def _guess_from_cases(content: Content, path: Path, folder: Path, encoding: str) -> _Guesses:
+    layout = Layout([*INPUT_COLUMNS, *ANSWER_COLUMNS], encoding, foreign=True, warn=log_warning)
+    rows = [row.values for row in case_file(path, layout).read()]
+    if not all(isinstance(row, dict) for row in rows):
+        raise InputError(f"{path}: not every row is a case. Write each as an object with `input` and `expected`.")
+    columns = _filled_columns(rows)
+    likeliest_answer = _answer_columns(list(columns))[:1]
+    template = guess_template(texts_of(content), {"input", *columns} - set(likeliest_answer))
+    slots = fields(content, syntax_for(template))
+
+    answer_names = _answer_columns([name for name in columns if name not in slots])
+    answer_name = answer_names[0] if answer_names else None
+    others = {name: values for name, values in columns.items() if name != answer_name and header_key(name) != "id"}
+    # Failing a usual name, the input is the column with the most text that does not look like an answer.
+    longest = max(others, key=lambda name: (name not in answer_names, len(as_text(others[name]))), default="input")
+    input_name = next(iter(columns_named(columns, INPUT_COLUMNS)), longest)
+    names = {"input": "input" if "turns" in columns else input_name, "expected": answer_name or "expected"}
+    max_values = min(MAX_SLICE_VALUES, len(rows) / 10)
+    slices = [
+        name
+        for name, values in others.items()
+        if name not in (input_name, *slots) and 1 < len(set(map(as_text, values))) <= max_values
+    ]
+    cases = {
+        "path": _relative_path(path, folder),
+        "columns": {key: name for key, name in names.items() if key != name},
+        "slices": slices,
+        "encoding": None if encoding == "utf-8-sig" else encoding,
+    }
+    metrics = _metrics_for_answers(columns[answer_name] if answer_name else [], len(rows))
+    return _Guesses(template, cases, "Check the columns: they are guessed.", metrics)
+
+
+def _filled_columns(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Returns the values that are filled in, by column. Empty columns and promptvet's own are left out."""
+    columns = {}
+    for name in dict.fromkeys(name for row in rows[:MAX_ROWS_FOR_COLUMN_NAMES] for name in row):
+        values = [row[name] for row in rows if not is_empty(row.get(name))]
+        if values and name not in OWN_FIELDS:
+            columns[name] = values
+    return columns
+
+
+def _answer_columns(columns: Sequence[str]) -> list[str]:
+    """Returns the columns that may hold the answer, the likeliest first. What is expected of tools comes last."""
+    expectations = [name for name in columns if name.casefold().startswith("expected")]
+    expectations.sort(key=lambda name: bool(ABOUT_TOOLS.search(name)))
+    return columns_named(columns, ANSWER_COLUMNS) + expectations
+
+
+def _metrics_for_prompt(text: str) -> dict[str, Any]:
+    if "json" in text.casefold():
+        return JSON_METRICS
+    return {"correct": {"type": "equals"} if ASKS_FOR_A_LABEL.search(text) else AGREEMENT_METRIC}
+
+
+def _metrics_for_answers(answers: Sequence[Any], case_count: int) -> dict[str, Any]:
+    # A case with no expected answer can only be judged for its relevance.
+    for_the_rest = {"relevant": {"type": "llm-rubric", "rubric": "relevance"}} if len(answers) < case_count else {}
+    if not answers:
+        return for_the_rest
+    if all(isinstance(from_cell(answer), dict) for answer in answers):
+        return JSON_METRICS
+    if all(isinstance(from_cell(answer), list) or len(as_text(answer)) <= MAX_SHORT_ANSWER_CHARS for answer in answers):
+        return {"correct": {"type": "equals"}} | for_the_rest
+    return {"correct": AGREEMENT_METRIC} | for_the_rest
+
+
+def _relative_path(path: Path, folder: Path) -> str:
+    return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()

@@ -1,15 +1,35 @@
-"""From a brief to rows of a case file: writes to the plan, checks each expected answer, and tops up."""
+"""From a plan to rows of a case file: writes drafts in batches, checks each expected answer, and marks the rows."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from promptvet.cases import fields as own_fields
-from promptvet.cases.fields import DRAFT, status_of
-from promptvet.cases.generation.brief import REFERENCE, RUBRIC, RUBRIC_FORM, Brief, block, listed, request, share_of
-from promptvet.cases.generation.plan import Ask, Found, Plan, number_in, objects_with
-from promptvet.cases.generation.writing import Batch, Draft, answer_form, evenly, orders
+from promptvet.cases.fields import (
+    BY_MODEL,
+    DOUBT,
+    DRAFT,
+    GENERATOR,
+    KIND,
+    LABELLED_BY,
+    PASSAGE,
+    SOURCE,
+    STATUS,
+    TESTS,
+    status_of,
+)
+from promptvet.cases.generation.brief import (
+    REFERENCE,
+    RUBRIC,
+    RUBRIC_FORM,
+    Brief,
+    block,
+    join_paragraphs,
+    passage_blocks,
+    passages_for,
+)
+from promptvet.cases.generation.plan import CoveragePlan, Generator, ReplyObject, number_in, objects_with
+from promptvet.cases.generation.writing import Batch, Draft, answer_form, even_chunks, orders
 from promptvet.cases.identity import CaseIdentity, Wordings
 from promptvet.cases.split import CaseSet
 from promptvet.errors import InputError
@@ -18,7 +38,15 @@ from promptvet.notices import Notice
 from promptvet_metrics import Case
 from promptvet_metrics.values import as_text, from_cell, is_empty, normal, same_json, truth
 
-CHECKED_AT_ONCE = 25
+BATCH_SIZE = 25
+# Where the generator writes more than the input for each case, such as a context.
+LONG_CASES_BATCH_SIZE = 10
+MIN_BATCH_SIZE = 3
+CHECK_BATCH_SIZE = 25
+# How often the generator is asked again, to make up for drafts that were dropped or cut short.
+MAX_TOP_UPS = 3
+# The name of the metric that holds a draft's own rubric.
+OWN_RUBRIC = "own_rubric"
 
 ANSWERING = "Work out the right answer to each of these inputs to an LLM agent. Take each by itself."
 ANSWER_FORM = """\
@@ -36,87 +64,20 @@ Reply with JSON Lines and nothing else: one object on one line for each case, wi
 "agrees": true or false"""
 
 
-@dataclass(frozen=True)
-class Opinion:
-    answer: Any
-    note: str
-    agrees: bool
-
-    @property
-    def text(self) -> str:
-        return as_text(self.answer) + f" ({self.note})" * bool(self.note)
-
-
-def second_opinions(drafts: Sequence[Draft], brief: Brief, plan: Plan, ask: Ask) -> dict[int, Opinion]:
-    """By the draft's position. One that is missing could not be checked."""
-    # Shuffled, as drafts come topic by topic, which would give the answers away.
-    batches = evenly(sorted(range(len(drafts)), key=lambda n: digest(drafts[n].values)), CHECKED_AT_ONCE)
-    requests = [_to_answer([drafts[n] for n in each], brief, plan) for each in batches]
-    opinions = {
-        n: Opinion(found["answer"], normal(found.get("note") or ""), _is_same(found["answer"], drafts[n].answer))
-        for n, found in _by_position(batches, ask("check", requests, ["answer"]), "answer")
-    }
-    # Two labels agree only if they are equal. Two texts can agree in other words.
-    unequal = [n for n, each in opinions.items() if not each.agrees and not plan.labels]
-    batches = evenly(unequal, CHECKED_AT_ONCE)
-    requests = [_to_compare([(drafts[n], opinions[n]) for n in each], brief) for each in batches]
-    for n, found in _by_position(batches, ask("compare", requests, ["agrees"]) if requests else [], "agrees"):
-        opinions[n] = Opinion(opinions[n].answer, opinions[n].note, bool(truth(found["agrees"])))
-    return opinions
-
-
-def _to_answer(drafts: Sequence[Draft], brief: Brief, plan: Plan) -> str:
-    is_in_the_case = "context" in brief.fields.shown
-    passages = list(dict.fromkeys(each.passage for each in drafts if each.passage and not is_in_the_case))
-    cases = [{"case": n} | _shown(each, brief) for n, each in enumerate(drafts, 1)]
-    form = answer_form(brief, plan).replace(RUBRIC_FORM, REFERENCE)
-    return request(ANSWERING, *brief.agent(), listed(passages), _listed(cases), ANSWER_FORM.format(form=form))
-
-
-def _to_compare(pairs: Sequence[tuple[Draft, Opinion]], brief: Brief) -> str:
-    cases = [
-        {"case": n, "input": draft.values["input"], "expected": draft.answer, "answer": opinion.answer}
-        for n, (draft, opinion) in enumerate(pairs, 1)
-    ]
-    return request(COMPARING, *brief.agent(), _listed(cases), COMPARISON_FORM)
-
-
-def _shown(draft: Draft, brief: Brief) -> dict[str, Any]:
-    return {name: value for name, value in draft.values.items() if name in ("input", *brief.fields.shown)}
-
-
-def _listed(cases: Sequence[Found]) -> str:
-    return block("cases", "\n".join(map(as_text, cases)))
-
-
-def _by_position(batches: Sequence[Sequence[int]], replies: Sequence[str], key: str) -> Iterator[tuple[int, Found]]:
-    for positions, reply in zip(batches, replies, strict=True):
-        for found in objects_with([key], reply):
-            if (number := number_in(found, "case")) and number <= len(positions) and not is_empty(found[key]):
-                yield positions[number - 1], found
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    as_texts = normal(one, ignore_case=True) == normal(other, ignore_case=True)
-    return as_texts or same_json(from_cell(one), from_cell(other), ignore_case=True)
-
-
-BATCH = 25
-# Where the generator writes more than the input, such as a context, for each case.
-BATCH_OF_LONG_CASES = 10
-SMALLEST_BATCH = 3
-MOST_TOP_UPS = 3
-
-
 @dataclass
 class Drafting:
-    """`as_case` raises InputError for a draft that the experiment could not run or score.
+    """The writing of drafts to a plan, and what has come of it so far.
 
-    `unusable` has the cause for each of those, and `last_reply` is for a message if nothing comes of it all.
+    Attributes:
+        as_case: Reads a draft as a case. It raises InputError for one that the experiment could not run or score.
+        duplicates: The number of drafts that were dropped as copies.
+        near_copies: The number that were dropped as near copies.
+        unusable: The cause for each draft that was dropped as unusable.
+        last_reply: The generator's latest reply, for the error if no draft can be used.
     """
 
     brief: Brief
-    plan: Plan
+    plan: CoveragePlan
     identity: CaseIdentity
     as_case: Callable[[Draft], Case]
     drafts: list[Draft] = field(default_factory=list)
@@ -124,55 +85,67 @@ class Drafting:
     near_copies: int = 0
     unusable: list[str] = field(default_factory=list)
     last_reply: str = ""
-    _ids: set[str] = field(default_factory=set)
+    _existing_ids: set[str] = field(default_factory=set)
     _wordings: Wordings = field(default_factory=Wordings)
 
-    def write(self, count: int, existing: CaseSet, ask: Ask) -> None:
-        """Drops copies of the `existing` cases, which are compared here and never shown to the generator."""
-        for case in [*existing.all, *existing.rejected]:
-            self._ids.add(case.id)
-            self._wordings.add(*self._text_and_label(case))
-        is_long = self.brief.fields.shown.keys() - ({"context"} if self.brief.passages else set())
-        most = BATCH_OF_LONG_CASES if is_long else BATCH
-        # Numbered on from the cases so far, so that a later run does not get this one's replies from the cache.
-        number = 1 + len(existing.train) + len(existing.rejected)
-        for _ in range(1 + MOST_TOP_UPS):
-            batches, before = self._batches(count - len(self.drafts), most, number), len(self.drafts)
-            replies = ask("write", [each.request() for each in batches], self.brief.input_keys)
-            found = [objects_with(self.brief.input_keys, reply) for reply in replies]
-            for batch, objects in zip(batches, found, strict=True):
-                self._take(batch, objects)
-            self.last_reply, number = replies[-1], number + len(batches)
-            if len(self.drafts) in (before, count):
-                return
-            if all(len(objects) < batch.size for batch, objects in zip(batches, found, strict=True)):
-                # No reply came whole, so this is as much as the model writes at once.
-                most = max(SMALLEST_BATCH, *map(len, found))
+    def write(self, count: int, existing: CaseSet, generator: Generator) -> None:
+        """Asks for drafts until there are `count`, a round adds none, or the top-ups are used up.
 
-    def _batches(self, count: int, most: int, first: int) -> list[Batch]:
-        allotted = self.plan.allot(count, Counter(each.cell for each in self.drafts))
-        earlier = [case.text for case in self.brief.train if status_of(case) == DRAFT]
+        Copies of the `existing` cases are dropped. Those are compared here, and never shown to the generator.
+        """
+        for case in [*existing.all, *existing.rejected]:
+            self._existing_ids.add(case.id)
+            self._wordings.add(*self._text_and_label(case))
+        max_size = LONG_CASES_BATCH_SIZE if self._has_long_cases() else BATCH_SIZE
+        # Numbered on from the cases so far, so that a later run does not get this one's replies from the cache.
+        next_number = 1 + len(existing.train) + len(existing.rejected)
+        for _ in range(1 + MAX_TOP_UPS):
+            count_before = len(self.drafts)
+            batches = self._batches(count - count_before, max_size, next_number)
+            next_number += len(batches)
+            replies = generator.ask("write", [batch.request() for batch in batches], self.brief.input_keys)
+            self.last_reply = replies[-1]
+            items_by_batch = [objects_with(self.brief.input_keys, reply) for reply in replies]
+            for batch, items in zip(batches, items_by_batch, strict=True):
+                self._take(batch, items)
+            if len(self.drafts) in (count_before, count):
+                return
+            if all(len(items) < batch.size for batch, items in zip(batches, items_by_batch, strict=True)):
+                # No reply came whole, so this is as much as the model writes at once.
+                max_size = max(MIN_BATCH_SIZE, *map(len, items_by_batch))
+
+    def _has_long_cases(self) -> bool:
+        """Returns whether the generator must write fields that the agent is shown. A passage supplies the context."""
+        supplied = {"context"} if self.brief.passages else set()
+        return bool(self.brief.fields.shown.keys() - supplied)
+
+    def _batches(self, count: int, max_size: int, first_number: int) -> list[Batch]:
+        allotted = self.plan.allot(count, Counter(draft.cell for draft in self.drafts))
+        earlier_inputs = [case.text for case in self.brief.train if status_of(case) == DRAFT]
         batches = []
-        for number, order in enumerate(orders(allotted, most), first):
+        for number, order in enumerate(orders(allotted, max_size), first_number):
             topics = {cell.topic for cell in order}
-            taken = [normal(each.values["input"]) for each in self.drafts if not each.cell or each.cell.topic in topics]
-            passages = share_of(self.brief.passages, number)
-            batches.append(Batch(self.brief, self.plan, order, passages, number, [*earlier, *taken]))
+            related = [draft for draft in self.drafts if not draft.cell or draft.cell.topic in topics]
+            taken = earlier_inputs + [normal(draft.values["input"]) for draft in related]
+            passages = passages_for(self.brief.passages, number)
+            batches.append(Batch(self.brief, self.plan, order, passages, number, taken))
         return batches
 
-    def _take(self, batch: Batch, objects: Sequence[Found]) -> None:
-        full = len(self.drafts) + batch.size
-        for found in objects:
-            if len(self.drafts) == full:
+    def _take(self, batch: Batch, items: Sequence[ReplyObject]) -> None:
+        """Keeps the new and usable drafts of a reply, up to the number that the batch asked for."""
+        limit = len(self.drafts) + batch.size
+        for item in items:
+            if len(self.drafts) == limit:
                 return
             try:
-                case = self.as_case(draft := batch.read(found))
+                draft = batch.read(item)
+                case = self.as_case(draft)
             except InputError as error:
                 self.unusable.append(error.problems[0])
                 continue
             text, label = self._text_and_label(case)
             # An id that is taken belongs to this very draft, which a reviewer has since edited.
-            if case.id in self._ids or self._wordings.has(text):
+            if case.id in self._existing_ids or self._wordings.has(text):
                 self.duplicates += 1
             elif self._wordings.has_near(text, label):
                 self.near_copies += 1
@@ -181,50 +154,140 @@ class Drafting:
                 self.drafts.append(draft)
 
     def _text_and_label(self, case: Case) -> tuple[str, str]:
-        return self.identity.as_text(case).text, normal(case.expected) if self.plan.labels else ""
-
-
-OWN_RUBRIC = "own_rubric"
+        label = normal(case.expected) if self.plan.labels else ""
+        return self.identity.as_text(case).text, label
 
 
 @dataclass(frozen=True)
-class RowMaker:
-    """`generator` is the model's name."""
+class Opinion:
+    """The answer to a draft from a second call, which did not see the expected one. `note` is any doubt it had."""
 
-    brief: Brief
-    generator: str
+    answer: Any
+    note: str
+    agrees: bool
 
-    def plain(self, draft: Draft) -> dict[str, Any]:
-        """With an id, so that the lock still knows the case after a reviewer has edited it."""
-        values, columns = dict(draft.values), self.brief.columns
-        row = {columns.id: f"gen-{digest(draft.values, 10)}", columns.input: values.pop("input")} | values
-        if self.brief.fields.answer != RUBRIC:
-            return row | {columns.expected: draft.answer}
-        # Double braces would be read as a field that the case lacks.
-        rubric = as_text(draft.answer).replace("{{", "{ {")
-        return row | {"metrics": {OWN_RUBRIC: {"type": "llm-rubric", "value": rubric}}}
+    @property
+    def text(self) -> str:
+        """The answer and the note, as a reviewer reads them."""
+        return f"{as_text(self.answer)} ({self.note})" if self.note else as_text(self.answer)
 
-    def marked(self, drafts: Sequence[Draft], opinions: Mapping[int, Opinion]) -> list[dict[str, Any]]:
-        """The first case from a passage is the source of the others from it. A train case counts as the first."""
-        firsts = {each.passage.key: each.example for each in drafts if each.passage and each.example}
-        firsts |= {as_text(key): case.id for case in self.brief.train if (key := case.get(own_fields.PASSAGE))}
-        rows = []
-        unchecked = Notice("generate.unchecked_mark").say("zh" if self.brief.is_chinese else "en")
-        for position, draft in enumerate(drafts):
-            row, opinion = self.plain(draft), opinions.get(position)
-            passage = draft.passage.key if draft.passage else ""
-            source = draft.example or firsts.get(passage)
-            if passage:
-                firsts.setdefault(passage, row[self.brief.columns.id])
-            marks = {
-                own_fields.STATUS: own_fields.DRAFT,
-                own_fields.LABELLED_BY: own_fields.BY_MODEL,
-                own_fields.GENERATOR: self.generator,
-                own_fields.TESTS: draft.tests,
-                own_fields.PASSAGE: passage,
-                own_fields.KIND: draft.cell and draft.cell.kind,
-                own_fields.DOUBT: unchecked if not opinion else None if opinion.agrees else opinion.text,
-                own_fields.SOURCE: source,
-            }
-            rows.append(row | {name: value for name, value in marks.items() if value})
-        return rows
+
+def second_opinions(
+    drafts: Sequence[Draft], brief: Brief, plan: CoveragePlan, generator: Generator
+) -> dict[int, Opinion]:
+    """Has each draft answered blind, and returns the opinions by position. A draft that got no answer has none."""
+    # Shuffled, as drafts come topic by topic, which would give the answers away.
+    shuffled = sorted(range(len(drafts)), key=lambda position: digest(drafts[position].values))
+    batches = even_chunks(shuffled, CHECK_BATCH_SIZE)
+    requests = [_answering_request([drafts[position] for position in batch], brief, plan) for batch in batches]
+    opinions = {}
+    for position, item in _items_by_position(batches, generator.ask("check", requests, ["answer"]), "answer"):
+        agrees = _is_same_answer(item["answer"], drafts[position].answer)
+        opinions[position] = Opinion(item["answer"], normal(item.get("note") or ""), agrees)
+
+    # Two labels agree only if they are equal. Two texts can agree in other words.
+    unequal = [position for position, opinion in opinions.items() if not opinion.agrees]
+    if plan.labels or not unequal:
+        return opinions
+    batches = even_chunks(unequal, CHECK_BATCH_SIZE)
+    requests = [
+        _comparing_request([(drafts[position], opinions[position]) for position in batch], brief) for batch in batches
+    ]
+    for position, item in _items_by_position(batches, generator.ask("compare", requests, ["agrees"]), "agrees"):
+        opinions[position] = replace(opinions[position], agrees=bool(truth(item["agrees"])))
+    return opinions
+
+
+def draft_row(draft: Draft, brief: Brief) -> dict[str, Any]:
+    """Returns a draft as a row. It gets an id, so that the lock still knows the case after a reviewer has edited it."""
+    columns = brief.columns
+    other_fields = {name: value for name, value in draft.values.items() if name != "input"}
+    row = {columns.id: f"gen-{digest(draft.values, 10)}", columns.input: draft.values["input"]} | other_fields
+    if brief.fields.answer != RUBRIC:
+        return row | {columns.expected: draft.answer}
+    # Double braces would be read as a field that the case lacks.
+    rubric = as_text(draft.answer).replace("{{", "{ {")
+    return row | {"metrics": {OWN_RUBRIC: {"type": "llm-rubric", "value": rubric}}}
+
+
+def marked_rows(
+    drafts: Sequence[Draft], opinions: Mapping[int, Opinion], brief: Brief, model: str
+) -> list[dict[str, Any]]:
+    """Returns the drafts as rows, with the fields that mark them as drafts that `model` wrote.
+
+    The first case from a passage is the source of the others from it. A train case counts as the first.
+    """
+    first_ids = {draft.passage.key: draft.example for draft in drafts if draft.passage and draft.example}
+    first_ids |= {as_text(case.get(PASSAGE)): case.id for case in brief.train if case.get(PASSAGE)}
+    rows = []
+    for position, draft in enumerate(drafts):
+        row = draft_row(draft, brief)
+        passage_key = draft.passage.key if draft.passage else ""
+        marks = {
+            STATUS: DRAFT,
+            LABELLED_BY: BY_MODEL,
+            GENERATOR: model,
+            TESTS: draft.tests,
+            PASSAGE: passage_key,
+            KIND: draft.cell.kind if draft.cell else None,
+            DOUBT: _doubt(opinions.get(position), brief),
+            SOURCE: draft.example or first_ids.get(passage_key),
+        }
+        rows.append(row | {name: value for name, value in marks.items() if value})
+        if passage_key:
+            first_ids.setdefault(passage_key, row[brief.columns.id])
+    return rows
+
+
+def _doubt(opinion: Opinion | None, brief: Brief) -> str | None:
+    """Returns what a reviewer is told about the second call, in the prompt's language. None if it agreed."""
+    if not opinion:
+        return Notice("generate.unchecked_mark").say("zh" if brief.is_chinese else "en")
+    return None if opinion.agrees else opinion.text
+
+
+def _answering_request(drafts: Sequence[Draft], brief: Brief, plan: CoveragePlan) -> str:
+    # Where a case's context is its passage, the case shows it already.
+    passages = [] if "context" in brief.fields.shown else [draft.passage for draft in drafts if draft.passage]
+    shown_names = ("input", *brief.fields.shown)
+    cases = [
+        {"case": number} | {name: value for name, value in draft.values.items() if name in shown_names}
+        for number, draft in enumerate(drafts, 1)
+    ]
+    form = answer_form(brief, plan).replace(RUBRIC_FORM, REFERENCE)
+    return join_paragraphs(
+        ANSWERING,
+        *brief.agent_blocks(),
+        passage_blocks(list(dict.fromkeys(passages))),
+        _cases_block(cases),
+        ANSWER_FORM.format(form=form),
+    )
+
+
+def _comparing_request(pairs: Sequence[tuple[Draft, Opinion]], brief: Brief) -> str:
+    cases = [
+        {"case": number, "input": draft.values["input"], "expected": draft.answer, "answer": opinion.answer}
+        for number, (draft, opinion) in enumerate(pairs, 1)
+    ]
+    return join_paragraphs(COMPARING, *brief.agent_blocks(), _cases_block(cases), COMPARISON_FORM)
+
+
+def _cases_block(cases: Sequence[Mapping[str, Any]]) -> str:
+    return block("cases", "\n".join(map(as_text, cases)))
+
+
+def _items_by_position(
+    batches: Sequence[Sequence[int]], replies: Sequence[str], key: str
+) -> Iterator[tuple[int, ReplyObject]]:
+    """Yields each object in the replies that fills `key`, with the position of the draft that it is about."""
+    for positions, reply in zip(batches, replies, strict=True):
+        for item in objects_with([key], reply):
+            number = number_in(item, "case")
+            if number and number <= len(positions) and not is_empty(item[key]):
+                yield positions[number - 1], item
+
+
+def _is_same_answer(first: Any, second: Any) -> bool:
+    if normal(first, ignore_case=True) == normal(second, ignore_case=True):
+        return True
+    return same_json(from_cell(first), from_cell(second), ignore_case=True)

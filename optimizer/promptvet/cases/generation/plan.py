@@ -1,57 +1,16 @@
-"""What to test: the prompt's topics, crossed with kinds of input."""
+"""The plan of what to test, which crosses the prompt's topics with kinds of input, and how a generator is asked."""
 
 import json
-import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from promptvet.cases.generation.brief import Brief, listed, request, share_of
-from promptvet.cases.reading import named
-from promptvet.notices import Notice
-from promptvet_metrics.values import as_text, is_empty, is_too_deep, normal, one_line, whole_characters
-from promptvet_metrics.values import listed as in_a_row
-
-Found = dict[str, Any]
-Ask = Callable[[str, Sequence[str], list[str]], list[str]]
-"""Puts requests to the generator side by side, for a phase. A useful reply has an object with one of the keys."""
-
-_START = re.compile(r'\{\s*"')
-_DECODER = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
-
-
-def objects_with(keys: list[str], reply: str) -> list[Found]:
-    """Those that have the first key: one to a line, in a list, or inside another object. A cut one is passed over.
-
-    The other keys are other names for it. The name that most objects have is taken, as a wrapper may have one too.
-    """
-    values, position = [], 0
-    while start := _START.search(reply, position):
-        try:
-            value, position = _DECODER.raw_decode(reply, start.start())
-        except (ValueError, RecursionError):
-            position = start.start() + 1
-        else:
-            values += [] if is_too_deep(value) else [whole_characters(value)]
-    return max(([each | {keys[0]: held} for each, held in _within(values, key)] for key in keys), key=len)
-
-
-def number_in(found: Found, key: str) -> int | None:
-    digits = re.fullmatch(r"\D{0,10}([0-9]{1,6})", normal(found.get(key)))
-    return int(digits[1]) if digits else None
-
-
-def _within(value: Any, key: str) -> Iterator[tuple[Found, Any]]:
-    if isinstance(value, dict) and (spelt := named(value, [key])):
-        yield value, value[key if key in value else spelt[0]]
-    elif isinstance(value, (dict, list)):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _within(each, key)
-
-
-log = logging.getLogger(__name__)
+from promptvet.cases.generation.brief import Brief, join_paragraphs, passage_blocks, passages_for
+from promptvet.cases.reading import columns_named
+from promptvet.notices import Notice, Warn
+from promptvet_metrics.values import as_text, is_empty, is_too_deep, listed, normal, one_line, whole_characters
 
 # Most of what users send is ordinary, and a test set of nothing but traps would steer a search wrong.
 KIND_WEIGHTS = {"ordinary": 6, "borderline": 2, "misleading": 1.5, "out-of-scope": 0.5}
@@ -83,10 +42,32 @@ Then one line for each topic:
 {{"topic": "a short name", "about": "label, rule, tool, veto or slice", "rule": "what is right, quoting the prompt \
 where you can", "ordinary": "…", "borderline": "…", "misleading": "…", "out-of-scope": null}}"""
 
+_OBJECT_START = re.compile(r'\{\s*"')
+_DECODER = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
+
+ReplyObject = dict[str, Any]
+"""A JSON object in the generator's reply."""
+
+
+class Generator(Protocol):
+    """The model that plans, writes and checks drafts."""
+
+    def ask(self, phase: str, requests: Sequence[str], keys: list[str]) -> list[str]:
+        """Returns the reply to each request, which is empty if that call failed. Raises EvaluationError on an outage.
+
+        `phase` names the step for the progress display. A useful reply has an object with one of the `keys`.
+        """
+
 
 @dataclass(frozen=True)
 class Cell:
-    """One topic with one kind of input. `about` is what sort of thing the topic is."""
+    """One topic with one kind of input.
+
+    Attributes:
+        about: What the topic is: a label, rule, tool, veto or slice.
+        rule: What is right for the topic.
+        ideas: Situations that would test it.
+    """
 
     topic: str
     about: str
@@ -96,60 +77,118 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """`labels` is empty unless the answer is one of a fixed set."""
+class CoveragePlan:
+    """The cells to write cases for. `users` says who sends the inputs, and `labels` is any fixed set of answers."""
 
     cells: list[Cell]
     users: str
     labels: list[str]
 
     def allot(self, count: int, written: Mapping[Cell | None, int]) -> dict[Cell, int]:
-        """How many of `count` more cases each cell gets: one for each, and the rest by the weight of its kind."""
-        have = Counter(written)
+        """Returns how many of `count` more cases each cell gets: first one each, then by the weight of its kind."""
+        totals = Counter(written)
+
+        def need(cell: Cell) -> tuple[bool, float]:
+            return totals[cell] == 0, KIND_WEIGHTS[cell.kind] / (totals[cell] + 0.5)
+
         for _ in range(count):
-            have[max(self.cells, key=lambda cell: (not have[cell], KIND_WEIGHTS[cell.kind] / (have[cell] + 0.5)))] += 1
-        return {cell: more for cell in self.cells if (more := have[cell] - written.get(cell, 0))}
+            totals[max(self.cells, key=need)] += 1
+        additions = {cell: totals[cell] - written.get(cell, 0) for cell in self.cells}
+        return {cell: addition for cell, addition in additions.items() if addition}
 
 
-def make_plan(brief: Brief, ask: Ask) -> Plan:
-    (reply,) = ask("plan", [_request(brief)], ["topic"])
-    head = next(iter(objects_with(["users"], reply) or objects_with(["labels"], reply)), {})
-    labels = [_text(each) for each in head["labels"]] if isinstance(head.get("labels"), list) else []
-    # The cases' own spelling wins.
-    labels = list({each.casefold(): each for each in [*labels, *brief.labels] if each}.values())
-    if not (cells := [cell for each in objects_with(["topic"], reply) for cell in _cells(each)]):
-        log.warning(Notice("generate.no_plan"))
+def make_plan(brief: Brief, generator: Generator, warn: Warn) -> CoveragePlan:
+    """Asks the generator for a plan. If its reply has no topics, warns and returns a plain one."""
+    (reply,) = generator.ask("plan", [_plan_request(brief)], ["topic"])
+    heads = objects_with(["users"], reply) or objects_with(["labels"], reply)
+    head = heads[0] if heads else {}
+    planned_labels = list(map(_as_line, head["labels"])) if isinstance(head.get("labels"), list) else []
+    # The cases' own spelling comes last, so it wins.
+    labels = list({label.casefold(): label for label in [*planned_labels, *brief.labels] if label}.values())
+    cells = [cell for topic in objects_with(["topic"], reply) for cell in _cells_of(topic)]
+    if not cells:
+        warn(Notice("generate.no_plan"))
         cells = _plain_cells(labels)
-    cells = list({(cell.topic, cell.kind): cell for cell in cells}.values())
-    return Plan(cells, _text(head.get("users")), labels if brief.fields.answer == "expected" else [])
-
-
-def _request(brief: Brief) -> str:
-    passages = share_of(brief.passages, 0)
-    slices = [f"{name}: {meaning}" for name, meaning in brief.fields.others.items()]
-    return request(
-        OPENING,
-        *brief.in_full(),
-        f"The cases so far have these labels: {in_a_row(brief.labels)}" * bool(brief.labels),
-        "\n".join(["Cases also have these fields:", *slices]) * bool(slices),
-        f"Cases will be written from documents, such as these:\n{listed(passages)}" * bool(passages),
-        TASK.format(kinds=KINDS, language=brief.language),
+    distinct_cells = list({(cell.topic, cell.kind): cell for cell in cells}.values())
+    return CoveragePlan(
+        distinct_cells, _as_line(head.get("users")), labels if brief.fields.answer == "expected" else []
     )
 
 
-def _cells(found: Found) -> list[Cell]:
-    topic, about, rule = (_text(found.get(key)) for key in ("topic", "about", "rule"))
-    ideas = {kind: _text(found.get(kind, found.get(kind.replace("-", "_")))) for kind in KIND_WEIGHTS}
-    ideas = {kind: each for kind, each in ideas.items() if each} or {"ordinary": ""}
-    return [Cell(topic, about or "rule", rule, kind, each) for kind, each in ideas.items()] if topic else []
+def objects_with(keys: list[str], reply: str) -> list[ReplyObject]:
+    """Returns the objects in a reply that have the first key: one to a line, in a list, or inside another object.
+
+    The other keys are other names for the first. The name that most objects have is taken, as a wrapper may have one
+    too. An object that was cut short is skipped.
+    """
+    values = _json_objects(reply)
+    objects_by_key = [[holder | {keys[0]: value} for holder, value in _holders_of(key, values)] for key in keys]
+    return max(objects_by_key, key=len)
+
+
+def number_in(item: ReplyObject, key: str) -> int | None:
+    """Returns the whole number under a key, also where it is written as "case 3". None if there is none."""
+    match = re.fullmatch(r"\D{0,10}([0-9]{1,6})", normal(item.get(key)))
+    return int(match[1]) if match else None
+
+
+def _plan_request(brief: Brief) -> str:
+    paragraphs = [OPENING, *brief.all_blocks()]
+    if brief.labels:
+        paragraphs.append(f"The cases so far have these labels: {listed(brief.labels)}")
+    if brief.fields.others:
+        fields = [f"{name}: {meaning}" for name, meaning in brief.fields.others.items()]
+        paragraphs.append("\n".join(["Cases also have these fields:", *fields]))
+    if passages := passages_for(brief.passages, 0):
+        paragraphs.append(f"Cases will be written from documents, such as these:\n{passage_blocks(passages)}")
+    return join_paragraphs(*paragraphs, TASK.format(kinds=KINDS, language=brief.language))
+
+
+def _cells_of(item: ReplyObject) -> list[Cell]:
+    """Returns a cell for each kind that a topic has situations for, or else one ordinary cell."""
+    topic = _as_line(item.get("topic"))
+    if not topic:
+        return []
+    about = _as_line(item.get("about")) or "rule"
+    rule = _as_line(item.get("rule"))
+    cells = []
+    for kind in KIND_WEIGHTS:
+        if ideas := _as_line(item.get(kind, item.get(kind.replace("-", "_")))):
+            cells.append(Cell(topic, about, rule, kind, ideas))
+    return cells or [Cell(topic, about, rule, "ordinary", "")]
 
 
 def _plain_cells(labels: Sequence[str]) -> list[Cell]:
-    topics = [(each, "label") for each in labels] or [("the prompt", "rule")]
-    return [Cell(*topic, "", kind, "") for topic in topics for kind in ("ordinary", "borderline", "misleading")]
+    topics = [(label, "label") for label in labels] or [("the prompt", "rule")]
+    kinds = ("ordinary", "borderline", "misleading")
+    return [Cell(topic, about, "", kind, "") for topic, about in topics for kind in kinds]
 
 
-def _text(value: Any) -> str:
+def _as_line(value: Any) -> str:
     if is_empty(value) or normal(value, ignore_case=True) == "null":
         return ""
     return one_line("; ".join(map(as_text, value)) if isinstance(value, list) else as_text(value))
+
+
+def _json_objects(reply: str) -> list[Any]:
+    """Returns the outermost JSON objects that can be read, whatever text is around them."""
+    objects = []
+    position = 0
+    while start := _OBJECT_START.search(reply, position):
+        try:
+            value, position = _DECODER.raw_decode(reply, start.start())
+        except (ValueError, RecursionError):
+            position = start.start() + 1
+            continue
+        if not is_too_deep(value):
+            objects.append(whole_characters(value))
+    return objects
+
+
+def _holders_of(key: str, value: Any) -> Iterator[tuple[ReplyObject, Any]]:
+    """Yields each outermost object in `value` that has the key in any spelling, and what it holds there."""
+    if isinstance(value, dict) and (spellings := columns_named(value, [key])):
+        yield value, value[key if key in value else spellings[0]]
+    elif isinstance(value, (dict, list)):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _holders_of(key, child)

@@ -1,21 +1,23 @@
-"""Asks for a batch of cases, and reads the drafts in the reply."""
+"""One batch of drafts: the request that asks for it, and the reading of the drafts in the reply."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from promptvet.cases.generation.brief import RUBRIC, Brief, Passage, block, listed, request
-from promptvet.cases.generation.plan import KINDS, Cell, Found, Plan, number_in
-from promptvet.cases.reading import named
+from promptvet.cases.generation.brief import RUBRIC, Brief, Passage, block, join_paragraphs, passage_blocks
+from promptvet.cases.generation.plan import KINDS, Cell, CoveragePlan, ReplyObject, number_in
+from promptvet.cases.reading import columns_named
 from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet_metrics.values import as_text, is_empty, normal, one_line, quote
 
 Item = TypeVar("Item")
 
-MOST_TAKEN = 100
-TAKEN_CHARS = 100
+# A request lists this many of the inputs that exist already, each cut to this length.
+MAX_TAKEN_INPUTS = 100
+MAX_TAKEN_CHARS = 100
 
 OPENING = "Write test cases for an LLM agent. Do not act as the agent."
 STYLE = """\
@@ -37,7 +39,14 @@ The user has not seen them. For an input that the passages do not answer, name o
 
 @dataclass(frozen=True)
 class Draft:
-    """`values` are the input and the other fields. `example` is the id of the train case that it varies."""
+    """A case as the generator wrote it.
+
+    Attributes:
+        values: Its input and other fields, without the answer.
+        cell: The part of the plan that it says it is for.
+        tests: The rule that it tests, and the place of its passage.
+        example: The id of the train case that it is a variation on.
+    """
 
     values: dict[str, Any]
     answer: Any
@@ -49,10 +58,16 @@ class Draft:
 
 @dataclass(frozen=True)
 class Batch:
-    """`number` tells it from the other batches. `taken` are inputs that exist already."""
+    """The drafts that one request asks for.
+
+    Attributes:
+        order: The number of drafts for each cell.
+        number: What tells its request from those of other batches, which would otherwise share a cached reply.
+        taken: The inputs that exist already.
+    """
 
     brief: Brief
-    plan: Plan
+    plan: CoveragePlan
     order: Mapping[Cell, int]
     passages: Sequence[Passage]
     number: int
@@ -60,65 +75,58 @@ class Batch:
 
     @property
     def size(self) -> int:
+        """The number of drafts that it asks for."""
         return sum(self.order.values())
 
     def request(self) -> str:
-        brief = self.brief
-        order = [
-            as_text(
-                {"item": n, "cases": count, "topic": c.topic, "rule": c.rule, "kind": c.kind, "situations": c.ideas}
-            )
-            for n, (c, count) in enumerate(self.order.items(), 1)
-        ]
-        taken = "\n".join(as_text([one_line(each)[:TAKEN_CHARS]])[1:-1] for each in self.taken[-MOST_TAKEN:])
-        return request(
+        """Returns the text of the request."""
+        order = [_order_line(number, cell, count) for number, (cell, count) in enumerate(self.order.items(), 1)]
+        paragraphs = [
             OPENING,
-            *brief.in_full(),
-            listed(self.passages),
+            *self.brief.all_blocks(),
+            passage_blocks(self.passages),
             block("users", self.plan.users),
             f"This is batch {self.number}. Write {self.size} cases, as many for each item as this order says:",
             block("order", "\n".join(order)),
             f"The kinds of input:\n{KINDS}",
-            STYLE.format(language=brief.language),
-            FROM_EXAMPLES * bool(brief.examples),
-            FROM_PASSAGES * bool(self.passages),
-            f"These inputs exist already, so write nothing like them:\n{block('taken', taken)}" * bool(taken),
-            "Reply with JSON Lines and nothing else: one object on one line for each case, with these keys.\n"
-            + "\n".join(f'"{name}": {meaning}' for name, meaning in self._keys().items()),
-        )
-
-    def read(self, found: Found) -> Draft:
-        """Raises InputError, with what is wrong, for an object that is no draft."""
-        fields, passage = self.brief.fields, self._passage(found)
-        found = self._answer(found) | found
-        found = found | ({"context": passage.text} if passage and "context" in fields.shown else {})
-        if lacking := [name for name in ("input", fields.answer) if is_empty(found.get(name))]:
-            raise InputError(Notice("generate.fault_lacks", field=lacking[0]))
-        values = {name: found[name] for name in ("input", *fields.shown, *fields.others) if found.get(name) is not None}
-        cell, example = _nth(list(self.order), found, "item"), _nth(self.brief.examples, found, "example")
-        tests = [
-            normal(found.get("tests") or (cell.rule or cell.topic if cell else "")),
-            passage.place if passage else "",
+            STYLE.format(language=self.brief.language),
         ]
-        answer = self._spelt(found[fields.answer])
+        if self.brief.examples:
+            paragraphs.append(FROM_EXAMPLES)
+        if self.passages:
+            paragraphs.append(FROM_PASSAGES)
+        if self.taken:
+            taken = "\n".join(map(_taken_line, self.taken[-MAX_TAKEN_INPUTS:]))
+            paragraphs.append(f"These inputs exist already, so write nothing like them:\n{block('taken', taken)}")
+        keys = "\n".join(f'"{name}": {meaning}' for name, meaning in self._keys().items())
+        reply_form = "Reply with JSON Lines and nothing else: one object on one line for each case, with these keys."
+        return join_paragraphs(*paragraphs, f"{reply_form}\n{keys}")
+
+    def read(self, item: ReplyObject) -> Draft:
+        """Returns the draft in an object of the reply. Raises InputError, with what is wrong, if it holds none."""
+        fields = self.brief.fields
+        passage = self._passage(item)
+        item = self._answer(item) | item
+        if passage and "context" in fields.shown:
+            item["context"] = passage.text
+        for name in ("input", fields.answer):
+            if is_empty(item.get(name)):
+                raise InputError(Notice("generate.fault_lacks", field=name))
+        values = {name: item[name] for name in ("input", *fields.shown, *fields.others) if item.get(name) is not None}
+        cell = _numbered(list(self.order), item, "item")
+        example = _numbered(self.brief.examples, item, "example")
+        planned_rule = (cell.rule or cell.topic) if cell else ""
+        tests = [normal(item.get("tests") or planned_rule), passage.place if passage else ""]
+        answer = self._as_label(item[fields.answer])
         return Draft(values, answer, cell, " | ".join(filter(None, tests)), passage, example.id if example else None)
 
-    def _passage(self, found: Found) -> Passage | None:
-        """The one that it names by number. Where a context is needed, the only one that fits it will do."""
-        context = normal(found.get("context") or "")
-        fitting = [each for each in self.passages if context in each.text and "context" in self.brief.fields.shown]
-        return _nth(self.passages, found, "passage") or (fitting[0] if len(fitting) == 1 else None)
-
-    def _answer(self, found: Found) -> Found:
-        """From whichever key holds it. A right answer also serves where a rubric was asked for."""
-        wanted = self.brief.fields.answer
-        if not (given := [found[key] for key in named(found, self.brief.answer_keys) if not is_empty(found[key])]):
-            return {}
-        return {wanted: f"It agrees with this answer: {as_text(given[0])}" if wanted == RUBRIC else given[0]}
-
     def _keys(self) -> dict[str, str]:
+        """Returns the keys that each draft should have, with their descriptions."""
         fields = self.brief.fields
-        shown = {name: each for name, each in fields.shown.items() if name != "context" or not self.passages}
+        shown = dict(fields.shown)
+        if self.passages:
+            # The passage that a draft names becomes its context.
+            shown.pop("context", None)
         return {
             "item": "the number of its item in the order",
             "input": "the user's message, as text",
@@ -128,30 +136,66 @@ class Batch:
             fields.answer: answer_form(self.brief, self.plan),
         }
 
-    def _spelt(self, answer: Any) -> Any:
-        labels = {each.casefold(): each for each in self.plan.labels}
+    def _passage(self, item: ReplyObject) -> Passage | None:
+        """Returns the passage that a draft names by number or else, where a context is needed, the one it quotes."""
+        if passage := _numbered(self.passages, item, "passage"):
+            return passage
+        if "context" not in self.brief.fields.shown:
+            return None
+        context = normal(item.get("context") or "")
+        quoted = [passage for passage in self.passages if context in passage.text]
+        return quoted[0] if len(quoted) == 1 else None
+
+    def _answer(self, item: ReplyObject) -> ReplyObject:
+        """Returns the answer under its proper key, from whichever key holds it. A right answer serves as a rubric."""
+        answers = [item[key] for key in columns_named(item, self.brief.answer_keys) if not is_empty(item[key])]
+        if not answers:
+            return {}
+        if self.brief.fields.answer == RUBRIC:
+            return {RUBRIC: f"It agrees with this answer: {as_text(answers[0])}"}
+        return {self.brief.fields.answer: answers[0]}
+
+    def _as_label(self, answer: Any) -> Any:
+        """Returns the answer as the plan spells that label. Raises InputError if there are labels and it is none."""
+        labels = {label.casefold(): label for label in self.plan.labels}
         if not labels or isinstance(answer, (list, dict)):
             return answer
-        if (key := normal(answer, ignore_case=True)) not in labels:
+        key = normal(answer, ignore_case=True)
+        if key not in labels:
             raise InputError(Notice("generate.fault_label", answer=quote(answer)))
         return labels[key]
 
 
-def answer_form(brief: Brief, plan: Plan) -> str:
-    return brief.fields.answer_form + f". The labels are: {as_text(plan.labels)}" * bool(plan.labels)
+def answer_form(brief: Brief, plan: CoveragePlan) -> str:
+    """Returns the description of the answer that the generator gets, with the labels if there are any."""
+    if plan.labels:
+        return f"{brief.fields.answer_form}. The labels are: {as_text(plan.labels)}"
+    return brief.fields.answer_form
 
 
-def orders(allotted: Mapping[Cell, int], most: int) -> list[Counter[Cell]]:
-    """Of even sizes. A topic's cases stay together, since a batch can avoid repeating only itself."""
+def orders(allotted: Mapping[Cell, int], max_size: int) -> list[Counter[Cell]]:
+    """Returns an order for each batch. A topic's cases stay together, since a batch can avoid repeating only itself."""
     cells = [cell for cell, count in allotted.items() for _ in range(count)]
-    return [Counter(each) for each in evenly(cells, most)]
+    return [Counter(chunk) for chunk in even_chunks(cells, max_size)]
 
 
-def evenly(items: Sequence[Item], most: int) -> list[Sequence[Item]]:
-    parts = -(-len(items) // most)
-    return [items[n * len(items) // parts : (n + 1) * len(items) // parts] for n in range(parts)]
+def even_chunks(items: Sequence[Item], max_size: int) -> list[Sequence[Item]]:
+    """Returns the items in as few chunks as `max_size` allows, whose sizes differ by at most one."""
+    count = math.ceil(len(items) / max_size)
+    return [items[index * len(items) // count : (index + 1) * len(items) // count] for index in range(count)]
 
 
-def _nth(items: Sequence[Item], found: Found, key: str) -> Item | None:
-    number = number_in(found, key)
-    return items[number - 1] if number and number <= len(items) else None
+def _order_line(number: int, cell: Cell, count: int) -> str:
+    wanted = {"topic": cell.topic, "rule": cell.rule, "kind": cell.kind, "situations": cell.ideas}
+    return as_text({"item": number, "cases": count} | wanted)
+
+
+def _taken_line(text: str) -> str:
+    """Returns the start of an input as a JSON string."""
+    return as_text([one_line(text)[:MAX_TAKEN_CHARS]])[1:-1]
+
+
+def _numbered(choices: Sequence[Item], item: ReplyObject, key: str) -> Item | None:
+    """Returns the choice whose number, from 1, the object has under `key`. None if there is no such choice."""
+    number = number_in(item, key)
+    return choices[number - 1] if number and number <= len(choices) else None

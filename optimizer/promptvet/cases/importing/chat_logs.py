@@ -5,7 +5,7 @@ from typing import Any
 
 from promptvet.cases.importing.source import Fields, ImportedRow
 from promptvet.cases.reading import INPUT_NAMES, as_messages
-from promptvet.cases.tables import Row
+from promptvet.cases.writing import Row
 from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet_metrics.conversations import (

@@ -11,7 +11,7 @@ from typing import Any
 from promptvet.cases.importing.chat_logs import request_in
 from promptvet.cases.importing.source import Fields, ImportedRow, listed_under
 from promptvet.cases.reading import INPUT_NAMES, as_messages
-from promptvet.cases.tables import Row
+from promptvet.cases.writing import Row
 from promptvet.config.files import as_field, as_json
 from promptvet.config.validation import read_metric
 from promptvet.errors import InputError

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from promptvet.cases.tables import Row, header_key
+from promptvet.cases.writing import Row, header_key
 from promptvet.errors import InputError, suggest
 from promptvet.notices import Notice
 from promptvet_metrics.values import as_text, from_cell, is_empty
@@ -131,8 +131,10 @@ def listed_under(key: str, rows: Iterable[Row], noun: str) -> Iterator[Row]:
 
 def container_place(row: Row) -> str:
     """Returns the place of a row that holds many cases. A file's first object is named by the file alone."""
-    first_case = Notice("phrase.place_case", file="", number=1)
-    return row.place.removesuffix(first_case) if row.place.endswith(first_case) else row.place
+    place = row.place
+    if isinstance(place, Notice) and place.kind == "phrase.place_case" and place.arguments["number"] == 1:
+        return str(place.arguments["file"])
+    return place
 
 
 class Masker:

@@ -18,7 +18,7 @@ from promptvet.cases.importing.spans import (
     program_span,
     tools_requested,
 )
-from promptvet.cases.tables import Row
+from promptvet.cases.writing import Row
 from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet_metrics.conversations import text_of

@@ -1,19 +1,27 @@
-"""What `calibrate` returns."""
+"""How well a judge agrees with people's labels, whether that is enough, and the results that `calibrate` returns."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, Literal
 
-from promptvet.evaluation.calibration.labels import Kind, Labelled
-from promptvet.evaluation.calibration.probes import Bias, Judged, Judgement, Winner
-from promptvet.notices import Notice
+from promptvet.evaluation.calibration.labels import LabelKind, LabelledRow
+from promptvet.evaluation.calibration.probes import Bias, JudgedRow, RowJudgement, Winner
+from promptvet.notices import Notice, Text
 from promptvet.records import Record
 from promptvet.results import Spent
 from promptvet_metrics.grading import ROUNDING, passes
 
+# The agreement, or for scores the rank correlation, that a judge needs to pass.
+MIN_AGREEMENT = 0.8
+# A pass on fewer rows, or with a lower kappa, is weak.
+MIN_ROWS = 30
+MIN_KAPPA = 0.4
+# A score that is further from its label is listed as a difference. It is one step of a five-point scale.
+MAX_SCORE_GAP = 0.25
+
 
 class Orders(Record, frozen=True):
-    """Counts of pairs. A `consistent` pair ends the same way in both orders."""
+    """Counts of the pairs that a judge got right in each order. A `consistent` pair ends the same way in both."""
 
     right_as_given: int
     right_swapped: int
@@ -24,15 +32,18 @@ class Orders(Record, frozen=True):
 
 
 class Difference(Record, frozen=True):
-    """A row where the judge and the label differ. For a pair, `label` and `score` are the first output's share."""
+    """A row where the judge and the label differ. For a pair, `label` and `score` are the first output's share.
 
-    place: str
-    id: str
+    A row with an error has no `score`, and the error as its `reason`.
+    """
+
+    place: Text
+    id: Text
     input: str | list[dict[str, Any]]
     outputs: list[str]
     label: float
     score: float | None
-    reason: str
+    reason: Text
     judges: dict[str, float]
 
 
@@ -54,41 +65,143 @@ class JudgeResult(Record, frozen=True):
 
 
 class Calibration(Record, frozen=True):
+    """The result of `calibrate`. `reasons` say why it failed, and `skipped` counts rows with no label or a tie."""
+
     format: Literal[1] = 1
     passed: bool
-    reasons: list[str]
-    warnings: list[str]
+    reasons: list[Text]
+    warnings: list[Text]
     skipped: int
     metrics: list[JudgeResult]
     spent: Spent
 
 
 class Sheet(Record, frozen=True):
+    """The result of `calibrate --sample`: the file that was written for a person to label."""
+
     format: Literal[1] = 1
     out: str
     rows: int
     spent: Spent
 
 
-def agreement(people: Sequence[Hashable], judge: Sequence[Hashable]) -> float | None:
-    """Over the rows that the judge answered. Like every figure here, None where it has no meaning."""
-    same = [ours == theirs for ours, theirs in zip(people, judge, strict=True) if theirs is not None]
-    return fmean(same) if same else None
+def assess(
+    kind: LabelKind, judged: Sequence[JudgedRow], judges: list[str], biases: dict[str, Bias | None]
+) -> JudgeResult:
+    """Returns one metric's result. It passes if no row has an error and it reaches MIN_AGREEMENT."""
+    answered = [(row, judgement) for row, judgement in judged if not judgement.error]
+    correlation = _rank_correlation([row.label for row, _ in answered], [judgement.score for _, judgement in answered])
+    orders = None
+    if kind == "pairs":
+        preferred = [_preferred_output(row) for row, _ in judged]
+        as_given = [judgement.winners[0] for _, judgement in judged]
+        swapped = [judgement.winners[1] for _, judgement in judged]
+        orders = count_orders(preferred, as_given, swapped)
+        agreement = _agreement(preferred + preferred, as_given + swapped)
+        kappa = orders.kappa_as_given
+    else:
+        people = [passes(row.metric, row.label) if kind == "score" else bool(row.label) for row, _ in answered]
+        judge = [passes(row.metric, judgement.score) for row, judgement in answered]
+        agreement = _agreement(people, judge)
+        kappa = _cohens_kappa(people, judge)
+    figure = correlation if kind == "score" else agreement
+    return JudgeResult(
+        metric=judged[0][0].name,
+        kind=kind,
+        judges=judges,
+        rows=len(judged),
+        errors=len(judged) - len(answered),
+        passed=len(answered) == len(judged) and figure is not None and figure >= MIN_AGREEMENT - ROUNDING,
+        agreement=agreement,
+        kappa=kappa,
+        correlation=correlation,
+        orders=orders,
+        biases=biases,
+        differences=[_difference(row, judgement) for row, judgement in judged if _differs(kind, row, judgement)],
+    )
 
 
-def kappa(people: Sequence[Hashable], judge: Sequence[Hashable]) -> float | None:
-    """Cohen's: 0 is the agreement that chance gives, and 1 is full agreement."""
+def count_orders(preferred: Sequence[int], as_given: Sequence[Winner], swapped: Sequence[Winner]) -> Orders:
+    """Returns how the winners in each order compare with the outputs that people `preferred`."""
+    rows = list(zip(preferred, as_given, swapped, strict=True))
+    return Orders(
+        right_as_given=sum(label == first for label, first, _ in rows),
+        right_swapped=sum(label == second for label, _, second in rows),
+        right_in_both=sum(label == first == second for label, first, second in rows),
+        consistent=sum(first == second for _, first, second in rows),
+        kappa_as_given=_cohens_kappa(preferred, as_given),
+        kappa_swapped=_cohens_kappa(preferred, swapped),
+    )
+
+
+def failures(result: JudgeResult) -> Iterator[Notice]:
+    """Yields the reasons why a metric failed its calibration."""
+    is_score = result.kind == "score"
+    measure = Notice("calibration.measure_correlation" if is_score else "calibration.measure_agreement")
+    figure = result.correlation if is_score else result.agreement
+    if result.errors:
+        first = next(difference for difference in result.differences if difference.score is None)
+        yield Notice(
+            "calibration.errors",
+            metric=result.metric,
+            errors=result.errors,
+            rows=result.rows,
+            place=first.place,
+            error=first.reason,
+        )
+    if figure is None and result.errors < result.rows:
+        yield Notice("calibration.all_the_same", metric=result.metric, measure=measure)
+    elif figure is not None and figure < MIN_AGREEMENT - ROUNDING:
+        yield Notice("calibration.too_low", metric=result.metric, measure=measure, figure=figure, least=MIN_AGREEMENT)
+
+
+def weakness(result: JudgeResult) -> Notice | None:
+    """Returns why a pass proves less than it seems to. None for a sound pass, and for a failure."""
+    if not result.passed:
+        return None
+    if result.kind == "score" and (result.agreement or 0) < MIN_AGREEMENT - ROUNDING:
+        return Notice("calibration.weak_threshold", agreement=result.agreement or 0)
+    if result.kind != "score" and (result.kappa or 0) < MIN_KAPPA:
+        return Notice("calibration.weak_kappa")
+    if result.rows < MIN_ROWS:
+        return Notice("calibration.weak_rows", rows=result.rows, least=MIN_ROWS)
+    return None
+
+
+def cautions(result: JudgeResult) -> Iterator[Notice]:
+    """Yields the warnings about a metric: a weak pass, and each notable bias."""
+    if weak := weakness(result):
+        yield Notice("calibration.caution", metric=result.metric, weakness=weak)
+    for name, bias in result.biases.items():
+        if bias and bias.notable:
+            yield Notice(
+                "calibration.biased",
+                metric=result.metric,
+                bias=Notice(f"calibration.bias_{name}"),
+                shift=bias.shift,
+                rows=bias.rows,
+            )
+
+
+def _agreement(people: Sequence[Hashable], judge: Sequence[Hashable]) -> float | None:
+    """Returns the share of agreement over the rows that the judge answered. None if there are none."""
+    matches = [label == verdict for label, verdict in zip(people, judge, strict=True) if verdict is not None]
+    return fmean(matches) if matches else None
+
+
+def _cohens_kappa(people: Sequence[Hashable], judge: Sequence[Hashable]) -> float | None:
+    """Returns 0 for the agreement that chance gives, and 1 for full agreement. None if there is only one verdict."""
     # Imported late, as is SciPy: each takes a second to load.
     from sklearn.metrics import cohen_kappa_score
 
-    pairs = [(ours, theirs) for ours, theirs in zip(people, judge, strict=True) if theirs is not None]
-    if len({each for pair in pairs for each in pair}) < 2:
+    pairs = [(label, verdict) for label, verdict in zip(people, judge, strict=True) if verdict is not None]
+    if len({value for pair in pairs for value in pair}) < 2:
         return None
     return float(cohen_kappa_score(*zip(*pairs, strict=True)))
 
 
-def correlation(people: Sequence[float], judge: Sequence[float]) -> float | None:
-    """Spearman's, by rank."""
+def _rank_correlation(people: Sequence[float], judge: Sequence[float]) -> float | None:
+    """Returns Spearman's correlation. None if either side has only one value."""
     from scipy.stats import spearmanr
 
     if len(set(people)) < 2 or len(set(judge)) < 2:
@@ -96,119 +209,29 @@ def correlation(people: Sequence[float], judge: Sequence[float]) -> float | None
     return float(spearmanr(people, judge).statistic)
 
 
-def count_orders(preferred: Sequence[int], as_given: Sequence[Winner], swapped: Sequence[Winner]) -> Orders:
-    rows = list(zip(preferred, as_given, swapped, strict=True))
-    return Orders(
-        right_as_given=sum(label == first for label, first, _ in rows),
-        right_swapped=sum(label == second for label, _, second in rows),
-        right_in_both=sum(label == first == second for label, first, second in rows),
-        consistent=sum(first == second for _, first, second in rows),
-        kappa_as_given=kappa(preferred, as_given),
-        kappa_swapped=kappa(preferred, swapped),
-    )
+def _preferred_output(row: LabelledRow) -> int:
+    return 1 if row.label == 1 else 2
 
 
-# The agreement, or rank correlation, that a judge needs to pass.
-ENOUGH = 0.8
-FEW_ROWS = 30
-WEAK_KAPPA = 0.4
-# One step of a five-point scale.
-NEAR = 0.25
-
-
-def assess(kind: Kind, judged: Sequence[Judged], judges: list[str], biases: dict[str, Bias | None]) -> JudgeResult:
-    answered = [(row, each) for row, each in judged if not each.error]
-    ranked = correlation([row.label for row, _ in answered], [each.score for _, each in answered])
+def _differs(kind: LabelKind, row: LabelledRow, judgement: RowJudgement) -> bool:
+    if judgement.error:
+        return True
     if kind == "pairs":
-        preferred = [2 - int(row.label) for row, _ in judged]
-        as_given, swapped = ([each.winners[order] for _, each in judged] for order in (0, 1))
-        orders = count_orders(preferred, as_given, swapped)
-        agreed, beyond_chance = agreement(preferred * 2, as_given + swapped), orders.kappa_as_given
-    else:
-        people = [passes(row.metric, row.label) if kind == "score" else bool(row.label) for row, _ in answered]
-        judge = [passes(row.metric, each.score) for row, each in answered]
-        orders, agreed, beyond_chance = None, agreement(people, judge), kappa(people, judge)
-    figure = ranked if kind == "score" else agreed
-    return JudgeResult(
-        metric=judged[0][0].name,
-        kind=kind,
-        judges=judges,
-        rows=len(judged),
-        errors=len(judged) - len(answered),
-        passed=len(answered) == len(judged) and figure is not None and figure >= ENOUGH - ROUNDING,
-        agreement=agreed,
-        kappa=beyond_chance,
-        correlation=ranked,
-        orders=orders,
-        biases=biases,
-        differences=[_difference(*each) for each in judged if _differs(kind, each)],
-    )
-
-
-def _differs(kind: Kind, judged: Judged) -> bool:
-    row, each = judged
-    if each.error or kind == "pairs":
-        return bool(each.error) or each.winners != (2 - int(row.label),) * 2
+        return any(winner != _preferred_output(row) for winner in judgement.winners)
+    judge_passes = passes(row.metric, judgement.score)
     if kind == "yes/no":
-        return bool(row.label) != passes(row.metric, each.score)
-    return abs(row.label - each.score) > NEAR + ROUNDING or passes(row.metric, row.label) != passes(
-        row.metric, each.score
-    )
+        return bool(row.label) != judge_passes
+    return abs(row.label - judgement.score) > MAX_SCORE_GAP + ROUNDING or passes(row.metric, row.label) != judge_passes
 
 
-def _difference(row: Labelled, each: Judgement) -> Difference:
+def _difference(row: LabelledRow, judgement: RowJudgement) -> Difference:
     return Difference(
         place=row.place,
         id=row.case.id,
         input=row.case.input,
         outputs=list(row.outputs),
         label=row.label,
-        score=None if each.error else each.score,
-        reason=each.error or each.reason,
-        judges=dict(each.judges),
+        score=None if judgement.error else judgement.score,
+        reason=judgement.error or judgement.reason,
+        judges=dict(judgement.judges),
     )
-
-
-def failures(result: JudgeResult) -> Iterator[str]:
-    metric, is_score = result.metric, result.kind == "score"
-    measure = Notice("calibration.measure_correlation" if is_score else "calibration.measure_agreement")
-    figure = result.correlation if is_score else result.agreement
-    if result.errors:
-        first = next(each for each in result.differences if each.score is None)
-        yield Notice(
-            "calibration.errors",
-            metric=metric,
-            errors=result.errors,
-            rows=result.rows,
-            place=first.place,
-            error=first.reason,
-        )
-    if figure is None and result.errors < result.rows:
-        yield Notice("calibration.all_the_same", metric=metric, measure=measure)
-    elif figure is not None and figure < ENOUGH - ROUNDING:
-        yield Notice("calibration.too_low", metric=metric, measure=measure, figure=figure, least=ENOUGH)
-
-
-def weakness(result: JudgeResult) -> str | None:
-    """Why a pass proves less than it seems to."""
-    if not result.passed:
-        return None
-    if result.kind == "score" and (result.agreement or 0) < ENOUGH - ROUNDING:
-        return Notice("calibration.weak_threshold", agreement=result.agreement or 0)
-    if result.kind != "score" and (result.kappa or 0) < WEAK_KAPPA:
-        return Notice("calibration.weak_kappa")
-    return Notice("calibration.weak_rows", rows=result.rows, least=FEW_ROWS) if result.rows < FEW_ROWS else None
-
-
-def cautions(result: JudgeResult) -> Iterator[str]:
-    if weak := weakness(result):
-        yield Notice("calibration.caution", metric=result.metric, weakness=weak)
-    for bias, found in result.biases.items():
-        if found and found.notable:
-            yield Notice(
-                "calibration.biased",
-                metric=result.metric,
-                bias=Notice(f"calibration.bias_{bias}"),
-                shift=found.shift,
-                rows=found.rows,
-            )

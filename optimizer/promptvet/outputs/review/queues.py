@@ -7,285 +7,373 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Protocol
 
-from promptvet.cases.editing import Changes
 from promptvet.cases.fields import APPROVED, CHECKED, DOUBT, DRAFT, KIND, REJECTED, STATUS, TESTS, status_of
-from promptvet.cases.formats import Layout
-from promptvet.cases.writing import write_rows
+from promptvet.cases.writing import Changes, Layout, case_file
 from promptvet.errors import Problems
-from promptvet.evaluation.calibration import labels as sheet
-from promptvet.evaluation.calibration.labels import Asked, LabelReader, meaning
-from promptvet.outputs.review.fields import (
-    EXPECTATIONS,
+from promptvet.evaluation.calibration.labels import LabelQuestion, LabelReader, label_value, stored_rows_to_label
+from promptvet.outputs.review.cards import (
+    EXPECTATION_ROLES,
     Card,
-    Field,
+    CardField,
     Listing,
-    QueueItem,
     ReviewDecision,
-    Slot,
+    RowValue,
+    card_for,
     changes_from,
+    display_text,
     keys_of,
-    said_in,
-    shown,
-    slots_of,
+    message_parts,
+    row_values,
 )
-from promptvet.outputs.review.row_file import RowFile
-from promptvet.outputs.review.sources import CaseFiles, RunFindings, Showable, model_of
+from promptvet.outputs.review.sources import (
+    ExperimentFiles,
+    HoldoutFilter,
+    LatestRuns,
+    QueueItem,
+    ReviewedFile,
+    model_of,
+)
 from promptvet.records import Attempt, worst_by_id
 from promptvet.results import OptimizeResult
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.records import Run
+from promptvet.runs.preflight.loading import holdout_patterns, train_patterns
 from promptvet_metrics import Case
 from promptvet_metrics.judged import Judged
 from promptvet_metrics.rubrics import Axis, LlmRubric, Pairwise, Scale, ready_made
 from promptvet_metrics.values import as_text, fill, is_empty, normal
 
-
-class Queue(Protocol):
-    def items(self) -> Sequence[QueueItem]:
-        """Only these can be seen or decided."""
-
-    def card(self, item: QueueItem) -> Card: ...
-
-    def listing(self) -> Listing: ...
-
-    def changes(self, item: QueueItem, decision: ReviewDecision) -> Changes: ...
-
-
+# For drafts: the status that each action writes, the card's state for each status, and the field behind each note.
 STATUS_BY_ACTION = {"approve": APPROVED, "reject": REJECTED}
-NOTES = {"doubt": DOUBT, "tests": TESTS, "kind": KIND}
+STATE_BY_STATUS = {DRAFT: "", APPROVED: "approve", REJECTED: "reject"}
+FIELD_BY_NOTE = {"doubt": DOUBT, "tests": TESTS, "kind": KIND}
+
+# For suspect labels: the values of the CHECKED field.
+KEPT = "kept"
+CORRECTED = "corrected"
+
+# For answers: the size of a new label file, and the label that each action writes.
+NEW_LABEL_ROWS = 50
+VERDICT_LABELS = {"pass": "pass", "fail": "fail"}
+RATING_LABELS = {rating: rating for rating in "12345"}
+PAIR_LABELS = {"first": "1", "second": "2", "tie": "tie"}
 
 
-class Drafts:
-    def __init__(self, files: CaseFiles, decided: Collection[str]) -> None:
-        """An approved case stays only while its key is in `decided`: once a run has seen it, it is no draft."""
-        self._files = files
-        self._decided = decided
-        self._held_out = {case.id for case in files.setup.cases.holdout}
+class ReviewQueue(Protocol):
+    """Rows on which a person makes one kind of decision."""
 
-    def items(self) -> list[QueueItem]:
-        return [each for each in self._files.items() if status_of(each.case) != APPROVED or each.key in self._decided]
+    def items(self) -> Sequence[QueueItem]:
+        """Returns its rows. No other can be seen or decided."""
 
     def listing(self) -> Listing:
-        """Those that the second call doubted come first."""
-        items = sorted(self.items(), key=lambda each: not shown(each.case.fields.get(DOUBT)).strip())
+        """Returns all of its cards, in the order in which they are shown."""
+
+    def card(self, item: QueueItem) -> Card:
+        """Returns one item's card."""
+
+    def changes(self, item: QueueItem, decision: ReviewDecision) -> Changes:
+        """Returns the changes to the item's row that record a decision."""
+
+
+class DraftQueue:
+    """The drafts and the rejected cases.
+
+    An approved case stays only while its key is in `decided`: once a run has seen it, it is no draft.
+    """
+
+    def __init__(self, files: ExperimentFiles, decided: Collection[str]) -> None:
+        self._files = files
+        self._decided = decided
+        self._settings = files.experiment.settings
+        self._held_out_ids = {case.id for case in files.experiment.cases.holdout}
+
+    def items(self) -> list[QueueItem]:
+        """Returns the cases that are not approved, and those that were approved on this page."""
+        return [item for item in self._files.items() if status_of(item.case) != APPROVED or item.key in self._decided]
+
+    def listing(self) -> Listing:
+        """Returns the cards, with those that the second call doubted first."""
+        items = sorted(self.items(), key=lambda item: not display_text(item.case.fields.get(DOUBT)).strip())
         return Listing(cards=list(map(self.card, items)), labels=self._files.labels())
 
     def card(self, item: QueueItem) -> Card:
-        case, status = item.case, status_of(item.case)
-        notes = {note: shown(case.fields.get(name)).strip() for note, name in NOTES.items()}
-        if case.id in self._held_out:
-            # It is a model's answer too.
+        """Returns a card on which every field can be edited."""
+        case = item.case
+        notes = {note: display_text(case.fields.get(field)).strip() for note, field in FIELD_BY_NOTE.items()}
+        if case.id in self._held_out_ids:
+            # The doubt is a model's answer to the case too.
             del notes["doubt"]
-        return item.card(
-            state="" if status == DRAFT else "approve" if status == APPROVED else "reject",
+        return card_for(
+            item,
+            state=STATE_BY_STATUS[status_of(case)],
             actions=list(STATUS_BY_ACTION),
-            fields=[each.field(case, editable=True) for each in slots_of(item, self._files.setup.settings)],
-            notes=[each for each in notes.items() if each[1]],
+            fields=[value.field(case, editable=True) for value in row_values(item, self._settings)],
+            notes=[(note, text) for note, text in notes.items() if text],
         )
 
     def changes(self, item: QueueItem, decision: ReviewDecision) -> Changes:
-        edits = changes_from(decision.edits, slots_of(item, self._files.setup.settings), item)
+        """Returns the edits and the new status."""
+        edits = changes_from(decision.edits, row_values(item, self._settings), item)
         return {**edits, keys_of(item.values, STATUS): STATUS_BY_ACTION[decision.action]}
 
 
-KEPT, CORRECTED = "kept", "corrected"
-
-
 @dataclass(frozen=True)
-class Doubt:
-    """`notes` are keys of the catalogue, each with the proposer's words if it had any."""
+class LabelDoubt:
+    """A run's doubt about a case's expected answer, and the `attempt` that it rests on.
 
-    result: Attempt
+    `notes` are keys of the page's catalogue, each with the proposer's words if it had any.
+    """
+
+    attempt: Attempt
     notes: dict[str, str]
 
 
-def doubts_in(runs: Sequence[Run], showable: Showable) -> dict[str, Doubt]:
-    """By case id, with the answer from the newest of the `runs` that doubts the case."""
-    doubts: dict[str, Doubt] = {}
+def label_doubts(runs: Sequence[Run], holdout_filter: HoldoutFilter) -> dict[str, LabelDoubt]:
+    """Returns the doubts by case id, each with the answer from the newest of the `runs` that doubts the case."""
+    doubts: dict[str, LabelDoubt] = {}
     for run in runs:
-        results = worst_by_id(showable.results(run))
-        for name, note, text in _notes(run):
-            if name in results:
-                doubt = doubts.setdefault(name, Doubt(results[name], {}))
-                if doubt.result.content == results[name].content:
+        attempts = worst_by_id(holdout_filter.attempts(run))
+        for case_id, note, text in _doubts_of(run):
+            if case_id in attempts:
+                doubt = doubts.setdefault(case_id, LabelDoubt(attempts[case_id], {}))
+                # An older run's note holds only if the case was the same then.
+                if doubt.attempt.content == attempts[case_id].content:
                     doubt.notes.setdefault(note, text)
     return doubts
 
 
-def _notes(run: Run) -> Iterator[tuple[str, str, str]]:
-    assert run.result
-    for cause in run.result.diagnosis:
-        yield from ((name, "diagnosis", "") for name in cause.cases if cause.where == "case")
-    if isinstance(run.result, OptimizeResult):
-        yield from ((each.id, "proposer", each.why) for each in run.result.suspects)
+class SuspectQueue:
+    """The train cases whose expected answer a run has doubted."""
 
-
-class Suspects:
-    def __init__(self, files: CaseFiles, doubts: dict[str, Doubt]) -> None:
+    def __init__(self, files: ExperimentFiles, doubts: dict[str, LabelDoubt]) -> None:
         self._files = files
         self._doubts = doubts
+        self._settings = files.experiment.settings
         self._labels = files.labels()
 
     def items(self) -> list[QueueItem]:
-        """Not those whose label was changed in the file since the run."""
-        return [
-            each
-            for each in self._files.items()
-            if (doubt := self._doubts.get(each.case.id)) and status_of(each.case) != REJECTED
-            if _state(each) or normal(each.case.expected) == normal(doubt.result.expected)
-        ]
+        """Returns the doubted cases, without those whose label was changed in the file since the run."""
+        items = []
+        for item in self._files.items():
+            doubt = self._doubts.get(item.case.id)
+            if not doubt or status_of(item.case) == REJECTED:
+                continue
+            if _checked_state(item) or normal(item.case.expected) == normal(doubt.attempt.expected):
+                items.append(item)
+        return items
 
     def listing(self) -> Listing:
+        """Returns the cards in the order of the files."""
         return Listing(cards=list(map(self.card, self.items())), labels=self._labels)
 
     def card(self, item: QueueItem) -> Card:
+        """Returns a card that shows the agent's answer, and on which only what is expected can be edited."""
         doubt = self._doubts[item.case.id]
-        answer = (doubt.result.output or "").strip()
-        label = next((each for each in self._labels if normal(each, True) == normal(answer, True)), None)
-        suggestion = label or (answer if "diagnosis" in doubt.notes else None)
-        editable = self._editable(item)
-        fields = [each.field(item.case, each in editable) for each in slots_of(item, self._files.setup.settings)]
-        return item.card(
-            state=_state(item),
+        answer = (doubt.attempt.output or "").strip()
+        answer_key = normal(answer, ignore_case=True)
+        suggestion = next((label for label in self._labels if normal(label, ignore_case=True) == answer_key), None)
+        if not suggestion:
+            suggestion = answer if "diagnosis" in doubt.notes else None
+        fields = [value.field(item.case, value.role in EXPECTATION_ROLES) for value in row_values(item, self._settings)]
+        return card_for(
+            item,
+            state=_checked_state(item),
             actions=["keep", "correct"],
-            fields=[*fields, Field(name="answer", role="answer", text=answer)],
+            fields=[*fields, CardField(name="answer", role="answer", text=answer)],
             notes=list(doubt.notes.items()),
-            suggestion=None if suggestion == shown(item.case.expected) else suggestion,
+            suggestion=None if suggestion == display_text(item.case.expected) else suggestion,
         )
 
     def changes(self, item: QueueItem, decision: ReviewDecision) -> Changes:
+        """Returns any correction, and the mark that the label was checked."""
         edits = changes_from(decision.edits if decision.action == "correct" else {}, self._editable(item), item)
-        return {**edits, keys_of(item.values, CHECKED): CORRECTED if edits or _state(item) == "correct" else KEPT}
+        is_corrected = edits or _checked_state(item) == "correct"
+        return {**edits, keys_of(item.values, CHECKED): CORRECTED if is_corrected else KEPT}
 
-    def _editable(self, item: QueueItem) -> list[Slot]:
-        return [each for each in slots_of(item, self._files.setup.settings) if each.role in EXPECTATIONS]
-
-
-def _state(item: QueueItem) -> str:
-    checked = item.case.fields.get(CHECKED)
-    return "" if is_empty(checked) else "correct" if normal(checked, True) == CORRECTED else "keep"
-
-
-NEW_ROWS = 50
-# Each action, and the label that it writes.
-VERDICTS = {"pass": "pass", "fail": "fail"}
-RATINGS = {each: each for each in "12345"}
-CHOICES = {"first": "1", "second": "2", "tie": "tie"}
+    def _editable(self, item: QueueItem) -> list[RowValue]:
+        return [value for value in row_values(item, self._settings) if value.role in EXPECTATION_ROLES]
 
 
 @dataclass(frozen=True)
 class LabelFile:
-    """The file that the user named, if they did."""
+    """The label file that the user named, if they did, and its encoding."""
 
     path: Path | None
     encoding: str
 
 
-def open_labels(setup: Experiment, wanted: LabelFile, history: RunFindings, showable: Showable) -> RowFile | None:
-    """A file that does not exist yet starts from the latest run's answers. None if there are none."""
-    sampled = history.sheet if history.sheet and history.sheet.exists() else None
-    if (path := wanted.path or sampled or _usual_path(setup)).exists():
-        return RowFile(path, Layout(["input"], wanted.encoding))
-    for run in history.runs:
-        results, model = showable.results(run), model_of(run)
-        if rows := sheet.choose_from_results(results, showable.train, model, setup.scoring, NEW_ROWS):
-            content = write_rows(rows, path)
-            return RowFile(path, Layout(["input"]), content.encode() if isinstance(content, str) else content)
+def open_label_file(
+    experiment: Experiment, wanted: LabelFile, latest: LatestRuns, holdout_filter: HoldoutFilter
+) -> ReviewedFile | None:
+    """Returns the label file. One that does not exist yet starts from the latest run's answers, or is None."""
+    sampled = latest.sheet if latest.sheet and latest.sheet.exists() else None
+    path = wanted.path or sampled or _default_label_path(experiment)
+    if path.exists():
+        return ReviewedFile(case_file(path, Layout(encoding=wanted.encoding)))
+    for run in latest.runs:
+        attempts = holdout_filter.attempts(run)
+        rows = stored_rows_to_label(attempts, holdout_filter.train, model_of(run), experiment.scoring, NEW_LABEL_ROWS)
+        if rows:
+            file = case_file(path)
+            return ReviewedFile(file, unsaved=file.create(rows))
     return None
 
 
-def _usual_path(setup: Experiment) -> Path:
-    """Never one that the experiment would read cases from, as by `*.csv`."""
-    cases = setup.settings.cases
-    patterns = [*cases.path, *cases.train, *(cases.holdout if isinstance(cases.holdout, list) else [])]
-    path = setup.source.path.with_suffix(".labels.csv")
-    is_taken = any(
-        fnmatch(path.name, Path(each).name) for each in patterns if Path(each).parent in (Path(), Path("**"))
-    )
-    return path.with_suffix(".tsv") if is_taken else path
-
-
 class AnswerQueue:
+    """The rows of the label file, which a person labels without seeing the judge's verdict.
+
+    `failures` are the answers that the suspects' queue shows. That gives their verdict away, so they are left out.
+    Raises InputError for a row that cannot be judged.
+    """
+
     def __init__(
-        self, setup: Experiment, file: RowFile | None, showable: Showable, failures: Iterable[Attempt]
+        self,
+        experiment: Experiment,
+        file: ReviewedFile | None,
+        holdout_filter: HoldoutFilter,
+        failures: Iterable[Attempt],
     ) -> None:
-        """`failures` are answers that the second queue shows, which gives the judge's verdict on them away."""
-        self._setup, self._file = setup, file
-        self._reader = LabelReader(setup.scoring, setup.cases.all)
-        asked, problems = [], Problems()
-        for index, row in enumerate(file.now.rows if file else []):
+        self._experiment = experiment
+        self._file = file
+        self._reader = LabelReader(experiment.scoring, experiment.cases.all)
+        questions = []
+        problems = Problems()
+        for index, row in enumerate(file.current.rows if file else []):
             with problems.collect(row.place):
-                asked.append(self._asked(index))
+                questions.append(self._question(index))
         problems.raise_any()
-        safe = showable.among([each.case for each in asked])
-        failed = {(normal(each.input), normal(each.output)) for each in failures}
-        self._withheld = safe.count(False)
-        self._shown = [
+        can_show = holdout_filter.can_show([question.case for question in questions])
+        failed = {(normal(attempt.input), normal(attempt.output)) for attempt in failures}
+        self._withheld = can_show.count(False)
+        self._shown_indexes = [
             index
-            for index, each in enumerate(asked)
-            if safe[index] and (normal(each.case.input), normal(each.values.get("output"))) not in failed
+            for index, question in enumerate(questions)
+            if can_show[index] and (normal(question.case.input), normal(question.values.get("output"))) not in failed
         ]
-        self._rated = _rated_metrics(asked)
+        self._rated_metrics = _rated_metrics(questions)
 
     def items(self) -> list[QueueItem]:
-        return [QueueItem(self._file, index, self._asked(index).case) for index in self._shown if self._file]
+        """Returns the rows that may be shown."""
+        if not self._file:
+            return []
+        return [QueueItem(self._file, index, self._question(index).case) for index in self._shown_indexes]
 
     def listing(self) -> Listing:
+        """Returns the cards, and the `calibrate` command that uses their labels."""
         if not self._file:
             return Listing(cards=[])
-        words = ["promptvet", "calibrate", str(self._setup.source.path), "--labels", str(self._file.path)]
-        if (encoding := self._file.now.layout.encoding) != "utf-8-sig":
-            words += ["--encoding", encoding]
-        return Listing(cards=list(map(self.card, self.items())), withheld=self._withheld, command=shlex.join(words))
+        command = ["promptvet", "calibrate", str(self._experiment.source.path), "--labels", str(self._file.path)]
+        encoding = self._file.current.file.layout.encoding
+        if encoding != "utf-8-sig":
+            command += ["--encoding", encoding]
+        return Listing(cards=list(map(self.card, self.items())), withheld=self._withheld, command=shlex.join(command))
 
     def card(self, item: QueueItem) -> Card:
-        """Columns that the judge was not shown stay out, since one of them may hold its verdict."""
-        asked = self._asked(item.index)
-        case, metric, labels = asked.case, asked.metric, self._labels(asked)
-        fields = [Field(name="input", role="input", text=shown(case.input), parts=said_in(case.input))]
-        for name in dict.fromkeys(["context", *metric.fields()]):
-            if name != "input" and not (name == "expected" and asked.is_pair):
+        """Returns a card with only what the judge was shown, since another column may hold its verdict."""
+        question = self._question(item.index)
+        case = question.case
+        fields = [CardField(name="input", role="input", text=display_text(case.input), parts=message_parts(case.input))]
+        for name in dict.fromkeys(["context", *question.metric.fields()]):
+            # The expected answer would give away which of a pair is the reference.
+            if name != "input" and not (name == "expected" and question.is_pair):
                 role = name if name in ("context", "expected") else None
-                fields.append(Field(name=name, role=role, text=shown(case.get(name))))
-        for name in ("output_1", "output_2") if asked.is_pair else ("output",):
-            fields.append(Field(name=name, role=name, text=shown(asked.values[name]).strip()))
-        note = "inverted" if metric.inverted else "faithful" if metric.needs_context else "criteria"
-        known = {meaning(label, asked.is_pair): action for action, label in labels.items()}
-        return item.card(
-            state=asked.word and known.get(meaning(asked.word, asked.is_pair), "labelled"),
-            actions=list(labels),
+                fields.append(CardField(name=name, role=role, text=display_text(case.get(name))))
+        for name in ("output_1", "output_2") if question.is_pair else ("output",):
+            fields.append(CardField(name=name, role=name, text=display_text(question.values[name]).strip()))
+        return card_for(
+            item,
+            state=self._state(question),
+            actions=list(self._labels_by_action(question)),
             fields=fields,
-            notes=[(note, _criteria(metric, case))],
+            notes=[(_criteria_note(question.metric), _criteria(question.metric, case))],
         )
 
     def changes(self, item: QueueItem, decision: ReviewDecision) -> Changes:
-        asked = self._asked(item.index)
-        column = "preferred" if "preferred" in asked.values and is_empty(asked.values.get("label")) else "label"
-        return {keys_of(item.values, column): self._labels(asked)[decision.action]}
+        """Returns the label, in whichever column the file keeps it."""
+        question = self._question(item.index)
+        column = "preferred" if "preferred" in question.values and is_empty(question.values.get("label")) else "label"
+        return {keys_of(item.values, column): self._labels_by_action(question)[decision.action]}
 
-    def _asked(self, index: int) -> Asked:
+    def _question(self, index: int) -> LabelQuestion:
         assert self._file
-        return self._reader.asked(*self._reader.case(self._file.now.rows[index], index + 1))
+        values, case = self._reader.case(self._file.current.rows[index], index + 1)
+        return self._reader.question(values, case)
 
-    def _labels(self, asked: Asked) -> dict[str, str]:
-        return CHOICES if asked.is_pair else RATINGS if asked.name in self._rated else VERDICTS
+    def _labels_by_action(self, question: LabelQuestion) -> dict[str, str]:
+        if question.is_pair:
+            return PAIR_LABELS
+        return RATING_LABELS if question.name in self._rated_metrics else VERDICT_LABELS
+
+    def _state(self, question: LabelQuestion) -> str:
+        """Returns the action that gives the row's label, or "labelled" if none does. It is empty with no label."""
+        if not question.word:
+            return ""
+        labels = self._labels_by_action(question)
+        actions = {label_value(label, question.is_pair): action for action, label in labels.items()}
+        return actions.get(label_value(question.word, question.is_pair), "labelled")
 
 
-def _rated_metrics(rows: Collection[Asked]) -> set[str]:
-    """Those to label from 1 to 5. `calibrate` takes one scale for a metric, so the labels so far decide."""
-    single = [each for each in rows if not each.is_pair]
-    labels = [(each.name, each.word, meaning(each.word, False) or 0) for each in single if each.word]
-    scales = {each.name for each in single if isinstance(each.metric, Scale)}
-    not_ratings = {name for name, word, number in labels if number < 1 or not word[0].isdigit()}
-    return (scales - not_ratings) | {name for name, _, number in labels if number > 1}
+def _doubts_of(run: Run) -> Iterator[tuple[str, str, str]]:
+    """Yields the case id, the note and its text for each label that a finished run doubts."""
+    assert run.result
+    for cause in run.result.diagnosis:
+        if cause.where == "case":
+            for case_id in cause.cases:
+                yield case_id, "diagnosis", ""
+    if isinstance(run.result, OptimizeResult):
+        for suspect in run.result.suspects:
+            yield suspect.id, "proposer", suspect.why
+
+
+def _checked_state(item: QueueItem) -> str:
+    checked = item.case.fields.get(CHECKED)
+    if is_empty(checked):
+        return ""
+    return "correct" if normal(checked, ignore_case=True) == CORRECTED else "keep"
+
+
+def _default_label_path(experiment: Experiment) -> Path:
+    """Returns a path beside the experiment file that it would not read cases from, as it might by `*.csv`."""
+    source = experiment.source
+    path = source.path.with_suffix(".labels.csv")
+    for pattern in map(Path, [*train_patterns(source), *holdout_patterns(source)]):
+        if pattern.parent in (Path(), Path("**")) and fnmatch(path.name, pattern.name):
+            return path.with_suffix(".tsv")
+    return path
+
+
+def _rated_metrics(questions: Collection[LabelQuestion]) -> set[str]:
+    """Returns the metrics to label from 1 to 5. `calibrate` takes one scale for each, so the labels so far decide."""
+    scales = set()
+    with_ratings = set()
+    with_other_labels = set()
+    for question in questions:
+        if question.is_pair:
+            continue
+        if isinstance(question.metric, Scale):
+            scales.add(question.name)
+        if question.word:
+            label = label_value(question.word, is_pair=False) or 0
+            if label > 1:
+                with_ratings.add(question.name)
+            if label < 1 or not question.word[0].isdigit():
+                with_other_labels.add(question.name)
+    return (scales - with_other_labels) | with_ratings
+
+
+def _criteria_note(metric: Judged) -> str:
+    """Returns the key of the words that introduce the criteria."""
+    if metric.inverted:
+        return "inverted"
+    return "faithful" if metric.needs_context else "criteria"
 
 
 def _criteria(metric: Judged, case: Case) -> str:
-    """What the judge is asked."""
+    """Returns what the judge is asked about a case."""
     if isinstance(metric, Pairwise):
         return as_text(fill(metric.criteria, case))
-    texts = [ready_made(metric.rubric, case)] if isinstance(metric, LlmRubric) and metric.rubric else []
+    criteria = [ready_made(metric.rubric, case)] if isinstance(metric, LlmRubric) and metric.rubric else []
     if metric.takes_value:
         wanted = metric.wanted(case)
-        texts += wanted if isinstance(wanted, list) else [wanted]
-    return "\n".join(each.describe(case) if isinstance(each, Axis) else as_text(each) for each in texts)
+        criteria += wanted if isinstance(wanted, list) else [wanted]
+    return "\n".join(item.describe(case) if isinstance(item, Axis) else as_text(item) for item in criteria)

@@ -13,147 +13,34 @@ from flask.typing import ResponseReturnValue
 from pydantic import BaseModel, ValidationError
 from werkzeug.serving import WSGIRequestHandler, make_server
 
-from promptvet.cases.editing import Changes
 from promptvet.cases.fields import REJECTED, status_of
-from promptvet.cases.lock import lock_path, taking_turns
+from promptvet.cases.lock import exclusive_access, lock_path
+from promptvet.cases.writing import Changes
 from promptvet.config.files import MAX_CASE_CHARS, read_bytes
 from promptvet.errors import InputError, PromptvetError
 from promptvet.models.redaction import Secrets
 from promptvet.notices import LANGUAGES, Language, words
-from promptvet.outputs.review.fields import Card, QueueItem, QueueName, ReviewDecision, ReviewState, Undone, value_at
-from promptvet.outputs.review.queues import AnswerQueue, Drafts, LabelFile, Queue, Suspects, doubts_in, open_labels
-from promptvet.outputs.review.row_file import FileVersion, Refused, RowFile
-from promptvet.outputs.review.sources import CaseFiles, Showable, read_history, run_ids
+from promptvet.outputs.review.cards import Card, QueueName, ReviewDecision, ReviewState, Undone, value_at
+from promptvet.outputs.review.queues import (
+    AnswerQueue,
+    DraftQueue,
+    LabelFile,
+    ReviewQueue,
+    SuspectQueue,
+    label_doubts,
+    open_label_file,
+)
+from promptvet.outputs.review.sources import (
+    DecisionRefused,
+    ExperimentFiles,
+    FileVersion,
+    HoldoutFilter,
+    QueueItem,
+    ReviewedFile,
+    all_run_ids,
+    read_latest_runs,
+)
 from promptvet.runs.preflight.loading import open_experiment
-
-# So many of the latest decisions keep the whole file as it was, to be undone byte for byte.
-WHOLE_FILES_KEPT = 20
-
-
-@dataclass
-class _Step:
-    """A saved decision. `key` and `row` find its row, and `undoing` has the values that it replaced."""
-
-    queue: QueueName
-    key: str
-    row: int
-    undoing: Changes
-    before_and_after: tuple[FileVersion, bytes] | None
-
-
-class Desk:
-    """Raises InputError for a mistake in the files, and Refused for a decision that no longer fits them."""
-
-    def __init__(self, experiment: Path, labels: LabelFile) -> None:
-        self._experiment, self._labels = experiment, labels
-        self._turn = threading.Lock()
-        self._steps: list[_Step] = []
-        self._decided: set[str] = set()
-        self._runs = run_ids()
-        self.label_problem: str | None = None
-        self._load()
-
-    def state(self) -> ReviewState:
-        with self._current():
-            self._fill_queues()
-            return ReviewState(
-                name=self._cases.setup.settings.name or self._experiment.name,
-                queues={name: queue.listing() for name, queue in self._queues.items()},
-                label_problem=self.label_problem,
-                open_elsewhere=[each.path.name for each in self._files() if each.is_open_elsewhere()],
-                can_undo=bool(self._steps),
-            )
-
-    def decide(self, decision: ReviewDecision) -> Card:
-        with self._current():
-            queue = self._queues[decision.queue]
-            item = _find(queue.items(), decision.key, decision.row)
-            if decision.action not in queue.card(item).actions:
-                raise Refused("changed")
-            changes, before = queue.changes(item, decision), item.file.now
-            undoing = {keys: value_at(item.values, keys) for keys in changes}
-            after = before.edited([item.index, *item.more], changes)
-            if decision.queue != "answers" and (decision.edits or status_of(item.case) == REJECTED):
-                self._cases.admit(item, after)
-            item.file.save(after)
-            self._decided.add(key := after.keys[item.index])
-            self._steps.append(_Step(decision.queue, key, item.index, undoing, (before, after.content)))
-            for step in self._steps[:-WHOLE_FILES_KEPT]:
-                step.before_and_after = None
-            return queue.card(_find(queue.items(), key, item.index))
-
-    def undo(self) -> Undone:
-        """Takes back the latest decision, and nothing that anyone has changed since."""
-        with self._current():
-            if not self._steps:
-                raise Refused("nothing_to_undo")
-            step = self._steps[-1]
-            try:
-                item = _find(self._queues[step.queue].items(), step.key, step.row)
-            except Refused:
-                self._steps.pop()
-                raise Refused("changed_since") from None
-            if step.before_and_after and step.before_and_after[1] == item.file.now.content:
-                restored = step.before_and_after[0]
-            else:
-                restored = item.file.now.edited([item.index, *item.more], step.undoing)
-            item.file.save(restored)
-            self._steps.pop()
-            return Undone(queue=step.queue, key=item.key, row=item.index)
-
-    @contextmanager
-    def _current(self) -> Iterator[None]:
-        """One request at a time, and in turn with `cases add` and other pages, on the files as they are now."""
-        with self._turn, taking_turns(self._experiment):
-            if (runs := run_ids()) != self._runs:
-                # That run may have tested an approved case, which must not be taken back for its result.
-                self._runs = runs
-                self._steps.clear()
-                self._decided.clear()
-            if self._settings != self._read_settings() or self._cases.have_changed():
-                self._load()
-            elif self._sheet and self._sheet.has_changed():
-                self._fill_queues()
-            yield
-
-    def _load(self) -> None:
-        # Should this fail, the next request tries again.
-        self._settings: list[bytes] = []
-        self._cases = CaseFiles(open_experiment(self._experiment, searching=False, calling=False))
-        self._fill_queues()
-        self._settings = self._read_settings()
-
-    def _read_settings(self) -> list[bytes]:
-        return [read_bytes(each) for each in (self._experiment, lock_path(self._experiment)) if each.exists()]
-
-    def _fill_queues(self) -> None:
-        setup, history = self._cases.setup, read_history(self._experiment)
-        showable = Showable(setup.cases)
-        doubts = doubts_in(history.runs, showable)
-        failures = [each.result for each in doubts.values()]
-        try:
-            sheet = open_labels(setup, self._labels, history, showable)
-            answers, self.label_problem = AnswerQueue(setup, sheet, showable, failures), None
-        except InputError as error:
-            # The other two queues do not need that file.
-            sheet, answers, self.label_problem = None, AnswerQueue(setup, None, showable, []), str(error)
-        self._queues: dict[QueueName, Queue] = {
-            "drafts": Drafts(self._cases, self._decided),
-            "suspects": Suspects(self._cases, doubts),
-            "answers": answers,
-        }
-        self._sheet = sheet
-
-    def _files(self) -> list[RowFile]:
-        return [*self._cases.files, *filter(None, [self._sheet])]
-
-
-def _find(items: Sequence[QueueItem], key: str, row: int) -> QueueItem:
-    """Rows may have moved. Of several equal ones, it is the nearest."""
-    if not (found := [each for each in items if each.key == key]):
-        raise Refused("changed")
-    return min(found, key=lambda each: abs(each.index - row))
-
 
 HOST = "127.0.0.1"
 HEADERS = {
@@ -163,9 +50,151 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
+# So many of the latest decisions keep the whole file as it was, to be undone byte for byte.
+MAX_SNAPSHOTS = 20
 
 
-def create_app(desk: Desk, language: Language) -> Flask:
+@dataclass
+class _SavedDecision:
+    """What it takes to undo a decision.
+
+    Attributes:
+        key: With `row`, it finds the decision's row.
+        old_values: The values that the decision replaced.
+        snapshot: The file before the decision, and its content after it.
+    """
+
+    queue: QueueName
+    key: str
+    row: int
+    old_values: Changes
+    snapshot: tuple[FileVersion, bytes] | None
+
+
+class Desk:
+    """A review session: the queues of one experiment, and the decisions that can be undone.
+
+    Each method works on the files as they are now. It raises InputError for a mistake in them, and DecisionRefused
+    for a decision that no longer fits them. `label_problem` says why the label file cannot be read.
+    """
+
+    def __init__(self, experiment: Path, labels: LabelFile) -> None:
+        self._path = experiment
+        self._wanted_labels = labels
+        self._mutex = threading.Lock()
+        self._undo_stack: list[_SavedDecision] = []
+        self._decided_keys: set[str] = set()
+        self._run_ids = all_run_ids()
+        self.label_problem: str | None = None
+        self._load()
+
+    def state(self) -> ReviewState:
+        """Returns all that the page shows."""
+        with self._up_to_date():
+            self._fill_queues()
+            files = [*self._case_files.files, *filter(None, [self._label_file])]
+            return ReviewState(
+                name=self._case_files.experiment.settings.name or self._path.name,
+                queues={name: queue.listing() for name, queue in self._queues.items()},
+                label_problem=self.label_problem,
+                open_elsewhere=[file.path.name for file in files if file.is_open_elsewhere()],
+                can_undo=bool(self._undo_stack),
+            )
+
+    def decide(self, decision: ReviewDecision) -> Card:
+        """Saves a decision in its file, and returns the row's new card."""
+        with self._up_to_date():
+            queue = self._queues[decision.queue]
+            item = _find_item(queue.items(), decision.key, decision.row)
+            if decision.action not in queue.card(item).actions:
+                raise DecisionRefused("changed")
+            changes = queue.changes(item, decision)
+            old_values = {keys: value_at(item.values, keys) for keys in changes}
+            before = item.file.current
+            after = before.edited(item.indexes, changes)
+            # A rejected case was not checked when the experiment was loaded.
+            if decision.queue != "answers" and (decision.edits or status_of(item.case) == REJECTED):
+                self._case_files.accept_edit(item, after)
+            item.file.save(after)
+
+            key = after.keys[item.index]
+            self._decided_keys.add(key)
+            self._undo_stack.append(
+                _SavedDecision(decision.queue, key, item.index, old_values, (before, after.content))
+            )
+            for older in self._undo_stack[:-MAX_SNAPSHOTS]:
+                older.snapshot = None
+            return queue.card(_find_item(queue.items(), key, item.index))
+
+    def undo(self) -> Undone:
+        """Takes back the latest decision, and nothing that anyone has changed since."""
+        with self._up_to_date():
+            if not self._undo_stack:
+                raise DecisionRefused("nothing_to_undo")
+            latest = self._undo_stack[-1]
+            try:
+                item = _find_item(self._queues[latest.queue].items(), latest.key, latest.row)
+            except DecisionRefused:
+                self._undo_stack.pop()
+                raise DecisionRefused("changed_since") from None
+            before, content_after = latest.snapshot or (None, None)
+            if before and content_after == item.file.current.content:
+                item.file.save(before)
+            else:
+                item.file.save(item.file.current.edited(item.indexes, latest.old_values))
+            self._undo_stack.pop()
+            return Undone(queue=latest.queue, key=item.key, row=item.index)
+
+    @contextmanager
+    def _up_to_date(self) -> Iterator[None]:
+        """Reloads what has changed on disk, and keeps other requests, other pages and `cases add` waiting."""
+        with self._mutex, exclusive_access(self._path):
+            run_ids = all_run_ids()
+            if run_ids != self._run_ids:
+                # A new run may have tested an approved case, which must not be taken back for its result.
+                self._run_ids = run_ids
+                self._undo_stack.clear()
+                self._decided_keys.clear()
+            if self._loaded_from != self._experiment_and_lock() or self._case_files.have_changed():
+                self._load()
+            elif self._label_file and self._label_file.has_changed():
+                self._fill_queues()
+            yield
+
+    def _load(self) -> None:
+        # Should this fail, the next request tries again.
+        self._loaded_from: list[bytes] = []
+        self._case_files = ExperimentFiles(open_experiment(self._path, searching=False, calling=False))
+        self._fill_queues()
+        self._loaded_from = self._experiment_and_lock()
+
+    def _experiment_and_lock(self) -> list[bytes]:
+        return [read_bytes(path) for path in (self._path, lock_path(self._path)) if path.exists()]
+
+    def _fill_queues(self) -> None:
+        experiment = self._case_files.experiment
+        latest = read_latest_runs(self._path)
+        holdout_filter = HoldoutFilter(experiment.cases)
+        doubts = label_doubts(latest.runs, holdout_filter)
+        try:
+            label_file = open_label_file(experiment, self._wanted_labels, latest, holdout_filter)
+            answers = AnswerQueue(experiment, label_file, holdout_filter, [doubt.attempt for doubt in doubts.values()])
+            self.label_problem = None
+        except InputError as error:
+            # The other two queues do not need that file.
+            label_file = None
+            answers = AnswerQueue(experiment, None, holdout_filter, [])
+            self.label_problem = str(error)
+        self._label_file: ReviewedFile | None = label_file
+        self._queues: dict[QueueName, ReviewQueue] = {
+            "drafts": DraftQueue(self._case_files, self._decided_keys),
+            "suspects": SuspectQueue(self._case_files, doubts),
+            "answers": answers,
+        }
+
+
+def create_app(session: Desk, language: Language) -> Flask:
+    """Returns the web app for a session. The page opens in `language`, and can switch to the other."""
     app = Flask(__name__)
     # Another site can point a name of its own at this machine, and would then count as the same origin.
     app.config |= {"TRUSTED_HOSTS": [HOST, "localhost"], "MAX_CONTENT_LENGTH": MAX_CASE_CHARS}
@@ -173,22 +202,23 @@ def create_app(desk: Desk, language: Language) -> Flask:
 
     @app.get("/")
     def page() -> str:
-        return render_template("page.html", language=language, words={e: words("review", e) for e in LANGUAGES})
+        catalogues = {code: words("review", code) for code in LANGUAGES}
+        return render_template("page.html", language=language, words=catalogues)
 
     @app.get("/api/state")
     def state() -> Response:
-        return _json(desk.state())
+        return _json_response(session.state())
 
     @app.post("/api/decide")
     def decide() -> Response:
-        return _json(desk.decide(ReviewDecision.model_validate_json(request.get_data())))
+        return _json_response(session.decide(ReviewDecision.model_validate_json(request.get_data())))
 
     @app.post("/api/undo")
     def undo() -> Response:
-        return _json(desk.undo())
+        return _json_response(session.undo())
 
-    @app.errorhandler(Refused)
-    def refused(error: Refused) -> ResponseReturnValue:
+    @app.errorhandler(DecisionRefused)
+    def refused(error: DecisionRefused) -> ResponseReturnValue:
         return {"why": error.why}, 409
 
     @app.errorhandler(PromptvetError)
@@ -197,45 +227,55 @@ def create_app(desk: Desk, language: Language) -> Flask:
         return {"why": "mistake", "detail": Secrets().hide_in_message(str(error))}, 422
 
     @app.after_request
-    def guard(response: Response) -> Response:
+    def add_security_headers(response: Response) -> Response:
         response.headers.update(HEADERS)
         return response
 
     return app
 
 
-def _json(record: BaseModel) -> Response:
-    return Response(record.model_dump_json(), mimetype="application/json")
-
-
-def _refuse_other_sites() -> None:
-    own = request.host_url.removesuffix("/")
-    sent_by = request.headers.get("Sec-Fetch-Site", "none")
-    if request.headers.get("Origin", own) != own or sent_by not in ("none", "same-origin"):
-        abort(403, "Other sites may not use this page. Paste its link into the address bar.")
-    # Another site's form cannot send JSON, even from a browser that names no origin.
-    if request.method == "POST" and not request.is_json:
-        abort(415)
-
-
-class _Unlogged(WSGIRequestHandler):
-    def log_request(self, *arguments: Any, **options: Any) -> None:
-        pass
-
-
 @contextmanager
 def serve(app: Flask, port: int | None) -> Iterator[str]:
-    """Yields the page's link, and serves it until the block ends."""
+    """Yields the page's link, and serves it until the block ends. Raises InputError if the port cannot be used."""
     try:
         listener = socket.create_server((HOST, port or 0))
     except OSError:
         raise InputError(f"--port: {port} is in use, or not allowed. Give another, or leave the option out.") from None
     with listener:
         port = int(listener.getsockname()[1])
-        server = make_server(HOST, port, app, threaded=True, request_handler=_Unlogged, fd=listener.fileno())
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        server = make_server(HOST, port, app, threaded=True, request_handler=_QuietHandler, fd=listener.fileno())
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.05}, daemon=True).start()
         try:
             yield f"http://{HOST}:{port}/"
         finally:
             server.shutdown()
             server.server_close()
+
+
+class _QuietHandler(WSGIRequestHandler):
+    """A handler that prints no line for each request."""
+
+    def log_request(self, *arguments: Any, **options: Any) -> None:
+        """Logs nothing."""
+
+
+def _find_item(items: Sequence[QueueItem], key: str, row: int) -> QueueItem:
+    """Returns the item with this key, wherever its row has moved. Of several equal ones, it is the nearest to `row`."""
+    matches = [item for item in items if item.key == key]
+    if not matches:
+        raise DecisionRefused("changed")
+    return min(matches, key=lambda item: abs(item.index - row))
+
+
+def _json_response(record: BaseModel) -> Response:
+    return Response(record.model_dump_json(), mimetype="application/json")
+
+
+def _refuse_other_sites() -> None:
+    own_origin = request.host_url.removesuffix("/")
+    sent_by = request.headers.get("Sec-Fetch-Site", "none")
+    if request.headers.get("Origin", own_origin) != own_origin or sent_by not in ("none", "same-origin"):
+        abort(403, "Other sites may not use this page. Paste its link into the address bar.")
+    # Another site's form cannot send JSON, even from a browser that names no origin.
+    if request.method == "POST" and not request.is_json:
+        abort(415)

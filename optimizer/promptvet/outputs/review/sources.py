@@ -1,132 +1,233 @@
-"""What a review reads: the experiment's case files row by row, and what the latest runs found."""
+"""What a review reads and saves: the case and label files row by row, and what the latest runs found."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from promptvet.cases.fields import REJECTED, source_of, status_of
 from promptvet.cases.identity import copies_among, input_hash
 from promptvet.cases.lock import open_lock
 from promptvet.cases.reading import CaseReader, Entry
 from promptvet.cases.split import CaseSet
-from promptvet.outputs.review.fields import QueueItem
-from promptvet.outputs.review.row_file import FileVersion, Refused, RowFile
+from promptvet.cases.writing import CaseFile, Changes, Row, case_file, without_empty_fields
+from promptvet.config.files import read_bytes, write_files
+from promptvet.errors import InputError
+from promptvet.hashing import digest
 from promptvet.records import Attempt
 from promptvet.results import EvalResult
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal, has_journal, open_journal
-from promptvet.runs.preflight.loading import admit, case_reader
+from promptvet.runs.preflight.loading import case_reader, check_cases, holdout_patterns, train_patterns
 from promptvet_metrics import Case
 from promptvet_metrics.records import labels_of
 from promptvet_metrics.values import as_text, normal
 
-LONGEST_LABEL = 80
+MAX_LABEL_CHARS = 80
 
 
-class CaseFiles:
-    def __init__(self, setup: Experiment) -> None:
-        self.setup = setup
-        self.files = [RowFile(path, self._reader().layout) for path in self._paths()]
+class DecisionRefused(Exception):
+    """A decision that was not saved. `why` is a key under `errors` in the page's catalogue."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(why)
+        self.why = why
+
+
+@dataclass(frozen=True)
+class FileVersion:
+    """A file's content at one moment, and the rows in it."""
+
+    file: CaseFile
+    content: bytes
+    rows: list[Row]
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """A hash of the file's name and each row's values, by which the page names a row."""
+        return [digest([str(self.file.path), without_empty_fields(row.values)]) for row in self.rows]
+
+    def edited(self, indexes: Sequence[int], changes: Changes) -> "FileVersion":
+        """Returns the version with the same changes in each of these rows. Raises InputError if one cannot be made."""
+        version = self
+        for index in indexes:
+            version = FileVersion(self.file, *self.file.edit(version.content, version.rows, index, changes))
+        return version
+
+
+class ReviewedFile:
+    """A file that the page edits, and that other programs may change meanwhile. `current` is its latest version.
+
+    With `unsaved`, the file does not exist yet, and starts from that content when it is first saved.
+    """
+
+    def __init__(self, file: CaseFile, unsaved: bytes | None = None) -> None:
+        self.path = file.path
+        content = unsaved or read_bytes(file.path)
+        self._on_disk = None if unsaved else content
+        self.current = FileVersion(file, content, file.rows_in(content))
+
+    def has_changed(self) -> bool:
+        """Returns whether another program has written, created or deleted it."""
+        return (read_bytes(self.path) if self.path.exists() else None) != self._on_disk
+
+    def is_open_elsewhere(self) -> bool:
+        """Returns whether Excel or LibreOffice has it open, and would save its own older copy over it."""
+        lock_names = (f"~${self.path.name}", f".~lock.{self.path.name}#")
+        return any(self.path.with_name(name).exists() for name in lock_names)
+
+    def save(self, version: FileVersion) -> None:
+        """Replaces the file in one step, so that it is whole whenever the program stops.
+
+        Raises DecisionRefused if it has changed, and InputError if it cannot be written.
+        """
+        if self.has_changed():
+            raise DecisionRefused("changed")
+        if self.path.exists() and not os.access(self.path, os.W_OK):
+            raise InputError(f"{self.path}: is read-only. Make it writable.")
+        write_files({self.path: version.content})
+        self._on_disk = version.content
+        self.current = version
+
+
+@dataclass(frozen=True)
+class QueueItem:
+    """The row at `index` of a file, and the case that it holds. A case of recorded attempts has further rows."""
+
+    file: ReviewedFile
+    index: int
+    case: Case
+    further_indexes: tuple[int, ...] = ()
+
+    @property
+    def indexes(self) -> list[int]:
+        """The indexes of all of its rows."""
+        return [self.index, *self.further_indexes]
+
+    @property
+    def place(self) -> str:
+        """Its file and line."""
+        return self.file.current.rows[self.index].place
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The row's values, in the file's own spelling."""
+        return dict(self.file.current.rows[self.index].values)
+
+    @property
+    def key(self) -> str:
+        """The hash by which the page names the row."""
+        return self.file.current.keys[self.index]
+
+
+class ExperimentFiles:
+    """All of an experiment's case files, as they are under review."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment = experiment
+        self.files = [ReviewedFile(case_file(path, self._reader().layout)) for path in self._paths()]
 
     def have_changed(self) -> bool:
-        return self._paths() != [each.path for each in self.files] or any(each.has_changed() for each in self.files)
+        """Returns whether another program has changed, added or removed one."""
+        return self._paths() != [file.path for file in self.files] or any(file.has_changed() for file in self.files)
 
     def items(self, edited: FileVersion | None = None) -> list[QueueItem]:
-        """With `edited`, the cases are as they would be once that is saved."""
-        reader, rows = self._reader(), defaultdict(list)
+        """Returns an item for each case. With `edited`, the cases are as they would be once that is saved."""
+        reader = self._reader()
+        rows_by_case = defaultdict(list)
         for file in self.files:
-            for index, row in enumerate((edited if edited and edited.path == file.path else file.now).rows):
+            version = edited if edited and edited.file.path == file.path else file.current
+            for index, row in enumerate(version.rows):
                 case = reader.case(row)
-                rows[file, case.id].append((index, case))
-        return [
-            QueueItem(file, index, case, tuple(number for number, _ in others))
-            for (file, _), ((index, case), *others) in rows.items()
-        ]
+                rows_by_case[file, case.id].append((index, case))
+        items = []
+        for (file, _), rows in rows_by_case.items():
+            first_index, case = rows[0]
+            items.append(QueueItem(file, first_index, case, tuple(index for index, _ in rows[1:])))
+        return items
 
     def labels(self) -> list[str]:
-        """Empty unless the expected answers are a few short classes."""
-        cases = [case for case in self.setup.cases.all if case.expected is not None]
-        found = sorted({normal(case.expected) for case in cases})
-        are_short = all(len(each) <= LONGEST_LABEL and "\n" not in each for each in found)
-        return found if are_short and any(labels_of(cases).values()) else []
+        """Returns the expected answers to choose from, which are none unless they are a few short classes."""
+        cases = [case for case in self.experiment.cases.all if case.expected is not None]
+        labels = sorted({normal(case.expected) for case in cases})
+        are_short = all(len(label) <= MAX_LABEL_CHARS and "\n" not in label for label in labels)
+        return labels if are_short and any(labels_of(cases).values()) else []
 
-    def admit(self, item: QueueItem, edited: FileVersion) -> None:
-        """Raises InputError unless the experiment would still run. The case keeps its place in the lock."""
-        items, setup = self.items(edited), self.setup
-        entries = [
-            Entry(each.case, each.file.now.rows[each.index].place) for each in items if status_of(each.case) != REJECTED
-        ]
-        admit(setup.source, setup.baseline, setup.metrics, entries, calling=False)
-        new = next(each.case for each in items if (each.file, each.index) == (item.file, item.index))
-        if new.id != item.case.id:
-            self._hand_over(item.case, new, [each.case for each in items])
+    def accept_edit(self, item: QueueItem, edited: FileVersion) -> None:
+        """Keeps the edited case's place in the lock. Raises InputError unless the experiment would still run."""
+        experiment = self.experiment
+        items = self.items(edited)
+        entries = [Entry(other.case, other.place) for other in items if status_of(other.case) != REJECTED]
+        check_cases(experiment.source, experiment.baseline, experiment.metrics, entries, calling=False)
+        new_case = next(other.case for other in items if (other.file, other.index) == (item.file, item.index))
+        if new_case.id != item.case.id:
+            if any(source_of(other.case) == item.case.id for other in items):
+                raise DecisionRefused("is_a_source")
+            self._inherit_place(item.case, new_case)
 
-    def _hand_over(self, old: Case, new: Case, cases: Sequence[Case]) -> None:
-        """With no id column, an edit makes a new id, and a case that a search has seen could then be held out."""
-        if old.id in map(source_of, cases):
-            raise Refused("is_a_source")
-        with open_lock(self.setup.lock_path) as lock:
+    def _inherit_place(self, old: Case, new: Case) -> None:
+        """Gives the new id the old one's place in the lock.
+
+        With no id column an edit makes a new id, and a case that a search has seen could then be held out.
+        """
+        with open_lock(self.experiment.lock_path) as lock:
             if old.id in lock.used_drafts:
-                lock.used_drafts[new.id] = self.setup.cases.identity.wording(new)
+                lock.used_drafts[new.id] = self.experiment.cases.identity.wording(new)
             for side in (lock.train, lock.holdout, lock.added):
                 if old.id in side:
                     side[new.id] = input_hash(new)
 
     def _reader(self) -> CaseReader:
-        return case_reader(self.setup.source, self.setup.baseline, self.setup.metrics)
+        return case_reader(self.experiment.source, self.experiment.baseline, self.experiment.metrics)
 
     def _paths(self) -> list[Path]:
-        settings = self.setup.settings.cases
-        held_out = settings.holdout if isinstance(settings.holdout, list) else []
-        return self._reader().files([*settings.path, *settings.train, *held_out])
+        source = self.experiment.source
+        return self._reader().files([*train_patterns(source), *holdout_patterns(source)])
 
 
 @dataclass(frozen=True)
-class RunFindings:
-    """`runs` are the latest finished `eval` and search, newest first. `sheet` is from `calibrate --sample`."""
+class LatestRuns:
+    """An experiment's latest finished `eval` and search, newest first, and any `sheet` from `calibrate --sample`."""
 
     runs: Sequence[Run] = ()
     sheet: Path | None = None
 
 
-def run_ids() -> list[str]:
-    """Of every experiment, as several may read one case file."""
+def all_run_ids() -> list[str]:
+    """Returns the ids of the runs of every experiment, as several may read one case file."""
     if not has_journal():
         return []
     with open_journal() as journal:
         return journal.run_ids()
 
 
-def read_history(experiment: Path) -> RunFindings:
+def read_latest_runs(experiment: Path) -> LatestRuns:
+    """Returns the latest runs of an experiment file, without any `eval` of only the held-out cases."""
     if not has_journal():
-        return RunFindings()
+        return LatestRuns()
+    name = str(experiment.resolve())
     with open_journal() as journal:
-        name = str(experiment.resolve())
-        latest = [_latest(journal, journal.run_ids(kinds, name)) for kinds in (["eval"], ["optimize", "vet"])]
-        return RunFindings(sorted(filter(None, latest), key=lambda run: -run.started), journal.label_sheet(name))
-
-
-def _latest(journal: Journal, ids: Iterable[str]) -> Run | None:
-    for run in map(journal.run, ids):
-        if run.result and not (isinstance(run.result, EvalResult) and run.result.split == "holdout"):
-            return run
-    return None
+        runs = [_latest_finished(journal, journal.run_ids(kinds, name)) for kinds in (["eval"], ["optimize", "vet"])]
+        return LatestRuns(sorted(filter(None, runs), key=lambda run: -run.started), journal.label_sheet(name))
 
 
 def model_of(run: Run) -> str:
-    """The one that wrote the answers in `run.final_attempts()`."""
+    """Returns the model that wrote the answers in a finished run's `final_attempts()`."""
     assert run.result
-    return (run.result if isinstance(run.result, EvalResult) else run.result.winner or run.result.baseline).model or ""
+    if isinstance(run.result, EvalResult):
+        return run.result.model or ""
+    return (run.result.winner or run.result.baseline).model or ""
 
 
 @dataclass(frozen=True)
-class Showable:
-    """Whoever corrects a held-out label after seeing an answer to it biases the verdict. So these decide what is shown.
+class HoldoutFilter:
+    """Keeps answers to held-out cases off the page, as correcting a label after seeing one would bias the verdict.
 
-    They go by the split as it is now, which may not be the one that a run had. A case that a decision on the page
+    It goes by the split as it is now, which may not be the one that a run had. A case that a decision on the page
     could hold out counts as held out.
     """
 
@@ -134,35 +235,46 @@ class Showable:
 
     @cached_property
     def train(self) -> dict[str, Case]:
-        """By id, without any that repeat a held-out case."""
+        """The train cases by id, without any that repeat a held-out case."""
         question = self.cases.identity.question
         held_out = set(map(question, self.cases.holdout_and(self.cases.waiting)))
         return {case.id: case for case in self.cases.train if question(case) not in held_out}
 
-    def results(self, run: Run) -> list[Attempt]:
-        """The id may have gone to another case since the run, so the input must match too."""
-        return [
-            each
-            for each in run.final_attempts()
-            if (case := self.train.get(each.id)) and normal(case.input) == normal(each.input) and not each.error
-        ]
+    def attempts(self, run: Run) -> list[Attempt]:
+        """Returns a run's answers to the `train` cases."""
+        attempts = []
+        for attempt in run.final_attempts():
+            case = self.train.get(attempt.id)
+            # The id may have gone to another case since the run, so the input must match too.
+            if case and normal(case.input) == normal(attempt.input) and not attempt.error:
+                attempts.append(attempt)
+        return attempts
 
-    def among(self, rows: Sequence[Case]) -> list[bool]:
-        """Which rows of a label file are no held-out case, nor a near copy of one."""
+    def can_show(self, rows: Sequence[Case]) -> list[bool]:
+        """Returns, for each row of a label file, whether it is neither a held-out case nor a near copy of one."""
         held_out = [*self.cases.holdout_and(self.cases.waiting), *self.cases.rejected]
-        held_ids = {case.id for case in held_out}
+        held_out_ids = {case.id for case in held_out}
         copies = copies_among(list(map(_opening, rows)), list(map(_opening, held_out)))
 
         def is_safe(row: Case, is_a_copy: bool) -> bool:
-            if (case := self.train.get(row.id)) and _opening(case).text == _opening(row).text:
+            train_case = self.train.get(row.id)
+            if train_case and _opening(train_case).text == _opening(row).text:
                 return True
             # A simulated user's words are in no case, so only the id tells.
-            return not is_a_copy and not (row.id in held_ids and not isinstance(row.input, str))
+            is_held_out_conversation = row.id in held_out_ids and not isinstance(row.input, str)
+            return not is_a_copy and not is_held_out_conversation
 
-        return [is_safe(row, bool(found)) for row, found in zip(rows, copies, strict=True)]
+        return [is_safe(row, bool(row_copies)) for row, row_copies in zip(rows, copies, strict=True)]
+
+
+def _latest_finished(journal: Journal, run_ids: Iterable[str]) -> Run | None:
+    for run in map(journal.run, run_ids):
+        if run.result and not (isinstance(run.result, EvalResult) and run.result.split == "holdout"):
+            return run
+    return None
 
 
 def _opening(case: Case) -> Case:
-    """The user's first message, which a row for any later turn has too."""
-    said = [each.get("content") for each in case.messages if each.get("role") == "user"]
-    return Case(case.id, normal(as_text(said[0]) if said else case.text))
+    """Returns the case with only the user's first message, which a row for any later turn has too."""
+    user_texts = [message.get("content") for message in case.messages if message.get("role") == "user"]
+    return Case(case.id, normal(as_text(user_texts[0]) if user_texts else case.text))

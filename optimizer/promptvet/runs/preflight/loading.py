@@ -1,6 +1,6 @@
 """Loads and checks all of an experiment, before any call."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -8,17 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.fields import REJECTED, status_of
-from promptvet.cases.formats import READERS, Layout
 from promptvet.cases.identity import CaseIdentity
 from promptvet.cases.lock import Lock, lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseReader, Entry
 from promptvet.cases.split import CaseSet
-from promptvet.cases.tables import Row
+from promptvet.cases.writing import Row, case_file, has_known_format
 from promptvet.config.loading import Source, read_baseline, read_metrics, read_source, read_variants
 from promptvet.config.prompts import Candidate, all_fields
 from promptvet.errors import InputError, Problems
 from promptvet.evaluation.agents.kinds import check_agent
-from promptvet.evaluation.objectives import LabelObjective
 from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Warn, log_warning
 from promptvet.runs.experiment import Experiment
@@ -29,7 +27,6 @@ from promptvet.runs.preflight.model_checks import check_gate, check_metrics, che
 from promptvet.verdict.holdout import Splitter
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.grounding import Grounded
-from promptvet_metrics.values import is_empty
 
 
 def open_experiment(
@@ -46,12 +43,6 @@ def open_experiment(
         return load_experiment(source, lock, searching=searching, calling=calling, warn=warn)
 
 
-def _lock_for(source: Source) -> AbstractContextManager[Lock]:
-    """Opens the lock to be changed, unless the user's own files make the split, which places nothing in it."""
-    path = lock_path(source.path)
-    return nullcontext(read_lock(path)) if isinstance(source.settings.cases.holdout, list) else open_lock(path)
-
-
 def load_experiment(
     source: Source, lock: Lock, *, searching: bool, calling: bool = True, warn: Warn = log_warning
 ) -> Experiment:
@@ -60,8 +51,10 @@ def load_experiment(
     It writes nothing: new cases are placed in `lock`, which is the caller's to save. Unless it is for `calling`, the
     keys and the agent are not checked.
     """
-    settings, problems = source.settings, Problems()
-    baseline, variants, metrics = Candidate({}), {}, {}
+    problems = Problems()
+    baseline = Candidate({})
+    variants = {}
+    metrics = {}
     with problems.collect():
         baseline = read_baseline(source)
         variants = read_variants(source, baseline)
@@ -74,63 +67,100 @@ def load_experiment(
             check_agent(source)
         with problems.collect():
             check_tracking(source, searching, warn)
-    reader, holdout = case_reader(source, baseline, metrics, warn=warn), settings.cases.holdout
+    reader = case_reader(source, baseline, metrics, warn=warn)
     with problems.collect(source.place("cases")):
-        files = reader.files(settings.cases.path or settings.cases.train)
-        if not any(each.exists() for each in files):
+        files = reader.files(train_patterns(source))
+        if not any(file.exists() for file in files):
             advice = "Create it, correct the path, or draft cases with `promptvet cases generate`."
-            raise InputError(*(f"{each}: no such file. {advice}" for each in files))
+            raise InputError(*(f"{file}: no such file. {advice}" for file in files))
         entries = reader.read_files(files)
-        held_entries = reader.read(holdout) if isinstance(holdout, list) else []
+        held_out_entries = reader.read(holdout_patterns(source))
     problems.raise_any()
 
-    if not not_rejected(entries):
+    if not _not_rejected(entries):
         raise InputError(f"{source.place('cases')}: every case to train on is rejected. Approve some, or add others.")
-    in_use = not_rejected(entries + held_entries)
-    scoring = admit(source, baseline, metrics, in_use, calling)
+    in_use = _not_rejected(entries + held_out_entries)
+    scoring = check_cases(source, baseline, metrics, in_use, calling, warn)
     check_gate(source, scoring, [entry.case for entry in in_use])
-    cases = divide(source, baseline, entries, held_entries, lock, warn)
+    cases = _split(source, baseline, entries, held_out_entries, lock, warn)
     return Experiment(source, baseline, variants, metrics, scoring, cases)
 
 
 def with_cases_of(experiment: Experiment, file: Path, winner: Candidate, warn: Warn) -> tuple[Experiment, list[Case]]:
-    """Returns the experiment, ready to score the cases of another file too, and those cases by id.
+    """Returns the experiment, ready to score the cases of another file too, and those cases in order of id.
 
     Raises InputError unless both its baseline and the `winner` can be run and scored on each of them.
     """
-    source, cases = experiment.source, experiment.cases
-    read = case_reader(source, experiment.baseline, experiment.metrics, Path(), warn).read([str(file)])
-    entries = not_rejected(read)
+    source = experiment.source
+    cases = experiment.cases
+    all_entries = case_reader(source, experiment.baseline, experiment.metrics, Path(), warn).read([str(file)])
+    entries = _not_rejected(all_entries)
     if not entries:
         raise InputError(f"{file}: every case is rejected. Give fresh cases.")
     for candidate in (experiment.baseline, winner):
-        admit(source, candidate, experiment.metrics, entries)
+        check_cases(source, candidate, experiment.metrics, entries, warn=warn)
     own_entries = [Entry(case, cases.locations[case.id]) for case in cases.all]
     scoring = build_scoring(source, experiment.metrics, [*own_entries, *entries])
-    identity = cases.identity.with_sources([*cases.all, *cases.rejected, *(entry.case for entry in read)])
+    identity = cases.identity.with_sources([*cases.all, *cases.rejected, *(entry.case for entry in all_entries)])
     extended = replace(experiment, scoring=scoring, cases=replace(cases, identity=identity))
     return extended, sorted((entry.case for entry in entries), key=lambda case: case.id)
 
 
-def divide(
-    source: Source, baseline: Candidate, entries: list[Entry], held_entries: list[Entry], lock: Lock, warn: Warn
-) -> CaseSet:
-    """Splits the cases, and places new ones in `lock`. `held_entries` are from the user's own held-out file."""
-    settings, read = source.settings, entries + held_entries
-    cases, held_cases = ([entry.case for entry in not_rejected(each)] for each in (entries, held_entries))
-    identity = CaseIdentity.of(settings, all_fields(baseline.prompts.values(), settings.syntax), cases)
-    identity = identity.with_sources([entry.case for entry in read])
-    with past_runs() as past:
-        split = Splitter(identity, lock, lock_path(source.path), past, warn).split(cases, held_cases)
-    locations = {entry.case.id: entry.place for entry in read}
-    rejected = [entry.case for entry in read if status_of(entry.case) == REJECTED]
-    return CaseSet(
-        split.train, split.holdout, identity, locations, rejected, waiting=split.waiting, returning=split.returning
-    )
+@dataclass(frozen=True)
+class PartialExperiment:
+    """An experiment that may have no cases yet, as the commands that draft and add cases need it."""
+
+    source: Source
+    baseline: Candidate
+    metrics: dict[str, Metric]
+    cases: CaseSet
+    warn: Warn
+
+    def reader(self) -> CaseReader:
+        """Returns a new reader, which has seen no ids."""
+        return case_reader(self.source, self.baseline, self.metrics, warn=self.warn)
+
+    def train_files(self) -> list[Path]:
+        """Returns the train files, which need not exist. Unless the split is the user's own, they hold both sides."""
+        return self.reader().files(train_patterns(self.source))
+
+    def holdout_files(self) -> list[Path]:
+        """Returns the user's own files of held-out cases, which need not exist."""
+        return self.reader().files(holdout_patterns(self.source))
+
+    def reads(self, path: Path) -> bool:
+        """Returns whether the path is one of its case files."""
+        return path.resolve() in [file.resolve() for file in [*self.train_files(), *self.holdout_files()]]
+
+    def as_case(self, row: Mapping[str, Any]) -> Case:
+        """Returns the case in a row. Raises InputError unless it fills the prompt and can be scored."""
+        entry = Entry(self.reader().case(Row("", dict(row))), "the case")
+        Problems(unfillable(self.source, self.baseline, [entry])).raise_any()
+        check_scorable(self.source, self.metrics, [entry])
+        return entry.case
 
 
-def not_rejected(entries: Sequence[Entry]) -> list[Entry]:
-    return [entry for entry in entries if status_of(entry.case) != REJECTED]
+def open_partial_experiment(source: Source, warn: Warn) -> PartialExperiment:
+    """Loads an experiment whose case files may be missing or empty, and saves the side of each new case in its lock.
+
+    Raises InputError with every mistake in its prompts, metrics and case files.
+    """
+    problems = Problems()
+    baseline = Candidate({})
+    metrics = {}
+    with problems.collect():
+        baseline = read_baseline(source)
+        problems += unfillable(source, baseline, [])
+    with problems.collect():
+        metrics = read_metrics(source.document)
+    reader = case_reader(source, baseline, metrics, warn=warn)
+    with problems.collect(source.place("cases")):
+        entries = _read_any_cases(reader, train_patterns(source))
+        held_out_entries = _read_any_cases(reader, holdout_patterns(source))
+    problems.raise_any()
+    with _lock_for(source) as lock:
+        cases = _split(source, baseline, entries, held_out_entries, lock, warn)
+    return PartialExperiment(source, baseline, metrics, cases, warn)
 
 
 def case_reader(
@@ -140,20 +170,31 @@ def case_reader(
     folder: Path | None = None,
     warn: Warn = log_warning,
 ) -> CaseReader:
-    used = all_fields(baseline.prompts.values(), source.settings.syntax)
+    """Returns a reader that knows the fields that the experiment uses. Paths start from its folder by default."""
+    settings = source.settings
+    used = all_fields(baseline.prompts.values(), settings.syntax)
     used += [name for metric in metrics.values() for name in metric.fields()]
-    used += ["context"] if any(isinstance(metric, Grounded) for metric in metrics.values()) else []
-    agent = source.settings.agent
-    used += filter(None, [agent.judge, *(["tool_faults", "tool_results"] if agent.tools else [])])
-    return CaseReader(
-        source.settings.cases, folder or source.folder, used, agent.recorded, source.settings.goal_field, warn
-    )
+    if any(isinstance(metric, Grounded) for metric in metrics.values()):
+        used.append("context")
+    if settings.agent.judge:
+        used.append(settings.agent.judge)
+    if settings.agent.tools:
+        used += ["tool_faults", "tool_results"]
+    return CaseReader(settings.cases, folder or source.folder, used, settings.agent.recorded, settings.goal_field, warn)
 
 
-def admit(
-    source: Source, baseline: Candidate, metrics: dict[str, Metric], entries: Sequence[Entry], calling: bool = True
+def check_cases(
+    source: Source,
+    baseline: Candidate,
+    metrics: dict[str, Metric],
+    entries: Sequence[Entry],
+    calling: bool = True,
+    warn: Warn = log_warning,
 ) -> Scoring:
-    """Raises InputError unless every case can be rendered and scored."""
+    """Returns the scoring for these cases. Raises InputError unless each one fills the prompts and can be scored.
+
+    If it is for `calling`, the models that the metrics need are checked too.
+    """
     problems = Problems()
     with problems.collect():
         check_fields(source, baseline, entries)
@@ -165,74 +206,49 @@ def admit(
     return scoring
 
 
-def needed_fields(setup: Experiment) -> dict[str, str]:
-    """Each field, with what needs it. A metric may be for only some cases, so it needs only what all of them have."""
-    in_prompt = dict.fromkeys(setup.cases.identity.prompt_fields, "the prompt")
-    used = {"expected": "the objective"} if isinstance(setup.scoring.objective, LabelObjective) else {}
-    used |= {goal: "the simulated user"} if (goal := setup.settings.goal_field) else {}
-    for name, metric in setup.metrics.items():
-        used |= dict.fromkeys(metric.fields() + ["context"] * isinstance(metric, Grounded), f'the metric "{name}"')
-    needed = {
-        field: user
-        for field, user in (used | in_prompt).items()
-        if not any(is_empty(case.get(field)) for case in setup.cases.all)
-    }
-    # The user's own agent fills its prompts itself, from whatever it likes. Jinja can do without a field.
-    needed |= {} if setup.settings.agent.is_own or setup.settings.template == "jinja" else in_prompt
-    return {field: user for field, user in needed.items() if field not in ("input", "id")}
+def train_patterns(source: Source) -> list[str]:
+    """Returns the paths and globs of the train files, which hold both sides unless the split is the user's own."""
+    return source.settings.cases.path or source.settings.cases.train
 
 
-@dataclass(frozen=True)
-class SoFar:
-    source: Source
-    baseline: Candidate
-    metrics: dict[str, Metric]
-    cases: CaseSet
-
-    def reader(self) -> CaseReader:
-        return case_reader(self.source, self.baseline, self.metrics)
-
-    def train_files(self) -> list[Path]:
-        """Some may not exist yet. Without a split of the user's own, they hold the held-out cases too."""
-        return self.reader().files(_patterns(self.source)[0])
-
-    def holdout_files(self) -> list[Path]:
-        return self.reader().files(_patterns(self.source)[1])
-
-    def reads(self, path: Path) -> bool:
-        return path.resolve() in [each.resolve() for each in [*self.train_files(), *self.holdout_files()]]
-
-    def as_case(self, row: Mapping[str, Any]) -> Case:
-        """Raises InputError unless it fills the prompt and can be scored."""
-        entry = Entry(self.reader().case(Row("", dict(row))), "the case")
-        Problems(unfillable(self.source, self.baseline, [entry])).raise_any()
-        check_scorable(self.source, self.metrics, [entry])
-        return entry.case
+def holdout_patterns(source: Source) -> list[str]:
+    """Returns the paths and globs of the user's own held-out files. There are none if promptvet draws the split."""
+    holdout = source.settings.cases.holdout
+    return holdout if isinstance(holdout, list) else []
 
 
-def load_so_far(source: Source) -> SoFar:
-    """Passes over a case file that is not there yet, or is empty."""
-    problems, baseline, metrics = Problems(), Candidate({}), {}
-    with problems.collect():
-        baseline = read_baseline(source)
-        problems += unfillable(source, baseline, [])
-    with problems.collect():
-        metrics = read_metrics(source.document)
-    reader = case_reader(source, baseline, metrics)
-    with problems.collect(source.place("cases")):
-        entries, held_entries = (
-            reader.read_files(with_rows(reader.files(each), reader.layout)) for each in _patterns(source)
-        )
-    problems.raise_any()
-    with _lock_for(source) as lock:
-        return SoFar(source, baseline, metrics, divide(source, baseline, entries, held_entries, lock, log_warning))
+def _lock_for(source: Source) -> AbstractContextManager[Lock]:
+    """Opens the lock to be changed, unless the user's own files make the split, which places nothing in it."""
+    path = lock_path(source.path)
+    return nullcontext(read_lock(path)) if isinstance(source.settings.cases.holdout, list) else open_lock(path)
 
 
-def with_rows(files: Iterable[Path], layout: Layout) -> Sequence[Path]:
-    """One of an unknown format stays, for the reader to refuse."""
-    return [f for f in files if f.exists() and (not (read := READERS.get(f.suffix.lower())) or read(f, layout))]
+def _read_any_cases(reader: CaseReader, patterns: list[str]) -> list[Entry]:
+    """Returns the cases in the files that exist and have rows. A file of an unknown format is still refused."""
+    existing = [file for file in reader.files(patterns) if file.exists()]
+    return reader.read_files(
+        [file for file in existing if not has_known_format(file) or case_file(file, reader.layout).has_rows()]
+    )
 
 
-def _patterns(source: Source) -> tuple[list[str], list[str]]:
-    cases = source.settings.cases
-    return cases.path or cases.train, cases.holdout if isinstance(cases.holdout, list) else []
+def _split(
+    source: Source, baseline: Candidate, entries: list[Entry], held_out_entries: list[Entry], lock: Lock, warn: Warn
+) -> CaseSet:
+    """Splits the cases, and places new ones in `lock`. `held_out_entries` are from the user's own held-out files."""
+    settings = source.settings
+    all_entries = entries + held_out_entries
+    cases = [entry.case for entry in _not_rejected(entries)]
+    held_out_cases = [entry.case for entry in _not_rejected(held_out_entries)]
+    identity = CaseIdentity.of(settings, all_fields(baseline.prompts.values(), settings.syntax), cases)
+    identity = identity.with_sources([entry.case for entry in all_entries])
+    with past_runs() as past:
+        split = Splitter(identity, lock, lock_path(source.path), past, warn).split(cases, held_out_cases)
+    locations = {entry.case.id: entry.place for entry in all_entries}
+    rejected = [entry.case for entry in all_entries if status_of(entry.case) == REJECTED]
+    return CaseSet(
+        split.train, split.holdout, identity, locations, rejected, waiting=split.waiting, returning=split.returning
+    )
+
+
+def _not_rejected(entries: Sequence[Entry]) -> list[Entry]:
+    return [entry for entry in entries if status_of(entry.case) != REJECTED]
