@@ -43,7 +43,7 @@ def doubted(project, *ids):
         run = journal.run(run_id)
         ids = ids or [each.id for each in run.result.cases if not each.passed]
         cause = Cause(where="case", metrics=["correct"], cases=list(ids), examples=[])
-        journal.save_run(run.model_copy(update={"result": run.result.model_copy(update={"diagnosis": [cause]})}))
+        journal.save_finished(run.model_copy(update={"result": run.result.model_copy(update={"diagnosis": [cause]})}))
 
 
 class Page:

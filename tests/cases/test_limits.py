@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from promptvet.models.backend import without_thinking
+from promptvet.runs.journal.tables import FORMAT
 from promptvet_metrics import Transcript
 from support import calling, tickets, tool_call
 
@@ -71,8 +72,8 @@ def test_a_journal_or_lock_of_a_later_format_is_refused(project):
     project.eval()
     project.server.requests.clear()
     with closing(sqlite3.connect(".promptvet/journal.db")) as journal:
-        assert journal.execute("PRAGMA user_version").fetchall() == [(1,)]
-        journal.execute("PRAGMA user_version = 2")
+        assert journal.execute("PRAGMA user_version").fetchall() == [(FORMAT,)]
+        journal.execute(f"PRAGMA user_version = {FORMAT + 1}")
     project.refuses("journal.db: a newer promptvet wrote it", command="eval")
     project.write("experiment.lock", '{"format": 99}')
     project.configure(cases="train.jsonl")

@@ -5,6 +5,7 @@ import pytest
 from promptvet.cases.importing import FORMATS
 from promptvet.cases.importing.source import ImportedRow
 from promptvet.cases.writing import Row
+from promptvet.commands.cases_import import import_cases
 from promptvet.errors import InputError
 from promptvet.notices import Notice, say
 
@@ -99,3 +100,18 @@ def test_the_place_of_a_span(number, chinese):
     place = Notice("phrase.place_case", file="t.json", number=number)
     (row,) = FORMATS["otlp"].unwrap([Row(place, {"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]})])
     assert (row.place.kind, say(row.place, "zh")) == ("phrase.place_span", chinese)
+
+
+def test_a_skipped_row_keeps_its_place_and_cause_as_notices(tmp_path):
+    file = tmp_path / "samples.json"
+    file.write_text('[{"input": "Hello"}, "more.json"]')
+    (left_out,) = import_cases(file, source="inspect", out=tmp_path / "cases.jsonl").left_out
+    assert (left_out.place.kind, left_out.place.arguments) == ("phrase.place_case", {"file": str(file), "number": 2})
+    assert (left_out.what.kind, left_out.what.arguments) == ("importing.row_not_a_case", {"text": "more.json"})
+
+
+def test_a_row_in_another_format_is_skipped_with_a_notice(tmp_path):
+    file = tmp_path / "tests.json"
+    file.write_text('[{"vars": {"question": "Hello"}}, {"vars": {"question": "Hi"}, "assert": [7]}]')
+    (left_out,) = import_cases(file, source="promptfoo", out=tmp_path / "cases.jsonl").left_out
+    assert (left_out.what.kind, left_out.what.arguments["format"]) == ("importing.row_other_format", "promptfoo")

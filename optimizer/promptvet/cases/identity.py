@@ -124,7 +124,7 @@ class CaseIdentity:
         return [case for case, near_copies in zip(cases, copies, strict=True) if not near_copies]
 
     def as_text(self, case: Case) -> Case:
-        """Returns the case in the form in which near copies are found: with all that the agent is shown as its input."""
+        """Returns the case as it is compared for near copies: with all that the agent is shown as its input."""
         shown = [] if self.by_input else self.shown(case).values()
         return Case(case.id, " ".join(map(as_text, [with_goal(case).text, *shown])), case.expected)
 

@@ -304,7 +304,7 @@ def _with_reference(turn: Turn) -> Turn:
 
 
 def _read_simulated(values: Mapping[str, Any], columns: Columns, expected: Any, field: str) -> Simulated | None:
-    """Returns the case for a simulated user whose goal is in `field`. A row with no goal is ordinary, and gives None."""
+    """Returns the case for a simulated user whose goal is in `field`. None for an ordinary row, with no goal."""
     first_input = reach(values, columns.input)
     has_input = not is_empty(first_input) and first_input != []
     goal = reach(values, field)

@@ -15,7 +15,6 @@ from promptvet.config.files import encoding_option, read_text, to_json, to_yaml,
 from promptvet.config.loading import json_schema
 from promptvet.config.prompts import (
     Content,
-    Template,
     fields,
     guess_template,
     read_prompt,
@@ -23,6 +22,7 @@ from promptvet.config.prompts import (
     text_of,
     texts_of,
 )
+from promptvet.config.templates import Template
 from promptvet.errors import InputError, suggest
 from promptvet.notices import log_warning
 from promptvet_metrics.values import as_text, from_cell, is_empty

@@ -22,7 +22,10 @@ PADDING = (
     "\n\nTo sum up, the above is my answer to what you asked. I have set it out as it stands, and it says what I "
     "have to say on the matter. In other words, the points made above are the points that I wished to make."
 )
-CHINESE_PADDING = "\n\n总而言之，以上就是我对您所提问题的回答。我已经把要说的内容都写在上面了。换句话说，上面提到的几点，就是我想表达的几点。"
+CHINESE_PADDING = (
+    "\n\n总而言之，以上就是我对您所提问题的回答。我已经把要说的内容都写在上面了。"
+    "换句话说，上面提到的几点，就是我想表达的几点。"
+)
 _SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?])\s+|(?<=[。！？])|\n+")
 
 Winner = int | None
