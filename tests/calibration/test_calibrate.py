@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import promptvet
+from promptvet.notices import kind_of
 from support import form, shown, tickets
 
 RUBRIC = {"type": "llm-rubric", "value": "Is good."}
@@ -18,6 +19,16 @@ def calibrate(project, metric, judge, rows, *options, name="labels.jsonl"):
     if isinstance(rows, list):
         rows = [{"input": f"question {n}", **row} for n, row in enumerate(rows)]
     return project.run("calibrate", "experiment.yaml", "--labels", project.write(name, rows).name, "--json", *options)
+
+
+def calibrated_again(**options):
+    """The last `calibrate` through Python, whose result keeps its notices. Its replies are cached."""
+    return promptvet.calibrate("experiment.yaml", labels="labels.jsonl", **options)
+
+
+def judge_doubts():
+    warnings = promptvet.validate("experiment.yaml").warnings
+    return [warning.arguments["doubt"] for warning in warnings if kind_of(warning) == "warning.judge_of_weight"]
 
 
 def passes_if(condition):
@@ -55,7 +66,9 @@ def test_scores_pass_by_rank_correlation(project, labels, ratings, correlation, 
 
 def test_a_judge_that_passes_everything_is_called_out(project):
     ran = calibrate(project, RUBRIC, FAIR, rows_of(("good", "pass", 36), ("good", "fail", 4)))
-    assert "one fixed verdict would agree" in ran.json["warnings"][0]
+    (warning,) = calibrated_again().warnings
+    assert (warning.kind, warning.arguments["weakness"].kind) == ("calibration.caution", "calibration.weak_kappa")
+    assert ran.json["warnings"] == [warning]
 
 
 def test_an_error_is_no_verdict_and_no_calibration(project):
@@ -64,20 +77,21 @@ def test_an_error_is_no_verdict_and_no_calibration(project):
     )
     (result,) = ran.json["metrics"]
     assert (ran.code, result["errors"], result["agreement"], result["differences"][0]["score"]) == (3, 1, 1, None)
-    assert "is uncalibrated" in " ".join(promptvet.validate("experiment.yaml").warnings)
+    (reason,) = calibrated_again().reasons
+    assert (reason.kind, reason.arguments["place"]) == ("calibration.errors", "labels.jsonl:10")
+    assert [doubt.kind for doubt in judge_doubts()] == ["calibration.doubt_uncalibrated"]
 
 
 def test_a_calibration_holds_until_the_rubric_changes(project):
-    def warnings():
-        return " ".join(promptvet.validate("experiment.yaml").warnings)
-
     calibrate(project, RUBRIC, FAIR, rows_of(("good", "fail", 2)))
-    assert "failed its calibration" in warnings()
+    assert [doubt.kind for doubt in judge_doubts()] == ["calibration.doubt_failed"]
     calibrate(project, RUBRIC, FAIR, rows_of(("good", "pass", 2), ("bad", "fail", 2)))
     project.configure(metrics={"good": RUBRIC | {"weight": 3}})
-    assert ("calibrat" in warnings(), "4 rows prove little" in warnings()) == (False, True)
+    (doubt,) = judge_doubts()
+    # The lock keeps the weakness as English text.
+    assert (doubt.kind, "4 rows prove little" in doubt.arguments["weakness"]) == ("calibration.doubt_weak", True)
     project.configure(metrics={"good": RUBRIC | {"value": "Is great."}})
-    assert "is uncalibrated" in warnings()
+    assert [doubt.kind for doubt in judge_doubts()] == ["calibration.doubt_uncalibrated"]
 
 
 def shifts(ran):
@@ -95,7 +109,10 @@ def shifts(ran):
 def test_length_and_format_biases(project, condition, expected):
     ran = calibrate(project, RUBRIC, passes_if(condition), rows_of(("good", "pass", 4), ("不好。很差。", "fail", 4)))
     assert shifts(ran) == expected
-    assert sum("bias" in each for each in ran.json["warnings"]) == any(expected.values())
+    biased = [warning for warning in calibrated_again().warnings if warning.kind == "calibration.biased"]
+    assert [warning.arguments["bias"].kind for warning in biased] == [
+        f"calibration.bias_{name}" for name in expected if expected[name]
+    ]
 
 
 def test_self_preference(project):
@@ -196,7 +213,17 @@ def test_scores_that_rank_well_and_pass_the_wrong_answers_are_called_out(project
     ran = calibrate(
         project, SCALE, lambda f: form(rating_1=f("output")), rows_of(("4", 1, 20), ("5", 2, 20)), "--probe", 0
     )
-    assert (ran.code, "only 0% alike" in ran.json["warnings"][0]) == (0, True)
+    weakness = calibrated_again(probe=0).warnings[0].arguments["weakness"]
+    assert (ran.code, weakness.kind, weakness.arguments) == (0, "calibration.weak_threshold", {"agreement": 0})
+
+
+def test_the_reason_for_a_pair_is_made_of_notices(project):
+    calibrate(project, PAIRWISE, lambda field: form(winner="A"), PAIRS, "--probe", 0)
+    reason = calibrated_again(probe=0).metrics[0].differences[0].reason
+    assert [(item.kind, item.arguments["number"]) for item in reason.arguments["items"]] == [
+        ("calibration.order", 1),
+        ("calibration.order", 2),
+    ]
 
 
 def test_probes_that_pass_the_budget_lose_no_result(project):
