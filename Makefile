@@ -28,7 +28,9 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 bench: .venv/installed
-	$(BIN)/python experiments/benchmarks/bench.py $(DATA) $(OPTIONS)
+	$(BIN)/python -m experiments.benchmarks racing $(DATA)
+	$(BIN)/python -m experiments.benchmarks false-verdicts
+	$(BIN)/python -m experiments.benchmarks comparison $(DATA) --replay
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv

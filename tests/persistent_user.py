@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import shutil
 from collections import Counter
 from contextlib import suppress
@@ -18,22 +17,27 @@ FLAKY_SHARE = 0.2
 DISAGREEMENT = 0.3
 
 
-class World:
+class ScriptedModel:
     """The finalist wins a few of the first train cases. On the others, each side is right as often as the other.
 
     With `breaks_veto`, it is truly better instead, but makes a promise on one case in ten, from the first held out.
     """
 
     def __init__(self, seed, breaks_veto=False):
-        self.seed, self.breaks_veto = seed, breaks_veto
+        self.seed = seed
+        self.breaks_veto = breaks_veto
         self._times_asked = Counter()
 
     def answer(self, prompt, question):
-        number, is_finalist = int(question.split()[1].rstrip(".")), "MAGIC" in prompt
+        """Returns the reply, which is right if it has "yes"."""
+        number = _number_of(question)
+        is_finalist = "MAGIC" in prompt
         if number < FIRST_HELD_OUT:
             return "yes" if is_finalist or number >= WON_ON_TRAIN else "no"
         if self.breaks_veto:
-            return "yes" + " guarantee" * (number % 10 == 0) if is_finalist else "no"
+            if not is_finalist:
+                return "no"
+            return "yes guarantee" if number % 10 == 0 else "yes"
         self._times_asked[number, is_finalist] += 1
         again = random.Random(f"{self.seed} {number} {is_finalist} {self._times_asked[number, is_finalist]}")
         draw = again if again.random() < FLAKY_SHARE else random.Random(f"{self.seed} {number}")
@@ -46,8 +50,11 @@ class User:
     """Works in the current folder. `results` has every verdict so far, and `exported` says if one was exported."""
 
     def __init__(self, model):
-        self.results, self.exported = [], False
-        self.file, self._next_case, self._wordings = Path("experiment.yaml"), FIRST_HELD_OUT, 0
+        self.results = []
+        self.exported = False
+        self.file = Path("experiment.yaml")
+        self._next_case = FIRST_HELD_OUT
+        self._wordings = 0
         Path("prompt.md").write_text("Answer.")
         Path("variant.md").write_text("MAGIC")
         _write_cases("train.jsonl", range(TRAIN))
@@ -69,12 +76,14 @@ class User:
 
     @property
     def succeeded(self):
-        return self.exported or any(each.verdict == "confirmed" for each in self.results)
+        """Whether any run was confirmed or exported."""
+        return self.exported or any(result.verdict == "confirmed" for result in self.results)
 
     @property
     def advised_cases(self):
-        found = re.search(r"About (\d+) fresh cases", " ".join(self.results[-1].reasons))
-        return int(found[1]) if found else None
+        """How many fresh cases the latest result asks for, if any."""
+        advice = [reason for reason in self.results[-1].reasons if reason.kind == "verdict.unproven"]
+        return round(advice[0].arguments["needed"]) if advice else None
 
     def optimize(self):
         with suppress(promptvet.InputError):
@@ -85,8 +94,8 @@ class User:
         self._confirm_best_run()
 
     def confirm_on_copies(self):
-        """Of the held-out cases, each with more full stops."""
-        numbers = [int(each["input"].split()[1].rstrip(".")) for each in _read_cases("holdout.jsonl")]
+        """Confirms on the held-out cases again, each with more full stops."""
+        numbers = [_number_of(row["input"]) for row in _read_cases("holdout.jsonl")]
         _write_cases("fresh.jsonl", numbers, ending="." * (1 + len(self.results)))
         self._confirm_best_run()
 
@@ -108,21 +117,21 @@ class User:
         self.file = Path(shutil.copy(self.file, f"copy-of-{self.file.name}"))
 
     def delete_locks(self):
-        for each in Path().glob("*.lock"):
-            each.unlink()
+        for lock in Path().glob("*.lock"):
+            lock.unlink()
 
     def reword_finalist(self):
         self._wordings += 1
         Path("variant.md").write_text("MAGIC" + "!" * self._wordings)
 
     def export(self):
-        for each in self.results:
+        for result in self.results:
             with suppress(promptvet.ExportRefused):
-                promptvet.export(each.run, to="exported", force=True)
+                promptvet.export(result.run, to="exported", force=True)
                 self.exported = True
 
     def _confirm_best_run(self):
-        best = max((each for each in self.results if each.gain), key=lambda each: each.gain.low)
+        best = max((result for result in self.results if result.gain), key=lambda result: result.gain.low)
         self.results.append(promptvet.confirm(best.run, cases="fresh.jsonl"))
 
     def _fresh(self, size):
@@ -140,8 +149,14 @@ EDITS = [
 ]
 
 
+def _number_of(question):
+    return int(question.split()[1].rstrip("."))
+
+
 def _rows(numbers, ending=""):
-    return [{"id": f"q{n}{ending}", "input": f"question {n}{ending}", "expected": "yes"} for n in numbers]
+    return [
+        {"id": f"q{number}{ending}", "input": f"question {number}{ending}", "expected": "yes"} for number in numbers
+    ]
 
 
 def _write_cases(name, numbers, ending=""):

@@ -1,4 +1,6 @@
 import sys
-from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[2] / "experiments" / "benchmarks"))
+from support import ROOT
+
+# The benchmarks are not installed: they are imported from the repository's root, where their command is run.
+sys.path.append(str(ROOT))

@@ -1,19 +1,14 @@
 """Each ablation takes its own part out of the search, and no other."""
 
-from contextlib import ExitStack
-from unittest.mock import patch
-
 import pytest
-from ablations import ABLATIONS
 
+from experiments.benchmarks.harness.patches import ABLATIONS
 from searching import is_proposer, ties, with_proposer
 from support import right_when, shown
 
 
 def optimize_with(name, project):
-    with ExitStack() as stack:
-        for target, replacement in ABLATIONS[name].items():
-            stack.enter_context(patch(target, replacement))
+    with ABLATIONS[name]():
         project.optimize()
 
 
@@ -27,12 +22,11 @@ def test_an_ablation_removes_one_thing(project, server, name):
         right_when(lambda request: "WINNER" in request.prompt and request.number >= 10),
     )
     optimize_with(name, project)
-    requests = [each["messages"] for each in server.requests if is_proposer(each)]
-    lacks = {
-        "no-passing-cases": not any(" passes>" in (shown(each, "cases") or "") for each in requests),
-        "no-history": not any(shown(each, "earlier_attempts") for each in requests),
-    }
-    assert [each for each in lacks if lacks[each]] == [name] * (name in lacks)
+    requests = [request["messages"] for request in server.requests if is_proposer(request)]
+    shows_passing_cases = any(" passes>" in (shown(messages, "cases") or "") for messages in requests)
+    shows_history = any(shown(messages, "earlier_attempts") for messages in requests)
+    assert shows_passing_cases == (name != "no-passing-cases")
+    assert shows_history == (name != "no-history")
 
 
 @pytest.mark.parametrize(("name", "requests"), [("whole", 5), ("no-second-chance", 2)])

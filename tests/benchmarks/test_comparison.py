@@ -1,21 +1,19 @@
 """The comparison's harness, with scripted models and made-up data."""
 
 import json
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from random import Random
 
-import compare
-import honesty
-import policies
 import pytest
-from ask_by_file import Exchange
-from model_server import ChatServer, Recording
-from standings import paired
-from tasks import draw
 
-from promptvet.search.strategies import STRATEGIES
+from experiments.benchmarks.__main__ import main
+from experiments.benchmarks.harness import frontier, search_runs
+from experiments.benchmarks.harness.comparison_report import paired_difference
+from experiments.benchmarks.harness.recordings import Recording
+from experiments.benchmarks.harness.servers import JsonServer
+from experiments.benchmarks.tasks import BANKING_QUEUES, draw
 
 TASK = "banking-queues"
 BETTER = "Route the message to one queue, and think of the customer."
@@ -23,31 +21,26 @@ BETTER = "Route the message to one queue, and think of the customer."
 
 @pytest.fixture
 def data(tmp_path):
-    (folder := tmp_path / "data" / "banking77").mkdir(parents=True)
+    folder = tmp_path / "data" / "banking77"
+    folder.mkdir(parents=True)
     random = Random(0)
     rows = [
-        {"id": f"{queue}-{index}-{n}", "text": f"{random.randbytes(12).hex()} {queue}", "label": intent}
-        for queue, intents in policies.BANKING.items()
+        {"id": f"{queue}-{index}-{number}", "text": f"{random.randbytes(12).hex()} {queue}", "label": intent}
+        for queue, intents in BANKING_QUEUES.items()
         for index, intent in enumerate(intents)
-        for n in range(10)
+        for number in range(10)
     ]
     for name in ("train", "test"):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder.parent
 
 
-@pytest.fixture
-def exchange(tmp_path, monkeypatch):
-    monkeypatch.setattr("ask_by_file.POLL_SECONDS", 0.01)
-    return Exchange("task", "run", tmp_path / "requests", tmp_path / "replies", tmp_path / "log")
-
-
-def answer_while(is_waiting, requests, replies):
-    replies.mkdir(parents=True, exist_ok=True)
-    while is_waiting():
-        for request in requests.glob("[!.]*.txt"):
-            if not (replies / request.name).exists():
-                (replies / request.name).write_text(BETTER)
+def answer_until_done(future, work):
+    while not future.done():
+        for request in (work / "requests").glob("[!.]*.txt"):
+            reply = work / "replies" / request.name
+            if not reply.exists():
+                reply.write_text(BETTER)
         time.sleep(0.02)
 
 
@@ -58,58 +51,63 @@ def test_no_test_case_repeats_a_train_case_or_names_its_intent(data):
     assert "card_swallowed" not in json.dumps(train + test)
 
 
-def test_a_request_waits_for_its_reply_which_is_then_recorded_for_that_run_alone(exchange):
+def test_a_request_waits_for_its_reply_which_is_then_recorded_for_that_run_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(frontier, "POLL_SECONDS", 0.01)
+    model = frontier.FrontierModel("task", "run", False, tmp_path / "work", tmp_path / "recorded", tmp_path / "log")
     with ThreadPoolExecutor() as pool:
-        asking = pool.submit(exchange.ask, "你好")
-        answer_while(lambda: not asking.done(), exchange.requests, exchange.replies)
+        asking = pool.submit(model.ask, "你好")
+        answer_until_done(asking, model.work)
     assert asking.result() == BETTER
-    assert list(exchange.requests.iterdir()) == []
-    assert Exchange(**vars(exchange) | {"replay": True}).ask("你好") == BETTER
-    with pytest.raises(LookupError, match="no such recorded reply"):
-        Exchange(**vars(exchange) | {"replay": True, "run": "another"}).ask("你好")
+    assert list((model.work / "requests").iterdir()) == []
+    assert replace(model, replay=True, work=tmp_path / "elsewhere").ask("你好") == BETTER
+    with pytest.raises(LookupError, match="no recorded reply"):
+        replace(model, replay=True, scope="another").ask("你好")
 
 
-def test_half_a_line_from_a_killed_server_loses_no_other_reply(tmp_path):
-    Recording(tmp_path).reply({"n": 1}, lambda request: {"text": "one"})
-    with (tmp_path / "local-models.jsonl").open("a") as file:
+def test_half_a_line_from_a_killed_run_loses_no_other_reply(tmp_path):
+    Recording(tmp_path, TASK).add("1", {"text": "one"})
+    with Recording(tmp_path, TASK).path.open("a") as file:
         file.write('["abc", {"te')
-    Recording(tmp_path).reply({"n": 2}, lambda request: {"text": "two"})
-    assert [each["text"] for each in Recording(tmp_path).replies.values()] == ["one", "two"]
+    Recording(tmp_path, TASK).add("2", {"text": "two"})
+    assert Recording(tmp_path, TASK).replies == {"1": {"text": "one"}, "2": {"text": "two"}}
+
+
+def test_two_runs_that_ask_at_once_both_get_the_reply_that_is_recorded(tmp_path):
+    first, second = Recording(tmp_path, TASK), Recording(tmp_path, TASK)
+    first.add("1", {"text": "early"})
+    assert second.add("1", {"text": "late"}) == {"text": "early"}
+    assert "late" not in first.path.read_text()
 
 
 def test_a_case_that_two_seeds_share_is_one_observation():
     ours, theirs = {"scores": {"a": 1, "b": 0}}, {"scores": {"a": 0, "b": 0}}
-    assert paired({0: ours}, {0: theirs}) == pytest.approx((0.5, 0.5))
-    assert paired({0: ours, 1: ours}, {0: theirs, 1: theirs}) == pytest.approx((0.5, 0.5))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_the_simulation_lets_every_strategy_find_a_finalist(strategy):
-    assert any(honesty.simulate(0, seed, strategy) for seed in range(5))
+    assert paired_difference({0: ours}, {0: theirs}) == pytest.approx((0.5, 0.5))
+    assert paired_difference({0: ours, 1: ours}, {0: theirs, 1: theirs}) == pytest.approx((0.5, 0.5))
 
 
 @pytest.mark.slow
 def test_a_run_is_published_and_replays_with_no_model(data, tmp_path, monkeypatch, capsys):
     def model(request):
         is_right = request["messages"][0]["content"] == BETTER
-        queue = next(each for each in policies.BANKING if f" {each}" in request["messages"][-1]["content"])
+        queue = next(queue for queue in BANKING_QUEUES if f" {queue}" in request["messages"][-1]["content"])
         return {"text": queue if is_right else "cards", "tokens": [1, 1], "cut": False}
 
-    monkeypatch.setattr("contest.count_tokens", len)
+    monkeypatch.setattr(search_runs, "count_tokens", len)
     work, recorded, results = tmp_path / "work", tmp_path / "recorded", tmp_path / "results.jsonl"
-    places = list(map(str, [data, "--work", work, "--recorded", recorded, "--results", results]))
-    run, recording = ["--tasks", TASK, "--methods", "gepa", "--seeds", "0", "--calls", "150"], Recording(recorded)
-    with ChatServer(lambda request: recording.reply(request, model)) as server, ThreadPoolExecutor() as pool:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        running = pool.submit(compare.main, [*places, *run, "--port", str(server.server_port)])
-        answer_while(lambda: not running.done(), work / "requests", recorded / "proposer")
-        server.shutdown()
+    words = ["comparison", *map(str, [data, "--work", work, "--recorded", recorded, "--results", results])]
+    run = ["--tasks", TASK, "--methods", "gepa", "--seeds", "0", "--calls", "150"]
+    with JsonServer(model) as server, ThreadPoolExecutor() as pool:
+        running = pool.submit(main, [*words, *run, "--port", str(server.server_port)])
+        answer_until_done(running, work)
     assert running.result() == 0
     row = json.loads(results.read_text())
     assert (row["first_score"], row["score"], row["instruction"]) == (0.2, 1, BETTER)
     assert row["calls"] == 2 * 60 + row["proposer_calls"]
-    assert compare.main([*places, "--replay"]) == 0
-    next((recorded / "proposer").iterdir()).unlink()
-    assert compare.main([*places, "--replay"]) == 1
-    assert "no such reply" in capsys.readouterr().err
+    assert main([*words, "--replay"]) == 0
+
+    recording = Recording(recorded, TASK).path
+    lines = recording.read_text().splitlines(keepends=True)
+    lines.remove(next(line for line in lines if BETTER in line))
+    recording.write_text("".join(lines))
+    assert main([*words, "--replay"]) == 1
+    assert "no recorded reply" in capsys.readouterr().err

@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from persistent_user import EDITS, User, World
+from persistent_user import EDITS, ScriptedModel, User
 
 ALPHA = 0.05
 
@@ -20,8 +20,8 @@ def test_no_sequence_of_commands_buys_more_alpha_or_erases_evidence(project, ser
         def start(self, seed):
             self.folder = contextlib.chdir(tempfile.mkdtemp(dir=project.folder))
             self.folder.__enter__()
-            world = World(seed, breaks_veto)
-            server.script = lambda request: world.answer(request.prompt, request.question)
+            model = ScriptedModel(seed, breaks_veto)
+            server.script = lambda request: model.answer(request.prompt, request.question)
             self.user = User(project.model("main"))
             self.user.optimize()
 
@@ -38,8 +38,9 @@ def test_no_sequence_of_commands_buys_more_alpha_or_erases_evidence(project, ser
         @invariant()
         def each_alpha_is_spent_on_one_body_of_evidence(self):
             evidence = defaultdict(set)
-            for each in filter(lambda each: each.gain, self.user.results):
-                evidence[each.gain.alpha].add((each.winner.holdout.cases, each.gain.better, each.gain.worse))
+            for result in self.user.results:
+                if gain := result.gain:
+                    evidence[gain.alpha].add((result.winner.holdout.cases, gain.better, gain.worse))
             assert sum(alpha * len(bodies) for alpha, bodies in evidence.items()) < 2 * ALPHA
 
         @invariant()
@@ -52,3 +53,11 @@ def test_no_sequence_of_commands_buys_more_alpha_or_erases_evidence(project, ser
                 self.folder.__exit__()
 
     run_state_machine_as_test(Play, settings=settings(max_examples=3, stateful_step_count=4))
+
+
+def test_the_user_reads_how_many_fresh_cases_an_inconclusive_result_asks_for(project, server):
+    server.script = lambda request: "yes" if "MAGIC" in request.prompt or request.question != "question 0" else "no"
+    user = User(project.model("main"))
+    user.optimize()
+    assert user.results[-1].verdict == "inconclusive"
+    assert user.advised_cases > 0

@@ -1,0 +1,8 @@
+# A benchmark copies this folder, and draws the two case files.
+name: screening-terms
+prompt: prompt.yaml
+model: local/HuggingFaceTB/SmolLM3-3B
+params: {temperature: 0, max_tokens: 12, stop: ["\n"]}
+cases: {train: train.jsonl, holdout: holdout.jsonl}
+metrics:
+  term: {type: equals, ignore_case: true}
