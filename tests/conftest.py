@@ -15,32 +15,6 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
-# Nearly every test in these files takes a whole run, so `make test` leaves them to `make test-all`.
-WHOLE_RUNS = {
-    "agents/test_contract.py",
-    "commands/test_judged_runs.py",
-    "commands/test_moving.py",
-    "commands/test_resume.py",
-    "commands/test_saved_scores.py",
-    "commands/test_vet.py",
-    "commands/test_vet_recipes.py",
-    "exporting/test_export.py",
-    "gate/test_gate.py",
-    "models/test_budgets.py",
-    "models/test_faults.py",
-    "models/test_routes.py",
-    "prompts/test_templates.py",
-    "reporting/test_report.py",
-    "search/test_peers.py",
-    "search/test_proposer.py",
-    "search/test_search.py",
-    "search/test_strategies.py",
-    "stored/test_formats.py",
-    "verdict/test_false_verdicts.py",
-    "verdict/test_verdicts.py",
-}
-
-
 def pytest_configure(config):
     config.addinivalue_line("markers", "mlflow: writes to a real MLflow store, which takes seconds")
 
@@ -48,7 +22,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("mlflow") or f"{item.path.parent.name}/{item.path.name}" in WHOLE_RUNS:
+        if item.get_closest_marker("mlflow"):
             item.add_marker("slow")
 
 

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from promptvet.cases.identity import CaseIdentity
 from promptvet.config.prompts import Candidate
-from promptvet.config.settings import SearchSettings
+from promptvet.config.settings import SearchSettings, Settings
 from promptvet.errors import OutOfBudget
 from promptvet.evaluation.objectives import Objective
+from promptvet.evaluation.scoring import Scoring
 from promptvet.records import Attempt, CaseResult, Evaluation, Usage
 from promptvet.search.recipe import Proposal, Recipe
 from promptvet.search.scorer import Scorer
@@ -92,3 +94,57 @@ def scorer_for(task, runner, texts=(), **listeners):
     (baseline,) = runner.score([(task.baseline, task.train)])
     scorer = Scorer(task, baseline, runner, **listeners)
     return scorer, [scorer.admit("given", proposal(text), scorer.baseline) for text in texts]
+
+
+def settings_with(**keys):
+    usual = {"prompt": "p.md", "model": "openai/m", "cases": {"path": "c.csv"}, "metrics": {"m": {"type": "equals"}}}
+    return Settings.model_validate(usual | keys)
+
+
+def identity_with(**keys):
+    return CaseIdentity(settings_with(**keys), [], by_input=False)
+
+
+def scoring_with(objective=Objective("score"), metrics=None):  # noqa: B008
+    metrics = metrics or {}
+    return Scoring(
+        shared=metrics,
+        own={},
+        names=metrics,
+        judged=[],
+        judge_models=[],
+        vetoes={name: metric.veto for name, metric in metrics.items() if metric.veto},
+        objective=objective,
+        pass_threshold=1,
+        tools=[],
+        has_own_agent=False,
+    )
+
+
+def evaluation_of(results, prompt=""):
+    return Evaluation(Candidate({"main": prompt}), {result.case.id: result for result in results})
+
+
+@dataclass
+class FakePastRuns:
+    """Earlier runs, in memory. `judgements` are those of their looks, oldest first."""
+
+    judgements: list = field(default_factory=list)
+    train: list = field(default_factory=list)
+    keys: set = field(default_factory=set)
+    paths: list = field(default_factory=list)
+
+    def looks(self):
+        return [judgement.look for judgement in self.judgements]
+
+    def holdout_results(self, run):
+        return next(judgement.holdout for judgement in self.judgements if judgement.look.run == run)
+
+    def train_cases(self):
+        return self.train
+
+    def train_keys(self):
+        return self.keys
+
+    def experiments(self, kinds=()):
+        return self.paths

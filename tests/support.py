@@ -3,9 +3,11 @@
 import json
 import re
 import shutil
+import sqlite3
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,6 +16,8 @@ import pytest
 import yaml
 
 from promptvet.cli.app import run_command
+from promptvet.notices import kind_of
+from promptvet.runs.journal.tables import blob_text
 
 ROOT = Path(__file__).parents[1]
 LABELS = ["billing", "shipping", "returns"]
@@ -235,3 +239,28 @@ def shown(messages, name):
     """One field of a request to a judge."""
     found = re.search(rf"<{name}>\n(.*?)\n</{name}>", messages[-1]["content"], re.DOTALL)
     return found and found[1]
+
+
+def kinds(notices):
+    """The kind of each notice. That of plain text is None."""
+    return [kind_of(notice) for notice in notices]
+
+
+def arguments_of(notices, kind):
+    """The arguments of the one notice of a kind."""
+    matching = [notice for notice in notices if kind_of(notice) == kind]
+    assert len(matching) == 1, f"no single {kind} among {kinds(notices)}"
+    return matching[0].arguments
+
+
+def journal_text(home=".promptvet"):
+    """All that a journal holds, as text. Most of it is compressed, so a search of its bytes or SQL would miss it."""
+    with closing(sqlite3.connect(f"{Path(home, 'journal.db').resolve().as_uri()}?mode=rw", uri=True)) as db:
+        blobs = [blob_text(db, blob) for (blob,) in db.execute("SELECT id FROM blobs").fetchall()]
+        return "\n".join([*db.iterdump(), *blobs])
+
+
+def stored_text(folder):
+    """All that the files under a folder hold, as text: their bytes, and what any journal has compressed."""
+    files = [path.read_bytes().decode(errors="ignore") for path in folder.rglob("*") if path.is_file()]
+    return "\n".join([*files, *(journal_text(path.parent) for path in folder.rglob("journal.db"))])

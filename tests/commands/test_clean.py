@@ -1,6 +1,7 @@
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from random import Random
 
 import pytest
 from filelock import FileLock
@@ -34,11 +35,12 @@ def mark_as_sent():
 
 def mark(run, state):
     with open_journal() as journal:
-        journal.save_run(journal.run(run).model_copy(update={"state": state}))
+        journal.save_header(journal.header(run).model_copy(update={"state": state}))
 
 
 def test_cleaning_gives_room_back_and_keeps_the_verdict_and_its_pairs(project, server, searched):
-    server.script = lambda request: "long " * 2000
+    # Replies that neither repeat nor compress, or the journal would have little to give back.
+    server.script = lambda request: Random(request.number).randbytes(20_000).hex()
     project.eval("--no-cache")
     mark_as_sent()
     before = promptvet.show(searched["run"])

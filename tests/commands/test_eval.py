@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 import promptvet
-from support import right_when, tickets
+from support import arguments_of, kinds, right_when, tickets
 
 
 def test_the_summary(project, server):
@@ -60,9 +60,11 @@ def test_a_row_adds_its_own_metrics_and_threshold(project, server):
 
 
 def test_held_out_cases_are_scored_only_on_request_and_with_a_warning(project):
-    assert "held-out" not in project.eval().err
+    assert promptvet.evaluate("experiment.yaml").warnings == []
     ran = project.eval("--split", "all")
-    assert (ran.json["summary"]["cases"], "tune by hand" in ran.err) == (80, True)
+    warnings = promptvet.show().warnings
+    assert (ran.json["summary"]["cases"], kinds(warnings)) == (80, ["warning.shows_held_out"])
+    assert warnings[0] in " ".join(ran.err.split())
 
 
 def test_validate_makes_no_call_and_says_what_can_be_proved(project, server):
@@ -70,7 +72,8 @@ def test_validate_makes_no_call_and_says_what_can_be_proved(project, server):
     result = project.run("validate", "experiment.yaml", "--json").json
     assert (result["train"], result["holdout"], round(result["smallest_gain"], 2)) == (40, 14, 0.24)
     assert (result["max_calls"], result["max_usd"], server.requests) == (2000, None, [])
-    assert "0.24" in result["warnings"][0]
+    warning = arguments_of(promptvet.validate("experiment.yaml").warnings, "warning.only_large_gain")
+    assert (warning["cases"], round(warning["gain"], 2)) == (14, 0.24)
 
 
 def test_the_python_api_does_what_the_commands_do(project, server):

@@ -1,7 +1,7 @@
 import pytest
 
 import promptvet
-from support import Raw, completion, form, right_when, shown, tickets
+from support import Raw, arguments_of, completion, form, kinds, right_when, shown, tickets
 
 RUBRIC = {"type": "llm-rubric", "value": "Names the team {{expected}}."}
 
@@ -48,7 +48,6 @@ def test_an_unreadable_judge_is_an_error_that_the_next_run_asks_about_again(proj
 
 
 @pytest.mark.parametrize("crash", ["no verdict", Raw(400, "too long"), completion(form(verdict="pass"), "length")])
-@pytest.mark.slow
 def test_a_candidate_whose_bad_answers_crash_the_judge_does_not_win_on_the_rest(project, crash):
     def agent(request):
         if "RISKY" in request.prompt:
@@ -62,7 +61,6 @@ def test_a_candidate_whose_bad_answers_crash_the_judge_does_not_win_on_the_rest(
 
 
 @pytest.mark.parametrize("veto", [False, True])
-@pytest.mark.slow
 def test_the_least_budget_covers_the_judges_and_the_confirmation(project, server, veto):
     judged(project, right_when(lambda r: "MAGIC" in r.prompt), metric=RUBRIC | {"veto": veto})
     project.variants("MAGIC", examples=4)
@@ -73,7 +71,6 @@ def test_the_least_budget_covers_the_judges_and_the_confirmation(project, server
     assert result["spent"]["calls"] == len(server.requests) <= least
 
 
-@pytest.mark.slow
 def test_pairwise_against_the_baseline(project):
     def judge(request):
         return form(winner="B" if shown(request["messages"], "output_a") == "unsure" else "A")
@@ -102,21 +99,25 @@ def test_a_panels_disagreements_are_counted(project):
 
 def test_a_model_that_judges_itself_is_warned_of(project):
     judged(project, lambda r: form(verdict="pass"))
-    assert "model under test" not in project.eval().err
+    assert "warning.self_judging" not in kinds(promptvet.evaluate("experiment.yaml").warnings)
     project.configure(judge=None)
-    assert 'The judge "main" is the model under test' in project.eval().err
+    assert arguments_of(promptvet.evaluate("experiment.yaml").warnings, "warning.self_judging") == {"alias": "main"}
 
 
 @pytest.mark.parametrize(
     ("good", "warned"),
-    [({"weight": 2}, "67% of the weight"), ({"weight": 0, "veto": True}, "a veto"), ({"weight": 1}, None)],
+    [
+        ({"weight": 2}, [("warning.judge_of_weight", 2 / 3)]),
+        ({"weight": 0, "veto": True}, [("warning.judge_of_veto", 0)]),
+        ({"weight": 1}, []),
+    ],
 )
-@pytest.mark.slow
 def test_an_uncalibrated_judge_that_matters_is_warned_of(project, good, warned):
     judged(project, lambda r: r.label)
     project.configure(metrics={"good": RUBRIC | good, "rule": {"type": "equals"}})
-    err = project.optimize().err
-    assert f"carries {warned} and is uncalibrated" in err if warned else "uncalibrated" not in err
+    warnings = [warning for warning in promptvet.optimize("experiment.yaml").warnings if "doubt" in warning.arguments]
+    assert [(warning.kind, warning.arguments.get("share", 0)) for warning in warnings] == warned
+    assert all(warning.arguments["doubt"].kind == "calibration.doubt_uncalibrated" for warning in warnings)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ def test_an_uncalibrated_judge_that_matters_is_warned_of(project, good, warned):
 )
 def test_metrics_that_a_fixed_refusal_satisfies_are_warned_of(project, metric, warned):
     judged(project, lambda r: r.label, lambda r: form(verdict="pass"), metric)
-    assert ("A fixed refusal" in project.optimize().err) == warned
+    assert ("warning.refusing_pays" in kinds(promptvet.optimize("experiment.yaml").warnings)) == warned
 
 
 @pytest.mark.parametrize(
@@ -152,7 +153,6 @@ def test_validate_catches(project, settings, message):
     project.refuses(message, command="validate")
 
 
-@pytest.mark.slow
 def test_the_rubric_example_exports_a_rubric_that_judges_as_it_was_scored(project, server):
     path = promptvet.init("example", example="judge-rubric")
     local = "name: local/HuggingFaceTB/SmolLM2-1.7B-Instruct"

@@ -1,3 +1,4 @@
+import json
 import shutil
 import sqlite3
 import sys
@@ -7,7 +8,9 @@ from pathlib import Path
 import pytest
 
 import promptvet
+from golden.steady import serve_at_fixed_address
 from promptvet.runs.journal.records import FolderMove
+from stored.restoring import model, request_hash, restore
 from support import Raw, right_when, tickets
 
 AGENT = """
@@ -36,19 +39,33 @@ def move(project, monkeypatch, tmp_path_factory):
     return move
 
 
-def as_an_early_journal():
-    with closing(sqlite3.connect(".promptvet/journal.db")) as journal:
-        journal.execute("DROP TABLE places")
-
-
-@pytest.fixture(params=["inside", "left behind", "early", "early, tracked elsewhere"])
-def ready_to_move(project, request, monkeypatch, tmp_path_factory):
-    """Sets up each kind of journal. Gives what to call just before the move."""
+@pytest.fixture(params=["inside", "left behind"])
+def any_home(request, monkeypatch, tmp_path_factory):
     if request.param == "left behind":
         monkeypatch.setenv("PROMPTVET_HOME", str(tmp_path_factory.mktemp("home")))
-    if request.param == "early, tracked elsewhere":
-        project.configure(tracking={"uri": "nowhere://"})
-    return as_an_early_journal if "early" in request.param else lambda: None
+
+
+@pytest.fixture
+def early(project, monkeypatch):
+    """Restores a project of the first release, whose journal does not say where it is. `fields` go into every run."""
+
+    def early(name, **fields):
+        restore(f"release-1-{name}", project.folder)
+        with closing(sqlite3.connect(".promptvet/journal.db")) as journal, journal:
+            for field, value in fields.items():
+                journal.execute("UPDATE runs SET record = json_set(record, ?, ?)", [f"$.{field}", value])
+        serve_at_fixed_address(project.server, monkeypatch)
+        project.server.script = model
+
+    return early
+
+
+# An early journal's only sign of where it was is the path of an MLflow store beside it.
+any_tracking = pytest.mark.parametrize("tracking", [{}, {"tracking_uri": "nowhere://"}], ids=["beside", "elsewhere"])
+
+
+def exported_run():
+    return json.loads(Path("exported/promptvet.json").read_bytes())["run"]
 
 
 def use_own_agent(project, kind, **more):
@@ -67,31 +84,29 @@ class Stopping(promptvet.Watcher):
             raise KeyboardInterrupt
 
 
-def resumes_for_nothing(project, move, before_move=lambda: None):
+def resumes_for_nothing(project, move):
     with pytest.raises(KeyboardInterrupt):
         promptvet.optimize("experiment.yaml", watcher=Stopping())
     (stopped,) = promptvet.list_runs().runs
-    before_move()
     move()
     assert project.optimize("--resume").json["run"] == stopped.run
     assert {request.number for request in project.server.requests} == {100, 101, 102}
 
 
-@pytest.mark.parametrize("kind", ["url", "python", "command"])
+@pytest.mark.parametrize("kind", ["url", "python", pytest.param("command", marks=pytest.mark.slow)])
 def test_a_resume_after_a_move_pays_for_no_call_again(project, move, kind):
     use_own_agent(project, kind)
     resumes_for_nothing(project, move)
 
 
-def test_a_resume_finds_its_run_wherever_the_journal_is(project, move, ready_to_move):
+def test_a_resume_finds_its_run_wherever_the_journal_is(project, move, any_home):
     use_own_agent(project, "python")
-    resumes_for_nothing(project, move, ready_to_move)
+    resumes_for_nothing(project, move)
 
 
-def test_a_versioned_agents_replies_outlast_two_moves(project, move, ready_to_move):
+def test_a_versioned_agents_replies_outlast_two_moves(project, move, any_home):
     use_own_agent(project, "python", version="1")
     project.eval()
-    ready_to_move()
     for _ in range(2):
         move()
         assert project.eval().json["fresh_replies"] == 0
@@ -113,10 +128,9 @@ def search(project, server):
     return project
 
 
-def test_every_command_works_on_a_run_from_before_the_move(search, move, ready_to_move):
+def test_every_command_works_on_a_run_from_before_the_move(search, move, any_home):
     run = search.optimize().json["run"]
     confirmed = promptvet.confirm(cases="fresh.jsonl").run
-    ready_to_move()
     old = move()
     assert promptvet.export(run).to == str(search.folder / "out")
     assert promptvet.show(run).verdict == promptvet.confirm(run, cases="fresh.jsonl").verdict == "confirmed"
@@ -125,20 +139,65 @@ def test_every_command_works_on_a_run_from_before_the_move(search, move, ready_t
     assert not old.exists()
 
 
-@pytest.mark.parametrize("before_copy", [as_an_early_journal, lambda: None], ids=["early", "current"])
-def test_a_copy_of_a_project_writes_nothing_to_the_original(search, move, before_copy):
+def test_a_copy_of_a_project_writes_nothing_to_the_original(search, move):
     search.optimize()
-    before_copy()
     old = move(shutil.copytree)
     promptvet.export()
     assert (Path("out/prompt.md").read_text(), (old / "out").exists()) == ("MAGIC", False)
     assert promptvet.show().mlflow.uri == f"sqlite:///{search.folder}/.promptvet/mlflow.db"
 
 
-def test_a_regression_across_a_move_is_marked(project, server, move, ready_to_move):
+def test_a_regression_across_a_move_is_marked(project, server, move, any_home):
     server.script = lambda request: request.label
     project.eval()
-    ready_to_move()
+    move()
+    server.script = lambda request: "unsure"
+    project.eval("--no-cache")
+    assert "score" in promptvet.list_runs().runs[-1].regressed
+
+
+@any_tracking
+def test_an_early_run_resumes_after_a_move_and_pays_for_no_call_again(project, server, move, early, tracking):
+    early("unfinished-optimize", **tracking)
+    move()
+    result = promptvet.optimize("experiment.yaml", resume=True)
+    assert ([version.run for version in promptvet.list_runs().runs], result.verdict) == ([result.run], "confirmed")
+    assert server.requests
+    assert not set(map(request_hash, server.requests)) & set(Path("answered.txt").read_text().split())
+
+
+@any_tracking
+def test_a_versioned_agents_early_replies_outlast_two_moves(project, move, early, tracking):
+    early("moved", **tracking)
+    for _ in range(2):
+        move()
+        assert project.eval().json["fresh_replies"] == 0
+
+
+@any_tracking
+def test_every_command_works_on_an_early_run_after_a_move(project, move, early, tracking):
+    early("routing", export_to=str(project.folder / "out"), **tracking)
+    old, run = move(), exported_run()
+    vetoed = promptvet.show().run
+    assert promptvet.export(run).to == str(project.folder / "out")
+    project.write("more.jsonl", tickets(range(300, 304), tier=lambda n: "basic"))
+    assert promptvet.show(run).verdict == promptvet.confirm(run, cases="more.jsonl").verdict == "confirmed"
+    assert "Confirmed" in promptvet.report(run, out="report.md").read_text("utf-8")
+    assert promptvet.add_cases("experiment.yaml", from_run=vetoed).added == ["t103"]
+    assert not old.exists()
+
+
+def test_a_copy_of_an_early_project_writes_nothing_to_the_original(project, move, early):
+    early("routing", export_to=str(project.folder / "out"))
+    old = move(shutil.copytree)
+    promptvet.export(exported_run())
+    assert (Path("out/prompt.md").exists(), (old / "out").exists()) == (True, False)
+    assert promptvet.show().mlflow.uri == f"sqlite:///{project.folder}/.promptvet/mlflow.db"
+
+
+@any_tracking
+def test_a_run_after_a_move_is_compared_with_the_early_ones(project, server, move, early, tracking):
+    early("routing", **tracking)
     move()
     server.script = lambda request: "unsure"
     project.eval("--no-cache")

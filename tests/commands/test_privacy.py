@@ -4,7 +4,7 @@ import pytest
 
 from promptvet.models.redaction import Secrets
 from searching import chat_prompt, learns_from_turns, tagged, with_proposer
-from support import PATIENCE_SECONDS, Raw, tickets
+from support import PATIENCE_SECONDS, Raw, journal_text, stored_text, tickets
 
 KEY = "sk-4f9Qz7Lm2Xc8Vb1Nw6Tr"
 AGENT = """
@@ -31,8 +31,7 @@ sys.addaudithook(note)
 
 
 def everything(project, *runs):
-    stored = b"".join(path.read_bytes() for path in project.folder.rglob("*") if path.is_file())
-    return stored.decode(errors="ignore") + "".join(each.out + each.err for each in runs)
+    return stored_text(project.folder) + "".join(ran.out + ran.err for ran in runs)
 
 
 @pytest.fixture
@@ -54,12 +53,23 @@ def test_a_key_that_the_users_code_repeats_is_stored_nowhere_and_still_breaks_a_
     ran = keyed.eval()
     assert (ran.json["summary"]["errors"], ran.json["summary"]["vetoes"]) == (2, {"leak": 2})
     assert KEY[3:] not in everything(keyed, ran)
+    for around_the_key in ("bad key sk-", "my key is sk-", "used sk-"):
+        assert around_the_key in journal_text()
 
 
 @pytest.mark.parametrize("reply", [Raw(400, KEY), Raw(500, KEY), Raw(200, "." * 180 + KEY), f"It is {KEY}."])
 def test_a_key_that_a_server_repeats_is_stored_nowhere(keyed, server, reply):
     server.script = lambda request: reply
     assert KEY[3:15] not in everything(keyed, keyed.eval())
+    assert "sk-xxxxxxxxxxxx" in journal_text()
+
+
+def test_a_key_that_the_journal_held_would_be_found(project, server):
+    """No variable holds it here, so it is not known as a key. A long reply is stored compressed."""
+    server.script = lambda request: f"It is {KEY}. " * 20
+    project.eval()
+    assert KEY.encode() not in b"".join(path.read_bytes() for path in project.folder.glob(".promptvet/journal.db*"))
+    assert KEY in everything(project)
 
 
 def test_a_word_given_as_a_key_is_left_in_answers(monkeypatch):
@@ -75,6 +85,7 @@ def test_the_tracking_servers_password_is_stored_nowhere(project, monkeypatch, c
         unlistening.bind(("127.0.0.1", 0))
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://{credentials}@127.0.0.1:{unlistening.getsockname()[1]}/")
         assert KEY[3:] not in everything(project, project.eval())
+    assert "http://127.0.0.1:" in journal_text()
 
 
 @pytest.mark.mlflow

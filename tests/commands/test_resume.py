@@ -9,9 +9,19 @@ from random import Random
 
 import pytest
 
+import promptvet
 from promptvet.runs.tracking.launcher import QUIET_MLFLOW
 from searching import chat_prompt, tagged, with_proposer
-from support import PATIENCE_SECONDS, WITHOUT_MLFLOW, Raw, completion, right_when, run_without_mlflow, tickets
+from support import (
+    PATIENCE_SECONDS,
+    WITHOUT_MLFLOW,
+    Raw,
+    arguments_of,
+    completion,
+    right_when,
+    run_without_mlflow,
+    tickets,
+)
 
 CONCURRENCY = 4
 SLOW_IMPORTS = ["pytest", "promptvet.api"]
@@ -119,7 +129,6 @@ def test_a_full_disk_is_named_and_the_journal_resumes(search, server):
     assert len(server.requests) <= calls + CONCURRENCY
 
 
-@pytest.mark.slow
 def test_a_revoked_key_stops_within_a_round_and_a_new_one_resumes(search, server, monkeypatch):
     unbroken, script = search.optimize().json, server.script
     search.forget()
@@ -173,7 +182,9 @@ def test_an_interrupted_run_resumes_and_pays_again_only_for_calls_in_flight(proj
 
 @pytest.mark.parametrize("own_agent", [False, True])
 @pytest.mark.parametrize(("answered", "why"), [(130, "the baseline has errors"), (159, "an outage began")])
-def test_an_outage_in_the_confirmation_gives_no_verdict_until_a_resume(project, server, own_agent, answered, why):
+def test_an_outage_in_the_confirmation_gives_no_verdict_until_a_resume(
+    project, server, caplog, own_agent, answered, why
+):
     def answer(request):
         is_right = "MAGIC" in json.dumps(request)
         return Raw(body={"output": request.label if is_right else "x"}) if own_agent else request.label * is_right
@@ -188,7 +199,9 @@ def test_an_outage_in_the_confirmation_gives_no_verdict_until_a_resume(project, 
     server.script = answer
     result = project.optimize("--resume").json
     assert (result["verdict"], result["gain"]["alpha"]) == ("confirmed", 0.05)
-    assert "has finished" in project.optimize("--resume").err
+    caplog.clear()
+    assert promptvet.optimize("experiment.yaml", resume=True).run == result["run"]
+    assert arguments_of([record.msg for record in caplog.records], "warning.finished") == {"run": result["run"]}
 
 
 def test_a_call_that_fails_every_try_in_the_search_is_asked_again(project, server):

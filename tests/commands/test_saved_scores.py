@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import promptvet
-from support import LABELS, Raw, right_when, tickets
+from support import LABELS, Raw, arguments_of, kinds, right_when, tickets
 from vetting import assert_refused, vet, with_models
 
 FLAGS = ["--baseline", "old.json", "--no-worse"]
@@ -34,7 +34,7 @@ def test_the_old_model_is_never_called_and_the_scores_age_is_said(project, serve
     project.write("old.json", file | {"saved_on": str(date.today() - timedelta(days=45))})
     result = vet(project, *FLAGS).json
     assert (result["verdict"], {each["model"] for each in server.requests}) == ("confirmed", {"medium"})
-    assert any("45 days old" in each for each in result["reasons"])
+    assert arguments_of(promptvet.show().reasons, "verdict.saved_scores")["days"] == 45
     assert promptvet.report(out="report.html").exists()
 
 
@@ -73,6 +73,7 @@ def test_a_held_out_case_with_no_saved_score_is_no_evidence(project):
     project.write("holdout.jsonl", tickets(range(140, 220)))
     result = vet(project, *FLAGS).json
     assert (result["verdict"], result["winner"]["holdout"]["cases"]) == ("inconclusive", 40)
+    assert kinds(promptvet.show().reasons)[0] == "verdict.unproven_by_saved"
     assert "promptvet confirm" not in project.run("show").out
 
 

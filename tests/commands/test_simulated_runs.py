@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from promptvet.runs.preflight.loading import open_experiment
 from promptvet.verdict.holdout import given_away
 from simulating import agent, open_desk, sent_to, user, wishes
@@ -30,7 +28,6 @@ def vet(project, *more):
     return project.run("vet", "experiment.yaml", "--prompt", "better.md", "--json", *more)
 
 
-@pytest.mark.slow
 def test_the_proposer_reads_conversations_and_neither_it_nor_the_agent_reads_a_goal(project, server):
     weak_desk(project, proposer="writer", search={"examples": 4})
     result = project.optimize().json
@@ -42,7 +39,6 @@ def test_the_proposer_reads_conversations_and_neither_it_nor_the_agent_reads_a_g
     assert "SECRET" not in json.dumps(sent_to(server, "main") + sent_to(server, "writer"))
 
 
-@pytest.mark.slow
 def test_both_sides_of_a_held_out_pair_are_asked_afresh(project, server):
     weak_desk(project)
     project.eval("--split", "holdout")
@@ -52,7 +48,6 @@ def test_both_sides_of_a_held_out_pair_are_asked_afresh(project, server):
     assert sorted(about_one[1:]) == ["I cannot tell.", "Refunded.", "Which order?"]
 
 
-@pytest.mark.slow
 def test_a_resume_goes_on_in_mid_conversation_and_pays_for_nothing_twice(project, server):
     def refusing(request):
         return Raw(401) if request.question == "Refunded." and "A105" in request.prompt else user(request)

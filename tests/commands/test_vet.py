@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import promptvet
-from support import Raw, right_when, tickets
+from support import Raw, arguments_of, right_when, tickets
 from vetting import assert_refused, commit_all, git, held_out_requests, vet, with_models
 
 
@@ -47,7 +47,8 @@ def test_only_the_best_challenger_meets_the_held_out_cases_even_if_it_trails(pro
 def test_a_fix_of_two_cases_is_no_worse_and_never_called_better(fixes_two):
     ran = fixes_two.run("vet", "experiment.yaml", "--prompt", "edit.md", "--no-worse")
     assert ran.code == 0
-    assert "It fixes 2 of the train cases: t000, t001." in ran.out
+    assert arguments_of(promptvet.show().reasons, "verdict.fixes") == {"count": 2, "cases": "t000, t001"}
+    assert "t000, t001" in ran.out
     for text in (ran.out, promptvet.report(out="report.md").read_text()):
         assert "no worse" in text
         assert "better" not in text
@@ -112,10 +113,11 @@ def test_trying_on_train_costs_no_look_and_exports_nothing(edited, server):
 def test_it_says_what_a_worn_look_can_confirm_and_the_cases_that_it_names_restore_it(edited):
     vet(edited, "--prompt", "edit.md")
     edited.write("edit.md", "More MAGIC")
-    said = " ".join(vet(edited, "--prompt", "edit.md", "--no-worse", "--train-only").err.split())
-    assert "look 2 at these 40" in said
-    assert "take 32 more cases" in said
-    assert "40 fresh held-out cases would restore" in said
+    vet(edited, "--prompt", "edit.md", "--no-worse", "--train-only")
+    notes = arguments_of(promptvet.show().warnings, "vet.outlook")["notes"]
+    assert arguments_of(notes, "vet.look") == {"number": 2, "cases": 40, "alpha": 0.025}
+    assert arguments_of(notes, "vet.cases_for_margin") == {"cases": 32}
+    assert arguments_of(notes, "vet.restore") == {"cases": 40, "alpha": 0.05}
     edited.write("holdout.jsonl", tickets(range(100, 180)))
     assert vet(edited, "--prompt", "edit.md").json["gain"]["alpha"] == 0.05
 
@@ -230,7 +232,8 @@ def test_eval_warns_until_the_experiment_names_the_exported_model(project):
     with_models(project)
     vet(project, "--model", "medium", "--no-worse")
     assert "--update-experiment" in project.run("export", "--to", "prompts").out
-    assert "ships the model openai/medium" in project.eval("--no-cache").json["warnings"][0]
+    (warning,) = promptvet.evaluate("experiment.yaml", cache=False).warnings
+    assert (warning.kind, warning.arguments["shipped"]) == ("export.other_model", "openai/medium")
     project.run("export", "--to", "prompts", "--update-experiment")
     assert project.eval("--no-cache").json["warnings"] == []
 

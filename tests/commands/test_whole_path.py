@@ -1,4 +1,4 @@
-"""The quick tier's one pass from a prompt to an export."""
+"""One pass from a prompt to an export."""
 
 from support import right_when
 

@@ -1,21 +1,22 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from promptvet.verdict.resampling import resample
 from sklearn.metrics import f1_score
 
+from fakes import attempt, evaluation_of
+from promptvet.evaluation.comparison import compare
 from promptvet.evaluation.objectives import MacroF1
-from promptvet.records import CaseResult, OldAttempt
-from promptvet_metrics import Case, Grade, Transcript
+from promptvet.records import CaseResult
+from promptvet_metrics import Case
 
 F1 = MacroF1("macro-F1", "output", ignore_case=False)
 
 
-def outcomes(expected, given):
-    grade = Grade(0, False, {}, ())
+def results(expected, given):
+    cases = [Case(str(n), "q", label) for n, label in enumerate(expected)]
     return [
-        CaseResult(Case(str(n), "q", label), tuple(OldAttempt(Transcript(each), grade) for each in outputs), {})
-        for n, (label, outputs) in enumerate(zip(expected, given, strict=True))
+        CaseResult(case, tuple(attempt(case, 0, output=output) for output in outputs), {})
+        for case, outputs in zip(cases, given, strict=True)
     ]
 
 
@@ -33,12 +34,12 @@ def labelled(project, labels, holdout):
     ],
 )
 def test_macro_f1(expected, given, value):
-    assert F1.value(outcomes(expected, given)) == pytest.approx(value)
+    assert F1.value(results(expected, given)) == pytest.approx(value)
 
 
 @given(st.lists(st.tuples(st.sampled_from("ABC"), st.text("ABCX", min_size=2, max_size=2)), min_size=1))
 def test_macro_f1_is_scikit_learns_value(rows):
-    found = outcomes(*zip(*rows, strict=True))
+    found = results(*zip(*rows, strict=True))
     expected, given = zip(*((label, output) for label, outputs in rows for output in outputs), strict=True)
     assert F1.value(found) == pytest.approx(f1_score(expected, given, labels=sorted(set(expected)), average="macro"))
 
@@ -47,8 +48,8 @@ def test_macro_f1_is_scikit_learns_value(rows):
 def test_a_gain_in_macro_f1_needs_the_permutation_test(fixed, proven):
     """With only gains, the test's p is 2 ** -fixed: 0.0625, then 0.016."""
     expected = "A" * 20 + "B" * 10
-    sides = outcomes(expected, "A" * 30), outcomes(expected, "A" * (30 - fixed) + "B" * fixed)
-    low, _ = resample(F1, [[pair] for pair in zip(*sides, strict=True)], 0.05)
+    sides = results(expected, "A" * 30), results(expected, "A" * (30 - fixed) + "B" * fixed)
+    low, _ = compare(*map(evaluation_of, sides), F1).bootstrap_f1(lambda result: result.group, 0.05)
     assert (low > 0) == proven
 
 

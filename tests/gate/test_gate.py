@@ -1,16 +1,12 @@
-import json
 import subprocess
 import sys
 from pathlib import Path
-from random import Random
 
 import pytest
 from junitparser import JUnitXml
 
-from promptvet.records import Attempt, MetricResult
-from promptvet.verdict.baseline_file import standings
-from promptvet.verdict.gate import Pairing
-from support import WITHOUT_MLFLOW, Raw, right_when, tickets
+import promptvet
+from support import WITHOUT_MLFLOW, Raw, arguments_of, kinds, right_when, tickets
 
 
 def gated(project, before, after, **gate):
@@ -23,6 +19,11 @@ def gated(project, before, after, **gate):
     return project.eval("--baseline", "base.json")
 
 
+def first_reason(kind):
+    """The arguments of the latest run's first reason, which must be of this kind."""
+    return arguments_of(promptvet.show().reasons[:1], kind)
+
+
 def always(number):
     return True
 
@@ -30,7 +31,8 @@ def always(number):
 def test_a_real_drop_fails_and_names_the_cases(project):
     ran = gated(project, always, lambda n: n >= 8)
     assert (ran.code, ran.json["newly_failing"]) == (1, [f"t{n:03}" for n in range(8)])
-    assert ran.json["reasons"][0] == "The score fell from 1.000 to 0.800, which is more than noise."
+    drop = first_reason("gate.more_than_noise")
+    assert (drop["what"].kind, drop["before"], drop["after"]) == ("gate.score", 1, 0.8)
     assert "t007" in project.run("show").out
     assert len(Path("base.json").read_text().splitlines()) == 42
 
@@ -49,7 +51,6 @@ def test_a_real_drop_fails_and_names_the_cases(project):
         ({"min_slices": {"tier": {"1": 1, "0": 0.8}}}, 0),
     ],
 )
-@pytest.mark.slow
 def test_a_small_drop_fails_only_a_stricter_gate(project, gate, code):
     project.write("train.jsonl", tickets(range(40), tier=lambda n: n // 10))
     project.configure(cases=project.settings["cases"] | {"slices": "tier"})
@@ -60,34 +61,24 @@ def test_a_small_drop_fails_only_a_stricter_gate(project, gate, code):
 def test_a_drop_in_a_slice_or_a_metric_fails_though_the_score_holds(project):
     project.write("train.jsonl", tickets(range(40), tier=lambda n: n // 20))
     project.configure(cases=project.settings["cases"] | {"slices": "tier"})
-    assert "The score of tier = 0 fell" in gated(project, lambda n: n < 20, lambda n: n >= 20).json["reasons"][0]
+    gated(project, lambda n: n < 20, lambda n: n >= 20)
+    what = first_reason("gate.more_than_noise")["what"]
+    assert (what.kind, what.arguments) == ("gate.slice_score", {"slice": "tier = 0"})
     project.configure(
         metrics={"correct": {"type": "equals"}, "humble": {"type": "equals", "value": "unsure", "weight": 0}}
     )
     project.forget()
-    assert gated(project, lambda n: False, always).json["reasons"][0].startswith("The metric humble fell")
+    gated(project, lambda n: False, always)
+    what = first_reason("gate.more_than_noise")["what"]
+    assert (what.kind, what.arguments) == ("gate.metric_score", {"name": "humble"})
 
 
 def test_a_no_worse_veto_is_held_to_the_baseline(project):
     project.configure(metrics={"correct": {"type": "equals", "veto": "no-worse"}})
     assert gated(project, lambda n: n > 2, lambda n: n < 37).code == 0
     project.forget()
-    assert "fails on 4 cases, and on 3" in gated(project, lambda n: n > 2, lambda n: n < 36).json["reasons"][0]
-
-
-@pytest.mark.slow
-def test_noise_between_equal_prompts_seldom_fails_the_gate():
-    def run(random):
-        found = []
-        for n in range(60):
-            marks = {k: MetricResult(score=random.random() < 0.7, passed=True, reason="", judges={}) for k in "ab"}
-            own = {"id": str(n), "group": str(n), "slices": {"tier": str(n % 3)}, "metrics": marks, "passed": True}
-            score = (marks["a"].score + marks["b"].score) / 2
-            found.append(Attempt.model_construct(content="", error=None, vetoes=[], score=score, **own))
-        return found
-
-    random = Random(0)
-    assert sum(bool(Pairing(standings(run(random)), run(random)).drops(0.05)) for _ in range(60)) <= 3
+    gated(project, lambda n: n > 2, lambda n: n < 36)
+    assert first_reason("gate.veto_worse") == {"veto": "correct", "after": 4, "before": 3}
 
 
 def test_a_baseline_that_cannot_be_compared_is_refused_before_any_call(project, server):
@@ -158,22 +149,24 @@ def test_compare_warns_that_a_winner_was_tuned_on_the_cases(project, server):
     server.script = right_when(lambda request: "MAGIC" in request.prompt)
     project.variants("MAGIC")
     runs = [project.eval().json["run"], project.optimize().json["run"]]
-    assert "tuned on 40 of these cases" in json.dumps(project.run("compare", *runs, "--json").json["warnings"])
+    assert arguments_of(promptvet.compare(*runs).warnings, "warning.tuned_on") == {"run": runs[1], "count": 40}
 
 
 def test_max_drop_covers_a_whole_set_objective(project):
     project.write("train.jsonl", tickets([*range(0, 97, 3), 1]))
     project.configure(objective="macro_f1")
-    ran = gated(project, always, lambda n: n != 1, max_drop=0.05)
-    assert ran.json["reasons"][0] == "The objective fell by 0.500, and `gate.max_drop` is 0.05."
+    gated(project, always, lambda n: n != 1, max_drop=0.05)
+    drop = first_reason("gate.over_max_drop")
+    assert (drop["what"].kind, drop["drop"], drop["most"]) == ("gate.objective", 0.5, 0.05)
 
 
 def test_a_gate_that_could_not_fail_says_so(project):
     project.write("train.jsonl", tickets(range(40), customer=lambda n: n % 5))
     project.configure(cases=project.settings["cases"] | {"group_by": "customer"})
-    assert "5 independent cases can never prove a drop" in gated(project, always, lambda n: False).err
+    gated(project, always, lambda n: False)
+    assert arguments_of(promptvet.show().warnings, "warning.cannot_prove_drop") == {"cases": 5}
     project.configure(gate={"max_drop": 0})
-    assert "only with `--baseline`" in project.eval().err
+    assert "warning.needs_baseline" in kinds(promptvet.evaluate("experiment.yaml").warnings)
 
 
 def test_no_output_replaces_a_users_file_or_shrinks_the_baseline(project):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import promptvet
-from support import ROOT, WITHOUT_MLFLOW, Raw, right_when, tickets
+from support import ROOT, WITHOUT_MLFLOW, Raw, arguments_of, right_when, tickets
 
 
 def test_a_drop_in_recall_fails_though_accuracy_holds_and_a_case_is_gone(project, server):
@@ -17,10 +17,8 @@ def test_a_drop_in_recall_fails_though_accuracy_holds_and_a_case_is_gone(project
     project.write("train.jsonl", tickets(range(38)) + tickets([39]))
     server.script = right_when(lambda request: request.label != "billing" or request.number == 0)
     ran = project.eval("--baseline", "base.json", "--no-cache")
-    assert (ran.code, ran.json["reasons"][0]) == (
-        1,
-        "The objective fell from 1.000 to 0.071, which is more than noise.",
-    )
+    drop = arguments_of(promptvet.show().reasons[:1], "gate.more_than_noise")
+    assert (ran.code, drop["what"].kind, drop["before"], drop["after"]) == (1, "gate.objective", 1, 1 / 14)
 
 
 def test_a_baseline_file_quotes_no_label(project, server):
@@ -37,11 +35,11 @@ def test_keep_fixed_fails_when_the_fix_for_an_added_case_is_deleted(project, ser
     (case,) = tickets([number])
     promptvet.add_cases("experiment.yaml", input=case["input"], expected=case["expected"], id=case["id"])
     project.write("prompt.md", "FIX")
-    assert "--baseline" not in project.eval("--save-baseline", "base.json").err
+    assert promptvet.evaluate("experiment.yaml", save_baseline="base.json").warnings == []
     project.write("prompt.md", "Route the ticket.")
     ran = project.eval("--baseline", "base.json")
     assert ran.code == 1
-    assert ran.json["reasons"][0].endswith(f"`gate.keep_fixed` forbids: {case['id']}.")
+    assert arguments_of(promptvet.show().reasons[:1], "gate.no_longer_fixed") == {"cases": case["id"]}
 
 
 def test_a_run_with_no_fresh_reply_says_so(project, server):
@@ -50,8 +48,10 @@ def test_a_run_with_no_fresh_reply_says_so(project, server):
     server.script = lambda request: Raw(400)
     second = project.eval("--baseline", "base.json", "--junit-xml", "junit.xml").json
     assert (second["passed"], second["reasons"], second["fresh_replies"]) == (True, [], 0)
-    said = [second["warnings"][0], project.run("eval", "experiment.yaml").out, Path("junit.xml").read_text()]
-    assert all("No reply was fresh" in each for each in said)
+    (warning,) = promptvet.show().warnings
+    assert warning.kind == "gate.nothing_fresh"
+    for text in (project.run("eval", "experiment.yaml").out, Path("junit.xml").read_text()):
+        assert warning in " ".join(text.split())
     assert "没有任何新回复" in promptvet.report(out="report.md", lang="zh").read_text("utf-8")
 
 

@@ -7,46 +7,74 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fakes import attempt, evaluation_of, identity_with, scoring_with
+from promptvet.cases.identity import expectation_hash
 from promptvet.config.settings import Gate
-from promptvet.evaluation.objectives import MacroF1, Objective, Recall
-from promptvet.records import Attempt, CaseResult, OldAttempt
-from promptvet.verdict.baseline_file import Baseline, standings
-from promptvet.verdict.gate import Pairing, below_minimums, new_failures, over_max_drop, proven_drops, worse_vetoes
-from promptvet_metrics import Case, Grade, Transcript
+from promptvet.evaluation.objectives import BY_SCORE, MacroF1, Objective, Recall
+from promptvet.records import CaseResult, MetricResult, attempts_by_id
+from promptvet.verdict.baseline_file import BaselineFile, saved_lines
+from promptvet.verdict.gate import (
+    RegressionTest,
+    below_minimums,
+    known_failures,
+    new_failures,
+    over_max_drop,
+    proven_drops,
+    worse_vetoes,
+)
+from promptvet_metrics import Case
 
 FRAUD = Recall("recall of fraud", "output", False, "fraud")
 F1 = MacroF1("macro-F1", "output", False)
+IDENTITY = identity_with()
 
 
-def result(name, expected="a", output="a", **other):
-    passed = expected == output
-    own = {"id": str(name), "group": str(name), "expected": expected, "output": output, "content": expected}
-    usual = {"score": float(passed), "passed": passed, "error": None, "metrics": {}, "vetoes": [], "slices": {}}
-    return Attempt.model_construct(**own | usual | {"messages": [], "data": {}} | other)
+def answer(name, expected="a", output="a", **fields):
+    case = Case(str(name), f"question {name}", expected)
+    usual = {"score": float(expected == output), "passed": expected == output, "content": expectation_hash(case)}
+    return attempt(case, output=output, **usual | fields)
+
+
+def evaluation(attempts):
+    return evaluation_of(CaseResult.from_attempts(of_case, {}) for of_case in attempts_by_id(attempts).values())
 
 
 def right_on(numbers, of=40):
-    return [result(n, output="a" if n in numbers else "b") for n in range(of)]
+    return [answer(n, output="a" if n in numbers else "b") for n in range(of)]
 
 
 def fraud_traded_for_others():
     """Of 10 frauds and 50 others, 52 are right on both sides, but recall falls from 1 to 0.2."""
-    before = [result(n, "fraud" if n < 10 else "ok", "fraud" if n < 10 else "?" if n < 18 else "ok") for n in range(60)]
-    return before, [result(n, "fraud" if n < 10 else "ok", "fraud" if n < 2 else "ok") for n in range(60)]
+    before = [answer(n, "fraud" if n < 10 else "ok", "fraud" if n < 10 else "?" if n < 18 else "ok") for n in range(60)]
+    return before, [answer(n, "fraud" if n < 10 else "ok", "fraud" if n < 2 else "ok") for n in range(60)]
 
 
-def pair(before, after, objective=Objective("score"), added=()):  # noqa: B008
-    return Pairing(standings(before, objective, added), after, objective)
+def saved(attempts, objective=BY_SCORE, added=(), whole=None):
+    """A baseline file, written and read back. Saved by the score, it lacks each case's share in any other objective."""
+    lines = saved_lines(evaluation(attempts), objective, added)
+    file = BaselineFile(format=2, scored_by={"metrics": ""}, objective=whole, cases=lines)
+    return BaselineFile.model_validate_json(file.text())
 
 
-def drops(pairing):
-    return list(proven_drops(pairing, 0.05))
+def against(file, after, objective=BY_SCORE):
+    return RegressionTest.against_file(file, evaluation(after), scoring_with(objective), IDENTITY)
 
 
-def past_limit(pairing, limit, saved=(), objectives=(None, None)):
-    baseline = SimpleNamespace(cases=saved, objective=objectives[0])
-    summary = SimpleNamespace(cases=len(pairing.pairs), objective=objectives[1])
-    return list(over_max_drop(Gate(max_drop=limit), baseline, pairing, summary))
+def pair(before, after, objective=BY_SCORE):
+    return against(saved(before, objective), after, objective)
+
+
+def drops(test):
+    """What fell by more than noise, from which figure, and to which."""
+    said = [notice.arguments for notice in proven_drops(test, 0.05)]
+    return [(drop["what"].kind, round(drop["before"], 3), round(drop["after"], 3)) for drop in said]
+
+
+def past_limit(file, after, objective, limit, whole=None):
+    """What fell by more than `limit`, and by how much. `whole` is the objective on all of today's cases."""
+    summary = SimpleNamespace(cases=len(after), objective=whole)
+    notices = over_max_drop(Gate(max_drop=limit), file, against(file, after, objective), summary)
+    return [(notice.arguments["what"].kind, round(notice.arguments["drop"], 3)) for notice in notices]
 
 
 @pytest.mark.parametrize(("worse", "fails"), [(5, False), (6, True)])
@@ -55,36 +83,35 @@ def test_six_cases_must_get_worse_to_prove_a_drop(worse, fails):
 
 
 def test_a_group_counts_once():
-    assert not drops(pair(right_on(range(40)), [result(n, output="b", group=str(n % 5)) for n in range(40)]))
+    assert not drops(pair(right_on(range(40)), [answer(n, output="b", group=str(n % 5)) for n in range(40)]))
 
 
 def test_recall_is_tested_on_the_cases_in_common():
     before, after = fraud_traded_for_others()
-    pairing = pair(before, after[:-1], FRAUD)
-    assert drops(pairing) == ["The objective fell from 1.000 to 0.200, which is more than noise."]
-    assert past_limit(pairing, 0.1) == ["The objective fell by 0.800, and `gate.max_drop` is 0.1."]
+    assert drops(pair(before, after[:-1], FRAUD)) == [("gate.objective", 1, 0.2)]
+    assert past_limit(saved(before, FRAUD), after[:-1], FRAUD, 0.1) == [("gate.objective", 0.8)]
 
 
 def test_macro_f1_is_tested_on_the_cases_in_common():
-    before = [result(n, "rare" if n < 20 else "ok", "rare" if n < 20 else "?" if n < 40 else "ok") for n in range(300)]
-    after = [result(n, "rare" if n < 20 else "ok", "ok") for n in range(299)]
-    assert drops(pair(before, after, F1)) == ["The objective fell from 0.981 to 0.483, which is more than noise."]
+    before = [answer(n, "rare" if n < 20 else "ok", "rare" if n < 20 else "?" if n < 40 else "ok") for n in range(300)]
+    after = [answer(n, "rare" if n < 20 else "ok", "ok") for n in range(299)]
+    assert drops(pair(before, after, F1)) == [("gate.objective", 0.981, 0.483)]
 
 
 def test_the_pass_rate_is_tested_though_the_score_rises():
-    before = [result(n, score=0.8 if n < 10 else 0.1, passed=n < 10) for n in range(40)]
-    after = [result(n, score=0.7, passed=False) for n in range(39)]
+    before = [answer(n, score=0.8 if n < 10 else 0.1, passed=n < 10) for n in range(40)]
+    after = [answer(n, score=0.7, passed=False) for n in range(39)]
     assert list(pair(before, after, Objective("pass_rate")).drops(0.05)) == ["objective"]
 
 
 def test_pass_hat_k_is_tested_though_as_many_attempts_pass():
-    before = [result(n, output="a" if n < 10 else "b") for n in range(20) for _ in range(2)]
-    after = [result(n, output=output) for n in range(20) for output in "ab"]
+    before = [answer(n, output="a" if n < 10 else "b") for n in range(20) for _ in range(2)]
+    after = [answer(n, output=output) for n in range(20) for output in "ab"]
     assert list(pair(before, after, Objective("pass^2")).drops(0.05)) == ["objective"]
 
 
 def test_a_label_is_read_where_the_objective_points():
-    before, after = ([result(n, "fraud", "fraud", data={"is": it}) for n in range(8)] for it in ("fraud", "ok"))
+    before, after = ([answer(n, "fraud", "fraud", data={"is": it}) for n in range(8)] for it in ("fraud", "ok"))
     assert drops(pair(before, after, Recall("recall of fraud", "data.is", False, "fraud")))
 
 
@@ -93,22 +120,22 @@ def test_an_objective_that_equals_the_score_is_named_once():
 
 
 def test_deleting_the_cases_that_passed_is_no_drop_in_the_objective():
-    before = [result(n, "fraud", "fraud" if n < 10 else "ok") for n in range(20)]
-    assert not past_limit(pair(before, before[10:], FRAUD), 0)
+    before = [answer(n, "fraud", "fraud" if n < 10 else "ok") for n in range(20)]
+    assert not past_limit(saved(before, FRAUD), before[10:], FRAUD, 0)
 
 
 @pytest.mark.parametrize("objective", [FRAUD, F1])
 def test_without_each_cases_share_the_objective_is_estimated_from_what_passed(objective):
     before, after = fraud_traded_for_others()
-    pairing = Pairing(standings(before), after[:-1], objective)
-    assert past_limit(pairing, 0.1)[0].startswith("The objective, as estimated from the cases that passed, fell by")
-    assert not past_limit(Pairing(standings(after), after[:-1], objective), 0)
+    ((what, _),) = past_limit(saved(before), after[:-1], objective, 0.1)
+    assert what == "gate.estimated_objective"
+    assert not past_limit(saved(after), after[:-1], objective, 0)
 
 
 def test_a_whole_sets_stored_objective_is_preferred_to_an_estimate():
     before, after = fraud_traded_for_others()
-    assert not past_limit(Pairing(standings(before), after, FRAUD), 0.1, saved=before, objectives=(0.9, 0.85))
-    assert past_limit(Pairing(standings(before), after, FRAUD), 0.1, saved=before, objectives=(None, 0.85))
+    assert not past_limit(saved(before, whole=0.9), after, FRAUD, 0.1, whole=0.85)
+    assert past_limit(saved(before), after, FRAUD, 0.1, whole=0.85)
 
 
 LABELS = st.sampled_from(["fraud", "ok", "007", "7", "退货"])
@@ -117,56 +144,67 @@ LABELS = st.sampled_from(["fraud", "ok", "007", "7", "退货"])
 @given(st.lists(st.tuples(LABELS, LABELS, LABELS), min_size=1), st.sampled_from([FRAUD, F1, Objective("pass^2")]))
 def test_a_saved_file_gives_back_the_objective_exactly(rows, objective):
     rows = [("fraud", "ok", "fraud"), *rows]
-    results = [result(n, expected, each, score=0) for n, (expected, *outputs) in enumerate(rows) for each in outputs]
-    outcomes = [
-        CaseResult(
-            Case("", "", right), tuple(OldAttempt(Transcript(o), Grade(0, o == right, {}, ())) for o in outputs), {}
-        )
-        for right, *outputs in rows
-    ]
-    text = Baseline(format=2, scored_by={"metrics": ""}, objective=None, cases=standings(results, objective)).text()
-    changes = Pairing(Baseline.model_validate_json(text).cases, results, objective).changes
+    attempts = [answer(n, label, output, score=0) for n, (label, *outputs) in enumerate(rows) for output in outputs]
+    changes = pair(attempts, attempts, objective).changes
     change = changes.get("objective", changes["score"])
-    assert change.before == change.after == pytest.approx(objective.value(outcomes), abs=1e-6)
+    assert change.before == change.after == pytest.approx(objective.value(evaluation(attempts).answered), abs=1e-6)
+
+
+@pytest.mark.slow
+def test_noise_between_equal_prompts_seldom_fails_the_gate():
+    random = Random(0)
+
+    def noisy(number):
+        marks = {name: MetricResult(score=random.random() < 0.7, passed=True, reason="", judges={}) for name in "ab"}
+        score = (marks["a"].score + marks["b"].score) / 2
+        return answer(number, score=score, metrics=marks, slices={"tier": str(number % 3)})
+
+    def run():
+        return evaluation(map(noisy, range(60)))
+
+    assert sum(bool(RegressionTest.between(run(), run(), BY_SCORE).drops(0.05)) for _ in range(60)) <= 3
 
 
 @pytest.mark.parametrize("objective", [FRAUD, F1])
 @pytest.mark.slow
 def test_noise_seldom_reads_as_a_drop_in_the_objective(objective):
-    random = Random(0)
+    random, labels = Random(0), ["fraud", "ok"] * 20
 
     def run():
-        return [result(n, each, each if random.random() < 0.7 else "ok") for n, each in enumerate(["fraud", "ok"] * 20)]
+        return [answer(n, label, label if random.random() < 0.7 else "ok") for n, label in enumerate(labels)]
 
     assert sum(bool(drops(pair(run(), run(), objective))) for _ in range(40)) <= 2
 
 
 @pytest.mark.parametrize(("in_file", "in_lock"), [(["0"], []), ([], ["0"])])
 def test_keep_fixed_fails_on_an_added_case_that_newly_fails(in_file, in_lock):
-    pairing = pair(right_on(range(40)), right_on(range(2, 40)), added=in_file)
-    (why,) = list(new_failures(Gate(keep_fixed=True), pairing, in_lock))
-    assert why.endswith("`gate.keep_fixed` forbids: 0.")
-    assert not list(new_failures(Gate(), pairing, in_lock))
+    file = saved(right_on(range(40)), added=in_file)
+    test = against(file, right_on(range(2, 40)))
+    (why,) = new_failures(Gate(keep_fixed=True), file, test, in_lock)
+    assert (why.kind, why.arguments) == ("gate.no_longer_fixed", {"cases": "0"})
+    assert not list(new_failures(Gate(), file, test, in_lock))
 
 
 def test_keep_fixed_allows_an_added_case_that_was_never_fixed():
-    pairing = pair(right_on(range(1, 40)), right_on(range(2, 40)), added=["0"])
-    assert not list(new_failures(Gate(keep_fixed=True), pairing, ["0"]))
+    file = saved(right_on(range(1, 40)), added=["0"])
+    assert not list(new_failures(Gate(keep_fixed=True), file, against(file, right_on(range(2, 40))), ["0"]))
 
 
 def test_a_case_that_was_edited_or_has_an_error_is_not_compared():
-    assert list(pair(right_on(range(3), of=3), [result(0), result(1, "b"), result(2, error="down")]).pairs) == ["0"]
+    before, after = right_on(range(3), of=3), [answer(0), answer(1, "b"), answer(2, error="down")]
+    for test in (pair(before, after), RegressionTest.between(evaluation(before), evaluation(after), BY_SCORE)):
+        assert [compared.id for compared in test.paired.pairs] == ["0"]
 
 
 @pytest.mark.parametrize(("rule", "now", "fails"), [("no-worse", 2, False), ("no-worse", 3, True), (True, 3, False)])
 def test_only_a_no_worse_veto_is_held_to_the_baseline(rule, now, fails):
-    before, after = ([result(n, vetoes=["leak"] * (n < count)) for n in range(9)] for count in (2, now))
+    before, after = ([answer(n, vetoes=["leak"] if n < count else []) for n in range(9)] for count in (2, now))
     assert bool(list(worse_vetoes(pair(before, after), {"leak": rule}))) == fails
 
 
 def test_a_known_failure_failed_before_and_breaks_no_further_veto():
-    after = [result(0, output="b"), result(1, output="b"), result(2, output="b", vetoes=["leak"]), result(3)]
-    assert pair(right_on([0], of=4), after).known_failures == ["1"]
+    after = [answer(0, output="b"), answer(1, output="b"), answer(2, output="b", vetoes=["leak"]), answer(3)]
+    assert known_failures(saved(right_on([0], of=4)), evaluation(after).answered) == {"1"}
 
 
 @pytest.mark.parametrize("key", ["pass_rate", "score", "objective"])

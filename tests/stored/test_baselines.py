@@ -35,4 +35,6 @@ def test_a_stored_baseline_guards_the_objective_on_the_cases_in_common(sample):
     Path("cases.csv").write_text("\n".join(rows))
     result = gate(sample)
     assert not result.passed
-    assert all(each.startswith(("The objective", "Newly failing")) for each in result.reasons)
+    *drops, last = result.reasons
+    assert {drop.arguments["what"].kind for drop in drops} in ({"gate.objective"}, {"gate.estimated_objective"})
+    assert last.kind == "gate.newly_failing"

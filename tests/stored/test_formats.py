@@ -21,8 +21,12 @@ def test_what_an_earlier_release_stored_opens_whole(project, folder):
     assert search.winner_trial == 1
     assert promptvet.optimize("experiment.yaml", resume=True) == search
     assert "Confirmed" in promptvet.report(out="report.html").read_text("utf-8")
-    assert project.run("show", search.run, "--lang", "zh").out.startswith("\n已确认。在搜索从未见过的")
-    assert '实际为 "不知道"' in project.run("show", evaluation.run, "--lang", "zh").out
+    # A text that was stored only in English stays English. In format 1 that is all, and in format 2 a metric's reason.
+    reason = "The winner is better than the baseline" if folder.name == "format-1" else "在搜索从未见过的"
+    verdict = project.run("show", search.run, "--lang", "zh").out
+    assert verdict.startswith("\n已确认。") and reason in verdict
+    failures = project.run("show", evaluation.run, "--lang", "zh").out
+    assert "用例" in failures and 'got "不知道"' in failures
     assert promptvet.export(to="exported", check=True).changed == []
     assert promptvet.export(to="again").files == promptvet.export(to="exported", check=True).files
     assert promptvet.evaluate("experiment.yaml", baseline="baseline.json").passed

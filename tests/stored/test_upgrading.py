@@ -1,22 +1,21 @@
-from random import Random
-
+import promptvet
+from golden.steady import serve_at_fixed_address
 from promptvet.runs.journal.store import open_journal
-from promptvet.search.strategies import STRATEGIES
-from searching import chat_prompt, learns_from_turns
-from support import Raw
+from stored.restoring import model, restore
+from support import kinds
 
 
 def test_the_best_prompt_of_an_earlier_release_s_search_is_not_lost_on_a_resume(project, server, monkeypatch):
-    chat_prompt(project)
-    project.configure(budget={"calls": 240}, run={"concurrency": 1})
-    server.script = lambda request: Raw(401, "revoked") if request.number >= 100 else learns_from_turns(request)
-    with monkeypatch.context() as earlier_release:
-        earlier_release.setitem(STRATEGIES, "native", STRATEGIES["random-examples"])
-        earlier_release.setattr("promptvet.search.strategies.Random", lambda seed: Random(99))
-        assert project.optimize().code == 3
+    """That release searched another way, so the resumed search would not come upon the same prompt by itself."""
+    restore("release-1-unfinished-optimize", project.folder)
+    serve_at_fixed_address(server, monkeypatch)
+    server.script = model
     with open_journal() as journal:
-        journal.save_run(journal.run(journal.run_ids()[0]).model_copy(update={"alpha": None}))
-    server.script = learns_from_turns
-    server.requests.clear()
-    assert project.optimize("--resume").json["verdict"] == "confirmed"
-    assert [each for each in server.requests if each.number < 100] == []
+        (run,) = journal.run_ids()
+        *_, best = (trial for trial in journal.trials(run) if trial.kept)
+
+    result = promptvet.optimize("experiment.yaml", resume=True)
+
+    assert (result.run, result.verdict, result.winner.prompts) == (run, "confirmed", best.prompts)
+    assert kinds(lesson.change for lesson in result.learned) == ["trial.change_inherited"]
+    assert min(request.number for request in server.requests) >= 100

@@ -1,14 +1,14 @@
 """No draft, and nothing that derives from a train case, reaches a verdict."""
 
-import json
 import random
 
 import pytest
 
+import promptvet
 from promptvet.cases.split import record_use
 from promptvet.runs.journal.store import open_journal
 from promptvet.runs.preflight.loading import open_experiment
-from support import right_when, tickets
+from support import arguments_of, right_when, tickets
 from vetting import vet
 
 STATUS, SOURCE = "promptvet_status", "promptvet_source"
@@ -36,7 +36,7 @@ def ids(cases):
 def judged(project, ran):
     """The numbers of the tickets that a verdict rests on."""
     with open_journal() as journal:
-        return {int(each.id[1:]) for each in journal.run(ran.json["run"]).findings.holdout["winner"]}
+        return {int(case_id[1:]) for case_id in journal.holdout_results(ran.json["run"]).winner.results}
 
 
 @pytest.fixture
@@ -170,23 +170,22 @@ def test_through_any_edits_no_confirmable_case_was_a_used_draft_or_derives_from_
         project.write("train.jsonl", tickets([98]) + [row for n, row in rows.items() if n % 3 == 0])
         project.write("holdout.jsonl", tickets([99]) + [row for n, row in rows.items() if n % 3])
         project.configure(**({} if own_file else {"cases": ["train.jsonl", "holdout.jsonl"]}))
-        setup = open_experiment("experiment.yaml", searching=False)
+        experiment = open_experiment("experiment.yaml", searching=False)
         sources = {row["id"]: row.get(SOURCE) for row in rows.values()}
-        for case in setup.testable:
+        for case in experiment.cases.confirmable:
             assert case.get(STATUS) in (None, "", "approved")
             ancestor = case.id
             for _ in rows:
-                assert ancestor not in used | ids(setup.cases.train)
+                assert ancestor not in used | ids(experiment.cases.train)
                 ancestor = sources.get(ancestor)
-        drafts = [case for case in setup.cases.train if case.get(STATUS) == "draft" and chance.random() < 0.5]
-        record_use(drafts, setup.cases, setup.lock_path)
+        drafts = [case for case in experiment.cases.train if case.get(STATUS) == "draft" and chance.random() < 0.5]
+        record_use(drafts, experiment.cases, experiment.lock_path)
         used |= ids(drafts)
 
 
 UNFIT = marked(range(200, 205)) + marked(range(205, 210), "rejected") + derived([210], "t001") + derived([211], "t210")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("route", ["optimize", "vet", "saved scores"])
 @pytest.mark.parametrize("own_file", [False, True])
 def test_no_verdict_rests_on_a_draft_or_on_what_derives_from_train(improvable, route, own_file):
@@ -206,7 +205,6 @@ def test_no_verdict_rests_on_a_draft_or_on_what_derives_from_train(improvable, r
     assert not any(205 <= request.number < 210 for request in project.server.requests)
 
 
-@pytest.mark.slow
 def test_confirm_takes_only_approved_cases_and_counts_the_generated(improvable):
     project, generated = improvable, {"promptvet_generator": "writer"}
     project.write("train.jsonl", tickets(range(40)) + marked([300]))
@@ -220,11 +218,11 @@ def test_confirm_takes_only_approved_cases_and_counts_the_generated(improvable):
     ran = project.run("confirm", "--cases", "fresh.jsonl", "--json")
     assert judged(project, ran) == {*range(100, 113), 400, 401}
     assert ran.json["generated_cases"] == 5
-    assert "5 of the 15 cases were generated" in json.dumps(ran.json["reasons"])
-    assert "8 cases were left out: they are drafts" in json.dumps(ran.json["reasons"])
+    reasons = promptvet.show().reasons
+    assert arguments_of(reasons, "verdict.generated") == {"generated": 5, "cases": 15}
+    assert arguments_of(reasons, "verdict.drafts_left_out") == {"cases": 8}
 
 
-@pytest.mark.slow
 def test_in_a_split_of_ones_own_a_searched_source_counts_after_it_is_deleted(improvable):
     improvable.optimize()
     improvable.write("train.jsonl", tickets(range(1, 40)))
@@ -232,7 +230,6 @@ def test_in_a_split_of_ones_own_a_searched_source_counts_after_it_is_deleted(imp
     assert ids(cases_of(improvable).confirmable) == {"t100"}
 
 
-@pytest.mark.slow
 def test_what_add_with_split_holds_out_is_all_that_the_verdict_gains(improvable):
     improvable.write("new.jsonl", UNFIT + tickets([150]))
     assert improvable.run("cases", "add", "experiment.yaml", "--from", "new.jsonl", "--split").code == 0
@@ -246,7 +243,6 @@ def test_a_held_out_case_that_was_scored_as_train_beside_its_draft_stays_in_trai
     assert source in ids(cases_of(project, tickets(range(20)) + marked([50], "rejected")).train)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("command", [["optimize"], ["vet", "--prompt", "edit.md"]], ids=lambda words: words[0])
 def test_a_mistyped_source_of_a_held_out_case_is_warned_of(improvable, command):
     improvable.write("edit.md", "Route it well.")
@@ -254,6 +250,6 @@ def test_a_mistyped_source_of_a_held_out_case_is_warned_of(improvable, command):
     others = tickets(range(22, 40))
     improvable.write("holdout.jsonl", derived([20], "mistyped") + derived([21], others[0]["id"]) + others)
     improvable.configure(cases={"train": "train.jsonl", "holdout": "holdout.jsonl"})
-    ran = improvable.run(command[0], "experiment.yaml", *command[1:], "--json")
-    (warning,) = [each for each in ran.json["warnings"] if SOURCE in each]
-    assert warning.startswith("1 held-out cases") and "holdout.jsonl:1." in warning
+    improvable.run(command[0], "experiment.yaml", *command[1:])
+    warning = arguments_of(promptvet.show().warnings, "warning.unknown_sources")
+    assert warning == {"count": 1, "places": "holdout.jsonl:1"}

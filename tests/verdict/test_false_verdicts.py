@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from support import Raw, completion, right_when, tickets
+import promptvet
+from support import Raw, arguments_of, completion, right_when, tickets
 from timing import TIMES_OUT, with_instant_time_outs
 
 PUNCTUATIONS = ["", ".", "!", "?", "。", "！", "？", "...", "!!", "??", " !", "~"]
@@ -108,7 +109,9 @@ def test_a_late_resume_warns_that_the_sides_lie_far_apart(project, server, monke
     assert project.optimize().code == 3
     server.script, now = magic_is_right, time.time
     monkeypatch.setattr(time, "time", lambda: now() + 72 * 3600)
-    assert "72 hours apart" in project.optimize("--resume").json["reasons"][-1]
+    result = promptvet.optimize("experiment.yaml", resume=True)
+    for notices in (result.reasons, result.warnings):
+        assert arguments_of(notices, "verdict.far_apart") == {"cases": 1, "hours": pytest.approx(72, abs=0.5)}
 
 
 def punctuated(numbers):
@@ -222,12 +225,11 @@ def confirm_on_other_cases(project):
         confirm_on_other_cases,
     ],
 )
-@pytest.mark.slow
 def test_the_look_after_three_is_the_fourth(project, server, trick):
     take_three_looks(project, server)
     ran = project.run("optimize", trick(project) or "experiment.yaml", "--json")
     assert ran.json["gain"]["alpha"] == 0.00625
-    assert "have had 3 looks" in ran.err
+    assert arguments_of(promptvet.show().warnings, "warning.looks") == {"looks": 3, "alpha": 0.00625}
 
 
 @pytest.mark.parametrize("name", ["cost.yaml", "elsewhere/cost.yaml"])
@@ -244,7 +246,6 @@ def test_a_copied_experiment_takes_over_the_split(project, server, name):
 
 
 @pytest.mark.parametrize("second", ["MAGIC", "MAGIC, reworded"])
-@pytest.mark.slow
 def test_moving_the_cases_that_a_winner_lost_to_train_does_not_confirm_it(project, server, second):
     server.script = right_when(lambda r: ("MAGIC" in r.prompt) == (r.number < 100 or r.number % 2 == 0))
     project.variants("MAGIC")
@@ -253,7 +254,7 @@ def test_moving_the_cases_that_a_winner_lost_to_train_does_not_confirm_it(projec
     project.variants(second)
     result = project.optimize().json
     assert result["verdict"] == "inconclusive"
-    assert "lost on 20 cases" in result["reasons"][0]
+    assert arguments_of(promptvet.show().reasons[:1], "verdict.losses_removed") == {"cases": 20}
 
 
 def test_a_gap_that_the_luck_of_the_best_explains_is_not_called_overfit(project, server):

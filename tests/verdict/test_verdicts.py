@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from support import Raw, right_when, tickets
+import promptvet
+from support import Raw, arguments_of, kinds, right_when, tickets
 
 NO_PROMISES = {"type": "not-contains", "value": "guarantee", "veto": True}
 
@@ -121,7 +122,7 @@ def test_a_slice_that_is_significantly_worse_is_a_regression(project, server):
     result = project.optimize().json
     assert result["gain"]["low"] > 0
     assert result["verdict"] == "regressed"
-    assert "language = zh" in result["reasons"][0]
+    assert arguments_of(promptvet.show().reasons[:1], "verdict.worse_slices") == {"slices": "language = zh (-1.000)"}
 
 
 def test_a_group_is_one_observation(project, server):
@@ -148,7 +149,7 @@ def test_held_out_copies_of_train_cases_are_left_out(project, server):
     project.variants("MAGIC")
     result = project.optimize().json
     assert (result["verdict"], result["winner"]["holdout"]["cases"]) == ("overfit", 20)
-    assert "20 held-out cases were left out" in result["reasons"][-1]
+    assert arguments_of(promptvet.show().reasons, "verdict.left_out") == {"cases": 20}
 
 
 def test_each_further_look_halves_alpha_but_an_exact_repeat_is_free(project, server):
@@ -166,7 +167,7 @@ def test_each_further_look_halves_alpha_but_an_exact_repeat_is_free(project, ser
 def test_fresh_cases_settle_an_inconclusive_run(project, server):
     server.script = better_where(lambda n: n % 100 < 23, before=lambda n: n % 100 < 20 or n % 100 >= 40)
     project.variants("MAGIC")
-    assert "confirm --cases" in project.optimize().json["reasons"][0]
+    assert kinds(promptvet.optimize("experiment.yaml").reasons) == ["verdict.unproven"]
     project.write("fresh.jsonl", tickets([*range(5), *(100 * k + n for k in range(2, 6) for n in range(40))]))
     ran = project.run("confirm", "--cases", "fresh.jsonl", "--json")
     assert (ran.code, ran.json["verdict"], ran.json["spent"]["calls"]) == (0, "confirmed", 320)

@@ -1,0 +1,173 @@
+"""The catalogues, the notices that the source builds from them, and what a notice keeps when it travels."""
+
+import ast
+import copy
+import pickle
+import shutil
+from contextlib import closing
+from string import Formatter
+
+import numpy as np
+import pytest
+import yaml
+
+from promptvet.models.prices import Receipt
+from promptvet.notices import WEIGHTS, Notice, Warnings, from_data, is_in_doubt, say, to_data
+from promptvet.results import Decision
+from promptvet.runs.journal.store import Journal
+from promptvet_metrics import Transcript
+from promptvet_metrics.reasons import Reason
+from support import ROOT
+
+
+def flattened(messages, prefix):
+    """A page's section also holds mappings and lists of messages."""
+    for key, message in messages.items() if isinstance(messages, dict) else enumerate(messages):
+        if isinstance(message, dict | list):
+            yield from flattened(message, f"{prefix}.{key}")
+        else:
+            yield f"{prefix}.{key}", message
+
+
+def arguments_by_kind(catalogues, language):
+    """The names of the arguments that each message shows."""
+    arguments = {}
+    for path in (path for catalogue in catalogues for path in (catalogue / language).glob("*.yaml")):
+        for kind, message in flattened(yaml.safe_load(path.read_text("utf-8")), path.stem):
+            arguments[kind] = {name for _, name, _, _ in Formatter().parse(message) if name}
+    return arguments
+
+
+@pytest.fixture(scope="module")
+def needed():
+    return {builder.__name__: arguments_by_kind(builder.catalogues, "en") for builder in (Notice, Reason)}
+
+
+@pytest.mark.parametrize("catalogue", Notice.catalogues, ids=lambda path: path.parent.name)
+def test_both_languages_have_the_same_kinds_with_the_same_arguments(catalogue):
+    english = arguments_by_kind([catalogue], "en")
+    assert english
+    assert arguments_by_kind([catalogue], "zh") == english
+
+
+def test_no_section_hides_one_of_the_other_catalogue():
+    own, of_metrics = ({path.name for path in (catalogue / "en").iterdir()} for catalogue in Notice.catalogues)
+    assert not own & of_metrics
+
+
+def test_every_kind_that_has_a_weight_exists(needed):
+    assert set(WEIGHTS) <= set(needed["Notice"])
+
+
+def literal_kinds(node):
+    if isinstance(node, ast.IfExp):
+        return literal_kinds(node.body) + literal_kinds(node.orelse)
+    return [node.value] if isinstance(node, ast.Constant) else []
+
+
+def mistakes_in(code, needed):
+    """Yields the line and kind of each notice that no catalogue has, or that lacks an argument."""
+    for call in ast.walk(ast.parse(code)):
+        if not isinstance(call, ast.Call) or getattr(call.func, "id", None) not in needed or not call.args:
+            continue
+        catalogue = needed[call.func.id]
+        given = {keyword.arg for keyword in call.keywords}
+        has_unpacking = None in given
+        for kind in literal_kinds(call.args[0]):
+            if kind not in catalogue or not (has_unpacking or catalogue[kind] <= given):
+                yield call.lineno, kind
+
+
+def test_every_notice_in_the_source_exists_and_has_its_arguments(needed):
+    paths = [path for package in ("optimizer", "metrics") for path in (ROOT / package).rglob("*.py")]
+    assert paths
+    assert [(path, *mistake) for path in paths for mistake in mistakes_in(path.read_text("utf-8"), needed)] == []
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'Notice("verdict.betterr", cases=1, low=0)',
+        'Notice("verdict.better", cases=1)',
+        'Notice("vet.same" if same else "vet.other")',
+        'Reason("vet.same")',
+    ],
+)
+def test_a_wrong_notice_in_the_source_would_be_found(needed, code):
+    assert len(list(mistakes_in(code, needed))) == 1
+
+
+def nested():
+    look = Notice("vet.look", number=np.int64(2), cases=40, alpha=np.float64(0.025))
+    return Notice("vet.outlook", notes=[look, "the user's {own} words"])
+
+
+def through_a_record(notice):
+    return Decision(verdict="unchanged", without_vetoes="unchanged", breaches=[], reasons=[notice]).reasons[0]
+
+
+def through_an_exception(notice):
+    return str(pickle.loads(pickle.dumps(ValueError(notice))))
+
+
+def through_the_journal(notice, meanwhile=lambda: None):
+    with closing(Journal(ROOT, file=":memory:")) as journal:
+        journal.save_reply("key", Receipt("run", "agent", None, Transcript(""), 0, error=notice))
+        meanwhile()
+        return journal.failures("run")["key"].error
+
+
+@pytest.mark.parametrize(
+    "travel", [copy.copy, copy.deepcopy, through_a_record, through_an_exception, through_the_journal]
+)
+def test_a_notice_keeps_its_kind_its_arguments_and_its_chinese(travel):
+    notice = nested()
+    arrived = travel(notice)
+    assert (to_data(arrived), arrived.weight) == (to_data(notice), "outlook")
+    assert say(arrived, "zh") == say(notice, "zh") != notice
+
+
+def test_the_json_has_a_notice_as_its_english():
+    decision = Decision(verdict="unchanged", without_vetoes="unchanged", breaches=[], reasons=[nested()])
+    (text,) = decision.model_dump()["reasons"]
+    assert (type(text), text) == (str, nested())
+
+
+@pytest.fixture
+def reword(tmp_path, monkeypatch):
+    """Replaces the catalogue's warnings in one language, as a later release might."""
+
+    def reword(language, **messages):
+        shutil.copytree(Notice.catalogues[0], tmp_path / "catalogue")
+        (tmp_path / "catalogue" / language / "warning.yaml").write_text(yaml.safe_dump(messages))
+        monkeypatch.setattr(Notice, "catalogues", (tmp_path / "catalogue", *Reason.catalogues))
+
+    return reword
+
+
+def test_a_stored_notice_keeps_its_english_and_its_weight_after_a_rewording(reword):
+    doubt = Notice("warning.self_judging", alias="main")
+    stored = through_the_journal(doubt, meanwhile=lambda: reword("en", self_judging="{alias} judges itself."))
+    reworded = Notice("warning.self_judging", alias="main")
+    assert say(stored, "en") == doubt != reworded
+    assert say(stored, "zh") == say(reworded, "zh")
+    assert is_in_doubt([stored]) and is_in_doubt([reworded])
+
+
+@pytest.mark.parametrize("messages", [{"other": "别的"}, {"self_judging": "{model}"}], ids=["gone", "new argument"])
+def test_a_stored_notice_that_the_catalogue_can_no_longer_word_stays_english(reword, messages):
+    doubt = Notice("warning.self_judging", alias="main")
+    stored = to_data(doubt)
+    reword("zh", **messages)
+    assert say(from_data(stored), "zh") == doubt
+
+
+def test_the_words_of_a_doubt_are_no_doubt():
+    assert not is_in_doubt([Notice("warning.self_judging", alias="main").english])
+
+
+def test_each_command_keeps_its_own_warnings_once_and_in_order():
+    first, second = Warnings(), Warnings()
+    for cases in (2, 1, 2):
+        first.add(Notice("warning.too_few", cases=cases))
+    assert ([warning.arguments["cases"] for warning in first.so_far()], second.so_far()) == ([2, 1], [])
