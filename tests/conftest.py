@@ -3,7 +3,7 @@ from unittest.mock import Mock
 
 import pytest
 import tenacity
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from promptvet.cli import language
 from promptvet.models import retrying
@@ -11,7 +11,14 @@ from promptvet.runs import session
 from promptvet.runs.tracking import launcher
 from support import ChatServer, Project
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 
 

@@ -61,6 +61,7 @@ def test_a_candidate_whose_bad_answers_crash_the_judge_does_not_win_on_the_rest(
 
 
 @pytest.mark.parametrize("veto", [False, True])
+@pytest.mark.slow
 def test_the_least_budget_covers_the_judges_and_the_confirmation(project, server, veto):
     judged(project, right_when(lambda r: "MAGIC" in r.prompt), metric=RUBRIC | {"veto": veto})
     project.variants("MAGIC", examples=4)
@@ -107,7 +108,7 @@ def test_a_model_that_judges_itself_is_warned_of(project):
 @pytest.mark.parametrize(
     ("good", "warned"),
     [
-        ({"weight": 2}, [("warning.judge_of_weight", 2 / 3)]),
+        ({"weight": 2}, [("warning.judge_of_weight", pytest.approx(2 / 3))]),
         ({"weight": 0, "veto": True}, [("warning.judge_of_veto", 0)]),
         ({"weight": 1}, []),
     ],

@@ -93,17 +93,21 @@ def resumes_for_nothing(project, move):
     assert {request.number for request in project.server.requests} == {100, 101, 102}
 
 
-@pytest.mark.parametrize("kind", ["url", "python", pytest.param("command", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", ["url", pytest.param("python", marks=pytest.mark.slow), pytest.param("command", marks=pytest.mark.slow)]
+)
 def test_a_resume_after_a_move_pays_for_no_call_again(project, move, kind):
     use_own_agent(project, kind)
     resumes_for_nothing(project, move)
 
 
+@pytest.mark.slow
 def test_a_resume_finds_its_run_wherever_the_journal_is(project, move, any_home):
     use_own_agent(project, "python")
     resumes_for_nothing(project, move)
 
 
+@pytest.mark.slow
 def test_a_versioned_agents_replies_outlast_two_moves(project, move, any_home):
     use_own_agent(project, "python", version="1")
     project.eval()
@@ -112,6 +116,7 @@ def test_a_versioned_agents_replies_outlast_two_moves(project, move, any_home):
         assert project.eval().json["fresh_replies"] == 0
 
 
+@pytest.mark.slow
 def test_two_agents_of_one_name_in_two_folders_share_no_reply(project):
     use_own_agent(project, "python", version="1")
     project.eval()
@@ -167,6 +172,7 @@ def test_an_early_run_resumes_after_a_move_and_pays_for_no_call_again(project, s
 
 
 @any_tracking
+@pytest.mark.slow
 def test_a_versioned_agents_early_replies_outlast_two_moves(project, move, early, tracking):
     early("moved", **tracking)
     for _ in range(2):
@@ -183,7 +189,7 @@ def test_every_command_works_on_an_early_run_after_a_move(project, move, early, 
     project.write("more.jsonl", tickets(range(300, 304), tier=lambda n: "basic"))
     assert promptvet.show(run).verdict == promptvet.confirm(run, cases="more.jsonl").verdict == "confirmed"
     assert "Confirmed" in promptvet.report(run, out="report.md").read_text("utf-8")
-    assert promptvet.add_cases("experiment.yaml", from_run=vetoed).added == ["t103"]
+    assert promptvet.add_cases("experiment.yaml", from_run=vetoed).moved == ["t103"]
     assert not old.exists()
 
 
@@ -196,10 +202,10 @@ def test_a_copy_of_an_early_project_writes_nothing_to_the_original(project, move
 
 
 @any_tracking
-def test_a_run_after_a_move_is_compared_with_the_early_ones(project, server, move, early, tracking):
+def test_a_regression_from_an_early_run_across_a_move_is_marked(project, server, move, early, tracking):
     early("routing", **tracking)
     move()
-    server.script = lambda request: "unsure"
+    server.script = lambda request: "We guarantee nothing."
     project.eval("--no-cache")
     assert "score" in promptvet.list_runs().runs[-1].regressed
 

@@ -61,7 +61,7 @@ def test_a_key_that_the_users_code_repeats_is_stored_nowhere_and_still_breaks_a_
 def test_a_key_that_a_server_repeats_is_stored_nowhere(keyed, server, reply):
     server.script = lambda request: reply
     assert KEY[3:15] not in everything(keyed, keyed.eval())
-    assert "sk-xxxxxxxxxxxx" in journal_text()
+    assert ("[key]" if isinstance(reply, Raw) else "It is sk-xxx") in journal_text()
 
 
 def test_a_key_that_the_journal_held_would_be_found(project, server):

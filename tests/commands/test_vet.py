@@ -134,6 +134,7 @@ def test_a_resume_pays_for_nothing_twice_and_needs_the_same_options(edited, serv
     assert server.requests == held_out_requests(server)
 
 
+@pytest.mark.slow
 def test_one_part_of_your_own_agents_prompt_can_be_replaced(project):
     project.write("agent.py", "def run(request):\n    return request['prompts']['tone']")
     for name, text in {"tone.md": "unsure", "edit.md": "billing"}.items():

@@ -191,6 +191,21 @@ def test_reasons_that_were_stored_as_data_are_notices_with_their_stored_english(
     assert all("。" in say(reason, "zh") for reason in reasons)
 
 
+def test_each_look_keeps_what_later_verdicts_need_of_it(project):
+    as_a_release_left_it(project)
+    with open_journal() as journal:
+        looks = journal.looks()
+    confirmed, extended, _, regressed, vetoed = looks
+    assert [look.number for look in looks] == [1, 2, 3, 3, 4]
+    assert [look.is_of_split for look in looks] == [True, False, True, True, True]
+    assert [case.id for case in extended.cases if case.was_asked] == [f"t{n}" for n in range(200, 207)]
+    assert (confirmed.losses, regressed.losses) == ({}, {f"t{n}": -0.75 for n in range(100, 110)})
+    assert (vetoed.veto_rules, [breach.veto for breach in vetoed.breaches]) == (
+        {"no_promises": "04ad13d5857fda71"},
+        ["no_promises"],
+    )
+
+
 @pytest.mark.parametrize(("name", "weight"), [("release-2-conversations", "doubt"), (SAMPLE, "outlook")])
 def test_a_stored_warning_keeps_its_weight(project, name, weight):
     as_a_release_left_it(project, name)

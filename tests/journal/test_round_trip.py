@@ -8,7 +8,7 @@ from datetime import date
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from fakes import attempt, evaluation_of, numbered, outcome, scoring_with
@@ -138,7 +138,6 @@ def test_replies(receipts):
         assert len(journal.failures("run")) == sum(receipt.error is not None for receipt in receipts)
 
 
-@settings(max_examples=30)
 @given(evaluations(), st.lists(SAID, max_size=2), SAID)
 def test_an_eval(evaluation, reasons, warning):
     run = eval_run(evaluation, reasons)
@@ -148,7 +147,6 @@ def test_an_eval(evaluation, reasons, warning):
     assert as_data(found.result) == as_data(run.result)
 
 
-@settings(max_examples=30)
 @given(evaluations(), SAID, SAID)
 def test_a_trial(evaluation, change, why):
     trial = TrialResult(
@@ -173,7 +171,6 @@ def test_a_trial(evaluation, change, why):
         assert as_data(*journal.trials("run")) == as_data(trial)
 
 
-@settings(max_examples=30)
 @given(evaluations(), evaluations(), SAID, TEXT)
 def test_a_verdict_with_all_that_it_rests_on(first, second, said, text):
     breach = Breach(veto="leak", held_out=True, violations=1, baseline_violations=0, description=said)

@@ -8,6 +8,7 @@ import pytest
 import promptvet
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("format-*")), ids=lambda folder: folder.name)
 def test_what_an_earlier_release_stored_opens_whole(project, folder):
     shutil.copytree(folder, project.folder, dirs_exist_ok=True)

@@ -146,6 +146,7 @@ def test_only_rejected_cases_or_only_drafts_get_advice(project):
     project.refuses("every case to train on is rejected")
 
 
+@pytest.mark.slow
 def test_own_fields_reach_no_agent_and_no_prompt(project):
     project.write("agent.py", "def run(request):\n    return str(request)\n")
     project.configure(agent={"python": "agent.py:run"})

@@ -16,13 +16,13 @@ from promptvet_metrics import Case
 from promptvet_metrics.text import Contains
 from support import arguments_of, kinds
 
-IDENTITY = identity_with()
+IDENTITY = identity_with(cases={"path": "c.csv", "slices": "hundred"})
 # In place of a score: a reply that breaks the veto, and no reply.
 RUDE, ERROR = "rude", None
 
 
 def case(number):
-    return Case(f"t{number}", f"ticket number {number} needs a team")
+    return Case(f"t{number}", f"ticket number {number} needs a team", fields={"hundred": str(number // 100)})
 
 
 def result(case, score, tokens):
@@ -57,11 +57,13 @@ class Bench:
     train: list = field(default_factory=list)
     train_keys: set = field(default_factory=set)
 
-    def look(self, scores, winner="new", baseline="old", claim="better", tokens=(10, 10), make_case=case):
-        """`scores` has the baseline's and the winner's score on each case, by its number."""
+    def look(
+        self, scores, winner="new", baseline="old", claim="better", tokens=lambda number: (10, 10), make_case=case
+    ):
+        """`scores` and `tokens` give the baseline's and the winner's figure on each case, by its number."""
         asked = Sides(
             *(
-                evaluation_of((result(make_case(n), both[side], tokens[side]) for n, both in scores.items()), prompt)
+                evaluation_of((result(make_case(n), both[side], tokens(n)[side]) for n, both in scores.items()), prompt)
                 for side, prompt in enumerate([baseline, winner])
             )
         )
@@ -144,6 +146,20 @@ def test_an_earlier_case_is_kept_when_a_fresh_one_has_its_id(bench):
     assert {name: won.score for name, won in second.holdout.winner.results.items()} == {"t0": 1, "t0 (run 1)": 0}
 
 
+def test_a_case_that_was_only_carried_over_has_had_no_further_look(bench):
+    bench.look(wins(range(10)))
+    bench.look(wins(range(10, 20)))
+    bench.lock_path.unlink()
+    assert bench.look(wins(range(10)), winner="another").look.number == 2
+
+
+def test_the_journal_alone_remembers_the_looks_at_a_finalist(bench):
+    for start in (0, 10):
+        bench.look(wins(range(start, start + 10)))
+    bench.lock_path.unlink()
+    assert bench.look(wins(range(20, 30))).look.number == 3
+
+
 @pytest.mark.parametrize(
     ("parts", "options"),
     [({"metrics": "other"}, {}), ({"template": "other"}, {}), ({}, {"baseline": "other"}), ({}, {"winner": "other"})],
@@ -200,6 +216,19 @@ def test_a_proven_loss_stands_though_a_veto_named_that_verdict(guarded):
     assert guarded.look(wins(range(6, 70))).decision.verdict == "regressed"
 
 
+def test_an_error_beside_a_violation_does_not_excuse_it(guarded):
+    guarded.metrics = {"polite": Contains(type="contains", value="please", veto="no-worse")}
+    both_fail = {1: (ERROR, ERROR)}
+    assert guarded.look(wins(range(20)) | both_fail | {0: (0, RUDE)}).decision.verdict == "vetoed"
+    assert guarded.look(wins(range(20))).decision.verdict == "vetoed"
+
+
+@pytest.mark.parametrize(("claim", "verdict"), [("better", "regressed"), ("no_worse", "confirmed")])
+def test_a_slice_may_lose_as_much_as_the_claim_s_margin(bench, claim, verdict):
+    small_losses = dict.fromkeys(range(100, 200), (1, 0.955))
+    assert bench.look(wins(range(40)) | small_losses, claim=claim).decision.verdict == verdict
+
+
 def test_dropping_the_cases_that_one_winner_lost_does_not_confirm_the_next(bench):
     bench.look(wins(range(10)) | losses(range(10, 20)))
     decision = bench.look(wins(range(10)), winner="reworded").decision
@@ -226,10 +255,12 @@ def test_near_copies_are_one_observation(bench):
 @pytest.mark.parametrize(
     ("tokens", "reasons"),
     [
-        ((10, 5), ["verdict.cheaper", "verdict.saves_tokens"]),
-        ((10, 10), ["verdict.no_cheaper"]),
-        ((10, None), ["verdict.no_cheaper"]),
+        (lambda number: (10, 5), ["verdict.cheaper", "verdict.saves_tokens"]),
+        (lambda number: (10, 10), ["verdict.no_cheaper"]),
+        (lambda number: (10, 5 if number < 32 else 15), ["verdict.no_cheaper"]),
+        (lambda number: (10, None), ["verdict.no_cheaper"]),
     ],
+    ids=["half", "the same", "less by chance", "unknown"],
 )
-def test_cheaper_needs_a_saving_that_was_measured(bench, tokens, reasons):
+def test_cheaper_needs_a_saving_that_is_proven(bench, tokens, reasons):
     assert kinds(bench.look(ties(range(60)), claim="cheaper", tokens=tokens).decision.reasons) == reasons

@@ -71,6 +71,12 @@ def test_where_two_experiments_disagree_a_case_is_train(splitter, tmp_path, firs
     assert ids(splitter.split(cases(range(20)), []).train) == set(disputed)
 
 
+def test_an_experiment_that_holds_nothing_out_keeps_no_case_in_train(splitter, tmp_path, warnings):
+    with open_lock(tmp_path / "eval-only.lock") as lock:
+        lock.place(hashes(cases(range(20))), {})
+    assert (len(splitter.split(cases(range(20)), []).holdout), warnings) == (10, [])
+
+
 def test_a_held_out_case_that_becomes_a_draft_counts_as_train(splitter, warnings):
     demoted = splitter.split(cases(range(20)), []).holdout[0]
     others = [case for case in cases(range(20)) if case != demoted]

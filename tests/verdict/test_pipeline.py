@@ -8,6 +8,7 @@ import pytest
 from promptvet.cases.lock import Lock, read_lock
 from promptvet.config.loading import source_from
 from promptvet.errors import EvaluationError, InputError
+from promptvet.models.retrying import DEAD_AFTER, TRIES
 from promptvet.notices import Notice, Warnings, is_in_doubt
 from promptvet.results import Side
 from promptvet.runs.experiment import Baseline, Plan, claim_for
@@ -171,6 +172,34 @@ def test_the_baseline_may_have_errors_on_one_case_or_a_twentieth(run, server, ca
     with pytest.raises(EvaluationError, match="the baseline has errors"):
         run(FakeSelector("More MAGIC", cases=cases))
     assert len(looks()) == 1
+
+
+def test_a_baseline_with_no_answer_at_all_is_no_control(run, server):
+    server.script = refusing(lambda request: "MAGIC" not in request.prompt and request.number == 100)
+    with pytest.raises(EvaluationError, match="the baseline has errors"):
+        run(FakeSelector(cases=1))
+
+
+def test_a_held_out_call_that_fails_every_try_is_asked_once_more(run, server):
+    failures = [Raw(503)] * TRIES
+    server.script = lambda request: failures.pop() if failures and request.number == 105 else magic_is_right(request)
+    assert run(FakeSelector(), run={"concurrency": 1}).gain.better == 10
+
+
+def test_many_unanswered_calls_are_an_outage_though_others_get_answers(run, server):
+    server.script = refusing(
+        lambda request: "MAGIC" in request.prompt and 0 <= request.number - 100 < DEAD_AFTER / 2, 503
+    )
+    with pytest.raises(EvaluationError, match="an outage left"):
+        run(FakeSelector(), run={"concurrency": 1})
+    assert looks() == []
+
+
+def test_an_outage_of_the_finalist_s_model_alone_is_not_its_error(run, server):
+    server.script = refusing(lambda request: "MAGIC" in request.prompt and len(server.requests) >= 22, 503)
+    with pytest.raises(EvaluationError, match="an outage began"):
+        run(FakeSelector(), run={"concurrency": 1})
+    assert looks() == []
 
 
 def test_an_error_of_the_finalist_alone_is_its_own_if_the_baseline_still_answers(run, server):
