@@ -40,10 +40,14 @@ def wait(db):
     sys.stdin.readline()
 
 def watched(*arguments, **options):
+    def trace(sql):
+        if sql.strip().startswith(statement) and next(seen) == int(nth):
+            globals()[action](db)
+
     db = connect(*arguments, **options)
     # With so small a cache, changes reach the disk long before they are committed, as in a large journal.
     db.execute("PRAGMA cache_size = 2")
-    db.set_trace_callback(lambda sql: sql.strip().startswith(statement) and next(seen) == int(nth) and globals()[action](db))
+    db.set_trace_callback(trace)
     return db
 
 sqlite3.connect = watched
