@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from promptvet.cases.generation import drafting, plan, writing
-from promptvet.hashing import digest
+from promptvet_metrics.records import digest
 from support import LABELS
 
 PHASES = {plan.OPENING: "plan", writing.OPENING: "write", drafting.ANSWERING: "check", drafting.COMPARING: "compare"}

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from promptvet.outputs.review.queues import LabelFile
-from promptvet.outputs.review.server import Desk, create_app
+from promptvet.outputs.review.server import ReviewSession, create_app
 from promptvet.results import Cause
 from promptvet.runs.journal.store import open_journal
 from support import form, shown, tickets
@@ -48,7 +48,7 @@ def doubted(project, *ids):
 
 class Page:
     def __init__(self, labels=None, encoding="utf-8-sig"):
-        desk = Desk(Path("experiment.yaml"), LabelFile(labels and Path(labels), encoding))
+        desk = ReviewSession(Path("experiment.yaml"), LabelFile(labels and Path(labels), encoding))
         self.client = create_app(desk, "en").test_client()
 
     def state(self):

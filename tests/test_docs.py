@@ -14,7 +14,7 @@ from promptvet.cli.app import app
 from promptvet.config.settings import Settings
 from promptvet.notices import Notice
 from promptvet_metrics import Case, Judges, Transcript, build_metric
-from promptvet_metrics.registry import TYPES
+from promptvet_metrics.grading import TYPES
 from support import LABELS, ROOT, form
 
 MANUAL = sorted((ROOT / "docs").glob("*.md"))

@@ -13,8 +13,8 @@ import yaml
 
 from promptvet.models.prices import Receipt
 from promptvet.notices import WEIGHTS, Notice, Warnings, from_data, is_in_doubt, say, to_data
-from promptvet.results import Decision
 from promptvet.runs.journal.store import Journal
+from promptvet.verdict.decision import Decision
 from promptvet_metrics import Transcript
 from promptvet_metrics.reasons import Reason
 from support import ROOT

@@ -27,8 +27,7 @@ from pydantic import BaseModel, PrivateAttr, ValidationInfo, model_validator
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, Score, Transcript
-from promptvet_metrics.values import MAX_DEPTH, as_text
+from promptvet_metrics.records import MAX_DEPTH, Case, Score, Transcript, as_text
 
 MAX_ITEMS = 1_000_000
 # The keys under which a function's result may hold its score.

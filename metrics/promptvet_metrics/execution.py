@@ -15,9 +15,8 @@ from pydantic import Field, model_validator
 
 from promptvet_metrics.metric import ValueMetric
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, Score, Transcript
+from promptvet_metrics.records import Case, Score, Transcript, as_text, excerpt, from_cell
 from promptvet_metrics.text import code_blocks
-from promptvet_metrics.values import as_text, excerpt, from_cell
 
 MAX_STDERR_BYTES = 4000
 FINISHED = "the checks have run"

@@ -1,18 +1,63 @@
-"""Grading: combines a case's metrics into its score, with weights, thresholds and vetoes."""
+"""Builds a metric from its options, and grades a case by its metrics, with weights, thresholds and vetoes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+from promptvet_metrics import custom, execution, grounding, json_metrics, progress, rubrics, text, tool_metrics
 from promptvet_metrics.judged import Judged
 from promptvet_metrics.judges import Judges
-from promptvet_metrics.metric import Metric
+from promptvet_metrics.metric import ROUNDING, Metric, passes
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, MetricError, Score, Transcript
 
-# A mean such as 0.3 / 0.4 must reach a threshold of 0.75.
-ROUNDING = 1e-9
 # A judged veto that fails is asked this many times in all, and the majority decides.
 VETO_JUDGINGS = 3
+
+TYPES: dict[str, type[Metric]] = {
+    "equals": text.Equals,
+    "starts-with": text.StartsWith,
+    "one-of": text.OneOf,
+    "contains": text.Contains,
+    "contains-all": text.ContainsAll,
+    "contains-any": text.ContainsAny,
+    "regex": text.Regex,
+    "length": text.Length,
+    "is-json": json_metrics.IsJson,
+    "json-match": json_metrics.JsonMatch,
+    "set-recall": json_metrics.SetRecall,
+    "set-precision": json_metrics.SetPrecision,
+    "number": text.Number,
+    "token-f1": text.TokenF1,
+    "similar": text.Similar,
+    "sections": text.Sections,
+    "citations": grounding.Citations,
+    "grounded-numbers": grounding.GroundedNumbers,
+    "code-runs": execution.CodeRuns,
+    "latency": tool_metrics.Latency,
+    "tokens": tool_metrics.Tokens,
+    "cost": tool_metrics.Cost,
+    "steps": tool_metrics.Steps,
+    "python": custom.Python,
+    "tool-trajectory": tool_metrics.ToolTrajectory,
+    "calls-tool": tool_metrics.CallsTool,
+    "tool-selection": tool_metrics.ToolSelection,
+    "tool-args": tool_metrics.ToolArgs,
+    "tool-schema": tool_metrics.ToolSchema,
+    "tool-result-used": tool_metrics.ToolResultUsed,
+    "progress": progress.Progress,
+    "recovery": tool_metrics.Recovery,
+    "efficiency": tool_metrics.Efficiency,
+    "corrected": progress.Corrected,
+    "llm-rubric": rubrics.LlmRubric,
+    "checklist": rubrics.Checklist,
+    "scale": rubrics.Scale,
+    "faithfulness": rubrics.Faithfulness,
+    "pairwise": rubrics.Pairwise,
+}
 
 
 @dataclass(frozen=True)
@@ -104,11 +149,6 @@ def mark(name: str, metric: Metric, case: Case, transcript: Transcript, judges: 
     return Mark(score.value, passes(metric, score.value), score.reason, score.judges) if score else None
 
 
-def passes(metric: Metric, score: float) -> bool:
-    """Returns whether a score reaches the metric's threshold."""
-    return score >= metric.threshold - ROUNDING
-
-
 def _failed_vetoes(marks: Mapping[str, Mark], metrics: Mapping[str, Metric]) -> tuple[str, ...]:
     return tuple(name for name, result in marks.items() if metrics[name].veto and not result.passed)
 
@@ -116,3 +156,26 @@ def _failed_vetoes(marks: Mapping[str, Mark], metrics: Mapping[str, Metric]) -> 
 def _majority(scores: list[Score]) -> Score:
     """Returns the median score, which passes exactly when most do."""
     return sorted(scores, key=lambda score: score.value)[len(scores) // 2]
+
+
+def build_metric(options: Mapping[str, Any], folder: Path = Path()) -> Metric:
+    """Builds a metric from its options in an experiment file. Raises ValueError if they are wrong.
+
+    Files that the options name are looked for in `folder`.
+    """
+    context = {"folder": folder, "build": partial(build_metric, folder=folder)}
+    return metric_class(options).model_validate(options, context=context)
+
+
+def metric_class(options: Any) -> type[Metric]:
+    """Returns the class for the `type` in a metric's options. Raises ValueError if it is missing or unknown."""
+    if not isinstance(options, Mapping) or not isinstance(options.get("type"), str):
+        raise ValueError("a metric needs a type. Write it as {type: equals}")
+    name = options["type"].removeprefix("not-")
+    if name not in TYPES:
+        close = get_close_matches(name, TYPES, n=1)
+        advice = f'Did you mean "{close[0]}"?' if close else f"The types are: {', '.join(TYPES)}"
+        raise ValueError(f'unknown metric type "{options["type"]}". {advice}')
+    if name != options["type"] and not TYPES[name].yes_or_no:
+        raise ValueError(f'"not-" inverts a yes/no type, and {name} is not one. Use another type')
+    return TYPES[name]

@@ -12,8 +12,7 @@ from promptvet_metrics.metric import Metric, TranscriptPath, ValueMetric, read
 from promptvet_metrics.numerals import numbers_either_way, numbers_in, written
 from promptvet_metrics.patterns import compile_pattern
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, Score, Transcript
-from promptvet_metrics.values import as_phrases, as_text, from_cell, is_empty, listed, normal
+from promptvet_metrics.records import Case, Score, Transcript, as_phrases, as_text, from_cell, is_empty, listed, normal
 
 # A list's numbering and a footnote's mark claim nothing.
 _MARKS = re.compile(

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 
 from promptvet_metrics.metric import ValueMetric
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, Score, Transcript
-from promptvet_metrics.schemas import schema_errors, schema_validator
-from promptvet_metrics.values import (
+from promptvet_metrics.records import (
+    Case,
+    Score,
+    Transcript,
     as_list,
     as_text,
     excerpt,
@@ -22,6 +23,7 @@ from promptvet_metrics.values import (
     quote,
     same_json,
 )
+from promptvet_metrics.schemas import schema_errors, schema_validator
 
 MAX_MISMATCHES_SHOWN = 5
 

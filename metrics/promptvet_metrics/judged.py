@@ -11,9 +11,8 @@ from promptvet_metrics.grounding import Grounded
 from promptvet_metrics.judges import Judge, Judges, Worked
 from promptvet_metrics.metric import ValueMetric
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, MetricError, Score, Transcript
+from promptvet_metrics.records import Case, MetricError, Score, Transcript, as_text, is_chinese, one_line
 from promptvet_metrics.tool_calls import calls_in
-from promptvet_metrics.values import as_text, is_chinese, one_line
 
 FILE_PREFIX = "file://"
 

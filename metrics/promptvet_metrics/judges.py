@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, Message, MetricError, Score, Transcript
-from promptvet_metrics.values import excerpt
+from promptvet_metrics.records import Case, Message, MetricError, Score, Transcript, excerpt
 
 REMINDER = "\n\nReply in exactly this format: every field, each with one of its allowed values. Keep it brief."
 

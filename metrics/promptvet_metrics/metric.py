@@ -9,11 +9,13 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, Score, Transcript
-from promptvet_metrics.values import fields_in, fill, is_empty
+from promptvet_metrics.records import Case, Score, Transcript, fields_in, fill, is_empty
 
 Share = Annotated[float, Field(ge=0, le=1)]
 TRANSCRIPT_PARTS = ("output", "messages", "data")
+
+# A mean such as 0.3 / 0.4 must reach a threshold of 0.75.
+ROUNDING = 1e-9
 
 
 class MaxRate(BaseModel, frozen=True, extra="forbid"):
@@ -194,3 +196,8 @@ class ValueMetric(Metric, frozen=True):
     def prepare(self, value: Any) -> Any:
         """Turns `value` into what `measure` compares with. Raises ValueError with the cause and the fix."""
         return value
+
+
+def passes(metric: Metric, score: float) -> bool:
+    """Returns whether a score reaches the metric's threshold."""
+    return score >= metric.threshold - ROUNDING

@@ -8,8 +8,7 @@ from typing import Any
 
 import regex
 
-from promptvet_metrics.records import MetricError
-from promptvet_metrics.values import MAX_DEPTH, quote
+from promptvet_metrics.records import MAX_DEPTH, MetricError, quote
 
 MAX_SECONDS = 1
 # `regex` writes out the repeats that a count demands, at up to a kilobyte each.

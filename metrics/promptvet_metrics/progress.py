@@ -5,12 +5,10 @@ from typing import Any, Self
 
 from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, model_validator
 
-from promptvet_metrics.grading import passes
 from promptvet_metrics.judges import Judges
-from promptvet_metrics.metric import Metric
+from promptvet_metrics.metric import Metric, passes
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, Score, Transcript
-from promptvet_metrics.values import fields_in, fill, from_cell
+from promptvet_metrics.records import Case, Score, Transcript, fields_in, fill, from_cell
 
 
 def by_name(metrics: Any) -> Any:

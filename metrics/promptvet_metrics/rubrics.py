@@ -14,8 +14,11 @@ from promptvet_metrics.judged import Judged, JudgeExample
 from promptvet_metrics.judges import Judge, Worked
 from promptvet_metrics.metric import Share, read
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, MetricError, Score, Transcript
-from promptvet_metrics.values import (
+from promptvet_metrics.records import (
+    Case,
+    MetricError,
+    Score,
+    Transcript,
     as_phrases,
     as_text,
     fields_in,

@@ -13,8 +13,7 @@ from typing import Any
 
 from promptvet_metrics.patterns import Pattern
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import MetricError
-from promptvet_metrics.values import join_reasons
+from promptvet_metrics.records import MetricError, join_reasons
 
 MAX_ERRORS_SHOWN = 3
 

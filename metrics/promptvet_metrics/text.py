@@ -15,9 +15,12 @@ from promptvet_metrics.metric import Metric, Share, ValueMetric
 from promptvet_metrics.numerals import Lone, last_box, numbers_in, written
 from promptvet_metrics.patterns import Pattern, compile_pattern
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, MetricError, Score, Transcript
-from promptvet_metrics.values import (
+from promptvet_metrics.records import (
     SHEET_TRUTHS,
+    Case,
+    MetricError,
+    Score,
+    Transcript,
     as_phrases,
     as_text,
     excerpt,

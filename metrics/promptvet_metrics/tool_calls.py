@@ -17,8 +17,18 @@ from promptvet_metrics.conversations import (
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric, TranscriptPath
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, Message, Score, Transcript
-from promptvet_metrics.values import as_list, as_text, from_cell, is_empty, quote, same_json
+from promptvet_metrics.records import (
+    Case,
+    Message,
+    Score,
+    Transcript,
+    as_list,
+    as_text,
+    from_cell,
+    is_empty,
+    quote,
+    same_json,
+)
 
 ARGUMENT_KEYS = ("args", "arguments", "kwargs")
 KNOWN_KEYS = {"name", "id", "type", "function"}

@@ -11,7 +11,19 @@ from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric, ValueMetric
 from promptvet_metrics.numerals import CURRENCY, numbers_either_way, numbers_in
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, Score, Transcript, reach
+from promptvet_metrics.records import (
+    Case,
+    Score,
+    Transcript,
+    as_list,
+    as_phrases,
+    as_text,
+    excerpt,
+    is_empty,
+    join_reasons,
+    listed,
+    reach,
+)
 from promptvet_metrics.schemas import schema_errors, schema_validator
 from promptvet_metrics.text import Phrases
 from promptvet_metrics.tool_calls import (
@@ -23,7 +35,6 @@ from promptvet_metrics.tool_calls import (
     best_pairing,
     expected_calls,
 )
-from promptvet_metrics.values import as_list, as_phrases, as_text, excerpt, is_empty, join_reasons, listed
 
 MAX_FAULTS_SHOWN = 5
 MAX_INVALID_CALLS_SHOWN = 3

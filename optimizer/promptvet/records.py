@@ -15,8 +15,7 @@ from pydantic import BaseModel, Field, SkipValidation
 from promptvet.config.prompts import Candidate
 from promptvet.notices import Notice, Text
 from promptvet_metrics import Case, Mark, Transcript
-from promptvet_metrics.records import Message
-from promptvet_metrics.values import as_text
+from promptvet_metrics.records import Message, as_text
 
 Work = Sequence[tuple[Candidate, Sequence[Case]]]
 """Candidates, each with the cases to score it on."""

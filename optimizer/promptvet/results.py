@@ -173,34 +173,6 @@ class Side(Record, frozen=True):
     holdout: Summary | None
 
 
-class Breach(Record, frozen=True):
-    """A veto that has more violations than it allows, on train or on the held-out cases."""
-
-    veto: str
-    held_out: bool
-    violations: int
-    baseline_violations: int
-    description: Text
-
-    @property
-    def is_acceptable(self) -> bool:
-        """Whether the baseline is no better, so that an export may set the veto aside."""
-        return self.violations <= self.baseline_violations
-
-
-class Decision(Record, frozen=True):
-    """A verdict with its reasons. `without_vetoes` is the verdict that the other rules give."""
-
-    verdict: Verdict
-    without_vetoes: Verdict
-    breaches: list[Breach]
-    reasons: list[Text] = []
-
-    def because(self, *reasons: str) -> "Decision":
-        """Returns a copy with further reasons."""
-        return self.model_copy(update={"reasons": [*self.reasons, *reasons]})
-
-
 class Saving(Record, frozen=True):
     """How much less the winner cost on the held-out cases: in USD if every reply has a price, or else in tokens."""
 
@@ -439,10 +411,3 @@ class ExportResult(Record, frozen=True):
     experiment: str | None = None
     experiment_keys: list[str] = []
     experiment_updated: bool = False
-
-
-def changed_settings(before: EvalResult | Side, after: EvalResult | Side) -> list[tuple[str, Any, Any]]:
-    """Returns the model and each parameter that differs between two versions, as its name and both values."""
-    old = {"model": before.model, **before.params}
-    new = {"model": after.model, **after.params}
-    return [(name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)]

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from promptvet.hashing import digest
 from promptvet_metrics import Case
+from promptvet_metrics.records import digest
 
 # Every simulation starts from this seed, so that the same scores always give the same verdict.
 SEED = 0

@@ -4,7 +4,7 @@ import pytest
 
 from conversation_shapes import ANSWER, ARGUMENTS, ASKS, QUESTION, SHAPES, UNKNOWN
 from promptvet.errors import CaseError
-from promptvet.evaluation.agents.kinds import RecordedAgent
+from promptvet.evaluation.agents.builtin import RecordedAgent
 from promptvet_metrics import Case
 from promptvet_metrics.tool_calls import all_calls_in
 from support import Raw, calling, tool_call

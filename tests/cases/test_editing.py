@@ -11,7 +11,7 @@ from openpyxl.chart import BarChart, Reference
 from openpyxl.styles import Font
 from openpyxl.worksheet.datavalidation import DataValidation
 
-from promptvet.cases.writing import Layout, case_file
+from promptvet.cases.files import Layout, case_file
 from promptvet.errors import InputError
 
 SHEET = "xl/worksheets/sheet1.xml"

@@ -7,7 +7,7 @@ import openpyxl
 import pytest
 
 from promptvet.cases import sheets, workbook
-from promptvet.cases.writing import case_file
+from promptvet.cases.files import case_file
 from promptvet.errors import InputError
 
 END = "</sheetData>"

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptvet.cases.writing import FORMATS, Layout, case_file
+from promptvet.cases.files import FORMATS, Layout, case_file
 from promptvet.config.files import write_files
 from promptvet.errors import InputError
 from promptvet_metrics import Case, Transcript, build_metric
-from promptvet_metrics.values import from_cell
+from promptvet_metrics.records import from_cell
 
 LAYOUT = Layout(["input"])
 TEXT = st.one_of(

@@ -39,7 +39,7 @@ def test_an_error_about_bad_input_reads_the_same_in_chinese(project):
 
 
 def test_an_interruption_is_said_in_chinese_but_not_in_json(project, monkeypatch):
-    monkeypatch.setattr("promptvet.api.optimize", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("promptvet.commands.verdicts.optimize", Mock(side_effect=KeyboardInterrupt))
     ran = project.optimize("--lang", "zh")
     assert ran.err.strip() == "已中断。已完成的调用都已保存，加上 --resume 即可继续。"
     assert ran.json["error"] == "Interrupted. Every answered call is kept: go on with --resume."
@@ -78,7 +78,7 @@ def test_a_stored_run_follows_its_experiments_key_as_it_is_now(project):
 
 
 def test_one_commands_language_does_not_reach_the_next(project, monkeypatch):
-    monkeypatch.setattr("promptvet.api.optimize", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("promptvet.commands.verdicts.optimize", Mock(side_effect=KeyboardInterrupt))
     project.optimize("--lang", "zh")
     # This one is interrupted before it has chosen a language of its own.
     monkeypatch.setattr("promptvet.outputs.wording.choose_language", Mock(side_effect=KeyboardInterrupt))
@@ -88,10 +88,9 @@ def test_one_commands_language_does_not_reach_the_next(project, monkeypatch):
 @pytest.mark.slow
 def test_a_warning_that_comes_after_the_result_is_in_the_commands_language(project):
     warn_late = f"""{WITHOUT_MLFLOW}
-from contextlib import nullcontext
-from promptvet.cli import app
+from promptvet.runs.tracking import launcher
 from promptvet.notices import Notice, log_warning
-app.putting_off_waits = lambda for_a_script: nullcontext([lambda: log_warning(Notice("warning.other_metrics"))])
+launcher.defer_waits = lambda for_a_script: [lambda: log_warning(Notice("warning.other_metrics"))]
 """
     _, errors = project.start("eval", "experiment.yaml", "--lang", "zh", first=warn_late).communicate()
     assert Notice("warning.other_metrics").say("zh") in errors

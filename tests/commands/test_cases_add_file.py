@@ -1,7 +1,7 @@
 import pytest
 
+from promptvet.cases.files import case_file
 from promptvet.cases.lock import read_lock
-from promptvet.cases.writing import case_file
 from promptvet.runs.preflight.loading import open_experiment
 from support import tickets
 

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 import promptvet
 from promptvet.runs.journal.store import open_journal
-from promptvet.runs.tracking.launcher import COMPLETE, is_owed, run_lock
+from promptvet.runs.tracking.launcher import COMPLETE, is_owed, mirror_lock
 from support import Raw, right_when, tickets
 
 
@@ -120,6 +120,6 @@ def test_mlflows_store_goes_only_when_asked_and_recent_runs_are_owed_to_the_next
 
 def test_mlflows_store_stays_while_it_is_being_written(project, searched):
     store = project.write(".promptvet/mlflow.db", "runs")
-    with run_lock(store.parent, searched["run"]), pytest.raises(promptvet.InputError, match="still being written"):
+    with mirror_lock(store.parent, searched["run"]), pytest.raises(promptvet.InputError, match="still being written"):
         promptvet.clean(mlflow=True)
     assert store.exists()

@@ -2,9 +2,9 @@
 
 import pytest
 
+from promptvet.cases.files import Row
 from promptvet.cases.importing import FORMATS
 from promptvet.cases.importing.source import ImportedRow
-from promptvet.cases.writing import Row
 from promptvet.commands.cases_import import import_cases
 from promptvet.errors import InputError
 from promptvet.notices import Notice, say

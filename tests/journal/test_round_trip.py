@@ -17,10 +17,11 @@ from promptvet.evaluation.scoring import summarize
 from promptvet.models.prices import Receipt
 from promptvet.notices import AS_DATA, Notice, say, to_data
 from promptvet.records import CaseResult, MetricResult, TurnResult, Usage
-from promptvet.results import Breach, Decision, EvalResult, OptimizeResult, Side, Spent, Tracking, TrialResult
+from promptvet.results import EvalResult, OptimizeResult, Side, Spent, Tracking, TrialResult
 from promptvet.runs.journal.records import Dropped, Endpoint, Findings, Run
 from promptvet.runs.journal.store import Journal
 from promptvet.runs.journal.tables import CASES_PER_BATCH, LONG_TEXT_CHARS
+from promptvet.verdict.decision import Breach, Decision
 from promptvet.verdict.evidence import judged_case
 from promptvet.verdict.looks import Look
 from promptvet_metrics import Case, Transcript

@@ -7,8 +7,8 @@ import pytest
 
 from chinese import english_in
 from promptvet_metrics import Case, Judges, MetricError, Transcript, build_metric, grade
+from promptvet_metrics.grading import TYPES
 from promptvet_metrics.reasons import Reason, read_section, say
-from promptvet_metrics.registry import TYPES
 from support import form, shown
 
 CASE = Case("1", "退款要几天？", "甲", {"context": ["[文档] 要 3 天"], "a1": "[]"})

@@ -11,9 +11,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from promptvet_metrics import Case, MetricError, Transcript, build_metric, grade
+from promptvet_metrics.grading import TYPES
 from promptvet_metrics.judged import Judged
 from promptvet_metrics.numerals import numbers_in
-from promptvet_metrics.registry import TYPES
 from promptvet_metrics.tool_calls import ToolMetric
 
 # On a busy machine, an interpreter can take longer to start than the usual limit.

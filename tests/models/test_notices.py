@@ -17,8 +17,7 @@ from promptvet.config.settings import Settings
 from promptvet.errors import CaseError, InputError, some
 from promptvet.evaluation.agents.external import Worker
 from promptvet.models import retrying
-from promptvet.models.gateway import Gateway
-from promptvet.models.redaction import Secrets
+from promptvet.models.gateway import Gateway, Secrets
 from promptvet.notices import Notice, kind_of, to_data
 from promptvet.runs.ledger import Ledger
 from support import PATIENCE_SECONDS, Raw, completion

@@ -176,7 +176,7 @@ def test_validate_says_what_to_write_for_a_model_that_cannot_be_reached(project,
 @pytest.mark.parametrize("address", ["localhost:8000", "http://host:port/v1", "https://me:secret@host/v1"])
 def test_a_variable_that_is_no_address_is_named(monkeypatch, address):
     monkeypatch.setenv("MISTRAL_API_BASE", address)
-    (obstacle,) = obstacles(Model(name="mistral/large"), {})
+    (obstacle,) = obstacles(Model(name="mistral/large"), {}, print)
     assert obstacle.startswith("MISTRAL_API_BASE is not a URL")
 
 

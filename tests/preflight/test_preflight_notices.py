@@ -9,8 +9,8 @@ from promptvet.config.loading import read_source
 from promptvet.notices import say
 from promptvet.runs.experiment import Baseline, Plan, claim_for
 from promptvet.runs.preflight.challengers import read_challengers
+from promptvet.runs.preflight.experiment_checks import check_metrics, check_models
 from promptvet.runs.preflight.loading import open_experiment
-from promptvet.runs.preflight.model_checks import check_metrics, check_models
 from support import tickets
 
 

@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 import promptvet
 from browsing import chromium, patient_page
-from promptvet.cases.writing import case_file
+from promptvet.cases.files import case_file
 from reviews import JUDGES_WORDS, drafts, judged, lines
 from searching import with_proposer
 from support import tickets

@@ -8,7 +8,7 @@ from promptvet.config.settings import Settings
 from promptvet.errors import OutOfBudget
 from promptvet.models.prices import Receipt
 from promptvet.records import CaseResult, Evaluation, Usage
-from promptvet.runs.budget import Allowance
+from promptvet.runs.budget import BudgetedRunner
 from promptvet.runs.ledger import Ledger
 from promptvet_metrics import Transcript
 from support import calling, tool_call
@@ -50,7 +50,7 @@ PLAIN = [candidate(steps=1, score=0.5, name=str(n)) for n in range(7)]
 
 def started(**options):
     session = FakeSession(**options)
-    allowance = Allowance(session)
+    allowance = BudgetedRunner(session)
     allowance.score([(BASELINE, TRAIN)])
     return session, allowance
 

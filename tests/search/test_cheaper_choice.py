@@ -9,7 +9,7 @@ import pytest
 from fakes import outcome, task_for
 from promptvet.config.prompts import Candidate
 from promptvet.records import Evaluation
-from promptvet.runs.selectors import _best_challenger
+from promptvet.runs.selectors import best_challenger
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies.native import Native
 from promptvet.search.strategy import run_search
@@ -54,7 +54,7 @@ def vetted(models, held_out):
     baseline, *others = models.score([(replace(task.baseline, model=model), CASES) for model in TOKENS])
     experiment = SimpleNamespace(scoring=SimpleNamespace(objective=task.objective, vetoes={}))
     plan = SimpleNamespace(experiment=experiment, claim=SimpleNamespace(needs_gain=False, needs_saving=True))
-    return _best_challenger(plan, baseline, others, task.look).candidate.model
+    return best_challenger(plan, baseline, others, task.look).candidate.model
 
 
 @pytest.mark.parametrize("choose", [searched, vetted])

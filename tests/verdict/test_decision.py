@@ -4,8 +4,9 @@ import pytest
 
 from promptvet.config.settings import Confirm
 from promptvet.evaluation.comparison import VetoCount, bounded_mean
-from promptvet.results import Breach, Saving
+from promptvet.results import Saving
 from promptvet.verdict.decision import (
+    Breach,
     Claim,
     Evidence,
     Objections,

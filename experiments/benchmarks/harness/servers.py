@@ -11,7 +11,7 @@ import urllib3
 
 from experiments.benchmarks.harness.files import BenchmarkError
 from experiments.benchmarks.harness.recordings import Recording
-from promptvet.hashing import digest
+from promptvet_metrics.records import digest
 
 RETRY_SECONDS = 10
 SHUTDOWN_POLL_SECONDS = 0.05

@@ -15,7 +15,7 @@ from promptvet.evaluation.comparison import bounded_mean, compare
 from promptvet.evaluation.objectives import BY_SCORE
 from promptvet.records import Attempt, CaseResult, Evaluation, Usage
 from promptvet.results import Saving
-from promptvet.runs.selectors import _best_challenger
+from promptvet.runs.selectors import best_challenger
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies import STRATEGIES
 from promptvet.search.strategy import run_search
@@ -161,7 +161,7 @@ def choose_no_worse(runner, models, train, held_out):
     experiment = SimpleNamespace(scoring=SimpleNamespace(objective=BY_SCORE, vetoes={}))
     plan = SimpleNamespace(experiment=experiment, claim=Claim.named("no_worse", DEFAULTS))
     look = ComingLook(len(held_out), DEFAULTS.alpha, DEFAULTS.margin)
-    return _best_challenger(plan, baseline, challengers, look).candidate.model
+    return best_challenger(plan, baseline, challengers, look).candidate.model
 
 
 def verdict_on_search(runner, search, held_out):

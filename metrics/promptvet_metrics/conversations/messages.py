@@ -26,8 +26,7 @@ from promptvet_metrics.conversations.parts import (
     read_result,
     speaks_of_calls,
 )
-from promptvet_metrics.records import Message
-from promptvet_metrics.values import as_text, from_cell
+from promptvet_metrics.records import Message, as_text, from_cell
 
 # OpenAI's name for each role. All roles and keys here are written as `normal_name` gives them.
 ROLES = {

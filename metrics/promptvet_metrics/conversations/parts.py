@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from promptvet_metrics.records import Message
-from promptvet_metrics.values import as_text, from_cell, quote
+from promptvet_metrics.records import Message, as_text, from_cell, quote
 
 # All keys and types here are written as `normal_name` gives them.
 NAME_KEYS = ("name", "toolname", "functionname", "tool")

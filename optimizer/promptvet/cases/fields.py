@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from promptvet.cases.writing import header_key
+from promptvet.cases.files import header_key
 from promptvet.errors import InputError, some, suggest
 from promptvet_metrics import Case
-from promptvet_metrics.records import Message
-from promptvet_metrics.values import from_cell, is_empty, normal, quote
+from promptvet_metrics.records import Message, from_cell, is_empty, normal, quote
 
 STATUS = "promptvet_status"
 """One of STATUSES. A case without it is approved."""
@@ -164,7 +163,7 @@ def field_named(name: str, cases: Sequence[Case], option: str) -> str:
     return spellings[header_key(name)]
 
 
-def assignment(text: str, option: str) -> tuple[str, str]:
+def parse_assignment(text: str, option: str) -> tuple[str, str]:
     """Returns the two sides of an option's FIELD=VALUE. Raises InputError for any other text."""
     name, equals, value = text.partition("=")
     if not equals or not name.strip():
@@ -172,14 +171,14 @@ def assignment(text: str, option: str) -> tuple[str, str]:
     return name.strip(), value
 
 
-def matching(cases: Sequence[Case], conditions: Sequence[str]) -> list[Case]:
+def filter_cases(cases: Sequence[Case], conditions: Sequence[str]) -> list[Case]:
     """Returns the cases that have, for each field that `--where` names, one of the values given for it.
 
     Raises InputError for a field or value that no case has, or if no case is left.
     """
     wanted = defaultdict(set)
     for condition in conditions:
-        name, value = assignment(condition, "--where")
+        name, value = parse_assignment(condition, "--where")
         wanted[field_named(name, cases, "--where")].add(normal(value))
     chosen = list(cases)
     for name, values in wanted.items():

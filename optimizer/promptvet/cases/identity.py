@@ -15,10 +15,8 @@ from rapidfuzz.distance import Levenshtein
 from promptvet.cases.fields import source_of, with_goal
 from promptvet.cases.reading import SCORING_FIELDS, variables
 from promptvet.config.settings import Settings
-from promptvet.hashing import digest
 from promptvet_metrics import Case
-from promptvet_metrics.records import labels_of
-from promptvet_metrics.values import as_text, from_cell, is_empty, normal
+from promptvet_metrics.records import as_text, digest, from_cell, is_empty, labels_of, normal
 
 # Two texts are near duplicates if they differ by one edit in this many letters, and by no more than MAX_EDITS.
 CHARS_PER_EDIT = 8

@@ -13,11 +13,11 @@ from typing import Any
 
 import yaml
 
-from promptvet.cases.writing import Keys, NewRows, Row, TextFile, line_end_of
+from promptvet.cases.files import Keys, NewRows, Row, TextFile, line_end_of
 from promptvet.config.files import as_field, parse_json, parse_yaml, to_json, to_yaml
 from promptvet.errors import InputError, Problems
 from promptvet.notices import Notice
-from promptvet_metrics.values import as_text
+from promptvet_metrics.records import as_text
 
 _JSON_DECODER = json.JSONDecoder()
 _JSON_SEPARATORS = re.compile(r"[\s,:]*")

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from promptvet.config.files import parse_json, read_text, to_json, write_files
 from promptvet.errors import InputError
-from promptvet.hashing import digest
+from promptvet_metrics.records import digest
 
 FORMAT = 2
 

@@ -18,15 +18,13 @@ from promptvet.cases.fields import (
     check_own_fields,
     with_goal,
 )
-from promptvet.cases.writing import Layout, Row, case_file, header_key
+from promptvet.cases.files import Layout, Row, case_file, header_key
 from promptvet.config.settings import Cases, Columns
 from promptvet.errors import InputError, Problems, suggest
-from promptvet.hashing import digest
 from promptvet.notices import Warn, log_warning
 from promptvet_metrics import Case
 from promptvet_metrics.conversations import UnknownShape, conversation_in, to_openai, to_openai_where_known
-from promptvet_metrics.records import Message, reach
-from promptvet_metrics.values import as_text, from_cell, is_empty, normal
+from promptvet_metrics.records import Message, as_text, digest, from_cell, is_empty, normal, reach
 
 # What a program most often calls the user's message, and then what else people call it.
 INPUT_NAMES = ("input", "question", "query", "message", "user_input", "prompt", "text", "request")
@@ -49,7 +47,7 @@ _EXCEL_LOCK_PREFIX = "~$"
 
 
 @dataclass(frozen=True)
-class Entry:
+class CaseEntry:
     """A case, and the file and line that it came from."""
 
     case: Case
@@ -87,11 +85,11 @@ class CaseReader:
         self._places_by_id: dict[str, str] = {}
         self._copies: Counter[str] = Counter()
 
-    def read(self, patterns: list[str]) -> list[Entry]:
+    def read(self, patterns: list[str]) -> list[CaseEntry]:
         """Returns the cases in the files that match the paths or globs, as `read_files` does."""
         return self.read_files(self.files(patterns))
 
-    def read_files(self, files: Iterable[Path]) -> list[Entry]:
+    def read_files(self, files: Iterable[Path]) -> list[CaseEntry]:
         """Returns the cases in the files, rejected ones included. Raises InputError with every mistake in them."""
         entries_by_id = defaultdict(list)
         problems = Problems()
@@ -134,16 +132,16 @@ class CaseReader:
             self._folder / name for name in names or [pattern] if not Path(name).name.startswith(_EXCEL_LOCK_PREFIX)
         ]
 
-    def _read_file(self, path: Path) -> list[Entry]:
+    def _read_file(self, path: Path) -> list[CaseEntry]:
         entries = []
         problems = Problems()
         for row in case_file(path, self.layout).read():
             with problems.collect(row.place):
-                entries.append(Entry(self.case(row), row.place))
+                entries.append(CaseEntry(self.case(row), row.place))
         problems.raise_any()
         return entries
 
-    def _claim_ids(self, entries_by_id: Mapping[str, list[Entry]]) -> None:
+    def _claim_ids(self, entries_by_id: Mapping[str, list[CaseEntry]]) -> None:
         """Remembers the ids. Raises InputError for one that an earlier call read, or that two cases share."""
         problems = Problems()
         for case_id, (first, *others) in entries_by_id.items():
@@ -320,10 +318,10 @@ def _read_simulated(values: Mapping[str, Any], columns: Columns, expected: Any, 
     return Simulated("", opening, expected, values, as_text(goal).strip(), goal_field)
 
 
-def _as_attempts(entries: list[Entry]) -> Entry:
+def _as_attempts(entries: list[CaseEntry]) -> CaseEntry:
     first = entries[0].case
     rows = tuple(entry.case for entry in entries)
-    return Entry(Attempts(first.id, first.input, first.expected, first.fields, rows), entries[0].place)
+    return CaseEntry(Attempts(first.id, first.input, first.expected, first.fields, rows), entries[0].place)
 
 
 def _id_clash(case_id: str, place: str, earlier_place: str) -> str:

@@ -12,11 +12,9 @@ from promptvet.cases.identity import CaseIdentity, disjoint_set, input_hash, set
 from promptvet.cases.lock import Lock, open_lock
 from promptvet.config.settings import Cases
 from promptvet.errors import InputError
-from promptvet.hashing import digest
 from promptvet.notices import Notice, Warn, log_warning
 from promptvet_metrics import Case
-from promptvet_metrics.records import labels_of
-from promptvet_metrics.values import normal
+from promptvet_metrics.records import digest, labels_of, normal
 
 DEFAULT_SHARE = 0.3
 # By default at least this many cases are held out, unless that is over half of them.

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from promptvet.cases.writing import BYTE_ORDER_MARK, CaseFile, Keys, NewRows, Row, TextFile, header_key
+from promptvet.cases.files import BYTE_ORDER_MARK, CaseFile, Keys, NewRows, Row, TextFile, header_key
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.notices import Notice
-from promptvet_metrics.values import as_text, is_empty
+from promptvet_metrics.records import as_text, is_empty
 
 MAX_TITLE_ROWS = 10
 _CURLY_QUOTES = "Curly quotes (“ ”) do not quote a cell: use straight ones."

@@ -11,6 +11,7 @@ import openpyxl
 from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 from openpyxl.utils.escape import unescape
 
+from promptvet.cases.files import Changes, NewRows, Row
 from promptvet.cases.sheets import (
     LAST_ROW,
     Worksheet,
@@ -23,7 +24,6 @@ from promptvet.cases.sheets import (
     widen_dimension,
 )
 from promptvet.cases.tables import Header, TableFile, TableLine, cell_text, find_header
-from promptvet.cases.writing import Changes, NewRows, Row
 from promptvet.config.files import MAX_CELLS
 from promptvet.errors import InputError, Problems, suggest
 

@@ -1,7 +1,7 @@
 """The `promptvet` program: its entry point, and the commands that set up and run an experiment.
 
-Every command opens a `Terminal` in the user's language, calls the public API, and prints the result with an exit code.
-A command's docstring is its `--help` text.
+Every command opens a `Terminal` in the user's language, calls its function in `commands/`, and prints the result with
+an exit code. It imports that function late, to load only what it needs. Its docstring is its `--help` text.
 """
 
 import gc
@@ -19,9 +19,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-import promptvet
 from promptvet.errors import EvaluationError, InputError, PromptvetError
-from promptvet.runs.tracking.waiting import putting_off_waits
 
 if TYPE_CHECKING:
     from promptvet.cli.terminal import Terminal
@@ -75,9 +73,23 @@ app = typer.Typer(
 
 @dataclass
 class CommandState:
-    """What a command hands back to the entry point: the language for its error, or for a warning after its result."""
+    """What a command hands back to the entry point.
 
+    That is the `language` for its error or a late warning and, if it `defers_waits`, the `waits` for MLflow that are
+    still to be run once its result is printed.
+    """
+
+    defers_waits: bool = False
     language: "Language" = "en"
+    waits: Sequence[Callable[[], None]] = ()
+
+    def start(self, language: "Language") -> None:
+        """Notes that a command is about to run. Until now, nothing that is slow to load has been imported."""
+        from promptvet.runs.tracking.launcher import defer_waits
+
+        self.language = language
+        if self.defers_waits:
+            self.waits = defer_waits(for_a_script="--json" in sys.argv)
 
 
 def main() -> NoReturn:
@@ -87,15 +99,14 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
 
-    state = CommandState()
-    with putting_off_waits(for_a_script="--json" in sys.argv) as waits:
-        exit_code = run_command(sys.argv[1:], state)
-        if exit_code == INTERRUPTED:
-            # A normal exit would abort inside a local model's thread, which cannot be stopped.
-            sys.stdout.flush()
-            os._exit(exit_code)
-        if waits:
-            _wait_for_mlflow(waits, state.language)
+    state = CommandState(defers_waits=True)
+    exit_code = run_command(sys.argv[1:], state)
+    if exit_code == INTERRUPTED:
+        # A normal exit would abort inside a local model's thread, which cannot be stopped.
+        sys.stdout.flush()
+        os._exit(exit_code)
+    if state.waits:
+        _wait_for_mlflow(state.waits, state.language)
     sys.exit(exit_code)
 
 
@@ -132,10 +143,11 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Write a working experiment: an example, or a draft from your own files."""
+    import promptvet.commands.init as command
     from promptvet.cli.views import initialised
 
     terminal = open_terminal(context, lang)
-    path = promptvet.init(
+    path = command.init(
         folder, example=example, prompt=prompt, cases=cases, model=model, base_url=base_url, encoding=encoding
     )
     text = initialised(path, terminal, from_prompt=bool(prompt), from_cases=bool(cases))
@@ -151,9 +163,11 @@ def validate(
     as_json: Json = False,
 ) -> None:
     """Check everything before a run. Show the split, what it may cost and the least it can confirm."""
+    import promptvet.commands.validate as command
+
     terminal = open_terminal(context, lang, file)
     with terminal.watching():
-        result = promptvet.validate(file, ping=ping)
+        result = command.validate(file, ping=ping)
     print_result(result, terminal, as_json)
     raise typer.Exit(SUCCESS if result.ready_for else FAILURE)
 
@@ -174,9 +188,11 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score the prompt as it is."""
+    import promptvet.commands.eval as command
+
     terminal = open_terminal(context, lang, file)
     with terminal.watching() as watcher:
-        result = promptvet.evaluate(
+        result = command.evaluate(
             file,
             split=split.value,
             repeat=repeat,
@@ -208,11 +224,11 @@ def optimize(
     as_json: Json = False,
 ) -> None:
     """Search on the train cases, then confirm the best candidate on the held-out ones."""
+    import promptvet.commands.verdicts as command
+
     terminal = open_terminal(context, lang, file)
     with terminal.watching() as watcher:
-        result = promptvet.optimize(
-            file, resume=resume, seed=seed, no_worse=no_worse, baseline=baseline, watcher=watcher
-        )
+        result = command.optimize(file, resume=resume, seed=seed, no_worse=no_worse, baseline=baseline, watcher=watcher)
     print_result(result, terminal, as_json)
     raise typer.Exit(SUCCESS if result.verdict == "confirmed" else FAILURE)
 
@@ -226,9 +242,11 @@ def confirm(
     as_json: Json = False,
 ) -> None:
     """Test a run's winner on fresh cases, with no search."""
+    import promptvet.commands.verdicts as command
+
     terminal = open_terminal_for_run(context, lang, run)
     with terminal.watching() as watcher:
-        result = promptvet.confirm(run, cases=cases, watcher=watcher)
+        result = command.confirm(run, cases=cases, watcher=watcher)
     print_result(result, terminal, as_json)
     raise typer.Exit(SUCCESS if result.verdict == "confirmed" else FAILURE)
 
@@ -246,16 +264,18 @@ def calibrate(
     as_json: Json = False,
 ) -> None:
     """Measure the judges against people's labels, or write a sheet for them to label."""
+    import promptvet.commands.calibrate as command
+
     terminal = open_terminal(context, lang, file)
     if sample and out and not labels:
         with terminal.watching() as watcher:
-            sheet = promptvet.sample_for_labels(file, size=sample, out=out, watcher=watcher)
+            sheet = command.sample_for_labels(file, size=sample, out=out, watcher=watcher)
         print_result(sheet, terminal, as_json)
         return
     if not labels or sample or out:
         raise InputError("calibrate: give either `--labels F`, or `--sample N` with `--out F`.")
     with terminal.watching() as watcher:
-        result = promptvet.calibrate(file, labels=labels, probe=probe, encoding=encoding, watcher=watcher)
+        result = command.calibrate(file, labels=labels, probe=probe, encoding=encoding, watcher=watcher)
     print_result(result, terminal, as_json)
     if any(metric.errors for metric in result.metrics):
         raise typer.Exit(EvaluationError.exit_code)
@@ -265,7 +285,9 @@ def calibrate(
 @app.command()
 def schema(as_json: Json = False) -> None:
     """Print the experiment file's JSON Schema, for editors."""
-    print(json.dumps(promptvet.schema(), ensure_ascii=False, indent=2))
+    import promptvet.commands.init as command
+
+    print(json.dumps(command.schema(), ensure_ascii=False, indent=2))
 
 
 @app.command()
@@ -283,9 +305,11 @@ def vet(
     as_json: Json = False,
 ) -> None:
     """Give a verdict on your own edit or choice of model, with no search."""
+    import promptvet.commands.verdicts as command
+
     terminal = open_terminal(context, lang, file)
     with terminal.watching() as watcher:
-        result = promptvet.vet(
+        result = command.vet(
             file,
             prompts=prompt or (),
             models=model or (),
@@ -306,7 +330,7 @@ def open_terminal(context: typer.Context, lang: LanguageOption | None, file: Pat
     from promptvet.outputs.wording import choose_language
 
     language = choose_language(lang, file)
-    context.ensure_object(CommandState).language = language
+    context.ensure_object(CommandState).start(language)
     return Terminal(language, shlex.quote(str(file))) if file else Terminal(language)
 
 
@@ -316,7 +340,7 @@ def open_terminal_for_run(context: typer.Context, lang: LanguageOption | None, r
     from promptvet.outputs.wording import choose_language, experiment_of
 
     language = choose_language(lang, None if lang else experiment_of(run))
-    context.ensure_object(CommandState).language = language
+    context.ensure_object(CommandState).start(language)
     return Terminal(language)
 
 
@@ -351,7 +375,7 @@ def _interruption(can_resume: bool) -> str:
 
 def _print_error(message: str, exit_code: int, language: "Language", as_json: bool) -> None:
     """Prints an error with its secrets masked. The JSON is always in English."""
-    from promptvet.models.redaction import Secrets
+    from promptvet.models.gateway import Secrets
     from promptvet.notices import say
 
     masked = Secrets().hide_in_message(message)

@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-import promptvet
 from promptvet.cli.app import (
     FAILURE,
     SUCCESS,
@@ -35,8 +34,10 @@ def runs(
     as_json: Json = False,
 ) -> None:
     """List the versions by metric, with regressions marked."""
+    import promptvet.commands.history as command
+
     terminal = open_terminal_for_run(context, lang)
-    print_result(promptvet.list_runs(limit=limit), terminal, as_json)
+    print_result(command.list_runs(limit=limit), terminal, as_json)
 
 
 @app.command()
@@ -48,8 +49,10 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Show two runs side by side, with the cases that flipped."""
+    import promptvet.commands.history as command
+
     terminal = open_terminal_for_run(context, lang, after)
-    print_result(promptvet.compare(before, after), terminal, as_json)
+    print_result(command.compare(before, after), terminal, as_json)
 
 
 @app.command()
@@ -61,16 +64,20 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write a run's report, as one file that works offline."""
+    import promptvet.commands.delivery as command
+
     terminal = open_terminal_for_run(context, lang, run)
-    path = promptvet.report(run, out=out, lang=terminal.language)
+    path = command.report(run, out=out, lang=terminal.language)
     print_text(terminal.message("terminal.wrote", path=str(path)), {"out": str(path)}, as_json)
 
 
 @app.command()
 def show(context: typer.Context, run: RunId = None, lang: Lang = None, as_json: Json = False) -> None:
     """Print a run's result again."""
+    import promptvet.commands.history as command
+
     terminal = open_terminal_for_run(context, lang, run)
-    print_result(promptvet.show(run), terminal, as_json)
+    print_result(command.show(run), terminal, as_json)
 
 
 @app.command()
@@ -81,8 +88,10 @@ def ui(
     as_json: Json = False,
 ) -> None:
     """Start the MLflow UI on loopback, and print the link to the latest run."""
+    import promptvet.commands.delivery as command
+
     terminal = open_terminal_for_run(context, lang)
-    with terminal.watching(), promptvet.ui(port=port) as link, redirect_stdout(sys.__stdout__):
+    with terminal.watching(), command.ui(port=port) as link, redirect_stdout(sys.__stdout__):
         print_text(f"MLflow: {link}\n{terminal.message('terminal.press_to_stop')}", {"url": link}, as_json)
         with suppress(KeyboardInterrupt):
             threading.Event().wait()
@@ -107,9 +116,11 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write the winner's prompt files and promptvet.json."""
+    import promptvet.commands.delivery as command
+
     terminal = open_terminal_for_run(context, lang, run)
     with terminal.watching():
-        result = promptvet.export(
+        result = command.export(
             run,
             to=to,
             unconfirmed=unconfirmed,
@@ -133,10 +144,11 @@ def clean(
     as_json: Json = False,
 ) -> None:
     """Shrink .promptvet/. Verdicts, the record of looks and unfinished runs stay."""
+    import promptvet.commands.history as command
     from promptvet.cli.views import cleaned
 
     terminal = open_terminal_for_run(context, lang)
-    result = promptvet.clean(older_than=older_than, mlflow=mlflow, dry_run=dry_run)
+    result = command.clean(older_than=older_than, mlflow=mlflow, dry_run=dry_run)
     print_text(cleaned(result, terminal, days=older_than), result.model_dump(), as_json)
 
 
@@ -154,10 +166,12 @@ def review(
     as_json: Json = False,
 ) -> None:
     """Serve a local page on which to approve drafts, check suspect labels and label answers."""
+    import promptvet.commands.delivery as command
+
     terminal = open_terminal(context, lang, file)
     with ExitStack() as serving:
         with terminal.watching():
-            page = promptvet.review(file, port=port, labels=labels, encoding=encoding, lang=terminal.language)
+            page = command.review(file, port=port, labels=labels, encoding=encoding, lang=terminal.language)
             link = serving.enter_context(page)
         with suppress(KeyboardInterrupt):
             print_text(terminal.message("review.serving", link=link), {"url": link}, as_json)
@@ -181,12 +195,13 @@ def add(
     as_json: Json = False,
 ) -> None:
     """Put a bad case in train, where it guards every later run. Or add a file of cases."""
-    from promptvet.cases.fields import assignment
+    import promptvet.commands.cases_add as command
+    from promptvet.cases.fields import parse_assignment
 
     terminal = open_terminal(context, lang, file)
-    fields = dict(assignment(option, "--field") for option in field or ())
+    fields = dict(parse_assignment(option, "--field") for option in field or ())
     with terminal.watching():
-        result = promptvet.add_cases(
+        result = command.add_cases(
             file,
             input=text,
             expected=expected,
@@ -212,9 +227,11 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Draft cases from the prompt, the train cases so far, and documents."""
+    import promptvet.commands.cases_generate as command
+
     terminal = open_terminal(context, lang, file)
     with terminal.watching() as watcher:
-        result = promptvet.generate_cases(file, count=count, out=out, docs=docs or (), watcher=watcher)
+        result = command.generate_cases(file, count=count, out=out, docs=docs or (), watcher=watcher)
     print_result(result, terminal, as_json)
 
 
@@ -242,8 +259,10 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Write cases from another tool's file, or from production."""
+    import promptvet.commands.cases_import as command
+
     terminal = open_terminal(context, lang)
-    result = promptvet.import_cases(
+    result = command.import_cases(
         file,
         source=source,
         out=out,

@@ -11,7 +11,7 @@ from promptvet.config.prompts import diff
 from promptvet.errors import some
 from promptvet.evaluation.scoring import NO_LABEL
 from promptvet.notices import is_in_doubt, words
-from promptvet.outputs.wording import is_worded_neutrally, next_step
+from promptvet.outputs.wording import changed_settings, is_worded_neutrally, next_step
 from promptvet.records import Attempt
 from promptvet.results import (
     Cause,
@@ -26,9 +26,8 @@ from promptvet.results import (
     Suspect,
     VetResult,
     Worth,
-    changed_settings,
 )
-from promptvet_metrics.values import one_line, quote
+from promptvet_metrics.records import one_line, quote
 
 MAX_FAILURES = 5
 MAX_CAUSES = 5

@@ -18,7 +18,7 @@ from promptvet.notices import Language, Notice, log, say, words
 from promptvet.results import Gain, Share, Spent, TrialResult
 from promptvet.runs.session import Watcher
 from promptvet_metrics.reasons import Argument
-from promptvet_metrics.values import as_text, one_line
+from promptvet_metrics.records import as_text, one_line
 
 Lines = Iterator[RenderableType]
 """What a view yields: lines of text, and tables."""

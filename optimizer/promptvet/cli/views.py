@@ -23,7 +23,7 @@ from promptvet.errors import some
 from promptvet.evaluation.calibration.assessment import Calibration, JudgeResult, Sheet
 from promptvet.records import Record
 from promptvet.results import EvalResult, ExportResult, ModelPrice, OptimizeResult, Ping, Validation, VetResult
-from promptvet_metrics.values import one_line, quote
+from promptvet_metrics.records import one_line, quote
 
 MAX_DISAGREEMENTS = 10
 MAX_FLIPS = 10

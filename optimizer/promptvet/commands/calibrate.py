@@ -6,8 +6,8 @@ from datetime import date
 from os import PathLike
 from pathlib import Path
 
+from promptvet.cases.files import case_file, check_writable
 from promptvet.cases.lock import Calibrated, open_lock
-from promptvet.cases.writing import case_file, check_writable
 from promptvet.config.files import encoding_option, write_files
 from promptvet.errors import EvaluationError, InputError, OutOfBudget
 from promptvet.evaluation.calibration import assessment, probes

@@ -11,10 +11,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from promptvet.cases.fields import DRAFT, OWN_FIELDS, REJECTED, SOURCE, Conversation, source_of, status_of
+from promptvet.cases.files import Row, case_file, check_writable, header_key
 from promptvet.cases.identity import input_hash
 from promptvet.cases.lock import exclusive_access, lock_path, open_lock, read_lock
-from promptvet.cases.reading import CaseReader, Entry, root, variables
-from promptvet.cases.writing import Row, case_file, check_writable, header_key
+from promptvet.cases.reading import CaseEntry, CaseReader, root, variables
 from promptvet.config.files import read_bytes, write_files
 from promptvet.config.loading import read_source
 from promptvet.errors import InputError, Problems, suggest
@@ -33,8 +33,7 @@ from promptvet.runs.preflight.loading import (
 from promptvet.verdict.holdout import Splitter
 from promptvet_metrics import Case
 from promptvet_metrics.grounding import Grounded
-from promptvet_metrics.records import reach
-from promptvet_metrics.values import is_empty, normal, quote
+from promptvet_metrics.records import is_empty, normal, quote, reach
 
 # What `--from-run` takes for the newest run.
 LATEST = "latest"
@@ -268,7 +267,7 @@ def _read_back(experiment: Experiment, path: Path, content: bytes, count: int) -
             before = _reader_of(experiment).read_files([path.resolve()])
             after = _reader_of(experiment).read_files([copy])
             new = [replace(entry, place="the new case") for entry in after[len(before) :]]
-            old = [Entry(case, locations[case.id]) for case in experiment.cases.all]
+            old = [CaseEntry(case, locations[case.id]) for case in experiment.cases.all]
             check_cases(experiment.source, experiment.baseline, experiment.metrics, old + new, calling=False)
         except InputError as error:
             raise InputError(f"{str(error).replace(str(copy), str(path))}\nNothing was added.") from None
@@ -285,7 +284,7 @@ class _IncomingRow:
     """A row of the `--from` file: the `values` to write, and the case that they make, with its place in that file."""
 
     values: dict[str, Any]
-    entry: Entry
+    entry: CaseEntry
 
 
 def _add_file(experiment: PartialExperiment, file: Path, target: Path, split: bool) -> Added:
@@ -353,7 +352,7 @@ def _read_incoming(experiment: PartialExperiment, file: Path) -> list[_IncomingR
                 values = reader.normalize_keys(values)
                 renames = {usual: name for usual, name in columns.items() if reach(values, name) is None}
                 values = {renames.get(header_key(key), key): value for key, value in values.items()}
-            incoming.append(_IncomingRow(values, Entry(reader.case(Row(row.place, values)), row.place)))
+            incoming.append(_IncomingRow(values, CaseEntry(reader.case(Row(row.place, values)), row.place)))
     problems.raise_any()
     return incoming
 
@@ -368,7 +367,7 @@ def _without_repeats(
     """
     cases = experiment.cases
     content_of = cases.identity.content
-    known = {content_of(case): Entry(case, cases.locations[case.id]) for case in [*cases.rejected, *cases.all]}
+    known = {content_of(case): CaseEntry(case, cases.locations[case.id]) for case in [*cases.rejected, *cases.all]}
     places = dict(cases.locations)
     new_rows = []
     present = {}
@@ -416,8 +415,10 @@ def _as_they_will_read(experiment: PartialExperiment, new_rows: Sequence[_Incomi
         return []
     reader = experiment.reader()
     _, written_rows = _extend(experiment, target, [row.values for row in new_rows])
-    new = [Entry(reader.case(written), row.entry.place) for written, row in zip(written_rows, new_rows, strict=True)]
-    old = [Entry(case, experiment.cases.locations[case.id]) for case in experiment.cases.all]
+    new = [
+        CaseEntry(reader.case(written), row.entry.place) for written, row in zip(written_rows, new_rows, strict=True)
+    ]
+    old = [CaseEntry(case, experiment.cases.locations[case.id]) for case in experiment.cases.all]
     try:
         check_cases(experiment.source, experiment.baseline, experiment.metrics, old + new, calling=False)
     except InputError as error:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from promptvet.cases.fields import DRAFT, status_of
+from promptvet.cases.files import case_file, check_writable
 from promptvet.cases.generation.brief import Brief, Passage, fields_for, read_passages
 from promptvet.cases.generation.drafting import Drafting, Opinion, draft_row, marked_rows, second_opinions
 from promptvet.cases.generation.plan import make_plan, objects_with
-from promptvet.cases.writing import case_file, check_writable
 from promptvet.config.files import parse_yaml, read_text, write_files
 from promptvet.config.loading import Source, read_source
 from promptvet.config.prompts import readable
@@ -24,10 +24,10 @@ from promptvet.records import Record
 from promptvet.results import Spent
 from promptvet.runs.journal.store import Journal, open_journal
 from promptvet.runs.ledger import Ledger
+from promptvet.runs.preflight.experiment_checks import check_generator
 from promptvet.runs.preflight.loading import PartialExperiment, open_partial_experiment
-from promptvet.runs.preflight.model_checks import check_generator
 from promptvet.runs.session import Watcher, new_id
-from promptvet_metrics.values import one_line, quote
+from promptvet_metrics.records import one_line, quote
 
 File = str | PathLike[str]
 

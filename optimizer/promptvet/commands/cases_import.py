@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Literal
 
 from promptvet.cases.fields import field_named, slice_value
+from promptvet.cases.files import Layout, Row, case_file, check_writable
 from promptvet.cases.identity import input_hash
 from promptvet.cases.importing import FORMATS
 from promptvet.cases.importing.source import Fields, ImportedRow, Masker
 from promptvet.cases.reading import CaseReader
-from promptvet.cases.writing import Layout, Row, case_file, check_writable
 from promptvet.config.files import encoding_option, write_files
 from promptvet.config.settings import Cases
 from promptvet.errors import InputError, suggest
@@ -20,7 +20,7 @@ from promptvet.notices import Notice, Text, log_warning
 from promptvet.records import Record
 from promptvet.stats import stable_sample
 from promptvet_metrics import Case
-from promptvet_metrics.values import excerpt, whole_characters
+from promptvet_metrics.records import excerpt, whole_characters
 
 # What an importer raises for a row in a shape that its tool never writes.
 _MALFORMED = (AttributeError, KeyError, TypeError, ValueError)

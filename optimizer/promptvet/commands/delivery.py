@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal
 
-from promptvet.cases.writing import check_writable
+from promptvet.cases.files import check_writable
 from promptvet.config.files import check_replaceable, encoding_option, write_files
 from promptvet.errors import InputError
 from promptvet.notices import Notice, Warn, log_warning
@@ -155,7 +155,7 @@ def review(
     """
     # Imported late, so that no other command waits for Flask.
     from promptvet.outputs.review.queues import LabelFile
-    from promptvet.outputs.review.server import Desk, create_app, serve
+    from promptvet.outputs.review.server import ReviewSession, create_app, serve
 
     path = Path(labels) if labels else None
     has_label_file = path is not None and path.exists()
@@ -165,7 +165,7 @@ def review(
     if encoding != "utf-8-sig" and not has_label_file:
         raise InputError("--encoding: is for a label file that exists. Name it in `--labels`, or leave the option out.")
 
-    desk = Desk(Path(experiment), LabelFile(path, encoding))
+    desk = ReviewSession(Path(experiment), LabelFile(path, encoding))
     if path and desk.label_problem:
         raise InputError(desk.label_problem)
     with serve(create_app(desk, choose_language(lang, experiment)), port) as address:

@@ -6,11 +6,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal
 
-from promptvet.cases.fields import matching, slice_value
+from promptvet.cases.fields import filter_cases, slice_value
 from promptvet.cases.lock import read_lock
 from promptvet.config.files import check_replaceable, write_files
 from promptvet.errors import InputError, some
-from promptvet.evaluation.diagnosis import diagnose
+from promptvet.evaluation.scoring import diagnose
 from promptvet.notices import Notice, Warn, Warnings, log
 from promptvet.outputs.export import differences_from_export
 from promptvet.outputs.junit import MARK, junit
@@ -52,7 +52,7 @@ def evaluate(
     """
     warnings = Warnings()
     loaded = open_experiment(experiment, searching=False, overrides={"run": {"repeat": repeat}}, warn=warnings.add)
-    cases = _sampled(loaded, matching(loaded.cases.side(split), where), sample)
+    cases = _sampled(loaded, filter_cases(loaded.cases.side(split), where), sample)
     if save_baseline:
         _check_can_save(Path(save_baseline), len(cases), is_partial=bool(sample or where))
     if junit_xml:

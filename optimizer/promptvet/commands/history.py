@@ -13,8 +13,9 @@ from promptvet.config.settings import Confirm
 from promptvet.errors import InputError
 from promptvet.evaluation.objectives import BY_SCORE
 from promptvet.notices import Notice, Text
+from promptvet.outputs.wording import changed_settings
 from promptvet.records import Attempt, Record, worst_by_id
-from promptvet.results import EvalResult, Gain, OptimizeResult, Side, Summary, changed_settings
+from promptvet.results import EvalResult, Gain, OptimizeResult, Side, Summary
 from promptvet.runs.journal.records import Run, local_uri
 from promptvet.runs.journal.store import find_run, finished_result, open_journal
 from promptvet.runs.journal.upkeep import compact, shrink

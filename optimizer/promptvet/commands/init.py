@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.fields import OWN_FIELDS
+from promptvet.cases.files import Layout, case_file, header_key
 from promptvet.cases.reading import ANSWER_COLUMNS, INPUT_COLUMNS, columns_named
-from promptvet.cases.writing import Layout, case_file, header_key
 from promptvet.config.files import encoding_option, read_text, to_json, to_yaml, write_files
 from promptvet.config.loading import json_schema
 from promptvet.config.prompts import (
@@ -25,7 +25,7 @@ from promptvet.config.prompts import (
 from promptvet.config.templates import Template
 from promptvet.errors import InputError, suggest
 from promptvet.notices import log_warning
-from promptvet_metrics.values import as_text, from_cell, is_empty
+from promptvet_metrics.records import as_text, from_cell, is_empty
 
 EXAMPLES = (
     "support-router",

@@ -19,9 +19,9 @@ from promptvet.runs.experiment import Baseline, Experiment, Plan, claim_for
 from promptvet.runs.journal.store import past_runs
 from promptvet.runs.ledger import Ledger
 from promptvet.runs.preflight.estimate import ModelRole, expected_cost, max_search_usd, model_prices, search_roles
+from promptvet.runs.preflight.experiment_checks import check_generator
 from promptvet.runs.preflight.loading import open_experiment
-from promptvet.runs.preflight.model_checks import check_generator
-from promptvet.runs.preflight.outlook import check_can_optimize, next_look, search_warnings
+from promptvet.runs.preflight.warnings import check_can_optimize, next_look, search_warnings
 from promptvet.runs.session import Watcher, Workers
 from promptvet.stats import smallest_gain, unseen_rate
 from promptvet_metrics import Transcript

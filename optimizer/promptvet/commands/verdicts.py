@@ -7,7 +7,7 @@ from pathlib import Path
 
 from promptvet.cases.lock import read_lock
 from promptvet.errors import InputError
-from promptvet.notices import Warnings
+from promptvet.notices import Warn, Warnings
 from promptvet.results import OptimizeResult, VetResult
 from promptvet.runs.experiment import Baseline, Experiment, Plan, claim_for
 from promptvet.runs.journal.records import Run
@@ -15,7 +15,7 @@ from promptvet.runs.journal.store import Journal, find_run, open_journal, stored
 from promptvet.runs.pipeline import run_pipeline
 from promptvet.runs.preflight.challengers import at_revision, read_challengers, read_saved_baseline
 from promptvet.runs.preflight.loading import open_experiment, with_cases_of
-from promptvet.runs.preflight.outlook import check_can_change
+from promptvet.runs.preflight.warnings import check_can_change
 from promptvet.runs.selectors import EarlierWinner, GivenChallengers, Invocation, Search
 from promptvet.runs.session import Watcher
 from promptvet.verdict.decision import Claim
@@ -55,7 +55,7 @@ def optimize(
     """
     warnings = Warnings()
     loaded = open_experiment(experiment, searching=True, overrides={"search": {"seed": seed}}, warn=warnings.add)
-    plan = _plan(loaded, claim_for(loaded.settings, no_worse), saved_scores=baseline)
+    plan = _plan(loaded, claim_for(loaded.settings, no_worse), warnings.add, saved_scores=baseline)
     options = _options({"--seed": seed, "--no-worse": no_worse, "--baseline": baseline})
     return run_pipeline(plan, Search(Invocation("optimize", options, resume)), warnings, watcher)
 
@@ -86,8 +86,8 @@ def vet(
     warnings = Warnings()
     loaded = open_experiment(experiment, searching=False, warn=warnings.add)
     check_can_change(loaded)
-    plan = _plan(loaded, claim_for(loaded.settings, no_worse), revision=against, saved_scores=baseline)
-    challengers = read_challengers(plan, loaded.baseline, files, aliases)
+    plan = _plan(loaded, claim_for(loaded.settings, no_worse), warnings.add, revision=against, saved_scores=baseline)
+    challengers = read_challengers(plan, loaded.baseline, files, aliases, warnings.add)
 
     options = _options(
         {
@@ -118,7 +118,7 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
 
         loaded = open_experiment(earlier.experiment, searching=False, warn=warnings.add)
         if earlier.against:
-            loaded, _ = at_revision(loaded, earlier.against)
+            loaded, _ = at_revision(loaded, earlier.against, warnings.add)
         _check_unchanged(loaded, earlier)
         loaded = replace(loaded, baseline=baseline.candidate)
         loaded, given = with_cases_of(loaded, Path(cases), winner.candidate, warnings.add)
@@ -132,13 +132,15 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
     return run_pipeline(plan, EarlierWinner(earlier, Path(cases), unseen), warnings, watcher)
 
 
-def _plan(experiment: Experiment, claim: Claim, revision: str | None = None, saved_scores: File | None = None) -> Plan:
+def _plan(
+    experiment: Experiment, claim: Claim, warn: Warn, revision: str | None = None, saved_scores: File | None = None
+) -> Plan:
     """Returns a plan whose baseline is from a git revision, or saved scores, or else the experiment's own."""
     if saved_scores is not None:
         return Plan(experiment, claim, read_saved_baseline(experiment, claim, Path(saved_scores)))
     commit = None
     if revision is not None:
-        experiment, commit = at_revision(experiment, revision)
+        experiment, commit = at_revision(experiment, revision, warn)
     return Plan(experiment, claim, Baseline(experiment.baseline, commit))
 
 

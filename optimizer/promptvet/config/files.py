@@ -24,7 +24,7 @@ from typing import Any
 import yaml
 
 from promptvet.errors import CaseError, InputError
-from promptvet_metrics.values import MAX_DEPTH, is_too_deep
+from promptvet_metrics.records import MAX_DEPTH, is_too_deep
 
 # Limits on a user's file and an agent's reply. Each is far above real use, and keeps a mistake from filling memory.
 MAX_FILE_BYTES = 500_000_000

@@ -15,7 +15,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from promptvet.config.templates import MAX_FILLED_CHARS, TOO_LONG, Syntax, TemplateFault, as_number
 from promptvet_metrics import Case
-from promptvet_metrics.values import from_cell
+from promptvet_metrics.records import from_cell
 
 # The most loop steps and calls in filling one template.
 MAX_STEPS = 1_000_000

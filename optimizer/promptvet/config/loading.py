@@ -17,7 +17,7 @@ from promptvet.config.settings import Settings
 from promptvet.config.validation import dotted, explain, read_metric
 from promptvet.errors import InputError, Problems, suggest
 from promptvet_metrics import Metric
-from promptvet_metrics.registry import TYPES
+from promptvet_metrics.grading import TYPES
 
 # The file that `export` writes beside the prompts.
 MANIFEST = "promptvet.json"

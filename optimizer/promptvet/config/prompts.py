@@ -12,10 +12,8 @@ from typing import Any
 from promptvet.config.files import as_field, parse_json, parse_yaml, read_text, to_json, to_yaml
 from promptvet.config.templates import PLAIN, FormatSyntax, Syntax, Template, TemplateFault, signs_in
 from promptvet.errors import InputError, Problems, suggest
-from promptvet.hashing import digest
 from promptvet_metrics import Case
-from promptvet_metrics.records import Message
-from promptvet_metrics.values import as_text, is_empty, normal
+from promptvet_metrics.records import Message, as_text, digest, is_empty, normal
 
 ROLES = ("system", "developer", "user", "assistant")
 # A shorter input, such as "cancel order", also turns up in instructions that were not copied from a case.

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal
 
 from promptvet.errors import CaseError
 from promptvet_metrics import Case
-from promptvet_metrics.values import PLACEHOLDER, as_text, from_cell, quote
+from promptvet_metrics.records import PLACEHOLDER, as_text, from_cell, quote
 
 Template = Literal["format", "jinja"]
 """The values of the experiment's `template`."""

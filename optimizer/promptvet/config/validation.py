@@ -12,8 +12,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 from promptvet.config.files import as_field, as_json
 from promptvet.errors import InputError, suggest
 from promptvet_metrics import Metric, build_metric
-from promptvet_metrics.registry import metric_class
-from promptvet_metrics.values import as_text
+from promptvet_metrics.grading import metric_class
+from promptvet_metrics.records import as_text
 
 # promptvet sets these itself.
 RESERVED_PARAMS = ("model", "messages", "stream", "n", "api_key")

@@ -15,8 +15,7 @@ from promptvet.notices import Notice
 from promptvet.records import CaseResult, Evaluation
 from promptvet.results import Gain
 from promptvet.stats import SEED, by_group, gaffke
-from promptvet_metrics.grading import ROUNDING
-from promptvet_metrics.metric import MaxRate, Veto
+from promptvet_metrics.metric import ROUNDING, MaxRate, Veto
 
 BOOTSTRAP_DRAWS = 20_000
 DRAWS_PER_BATCH = 500

@@ -20,11 +20,11 @@ from promptvet.notices import Notice
 from promptvet.records import Step, named_reasons
 from promptvet_metrics import Case, Grade, Judges, Mark, Metric, Transcript
 from promptvet_metrics.conversations import text_of, to_openai_where_known
-from promptvet_metrics.grading import passes, total
+from promptvet_metrics.grading import total
+from promptvet_metrics.metric import passes
 from promptvet_metrics.progress import Corrected
-from promptvet_metrics.records import Message
+from promptvet_metrics.records import Message, is_chinese
 from promptvet_metrics.tool_calls import all_calls_in, calls_in
-from promptvet_metrics.values import is_chinese
 
 Answer = Callable[[Case, Case], Step]
 """Takes the case as the agent may see it, and the case with what is expected. Returns the marked reply."""

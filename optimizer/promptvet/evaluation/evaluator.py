@@ -16,7 +16,7 @@ from promptvet.errors import CaseError, EvaluationError
 from promptvet.evaluation.agents.protocol import Agent, FreshState, State, in_openai_format
 from promptvet.evaluation.conversation import Dialogue, Simulation, User, without_history
 from promptvet.evaluation.scoring import Scoring
-from promptvet.models.redaction import Secrets
+from promptvet.models.gateway import Secrets
 from promptvet.models.retrying import DEAD_AFTER
 from promptvet.records import Attempt, Evaluation, MetricResult, Step, TurnResult, Usage, Work
 from promptvet_metrics import Case, Grade, Judges, Mark, MetricError, Transcript

@@ -13,8 +13,8 @@ from promptvet.config.settings import ObjectiveSettings
 from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet_metrics import Case, Metric, Transcript
 from promptvet_metrics.metric import read
+from promptvet_metrics.records import SHEET_TRUTHS, normal, truth
 from promptvet_metrics.text import Equals
-from promptvet_metrics.values import SHEET_TRUTHS, normal, truth
 
 # The name of the veto that caps false positives, under a recall objective.
 FALSE_POSITIVES = "false_positives"

@@ -78,7 +78,7 @@ class Embedder(Protocol):
         ...
 
 
-class Usage(BaseModel):
+class TokenUsage(BaseModel):
     """A reply's tokens as they are billed: the input includes what was cached, and the output includes the thinking."""
 
     input_tokens: NonNegativeInt | None = None
@@ -110,7 +110,7 @@ class Reply(BaseModel):
     provider_data: Any = None
     finish: str | None = None
     refusal: str | None = None
-    usage: Usage = Usage()
+    usage: TokenUsage = TokenUsage()
 
     @property
     def is_cut_short(self) -> bool:

@@ -18,9 +18,8 @@ from promptvet.models.apis.chat import parts_of, text_of
 from promptvet.notices import Notice, Warn
 from promptvet_metrics import Transcript
 from promptvet_metrics.execution import kill_tree
-from promptvet_metrics.records import Message
+from promptvet_metrics.records import Message, one_line
 from promptvet_metrics.tool_calls import calls_in
-from promptvet_metrics.values import one_line
 
 SIZE_CHECK_SECONDS = 0.2
 LOG_END_BYTES = 20_000

@@ -12,7 +12,7 @@ from typing import Any
 from promptvet.errors import CaseError, EvaluationError, Transient
 from promptvet.models.backend import error_in
 from promptvet.notices import Notice
-from promptvet_metrics.values import as_text, one_line, parse_json
+from promptvet_metrics.records import as_text, one_line, parse_json
 
 SHOWN_CHARS = 400
 # Fields of an error that quote the case or the model. A customer's "insufficient funds" is not the account's.

@@ -26,11 +26,10 @@ from transformers import (
 from transformers.utils.logging import disable_progress_bar
 
 from promptvet.errors import CaseError, EvaluationError
-from promptvet.hashing import digest
 from promptvet.models.backend import Embeddings, as_list, max_tokens
 from promptvet.notices import Notice, Warn
 from promptvet_metrics import Transcript
-from promptvet_metrics.records import Message
+from promptvet_metrics.records import Message, digest
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,7 @@ from promptvet.models.prices import Pricing
 from promptvet.models.routing import output_limit
 from promptvet.notices import Notice, Warn
 from promptvet_metrics import Transcript
-from promptvet_metrics.records import Message
-from promptvet_metrics.values import as_text
+from promptvet_metrics.records import Message, as_text
 
 MIN_TOKENS = 1024
 FIRST_TOKENS = 8192

@@ -31,8 +31,7 @@ from promptvet.models.backend import (
 )
 from promptvet.notices import Warn
 from promptvet_metrics import Transcript
-from promptvet_metrics.records import Message
-from promptvet_metrics.values import as_text, parse_json, whole_characters
+from promptvet_metrics.records import Message, as_text, parse_json, whole_characters
 
 MAX_IDLE_CONNECTIONS = 1024
 MAX_CONNECT_SECONDS = 20

@@ -27,12 +27,11 @@ from promptvet.config.files import (
 from promptvet.config.loading import MANIFEST, Source
 from promptvet.config.prompts import Content, parse_prompt, prompt_file_text
 from promptvet.errors import ExportRefused, InputError, suggest
-from promptvet.hashing import digest
 from promptvet.notices import Notice
 from promptvet.outputs.wording import is_worded_neutrally
 from promptvet.results import ClaimName, ExportResult, Gain, OptimizeResult, Side, Verdict, VetResult
 from promptvet.runs.journal.records import Endpoint, Findings, Run
-from promptvet_metrics.values import as_text, one_line
+from promptvet_metrics.records import as_text, digest, one_line
 
 BRANCH_OPTION = "--git-branch"
 GIT_FILE_MODE = "100644"

@@ -7,11 +7,17 @@ import os
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from promptvet.config.files import parse_yaml, read_text
 from promptvet.errors import InputError, PromptvetError
 from promptvet.notices import LANGUAGES, Language, Notice, is_in_doubt, kind_of
-from promptvet.results import EvalResult, OptimizeResult, VetResult
+from promptvet.results import (
+    EvalResult,
+    OptimizeResult,
+    Side,
+    VetResult,
+)
 from promptvet.runs.journal.records import found_under
 from promptvet.runs.journal.store import open_journal
 
@@ -117,3 +123,10 @@ def _step_after_verdict(result: OptimizeResult) -> str:
             return "short_of_min_gain"
         case verdict:
             return verdict
+
+
+def changed_settings(before: EvalResult | Side, after: EvalResult | Side) -> list[tuple[str, Any, Any]]:
+    """Returns the model and each parameter that differs between two versions, as its name and both values."""
+    old = {"model": before.model, **before.params}
+    new = {"model": after.model, **after.params}
+    return [(name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)]

@@ -151,7 +151,7 @@ def check_search_budget(experiment: Experiment) -> None:
         raise InputError(Notice("budget.too_small", place=place, calls=calls, needed=needed))
 
 
-class Allowance:
+class BudgetedRunner:
     """The search's runner: it scores on train cases, and keeps back from the budget what the confirmation will need.
 
     The first candidate that it scores must be the baseline. Call `release` when the search is over.

@@ -15,8 +15,8 @@ from promptvet.records import CaseResult, Evaluation
 from promptvet.runs.budget import JUDGED_REFUSALS
 from promptvet.runs.session import Workers
 from promptvet_metrics import Case, Transcript
-from promptvet_metrics.grading import ROUNDING
-from promptvet_metrics.values import as_text, is_chinese, one_line, quote
+from promptvet_metrics.metric import ROUNDING
+from promptvet_metrics.records import as_text, is_chinese, one_line, quote
 
 ENGLISH_REFUSAL = "Sorry, I can't help with that."
 CHINESE_REFUSAL = "抱歉，我无法回答这个问题。"

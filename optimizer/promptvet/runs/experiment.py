@@ -12,12 +12,12 @@ from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate, Content
 from promptvet.config.settings import Model, Settings
 from promptvet.evaluation.scoring import Scoring, summarize
-from promptvet.hashing import digest
 from promptvet.notices import Notice
 from promptvet.records import Evaluation
 from promptvet.results import ClaimName, SavedScores, Summary
 from promptvet.verdict.decision import Claim
 from promptvet_metrics import Case, Metric
+from promptvet_metrics.records import digest
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,13 @@ from promptvet.models.retrying import DEAD_AFTER
 from promptvet.models.routing import model_id
 from promptvet.notices import Notice, Warnings
 from promptvet.records import Attempt, CaseResult, Evaluation
-from promptvet.results import Decision, OptimizeResult, Side, VetResult
+from promptvet.results import OptimizeResult, Side, VetResult
 from promptvet.runs import doubts
 from promptvet.runs.experiment import Plan
 from promptvet.runs.journal.records import Dropped, Endpoint, Findings, Run
 from promptvet.runs.journal.store import Journal, open_journal, stored_result
 from promptvet.runs.session import Session, Watcher, open_session
+from promptvet.verdict.decision import Decision
 from promptvet.verdict.evidence import Finalist, HoldoutTest, Judgement
 from promptvet.verdict.holdout import UnseenCases
 from promptvet.verdict.looks import Sides, pair_scope

@@ -12,25 +12,25 @@ from promptvet.config.prompts import Candidate, quoted_in
 from promptvet.config.settings import Budget
 from promptvet.errors import EvaluationError, InputError
 from promptvet.evaluation.comparison import Paired, compare, count_vetoes
-from promptvet.evaluation.diagnosis import diagnose
+from promptvet.evaluation.scoring import diagnose
 from promptvet.models.prices import pricing_of
 from promptvet.notices import Notice, Warnings, log, weight_of
 from promptvet.records import Attempt, Evaluation
-from promptvet.results import Breach, Challenger, Decision, OptimizeResult, Side, VetResult
+from promptvet.results import Challenger, OptimizeResult, Side, VetResult
 from promptvet.runs import doubts
-from promptvet.runs.budget import Allowance, calls_per_case, proposer_tokens, search_budget, search_cases
+from promptvet.runs.budget import BudgetedRunner, calls_per_case, proposer_tokens, search_budget, search_cases
 from promptvet.runs.experiment import Experiment, Plan
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal
 from promptvet.runs.pipeline import Nomination, Selection, check_baseline
-from promptvet.runs.preflight.outlook import (
-    NextLook,
+from promptvet.runs.preflight.warnings import (
+    PlannedLook,
     check_can_confirm,
     check_can_optimize,
+    describe_power,
     next_look,
     search_warnings,
     vet_warnings,
-    what_it_can_confirm,
 )
 from promptvet.runs.session import Session, new_run, tracking_uri
 from promptvet.runs.tracking.launcher import without_password
@@ -40,7 +40,7 @@ from promptvet.search.strategies import strategy_for
 from promptvet.search.strategy import run_search
 from promptvet.search.task import Task
 from promptvet.stats import ComingLook, doubt
-from promptvet.verdict.decision import breaches, on_train_alone, without_challenger, without_finalist
+from promptvet.verdict.decision import Breach, Decision, breaches, on_train_alone, without_challenger, without_finalist
 from promptvet.verdict.evidence import Finalist
 from promptvet.verdict.holdout import UnseenCases
 from promptvet.verdict.looks import Sides
@@ -55,7 +55,7 @@ class Invocation:
     resume: bool
 
     def start(
-        self, plan: Plan, journal: Journal, warnings: Warnings, look: NextLook, selector_parts: Mapping[str, Any]
+        self, plan: Plan, journal: Journal, warnings: Warnings, look: PlannedLook, selector_parts: Mapping[str, Any]
     ) -> Run:
         """Returns the run to resume, which may have finished, or else a new one."""
         fingerprint = plan.fingerprint(selector_parts)
@@ -125,7 +125,7 @@ class Search:
     def select(self, plan: Plan, session: Session) -> Selection:
         """Scores the experiment's own prompt, and searches from it with what the confirmation leaves of the budget."""
         experiment = plan.experiment
-        allowance = Allowance(session)
+        allowance = BudgetedRunner(session)
         (start,) = allowance.score([(experiment.baseline, search_cases(experiment))], phase="baseline")
         check_baseline(session, start, "train cases")
         _warn_of(session, doubts.truncation(start))
@@ -174,7 +174,7 @@ class Search:
         return _selection(session, outcome, baseline, best, gain, len(found.trials), remarks, details)
 
 
-def _search_task(plan: Plan, session: Session, start: Evaluation, allowance: Allowance) -> Task:
+def _search_task(plan: Plan, session: Session, start: Evaluation, allowance: BudgetedRunner) -> Task:
     """Returns all that the strategy is told. Of the held-out cases, that is only how many there are."""
     experiment, settings = plan.experiment, plan.experiment.settings
     search = settings.search
@@ -257,7 +257,7 @@ class GivenChallengers:
         if not run.result:
             for warning in vet_warnings(plan, look):
                 warnings.add(warning)
-            outlook, is_weak = what_it_can_confirm(plan, look)
+            outlook, is_weak = describe_power(plan, look)
             if is_weak:
                 warnings.add(outlook)
             else:
@@ -279,7 +279,7 @@ class GivenChallengers:
 
         # A challenger that is the baseline under another name could only win by luck.
         rivals = [evaluation for evaluation in by_name.values() if not _is_baseline(plan, evaluation.candidate)]
-        best = _best_challenger(plan, baseline, rivals, _coming_look(session)) if rivals else baseline
+        best = best_challenger(plan, baseline, rivals, _coming_look(session)) if rivals else baseline
         for name, evaluation in by_name.items():
             if evaluation is not baseline:
                 _warn_of(session, doubts.truncation(evaluation))
@@ -333,7 +333,7 @@ def _is_baseline(plan: Plan, candidate: Candidate) -> bool:
     return plan.baseline.is_called and sent(candidate) == sent(plan.baseline.candidate)
 
 
-def _best_challenger(plan: Plan, baseline: Evaluation, rivals: Sequence[Evaluation], look: ComingLook) -> Evaluation:
+def best_challenger(plan: Plan, baseline: Evaluation, rivals: Sequence[Evaluation], look: ComingLook) -> Evaluation:
     """Returns the one with the fewest violations over the vetoes' limits, and then the largest gain.
 
     Where the claim needs no gain, it is instead the cheapest that is likely to be confirmed.

@@ -16,7 +16,7 @@ from promptvet.cases.split import record_use
 from promptvet.config.settings import Budget
 from promptvet.config.validation import checked_tracking_uri
 from promptvet.errors import EvaluationError, InputError
-from promptvet.evaluation.agents.kinds import open_agent
+from promptvet.evaluation.agents.builtin import open_agent
 from promptvet.evaluation.agents.protocol import fresh_state_for
 from promptvet.evaluation.conversation import user_for
 from promptvet.evaluation.evaluator import AskAgain, Evaluator, Pool

@@ -24,7 +24,7 @@ from promptvet.search.scorer import Scorer
 from promptvet.search.task import Task
 from promptvet.stats import stratified
 from promptvet_metrics import Case
-from promptvet_metrics.values import quote
+from promptvet_metrics.records import quote
 
 FIRST_RUNG = 16
 # How many of the incumbent's failures are moved into the first rung.

@@ -15,8 +15,7 @@ from promptvet.config.templates import PLAIN, Syntax, TemplateFault
 from promptvet.notices import Notice
 from promptvet.records import Evaluation
 from promptvet_metrics import Case
-from promptvet_metrics.records import Message
-from promptvet_metrics.values import is_chinese
+from promptvet_metrics.records import Message, is_chinese
 
 # What may follow a slot that still ends its line: a closing tag, or quotation marks.
 _CLOSING_MARKS = re.compile(r"""\s*(?:</[\w-]+>|["'`”」]*)\s*""")

@@ -10,7 +10,7 @@ from promptvet.records import Evaluation, Work
 from promptvet.search.recipe import Proposal, Recipe, Trial
 from promptvet.search.task import Task
 from promptvet_metrics import Case
-from promptvet_metrics.values import normal
+from promptvet_metrics.records import normal
 
 
 class Runner(Protocol):

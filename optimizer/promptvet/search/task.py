@@ -16,8 +16,7 @@ from promptvet.records import CaseResult, Evaluation
 from promptvet.stats import ComingLook
 from promptvet_metrics import Case, Metric, Transcript
 from promptvet_metrics.metric import Veto
-from promptvet_metrics.records import Message, labels_of
-from promptvet_metrics.values import as_text
+from promptvet_metrics.records import Message, as_text, labels_of
 
 # How much a prompt may grow by default. GPT-5's instructions reach 8,400 characters, and examples need room too.
 PROMPT_GROWTH_CHARS = 12_000

@@ -15,11 +15,10 @@ from promptvet.errors import InputError
 from promptvet.evaluation.evaluator import unanswered_attempt
 from promptvet.evaluation.objectives import BY_SCORE, SAVED_LABEL, LabelObjective, MacroF1, Objective, pass_hat_k
 from promptvet.evaluation.scoring import Scoring
-from promptvet.hashing import digest
 from promptvet.records import Attempt, CaseResult, Evaluation, MetricResult
 from promptvet_metrics import Case
 from promptvet_metrics.metric import Share
-from promptvet_metrics.values import as_text
+from promptvet_metrics.records import as_text, digest
 
 FORMAT = 2
 DIGITS = 6

@@ -1,24 +1,33 @@
-"""Decides the verdict. Only `decide` can give `confirmed`, and only when all of these hold:
-
-1. The finalist breaks no veto: on train, on the held-out cases, or in an earlier look at it.
-2. It is not proven worse: overall, on a slice, or in an earlier look at it.
-3. The lower confidence bound on its gain is above the claim's bar.
-4. That still holds when the losses on cases that have left the held-out set are counted.
-5. If the claim is `cheaper`, a saving is proven too.
-
-`evidence.py` measures each of these, on cases that `holdout.py` finds unseen, at the alpha that `looks.py` allows.
-"""
+"""The results that the commands return. `--json` prints these objects, so their fields are a public format."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import pstdev
 from typing import Literal, Self
 
+from pydantic import Field
+
 from promptvet.config.settings import Confirm
 from promptvet.evaluation.comparison import VetoCount
-from promptvet.notices import Notice
-from promptvet.results import Breach, ClaimName, Decision, Gain, Saving, Verdict
+from promptvet.notices import Notice, Text
+from promptvet.records import Record
+from promptvet.results import (
+    ClaimName,
+    Gain,
+    Saving,
+    Verdict,
+)
 from promptvet.stats import cases_needed, gaffke, unseen_rate
+
+# Decides the verdict. Only `decide` can give `confirmed`, and only when all of these hold:
+#
+# 1. The finalist breaks no veto: on train, on the held-out cases, or in an earlier look at it.
+# 2. It is not proven worse: overall, on a slice, or in an earlier look at it.
+# 3. The lower confidence bound on its gain is above the claim's bar.
+# 4. That still holds when the losses on cases that have left the held-out set are counted.
+# 5. If the claim is `cheaper`, a saving is proven too.
+#
+# `evidence.py` measures each of these, on cases that `holdout.py` finds unseen, at the alpha that `looks.py` allows.
 
 # Advice on how many more cases are needed aims at the gain that was seen. If that is within MIN_HEADROOM of the bar,
 # it aims at SMALL_GAIN instead.
@@ -26,6 +35,34 @@ MIN_HEADROOM = 0.01
 SMALL_GAIN = 0.05
 # A look costs half the alpha, so one that adds less than this share of cases is wasted.
 MIN_GROWTH = 0.5
+
+
+class Breach(Record, frozen=True):
+    """A veto that has more violations than it allows, on train or on the held-out cases."""
+
+    veto: str
+    held_out: bool
+    violations: int
+    baseline_violations: int
+    description: Text
+
+    @property
+    def is_acceptable(self) -> bool:
+        """Whether the baseline is no better, so that an export may set the veto aside."""
+        return self.violations <= self.baseline_violations
+
+
+class Decision(Record, frozen=True):
+    """A verdict with its reasons. `without_vetoes` is the verdict that the other rules give."""
+
+    verdict: Verdict
+    without_vetoes: Verdict
+    breaches: list[Breach]
+    reasons: list[Text] = Field(default_factory=list)
+
+    def because(self, *reasons: str) -> "Decision":
+        """Returns a copy with further reasons."""
+        return self.model_copy(update={"reasons": [*self.reasons, *reasons]})
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,11 @@ from promptvet.errors import some
 from promptvet.evaluation.comparison import GroupOf, Measure, Paired, compare, count_vetoes
 from promptvet.evaluation.objectives import BY_SCORE
 from promptvet.evaluation.scoring import Scoring
-from promptvet.hashing import digest
 from promptvet.notices import Notice
 from promptvet.records import CaseResult, Evaluation
-from promptvet.results import Breach, Decision, Gain, Saving
+from promptvet.results import Gain, Saving
 from promptvet.stats import by_group, is_below_zero, luck_of_the_best, significant_losses, standard_error
-from promptvet.verdict.decision import Claim, Evidence, Objections, decide
+from promptvet.verdict.decision import Breach, Claim, Decision, Evidence, Objections, decide
 from promptvet.verdict.looks import (
     JudgedCase,
     Look,
@@ -37,6 +36,7 @@ from promptvet.verdict.looks import (
     scoring_parts,
 )
 from promptvet_metrics import Case
+from promptvet_metrics.records import digest
 
 
 @dataclass(frozen=True)

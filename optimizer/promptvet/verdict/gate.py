@@ -18,8 +18,7 @@ from promptvet.records import CaseResult, Evaluation
 from promptvet.results import Gain, Summary
 from promptvet.stats import significant_losses
 from promptvet.verdict.baseline_file import DIGITS, BaselineFile, read_results, saved_lines
-from promptvet_metrics.grading import ROUNDING
-from promptvet_metrics.metric import Veto
+from promptvet_metrics.metric import ROUNDING, Veto
 
 SCORE = "score"
 OBJECTIVE = "objective"

@@ -17,10 +17,10 @@ from pydantic import SkipValidation
 from promptvet.cases.identity import CaseIdentity, copies_among, input_hash
 from promptvet.cases.lock import Lock, LockedLook
 from promptvet.config.prompts import Candidate
-from promptvet.hashing import digest
 from promptvet.records import Evaluation, Record
-from promptvet.results import Breach
+from promptvet.verdict.decision import Breach
 from promptvet_metrics import Case
+from promptvet_metrics.records import digest
 
 # The parts of an experiment's fingerprint that give a score its meaning.
 SCORING_PARTS = ("metrics", "judge", "pass_threshold", "objective", "simulated_user", "embedder")

@@ -17,13 +17,11 @@ from promptvet.config.files import read_text
 from promptvet.config.prompts import quoted_in
 from promptvet.config.settings import Columns, Settings
 from promptvet.errors import InputError, Problems, some
-from promptvet.hashing import digest
 from promptvet.notices import Notice, Warn
 from promptvet.stats import stable_sample
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.grounding import Grounded
-from promptvet_metrics.records import labels_of
-from promptvet_metrics.values import as_text, is_chinese, is_empty
+from promptvet_metrics.records import as_text, digest, is_chinese, is_empty, labels_of
 
 # The shortest and the longest that a passage should be.
 PASSAGE_CHARS = (300, 1000)

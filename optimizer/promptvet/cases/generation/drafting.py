@@ -33,10 +33,9 @@ from promptvet.cases.generation.writing import Batch, Draft, answer_form, even_c
 from promptvet.cases.identity import CaseIdentity, Wordings
 from promptvet.cases.split import CaseSet
 from promptvet.errors import InputError
-from promptvet.hashing import digest
 from promptvet.notices import Notice
 from promptvet_metrics import Case
-from promptvet_metrics.values import as_text, from_cell, is_empty, normal, same_json, truth
+from promptvet_metrics.records import as_text, digest, from_cell, is_empty, normal, same_json, truth
 
 BATCH_SIZE = 25
 # Where the generator writes more than the input for each case, such as a context.

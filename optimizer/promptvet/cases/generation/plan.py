@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from promptvet.cases.generation.brief import Brief, join_paragraphs, passage_blocks, passages_for
 from promptvet.cases.reading import columns_named
 from promptvet.notices import Notice, Warn
-from promptvet_metrics.values import as_text, is_empty, is_too_deep, listed, normal, one_line, whole_characters
+from promptvet_metrics.records import as_text, is_empty, is_too_deep, listed, normal, one_line, whole_characters
 
 # Most of what users send is ordinary, and a test set of nothing but traps would steer a search wrong.
 KIND_WEIGHTS = {"ordinary": 6, "borderline": 2, "misleading": 1.5, "out-of-scope": 0.5}

@@ -11,7 +11,7 @@ from promptvet.cases.generation.plan import KINDS, Cell, CoveragePlan, ReplyObje
 from promptvet.cases.reading import columns_named
 from promptvet.errors import InputError
 from promptvet.notices import Notice
-from promptvet_metrics.values import as_text, is_empty, normal, one_line, quote
+from promptvet_metrics.records import as_text, is_empty, normal, one_line, quote
 
 Item = TypeVar("Item")
 

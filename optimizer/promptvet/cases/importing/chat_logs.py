@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from promptvet.cases.files import Row
 from promptvet.cases.importing.source import Fields, ImportedRow
 from promptvet.cases.reading import INPUT_NAMES, as_messages
-from promptvet.cases.writing import Row
 from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet_metrics.conversations import (
@@ -17,8 +17,7 @@ from promptvet_metrics.conversations import (
     text_of,
     to_openai,
 )
-from promptvet_metrics.records import Message
-from promptvet_metrics.values import as_text, from_cell, quote
+from promptvet_metrics.records import Message, as_text, from_cell, quote
 
 # The columns in which a log may keep its conversation.
 COLUMNS = ["messages", "request", "conversations", "conversation", "contents"]

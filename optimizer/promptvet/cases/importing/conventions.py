@@ -13,7 +13,7 @@ from typing import Any
 from promptvet.cases.importing.source import Fields
 from promptvet.cases.importing.spans import SpanKind
 from promptvet_metrics.conversations import conversation_in, to_openai_where_known
-from promptvet_metrics.values import from_cell, parse_json
+from promptvet_metrics.records import from_cell, parse_json
 
 Event = tuple[str, Fields]
 """The name and the attributes of a span's event, or of a log record."""

@@ -8,15 +8,15 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from promptvet.cases.files import Row
 from promptvet.cases.importing.chat_logs import request_in
 from promptvet.cases.importing.source import Fields, ImportedRow, listed_under
 from promptvet.cases.reading import INPUT_NAMES, as_messages
-from promptvet.cases.writing import Row
 from promptvet.config.files import as_field, as_json
 from promptvet.config.validation import read_metric
 from promptvet.errors import InputError
 from promptvet.notices import Notice
-from promptvet_metrics.values import PLACEHOLDER, as_text, from_cell, is_empty, quote
+from promptvet_metrics.records import PLACEHOLDER, as_text, from_cell, is_empty, quote
 
 PROMPTFOO_COLUMNS = ["__expected", "__expected1", *INPUT_NAMES]
 # The most cases that the lists in one promptfoo test's `vars` may expand to.

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from promptvet.cases.writing import Row, header_key
+from promptvet.cases.files import Row, header_key
 from promptvet.errors import InputError, suggest
 from promptvet.notices import Notice
-from promptvet_metrics.values import as_text, from_cell, is_empty
+from promptvet_metrics.records import as_text, from_cell, is_empty
 
 Fields = dict[str, Any]
 

@@ -18,9 +18,8 @@ from promptvet.cases.importing.source import Fields, ImportedRow
 from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet_metrics.conversations import conversation_in, hides_call, text_of, to_openai_where_known
-from promptvet_metrics.records import Message
+from promptvet_metrics.records import Message, as_text, from_cell, is_empty, quote
 from promptvet_metrics.tool_calls import ToolCall, calls_in
-from promptvet_metrics.values import as_text, from_cell, is_empty, quote
 
 SpanKind = Literal["model", "tool", "retriever", "chain", "other"]
 """What a span recorded. A `chain` is a framework's graph or agent."""

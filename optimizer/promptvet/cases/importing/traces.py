@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from promptvet.cases.files import Row
 from promptvet.cases.importing import conventions
 from promptvet.cases.importing.chat_logs import request_in
 from promptvet.cases.importing.source import Fields, ImportedRow, container_place, listed_under
@@ -18,11 +19,10 @@ from promptvet.cases.importing.spans import (
     program_span,
     tools_requested,
 )
-from promptvet.cases.writing import Row
 from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet_metrics.conversations import text_of
-from promptvet_metrics.values import from_cell, parse_json
+from promptvet_metrics.records import from_cell, parse_json
 
 MLFLOW_KINDS: dict[str, SpanKind] = {
     "CHAT_MODEL": "model",

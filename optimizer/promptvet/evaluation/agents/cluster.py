@@ -14,9 +14,9 @@ from ray.exceptions import RayError, RayTaskError
 
 from promptvet.errors import EvaluationError, Transient
 from promptvet.evaluation.agents.external import Transport
-from promptvet.hashing import digest
 from promptvet.models.retrying import Pace, Retrier
 from promptvet_metrics import MetricError
+from promptvet_metrics.records import digest
 
 CONNECT_SECONDS = 10
 START_SECONDS = 300

@@ -19,7 +19,6 @@ from promptvet.config.prompts import Candidate, prompt_file_text
 from promptvet.config.settings import Model, Settings
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
 from promptvet.evaluation.agents.protocol import State, excerpt, read_reply
-from promptvet.hashing import digest
 from promptvet.models.backend import max_tokens
 from promptvet.models.command import Program
 from promptvet.models.gateway import Gateway, ModelCall, Send
@@ -29,7 +28,7 @@ from promptvet.models.server import Http
 from promptvet.notices import Notice
 from promptvet_metrics import Case, Transcript
 from promptvet_metrics.execution import kill_tree
-from promptvet_metrics.values import as_text, parse_json
+from promptvet_metrics.records import as_text, digest, parse_json
 
 START_SECONDS = 300
 EXIT_SECONDS = 0.5

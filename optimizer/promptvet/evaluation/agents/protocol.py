@@ -22,9 +22,8 @@ from promptvet.notices import Notice
 from promptvet_metrics import Case, Transcript, custom
 from promptvet_metrics.conversations import hides_call, to_openai_where_known
 from promptvet_metrics.custom import NotJson, as_plain, load_function, locate
-from promptvet_metrics.records import Message
+from promptvet_metrics.records import MAX_DEPTH, Message, as_text, is_too_deep, one_line, whole_characters
 from promptvet_metrics.tool_calls import calls_in, name_and_args
-from promptvet_metrics.values import MAX_DEPTH, as_text, is_too_deep, one_line, whole_characters
 
 END_CHARS = 300
 

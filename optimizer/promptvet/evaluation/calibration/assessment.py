@@ -9,7 +9,7 @@ from promptvet.evaluation.calibration.probes import Bias, JudgedRow, RowJudgemen
 from promptvet.notices import Notice, Text
 from promptvet.records import Record
 from promptvet.results import Spent
-from promptvet_metrics.grading import ROUNDING, passes
+from promptvet_metrics.metric import ROUNDING, passes
 
 # The agreement, or for scores the rank correlation, that a judge needs to pass.
 MIN_AGREEMENT = 0.8

@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from promptvet.cases.fields import steps_of
+from promptvet.cases.files import Layout, Row, case_file, header_key
 from promptvet.cases.reading import read_input
-from promptvet.cases.writing import Layout, Row, case_file, header_key
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.scoring import Scoring
-from promptvet.hashing import digest
 from promptvet.notices import Notice, Warn, log_warning
 from promptvet.records import Attempt, Evaluation, MetricResult, attempts_by_id
 from promptvet_metrics import Case, Mark, Transcript
 from promptvet_metrics.judged import Judged
+from promptvet_metrics.records import as_text, digest, is_empty, normal, quote
 from promptvet_metrics.rubrics import Pairwise, Scale
-from promptvet_metrics.values import as_text, is_empty, normal, quote
 
 LabelKind = Literal["yes/no", "score", "pairs"]
 

@@ -7,14 +7,14 @@ from statistics import fmean
 
 from promptvet.errors import CaseError
 from promptvet.evaluation.calibration.labels import LabelledRow
-from promptvet.hashing import digest
 from promptvet.notices import Notice
 from promptvet.records import Record
 from promptvet_metrics import Judges, Mark, MetricError, Transcript
-from promptvet_metrics.grading import ROUNDING, mark
+from promptvet_metrics.grading import mark
 from promptvet_metrics.judges import Judge
+from promptvet_metrics.metric import ROUNDING
+from promptvet_metrics.records import digest, is_chinese, one_line
 from promptvet_metrics.rubrics import Pairwise
-from promptvet_metrics.values import is_chinese, one_line
 
 NOTABLE_SHIFT = 0.1
 # Words that add length and say nothing, in English and in Chinese.

@@ -11,7 +11,7 @@ from promptvet.models.backend import (
     ApiToolCall,
     Json,
     Reply,
-    Usage,
+    TokenUsage,
     as_list,
     max_tokens,
     merged,
@@ -195,7 +195,7 @@ def read(body: Json) -> Reply:
         ],
         provider_data=blocks,
         finish=body.get("stop_reason"),
-        usage=Usage(
+        usage=TokenUsage(
             input_tokens=usage["input_tokens"] + cached + written if "input_tokens" in usage else None,
             output_tokens=usage.get("output_tokens"),
             cached_input_tokens=cached,

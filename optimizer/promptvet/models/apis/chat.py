@@ -6,10 +6,9 @@ Its message format is also promptvet's own, so the other APIs read messages with
 import re
 from typing import Any
 
-from promptvet.models.backend import PROVIDER_DATA, ApiToolCall, Json, Reply, Usage, max_tokens, without_nulls
+from promptvet.models.backend import PROVIDER_DATA, ApiToolCall, Json, Reply, TokenUsage, max_tokens, without_nulls
 from promptvet.notices import Warn
-from promptvet_metrics.records import Message
-from promptvet_metrics.values import as_text, from_cell, is_empty, parse_json
+from promptvet_metrics.records import Message, as_text, from_cell, is_empty, parse_json
 
 NAME = "chat"
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
@@ -119,7 +118,7 @@ def _fields_to_send_back(message: Json, content: str | list[Json], calls: list[J
     return fields
 
 
-def _usage(usage: Json) -> Usage:
+def _usage(usage: Json) -> TokenUsage:
     input_tokens = usage.get("prompt_tokens")
     output_tokens = usage.get("completion_tokens")
     details = usage.get("prompt_tokens_details") or {}
@@ -129,7 +128,7 @@ def _usage(usage: Json) -> Usage:
         if thinking > output_tokens:
             output_tokens += thinking
         output_tokens = max(output_tokens, (usage.get("total_tokens") or 0) - input_tokens)
-    return Usage(
+    return TokenUsage(
         input_tokens=input_tokens,
         output_tokens=output_tokens,
         reasoning_tokens=thinking or None,

@@ -13,7 +13,7 @@ from promptvet.models.backend import (
     ApiToolCall,
     Json,
     Reply,
-    Usage,
+    TokenUsage,
     as_list,
     max_tokens,
     merged,
@@ -195,11 +195,11 @@ def read(body: Json) -> Reply:
     )
 
 
-def _usage(counts: Json) -> Usage:
+def _usage(counts: Json) -> TokenUsage:
     """Reads the token counts, of which Gemini leaves out any that is zero."""
     if "promptTokenCount" not in counts:
-        return Usage()
-    return Usage(
+        return TokenUsage()
+    return TokenUsage(
         input_tokens=counts["promptTokenCount"] + counts.get("toolUsePromptTokenCount", 0),
         output_tokens=counts.get("candidatesTokenCount", 0) + counts.get("thoughtsTokenCount", 0),
         cached_input_tokens=counts.get("cachedContentTokenCount"),

@@ -8,15 +8,14 @@ from promptvet.models.backend import (
     ApiToolCall,
     Json,
     Reply,
-    Usage,
+    TokenUsage,
     max_tokens,
     merged,
     without_nulls,
     without_unknown,
 )
 from promptvet.notices import Warn
-from promptvet_metrics.records import Message
-from promptvet_metrics.values import as_text
+from promptvet_metrics.records import Message, as_text
 
 NAME = "responses"
 # Chat Completions has none of these, so a request with one goes to this API.
@@ -118,7 +117,7 @@ def read(body: Json) -> Reply:
         provider_data=items,
         finish=(body.get("incomplete_details") or {}).get("reason") or body.get("status"),
         refusal="".join(part["refusal"] for part in parts if part["type"] == "refusal"),
-        usage=Usage(
+        usage=TokenUsage(
             input_tokens=usage.get("input_tokens"),
             output_tokens=usage.get("output_tokens"),
             cached_input_tokens=details.get("cached_tokens"),

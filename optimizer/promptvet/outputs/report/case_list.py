@@ -15,7 +15,7 @@ from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet.results import EvalResult
 from promptvet.runs.journal.records import Run
 from promptvet_metrics.conversations import UnknownShape, call_in_full, text_of
-from promptvet_metrics.values import as_text, from_cell
+from promptvet_metrics.records import as_text, from_cell
 
 # What can become of a case, in the order of the list.
 DIRECTIONS = ("worse", "broken", "better", "moved", "failing", "passing")

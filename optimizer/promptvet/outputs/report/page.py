@@ -20,10 +20,11 @@ from promptvet.outputs import wording
 from promptvet.outputs.report import case_list
 from promptvet.outputs.report.figures import ReportTables, Versions, draw_charts, versions_in
 from promptvet.outputs.report.prompt_change import prompt_changes
+from promptvet.outputs.wording import changed_settings
 from promptvet.records import worst_by_id
-from promptvet.results import EvalResult, OptimizeResult, TrialResult, VetResult, changed_settings
+from promptvet.results import EvalResult, OptimizeResult, TrialResult, VetResult
 from promptvet.runs.journal.records import Run
-from promptvet_metrics.values import as_text, one_line
+from promptvet_metrics.records import as_text, one_line
 
 TEMPLATES = Path(__file__).parent / "templates"
 MARK = "<!-- A promptvet report -->"

@@ -9,12 +9,12 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from promptvet.cases.fields import BY_PERSON, LABELLED_BY, OWN_FIELDS, Conversation
+from promptvet.cases.files import Changes, Keys, header_key
 from promptvet.cases.reading import as_messages
-from promptvet.cases.writing import Changes, Keys, header_key
 from promptvet.config.settings import Settings
 from promptvet.outputs.review.sources import DecisionRefused, QueueItem
 from promptvet_metrics import Case
-from promptvet_metrics.values import as_text, from_cell, is_empty, parse_json
+from promptvet_metrics.records import as_text, from_cell, is_empty, parse_json
 
 QueueName = Literal["drafts", "suspects", "answers"]
 

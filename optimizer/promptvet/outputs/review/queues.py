@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from promptvet.cases.fields import APPROVED, CHECKED, DOUBT, DRAFT, KIND, REJECTED, STATUS, TESTS, status_of
-from promptvet.cases.writing import Changes, Layout, case_file
+from promptvet.cases.files import Changes, Layout, case_file
 from promptvet.errors import Problems
 from promptvet.evaluation.calibration.labels import LabelQuestion, LabelReader, label_value, stored_rows_to_label
 from promptvet.outputs.review.cards import (
@@ -40,8 +40,8 @@ from promptvet.runs.journal.records import Run
 from promptvet.runs.preflight.loading import holdout_patterns, train_patterns
 from promptvet_metrics import Case
 from promptvet_metrics.judged import Judged
+from promptvet_metrics.records import as_text, fill, is_empty, normal
 from promptvet_metrics.rubrics import Axis, LlmRubric, Pairwise, Scale, ready_made
-from promptvet_metrics.values import as_text, fill, is_empty, normal
 
 # For drafts: the status that each action writes, the card's state for each status, and the field behind each note.
 STATUS_BY_ACTION = {"approve": APPROVED, "reject": REJECTED}

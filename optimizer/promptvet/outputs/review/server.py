@@ -14,11 +14,11 @@ from pydantic import BaseModel, ValidationError
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 from promptvet.cases.fields import REJECTED, status_of
+from promptvet.cases.files import Changes
 from promptvet.cases.lock import exclusive_access, lock_path
-from promptvet.cases.writing import Changes
 from promptvet.config.files import MAX_CASE_CHARS, read_bytes
 from promptvet.errors import InputError, PromptvetError
-from promptvet.models.redaction import Secrets
+from promptvet.models.gateway import Secrets
 from promptvet.notices import LANGUAGES, Language, words
 from promptvet.outputs.review.cards import Card, QueueName, ReviewDecision, ReviewState, Undone, value_at
 from promptvet.outputs.review.queues import (
@@ -71,7 +71,7 @@ class _SavedDecision:
     snapshot: tuple[FileVersion, bytes] | None
 
 
-class Desk:
+class ReviewSession:
     """A review session: the queues of one experiment, and the decisions that can be undone.
 
     Each method works on the files as they are now. It raises InputError for a mistake in them, and DecisionRefused
@@ -193,7 +193,7 @@ class Desk:
         }
 
 
-def create_app(session: Desk, language: Language) -> Flask:
+def create_app(session: ReviewSession, language: Language) -> Flask:
     """Returns the web app for a session. The page opens in `language`, and can switch to the other."""
     app = Flask(__name__)
     # Another site can point a name of its own at this machine, and would then count as the same origin.

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.fields import REJECTED, source_of, status_of
+from promptvet.cases.files import CaseFile, Changes, Row, case_file, without_empty_fields
 from promptvet.cases.identity import copies_among, input_hash
 from promptvet.cases.lock import open_lock
-from promptvet.cases.reading import CaseReader, Entry
+from promptvet.cases.reading import CaseEntry, CaseReader
 from promptvet.cases.split import CaseSet
-from promptvet.cases.writing import CaseFile, Changes, Row, case_file, without_empty_fields
 from promptvet.config.files import read_bytes, write_files
 from promptvet.errors import InputError
-from promptvet.hashing import digest
 from promptvet.records import Attempt
 from promptvet.results import EvalResult
 from promptvet.runs.experiment import Experiment
@@ -24,8 +23,7 @@ from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal, has_journal, open_journal
 from promptvet.runs.preflight.loading import case_reader, check_cases, holdout_patterns, train_patterns
 from promptvet_metrics import Case
-from promptvet_metrics.records import labels_of
-from promptvet_metrics.values import as_text, normal
+from promptvet_metrics.records import as_text, digest, labels_of, normal
 
 MAX_LABEL_CHARS = 80
 
@@ -161,7 +159,7 @@ class ExperimentFiles:
         """Keeps the edited case's place in the lock. Raises InputError unless the experiment would still run."""
         experiment = self.experiment
         items = self.items(edited)
-        entries = [Entry(other.case, other.place) for other in items if status_of(other.case) != REJECTED]
+        entries = [CaseEntry(other.case, other.place) for other in items if status_of(other.case) != REJECTED]
         check_cases(experiment.source, experiment.baseline, experiment.metrics, entries, calling=False)
         new_case = next(other.case for other in items if (other.file, other.index) == (item.file, item.index))
         if new_case.id != item.case.id:

@@ -15,11 +15,10 @@ from pydantic import TypeAdapter
 from promptvet.config.prompts import Candidate
 from promptvet.errors import InputError
 from promptvet.evaluation.objectives import FALSE_POSITIVES
-from promptvet.hashing import digest
 from promptvet.models.prices import Receipt
 from promptvet.notices import Notice
 from promptvet.records import Attempt, CaseResult, Evaluation, Usage, attempts_by_id
-from promptvet.results import Breach, Decision, EvalResult, OptimizeResult, Side, TrialResult, VetResult
+from promptvet.results import EvalResult, OptimizeResult, Side, TrialResult, VetResult
 from promptvet.runs.journal.records import (
     SQLITE,
     Dropped,
@@ -33,9 +32,11 @@ from promptvet.runs.journal.records import (
     with_journal,
 )
 from promptvet.runs.journal.tables import Writer, create_tables
+from promptvet.verdict.decision import Breach, Decision
 from promptvet.verdict.evidence import judged_case, lasting_breaches, losses_in
 from promptvet.verdict.looks import Look, Sides, evidence_hash, finalist_key, pair_scope
 from promptvet_metrics import Transcript
+from promptvet_metrics.records import digest
 
 Json = dict[str, Any]
 

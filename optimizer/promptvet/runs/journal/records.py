@@ -12,7 +12,8 @@ from pydantic import BaseModel, InstanceOf
 from promptvet.evaluation.objectives import MacroF1, Objective, Recall
 from promptvet.notices import Text
 from promptvet.records import Attempt, Evaluation, Record
-from promptvet.results import Decision, EvalResult, OptimizeResult, Prompts
+from promptvet.results import EvalResult, OptimizeResult, Prompts
+from promptvet.verdict.decision import Decision
 from promptvet.verdict.looks import Look, scoring_parts
 
 Kind = Literal["eval", "optimize", "vet", "confirm"]

@@ -19,8 +19,9 @@ from promptvet.config.prompts import Candidate
 from promptvet.models.prices import Receipt
 from promptvet.notices import AS_DATA, from_data, to_data
 from promptvet.records import Attempt, CaseResult, Evaluation
-from promptvet.results import Decision, EvalResult, OptimizeResult, TrialResult, VetResult
+from promptvet.results import EvalResult, OptimizeResult, TrialResult, VetResult
 from promptvet.runs.journal.records import Dropped, Endpoint, Findings, Run, RunHeader
+from promptvet.verdict.decision import Decision
 from promptvet.verdict.looks import JudgedCase, Look
 from promptvet_metrics import Transcript
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from promptvet.cases.fields import Conversation, Simulated, rows_of, steps_of
-from promptvet.cases.reading import Entry, is_variable, root, variables
+from promptvet.cases.reading import CaseEntry, is_variable, root, variables
 from promptvet.config.files import MAX_REPEATED_ATTEMPTS
 from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate, PromptText, prompt_texts, syntax_for, texts_of
@@ -15,10 +15,10 @@ from promptvet.evaluation.agents.builtin import faults_of, results_of
 from promptvet.notices import Notice
 from promptvet.runs.experiment import Experiment
 from promptvet_metrics import Case
-from promptvet_metrics.values import is_empty, one_line
+from promptvet_metrics.records import is_empty, one_line
 
 
-def check_fields(source: Source, baseline: Candidate, entries: Sequence[Entry]) -> None:
+def check_fields(source: Source, baseline: Candidate, entries: Sequence[CaseEntry]) -> None:
     """Raises InputError, with every mistake, unless the agent can be run on each case."""
     settings = source.settings
     problems = Problems(_missing_columns(source, entries))
@@ -29,7 +29,7 @@ def check_fields(source: Source, baseline: Candidate, entries: Sequence[Entry]) 
     if settings.agent.judge:
         problems += _judge_agent_problems(source, settings.agent.judge, baseline, entries)
     problems += _simulated_user_problems(source, entries)
-    problems += unfillable(source, baseline, entries)
+    problems += template_problems(source, baseline, entries)
     repeat = settings.run.repeat
     if repeat > 1 and repeat * len(entries) > MAX_REPEATED_ATTEMPTS:
         cause = f"{repeat:,} attempts at each of {len(entries):,} cases are over {MAX_REPEATED_ATTEMPTS:,} in all"
@@ -37,7 +37,7 @@ def check_fields(source: Source, baseline: Candidate, entries: Sequence[Entry]) 
     problems.raise_any()
 
 
-def unfillable(source: Source, candidate: Candidate, entries: Sequence[Entry]) -> list[str]:
+def template_problems(source: Source, candidate: Candidate, entries: Sequence[CaseEntry]) -> list[str]:
     """Returns a problem for each placeholder that a case cannot fill, or that would show what the model must not see.
 
     There are none for the user's own agent, which fills its prompts itself, from whatever it likes.
@@ -67,7 +67,7 @@ def template_warnings(experiment: Experiment) -> Iterator[Notice]:
                 yield Notice("warning.never_filled", place=prompt.place(line), name=name)
 
 
-def _missing_columns(source: Source, entries: Sequence[Entry]) -> Iterator[str]:
+def _missing_columns(source: Source, entries: Sequence[CaseEntry]) -> Iterator[str]:
     """Yields a problem for each column that the experiment names and no case has."""
     settings = source.settings
     named: list[tuple[tuple[str, ...], str]] = [(("cases", "slices"), name) for name in settings.cases.slices]
@@ -99,7 +99,7 @@ def _check_case(settings: Settings, case: Case) -> None:
                 raise InputError(f'turn {number}: has no reply for `history: reference`. Give it a "reference".')
 
 
-def _judge_agent_problems(source: Source, field: str, baseline: Candidate, entries: Sequence[Entry]) -> list[str]:
+def _judge_agent_problems(source: Source, field: str, baseline: Candidate, entries: Sequence[CaseEntry]) -> list[str]:
     """Returns what stops an agent that is a judge, whose prompt is a rubric for the answer in a case's `field`."""
     place = source.place("agent", "judge")
     if not all(isinstance(content, str) for content in baseline.prompts.values()):
@@ -112,7 +112,7 @@ def _judge_agent_problems(source: Source, field: str, baseline: Candidate, entri
     return [f'{entry.place}: has no "{field}" to judge. Fill it in, or remove the case.' for entry in lacking]
 
 
-def _simulated_user_problems(source: Source, entries: Sequence[Entry]) -> Iterator[str]:
+def _simulated_user_problems(source: Source, entries: Sequence[CaseEntry]) -> Iterator[str]:
     settings = source.settings
     user = settings.simulated_user
     if not user:
@@ -151,7 +151,7 @@ def _forbidden_placeholders(source: Source, prompt: PromptText) -> Iterator[str]
         yield f"{prompt.place(line)}: {_placeholder(name, settings.syntax)}: {problem}"
 
 
-def _unfilled_placeholders(source: Source, prompt: PromptText, entries: Sequence[Entry]) -> Iterator[str]:
+def _unfilled_placeholders(source: Source, prompt: PromptText, entries: Sequence[CaseEntry]) -> Iterator[str]:
     """Yields one problem for a field that no case has, and else one for each case that cannot fill the prompt."""
     syntax = source.settings.syntax
     lines = syntax.names(prompt.text)

@@ -11,20 +11,20 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from promptvet.cases.reading import Entry
+from promptvet.cases.reading import CaseEntry
 from promptvet.config.files import Git, decode, parse_yaml
 from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate, Content, parse_prompt, read_prompt
 from promptvet.config.settings import Settings
 from promptvet.errors import InputError, Problems, suggest
-from promptvet.hashing import digest
 from promptvet.notices import Notice, Warn, log_warning
 from promptvet.results import SavedScores
 from promptvet.runs.experiment import Experiment, Plan, SavedBaseline
-from promptvet.runs.preflight.case_checks import unfillable
-from promptvet.runs.preflight.model_checks import check_metrics, model_problems
+from promptvet.runs.preflight.case_checks import template_problems
+from promptvet.runs.preflight.experiment_checks import check_metrics, model_problems
 from promptvet.verdict.baseline_file import BaselineFile, read_baseline_file, read_results
 from promptvet.verdict.decision import Claim
+from promptvet_metrics.records import digest
 from promptvet_metrics.rubrics import Pairwise
 
 # The cases, the metrics and the agent are today's, for both sides.
@@ -157,8 +157,8 @@ def _read_prompt_option(experiment: Experiment, current: Candidate, option: str)
 
 def _check_prompts(experiment: Experiment, candidate: Candidate, files: Mapping[str, str]) -> None:
     """Raises InputError unless every case can fill the candidate's prompt. `files` names each part's file."""
-    entries = [Entry(case, experiment.cases.locations[case.id]) for case in experiment.cases.all]
-    Problems(unfillable(_with_settings(experiment.source, prompt=files), candidate, entries)).raise_any()
+    entries = [CaseEntry(case, experiment.cases.locations[case.id]) for case in experiment.cases.all]
+    Problems(template_problems(_with_settings(experiment.source, prompt=files), candidate, entries)).raise_any()
 
 
 def _check_alias(settings: Settings, alias: str) -> None:

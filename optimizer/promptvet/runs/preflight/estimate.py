@@ -31,13 +31,13 @@ from promptvet.runs.budget import (
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import has_journal, open_journal
 from promptvet.search.proposers.briefing import BYTES_PER_TOKEN
-from promptvet.search.proposers.examples import MOST_OF_TRAIN
+from promptvet.search.proposers.examples import MAX_SHARE_OF_TRAIN
 from promptvet.search.race import race_cost
 from promptvet.search.strategies.native import EXAMPLES, REWRITE, SETTINGS, WIDTH
 from promptvet.search.task import PromptParts, max_prompt_chars
 from promptvet_metrics import Transcript
 from promptvet_metrics.custom import locate
-from promptvet_metrics.values import as_text
+from promptvet_metrics.records import as_text
 
 # How much of the journal, and of the cases, is read for lengths.
 RECENT_RUNS = 10
@@ -278,7 +278,7 @@ def _max_examples(experiment: Experiment) -> float:
     parts = PromptParts(names, unfrozen, [tool.name for tool in settings.agent.tools], experiment.scoring.names)
     if settings.agent.judge or settings.simulated_user or not parts.answering():
         return 0
-    return min(settings.search.examples, MOST_OF_TRAIN * len(experiment.cases.train))
+    return min(settings.search.examples, MAX_SHARE_OF_TRAIN * len(experiment.cases.train))
 
 
 def _share_of_calls(role: ModelRole, roles: Sequence[ModelRole]) -> float:

@@ -8,22 +8,28 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.fields import REJECTED, status_of
+from promptvet.cases.files import Row, case_file, has_known_format
 from promptvet.cases.identity import CaseIdentity
 from promptvet.cases.lock import Lock, lock_path, open_lock, read_lock
-from promptvet.cases.reading import CaseReader, Entry
+from promptvet.cases.reading import CaseEntry, CaseReader
 from promptvet.cases.split import CaseSet
-from promptvet.cases.writing import Row, case_file, has_known_format
 from promptvet.config.loading import Source, read_baseline, read_metrics, read_source, read_variants
 from promptvet.config.prompts import Candidate, all_fields
 from promptvet.errors import InputError, Problems
-from promptvet.evaluation.agents.kinds import check_agent
+from promptvet.evaluation.agents.builtin import check_agent
 from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Warn, log_warning
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import past_runs
-from promptvet.runs.preflight.case_checks import check_fields, unfillable
-from promptvet.runs.preflight.metric_checks import build_scoring, check_scorable
-from promptvet.runs.preflight.model_checks import check_gate, check_metrics, check_models, check_tracking
+from promptvet.runs.preflight.case_checks import check_fields, template_problems
+from promptvet.runs.preflight.experiment_checks import (
+    build_scoring,
+    check_gate,
+    check_metrics,
+    check_models,
+    check_scorable,
+    check_tracking,
+)
 from promptvet.verdict.holdout import Splitter
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.grounding import Grounded
@@ -62,7 +68,7 @@ def load_experiment(
         metrics = read_metrics(source.document)
     if calling:
         with problems.collect():
-            check_models(source, searching)
+            check_models(source, searching, warn)
         with problems.collect():
             check_agent(source)
         with problems.collect():
@@ -99,7 +105,7 @@ def with_cases_of(experiment: Experiment, file: Path, winner: Candidate, warn: W
         raise InputError(f"{file}: every case is rejected. Give fresh cases.")
     for candidate in (experiment.baseline, winner):
         check_cases(source, candidate, experiment.metrics, entries, warn=warn)
-    own_entries = [Entry(case, cases.locations[case.id]) for case in cases.all]
+    own_entries = [CaseEntry(case, cases.locations[case.id]) for case in cases.all]
     scoring = build_scoring(source, experiment.metrics, [*own_entries, *entries])
     identity = cases.identity.with_sources([*cases.all, *cases.rejected, *(entry.case for entry in all_entries)])
     extended = replace(experiment, scoring=scoring, cases=replace(cases, identity=identity))
@@ -134,8 +140,8 @@ class PartialExperiment:
 
     def as_case(self, row: Mapping[str, Any]) -> Case:
         """Returns the case in a row. Raises InputError unless it fills the prompt and can be scored."""
-        entry = Entry(self.reader().case(Row("", dict(row))), "the case")
-        Problems(unfillable(self.source, self.baseline, [entry])).raise_any()
+        entry = CaseEntry(self.reader().case(Row("", dict(row))), "the case")
+        Problems(template_problems(self.source, self.baseline, [entry])).raise_any()
         check_scorable(self.source, self.metrics, [entry])
         return entry.case
 
@@ -150,7 +156,7 @@ def open_partial_experiment(source: Source, warn: Warn) -> PartialExperiment:
     metrics = {}
     with problems.collect():
         baseline = read_baseline(source)
-        problems += unfillable(source, baseline, [])
+        problems += template_problems(source, baseline, [])
     with problems.collect():
         metrics = read_metrics(source.document)
     reader = case_reader(source, baseline, metrics, warn=warn)
@@ -187,7 +193,7 @@ def check_cases(
     source: Source,
     baseline: Candidate,
     metrics: dict[str, Metric],
-    entries: Sequence[Entry],
+    entries: Sequence[CaseEntry],
     calling: bool = True,
     warn: Warn = log_warning,
 ) -> Scoring:
@@ -201,7 +207,7 @@ def check_cases(
     with problems.collect():
         scoring = build_scoring(source, metrics, entries)
         if calling:
-            check_metrics(source, scoring)
+            check_metrics(source, scoring, warn)
     problems.raise_any()
     return scoring
 
@@ -223,7 +229,7 @@ def _lock_for(source: Source) -> AbstractContextManager[Lock]:
     return nullcontext(read_lock(path)) if isinstance(source.settings.cases.holdout, list) else open_lock(path)
 
 
-def _read_any_cases(reader: CaseReader, patterns: list[str]) -> list[Entry]:
+def _read_any_cases(reader: CaseReader, patterns: list[str]) -> list[CaseEntry]:
     """Returns the cases in the files that exist and have rows. A file of an unknown format is still refused."""
     existing = [file for file in reader.files(patterns) if file.exists()]
     return reader.read_files(
@@ -232,7 +238,12 @@ def _read_any_cases(reader: CaseReader, patterns: list[str]) -> list[Entry]:
 
 
 def _split(
-    source: Source, baseline: Candidate, entries: list[Entry], held_out_entries: list[Entry], lock: Lock, warn: Warn
+    source: Source,
+    baseline: Candidate,
+    entries: list[CaseEntry],
+    held_out_entries: list[CaseEntry],
+    lock: Lock,
+    warn: Warn,
 ) -> CaseSet:
     """Splits the cases, and places new ones in `lock`. `held_out_entries` are from the user's own held-out files."""
     settings = source.settings
@@ -250,5 +261,5 @@ def _split(
     )
 
 
-def _not_rejected(entries: Sequence[Entry]) -> list[Entry]:
+def _not_rejected(entries: Sequence[CaseEntry]) -> list[CaseEntry]:
     return [entry for entry in entries if status_of(entry.case) != REJECTED]

@@ -12,6 +12,8 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -20,11 +22,10 @@ from filelock import BaseFileLock, FileLock, Timeout
 from promptvet.config.loading import read_source
 from promptvet.config.settings import TrackingSettings
 from promptvet.errors import EvaluationError, InputError
-from promptvet.hashing import digest
 from promptvet.notices import Notice, Warn, log_warning
 from promptvet.runs.journal.records import RunHeader, local_uri
 from promptvet.runs.journal.store import Journal
-from promptvet.runs.tracking.waiting import DEFERRED_WAITS
+from promptvet_metrics.records import digest
 
 FINISH_SECONDS = 300
 TRACES_SECONDS = 1
@@ -256,7 +257,7 @@ def prompt_name(uri: str, name: str, part: str) -> str:
 # The local store, beside the journal in `home`
 
 
-def run_lock(home: Path, run_id: str, wait: bool = True) -> BaseFileLock:
+def mirror_lock(home: Path, run_id: str, wait: bool = True) -> BaseFileLock:
     """Returns the lock for writing one run. Each has its own, so that none waits behind an earlier one's traces."""
     return FileLock(home / LOCKS / run_id, timeout=-1 if wait else 0)
 
@@ -273,7 +274,7 @@ def kept_from_writers(home: Path) -> Iterator[None]:
     with shared_lock(home):
         for path in (home / LOCKS).glob("*"):
             try:
-                with run_lock(home, path.name, wait=False):
+                with mirror_lock(home, path.name, wait=False):
                     pass
             except Timeout:
                 raise InputError(
@@ -324,3 +325,29 @@ def repoint_artifacts(home: Path) -> None:
         for old in locations - {current}:
             for table, column in PATH_COLUMNS.items():
                 store.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [old, current])
+
+
+# Lets the command line print a result before it waits for MLflow.
+#
+# The command line imports this as it starts, so it imports nothing that is slow to load.
+
+
+@dataclass
+class DeferredWaits:
+    """The waits that were put off. A result that is `for_a_script` has MLflow's ids in it."""
+
+    for_a_script: bool
+    waits: list[Callable[[], None]] = field(default_factory=list)
+
+
+DEFERRED_WAITS: ContextVar[DeferredWaits | None] = ContextVar("deferred_waits", default=None)
+
+
+def defer_waits(for_a_script: bool) -> list[Callable[[], None]]:
+    """Has this thread's runs return without waiting for MLflow, so that the command line can print the result first.
+
+    Returns a list, which gathers the waits that the caller must then run.
+    """
+    deferred = DeferredWaits(for_a_script)
+    DEFERRED_WAITS.set(deferred)
+    return deferred.waits

@@ -10,13 +10,12 @@ from typing import Any, Literal
 
 from promptvet.config.files import to_json
 from promptvet.config.prompts import diff, prompt_file_text, readable
-from promptvet.hashing import digest
 from promptvet.notices import say
 from promptvet.records import Attempt, Record
 from promptvet.results import EvalResult, OptimizeResult, Prompts, Summary, TrialResult
 from promptvet.runs.journal.records import Findings, Run
 from promptvet.runs.journal.store import Journal, winner_trial
-from promptvet_metrics.values import as_text
+from promptvet_metrics.records import as_text, digest
 
 MAX_VALUE_CHARS = 4000
 MAX_NAME_CHARS = 200

@@ -18,8 +18,7 @@ import mlflow
 from filelock import Timeout
 from mlflow.entities import Metric, Param, RunTag
 
-from promptvet.hashing import digest
-from promptvet.models.redaction import Secrets
+from promptvet.models.gateway import Secrets
 from promptvet.notices import say
 from promptvet.results import OptimizeResult
 from promptvet.runs.journal.records import Run, RunHeader
@@ -34,16 +33,16 @@ from promptvet.runs.tracking.launcher import (
     is_databricks,
     is_owed,
     is_ranked,
+    mirror_lock,
     owes_registry,
     prompt_name,
     repoint_artifacts,
-    run_lock,
     shared_lock,
     without_password,
 )
 from promptvet.runs.tracking.layout import MlflowRun, parent_run, ranked_trials, trial_run
 from promptvet.runs.tracking.traces import MAX_TRACES_PER_SIDE, choose_traces, log_traces
-from promptvet_metrics.values import as_text
+from promptvet_metrics.records import as_text, digest
 
 MAX_ATTEMPTS_READ = 10_000
 RETRY_AFTER_SECONDS = 5
@@ -80,7 +79,7 @@ def sync(journal: Journal, run_id: str, wait: bool = True) -> bool:
     """
     uri = os.environ["MLFLOW_TRACKING_URI"]
     try:
-        with run_lock(journal.home, run_id, wait):
+        with mirror_lock(journal.home, run_id, wait):
             header = journal.header(run_id)
             if header.tracking_uri != without_password(uri):
                 return True

@@ -12,7 +12,7 @@ from promptvet.records import Attempt, Evaluation, attempts_by_id
 from promptvet.results import EvalResult
 from promptvet.runs.journal.records import Run
 from promptvet.runs.tracking.layout import RankedTrial, safe_name
-from promptvet_metrics.values import as_text, one_line
+from promptvet_metrics.records import as_text, one_line
 
 MAX_TRACES_PER_SIDE = 200
 MAX_LINKS_PER_CALL = 100

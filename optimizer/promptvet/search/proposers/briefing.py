@@ -21,9 +21,8 @@ from promptvet.search.task import Task
 from promptvet.stats import stratified
 from promptvet_metrics import Case
 from promptvet_metrics.conversations import text_of
-from promptvet_metrics.records import Message
+from promptvet_metrics.records import Message, as_text, is_empty, quote
 from promptvet_metrics.tool_calls import calls_in
-from promptvet_metrics.values import as_text, is_empty, quote
 
 # About one token for a Chinese character, and a quarter too many for English.
 BYTES_PER_TOKEN = 3

@@ -15,12 +15,11 @@ from promptvet.search.proposers import ProposalContext
 from promptvet.search.recipe import Example, Proposal, Trial, examples_change
 from promptvet.search.task import Task
 from promptvet_metrics import Case
-from promptvet_metrics.records import labels_of
+from promptvet_metrics.records import as_text, is_empty, labels_of
 from promptvet_metrics.tool_calls import calls_in
-from promptvet_metrics.values import as_text, is_empty
 
 # The largest share of train that one prompt may show. The rest must be enough to tell whether the examples help.
-MOST_OF_TRAIN = 1 / 3
+MAX_SHARE_OF_TRAIN = 1 / 3
 # The name of a slot or of an agent's data that holds retrieved material.
 _RETRIEVED = re.compile(r"context|passage|doc|source|knowledge|retriev|chunk|资料|上下文|文档|知识", re.IGNORECASE)
 
@@ -29,7 +28,7 @@ def propose(context: ProposalContext, count: int) -> list[Proposal]:
     """Returns up to `count` children of the parent, each with a new set of examples in one part."""
     task = context.task
     recipe = context.parent.recipe
-    max_examples = min(task.settings.examples, int(len(task.train) * MOST_OF_TRAIN))
+    max_examples = min(task.settings.examples, int(len(task.train) * MAX_SHARE_OF_TRAIN))
     part_names = task.parts.answering()
     if not max_examples or not part_names:
         return []

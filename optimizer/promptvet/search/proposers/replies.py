@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from promptvet.notices import Notice
 from promptvet.search.recipe import Part
 from promptvet_metrics import Transcript
-from promptvet_metrics.values import quote
+from promptvet_metrics.records import quote
 
 # The tags that a model puts around a whole new instruction, around what it found, and around any of its thoughts.
 INSTRUCTION_TAGS = ("new_instruction", "instruction", "new_prompt")

@@ -27,8 +27,7 @@ from promptvet.search.recipe import Insight, Part, Proposal, Recipe
 from promptvet.search.scorer import objection
 from promptvet.search.task import Task
 from promptvet_metrics import Transcript
-from promptvet_metrics.records import Message
-from promptvet_metrics.values import as_text, excerpt, quote
+from promptvet_metrics.records import Message, as_text, excerpt, quote
 
 # If the owner's own instruction is longer than this, the proposer edits passages of it.
 LONG_CHARS = 1200

@@ -17,7 +17,7 @@ from dspy.utils.exceptions import AdapterParseError
 from promptvet.search.proposers.examples import example_pool
 from promptvet.search.strategies.peer import PeerRun
 from promptvet_metrics import Case
-from promptvet_metrics.values import as_text
+from promptvet_metrics.records import as_text
 
 # DSPy's default, both for the agent's own passing answers and for labelled cases.
 MAX_EXAMPLES = 4

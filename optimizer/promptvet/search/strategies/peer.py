@@ -24,8 +24,7 @@ from promptvet.search.strategy import Choice
 from promptvet.search.task import Task
 from promptvet.stats import stratified
 from promptvet_metrics import Case
-from promptvet_metrics.records import Message
-from promptvet_metrics.values import as_text, quote
+from promptvet_metrics.records import Message, as_text, quote
 
 
 def split_train(task: Task, validation_size: int) -> tuple[list[Case], list[Case]]:

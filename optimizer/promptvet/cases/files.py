@@ -16,7 +16,7 @@ from typing import Any
 from promptvet.config.files import MAX_CASE_CHARS, MAX_FILE_BYTES, decode, read_bytes
 from promptvet.errors import InputError, Problems
 from promptvet.notices import Warn, log_warning
-from promptvet_metrics.values import as_text, is_empty
+from promptvet_metrics.records import as_text, is_empty
 
 # The classes are named and not imported, so that openpyxl is loaded only when a workbook is met.
 FORMATS = {
