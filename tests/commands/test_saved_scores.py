@@ -124,3 +124,12 @@ def test_a_stale_file_is_refused(project, change, message):
     retire(project)
     change(project)
     assert_refused(project, ["--baseline", "old.json"], message)
+
+
+def test_a_train_case_with_no_saved_score_is_a_tie_under_pass_hat_k(project, server):
+    server.script = right_when(lambda request: True)
+    project.configure(objective="pass^2", run={"repeat": 2})
+    promptvet.evaluate("experiment.yaml", split="all", save_baseline="saved.json")
+    project.write("train.jsonl", tickets(range(21)))
+    result = promptvet.vet("experiment.yaml", baseline="saved.json", no_worse=True)
+    assert (result.baseline.train.errors, result.challengers[0].gain.mean) == (1, 0)

@@ -1,5 +1,6 @@
 """The gate's rules, on results that are made up."""
 
+from dataclasses import replace
 from random import Random
 from types import SimpleNamespace
 
@@ -212,3 +213,12 @@ def test_a_known_failure_failed_before_and_breaks_no_further_veto():
 def test_a_minimum_is_met_by_an_equal_figure(key, figure, fails):
     summary = SimpleNamespace(**{"pass_rate": 1, "score": 1, "objective": 1, key: figure})
     assert bool(list(below_minimums(Gate(**{f"min_{key}": 0.3}), summary))) == fails
+
+
+@pytest.mark.parametrize(("k", "passes", "attempts"), [(2, 3, 5), (7, 7, 20), (10, 11, 25)])
+def test_a_run_is_no_drop_from_its_own_saved_scores(k, passes, attempts):
+    objective = Objective(f"pass^{k}")
+    run = evaluation([answer(0, output="a" if n < passes else "b", attempt=n) for n in range(attempts)])
+    file = BaselineFile(format=2, scored_by={"metrics": "same"}, objective=None, cases=saved_lines(run, objective))
+    test = RegressionTest.against_file(file, run, replace(scoring_with(), objective=objective), IDENTITY)
+    assert test.changes["objective"].before == test.changes["objective"].after > 0

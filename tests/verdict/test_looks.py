@@ -42,7 +42,7 @@ def test_the_count_restarts_once_half_of_the_cases_are_new():
 
 def test_the_fresh_cases_that_are_advised_are_just_enough_to_restart_the_count():
     lock = after_looks(3)
-    fresh = counter(lock, range(13)).fresh_to_restart
+    fresh = counter(lock, range(13)).new_cases_needed
     assert [counter(lock, range(13 + added)).next_number for added in (fresh - 1, fresh)] == [4, 1]
 
 

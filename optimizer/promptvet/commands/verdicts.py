@@ -20,6 +20,7 @@ from promptvet.runs.selectors import EarlierWinner, GivenChallengers, Invocation
 from promptvet.runs.session import Watcher
 from promptvet.verdict.decision import Claim
 from promptvet.verdict.holdout import Splitter
+from promptvet_metrics import Case
 
 File = str | PathLike[str]
 
@@ -124,7 +125,8 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
         loaded, given = with_cases_of(loaded, Path(cases), winner.candidate, warnings.add)
 
         splitter = Splitter(loaded.cases.identity, read_lock(loaded.lock_path), loaded.lock_path, journal, warnings.add)
-        seen = [*loaded.cases.train, *(replace(case, fields={}) for case in baseline.cases)]
+        tuned_on = [Case(attempt.id, attempt.input, attempt.expected) for attempt in baseline.attempts]
+        seen = [*loaded.cases.train, *tuned_on]
         unseen = splitter.fresh_cases(given, seen, earlier.findings.train_keys)
 
     claim = Claim.named(earlier.result.claim, loaded.settings.confirm)

@@ -1,4 +1,14 @@
-"""Compares two evaluations case by case. The search, the verdict, the gate and the report all use `compare`."""
+"""Compares two evaluations case by case: their scores with `compare`, and their vetoes with `count_vetoes`.
+
+The search, the verdict, the gate and the report all use these, so they agree on what a change did:
+
+    paired = compare(baseline, challenger, objective)
+    paired.gain           # 0.25
+    paired.fixed          # ["case-3", "case-7"]
+    paired.differences()  # [0.0, 0.0, 1.0, ...]
+
+A veto is a metric that no score can outweigh. It is broken when it has more violations than its rule allows.
+"""
 
 import math
 from collections import defaultdict
@@ -9,6 +19,7 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from promptvet.evaluation.objectives import MacroF1, Objective
 from promptvet.notices import Notice
@@ -80,25 +91,24 @@ class Paired:
         groups = [group_of(pair.after) for pair in pairs]
         return by_group(zip(groups, self.differences(measure), strict=True), digits)
 
-    def bounded_gain(self, group_of: GroupOf, alpha: float, has_margin: bool = False) -> Gain:
+    def bounded_gain(self, group_of: GroupOf, alpha: float, is_non_inferiority: bool = False) -> Gain:
         """Returns the gain in the objective with its confidence bounds. At least one case must count.
 
-        Pass `has_margin` if the lower bound is to show that a loss is within a margin.
+        `is_non_inferiority` says that the lower bound will be compared with a margin below 0.
         """
-        gain = bounded_mean(self.grouped_differences(group_of), alpha)
+        mean_gain = bounded_mean(self.grouped_differences(group_of), alpha)
         if not isinstance(self.objective, MacroF1):
-            return gain
+            return mean_gain
+        f1_gain = self.gain
         low, high = self.bootstrap_f1(group_of, alpha)
-        if has_margin:
-            # A bootstrap of a few ties has no width, and would prove any margin. The bound on accuracy always has.
-            low = min(low, self.gain - (gain.mean - gain.low))
-        return gain.model_copy(update={"mean": self.gain, "low": low, "high": high})
+        if is_non_inferiority:
+            # If all cases tie, a bootstrap gives [0, 0], which would pass any margin on however few cases. So the
+            # interval is made at least as wide as that of the mean gain, which here is the gain in accuracy.
+            low = min(low, f1_gain - (mean_gain.mean - mean_gain.low))
+        return mean_gain.model_copy(update={"mean": f1_gain, "low": low, "high": high})
 
     def bootstrap_f1(self, group_of: GroupOf, alpha: float) -> tuple[float, float]:
-        """Returns bounds on the gain in macro-F1, which is no mean of cases, from a paired bootstrap of the groups.
-
-        A bound leaves out 0 only if a paired permutation test agrees.
-        """
+        """Returns bounds on the gain in macro-F1, which is no mean of cases, from a paired bootstrap of the groups."""
         objective = self.objective
         assert isinstance(objective, MacroF1)
         groups = defaultdict(list)
@@ -107,26 +117,7 @@ class Paired:
         labels = objective.labels([pair.before for pair in self.counted.pairs])
         before = np.array([objective.tally([pair.before for pair in group], labels) for group in groups.values()])
         after = np.array([objective.tally([pair.after for pair in group], labels) for group in groups.values()])
-        f1 = objective.of_tallies
-        size = len(groups)
-        random = np.random.default_rng(SEED)
-        # SciPy's `permutation_test` takes four to seven times as long as this. Its `bootstrap` is quicker, but up
-        # to 1,000 groups saves no more than its import takes, and its other draws would move the bounds of a rerun.
-        resampled, permuted = [], []
-        for _ in range(BOOTSTRAP_DRAWS // DRAWS_PER_BATCH):
-            weights = random.multinomial(size, np.full(size, 1 / size), DRAWS_PER_BATCH)
-            resampled.append(f1(np.tensordot(weights, after, 1)) - f1(np.tensordot(weights, before, 1)))
-            swapped = np.tensordot(random.integers(0, 2, (DRAWS_PER_BATCH, size)), after - before, 1)
-            permuted.append(f1(after.sum(0) - swapped) - f1(before.sum(0) + swapped))
-        low, high = map(float, np.quantile(np.concatenate(resampled), [alpha, 1 - alpha]))
-
-        observed = f1(after.sum(0)) - f1(before.sum(0))
-        by_chance = np.concatenate([*permuted, [observed]])
-        if np.mean(by_chance >= observed - ROUNDING) > alpha:
-            low = min(low, 0)
-        if np.mean(by_chance <= observed + ROUNDING) > alpha:
-            high = max(high, 0)
-        return low, high
+        return _f1_bounds(before, after, alpha)
 
     @property
     def fixed(self) -> list[str]:
@@ -156,13 +147,18 @@ class Paired:
 def compare(before: Evaluation, after: Evaluation, objective: Objective, *, errors_tie: bool = True) -> Paired:
     """Pairs two evaluations on the cases that both have seen.
 
-    An error never helps the challenger: where it has one it scores 0, and where `before` has one the case is a tie.
-    Without `errors_tie`, an error scores 0 on either side. No verdict may rest on that.
+    An error must never help `after`. `CaseResult.score` already counts an error as 0, so an error in `before` would be
+    a free gain, and that case is made a tie. `errors_tie=False` leaves it at 0, which no verdict may rest on.
     """
     pairs = []
     for case_id, new in after.results.items():
-        if old := before.results.get(case_id):
-            pairs.append(Pair(old, old if old.error and errors_tie else new))
+        old = before.results.get(case_id)
+        if not old:
+            continue
+        if old.error and errors_tie:
+            # Pairing a result with itself makes every difference 0.
+            new = old
+        pairs.append(Pair(old, new))
     return Paired(pairs, objective)
 
 
@@ -174,9 +170,42 @@ def bounded_mean(differences: Sequence[float], alpha: float) -> Gain:
     return Gain(mean=fmean(differences), low=low, high=high, better=better, worse=worse, alpha=alpha)
 
 
+def _f1_bounds(before: NDArray[np.float64], after: NDArray[np.float64], alpha: float) -> tuple[float, float]:
+    """Returns bootstrap bounds on the gain in macro-F1. A bound leaves out 0 only if a permutation test agrees.
+
+    `before` and `after` have one `MacroF1.tally` for each group, so their shape is (groups, 3, labels).
+    """
+    f1 = MacroF1.of_tallies
+    groups = len(before)
+    random = np.random.default_rng(SEED)
+    # SciPy's `permutation_test` takes four to seven times as long as this. Its `bootstrap` is quicker, but up
+    # to 1,000 groups saves no more than its import takes, and its other draws would move the bounds of a rerun.
+    resampled, permuted = [], []
+    for _ in range(BOOTSTRAP_DRAWS // DRAWS_PER_BATCH):
+        # Bootstrap: each draw takes each group some number of times.
+        weights = random.multinomial(groups, np.full(groups, 1 / groups), DRAWS_PER_BATCH)
+        resampled.append(f1(np.tensordot(weights, after, 1)) - f1(np.tensordot(weights, before, 1)))
+        # Permutation: each draw swaps the two sides of about half the groups.
+        swapped = np.tensordot(random.integers(0, 2, (DRAWS_PER_BATCH, groups)), after - before, 1)
+        permuted.append(f1(after.sum(0) - swapped) - f1(before.sum(0) + swapped))
+    low, high = map(float, np.quantile(np.concatenate(resampled), [alpha, 1 - alpha]))
+
+    observed = f1(after.sum(0)) - f1(before.sum(0))
+    by_chance = np.concatenate([*permuted, [observed]])
+    if np.mean(by_chance >= observed - ROUNDING) > alpha:
+        low = min(low, 0)
+    if np.mean(by_chance <= observed + ROUNDING) > alpha:
+        high = max(high, 0)
+    return low, high
+
+
 @dataclass(frozen=True)
 class VetoCount:
-    """How a candidate did on one veto. It applies to so many `cases`, and those `answered` had no error."""
+    """How a candidate did on one veto.
+
+    `cases` is how many cases the veto applies to. Of those, `violators` are the ids that violate it, and `answered` the
+    ids that had no error.
+    """
 
     name: str
     rule: Veto

@@ -2,7 +2,12 @@
 
     plan ──► selector ──► one finalist ──► paired run on unseen cases ──► verdict ──► journal
 
-The plan says what is claimed, and against which baseline. The selector picks the finalist from train cases alone.
+The plan says what is claimed (better, no worse or cheaper), and against which baseline. The selector picks one
+candidate, the finalist, from train cases alone. Both are then run on the held-out cases, and `verdict/evidence.py`
+judges the results. That test is called a look.
+
+A run gives no verdict at all, and raises EvaluationError, if no unseen case counts for the objective, if the baseline
+has too many errors, or if errors come from an outage.
 """
 
 import shlex
@@ -230,12 +235,15 @@ def check_baseline(session: Session, baseline: Evaluation, where: str) -> None:
 
 
 def _check_no_outage(session: Session, asked: Sides, is_baseline_called: bool) -> None:
-    """Raises EvaluationError unless the errors belong to their cases, which they do if fresh requests get answers."""
+    """Raises EvaluationError if the errors may come from an outage, and not from their cases.
+
+    To tell, it repeats a request that was answered before. If that fails too, the fault is not in the case.
+    """
     lost = [attempt.error for side in asked for result in side.errors for attempt in result.attempts if attempt.outage]
-    # So many were not asked a second time.
+    # The evaluator retries lost calls only while they are fewer than this. More are taken for an outage.
     if len(lost) >= DEAD_AFTER / 2:
         raise EvaluationError(f"No verdict: an outage left {len(lost)} held-out calls unanswered ({lost[0]}).")
-    # If the budget is spent to the last call, the errors were paid replies.
+    # With no budget left for a probe, the errors stand. They count against the finalist, and tie for the baseline.
     with suppress(OutOfBudget):
         for candidate, case in _probes(asked, is_baseline_called):
             # An attempt with a number that no run has used is never found in the cache.

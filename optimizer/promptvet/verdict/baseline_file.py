@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import date
+from functools import cache
 from pathlib import Path
 from typing import Literal, Self
 
@@ -22,8 +23,6 @@ from promptvet_metrics.records import as_text, digest
 
 FORMAT = 2
 DIGITS = 6
-# How far a figure in the file may be from the one that it was rounded from.
-TOLERANCE = 1e-5
 MAX_ATTEMPTS = 200
 
 
@@ -184,15 +183,16 @@ def _outcomes(
     return [(True, None)] * hits + [(False, None)] * misses
 
 
+@cache
 def _fewest_attempts(point: float, k: int) -> tuple[int, int]:
-    """Returns the hits and misses whose pass^k is `point`, or else the closest to it."""
+    """Returns the fewest hits and misses whose pass^k rounds to `point`, or else those that come closest."""
     closest = (1.0, k, 0)
     for attempts in range(k, MAX_ATTEMPTS + k):
         for hits in range(attempts + 1):
-            distance = abs(pass_hat_k(hits, attempts, k) - point)
-            if distance < TOLERANCE:
+            share = round(pass_hat_k(hits, attempts, k), DIGITS)
+            if share == point:
                 return hits, attempts - hits
-            closest = min(closest, (distance, hits, attempts - hits))
+            closest = min(closest, (abs(share - point), hits, attempts - hits))
     return closest[1:]
 
 

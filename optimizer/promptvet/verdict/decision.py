@@ -1,4 +1,22 @@
-"""The results that the commands return. `--json` prints these objects, so their fields are a public format."""
+"""Decides the verdict on a finalist, the one candidate that was picked on train and then tested on held-out cases.
+
+Only `decide` can give `confirmed`, and only when all of these hold:
+
+1. The lower confidence bound on the finalist's gain over the baseline is above the claim's bar. The bar is
+   `confirm.min_gain` (0 by default) for "better", and minus `confirm.margin` for "no worse" and "cheaper".
+2. That still holds when earlier losses on cases that have since left the held-out set are counted again.
+3. No slice of the cases loses significantly more than the margin, and no earlier look at this finalist was `regressed`.
+4. If the claim is "cheaper", a test shows that the finalist costs less.
+5. The finalist breaks no veto: on train, on the held-out cases, or in an earlier look. A veto is a metric that no score
+   can outweigh. It allows no violation, or a share of the cases, or as many as the baseline has. An error on a case
+   that the baseline answered counts as a violation of each veto of that case.
+
+The bound is Gaffke's, a one-sided bound on the mean of the paired differences that assumes only that they lie in
+[-1, 1]. Macro-F1 is no mean of cases, so it is bootstrapped. Cases that are copies or share a group count as one.
+
+`evidence.py` takes these measurements, on the cases that `holdout.py` finds unseen, at the alpha that `looks.py`
+allows. The result calls the finalist the "winner".
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,16 +37,6 @@ from promptvet.results import (
 )
 from promptvet.stats import cases_needed, gaffke, unseen_rate
 
-# Decides the verdict. Only `decide` can give `confirmed`, and only when all of these hold:
-#
-# 1. The finalist breaks no veto: on train, on the held-out cases, or in an earlier look at it.
-# 2. It is not proven worse: overall, on a slice, or in an earlier look at it.
-# 3. The lower confidence bound on its gain is above the claim's bar.
-# 4. That still holds when the losses on cases that have left the held-out set are counted.
-# 5. If the claim is `cheaper`, a saving is proven too.
-#
-# `evidence.py` measures each of these, on cases that `holdout.py` finds unseen, at the alpha that `looks.py` allows.
-
 # Advice on how many more cases are needed aims at the gain that was seen. If that is within MIN_HEADROOM of the bar,
 # it aims at SMALL_GAIN instead.
 MIN_HEADROOM = 0.01
@@ -48,7 +56,7 @@ class Breach(Record, frozen=True):
 
     @property
     def is_acceptable(self) -> bool:
-        """Whether the baseline is no better, so that an export may set the veto aside."""
+        """Whether the baseline breaks the veto as often. The verdict is still `vetoed`, but an export may accept it."""
         return self.violations <= self.baseline_violations
 
 
@@ -129,7 +137,7 @@ class Evidence:
     """How much of `train_gain` is explained by having picked the best of many candidates."""
     objections: Objections = field(default_factory=Objections)
     departed: Sequence[float] = ()
-    """The differences on cases that have left the held-out set since an earlier look. None of them is a gain."""
+    """The differences on cases that have left the held-out set since an earlier look, with each gain set to 0."""
     can_add_cases: bool = True
     """Whether fresh cases could settle the question. They cannot against saved scores."""
 
@@ -160,7 +168,7 @@ def _judge_gain(evidence: Evidence, claim: Claim) -> tuple[Verdict, Notice]:
     gain, cases = evidence.gain, evidence.cases
     clears_bar = gain.low > claim.bar
 
-    # A proven loss that is also proven to be within the margin is tolerated.
+    # Under a margin, a loss can be proven and still be small enough to clear the bar.
     if gain.high < 0 and not clears_bar:
         return "regressed", Notice("verdict.worse", cases=cases, loss=-gain.high)
     if evidence.worse_slices:
@@ -183,7 +191,11 @@ def _judge_gain(evidence: Evidence, claim: Claim) -> tuple[Verdict, Notice]:
 
 
 def _unproven(evidence: Evidence, claim: Claim) -> tuple[Verdict, Notice]:
-    """Returns `overfit` if the gain on train is more than luck and the held-out cases allow, or else `inconclusive`."""
+    """Returns the verdict on a gain that is not proven.
+
+    It is `overfit` if the gain on train, less what luck explains, is above the upper bound on the held-out cases.
+    Otherwise it is `inconclusive`.
+    """
     gain, cases = evidence.gain, evidence.cases
     if evidence.train_gain - evidence.train_luck > gain.high:
         return "overfit", Notice("verdict.overfit", cases=cases, train=evidence.train_gain, high=gain.high)
@@ -226,7 +238,10 @@ def breaches(counts: Sequence[VetoCount], held_out: bool) -> list[Breach]:
 
 
 def _is_covered(earlier: Breach, today: Sequence[Breach]) -> bool:
-    """Returns whether a breach of today bars the export at least as firmly as an earlier one."""
+    """Returns whether an earlier breach need not be listed, because today's results break the same veto.
+
+    One that no export may accept stays listed unless today's is as bad, or it would become acceptable.
+    """
     return any(breach.veto == earlier.veto and (earlier.is_acceptable or not breach.is_acceptable) for breach in today)
 
 

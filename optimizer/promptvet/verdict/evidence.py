@@ -1,6 +1,8 @@
 """Turns a finalist's results on held-out cases into a verdict: counts the look, gathers the evidence, and decides.
 
-A finalist is judged on all the unseen cases that it has ever met, so trying again cannot shed a bad result.
+The finalist is the candidate that was picked on train, and a look is one test of it on held-out cases. The pipeline
+runs it and the baseline on those cases, and passes the results to `HoldoutTest.judge`. That also brings back what
+earlier looks at the same finalist saw, so trying again cannot shed a bad result.
 """
 
 from collections import defaultdict
@@ -50,7 +52,7 @@ class Finalist:
     trials: int
     """How many candidates it was the best of, the baseline included."""
     train_keys: Collection[str]
-    """`CaseIdentity.keys` of the train cases, as they were when it was chosen."""
+    """Hashes of the train cases' contents and groups, as they were when it was chosen."""
 
 
 @dataclass(frozen=True)
@@ -108,10 +110,11 @@ class HoldoutTest:
             baseline_id=baseline.id,
             finalist_id=winner.id,
             finalist_key=key,
-            evidence=hashed,
+            evidence_hash=hashed,
             scored_by=scoring_parts(self.fingerprint),
             template=self.fingerprint["template"],
             cases=judged,
+            cases_hash=digest(judged),
             losses=losses_in(holdout),
             veto_rules=self._veto_rules(),
             breaches=lasting_breaches(decision, holdout.winner),
@@ -147,7 +150,7 @@ class HoldoutTest:
                 name = f"{case.id} ({look.run})" if case.id in judged else case.id
                 judged[name] = case._replace(id=name, was_asked=False)
                 for side, earlier in zip(merged, stored, strict=True):
-                    side.results[name] = self._renamed(earlier.results[case.id], name)
+                    side.results[name] = self._earlier_result(earlier.results[case.id], name)
         return Sides(merged.baseline.sorted(), merged.winner.sorted()), [judged[name] for name in sorted(judged)]
 
     def _without_copies_of_train(self, cases: list[JudgedCase]) -> list[JudgedCase]:
@@ -157,9 +160,14 @@ class HoldoutTest:
         copies = copies_among([case.as_case() for case in cases], train)
         return [case for case, in_train in zip(cases, copies, strict=True) if not in_train]
 
-    def _renamed(self, stored: CaseResult, name: str) -> CaseResult:
+    def _earlier_result(self, stored: CaseResult, name: str) -> CaseResult:
+        """Returns a case's result from an earlier look, under the id `name`."""
         attempts = [attempt.model_copy(update={"id": name}) for attempt in stored.attempts]
-        return CaseResult.from_attempts(attempts, stored.vetoes | self.scoring.objective.vetoes(stored.case, attempts))
+        vetoes = stored.vetoes | self.scoring.objective.vetoes(stored.case, attempts)
+        if stored.error:
+            # The case's fields are not stored, so to be safe its error concerns every metric's veto.
+            vetoes = {veto: False for veto in self.scoring.vetoes if veto in self.scoring.names} | vetoes
+        return CaseResult.from_attempts(attempts, vetoes)
 
     def _measure(self, finalist: Finalist, holdout: Sides, judged: Sequence[JudgedCase], alpha: float) -> Evidence:
         """Compares the two sides on the held-out cases, at this look's alpha."""
@@ -171,7 +179,7 @@ class HoldoutTest:
         paired = compare(holdout.baseline, holdout.winner, self.scoring.objective)
         train_error = standard_error(compare(*finalist.train, self.scoring.objective).differences())
         return Evidence(
-            gain=paired.bounded_gain(group_of, alpha, has_margin=bool(self.claim.margin)),
+            gain=paired.bounded_gain(group_of, alpha, is_non_inferiority=bool(self.claim.margin)),
             differences=paired.grouped_differences(group_of),
             cases=len(judged),
             observation_of=observation_of,
@@ -185,7 +193,11 @@ class HoldoutTest:
         )
 
     def _objections(self, own_looks: Sequence[Look], baseline_id: str) -> Objections:
-        """Returns what earlier looks found against the finalist. That lapses only when the rule behind it changes."""
+        """Returns what earlier looks found against the finalist.
+
+        A broken veto stands until that veto's metric is changed. A `regressed` verdict stands until the baseline or the
+        way of scoring is.
+        """
         rules = set(self._veto_rules().values())
         standing: dict[str, tuple[str, Breach]] = {}
         regressed_in = None
@@ -239,9 +251,10 @@ def losses_in(holdout: Sides) -> dict[str, float]:
 
 
 def lasting_breaches(decision: Decision, winner: Evaluation) -> list[Breach]:
-    """Returns the held-out breaches that will stand in later looks.
+    """Returns the held-out breaches that will still count against the finalist in later looks.
 
-    An error breaks every veto for as long as the case has no answer, and no longer.
+    A case with an error counts as a violation of each of its vetoes. A breach that consists only of such cases does
+    not last, since a later run may get clean answers to them.
     """
 
     def is_only_errors(breach: Breach) -> bool:
@@ -252,9 +265,10 @@ def lasting_breaches(decision: Decision, winner: Evaluation) -> list[Breach]:
 
 
 def departed_differences(judged: Sequence[JudgedCase], looks: Sequence[Look]) -> list[float]:
-    """Returns the losses, or else 0, on cases that were once judged beside these, and are now in train or deleted.
+    """Returns the change in score on each case that was once judged beside these, and is now in train or deleted.
 
-    If the cases that a winner lost are taken away, those that remain overstate it, and any candidate like it.
+    Taking away the cases that a finalist lost would overstate it, and any candidate like it, so those losses still
+    count. A gain counts as 0.
     """
     present = [case.as_case() for case in judged]
     gone_since: dict[str, list[JudgedCase]] = {}
@@ -273,7 +287,10 @@ def departed_differences(judged: Sequence[JudgedCase], looks: Sequence[Look]) ->
 
 
 def worse_slices(paired: Paired, fields: Sequence[str], group_of: GroupOf, alpha: float, margin: float) -> list[str]:
-    """Returns the slices that lose significantly more than `margin`, each with its mean change."""
+    """Returns the slices that lose significantly more than `margin`, each with its mean change.
+
+    A slice is the cases that have one value of one of the `fields`. Holm's correction allows for there being several.
+    """
     members = defaultdict(list)
     for field in fields:
         for pair in paired.counted.pairs:
@@ -283,7 +300,10 @@ def worse_slices(paired: Paired, fields: Sequence[str], group_of: GroupOf, alpha
 
 
 def proven_saving(paired: Paired, group_of: GroupOf, alpha: float) -> Saving | None:
-    """Returns how much less the finalist costs, if a test proves it: in USD if every reply has a price, or tokens."""
+    """Returns how much less the finalist costs, if a sign-flip test on the paired costs shows that it does.
+
+    Costs are in USD if every reply has a price, and otherwise in tokens.
+    """
     known = paired.where(lambda pair: all(map(_has_known_usage, pair)))
     is_priced = all(usage.usd is not None for pair in known.pairs for result in pair for usage in result.usages)
     cost: Measure = _mean_usd if is_priced else _mean_tokens

@@ -2,10 +2,12 @@
 
 A case is unseen only if all of these hold:
 
-- It is held out. The split belongs to the cases: one that any experiment or search has had in train stays there.
-- It is no draft, was never scored as one, and derives from no draft or train case.
+- It is held out. Where promptvet draws the split, a case that any experiment or search has had in train stays there.
+  The user's own file of held-out cases, or of fresh cases for `confirm`, is taken as it is.
+- It is no draft (a generated case that nobody has approved), was never scored as one, and derives from no draft
+  or train case.
 - It is no copy of a train case, exact or near, and shares no group with one (`CaseIdentity.unseen`).
-- The finalist's prompt does not quote it, nor a copy of it, nor a case of its group.
+- The prompt of the finalist, the candidate under test, does not quote it, a copy of it, or a case of its group.
 """
 
 from collections.abc import Collection, Iterator, Sequence

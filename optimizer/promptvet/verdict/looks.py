@@ -1,7 +1,11 @@
-"""Looks at held-out cases. Each further look at the same cases, or at the same finalist, gets half the alpha.
+"""Counts how often held-out cases have been used, to correct for repeated testing.
 
-A look is one test of a finalist. Looks belong to the cases, and not to an experiment's name. So the count is the
-largest that anything remembers: the experiment's lock, the locks beside it, or the journal.
+A look is one significance test of a finalist, the candidate that was picked on train. Someone who keeps testing new
+finalists on the same cases will get a false `confirmed` in the end, so each look gets half the alpha of the one before:
+0.05, 0.025, 0.0125 and so on. The count goes up both for the cases and for the finalist, and the higher one holds.
+
+Renaming an experiment must not reset the count. So it is the highest that any record has: the experiment's lock file,
+the lock files beside it, or the journal, which is the database of past runs.
 """
 
 from collections import defaultdict
@@ -27,7 +31,7 @@ SCORING_PARTS = ("metrics", "judge", "pass_threshold", "objective", "simulated_u
 
 
 class Sides(NamedTuple):
-    """The baseline's and the finalist's results on the same cases."""
+    """The baseline's and the finalist's results on the same cases. Results call the finalist the `winner`."""
 
     baseline: Evaluation
     winner: Evaluation
@@ -62,12 +66,16 @@ class Look(Record, frozen=True):
     baseline_id: str
     finalist_id: str
     finalist_key: str
-    evidence: str
-    """A hash of all that it saw. A look with the same hash is an exact repeat."""
+    """What `finalist_key` gives. Unlike the id, it is the same under another alias of the model."""
+    evidence_hash: str
+    """What `evidence_hash` gives. Another look with the same hash is an exact repeat."""
     scored_by: dict[str, str]
+    """What `scoring_parts` gives."""
     template: str
+    """A hash of the experiment's `template`."""
     cases: SkipValidation[Sequence[JudgedCase]]
-    """Looks at the same cases share one list, so work that depends only on the cases is done once for them all."""
+    cases_hash: str
+    """A hash of `cases`. Work that depends only on the cases is done once for all the looks with the same hash."""
     losses: dict[str, float]
     """The change in score, by id, on each case that the finalist lost."""
     veto_rules: dict[str, str]
@@ -131,13 +139,13 @@ def by_cases(looks: Sequence[Look]) -> list[list[Look]]:
     """Groups the looks that judged the very same cases."""
     groups = defaultdict(list)
     for look in looks:
-        groups[id(look.cases)].append(look)
+        groups[look.cases_hash].append(look)
     return list(groups.values())
 
 
 @dataclass(frozen=True)
 class LookCounter:
-    """Counts the looks that some held-out `cases` have had, and adds one."""
+    """Counts the looks that some held-out `cases` have had, in the locks and in the journal's `past` looks."""
 
     cases: Sequence[Case]
     identity: CaseIdentity
@@ -147,13 +155,18 @@ class LookCounter:
 
     @property
     def next_number(self) -> int:
-        """The number of a new finalist's look. It is 1 again once half of the cases are new."""
+        """The number of the next look at these cases: one more than the median case has had.
+
+        So once at least half of the cases are new, it is 1 again.
+        """
         return 1 + median_low(self._counts or [0])
 
     @property
-    def fresh_to_restart(self) -> int:
-        """How many cases must be added for half of them to be new."""
-        return max(0, 2 * sum(map(bool, self._counts)) - len(self.cases))
+    def new_cases_needed(self) -> int:
+        """How many new cases must be added to make the next look the first. With 30 used and 10 unused, it is 20."""
+        used = sum(count > 0 for count in self._counts)
+        unused = len(self.cases) - used
+        return max(0, used - unused)
 
     def add(self, run: str, finalist_key: str, evidence: str) -> int:
         """Records a look in the lock, and returns its number. An exact repeat learns nothing new, so it is free."""
@@ -176,18 +189,14 @@ class LookCounter:
         return [max(count, self._count_in_locks(case)) for case, count in zip(self.cases, in_journal, strict=True)]
 
     def _counts_in_journal(self) -> list[int]:
-        asked: dict[tuple[str, str], Case] = {}
-        looks_at: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-        for looks in by_cases(self.past):
-            evidence = {look.evidence for look in looks}
-            for case in looks[0].cases:
-                if case.was_asked:
-                    key = case.text, str(case.expected)
-                    asked.setdefault(key, case.as_case())
-                    looks_at[key] |= evidence
-        keys = list(asked)
-        copies = copies_among([self.identity.as_text(case) for case in self.cases], list(asked.values()))
-        return [len(set().union(*(looks_at[keys[index]] for index in indexes))) for indexes in copies]
+        """Returns, for each case, how many different looks in the journal ran it or a near copy of it."""
+        past_cases = _looks_by_case(self.past)
+        texts = [self.identity.as_text(case) for case in self.cases]
+        counts = []
+        for copies in copies_among(texts, [case for case, _ in past_cases]):
+            looks = {look for index in copies for look in past_cases[index][1]}
+            counts.append(len(looks))
+        return counts
 
     def _count_in_locks(self, case: Case) -> int:
         keys = self.identity.wording(case), input_hash(case)
@@ -202,9 +211,21 @@ class LookCounter:
                 run=look.run,
                 date="",
                 number=max(look.number, numbers.get(look.run, 1)),
-                evidence=look.evidence,
+                evidence=look.evidence_hash,
                 finalist=look.finalist_key,
             )
             for look in self.past
         ]
         return locked + journaled
+
+
+def _looks_by_case(looks: Sequence[Look]) -> list[tuple[Case, set[str]]]:
+    """Returns each distinct case that these looks ran, with their evidence hashes. So exact repeats count once."""
+    by_text: dict[tuple[str, str], tuple[Case, set[str]]] = {}
+    for alike in by_cases(looks):
+        hashes = {look.evidence_hash for look in alike}
+        for case in alike[0].cases:
+            if case.was_asked:
+                _, seen_by = by_text.setdefault((case.text, str(case.expected)), (case.as_case(), set()))
+                seen_by |= hashes
+    return list(by_text.values())

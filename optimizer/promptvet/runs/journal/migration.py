@@ -51,6 +51,7 @@ def migrate(db: sqlite3.Connection, home: Path) -> None:
     The caller holds one transaction around it, so an interruption leaves the journal as it was. Raises InputError while
     an earlier release is still writing a run to it.
     """
+    _refuse_while_a_run_is_going(db, home)
     db.execute("CREATE TABLE IF NOT EXISTS places (name TEXT PRIMARY KEY, path TEXT)")
     for table in OLD_TABLES:
         db.execute(f"ALTER TABLE {table} RENAME TO old_{table}")
@@ -68,11 +69,6 @@ def migrate(db: sqlite3.Connection, home: Path) -> None:
         old = json.loads(record)
         trials = _migrate_trials(db, writer, run_id)
         run = _run(db, old, trials)
-        if is_going(run, home):
-            raise InputError(
-                f"{home / 'journal.db'}: an earlier promptvet is still writing run {run.id} to it, so it cannot be "
-                "upgraded yet. Wait for that run, or stop it."
-            )
         if not knows_its_home:
             run = _follow_unrecorded_move(db, run, home)
         if run.result:
@@ -89,6 +85,15 @@ def migrate(db: sqlite3.Connection, home: Path) -> None:
 
     for table in OLD_TABLES:
         db.execute(f"DROP TABLE old_{table}")
+
+
+def _refuse_while_a_run_is_going(db: sqlite3.Connection, home: Path) -> None:
+    for (run_id,) in db.execute("SELECT id FROM runs WHERE json_extract(record, '$.state') = 'running'").fetchall():
+        if is_going(run_id, home):
+            raise InputError(
+                f"{home / 'journal.db'}: an earlier promptvet is still writing run {run_id} to it, so it cannot be "
+                "upgraded yet. Wait for that run, or stop it."
+            )
 
 
 def _old_replies(db: sqlite3.Connection) -> Iterator[tuple[str | None, Receipt]]:
@@ -214,10 +219,11 @@ def _look(run: Run, old: Json, decision: Decision, holdout: Sides, endpoint: End
         baseline_id=holdout.baseline.candidate.id,
         finalist_id=holdout.winner.candidate.id,
         finalist_key=finalist_key(holdout.winner.candidate, endpoint.name if endpoint else None, run.fingerprint),
-        evidence=evidence_hash(holdout, run.fingerprint),
+        evidence_hash=evidence_hash(holdout, run.fingerprint),
         scored_by=run.scored_by,
         template=run.fingerprint["template"],
         cases=cases,
+        cases_hash=digest(cases),
         losses=losses_in(holdout),
         veto_rules=old.get("vetoes", {}),
         breaches=lasting_breaches(decision, holdout.winner),

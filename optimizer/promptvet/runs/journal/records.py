@@ -131,7 +131,11 @@ class Run(RunHeader):
         if not look:
             return train["baseline"]
         asked = self.findings.holdout["winner"].on(case.id for case in look.cases if case.was_asked)
-        return Evaluation(asked.candidate, train["winner"].results | asked.results)
+        results = dict(train["winner"].results)
+        for case_id, result in asked.results.items():
+            # The fresh cases of a `confirm` may reuse the ids of train cases.
+            results[f"{case_id} (held out)" if case_id in results else case_id] = result
+        return Evaluation(asked.candidate, results)
 
     def final_attempts(self) -> list[Attempt]:
         """Returns the attempts of `final_evaluation`, in its order."""
@@ -143,12 +147,10 @@ def run_lock(run_id: str, home: Path) -> BaseFileLock:
     return FileLock(home / "running" / run_id, timeout=0)
 
 
-def is_going(run: RunHeader, home: Path) -> bool:
-    """Returns whether a process is running it. One that was killed is still marked as running, but holds no lock."""
-    if run.state != "running":
-        return False
+def is_going(run_id: str, home: Path) -> bool:
+    """Returns whether a process is running a run. One that was killed is still marked as running, but holds no lock."""
     try:
-        with run_lock(run.id, home):
+        with run_lock(run_id, home):
             return False
     except Timeout:
         return True

@@ -253,7 +253,7 @@ class Reader:
         return TrialResult.model_validate(fields | {"cases": attempts})
 
     def look(self, record: str, cases: str) -> Look:
-        """Returns a look, from its columns. Looks at the same cases get the same list of them."""
+        """Returns a look, from its columns. Cases that several looks share are read once."""
         if cases not in self._judged_cases:
             self._judged_cases[cases] = [JudgedCase(*fields) for fields in self.value(cases)]
         return Look.model_validate(self.value(record) | {"cases": self._judged_cases[cases]})

@@ -33,7 +33,7 @@ def shrink(journal: Journal, before: float, mlflow_uri: str | None, dry_run: boo
         runs = list(journal.headers())
         for run in runs:
             # A run may rest on any cached reply.
-            if is_going(run, journal.home):
+            if run.state == "running" and is_going(run.id, journal.home):
                 raise InputError(f"Run {run.id} is still going, so nothing was removed. Try again when it ends.")
 
         old = [run for run in runs if run.state == "finished" and run.started < before]

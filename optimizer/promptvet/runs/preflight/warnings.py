@@ -85,7 +85,7 @@ def next_look(plan: Plan, past: PastRuns) -> PlannedLook:
     with open_lock(experiment.lock_path) as lock:
         counter = LookCounter(cases, experiment.cases.identity, lock, other_locks(experiment.lock_path), past.looks())
         number = counter.next_number
-        fresh = counter.fresh_to_restart
+        fresh = counter.new_cases_needed
     groups = {experiment.cases.observations[case.id] for case in cases if experiment.scoring.objective.counts(case)}
     return PlannedLook(number, alpha_at(number, experiment.settings.confirm.alpha), len(groups), fresh)
 
