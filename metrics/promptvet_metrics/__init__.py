@@ -1,4 +1,9 @@
-"""promptvet's metrics, usable without the optimiser."""
+"""promptvet's metrics, usable without the optimiser. A metric scores an agent's answer to one test case, from 0 to 1.
+
+>>> metrics = {"correct": build_metric({"type": "equals"})}
+>>> grade(Case(id="1", input="2 + 2?", expected="4"), Transcript(output="4"), metrics).score
+1.0
+"""
 
 from promptvet_metrics.grading import Grade, Mark, build_metric, grade
 from promptvet_metrics.judges import Judges, Question

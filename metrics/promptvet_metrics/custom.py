@@ -1,6 +1,11 @@
-"""Users' own Python functions: the `python` metric, and how a function is loaded, awaited and its result read.
+"""Runs Python functions that users write, as metrics, agents or tools.
 
-Agents and tools that are written in Python are called in the same way.
+The module has four sections, in this order:
+
+- The `python` metric, which turns the result of a user's function into a `Score`.
+- Loading a function from a reference such as "checks.py:polite".
+- Awaiting async functions from ordinary threads, on one shared event loop.
+- `as_plain`, which converts whatever a function returns to JSON types.
 """
 
 import asyncio
@@ -29,14 +34,8 @@ from promptvet_metrics.metric import Metric
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import MAX_DEPTH, Case, Score, Transcript, as_text
 
-MAX_ITEMS = 1_000_000
 # The keys under which a function's result may hold its score.
 SCORE_KEYS = ("score", "value", "passed", "pass")
-
-USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
-"""What a user's function may raise that ends only its own call."""
-
-_loop_lock = threading.Lock()
 
 
 class Python(Metric, frozen=True):
@@ -62,11 +61,12 @@ class Python(Metric, frozen=True):
 
     def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> Score | None:
         """Returns the function's result as a score, or None if it returns None."""
-        job = partial(_score, self._path, self._source, self.value, case, transcript)
+        job = partial(_run_metric_function, self._path, self._source, self.value, case, transcript)
         return judges.elsewhere(job) if judges and judges.elsewhere else job()
 
 
-def _score(path: Path, source: bytes, reference: str, case: Case, transcript: Transcript) -> Score | None:
+def _run_metric_function(path: Path, source: bytes, reference: str, case: Case, transcript: Transcript) -> Score | None:
+    """Calls the user's function and returns its score. This is not a method, as it may be sent to another machine."""
     function = getattr(_import(path, source), reference.rpartition(":")[2])
     # Copies, so that a function that changes its arguments cannot change later scores.
     try:
@@ -79,7 +79,10 @@ def _score(path: Path, source: bytes, reference: str, case: Case, transcript: Tr
 
 
 def _as_score(result: Any, reference: str) -> Score:
-    """Returns the score in a number, a pair of a number and a reason, or an object with those fields."""
+    """Converts a function's result to a score. Raises TypeError if the result holds no number.
+
+    It accepts `True`, `0.5`, `(0.5, "too long")`, and a dict or an object with a score and a `reason`.
+    """
     value = result if hasattr(result, "__float__") else as_plain(result, otherwise=repr)
     reason = None
     match value:
@@ -94,6 +97,9 @@ def _as_score(result: Any, reference: str) -> Score:
             f"it returned {result!r:.200}. Return a bool, a number from 0 to 1, a Score, {{score, reason}} or None"
         )
     return Score(float(value), reason or Reason("metric.python_returned", function=reference, value=f"{value}"))
+
+
+# --- Loading a function ---
 
 
 def locate(reference: str, folder: Path) -> tuple[Path, str]:
@@ -123,7 +129,7 @@ def _import(path: Path, source: bytes) -> ModuleType:
     """Returns the module for a file's source, which is run only once unless it changes."""
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
-    # Under a name of its own, so that two users' `metrics.py` never meet.
+    # The name is unique, so that two files called `metrics.py` do not replace each other in `sys.modules`.
     name = f"_promptvet_{path.stem}_{len(sys.modules)}"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
@@ -131,10 +137,20 @@ def _import(path: Path, source: bytes) -> ModuleType:
     return module
 
 
+# --- Awaiting async functions ---
+
+USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
+"""The exceptions from a user's function that fail only that call, and not the whole run."""
+
+# Keeps two threads from each starting an event loop.
+_loop_lock = threading.Lock()
+
+
 class PendingCall:
     """An awaitable that is running on the shared event loop.
 
-    `outcome` gets its result or its error. `began` says whether the loop has started it.
+    `outcome` is the future that receives its result or error. `began` stays False until the loop starts the awaitable,
+    which lets a caller tell a slow function from a blocked loop.
     """
 
     def __init__(self, awaitable: Awaitable[Any]) -> None:
@@ -179,6 +195,12 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+# --- Converting a result to JSON types ---
+
+# The most items that are read from an iterable, which may be endless.
+MAX_ITEMS = 1_000_000
+
+
 class NotJson(ValueError):
     """Raised for a value that has no JSON form. Its text continues a sentence such as "The reply …"."""
 
@@ -188,9 +210,12 @@ def _refuse(value: Any) -> Any:
 
 
 def as_plain(value: Any, otherwise: Callable[[Any], Any] = _refuse, depth: int = 0) -> Any:
-    """Returns a value as plain JSON types. Raises NotJson if it is too deep or too long.
+    """Converts a value to plain JSON types. Raises NotJson if the value is nested too deeply or is too long.
 
-    `otherwise` converts any object of no known kind, and by default raises NotJson too.
+    `otherwise` converts any object of an unknown type, and by default raises NotJson too.
+
+        >>> as_plain({"day": date(2025, 1, 31), "sizes": {3, 1}, "price": Decimal("9.50")})
+        {'day': '2025-01-31', 'sizes': [1, 3], 'price': 9.5}
     """
     if depth > MAX_DEPTH:
         raise NotJson(f"is nested over {MAX_DEPTH} deep, or holds itself. Flatten it")
@@ -207,7 +232,7 @@ def as_plain(value: Any, otherwise: Callable[[Any], Any] = _refuse, depth: int =
     if isinstance(value, Set):
         # A set's order differs between processes, and would change the request that follows.
         return sorted(map(convert, value), key=_numbers_first)
-    simpler = _simpler(value, otherwise)
+    simpler = _simplify(value, otherwise)
     if isinstance(simpler, (Mapping, list)):
         return as_plain(simpler, otherwise, depth)
     # This step counts as a level, so that a value that never gets simpler still ends.
@@ -218,27 +243,32 @@ def _numbers_first(item: Any) -> tuple[int, Any]:
     return (0, item) if type(item) in (int, float) else (1, repr(item))
 
 
-def _simpler(value: Any, otherwise: Callable[[Any], Any]) -> Any:
-    """Returns a value one step nearer to JSON. numpy, pandas and DSPy are known by their methods, not imported."""
+def _simplify(value: Any, otherwise: Callable[[Any], Any]) -> Any:
+    """Converts a value one step towards JSON, leaving any contents to `as_plain`.
+
+    Objects of numpy, pandas and DSPy are recognised by their attributes, so those libraries are not imported.
+    """
     match value:
         case Enum():
             return value.value
         case str():
+            # A subclass of str may override `__str__`. This gets the text itself.
             return str.__str__(value)
         case bytes() | bytearray():
             return value.decode(errors="replace")
         case date() | time():
             return value.isoformat()
         case _ if getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m") and not value.ndim:
+            # numpy's datetime64 and timedelta64.
             return str(value)
         case Integral():
             return int(value)
         case Decimal():
-            return _exactly(value)
+            return _from_decimal(value)
         case Rational():
             return float(value)
         case Real():
-            # By its text, or float32's 0.1 would be 0.10000000149.
+            # Converted through text, since float32's 0.1 would otherwise become 0.10000000149.
             return float(str(value))
         case BaseModel():
             return value.model_dump()
@@ -251,31 +281,33 @@ def _simpler(value: Any, otherwise: Callable[[Any], Any]) -> Any:
         case _ if getattr(value, "ndim", None) == 0:
             return value.item()
         case Iterable():
-            return _listed(value)
-        case _ if _defines(value, "__str__"):
+            return _bounded_list(value)
+        case _ if _overrides(value, "__str__"):
             return str(value)
-        case _ if isinstance(value, SimpleNamespace) or (not _defines(value, "__repr__") and _attributes(value)):
-            return _attributes(value)
+        case _ if isinstance(value, SimpleNamespace) or (
+            not _overrides(value, "__repr__") and _public_attributes(value)
+        ):
+            return _public_attributes(value)
     return otherwise(value)
 
 
-def _defines(value: Any, method: str) -> bool:
+def _overrides(value: Any, method: str) -> bool:
     return getattr(type(value), method) is not getattr(object, method)
 
 
-def _exactly(number: Decimal) -> int | float | str:
+def _from_decimal(number: Decimal) -> int | float | str:
     """Returns a decimal as a number, or as text where a float would lose digits."""
     if not number.is_finite() or Decimal(str(float(number))) != number:
         return str(number)
     return int(number) if number == int(number) else float(number)
 
 
-def _listed(values: Iterable[Any]) -> list[Any]:
+def _bounded_list(values: Iterable[Any]) -> list[Any]:
     items = list(islice(values, MAX_ITEMS + 1))
     if len(items) > MAX_ITEMS:
         raise NotJson(f"holds a sequence of over {MAX_ITEMS:,} items. Return fewer")
     return items
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _public_attributes(value: Any) -> dict[str, Any]:
     return {name: attribute for name, attribute in getattr(value, "__dict__", {}).items() if not name.startswith("_")}

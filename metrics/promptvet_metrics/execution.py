@@ -1,4 +1,10 @@
-"""The `code-runs` metric. It is no sandbox: the code can do whatever the user can."""
+"""The `code-runs` metric, which runs the code in an agent's answer, followed by the user's checks.
+
+    runs: {type: code-runs, allow_execution: true, value: "assert add(1, 2) == 3"}
+
+The code runs in a subprocess, with a temporary folder, an empty environment and a time limit. This is not a sandbox:
+the code can do whatever the user can. `kill_tree` is also used for agents and models that are commands.
+"""
 
 import os
 import shutil
@@ -19,15 +25,21 @@ from promptvet_metrics.records import Case, Score, Transcript, as_text, excerpt,
 from promptvet_metrics.text import code_blocks
 
 MAX_STDERR_BYTES = 4000
-FINISHED = "the checks have run"
+# Written to standard error after the checks. Without it, code that exits with 0 before the checks would pass.
+END_MARKER = "the checks have run"
 
 
 @dataclass(frozen=True)
 class CodeLanguage:
     """How to run one language's code.
 
-    `tags` are its names on a code fence. `as_script` and `as_library` are the program's arguments: the second runs
-    the file with its main block skipped. `finish` is a line of code that writes FINISHED to standard error.
+    Attributes:
+        program: The interpreter.
+        file: The name of the file that the code is saved in.
+        tags: The language's names on a Markdown code fence.
+        as_script: The interpreter's arguments for running the file.
+        as_library: The arguments for running it with its main block skipped, used when there are checks.
+        finish: A line of code that writes END_MARKER to standard error.
     """
 
     program: str
@@ -40,20 +52,20 @@ class CodeLanguage:
 
 LANGUAGES = {
     "python": CodeLanguage(
-        sys.executable,
-        "main.py",
-        ("python", "python3", "py"),
-        ("-I", "-X", "utf8", "main.py"),
-        ("-I", "-X", "utf8", "-c", "import runpy; runpy.run_path('main.py')"),
-        f"__import__('os').write(2, b'{FINISHED}')",
+        program=sys.executable,
+        file="main.py",
+        tags=("python", "python3", "py"),
+        as_script=("-I", "-X", "utf8", "main.py"),
+        as_library=("-I", "-X", "utf8", "-c", "import runpy; runpy.run_path('main.py')"),
+        finish=f"__import__('os').write(2, b'{END_MARKER}')",
     ),
     "javascript": CodeLanguage(
-        "node",
-        "main.js",
-        ("javascript", "js", "node"),
-        ("main.js",),
-        ("-e", "import('./main.js')"),
-        f";console.error('{FINISHED}')",
+        program="node",
+        file="main.js",
+        tags=("javascript", "js", "node"),
+        as_script=("main.js",),
+        as_library=("-e", "import('./main.js')"),
+        finish=f";console.error('{END_MARKER}')",
     ),
 }
 
@@ -91,33 +103,31 @@ class CodeRuns(ValueMetric, frozen=True):
             code = f"{code}\n{checks}\n{LANGUAGES[self.language].finish}\n"
         try:
             with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                status, stderr = self._run(code, bool(checks), Path(folder))
+                status, stderr = self._run(code, has_checks=bool(checks), folder=Path(folder))
         except subprocess.TimeoutExpired:
             return Score(0, Reason("metric.code_timed_out", seconds=self.timeout_s))
         if status:
             return Score(0, _failure(status, stderr))
-        if checks and FINISHED not in "".join(stderr):
+        if checks and END_MARKER not in "".join(stderr):
             return Score(0, Reason("metric.code_exits_early"))
         return Score(1, Reason("metric.code_runs"))
 
     def _code_in(self, text: str) -> str:
-        """Returns the code in a reply's fenced blocks, or the whole reply if it has none."""
+        """Returns the code in a reply's fenced blocks, or the whole reply if it has none. Skips `>>>` sessions."""
         blocks = [(tag, code) for tag, code in code_blocks(text) if not code.startswith(">>>")]
         if not blocks:
             return text.strip()
         tagged = [code for tag, code in blocks if tag in LANGUAGES[self.language].tags]
         untagged = [code for tag, code in blocks if not tag]
-        # A block with no language beside one that has it is usually the program's output.
+        # When some blocks name the language, an untagged block is usually the program's output.
         return "\n".join(tagged or untagged)
 
     def _run(self, code: str, has_checks: bool, folder: Path) -> tuple[int, list[str]]:
-        """Runs the code, and returns its exit status and the last lines of its standard error. Raises
-        TimeoutExpired.
-        """
+        """Runs the code, and returns its exit status and the last lines of its stderr. Raises TimeoutExpired."""
         language = LANGUAGES[self.language]
         arguments = language.as_library if has_checks else language.as_script
         (folder / language.file).write_bytes(code.encode(errors="replace"))
-        # A file, since a pipe would stay open as long as any child of the code lives.
+        # Standard error goes to a file, since a pipe would stay open as long as any child of the code lives.
         with TemporaryFile() as errors:
             process = subprocess.Popen(
                 [shutil.which(language.program) or language.program, *arguments],

@@ -1,4 +1,16 @@
-"""Builds a metric from its options, and grades a case by its metrics, with weights, thresholds and vetoes."""
+"""The entry points of the metrics package: `build_metric` makes a metric, and `grade` applies metrics to a case.
+
+One metric's result is a `Mark`. A case's `Grade` is the weighted mean of its marks. A "veto" is a metric that is a hard
+rule: if it fails, the case scores 0. A "judged" metric asks an LLM, the judge, for its score.
+
+    >>> metrics = {
+    ...     "correct": build_metric({"type": "equals", "weight": 3}),
+    ...     "short": build_metric({"type": "length", "max": 5}),
+    ... }
+    >>> result = grade(Case("1", "Where is my parcel?", "shipping"), Transcript("shipping"), metrics)
+    >>> result.score, result.passed, result.marks["short"].reason
+    (0.75, True, 'too long: 8 characters, and the most is 5')
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,9 +26,9 @@ from promptvet_metrics.metric import ROUNDING, Metric, passes
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, MetricError, Score, Transcript
 
-# A judged veto that fails is asked this many times in all, and the majority decides.
-VETO_JUDGINGS = 3
+# --- Building a metric ---
 
+# The class for each `type` in a metric's options.
 TYPES: dict[str, type[Metric]] = {
     "equals": text.Equals,
     "starts-with": text.StartsWith,
@@ -60,9 +72,39 @@ TYPES: dict[str, type[Metric]] = {
 }
 
 
+def build_metric(options: Mapping[str, Any], folder: Path = Path()) -> Metric:
+    """Builds a metric from its options in an experiment file. Raises ValueError if they are wrong.
+
+    Files that the options name are looked for in `folder`.
+    """
+    # The validators read these. `progress` needs "build" for its nested metrics, as it cannot import this module.
+    context = {"folder": folder, "build": partial(build_metric, folder=folder)}
+    return metric_class(options).model_validate(options, context=context)
+
+
+def metric_class(options: Any) -> type[Metric]:
+    """Returns the class for the `type` in a metric's options. Raises ValueError if it is missing or unknown."""
+    if not isinstance(options, Mapping) or not isinstance(options.get("type"), str):
+        raise ValueError("a metric needs a type. Write it as {type: equals}")
+    name = options["type"].removeprefix("not-")
+    if name not in TYPES:
+        close = get_close_matches(name, TYPES, n=1)
+        advice = f'Did you mean "{close[0]}"?' if close else f"The types are: {', '.join(TYPES)}"
+        raise ValueError(f'unknown metric type "{options["type"]}". {advice}')
+    if name != options["type"] and not TYPES[name].yes_or_no:
+        raise ValueError(f'"not-" inverts a yes/no type, and {name} is not one. Use another type')
+    return TYPES[name]
+
+
+# --- Grading a case ---
+
+# When a judged veto fails, its judges are asked this many times in all, and the majority decides.
+VETO_JUDGINGS = 3
+
+
 @dataclass(frozen=True)
 class Mark:
-    """One metric's result on one case. `judges` holds each judge's own score."""
+    """One metric's result on one case. `judges` holds the score from each judge model, if any was asked."""
 
     score: float
     passed: bool
@@ -72,7 +114,7 @@ class Mark:
 
 @dataclass(frozen=True)
 class Grade:
-    """All metrics' results on one case. `vetoes` names those that failed."""
+    """The combined result of all metrics on one case. `marks` is by metric name, and `vetoes` names failed vetoes."""
 
     score: float
     passed: bool
@@ -95,7 +137,10 @@ def grade(
 
 
 def judged_in(name: str, metric: Metric, case: Case) -> dict[str, Judged]:
-    """Returns the judged metrics that apply to the case, by name: the metric itself, or its checkpoints."""
+    """Returns the judged metrics within `metric` that apply to the case, by name.
+
+    That is the metric itself or, for `progress`, its nested metrics, with names such as "milestones.polite".
+    """
     if not metric.applies(case):
         return {}
     if isinstance(metric, Judged):
@@ -111,7 +156,8 @@ def mark_all(
 ) -> dict[str, Mark]:
     """Returns the mark of each metric that applies, in the order of `metrics`. Raises MetricError.
 
-    Rules are scored first. Once a veto has failed, only the judges that are vetoes too are still asked.
+    Metrics that need no judge run first, and vetoes go first within each group. Once a veto has failed, the case scores
+    0 anyway, so judged metrics are skipped unless they are vetoes too.
     """
     judged = {name for name, metric in metrics.items() if judged_in(name, metric, case)}
     marks: dict[str, Mark] = {}
@@ -126,17 +172,17 @@ def mark_all(
 def total(case: Case, marks: dict[str, Mark], metrics: Mapping[str, Metric], pass_threshold: float) -> Grade:
     """Returns the grade that the marks add up to. Raises MetricError if none has a weight and no veto failed."""
     if vetoes := _failed_vetoes(marks, metrics):
-        return Grade(0.0, False, marks, vetoes)
+        return Grade(score=0.0, passed=False, marks=marks, vetoes=vetoes)
     total_weight = sum(metrics[name].weight for name in marks)
     if not total_weight:
         raise MetricError(Reason("metric_error.no_weight", case=str(case.id)))
     mean = min(1.0, sum(metrics[name].weight / total_weight * result.score for name, result in marks.items()))
-    return Grade(round(mean, 12), mean >= pass_threshold - ROUNDING, marks, ())
+    return Grade(score=round(mean, 12), passed=mean >= pass_threshold - ROUNDING, marks=marks, vetoes=())
 
 
 def mark(name: str, metric: Metric, case: Case, transcript: Transcript, judges: Judges | None) -> Mark | None:
     """Returns one metric's mark, or None if it does not apply. Raises MetricError, naming the metric and the case."""
-    # What else a judge's `ask` raises, such as a spent budget, is for its owner to handle.
+    # A judge's call can raise errors that are not the metric's fault, such as a spent budget. Those reach the caller.
     caught = MetricError if judged_in(name, metric, case) else Exception
     try:
         score = metric.score(case, transcript, judges)
@@ -154,28 +200,5 @@ def _failed_vetoes(marks: Mapping[str, Mark], metrics: Mapping[str, Metric]) -> 
 
 
 def _majority(scores: list[Score]) -> Score:
-    """Returns the median score, which passes exactly when most do."""
+    """Returns the median score, which passes exactly when most of the scores pass."""
     return sorted(scores, key=lambda score: score.value)[len(scores) // 2]
-
-
-def build_metric(options: Mapping[str, Any], folder: Path = Path()) -> Metric:
-    """Builds a metric from its options in an experiment file. Raises ValueError if they are wrong.
-
-    Files that the options name are looked for in `folder`.
-    """
-    context = {"folder": folder, "build": partial(build_metric, folder=folder)}
-    return metric_class(options).model_validate(options, context=context)
-
-
-def metric_class(options: Any) -> type[Metric]:
-    """Returns the class for the `type` in a metric's options. Raises ValueError if it is missing or unknown."""
-    if not isinstance(options, Mapping) or not isinstance(options.get("type"), str):
-        raise ValueError("a metric needs a type. Write it as {type: equals}")
-    name = options["type"].removeprefix("not-")
-    if name not in TYPES:
-        close = get_close_matches(name, TYPES, n=1)
-        advice = f'Did you mean "{close[0]}"?' if close else f"The types are: {', '.join(TYPES)}"
-        raise ValueError(f'unknown metric type "{options["type"]}". {advice}')
-    if name != options["type"] and not TYPES[name].yes_or_no:
-        raise ValueError(f'"not-" inverts a yes/no type, and {name} is not one. Use another type')
-    return TYPES[name]

@@ -1,4 +1,12 @@
-"""Metrics that check the output against what the agent was given: `grounded-numbers` and `citations`."""
+"""Metrics that catch made-up numbers and sources: `grounded-numbers` and `citations`.
+
+Both check the output against the "passages": the retrieved documents and tool results that the agent had. The base
+class `Grounded` finds the passages, and the LLM-judged metrics inherit it too.
+
+    >>> case = Case("1", "How much is the lamp?", fields={"context": "The lamp costs $1,280."})
+    >>> GroundedNumbers(type="grounded-numbers").score(case, Transcript("It is $1280, plus $15 postage.")).reason
+    'numbers that are in neither the input nor the context: 15'
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -14,19 +22,22 @@ from promptvet_metrics.patterns import compile_pattern
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, Score, Transcript, as_phrases, as_text, from_cell, is_empty, listed, normal
 
-# A list's numbering and a footnote's mark claim nothing.
-_MARKS = re.compile(
+# List numbering such as "1." and footnote marks such as "[2]" are not claims, so their numbers are not checked.
+_NUMBERING_OR_FOOTNOTE = re.compile(
     r"^[ \t#*]*(?:\d{1,2}(?:\.(?!\d)|[)）、])|[(（]\d{1,2}[)）])(?=.*\w)|(?<=.)[\[【]\^?\d{1,2}[\]】]", re.M
 )
 
-# The keys that name a passage that is an object.
+# When a passage is an object, it can be cited by the value of any of these keys.
 SOURCE_KEYS = ("id", "source", "title", "url", "name", "doc_id", "source_id")
 
 _URL = re.compile(r"https?://(?:[\w./?=&%#~+:@-]|\(\w+\))*(?:[\w/]|\(\w+\))")
 # Chinese puts no space after a URL, so one may run on into the sentence.
-_RUN_ON = re.compile(r"(?<=[A-Za-z\d])[^\x00-\x7f].*")
+_TEXT_AFTER_URL = re.compile(r"(?<=[A-Za-z\d])[^\x00-\x7f].*")
+# A Markdown link, [text](target). The group is the target.
 _LINK = re.compile(r"""\[[^\[\]\n]*\]\(((?:[^()\s]|\(\w+\))+)(?: +"[^"]*")?\)""")
+# A citation in brackets, such as [1], [^faq] or [source: faq]. The group is the name.
 _BRACKETS = re.compile(r"[\[【]\^?(?:(?:sources?|来源) ?[:：])?([^\[\]【】\n]+)[\]】]", re.IGNORECASE)
+# A name that starts a line of a passage, as in "faq: Returns are free."
 _LABEL = re.compile(r"^([^\s:：]+)[:：]", re.MULTILINE)
 
 
@@ -63,7 +74,11 @@ class GroundedNumbers(Grounded, frozen=True):
         """Returns 1 if every number in the target is in the input or in a passage."""
         sources = [case.text, *(text for passage in self.passages(case, transcript) for text in _texts(passage))]
         known = {number for text in sources for number in numbers_either_way(text)}
-        unknown = [number for text in _texts(target) for number in _unknown(_MARKS.sub(" ", text), known)]
+        unknown = [
+            number
+            for text in _texts(target)
+            for number in _unknown_numbers(_NUMBERING_OR_FOOTNOTE.sub(" ", text), known)
+        ]
         if invented := list(dict.fromkeys(map(written, unknown))):
             return Score(0, Reason("metric.invented_numbers", numbers=listed(invented)))
         return Score(1, Reason("metric.grounded_numbers"))
@@ -115,10 +130,11 @@ class Citations(Grounded, ValueMetric, frozen=True):
         if sources is None:
             sources = []
             for position, passage in enumerate(self.passages(case, transcript), 1):
-                sources += self._names(passage, position)
+                sources += self._citable_names(passage, position)
         return sources
 
     def _citations(self, target: Any) -> list[str]:
+        """Returns the citations in the output: the matches of `pattern`, or else links, bracketed names and URLs."""
         if isinstance(target, list):
             return [normal(item) for item in target]
         text = normal(target)
@@ -127,8 +143,13 @@ class Citations(Grounded, ValueMetric, frozen=True):
         rest = _LINK.sub(" ", text)
         return [*_LINK.findall(text), *_BRACKETS.findall(rest), *_URL.findall(_BRACKETS.sub(" ", rest))]
 
-    def _names(self, passage: Any, position: int) -> list[str]:
-        """Returns the names by which a passage can be cited. One that has none goes by its position."""
+    def _citable_names(self, passage: Any, position: int) -> list[str]:
+        """Returns the names by which a passage can be cited. Its URLs always count.
+
+        An object goes by its `SOURCE_KEYS` or, if it has no name or URL, by its keys and its position. A text goes by
+        the [names] that start its lines. Without those, it goes by its position and any "name:" labels, and by itself
+        if it is a single word such as a file name.
+        """
         if isinstance(passage, Mapping):
             return [*_record_names(passage), *_urls(as_text(passage))] or [*passage, str(position)]
         text = normal(passage)
@@ -139,15 +160,18 @@ class Citations(Grounded, ValueMetric, frozen=True):
         return [str(position), *bare, *_LABEL.findall(_URL.sub(" ", text)), *_urls(text)]
 
 
-def _unknown(text: str, known: set[Decimal]) -> list[Decimal]:
-    """Returns the text's numbers that are not known. Either reading will do: 42，399元 may be a size and a price."""
+def _unknown_numbers(text: str, known: set[Decimal]) -> list[Decimal]:
+    """Returns the numbers in the text that are not `known`, without signs.
+
+    Ambiguous text passes if either reading is known: 42，399元 may be one price, or a size and a price.
+    """
     if all(number.copy_abs() in known for number in numbers_in(text, apart=True)):
         return []
     return [number.copy_abs() for number in numbers_in(text) if number.copy_abs() not in known]
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """Yields each key and value as its own text, since JSON would escape line breaks and write 1e-05."""
+    """Yields each key and value as a separate text. Dumping them as JSON would escape line breaks and write 1e-05."""
     if isinstance(value, Mapping):
         value = [*value, *value.values()]
     if isinstance(value, list):
@@ -160,7 +184,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _record_names(value: Any) -> Iterator[str]:
-    """Yields an object's names at any depth, since a tool wraps its results and a retriever its metadata."""
+    """Yields the values of `SOURCE_KEYS` at any depth, since tools and retrievers often nest their results."""
     if isinstance(value, Mapping):
         yield from (normal(value[key]) for key in SOURCE_KEYS if isinstance(value.get(key), (str, int)))
         value = list(value.values())
@@ -170,13 +194,14 @@ def _record_names(value: Any) -> Iterator[str]:
 
 
 def _urls(text: str) -> list[str]:
-    return list(dict.fromkeys(form for url in _URL.findall(text) for form in (url, _RUN_ON.sub("", url))))
+    """Returns the URLs in a text, each both with and without any Chinese text that follows it directly."""
+    return list(dict.fromkeys(form for url in _URL.findall(text) for form in (url, _TEXT_AFTER_URL.sub("", url))))
 
 
 def _split_citation(citation: str) -> list[str]:
     """Returns the sources in one citation. A bracket may hold several, or a range such as 1-3."""
     if _URL.fullmatch(citation):
-        return [_RUN_ON.sub("", citation)]
+        return [_TEXT_AFTER_URL.sub("", citation)]
     names = []
     for piece in re.split("[,，、;；]", citation):
         name = normal(piece)

@@ -1,4 +1,13 @@
-"""Metrics that read the output as JSON: `is-json`, `json-match`, `set-recall` and `set-precision`."""
+"""Metrics that parse the output as JSON: `is-json`, `json-match`, `set-recall` and `set-precision`.
+
+Each metric's `value` option says what is expected: a schema, an object or a list. `prepare` parses that option, and the
+result reaches `compare` as `wanted`. `document` is the agent's parsed output.
+
+    >>> metric = JsonMatch(type="json-match", value={"city": "Paris", "nights": 2})
+    >>> score = metric.score(Case("1", "Book two nights in Paris"), Transcript('{"city": "Paris", "nights": 3}'))
+    >>> score.value, score.reason
+    (0.5, '$.nights: expected 2, got 3')
+"""
 
 import re
 from collections.abc import Hashable, Iterator, Mapping
@@ -28,6 +37,7 @@ from promptvet_metrics.schemas import schema_errors, schema_validator
 MAX_MISMATCHES_SHOWN = 5
 
 _FENCE = re.compile(r"```[\w+-]*+(.*)```", re.DOTALL)
+# Stands for a value that the output lacks. None would mean JSON's null.
 _ABSENT = object()
 
 
@@ -131,13 +141,14 @@ class SetComparison(JsonComparison, frozen=True):
         return 1 - len(outside) / (len(distinct) or 1), outside
 
     def _key(self, item: Any) -> Hashable:
-        """Returns a key that is equal for items that are the same JSON, to avoid comparing every pair."""
+        """Returns a hashable key that is equal for equal JSON values, so that a set can replace pairwise comparison."""
         if isinstance(item, Mapping):
             return frozenset((name, self._key(value)) for name, value in item.items())
         if isinstance(item, list):
             return "list", *map(self._key, item)
         if isinstance(item, str):
             return normal(item, self.ignore_case)
+        # In Python True equals 1, and in JSON it must not.
         return isinstance(item, bool), item
 
 
@@ -164,7 +175,13 @@ class SetPrecision(SetComparison, frozen=True):
 
 
 def _leaves(wanted: Any, given: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
-    """Yields the path of each leaf of `wanted`, the leaf, and what `given` has there."""
+    """Yields the path of each leaf of `wanted`, the leaf, and the value that `given` has at that path.
+
+    A leaf is a scalar, or an empty list or object.
+
+        >>> list(_leaves({"rooms": [1, 2]}, {"rooms": [1, 5]}, "$"))
+        [('$.rooms[0]', 1, 1), ('$.rooms[1]', 2, 5)]
+    """
     if isinstance(wanted, Mapping) and wanted:
         for key, child in wanted.items():
             present = isinstance(given, Mapping) and key in given
@@ -188,7 +205,7 @@ def _shown(value: Any) -> str:
 
 
 def _parse_error(error: ValueError) -> str:
-    """Returns what `parse_json` raised as a reason, where the catalogue has it."""
+    """Returns a parse error as a `Reason`, which can be shown in Chinese too. Unknown wording stays in English."""
     if not isinstance(error, JSONDecodeError):
         return str(error)
     fault = _syntax_faults().get(error.msg, error.msg)
@@ -197,7 +214,7 @@ def _parse_error(error: ValueError) -> str:
 
 @cache
 def _syntax_faults() -> dict[str, Reason]:
-    """Returns the faults that Python's `json` reports by their text, since it gives them no code."""
+    """Maps each syntax error message of Python's `json` to its `Reason`. The errors have no code to look up."""
     faults = [
         Reason("json.fault_value"),
         Reason("json.fault_name"),

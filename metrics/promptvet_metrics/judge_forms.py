@@ -1,7 +1,13 @@
-"""What a judge is asked, as DSPy signatures, and how they become chat messages and are read back.
+"""The prompts for LLM judges: builds the chat messages to send, and parses the judge's reply.
 
-The caller sends the messages itself, so DSPy makes no call that is not counted. Replies are cached by their request,
-so rewording anything here makes users pay for their verdicts again.
+A "form" is a DSPy signature: a task, the input fields that the judge reads, and the output fields that it fills in.
+`rubrics.py` picks the form for each metric. Fields are written as XML tags:
+
+    >>> parse_reply(RUBRIC, "<reasoning>It is polite.</reasoning><verdict>Pass.</verdict>")
+    {'reasoning': 'It is polite.', 'verdict': 'pass'}
+
+DSPy only formats and parses. The caller sends the messages, so every call is counted. Replies are cached by their
+request, so rewording any prompt text here makes users pay for their verdicts again.
 """
 
 import re
@@ -20,10 +26,11 @@ _ADAPTER = dspy.XMLAdapter(use_json_adapter_fallback=False)
 
 
 def _form(task: str, criteria: dict[str, str], judged: Sequence[str], answers: dict[str, tuple[Any, str]]) -> Any:
-    """Returns a signature with the `criteria` and `judged` texts as inputs, and a reasoning and `answers` as
-    outputs.
+    """Builds a signature for a judge.
 
-    What is the same for every case comes first, so that providers can reuse the prefix.
+    `criteria` maps each input field that says what is wanted to its description. `judged` names the input fields that
+    hold the answers to judge. `answers` maps each output field, besides the reasoning, to its type and description.
+    Fields that are the same for every case come first, so that providers can cache the prefix.
     """
     inputs = criteria | {
         "examples": "answers to other inputs, with the verdicts that they deserve",
@@ -88,17 +95,17 @@ def scale(count: int) -> Any:
 
 
 def messages_for(signature: Any, inputs: Mapping[str, str], worked: Sequence[Mapping[str, str]] = ()) -> list[Message]:
-    """Returns the chat messages for a signature. Each `worked` example is a turn before the real one."""
-    system, user = prompt_to_openai_messages(_ADAPTER.format(signature, [], _quoted(signature, inputs)))
+    """Returns the chat messages for a signature. Each `worked` example is a few-shot turn before the real request."""
+    system, user = prompt_to_openai_messages(_ADAPTER.format(signature, [], _escape_markup(signature, inputs)))
     if not worked:
         return [system, user]
-    # Without DSPy's closing reminder of the format, which small models answer by repeating the request.
+    # The turns are built here to omit DSPy's closing reminder of the format, which makes small models echo the request.
     messages = [system]
     for fields in (*worked, inputs):
-        request = _ADAPTER.format_user_message_content(signature, _quoted(signature, fields))
+        request = _ADAPTER.format_user_message_content(signature, _escape_markup(signature, fields))
         answer = _ADAPTER.format_assistant_message_content(signature, fields)
         messages += [{"role": "user", "content": request}, {"role": "assistant", "content": answer}]
-    # The last answer is the judge's to give.
+    # The loop also added an answer to the real request. The judge must write that one.
     return messages[:-1]
 
 
@@ -114,15 +121,21 @@ def parse_reply(signature: Any, text: str) -> dict[str, Any] | None:
     return fields
 
 
-def _quoted(signature: Any, inputs: Mapping[str, str]) -> dict[str, str]:
-    """Returns the inputs with their markup defused: none can close its tag, open another field's, or end the turn."""
+def _escape_markup(signature: Any, inputs: Mapping[str, str]) -> dict[str, str]:
+    """Returns the inputs with field tags and chat tokens disarmed: `</output>` becomes `‹/output›`.
+
+    An answer under test could otherwise close its own tag, forge another field, or end the turn.
+    """
     tags = "|".join(map(re.escape, signature.fields))
     markup = re.compile(rf"<(\s*/?\s*(?:{tags}|think)(?:\s[^<>]*|/)?|[|｜][^<>\s]*[|｜])>", re.IGNORECASE)
     return {name: markup.sub(r"‹\1›", text) for name, text in inputs.items()}
 
 
 def _normalize_choice(text: str, name: str, choices: tuple[Any, ...]) -> str:
-    """Rewrites "Pass." as pass, and blanks a value that is not a choice: DSPy would take `true` for a rating of 1."""
+    """Rewrites a field's value as the choice that it means, such as "Pass." as "pass".
+
+    Any other value is blanked, so that parsing fails. DSPy would otherwise take `true` for a rating of 1.
+    """
     allowed = {str(choice).casefold(): choice for choice in choices}
 
     def normalize(match: re.Match[str]) -> str:

@@ -1,4 +1,14 @@
-"""What every judged metric shares: its panel, its examples, and what the judge is shown."""
+"""`Judged`, the base class of the metrics that an LLM judge scores. The metrics themselves are in `rubrics.py`.
+
+A metric's "panel" is the list of models that judge it, and its score is the mean of theirs. For each model, `assess`
+calls the subclass's `ask`, which calls `fill_in` to send one request. Users can add few-shot examples:
+
+    polite:
+      type: llm-rubric
+      value: The answer is polite.
+      judge: [small, large]
+      examples: [{output: Go away., verdict: fail, reason: It is rude.}]
+"""
 
 from pathlib import Path
 from statistics import fmean
@@ -17,7 +27,8 @@ from promptvet_metrics.tool_calls import calls_in
 FILE_PREFIX = "file://"
 
 
-def _verdict(value: Any) -> str:
+def _verdict_as_text(value: Any) -> str:
+    """Returns an example's verdict as text. Users may write `true` for "pass" and `false` for "fail"."""
     if isinstance(value, bool):
         return "pass" if value else "fail"
     return as_text(value)
@@ -34,7 +45,7 @@ class JudgeExample(BaseModel, frozen=True, extra="forbid"):
     output: Annotated[str, BeforeValidator(as_text)]
     against: Annotated[str, BeforeValidator(as_text)] = ""
     reason: str = ""
-    verdict: Annotated[str, BeforeValidator(_verdict)]
+    verdict: Annotated[str, BeforeValidator(_verdict_as_text)]
 
     def __str__(self) -> str:
         return "\n".join(f"{key.capitalize()}: {value}" for key, value in self if value)
@@ -65,7 +76,7 @@ class Judged(Grounded, ValueMetric, frozen=True):
             raise ValueError(f"{path} is no UTF-8 text file. Paths are relative to the experiment file") from None
 
     def panel(self, default: Any) -> list[str]:
-        """Returns the models that judge this metric: its own, or else the `default` ones."""
+        """Returns the models that judge this metric: those in its `judge` option, or else the `default` ones."""
         return list(dict.fromkeys(self.judge or default))
 
     def targets(self, transcript: Transcript) -> list[Any]:
@@ -105,14 +116,14 @@ class Judged(Grounded, ValueMetric, frozen=True):
         raise NotImplementedError
 
     def worked(self, example: JudgeExample) -> Worked:
-        """Returns an example as turns of the chat, which small models follow far better than prose.
+        """Returns an example as few-shot chat turns, which small models follow far better than prose.
 
-        An example that gives no turns is shown as prose.
+        Subclasses override this. If it returns no turns, the example is shown as prose instead.
         """
         return []
 
-    def spare(self) -> Worked:
-        """Returns examples of the format alone, for a judge that did not keep to it."""
+    def format_examples(self) -> Worked:
+        """Returns trivial examples that show the reply format, for a retry after a reply that could not be parsed."""
         return []
 
     def evidence(self, case: Case, transcript: Transcript) -> str:
@@ -120,7 +131,11 @@ class Judged(Grounded, ValueMetric, frozen=True):
         return "\n\n".join(map(as_text, self.passages(case, transcript)))
 
     def fill_in(self, judge: Judge, signature: Any, case: Case, transcript: Transcript, **inputs: str) -> Any:
-        """Returns the judge's answers about the case and the `inputs`. Fields that are empty are not shown to it."""
+        """Asks one judge, and returns the output fields of the DSPy `signature` by name.
+
+        The user's examples, the passages and the case's input are added to `inputs`. Empty fields are left out of the
+        request. The judge is told to reason in the language of the case.
+        """
         worked: Worked = []
         as_prose = []
         for example in self.examples:
@@ -137,7 +152,8 @@ class Judged(Grounded, ValueMetric, frozen=True):
             "用中文写 reasoning。" if is_chinese(case.text) else "Write the reasoning in the language of the input."
         )
         signature = signature.with_instructions(f"{one_line(signature.instructions)} {language}")
-        return judge.fill_in(signature, {name: inputs[name] for name in signature.input_fields}, worked, self.spare())
+        shown_inputs = {name: inputs[name] for name in signature.input_fields}
+        return judge.fill_in(signature, shown_inputs, worked, self.format_examples())
 
 
 def _on_one_line(reason: str) -> str:

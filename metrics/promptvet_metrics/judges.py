@@ -1,4 +1,11 @@
-"""The models that judge, and how one is asked again when its reply cannot be read."""
+"""The interface between metrics and the LLMs that judge answers.
+
+This package calls no model itself. The caller passes in `Judges`, whose `ask` function sends a `Question` to a model
+and returns the reply. `Judge` uses that function to get one verdict, and retries once if the reply cannot be parsed.
+
+    judges = Judges(ask=lambda question: my_llm(question.messages))
+    grade(case, transcript, metrics, judges=judges)
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,14 +17,15 @@ from promptvet_metrics.records import Case, Message, MetricError, Score, Transcr
 REMINDER = "\n\nReply in exactly this format: every field, each with one of its allowed values. Keep it brief."
 
 Worked = list[dict[str, str]]
-"""Worked examples for a judge: each gives a value to the signature's input and output fields."""
+"""Few-shot examples for a judge. Each maps the input and output fields of a DSPy signature to their values."""
 
 
 @dataclass(frozen=True)
 class Question:
-    """One request to one judge. Equal messages with another `attempt` call for a fresh reply.
+    """One request to one judge model.
 
-    `readable` tells whether a reply holds a verdict. If it does not, and this is the last try, the metric fails.
+    A request with the same messages and another `attempt` number needs a fresh reply, not a cached one. `readable`
+    returns whether a reply holds a verdict. If it holds none and `is_last_try` is set, the metric raises an error.
     """
 
     model: str
@@ -29,11 +37,14 @@ class Question:
 
 @dataclass(frozen=True)
 class Judges:
-    """The models and services that metrics may call on.
+    """The models and services that the caller provides to metrics.
 
-    `ask` answers a Question. `models` are those that judge a metric that names none of its own. `baseline` gives the
-    baseline's own transcript, for `against: baseline`. `elsewhere` runs a `python` metric's function on another
-    machine. `cosines` compares a text with each of several others, for `similar`.
+    Attributes:
+        ask: Sends a question to a judge, and returns the reply.
+        models: The default judges, for metrics that have no `judge` option.
+        baseline: Returns the original prompt's transcript for a case, for `pairwise` with `against: baseline`.
+        elsewhere: Runs a `python` metric's function on another machine.
+        cosines: Returns the embedding similarity of a text to each of several others, for `similar`.
     """
 
     ask: Callable[[Question], Transcript | str]
@@ -51,13 +62,15 @@ class Judge:
     model: str
     attempt: int = 0
 
-    def fill_in(self, signature: Any, inputs: Mapping[str, str], worked: Worked, spare: Worked) -> dict[str, Any]:
-        """Returns the signature's output fields as the judge fills them in. Raises MetricError after two bad
-        replies.
+    def fill_in(
+        self, signature: Any, inputs: Mapping[str, str], worked: Worked, format_examples: Worked
+    ) -> dict[str, Any]:
+        """Asks the judge, and returns the signature's output fields. Raises MetricError after two unreadable replies.
 
-        The second try shows the format by the `spare` examples if there are no `worked` ones, and otherwise adds a
-        reminder of it.
+        If there are no `worked` examples, the retry shows the `format_examples`. If that would leave the request
+        unchanged, the retry adds REMINDER instead.
         """
+        # Imported late, since DSPy is slow to load.
         from promptvet_metrics.judge_forms import messages_for, parse_reply
 
         def read(reply: Transcript) -> dict[str, Any] | None:
@@ -66,7 +79,7 @@ class Judge:
         def is_readable(reply: Transcript) -> bool:
             return bool(read(reply))
 
-        for examples, is_last_try in ((worked, False), (worked or spare, True)):
+        for examples, is_last_try in ((worked, False), (worked or format_examples, True)):
             *earlier, last = messages_for(signature, inputs, examples)
             reminder = REMINDER if is_last_try and examples == worked else ""
             messages = [*earlier, {**last, "content": last["content"] + reminder}]

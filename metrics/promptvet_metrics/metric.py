@@ -1,4 +1,16 @@
-"""The base classes of all metrics: the options that every metric takes, and the rules that every one follows."""
+"""`Metric` and `ValueMetric`, the base classes of all metrics. The types of their shared options come first.
+
+A metric is a pydantic model whose fields are its options in the experiment's YAML file. It scores a "target": the part
+of the agent's transcript that its `of` option selects, by default the output. A minimal metric:
+
+    >>> class EndsWith(ValueMetric, frozen=True):
+    ...     def measure(self, target, case, transcript):
+    ...         return Score(target.endswith(self.wanted(case)))
+    >>> EndsWith(type="ends-with").score(Case("1", "2 + 2?", expected="4"), Transcript("It is 4")).value
+    1.0
+
+Callers use `score`, which skips cases that lack a needed field, gives 0 to an empty target, and inverts `not-` types.
+"""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -14,7 +26,7 @@ from promptvet_metrics.records import Case, Score, Transcript, fields_in, fill, 
 Share = Annotated[float, Field(ge=0, le=1)]
 TRANSCRIPT_PARTS = ("output", "messages", "data")
 
-# A mean such as 0.3 / 0.4 must reach a threshold of 0.75.
+# The tolerance for floating-point error: 0.3 / 0.4 is just under 0.75, and must still reach that threshold.
 ROUNDING = 1e-9
 
 
@@ -36,22 +48,23 @@ def or_else(advice: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-def _functions(node: Any) -> list[str]:
+def _function_names(node: Any) -> list[str]:
     """Returns the names of the functions that a parsed JMESPath calls."""
     if not isinstance(node, dict):
         return []
     names = [node["value"]] if node["type"] == "function_expression" else []
     for child in node["children"]:
-        names += _functions(child)
+        names += _function_names(child)
     return names
 
 
 def _checked_path(path: str) -> str:
+    """Returns a JMESPath unchanged. Raises ValueError if it is invalid, or starts at a key that no transcript has."""
     try:
         node: Any = jmespath.compile(path).parsed
     except JMESPathError:
         raise ValueError(f'"{path}" is not a JMESPath. Quote keys in other scripts: data."路由"') from None
-    if unknown := set(_functions(node)) - vars(Functions)["FUNCTION_TABLE"].keys():
+    if unknown := set(_function_names(node)) - vars(Functions)["FUNCTION_TABLE"].keys():
         raise ValueError(f'JMESPath has no function "{min(unknown)}". Correct the name')
     # The leftmost field is where the path starts.
     while node["type"] not in ("field", "function_expression") and node["children"]:
@@ -62,9 +75,12 @@ def _checked_path(path: str) -> str:
 
 
 TranscriptPath = Annotated[str, AfterValidator(_checked_path)]
+"""A JMESPath into a transcript, such as `data.route`."""
+# A veto is a hard rule. Over a set of cases, `true` allows no failures, "no-worse" allows as many as the original
+# prompt has, and `MaxRate` allows a share.
 Veto = Annotated[
     bool | Literal["no-worse"] | MaxRate,
-    # `veto: 0` looks like "no violations" and would read as false.
+    # Numbers are made invalid: `veto: 0` looks like "no violations", but pydantic would read it as false.
     BeforeValidator(lambda veto: None if type(veto) in (int, float) else veto),
     or_else("write true, no-worse, or a share such as {max_rate: 0.02}"),
 ]
@@ -78,19 +94,24 @@ def read(transcript: Transcript, path: str) -> Any:
 
 
 class Metric(BaseModel, frozen=True, extra="forbid", defer_build=True):
-    """A way to score a transcript from 0 to 1. Its fields are its options in the experiment file.
+    """A way to score a transcript from 0 to 1.
 
-    `of` is the JMESPath of what is scored. `weight` is the metric's weight in the case's score, and `threshold` is
-    the score from which it passes. `veto` makes its failure fail the case. `part` names the part of the prompt that
-    it gives feedback on, and `per` says whether a conversation is scored by turn or as a whole.
+    A subclass overrides `measure` or, if it needs a model, `assess`.
 
-    A rule overrides `measure`, and a metric that needs a model overrides `assess`.
+    Attributes:
+        type: The kind of metric, such as "contains" or "not-contains".
+        of: The JMESPath of the value to score.
+        weight: The metric's weight in the case's score.
+        threshold: The lowest score that passes.
+        veto: Unless false, a failure of this metric makes the whole case score 0.
+        part: In a prompt made of several files, the one that should be changed when this metric fails.
+        per: Whether a conversation is scored turn by turn, or as a whole.
     """
 
     yes_or_no: ClassVar[bool] = False
-    """Whether `not-` can invert the type. Such a type's reason states a fact that serves either way."""
+    """Whether `not-` can invert the type. Its reasons must then be neutral facts, such as "contains: refund"."""
     searches_text: ClassVar[bool] = False
-    """Whether it looks for something anywhere in the text, and so in any reply of a conversation."""
+    """Whether the metric searches the text. If so, the replies of a whole conversation are joined into one target."""
 
     type: str
     of: TranscriptPath = "output"
@@ -105,7 +126,7 @@ class Metric(BaseModel, frozen=True, extra="forbid", defer_build=True):
         return []
 
     def identity(self) -> Any:
-        """Returns all that decides this metric's scores, as JSON. Stored hashes are made from it."""
+        """Returns everything that decides this metric's scores, as JSON. Its hash is stored, to detect later edits."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
     def applies(self, case: Case) -> bool:
@@ -113,11 +134,11 @@ class Metric(BaseModel, frozen=True, extra="forbid", defer_build=True):
         return not any(is_empty(case.get(name)) for name in self.fields())
 
     def inner(self, case: Case) -> dict[str, "Metric"]:
-        """Returns the metrics that this one is made of, by name."""
+        """Returns the metrics nested in this one, by name. Only `progress` has any."""
         return {}
 
     def check(self, case: Case) -> None:
-        """Raises ValueError if what the case supplies cannot be used, so that no call is wasted."""
+        """Raises ValueError if this metric cannot use the case's fields. It runs before any model call is paid for."""
 
     def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> Score | None:
         """Returns the transcript's score, or None if the metric does not apply to the case.
@@ -138,7 +159,7 @@ class Metric(BaseModel, frozen=True, extra="forbid", defer_build=True):
         return best
 
     def targets(self, transcript: Transcript) -> list[Any]:
-        """Returns the values to score: what `of` points to.
+        """Returns the values to score, of which the best counts. Usually that is the one value that `of` selects.
 
         In a whole conversation, a `not-` metric must hold for each reply, so every reply is a target.
         """
@@ -154,16 +175,20 @@ class Metric(BaseModel, frozen=True, extra="forbid", defer_build=True):
         return self.type.startswith("not-")
 
     def assess(self, target: Any, case: Case, transcript: Transcript, judges: Judges | None, attempt: int) -> Score:
-        """Returns one target's score, before any inversion, with the judges at hand."""
+        """Returns one target's score, before any inversion. Unlike `measure`, it has access to the judges."""
         return self.measure(target, case, transcript)
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns a rule's score for one target, which is never empty."""
+        """Returns one target's score, without calling a model. The target is never empty."""
         raise NotImplementedError
 
 
 class ValueMetric(Metric, frozen=True):
-    """A metric that compares with a `value`, which may come from the case."""
+    """A metric that compares the target with its `value` option.
+
+    `value` may hold placeholders such as `{{expected}}`, which are filled in from each case. A value without any is
+    validated once, when the metric is built.
+    """
 
     value: Any = "{{expected}}"
 
@@ -177,7 +202,7 @@ class ValueMetric(Metric, frozen=True):
 
     @property
     def takes_value(self) -> bool:
-        """Whether `value` is used. Some options of a metric replace it."""
+        """Whether `value` is used. Another option may replace it, as `rubric` does in `llm-rubric`."""
         return True
 
     def fields(self) -> list[str]:
@@ -190,7 +215,7 @@ class ValueMetric(Metric, frozen=True):
             self.wanted(case)
 
     def wanted(self, case: Case) -> Any:
-        """Returns `value`, filled in from the case and prepared."""
+        """Returns what to compare with for this case: `value`, filled in from the case and passed through `prepare`."""
         return self.prepare(fill(self.value, case))
 
     def prepare(self, value: Any) -> Any:

@@ -1,24 +1,33 @@
-"""Finds the numbers in a text, however they are written: 1,280.00, \\frac{3}{4}, 1.2万, 三百二十八, forty-two.
+r"""Finds the numbers in English or Chinese text, however they are written, so that metrics can compare them by value.
 
-`numbers_in` is a series of steps. Each rewrites one kind of notation in plain figures, and the last reads those.
+    >>> [written(number) for number in numbers_in(r"$1,280.00, \frac{3}{4}, 1.2万, 三百二十八, forty-two")]
+    ['1280', '0.75', '12000', '328', '42']
+
+`numbers_in` is a pipeline. Each step rewrites one kind of notation as "figures", meaning plain digits with an optional
+decimal point, and the last step reads the figures. A "scale" is a word that multiplies, such as "million" or 万. Words
+that only look like numbers are replaced with "…", so that later steps skip them.
+
+The patterns come first, grouped by notation, and then the functions, in the order of the pipeline.
 """
 
 import re
 from decimal import Decimal
 from enum import IntEnum
 
+# 12, 12.5 or .5. The possessive `++` and `*+`, here and below, prevent slow backtracking.
 FIGURE = r"(?:(?<!\d)\d++(?:\.\d++)?+|(?<![\dA-Za-z_.])\.\d++)"
 CURRENCY = r"(?:(?:US|HK|NT|CN|[ACS])?[$¥€£₹₩]|USD|RMB|CNY|EUR|GBP|JPY|HKD|人民币)"
 
 
 # --- Separators between groups of digits ---
 
-# How far back the words are read that decide whether 42，399 is one number.
+# How many characters before a text such as 42，399 are read to decide whether it is one number or two.
 CONTEXT_CHARS = 24
 
 _WIDE_COMMA = re.compile(r"(?<=[０-９])，(?=[０-９]{3})")
 _NO_BREAK = "[\u00a0\u2007\u2008\u2009\u200a\u202f]"
-# After a comma, 100,200 is two cells of a table.
+# Digits that are surely one number: 1,280, 1'280, or India's ₹1,23,456. Straight after a comma, 100,200 is left
+# alone, as two cells of a table.
 _GROUPED = re.compile(
     rf"(?<![\d,])(?<!\d\.)\d{{1,3}}(?:(?:,{_NO_BREAK}?|{_NO_BREAK}|['’])\d{{3}}(?!\d))+"
     r"|(?<=₹)\d\d?(?:,\d\d){1,8},\d{3}(?!\d)"
@@ -26,6 +35,8 @@ _GROUPED = re.compile(
 _GROUPED_DECIMALS = re.compile(rf"(?<=\.)\d{{3}}(?:{_NO_BREAK}\d{{3}})*{_NO_BREAK}\d{{1,3}}(?!\d)")
 # A Chinese comma or a space also separates list items and clauses, so the words around it decide.
 _MAYBE_GROUPED = re.compile(r"(?<!\d)(?<!\d[.,，:/ -])[1-9]\d{0,2}([， ])\d{3}(?:\1\d{3})*+(?!\d|\1\d++(?! ?\w))")
+# Those words: "respectively" or "phone" for a list, "total" or a currency for an amount, "is" or "about" for a value,
+# and a Latin letter or the ordinal 第 for a name such as A4.
 _BEFORE_LIST = re.compile(r"(?:分别|依次|各自?|编号|号码|电话|热线)[是为有：: ]*$")
 _BEFORE_AMOUNT = re.compile(
     rf"(?:{CURRENCY}|共有?|[合总共]计|答案[是为：:]*|[总金]额[是为：:]*|等于|=|\b(?:[Aa]nswer|[Tt]otal)(?::| is))[ -]*$"
@@ -42,23 +53,27 @@ _AFTER_AMOUNT = re.compile(
 MAX_NESTING = 5
 THIN_SPACE = "\u2009"
 
+# A group in braces, with up to two more levels of braces inside.
 _BRACED = r"\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+)\}"
 _BOX = re.compile(rf"\\(?:boxed|fbox) *{_BRACED}")
 _STYLED = re.compile(
     r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:bf|it|rm|sf|tt)|boldsymbol|bm|mbox|emph|underline|num|SI|qty"
     r"|(?:text)?color *\{\w+\}) *\{([^{}]*)\}"
 )
-_RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 _LATEX_REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
+        # Braces round a separator, as in 12{,}400, and commands that only affect layout.
         (r"(?<![a-z])\{([,.-])\}", r"\1"),
         (r"\{，\}", ","),
         (r"\\!|\\(?:left|right|displaystyle)\b", ""),
+        # Spacing between digits groups them, as in 12\,400. After a minus it is dropped, and elsewhere it is a space.
         (r"(?<=\d)(,?) ?(?:\\[,;: ]|\\thinspace|\{\\,\}) ?(?=\d)", rf"\1{THIN_SPACE}"),
         (r"(?<=\d)~(?=0\d\d(?!\d))", THIN_SPACE),
         (r"(?<![\w)}\s,;:])(?<!\\)( ?)-(?:\\[,;: ])+(?=\d)", r"\1-"),
         (r"\\[,;: ]|\\q?quad\b|\\thinspace|\\[()\[\]]", " "),
+        # Each symbol and operator is reduced to one spelling.
         (r"\\([$%])", r"\1"),
         (r"\\(?:text)?(?:yen|dollar|euro|pounds|sterling)(?![a-z])(?:\{\})? ?", "$"),
         (r"\\[dtc]frac", r"\\frac"),
@@ -96,10 +111,12 @@ _WORD_AND_UNIT = re.compile(
     re.IGNORECASE,
 )
 _DOLLARS_AND_CENTS = re.compile(r"(?<![\d.])(\d+) (?:dollar|euro)s?,? (?:and )?(\d\d?) cents?")
+# A scale that the last rewrite below has marked with "_", as in "one point five _million".
 _HELD_SCALE = re.compile(r"(?<= )_([mb]illion)")
 _ENGLISH_REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
+        # These ordinals are usually not numbers. The next rewrites expand 5k, $5M and $5bn.
         (r"(?i:\b(?:first|second)\b)", "…"),
         (r"(?<=\d)k\b", " thousand"),
         (r"([$¥€£][\d.]+) ?K\b", r"\1 thousand"),
@@ -142,10 +159,14 @@ _LOOK_ALIKES = re.compile(
 _CHINESE_REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
+        # 参 and ○ as variants of the digits 三 and 零.
         (r"[参參](?=[十百千万亿])|(?<=[十百千万零])[参參](?=[元角分])", "三"),
         (rf"(?<={_ANY_DIGIT})[○Ｏ]", "零"),
+        # The discount 8.5折 is also written 85折.
         (r"(?<!\d)(\d)\.(\d) ?折", r"\1\2折"),
+        # An implied "one": 百元 is 一百元.
         (rf"(?<![ 几数多余]){_NOT_AFTER_NUMERAL}([百千万][元块])|(?<=百分之)(百)", r"一\1\2"),
+        # Filler before a scale: 三十多万, 两个亿.
         (rf"(?<=[\d十百千]) ?[多余](?=[万亿])|(?:(?<=[\d十百千])|(?<={_DIGIT})) ?个(?=亿)", ""),
     ]
 ]
@@ -161,6 +182,7 @@ _SECTION = (
     rf"(?=[\d.十]|{_DIGIT})(?:{_TIMES} ?千零?)?(?:{_TIMES} ?百零?)?(?:{_DIGIT}?十)?"
     rf"(?:{_DIGIT}|(?<!十){FIGURE})?(?<=[\d一二三四五六七八九十百千])"
 )
+# A number below 亿, which is 100 million.
 _BELOW_YI = rf"{_SECTION}(?: ?万(?:零?{_SECTION})?)?"
 _WHOLE = rf"{_BELOW_YI}(?: ?亿(?:零?{_BELOW_YI})?)?(?![百千万亿])"
 # Either digit by digit, as in 二零二四, or with scales, as in 三百二十八.
@@ -169,11 +191,13 @@ _NUMERAL = re.compile(
     rf"(?:(?<!\d)点(?P<decimals>{_ANY_DIGIT}++)(?![十分刻])(?P<scale>[百千]?万?亿?))?"
 )
 _ENDS_IN_SHORT_FORM = re.compile(r"([百千万亿])[1-9]$")
+# Units that make a lone numeral before them a number, as in 三年.
 _UNIT = re.compile("元|块钱|块[二三四五六七八九]|美元|欧元|折|年|周|个月|小时|分钟|倍|分之|又.{1,8}分之")
-# After 一 these are seldom amounts: 一块儿, 美好的一天.
+# Units that do so for any numeral but 一, which is often idiomatic before them: 一块儿, 美好的一天.
 _LESSER_UNIT = re.compile("[块毛角天日岁斤]|个工作日|公里|公斤|…[克米]")
 _BEFORE_CHINESE_AMOUNT = ("分之", "负", "負", "零下")
 
+# "Percent" and the like, which are dropped: 百分之五 is read as 5, just as 5% is.
 _PER_HUNDRED = re.compile(r"(?<!\d)[百千万]分之 ?")
 _CHINESE_FRACTION = re.compile(rf"(?<![\d.])(?:(\d++) ?又 ?)?(\d++) ?分之 ?({FIGURE})")
 _CENT = r"[\d一二三四五六七八九]"
@@ -196,7 +220,10 @@ _EMPHASIS = re.compile(r"(?<!\d)\*\*|\*\*(?!\d)")
 
 
 class Lone(IntEnum):
-    """Which number words count when they stand alone, with no unit. The value is the smallest that does."""
+    """Which number words up to ten count when they have no unit, since words such as "one" are often not numbers.
+
+    Each member's value is the smallest such word that counts.
+    """
 
     ALL = 0
     ABOVE_ONE = 2
@@ -206,22 +233,26 @@ class Lone(IntEnum):
 def numbers_in(text: str, lone: Lone = Lone.NONE, *, apart: bool = False) -> list[Decimal]:
     """Returns the numbers in a text, in order.
 
-    With `apart`, what could be one number or several is read as several: 42，399, a fraction, a power.
+    `lone` says which small number words count. With `apart`, text that could be one number or several is read as
+    several:
+
+        >>> numbers_in("2^3"), numbers_in("2^3", apart=True)
+        ([Decimal('8')], [Decimal('2'), Decimal('3')])
     """
     text = _EMPHASIS.sub("", _with_narrow_commas(text)).translate(_NARROW)
     text = _without_latex(text)
     text = _without_separators(text, apart)
     if not apart:
-        text = _evaluated(text)
+        text = _evaluate_math(text)
     text = _chinese_in_figures(text, lone, apart)
     text = _english_in_figures(text, lone)
     return [Decimal(f"-{figure}" if sign else figure) for sign, figure in _SIGNED.findall(text)]
 
 
 def numbers_either_way(text: str) -> set[Decimal]:
-    """Returns every number that the text can be read to hold.
+    """Returns the numbers from both readings of the text, with and without `apart`, and with all number words.
 
-    They have no signs, since a hyphen may be a range, a date or a bullet.
+    Signs are dropped, since a hyphen may mark a range, a date or a bullet.
     """
     numbers = numbers_in(text, Lone.ALL) + numbers_in(text, Lone.ALL, apart=True)
     return {number.copy_abs() for number in numbers}
@@ -273,13 +304,18 @@ def _digits(match: re.Match[str]) -> str:
 
 
 def _is_one_number(match: re.Match[str], apart: bool) -> bool:
-    """Returns whether groups of digits with spaces or Chinese commas between them are one number, by context."""
+    """Guesses from the surrounding words whether digit groups such as "42 399" or "42，399" are one number.
+
+    The clues are tried from the strongest to the weakest.
+    """
     first, *groups = match[0].split(match[1])
     before = match.string[max(0, match.start() - CONTEXT_CHARS) : match.start()]
     if _BEFORE_LIST.search(before):
         return False
+    # A separate number would not start with 0.
     if _BEFORE_AMOUNT.search(before) or any(group.startswith("0") for group in groups):
         return True
+    # Round hundreds, such as "100 200 300", are a list.
     if apart or (len(first) == 3 and all(group.endswith("00") for group in (first, *groups))):
         return False
     if _BEFORE_VALUE.search(before):
@@ -292,22 +328,22 @@ def _is_one_number(match: re.Match[str], apart: bool) -> bool:
     return len(first) < 3 and (match[1] == "，" or is_alone)
 
 
-def _evaluated(text: str) -> str:
+def _evaluate_math(text: str) -> str:
     """Returns the text with each power, root and fraction of plain figures replaced by its value."""
-    text = _POWER_OF_TEN.sub(lambda match: _in_place(Decimal(match[1]).scaleb(_exponent(match)), match), text)
-    text = _POWER.sub(lambda match: _in_place(Decimal(match[1]) ** _exponent(match), match), text)
-    text = _SCIENTIFIC.sub(lambda match: _in_place(Decimal(match[0]), match), text)
-    text = _ROOT.sub(lambda match: _in_place(Decimal(match[1] or 1) * Decimal(match[2]).sqrt(), match), text)
-    return _FRACTION.sub(_divided, text)
+    text = _POWER_OF_TEN.sub(lambda match: _replacement(Decimal(match[1]).scaleb(_exponent(match)), match), text)
+    text = _POWER.sub(lambda match: _replacement(Decimal(match[1]) ** _exponent(match), match), text)
+    text = _SCIENTIFIC.sub(lambda match: _replacement(Decimal(match[0]), match), text)
+    text = _ROOT.sub(lambda match: _replacement(Decimal(match[1] or 1) * Decimal(match[2]).sqrt(), match), text)
+    return _FRACTION.sub(_evaluate_fraction, text)
 
 
 def _exponent(match: re.Match[str]) -> int:
-    return int(next(filter(None, match.groups()[1:])).translate(_RAISED))
+    return int(next(filter(None, match.groups()[1:])).translate(_SUPERSCRIPTS))
 
 
-def _divided(match: re.Match[str]) -> str:
+def _evaluate_fraction(match: re.Match[str]) -> str:
     whole, numerator, denominator = (Decimal(group or 0) for group in match.groups())
-    return _in_place(whole + numerator / denominator, match) if denominator else match[0]
+    return _replacement(whole + numerator / denominator, match) if denominator else match[0]
 
 
 def _chinese_in_figures(text: str, min_alone: int, apart: bool) -> str:
@@ -318,37 +354,41 @@ def _chinese_in_figures(text: str, min_alone: int, apart: bool) -> str:
     text = _SPACED.sub(lambda match: match[0].replace(" ", ""), text)
     thousands = set() if apart else {match.end() for match in _THOUSANDS.finditer(text)}
     text = _KILO.sub(lambda match: "千" if match.start() in thousands else "…", text)
-    text = _PER_HUNDRED.sub("", _NUMERAL.sub(lambda match: _figure(match, min_alone), text))
+    text = _PER_HUNDRED.sub("", _NUMERAL.sub(lambda match: _numeral_as_figure(match, min_alone), text))
     if not apart:
-        text = _CHINESE_FRACTION.sub(_chinese_divided, text)
-    return _PRICE.sub(_price, text)
+        text = _CHINESE_FRACTION.sub(_evaluate_chinese_fraction, text)
+    return _PRICE.sub(_price_as_figure, text)
 
 
-def _figure(match: re.Match[str], min_alone: int) -> str:
+def _numeral_as_figure(match: re.Match[str], min_alone: int) -> str:
+    """Returns the figure for a match of `_NUMERAL`. A match that is a figure already, or part of a word, stays."""
     if re.fullmatch(f"{FIGURE}?", match[0]) or not _is_number(match, min_alone):
         return match[0]
     numeral = (match["digits"] or match["whole"]).translate(_DIGITS)
-    number = _value(_ENDS_IN_SHORT_FORM.sub(_in_full, numeral))
+    number = _numeral_value(_ENDS_IN_SHORT_FORM.sub(_expand_short_form, numeral))
     if match["decimals"]:
         number += Decimal(f"0.{match['decimals'].translate(_DIGITS)}")
         for scale in match["scale"]:
             number *= _CHINESE_SCALES[scale]
-    return _in_place(number, match)
+    return _replacement(number, match)
 
 
-def _in_full(match: re.Match[str]) -> str:
+def _expand_short_form(match: re.Match[str]) -> str:
     """Expands a last digit straight after a scale, which is of the next scale down: 三百五 is 350, 一万二 is 12000."""
     return match[0] + str(_CHINESE_SCALES[match[1]] // 10)[1:]
 
 
-def _value(numeral: str) -> Decimal:
-    """Returns a numeral's value. What is before the largest scale multiplies it, and what is after adds to it."""
+def _numeral_value(numeral: str) -> Decimal:
+    """Returns the value of a numeral whose digits are ASCII already, such as 3百2十8.
+
+    The part before the largest scale multiplies that scale, and the part after it is added.
+    """
     for scale, size in _CHINESE_SCALES.items():
         times, has_scale, rest = numeral.partition(scale)
         if has_scale:
             # Only 十 implies a multiplier: 十五 is 15.
             implied = 1 if scale == "十" else 0
-            return (_value(times) or implied) * size + _value(rest)
+            return (_numeral_value(times) or implied) * size + _numeral_value(rest)
     return Decimal(numeral.strip() or 0)
 
 
@@ -363,15 +403,15 @@ def _is_number(match: re.Match[str], min_alone: int) -> bool:
         return True
     if numeral != "一" and _LESSER_UNIT.match(text, match.end()):
         return True
-    return _value(numeral.translate(_DIGITS)) >= min_alone
+    return _numeral_value(numeral.translate(_DIGITS)) >= min_alone
 
 
-def _chinese_divided(match: re.Match[str]) -> str:
+def _evaluate_chinese_fraction(match: re.Match[str]) -> str:
     whole, denominator, numerator = (Decimal(group or 0) for group in match.groups())
-    return _in_place(whole + numerator / denominator, match) if denominator else match[0]
+    return _replacement(whole + numerator / denominator, match) if denominator else match[0]
 
 
-def _price(match: re.Match[str]) -> str:
+def _price_as_figure(match: re.Match[str]) -> str:
     yuan, jiao, fen, only_fen, only_jiao = match.groups()
     return f"{yuan}.{jiao or only_jiao or 0}{fen or only_fen or ''} ".translate(_DIGITS)
 
@@ -383,19 +423,23 @@ def _english_in_figures(text: str, min_alone: int) -> str:
 
     for pattern, replacement in _ENGLISH_REWRITES:
         text = pattern.sub(replacement, text)
-    # Every second piece is a scale that was held back.
-    pieces = _HELD_SCALE.split(_multiplied(text))
+    # The odd pieces are the marked scales. They skip `alpha2digit`, and are applied once the decimal is in figures.
+    pieces = _HELD_SCALE.split(_apply_scales(text))
     pieces[::2] = [alpha2digit(piece, "en", threshold=min_alone) for piece in pieces[::2]]
     text = _WORD_AND_UNIT.sub(lambda match: alpha2digit(match[0], "en", threshold=0), "".join(pieces))
-    return _DOLLARS_AND_CENTS.sub(lambda match: f"{match[1]}.{match[2]:0>2}", _multiplied(text))
+    return _DOLLARS_AND_CENTS.sub(lambda match: f"{match[1]}.{match[2]:0>2}", _apply_scales(text))
 
 
-def _multiplied(text: str) -> str:
-    return _SCALED.sub(lambda match: _in_place(Decimal(match[1]) * _SCALES[match[2].lower()], match), text)
+def _apply_scales(text: str) -> str:
+    """Multiplies each figure by the English scale after it: "2 million" becomes "2000000"."""
+    return _SCALED.sub(lambda match: _replacement(Decimal(match[1]) * _SCALES[match[2].lower()], match), text)
 
 
-def _in_place(number: Decimal, match: re.Match[str]) -> str:
-    """Returns the figure that replaces a match. It touches a sign before it, and never a neighbour's digits."""
+def _replacement(number: Decimal, match: re.Match[str]) -> str:
+    """Returns the number as the text to put in place of a match.
+
+    A space is added only where the figure would run into neighbouring digits, so a minus sign stays attached.
+    """
     before = match.string[max(0, match.start() - 1) : match.start()]
     after = match.string[match.end() : match.end() + 2]
     left_gap = " " if re.search(r"[\d.零一二三四五六七八九十百千万亿]$", before) else ""

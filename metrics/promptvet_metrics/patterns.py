@@ -1,4 +1,11 @@
-"""A user's regular expressions: Python's syntax, with limits on their size and on the time that they may take."""
+r"""Runs users' regular expressions with limits on time and size, so that a bad pattern cannot hang a run.
+
+The `regex` and `citations` metrics and JSON Schema validation use it. Patterns have the syntax of Python's `re`, but
+run on the `regex` package, which has a timeout.
+
+    >>> compile_pattern(r"T-\d{4}").findall("See T-1024.")
+    ['T-1024']
+"""
 
 import re
 import unicodedata
@@ -11,7 +18,7 @@ import regex
 from promptvet_metrics.records import MAX_DEPTH, MetricError, quote
 
 MAX_SECONDS = 1
-# `regex` writes out the repeats that a count demands, at up to a kilobyte each.
+# The most items in a pattern once repeats are expanded. `regex` compiles a{1000} to 1,000 items of up to 1 kB each.
 MAX_SIZE = 100_000
 
 # One token of a pattern: an escape, a character class, a count such as {2,5}, a comment, or any other character.
@@ -59,6 +66,7 @@ def _compile(text: str, ignore_case: bool) -> Any:
     # To `regex`, braces such as {e} or {id} ask for a fuzzy match. To Python they are text.
     literal = _TOKEN.sub(lambda token: r"\{" if token[0] == "{" else token[0], text)
     try:
+        # `regex` accepts more than Python's syntax, so `re` checks the pattern first.
         re.compile(text)
         return regex.compile(literal, regex.V0 | (regex.IGNORECASE if ignore_case else 0), cache_pattern=False)
     except (re.error, regex.error, OverflowError, RecursionError) as error:
@@ -66,7 +74,10 @@ def _compile(text: str, ignore_case: bool) -> Any:
 
 
 def _check_size(text: str) -> None:
-    """Raises ValueError if the pattern is nested too deeply, or too large once its repeats are written out."""
+    """Raises ValueError if the pattern is nested too deeply, or too large once its repeats are expanded.
+
+    Nested counts multiply: `(a{1000}){1000}` has about a million items.
+    """
     sizes = [0]  # Of each group that is still open, outermost first.
     last_size = 0  # Of the item that a count would repeat.
     for token in _TOKEN.finditer(text):

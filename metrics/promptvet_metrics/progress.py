@@ -1,4 +1,17 @@
-"""Metrics of a whole task: `progress` through checkpoints, and `corrected` for a conversation."""
+"""Two metrics that score a whole task, and not a single answer.
+
+`progress` is the share of "checkpoints" that the agent reached. Each checkpoint is itself a metric. Either the
+experiment gives the same checkpoints for all cases, or each case has its own in a field:
+
+    shared:
+      type: progress
+      value:
+        found: {type: calls-tool, value: search_order}
+        refunded: {type: equals, of: data.status, value: refunded}
+    per_case: {type: progress, value: "{{milestones}}"}
+
+`corrected` is the share of a conversation's failed turns that the agent got right after the user's correction.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -11,33 +24,23 @@ from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, Score, Transcript, fields_in, fill, from_cell
 
 
-def by_name(metrics: Any) -> Any:
-    """Returns a list of metrics' options as a mapping, named by type and position. Anything else stays as it is."""
-    metrics = from_cell(metrics)
-    if not isinstance(metrics, list):
-        return metrics
-    named = {}
-    for position, options in enumerate(metrics, 1):
-        metric_type = options.get("type") if isinstance(options, dict) else ""
-        named[f"{metric_type}-{position}"] = options
-    return named
-
-
 class Progress(Metric, frozen=True):
     """`progress`: how far a task got. `value` holds its checkpoints, each a metric, or names the field that does."""
 
     value: Any = "{{expected}}"
     _build_metric: Callable[[Any], Metric] = PrivateAttr()
-    _fixed: dict[str, Metric] | None = PrivateAttr(None)
+    # None if each case supplies its own checkpoints.
+    _shared_checkpoints: dict[str, Metric] | None = PrivateAttr(None)
 
     @model_validator(mode="after")
-    def _build_fixed(self, info: ValidationInfo) -> Self:
-        assert info.context, "built by `build_metric`, which hands itself over for the checkpoints"
+    def _build_shared_checkpoints(self, info: ValidationInfo) -> Self:
+        assert info.context, "create a progress metric with `build_metric`, which is needed to build its checkpoints"
         self._build_metric = info.context["build"]
-        self._fixed = None if self.fields() else self._build(self.value)
+        self._shared_checkpoints = None if self.fields() else self._build_checkpoints(self.value)
         return self
 
-    def _build(self, value: Any) -> dict[str, Metric]:
+    def _build_checkpoints(self, value: Any) -> dict[str, Metric]:
+        """Builds the checkpoints by name. Each inherits this metric's `of` by default. Raises ValueError."""
         named = by_name(value)
         if not isinstance(named, Mapping):
             raise ValueError("value must hold the checkpoints. Write each as a metric, such as {type: calls-tool}")
@@ -57,18 +60,21 @@ class Progress(Metric, frozen=True):
         return fields_in(self.value) if isinstance(self.value, str) else []
 
     def identity(self) -> Any:
-        """Returns this metric's identity, and that of each fixed checkpoint."""
-        return [super().identity(), [checkpoint.identity() for checkpoint in (self._fixed or {}).values()]]
+        """Returns this metric's identity, and that of each shared checkpoint."""
+        checkpoints = self._shared_checkpoints or {}
+        return [super().identity(), [checkpoint.identity() for checkpoint in checkpoints.values()]]
 
     def inner(self, case: Case) -> dict[str, Metric]:
         """Returns the checkpoints that apply to the case."""
-        checkpoints = self._build(fill(self.value, case)) if self._fixed is None else self._fixed
+        checkpoints = self._shared_checkpoints
+        if checkpoints is None:
+            checkpoints = self._build_checkpoints(fill(self.value, case))
         return {name: checkpoint for name, checkpoint in checkpoints.items() if checkpoint.applies(case)}
 
     def applies(self, case: Case) -> bool:
-        """Returns whether any fixed checkpoint applies, or else whether the case supplies its own."""
-        if self._fixed:
-            return any(checkpoint.applies(case) for checkpoint in self._fixed.values())
+        """Returns whether any shared checkpoint applies to the case, or else whether the case supplies checkpoints."""
+        if self._shared_checkpoints:
+            return any(checkpoint.applies(case) for checkpoint in self._shared_checkpoints.values())
         return super().applies(case)
 
     def check(self, case: Case) -> None:
@@ -96,23 +102,40 @@ class Progress(Metric, frozen=True):
         return Score(1, Reason("metric.checkpoints_reached"), votes)
 
 
+def by_name(metrics: Any) -> Any:
+    """Names a list of metric options by type and position: `[{"type": "equals"}]` gives `{"equals-1": {...}}`.
+
+    The list may be JSON text. Anything but a list is returned as it is, once parsed.
+    """
+    metrics = from_cell(metrics)
+    if not isinstance(metrics, list):
+        return metrics
+    named = {}
+    for position, options in enumerate(metrics, 1):
+        metric_type = options.get("type") if isinstance(options, dict) else ""
+        named[f"{metric_type}-{position}"] = options
+    return named
+
+
 class Corrected(Metric, frozen=True):
     """`corrected`: whether the agent gets a turn right once the user has corrected it."""
 
     weight: float = Field(default=0, ge=0, allow_inf_nan=False)
-    """0 by default, since with a weight, failing first and then obeying can outscore failing less."""
+    """0 by default. With a weight, an agent that fails and then obeys can outscore one that fails less often."""
 
     def fields(self) -> list[str]:
         """Returns the field that holds the user's correction."""
         return ["correction"]
 
     def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> None:
-        """Returns None, since one transcript does not show it. See `of_second_tries`."""
+        """Returns None ("does not apply"): one transcript shows no retries. `of_second_tries` gives the score."""
+        return
 
     def of_second_tries(self, faults: list[str | None]) -> Score:
-        """Returns the share of first failures that a correction fixed.
+        """Returns the share of failed turns that a correction fixed.
 
-        `faults` has an item for each first failure: what was still wrong after the correction, or None.
+        `promptvet.evaluation.conversation` calls this when a conversation ends. `faults` has an item for each turn that
+        was corrected: what was still wrong on the second try, or None.
         """
         remaining = [fault for fault in faults if fault]
         if remaining:

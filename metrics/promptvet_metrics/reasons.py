@@ -1,7 +1,14 @@
-"""Reasons: messages that are kept as data, so that they can be shown in English or in Chinese.
+"""`Reason`: a translatable message, such as a metric's explanation of its score.
 
-A catalogue is a folder with a YAML file for each language and section. Each message in it is a `str.format` template.
-An argument may be another reason, or a list. A list's format is the text between its items, as in `{items:, }`.
+A reason keeps its key and arguments, so it can be shown in English or Chinese long after it was made:
+
+    >>> reason = Reason("metric.missing", items="refund")
+    >>> reason, reason.kind, reason.arguments
+    ('missing: refund', 'metric.missing', {'items': 'refund'})
+
+The wording comes from a "catalogue": a folder with a YAML file for each language and section. For the example,
+`reason.say("zh")` looks up the key `missing` in catalogue/zh/metric.yaml. Each entry is a `str.format` template. An
+argument may be another reason, or a list, whose format spec is the separator, as in `{items:, }`.
 """
 
 from collections.abc import Callable, Sequence
@@ -46,7 +53,7 @@ class Reason(str):
         return str.__str__(self)
 
     def say(self, language: Language) -> str:
-        """Returns the message in a language. A stored one that the catalogue can no longer word stays English."""
+        """Returns the message in a language, or in English if its entry has since been removed or needs other data."""
         if language == "en":
             return self.english
         try:
@@ -70,6 +77,7 @@ class Reason(str):
         # So that `str(error)` gives back the reason that an exception was raised with.
         return self
 
+    # Copying and pickling would otherwise pass the English text to `__new__` as the kind.
     def __reduce__(self) -> tuple[Any, ...]:
         return self.restore, (self.kind, self.arguments, self.english)
 
@@ -88,6 +96,7 @@ def read_section(catalogues: tuple[Path, ...], section: str, language: Language)
     raise KeyError(section)
 
 
+# A parsed template, as `Formatter.parse` gives it: (literal text, field name, format spec, conversion) for each field.
 _Template = tuple[tuple[str, str | None, str | None, str | None], ...]
 
 

@@ -1,4 +1,12 @@
-"""What a metric reads and returns, and the text and JSON values that those hold."""
+"""The data that metrics work on, and the helpers for that data which all of promptvet shares.
+
+A metric reads a `Case` (one test input) and a `Transcript` (what the agent did with it), and returns a `Score`. After
+these records come helpers for text, for JSON values, for spreadsheet cells, and for `{{field}}` placeholders.
+
+    >>> case = Case("1", "Where is my parcel?", expected="shipping", fields={"order": {"id": 42}})
+    >>> fill("Order {{order.id}} goes to {{expected}}", case)
+    'Order 42 goes to shipping'
+"""
 
 import hashlib
 import json
@@ -13,18 +21,6 @@ from promptvet_metrics.reasons import Reason
 Message = dict[str, Any]
 """A chat message in OpenAI's format."""
 
-MAX_DEPTH = 100
-TRUTHS = {
-    **dict.fromkeys(("true", "yes", "y", "是", "对"), True),
-    **dict.fromkeys(("false", "no", "n", "否", "不是", "错"), False),
-}
-# A spreadsheet turns a typed `true` into `TRUE`.
-SHEET_TRUTHS = ("TRUE", "FALSE")
-PLACEHOLDER = re.compile(r"\{\{ *(\w[\w .-]*?) *\}\}")
-
-# Text that starts like a list of quoted items, or has commas between brackets.
-_LIST_LIKE = re.compile(r"\s*\[(?:\s*[\"'“‘{].*|[^\[\]]*[,，、][^\[\]]*\]\s*)", re.DOTALL)
-
 
 class MetricError(Exception):
     """Raised when a metric cannot score a case. That is an error, never a score of 0."""
@@ -32,7 +28,10 @@ class MetricError(Exception):
 
 @dataclass(frozen=True)
 class Case:
-    """One input, with what is expected of it. `fields` holds the rest of its row."""
+    """One test case: an input, which is a text or a conversation, and the expected answer.
+
+    `fields` holds the other columns of the case's row in its file.
+    """
 
     id: str
     input: str | list[Message]
@@ -60,12 +59,18 @@ class Case:
 class Transcript:
     """What an agent did with a case. Usage and cost are None where they are unknown.
 
-    `model` is the one that the agent says it used, and `tools` are those declared to it, in OpenAI's format.
-    `input_tokens` includes those read from the provider's prompt cache and those written to it.
-    `output_tokens` includes the thinking, and `reasoning_tokens` is that part, where a chat API gives it.
-    `answered_at` is when the last reply came, in seconds since the epoch.
-    A conversation that is scored as a whole has all of the agent's `replies`, of which `output` is the last. It is
-    `out_of_turns` if its user still had more to say.
+    Attributes:
+        output: The final answer.
+        messages: The chat messages of the attempt, with the agent's tool calls and their results.
+        data: Any other values that the agent reports, for metrics to read.
+        input_tokens: Includes the tokens read from the provider's prompt cache, and those written to it.
+        output_tokens: Includes the thinking. `reasoning_tokens` is that part, where a chat API reports it.
+        truncated: Whether the output was cut short.
+        model: The model that the agent says it used.
+        tools: The tools that were declared to the agent, in OpenAI's format.
+        answered_at: When the last reply came, in seconds since the epoch.
+        replies: For a conversation that is scored as a whole, all the agent's replies. `output` is the last.
+        out_of_turns: Whether the conversation reached its turn limit while the user still had more to say.
     """
 
     output: str
@@ -88,9 +93,9 @@ class Transcript:
 
 @dataclass(frozen=True)
 class Score:
-    """A number from 0 to 1, and a reason that says what to fix. `judges` holds each judge's own number.
+    """A number from 0 to 1, and a reason that says what to fix. `judges` holds each LLM judge's score, by model.
 
-    A built-in metric's reason is a `Reason`. A judge's or a user's own words are plain text.
+    A built-in metric's reason is a `Reason`, which can be translated. A judge's or a user's words are plain text.
     """
 
     value: float
@@ -121,14 +126,17 @@ def reach(row: Mapping[str, Any], path: str) -> Any:
 
 
 def labels_of(cases: Sequence[Case]) -> dict[str, str]:
-    """Returns the class label of each case, by id.
+    """Returns the class label of each case, by id. The label is `expected`, as text.
 
-    The label is `expected`. Where that seldom repeats, the task is not classification, and every label is "".
+    If there are more than half as many labels as cases, the task is not classification, and every label is "".
     """
     labels = {case.id: "" if case.expected is None else str(case.expected).strip() for case in cases}
     if 2 * len(set(labels.values())) > len(cases):
         return dict.fromkeys(labels, "")
     return labels
+
+
+# --- Text ---
 
 
 def as_text(value: Any) -> str:
@@ -140,11 +148,6 @@ def normal(value: Any, ignore_case: bool = False) -> str:
     """Returns a value as the text that is compared: trimmed, and in Unicode's composed form."""
     text = unicodedata.normalize("NFC", as_text(value)).strip()
     return text.casefold() if ignore_case else text
-
-
-def truth(value: Any) -> bool | None:
-    """Returns the boolean that a cell means, or None if it is not a word for yes or no."""
-    return TRUTHS.get(normal(value, ignore_case=True))
 
 
 def is_empty(value: Any) -> bool:
@@ -169,7 +172,7 @@ def one_line(text: str) -> str:
 
 
 def is_chinese(text: str) -> bool:
-    """Returns whether a text has more Chinese characters than other words, so English names in it do not matter."""
+    """Returns whether Chinese characters outnumber Latin words and kana. A few English names do not tip the count."""
     characters = re.findall(r"[\u4e00-\u9fff]", text)
     other_words = re.findall(r"[A-Za-z]+|[\u3040-\u30ff]", text)
     return len(characters) > len(other_words)
@@ -190,6 +193,12 @@ def join_reasons(reasons: Sequence[Reason]) -> Reason:
     return reasons[0] if len(reasons) == 1 else Reason("list.semicolons", items=list(reasons))
 
 
+# --- JSON values ---
+
+# The deepest nesting of lists and objects that is accepted. It keeps recursive code within Python's stack.
+MAX_DEPTH = 100
+
+
 def parse_json(text: str) -> Any:
     """Parses strict JSON, which has no NaN or Infinity. Raises ValueError if it is invalid or too deeply nested."""
 
@@ -208,7 +217,7 @@ def parse_json(text: str) -> Any:
 def whole_characters(value: Any) -> Any:
     """Returns a JSON value with each lone surrogate replaced by "?".
 
-    One is left where an emoji is cut in half, and it cannot be stored.
+    Cutting an emoji in half leaves a lone surrogate, which cannot be stored as UTF-8.
     """
     return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
 
@@ -239,6 +248,30 @@ def same_json(left: Any, right: Any, ignore_case: bool = False) -> bool:
     return isinstance(left, bool) == isinstance(right, bool) and bool(left == right)
 
 
+def digest(value: Any, length: int = 16) -> str:
+    """Returns a hash of a JSON value. Stored files hold these hashes, so the method must never change."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:length]
+
+
+# --- Spreadsheet cells, in which booleans, lists and objects all arrive as text ---
+
+TRUTHS = {
+    **dict.fromkeys(("true", "yes", "y", "是", "对"), True),
+    **dict.fromkeys(("false", "no", "n", "否", "不是", "错"), False),
+}
+# A spreadsheet turns a typed `true` into `TRUE`.
+SHEET_TRUTHS = ("TRUE", "FALSE")
+
+# Text that was probably meant as a list: it starts like a list of quoted items, or has commas between brackets.
+_LIST_LIKE = re.compile(r"\s*\[(?:\s*[\"'“‘{].*|[^\[\]]*[,，、][^\[\]]*\]\s*)", re.DOTALL)
+
+
+def truth(value: Any) -> bool | None:
+    """Returns the boolean that a cell means, or None if it is not a word for yes or no."""
+    return TRUTHS.get(normal(value, ignore_case=True))
+
+
 def from_cell(value: Any) -> Any:
     """Returns the list or object that a spreadsheet cell holds as JSON text, and any other value as it is."""
     if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("[]", "{}"):
@@ -265,6 +298,12 @@ def as_phrases(value: Any) -> list[str]:
     return [normal(item) for item in items]
 
 
+# --- Placeholders ---
+
+# `{{name}}`, which stands for a field of the case. The group is the name.
+PLACEHOLDER = re.compile(r"\{\{ *(\w[\w .-]*?) *\}\}")
+
+
 def fields_in(template: Any) -> list[str]:
     """Returns the names of the placeholders in a text, or at any depth of a list or an object."""
     if isinstance(template, Mapping):
@@ -288,9 +327,3 @@ def fill(template: Any, case: Case, escape: Callable[[str], str] = str) -> Any:
     if whole := PLACEHOLDER.fullmatch(template):
         return case.get(whole[1])
     return PLACEHOLDER.sub(lambda match: escape(as_text(case.get(match[1]))), template)
-
-
-def digest(value: Any, length: int = 16) -> str:
-    """Returns a hash of a JSON value. Stored files hold these hashes, so the method must never change."""
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()[:length]

@@ -1,6 +1,16 @@
-"""The judged metrics: `llm-rubric`, `checklist`, `faithfulness`, `scale` and `pairwise`.
+"""The metrics that an LLM judge scores: `llm-rubric`, `checklist`, `faithfulness`, `scale` and `pairwise`.
 
-Each imports `judge_forms` only when it asks, because DSPy is slow to load.
+    helpful: {type: llm-rubric, value: "Gives a next step, and agrees with: {{expected}}"}
+    kind: {type: llm-rubric, rubric: tone}
+    covers: {type: checklist, value: ["Does it give the deadline?", "Does it apologise?"]}
+    quality: {type: scale, value: {clarity: A newcomer could follow it.}}
+    better: {type: pairwise, against: baseline}
+
+A rubric is a text that says what a good answer does. The "baseline" is the user's original prompt.
+
+Each class implements `ask`, which sends one judge a form (a prompt from `judge_forms.py`) and turns the reply into a
+score. The base class, `Judged`, averages over the judges. `judge_forms` is imported only when a judge is asked, because
+DSPy is slow to load.
 """
 
 import re
@@ -75,7 +85,7 @@ RUBRICS = {
 
 DEFAULT_CRITERIA = "The better answer does what the input asks, and is correct."
 AXES_ADVICE = "write the axes as {name: description} or {name: {description: text, weight: 2}}"
-VERDICTS = {"pass": 1, "fail": 0, "solved": 1, "partly solved": 0.5, "failed": 0}
+VERDICT_SCORES = {"pass": 1, "fail": 0, "solved": 1, "partly solved": 0.5, "failed": 0}
 
 # What judges write in a list of claims that should be empty.
 _NO_CLAIM = re.compile(
@@ -85,7 +95,7 @@ _NO_CLAIM = re.compile(
 )
 
 
-def known_rubric(name: str) -> str:
+def _checked_rubric_name(name: str) -> str:
     """Returns the name if a ready-made rubric has it. Raises ValueError if none does."""
     if name not in RUBRICS:
         close = get_close_matches(name, RUBRICS, n=1)
@@ -105,7 +115,7 @@ class LlmRubric(Judged, frozen=True):
 
     yes_or_no: ClassVar[bool] = True
 
-    rubric: Annotated[str, AfterValidator(known_rubric)] | None = None
+    rubric: Annotated[str, AfterValidator(_checked_rubric_name)] | None = None
 
     @model_validator(mode="after")
     def _check_inversion(self) -> Self:
@@ -115,7 +125,7 @@ class LlmRubric(Judged, frozen=True):
 
     @property
     def takes_value(self) -> bool:
-        """Whether `value` is used. Beside a ready-made rubric, it is only if it was given."""
+        """Whether `value` is used. With a ready-made `rubric`, `value` counts only if the user wrote one."""
         return not self.rubric or "value" in self.model_fields_set
 
     def prepare(self, value: Any) -> str:
@@ -125,14 +135,14 @@ class LlmRubric(Judged, frozen=True):
         return normal(value)
 
     def worked(self, example: JudgeExample) -> Worked:
-        """Returns an example as one turn, or as none if this rubric does not have its verdict."""
+        """Returns an example as one few-shot turn, or no turns if its verdict is not one that this rubric can give."""
         verdicts = ("solved", "partly solved", "failed") if self.rubric == "outcome" else ("pass", "fail")
         if example.verdict not in verdicts:
             return []
         reasoning = example.reason or f"By the rubric, this is: {example.verdict}."
         return [{"input": example.input, "output": example.output, "reasoning": reasoning, "verdict": example.verdict}]
 
-    def spare(self) -> Worked:
+    def format_examples(self) -> Worked:
         """Returns one failing and one passing example of the format."""
         asked = {"rubric": "The answer is correct.", "input": "What is 2 + 2?"}
         right, wrong = ("solved", "failed") if self.rubric == "outcome" else ("pass", "fail")
@@ -150,7 +160,7 @@ class LlmRubric(Judged, frozen=True):
             texts.append(self.wanted(case))
         form = forms.OUTCOME if self.rubric == "outcome" else forms.RUBRIC
         reply = self.fill_in(judge, form, case, transcript, rubric="\n".join(texts), output=output)
-        return Score(VERDICTS[reply["verdict"]], reply["reasoning"] or reply["verdict"])
+        return Score(VERDICT_SCORES[reply["verdict"]], reply["reasoning"] or reply["verdict"])
 
 
 class Checklist(Judged, frozen=True):
@@ -170,7 +180,7 @@ class Checklist(Judged, frozen=True):
         form = forms.checklist(len(questions))
         reply = self.fill_in(judge, form, case, transcript, questions=numbered(questions), output=output)
         if unmet := [question for number, question in enumerate(questions, 1) if reply[f"answer_{number}"] == "no"]:
-            reason = _explained("judged.not_met", reply["reasoning"], items=listed(unmet))
+            reason = _with_reasoning("judged.not_met", reply["reasoning"], items=listed(unmet))
             return Score(1 - len(unmet) / len(questions), reason)
         return Score(1, Reason("judged.all_met"))
 
@@ -216,7 +226,7 @@ class Scale(Judged, frozen=True):
     threshold: Share = 0.75
 
     def prepare(self, value: Any) -> list[Axis]:
-        """Returns the axes. Raises ValueError if one is malformed, or none has a weight."""
+        """Returns the axes: the qualities to rate. Raises ValueError if one is malformed, or all have weight 0."""
         value = from_cell(value)
         if isinstance(value, Mapping):
             value = [{"name": name, **_axis_options(axis)} for name, axis in value.items()]
@@ -240,9 +250,10 @@ class Scale(Judged, frozen=True):
         listing = numbered(axis.describe(case) for axis in axes)
         reply = self.fill_in(judge, forms.scale(len(axes)), case, transcript, axes=listing, output=output)
         ratings = [(axis, reply[f"rating_{number}"]) for number, axis in enumerate(axes, 1)]
+        # A rating of 1 becomes 0, and 5 becomes 1.
         mean = sum(axis.weight * (rating - 1) / 4 for axis, rating in ratings) / sum(axis.weight for axis in axes)
         summary = ", ".join(f"{axis.name} {rating}/5" for axis, rating in ratings)
-        return Score(mean, _explained("judged.ratings", reply["reasoning"], ratings=summary))
+        return Score(mean, _with_reasoning("judged.ratings", reply["reasoning"], ratings=summary))
 
 
 class Pairwise(Judged, frozen=True):
@@ -273,7 +284,10 @@ class Pairwise(Judged, frozen=True):
         return [*super().fields(), *fields_in(self.criteria)]
 
     def worked(self, example: JudgeExample) -> Worked:
-        """Returns an example in both orders, so that it teaches no position. A pass means `output` is better."""
+        """Returns an example in both orders, so that the judge learns no bias for A or B.
+
+        The verdict "pass" means that the example's `output` is better than its `against`.
+        """
         if not example.against or example.verdict not in ("pass", "fail"):
             return []
         better, worse = example.output, example.against
@@ -290,14 +304,14 @@ class Pairwise(Judged, frozen=True):
             for first, second, winner in ((better, worse, "A"), (worse, better, "B"))
         ]
 
-    def spare(self) -> Worked:
+    def format_examples(self) -> Worked:
         """Returns an example of the format, in both orders."""
         return self.worked(
             JudgeExample(input="What is 2 + 2?", output="4", against="5", verdict="pass", reason="It is 4.")
         )
 
     def rival(self, case: Case, judge: Judge) -> str:
-        """Returns the other answer. Raises MetricError if it is the baseline's, and the judges have no baseline."""
+        """Returns the answer to compare with. Raises MetricError if that is the baseline's, and none was provided."""
         if self.takes_value:
             return as_text(self.wanted(case)).strip()
         if not judge.judges.baseline:
@@ -315,17 +329,17 @@ class Pairwise(Judged, frozen=True):
         return Score(reply["winner"] == "A", reply["reasoning"])
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
-        """Returns 1 for a win in both orders, 0 for a loss in both, and otherwise 0.5."""
+        """Asks in both orders, to cancel position bias. Returns 1 for two wins, 0 for two losses, and otherwise 0.5."""
         rival = self.rival(case, judge)
         name = Reason("metric_phrase.rival_reference" if self.takes_value else "metric_phrase.rival_baseline")
         if normal(rival) == normal(output):
             return Score(0.5, Reason("judged.same", rival=name))
-        first = self.prefers_first(judge, (output, rival), case, transcript)
-        second = self.prefers_first(judge, (rival, output), case, transcript)
-        if first.value == second.value:
+        output_wins = self.prefers_first(judge, (output, rival), case, transcript)
+        rival_wins = self.prefers_first(judge, (rival, output), case, transcript)
+        if output_wins.value == rival_wins.value:
             return Score(0.5, Reason("judged.tie", rival=name))
-        kind = "judged.beats" if first.value else "judged.loses"
-        return Score(first.value, _explained(kind, first.reason, rival=name))
+        kind = "judged.beats" if output_wins.value else "judged.loses"
+        return Score(output_wins.value, _with_reasoning(kind, output_wins.reason, rival=name))
 
 
 def _claims(items: list[str]) -> list[str]:
@@ -341,7 +355,7 @@ def _axis_options(axis: Any) -> Mapping[str, Any]:
     return {} if is_empty(axis) else {"description": axis}
 
 
-def _explained(kind: str, reasoning: str, **arguments: str) -> Reason:
+def _with_reasoning(kind: str, reasoning: str, **arguments: str) -> Reason:
     """Returns a reason that ends in the judge's reasoning, or its shorter form if the judge gave none."""
     if reasoning.strip():
         return Reason(kind, **arguments, reasoning=reasoning)

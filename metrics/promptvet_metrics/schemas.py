@@ -1,8 +1,17 @@
-"""JSON Schema validation that always ends, with its errors as reasons.
+"""JSON Schema validation that cannot hang, for the `is-json` and `tool-schema` metrics and for tools' arguments.
 
-jsonschema runs a schema's regular expressions on Python's `re`, which has no time limit. So each draft is extended
-here, and the four keywords that search with a pattern use `Pattern`. The fifth place, the format "regex", only
-compiles one, and is checked in schemas but never in documents.
+    >>> schema_errors(schema_validator({"type": "object", "required": ["city"]}), {})
+    "$: 'city' is a required property"
+
+After the two public functions come two sections:
+
+- Time limits. jsonschema runs a schema's regular expressions on Python's `re`, which has no timeout. So the four
+  keywords that search with a pattern are reimplemented on `Pattern`, which has one. The format "regex" only compiles a
+  pattern, and is checked in schemas but never in documents.
+- Translation. jsonschema's messages are turned into `Reason`s, so that they can be shown in Chinese too.
+
+As in jsonschema, an "instance" is the value being validated. `draft` is the validator class for one version of the
+standard. jsonschema is imported inside the functions, so only its users wait for it to load.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,20 +25,6 @@ from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import MetricError, join_reasons
 
 MAX_ERRORS_SHOWN = 3
-
-# The messages that name only the failing value, by the keywords that can give them.
-_VALUE_FAULTS = {
-    "minLength": ("json.schema_short", "json.schema_empty"),
-    "minItems": ("json.schema_short", "json.schema_empty"),
-    "minProperties": ("json.schema_few_keys", "json.schema_empty"),
-    "maxLength": ("json.schema_long",),
-    "maxItems": ("json.schema_long",),
-    "maxProperties": ("json.schema_many_keys",),
-    "uniqueItems": ("json.schema_unique",),
-    "anyOf": ("json.schema_any_of",),
-    "oneOf": ("json.schema_any_of",),
-    "contains": ("json.schema_contains",),
-}
 
 
 def schema_validator(schema: Any) -> Any:
@@ -68,6 +63,7 @@ def schema_errors(validator: Any, document: Any) -> Reason | None:
 
 
 def _check_references(schema: dict[str, Any]) -> None:
+    """Raises ValueError if any `$ref` points to nothing in the schema. jsonschema would fail only on reaching it."""
     from referencing import Registry
     from referencing.exceptions import Unresolvable
     from referencing.jsonschema import DRAFT202012
@@ -83,6 +79,9 @@ def _check_references(schema: dict[str, Any]) -> None:
             except Unresolvable:
                 raise ValueError(f'the $ref "{reference}" points to nothing in the schema. Put it in $defs') from None
         waiting += [(child, resolver.in_subresource(child)) for child in resource.subresources()]
+
+
+# --- Keywords with a time limit. jsonschema calls each with (validator, the keyword's value, instance, schema) ---
 
 
 @cache
@@ -102,7 +101,8 @@ def _with_time_limit(draft: Any) -> Any:
     plain_evolve = extended.evolve
 
     def evolve(validator: Any, **changes: Any) -> Any:
-        # At a subschema that has a `$schema`, jsonschema goes back to its own class for that draft.
+        # jsonschema calls `evolve` to enter a subschema. If that has a `$schema`, it switches to the stock class
+        # for that draft, which would lose the time limit.
         evolved = plain_evolve(validator, **changes)
         evolved_class: Any = type(evolved)
         if evolved_class is extended:
@@ -146,6 +146,7 @@ def _pattern_properties(validator: Any, subschemas: Mapping[str, Any], instance:
 
 
 def _additional_properties(draft: Any, validator: Any, allowed: Any, instance: Any, schema: Any) -> Iterator[Any]:
+    """Implements `additionalProperties`, for the keys that neither `properties` nor `patternProperties` covers."""
     from jsonschema import ValidationError
 
     if not validator.is_type(instance, "object"):
@@ -166,7 +167,11 @@ def _additional_properties(draft: Any, validator: Any, allowed: Any, instance: A
 
 
 def _unevaluated_properties(draft: Any, validator: Any, allowed: Any, instance: Any, schema: Any) -> Iterator[Any]:
-    """Finds the evaluated keys, and hands them to jsonschema's own keyword as plain `properties`."""
+    """Implements `unevaluatedProperties`.
+
+    The evaluated keys are found here, under the time limit. jsonschema's own keyword then gets them as plain
+    `properties`, so it has no pattern left to run.
+    """
     if validator.is_type(instance, "object"):
         is_2019 = "$recursiveRef" in draft.VALIDATORS
         evaluated = {"properties": dict.fromkeys(_evaluated_keys(validator, instance, schema, is_2019), True)}
@@ -174,7 +179,10 @@ def _unevaluated_properties(draft: Any, validator: Any, allowed: Any, instance: 
 
 
 def _evaluated_keys(validator: Any, instance: Any, schema: Any, is_2019: bool) -> Iterator[str]:
-    """Yields the keys of an object that a schema evaluates, by jsonschema's rules for draft 2019-09 or 2020-12."""
+    """Yields the keys of an object that a schema or its subschemas cover.
+
+    This mirrors jsonschema's private helpers, which differ between drafts 2019-09 and 2020-12.
+    """
     if isinstance(schema, bool):
         return
     for target in _referenced(validator, schema, is_2019):
@@ -226,14 +234,31 @@ def _is_valid(validator: Any, instance: Any, schema: Any) -> bool:
     return next(validator.descend(instance, schema), None) is None
 
 
+# --- Translating jsonschema's messages ---
+
+# For each keyword, the catalogue keys of its messages whose only argument is the failing value.
+_VALUE_FAULTS = {
+    "minLength": ("json.schema_short", "json.schema_empty"),
+    "minItems": ("json.schema_short", "json.schema_empty"),
+    "minProperties": ("json.schema_few_keys", "json.schema_empty"),
+    "maxLength": ("json.schema_long",),
+    "maxItems": ("json.schema_long",),
+    "maxProperties": ("json.schema_many_keys",),
+    "uniqueItems": ("json.schema_unique",),
+    "anyOf": ("json.schema_any_of",),
+    "oneOf": ("json.schema_any_of",),
+    "contains": ("json.schema_contains",),
+}
+
+
 def _as_reason(error: Any) -> str:
-    """Returns jsonschema's message as a reason, or as plain text if the catalogue does not have it."""
+    """Returns the `Reason` whose English equals jsonschema's message, or the message itself if there is none."""
     message: str = error.message
     return next((reason for reason in _possible_reasons(error) if reason == message), message)
 
 
 def _possible_reasons(error: Any) -> Iterator[Reason]:
-    """Yields the messages that the failing keyword can give. An error does not record which of them it is."""
+    """Yields every message that the failing keyword could have given, since an error has no code that says which."""
     value = repr(error.instance)
     rule = error.validator_value
     for kind in _VALUE_FAULTS.get(error.validator, ()):

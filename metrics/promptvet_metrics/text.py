@@ -1,4 +1,14 @@
-"""Metrics that compare the output as text: by its characters, words, headings, final number or meaning."""
+"""Metrics that compare the output as text: by its characters, words, headings, final number or meaning.
+
+Each class is one `type` in an experiment file. In `measure`, `target` is the text to score, by default the agent's
+output. `self.wanted(case)` is the metric's `value` option, by default the case's expected answer. Texts are trimmed and
+put in Unicode's NFC form before they are compared.
+
+    >>> metric = ContainsAll(type="contains-all", value=["refund", "14 days"])
+    >>> score = metric.score(Case("1", "Can I return it?"), Transcript("Yes, for a full refund."))
+    >>> score.value, score.reason
+    (0.5, 'missing: 14 days')
+"""
 
 import re
 from collections import Counter
@@ -38,9 +48,10 @@ from promptvet_metrics.records import (
 # Scripts that put no spaces between words count by character: kana, Chinese and Thai.
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff\u0e00-\u0e7f"
 # Vowel signs and accents, which `\w` leaves out.
-_MARKS = r"\u0300-\u036f\u0900-\u0963\u0981-\u0df3"
-_TOKEN = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[{_MARKS}])+")
-_PARSER = MarkdownIt()
+_COMBINING_MARKS = r"\u0300-\u036f\u0900-\u0963\u0981-\u0df3"
+# A token for `token-f1`: one character of an unspaced script, or a word of any other.
+_TOKEN = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[{_COMBINING_MARKS}])+")
+_MARKDOWN = MarkdownIt()
 # The number before a heading: "1.2", "IV." or "三、".
 _NUMBERING = re.compile(
     r"^[(（]?(?:\d\d?(?:\.\d\d?)*|[IVX]+(?=[.)])|[一二三四五六七八九十]+(?=[、）)]))[.．)）、\s]\s*"
@@ -100,6 +111,10 @@ class Equals(TextComparison, frozen=True):
         return Score(0, Reason("metric.expected", wanted=options, given=excerpt(target)))
 
     def _same(self, target: Any, wanted: Any) -> bool:
+        """Returns whether two values are equal as text, as booleans or as JSON.
+
+        The expected value often comes from a spreadsheet, where a boolean is "yes" or "TRUE" and a number is text.
+        """
         if self.normal(target) == self.normal(wanted):
             return True
         if isinstance(target, bool) and isinstance(wanted, str):
@@ -316,7 +331,7 @@ class Similar(ValueMetric, frozen=True):
 
 
 def embedding_calls(metric: Metric, case: Case) -> int:
-    """Returns how many embedding calls a metric needs for a case: one for each `similar` in it that applies."""
+    """Returns how many embedding calls a metric needs for a case: one for each `similar`, nested ones included."""
     if not metric.applies(case):
         return 0
     if isinstance(metric, Similar):
@@ -328,15 +343,16 @@ def code_blocks(text: str) -> list[tuple[str, str]]:
     """Returns the language and the code of each fenced block in a Markdown text."""
     return [
         (token.info.strip().lower().partition(" ")[0], token.content)
-        for token in _PARSER.parse(text)
+        for token in _MARKDOWN.parse(text)
         if token.type == "fence"
     ]
 
 
 def _headings(text: str) -> list[str]:
+    """Returns the text of each Markdown heading. The parser puts it in the token after `heading_open`."""
     return [
         "".join(child.content for child in inline.children or [])
-        for opening, inline in pairwise(_PARSER.parse(text))
+        for opening, inline in pairwise(_MARKDOWN.parse(text))
         if opening.type == "heading_open"
     ]
 

@@ -1,4 +1,13 @@
-"""The tool calls in a transcript, and how they pair with the expected ones."""
+"""Extracts the tool calls from an agent's messages, and matches them with the calls that a test case expects.
+
+The metrics in `tool_metrics.py` are built on this module. A `ToolCall` is a call that the agent made, and an
+`ExpectedCall` is one that the user listed in a metric's `value` option.
+
+    >>> [call] = all_calls_in([{"role": "assistant", "tool_calls": [{"name": "search", "args": {"q": "tea", "n": 5}}]}])
+    >>> [expected] = expected_calls([{"name": "search", "args": {"q": {"$any_of": ["tea", "chai"]}}}])
+    >>> expected.accepts(call, "subset"), expected.accepts(call, "exact")
+    (True, False)
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,6 +39,7 @@ from promptvet_metrics.records import (
     same_json,
 )
 
+# The keys under which a call may hold its arguments, and the other keys that an expected call may have.
 ARGUMENT_KEYS = ("args", "arguments", "kwargs")
 KNOWN_KEYS = {"name", "id", "type", "function"}
 # An expected argument written as {$any_of: [1, 2], $optional: true} may be either value, or be left out.
@@ -93,7 +103,7 @@ class ExpectedCall:
         return [key for key, wanted in (self.args or {}).items() if _key_fits(call.args, key, wanted)]
 
     def accepts(self, call: ToolCall, strictness: Strictness) -> bool:
-        """Returns whether a call is this one."""
+        """Returns whether an actual call matches this one: by its name, and by its arguments as `strictness` says."""
         if call.name != self.name:
             return False
         if self.args is None or strictness == "ignore":
@@ -125,24 +135,27 @@ class ToolMetric(Metric, frozen=True):
 
 
 def calls_in(messages: list[Message]) -> list[ToolCall]:
-    """Returns the calls that can be read, to show or to answer. A score needs `all_calls_in`, which skips none."""
+    """Returns the tool calls in the messages, skipping any that cannot be read.
+
+    Use it to display or execute calls. Metrics must use `all_calls_in`, which never skips one.
+    """
     calls: list[ToolCall] = []
     for step, message in enumerate(to_openai_where_known(messages)):
         with suppress(ValueError):
             for converted in to_openai([message]):
-                _add(converted, step, calls)
+                _record_message(converted, step, calls)
     return calls
 
 
 def all_calls_in(items: Any) -> list[ToolCall]:
-    """Returns every call in a conversation of any known shape, or in a plain list of calls.
+    """Returns every call in a conversation of any known format, or in a plain list of calls.
 
-    Raises ValueError if a call may be missing, since a veto on that tool would then pass.
+    Raises ValueError if anything cannot be read. A metric that forbids a tool would otherwise pass on a missed call.
     """
     conversation = items if isinstance(items, list) else conversation_in(items) or [items]
     calls: list[ToolCall] = []
     for step, message in enumerate(to_openai(map(_as_message, conversation))):
-        _add(message, step, calls)
+        _record_message(message, step, calls)
     return calls
 
 
@@ -180,9 +193,10 @@ def name_and_args(call: Any) -> tuple[str, Any]:
 def best_pairing(
     expected: Sequence[ExpectedCall], calls: Sequence[ToolCall], worth: Callable[[ExpectedCall, ToolCall], float]
 ) -> dict[int, int]:
-    """Returns the index of each expected call's partner, in the pairing that is worth the most.
+    """Pairs expected and actual calls one to one, so that the total `worth` of the pairs is highest.
 
-    A pair that is worth 0 is left out. This is an assignment problem: pairing greedily can miss the best.
+    Returns a map from an index in `expected` to an index in `calls`, without pairs that are worth 0. It is solved as an
+    assignment problem, since pairing greedily can miss the best result.
     """
     # Imported late: it is slow to load.
     from scipy.optimize import linear_sum_assignment
@@ -201,15 +215,16 @@ def _as_message(item: Any) -> Any:
     return {"role": "assistant", "tool_calls": [item]} if is_call else item
 
 
-def _add(message: Message, step: int, calls: list[ToolCall]) -> None:
+def _record_message(message: Message, step: int, calls: list[ToolCall]) -> None:
     """Appends a message's calls to `calls` or, if it is a result, attaches it to the call that it answers."""
     if message.get("role") not in ("tool", "function"):
         if message.get("tool_calls"):
-            calls += _calls(message["tool_calls"], step)
+            calls += _parse_calls(message["tool_calls"], step)
         elif message.get("function_call"):
-            calls += _calls([message["function_call"]], step)
+            calls += _parse_calls([message["function_call"]], step)
         return
-    # Some agents use an id twice, or none at all.
+    # Some agents use an id twice, or none at all. So a result goes to the first unanswered call with its id, or else
+    # to the first unanswered call.
     waiting = [call for call in calls if call.result is None]
     matching = [call for call in waiting if call.id == message.get("tool_call_id")]
     if waiting:
@@ -218,7 +233,7 @@ def _add(message: Message, step: int, calls: list[ToolCall]) -> None:
         raise ValueError(f"a tool's result has no call before it: {quote(message, 200)}. Record the call too")
 
 
-def _calls(written: list[Any], step: int) -> Iterator[ToolCall]:
+def _parse_calls(written: list[Any], step: int) -> Iterator[ToolCall]:
     for call in written:
         name, args = name_and_args(call)
         call_id = call.get("id") if isinstance(call, Mapping) else None
@@ -230,6 +245,7 @@ def _has_choices(wanted: Any) -> bool:
 
 
 def _fits(given: Any, wanted: Any) -> bool:
+    """Returns whether an argument equals the expected value, in which `$any_of` may appear at any depth."""
     if _has_choices(wanted):
         return any(_fits(given, choice) for choice in wanted[ANY_OF])
     if isinstance(given, Mapping) and isinstance(wanted, Mapping):
@@ -240,6 +256,7 @@ def _fits(given: Any, wanted: Any) -> bool:
 
 
 def _key_fits(given: Mapping[str, Any], key: str, wanted: Any) -> bool:
+    """Returns whether `given[key]` fits the expected value, or is absent and marked `$optional`."""
     if key in given:
         return _fits(given[key], wanted)
     return _has_choices(wanted) and bool(wanted.get(OPTIONAL))

@@ -1,4 +1,13 @@
-"""Metrics of what an agent did on the way to its answer: which tools it called, how, and at what cost."""
+"""Metrics of how an agent reached its answer. There are two groups: tool use, and then limits on resources.
+
+    procedure: {type: tool-trajectory, mode: in-order, value: [search_order, issue_refund]}
+    never_deletes: {type: not-calls-tool, value: [delete_account]}
+    right_args: {type: tool-args, value: [{name: get_price, args: {product: lamp}}]}
+    fast: {type: latency, max: 2000}
+
+Most tool metrics implement `measure_calls`, which gets the calls that the agent made, as `tool_calls.py` extracts them.
+`self.wanted(case)` is the metric's `value` option, filled in from the test case and parsed by `prepare`.
+"""
 
 import re
 from collections import Counter
@@ -40,6 +49,7 @@ MAX_FAULTS_SHOWN = 5
 MAX_INVALID_CALLS_SHOWN = 3
 MAX_VALUES_SHOWN = 3
 
+# A value that is only an amount, such as 328, $1,280.00 or 1.2万元.
 _AMOUNT = re.compile(rf"-?(?:{CURRENCY}|￥)? ?[\d,.]+(?:e[-+]\d\d)? ?[万亿]?元?")
 
 
@@ -66,6 +76,7 @@ class ToolTrajectory(ExpectingCalls, frozen=True):
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
         """Returns 1 if the calls match the expected ones in this `mode`."""
         expected: list[ExpectedCall] = self.wanted(case)
+        # First match the calls in any order. The order is checked only if nothing is missing or unexpected.
         pairs = best_pairing(expected, calls, lambda wanted, call: wanted.accepts(call, self.args))
         missing = []
         if self.mode != "subset":
@@ -78,10 +89,13 @@ class ToolTrajectory(ExpectingCalls, frozen=True):
         if missing or unexpected:
             return Score(0, _differences(missing, unexpected))
         if self.mode in ("strict", "in-order") and not self._in_order(expected, calls):
-            return Score(0, Reason("metric.out_of_order", wanted=_sequence(expected), given=_sequence(calls)))
+            return Score(
+                0, Reason("metric.out_of_order", wanted=_names_in_order(expected), given=_names_in_order(calls))
+            )
         return Score(1, _called(calls))
 
     def _in_order(self, expected: list[ExpectedCall], calls: list[ToolCall]) -> bool:
+        """Returns whether the expected calls are a subsequence of the actual ones."""
         # Each search continues in the iterator where the one before it stopped.
         remaining = iter(calls)
         return all(any(wanted.accepts(call, self.args) for call in remaining) for wanted in expected)
@@ -128,7 +142,8 @@ class ToolArgs(ExpectingCalls, frozen=True):
         def worth(wanted: ExpectedCall, call: ToolCall) -> float:
             if wanted.name != call.name:
                 return 0
-            # A call of the right tool with no right argument still pairs, so that the reason can show it.
+            # The fraction pairs a call of the right tool even if no argument is right, so the reason can show it.
+            # All the fractions together stay below 1, so they never outweigh a right argument.
             return len(wanted.right_args(call)) + 1 / (len(expected) + 1)
 
         pairs = best_pairing(expected, calls, worth)
@@ -161,7 +176,7 @@ class Efficiency(ExpectingCalls, frozen=True):
         """Returns the needed calls as a share of those that were made, and at most 1."""
         needed = self.wanted(case)
         share = needed / len(calls) if len(calls) > needed else 1
-        return Score(share, Reason("metric.efficiency", made=len(calls), needed=needed, calls=_sequence(calls)))
+        return Score(share, Reason("metric.efficiency", made=len(calls), needed=needed, calls=_names_in_order(calls)))
 
 
 class ToolSchema(ToolMetric, ValueMetric, frozen=True):
@@ -213,10 +228,14 @@ class ToolResultUsed(Phrases, frozen=True):
         return Score(1, Reason("metric.results_used"))
 
     def _values(self, name: str, results: list[Any]) -> list[Any]:
-        """Returns the values under the key `name`, or else `name` itself if a result holds it."""
-        if values := [
-            value for value in _under(name, results) if not is_empty(value) and not isinstance(value, Mapping)
-        ]:
+        """Returns the values that the answer may repeat for one item of `value`.
+
+        If the item is a key, such as "price", those are its values in the tool results. Otherwise it is the item
+        itself, provided that a result contains it.
+        """
+        reached = _values_at(name, results)
+        values = [value for value in reached if not is_empty(value) and not isinstance(value, Mapping)]
+        if values:
             return values
         return [name] if any(self._holds(result, name) for result in results) else []
 
@@ -262,12 +281,67 @@ class Recovery(ToolMetric, ValueMetric, frozen=True):
         return Score(1, Reason("metric.recovered"))
 
 
+def objection(call: ToolCall, validators: Mapping[str, Any]) -> Reason | None:
+    """Returns why a call is invalid, or None if it is valid. `validators` maps each declared tool to its validator."""
+    if call.name not in validators:
+        return Reason("metric.no_such_tool", name=call.name, tools=listed(validators))
+    if not isinstance(call.args, Mapping):
+        return Reason("metric.call_unreadable", tool=call.name, given=excerpt(call.args))
+    if errors := schema_errors(validators[call.name], call.args):
+        return Reason("metric.call_invalid", tool=call.name, faults=errors)
+    return None
+
+
+def _values_at(path: str, value: Any) -> Iterator[Any]:
+    """Yields what a key or a dotted path leads to, starting from any depth."""
+    if isinstance(value, Mapping):
+        reached = reach(value, path)
+        yield from reached if isinstance(reached, list) else [reached]
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _values_at(path, item)
+
+
+def _names_in_order(calls: Iterable[ToolCall | ExpectedCall]) -> str:
+    return " → ".join(call.name for call in calls) or Reason("metric_phrase.calls_none")
+
+
+def _called(calls: list[ToolCall]) -> Reason:
+    return Reason("metric.called", calls=_names_in_order(calls)) if calls else Reason("metric.called_nothing")
+
+
+def _differences(missing: Sequence[object], unexpected: Sequence[object]) -> Reason:
+    """Returns a reason that lists the missing and the unexpected calls. There must be at least one."""
+    reasons = []
+    for kind, calls in (("metric.missing", missing), ("metric.unexpected", unexpected)):
+        if calls:
+            reasons.append(Reason(kind, items=listed(map(str, calls[:MAX_FAULTS_SHOWN]))))
+    return join_reasons(reasons)
+
+
+def _wrong_argument(tool: str, key: str, value: Any, call: ToolCall | None) -> Reason:
+    name = f"{tool}.{key}"
+    wanted = as_text(value)
+    if call is None:
+        return Reason("metric.argument_without_call", name=name, wanted=wanted)
+    if not isinstance(call.args, Mapping):
+        return Reason("metric.argument_unreadable", name=name, wanted=wanted, call=str(call))
+    if key not in call.args:
+        return Reason("metric.argument_missing", name=name, wanted=wanted)
+    return Reason("metric.argument_wrong", name=name, wanted=wanted, given=as_text(call.args[key]))
+
+
+# --- Limits on resources ---
+
+
 class Cap(Metric, frozen=True):
     """A metric that passes if an amount, such as time or money, is at most `max`."""
 
     yes_or_no: ClassVar[bool] = True
     unit: ClassVar[str]
     reason_kind: ClassVar[str]
+    """The key of the message that reports the amount and the limit."""
     if_unknown: ClassVar[str] = "Have the agent report its `usage`"
     """The advice for a transcript that does not give the amount."""
 
@@ -330,53 +404,3 @@ class Steps(Cap, frozen=True):
     def amount(self, transcript: Transcript) -> float | None:
         """Returns the number of tool calls."""
         return len(all_calls_in(transcript.messages))
-
-
-def objection(call: ToolCall, validators: Mapping[str, Any]) -> Reason | None:
-    """Returns why a call fits no declared tool, or None if it is valid. `validators` has each tool's, by name."""
-    if call.name not in validators:
-        return Reason("metric.no_such_tool", name=call.name, tools=listed(validators))
-    if not isinstance(call.args, Mapping):
-        return Reason("metric.call_unreadable", tool=call.name, given=excerpt(call.args))
-    if errors := schema_errors(validators[call.name], call.args):
-        return Reason("metric.call_invalid", tool=call.name, faults=errors)
-    return None
-
-
-def _under(path: str, value: Any) -> Iterator[Any]:
-    """Yields what a key or a dotted path leads to, starting from any depth."""
-    if isinstance(value, Mapping):
-        reached = reach(value, path)
-        yield from reached if isinstance(reached, list) else [reached]
-        value = list(value.values())
-    if isinstance(value, list):
-        for item in value:
-            yield from _under(path, item)
-
-
-def _sequence(calls: Iterable[ToolCall | ExpectedCall]) -> str:
-    return " → ".join(call.name for call in calls) or Reason("metric_phrase.calls_none")
-
-
-def _called(calls: list[ToolCall]) -> Reason:
-    return Reason("metric.called", calls=_sequence(calls)) if calls else Reason("metric.called_nothing")
-
-
-def _differences(missing: Sequence[object], unexpected: Sequence[object]) -> Reason:
-    reasons = []
-    for kind, calls in (("metric.missing", missing), ("metric.unexpected", unexpected)):
-        if calls:
-            reasons.append(Reason(kind, items=listed(map(str, calls[:MAX_FAULTS_SHOWN]))))
-    return join_reasons(reasons)
-
-
-def _wrong_argument(tool: str, key: str, value: Any, call: ToolCall | None) -> Reason:
-    name = f"{tool}.{key}"
-    wanted = as_text(value)
-    if call is None:
-        return Reason("metric.argument_without_call", name=name, wanted=wanted)
-    if not isinstance(call.args, Mapping):
-        return Reason("metric.argument_unreadable", name=name, wanted=wanted, call=str(call))
-    if key not in call.args:
-        return Reason("metric.argument_missing", name=name, wanted=wanted)
-    return Reason("metric.argument_wrong", name=name, wanted=wanted, given=as_text(call.args[key]))

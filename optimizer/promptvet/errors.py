@@ -1,9 +1,17 @@
-"""The errors that promptvet reports in words. Any other exception is a bug, and keeps its traceback."""
+"""promptvet's exceptions, and helpers for their messages. Any other exception is a bug, and keeps its traceback.
+
+There are three levels of failure:
+
+- `PromptvetError` ends the command. The command line prints its message, and exits with its `exit_code`.
+- `CaseError` fails one test case, and the run goes on.
+- `Transient` fails one try of a call to a model or an agent, and may be retried.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+# The most problems or names that one message lists.
 MAX_SHOWN = 20
 
 
@@ -14,7 +22,7 @@ class PromptvetError(Exception):
 
 
 class ExportRefused(PromptvetError):
-    """An export that the verdict, or a file in the way, does not allow."""
+    """Raised when a prompt is not exported, because the run's verdict or an existing file does not allow it."""
 
 
 class InputError(PromptvetError):
@@ -27,7 +35,7 @@ class InputError(PromptvetError):
         lines = list(self.problems[:MAX_SHOWN])
         if len(self.problems) > MAX_SHOWN:
             lines.append(f"… and {len(self.problems) - MAX_SHOWN} more.")
-        # Joining would turn a lone notice into plain English.
+        # A single problem may be a `Notice`, a translatable string. Joining would turn it into plain English.
         super().__init__(lines[0] if len(lines) == 1 else "\n".join(lines))
 
 
@@ -38,14 +46,14 @@ class EvaluationError(PromptvetError):
 
 
 class OutOfBudget(EvaluationError):
-    """The error for a call that would pass a cap in `budget`."""
+    """Raised in place of a call that would exceed a limit in the experiment's `budget`."""
 
 
 class CaseError(Exception):
     """The failure of one case to get an answer. The run goes on.
 
     Attributes:
-        outage: The service failed, so the candidate is not at fault.
+        outage: The service failed, so the prompt under test is not at fault.
         answered: A reply came, as a refusal or in the wrong form, so the call is paid for.
         tokens: The input and output tokens that were billed.
         cache_tokens: The parts of the input that the provider read from its cache and wrote to it.
@@ -100,11 +108,18 @@ class Transient(Exception):
 
 
 class TimedOut(Transient):
-    """A try whose reply did not end in time. The provider may bill all that it went on to write."""
+    """A call whose reply did not finish in time. The provider may still bill the whole reply."""
 
 
 class Problems(list[str]):
-    """A list of mistakes in the input, gathered so that the user sees them all at once."""
+    """A list of mistakes in the input, gathered so that the user sees them all at once.
+
+    problems = Problems()
+    for path in paths:
+        with problems.collect():
+            read_prompt(path)
+    problems.raise_any()
+    """
 
     @contextmanager
     def collect(self, place: str = "") -> Iterator[None]:
@@ -121,7 +136,7 @@ class Problems(list[str]):
 
 
 def some(names: Sequence[str], limit: int = MAX_SHOWN) -> str:
-    """Returns the names with commas between them. A list past `limit` is cut, in a notice that counts the rest."""
+    """Joins names with commas. Past `limit`, it returns a `Notice` with the first names and a count of the rest."""
     shown = ", ".join(names[:limit])
     if len(names) <= limit:
         return shown
@@ -132,7 +147,11 @@ def some(names: Sequence[str], limit: int = MAX_SHOWN) -> str:
 
 
 def suggest(word: str, choices: Iterable[str], what: str = "choices") -> str:
-    """Returns a sentence that offers the choice closest to a mistyped word, or else lists all the choices."""
+    """Returns a sentence that offers the choice closest to a mistyped word, or else lists all the choices.
+
+    >>> suggest("modle", ["model", "prompt"])
+    'Did you mean "model"?'
+    """
     names = list(choices)
     if close := get_close_matches(word.casefold(), names, n=1):
         return f'Did you mean "{close[0]}"?'

@@ -1,4 +1,13 @@
-"""Statistics on plain numbers: confidence bounds and tests for paired differences, power, and stratified sampling."""
+"""The statistics behind the verdict and the search, in three sections: tests, planning, and stratified sampling.
+
+Two prompts are compared on the same test cases. A "difference" is the new prompt's score on a case minus the old
+prompt's, so it lies in [-1, 1], and the "gain" is the mean difference. A gain is confirmed when its lower confidence
+bound is above a "bar", such as 0. `alpha` is the significance level. For 12 wins, 1 loss and 37 ties, a gain of 0.22:
+
+    >>> low, high = gaffke([1] * 12 + [-1] + [0] * 37, alpha=0.05)
+    >>> round(low, 2), round(high, 2)
+    (0.09, 0.35)
+"""
 
 import math
 from collections import defaultdict
@@ -18,17 +27,10 @@ from promptvet_metrics.records import digest
 SEED = 0
 DIRICHLET_DRAWS = 200_000
 SIGN_FLIPS = 20_000
-# The chance of showing a true gain that `cases_needed` plans for.
-POWER = 0.8
-# A candidate with at least this chance of being confirmed counts as likely to be.
-LIKELY = 0.8
-
-StratumOf = Callable[[Case], Hashable]
-"""Names the stratum that a case belongs to, such as its label."""
 
 
 def by_group(differences: Iterable[tuple[Hashable, float]], digits: int = 12) -> list[float]:
-    """Returns the mean difference of each group, since a group's cases are not independent."""
+    """Averages (group, difference) pairs within each group. Related cases are not independent, so they count once."""
     groups = defaultdict(list)
     for group, difference in differences:
         groups[group].append(difference)
@@ -36,25 +38,33 @@ def by_group(differences: Iterable[tuple[Hashable, float]], digits: int = 12) ->
 
 
 def spread(differences: Sequence[float]) -> float:
-    """Returns their standard deviation. It is rounded, so that equal values have none."""
+    """Returns the standard deviation of the differences. Rounding makes it exactly 0 when they are all equal."""
     return round(float(np.std(differences)), 12) if differences else 0
 
 
 def standard_error(differences: Sequence[float], unseen_share: float = 1) -> float:
-    """Returns the standard error of their mean. For a sample of a fixed set, `unseen_share` is the part left out."""
+    """Returns the standard error of the mean difference.
+
+    For a sample of a fixed set, `unseen_share` is the share not sampled: the finite population correction.
+    """
     return spread(differences) * math.sqrt(unseen_share / len(differences)) if differences else 0
 
 
 def gaffke(differences: Sequence[float], alpha: float) -> tuple[float, float]:
-    """Returns Gaffke's one-sided bounds on the mean, each at `alpha`. They assume only differences in [-1, 1]."""
+    """Returns Gaffke's lower and upper confidence bounds on the mean difference, each one-sided at `alpha`.
+
+    The method is a Bayesian bootstrap with one extra observation at the worst possible value. It assumes only that the
+    differences lie in [-1, 1], and not that they are normally distributed.
+    """
     low = np.quantile(_dirichlet_means(differences, worst_case=-1), alpha)
     high = np.quantile(_dirichlet_means(differences, worst_case=1), 1 - alpha)
     return float(low), float(high)
 
 
 def _dirichlet_means(differences: Sequence[float], worst_case: float) -> NDArray[np.float64]:
-    """Returns means of the differences and one worst case, with random Dirichlet(1, …, 1) weights."""
-    # Equal values share one draw, as the sum of their weights has a gamma distribution too.
+    """Returns many weighted means of the differences and `worst_case`, with random Dirichlet(1, …, 1) weights."""
+    # Dirichlet weights are gamma draws divided by their sum. For speed, equal values share one draw, since a sum of
+    # gamma draws has a gamma distribution too.
     values, counts = np.unique(np.round([*differences, worst_case], 9), return_counts=True)
     random = np.random.default_rng(SEED)
     weighted_sums = np.zeros(DIRICHLET_DRAWS)
@@ -67,13 +77,16 @@ def _dirichlet_means(differences: Sequence[float], worst_case: float) -> NDArray
 
 
 def significant_losses(differences: Mapping[str, Sequence[float]], alpha: float, tolerated: float = 0) -> list[str]:
-    """Returns the names whose mean loss is significantly above `tolerated`, with Holm's correction."""
+    """Returns the names of the sets of differences whose mean loss is significantly above `tolerated`.
+
+    Holm's correction accounts for the number of sets.
+    """
     p_values = {name: _p_below(values, -tolerated) if fmean(values) < 0 else 1 for name, values in differences.items()}
     return holm(p_values, alpha)
 
 
 def _p_below(differences: Sequence[float], limit: float) -> float:
-    """Returns the smallest alpha at which Gaffke's upper bound is below `limit`."""
+    """Returns the p-value for a mean below `limit`: the smallest alpha at which Gaffke's upper bound is below it."""
     return float(np.mean(_dirichlet_means(differences, worst_case=1) >= limit))
 
 
@@ -88,7 +101,7 @@ def holm(p_values: dict[str, float], alpha: float) -> list[str]:
 
 
 def is_below_zero(differences: Sequence[float], alpha: float) -> bool:
-    """Returns whether a sign-flip test finds their mean below 0. It is for values with no known bounds, like costs."""
+    """Returns whether a sign-flip test finds the mean difference below 0. It suits unbounded values, such as costs."""
     # Imported late: it takes a second to load.
     from scipy.stats import permutation_test
 
@@ -107,38 +120,59 @@ def is_below_zero(differences: Sequence[float], alpha: float) -> bool:
 
 
 def luck_of_the_best(standard_error: float, candidates: int, alpha: float) -> float:
-    """Returns how far picking the best of so many candidates can overstate its gain, all but `alpha` of the time."""
+    """Returns a bound on the winner's curse: how far picking the best of several candidates can overstate its gain.
+
+    The bound holds with probability 1 - `alpha`, by Bonferroni's correction.
+    """
     return standard_error * NormalDist().inv_cdf(1 - alpha / max(1, candidates))
 
 
+# --- Planning: what a number of cases can show ---
+
+# The statistical power that `cases_needed` plans for: the chance of confirming a true gain.
+POWER = 0.8
+# A candidate with at least this chance of being confirmed counts as likely to be.
+LIKELY = 0.8
+
+
 def unseen_rate(cases: int, alpha: float) -> float:
-    """Returns the highest true rate that is compatible with seeing something in none of so many cases."""
+    """Returns the upper confidence bound on the rate of an event that occurred in none of so many cases.
+
+    At an alpha of 0.05 this is the "rule of three": about 3 / `cases`.
+    """
     return float(1 - alpha ** (1 / cases)) if cases else 1.0
 
 
 def smallest_gain(cases: int, alpha: float, bar: float) -> float | None:
-    """Returns the gain whose lower bound clears `bar` when every case gains alike, or None if no gain does."""
+    """Returns the smallest gain that so many cases can confirm above `bar`, or None if they can confirm none.
+
+    It assumes that every case gains the same. The bound still allows for a total loss on `unseen_rate` of all cases.
+    """
     rate = unseen_rate(cases, alpha)
     return (bar + rate) / (1 - rate) if bar + 2 * rate < 1 else None
 
 
 def cases_needed(headroom: float, spread: float, alpha: float) -> int:
-    """Returns about how many cases show a gain that is `headroom` above the bar, four times in five."""
+    """Estimates how many cases would confirm a gain that is `headroom` above the bar, with probability `POWER`.
+
+    It adds the cases needed if all gained the same (`smallest_gain`, inverted) to the usual sample size for differences
+    with the standard deviation `spread`.
+    """
     z_score = NormalDist().inv_cdf(1 - alpha) + NormalDist().inv_cdf(POWER)
     without_noise = math.log(alpha) / math.log(1 - headroom / (1 + headroom))
     return math.ceil(without_noise + (z_score * spread / headroom) ** 2)
 
 
 def cases_to_show_a_loss(alpha: float) -> int:
-    """Returns the fewest cases on which losing every one is significant."""
+    """Returns the fewest cases on which losing every one is significant. By chance, n losses have probability 2^-n."""
     return math.ceil(math.log2(1 / alpha))
 
 
 @dataclass(frozen=True)
 class ComingLook:
-    """The test on held-out cases that a finalist will face.
+    """The "look" that the search's best candidate will face: one significance test on the held-out cases.
 
-    It will have so many independent `cases`, and confirm a gain whose lower bound at `alpha` is above minus `margin`.
+    The test has `cases` independent cases, and passes if the gain's lower bound at `alpha` is above `-margin`.
     """
 
     cases: int
@@ -146,15 +180,17 @@ class ComingLook:
     margin: float
 
     def chance(self, gain: float, spread: float, seen: int) -> float:
-        """Returns the chance of being confirmed, for a mean `gain` and standard deviation on `seen` train cases."""
+        """Estimates the chance of passing, from a candidate's mean `gain` and its `spread` on `seen` train cases."""
         if not self.cases or not seen:
             return 0
         normal = NormalDist()
         one_case = 1 / self.cases
-        # Close to Gaffke's bound, which adds one lost case, and is exact where all cases tie.
+        # Approximates how far Gaffke's bound, with its one extra lost case, lies below the mean. It is exact when all
+        # cases tie.
         noise = normal.inv_cdf(1 - self.alpha) * spread * math.sqrt(one_case)
         bound_below_mean = one_case + math.hypot(noise, unseen_rate(self.cases, self.alpha) - one_case)
-        # The train cases may have missed a difference too.
+        # Both the train and the held-out mean are noisy. The variance gets an extra 1 / seen, since the train cases
+        # may have missed a rare difference.
         error = math.sqrt((spread**2 + 1 / seen) * (1 / seen + one_case))
         return normal.cdf((gain + self.margin - bound_below_mean) / error)
 
@@ -164,17 +200,23 @@ def doubt(chance: float) -> float:
     return max(0, LIKELY - chance)
 
 
+# --- Stratified sampling ---
+
+StratumOf = Callable[[Case], Hashable]
+"""A function that returns a case's stratum: the class, such as its label, that a sample should represent."""
+
+
 def stratified(cases: Sequence[Case], stratum_of: StratumOf, random: Random) -> list[Case]:
-    """Returns the cases in a random order, along which each stratum is spread evenly."""
+    """Shuffles the cases so that each stratum is spread evenly. Any prefix of the result is a stratified sample."""
     shuffled = random.sample(cases, len(cases))
     positions = {place.case_id: place.position for place in _even_places(shuffled, stratum_of, random.random)}
     return sorted(cases, key=lambda case: positions[case.id])
 
 
 def stable_sample(cases: Sequence[Case], size: int, stratum_of: StratumOf) -> list[Case]:
-    """Returns a sample with one case of each stratum, and then each in proportion.
+    """Returns a stratified sample of `size` cases: first one from each stratum, and then the rest in proportion.
 
-    The hash of a case's id decides, so a few new cases change few picks.
+    Cases are picked by the hash of their id, so adding a few cases changes few of the picks.
     """
     by_hash = sorted(cases, key=lambda case: digest(case.id))
     places = sorted(
@@ -194,7 +236,10 @@ class _Place(NamedTuple):
 
 
 def _even_places(cases: Iterable[Case], stratum_of: StratumOf, draw_offset: Callable[[], float]) -> Iterator[_Place]:
-    """Yields a place for each case. Those of a stratum are evenly spaced, from an offset that is drawn for it."""
+    """Yields a place for each case. A stratum's cases are evenly spaced, starting from an offset drawn for it.
+
+    With an offset of 0.5, a stratum of two cases gets the positions 0.25 and 0.75.
+    """
     strata = defaultdict(list)
     for case in cases:
         strata[stratum_of(case)].append(case)

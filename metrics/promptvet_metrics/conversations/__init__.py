@@ -1,4 +1,7 @@
-"""Reads a conversation, as any common API or framework writes it, into OpenAI's chat format."""
+"""Converts a conversation, as any common API or framework writes it, to OpenAI's chat format.
+
+`messages` converts whole messages, and uses `parts` for the blocks of content inside a message.
+"""
 
 from promptvet_metrics.conversations.messages import (
     call_in_full,

@@ -1,4 +1,16 @@
-"""Reads one part of a message, as each API writes it: Anthropic's and Bedrock's blocks, Gemini's parts and others."""
+"""Parses the parts of a chat message: the blocks of text, media, tool calls and tool results in its content.
+
+Each API writes these differently. `read_part` reduces them all to a `ParsedPart`, from which `messages.py` builds
+messages in OpenAI's format. The same call, as Anthropic and Gemini write it:
+
+    >>> read_part({"type": "tool_use", "id": "c1", "name": "search", "input": {"query": "tea"}})
+    [CallPart(id='c1', name='search', arguments={'query': 'tea'})]
+    >>> read_part({"functionCall": {"name": "search", "args": {"query": "tea"}}})
+    [CallPart(id='search', name='search', arguments={'query': 'tea'})]
+
+Keys and types are compared by their "normal name", which has no capitals or separators, so that one table serves every
+API. A part's "kind" is the normal name of its type.
+"""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +19,7 @@ from typing import Any
 
 from promptvet_metrics.records import Message, as_text, from_cell, quote
 
-# All keys and types here are written as `normal_name` gives them.
+# The keys under which a call may hold the tool's name, its arguments and its id, in order of preference.
 NAME_KEYS = ("name", "toolname", "functionname", "tool")
 ARGUMENT_KEYS = (
     "arguments",
@@ -21,10 +33,10 @@ ARGUMENT_KEYS = (
     "rawinput",
     "inputparameters",
 )
-# A Responses item has an `id` of its own, but its result refers to the `call_id`.
+# `id` comes last: in OpenAI's Responses API a call has both, and its result refers to the `call_id`.
 ID_KEYS = ("callid", "toolcallid", "tooluseid", "id")
 
-# The types of part.
+# The kinds of part.
 TEXTS = {"text", "inputtext", "outputtext", "refusal"}
 MEDIA = {
     *("image", "imageurl", "inputimage", "audio", "audiourl", "inputaudio", "outputaudio", "video", "videourl"),
@@ -42,7 +54,7 @@ CALLS = {
 }
 RESULTS = {"functionresponse", "functionresult", "functioncallresult", "toolerror"}
 RESULT_ENDINGS = ("toolresult", "toolreturn", "calloutput", "toolcallresponse")
-# The tools that OpenAI provides have no name but their item's type.
+# A call of one of OpenAI's built-in tools names the tool only by its type. This maps "websearchcall" to "web_search".
 HOSTED_TOOLS = {
     name.replace("_", "") + "call": name
     for name in (
@@ -52,11 +64,11 @@ HOSTED_TOOLS = {
 }
 
 _CALL_WORD = re.compile(r"(?:tool|function|call|action|invocation|intermediate)s?|(?:tool|function)(?:calls?|use)")
-# Counts and the provider's notes speak of tools whether or not one was called.
-_NOTES = re.compile(r"usage|responsemetadata|toolchoice")
+# Usage counts and provider metadata mention tools whether or not one was called, so `hides_call` skips them.
+_METADATA_KEY = re.compile(r"usage|responsemetadata|toolchoice")
 
-# Qwen's and Hermes's chat templates. The last one may lack its end.
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+# A call as Qwen's and Hermes's chat templates write it. The last call in a text may lack its closing tag.
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 
 
 class UnknownShape(ValueError):
@@ -136,7 +148,7 @@ def read_call(call: Any) -> CallPart:
     fields = by_normal_key(call) if isinstance(call, Mapping) else {}
     inner = first_of(fields, ("function", "custom", "servertoolcall", "functioncall", "tooluse"))
     if isinstance(inner, Mapping) and "name" in fields:
-        # The call is named outside, so the inner object is its arguments, unless either says otherwise.
+        # The outer object has the name, so the inner one is the arguments, unless either has an `arguments` key.
         fields = {"arguments": inner} | by_normal_key(inner) | fields
     elif isinstance(inner, Mapping):
         fields |= by_normal_key(inner)
@@ -163,7 +175,7 @@ def read_result(result: Any) -> ResultPart:
 
 
 def read_invocation(invocation: Any) -> list[ParsedPart]:
-    """Returns the call and, once it has come, the result. The Vercel AI SDK keeps both in one object."""
+    """Parses the Vercel AI SDK's tool invocation: one object that holds a call and, once it has come, the result."""
     call = read_call(invocation)
     state = str(invocation.get("state", "result")) if isinstance(invocation, Mapping) else ""
     return [call, read_result(invocation)] if state.startswith(("result", "output")) else [call]
@@ -181,13 +193,13 @@ def with_calls_from_text(message: Message) -> Message:
     blocks = from_cell(text)
     if isinstance(blocks, list) and any(map(_is_tool_block, blocks)):
         return {**message, "content": blocks}
-    if message.get("role") != "assistant" or not _TAGGED.search(text):
+    if message.get("role") != "assistant" or not _TAGGED_CALL.search(text):
         return message
-    content: list[Any] = [_TAGGED.sub("", text).strip()]
-    for tagged in _TAGGED.findall(text):
+    content: list[Any] = [_TAGGED_CALL.sub("", text).strip()]
+    for tagged in _TAGGED_CALL.findall(text):
         call = from_cell(tagged)
         if not isinstance(call, dict):
-            # A call with no name, which is an error where a metric needs it.
+            # Kept as a call with no name, so that a metric which reads the calls raises an error.
             call = {"text": tagged}
         content.append({**call, "type": "tool_call"})
     return {**message, "content": content}
@@ -223,20 +235,24 @@ def speaks_of_calls(name: Any) -> bool:
 
 
 def hides_call(value: Any) -> bool:
-    """Returns whether anything in a value, at any depth, looks like a tool call."""
+    """Returns whether anything in a value, at any depth, looks like a tool call.
+
+    This is a cautious guess, for deciding whether data of an unknown format is safe to skip. The signs are a name
+    beside arguments, a key such as `tool`, and a type or a nested object named with a word such as "call".
+    """
     if isinstance(value, list):
         return any(map(hides_call, value))
     if not isinstance(value, Mapping):
         return False
-    filled = {key: child for key, child in value.items() if child and not _NOTES.search(normal_name(key))}
-    fields = by_normal_key(filled)
+    relevant = {key: child for key, child in value.items() if child and not _METADATA_KEY.search(normal_name(key))}
+    fields = by_normal_key(relevant)
     if isinstance(fields.get("name"), str) and any(normal_name(key) in ARGUMENT_KEYS for key in value):
         return True
     if fields.keys() & {"tool", "toolname", "function", "functionname", "functioncall", "toolcall", "toolcalls"}:
         return True
     if isinstance(fields.get("type"), str) and speaks_of_calls(fields["type"]):
         return True
-    nested = {key: child for key, child in filled.items() if isinstance(child, (list, Mapping))}
+    nested = {key: child for key, child in relevant.items() if isinstance(child, (list, Mapping))}
     return any(speaks_of_calls(key) or hides_call(child) for key, child in nested.items())
 
 
@@ -282,7 +298,7 @@ def _read_hosted(kind: str, fields: Mapping[str, Any]) -> list[ParsedPart]:
     name = str(fields.get("name") or HOSTED_TOOLS[kind])
     request = {key: fields[key] for key in ("queries", "code") if key in fields}
     call = CallPart(first_of(fields, ID_KEYS), name, first_of(fields, ("arguments", "action", "operation")) or request)
-    # With a `call_id`, the program runs the tool, and the result is an item of its own.
+    # A `call_id` means that the client runs the tool, and the result comes later as a separate item.
     if "callid" in fields:
         return [call]
     output = first_of(fields, ("output", "outputs", "results", "error"))
@@ -303,4 +319,5 @@ def _is_text_block(block: Any) -> bool:
 
 
 def _is_tool_block(block: object) -> bool:
+    """Returns whether parsed JSON is a call or a result. Ordinary data may have the type "custom" or "function" too."""
     return isinstance(block, dict) and is_tool_part(block) and block.get("type") not in ("custom", "function")

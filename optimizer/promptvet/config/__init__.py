@@ -1,4 +1,4 @@
-"""What the user wrote: the experiment, its prompts and their templates.
+"""Reads and validates what the user wrote: the experiment file, its prompts and their templates.
 
-Start at `loading`. It checks an experiment's keys against the models in `settings`, and reads its `prompts`.
+Start at `loading`, which checks an experiment's keys against the models in `settings`, and reads its prompt files.
 """

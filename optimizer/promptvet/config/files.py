@@ -1,10 +1,16 @@
-"""Reads and writes users' files, within size limits and with errors that say what to do.
+"""Reads and writes users' files, with size limits and with errors that name the file, the cause and the fix.
 
-It covers text, JSON and YAML, and files in git.
+The sections are: size limits, reading and writing, running git, JSON, and YAML.
 
-In YAML, text stays as it was typed: `no`, `0123`, `12:30` and dates are all text. A scalar is a number or a boolean
-only if JSON writes it the same way. Others that could be one (`1.10`, `1e3`, `True`) are read as `AsTyped`, which is
-text until `as_json` asks for its value.
+YAML is read more strictly than usual, because test cases are full of labels that only look like other types. `no`,
+`0123`, `12:30` and dates all stay text. A scalar is a number or a boolean only if JSON would write it the same way. One
+in between, such as `1.10`, `1e3` or `True`, is an `AsTyped` string until `as_json` converts it:
+
+    >>> value = parse_yaml("{country: no, count: 3, version: 1.10}", Path("case.yaml")).value
+    >>> value
+    {'country': 'no', 'count': 3, 'version': '1.10'}
+    >>> as_json(value)
+    {'country': 'no', 'count': 3, 'version': 1.1}
 """
 
 import codecs
@@ -38,12 +44,14 @@ MAX_REPLY_BYTES = 10_000_000
 MAX_STREAM_BYTES = 100_000_000
 
 _TOO_DEEP = f"is nested over {MAX_DEPTH} deep. Flatten it"
-_JSON_SCALAR = re.compile(r"(-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?|[tT]rue|TRUE|[fF]alse|FALSE)$")
 
 
 def too_large(what: str, max_bytes: int = MAX_REPLY_BYTES) -> CaseError:
-    """Returns the error for a reply that is over its size limit. The call was answered, so it is paid for."""
+    """Returns the error for a model's or an agent's reply that is over its size limit. The call is still billed."""
     return CaseError(f"{what} is too large: the limit is {max_bytes:,} bytes. Return less", answered=True)
+
+
+# --- Reading and writing ---
 
 
 def read_bytes(path: Path) -> bytes:
@@ -65,7 +73,7 @@ def read_text(path: Path, encoding: str = "utf-8-sig", advice: str = "Save it as
 
 
 def decode(content: bytes, path: Path, encoding: str = "utf-8-sig", advice: str = "Save it as UTF-8") -> str:
-    """Returns a file's content as text, with universal newlines. Raises InputError, with `advice`, if it is not."""
+    """Decodes a file's content, with universal newlines. Raises InputError, ending in `advice`, if that fails."""
     try:
         return io.TextIOWrapper(io.BytesIO(content), encoding).read()
     except UnicodeError:
@@ -90,7 +98,10 @@ def encoding_option(name: str) -> str:
 
 
 def check_replaceable(path: Path, mark: str, kind: str) -> None:
-    """Raises InputError if `path` holds anything but an earlier file of this kind, which would contain `mark`."""
+    """Raises InputError if writing to `path` would overwrite a file that promptvet did not write.
+
+    `mark` is a text that every file of this `kind`, such as "JUnit file", contains. A blank file may be replaced.
+    """
     if not path.is_file():
         return
     content = read_bytes(path)
@@ -99,25 +110,29 @@ def check_replaceable(path: Path, mark: str, kind: str) -> None:
 
 
 def write_files(contents: Mapping[Path, str | bytes]) -> None:
-    """Writes all of the files, or none and raises InputError. A link stays a link, and a file keeps its permissions."""
-    drafts: list[tuple[Path, Path]] = []
+    """Writes all of the files, or writes none and raises InputError.
+
+    All content goes to temporary files first, which are then renamed over their targets. If a rename fails, the earlier
+    ones are undone. A symbolic link stays a link, and a file keeps its permissions.
+    """
+    staged: list[tuple[Path, Path]] = []
     backups: dict[Path, Path] = {}
     replaced: list[Path] = []
     try:
         for path, content in contents.items():
             target = path.resolve()
             target.parent.mkdir(parents=True, exist_ok=True)
-            draft = _temporary_path(target, "new")
-            drafts.append((target, draft))
-            draft.write_bytes(content.encode() if isinstance(content, str) else content)
+            temporary = _temporary_path(target, "new")
+            staged.append((target, temporary))
+            temporary.write_bytes(content.encode() if isinstance(content, str) else content)
             if target.exists():
-                shutil.copymode(target, draft)
+                shutil.copymode(target, temporary)
                 # A single file is replaced in one step, so it never has to be restored.
                 if len(contents) > 1:
                     backups[target] = _temporary_path(target, "old")
                     shutil.copy2(target, backups[target])
-        for path, draft in drafts:
-            draft.replace(path)
+        for path, temporary in staged:
+            temporary.replace(path)
             replaced.append(path)
     except BaseException as error:
         for target in replaced:
@@ -129,14 +144,17 @@ def write_files(contents: Mapping[Path, str | bytes]) -> None:
             raise
         raise InputError(f"{path}: cannot be written: {error.strerror}. Check the folder and its disk.") from None
     finally:
-        for _, draft in drafts:
-            draft.unlink(missing_ok=True)
+        for _, temporary in staged:
+            temporary.unlink(missing_ok=True)
         for backup in backups.values():
             backup.unlink(missing_ok=True)
 
 
 def _temporary_path(target: Path, suffix: str) -> Path:
     return target.with_name(f".{target.name}.{os.getpid()}.{suffix}")
+
+
+# --- Git ---
 
 
 @dataclass(frozen=True)
@@ -164,8 +182,11 @@ class Git:
         return process.stdout
 
     def text(self, *arguments: str, why: str = "", text: str = "", env: Mapping[str, str] = {}) -> str:
-        """Returns what `run` does, as text without the space around it."""
+        """Runs a command as `run` does, and returns its output as stripped text."""
         return os.fsdecode(self.run(*arguments, why=why, text=text, env=env)).strip()
+
+
+# --- JSON ---
 
 
 def parse_json(text: str, path: Path, line: int | None = None) -> Any:
@@ -203,16 +224,25 @@ def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, indent=2) + "\n"
 
 
+# --- YAML ---
+
+# A JSON number, or a boolean in any of its usual spellings.
+_JSON_SCALAR = re.compile(r"(-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?|[tT]rue|TRUE|[fF]alse|FALSE)$")
+
+
 @dataclass(frozen=True)
 class Document:
-    """A YAML file's `value`, and the `root` of its syntax tree. There is no tree if no text gave the value."""
+    """A parsed YAML file, which can give the line of any key for an error message.
+
+    `root` is the syntax tree. It is None if the file is empty, or the value was given in Python.
+    """
 
     path: Path
     value: Any
     root: yaml.Node | None = None
 
     def line(self, keys: Sequence[str | int]) -> int:
-        """Returns the line of the value under `keys`, or of the nearest one above it that exists."""
+        """Returns the line number of the value under `keys` or, if that is missing, of its nearest ancestor."""
         node = self.root
         line = 0
         for key in keys:
@@ -277,7 +307,10 @@ def as_json(value: Any) -> Any:
 
 
 def as_field(value: Any) -> Any:
-    """Returns a case's field or a metric's option: labels stay as they were typed, and objects are read as JSON."""
+    """Resolves the `AsTyped` scalars in a case's field or a metric's option.
+
+    Alone or in a list, such a scalar is a label and stays text. Inside an object, it is read as JSON.
+    """
     if isinstance(value, list):
         return [as_field(item) for item in value]
     return str(value) if isinstance(value, AsTyped) else as_json(value)
@@ -336,6 +369,8 @@ class _BoundedLoader(yaml.SafeLoader):
         )
 
     def _count_alias(self, node: yaml.Node, event: yaml.Event) -> None:
+        """Adds the expanded size of an alias's target to the totals, and raises if they pass a limit."""
+        # A node is measured when it ends, so one with no size is still open.
         if node not in self._sizes:
             raise _YamlLimitError("an alias is inside its own anchor. Remove it", event)
         size = self._sizes[node]
@@ -354,6 +389,7 @@ class _Loader(_BoundedLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
+            # YAML reads an unquoted {{name}} as a mapping whose key is a mapping.
             if not isinstance(key, yaml.ScalarNode):
                 raise yaml.MarkedYAMLError(None, None, "a value that starts with {{ needs quotes", key.start_mark)
             if key.value in seen:
@@ -363,6 +399,7 @@ class _Loader(_BoundedLoader):
         return {key.value: self.construct_object(value, deep=True) for key, value in node.value}
 
     def construct_json_scalar(self, node: yaml.ScalarNode) -> Any:
+        """Returns a number or a boolean if JSON writes it exactly as typed, and otherwise an `AsTyped`."""
         # Python refuses to parse an integer this long.
         if len(node.value) > sys.int_info.default_max_str_digits:
             return node.value
@@ -370,6 +407,7 @@ class _Loader(_BoundedLoader):
         return value if json.dumps(value) == node.value else AsTyped(node.value)
 
 
+# Replaces YAML's rules for guessing a scalar's type with three: JSON scalars, null, and the merge key `<<`.
 _Loader.yaml_implicit_resolvers = {}
 _Loader.add_implicit_resolver("!json", _JSON_SCALAR, None)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"(~|null|)$"), None)

@@ -1,4 +1,19 @@
-"""The Jinja template syntax, run in Jinja's sandbox with limits on time and size."""
+"""Jinja prompt templates (`template: jinja`). `JinjaSyntax` fills a prompt in with the fields of a test case.
+
+Two things are added to plain Jinja, each in a section below:
+
+- Limits. Templates run in Jinja's sandbox, with caps on the number of steps and the size of the result.
+- Type conversion. A spreadsheet gives every field as text, so a field is converted according to how the template uses
+  it. `age > 18` makes `age` a number, and `for item in items` parses `items` as JSON.
+
+For example:
+
+    >>> case = Case("1", "Hello", fields={"age": "20"})
+    >>> JinjaSyntax().fill("{% if age > 18 %}Adult{% else %}Child{% endif %}: {{ input }}", case)
+    'Adult: Hello'
+
+A "slot" is a `{{ expression }}` or a `{% tag %}`. When the optimiser rewrites a prompt, it must keep every slot.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -17,17 +32,9 @@ from promptvet.config.templates import MAX_FILLED_CHARS, TOO_LONG, Syntax, Templ
 from promptvet_metrics import Case
 from promptvet_metrics.records import from_cell
 
-# The most loop steps and calls in filling one template.
-MAX_STEPS = 1_000_000
-MAX_POWER_BITS = 10_000
-
-# Besides reading its own delimiters, Jinja drops one newline at the very end, and turns a carriage return into one.
+# What Jinja would change in plain text: its delimiters, a carriage return (which becomes a newline), and one newline
+# at the very end (which it drops).
 _NEEDS_ESCAPE = re.compile(r"\{[{%#]|\{(?=\r|\n\Z)|\r|\n\Z")
-_LIST_FILTERS = ("join", "map", "select", "reject", "selectattr", "rejectattr", "sort", "dictsort", "items", "unique")
-# Methods of `str` that are more likely to be the keys of an object.
-_LIKELY_KEYS = ("title", "count", "index")
-
-_steps_taken: ContextVar[int] = ContextVar("steps_taken", default=0)
 
 _Conversion = Callable[[Any], Any]
 
@@ -43,7 +50,10 @@ class JinjaSyntax(Syntax):
         return dict(_compile(text).names)
 
     def slots(self, text: str) -> dict[str, str]:
-        """Returns every tag and expression but an escape such as `{{ '{{' }}`. Keys ignore spacing and quote style."""
+        """Returns each slot as written, under a key that ignores spacing and quote style.
+
+        An escape such as `{{ '{{' }}` is fixed text, and not a slot.
+        """
         _compile(text)  # Raises if it does not parse.
         slots = {}
         tokens: list[tuple[str, str]] = []
@@ -73,12 +83,22 @@ class JinjaSyntax(Syntax):
             raise _as_fault(error, missing_names=compiled.names.keys() - values.keys()) from None
 
     def escape(self, text: str) -> str:
-        """Returns the text with all that Jinja would change written as string expressions."""
+        """Escapes text so that Jinja renders it unchanged. For example, `{%` becomes `{{ '{%' }}`."""
         return _NEEDS_ESCAPE.sub(lambda match: "{{ " + repr(match[0]) + " }}", text)
 
     def literal(self, text: str) -> str:
         """Returns the fixed text of every branch, with a space in place of each expression."""
         return _compile(text).literal
+
+
+# --- Rendering within limits ---
+
+# The most loop steps and calls in filling one template.
+MAX_STEPS = 1_000_000
+# The largest result of `**`, in bits.
+MAX_POWER_BITS = 10_000
+
+_steps_taken: ContextVar[int] = ContextVar("steps_taken", default=0)
 
 
 def _render(template: Template, values: dict[str, Any]) -> str:
@@ -94,6 +114,7 @@ def _render(template: Template, values: dict[str, Any]) -> str:
 
 
 def _as_fault(error: Exception, missing_names: set[str]) -> TemplateFault:
+    """Converts an error in rendering to a TemplateFault, with the template's line and any field that was missing."""
     line = 1
     for frame in extract_tb(error.__traceback__):
         if frame.filename == "<template>":
@@ -104,7 +125,7 @@ def _as_fault(error: Exception, missing_names: set[str]) -> TemplateFault:
 
 
 class _MissingField(StrictUndefined):
-    """A field that a case lacks. It may be tested, but not shown: a silent blank would hide a misspelt name."""
+    """A field that a case lacks. `{% if field %}` works, but printing it raises: a blank would hide a misspelt name."""
 
     __slots__ = ()
     __bool__ = Undefined.__bool__  # type: ignore[assignment]
@@ -150,8 +171,13 @@ _SANDBOX = _Sandbox(undefined=_MissingField)
 _SANDBOX.filters["_counted"] = _counted
 
 
+# --- Compiling ---
+
+
 @dataclass(frozen=True)
 class _CompiledTemplate:
+    """A template that is ready to render, with its variables, their type conversions and its fixed text."""
+
     template: Template
     names: dict[str, int]
     conversions: list[tuple[str, _Conversion]]
@@ -177,6 +203,7 @@ def _compile(text: str) -> _CompiledTemplate:
 
 
 def _with_counted_loops(text: str) -> Template:
+    """Compiles a template with each `for x in items` changed to `for x in items | _counted`, to count its steps."""
     tree = _SANDBOX.parse(text)
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "_counted", [], [], None, None, lineno=loop.lineno, environment=_SANDBOX)
@@ -209,20 +236,33 @@ def _variables(tree: nodes.Template) -> dict[str, int]:
     return first_lines
 
 
-def _conversions(tree: nodes.Template) -> Iterator[tuple[str, _Conversion]]:
-    """Yields each variable that is used as a collection, a number or a boolean, with the function that makes it one.
+# --- Converting text fields by their use ---
 
-    A spreadsheet gives every field as text, which would silently give another result.
+_LIST_FILTERS = ("join", "map", "select", "reject", "selectattr", "rejectattr", "sort", "dictsort", "items", "unique")
+# `name.upper` shows that `name` is text. These are methods of `str` too, but `book.title` more likely reads a key.
+_LIKELY_KEYS = ("title", "count", "index")
+
+
+def _conversions(tree: nodes.Template) -> Iterator[tuple[str, _Conversion]]:
+    """Yields each variable that is used as a collection, a number or a boolean, with the function that converts it.
+
+    Left as text, such a field would silently give a wrong result: the text "false" is true in an `if`.
     """
     for node in tree.find_all(nodes.Node):
-        operands, convert = _typed_operands(node)
+        typed = _typed_operands(node)
+        if typed is None:
+            continue
+        operands, convert = typed
         for operand in operands:
             if isinstance(operand, nodes.Name):
                 yield operand.name, convert
 
 
-def _typed_operands(node: nodes.Node) -> tuple[list[Any], _Conversion]:
-    """Returns the operands that a node needs to be of some type, and the conversion to that type."""
+def _typed_operands(node: nodes.Node) -> tuple[list[Any], _Conversion] | None:
+    """Returns the operands whose type a node implies, and the conversion to that type. None if it implies none.
+
+    The conversion `from_cell` parses JSON text into a list or an object.
+    """
     match node:
         case nodes.For():
             return [node.iter], from_cell
@@ -242,17 +282,17 @@ def _typed_operands(node: nodes.Node) -> tuple[list[Any], _Conversion]:
             return _typed_by_constant([node.expr, *(operand.expr for operand in node.ops)])
         case nodes.Add() | nodes.Sub() | nodes.Mul() | nodes.Div() | nodes.FloorDiv() | nodes.Mod():
             return _typed_by_constant([node.left, node.right])
-    return [], from_cell
+    return None
 
 
-def _typed_by_constant(operands: list[Any]) -> tuple[list[Any], _Conversion]:
+def _typed_by_constant(operands: list[Any]) -> tuple[list[Any], _Conversion] | None:
     """Gives the operands the type of a boolean or numeric constant among them, as in `age > 18`."""
     constant_types = {type(operand.value) for operand in operands if isinstance(operand, nodes.Const)}
     if bool in constant_types:
         return operands, _as_boolean
     if constant_types & {int, float}:
         return operands, as_number
-    return [], from_cell
+    return None
 
 
 def _as_boolean(value: Any) -> Any:

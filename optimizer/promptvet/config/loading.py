@@ -1,6 +1,12 @@
-"""Loads an experiment's settings, from a file or a mapping, and the prompts and metrics that they name.
+"""Loads an experiment: the YAML file, or a mapping with the same keys, that says what to test and how to score it.
 
-Each function reports all the mistakes that it finds in one InputError. None of them writes anything.
+`read_source` validates the keys. The other `read_` functions then load what the keys name: the metrics, the "baseline"
+(the user's current prompt and model), and the "variants" (alternative prompts that the user wrote). A prompt has one or
+more named "parts", each in its own file.
+
+Each function reports all the mistakes that it finds in one InputError, and none of them writes anything:
+
+    experiment.yaml:7: search.sede: unknown key. Did you mean "seed"?
 """
 
 from collections.abc import Iterator, Mapping
@@ -43,18 +49,19 @@ class Source:
 
     @property
     def name(self) -> str:
-        """The experiment's `name`, or else that of its file."""
+        """The experiment's `name`, or else its file's name without the extension."""
         return self.settings.name or self.path.stem
 
     def place(self, *keys: str | int) -> str:
-        """Returns how an error about a key starts, as in `experiment.yaml:7: search.keep[0]`."""
+        """Returns the prefix for an error about a key, such as `experiment.yaml:7: search.keep[0]`."""
         return f"{self.document.location(keys)}: {dotted(keys)}"
 
 
 def read_source(path: Path, overrides: Mapping[str, Mapping[str, Any]]) -> Source:
     """Reads and validates an experiment file. Raises InputError.
 
-    `overrides` are values from the command line, by section and key. One that is None leaves the file's value.
+    `overrides` holds values from the command line, such as `{"budget": {"calls": 100}}`. An override of None keeps the
+    file's value.
     """
     document = parse_yaml(read_text(path), path)
     if not isinstance(document.value, dict):
@@ -82,6 +89,7 @@ def _with_overrides(written: dict[str, Any], overrides: Mapping[str, Mapping[str
 
 
 def _validate(document: Document, keys: dict[str, Any]) -> Source:
+    """Validates `keys`, which are the document's after any overrides. Raises InputError with the document's lines."""
     problems = Problems()
     try:
         return Source(document, Settings.model_validate(keys))
@@ -120,7 +128,7 @@ def read_baseline(source: Source) -> Candidate:
 
 
 def _problems_with_parts(source: Source) -> Iterator[str]:
-    """Yields the mistakes about prompts that show without reading them."""
+    """Yields the mistakes in the settings for prompts and their parts. It does not open the prompt files."""
     settings = source.settings
     if not settings.agent.is_own:
         for key in ("prompt", "model"):
@@ -142,6 +150,7 @@ def _problems_with_parts(source: Source) -> Iterator[str]:
 
 
 def _problems_with_content(source: Source, baseline: Candidate) -> Iterator[str]:
+    """Yields the mistakes that show only once the prompt files have been read."""
     tool_names = {tool.name for tool in source.settings.agent.tools}
     for part, content in baseline.prompts.items():
         if part in tool_names and not isinstance(content, str):
@@ -152,9 +161,9 @@ def _problems_with_content(source: Source, baseline: Candidate) -> Iterator[str]
 
 
 def read_variants(source: Source, baseline: Candidate) -> dict[str, dict[str, Content]]:
-    """Reads the variants in `search.prompts`, by file name. Raises InputError.
+    """Reads the alternative prompts in `search.prompts`, by file name. Raises InputError.
 
-    Each has all the parts: those that it does not replace are the baseline's.
+    A variant may replace only some parts. The rest are filled in from the baseline.
     """
     variants = {}
     problems = Problems()

@@ -1,4 +1,17 @@
-"""Prompts: reading and writing their files, filling them in for a case, and the candidates that are made of them."""
+"""Prompts, and the `Candidate`: a prompt and a model to evaluate together.
+
+A prompt has one or more named "parts", such as a system prompt and a tool's description. Each part is a text or a list
+of chat messages, and may have "slots" such as `{{input}}` that a test case fills in. The "baseline" is the user's
+original candidate.
+
+The sections are: candidates and their text, filling a prompt in, and reading and writing prompt files.
+
+    >>> case = Case("1", "Where is my parcel?")
+    >>> render("Route the ticket.", case)
+    [{'role': 'system', 'content': 'Route the ticket.'}, {'role': 'user', 'content': 'Where is my parcel?'}]
+    >>> render("Route this: {{input}}", case)
+    [{'role': 'user', 'content': 'Route this: Where is my parcel?'}]
+"""
 
 import difflib
 import json
@@ -15,11 +28,8 @@ from promptvet.errors import InputError, Problems, suggest
 from promptvet_metrics import Case
 from promptvet_metrics.records import Message, as_text, digest, is_empty, normal
 
-ROLES = ("system", "developer", "user", "assistant")
-# A shorter input, such as "cancel order", also turns up in instructions that were not copied from a case.
+# The shortest input that `quoted_in` looks for. One such as "cancel order" turns up in prompts without being copied.
 MIN_QUOTED_BYTES = 20
-
-_CONTENT_KEY = re.compile(r"""(?m)(?:^[ -]*|[{,]\s*)["']?content["']? *:""")
 
 Content = str | list[Message]
 """One part of a prompt: a text, or a list of chat messages."""
@@ -27,7 +37,10 @@ Content = str | list[Message]
 
 @dataclass(frozen=True)
 class Candidate:
-    """A version to evaluate: prompt parts by name, a model and its parameters. The user's own agent needs no model."""
+    """One version to evaluate: prompt parts by name, a model, and the model's parameters.
+
+    `model` may be None when the user's own agent code calls the model.
+    """
 
     prompts: dict[str, Content]
     model: str | None = None
@@ -75,7 +88,10 @@ def diff(before: Mapping[str, Content], after: Mapping[str, Content]) -> str:
 
 
 def quoted_in(text: str, cases: Iterable[Case], baseline: str) -> set[str]:
-    """Returns the ids of the cases whose input is in `text` and not in the baseline's text, ignoring letter case."""
+    """Returns the ids of the cases whose input has been copied into `text`, ignoring letter case.
+
+    A score on such a case says nothing of new cases. An input that is in the `baseline` text too does not count.
+    """
     text = normal(text, ignore_case=True)
     baseline = normal(baseline, ignore_case=True)
     ids = set()
@@ -93,6 +109,9 @@ def _distinctive_input(case_text: str) -> str | None:
     return text if len(text.encode()) >= MIN_QUOTED_BYTES else None
 
 
+# --- Filling a prompt in ---
+
+
 def syntax_for(template: Template | None, input_column: str = "input") -> Syntax:
     """Returns the syntax that the experiment's `template` names, or the plain one if it names none."""
     if template == "jinja":
@@ -104,9 +123,12 @@ def syntax_for(template: Template | None, input_column: str = "input") -> Syntax
 
 
 def guess_template(texts: Sequence[str], known: Collection[str]) -> Template | None:
-    """Returns the syntax that a prompt's texts seem to use, given the `known` fields of the cases, or None.
+    """Guesses the `template` setting for a prompt's texts, given the `known` fields of the cases. None means plain.
 
-    They must show signs of that syntax, be valid in it, and then show no signs of another.
+    A syntax is chosen if the texts show signs of it, parse in it, and then leave no signs of another syntax.
+
+        >>> guess_template(["Answer {question}"], known={"question"})
+        'format'
     """
 
     def is_field(name: str) -> bool:
@@ -123,7 +145,7 @@ def guess_template(texts: Sequence[str], known: Collection[str]) -> Template | N
 def render(content: Content, case: Case, syntax: Syntax = PLAIN) -> list[Message]:
     """Returns exactly the messages that the model receives. Raises TemplateFault if the case cannot fill the prompt.
 
-    The case's own messages follow the prompt, unless it has a slot for the input.
+    The case's input is appended as further messages, unless the prompt has a slot for the input.
     """
     has_input_slot = "input" in fields(content, syntax)
     if isinstance(content, str):
@@ -156,6 +178,14 @@ def literal_text(contents: Iterable[Content], syntax: Syntax) -> str:
     return "\n".join(syntax.literal(text) for content in contents for text in texts_of(content))
 
 
+# --- Prompt files ---
+
+ROLES = ("system", "developer", "user", "assistant")
+
+# A message's `content` key in a JSON or YAML file.
+_CONTENT_KEY = re.compile(r"""(?m)(?:^[ -]*|[{,]\s*)["']?content["']? *:""")
+
+
 @dataclass(frozen=True)
 class PromptText:
     """One template in a prompt file: its whole text, or the content of the message with this `index`."""
@@ -165,7 +195,11 @@ class PromptText:
     index: int | None = None
 
     def place(self, line: int) -> str:
-        """Returns `path:line` for a line of the text. If quoting hides that line, it gives the message's first."""
+        """Returns `path:line` in the file for a line of the template, for an error message.
+
+        Parsing a list of messages keeps no positions, so the line is searched for between this message's `content` key
+        and the next. If escapes or folding hide the line, the key's own line is given.
+        """
         if self.index is None:
             return f"{self.path}:{line}"
         file_text = read_text(self.path)
@@ -173,14 +207,14 @@ class PromptText:
         start = key_starts[self.index] if self.index < len(key_starts) else len(file_text)
         end = key_starts[self.index + 1] if self.index + 1 < len(key_starts) else len(file_text)
 
-        wanted = "".join(self.text.split("\n")[line - 1 : line]).strip()
-        wanted_as_json = json.dumps(wanted)[1:-1]
+        line_text = "".join(self.text.split("\n")[line - 1 : line]).strip()
+        line_as_json = json.dumps(line_text)[1:-1]
         # A search that fails gives -1, so the key's own position wins only if the line is not found.
         position = max(
             0,
             file_text.find("content", start),
-            file_text.find(wanted, start, end),
-            file_text.find(wanted_as_json, start, end),
+            file_text.find(line_text, start, end),
+            file_text.find(line_as_json, start, end),
         )
         file_line = file_text.count("\n", 0, position) + 1
         return f"{self.path}:{file_line}"

@@ -1,6 +1,19 @@
-"""The keys of an experiment: a pydantic model for each section, and `Settings`, at the end, for the top level.
+"""The schema of an experiment file: a pydantic model for each section, and `Settings`, at the end, for the top level.
 
-Class names and docstrings appear in the JSON Schema, and so in users' editors.
+`loading.py` validates the user's YAML against these models. A small experiment:
+
+    prompt: prompt.md
+    model: openai/gpt-4o-mini
+    cases: {path: cases.csv, holdout: 0.3}
+    metrics:
+      correct: {type: equals}
+    budget: {usd: 2}
+
+The "baseline" is the prompt and model as given. The "search" tries other candidates on the train cases, and the
+"proposer" is the LLM that writes them. The "verdict" then tests the best candidate on held-out cases, which the search
+never saw. A "judge" is an LLM that scores answers, and a "veto" is a metric that is a hard rule.
+
+Class names and docstrings appear in the JSON Schema, and so in users' editors. Notes for developers are comments.
 """
 
 import re
@@ -131,16 +144,16 @@ class AgentSettings(Section, frozen=True):
     The built-in agent runs the `tools`. For any other, they are only declared, for the `tool-schema` metric.
     """
 
-    python: String | None = None
+    python: String | None = None  # A function, as "file.py:function".
     command: Command = Field(default_factory=list)
     url: Url | None = None
-    recorded: String | None = None
-    judge: String | None = None
+    recorded: String | None = None  # Scores answers that were logged earlier, in place of running an agent.
+    judge: String | None = None  # Tests a judge, whose rubric is the prompt.
     tools: list[Tool] = Field(default_factory=list)
-    state: String | None = None
+    state: String | None = None  # A function that makes the state which each attempt starts from.
     max_steps: PositiveInt = 8
     api_key_env: VariableName | None = None
-    version: String | None = None
+    version: String | None = None  # Any text, which the user changes whenever the agent's code changes.
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -246,7 +259,7 @@ class ObjectiveSettings(Section, frozen=True):
 
 
 def _expand_objective(value: Any) -> Any:
-    """Lets an objective be written as just its name."""
+    """Expands the short form of an objective: `pass_rate` means `{mean: pass_rate}`."""
     if isinstance(value, dict):
         return value
     return {"macro_f1": True} if value == "macro_f1" else {"mean": value}
@@ -262,10 +275,10 @@ class Gate(Section, frozen=True):
     min_score: Share | None = None
     min_objective: Share | None = None
     min_metrics: dict[str, Share] = Field(default_factory=dict)
-    min_slices: dict[str, SliceMinimum] = Field(default_factory=dict)
+    min_slices: dict[str, SliceMinimum] = Field(default_factory=dict)  # By the field that cases are grouped on.
     max_drop: Share | None = None
-    no_new_failures: bool = False
-    keep_fixed: bool = False
+    no_new_failures: bool = False  # Fails if any case that passed now fails.
+    keep_fixed: bool = False  # The same, but only for the cases that came from `cases add`.
 
     @property
     def limits_any_drop(self) -> bool:
@@ -325,6 +338,7 @@ class SearchSettings(Section, frozen=True):
 
     strategy: Literal["native", "gepa", "miprov2", "random-examples"] = "native"
     seed: int = 0
+    # Other models, parameter values and hand-written prompts to try.
     models: Strings = Field(default_factory=list)
     params: Annotated[dict[str, ParamChoices], AfterValidator(checked_params)] = Field(default_factory=dict)
     prompts: PromptVariants = Field(default_factory=list)
@@ -364,20 +378,20 @@ class Settings(Section, frozen=True):
 
     name: String | None = None
     prompt: PromptFiles = Field(default_factory=dict)
-    template: Template | None = None
-    model: String | None = None
+    template: Template | None = None  # The prompt's template syntax. None means plain `{{field}}`.
+    model: String | None = None  # The model under test. Every key that names a model also takes an alias in `models`.
     params: Params = Field(default_factory=dict)
     models: dict[str, Annotated[Model, shorthand_for("name", Model | str)]] = Field(default_factory=dict)
     proposer: String | None = None
-    generator: String | None = None
+    generator: String | None = None  # The model that writes new test cases.
     judge: Strings = Field(default_factory=list)
-    embedder: String | None = None
+    embedder: String | None = None  # The embedding model for the `similar` metric.
     agent: AgentSettings = AgentSettings()
     simulated_user: SimulatedUserSettings | None = None
     cases: Annotated[Cases, shorthand_for("path", Cases | list[str] | str)]
     metrics: dict[str, Any]  # As written. `loading.read_metrics` checks and builds them.
     history: Literal["own", "reference"] = "own"  # Whose earlier replies the agent sees in a conversation.
-    pass_threshold: Share = 0.75
+    pass_threshold: Share = 0.75  # The score that a case needs to pass.
     objective: Annotated[
         ObjectiveSettings, BeforeValidator(_expand_objective, json_schema_input_type=ObjectiveSettings | str)
     ] = ObjectiveSettings(mean="score")
@@ -391,7 +405,7 @@ class Settings(Section, frozen=True):
     lang: Literal["en", "zh"] | None = None
 
     def endpoint(self, alias: str) -> Model:
-        """Returns the entry of `models` with this alias, or else the model of that name."""
+        """Returns the entry of `models` with this alias. Any other text is taken as a model's name."""
         return self.models.get(alias) or Model(name=alias)
 
     @property
@@ -401,19 +415,19 @@ class Settings(Section, frozen=True):
 
     @property
     def proposer_model(self) -> str | None:
-        """The model that writes new instructions, unless `proposer` is "none"."""
+        """The model that writes new instructions, by default the model under test. None if `proposer` is "none"."""
         if self.proposer == "none":
             return None
         return self.proposer or self.model
 
     @property
     def generator_model(self) -> str | None:
-        """The model that drafts cases."""
+        """The model that writes new test cases."""
         return self.generator or self.proposer_model or self.model
 
     @property
     def judge_models(self) -> list[str]:
-        """The models that score a judged metric which names none of its own."""
+        """The default judges, for LLM-judged metrics that have no `judge` option."""
         if self.judge:
             return self.judge
         return [self.model] if self.model else []

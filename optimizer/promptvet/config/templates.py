@@ -1,6 +1,16 @@
-"""Template syntaxes: the ways in which a prompt marks its slots, the places that a case fills in.
+"""Template syntaxes for prompts. A "slot" is a place in a prompt that is filled in from a test case.
 
-The experiment's `template` picks one. The plain syntax and `format` are here, and Jinja is in `jinja.py`.
+The experiment's `template` key picks the `Syntax`: plain by default, `format`, or `jinja` (in `jinja.py`).
+
+    >>> case = Case("1", "Hello", fields={"price": "3.5"})
+    >>> PLAIN.fill("{{input}} costs {{price}}", case)
+    'Hello costs 3.5'
+    >>> FormatSyntax().fill("{input} costs {price:.2f}", case)
+    'Hello costs 3.50'
+
+Besides filling a template, a syntax lists its slots and escapes text, so that the optimiser can rewrite a prompt
+without breaking it. The last section, `signs_in`, detects a prompt that was written for another syntax, whose slots
+would otherwise reach the model unfilled.
 """
 
 import re
@@ -22,20 +32,6 @@ TOO_LONG = f"it fills to over {MAX_FILLED_CHARS:,} characters. Shorten it"
 
 # A slot in any syntax: `{{x}}`, a Jinja tag or expression, `{x}` or `${x}`.
 _ANY_SLOT = re.compile(PLACEHOLDER.pattern + r"|\{%[^{}%]*%\}|\{\{-?\s*[^\W\d][^{}]*\}\}|\$?\{[^\W\d][\w.]*\}")
-
-# A `str.format` field, such as `order.items[0]`: a variable, and the lookups that follow it.
-_LOOKUP = re.compile(r"\.([^\W_]\w*)|\[([^\]]+)\]")
-_FORMAT_FIELD = re.compile(rf"(?P<variable>(?!\d+\b)\w(?:[\w -]*\w)?)(?P<lookups>(?:{_LOOKUP.pattern})*)")
-_BRACE_ADVICE = "Write a literal brace twice: {{ or }}"
-
-# Signs that a text is written in another syntax than the one in use.
-_JINJA_TAG = r"\{%[-+]?\s*(?:if|for|set|raw|macro|with|filter|block|include|extends)\b.{0,200}?%\}|\{#.{1,200}?#\}"
-_JINJA_EXPRESSION = r"\{\{(?:-\s|\s*[^\W\d][\w.]*\s*(?:[|\[(~+*]|if\b|or\b))[^{}]{0,200}\}\}"
-_LATEX_COMMAND = r"\\[a-zA-Z]+(?:\{[^{}]*\})+"
-_FORMAT_SPEC = r"(?:![rsa])?(?::.?[<>^]?[\d,.]+[a-z%]?|:[a-z%])?"
-# LaTeX is matched first, so that \boxed{answer} and \frac{a}{b} are passed over.
-_FORMAT_SLOT = _LATEX_COMMAND + r"|(?<![{$])\{(?P<variable>[^\W\d]\w*)(?:\.\w+|\[\w+\])*" + _FORMAT_SPEC + r"\}"
-_JSON_WITH_DOUBLED_BRACES = r'\{\{\s*"[^"\n]{1,200}"\s*:'
 
 
 class TemplateFault(CaseError):
@@ -69,7 +65,10 @@ class Syntax(ABC):
 
     @abstractmethod
     def slots(self, text: str) -> dict[str, str]:
-        """Returns the slots that a rewrite must keep, as written. Each key ignores harmless changes of spelling."""
+        """Returns the slots that a rewritten prompt must keep. Each value is a slot as written.
+
+        The keys are for comparing two templates, so they may ignore differences such as spacing.
+        """
 
     @abstractmethod
     def fill(self, text: str, case: Case) -> str:
@@ -88,9 +87,9 @@ class Syntax(ABC):
         return list(dict.fromkeys("input" if self.is_input(name) else name for name in self.names(text)))
 
     def is_input(self, name: str) -> bool:
-        """Returns whether a variable is the case's input.
+        """Returns whether a variable stands for the case's input: `input`, or the input column's name.
 
-        The column's name counts, since the user's own code knows the input by it and must be able to fill the export.
+        The column's name is allowed because the user's own code fills the exported prompt, and uses that name.
         """
         return name in ("input", self.input_column, self.input_column.split(".")[0])
 
@@ -103,7 +102,10 @@ class Syntax(ABC):
         return True
 
     def _values(self, names: Iterable[str], case: Case) -> dict[str, Any]:
-        """Returns the case's values for these variables only, since the checks before a run have seen no others."""
+        """Returns the case's value for each of `names` that it has.
+
+        No other field is exposed, since the checks before a run have covered only these names.
+        """
         # An input column such as `info.question` is reached by the same path in the template.
         outer_key, *inner_keys = self.input_column.split(".")
         nested_input: Any = case.text
@@ -141,7 +143,7 @@ class PlainSyntax(Syntax):
         return PLACEHOLDER.sub(field_text, text)
 
     def escape(self, text: str) -> str:
-        """Returns the text as it is: this syntax has no escape, so the search refuses added text that holds a slot."""
+        """Returns the text unchanged. This syntax has no escapes, so the optimiser refuses added text with a slot."""
         return text
 
     def literal(self, text: str) -> str:
@@ -150,6 +152,14 @@ class PlainSyntax(Syntax):
 
 
 PLAIN = PlainSyntax()
+
+
+# --- The `format` syntax ---
+
+# A `str.format` field, such as `order.items[0]`: a variable, and the lookups that follow it.
+_LOOKUP = re.compile(r"\.([^\W_]\w*)|\[([^\]]+)\]")
+_FORMAT_FIELD = re.compile(rf"(?P<variable>(?!\d+\b)\w(?:[\w -]*\w)?)(?P<lookups>(?:{_LOOKUP.pattern})*)")
+_BRACE_ADVICE = "Write a literal brace twice: {{ or }}"
 
 
 class FormatSyntax(Syntax):
@@ -203,7 +213,10 @@ class FormatSyntax(Syntax):
 
 @dataclass(frozen=True)
 class _Segment:
-    """Literal text, and the slot that follows it, as written. `slot` is empty if none does."""
+    """A stretch of a `str.format` template: literal text, and then one slot as written, or "" if none follows.
+
+    `line` is the line that the slot is on, and `names` are the variables that it reads.
+    """
 
     literal: str
     slot: str
@@ -212,7 +225,10 @@ class _Segment:
 
 
 def _segments(text: str) -> Iterator[_Segment]:
-    """Parses a `str.format` template. Python's parser gives no positions, so they are counted from what it returns."""
+    """Splits a `str.format` template into segments. Raises TemplateFault if it does not parse.
+
+    Python's parser gives no positions, so they are rebuilt from the lengths of the pieces that it returns.
+    """
     position = 0
     line = 1
     try:
@@ -252,7 +268,10 @@ def _variables_in(slot: str, line: int, nested: bool = False) -> list[str]:
 
 
 class _CaseFormatter(Formatter):
-    """Formats a case's values, which are JSON or a spreadsheet's text, as if they were the user's own objects."""
+    """A formatter for a case's values, which are JSON or a spreadsheet's text, and not Python objects.
+
+    `{order.id}` reads a key, parsing JSON text if needed, and `{price:.2f}` works on the text "3.5".
+    """
 
     def get_field(self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         # `.key` reaches into a JSON object just as `[key]` does.
@@ -279,24 +298,39 @@ def as_number(value: Any) -> Any:
     return value
 
 
+# --- Detecting another syntax ---
+
+_JINJA_TAG = r"\{%[-+]?\s*(?:if|for|set|raw|macro|with|filter|block|include|extends)\b.{0,200}?%\}|\{#.{1,200}?#\}"
+_JINJA_EXPRESSION = r"\{\{(?:-\s|\s*[^\W\d][\w.]*\s*(?:[|\[(~+*]|if\b|or\b))[^{}]{0,200}\}\}"
+_LATEX_COMMAND = r"\\[a-zA-Z]+(?:\{[^{}]*\})+"
+_FORMAT_SPEC = r"(?:![rsa])?(?::.?[<>^]?[\d,.]+[a-z%]?|:[a-z%])?"
+# LaTeX is matched first, so that \boxed{answer} and \frac{a}{b} are passed over.
+_FORMAT_SLOT = _LATEX_COMMAND + r"|(?<![{$])\{(?P<variable>[^\W\d]\w*)(?:\.\w+|\[\w+\])*" + _FORMAT_SPEC + r"\}"
+_JSON_WITH_DOUBLED_BRACES = r'\{\{\s*"[^"\n]{1,200}"\s*:'
+
+
 @dataclass(frozen=True)
 class Sign:
-    """A sign of another syntax: text that would reach the model as `written`, though `template` would fill it."""
+    """Evidence of another syntax: the text `written` would reach the model unchanged, but is markup in `template`."""
 
     written: str
     template: Template
 
 
 def signs_in(text: str, syntax: Syntax, is_field: Callable[[str], bool]) -> Iterator[Sign]:
-    """Yields the signs that a template is written in another syntax than this one.
+    """Yields the pieces of a template that `syntax` leaves unfilled, but that look like another syntax's markup.
 
-    A name in braces counts only if it `is_field`, since prompts also use braces to describe an answer.
+    A name in braces counts only if `is_field` accepts it, since prompts also use braces to describe an answer.
+
+        >>> list(signs_in("Answer {question} as {label}", PLAIN, is_field=lambda name: name == "question"))
+        [Sign(written='{question}', template='format')]
     """
     literal = syntax.literal(text)
     if syntax.name != "jinja":
         for written in re.findall(f"{_JINJA_TAG}|{_JINJA_EXPRESSION}", literal, re.DOTALL):
             yield Sign(written, "jinja")
     if syntax.name == "format":
+        # To `str.format`, {{name}} is escaped braces, and not a slot.
         for match in PLACEHOLDER.finditer(text):
             if is_field(match[1]):
                 yield Sign(match[0], "jinja")
@@ -305,5 +339,6 @@ def signs_in(text: str, syntax: Syntax, is_field: Callable[[str], bool]) -> Iter
             if match["variable"] and is_field(match["variable"]):
                 yield Sign(match[0], "format")
     if syntax.name is None:
+        # JSON with doubled braces, as in {{"key": 1}}, was escaped for `str.format`.
         for written in re.findall(_JSON_WITH_DOUBLED_BRACES, literal):
             yield Sign(written, "format")

@@ -1,4 +1,12 @@
-"""Validates an experiment's values: the types that its sections share, and pydantic's errors in plain words."""
+"""Validation for the experiment file, in two sections.
+
+The first has the base class and the field types from which the models in `settings.py` are built. The second turns
+pydantic's errors into messages with the key, the cause and the fix, which `loading.py` shows to the user:
+
+    metrics.short.maxx: unknown key. Did you mean "max"?
+
+Settings are stored with each run, so several validators refuse values that may hold a secret.
+"""
 
 import re
 import shlex
@@ -15,7 +23,7 @@ from promptvet_metrics import Metric, build_metric
 from promptvet_metrics.grading import metric_class
 from promptvet_metrics.records import as_text
 
-# promptvet sets these itself.
+# The request parameters and HTTP headers that promptvet sets itself, and that an experiment cannot override.
 RESERVED_PARAMS = ("model", "messages", "stream", "n", "api_key")
 RESERVED_HEADERS = ("content-length", "transfer-encoding")
 
@@ -32,14 +40,17 @@ class Section(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     @model_validator(mode="before")
     @classmethod
     def _skip_blank_keys(cls, keys: Any) -> Any:
-        """Lets a key whose lines are all commented out keep its default."""
+        """Drops known keys whose value is null, so a key with its contents commented out keeps its default."""
         if not isinstance(keys, dict):
             return keys
         return {key: value for key, value in keys.items() if value is not None or key not in cls.model_fields}
 
 
 def shorthand_for(key: str, accepted_type: Any) -> BeforeValidator:
-    """Returns a validator that reads a bare value as `{key: value}`. `accepted_type` is for the JSON Schema."""
+    """Returns a validator that reads a bare value as `{key: value}`, so `cases: a.csv` means `cases: {path: a.csv}`.
+
+    `accepted_type` is the type that the JSON Schema shows for the field.
+    """
     return BeforeValidator(
         lambda value: value if isinstance(value, dict) else {key: value}, json_schema_input_type=accepted_type
     )
@@ -61,12 +72,13 @@ def checked_params(params: dict[str, Any]) -> dict[str, Any]:
 def checked_tracking_uri(uri: str) -> str:
     """Returns the URI of an MLflow store. Raises ValueError if it has a password that would be stored.
 
-    A password can be left out of what is stored only when it is written as `user:password@host`.
+    promptvet can strip a password before storing the URI only if it is written as `user:password@host`.
     """
     try:
         parts = urlsplit(uri)
     except ValueError:
         raise ValueError("is not an address. Write it as http://localhost:5000") from None
+    # An unescaped "/", "?" or "#" in a password ends the host early, and pushes the "@" into a later component.
     has_stray_at_sign = parts.netloc and "@" in parts.path + parts.query + parts.fragment
     if has_stray_at_sign or re.search("(?i)pass|pwd|token", parts.query):
         raise ValueError("has a password that would be stored. Write it as user:password@host, percent-encoded")
@@ -131,6 +143,9 @@ JsonObject = Annotated[dict[str, Any], BeforeValidator(as_json)]
 Params = Annotated[JsonObject, AfterValidator(checked_params)]
 
 
+# --- Explaining errors ---
+
+
 def read_metric(name: str, options: Any, folder: Path) -> Metric:
     """Builds a metric from its options. Raises InputError with problems that each start with the key at fault."""
     try:
@@ -144,9 +159,9 @@ def read_metric(name: str, options: Any, folder: Path) -> Metric:
 
 
 def explain(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[KeyPath, str]]:
-    """Yields the keys of each mistake, and its cause and fix.
+    """Yields the key path of each mistake in a pydantic error, and a sentence with its cause and fix.
 
-    It never repeats a wrong value, which may be an API key that was pasted in the wrong place.
+    The wrong value is never repeated, since it may be an API key that was pasted in the wrong place.
     """
     for mistake in error.errors():
         keys = mistake["loc"]
@@ -155,7 +170,7 @@ def explain(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[Ke
                 known_keys = _section_at(model, keys[:-1]).model_fields
                 yield keys, f"unknown key. {suggest(str(keys[-1]), known_keys, 'keys')}"
             case "default_factory_not_called":
-                continue  # It only follows from another key's mistake.
+                continue  # A side effect of a mistake in another key, which is reported itself.
             case "missing":
                 yield keys, "is required. Add it."
             case "model_type" | "dict_type":
@@ -179,7 +194,10 @@ def sentence(text: str) -> str:
 
 
 def _section_at(model: type[BaseModel], keys: KeyPath) -> type[BaseModel]:
-    """Returns the model that validates the value under `keys`. List indexes and users' own names are passed over."""
+    """Returns the nested model at `keys`, whose fields are the valid keys there.
+
+    Steps that are not fields, such as list indexes and the user's aliases in `models`, are skipped.
+    """
     for key in keys:
         if key in model.model_fields:
             model = next(_models_in(model.model_fields[str(key)].annotation), model)
@@ -187,6 +205,7 @@ def _section_at(model: type[BaseModel], keys: KeyPath) -> type[BaseModel]:
 
 
 def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    """Yields the pydantic models in a type annotation, such as `Tool` in `list[Tool]`."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for inner in get_args(annotation):
