@@ -10,7 +10,7 @@ from promptvet.evaluation.agents.protocol import combined
 from promptvet.models.routing import model_id
 from promptvet.runs.journal.store import open_journal
 from promptvet_metrics import Transcript
-from support import Raw, completion, tickets
+from support import Raw, completion, stored_text, tickets
 
 
 def test_the_model_gets_exactly_the_messages_and_parameters(project, server):
@@ -89,8 +89,20 @@ def test_a_refused_key_stops_the_run_and_is_never_shown_or_stored(project, serve
     server.script = lambda request: Raw(401, "bad key sk-very-secret")
     ran = project.eval()
     assert (ran.code, set(server.keys), len(server.requests) <= 4) == (3, {"Bearer sk-very-secret"}, True)
-    stored = b"".join(path.read_bytes() for path in project.folder.rglob("*") if path.is_file())
-    assert "sk-very-secret" not in ran.out + ran.err + stored.decode(errors="ignore")
+    # An error that stops the run is not stored, so the prompt shows that the search can read the journal.
+    assert "Route the ticket." in stored_text(project.folder / ".promptvet")
+    assert "bad key" in ran.err
+    assert "sk-very-secret" not in ran.out + ran.err + stored_text(project.folder)
+
+
+def test_a_key_that_a_cases_error_quotes_is_stored_masked(project, server, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "sk-very-secret")
+    project.configure(models={"main": project.model("main", api_key_env="MY_KEY")})
+    server.script = lambda request: Raw(400, "too long for sk-very-secret") if request.number == 3 else request.label
+    ran = project.eval()
+    stored = stored_text(project.folder)
+    assert "too long for" in stored
+    assert "sk-very-secret" not in ran.out + ran.err + stored
 
 
 def test_a_providers_key_is_not_sent_to_another_server(project, server, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 
 from models.wires import HELLO, ROUTES, SIGNATURE, THINKING, complete
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
-from support import Raw, tickets
+from support import Raw, stored_text, tickets
 from timing import TIMES_OUT, with_instant_time_outs
 
 TOOLS = {"tools": [{"name": "look", "result": "found it"}, {"name": "ask", "result": "asked"}]}
@@ -198,8 +198,10 @@ def test_a_header_that_an_error_quotes_is_neither_shown_nor_stored(project, serv
     model = serve(lambda request: Raw(status, {"error": {"message": f"Invalid: {request.headers['X-Gateway']}"}}))
     use(project, model | {"headers": {"X-Gateway": "Bearer opensesame"}})
     ran = project.eval()
-    stored = [each.read_bytes() for each in (project.folder / ".promptvet").rglob("*") if each.is_file()]
+    stored = stored_text(project.folder / ".promptvet")
     assert "Invalid" in ran.out + ran.err
+    # The search can read the journal. It holds a case's error, but not a 401, which stops the run.
+    assert ("Route the ticket." if status == 401 else "Invalid: Bearer") in stored
     assert "opensesame" not in f"{ran.out} {ran.err} {stored}"
 
 
