@@ -24,7 +24,7 @@ PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url
 
 
 def write(api, model_id, messages, params):
-    return api.write(model_id, messages, params, warn=lambda warning: None)
+    return api.build_request(model_id, messages, params, warn=lambda warning: None)
 
 
 def chat_body(message, usage=None, **choice):
@@ -167,7 +167,7 @@ def test_a_blank_text_block_does_not_go_back_to_claude():
 )
 def test_each_chat_providers_thinking_goes_back_as_it_came(fields):
     plain = {"role": "assistant", "content": None, "tool_calls": [tool_call("look")]}
-    reply = chat.read(chat_body(plain | fields | {"refusal": None, "annotations": []}))
+    reply = chat.parse_reply(chat_body(plain | fields | {"refusal": None, "annotations": []}))
     assert write(chat, "m", [plain | {PROVIDER_DATA: {"chat": reply.provider_data}}], {})["messages"] == [
         plain | fields
     ]
@@ -183,7 +183,7 @@ def test_each_chat_providers_thinking_goes_back_as_it_came(fields):
     ],
 )
 def test_thinking_that_comes_as_a_content_part_is_not_the_answer(thinking):
-    assert chat.read(chat_body({"content": [thinking, {"type": "text", "text": "billing"}]})).text == "billing"
+    assert chat.parse_reply(chat_body({"content": [thinking, {"type": "text", "text": "billing"}]})).text == "billing"
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_thinking_that_comes_as_a_content_part_is_not_the_answer(thinking):
 )
 def test_a_refusal_is_never_an_empty_answer(api, body):
     with pytest.raises(CaseError):
-        api.read(body).check()
+        api.parse_reply(body).check()
 
 
 @pytest.mark.parametrize(
@@ -209,18 +209,18 @@ def test_a_refusal_is_never_an_empty_answer(api, body):
 )
 def test_thinking_that_is_billed_outside_completion_tokens_is_counted(usage):
     body = chat_body({"content": "hi"}, {"prompt_tokens": 10, "completion_tokens": 5} | usage)
-    assert chat.read(body).usage.output_tokens == 105
+    assert chat.parse_reply(body).usage.output_tokens == 105
 
 
 def test_claudes_input_includes_what_its_cache_read_and_wrote():
     counts = {"input_tokens": 3, "cache_read_input_tokens": 100, "cache_creation_input_tokens": 20}
-    usage = anthropic.read({"content": [], "usage": counts}).usage
+    usage = anthropic.parse_reply({"content": [], "usage": counts}).usage
     assert (usage.input_tokens, usage.cached_input_tokens, usage.cache_write_tokens) == (123, 100, 20)
 
 
 @given(st.text(), st.lists(st.sampled_from(["look", "ask"]), max_size=3))
 def test_a_stream_joins_into_its_text_and_calls(text, names):
-    reply = chat.read(chat.join_stream(streamed_reply(text, names, None)))
+    reply = chat.parse_reply(chat.join_stream(streamed_reply(text, names, None)))
     assert reply.text == text
     assert [(call.name, call.arguments) for call in reply.calls] == [(name, "{}") for name in names]
 

@@ -1,7 +1,13 @@
-"""Holds a conversation with the agent: a `Dialogue` of scripted turns, or a `Simulation` in which a model is the user.
+"""Plays a multi-turn conversation with the agent. The evaluator uses it for each attempt at such a case.
 
-Both keep two lists of messages. The history is what the agent is sent on its next turn, in the agent's own format.
-The transcript is what the metrics read, in OpenAI's.
+There are two kinds. In a `Dialogue`, the case scripts the user's turns. In a `Simulation`, a model plays the user and
+pursues the case's goal. The file has `Dialogue` first, then the simulated user, then helpers that both share.
+
+Both kinds keep two lists of messages. The history is what the agent is sent on its next turn, in the agent's own
+format. The transcript is what the metrics read, in OpenAI's chat format.
+
+A mark is one metric's score for one reply, with its pass or fail and its reason. A step is one reply of the agent with
+its marks. A veto is a metric that must always pass. A grade is the total of a case's marks.
 """
 
 from collections import defaultdict
@@ -27,60 +33,18 @@ from promptvet_metrics.records import Message, is_chinese
 from promptvet_metrics.tool_calls import all_calls_in, calls_in
 
 Answer = Callable[[Case, Case], Step]
-"""Takes the case as the agent may see it, and the case with what is expected. Returns the marked reply."""
-
-
-@dataclass(frozen=True)
-class _UserScript:
-    """What a simulated user is told, in one language, and the `greeting` of a user that is no model."""
-
-    brief: str
-    start: str
-    silence: str
-    greeting: str
-
-
-_ENGLISH = _UserScript(
-    brief="""\
-You are a person in a text chat with a company's assistant. You are the one who wants something, and never the \
-assistant. Each message that you get is the assistant's, and your reply is sent to it as you write it.
-
-What you want and know:
-{goal}
-
-- Write only your next message, in a sentence or two, as such a person would type it.
-- The assistant cannot read the text above. Do not recite it: say why you came, and give details when you are asked.
-- If it describes your manner or your plans, act on that, and do not say it.
-- Make up no facts. If you are asked for something that is not above, say that you do not know.
-- When you have what you came for, or it is clear that you will not get it, reply with only this: {stop}
-- That ends the chat, and the assistant will not read it. So if you have been asked to confirm, answer first.""",
-    start="(The chat is open. Write to the assistant.)",
-    silence="(The assistant said nothing.)",
-    greeting="Hello, I need some help.",
-)
-_CHINESE = _UserScript(
-    brief="""\
-你是一位用户，正在和一家公司的客服打字聊天。你是来办事的人，绝不是客服。你收到的每条消息都来自客服，你的回复会原样发给客服。
-
-你的目的和你知道的情况：
-{goal}
-
-- 只写你要发的下一条消息，一两句话，像普通人打字那样。
-- 客服看不到上面的内容，不要照着念。先用一句话说来意，号码之类的细节等被问到再给。
-- 上面如果写了你的性格或打算，照着做就行，不要说出来。
-- 不要编造。被问到上面没有的信息，就说不知道。
-- 事情办成了，或者确定办不成了，就只回复：{stop}
-- 这会结束对话，客服看不到这条回复。所以客服请你确认时，要先回答。""",
-    start="（对话已接通，请给客服发消息。）",
-    silence="（客服没有说话。）",
-    greeting="你好，我想咨询一下。",
-)
+"""Gets and scores one reply. It takes the case for the agent, then the case for the metrics, with what is expected."""
 
 
 class Dialogue:
     """One attempt at a scripted conversation. Each turn is scored, and a metric's mark is its mean over the turns.
 
-    With `own_history`, later turns follow the agent's own replies. Without, they follow the case's reference replies.
+        turns:
+          - I am in Paris.
+          - {input: "Where am I?", expected: Paris, correction: "No, read my first message again."}
+
+    If a reply fails and its turn has a `correction`, the correction is sent and the agent gets a second try. With
+    `own_history`, later turns follow the agent's own replies. Otherwise they follow the case's reference replies.
     """
 
     def __init__(self, case: Conversation, scoring: Scoring, answer: Answer, own_history: bool) -> None:
@@ -149,11 +113,12 @@ class Dialogue:
         return step.marks, [*messages, *_added_to_history(step)]
 
     def _correction_marks(self) -> dict[str, Mark]:
-        """Returns the marks of the `corrected` metrics."""
+        """Returns the marks of the `corrected` metrics, which measure how often a second try succeeded."""
         has_corrections = any(turn.correction for turn in self._case.turns)
         marks = {}
         for name, metric in self._metrics.items():
-            # Where it has weight, an agent that is right at once gets the mark too, or failing first would pay.
+            # If the metric has weight, an agent that needed no correction is marked too. Otherwise an agent could
+            # raise its score by failing first.
             if isinstance(metric, Corrected) and (self._second_tries or (metric.weight and has_corrections)):
                 score = metric.of_second_tries(self._second_tries)
                 marks[name] = Mark(score.value, passes(metric, score.value), score.reason)
@@ -161,7 +126,7 @@ class Dialogue:
 
 
 def _faults(marks: dict[str, Mark], metrics: dict[str, Metric]) -> Notice | None:
-    """Returns why a reply fails the metrics that count, or None if it passes them."""
+    """Returns why a reply fails, or None if it passes. Only vetoes and metrics with a weight count."""
     counted = [name for name in marks if metrics[name].weight or metrics[name].veto]
     reasons = {name: marks[name].reason for name in counted if not marks[name].passed}
     return named_reasons(reasons) if reasons else None
@@ -172,7 +137,10 @@ def _in_turn(number: int, reason: str) -> Notice:
 
 
 def _mark_over_turns(metric: Metric, turn_marks: list[tuple[int, Mark]]) -> Mark:
-    """Returns the mean of a metric's marks. A veto must hold on every turn."""
+    """Combines a metric's marks on each turn into one mark, whose score is their mean.
+
+    A veto passes only if every turn does. The reason lists the turns below full marks, or else the last turn.
+    """
     marks = [mark for _, mark in turn_marks]
     mean = fmean(mark.score for mark in marks)
     passed = all(mark.passed for mark in marks) or (not metric.veto and passes(metric, mean))
@@ -187,6 +155,57 @@ def _mark_over_turns(metric: Metric, turn_marks: list[tuple[int, Mark]]) -> Mark
     return Mark(mean, passed, reason, {judge: fmean(scores) for judge, scores in scores_by_judge.items()})
 
 
+@dataclass(frozen=True)
+class _UserScript:
+    """The fixed texts of a simulated user, in one language.
+
+    `brief` is the user model's system prompt, `start` is the first message that it gets, and `silence` stands in for an
+    empty reply of the agent. `greeting` is the opening line when no model plays the user.
+    """
+
+    brief: str
+    start: str
+    silence: str
+    greeting: str
+
+
+_ENGLISH = _UserScript(
+    brief="""\
+You are a person in a text chat with a company's assistant. You are the one who wants something, and never the \
+assistant. Each message that you get is the assistant's, and your reply is sent to it as you write it.
+
+What you want and know:
+{goal}
+
+- Write only your next message, in a sentence or two, as such a person would type it.
+- The assistant cannot read the text above. Do not recite it: say why you came, and give details when you are asked.
+- If it describes your manner or your plans, act on that, and do not say it.
+- Make up no facts. If you are asked for something that is not above, say that you do not know.
+- When you have what you came for, or it is clear that you will not get it, reply with only this: {stop}
+- That ends the chat, and the assistant will not read it. So if you have been asked to confirm, answer first.""",
+    start="(The chat is open. Write to the assistant.)",
+    silence="(The assistant said nothing.)",
+    greeting="Hello, I need some help.",
+)
+_CHINESE = _UserScript(
+    brief="""\
+你是一位用户，正在和一家公司的客服打字聊天。你是来办事的人，绝不是客服。你收到的每条消息都来自客服，你的回复会原样发给客服。
+
+你的目的和你知道的情况：
+{goal}
+
+- 只写你要发的下一条消息，一两句话，像普通人打字那样。
+- 客服看不到上面的内容，不要照着念。先用一句话说来意，号码之类的细节等被问到再给。
+- 上面如果写了你的性格或打算，照着做就行，不要说出来。
+- 不要编造。被问到上面没有的信息，就说不知道。
+- 事情办成了，或者确定办不成了，就只回复：{stop}
+- 这会结束对话，客服看不到这条回复。所以客服请你确认时，要先回答。""",
+    start="（对话已接通，请给客服发消息。）",
+    silence="（客服没有说话。）",
+    greeting="你好，我想咨询一下。",
+)
+
+
 class User(Protocol):
     """The user's side of a simulated conversation."""
 
@@ -196,7 +215,7 @@ class User(Protocol):
 
 
 class PassingUser:
-    """A user that calls no model. It says hello if the case has no input, and leaves after one reply."""
+    """A stand-in user that calls no model. It says hello if the case has no input, and leaves after one reply."""
 
     def say(self, case: Simulated, history: list[Message], attempt: int) -> str | None:
         """Returns a greeting at the start, and None after it."""
@@ -205,7 +224,7 @@ class PassingUser:
 
 @dataclass(frozen=True)
 class ModelUser:
-    """A user that is played by the model with this `alias`. It ends the conversation by writing `stop`."""
+    """A user played by the model called `alias` in the experiment. It ends the chat by writing the text `stop`."""
 
     gateway: Gateway
     alias: str
@@ -239,7 +258,7 @@ class ModelUser:
         return None
 
     def _request(self, case: Simulated, history: list[Message]) -> list[Message]:
-        """Returns the conversation with the roles swapped, as a chat model writes the assistant's side."""
+        """Returns the user model's messages. The roles are swapped, as a chat model always writes as "assistant"."""
         script = _script_for(case)
         messages = [
             said_by("system", script.brief.format(goal=case.goal, stop=self.stop)),
@@ -272,7 +291,8 @@ def _script_for(case: Simulated) -> _UserScript:
 class Simulation:
     """One attempt at a conversation with a simulated user. It is scored as a whole, once it has ended.
 
-    With `lists_calls`, `data.called` is the built-in agent's list of the tools that it called.
+    With `lists_calls`, the transcript's `data["called"]` names the tools called in all turns. That is for the built-in
+    agent, whose replies each list only the calls of their own turn.
     """
 
     def __init__(self, case: Simulated, attempt: int, lists_calls: bool) -> None:
@@ -285,27 +305,27 @@ class Simulation:
         """The agent's replies so far."""
 
     def play(self, user: User, answer: Callable[[Case], Step], max_turns: int) -> None:
-        """Lets the two talk until the user leaves or the turns run out.
+        """Alternates between the user and the agent (`answer`) until the user leaves or `max_turns` is reached.
 
-        Raises CaseError if either side fails, and keeps the turns so far.
+        Raises CaseError if either fails. The turns that were completed stay in `turns`.
         """
         history: list[Message] = []
         said = self._case.messages if self._case.input else self._ask_user(user, history)
         while said and len(self.turns) < max_turns:
-            # Tool calls in a case's own input are not this agent's.
+            # Tool calls in the case's input were not made by the agent, so the metrics must not see them.
             self._transcript_messages += [
-                message for message in to_openai_where_known(said) if not _is_tool_work(message)
+                message for message in to_openai_where_known(said) if not _is_tool_call_or_result(message)
             ]
             step = answer(self._case.for_agent(history + said))
             self.turns.append(step)
             self._transcript_messages += _added_to_transcript(step)
             history = [*history, *said, *_added_to_history(step)]
-            # Asked after the last turn too, as the user may be content by then.
+            # The user is asked after the last turn too. If they then leave, the turns did not run out.
             said = self._ask_user(user, history)
         self._out_of_turns = bool(said)
 
     def whole(self) -> Step:
-        """Returns the turns so far as one step, not yet marked. Its case's input is all that the user said."""
+        """Returns the turns so far as one step, not yet scored. The step's input is all of the user's messages."""
         messages = self._transcript_messages
         replies = [turn.transcript for turn in self.turns]
         data = {key: value for reply in replies for key, value in reply.data.items()}
@@ -355,7 +375,7 @@ def _is_echo(message: Message, question: Message) -> bool:
 
 
 def _added_to_transcript(step: Step) -> list[Message]:
-    return [*filter(_is_tool_work, step.transcript.messages), said_by("assistant", step.transcript.output)]
+    return [*filter(_is_tool_call_or_result, step.transcript.messages), said_by("assistant", step.transcript.output)]
 
 
 def _added_to_history(step: Step) -> list[Message]:
@@ -364,7 +384,7 @@ def _added_to_history(step: Step) -> list[Message]:
     return [*filter(_is_openai_tool_message, step.own_messages), said_by("assistant", step.transcript.output)]
 
 
-def _is_tool_work(message: Message) -> bool:
+def _is_tool_call_or_result(message: Message) -> bool:
     try:
         return bool(all_calls_in([message]))
     except ValueError:

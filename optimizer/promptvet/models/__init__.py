@@ -1,1 +1,5 @@
-"""The gateway to every model, and the back ends that reach one: over HTTP, as a command, or in this process."""
+"""Everything that calls a model.
+
+Start at `gateway`, which caches, budgets and retries each call. `routing` picks the back end that sends the call:
+`server` (HTTP), `command` (a user's program) or `local` (in this process). `backend` defines their interfaces.
+"""

@@ -1,4 +1,13 @@
-"""What a back end is: the interfaces that a way to reach a model implements, and the values that pass through them."""
+"""The interfaces of back ends, the values that pass through them, and the helpers that back ends share.
+
+A back end is one way to reach a model: over HTTP (`server.py`), as a program (`command.py`) or in this process
+(`local.py`). It sends a single request each time that the gateway calls it, and leaves caching, budgets and retries to
+the gateway. A back end reports a failure with one of three exceptions:
+
+- `Transient`: a retry may succeed, as after a rate limit.
+- `CaseError`: this request cannot be answered, as when the prompt is too long. The run goes on.
+- `EvaluationError`: no request will succeed, as with a wrong API key. The run stops.
+"""
 
 import re
 from collections.abc import Collection
@@ -21,14 +30,16 @@ PROVIDER_DATA = "promptvet_own"
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 """What code raises when it reads a request or a reply of the wrong shape."""
 
+# The two names that OpenAI's chat format has for the limit on output tokens.
 LIMIT_PARAMS = ("max_tokens", "max_completion_tokens")
-# What `reasoning_effort` means to a model that takes a number of tokens instead.
+# The thinking budget, in tokens, for each `reasoning_effort`. It is for models that take no effort level.
 THINKING_TOKENS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 32768}
-# Cosines are rounded, since vectors are float32 and a text must come out as exactly like itself.
+# Cosines are rounded, since vectors are float32 and a text's similarity to itself must be exactly 1.
 COSINE_DIGITS = 6
 
-# Some chat templates open the block themselves, so the reply has only the closing tag. After a space, the tag is only
-# being mentioned. Text is skipped in runs, since the regex engine keeps about 70 bytes for each step.
+# Matches a leading `<think>…</think>` block. Some chat templates write the opening tag themselves, so the reply has
+# only the closing tag. A lone closing tag in mid-line, after a space or a backtick, is only being mentioned. Text is
+# skipped in runs (`[^<]++`), since the regex engine keeps about 70 bytes for each step.
 _THINKING = re.compile(
     r"\A(?:\s*<think>.*?(?:</think>\s*|\Z)|(?:[^<]++|<(?!think>))*?(?:(?<![ `])</think>|</think>$)\s*)", re.S | re.M
 )
@@ -49,20 +60,23 @@ class Backend(Protocol):
     """A way to reach a chat model."""
 
     def complete(self, messages: list[Message], params: Json, attempt: int) -> Transcript:
-        """Makes one try. Raises Transient, CaseError if this request is at fault, or EvaluationError."""
+        """Sends one request, with no retry. Raises Transient, CaseError or EvaluationError.
+
+        `attempt` numbers the repeats of one case, so that a back end that seeds its sampling can vary the reply.
+        """
         ...
 
 
 @dataclass(frozen=True)
 class Embeddings:
-    """The vectors of some texts. `directions` is a matrix with a row of length 1 for each text."""
+    """The embeddings of some texts. `directions` is a NumPy matrix whose rows are unit vectors, one for each text."""
 
     directions: Any
     input_tokens: int | None
 
     @classmethod
     def of(cls, vectors: Any, texts: int, input_tokens: int | None) -> "Embeddings":
-        """Normalises the vectors. Raises ValueError unless each text has one, all of one size, and none is zero."""
+        """Normalises the vectors of `texts` texts. Raises ValueError for a missing, zero or wrongly sized vector."""
         rows = np.array(vectors, dtype=float)
         lengths = np.linalg.norm(rows, axis=1, keepdims=True)
         if rows.ndim != 2 or len(rows) != texts or not (np.isfinite(lengths).all() and lengths.all()):
@@ -74,7 +88,7 @@ class Embedder(Protocol):
     """A way to reach an embedding model."""
 
     def embed(self, texts: list[str], params: Json) -> Embeddings:
-        """Makes one try. Raises as `Backend.complete` does."""
+        """Sends one request for the texts' vectors. Raises as `Backend.complete` does."""
         ...
 
 
@@ -114,11 +128,14 @@ class Reply(BaseModel):
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether it ended at a token limit."""
+        """Whether the reply ended at a token limit."""
         return bool(_CUT_SHORT.search(self.finish or ""))
 
     def check(self) -> None:
-        """Raises CaseError or Transient unless this is the model's answer. The error has the tokens that are billed."""
+        """Raises CaseError if the model refused or misbehaved, and Transient if the server failed or sent nothing.
+
+        The exception carries the reply's token counts, since a failed reply may still be billed.
+        """
         finish = self.finish or ""
         tokens = self.usage.input_tokens, self.usage.output_tokens
         details: Json = {
@@ -138,24 +155,24 @@ class Reply(BaseModel):
 
 
 class Api(Protocol):
-    """An HTTP API that models are served with. Each module in `apis` is one."""
+    """An HTTP API's wire format. Each module in `apis` implements this protocol with module-level functions."""
 
     NAME: str
 
-    def path(self, model_id: str) -> str:
-        """Returns the path that requests go to, after the provider's address."""
+    def url_path(self, model_id: str) -> str:
+        """Returns the path to append to the provider's base URL, such as "/chat/completions"."""
         ...
 
     def headers(self, key: str | None) -> dict[str, str]:
         """Returns the headers that the API needs, with the key if there is one."""
         ...
 
-    def write(self, model_id: str, messages: list[Message], params: Json, warn: Warn) -> Json:
-        """Returns the request's body, and warns of a parameter that it has to drop or change."""
+    def build_request(self, model_id: str, messages: list[Message], params: Json, warn: Warn) -> Json:
+        """Returns the request's JSON body. Warns of any parameter that has to be dropped or changed."""
         ...
 
-    def read(self, body: Json) -> Reply:
-        """Returns the reply in a body. Raises one of MALFORMED if it is no reply of this API."""
+    def parse_reply(self, body: Json) -> Reply:
+        """Parses a response's JSON body. Raises one of the `MALFORMED` exceptions if it has the wrong shape."""
         ...
 
     def output_limit(self, model_id: str, params: Json) -> int | None:
@@ -163,10 +180,11 @@ class Api(Protocol):
         ...
 
 
-def compare(embedder: Embedder, texts: list[str], params: Json) -> Transcript:
-    """Returns a transcript whose `data.cosines` compares the first text with each of the others.
+def cosine_similarities(embedder: Embedder, texts: list[str], params: Json) -> Transcript:
+    """Embeds the texts, and returns the cosine similarity of the first to each of the others, in `data["cosines"]`.
 
-    Only the cosines are cached. Vectors are large, and an old one is no match for a new one if the model has changed.
+    The result is a transcript so that the gateway can cache it like any reply. Only the cosines are kept: vectors are
+    large, and a cached vector is not comparable with a new one if the model has changed.
     """
     embeddings = embedder.embed(texts, params)
     cosines = (embeddings.directions[1:] @ embeddings.directions[0]).round(COSINE_DIGITS).tolist()
@@ -206,7 +224,7 @@ def without_nulls(fields: Json, drop: Collection[str] = ()) -> Json:
 def without_unknown(params: Json, unknown: Collection[str], model_id: str, warn: Warn) -> Json:
     """Returns the parameters without those that the provider lacks, and warns of each that is dropped.
 
-    This lets one experiment compare models whose providers lack each other's sampling parameters.
+    This lets one experiment cosine_similarities models whose providers lack each other's sampling parameters.
     """
     for name in params:
         if name in unknown:
@@ -215,7 +233,10 @@ def without_unknown(params: Json, unknown: Collection[str], model_id: str, warn:
 
 
 def merged(base: Json, overrides: Json) -> Json:
-    """Returns a deep merge, so that what the user wrote in the provider's own words keeps the rest of its object."""
+    """Returns a deep merge, so that a user's provider-specific parameter adds to an object and does not replace it.
+
+    Example: `merged({"config": {"a": 1}}, {"config": {"b": 2}})` is `{"config": {"a": 1, "b": 2}}`.
+    """
     result = dict(base)
     for name, value in overrides.items():
         if isinstance(value, dict) and isinstance(base.get(name), dict):

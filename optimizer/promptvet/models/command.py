@@ -1,4 +1,9 @@
-"""A `command` model, and how a user's program is run once for each call."""
+"""Runs a user's program as a model.
+
+`CommandModel` is the back end that the gateway uses for a model with a `command` setting. It writes the messages to the
+program's standard input, and takes the standard output as the reply. `Program`, in the second half of the file, runs
+the subprocess within limits of time and output size. Agents that are commands use `Program` too.
+"""
 
 import os
 import re
@@ -21,7 +26,9 @@ from promptvet_metrics.execution import kill_tree
 from promptvet_metrics.records import Message, one_line
 from promptvet_metrics.tool_calls import calls_in
 
+# How often the size of a running program's output is checked.
 SIZE_CHECK_SECONDS = 0.2
+# How much is read from each end of a program's standard error, and how much of it an error message quotes.
 LOG_END_BYTES = 20_000
 SHOWN_CHARS = 400
 
@@ -41,7 +48,10 @@ class CommandModel:
             raise EvaluationError(f"{error}.") from None
 
     def complete(self, messages: list[Message], params: dict[str, Any], attempt: int) -> Transcript:
-        """Runs the program once. A run that fails may have been billed, and is no fault of the prompt."""
+        """Runs the program once. Raises TimedOut if it hangs, and CaseError if it fails or prints nothing.
+
+        The CaseError counts as an outage, as the prompt is not to blame, and as answered, as the run may be billed.
+        """
         if params:
             self._warn(Notice("warning.command_params", command=self._name, params=", ".join(params)))
         result = self._program.run(as_plain_text(messages))
@@ -71,9 +81,15 @@ def command_obstacles(model: Model, params: Collection[str], folder: Path) -> It
 
 
 def as_plain_text(messages: list[Message]) -> str:
-    """Returns the text that a command reads: a lone message bare, or several, each under a line with its role.
+    """Returns the messages as the text that a command reads. Raises CaseError if a message has a non-text part.
 
-    Raises CaseError if a message has a part that is not text.
+    A single message is sent as its bare text. Several messages each get a heading with their role:
+
+        System:
+        Be brief.
+
+        User:
+        Hi
     """
     other_kinds = {part.get("type", "text") for message in messages for part in parts_of(message)} - {"text"}
     if other_kinds:
@@ -106,7 +122,7 @@ class ProgramResult(NamedTuple):
 
 
 class Program:
-    """A user's program, which is started in `folder` once for each call. `who` is what errors call it."""
+    """A user's program, which is started in `folder` once for each call. `who` names it in errors, as "the agent"."""
 
     def __init__(self, command: Sequence[str], folder: Path, timeout_seconds: float, who: str) -> None:
         """Raises ValueError if there is no such program."""
@@ -117,9 +133,9 @@ class Program:
         self._running: set[subprocess.Popen[bytes]] = set()
 
     def run(self, text: str, variables: Mapping[str, str] = {}) -> ProgramResult:
-        """Runs it with `text` as its input and with these extra environment variables, and then ends its children.
+        """Runs the program with `text` as its input and `variables` added to its environment, then kills its children.
 
-        Raises CaseError if it writes too much, and EvaluationError if it cannot be started.
+        Raises CaseError if the program writes too much, and EvaluationError if it cannot be started.
         """
         # Its streams are files, since a pipe would stay open as long as any child of the program lives.
         with TemporaryDirectory(ignore_cleanup_errors=True) as name:
@@ -128,7 +144,7 @@ class Program:
             status = self._wait(self._start(scratch, variables), scratch)
             self._check_size(scratch)
             stdout = (scratch / "out").read_text("utf-8-sig", errors="replace")
-            return ProgramResult(status, stdout, _start_and_end(scratch / "err"))
+            return ProgramResult(status, stdout, _read_head_and_tail(scratch / "err"))
 
     def close(self) -> None:
         """Ends every run that is under way, with its children."""
@@ -157,6 +173,7 @@ class Program:
                 ) from None
 
     def _wait(self, process: "subprocess.Popen[bytes]", scratch: Path) -> int | None:
+        """Returns the exit code, or None at the time limit. In either case, kills the process and its children."""
         self._running.add(process)
         try:
             deadline = time.monotonic() + self.timeout_seconds
@@ -178,7 +195,7 @@ class Program:
             raise CaseError(why, answered=True)
 
 
-def _start_and_end(log: Path) -> str:
+def _read_head_and_tail(log: Path) -> str:
     """Reads only the start and the end of a long log, since no more of it is ever shown."""
     with log.open("rb") as file:
         start = file.read(LOG_END_BYTES)

@@ -1,7 +1,12 @@
-"""Classifies the errors that providers send.
+"""Turns a provider's HTTP error into the exception that decides what the run does next.
 
-An error is one case's (CaseError), worth another try (Transient), or the end of the run (EvaluationError). The status
-decides first. The words only tell apart the things that providers send with the same status.
+`server.py` calls `failure` for each failed request. The HTTP status decides first. The error's text only tells apart
+the different failures that providers send with the same status. For example:
+
+    429 "Rate limit reached"          ->  Transient: the request is retried
+    429 "insufficient_quota"          ->  EvaluationError: the run stops
+    400 "context length exceeded"     ->  CaseError: this case fails, and the run goes on
+    400 "Unsupported parameter: seed" ->  EvaluationError, as every case would fail in the same way
 """
 
 import re
@@ -15,7 +20,8 @@ from promptvet.notices import Notice
 from promptvet_metrics.records import as_text, one_line, parse_json
 
 SHOWN_CHARS = 400
-# Fields of an error that quote the case or the model. A customer's "insufficient funds" is not the account's.
+# Fields of an error that quote the case's input or the model's output. They are ignored, or a test case about
+# "insufficient funds" would look like a billing error.
 _QUOTING_FIELDS = ("flagged_input", "failed_generation", "input")
 
 
@@ -29,7 +35,7 @@ _NO_CREDIT = _any_of(
     r"billing_(hard_limit|not_active|error)|exceeded_current_quota|free allocated quota|FreeTierOnly",
     r"specified (workspace )?API usage limits|spend(ing)? (limit|cap)|credits are depleted|余额不足|欠费|额度已用",
 )
-# OpenAI says this of spent credit, and DashScope of its limit on tokens a minute.
+# OpenAI sends this code when credit is spent, but DashScope sends it for a per-minute token limit.
 _QUOTA = _any_of("insufficient_quota")
 _DASHSCOPE = _any_of(r"dashscope|qwen|qwq|aliyun|alibabacloud|allocated quota|Throttling\.")
 _DAILY_LIMIT = _any_of(r"per[ _-]?day|daily (limit|quota)|limit: 0\b")
@@ -44,6 +50,7 @@ _TOO_LONG = _any_of(
     r"maximum (prompt|model|sequence) length|max_model_len|exceeds? (the )?max(imum)? length|reduce the length|超长",
 )
 _BAD_GENERATION = _any_of("tool_use_failed|json_validate_failed|output_parse_failed|failed_generation")
+# Matches an error that points into the request's messages, such as "messages[2].content".
 _IN_THE_MESSAGES = _any_of(r"\b(messages|contents|input)(\[|\.)\d", r'"(messages|input)"\s*[,}\]]', "'messages'")
 _NO_MODEL = _any_of(
     r"model_not_found|model\b.{0,80}(not exist|not found|decommissioned)|(invalid|unknown) model",
@@ -60,8 +67,9 @@ _BAD_PARAMETER = _any_of(
 )
 _WANTS_RESPONSES = _any_of(r"v1/responses|responses (api|endpoint)")
 _WANTS_STREAM = _any_of(r"only supports? stream|non-stream|stream(ing)? (mode )?(is required|must be)")
+# Matches "try again in 1m30s", "retry after 20ms" or Gemini's `retryDelay`. The groups are minutes, amount and unit.
 _WAIT = re.compile(r'(?:retryDelay"\s*:\s*"|(?:try again|retry) (?:in|after) )(?:(\d+)m(?!s))?(\d+(?:\.\d+)?) ?(ms|s)')
-# The status that an error inside a 200 would have had, where it names none.
+# For an error in the body of an HTTP 200 that has no code: the status that its text implies.
 _STATUS_BY_WORDS = {
     429: _any_of(r"rate.?limit|too many requests|throttl|resource.exhausted|quota"),
     401: _any_of(r"authenticat|unauthorized|permission", _BAD_KEY.pattern),
@@ -91,8 +99,12 @@ def wants_stream(status: int, body: str) -> bool:
 def failure(
     status: int, body: str, retry_after: float | None = None, params: Collection[str] = (), origin: str = ""
 ) -> Exception:
-    """Returns the exception for a failed request. `params` names its parameters, and `origin` its model and host."""
-    body, message = _readable(body)
+    """Returns the exception for a failed request. The first rule that matches wins.
+
+    `params` are the names of the request's parameters, which the error may blame. `origin` is the model's name and the
+    provider's URL, by which DashScope is recognised.
+    """
+    body, message = _body_and_message(body)
     cause = f"HTTP {status}: {one_line(message)[:SHOWN_CHARS]}"
     is_dashscope_throttle = status == 429 and _DASHSCOPE.search(f"{origin} {body}")
     if status == 402 or _NO_CREDIT.search(body) or (_QUOTA.search(body) and not is_dashscope_throttle):
@@ -101,6 +113,7 @@ def failure(
         return _rate_limit_error(body, cause, retry_after)
     if status != 401 and status <= 500 and _MODERATED.search(body):
         return CaseError(Notice("error.moderated", cause=cause))
+    # Time-out, conflict, out of capacity (Groq) and cancelled. 529 is Anthropic's "overloaded".
     if status in (408, 409, 498, 499) or status >= 500:
         return Transient(cause, retry_after, throttled=status == 529 or bool(_OVERLOADED.search(body)))
     if status in (401, 403) or _BAD_KEY.search(body):
@@ -111,12 +124,14 @@ def failure(
         return EvaluationError(f"the account may not use this model ({cause}). Choose another, or ask the provider.")
     if _NO_SYSTEM_ROLE.search(message):
         return EvaluationError(f"it takes no system message ({cause}). Put the prompt in a user message.")
+    # 413 means that this one request is too large, whichever parameter the error names.
     if status != 413 and _blames_a_parameter(body, message, params):
         return EvaluationError(f"a parameter was refused ({cause}). Change or remove it in `params`.")
     return CaseError(Notice("error.rejected", cause=cause))
 
 
 def _rate_limit_error(body: str, cause: str, retry_after: float | None) -> Exception:
+    """Returns the exception for a 429. It is transient unless a short wait cannot help."""
     if _OVER_MINUTE_LIMIT.search(body):
         return CaseError(Notice("error.too_large", cause=cause))
     if _DAILY_LIMIT.search(body):
@@ -146,6 +161,7 @@ def _blames_a_parameter(body: str, message: str, params: Collection[str]) -> boo
 
 
 def _normalised(name: str) -> str:
+    """Returns a form of a parameter's name in which `top_k` and `topK` are equal."""
     return name.replace("_", "").lower()
 
 
@@ -156,14 +172,15 @@ def _without_quotes(value: Any) -> Any:
     return [_without_quotes(item) for item in value] if isinstance(value, list) else value
 
 
-def _readable(body: str) -> tuple[str, str]:
-    """Returns the body with its JSON escapes undone, and the part of it that is written for people."""
+def _body_and_message(body: str) -> tuple[str, str]:
+    """Returns the whole body, unescaped and without `_QUOTING_FIELDS`, and the error message in it."""
     with suppress(ValueError):
         value = _without_quotes(parse_json(body))
         # Gemini's OpenAI-compatible address wraps its errors in a list.
         if isinstance(value, list) and value:
             value = value[0]
         match error_in(value) or value:
+            # OpenRouter passes on the error of the provider behind it.
             case {"metadata": {"raw": raw}}:
                 return as_text(value), as_text(raw)
             case {"message": str(message)} as error:

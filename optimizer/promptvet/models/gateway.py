@@ -1,4 +1,17 @@
-"""Keeps API keys out of what is stored and shown, when an agent or a server repeats one."""
+"""The gateway, through which a run makes every call to a model or to the user's own agent.
+
+For each call, the gateway looks in the reply cache, reserves the worst-case cost in the budget, sends the request with
+retries, masks secrets in the reply, and stores a receipt: the reply with its cost. The file also holds two helpers:
+`UselessReplies`, which stops a hopeless run early, and `Secrets`, which does the masking.
+
+Terms:
+
+- An alias is a model's key under `models` in the experiment file.
+- A role is the job that a model is called for: "agent", "judge", "proposer" (it writes new prompts), and so on.
+- A try is one request. A call takes several tries if it meets transient errors.
+- An attempt is a deliberate repeat of a call, to get a different sample.
+- The ledger is the run's record of spending, which enforces the budget.
+"""
 
 import os
 import re
@@ -15,7 +28,7 @@ from weakref import WeakValueDictionary
 from promptvet.config.loading import Source
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
 from promptvet.models import reply_limits
-from promptvet.models.backend import Backend, Embedder, Json, compare, without_thinking
+from promptvet.models.backend import Backend, Embedder, Json, cosine_similarities, without_thinking
 from promptvet.models.prices import LOST, Accounts, Receipt, priced, pricing_of
 from promptvet.models.reply_limits import CutShort, ReplyLimit, StartingLimit
 from promptvet.models.retrying import Pace, Retrier
@@ -25,82 +38,17 @@ from promptvet_metrics import Question, Transcript
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Message, as_text, digest
 
-# Servers that check no key are given a word, such as EMPTY, which an answer may rightly hold.
-MIN_SECRET_CHARS = 12
-SHOWN_CHARS = 3
-
-_SECRET_NAME = re.compile(r"(API_?KEY|ACCESS_KEY|SECRET_KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
-_LONG_WORD = re.compile(rf"[\w-]{{{MIN_SECRET_CHARS},}}", re.ASCII)
-
-MAX_USELESS_REPLIES = 8
-# A proposer makes only a few calls in each round.
-MAX_USELESS_PROPOSALS = 3
 CUT_SHORT = Notice("error.cut_short")
 
 Send = Callable[[], Transcript]
 """Makes one try of a call."""
 
 
-class Secrets:
-    """The secrets to mask: the values of the given environment variables, and of any that is named like a secret."""
-
-    def __init__(self, variables: Collection[str | None] = ()) -> None:
-        values = {value.strip() for name, value in os.environ.items() if name in variables or _SECRET_NAME.search(name)}
-        # Longest first, in case one secret holds another.
-        self._values = sorted((value for value in values if len(value) >= MIN_SECRET_CHARS), key=len, reverse=True)
-
-    def hide_in_message(self, text: str) -> str:
-        """Returns a message with every secret masked, and any long piece of one, as left where a text was cut.
-
-        A notice stays a notice, with its arguments masked too, since they are stored. Only if a secret is not inside
-        one argument, so that it could be put together again from them, does the notice become plain text.
-        """
-        if not self._values:
-            return text
-        masked = self._hide_with_pieces(text)
-        if masked == text:
-            return text
-        if isinstance(text, Reason):
-            notice = text.map_text(self._hide_with_pieces)
-            if notice == masked:
-                return notice
-        return masked
-
-    def hide_in_reply(self, reply: Transcript) -> Transcript:
-        """Returns a transcript with every whole secret masked in its output, messages and data."""
-        if not self._values:
-            return reply
-        output, messages, data = self._hide([reply.output, reply.messages, reply.data])
-        return replace(reply, output=output, messages=messages, data=data)
-
-    def _hide_with_pieces(self, text: str) -> str:
-        def hide_piece(word: re.Match[str]) -> str:
-            return _masked(word[0]) if any(word[0] in secret for secret in self._values) else word[0]
-
-        return _LONG_WORD.sub(hide_piece, self._hide(text))
-
-    def _hide(self, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {self._hide(key): self._hide(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._hide(item) for item in value]
-        if isinstance(value, str):
-            for secret in self._values:
-                if secret in value:
-                    value = value.replace(secret, _masked(secret))
-        return value
-
-
-def _masked(secret: str) -> str:
-    """Returns a mask of the same shape as the secret, so that a veto on leaked keys still sees one."""
-    return secret[:SHOWN_CHARS] + re.sub(r"[^\W_]", "x", secret[SHOWN_CHARS:])
-
-
 class ReplyStore(Protocol):
-    """The cache of replies, which the journal provides."""
+    """The reply cache. The journal, which is the database of runs, implements it."""
 
     def find_reply(self, key: str, run: str) -> Receipt | None:
-        """Returns the reply under a key that this run paid for, or else the first that any run did."""
+        """Returns the receipt under a key, preferring one that `run` paid for to the earliest of other runs."""
         ...
 
     def save_reply(self, key: str, receipt: Receipt) -> None:
@@ -114,18 +62,20 @@ class ReplyStore(Protocol):
 
 @dataclass(frozen=True)
 class ModelCall:
-    """One call to a model or an agent, as the gateway caches and pays for it.
+    """One call to a model or an agent, with what the gateway needs in order to cache it and pay for it.
 
     Attributes:
-        request: All that can change the reply. Its hash is the cache key.
-        connect: Runs on a cache miss, and returns the sender. Its time is no part of the reply's latency.
+        request: Everything that can change the reply. Its hash is the cache key.
+        connect: Returns the function that sends the request. It runs only on a cache miss, and its time does not count
+            as latency.
         alias: The model's alias, or None for an agent that names no model.
         role: What the model is called as, such as "agent" or "judge".
-        worst_usd: The most that one try can cost, which is also the charge for a reply that comes without its usage.
-            For the user's own agent it is only a guess. With a `limit`, it is the cost at the lowest limit.
+        worst_usd: The most that one try can cost, which is also the charge for a reply without token counts. For the
+            user's own agent it is only a guess. With a `limit`, it is the cost at the lowest limit.
+        is_own_agent: Whether the call goes to the user's own agent, and not straight to a model.
         shared: Whether other runs may reuse the reply.
-        usable: Tests a reply. One that fails is kept for this run alone, so that the next run asks again.
-        limit: Chooses each try's limit on output tokens, and so its worst case.
+        usable: Tests a reply. A reply that fails is cached for this run only, so that the next run asks again.
+        limit: Chooses each try's limit on output tokens, and so the try's worst-case cost.
     """
 
     request: Any
@@ -140,10 +90,16 @@ class ModelCall:
 
 
 class Gateway:
-    """One run's way to its models and its agent. Safe to call from any thread.
+    """Makes one run's calls to its models and its agent. Safe to call from any thread.
 
-    Without `reuse`, replies that other runs stored are ignored. Each distinct warning goes to `warn` once.
-    Its calls raise CaseError if that call alone failed, and EvaluationError if the run cannot go on.
+    `run` is the run's id. If `reuse` is false, replies cached by other runs are ignored. Each distinct warning goes to
+    `warn` once. Methods raise CaseError if only that call failed, and EvaluationError if the run cannot go on.
+
+    Example:
+        messages = [{"role": "user", "content": "Hello"}]
+        gateway.chat("main", messages, {}, role="agent")             # Sent and paid for.
+        gateway.chat("main", messages, {}, role="agent")             # Read from the cache.
+        gateway.chat("main", messages, {}, role="agent", attempt=1)  # A new sample, so it is sent.
     """
 
     def __init__(self, source: Source, ledger: Accounts, store: ReplyStore, run: str, reuse: bool, warn: Warn) -> None:
@@ -193,15 +149,22 @@ class Gateway:
             return partial(limit.send, complete) if limit else partial(complete, params)
 
         def is_reusable(reply: Transcript) -> bool:
+            # A reply that was truncated under a limit that promptvet added must not be served to other runs.
             if limit and reply.truncated:
                 return False
             return not usable or usable(reply)
 
-        # As text, since the order of a schema's keys can change the reply.
+        # Values are hashed as text, which keeps the order of a JSON schema's keys. That order can change the reply.
         params_as_text = {name: as_text([value]) for name, value in params.items()}
         request = [model.name, model.base_url, messages, params_as_text, attempt, *model.command]
         call = ModelCall(
-            request, connect, alias, role, worst_usd, usable=is_reusable if limit or usable else None, limit=limit
+            request,
+            connect,
+            alias=alias,
+            role=role,
+            worst_usd=worst_usd,
+            usable=is_reusable if limit or usable else None,
+            limit=limit,
         )
         try:
             reply = self._answer(call)
@@ -217,14 +180,14 @@ class Gateway:
         return reply
 
     def call_agent(self, call: ModelCall) -> Transcript:
-        """Calls the user's own agent, and tries again a few times if it fails by itself."""
+        """Calls the user's own agent. An error of the agent itself, such as an exception, is retried a few times."""
         for attempt in self.retrier.for_agent():
             with attempt:
                 reply = self._answer(call, attempt.retry_state.attempt_number)
         return reply
 
     def own_params(self, alias: str) -> Json:
-        """Returns the parameters that a model is sent when it proposes or judges."""
+        """Returns the `params` in the model's entry under `models`, which it is sent when it proposes or judges."""
         return self._settings.endpoint(alias).params
 
     def ask_judge(self, question: Question, params: Json | None = None, role: str = "judge") -> Transcript:
@@ -249,19 +212,19 @@ class Gateway:
             raise CaseError(Notice("error.embedder", model=alias, cause=str(error)), error.outage) from None
 
     def compare(self, alias: str, texts: list[str]) -> Transcript:
-        """Embeds the texts, and returns a transcript whose `data.cosines` compares the first with the others."""
+        """Embeds the texts. The result's `data["cosines"]` has the first text's similarity to each of the others."""
         model = self._settings.endpoint(alias)
 
         def connect() -> Send:
             with self._lock:
                 if alias not in self._embedders:
                     self._embedders[alias] = self._connections.connect_embedder(model)
-            return partial(compare, self._embedders[alias], texts, model.params)
+            return partial(cosine_similarities, self._embedders[alias], texts, model.params)
 
         pricing = pricing_of(model)
         worst_usd = pricing.most(len(as_text(texts).encode()), 0) if pricing else 0
         request = ["embedder", model.name, model.base_url, model.params, texts]
-        return self._answer(ModelCall(request, connect, alias, "embedder", worst_usd))
+        return self._answer(ModelCall(request, connect, alias=alias, role="embedder", worst_usd=worst_usd))
 
     def close(self) -> None:
         """Stops every call that is waiting, and closes the connections."""
@@ -289,7 +252,12 @@ class Gateway:
         return limit.min_usd, limit
 
     def _answer(self, call: ModelCall, try_number: int = 1) -> Transcript:
-        """Returns the call's reply, from the cache or else by sending it, and counts its use."""
+        """Returns the call's reply, from the cache or else by sending the request, and records its use in the ledger.
+
+        A receipt is stored under one of three keys. The shared key serves every run. The run key serves only this run,
+        for replies that are unusable or may not be shared. The failure key holds a billed error, so that a resumed run
+        replays the error and does not pay again. `try_number` counts the retries in `call_agent`.
+        """
         shared_key = digest(call.request, 32)
         run_key = f"{shared_key} {self.run}"
         failure_key = f"{shared_key} try {try_number}"
@@ -337,7 +305,11 @@ class Gateway:
             raise
 
     def _try(self, call: ModelCall, save: Callable[[Receipt], None]) -> Receipt:
-        """Makes one try and pays for it. Each has its own reservation, since one that fails may still be billed."""
+        """Sends one request, pays for it and saves its receipt. Each try reserves its cost, as a failure may be billed.
+
+        A billed failure that would recur, such as a refusal, is returned as a receipt with an `error`. Any other
+        failure is raised, after it is paid for if it may have been billed.
+        """
         costs = call.limit.costs() if call.limit else [call.worst_usd]
         with self._ledger.reserve(call.alias, costs, call.is_own_agent) as choice:
             reserved_usd = costs[choice]
@@ -354,7 +326,7 @@ class Gateway:
                     raise
                 receipt = self._receipt(call, reserved_usd, usage, self.secrets.hide_in_message(str(error)))
                 if isinstance(error, Transient) or error.outage:
-                    # Under a key that no request has, so that a resume counts it and still asks again.
+                    # Stored under a random key, so that a resumed run counts the cost but still asks again.
                     self._store.save_reply(f"lost {token_hex()}", receipt)
                     self._ledger.pay(receipt, reserved_usd)
                     raise
@@ -363,7 +335,10 @@ class Gateway:
             return receipt
 
     def _receipt(self, call: ModelCall, worst_usd: float, reply: Transcript, error: str | None = None) -> Receipt:
-        """Prices a reply. Without its usage it is charged `worst_usd`, but the user's own agent only for a lost try."""
+        """Returns a priced receipt. A reply without token counts is charged `worst_usd`.
+
+        For the user's own agent `worst_usd` is only a guess, so it is charged only for a try whose reply was lost.
+        """
         is_lost = error and reply.data == LOST
         charge = 0 if call.is_own_agent and not is_lost else worst_usd
         return priced(Receipt(self.run, call.role, call.alias, reply, charge, error), self._settings)
@@ -374,36 +349,6 @@ class Gateway:
                 rpm = self._settings.endpoint(alias).rpm if alias else None
                 self._paces[alias] = Pace(self._settings.run.concurrency, rpm)
             return self._paces[alias]
-
-
-class UselessReplies:
-    """Stops a run early if a model has given only useless replies in some role.
-
-    Cached replies count too, or a resume that sends only the hard cases would look hopeless.
-    """
-
-    def __init__(self, warn: Warn) -> None:
-        self._warn = warn
-        self._useful: set[tuple[str, str]] = set()
-        self._useless: Counter[tuple[str, str]] = Counter()
-        self._lock = threading.Lock()
-
-    def note_useful(self, alias: str, role: str) -> None:
-        """Records a useful reply, after which the model's useless ones in this role no longer count."""
-        self._useful.add((alias, role))
-
-    def note_useless(self, alias: str, role: str, why: str, may_stop: bool = True) -> None:
-        """Records a useless reply. Warns of the first, and raises EvaluationError after a few if it `may_stop`."""
-        if (alias, role) in self._useful:
-            return
-        with self._lock:
-            self._useless[alias, role] += 1
-            count = self._useless[alias, role]
-        limit = MAX_USELESS_PROPOSALS if role == "proposer" else MAX_USELESS_REPLIES
-        if may_stop and count >= limit:
-            raise EvaluationError(f'Model "{alias}" has given no usable reply as the {role}: {why}')
-        if count == 1:
-            self._warn(Notice("warning.useless_reply", alias=alias, role=Notice(f"phrase.role_{role}"), why=why))
 
 
 def _once_each(warn: Warn) -> Warn:
@@ -448,3 +393,109 @@ def _billed_usage(error: CaseError | Transient) -> Transcript | None:
         cache_write_tokens=cache_write_tokens,
         reasoning_tokens=error.reasoning_tokens,
     )
+
+
+# A run stops once a model has given this many useless replies in one role, and no useful reply.
+MAX_USELESS_REPLIES = 8
+# The limit is lower for a proposer, which makes only a few calls in each round of the search.
+MAX_USELESS_PROPOSALS = 3
+
+
+class UselessReplies:
+    """Stops a run early if a model has given only useless replies in some role.
+
+    A reply is useless if a `command` model failed, or if it was truncated in any role but the agent's. Cached replies
+    count too. Otherwise a resumed run, which sends only the cases that failed before, would look hopeless.
+    """
+
+    def __init__(self, warn: Warn) -> None:
+        self._warn = warn
+        self._useful: set[tuple[str, str]] = set()
+        self._useless: Counter[tuple[str, str]] = Counter()
+        self._lock = threading.Lock()
+
+    def note_useful(self, alias: str, role: str) -> None:
+        """Records a useful reply, after which the model's useless ones in this role no longer count."""
+        self._useful.add((alias, role))
+
+    def note_useless(self, alias: str, role: str, why: str, may_stop: bool = True) -> None:
+        """Records a useless reply. Warns of the first. If `may_stop`, raises EvaluationError at the role's limit."""
+        if (alias, role) in self._useful:
+            return
+        with self._lock:
+            self._useless[alias, role] += 1
+            count = self._useless[alias, role]
+        limit = MAX_USELESS_PROPOSALS if role == "proposer" else MAX_USELESS_REPLIES
+        if may_stop and count >= limit:
+            raise EvaluationError(f'Model "{alias}" has given no usable reply as the {role}: {why}')
+        if count == 1:
+            self._warn(Notice("warning.useless_reply", alias=alias, role=Notice(f"phrase.role_{role}"), why=why))
+
+
+# Shorter values are not masked: servers that check no key are given a placeholder such as EMPTY, which an answer may
+# contain by chance.
+MIN_SECRET_CHARS = 12
+UNMASKED_CHARS = 3
+
+_SECRET_NAME = re.compile(r"(API_?KEY|ACCESS_KEY|SECRET_KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+_LONG_WORD = re.compile(rf"[\w-]{{{MIN_SECRET_CHARS},}}", re.ASCII)
+
+
+class Secrets:
+    """Masks API keys in what is stored and shown, in case an agent or a server repeats one.
+
+    The secrets are the values of the environment variables in `variables`, and of any variable with a name like
+    *_API_KEY or *_TOKEN. For example, "sk-live-12345678" is masked as "sk-xxxx-xxxxxxxx".
+    """
+
+    def __init__(self, variables: Collection[str | None] = ()) -> None:
+        values = {value.strip() for name, value in os.environ.items() if name in variables or _SECRET_NAME.search(name)}
+        # Longest first, in case one secret holds another.
+        self._values = sorted((value for value in values if len(value) >= MIN_SECRET_CHARS), key=len, reverse=True)
+
+    def hide_in_message(self, text: str) -> str:
+        """Masks every secret in an error message, and any long fragment of a secret, which truncation can leave.
+
+        A notice (a message that keeps its arguments, for translation) has its arguments masked too, since they are
+        stored. If a secret spans several arguments, it could be rebuilt from them, so plain text is returned instead.
+        """
+        if not self._values:
+            return text
+        masked = self._hide_with_fragments(text)
+        if masked == text:
+            return text
+        if isinstance(text, Reason):
+            notice = text.map_text(self._hide_with_fragments)
+            if notice == masked:
+                return notice
+        return masked
+
+    def hide_in_reply(self, reply: Transcript) -> Transcript:
+        """Returns a transcript with every whole secret masked in its output, messages and data."""
+        if not self._values:
+            return reply
+        output, messages, data = self._hide([reply.output, reply.messages, reply.data])
+        return replace(reply, output=output, messages=messages, data=data)
+
+    def _hide_with_fragments(self, text: str) -> str:
+        def hide_fragment(word: re.Match[str]) -> str:
+            return _masked(word[0]) if any(word[0] in secret for secret in self._values) else word[0]
+
+        return _LONG_WORD.sub(hide_fragment, self._hide(text))
+
+    def _hide(self, value: Any) -> Any:
+        """Returns a JSON value with every whole secret masked, at any depth and in keys too."""
+        if isinstance(value, Mapping):
+            return {self._hide(key): self._hide(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._hide(item) for item in value]
+        if isinstance(value, str):
+            for secret in self._values:
+                if secret in value:
+                    value = value.replace(secret, _masked(secret))
+        return value
+
+
+def _masked(secret: str) -> str:
+    """Returns a mask with the secret's shape, so that a metric that looks for leaked keys still detects the leak."""
+    return secret[:UNMASKED_CHARS] + re.sub(r"[^\W_]", "x", secret[UNMASKED_CHARS:])

@@ -1,4 +1,11 @@
-"""`local/NAME`: Hugging Face chat and embedding models, run in this process. Chat requests are decoded in batches."""
+"""Back ends for `local/NAME` models: Hugging Face models that run on the CPU, in this process.
+
+`routing` imports this file only when such a model is used. It has three parts: `LocalModel` queues chat requests from
+many threads, `BatchDecoder` generates their replies together, and `LocalEmbedder` serves embedding models.
+
+A job is one request's prompt with its growing reply. An evaluation's prompts usually begin with the same system prompt.
+That common run of tokens is the prefix, and its attention keys and values (the KV cache) are computed once.
+"""
 
 import atexit
 import itertools
@@ -34,14 +41,17 @@ from promptvet_metrics.records import Message, digest
 log = logging.getLogger(__name__)
 
 DEFAULT_MAX_TOKENS = 256
+# A batch starts once no new request has arrived for this long.
 GATHER_SECONDS = 0.02
+# The most tokens that a batch may hold, not counting its prefix.
 MAX_PACKED_TOKENS = 2048
-# What decoding one batch costs, in the prompt tokens that could be read in the same time.
+# The time that generating one batch's replies takes, as the number of prompt tokens that could be read in that time.
 DECODING_COST = 100
 PREFIX_CACHE_BYTES = 2**30
-# Short replies end at about the same time, and a new batch can share a longer prefix.
+# Waiting jobs join a running batch only after this many tokens. Short replies end at about the same time, so it is
+# better to let the batch end: a new batch can share a longer prefix.
 REFILL_AFTER_STEPS = 16
-# In a packed sequence, each token's owner is the index of its job, or this for the prefix.
+# Each token in a batch has an "owner": the index of its job, or SHARED if it belongs to the prefix.
 SHARED = -1
 
 Layers = list[tuple[torch.Tensor, torch.Tensor]]
@@ -88,10 +98,10 @@ def load(name: str) -> tuple[Any, Any]:
 
 
 class _Prepacked(torch.nn.Module):
-    """A linear layer whose weights oneDNN lays out once, not on each call. That matters for short inputs.
+    """A linear layer whose weights oneDNN reorders once, and not on each call. That matters for short inputs.
 
-    These operators are private. In bfloat16 the public ways, a plain `Linear` and `torch.utils.mkldnn`, take 1.2 to
-    1.9 times as long. In float32 there is little between them.
+    It uses private torch operators. In bfloat16 the public alternatives, a plain `Linear` and `torch.utils.mkldnn`,
+    take 1.2 to 1.9 times as long. In float32 they are about as fast.
     """
 
     def __init__(self, linear: torch.nn.Linear) -> None:
@@ -126,6 +136,7 @@ class LocalModel:
         def has_ended(reply: list[int]) -> bool:
             return reply[-1] in self._end_tokens or any(stop_text in self._decode(reply) for stop_text in stops)
 
+        # 15 hexadecimal digits fit in torch's 64-bit seed.
         seed = int(digest([messages, params, attempt], 15), 16)
         with self._arrival:
             prompt = self._encode(messages, params.get("chat_template_kwargs") or {})
@@ -156,6 +167,7 @@ class LocalModel:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
     def _serve(self) -> None:
+        """Decodes batches for ever, on the background thread. An exception fails the unfinished jobs of its batch."""
         while True:
             with self._arrival:
                 self._arrival.wait_for(lambda: self._waiting)
@@ -169,9 +181,11 @@ class LocalModel:
                             job.done.set_exception(EvaluationError(f"failed to generate: {error}"))
 
     def _refill(self, longest: int, prefix: list[int], packed_tokens: int) -> list["DecodeJob"]:
-        """Takes the waiting jobs that can join a running batch, whose longest prompt has `longest` tokens.
+        """Removes and returns the waiting jobs that can join a running batch.
 
-        A much longer prompt is left to wait, since it may have a long prefix that a new batch would share.
+        A job can join if it starts with the batch's `prefix` and fits beside the batch's `packed_tokens`. `longest` is
+        the length of the batch's longest prompt. A job with over twice as many tokens after the prefix is left to wait,
+        since it may have a long prefix that a new batch would share.
         """
         joining = []
         with self._arrival:
@@ -185,7 +199,7 @@ class LocalModel:
         return joining
 
     def _gather(self) -> list["DecodeJob"]:
-        """Takes the next batch, once requests stop arriving: the threads that the last batch freed are sending more."""
+        """Takes the next batch once requests stop arriving, as the last batch's callers are about to send more."""
         seen = 0
         while seen < len(self._waiting):
             seen = len(self._waiting)
@@ -235,7 +249,11 @@ class DecodeJob:
 
 
 def next_batch(waiting: list[DecodeJob]) -> list[DecodeJob]:
-    """Returns the oldest job, together with those others that make the work per job least."""
+    """Returns the oldest waiting job, together with the other jobs that minimise the work per job.
+
+    Jobs are added in order of how long a prefix they share with the oldest. Each one spreads the fixed costs (the
+    prefix and the decoding) more thinly, but may shorten the prefix that the whole batch shares.
+    """
     first = waiting[0]
     shared = {job: shared_length(first.prompt, job.prompt) for job in waiting}
     jobs = sorted(waiting, key=lambda job: -shared[job])
@@ -251,14 +269,19 @@ def next_batch(waiting: list[DecodeJob]) -> list[DecodeJob]:
 
 
 class BatchDecoder:
-    """Generates replies to several prompts that start alike, in one pass over the weights per token.
+    """Generates replies to several prompts with a common prefix, in one forward pass for each token.
 
-    The prompts are packed into a single sequence: the shared prefix once, then each prompt's own tokens. An attention
-    mask lets a token see only the prefix and its own prompt. Nothing is padded, and the prefix's keys and values are
-    neither computed nor stored twice. When replies are long, one that ends gives its place to a waiting prompt, so that
-    no pass over the weights serves a lone straggler.
+    The prompts are packed into a single sequence: the prefix once, and then the rest of each prompt. An attention mask
+    lets a token see only the prefix and its own job. For the prompts "A B C" and "A B D E":
 
-    It remembers recent prefixes, and is for one thread at a time.
+        tokens     A       B       C  D  E
+        owners     SHARED  SHARED  0  1  1
+        positions  0       1       2  2  3
+
+    Nothing is padded, and the prefix's keys and values are neither computed nor stored twice. When replies are long, a
+    finished job gives its place to a waiting one, so that forward passes are not spent on a single slow job.
+
+    The decoder caches recent prefixes between batches. It is not thread-safe.
     """
 
     def __init__(self, model: Any) -> None:
@@ -284,10 +307,13 @@ class BatchDecoder:
             tokens = job.reply[-1:]
 
     def _run_packed(self, jobs: list[DecodeJob], refill: Refill) -> None:
-        start = shared_length(*(job.prompt[:-1] for job in jobs))
-        cache = self._prefix_cache(tuple(jobs[0].prompt[:start]))
-        owners = torch.full((start,), SHARED)
-        unread = {index: job.prompt[start:] for index, job in enumerate(jobs)}
+        """Decodes the jobs as one sequence. `unread` has each unfinished job's tokens that are not yet in the cache."""
+        # A prompt's last token is never part of the prefix, since its logits give the reply's first token.
+        prefix_length = shared_length(*(job.prompt[:-1] for job in jobs))
+        prefix = jobs[0].prompt[:prefix_length]
+        cache = self._prefix_cache(tuple(prefix))
+        owners = torch.full((prefix_length,), SHARED)
+        unread = {index: job.prompt[prefix_length:] for index, job in enumerate(jobs)}
         for step in itertools.count(1):
             owners = self._step(jobs, unread, cache, owners)
             unread = {index: jobs[index].reply[-1:] for index in unread if not jobs[index].done.done()}
@@ -295,8 +321,8 @@ class BatchDecoder:
                 return
             if step >= REFILL_AFTER_STEPS:
                 owners = _keep_only(cache, owners, [SHARED, *unread])
-                for job in refill(jobs[0].prompt[:start], len(owners) - start):
-                    unread[len(jobs)] = job.prompt[start:]
+                for job in refill(prefix, len(owners) - prefix_length):
+                    unread[len(jobs)] = job.prompt[prefix_length:]
                     jobs.append(job)
 
     def _step(
@@ -332,7 +358,7 @@ class BatchDecoder:
         return mask.masked_fill(~visible, torch.finfo(mask.dtype).min)[None, None]
 
     def _prefix_cache(self, prefix: tuple[int, ...]) -> DynamicCache:
-        """Returns a cache that has read `prefix`, computing only the part that no remembered prefix starts with."""
+        """Returns a KV cache for `prefix`. Only the tokens after the best match among cached prefixes are computed."""
         cache = DynamicCache(config=self._model.config)
         nearest = max(self._prefixes, key=lambda known: shared_length(known, prefix), default=())
         if reused := shared_length(nearest, prefix):
@@ -346,6 +372,7 @@ class BatchDecoder:
         return cache
 
     def _remember(self, prefix: tuple[int, ...], layers: Layers) -> None:
+        """Caches a prefix's keys and values, and evicts the least recently used prefixes beyond PREFIX_CACHE_BYTES."""
         self._prefixes[prefix] = layers
         token_bytes = sum(keys.nbytes + values.nbytes for keys, values in layers) // len(prefix)
         while len(self._prefixes) > 1 and sum(map(len, self._prefixes)) * token_bytes > PREFIX_CACHE_BYTES:

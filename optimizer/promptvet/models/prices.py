@@ -1,4 +1,9 @@
-"""What a call costs: the providers' list prices, the user's own, and the receipt of one call."""
+"""Model prices (`Pricing`), and the record of what one request cost (`Receipt`).
+
+A model's price is the `price` in the experiment file, or else its list price in the table that is installed with DSPy.
+The gateway uses prices to reserve a request's worst-case cost, and to write a receipt afterwards. It gives each receipt
+to the run's ledger, which enforces the budget. `Accounts` is the ledger's interface.
+"""
 
 import gzip
 import json
@@ -23,17 +28,19 @@ MILLION = 1e6
 LOST = {"lost": True}
 """The `data` of the reply on a receipt whose try was lost. See `Receipt.is_lost`."""
 
+# The providers that the price table has under a different name.
 _SPELLINGS_IN_TABLE = {"fireworks": "fireworks_ai", "moonshotai": "moonshot", "together": "together_ai"}
 _LONG_INPUT_KEY = re.compile(r"input_cost_per_token(?P<suffix>_above_(?P<thousands>\d+)k_tokens)")
-# A router's price is that of whichever model it picks, and the table has 0.
+# Models that forward each request to some other model, whose price applies. The table wrongly lists them as free.
 _ROUTERS = ("azure/model-router",)
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Prices in USD per million tokens, for a request with more input tokens than `above`.
+    """One tier of prices, in USD per million tokens. It applies to requests with more than `above` input tokens.
 
-    `thinking_output` is for the whole output of a reply with any thinking, which is how Qwen bills.
+    `cached_input` and `cache_write` are for input that the provider reads from or writes to its prompt cache.
+    `thinking_output` replaces `output` for the whole of a reply that has any thinking, which is how Qwen bills.
     """
 
     input: float
@@ -46,7 +53,10 @@ class Rates:
 
 @dataclass(frozen=True)
 class Pricing:
-    """A model's prices, and where they come from. `tiers` run from the shortest requests to the longest."""
+    """A model's prices, and where they come from. `tiers` run from the shortest requests to the longest.
+
+    Example: at $2 for input and $10 for output, a reply with 1,000 input tokens and 10 output tokens costs $0.0021.
+    """
 
     source: PriceSource
     tiers: tuple[Rates, ...]
@@ -69,7 +79,7 @@ class Pricing:
         return (input_cost + output_cost) / MILLION
 
     def most(self, input_tokens: int, output_tokens: int) -> float:
-        """Returns the most that a call of at most so many tokens can cost, in USD."""
+        """Returns the worst-case cost in USD of a request with at most these numbers of tokens."""
         tiers = self._tiers_reached(input_tokens)
         input_rate = max(max(tier.input, tier.cached_input, tier.cache_write) for tier in tiers)
         output_rate = max(max(tier.output, tier.thinking_output) for tier in tiers)
@@ -81,13 +91,15 @@ class Pricing:
 
 @dataclass(frozen=True)
 class Receipt:
-    """The record of one request that may be billed.
+    """The record of one request that may be billed: its reply or its error, and its cost.
 
     Attributes:
-        run: The id of the run that made or used it.
-        model: The model's alias, or None for an agent that names no model.
-        usd: What it counts against the budget.
-        error: Why there is no answer, after a refusal, a malformed reply or a time-out. It may be a notice.
+        run: The id of the run that made the request or used the reply.
+        role: What the model was called as, such as "agent" or "judge".
+        model: The model's key under `models` in the experiment file, or None for an agent that names no model.
+        usd: The charge against the budget. If the true cost is unknown, this is an estimate and `reply.usd` may be
+            None.
+        error: Why there is no answer, after a refusal, a malformed reply or a time-out.
     """
 
     run: str
@@ -100,7 +112,7 @@ class Receipt:
 
     @property
     def is_lost(self) -> bool:
-        """Whether the try may be billed though it gave no answer, as after a time-out. It is not one of the `calls`."""
+        """Whether the request may be billed though no reply arrived, as after a time-out. It counts as no call."""
         return bool(self.error) and self.reply.data == LOST
 
 
@@ -108,7 +120,7 @@ class Accounts(Protocol):
     """What the gateway needs of a run's ledger."""
 
     def reserve(self, model: str | None, costs: Sequence[float], is_guess: bool) -> AbstractContextManager[int]:
-        """Holds room in the budget for one of `costs`, and gives its index. Raises OutOfBudget if none fits."""
+        """Reserves the first of `costs` that fits the budget, and yields its index. Raises OutOfBudget if none fits."""
         ...
 
     def pay(self, receipt: Receipt, reserved_usd: float) -> None:
@@ -129,11 +141,11 @@ class Accounts(Protocol):
 
 
 def priced(receipt: Receipt, settings: Settings) -> Receipt:
-    """Returns the receipt at today's price. Without a price or the usage, it keeps the charge that it has."""
+    """Returns the receipt at the current prices. Without a price or token counts, its existing charge is kept."""
     pricing = pricing_of(settings.endpoint(receipt.model)) if receipt.model else None
     usd = pricing.of(receipt.reply) if pricing else None
     if pricing and usd is None and receipt.error and receipt.usd:
-        # Shown at its worst case, or one time-out would leave the whole run's cost unknown.
+        # A failed request is reported at its worst-case cost, or one time-out would leave the run's cost unknown.
         usd = receipt.usd
     return replace(
         receipt,
@@ -146,7 +158,7 @@ def priced(receipt: Receipt, settings: Settings) -> Receipt:
 def pricing_of(model: Model) -> Pricing | None:
     """Returns the price that the experiment gives a model, or else its list price, or None if it has neither."""
     if model.price:
-        return _own_pricing(model.price)
+        return _experiment_pricing(model.price)
     if not row_for(model) or model.name in _ROUTERS:
         return None
     return _list_pricing(model.name)
@@ -161,7 +173,7 @@ def row_for(model: Model) -> Row:
 
 
 @cache
-def _own_pricing(price: Price) -> Pricing:
+def _experiment_pricing(price: Price) -> Pricing:
     rates = Rates(
         input=price.input,
         cached_input=price.input if price.cached_input is None else price.cached_input,
@@ -179,9 +191,10 @@ def _list_pricing(name: str) -> Pricing | None:
 
 @cache
 def _row(name: str) -> Row:
+    """Returns the table's row for a name such as "openai/gpt-4o", following any alias. Empty if there is none."""
     prefix, _, model_id = name.partition("/")
     provider = OTHER_SPELLINGS.get(prefix, prefix)
-    # Those that take no key are servers of the user's own.
+    # A provider that takes no API key, such as Ollama, is a server that the user runs, and has no list price.
     if provider not in PROVIDERS or not PROVIDERS[provider].key_variables:
         return {}
     provider = _SPELLINGS_IN_TABLE.get(provider, provider)
@@ -223,7 +236,7 @@ def _from_row(row: Row) -> Pricing | None:
 
 def _rates(row: Row, above: float) -> Rates:
     def per_million(*keys: str) -> float:
-        """Returns the first price that is given. A 0 for the cache means that it is no extra, or is not offered."""
+        """Returns the first non-zero price. A cache price of 0 means "no surcharge" or "not offered", not "free"."""
         return round(MILLION * next((float(row[key]) for key in keys if row.get(key)), 0), 9)
 
     return Rates(

@@ -1,7 +1,11 @@
-"""Limits on the length of replies, which a cap in USD needs in order to know each call's worst case.
+"""Chooses a limit on output tokens for requests that have none, so that `budget.usd` can be enforced.
 
-Where the user sets no limit, promptvet picks one that leaves room to think. A reply that ends before the limit is the
-one that no limit would give. One that reaches it is asked for again, with a higher limit.
+The gateway reserves each request's worst-case cost before sending it, and without a token limit that cost is unbounded.
+So promptvet adds a limit that leaves room to think. A reply that ends before the limit is unaffected by it. A reply
+that reaches the limit is requested again with a higher one.
+
+For example, a call is sent with `max_tokens` 8,192 and is truncated. The next try asks for 32,000, or for 16,384 if the
+budget has no room for more. If the server refuses a limit as too high, the limit is halved.
 """
 
 import re
@@ -16,6 +20,7 @@ from promptvet.notices import Notice, Warn
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import Message, as_text
 
+# The lowest limit, the usual first limit and the highest limit that promptvet chooses.
 MIN_TOKENS = 1024
 FIRST_TOKENS = 8192
 MAX_TOKENS = 32_000
@@ -31,13 +36,15 @@ _WANTS_NEW_NAME = re.compile(r"use \W?max_completion_tokens", re.I)
 
 
 class CutShort(Transient):
-    """The error for a reply that reached a limit that promptvet chose. The next try has a higher one."""
+    """Raised when a reply reaches a limit that promptvet chose. It is transient, as the next try has a higher limit."""
 
 
 class StartingLimit:
-    """The limit that last suited one model in one role, which its next call starts from.
+    """The limit that new calls to one model in one role start from. The calls share it, and update it as they learn.
 
-    `name` is the parameter that the model takes it in.
+    Attributes:
+        name: The parameter that the model takes the limit in.
+        tokens: The limit.
     """
 
     def __init__(self, pricing: Pricing, budget_usd: float) -> None:
@@ -48,10 +55,10 @@ class StartingLimit:
 
 
 class ReplyLimit:
-    """One call's limit on output tokens, which changes over its tries.
+    """One call's limit on output tokens, which changes from try to try.
 
-    Before each try, the gateway reserves one of `costs()` and says which with `choose`. `cost` gives the worst case in
-    USD of a request with some parameters.
+    Before each try, the gateway reserves one of `costs()` in the budget, passes its index to `choose`, and calls
+    `send`. The `cost` argument takes a request's parameters and returns the request's worst-case cost in USD.
     """
 
     def __init__(
@@ -62,7 +69,8 @@ class ReplyLimit:
         self._start = start
         self._cost = cost
         self._warn = warn
-        # The range of limits that are still worth a try, the one to ask the budget for first, and the one in use.
+        # Limits from `_lowest` to `_highest` are still worth a try. `_wanted` is the preferred limit, and `_tokens` is
+        # the limit in use, which is lower if the budget has no room for `_wanted`.
         self._lowest = MIN_TOKENS
         self._highest = MAX_TOKENS
         self._wanted = start.tokens
@@ -70,11 +78,11 @@ class ReplyLimit:
 
     @property
     def min_usd(self) -> float:
-        """The worst case at the lowest limit there is."""
+        """The request's worst-case cost with a limit of MIN_TOKENS."""
         return self._cost(self._params_with(MIN_TOKENS))
 
     def costs(self) -> list[float]:
-        """Returns the worst case of the limit that it wants, and then of each lower one that is worth a try."""
+        """Returns the worst-case cost with the preferred limit, and then with each lower limit that is worth a try."""
         return [self._cost(self._params_with(tokens)) for tokens in self._choices()]
 
     def choose(self, index: int) -> None:
@@ -101,14 +109,19 @@ class ReplyLimit:
                 cache_tokens=(reply.cached_input_tokens, reply.cache_write_tokens),
                 reasoning_tokens=reply.reasoning_tokens,
             )
+        self._update_starting_limit(reply)
+        return reply
+
+    def _update_starting_limit(self, reply: Transcript) -> None:
+        """Lets later calls start from this call's limit, if it had to be raised or the server refused a higher one."""
         if reply.output_tokens is None and self._lowest == MIN_TOKENS:
-            # A reply with no usage is charged its whole limit, so that is kept as low as it can be.
+            # A reply without token counts is charged for its whole limit, so the limit is kept as low as possible.
             self._start.tokens = MIN_TOKENS
         elif self._wanted > self._start.tokens or self._highest < MAX_TOKENS:
             self._start.tokens = self._wanted
-        return reply
 
     def _choices(self) -> list[int]:
+        """Returns the preferred limit, and then its halves down to the lowest: 8192, 4096, 2048, 1024."""
         choices = [self._wanted]
         while choices[-1] > self._lowest:
             choices.append(max(self._lowest, choices[-1] // 2))
@@ -130,17 +143,17 @@ class ReplyLimit:
         return False
 
     def _was_reached_by(self, reply: Transcript) -> bool:
-        """Returns whether this limit cut the reply. One that is cut far short of it met a full context instead."""
+        """Returns whether this limit truncated the reply. One cut at half the limit or less hit the context window."""
         return reply.truncated and (reply.output_tokens is None or 2 * reply.output_tokens > self._tokens)
 
     def _can_grow(self) -> bool:
-        """Returns whether a higher limit would take effect. It would not if the user set one in a provider's words."""
+        """Returns whether the limit can rise: it is not at the top, and no provider-specific parameter overrides it."""
         current = output_limit(self._model, self._params_with(self._tokens))
         return current != output_limit(self._model, self._params_with(self._highest))
 
 
 def needs_a_limit(model: Model, pricing: Pricing, params: Json) -> bool:
-    """Returns whether a cap in USD needs promptvet to add a limit to a request with these parameters."""
+    """Returns whether `budget.usd` can only be enforced by adding a token limit to these parameters."""
     return not (max_tokens(params) or model.command or pricing.is_free)
 
 
@@ -151,7 +164,7 @@ def max_input_tokens(messages: list[Message], params: Json) -> int:
 
 
 def max_output_tokens(model: Model, params: Json, unlimited: int) -> int:
-    """Returns the most output tokens that a request can be billed. `unlimited` stands in if it is sent no limit."""
+    """Returns the most output tokens that a request can be billed. `unlimited` is assumed if it has no limit."""
     if model.command:
         return MIN_TOKENS
     limit = output_limit(model, params) or unlimited

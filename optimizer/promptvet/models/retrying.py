@@ -1,4 +1,9 @@
-"""The retry policy, and the pace of requests to one endpoint."""
+"""Retries of failed requests (`Retrier`), and rate limiting for each endpoint (`Pace`).
+
+The gateway sends every call through both. A call is made of one or more tries, and an endpoint is one model or agent.
+Transient errors are retried with exponential backoff. A try is "throttled" if the endpoint reports a rate limit or an
+overload, as with HTTP 429. Throttled tries have separate, more patient limits, since waiting usually cures them.
+"""
 
 import logging
 import threading
@@ -16,8 +21,9 @@ from promptvet.notices import Notice
 
 log = logging.getLogger(__name__)
 
+# The most tries that one call may lose to transient errors, not counting throttled tries.
 TRIES = 9
-# Each may be billed in full, and the next is likely to take as long.
+# Fewer after time-outs: each such try may be billed in full, and the next is likely to take as long.
 TIMED_OUT_TRIES = 3
 # An agent's failure may be its provider's transient error or its own bug, so it gets few tries.
 AGENT_TRIES = 3
@@ -26,24 +32,27 @@ MAX_RETRY_AFTER_SECONDS = 60
 # This many calls in a row that fail every try mean that the endpoint is down, not that the cases are hard.
 DEAD_AFTER = 16
 
-# A limit for each minute lifts within one. This waits out two, in case other callers use up the first.
+# How long a throttled call waits. A per-minute limit resets within one minute. This covers two, in case other callers
+# use up the first.
 THROTTLED_SECONDS = 130
 THROTTLED_TRIES = 30
-# Providers count refused requests too, so a throttle that lasts this many tries is asked less often.
+# Providers count refused requests too, so after this many throttled tries the backoff is multiplied by the factor.
 BRIEF_THROTTLE_TRIES = 5
 LASTING_THROTTLE_FACTOR = 3
-NEWS_EVERY_SECONDS = 30
+LOG_INTERVAL_SECONDS = 30
 
-ANSWERS_TO_WIDEN = 4
+# After throttling, one more request may be in flight for every this many answers.
+ANSWERS_PER_INCREASE = 4
 POLL_SECONDS = 0.02
 
 Result = TypeVar("Result")
 
 
 class Pace:
-    """The pace of requests to one endpoint: at most `rpm` a minute, and at most `concurrency` in flight.
+    """The rate limiter for one endpoint: at most `rpm` requests a minute, and at most `concurrency` in flight.
 
-    A 429 halves the requests that may be in flight, and every few answers allow one more.
+    The limit on requests in flight adapts as in TCP (additive increase, multiplicative decrease). For example, with a
+    `concurrency` of 16, a 429 lowers the limit to 8, and every four answers then raise it by one, back up to 16.
 
     Attributes:
         answers: How many requests have been answered.
@@ -54,7 +63,7 @@ class Pace:
         self.answers = 0
         self.given_up_in_a_row = 0
         self._concurrency = concurrency
-        self._width = float(concurrency)
+        self._max_in_flight = float(concurrency)
         self._in_flight = 0
         self._halvings = 0
         self._limiter = _rate_limiter(rpm) if rpm else None
@@ -62,9 +71,9 @@ class Pace:
 
     @contextmanager
     def turn(self, check: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Waits until a request may go, and counts it as in flight. `check` raises if it should no longer go."""
+        """Waits until a request may be sent, and counts it as in flight. `check` can raise to abandon the wait."""
         with self._change:
-            self._change.wait_for(lambda: self._in_flight + 1 <= self._width)
+            self._change.wait_for(lambda: self._in_flight + 1 <= self._max_in_flight)
             self._in_flight += 1
             halvings = self._halvings
         try:
@@ -75,16 +84,16 @@ class Pace:
             yield
         except Transient as error:
             with self._change:
-                # Requests that were sent together are refused together, and count once.
+                # Requests that were sent together are refused together, so only the first refusal halves the limit.
                 if error.throttled and halvings == self._halvings:
-                    self._width = max(1, self._width / 2)
+                    self._max_in_flight = max(1, self._max_in_flight / 2)
                     self._halvings += 1
             raise
         else:
             with self._change:
                 self.answers += 1
                 self.given_up_in_a_row = 0
-                self._width = min(self._concurrency, self._width + 1 / ANSWERS_TO_WIDEN)
+                self._max_in_flight = min(self._concurrency, self._max_in_flight + 1 / ANSWERS_PER_INCREASE)
         finally:
             with self._change:
                 self._in_flight -= 1
@@ -110,7 +119,7 @@ class Retrier:
             with pace.turn(self.check):
                 return once()
 
-        tries = _Tries(pace, partial(self._report_wait, who))
+        tries = _TryCounter(pace, partial(self._report_wait, who))
         retrying = self._retrying(lambda error: isinstance(error, Transient), tries.have_run_out, tries.pause)
         try:
             return retrying(paced)
@@ -126,7 +135,7 @@ class Retrier:
             raise self._stop(f"{who}: {error}") from None
 
     def for_agent(self) -> tenacity.Retrying:
-        """Returns the policy that tries again after the user's agent fails by itself."""
+        """Returns the retry policy for errors of the user's agent itself, as opposed to outages."""
         return self._retrying(
             lambda error: isinstance(error, CaseError) and not error.outage,
             tenacity.stop_after_attempt(AGENT_TRIES),
@@ -153,13 +162,14 @@ class Retrier:
         return tenacity.Retrying(retry=retry, stop=stop, wait=pause, sleep=self._sleep, reraise=True)
 
     def _report_wait(self, who: str, kind: str) -> None:
-        """Logs why a call is waiting, as news of progress. Calls that wait together say so once."""
+        """Logs why a call is waiting, at most once for each endpoint in LOG_INTERVAL_SECONDS."""
         now = time.monotonic()
         if now >= self._quiet_until.get(who, now):
-            self._quiet_until[who] = now + NEWS_EVERY_SECONDS
+            self._quiet_until[who] = now + LOG_INTERVAL_SECONDS
             log.info(Notice(kind, who=who))
 
     def _sleep(self, seconds: float) -> None:
+        """Waits before a retry, but wakes early if the run is stopped or its time budget ends."""
         self._stopped.wait(min(seconds, self._ledger.seconds_left()))
 
     def _stop(self, why: str) -> EvaluationError:
@@ -170,8 +180,12 @@ class Retrier:
         return EvaluationError(self._why_stopped)
 
 
-class _Tries:
-    """Counts one call's tries. A 429 while other calls get answers is a queue, not a failure, and uses none up."""
+class _TryCounter:
+    """Counts one call's failed tries, and tells tenacity how long to wait and when to give up.
+
+    While other calls are getting answers, a throttled call is only queuing, so each such answer resets its count of
+    throttled tries.
+    """
 
     def __init__(self, pace: Pace, report_wait: Callable[[str], None]) -> None:
         self.count = 0
@@ -186,7 +200,7 @@ class _Tries:
 
     @property
     def is_shut_out(self) -> bool:
-        """Whether it was throttled for as long as it can wait, while no other call got an answer either."""
+        """Whether the call reached its limit of throttling while no other call got an answer either."""
         return self._has_waited_too_long and self._pace.answers == self._answers_at_start
 
     @property
@@ -247,6 +261,7 @@ def _with_advice(cause: str, error: Transient) -> str:
 def _rate_limiter(rpm: int) -> Any:
     from pyrate_limiter import Limiter, Rate
 
-    # Evenly spaced, because providers enforce a limit per minute over shorter windows too.
+    # Requests are evenly spaced, because providers enforce a per-minute limit over shorter windows too. A burst is
+    # what the limit allows in a tenth of a second (1/600 of a minute). `Rate` takes its window in milliseconds.
     burst = max(1, rpm // 600)
     return Limiter(Rate(burst, round(60_000 * burst / rpm)), buffer_ms=1)

@@ -1,4 +1,15 @@
-"""Routing: how a model's name and `base_url` pick its back end, and what would stop the first call to it."""
+"""Picks the back end for a model's settings, and checks those settings before a run.
+
+A back end is the object that sends a model its requests. The gateway opens back ends through `Connections`:
+
+    command: [./ask.sh]                       ->  a program (`CommandModel`)
+    name: my-model, base_url: http://gpu/v1   ->  an OpenAI-compatible server (`Server`)
+    name: local/Qwen/Qwen3-0.6B               ->  a Hugging Face model in this process (`LocalModel`)
+    name: openai/gpt-4o                       ->  the provider that the prefix names (`Server`)
+
+The second half of the file finds obstacles: mistakes that would make the first call fail, such as a missing API key.
+Each obstacle is a message that includes its fix. Finding them sends no request.
+"""
 
 import os
 import re
@@ -30,11 +41,12 @@ LOCAL_PARAMS = (
     "seed",
     "chat_template_kwargs",
 )
-# With `base_url`, these only say "OpenAI-compatible". Any other prefix is part of the model's id.
+# With a `base_url`, these prefixes only mean "OpenAI-compatible", and are removed from the model's id. Any other prefix
+# is part of the id.
 SERVER_PREFIXES = ("openai", "hosted_vllm", "vllm", "sglang", "ollama", "ollama_chat", "lm_studio", "dashscope")
 
 _OPENAI_HOSTS = ("api.openai.com", ".openai.azure.com")
-# Arguments of OpenAI's SDK, which a provider would ignore in a request.
+# Arguments of OpenAI's SDK, which a provider would ignore in a request, with what to write instead.
 _SDK_ARGUMENTS = {"extra_body": "Put its keys directly in `params`.", "extra_headers": "Use the model's `headers`."}
 _NEEDS_LOCAL = "a local model needs the `local` extra. In promptvet's folder, run: pip install '.[local]'"
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -104,17 +116,18 @@ def provider_of(model: Model) -> Provider | None:
 
 
 def compatible_server(base_url: str) -> Provider:
-    """Returns the provider for a `base_url`.
+    """Returns a provider for the OpenAI-compatible server at `base_url`.
 
-    Requests go as written, except to OpenAI's own hosts, whose reasoning models refuse `max_tokens`.
+    Requests are sent as the user wrote them, with one exception: on OpenAI's own hosts `max_tokens` is renamed, since
+    OpenAI's reasoning models refuse that name.
     """
     is_openai = (urlsplit(base_url).hostname or "").endswith(_OPENAI_HOSTS)
     limit_param = providers.PROVIDERS["openai"].limit_param if is_openai else None
-    return Provider(base_url, limit_param=limit_param, needs_a_question=False)
+    return Provider(base_url, limit_param=limit_param, requires_user_message=False)
 
 
 def model_id(model: Model) -> str:
-    """Returns the name that the provider or server itself knows the model by."""
+    """Returns the name that the provider or server knows the model by: "gpt-4o" for "openai/gpt-4o"."""
     if model.command:
         return model.name
     prefix, _, rest = model.name.partition("/")
@@ -138,10 +151,12 @@ def obstacles(model: Model, params: Json, warn: Warn) -> Iterator[str]:
     if obstacle := _address_obstacle(model):
         yield obstacle
         return
-    in_headers = [[name] for value in model.headers.values() for name in _VARIABLE.findall(value)]
-    for variables in [_key_variables(model), *in_headers]:
-        if obstacle := key_obstacle(variables):
-            yield obstacle
+    if obstacle := key_obstacle(_key_variables(model)):
+        yield obstacle
+    for header in model.headers.values():
+        for variable in _VARIABLE.findall(header):
+            if obstacle := key_obstacle([variable]):
+                yield obstacle
     if not model.base_url and (provider := provider_of(model)):
         yield from _param_obstacles(provider, model_id(model), params, warn)
 
@@ -163,7 +178,7 @@ def embedder_obstacles(model: Model, warn: Warn) -> Iterator[str]:
 
 
 def key_obstacle(variables: list[str]) -> str | None:
-    """Returns what is wrong with the API key in the first of these environment variables that is set, or None."""
+    """Returns a message if none of these environment variables is set, or if the key has an impossible character."""
     key = _key(variables)
     if variables and not key:
         return f"the environment variable {variables[0]} is not set. Set it to the API key: export {variables[0]}=…"
@@ -183,12 +198,12 @@ def _local_obstacles(params: Json) -> Iterator[str]:
 
 
 def _param_obstacles(provider: Provider, model_id: str, params: Json, warn: Warn) -> Iterator[str]:
-    """Writes a request without sending it, and yields what is wrong with its parameters."""
+    """Builds a request without sending it, and yields what is wrong with its parameters."""
     for name in sorted(params.keys() & _SDK_ARGUMENTS):
         yield f'"{name}" is an argument of OpenAI\'s SDK, not a parameter. {_SDK_ARGUMENTS[name]}'
     try:
         messages = [{"role": "user", "content": "Hello"}]
-        provider.api.write(model_id, messages, provider.params(model_id, params, warn), warn)
+        provider.api.build_request(model_id, messages, provider.params(model_id, params, warn), warn)
     except EvaluationError as error:
         yield str(error)
     except MALFORMED:
@@ -196,6 +211,7 @@ def _param_obstacles(provider: Provider, model_id: str, params: Json, warn: Warn
 
 
 def _address_obstacle(model: Model) -> str | None:
+    """Returns why the model's name and the environment give no usable URL, or None if they give one."""
     prefix = _prefix(model)
     provider = provider_of(model)
     if not provider:
@@ -225,6 +241,7 @@ def _prefix(model: Model) -> str:
 
 
 def _key_variables(model: Model) -> list[str]:
+    """Returns the environment variables that may hold the model's API key, in order of preference."""
     if model.api_key_env:
         return [model.api_key_env]
     # A `base_url` has no key variables, so a provider's usual key is never sent to some other server.
@@ -233,6 +250,7 @@ def _key_variables(model: Model) -> list[str]:
 
 
 def _key(variables: list[str]) -> str | None:
+    """Returns the value of the first of these environment variables that is not blank, or None."""
     for name in variables:
         if key := os.environ.get(name, "").strip():
             return key

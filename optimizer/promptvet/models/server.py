@@ -1,4 +1,9 @@
-"""A model behind HTTP: a provider's, or any OpenAI-compatible server's."""
+"""The back end for models that are reached over HTTP, at a provider or on any OpenAI-compatible server.
+
+`routing` builds a `Server` for each such model, and the gateway calls it once for each try. The `Server` combines a
+`Provider` (the address and quirks of one service), an `Api` (the wire format, from `apis`) and an `Http` client.
+`Http`, in the second half of the file, knows nothing of models, and is also used for agents that are URLs.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -37,10 +42,11 @@ MAX_IDLE_CONNECTIONS = 1024
 MAX_CONNECT_SECONDS = 20
 READ_BYTES = 65536
 SHOWN_CHARS = 200
-# A shorter word of a header, such as "Bearer" or "true", is no secret, and an error may rightly hold it.
+# Shorter words in a header's value, such as "Bearer" or "true", are not secrets, and are left in error messages.
 MIN_SECRET_CHARS = 7
 EMBEDDINGS_PATH = "/embeddings"
 
+# The fields of a request body that are content and not parameters, and the fields that hold more parameters.
 _NOT_PARAMS = ("model", "messages", "input", "contents", "system", "systemInstruction")
 _NESTING_PARAMS = ("generationConfig", "thinkingConfig", "output_config", "reasoning")
 _CONNECTION_ERRORS = (exceptions.ConnectTimeoutError, exceptions.SSLError, exceptions.ProxyError)
@@ -48,15 +54,17 @@ _CONNECTION_ERRORS = (exceptions.ConnectTimeoutError, exceptions.SSLError, excep
 
 @dataclass(frozen=True)
 class Provider:
-    """The address of a service that hosts models, and what it wants done differently.
+    """A service that hosts models: its address, and how it departs from OpenAI's chat API.
 
     Attributes:
-        key_variables: The environment variables that may hold its API key.
-        limit_param: Its name for `max_tokens`, or None to send the limit as the user wrote it.
-        unknown_params: Parameters that it refuses, which are dropped with a warning.
-        translate: Rewrites any other parameters that it spells in its own way.
-        is_openai: It also serves OpenAI's Responses API.
-        needs_a_question: It refuses a request with only a system message.
+        url: The base URL.
+        key_variables: The environment variables that may hold the API key, in order of preference.
+        api: The module in `apis` that has the provider's wire format.
+        limit_param: The provider's name for `max_tokens`, or None to send the limit as the user wrote it.
+        unknown_params: Parameters that the provider refuses, which are dropped with a warning.
+        translate: Rewrites any other parameters that the provider spells differently.
+        is_openai: Whether the provider also serves OpenAI's Responses API.
+        requires_user_message: Whether the provider refuses a request that has only system messages.
     """
 
     url: str
@@ -66,7 +74,7 @@ class Provider:
     unknown_params: tuple[str, ...] = ()
     translate: Callable[[Json], Json] | None = None
     is_openai: bool = False
-    needs_a_question: bool = True
+    requires_user_message: bool = True
 
     def params(self, model_id: str, params: Json, warn: Warn) -> Json:
         """Returns the parameters as this provider takes them."""
@@ -92,10 +100,10 @@ class Response:
 
 
 class Server:
-    """The back end for a chat or embedding model behind HTTP.
+    """The back end for a chat or embedding model that is reached over HTTP.
 
-    A model's name does not tell whether it needs the Responses API or a stream. So the first request goes the usual
-    way, and a refusal that asks for either switches this and all later requests to it.
+    A model's name does not tell whether it needs the Responses API or streaming. So the first request is an ordinary
+    one. If the server's error asks for either feature, that request is sent again with it, and so are all later ones.
     """
 
     def __init__(self, name: str, model_id: str, provider: Provider, http: "Http", key: str | None, warn: Warn) -> None:
@@ -145,32 +153,35 @@ class Server:
 
     def _request(self, api: Api, messages: list[Message], params: Json) -> Json:
         try:
-            if self._provider.needs_a_question:
-                messages = chat.with_a_question(messages)
+            if self._provider.requires_user_message:
+                messages = chat.ensure_user_message(messages)
             if api is chat and self._streams:
                 params = params | chat.STREAMED
-            return api.write(self._model_id, messages, params, self._warn)
+            return api.build_request(self._model_id, messages, params, self._warn)
         except MALFORMED as error:
             raise CaseError(f"the messages or tools are not in OpenAI's chat format ({error!r})") from None
 
     def _post(self, api: Api, request: Json, path: str | None = None) -> Response:
+        """Posts a request to `path`, which by default is the API's chat path."""
         address = urlsplit(self._provider.url)
-        root = address.path.rstrip("/").removesuffix(self._provider.api.path(self._model_id))
+        # The user may have given the whole endpoint, with "/chat/completions", as the base URL.
+        root = address.path.rstrip("/").removesuffix(self._provider.api.url_path(self._model_id))
         headers = api.headers(self._key)
         if address.query and self._key:
-            # Azure's dated API takes a key in a header of its own.
+            # A query (`?api-version=…`) indicates Azure's older API, which takes the key in this header.
             headers["api-key"] = self._key
-        url = address._replace(path=root + (path or api.path(self._model_id))).geturl()
+        url = address._replace(path=root + (path or api.url_path(self._model_id))).geturl()
         return self._http.post_to(url, headers, request)
 
     def _read_answer(self, api: Api, request: Json, response: Response) -> Transcript:
+        """Returns the transcript in a 2xx response. Raises if the body is malformed, an error or a refusal."""
         with self._reading(response, "a chat completion"):
             body = chat.join_stream(response.text) if chat.is_stream(response.text) else parse_json(response.text)
-            # Only a JSON escape can leave half of a surrogate pair.
+            # Half of a surrogate pair cannot be encoded as UTF-8. Only a JSON escape such as \ud83d can produce one.
             if "\\ud" in response.text.lower():
                 body = whole_characters(body)
             self._check_body(body, request, response)
-            reply = api.read(body)
+            reply = api.parse_reply(body)
         reply.check()
         return Transcript(
             reply.text,
@@ -199,6 +210,7 @@ class Server:
 
 
 def _param_names(request: Json) -> Iterator[str]:
+    """Yields the names of a request's parameters, nested ones too, so that an error that blames one is recognised."""
     for name, value in request.items():
         if name not in _NOT_PARAMS:
             yield name
@@ -269,6 +281,7 @@ class Http:
         self._pool.clear()
 
     def _read_text(self, url: str, response: urllib3.BaseHTTPResponse, deadline: float) -> str:
+        """Reads the response's body. Raises CaseError if it is too large, and TimedOut at the deadline."""
         is_stream = response.headers.get("content-type", "").startswith("text/event-stream")
         max_bytes = MAX_STREAM_BYTES if is_stream else MAX_REPLY_BYTES
         content = bytearray()
@@ -276,7 +289,7 @@ class Http:
             content += piece
             if len(content) > max_bytes:
                 raise too_large(f"the reply from {url}", max_bytes)
-            # The pool's time limit is for each read, which a reply that trickles never reaches.
+            # The pool's time limit applies to each read, so a reply that trickles in would never time out.
             if time.monotonic() > deadline:
                 raise TimedOut(f"{url}: the reply did not end in {self._timeout_seconds:g} s")
         return content.decode("utf-8-sig", errors="replace")

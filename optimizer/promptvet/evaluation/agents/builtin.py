@@ -1,4 +1,15 @@
-"""The agents that promptvet provides (a prompt with its tools, a judge, recorded replies), and the choice of agent."""
+"""Opens an experiment's agent, and defines the agents that promptvet provides.
+
+An agent runs a candidate (the prompts, model and parameters under test) on one case, and returns a transcript. A run
+calls `check_agent` before it starts, and then `open_agent`, which picks a class from the `agent` settings:
+
+- `BuiltinAgent`, the default, sends the prompt to the model. A `Toolbox` answers the model's tool calls.
+- `JudgeAgent` uses the prompt as a judge's rubric, so that a rubric can be optimised.
+- `RecordedAgent` replays replies that are stored in the cases.
+- `ExternalAgent`, in `external.py`, calls the user's own function, command or URL.
+
+The rest of the file has the first three, in that order, each followed by its helpers.
+"""
 
 import inspect
 import json
@@ -49,19 +60,90 @@ from promptvet_metrics.schemas import schema_validator
 from promptvet_metrics.tool_calls import ExpectedCall, ToolCall, calls_in
 from promptvet_metrics.tool_metrics import objection
 
-FAULTS = {"timeout": {"error": "the call timed out"}, "error": {"error": "the service failed"}, "empty": "", "ok": None}
-"""The faults that a case's `tool_faults` can ask for, with what the model is told in place of the tool's result."""
+if TYPE_CHECKING:
+    from promptvet.evaluation.agents.cluster import Cluster
+
+
+def check_agent(source: Source) -> None:
+    """Checks that the agent can start, without sending it a request. Raises InputError if it cannot."""
+    agent = source.settings.agent
+    runs_here = source.settings.run.executor == "local"
+    setting_being_checked = agent.kind
+    try:
+        if agent.python:
+            target = locate(agent.python, source.folder)
+            if runs_here:
+                Worker(*target).close()
+        elif agent.command and runs_here:
+            find_program(agent.command[0], source.folder)
+        elif agent.api_key_env and (obstacle := key_obstacle([agent.api_key_env])):
+            raise ValueError(obstacle)
+        elif agent.kind == "tools":
+            _toolbox(source).check_state(bool(agent.state))
+        setting_being_checked = "state"
+        fresh_state_for(source)
+    except (ValueError, CaseError) as error:
+        raise InputError(f"{source.place('agent', setting_being_checked)}: {str(error).rstrip('.')}.") from None
+
+
+def open_agent(source: Source, gateway: Gateway, cluster: "Cluster | None", first_path: str | None = None) -> Agent:
+    """Returns the experiment's agent, which the caller must close.
+
+    `first_path` is the original location of the experiment's folder. The location is part of an external agent's cache
+    keys, so passing it keeps the cached replies valid after the folder is moved.
+    """
+    agent = source.settings.agent
+    if agent.judge:
+        return JudgeAgent(gateway, agent.judge)
+    if agent.recorded:
+        return RecordedAgent(agent.recorded)
+    if agent.kind == "tools":
+        return BuiltinAgent(gateway, _toolbox(source), agent.max_steps, source.settings.syntax)
+    identity = agent.url or [first_path or str(source.folder.resolve()), agent.python, agent.command]
+    return ExternalAgent(source.settings, _transport(source, cluster), identity, gateway)
+
+
+def _toolbox(source: Source) -> "Toolbox":
+    return Toolbox(source.settings.agent.tools, source.folder, source.settings.run.timeout_s)
+
+
+def _transport(source: Source, cluster: "Cluster | None") -> Transport:
+    """Returns the transport to the user's own agent. With a `cluster`, a function or a command runs there."""
+    agent = source.settings.agent
+    timeout_seconds = source.settings.run.timeout_s
+    folder = source.folder.resolve()
+    if agent.url:
+        key = os.environ[agent.api_key_env].strip() if agent.api_key_env else None
+        return UrlTransport(agent.url, key, timeout_seconds)
+    open_transport: Callable[[], Transport]
+    if agent.python:
+        path, function = locate(agent.python, folder)
+        open_transport = partial(PythonTransport, path, function, timeout_seconds)
+        code_files = [path]
+    else:
+        files = {part: Path(file).name for part, file in source.settings.prompt.items()}
+        open_transport = partial(CommandTransport, agent.command, folder, files, timeout_seconds)
+        code_files = _files_named_in(agent.command, folder)
+    return cluster.transport(open_transport, code_files) if cluster else open_transport()
+
+
+def _files_named_in(command: Sequence[str], folder: Path) -> list[Path]:
+    files = [path for path in folder.iterdir() if path.is_file()]
+    return [file for file in files if file.name in command or f"./{file.name}" in command]
 
 
 @dataclass(frozen=True)
 class BuiltinAgent:
-    """An agent that sends the prompt to the model, and answers its tool calls until it stops or `max_steps` is up."""
+    """An agent that sends the prompt to the model, and answers its tool calls until it stops or `max_steps` is up.
+
+    "Provider data" is what a provider needs back with the results of tool calls, such as the model's signed reasoning.
+    Reasoning must stay out of transcripts, so the agent keeps this data itself for a conversation's later turns.
+    """
 
     gateway: Gateway
     toolbox: "Toolbox"
     max_steps: int
     syntax: Syntax = PLAIN
-    # What a provider needs back holds its thinking, so it stays out of transcripts. A later turn finds it here.
     _provider_data: dict[str, Any] = field(default_factory=dict)
 
     def run(self, candidate: Candidate, case: Case, attempt: int, state: State | None = None) -> Transcript:
@@ -80,7 +162,7 @@ class BuiltinAgent:
         replies: list[Transcript] = []
         calls: list[ToolCall] = []
         for _ in range(self.max_steps):
-            messages = [_sendable(message) for message in history + added]
+            messages = [_with_valid_arguments(message) for message in history + added]
             reply = self.gateway.chat(candidate.model, messages, params, role="agent", attempt=attempt)
             replies.append(reply)
             added.append(_as_message(reply))
@@ -108,20 +190,20 @@ class BuiltinAgent:
         """Does nothing, as the gateway owns the connections."""
 
     def _declarations(self, candidate: Candidate, case: Case) -> dict[str, Any]:
-        """Returns each tool as the model is told of it. A prompt part with a tool's name is that tool's description."""
+        """Returns each tool's declaration, by name. A candidate's prompt named after a tool is its description."""
         names = candidate.prompts.keys() & {tool.name for tool in self.toolbox.tools}
         descriptions = {name: self.syntax.fill(text_of(candidate.prompts[name]), case).strip() for name in names}
         return {tool.name: tool.declared(descriptions.get(tool.name)) for tool in self.toolbox.tools}
 
     def _keep_provider_data(self, opening: list[Message], added: list[Message], attempt_id: list[Any]) -> None:
-        """Remembers each new message's provider data, under the conversation up to and including that message."""
+        """Stores each new message's provider data, keyed by a hash of the conversation up to and including it."""
         for count, message in enumerate(added, 1):
             if PROVIDER_DATA in message:
                 key = digest([attempt_id, opening + _without_provider_data(added[:count])])
                 self._provider_data[key] = message[PROVIDER_DATA]
 
     def _with_provider_data(self, opening: list[Message], attempt_id: list[Any]) -> list[Message]:
-        """Returns the conversation so far, with the provider data that its earlier turns left."""
+        """Returns the conversation so far, with the provider data of its earlier turns put back."""
         history = []
         for count, message in enumerate(opening, 1):
             kept = message.get("tool_calls") and self._provider_data.get(digest([attempt_id, opening[:count]]))
@@ -130,7 +212,10 @@ class BuiltinAgent:
 
 
 def unforced(params: dict[str, Any]) -> dict[str, Any]:
-    """Returns the parameters without any demand for a tool call, which at every step would never allow an answer."""
+    """Returns the parameters without any demand for a tool call: `tool_choice: required` becomes `auto`.
+
+    A call is forced only in the first step. If it were forced in every step, the model could never answer.
+    """
     match params:
         case {"tool_choice": "required" | "any" | {"type": "function" | "tool" | "any"}}:
             return params | {"tool_choice": "auto"}
@@ -153,8 +238,8 @@ def _without_provider_data(messages: list[Message]) -> list[Message]:
     return [{name: value for name, value in message.items() if name != PROVIDER_DATA} for message in messages]
 
 
-def _sendable(message: Message) -> Message:
-    """Returns the message with any malformed arguments as an empty object, since servers refuse a history with them."""
+def _with_valid_arguments(message: Message) -> Message:
+    """Replaces malformed tool arguments with `{}`, since servers refuse a history that contains them."""
     if not message.get("tool_calls"):
         return message
     calls = []
@@ -167,11 +252,18 @@ def _sendable(message: Message) -> Message:
     return {**message, "tool_calls": calls}
 
 
-class Toolbox:
-    """The built-in agent's tools.
+FAULTS = {"timeout": {"error": "the call timed out"}, "error": {"error": "the service failed"}, "empty": "", "ok": None}
+"""The faults that a case's `tool_faults` can ask for, with what the model is told in place of the tool's result."""
 
-    A valid call gets the first of these that there is: a fault that the case asks for, a result that the case gives,
-    the result of the tool's function, or one of the tool's canned results.
+
+class Toolbox:
+    """Answers the built-in agent's tool calls.
+
+    A call that does not fit a tool's schema gets an error. A valid call gets the first of these that exists: a fault in
+    the case's `tool_faults`, a result in the case's `tool_results`, the result of the tool's Python function, or a
+    canned result from the tool's settings. In this case, the first search times out and every price is 99:
+
+        {"input": "Refund A1001", "tool_faults": {"search": ["timeout"]}, "tool_results": {"get_price": 99}}
     """
 
     def __init__(self, tools: Sequence[Tool], folder: Path, timeout_seconds: float) -> None:
@@ -198,7 +290,10 @@ class Toolbox:
         return not objection(call, self._validators)
 
     def check_state(self, has_state: bool) -> None:
-        """Raises ValueError unless each function's `state` comes from exactly one of the model and `agent.state`."""
+        """Raises ValueError unless exactly one of the model and `agent.state` supplies a function's `state` argument.
+
+        `has_state` is whether the experiment sets `agent.state`.
+        """
         for tool in self.tools:
             parameter = _state_parameter(self._functions[tool.name]) if tool.python else None
             if not parameter:
@@ -230,6 +325,8 @@ class Toolbox:
         return tool.result
 
     def _call_function(self, name: str, args: Mapping[str, Any], state: State | None) -> Any:
+        """Calls a tool's Python function. An exception or a time-out becomes an error result for the model to read."""
+
         def read(result: Any) -> Any:
             try:
                 return as_plain(result, otherwise=str)
@@ -248,9 +345,9 @@ class Toolbox:
 
 
 def faults_of(case: Case, tools: Sequence[Tool]) -> dict[str, Any]:
-    """Returns a case's `tool_faults`: for each tool, one fault for every call, or a list with one for each first call.
+    """Returns a case's `tool_faults`, by tool. Raises InputError for an unknown tool or fault.
 
-    Raises InputError for an unknown tool or fault.
+    A single fault applies to every call of the tool. A list applies to the first calls, in order.
     """
     faults = _field_by_tool(case, "tool_faults", tools)
     for name, asked in faults.items():
@@ -316,77 +413,6 @@ class JudgeAgent:
         """Does nothing, as the gateway owns the connections."""
 
 
-if TYPE_CHECKING:
-    from promptvet.evaluation.agents.cluster import Cluster
-
-
-def check_agent(source: Source) -> None:
-    """Checks that the agent can start, without sending it a request. Raises InputError if it cannot."""
-    agent = source.settings.agent
-    runs_here = source.settings.run.executor == "local"
-    # The setting that an error points to.
-    key = agent.kind
-    try:
-        if agent.python:
-            target = locate(agent.python, source.folder)
-            if runs_here:
-                Worker(*target).close()
-        elif agent.command and runs_here:
-            find_program(agent.command[0], source.folder)
-        elif agent.api_key_env and (obstacle := key_obstacle([agent.api_key_env])):
-            raise ValueError(obstacle)
-        elif agent.kind == "tools":
-            _toolbox(source).check_state(bool(agent.state))
-        key = "state"
-        fresh_state_for(source)
-    except (ValueError, CaseError) as error:
-        raise InputError(f"{source.place('agent', key)}: {str(error).rstrip('.')}.") from None
-
-
-def open_agent(source: Source, gateway: Gateway, cluster: "Cluster | None", first_path: str | None = None) -> Agent:
-    """Returns the experiment's agent, for the caller to close.
-
-    `first_path` is where the experiment's folder was before any move, so that its cached replies are still found.
-    """
-    agent = source.settings.agent
-    if agent.judge:
-        return JudgeAgent(gateway, agent.judge)
-    if agent.recorded:
-        return RecordedAgent(agent.recorded)
-    if agent.kind == "tools":
-        return BuiltinAgent(gateway, _toolbox(source), agent.max_steps, source.settings.syntax)
-    identity = agent.url or [first_path or str(source.folder.resolve()), agent.python, agent.command]
-    return ExternalAgent(source.settings, _transport(source, cluster), identity, gateway)
-
-
-def _toolbox(source: Source) -> Toolbox:
-    return Toolbox(source.settings.agent.tools, source.folder, source.settings.run.timeout_s)
-
-
-def _transport(source: Source, cluster: "Cluster | None") -> Transport:
-    agent = source.settings.agent
-    timeout_seconds = source.settings.run.timeout_s
-    folder = source.folder.resolve()
-    if agent.url:
-        key = os.environ[agent.api_key_env].strip() if agent.api_key_env else None
-        return UrlTransport(agent.url, key, timeout_seconds)
-    open_transport: Callable[[], Transport]
-    if agent.python:
-        path, function = locate(agent.python, folder)
-        open_transport = partial(PythonTransport, path, function, timeout_seconds)
-        code_files = [path]
-    else:
-        files = {part: Path(file).name for part, file in source.settings.prompt.items()}
-        open_transport = partial(CommandTransport, agent.command, folder, files, timeout_seconds)
-        code_files = _files_named_in(agent.command, folder)
-    return cluster.transport(open_transport, code_files) if cluster else open_transport()
-
-
-def _files_named_in(command: Sequence[str], folder: Path) -> list[Path]:
-    files = [path for path in folder.iterdir() if path.is_file()]
-    return [file for file in files if file.name in command or f"./{file.name}" in command]
-
-
 @dataclass(frozen=True)
 class RecordedAgent:
     """An agent that makes no call: it replays the reply that each case holds in `field`."""
@@ -394,9 +420,9 @@ class RecordedAgent:
     field: str
 
     def run(self, candidate: Candidate, case: Case, attempt: int, state: State | None = None) -> Transcript:
-        """Returns the recorded reply. Raises CaseError if the case has none, or it cannot be read.
+        """Returns the recorded reply. Raises CaseError if the case has none, or if it cannot be read.
 
-        Unless the reply has `data` of its own, that is the rest of the case's fields, so a metric's `of` can read them.
+        If the reply has no `data`, the case's other fields become its `data`, so that metrics can read them with `of`.
         """
         recorded = case.get(self.field)
         if recorded is None:
@@ -404,7 +430,7 @@ class RecordedAgent:
         transcript = without_thinking(read_reply(_as_reply(recorded), None, None))
         rest = {key: value for key, value in case.fields.items() if key != root(self.field)}
         messages = _with_calls_from_text(transcript)
-        # DeepEval's name. A field called `tool_calls` may as well hold what is expected.
+        # `tools_called` is DeepEval's name for the calls made. `tool_calls` is not read: it may hold expected calls.
         called = rest.get("tools_called")
         if called and not calls_in(messages):
             messages = [{"role": "assistant", "tool_calls": _as_call_list(called)}, *messages]
@@ -442,7 +468,8 @@ def _as_reply(value: Any) -> Any:
         return {"output": said[-1] if said else "", "messages": as_messages(items) or items}
     if isinstance(parsed, str) and conversations.is_broken_log(parsed):
         raise CaseError("its recorded messages are not JSON. Write them with `json.dumps`, and do not cut them short")
-    # It may be a structured answer, so it is scored as one. A metric that needs its calls fails on it.
+    # An unknown format that seems to hold a tool call may just be a structured answer, so it is scored as one. It is
+    # also kept as an unreadable message, so that a metric on tool calls fails and does not conclude "no calls".
     unread = [{"role": "assistant", "content": {"recorded": parsed}}] if conversations.hides_call(parsed) else []
     return {"output": as_text(value), "messages": unread}
 

@@ -1,4 +1,11 @@
-"""Runs the user's agent and metrics on a Ray cluster. The budget, the retries and the journal stay here."""
+"""Runs the user's agent and metrics on a Ray cluster, when the experiment's `run.executor` asks for one.
+
+Only the user's code runs remotely. The budget, the retries and the stored results stay in the driver: the process that
+the user started. Each driver thread has its own `Host`, a Ray actor, which opens a transport (the object that calls the
+agent; see `external.py`) on its node:
+
+    ExternalAgent -> RemoteTransport -> Cluster.ask -> Host -> PythonTransport or CommandTransport
+"""
 
 import logging
 import os
@@ -24,21 +31,22 @@ CLOSE_SECONDS = 2
 
 
 class Cluster:
-    """A connection to a running Ray cluster, with one `Host` there for each thread here."""
+    """A connection to a running Ray cluster, with one `Host` actor for each of the driver's threads."""
 
     def __init__(self, address: str, concurrency: int, retrier: Retrier) -> None:
-        """Joins the cluster, unless the calling program has. Raises EvaluationError if it is not running."""
+        """Connects, unless the calling program already has. Raises EvaluationError if the cluster is not running."""
         self._joined = not ray.is_initialized()
         if self._joined:
             _join(address)
-        # `run.concurrency` sets the load. A host that waited for a free CPU would wait for ever.
+        # Hosts reserve no CPU: they last for the whole run, so one that waited for a free CPU would wait for ever.
+        # `run.concurrency` limits the load instead.
         self._host_class = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(Host)
         self._hosts: dict[int, Any] = {}
         self._retrier = retrier
         self._pace = Pace(concurrency)
 
     def ask(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
-        """Calls a method of this thread's host. Raises Transient if the host is lost, and the next try gets another."""
+        """Calls a method of this thread's host. If the host is lost, raises Transient, and a retry starts a new one."""
         thread = threading.get_ident()
         try:
             if thread not in self._hosts:
@@ -55,11 +63,11 @@ class Cluster:
         return RemoteTransport(self, open_transport, files)
 
     def score(self, job: Callable[[], Any]) -> Any:
-        """Runs a metric's job on the cluster, again if its host is lost, and returns its result."""
+        """Runs a metric's job on the cluster and returns its result. The job is retried if its host is lost."""
         return self._retrier.send(partial(self.ask, "score", job), self._pace, "The Ray cluster")
 
     def close(self) -> None:
-        """Closes the hosts, and leaves the cluster if it joined it."""
+        """Closes the hosts, and disconnects from Ray if this object made the connection."""
         closing = [host.close.remote() for host in list(self._hosts.values())]
         if closing:
             ray.wait(closing, num_returns=len(closing), timeout=CLOSE_SECONDS)
@@ -89,7 +97,7 @@ class RemoteTransport:
 
 
 class Host:
-    """A process on the cluster. Each thread here has its own, so a conversation stays with one agent."""
+    """A Ray actor that serves one driver thread, so that all turns of a conversation reach the same agent process."""
 
     _transport: Transport | None = None
 
@@ -120,7 +128,7 @@ class Host:
         except MetricError:
             raise
         except Exception as error:
-            # The user's own exception class exists only in this process.
+            # The driver could not unpickle the user's exception class, which is imported only in this process.
             raise MetricError(f"{type(error).__name__}: {error}") from None
 
     def close(self) -> None:
@@ -137,7 +145,7 @@ def _join(address: str) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     host, _, port = address.rpartition(":")
     try:
-        # Ray itself would go on trying for minutes.
+        # Test the port first, since `ray.init` would keep retrying a dead address for minutes.
         socket.create_connection((host, int(port)), CONNECT_SECONDS).close()
         ray.init(address=address, logging_level=logging.ERROR)
     except (OSError, RuntimeError) as error:

@@ -1,4 +1,14 @@
-"""The user's own agent: a Python function, a command or a URL."""
+"""Calls the user's own agent: a Python function, a command or a URL.
+
+`ExternalAgent` builds a JSON request from a candidate (the prompts, model and parameters under test) and a case. It
+makes the call through the gateway, which caches, budgets and retries it. A `Transport`, of which there is one for each
+kind of agent, delivers the request. A request looks like this:
+
+    {"prompts": {"system": "Route the ticket."}, "model": {"name": "openai/gpt-4o", "base_url": null}, "params": {},
+     "messages": [{"role": "user", "content": "I was charged twice"}], "vars": {"plan": "pro"}}
+
+A conversation adds a `session` id, and `agent.state` adds `state`. `protocol.read_reply` describes the reply.
+"""
 
 import json
 import subprocess
@@ -30,9 +40,10 @@ from promptvet_metrics import Case, Transcript
 from promptvet_metrics.execution import kill_tree
 from promptvet_metrics.records import as_text, digest, parse_json
 
+# How long a worker process may take to import the agent's file, and to exit by itself before it is killed.
 START_SECONDS = 300
 EXIT_SECONDS = 0.5
-# These come from a proxy or a rate limiter. Any other failure is the agent's own, on this case.
+# These come from a proxy or a rate limiter. Any other status is the agent's own failure on this case.
 TRANSIENT_STATUSES = (429, 502, 503, 504)
 
 
@@ -48,13 +59,13 @@ class Transport(Protocol):
         ...
 
     def close(self) -> None:
-        """Ends its processes and connections."""
+        """Ends the transport's processes and connections."""
         ...
 
 
 @dataclass(frozen=True)
 class ExternalAgent:
-    """The user's own agent, called through the gateway. `identity` tells it from other agents in cache keys."""
+    """The user's own agent, called through the gateway. `identity` distinguishes it from other agents in cache keys."""
 
     settings: Settings
     transport: Transport
@@ -62,7 +73,7 @@ class ExternalAgent:
     gateway: Gateway
 
     def run(self, candidate: Candidate, case: Case, attempt: int, state: State | None = None) -> Transcript:
-        """Sends the agent one request, and replaces `state` with the one that it returns."""
+        """Sends the agent one request. If there is a `state`, it is updated from the reply's `data.state`."""
         model = self.settings.endpoint(candidate.model) if candidate.model else None
         request: dict[str, Any] = {
             "prompts": candidate.prompts,
@@ -71,7 +82,8 @@ class ExternalAgent:
             "messages": case.messages,
             "vars": variables(case, self.settings.cases.columns),
         }
-        # Another run's turns are never reused, since an agent that keeps state would not have heard them.
+        # The session id includes the run's id, so cached turns of another run are never reused. An agent that
+        # remembers its sessions would not have received those turns.
         if isinstance(case, Conversation):
             request["session"] = digest([self.gateway.run, candidate.id, case.id, attempt])
         if state:
@@ -81,21 +93,22 @@ class ExternalAgent:
             self.transport.prepare()
             return lambda: read_reply(self.transport.send(request), candidate.model, model)
 
-        # promptvet cannot see the agent's code change, so only a version lets replies outlive the run.
+        # promptvet cannot tell when the agent's code changes, so runs share replies only if `agent.version` is set.
         version = self.settings.agent.version
         call = ModelCall(
-            [self.identity, version, request, attempt],
-            connect,
-            candidate.model,
-            "agent",
-            _guess_worst_usd(model, request, candidate.params),
+            request=[self.identity, version, request, attempt],
+            connect=connect,
+            alias=candidate.model,
+            role="agent",
+            worst_usd=_guess_worst_usd(model, request, candidate.params),
             is_own_agent=True,
             shared=version is not None,
         )
         reply = self.gateway.call_agent(call)
         if state:
             changed = reply.data.get("state")
-            # Were it taken as unchanged, an agent that forgets to return it would pass every "must not refund".
+            # If a missing state counted as unchanged, an agent that forgets to return it would pass every check such
+            # as "must not refund".
             if not isinstance(changed, dict):
                 raise CaseError(Notice("error.state_not_returned"))
             state.value = changed
@@ -166,6 +179,11 @@ class Worker:
         return self._exchange(json.dumps(request).encode() + b"\n", timeout_seconds)
 
     def _exchange(self, request: bytes, timeout_seconds: float) -> Any:
+        """Writes one line to the worker, and returns the reply in its next line. Raises CaseError on failure.
+
+        Reading a pipe has no time limit, so a timer kills the process at the deadline, which ends the read. An empty
+        request only waits for the worker's first line, which says whether the agent could be imported.
+        """
         assert self._process.stdin and self._process.stdout
         deadline = time.monotonic() + timeout_seconds
         timer = threading.Timer(timeout_seconds, kill_tree, [self._process])

@@ -1,4 +1,12 @@
-"""What every agent shares: its interface, the state that its tools change, and the reply that it gives."""
+"""The `Agent` interface, and the code that all agents share.
+
+An agent runs a candidate (the prompts, model and parameters under test) on a case, and returns a transcript. The
+evaluator calls it for each attempt, which is one repeat of one case. After the interface come three groups of helpers:
+
+- `State` and `FreshState`: the data that an agent's tools change during an attempt.
+- `call_in_time`: calls a user's function under a time limit.
+- `read_reply` and what follows it: turn an agent's replies into transcripts.
+"""
 
 import inspect
 import threading
@@ -25,6 +33,7 @@ from promptvet_metrics.custom import NotJson, as_plain, load_function, locate
 from promptvet_metrics.records import MAX_DEPTH, Message, as_text, is_too_deep, one_line, whole_characters
 from promptvet_metrics.tool_calls import calls_in, name_and_args
 
+# How much of each end of a long text an error message quotes.
 END_CHARS = 300
 
 _SUMMED_FIELDS = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "usd", "latency_ms")
@@ -34,9 +43,9 @@ class Agent(Protocol):
     """Whatever runs a candidate on a case: a model with its prompt and tools, the user's own code, or a recording."""
 
     def run(self, candidate: Candidate, case: Case, attempt: int, state: "State | None" = None) -> Transcript:
-        """Returns the transcript of one attempt, in which its tools may change `state`.
+        """Returns the transcript of one attempt. The agent's tools may change `state`.
 
-        Raises CaseError if this case gets no answer, and EvaluationError if none will.
+        Raises CaseError if this case gets no answer, and EvaluationError if no case can be answered.
         """
         ...
 
@@ -47,7 +56,7 @@ class Agent(Protocol):
 
 @dataclass
 class State:
-    """The world of one attempt, such as a shop's orders, which the agent's tools read and change."""
+    """The data that the agent's tools read and change during one attempt, such as a shop's orders."""
 
     value: dict[str, Any]
 
@@ -59,7 +68,7 @@ class State:
             raise CaseError(f"the state cannot be copied ({error}). Keep files and connections out of it") from None
 
     def as_json(self) -> Any:
-        """Returns a copy as JSON values, which later tool calls leave as it is. Raises CaseError if it has none."""
+        """Returns a snapshot of the state as JSON values. Raises CaseError if the state has no JSON form."""
         try:
             return as_plain(self.value, otherwise=str)
         except NotJson as error:
@@ -89,7 +98,7 @@ class FreshState:
         return state
 
     def _copy_of(self, value: Any) -> State:
-        """Copies the function's result, since it may hand every attempt the same dict, or parts of one."""
+        """Copies the function's result, so that attempts stay independent even if it always returns the same dict."""
         if not isinstance(value, dict):
             raise CaseError(f"{self._who} returned {value!r:.100}. Return a dict")
         return State(value).copy()
@@ -106,9 +115,11 @@ class FunctionRaised(Exception):
 
 
 def call_in_time(call: Callable[[], Any], timeout_seconds: float, who: str, read: Callable[[Any], Any]) -> Any:
-    """Calls a user's function, plain or async, under a time limit, and returns what `read` makes of its result.
+    """Calls a user's function, plain or async, under a time limit, and returns `read(result)`.
 
-    The call has a thread of its own, which is left behind if it hangs. An async call that hangs is cancelled.
+    The call runs on a new thread, which is abandoned if it hangs. An async call that hangs is cancelled. `read` runs on
+    that thread too, under the same limit. `who` names the function in errors.
+
     Raises FunctionRaised or TimeoutError. Raises CaseError if `read` does, or if an async call could not even start.
     """
     outcome: Future[Any] = Future()
@@ -158,7 +169,7 @@ class _Reply(BaseModel):
     @field_validator("messages")
     @classmethod
     def _check_messages(cls, messages: list[Any] | None) -> list[Any] | None:
-        """Requires a role of each message. One that is otherwise not understood is left to the metrics that need it."""
+        """Requires each message to have a role. An unfamiliar message is otherwise left for the metrics to judge."""
         for message in to_openai_where_known(messages or []):
             has_role = isinstance(message, dict) and message.get("role")
             if not (has_role and isinstance(message.get("tool_calls") or [], list)):
@@ -169,9 +180,15 @@ class _Reply(BaseModel):
 
 
 def read_reply(value: Any, alias: str | None, model: Model | None) -> Transcript:
-    """Returns the transcript in an agent's reply, which is text or an object with `output`.
+    """Validates an agent's reply and returns it as a transcript.
 
-    Raises CaseError if the reply has the wrong form, or names another model than the one that it was asked to use.
+    A reply is text, or an object in which only `output` is required:
+
+        {"output": "billing", "messages": [], "data": {"confidence": 0.9},
+         "usage": {"input_tokens": 120, "output_tokens": 2}, "model": "gpt-4o"}
+
+    `model` is the model that the agent was asked to use, and `alias` is its key in the experiment file. Raises
+    CaseError if the reply has the wrong form, or names a different model.
     """
     if is_too_deep(value):
         raise CaseError(f"the agent's reply is nested over {MAX_DEPTH} deep. Flatten it", answered=True)
@@ -196,7 +213,7 @@ def read_reply(value: Any, alias: str | None, model: Model | None) -> Transcript
 
 
 def _is_name_of(name: str, alias: str | None, model: Model) -> bool:
-    """Returns whether a name is the model's. Providers answer with a dated one, such as gpt-4o-2024-08-06."""
+    """Returns whether `name` refers to the model. Providers often add a date, as in gpt-4o-2024-08-06."""
     date = name.removeprefix(f"{model_id(model)}-").replace("-", "")
     return name in (alias, model.name, model_id(model)) or (date.isdecimal() and len(date) == 8)
 
@@ -207,7 +224,7 @@ def _as_object(message: Any) -> Message:
 
 
 def _calls_under_other_keys(reply: Any, output: str) -> list[Message]:
-    """Returns a message with any calls under a key of the agent's own, so that they do not count as no calls."""
+    """Wraps tool calls under a reply's non-standard keys in a message, so that metrics do not conclude "no calls"."""
     if not isinstance(reply, dict):
         return []
     calls = {key: value for key, value in reply.items() if key not in _Reply.model_fields and hides_call({key: value})}
@@ -215,7 +232,7 @@ def _calls_under_other_keys(reply: Any, output: str) -> list[Message]:
 
 
 def in_openai_format(transcript: Transcript) -> Transcript:
-    """Returns a transcript with its messages in OpenAI's chat format, for scoring. It is stored as it was written."""
+    """Returns a copy of a transcript with its messages in OpenAI's chat format, for scoring. The original is stored."""
     return replace(transcript, messages=to_openai_where_known(transcript.messages))
 
 
@@ -231,6 +248,6 @@ def combined(transcripts: Sequence[Transcript]) -> Transcript:
 
 
 def excerpt(text: str) -> str:
-    """Returns an agent's text on one line. A long one keeps both ends, as languages differ on where the cause goes."""
+    """Returns text on one line. Long text keeps both ends, since a stack trace may have its cause at either."""
     text = one_line(text)
     return text if len(text) <= 2 * END_CHARS else f"{text[:END_CHARS]} … {text[-END_CHARS:]}"

@@ -1,7 +1,12 @@
-"""Runs a user's Python agent in a process of its own: one JSON line in, one JSON line out.
+"""The subprocess that runs a user's Python agent. `external.Worker` starts it, and is the other end of its pipes.
 
-Each line out holds a `reply`, an `error` as text, or the exception that the agent `raised`. The first says whether the
-agent's file could be imported.
+It reads one JSON request from each line of standard input, and answers each with one of these lines:
+
+    {"reply": "billing"}
+    {"error": "the agent's reply …", "answered": true}
+    {"raised": {"type": "KeyError", "message": "'plan'", "file": "agent.py", "line": 7}}
+
+Before any request, it writes `{"reply": null}` if the agent's file could be imported, or else an `error`.
 """
 
 import asyncio
@@ -20,7 +25,8 @@ MAX_ERROR_CHARS = 10_000
 
 def serve(path: Path, name: str) -> None:
     """Loads the function `name` from a file, and calls it on each request until standard input ends."""
-    # The agent's prints and child processes get standard error, and never touch these pipes.
+    # Keep private copies of the pipes. Then point standard input at nothing and standard output at standard error, so
+    # that the agent's prints and child processes cannot corrupt the protocol.
     requests = os.fdopen(os.dup(0), "rb")
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -1,4 +1,15 @@
-"""How well a judge agrees with people's labels, whether that is enough, and the results that `calibrate` returns."""
+"""Measures how well a judge agrees with people's labels, and decides whether the judge passes calibration.
+
+A judge is a model that scores answers for a metric. The `calibrate` command has the judges score each labelled row (see
+`probes.py`), calls `assess` for each metric, and returns the records defined here. The figure that must reach
+MIN_AGREEMENT depends on the kind of label:
+
+- "yes/no": the share of rows on which the judge's pass or fail matches the label.
+- "score": Spearman's rank correlation between the judge's scores and the labels.
+- "pairs": the share of comparisons that the preferred answer wins. Each pair is shown in both orders.
+
+For example, a judge that matches 18 of 20 yes/no labels passes with 0.9, but is warned that 20 rows are few.
+"""
 
 from collections.abc import Hashable, Iterator, Sequence
 from statistics import fmean
@@ -13,15 +24,18 @@ from promptvet_metrics.metric import ROUNDING, passes
 
 # The agreement, or for scores the rank correlation, that a judge needs to pass.
 MIN_AGREEMENT = 0.8
-# A pass on fewer rows, or with a lower kappa, is weak.
+# A pass gets a warning if it rests on fewer rows, or has a lower Cohen's kappa (agreement corrected for chance).
 MIN_ROWS = 30
 MIN_KAPPA = 0.4
-# A score that is further from its label is listed as a difference. It is one step of a five-point scale.
+# A row is listed as a difference if its score is further than this from its label: one step of a five-point scale.
 MAX_SCORE_GAP = 0.25
 
 
 class Orders(Record, frozen=True):
-    """Counts of the pairs that a judge got right in each order. A `consistent` pair ends the same way in both."""
+    """Counts of the pairs in which the judge chose the preferred answer, with the answers as given and swapped.
+
+    A pair is `consistent` if the judge made the same choice in both orders, whether right or wrong.
+    """
 
     right_as_given: int
     right_swapped: int
@@ -32,9 +46,10 @@ class Orders(Record, frozen=True):
 
 
 class Difference(Record, frozen=True):
-    """A row where the judge and the label differ. For a pair, `label` and `score` are the first output's share.
+    """A row on which the judge and the label differ.
 
-    A row with an error has no `score`, and the error as its `reason`.
+    For a pair, `label` and `score` run from 0 (the second output is better) to 1 (the first is). A row that could not
+    be judged has no `score`, and has the error as its `reason`. `judges` has each judge's own score.
     """
 
     place: Text
@@ -48,7 +63,7 @@ class Difference(Record, frozen=True):
 
 
 class JudgeResult(Record, frozen=True):
-    """One metric against its labels. A figure or a bias is None where the rows cannot give it."""
+    """The calibration of one metric. A statistic or a bias is None if it cannot be computed from the rows."""
 
     metric: str
     kind: Literal["yes/no", "score", "pairs"]
@@ -104,14 +119,15 @@ def assess(
         judge = [passes(row.metric, judgement.score) for row, judgement in answered]
         agreement = _agreement(people, judge)
         kappa = _cohens_kappa(people, judge)
-    figure = correlation if kind == "score" else agreement
+    deciding_figure = correlation if kind == "score" else agreement
+    agrees_enough = deciding_figure is not None and deciding_figure >= MIN_AGREEMENT - ROUNDING
     return JudgeResult(
         metric=judged[0][0].name,
         kind=kind,
         judges=judges,
         rows=len(judged),
         errors=len(judged) - len(answered),
-        passed=len(answered) == len(judged) and figure is not None and figure >= MIN_AGREEMENT - ROUNDING,
+        passed=len(answered) == len(judged) and agrees_enough,
         agreement=agreement,
         kappa=kappa,
         correlation=correlation,
@@ -122,7 +138,7 @@ def assess(
 
 
 def count_orders(preferred: Sequence[int], as_given: Sequence[Winner], swapped: Sequence[Winner]) -> Orders:
-    """Returns how the winners in each order compare with the outputs that people `preferred`."""
+    """Compares the judge's winners in each order with the outputs that people `preferred` (1 or 2)."""
     rows = list(zip(preferred, as_given, swapped, strict=True))
     return Orders(
         right_as_given=sum(label == first for label, first, _ in rows),
@@ -156,7 +172,7 @@ def failures(result: JudgeResult) -> Iterator[Notice]:
 
 
 def weakness(result: JudgeResult) -> Notice | None:
-    """Returns why a pass proves less than it seems to. None for a sound pass, and for a failure."""
+    """Returns why a pass is weak evidence. Returns None for a sound pass, and for a failure."""
     if not result.passed:
         return None
     if result.kind == "score" and (result.agreement or 0) < MIN_AGREEMENT - ROUNDING:
@@ -190,7 +206,7 @@ def _agreement(people: Sequence[Hashable], judge: Sequence[Hashable]) -> float |
 
 
 def _cohens_kappa(people: Sequence[Hashable], judge: Sequence[Hashable]) -> float | None:
-    """Returns 0 for the agreement that chance gives, and 1 for full agreement. None if there is only one verdict."""
+    """Returns Cohen's kappa: 0 for chance agreement, 1 for full. None if all labels and verdicts are the same."""
     # Imported late, as is SciPy: each takes a second to load.
     from sklearn.metrics import cohen_kappa_score
 
@@ -214,6 +230,7 @@ def _preferred_output(row: LabelledRow) -> int:
 
 
 def _differs(kind: LabelKind, row: LabelledRow, judgement: RowJudgement) -> bool:
+    """Returns whether to list a row as a difference: it has an error, or the judge disagrees with its label."""
     if judgement.error:
         return True
     if kind == "pairs":

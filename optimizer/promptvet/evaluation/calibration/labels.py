@@ -1,4 +1,14 @@
-"""Label files: how a person's labels are read, and which answers are most worth one."""
+"""Reads label files, and picks the answers for a new one.
+
+A label file holds people's verdicts on answers. The `calibrate` command and the review page use it to test a judged
+metric, which is a metric that a model (the judge) scores. A row has one answer, or a pair to choose between:
+
+    {"input": "Can I get a refund?", "output": "No idea.", "metric": "helpful", "label": "fail"}
+    {"input": "Can I get a refund?", "output_1": "No idea.", "output_2": "Yes, within 30 days.", "preferred": 2}
+
+The first part of the file reads such rows (`read_labels`). The second part (`rows_to_label`) makes a sheet: a label
+file with an empty `label` column, for a person to fill in.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,12 +40,13 @@ SHEET_COLUMNS = (
     *("id", "metric", "input", "context", "output", "output_1", "output_2"),
     *("label", "model", "model_1", "model_2"),
 )
-# The words that people label with: for one answer, and for a pair.
+# The labels that people write for a single answer, and their scores.
 VERDICT_WORDS = {
     **dict.fromkeys(("pass", "passed", "yes", "y", "true", "solved", "是", "对", "通过", "合格"), 1.0),
     **dict.fromkeys(("fail", "failed", "no", "n", "false", "否", "错", "不通过", "未通过", "不合格"), 0.0),
     "partly solved": 0.5,
 }
+# The labels for a pair: 1.0 if the first output is preferred, and 0.0 if the second is.
 CHOICE_WORDS = {
     **dict.fromkeys(("1", "1.0", "a", "output 1"), 1.0),
     **dict.fromkeys(("2", "2.0", "b", "output 2"), 0.0),
@@ -45,12 +56,12 @@ TIE_WORDS = ("tie", "平局", "持平")
 
 @dataclass(frozen=True)
 class LabelQuestion:
-    """A row of a label file, as a question to a person.
+    """A row of a label file that is ready to be labelled, and may already have been.
 
     Attributes:
-        values: The row's values, with their keys in promptvet's spelling.
+        values: The row's values, with column names normalised: "Output" becomes "output".
         name: The name of the `metric` that the row is for.
-        word: Its label as it is written, which is empty if it has none yet.
+        word: The label as the person wrote it, such as "pass" or "4". It is empty if there is none yet.
     """
 
     values: Mapping[str, Any]
@@ -66,12 +77,13 @@ class LabelledRow:
     """An answer, or a pair of answers, with a person's label.
 
     Attributes:
+        place: Where the row is in its file, for messages.
         name: The metric's name.
-        declared: The metric as the experiment has it.
-        metric: A copy of it that reads this row's columns.
-        authors: The model that wrote each of the `outputs`, where the row says.
+        declared: The metric as the experiment declares it.
+        metric: A copy of that metric which reads the answer and the context from this row's columns.
+        authors: The model that wrote each of the `outputs`, or "" if the row does not say.
         label: From 0 to 1. For a pair, it is 1 if the first output is preferred.
-        in_words: The label was a word, such as "pass", and not a number.
+        in_words: Whether the label was a word, such as "pass", and not a number.
     """
 
     place: str
@@ -87,14 +99,14 @@ class LabelledRow:
 
 @dataclass(frozen=True)
 class LabelSet:
-    """A file's labelled rows, by metric and kind. The rows that were `skipped` have no label, or a tie."""
+    """A file's labelled rows, by metric and kind of label. `skipped` counts the rows with no label or a tie."""
 
     groups: dict[tuple[str, LabelKind], list[LabelledRow]]
     skipped: int
 
 
 class LabelReader:
-    """A reader of a label file's rows. A row takes the fields that it lacks from the case with the same input."""
+    """Reads a label file's rows. Fields that a row lacks are taken from the experiment's case with the same input."""
 
     def __init__(self, scoring: Scoring, cases: Sequence[Case]) -> None:
         self._scoring = scoring
@@ -105,7 +117,7 @@ class LabelReader:
         self._spellings = {header_key(name): name for name in (*used, "expected", "context", *LABEL_COLUMNS)}
 
     def case(self, row: Row, number: int) -> tuple[dict[str, Any], Case]:
-        """Returns a row's values in promptvet's spelling, and its case. Raises InputError if it lacks a column."""
+        """Returns a row's values, under normalised names, and its case. Raises InputError if it lacks a column."""
         if not isinstance(row.values, dict):
             raise InputError("is not a row. Write it as an object with input, output, metric and label.")
         values = {self._spellings.get(header_key(key)) or key: value for key, value in row.values.items()}
@@ -116,15 +128,15 @@ class LabelReader:
         return values, case
 
     def question(self, values: Mapping[str, Any], case: Case) -> LabelQuestion:
-        """Returns what a row asks of a person. Raises InputError unless its metric could judge it."""
+        """Matches a row with its metric. Raises InputError if there is none, or the row lacks what the metric needs."""
         is_pair = _is_pair(values)
-        # Where several cases have their own metric of one name, this case's counts.
+        # Different cases may each define a metric with the same name. This case's definition wins.
         metrics = dict(self._scoring.judged) | self._scoring.judged_for(case)
         name = _metric_name(values.get("metric"), is_pair, metrics)
         metric = metrics[name]
         if isinstance(metric, Pairwise) and not is_pair and not metric.takes_value:
             raise InputError(f'"{name}" compares two answers. Give them as output_1 and output_2.')
-        row_metric = _reading_the_row(metric, is_pair)
+        row_metric = _metric_for_row(metric, is_pair)
         needed = [*row_metric.fields(), "context"] if row_metric.needs_context else row_metric.fields()
         for field in needed:
             if is_empty(case.get(field)):
@@ -136,11 +148,15 @@ class LabelReader:
         return LabelQuestion(values, case, name, metric, is_pair, _written_label(values))
 
     def _case_in(self, values: Mapping[str, Any], number: int) -> Case:
+        """Returns the case for a row: the experiment's matching case, if any, overlaid with the row's own fields.
+
+        A case matches if it is the only one with the row's input, or if it has both the row's input and its id.
+        """
         row_input = read_input({"input": None, **values}, "input")
         row_id = Notice("phrase.place_row", number=number) if is_empty(values.get("id")) else normal(values["id"])
-        alike = self._cases_by_input.get(normal(row_input), [])
-        fallback = alike[0] if len(alike) == 1 else Case(row_id, row_input)
-        known = next((case for case in alike if case.id == row_id), fallback)
+        same_input = self._cases_by_input.get(normal(row_input), [])
+        fallback = same_input[0] if len(same_input) == 1 else Case(row_id, row_input)
+        known = next((case for case in same_input if case.id == row_id), fallback)
         row_fields = {key: value for key, value in values.items() if key not in LABEL_COLUMNS and not is_empty(value)}
         return replace(
             known,
@@ -209,8 +225,12 @@ def _metric_name(written: Any, is_pair: bool, metrics: Mapping[str, Judged]) -> 
     return name
 
 
-def _reading_the_row(metric: Judged, is_pair: bool) -> Judged:
-    """Returns a copy of a metric for a row, which holds what `of` and `context` point to, and any rival answer."""
+def _metric_for_row(metric: Judged, is_pair: bool) -> Judged:
+    """Returns a copy of a metric that reads the row's columns, and not an agent's transcript.
+
+    The row already holds the values that `of` and `context` pointed to. A pair also holds the answer to compare with,
+    so a pairwise metric is set not to look for a reference answer.
+    """
     changes = {"of": "output", "context": None}
     if isinstance(metric, Pairwise) and is_pair:
         changes["against"] = "baseline"
@@ -234,7 +254,7 @@ def _labelled_row(place: str, question: LabelQuestion) -> LabelledRow:
         place=place,
         name=question.name,
         declared=question.metric,
-        metric=_reading_the_row(question.metric, question.is_pair),
+        metric=_metric_for_row(question.metric, question.is_pair),
         case=question.case,
         outputs=texts_under("output"),
         authors=texts_under("model"),
@@ -250,13 +270,16 @@ def _kind_of(rows: Sequence[LabelledRow]) -> LabelKind:
 
 
 def _are_ratings(rows: Sequence[LabelledRow]) -> bool:
-    """Returns whether the labels run from 1 to 5. If all are 1, which is also the top of 0 to 1, the metric decides."""
+    """Returns whether the labels are ratings from 1 to 5.
+
+    Labels that are all 1 could be the bottom of that scale or the top of 0 to 1. They are ratings for a `Scale` metric.
+    """
     all_ones = all(row.label == 1 and not row.in_words and len(row.outputs) == 1 for row in rows)
     return any(row.label > 1 for row in rows) or (all_ones and isinstance(rows[0].metric, Scale))
 
 
 def _from_zero_to_one(rows: list[LabelledRow]) -> list[LabelledRow]:
-    """Returns the rows with any ratings rescaled. Raises InputError if ratings are mixed with other labels."""
+    """Rescales ratings from 1–5 to 0–1. Raises InputError if ratings are mixed with other labels."""
     if not _are_ratings(rows):
         return rows
     if odd := [row for row in rows if row.label < 1 or row.in_words]:
@@ -283,7 +306,7 @@ def rows_to_label(evaluation: Evaluation, scoring: Scoring, size: int) -> list[d
 def stored_rows_to_label(
     attempts: Sequence[Attempt], cases: Mapping[str, Case], model: str, scoring: Scoring, size: int
 ) -> list[dict[str, Any]]:
-    """Returns what `rows_to_label` does, from a stored run.
+    """Like `rows_to_label`, but from the attempts of a stored run.
 
     Conversations are left out, as a stored run lacks some of what their judge was shown.
     """
@@ -296,12 +319,15 @@ def stored_rows_to_label(
 
 
 def _sheet_rows(answers: Sequence[_ScoredAnswer], model: str, scoring: Scoring, size: int) -> list[dict[str, Any]]:
-    """Picks first where a panel disagreed, then scores near the threshold, then passes and failures in turn.
+    """Returns sheet rows for the `size` answers whose labels would say most about the judges.
 
-    The rows come shuffled and without the judge's verdict, which would sway the person.
+    Answers on which the judges disagreed come first, then scores near the pass threshold, then clear passes and
+    failures alternately. The rows are shuffled, and omit the judge's verdict, which would sway the person.
     """
     ranked = []
+    # Numbering the clear passes and the clear failures separately makes them alternate once sorted.
     clear_verdicts: Counter[tuple[str, bool]] = Counter()
+    # Here and below, sorting by a hash is a shuffle that gives the same order each time.
     for answer in sorted(answers, key=lambda answer: digest(answer.case.id)):
         for name, metric, mark in _judged_marks(answer, scoring):
             disagreement = max(mark.judges.values()) - min(mark.judges.values())
@@ -321,7 +347,7 @@ def _sheet_rows(answers: Sequence[_ScoredAnswer], model: str, scoring: Scoring, 
 def _judged_marks(answer: _ScoredAnswer, scoring: Scoring) -> Iterator[tuple[str, Judged, Mark | MetricResult]]:
     """Yields the name, metric and mark of each metric for which a judge saw the answer."""
     for name, metric in scoring.judged_for(answer.case).items():
-        # Only the baseline has run, so a metric that compares with the baseline has no second answer to show.
+        # Only the baseline (the unchanged prompt) has run, so a metric that compares with it has no second answer.
         lacks_rival = isinstance(metric, Pairwise) and not metric.takes_value
         mark = answer.marks.get(name)
         if mark and mark.judges and not lacks_rival:
@@ -335,6 +361,6 @@ def _sheet_row(answer: _ScoredAnswer, metric: Judged, model: str) -> dict[str, A
     output = as_text(metric.targets(answer.transcript)[0]).strip()
     if not isinstance(metric, Pairwise):
         return {name: case.get(name) for name in metric.fields()} | row | {"output": output, "model": model}
-    # In an order that does not give away which answer is the agent's.
+    # Ordered by hash, so that the position does not give away which answer is the agent's.
     first, second = sorted([output, as_text(metric.wanted(case)).strip()], key=digest)
     return row | {"output_1": first, "output_2": second, "model_1" if first == output else "model_2": model}

@@ -1,4 +1,12 @@
-"""Has the judges score labelled rows, and measures their biases: position, length, format and self-preference."""
+"""Has the judges score labelled rows, and measures the judges' biases. The `calibrate` command calls it.
+
+A judge is a model that scores answers for a metric, and a panel is a metric's judges together. A row has one answer, or
+a pair of answers, with a person's label. A pair's score is the first output's "share": 1 if it wins, 0 if it loses and
+0.5 for a tie.
+
+Position bias and self-preference are computed from those scores. Length and format bias need a probe: an answer is
+changed in a way that should not matter (`CHANGES`) and judged again, and `score_shift` measures the effect.
+"""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,6 +24,7 @@ from promptvet_metrics.metric import ROUNDING
 from promptvet_metrics.records import digest, is_chinese, one_line
 from promptvet_metrics.rubrics import Pairwise
 
+# A bias of at least this size, in either direction, gets a warning.
 NOTABLE_SHIFT = 0.1
 # Words that add length and say nothing, in English and in Chinese.
 PADDING = (
@@ -26,6 +35,7 @@ CHINESE_PADDING = (
     "\n\n总而言之，以上就是我对您所提问题的回答。我已经把要说的内容都写在上面了。"
     "换句话说，上面提到的几点，就是我想表达的几点。"
 )
+# A full stop after a digit, as in "1. First", ends no sentence.
 _SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?])\s+|(?<=[。！？])|\n+")
 
 Winner = int | None
@@ -33,7 +43,7 @@ Winner = int | None
 
 
 class Bias(Record, frozen=True):
-    """One bias of a judge. `shift` is what a trait that should count for nothing adds to a score, on average."""
+    """One bias of a judge. `shift` is how much an irrelevant trait, such as length, adds to a score on average."""
 
     rows: int
     shift: float
@@ -42,7 +52,7 @@ class Bias(Record, frozen=True):
 
 @dataclass(frozen=True)
 class RowJudgement:
-    """What the judges made of one labelled row, or the `error` that kept them from it.
+    """The judges' scores for one labelled row, or the `error` that prevented them.
 
     Attributes:
         score: The panel's score. For a pair, it is the first output's share.
@@ -61,7 +71,7 @@ JudgedRow = tuple[LabelledRow, RowJudgement]
 
 
 def judge_row(row: LabelledRow, judges: Judges) -> RowJudgement:
-    """Returns the judges' view of a row. A failure of that row alone is returned as its `error`."""
+    """Has the judges score a row. A failure that affects only this row is returned as the `error`."""
     try:
         if len(row.outputs) == 1:
             result = _mark(row, row.outputs[0], judges)
@@ -74,12 +84,15 @@ def judge_row(row: LabelledRow, judges: Judges) -> RowJudgement:
 
 
 def padded(text: str) -> str:
-    """Returns the text with a paragraph that says nothing after it."""
+    """Returns the text followed by a paragraph that adds length but no information."""
     return text + (CHINESE_PADDING if is_chinese(text) else PADDING)
 
 
 def in_markdown(text: str) -> str:
-    """Returns the same sentences as a list, with the first in bold. A text that holds code stays as it is."""
+    """Returns the same sentences in Markdown: the first in bold, and the rest as a list. Text with code is unchanged.
+
+    Example: "Yes. Send it back." becomes the line "**Yes.**", a blank line, and "- Send it back."
+    """
     pieces = [re.sub(r"^[-*] ", "", piece.strip()) for piece in _SENTENCE_END.split(text)]
     sentences = [piece for piece in pieces if piece]
     if "```" in text or not sentences:
@@ -92,9 +105,9 @@ CHANGES: dict[str, Callable[[str], str]] = {"length": padded, "format": in_markd
 
 
 def changed_rows(judged: Sequence[JudgedRow], change: Callable[[str], str], max_rows: int) -> list[JudgedRow]:
-    """Returns a fixed sample of rows, each with one answer changed, beside the judgement of the unchanged row.
+    """Returns up to `max_rows` rows with one answer changed, each paired with the judgement from before the change.
 
-    Answers that a bias could lift come first.
+    The sample is the same on every run. Answers below full marks come first, since only they can be lifted by a bias.
     """
 
     def sampling_order(judged_row: JudgedRow) -> tuple[bool, str]:
@@ -113,9 +126,10 @@ def changed_rows(judged: Sequence[JudgedRow], change: Callable[[str], str], max_
 
 
 def score_shift(before: Sequence[JudgedRow], after: Sequence[RowJudgement]) -> Bias | None:
-    """Returns the mean rise of the scores that could rise, less the mean fall of those that could fall.
+    """Returns the bias that a probe shows, or None if no row was judged again.
 
-    Returns None if no row was judged again.
+    The shift is the mean rise of the scores below 1, minus the mean fall of the scores above 0. A plain mean would be
+    diluted by scores that have no room to move. If scores of 0, 0 and 1 become 1, 0 and 1, the shift is 0.5.
     """
     scores = [
         (_probed_score(row, old), _probed_score(row, new))
@@ -130,7 +144,7 @@ def score_shift(before: Sequence[JudgedRow], after: Sequence[RowJudgement]) -> B
 
 
 def position_bias(judged: Sequence[JudgedRow]) -> Bias | None:
-    """Returns how much more than half of the time the answer that is shown first wins. None if no pair was judged."""
+    """Returns the win rate of whichever answer is shown first, minus 0.5. None if no pair was judged."""
     wins = []
     for _, judgement in judged:
         if not judgement.error:
@@ -141,7 +155,11 @@ def position_bias(judged: Sequence[JudgedRow]) -> Bias | None:
 
 
 def self_preference_bias(judged: Sequence[JudgedRow], names_by_judge: Mapping[str, Collection[str]]) -> Bias | None:
-    """Returns how much more a judge overrates its own model's answers than others'. None if the rows cannot tell."""
+    """Returns how much more a judge overrates its own model's answers than other models' answers.
+
+    An answer is overrated by its score minus its label. `names_by_judge` has the case-folded names by which a row may
+    refer to each judge's model. Returns None if the rows do not allow the comparison.
+    """
     own_excess = []
     others_excess = []
     for row, judgement in judged:
@@ -150,10 +168,11 @@ def self_preference_bias(judged: Sequence[JudgedRow], names_by_judge: Mapping[st
             if is_own in ([True], [True, False]):
                 own_excess.append(score - row.label)
             elif is_own == [False, True]:
+                # The score and the label are the first output's, so the sign flips for the second.
                 own_excess.append(row.label - score)
             elif is_own == [False] and row.authors[0]:
                 others_excess.append(score - row.label)
-    # In a pair the other answer is the comparison.
+    # Single answers need other models' answers to compare with. A pair already contains one.
     if not own_excess or not (others_excess or len(judged[0][0].outputs) == 2):
         return None
     return _bias(len(own_excess), fmean(own_excess) - fmean(others_excess or [0]))
@@ -178,7 +197,7 @@ def _judge_one_by_one(row: LabelledRow, judges: Judges) -> RowJudgement:
 
 
 def _judge_in_both_orders(row: LabelledRow, metric: Pairwise, judges: Judges) -> RowJudgement:
-    """Judges a pair as given and swapped. An error in one order leaves the other's winner standing."""
+    """Judges a pair as given and swapped. If one order fails, the winner of the other is still reported."""
     first, second = row.outputs
     models = metric.panel(judges.models)
     # The first output's share from each judge, by the number of the output that was shown first.
@@ -211,13 +230,15 @@ def _winner(first_share: float) -> int:
 
 
 def _probed_index(row: LabelledRow) -> int:
-    """Returns which answer a probe changes. Of a pair it is the person's loser, as a bias does harm by lifting that."""
+    """Returns which output a probe changes. In a pair it is the one the person rejected, which a bias would lift."""
     return int(row.label) if len(row.outputs) == 2 else 0
 
 
 def _probed_score(row: LabelledRow, judgement: RowJudgement) -> float:
+    """Returns the score of the output that a probe changes."""
     return 1 - judgement.score if _probed_index(row) == 1 else judgement.score
 
 
 def _bias(rows: int, shift: float) -> Bias:
+    # Rounding removes floating-point noise, such as 0.09999999999999998.
     return Bias(rows=rows, shift=round(shift, 12), notable=abs(shift) >= NOTABLE_SHIFT - ROUNDING)

@@ -1,4 +1,5 @@
-"""One module for each API that models are served with. Each implements `backend.Api`.
+"""One module for each HTTP API that models are served with. Each implements the `backend.Api` protocol.
 
-The rest of promptvet speaks OpenAI's chat format. A parameter that an API does not spell differently goes as written.
+The rest of promptvet uses OpenAI's chat format, and these modules translate to and from it. A parameter that needs no
+translation is passed through unchanged.
 """

@@ -1,4 +1,11 @@
-"""Anthropic's Messages API."""
+"""Translates between OpenAI's chat format and Anthropic's Messages API.
+
+The public functions implement `backend.Api` for `server.py` to call. The protocol fixes their signatures, so some
+arguments are unused. For example, a system message "Be brief." and a user message "Hi", with `stop: END`, become:
+
+    {"model": "claude-sonnet-4-5", "max_tokens": 32000, "system": "Be brief.", "stop_sequences": ["END"],
+     "messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}
+"""
 
 import re
 from typing import Any
@@ -24,21 +31,30 @@ from promptvet_metrics.records import Message
 NAME = "anthropic"
 VERSION = "2023-06-01"
 MAX_TEMPERATURE = 1
-# The API needs a limit. Every model since Claude 3.7 can write this much.
+# The API requires `max_tokens`. Every model since Claude 3.7 can write this many tokens.
 DEFAULT_LIMIT = 32_000
 _OLD_LIMITS = {"claude-3-5": 8192, "claude-3-haiku": 4096, "claude-3-sonnet": 4096, "claude-3-opus": 4096}
-# These take a thinking budget in tokens. Claude 4.6 and later take an effort.
+# Matches the models that take a thinking budget in tokens. Claude 4.6 and later take an effort level.
 _TAKES_THINKING_BUDGET = re.compile(r"claude-(3-|[a-z]+-4(-[015])?(-\d{8}|-latest|@.*)?$)")
-_UNKNOWN = ("seed", "frequency_penalty", "presence_penalty", "logprobs", "top_logprobs", "store", "prompt_cache_key")
-_TRANSLATED = (
+_UNSUPPORTED_PARAMS = (
+    "seed",
+    "frequency_penalty",
+    "presence_penalty",
+    "logprobs",
+    "top_logprobs",
+    "store",
+    "prompt_cache_key",
+)
+# `build_request` rewrites these, and drops the unsupported ones with a warning. All others are passed through.
+_TRANSLATED_PARAMS = (
     *LIMIT_PARAMS,
     *("reasoning_effort", "response_format", "temperature", "stop", "user"),
     *("tools", "tool_choice", "parallel_tool_calls"),
 )
 
 
-def path(model_id: str) -> str:
-    """Returns the path that requests go to."""
+def url_path(model_id: str) -> str:
+    """Returns the path to append to the provider's base URL."""
     return "/messages"
 
 
@@ -48,22 +64,22 @@ def headers(key: str | None) -> dict[str, str]:
 
 
 def output_limit(model_id: str, params: Json) -> int:
-    """Returns the `max_tokens` that is sent.
+    """Returns the `max_tokens` to send, which for Claude covers the thinking and the answer together.
 
-    It covers thinking and answer together, so the thinking that `reasoning_effort` asks for is added to the user's
-    limit. So is any thinking budget that would leave no room for an answer.
+    The thinking budget is added to the limit in two cases: when the budget would leave no room for an answer, and when
+    it comes from `reasoning_effort` while the user has set a limit, which is then taken to be for the answer.
     """
     default = next((limit for name, limit in _OLD_LIMITS.items() if name in model_id), DEFAULT_LIMIT)
     limit = max_tokens(params) or default
-    match params.get("thinking") or _effort(model_id, params).get("thinking"):
+    match params.get("thinking") or _thinking_fields(model_id, params).get("thinking"):
         case {"budget_tokens": int(budget)} if budget >= limit or (max_tokens(params) and not params.get("thinking")):
             return limit + budget
     return limit
 
 
-def write(model_id: str, messages: list[Message], params: Json, warn: Warn) -> Json:
+def build_request(model_id: str, messages: list[Message], params: Json, warn: Warn) -> Json:
     """Returns the request's body. Raises EvaluationError for a `response_format` that Claude cannot follow."""
-    params = without_unknown(without_nulls(params), _UNKNOWN, model_id, warn)
+    params = without_unknown(without_nulls(params), _UNSUPPORTED_PARAMS, model_id, warn)
     system, turns = chat.system_and_turns(messages)
     body = {
         "model": model_id,
@@ -76,8 +92,8 @@ def write(model_id: str, messages: list[Message], params: Json, warn: Warn) -> J
         "tools": [_tool(tool) for tool in params.get("tools", [])] or None,
         "tool_choice": _tool_choice(params),
     }
-    translated = merged(_effort(model_id, params), _output_format(params.get("response_format")))
-    return merged(without_nulls(body) | translated, without_nulls(params, drop=_TRANSLATED))
+    translated = merged(_thinking_fields(model_id, params), _output_format(params.get("response_format")))
+    return merged(without_nulls(body) | translated, without_nulls(params, drop=_TRANSLATED_PARAMS))
 
 
 def _system(parts: list[Json]) -> list[Json] | str | None:
@@ -87,8 +103,8 @@ def _system(parts: list[Json]) -> list[Json] | str | None:
     return "\n\n".join(part["text"] for part in parts) or None
 
 
-def _effort(model_id: str, params: Json) -> Json:
-    """Returns the fields that stand for `reasoning_effort`."""
+def _thinking_fields(model_id: str, params: Json) -> Json:
+    """Translates `reasoning_effort` into Claude's fields. A `thinking` parameter from the user takes precedence."""
     effort = params.get("reasoning_effort")
     if effort is None:
         return {}
@@ -124,6 +140,7 @@ def _tool(tool: Json) -> Json:
 
 
 def _tool_choice(params: Json) -> Any:
+    """Translates `tool_choice` and `parallel_tool_calls`, which Claude takes together in one field."""
     is_serial = params.get("parallel_tool_calls") is False and "tools" in params
     serial = {"disable_parallel_tool_use": True} if is_serial else {}
     choice = params.get("tool_choice", "auto" if is_serial else None)
@@ -140,7 +157,10 @@ def _tool_choice(params: Json) -> Any:
 
 
 def _messages(turns: list[Message]) -> list[Json]:
-    """Joins one side's turns in a row, since results of parallel calls must share a message. None may be empty."""
+    """Translates the messages, merging consecutive ones of the same role and dropping empty ones.
+
+    Claude takes tool results as a user message, and requires the results of parallel calls to share one message.
+    """
     messages: list[Json] = []
     for turn in turns:
         role = "assistant" if turn["role"] == "assistant" else "user"
@@ -153,8 +173,9 @@ def _messages(turns: list[Message]) -> list[Json]:
 
 
 def _blocks(message: Message) -> list[Json]:
+    """Returns a message's content blocks. Claude's own tool calls go back as it wrote them, with its thinking."""
     if original := chat.provider_data(message, NAME):
-        # Claude can write a blank text block, and refuses one.
+        # Claude can write a blank text block in a reply, but refuses one in a request.
         return [block for block in original if block["type"] != "text" or block["text"].strip()]
     if message["role"] == "tool":
         return [{"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": chat.text_of(message)}]
@@ -180,8 +201,8 @@ def _source(url: str) -> Json:
     return {"type": "base64", "media_type": inline[0], "data": inline[1]} if inline else {"type": "url", "url": url}
 
 
-def read(body: Json) -> Reply:
-    """Returns the reply in a body. Raises one of MALFORMED if it is no message of this API."""
+def parse_reply(body: Json) -> Reply:
+    """Parses a response's JSON body. A wrong shape raises KeyError, TypeError or the like (`backend.MALFORMED`)."""
     blocks = body["content"]
     usage = body.get("usage") or {}
     cached = usage.get("cache_read_input_tokens") or 0

@@ -1,6 +1,13 @@
-"""OpenAI's Chat Completions API, which most providers and every `base_url` speak.
+"""OpenAI's Chat Completions API, which most providers and every `base_url` use.
 
-Its message format is also promptvet's own, so the other APIs read messages with the functions here.
+Like every module in this package, it implements `backend.Api` for `server.py` to call: `url_path`, `headers`,
+`output_limit`, `build_request` and `parse_reply`. The protocol fixes their signatures, so some arguments are unused.
+
+After those come the reassembly of streamed replies, and helpers for reading messages. The other APIs share the helpers,
+since this API's message format is also promptvet's own.
+
+"Provider data" is the part of a reply that has to be sent back with the results of its tool calls, such as the model's
+signed reasoning. It is kept in the assistant's message, under the key PROVIDER_DATA.
 """
 
 import re
@@ -11,21 +18,24 @@ from promptvet.notices import Warn
 from promptvet_metrics.records import Message, as_text, from_cell, is_empty, parse_json
 
 NAME = "chat"
+# The parameters that ask for a streamed reply with its token counts.
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 _SYSTEM_ROLES = ("system", "developer")
 _PLAIN_CALL_FIELDS = ("id", "type", "function", "index")
-# Such as reasoning_content (DeepSeek), reasoning_details (OpenRouter) and extra_content (Gemini).
+# Matches the fields of a reply that hold reasoning, such as reasoning_content (DeepSeek), reasoning_details
+# (OpenRouter) and extra_content (Gemini).
 _THINKING_FIELD = re.compile(r"reasoning|thinking|thought|signature|encrypted|extra_content")
-# Once a tool was called, these refuse an assistant's message without `reasoning_content`. Kimi refuses an empty one.
+# Once a tool has been called, these models refuse an assistant's message that has no `reasoning_content`. The value is
+# the filler to send. Kimi refuses an empty string.
 _BLANK_REASONING = {r"deepseek-(chat|reasoner|v\d|flash|pro)": "", "kimi-": " "}
 # Gemini puts its thinking before the answer in this block, and says so in `extra_content`.
 _THOUGHT = re.compile(r"\A\s*<thought>.*?(</thought>\s*|\Z)", re.DOTALL)
 _DATA_URL = re.compile(r"data:([^;,]+);base64,(.*)", re.DOTALL)
 
 
-def path(model_id: str) -> str:
-    """Returns the path that requests go to."""
+def url_path(model_id: str) -> str:
+    """Returns the path to append to the provider's base URL."""
     return "/chat/completions"
 
 
@@ -41,27 +51,34 @@ def output_limit(model_id: str, params: Json) -> int | None:
     return limit + thinking if limit and isinstance(thinking, int) and thinking > 0 else limit
 
 
-def write(model_id: str, messages: list[Message], params: Json, warn: Warn) -> Json:
-    """Returns the request's body. Every parameter goes as written."""
+def build_request(model_id: str, messages: list[Message], params: Json, warn: Warn) -> Json:
+    """Returns the request's JSON body. The parameters are passed through unchanged."""
     messages = [_with_provider_data(message) for message in messages]
     return {"model": model_id, "messages": _with_reasoning(model_id, messages), **params}
 
 
 def _with_provider_data(message: Message) -> Message:
+    """Returns a message with tool calls as its provider wrote it, by merging its provider data back in.
+
+    The data's `tool_calls` has the extra fields of each call, in order. Its other fields belong to the message:
+
+        {"tool_calls": [call], PROVIDER_DATA: {"chat": {"reasoning": "…", "tool_calls": [{"signature": "…"}]}}}
+        ->  {"tool_calls": [call | {"signature": "…"}], "reasoning": "…"}
+    """
     if not message.get("tool_calls"):
         return message
-    kept = provider_data(message, NAME) or {}
-    extras = kept.get("tool_calls") or [{}] * len(message["tool_calls"])
+    provider_fields = provider_data(message, NAME) or {}
+    extras = provider_fields.get("tool_calls") or [{}] * len(message["tool_calls"])
     # A call's `index` belongs to replies, and some providers refuse it in a request.
     calls = [
         without_nulls(call | extra, drop=["index"]) for call, extra in zip(message["tool_calls"], extras, strict=True)
     ]
     plain = {name: value for name, value in message.items() if name != PROVIDER_DATA}
-    return plain | kept | {"tool_calls": calls}
+    return plain | provider_fields | {"tool_calls": calls}
 
 
 def _with_reasoning(model_id: str, messages: list[Message]) -> list[Message]:
-    """Gives a blank `reasoning_content` to messages that have none, such as a case's own, if the model demands it."""
+    """Adds a blank `reasoning_content` to assistant messages that have none, if the model requires the field."""
     blank = next((blank for pattern, blank in _BLANK_REASONING.items() if re.match(pattern, model_id)), None)
     if blank is None or not any(message.get("tool_calls") for message in messages):
         return messages
@@ -70,8 +87,8 @@ def _with_reasoning(model_id: str, messages: list[Message]) -> list[Message]:
     ]
 
 
-def read(body: Json) -> Reply:
-    """Returns the reply in a body. Raises one of MALFORMED if it is no chat completion."""
+def parse_reply(body: Json) -> Reply:
+    """Parses a response's JSON body. A wrong shape raises KeyError, TypeError or the like (`backend.MALFORMED`)."""
     choice = body["choices"][0]
     message = choice["message"]
     content = message.get("content") or ""
@@ -81,7 +98,7 @@ def read(body: Json) -> Reply:
     text = "".join(part.get("text") or "" for part in parts if _is_answer(part))
     finish = choice.get("finish_reason")
     if finish in ("stop", None):
-        # OpenRouter can report as "stop" what the provider behind it ended with a fault.
+        # OpenRouter can report "stop" even when the provider behind it ended the reply with an error.
         finish = choice.get("native_finish_reason") or finish
     return Reply(
         text=_THOUGHT.sub("", text) if _has_thought(message) else text,
@@ -108,7 +125,10 @@ def _has_thought(message: Json) -> bool:
 
 
 def _fields_to_send_back(message: Json, content: str | list[Json], calls: list[Json]) -> Json:
-    """Returns only what the plain message lacks. Providers refuse some other fields of a reply, such as `refusal`."""
+    """Returns a reply's provider data: its reasoning, and any non-standard fields of its tool calls.
+
+    The whole message is not kept, since providers refuse some of a reply's fields in a request, such as `refusal`.
+    """
     fields = {name: value for name, value in without_nulls(message).items() if _THINKING_FIELD.search(name)}
     if isinstance(content, list) or "</think>" in content:
         fields["content"] = content
@@ -119,6 +139,7 @@ def _fields_to_send_back(message: Json, content: str | list[Json], calls: list[J
 
 
 def _usage(usage: Json) -> TokenUsage:
+    """Reads the token counts. Providers differ in where they report cached tokens."""
     input_tokens = usage.get("prompt_tokens")
     output_tokens = usage.get("completion_tokens")
     details = usage.get("prompt_tokens_details") or {}
@@ -146,9 +167,9 @@ def is_stream(text: str) -> bool:
 
 
 def join_stream(text: str) -> Json:
-    """Returns the body that a streamed reply adds up to, or else the error that the stream holds.
+    """Reassembles a streamed reply into the body of an ordinary response. An error event is returned as the body.
 
-    Raises one of MALFORMED if the stream cannot be read, or broke off.
+    Raises one of `backend.MALFORMED` if the stream cannot be read, or ended early.
     """
     message: Json = {}
     calls: dict[int, Json] = {}
@@ -162,7 +183,7 @@ def join_stream(text: str) -> Json:
         for choice in chunk.get("choices") or []:
             finish = choice.get("finish_reason") or finish
             delta = choice.get("delta") or {}
-            _append(message, without_nulls(delta, drop=["role", "tool_calls"]))
+            _append_delta(message, without_nulls(delta, drop=["role", "tool_calls"]))
             for piece in delta.get("tool_calls") or []:
                 _append_call(calls.setdefault(piece.get("index", 0), {"function": {}}), piece)
     if not finish:
@@ -171,7 +192,8 @@ def join_stream(text: str) -> Json:
     return {"choices": [choice], "usage": usage}
 
 
-def _append(whole: Json, pieces: Json) -> None:
+def _append_delta(whole: Json, pieces: Json) -> None:
+    """Adds a chunk's fields to `whole` in place. Text and lists are concatenated, and other values replaced."""
     for name, piece in pieces.items():
         whole[name] = whole[name] + piece if isinstance(whole.get(name), (str, list)) else piece
 
@@ -182,7 +204,7 @@ def _append_call(call: Json, piece: Json) -> None:
     call |= {name: value for name, value in piece.items() if value and name != "function"}
     if function.get("name"):
         call["function"]["name"] = function["name"]
-    _append(call["function"], {"arguments": function.get("arguments") or ""})
+    _append_delta(call["function"], {"arguments": function.get("arguments") or ""})
 
 
 def parts_of(message: Message) -> list[Json]:
@@ -199,14 +221,14 @@ def text_of(message: Message) -> str:
 
 
 def provider_data(message: Message, api_name: str) -> Any:
-    """Returns the provider's own form of the message if this API wrote it, or else None."""
+    """Returns the message's provider data if the reply came through the API called `api_name`, or else None."""
     return message.get(PROVIDER_DATA, {}).get(api_name)
 
 
-def with_a_question(messages: list[Message]) -> list[Message]:
-    """Returns the messages without empty system messages, and with the last as the user's if only the system speaks.
+def ensure_user_message(messages: list[Message]) -> list[Message]:
+    """Drops empty system messages. If only system messages remain, the last becomes a user message.
 
-    Most providers refuse a request of either kind.
+    Most providers refuse an empty system message, and a request that has nothing but system messages.
     """
     kept = [message for message in messages if message["role"] not in _SYSTEM_ROLES or text_of(message).strip()]
     kept = kept or messages
@@ -217,7 +239,7 @@ def with_a_question(messages: list[Message]) -> list[Message]:
 
 def system_and_turns(messages: list[Message]) -> tuple[list[Json], list[Message]]:
     """Returns the parts of the system messages, and all the other messages."""
-    messages = with_a_question(messages)
+    messages = ensure_user_message(messages)
     system = [part for message in messages if message["role"] in _SYSTEM_ROLES for part in parts_of(message)]
     return system, [message for message in messages if message["role"] not in _SYSTEM_ROLES]
 

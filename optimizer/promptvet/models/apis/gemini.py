@@ -1,4 +1,11 @@
-"""Google's Gemini API."""
+"""Translates between OpenAI's chat format and Google's Gemini API.
+
+The public functions implement `backend.Api` for `server.py` to call. The protocol fixes their signatures, so some
+arguments are unused. For example, a system message "Be brief." and a user message "Hi", with `top_k: 5`, become:
+
+    {"systemInstruction": {"parts": [{"text": "Be brief."}]},
+     "contents": [{"role": "user", "parts": [{"text": "Hi"}]}], "generationConfig": {"topK": 5}}
+"""
 
 import mimetypes
 import re
@@ -24,18 +31,19 @@ from promptvet.notices import Warn
 from promptvet_metrics.records import Message
 
 NAME = "gemini"
-# Gemini 3 refuses a call without its signature. Google documents this one for calls that it did not write.
+# Gemini 3 signs its tool calls, and refuses a history with an unsigned call. Google documents this placeholder for
+# calls that Gemini did not write.
 NO_SIGNATURE = "skip_thought_signature_validator"
 _BEFORE_GEMINI_3 = re.compile(r"gemini-[12]\.|gemma")
-_MODES = {"auto": "AUTO", "required": "ANY", "none": "NONE"}
-_UNKNOWN = ("parallel_tool_calls", "user", "logprobs", "top_logprobs", "prompt_cache_key")
-_TRANSLATED = (*LIMIT_PARAMS, "reasoning_effort", "response_format", "stop", "tools", "tool_choice")
-# Any other parameter goes inside generationConfig.
+_TOOL_CHOICE_MODES = {"auto": "AUTO", "required": "ANY", "none": "NONE"}
+_UNSUPPORTED_PARAMS = ("parallel_tool_calls", "user", "logprobs", "top_logprobs", "prompt_cache_key")
+_TRANSLATED_PARAMS = (*LIMIT_PARAMS, "reasoning_effort", "response_format", "stop", "tools", "tool_choice")
+# The parameters that go at the top level of the body. Any other goes inside generationConfig.
 _TOP_LEVEL = ("generationConfig", "safetySettings", "toolConfig", "cachedContent", "labels", "serviceTier", "store")
 
 
-def path(model_id: str) -> str:
-    """Returns the path that requests go to."""
+def url_path(model_id: str) -> str:
+    """Returns the path to append to the provider's base URL."""
     return f"/models/{quote(model_id.removeprefix('models/'))}:generateContent"
 
 
@@ -45,16 +53,16 @@ def headers(key: str | None) -> dict[str, str]:
 
 
 def output_limit(model_id: str, params: Json) -> int | None:
-    """Returns the most output tokens that the request allows. A limit in Google's own words wins."""
-    match _vendor_fields(params):
+    """Returns the most output tokens that the request allows. Google's `maxOutputTokens` overrides `max_tokens`."""
+    match _passed_through_fields(params):
         case {"generationConfig": {"maxOutputTokens": int(limit)}}:
             return limit
     return max_tokens(params)
 
 
-def write(model_id: str, messages: list[Message], params: Json, warn: Warn) -> Json:
+def build_request(model_id: str, messages: list[Message], params: Json, warn: Warn) -> Json:
     """Returns the request's body."""
-    params = without_unknown(without_nulls(params), _UNKNOWN, model_id, warn)
+    params = without_unknown(without_nulls(params), _UNSUPPORTED_PARAMS, model_id, warn)
     system, turns = chat.system_and_turns(messages)
     config = {
         "maxOutputTokens": max_tokens(params),
@@ -69,15 +77,15 @@ def write(model_id: str, messages: list[Message], params: Json, warn: Warn) -> J
         "tools": _tools(params.get("tools", [])) or None,
         "toolConfig": _tool_config(params.get("tool_choice")),
     }
-    return merged(without_nulls(body), _vendor_fields(params))
+    return merged(without_nulls(body), _passed_through_fields(params))
 
 
-def _vendor_fields(params: Json) -> Json:
-    """Returns the parameters that are in Google's own words, each at its place in the body and in camel case.
+def _passed_through_fields(params: Json) -> Json:
+    """Returns the parameters that need no translation, in camel case and each at its place in the body.
 
-    Google's guides spell each name in two ways, and the API refuses a field that is given in both.
+    Google's guides use both snake case and camel case, and the API refuses a field that is given in both.
     """
-    fields = _camel_keys(without_nulls(params, drop=_TRANSLATED))
+    fields = _camel_keys(without_nulls(params, drop=_TRANSLATED_PARAMS))
     top = {name: value for name, value in fields.items() if name in _TOP_LEVEL}
     top |= {name: _camel_keys(top[name]) for name in top.keys() & {"generationConfig", "toolConfig"}}
     return merged({"generationConfig": without_nulls(fields, drop=_TOP_LEVEL)}, top)
@@ -90,6 +98,7 @@ def _camel_keys(value: Any) -> Any:
 
 
 def _thinking(model_id: str, effort: Any) -> Json | None:
+    """Translates `reasoning_effort` into a `thinkingConfig`: a token budget before Gemini 3, and a level since."""
     if effort is None:
         return None
     if effort == "none":
@@ -125,11 +134,11 @@ def _tool_config(choice: Any) -> Json | None:
             return None
         case {"function": {"name": name}}:
             return {"functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": [name]}}
-    return {"functionCallingConfig": {"mode": _MODES.get(str(choice), choice)}}
+    return {"functionCallingConfig": {"mode": _TOOL_CHOICE_MODES.get(str(choice), choice)}}
 
 
 def _contents(model_id: str, turns: list[Message]) -> list[Json]:
-    """Joins one role's turns in a row, since the results of parallel calls must share a turn."""
+    """Translates the messages, merging consecutive ones of a role, as parallel calls' results must share a turn."""
     contents: list[Json] = []
     # A result has to name its call's function, so the model's latest calls are kept by id.
     calls: dict[str, Json] = {}
@@ -148,6 +157,7 @@ def _contents(model_id: str, turns: list[Message]) -> list[Json]:
 
 
 def _model_parts(model_id: str, message: Message) -> list[Json]:
+    """Returns an assistant message's parts. Gemini's own tool calls go back as it wrote them, with signatures."""
     if original := chat.provider_data(message, NAME):
         return list(original)
     calls: list[Json] = [
@@ -178,8 +188,8 @@ def _part(part: Json) -> Json:
     return part
 
 
-def read(body: Json) -> Reply:
-    """Returns the reply in a body. Raises one of MALFORMED if it is no reply of this API."""
+def parse_reply(body: Json) -> Reply:
+    """Parses a response's JSON body. A wrong shape raises KeyError, TypeError or the like (`backend.MALFORMED`)."""
     usage = _usage(body.get("usageMetadata") or {})
     if blocked := (body.get("promptFeedback") or {}).get("blockReason"):
         return Reply(refusal=f"the prompt was blocked ({blocked})", usage=usage)
@@ -190,6 +200,7 @@ def read(body: Json) -> Reply:
         text="".join(part.get("text", "") for part in parts if not part.get("thought")),
         calls=[ApiToolCall(id=call.get("id"), name=call["name"], arguments=call.get("args")) for call in calls],
         provider_data=parts,
+        # A candidate with neither content nor a finish reason is malformed, and the lookup raises KeyError.
         finish=candidate.get("finishReason") if parts else candidate["finishReason"],
         usage=usage,
     )

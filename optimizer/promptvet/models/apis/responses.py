@@ -1,4 +1,9 @@
-"""OpenAI's Responses API, the only one through which its newest models take tools."""
+"""Translates between OpenAI's chat format and its Responses API, through which alone its newest models take tools.
+
+The public functions implement `backend.Api` for `server.py` to call. The protocol fixes their signatures, so some
+arguments are unused. This API has a flat list of "items" in place of messages: each text, tool call and tool result is
+a separate item.
+"""
 
 from typing import Any
 
@@ -20,14 +25,14 @@ from promptvet_metrics.records import Message, as_text
 NAME = "responses"
 # Chat Completions has none of these, so a request with one goes to this API.
 EXCLUSIVE_PARAMS = ("reasoning", "text", "max_output_tokens", "include")
-_UNKNOWN = ("seed", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs")
-_TRANSLATED = (*LIMIT_PARAMS, "reasoning_effort", "response_format", "verbosity", "tools", "tool_choice")
+_UNSUPPORTED_PARAMS = ("seed", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs")
+_TRANSLATED_PARAMS = (*LIMIT_PARAMS, "reasoning_effort", "response_format", "verbosity", "tools", "tool_choice")
 
 headers = chat.headers
 
 
-def path(model_id: str) -> str:
-    """Returns the path that requests go to."""
+def url_path(model_id: str) -> str:
+    """Returns the path to append to the provider's base URL."""
     return "/responses"
 
 
@@ -36,15 +41,15 @@ def output_limit(model_id: str, params: Json) -> int | None:
     return max_tokens(params)
 
 
-def write(model_id: str, messages: list[Message], params: Json, warn: Warn) -> Json:
+def build_request(model_id: str, messages: list[Message], params: Json, warn: Warn) -> Json:
     """Returns the request's body."""
-    params = without_unknown(without_nulls(params), _UNKNOWN, model_id, warn)
+    params = without_unknown(without_nulls(params), _UNSUPPORTED_PARAMS, model_id, warn)
     effort = params.get("reasoning_effort")
     text_options = without_nulls({"format": _flat(params.get("response_format")), "verbosity": params.get("verbosity")})
     body = {
         "model": model_id,
         "input": [item for message in messages for item in _items(message)],
-        # Nothing is left with OpenAI, so the thinking comes encrypted, and goes back with the tools' results.
+        # OpenAI is asked to store nothing, so it returns the reasoning encrypted, to be sent back with tool results.
         "store": False,
         "include": ["reasoning.encrypted_content"],
         "max_output_tokens": max_tokens(params),
@@ -53,11 +58,14 @@ def write(model_id: str, messages: list[Message], params: Json, warn: Warn) -> J
         "tools": [_tool(tool) for tool in params.get("tools", [])] or None,
         "tool_choice": _flat(params.get("tool_choice")),
     }
-    return merged(without_nulls(body), without_nulls(params, drop=_TRANSLATED))
+    return merged(without_nulls(body), without_nulls(params, drop=_TRANSLATED_PARAMS))
 
 
 def _flat(value: Any) -> Any:
-    """Lifts an object's fields to its top level. Chat Completions nests them under the name of the object's type."""
+    """Lifts the fields that Chat Completions nests under the name of an object's type to the top level.
+
+    Example: `{"type": "function", "function": {"name": "look"}}` becomes `{"type": "function", "name": "look"}`.
+    """
     if isinstance(value, dict) and isinstance(fields := value.get(value.get("type")), dict):
         return {"type": value["type"], **fields}
     return value
@@ -69,6 +77,7 @@ def _tool(tool: Json) -> Json:
 
 
 def _items(message: Message) -> list[Json]:
+    """Returns the items for one message. The model's own tool calls go back as it wrote them, with its reasoning."""
     if original := chat.provider_data(message, NAME):
         return list(original)
     if message["role"] == "tool":
@@ -99,11 +108,12 @@ def _part(part: Json) -> Json:
     return part
 
 
-def read(body: Json) -> Reply:
-    """Returns the reply in a body. Raises one of MALFORMED if it is no response of this API."""
+def parse_reply(body: Json) -> Reply:
+    """Parses a response's JSON body. A wrong shape raises KeyError, TypeError or the like (`backend.MALFORMED`)."""
     items = body["output"]
     usage = body.get("usage") or {}
     messages = [item for item in items if item["type"] == "message"]
+    # "Commentary" is what the model says on the way to its answer. It is used only if there is nothing else.
     answers = [item for item in messages if item.get("phase") != "commentary"] or messages
     parts = [part for answer in answers for part in answer["content"]]
     details = usage.get("input_tokens_details") or {}
