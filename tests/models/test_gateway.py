@@ -89,8 +89,8 @@ def test_a_refused_key_stops_the_run_and_is_never_shown_or_stored(project, serve
     server.script = lambda request: Raw(401, "bad key sk-very-secret")
     ran = project.eval()
     assert (ran.code, set(server.keys), len(server.requests) <= 4) == (3, {"Bearer sk-very-secret"}, True)
-    # An error that stops the run is not stored, so the prompt shows that the search can read the journal.
-    assert "Route the ticket." in stored_text(project.folder / ".promptvet")
+    # An error that stops the run is not stored, so the run's record shows that the search reaches the journal.
+    assert '"kind":"eval"' in stored_text(project.folder / ".promptvet")
     assert "bad key" in ran.err
     assert "sk-very-secret" not in ran.out + ran.err + stored_text(project.folder)
 

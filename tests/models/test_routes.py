@@ -200,8 +200,8 @@ def test_a_header_that_an_error_quotes_is_neither_shown_nor_stored(project, serv
     ran = project.eval()
     stored = stored_text(project.folder / ".promptvet")
     assert "Invalid" in ran.out + ran.err
-    # The search can read the journal. It holds a case's error, but not a 401, which stops the run.
-    assert ("Route the ticket." if status == 401 else "Invalid: Bearer") in stored
+    # The search reaches the journal, which holds a case's error. After a 401 it holds only the run's record.
+    assert ('"kind":"eval"' if status == 401 else "Invalid: Bearer") in stored
     assert "opensesame" not in f"{ran.out} {ran.err} {stored}"
 
 
