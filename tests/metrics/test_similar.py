@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import promptvet
-from promptvet.models.backend import Embeddings, compare
+from promptvet.models.backend import Embeddings, cosine_similarities
 from support import Raw
 
 VECTORS = {"east": [2, 0], "north-east": [3, 4], "north": [0, 1], "west": [-1, 0]}
@@ -114,7 +114,7 @@ def test_a_vector_is_exactly_like_itself_at_any_length(vector, factor):
         def embed(self, texts, params):
             return Embeddings.of([vector, [factor * component for component in vector]], 2, None)
 
-    assert compare(Scaling(), ["a", "a"], {}).data["cosines"] == [1]
+    assert cosine_similarities(Scaling(), ["a", "a"], {}).data["cosines"] == [1]
 
 
 @pytest.mark.slow
