@@ -1,1 +1,7 @@
-"""Cases: their files, their split into train and held out, the lock that keeps it, and importing and drafting them."""
+"""Test cases: reading and editing their files, splitting them into train and held-out sets, and getting new ones.
+
+- `files`, with `json_yaml`, `tables`, `workbook` and `sheets`: the file formats, as rows.
+- `reading` and `fields`: rows as `Case` objects.
+- `identity`, `split` and `lock`: finding duplicates, drawing the split, and pinning the split between runs.
+- `importing` and `generation`: new cases from other tools' files, and from an LLM.
+"""

@@ -1,4 +1,10 @@
-"""What a case can hold beyond one input: turns, recorded attempts, slices, and promptvet's own fields."""
+"""What a case can hold beyond one input and its expected answer. The file has three parts:
+
+1. The kinds of case with several steps: scripted conversations, simulated users, and repeated recordings.
+2. promptvet's own fields, `promptvet_*`, which say where a case came from and whether it has been reviewed. `cases
+generate` writes drafts: cases from an LLM, which a person has yet to approve or reject.
+3. Selecting cases by a field, for `--where` and for slices. A slice is the cases that share one value of a field.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,47 +17,18 @@ from promptvet.errors import InputError, some, suggest
 from promptvet_metrics import Case
 from promptvet_metrics.records import Message, from_cell, is_empty, normal, quote
 
-STATUS = "promptvet_status"
-"""One of STATUSES. A case without it is approved."""
-SOURCE = "promptvet_source"
-"""The id of the case that this one was derived from."""
-GENERATOR = "promptvet_generator"
-"""The model that wrote the case. It stays after approval, so that a verdict can count such cases."""
-LABELLED_BY = "promptvet_labelled_by"
-"""BY_MODEL, or BY_PERSON once someone has changed what is expected."""
-TESTS = "promptvet_tests"
-"""The rule or passage that a draft tests."""
-PASSAGE = "promptvet_passage"
-"""A hash of the passage that a draft was written from, by which a later run knows it."""
-KIND = "promptvet_kind"
-"""The kind of input: ordinary, borderline, out-of-scope or misleading."""
-DOUBT = "promptvet_doubt"
-"""What the second call said, if it disagreed with the expected answer. Empty if it agreed."""
-CHECKED = "promptvet_checked"
-"""Whether a person kept or corrected an expected answer that a search had doubted."""
-OWN_FIELDS = (STATUS, SOURCE, GENERATOR, LABELLED_BY, TESTS, PASSAGE, KIND, DOUBT, CHECKED)
-
-DRAFT = "draft"
-APPROVED = "approved"
-REJECTED = "rejected"
-STATUSES = (DRAFT, APPROVED, REJECTED)
-BY_MODEL = "model"
-BY_PERSON = "person"
-
 TURN_METRICS = "turn_metrics"
-"""The field under which a turn's case keeps its own `metrics`, apart from those of the whole conversation."""
-NO_VALUE = "(none)"
-"""The slice of the cases that leave its field empty."""
+"""The field that holds a single turn's metrics. The field `metrics` holds those of the whole conversation."""
 
 
 @dataclass(frozen=True)
 class Turn:
-    """One message of the user's in a scripted conversation.
+    """One user message in a scripted conversation.
 
     Attributes:
-        case: This turn's input and expectations, on top of the conversation's fields.
-        reference: A right reply to it.
-        correction: What the user says if the reply is wrong.
+        case: The turn's input and expected answer. Its fields are the conversation's, overridden by the turn's.
+        reference: An example of a correct reply to the message.
+        correction: What the user says next if the agent's reply is wrong.
     """
 
     case: Case
@@ -68,16 +45,18 @@ class Conversation(Case):
 
 @dataclass(frozen=True)
 class Simulated(Case):
-    """A conversation with a simulated user. Its `input` is the first message, and may be empty.
+    """A conversation in which an LLM plays the user. `input` is the first message, and may be empty.
 
-    `goal_field` is the one of its `fields` that holds the user's `goal`.
+    Attributes:
+        goal: What the simulated user wants. The agent must not see it.
+        goal_field: The name of the field that `goal` was read from.
     """
 
     goal: str = ""
     goal_field: str = ""
 
     def user_calls(self, turns: int) -> int:
-        """Returns how often the user is called: after each reply, and for the first message if the case has none."""
+        """Returns the number of calls to the simulated user: one per turn, and one to open if `input` is empty."""
         return turns if self.input else turns + 1
 
     def for_agent(self, messages: list[Message]) -> Conversation:
@@ -88,15 +67,15 @@ class Simulated(Case):
 
 @dataclass(frozen=True)
 class Attempts(Case):
-    """A case of several recorded `rows` that share an id. Its input and fields are those of the first."""
+    """A case that was recorded several times, as `rows` with one id. Its input and fields are the first row's."""
 
     rows: tuple[Case, ...] = ()
 
 
 def with_goal(case: Case) -> Case:
-    """Returns the case with a simulated user's goal as part of its input, to tell it from other cases.
+    """Returns the case with a simulated user's goal appended to its input. Any other case is returned unchanged.
 
-    The result must never reach the agent.
+    This is for hashing, as simulated cases may differ only in their goals. The result must never reach the agent.
     """
     if not isinstance(case, Simulated):
         return case
@@ -117,6 +96,34 @@ def steps_of(case: Case) -> list[Case]:
         else:
             steps.append(row)
     return steps
+
+
+STATUS = "promptvet_status"
+"""One of STATUSES. A case without it is approved."""
+SOURCE = "promptvet_source"
+"""The id of the case that this one was derived from."""
+GENERATOR = "promptvet_generator"
+"""The model that wrote the case. The field stays after approval, so that a verdict can count generated cases."""
+LABELLED_BY = "promptvet_labelled_by"
+"""Who wrote the expected answer: BY_MODEL, or BY_PERSON once someone has changed it."""
+TESTS = "promptvet_tests"
+"""The rule or passage that a draft tests."""
+PASSAGE = "promptvet_passage"
+"""A hash of the passage of a document that a draft was written from. Later runs recognise the passage by it."""
+KIND = "promptvet_kind"
+"""The kind of input: ordinary, borderline, out-of-scope or misleading."""
+DOUBT = "promptvet_doubt"
+"""The answer that a second, blind LLM call gave to a draft, if it disagrees with the expected answer."""
+CHECKED = "promptvet_checked"
+"""Whether a person kept or corrected an expected answer that a search had doubted."""
+OWN_FIELDS = (STATUS, SOURCE, GENERATOR, LABELLED_BY, TESTS, PASSAGE, KIND, DOUBT, CHECKED)
+
+DRAFT = "draft"
+APPROVED = "approved"
+REJECTED = "rejected"
+STATUSES = (DRAFT, APPROVED, REJECTED)
+BY_MODEL = "model"
+BY_PERSON = "person"
 
 
 def status_of(case: Case) -> str:
@@ -147,6 +154,15 @@ def check_own_fields(row: Mapping[str, Any]) -> None:
         raise InputError(f"{SOURCE}: must be one id. Name the case that this one was derived from.")
 
 
+def _status(row: Mapping[str, Any]) -> str:
+    status = row.get(STATUS)
+    return APPROVED if is_empty(status) else normal(status, ignore_case=True)
+
+
+NO_VALUE = "(none)"
+"""The name of the slice of the cases whose field is empty."""
+
+
 def slice_value(case: Case, field: str) -> str:
     """Returns the slice that a case is in for a field, which is NO_VALUE if the field is empty."""
     value = case.get(field)
@@ -154,7 +170,10 @@ def slice_value(case: Case, field: str) -> str:
 
 
 def field_named(name: str, cases: Sequence[Case], option: str) -> str:
-    """Returns the cases' own spelling of a field that was named in `option`. Raises InputError if no case has it."""
+    """Returns a field's name as the cases spell it, such as "Tier" for "tier".
+
+    Raises InputError if no case has the field. The error names the command-line `option` that gave the name.
+    """
     if any(case.get(name) is not None for case in cases):
         return name
     spellings = {header_key(field): field for case in cases for field in case.fields}
@@ -164,7 +183,7 @@ def field_named(name: str, cases: Sequence[Case], option: str) -> str:
 
 
 def parse_assignment(text: str, option: str) -> tuple[str, str]:
-    """Returns the two sides of an option's FIELD=VALUE. Raises InputError for any other text."""
+    """Returns the field and the value in "FIELD=VALUE". Raises InputError, naming `option`, for any other text."""
     name, equals, value = text.partition("=")
     if not equals or not name.strip():
         raise InputError(f'{option}: "{text}" is not FIELD=VALUE. Write it as category=billing.')
@@ -172,7 +191,10 @@ def parse_assignment(text: str, option: str) -> tuple[str, str]:
 
 
 def filter_cases(cases: Sequence[Case], conditions: Sequence[str]) -> list[Case]:
-    """Returns the cases that have, for each field that `--where` names, one of the values given for it.
+    """Returns the cases that meet the `--where` conditions.
+
+    Values of one field are alternatives, and different fields must all match: `["tier=1", "tier=2", "lang=en"]` selects
+    the English cases of tier 1 or 2.
 
     Raises InputError for a field or value that no case has, or if no case is left.
     """
@@ -189,11 +211,6 @@ def filter_cases(cases: Sequence[Case], conditions: Sequence[str]) -> list[Case]
     if not chosen:
         raise InputError("--where: no case meets all of the conditions. Drop one.")
     return chosen
-
-
-def _status(row: Mapping[str, Any]) -> str:
-    status = row.get(STATUS)
-    return APPROVED if is_empty(status) else normal(status, ignore_case=True)
 
 
 def _values_of(case: Case, name: str) -> set[str]:

@@ -1,7 +1,13 @@
-"""Case files: the base class that reads, appends to and edits one, and the table of formats.
+"""The interface to case files: `case_file` picks a `CaseFile` by suffix, which reads, appends to and edits rows.
 
 Label files and other tools' exports are read through the same classes. No method writes to disk: each returns the
 file's new content, which the caller saves once its own checks have passed.
+
+>>> file = case_file(Path("cases.jsonl"))
+>>> content = file.create([{"input": "Hi", "expected": "greeting"}])
+>>> content, rows = file.edit(content, file.rows_in(content), 0, {("expected",): "other"})
+>>> rows[0].place, rows[0].values
+('cases.jsonl:1', {'input': 'Hi', 'expected': 'other'})
 """
 
 import codecs
@@ -33,14 +39,20 @@ BYTE_ORDER_MARK = "\ufeff"
 NewRows = Sequence[Mapping[str, Any]]
 """Rows to write, each as its values by field name."""
 Keys = tuple[str, ...]
-"""The path to a value in a row, in the file's own spelling."""
+"""The path to a value in a row, spelled as in the file: `("order", "id")` for `row["order"]["id"]`."""
 Changes = Mapping[Keys, Any]
 """The new values for one row."""
 
 
 @dataclass(frozen=True)
 class Row:
-    """One row of a file, with the `place` that a message gives for it. Only a table's row has a `line`."""
+    """One row of a file.
+
+    Attributes:
+        place: Where the row is, for messages, such as "cases.csv:12".
+        values: What the row holds. For a valid case it is a dict.
+        line: The row's line number in a table, and 0 in other formats.
+    """
 
     place: str
     values: Any
@@ -52,12 +64,13 @@ class Layout:
     """The settings for reading and writing a file.
 
     Attributes:
-        columns: A table's header is the row that has one of these names. The input's name comes first.
+        columns: Names by which to find a table's header, which may be below a title. The first is the input's name.
         encoding: The encoding of a text file.
-        encoding_option: The option that an error tells the user to set for another encoding.
+        encoding_option: The option that a decoding error tells the user to set.
         sheet: The sheet of a workbook. By default, the one visible sheet that has a header.
-        foreign: The file is another tool's, so its header may have none of the columns, and one object is one row.
-        warn: Takes the warnings about text that the format may have swallowed.
+        foreign: Whether another tool wrote the file. A CSV header then need not have any of the `columns`, and a single
+            top-level object counts as one row.
+        warn: Receives warnings about text that the syntax may have swallowed, such as a YAML value after "#".
     """
 
     columns: Sequence[str] = ("input",)
@@ -116,10 +129,10 @@ class CaseFile(ABC):
         return rows
 
     def extend(self, rows: NewRows, may_add: Sequence[str]) -> tuple[bytes, list[Row]]:
-        """Returns the content of the file on disk with the rows added, and those rows as they read back.
+        """Like `append`, but for the file on disk, which may be missing or empty.
 
-        The file may be missing or empty. A table gains those columns of `may_add` that the rows fill. Raises
-        InputError if the rows that were there would read differently.
+        Returns the new content, and the added rows as they read back from it. A table that lacks a column named in
+        `may_add` gains the column if a new row fills it. Raises InputError if the existing rows would read differently.
         """
         if self.path.exists():
             content = read_bytes(self.path)
@@ -179,7 +192,7 @@ class TextFile(CaseFile):
 
     @abstractmethod
     def _addition(self, text: str, rows: NewRows) -> tuple[str, str]:
-        """Returns the bracket that must come off the end of the text, if any, and the text to add for the rows."""
+        """Returns the closing bracket to remove from the end of `text` ("" if none), and the text to append."""
 
     @abstractmethod
     def _set_value(self, text: str, index: int, keys: Keys, value: Any) -> str:
@@ -218,7 +231,7 @@ class TextFile(CaseFile):
         return self._encode(mark + text, codec)
 
     def _lossless_codec(self, content: bytes) -> str:
-        """Returns a codec that writes the same bytes again, with a byte order mark or without."""
+        """Returns a codec under which decoding and encoding `content` keeps its byte order and byte order mark."""
         name = codecs.lookup(self.layout.encoding).name
         if name == "utf-16" and content.startswith(codecs.BOM_UTF16_BE):
             return "utf-16-be"
@@ -258,7 +271,7 @@ def check_writable(path: Path) -> None:
 
 
 def header_key(name: str) -> str:
-    """Returns a column's or field's name in the form in which names match: without case, and with single spaces."""
+    """Returns the form in which names of columns and fields are compared: "User_ Tier" becomes "user tier"."""
     return " ".join(name.replace("_", " ").casefold().split())
 
 
@@ -268,7 +281,7 @@ def line_end_of(text: str) -> str:
 
 
 def without_empty_fields(values: Any) -> Any:
-    """Returns a row's values without the empty ones. Rows are compared so, as a new column gives every row one."""
+    """Returns a row's values without the empty ones, so that adding an empty column does not count as a change."""
     if not isinstance(values, dict):
         return values
     return {name: without_empty_fields(value) for name, value in values.items() if not is_empty(value)}
@@ -286,6 +299,7 @@ def _with_value(values: Any, keys: Keys, value: Any) -> Any:
 
 
 def _check_rows(rows: Sequence[Row]) -> None:
+    """Raises InputError for every row that is too long, or is not valid Unicode."""
     problems = Problems()
     for row in rows:
         text = as_text(row.values)

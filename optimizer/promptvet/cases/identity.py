@@ -1,6 +1,14 @@
-"""Tells which cases are not independent of each other: duplicates, near duplicates and groups.
+"""Finds the cases that are not independent of each other: duplicates, near duplicates, and members of one group.
 
-The hashes made here are stored in locks, baseline files and the journal, so they must never change.
+The split uses this to keep related cases together, and a verdict uses it to count them once. Three hashes identify a
+case. They are stored in lock files, baseline files and the journal, so they must never change.
+
+- The input hash covers only the case's input, and ignores letter case.
+- The content hash also covers the other fields that the agent is shown. Exact duplicates share it.
+- The wording hash is like the content hash, but also ignores spaces, punctuation and character width.
+
+A group is a set of cases that share a value of `cases.group_by` or, without such a value, a content hash. A derived
+case, such as a paraphrase, is also in the group of its source: the case that it was made from.
 """
 
 import re
@@ -23,18 +31,20 @@ CHARS_PER_EDIT = 8
 MAX_EDITS = 8
 # Each text is compared with this many of those that follow it in alphabetical order.
 NEIGHBOURS = 3
-# More wordings than this, each a few letters from the next, are a template's cases and not copies of one.
+# A larger cluster of near duplicates is taken for distinct cases filled in from a template, and is broken up.
 MAX_WORDINGS = 12
+# A run of digits is cut to this length, because Python refuses to parse a very long integer.
+MAX_DIGITS = 99
 
 
 @dataclass(frozen=True)
 class CaseIdentity:
-    """The rules by which one experiment tells its cases apart.
+    """The rules for which of an experiment's cases are the same. They depend on which fields the agent is shown.
 
     Attributes:
-        prompt_fields: The fields that the prompts have slots for.
-        by_input: A repeated input is a repeated case, whatever its other fields hold.
-        joined: The new names of the groups that derived cases have joined into one.
+        prompt_fields: The fields that the prompts have placeholders for.
+        by_input: Whether the input alone identifies a case, whatever the other fields hold.
+        joined: Maps a group's name to the name of the merged group that `with_sources` put it in.
     """
 
     settings: Settings
@@ -45,24 +55,27 @@ class CaseIdentity:
     @classmethod
     def of(cls, settings: Settings, prompt_fields: list[str], cases: Sequence[Case]) -> "CaseIdentity":
         """Returns the rules for an experiment with these cases."""
-        # The user's own agent gets every field and may read none. Where most inputs differ, they are what it reads.
+        # An agent that the user wrote gets every field, and we cannot tell which it reads. If most inputs are distinct,
+        # we assume that only the input matters. Otherwise the cases may ask one question about many documents.
         by_input = settings.agent.is_own and 2 * len(set(map(input_hash, cases))) > len(cases)
         return cls(settings, prompt_fields, by_input)
 
     def with_sources(self, cases: Sequence[Case]) -> "CaseIdentity":
-        """Returns the rules with each derived case in its source's group.
+        """Returns a copy of the rules in which each derived case is in the same group as its source.
 
-        Cases with one source are a group even if the source is gone.
+        Cases with the same source form one group even if the source has been deleted.
         """
         sources = set(filter(None, map(source_of, cases)))
         if not sources:
             return self
+        # Groups are merged through a graph in which each source is a node, called "id <its id>".
         links = [(self._unjoined_group(case), f"id {source_of(case)}") for case in cases if source_of(case)]
         links += [(self._unjoined_group(case), f"id {case.id}") for case in cases if case.id in sources]
         partition = disjoint_set(name for link in links for name in link)
         for link in links:
             partition.merge(*link)
-        # A group is named after its first source, so that a stored verdict still knows it when it has grown.
+        # A merged group takes the name of its original case's group. The name then stays the same as derived cases are
+        # added, and a stored verdict still recognises the group.
         originals = {self._unjoined_group(case) for case in cases if case.id in sources and not source_of(case)}
         absent = {f"id {source}" for source in sources - {case.id for case in cases}}
         joined: dict[str, str] = {}
@@ -88,7 +101,7 @@ class CaseIdentity:
         return {name: case.get(name) for name in names if name != "input"}
 
     def content(self, case: Case) -> str:
-        """Returns a hash of all that the agent is shown, which is the same for exact copies."""
+        """Returns the content hash, which covers everything that the agent is shown. Exact duplicates share it."""
         return digest([normal(with_goal(case).input, ignore_case=True), self.shown(case)], 12)
 
     def question(self, case: Case) -> str:
@@ -96,16 +109,19 @@ class CaseIdentity:
         return input_hash(case) if self.by_input else self.content(case)
 
     def group(self, case: Case) -> str:
-        """Returns the name of the case's group. Copies of a case are a group too, and so are a case and its source."""
+        """Returns the name of the case's group, which is a hash."""
         group = self._unjoined_group(case)
         return self.joined.get(group, group)
 
     def keys(self, cases: Iterable[Case]) -> set[str]:
-        """Returns every hash by which a repeat of one of these cases is known."""
+        """Returns the content, group and input hashes of these cases. A run stores them to recognise repeats later."""
         return {key for case in cases for key in (self.content(case), self.group(case), input_hash(case))}
 
     def unrepeated(self, cases: Sequence[Case], seen: Sequence[Case], known: Collection[str] = ()) -> list[Case]:
-        """Returns the cases that are no exact copy of a `seen` case, nor in its group. `known` are further `keys`."""
+        """Returns the cases that are not exact duplicates of a `seen` case, and share no group with one.
+
+        `known` holds the `keys` of further seen cases.
+        """
         seen_keys = {*known, *self.keys(seen)}
 
         def is_repeat(case: Case) -> bool:
@@ -116,13 +132,13 @@ class CaseIdentity:
         return [case for case in cases if not is_repeat(case)]
 
     def unseen(self, cases: Sequence[Case], seen: Sequence[Case], known: Collection[str] = ()) -> list[Case]:
-        """Returns the `unrepeated` cases that are no near copy of a `seen` case either."""
+        """Like `unrepeated`, but also leaves out the near duplicates of `seen` cases."""
         cases = self.unrepeated(cases, seen, known)
         copies = copies_among(list(map(self.as_text, cases)), list(map(self.as_text, seen)))
         return [case for case, near_copies in zip(cases, copies, strict=True) if not near_copies]
 
     def as_text(self, case: Case) -> Case:
-        """Returns the case as it is compared for near copies: with all that the agent is shown as its input."""
+        """Returns the case with everything that the agent is shown joined into its input, for fuzzy matching."""
         shown = [] if self.by_input else self.shown(case).values()
         return Case(case.id, " ".join(map(as_text, [with_goal(case).text, *shown])), case.expected)
 
@@ -131,7 +147,7 @@ class CaseIdentity:
         return wording_hash(self.as_text(case).text)
 
     def near(self, cases: Sequence[Case]) -> list[list[str]]:
-        """Returns the sets of ids of cases that are the same or nearly so."""
+        """Returns the clusters of duplicates and near duplicates among the cases, as lists of ids."""
         return near_duplicates({case.id: self.as_text(case).text for case in cases}, labels_of(cases))
 
     def observations(self, cases: Sequence[Case]) -> dict[str, str]:
@@ -139,13 +155,14 @@ class CaseIdentity:
         return observations([self.as_text(case) for case in cases], {case.id: self.group(case) for case in cases})
 
     def _unjoined_group(self, case: Case) -> str:
+        """Returns the name of the case's group before derived cases are merged with their sources."""
         group_by = self.settings.cases.group_by
         value = case.get(group_by) if group_by else None
         return self.content(case) if is_empty(value) else digest(normal(value), 12)
 
 
 class Wordings:
-    """A set of texts that grows one by one, and finds copies by comparing a new text with them all."""
+    """A growing set of texts, which checks each new text for duplicates. `cases generate` uses it to drop repeats."""
 
     def __init__(self) -> None:
         self._hashes: set[str] = set()
@@ -184,15 +201,24 @@ def expectation_hash(case: Case) -> str:
 
 
 def bare(text: str) -> str:
-    """Returns the text without case, width, spaces or punctuation. One that is only punctuation stays."""
+    """Returns the text in lower case and normal width, without spaces or punctuation.
+
+    "Where's my order?" becomes "wheresmyorder". A text that is nothing but punctuation is only trimmed.
+    """
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold()) or text.strip()
 
 
 def near_duplicates(texts: Mapping[str, str], labels: Mapping[str, str]) -> list[list[str]]:
-    """Returns the sets of ids whose texts have the same label and numbers, and differ in at most one letter in eight.
+    """Returns the clusters of near duplicates, as lists of ids. `texts` and their class `labels` are keyed by id.
 
-    Each text is compared with its neighbours in alphabetical order, read forwards and backwards, so a pair that
-    differs at both ends can be missed.
+    Near duplicates have the same label and the same numbers, and differ in at most one letter in eight:
+
+    >>> texts = {"a": "Cancel order 12, please", "b": "cancel ordr 12 please!", "c": "Cancel order 13, please"}
+    >>> near_duplicates(texts, dict.fromkeys(texts, "cancel"))
+    [['a', 'b']]
+
+    To avoid comparing every pair, the texts are sorted, once as written and once reversed, and each is compared with
+    its neighbours. So a pair that differs at both ends can be missed.
     """
     # A wording is a label, the numbers in a text, and its letters.
     ids_by_wording = defaultdict(list)
@@ -215,7 +241,7 @@ def near_duplicates(texts: Mapping[str, str], labels: Mapping[str, str]) -> list
 
 
 def copies_among(cases: Sequence[Case], others: Sequence[Case]) -> list[list[int]]:
-    """Returns, for each case, the positions of the `others` that are the same or nearly so."""
+    """Returns, for each of `cases`, the indexes of its duplicates and near duplicates in `others`."""
     copies: list[list[int]] = [[] for _ in cases]
     if not cases or not others:
         return copies
@@ -228,9 +254,10 @@ def copies_among(cases: Sequence[Case], others: Sequence[Case]) -> list[list[int
 
 
 def observations(texts: Sequence[Case], groups: Mapping[str, str]) -> dict[str, str]:
-    """Returns the independent observation that each case is part of: its group, or the one that has its near copies.
+    """Maps each case's id to its independent observation: the unit that a significance test counts once.
 
-    The groups themselves are not joined, or a greeting that every customer sends would make them all one.
+    The observation is normally the case's group, from `groups`. Near duplicates all take the smallest of their groups'
+    names. Their whole groups are not merged, or a greeting that every customer sends would merge them all.
     """
     observation_by_id = dict(groups)
     for positions in _near_positions(texts):
@@ -248,7 +275,7 @@ def disjoint_set(items: Iterable[Hashable]) -> Any:
 
 
 def sets_of(partition: Any) -> list[list[Any]]:
-    """Returns the sets of a `disjoint_set` in the order of its items, so that nothing depends on hashing."""
+    """Returns the sets of a `disjoint_set` in insertion order, which is the same in every process."""
     members = defaultdict(list)
     for item in partition:
         members[partition[item]].append(item)
@@ -263,10 +290,11 @@ def _near_positions(cases: Sequence[Case]) -> list[list[int]]:
 
 
 def _numbers_in(text: str) -> str:
-    # Cut, as Python refuses to parse a very long integer.
-    return " ".join(str(int(digits[:99])) for digits in re.findall(r"\d+", text))
+    """Returns the numbers in a text, as in "12 7" for "order 012, item 7". Near duplicates must agree on them."""
+    return " ".join(str(int(digits[:MAX_DIGITS])) for digits in re.findall(r"\d+", text))
 
 
 def _is_near(first: str, second: str) -> bool:
+    """Returns whether two `bare` texts are within the edit distance that their length allows."""
     max_edits = min(MAX_EDITS, max(len(first), len(second)) // CHARS_PER_EDIT)
     return Levenshtein.distance(first, second, score_cutoff=max_edits) <= max_edits

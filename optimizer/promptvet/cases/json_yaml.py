@@ -1,6 +1,12 @@
-"""Case files that are lists of objects: JSON, JSON Lines and YAML.
+"""Case files that are lists of objects: JSON, JSON Lines and YAML. `files.case_file` picks among these classes.
 
-An edit replaces only the characters of one value, so the file's comments, spacing and spelling of numbers stay.
+An edit replaces only the characters of one value, so the file's comments, spacing and spelling of numbers stay. Setting
+`expected` to "returns" changes a YAML line like this:
+
+    expected: billing  # checked    ->    expected: returns  # checked
+
+To do that, the helpers after the classes find each value's span: its start and end in the text. The JSON helpers come
+first, and then the YAML ones.
 """
 
 import json
@@ -23,21 +29,22 @@ _JSON_DECODER = json.JSONDecoder()
 _JSON_SEPARATORS = re.compile(r"[\s,:]*")
 _TWO_JSON_LINES = re.compile(r"\s*\{.*\}\s*\n\{")
 _BRACKET_ON_ITS_OWN_LINE = re.compile(r"\s*[\[{][ \r]*\n")
-# A quoted or block value may hold the sign. After a bare one, YAML cuts "order #12" to "order".
+# An unquoted value with " #" in it. YAML reads the rest as a comment, and so cuts "order #12" to "order".
 _BARE_VALUE_WITH_HASH = re.compile(r"""^[ -]*(\w+: +[^\s'"|>\[{#][^#\n]* #[^\s#])""", re.MULTILINE)
 _REST_OF_LINE = re.compile(r"[^\r\n]*")
+# Characters that JSON allows in a string, but that YAML rejects or reads as a line break.
 _NEEDS_YAML_ESCAPE = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 
 class JsonFile(TextFile):
-    """A JSON list of objects. A file that holds JSON Lines under this suffix, as many tools write, is used as such."""
+    """A JSON list of objects. Many tools write JSON Lines to a .json file, so that is accepted too."""
 
-    def _has_lines(self, text: str) -> bool:
+    def _is_json_lines(self, text: str) -> bool:
         """Returns whether the text is JSON Lines."""
         return not text.strip() or bool(_TWO_JSON_LINES.match(text))
 
     def _parse_text(self, text: str) -> list[Row]:
-        if not self._has_lines(text):
+        if not self._is_json_lines(text):
             items = _list_of_rows(parse_json(text, self.path), self)
             return [
                 Row(Notice("phrase.place_case", file=str(self.path), number=number), item)
@@ -56,13 +63,14 @@ class JsonFile(TextFile):
         return to_json(rows)
 
     def _addition(self, text: str, rows: NewRows) -> tuple[str, str]:
-        return ("", _to_json_lines(rows)) if self._has_lines(text) else _addition_to_json_list(rows)
+        return ("", _to_json_lines(rows)) if self._is_json_lines(text) else _addition_to_json_list(rows)
 
     def _set_value(self, text: str, index: int, keys: Keys, value: Any) -> str:
         """Sets one value. A key that the object lacks is added at its end, spaced like the one before."""
-        first_row = 0 if self._has_lines(text) else text.index("[") + 1
+        first_row = 0 if self._is_json_lines(text) else text.index("[") + 1
         span = next(islice(_json_spans(text, first_row), index, None))
-        new_text = json.dumps(value, ensure_ascii=text.isascii() and "\\u" in text)
+        file_escapes_non_ascii = text.isascii() and "\\u" in text
+        new_text = json.dumps(value, ensure_ascii=file_escapes_non_ascii)
         for key in keys:
             members = list(_json_spans(text, span.start + 1))
             pairs = zip(members[::2], members[1::2], strict=True)
@@ -76,9 +84,9 @@ class JsonFile(TextFile):
 class JsonLinesFile(JsonFile):
     """One JSON object on each line. Another tool's file may hold one indented document under this suffix."""
 
-    def _has_lines(self, text: str) -> bool:
-        is_document = self.layout.foreign and _BRACKET_ON_ITS_OWN_LINE.match(text) and not super()._has_lines(text)
-        return not is_document
+    def _is_json_lines(self, text: str) -> bool:
+        may_be_one_document = self.layout.foreign and _BRACKET_ON_ITS_OWN_LINE.match(text)
+        return not may_be_one_document or super()._is_json_lines(text)
 
     def _new_text(self, rows: NewRows) -> str:
         return _to_json_lines(rows)
@@ -95,7 +103,8 @@ class YamlFile(TextFile):
             self.layout.warn(Notice("warning.yaml_comment", place=f"{self.path}:{line}"))
         rows = []
         for index, item in enumerate(_list_of_rows(document.value or [], self)):
-            # Another tool's labels sit deeper than a case's, so its importer decides which values are JSON.
+            # `as_field` keeps a label such as `no` or `007` as it was typed. Another tool's file nests its labels
+            # deeper, so there the importer applies `as_field` itself.
             if isinstance(item, dict) and not self.layout.foreign:
                 item = {name: as_field(value) for name, value in item.items()}
             rows.append(Row(f"{self.path}:{document.line([index])}", item))
@@ -111,7 +120,7 @@ class YamlFile(TextFile):
         return _addition_to_json_list(rows)
 
     def _set_value(self, text: str, index: int, keys: Keys, value: Any) -> str:
-        """Sets one value. The text is left as it is if the path to the value leads through an alias."""
+        """Sets one value. If the path leads through a YAML alias, nothing changes, and `edit` reports the failure."""
         events = yaml.parse(text, yaml.SafeLoader)
         root_event = next(event for event in events if isinstance(event, yaml.NodeEvent))
         span = _yaml_span(root_event, events, text).children[index]
@@ -131,6 +140,7 @@ class YamlFile(TextFile):
 
 
 def _list_of_rows(value: Any, file: TextFile) -> list[Any]:
+    """Returns a parsed file's rows. Raises InputError unless it is a list, or a single object from another tool."""
     if isinstance(value, dict) and file.layout.foreign:
         return [value]
     if not isinstance(value, list):
@@ -168,6 +178,10 @@ def _json_spans(text: str, position: int) -> Iterator[_JsonSpan]:
 
 
 def _add_json_member(text: str, object_start: int, members: Sequence[_JsonSpan], key: str, value: str) -> str:
+    """Returns the text with `key: value` added to an object, with the same spacing as the object's last member.
+
+    `members` are the object's keys and values, alternating. `key` and `value` are JSON text already.
+    """
     inside = object_start + 1
     if not members:
         return f"{text[:inside]}{key}: {value}{text[inside:]}"
@@ -204,7 +218,7 @@ class _YamlSpan:
 
     @property
     def ends_in_block_scalar(self) -> bool:
-        """Whether its last value is text that is written after `|` or `>`."""
+        """Whether the span ends in a block scalar: multi-line text that is introduced by `|` or `>`."""
         if self.children:
             return self.children[-1].ends_in_block_scalar
         return getattr(self.event, "style", None) in ("|", ">")
@@ -226,6 +240,7 @@ def _yaml_span(first_event: Any, events: Iterator[Any], text: str) -> _YamlSpan:
 
 
 def _add_yaml_entry(text: str, mapping: _YamlSpan, key: str, value: Any) -> str:
+    """Returns the text with `key: value` added to a mapping, in the mapping's style (flow or block)."""
     line_end = line_end_of(text)
     last_key, last_value = mapping.children[-2:]
     entry = f"{_yaml_flow_value(key)}:{_yaml_value(value, mapping, line_end, on_one_line=True)}"
@@ -234,7 +249,7 @@ def _add_yaml_entry(text: str, mapping: _YamlSpan, key: str, value: Any) -> str:
         position = last_value.end
         addition = f", {entry}"
     elif last_value.ends_in_block_scalar:
-        # A line after it could change how that text ends, so the entry goes before it.
+        # A line after a block scalar could change the scalar's trailing newlines, so the entry goes before its key.
         position = last_key.start
         addition = entry + new_line
     else:
@@ -244,7 +259,7 @@ def _add_yaml_entry(text: str, mapping: _YamlSpan, key: str, value: Any) -> str:
 
 
 def _yaml_value(value: Any, mapping: _YamlSpan, line_end: str, on_one_line: bool) -> str:
-    """Returns all that follows the colon of a key in `mapping`."""
+    """Returns the YAML for a value in `mapping`: everything after the key's colon, indented to fit."""
     first_line, *other_lines = to_yaml({"key": value}).removeprefix("key:").removesuffix("\n").split("\n")
     ends_in_space = isinstance(value, str) and value != value.rstrip()
     if mapping.event.flow_style or ends_in_space or (on_one_line and other_lines):

@@ -1,4 +1,24 @@
-"""The lock file: which side each case is on, every look at the held-out cases, and the judges' calibrations."""
+"""The lock file. Like a package lock file, it is committed, and it pins the train/holdout split between runs.
+
+It also records the judges' calibrations, and every look. A look is one significance test on the held-out cases. Looks
+are counted because each further look at the same cases is tested at a stricter level. For example, `experiment.lock`
+beside `experiment.yaml`, with its hashes shortened:
+
+    {
+      "format": 2,
+      "train": {"t1": "9f2c", "t2": "41ab"},
+      "holdout": {"t3": "c07e"},
+      "added": {"t2": "41ab"},
+      "looks": [{"run": "r1", "date": "2026-03-01", "number": 1, "evidence": "77d0", "finalist": "e5a1"}],
+      "looked_at": {"b813": 1},
+      "calibrations": {}
+    }
+
+A case has two hashes (see `identity`). The input hash covers only the case's input. The wording hash covers everything
+that the agent is shown, and ignores spaces and punctuation.
+
+"Lock" always means this record. The mutex that guards the file is `exclusive_access`.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,12 +37,13 @@ FORMAT = 2
 
 
 class LockedLook(BaseModel, extra="forbid"):
-    """One look at the held-out cases.
+    """One significance test on the held-out cases.
 
     Attributes:
-        number: How many looks those cases have had, with this one. It sets the look's alpha.
-        evidence: A hash of the cases that it saw.
-        finalist: A hash of the candidate that it tested.
+        run: The id of the run that made the test.
+        number: How many looks the cases have had, including this one. A higher number means a smaller alpha.
+        evidence: A hash of what was tested. An exact repeat has the same hash, and is not counted again.
+        finalist: A hash of the candidate that was tested against the baseline.
     """
 
     run: str
@@ -33,7 +54,10 @@ class LockedLook(BaseModel, extra="forbid"):
 
 
 class Calibrated(BaseModel, extra="forbid"):
-    """The latest calibration of one metric with one panel of judges. `weakness` says why a pass proves little."""
+    """The latest calibration of a metric: a check of the metric's LLM judges against labelled rows.
+
+    `weakness` says why a passed calibration proves little, and is None if there is no such reason.
+    """
 
     metric: str
     date: str
@@ -46,12 +70,15 @@ class Lock(BaseModel, extra="forbid"):
     """The content of a lock file.
 
     Attributes:
-        train: The hash of each train case's input, by id. Deleted cases stay, in case they come back.
+        train: Maps each train case's id to its input hash. Deleted cases stay listed, in case they come back.
         holdout: The same for the held-out cases.
-        added: The same for the cases that `cases add` put in train, which holds in a split of the user's own too.
-        used_drafts: The hash of the wording of each draft that a run has scored, and of its group's cases, by id.
-        looked_at: The number of looks at each case, by the hash of its wording. Those from format 1 are by the hash of
-            its input.
+        added: The same for the cases that `cases add` put in train. These stay in train even if the user's own holdout
+            file lists them.
+        used_drafts: Maps ids to wording hashes, for each draft (a case not yet approved) that a run has scored, and for
+            the other cases in the draft's group. These cases can never be held out.
+        looks: Every look so far, oldest first.
+        looked_at: Maps a case's wording hash to its number of looks. Entries from format 1 use the input hash.
+        calibrations: Keyed by a hash of the metric and its judges.
     """
 
     format: Literal[2]
@@ -64,31 +91,36 @@ class Lock(BaseModel, extra="forbid"):
     calibrations: dict[str, Calibrated] = Field(default_factory=dict)
 
     def place(self, train: dict[str, str], holdout: dict[str, str]) -> None:
-        """Records the sides of these cases. An input whose id has gone to another case is kept under its own hash."""
-        present_inputs = {*train.values(), *holdout.values()}
+        """Records these cases as train and as held out. Both arguments map ids to input hashes."""
+        present_hashes = {*train.values(), *holdout.values()}
         for side in (self.train, self.holdout):
             for case_id in side.keys() & (train.keys() | holdout.keys()):
-                earlier_input = side.pop(case_id)
-                if earlier_input not in present_inputs:
-                    side[f"was {earlier_input}"] = earlier_input
+                old_hash = side.pop(case_id)
+                if old_hash not in present_hashes:
+                    # The id now names another input. The old input is kept under a made-up id, so that it returns to
+                    # the same set if it ever comes back.
+                    side[f"was {old_hash}"] = old_hash
         self.train |= train
         self.holdout |= holdout
 
     def add_to_train(self, cases: dict[str, str]) -> None:
-        """Records that `cases add` has put these cases in train, wherever they were."""
+        """Records that `cases add` put these cases (input hashes by id) in train, even any that were held out."""
         self.holdout = {case_id: hashed for case_id, hashed in self.holdout.items() if case_id not in cases}
         self.train |= cases
         self.added |= cases
 
 
 class _Format1(Lock):
-    """A lock of the first format, which lists the cases that were looked at and does not count the looks at each."""
+    """A lock in the first format, which lists the cases that were looked at but has no count for each case."""
 
     format: Literal[1]  # type: ignore[assignment]
     looked_at: list[str] = Field(default_factory=list)  # type: ignore[assignment]
 
     def migrated(self) -> Lock:
-        """Returns it in today's format. It does not say which look saw which case, so each gets the highest count."""
+        """Returns the lock in the current format.
+
+        Format 1 does not say which look saw which case, so every listed case gets the highest count.
+        """
         count = max((look.number for look in self.looks), default=0)
         return Lock.model_validate(dict(self) | {"format": FORMAT, "looked_at": dict.fromkeys(self.looked_at, count)})
 
@@ -117,7 +149,7 @@ def read_lock(path: Path) -> Lock:
 
 @contextmanager
 def open_lock(path: Path) -> Iterator[Lock]:
-    """Yields the lock, and saves it if the block changed it. Two runs at once take turns, so no look is lost."""
+    """Yields the lock, and saves it if the block changed it. Concurrent runs take turns, so no update is lost."""
     with exclusive_access(path):
         lock = read_lock(path)
         before = lock.model_dump() if path.exists() else None
@@ -129,7 +161,10 @@ def open_lock(path: Path) -> Iterator[Lock]:
 
 
 def other_locks(path: Path, elsewhere: Iterable[Path] = ()) -> list[Lock]:
-    """Returns the locks beside the one at `path`, and those `elsewhere`. Other programs' .lock files are skipped."""
+    """Returns other experiments' locks: those in the same folder as `path`, and those at the paths in `elsewhere`.
+
+    A .lock file that cannot be read, such as a package manager's, is skipped.
+    """
     other_paths = {other.resolve() for other in [*path.parent.glob("*.lock"), *elsewhere]} - {path.resolve()}
     locks = []
     for other in sorted(other_paths):
@@ -140,5 +175,5 @@ def other_locks(path: Path, elsewhere: Iterable[Path] = ()) -> list[Lock]:
 
 
 def exclusive_access(path: Path) -> BaseFileLock:
-    """Returns a mutex between the processes that ask for the same path. It leaves nothing in the user's folder."""
+    """Returns an inter-process mutex for `path`. The mutex's file is in the temporary folder, not the user's."""
     return FileLock(Path(gettempdir()) / f"promptvet-{digest(str(path.resolve()))}.lock", mode=0o666)

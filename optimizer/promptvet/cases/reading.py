@@ -1,4 +1,14 @@
-"""Turns the rows of an experiment's case files into cases, each with its own id."""
+"""Turns the rows of an experiment's case files into `Case` objects with unique ids.
+
+`files` parses the formats into rows. `CaseReader` then picks the kind of case from a row's keys:
+
+    {"input": "Where is my order?", "expected": "shipping"}       a plain Case
+    {"turns": ["Hi", {"input": "Cancel it", "expected": "ok"}]}   a scripted Conversation
+    {"goal": "Get a refund"}                                      a Simulated user, if the experiment has one
+
+A row's other keys become the case's fields. The fields that may be shown to the agent are called variables. A row
+without an id gets a hash of its input and variables as its id.
+"""
 
 import glob
 import re
@@ -26,15 +36,15 @@ from promptvet_metrics import Case
 from promptvet_metrics.conversations import UnknownShape, conversation_in, to_openai, to_openai_where_known
 from promptvet_metrics.records import Message, as_text, digest, from_cell, is_empty, normal, reach
 
-# What a program most often calls the user's message, and then what else people call it.
+# Common names for the user's message: INPUT_NAMES in programs, and INPUT_COLUMNS in case files.
 INPUT_NAMES = ("input", "question", "query", "message", "user_input", "prompt", "text", "request")
 INPUT_COLUMNS = (*INPUT_NAMES, "utterance", "问题", "输入", "用户问题")
 _RIGHT = ("expected", "reference", "ground_truth", "gold", "golden", "correct", "ideal", "true")
 _REPLY = ("output", "answer", "response", "reply", "result", "label", "intent")
 _RIGHT_ZH = ("期望", "预期", "参考", "标准", "正确")
 _REPLY_ZH = ("答案", "输出", "回答", "回复", "结果")
-# What people call the expected answer. The surest come first: beside a `ground_truth`, a column called `answer` holds
-# what some model said.
+# Common names for the expected answer, the least ambiguous first: in a file that has `ground_truth`, a column called
+# `answer` holds some model's output.
 ANSWER_COLUMNS = (
     "expected",
     *(f"{right}_{reply}" for right in _RIGHT for reply in _REPLY),
@@ -55,13 +65,14 @@ class CaseEntry:
 
 
 class CaseReader:
-    """A reader of all of an experiment's case files, which keeps ids unique across them.
+    """Reads an experiment's case files. One reader checks that ids are unique across all the files that it reads.
 
     Args:
-        folder: What relative paths start from.
-        fields_used: The fields that the prompts and metrics name. A column matches one whatever its case and spacing.
-        recorded: The field that holds recorded replies. With it, rows that share an id are attempts at one case.
-        goal: The field that holds a simulated user's goal.
+        folder: The folder that relative paths start from.
+        fields_used: The fields that the prompts and metrics refer to. Columns match them ignoring case and spacing.
+        recorded: The field that holds recorded replies, if the experiment scores a log. Rows may then share an id, and
+            become several attempts at one case.
+        goal: The field that holds a simulated user's goal, if the experiment has a simulated user.
     """
 
     def __init__(
@@ -81,7 +92,9 @@ class CaseReader:
         used += filter(None, [settings.group_by, recorded, goal, *OWN_FIELDS])
         self._spellings = {header_key(name): name for path in used for name in (path, root(path))}
         input_columns = [settings.columns.input, "turns", *filter(None, [recorded, goal])]
-        self.layout = Layout(input_columns, settings.encoding, "cases.encoding", settings.sheet, warn=warn)
+        self.layout = Layout(
+            input_columns, settings.encoding, encoding_option="cases.encoding", sheet=settings.sheet, warn=warn
+        )
         self._places_by_id: dict[str, str] = {}
         self._copies: Counter[str] = Counter()
 
@@ -102,11 +115,11 @@ class CaseReader:
         return [_as_attempts(entries) if self._recorded else entries[0] for entries in entries_by_id.values()]
 
     def files(self, patterns: list[str]) -> list[Path]:
-        """Returns the files that match the paths or globs. A pattern that matches none stands for itself."""
+        """Returns the files that match the paths or globs. A pattern with no match is kept, so reading it fails."""
         return list(dict.fromkeys(path for pattern in patterns for path in self._matches(pattern)))
 
     def case(self, row: Row) -> Case:
-        """Returns the case in a row. Raises InputError, without the row's place, if it holds none."""
+        """Returns the case in a row. Raises InputError for an invalid row, and the caller adds the file and line."""
         if not isinstance(row.values, dict):
             raise InputError("is not a case. Write it as an object with `input` and `expected`.")
         values = self.normalize_keys(row.values)
@@ -116,7 +129,10 @@ class CaseReader:
         return replace(case, id=self._content_id(case) if is_empty(given_id) else normal(given_id))
 
     def normalize_keys(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the values with each key as the experiment spells it, unless another key has that spelling."""
+        """Returns the row with its keys spelled as in the experiment, as in "user_tier" for "User Tier".
+
+        A key is left as it is if the row has another key with that spelling.
+        """
         normalized: dict[str, Any] = {}
         for key, value in values.items():
             spelling = self._spellings.get(header_key(key), key)
@@ -142,7 +158,7 @@ class CaseReader:
         return entries
 
     def _claim_ids(self, entries_by_id: Mapping[str, list[CaseEntry]]) -> None:
-        """Remembers the ids. Raises InputError for one that an earlier call read, or that two cases share."""
+        """Marks the ids as used. Raises InputError for an id read before, or shared by rows that are not recorded."""
         problems = Problems()
         for case_id, (first, *others) in entries_by_id.items():
             if case_id in self._places_by_id:
@@ -153,6 +169,7 @@ class CaseReader:
         problems.raise_any()
 
     def _case_without_id(self, values: dict[str, Any]) -> Case:
+        """Returns the row as a simulated, scripted or plain case, with an empty id."""
         columns = self._settings.columns
         expected = reach(values, columns.expected)
         if is_empty(expected):
@@ -168,7 +185,10 @@ class CaseReader:
         return Case("", question or read_input(values, columns.input), expected, values)
 
     def _content_id(self, case: Case) -> str:
-        """Returns an id that hashes the input and variables. Correcting what is expected keeps the id."""
+        """Returns an id for a row without one: a hash of its input and variables. Copies get "-2", "-3" and so on.
+
+        The expected answer is not hashed, so correcting it keeps the id.
+        """
         filled = {name: value for name, value in variables(case, self._settings.columns).items() if value != ""}
         content = digest([with_goal(case).input, filled], 12)
         self._copies[content] += 1
@@ -194,7 +214,11 @@ def variables(case: Case, columns: Columns) -> dict[str, Any]:
 
 
 def columns_named(columns: Iterable[str], names: Sequence[str]) -> list[str]:
-    """Returns the columns that have one of the `names`, however their words are joined, in the order of `names`."""
+    """Returns the columns that match one of `names`, in the order of `names`. Case and separators are ignored.
+
+    >>> columns_named(["Answer", "notes", "GroundTruth"], ["ground_truth", "answer"])
+    ['GroundTruth', 'Answer']
+    """
     columns_by_key = {_without_separators(column): column for column in columns}
     return [columns_by_key[key] for key in map(_without_separators, names) if key in columns_by_key]
 
@@ -235,7 +259,7 @@ def read_input(values: Mapping[str, Any], column: str) -> str | list[Message]:
 
 def _first_question(recorded: Any) -> str | None:
     """Returns the user's first message in a recorded conversation of any shape."""
-    # The conversation as it is written comes first, since a case's id is made from this text.
+    # The unconverted messages are tried first: a case's id is a hash of this text, and must not change.
     for messages in (as_messages(recorded) or [], to_openai_where_known(conversation_in(recorded) or [])):
         for message in messages:
             if isinstance(message, dict) and message.get("role") == "user" and message.get("content"):
@@ -251,7 +275,11 @@ def _has_turns(values: Mapping[str, Any]) -> bool:
 
 
 def _read_conversation(values: Mapping[str, Any], columns: Columns, expected: Any) -> Conversation:
-    """Returns a scripted conversation. The row's own input comes before its turns, and its `expected` is the last's."""
+    """Returns the scripted conversation in a row that has `turns`.
+
+    If the row also has an input, that input is the first turn. The row's `expected` applies to the last turn, unless
+    that turn has an expected answer. An assistant message in the list is the reference reply to the turn before it.
+    """
     items = from_cell(values["turns"])
     if not isinstance(items, list):
         raise InputError('"turns" is not a JSON list. Write it as ["first message", {"input": "second"}].')
@@ -279,6 +307,7 @@ def _read_conversation(values: Mapping[str, Any], columns: Columns, expected: An
 
 
 def _read_turn(item: Mapping[str, Any], shared_fields: Mapping[str, Any], columns: Columns, number: int) -> Turn:
+    """Returns one user turn, whose keys override the conversation's `shared_fields`. `number` is for errors."""
     text_key = next((key for key in (*_TURN_TEXT_KEYS, columns.input) if not is_empty(item.get(key))), None)
     if not text_key:
         raise InputError(f'turn {number}: has no message. Give it an "input".')
@@ -295,7 +324,7 @@ def _read_turn(item: Mapping[str, Any], shared_fields: Mapping[str, Any], column
 
 
 def _with_reference(turn: Turn) -> Turn:
-    """Returns the turn with its expected text as its reference reply, unless it has one."""
+    """Returns the turn with a reference reply: the one that it has, or else its expected answer if that is text."""
     if turn.reference:
         return turn
     return replace(turn, reference=turn.case.expected if isinstance(turn.case.expected, str) else None)
@@ -319,6 +348,7 @@ def _read_simulated(values: Mapping[str, Any], columns: Columns, expected: Any, 
 
 
 def _as_attempts(entries: list[CaseEntry]) -> CaseEntry:
+    """Merges recorded rows that share an id into one case."""
     first = entries[0].case
     rows = tuple(entry.case for entry in entries)
     return CaseEntry(Attempts(first.id, first.input, first.expected, first.fields, rows), entries[0].place)

@@ -1,6 +1,8 @@
-"""The sheets of an xlsx archive: reading the cells that they store, and setting cells in their XML.
+"""Low-level access to xlsx files for `workbook`: reading the cells of sheets, and then editing a sheet's XML.
 
-A small file can name a huge range. Time and memory follow the file's size, and never that of a range.
+An xlsx file is a zip archive of XML files, called parts, with one part for each sheet. A small file can declare a huge
+range, such as a merge of A1:XFD1048576. So this code visits only the cells that are stored, and its time and memory
+never depend on the size of a range.
 """
 
 import io
@@ -27,10 +29,12 @@ from openpyxl.xml.constants import SHEET_MAIN_NS
 from promptvet.config.files import MAX_CELLS, MAX_FILE_BYTES
 from promptvet.errors import InputError
 
+# Excel's limits on the size of a sheet.
 LAST_ROW = 1_048_576
 LAST_COLUMN = 16_384
 # openpyxl pads each row up to its last cell. A gap costs far less than a cell does, so this is higher than MAX_CELLS.
 MAX_PADDED_CELLS = 100_000_000
+# openpyxl has no error type for a damaged file, and may raise any of these.
 _DAMAGE_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, expat.ExpatError),
     *(LookupError, ValueError, TypeError, SyntaxError, OSError, RuntimeError),
@@ -42,12 +46,12 @@ CellsByRow = dict[int, dict[int, Any]]
 
 @dataclass(frozen=True)
 class Worksheet:
-    """What one sheet stores.
+    """The stored cells of one sheet.
 
     Attributes:
-        part: The name of its XML file in the archive.
-        rows: The cells that hold something, without those that a merge hides.
-        merged: Its merged ranges.
+        part: The name of the sheet's XML file in the archive.
+        rows: The non-empty cells. Of a merged range, only the top left cell is here.
+        merged: The merged ranges, as openpyxl's `CellRange`.
         linked_cells: The number of cells in the ranges that are hyperlinks.
     """
 
@@ -74,7 +78,7 @@ class Worksheet:
 
 
 def read_sheets(content: bytes, path: Path, results: bool = False) -> list[Worksheet]:
-    """Returns a workbook's sheets. With `results`, a formula's cell holds its saved result.
+    """Returns a workbook's sheets. A formula's cell holds the formula or, with `results`, its saved result.
 
     Raises InputError if the workbook is damaged or too large.
     """
@@ -103,14 +107,105 @@ def between(numbers: Sequence[int], first: int, last: int) -> Sequence[int]:
     return numbers[bisect_left(numbers, first) : bisect_right(numbers, last)]
 
 
-def set_cell(xml: bytes, row: int, column: int, text: str) -> bytes:
-    """Returns a sheet's XML with one cell of an existing row set to a string, which is never a formula or a number.
+@dataclass
+class _SheetOutline:
+    """The facts about a sheet that openpyxl's read-only mode does not give."""
 
-    The cell keeps its style.
+    stored_cells: int = 0
+    merged: list[Any] = field(default_factory=list)
+    linked_cells: int = 0
+
+
+def _read_sheet(source: Any, archive: zipfile.ZipFile, part: str, results: bool, path: Path) -> Worksheet:
+    """Reads one of openpyxl's read-only sheets. Raises ValueError if cells are repeated or out of order."""
+    place = f"{path} [{source.title}]"
+    with archive.open(part) as xml:
+        outline = _read_outline(xml, place)
+    rows: CellsByRow = {}
+    cells_read = 0
+    for cell in _stored_cells(source, place):
+        cells_read += 1
+        # A formula whose result is "" has no value, only a type.
+        if cell.value is not None or (results and cell.data_type != "n"):
+            rows.setdefault(cell.row, {})[cell.column] = cell
+    if cells_read != outline.stored_cells:
+        # openpyxl passes over such cells in silence, and Excel calls the file corrupt.
+        raise ValueError("a cell is repeated or out of order")
+    is_visible = source.sheet_state == "visible"
+    shown_rows = _without_hidden_cells(rows, outline.merged)
+    return Worksheet(source.title, part, is_visible, shown_rows, outline.merged, outline.linked_cells)
+
+
+def _read_outline(xml: IO[bytes], place: str) -> _SheetOutline:
+    """Scans a sheet's XML for its cell count, merges and hyperlinks. Raises InputError for too many cells."""
+    outline = _SheetOutline()
+    cell_tag, merge_tag, link_tag = (f"{SHEET_MAIN_NS} {tag}" for tag in ("c", "mergeCell", "hyperlink"))
+
+    def on_element(tag: str, attributes: dict[str, str]) -> None:
+        if tag == cell_tag:
+            outline.stored_cells += 1
+            if outline.stored_cells > MAX_CELLS:
+                raise InputError(f"{place}: has over {MAX_CELLS:,} cells. Split it.")
+        elif tag == merge_tag:
+            outline.merged.append(CellRange(attributes["ref"]))
+        elif tag == link_tag and ":" in attributes["ref"]:
+            outline.linked_cells += _area(CellRange(attributes["ref"]))
+
+    parser = expat.ParserCreate(namespace_separator=" ")
+    parser.StartElementHandler = on_element
+    parser.ParseFile(xml)
+    return outline
+
+
+def _stored_cells(source: Any, place: str) -> Iterator[Any]:
+    """Yields the cells that the file stores, and skips the padding that openpyxl puts between them."""
+    # The size that a sheet claims may be far too large, or too small.
+    source.reset_dimensions()
+    padded_cells = 0
+    for number, row in enumerate(source.iter_rows(), 1):
+        if number > LAST_ROW or len(row) > LAST_COLUMN:
+            raise ValueError("a cell is outside the sheet")
+        padded_cells += len(row)
+        if padded_cells > MAX_PADDED_CELLS:
+            raise InputError(
+                f"{place}: has over {MAX_PADDED_CELLS:,} cells, counting the empty ones within its rows. "
+                "Delete the unused columns on the right."
+            )
+        for cell in row:
+            if cell is not EMPTY_CELL:
+                yield cell
+
+
+def _without_hidden_cells(rows: CellsByRow, merged: list[Any]) -> CellsByRow:
+    """Returns the rows in order, with only the top left cell of each merged range."""
+    rows_by_column = defaultdict(list)
+    for row in sorted(rows):
+        for column in rows[row]:
+            rows_by_column[column].append(row)
+    columns = sorted(rows_by_column)
+    for merge in merged:
+        for column in between(columns, merge.min_col, merge.max_col):
+            first_hidden = merge.min_row + 1 if column == merge.min_col else merge.min_row
+            for row in between(rows_by_column[column], first_hidden, merge.max_row):
+                rows[row].pop(column, None)
+    return {row: rows[row] for row in sorted(rows) if rows[row]}
+
+
+def _area(cell_range: Any) -> int:
+    return int(cell_range.size["rows"] * cell_range.size["columns"])
+
+
+def set_cell(xml: bytes, row: int, column: int, text: str) -> bytes:
+    """Returns a sheet's XML with one cell set to `text`. The row must have a cell already. The cell keeps its style.
+
+    The text is stored as an inline string, so it is never read as a formula or a number. "Hi" in B3 becomes:
+
+        <c r="B3" t="inlineStr"><is><t xml:space="preserve">Hi</t></is></c>
     """
     cells = _cell_elements(xml, row)
     cell = cells.get(column)
     if not cell:
+        # Cells must be in column order, so the new element goes after the last cell to its left.
         first = cells[min(cells)]
         to_the_left = [element for number, element in cells.items() if number < column]
         position = to_the_left[-1].end if to_the_left else first.start
@@ -149,94 +244,9 @@ def repack(archive: zipfile.ZipFile, new_parts: Mapping[str, bytes]) -> bytes:
     return content.getvalue()
 
 
-@dataclass
-class _SheetOutline:
-    """What openpyxl's read-only mode does not tell about a sheet."""
-
-    stored_cells: int = 0
-    merged: list[Any] = field(default_factory=list)
-    linked_cells: int = 0
-
-
-def _read_sheet(source: Any, archive: zipfile.ZipFile, part: str, results: bool, path: Path) -> Worksheet:
-    place = f"{path} [{source.title}]"
-    with archive.open(part) as xml:
-        outline = _read_outline(xml, place)
-    rows: CellsByRow = {}
-    cells_read = 0
-    for cell in _stored_cells(source, place):
-        cells_read += 1
-        # A formula whose result is "" has no value, only a type.
-        if cell.value is not None or (results and cell.data_type != "n"):
-            rows.setdefault(cell.row, {})[cell.column] = cell
-    if cells_read != outline.stored_cells:
-        # openpyxl passes over such cells in silence, and Excel calls the file corrupt.
-        raise ValueError("a cell is repeated or out of order")
-    is_visible = source.sheet_state == "visible"
-    shown_rows = _without_hidden_cells(rows, outline.merged)
-    return Worksheet(source.title, part, is_visible, shown_rows, outline.merged, outline.linked_cells)
-
-
-def _read_outline(xml: IO[bytes], place: str) -> _SheetOutline:
-    outline = _SheetOutline()
-    cell_tag, merge_tag, link_tag = (f"{SHEET_MAIN_NS} {tag}" for tag in ("c", "mergeCell", "hyperlink"))
-
-    def on_element(tag: str, attributes: dict[str, str]) -> None:
-        if tag == cell_tag:
-            outline.stored_cells += 1
-            if outline.stored_cells > MAX_CELLS:
-                raise InputError(f"{place}: has over {MAX_CELLS:,} cells. Split it.")
-        elif tag == merge_tag:
-            outline.merged.append(CellRange(attributes["ref"]))
-        elif tag == link_tag and ":" in attributes["ref"]:
-            outline.linked_cells += _area(CellRange(attributes["ref"]))
-
-    parser = expat.ParserCreate(namespace_separator=" ")
-    parser.StartElementHandler = on_element
-    parser.ParseFile(xml)
-    return outline
-
-
-def _stored_cells(source: Any, place: str) -> Iterator[Any]:
-    # The size that a sheet claims may be far too large, or too small.
-    source.reset_dimensions()
-    padded_cells = 0
-    for number, row in enumerate(source.iter_rows(), 1):
-        if number > LAST_ROW or len(row) > LAST_COLUMN:
-            raise ValueError("a cell is outside the sheet")
-        padded_cells += len(row)
-        if padded_cells > MAX_PADDED_CELLS:
-            raise InputError(
-                f"{place}: has over {MAX_PADDED_CELLS:,} cells, counting the empty ones within its rows. "
-                "Delete the unused columns on the right."
-            )
-        for cell in row:
-            if cell is not EMPTY_CELL:
-                yield cell
-
-
-def _without_hidden_cells(rows: CellsByRow, merged: list[Any]) -> CellsByRow:
-    """Returns the rows in order, with only the top left cell of each merged range."""
-    rows_by_column = defaultdict(list)
-    for row in sorted(rows):
-        for column in rows[row]:
-            rows_by_column[column].append(row)
-    columns = sorted(rows_by_column)
-    for merge in merged:
-        for column in between(columns, merge.min_col, merge.max_col):
-            first_hidden = merge.min_row + 1 if column == merge.min_col else merge.min_row
-            for row in between(rows_by_column[column], first_hidden, merge.max_row):
-                rows[row].pop(column, None)
-    return {row: rows[row] for row in sorted(rows) if rows[row]}
-
-
-def _area(cell_range: Any) -> int:
-    return int(cell_range.size["rows"] * cell_range.size["columns"])
-
-
 @dataclass(frozen=True)
 class _CellElement:
-    """Where a cell is in a sheet's XML. `prefix` is its namespace's, with the colon, which some programs write."""
+    """The byte range of a cell's `<c>` element. `prefix` is its namespace prefix, such as "x:", or else empty."""
 
     start: int
     end: int

@@ -1,4 +1,15 @@
-"""Divides cases into train and held out, by whole groups, and never moves one that the lock has placed."""
+"""Splits cases into a train set, which a search learns from, and a held-out set, which tests the search's result.
+
+`verdict.holdout.Splitter` calls `split_cases` when an experiment is loaded. A case that the lock file lists keeps its
+side, unless its group comes to include a train case. New cases are drawn as a deterministic stratified sample. With 100
+new cases, of which 60 expect "billing" and 40 "returns", the default holds out 18 and 12.
+
+- A side is "train" or "holdout".
+- A group is a set of cases that are not independent, such as one customer's tickets. A group is never divided.
+- A slice is a field by which results are broken down, such as the language.
+- A draft is a case that no person has approved yet. Its whole group stays in train (see `train_only`).
+- A case's source is the case that it was derived from, as a paraphrase is.
+"""
 
 import heapq
 from collections import Counter, defaultdict
@@ -22,9 +33,11 @@ MIN_HELD_OUT = 30
 # Near duplicates join groups until they hold this share of all cases, or MIN_JOINED_CASES if that is more.
 MAX_JOINED_SHARE = 0.25
 MIN_JOINED_CASES = 4
+# The user is warned if the held-out set misses the configured size by over one case, plus one in this many.
+CASES_PER_TOLERATED_MISS = 20
 
 Stratum = tuple[str, ...]
-"""A case's label, and then its value for each slice."""
+"""A case's class label, followed by its value for each slice field, such as `("billing", "en")`."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +45,8 @@ class Split:
     """The train cases and the held-out cases. Each side is sorted by id, so the order of rows changes nothing.
 
     Attributes:
-        waiting: The ids of train cases that may be held out once a draft in their group is approved or rejected.
-        returning: Those of the waiting whose group has its place among the held-out cases already.
+        waiting: The ids of the cases that are in train only until a draft in their group is approved or rejected.
+        returning: The `waiting` ids whose group was held out before the draft joined it, and is due to go back.
     """
 
     train: list[Case]
@@ -55,9 +68,10 @@ class Split:
 
 @dataclass(frozen=True)
 class CaseSet(Split):
-    """An experiment's cases: their split, and the rules that tell them apart.
+    """All of an experiment's cases, split into train and held out.
 
     Attributes:
+        identity: The rules for which cases are duplicates, and which share a group.
         locations: Each case's file and line, by id.
         rejected: The cases that a reviewer has rejected, which are on neither side.
     """
@@ -73,17 +87,17 @@ class CaseSet(Split):
 
     @cached_property
     def near(self) -> list[list[str]]:
-        """The sets of ids of cases that are the same or nearly so."""
+        """The ids of the cases that are duplicates or near duplicates, as one list for each cluster."""
         return self.identity.near(self.all)
 
     @cached_property
     def confirmable(self) -> list[Case]:
-        """The held-out cases that are no copy of a train case, exact or near, and share no group with one."""
+        """The held-out cases that a verdict may use: they neither (nearly) copy a train case nor share its group."""
         return self.identity.unseen(self.holdout, self.train)
 
     @cached_property
     def observations(self) -> dict[str, str]:
-        """The independent observation that each confirmable case is part of, by id."""
+        """Maps each confirmable case's id to its independent observation. Related cases share one, and count once."""
         return self.identity.observations(self.confirmable)
 
     def holdout_and(self, ids: Collection[str]) -> list[Case]:
@@ -91,9 +105,10 @@ class CaseSet(Split):
         return self.holdout + [case for case in self.train if case.id in ids]
 
     def held_out_with(self, trained: Sequence[Case], added: Sequence[Case]) -> list[Case]:
-        """Returns the held-out cases that are among the `trained`, nearly copy one, or share a group with such a case.
+        """Returns the held-out cases that must move to train when the `trained` cases are put in train.
 
-        `added` are cases that are about to join the set.
+        A held-out case moves if it is one of `trained`, is a near duplicate of one, or shares a group with either.
+        `added` are new cases that are not in this set yet.
         """
         cases = [*self.all, *added]
         trained_ids = {case.id for case in trained}
@@ -105,11 +120,11 @@ class CaseSet(Split):
 
 @dataclass(frozen=True)
 class TrainOnly:
-    """The ids of the cases that cannot be held out, in whole groups.
+    """The ids of the cases that cannot be held out. If one case of a group is here, the whole group is.
 
     Attributes:
-        for_good: Those that a run has used as drafts, or that derive from a train case that is gone.
-        for_now: Those that wait for a draft's approval.
+        for_good: Barred permanently: a run scored the case as a draft, or its source is a deleted train case.
+        for_now: Barred until a draft in the group has been reviewed.
     """
 
     for_good: frozenset[str]
@@ -127,14 +142,17 @@ def held_out_size(total: int, share: float | None) -> int:
 
 
 def own_split(train: Sequence[Case], held_out: Sequence[Case], lock: Lock) -> Split:
-    """Returns the split that the user's own files make, but with the cases from `cases add` in train."""
+    """Returns the split for a user who gives separate train and holdout files.
+
+    A case that `cases add` put in train goes to train even if the holdout file still has it.
+    """
     if not lock.added:
         return Split(list(train), list(held_out))
     added_inputs = set(lock.added.values())
     input_counts = Counter(map(input_hash, held_out))
 
     def was_added(case: Case) -> bool:
-        # With no id column, editing any field changes the id. An input that no other case has still tells which it is.
+        # Without an id column, editing a field changes the id. A unique input still identifies the case.
         hashed = input_hash(case)
         return hashed in added_inputs and (case.id in lock.added or input_counts[hashed] == 1)
 
@@ -153,18 +171,20 @@ def split_cases(
     target: int | None = None,
     warn: Warn = log_warning,
 ) -> Split:
-    """Places the cases that are new to `lock`, whole groups at a time, records them in it, and returns the split.
+    """Assigns a side to each group that is new to `lock`, records the sides in `lock`, and returns the split.
 
     Args:
-        near: Gives sets of near duplicates. A new one joins the others' side, but none that is placed moves for that.
-        placed_elsewhere: Gives the sides that new cases already have in other experiments, which they keep.
-        target: Replaces the number of cases that the settings would hold out.
+        group_of: Returns the name of a case's group.
+        near: Returns clusters of near duplicates, as ids. A new case joins its near duplicates' side. A case that has a
+            side already is never moved for being a near duplicate.
+        placed_elsewhere: Returns the sides, by id, that new cases have in other experiments. They keep those sides.
+        target: The number of cases to hold out, in place of the number that the settings give.
     """
     sides = _locked_sides(cases, lock)
     unplaced = [case for case in cases if not sides[case.id]]
     if unplaced and settings.holdout != 0:
         sides |= placed_elsewhere(unplaced)
-    train, held_out, new_groups = _sort_groups(cases, group_of, sides, lock)
+    train, held_out, new_groups = _partition_groups(cases, group_of, sides, lock)
     if moved := [case for case in train if sides[case.id] == "holdout"]:
         warn(Notice("warning.moved_to_train", count=len(moved)))
 
@@ -172,13 +192,14 @@ def split_cases(
         followers, new_groups = _follow_near_duplicates(new_groups, near(cases), train, held_out)
         held_out += followers
     share = settings.holdout if isinstance(settings.holdout, float) else None
-    held_out += _draw(new_groups, held_out, target or held_out_size(len(cases), share), cases, settings.slices)
+    wanted_size = target or held_out_size(len(cases), share)
+    held_out += _draw_stratified(new_groups, held_out, wanted_size, cases, settings.slices)
     held_out_ids = {case.id for case in held_out}
     train = [case for case in cases if case.id not in held_out_ids]
     lock.place({case.id: input_hash(case) for case in train}, {case.id: input_hash(case) for case in held_out})
 
     if share is not None and not settings.group_by and not target:
-        tolerance = 1 + len(cases) / 20
+        tolerance = 1 + len(cases) / CASES_PER_TOLERATED_MISS
         if abs(len(held_out) - share * len(cases)) > tolerance:
             warn(Notice("warning.locked_share", share=share, held=len(held_out), cases=len(cases)))
     return Split(train, held_out)
@@ -187,11 +208,11 @@ def split_cases(
 def train_only(
     cases: Sequence[Case], identity: CaseIdentity, lock: Lock, others: Sequence[Lock], searched: Collection[str]
 ) -> TrainOnly:
-    """Returns the cases that cannot be held out, because of a draft or a lost source in their group.
+    """Returns the cases that cannot be held out, since their group has a draft or derives from a deleted train case.
 
     Args:
-        others: Other experiments' locks. Their ids may mean other cases, unless a generator made them.
-        searched: The ids that searches had in train, which the lock of a split of the user's own does not keep.
+        others: Other experiments' locks. An id there may name another case, so only generated cases match by id.
+        searched: The ids that earlier searches trained on. The lock lacks them if the user gives a holdout file.
     """
     used_wordings = {wording for any_lock in (lock, *others) for wording in any_lock.used_drafts.values()}
     used_elsewhere = {case_id for other in others for case_id in other.used_drafts}
@@ -226,9 +247,10 @@ def with_their_groups(members: Sequence[Case], cases: Sequence[Case], identity: 
 
 
 def record_use(scored: Iterable[Case], cases: CaseSet, lock_path: Path) -> None:
-    """Records the drafts, and the cases that wait for one, that are about to be scored, with their groups.
+    """Records in the lock that drafts are about to be scored, so that their groups are never held out afterwards.
 
-    They go in the lock and not the journal, since the lock outlasts `clean` and is committed.
+    The same goes for a case that waits for a draft in its group. The record is in the lock and not the journal (the
+    database of runs), because the lock is committed and outlasts `promptvet clean`.
     """
     if used := [case for case in scored if status_of(case) == DRAFT or case.id in cases.waiting]:
         ids = with_their_groups(used, cases.train, cases.identity)
@@ -237,7 +259,11 @@ def record_use(scored: Iterable[Case], cases: CaseSet, lock_path: Path) -> None:
 
 
 def _locked_sides(cases: Sequence[Case], lock: Lock) -> dict[str, str | None]:
-    """Returns each case's side in the lock. Rows get renumbered, so its input counts for more than its id alone."""
+    """Returns each case's side in the lock, by id, or None for a new case.
+
+    The best match has both the id and the input. Next comes the input alone, because rows get renumbered, and last the
+    id alone.
+    """
     sides = {"train": lock.train, "holdout": lock.holdout}
     inputs = {side: set(entries.values()) for side, entries in sides.items()}
 
@@ -255,10 +281,13 @@ def _locked_sides(cases: Sequence[Case], lock: Lock) -> dict[str, str | None]:
     return {case.id: side_of(case) for case in cases}
 
 
-def _sort_groups(
+def _partition_groups(
     cases: Sequence[Case], group_of: Callable[[Case], str], sides: Mapping[str, str | None], lock: Lock
 ) -> tuple[list[Case], list[Case], list[list[Case]]]:
-    """Returns the cases of the groups that are in train, those of the held-out groups, and the groups with no side."""
+    """Returns the cases of the train groups, the cases of the held-out groups, and the groups with no side yet.
+
+    A group with cases on both sides goes to train. Groups come in the order of their hashes, as a repeatable shuffle.
+    """
     groups = defaultdict(list)
     for case in cases:
         groups[group_of(case)].append(case)
@@ -267,7 +296,7 @@ def _sort_groups(
     new_groups = []
     for name in sorted(groups, key=digest):
         group = groups[name]
-        # A new id does not move the group that it joins.
+        # Only the cases that the lock knows by id decide, so a new case cannot move the group that it joins.
         known = [case for case in group if case.id in lock.train or case.id in lock.holdout]
         group_sides = {sides[case.id] for case in known or group}
         if "train" in group_sides:
@@ -282,9 +311,11 @@ def _sort_groups(
 def _follow_near_duplicates(
     groups: list[list[Case]], near: list[list[str]], train: list[Case], held_out: list[Case]
 ) -> tuple[list[Case], list[list[Case]]]:
-    """Returns the cases of the new `groups` that follow a held-out near duplicate, and the groups left to draw from.
+    """Keeps each of the new `groups` on the same side as its near duplicates.
 
-    Groups with near duplicates in common become one. Those that nearly copy a train case are in neither list.
+    Returns the cases that must be held out, because they nearly copy a held-out case, and the groups that are free to
+    be drawn. New groups that nearly copy each other are merged first. A group that nearly copies a train case is in
+    neither result, and so ends up in train.
     """
     group_index = {case.id: index for index, group in enumerate(groups) for case in group}
     ids_by_side = {"train": {case.id for case in train}, "holdout": {case.id for case in held_out}}
@@ -296,7 +327,7 @@ def _follow_near_duplicates(
         sides = {side for side, side_ids in ids_by_side.items() if not side_ids.isdisjoint(ids)}
         for index in dict.fromkeys(indexes):
             sides_near[index] |= sides
-            # Through `group_by`, common phrases could chain every case into one group.
+            # The size is capped: with `group_by`, common phrases could otherwise chain all the groups into one.
             joined = partition.subset(indexes[0]) | partition.subset(index)
             if sum(len(groups[member]) for member in joined) <= max_joined:
                 partition.merge(indexes[0], index)
@@ -312,12 +343,15 @@ def _follow_near_duplicates(
     return followers, free_groups
 
 
-def _draw(
+def _draw_stratified(
     groups: list[list[Case]], held_out: list[Case], target: int, cases: Sequence[Case], slices: list[str]
 ) -> list[Case]:
-    """Returns the cases of the groups to hold out, so that with those `held_out` already they number about `target`.
+    """Draws `groups` until, with the cases already `held_out`, about `target` are held out. Returns the drawn cases.
 
-    It is a stratified sample: each group comes from the stratum that is furthest below its share.
+    Each group comes from the stratum with the lowest surplus: the stratum's held-out cases minus its proportional share
+    of `target`. Ties go to the label with the lowest surplus, and then by hash.
+
+    Priority queues keep this fast for many strata. A draw changes priorities, so an entry is checked when it is popped.
     """
     labels = labels_of(cases)
     strata = {case.id: (labels[case.id], *(normal(case.get(name)) for name in slices)) for case in cases}
@@ -331,6 +365,7 @@ def _draw(
 
     def stratum_priority(stratum: Stratum) -> tuple[float, str, Stratum]:
         surplus = stratum_taken[stratum] - target / len(cases) * stratum_sizes[stratum]
+        # Rounded, so that floating-point error does not break a tie.
         return round(surplus, 9), digest(stratum), stratum
 
     def label_priority(label: str) -> tuple[float, float, str, str]:
@@ -351,12 +386,13 @@ def _draw(
         is_label_current = label_entry == label_priority(label)
         stratum_entry = heapq.heappop(stratum_heaps[label])
         stratum = stratum_entry[-1]
-        # A stale entry is only put back, with its priority as it is now.
+        # Nothing is drawn for a stale entry. It is pushed back below, with its current priority.
         if is_label_current and stratum_entry == stratum_priority(stratum):
             group = groups_by_stratum[stratum].pop()
             taken = len(held_out) + len(drawn)
-            # A group is taken if that comes closer to the target, and leaves a case to train on.
-            if len(group) < 2 * (target - taken) and taken + len(group) < len(cases):
+            comes_closer_to_target = len(group) < 2 * (target - taken)
+            leaves_a_train_case = taken + len(group) < len(cases)
+            if comes_closer_to_target and leaves_a_train_case:
                 drawn += group
                 stratum_taken.update(strata[case.id] for case in group)
                 label_taken.update(labels[case.id] for case in group)

@@ -1,4 +1,14 @@
-"""Case files that are tables: what CSV and workbooks share, and the CSV and TSV formats themselves."""
+"""Case files that are tables: `TableFile`, which CSV files and workbooks share, and then CSV and TSV themselves.
+
+Tables are read as people save them. Title rows above the header, blank rows and repeated headers are skipped, and the
+delimiter is detected. This file has one row, `{"input": "Where is it?", "expected": "shipping"}`:
+
+    Tickets from March
+    input;expected
+    Where is it?;shipping
+
+A CSV cell that a spreadsheet would run as a formula is written with a leading apostrophe, which reading removes.
+"""
 
 import csv
 import io
@@ -13,9 +23,11 @@ from promptvet.errors import InputError, Problems, suggest
 from promptvet.notices import Notice
 from promptvet_metrics.records import as_text, is_empty
 
+# The header must be among this many non-blank rows at the top.
 MAX_TITLE_ROWS = 10
 _CURLY_QUOTES = "Curly quotes (“ ”) do not quote a cell: use straight ones."
-# A spreadsheet runs a cell that starts like this as a formula, unless an apostrophe comes first.
+# A cell that starts with =, +, - or @, and is not a negative number. It may have leading apostrophes already, so that
+# escaping such a cell can be undone.
 _FORMULA = re.compile(r"'*(?!-[0-9.]+\Z)\s*[=+\-@]")
 _LINE_END = re.compile(r"\r\n?|\n")
 
@@ -38,7 +50,7 @@ class Header:
 
 
 def find_header(lines: Iterable[TableLine], known: Sequence[str], delimiter: str = "") -> Header | None:
-    """Returns the first row that has one of the `known` names or, with none known, the first that is not blank.
+    """Returns the first row that has one of the `known` column names. If `known` is empty, any non-blank row will do.
 
     Returns None if there is none among the first MAX_TITLE_ROWS rows that are not blank.
     """
@@ -59,6 +71,7 @@ class TableFile(CaseFile):
     """A case file with a header that names its columns, and text in every cell."""
 
     def _add_after(self, content: bytes, old_rows: list[Row], rows: NewRows, may_add: Sequence[str]) -> bytes:
+        """Appends the rows, after adding the columns of `may_add` that the rows fill and the table lacks."""
         # An empty value needs no column.
         rows = [{name: value for name, value in row.items() if not is_empty(value)} for row in rows]
         columns = set(map(header_key, old_rows[0].values))
@@ -104,7 +117,7 @@ class TableFile(CaseFile):
 
 
 class CsvFile(TableFile, TextFile):
-    """Delimited text. A file may use any of the `delimiters`. The first is for a new file, and wins a tie."""
+    """Delimited text. A file may use any of the `delimiters`. The first is the default, and is used for new files."""
 
     delimiters = ",;\t|"
 
@@ -149,7 +162,8 @@ class CsvFile(TableFile, TextFile):
         return _replace_cells(text, header.delimiter, column, new_cells)
 
     def _header(self, text: str, required: bool = True) -> Header:
-        """Returns the header. Unless one with a known column is `required`, the first row will do."""
+        """Returns the header, or raises InputError. If not `required`, it need not have any of the layout's columns."""
+        # By default, the csv module refuses a cell of over 128 KiB.
         csv.field_size_limit(max(len(text), csv.field_size_limit()))
         header = self._best_header(text, self.layout.columns)
         if header:
@@ -162,13 +176,14 @@ class CsvFile(TableFile, TextFile):
         return header
 
     def _best_header(self, text: str, known: Sequence[str]) -> Header | None:
-        """Returns the header under whichever delimiter gives the earliest one, and then the widest."""
+        """Tries each delimiter, and returns the header that comes earliest. A tie goes to the one with most columns."""
         headers = [
             find_header(self._lines(text, delimiter, strict=False), known, delimiter) for delimiter in self.delimiters
         ]
         return min(filter(None, headers), key=lambda header: (header.line, -len(header.names)), default=None)
 
     def _no_header(self, text: str, column: str) -> InputError:
+        """Returns the error for a file without a header, with advice on the likely cause."""
         first_line = text.strip().splitlines()[0][:120]
         if "“" in first_line:
             advice = _CURLY_QUOTES
@@ -179,7 +194,10 @@ class CsvFile(TableFile, TextFile):
         return InputError(f'{self.path}:1: has no column "{column}". Its first line is: {first_line}. {advice}')
 
     def _lines(self, text: str, delimiter: str, strict: bool = True) -> Iterator[TableLine]:
-        """Yields each row's cells. Spaces around a cell are dropped, unless they are inside its quotes."""
+        """Yields each row's line number and cells. Spaces around a cell are dropped, unless they are inside quotes.
+
+        `strict=False` is for trying out a delimiter: bad quoting is tolerated, and escaped formulas stay escaped.
+        """
         # The csv module does not say which cells were quoted, so the text of the current row is kept.
         source_lines: list[str] = []
 
@@ -223,7 +241,7 @@ def _repeats_header(cells: Sequence[str], header_keys: list[str]) -> bool:
 
 
 def _may_have_swallowed_rows(cells: Sequence[str], width: int) -> bool:
-    """Returns whether a cell holds a line break and a whole row's tabs, as it does after a stray quote."""
+    """Returns whether a TSV cell holds a line break and a row's worth of tabs, which suggests a stray quote."""
     return width > 1 and any(cell.count("\t") >= width - 1 and "\n" in cell for cell in cells)
 
 
@@ -248,14 +266,18 @@ def _replace_cells(text: str, delimiter: str, column: int, new_cells: dict[int, 
     pieces = []
     position = 0
     for line, value in sorted(new_cells.items()):
-        start, end, new_text = _replacement(text, line_starts[line - 1], delimiter, column, value)
+        start, end, new_text = _cell_edit(text, line_starts[line - 1], delimiter, column, value)
         pieces += [text[position:start], new_text]
         position = end
     return "".join(pieces) + text[position:]
 
 
-def _replacement(text: str, row_start: int, delimiter: str, column: int, value: str) -> tuple[int, int, str]:
-    """Returns the start and end of a cell, and its new text. A cell that was in quotes stays in quotes."""
+def _cell_edit(text: str, row_start: int, delimiter: str, column: int, value: str) -> tuple[int, int, str]:
+    """Returns the start and end of the text to replace to set one cell, and the replacement.
+
+    A quoted cell stays quoted. If the row ends before `column`, a new cell is added at the row's end.
+    """
+    # A quoted cell, in which "" is a quote, or else everything up to the next delimiter or line end.
     cell_pattern = re.compile(rf' *("[^"]*(?:""[^"]*)*"|[^{re.escape(delimiter)}\r\n]*)')
     cell = cell_pattern.match(text, row_start)
     assert cell

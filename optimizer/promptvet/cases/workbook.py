@@ -1,4 +1,13 @@
-"""Case files that are xlsx workbooks. Each cell reads as text, as it would from a CSV file, and is written as text."""
+"""Case files that are xlsx workbooks. `sheets` does the low-level reading and editing.
+
+Every cell is read as text, much as a spreadsheet shows it, so that a workbook reads like a CSV file:
+
+    7 in the format 000    ->  "007"
+    0.25 in the format 0%  ->  "25%"
+    a date at midnight     ->  "2026-03-01"
+
+Cells are written as text too, so a value is never run as a formula.
+"""
 
 import io
 import re
@@ -30,13 +39,15 @@ from promptvet.errors import InputError, Problems, suggest
 MAX_CELL_CHARS = 32_767
 # To save a workbook, openpyxl makes an object for each cell of a merged or linked range.
 MAX_CELLS_IN_RANGES = 200_000
+# Excel keeps this many significant digits of a number.
 EXCEL_DIGITS = 15
 _TEXT_FORMAT = "@"
 _WORKBOOK_PART = "xl/workbook.xml"
 # openpyxl drops these when it saves a workbook.
 _DROPPED_PARTS = ("xl/drawings/drawing", "xl/media", "xl/pivot", "xl/threadedComments", "xl/slicer", "xl/ctrlProps")
 _USE_ANOTHER_FILE = "List a second case file in the experiment, and name it in `--to`."
-# Excel stores a control character as its code. openpyxl hides whether another code was typed as text.
+# Excel stores a control character as a code, such as "_x000D_". Only these codes are decoded: for any other, openpyxl
+# does not tell whether the user typed the code as text.
 _CONTROL_CODE = re.compile("_x00[01][0-9A-Fa-f]_")
 
 
@@ -44,7 +55,7 @@ class WorkbookFile(TableFile):
     """An xlsx workbook, in which one sheet holds the rows."""
 
     def parse(self, content: bytes) -> list[Row]:
-        """Returns the rows of the sheet. Raises InputError for a cell that has lost its value, such as an error."""
+        """Returns the rows of the sheet. Raises InputError for a cell without a usable value, such as #REF!."""
         sheet, header = self._find_table(read_sheets(content, self.path))
         place = f"{self.path} [{sheet.title}]"
         results = sheet
@@ -100,13 +111,13 @@ class WorkbookFile(TableFile):
         return _to_bytes(book)
 
     def _add_to_empty(self, content: bytes, rows: NewRows) -> bytes:
-        # Its other sheets may hold someone's work, so it is not written anew.
+        # The other sheets may hold someone's work, so the workbook is not replaced by a new one.
         return self.append(content, rows)
 
     def _apply(self, content: bytes, row: Row, index: int, changes: Changes) -> bytes:
-        """Sets cells in the sheet's XML. openpyxl would write the workbook anew, and lose charts and saved results.
+        """Edits the sheet's XML directly, since saving through openpyxl would lose charts and formulas' results.
 
-        A column that the sheet lacks is added to the right of all that it holds.
+        A column that the sheet lacks is added to the right of all the sheet's content.
         """
         sheets = read_sheets(content, self.path)
         sheet, header = self._find_table(sheets)
@@ -156,6 +167,7 @@ class WorkbookFile(TableFile):
         return tables[0]
 
     def _check_can_save(self, content: bytes, sheets: Sequence[Worksheet]) -> None:
+        """Raises InputError if saving the workbook through openpyxl would lose content, or take too much memory."""
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             parts = archive.namelist()
             sheet_parts = [part for part in parts if part.startswith("xl/worksheets/")]
@@ -191,7 +203,7 @@ def _raw_lines(sheet: Worksheet) -> Iterator[TableLine]:
 def _tops_of_merges(
     sheet: Worksheet, header: Header, rows: Sequence[int], columns: Collection[int]
 ) -> dict[tuple[int, int], int]:
-    """Returns the top row for each cell that is merged downwards, as a label merged so is meant for each row."""
+    """Maps each (row, column) in a vertical merge to the merge's top row, whose value applies to all its rows."""
     top_rows = {}
     for merge in sheet.merged:
         if merge.min_row > header.line and merge.min_col in columns:
@@ -228,13 +240,14 @@ def _shown_number(value: float, number_format: str) -> str:
         raise InputError(f"is a number of over {EXCEL_DIGITS} digits, which Excel rounds. Type it again as Text.")
     if number_format.endswith("%"):
         return f"{100 * value:.{EXCEL_DIGITS}g}%"
-    # The format for positive numbers, without its padding and escapes.
+    # Sections are separated by ";", and the first is for positive numbers. "_x" is padding, and \ and " are escapes.
     pattern = re.sub(r'_.|[\\"]', "", number_format.partition(";")[0])
-    # Digits in groups, as in a postcode or a phone number.
+    # Digits in groups, as in the format 000-0000 for a postcode or a phone number.
     if re.fullmatch("0+([ -]0+)+", pattern):
         digits = f"{value:0{pattern.count('0')}}"
         if len(digits) == pattern.count("0"):
             return pattern.replace("0", "{}").format(*digits)
+    # A format such as 000 or 0.00. It is applied only if it does not round the value.
     if fixed_point := re.fullmatch(r"0+(?:\.(0+))?", pattern):
         decimals = len(fixed_point[1] or "")
         shown = f"{value:0{len(pattern)}.{decimals}f}"

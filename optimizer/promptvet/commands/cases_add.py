@@ -1,4 +1,16 @@
-"""`cases add`: puts a bad case in train, or adds a file of cases and may hold out the usual share of them."""
+"""The `cases add` command, which appends cases to an experiment's case files. It has two modes, in this order below.
+
+One case, or the cases that a run failed, go to train, so that the next search learns from them:
+
+    add_cases("experiment.yaml", input="I was charged twice", expected="billing")
+
+A whole file goes to train too or, with `split`, is divided between train and the held-out set:
+
+    add_cases("experiment.yaml", from_file="new.csv", split=True)
+
+Putting a case in train also moves its held-out near duplicates and its group there, as they are no longer unseen. The
+lock file, which pins the split, records every move. A draft is a case that no person has approved yet.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -40,13 +52,13 @@ LATEST = "latest"
 
 
 class Added(Record, frozen=True):
-    """The result of `cases add`. Each list has ids.
+    """The result of `cases add`. Each list holds case ids.
 
     Attributes:
-        added: The cases that were written. Some may be `held_out`, or be `drafts`.
-        moved: The cases that went from held out to train.
-        already: The cases that were given, and that the experiment has already.
-        skipped: The number of rows that are rejected or repeated.
+        added: The cases that were written, including those in `held_out` and `drafts`.
+        moved: The cases that moved from the held-out set to train.
+        already: The given cases that the experiment had already, and that did not move.
+        skipped: The number of rows that were left out as rejected or repeated.
     """
 
     format: Literal[1] = 1
@@ -72,10 +84,16 @@ def add_cases(
     from_file: str | PathLike[str] | None = None,
     split: bool = False,
 ) -> Added:
-    """Adds one case with this `input`, or the failures of a run (or of its `cases`). A held-out one moves to train.
+    """Adds cases to an experiment. Raises InputError, and adds nothing, unless every case can be added.
 
-    Or adds every row of `from_file`. With `split`, the usual share of those is held out. Raises InputError, and adds
-    nothing, unless every case can be added.
+    Give one of `input`, `from_run` and `from_file`. Without `split`, a given case that is held out moves to train.
+
+    Args:
+        input: The input of one new case, which may also have `expected`, `id` and other `fields`.
+        from_run: A run's id, or "latest". Adds the cases that the run failed, or else those with the ids in `cases`.
+        to: The train file to append to. By default, the experiment's first.
+        from_file: A case file, all of whose rows are added.
+        split: Holds out the usual share of the rows of `from_file`.
     """
     if from_file is not None:
         if any(option is not None for option in (input, expected, id, from_run)) or fields or cases:
@@ -115,9 +133,10 @@ def _reader_of(experiment: Experiment) -> CaseReader:
 
 
 def _cases_of_run(experiment: Experiment, run_id: str, wanted_ids: Collection[str], warn: Warn) -> list[Case]:
-    """Returns the wanted cases of a run, or else its failures, as they are in the files that the run read.
+    """Returns a run's cases with the `wanted_ids` or, if none are given, the cases that the run failed.
 
-    They keep only the fields that this experiment's cases have.
+    The cases are read from the run's own experiment, which may be another than `experiment`. Fields that no case of
+    `experiment` has are dropped, with a warning.
     """
     with open_journal(create=False) as journal:
         run = find_run(journal, None if run_id == LATEST else run_id)
@@ -150,7 +169,7 @@ def _cases_of_run(experiment: Experiment, run_id: str, wanted_ids: Collection[st
 
 
 def _add_to_train(experiment: Experiment, given: Sequence[Case], path: Path) -> Added:
-    """Appends the cases that are new to `path`, and puts all that are given in train."""
+    """Puts all the `given` cases in train. Those that the experiment does not have yet are appended to `path`."""
     reader = _reader_of(experiment)
     identity = experiment.cases.identity
     existing = {key(case): case for key in (identity.content, identity.question) for case in experiment.cases.all}
@@ -161,7 +180,7 @@ def _add_to_train(experiment: Experiment, given: Sequence[Case], path: Path) -> 
     for given_case in given:
         row = _as_row(experiment, given_case)
         case = given_case if isinstance(given_case, Conversation) else reader.case(Row("", row))
-        # An input alone names a case. With other values in its fields, it is a new one.
+        # If the user gave other fields, those must match too for this to be an existing case.
         same = existing.get(identity.content(case) if given_case.fields else identity.question(case))
         if same:
             if _contradicts(case, same):
@@ -187,7 +206,7 @@ def _add_to_train(experiment: Experiment, given: Sequence[Case], path: Path) -> 
             f'Give `{option}VALUE`, or `{option}""` to leave it empty.\nNothing was added.'
         )
     moved = experiment.cases.held_out_with([*present, *added], added)
-    # The lock first: a case that it does not know could be drawn for the held-out set.
+    # The lock is written first. After a crash in between, a case that is missing from the lock could be held out.
     with open_lock(experiment.lock_path) as lock:
         lock.add_to_train({case.id: input_hash(case) for case in [*added, *present, *moved]})
     write_files(contents)
@@ -205,7 +224,7 @@ def _contradicts(new: Case, known: Case) -> bool:
 
 
 def _needed_fields(experiment: Experiment) -> dict[str, str]:
-    """Returns each field that a new case must be given, with what needs it."""
+    """Maps each field that a new case must have to what needs the field, such as "the prompt", for the error."""
     settings = experiment.settings
     used_by = {}
     if isinstance(experiment.scoring.objective, LabelObjective):
@@ -216,27 +235,31 @@ def _needed_fields(experiment: Experiment) -> dict[str, str]:
         fields = [*metric.fields(), "context"] if isinstance(metric, Grounded) else metric.fields()
         used_by |= dict.fromkeys(fields, f'the metric "{name}"')
     in_prompt = dict.fromkeys(experiment.cases.identity.prompt_fields, "the prompt")
-    # A metric may be for only some cases, so it needs only what all of them have.
+    # A metric may apply to only some cases, so a field is required only if every existing case has it.
     needed = {
-        field: user
-        for field, user in (used_by | in_prompt).items()
+        field: needed_by
+        for field, needed_by in (used_by | in_prompt).items()
         if not any(is_empty(case.get(field)) for case in experiment.cases.all)
     }
-    # The user's own agent fills its prompts itself, from whatever it likes. Jinja can do without a field.
+    # The prompt's fields are always required, unless the user's own agent fills in the prompt, or the template is
+    # Jinja, which tolerates a missing field.
     if not settings.agent.is_own and settings.template != "jinja":
         needed |= in_prompt
-    return {field: user for field, user in needed.items() if field not in ("input", "id")}
+    return {field: needed_by for field, needed_by in needed.items() if field not in ("input", "id")}
 
 
 def _is_given(name: str, given: Case, as_read: Case) -> bool:
-    """Returns whether the user gave a field, even as empty. In a table, one that was left out would read as empty."""
+    """Returns whether the user gave a field, even as "". Reading a table back would not tell omitted from empty."""
     if name == "expected":
         return given.expected is not None
     return name in as_read.fields or as_read.get(name) is not None
 
 
 def _as_row(experiment: Experiment, case: Case) -> dict[str, Any]:
-    """Returns a case as a row, under the file's own names. A dotted name is nested if the file nests it."""
+    """Returns a case as a row, with the experiment's column names.
+
+    A dotted name such as "order.id" becomes `{"order": {"id": ...}}` if the existing cases nest it that way.
+    """
     columns = experiment.settings.cases.columns
     known_fields = {name for known in experiment.cases.all for name in known.fields}
     values = {columns.id: case.id, columns.input: case.input, columns.expected: case.expected, **case.fields}
@@ -303,14 +326,14 @@ def _add_file(experiment: PartialExperiment, file: Path, target: Path, split: bo
 
     lock_file = lock_path(source.path)
     if split:
-        # A refill of the held-out set moves no case that is placed.
+        # Only the new cases are divided. No existing case changes sides.
         with past_runs() as past:
             splitter = Splitter(cases.identity, read_lock(lock_file), lock_file, past, experiment.warn)
             held_out = splitter.choose_held_out(new, cases)
         moved = []
         for_train = approved
     else:
-        # Every case in the file is meant for train, wherever it was.
+        # Every case in the file goes to train, even one that is held out now.
         held_out = []
         moved = cases.held_out_with([*present, *approved], approved)
         for_train = [*approved, *present, *moved]
@@ -321,7 +344,7 @@ def _add_file(experiment: PartialExperiment, file: Path, target: Path, split: bo
     for row, case in zip(new_rows, new, strict=True):
         rows_by_file[holdout_file if case.id in held_out_ids else target].append(row.values)
     contents = {path: _extend(experiment, path, rows)[0] for path, rows in rows_by_file.items()}
-    # The lock first: a case that it does not know could be drawn for the held-out set.
+    # The lock is written first. After a crash in between, a case that is missing from the lock could be held out.
     with open_lock(lock_file) as lock:
         lock.add_to_train({case.id: input_hash(case) for case in for_train if case.id not in held_out_ids})
         lock.place({}, {case.id: input_hash(case) for case in held_out})
@@ -360,10 +383,11 @@ def _read_incoming(experiment: PartialExperiment, file: Path) -> list[_IncomingR
 def _without_repeats(
     experiment: PartialExperiment, incoming: Sequence[_IncomingRow]
 ) -> tuple[list[_IncomingRow], list[Case]]:
-    """Returns the rows that are new and not rejected, and the experiment's approved cases that other rows repeat.
+    """Returns the rows that are new and not rejected, and the experiment's approved cases that other rows duplicate.
 
-    A case that derives from a skipped row gets that row's stand-in as its source: the case that the row repeats, or
-    else the row's own source. Raises InputError for an id that is taken, or a repeat that expects another answer.
+    A row may name a skipped row as its source (the case that it was derived from). The source is then replaced by a
+    stand-in: the case that the skipped row duplicates, or else the skipped row's own source. This keeps related cases
+    in one group. Raises InputError for an id that is taken, or a duplicate that expects another answer.
     """
     cases = experiment.cases
     content_of = cases.identity.content
@@ -401,7 +425,7 @@ def _without_repeats(
 
 
 def _last_stand_in(case_id: str, stand_ins: Mapping[str, str]) -> str:
-    """Follows a chain of stand-ins to its end, or until it comes round."""
+    """Follows a chain of stand-ins to its end. A cycle stops the walk."""
     visited = set()
     while case_id in stand_ins and case_id not in visited:
         visited.add(case_id)
@@ -427,7 +451,7 @@ def _as_they_will_read(experiment: PartialExperiment, new_rows: Sequence[_Incomi
 
 
 def _extend(experiment: PartialExperiment, path: Path, rows: Sequence[dict[str, Any]]) -> tuple[bytes, list[Row]]:
-    """Returns what `CaseFile.extend` does. A table may gain the columns that a draft needs."""
+    """Returns a file's content with the rows added, and the rows as they read back. A table may gain columns."""
     if not path.exists():
         check_writable(path)
     may_add = [experiment.source.settings.cases.columns.id, "metrics", *OWN_FIELDS]

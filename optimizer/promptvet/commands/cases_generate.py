@@ -1,4 +1,11 @@
-"""`cases generate`: drafts cases from the prompt, the train cases so far, and documents."""
+"""The `cases generate` command, which has an LLM (the generator) write new test cases to a new file.
+
+The generator is shown the prompt, some train cases and any documents, and never a held-out case. It plans what to test,
+writes the cases, and then answers each case again as a check. Those steps are in `cases.generation`, and this file
+connects them to the experiment and the model. The new cases are drafts, which cannot be held out until approved.
+
+    generate_cases("experiment.yaml", count=50, out="drafts.jsonl", docs="docs/*.md")
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -39,7 +46,10 @@ _NO_CASE_FILE = "no cases yet.jsonl"
 
 
 class PlannedCell(Record, frozen=True):
-    """One topic with one kind of input. `about` is what the topic is: a label, rule, tool, veto or slice."""
+    """One cell of the plan: a topic with one kind of input, and how many drafts were `planned` and `written` for it.
+
+    `about` says what the topic is: a label, rule, tool, veto or slice.
+    """
 
     topic: str
     about: str
@@ -52,11 +62,13 @@ class Generated(Record, frozen=True):
     """The result of `cases generate`.
 
     Attributes:
-        in_experiment: Whether the experiment reads the file `out` already.
+        in_experiment: Whether the experiment's `cases` setting already includes the file `out`.
         coverage: The share of the plan's cells that have a draft.
-        duplicates: The drafts that were dropped as copies. `near_copies` and `unusable` count other dropped ones.
-        agreed: The drafts whose expected answer a second call agreed with. It `disagreed` with others, and gave no
-            answer to the `unchecked`.
+        passages: The number of chunks that the documents were split into.
+        duplicates: The number of drafts dropped as duplicates. `near_copies` and `unusable` count other dropped drafts.
+        agreed: The number of drafts whose expected answer a second, blind call agreed with.
+        disagreed: The number of drafts to which that call gave another answer.
+        unchecked: The number of drafts to which that call gave no answer.
     """
 
     format: Literal[1] = 1
@@ -83,7 +95,8 @@ def generate_cases(
 ) -> Generated:
     """Writes up to `count` drafts to the new file `out`. `docs` are files, folders or globs.
 
-    Raises EvaluationError, and writes nothing, if the run is cut short. The same call then goes on from the cache.
+    Raises EvaluationError, and writes nothing, if the run is cut short. Replies are cached, so repeating the call
+    resumes the work.
     """
     if not 1 <= count <= MAX_DRAFTS:
         raise InputError(f"--count: give the number of cases to draft, from 1 to {MAX_DRAFTS:,}.")
@@ -106,7 +119,7 @@ def generate_cases(
             raise EvaluationError(_why_no_drafts(drafting, generator.name))
         opinions = second_opinions(drafting.drafts, brief, plan, generator)
 
-    # Again, as the calls may have taken minutes.
+    # Checked again, as the file may have been created during the calls, which can take minutes.
     check_writable(path)
     rows = marked_rows(drafting.drafts, opinions, brief, generator.name)
     write_files({path: case_file(path, loaded.reader().layout).create(rows)})
@@ -134,7 +147,7 @@ class GatewayGenerator:
         )
 
     def ask(self, phase: str, requests: Sequence[str], keys: list[str]) -> list[str]:
-        """Sends the requests concurrently. A call that fails by itself, as a refusal does, gives an empty reply."""
+        """Sends the requests concurrently. A single failed call, such as a refusal, gives "". An outage raises."""
         self._phase = phase
         try:
             return self._pool.map(partial(self._call, keys), requests)
@@ -183,12 +196,14 @@ def _read_source(path: Path) -> Source:
 
 
 def _brief(experiment: PartialExperiment, passages: Sequence[Passage]) -> Brief:
+    """Returns what the generator may be told. Raises InputError if there is no prompt, document or train case."""
     settings = experiment.source.settings
     prompts = experiment.baseline.prompts
     cases = experiment.cases
     train = []
     for case in cases.train:
-        # An approved case that may yet be held out must be no example. A draft is only listed, not to be repeated.
+        # An approved case is hidden if it may be held out later, since it could be shown as an example. A draft is only
+        # ever listed as an input not to repeat, so it is hidden only if its group is due back in the held-out set.
         hidden_ids = cases.returning if status_of(case) == DRAFT else cases.waiting
         if case.id not in hidden_ids:
             train.append(case)

@@ -1,4 +1,10 @@
-"""`cases import`: writes promptvet's own cases from another tool's file, or from production."""
+"""The `cases import` command, which converts another tool's test cases, or production logs, to a new case file.
+
+    import_cases("log.jsonl", source="chat", out="cases.jsonl", sample=200)
+
+The importers in `cases.importing` convert the rows. Cases from production then have their personal data masked and
+their duplicates dropped. A row that cannot be converted is reported in the result, and does not stop the import.
+"""
 
 import math
 import re
@@ -27,7 +33,7 @@ _MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
 
 
 class LeftOut(Record, frozen=True):
-    """What an import could not carry over: a `whole_row`, or a part of one."""
+    """Something that an import left out: a whole row, or a part of one. `place` locates the row in the file."""
 
     place: Text
     whole_row: bool
@@ -35,7 +41,13 @@ class LeftOut(Record, frozen=True):
 
 
 class Imported(Record, frozen=True):
-    """The result of `cases import`. `masked` counts each kind of personal data, that in duplicates included."""
+    """The result of `cases import`.
+
+    Attributes:
+        rows: The number of rows read.
+        cases: The number of cases written.
+        masked: How many items of each kind of personal data were masked, including those in dropped duplicates.
+    """
 
     format: Literal[1] = 1
     out: str
@@ -111,11 +123,11 @@ def import_cases(
 
 def _plain_reader() -> CaseReader:
     """Returns the reader of an experiment with default settings."""
-    return CaseReader(Cases(path=["."]), Path(), [], None)
+    return CaseReader(Cases(path=["."]), folder=Path(), fields_used=[], recorded=None)
 
 
 def _convert(row: Row, source: str, input: str | None, expected: str | None) -> tuple[list[Fields], list[LeftOut]]:
-    """Returns the cases that a row makes, and what is left out of it. That is all of it if any case is unreadable."""
+    """Returns the cases that a row makes, and what was left out. If any case is invalid, the whole row is left out."""
     try:
         if not isinstance(row.values, dict):
             raise InputError(Notice("importing.row_not_a_case", text=excerpt(row.values, 60)))
@@ -140,13 +152,14 @@ def _mask(fields: Fields, masker: Masker) -> Fields:
 
 
 def _is_personal(case_id: str) -> bool:
-    # A trace's id has long runs of digits by chance, so each of its words is judged whole.
+    """Returns whether an id holds personal data, as "chat_13800138000" does."""
+    # A random trace id may contain a long run of digits, so a number counts only if it is a whole part of the id.
     masked_words = [Masker().mask(word) for word in re.split("[_:/]", case_id)]
     return any(re.fullmatch(r"\[[A-Z]+\]|.*\[EMAIL\].*", word) for word in masked_words)
 
 
 def _with_unique_ids(cases: list[Fields]) -> list[Fields]:
-    """Returns the cases with a number after each id that has come before."""
+    """Returns the cases with repeated ids numbered, as in "a", "a-2", "a-3"."""
     counts: Counter[str] = Counter()
     unique = []
     for fields in cases:
@@ -159,17 +172,20 @@ def _with_unique_ids(cases: list[Fields]) -> list[Fields]:
 
 
 def _without_duplicates(pairs: list[tuple[Case, Fields]]) -> list[tuple[Case, Fields]]:
-    """Returns, for each input, the first of the cases whose recorded reply went furthest."""
+    """Keeps one case for each input: the one with the most complete recorded reply, or the first of equals."""
     best: dict[str, tuple[Case, Fields]] = {}
     for case, fields in pairs:
         key = input_hash(case)
-        if key not in best or _progress(fields) > _progress(best[key][1]):
+        if key not in best or _completeness(fields) > _completeness(best[key][1]):
             best[key] = case, fields
     return list(best.values())
 
 
-def _progress(fields: Fields) -> float:
-    """Returns how far a reply went. Each request of a tool loop may have a row, and only the last has the answer."""
+def _completeness(fields: Fields) -> float:
+    """Ranks a recorded reply: 0 if there is none, its length if it stops in a tool loop, and infinity if finished.
+
+    A log may have a row for each request of a tool loop, and only the last row has the final answer.
+    """
     if "output" not in fields:
         return 0
     reply = fields["output"]

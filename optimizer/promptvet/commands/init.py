@@ -1,4 +1,16 @@
-"""`init` and `schema`: a first experiment, from an example or guessed from the user's files, and its JSON Schema."""
+"""The `init` command, which writes a first experiment file, and `schema`, which returns that file's JSON Schema.
+
+`init` either copies a bundled example, or guesses settings from the user's prompt and cases. For example, from a CSV
+file with the columns `question` and `label`, where the labels are short, it guesses:
+
+    cases:
+      path: tickets.csv
+      columns: {input: question, expected: label}
+    metrics:
+      correct: {type: equals}
+
+A slot is a placeholder in the prompt, such as `{{question}}`. A slice is a column by which results are broken down.
+"""
 
 import os
 import re
@@ -46,15 +58,19 @@ gate:
 """
 LOCAL_SERVER = {"name": "qwen2.5:14b", "base_url": "http://localhost:11434/v1"}
 
-# What the guesses go by.
+# A column is taken for a slice if it has at most this many distinct values, and this many rows for each on average.
 MAX_SLICE_VALUES = 12
+MIN_ROWS_PER_SLICE_VALUE = 10
+# Expected answers up to this length are compared exactly. Longer ones get an LLM judge.
 MAX_SHORT_ANSWER_CHARS = 40
 MAX_ROWS_FOR_COLUMN_NAMES = 1000
 CONTEXT_NAMES = ("context", "document", "documents", "资料")
 ABOUT_TOOLS = re.compile("(?i)tool|call|function|arg|action")
+# Wording, in English or Chinese, that marks a classification prompt.
 ASKS_FOR_A_LABEL = re.compile(
     r"(?i)\b(?:classify|categori[sz]e|route|one word|(?:reply|answer|respond) (?:only )?with (?:exactly )?one)\b"
-    # Not "only answer questions about orders", nor "if the documents do not say, answer only that you do not know".
+    # Chinese for "classify" and "answer only". The lookahead excludes "only answer questions about orders", and "if the
+    # documents do not say, answer only that you do not know".
     "|分类|分到|归类|只(?:回答|输出|回复)(?![^，。\n]*(?:问题(?!的|所属|类)|不知道|资料|文档))"
 )
 AGREEMENT_METRIC = {"type": "llm-rubric", "value": "It agrees with this answer: {{expected}}"}
@@ -75,9 +91,10 @@ def init(
     base_url: str | None = None,
     encoding: str = "utf-8",
 ) -> Path:
-    """Writes an example, or a draft from your `prompt` and any `cases`, and returns the experiment file's path.
+    """Writes `experiment.yaml` in `folder`, and returns its path.
 
-    Raises InputError, and writes nothing, if that would overwrite any work.
+    The experiment is a bundled `example`, or is guessed from your `prompt` and any `cases`. Raises InputError, and
+    writes nothing, if that would overwrite any work.
     """
     path = Path(folder) / "experiment.yaml"
     if prompt and not example and (model or not base_url):
@@ -152,6 +169,7 @@ def _draft_experiment(
 
 
 def _guess_from_prompt(content: Content) -> _Guesses:
+    """Guesses the settings for a user with no cases yet. The input is the slot with a usual name, or the only slot."""
     template = guess_template(texts_of(content), {*INPUT_COLUMNS, *CONTEXT_NAMES})
     slots = [name for name in fields(content, syntax_for(template)) if name not in CONTEXT_NAMES]
     if input_slots := columns_named(slots, INPUT_COLUMNS):
@@ -170,6 +188,7 @@ def _guess_from_prompt(content: Content) -> _Guesses:
 
 
 def _guess_from_cases(content: Content, path: Path, folder: Path, encoding: str) -> _Guesses:
+    """Guesses the input, answer and slice columns from their names and values, and the metrics from the answers."""
     layout = Layout([*INPUT_COLUMNS, *ANSWER_COLUMNS], encoding, foreign=True, warn=log_warning)
     rows = [row.values for row in case_file(path, layout).read()]
     if not all(isinstance(row, dict) for row in rows):
@@ -186,7 +205,7 @@ def _guess_from_cases(content: Content, path: Path, folder: Path, encoding: str)
     longest = max(others, key=lambda name: (name not in answer_names, len(as_text(others[name]))), default="input")
     input_name = next(iter(columns_named(columns, INPUT_COLUMNS)), longest)
     names = {"input": "input" if "turns" in columns else input_name, "expected": answer_name or "expected"}
-    max_values = min(MAX_SLICE_VALUES, len(rows) / 10)
+    max_values = min(MAX_SLICE_VALUES, len(rows) / MIN_ROWS_PER_SLICE_VALUE)
     slices = [
         name
         for name, values in others.items()
@@ -213,19 +232,21 @@ def _filled_columns(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
 
 
 def _answer_columns(columns: Sequence[str]) -> list[str]:
-    """Returns the columns that may hold the answer, the likeliest first. What is expected of tools comes last."""
+    """Returns the columns that may hold the answer, the likeliest first. Names like `expected_tools` come last."""
     expectations = [name for name in columns if name.casefold().startswith("expected")]
     expectations.sort(key=lambda name: bool(ABOUT_TOOLS.search(name)))
     return columns_named(columns, ANSWER_COLUMNS) + expectations
 
 
 def _metrics_for_prompt(text: str) -> dict[str, Any]:
+    """Guesses metrics from a prompt's words: JSON checks, exact match for a classifier, or else an LLM judge."""
     if "json" in text.casefold():
         return JSON_METRICS
     return {"correct": {"type": "equals"} if ASKS_FOR_A_LABEL.search(text) else AGREEMENT_METRIC}
 
 
 def _metrics_for_answers(answers: Sequence[Any], case_count: int) -> dict[str, Any]:
+    """Guesses metrics from the expected answers: JSON checks, exact match if all are short, or else an LLM judge."""
     # A case with no expected answer can only be judged for its relevance.
     for_the_rest = {"relevant": {"type": "llm-rubric", "rubric": "relevance"}} if len(answers) < case_count else {}
     if not answers:

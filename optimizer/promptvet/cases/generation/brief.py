@@ -1,4 +1,11 @@
-"""The brief: all that the generator may know, which is the experiment without its held-out cases, and documents."""
+"""The context given to the generator: the LLM that writes new test cases (drafts). It never includes held-out cases.
+
+`cases generate` builds one `Brief`, and every request to the generator is made from it. The file has three parts:
+
+1. Passages: the user's documents (`--docs`), split into chunks that drafts can be based on.
+2. Draft fields: which fields a draft needs so that the experiment can run and score it.
+3. The `Brief` itself, which renders the prompt, tools, metrics and example cases as tagged blocks of a request.
+"""
 
 import glob
 import math
@@ -23,164 +30,32 @@ from promptvet_metrics import Case, Metric
 from promptvet_metrics.grounding import Grounded
 from promptvet_metrics.records import as_text, digest, is_chinese, is_empty, labels_of
 
-# The shortest and the longest that a passage should be.
+# The range of lengths that the splitter aims for.
 PASSAGE_CHARS = (300, 1000)
 PASSAGES_PER_REQUEST = 25
-MAX_EXAMPLES = 15
-MAX_EXAMPLE_CHARS = 1500
 _SAVE_AS_TEXT = "Save it as UTF-8 text or Markdown"
-
-RUBRIC = "rubric"
-"""The key of a draft's answer where no metric would read `expected`."""
-
-# How the generator is told to write a value. FORMS has the form for each type of metric that reads one.
-RUBRIC_FORM = "one or two sentences that say what a right reply must do and must not do, for a judge to apply"
-EXACT = "exactly the right reply, in the form that the prompt asks for, and nothing else"
-REFERENCE = "a short right reply, with only the facts that any right reply must have"
-CALLS = 'the right tool calls, as a JSON list such as [{"name": "tool", "args": {"key": "value"}}], or [] for none'
-PHRASES = "a JSON list of short phrases"
-FORMS = {
-    "equals": EXACT,
-    "starts-with": "the words that a right reply starts with",
-    "contains": "one short phrase, spelt as any right reply would have it",
-    "regex": "a regular expression",
-    "number": "the right number",
-    "json-match": "the right reply, as a JSON object",
-    "checklist": "a JSON list of yes-or-no questions about a reply, to which a right reply gets yes",
-    **dict.fromkeys(["set-recall", "set-precision"], "a JSON list of the right items"),
-    **dict.fromkeys(["one-of", "contains-all", "contains-any", "sections", "tool-result-used"], PHRASES),
-    **dict.fromkeys(["tool-trajectory", "calls-tool", "tool-selection", "tool-args", "efficiency"], CALLS),
-}
 
 
 @dataclass(frozen=True)
 class Passage:
-    """A piece of one of the user's documents. `place` is its file and line."""
+    """A chunk of one of the user's documents. `place` is the chunk's file and line, such as "docs/faq.md:12"."""
 
     place: str
     text: str
 
     @property
     def key(self) -> str:
-        """A hash of its text, which a draft stores so that a later run knows the passage."""
+        """A hash of the text. A draft stores the hash, so that a later run recognises the passage."""
         return f"p-{digest(self.text, 10)}"
-
-
-@dataclass(frozen=True)
-class DraftFields:
-    """The fields that a draft needs besides its input, each with the description that the generator gets.
-
-    Attributes:
-        shown: Those that the agent is shown.
-        others: Those for the metrics and the slices.
-        answer: The key of the answer: "expected", or RUBRIC.
-        answer_form: The description of the answer.
-    """
-
-    shown: dict[str, str]
-    others: dict[str, str]
-    answer: str
-    answer_form: str
-
-
-@dataclass(frozen=True)
-class Brief:
-    """What every request to the generator is built from. `train` must hold no case that may yet be held out."""
-
-    prompt: str
-    tools: Sequence[Mapping[str, Any]]
-    metrics: Mapping[str, Metric]
-    fields: DraftFields
-    train: Sequence[Case]
-    passages: Sequence[Passage]
-    columns: Columns
-
-    @property
-    def input_keys(self) -> list[str]:
-        """The keys that may hold a draft's input. A generator may follow the prompt or custom, whatever it is asked."""
-        return ["input", self.columns.input, *INPUT_COLUMNS]
-
-    @property
-    def answer_keys(self) -> list[str]:
-        """The keys that may hold a draft's answer."""
-        keys = ["expected", self.columns.expected, *ANSWER_COLUMNS, "output"]
-        return [key for key in keys if key not in (*self.fields.shown, *self.fields.others)]
-
-    @cached_property
-    def reviewed(self) -> list[Case]:
-        """The train cases that are not drafts. A draft is no model for other drafts, and may yet be held out."""
-        return [case for case in self.train if status_of(case) != DRAFT]
-
-    @cached_property
-    def labels(self) -> list[str]:
-        """The classes of the reviewed cases, if their answers are classes."""
-        labels = labels_of([case for case in self.reviewed if isinstance(case.expected, str)])
-        return sorted(set(labels.values()) - {""})
-
-    @cached_property
-    def examples(self) -> list[Case]:
-        """A fixed sample of the reviewed cases, stratified by label."""
-        labels = labels_of(self.reviewed)
-        return stable_sample(self.reviewed, MAX_EXAMPLES, lambda case: (labels[case.id],)) if labels else []
-
-    @cached_property
-    def is_chinese(self) -> bool:
-        """Whether the prompt is in Chinese or, with no prompt, the examples and documents are."""
-        other_texts = [case.text for case in self.examples] + [passage.text for passage in self.passages[:5]]
-        return is_chinese(self.prompt or " ".join(other_texts))
-
-    @property
-    def language(self) -> str:
-        """The words that tell the generator which language to write in."""
-        usual = "Chinese" if self.is_chinese else "the language that the prompt is written in"
-        return f"{usual}, unless the prompt or the examples show that its users write another"
-
-    def agent_blocks(self) -> list[str]:
-        """Returns the blocks of a request that tell what the agent is."""
-        tools = "\n".join(map(as_text, self.tools))
-        return [block("prompt", self.prompt), block("tools", tools)]
-
-    def all_blocks(self) -> list[str]:
-        """Returns the blocks about the agent, then how it is scored, and real cases."""
-        metrics = [as_text({"name": name} | _telling_options(metric)) for name, metric in self.metrics.items()]
-        examples = [self._example(number, case) for number, case in enumerate(self.examples, 1)]
-        return [*self.agent_blocks(), block("metrics", "\n".join(metrics)), block("examples", "\n".join(examples))]
-
-    def _example(self, number: int, case: Case) -> str:
-        names = [*self.fields.shown, *self.fields.others, "expected"]
-        values = {"input": case.text} | {name: case.get(name) for name in names if not is_empty(case.get(name))}
-        return as_text({"example": number} | {name: _shortened(value) for name, value in values.items()})
-
-
-def block(name: str, text: str) -> str:
-    """Returns the text between tags of that name, or nothing if it is blank."""
-    return f"<{name}>\n{text.strip()}\n</{name}>" if text.strip() else ""
-
-
-def join_paragraphs(*paragraphs: str) -> str:
-    """Returns the text of a request, which leaves out the empty paragraphs."""
-    return "\n\n".join(paragraph.strip() for paragraph in paragraphs if paragraph)
-
-
-def passage_blocks(passages: Sequence[Passage]) -> str:
-    """Returns the passages as a request shows them, numbered from 1."""
-    return "\n".join(
-        f'<passage number="{number}">\n{passage.text}\n</passage>' for number, passage in enumerate(passages, 1)
-    )
-
-
-def passages_for(passages: Sequence[Passage], request_number: int) -> list[Passage]:
-    """Returns all the passages if they fit in one request. Otherwise each request gets others, from all over."""
-    stride = math.ceil(len(passages) / PASSAGES_PER_REQUEST) or 1
-    return list(passages[request_number % stride :: stride])
 
 
 def read_passages(
     patterns: Sequence[str], is_case_file: Callable[[Path], bool], held_out: Sequence[Case], warn: Warn
 ) -> list[Passage]:
-    """Returns the passages of the documents that `--docs` names. Raises InputError if it names no usable text.
+    """Returns the passages of the documents that `--docs` names. Raises InputError if there is no usable text.
 
-    It leaves out the experiment's own case files, and any passage that quotes a held-out case or was its source.
+    To keep held-out cases from the generator, the experiment's own case files are skipped. So is any passage that
+    quotes a held-out case, or that a held-out case was written from.
     """
     problems = Problems()
     files: list[Path] = []
@@ -214,29 +89,25 @@ def read_passages(
     return safe
 
 
-def fields_for(
-    settings: Settings, prompt_fields: Sequence[str], metrics: Mapping[str, Metric], train: Sequence[Case]
-) -> DraftFields:
-    """Returns the fields that a draft needs for the experiment to run and score it."""
-    shown = _shown_fields(settings, prompt_fields, metrics, train)
-    # Reversed, so that of several metrics that read a field, the first describes it.
-    for_metrics = dict(reversed(_metric_fields(metrics)))
-    answer_form = for_metrics.pop("expected", None)
-    most_have_expected = 2 * sum(case.expected is not None for case in train) > len(train)
-    is_read_by_code = any(metric.type == "python" for metric in metrics.values()) or not settings.objective.mean
-    if not answer_form and (most_have_expected or is_read_by_code or not settings.judge_models):
-        answer_form = REFERENCE if settings.objective.mean else EXACT
-    others = {name: f"{meaning}. Leave it out where it does not apply" for name, meaning in for_metrics.items()}
-    for name in settings.cases.slices:
-        values = sorted({slice_value(case, name) for case in train if not is_empty(case.get(name))})
-        others[name] = f"the slice that the case is in: one of {some(values)}" if values else "the case's slice"
-    others = {name: meaning for name, meaning in others.items() if name not in (*shown, "input", "id")}
-    if answer_form:
-        return DraftFields(shown, others, "expected", answer_form)
-    return DraftFields(shown, others, RUBRIC, RUBRIC_FORM)
+def passages_for(passages: Sequence[Passage], request_number: int) -> list[Passage]:
+    """Returns the passages to show in one request: all of them if they fit, or else every nth.
+
+    The offset depends on `request_number`, so successive requests cover all passages. Of 60 passages, request 0 gets
+    numbers 0, 3, 6 and so on, and request 1 gets 1, 4, 7 and so on.
+    """
+    stride = math.ceil(len(passages) / PASSAGES_PER_REQUEST) or 1
+    return list(passages[request_number % stride :: stride])
+
+
+def passage_blocks(passages: Sequence[Passage]) -> str:
+    """Returns the passages as a request shows them, numbered from 1."""
+    return "\n".join(
+        f'<passage number="{number}">\n{passage.text}\n</passage>' for number, passage in enumerate(passages, 1)
+    )
 
 
 def _documents(pattern: str) -> list[Path]:
+    """Returns the files that a path, folder or glob names. Images are skipped, unless named by themselves."""
     if Path(pattern).is_file():
         return [Path(pattern)]
     if Path(pattern).is_dir():
@@ -250,6 +121,7 @@ def _is_picture(path: Path) -> bool:
 
 
 def _split_document(path: Path) -> list[Passage]:
+    """Splits a text or Markdown file into passages. Raises InputError for a binary file or a PDF."""
     text = read_text(path, advice=_SAVE_AS_TEXT)
     if "\0" in text or text.startswith("%PDF"):
         raise InputError(f"{path}: is not text. {_SAVE_AS_TEXT}.")
@@ -265,13 +137,87 @@ def _split_document(path: Path) -> list[Passage]:
     return passages
 
 
+RUBRIC = "rubric"
+"""The key for a draft's answer if no metric reads `expected`. The draft then gets a rubric for an LLM judge."""
+
+# A form is the instruction that tells the generator how to write a value. FORMS has the form for each type of metric.
+RUBRIC_FORM = "one or two sentences that say what a right reply must do and must not do, for a judge to apply"
+EXACT = "exactly the right reply, in the form that the prompt asks for, and nothing else"
+REFERENCE = "a short right reply, with only the facts that any right reply must have"
+CALLS = 'the right tool calls, as a JSON list such as [{"name": "tool", "args": {"key": "value"}}], or [] for none'
+PHRASES = "a JSON list of short phrases"
+FORMS = {
+    "equals": EXACT,
+    "starts-with": "the words that a right reply starts with",
+    "contains": "one short phrase, spelt as any right reply would have it",
+    "regex": "a regular expression",
+    "number": "the right number",
+    "json-match": "the right reply, as a JSON object",
+    "checklist": "a JSON list of yes-or-no questions about a reply, to which a right reply gets yes",
+    **dict.fromkeys(["set-recall", "set-precision"], "a JSON list of the right items"),
+    **dict.fromkeys(["one-of", "contains-all", "contains-any", "sections", "tool-result-used"], PHRASES),
+    **dict.fromkeys(["tool-trajectory", "calls-tool", "tool-selection", "tool-args", "efficiency"], CALLS),
+}
+
+
+@dataclass(frozen=True)
+class DraftFields:
+    """The fields that a draft needs besides its input. Each name maps to a description for the generator.
+
+    For the prompt "Answer a {{tier}} customer." and one `equals` metric on `expected`, `shown` has the key "tier",
+    `others` is empty, `answer` is "expected", and `answer_form` starts with EXACT.
+
+    Attributes:
+        shown: The fields that the agent is shown.
+        others: The fields that only metrics read, and the slices (fields by which results are broken down).
+        answer: The key for the answer: "expected", or RUBRIC.
+        answer_form: The instruction for how to write the answer.
+    """
+
+    shown: dict[str, str]
+    others: dict[str, str]
+    answer: str
+    answer_form: str
+
+
+def fields_for(
+    settings: Settings, prompt_fields: Sequence[str], metrics: Mapping[str, Metric], train: Sequence[Case]
+) -> DraftFields:
+    """Returns the fields that a draft needs for the experiment to run and score it."""
+    shown = _shown_fields(settings, prompt_fields, metrics, train)
+    # In a dict the last duplicate wins. Reversing the pairs lets the first metric that reads a field describe it.
+    for_metrics = dict(reversed(_metric_fields(metrics)))
+    answer_form = for_metrics.pop("expected", None) or _default_answer_form(settings, metrics, train)
+    others = {name: f"{meaning}. Leave it out where it does not apply" for name, meaning in for_metrics.items()}
+    for name in settings.cases.slices:
+        values = sorted({slice_value(case, name) for case in train if not is_empty(case.get(name))})
+        others[name] = f"the slice that the case is in: one of {some(values)}" if values else "the case's slice"
+    others = {name: meaning for name, meaning in others.items() if name not in (*shown, "input", "id")}
+    if answer_form:
+        return DraftFields(shown, others, answer="expected", answer_form=answer_form)
+    return DraftFields(shown, others, answer=RUBRIC, answer_form=RUBRIC_FORM)
+
+
+def _default_answer_form(settings: Settings, metrics: Mapping[str, Metric], train: Sequence[Case]) -> str | None:
+    """Returns the form of `expected` when no metric names that field, or None if drafts should get a rubric instead."""
+    if not settings.objective.mean:
+        # An objective such as F1 compares the reply with `expected` as a class label.
+        return EXACT
+    most_have_expected = 2 * sum(case.expected is not None for case in train) > len(train)
+    may_be_read_by_code = any(metric.type == "python" for metric in metrics.values())
+    if most_have_expected or may_be_read_by_code or not settings.judge_models:
+        return REFERENCE
+    return None
+
+
 def _shown_fields(
     settings: Settings, prompt_fields: Sequence[str], metrics: Mapping[str, Metric], train: Sequence[Case]
 ) -> dict[str, str]:
+    """Returns the fields that the agent is shown besides the input, each with its description for the generator."""
     agent = settings.agent
     fields = {}
     if agent.is_own and train:
-        # The user's own agent fills its prompt itself, so its cases tell what it is sent.
+        # An agent that the user wrote fills in its prompt itself, so the fields are inferred from the existing cases.
         bookkeeping = (*settings.cases.slices, settings.cases.group_by)
         for name in variables(train[0], settings.cases.columns):
             if name not in bookkeeping and all(name in case.fields for case in train):
@@ -301,6 +247,10 @@ def _metric_fields(metrics: Mapping[str, Metric]) -> list[tuple[str, str]]:
 
 
 def _form_of(field: str, name: str, metric: Metric) -> str:
+    """Returns the instruction for how to write `field`, which the metric called `name` reads.
+
+    The form for the metric's type applies only if the field is the metric's whole value, as in `value: "{{field}}"`.
+    """
     if metric.inverted:
         return f'what a reply must NOT match under the metric "{name}" ({metric.type}), in its form'
     usual = REFERENCE if field == "expected" else "text"
@@ -312,8 +262,101 @@ def _form_of(field: str, name: str, metric: Metric) -> str:
     return FORMS.get(metric.type.removeprefix("not-"), usual)
 
 
-def _telling_options(metric: Metric) -> dict[str, Any]:
-    """Returns the options that say what a metric wants. A judge's worked examples and a function's path do not."""
+# How many train cases the generator is shown, and the length to which each of their values is cut.
+MAX_EXAMPLES = 15
+MAX_EXAMPLE_CHARS = 1500
+
+
+@dataclass(frozen=True)
+class Brief:
+    """Everything that the generator may be told about the experiment.
+
+    Attributes:
+        prompt: The agent's prompt, as readable text.
+        train: The cases that may be shown. The caller must leave out every approved case that may be held out later.
+        columns: The experiment's names for the id, input and expected columns.
+    """
+
+    prompt: str
+    tools: Sequence[Mapping[str, Any]]
+    metrics: Mapping[str, Metric]
+    fields: DraftFields
+    train: Sequence[Case]
+    passages: Sequence[Passage]
+    columns: Columns
+
+    @property
+    def input_keys(self) -> list[str]:
+        """The keys under which a reply may give a draft's input.
+
+        The generator is asked for "input", but may copy a name from the prompt, or use a common one such as "question".
+        """
+        return ["input", self.columns.input, *INPUT_COLUMNS]
+
+    @property
+    def answer_keys(self) -> list[str]:
+        """The keys under which a reply may give a draft's answer, except names that other fields have."""
+        keys = ["expected", self.columns.expected, *ANSWER_COLUMNS, "output"]
+        return [key for key in keys if key not in (*self.fields.shown, *self.fields.others)]
+
+    @cached_property
+    def reviewed(self) -> list[Case]:
+        """The train cases that are not drafts. Drafts are unchecked and may be held out later, so are no examples."""
+        return [case for case in self.train if status_of(case) != DRAFT]
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """The class labels of the reviewed cases. Empty unless the task is classification."""
+        labels = labels_of([case for case in self.reviewed if isinstance(case.expected, str)])
+        return sorted(set(labels.values()) - {""})
+
+    @cached_property
+    def examples(self) -> list[Case]:
+        """A fixed sample of the reviewed cases, stratified by label."""
+        labels = labels_of(self.reviewed)
+        return stable_sample(self.reviewed, MAX_EXAMPLES, lambda case: (labels[case.id],)) if labels else []
+
+    @cached_property
+    def is_chinese(self) -> bool:
+        """Whether the prompt is in Chinese or, with no prompt, the examples and documents are."""
+        other_texts = [case.text for case in self.examples] + [passage.text for passage in self.passages[:5]]
+        return is_chinese(self.prompt or " ".join(other_texts))
+
+    @property
+    def language(self) -> str:
+        """The words that tell the generator which language to write in."""
+        usual = "Chinese" if self.is_chinese else "the language that the prompt is written in"
+        return f"{usual}, unless the prompt or the examples show that its users write another"
+
+    def agent_blocks(self) -> list[str]:
+        """Returns the `<prompt>` and `<tools>` blocks, which describe the agent."""
+        tools = "\n".join(map(as_text, self.tools))
+        return [block("prompt", self.prompt), block("tools", tools)]
+
+    def all_blocks(self) -> list[str]:
+        """Returns the `agent_blocks`, followed by the `<metrics>` and `<examples>` blocks."""
+        metrics = [as_text({"name": name} | _options_for_generator(metric)) for name, metric in self.metrics.items()]
+        examples = [self._example(number, case) for number, case in enumerate(self.examples, 1)]
+        return [*self.agent_blocks(), block("metrics", "\n".join(metrics)), block("examples", "\n".join(examples))]
+
+    def _example(self, number: int, case: Case) -> str:
+        names = [*self.fields.shown, *self.fields.others, "expected"]
+        values = {"input": case.text} | {name: case.get(name) for name in names if not is_empty(case.get(name))}
+        return as_text({"example": number} | {name: _shortened(value) for name, value in values.items()})
+
+
+def block(name: str, text: str) -> str:
+    """Returns the text between `<name>` and `</name>` lines, or "" if the text is blank."""
+    return f"<{name}>\n{text.strip()}\n</{name}>" if text.strip() else ""
+
+
+def join_paragraphs(*paragraphs: str) -> str:
+    """Joins the non-empty paragraphs into the text of a request."""
+    return "\n\n".join(paragraph.strip() for paragraph in paragraphs if paragraph)
+
+
+def _options_for_generator(metric: Metric) -> dict[str, Any]:
+    """Returns the options that describe what a metric checks, without details such as a judge's worked examples."""
     return metric.model_dump(mode="json", include={"type", "value", "rubric", "veto", "of"}, exclude_defaults=True)
 
 

@@ -1,4 +1,13 @@
-"""From a plan to rows of a case file: writes drafts in batches, checks each expected answer, and marks the rows."""
+"""Turns a plan into rows of a case file. `cases generate` runs the three steps in this order:
+
+1. `Drafting.write` has the generator (an LLM) write drafts in batches, and drops duplicates and unusable ones. A draft
+is a new test case that no person has approved yet.
+2. `second_opinions` has the generator answer each draft again, without seeing the expected answer.
+3. `marked_rows` makes the rows, with fields that mark each as a draft and record any disagreement:
+
+    {"id": "gen-3f9a0c71b2", "input": "refund on day 31?", "expected": "no", "promptvet_status": "draft",
+     "promptvet_labelled_by": "model", "promptvet_generator": "qwen2.5:14b", "promptvet_doubt": "yes"}
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,7 +47,7 @@ from promptvet_metrics import Case
 from promptvet_metrics.records import as_text, digest, from_cell, is_empty, normal, same_json, truth
 
 BATCH_SIZE = 25
-# Where the generator writes more than the input for each case, such as a context.
+# For cases in which the generator also writes other fields for the agent, such as a context.
 LONG_CASES_BATCH_SIZE = 10
 MIN_BATCH_SIZE = 3
 CHECK_BATCH_SIZE = 25
@@ -65,14 +74,14 @@ Reply with JSON Lines and nothing else: one object on one line for each case, wi
 
 @dataclass
 class Drafting:
-    """The writing of drafts to a plan, and what has come of it so far.
+    """Writes drafts to a plan, and keeps the drafts and the counts of those that were dropped.
 
     Attributes:
-        as_case: Reads a draft as a case. It raises InputError for one that the experiment could not run or score.
-        duplicates: The number of drafts that were dropped as copies.
-        near_copies: The number that were dropped as near copies.
-        unusable: The cause for each draft that was dropped as unusable.
-        last_reply: The generator's latest reply, for the error if no draft can be used.
+        as_case: Converts a draft to a case. Raises InputError if the experiment could not run or score the case.
+        duplicates: The number of drafts that were dropped as duplicates.
+        near_copies: The number of drafts that were dropped as near duplicates.
+        unusable: Why each unusable draft was dropped.
+        last_reply: The generator's latest reply, which the error quotes if no draft can be used.
     """
 
     brief: Brief
@@ -88,15 +97,17 @@ class Drafting:
     _wordings: Wordings = field(default_factory=Wordings)
 
     def write(self, count: int, existing: CaseSet, generator: Generator) -> None:
-        """Asks for drafts until there are `count`, a round adds none, or the top-ups are used up.
+        """Asks for drafts in rounds, until there are `count`, a round adds none, or MAX_TOP_UPS is reached.
 
-        Copies of the `existing` cases are dropped. Those are compared here, and never shown to the generator.
+        Duplicates of the `existing` cases are dropped. The comparison is made locally, so `existing` may include
+        held-out cases without the generator seeing them.
         """
         for case in [*existing.all, *existing.rejected]:
             self._existing_ids.add(case.id)
             self._wordings.add(*self._text_and_label(case))
         max_size = LONG_CASES_BATCH_SIZE if self._has_long_cases() else BATCH_SIZE
-        # Numbered on from the cases so far, so that a later run does not get this one's replies from the cache.
+        # Batch numbers start from the number of cases. Once the user has added these drafts, a later run therefore
+        # sends different requests, and does not get the same replies from the cache.
         next_number = 1 + len(existing.train) + len(existing.rejected)
         for _ in range(1 + MAX_TOP_UPS):
             count_before = len(self.drafts)
@@ -106,11 +117,11 @@ class Drafting:
             self.last_reply = replies[-1]
             items_by_batch = [objects_with(self.brief.input_keys, reply) for reply in replies]
             for batch, items in zip(batches, items_by_batch, strict=True):
-                self._take(batch, items)
+                self._keep_new_drafts(batch, items)
             if len(self.drafts) in (count_before, count):
                 return
             if all(len(items) < batch.size for batch, items in zip(batches, items_by_batch, strict=True)):
-                # No reply came whole, so this is as much as the model writes at once.
+                # Every reply fell short, so later batches ask for no more than the longest reply held.
                 max_size = max(MIN_BATCH_SIZE, *map(len, items_by_batch))
 
     def _has_long_cases(self) -> bool:
@@ -119,6 +130,7 @@ class Drafting:
         return bool(self.brief.fields.shown.keys() - supplied)
 
     def _batches(self, count: int, max_size: int, first_number: int) -> list[Batch]:
+        """Returns the batches for `count` more drafts. Each lists the earlier inputs that it must not repeat."""
         allotted = self.plan.allot(count, Counter(draft.cell for draft in self.drafts))
         earlier_inputs = [case.text for case in self.brief.train if status_of(case) == DRAFT]
         batches = []
@@ -130,7 +142,7 @@ class Drafting:
             batches.append(Batch(self.brief, self.plan, order, passages, number, taken))
         return batches
 
-    def _take(self, batch: Batch, items: Sequence[ReplyObject]) -> None:
+    def _keep_new_drafts(self, batch: Batch, items: Sequence[ReplyObject]) -> None:
         """Keeps the new and usable drafts of a reply, up to the number that the batch asked for."""
         limit = len(self.drafts) + batch.size
         for item in items:
@@ -143,7 +155,7 @@ class Drafting:
                 self.unusable.append(error.problems[0])
                 continue
             text, label = self._text_and_label(case)
-            # An id that is taken belongs to this very draft, which a reviewer has since edited.
+            # The id is a hash of the draft. If it exists, an earlier run wrote this draft, and it may have been edited.
             if case.id in self._existing_ids or self._wordings.has(text):
                 self.duplicates += 1
             elif self._wordings.has_near(text, label):
@@ -159,7 +171,12 @@ class Drafting:
 
 @dataclass(frozen=True)
 class Opinion:
-    """The answer to a draft from a second call, which did not see the expected one. `note` is any doubt it had."""
+    """A second answer to a draft, from a call that did not see the expected answer.
+
+    Attributes:
+        note: The model's remark if the draft is ambiguous or has no right answer, and otherwise empty.
+        agrees: Whether `answer` matches the draft's expected answer.
+    """
 
     answer: Any
     note: str
@@ -174,7 +191,10 @@ class Opinion:
 def second_opinions(
     drafts: Sequence[Draft], brief: Brief, plan: CoveragePlan, generator: Generator
 ) -> dict[int, Opinion]:
-    """Has each draft answered blind, and returns the opinions by position. A draft that got no answer has none."""
+    """Has the generator answer each draft without seeing its expected answer, and compares the two answers.
+
+    Returns the opinions by index in `drafts`. A draft that got no answer has no entry.
+    """
     # Shuffled, as drafts come topic by topic, which would give the answers away.
     shuffled = sorted(range(len(drafts)), key=lambda position: digest(drafts[position].values))
     batches = even_chunks(shuffled, CHECK_BATCH_SIZE)
@@ -184,7 +204,7 @@ def second_opinions(
         agrees = _is_same_answer(item["answer"], drafts[position].answer)
         opinions[position] = Opinion(item["answer"], normal(item.get("note") or ""), agrees)
 
-    # Two labels agree only if they are equal. Two texts can agree in other words.
+    # Labels agree only if they are equal. Free text can agree in different words, so the model compares unequal texts.
     unequal = [position for position, opinion in opinions.items() if not opinion.agrees]
     if plan.labels or not unequal:
         return opinions
@@ -198,13 +218,13 @@ def second_opinions(
 
 
 def draft_row(draft: Draft, brief: Brief) -> dict[str, Any]:
-    """Returns a draft as a row. It gets an id, so that the lock still knows the case after a reviewer has edited it."""
+    """Returns a draft as a row. An explicit id lets the lock file recognise the case after a reviewer edits it."""
     columns = brief.columns
     other_fields = {name: value for name, value in draft.values.items() if name != "input"}
     row = {columns.id: f"gen-{digest(draft.values, 10)}", columns.input: draft.values["input"]} | other_fields
     if brief.fields.answer != RUBRIC:
         return row | {columns.expected: draft.answer}
-    # Double braces would be read as a field that the case lacks.
+    # "{{" would start a placeholder for a field that the case lacks.
     rubric = as_text(draft.answer).replace("{{", "{ {")
     return row | {"metrics": {OWN_RUBRIC: {"type": "llm-rubric", "value": rubric}}}
 
@@ -214,7 +234,8 @@ def marked_rows(
 ) -> list[dict[str, Any]]:
     """Returns the drafts as rows, with the fields that mark them as drafts that `model` wrote.
 
-    The first case from a passage is the source of the others from it. A train case counts as the first.
+    Cases from one passage of a document must stay on the same side of the train/holdout split. So they all name the
+    first case from that passage as their source. If a train case is tied to the passage, that case counts as the first.
     """
     first_ids = {draft.passage.key: draft.example for draft in drafts if draft.passage and draft.example}
     first_ids |= {as_text(case.get(PASSAGE)): case.id for case in brief.train if case.get(PASSAGE)}
@@ -239,13 +260,14 @@ def marked_rows(
 
 
 def _doubt(opinion: Opinion | None, brief: Brief) -> str | None:
-    """Returns what a reviewer is told about the second call, in the prompt's language. None if it agreed."""
+    """Returns the reviewer's note on the second opinion: its answer, or that there was none. None if it agreed."""
     if not opinion:
         return Notice("generate.unchecked_mark").say("zh" if brief.is_chinese else "en")
     return None if opinion.agrees else opinion.text
 
 
 def _answering_request(drafts: Sequence[Draft], brief: Brief, plan: CoveragePlan) -> str:
+    """Returns the request for blind answers. It shows only what the agent would see, and the drafts' passages."""
     # Where a case's context is its passage, the case shows it already.
     passages = [] if "context" in brief.fields.shown else [draft.passage for draft in drafts if draft.passage]
     shown_names = ("input", *brief.fields.shown)
@@ -253,6 +275,7 @@ def _answering_request(drafts: Sequence[Draft], brief: Brief, plan: CoveragePlan
         {"case": number} | {name: value for name, value in draft.values.items() if name in shown_names}
         for number, draft in enumerate(drafts, 1)
     ]
+    # Where drafts have rubrics, this call is asked for a reply, which is later checked against the rubric.
     form = answer_form(brief, plan).replace(RUBRIC_FORM, REFERENCE)
     return join_paragraphs(
         ANSWERING,

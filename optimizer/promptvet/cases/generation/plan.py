@@ -1,4 +1,12 @@
-"""The plan of what to test, which crosses the prompt's topics with kinds of input, and how a generator is asked."""
+"""Asks the generator, the LLM that writes new test cases, for a plan of what to test. Also parses all its replies.
+
+The plan is a grid of topics by kinds of input, and each cell gets a share of the cases. This line of the generator's
+reply makes two cells, (refunds, ordinary) and (refunds, borderline):
+
+    {"topic": "refunds", "rule": "Refund within 30 days", "ordinary": "day 3", "borderline": "day 30 or 31"}
+
+The second half of the file, from `objects_with` on, extracts JSON objects from a reply that may not follow the format.
+"""
 
 import json
 import re
@@ -12,6 +20,7 @@ from promptvet.cases.reading import columns_named
 from promptvet.notices import Notice, Warn
 from promptvet_metrics.records import as_text, is_empty, is_too_deep, listed, normal, one_line, whole_characters
 
+# How many cases each kind gets, in relative terms.
 # Most of what users send is ordinary, and a test set of nothing but traps would steer a search wrong.
 KIND_WEIGHTS = {"ordinary": 6, "borderline": 2, "misleading": 1.5, "out-of-scope": 0.5}
 KINDS = """\
@@ -42,9 +51,6 @@ Then one line for each topic:
 {{"topic": "a short name", "about": "label, rule, tool, veto or slice", "rule": "what is right, quoting the prompt \
 where you can", "ordinary": "…", "borderline": "…", "misleading": "…", "out-of-scope": null}}"""
 
-_OBJECT_START = re.compile(r'\{\s*"')
-_DECODER = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
-
 ReplyObject = dict[str, Any]
 """A JSON object in the generator's reply."""
 
@@ -61,12 +67,13 @@ class Generator(Protocol):
 
 @dataclass(frozen=True)
 class Cell:
-    """One topic with one kind of input.
+    """One cell of the plan: a topic, tested with one kind of input.
 
     Attributes:
-        about: What the topic is: a label, rule, tool, veto or slice.
-        rule: What is right for the topic.
-        ideas: Situations that would test it.
+        about: What the topic is: a label, a rule, a tool, a veto (a metric that must not fail) or a slice of the cases.
+        rule: The correct behaviour for the topic.
+        kind: A key of KIND_WEIGHTS.
+        ideas: Situations that would test the topic.
     """
 
     topic: str
@@ -78,14 +85,22 @@ class Cell:
 
 @dataclass(frozen=True)
 class CoveragePlan:
-    """The cells to write cases for. `users` says who sends the inputs, and `labels` is any fixed set of answers."""
+    """What the new cases should cover.
+
+    Attributes:
+        users: A description of who sends the inputs, and how they write.
+        labels: The allowed answers if the task is classification, and otherwise empty.
+    """
 
     cells: list[Cell]
     users: str
     labels: list[str]
 
     def allot(self, count: int, written: Mapping[Cell | None, int]) -> dict[Cell, int]:
-        """Returns how many of `count` more cases each cell gets: first one each, then by the weight of its kind."""
+        """Shares out `count` more cases among the cells, given how many each cell has `written` so far.
+
+        Every cell gets one case first. The rest go in proportion to KIND_WEIGHTS, by the Sainte-Laguë method.
+        """
         totals = Counter(written)
 
         def need(cell: Cell) -> tuple[bool, float]:
@@ -98,38 +113,21 @@ class CoveragePlan:
 
 
 def make_plan(brief: Brief, generator: Generator, warn: Warn) -> CoveragePlan:
-    """Asks the generator for a plan. If its reply has no topics, warns and returns a plain one."""
+    """Asks the generator for a plan. If the reply has no topics, warns and returns a default plan."""
     (reply,) = generator.ask("plan", [_plan_request(brief)], ["topic"])
     heads = objects_with(["users"], reply) or objects_with(["labels"], reply)
     head = heads[0] if heads else {}
     planned_labels = list(map(_as_line, head["labels"])) if isinstance(head.get("labels"), list) else []
-    # The cases' own spelling comes last, so it wins.
+    # Labels that differ only in letter case are merged. The existing cases' spelling comes last, so it wins.
     labels = list({label.casefold(): label for label in [*planned_labels, *brief.labels] if label}.values())
     cells = [cell for topic in objects_with(["topic"], reply) for cell in _cells_of(topic)]
     if not cells:
         warn(Notice("generate.no_plan"))
-        cells = _plain_cells(labels)
+        cells = _default_cells(labels)
     distinct_cells = list({(cell.topic, cell.kind): cell for cell in cells}.values())
     return CoveragePlan(
         distinct_cells, _as_line(head.get("users")), labels if brief.fields.answer == "expected" else []
     )
-
-
-def objects_with(keys: list[str], reply: str) -> list[ReplyObject]:
-    """Returns the objects in a reply that have the first key: one to a line, in a list, or inside another object.
-
-    The other keys are other names for the first. The name that most objects have is taken, as a wrapper may have one
-    too. An object that was cut short is skipped.
-    """
-    values = _json_objects(reply)
-    objects_by_key = [[holder | {keys[0]: value} for holder, value in _holders_of(key, values)] for key in keys]
-    return max(objects_by_key, key=len)
-
-
-def number_in(item: ReplyObject, key: str) -> int | None:
-    """Returns the whole number under a key, also where it is written as "case 3". None if there is none."""
-    match = re.fullmatch(r"\D{0,10}([0-9]{1,6})", normal(item.get(key)))
-    return int(match[1]) if match else None
 
 
 def _plan_request(brief: Brief) -> str:
@@ -158,16 +156,42 @@ def _cells_of(item: ReplyObject) -> list[Cell]:
     return cells or [Cell(topic, about, rule, "ordinary", "")]
 
 
-def _plain_cells(labels: Sequence[str]) -> list[Cell]:
+def _default_cells(labels: Sequence[str]) -> list[Cell]:
+    """Returns the cells to use without a plan: three kinds of input for each label, or for the prompt as a whole."""
     topics = [(label, "label") for label in labels] or [("the prompt", "rule")]
     kinds = ("ordinary", "borderline", "misleading")
     return [Cell(topic, about, "", kind, "") for topic, about in topics for kind in kinds]
 
 
 def _as_line(value: Any) -> str:
+    """Returns a value from a reply as one line of text. A missing value, or the word "null", gives ""."""
     if is_empty(value) or normal(value, ignore_case=True) == "null":
         return ""
     return one_line("; ".join(map(as_text, value)) if isinstance(value, list) else as_text(value))
+
+
+_OBJECT_START = re.compile(r'\{\s*"')
+_DECODER = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
+
+
+def objects_with(keys: list[str], reply: str) -> list[ReplyObject]:
+    """Returns the JSON objects in a reply that have the key `keys[0]`, at any depth and amid any other text.
+
+    The other `keys` are synonyms, whose value is copied to `keys[0]`. Only the key that most objects have is used,
+    since an object that wraps the list may have one of the keys too. A truncated object is skipped.
+
+    >>> objects_with(["input", "question"], 'Sure! {"cases": [{"question": "Hi"}]} {"question": "Cut o')
+    [{'question': 'Hi', 'input': 'Hi'}]
+    """
+    values = _json_objects(reply)
+    objects_by_key = [[holder | {keys[0]: value} for holder, value in _holders_of(key, values)] for key in keys]
+    return max(objects_by_key, key=len)
+
+
+def number_in(item: ReplyObject, key: str) -> int | None:
+    """Returns the whole number under a key, also where it is written as "case 3". None if there is none."""
+    match = re.fullmatch(r"\D{0,10}([0-9]{1,6})", normal(item.get(key)))
+    return int(match[1]) if match else None
 
 
 def _json_objects(reply: str) -> list[Any]:
@@ -186,7 +210,7 @@ def _json_objects(reply: str) -> list[Any]:
 
 
 def _holders_of(key: str, value: Any) -> Iterator[tuple[ReplyObject, Any]]:
-    """Yields each outermost object in `value` that has the key in any spelling, and what it holds there."""
+    """Yields each outermost object in `value` that has the key in any spelling, together with the key's value."""
     if isinstance(value, dict) and (spellings := columns_named(value, [key])):
         yield value, value[key if key in value else spellings[0]]
     elif isinstance(value, (dict, list)):

@@ -1,4 +1,12 @@
-"""One batch of drafts: the request that asks for it, and the reading of the drafts in the reply."""
+"""Builds the request for one batch of drafts, and reads the drafts in the reply. `drafting` runs the batches.
+
+A draft is a new test case, written by an LLM (the generator) and not yet approved. A batch's order says how many drafts
+to write for each cell of the plan, and a cell is one topic with one kind of input. A line of an order, and a line of
+the reply to it:
+
+    {"item": 1, "cases": 2, "topic": "refunds", "rule": "Within 30 days", "kind": "borderline", "situations": "day 31"}
+    {"item": 1, "input": "bought it 31 days ago, refund?", "tests": "the 30-day limit", "expected": "no"}
+"""
 
 import math
 from collections import Counter
@@ -15,7 +23,7 @@ from promptvet_metrics.records import as_text, is_empty, normal, one_line, quote
 
 Item = TypeVar("Item")
 
-# A request lists this many of the inputs that exist already, each cut to this length.
+# To prevent repeats, a request lists up to this many existing inputs, each cut to this length.
 MAX_TAKEN_INPUTS = 100
 MAX_TAKEN_CHARS = 100
 
@@ -39,13 +47,15 @@ The user has not seen them. For an input that the passages do not answer, name o
 
 @dataclass(frozen=True)
 class Draft:
-    """A case as the generator wrote it.
+    """A new test case, as the generator wrote it.
 
     Attributes:
-        values: Its input and other fields, without the answer.
-        cell: The part of the plan that it says it is for.
-        tests: The rule that it tests, and the place of its passage.
-        example: The id of the train case that it is a variation on.
+        values: The input and the other fields, without the answer.
+        answer: The expected answer, or a rubric for a judge.
+        cell: The cell of the plan that the generator says the draft is for.
+        tests: For the reviewer: the rule that the draft tests, and the file and line of its passage.
+        passage: The chunk of the user's documents that the draft is based on, if any.
+        example: The id of the train case that the draft is a variation on, if any.
     """
 
     values: dict[str, Any]
@@ -58,12 +68,13 @@ class Draft:
 
 @dataclass(frozen=True)
 class Batch:
-    """The drafts that one request asks for.
+    """One request for drafts.
 
     Attributes:
-        order: The number of drafts for each cell.
-        number: What tells its request from those of other batches, which would otherwise share a cached reply.
-        taken: The inputs that exist already.
+        order: The number of drafts to write for each cell.
+        passages: The chunks of the user's documents to base the drafts on.
+        number: A serial number. It is in the request, so that otherwise equal batches do not share a cached reply.
+        taken: The inputs of earlier drafts, which the generator is told not to repeat.
     """
 
     brief: Brief
@@ -103,7 +114,7 @@ class Batch:
         return join_paragraphs(*paragraphs, f"{reply_form}\n{keys}")
 
     def read(self, item: ReplyObject) -> Draft:
-        """Returns the draft in an object of the reply. Raises InputError, with what is wrong, if it holds none."""
+        """Returns the draft in one JSON object of the reply. Raises InputError, with the cause, if it is unusable."""
         fields = self.brief.fields
         passage = self._passage(item)
         item = self._answer(item) | item
@@ -118,7 +129,14 @@ class Batch:
         planned_rule = (cell.rule or cell.topic) if cell else ""
         tests = [normal(item.get("tests") or planned_rule), passage.place if passage else ""]
         answer = self._as_label(item[fields.answer])
-        return Draft(values, answer, cell, " | ".join(filter(None, tests)), passage, example.id if example else None)
+        return Draft(
+            values=values,
+            answer=answer,
+            cell=cell,
+            tests=" | ".join(filter(None, tests)),
+            passage=passage,
+            example=example.id if example else None,
+        )
 
     def _keys(self) -> dict[str, str]:
         """Returns the keys that each draft should have, with their descriptions."""
@@ -137,7 +155,7 @@ class Batch:
         }
 
     def _passage(self, item: ReplyObject) -> Passage | None:
-        """Returns the passage that a draft names by number or else, where a context is needed, the one it quotes."""
+        """Returns the passage that a draft names by number, or else the only passage that contains its `context`."""
         if passage := _numbered(self.passages, item, "passage"):
             return passage
         if "context" not in self.brief.fields.shown:
@@ -147,7 +165,10 @@ class Batch:
         return quoted[0] if len(quoted) == 1 else None
 
     def _answer(self, item: ReplyObject) -> ReplyObject:
-        """Returns the answer under its proper key, from whichever key holds it. A right answer serves as a rubric."""
+        """Returns `{answer key: answer}`, whichever key the generator used, or `{}` if the object has no answer.
+
+        If a rubric was asked for and the generator gave an answer instead, the answer is turned into a rubric.
+        """
         answers = [item[key] for key in columns_named(item, self.brief.answer_keys) if not is_empty(item[key])]
         if not answers:
             return {}
@@ -156,7 +177,7 @@ class Batch:
         return {self.brief.fields.answer: answers[0]}
 
     def _as_label(self, answer: Any) -> Any:
-        """Returns the answer as the plan spells that label. Raises InputError if there are labels and it is none."""
+        """Returns the answer with the plan's spelling. Raises InputError if the plan has labels and this is not one."""
         labels = {label.casefold(): label for label in self.plan.labels}
         if not labels or isinstance(answer, (list, dict)):
             return answer
@@ -174,7 +195,10 @@ def answer_form(brief: Brief, plan: CoveragePlan) -> str:
 
 
 def orders(allotted: Mapping[Cell, int], max_size: int) -> list[Counter[Cell]]:
-    """Returns an order for each batch. A topic's cases stay together, since a batch can avoid repeating only itself."""
+    """Divides the allotted counts into one order for each batch.
+
+    A topic's cases stay together, because the generator can avoid repeating itself only within a batch.
+    """
     cells = [cell for cell, count in allotted.items() for _ in range(count)]
     return [Counter(chunk) for chunk in even_chunks(cells, max_size)]
 

@@ -1,4 +1,12 @@
-"""Imports logged requests and their replies as recorded cases. The trace importers read their messages here too."""
+"""Imports chat logs as recorded cases: cases whose `output` is the logged reply, so scoring them needs no agent.
+
+A case's input is the conversation up to the user's last message, without the system prompt. This row:
+
+    {"messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}], "response": "Hello"}
+
+becomes `{"input": "Hi", "output": "Hello"}`. Messages in any provider's format are converted to OpenAI's. The trace
+importers use `request_in`, `replies_in` and `recorded_case` too.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -32,9 +40,10 @@ ROLES = {*PROMPT_ROLES, "user", "assistant", "tool", "function"}
 
 
 class UnreadableReply(InputError):
-    """A logged reply that cannot be read.
+    """Raised for a logged reply that cannot be read.
 
-    The input still makes a case. It gets no `output`, so that it is not scored as a reply that called no tool.
+    The input still makes a case. The case gets no `output`, since a partly read reply could be scored as if the agent
+    had called no tool.
     """
 
 
@@ -63,6 +72,7 @@ def convert_chat(item: ImportedRow) -> Iterator[Fields]:
 
 
 def _take_conversation(item: ImportedRow) -> Any:
+    """Removes and returns the row's conversation, which may be inside a logged request. Raises InputError if none."""
     request = from_cell(item.take("request", "body"))
     if isinstance(request, dict):
         conversation = next((request[key] for key in ("messages", "contents", "input") if request.get(key)), None)
@@ -82,6 +92,7 @@ def _take_conversation(item: ImportedRow) -> Any:
 
 
 def _take_response(item: ImportedRow) -> Any:
+    """Removes and returns the row's response: OpenAI's `choices`, Gemini's `candidates`, or a plain field."""
     for key in ("choices", "candidates"):
         if choices := item.take(key):
             return {key: from_cell(choices)}
@@ -101,6 +112,7 @@ def request_in(value: Any) -> list[Message]:
             raise InputError(f"has an input in an unknown shape: {error}.") from None
     if isinstance(parsed, dict):
         inner = next((parsed[key] for key in REQUEST_KEYS if parsed.get(key)), None)
+        # The object is unwrapped only if it is clearly a request. Otherwise the whole object is the user's input.
         if inner and (len(parsed) == 1 or "model" in parsed or "tools" in parsed or conversation_in(inner)):
             return request_in(inner)
     # LangChain has a list of messages for each prompt of a batch.
@@ -135,6 +147,7 @@ def replies_in(value: Any) -> list[Message]:
 
 
 def _why_not_plain_text(value: Any) -> str | None:
+    """Returns why a value must not be imported as plain text (it looks like broken messages), or else None."""
     if isinstance(value, str) and is_broken_log(value):
         return f"is cut short, or is not JSON: {quote(value, 60)}"
     if _holds_messages(value):
@@ -161,10 +174,15 @@ def recorded_case(
     complete_reply: Callable[[list[Message]], list[Message]] = list,
     **fields: Any,
 ) -> Fields:
-    """Returns a case whose `input` is the history, and whose `output` is what the agent did next.
+    """Returns a case whose `input` is the conversation so far, and whose `output` is what the agent did next.
 
-    `complete_reply` may add to the reply. If it or `read_reply` raises UnreadableReply, the case has no `output`, and
-    `item.lost` says why. Raises InputError if the user says nothing.
+    Raises InputError if the request has no user message. If either callback raises UnreadableReply, the case gets no
+    `output`, and `item.lost` says why.
+
+    Args:
+        read_reply: Returns the logged reply.
+        complete_reply: Returns the reply with any additions, such as tool calls that only a trace shows.
+        fields: Further fields for the case.
     """
     try:
         history, reply = split_exchange(request, read_reply())
@@ -202,7 +220,8 @@ def split_exchange(request: Sequence[Message], reply: Sequence[Message]) -> tupl
     history_end = user_turns[-1] + 1
     history = list(request[:history_end])
 
-    # A reply may repeat the request. The state of a graph with a memory also has turns that the request lacks.
+    # A logged reply may start by repeating the request. From a framework with memory, such as LangGraph, it may also
+    # have earlier turns that the request lacks, and then it gives the fuller history.
     repeats = [index for index in _user_turns(reply) if text_of(reply[index]) == text_of(history[-1])]
     if not repeats:
         return history, [*request[history_end:], *reply]
@@ -213,6 +232,7 @@ def split_exchange(request: Sequence[Message], reply: Sequence[Message]) -> tupl
 
 
 def _user_turns(messages: Sequence[Message]) -> list[int]:
+    """Returns the indexes of the user's messages."""
     return [index for index, message in enumerate(messages) if _role(message) == "user"]
 
 

@@ -1,7 +1,13 @@
-"""Reads a span's kind, input and output from its OpenTelemetry attributes, under each convention in use.
+"""Reads a span's kind, input and output from its OpenTelemetry attributes. `traces` uses this for OTLP files.
 
-The conventions are OpenTelemetry's GenAI ones, and those of OpenInference, OpenLLMetry, Langfuse and Vercel's AI SDK.
-MLflow can translate them too, but that code is private, reads no log records, and takes seconds to import.
+A span is one operation in a trace, such as a model call. Each instrumentation library names a span's attributes
+differently. This file reads OpenTelemetry's GenAI conventions, and those of OpenInference, OpenLLMetry, Langfuse and
+Vercel's AI SDK. For example, these are the same request:
+
+    {"gen_ai.input.messages": '[{"role": "user", "content": "Hi"}]'}
+    {"llm.input_messages.0.message.role": "user", "llm.input_messages.0.message.content": "Hi"}
+
+MLflow can translate these conventions too, but its code is private, reads no log records, and takes seconds to import.
 """
 
 import re
@@ -18,6 +24,7 @@ from promptvet_metrics.records import from_cell, parse_json
 Event = tuple[str, Fields]
 """The name and the attributes of a span's event, or of a log record."""
 
+# Each *_KEYS tuple lists the attributes in which the conventions keep one thing, in order of preference.
 KIND_KEYS = (
     "openinference.span.kind",
     "langfuse.observation.type",
@@ -68,6 +75,7 @@ FIELD_NAMES = {
 REDACTED = "__REDACTED__"
 
 _METADATA_PREFIX = re.compile(r"^(?:langfuse\.(?:observation|trace)|ai\.telemetry)\.metadata\.")
+# The attributes that tracing libraries add, as opposed to those that the traced program adds.
 _INSTRUMENTOR_KEY = re.compile(
     r"(?:gen_ai|telemetry|llm|openinference|input|output|langfuse|ai|operation|logfire|pydantic_ai|traceloop|event)\."
     r"|(?:langgraph|ls|lc)_|checkpoint_ns$|model_request_parameters$"
@@ -99,7 +107,7 @@ def input_and_output(attributes: Fields) -> tuple[Any, Any]:
     """Returns the input and the output of a span that is not a model call."""
     span_input = _decoded(first_of(attributes, INPUT_KEYS))
     span_output = _decoded(first_of(attributes, OUTPUT_KEYS))
-    # A decorator records a function's arguments as it received them.
+    # A tracing decorator records a function's arguments as {"args": [...], "kwargs": {...}}.
     match span_input:
         case {"args": [], "kwargs": dict(keywords)}:
             span_input = keywords
@@ -110,7 +118,10 @@ def input_and_output(attributes: Fields) -> tuple[Any, Any]:
 
 
 def request_and_reply(attributes: Fields, events: Sequence[Event]) -> tuple[Any, Any]:
-    """Returns the request and the reply of a model call. Of several choices it keeps the first, as programs do."""
+    """Returns the request and the reply of a model call, from whichever convention recorded them.
+
+    If the model returned several choices (alternative replies), only the first is kept, as programs mostly use that.
+    """
     from_events: Fields = {}
     for name, fields in events:
         if name != "gen_ai.choice" and not _MESSAGE_EVENT.fullmatch(name):
@@ -175,6 +186,7 @@ def _flattened_messages(attributes: Fields, prefix: str, default_role: str) -> l
 
 
 def _flattened_content(fields: Fields) -> Any:
+    """Returns a flattened message's content: its text, its list of content blocks, or None."""
     # OpenLLMetry writes a message's blocks as JSON.
     blocks = from_cell(fields.get("content"))
     if isinstance(blocks, list):
@@ -186,6 +198,7 @@ def _flattened_content(fields: Fields) -> Any:
 
 
 def _flattened_calls(fields: Fields) -> list[Fields]:
+    """Returns a flattened message's tool calls, including one in OpenAI's older `function_call` form."""
     calls = [_without_function_prefix(call) for call in _numbered(fields, "tool_calls")]
     if name := first_of(fields, ("function_call.name", "function_call_name")):
         args = first_of(fields, ("function_call.arguments", "function_call_arguments_json"))
@@ -214,6 +227,7 @@ def _reply_in_events(events: Sequence[Event]) -> list[Fields]:
 
 
 def _event_message(fields: Fields, role: str) -> Fields:
+    """Returns the chat message in an event such as `gen_ai.user.message`, whose body may be nested or JSON text."""
     body = from_cell(fields.get("gen_ai.event.content", fields))
     if isinstance(body, dict):
         body = from_cell(body.get("message", body))
@@ -245,9 +259,10 @@ def _is_tool_definition(message: Any) -> bool:
 
 
 def _first_choice(reply: Any, attributes: Fields) -> Any:
-    """Returns only the first of a list of choices.
+    """Returns only the first item if `reply` is a list of alternative choices, and otherwise the whole reply.
 
-    A list may also be the steps of one reply, as the Responses API's items and an agent's messages are. It stays whole.
+    A list may also be the steps of one reply, as the Responses API's items and an agent's messages are. A list of
+    assistant messages counts as choices if several choices were requested, or if no message calls a tool.
     """
     if not isinstance(reply, list) or not all(isinstance(entry, dict) and "type" not in entry for entry in reply):
         return reply

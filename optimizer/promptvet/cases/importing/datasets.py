@@ -1,4 +1,15 @@
-"""Imports the test cases of other evaluation tools: DeepEval, Inspect, OpenAI Evals and promptfoo."""
+"""Imports the test cases of other evaluation tools: DeepEval, Inspect, OpenAI Evals and promptfoo, in that order.
+
+`cases import` calls a `convert_*` function for each row. Anything without an equivalent is added to the row's `lost`
+list, and reported. promptfoo takes most of the file, because its assertions become metrics. This test:
+
+    {"vars": {"question": "Capital of France?"}, "assert": [{"type": "icontains", "value": "paris"}]}
+
+becomes this case:
+
+    {"input": "Capital of France?", "question": "Capital of France?", "pass_threshold": 1,
+     "metrics": {"assert-icontains": {"type": "contains", "ignore_case": true, "value": "paris"}}}
+"""
 
 import csv
 import itertools
@@ -18,48 +29,9 @@ from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet_metrics.records import PLACEHOLDER, as_text, from_cell, is_empty, quote
 
-PROMPTFOO_COLUMNS = ["__expected", "__expected1", *INPUT_NAMES]
-# The most cases that the lists in one promptfoo test's `vars` may expand to.
-MAX_COMBINATIONS = 100_000
-
-# The options of the metric that scores as each type of promptfoo assertion does.
-ASSERTION_METRICS: dict[str, Fields] = {
-    "equals": {"type": "equals"},
-    "contains": {"type": "contains"},
-    "contains-all": {"type": "contains-all"},
-    "contains-any": {"type": "contains-any"},
-    "icontains": {"type": "contains", "ignore_case": True},
-    "icontains-all": {"type": "contains-all", "ignore_case": True},
-    "icontains-any": {"type": "contains-any", "ignore_case": True},
-    "regex": {"type": "regex"},
-    "starts-with": {"type": "starts-with"},
-    "is-json": {"type": "is-json"},
-    "llm-rubric": {"type": "llm-rubric"},
-    "model-graded-closedqa": {"type": "llm-rubric"},
-    "context-faithfulness": {"type": "faithfulness"},
-    "latency": {"type": "latency"},
-    "cost": {"type": "cost"},
-}
-# The metric's option that an assertion's `threshold` becomes. Other assertions only pass or fail here.
-THRESHOLD_OPTIONS = {"latency": "max", "cost": "max", "context-faithfulness": "threshold"}
-# The short names that promptfoo allows for types in a table's cell.
-ASSERTION_ALIASES = {"grade": "llm-rubric", "fn": "javascript", "eval": "javascript", "file": "file"}
-
-_UNSUPPORTED_ASSERTION = re.compile(
-    r"javascript|python|ruby|webhook|similar|levenshtein|rouge-n|bleu|gleu|meteor|perplexity(-score)?|classifier"
-    r"|moderation|guardrails|factuality|g-eval|pi|answer-relevance|select-best|max-score|word-count|finish-reason"
-    r"|tool-call-f1|search-rubric|conversation-relevance|(model-graded|context|trace|is-valid)-[a-z-]+"
-    r"|(is|contains)-(json|xml|html|sql|refusal)"
-)
-# As in `not-similar(0.8):text`.
-_ASSERTION_CELL = re.compile(
-    r"(?P<negation>not-)?(?P<type>[a-z0-9-]+)(?:\((?P<threshold>[0-9.]+)\))?(?::(?P<value>.*))?", re.DOTALL
-)
-_IMPORTED_TEST_KEYS = {"vars", "assert", "description", "metadata", "threshold", "providerOutput", "ownVars"}
-
 
 def convert_deepeval(item: ImportedRow) -> Iterator[Fields]:
-    """Yields the case for a DeepEval golden. Raises InputError if it has neither an input nor turns."""
+    """Yields the case for a DeepEval "golden" (a test case). Raises InputError if it has no input and no turns."""
     turns = from_cell(item.take("turns"))
     if turns:
         opening = {"turns": [_deepeval_turn(turn, item) for turn in turns]}
@@ -79,7 +51,7 @@ def convert_deepeval(item: ImportedRow) -> Iterator[Fields]:
 
 
 def _deepeval_turn(turn: Fields, item: ImportedRow) -> Fields:
-    """Returns a case's turn. Of the assistant's, only the text is kept, as the reference answer."""
+    """Returns one turn of a conversation. Only the text of an assistant's turn is kept, as the reference reply."""
     filled = {key: value for key, value in turn.items() if not is_empty(value)}
     if turn.get("role") != "assistant":
         return filled
@@ -138,6 +110,47 @@ def _as_list(value: Any, separator: str) -> Any:
     return [text.strip() for text in value.split(separator)] if isinstance(value, str) else value
 
 
+PROMPTFOO_COLUMNS = ["__expected", "__expected1", *INPUT_NAMES]
+# The most cases that the lists in one promptfoo test's `vars` may expand to.
+MAX_COMBINATIONS = 100_000
+
+# The equivalent promptvet metric for each type of promptfoo assertion.
+ASSERTION_METRICS: dict[str, Fields] = {
+    "equals": {"type": "equals"},
+    "contains": {"type": "contains"},
+    "contains-all": {"type": "contains-all"},
+    "contains-any": {"type": "contains-any"},
+    "icontains": {"type": "contains", "ignore_case": True},
+    "icontains-all": {"type": "contains-all", "ignore_case": True},
+    "icontains-any": {"type": "contains-any", "ignore_case": True},
+    "regex": {"type": "regex"},
+    "starts-with": {"type": "starts-with"},
+    "is-json": {"type": "is-json"},
+    "llm-rubric": {"type": "llm-rubric"},
+    "model-graded-closedqa": {"type": "llm-rubric"},
+    "context-faithfulness": {"type": "faithfulness"},
+    "latency": {"type": "latency"},
+    "cost": {"type": "cost"},
+}
+# The metric's option that an assertion's `threshold` becomes. Other types' thresholds are not imported.
+THRESHOLD_OPTIONS = {"latency": "max", "cost": "max", "context-faithfulness": "threshold"}
+# The short names that promptfoo allows for types in a table's cell.
+ASSERTION_ALIASES = {"grade": "llm-rubric", "fn": "javascript", "eval": "javascript", "file": "file"}
+
+# promptfoo's other types. They are recognised so that a cell such as "python:..." is not taken for text to equal.
+_UNSUPPORTED_ASSERTION = re.compile(
+    r"javascript|python|ruby|webhook|similar|levenshtein|rouge-n|bleu|gleu|meteor|perplexity(-score)?|classifier"
+    r"|moderation|guardrails|factuality|g-eval|pi|answer-relevance|select-best|max-score|word-count|finish-reason"
+    r"|tool-call-f1|search-rubric|conversation-relevance|(model-graded|context|trace|is-valid)-[a-z-]+"
+    r"|(is|contains)-(json|xml|html|sql|refusal)"
+)
+# An assertion in a table's cell, such as `not-similar(0.8):text`.
+_ASSERTION_CELL = re.compile(
+    r"(?P<negation>not-)?(?P<type>[a-z0-9-]+)(?:\((?P<threshold>[0-9.]+)\))?(?::(?P<value>.*))?", re.DOTALL
+)
+_IMPORTED_TEST_KEYS = {"vars", "assert", "description", "metadata", "threshold", "providerOutput", "ownVars"}
+
+
 def promptfoo_tests(rows: list[Row]) -> Iterator[Row]:
     """Yields a row for each promptfoo test, with its configuration's `defaultTest` added to it."""
     for row in rows:
@@ -154,7 +167,10 @@ def promptfoo_tests(rows: list[Row]) -> Iterator[Row]:
 
 
 def _with_defaults(test: Fields, default_test: Any) -> Fields:
-    """Returns the test with the defaults added. `ownVars` names the variables that may be its input."""
+    """Returns the test merged with `defaultTest`.
+
+    The added key `ownVars` lists the variables that the test itself sets, as the input is looked for among those.
+    """
     if not isinstance(default_test, dict):
         # It names a file. As an unknown key of the test, it is reported as left out.
         return {"defaultTest": default_test, **test}
@@ -165,7 +181,7 @@ def _with_defaults(test: Fields, default_test: Any) -> Fields:
 
 
 def convert_promptfoo(item: ImportedRow) -> Iterator[Fields]:
-    """Yields the cases for a promptfoo test. A variable that is a list of texts makes a case of each, as it does there.
+    """Yields the cases for a promptfoo test. As in promptfoo, a variable with a list of texts makes a case of each.
 
     Raises InputError if the test has no variables, or they make too many cases.
     """
@@ -204,7 +220,7 @@ def _variables(test: Fields, item: ImportedRow) -> Fields:
 
 
 def _combinations(variables: Fields) -> Iterator[Fields]:
-    """Yields the variables once for each way to pick from those that are lists of texts."""
+    """Yields the Cartesian product of the variables: `{"a": ["x", "y"], "b": 1}` gives a=x, b=1 and a=y, b=1."""
     choices = []
     for value in variables.values():
         is_list_of_texts = isinstance(value, list) and value and isinstance(value[0], str)
@@ -216,9 +232,11 @@ def _combinations(variables: Fields) -> Iterator[Fields]:
 
 
 def _promptfoo_input(row: ImportedRow, test_variables: Collection[str]) -> Any:
-    """Returns the variable that `--input` names, or the test's own one with a usual name, or else all of its own.
+    """Returns a test's input, which promptfoo does not mark among the variables.
 
-    The variable stays a field too, for the prompts and assertions that name it.
+    The input is the variable that `--input` names, or else one of `test_variables` with a common name such as
+    "question", or else all of `test_variables` together. The variable also stays a field, as prompts and assertions may
+    refer to it.
     """
     if row.input:
         value = ImportedRow(dict(row.values), row.input, None).take_input()
@@ -233,6 +251,7 @@ def _promptfoo_input(row: ImportedRow, test_variables: Collection[str]) -> Any:
 
 
 def _variables_as_input(variables: Fields) -> Any:
+    """Returns the value of the only variable or, if there are several, a "name: value" line for each."""
     filled = {name: value for name, value in variables.items() if not is_empty(value) and name != "expected"}
     if len(filled) == 1:
         return next(iter(filled.values()))
@@ -272,7 +291,7 @@ def _split_at_commas(cell: str) -> list[str]:
 
 
 def _assertion_in_cell(cell: str) -> Fields:
-    """Returns the assertion in a table's cell. One that starts with none of promptfoo's types is the text to equal."""
+    """Parses a cell such as "contains:Paris". A cell that starts with no promptfoo type is an `equals` assertion."""
     match = _ASSERTION_CELL.fullmatch(cell)
     if not match or not _is_assertion_type(match["type"], has_value=bool(match["value"])):
         return {"type": "equals", "value": cell}

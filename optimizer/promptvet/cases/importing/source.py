@@ -1,4 +1,16 @@
-"""The data that an import reads: its format, its rows, and the masking of the personal data in them."""
+"""What all the importers of `cases import` share. The file has two subjects.
+
+The first is the importers' interface. A `Format` unwraps a file into rows, and converts each `ImportedRow` to cases:
+
+>>> row = ImportedRow({"Question": "2 + 2?", "target": "4", "topic": "sums"}, input=None, expected=None)
+>>> row.case(input=row.take_input("question"), expected=row.take_expected("target"))
+{'input': '2 + 2?', 'expected': '4', 'topic': 'sums'}
+
+The second is `Masker`, which removes personal data from production logs:
+
+>>> Masker().mask({"input": "I am ann@example.com, on 138 0013 8000"})
+{'input': 'I am [EMAIL], on [PHONE]'}
+"""
 
 import re
 from collections import Counter
@@ -14,48 +26,19 @@ from promptvet_metrics.records import as_text, from_cell, is_empty
 
 Fields = dict[str, Any]
 
-# These names have a meaning in a case that another tool's field of the same name does not have.
+# These fields have a special meaning in a case, so another tool's field of the same name is renamed.
 RESERVED_FIELDS = ("input", "metrics", "turns", "pass_threshold")
-
-_LATIN = "a-z0-9à-öø-ž"
-_BIRTHDAY = r"[0-9]{2}[ -]?(?:0[1-9]|1[0-2])(?:0[1-9]|[12][0-9]|3[01])"
-# The patterns for each kind of personal data, in the order that they are applied.
-PERSONAL_DATA = {
-    "email": [
-        rf"(?<![{_LATIN}._%+-])[{_LATIN}._%+-]{{1,64}}@(?![0-9]x\.)(?:[{_LATIN}-]{{1,63}}\.){{1,8}}[a-z]{{2,24}}"
-    ],
-    "id": [
-        rf"[1-9][0-9]{{5}}[ -]?(?:19|20){_BIRTHDAY}[ -]?[0-9]{{3}}[0-9x]",  # China, 18 digits
-        rf"[1-8][0-9]{{5}}{_BIRTHDAY}[0-9]{{3}}",  # China, 15 digits
-        r"[0-9]{3}-[0-9]{2}-[0-9]{4}",  # US Social Security
-    ],
-    "card": [
-        r"[2-6][0-9]{12,18}",
-        r"62[0-9]{4} [0-9]{13}",
-        r"[2-6][0-9]{3}(?:[ -][0-9]{4}){3}[ -][0-9]{3}",
-        r"[2-6][0-9]{3}(?:[ -][0-9]{4}){3}",
-        r"3[0-9]{3}[ -][0-9]{6}[ -][0-9]{4,5}",
-    ],
-    "phone": [
-        r"(?:\(?(?:\+|00)?86\)?[ -]?)?1[3-9][0-9][ .-]?[0-9]{4}[ .-]?[0-9]{4}",  # China, mobile
-        r"[48]00[ -]?[0-9]{3}[ -]?[0-9]{4}",  # Service numbers
-        r"\+1[ .-]?\(?[2-9][0-9]{2}\)?[ .-]?[0-9]{3}[ .-]?[0-9]{4}",  # North America, with +1
-        r"\+(?![0-9]+\.[0-9]{1,2}(?![0-9.]))[1-9](?:[ .()-]{0,2}[0-9]){7,13}",  # International, but not an amount
-        r"(?:\(0[0-9]{2,3}\) ?|0[1-9][0-9]{1,2}[ -]?)[2-9][0-9]{2,3}[ -]?[0-9]{4}",  # China, landline
-        r"(?:1[ .-])?(?:\([2-9][0-9]{2}\) ?|[2-9][0-9]{2}[ .-])[0-9]{3}[ .-][0-9]{4}",  # North America
-    ],
-}
-# Maps the full-width forms that Chinese keyboards type to ASCII. One character becomes one character, so a match in
-# the mapped text has the same position in the original.
-_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x3000: 0x20, 0xA0: 0x20, 0x2013: 0x2D}
 
 
 @dataclass
 class ImportedRow:
     """A row that is being imported. An importer takes the fields that it knows, and the case keeps the rest.
 
-    `values` are the fields not yet taken. `input` and `expected` are the field names that the user gave in `--input`
-    and `--expected`. `lost` collects a description of each thing that the import leaves out.
+    Attributes:
+        values: The fields that have not been taken yet.
+        input: The name of the input's field, if the user gave `--input`.
+        expected: The name of the expected answer's field, if the user gave `--expected`.
+        lost: A description of each thing that the import leaves out, for the report.
     """
 
     values: Fields
@@ -130,11 +113,44 @@ def listed_under(key: str, rows: Iterable[Row], noun: str) -> Iterator[Row]:
 
 
 def container_place(row: Row) -> str:
-    """Returns the place of a row that holds many cases. A file's first object is named by the file alone."""
+    """Returns the location, for messages, of a row that holds many cases. For a JSON file's first it is the path."""
     place = row.place
     if isinstance(place, Notice) and place.kind == "phrase.place_case" and place.arguments["number"] == 1:
         return str(place.arguments["file"])
     return place
+
+
+_LATIN = "a-z0-9à-öø-ž"
+_BIRTHDAY = r"[0-9]{2}[ -]?(?:0[1-9]|1[0-2])(?:0[1-9]|[12][0-9]|3[01])"
+# The patterns for each kind of personal data, in the order that they are applied.
+PERSONAL_DATA = {
+    "email": [
+        rf"(?<![{_LATIN}._%+-])[{_LATIN}._%+-]{{1,64}}@(?![0-9]x\.)(?:[{_LATIN}-]{{1,63}}\.){{1,8}}[a-z]{{2,24}}"
+    ],
+    "id": [
+        rf"[1-9][0-9]{{5}}[ -]?(?:19|20){_BIRTHDAY}[ -]?[0-9]{{3}}[0-9x]",  # China, 18 digits
+        rf"[1-8][0-9]{{5}}{_BIRTHDAY}[0-9]{{3}}",  # China, 15 digits
+        r"[0-9]{3}-[0-9]{2}-[0-9]{4}",  # US Social Security
+    ],
+    "card": [
+        r"[2-6][0-9]{12,18}",
+        r"62[0-9]{4} [0-9]{13}",
+        r"[2-6][0-9]{3}(?:[ -][0-9]{4}){3}[ -][0-9]{3}",
+        r"[2-6][0-9]{3}(?:[ -][0-9]{4}){3}",
+        r"3[0-9]{3}[ -][0-9]{6}[ -][0-9]{4,5}",
+    ],
+    "phone": [
+        r"(?:\(?(?:\+|00)?86\)?[ -]?)?1[3-9][0-9][ .-]?[0-9]{4}[ .-]?[0-9]{4}",  # China, mobile
+        r"[48]00[ -]?[0-9]{3}[ -]?[0-9]{4}",  # Service numbers
+        r"\+1[ .-]?\(?[2-9][0-9]{2}\)?[ .-]?[0-9]{3}[ .-]?[0-9]{4}",  # North America, with +1
+        r"\+(?![0-9]+\.[0-9]{1,2}(?![0-9.]))[1-9](?:[ .()-]{0,2}[0-9]){7,13}",  # International, but not an amount
+        r"(?:\(0[0-9]{2,3}\) ?|0[1-9][0-9]{1,2}[ -]?)[2-9][0-9]{2,3}[ -]?[0-9]{4}",  # China, landline
+        r"(?:1[ .-])?(?:\([2-9][0-9]{2}\) ?|[2-9][0-9]{2}[ .-])[0-9]{3}[ .-][0-9]{4}",  # North America
+    ],
+}
+# Maps the full-width forms that Chinese keyboards type to ASCII. One character becomes one character, so a match in
+# the mapped text has the same position in the original.
+_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x3000: 0x20, 0xA0: 0x20, 0x2013: 0x2D}
 
 
 class Masker:
@@ -159,6 +175,7 @@ class Masker:
         return value if masked == str(value) else masked
 
     def _mask_text(self, text: str) -> str:
+        """Masks one string. The patterns search an ASCII copy, and their matches are replaced in the original."""
         for kind, pattern in _patterns():
             pieces = []
             start = 0
@@ -183,7 +200,7 @@ def _patterns() -> list[tuple[str, re.Pattern[str]]]:
 
 
 def _is_card_number(number: str) -> bool:
-    """Returns whether it has a valid Luhn check digit, or is a UnionPay number (62…), some of which have none."""
+    """Returns whether the number passes the Luhn check, or is UnionPay's (62…), whose numbers do not all pass it."""
     digits = re.sub("[ -]", "", number)
     if digits.startswith("62") and len(digits) in (16, 19):
         return True

@@ -1,4 +1,14 @@
-"""Turns the spans of a trace into a case, whichever tool recorded them."""
+"""Turns the spans of a trace into a recorded case. `traces` parses the spans from MLflow's and OpenTelemetry's files.
+
+A trace is the record of one request, and a span is one operation in it. The case is built either from the outermost
+span (`case_of_program`) or from the last model call (`case_of_model`). The other spans add the tool calls, and the
+retrieved documents as `context`. For example:
+
+    answer(question="Where is order 7?") -> "In Leeds."      the case's input, and the end of its output
+        track(order=7) -> "Leeds"                            a tool call and its result, earlier in the output
+
+A graph is a program in a framework such as LangGraph. Its output is its whole state, in which the answer is one key.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -114,6 +124,7 @@ def _arguments(span_input: Any) -> Fields:
 
 
 def _reply_of_program(program: Span, spans: Sequence[Span], item: ImportedRow) -> list[Message]:
+    """Returns the program's reply. If the output is a graph's state, the answer is picked out of the state."""
     output = program.output
     if program.kind != "chain" or not isinstance(output, dict):
         return replies_in(output)
@@ -127,9 +138,10 @@ def _reply_of_program(program: Span, spans: Sequence[Span], item: ImportedRow) -
 
 
 def _answer_in_state(state: Fields, inputs: Fields, spans: Sequence[Span], item: ImportedRow) -> Any:
-    """Finds the answer in a graph's state, which also holds its inputs and its intermediate results.
+    """Finds the answer in a graph's state, which also holds the graph's inputs and intermediate results.
 
-    Raises UnreadableReply if no key is clearly the answer, or if the rest may hide tool calls.
+    Among the keys that the graph changed, the answer is one with a usual name, or else one that holds the model's last
+    text, or else the only one. Raises UnreadableReply if there is none, or if the other keys may hide tool calls.
     """
     changed = {key: value for key, value in state.items() if value != inputs.get(key) and not is_empty(value)}
     results = {key: value for key, value in changed.items() if not key.startswith("_") and key != "messages"}
@@ -152,7 +164,7 @@ def _answer_in_state(state: Fields, inputs: Fields, spans: Sequence[Span], item:
 
 
 def _reply_of_model(model_call: Span) -> list[Message]:
-    """Returns a model's reply. One that cannot be read is empty, or raises UnreadableReply if it may call a tool."""
+    """Returns a model's reply, or [] if it cannot be read. Raises UnreadableReply if it may hide a tool call."""
     output = model_call.output
     with suppress(UnreadableReply):
         if conversation_in(output) or not hides_call(output):
@@ -163,11 +175,12 @@ def _reply_of_model(model_call: Span) -> list[Message]:
 
 
 def _tool_calls(spans: Sequence[Span]) -> list[ToolCall]:
-    """Returns, in order, the calls that a model asked for and those that only a tool's span shows.
+    """Returns all tool calls in order, with their results.
 
-    Raises UnreadableReply if a model's reply may hide one.
+    A call may appear as a model's request, as a tool's span, or as both, and is listed once. Raises UnreadableReply if
+    a model's reply may hide a call.
     """
-    # A client's method may call another that is traced too. Only the inner one counts.
+    # One model call can make nested spans, when a traced client method calls another. Only the innermost counts.
     wrappers = {ancestor for span in spans if span.kind == "model" and span.output for ancestor in span.ancestors}
     calls: list[ToolCall] = []
     not_yet_run: list[ToolCall] = []
@@ -195,7 +208,7 @@ def _request_for(executed: ToolCall, requests: Sequence[ToolCall]) -> ToolCall |
 
 
 def _fill_in_results(calls: Sequence[ToolCall], model_call: Span) -> None:
-    """Gives calls their results from a later request to the model, which repeats the calls so far with theirs."""
+    """Fills in the missing results of `calls` from a later model request, whose history has the tools' results."""
     with suppress(InputError):
         _, steps_so_far = split_exchange(request_in(model_call.input), [])
         repeats = calls_in(steps_so_far)
@@ -217,7 +230,7 @@ def _tool_result(span: Span) -> Message:
 
 
 def _with_calls(reply: list[Message], calls: Sequence[ToolCall]) -> list[Message]:
-    """Returns the reply with the calls that it does not show, such as a sub-agent's, put before its final answer."""
+    """Returns the reply with the `calls` that it lacks, such as a sub-agent's, inserted before the final answer."""
     added = [message for call in _calls_not_shown(reply, calls) for message in _as_messages(call)]
     if reply and reply[-1]["role"] == "assistant":
         return [*reply[:-1], *added, reply[-1]]
@@ -225,7 +238,10 @@ def _with_calls(reply: list[Message], calls: Sequence[ToolCall]) -> list[Message
 
 
 def _calls_not_shown(reply: list[Message], calls: Sequence[ToolCall]) -> list[ToolCall]:
-    """Returns the calls left over once each that the reply shows is paired with a call to the same tool."""
+    """Returns the `calls` that the reply lacks.
+
+    Each call in the reply cancels one of `calls` to the same tool, preferably one with the same arguments.
+    """
     shown = calls_in(reply)
     shown_with_args = [(call.name, call.args) for call in shown]
     exact_matches_first = sorted(calls, key=lambda call: (call.name, call.args) not in shown_with_args)

@@ -1,4 +1,16 @@
-"""Imports trace files, as MLflow writes them and in OpenTelemetry's format (OTLP JSON)."""
+"""Imports trace files for `cases import`: first MLflow's, and then OpenTelemetry's (OTLP JSON).
+
+A trace is the record of one request, and a span is one operation in it. This file parses both formats into `Span`
+objects, from which `spans` builds the cases.
+
+An MLflow trace makes one case. An OTLP trace makes one case for each exchange: a question, with all the calls that went
+into its answer. Model calls are in the same exchange if their user messages are the same:
+
+    model("Where is order 7?") -> call track; track() -> "Leeds"; model("Where is order 7?", ...) -> "In Leeds."
+    model("Summarise this chat") -> "..."
+
+The first line is one exchange, and the second is another.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,6 +36,7 @@ from promptvet.notices import Notice
 from promptvet_metrics.conversations import text_of
 from promptvet_metrics.records import from_cell, parse_json
 
+# The kind of span for each of MLflow's span types.
 MLFLOW_KINDS: dict[str, SpanKind] = {
     "CHAT_MODEL": "model",
     "LLM": "model",
@@ -32,8 +45,6 @@ MLFLOW_KINDS: dict[str, SpanKind] = {
     "CHAIN": "chain",
     "AGENT": "chain",
 }
-# The field in which `otlp_exchanges` hands an exchange to `convert_otlp`.
-EXCHANGE_FIELD = "promptvet.exchange"
 
 
 def mlflow_traces(rows: list[Row]) -> Iterator[Row]:
@@ -107,6 +118,12 @@ def _expectations(info: Fields) -> Fields:
     return fields
 
 
+# The field in which `otlp_exchanges` hands an exchange to `convert_otlp`.
+EXCHANGE_FIELD = "promptvet.exchange"
+# An exporter writes the status of a failed span as the enum's number or as its name.
+_OTLP_ERROR_CODES = (2, "STATUS_CODE_ERROR")
+
+
 @dataclass
 class _OtlpSpan:
     """A span as an OTLP file has it, or a model call that only log records show. `start` is in nanoseconds."""
@@ -122,7 +139,13 @@ class _OtlpSpan:
 
 
 class _TracedExchange(NamedTuple):
-    """One question and its answer: the span that gave the answer, in both forms, and all that went into it."""
+    """One question and its answer.
+
+    Attributes:
+        original: The span that gave the answer, as the file has it.
+        answer: The same span, with its attributes interpreted.
+        spans: All the spans that went into the answer.
+    """
 
     original: _OtlpSpan
     answer: Span
@@ -190,9 +213,9 @@ _UserMessages = tuple[str, ...] | None
 
 
 def _user_messages(model_call: Span) -> _UserMessages:
-    """Returns the text of the user's messages in a request.
+    """Returns the texts of the user's messages in a model call's request.
 
-    It is empty if no content was captured, and None if there is content but no message of the user's can be read.
+    Returns () if the tracer captured no content, and None if there is content but no user message can be read.
     """
     if not model_call.input:
         return ()
@@ -205,7 +228,7 @@ def _user_messages(model_call: Span) -> _UserMessages:
 
 
 def _without_empty_duplicates(questions: dict[Span, _UserMessages]) -> dict[Span, _UserMessages]:
-    """Drops a call without content that is around or within one with content: two instrumentors recorded it."""
+    """Drops each call without content that contains, or is inside, a call with content: it was traced twice."""
     with_content = [call for call, question in questions.items() if question != ()]
     content_ids = {call.id for call in with_content}
     content_ancestors = {ancestor for call in with_content for ancestor in call.ancestors}
@@ -217,10 +240,10 @@ def _without_empty_duplicates(questions: dict[Span, _UserMessages]) -> dict[Span
 
 
 def _group_by_question(spans: Sequence[Span], questions: dict[Span, _UserMessages]) -> list[list[Span]]:
-    """Groups the model calls that answer the same question, with their tools and retrievers.
+    """Groups the model calls that answer the same question, together with their tool and retriever spans.
 
-    A tool joins the question that last asked for it. Any other, and a retriever, joins the next model call, or the
-    last one if none follows.
+    A tool's span joins the question whose model call last requested that tool. An unrequested tool's span, or a
+    retriever's, joins the next model call, or the last model call if none follows.
     """
     groups: defaultdict[Any, list[Span]] = defaultdict(list)
     question_by_tool: dict[str, Any] = {}
@@ -257,7 +280,11 @@ def _read_span(original: _OtlpSpan, parents: dict[Any, Any]) -> Span | None:
 
 
 def _otlp_spans(rows: list[Row]) -> Iterator[tuple[Any, _OtlpSpan]]:
-    """Yields each span after its trace's id. Log records join their span, or stand for it where the file lacks it."""
+    """Yields (trace id, span) for every span in the file.
+
+    Some tracers put a model call's messages in log records. Those become events of the span that they refer to, which
+    is yielded once for each logged call. If the file lacks that span, the logged call is yielded as a span itself.
+    """
     spans: dict[tuple[Any, Any], _OtlpSpan] = {}
     for row in rows:
         if not isinstance(row.values, dict) or not any(key.startswith("resource") for key in row.values):
@@ -267,11 +294,11 @@ def _otlp_spans(rows: list[Row]) -> Iterator[tuple[Any, _OtlpSpan]]:
             spans[record.get("traceId"), span.id or len(spans)] = span
 
     for (trace_id, span_id), calls in _logged_calls(rows).items():
-        host = spans.pop((trace_id, span_id), None)
+        owning_span = spans.pop((trace_id, span_id), None)
         for call in calls:
-            if host:
-                start = call.start if len(calls) > 1 else host.start
-                yield trace_id, replace(host, start=start, events=host.events + call.events)
+            if owning_span:
+                start = call.start if len(calls) > 1 else owning_span.start
+                yield trace_id, replace(owning_span, start=start, events=owning_span.events + call.events)
             else:
                 yield trace_id, call
     for (trace_id, _), span in spans.items():
@@ -288,13 +315,13 @@ def _parse_span(row: Row, record: Fields, resource_attributes: Fields) -> _OtlpS
         start=int(record.get("startTimeUnixNano") or 0),
         attributes=resource_attributes | _attributes(record),
         name=record.get("name") or "",
-        error=(status.get("message") or "failed") if status.get("code") in (2, "STATUS_CODE_ERROR") else None,
+        error=(status.get("message") or "failed") if status.get("code") in _OTLP_ERROR_CODES else None,
         events=[(name, attributes) for name, attributes in events if name.startswith("gen_ai.")],
     )
 
 
 def _logged_calls(rows: list[Row]) -> dict[tuple[Any, Any], list[_OtlpSpan]]:
-    """Returns the model calls that log records show, by trace and span. Of several in a span, a reply ends each."""
+    """Returns the model calls that log records show, by trace id and span id. In a span, each reply ends a call."""
     entries = []
     for row in rows:
         for resource_attributes, record in _records(row, "resourceLogs", "scopeLogs", "logRecords"):
@@ -332,7 +359,7 @@ def _place(row: Row, record: Fields) -> Notice:
 
 
 def _records(row: Row, resources_key: str, scopes_key: str, records_key: str) -> Iterator[tuple[Fields, Fields]]:
-    """Yields each span or log record of a row, after the attributes of its resource."""
+    """Yields (resource attributes, record) for each span or log record, which OTLP nests in resources and scopes."""
     for resource in row.values.get(resources_key) or []:
         resource_attributes = _attributes(resource.get("resource") or {})
         for scope in resource.get(scopes_key) or []:
