@@ -16,8 +16,13 @@ def side(project, name):
     return {case["id"]: case["input"] for case in project.eval("--split", name).json["cases"]}
 
 
-def warnings(project):
-    return "\n".join(project.run("validate", "experiment.yaml", "--json").json["warnings"])
+def warnings():
+    """Returns the arguments of each of `validate`'s warnings, by kind."""
+    return {warning.kind: warning.arguments for warning in promptvet.validate("experiment.yaml").warnings}
+
+
+def listed(notice):
+    return notice.arguments["items"]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +116,7 @@ def test_a_case_that_cannot_be_added_changes_nothing(project, arguments, message
 
 
 def test_validate_names_conflicts_copies_leaks_spellings_and_small_slices(project):
-    assert "duplicate" not in warnings(project)
+    assert not warnings().keys() & {"warning.duplicates", "warning.near_duplicates", "warning.near_leaks"}
     rows = tickets(range(40), tier=lambda n: "a")
     extra = [
         rows[0] | {"id": "x", "expected": "returns"},
@@ -121,17 +126,22 @@ def test_validate_names_conflicts_copies_leaks_spellings_and_small_slices(projec
     leaks = [rows[1] | {"id": "same"}, rows[2] | {"id": "near", "input": "Ticket number 2 need a team"}]
     project.write("holdout.jsonl", leaks + tickets(range(100, 110), tier=lambda n: "ab"[n > 107]))
     project.configure(cases=project.settings["cases"] | {"slices": ["tier"]})
-    found = warnings(project)
-    for fragment in (
-        "no prompt can pass them all: train.jsonl:1 and train.jsonl:41",
-        "2 cases are exact duplicates",
-        "1 held-out cases repeat a train case or share its group: holdout.jsonl:1",
-        "1 held-out cases are near duplicates of a train case: holdout.jsonl:2",
-        '"billing" at train.jsonl:1 and "Billing" at train.jsonl:42',
-        "1 slices are too small to guard, which takes 6 held-out cases: tier = b has 2",
-        "10 independent held-out cases can only confirm a gain above",
-    ):
-        assert fragment in found
+    arguments = warnings()
+
+    (conflict,) = listed(arguments["warning.conflicts"]["places"])
+    assert conflict.arguments == {"first": "train.jsonl:1", "rest": "train.jsonl:41"}
+    assert arguments["warning.duplicates"]["count"] == 2
+    for kind, place in (("warning.leaks", "holdout.jsonl:1"), ("warning.near_leaks", "holdout.jsonl:2")):
+        assert (arguments[kind]["count"], listed(arguments[kind]["places"])) == (1, [place])
+    (label,) = listed(arguments["warning.spellings"]["labels"])
+    assert [spelling.arguments for spelling in label.arguments["spellings"]] == [
+        {"label": "billing", "place": "train.jsonl:1"},
+        {"label": "Billing", "place": "train.jsonl:42"},
+    ]
+    small_slices = arguments["warning.small_slices"]
+    assert (small_slices["count"], small_slices["least"]) == (1, 6)
+    assert [small.arguments for small in listed(small_slices["slices"])] == [{"slice": "tier = b", "cases": 2}]
+    assert arguments["warning.only_large_gain"]["cases"] == 10
 
 
 @pytest.mark.parametrize("agent", [None, {"python": "agent.py:respond"}])
@@ -147,11 +157,11 @@ def test_the_66_leaked_xsid_rows_are_reported_and_left_out(project, server, agen
     project.configure(cases=cases, agent=agent, metrics={"magic": {"type": "contains", "value": "MAGIC"}})
     project.variants("MAGIC")
     server.script = lambda request: request.prompt
-    assert "66 held-out cases repeat a train case" in warnings(project)
-    assert "11 held-out cases are near duplicates of a train case" in warnings(project)
-    result = project.optimize().json
-    assert result["winner"]["holdout"]["cases"] == 423
-    assert any(each.startswith("77 held-out cases were left out") for each in result["reasons"])
+    arguments = warnings()
+    assert (arguments["warning.leaks"]["count"], arguments["warning.near_leaks"]["count"]) == (66, 11)
+    result = promptvet.optimize("experiment.yaml")
+    assert result.winner.holdout.cases == 423
+    assert [reason.arguments["cases"] for reason in result.reasons if reason.kind == "verdict.left_out"] == [77]
 
 
 def test_one_question_over_many_documents_is_no_repeat(project):
@@ -159,7 +169,7 @@ def test_one_question_over_many_documents_is_no_repeat(project):
         project.write(f"{name}.jsonl", [{"input": "Allowed?", "rule": f"r{n}", "expected": "yes"} for n in numbers])
     project.write("agent.py", "def respond(request): return 'yes'")
     project.configure(agent={"python": "agent.py:respond"})
-    assert "repeat" not in warnings(project)
+    assert "warning.leaks" not in warnings()
 
 
 def test_a_sample_is_stratified_and_stable(project):
@@ -178,7 +188,8 @@ def test_where_takes_any_value_of_one_field_and_all_of_the_fields(project):
     project.write("train.jsonl", tickets(range(12), Tier=lambda n: n % 4, tags=lambda n: ["a", "b"][: n % 3]))
 
     def chosen(*conditions):
-        return [int(case["id"][1:]) for case in project.eval(*(f"--where={each}" for each in conditions)).json["cases"]]
+        options = [f"--where={condition}" for condition in conditions]
+        return [int(case["id"][1:]) for case in project.eval(*options).json["cases"]]
 
     assert chosen("tier=1", "tier=2") == [1, 2, 5, 6, 9, 10]
     assert chosen("tier=1", "expected=billing") == [9]
@@ -197,4 +208,4 @@ def test_with_an_own_agent_an_input_names_its_case_unless_other_fields_are_given
     known = "--input", "ticket number 1 needs a team", "--expected", "returns"
     assert "has that input" in add(project, *known).err
     assert len(add(project, *known, "--field", "tier=vip").json["added"]) == 1
-    assert "1 inputs appear again with a different `expected`" in warnings(project)
+    assert warnings()["warning.conflicts"]["count"] == 1
