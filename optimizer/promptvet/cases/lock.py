@@ -14,8 +14,8 @@ beside `experiment.yaml`, with its hashes shortened:
       "calibrations": {}
     }
 
-A case has two hashes (see `identity`). The input hash covers only the case's input. The wording hash covers everything
-that the agent is shown, and ignores spaces and punctuation.
+A case's side is train or holdout. Cases are listed by two hashes from `identity`. The input hash covers only the case's
+input. The wording hash covers everything that the agent is shown, and ignores spaces and punctuation.
 
 "Lock" always means this record. The mutex that guards the file is `exclusive_access`.
 """
@@ -98,7 +98,7 @@ class Lock(BaseModel, extra="forbid"):
                 old_hash = side.pop(case_id)
                 if old_hash not in present_hashes:
                     # The id now names another input. The old input is kept under a made-up id, so that it returns to
-                    # the same set if it ever comes back.
+                    # the same side if it ever comes back.
                     side[f"was {old_hash}"] = old_hash
         self.train |= train
         self.holdout |= holdout

@@ -1,7 +1,7 @@
 """Splits cases into a train set, which a search learns from, and a held-out set, which tests the search's result.
 
 `verdict.holdout.Splitter` calls `split_cases` when an experiment is loaded. A case that the lock file lists keeps its
-side, unless its group comes to include a train case. New cases are drawn as a deterministic stratified sample. With 100
+side, unless a train case or a draft is in its group. New cases are drawn as a deterministic stratified sample. With 100
 new cases, of which 60 expect "billing" and 40 "returns", the default holds out 18 and 12.
 
 - A side is "train" or "holdout".
