@@ -1,9 +1,12 @@
-"""The budget: how a run's calls are divided between the search and the confirmation.
+"""Divides a run's budget between the search and the confirmation.
 
-It starts from a forecast of the calls that one case takes. That gives the smallest budget that a search accepts, and
-the first reserve for the confirmation. As the search runs, `Allowance` corrects the reserve by what it observes.
+The search tries candidates on the train cases, and picks a finalist. The confirmation then scores the finalist and the
+baseline on the held-out cases, so the search must leave a reserve for it. A scoring is one candidate run and scored on
+one case. With 50 held-out cases the confirmation takes 100 scorings, which is 100 calls for a plain prompt.
 
-A "scoring" is one candidate run and scored on one case. The confirmation takes two for each held-out case.
+The first half of the file forecasts the calls that one scoring takes. The forecast gives the smallest budget that a
+search accepts, and the initial reserve. The second half is `BudgetedRunner`, which makes the search's calls and
+corrects the reserve by what they really take. The caps themselves are enforced by the `Ledger`.
 """
 
 import math
@@ -33,13 +36,16 @@ from promptvet_metrics.records import Message, labels_of
 from promptvet_metrics.text import embedding_calls
 
 DEFAULT_CALLS = 2000
+# A larger train set is sampled down to this size for the search.
 MAX_SEARCH_CASES = 300
+# The assumed length of a conversation with a simulated user.
 TYPICAL_TURNS = 3
-# Judges cost calls, so with them the fixed refusal is scored on a sample of this size.
+# A run checks whether an agent that always refuses would score as well as the baseline. Judges cost calls, so with
+# judges that check uses a sample of this many cases.
 JUDGED_REFUSALS = 16
-# Calls, costs and times are estimated from train cases, and the held-out ones may need more.
+# The safety factor on the reserve. It is estimated from train cases, and the held-out cases may need more.
 SAFETY = 1.5
-# A leader that was measured is given up only if its confirmation does not fit with this much to spare.
+# The smaller factor on a leading candidate's measured calls. The candidate is given up only if even this does not fit.
 MIN_SAFETY = 1.15
 
 
@@ -51,7 +57,7 @@ class CaseCalls:
 
     Attributes:
         usual: The mean over the cases.
-        with_rejudging: The mean if every judged veto fails, and so is judged again.
+        with_rejudging: The mean if every veto (hard constraint) that a judge decides fails, and so is judged again.
         judges: The judges' part of `with_rejudging`.
         worst_case: The most that any case can take.
         user: The simulated user's part of either mean.
@@ -80,14 +86,14 @@ class CaseCalls:
         return min(train_cases, JUDGED_REFUSALS) * self.judges
 
     def to_reserve(self, observed: float = 0) -> float:
-        """Returns the calls to keep for one held-out scoring, given those `observed` for one on train."""
+        """Returns the calls to reserve for one held-out scoring. `observed` is the mean on train cases so far."""
         return min(self.worst_case, max(self.with_rejudging, SAFETY * max(self.usual, observed)))
 
 
 def calls_per_case(settings: Settings, scoring: Scoring, train: Sequence[Case]) -> CaseCalls:
-    """Returns the forecast for one scoring, with its repeats.
+    """Returns the forecast for one scoring, including the `run.repeat` attempts at the case.
 
-    It is from the train cases alone, so that the held-out ones change nothing in the search.
+    It uses only the train cases, so that the content of the held-out cases cannot influence the search.
     """
     forecasts = [_calls_for(case, settings, scoring) for case in train]
     repeat = settings.run.repeat
@@ -99,6 +105,54 @@ def calls_per_case(settings: Settings, scoring: Scoring, train: Sequence[Case]) 
         user=repeat * fmean(calls.user for calls in forecasts),
         embedder=repeat * fmean(calls.embedder for calls in forecasts),
     )
+
+
+def _calls_for(case: Case, settings: Settings, scoring: Scoring) -> CaseCalls:
+    """Returns the forecast for one attempt at one case."""
+    judging = 0
+    rejudging = 0
+    embedding = 0
+    for step in steps_of(case):
+        for name, metric in scoring.metrics_for(step).items():
+            judged_metrics = judged_in(name, metric, step).values()
+            calls = sum(judged.questions * len(judged.panel(settings.judge_models)) for judged in judged_metrics)
+            judging += calls
+            rejudging += calls * VETO_JUDGINGS if metric.veto else calls
+            embedding += embedding_calls(metric, step)
+    judging += embedding
+    rejudging += embedding
+
+    turns = max_turns = len(steps_of(case))
+    user_calls = max_user_calls = 0
+    if isinstance(case, Simulated) and settings.simulated_user:
+        turns = typical_turns(settings)
+        max_turns = settings.simulated_user.max_turns
+        user_calls = case.user_calls(turns)
+        max_user_calls = case.user_calls(max_turns)
+
+    agent_calls = user_calls + turns
+    if has_tool_loop(settings) and settings.agent.max_steps > 1:
+        # A tool takes one more call. Most turns of a simulated conversation only ask or tell, and use none.
+        agent_calls += 1 if user_calls else turns
+
+    worst_case = max_user_calls + max_turns * _max_calls_per_turn(settings) + 2 * rejudging
+    if isinstance(case, Conversation) and (judging or any(turn.correction for turn in case.turns)):
+        # A turn may be tried twice, and the baseline may have to answer it too.
+        worst_case *= 3
+    return CaseCalls(
+        usual=agent_calls + judging,
+        with_rejudging=agent_calls + rejudging,
+        judges=rejudging,
+        worst_case=worst_case,
+        user=user_calls,
+        embedder=embedding,
+    )
+
+
+def _max_calls_per_turn(settings: Settings) -> int:
+    if has_tool_loop(settings):
+        return settings.agent.max_steps
+    return 2 if settings.agent.judge else 1
 
 
 def typical_turns(settings: Settings) -> int:
@@ -127,7 +181,7 @@ def search_cases(experiment: Experiment) -> list[Case]:
 
 
 def proposer_tokens(settings: Settings) -> int:
-    """Returns the length of the longest request that the proposer is sent."""
+    """Returns the limit, in tokens, on a request to the proposer model, the LLM that rewrites prompts."""
     is_small = settings.proposer_model and is_local(settings.endpoint(settings.proposer_model))
     return settings.search.proposer_tokens or (LOCAL_PROPOSER_TOKENS if is_small else PROPOSER_TOKENS)
 
@@ -152,7 +206,7 @@ def check_search_budget(experiment: Experiment) -> None:
 
 
 class BudgetedRunner:
-    """The search's runner: it scores on train cases, and keeps back from the budget what the confirmation will need.
+    """Makes the search's calls, and reserves the part of the budget that the confirmation will need.
 
     The first candidate that it scores must be the baseline. Call `release` when the search is over.
     """
@@ -163,7 +217,7 @@ class BudgetedRunner:
         self._session = session
         self._ledger = session.ledger
         self._forecast = calls_per_case(settings, experiment.scoring, experiment.cases.train)
-        # By their number alone, so that the held-out cases' content changes nothing in the search.
+        # Only the number of held-out cases is used, so that their content cannot influence the search.
         self._held_out_scorings = 2 * len(experiment.cases.holdout)
         # Only in the built-in tool loop, and with a simulated user, does the candidate decide the number of calls.
         self._calls_vary = has_tool_loop(settings) or bool(settings.simulated_user)
@@ -178,9 +232,10 @@ class BudgetedRunner:
         self._ledger.set_aside(self._reserved_calls, usd=0)
 
     def score(self, work: Work, phase: str = "search") -> list[Evaluation]:
-        """Returns each candidate's results on its cases, and corrects the reserve by what they took.
+        """Returns each candidate's results on its cases, and corrects the reserve by what they cost.
 
-        Raises OutOfBudget rather than spend the reserve, or let a candidate finish that could not be confirmed.
+        Raises OutOfBudget rather than spend the reserve, or finish scoring a candidate that is too expensive to
+        confirm.
         """
         ledger = self._ledger
         started = time.monotonic()
@@ -193,7 +248,7 @@ class BudgetedRunner:
         if scorings:
             self._observe_usd(evaluations, (ledger.used.usd - usd_before) / scorings)
             self._observe_calls(evaluations, scorings, ledger.used.calls - used_before)
-            self._keep_back(evaluations)
+            self._update_reserve(evaluations)
         # Cached replies take no time, so they say nothing of the pace.
         if new_calls := ledger.paid.calls - paid_before:
             self._observe_seconds((time.monotonic() - started) / min(scorings, new_calls))
@@ -234,27 +289,35 @@ class BudgetedRunner:
         self._ledger.set_aside(calls=0, usd=0)
 
     def _observe_usd(self, evaluations: Sequence[Evaluation], batch_mean: float) -> None:
+        """Raises the estimated USD per scoring to the highest mean seen so far, of a batch or of a single candidate."""
         means = [(evaluation.usd or 0) / len(evaluation.results) for evaluation in evaluations if evaluation.results]
         self._usd_per_scoring = max(self._usd_per_scoring, batch_mean, *means)
 
     def _observe_calls(self, evaluations: Sequence[Evaluation], scorings: int, calls: int) -> None:
+        """Counts a batch's calls, and raises the reserved calls if the batch needed more than expected."""
         self._scorings += scorings
         self._calls_of_scorings += calls
         per_scoring = calls / scorings
         if self._calls_vary:
-            # The agent's calls are set aside candidate by candidate, so that a loser's do not shorten the search.
+            # Swap the agent's observed calls for the forecast. `_FinalistCost` tracks them for each candidate instead,
+            # so that a loser that makes many calls does not inflate the reserve and shorten the search.
             per_scoring += self._forecast.usual_agent - sum(map(_agent_calls, evaluations)) / scorings
         self._baseline_calls_per_scoring = self._baseline_calls_per_scoring or per_scoring
-        of_both_sides = (self._baseline_calls_per_scoring + per_scoring) / 2
-        reserve = math.ceil(self._held_out_scorings * self._forecast.to_reserve(of_both_sides))
+        mean_with_baseline = (self._baseline_calls_per_scoring + per_scoring) / 2
+        reserve = math.ceil(self._held_out_scorings * self._forecast.to_reserve(mean_with_baseline))
         self._reserved_calls = max(self._reserved_calls, reserve)
 
     def _observe_seconds(self, latest: float) -> None:
+        """Updates the seconds per scoring, as a moving average in which the latest batch has half the weight."""
         earlier = self._seconds_per_scoring
         self._seconds_per_scoring = (earlier + latest) / 2 if earlier else latest
 
-    def _keep_back(self, evaluations: Sequence[Evaluation]) -> None:
-        """Sets the reserve aside. Warns if it no longer fits, and raises OutOfBudget if a candidate has finished."""
+    def _update_reserve(self, evaluations: Sequence[Evaluation]) -> None:
+        """Sets the reserve aside in the ledger, and warns if the confirmation no longer fits the budget.
+
+        If it does not fit, and a candidate has just been scored on every case, raises OutOfBudget. That candidate then
+        cannot become the finalist.
+        """
         ledger = self._ledger
         budget = ledger.budget
         has_finished = self._finalist_cost.add(evaluations)
@@ -270,7 +333,11 @@ class BudgetedRunner:
                 raise OutOfBudget(warning)
 
     def _calls_to_confirm(self, safety: float) -> int:
-        """Returns the calls to keep. A batch's average would hide the one candidate in it that calls many tools."""
+        """Returns the calls to reserve for the confirmation, with this safety factor.
+
+        It allows for the most expensive likely finalist, as a batch's mean would hide one candidate that calls many
+        tools.
+        """
         per_scoring = safety * (self._finalist_cost.calls + self._forecast.usual_judges)
         per_scoring = min(self._forecast.worst_case, per_scoring)
         return max(self._reserved_calls, math.ceil(self._held_out_scorings * per_scoring))
@@ -278,7 +345,7 @@ class BudgetedRunner:
 
 @dataclass
 class _CandidateTotals:
-    """The sums over a candidate's cases so far. `lead` is that of its scores, less the baseline's on those cases."""
+    """Sums over the cases that a candidate has been scored on. `lead` sums its score minus the baseline's."""
 
     cases: int = 0
     calls: int = 0
@@ -287,10 +354,11 @@ class _CandidateTotals:
 
 
 class _FinalistCost:
-    """What the agent would spend on one held-out scoring, if the most expensive likely finalist were confirmed.
+    """Estimates the agent's cost for one held-out scoring, assuming the most expensive likely finalist.
 
-    `calls` and `usd` are each the mean of that candidate's and the baseline's. A likely finalist leads the baseline,
-    or has been scored on every case. `calls` stays 0 unless it `counts_calls`.
+    A likely finalist is a candidate that leads the baseline, or has been scored on every case. The confirmation runs
+    both that candidate and the baseline, so `calls` and `usd` are the mean of the two. `calls` stays 0 unless
+    `counts_calls` is set.
     """
 
     def __init__(self, counts_calls: bool) -> None:
@@ -312,58 +380,19 @@ class _FinalistCost:
             totals.cases += len(evaluation.results)
             totals.calls += _agent_calls(evaluation) if self._counts_calls else 0
             totals.usd += evaluation.usd or 0
-            # The baseline's error is no tie here: to reserve too much is the safer mistake.
+            # The baseline's errors are not ties here, since reserving too much is the safer mistake.
             totals.lead += sum(compare(baseline, evaluation, BY_SCORE, errors_tie=False).differences())
             if evaluation is not baseline and totals.cases >= all_cases:
                 has_finished = True
 
         likely = [totals for totals in self._totals.values() if totals.lead > 0 or totals.cases >= all_cases]
-        of_baseline = self._totals[baseline.candidate.id]
-        self.calls = (of_baseline.calls / of_baseline.cases + max(totals.calls / totals.cases for totals in likely)) / 2
-        self.usd = (of_baseline.usd / of_baseline.cases + max(totals.usd / totals.cases for totals in likely)) / 2
+        baseline_totals = self._totals[baseline.candidate.id]
+        max_calls = max(totals.calls / totals.cases for totals in likely)
+        max_usd = max(totals.usd / totals.cases for totals in likely)
+        self.calls = (baseline_totals.calls / baseline_totals.cases + max_calls) / 2
+        self.usd = (baseline_totals.usd / baseline_totals.cases + max_usd) / 2
         return has_finished
 
 
 def _agent_calls(evaluation: Evaluation) -> int:
     return sum(attempt.calls for result in evaluation.results.values() for attempt in result.attempts)
-
-
-def _calls_for(case: Case, settings: Settings, scoring: Scoring) -> CaseCalls:
-    """Returns the forecast for one attempt at one case."""
-    judging = 0
-    rejudging = 0
-    embedding = 0
-    for step in steps_of(case):
-        for name, metric in scoring.metrics_for(step).items():
-            judged_metrics = judged_in(name, metric, step).values()
-            calls = sum(judged.questions * len(judged.panel(settings.judge_models)) for judged in judged_metrics)
-            judging += calls
-            rejudging += calls * VETO_JUDGINGS if metric.veto else calls
-            embedding += embedding_calls(metric, step)
-    judging += embedding
-    rejudging += embedding
-
-    turns = max_turns = len(steps_of(case))
-    user_calls = max_user_calls = 0
-    if isinstance(case, Simulated) and settings.simulated_user:
-        turns = typical_turns(settings)
-        max_turns = settings.simulated_user.max_turns
-        user_calls = case.user_calls(turns)
-        max_user_calls = case.user_calls(max_turns)
-
-    agent_calls = user_calls + turns
-    if has_tool_loop(settings) and settings.agent.max_steps > 1:
-        # A tool takes one more call. Most turns of a simulated conversation only ask or tell, and use none.
-        agent_calls += 1 if user_calls else turns
-
-    worst_case = max_user_calls + max_turns * _max_calls_per_turn(settings) + 2 * rejudging
-    if isinstance(case, Conversation) and (judging or any(turn.correction for turn in case.turns)):
-        # A turn may be tried twice, and the baseline may have to answer it too.
-        worst_case *= 3
-    return CaseCalls(agent_calls + judging, agent_calls + rejudging, rejudging, worst_case, user_calls, embedding)
-
-
-def _max_calls_per_turn(settings: Settings) -> int:
-    if has_tool_loop(settings):
-        return settings.agent.max_steps
-    return 2 if settings.agent.judge else 1

@@ -1,4 +1,15 @@
-"""The ledger: counts what a run spends, and refuses a call that could pass its budget."""
+"""The ledger, which counts what a run spends and refuses any call that could exceed the budget.
+
+A budget caps calls, USD and minutes. A call's cost is known only afterwards, so the model gateway first reserves its
+worst case (the most that it could cost), and then pays the real amount:
+
+    with ledger.reserve("small", costs=[0.02], is_guess=False):  # may raise OutOfBudget
+        receipt = ...  # make the call
+        ledger.pay(receipt, reserved_usd=0.02)
+    ledger.use(receipt, worst_usd=0.02, cached=False, first_use=True)
+
+A cached reply goes through `use` alone. A lost try is a request that may have been billed, but gave no reply.
+"""
 
 import math
 import threading
@@ -15,13 +26,13 @@ from promptvet.models.prices import Receipt
 from promptvet.notices import Notice
 from promptvet.results import PriceSource, Share, Spent
 
-# A provider that once billed past the limit it was sent may go further the next time.
+# A provider that once billed more than a call's worst case may overshoot further, so this multiple is reserved on top.
 OVERSHOOT_SAFETY = 2
 
 
 @dataclass
 class Tally:
-    """The sums over some calls. It is `unpriced` if the cost of any of them is unknown."""
+    """Running totals over some calls. `unpriced` is set if the cost of any of the calls is unknown."""
 
     calls: int = 0
     input_tokens: int = 0
@@ -42,7 +53,7 @@ class Tally:
         self.price_source = receipt.price_source
 
     def figures(self) -> dict[str, Any]:
-        """Returns the sums as a result shows them."""
+        """Returns the totals as keyword arguments for `Spent` or `Share`. `usd` is None if any cost is unknown."""
         return {
             "calls": self.calls,
             "input_tokens": self.input_tokens,
@@ -54,13 +65,12 @@ class Tally:
 class Ledger:
     """A run's spending against its budget. It is safe to share among threads.
 
-    Each call first `reserve`s its worst case, and then `pay`s what it cost. A resumed run starts from what was
-    `paid_before`, and from the `seconds_before`.
+    A resumed run passes in its earlier receipts as `paid_before`, and its earlier running time as `seconds_before`.
 
     Attributes:
         paid: What the run's calls cost.
-        used: What they would have cost with an empty cache. The search plans by this, so neither a warm cache nor a
-            resume changes where it goes.
+        used: What the run would have cost with an empty cache. The search plans by this, so neither a warm cache nor
+            a resume changes its decisions.
         max_reservation: The largest worst case of any call so far, cached or not, in USD.
     """
 
@@ -73,7 +83,7 @@ class Ledger:
         self._by_role_and_model: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
         self._in_flight = Tally()
         self._in_flight_by_model: Counter[str | None] = Counter()
-        # For each model that has been paid for, the most by which a call passed its worst case.
+        # For each model that has been paid for, the largest amount by which a call exceeded its worst case.
         self._overshoots: dict[str | None, float] = {}
         self._cached_replies = 0
         self._lost_tries = 0
@@ -111,17 +121,18 @@ class Ledger:
 
     @contextmanager
     def reserve(self, model: str | None, costs: Sequence[float], is_guess: bool) -> Iterator[int]:
-        """Holds room for one call while the block runs. Raises OutOfBudget if there is none.
+        """Reserves budget for one call while the `with` block runs. Raises OutOfBudget if the call does not fit.
 
-        `costs` are the worst cases of the ways to make the call, with the preferred one first. It holds the first that
-        fits, and yields its index. They are a guess if the user's own agent makes the call.
+        `costs` lists the worst case, in USD, of each way to make the call (such as with different output limits), the
+        preferred way first. The first that fits is reserved, and its index is yielded. `is_guess` means that the user's
+        own agent makes the call, so that its cost has no known bound.
         """
         with self._condition:
             self._condition.wait_for(lambda: not self._must_wait(model, costs[0], is_guess))
             amounts = [self._corrected(model, cost, is_guess) for cost in costs]
-            choice = next((index for index, usd in enumerate(amounts) if not self._cap_passed_by(usd)), -1)
+            choice = next((index for index, usd in enumerate(amounts) if not self._cap_exceeded_by(usd)), -1)
             reserved = amounts[choice]
-            if cap := self._cap_passed_by(reserved):
+            if cap := self._cap_exceeded_by(reserved):
                 raise OutOfBudget(Notice("budget.cap", cap=cap))
             self._add_in_flight(model, 1, reserved)
         try:
@@ -132,7 +143,7 @@ class Ledger:
                 self._condition.notify_all()
 
     def pay(self, receipt: Receipt, reserved_usd: float) -> None:
-        """Counts a call that was made, and notes by how much it passed its worst case, `reserved_usd`."""
+        """Records a call that was made, and by how much its cost exceeded `reserved_usd`, if at all."""
         with self._condition:
             self._add_paid(receipt)
             if receipt.is_lost:
@@ -149,31 +160,32 @@ class Ledger:
                 self.used.add(receipt)
 
     def set_aside(self, calls: int, usd: float) -> None:
-        """Keeps so much of the budget from being spent, in place of what was kept before."""
+        """Withholds this much of the budget from further calls. It replaces any amount that was set aside before."""
         with self._condition:
             self._set_aside = Tally(calls=calls, usd=usd)
 
     def _must_wait(self, model: str | None, worst_usd: float, is_guess: bool) -> bool:
-        # A worst case can be wrong, so under a cap in USD each model's first call goes alone, and shows by how much.
+        """Returns whether a call must wait for calls in flight to end, before it is admitted or refused."""
+        # A worst case can be too low. So under a cap in USD, each model's first call runs alone, to measure the error.
         if self.budget.usd and model not in self._overshoots and self._in_flight_by_model[model]:
             return True
         # Calls in flight may fail, or cost less than they reserved, so one that does not fit yet waits for them.
-        return bool(self._in_flight.calls and self._cap_passed_by(self._corrected(model, worst_usd, is_guess)))
+        return bool(self._in_flight.calls and self._cap_exceeded_by(self._corrected(model, worst_usd, is_guess)))
 
     def _corrected(self, model: str | None, worst_usd: float, is_guess: bool) -> float:
-        """Returns a call's worst case, raised by what earlier calls have shown."""
+        """Returns the USD to reserve for a call: its worst case, raised if earlier calls cost more than expected."""
         if is_guess:
             # The user's agent may spend anything, so it is taken to cost as much as the most expensive call so far.
             return max(worst_usd, self._max_call_usd)
         return worst_usd + OVERSHOOT_SAFETY * self._overshoots.get(model, 0)
 
-    def _cap_passed_by(self, worst_usd: float) -> Notice | None:
-        """Returns the cap that one more call could pass, or None if it fits."""
+    def _cap_exceeded_by(self, worst_usd: float) -> Notice | None:
+        """Returns a description of the cap that one more call could exceed, or None if the call fits."""
         budget = self.budget
         committed = (self.paid, self._in_flight, self._set_aside)
         if budget.calls and sum(tally.calls for tally in committed) >= budget.calls:
             return Notice("budget.limit_calls", calls=budget.calls)
-        # Lost tries take nothing from a search that gets its answers in the end, but must not run on without a bound.
+        # Lost tries do not count as calls, so that retries do not shorten a search. They have this separate bound.
         if budget.calls and self._lost_tries > budget.calls:
             return Notice("budget.limit_lost", calls=budget.calls, lost=self._lost_tries)
         if budget.usd and sum(tally.usd for tally in committed) + worst_usd > budget.usd:

@@ -1,10 +1,16 @@
-"""Racing: trials are scored on more and more train cases, and a loser is dropped as soon as it shows.
+"""Racing: trials are scored on growing sets of train cases, so that losers are dropped before they cost much.
 
-A `Race` is successive halving of new trials (the field) against the best so far (the incumbent). Each step, or rung,
-doubles the cases and halves the field. An `Ablation` races the winner against copies of itself that lack a piece.
+A `Race` is successive halving of new trials (the field) against the best trial so far (the incumbent). Each step, or
+rung, doubles the cases and halves the field. With 8 trials and 100 train cases, at most:
 
-A rung ends before the next is chosen, which can leave connections idle. Filling them would mean paying for trials that
-are about to be dropped.
+    cases scored so far    16   32   64   100
+    trials still racing     8    4    2     1      race_cost(8, 100) == 292
+
+One rung ends before the next is chosen, which can leave connections idle. Keeping them busy would mean paying for
+trials that are about to be dropped.
+
+The second half of the file is the `Ablation`, which races the winner against copies of itself that each lack one added
+rule or example. The native strategy runs both.
 """
 
 import math
@@ -26,16 +32,20 @@ from promptvet.stats import stratified
 from promptvet_metrics import Case
 from promptvet_metrics.records import quote
 
+# The number of cases in the first rung.
 FIRST_RUNG = 16
 # How many of the incumbent's failures are moved into the first rung.
 FAILURES_FIRST = FIRST_RUNG // 4
 
 EarlyStop = Callable[[Trial, Trial, Collection[str], int], Notice | None]
-"""Takes a trial, the incumbent, the cases scored so far and how many more the next rung has. Returns why to stop."""
+"""An extra rule for dropping a trial between rungs. It returns the reason to drop the trial, or None to go on.
+
+Its arguments are the trial, the incumbent, the ids scored so far, and the number of cases that the next rung adds.
+"""
 
 
 def rungs(cases: int) -> list[int]:
-    """Returns how many cases a trial has seen at the end of each rung. The last has all of them."""
+    """Returns the total number of cases scored by the end of each rung: `rungs(100) == [16, 32, 64, 100]`."""
     sizes = [min(FIRST_RUNG, cases)]
     while sizes[-1] < cases:
         sizes.append(min(2 * sizes[-1], cases))
@@ -43,7 +53,7 @@ def rungs(cases: int) -> list[int]:
 
 
 def race_cost(field: int, cases: int) -> int:
-    """Returns the most cases that a race of so many trials scores."""
+    """Returns the maximum number of scorings (one trial on one case) in a race of `field` trials."""
     cost = 0
     for seen, size in pairwise([0, *rungs(cases)]):
         cost += field * (size - seen)
@@ -52,9 +62,9 @@ def race_cost(field: int, cases: int) -> int:
 
 
 def case_order(task: Task, incumbent: Trial, field: Sequence[Trial], ranking: Ranking, random: Random) -> list[Case]:
-    """Returns the train cases in the order for one race.
+    """Returns the train cases in the order in which one race scores them.
 
-    They are shuffled for each race, or the first cases would favour the incumbent, which they helped to pick.
+    Each race gets a new shuffle. A fixed order would favour the incumbent, which was picked on the same first cases.
     """
     results = incumbent.evaluation.results
     order = stratified(task.train, lambda case: (task.labels[case.id], results[case.id].score == 1), random)
@@ -63,14 +73,14 @@ def case_order(task: Task, incumbent: Trial, field: Sequence[Trial], ranking: Ra
     times_shown = Counter(case_id for trial in field for case_id in trial.example_ids)
     order.sort(key=lambda case: times_shown[case.id])
 
-    # A cure for a rare failure or violation can only show on the cases that have it.
+    # A fix for a rare failure or veto violation shows only on the affected cases, so a few of those go first.
     failures = failures_of(incumbent.evaluation, task.objective)
     if ranking.excess_violations(incumbent, incumbent.scored_ids):
         failures = [failure for failure in failures if any(failure.vetoes.values())]
     curable_ids = {failure.case.id for failure in failures} - incumbent.example_ids
     first_ids = [case.id for case in order if case.id in curable_ids][:FAILURES_FIRST]
 
-    # Scores on the incumbent's examples count for neither side, so those cases come last.
+    # Scores on the incumbent's examples are ignored in every comparison, so those cases come last.
     return sorted(order, key=lambda case: (case.id in incumbent.example_ids, case.id not in first_ids))
 
 
@@ -85,7 +95,10 @@ class Race:
     early_stop: EarlyStop | None = None
 
     def run(self, field: list[Trial]) -> Trial | None:
-        """Settles every trial, and returns the new incumbent if there is one. It has been scored on every case."""
+        """Races the field, and marks each trial as kept, paused or dropped.
+
+        Returns the winner, which has been scored on every case, or None if no trial beats the incumbent.
+        """
         cases = len(self.order)
         # Scores on the incumbent's examples do not count, so those cases are a last rung that few trials reach.
         sizes = sorted({*rungs(cases - len(self.incumbent.example_ids)), cases})
@@ -108,7 +121,7 @@ class Race:
         return winner
 
     def _run_rung(self, field: list[Trial], size: int, cases_in_next: int) -> list[Trial]:
-        """Scores the field on the first `size` cases, and drops those rejected. Returns the others, best first."""
+        """Scores the field on the first `size` cases and drops the clear losers. Returns the survivors, best first."""
         cases = self.order[:size]
         self.scorer.score(field, cases)
         ids = [case.id for case in cases]
@@ -133,7 +146,7 @@ class Piece:
 
     @property
     def kind(self) -> Literal["rule", "example"]:
-        """Which of the two it is."""
+        """Whether the piece is a rule or an example."""
         return "rule" if isinstance(self.item, str) else "example"
 
     @property
@@ -143,7 +156,7 @@ class Piece:
 
 
 class _Loss(NamedTuple):
-    """What leaving out some pieces loses in the `objective`, and the `violations` that it adds, on so many `cases`."""
+    """The effect of removing pieces: the drop in `objective` and the added veto `violations`, over `cases` cases."""
 
     objective: float
     violations: int
@@ -151,9 +164,9 @@ class _Loss(NamedTuple):
 
 
 class Ablation:
-    """Measures each piece of the winner by leaving it out, and prunes those that turn out to add nothing.
+    """Measures each piece of the winning prompt by leaving it out, and removes the pieces that add nothing.
 
-    If the budget runs out during `run`, `best` and `worths` still give what was found until then.
+    If the budget runs out during `run`, `best` and `worths` still give the results so far.
     """
 
     def __init__(self, best: Trial, scorer: Scorer, ranking: Ranking, order: Sequence[Case]) -> None:
@@ -169,6 +182,7 @@ class Ablation:
         pieces = affordable_pieces(self.best.recipe, train, self._scorer.remaining())
         if not pieces:
             return
+        # All pieces share about two passes over the train set, but each gets at least two rungs' worth of cases.
         wanted = max(2 * FIRST_RUNG, 2 * train // len(pieces))
         # Enough must be left to score one pruned prompt on every case.
         affordable = (self._scorer.remaining() - train) // len(pieces)
@@ -190,7 +204,7 @@ class Ablation:
         self._prune(sorted(needless, key=lambda piece: self._losses[piece].objective))
 
     def worths(self) -> list[Worth]:
-        """Returns what each remaining piece is worth. One that was not measured has no gain."""
+        """Returns the measured gain of each piece that is still in the prompt. It is None for an unmeasured piece."""
         worths = []
         for piece in _pieces_of(self.best.recipe):
             gain, violations, cases = self._losses.get(piece, (None, 0, 0))
@@ -200,7 +214,10 @@ class Ablation:
         return worths
 
     def _prune(self, pieces: list[Piece]) -> None:
-        """Removes them all, or failing that each half in turn: two pieces may each be needless, but not both."""
+        """Removes the pieces from the best prompt, unless that makes it worse. If it does, tries each half in turn.
+
+        Removing all at once can fail where two pieces do the same job: either is needless, but one must stay.
+        """
         if not pieces or self._scorer.remaining() < len(self._order):
             return
         trial = self._trial_without(pieces)
@@ -241,10 +258,11 @@ class Ablation:
         return self._scorer.find(recipe) or self._scorer.admit("prune", Proposal(recipe, _removal(pieces)), self.best)
 
     def _loss(self, trial: Trial, cases: Sequence[Case]) -> _Loss:
+        """Returns how much worse the trial is than the best on these cases, ignoring the best's own examples."""
         ids = [case.id for case in cases if case.id not in self.best.example_ids]
 
-        def violations(side: Trial) -> int:
-            return sum(sum(side.evaluation.results[case_id].vetoes.values()) for case_id in ids)
+        def violations(scored: Trial) -> int:
+            return sum(sum(scored.evaluation.results[case_id].vetoes.values()) for case_id in ids)
 
         gain = self._ranking.lead(trial, self.best, ids).gain
         # Subtracted from 0, since negating a tie would show as "-0.000".
@@ -257,7 +275,7 @@ class Ablation:
 
 
 def affordable_pieces(recipe: Recipe, train: int, scorings: int) -> list[Piece]:
-    """Returns the pieces that this many scorings can measure: all of them, or else only the rules, or else none."""
+    """Returns the pieces that a budget of `scorings` can measure on `train` cases: all, only the rules, or none."""
     every_piece = _pieces_of(recipe)
     rules = [piece for piece in every_piece if piece.kind == "rule"]
     for pieces in (every_piece, rules):
@@ -272,7 +290,7 @@ def _pieces_of(recipe: Recipe) -> list[Piece]:
 
 
 def _removal(pieces: Sequence[Piece]) -> Notice:
-    """Returns the `change` of a trial that leaves out these pieces."""
+    """Returns the description of a trial that leaves out these pieces."""
     if len(pieces) > 1:
         return Notice("trial.change_without_pieces", count=len(pieces))
     (piece,) = pieces

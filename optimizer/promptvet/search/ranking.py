@@ -1,7 +1,12 @@
-"""Decides which of two trials is better: by vetoes first, then by the search's goal, then by cost.
+"""Decides which of two trials (scored candidates) is better: by vetoes first, then by the search's goal, then by cost.
 
-The incumbent is the best trial so far, which a new one must beat. Everything that depends on `search.goal` is in the
-two subclasses of `Ranking`, and `ranking_for` picks one.
+Every strategy compares trials through a `Ranking`, which `ranking_for` picks by `search.goal`. The terms used here:
+
+- The baseline is the user's current prompt. The incumbent is the best trial so far, which a new trial must beat.
+- A veto is a metric that acts as a hard constraint. A trial breaks a veto by violating it more often than is allowed,
+  and repairs a veto by violating it less often than a rival that breaks it.
+- The finalist is confirmed if it passes a significance test on the held-out cases, after the search. For `goal: cost`,
+  that test allows a loss of up to the margin.
 """
 
 import math
@@ -18,20 +23,10 @@ from promptvet.search.task import Task
 from promptvet.stats import LIKELY, doubt, spread, standard_error
 from promptvet_metrics.metric import MaxRate
 
-# The constants are all for the cost goal.
-# With less of a chance than this, a cheaper candidate is not worth a look at the held-out cases.
-MIN_CHANCE = 0.1
-# A trial is dropped before its last case only if this many standard errors would not save it.
-BENEFIT_OF_DOUBT = 2
-# How far beyond the margin a model's best trial may fall, for more work on that model to pay.
-MAX_LOSS_BEYOND_MARGIN = 0.05
-# Two rungs of a race. One is too few cases to tell.
-MIN_CASES_TO_JUDGE_A_MODEL = 32
-
 
 @dataclass(frozen=True)
 class Lead:
-    """How far one trial is ahead of another, on the cases that count for both."""
+    """A paired comparison of two trials. `gain` is how far the first is ahead in the objective, over `cases` cases."""
 
     gain: float
     error_on_train: float
@@ -44,11 +39,14 @@ class Lead:
 
 
 class Rank(NamedTuple):
-    """A trial's sort key. Lower is better, and an earlier field counts before a later one."""
+    """A trial's sort key. Lower is better, and the fields are compared in order.
+
+    So `Rank(0, -0.02, 900, 400)` beats `Rank(1, -0.30, 500, 200)`: no gain or saving makes up for a broken veto.
+    """
 
     excess_violations: int
     shortfall: float
-    """For quality, the loss against the incumbent. For cost, how far it is from being likely to be confirmed."""
+    """For `goal: quality`, the loss against the incumbent. For `goal: cost`, see `CostRanking._doubt`."""
     cost: float
     prompt_chars: int
 
@@ -72,7 +70,7 @@ class Ranking(ABC):
         self._allowed_violations = {count.name: _allowed_on_train(count) for count in counts}
 
     def lead(self, trial: Trial, rival: Trial, ids: Collection[str]) -> Lead:
-        """Returns the trial's lead on the cases that the rival has seen too, and that neither shows as an example."""
+        """Returns the trial's lead over the rival, on the cases that both have seen, except their examples."""
         examples = trial.example_ids | rival.example_ids
         fair_ids = [case_id for case_id in ids if case_id not in examples]
         paired = compare(rival.evaluation, trial.evaluation.on(fair_ids), self._task.objective)
@@ -87,7 +85,10 @@ class Ranking(ABC):
         )
 
     def excess_violations(self, trial: Trial, ids: Collection[str]) -> int:
-        """Returns the violations on these cases beyond those allowed on all train cases. More cases never lower it."""
+        """Returns by how many violations the trial exceeds the vetoes' limits on these cases.
+
+        The limits are those for the whole train set, so scoring more cases never lowers the result.
+        """
         return sum(self._over_limit(count) for count in self._veto_counts(trial, ids))
 
     def cost_ratio(self, trial: Trial, incumbent: Trial) -> float:
@@ -101,7 +102,7 @@ class Ranking(ABC):
         return Rank(self.excess_violations(trial, ids), shortfall, *self._cost_and_length(trial, ids))
 
     def rejection(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
-        """Returns why the trial cannot replace the incumbent, or None. Early on, only a clear loss counts."""
+        """Returns why the trial cannot replace the incumbent, or None. Mid-race, only a clear loss counts."""
         if self.excess_violations(trial, ids) > self.excess_violations(incumbent, incumbent.scored_ids):
             worst = max(self._veto_counts(trial, ids), key=self._over_limit)
             return Notice("trial.why_veto", veto=worst.name, violations=len(worst.violators), cases=len(ids))
@@ -126,13 +127,13 @@ class Ranking(ABC):
 
     @abstractmethod
     def is_model_within_reach(self, trials_on_model: Sequence[Trial]) -> bool:
-        """Returns whether the model that these trials ran on is worth any number of further trials."""
+        """Returns whether the model of these trials is good enough to get further trials without a limit."""
 
     @abstractmethod
     def parent_for_more_text(
         self, incumbent: Trial, trials: Sequence[Trial], may_have_children: Callable[[Trial], bool]
     ) -> Trial | None:
-        """Returns the trial to add rules or examples to, or None if that would not pay for any."""
+        """Returns the trial that new rules or examples should be added to, or None if no trial is worth extending."""
 
     @abstractmethod
     def _shortfall(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> float:
@@ -147,15 +148,18 @@ class Ranking(ABC):
         """Returns `why_it_wins` for a trial that the vetoes do not decide."""
 
     def _repairs_a_veto(self, trial: Trial, rival: Trial, ids: Collection[str]) -> bool:
-        """Returns whether the trial does better on a veto that the rival breaks, on cases that it was not shown."""
+        """Returns whether the trial violates the vetoes that the rival breaks less often than the rival does.
+
+        The trial's own examples are ignored. A fully scored trial must also have fewer excess violations in total.
+        """
         is_finished = len(ids) == len(rival.scored_ids)
         if is_finished and self.excess_violations(trial, ids) >= self.excess_violations(rival, ids):
             return False
         broken = {count.name for count in self._veto_counts(rival, rival.scored_ids) if self._over_limit(count)}
         fair_ids = [case_id for case_id in ids if case_id not in trial.example_ids]
 
-        def violations(side: Trial) -> int:
-            return sum(len(count.violators) for count in self._veto_counts(side, fair_ids) if count.name in broken)
+        def violations(scored: Trial) -> int:
+            return sum(len(count.violators) for count in self._veto_counts(scored, fair_ids) if count.name in broken)
 
         return violations(trial) < violations(rival)
 
@@ -202,6 +206,10 @@ class QualityRanking(Ranking):
         return -self.lead(trial, incumbent, ids).gain
 
     def _rejection_by_goal(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
+        """Rejects a trial that is over one standard error behind the incumbent.
+
+        A fully scored trial must also beat the baseline, and wins a tie with the incumbent only if cheaper or shorter.
+        """
         lead = self.lead(trial, incumbent, ids)
         if lead.gain + lead.error_on_train < 0:
             return Notice("trial.why_behind", loss=-lead.gain, trial=incumbent.number, cases=len(ids))
@@ -219,15 +227,25 @@ class QualityRanking(Ranking):
         return Notice("trial.why_cheaper", trial=incumbent.number, gain=gain)
 
 
+# With a lower chance of being confirmed than this, a cheaper candidate is not worth testing on the held-out cases.
+MIN_CHANCE = 0.1
+# An unfinished trial is dropped only if it would still lose with this many standard errors added to its gain.
+BENEFIT_OF_DOUBT = 2
+# A model is worth more trials only if one of its trials loses no more than the margin plus this.
+MAX_LOSS_BEYOND_MARGIN = 0.05
+# Two rungs of a race. One rung has too few cases to judge a model.
+MIN_CASES_TO_JUDGE_A_MODEL = 32
+
+
 class CostRanking(Ranking):
     """The ranking for `goal: cost`.
 
-    The cheapest trial wins among those that are likely to be confirmed as no worse than the baseline. While none is
-    likely to be, the likeliest wins.
+    Among the trials that are likely to be confirmed as no worse than the baseline, the cheapest wins. If no trial is
+    likely to be confirmed, the trial with the best chance wins.
     """
 
     wants_shorter_prompts = True
-    # A cheaper model that was unlucky on its first cases has no other trial to speak for it.
+    # A cheaper model may have only one trial, so bad luck on its first cases must not rule the model out.
     resumes_paused_settings = True
 
     def is_clearly_ahead(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> bool:
@@ -252,7 +270,7 @@ class CostRanking(Ranking):
     ) -> Trial | None:
         """Returns the most promising trial that is cheaper than the incumbent, since added text costs tokens.
 
-        It returns the incumbent itself while that has a real chance of being confirmed, but is not yet likely to be.
+        But if the incumbent's confirmation is possible and not yet likely, returns the incumbent, to improve it first.
         """
         if 0 < self._doubt(incumbent, incumbent.scored_ids) <= LIKELY:
             return incumbent
@@ -264,6 +282,7 @@ class CostRanking(Ranking):
         return self._doubt(trial, ids)
 
     def _rejection_by_goal(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
+        """Rejects a trial with no real chance of confirmation, a lower chance than the incumbent's, or no saving."""
         trial_doubt = self._doubt(trial, ids, BENEFIT_OF_DOUBT)
         incumbent_doubt = self._doubt(incumbent, incumbent.scored_ids)
         if trial_doubt > LIKELY:
@@ -283,10 +302,14 @@ class CostRanking(Ranking):
         return Notice("trial.why_cheaper", trial=incumbent.number, gain=gain)
 
     def _doubt(self, trial: Trial, ids: Collection[str], benefit: float = 0) -> float:
-        """Returns how far the trial is from being likely to be confirmed.
+        """Returns how unlikely the trial is to be confirmed, on a scale that sorts trials from best to worst:
 
-        That is 0 if it is likely, and up to `LIKELY` if it has a real chance. The baseline has 1, and a trial with no
-        real chance has more. The train cases still to come are taken to add `benefit` standard errors to its gain.
+            0               likely: its chance is at least `LIKELY`
+            up to `LIKELY`  a real chance: `LIKELY` minus that chance
+            1               the baseline, which saves nothing
+            1 + its loss    no real chance
+
+        `benefit` standard errors are added to the gain, to allow for the train cases that are not scored yet.
         """
         if trial is self._baseline:
             return 1
@@ -295,7 +318,8 @@ class CostRanking(Ranking):
         gain = lead.gain + benefit * lead.error_on_train
         cases_when_finished = round(lead.cases * len(self._task.train) / max(1, len(ids)))
         chance = look.chance(gain, lead.spread, cases_when_finished)
-        # Too few held-out cases give no trial a chance, but `confirm` can add more for one that is close enough.
+        # With very few held-out cases, no trial reaches MIN_CHANCE. A trial within half the margin still counts,
+        # since the user can test it on more cases with `promptvet confirm`.
         if chance >= MIN_CHANCE or gain >= -look.margin / 2:
             return doubt(chance)
         return 1 - gain
@@ -311,7 +335,8 @@ def ranking_for(task: Task, baseline: Trial) -> Ranking:
 def _allowed_on_train(count: VetoCount) -> int:
     """Returns how many violations a veto tolerates during the search.
 
-    Raising recall pushes false positives up to their cap, so on train that cap is one standard error lower.
+    Optimising recall pushes false positives right up to their cap, which new cases would then often exceed. So on the
+    train cases, that cap is one binomial standard error lower.
     """
     if count.name == FALSE_POSITIVES and isinstance(count.rule, MaxRate):
         rate = count.rule.max_rate

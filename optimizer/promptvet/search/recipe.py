@@ -1,6 +1,11 @@
-"""A candidate as the search holds it: a `Recipe` of pieces, which is first a `Proposal` and then a `Trial`.
+"""How the search represents a candidate, and where it inserts new text into a prompt.
 
-A recipe keeps each part's instruction, rules and examples apart, so that a child can change just one of them.
+A prompt has one or more named parts, such as a system prompt and a tool's description. A `Recipe` stores each part's
+instruction, added rules and few-shot examples separately, so that a proposer can change just one of them. A proposer
+wraps a new recipe in a `Proposal`. If that passes the guards (the validity checks in `scorer.py`), it becomes a
+`Trial`, which collects scores.
+
+The second half of the file, from `add_to_instruction`, holds the heuristics that place added text in a template.
 """
 
 import re
@@ -17,24 +22,17 @@ from promptvet.records import Evaluation
 from promptvet_metrics import Case
 from promptvet_metrics.records import Message, is_chinese
 
-# What may follow a slot that still ends its line: a closing tag, or quotation marks.
-_CLOSING_MARKS = re.compile(r"""\s*(?:</[\w-]+>|["'`”」]*)\s*""")
-# A line that introduces what follows it: a label with a colon, a heading, an opening tag or fence, or a blank line.
-_LEAD_IN = re.compile(r"""(?:.*[:：]\**|#+ .*|<[\w-]+[^<>]*>|【.*】|\[.*\]|["`=-]{3,}.*|)\s*""")
-_BLOCK_START = re.compile(r"\{%[-+]?\s*(?:for|if|macro|block|with|filter|call|raw)\b")
-_BLOCK_END = re.compile(r"\{%[-+]?\s*end")
-
 
 @dataclass(frozen=True)
 class Example:
-    """A train case as a few-shot example. `given` are its other fields that the answer rests on, such as a passage."""
+    """A train case used as a few-shot example. `given` holds other fields that the answer needs, such as a passage."""
 
     case: Case
     answer: str
     given: Mapping[str, str] = field(default_factory=dict)
 
     def given_text(self, shown_elsewhere: Collection[str] = ()) -> str:
-        """Returns the given fields, a line each."""
+        """Returns a "name: text" line for each given field, except the fields that are `shown_elsewhere`."""
         return "".join(f"{name}: {text}\n" for name, text in self.given.items() if name not in shown_elsewhere)
 
     def __hash__(self) -> int:
@@ -43,7 +41,18 @@ class Example:
 
 @dataclass(frozen=True)
 class Part:
-    """One prompt part: the `base` that the user or a rewrite wrote, and the `rules` and `examples` added to it."""
+    """One prompt part: the `base` text that the user or a rewrite wrote, plus added `rules` and `examples`.
+
+    With the base "Route the ticket.", one rule and one example, `build` returns:
+
+        Route the ticket.
+        Refunds go to billing.
+
+        Examples:
+
+        Input: I was charged twice.
+        Output: billing
+    """
 
     base: Content
     rules: tuple[str, ...] = ()
@@ -64,37 +73,44 @@ class Part:
 
     def rewritten(self, instruction: str) -> "Part":
         """Returns the same part with another instruction."""
-        if isinstance(self.base, str):
-            return replace(self, base=instruction)
-        return replace(self, base=[{**self.base[0], "content": instruction}, *self.base[1:]])
+        return replace(self, base=self._content_with(instruction))
 
     def build(self) -> Content:
-        """Returns the part as the agent gets it. Examples are chat turns where they can be, and else text.
+        """Returns the text or messages that the agent gets. Examples become chat turns where possible, or else text.
 
         The instruction comes once, before the examples. Repeating it after them ruined a small model's score.
         """
         instruction = self.instruction_with_rules
-        content = self.rewritten(instruction).base
+        content = self._content_with(instruction)
         if not self.examples:
             return content
         if isinstance(content, list) and (messages := self._with_example_turns(content)):
             return messages
-        return self.rewritten(add_to_instruction(instruction, "\n" + self._examples_text(), self.syntax)).base
+        return self._content_with(add_to_instruction(instruction, "\n" + self._examples_text(), self.syntax))
+
+    def _content_with(self, instruction: str) -> Content:
+        """Returns `base` with its instruction replaced. A chat prompt keeps its later messages."""
+        if isinstance(self.base, str):
+            return instruction
+        return [{**self.base[0], "content": instruction}, *self.base[1:]]
 
     def _with_example_turns(self, messages: list[Message]) -> list[Message] | None:
-        """Returns a chat prompt with the examples before the input's turn, or None if they cannot go there."""
+        """Returns the messages with example turns inserted before the message that holds the case's input.
+
+        Returns None if that message is not a user message, or if an example cannot fill its template.
+        """
         input_turns = [index for index, message in enumerate(messages) if _holds_input(message["content"], self.syntax)]
         if not input_turns:
             return messages + self._example_turns(template=None)
         index = input_turns[0]
         if messages[index]["role"] == "user":
-            # The user's own agent may fill this turn with things that no case has.
+            # The user's own agent may fill this template with variables that no case has.
             with suppress(TemplateFault):
                 return messages[:index] + self._example_turns(messages[index]["content"]) + messages[index:]
         return None
 
     def _example_turns(self, template: str | None) -> list[Message]:
-        """Returns a user turn and an answer for each example. The user turn has the same template as the real input."""
+        """Returns a user and an assistant message for each example. `template` is that of the real input's message."""
         filled_fields = self.syntax.fields(template or "")
         turns: list[Message] = []
         for example in self.examples:
@@ -118,7 +134,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A candidate in pieces: its prompt parts by name, its model's alias, and its parameters."""
+    """A candidate in editable form: its prompt parts by name, its model's alias, and its model parameters."""
 
     parts: dict[str, Part]
     model: str | None
@@ -126,18 +142,18 @@ class Recipe:
 
     @classmethod
     def of(cls, candidate: Candidate, syntax: Syntax = PLAIN) -> "Recipe":
-        """Returns the recipe of a candidate to which nothing has been added."""
+        """Returns the recipe of an existing candidate, with no added rules or examples."""
         parts = {name: Part(content, syntax=syntax) for name, content in candidate.prompts.items()}
         return cls(parts, candidate.model, candidate.params)
 
     @cached_property
     def candidate(self) -> Candidate:
-        """The candidate that the pieces make."""
+        """The runnable candidate, with every part built."""
         return Candidate({name: part.build() for name, part in self.parts.items()}, self.model, self.params)
 
     @property
     def wording(self) -> str:
-        """All of the text but the examples, as the model reads it."""
+        """The prompt's fixed text: the instructions and rules of all parts, without examples or placeholders."""
         parts = self.without_examples().parts.values()
         return "\n".join(literal_text([part.build()], part.syntax) for part in parts)
 
@@ -150,7 +166,7 @@ class Recipe:
         return replace(self, parts={name: replace(part, examples=()) for name, part in self.parts.items()})
 
     def fitted_to(self, max_chars: float) -> "Recipe":
-        """Returns the recipe without its last examples, so that its prompt is short enough or has none left."""
+        """Returns the recipe with examples dropped from the end, until the prompt fits `max_chars` or has none left."""
         recipe = self
         while len(recipe.candidate.text) > max_chars and any(part.examples for part in recipe.parts.values()):
             name, part = max(recipe.parts.items(), key=lambda named: len(named[1].examples))
@@ -160,7 +176,10 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Insight:
-    """What the proposer model said with its instruction. `suspects` are its doubts about labels, by case id."""
+    """The comments that the proposer model (the LLM that rewrites prompts) sent along with a new instruction.
+
+    `findings` is what it learned from the cases. `suspects` says, by case id, why it doubts an expected answer.
+    """
 
     findings: str
     suspects: Mapping[str, str]
@@ -168,9 +187,12 @@ class Insight:
 
 @dataclass(frozen=True)
 class Proposal:
-    """A new candidate, and what `change` it makes to its parent. With no recipe, `change` says what went wrong.
+    """A proposer's result: a new candidate, or a failure to make one.
 
-    `change` is a notice, unless it is someone else's words: the name of a user's variant, or what the proposer wrote.
+    With a `recipe`, `change` describes how it differs from its parent. Without one, `change` says what went wrong.
+
+    `change` is usually a `Notice`, a subclass of `str` that can be translated. It is plain text where it quotes someone
+    else: the name of a user's variant, or what the proposer model wrote.
     """
 
     recipe: Recipe | None
@@ -179,49 +201,73 @@ class Proposal:
 
     @classmethod
     def refused(cls, why: Notice, change: str) -> "Proposal":
-        """Returns what is left of a proposal that a guard refused: why, and what it would have changed."""
+        """Returns a failed proposal that says why a guard refused it, and what it would have changed."""
         return cls(None, Notice("trial.why_refused", why=why, change=change))
 
 
 @dataclass(eq=False)
 class Trial:
-    """A candidate that the guards admitted, with its results so far and what became of it."""
+    """A candidate that passed the guards, with its results so far and its state in the search."""
 
     number: int
     recipe: Recipe
     proposer: str
     change: str
-    """What it changes in its parent, as its `Proposal` says."""
+    """How the trial differs from its parent."""
     parent: int | None
-    """The number of the trial that it was made from. The baseline has none."""
+    """The number of the trial that this one was derived from. None for the baseline."""
     example_ids: frozenset[str]
-    """The train cases that its prompt shows the model."""
+    """The train cases that appear in the prompt. Scores on them are ignored, as the model was shown the answers."""
     evaluation: Evaluation
     state: Literal["racing", "paused", "dropped", "kept"] = "racing"
-    """A trial that is `paused` may yet race again."""
+    """`racing`: being scored. `paused`: set aside, but may race again. `dropped`: lost. `kept`: is or was the best."""
     why: str = ""
-    """Why it was paused, dropped or kept."""
+    """Why the trial was paused, dropped or kept."""
     insight: Insight | None = None
-    """None unless the proposer model wrote it."""
+    """None unless the proposer model wrote this trial's instruction."""
 
     @property
     def scored_ids(self) -> Collection[str]:
-        """The train cases that it has been scored on, in that order."""
+        """The ids of the train cases scored so far, in the order of scoring."""
         return self.evaluation.results.keys()
 
 
 def examples_change(count: int) -> Notice:
-    """Returns the `change` of a proposal that shows so many examples."""
+    """Returns the description of a proposal that adds `count` examples."""
     return Notice("trial.change_example") if count == 1 else Notice("trial.change_examples", count=count)
 
 
 def combined_change(changes: Sequence[str]) -> str:
-    """Returns the `change` of a proposal that makes all of these."""
+    """Returns one description for a proposal that makes several changes."""
     return changes[0] if len(changes) == 1 else Notice("trial.change_list", changes=list(changes))
 
 
+# Placing added text in a template. A slot is a placeholder, such as `{{input}}`. The material is the section that each
+# case fills in, such as the input or a retrieved passage.
+
+# What may follow a slot that still counts as the end of its line: a closing tag, or quotation marks.
+_CLOSING_MARKS = re.compile(r"""\s*(?:</[\w-]+>|["'`”」]*)\s*""")
+# A line that introduces what follows it: a label with a colon, a heading, an opening tag or fence, or a blank line.
+_LEAD_IN = re.compile(r"""(?:.*[:：]\**|#+ .*|<[\w-]+[^<>]*>|【.*】|\[.*\]|["`=-]{3,}.*|)\s*""")
+# The Jinja tags that open and close a block.
+_BLOCK_START = re.compile(r"\{%[-+]?\s*(?:for|if|macro|block|with|filter|call|raw)\b")
+_BLOCK_END = re.compile(r"\{%[-+]?\s*end")
+# A line is near the top if the text after it is more than this many times as long as the text up to its end.
+_NEAR_TOP_RATIO = 2
+
+
 def add_to_instruction(text: str, addition: str, syntax: Syntax) -> str:
-    """Returns a template with plain text added after its instruction, and before the input or other material."""
+    """Inserts plain text into a template, after the instruction and before the material, or else at the end.
+
+    Before:                 After adding "Be brief.":
+
+    Route the ticket.       Route the ticket.
+    Ticket:
+    {{input}}               Be brief.
+
+                            Ticket:
+                            {{input}}
+    """
     lines = list(_lines_and_blocks(text, syntax))
     start = _start_of_material(lines, syntax)
     if start is None:
@@ -233,10 +279,12 @@ def add_to_instruction(text: str, addition: str, syntax: Syntax) -> str:
 
 
 def _start_of_material(lines: Sequence[str], syntax: Syntax) -> int | None:
-    """Returns the first line of what a case fills in, with the heading that introduces it. None if there is none."""
+    """Returns the index of the line where the material starts, counting its heading. None if there is no material."""
     for index, line in enumerate(lines):
         # A slot near the top, such as today's date, is part of the instruction.
-        is_near_the_top = 2 * sum(map(len, lines[: index + 1])) < sum(map(len, lines[index + 1 :]))
+        chars_so_far = sum(map(len, lines[: index + 1]))
+        chars_after = sum(map(len, lines[index + 1 :]))
+        is_near_the_top = chars_after > _NEAR_TOP_RATIO * chars_so_far
         if _holds_input(line, syntax) or (_ends_in_a_slot(line, syntax) and not is_near_the_top):
             while index and _LEAD_IN.fullmatch(lines[index - 1]):
                 index -= 1
@@ -245,18 +293,22 @@ def _start_of_material(lines: Sequence[str], syntax: Syntax) -> int | None:
 
 
 def _holds_input(text: str, syntax: Syntax) -> bool:
-    # A rewrite that does not parse is still built, for the guards to refuse.
+    # A rewrite with a syntax error must not raise here: it is built anyway, and the guards then refuse it.
     return syntax.parses(text) and "input" in syntax.fields(text)
 
 
 def _ends_in_a_slot(line: str, syntax: Syntax) -> bool:
+    """Returns whether a line looks like material: it ends in a slot, as "Context: {{context}}" does, or is a loop."""
     slots = syntax.slots(line).values() if syntax.parses(line) else ()
     tails = [line.rpartition(slot)[2] for slot in slots]
     return any(_CLOSING_MARKS.fullmatch(tail) for tail in tails) or "{% for" in line.replace("{%-", "{%")
 
 
 def _lines_and_blocks(text: str, syntax: Syntax) -> Iterator[str]:
-    """Yields a template's lines. An `if` or `for` block is one, so that every case sees an addition exactly once."""
+    """Yields a template's lines, but each Jinja block, such as an `if` or a `for`, as a single item.
+
+    Text is thus never added inside a block, where a case could see it twice or not at all.
+    """
     pending = ""
     for line in text.splitlines(keepends=True):
         pending += line

@@ -1,4 +1,12 @@
-"""A strategy's only way to score a candidate. The guards, the budget and the journal are applied here."""
+"""The `Scorer`, which is a strategy's only way to score a candidate, and the guards that it runs first.
+
+A trial is a candidate that the search has accepted for scoring. All trials go through the scorer, so no strategy can
+skip the budget, the journal or the guards.
+
+The guards (`objection`, in the second half of the file) are validity checks that cost no model call. They refuse a
+candidate that changes a frozen part, breaks the template, loses text listed in `search.keep`, is too long, was tried
+before, or pastes a train case into its instruction.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal, Protocol
@@ -14,7 +22,7 @@ from promptvet_metrics.records import normal
 
 
 class Runner(Protocol):
-    """Makes the calls, within the search's part of the budget."""
+    """Runs candidates on cases, within the search's share of the budget. `BudgetedRunner` implements it."""
 
     def score(self, work: Work) -> list[Evaluation]:
         """Returns an evaluation of each candidate. Raises OutOfBudget rather than spend what the confirmation needs."""
@@ -26,9 +34,15 @@ class Runner(Protocol):
 
 
 class Scorer:
-    """The trials of one search. A strategy has it `admit` a proposal, `score` the trial, and `settle` its fate.
+    """Holds the trials of one search. A strategy calls `admit`, `score` and `settle`, in that order:
 
-    `on_trial` gets each trial that is settled. `on_drop` gets the proposer of each refused proposal, and why.
+        trial = scorer.admit("examples", proposal, parent=scorer.best)
+        if trial:
+            scorer.score([trial], task.train)
+            scorer.settle(trial, "kept", why)
+
+    `on_trial` is called with each settled trial. `on_drop` is called with the proposer's name and the reason, for each
+    refused proposal.
     """
 
     def __init__(
@@ -54,7 +68,7 @@ class Scorer:
             evaluation=baseline,
         )
         self.best = self.baseline
-        """The incumbent: the trial that was kept last."""
+        """The best trial so far, also called the incumbent: the trial that was kept last."""
         self._trials = {self.baseline.recipe.candidate.id: self.baseline}
         self._settled: dict[Trial, str] = {}
         self.settle(self.baseline, "kept", Notice("trial.why_baseline"))
@@ -90,7 +104,7 @@ class Scorer:
         return trial
 
     def score(self, trials: Sequence[Trial], cases: Sequence[Case]) -> None:
-        """Scores each trial on those of the cases that it lacks. Raises OutOfBudget if the budget cannot pay."""
+        """Scores each trial on the given cases that it has no result for yet. Raises OutOfBudget if the budget ends."""
         self._check_admitted(trials)
         if any(self._train.get(case.id) != case for case in cases):
             raise ValueError("Only the task's train cases can be scored.")
@@ -106,7 +120,7 @@ class Scorer:
         return self._runner.remaining()
 
     def settle(self, trial: Trial, state: Literal["paused", "dropped", "kept"], why: str) -> None:
-        """Records what became of a trial. One that is kept is the new best, and must have seen every train case."""
+        """Records a trial's new state. A `kept` trial becomes the best, and must be scored on every train case."""
         self._check_admitted([trial])
         if state == "kept":
             if trial.evaluation.results.keys() != self._train.keys():
@@ -118,7 +132,7 @@ class Scorer:
         self._on_trial(trial)
 
     def settled_as(self, trial: Trial) -> str | None:
-        """Returns the state that `settle` last recorded, whatever a strategy has written on the trial since."""
+        """Returns the state that `settle` last recorded. Unlike `trial.state`, a strategy cannot overwrite it."""
         return self._settled.get(trial)
 
     def _check_admitted(self, trials: Sequence[Trial]) -> None:
@@ -127,7 +141,10 @@ class Scorer:
 
 
 def example_ids(task: Task, recipe: Recipe) -> frozenset[str]:
-    """Returns the train cases that are in a candidate's prompt, and their duplicates. Its scores there do not count."""
+    """Returns the train cases that a prompt shows as examples or quotes, including duplicates of the examples.
+
+    The candidate's scores on these cases are ignored, since its prompt gives the answers away.
+    """
     examples = [example for part in recipe.parts.values() for example in part.examples]
     shown = {normal(example.case.text, ignore_case=True) for example in examples}
     copies = {case.id for case in task.train if normal(case.text, ignore_case=True) in shown}
@@ -157,12 +174,16 @@ def objection(task: Task, recipe: Recipe, tried: Collection[str]) -> Notice | No
 
 
 def _pasted_ids(task: Task, text: str) -> set[str]:
-    """Returns the train cases that a text quotes, and the baseline's prompt does not."""
+    """Returns the train cases that `text` quotes, except those that the baseline's prompt already quotes."""
     return quoted_in(text, task.train, literal_text(task.baseline.prompts.values(), task.syntax))
 
 
 def _template_objection(task: Task, part: str, content: Content) -> Notice | None:
-    """Returns why a part's new content cannot stand in for the baseline's as a template, or None."""
+    """Returns why a part's new content is not a valid replacement for the baseline's template, or None.
+
+    It must parse, keep the same slots (placeholders as written, such as `{{input}}`), read the same case fields, and be
+    fillable by every train case that could fill the baseline.
+    """
     syntax = task.syntax
     baseline = task.baseline.prompts[part]
     try:
@@ -170,7 +191,7 @@ def _template_objection(task: Task, part: str, content: Content) -> Notice | Non
     except TemplateFault as fault:
         return Notice("trial.why_bad_template", syntax=str(syntax.name), cause=fault.cause)
 
-    # The user's own variant may use the same fields in other ways, and so may its rewrites.
+    # A variant that the user wrote may use the same fields in different slots, and so may rewrites of that variant.
     is_like_a_variant = syntax.name and any(
         slots(variant[part], syntax).keys() == new_slots.keys() for variant in task.variants.values()
     )

@@ -1,4 +1,9 @@
-"""What a search strategy is, how one is run, and what is reported beside its finalist."""
+"""The `Strategy` interface, and `run_search`, which runs a strategy and summarises what it found.
+
+A strategy tries candidates (trials) on the train cases, and chooses a finalist: the one trial that goes on to be tested
+on the held-out cases. `runs/selectors.py` calls `run_search`. The functions after it build the summary: the Pareto
+front, the changes that led to the finalist, and the cases whose expected answers look wrong.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +25,14 @@ LATENCY_NOISE = 1.25
 
 @dataclass(frozen=True)
 class Choice:
-    """A strategy's finalist: a trial that it kept, or the baseline. `pieces` are what it added, with their worth."""
+    """What a strategy returns.
+
+    Attributes:
+        finalist: A trial that the strategy settled as `kept`, or the baseline if nothing beat it.
+        out_of_budget: Whether the budget ended the search.
+        pieces: The rules and examples that the search added to the finalist, each with its measured gain.
+        remarks: Messages for the user about how the search went.
+    """
 
     finalist: Trial
     out_of_budget: bool = False
@@ -29,14 +41,20 @@ class Choice:
 
 
 class Strategy(Protocol):
-    """A way to search. Its choices must follow from the task, the seed and the scores alone, as a resume reruns it."""
+    """A search algorithm. `RandomExamples`, in `strategies/__init__.py`, is a short example.
+
+    Its choices must depend only on the task, the seed and the scores, because `--resume` runs it again from the start.
+    """
 
     def least_scorings(self, train: int, variants: int) -> int:
-        """Returns the fewest cases that it must be able to score, beyond the baseline's, to be worth starting."""
+        """Returns the smallest useful budget, in scorings (one candidate on one case), not counting the baseline's.
+
+        `train` is the number of train cases, and `variants` the number of prompts that the user gave it to try.
+        """
         ...
 
     def run(self, task: Task, scorer: Scorer) -> Choice:
-        """Searches, and returns its finalist. If it lets OutOfBudget through, that is the trial that it kept last."""
+        """Searches, and returns the finalist. If OutOfBudget escapes, the trial kept last becomes the finalist."""
         ...
 
 
@@ -48,13 +66,16 @@ class SearchResult:
     gain: float
     """The best trial's lead over the baseline, on the train cases that are not its examples."""
     trials: list[Trial]
-    """Those that were scored on any case, the baseline first."""
+    """The trials that were scored on at least one case, the baseline first."""
     out_of_budget: bool
     pieces: list[Worth]
     front: list[FrontPoint]
+    """The Pareto front of objective, cost and latency."""
     remarks: list[Notice]
     learned: list[Lesson]
+    """Each change on the way from the baseline to the best trial."""
     suspects: list[Suspect]
+    """The failing cases whose expected answer the proposer model doubts."""
 
 
 def run_search(strategy: Strategy, task: Task, scorer: Scorer) -> SearchResult:
@@ -87,9 +108,10 @@ def run_search(strategy: Strategy, task: Task, scorer: Scorer) -> SearchResult:
 
 
 def pareto_front(task: Task, trials: Sequence[Trial], best: Trial, ranking: Ranking) -> list[FrontPoint]:
-    """Returns the trials that break no veto and that no other dominates, cheapest first. The best is always there.
+    """Returns the trials that break no veto (hard constraint) and that no other trial dominates, cheapest first.
 
-    A model with no fully scored trial is shown by the trial that got furthest.
+    The best trial is always included. Only fully scored trials compete, except that a model with no such trial is
+    represented by its trial with the most scored cases.
     """
     eligible = [trial for trial in trials if trial is best or not ranking.excess_violations(trial, trial.scored_ids)]
     points = [_front_point(task, trial) for trial in eligible if trial.evaluation.answered]
@@ -111,7 +133,7 @@ def pareto_front(task: Task, trials: Sequence[Trial], best: Trial, ranking: Rank
 
 
 def dominates(point: FrontPoint, other: FrontPoint) -> bool:
-    """Returns whether a trial is better than another in objective or cost, and no worse in either or in latency.
+    """Returns whether `point` is better than `other` in objective or cost, and no worse in either or in latency.
 
     A trial never dominates one that was scored on more cases. Of two equal trials, the earlier dominates.
     """

@@ -1,4 +1,10 @@
-"""What a strategy is told of the experiment: its train cases, its settings, and the prompt parts that it may change."""
+"""The input of a search strategy: the train cases, the settings, and the prompt parts that may change.
+
+`runs/selectors.py` builds one `Task` for each search. The proposer model is the LLM that writes new instructions.
+
+The second half of the file, from `PartEdit`, is about prompts with several parts, such as a router, an answerer and a
+tool's description. It estimates which part caused a failure, so that the search rewrites that part.
+"""
 
 import re
 from collections import Counter
@@ -20,16 +26,12 @@ from promptvet_metrics.records import Message, as_text, labels_of
 
 # How much a prompt may grow by default. GPT-5's instructions reach 8,400 characters, and examples need room too.
 PROMPT_GROWTH_CHARS = 12_000
-# The longest request to the proposer model by default.
+# The default limit on a request to the proposer model, for a hosted model and for a local one.
 PROPOSER_TOKENS = 50_000
 LOCAL_PROPOSER_TOKENS = 2000
-# "route" and "routing" both name the part "router".
-STEM_CHARS = 4
-# A part's odds of being at fault start at 1, and rise by this for each like failure that an edit to it fixed.
-FIX_WEIGHT = 3
 
 AskProposer = Callable[[Sequence[list[Message]]], Sequence[Transcript | str]]
-"""Sends several requests to the proposer model. A text in place of a reply says why none came."""
+"""Sends several requests to the proposer model. Returns a reply for each, or an error message if the call failed."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,9 @@ class Task:
     settings: SearchSettings
     objective: Objective
     vetoes: Mapping[str, Veto]
+    """The metrics that are hard constraints, by name, each with the number or rate of violations that it tolerates."""
     look: ComingLook
-    """All that it knows of the held-out cases."""
+    """The significance test that the finalist will face: the number of held-out cases, alpha and the margin."""
     priced: bool
     """Whether every model has a price, so that cost is in USD and not in tokens."""
     ask_proposer: AskProposer | None
@@ -52,12 +55,12 @@ class Task:
     shown: Callable[[Case], Mapping[str, Any]]
     """Returns the fields of a case, beside its input, that the agent is shown."""
     metrics: Mapping[str, Metric]
-    """One metric of each name. Some may belong to a held-out case, so the proposer is shown only `shared_metrics`."""
+    """All metrics by name. A held-out case may define some of them, so the proposer is shown only `shared_metrics`."""
     tool_parts: Collection[str]
     """The prompt parts that describe tools."""
     syntax: Syntax = PLAIN
     shared_metrics: Mapping[str, Metric] = field(default_factory=dict)
-    """The experiment's own metrics."""
+    """The metrics defined in the experiment file, as opposed to those defined in a single case."""
     tools: Sequence[Mapping[str, Any]] = ()
     agent_kind: str = "tools"
     model_names: Mapping[str, str] = field(default_factory=dict)
@@ -69,14 +72,14 @@ class Task:
 
     @cached_property
     def parts(self) -> "PromptParts":
-        """The prompt's parts."""
+        """The names of the prompt's parts, and which of them may change."""
         names = list(self.baseline.prompts)
         unfrozen = [name for name in names if name not in self.settings.frozen]
         return PromptParts(names, unfrozen, self.tool_parts, self.metrics)
 
     @cached_property
     def labels(self) -> dict[str, str]:
-        """Each train case's class label, by id. It is empty where the cases are no classification."""
+        """Each train case's class label, by id. Every label is "" if the task is not a classification."""
         return labels_of(self.train)
 
     @cached_property
@@ -100,16 +103,24 @@ def max_prompt_chars(settings: SearchSettings, baseline: Candidate) -> int:
     return settings.max_prompt_chars or len(baseline.text) + PROMPT_GROWTH_CHARS
 
 
+# Finding the part that caused a failure.
+
+# A word matches a part's name if they share this many first letters, so "route" and "routing" both match "router".
+STEM_CHARS = 4
+# A part's odds of being at fault start at 1, and rise by this for each similar failure that an edit to it fixed.
+FIX_WEIGHT = 3
+
+
 @dataclass(frozen=True)
 class PartEdit:
-    """The results `before` and `after` one part was changed, and nothing else."""
+    """The evaluations `before` and `after` a change to a single prompt part."""
 
     part: str
     before: Evaluation
     after: Evaluation
 
     def fixes(self, metrics: set[str]) -> int:
-        """Returns the failures of these metrics that the edit cured, less those that it caused. An error is neither."""
+        """Returns how many failures of these metrics the edit fixed, minus how many it caused. Errors do not count."""
         answered = compare(self.before, self.after, BY_SCORE).where(lambda pair: not pair.after.error)
         added_failures = answered.differences(lambda result: len(metrics & result.reasons.keys()))
         return -round(sum(added_failures))
@@ -117,7 +128,7 @@ class PartEdit:
 
 @dataclass(frozen=True)
 class PromptParts:
-    """A prompt's parts by name: `all` in order, those `open` to change, and those that describe `tools`."""
+    """The names of a prompt's parts: `all` in order, the `open` ones (not frozen), and those that describe `tools`."""
 
     all: Sequence[str]
     open: Sequence[str]
@@ -125,7 +136,11 @@ class PromptParts:
     metrics: Mapping[str, Metric]
 
     def odds_of_fault(self, failure: CaseResult, edits: Sequence[PartEdit]) -> Counter[str]:
-        """Returns each open part's odds of having caused a failure. It is empty if only a frozen part can cure it."""
+        """Returns a weight for each open part, in proportion to how likely that part is to have caused the failure.
+
+        If a failed metric names a part, that part takes all the blame, and the result is empty if the part is frozen.
+        Otherwise the blame is shared, and parts whose earlier `edits` fixed the same metrics get more of it.
+        """
         if len(self.all) == 1:
             return Counter(self.open)
 
@@ -146,7 +161,10 @@ class PromptParts:
         return odds
 
     def answering(self) -> list[str]:
-        """Returns the parts that can take examples of the final answer: not a tool's, nor an inner step's."""
+        """Returns the open parts that can take examples of the final answer.
+
+        That excludes tool descriptions, and parts for an intermediate step, whose metrics read the agent's `data`.
+        """
         parts = [part for part in self.open if part not in self.tools]
         if len(self.all) == 1:
             return parts
@@ -157,7 +175,11 @@ class PromptParts:
 
 
 def named_part(name: str, metric: Metric, parts: Sequence[str]) -> str | None:
-    """Returns the metric's `part`, or else the part that its `of` or its name is called after, or None."""
+    """Returns the prompt part that the metric called `name` measures, or None if that is unknown.
+
+    The metric's `part` key decides. Without it, a word in the metric's `of` or name is matched against the parts'
+    names: a metric called "routing_is_right" measures the part "router".
+    """
     if metric.part:
         return metric.part
     for word in re.split(r"[\W_]+", metric.of.casefold()) + re.split(r"[\W_]+", name.casefold()):

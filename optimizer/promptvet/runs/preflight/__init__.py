@@ -1,1 +1,4 @@
-"""Every check and warning that comes before a run's first scored call."""
+"""Preflight: the checks, warnings and estimates that come before a run's first scored call.
+
+`loading.py` is the entry point. It reads an experiment, and runs `experiment_checks.py` and `case_checks.py` on it.
+"""

@@ -1,4 +1,12 @@
-"""Checks of the cases: that they have the fields that the experiment names, and that each can fill the prompt."""
+"""Checks that the cases have the fields that the experiment names, and that each case can fill in the prompt.
+
+`loading.py` runs these checks before any model call. A `Source` is the parsed experiment file, and a `CaseEntry` is a
+case with its place (file and line). A problem is an error message that gives the place, the cause and the fix:
+
+    <the case's place>: has no "order_id", which the prompt needs. Add it.
+
+Problems are collected, so that the user sees them all at once. Warnings do not stop a run.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -38,9 +46,9 @@ def check_fields(source: Source, baseline: Candidate, entries: Sequence[CaseEntr
 
 
 def template_problems(source: Source, candidate: Candidate, entries: Sequence[CaseEntry]) -> list[str]:
-    """Returns a problem for each placeholder that a case cannot fill, or that would show what the model must not see.
+    """Returns a problem for each placeholder that a case cannot fill, or that would leak the answer to the model.
 
-    There are none for the user's own agent, which fills its prompts itself, from whatever it likes.
+    The user's own agent is not checked, since it fills in its prompts itself, and may use values that no case has.
     """
     if source.settings.agent.is_own:
         return []
@@ -48,7 +56,7 @@ def template_problems(source: Source, candidate: Candidate, entries: Sequence[Ca
     for prompt in _prompt_texts(source, candidate):
         problems += list(_forbidden_placeholders(source, prompt)) or _unfilled_placeholders(source, prompt, entries)
     if problems:
-        # The wrong `template` may be what caused them.
+        # A wrong `template` setting may be the real cause, so any sign of that is reported too.
         problems += _syntax_warnings(source, candidate, [entry.case for entry in entries])
     return problems
 
@@ -91,6 +99,7 @@ def _no_case_has(place: str, field: str, example: Case) -> str:
 def _check_case(settings: Settings, case: Case) -> None:
     """Raises InputError if a case's scripted tool results are malformed, or a turn lacks a reference that it needs."""
     if settings.agent.kind == "tools" and settings.agent.tools:
+        # These parse the case's `tool_faults` and `tool_results`, and are called only for the errors that they raise.
         faults_of(case, settings.agent.tools)
         results_of(case, settings.agent.tools)
     if isinstance(case, Conversation) and settings.history == "reference":
@@ -100,7 +109,7 @@ def _check_case(settings: Settings, case: Case) -> None:
 
 
 def _judge_agent_problems(source: Source, field: str, baseline: Candidate, entries: Sequence[CaseEntry]) -> list[str]:
-    """Returns what stops an agent that is a judge, whose prompt is a rubric for the answer in a case's `field`."""
+    """Returns the problems of an experiment that tunes a judge: its prompt is a rubric for the answer in `field`."""
     place = source.place("agent", "judge")
     if not all(isinstance(content, str) for content in baseline.prompts.values()):
         return [f"{source.place('prompt')}: a rubric is plain text. Put it in a .md file."]
@@ -113,6 +122,7 @@ def _judge_agent_problems(source: Source, field: str, baseline: Candidate, entri
 
 
 def _simulated_user_problems(source: Source, entries: Sequence[CaseEntry]) -> Iterator[str]:
+    """Yields the problems with `simulated_user`: it needs a live agent, a model, and a goal hidden from the agent."""
     settings = source.settings
     user = settings.simulated_user
     if not user:
@@ -135,6 +145,7 @@ def _prompt_texts(source: Source, candidate: Candidate) -> Iterator[PromptText]:
 
 
 def _forbidden_placeholders(source: Source, prompt: PromptText) -> Iterator[str]:
+    """Yields a problem for each placeholder that names the raw input column, or a field that the model must not see."""
     settings = source.settings
     goal = settings.goal_field
     for name, line in settings.syntax.names(prompt.text).items():
@@ -152,7 +163,7 @@ def _forbidden_placeholders(source: Source, prompt: PromptText) -> Iterator[str]
 
 
 def _unfilled_placeholders(source: Source, prompt: PromptText, entries: Sequence[CaseEntry]) -> Iterator[str]:
-    """Yields one problem for a field that no case has, and else one for each case that cannot fill the prompt."""
+    """Yields a problem for each case that cannot fill the prompt. A field that all cases lack is reported once."""
     syntax = source.settings.syntax
     lines = syntax.names(prompt.text)
     faults = [(entry, fault) for entry in entries for fault in _template_faults(prompt.text, lines, entry.case, syntax)]
@@ -170,8 +181,8 @@ def _unfilled_placeholders(source: Source, prompt: PromptText, entries: Sequence
 
 
 def _template_faults(text: str, lines: dict[str, int], case: Case, syntax: Syntax) -> list[TemplateFault]:
-    """Returns why a case cannot fill a text. `lines` has the line of each name in it."""
-    # Jinja can ask whether a field is there, so only filling it shows which ones it needs.
+    """Returns why a case cannot fill a template. `lines` maps each variable in the template to its line number."""
+    # A Jinja template can test whether a field exists, so only rendering it shows which fields are required.
     if syntax.name != "jinja":
         lacking = [name for name in lines if not _has_field(case, name, syntax)]
         if lacking:
@@ -185,7 +196,7 @@ def _template_faults(text: str, lines: dict[str, int], case: Case, syntax: Synta
 
 def _has_field(case: Case, name: str, syntax: Syntax) -> bool:
     """Returns whether a case can fill a placeholder. A field that is there but empty is filled in as nothing."""
-    is_path = root(name) != name
+    is_path = root(name) != name  # such as "order.id"
     return syntax.is_input(name) or name in ("id", *case.fields) or (is_path and case.get(name) is not None)
 
 
@@ -194,21 +205,26 @@ def _placeholder(name: str, syntax: Syntax) -> str:
 
 
 def _syntax_warnings(source: Source, candidate: Candidate, cases: Sequence[Case]) -> Iterator[Notice]:
-    """Yields one warning for each file that looks like a template of another syntax than the experiment's."""
+    """Yields one warning for each prompt file that seems to use another syntax than the `template` setting.
+
+    An example is `{input}` in a prompt whose placeholders must be written `{{input}}`.
+    """
     settings = source.settings
     syntax = settings.syntax
     if settings.agent.judge or settings.agent.recorded:
         return
     columns = {name.casefold() for case in cases for name in variables(case, settings.cases.columns)}
     columns |= {"input", settings.cases.columns.input.casefold()}
-    # An agent's own placeholders are no columns, so there it is enough that `str.format` accepts the whole prompt.
+    # Normally only a column's name in braces counts as a sign. The user's own agent may fill in other names, so
+    # there any name counts, provided that the whole prompt is a valid `str.format` template.
     texts = [text for content in candidate.prompts.values() for text in texts_of(content)]
-    any_name = settings.agent.is_own and not syntax.name and all(map(syntax_for("format").parses, texts))
+    any_name_counts = settings.agent.is_own and not syntax.name and all(map(syntax_for("format").parses, texts))
     kind = "warning.not_escaped" if settings.agent.is_own else "warning.not_filled"
 
     warned_files = set()
     for prompt in _prompt_texts(source, candidate):
-        sign = next(signs_in(prompt.text, syntax, lambda name: any_name or name.casefold() in columns), None)
+        signs = signs_in(prompt.text, syntax, lambda name: any_name_counts or name.casefold() in columns)
+        sign = next(signs, None)
         if sign and prompt.path not in warned_files:
             warned_files.add(prompt.path)
             line = prompt.text.partition(sign.written)[0].count("\n") + 1

@@ -1,6 +1,11 @@
-"""The two sides of a comparison: the challengers that a `vet` is given, and a baseline from git or from saved scores.
+"""Reads and checks the candidates that a command line asks to compare, before any model call.
 
-Each is read and checked here, before any call.
+`promptvet vet` tests challengers (prompts or models that the user supplies) against a baseline. Each of the three
+public functions serves some options, and `commands/verdicts.py` calls them:
+
+    --prompt FILE, --model ALIAS    read_challengers      the challengers
+    --against REVISION              at_revision           the baseline, as it was in git
+    --baseline FILE                 read_saved_baseline   the baseline, as scores that were saved earlier
 """
 
 from collections.abc import Mapping, Sequence
@@ -27,7 +32,7 @@ from promptvet.verdict.decision import Claim
 from promptvet_metrics.records import digest
 from promptvet_metrics.rubrics import Pairwise
 
-# The cases, the metrics and the agent are today's, for both sides.
+# The settings that are read from a git revision. Baseline and challenger both use today's cases, metrics and agent.
 KEYS_FROM_REVISION = ("prompt", "template", "model", "models", "params")
 SAVE_AGAIN = "save the old model's scores again, with `eval --split all --save-baseline`"
 
@@ -35,10 +40,11 @@ SAVE_AGAIN = "save the old model's scores again, with `eval --split all --save-b
 def read_challengers(
     plan: Plan, current: Candidate, prompts: Sequence[str], models: Sequence[str], warn: Warn = log_warning
 ) -> dict[str, Candidate]:
-    """Returns a challenger for each of the `prompts` on each of the `models`, by name.
+    """Returns a challenger for every combination of the `prompts` and the `models`, by display name.
 
-    `current` is the candidate that the experiment's files hold now. It stands in for a list that is empty, and is
-    itself a challenger to saved scores. Raises InputError with every mistake in either list.
+    `current` is the candidate that the experiment's files hold now. Its prompt is used if `prompts` is empty, and its
+    model if `models` is. Against saved scores, `current` is a challenger too, unless `models` is given and its own
+    model may be retired. Raises InputError with every mistake in either list.
     """
     experiment = plan.experiment
     problems = Problems()
@@ -74,11 +80,13 @@ def read_challengers(
 
 
 def at_revision(experiment: Experiment, name: str, warn: Warn = log_warning) -> tuple[Experiment, str]:
-    """Returns the experiment with the baseline that it had at a git revision, and that revision's commit.
+    """Returns the experiment with its baseline taken from the git revision `name`, and that revision's commit hash.
 
-    A model whose alias has since been given to another, or removed, is added under an alias of its own. That is the
-    same at every revision, so what was seen against a winner stands after further commits. Raises InputError if the
-    revision cannot be read, or its baseline cannot be run on today's cases.
+    If the old baseline's model alias now means another model, or is gone, the old model is added under a new alias,
+    "<model name>@<hash>". That alias depends only on the model, and not on the revision, so evidence recorded against a
+    winner still applies after further commits.
+
+    Raises InputError if the revision cannot be read, or its baseline cannot be run on today's cases.
     """
     source = experiment.source
     revision = _GitRevision(source.path, name)
@@ -109,34 +117,40 @@ def at_revision(experiment: Experiment, name: str, warn: Warn = log_warning) -> 
 
 
 def read_saved_baseline(experiment: Experiment, claim: Claim, path: Path) -> SavedBaseline:
-    """Reads saved scores as a baseline. Raises InputError unless they cover most train and most held-out cases."""
+    """Reads a file of saved scores as the baseline.
+
+    Raises InputError unless the scores are comparable with new ones, and cover at least half of the train cases and
+    half of the held-out cases.
+    """
     file = read_baseline_file(path)
     _check_comparable(experiment, claim, file, path)
     cases = experiment.cases
     lines = file.lines_for(cases.all)
-    for name, side in (("train", cases.train), ("held-out", cases.holdout)):
-        covered = sum(case.id in lines for case in side)
-        if 2 * covered < len(side):
-            cause = f"has scores for only {covered} of the {len(side)} {name} cases"
+    for name, subset in (("train", cases.train), ("held-out", cases.holdout)):
+        covered = sum(case.id in lines for case in subset)
+        if 2 * covered < len(subset):
+            cause = f"has scores for only {covered} of the {len(subset)} {name} cases"
             fix = f"Restore the cases, or {SAVE_AGAIN}"
             raise InputError(f"{path}: {cause}; the rest are new, changed or left out. {fix}.")
     objective = experiment.scoring.objective
     if any(lines[case.id].lacks_share(case, objective) for case in cases.all if case.id in lines):
         raise InputError(f"{path}: is of an older format, with no {objective.name}. Please {SAVE_AGAIN}.")
 
-    # A checkout makes a file look new, so its time counts only if that is the earlier.
+    # A git checkout resets a file's modification time, so the earlier of that and the date in the file is used.
     day = min(date.fromtimestamp(path.stat().st_mtime), file.saved_on or date.max)
     origin = SavedScores(file=str(path), model=file.model, saved_on=day.isoformat(), days_old=(date.today() - day).days)
     scores = {case_id: line.model_dump(exclude={"added"}) for case_id, line in sorted(file.cases.items())}
+    # The hash in the name gives different saved scores a different candidate id.
     name = f"{file.model or 'the old model'} (saved scores {digest(scores, 8)})"
     results = read_results(lines, cases.all, experiment.scoring, cases.identity, name)
     return SavedBaseline(results.candidate, results=results, covered=frozenset(lines), file=origin)
 
 
 def _read_prompt_option(experiment: Experiment, current: Candidate, option: str) -> dict[str, Content]:
-    """Returns the current prompt with one part replaced, as an `option` of the form FILE or PART=FILE says."""
+    """Returns the current prompt's parts, with one replaced as a `--prompt` option says: FILE, or PART=FILE."""
     settings = experiment.settings
     part, equals_sign, file = option.partition("=")
+    # A file's own name may contain "=".
     if not equals_sign or (part not in current.prompts and Path(option).exists()):
         if len(current.prompts) > 1:
             parts = ", ".join(current.prompts)
@@ -163,7 +177,7 @@ def _check_prompts(experiment: Experiment, candidate: Candidate, files: Mapping[
 
 def _check_alias(settings: Settings, alias: str) -> None:
     """Raises InputError unless a `--model` is an alias or has a provider."""
-    # The user's own agent takes any name, so a bare one passes where the experiment's `model` is one too.
+    # The user's own agent accepts any model name. So if `model` is not an alias, `--model` need not be one either.
     takes_bare_names = settings.model and settings.model not in settings.models
     is_known = takes_bare_names or alias in settings.models or "/" in alias
     if not alias.strip() or not is_known:
@@ -172,7 +186,7 @@ def _check_alias(settings: Settings, alias: str) -> None:
 
 
 def _check_model(experiment: Experiment, candidate: Candidate, place: str, warn: Warn) -> None:
-    """Raises InputError, about `place`, unless the candidate's model can be sent its parameters."""
+    """Raises InputError unless the candidate's model can be called with its parameters. Errors start with `place`."""
     source = _with_settings(experiment.source, model=candidate.model, params=candidate.params)
     model_problems(source, place, searching=False, warn=warn).raise_any()
 
@@ -182,7 +196,10 @@ def _with_settings(source: Source, **changes: Any) -> Source:
 
 
 def _may_be_retired(plan: Plan, current: Candidate) -> bool:
-    """Returns whether the saved scores may be of the experiment's own model, which then may no longer answer."""
+    """Returns whether the saved scores may come from the experiment's current model.
+
+    Scores are saved to outlast a model, so in that case the model may no longer answer.
+    """
     saved_model = plan.baseline.origin and plan.baseline.origin.model
     if not saved_model or not current.model:
         return True
@@ -190,7 +207,7 @@ def _may_be_retired(plan: Plan, current: Candidate) -> bool:
 
 
 class _GitRevision:
-    """A commit of the repository that holds an experiment. Raises InputError if `name` is none."""
+    """Reads files from one commit of the experiment's repository. Raises InputError if `name` is not a revision."""
 
     def __init__(self, experiment: Path, name: str) -> None:
         self._name = name
@@ -202,19 +219,20 @@ class _GitRevision:
 
     def read(self, path: Path) -> str:
         """Returns a file's text as of this commit. Raises InputError if the commit does not have it."""
-        # The file itself may be a link, today or then, and git follows it as it was.
+        # Only the folder is resolved. The file may be a symlink, now or in the commit, and git follows the old link.
         absolute = path.parent.resolve() / path.name
         root = self._root.resolve()
         if not absolute.is_relative_to(root):
             raise InputError(f"--against: {path} is outside the git repository {root}. Move it in, and commit it.")
         entry = f"{self.commit}:{absolute.relative_to(root).as_posix()}\n"
         header, _, content = self._git.run("cat-file", "--batch", "--follow-symlinks", text=entry).partition(b"\n")
+        # For a file, git prints "<hash> blob <size>", and then the content and one extra newline.
         if header.split()[-2:-1] != [b"blob"]:
             raise InputError(f"--against: {path} is not in git as of {self._name}. Name a revision that has it.")
         return decode(content[:-1], self.place(path))
 
     def place(self, path: Path) -> Path:
-        """Returns how an error names a file of this commit."""
+        """Returns the name of a file in this commit for error messages, such as "main:prompt.md"."""
         return Path(f"{self._name}:{path}")
 
 
@@ -224,6 +242,7 @@ def _settings_at(revision: _GitRevision, source: Source) -> Settings:
     written = parse_yaml(revision.read(source.path), place).value
     keys = {key: written[key] for key in KEYS_FROM_REVISION if key in written} if isinstance(written, dict) else {}
     try:
+        # `Settings` requires these two keys, so they get dummy values.
         settings = Settings.model_validate(keys | {"cases": "not read", "metrics": {}})
     except ValidationError as error:
         raise InputError(f"{place}: its `{error.errors()[0]['loc'][0]}` is not valid. Name another revision.") from None

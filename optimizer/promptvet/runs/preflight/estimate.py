@@ -1,7 +1,13 @@
-"""The cost estimate: the least and the most that `optimize` can cost, and what it is likely to cost.
+"""Estimates what `promptvet optimize` will cost, for `promptvet validate` to print. It calls no model.
 
-The likely cost is the calls of a typical search, each at the price of a call of typical length. Lengths come from the
-experiment's latest runs if it has any, and otherwise from its prompt and cases.
+`max_search_usd` gives an upper bound. `expected_cost` gives the likely cost, as a sum over the roles in which models
+are called (the agent, the judges, the proposer that rewrites prompts, and so on):
+
+    the calls of a typical search in that role * the price of a call of typical length
+
+The two private sections below estimate those two factors. Lengths come from the experiment's latest runs in the
+journal, or else from its prompt and cases. A scoring is one candidate run and scored on one case. The confirmation is
+the final test of the search's best candidate, which takes two scorings for each held-out case.
 """
 
 import math
@@ -44,7 +50,8 @@ RECENT_RUNS = 10
 ENOUGH_REPLIES = 200
 SAMPLED_CASES = 200
 
-# The typical lengths of the parts of a call.
+# The typical lengths of the parts of a call. A frame is a chat message's overhead, and a template is the fixed text
+# of a role's prompt. "User" is the simulated user.
 MESSAGE_FRAME_TOKENS = 5
 FREE_ANSWER_TOKENS = 60
 INTERMEDIATE_REPLY_TOKENS = 15
@@ -60,8 +67,8 @@ PROPOSER_THINKING_TOKENS = 1200
 PROPOSER_FINDINGS_TOKENS = 80
 ADDED_RULES_TOKENS = 60
 
-# The turns that each proposer of the native search typically gets. Many searches end after one: it solved the task,
-# or gained nothing and was dropped. Examples often get a second, as no model has to prove itself first.
+# The turns that each proposer of the native search typically gets. Rewriting often stops after one turn, which either
+# solved the task or gained nothing. Examples often get a second turn, as they need not prove themselves first.
 REWRITE_TURNS = 1
 EXAMPLES_TURNS = 1.5
 SETTINGS_TURNS = 2
@@ -69,10 +76,13 @@ SETTINGS_TURNS = 2
 SHARE_WITH_A_FINALIST = 0.7
 # A small budget is not always used up either: the search may be solved, or stop when no further race fits.
 TYPICAL_SHARE_OF_BUDGET = 0.6
+# A tool loop typically takes one call, plus this many for each declared tool, up to a maximum.
 CALLS_PER_DECLARED_TOOL = 0.55
 MAX_TYPICAL_TOOL_STEPS = 4
 
+# With one of these metrics, an answer is about as long as the expected answer.
 EXACT_METRICS = ("equals", "one-of")
+# These providers' reasoning models think only when a parameter asks them to.
 PROVIDERS_THAT_THINK_ON_REQUEST = ("anthropic", "dashscope", "mistral")
 
 
@@ -141,10 +151,11 @@ def price_warnings(experiment: Experiment) -> Iterator[Notice]:
 
 
 def max_search_usd(experiment: Experiment) -> float | None:
-    """Returns the most that a search can cost, or None if that has no bound.
+    """Returns the most that a search can cost, or None if no bound is known.
 
-    Without a cap in USD, it takes every call to be in the most expensive role, with the longest prompt and case at a
-    token for each byte, and a reply of full length.
+    A cap in USD is that bound. Otherwise every call is assumed to be in the most expensive role, with the longest
+    prompt and case at one token per byte, and a reply of maximum length. Only a plain prompt with priced models has
+    such a bound.
     """
     settings = experiment.settings
     if settings.budget.usd:
@@ -154,6 +165,7 @@ def max_search_usd(experiment: Experiment) -> float | None:
         return None
 
     text = experiment.baseline.text
+    # All lengths here are in bytes. The limit on characters is converted at the baseline's bytes per character.
     prompt = max_prompt_chars(settings.search, experiment.baseline) * len(text.encode()) // len(text)
     longest_case = max(len(as_text(asdict(case)).encode()) for case in experiment.cases.all)
     answer = max((_longest_reply(role) for role in roles if role.name == "agent"), default=0)
@@ -164,10 +176,10 @@ def max_search_usd(experiment: Experiment) -> float | None:
             return None
         request = prompt + longest_case
         if role.name in ("judge", "embedder"):
-            # It reads up to two answers.
+            # A judge or an embedder reads up to two answers.
             request += 2 * answer
         elif role.name == "proposer":
-            # It reads the train cases, each with an answer, and a few earlier prompts.
+            # The proposer reads the train cases, each with an answer, and a few earlier prompts.
             everything = 4 * prompt + len(experiment.cases.train) * (longest_case + answer)
             request = min(everything, BYTES_PER_TOKEN * proposer_tokens(settings) + prompt)
         max_call_usd = max(max_call_usd, pricing.most(request, _longest_reply(role)))
@@ -230,7 +242,7 @@ def _expected_calls(experiment: Experiment) -> dict[str, float]:
 
 
 def _typical_search(experiment: Experiment, calls_per_scoring: float) -> _SearchSize:
-    """Returns the size of a typical search, with its baseline and its confirmation."""
+    """Returns the size of a typical search, including the baseline's scoring and the confirmation."""
     train = len(search_cases(experiment))
     confirmation = 2 * len(experiment.cases.holdout)
     affordable = (search_budget(experiment).calls or 0) / calls_per_scoring
@@ -247,9 +259,10 @@ def _typical_search(experiment: Experiment, calls_per_scoring: float) -> _Search
 
 
 def _native_races(experiment: Experiment, train: int) -> _SearchSize:
-    """Returns the size of the native search's races on so many `train` cases, if the budget does not cut them short.
+    """Returns the size of the native search's races on `train` cases, if the budget does not cut them short.
 
-    The given variants race once. Then each turn of a proposer races as many candidates as that proposer's `WIDTH`.
+    A race scores a batch of candidates by successive halving. The user's own prompt variants race once. Then each turn
+    of a proposer races as many candidates as that proposer's `WIDTH`.
     """
     settings = experiment.settings
     rewrites = WIDTH[REWRITE] if settings.proposer_model else 0
@@ -313,13 +326,14 @@ def _usd_per_call(role: ModelRole, lengths: _CallLengths) -> float | None:
         input_tokens=round(lengths.input),
         output_tokens=math.ceil(lengths.output),
         cached_input_tokens=round(lengths.cached_input),
+        # Any number above 0 selects the price for thinking output.
         reasoning_tokens=1 if lengths.thinks else 0,
     )
     return pricing.of(usage)
 
 
 def _observed_lengths(experiment: Experiment) -> dict[tuple[str, str], _CallLengths]:
-    """Returns the lengths by role and alias in those of the experiment's latest runs that had the same models."""
+    """Returns the mean call lengths by (role, model alias), from this experiment's latest runs with the same models."""
     if not has_journal():
         return {}
     models = experiment.fingerprint()["models"]
@@ -352,12 +366,12 @@ def _observed_lengths(experiment: Experiment) -> dict[tuple[str, str], _CallLeng
 
 
 def _typical_lengths(experiment: Experiment, role: ModelRole) -> _CallLengths:
-    """Returns the lengths that the prompt and the cases suggest, with the model's thinking and its token limit."""
+    """Estimates a call's lengths from the prompt and the cases, allowing for thinking and for the output limit."""
     if role.name == "embedder":
         return _CallLengths(input=2 * _answer_tokens(experiment), output=0)
     steps = 1
     if role.name == "agent" and experiment.settings.agent.is_own:
-        # Of the user's own agent, all that is known is that each part of its prompt is sent somewhere.
+        # The user's own agent is a black box, so it is assumed to make one model call for each part of its prompt.
         steps = max(1, len(experiment.baseline.prompts))
     request, last_reply = _request_and_reply_tokens(experiment, role, steps)
     if role.name == "agent":
@@ -375,7 +389,7 @@ def _typical_lengths(experiment: Experiment, role: ModelRole) -> _CallLengths:
 
 
 def _request_and_reply_tokens(experiment: Experiment, role: ModelRole, steps: int) -> tuple[float, float]:
-    """Returns what a role typically reads over its `steps`, and what it writes in the last of them."""
+    """Returns a role's typical input tokens, summed over its `steps` model calls, and the tokens of its last reply."""
     settings = experiment.settings
     prompt = _tokens(experiment.baseline.text) + MESSAGE_FRAME_TOKENS
     case = _case_tokens(experiment)
@@ -405,7 +419,7 @@ def _request_and_reply_tokens(experiment: Experiment, role: ModelRole, steps: in
 
 
 def _tokens_added_by_search(experiment: Experiment) -> float:
-    """Returns by how much a candidate's prompt is longer than the baseline's. About half have each kind of addition."""
+    """Returns how many tokens a typical candidate adds to the baseline's prompt. Half add rules, and half examples."""
     rules = ADDED_RULES_TOKENS if experiment.settings.proposer_model else 0
     example = _case_tokens(experiment) + MESSAGE_FRAME_TOKENS + _answer_tokens(experiment)
     return rules / 2 + _max_examples(experiment) / 2 * example
@@ -420,7 +434,7 @@ def _case_tokens(experiment: Experiment) -> float:
 
 
 def _answer_tokens(experiment: Experiment) -> float:
-    """Returns an answer's length. One that must equal the expected answer is as long, and any other a few sentences."""
+    """Returns a typical answer's tokens: the expected answer's for an exact match, or else a few sentences."""
     settings = experiment.settings
     sample = experiment.cases.train[:SAMPLED_CASES]
     expected = [_tokens(as_text(case.expected)) for case in sample if case.expected is not None]
@@ -432,7 +446,7 @@ def _answer_tokens(experiment: Experiment) -> float:
 
 
 def _tokens(text: str) -> float:
-    """Returns a text's length. About four ASCII characters make a token, and a Chinese character most of one."""
+    """Estimates a text's tokens, at four ASCII characters per token, and 0.8 tokens for any other character."""
     ascii_chars = len(text.encode("ascii", "ignore"))
     return ascii_chars / 4 + 0.8 * (len(text) - ascii_chars)
 

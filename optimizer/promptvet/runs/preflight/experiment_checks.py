@@ -1,4 +1,14 @@
-"""Checks that an experiment's models can be reached, its metrics can score every case, and its gate can fail."""
+"""Checks an experiment's settings before any model call, and works out how its cases are scored.
+
+The first half of the file checks that the models can be called, that the metrics have what they need, that the gate
+(the minimum scores that `eval` demands) names real metrics, and that MLflow will accept the names. No check makes a
+call. Each raises InputError with every mistake that it finds, and starts each message with the mistake's place:
+
+    experiment.yaml:12: gate.min_slices.language: is no slice. Add it to `cases.slices`.
+
+The second half, from `build_scoring`, combines the experiment's metrics with those that single cases define, and checks
+that every case can be scored. `loading.py` calls both halves. A `Source` is the parsed experiment file.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,17 +41,11 @@ from promptvet_metrics.rubrics import Pairwise
 from promptvet_metrics.text import embedding_calls
 from promptvet_metrics.tool_metrics import Cost, ToolSchema
 
-USUAL_EMBEDDER = "local/sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-
-# Checks of an experiment's models and metrics, and of the gate and the MLflow names that go with them.
-#
-# No check makes a call. Each raises InputError with every mistake that it finds.
-
 
 def check_models(source: Source, searching: bool, warn: Warn = log_warning) -> None:
     """Checks that the agent's and the simulated user's models can be called, and if `searching`, the search's too.
 
-    A parameter that would only be dropped or changed goes to `warn`.
+    A model parameter that would only be dropped or changed is no error, and is reported through `warn`.
     """
     settings = source.settings
     problems = model_problems(source, source.place("model"), searching, warn)
@@ -56,7 +60,7 @@ def check_models(source: Source, searching: bool, warn: Warn = log_warning) -> N
 
 
 def model_problems(source: Source, model_place: str, searching: bool, warn: Warn) -> Problems:
-    """Returns what `check_models` finds in the models. `model_place` is where `model` is from, such as an option."""
+    """Returns the problems with the models, without raising. `model_place` says where `model` was set, as "--model"."""
     problems = _call_problems(source, _model_uses(source, searching, model_place), warn)
     if source.settings.budget.usd and not source.settings.model:
         problems.append(f"{source.place('budget', 'usd')}: needs a `model` with a price. Add one, or cap calls.")
@@ -137,7 +141,10 @@ def check_tracking(source: Source, searching: bool, warn: Warn) -> None:
 
 @dataclass(frozen=True)
 class _ModelUse:
-    """A model as one `place` names it, with the `params` that it is sent. They are None if only the agent calls it."""
+    """One use of a model: the `place` in the settings that names it, and the `params` that it is sent.
+
+    `params` is None if only the user's own agent calls the model, in which case promptvet cannot check the call.
+    """
 
     place: str
     alias: str
@@ -166,7 +173,10 @@ def _model_uses(source: Source, searching: bool, model_place: str) -> Iterator[_
 
 
 def _agent_params(settings: Settings, searching: bool) -> dict[str, Any] | None:
-    """Returns every parameter that the model under test may be sent. A searched one has no value yet."""
+    """Returns every parameter that the model under test may be sent, or None for the user's own agent.
+
+    A parameter that only the search will set has the value None.
+    """
     if settings.agent.is_own:
         return None
     params = dict.fromkeys(settings.search.params if searching else ()) | settings.params
@@ -176,6 +186,7 @@ def _agent_params(settings: Settings, searching: bool) -> dict[str, Any] | None:
 
 
 def _judge_problems(source: Source, scoring: Scoring, warn: Warn) -> Problems:
+    """Returns the problems with the judges. A panel is the list of models that judge one metric."""
     settings = source.settings
     problems = Problems()
     # A judged metric is listed once for each case that it applies to.
@@ -212,6 +223,7 @@ def _call_problems(source: Source, uses: Iterable[_ModelUse], warn: Warn) -> Pro
 
 
 def _obstacles_to(use: _ModelUse, source: Source, warn: Warn) -> Iterable[str]:
+    """Returns the reasons why a call to this model would fail, such as a missing API key."""
     model = source.settings.endpoint(use.alias)
     if use.params is None:
         return []
@@ -225,6 +237,7 @@ def _obstacles_to(use: _ModelUse, source: Source, warn: Warn) -> Iterable[str]:
 
 
 def _no_provider(use: _ModelUse, settings: Settings) -> str:
+    """Returns the error message for a model name that has no provider, URL or command."""
     sentences = [f'cannot reach "{settings.endpoint(use.alias).name}".']
     if settings.models.keys() - {use.alias}:
         sentences.append(suggest(use.alias, settings.models, "aliases"))
@@ -235,8 +248,15 @@ def _no_provider(use: _ModelUse, settings: Settings) -> str:
     return " ".join(sentences)
 
 
+# Building the scoring. A case has one row, or several if it holds recorded attempts. A step is what is scored by
+# itself: a row, or one turn of a conversation.
+
+# The model that is suggested when an experiment needs an embedder and names none.
+USUAL_EMBEDDER = "local/sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+
+
 def build_scoring(source: Source, metrics: dict[str, Metric], entries: Sequence[CaseEntry]) -> Scoring:
-    """Returns how these cases are scored, by the experiment's `metrics` and by their own.
+    """Returns how these cases are scored: by the experiment's `metrics`, and by any metrics that a case defines.
 
     Raises InputError for a metric with no case to measure, or a case that cannot be scored.
     """
@@ -252,14 +272,14 @@ def check_scorable(source: Source, metrics: dict[str, Metric], entries: Sequence
 
 
 class _ScoringBuilder:
-    """Gathers the experiment's metrics, and the cases' own as it meets them, into a `Scoring`."""
+    """Collects the experiment's (shared) metrics, and the metrics defined in single cases, into a `Scoring`."""
 
     def __init__(self, source: Source, metrics: dict[str, Metric]) -> None:
         self._source = source
         self._objective = build_objective(source.settings.objective, metrics.values())
         self._shared = dict(metrics)
-        # The cases' own metrics, by the text that they are written in.
-        self._of_cases: dict[str, dict[str, Metric]] = {}
+        # The metrics defined in cases, keyed by the definition's text, so that equal definitions are parsed once.
+        self._case_metrics: dict[str, dict[str, Metric]] = {}
         self._by_name = dict(metrics)
         self._judged: list[tuple[str, Judged]] = []
         # The name of a metric that needs the embedder.
@@ -278,7 +298,7 @@ class _ScoringBuilder:
         Problems([*self._metric_problems(steps), *self._objective_problems(cases)]).raise_any()
 
     def add_cases(self, entries: Iterable[CaseEntry]) -> None:
-        """Takes in the cases' own metrics. Raises InputError for a case that cannot be scored."""
+        """Registers the metrics that these cases define or use. Raises InputError for a case that cannot be scored."""
         problems = Problems()
         for entry in entries:
             with problems.collect(entry.place):
@@ -296,7 +316,7 @@ class _ScoringBuilder:
         judges = dict.fromkeys(alias for _, metric in self._judged for alias in metric.panel(settings.judge_models))
         return Scoring(
             shared=self._shared,
-            own=self._of_cases,
+            own=self._case_metrics,
             names=self._by_name,
             judged=self._judged,
             judge_models=list(judges),
@@ -309,6 +329,7 @@ class _ScoringBuilder:
         )
 
     def _metric_problems(self, steps: Sequence[Case]) -> Iterator[str]:
+        """Yields a problem if no metric has a weight, and one for each metric that has nothing to measure."""
         source = self._source
         cases_have_metrics = any(step.fields.get(key) for step in steps for key in OWN_METRICS)
         if not any(metric.weight for metric in self._shared.values()) and not cases_have_metrics:
@@ -325,6 +346,7 @@ class _ScoringBuilder:
                 yield f'{source.place("metrics", name)}: has no passages to check against. Give the cases a "context".'
 
     def _objective_problems(self, cases: Sequence[Case]) -> Iterator[str]:
+        """Yields a problem if no case counts for the objective, or if the objective needs more attempts per case."""
         settings = self._source.settings
         place = self._source.place("objective")
         needed = self._objective.attempts_needed
@@ -336,10 +358,12 @@ class _ScoringBuilder:
             yield f"{place}: needs {needed} attempts. Set `run.repeat: {needed}`."
 
     def _add_row(self, row: Case) -> None:
+        """Registers the metrics of one row. Raises InputError if it is malformed, or no weighted metric applies."""
         # This raises InputError if the row's threshold is malformed.
         own_threshold(row)
         if isinstance(self._objective, LabelObjective) and isinstance(from_cell(row.expected), (list, dict)):
             raise InputError(f"{self._objective.name} needs one label in `expected`. Keep one.")
+        # A conversation with a `correction` turn needs the `corrected` metric, which is added if it is missing.
         has_correction = isinstance(row, Conversation) and any(turn.correction for turn in row.turns)
         if has_correction and not any(isinstance(metric, Corrected) for metric in self._shared.values()):
             self._by_name["corrected"] = self._shared.setdefault("corrected", Corrected(type="corrected"))
@@ -349,7 +373,7 @@ class _ScoringBuilder:
         for step in steps_of(row):
             for key in OWN_METRICS:
                 self._add_case_metrics(step.fields.get(key))
-            for name, metric in (self._shared | own_metrics(step, self._of_cases)).items():
+            for name, metric in (self._shared | own_metrics(step, self._case_metrics)).items():
                 empty_fields |= {f'"{field}"' for field in metric.fields() if is_empty(step.get(field))}
                 if metric.applies(step) and not isinstance(metric, Corrected):
                     weight += metric.weight
@@ -360,8 +384,8 @@ class _ScoringBuilder:
             raise InputError(f"no metric with a weight applies to this case. {advice}")
 
     def _add_case_metrics(self, written: Any) -> None:
-        """Reads the metrics that are `written` in a case, unless an earlier case had the same."""
-        if is_empty(written) or as_text(written) in self._of_cases:
+        """Parses and registers the metrics that a case defines. `written` is the raw value of the case's field."""
+        if is_empty(written) or as_text(written) in self._case_metrics:
             return
         options_by_name = by_name(written)
         if not isinstance(options_by_name, dict):
@@ -373,7 +397,7 @@ class _ScoringBuilder:
             if metric.veto and self._vetoes.setdefault(name, metric.veto) != metric.veto:
                 raise InputError(f"metrics.{name}: another case gives this veto another tolerance. Rename one.")
             self._by_name.setdefault(name, metric)
-        self._of_cases[as_text(written)] = metrics
+        self._case_metrics[as_text(written)] = metrics
 
     def _add_use(self, name: str, metric: Metric, case: Case) -> None:
         """Notes the models that a metric calls for a case. Raises InputError if it cannot score that case."""

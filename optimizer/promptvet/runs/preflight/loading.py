@@ -1,4 +1,16 @@
-"""Loads and checks all of an experiment, before any call."""
+"""Loads an experiment: reads its prompts, metrics and cases, checks them, and splits the cases. It calls no model.
+
+Most commands start here:
+
+    experiment = open_experiment("experiment.yaml", searching=False)
+    train, holdout = experiment.cases.train, experiment.cases.holdout
+
+A `Source` is the parsed experiment file. The lock file pins each case to train or holdout, as a package lock file pins
+versions. A user may instead list separate held-out files, and the lock then pins no split. A case whose status is
+"rejected" stays in its file, but is never run.
+
+Commands that create cases must work before any exist, so they load a `PartialExperiment`.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -43,7 +55,10 @@ def open_experiment(
     overrides: Mapping[str, Mapping[str, Any]] = {},
     warn: Warn = log_warning,
 ) -> Experiment:
-    """Loads an experiment file for a command, and saves the side of each new case in its lock file."""
+    """Loads an experiment file as `load_experiment` does, and saves the split of any new cases in the lock file.
+
+    `overrides` holds settings from the command line, by section and key.
+    """
     source = read_source(Path(path), overrides)
     with _lock_for(source) as lock:
         return load_experiment(source, lock, searching=searching, calling=calling, warn=warn)
@@ -52,10 +67,11 @@ def open_experiment(
 def load_experiment(
     source: Source, lock: Lock, *, searching: bool, calling: bool = True, warn: Warn = log_warning
 ) -> Experiment:
-    """Checks an experiment and splits its cases. Raises InputError with every mistake that it can see.
+    """Checks an experiment and splits its cases. Raises InputError with every mistake that it can find.
 
-    It writes nothing: new cases are placed in `lock`, which is the caller's to save. Unless it is for `calling`, the
-    keys and the agent are not checked.
+    It writes nothing: new cases are assigned to train or holdout in `lock`, which the caller must save. With
+    `searching`, the search's models and strategy are checked too. With `calling=False`, for commands that call no
+    model, the checks of API keys, the agent and MLflow are skipped.
     """
     problems = Problems()
     baseline = Candidate({})
@@ -86,27 +102,30 @@ def load_experiment(
     if not _not_rejected(entries):
         raise InputError(f"{source.place('cases')}: every case to train on is rejected. Approve some, or add others.")
     in_use = _not_rejected(entries + held_out_entries)
-    scoring = check_cases(source, baseline, metrics, in_use, calling, warn)
+    scoring = check_cases(source, baseline, metrics, in_use, calling=calling, warn=warn)
     check_gate(source, scoring, [entry.case for entry in in_use])
     cases = _split(source, baseline, entries, held_out_entries, lock, warn)
     return Experiment(source, baseline, variants, metrics, scoring, cases)
 
 
 def with_cases_of(experiment: Experiment, file: Path, winner: Candidate, warn: Warn) -> tuple[Experiment, list[Case]]:
-    """Returns the experiment, ready to score the cases of another file too, and those cases in order of id.
+    """Reads a file of fresh cases, on which `promptvet confirm` is to test an earlier `winner`.
 
-    Raises InputError unless both its baseline and the `winner` can be run and scored on each of them.
+    Returns the experiment with its scoring extended to those cases, and the cases sorted by id. Raises InputError
+    unless both the baseline and the winner can be run and scored on each of them.
     """
     source = experiment.source
     cases = experiment.cases
-    all_entries = case_reader(source, experiment.baseline, experiment.metrics, Path(), warn).read([str(file)])
+    # The file is named on the command line, so its path is relative to the working directory.
+    reader = case_reader(source, experiment.baseline, experiment.metrics, folder=Path(), warn=warn)
+    all_entries = reader.read([str(file)])
     entries = _not_rejected(all_entries)
     if not entries:
         raise InputError(f"{file}: every case is rejected. Give fresh cases.")
     for candidate in (experiment.baseline, winner):
         check_cases(source, candidate, experiment.metrics, entries, warn=warn)
-    own_entries = [CaseEntry(case, cases.locations[case.id]) for case in cases.all]
-    scoring = build_scoring(source, experiment.metrics, [*own_entries, *entries])
+    existing_entries = [CaseEntry(case, cases.locations[case.id]) for case in cases.all]
+    scoring = build_scoring(source, experiment.metrics, [*existing_entries, *entries])
     identity = cases.identity.with_sources([*cases.all, *cases.rejected, *(entry.case for entry in all_entries)])
     extended = replace(experiment, scoring=scoring, cases=replace(cases, identity=identity))
     return extended, sorted((entry.case for entry in entries), key=lambda case: case.id)
@@ -114,7 +133,7 @@ def with_cases_of(experiment: Experiment, file: Path, winner: Candidate, warn: W
 
 @dataclass(frozen=True)
 class PartialExperiment:
-    """An experiment that may have no cases yet, as the commands that draft and add cases need it."""
+    """An experiment that may have no cases yet, for `cases generate` and `cases add`."""
 
     source: Source
     baseline: Candidate
@@ -123,11 +142,11 @@ class PartialExperiment:
     warn: Warn
 
     def reader(self) -> CaseReader:
-        """Returns a new reader, which has seen no ids."""
+        """Returns a new case reader. A reader remembers the ids that it has read, so each pass needs a new one."""
         return case_reader(self.source, self.baseline, self.metrics, warn=self.warn)
 
     def train_files(self) -> list[Path]:
-        """Returns the train files, which need not exist. Unless the split is the user's own, they hold both sides."""
+        """Returns the files of `train_patterns`, which need not exist."""
         return self.reader().files(train_patterns(self.source))
 
     def holdout_files(self) -> list[Path]:
@@ -135,7 +154,7 @@ class PartialExperiment:
         return self.reader().files(holdout_patterns(self.source))
 
     def reads(self, path: Path) -> bool:
-        """Returns whether the path is one of its case files."""
+        """Returns whether the path is one of the experiment's case files."""
         return path.resolve() in [file.resolve() for file in [*self.train_files(), *self.holdout_files()]]
 
     def as_case(self, row: Mapping[str, Any]) -> Case:
@@ -147,7 +166,7 @@ class PartialExperiment:
 
 
 def open_partial_experiment(source: Source, warn: Warn) -> PartialExperiment:
-    """Loads an experiment whose case files may be missing or empty, and saves the side of each new case in its lock.
+    """Loads an experiment whose case files may be missing or empty, and saves the split of new cases in the lock file.
 
     Raises InputError with every mistake in its prompts, metrics and case files.
     """
@@ -176,7 +195,10 @@ def case_reader(
     folder: Path | None = None,
     warn: Warn = log_warning,
 ) -> CaseReader:
-    """Returns a reader that knows the fields that the experiment uses. Paths start from its folder by default."""
+    """Returns a case reader that knows which fields the prompts, metrics and agent use.
+
+    Relative paths start from `folder`, which defaults to the experiment file's folder.
+    """
     settings = source.settings
     used = all_fields(baseline.prompts.values(), settings.syntax)
     used += [name for metric in metrics.values() for name in metric.fields()]
@@ -197,9 +219,9 @@ def check_cases(
     calling: bool = True,
     warn: Warn = log_warning,
 ) -> Scoring:
-    """Returns the scoring for these cases. Raises InputError unless each one fills the prompts and can be scored.
+    """Returns how these cases are scored. Raises InputError unless each one fills the prompts and can be scored.
 
-    If it is for `calling`, the models that the metrics need are checked too.
+    With `calling`, it also checks that the judges and the embedder can be called.
     """
     problems = Problems()
     with problems.collect():
@@ -213,7 +235,10 @@ def check_cases(
 
 
 def train_patterns(source: Source) -> list[str]:
-    """Returns the paths and globs of the train files, which hold both sides unless the split is the user's own."""
+    """Returns the paths and globs of the main case files.
+
+    If promptvet draws the split, these files hold the held-out cases as well as the train cases.
+    """
     return source.settings.cases.path or source.settings.cases.train
 
 
@@ -224,7 +249,7 @@ def holdout_patterns(source: Source) -> list[str]:
 
 
 def _lock_for(source: Source) -> AbstractContextManager[Lock]:
-    """Opens the lock to be changed, unless the user's own files make the split, which places nothing in it."""
+    """Opens the lock file for writing, or read-only if the user lists the held-out files and so no split is saved."""
     path = lock_path(source.path)
     return nullcontext(read_lock(path)) if isinstance(source.settings.cases.holdout, list) else open_lock(path)
 
@@ -245,7 +270,10 @@ def _split(
     lock: Lock,
     warn: Warn,
 ) -> CaseSet:
-    """Splits the cases, and places new ones in `lock`. `held_out_entries` are from the user's own held-out files."""
+    """Splits the cases into train and holdout, and pins new ones in `lock`.
+
+    `held_out_entries` come from the held-out files that the user lists, if any.
+    """
     settings = source.settings
     all_entries = entries + held_out_entries
     cases = [entry.case for entry in _not_rejected(entries)]

@@ -1,4 +1,15 @@
-"""What to say before a run: whether it can give a verdict, how much it can confirm, and what to warn of."""
+"""What a user is told before `optimize` or `vet` spends anything. `validate` reports the same as `optimize`.
+
+The file has four sections:
+
+1. Errors for a run that could give no verdict.
+2. Statistical power, and the lists of warnings for each command. A look is one significance test of a finalist on the
+   held-out cases. Each further look at the same cases halves alpha.
+3. Warnings about the cases, such as duplicates, or held-out cases that repeat train cases.
+4. Warnings about the judges (LLMs that grade outputs), such as a judge that was never calibrated against labels.
+
+A `Plan` is an experiment with the claim to be tested and its baseline. A `Notice` is a translatable message.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -25,14 +36,13 @@ from promptvet_metrics.grading import judged_in
 from promptvet_metrics.judged import Judged
 from promptvet_metrics.records import digest, excerpt, labels_of, normal
 
-# Whether a run can give a verdict, and what to warn of before it starts.
-#
-# The warnings are about the cases, about the judges, and about how little the held-out cases can confirm.
-
-# Held-out cases that can confirm no smaller gain than this, over `confirm.min_gain`, get a warning.
+# Held-out cases get a warning if the smallest gain that they can confirm exceeds `confirm.min_gain` by more than this.
 LARGE_GAIN = 0.15
-
+# The most places or examples that one warning lists.
 MAX_LISTED = 3
+
+
+# Errors for a run that could give no verdict
 
 
 def check_can_optimize(plan: Plan) -> None:
@@ -61,6 +71,9 @@ def check_can_confirm(plan: Plan) -> None:
     raise InputError(problem)
 
 
+# Statistical power, and each command's warnings
+
+
 @dataclass(frozen=True)
 class PlannedLook:
     """The look at the held-out cases that a new finalist would get.
@@ -79,7 +92,7 @@ class PlannedLook:
 
 
 def next_look(plan: Plan, past: PastRuns) -> PlannedLook:
-    """Returns the look that a new finalist would get, after those that the locks and the journal record."""
+    """Returns the look that a new finalist would get, counting the earlier looks in the lock files and the journal."""
     experiment = plan.experiment
     cases = plan.testable
     with open_lock(experiment.lock_path) as lock:
@@ -87,11 +100,15 @@ def next_look(plan: Plan, past: PastRuns) -> PlannedLook:
         number = counter.next_number
         fresh = counter.fresh_to_restart
     groups = {experiment.cases.observations[case.id] for case in cases if experiment.scoring.objective.counts(case)}
-    return PlannedLook(number, alpha_at(number, experiment.settings.confirm.alpha), len(groups), fresh)
+    alpha = alpha_at(number, experiment.settings.confirm.alpha)
+    return PlannedLook(number=number, alpha=alpha, cases=len(groups), fresh=fresh)
 
 
 def describe_power(plan: Plan, look: PlannedLook) -> tuple[Notice, bool]:
-    """Returns a notice of what a look can confirm, and whether that is so little as to need a warning."""
+    """Returns a message on what a look can confirm, and whether to show the message as a warning.
+
+    It is a warning if the cases were looked at before, or are too few to confirm the claim at all.
+    """
     confirm = plan.experiment.settings.confirm
     notes = [Notice("vet.look", number=look.number, alpha=look.alpha, cases=look.cases)]
     if plan.claim.needs_gain:
@@ -106,6 +123,7 @@ def describe_power(plan: Plan, look: PlannedLook) -> tuple[Notice, bool]:
             Notice("vet.fits_margin" if can_confirm else "vet.misses_margin", loss=loss, margin=confirm.margin)
         )
         if not can_confirm and 0 < confirm.margin < 1:
+            # The smallest n for which (1 - margin) ** n < alpha.
             needed = math.floor(math.log(look.alpha) / math.log(1 - confirm.margin)) + 1
             notes.append(Notice("vet.cases_for_margin", cases=needed - look.cases))
     if look.number > 1:
@@ -114,7 +132,7 @@ def describe_power(plan: Plan, look: PlannedLook) -> tuple[Notice, bool]:
 
 
 def vet_warnings(plan: Plan, look: PlannedLook) -> list[Notice]:
-    """Returns the warnings before a `vet`, other than `what_it_can_confirm`."""
+    """Returns the warnings before a `vet`, apart from the one that `describe_power` gives."""
     experiment = plan.experiment
     # A baseline from a git revision is not the prompt that the user's files hold.
     about_the_prompt = [] if plan.baseline.revision else template_warnings(experiment)
@@ -164,6 +182,9 @@ def _examples_inside_text(experiment: Experiment) -> Iterator[Notice]:
         yield Notice("warning.text_prompt")
 
 
+# Warnings about the cases
+
+
 def case_warnings(cases: CaseSet, alpha: float) -> Iterator[Notice]:
     """Yields a warning for each kind of fault in the cases. `alpha` is the level that the verdict will test at."""
     if drafts := sum(status_of(case) == DRAFT for case in cases.train):
@@ -175,28 +196,6 @@ def case_warnings(cases: CaseSet, alpha: float) -> Iterator[Notice]:
     yield from _unknown_sources(cases)
     yield from _label_spellings(cases)
     yield from _small_slices(cases, alpha)
-
-
-def judge_warnings(experiment: Experiment) -> list[Notice]:
-    """Returns the reasons to doubt the judges of a run that is to give a verdict."""
-    with open_lock(experiment.lock_path) as lock:
-        uncalibrated = list(_uncalibrated_judges(experiment, lock.calibrations))
-    return [*self_judging(experiment.settings, experiment.scoring), *uncalibrated]
-
-
-def self_judging(settings: Settings, scoring: Scoring) -> Iterator[Notice]:
-    """Yields a warning for each judge that is also a model under test."""
-    tested = {model_id(settings.endpoint(alias)) for alias in settings.searched_models}
-    for alias in scoring.judge_models:
-        if model_id(settings.endpoint(alias)) in tested:
-            yield Notice("warning.self_judging", alias=alias)
-
-
-def calibration_key(metric: Judged, settings: Settings) -> str:
-    """Returns the key of a metric's calibration in the lock. It changes with the question, the threshold or a judge."""
-    judges = [settings.endpoint(alias) for alias in metric.panel(settings.judge_models)]
-    question = metric.model_dump(mode="json", exclude_defaults=True, exclude={"weight", "veto", "judge", "part"})
-    return digest([question, [[judge.name, judge.params] for judge in judges]])
 
 
 def _conflicts(cases: CaseSet) -> Iterator[Notice]:
@@ -220,13 +219,14 @@ def _duplicates(cases: CaseSet) -> Iterator[Notice]:
 
 
 def _near_duplicates(cases: CaseSet) -> Iterator[Notice]:
+    """Yields a warning if some cases are nearly, but not exactly, the same."""
     by_id = {case.id: case for case in cases.all}
     groups = []
     for ids in cases.near:
-        # Exact copies have their own warning, so each wording counts once.
-        id_by_wording = {cases.identity.content(by_id[case_id]): case_id for case_id in ids}
-        if len(id_by_wording) > 1:
-            groups.append(list(id_by_wording.values()))
+        # Exact copies have their own warning, so each distinct content counts once here.
+        id_by_content = {cases.identity.content(by_id[case_id]): case_id for case_id in ids}
+        if len(id_by_content) > 1:
+            groups.append(list(id_by_content.values()))
     if groups:
         copies = sum(len(ids) - 1 for ids in groups)
         yield Notice("warning.near_duplicates", count=copies, places=_pairs_of_places(cases, groups))
@@ -242,7 +242,10 @@ def _leaks(cases: CaseSet) -> Iterator[Notice]:
 
 
 def _unknown_sources(cases: CaseSet) -> Iterator[Notice]:
-    """Yields a warning if a source is no case's id. A mistyped one would let a paraphrase of train into the verdict."""
+    """Yields a warning for held-out cases whose `source` field (the case that they were derived from) names no case.
+
+    With a mistyped source, a paraphrase of a train case would count as unseen in the verdict.
+    """
     known = {None, *(case.id for case in [*cases.all, *cases.rejected])}
     if orphans := [case for case in cases.confirmable if source_of(case) not in known and not case.get(PASSAGE)]:
         yield Notice("warning.unknown_sources", count=len(orphans), places=_places(cases, orphans))
@@ -267,7 +270,10 @@ def _label_spellings(cases: CaseSet) -> Iterator[Notice]:
 
 
 def _small_slices(cases: CaseSet, alpha: float) -> Iterator[Notice]:
-    """Yields a warning if a slice has too few independent held-out cases to show a loss."""
+    """Yields a warning if a slice has too few independent held-out cases to show a loss.
+
+    A slice is the set of cases that share one value of a field in `cases.slices`, such as "language = fr".
+    """
     fields = cases.identity.settings.cases.slices
     groups_by_slice = defaultdict(set)
     for field in fields:
@@ -302,19 +308,53 @@ def _pairs_of_places(cases: CaseSet, groups: Sequence[Sequence[str]]) -> Notice:
 
 
 def _first_few(items: Sequence[str]) -> Notice:
+    """Joins the first `MAX_LISTED` items, and marks any further ones with an ellipsis: "a; b; c; …"."""
     shown = list(items[:MAX_LISTED])
     if len(items) > MAX_LISTED:
         shown.append("…")
     return Notice("list.semicolons", items=shown)
 
 
+# Warnings about the judges
+
+
+def judge_warnings(experiment: Experiment) -> list[Notice]:
+    """Returns the warnings about judges that grade their own model's output, or lack a good calibration."""
+    with open_lock(experiment.lock_path) as lock:
+        uncalibrated = list(_uncalibrated_judges(experiment, lock.calibrations))
+    return [*self_judging(experiment.settings, experiment.scoring), *uncalibrated]
+
+
+def self_judging(settings: Settings, scoring: Scoring) -> Iterator[Notice]:
+    """Yields a warning for each judge that is also a model under test."""
+    tested = {model_id(settings.endpoint(alias)) for alias in settings.searched_models}
+    for alias in scoring.judge_models:
+        if model_id(settings.endpoint(alias)) in tested:
+            yield Notice("warning.self_judging", alias=alias)
+
+
+def calibration_key(metric: Judged, settings: Settings) -> str:
+    """Returns the key under which the lock file stores a judged metric's calibration.
+
+    The key changes with the question, the threshold or the judges, so an outdated calibration is never used.
+    """
+    judges = [settings.endpoint(alias) for alias in metric.panel(settings.judge_models)]
+    question = metric.model_dump(mode="json", exclude_defaults=True, exclude={"weight", "veto", "judge", "part"})
+    return digest([question, [[judge.name, judge.params] for judge in judges]])
+
+
 def _uncalibrated_judges(experiment: Experiment, calibrations: Mapping[str, Calibrated]) -> Iterator[Notice]:
-    """Yields a warning for each doubtful judge that carries a veto, and for all if together they have most weight."""
+    """Yields warnings for the judged metrics that lack a good calibration and could decide the verdict.
+
+    A metric could decide it if it is a veto (a hard constraint), or if all such doubtful metrics together carry over
+    half of the score's weight.
+    """
     scoring = experiment.scoring
     if not scoring.judged:
         return
     steps = [step for case in experiment.cases.train for step in steps_of(case)]
     doubts = {}
+    # Each doubtful metric's share of the score's weight, averaged over the steps (cases, or turns of conversations).
     shares: Counter[str] = Counter()
     with_veto = set()
     for step in steps:

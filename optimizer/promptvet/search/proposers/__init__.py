@@ -1,4 +1,8 @@
-"""The proposers, which make new candidates from a parent: by rewriting, by examples, or by other settings."""
+"""The proposers, which derive new candidates (children) from a parent trial, and the context that they all receive.
+
+`rewriting.py` has an LLM rewrite the instruction, `examples.py` adds few-shot examples, and `settings.py` changes the
+model or its parameters. A strategy calls them, and scores the proposals that they return.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,13 +15,17 @@ from promptvet.search.ranking import Ranking
 from promptvet.search.recipe import Trial
 from promptvet.search.task import PartEdit, Task
 
-# A child of a cheaper parent may use a random share of that parent's saving, of at least this.
+# The lower bound of the random share in `ProposalContext.draw_max_chars`.
 MIN_SHARE_OF_SAVING = 0.3
 
 
 @dataclass(frozen=True)
 class ProposalContext:
-    """What a proposer may look at. The `parent` is the trial to change: the `best` so far, or else a cheaper one."""
+    """The state of the search, as a proposer sees it.
+
+    `parent` is the trial to change: usually the `best` so far, but with `goal: cost` it may be a cheaper trial.
+    `trials` holds all trials, indexed by their number.
+    """
 
     task: Task
     best: Trial
@@ -36,7 +44,11 @@ class ProposalContext:
         return parts
 
     def draw_max_chars(self) -> float:
-        """Returns how long a child may be. For a cheaper parent, it guesses what would stay below the best's cost."""
+        """Returns the maximum length of a child's prompt.
+
+        A parent that is cheaper than the best trial must stay cheaper. So its saving is converted to characters, and
+        the child may grow by a random share of those.
+        """
         if self.parent is self.best:
             return self.task.max_chars
         prompt_chars = len(self.parent.recipe.candidate.text)
@@ -45,7 +57,7 @@ class ProposalContext:
         return min(self.task.max_chars, prompt_chars + saved_chars * self.random.uniform(MIN_SHARE_OF_SAVING, 1))
 
     def change_of_part(self, part: str, change: str) -> str:
-        """Returns a proposal's `change`, which names the part if the prompt has several."""
+        """Returns the description of a change, with the part's name added if the prompt has several parts."""
         if len(self.parent.recipe.parts) > 1:
             return Notice("trial.change_of_part", part=part, change=change)
         return change

@@ -1,6 +1,13 @@
-"""What the proposer model is told: the agent, the metrics, the train cases and the attempts that lost.
+"""Builds the sections of a request to the proposer model, the LLM that rewrites a prompt's instruction.
 
-A request has limited room, which is counted in bytes of UTF-8.
+`rewriting.py` assembles the sections into a request. In the order of this file, they are:
+
+- `briefing` and `constraints`: the agent and its metrics, and the rules that a new instruction must follow.
+- `CaseEvidence`: the train cases, with the agent's outputs and the reasons for its failures.
+- `history`: earlier rewrites that lost.
+
+A request has a size limit. `room` always means the space that is left for a section, in bytes of UTF-8. The helpers at
+the end measure, shorten and escape text.
 """
 
 import difflib
@@ -24,7 +31,7 @@ from promptvet_metrics.conversations import text_of
 from promptvet_metrics.records import Message, as_text, is_empty, quote
 from promptvet_metrics.tool_calls import calls_in
 
-# About one token for a Chinese character, and a quarter too many for English.
+# Converts token limits to bytes. This is about right for Chinese, and overestimates English tokens by about a quarter.
 BYTES_PER_TOKEN = 3
 # Stands where the middle of a text was cut out.
 GAP = " […] "
@@ -32,8 +39,11 @@ GAP = " […] "
 MIN_CASES = 4
 # A line of a case is not cut shorter than this.
 MIN_LINE_BYTES = 120
+# The most pairs of expected label and wrong answer that the overview lists.
 MAX_CONFUSIONS = 15
+# The most case numbers listed as fixed, or as broken, for one lost attempt.
 MAX_CASES_NAMED = 30
+# The tags that structure a request or a reply, which `as_data` neutralises in users' text.
 _OWN_MARKUP = re.compile(r"<(/?\s*(?:cases?|instruction|new_instruction|edit|rule|findings|suspects)\b[^<>]*)>")
 
 
@@ -68,6 +78,7 @@ def _about_the_prompt(task: Task, recipe: Recipe, name: str) -> Iterator[str]:
 
 
 def _where_it_goes(task: Task, name: str, part: Part) -> str:
+    """Returns a sentence that tells the proposer model how the agent uses this prompt part."""
     if name in task.tool_parts:
         return "It is the description of the tool of that name."
     if task.agent_kind == "judge":
@@ -82,7 +93,7 @@ def _where_it_goes(task: Task, name: str, part: Part) -> str:
 
 
 def constraints(task: Task, part: Part, max_chars: int) -> str:
-    """Returns what the guards will demand of a new instruction for this part, as a list."""
+    """Returns a bulleted list of the rules that a new instruction for this part must follow, or be refused."""
     lines = [
         f"- The new instruction may have at most {max_chars} characters.",
         "- Write it in the language of the current instruction.",
@@ -99,14 +110,24 @@ def constraints(task: Task, part: Part, max_chars: int) -> str:
 
 
 class _Line(NamedTuple):
-    """A line about a case. It `may_be_cut` if it is material that did not decide the score."""
+    """One line of a case's description. It `may_be_cut` if it is background, such as the input, and not the result."""
 
     text: str
     may_be_cut: bool = False
 
 
 class CaseEvidence:
-    """One trial's answered cases as the proposer reads them, for requests that have so many bytes of `room`."""
+    """Formats one trial's results for the proposer model, within `room` bytes per request.
+
+    Each case that ran without an error becomes a block, such as:
+
+        <case 7 fails>
+        input: I was charged twice.
+        output: shipping
+        expected: billing
+        failed correct: <the metric's reason>
+        </case>
+    """
 
     def __init__(self, task: Task, evaluation: Evaluation, room: int) -> None:
         self._task = task
@@ -124,7 +145,10 @@ class CaseEvidence:
         return byte_size(*self._blocks.values()) <= self._room
 
     def groups(self, max_groups: int, random: Random) -> list[str]:
-        """Returns texts that each fit the room, and mix passes with failures. The first is the best single sample."""
+        """Splits the blocks into up to `max_groups` texts that each fit the room, and mix passes with failures.
+
+        The first text has the most informative cases, so `groups(1, ...)` gives the best sample for a single request.
+        """
         waiting = self._blocks_by_priority(random)
         groups: list[str] = []
         while waiting and len(groups) < max_groups:
@@ -147,7 +171,7 @@ class CaseEvidence:
         return as_data("\n".join(lines))
 
     def _blocks_by_priority(self, random: Random) -> list[str]:
-        """Returns the blocks with broken vetoes first, then two failures for each pass, the labels in proportion."""
+        """Returns the blocks in the pattern fail, fail, pass, stratified by label, with veto violations first."""
         vetoed_ids = {result.case.id for result in self._results if any(result.vetoes.values())}
         cases = stratified([result.case for result in self._results], lambda case: self._task.labels[case.id], random)
         cases.sort(key=lambda case: case.id not in vetoed_ids)
@@ -157,7 +181,11 @@ class CaseEvidence:
         return [self._blocks[case_id] for triple in triples for case_id in triple if case_id]
 
     def _block(self, result: CaseResult) -> str:
-        """Returns one case in its tags. Its longest material is cut first, and the rest only as a last resort."""
+        """Returns one case's block, shortened if it would take too much of the room.
+
+        The longest lines that `may_be_cut` shrink first, by a third at a time. If the block still takes over half the
+        room, its middle is cut out.
+        """
         lines = list(self._lines(result))
         max_line_bytes = max(byte_size(line.text) for line in lines)
         while byte_size(*(line.text for line in lines)) > self._room // MIN_CASES and max_line_bytes > MIN_LINE_BYTES:
@@ -234,10 +262,11 @@ def _message_lines(messages: Sequence[Message]) -> Iterator[_Line]:
 
 
 def history(context: ProposalContext, part: str, refusals: Sequence[str], room: int) -> str:
-    """Returns the attempts on a part's current instruction that lost, so that the proposer does not repeat them.
+    """Describes the failed attempts to rewrite a part's current instruction, so that the proposer does not repeat them.
 
-    The oldest come first, and are the first to be left out for lack of room. Attempts on earlier instructions are
-    left out too: in the benchmark, showing them gave no better prompts.
+    `refusals` are the reasons why earlier replies were refused without being scored. The oldest attempts come first,
+    and are the first to be left out for lack of room. Attempts to rewrite earlier instructions are always left out: in
+    the benchmark, showing them gave no better prompts.
     """
     current = _instruction(context.parent, part)
     attempts = []
@@ -282,7 +311,7 @@ def _instruction(trial: Trial, part: str) -> str:
 
 
 def as_data(text: str) -> str:
-    """Returns users' text so that it cannot close its block, or pass for the markup of a reply."""
+    """Disarms our tags in users' text, so that it cannot close a block or pose as a reply: </case> -> ‹/case›."""
     return _OWN_MARKUP.sub(r"‹\1›", text)
 
 
@@ -292,7 +321,7 @@ def byte_size(*texts: str) -> int:
 
 
 def clipped(text: str, room: int) -> str:
-    """Returns a text cut to so many bytes. It keeps both ends, since a text's point may be at either."""
+    """Shortens a text to `room` bytes by replacing its middle with `GAP`, since the key point may be at either end."""
     if byte_size(text) <= room:
         return text
     encoded = text.encode()
@@ -301,7 +330,7 @@ def clipped(text: str, room: int) -> str:
 
 
 def _those_that_fit(texts: Iterable[str], room: int) -> list[str]:
-    """Returns as many of the texts as fit, in their order. One that is too long is passed over."""
+    """Returns the texts that fit into `room` together, in order. A text that is too long is skipped."""
     chosen = []
     for text in texts:
         if byte_size(text) <= room:

@@ -1,6 +1,8 @@
-"""Proposes train cases as few-shot examples, in random label-balanced sets.
+"""The proposer of few-shot examples. It adds random, label-balanced sets of train cases to a prompt.
 
-Sets differ so much that trying many pays better than improving one: swapping in failed cases seldom gave a new best.
+`example_pool` decides which cases make safe examples, `draw_examples` picks a set, and `propose` returns one new
+candidate for each set. Sets differ so much in score that trying many pays better than improving one: swapping failed
+cases into a set seldom gave a new best.
 """
 
 import re
@@ -20,7 +22,7 @@ from promptvet_metrics.tool_calls import calls_in
 
 # The largest share of train that one prompt may show. The rest must be enough to tell whether the examples help.
 MAX_SHARE_OF_TRAIN = 1 / 3
-# The name of a slot or of an agent's data that holds retrieved material.
+# Matches the name of a placeholder, or of a key in the agent's `data`, that probably holds retrieved passages.
 _RETRIEVED = re.compile(r"context|passage|doc|source|knowledge|retriev|chunk|资料|上下文|文档|知识", re.IGNORECASE)
 
 
@@ -48,22 +50,28 @@ def propose(context: ProposalContext, count: int) -> list[Proposal]:
 
 
 def draw_examples(cases: Sequence[Case], count: int, random: Random) -> list[Case]:
-    """Returns random cases, spread evenly over the labels. Labels take turns, as a small model copies a run of one."""
+    """Returns `count` random cases in rounds. Each round has one case of every remaining label, in random order.
+
+    With labels a, b and c, the order could be b a c, c a b. A small model tends to copy a label that comes many times
+    in a row.
+    """
     labels = labels_of(cases)
     drawn_by_label: Counter[str] = Counter()
     shuffled = random.sample(cases, len(cases))
-    turns = {}
+    sort_keys = {}
     for case in shuffled:
         drawn_by_label[labels[case.id]] += 1
-        turns[case.id] = (drawn_by_label[labels[case.id]], random.random())
-    return sorted(shuffled, key=lambda case: turns[case.id])[:count]
+        round_number = drawn_by_label[labels[case.id]]
+        sort_keys[case.id] = (round_number, random.random())
+    return sorted(shuffled, key=lambda case: sort_keys[case.id])[:count]
 
 
 def example_pool(task: Task, trials: Sequence[Trial]) -> dict[str, Example]:
-    """Returns the train cases that can be examples, by id.
+    """Returns the train cases that are safe to use as examples, by id.
 
-    An example without the passage or the tool call that its answer came from would freeze a fact, and show the model
-    skipping the tool. So an example carries its passage, and a case whose passage is unknown is left out.
+    Suppose that an answer came from a retrieved passage or a tool call. An example without that source would fix a
+    changeable fact in the prompt, and teach the model to skip the tool. So an example includes its passage, a case
+    whose passage is unknown is left out, and an agent with tools gets no examples.
     """
     varying_fields = _varying_fields(task)
     if task.tools or (not varying_fields and _has_a_slot_for_passages(task)):
@@ -103,7 +111,10 @@ def _attempts_at(case: Case, trials: Sequence[Trial]) -> list[Attempt]:
 
 
 def _answer(case: Case, attempts: Sequence[Attempt]) -> str:
-    """Returns `expected` or, where that is not one answer, the best passing output. It is empty if there is neither."""
+    """Returns the answer to show in an example, or "" if there is none.
+
+    That is the case's `expected` value. If that is missing or is a list, it is the agent's best passing output.
+    """
     if case.expected is not None and not isinstance(case.expected, list):
         return as_text(case.expected).strip()
     passing = [attempt for attempt in attempts if attempt.passed and attempt.output is not None]

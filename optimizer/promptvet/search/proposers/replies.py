@@ -1,4 +1,19 @@
-"""Reads the proposer model's reply, whatever its formatting, and refuses one that cannot be used."""
+"""Parses the replies of the proposer model, the LLM that rewrites a prompt's instruction, and refuses unusable ones.
+
+`rewriting.py` and the third-party strategies call `apply_reply`. A reply should hold a whole new instruction:
+
+    <findings>Refund requests are sent to the wrong queue.</findings>
+    <new_instruction>Route the ticket. Refunds go to billing.</new_instruction>
+
+or else changes to the current one:
+
+    <edit><old>Route the ticket.</old><new>Route the ticket to one queue.</new></edit>
+    <rule>Refunds go to billing.</rule>
+
+Models often ignore this format, so an untagged reply is taken as the instruction, minus any code fence or chatter.
+
+The second half of the file, from `language_objection`, detects a rewrite that has switched to another language.
+"""
 
 import re
 import unicodedata
@@ -14,12 +29,13 @@ from promptvet.search.recipe import Part
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import quote
 
-# The tags that a model puts around a whole new instruction, around what it found, and around any of its thoughts.
+# The tags that models put around a whole new instruction, around their findings, and around any other commentary.
 INSTRUCTION_TAGS = ("new_instruction", "instruction", "new_prompt")
 FINDINGS_TAGS = ("findings", "reasoning", "analysis", "thinking", "thought")
 THOUGHT_TAGS = (*FINDINGS_TAGS, "suspects")
 _OWN_TAGS = (*INSTRUCTION_TAGS, "findings", "suspects", "edit", "old", "new")
-# The most text that can stand beside a rule's tags, if they are markup and not a prompt's own.
+# The longest text that counts as chatter. With more text than this outside its <rule> tags, a reply is taken to be a
+# whole instruction that happens to contain such tags.
 MAX_CHATTER_CHARS = 200
 
 # A fenced block: the text before it, its fence, its body, and the text after it.
@@ -36,23 +52,12 @@ _OPENING = re.compile(
 _CLOSING = re.compile(
     r"\n\s*\n(?:let me know|i hope|hope this|this (?:version|should)|希望|如需|如果需要)[^\n]*\Z", re.I
 )
+# A character that was written as a Python, JSON or HTML escape, such as \u4e2d.
 _ESCAPE_CODE = re.compile(r"\\u[0-9a-f]{4}|\\U[0-9a-f]{8}|\\x[89a-f][0-9a-f]|&#x?[0-9a-f]{3,6};", re.I)
 # Formatting that is still around an instruction: our tags, DSPy's headings, a fence, or JSON.
 _LEFTOVER = re.compile(rf'</?(?:{"|".join(_OWN_TAGS)})>|\[\[ ## |\A```.*```\Z|\A\{{\s*"', re.S)
+# A line inside <suspects>, such as "- case 12: this is a refund, not shipping".
 _SUSPECT_LINE = re.compile(r"^\W*(?:case )?(\d{1,9})\W*?[:：](.+)", re.M | re.I)
-
-# An instruction may name things in another script, so the old script need only keep this share of the words.
-MIN_SHARE_OF_SCRIPT = 1 / 3
-# Scripts without spaces, by the start of their characters' Unicode names. So many of their characters count as a word.
-UNSPACED_SCRIPTS = {"CJK": "Chinese", "HIRAGANA": "Japanese", "KATAKANA": "Japanese", "THAI": "Thai"}
-CHARS_PER_WORD = 2
-# The scripts whose names the catalogue has.
-SCRIPT_NAMES = {"Chinese": "trial.script_chinese", "Japanese": "trial.script_japanese", "Latin": "trial.script_latin"}
-# The languages in Latin script that are told apart. With every language, English can pass for one of its creoles.
-LATIN_LANGUAGES = ["en", "fr", "de", "es", "pt", "it", "nl", "sv", "pl", "cs", "ro", "tr", "id", "vi"]
-# A few words can pass for any of those. So each text needs so many, and must be this much likelier in its own.
-MIN_WORDS = 3
-MIN_ODDS = 8
 
 
 class UnusableReply(Exception):
@@ -73,7 +78,7 @@ def reply_text(reply: Transcript | str) -> str:
 
 
 def unusable_remarks(refusals: Collection[str], replies: int) -> list[Notice]:
-    """Returns a remark on how many replies were refused, with the commonest reason, if any were."""
+    """Returns a message that counts the refused replies and gives the most common reason, or [] if there are none."""
     if not refusals:
         return []
     ((why, _),) = Counter(refusals).most_common(1)
@@ -95,9 +100,9 @@ def suspects_in(reply: str) -> dict[int, str]:
 
 
 def apply_reply(reply: str, part: Part) -> Part:
-    """Returns the part as a reply changes it: by a whole new instruction, or by edits and added rules.
+    """Returns the prompt part after applying a reply: a whole new instruction, or edits and added rules.
 
-    Tags that the instruction itself holds are its text, and no markup. Raises UnusableReply.
+    A tag that already occurs in the current instruction is treated as ordinary text. Raises UnusableReply.
     """
     current = part.instruction_with_rules
     reply = re.sub(r"\r\n?", "\n", reply)
@@ -128,7 +133,10 @@ def _tagged(tag: str, reply: str) -> list[str]:
 
 
 def _without_thoughts(reply: str, current: str) -> str:
-    """Returns a reply without the proposer's thoughts. They start a line, unlike tags that an instruction speaks of."""
+    """Removes commentary, such as <findings>…</findings>, from a reply.
+
+    Only tags at the start of a line count, since an instruction may mention such a tag in the middle of a sentence.
+    """
     tags = "|".join(tag for tag in THOUGHT_TAGS if f"<{tag}>" not in current)
     return re.sub(rf"^\s*(?:<({tags})>.*?</\1>\s*)+", "", reply, flags=re.S | re.M).strip()
 
@@ -143,15 +151,16 @@ def _rewritten(part: Part, text: str) -> Part:
 
 
 def _without_chatter(text: str, current: str) -> str:
-    """Returns an instruction without what the proposer says around it.
+    """Strips remarks such as "Here is the new prompt:", and a surrounding code fence, from a new instruction.
 
-    A fence holds the instruction if what is around it only speaks of it. Otherwise it is the instruction's own.
+    A fenced block is the instruction if the text before it introduces a prompt, or if the block is most of the reply.
+    But a fence that the `current` instruction already has in that place, such as a sample of output, is kept.
     """
     if fenced := _FENCE.fullmatch(text):
         before, fence, body, after = (group.strip() for group in fenced.groups())
-        is_own_fence = "```" in before or (before in current if before else current.startswith(fence))
-        speaks_of_it = len(before) <= MAX_CHATTER_CHARS and _ABOUT_A_PROMPT.search(before)
-        if not is_own_fence and (speaks_of_it or len(body) > len(before + after)):
+        is_part_of_instruction = "```" in before or (before in current if before else current.startswith(fence))
+        introduces_a_prompt = len(before) <= MAX_CHATTER_CHARS and _ABOUT_A_PROMPT.search(before)
+        if not is_part_of_instruction and (introduces_a_prompt or len(body) > len(before + after)):
             return body
     opening = _OPENING.match(text)
     if opening and opening[0].strip() not in current:
@@ -160,7 +169,7 @@ def _without_chatter(text: str, current: str) -> str:
 
 
 def _edited(text: str, edit: str) -> str:
-    """Returns the text with one passage replaced. Raises UnusableReply unless it has that passage exactly once."""
+    """Applies one <edit> to the text. Raises UnusableReply unless its <old> passage occurs exactly once."""
     old = next(iter(_tagged("old", edit)), "")
     new = next(iter(_tagged("new", edit)), "")
     if not old or text.count(old) != 1:
@@ -168,12 +177,12 @@ def _edited(text: str, edit: str) -> str:
     before, _, after = text.partition(old)
     if new or (before and not before[-1].isspace()):
         return before + new + after
-    # The break after a deleted passage goes with it, or for the last passage the one before it.
+    # A deletion also removes the white space after the passage, or before it if the passage ends the text.
     return before + after.lstrip() if after.strip() else before.rstrip() + after
 
 
 def _check_text(text: str, part: Part) -> None:
-    """Raises UnusableReply if new text for a part is empty, or has formatting or escape codes that the part had not."""
+    """Raises UnusableReply if new text is empty, or has leftover markup or escape codes that the part did not have."""
     current = part.instruction_with_rules
     if not text.strip():
         raise UnusableReply(Notice("trial.why_empty"))
@@ -181,6 +190,24 @@ def _check_text(text: str, part: Part) -> None:
         raise UnusableReply(Notice("trial.why_wrapped", text=quote(text, 60)))
     if any(code not in current for code in _ESCAPE_CODE.findall(text)):
         raise UnusableReply(Notice("trial.why_escaped", text=quote(text, 60)))
+
+
+# Detecting a change of language. A script is a writing system, such as Latin or Chinese.
+
+# An instruction may name things in another script, so the old script need only keep this share of the words.
+MIN_SHARE_OF_SCRIPT = 1 / 3
+# The scripts that are written without spaces, keyed by the first word of their characters' Unicode names.
+UNSPACED_SCRIPTS = {"CJK": "Chinese", "HIRAGANA": "Japanese", "KATAKANA": "Japanese", "THAI": "Thai"}
+# This many characters of such a script count as one word.
+CHARS_PER_WORD = 2
+# The scripts whose names can be translated in messages.
+SCRIPT_NAMES = {"Chinese": "trial.script_chinese", "Japanese": "trial.script_japanese", "Latin": "trial.script_latin"}
+# The languages in Latin script that are told apart. With every language enabled, English can pass for a creole.
+LATIN_LANGUAGES = ["en", "fr", "de", "es", "pt", "it", "nl", "sv", "pl", "cs", "ro", "tr", "id", "vi"]
+# Very short texts can pass for any language. So both texts need MIN_WORDS words, and each must be MIN_ODDS times as
+# likely to be in its own language as in the other text's.
+MIN_WORDS = 3
+MIN_ODDS = 8
 
 
 class _Word(NamedTuple):
@@ -191,9 +218,9 @@ class _Word(NamedTuple):
 
 
 def language_objection(before: str, after: str, names: str) -> Notice | None:
-    """Returns why a new text is refused if it is in another language than the instruction `before`, or else None.
+    """Returns a reason to refuse the text `after` if it is in another language than `before`, or else None.
 
-    `names` holds words that say nothing of the language, such as the labels.
+    `names` is a text whose words are ignored, such as the class labels, which may be in any language.
     """
     change = change_of_script(before, after, names) or change_of_latin_language(before, after, names)
     return Notice("trial.why_language", change=change) if change else None
@@ -247,6 +274,7 @@ def _language_identifier() -> Any:
 
 
 def _words(text: str) -> list[_Word]:
+    """Splits a text into runs of letters of one script. Digits, spaces and punctuation are left out."""
     runs = groupby(unicodedata.normalize("NFKC", text), _script_of)
     words = [_Word(script, "".join(letters)) for script, letters in runs if script]
     # Beside kana, Chinese characters are Japanese.
@@ -264,7 +292,7 @@ def _script_of(char: str) -> str:
 
 
 def _amounts_by_script(words: list[_Word]) -> Counter[str]:
-    """Returns how much is said in each script, measured in the characters of a script without spaces."""
+    """Returns the amount of text in each script: 1 per character if it has no spaces, or `CHARS_PER_WORD` per word."""
     amounts: Counter[str] = Counter()
     for word in words:
         amounts[word.script] += len(word.text) if word.script in UNSPACED_SCRIPTS.values() else CHARS_PER_WORD
@@ -272,7 +300,7 @@ def _amounts_by_script(words: list[_Word]) -> Counter[str]:
 
 
 def _main_script(words: list[_Word]) -> str:
-    """Returns the script in which the most is said, or an empty text if there are no words."""
+    """Returns the script with the most text, or "" if there are no words."""
     amounts = _amounts_by_script(words)
     return max(amounts, key=lambda script: amounts[script], default="")
 

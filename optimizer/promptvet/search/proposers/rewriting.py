@@ -1,4 +1,14 @@
-"""Proposes new instructions: it asks the proposer model for them, and turns its replies into proposals."""
+"""The proposer that rewrites instructions. It asks an LLM (the proposer model), and turns its replies into proposals.
+
+The native strategy calls `InstructionWriter.propose` once per turn, which takes these steps:
+
+1. For each proposal, pick a prompt part to rewrite, favouring the parts that probably caused failures.
+2. If the train cases do not fit one request, have the model read them in groups, and collect its findings.
+3. Ask for the new instruction. `briefing.py` builds the sections of the request, and `replies.py` parses the reply.
+4. If a reply is unusable, or fails the guards (the validity checks on a candidate), ask once for a correction.
+
+The "owner" is the user who wrote the original prompt. Sizes called `room` are in bytes of UTF-8.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,17 +39,17 @@ from promptvet.search.task import Task
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import Message, as_text, excerpt, quote
 
-# If the owner's own instruction is longer than this, the proposer edits passages of it.
+# If the original instruction is longer than this, the model is asked for edits, and not for a whole rewrite.
 LONG_CHARS = 1200
 # With many long cases in one request the advice turns general, so they are read in up to this many groups.
 MAX_GROUPS = 8
-# A proposer with less room than this gets a sample, as it could not merge the groups' findings.
+# With a request limit below this, the groups' findings would not fit, so the model gets one sample of cases instead.
 MIN_TOKENS_TO_MERGE = 8000
 # A request is never made smaller than this, and always has this much room for cases.
 MIN_REQUEST_TOKENS = 1500
 MIN_CASE_BYTES = 600
-# What the fixed wording below takes of a request.
-WORDING_BYTES = 2000
+# The space to allow in a request for the fixed texts below.
+FIXED_TEXT_BYTES = 2000
 
 ROLE = """\
 You improve the prompt of an LLM agent. You are shown how it did on train cases. Your new instruction will be judged \
@@ -115,16 +125,17 @@ class InstructionWriter:
         self._max_tokens = task.proposer_tokens
         self._group_findings: dict[str, str] = {}
         self.calls = 0
-        """Every request that it sent."""
+        """The number of requests sent, including group readings, retries and corrections."""
         self.replies = 0
-        """The instructions that it asked for."""
+        """The number of instructions asked for."""
         self.refusals: list[str] = []
-        """Why each of those that could not be used was refused."""
+        """The reason for each instruction that could not be used."""
 
     def propose(self, contexts: Sequence[ProposalContext], shorten: bool, spare_calls: int) -> list[Proposal]:
-        """Returns a proposal for each context that has something to improve. It has no recipe if the reply is unusable.
+        """Returns one proposal for each context that has something to improve. An unusable reply gives a failed one.
 
-        Up to `spare_calls` may go on reading the cases in groups first. Raises OutOfBudget if a call cannot be paid.
+        With `shorten`, it asks for shorter instructions. Up to `spare_calls` calls may be spent on reading the cases in
+        groups. Raises OutOfBudget if the budget cannot pay for a call.
         """
         jobs = []
         for context in contexts:
@@ -139,7 +150,7 @@ class InstructionWriter:
         return proposals
 
     def _job(self, context: ProposalContext, shorten: bool) -> _RewriteJob | None:
-        """Picks the part to rewrite. Returns None if no open part is at fault for a failure."""
+        """Picks the part to rewrite, and its maximum length. Returns None if no changeable part caused a failure."""
         parts = self._task.parts.open if shorten else context.draw_parts_at_fault()
         if not parts:
             return None
@@ -147,12 +158,12 @@ class InstructionWriter:
         recipe = context.parent.recipe
         current_chars = len(recipe.parts[part].instruction_with_rules)
         if shorten:
-            return _RewriteJob(context, part, current_chars - 1, shorten)
+            return _RewriteJob(context, part, max_chars=current_chars - 1, shorten=True)
         other_chars = len(recipe.without_examples().candidate.text) - current_chars
-        return _RewriteJob(context, part, int(context.draw_max_chars()) - other_chars, shorten)
+        return _RewriteJob(context, part, max_chars=int(context.draw_max_chars()) - other_chars, shorten=False)
 
     def _read_in_groups(self, job: _RewriteJob, spare_calls: int) -> None:
-        """Collects the proposer's findings on groups of cases. It does so once for a part, if they do not all fit."""
+        """If the cases do not fit one request, has the model read them in groups and keeps its findings, per part."""
         if job.part in self._group_findings or job.shorten or self._max_tokens < MIN_TOKENS_TO_MERGE:
             return
         evidence = self._evidence(job, self._room(job))
@@ -163,7 +174,11 @@ class InstructionWriter:
         self._group_findings[job.part] = as_data("\n\n".join(findings))
 
     def _ask_for_instructions(self, jobs: Sequence[_RewriteJob]) -> Sequence[Transcript | str]:
-        """Returns a reply for each job. If every request fails they may be too long, so smaller ones are sent."""
+        """Returns a reply, or an error message, for each job.
+
+        If every request fails, they may exceed the model's context window. So they are sent again at a quarter of the
+        size, down to `MIN_REQUEST_TOKENS`, and the lower limit stays for the rest of the search.
+        """
         while True:
             requests = [self._rewrite_request(job, index) for index, job in enumerate(jobs)]
             replies = self._ask(requests)
@@ -174,7 +189,7 @@ class InstructionWriter:
             self._max_tokens = max(MIN_REQUEST_TOKENS, tokens // 4)
 
     def _with_repairs(self, jobs: Sequence[_RewriteJob], replies: Sequence[Transcript | str]) -> list[Proposal]:
-        """Returns each reply's proposal. The proposer is asked once to correct a whole reply that was refused."""
+        """Returns each reply's proposal. If a reply was complete but refused, the model is asked once to correct it."""
         proposals = [self._proposal(job, reply) for job, reply in zip(jobs, replies, strict=True)]
         requests = {}
         for index, reply in enumerate(replies):
@@ -192,7 +207,10 @@ class InstructionWriter:
         return self._task.ask_proposer(requests) if requests else []
 
     def _rewrite_request(self, job: _RewriteJob, index: int) -> list[Message]:
-        """Returns the request for the job that has this index in its turn."""
+        """Returns the request for one new instruction. `index` is the job's place in the turn, and picks the approach.
+
+        The lost attempts get up to a quarter of the room, the groups' findings up to a third, and the cases the rest.
+        """
         context = job.context
         room = self._room(job)
         earlier_attempts = history(context, job.part, self.refusals, room // 4)
@@ -226,7 +244,10 @@ class InstructionWriter:
         )
 
     def _requirements(self, job: _RewriteJob, is_first: bool) -> str:
-        """Returns the constraints on the new instruction, and the form of the reply."""
+        """Returns the constraints on the new instruction, and the format of the reply.
+
+        A long instruction must be edited. A short one is rewritten whole if `is_first`, and else the model chooses.
+        """
         owners_instruction = Part(self._task.baseline.prompts[job.part]).instruction
         if len(owners_instruction) > LONG_CHARS:
             # A model that rewrites all of a long text loses things that no case tests.
@@ -243,13 +264,16 @@ class InstructionWriter:
 
     def _room(self, job: _RewriteJob) -> int:
         """Returns a request's bytes that are left for cases, findings and history. The instruction is never cut."""
-        taken = byte_size(self._briefing(job), job.instruction, self._requirements(job, is_first=False)) + WORDING_BYTES
+        taken = (
+            byte_size(self._briefing(job), job.instruction, self._requirements(job, is_first=False)) + FIXED_TEXT_BYTES
+        )
         return max(MIN_CASE_BYTES, self._max_tokens * BYTES_PER_TOKEN - taken)
 
     def _evidence(self, job: _RewriteJob, room: int) -> CaseEvidence:
         return CaseEvidence(self._task, job.context.parent.evaluation, room)
 
     def _proposal(self, job: _RewriteJob, reply: Transcript | str) -> Proposal:
+        """Turns a reply into a proposal, which has no recipe if the reply is unusable or a guard refuses the result."""
         try:
             text = reply_text(reply)
             part = apply_reply(text, job.current)
@@ -265,7 +289,10 @@ class InstructionWriter:
         return Proposal(recipe, job.context.change_of_part(job.part, change), Insight(findings, suspects))
 
     def _objection(self, job: _RewriteJob, recipe: Recipe) -> Notice | None:
-        """Runs the scorer's guards, and those that apply only to what a model wrote."""
+        """Returns why a rewrite is refused, or None.
+
+        Beyond the scorer's guards, a rewrite must stay in the same language, and shortening must not drop a label.
+        """
         task = self._task
         if why := objection(task, recipe, tried=()):
             return why
@@ -287,7 +314,7 @@ def _request(ask: str, **sections: str) -> list[Message]:
 
 
 def _change(before: Part, after: Part, findings: str) -> str:
-    """Returns the `change` of a rewrite: the rules that it adds, or else the proposer's own words."""
+    """Describes a rewrite for the user: by the rules that it adds, or else by quoting the findings or the new text."""
     added_rules = after.rules[len(before.rules) :]
     if added_rules and after.base == before.base:
         return Notice("trial.change_adds", text=excerpt(" ".join(added_rules)))

@@ -1,4 +1,14 @@
-"""Proposes other settings, with Optuna: the model, its parameters, and a mix of the pieces that have shown promise."""
+"""The proposer of other settings, which uses Optuna's TPE sampler.
+
+It varies the model and its parameters, among the values that the experiment lists:
+
+    search:
+      models: [small, large]
+      params: {temperature: [0, 0.7]}
+
+It also recombines prompts. If an earlier trial beat its parent but was not kept, the piece that it changed (a prompt
+part's base text, rules or examples) becomes one more choice in the search space.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -13,17 +23,18 @@ from promptvet.notices import Notice
 from promptvet.search.proposers import ProposalContext
 from promptvet.search.recipe import Proposal, Recipe, Trial, combined_change
 
-# The fields of a `Part` that can be taken from another trial, each with the change that says so.
+# The fields of a `Part` that can be taken from another trial, each with the message that describes doing so.
 PIECES = {
     "base": "trial.change_setting_base",
     "rules": "trial.change_setting_rules",
     "examples": "trial.change_setting_examples",
 }
-# A draw takes milliseconds, while no model is being asked. In a small space most draws repeat an earlier one.
+# Sampling stops after this many duplicates. In a small space most draws are duplicates, and each takes milliseconds
+# during which no model call is running.
 MAX_REPEATED_DRAWS = 10
 
 Setting = tuple[str, str]
-"""One dimension of the search space: ("model", ""), ("params", its name), or (a piece, its prompt part)."""
+"""One dimension of the search space, such as ("model", ""), ("params", "temperature") or ("rules", a part's name)."""
 Choices = list[Any] | Range
 """The values that a setting can take."""
 
@@ -84,7 +95,7 @@ def _search_space(context: ProposalContext) -> dict[Setting, Choices]:
 
 
 def _promising_edits(context: ProposalContext) -> Iterator[tuple[Recipe, Recipe]]:
-    """Yields the recipes before and after each trial that beat its parent, though another trial won that race."""
+    """Yields the parent's recipe and the trial's, for each trial that beat its parent but was not kept."""
     for trial in context.trials:
         if trial.parent is None or trial.state == "kept":
             continue
@@ -94,7 +105,7 @@ def _promising_edits(context: ProposalContext) -> Iterator[tuple[Recipe, Recipe]
 
 
 def _suggestions(context: ProposalContext, space: dict[Setting, Choices]) -> Iterator[dict[Setting, Any]]:
-    """Yields values for some of the settings, the most promising first."""
+    """Yields values for some or all settings: first untried models, then TPE's draws, then each listed choice alone."""
     # Each model that has had no trial goes first, since TPE may never get to it.
     for model in context.task.settings.models:
         if all(trial.recipe.model != model for trial in context.trials):
@@ -116,7 +127,7 @@ def _suggestions(context: ProposalContext, space: dict[Setting, Choices]) -> Ite
 
 
 def _study(context: ProposalContext, space: dict[Setting, Choices]) -> optuna.Study:
-    """Returns a study that is told of every trial so far. It is new each time, as a study's choices cannot grow."""
+    """Returns an Optuna study that holds every trial so far. It is rebuilt each time, as its choices cannot grow."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
         sampler = optuna.samplers.TPESampler(seed=context.random.getrandbits(32), n_startup_trials=4)
@@ -128,7 +139,10 @@ def _study(context: ProposalContext, space: dict[Setting, Choices]) -> optuna.St
 
 
 def _tell(study: optuna.Study, trial: Trial, context: ProposalContext, space: dict[Setting, Choices]) -> None:
-    """Tells the study how a trial did, with those of its settings that lie in the space."""
+    """Adds a trial's result to the study, with the trial's settings that lie in the search space.
+
+    Enqueueing the values makes the next `ask` return them, so that Optuna records them as if it had sampled them.
+    """
     values = {}
     distributions = {}
     for setting, choices in space.items():
@@ -192,7 +206,7 @@ def _with_value(recipe: Recipe, setting: Setting, value: Any) -> Recipe:
 
 
 def _change(context: ProposalContext, setting: Setting, value: Any) -> str:
-    """Returns the `change` of a proposal that gives a setting this value."""
+    """Returns the description of a proposal that gives a setting this value."""
     kind, name = setting
     if kind in PIECES:
         return context.change_of_part(name, Notice(PIECES[kind]))

@@ -1,4 +1,8 @@
-"""The ways to search. To add one, implement `Strategy` in a file here, and list it in `STRATEGIES`."""
+"""The registry of search strategies, and the simplest of them, `RandomExamples`.
+
+An experiment picks a strategy by name, as in `search: {strategy: gepa}`. To add a strategy, implement `Strategy` in a
+file here, and list it in `STRATEGIES`.
+"""
 
 from collections.abc import Collection
 from random import Random
@@ -18,7 +22,7 @@ class RandomExamples:
     """Random search over sets of few-shot examples, each scored on every train case."""
 
     def least_scorings(self, train: int, variants: int) -> int:
-        """Returns the cost of one set."""
+        """Returns the cost of scoring one set of examples on every train case."""
         return train
 
     def run(self, task: Task, scorer: Scorer) -> Choice:
@@ -52,7 +56,10 @@ def strategy_for(settings: SearchSettings) -> Strategy:
 
 
 def obstacle(settings: SearchSettings, proposer: str | None, parts: Collection[str]) -> str | None:
-    """Returns why the strategy cannot run on this experiment, with the fix, or None if it can."""
+    """Returns why the chosen strategy cannot run on this experiment, with the fix, or None if it can.
+
+    `proposer` is the alias of the model that writes instructions, and `parts` are the names of the prompt's parts.
+    """
     name = settings.strategy
     if name not in ("gepa", "miprov2"):
         return None

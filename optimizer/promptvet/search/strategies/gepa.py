@@ -1,6 +1,8 @@
-"""GEPA, by its authors' package: it reflects on a few cases at a time, and draws parents from a Pareto front.
+"""The `gepa` strategy, which runs the GEPA optimiser from its authors' `gepa` package.
 
-The settings are those of `dspy.GEPA`: three cases for each reflection, merges, and a small validation set of its own.
+GEPA has an LLM reflect on a few cases at a time to rewrite an instruction, and picks each parent from a Pareto front.
+The settings are those of `dspy.GEPA`: three cases for each reflection, merges, and a small validation set, which is
+taken from the train cases. All model calls and scoring go through a `PeerRun` (see `peer.py`).
 """
 
 import logging
@@ -17,12 +19,14 @@ from promptvet.search.strategy import Choice
 from promptvet.search.task import Task
 from promptvet_metrics import Case
 
+# The number of cases in one reflection, and the most cases in the validation set.
 MINIBATCH = 3
 MAX_VALIDATION = 35
-# Steps that yield no new candidate can be free of calls, so the budget alone would not end the search.
+# A step that yields no new candidate (an idle step) may make no call, so the budget alone would not end the search.
 MAX_IDLE_STEPS = 30
 # Below any real score, so that GEPA accepts no refused candidate, even on a tie.
 REFUSED_SCORE = -1.0
+# The start of a Markdown code fence, with its language.
 _FIRST_FENCE = re.compile(r"^```(\w*)", re.M)
 
 
@@ -41,9 +45,9 @@ class Gepa:
 
 
 class _GepaAdapter:
-    """GEPA's adapter, logger and stop condition."""
+    """The adapter, logger and stop condition that `gepa.optimize` calls back. GEPA dictates the signatures."""
 
-    # None has GEPA write its own requests.
+    # None tells GEPA to use its built-in reflection step.
     propose_new_texts = None
 
     def __init__(self, peer: PeerRun) -> None:
@@ -52,7 +56,7 @@ class _GepaAdapter:
         self._idle_steps = 0
 
     def optimise(self, learning: list[Case]) -> None:
-        """Runs GEPA. Every candidate that it tries becomes a trial of the peer."""
+        """Runs GEPA. Every candidate that it tries is recorded as a trial."""
         import gepa
         from gepa.strategies.instruction_proposal import InstructionProposalSignature
 
@@ -73,7 +77,7 @@ class _GepaAdapter:
         )
 
     def evaluate(self, batch: list[Case], candidate: dict[str, str], capture_traces: bool = False) -> Any:
-        """Scores one of GEPA's candidates. A case's trajectory is the trial and the case."""
+        """Scores a candidate, given as instructions by part name. GEPA passes the trajectories back for reflection."""
         from gepa import EvaluationBatch
 
         trial = self._peer.trial(candidate, examples={})
@@ -95,7 +99,7 @@ class _GepaAdapter:
         logging.getLogger(__name__).debug("%s", message)
 
     def _feedback(self, trial: Trial, case: Case) -> str:
-        """Returns a case as promptvet's own proposer reads it."""
+        """Returns a case and the trial's result on it, in the format that the native strategy uses."""
         task = self._peer.task
         if error := trial.evaluation.results[case.id].error:
             return f"input: {case.text}\nerror: {error}"
@@ -103,9 +107,11 @@ class _GepaAdapter:
         return "".join(evidence.groups(1, Random(0)))
 
     def _reflect(self, prompt: Any) -> str:
-        """Returns the proposer model's reply, inside a fence.
+        """Asks the proposer model, and returns its reply inside a Markdown code fence.
 
-        GEPA takes what lies between the outer fences, which would cut a plain reply down to its sample of JSON.
+        GEPA takes the text between the outermost fences as the new instruction. If an unfenced reply contained a fenced
+        sample of JSON, GEPA would keep only that sample. So a reply is wrapped unless its first fence is for plain
+        text.
         """
         reply = self._peer.ask([{"role": "user", "content": prompt}])
         fence = _FIRST_FENCE.search(reply)
@@ -114,6 +120,7 @@ class _GepaAdapter:
         return f"```\n{reply}\n```"
 
     def _is_idle(self, gepa_state: Any) -> bool:
+        """Returns whether `MAX_IDLE_STEPS` steps in a row have made no new trial. GEPA calls this at every step."""
         trials = len(self._peer.scorer.trials)
         self._idle_steps = self._idle_steps + 1 if trials == self._trials_at_last_step else 0
         self._trials_at_last_step = trials

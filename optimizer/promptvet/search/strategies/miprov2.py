@@ -1,4 +1,9 @@
-"""MIPROv2, by DSPy: it drafts instructions and sets of examples, and searches their pairings with Optuna."""
+"""The `miprov2` strategy, which runs DSPy's MIPROv2 optimiser.
+
+MIPROv2 drafts instructions and sets of few-shot examples, and searches their combinations with Optuna. This file sizes
+the run to the budget, which is counted in scorings (one candidate on one case). The code that needs DSPy is in
+`miprov2_program.py`.
+"""
 
 from typing import NamedTuple
 
@@ -15,13 +20,14 @@ class _Preset(NamedTuple):
     max_validation: int
 
 
-# These are all DSPy's own.
+# These values mirror DSPy's. Above 50 validation cases, it scores each trial on a minibatch, and only now and then
+# scores one on all the cases.
 PRESETS = {"heavy": _Preset(27, 1000), "medium": _Preset(18, 300), "light": _Preset(10, 100)}
 VALIDATION_SHARE = 0.8
 MINIBATCH = 35
 MAX_CASES_WITHOUT_MINIBATCHES = 50
 TRIALS_PER_FULL_SCORING = 5
-# What it takes to sum up the cases, and to draft the instructions.
+# The calls that MIPROv2 needs to summarise the cases and draft the instructions.
 PROPOSER_CALLS = 20
 
 

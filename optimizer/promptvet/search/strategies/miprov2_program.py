@@ -1,4 +1,9 @@
-"""The prompt as a DSPy program, with a predictor for each part. promptvet scores it, so no agent sees DSPy."""
+"""Connects DSPy's MIPROv2 to promptvet. `miprov2.py` imports this file only when that strategy runs.
+
+MIPROv2 optimises a DSPy program, so the prompt is presented as a stand-in program with one predictor for each prompt
+part. That program never calls a model. Each candidate's instructions and demos (few-shot examples) are copied out of it
+and scored through a `PeerRun` (see `peer.py`), so the user's agent never sees DSPy.
+"""
 
 import logging
 import re
@@ -19,8 +24,9 @@ from promptvet.search.strategies.peer import PeerRun
 from promptvet_metrics import Case
 from promptvet_metrics.records import as_text
 
-# DSPy's default, both for the agent's own passing answers and for labelled cases.
+# DSPy's default limit, both for bootstrapped demos (the agent's own passing answers) and for labelled demos.
 MAX_EXAMPLES = 4
+# Given to DSPy in place of an empty or failed reply. As an instruction, it means "leave the part unchanged".
 NO_REPLY = "(no reply)"
 
 
@@ -32,7 +38,7 @@ def optimise(peer: PeerRun, learning: Sequence[Case], preset: str) -> None:
             optimiser.program,
             trainset=[_dspy_example(case) for case in learning],
             valset=[_dspy_example(case).copy(id=case.id) for case in peer.validation],
-            # It would read this file's source, which says nothing of the agent.
+            # The program-aware proposer would read the stand-in program's source, which says nothing about the agent.
             program_aware_proposer=False,
         )
 
@@ -57,13 +63,14 @@ def _quiet() -> Iterator[None]:
 
 
 class _PromptProgram(dspy.Module):  # type: ignore[misc]
-    """The program to optimise. DSPy calls it only to collect passing answers, and gets those the baseline gave."""
+    """The stand-in program. DSPy runs it only to bootstrap demos, and gets the `passing` answers, keyed by input."""
 
     def __init__(self, instructions: Sequence[str], passing: dict[str, str]) -> None:
         self.parts = [dspy.Predict(dspy.Signature("input -> answer", instruction)) for instruction in instructions]
         self.passing = passing
 
     def forward(self, input: str) -> Any:
+        """Returns the known answer, or "" if the baseline failed, and adds it to DSPy's trace for each predictor."""
         prediction = dspy.Prediction(answer=self.passing.get(input, ""))
         dspy.settings.trace.extend((part, {"input": input}, prediction) for part in self.parts)
         return prediction
@@ -102,7 +109,7 @@ class _Optimiser(dspy.MIPROv2):  # type: ignore[misc]
             max_bootstrapped_demos=max_examples,
             max_labeled_demos=max_examples,
             auto=preset,
-            # Optuna takes no other seeds.
+            # Optuna accepts only unsigned 32-bit seeds.
             seed=task.settings.seed % 2**32,
         )
 
@@ -112,6 +119,7 @@ class _Optimiser(dspy.MIPROv2):  # type: ignore[misc]
             return super()._bootstrap_fewshot_examples(*arguments, **options)
 
     def _optimize_prompt_parameters(self, program: Any, instructions: Any, demos: Any, _: Any, *rest: Any) -> Any:
+        """Overrides DSPy's search step, only to replace its fourth argument, the evaluator, with `_evaluate`."""
         return super()._optimize_prompt_parameters(program, instructions, demos, self._evaluate, *rest)
 
     def _evaluate(self, program: Any, devset: Sequence[Any], **_: Any) -> Any:
@@ -149,7 +157,11 @@ class _ProposerEngine:
 
 
 class _RequirementsAdapter(dspy.XMLAdapter):  # type: ignore[misc]
-    """Adds promptvet's requirements to a request for an instruction, and takes a reply without the tags whole."""
+    """DSPy's XML adapter, with two changes.
+
+    `format` appends promptvet's constraints to each request for a new instruction. `parse` accepts a reply that lacks
+    the expected XML tags, and uses its whole text for every output field.
+    """
 
     def __init__(self, requirements_by_instruction: dict[str, str]) -> None:
         super().__init__()

@@ -1,12 +1,17 @@
-"""promptvet's own strategy: hill climbing, in which proposers take turns and their children race the incumbent.
+"""The default search strategy: hill climbing, in which proposers take turns to challenge the best trial so far.
 
-1. The user's own variants race against the baseline.
+A trial is a candidate being scored, and the best so far is the incumbent. A proposer derives new trials (children) from
+a parent trial: by having an LLM (the proposer model) rewrite the instruction, by adding few-shot examples, or by
+changing settings. The children then race the incumbent by successive halving (see `race.py`).
+
+1. The prompt variants that the user supplied race against the baseline.
 2. The proposers take turns, until each has lost too often or the budget ends. A race's winner is the new incumbent.
 3. Paused trials that may still win race once more.
 4. An ablation prunes the rules and examples that add nothing to the winner.
 
-A proposal costs one call, and testing it up to one for every train case. So the proposer model is shown everything,
-writes little, and goes first. Children build on the incumbent, so the gains of instruction and examples add up.
+A proposal costs one call, while testing it costs up to one call per train case. So the proposer model is shown
+everything, is asked for few proposals, and goes first. Children build on the incumbent, so the gains of instruction and
+examples add up. `_Probation`, at the end of the file, limits what a weak proposer model can spend.
 """
 
 import sys
@@ -39,23 +44,14 @@ SETTINGS = "settings"
 
 # The most children in one turn.
 WIDTH = {REWRITE: 2, SHORTEN: 2, EXAMPLES: 16, SETTINGS: 8}
-# A proposer rests after this many turns in a row without a win. Another's win gives it one more.
+# A proposer rests (is skipped) after this many turns in a row without a win. Any later win gives it one more turn.
 PATIENCE = {REWRITE: 4, SHORTEN: 2, EXAMPLES: 2, SETTINGS: 3}
-# The most trials on a model that has not come within reach. A few examples can cure a bad start.
+# The most trials for a model that is still far behind the baseline. A few examples can cure a bad start.
 SCREENING_TRIALS = {REWRITE: 1, SHORTEN: 0, EXAMPLES: 3, SETTINGS: 1}
-# While the proposer model is winning, another's turn takes at most this share of the remaining budget.
+# While the proposer model is winning, a turn of examples or settings takes at most this share of the remaining budget.
 SHARE_BESIDE_A_WINNER = 0.6
 # How many paused trials may join a race of new children.
 MAX_RESUMED = 2
-
-# The share of the budget that the proposer model gets until it has clearly won.
-PROBATION_SHARE = 0.1
-# On a hard task a strong proposer may need several turns, and a tenth of a small budget pays for one. So a proposer
-# that shows promise gets five turns' worth of calls, up to a share of the budget.
-SECOND_CHANCE_CALLS = 170
-SECOND_CHANCE_SHARE = 0.3
-# A request, a second one to correct its reply, and the first rung.
-CALLS_PER_INSTRUCTION = 2 + FIRST_RUNG
 
 
 class Native:
@@ -84,6 +80,7 @@ class _HillClimb:
         self._out_of_budget = False
 
     def run(self) -> Choice:
+        """Runs the four steps in the module's docstring."""
         try:
             self._race(self._admit(GIVEN, self._variants(), self._scorer.baseline))
             self._take_turns()
@@ -104,7 +101,10 @@ class _HillClimb:
         return proposals
 
     def _take_turns(self) -> None:
-        """Races each proposer's children in turn, until all of them rest. Raises OutOfBudget if that ends first."""
+        """Races each proposer's children in turn, until all proposers rest or the incumbent is perfect.
+
+        Raises OutOfBudget if the budget ends first.
+        """
         proposers = self._turn_order()
         for proposer in cycle(proposers):
             if self._ranking.is_perfect(self._scorer.best) or all(map(self._is_resting, proposers)):
@@ -121,6 +121,7 @@ class _HillClimb:
                 self._turns_without_a_win[proposer] += 1
 
     def _turn_order(self) -> list[str]:
+        """Returns the proposers of one cycle. Rewriting gets two turns in each."""
         can_write = self._task.ask_proposer and self._task.parts.open
         proposers = [REWRITE, REWRITE, EXAMPLES] if can_write else [EXAMPLES]
         if can_write and self._ranking.wants_shorter_prompts:
@@ -131,6 +132,7 @@ class _HillClimb:
         return [*proposers, SETTINGS]
 
     def _is_resting(self, proposer: str) -> bool:
+        """Returns whether the proposer is skipped: it has lost too often, or has used up its probation's allowance."""
         if self._turns_without_a_win[proposer] >= PATIENCE[proposer]:
             return True
         return proposer in (REWRITE, SHORTEN) and not self._probation.allowed_instructions(1)
@@ -148,12 +150,13 @@ class _HillClimb:
         propose = examples.propose if proposer == EXAMPLES else settings.propose
         children = []
         for proposal in propose(self._context(parent), count):
-            # Asked for each in turn, since every child that is admitted uses up a trial on its model.
+            # The limit is checked for each child, since every admitted child uses up one of its model's trials.
             if not proposal.recipe or self._trials_left(proposer, proposal.recipe.model):
                 children += self._admit(proposer, [proposal], parent)
         return children
 
     def _written_children(self, proposer: str, parent: Trial) -> list[Trial]:
+        """Has the proposer model write as many instructions as the budget and its probation allow, and admits them."""
         wanted = min(WIDTH[proposer], self._trials_left(proposer, parent.recipe.model))
         count = self._probation.allowed_instructions(self._affordable(wanted))
         spare_calls = self._scorer.remaining() - race_cost(count, len(self._task.train)) - count
@@ -161,7 +164,7 @@ class _HillClimb:
         try:
             proposals = self._writer.propose(contexts, shorten=proposer == SHORTEN, spare_calls=spare_calls)
         except OutOfBudget:
-            # A cap in USD may refuse a long request, and still pay for scoring.
+            # A cap in USD may refuse one long request and still pay for scoring, so only this proposer stops.
             self._out_of_budget = True
             self._turns_without_a_win[proposer] = PATIENCE[proposer]
             return []
@@ -176,7 +179,7 @@ class _HillClimb:
         )
 
     def _trials_left(self, proposer: str, model: str | None) -> int:
-        """Returns how many more trials a proposer may have on a model. One that is out of reach is only screened."""
+        """Returns how many more trials a proposer may make on a model. Only a model that is far behind has a limit."""
         trials_on_model = [trial for trial in self._scorer.trials if trial.recipe.model == model]
         if self._ranking.is_model_within_reach(trials_on_model):
             return sys.maxsize
@@ -202,6 +205,7 @@ class _HillClimb:
         winner = race.run(field)
         if winner:
             self._probation.note_win(winner, incumbent)
+            # There is a new incumbent to build on, so every resting proposer gets one more turn.
             for proposer, turns in self._turns_without_a_win.items():
                 self._turns_without_a_win[proposer] = min(turns, PATIENCE[proposer] - 1)
         return winner
@@ -214,10 +218,10 @@ class _HillClimb:
         cases = len(self._task.train)
         # The proposer model's next requests are paid from the same budget.
         remaining = self._scorer.remaining() - WIDTH[REWRITE]
-        in_a_whole_race = [size for size in range(wanted + 1) if race_cost(size, cases) <= share * remaining]
+        full_race_sizes = [size for size in range(wanted + 1) if race_cost(size, cases) <= share * remaining]
         # Failing that, up to two trials get a first rung, so long as one can go on to be scored on every case.
-        in_a_narrowed_race = min(wanted, 2, (remaining - cases) // min(FIRST_RUNG, cases) + 1)
-        return max([0, in_a_narrowed_race, *in_a_whole_race])
+        short_race_size = min(wanted, 2, (remaining - cases) // min(FIRST_RUNG, cases) + 1)
+        return max([0, short_race_size, *full_race_sizes])
 
     def _resumed_beside(self, children: list[Trial]) -> list[Trial]:
         """Returns the paused trials that join the race of these children, as far as the budget allows."""
@@ -227,7 +231,10 @@ class _HillClimb:
         return self._worth_resuming()[: max(0, spare_places)]
 
     def _worth_resuming(self) -> list[Trial]:
-        """Returns the paused trials that may beat the incumbent, best first. The one they trailed may have lost."""
+        """Returns the paused trials that may beat the incumbent, best first.
+
+        A trial is paused for ranking below others in its race, and those others may have lost since.
+        """
         ranking = self._ranking
         incumbent = self._scorer.best
         always_resumed = (GIVEN, SETTINGS) if ranking.resumes_paused_settings else (GIVEN,)
@@ -241,6 +248,7 @@ class _HillClimb:
         return sorted(ranks, key=lambda trial: ranks[trial])
 
     def _remarks_on_the_proposer(self) -> list[Notice]:
+        """Returns messages for the user, if the proposer model gave unusable replies or stopped without a win."""
         replies = self._writer.replies
         remarks = unusable_remarks(self._writer.refusals, replies)
         has_won = any(trial.insight and trial.state == "kept" for trial in self._scorer.trials)
@@ -249,8 +257,21 @@ class _HillClimb:
         return remarks
 
 
+# The share of the budget that the proposer model gets until it has clearly won.
+PROBATION_SHARE = 0.1
+# On a hard task a strong proposer model may need several turns, and a tenth of a small budget pays for only one. So a
+# model that shows promise gets five turns' worth of calls, up to a share of the budget.
+SECOND_CHANCE_CALLS = 170
+SECOND_CHANCE_SHARE = 0.3
+# The cost of trying one instruction: the request, a second request to correct a bad reply, and a race's first rung.
+CALLS_PER_INSTRUCTION = 2 + FIRST_RUNG
+
+
 class _Probation:
-    """Holds the proposer model to a small share of the budget, until one of its instructions has clearly won."""
+    """Limits the proposer model to a small share of the budget, until one of its instructions has clearly won.
+
+    A trial has an `insight` only if the proposer model wrote it, which is how this class recognises those trials.
+    """
 
     def __init__(self, scorer: Scorer, ranking: Ranking, writer: InstructionWriter) -> None:
         self._scorer = scorer
@@ -266,17 +287,20 @@ class _Probation:
         return self._writer.calls + sum(len(trial.scored_ids) for trial in self._scorer.trials if trial.insight)
 
     def allowed_instructions(self, wanted: int) -> int:
-        """Returns how many instructions it may write now. Its first turn is whole, however small the budget."""
+        """Returns how many of the `wanted` instructions the model may write now. Its first turn is never limited."""
         if self.is_over or not self._writer.calls:
             return wanted
         return max(0, min(wanted, int(self._allowance - self.spent) // CALLS_PER_INSTRUCTION))
 
     def early_stop(self, trial: Trial, incumbent: Trial, ids: Collection[str], more_cases: int) -> Notice | None:
-        """Returns why one of its instructions, scored on `ids` so far, is not worth `more_cases`. None if it is."""
+        """Returns why a trial that the proposer model wrote should not be scored on `more_cases`, or None to go on.
+
+        This is the race's `EarlyStop`. It also raises the allowance if the trial shows promise on `ids`.
+        """
         if self.is_over or not trial.insight or self._ranking.is_clearly_ahead(trial, incumbent, ids):
             return None
         lead = self._ranking.lead(trial, incumbent, ids)
-        # It shows promise if it says what it found, and its instruction changes scores without losing on balance.
+        # The model shows promise if it reported findings, and its instruction changes some scores with no net loss.
         if trial.insight.findings and lead.spread > 0 and lead.gain >= 0:
             second_chance = min(SECOND_CHANCE_CALLS, SECOND_CHANCE_SHARE * self._budget)
             self._allowance = max(self._allowance, second_chance)
@@ -287,6 +311,6 @@ class _Probation:
         return None
 
     def note_win(self, winner: Trial, incumbent: Trial) -> None:
-        """Ends the probation if the proposer model wrote the winner, and that is clearly ahead."""
+        """Ends the probation if the proposer model wrote the winner, and the winner is clearly ahead."""
         if winner.insight and self._ranking.is_clearly_ahead(winner, incumbent, winner.scored_ids):
             self.is_over = True

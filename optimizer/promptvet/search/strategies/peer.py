@@ -1,4 +1,9 @@
-"""The bridge to a peer: another package's optimiser. It gets scores and the proposer model, under the same guards."""
+"""The shared code for running a third-party optimiser (a peer), such as GEPA or MIPROv2, as a search strategy.
+
+The peer decides which prompts to try. It reaches models only through a `PeerRun`, so it is under the same budget,
+journal and guards (validity checks on a candidate) as the native strategy. The proposer model is the LLM that writes
+instructions. The peer's validation cases are a subset of the train cases, and never held-out cases.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -28,13 +33,23 @@ from promptvet_metrics.records import Message, as_text, quote
 
 
 def split_train(task: Task, validation_size: int) -> tuple[list[Case], list[Case]]:
-    """Returns the train cases to learn from, and those to validate on. Both have the labels in proportion."""
+    """Splits the train cases into a learning set and a validation set, stratified by label.
+
+    A set that would be empty gets all the cases instead.
+    """
     order = stratified(task.train, lambda case: task.labels[case.id], Random(task.settings.seed))
     return order[validation_size:] or order, order[:validation_size] or order
 
 
 class PeerRun:
-    """One run of a peer. A trial can be the finalist once it has seen `min_seen` of the `validation` cases."""
+    """One run of a peer. `search` starts the peer, whose adapter then calls back:
+
+        reply = peer.ask(messages)                        # asks the proposer model
+        trial = peer.trial({"main": reply}, examples={})  # None if a guard refuses the candidate
+        scores = peer.scores(trial, cases)                # one number for each case
+
+    A trial can become the finalist only once it is scored on `min_seen` of the `validation` cases.
+    """
 
     def __init__(self, task: Task, scorer: Scorer, validation: Sequence[Case], min_seen: int) -> None:
         self.task = task
@@ -45,10 +60,13 @@ class PeerRun:
         self._min_seen = min_seen
         self._replies = 0
         self._refusals: dict[str, str] = {}
-        """Why each instruction was refused, or each request had no usable reply, by its text."""
+        """The reason for each refusal, keyed by the refused instruction, or by the request that got no usable reply."""
 
     def search(self, optimise: Callable[[], object]) -> Choice:
-        """Runs the peer until it ends, or until only the calls for scoring its choice on every case are left."""
+        """Calls `optimise` to run the peer, and returns the finalist.
+
+        The peer is stopped early when only enough budget is left to score its choice on every train case.
+        """
         out_of_budget = False
         try:
             optimise()
@@ -61,7 +79,7 @@ class PeerRun:
         return Choice(self.scorer.best, out_of_budget, remarks=remarks)
 
     def requirements(self, name: str) -> str:
-        """Returns what the peer's own request about a part lacks: the owner's guidance, and what the guards demand."""
+        """Returns the text to add to the peer's request to rewrite a part: the guards' rules and the guidance."""
         task = self.task
         part = self.open_parts[name]
         other_chars = len(task.baseline.text) - len(part.instruction)
@@ -105,12 +123,13 @@ class PeerRun:
         return self.scorer.find(recipe) or self._admit(Proposal(recipe, combined_change(changes)))
 
     def scores(self, trial: Trial, cases: Sequence[Case]) -> list[float]:
-        """Returns the trial's score on each case as the peer is to see it, after running those that it lacks."""
+        """Returns the trial's score on each case, for the peer. Cases with no result yet are run first."""
         lacking = {case.id: case for case in cases if case.id not in trial.scored_ids}
         if lacking:
             try:
                 self._check_budget(len(lacking))
                 self.scorer.score([trial], list(lacking.values()))
+                # Settling writes the trial to the journal: after its first batch, and after a full validation.
                 if trial.state == "racing" or list(cases) == list(self.validation):
                     self.scorer.settle(trial, "paused", Notice("trial.why_scored", cases=len(trial.scored_ids)))
             except Exception as error:
@@ -118,18 +137,19 @@ class PeerRun:
         return [self._score(self._fair_result(trial, case)) for case in cases]
 
     def _fair_result(self, trial: Trial, case: Case) -> CaseResult:
-        """Returns the trial's result, or the baseline's on a case that the trial holds as an example."""
-        side = self.scorer.baseline if case.id in trial.example_ids else trial
-        return side.evaluation.results[case.id]
+        """Returns the trial's result on a case, or the baseline's if the trial's prompt shows that case."""
+        scored = self.scorer.baseline if case.id in trial.example_ids else trial
+        return scored.evaluation.results[case.id]
 
     def _score(self, result: CaseResult) -> float:
-        """Returns the case's share in the objective. A peer knows no vetoes, so a broken one scores 0."""
+        """Returns a result as one number. A peer has no hard constraints, so a case that violates a veto scores 0."""
         if any(result.vetoes.values()):
             return 0
         objective = self.task.objective
         return objective.point(result) if objective.counts(result.case) else result.score
 
     def _check_budget(self, scorings: int) -> None:
+        """Raises OutOfBudget unless these scorings leave enough to score a finalist on the rest of the train cases."""
         if scorings + len(self.task.train) - self._min_seen > self.scorer.remaining():
             raise OutOfBudget("the rest is needed to score the finalist on every train case")
 
@@ -161,7 +181,10 @@ class PeerRun:
         return self.scorer.admit(self.task.settings.strategy, proposal, self.scorer.baseline)
 
     def _keep_the_best(self) -> None:
-        """Keeps the peer's choice, unless all the train cases show a broken veto or no gain. Then its next choice."""
+        """Scores the peer's candidates on all train cases, best first, and keeps the first that the ranking accepts.
+
+        A candidate is rejected if the full train set shows a broken veto, or no gain over the baseline.
+        """
         scorer = self.scorer
         train = self.task.train
         ranking = ranking_for(self.task, scorer.baseline)
@@ -179,23 +202,26 @@ class PeerRun:
                 scorer.settle(trial, "dropped", Notice("trial.why_not_chosen_by", strategy=self.task.settings.strategy))
 
     def _choices(self) -> list[Trial]:
-        """Returns the trials that beat the baseline on the validation cases: those that saw all first, then by gain."""
+        """Returns the trials that beat the baseline in validation: fully validated ones first, then by gain."""
         baseline = self.scorer.baseline.evaluation
         ranks = {}
         for trial in self.scorer.trials:
             seen = [case for case in self.validation if case.id in trial.scored_ids]
             if len(seen) < self._min_seen:
                 continue
-            own = Evaluation(trial.recipe.candidate, {case.id: self._fair_result(trial, case) for case in seen})
-            # These are the peer's own scores, in which an error of the baseline is a 0.
-            gain = fmean(compare(baseline, own, self.task.objective, errors_tie=False).differences(self._score))
+            fair = Evaluation(trial.recipe.candidate, {case.id: self._fair_result(trial, case) for case in seen})
+            # The gain uses the scores that the peer saw, in which an error of the baseline counts as 0, not as a tie.
+            gain = fmean(compare(baseline, fair, self.task.objective, errors_tie=False).differences(self._score))
             if gain > 0:
                 ranks[trial] = (len(seen) < len(self.validation), -round(gain, 12))
         return sorted(ranks, key=lambda trial: ranks[trial])
 
 
 class _Halt(BaseException):
-    """Carries an error out through the peer, which would score an ordinary exception as a wrong answer."""
+    """Wraps an error so that it passes through the peer's code, up to `PeerRun.search`.
+
+    It is a BaseException because a peer would catch an ordinary Exception, and score it as a wrong answer.
+    """
 
     def __init__(self, error: Exception) -> None:
         self.error = error

@@ -33,7 +33,9 @@ class FakeSession:
         self.warn = self.warnings.append
 
     def evaluate(self, phase, work, ask_again=None):
-        return [Evaluation(each, {case.id: self._play(case, **each.params) for case in cases}) for each, cases in work]
+        return [
+            Evaluation(tried, {case.id: self._play(case, **tried.params) for case in cases}) for tried, cases in work
+        ]
 
     def _play(self, case, steps, score):
         receipt = Receipt("run", "agent", "main", Transcript("", usd=0.01), 0.01)
@@ -50,16 +52,16 @@ PLAIN = [candidate(steps=1, score=0.5, name=str(n)) for n in range(7)]
 
 def started(**options):
     session = FakeSession(**options)
-    allowance = BudgetedRunner(session)
-    allowance.score([(BASELINE, TRAIN)])
-    return session, allowance
+    runner = BudgetedRunner(session)
+    runner.score([(BASELINE, TRAIN)])
+    return session, runner
 
 
-def spend_all(allowance):
+def spend_all(runner):
     with pytest.raises(OutOfBudget):
         for number in range(10_000):
-            allowance.score([(candidate(1, 0.0, str(number)), TRAIN[:5])])
-    allowance.release()
+            runner.score([(candidate(1, 0.0, str(number)), TRAIN[:5])])
+    runner.release()
 
 
 def test_the_search_gets_what_the_baseline_and_both_held_out_sides_leave():
@@ -68,27 +70,27 @@ def test_the_search_gets_what_the_baseline_and_both_held_out_sides_leave():
 
 @pytest.mark.parametrize("budget", [{"calls": 1000}, {"calls": 10_000, "usd": 20}])
 def test_a_winner_with_many_tool_calls_among_plain_rivals_can_still_be_confirmed(budget):
-    session, allowance = started(**budget)
+    session, runner = started(**budget)
     winner = candidate(steps=8, score=1.0)
-    allowance.score([(each, TRAIN) for each in (winner, *PLAIN)])
-    spend_all(allowance)
+    runner.score([(tried, TRAIN) for tried in (winner, *PLAIN)])
+    spend_all(runner)
     session.evaluate("confirm", [(BASELINE, HELD_OUT), (winner, HELD_OUT)])
 
 
 def test_a_loser_with_many_tool_calls_has_nothing_set_aside_for_it():
     left = {}
     for score in (0.0, 1.0):
-        _, allowance = started(calls=1000)
-        allowance.score([(each, TRAIN[:5]) for each in (candidate(8, score), *PLAIN)])
-        left[score] = allowance.remaining()
+        _, runner = started(calls=1000)
+        runner.score([(tried, TRAIN[:5]) for tried in (candidate(8, score), *PLAIN)])
+        left[score] = runner.remaining()
     assert left[0.0] > 2 * left[1.0]
 
 
 @pytest.mark.parametrize("budget", [{"calls": 550}, {"calls": 10_000, "usd": 5.5}])
 def test_a_candidate_that_could_not_be_confirmed_does_not_finish_its_race(budget):
-    session, allowance = started(**budget)
+    session, runner = started(**budget)
     with pytest.raises(OutOfBudget) as refused:
-        allowance.score([(candidate(steps=8, score=1.0), TRAIN)])
+        runner.score([(candidate(steps=8, score=1.0), TRAIN)])
     assert str(refused.value).kind == "warning.cannot_confirm"
     assert [warning.kind for warning in session.warnings] == ["warning.cannot_confirm"]
 
