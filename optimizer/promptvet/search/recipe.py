@@ -5,7 +5,7 @@ instruction, added rules and few-shot examples separately, so that a proposer ca
 wraps a new recipe in a `Proposal`. If that passes the guards (the validity checks in `scorer.py`), it becomes a
 `Trial`, which collects scores.
 
-The second half of the file, from `add_to_instruction`, holds the heuristics that place added text in a template.
+The last section, from `add_to_instruction`, holds the heuristics that place added text in a template.
 """
 
 import re

@@ -2,7 +2,7 @@
 
 `runs/selectors.py` builds one `Task` for each search. The proposer model is the LLM that writes new instructions.
 
-The second half of the file, from `PartEdit`, is about prompts with several parts, such as a router, an answerer and a
+The last section, from `PartEdit`, is about prompts with several parts, such as a router, an answerer and a
 tool's description. It estimates which part caused a failure, so that the search rewrites that part.
 """
 

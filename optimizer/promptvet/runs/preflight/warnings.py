@@ -1,4 +1,4 @@
-"""What a user is told before `optimize` or `vet` spends anything. `validate` reports the same as `optimize`.
+"""What a user is told before `optimize` or `vet` spends anything. `validate` gives the warnings of `optimize`.
 
 The file has four sections:
 
@@ -242,7 +242,7 @@ def _leaks(cases: CaseSet) -> Iterator[Notice]:
 
 
 def _unknown_sources(cases: CaseSet) -> Iterator[Notice]:
-    """Yields a warning for held-out cases whose `source` field (the case that they were derived from) names no case.
+    """Yields a warning for held-out cases whose `promptvet_source` (the case that they derive from) names no case.
 
     With a mistyped source, a paraphrase of a train case would count as unseen in the verdict.
     """

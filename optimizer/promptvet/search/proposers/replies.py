@@ -12,7 +12,7 @@ or else changes to the current one:
 
 Models often ignore this format, so an untagged reply is taken as the instruction, minus any code fence or chatter.
 
-The second half of the file, from `language_objection`, detects a rewrite that has switched to another language.
+The last section, from `language_objection`, detects a rewrite that has switched to another language.
 """
 
 import re
