@@ -1,4 +1,21 @@
-"""The results that the commands return. `--json` prints these objects, so their fields are a public format."""
+"""The results that the commands return. `--json` prints these objects, so their fields are a public format.
+
+The fields use these terms:
+
+- Train and holdout: the two sets of test cases. A search sees only the train cases.
+- Baseline: the prompt, model and parameters that the user started with.
+- Trial: one candidate with its scores on the train cases. A proposer is what wrote the candidate.
+- Winner: the best candidate on the train cases, which is then compared with the baseline on the held-out cases.
+- Attempt: one answer of the agent to one case.
+- Objective: the figure that a search maximises. By default, it is the mean score.
+- Veto: a metric that no answer may fail, however high the score.
+
+For example:
+
+    result = promptvet.optimize("experiment.yaml")
+    if result.verdict == "confirmed":
+        print(result.gain.mean, result.winner.prompts["main"])
+"""
 
 from typing import Any, Literal
 
@@ -6,9 +23,17 @@ from promptvet.notices import Text
 from promptvet.records import Attempt, Record
 
 Verdict = Literal["vetoed", "unchanged", "regressed", "confirmed", "overfit", "inconclusive"]
-"""How a run that tests a change can end."""
+"""The conclusion of `optimize`, `vet` or `confirm`. It is the first of these that applies:
+
+- `vetoed`: the best candidate breaks a veto.
+- `unchanged`: no candidate beat the baseline on the train cases.
+- `regressed`: the winner is significantly worse, overall or on a slice of the cases.
+- `confirmed`: the held-out cases prove the run's claim.
+- `overfit`: the gain on the train cases did not carry over to the held-out cases.
+- `inconclusive`: the cases prove nothing either way.
+"""
 ClaimName = Literal["better", "no_worse", "cheaper"]
-"""What a run sets out to show of its winner."""
+"""What a run tries to prove about its winner, compared with the baseline."""
 Where = Literal["prompt", "knowledge", "rule_or_tool", "case"]
 """Where the fix for a failure probably belongs."""
 PriceSource = Literal["experiment", "table"]
@@ -21,7 +46,7 @@ Prompts = dict[str, str | list[dict[str, Any]]]
 
 
 class SliceSummary(Record, frozen=True):
-    """The scores of the cases that have one value of a slice field."""
+    """The scores on one slice: the cases that share a field's value, such as those whose `language` is "fr"."""
 
     cases: int
     score: float | None
@@ -58,10 +83,10 @@ class Summary(Record, frozen=True):
 
 
 class Gain(Record, frozen=True):
-    """A paired gain, such as the winner's objective less the baseline's on the held-out cases.
+    """A paired difference, such as the winner's objective minus the baseline's on the held-out cases.
 
-    `low` and `high` are one-sided confidence bounds, each at `alpha`. `better` and `worse` count the independent cases
-    that moved.
+    `low` and `high` are one-sided confidence bounds, each at `alpha`, so with an alpha of 0.05 they form a 90%
+    interval. `better` and `worse` count the independent cases that improved and that got worse.
     """
 
     mean: float
@@ -73,7 +98,7 @@ class Gain(Record, frozen=True):
 
 
 class Share(Record, frozen=True):
-    """What one model cost in one role, such as "agent", "proposer" or "judge". A user's agent may have no model."""
+    """One model's share of the cost in one role, such as "agent" or "judge". `model` can be None for a user's agent."""
 
     role: str
     model: str | None
@@ -85,7 +110,7 @@ class Share(Record, frozen=True):
 
 
 class Spent(Record, frozen=True):
-    """What a command has cost. `calls` leaves out the `cached` ones, and `usd` is None if any price is unknown."""
+    """What a command has cost. `calls` excludes the `cached` calls, and `usd` is None if any price is unknown."""
 
     calls: int
     cached: int
@@ -106,7 +131,7 @@ class Failure(Record, frozen=True):
 
 
 class Cause(Record, frozen=True):
-    """A group of train `cases` that fail the same `metrics`, with `where` their fix probably belongs."""
+    """A group of train `cases` that fail the same `metrics`. `where` says what probably needs fixing."""
 
     where: Where
     metrics: list[str]
@@ -126,12 +151,13 @@ class Tracking(Record, frozen=True):
 
 
 class EvalResult(Record, frozen=True):
-    """The result of `eval`: one version's scores, and whether they pass the gate.
+    """The result of `eval`: one version's scores, and whether they pass the gate (the run's pass/fail conditions).
 
     Attributes:
-        reasons: What fails the gate.
+        reasons: Why the gate failed, if it did.
         cases: Every attempt, in the order of the cases' ids.
-        newly_failing: The ids of the cases that passed in the baseline file, and fail now.
+        newly_failing: The ids of the cases that passed in the `--baseline` file, and fail now.
+        diagnosis: The failing train cases, grouped by probable cause.
         fresh_replies: How many of the agent's replies were not cached. It is None for recorded replies.
     """
 
@@ -164,7 +190,7 @@ class EvalResult(Record, frozen=True):
 
 
 class Side(Record, frozen=True):
-    """The baseline or the winner, with its scores. `holdout` is None if the held-out cases were not used."""
+    """One side of the comparison, baseline or winner, with its scores. `holdout` is None if it was not tested there."""
 
     prompts: Prompts
     model: str | None
@@ -182,7 +208,7 @@ class Saving(Record, frozen=True):
 
 
 class SavedScores(Record, frozen=True):
-    """The `--baseline` file that stood in for the baseline. `model` is None if the file does not name it."""
+    """The `--baseline` file whose scores stood in for the baseline. `model` is None if the file does not name it."""
 
     file: str
     model: str | None
@@ -191,15 +217,17 @@ class SavedScores(Record, frozen=True):
 
 
 class TrialResult(Record, frozen=True):
-    """A candidate with its results on the train cases that it saw. The baseline is number 0.
+    """A candidate with its results on the train cases that it was scored on. The baseline is number 0.
 
     Attributes:
-        candidate: A hash of its prompts, model and parameters.
-        parent: The number of the trial that it was made from.
-        change: What it changed in its parent.
-        calls: The run's calls so far, cached ones included.
-        why: Why it was `kept` or dropped.
-        tokens: What all its replies took, as `usd` is what they cost.
+        candidate: A hash of the prompts, model and parameters.
+        parent: The number of the trial that this candidate was derived from.
+        change: How the candidate differs from its parent.
+        calls: How many calls the run had made by then, cached calls included.
+        kept: Whether the search accepted the candidate as its best so far.
+        why: Why the candidate was kept or dropped.
+        tokens: The total tokens of the candidate's replies.
+        usd: The total cost of those replies.
     """
 
     number: int
@@ -234,10 +262,14 @@ class Lesson(Record, frozen=True):
 
 
 class Worth(Record, frozen=True):
-    """What one rule or example that the search added is worth. An example's `text` is its input.
+    """The value of one rule or few-shot example that the search added, measured by removing it from the prompt.
 
-    Without it, the objective falls by `gain` and vetoes have this many more `violations`, on this many train `cases`.
-    `gain` is None if the budget left no calls to weigh it.
+    Attributes:
+        part: The part of the prompt that it is in.
+        text: The rule, or the example's input.
+        gain: How far the objective falls without it. None if the budget left no calls to measure that.
+        violations: How many more veto violations there are without it.
+        cases: How many train cases it was measured on.
     """
 
     part: str
@@ -264,7 +296,7 @@ class FrontPoint(Record, frozen=True):
 
 
 class Suspect(Record, frozen=True):
-    """A train case whose expected answer contradicts the policy that the proposer found."""
+    """A train case that may be mislabelled: its expected answer contradicts the rules that the proposer inferred."""
 
     id: str
     input: str | list[dict[str, Any]]
@@ -280,7 +312,9 @@ class OptimizeResult(Record, frozen=True):
         winner: The candidate that was tested on the held-out cases, if any was.
         trials: How many candidates were tried.
         front: The Pareto front of the trials.
+        pieces: What each added rule and example is worth.
         diagnosis: Why train cases still fail.
+        learned: The changes that led from the baseline to the winner.
         claim: What `confirmed` means in this run.
         generated_cases: Of the held-out cases that the verdict rests on, how many a model wrote.
         winner_trial: The winner's number among the trials.
@@ -310,9 +344,10 @@ class OptimizeResult(Record, frozen=True):
 
 
 class Challenger(Record, frozen=True):
-    """One prompt on one model that `vet` tried on train. `gain`, `fixed` and `broke` are against the baseline.
+    """A prompt and model that the user gave `vet` to try, with its results on the train cases.
 
-    Only the `chosen` one goes on to the held-out cases. `latency_ms` is the median for one reply.
+    `gain`, `fixed` and `broke` are relative to the baseline. Only the `chosen` challenger goes on to the held-out
+    cases. `usd_per_1000` and `tokens_per_1000` are per 1,000 replies, and `latency_ms` is the median for one reply.
     """
 
     name: Text
@@ -337,7 +372,7 @@ class VetResult(OptimizeResult, frozen=True):
 
 
 class ModelPrice(Record, frozen=True):
-    """A model's price in USD per million tokens, for a short request. All else is None if it has no price."""
+    """A model's price in USD per million tokens, for a short request. If it is unknown, only `model` is set."""
 
     model: str
     source: PriceSource | None = None
@@ -356,14 +391,16 @@ class Ping(Record, frozen=True):
 
 
 class Validation(Record, frozen=True):
-    """The result of `validate`: the split, what a search would cost, and what it could prove.
+    """The result of `validate`: the train/holdout split, what a search would cost, and what it could prove.
 
     Attributes:
-        lock: The lock file, which keeps the split.
-        expected_from: Where the lengths of the replies behind `expected_usd` came from.
-        smallest_gain: The least that the held-out cases could confirm with no noise, or None if they can confirm none.
-        veto_rate_bound: The upper bound on the true rate of a veto that holds on every held-out case.
-        ready_for: It is "eval" for an experiment with nothing to search, and None if its search cannot run.
+        lock: The path of the lock file, which pins the split.
+        expected_from: Whether `expected_usd` assumes typical reply lengths, or uses those of earlier runs.
+        smallest_gain: The smallest gain that the held-out cases could confirm if every case gained equally. None if
+            there are too few cases to confirm any gain.
+        veto_rate_bound: How often a veto could still be broken in truth, if no held-out case breaks it.
+        ready_for: The command that can run next: "eval" if there is nothing to search, and None if a search is
+            intended but cannot run.
     """
 
     format: Literal[1] = 1
@@ -397,7 +434,7 @@ class ExportResult(Record, frozen=True):
         files: Each prompt file's SHA-256, by its name.
         changed: The names of the files that no longer match.
         experiment_keys: The keys in which the `experiment` file differed from the winner.
-        experiment_updated: Whether those keys were written into it.
+        experiment_updated: Whether the winner's values for those keys were written into that file.
     """
 
     format: Literal[1] = 1

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from promptvet.results import Summary, TrialResult
 from promptvet.runs.journal.store import open_journal
 from promptvet.runs.tracking import layout
-from promptvet.runs.tracking.layout import rank_trials, ranked_trials
+from promptvet.runs.tracking.layout import rank_trials, read_trials
 from promptvet.runs.tracking.traces import choose_traces
 from searching import with_every_proposer
 from support import Raw, right_when, tickets
@@ -47,7 +47,7 @@ def latest():
     """The latest run's trials as MLflow lists them, and its traces."""
     with open_journal() as journal:
         run = journal.run(journal.run_ids()[0])
-        found = ranked_trials(journal, run)
+        found = read_trials(journal, run)
     entries = [layout.trial_run(run, each, "parent") for each in sorted(found, key=lambda each: each.rank)]
     sides = {each.side for each in choose_traces(run, found)} if run.result else set()
     return SimpleNamespace(entries=entries, names=[each.name for each in entries], sides=sides)

@@ -1,7 +1,16 @@
 """The `promptvet` program: its entry point, and the commands that set up and run an experiment.
 
-Every command opens a `Terminal` in the user's language, calls its function in `commands/`, and prints the result with
-an exit code. It imports that function late, to load only what it needs. Its docstring is its `--help` text.
+The commands on stored runs and on cases are in `commands.py`. Every command follows the same steps, using the helpers
+at the end of this file:
+
+    import promptvet.commands.validate as command  # Imported late, so that `--help` starts quickly.
+    terminal = open_terminal(context, lang, file)  # Chooses English or Chinese.
+    with terminal.watching():                      # Shows progress and warnings on standard error.
+        result = command.validate(file)
+    print_result(result, terminal, as_json)
+
+A command's docstring is its `--help` text. The exit code is 0 for success, 1 for a negative result such as a gain that
+is not confirmed, 2 for bad input, 3 if the evaluation itself failed, and 130 after Ctrl-C.
 """
 
 import gc
@@ -31,8 +40,8 @@ SUCCESS = 0
 FAILURE = 1
 INTERRUPTED = 130
 
-# A run keeps every result in memory, and each garbage collection stops all threads to walk them. By default, Python
-# collects after a few hundred allocations.
+# The garbage collector's threshold. Python's default of a few hundred is slow here, because a run keeps every result
+# in memory, and each collection stops all threads to walk those results.
 ALLOCATIONS_PER_COLLECTION = 50_000
 
 
@@ -51,6 +60,7 @@ class SplitOption(StrEnum):
     all = "all"
 
 
+# The arguments and options that several commands share.
 File = Annotated[Path, typer.Argument(metavar="FILE", help="The experiment's YAML file.")]
 RunId = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id. Default: the latest.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
@@ -73,10 +83,12 @@ app = typer.Typer(
 
 @dataclass
 class CommandState:
-    """What a command hands back to the entry point.
+    """The state that a command shares with the entry point, through Typer's context object.
 
-    That is the `language` for its error or a late warning and, if it `defers_waits`, the `waits` for MLflow that are
-    still to be run once its result is printed.
+    Attributes:
+        defers_waits: Whether to print the result first, and only then wait for the run to be copied to MLflow.
+        language: The language for an error, or for a warning that comes after the result.
+        waits: The deferred waits, which `main` runs before it exits.
     """
 
     defers_waits: bool = False
@@ -84,7 +96,7 @@ class CommandState:
     waits: Sequence[Callable[[], None]] = ()
 
     def start(self, language: "Language") -> None:
-        """Notes that a command is about to run. Until now, nothing that is slow to load has been imported."""
+        """Records the command's language, and starts deferring waits for MLflow if that was asked for."""
         from promptvet.runs.tracking.launcher import defer_waits
 
         self.language = language
@@ -95,6 +107,7 @@ class CommandState:
 def main() -> NoReturn:
     """Runs the command in `sys.argv`, waits for MLflow once the result is printed, and exits."""
     gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
+    # SIGTERM is handled like Ctrl-C, so that the run is saved and can be resumed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
@@ -124,7 +137,7 @@ def run_command(arguments: list[str], state: CommandState | None = None) -> int:
     else:
         if exit_code != INTERRUPTED:
             return exit_code
-        message = _interruption(can_resume="optimize" in arguments or "vet" in arguments)
+        message = _interruption_message(can_resume="optimize" in arguments or "vet" in arguments)
     _print_error(message, exit_code, state.language, as_json="--json" in arguments)
     return exit_code
 
@@ -325,7 +338,7 @@ def vet(
 
 
 def open_terminal(context: typer.Context, lang: LanguageOption | None, file: Path | None = None) -> "Terminal":
-    """Returns the terminal for a command, in the language that it chooses. `file` is its experiment, if it has one."""
+    """Returns a command's terminal. Its language comes from `--lang`, the environment, or the experiment `file`."""
     from promptvet.cli.terminal import Terminal
     from promptvet.outputs.wording import choose_language
 
@@ -335,7 +348,7 @@ def open_terminal(context: typer.Context, lang: LanguageOption | None, file: Pat
 
 
 def open_terminal_for_run(context: typer.Context, lang: LanguageOption | None, run: str | None = None) -> "Terminal":
-    """Returns the terminal for a command on a stored run, by default the latest. Its experiment may set `lang`."""
+    """Like `open_terminal`, but takes the experiment file from a stored run, by default the latest."""
     from promptvet.cli.terminal import Terminal
     from promptvet.outputs.wording import choose_language, experiment_of
 
@@ -364,7 +377,7 @@ def _json_object(fields: dict[str, Any]) -> str:
     return json.dumps({"format": 1, **fields}, ensure_ascii=False)
 
 
-def _interruption(can_resume: bool) -> str:
+def _interruption_message(can_resume: bool) -> str:
     from promptvet.notices import Notice
 
     sentences = [Notice("warning.interrupted")]
@@ -385,7 +398,7 @@ def _print_error(message: str, exit_code: int, language: "Language", as_json: bo
 
 
 def _wait_for_mlflow(waits: Sequence[Callable[[], None]], language: "Language") -> None:
-    """Waits until MLflow has the run. Ctrl-C ends the wait and keeps the exit code, and MLflow's process goes on."""
+    """Waits until the run is copied to MLflow. Ctrl-C ends the wait, but keeps the exit code and the copying."""
     from promptvet.cli.terminal import Terminal
 
     sys.stdout.flush()

@@ -1,4 +1,9 @@
-"""The commands that work on stored runs and on cases. As in `app.py`, a command's docstring is its `--help` text."""
+"""The commands that work on stored runs (`runs`, `report`, `export` and so on) and on cases (`review`, `cases ...`).
+
+Importing this module adds them to the Typer app in `app.py`, which describes the steps that every command follows. Each
+function only declares its options, calls the function that does the work in `promptvet.commands`, and prints the
+result. A command's docstring is its `--help` text.
+"""
 
 import sys
 import threading
@@ -91,10 +96,11 @@ def ui(
     import promptvet.commands.delivery as command
 
     terminal = open_terminal_for_run(context, lang)
+    # `watching` redirects standard output to standard error, but the link belongs on the real standard output.
     with terminal.watching(), command.ui(port=port) as link, redirect_stdout(sys.__stdout__):
         print_text(f"MLflow: {link}\n{terminal.message('terminal.press_to_stop')}", {"url": link}, as_json)
         with suppress(KeyboardInterrupt):
-            threading.Event().wait()
+            _wait_for_ctrl_c()
 
 
 @app.command()
@@ -169,13 +175,14 @@ def review(
     import promptvet.commands.delivery as command
 
     terminal = open_terminal(context, lang, file)
+    # Only the start-up is watched, and the exit stack keeps the page running after that.
     with ExitStack() as serving:
         with terminal.watching():
             page = command.review(file, port=port, labels=labels, encoding=encoding, lang=terminal.language)
             link = serving.enter_context(page)
         with suppress(KeyboardInterrupt):
             print_text(terminal.message("review.serving", link=link), {"url": link}, as_json)
-            threading.Event().wait()
+            _wait_for_ctrl_c()
 
 
 @cases_app.command()
@@ -275,3 +282,8 @@ def import_(
         sheet=sheet,
     )
     print_result(result, terminal, as_json)
+
+
+def _wait_for_ctrl_c() -> None:
+    """Blocks until KeyboardInterrupt is raised, by waiting for an event that is never set."""
+    threading.Event().wait()

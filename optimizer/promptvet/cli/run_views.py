@@ -1,4 +1,12 @@
-"""The views of a run's result: what `eval`, `optimize`, `vet` and `confirm` print."""
+"""Lays out the results of `eval`, `optimize`, `vet` and `confirm` for the terminal.
+
+There are two views, `evaluation` and `verdict`. Each yields lines and Rich tables for `Terminal.print`, and each
+private function yields one section, or nothing if the result has no data for it. The wording is in the catalogue, under
+keys such as "terminal.score".
+
+The baseline is the version that the user started with, and the winner is the candidate that was tested against it on
+the held-out cases. A veto is a metric that no answer may fail. `results.py` describes every field that is shown here.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -95,7 +103,10 @@ def verdict(result: OptimizeResult, terminal: Terminal) -> Lines:
 
 
 def _score_table(summaries: Mapping[str, Summary], terminal: Terminal) -> Table:
-    """Returns a table with a column for each summary, under its heading."""
+    """Returns a table with a column for each summary, and a row for each figure that any of the summaries has.
+
+    The objective gets a row only if it differs from both the score and the pass rate.
+    """
     has_own_objective = any(
         summary.objective not in (summary.score, summary.pass_rate) for summary in summaries.values()
     )
@@ -110,7 +121,7 @@ def _score_table(summaries: Mapping[str, Summary], terminal: Terminal) -> Table:
 
 
 def _score_cells(summary: Summary, with_objective: bool, terminal: Terminal) -> Iterator[tuple[str, str]]:
-    """Yields each row's name, and the summary's figure for it."""
+    """Yields one column of the score table, as pairs of a row's name and its formatted value."""
     if with_objective:
         yield terminal.message("heading.objective"), figure(summary.objective)
     yield terminal.message("heading.score"), figure(summary.score)
@@ -132,6 +143,7 @@ def _score_cells(summary: Summary, with_objective: bool, terminal: Terminal) -> 
 
 
 def _confusion_matrix(summary: Summary, terminal: Terminal) -> Lines:
+    """Yields a table with a row for each expected label and a column for each label that the agent gave."""
     matrix = summary.confusion
     if not matrix or len(matrix) > MAX_LABELS:
         return
@@ -151,7 +163,7 @@ def _flaky_cases(summary: Summary, terminal: Terminal) -> Lines:
 
 
 def _diagnosis(causes: Sequence[Cause], terminal: Terminal) -> Lines:
-    """Yields the first causes of failure with their examples, and counts the failures that are left."""
+    """Yields the first few causes of failure with their examples, and then the number of failures not shown."""
     examples_shown = 0
     for cause in causes[:MAX_CAUSES]:
         heading = terminal.message(
@@ -170,6 +182,7 @@ def _diagnosis(causes: Sequence[Cause], terminal: Terminal) -> Lines:
 
 
 def _undiagnosed_failures(result: EvalResult, terminal: Terminal) -> Lines:
+    """Yields the first few failed attempts that the diagnosis does not cover."""
     diagnosed = {case_id for cause in result.diagnosis for case_id in cause.cases}
     failures = [attempt for attempt in result.cases if not attempt.passed and attempt.id not in diagnosed]
     for attempt in failures[:MAX_FAILURES]:
@@ -184,7 +197,7 @@ def _failure(case: Attempt | Failure, why: str, terminal: Terminal) -> Lines:
 
 
 def _challengers(challengers: Sequence[Challenger], terminal: Terminal) -> Lines:
-    """Yields the table of `vet`'s challengers, and the train cases that the chosen one fixed and broke."""
+    """Yields the table of the candidates that `vet` tried, and the train cases that the chosen one fixed and broke."""
     priced = all(challenger.usd_per_1000 is not None for challenger in challengers)
     cost_heading = "usd_per_1000" if priced else "tokens_per_1000"
     table = Table(
@@ -235,6 +248,7 @@ def _winner_or_baseline(result: OptimizeResult, terminal: Terminal) -> Lines:
 
 
 def _lessons(lessons: Sequence[Lesson], terminal: Terminal) -> Lines:
+    """Yields each change that led to the winner, with the train cases that it fixed and broke."""
     if lessons:
         yield plain("\n" + terminal.message("terminal.learned"), "bold")
     for lesson in lessons:
@@ -247,22 +261,23 @@ def _lessons(lessons: Sequence[Lesson], terminal: Terminal) -> Lines:
 
 
 def _added_pieces(pieces: Sequence[Worth], terminal: Terminal) -> Lines:
-    """Yields the rules and examples that the search added, the most valuable first."""
-    weighed = [piece for piece in pieces if piece.gain is not None]
-    if weighed:
+    """Yields the rules and few-shot examples that the search added, ordered by how much score each contributes."""
+    measured = [piece for piece in pieces if piece.gain is not None]
+    if measured:
         table = Table(*_figure_columns(["worth", "cases"], terminal), box=box.SIMPLE_HEAD)
         table.add_column(terminal.message("heading.piece"))
-        for piece in sorted(weighed, key=lambda piece: -(piece.gain or 0)):
+        for piece in sorted(measured, key=lambda piece: -(piece.gain or 0)):
             text = terminal.message(f"terminal.piece_{piece.kind}", text=one_line(quote(piece.text, 60)))
             if piece.violations > 0:
                 text = terminal.message("terminal.prevents", piece=text, violations=piece.violations)
             table.add_row(f"{piece.gain:+.3f}", str(piece.cases), plain(text))
         yield table
-    if len(pieces) > len(weighed):
-        yield plain(terminal.message("terminal.not_weighed", count=len(pieces) - len(weighed)), "dim")
+    if len(pieces) > len(measured):
+        yield plain(terminal.message("terminal.not_weighed", count=len(pieces) - len(measured)), "dim")
 
 
 def _suspects(suspects: Sequence[Suspect], terminal: Terminal) -> Lines:
+    """Yields the train cases whose expected answer may be wrong."""
     if suspects:
         yield plain("\n" + terminal.message("terminal.suspects"), "bold")
     for suspect in suspects:
@@ -276,7 +291,7 @@ def _suspects(suspects: Sequence[Suspect], terminal: Terminal) -> Lines:
 
 
 def _pareto_front(points: Sequence[FrontPoint], terminal: Terminal) -> Lines:
-    """Yields the trials on the Pareto front, if there is a choice among them."""
+    """Yields the trials on the Pareto front of quality, cost and latency, if there are at least two."""
     if len(points) < 2:
         return
     yield "\n" + terminal.message("terminal.front")
@@ -296,7 +311,10 @@ def _pareto_front(points: Sequence[FrontPoint], terminal: Terminal) -> Lines:
 
 
 def _cost_by_model(spent: Spent, terminal: Terminal) -> Lines:
-    """Yields each model's share of the cost. A lone one would repeat the total, unless it says whose price it used."""
+    """Yields each model's share of the cost.
+
+    A single share would only repeat the total, so it is shown only if it can say where its price came from.
+    """
     if len(spent.shares) < 2 and not any(share.price_source for share in spent.shares):
         return
     for share in spent.shares:

@@ -1,4 +1,14 @@
-"""The terminal as one command writes to it: in its language, with its progress on standard error."""
+"""Prints a command's output in the user's language: the result on standard output, and progress on standard error.
+
+The wording is in the catalogue, a set of YAML files in English and Chinese. A `Notice` is a string that remembers its
+catalogue key and arguments, so that it can be shown in either language. A view (see `views.py`) is a function that
+turns a result into lines and tables, using a `Terminal` for the wording:
+
+    >>> Terminal("en").message("terminal.wrote", path="report.html")
+    'Wrote report.html'
+
+`ProgressDisplay` shows a run while it is going. The functions after it format numbers and untrusted text.
+"""
 
 import logging
 import re
@@ -37,20 +47,20 @@ _DIFF_STYLES = {"+": "green", "-": "red"}
 
 @dataclass(frozen=True)
 class Terminal:
-    """Words and prints one command's output. Each command makes one, and passes it to its views.
+    """Translates, formats and prints one command's output. Each command makes one, and passes it to its view.
 
-    `file` is the experiment as it would be typed in a command, for the advice on what to run next.
+    `file` is the experiment's path, quoted for the shell, to be used in the suggested next command.
     """
 
     language: Language
     file: str = "FILE"
 
     def message(self, kind: str, /, **arguments: Argument) -> str:
-        """Returns a message from the catalogue, as in `message("terminal.wrote", path=path)`."""
+        """Returns the catalogue's message with the key `kind`, filled in with the arguments."""
         return Notice(kind, **arguments).say(self.language)
 
     def say(self, text: str) -> str:
-        """Returns a text that a result holds. A notice is worded in the language, and other text stays as it is."""
+        """Translates a `Notice`, such as a result's reason or warning. Any other text is returned unchanged."""
         return say(text, self.language)
 
     def term(self, section: str, name: str, prefix: str = "") -> str:
@@ -65,13 +75,16 @@ class Terminal:
 
     @contextmanager
     def watching(self) -> Iterator[Watcher]:
-        """Shows progress and warnings on standard error within the block. What users' code prints goes there too."""
+        """Shows progress and warnings on standard error within the block, and yields the watcher to pass to a run.
+
+        Anything that the user's own code prints goes to standard error too, so that it cannot corrupt `--json` output.
+        """
         console = Console(stderr=True, highlight=False)
         with redirect_stdout(sys.stderr), _showing_log(self, console), _progress_bar(console) as bar:
             yield ProgressDisplay(self, bar)
 
     def headword(self, outcome: str, colour: str) -> Text:
-        """Returns an outcome as the first word of a result, with a space for the sentence that follows."""
+        """Returns the coloured word that opens a result, such as "Confirmed. ", after an empty line."""
         word = self.message(f"outcome.{outcome}").capitalize()
         return Text("\n" + self.message("terminal.outcome", outcome=word), f"bold {colour}")
 
@@ -82,7 +95,9 @@ class Terminal:
     def gain(self, gain: Gain, neutral: bool = False) -> str:
         """Returns a gain with its interval. If `neutral`, cases go "up" and "down", and none is called better."""
         kind = "terminal.change" if neutral else "terminal.gain"
-        return self.message(kind, level=100 - 200 * gain.alpha, **gain.model_dump())
+        # Each bound is one-sided at alpha, so an alpha of 0.05 gives a 90% interval.
+        confidence_percent = 100 - 200 * gain.alpha
+        return self.message(kind, level=confidence_percent, **gain.model_dump())
 
     def count(self, count: int, errors: int) -> str:
         """Returns a number of cases or rows, with how many had errors if any did."""
@@ -114,7 +129,7 @@ class Terminal:
 
 
 class ProgressDisplay(Watcher):
-    """A watcher that moves a progress bar, and prints a line for each trial."""
+    """Shows a run's progress: a progress bar, and a line for each trial (a candidate prompt that has been scored)."""
 
     def __init__(self, terminal: Terminal, bar: Progress) -> None:
         self._terminal = terminal
@@ -123,7 +138,7 @@ class ProgressDisplay(Watcher):
         self._phase = ""
 
     def progress(self, phase: str, done: int, total: int, spent: Spent) -> None:
-        """Moves the bar. Where there is none, as in a log file, each new phase gets a line."""
+        """Updates the bar. Where there is no terminal, as in a CI log, prints a line for each new phase."""
         activity = self._terminal.message(f"terminal.phase_{phase}")
         spending = self._terminal.spending(spent)
         if phase != self._phase and not self._bar.console.is_terminal:
@@ -135,7 +150,7 @@ class ProgressDisplay(Watcher):
         self._bar.update(self._task, description=activity, completed=done, total=total, spent=spending, visible=True)
 
     def trial(self, trial: TrialResult) -> None:
-        """Prints a trial's line. The baseline's comes first, under the headings."""
+        """Prints a trial's line. Trial 0, the baseline, is preceded by the column headings."""
         terminal = self._terminal
         if trial.number == 0:
             headings = [terminal.message(f"heading.{name}") for name in ("trial", "proposer", "score", "count")]
@@ -150,7 +165,7 @@ class ProgressDisplay(Watcher):
         self._print(f"{columns}  {self._describe(trial)}", "green" if trial.kept else "")
 
     def dropped(self, proposer: str, why: str) -> None:
-        """Prints the line of a proposal that never became a trial."""
+        """Prints the line of a proposed candidate that was rejected before it was scored."""
         columns = _trial_columns(NO_VALUE, self._terminal.term("proposer", proposer), score="", cases="")
         reason = one_line(self._terminal.say(why))[:MAX_DROP_REASON_CHARS]
         self._print(f"{columns}  {reason}", "dim")
@@ -171,7 +186,7 @@ class ProgressDisplay(Watcher):
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Returns text that is shown as it is. What users and models wrote is never markup, nor a terminal command."""
+    """Returns untrusted text in a form that is safe to print: Rich markup is ignored, control characters replaced."""
     return Text(_CONTROL_CHARACTER.sub("�", text), style=style)
 
 
@@ -181,10 +196,11 @@ def figure(value: float | None) -> str:
 
 
 def dollars(usd: float) -> str:
-    """Returns an amount to the cent or, below one dollar, to three significant digits."""
+    """Formats an amount to the cent or, below one dollar, to three significant digits: $12.50, $0.00123."""
     if usd >= 1 or usd == 0:
         return f"${usd:.2f}"
-    decimals = max(2, 2 - Decimal(usd).adjusted())
+    first_digit_exponent = Decimal(usd).adjusted()  # -3 for 0.00123
+    decimals = max(2, 2 - first_digit_exponent)
     return f"${usd:.{decimals}f}"
 
 
@@ -222,7 +238,7 @@ def _progress_bar(console: Console) -> Progress:
 
 @contextmanager
 def _showing_log(terminal: Terminal, console: Console) -> Iterator[None]:
-    """Sends the `promptvet` logger's news and warnings to the console, and nowhere else, within the block."""
+    """Sends the `promptvet` logger's messages to the console, and to no other handler, within the block."""
     handler = _ConsoleHandler(terminal, console)
     log.addHandler(handler)
     log.setLevel(logging.INFO)

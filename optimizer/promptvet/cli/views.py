@@ -1,4 +1,12 @@
-"""The views of every result but a run's, and `VIEWS`, which finds the view for any result."""
+"""Lays out the results of the commands for the terminal, except those of a run, which are in `run_views.py`.
+
+A view is a function `(result, terminal)` that yields lines and Rich tables. `VIEWS`, at the end of this file, maps each
+result type to its view, and `app.print_result` prints `VIEWS[type(result)](result, terminal)`. `initialised` and
+`cleaned` need more than a result, so their commands call them directly.
+
+Each view is followed by its own helpers. The wording is in the catalogue, in English and Chinese, under keys such as
+"terminal.split". A draft is a generated case that no person has approved yet.
+"""
 
 import math
 import shlex
@@ -36,7 +44,7 @@ LABEL_KINDS = {"yes/no": "heading.kind_yes_or_no", "score": "heading.kind_score"
 
 
 def initialised(path: Path, terminal: Terminal, from_prompt: bool, from_cases: bool) -> str:
-    """Returns what `init` prints: the experiment that it wrote, and the next step, which depends on what it had."""
+    """Returns what `init` prints: the file that it wrote, and a next step that suits the files that the user gave."""
     file = shlex.quote(str(path))
     if from_prompt and from_cases:
         step = terminal.message("terminal.next_after_draft", file=file)
@@ -62,7 +70,7 @@ def validation(result: Validation, terminal: Terminal) -> Lines:
     yield from _labelled("metrics", [", ".join(metrics)], terminal)
     if result.ready_for != "eval":
         yield from _labelled("cost", _expected_cost(result, terminal), terminal)
-        yield from _labelled("proof", _provable(result, terminal), terminal)
+        yield from _labelled("proof", _statistical_power(result, terminal), terminal)
     yield from _labelled("prices", [_price(price, terminal) for price in result.prices], terminal)
     yield from _labelled("ping", [_ping(ping, terminal) for ping in result.pings], terminal)
     yield from map(terminal.warning, result.warnings)
@@ -85,6 +93,7 @@ def _labelled(label: str, lines: Iterable[str], terminal: Terminal) -> Lines:
 
 
 def _expected_cost(result: Validation, terminal: Terminal) -> Iterator[str]:
+    """Yields a search's expected calls and cost, its cost if it used every allowed call, and its limits."""
     calls = result.expected_calls
     usd = result.expected_usd
     if usd is None:
@@ -101,7 +110,8 @@ def _expected_cost(result: Validation, terminal: Terminal) -> Iterator[str]:
         yield terminal.message("terminal.calls_range_usd", usd=dollars(result.max_usd), **call_range)
 
 
-def _provable(result: Validation, terminal: Terminal) -> Iterator[str]:
+def _statistical_power(result: Validation, terminal: Terminal) -> Iterator[str]:
+    """Yields the smallest gain that the held-out cases could confirm, and the veto rate that they could miss."""
     if result.smallest_gain is not None:
         yield terminal.message("terminal.smallest_gain", gain=result.smallest_gain, alpha=result.alpha)
     if result.veto_rate_bound is not None:
@@ -142,6 +152,7 @@ def calibration(result: Calibration, terminal: Terminal) -> Lines:
 
 
 def _agreement_table(result: JudgeResult, terminal: Terminal) -> Table:
+    """Returns the table for one judged metric: how well its judges agree with the labels, and each measured bias."""
     kind = terminal.message(LABEL_KINDS[result.kind])
     heading = terminal.message("terminal.judged_by", metric=result.metric, kind=kind, judges=", ".join(result.judges))
     table = Table(box=box.SIMPLE_HEAD)
@@ -168,8 +179,9 @@ def _disagreements(result: JudgeResult, terminal: Terminal) -> Lines:
     """Yields the first rows on which the judge and the label differ."""
     for row in result.differences[:MAX_DISAGREEMENTS]:
         if result.kind == "pairs":
-            # A pair's label is the first output's share, so 1 prefers output 1, and 0 prefers output 2.
-            opinions = terminal.message("terminal.pair_differs", output=2 - int(row.label), score=figure(row.score))
+            # A pair's label is 1 if the person preferred output 1, and 0 if they preferred output 2.
+            preferred = 2 - int(row.label)
+            opinions = terminal.message("terminal.pair_differs", output=preferred, score=figure(row.score))
         else:
             opinions = terminal.message("terminal.label_differs", label=row.label, score=figure(row.score))
         yield f"✗ {terminal.say(row.place)} {one_line(quote(row.input, 50))}: {opinions}"
@@ -203,7 +215,7 @@ def added(result: Added, terminal: Terminal) -> Lines:
     if result.skipped:
         yield terminal.message("adding.skipped", count=result.skipped)
     if result.added or result.moved or result.already:
-        # An `eval` would use the drafts, and they could then never be held out.
+        # Drafts should be reviewed first: once an `eval` has scored a draft, it can never become a held-out case.
         command = "review" if result.drafts else "eval"
         yield terminal.message("adding.next", command=f"promptvet {command} {terminal.file}")
     else:
@@ -233,6 +245,7 @@ def generated(result: Generated, terminal: Terminal) -> Lines:
 
 
 def _plan_table(cells: Sequence[PlannedCell], terminal: Terminal) -> Table:
+    """Returns the number of drafts written, with a row for each topic and a column for each kind of input."""
     kinds = list(dict.fromkeys(cell.kind for cell in cells))
     written_by_topic: dict[str, dict[str, int]] = defaultdict(dict)
     for cell in cells:
@@ -294,6 +307,7 @@ def history(result: History, terminal: Terminal) -> Lines:
 
 
 def _version_table(experiment: str, versions: Sequence[Version], terminal: Terminal) -> Table:
+    """Returns one experiment's runs, with a row for each run and a column for each of the first few metrics."""
     all_metrics = dict.fromkeys(name for version in versions if version.summary for name in version.summary.metrics)
     metrics = list(all_metrics)[:MAX_METRIC_COLUMNS]
     table = Table(box=box.SIMPLE_HEAD, title=plain(experiment, "bold"), title_justify="left", collapse_padding=True)
@@ -312,7 +326,7 @@ def _version_table(experiment: str, versions: Sequence[Version], terminal: Termi
 
 
 def _marked_figure(value: float | None, name: str, version: Version) -> Text:
-    """Returns a version's figure, with a mark if it fell since the run before."""
+    """Formats a figure, marked ▼ if it fell by more than noise since the previous run, or ↓ if it fell by less."""
     if name in version.regressed:
         return plain(f"{figure(value)} ▼", "red")
     if name in version.lower:
@@ -321,7 +335,7 @@ def _marked_figure(value: float | None, name: str, version: Version) -> Text:
 
 
 def _figure_name(key: str, terminal: Terminal) -> str:
-    """Returns the name to show for a key of `Comparison.changes`. A slice's name is the user's own, and stays."""
+    """Translates a figure's key, such as "score" or "metric tone". A slice's key, "FIELD = VALUE", is left as it is."""
     if " = " in key:
         return key
     if key.startswith("metric "):
@@ -346,6 +360,7 @@ def comparison(result: Comparison, terminal: Terminal) -> Lines:
 
 
 def _flips(heading: str, flips: Sequence[Flip], colour: str, terminal: Terminal) -> Lines:
+    """Yields the first few cases that pass in only one of two runs, each with its output before and after."""
     yield plain(terminal.message(heading, count=len(flips)), f"bold {colour}")
     for flip in flips[:MAX_FLIPS]:
         yield one_line(f"{flip.id} {quote(flip.input, 50)}: {quote(flip.before, 30)} → {quote(flip.after, 30)}")

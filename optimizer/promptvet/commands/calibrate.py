@@ -1,4 +1,14 @@
-"""`calibrate`: measures the judges against people's labels, and writes sheets for people to label."""
+"""The `calibrate` command, which checks that an experiment's LLM judges agree with people.
+
+It is used in two steps, with a person filling in the file's `label` column in between:
+
+    sample_for_labels("experiment.yaml", size=50, out="labels.csv")
+    calibrate("experiment.yaml", labels="labels.csv").passed
+
+`calibrate` also probes each judge for bias: it changes answers in ways that should not matter, such as their length,
+and measures how far the scores move. The outcome is saved in the experiment's lock file, so that later runs can warn of
+a judge that failed or was never calibrated. The statistics are in `evaluation/calibration/`.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -36,17 +46,17 @@ def calibrate(
     encoding: str = "utf-8",
     watcher: Watcher | None = None,
 ) -> Calibration:
-    """Has the judges score the rows of the file `labels`, compares them with the labels, and records it in the lock.
+    """Scores the rows of the `labels` file with the judges, and returns how well the scores agree with the labels.
 
-    To measure bias, `probe` rows of each metric are judged again padded, and again in Markdown. A row with an error
-    fails the calibration, and does not raise.
+    To measure bias, `probe` rows of each metric are judged twice more: once padded, and once formatted as Markdown. A
+    judge's error on a row fails the calibration, and is not raised.
     """
     # The result's `warnings` are about the judges. Those about this run are only logged.
     warn = log_warning
     loaded = _open_judged_experiment(experiment, warn)
     label_set = read_labels(Path(labels), encoding_option(encoding), loaded.scoring, loaded.cases.all, warn)
     with _open_workers(loaded, watcher, warn) as workers:
-        # Every label first, so that the probes cannot use up the budget that they need.
+        # All labelled rows are judged before any probe, so that the probes cannot use up the budget first.
         judged_groups = [
             (kind, list(zip(rows, _judge(workers, "calibrate", rows), strict=True)))
             for (_, kind), rows in label_set.groups.items()
@@ -96,6 +106,7 @@ def sample_for_labels(
 
 
 def _open_judged_experiment(path: str | PathLike[str], warn: Warn) -> Experiment:
+    """Loads an experiment. Raises InputError if none of its metrics uses a judge."""
     experiment = open_experiment(path, searching=False, warn=warn)
     if not experiment.scoring.judge_models:
         place = experiment.source.place("metrics")
@@ -105,6 +116,7 @@ def _open_judged_experiment(path: str | PathLike[str], warn: Warn) -> Experiment
 
 @contextmanager
 def _open_workers(experiment: Experiment, watcher: Watcher | None, warn: Warn) -> Iterator[Workers]:
+    """Yields the thread pool and model clients for this command, with the reply cache and the experiment's budget."""
     with open_journal() as journal, ExitStack() as stack:
         ledger = Ledger(experiment.settings.budget)
         gateway = Gateway(experiment.source, ledger, journal, new_id(), reuse=True, warn=warn)
@@ -117,14 +129,19 @@ def _judge(workers: Workers, phase: str, rows: Sequence[LabelledRow]) -> list[Ro
 
 
 def _measure(workers: Workers, kind: LabelKind, judged: list[JudgedRow], probed_rows: int, warn: Warn) -> JudgeResult:
-    """Returns one metric's agreement with its labels, and its biases."""
+    """Returns one metric's agreement with its labels, and its judges' biases.
+
+    The biases are "position" (which answer of a pair comes first), "length", "format", and "self_preference" (answers
+    that the judge's own model wrote). A bias that cannot be measured is None.
+    """
     settings = workers.experiment.settings
     rows = [row for row, _ in judged]
     has_two_orders = kind == "pairs" and isinstance(rows[0].metric, Pairwise)
     biases = {"position": probes.position_bias(judged) if has_two_orders else None}
     for name, change in probes.CHANGES.items():
-        biases[name] = _probe(workers, name, probes.changed_rows(judged, change, probed_rows), warn)
+        biases[name] = _probe_bias(workers, name, probes.changed_rows(judged, change, probed_rows), warn)
     panel = {alias: settings.endpoint(alias) for row in rows for alias in row.metric.panel(settings.judge_models)}
+    # A row may name the model that wrote its answer by alias, by name or by id.
     names_by_judge = {
         alias: {name.casefold() for name in (alias, model.name, model_id(model))} for alias, model in panel.items()
     }
@@ -132,8 +149,8 @@ def _measure(workers: Workers, kind: LabelKind, judged: list[JudgedRow], probed_
     return assessment.assess(kind, judged, list(panel), biases)
 
 
-def _probe(workers: Workers, name: str, changed: list[JudgedRow], warn: Warn) -> Bias | None:
-    """Judges the changed rows, and returns how their scores moved. None, with a warning, if the budget ran out."""
+def _probe_bias(workers: Workers, name: str, changed: list[JudgedRow], warn: Warn) -> Bias | None:
+    """Judges the altered rows, and returns how their scores moved. None, with a warning, if the budget runs out."""
     bias = Notice(f"calibration.bias_{name}")
     try:
         after = _judge(workers, "probe", [row for row, _ in changed])
@@ -148,7 +165,10 @@ def _probe(workers: Workers, name: str, changed: list[JudgedRow], warn: Warn) ->
 def _record_in_lock(
     experiment: Experiment, groups: Sequence[Sequence[LabelledRow]], results: Sequence[JudgeResult]
 ) -> None:
-    """Records each metric that had no errors. One with both single and paired rows must pass on both."""
+    """Saves each metric's outcome in the lock file, unless a judge had errors on that metric.
+
+    A metric can have two groups of rows, single answers and pairs. It is recorded as passed only if both groups passed.
+    """
     with open_lock(experiment.lock_path) as lock:
         for rows in groups:
             metric_results = [result for result in results if result.metric == rows[0].name]

@@ -1,4 +1,15 @@
-"""The commands that show or hand over a result: `report`, `export`, `ui` and `review`."""
+"""The commands that show or hand over a result: `report`, `export`, `ui` and `review`.
+
+The command line and the Python API both call these functions. Each checks its options, reads any run that it needs from
+the journal (promptvet's own database), and leaves the work to `outputs/` or `runs/tracking/`. None calls a model. A
+run's winner is its best candidate prompt, and its verdict says whether the held-out cases confirmed the gain.
+
+A typical sequence after `optimize`:
+
+    report(out="report.html")
+    export(to="prompts")
+    export(to="prompts", check=True).changed  # [] until someone edits an exported file
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -35,8 +46,8 @@ from promptvet.runs.tracking.viewer import link, serve, workspace_link
 def report(run: str | None = None, *, out: str | PathLike[str], lang: Literal["en", "zh"] | None = None) -> Path:
     """Writes the report of a run, by default the latest, and returns its path.
 
-    It is one HTML page, or a short version in Markdown if `out` ends in .md. Raises InputError if the run has not
-    finished, or if `out` is an existing file that is no report.
+    The report is one HTML page, or a short version in Markdown if `out` ends in .md. Raises InputError if the run has
+    not finished, or if `out` would overwrite a file that is not a promptvet report.
     """
     # Imported late, so that no other command waits for matplotlib.
     from promptvet.outputs.report.page import MARK, render_html, render_markdown
@@ -51,7 +62,7 @@ def report(run: str | None = None, *, out: str | PathLike[str], lang: Literal["e
     with open_journal(create=False) as journal:
         stored = find_run(journal, run)
         finished_result(journal, stored)  # Raises if there is none.
-        # A `confirm` has no trials of its own.
+        # A `confirm` run has no trials of its own, and uses those of the search that it retests.
         trials = journal.trials(stored.search or stored.id)
         latest = journal.latest_test_of_winner(stored)
     write_files({path: render(stored, trials, latest, choose_language(lang, stored.experiment))})
@@ -75,7 +86,8 @@ def export(
         run: The run's id. By default, the latest that has a verdict.
         to: The folder. By default, the experiment's `export.to`.
         unconfirmed: Also allow a winner that is `inconclusive` or `overfit`.
-        accept_veto: Vetoes to set aside, each of which the baseline must break at least as often.
+        accept_veto: The names of vetoes (metrics that must never fail) to export in spite of. This is allowed only
+            if the baseline fails the veto at least as often as the winner.
         force: Overwrite a file that someone has edited.
         check: Write nothing, and only list the files that have `changed` since the export.
         git_branch: Put the files into a commit on this new branch, and leave the folder as it is.
@@ -125,7 +137,8 @@ def ui(*, port: int | None = None) -> Iterator[str]:
     with open_journal(create=False) as journal:
         run = find_run(journal, None)
         if _is_mlflow_behind(journal, run):
-            # The link needs MLflow to be complete, and in a fresh context the command line cannot put off the wait.
+            # The link needs the copy to be finished. The command line defers waits for MLflow through a context
+            # variable, so an empty context makes this call block.
             Context().run(send_what_is_owed, journal, run)
         tracking = journal.tracking(run)
         ranked = is_ranked(journal.mirrored(run.id))
@@ -149,9 +162,11 @@ def review(
     encoding: str = "utf-8",
     lang: str | None = None,
 ) -> Iterator[str]:
-    """Yields the review page's link, and serves it on loopback until the block ends. It calls no model.
+    """Serves the review page on loopback until the block ends, and yields its link.
 
-    `labels` is the file of answers to label, in this `encoding`. Raises InputError if it cannot be read or written.
+    On that page a person approves generated cases, checks doubtful expected answers, and labels answers for
+    `calibrate`. `labels` is the file of answers to label, in this `encoding`. Raises InputError if that file cannot be
+    read or written.
     """
     # Imported late, so that no other command waits for Flask.
     from promptvet.outputs.review.queues import LabelFile
@@ -162,18 +177,19 @@ def review(
     if path and not has_label_file:
         check_writable(path)
     encoding = encoding_option(encoding)
+    # `encoding_option` turns the default, "utf-8", into "utf-8-sig".
     if encoding != "utf-8-sig" and not has_label_file:
         raise InputError("--encoding: is for a label file that exists. Name it in `--labels`, or leave the option out.")
 
-    desk = ReviewSession(Path(experiment), LabelFile(path, encoding))
-    if path and desk.label_problem:
-        raise InputError(desk.label_problem)
-    with serve(create_app(desk, choose_language(lang, experiment)), port) as address:
+    session = ReviewSession(Path(experiment), LabelFile(path, encoding))
+    if path and session.label_problem:
+        raise InputError(session.label_problem)
+    with serve(create_app(session, choose_language(lang, experiment)), port) as address:
         yield address
 
 
 def _register_prompt(journal: Journal, run: Run, warn: Warn) -> None:
-    """Puts an exported winner in MLflow's prompt registry. The files are written by now, so a problem only warns."""
+    """Puts an exported winner in MLflow's prompt registry. The export has succeeded, so a problem is only a warning."""
     name = chosen_names(run).prompt
     if problem := prompt_problem(run.tracking_uri, name):
         warn(Notice("warning.not_registered", file=run.experiment, problem=problem))
@@ -183,6 +199,7 @@ def _register_prompt(journal: Journal, run: Run, warn: Warn) -> None:
 
 
 def _is_mlflow_behind(journal: Journal, latest: Run) -> bool:
+    """Returns whether any run has yet to be copied to MLflow, or the latest was copied in an older layout."""
     if has_old_layout(journal.mirrored(latest.id)):
         return True
     return any(is_owed(journal.mirrored(run_id)) for run_id in journal.run_ids())

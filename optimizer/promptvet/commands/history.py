@@ -1,4 +1,12 @@
-"""The commands on stored runs: `show`, `runs`, `compare` and `clean`."""
+"""The commands that read and tidy stored runs: `show`, `runs`, `compare` and `clean`.
+
+Runs are stored in the journal, promptvet's own database. None of these commands calls a model. The result types come
+first in this file, and then the functions, which the command line and the Python API both call.
+
+To be listed or compared, a run is reduced to one version of the prompt: the version that an `eval` scored, or a
+search's winner, or its baseline if it has no winner. A "figure" is one number about that version, and is named
+"objective", "score", "metric NAME" or, for a slice of the cases, "FIELD = VALUE".
+"""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -24,18 +32,20 @@ from promptvet.verdict.gate import RegressionTest
 
 # Two runs may be of different experiments, so they are compared at the default alpha.
 ALPHA = Confirm().alpha
-# `runs` reads this many runs beyond those that it lists, to find what the oldest ones follow.
+# `runs` reads this many runs beyond those that it lists, so that the oldest listed runs can be compared too.
 LOOK_BACK_RUNS = 10
 SECONDS_PER_DAY = 24 * 3600
 
 
 class Version(Record, frozen=True):
-    """A run as `runs` lists it. A search stands for its winner, and an unfinished run has no figures.
+    """One row of `promptvet runs`: a run, and the scores of its final version. An unfinished run has no scores.
 
     Attributes:
+        outcome: The run's verdict, or an `eval`'s outcome, or "unfinished".
         version: A hash of the prompt, the model and the parameters.
-        lower: The figures that fell at all since the run before.
-        regressed: The figures that fell by more than noise.
+        split: Which cases the `summary` covers, such as "train" or "holdout".
+        lower: The names of the figures that fell at all since the previous comparable run.
+        regressed: The names of the figures that fell by more than noise.
     """
 
     run: str
@@ -59,7 +69,7 @@ class History(Record, frozen=True):
 
 
 class Move(Record, frozen=True):
-    """One figure in two runs. It has `regressed` if it fell by more than noise."""
+    """One figure's value in two runs. `regressed` is true if it fell by more than noise."""
 
     before: float
     after: float
@@ -67,7 +77,7 @@ class Move(Record, frozen=True):
 
 
 class Flip(Record, frozen=True):
-    """A case that passes in only one of two runs, with both outputs and the reason against the one that fails."""
+    """A case that passes in only one of two runs, with both outputs and the reason for the failure."""
 
     id: str
     input: str | list[dict[str, Any]]
@@ -81,7 +91,7 @@ class Comparison(Record, frozen=True):
 
     Attributes:
         gain: The gain in score.
-        changes: The "objective", the "score", each "metric NAME" and each slice's "FIELD = VALUE".
+        changes: Each figure in both runs, by the figure's name.
         diff: The prompts' unified diff.
         settings: The model and each parameter that differs, as its name and both values.
     """
@@ -122,18 +132,19 @@ def show(run: str | None = None) -> OptimizeResult | EvalResult:
 
 
 def list_runs(*, limit: int = 20) -> History:
-    """Returns the latest runs, oldest first. Each is compared with its experiment's run before, on shared cases."""
+    """Returns the latest runs, oldest first, each compared with its experiment's previous run on their shared cases."""
     with open_journal(create=False) as journal:
         latest_ids = journal.run_ids()[: limit + LOOK_BACK_RUNS]
         runs = [journal.run(run_id) for run_id in reversed(latest_ids)]
-    versions = [_version_of(run, _previous_run(run, runs[:index])) for index, run in enumerate(runs)]
+    versions = [_history_entry(run, _previous_run(run, runs[:index])) for index, run in enumerate(runs)]
     return History(runs=versions[-limit:])
 
 
 def compare(before: str, after: str) -> Comparison:
-    """Returns two runs side by side, given their ids. A search stands for its winner.
+    """Compares the final versions of two runs, given their ids, on the cases that both scored.
 
-    This is no verdict: it counts no look at the held-out cases. Raises InputError if the runs share no scored case.
+    The result is not a verdict, and does not count as a test of the held-out cases. Raises InputError if the runs share
+    no scored case.
     """
     with open_journal(create=False) as journal:
         old = journal.run(before)
@@ -153,23 +164,24 @@ def compare(before: str, after: str) -> Comparison:
     old_attempts = worst_by_id(old.final_attempts())
     new_attempts = worst_by_id(new.final_attempts())
     return Comparison(
-        before=_version_of(old, previous=None),
-        after=_version_of(new, previous=old),
+        before=_history_entry(old, previous=None),
+        after=_history_entry(new, previous=old),
         cases=len(test.paired.pairs),
         gain=gain,
         changes=changes,
         fixed=[_flip(old_attempts[case_id], new_attempts[case_id]) for case_id in test.paired.newly_passing],
         broken=[_flip(old_attempts[case_id], new_attempts[case_id]) for case_id in test.paired.newly_failing],
-        diff=diff(_best_of(old).prompts, _best_of(new).prompts),
-        settings=changed_settings(_best_of(old), _best_of(new)),
+        diff=diff(_final_version(old).prompts, _final_version(new).prompts),
+        settings=changed_settings(_final_version(old), _final_version(new)),
         warnings=list(_comparison_warnings(old, new, test)),
     )
 
 
 def clean(*, older_than: float = 30, mlflow: bool = False, dry_run: bool = False) -> Cleaned:
-    """Removes the cached replies and the `eval`s of runs over `older_than` days old. Verdicts and looks stay.
+    """Frees disk space by removing cached model replies and `eval` runs that are over `older_than` days old.
 
-    With `mlflow`, the local MLflow store goes too. Raises InputError, and removes nothing, while a run is going.
+    Verdicts are kept, and so is the record of tests on the held-out cases. With `mlflow`, the local MLflow store is
+    deleted too. Raises InputError, and removes nothing, while a run is in progress.
     """
     # Written this way round to refuse NaN too.
     if not older_than >= 0:
@@ -181,7 +193,7 @@ def clean(*, older_than: float = 30, mlflow: bool = False, dry_run: bool = False
         with launcher.kept_from_writers(home) if mlflow else nullcontext():
             removed = shrink(journal, cutoff, local_uri(home) if mlflow else None, dry_run)
             if mlflow and not dry_run:
-                launcher.delete(home)
+                launcher.delete_store(home)
         if not dry_run:
             compact(journal)
         return Cleaned(
@@ -191,17 +203,17 @@ def clean(*, older_than: float = 30, mlflow: bool = False, dry_run: bool = False
             evals=removed.evals,
             bytes_before=bytes_before,
             bytes_after=_stored_bytes(home),
-            mlflow_bytes=launcher.size(home),
+            mlflow_bytes=launcher.store_size(home),
         )
 
 
-def _version_of(run: Run, previous: Run | None) -> Version:
-    """Returns a run's entry in the history, with what fell since `previous` if that was scored alike."""
+def _history_entry(run: Run, previous: Run | None) -> Version:
+    """Returns a run's row, with the figures that fell since `previous` if both runs were scored the same way."""
     started = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(run.started))
     if not run.result:
         return Version(run=run.id, command=run.kind, experiment=run.name, started=started, outcome="unfinished")
 
-    best = _best_of(run)
+    best = _final_version(run)
     if isinstance(best, EvalResult):
         split, summary = best.split, best.summary
     elif best.holdout:
@@ -231,7 +243,11 @@ def _version_of(run: Run, previous: Run | None) -> Version:
 
 
 def _previous_run(run: Run, earlier: Sequence[Run]) -> Run | None:
-    """Returns the latest that scored at least half of a run's cases alike, so that a quick sample hides no drop."""
+    """Returns the latest earlier run of the same experiment that this run can be compared with, or None.
+
+    That run must have been scored the same way, on at least half of this run's cases. Otherwise a quick `eval` of a
+    small sample between two full runs would hide a drop.
+    """
     if not run.result:
         return None
     case_ids = run.final_evaluation().results.keys()
@@ -243,8 +259,8 @@ def _previous_run(run: Run, earlier: Sequence[Run]) -> Run | None:
     return None
 
 
-def _best_of(run: Run) -> EvalResult | Side:
-    """Returns what a finished run stands for: an `eval`'s version, or the winner, or else the baseline."""
+def _final_version(run: Run) -> EvalResult | Side:
+    """Returns the version that an `eval` scored, or a search's winner, or its baseline if it has no winner."""
     assert run.result
     if isinstance(run.result, EvalResult):
         return run.result
@@ -252,6 +268,7 @@ def _best_of(run: Run) -> EvalResult | Side:
 
 
 def _regression_test(old: Run, new: Run) -> RegressionTest:
+    """Pairs two runs' results. If the runs were scored differently, the plain score replaces their objective."""
     objective = new.build_objective() if old.scored_by == new.scored_by else BY_SCORE
     return RegressionTest.between(old.final_evaluation(), new.final_evaluation(), objective)
 
@@ -263,7 +280,7 @@ def _flip(before: Attempt, after: Attempt) -> Flip:
 
 
 def _comparison_warnings(old: Run, new: Run, test: RegressionTest) -> Iterator[Notice]:
-    """Yields what makes a comparison unfair: other metrics, or cases that a winner was chosen on."""
+    """Yields a warning if the runs used different metrics, or if a winner was tuned on the compared cases."""
     if old.scored_by != new.scored_by:
         yield Notice("warning.other_metrics")
     compared = {pair.id for pair in test.paired.pairs}
@@ -276,4 +293,4 @@ def _comparison_warnings(old: Run, new: Run, test: RegressionTest) -> Iterator[N
 
 def _stored_bytes(home: Path) -> int:
     """Returns the size of the journal and the local MLflow store together."""
-    return launcher.size_of(home.glob("journal.db*")) + launcher.size(home)
+    return launcher.size_of(home.glob("journal.db*")) + launcher.store_size(home)

@@ -1,4 +1,11 @@
-"""`validate`: checks everything before a run, says what it can cost and confirm, and pings its models."""
+"""The `validate` command, which checks an experiment before any money is spent on it.
+
+`validate` loads the experiment as `optimize` would, and reports the train/holdout split, what a search would cost, and
+the smallest gain that the held-out cases could confirm.
+
+The second half of this file is `--ping`, which makes a small real request to each model in each of its roles (agent,
+proposer, judge and so on), so that a wrong key or an unsupported parameter shows up before a run.
+"""
 
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -28,7 +35,7 @@ from promptvet_metrics import Transcript
 from promptvet_metrics.records import Message
 from promptvet_metrics.tool_calls import calls_in
 
-# OpenAI refuses a JSON `response_format` unless the messages hold that word.
+# The messages of a ping. OpenAI refuses a JSON `response_format` unless the word "JSON" is in the messages.
 SYSTEM: Message = {"role": "system", "content": "This tests a connection. Be brief, and use JSON only if you must."}
 QUESTION = "Reply with the word OK."
 TOOL_QUESTION = "Call the tool {name} once, with made-up arguments. Then reply with the word OK."
@@ -36,14 +43,16 @@ TOOL_RESULT = '{"status": "ok"}'
 
 
 def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validation:
-    """Checks an experiment, and returns what a search of it can cost and confirm.
+    """Checks an experiment, and returns what a search would cost and what it could confirm.
 
-    Raises InputError for a mistake. What stops only `optimize`, such as a small budget, shows in `ready_for`.
-    It calls no model, except with `ping`. That raises EvaluationError if one fails.
+    Raises InputError for a mistake in the experiment. A problem that stops only `optimize`, such as too small a budget,
+    is reported in `warnings` and `ready_for` instead. No model is called unless `ping` is true, and a failed ping
+    raises EvaluationError.
     """
     loaded = open_experiment(experiment, searching=True)
     plan = Plan(loaded, claim_for(loaded.settings), Baseline(loaded.baseline))
     pings = _ping_models(loaded) if ping else []
+    # A look is one significance test on the held-out cases. Earlier looks make the next one's alpha stricter.
     with past_runs() as past:
         look = next_look(plan, past)
     warnings = search_warnings(plan, look)
@@ -56,6 +65,7 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
         ready_for = "eval" if _is_for_eval(loaded) else None
 
     cases = loaded.cases
+    # Held-out cases that are near copies, or in one group, count as one observation.
     independent_cases = len(set(cases.observations.values()))
     expected = expected_cost(loaded)
     return Validation(
@@ -83,7 +93,7 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
 
 
 def _is_for_eval(experiment: Experiment) -> bool:
-    """Returns whether the experiment, as it is written, has no search in mind."""
+    """Returns whether the experiment is meant only for `eval`: it has recorded answers, no prompt or no holdout."""
     settings = experiment.settings
     return bool(settings.agent.recorded) or not experiment.baseline.prompts or settings.cases.holdout == 0
 
@@ -107,7 +117,7 @@ def _ping_models(experiment: Experiment) -> list[Ping]:
     pings = []
     failures = []
     for role in _roles_to_ping(experiment):
-        # A gateway for each, since one sends nothing more after a permanent error.
+        # Each role gets a new gateway, because a gateway stops sending requests after a permanent error.
         with closing(Gateway(experiment.source, ledger, _NoCache(), "ping", reuse=False, warn=log_warning)) as gateway:
             try:
                 replies = _ping(experiment, role, gateway, ledger)
@@ -124,7 +134,7 @@ def _ping_models(experiment: Experiment) -> list[Ping]:
 
 
 def _roles_to_ping(experiment: Experiment) -> list[ModelRole | None]:
-    """Returns the search's roles and the generator's. None is the user's own agent, where it names no model."""
+    """Returns each model's role in a search, and the case generator's. None stands for a user's agent with no model."""
     settings = experiment.settings
     roles: list[ModelRole | None] = []
     if settings.agent.is_own and not settings.agent.recorded and not settings.model:
@@ -159,7 +169,7 @@ def _ping(experiment: Experiment, role: ModelRole | None, gateway: Gateway, ledg
 
 
 def _ping_own_agent(experiment: Experiment, alias: str | None, gateway: Gateway, ledger: Ledger) -> Transcript:
-    """Runs the user's agent on a real train case, since only it knows how it calls the model."""
+    """Runs the user's own agent on the first turn of a train case, since only that code knows how to call its model."""
     case = experiment.cases.train[0]
     first_step = steps_of(case)[0]
     if isinstance(case, Simulated):
@@ -171,7 +181,7 @@ def _ping_own_agent(experiment: Experiment, alias: str | None, gateway: Gateway,
 
 
 def _ping_with_tools(experiment: Experiment, role: ModelRole, gateway: Gateway) -> list[Transcript]:
-    """Has the model call one of the experiment's tools and read a result. No tool is run."""
+    """Asks the model to call one of the experiment's tools, and sends it a made-up result. No tool is run."""
     tools = experiment.settings.agent.tools
     params = role.params | {"tools": [tool.declared() for tool in tools]}
     messages = [SYSTEM, {"role": "user", "content": TOOL_QUESTION.format(name=tools[0].name)}]
@@ -187,6 +197,9 @@ def _ping_with_tools(experiment: Experiment, role: ModelRole, gateway: Gateway) 
 
 
 def _check_not_truncated(reply: Transcript, role: ModelRole) -> None:
-    # The model under test may have a limit that only fits a label, but must get as far as one.
+    """Raises CaseError if the reply hit the token limit.
+
+    The agent's model may have a deliberately low limit that only fits a label, so it passes if it produced any text.
+    """
     if reply.truncated and not (role.name == "agent" and reply.output.strip()):
         raise CaseError("even a short reply was cut short. Raise `max_tokens`, or have it think less.")

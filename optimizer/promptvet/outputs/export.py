@@ -1,4 +1,16 @@
-"""Exports the winner: its prompt files and `promptvet.json`, in a folder or as a commit on a new branch."""
+"""Writes a run's winning prompt to a folder, or to a commit on a new git branch, for `promptvet export`.
+
+An export is one file for each part of the prompt, and a manifest, `promptvet.json`. The manifest records the verdict
+and each file's hash, so that `export --check` can detect later edits. Shortened, it looks like this:
+
+    {"format": 1, "run": "20261229-010714-fb8f", "verdict": "confirmed", "gain": {"mean": 1.0, ...},
+     "parts": {"main": "prompt.md"}, "files": {"prompt.md": "5babb4e1..."}}
+
+The winner is the candidate that was tested against the baseline, the user's original prompt. A veto is a metric that no
+answer may fail, and a breach records a veto that the winner failed.
+
+Two smaller subjects follow the export itself: editing the experiment's YAML for `--update-experiment`, and git.
+"""
 
 import hashlib
 import json
@@ -33,13 +45,9 @@ from promptvet.results import ClaimName, ExportResult, Gain, OptimizeResult, Sid
 from promptvet.runs.journal.records import Endpoint, Findings, Run
 from promptvet_metrics.records import as_text, digest, one_line
 
-BRANCH_OPTION = "--git-branch"
-GIT_FILE_MODE = "100644"
-COMMIT_MESSAGE_WIDTH = 72
-
 
 class Manifest(BaseModel, frozen=True):
-    """The content of `promptvet.json`. `parts` maps each prompt part to its file, and `files` each to its SHA-256."""
+    """The content of `promptvet.json`. `parts` maps prompt parts to file names, and `files` maps those to SHA-256s."""
 
     format: Literal[1]
     run: str
@@ -54,70 +62,6 @@ class Manifest(BaseModel, frozen=True):
     files: dict[str, str]
 
 
-class Branch:
-    """A new git branch of one commit on top of HEAD. Making it touches neither the working tree nor the index.
-
-    Files are named by their path from `folder`, which need not exist. `root` is the top folder of its repository.
-    Raises InputError if there is no repository or the name is invalid, and ExportRefused if the branch exists.
-    """
-
-    def __init__(self, folder: Path, name: str) -> None:
-        target = folder.resolve()
-        nearest_existing = next(path for path in (target, *target.parents) if path.is_dir())
-        root = Git(nearest_existing, BRANCH_OPTION).text(
-            "rev-parse", "--show-toplevel", why=f"{folder} is in no git repository. Give `--to` one"
-        )
-        self.root = Path(root).resolve()
-        self._name = name
-        self._prefix = target.relative_to(self.root)
-        self._git = git = Git(self.root, BRANCH_OPTION)
-        self._parent = git.text("rev-parse", "--verify", "HEAD", why="the repository has no commit. Make one first")
-        git.text("check-ref-format", "--branch", name, why=f'"{name}" is no branch name. Give another')
-        if git.text("branch", "--list", name):
-            raise ExportRefused(f'The branch "{name}" exists already. Give a new name.')
-
-    def read(self, name: str) -> bytes | None:
-        """Returns a file as HEAD has it, or None if it has none."""
-        _, blob = self._mode_and_blob(name)
-        return self._git.run("cat-file", "blob", blob) if blob else None
-
-    def commit(self, files: Mapping[str, str], message: str) -> str:
-        """Makes the branch, with these texts in place of HEAD's files. Returns the commit's hash."""
-        git = self._git
-        with TemporaryDirectory() as scratch:
-            own_index = {"GIT_INDEX_FILE": str(Path(scratch) / "index")}
-            git.run("read-tree", self._parent, env=own_index)
-            for name, text in files.items():
-                blob = git.text("hash-object", "-w", "--no-filters", "--stdin", text=text)
-                mode, _ = self._mode_and_blob(name)
-                git.run("update-index", "--add", "--cacheinfo", mode, blob, self._path(name), env=own_index)
-            tree = git.text("write-tree", env=own_index)
-        commit = git.text("commit-tree", tree, "-p", self._parent, text=message)
-        # The empty old value has git refuse a branch that was made in the meantime.
-        git.run("update-ref", f"refs/heads/{self._name}", commit, "")
-        return commit
-
-    def _path(self, name: str) -> str:
-        return Path(os.path.normpath(self._prefix / name)).as_posix()
-
-    def _mode_and_blob(self, name: str) -> tuple[str, str | None]:
-        """Returns a file's mode and hash in HEAD. A new file has the usual mode, and no hash."""
-        entry = self._git.text("--literal-pathspecs", "ls-tree", self._parent, "--", self._path(name))
-        if not entry:
-            return GIT_FILE_MODE, None
-        mode, _, blob = entry.split()[:3]
-        if not mode.startswith("100"):
-            raise ExportRefused(f"{self._path(name)}: is a link or a folder in git. Export to where the file is.")
-        return mode, blob
-
-
-class _ExperimentEdit(NamedTuple):
-    """The `keys` in which the experiment file differs from the winner, and its new `text` if it is to be written."""
-
-    keys: list[str]
-    text: str | None = None
-
-
 def export_winner(
     run: Run,
     folder: Path,
@@ -130,8 +74,8 @@ def export_winner(
 ) -> ExportResult:
     """Writes a run's winner into `folder` or, with a `branch_name`, into one commit on that new branch.
 
-    `accepted` are the vetoes to set aside. Raises ExportRefused, and writes nothing, if the verdict allows no export
-    or if, without `force`, someone's work would be overwritten.
+    `accepted` names the vetoes that the user has chosen to overlook. Raises ExportRefused, and writes nothing, if the
+    verdict does not allow an export or if, without `force`, someone's work would be overwritten.
     """
     result, findings = run.result, run.findings
     assert isinstance(result, OptimizeResult) and findings
@@ -144,17 +88,17 @@ def export_winner(
     verdict = allowed_verdict(run.id, findings, unconfirmed, accepted)
 
     branch = None if branch_name is None else Branch(folder, branch_name)
-    present = {
+    existing = {
         name: branch.read(name) if branch else _read_if_present(folder / name)
         for name in [*run.files.values(), MANIFEST]
     }
     old_prompts = {run.files[part]: prompt for part, prompt in result.baseline.prompts.items()}
     new_prompts = {run.files[part]: prompt for part, prompt in winner.prompts.items()}
-    texts = {name: _file_text(prompt, folder / name, present[name]) for name, prompt in new_prompts.items()}
+    texts = {name: _file_text(prompt, folder / name, existing[name]) for name, prompt in new_prompts.items()}
     if not force:
-        _check_nothing_is_lost(folder, present, old_prompts, new_prompts)
+        _check_no_work_is_overwritten(folder, existing, baseline=old_prompts, winner=new_prompts)
     experiment = Path(run.experiment)
-    edit = _edit_experiment(run, winner, folder, branch) if update_experiment else _unmade_edit(experiment, winner)
+    edit = _edit_experiment(run, winner, folder, branch) if update_experiment else _preview_edit(experiment, winner)
 
     manifest = Manifest(
         format=1,
@@ -196,7 +140,11 @@ def export_winner(
 
 
 def allowed_verdict(run: str, findings: Findings, unconfirmed: bool, accepted: Collection[str]) -> Verdict:
-    """Returns the verdict that an export records, without the `accepted` vetoes. Raises ExportRefused if none may."""
+    """Returns the verdict to record in the manifest, which is the run's verdict with the `accepted` vetoes ignored.
+
+    Raises ExportRefused if the winner breaks a veto that was not accepted, breaks one more often than the baseline
+    does, or has regressed. Unless `unconfirmed` is true, it also raises for any verdict but "confirmed".
+    """
     for breach in findings.decision.breaches:
         if not breach.is_acceptable:
             raise ExportRefused(
@@ -213,10 +161,12 @@ def allowed_verdict(run: str, findings: Findings, unconfirmed: bool, accepted: C
 
 
 def check_export(folder: Path) -> ExportResult:
-    """Returns an earlier export, with the files that have `changed` since. Raises InputError if it has no manifest."""
+    """Compares an export's files with their recorded hashes. Raises InputError if the folder has no manifest."""
     manifest = _parse_manifest(read_text(folder / MANIFEST), folder)
     changed = [
-        name for name, sha256 in manifest.files.items() if sha256 not in _hashes(_read_if_present(folder / name) or b"")
+        name
+        for name, sha256 in manifest.files.items()
+        if sha256 not in _possible_hashes(_read_if_present(folder / name) or b"")
     ]
     return ExportResult(
         run=manifest.run, verdict=manifest.verdict, to=str(folder), files=manifest.files, changed=changed
@@ -224,9 +174,10 @@ def check_export(folder: Path) -> ExportResult:
 
 
 def differences_from_export(source: Source, last_export: str | None) -> list[Notice]:
-    """Returns a warning if the experiment's export ships another model, or other parameters, than the experiment has.
+    """Returns a list with one warning if the export's model or parameters differ from the experiment's, or else [].
 
-    The manifest is looked for in `export.to`, beside the prompt files, and in the folder of the `last_export`.
+    `eval` uses this to say that it is not testing what was shipped. The manifest is looked for in `export.to`, beside
+    the prompt files, and in the folder of the `last_export`. A manifest for other prompt files is ignored.
     """
     settings = source.settings
     parts = {part: Path(file).name for part, file in settings.prompt.items()}
@@ -250,11 +201,92 @@ def differences_from_export(source: Source, last_export: str | None) -> list[Not
     return []
 
 
-def with_keys(text: str, path: Path, keys: dict[str, Any], is_judged: bool) -> str:
-    """Returns an experiment's YAML with these top-level keys set, and the rest as it was written.
+def _check_no_work_is_overwritten(
+    folder: Path, existing: Mapping[str, bytes | None], baseline: Mapping[str, Content], winner: Mapping[str, Content]
+) -> None:
+    """Raises ExportRefused unless every file to be overwritten is the baseline, the winner or an unedited export.
 
-    If the old model was the judge by default, it is named as `judge`, so that scores keep their meaning.
-    Raises ExportRefused if the edit would change any other key, as it would through an anchor.
+    It also raises if the folder's manifest lists files that this export lacks. All three mappings are keyed by file
+    name.
+    """
+    exported = {}
+    if manifest := existing[MANIFEST]:
+        exported = _parse_manifest(decode(manifest, folder / MANIFEST), folder).files
+    if others := sorted(exported.keys() - winner.keys()):
+        raise ExportRefused(
+            f"{folder / MANIFEST}: describes another export, of {others[0]}. Give each its own folder, or `--force`."
+        )
+    for name, prompt in winner.items():
+        path = folder / name
+        content = existing[name]
+        if content is None or exported.get(name) in _possible_hashes(content):
+            continue
+        if not _contains_prompt(content, path, prompt) and not _contains_prompt(content, path, baseline.get(name)):
+            raise ExportRefused(
+                f"{path}: is neither this run's baseline nor an earlier export. `--force` overwrites it."
+            )
+
+
+def _file_text(prompt: Content, path: Path, existing: bytes | None) -> str:
+    """Returns the text to write. A file that already has the same chat messages keeps its comments and layout."""
+    if existing is not None and not isinstance(prompt, str) and _contains_prompt(existing, path, prompt):
+        return decode(existing, path)
+    return prompt_file_text(prompt, path.name)
+
+
+def _contains_prompt(content: bytes, path: Path, prompt: Content | None) -> bool:
+    """Returns whether a file's content parses to exactly this prompt."""
+    try:
+        return parse_prompt(decode(content, path), path) == prompt
+    except InputError:
+        return False
+
+
+def _parse_manifest(text: str, folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        return Manifest.model_validate(parse_json(text, path))
+    except ValidationError:
+        raise InputError(f"{path}: is not a manifest that this promptvet can read. Upgrade, or remove it.") from None
+
+
+def _path_from(folder: Path, file: Path) -> str:
+    return os.path.relpath(file, folder.resolve())
+
+
+def _read_if_present(path: Path) -> bytes | None:
+    return read_bytes(path) if path.is_file() else None
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _possible_hashes(content: bytes) -> set[str]:
+    """Returns a file's hash as it is and with Unix line ends, since git may have checked it out with Windows ones."""
+    return {_sha256(content), _sha256(content.replace(b"\r\n", b"\n"))}
+
+
+# Editing the experiment file
+
+
+class _ExperimentEdit(NamedTuple):
+    """The `keys` in which the experiment file differs from the winner, and its new `text`, if it is to change."""
+
+    keys: list[str]
+    text: str | None = None
+
+
+def with_keys(text: str, path: Path, keys: dict[str, Any], is_judged: bool) -> str:
+    """Returns an experiment's YAML with these top-level keys set, keeping its comments and layout.
+
+    The agent's model is also the default judge. So if the experiment `is_judged` and names no judge, the old model is
+    kept as the judge, and scores keep their meaning. With `keys={"model": "large"}`:
+
+        model: small  # cheap    ->    model: large  # cheap
+                                       judge: small
+
+    Raises ExportRefused if the edit would change any other key, as it could through a YAML anchor.
     """
     written = parse_yaml(text, path).value
     if is_judged and "model" in keys and written.get("model") and not written.get("judge"):
@@ -269,6 +301,10 @@ def with_keys(text: str, path: Path, keys: dict[str, Any], is_judged: bool) -> s
 
 
 def _with_key(text: str, path: Path, key: str, value: Any) -> str:
+    """Replaces the text of one top-level key's value, or appends the key if it is missing.
+
+    The value is written as JSON, which is also valid YAML, unless it is a string that needs no quotes.
+    """
     root = parse_yaml(text, path).root
     assert isinstance(root, yaml.MappingNode)
     needs_no_quotes = isinstance(value, str) and yaml.safe_dump(value, allow_unicode=True).startswith(value)
@@ -281,14 +317,17 @@ def _with_key(text: str, path: Path, key: str, value: Any) -> str:
 
 
 def _end_of(node: yaml.Node) -> int:
-    """Returns where a value's text ends. A block's own end mark lies beyond the comments that follow it."""
+    """Returns the offset at which a YAML value's text ends.
+
+    PyYAML's end mark for a block list or mapping lies after any comments that follow it, so the last item's is used.
+    """
     if isinstance(node, yaml.CollectionNode) and not node.flow_style:
         last = node.value[-1]
         return _end_of(last[1] if isinstance(node, yaml.MappingNode) else last)
     return int(node.end_mark.index)
 
 
-def _edit_experiment(run: Run, winner: Side, folder: Path, branch: Branch | None) -> _ExperimentEdit:
+def _edit_experiment(run: Run, winner: Side, folder: Path, branch: "Branch | None") -> _ExperimentEdit:
     """Returns the experiment with the winner's model and parameters. For a branch, it starts from HEAD's file."""
     path = Path(run.experiment)
     content = None
@@ -303,13 +342,14 @@ def _edit_experiment(run: Run, winner: Side, folder: Path, branch: Branch | None
     keys = _keys_to_change(decode(content, path), path, winner)
     if not keys:
         return _ExperimentEdit([])
+    # The fingerprint has a hash of the list of judges, which is empty if no metric uses a judge.
     is_judged = run.fingerprint["judge"] != digest([])
     # Not through `decode`, so that the file keeps its line ends and its byte order mark.
     return _ExperimentEdit(list(keys), with_keys(content.decode(), path, keys, is_judged))
 
 
-def _unmade_edit(experiment: Path, winner: Side) -> _ExperimentEdit:
-    """Returns only the keys that `--update-experiment` would change. A file that cannot be read stops no export."""
+def _preview_edit(experiment: Path, winner: Side) -> _ExperimentEdit:
+    """Returns the keys that `--update-experiment` would change, with no new text. An unreadable file has no keys."""
     try:
         return _ExperimentEdit(list(_keys_to_change(read_text(experiment), experiment, winner)))
     except InputError:
@@ -330,41 +370,69 @@ def _keys_to_change(text: str, path: Path, winner: Side) -> dict[str, Any]:
     return keys
 
 
-def _check_nothing_is_lost(
-    folder: Path, present: Mapping[str, bytes | None], baseline: Mapping[str, Content], winner: Mapping[str, Content]
-) -> None:
-    """Raises ExportRefused if a file holds someone's work: not the baseline, the winner or an earlier export."""
-    exported = {}
-    if manifest := present[MANIFEST]:
-        exported = _parse_manifest(decode(manifest, folder / MANIFEST), folder).files
-    if others := sorted(exported.keys() - winner.keys()):
-        raise ExportRefused(
-            f"{folder / MANIFEST}: describes another export, of {others[0]}. Give each its own folder, or `--force`."
+# Committing to a git branch
+
+BRANCH_OPTION = "--git-branch"
+GIT_FILE_MODE = "100644"  # A regular file that is not executable.
+COMMIT_MESSAGE_WIDTH = 72
+
+
+class Branch:
+    """A new git branch with one commit on top of HEAD. Making it touches neither the working tree nor the index.
+
+    Files are named by their path relative to `folder`, which need not exist. `root` is the repository's top folder.
+    Raises InputError if there is no repository or the name is invalid, and ExportRefused if the branch exists.
+    """
+
+    def __init__(self, folder: Path, name: str) -> None:
+        target = folder.resolve()
+        nearest_existing = next(path for path in (target, *target.parents) if path.is_dir())
+        root = Git(nearest_existing, BRANCH_OPTION).text(
+            "rev-parse", "--show-toplevel", why=f"{folder} is in no git repository. Give `--to` one"
         )
-    for name, prompt in winner.items():
-        path = folder / name
-        content = present[name]
-        if content is None or exported.get(name) in _hashes(content):
-            continue
-        if not _holds(content, path, prompt) and not _holds(content, path, baseline.get(name)):
-            raise ExportRefused(
-                f"{path}: is neither this run's baseline nor an earlier export. `--force` overwrites it."
-            )
+        self.root = Path(root).resolve()
+        self._name = name
+        self._prefix = target.relative_to(self.root)
+        self._git = git = Git(self.root, BRANCH_OPTION)
+        self._parent = git.text("rev-parse", "--verify", "HEAD", why="the repository has no commit. Make one first")
+        git.text("check-ref-format", "--branch", name, why=f'"{name}" is no branch name. Give another')
+        if git.text("branch", "--list", name):
+            raise ExportRefused(f'The branch "{name}" exists already. Give a new name.')
 
+    def read(self, name: str) -> bytes | None:
+        """Returns a file's content in HEAD, or None if HEAD has no such file."""
+        _, blob = self._mode_and_blob(name)
+        return self._git.run("cat-file", "blob", blob) if blob else None
 
-def _file_text(prompt: Content, path: Path, present: bytes | None) -> str:
-    """Returns the text to write. A chat file that already holds the prompt keeps its comments and its layout."""
-    if present is not None and not isinstance(prompt, str) and _holds(present, path, prompt):
-        return decode(present, path)
-    return prompt_file_text(prompt, path.name)
+    def commit(self, files: Mapping[str, str], message: str) -> str:
+        """Creates the branch, whose commit is HEAD with `files` (text by name) added or replaced. Returns its hash."""
+        git = self._git
+        # The tree is built in a temporary index, so that whatever the user has staged is left alone.
+        with TemporaryDirectory() as scratch:
+            scratch_index = {"GIT_INDEX_FILE": str(Path(scratch) / "index")}
+            git.run("read-tree", self._parent, env=scratch_index)
+            for name, text in files.items():
+                blob = git.text("hash-object", "-w", "--no-filters", "--stdin", text=text)
+                mode, _ = self._mode_and_blob(name)
+                git.run("update-index", "--add", "--cacheinfo", mode, blob, self._path(name), env=scratch_index)
+            tree = git.text("write-tree", env=scratch_index)
+        commit = git.text("commit-tree", tree, "-p", self._parent, text=message)
+        # The empty old value has git refuse a branch that was made in the meantime.
+        git.run("update-ref", f"refs/heads/{self._name}", commit, "")
+        return commit
 
+    def _path(self, name: str) -> str:
+        return Path(os.path.normpath(self._prefix / name)).as_posix()
 
-def _holds(content: bytes, path: Path, prompt: Content | None) -> bool:
-    """Returns whether a file's content reads as this prompt."""
-    try:
-        return parse_prompt(decode(content, path), path) == prompt
-    except InputError:
-        return False
+    def _mode_and_blob(self, name: str) -> tuple[str, str | None]:
+        """Returns a file's mode and hash in HEAD. A new file has the usual mode, and no hash."""
+        entry = self._git.text("--literal-pathspecs", "ls-tree", self._parent, "--", self._path(name))
+        if not entry:
+            return GIT_FILE_MODE, None
+        mode, _, blob = entry.split()[:3]
+        if not mode.startswith("100"):  # Regular files are 100644 or 100755.
+            raise ExportRefused(f"{self._path(name)}: is a link or a folder in git. Export to where the file is.")
+        return mode, blob
 
 
 def _commit_message(name: str, result: OptimizeResult, manifest: Manifest) -> str:
@@ -399,28 +467,3 @@ def _commit_message(name: str, result: OptimizeResult, manifest: Manifest) -> st
     lines += [f"Accepted veto: {veto}" for veto in manifest.accepted_vetoes]
     lines += [f"Model: {manifest.model} {as_text(manifest.params)}", f"Run: {result.run}"]
     return "\n".join(lines) + "\n"
-
-
-def _parse_manifest(text: str, folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    try:
-        return Manifest.model_validate(parse_json(text, path))
-    except ValidationError:
-        raise InputError(f"{path}: is not a manifest that this promptvet can read. Upgrade, or remove it.") from None
-
-
-def _path_from(folder: Path, file: Path) -> str:
-    return os.path.relpath(file, folder.resolve())
-
-
-def _read_if_present(path: Path) -> bytes | None:
-    return read_bytes(path) if path.is_file() else None
-
-
-def _sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def _hashes(content: bytes) -> set[str]:
-    """Returns the hashes that a file may have been exported with, since git may check it out with Windows line ends."""
-    return {_sha256(content), _sha256(content.replace(b"\r\n", b"\n"))}

@@ -1,4 +1,8 @@
-"""Writes the result of an `eval` as JUnit XML, with one test for each case."""
+"""Writes the result of an `eval` as JUnit XML, which CI systems display, for the option `--junit-xml`.
+
+Each case becomes one `<testcase>`, named by its id. A case with a wrong answer has a `<failure>`, and a case that could
+not be scored has an `<error>`. The run's reasons and warnings go into the suite's `<system-out>`.
+"""
 
 import re
 from io import BytesIO
@@ -9,16 +13,16 @@ from promptvet.records import Attempt, worst_by_id
 from promptvet.results import EvalResult
 
 MARK = "<testsuite"
-"""Text that every JUnit file holds. Only such a file is overwritten."""
+"""Text that every JUnit file contains. `eval` refuses to overwrite a file that lacks it."""
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
 def junit(name: str, result: EvalResult) -> bytes:
-    """Returns the XML of one test suite called `name`. A case is shown by its worst attempt, and all is in English."""
+    """Returns the XML of one test suite called `name`, in English. A repeated case is shown by its worst attempt."""
     attempts = worst_by_id(result.cases).values()
     tests = [_test_of(attempt, name) for attempt in attempts]
-    # A gate can fail while every case passes, and the file must not then look green.
+    # The gate (the run's overall pass/fail conditions) can fail even if every case passes. CI must then show a failure.
     if not result.passed and all(attempt.passed for attempt in attempts):
         gate = TestCase("gate", _escaped(name))
         gate.result = [Failure(_escaped(result.reasons[0]))]
@@ -49,5 +53,5 @@ def _test_of(attempt: Attempt, suite_name: str) -> TestCase:
 
 
 def _escaped(text: str) -> str:
-    """Returns the text with Python's escape codes for the control characters that XML has no way to write."""
+    """Replaces each character that XML forbids with its Python escape code."""
     return _NOT_IN_XML.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

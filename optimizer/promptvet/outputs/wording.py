@@ -1,6 +1,11 @@
-"""How a result is put to its reader: in which language, in which terms, and with what advice.
+"""Chooses the language in which a result is shown, and the advice and terms that go with it.
 
-The terminal, the report and an export's commit message all ask here, so they say the same.
+The terminal, the report and an export's commit message all use these functions, so that they agree. The text itself is
+in the catalogue, in English and Chinese, and a `Notice` is one message from it. For example, `next_step` returns the
+notice "next.confirmed" for a confirmed result, but "next.doubted" if a warning casts doubt on the scores.
+
+A run's claim is what it tries to prove about its winner: "better", "no_worse" or "cheaper". A veto is a metric that no
+answer may fail. The file has two subjects: first the language, and then how to describe a result.
 """
 
 import os
@@ -12,12 +17,7 @@ from typing import Any
 from promptvet.config.files import parse_yaml, read_text
 from promptvet.errors import InputError, PromptvetError
 from promptvet.notices import LANGUAGES, Language, Notice, is_in_doubt, kind_of
-from promptvet.results import (
-    EvalResult,
-    OptimizeResult,
-    Side,
-    VetResult,
-)
+from promptvet.results import EvalResult, OptimizeResult, Side, VetResult
 from promptvet.runs.journal.records import found_under
 from promptvet.runs.journal.store import open_journal
 
@@ -25,9 +25,9 @@ LANGUAGE_VARIABLE = "PROMPTVET_LANG"
 
 
 def choose_language(lang: str | None, experiment: str | PathLike[str] | None = None) -> Language:
-    """Returns the first that is set of `lang`, PROMPTVET_LANG and the experiment's `lang` key, or else English.
+    """Returns the language given by `lang`, or else PROMPTVET_LANG, or else the experiment's `lang` key, or English.
 
-    Raises InputError if `lang` or the variable names a language that there is no catalogue for.
+    Raises InputError if `lang` or the variable names an unsupported language.
     """
     name = lang or os.environ.get(LANGUAGE_VARIABLE)
     if name and name not in LANGUAGES:
@@ -47,14 +47,23 @@ def experiment_of(run: str | None) -> str | None:
     return None
 
 
+def _lang_key_of(experiment: Path) -> str | None:
+    """Returns the `lang` key of an experiment file, or None if it has none or cannot be read."""
+    # A stored run can outlive its file, and a command that needs the file reports the problem itself.
+    with suppress(InputError):
+        keys = parse_yaml(read_text(experiment), experiment).value
+        return keys.get("lang") if isinstance(keys, dict) else None
+    return None
+
+
 def next_step(result: EvalResult | OptimizeResult, file: str = "FILE") -> Notice:
-    """Returns what to do about a result. `file` is the experiment, as it would be typed in a command."""
+    """Returns advice on what to do after a result. `file` is the experiment's path, for use in a suggested command."""
     key = _step_after_eval(result) if isinstance(result, EvalResult) else _step_after_verdict(result)
     return Notice(f"next.{key}", run=result.run, file=file)
 
 
 def is_worded_neutrally(result: OptimizeResult) -> bool:
-    """Returns whether cases are said to go up and down, since a run that only claims "no worse" calls none better."""
+    """Returns whether to say that cases went "up" and "down". A "no_worse" run must not call anything "better"."""
     return result.claim == "no_worse"
 
 
@@ -64,20 +73,20 @@ def lacks_sought_saving(result: OptimizeResult) -> bool:
 
 
 def is_train_only(result: OptimizeResult) -> bool:
-    """Returns whether `vet` chose a challenger, and was told to keep it from the held-out cases."""
+    """Returns whether this is a `vet --train-only` that chose a candidate, and so did not test it on held-out cases."""
     if not isinstance(result, VetResult) or result.winner:
         return False
     return any(challenger.chosen for challenger in result.challengers)
 
 
 def is_short_of_min_gain(result: OptimizeResult) -> bool:
-    """Returns whether a gain is proven, though not that it reaches `confirm.min_gain`."""
+    """Returns whether the gain is proven to be above zero, but not proven to reach `confirm.min_gain`."""
     is_above_zero = result.claim == "better" and result.gain is not None and result.gain.low > 0
     return is_above_zero and kind_of(result.reasons[0]) in ("verdict.unproven", "verdict.unproven_by_saved")
 
 
 def is_vetoed_by_errors(result: OptimizeResult) -> bool:
-    """Returns whether a vetoed winner broke no veto in any answer, but had errors, which count against every veto."""
+    """Returns whether a winner was vetoed only because it had errors, each of which counts against every veto."""
     if not result.winner or any(kind_of(reason) == "verdict.vetoed_before" for reason in result.reasons):
         return False
     summaries = [summary for summary in (result.winner.train, result.winner.holdout) if summary]
@@ -86,18 +95,18 @@ def is_vetoed_by_errors(result: OptimizeResult) -> bool:
     return has_errors and not has_violations
 
 
-def _lang_key_of(experiment: Path) -> str | None:
-    # A stored run can outlive its file, and a command that needs the file says itself what is wrong with it.
-    with suppress(InputError):
-        keys = parse_yaml(read_text(experiment), experiment).value
-        return keys.get("lang") if isinstance(keys, dict) else None
-    return None
+def changed_settings(before: EvalResult | Side, after: EvalResult | Side) -> list[tuple[str, Any, Any]]:
+    """Returns the model and the parameters that differ between two versions, as in `[("temperature", 1, 0)]`."""
+    old = {"model": before.model, **before.params}
+    new = {"model": after.model, **after.params}
+    return [(name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)]
 
 
 def _step_after_eval(result: EvalResult) -> str:
     """Returns a key of the catalogue's `next` section."""
     if result.outcome != "passed":
         return result.outcome
+    # `fresh_replies` is None if the answers were recorded, and there is then no agent to optimise.
     can_optimise = result.prompts and result.fresh_replies is not None
     return "passed" if can_optimise else "passed_as_recorded"
 
@@ -123,10 +132,3 @@ def _step_after_verdict(result: OptimizeResult) -> str:
             return "short_of_min_gain"
         case verdict:
             return verdict
-
-
-def changed_settings(before: EvalResult | Side, after: EvalResult | Side) -> list[tuple[str, Any, Any]]:
-    """Returns the model and each parameter that differs between two versions, as its name and both values."""
-    old = {"model": before.model, **before.params}
-    new = {"model": after.model, **after.params}
-    return [(name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)]

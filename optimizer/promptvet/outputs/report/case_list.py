@@ -1,4 +1,14 @@
-"""The report's list of the cases that changed or fail: its rows, its filters, and each attempt as a chat."""
+"""Prepares the report's list of the cases that changed or fail. `page.py` passes it to the templates.
+
+The file has three subjects, in this order:
+
+- Rows: a `CaseRow` compares one case's results under the old and the new version of the prompt.
+- Filters: each row has tags such as `direction=worse`, whose left side is called a facet. The page's script reads
+  them from the address, so a link to `#split=holdout&direction=worse` shows the held-out cases that got worse.
+- Chats: an attempt, which is one answer of the agent to a case, is shown as a list of `ChatLine`s.
+
+A veto is a metric that no answer may fail, and a violation is a failure of a veto.
+"""
 
 import json
 from collections import Counter, defaultdict
@@ -17,26 +27,14 @@ from promptvet.runs.journal.records import Run
 from promptvet_metrics.conversations import UnknownShape, call_in_full, text_of
 from promptvet_metrics.records import as_text, from_cell
 
-# What can become of a case, in the order of the list.
+# What happened to a case, in the order of the list:
+#   worse, better     Its contribution to the objective fell or rose.
+#   broken            It passed in an `eval`'s `--baseline` file, and fails now.
+#   moved             The objective is the same, but a metric, a veto or an error changed.
+#   failing, passing  Nothing changed.
 DIRECTIONS = ("worse", "broken", "better", "moved", "failing", "passing")
 # A difference is rounded as the verdict rounds it, so that the two count the same cases as better and worse.
 DIFFERENCE_DIGITS = 12
-# Each drop-down above the list, with the facets that it offers.
-CONTROLS = {
-    "direction": ["direction"],
-    "split": ["split"],
-    "metric": ["fails", "moved"],
-    "veto": ["veto"],
-    "slice": ["slice"],
-    "flag": ["flag"],
-}
-SPEAKERS_BY_ROLE = {
-    "user": "user",
-    "assistant": "assistant",
-    "system": "system",
-    "developer": "system",
-    "tool": "result",
-}
 
 
 class Tag(NamedTuple):
@@ -54,11 +52,12 @@ class CaseRow:
     """One case in the list, with its result before and after the change. With one version, `before` is None.
 
     Attributes:
-        change: How much its share in the objective rose, as the verdict counts it.
-        metric_changes: How much each metric's score rose, for those that changed.
-        vetoes: The vetoes that it counts against.
-        has_other_violations: The two versions' answers do not break the same vetoes.
-        is_newly_failing: It passed in the baseline file of an `eval`, and fails now.
+        change: How much the case's contribution to the objective rose, as the verdict counts it.
+        metric_changes: How much each metric's score rose. Unchanged metrics are left out.
+        vetoes: The names of the vetoes that the new version is counted as breaking on this case.
+        has_other_violations: Whether the two versions break different vetoes.
+        is_newly_failing: Whether the case passed in an `eval`'s `--baseline` file, and fails now.
+        is_generated: Whether a model wrote the case. It is set only for held-out cases.
     """
 
     split: str
@@ -78,7 +77,7 @@ class CaseRow:
 
     @cached_property
     def worst(self) -> Attempt:
-        """The new version's attempt that stands for the case in its summary line."""
+        """The new version's worst attempt, which the case's summary line shows."""
         return min(self.after.attempts, key=_worst_first)
 
     @cached_property
@@ -105,33 +104,36 @@ class CaseRow:
         return "failing" if self.failed_metrics or self.vetoes or not self.after.passed else "passing"
 
     @cached_property
-    def oddities(self) -> list[str]:
-        """What is unusual about the new version's attempts. A case with any is listed even if it passes."""
+    def anomalies(self) -> list[str]:
+        """What is unusual about the new version's attempts. A case with any anomaly is listed even if it passes.
+
+        "flaky" means that only some attempts passed, and "reworded" that the answer changed but its score did not.
+        """
         after = self.after
-        oddities = []
+        anomalies = []
         if after.error:
-            oddities.append("error")
+            anomalies.append("error")
         elif after.passes and not after.passed:
-            oddities.append("flaky")
+            anomalies.append("flaky")
         if any(attempt.out_of_turns for attempt in after.attempts):
-            oddities.append("out_of_turns")
+            anomalies.append("out_of_turns")
         elif any(attempt.truncated for attempt in after.attempts):
-            oddities.append("truncated")
+            anomalies.append("truncated")
         if self.before and self.before.score == after.score:
             old_output = min(self.before.attempts, key=_worst_first).output
             # Saved scores come with no answer to compare.
             if old_output and old_output != self.worst.output:
-                oddities.append("reworded")
-        return oddities
+                anomalies.append("reworded")
+        return anomalies
 
     @property
     def flags(self) -> list[str]:
-        """The marks in its summary line: its oddities, and whether a model wrote it."""
-        return [*self.oddities, "generated"] if self.is_generated else self.oddities
+        """The badges in the case's summary line: its anomalies, and "generated" if a model wrote the case."""
+        return [*self.anomalies, "generated"] if self.is_generated else self.anomalies
 
     @property
     def tags(self) -> list[Tag]:
-        """Every tag that the filters find it by."""
+        """The tags by which the filters select this case."""
         values_by_facet = {
             "direction": [self.direction],
             "split": [self.split],
@@ -151,10 +153,11 @@ def case_rows(run: Run, versions: Versions) -> list[CaseRow]:
         return not row.vetoes, DIRECTIONS.index(row.direction), row.split != "holdout", row.change
 
     rows = [row for split in versions.splits for row in _rows_of_split(run, split)]
-    return sorted((row for row in rows if row.direction != "passing" or row.oddities), key=order)
+    return sorted((row for row in rows if row.direction != "passing" or row.anomalies), key=order)
 
 
 def _rows_of_split(run: Run, split: SplitResults) -> Iterator[CaseRow]:
+    """Yields a row for every case of one split, including the passing cases that `case_rows` then leaves out."""
     objective = run.build_objective()
     is_holdout = split.name == "holdout"
     old_results = split.before.results if split.before else {}
@@ -167,7 +170,7 @@ def _rows_of_split(run: Run, split: SplitResults) -> Iterator[CaseRow]:
     look = run.findings.look if run.findings else None
     generated = {case.id for case in look.cases if case.is_generated} if look and is_holdout else set()
     newly_failing = set(run.result.newly_failing) if isinstance(run.result, EvalResult) else set()
-    held_out = set(run.held_out)
+    held_out_ids = set(run.held_out)
 
     for case_id, after in split.after.results.items():
         before = old_results.get(case_id)
@@ -177,9 +180,9 @@ def _rows_of_split(run: Run, split: SplitResults) -> Iterator[CaseRow]:
             # The verdict counts a new error against every veto.
             vetoes = violations | breached
         split_name = split.name
-        if held_out:
+        if held_out_ids:
             # An `eval` of both splits has them in one evaluation.
-            split_name = "holdout" if case_id in held_out else "train"
+            split_name = "holdout" if case_id in held_out_ids else "train"
         yield CaseRow(
             split=split_name,
             before=before,
@@ -196,10 +199,11 @@ def _rows_of_split(run: Run, split: SplitResults) -> Iterator[CaseRow]:
 
 
 def _metric_changes(paired: Paired, after: Evaluation) -> defaultdict[str, dict[str, float]]:
-    """Returns the change in each metric's score, by the metric's name and then by the id of each case that has one."""
+    """Returns the non-zero changes in metric scores, as `{metric name: {case id: change}}`."""
     pairs_by_metric = defaultdict(list)
     for pair in paired.pairs:
-        # An error of the old version makes a tie in the objective, but the list still shows the new one's scores.
+        # `compare` turns a case on which the old version had an error into a tie. The list should still show the new
+        # version's real scores, so they are taken from `after` and not from the pair.
         result = after.results[pair.id]
         for name in result.metrics.keys() & pair.before.metrics.keys():
             pairs_by_metric[name].append(Pair(pair.before, result))
@@ -218,7 +222,7 @@ def _by_case(pairs: Sequence[Pair], differences: Sequence[float]) -> dict[str, f
 
 
 def _violations(result: CaseResult, objective: Objective) -> set[str]:
-    """Returns the vetoes that a case's answers break: the metrics' and the objective's own."""
+    """Returns the names of the vetoes that a case's answers break, including any veto that the objective defines."""
     of_objective = objective.vetoes(result.case, result.attempts)
     return {*result.violations, *(name for name, is_broken in of_objective.items() if is_broken)}
 
@@ -229,8 +233,21 @@ def _failed_metrics(result: CaseResult) -> list[str]:
 
 
 def _worst_first(attempt: Attempt) -> tuple[float, ...]:
-    """Orders attempts: errors, then violations, then failures, and within each the lowest score first."""
+    """The sort key for attempts: errors, then violations, then failures, and within each the lowest score first."""
     return not attempt.error, not attempt.vetoes, bool(attempt.passed), attempt.score or 0
+
+
+# Filters
+
+# Each drop-down above the list, with the facets that it offers.
+CONTROLS = {
+    "direction": ["direction"],
+    "split": ["split"],
+    "metric": ["fails", "moved"],
+    "veto": ["veto"],
+    "slice": ["slice"],
+    "flag": ["flag"],
+}
 
 
 class CaseFilters:
@@ -246,7 +263,7 @@ class CaseFilters:
         return {name: tags for name, tags in options.items() if tags}
 
     def offered(self, facet: str) -> list[Tag]:
-        """Returns the tags of one facet that any case has, in order."""
+        """Returns the tags of one facet that at least one case has, in display order."""
         tags = [tag for tag in self.counts if tag.facet == facet]
         if facet == "direction":
             return sorted(tags, key=lambda tag: DIRECTIONS.index(tag.value))
@@ -260,9 +277,20 @@ class CaseFilters:
     def link(self, **wanted: str) -> str | None:
         """Returns the address of the list with these filters set, or None if no case has all of these tags."""
         tags = [Tag(facet, value) for facet, value in wanted.items()]
-        # A table may link thousands of slices, and one tag needs no pass over the rows.
+        # A table may link to thousands of slices, so a single tag is looked up without scanning the rows.
         has_cases = tags[0] in self.counts if len(tags) == 1 else bool(self.ids(**wanted))
         return "#" + "&".join(map(str, tags)) if has_cases else None
+
+
+# Chats
+
+SPEAKERS_BY_ROLE = {
+    "user": "user",
+    "assistant": "assistant",
+    "system": "system",
+    "developer": "system",
+    "tool": "result",
+}
 
 
 class ChatLine(NamedTuple):
@@ -277,7 +305,7 @@ class ChatLine(NamedTuple):
 
 
 def distinct_attempts(result: CaseResult) -> list[Attempt]:
-    """Returns a case's attempts, the worst first, without those that repeat another's answer and faults."""
+    """Returns a case's attempts, worst first. Attempts with the same answer and the same failures appear once."""
     distinct: dict[object, Attempt] = {}
     for attempt in sorted(result.attempts, key=_worst_first):
         distinct.setdefault((attempt.output, str(attempt.messages), attempt.why, *attempt.vetoes), attempt)
@@ -292,7 +320,7 @@ def input_lines(attempt: Attempt) -> list[ChatLine]:
 
 
 def answer_lines(attempt: Attempt) -> list[ChatLine]:
-    """Returns what the agent said and did. For a conversation, the user's turns are there too."""
+    """Returns the agent's messages and tool calls. For a conversation, the user's turns are included."""
     lines = list(_chat_lines(attempt.messages))
     if not lines:
         for turn in attempt.turns:
@@ -303,7 +331,7 @@ def answer_lines(attempt: Attempt) -> list[ChatLine]:
 
 
 def opening_message(attempt: Attempt) -> str:
-    """Returns what the case is about: a conversation's first message, or else the one that the agent is to answer."""
+    """Returns the user message that sums up a case: the first of a multi-turn case, and otherwise the last."""
     lines = input_lines(attempt) + answer_lines(attempt)
     messages = [line.text for line in lines if line.speaker == "user" and line.text]
     if not messages:
@@ -312,7 +340,7 @@ def opening_message(attempt: Attempt) -> str:
 
 
 def simulated_goal(attempt: Attempt) -> str:
-    """Returns a simulated user's goal, which is the input if the case gave no first message. Otherwise it is empty."""
+    """Returns a simulated user's goal, or "". The attempt's input is the goal if the case gave no first message."""
     if attempt.turns and isinstance(attempt.input, str) and attempt.input != attempt.turns[0].input:
         return attempt.input
     return ""
@@ -328,7 +356,7 @@ def data_sections(attempt: Attempt) -> dict[str, str]:
 
 
 def _chat_lines(messages: Sequence[Mapping[str, Any]]) -> Iterator[ChatLine]:
-    """Yields a line for each message and each tool call. One of an unknown shape is shown as its JSON."""
+    """Yields a line for each message and each tool call. A message with an unknown role is shown as its JSON."""
     tools_by_call_id: dict[str, str] = {}
     for message in messages:
         speaker = SPEAKERS_BY_ROLE.get(as_text(message.get("role")))
@@ -350,7 +378,7 @@ def _chat_lines(messages: Sequence[Mapping[str, Any]]) -> Iterator[ChatLine]:
 
 
 def _message_text(message: Mapping[str, Any]) -> str:
-    """Returns a message's text. A picture or a file in it is only named."""
+    """Returns a message's text, followed by a placeholder such as "[image_url]" for each attachment."""
     content = message.get("content")
     text = as_text(content) if isinstance(content, dict) else text_of(dict(message))
     parts = content if isinstance(content, list) else []
@@ -367,5 +395,5 @@ def _call_line(call: Any) -> ChatLine:
 
 
 def _without_escapes(value: Any) -> str:
-    """Returns a value as readable text. JSON from a model or a tool often has its Chinese as escape codes."""
+    """Returns a value as text. JSON is parsed and written again, since its Chinese often comes as escape codes."""
     return as_text(from_cell(value))

@@ -1,4 +1,14 @@
-"""The report's figures: which two versions a run compared, and the tables and charts of their results."""
+"""Prepares the report's numbers. `page.py` passes them to the templates.
+
+The file has three subjects, in this order:
+
+- Versions: which two versions of the prompt the report compares. Usually these are the baseline, which the user
+  started with, and the winner, which is the best candidate.
+- Tables: their scores, with a column for each version on each split (the held-out cases, and the train cases).
+- Charts: SVG plots of the gain, and of the trials, which are all the candidates that a search scored.
+
+A veto is a metric that no answer may fail, and a slice is the cases that share one value of a field.
+"""
 
 import io
 import warnings
@@ -17,30 +27,7 @@ from promptvet.records import CaseResult, Evaluation, attempts_by_id
 from promptvet.results import EvalResult, Gain, OptimizeResult, Side, Summary, TrialResult, VetResult
 from promptvet.runs.journal.records import Run
 
-BLUE = "#3580d6"
-GREY = "#8a929c"
-CHART_STYLE: dict[Any, Any] = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "promptvet",
-    "text.parse_math": False,
-    "font.size": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    # These suit a light page and a dark one. The page's style colours the text.
-    "savefig.transparent": True,
-    "axes.edgecolor": GREY,
-    "xtick.color": GREY,
-    "ytick.color": GREY,
-}
-CHART_WIDTH_INCHES = 4.6
-# A little wider than 0 to 1, so that a mark at either end is not cut.
-SCORE_RANGE = (-0.04, 1.04)
-MODEL_MARKERS = "osD^v"
-MAX_LEGEND_CHARS = 40
-
-Words = Mapping[str, Any]
-"""The catalogue's `report` section, in the report's language."""
+# Versions
 
 
 @dataclass(frozen=True)
@@ -65,11 +52,15 @@ class Versions:
 
 
 def versions_in(run: Run, trials: Sequence[TrialResult]) -> Versions:
-    """Returns what a finished run compared: the baseline with the winner, or with a challenger that stayed on train."""
+    """Returns the versions that a finished run's report shows.
+
+    These are the baseline and the winner or, after `vet --train-only`, the baseline and the chosen candidate. An
+    `eval`, or a run in which nothing beat the baseline, has only one version.
+    """
     result = run.result
     if isinstance(result, EvalResult):
         assert run.evaluation
-        return Versions(None, result, [SplitResults(result.split, None, run.evaluation)])
+        return Versions(old=None, new=result, splits=[SplitResults(result.split, before=None, after=run.evaluation)])
 
     assert result and run.findings
     train = run.findings.train
@@ -81,14 +72,15 @@ def versions_in(run: Run, trials: Sequence[TrialResult]) -> Versions:
         ]
         return Versions(result.baseline, result.winner, splits)
     if is_train_only(result):
-        # It never became a winner, so only its trial has its results.
+        # The chosen candidate is not stored as a winner, so its results come from its trial. Trial 0 is the baseline.
         trial = next(trial for trial in trials if trial.kept and trial.number > 0)
         side = Side(prompts=trial.prompts, model=trial.model, params=trial.params, train=trial.summary, holdout=None)
         return Versions(result.baseline, side, [SplitResults("train", train["baseline"], _evaluation_of(trial))])
-    return Versions(None, result.baseline, [SplitResults("train", None, train["baseline"])])
+    return Versions(old=None, new=result.baseline, splits=[SplitResults("train", before=None, after=train["baseline"])])
 
 
 def _evaluation_of(trial: TrialResult) -> Evaluation:
+    """Rebuilds an `Evaluation` from the attempts that a trial stores."""
     results = {
         case_id: CaseResult.from_attempts(attempts, vetoes={})
         for case_id, attempts in attempts_by_id(trial.cases).items()
@@ -96,11 +88,14 @@ def _evaluation_of(trial: TrialResult) -> Evaluation:
     return Evaluation(Candidate(trial.prompts, trial.model, trial.params), results)
 
 
+# Tables
+
+
 @dataclass(frozen=True)
 class TableColumn:
-    """One version on one split. `when` is None if there is only one version.
+    """The scores of one version on one split. `when` is None if there is only one version.
 
-    `trial` knows what the version's replies cost. Only a column on train has one.
+    `trial` supplies the cost of the version's replies. Only a column for the train cases has one.
     """
 
     split: str
@@ -111,12 +106,12 @@ class TableColumn:
 
 @dataclass(frozen=True)
 class TableRow:
-    """One figure, with a value for each column.
+    """One row of a table, such as a metric, with a value for each column.
 
     Attributes:
-        form: The format of its values.
-        is_word: The name is a key of the report's words, and not a name that the user chose.
-        facet: The filter by which the name links to the list of cases.
+        form: The format specification for the values.
+        is_word: Whether `name` is a catalogue key to translate, rather than a name that the user chose.
+        facet: If set, the name links to the list of cases, filtered by `facet=name`.
     """
 
     name: str
@@ -128,7 +123,10 @@ class TableRow:
 
 
 class ReportTables:
-    """The tables of `metrics`, `vetoes` and `slices`, which have the same `columns`. `cost` is a row of `metrics`."""
+    """The report's three tables, `metrics`, `vetoes` and `slices`, which share their `columns`.
+
+    `cost` is the row of `metrics` that compares the versions' cost, or None.
+    """
 
     def __init__(self, versions: Versions, trials: Sequence[TrialResult], objective: str) -> None:
         self.columns = list(_columns(versions, trials))
@@ -158,7 +156,7 @@ class ReportTables:
             yield TableRow("errors", [summary.errors for summary in summaries], ",", is_word=True, lower_is_better=True)
 
     def _cost_row(self) -> TableRow | None:
-        """Returns the cost of 1,000 replies on train, if that is known of both versions."""
+        """Returns the cost of 1,000 replies on train, in dollars or tokens, if it is known for both versions."""
         trials = [column.trial for column in self.columns]
         measured = [trial for trial in trials if trial and trial.tokens]
         if len(measured) < 2:
@@ -186,6 +184,8 @@ def slice_name(field: str, value: str) -> str:
 
 
 def _columns(versions: Versions, trials: Sequence[TrialResult]) -> Iterator[TableColumn]:
+    """Yields the columns: for each split, the old version if there is one, and then the new version."""
+
     def column(split: str, when: Literal["before", "after"] | None, version: Side | EvalResult) -> TableColumn:
         if isinstance(version, EvalResult):
             return TableColumn(split, when, version.summary, trial=None)
@@ -213,7 +213,36 @@ def _scores_by_slice(summary: Summary) -> dict[tuple[str, str], float | None]:
 
 
 def _total_cost(trial: TrialResult, priced: bool) -> float:
+    """Returns what all of a trial's replies cost: in dollars if `priced`, and otherwise in tokens."""
     return (trial.usd or 0) if priced else trial.tokens
+
+
+# Charts
+
+BLUE = "#3580d6"
+GREY = "#8a929c"
+CHART_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",  # Text stays text, which the browser draws.
+    "svg.hashsalt": "promptvet",  # Element ids are the same each time.
+    "text.parse_math": False,  # A "$" in a label is not TeX.
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    # These suit a light page and a dark one. The page's style colours the text.
+    "savefig.transparent": True,
+    "axes.edgecolor": GREY,
+    "xtick.color": GREY,
+    "ytick.color": GREY,
+}
+CHART_WIDTH_INCHES = 4.6
+# A little wider than 0 to 1, so that a mark at either end is not cut.
+SCORE_RANGE = (-0.04, 1.04)
+MODEL_MARKERS = "osD^v"  # matplotlib's codes for a circle, a square, a diamond and two triangles.
+MAX_LEGEND_CHARS = 40
+
+Words = Mapping[str, Any]
+"""The report's labels in its language: the `report` section of the message catalogue."""
 
 
 def draw_charts(run: Run, trials: Sequence[TrialResult], words: Words) -> dict[str, str]:
@@ -235,6 +264,7 @@ def _gain_chart(gain: Gain, train_gain: float, words: Words) -> Axes:
     """Draws the held-out gain with its interval, below the gain on train."""
     axes = _new_axes(height_inches=1.5)
     axes.axvline(0, color=GREY, linewidth=0.8)
+    # The train gain is drawn at y = 1, and the held-out gain at y = 0.
     axes.plot([train_gain], [1], "o", color=GREY)
     axes.plot([gain.low, gain.high], [0, 0], "|-", color=BLUE, linewidth=2, markersize=10)
     axes.plot([gain.mean], [0], "o", color=BLUE)
@@ -269,11 +299,11 @@ def _score_by_cost_chart(trials: Sequence[TrialResult], words: Words) -> Axes:
 
     axes = _new_axes(height_inches=3.2)
     marks = []
-    for index, of_model in enumerate(by_model.values()):
-        costs = [cases_per_unit * _total_cost(trial, priced) / len(trial.cases) for trial in of_model]
-        sizes = [10 + 50 * trial.summary.cases / max_cases for trial in of_model]
+    for index, model_trials in enumerate(by_model.values()):
+        costs = [cases_per_unit * _total_cost(trial, priced) / len(trial.cases) for trial in model_trials]
+        sizes = [10 + 50 * trial.summary.cases / max_cases for trial in model_trials]
         marker = MODEL_MARKERS[index % len(MODEL_MARKERS)]
-        marks.append(axes.scatter(costs, _scores(of_model), s=sizes, marker=marker, alpha=0.7))
+        marks.append(axes.scatter(costs, _scores(model_trials), s=sizes, marker=marker, alpha=0.7))
     axes.set(xlabel=words["usd_axis" if priced else "tokens_axis"], ylabel=words["train_score"], ylim=SCORE_RANGE)
     axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
     axes.locator_params(axis="x", nbins=5)

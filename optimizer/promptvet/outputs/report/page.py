@@ -1,4 +1,12 @@
-"""Renders a run's report from the templates, under a headline that says whether to ship."""
+"""Renders a finished run as an HTML page or as short Markdown, for `promptvet report`.
+
+`render_html` and `render_markdown` fill the Jinja templates in `templates/` from the same `_context`. The rest of the
+file has two subjects: choosing the headline, which tells the reader whether to ship the winning prompt, and escaping
+text from users and models, so that it cannot become markup.
+
+A `Notice` is a message from the catalogue, which can be shown in English or Chinese. A trial is one candidate prompt
+that the run scored, and a veto is a metric that no answer may fail.
+"""
 
 import base64
 import hashlib
@@ -28,27 +36,20 @@ from promptvet_metrics.records import as_text, one_line
 
 TEMPLATES = Path(__file__).parent / "templates"
 MARK = "<!-- A promptvet report -->"
-"""Text that every report holds. Only such a file is overwritten."""
+"""Text that every report contains. `report` refuses to overwrite a file that lacks it."""
 
 HARMFUL_VERDICTS = ("vetoed", "regressed")
-
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)")
-# A key or a command between backticks. It has no character that could be markup.
-_INLINE_CODE = re.compile(r"(?<!`)`(\w[\w .:=-]*|--[\w -]+)`(?!`)")
-_MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]|#!~$]")
-# The point at which a zero-width space breaks an @mention or a URL.
-_INSIDE_MENTION_OR_URL = re.compile(r"(?<=@)|(?<=:)(?=//)")
 
 
 @dataclass(frozen=True)
 class Headline:
-    """The top of a report.
+    """The top of a report: the conclusion in a few words.
 
     Attributes:
-        tone: The colour of the page.
-        lead: A first sentence, for what the result's own reasons leave unsaid.
-        shows_gain: The gain is what decided the verdict, so it is shown large.
-        next_step: Advice that replaces the result's own.
+        tone: Sets the page's accent colour.
+        lead: A sentence to show before the result's own reasons.
+        shows_gain: Whether to show the gain in large type, because it decided the verdict.
+        next_step: Advice to show instead of the usual advice for the result.
     """
 
     title: Notice
@@ -61,7 +62,7 @@ class Headline:
 def render_html(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language) -> str:
     """Returns a finished run's report as one page that needs no network.
 
-    `latest` is the last run that tested this one's winner, which may be this one.
+    `latest` is the most recent run that tested the same winner. It is `run` itself unless the winner was tested again.
     """
     context = _context(run, trials, latest, language)
     script = (TEMPLATES / "filter.js").read_text("utf-8")
@@ -85,7 +86,7 @@ def render_markdown(run: Run, trials: Sequence[TrialResult], latest: Run, langua
 
 
 def _context(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language) -> dict[str, Any]:
-    """Returns what both templates are filled with. They word a notice through `say`."""
+    """Returns the variables for both templates. Notices stay untranslated until a template passes them to `say`."""
     result = run.result
     assert result
     search = result if isinstance(result, OptimizeResult) else None
@@ -97,6 +98,7 @@ def _context(run: Run, trials: Sequence[TrialResult], latest: Run, language: Lan
     if search and wording.is_worded_neutrally(search):
         report_words = report_words | report_words["if_no_worse"]
 
+    # A "doubt" undermines the scores, so it comes first. An "aside" is not about the result, and is listed separately.
     doubts_first = sorted(run.warnings, key=lambda warning: weight_of(warning) != "doubt")
     warnings = [warning for warning in doubts_first if weight_of(warning) != "aside"]
     reasons = [headline.lead, *result.reasons] if headline.lead else result.reasons
@@ -117,7 +119,7 @@ def _context(run: Run, trials: Sequence[TrialResult], latest: Run, language: Lan
         "reasons": [reason for reason in reasons if reason not in warnings],
         "warnings": warnings,
         "other_warnings": [warning for warning in run.warnings if weight_of(warning) == "aside"],
-        "next_step": headline.next_step or wording.next_step(result, _as_typed(Path(run.experiment))),
+        "next_step": headline.next_step or wording.next_step(result, _path_for_command(Path(run.experiment))),
         "breaches": run.findings.decision.breaches if run.findings else [],
         "challengers": result.challengers if isinstance(result, VetResult) else [],
         "versions": versions,
@@ -130,14 +132,17 @@ def _context(run: Run, trials: Sequence[TrialResult], latest: Run, language: Lan
     }
 
 
-def _as_typed(file: Path) -> str:
-    """Returns a path from the current folder. A file elsewhere gets only its name, since a report is passed on."""
+def _path_for_command(file: Path) -> str:
+    """Returns a shell-quoted relative path. A file elsewhere gets only its name, because reports are shared."""
     here = Path.cwd().resolve()
     return shlex.quote(file.relative_to(here).as_posix() if file.is_relative_to(here) else file.name)
 
 
 def _overturned_headline(run: Run, latest: Run) -> Headline | None:
-    """Returns a headline if a later look found the winner harmful. `export` refuses it, so no report may advise it."""
+    """Returns a warning headline if a later run found the same winner harmful, and otherwise None.
+
+    `export` refuses such a winner, so the report must not advise shipping it.
+    """
     if not run.findings or not latest.findings:
         return None
     later_verdict = latest.findings.decision.verdict
@@ -148,6 +153,7 @@ def _overturned_headline(run: Run, latest: Run) -> Headline | None:
 
 
 def _headline(run: Run, versions: Versions) -> Headline:
+    """Returns the headline for the run's own verdict, or for an `eval`'s outcome."""
     result = run.result
     if isinstance(result, EvalResult):
         return _eval_headline(result)
@@ -163,7 +169,7 @@ def _headline(run: Run, versions: Versions) -> Headline:
                 return Headline(Notice("headline.vetoed_by_errors", vetoes=vetoes), "bad")
             return Headline(Notice("headline.vetoed" if versions.old else "headline.own_veto", vetoes=vetoes), "bad")
         case "regressed":
-            # A loss on one slice, or in an earlier run, can come with a gain overall.
+            # The verdict may rest on one slice or on an earlier run, while the overall gain is positive.
             is_overall_loss = result.gain is not None and result.gain.high < 0
             return Headline(Notice("headline.regressed"), "bad", shows_gain=is_overall_loss)
         case "unchanged":
@@ -187,9 +193,19 @@ def _eval_headline(result: EvalResult) -> Headline:
     return Headline(Notice("headline.passed"), "plain" if failing else "good", lead)
 
 
+# The templates' filters, and escaping
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)")
+# A config key or a command between backticks, such as `confirm.min_gain`. It has no character that could be markup.
+_INLINE_CODE = re.compile(r"(?<!`)`(\w[\w .:=-]*|--[\w -]+)`(?!`)")
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]|#!~$]")
+# The position after the "@" of a mention, or before the "//" of a URL.
+_INSIDE_MENTION_OR_URL = re.compile(r"(?<=@)|(?<=:)(?=//)")
+
+
 @cache
 def _environment(is_html: bool) -> jinja2.Environment:
-    """Returns the templates' environment. HTML is escaped by default, but in Markdown users' text needs `md`."""
+    """Returns the Jinja environment. HTML is escaped automatically, but Markdown templates must use the `md` filter."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         autoescape=is_html,
@@ -236,6 +252,7 @@ def _message_as_markdown(text: str) -> str:
 
 
 def _escape_markdown(text: str) -> str:
+    """Escapes Markdown and HTML, and inserts a zero-width space so that no @mention or URL becomes a link."""
     text = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", text.replace("&", "&amp;"))
     text = text.replace("<", "&lt;").replace(">", "&gt;")
     return _INSIDE_MENTION_OR_URL.sub("\u200b", text)

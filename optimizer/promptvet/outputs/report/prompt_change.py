@@ -1,4 +1,12 @@
-"""Works out what changed in a prompt, word by word, with its few-shot examples apart from its wording."""
+"""Computes the word-by-word diff of two prompts that the report shows.
+
+A prompt has one or more named parts, each a text or a list of chat messages. A part's few-shot examples are diffed
+separately from its "wording", which is everything else, so that added examples do not bury a change to the
+instructions.
+
+    >>> [(span.kind, span.text) for span in word_diff("Answer in French.", "Answer in German.")]
+    [('same', 'Answer in '), ('removed', 'French'), ('added', 'German'), ('same', '.')]
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -14,11 +22,12 @@ from promptvet.results import Prompts
 
 # A passage that keeps less than this share of its text is shown as replaced, since scattered matches only distract.
 MIN_KEPT_SHARE = 0.4
-# How much of a folded span stays in view at each end.
+# A long span is folded: its middle is hidden until the reader opens it. This many tokens stay visible at each end.
 CONTEXT_TOKENS = 30
 MIN_FOLDED_SPAN_TOKENS = 4 * CONTEXT_TOKENS
 
-# Chinese and Japanese have no spaces, so each character is a word.
+# A token is a word, a run of whitespace, or any other character. Chinese and Japanese (U+2E80 to U+9FFF) have no
+# spaces, so each of their characters is a token.
 _TOKEN = re.compile(r"[^\W\u2e80-\u9fff]+|\s+|.")
 # The block of examples that the search writes into a text prompt, and the start of each example's answer.
 _EXAMPLE_BLOCK = re.compile(r"\n*^(?:Examples:|示例：)\n\n.*^(?:Output: |输出：)[^\n]+(?:\n[^\n]+)*", re.M | re.S)
@@ -37,7 +46,8 @@ class DiffSpan(NamedTuple):
 class PartChange:
     """The change in one part of a prompt.
 
-    `wording` and `examples` are diffs, each empty if that did not change. `counts` are the examples before and after.
+    `wording` and `examples` are diffs, and are empty if nothing changed. `counts` is the number of examples before and
+    after.
     """
 
     name: str
@@ -68,7 +78,7 @@ def prompt_changes(before: Prompts, after: Prompts) -> list[PartChange]:
 
 
 def word_diff(old: str, new: str) -> list[DiffSpan]:
-    """Returns a diff that holds both texts whole, or nothing if they are equal. Lines are matched first, then words."""
+    """Returns a diff that includes the unchanged text, or [] for equal texts. Lines are matched first, then words."""
     if old == new:
         return []
     old_lines = old.splitlines(keepends=True)
@@ -85,7 +95,11 @@ def word_diff(old: str, new: str) -> list[DiffSpan]:
 
 
 def _separate_examples(content: Content) -> _PartText:
-    """Takes out a part's examples: a chat's answered turns, and the block that the search writes into a text."""
+    """Splits a part into its wording and its few-shot examples.
+
+    In a chat, an example is a user message followed by an assistant message. In a text, the examples are the block that
+    the search writes, which starts with the line "Examples:".
+    """
     example_turns = []
     if not isinstance(content, str):
         in_examples = set()
@@ -132,7 +146,7 @@ def _diff_within_lines(before: str, after: str) -> list[DiffSpan]:
 
 
 def _merged(spans: Sequence[DiffSpan]) -> list[DiffSpan]:
-    """Joins neighbours, so that between two unchanged spans comes all that was removed, and then all that was added."""
+    """Merges adjacent spans, so that each run of changes becomes one removed span followed by one added span."""
     merged = []
     for _, group in groupby(spans, key=lambda span: span.kind == "same"):
         neighbours = list(group)
@@ -143,7 +157,7 @@ def _merged(spans: Sequence[DiffSpan]) -> list[DiffSpan]:
 
 
 def _folded(spans: Sequence[DiffSpan]) -> Iterator[DiffSpan]:
-    """Folds the middle of each long span that is not new, so that the first change is in view."""
+    """Folds the middle of each long unchanged or removed span, so that the first change is in view."""
     for index, span in enumerate(spans):
         tokens = _TOKEN.findall(span.text)
         if span.kind == "added" or len(tokens) < MIN_FOLDED_SPAN_TOKENS:

@@ -1,4 +1,15 @@
-"""What the review page and its server exchange: a row as a card of fields, and a person's edits as changes to it."""
+"""Turns a row of a case file into a card for the review page, and a person's edits back into changes to that row.
+
+The page shows one card at a time, from one of three queues (see `queues.py`). The first half of this file has the JSON
+messages that the page and the server exchange. The second half converts between rows and cards.
+
+For example, the row `{"input": "Hi", "expected": "greeting"}` becomes a card with the fields "input" and "expected". If
+the person corrects the second and approves, the page sends this `ReviewDecision`:
+
+    {"queue": "drafts", "key": "<the card's key>", "action": "approve", "edits": {"expected": "other"}}
+
+`changes_from` turns those edits into `{("expected",): "other"}`. Each key there is a path of keys into the row.
+"""
 
 import copy
 import json
@@ -26,8 +37,8 @@ class CardField(BaseModel, frozen=True):
     """One field on a card.
 
     Attributes:
-        role: What the field is, such as "input". The page has a word for each role, and else shows `name`.
-        text: The value as it is edited.
+        role: What the field is for, such as "input". The page labels a field by its role, or by `name` if it has none.
+        text: The value as editable text.
         parts: For a conversation, each speaker and what they said, which is shown in place of the text.
     """
 
@@ -42,11 +53,13 @@ class Card(BaseModel, frozen=True):
     """One row as the page shows it.
 
     Attributes:
-        key: A hash of the file's name and the row's values, which no longer fits once anyone has changed the row.
+        key: A hash of the file's name and the row's values. A decision on a row that has since changed is refused.
         row: The row's index, which tells equal rows apart.
-        state: The action that was taken, or empty.
-        notes: Keys under `notes` in the page's catalogue, each with the text that goes with it.
-        suggestion: An answer that could be taken as the expected one.
+        place: The file and line.
+        state: The action that was taken, or "" if the card is undecided.
+        actions: The actions that the person can take, such as "approve" and "reject".
+        notes: Remarks to show, each as the catalogue key of its heading, and its text.
+        suggestion: An answer that the page offers as a replacement for the expected answer.
     """
 
     key: str
@@ -80,7 +93,7 @@ class ReviewState(BaseModel, frozen=True):
 
     Attributes:
         label_problem: Why the label file cannot be read.
-        open_elsewhere: The files that a spreadsheet has open.
+        open_elsewhere: The names of the files that Excel or LibreOffice has open.
     """
 
     name: str
@@ -110,9 +123,10 @@ class Undone(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class RowValue:
-    """One value of a row, which a card shows as a field.
+    """One value of a row, which a card shows as a field. `keys` is the path to the value in the row.
 
-    For a rubric, `value` is all of the case's metrics, and `metric` is the name or index of the one that is shown.
+    A rubric (the text of an `llm-rubric` metric) is a special case: `value` is then the row's whole `metrics` value,
+    and `metric` is the name or index of the metric to show.
     """
 
     keys: Keys
@@ -122,19 +136,19 @@ class RowValue:
 
     @property
     def name(self) -> str:
-        """Its dotted path, by which the page names it in an edit."""
+        """The dotted path, such as "vars.question", by which the page names this value in an edit."""
         path = self.keys if self.metric is None else (*self.keys, str(self.metric))
         return ".".join(path)
 
     def field(self, case: Case, editable: bool) -> CardField:
-        """Returns the field that shows it. `case` is the row's."""
+        """Returns the card field that shows this value. `case` is the case that the row holds."""
         value = self.value if self.metric is None else from_cell(self.value)[self.metric]["value"]
         parts = _turn_parts(case) if self.role == "turns" else message_parts(value)
         return CardField(name=self.name, role=self.role, text=display_text(value), parts=parts, editable=editable)
 
 
 def card_for(item: QueueItem, **contents: Any) -> Card:
-    """Returns an item's card, with the `contents` that its queue gives it."""
+    """Returns an item's card. `contents` are the `Card` fields that depend on the queue, such as `actions`."""
     place = item.place.replace(str(item.file.path), item.file.path.name)
     return Card(key=item.key, row=item.index, id=item.case.id, place=place, **contents)
 
@@ -155,7 +169,15 @@ def message_parts(value: Any) -> list[tuple[str, str]]:
 
 
 def keys_of(values: Mapping[str, Any], path: str) -> Keys:
-    """Returns the keys of a dotted path in the row's own spelling. A field that the row lacks keeps the name given."""
+    """Resolves a dotted path to the keys that the row really uses, whose spelling may differ.
+
+    A path that the row lacks is returned as one key, so that a new field can be written under it.
+
+        >>> keys_of({"Vars": {"question": "Hi"}}, "vars.question")
+        ('Vars', 'question')
+        >>> keys_of({"input": "Hi"}, "expected")
+        ('expected',)
+    """
     if path in values:
         return (path,)
     spellings = {header_key(name): name for name in values}
@@ -176,9 +198,9 @@ def value_at(values: Any, keys: Keys) -> Any:
 
 
 def row_values(item: QueueItem, settings: Settings) -> list[RowValue]:
-    """Returns what a case's card shows: the input, its other fields, and then what is expected.
+    """Returns the values that a case's card shows, in order: the input, any other fields, and what is expected.
 
-    The id, a recorded answer and promptvet's own fields are not among them.
+    The id, a recorded answer and promptvet's bookkeeping fields (`promptvet_*`) are left out.
     """
     values = item.values
     columns = settings.cases.columns
@@ -194,9 +216,10 @@ def row_values(item: QueueItem, settings: Settings) -> list[RowValue]:
 
 
 def changes_from(edits: Mapping[str, str], editable: Sequence[RowValue], item: QueueItem) -> Changes:
-    """Returns the changes for the edits that make a difference. A model's label becomes a person's once changed.
+    """Converts the page's edits to changes to the row, skipping any edit that leaves the text as it was.
 
-    Raises DecisionRefused for a field that is not `editable`, or for JSON that no longer parses.
+    If a model wrote the expected answer and the person changes it, the row is marked as labelled by a person. Raises
+    DecisionRefused for a field that is not `editable`, or for JSON that no longer parses.
     """
     by_name = {value.name: value for value in editable}
     if edits.keys() - by_name.keys():
@@ -217,6 +240,7 @@ def changes_from(edits: Mapping[str, str], editable: Sequence[RowValue], item: Q
 
 
 def _turn_parts(case: Case) -> list[tuple[str, str]]:
+    """Returns each turn of a multi-turn case as the user's message, followed by the expected reply if it has one."""
     parts = []
     for turn in case.turns if isinstance(case, Conversation) else ():
         parts.append(("user", turn.case.text))
@@ -225,7 +249,11 @@ def _turn_parts(case: Case) -> list[tuple[str, str]]:
 
 
 def _other_values(values: Mapping[str, Any], parent: Keys, taken: Sequence[Keys]) -> Iterator[RowValue]:
-    """Yields the values that are not `taken`. An object that holds a taken one is yielded key by key."""
+    """Yields the row's values, except those at the `taken` paths.
+
+    An object that contains a taken path is opened up: if ("vars", "question") is taken, ("vars", "topic") is still
+    yielded.
+    """
     for name, value in values.items():
         keys = (*parent, name)
         if keys in taken:
@@ -253,7 +281,10 @@ def _is_rubric(metric: Any) -> bool:
 
 
 def _parse_like(old: Any, text: str) -> Any:
-    """Returns the value for an edited text, so that a number stays a number, and a list a list."""
+    """Parses edited text according to the `old` value, so that a string stays a string and a number a number.
+
+    Raises DecisionRefused if the old value was a list or an object, and the text looks like JSON but does not parse.
+    """
     try:
         parsed = parse_json(text)
     except ValueError:
@@ -264,6 +295,7 @@ def _parse_like(old: Any, text: str) -> Any:
 
 
 def _with_rubric(old_metrics: Any, metric: str | int, text: str) -> Any:
+    """Returns a copy of a row's metrics with one rubric replaced. Metrics stored as JSON text, as in CSV, stay text."""
     metrics = copy.deepcopy(from_cell(old_metrics))
     metrics[metric]["value"] = text
     return as_text(metrics) if isinstance(old_metrics, str) else metrics

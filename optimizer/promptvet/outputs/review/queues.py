@@ -1,4 +1,15 @@
-"""The review page's three queues: drafts to approve, suspect labels to check, and answers to label."""
+"""The review page's three queues. Each decides which rows a person sees, and how a decision is written to the row.
+
+- `DraftQueue` has the drafts: generated cases that nobody has approved yet. "approve" writes
+  `promptvet_status: approved`.
+- `SuspectQueue` has the train cases whose expected answer a run found doubtful. "keep" writes
+  `promptvet_checked: kept`.
+- `AnswerQueue` has the agent's answers in a label file, which `calibrate` uses to test the LLM judges. "pass" writes
+  `label: pass`.
+
+`server.py` builds the queues and saves their changes. An item is a row with its case, and a card is an item as the page
+shows it. The helpers of each queue follow that queue.
+"""
 
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -43,27 +54,12 @@ from promptvet_metrics.judged import Judged
 from promptvet_metrics.records import as_text, fill, is_empty, normal
 from promptvet_metrics.rubrics import Axis, LlmRubric, Pairwise, Scale, ready_made
 
-# For drafts: the status that each action writes, the card's state for each status, and the field behind each note.
-STATUS_BY_ACTION = {"approve": APPROVED, "reject": REJECTED}
-STATE_BY_STATUS = {DRAFT: "", APPROVED: "approve", REJECTED: "reject"}
-FIELD_BY_NOTE = {"doubt": DOUBT, "tests": TESTS, "kind": KIND}
-
-# For suspect labels: the values of the CHECKED field.
-KEPT = "kept"
-CORRECTED = "corrected"
-
-# For answers: the size of a new label file, and the label that each action writes.
-NEW_LABEL_ROWS = 50
-VERDICT_LABELS = {"pass": "pass", "fail": "fail"}
-RATING_LABELS = {rating: rating for rating in "12345"}
-PAIR_LABELS = {"first": "1", "second": "2", "tie": "tie"}
-
 
 class ReviewQueue(Protocol):
     """Rows on which a person makes one kind of decision."""
 
     def items(self) -> Sequence[QueueItem]:
-        """Returns its rows. No other can be seen or decided."""
+        """Returns the queue's rows. The page can neither show nor change any other row."""
 
     def listing(self) -> Listing:
         """Returns all of its cards, in the order in which they are shown."""
@@ -75,10 +71,19 @@ class ReviewQueue(Protocol):
         """Returns the changes to the item's row that record a decision."""
 
 
-class DraftQueue:
-    """The drafts and the rejected cases.
+# Drafts
 
-    An approved case stays only while its key is in `decided`: once a run has seen it, it is no draft.
+# The status that each action writes, the card's state for each status, and the case field behind each note.
+STATUS_BY_ACTION = {"approve": APPROVED, "reject": REJECTED}
+STATE_BY_STATUS = {DRAFT: "", APPROVED: "approve", REJECTED: "reject"}
+FIELD_BY_NOTE = {"doubt": DOUBT, "tests": TESTS, "kind": KIND}
+
+
+class DraftQueue:
+    """The drafts and the rejected cases, for a person to approve or reject.
+
+    `decided` has the keys of the rows that were decided in this session. Such a case stays in the queue after approval,
+    so that the person can change their mind, until the server clears `decided` because a run may have used the case.
     """
 
     def __init__(self, files: ExperimentFiles, decided: Collection[str]) -> None:
@@ -92,7 +97,7 @@ class DraftQueue:
         return [item for item in self._files.items() if status_of(item.case) != APPROVED or item.key in self._decided]
 
     def listing(self) -> Listing:
-        """Returns the cards, with those that the second call doubted first."""
+        """Returns the cards. Drafts come first if the generator's own check disagreed with their expected answer."""
         items = sorted(self.items(), key=lambda item: not display_text(item.case.fields.get(DOUBT)).strip())
         return Listing(cards=list(map(self.card, items)), labels=self._files.labels())
 
@@ -101,7 +106,7 @@ class DraftQueue:
         case = item.case
         notes = {note: display_text(case.fields.get(field)).strip() for note, field in FIELD_BY_NOTE.items()}
         if case.id in self._held_out_ids:
-            # The doubt is a model's answer to the case too.
+            # The doubt quotes a model's answer to the case, and the page shows no answer to a held-out case.
             del notes["doubt"]
         return card_for(
             item,
@@ -117,11 +122,21 @@ class DraftQueue:
         return {**edits, keys_of(item.values, STATUS): STATUS_BY_ACTION[decision.action]}
 
 
+# Suspect expected answers
+
+# The values of the CHECKED field.
+KEPT = "kept"
+CORRECTED = "corrected"
+
+
 @dataclass(frozen=True)
 class LabelDoubt:
-    """A run's doubt about a case's expected answer, and the `attempt` that it rests on.
+    """The evidence that a case's expected answer may be wrong.
 
-    `notes` are keys of the page's catalogue, each with the proposer's words if it had any.
+    Attributes:
+        attempt: The agent's answer to the case.
+        notes: What raised the doubt: "diagnosis" (the run's analysis of failures), with no text, or "proposer" (the
+            model that rewrites the prompt), with that model's reason.
     """
 
     attempt: Attempt
@@ -129,7 +144,7 @@ class LabelDoubt:
 
 
 def label_doubts(runs: Sequence[Run], holdout_filter: HoldoutFilter) -> dict[str, LabelDoubt]:
-    """Returns the doubts by case id, each with the answer from the newest of the `runs` that doubts the case."""
+    """Returns the doubts by case id. `runs` are newest first, and the newest that doubts a case supplies the answer."""
     doubts: dict[str, LabelDoubt] = {}
     for run in runs:
         attempts = worst_by_id(holdout_filter.attempts(run))
@@ -167,7 +182,11 @@ class SuspectQueue:
         return Listing(cards=list(map(self.card, self.items())), labels=self._labels)
 
     def card(self, item: QueueItem) -> Card:
-        """Returns a card that shows the agent's answer, and on which only what is expected can be edited."""
+        """Returns a card that shows the agent's answer. Only the fields that say what is expected can be edited.
+
+        The card suggests the agent's answer as the correction if it is a known label, or if the diagnosis raised the
+        doubt.
+        """
         doubt = self._doubts[item.case.id]
         answer = (doubt.attempt.output or "").strip()
         answer_key = normal(answer, ignore_case=True)
@@ -194,6 +213,35 @@ class SuspectQueue:
         return [value for value in row_values(item, self._settings) if value.role in EXPECTATION_ROLES]
 
 
+def _doubts_of(run: Run) -> Iterator[tuple[str, str, str]]:
+    """Yields `(case id, source, reason)` for each doubt in a finished run. See `LabelDoubt.notes`."""
+    assert run.result
+    for cause in run.result.diagnosis:
+        if cause.where == "case":
+            for case_id in cause.cases:
+                yield case_id, "diagnosis", ""
+    if isinstance(run.result, OptimizeResult):
+        for suspect in run.result.suspects:
+            yield suspect.id, "proposer", suspect.why
+
+
+def _checked_state(item: QueueItem) -> str:
+    """Returns the action that the row's CHECKED field records: "keep", "correct", or "" if there is none."""
+    checked = item.case.fields.get(CHECKED)
+    if is_empty(checked):
+        return ""
+    return "correct" if normal(checked, ignore_case=True) == CORRECTED else "keep"
+
+
+# Answers to label
+
+NEW_LABEL_ROWS = 50  # The most rows that a new label file starts with.
+# The label that each action writes, for each kind of question.
+VERDICT_LABELS = {"pass": "pass", "fail": "fail"}
+RATING_LABELS = {rating: rating for rating in "12345"}
+PAIR_LABELS = {"first": "1", "second": "2", "tie": "tie"}
+
+
 @dataclass(frozen=True)
 class LabelFile:
     """The label file that the user named, if they did, and its encoding."""
@@ -205,7 +253,11 @@ class LabelFile:
 def open_label_file(
     experiment: Experiment, wanted: LabelFile, latest: LatestRuns, holdout_filter: HoldoutFilter
 ) -> ReviewedFile | None:
-    """Returns the label file. One that does not exist yet starts from the latest run's answers, or is None."""
+    """Opens the label file: the one that the user named, or the last from `calibrate --sample`, or the default.
+
+    If the file does not exist yet, it is prepared in memory from the latest run's answers. Returns None if there are
+    none.
+    """
     sampled = latest.sheet if latest.sheet and latest.sheet.exists() else None
     path = wanted.path or sampled or _default_label_path(experiment)
     if path.exists():
@@ -222,8 +274,8 @@ def open_label_file(
 class AnswerQueue:
     """The rows of the label file, which a person labels without seeing the judge's verdict.
 
-    `failures` are the answers that the suspects' queue shows. That gives their verdict away, so they are left out.
-    Raises InputError for a row that cannot be judged.
+    `failures` are the answers that `SuspectQueue` shows. The person knows that those failed, so they are left out here,
+    as are answers to held-out cases. Raises InputError for a row that cannot be judged.
     """
 
     def __init__(
@@ -269,7 +321,7 @@ class AnswerQueue:
         return Listing(cards=list(map(self.card, self.items())), withheld=self._withheld, command=shlex.join(command))
 
     def card(self, item: QueueItem) -> Card:
-        """Returns a card with only what the judge was shown, since another column may hold its verdict."""
+        """Returns a card with only the fields that the judge saw, since another column may hold its verdict."""
         question = self._question(item.index)
         case = question.case
         fields = [CardField(name="input", role="input", text=display_text(case.input), parts=message_parts(case.input))]
@@ -305,7 +357,7 @@ class AnswerQueue:
         return RATING_LABELS if question.name in self._rated_metrics else VERDICT_LABELS
 
     def _state(self, question: LabelQuestion) -> str:
-        """Returns the action that gives the row's label, or "labelled" if none does. It is empty with no label."""
+        """Returns the action that matches the row's label, "labelled" if none does, or "" if it has no label."""
         if not question.word:
             return ""
         labels = self._labels_by_action(question)
@@ -313,27 +365,8 @@ class AnswerQueue:
         return actions.get(label_value(question.word, question.is_pair), "labelled")
 
 
-def _doubts_of(run: Run) -> Iterator[tuple[str, str, str]]:
-    """Yields the case id, the note and its text for each label that a finished run doubts."""
-    assert run.result
-    for cause in run.result.diagnosis:
-        if cause.where == "case":
-            for case_id in cause.cases:
-                yield case_id, "diagnosis", ""
-    if isinstance(run.result, OptimizeResult):
-        for suspect in run.result.suspects:
-            yield suspect.id, "proposer", suspect.why
-
-
-def _checked_state(item: QueueItem) -> str:
-    checked = item.case.fields.get(CHECKED)
-    if is_empty(checked):
-        return ""
-    return "correct" if normal(checked, ignore_case=True) == CORRECTED else "keep"
-
-
 def _default_label_path(experiment: Experiment) -> Path:
-    """Returns a path beside the experiment file that it would not read cases from, as it might by `*.csv`."""
+    """Returns `<experiment>.labels.csv`, or `.tsv` if a pattern such as `*.csv` would read that file as cases."""
     source = experiment.source
     path = source.path.with_suffix(".labels.csv")
     for pattern in map(Path, [*train_patterns(source), *holdout_patterns(source)]):
@@ -343,26 +376,31 @@ def _default_label_path(experiment: Experiment) -> Path:
 
 
 def _rated_metrics(questions: Collection[LabelQuestion]) -> set[str]:
-    """Returns the metrics to label from 1 to 5. `calibrate` takes one scale for each, so the labels so far decide."""
-    scales = set()
+    """Returns the names of the metrics to label from 1 to 5, rather than as pass or fail.
+
+    `calibrate` needs all of a metric's labels on one scale, so existing labels decide. A metric is rated if any label
+    is above 1. A `Scale` metric is rated by default, unless it has a label that is a word or is below 1. The label "1"
+    fits both scales, and decides nothing.
+    """
+    scale_metrics = set()
     with_ratings = set()
     with_other_labels = set()
     for question in questions:
         if question.is_pair:
             continue
         if isinstance(question.metric, Scale):
-            scales.add(question.name)
+            scale_metrics.add(question.name)
         if question.word:
             label = label_value(question.word, is_pair=False) or 0
             if label > 1:
                 with_ratings.add(question.name)
             if label < 1 or not question.word[0].isdigit():
                 with_other_labels.add(question.name)
-    return (scales - with_other_labels) | with_ratings
+    return (scale_metrics - with_other_labels) | with_ratings
 
 
 def _criteria_note(metric: Judged) -> str:
-    """Returns the key of the words that introduce the criteria."""
+    """Returns the catalogue key of the heading that the page shows above a metric's criteria."""
     if metric.inverted:
         return "inverted"
     return "faithful" if metric.needs_context else "criteria"

@@ -1,4 +1,15 @@
-"""The review page's server, and its session, which saves and undoes decisions."""
+"""The local web server behind `promptvet review`, and the session that saves and undoes a person's decisions.
+
+The page shows rows of the experiment's case files and label file as cards, in three queues (see `queues.py`). A
+decision, such as approving a generated case, is written straight to the file. The page's script uses three routes:
+
+    GET  /api/state     returns a ReviewState, with every card
+    POST /api/decide    takes a ReviewDecision, and returns the updated Card
+    POST /api/undo      takes back the latest decision, and returns an Undone
+
+A decision that no longer fits the file gets status 409, and a mistake in a file or request gets 422. There is no login,
+so the server listens only on loopback, and refuses requests that other websites make.
+"""
 
 import socket
 import threading
@@ -50,7 +61,8 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-# So many of the latest decisions keep the whole file as it was, to be undone byte for byte.
+# This many of the latest decisions keep a copy of the whole file, so that undoing them restores it byte for byte.
+# An older decision is undone by writing the old values back.
 MAX_SNAPSHOTS = 20
 
 
@@ -59,7 +71,7 @@ class _SavedDecision:
     """What it takes to undo a decision.
 
     Attributes:
-        key: With `row`, it finds the decision's row.
+        key: The hash of the row after the decision. Together with the index, `row`, it locates the row.
         old_values: The values that the decision replaced.
         snapshot: The file before the decision, and its content after it.
     """
@@ -72,10 +84,10 @@ class _SavedDecision:
 
 
 class ReviewSession:
-    """A review session: the queues of one experiment, and the decisions that can be undone.
+    """The queues of one experiment, and the decisions that can be undone.
 
-    Each method works on the files as they are now. It raises InputError for a mistake in them, and DecisionRefused
-    for a decision that no longer fits them. `label_problem` says why the label file cannot be read.
+    Each public method first reloads any file that has changed on disk. It raises InputError for a mistake in the files,
+    and DecisionRefused for a decision that no longer fits them. `label_problem` says why the label file cannot be read.
     """
 
     def __init__(self, experiment: Path, labels: LabelFile) -> None:
@@ -112,7 +124,7 @@ class ReviewSession:
             old_values = {keys: value_at(item.values, keys) for keys in changes}
             before = item.file.current
             after = before.edited(item.indexes, changes)
-            # A rejected case was not checked when the experiment was loaded.
+            # An edited case must be checked again. So must a rejected case, which loading the experiment skipped.
             if decision.queue != "answers" and (decision.edits or status_of(item.case) == REJECTED):
                 self._case_files.accept_edit(item, after)
             item.file.save(after)
@@ -127,7 +139,7 @@ class ReviewSession:
             return queue.card(_find_item(queue.items(), key, item.index))
 
     def undo(self) -> Undone:
-        """Takes back the latest decision, and nothing that anyone has changed since."""
+        """Takes back the latest decision. Changes that other programs have made to the file since then are kept."""
         with self._up_to_date():
             if not self._undo_stack:
                 raise DecisionRefused("nothing_to_undo")
@@ -147,11 +159,12 @@ class ReviewSession:
 
     @contextmanager
     def _up_to_date(self) -> Iterator[None]:
-        """Reloads what has changed on disk, and keeps other requests, other pages and `cases add` waiting."""
+        """Reloads whatever has changed on disk, and locks out other requests, other sessions and `cases add`."""
         with self._mutex, exclusive_access(self._path):
             run_ids = all_run_ids()
             if run_ids != self._run_ids:
-                # A new run may have tested an approved case, which must not be taken back for its result.
+                # A new run may have scored an approved case. Withdrawing a case after seeing its result would bias
+                # the scores, so earlier decisions become final.
                 self._run_ids = run_ids
                 self._undo_stack.clear()
                 self._decided_keys.clear()
@@ -162,16 +175,18 @@ class ReviewSession:
             yield
 
     def _load(self) -> None:
-        # Should this fail, the next request tries again.
+        # This is cleared first, so that if loading fails, the next request tries again.
         self._loaded_from: list[bytes] = []
         self._case_files = ExperimentFiles(open_experiment(self._path, searching=False, calling=False))
         self._fill_queues()
         self._loaded_from = self._experiment_and_lock()
 
     def _experiment_and_lock(self) -> list[bytes]:
+        """Returns the content of the experiment file and its lock file, to detect changes to either."""
         return [read_bytes(path) for path in (self._path, lock_path(self._path)) if path.exists()]
 
     def _fill_queues(self) -> None:
+        """Rebuilds the three queues from the loaded case files, the latest runs and the label file."""
         experiment = self._case_files.experiment
         latest = read_latest_runs(self._path)
         holdout_filter = HoldoutFilter(experiment.cases)
@@ -181,7 +196,7 @@ class ReviewSession:
             answers = AnswerQueue(experiment, label_file, holdout_filter, [doubt.attempt for doubt in doubts.values()])
             self.label_problem = None
         except InputError as error:
-            # The other two queues do not need that file.
+            # A bad label file only empties the answers queue. The other two queues still work.
             label_file = None
             answers = AnswerQueue(experiment, None, holdout_filter, [])
             self.label_problem = str(error)
@@ -196,7 +211,7 @@ class ReviewSession:
 def create_app(session: ReviewSession, language: Language) -> Flask:
     """Returns the web app for a session. The page opens in `language`, and can switch to the other."""
     app = Flask(__name__)
-    # Another site can point a name of its own at this machine, and would then count as the same origin.
+    # TRUSTED_HOSTS prevents DNS rebinding, where another site points its own name at this machine to pass as the page.
     app.config |= {"TRUSTED_HOSTS": [HOST, "localhost"], "MAX_CONTENT_LENGTH": MAX_CASE_CHARS}
     app.before_request(_refuse_other_sites)
 
@@ -223,7 +238,7 @@ def create_app(session: ReviewSession, language: Language) -> Flask:
 
     @app.errorhandler(PromptvetError)
     @app.errorhandler(ValidationError)
-    def mistaken(error: Exception) -> ResponseReturnValue:
+    def invalid_input(error: Exception) -> ResponseReturnValue:
         return {"why": "mistake", "detail": Secrets().hide_in_message(str(error))}, 422
 
     @app.after_request
@@ -260,7 +275,7 @@ class _QuietHandler(WSGIRequestHandler):
 
 
 def _find_item(items: Sequence[QueueItem], key: str, row: int) -> QueueItem:
-    """Returns the item with this key, wherever its row has moved. Of several equal ones, it is the nearest to `row`."""
+    """Returns the item with this key, even if its row has moved. Among identical rows, it is the nearest to `row`."""
     matches = [item for item in items if item.key == key]
     if not matches:
         raise DecisionRefused("changed")
@@ -272,6 +287,7 @@ def _json_response(record: BaseModel) -> Response:
 
 
 def _refuse_other_sites() -> None:
+    """Guards against cross-site request forgery, by refusing any request that another website made."""
     own_origin = request.host_url.removesuffix("/")
     sent_by = request.headers.get("Sec-Fetch-Site", "none")
     if request.headers.get("Origin", own_origin) != own_origin or sent_by not in ("none", "same-origin"):

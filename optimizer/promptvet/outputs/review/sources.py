@@ -1,4 +1,16 @@
-"""What a review reads and saves: the case and label files row by row, and what the latest runs found."""
+"""The data behind the review page: the files that it edits, and the results of the latest runs.
+
+`server.py` and `queues.py` use the three subjects of this file, in this order:
+
+- Files. Case files and label files are edited row by row, while other programs may be changing them too. An edit
+  makes a new `FileVersion` in memory, and saving it is refused if the file on disk has changed:
+
+      version = file.current.edited([3], {("expected",): "refund"})  # Changes one field of the row at index 3.
+      file.save(version)
+
+- Runs. The latest runs supply the agent's answers, and the doubts about expected answers.
+- `HoldoutFilter`, which hides the answers to held-out cases: the cases that are kept back to test a winning prompt.
+"""
 
 import os
 from collections import defaultdict
@@ -25,11 +37,11 @@ from promptvet.runs.preflight.loading import case_reader, check_cases, holdout_p
 from promptvet_metrics import Case
 from promptvet_metrics.records import as_text, digest, labels_of, normal
 
-MAX_LABEL_CHARS = 80
+MAX_LABEL_CHARS = 80  # A longer expected answer is free text, and not a class to choose from.
 
 
 class DecisionRefused(Exception):
-    """A decision that was not saved. `why` is a key under `errors` in the page's catalogue."""
+    """Raised when a person's decision cannot be saved. `why` is a key under `errors` in the page's catalogue."""
 
     def __init__(self, why: str) -> None:
         super().__init__(why)
@@ -46,7 +58,7 @@ class FileVersion:
 
     @cached_property
     def keys(self) -> list[str]:
-        """A hash of the file's name and each row's values, by which the page names a row."""
+        """Each row's key: a hash of the file's name and the row's values, by which the page refers to the row."""
         return [digest([str(self.file.path), without_empty_fields(row.values)]) for row in self.rows]
 
     def edited(self, indexes: Sequence[int], changes: Changes) -> "FileVersion":
@@ -60,7 +72,7 @@ class FileVersion:
 class ReviewedFile:
     """A file that the page edits, and that other programs may change meanwhile. `current` is its latest version.
 
-    With `unsaved`, the file does not exist yet, and starts from that content when it is first saved.
+    `unsaved` is the initial content of a file that does not exist yet. The file is created by the first `save`.
     """
 
     def __init__(self, file: CaseFile, unsaved: bytes | None = None) -> None:
@@ -70,18 +82,18 @@ class ReviewedFile:
         self.current = FileVersion(file, content, file.rows_in(content))
 
     def has_changed(self) -> bool:
-        """Returns whether another program has written, created or deleted it."""
+        """Returns whether another program has written, created or deleted the file."""
         return (read_bytes(self.path) if self.path.exists() else None) != self._on_disk
 
     def is_open_elsewhere(self) -> bool:
-        """Returns whether Excel or LibreOffice has it open, and would save its own older copy over it."""
+        """Returns whether Excel or LibreOffice has the file open, and so might save an older copy over it."""
         lock_names = (f"~${self.path.name}", f".~lock.{self.path.name}#")
         return any(self.path.with_name(name).exists() for name in lock_names)
 
     def save(self, version: FileVersion) -> None:
-        """Replaces the file in one step, so that it is whole whenever the program stops.
+        """Replaces the file atomically.
 
-        Raises DecisionRefused if it has changed, and InputError if it cannot be written.
+        Raises DecisionRefused if another program has changed the file, and InputError if it cannot be written.
         """
         if self.has_changed():
             raise DecisionRefused("changed")
@@ -94,7 +106,10 @@ class ReviewedFile:
 
 @dataclass(frozen=True)
 class QueueItem:
-    """The row at `index` of a file, and the case that it holds. A case of recorded attempts has further rows."""
+    """A case under review, and the `index` of its row in the file.
+
+    A case with several recorded answers has one row for each. `further_indexes` are the rows after the first.
+    """
 
     file: ReviewedFile
     index: int
@@ -123,18 +138,18 @@ class QueueItem:
 
 
 class ExperimentFiles:
-    """All of an experiment's case files, as they are under review."""
+    """All of an experiment's case files, opened for review."""
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
         self.files = [ReviewedFile(case_file(path, self._reader().layout)) for path in self._paths()]
 
     def have_changed(self) -> bool:
-        """Returns whether another program has changed, added or removed one."""
+        """Returns whether another program has changed, added or removed a case file."""
         return self._paths() != [file.path for file in self.files] or any(file.has_changed() for file in self.files)
 
     def items(self, edited: FileVersion | None = None) -> list[QueueItem]:
-        """Returns an item for each case. With `edited`, the cases are as they would be once that is saved."""
+        """Returns an item for each case. If `edited` is given, that unsaved version is read in place of its file."""
         reader = self._reader()
         rows_by_case = defaultdict(list)
         for file in self.files:
@@ -149,14 +164,18 @@ class ExperimentFiles:
         return items
 
     def labels(self) -> list[str]:
-        """Returns the expected answers to choose from, which are none unless they are a few short classes."""
+        """Returns the distinct expected answers if they are a few short class labels, and otherwise an empty list."""
         cases = [case for case in self.experiment.cases.all if case.expected is not None]
         labels = sorted({normal(case.expected) for case in cases})
         are_short = all(len(label) <= MAX_LABEL_CHARS and "\n" not in label for label in labels)
         return labels if are_short and any(labels_of(cases).values()) else []
 
     def accept_edit(self, item: QueueItem, edited: FileVersion) -> None:
-        """Keeps the edited case's place in the lock. Raises InputError unless the experiment would still run."""
+        """Checks an edit before it is saved, and updates the lock file if the edit changes the case's id.
+
+        Raises InputError if the experiment would no longer load. Raises DecisionRefused if the id would change while
+        other cases name it as the case that they were derived from.
+        """
         experiment = self.experiment
         items = self.items(edited)
         entries = [CaseEntry(other.case, other.place) for other in items if status_of(other.case) != REJECTED]
@@ -165,19 +184,20 @@ class ExperimentFiles:
         if new_case.id != item.case.id:
             if any(source_of(other.case) == item.case.id for other in items):
                 raise DecisionRefused("is_a_source")
-            self._inherit_place(item.case, new_case)
+            self._copy_lock_entries(item.case, new_case)
 
-    def _inherit_place(self, old: Case, new: Case) -> None:
-        """Gives the new id the old one's place in the lock.
+    def _copy_lock_entries(self, old: Case, new: Case) -> None:
+        """Copies the old id's entries in the lock file, which pins the train/holdout split, to the new id.
 
-        With no id column an edit makes a new id, and a case that a search has seen could then be held out.
+        Without an id column, a case's id comes from its content, so an edit changes it. The edited case would then look
+        new, and could be held out although a search has already seen it.
         """
         with open_lock(self.experiment.lock_path) as lock:
             if old.id in lock.used_drafts:
                 lock.used_drafts[new.id] = self.experiment.cases.identity.wording(new)
-            for side in (lock.train, lock.holdout, lock.added):
-                if old.id in side:
-                    side[new.id] = input_hash(new)
+            for hashes_by_id in (lock.train, lock.holdout, lock.added):
+                if old.id in hashes_by_id:
+                    hashes_by_id[new.id] = input_hash(new)
 
     def _reader(self) -> CaseReader:
         return case_reader(self.experiment.source, self.experiment.baseline, self.experiment.metrics)
@@ -189,7 +209,7 @@ class ExperimentFiles:
 
 @dataclass(frozen=True)
 class LatestRuns:
-    """An experiment's latest finished `eval` and search, newest first, and any `sheet` from `calibrate --sample`."""
+    """An experiment's latest finished `eval` and search, newest first, and the last file from `calibrate --sample`."""
 
     runs: Sequence[Run] = ()
     sheet: Path | None = None
@@ -221,12 +241,19 @@ def model_of(run: Run) -> str:
     return (run.result.winner or run.result.baseline).model or ""
 
 
+def _latest_finished(journal: Journal, run_ids: Iterable[str]) -> Run | None:
+    for run in map(journal.run, run_ids):
+        if run.result and not (isinstance(run.result, EvalResult) and run.result.split == "holdout"):
+            return run
+    return None
+
+
 @dataclass(frozen=True)
 class HoldoutFilter:
     """Keeps answers to held-out cases off the page, as correcting a label after seeing one would bias the verdict.
 
-    It goes by the split as it is now, which may not be the one that a run had. A case that a decision on the page
-    could hold out counts as held out.
+    It uses the current split, which may differ from the split that a run had. A "waiting" train case, which may move to
+    the holdout once a related draft is approved or rejected, is treated as held out too.
     """
 
     cases: CaseSet
@@ -234,9 +261,9 @@ class HoldoutFilter:
     @cached_property
     def train(self) -> dict[str, Case]:
         """The train cases by id, without any that repeat a held-out case."""
-        question = self.cases.identity.question
-        held_out = set(map(question, self.cases.holdout_and(self.cases.waiting)))
-        return {case.id: case for case in self.cases.train if question(case) not in held_out}
+        question_of = self.cases.identity.question
+        held_out_questions = set(map(question_of, self.cases.holdout_and(self.cases.waiting)))
+        return {case.id: case for case in self.cases.train if question_of(case) not in held_out_questions}
 
     def attempts(self, run: Run) -> list[Attempt]:
         """Returns a run's answers to the `train` cases."""
@@ -249,30 +276,27 @@ class HoldoutFilter:
         return attempts
 
     def can_show(self, rows: Sequence[Case]) -> list[bool]:
-        """Returns, for each row of a label file, whether it is neither a held-out case nor a near copy of one."""
+        """Returns, for each row of a label file, whether the page may show it.
+
+        A row is shown if it matches a train case by both id and first message. Any other row is hidden if it is a copy
+        or near copy of a held-out or rejected case, or is a conversation with such a case's id.
+        """
         held_out = [*self.cases.holdout_and(self.cases.waiting), *self.cases.rejected]
         held_out_ids = {case.id for case in held_out}
-        copies = copies_among(list(map(_opening, rows)), list(map(_opening, held_out)))
+        copies = copies_among(list(map(_first_message_only, rows)), list(map(_first_message_only, held_out)))
 
         def is_safe(row: Case, is_a_copy: bool) -> bool:
             train_case = self.train.get(row.id)
-            if train_case and _opening(train_case).text == _opening(row).text:
+            if train_case and _first_message_only(train_case).text == _first_message_only(row).text:
                 return True
-            # A simulated user's words are in no case, so only the id tells.
+            # A simulated user's messages are not in the case file, so such a conversation is recognised by its id.
             is_held_out_conversation = row.id in held_out_ids and not isinstance(row.input, str)
             return not is_a_copy and not is_held_out_conversation
 
         return [is_safe(row, bool(row_copies)) for row, row_copies in zip(rows, copies, strict=True)]
 
 
-def _latest_finished(journal: Journal, run_ids: Iterable[str]) -> Run | None:
-    for run in map(journal.run, run_ids):
-        if run.result and not (isinstance(run.result, EvalResult) and run.result.split == "holdout"):
-            return run
-    return None
-
-
-def _opening(case: Case) -> Case:
-    """Returns the case with only the user's first message, which a row for any later turn has too."""
+def _first_message_only(case: Case) -> Case:
+    """Reduces a case to the user's first message, so that a row for any turn of a conversation matches its case."""
     user_texts = [message.get("content") for message in case.messages if message.get("role") == "user"]
     return Case(case.id, normal(as_text(user_texts[0]) if user_texts else case.text))

@@ -1,1 +1,1 @@
-"""The journal's mirror in MLflow."""
+"""Copies runs from the journal, which is promptvet's own database of runs, to MLflow, and opens the MLflow UI."""

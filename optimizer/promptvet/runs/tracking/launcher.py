@@ -1,6 +1,11 @@
-"""MLflow as a command sees it: the process that writes it, what that still owes, its names and its local store.
+"""Starts and waits for the process that copies runs to MLflow, and looks after MLflow's local files.
 
-Only that process imports MLflow, so MLflow never holds up or spoils a run.
+Runs are saved in the journal, promptvet's own database. A child process (`mirror.py`) copies them from there to MLflow.
+Only that process imports MLflow, so MLflow can neither slow a run down nor make it fail. Whatever has not been copied
+yet is "owed", and a later command sends it.
+
+This file has everything about MLflow that the commands need without importing it, in five sections: the child process,
+deferred waits, the record of what has been copied, addresses and names, and the local store.
 """
 
 import os
@@ -27,10 +32,13 @@ from promptvet.runs.journal.records import RunHeader, local_uri
 from promptvet.runs.journal.store import Journal
 from promptvet_metrics.records import digest
 
-FINISH_SECONDS = 300
-TRACES_SECONDS = 1
+# The child process
+
+FINISH_SECONDS = 300  # The longest wait for MLflow at the end of a command.
+TRACES_SECONDS = 1  # How long a command that need not wait for traces still watches for the process to fail.
 POLL_SECONDS = 0.05
-NICENESS = 10
+NICENESS = 10  # The process runs at low priority, so that it does not compete with the run.
+# Environment defaults that stop MLflow's telemetry and background jobs, and make a dead server fail quickly.
 QUIET_MLFLOW = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
@@ -39,32 +47,13 @@ QUIET_MLFLOW = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
 }
 
-Mirrored = Mapping[str, tuple[str, str]]
-"""The journal's record of what MLflow has of one run: an id and a version for each item, such as these."""
-
-TRIALS = "trials"
-"""The item for a finished run with all its trials."""
-COMPLETE = "complete"
-"""The item for a finished run with its traces too."""
-LAYOUT = "2"
-"""The version of those two items. It is empty where MLflow's trials have no ranks and no traces of their own."""
-REGISTRY = "registry"
-"""The item for an exported winner. Its id is the prompt's name, and its version is `OWED` until it is registered."""
-OWED = "owed"
-
-ARTIFACTS = "mlflow-artifacts"
-LOCKS = "mlflow-locks"
-# By name, as the folder may be one that the user has other files in.
-STORE_FILES = ("mlflow.db", "mlflow.db-journal", "mlflow.db-wal", "mlflow.db-shm", ARTIFACTS, "mlflow.log")
-# The columns in which MLflow keeps absolute paths of artifacts, by table. It has no call that changes them.
-PATH_COLUMNS = {"runs": "artifact_uri", "trace_tags": "value", "experiments": "artifact_location"}
-
 
 class Mirror:
-    """Starts the process that copies runs from the journal in `home` to the MLflow store at `uri`.
+    """A handle on the child process that copies runs from the journal in `home` to the MLflow store at `uri`.
 
+    Creating a `Mirror` starts the process. Call `poke` whenever more of a run has been saved, and `finish` at the end.
     MLflow keeps global state and is slow to import, which is why it gets a process and not a thread. A failure never
-    raises: it goes to `warn`, and the journal owes MLflow the rest.
+    raises: `warn` is called, and the rest of the run stays owed.
     """
 
     def __init__(self, home: Path, uri: str, warn: Warn = log_warning) -> None:
@@ -88,16 +77,20 @@ class Mirror:
                 os.setpriority(os.PRIO_PROCESS, self._process.pid, NICENESS)
 
     def poke(self, run_id: str) -> None:
-        """Tells the process that the journal has news of a run."""
+        """Tells the process that more of this run has been saved in the journal."""
         self._run_id = run_id
         if self._process and self._process.stdin:
             with suppress(OSError):
                 self._process.stdin.write(f"{run_id}\n".encode())
 
     def finish(self, wait: bool = True) -> None:
-        """Tells the process that no more news will come, and with `wait`, waits until MLflow has everything.
+        """Tells the process that no more run ids will come and, with `wait`, waits until MLflow has everything.
 
-        For the command line, it waits only for what the result needs, and leaves the rest until that is printed.
+        After `defer_waits`, the wait is queued instead, and its length depends on the store:
+
+        - Any store but SQLite: until everything is copied.
+        - The user's own SQLite store, or any SQLite store with `--json`: until everything but the traces is copied.
+        - Otherwise there is no wait, and the process finishes in the background.
         """
         if self._process and self._process.stdin:
             self._process.stdin.close()
@@ -110,7 +103,7 @@ class Mirror:
         if deferred.for_a_script:
             self._wait_until(_has_run_id)
         if not self._uri.startswith("sqlite:"):
-            # A CI job's machine may be gone a moment later, and the journal with it.
+            # A CI job's machine may be deleted right after the command, along with whatever the journal still owes.
             deferred.waits.append(self._wait_for_all)
         elif deferred.for_a_script or self._uri != local_uri(self._home):
             deferred.waits.append(self._wait_for_all_but_traces)
@@ -127,14 +120,14 @@ class Mirror:
             self._warn_of_failure()
 
     def _wait_for_all_but_traces(self) -> None:
-        """Leaves the traces to the process, which outlives this one. What it cannot finish stays owed."""
+        """Waits for the run and its trials. The process writes the traces after this command has exited."""
         self._wait_until(_has_all_but_traces)
         with suppress(subprocess.TimeoutExpired):
             if not self._process or self._process.wait(TRACES_SECONDS) != 0:
                 self._warn_of_failure()
 
-    def _wait_until(self, is_enough: Callable[[Mirrored], bool]) -> None:
-        """Waits until MLflow has enough of the run, or the process ends, or the time is up."""
+    def _wait_until(self, is_enough: Callable[["Mirrored"], bool]) -> None:
+        """Polls the journal until `is_enough` accepts what has been copied, the process ends, or the time is up."""
         deadline = time.monotonic() + FINISH_SECONDS
         with closing(Journal(self._home)) as journal:
             while self._process and self._process.poll() is None and time.monotonic() < deadline:
@@ -147,17 +140,62 @@ class Mirror:
 
 
 def send_what_is_owed(journal: Journal, run: RunHeader) -> None:
-    """Brings a run's MLflow store up to date, with that run first. A failure is logged as a warning."""
+    """Copies whatever the run's MLflow store lacks, starting with this run. A failure is logged as a warning."""
     mirror = Mirror(journal.home, uri_of(run))
     mirror.poke(run.id)
     mirror.finish()
 
 
-# What MLflow has of a run
+# Deferred waits, which let the command line print a result before it waits for MLflow
+
+
+@dataclass
+class DeferredWaits:
+    """The waits for MLflow that the command line will run after it has printed the result.
+
+    `for_a_script` is true with `--json`. That output includes the run's MLflow ids, so the wait for them comes first.
+    """
+
+    for_a_script: bool
+    waits: list[Callable[[], None]] = field(default_factory=list)
+
+
+DEFERRED_WAITS: ContextVar[DeferredWaits | None] = ContextVar("deferred_waits", default=None)
+
+
+def defer_waits(for_a_script: bool) -> list[Callable[[], None]]:
+    """Makes `Mirror.finish` in this thread queue its wait instead of blocking, and returns that queue.
+
+    The caller must run the queued functions before it exits.
+    """
+    deferred = DeferredWaits(for_a_script)
+    DEFERRED_WAITS.set(deferred)
+    return deferred.waits
+
+
+# The record of what has been copied
+
+Mirrored = Mapping[str, tuple[str, str]]
+"""The journal's record of what has been copied of one run: for each item, its MLflow id and a version.
+
+For a finished run that MLflow has in full, it includes:
+
+    {"run": (mlflow_run_id, content_hash), "trials": (mlflow_run_id, "2"), "complete": (mlflow_run_id, "2")}
+"""
+
+TRIALS = "trials"
+"""The item that is recorded once all the trials of a finished run are copied."""
+COMPLETE = "complete"
+"""The item that is recorded once the run's traces are copied too."""
+LAYOUT = "2"
+"""The current version of TRIALS and COMPLETE. In the older layout, "", trials have no ranks and no linked traces."""
+REGISTRY = "registry"
+"""The item for an exported winner. Its id is the prompt's name, and its version is OWED until it is registered."""
+OWED = "owed"
 
 
 def is_owed(mirrored: Mirrored) -> bool:
-    """Returns whether MLflow lacks anything of a run. That is always so until the run has finished."""
+    """Returns whether any of a run has yet to be copied to MLflow. An unfinished run is always owed."""
     return COMPLETE not in mirrored or owes_registry(mirrored)
 
 
@@ -172,8 +210,8 @@ def is_ranked(mirrored: Mirrored) -> bool:
 
 
 def has_old_layout(mirrored: Mirrored) -> bool:
-    """Returns whether MLflow has a whole run, but in another layout than today's."""
-    # A run that was deleted with its store is complete too, and has no id.
+    """Returns whether a run was copied in full, but in an older layout than LAYOUT."""
+    # `clean --mlflow` marks the runs of a deleted store as complete with no id, so that they are not copied again.
     mlflow_id, version = mirrored.get(COMPLETE, ("", ""))
     return bool(mlflow_id) and version != LAYOUT
 
@@ -190,15 +228,15 @@ def _has_all_but_traces(mirrored: Mirrored) -> bool:
 
 
 def without_password(uri: str) -> str:
-    """Returns a tracking address as it may be stored and shown."""
+    """Returns a tracking URI that is safe to store and show: "https://me:secret@host" becomes "https://host"."""
     parts = urlsplit(uri)
-    # On the web, a name with no password is a token.
+    # In an HTTP URL, a user name with no password is an access token.
     has_secret = parts.password or (parts.username and parts.scheme in ("http", "https"))
     return uri.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1) if has_secret else uri
 
 
 def uri_of(run: RunHeader) -> str:
-    """Returns a run's tracking address. Its password is never stored, and is added if the environment has it."""
+    """Returns a run's tracking URI. The journal stores no password, so that comes from MLFLOW_TRACKING_URI, if set."""
     with_password = os.environ.get("MLFLOW_TRACKING_URI", "")
     return with_password if without_password(with_password) == run.tracking_uri else run.tracking_uri
 
@@ -209,9 +247,9 @@ def is_databricks(uri: str) -> bool:
 
 
 def chosen_names(run: RunHeader) -> TrackingSettings:
-    """Returns the `tracking` settings in the run's experiment file, or the defaults if that cannot be read.
+    """Returns the `tracking` settings in the run's experiment file, or the defaults if the file cannot be read.
 
-    They are read as the file is now, so that a name can be put right after the run.
+    The file is read as it is now, so that the user can correct a name after the run.
     """
     with suppress(InputError):
         return read_source(Path(run.experiment), {}).settings.tracking
@@ -239,14 +277,16 @@ def prompt_problem(uri: str, name: str | None) -> Notice | None:
 
 
 def prompt_name(uri: str, name: str, part: str) -> str:
-    """Returns the name in the registry of one part of a prompt.
+    """Returns the name under which one part of a prompt goes into MLflow's prompt registry.
 
-    The registry allows few characters. A name that has to change gets a hash, to stay distinct.
+    For the prompt "router", the part "main" is "router", and the part "system" is "router.system", or "router_system"
+    on Databricks. Characters that the registry forbids are replaced, and a hash is then appended to keep names
+    distinct.
     """
     if is_databricks(uri):
         if part == "main":
             return name
-        # A dot would make a fourth part of the name.
+        # A Databricks name is "catalog.schema.prompt", so it cannot take another dot.
         slug = re.sub(r"[^a-zA-Z0-9_]+", "_", part).strip("_")
         return f"{name}_{slug}" if slug == part else f"{name}_{slug}{digest(part, 6)}"
     full_name = name if part == "main" else f"{name}.{part}"
@@ -254,16 +294,23 @@ def prompt_name(uri: str, name: str, part: str) -> str:
     return slug if slug == full_name else f"{slug or 'prompt'}-{digest(full_name, 6)}"
 
 
-# The local store, beside the journal in `home`
+# The local store: MLflow's SQLite database and artifacts, beside the journal in `home`
+
+ARTIFACTS = "mlflow-artifacts"
+LOCKS = "mlflow-locks"
+# The files are listed by name because the user may keep other files in the same folder.
+STORE_FILES = ("mlflow.db", "mlflow.db-journal", "mlflow.db-wal", "mlflow.db-shm", ARTIFACTS, "mlflow.log")
+# The column of each table in which MLflow keeps absolute paths to artifacts. MLflow has no API to change them.
+PATH_COLUMNS = {"runs": "artifact_uri", "trace_tags": "value", "experiments": "artifact_location"}
 
 
 def mirror_lock(home: Path, run_id: str, wait: bool = True) -> BaseFileLock:
-    """Returns the lock for writing one run. Each has its own, so that none waits behind an earlier one's traces."""
+    """Returns the file lock for copying one run. Locks are per run, so that none waits for another run's traces."""
     return FileLock(home / LOCKS / run_id, timeout=-1 if wait else 0)
 
 
 def shared_lock(home: Path) -> BaseFileLock:
-    """Returns the lock for what runs have in common: the store's tables, the experiment and the registry."""
+    """Returns the file lock for what all runs share: the store's tables, the MLflow experiment and the registry."""
     return FileLock(home / "mlflow.lock")
 
 
@@ -283,13 +330,13 @@ def kept_from_writers(home: Path) -> Iterator[None]:
         yield
 
 
-def size(home: Path) -> int:
-    """Returns the bytes that the store takes."""
+def store_size(home: Path) -> int:
+    """Returns the size of the local store in bytes."""
     return size_of(home / name for name in STORE_FILES)
 
 
 def size_of(paths: Iterable[Path]) -> int:
-    """Returns the bytes in some files and folders. One that is not there, or vanishes meanwhile, has none."""
+    """Returns the total size of these files and folders in bytes. A missing file counts as 0."""
     total = 0
     for path in paths:
         for file in (path, *path.rglob("*")):
@@ -298,8 +345,8 @@ def size_of(paths: Iterable[Path]) -> int:
     return total
 
 
-def delete(home: Path) -> None:
-    """Deletes the store. Raises EvaluationError if a file of it cannot be removed."""
+def delete_store(home: Path) -> None:
+    """Deletes the local store. Raises EvaluationError if one of its files cannot be removed."""
     for name in STORE_FILES:
         path = home / name
         try:
@@ -311,43 +358,17 @@ def delete(home: Path) -> None:
 
 
 def repoint_artifacts(home: Path) -> None:
-    """Corrects the store's paths, if its folder has moved.
+    """Rewrites the absolute artifact paths in the local store if the project folder has moved.
 
     Otherwise the old artifacts would be missing, and new ones would go where the folder used to be.
     """
     if not (home / "mlflow.db").exists():
         return
     current = (home / ARTIFACTS).as_uri()
-    # A store that is busy or half made is seen to next time.
+    # A store that is busy or half made is skipped, and the next call corrects it.
     with suppress(sqlite3.OperationalError), closing(sqlite3.connect(home / "mlflow.db")) as store, store:
         query = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE ?"
         locations = {location for (location,) in store.execute(query, [f"file:%/{ARTIFACTS}"])}
         for old in locations - {current}:
             for table, column in PATH_COLUMNS.items():
                 store.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [old, current])
-
-
-# Lets the command line print a result before it waits for MLflow.
-#
-# The command line imports this as it starts, so it imports nothing that is slow to load.
-
-
-@dataclass
-class DeferredWaits:
-    """The waits that were put off. A result that is `for_a_script` has MLflow's ids in it."""
-
-    for_a_script: bool
-    waits: list[Callable[[], None]] = field(default_factory=list)
-
-
-DEFERRED_WAITS: ContextVar[DeferredWaits | None] = ContextVar("deferred_waits", default=None)
-
-
-def defer_waits(for_a_script: bool) -> list[Callable[[], None]]:
-    """Has this thread's runs return without waiting for MLflow, so that the command line can print the result first.
-
-    Returns a list, which gathers the waits that the caller must then run.
-    """
-    deferred = DeferredWaits(for_a_script)
-    DEFERRED_WAITS.set(deferred)
-    return deferred.waits

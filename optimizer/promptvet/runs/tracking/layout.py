@@ -1,6 +1,15 @@
-"""What goes where in MLflow: runs, parameters, metrics, tags, artifacts and the order of trials.
+"""Decides how a promptvet run appears in MLflow: its names, parameters, metrics, tags and artifacts.
 
-A promptvet run is an MLflow run, with a nested one for each trial. All of its text is plain English.
+A promptvet run becomes one MLflow run, with a nested run for each trial. A trial is one candidate prompt with its
+scores on the train cases. The baseline is the prompt that the user started with, and the winner is the candidate that
+went on to the held-out cases. A `vet` of two prompts on 8 train cases has these nested runs, in order of rank:
+
+    002: ★ winner, confirmed, 1.000 on 8
+    000: baseline, 0.000 on 8
+    001: 0.000 on 8
+
+The first half of this file ranks the trials, and the second builds each run's content as plain data, always in English.
+`mirror.py` sends that data to MLflow.
 """
 
 import re
@@ -19,33 +28,46 @@ from promptvet_metrics.records import as_text, digest
 
 MAX_VALUE_CHARS = 4000
 MAX_NAME_CHARS = 200
+FIRST_TRIAL = 0  # The number of the trial that a run starts from, which is usually the baseline.
 
 TrialRole = Literal["winner", "best", "baseline", "replaced", "dropped"]
-"""The `best` leads on train, and has not met the held-out cases. A `replaced` trial was the best for a time."""
+"""What became of a trial by the end of the run.
+
+- `winner`: it was tested on the held-out cases.
+- `best`: it leads on the train cases, in a run that has no winner.
+- `baseline`: it is what the other trials are compared with.
+- `replaced`: it was the best for a time, until a later trial beat it.
+- `dropped`: the search did not keep it.
+"""
 
 
 @dataclass(frozen=True)
 class RankedTrial:
-    """A trial with what became of it, and its place in the run's list, from 1."""
+    """A trial with its role and its rank in the run. The best rank is 1."""
 
     trial: TrialResult
     role: TrialRole
     rank: int
 
 
-def ranked_trials(journal: Journal, run: Run) -> list[RankedTrial]:
-    """Returns a run's trials by number. A `confirm` has the two trials of its search that it compared."""
-    search = run.search or run.id
+def read_trials(journal: Journal, run: Run) -> list[RankedTrial]:
+    """Reads a run's trials from the journal, and returns them in order of number, each with its role and rank.
+
+    A `confirm` run has no trials of its own. It gets the baseline and the winner of the search that it retests.
+    """
+    is_confirm = bool(run.search)
+    search_id = run.search or run.id
     winner = winner_trial(journal, run)
-    trials = journal.trials(search)
-    if run.search:
-        trials = [trial for trial in trials if run.result and trial.number in (0, winner)]
-    # A trial that is saved between these two readings is seen to by the next sync.
+    trials = journal.trials(search_id)
+    if is_confirm:
+        trials = [trial for trial in trials if run.result and trial.number in (FIRST_TRIAL, winner)]
     kept = {trial.number for trial in trials if trial.kept}
-    last_kept = next((number for number in reversed(journal.trial_numbers(search).values()) if number in kept), None)
-    # A search against saved scores starts from the experiment's own prompt, which is a challenger.
-    baseline = None if run.kind == "optimize" and "--baseline" in run.options else 0
-    return rank_trials(trials, winner, last_kept, baseline)
+    # A running search may have saved another trial since `trials` was read. It is ignored until the next call.
+    in_order_of_decision = journal.trial_numbers(search_id).values()
+    last_kept = next((number for number in reversed(in_order_of_decision) if number in kept), None)
+    # With `--baseline`, a file of saved scores is the baseline, and the first trial is an ordinary candidate.
+    baseline = None if run.kind == "optimize" and "--baseline" in run.options else FIRST_TRIAL
+    return rank_trials(trials, winner=winner, last_kept=last_kept, baseline=baseline)
 
 
 def rank_trials(
@@ -53,7 +75,8 @@ def rank_trials(
 ) -> list[RankedTrial]:
     """Returns the trials in the same order, each with its role and rank. The other arguments are trial numbers.
 
-    The winner leads, or else the last that was kept. After it, a score on more cases outranks any score on fewer.
+    Rank 1 goes to the winner or, if there is none, to the last trial that the search kept. The others are ranked by how
+    many cases they were scored on, and then by score, because a high score on few cases proves little.
     """
     leader = last_kept if winner is None else winner
 
@@ -88,7 +111,7 @@ class MlflowRun:
     tables: list[str] = field(default_factory=list)
 
     def add_metrics(self, values: Mapping[str, float | None], prefix: str = "") -> None:
-        """Adds those of the values that are known."""
+        """Adds the values as metrics, skipping any that are None."""
         self.metrics |= {prefix + safe_name(key): value for key, value in values.items() if value is not None}
 
     def add_summary(self, summary: Summary, prefix: str = "") -> None:
@@ -135,7 +158,7 @@ class MlflowRun:
 
 
 def parent_run(run: Run, trials: Sequence[RankedTrial]) -> MlflowRun:
-    """Returns the MLflow run for a whole run, with as much as is known of it so far."""
+    """Returns the content of the top-level MLflow run. An unfinished run has no results in it yet."""
     result = run.result
     entry = MlflowRun(f"{run.kind} {run.id}", {"promptvet.run": run.id, "promptvet.command": run.kind})
     entry.params["objective"] = run.objective
@@ -155,9 +178,10 @@ def parent_run(run: Run, trials: Sequence[RankedTrial]) -> MlflowRun:
 
 
 def trial_run(run: Run, ranked: RankedTrial, parent_id: str) -> MlflowRun:
-    """Returns the nested MLflow run for a trial. The two sides of a verdict also get their held-out results."""
+    """Returns the content of a trial's nested run. The winner and the baseline also get their held-out results."""
     trial = ranked.trial
     role = ranked.role
+    # The status is what the search decided at the time. The role also reflects what happened later.
     status = "kept" if trial.kept else "dropped"
     tags = {
         "mlflow.parentRunId": parent_id,
@@ -194,16 +218,16 @@ def trial_run(run: Run, ranked: RankedTrial, parent_id: str) -> MlflowRun:
 
 
 def safe_name(name: str) -> str:
-    """Returns a name that MLflow accepts, as one that it refuses loses its whole batch.
+    """Returns a metric or parameter name that MLflow accepts, because one invalid name fails the whole batch.
 
-    A name that has to change gets a hash, to stay distinct.
+    Forbidden characters become underscores, and a hash is then appended to keep names distinct.
     """
     safe = re.sub(r"[^\w .-]|^\.", "_", name)[:MAX_NAME_CHARS]
     return safe if safe == name else f"{safe}-{digest(name, 4)}"
 
 
 def _trial_name(run: Run, ranked: RankedTrial) -> str:
-    """Returns a name that starts with what matters: the list of runs shows about 20 characters of it, and no metric."""
+    """Returns a nested run's name, key facts first: MLflow's list shows about 20 characters of it, and no metric."""
     summary = ranked.trial.summary
     labels = {
         "winner": f"★ winner, {run.result.verdict}, " if isinstance(run.result, OptimizeResult) else "",
@@ -226,6 +250,7 @@ def _add_eval(entry: MlflowRun, result: EvalResult, files: Mapping[str, str]) ->
 
 
 def _add_verdict(entry: MlflowRun, result: OptimizeResult, findings: Findings, files: Mapping[str, str]) -> None:
+    """Adds the result of `optimize`, `vet` or `confirm`, with metrics named like "winner.holdout.score"."""
     entry.tags["promptvet.verdict"] = result.verdict
     entry.add_metrics({"trials": result.trials})
     for name, side in (("baseline", result.baseline), ("winner", result.winner)):

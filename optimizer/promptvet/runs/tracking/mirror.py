@@ -1,6 +1,11 @@
-"""The process that writes the journal's runs to MLflow. It reads run ids on standard input, and ends when that does.
+"""The child process that copies runs from the journal, promptvet's own database, to MLflow.
 
-Every step can be repeated: the journal records what MLflow has, and only the rest is sent.
+`launcher.Mirror` starts it as `python -m promptvet.runs.tracking.mirror HOME`, and writes a run's id to its standard
+input whenever more of that run is saved. When the input closes, the process catches up on earlier runs and exits.
+
+Every step is safe to repeat. The journal records each "item" that has been copied (the experiment, the run, each trial)
+with its MLflow id and a version, and only new or changed items are sent. `launcher.Mirrored` describes that record, and
+`layout.py` decides the content.
 """
 
 import os
@@ -40,22 +45,22 @@ from promptvet.runs.tracking.launcher import (
     shared_lock,
     without_password,
 )
-from promptvet.runs.tracking.layout import MlflowRun, parent_run, ranked_trials, trial_run
+from promptvet.runs.tracking.layout import MlflowRun, parent_run, read_trials, trial_run
 from promptvet.runs.tracking.traces import MAX_TRACES_PER_SIDE, choose_traces, log_traces
 from promptvet_metrics.records import as_text, digest
 
-MAX_ATTEMPTS_READ = 10_000
-RETRY_AFTER_SECONDS = 5
-WATCH_SECONDS = 0.02
+MAX_ATTEMPTS_READ = 10_000  # Of a larger `eval`, only this many attempts are read, and then some later failures.
+RETRY_AFTER_SECONDS = 5  # A run that failed more recently than this is not tried again at the end.
+WATCH_SECONDS = 0.02  # How often the process checks that the journal is still there.
 STATUSES = {"running": "RUNNING", "stopped": "KILLED", "finished": "FINISHED"}
-KEY_TAG = "promptvet.item"
+KEY_TAG = "promptvet.item"  # The tag by which an MLflow run is found again if its id was never recorded.
 
 PROGRESS = "progress"
-"""The item, in the journal's record of what MLflow has, whose version is how far an unfinished run had got."""
+"""The item whose version is an unfinished run's `_progress_hash` at the time that the run was last copied."""
 
 
 def main(home: Path, run_ids: Iterable[str]) -> int:
-    """Writes each run as its id arrives, and then what MLflow lacks of earlier runs. Returns the exit code."""
+    """Copies each run as its id arrives, and then whatever MLflow lacks of earlier runs. Returns the exit code."""
     repoint_artifacts(home)
     with closing(Journal(home)) as journal:
         failed_at: dict[str, float] = {}
@@ -67,15 +72,16 @@ def main(home: Path, run_ids: Iterable[str]) -> int:
             if time.monotonic() - when <= RETRY_AFTER_SECONDS or not sync(journal, run_id):
                 return 1
         for run_id in journal.run_ids():
-            if _has_news(journal, run_id):
+            if _needs_sync(journal, run_id):
                 sync(journal, run_id, wait=False)
     return 0
 
 
 def sync(journal: Journal, run_id: str, wait: bool = True) -> bool:
-    """Writes a run, unless it belongs to another store. Returns False, with the cause on stderr, if that fails.
+    """Copies one run to MLflow. Returns False, and prints the cause to stderr, if that fails.
 
-    Unless it is to `wait`, it leaves a run to another process that is writing it, and returns False for that too.
+    A run that belongs to another MLflow store is skipped. If another process is copying the run and `wait` is false,
+    this returns False at once.
     """
     uri = os.environ["MLFLOW_TRACKING_URI"]
     try:
@@ -83,8 +89,8 @@ def sync(journal: Journal, run_id: str, wait: bool = True) -> bool:
             header = journal.header(run_id)
             if header.tracking_uri != without_password(uri):
                 return True
-            # Taken before the run is read, so that whatever is saved meanwhile counts as news.
-            progress = _progress_of(journal, header)
+            # Taken before the run is read, so that anything saved during the copy is sent next time.
+            progress = _progress_hash(journal, header)
             RunMirror(journal, journal.run(run_id, MAX_ATTEMPTS_READ)).sync()
             if header.state != "finished":
                 journal.save_mirrored(run_id, PROGRESS, "", progress)
@@ -98,7 +104,7 @@ def sync(journal: Journal, run_id: str, wait: bool = True) -> bool:
 
 
 class RunMirror:
-    """Writes one run to MLflow, in its experiment, which is made if need be."""
+    """Copies one run to MLflow. Creating it finds or creates the run's MLflow experiment."""
 
     def __init__(self, journal: Journal, run: Run) -> None:
         self._journal = journal
@@ -112,7 +118,7 @@ class RunMirror:
         """Writes the run and its trials. Once it has finished, adds their ranks, an exported winner and the traces."""
         run = self._run
         journal = self._journal
-        trials = ranked_trials(journal, run)
+        trials = read_trials(journal, run)
         parent_id = self._write("run", parent_run(run, trials), STATUSES[run.state])
         by_item = {f"trial {ranked.trial.number} {ranked.trial.candidate}": ranked for ranked in trials}
         by_mlflow_id = {}
@@ -123,11 +129,11 @@ class RunMirror:
 
         self._delete_trials_other_than(by_item)
         if not is_ranked(self._mirrored):
-            # Only now, as each new trial would move the ranks of the others.
+            # Ranks are logged only at the end, because each new trial would change them.
             for mlflow_id, ranked in by_mlflow_id.items():
                 self._client.log_metric(mlflow_id, "rank", ranked.rank)
             journal.save_mirrored(run.id, TRIALS, parent_id, LAYOUT)
-        # A winner that is registered already needs it again if its store was deleted since.
+        # An exported winner is registered again if `clean --mlflow` has deleted the store since.
         if owes_registry(self._mirrored) or (REGISTRY in self._mirrored and COMPLETE not in self._mirrored):
             name, _ = self._mirrored[REGISTRY]
             with shared_lock(journal.home):
@@ -137,11 +143,12 @@ class RunMirror:
             later_failures = []
             if run.kind == "eval":
                 later_failures = journal.failed_attempts(run.id, MAX_ATTEMPTS_READ, MAX_TRACES_PER_SIDE)
-            sides: dict[str, str] = {ranked.role: mlflow_id for mlflow_id, ranked in by_mlflow_id.items()}
-            log_traces(choose_traces(run, trials, later_failures), self._experiment_id, parent_id, sides)
+            ids_by_role: dict[str, str] = {ranked.role: mlflow_id for mlflow_id, ranked in by_mlflow_id.items()}
+            log_traces(choose_traces(run, trials, later_failures), self._experiment_id, parent_id, ids_by_role)
             journal.save_mirrored(run.id, COMPLETE, parent_id, LAYOUT)
 
     def _find_or_create_experiment(self) -> str:
+        """Returns the id of the run's MLflow experiment. One that the user has deleted is restored."""
         if "experiment" in self._mirrored:
             return self._mirrored["experiment"][0]
         name = experiment_name(self._run)
@@ -159,7 +166,7 @@ class RunMirror:
         return str(experiment_id)
 
     def _write(self, item: str, entry: MlflowRun, status: str) -> str:
-        """Writes an MLflow run, unless it is there just so, and returns its id."""
+        """Creates or updates an item's MLflow run, and returns its id. Nothing is sent if the content is unchanged."""
         mlflow_id, written_version = self._mirrored.get(item, ("", ""))
         version = digest([vars(entry), status])
         if written_version == version:
@@ -187,19 +194,22 @@ class RunMirror:
         return mlflow_id
 
     def _create(self, item: str, entry: MlflowRun) -> str:
-        """Makes an empty MLflow run, and returns its id."""
+        """Creates an empty MLflow run, and returns its id.
+
+        The item is first recorded with no id. If the process is killed before the id is saved, the next attempt sees
+        that record and finds the MLflow run by its KEY_TAG, instead of creating a duplicate.
+        """
         key = digest([self._run.id, item])
         if item in self._mirrored:
-            # An earlier try may have been stopped after MLflow made the run, and before the journal knew its id.
-            made = self._client.search_runs([self._experiment_id], f"tags.`{KEY_TAG}` = '{key}'")
-            if made:
-                return str(made[0].info.run_id)
+            existing = self._client.search_runs([self._experiment_id], f"tags.`{KEY_TAG}` = '{key}'")
+            if existing:
+                return str(existing[0].info.run_id)
         self._journal.save_mirrored(self._run.id, item, "")
         created = self._client.create_run(self._experiment_id, run_name=entry.name, tags=entry.tags | {KEY_TAG: key})
         return str(created.info.run_id)
 
     def _delete_trials_other_than(self, items: Collection[str]) -> None:
-        """Deletes the trials that the run no longer has: a resume with a larger budget can take another path."""
+        """Deletes the nested runs of obsolete trials. A search resumed with a larger budget can take another path."""
         for item, (mlflow_id, _) in self._mirrored.items():
             if item.startswith("trial ") and item not in items:
                 if mlflow_id:
@@ -207,7 +217,7 @@ class RunMirror:
                 self._journal.forget_mirrored(self._run.id, item)
 
     def _register_winner(self, name: str, parent_id: str) -> None:
-        """Puts each part of the winner in the prompt registry, unless it is the latest version, and links it."""
+        """Registers each part of the winning prompt, unless its latest version is the same, and links it to the run."""
         run = self._run
         result = run.result
         assert isinstance(result, OptimizeResult) and result.winner
@@ -232,26 +242,26 @@ class RunMirror:
         return self._client.get_prompt_version(name, max(numbers)) if numbers else None
 
 
-def _has_news(journal: Journal, run_id: str) -> bool:
-    """Returns whether the journal has more of a run than MLflow, without reading the run.
+def _needs_sync(journal: Journal, run_id: str) -> bool:
+    """Returns whether the journal has more of a run than MLflow, without loading the whole run.
 
-    One that was stopped is owed until it is resumed, which may be never. So it is sent again only if it has moved on.
+    A stopped run stays incomplete until it is resumed, which may be never, so it is sent again only if it has changed.
     """
     mirrored = journal.mirrored(run_id)
     if not is_owed(mirrored):
         return False
-    return mirrored.get(PROGRESS) != ("", _progress_of(journal, journal.header(run_id)))
+    return mirrored.get(PROGRESS) != ("", _progress_hash(journal, journal.header(run_id)))
 
 
-def _progress_of(journal: Journal, run: RunHeader) -> str:
+def _progress_hash(journal: Journal, run: RunHeader) -> str:
     """Returns a hash that changes whenever a run is saved, or one of its trials is."""
     return digest([run.state, run.seconds, list(journal.trial_numbers(run.id).items())])
 
 
-def _exit_with_the_journal(path: Path, first_seen: os.stat_result) -> None:
-    """Ends this process, which outlives the command, once the project is deleted or moved.
+def _exit_when_journal_is_gone(path: Path, first_seen: os.stat_result) -> None:
+    """Exits as soon as the journal file is deleted, moved or replaced.
 
-    Otherwise MLflow would make its folders again.
+    This process outlives the command that started it. Without this, MLflow would recreate a deleted project's folders.
     """
     with suppress(OSError):
         while os.path.samestat(path.stat(), first_seen):
@@ -262,5 +272,5 @@ def _exit_with_the_journal(path: Path, first_seen: os.stat_result) -> None:
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     journal_file = folder / "journal.db"
-    threading.Thread(target=_exit_with_the_journal, args=(journal_file, journal_file.stat()), daemon=True).start()
+    threading.Thread(target=_exit_when_journal_is_gone, args=(journal_file, journal_file.stat()), daemon=True).start()
     sys.exit(main(folder, (line.strip() for line in sys.stdin)))

@@ -1,4 +1,10 @@
-"""Writes attempts as MLflow traces with their scores, in the order in which a person should meet them."""
+"""Chooses which of a run's attempts become MLflow traces, and writes them with their scores.
+
+An attempt is one answer of the agent to one case. Its "side" is the version that answered: the "baseline", the "winner"
+or, in a run with no winner, the "best" trial on the train cases. A run can have thousands of attempts, so each side
+gets at most MAX_TRACES_PER_SIDE traces, and failures are chosen and listed first. `mirror.py` calls `choose_traces` and
+then `log_traces` once a run has finished.
+"""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -19,14 +25,18 @@ MAX_LINKS_PER_CALL = 100
 PREVIEW_CHARS = 200
 
 OUTCOMES = ("vetoed", "broken", "error", "failed", "failed a metric", "passed")
-"""Worst first. A `broken` case is one that the baseline passed. One that `failed a metric` still passed as a whole."""
+"""The values of a trace's `outcome` tag, worst first.
+
+"vetoed" means that the attempt failed a veto, a metric that no answer may fail. "broken" means that it failed a case
+that the baseline passed. "failed a metric" means that it failed some metric, but passed overall.
+"""
 
 AttemptsBySplit = Mapping[str, Sequence[Attempt]]
 
 
 @dataclass(frozen=True)
 class TracedAttempt:
-    """An attempt that gets a trace. Its `side` is "baseline", "winner" or "best"."""
+    """An attempt that gets a trace. `baseline_passed` says whether the baseline passed the same case."""
 
     side: str
     split: str
@@ -47,7 +57,7 @@ class TracedAttempt:
 
     @property
     def key(self) -> tuple[str, str, str]:
-        """Its side, case and number, which tell it from the run's other traces."""
+        """The side, case id and attempt number, which identify the trace within its run."""
         return self.side, self.attempt.id, str(self.attempt.attempt)
 
 
@@ -56,7 +66,7 @@ def choose_traces(
 ) -> list[TracedAttempt]:
     """Returns the attempts of a finished run to trace: failures first, and the winner's before the baseline's.
 
-    `later_failures` are those of an `eval` that was too large to read whole, from the part that was not read.
+    A very large `eval` is only partly loaded. `later_failures` are failed attempts from the part that was left out.
     """
     if isinstance(run.result, EvalResult):
         return _worst_first("baseline", {run.result.split: [*run.result.cases, *later_failures]}, {})
@@ -72,23 +82,23 @@ def choose_traces(
 
 
 def log_traces(chosen: Sequence[TracedAttempt], experiment_id: str, parent_id: str, sides: Mapping[str, str]) -> None:
-    """Writes the traces that MLflow does not have yet.
+    """Writes the traces that MLflow does not have yet, so that MLflow lists them in the order of `chosen`.
 
-    Each shows in the parent run, and in the nested run that `sides` gives for its side.
+    `sides` maps a side to the id of its nested run. A trace appears in that run and in the parent run.
     """
     mlflow.set_experiment(experiment_id=experiment_id)
     written = mlflow.search_traces(locations=[experiment_id], run_id=parent_id, return_type="list", include_spans=False)
-    trace_ids = {_key_in(trace.info.tags): trace.info.trace_id for trace in written}
-    # MLflow lists the newest first, by the millisecond.
+    trace_ids = {_key_from_tags(trace.info.tags): trace.info.trace_id for trace in written}
+    # MLflow lists the newest trace first, so they are written in reverse, at least a millisecond apart.
     for traced in reversed(chosen):
         if traced.key not in trace_ids:
             trace_ids[traced.key] = _log_trace(traced, parent_id)
             time.sleep(0.001)
     mlflow.flush_trace_async_logging()
     for side, run_id in sides.items():
-        of_side = [trace_ids[traced.key] for traced in chosen if traced.side == side]
-        for start in range(0, len(of_side), MAX_LINKS_PER_CALL):
-            mlflow.MlflowClient().link_traces_to_run(of_side[start : start + MAX_LINKS_PER_CALL], run_id)
+        side_trace_ids = [trace_ids[traced.key] for traced in chosen if traced.side == side]
+        for start in range(0, len(side_trace_ids), MAX_LINKS_PER_CALL):
+            mlflow.MlflowClient().link_traces_to_run(side_trace_ids[start : start + MAX_LINKS_PER_CALL], run_id)
 
 
 def _attempts_of(side: str, splits: Mapping[str, Mapping[str, Evaluation]]) -> AttemptsBySplit:
@@ -96,14 +106,20 @@ def _attempts_of(side: str, splits: Mapping[str, Mapping[str, Evaluation]]) -> A
 
 
 def _worst_first(side: str, splits: AttemptsBySplit, baseline: AttemptsBySplit) -> list[TracedAttempt]:
-    """Returns each case's worst attempt, and its other failed attempts, which give way to other cases' failures."""
+    """Returns up to MAX_TRACES_PER_SIDE of one side's attempts, in order of interest.
+
+    First comes the worst attempt of each failing case, then the other failed attempts of those cases, and then one
+    attempt of each passing case. That way, one case that fails many times cannot crowd out the other failing cases.
+    """
     worst_of_cases = []
     further_failures = []
     for split, attempts in splits.items():
-        of_baseline = attempts_by_id(baseline.get(split, []))
-        for case_id, of_case in attempts_by_id(attempts).items():
-            baseline_passed = case_id in of_baseline and all(attempt.passed for attempt in of_baseline[case_id])
-            traces = [TracedAttempt(side, split, attempt, baseline_passed) for attempt in of_case]
+        baseline_attempts = attempts_by_id(baseline.get(split, []))
+        for case_id, case_attempts in attempts_by_id(attempts).items():
+            baseline_passed = case_id in baseline_attempts and all(
+                attempt.passed for attempt in baseline_attempts[case_id]
+            )
+            traces = [TracedAttempt(side, split, attempt, baseline_passed) for attempt in case_attempts]
             worst, *others = sorted(traces, key=lambda traced: (_severity(traced), traced.attempt.score or 0))
             worst_of_cases.append(worst)
             further_failures += [traced for traced in others if not traced.attempt.passed]
@@ -117,8 +133,8 @@ def _severity(traced: TracedAttempt) -> int:
     return OUTCOMES.index(traced.outcome)
 
 
-def _key_in(tags: Mapping[str, str]) -> tuple[str, str, str]:
-    """Returns the `key` of a trace that MLflow has. One with no number is of a first attempt."""
+def _key_from_tags(tags: Mapping[str, str]) -> tuple[str, str, str]:
+    """Returns the `TracedAttempt.key` of an existing trace. A trace with no `attempt` tag is a first attempt."""
     return tags.get("side", ""), tags.get("case", ""), tags.get("attempt", "0")
 
 
@@ -139,8 +155,8 @@ def _log_trace(traced: TracedAttempt, parent_id: str) -> str:
         span.set_inputs(attempt.input)
         span.set_outputs(attempt.output)
         span.set_attributes({"expected": attempt.expected, "messages": attempt.messages, "data": attempt.data})
-        # The list of traces shows no tag until one is chosen, so the previews say what matters.
-        # The request's is the same on both sides, as MLflow pairs two runs' traces by it.
+        # MLflow's list of traces hides tags by default, so the previews carry the key facts. The request preview is
+        # the same on every side, because MLflow uses it to pair the traces of two runs.
         mlflow.update_current_trace(
             tags=tags,
             metadata={"mlflow.sourceRun": parent_id},
@@ -156,6 +172,7 @@ def _log_trace(traced: TracedAttempt, parent_id: str) -> str:
 
 
 def _log_scores(attempt: Attempt, trace_id: str) -> None:
+    """Logs the attempt's overall score and each metric's score as feedback on its trace."""
     code = AssessmentSource("CODE", "promptvet")
     mlflow.log_feedback(trace_id=trace_id, name="score", value=attempt.score, source=code)
     for name, metric in attempt.metrics.items():
@@ -164,7 +181,8 @@ def _log_scores(attempt: Attempt, trace_id: str) -> None:
         reason = say(metric.reason, "en")
         mlflow.log_feedback(trace_id=trace_id, name=label, value=metric.score, rationale=reason, source=source)
         if not metric.passed:
-            # A trace's page keeps its scores behind a button, and calls any trace without an error a success.
+            # A trace's page hides the scores behind a button, and calls any trace without an error a success.
+            # A span for each failed metric makes the failure visible.
             with mlflow.start_span(_preview(f"✗ {name}: {reason}"), "EVALUATOR") as span:
                 span.set_outputs({"score": metric.score, "reason": reason, "expected": attempt.expected})
 

@@ -1,4 +1,8 @@
-"""Shows runs in the MLflow UI: the link to a run, and a server on loopback for a store on disk."""
+"""Supports `promptvet ui`: builds the link to a run in the MLflow UI, and serves that UI for a store on disk.
+
+A remote MLflow server or a Databricks workspace already has a UI, and only needs the link. For a store on disk, `serve`
+starts `mlflow server` on the loopback interface.
+"""
 
 import os
 import signal
@@ -19,14 +23,15 @@ from promptvet.runs.journal.records import RunHeader
 from promptvet.runs.tracking.launcher import ARTIFACTS, QUIET_MLFLOW, repoint_artifacts
 
 HOST = "127.0.0.1"
-USUAL_PORT = 5000
+DEFAULT_PORT = 5000
 START_SECONDS = 120
 
 
 def link(server: str, run: RunHeader, tracking: Tracking, is_ranked: bool) -> str:
-    """Returns the link to an `eval`'s page, or to the list of a run's trials, winner first.
+    """Returns the link to an `eval`'s page or, for any other run, to the list of its trials (candidate prompts).
 
-    Until the trials are ranked, those that saw most cases lead.
+    If the trials have a `rank` metric in MLflow, the list starts with the winner. Otherwise it starts with the trials
+    that were scored on the most cases.
     """
     if not tracking.experiment_id:
         return server
@@ -62,7 +67,7 @@ def serve(uri: str, home: Path, port: int | None) -> Iterator[str]:
     repoint_artifacts(home)
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--backend-store-uri", uri, "--workers", "1"]
     command += ["--host", HOST, "--port", str(port), "--artifacts-destination", str(home / ARTIFACTS)]
-    # With `docker` on its PATH, the server contacts the Docker socket as it starts.
+    # With `docker` on its PATH, the server would contact the Docker socket as it starts, so those folders are left out.
     paths = [folder for folder in os.get_exec_path() if not (Path(folder) / "docker").exists()]
     environment = QUIET_MLFLOW | dict(os.environ) | {"PATH": os.pathsep.join(paths) or str(home)}
     log = home / "mlflow-ui.log"
@@ -73,12 +78,13 @@ def serve(uri: str, home: Path, port: int | None) -> Iterator[str]:
     try:
         address = f"http://{HOST}:{port}"
         deadline = time.monotonic() + START_SECONDS
-        while not _answers(address):
+        while not _is_healthy(address):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise EvaluationError(f"The MLflow UI did not start. See {log}.")
             time.sleep(0.25)
         yield address
     finally:
+        # The server has child processes, so its whole process group is stopped.
         if sys.platform != "win32":
             with suppress(ProcessLookupError):
                 os.killpg(server.pid, signal.SIGTERM)
@@ -87,15 +93,16 @@ def serve(uri: str, home: Path, port: int | None) -> Iterator[str]:
 
 
 def _free_port(wanted: int | None) -> int:
+    """Returns the `wanted` port, or else the default or any free port. Raises InputError if `wanted` is in use."""
     # Port 0 has the system choose one.
-    ports = [wanted] if wanted else [USUAL_PORT, 0]
+    ports = [wanted] if wanted else [DEFAULT_PORT, 0]
     for port in ports:
         with suppress(OSError), socket.create_server((HOST, port)) as probe:
             return int(probe.getsockname()[1])
     raise InputError(f"--port: {wanted} is in use. Give another, or leave the option out.")
 
 
-def _answers(address: str) -> bool:
+def _is_healthy(address: str) -> bool:
     try:
         return urllib3.request("GET", f"{address}/health", retries=False).status == 200
     except urllib3.exceptions.HTTPError:

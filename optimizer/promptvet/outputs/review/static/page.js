@@ -1,12 +1,13 @@
-// The page's state, and what each key does to it.
+// The review page's state, and the commands that keys and buttons run. `view.js` draws the page.
+// A card is one row of a case file or label file, and a queue is a list of cards. `server.py` lists the API's routes.
 
 import { draw, drawStatus, say, undecided, words } from "./view.js";
 
 const QUEUES = ["drafts", "suspects", "answers"];
 const KEYS = { approve: "a", reject: "r", keep: "k", pass: "p", fail: "f", first: "1", second: "2", tie: "t" };
 const EDITED_BY = { drafts: "approve", suspects: "correct" };
-const MOST_NUMBERED_LABELS = 9;
-const MOST_LABELS = 100;
+const MAX_NUMBERED_LABELS = 9;
+const MAX_LABELS = 100;
 
 // `at` is past the last card when a queue is done. `edits` is set while editing, and `isWaiting` while the card
 // on the screen may be replaced. `saves` counts the requests under way, and `last` is what was done last.
@@ -29,11 +30,11 @@ async function request(path, body) {
 }
 
 // Requests go one at a time, so that they are saved in the order of the keys.
-let line = Promise.resolve();
+let lastRequest = Promise.resolve();
 function inTurn(work) {
   page.saves += 1;
   drawStatus(page);
-  line = line.then(work).catch((error) => {
+  lastRequest = lastRequest.then(work).catch((error) => {
     Object.assign(page, { error, last: "" });
     show();
   }).finally(() => {
@@ -78,8 +79,8 @@ async function load(queue, wanted) {
     (card) => card.id === wanted.id,
     (card) => card.place === wanted.place,
   ];
-  const found = wanted && tests.map((test) => cards().find(test)).find(Boolean);
-  if (found) return goTo(cards().indexOf(found));
+  const bestMatch = wanted && tests.map((test) => cards().find(test)).find(Boolean);
+  if (bestMatch) return goTo(cards().indexOf(bestMatch));
   page.edits = null;
   goToUndecided(0);
 }
@@ -165,11 +166,11 @@ function decisions(card, expect) {
     return next ? [command("go_on", "Enter", () => waitFor(() => load(next)), { text })] : [];
   }
   const plain = card.actions.filter((action) => action !== "correct");
-  const found = plain.map((action) => command(action, KEYS[action] ?? action, () => decide(action), { chosen: card.state === action }));
-  if (page.queue === "drafts") found.splice(1, 0, command("edit", "e", edit));
-  if (page.queue === "suspects") found.push(command("edit", "e", edit, { text: words().actions.correct }));
-  if (card.suggestion) found.push(command("take", "t", () => expect(card.suggestion)));
-  return found;
+  const choices = plain.map((action) => command(action, KEYS[action] ?? action, () => decide(action), { chosen: card.state === action }));
+  if (page.queue === "drafts") choices.splice(1, 0, command("edit", "e", edit));
+  if (page.queue === "suspects") choices.push(command("edit", "e", edit, { text: words().actions.correct }));
+  if (card.suggestion) choices.push(command("take", "t", () => expect(card.suggestion)));
+  return choices;
 }
 
 function commands() {
@@ -179,7 +180,7 @@ function commands() {
   const expected = card?.fields.find((field) => field.role === "expected" && field.editable);
   const expect = (text) => decide(EDITED_BY[page.queue], { [expected.name]: text });
   const known = page.queues[page.queue].labels;
-  const labels = expected?.text && !page.edits && known.length <= MOST_LABELS ? known : [];
+  const labels = expected?.text && !page.edits && known.length <= MAX_LABELS ? known : [];
   const disabled = Boolean(page.edits);
   const switchTo = (name) => () => waitFor(() => load(name));
   const following = QUEUES[(QUEUES.indexOf(page.queue) + 1) % QUEUES.length];
@@ -190,7 +191,7 @@ function commands() {
       { text: words().queues[name], chosen: name === page.queue, disabled })),
     tools: [command("language", "l", translate, { text: words().other_language })],
     decisions: decisions(card, expect),
-    labels: labels.map((text, index) => command("label", labels.length > MOST_NUMBERED_LABELS ? null : String(index + 1),
+    labels: labels.map((text, index) => command("label", labels.length > MAX_NUMBERED_LABELS ? null : String(index + 1),
       () => expect(text), { text, chosen: text === expected.text })),
     moves: page.edits ? [] : [
       command("undo", "u", undo, { disabled: !page.can_undo }),
@@ -213,11 +214,11 @@ document.addEventListener("keydown", (event) => {
   const key = keyOf(event);
   if (page.edits && !["Ctrl+Enter", "Escape"].includes(key)) return;
   if (key === "Enter" && event.target.closest("button")) return;
-  const found = key && Object.values(commands()).flat().find((each) => each.key === key);
-  if (!found) return;
+  const pressed = key && Object.values(commands()).flat().find((candidate) => candidate.key === key);
+  if (!pressed) return;
   event.preventDefault();
   // A key that is held down moves through the cards, but decides only one.
-  if (!event.repeat || key.startsWith("Arrow")) found.run();
+  if (!event.repeat || key.startsWith("Arrow")) pressed.run();
 });
 
 window.addEventListener("beforeunload", (event) => {

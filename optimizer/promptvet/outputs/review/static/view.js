@@ -96,7 +96,7 @@ function cardView(card, page, commands) {
       card.state && make("b", { id: "state" }, stateWord(card.state))),
     views(false),
     make("div", { className: "answers" }, views(true)),
-    card.notes.filter((each) => each !== kind).map(note),
+    card.notes.filter((cardNote) => cardNote !== kind).map(note),
     labels);
   node.dataset.state = card.state;
   return node;
@@ -154,7 +154,7 @@ export function draw(page, commands) {
     make("div", { className: "moves" }, make("span", { id: "status", role: "status" }), commands.moves.map(button)),
   ]);
   drawStatus(page);
-  const box = [...document.querySelectorAll(".box")].find((each) => each.name === typingIn);
+  const box = [...document.querySelectorAll(".box")].find((textBox) => textBox.name === typingIn);
   box?.focus();
   box?.setSelectionRange(selectionStart, selectionEnd);
 }
