@@ -59,7 +59,7 @@ def requests_until_the_search_ends(server, monkeypatch, name="native"):
         finally:
             requests[:] = server.requests
 
-    monkeypatch.setitem(STRATEGIES, name, SimpleNamespace(run=run, least_scorings=strategy.least_scorings))
+    monkeypatch.setitem(STRATEGIES, name, SimpleNamespace(run=run, min_scorings=strategy.min_scorings))
     return requests
 
 

@@ -214,7 +214,7 @@ def parse_json(text: str) -> Any:
     return value
 
 
-def whole_characters(value: Any) -> Any:
+def replace_surrogates(value: Any) -> Any:
     """Returns a JSON value with each lone surrogate replaced by "?".
 
     Cutting an emoji in half leaves a lone surrogate, which cannot be stored as UTF-8.

@@ -119,7 +119,7 @@ def is_below_zero(differences: Sequence[float], alpha: float) -> bool:
     return bool(test.pvalue <= alpha)
 
 
-def luck_of_the_best(standard_error: float, candidates: int, alpha: float) -> float:
+def winners_curse(standard_error: float, candidates: int, alpha: float) -> float:
     """Returns a bound on the winner's curse: how far picking the best of several candidates can overstate its gain.
 
     The bound holds with probability 1 - `alpha`, by Bonferroni's correction.

@@ -53,6 +53,6 @@ def test_miprov2_adds_examples_where_they_help():
 @BOTH
 @pytest.mark.parametrize("size", [1, 2, 5, 40, 120])
 def test_a_search_that_the_budget_cuts_short_still_hands_over_its_gain(strategy, size):
-    spare = STRATEGIES[strategy].least_scorings(size, 0) + Random(size).randrange(20)
+    spare = STRATEGIES[strategy].min_scorings(size, 0) + Random(size).randrange(20)
     runner = FakeRunner(lambda text, case: "Better" in text, budget=size + spare + 2 * size * (strategy == "miprov2"))
     assert searched(task_with(size, strategy=strategy, examples=0), runner).gain == 1

@@ -18,7 +18,7 @@ CASES = numbered(range(4))
 
 
 def strategy(run):
-    return SimpleNamespace(run=run, least_scorings=lambda train, variants: train)
+    return SimpleNamespace(run=run, min_scorings=lambda train, variants: train)
 
 
 def search_with(run):

@@ -20,7 +20,7 @@ from promptvet.search.scorer import Scorer
 from promptvet.search.strategies import STRATEGIES
 from promptvet.search.strategy import run_search
 from promptvet.search.task import Task
-from promptvet.stats import ComingLook, luck_of_the_best, standard_error
+from promptvet.stats import ComingLook, standard_error, winners_curse
 from promptvet.verdict.decision import Claim, Evidence, decide
 from promptvet_metrics import Case, Transcript
 
@@ -168,7 +168,7 @@ def verdict_on_search(runner, search, held_out):
     """Returns the verdict on the claim that a search's finalist is better."""
     baseline, finalist = search.trials[0], search.best
     on_train = compare(baseline.evaluation, finalist.evaluation, BY_SCORE).differences()
-    luck = luck_of_the_best(standard_error(on_train), len(search.trials) - 1, DEFAULTS.alpha)
+    luck = winners_curse(standard_error(on_train), len(search.trials) - 1, DEFAULTS.alpha)
     sides = candidate_of(baseline), candidate_of(finalist)
     return _verdict(runner, sides, held_out, "better", train_gain=search.gain, train_luck=luck)
 

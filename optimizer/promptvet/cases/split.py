@@ -246,7 +246,7 @@ def with_their_groups(members: Sequence[Case], cases: Sequence[Case], identity: 
     return frozenset(case.id for case in cases if identity.group(case) in groups)
 
 
-def record_use(scored: Iterable[Case], cases: CaseSet, lock_path: Path) -> None:
+def record_draft_use(scored: Iterable[Case], cases: CaseSet, lock_path: Path) -> None:
     """Records in the lock that drafts are about to be scored, so that their groups are never held out afterwards.
 
     The same goes for a case that waits for a draft in its group. The record is in the lock and not the journal (the

@@ -26,7 +26,7 @@ from promptvet.notices import Notice, Text, log_warning
 from promptvet.records import Record
 from promptvet.stats import stable_sample
 from promptvet_metrics import Case
-from promptvet_metrics.records import excerpt, whole_characters
+from promptvet_metrics.records import excerpt, replace_surrogates
 
 # What an importer raises for a row in a shape that its tool never writes.
 _MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
@@ -132,7 +132,7 @@ def _convert(row: Row, source: str, input: str | None, expected: str | None) -> 
         if not isinstance(row.values, dict):
             raise InputError(Notice("importing.row_not_a_case", text=excerpt(row.values, 60)))
         imported_row = ImportedRow(dict(row.values), input, expected)
-        cases: list[Fields] = whole_characters(list(FORMATS[source].convert(imported_row)))
+        cases: list[Fields] = replace_surrogates(list(FORMATS[source].convert(imported_row)))
         for fields in cases:
             _plain_reader().case(Row(row.place, fields))
     except InputError as error:

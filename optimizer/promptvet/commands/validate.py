@@ -15,7 +15,7 @@ from typing import Literal
 from promptvet.cases.fields import Simulated, steps_of
 from promptvet.config.settings import Budget
 from promptvet.errors import CaseError, EvaluationError, InputError
-from promptvet.evaluation.agents.builtin import unforced
+from promptvet.evaluation.agents.builtin import without_forced_tool_call
 from promptvet.evaluation.conversation import greeting, said_by
 from promptvet.models.gateway import Gateway
 from promptvet.models.prices import Receipt
@@ -193,7 +193,7 @@ def _ping_with_tools(experiment: Experiment, role: ModelRole, gateway: Gateway) 
         return [first]
     results = [{"role": "tool", "tool_call_id": call.id, "content": TOOL_RESULT} for call in calls]
     messages += [{**first.messages[0], "content": first.output or None}, *results]
-    return [first, gateway.chat(role.alias, messages, unforced(params), role=role.name)]
+    return [first, gateway.chat(role.alias, messages, without_forced_tool_call(params), role=role.name)]
 
 
 def _check_not_truncated(reply: Transcript, role: ModelRole) -> None:

@@ -214,7 +214,7 @@ class User(Protocol):
         ...
 
 
-class PassingUser:
+class OneTurnUser:
     """A stand-in user that calls no model. It says hello if the case has no input, and leaves after one reply."""
 
     def say(self, case: Simulated, history: list[Message], attempt: int) -> str | None:

@@ -36,7 +36,7 @@ from promptvet.models.backend import (
 )
 from promptvet.notices import Warn
 from promptvet_metrics import Transcript
-from promptvet_metrics.records import Message, as_text, parse_json, whole_characters
+from promptvet_metrics.records import Message, as_text, parse_json, replace_surrogates
 
 MAX_IDLE_CONNECTIONS = 1024
 MAX_CONNECT_SECONDS = 20
@@ -179,7 +179,7 @@ class Server:
             body = chat.join_stream(response.text) if chat.is_stream(response.text) else parse_json(response.text)
             # Half of a surrogate pair cannot be encoded as UTF-8. Only a JSON escape such as \ud83d can produce one.
             if "\\ud" in response.text.lower():
-                body = whole_characters(body)
+                body = replace_surrogates(body)
             self._check_body(body, request, response)
             reply = api.parse_reply(body)
         reply.check()

@@ -190,7 +190,7 @@ def min_search_calls(experiment: Experiment) -> int:
     """Returns the calls that cover the baseline, one round of search and the confirmation."""
     train = len(search_cases(experiment))
     calls = calls_per_case(experiment.settings, experiment.scoring, experiment.cases.train)
-    one_round = strategy_for(experiment.settings.search).least_scorings(train, len(experiment.variants))
+    one_round = strategy_for(experiment.settings.search).min_scorings(train, len(experiment.variants))
     on_train = calls.with_rejudging * (train + one_round) + calls.to_judge_refusals(train)
     confirmation = 2 * len(experiment.cases.holdout) * calls.to_reserve(calls.with_rejudging)
     return math.ceil(on_train) + math.ceil(confirmation)

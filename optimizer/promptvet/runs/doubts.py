@@ -9,7 +9,7 @@ from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Settings
 from promptvet.errors import OutOfBudget
 from promptvet.evaluation.agents.protocol import Agent, State
-from promptvet.evaluation.conversation import PassingUser
+from promptvet.evaluation.conversation import OneTurnUser
 from promptvet.notices import Notice
 from promptvet.records import CaseResult, Evaluation
 from promptvet.runs.budget import JUDGED_REFUSALS
@@ -42,7 +42,7 @@ def refusing_pays(workers: Workers, baseline: Evaluation) -> Iterator[Notice]:
     if scoring.judged or scoring.embedder:
         cases = Random(0).sample(cases, min(len(cases), JUDGED_REFUSALS))
     workers.phase = "baseline"
-    evaluator = replace(workers.evaluator, agent=_RefusingAgent(workers.evaluator.agent), user=PassingUser())
+    evaluator = replace(workers.evaluator, agent=_RefusingAgent(workers.evaluator.agent), user=OneTurnUser())
     with suppress(OutOfBudget):
         (refusals,) = evaluator.evaluate([(REFUSER, cases)])
         of_baseline = scoring.objective.value([baseline.results[case.id] for case in cases]) or 0

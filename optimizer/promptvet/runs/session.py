@@ -12,7 +12,7 @@ from typing import Literal
 
 from filelock import Timeout
 
-from promptvet.cases.split import record_use
+from promptvet.cases.split import record_draft_use
 from promptvet.config.settings import Budget
 from promptvet.config.validation import checked_tracking_uri
 from promptvet.errors import EvaluationError, InputError
@@ -102,7 +102,9 @@ class Workers:
     def evaluate(self, phase: str, work: Work, ask_again: AskAgain | None = None) -> list[Evaluation]:
         """Scores candidates on cases. `phase` labels the progress. A draft that is scored is noted in the lock."""
         self.phase = phase
-        record_use((case for _, cases in work for case in cases), self.experiment.cases, self.experiment.lock_path)
+        record_draft_use(
+            (case for _, cases in work for case in cases), self.experiment.cases, self.experiment.lock_path
+        )
         return self.evaluator.evaluate(work, ask_again)
 
     def _progress(self, done: int, total: int) -> None:

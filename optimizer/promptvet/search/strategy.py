@@ -46,7 +46,7 @@ class Strategy(Protocol):
     Its choices must depend only on the task, the seed and the scores, because `--resume` runs it again from the start.
     """
 
-    def least_scorings(self, train: int, variants: int) -> int:
+    def min_scorings(self, train: int, variants: int) -> int:
         """Returns the smallest useful budget, in scorings (one candidate on one case), not counting the baseline's.
 
         `train` is the number of train cases, and `variants` the number of prompts that the user gave it to try.

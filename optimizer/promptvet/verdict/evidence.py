@@ -23,7 +23,7 @@ from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Notice
 from promptvet.records import CaseResult, Evaluation
 from promptvet.results import Gain, Saving
-from promptvet.stats import by_group, is_below_zero, luck_of_the_best, significant_losses, standard_error
+from promptvet.stats import by_group, is_below_zero, significant_losses, standard_error, winners_curse
 from promptvet.verdict.decision import Breach, Claim, Decision, Evidence, Objections, decide
 from promptvet.verdict.looks import (
     JudgedCase,
@@ -188,7 +188,7 @@ class HoldoutTest:
             saving=None if self.claim.needs_gain else proven_saving(paired, group_of, alpha),
             train_breaches=finalist.train_breaches,
             train_gain=finalist.train_gain,
-            train_luck=luck_of_the_best(train_error, finalist.trials - 1, self.settings.confirm.alpha),
+            train_luck=winners_curse(train_error, finalist.trials - 1, self.settings.confirm.alpha),
             can_add_cases=self.can_add_cases,
         )
 

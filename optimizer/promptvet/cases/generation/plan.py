@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from promptvet.cases.generation.brief import Brief, join_paragraphs, passage_blocks, passages_for
 from promptvet.cases.reading import columns_named
 from promptvet.notices import Notice, Warn
-from promptvet_metrics.records import as_text, is_empty, is_too_deep, listed, normal, one_line, whole_characters
+from promptvet_metrics.records import as_text, is_empty, is_too_deep, listed, normal, one_line, replace_surrogates
 
 # How many cases each kind gets, in relative terms.
 # Most of what users send is ordinary, and a test set of nothing but traps would steer a search wrong.
@@ -205,7 +205,7 @@ def _json_objects(reply: str) -> list[Any]:
             position = start.start() + 1
             continue
         if not is_too_deep(value):
-            objects.append(whole_characters(value))
+            objects.append(replace_surrogates(value))
     return objects
 
 

@@ -174,7 +174,7 @@ class BuiltinAgent:
                 added.append({"role": "tool", "tool_call_id": call.id, "content": content})
                 if self.toolbox.is_valid(call):
                     call_counts[call.name] += 1
-            params = unforced(params)
+            params = without_forced_tool_call(params)
 
         if isinstance(case, Conversation):
             self._keep_provider_data(opening, added, attempt_id)
@@ -211,7 +211,7 @@ class BuiltinAgent:
         return history
 
 
-def unforced(params: dict[str, Any]) -> dict[str, Any]:
+def without_forced_tool_call(params: dict[str, Any]) -> dict[str, Any]:
     """Returns the parameters without any demand for a tool call: `tool_choice: required` becomes `auto`.
 
     A call is forced only in the first step. If it were forced in every step, the model could never answer.

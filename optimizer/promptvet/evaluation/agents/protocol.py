@@ -30,7 +30,7 @@ from promptvet.notices import Notice
 from promptvet_metrics import Case, Transcript, custom
 from promptvet_metrics.conversations import hides_call, to_openai_where_known
 from promptvet_metrics.custom import NotJson, as_plain, load_function, locate
-from promptvet_metrics.records import MAX_DEPTH, Message, as_text, is_too_deep, one_line, whole_characters
+from promptvet_metrics.records import MAX_DEPTH, Message, as_text, is_too_deep, one_line, replace_surrogates
 from promptvet_metrics.tool_calls import calls_in, name_and_args
 
 # How much of each end of a long text an error message quotes.
@@ -192,7 +192,7 @@ def read_reply(value: Any, alias: str | None, model: Model | None) -> Transcript
     """
     if is_too_deep(value):
         raise CaseError(f"the agent's reply is nested over {MAX_DEPTH} deep. Flatten it", answered=True)
-    value = whole_characters(value)
+    value = replace_surrogates(value)
     try:
         reply = _Reply.model_validate({"output": value} if isinstance(value, str) else value)
     except ValidationError as error:

@@ -21,7 +21,7 @@ from promptvet.search.task import Task
 class RandomExamples:
     """Random search over sets of few-shot examples, each scored on every train case."""
 
-    def least_scorings(self, train: int, variants: int) -> int:
+    def min_scorings(self, train: int, variants: int) -> int:
         """Returns the cost of scoring one set of examples on every train case."""
         return train
 

@@ -33,7 +33,7 @@ _FIRST_FENCE = re.compile(r"^```(\w*)", re.M)
 class Gepa:
     """The `gepa` strategy."""
 
-    def least_scorings(self, train: int, variants: int) -> int:
+    def min_scorings(self, train: int, variants: int) -> int:
         """Returns the cost of two reflections, and of one candidate on every case."""
         return 2 * (1 + MINIBATCH) + train
 

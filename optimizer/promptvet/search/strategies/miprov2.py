@@ -34,7 +34,7 @@ PROPOSER_CALLS = 20
 class MiproV2:
     """The `miprov2` strategy."""
 
-    def least_scorings(self, train: int, variants: int) -> int:
+    def min_scorings(self, train: int, variants: int) -> int:
         """Returns the cost of drafting, and of one candidate on every case."""
         return PROPOSER_CALLS + train
 

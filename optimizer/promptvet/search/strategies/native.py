@@ -57,7 +57,7 @@ MAX_RESUMED = 2
 class Native:
     """The default strategy."""
 
-    def least_scorings(self, train: int, variants: int) -> int:
+    def min_scorings(self, train: int, variants: int) -> int:
         """Returns one round's cost: the proposer's calls, first rungs for variants and children, one full scoring."""
         return MAX_GROUPS + (variants + 1) * min(FIRST_RUNG, train) + train
 
