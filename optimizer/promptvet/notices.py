@@ -1,4 +1,17 @@
-"""Notices: the reasons and warnings that promptvet gives. Code decides by a notice's kind, and never by its words."""
+"""Notices: the translatable reasons and warnings that promptvet gives.
+
+A notice is a `str` that holds its English text. It also carries its `kind`, which is a key in the message catalogue
+(`catalogue/en` and `catalogue/zh`), and its `arguments`. Code decides by the kind, never by the words, and the terminal
+and the report translate a notice with `say`.
+
+>>> notice = Notice("list.named", name="tone", reason="too curt")
+>>> print(notice)
+tone: too curt
+>>> notice.kind, notice.arguments
+('list.named', {'name': 'tone', 'reason': 'too curt'})
+
+This file has three parts: notices and their weights, the collection of a command's warnings, and serialisation.
+"""
 
 import logging
 import math
@@ -20,8 +33,8 @@ Weight = Literal["doubt", "caveat", "outlook", "aside"]
 
 - `doubt`: a score may not mean what it seems to, so a confirmed result is not recommended for shipping.
 - `caveat`: the reader of the verdict should know of it. This is the weight of every kind not listed below.
-- `outlook`: it is about the held-out cases as they were before a look, and does not hold for fresh ones.
-- `aside`: it is about running the command, and not about its result.
+- `outlook`: the warning says what the current held-out cases can prove, so it does not carry over to fresh cases.
+- `aside`: the warning is about running the command, and not about the result.
 """
 
 WEIGHTS: dict[str, Weight] = {
@@ -57,7 +70,7 @@ class Notice(Reason):
 
     @property
     def weight(self) -> Weight:
-        """How much it matters to a verdict, as a warning."""
+        """How much the notice matters to a verdict, when it is given as a warning."""
         return WEIGHTS.get(self.kind, "caveat")
 
 
@@ -72,7 +85,7 @@ def kind_of(text: str) -> str | None:
 
 
 def weight_of(warning: str) -> Weight:
-    """Returns a warning's weight. One that is plain text is a caveat."""
+    """Returns a warning's weight. A warning in plain text is a caveat."""
     return warning.weight if isinstance(warning, Notice) else "caveat"
 
 
@@ -94,7 +107,7 @@ class Warnings:
     """The warnings of one command, in order. Each is logged as it comes, and kept for the result."""
 
     def __init__(self) -> None:
-        self._kept: dict[str, None] = {}
+        self._kept: dict[str, None] = {}  # An ordered set.
 
     def add(self, warning: str) -> None:
         """Keeps a warning and logs it, unless it has been given already."""
@@ -103,7 +116,7 @@ class Warnings:
             log_warning(warning)
 
     def so_far(self) -> list[str]:
-        """Returns those that have been added."""
+        """Returns the warnings that have been added, in order."""
         return list(self._kept)
 
 
@@ -112,7 +125,11 @@ AS_DATA = "notices as data"
 
 
 def to_data(value: Any) -> Any:
-    """Returns a notice, or an argument of one, as JSON values."""
+    """Converts a notice, or any argument of a notice, to JSON values.
+
+    >>> to_data(Notice("list.named", name="tone", reason="too curt"))
+    {'kind': 'list.named', 'arguments': {'name': 'tone', 'reason': 'too curt'}, 'english': 'tone: too curt'}
+    """
     if isinstance(value, Reason):
         arguments = {name: to_data(argument) for name, argument in value.arguments.items()}
         return {"kind": value.kind, "arguments": arguments, "english": value.english}
@@ -125,7 +142,7 @@ def to_data(value: Any) -> Any:
 
 
 def from_data(value: Any) -> Any:
-    """Returns what `to_data` was given."""
+    """Restores a value that `to_data` converted."""
     if isinstance(value, dict) and "float" in value:
         return float(value["float"])
     if isinstance(value, dict):

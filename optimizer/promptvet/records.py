@@ -1,6 +1,12 @@
-"""What came of running a candidate on cases. The search, the verdict, the gate and the journal all use these types.
+"""The records of running a candidate on test cases. The search, the verdict, the gate and the journal all use them.
 
-An `Evaluation` has a `CaseResult` for each case, which has one `Attempt` for each time that the case was run.
+A candidate is a prompt with its model and parameters. A veto is a metric that acts as a hard rule, which no score can
+outweigh. `evaluation/evaluator.py` makes the records, and they nest like this:
+
+    Evaluation              one candidate on many cases
+      CaseResult            one case
+        Attempt             one run of the case (`run.repeat` asks for several)
+          MetricResult      one metric's score
 """
 
 from collections import defaultdict
@@ -71,9 +77,10 @@ class Usage(Record, frozen=True):
 
 @dataclass(frozen=True)
 class Step:
-    """One reply exactly as the metrics saw it. A conversation has a step for each turn and each second try.
+    """One reply exactly as the metrics saw it, with their scores in `marks`.
 
-    The transcript's messages are in OpenAI's format, and `own_messages` are as the agent wrote them.
+    A conversation has a step for each turn and each second try. The transcript's messages are in OpenAI's format, and
+    `own_messages` are as the agent wrote them.
     """
 
     case: Case
@@ -85,9 +92,12 @@ class Step:
 class Attempt(Record, frozen=True):
     """One run of a candidate on one case. It has either a `score` or an `error`: an error is never a score.
 
-    `vetoes` names those that it broke. `group` is shared by cases that are not independent, and `content` hashes the
-    input and what is expected. Only a conversation has `turns`. A simulated one that reached `max_turns` is
-    `out_of_turns` and `truncated`, and if it has no input, `input` is its goal.
+    - `id` is the case's id, and `attempt` counts the runs of that case from 0.
+    - `vetoes` names the vetoes that the reply violated.
+    - `group` is a key shared by cases that are not statistically independent.
+    - `content` hashes the case's input and expectations, to detect that the case was edited.
+    - `turns` is empty unless the case is a conversation. A simulated conversation that reached `max_turns` is
+      `out_of_turns` and `truncated`. If it has no input, `input` holds the simulated user's goal.
     """
 
     id: str
@@ -113,15 +123,15 @@ class Attempt(Record, frozen=True):
     usage: Usage | None = Field(default=None, exclude=True, repr=False)
     """None if there was no reply."""
     outage: bool = Field(default=False, exclude=True, repr=False)
-    """Whether its error is no fault of the candidate."""
+    """Whether the error came from an outage, and so is no fault of the candidate."""
     calls: int = Field(default=0, exclude=True, repr=False)
     """How many calls the agent and the simulated user took."""
     steps: SkipValidation[tuple[Any, ...]] = Field(default=(), exclude=True, repr=False)
-    """Its `Step`s. They hold every field of the case, so they last only as long as the run, and are never stored."""
+    """The attempt's `Step`s. They hold every field of the case, so they are kept in memory and never stored."""
 
     @property
     def why(self) -> str:
-        """Why it did not pass. Empty if it did."""
+        """The reason that the attempt did not pass, or "" if it passed."""
         if self.passed:
             return ""
         if self.error:
@@ -131,7 +141,7 @@ class Attempt(Record, frozen=True):
 
     @property
     def story(self) -> str:
-        """Its input, expected answer and output, a line each, for a test report."""
+        """The input, the expected answer and the output, a line each, for a test report."""
         lines = [f"Input: {as_text(self.input)}"]
         if self.expected is not None:
             lines.append(f"Expected: {as_text(self.expected)}")
@@ -142,7 +152,7 @@ class Attempt(Record, frozen=True):
 class CaseResult:
     """A candidate's result on one case, over all its attempts.
 
-    `vetoes` has each veto that applies to the case, and whether an attempt broke it.
+    `vetoes` maps each veto that applies to the case to whether any attempt violated it, as in `{"no_secrets": False}`.
     """
 
     case: Case
@@ -151,13 +161,13 @@ class CaseResult:
 
     @classmethod
     def from_attempts(cls, attempts: Sequence[Attempt], vetoes: dict[str, bool]) -> Self:
-        """Returns a result whose case is as much of it as its attempts hold: of its other fields, only the slices."""
+        """Rebuilds a result from stored attempts. Its case has only the id, input, expected answer and slice fields."""
         first = attempts[0]
         return cls(Case(first.id, first.input, first.expected, first.slices), tuple(attempts), vetoes)
 
     @property
     def group(self) -> str:
-        """The name that it shares with the cases that it is not independent of."""
+        """A key shared by cases that are not statistically independent of each other."""
         return self.attempts[0].group
 
     @property
@@ -172,7 +182,7 @@ class CaseResult:
 
     @cached_property
     def score(self) -> float:
-        """The mean score. An attempt with an error counts as 0, as it must for a challenger."""
+        """The mean score of the attempts. An error counts as 0 here, so that crashing never helps a candidate."""
         return fmean(attempt.score or 0 for attempt in self.attempts)
 
     @cached_property
@@ -211,12 +221,12 @@ class CaseResult:
 
     @cached_property
     def worst(self) -> Attempt:
-        """The attempt with the lowest score. One with an error has no score, and counts as 1 here."""
+        """The attempt with the lowest score. An attempt with an error has no score, and is ranked as if it scored 1."""
         return min(self.attempts, key=lambda attempt: 1 if attempt.score is None else attempt.score)
 
     @cached_property
     def reasons(self) -> dict[str, str]:
-        """Why each metric fell short in the worst attempt."""
+        """The reason of each metric that scored below 1 in the worst attempt."""
         return {name: metric.reason for name, metric in self.worst.metrics.items() if metric.score < 1}
 
 
@@ -228,7 +238,7 @@ class Evaluation:
     results: dict[str, CaseResult] = field(default_factory=dict)
 
     def on(self, ids: Iterable[str]) -> "Evaluation":
-        """Returns its results on these cases only, in this order."""
+        """Returns the evaluation restricted to these cases, in this order."""
         return Evaluation(self.candidate, {case_id: self.results[case_id] for case_id in ids})
 
     def sorted(self) -> "Evaluation":
@@ -237,7 +247,7 @@ class Evaluation:
 
     @property
     def cases(self) -> list[Case]:
-        """The cases that it has results for."""
+        """The cases that were evaluated."""
         return [result.case for result in self.results.values()]
 
     @property

@@ -1,4 +1,9 @@
-"""Makes each case of an experiment a pytest test."""
+"""The pytest integration, which turns each case of an experiment into a test. In a user's test file:
+
+from promptvet.testing import case_tests
+
+test_prompt = case_tests("experiment.yaml", baseline="baseline.json")
+"""
 
 import warnings
 from collections.abc import Callable
@@ -27,15 +32,16 @@ def case_tests(
     baseline: str | PathLike[str] | None = None,
     cache: bool = True,
 ) -> Callable[..., None]:
-    """Returns a test function, to assign to a name that starts with `test_`.
+    """Returns a parametrised test function. Assign it to a name that starts with `test_`, so that pytest collects it.
 
-    The cases that pytest selects run together, as one `eval`. One that fails in the `baseline` file too is an expected
+    The first test to run evaluates all the cases that pytest selected, as one `eval`, and each test then reports its
+    own case. `baseline` is a file written by `eval --save-baseline`. A case that also fails there is an expected
     failure.
     """
     path = Path(experiment).resolve()
     loaded = load_experiment(read_source(path, {}), read_lock(lock_path(path)), searching=False, calling=False)
     saved = read_comparable(Path(baseline), loaded.fingerprint()) if baseline else None
-    worst: dict[str, Attempt] = {}
+    worst_attempts: dict[str, Attempt] = {}
     expected_to_fail: set[str] = set()
     run_errors: list[str] = []
 
@@ -45,7 +51,7 @@ def case_tests(
         except PromptvetError as error:
             run_errors.append(str(error))
             return
-        worst.update(worst_by_id(result.cases))
+        worst_attempts.update(worst_by_id(result.cases))
         if saved:
             results = [CaseResult.from_attempts(attempts, {}) for attempts in attempts_by_id(result.cases).values()]
             expected_to_fail.update(known_failures(saved, results))
@@ -54,12 +60,12 @@ def case_tests(
 
     @pytest.mark.parametrize("case", [case.id for case in loaded.cases.side(split)])
     def test(case: str, request: pytest.FixtureRequest) -> None:
-        if not worst and not run_errors:
+        if not worst_attempts and not run_errors:
             selected = [item for item in request.session.items if getattr(item, "function", None) is test]
             run([str(item.callspec.params["case"]) for item in selected if isinstance(item, pytest.Function)])
         if run_errors:
             pytest.fail(run_errors[0], pytrace=False)
-        attempt = worst[case]
+        attempt = worst_attempts[case]
         if case in expected_to_fail:
             pytest.xfail(f"It fails in {baseline} too. {attempt.why}")
         if not attempt.passed:

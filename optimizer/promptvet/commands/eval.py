@@ -1,4 +1,11 @@
-"""`eval`: scores the prompt as it is, and checks it against the gate."""
+"""The `eval` command: scores the prompt as it is, and checks the scores against the gate.
+
+The gate is the set of conditions under which `eval` fails in CI (`verdict/gate.py`). Some of them compare with a
+baseline file, which holds the scores of an earlier `eval`:
+
+    evaluate("experiment.yaml", save_baseline="baseline.json")    # once, with the accepted prompt
+    evaluate("experiment.yaml", baseline="baseline.json").passed  # after each change
+"""
 
 from collections.abc import Iterator, Sequence
 from datetime import date
@@ -93,7 +100,7 @@ def _sampled(experiment: Experiment, cases: list[Case], size: int | None) -> lis
 
 
 def _check_can_save(path: Path, cases: int, is_partial: bool) -> None:
-    """Raises InputError rather than replace a file that is no baseline, or one with more cases than a partial run."""
+    """Raises InputError if saving would overwrite another kind of file, or a larger baseline with a partial run."""
     if not path.exists():
         return
     stored = read_baseline_file(path).cases
@@ -111,7 +118,7 @@ def _warnings_before(experiment: Experiment, split: str, has_baseline: bool) -> 
 
 
 def _read_baseline(path: Path, experiment: Experiment, cases: Sequence[Case], warn: Warn) -> BaselineFile:
-    """Raises InputError unless the file has at least half of these cases, scored in the same way."""
+    """Reads the baseline file. Raises InputError unless it has at least half of these cases, scored in the same way."""
     file = read_comparable(path, experiment.fingerprint())
     shared = len(file.lines_for(cases))
     if 2 * shared < len(cases):
@@ -122,6 +129,7 @@ def _read_baseline(path: Path, experiment: Experiment, cases: Sequence[Case], wa
 
 
 def _result(session: Session, split: str, evaluation: Evaluation, saved: BaselineFile | None) -> EvalResult:
+    """Applies the gate to an evaluation, and returns the command's result."""
     experiment = session.experiment
     for warning in doubts.truncation(evaluation):
         session.warn(warning)
@@ -143,10 +151,10 @@ def _result(session: Session, split: str, evaluation: Evaluation, saved: Baselin
     fresh_replies = None
     if not experiment.settings.agent.recorded:
         fresh_replies = sum(share.calls for share in spent.shares if share.role == "agent")
-    # These two come first, and are shown only with the result.
-    of_result = [Notice("gate.nothing_fresh")] if fresh_replies == 0 and not summary.errors else []
-    of_result += differences_from_export(experiment.source, session.journal.exported_to(session.run.experiment))
-    session.run.warnings = [*of_result, *session.run.warnings]
+    # These warnings are not logged now. They appear only in the result, ahead of the others.
+    result_warnings = [Notice("gate.nothing_fresh")] if fresh_replies == 0 and not summary.errors else []
+    result_warnings += differences_from_export(experiment.source, session.journal.exported_to(session.run.experiment))
+    session.run.warnings = [*result_warnings, *session.run.warnings]
 
     return EvalResult(
         run=session.run.id,
@@ -183,7 +191,7 @@ def _drops(session: Session, saved: BaselineFile, test: gate.RegressionTest, sum
 
 
 def _diagnosis(session: Session, evaluation: Evaluation) -> list[Cause]:
-    """Diagnoses the failures on train. The latest search, if it was scored alike, tells what others answered."""
+    """Diagnoses the failures on train, using other candidates' answers from the latest search if it scored alike."""
     journal, run = session.journal, session.run
     search = next(journal.headers(["optimize"], run.experiment), None)
     trials = journal.trials(search.id) if search and search.scored_by == run.scored_by else []

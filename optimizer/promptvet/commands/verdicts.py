@@ -1,4 +1,12 @@
-"""`optimize`, `vet` and `confirm`. Each makes a plan and a selector from its arguments, and runs the one pipeline."""
+"""The commands that end in a verdict: `optimize`, `vet` and `confirm`.
+
+Each builds a plan (what to claim, against which baseline) and a selector (how to pick the one candidate to test, the
+"winner"), and passes both to `runs/pipeline.py`. For example:
+
+    result = optimize("experiment.yaml")
+    if result.verdict == "inconclusive":
+        result = confirm(result.run, cases="fresh.csv")
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,7 +32,7 @@ from promptvet_metrics import Case
 
 File = str | PathLike[str]
 
-# `confirm` keeps a run's figures on train, so what they were measured with must not have changed.
+# `confirm` reuses the earlier run's figures on train, so these parts of the experiment must not have changed.
 MEASURED_WITH = (
     "metrics",
     "judge",
@@ -51,8 +59,8 @@ def optimize(
 ) -> OptimizeResult:
     """Searches for a better prompt on the train cases, and tests the best on the held-out ones.
 
-    `baseline` is a file of saved scores, which the winner is then tested against. Any verdict is returned. Raises
-    EvaluationError when there can be none; `resume` then goes on.
+    `baseline` is a file of saved scores to test the winner against. A result is returned whatever its verdict. Raises
+    EvaluationError if no verdict is possible, and `resume=True` then continues the run.
     """
     warnings = Warnings()
     loaded = open_experiment(experiment, searching=True, overrides={"search": {"seed": seed}}, warn=warnings.add)
@@ -75,8 +83,9 @@ def vet(
 ) -> VetResult:
     """Scores every prompt on every model on the train cases, and tests the best on the held-out ones.
 
-    A prompt is a file, or "PART=FILE". The baseline is the experiment's own, or as of the git revision `against`, or
-    the saved scores in `baseline`. Raises EvaluationError when there can be no verdict; `resume` then goes on.
+    A prompt is a file, or "PART=FILE" for an agent with several prompts. The baseline is the experiment's own prompt,
+    or that prompt at the git revision `against`, or the saved scores in `baseline`. Raises EvaluationError if no
+    verdict is possible, and `resume=True` then continues the run.
     """
     files, aliases = _listed(prompts), _listed(models)
     if against is not None and baseline is not None:
@@ -107,9 +116,9 @@ def vet(
 
 
 def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = None) -> OptimizeResult:
-    """Tests a run's winner on fresh cases, together with those that it has met. The result is a run of its own.
+    """Tests a run's winner on fresh cases, together with the cases of its earlier tests. The result is a new run.
 
-    If the same command was interrupted, this goes on with that run.
+    `run` defaults to the latest run that is not an `eval`. Repeating an interrupted `confirm` resumes it.
     """
     warnings = Warnings()
     with open_journal(create=False) as journal:
@@ -151,7 +160,11 @@ def _listed(values: File | Sequence[File] | None) -> list[str]:
 
 
 def _options(values: dict[str, object]) -> list[str]:
-    """Returns the command-line words for some options' values. One that is None or False is left out."""
+    """Returns the command-line words for some options. An option whose value is None or False is left out.
+
+    >>> _options({"--model": ["a", "b"], "--seed": 0, "--no-worse": True, "--against": None})
+    ['--model', 'a', '--model', 'b', '--seed', '0', '--no-worse']
+    """
     words = []
     for flag, value in values.items():
         if value is True:
@@ -164,8 +177,9 @@ def _options(values: dict[str, object]) -> list[str]:
 
 
 def _run_with_winner(journal: Journal, run: str | None) -> Run:
-    """Returns the run whose winner is to be confirmed. Raises InputError if it has none that can be."""
+    """Returns the run whose winner is to be confirmed. Raises InputError if it has no winner that can be."""
     earlier = find_run(journal, run, with_verdict=True)
+    # An unfinished `confirm` stands for the run whose winner it was testing.
     if earlier.search and not earlier.result:
         earlier = journal.run(earlier.search)
     result = stored_result(journal, earlier, OptimizeResult)

@@ -1,6 +1,8 @@
 """Compares two evaluations case by case: their scores with `compare`, and their vetoes with `count_vetoes`.
 
-The search, the verdict, the gate and the report all use these, so they agree on what a change did:
+An evaluation is one candidate prompt's results on a set of cases, and the objective is the figure being optimised, such
+as the mean score. The search, the verdict, the CI gate and the report all compare here, so they agree on what a change
+did:
 
     paired = compare(baseline, challenger, objective)
     paired.gain           # 0.25
@@ -30,12 +32,13 @@ from promptvet_metrics.metric import ROUNDING, MaxRate, Veto
 
 BOOTSTRAP_DRAWS = 20_000
 DRAWS_PER_BATCH = 500
+# How many violating cases a veto's description names.
 VIOLATORS_NAMED = 3
 
 Measure = Callable[[CaseResult], float]
 """A figure of one case, such as its score."""
 GroupOf = Callable[[CaseResult], str]
-"""Names the independent observation that a case is part of."""
+"""Returns the key of a case's group. Related cases share a group, which counts as one independent observation."""
 
 
 class Pair(NamedTuple):
@@ -58,12 +61,12 @@ class Paired:
     objective: Objective
 
     def where(self, condition: Callable[[Pair], bool]) -> "Paired":
-        """Returns the same comparison on some of its cases."""
+        """Returns the comparison restricted to the pairs that meet a condition."""
         return replace(self, pairs=[pair for pair in self.pairs if condition(pair)])
 
     @cached_property
     def counted(self) -> "Paired":
-        """The comparison on the cases that have a share in the objective."""
+        """The comparison restricted to the cases that count towards the objective, such as recall's positive cases."""
         return self.where(lambda pair: self.objective.counts(pair.before.case))
 
     @cached_property
@@ -77,10 +80,14 @@ class Paired:
     def gain(self) -> float:
         """How much the objective rose."""
         before, after = self.values
+        # Rounding keeps floating-point noise from looking like a gain.
         return round(after - before, 12)
 
     def differences(self, measure: Measure | None = None) -> list[float]:
-        """Returns each case's figure after, less the one before. By default that is its share in the objective."""
+        """Returns `measure(after) - measure(before)` for each case.
+
+        The default measure is the case's contribution to the objective, and skips the cases that do not count.
+        """
         if not measure:
             return self.counted.differences(self.objective.point)
         return [measure(pair.after) - measure(pair.before) for pair in self.pairs]
@@ -108,7 +115,7 @@ class Paired:
         return mean_gain.model_copy(update={"mean": f1_gain, "low": low, "high": high})
 
     def bootstrap_f1(self, group_of: GroupOf, alpha: float) -> tuple[float, float]:
-        """Returns bounds on the gain in macro-F1, which is no mean of cases, from a paired bootstrap of the groups."""
+        """Returns bounds on the gain in macro-F1, by a paired bootstrap of groups. Macro-F1 is not a per-case mean."""
         objective = self.objective
         assert isinstance(objective, MacroF1)
         groups = defaultdict(list)
@@ -140,6 +147,7 @@ class Paired:
         return [pair.id for pair in self.pairs if pair.before.passed and not pair.after.passed]
 
     def _merit(self, result: CaseResult) -> tuple[float, ...]:
+        """Returns a sort key that is higher for a better result: fewer violations, then objective, then score."""
         point = self.objective.point(result) if self.objective.counts(result.case) else 0
         return -sum(result.vetoes.values()), point, result.score
 
@@ -147,8 +155,8 @@ class Paired:
 def compare(before: Evaluation, after: Evaluation, objective: Objective, *, errors_tie: bool = True) -> Paired:
     """Pairs two evaluations on the cases that both have seen.
 
-    An error must never help `after`. `CaseResult.score` already counts an error as 0, so an error in `before` would be
-    a free gain, and that case is made a tie. `errors_tie=False` leaves it at 0, which no verdict may rest on.
+    An error must never help `after`. `CaseResult.score` counts an error as 0, so an error in `before` would be a free
+    gain. Such a case is therefore made a tie. `errors_tie=False` keeps the 0, and must not be used for a verdict.
     """
     pairs = []
     for case_id, new in after.results.items():
@@ -171,7 +179,7 @@ def bounded_mean(differences: Sequence[float], alpha: float) -> Gain:
 
 
 def _f1_bounds(before: NDArray[np.float64], after: NDArray[np.float64], alpha: float) -> tuple[float, float]:
-    """Returns bootstrap bounds on the gain in macro-F1. A bound leaves out 0 only if a permutation test agrees.
+    """Returns bootstrap bounds on the gain in macro-F1. The interval excludes 0 only if a permutation test agrees.
 
     `before` and `after` have one `MacroF1.tally` for each group, so their shape is (groups, 3, labels).
     """
@@ -203,8 +211,8 @@ def _f1_bounds(before: NDArray[np.float64], after: NDArray[np.float64], alpha: f
 class VetoCount:
     """How a candidate did on one veto.
 
-    `cases` is how many cases the veto applies to. Of those, `violators` are the ids that violate it, and `answered` the
-    ids that had no error.
+    `cases` is the number of cases that the veto applies to. Among them, `violators` are the ids of the cases that
+    violate the veto, and `answered` are the ids of the cases that had no error.
     """
 
     name: str
@@ -241,7 +249,13 @@ class VetoCount:
 
 
 def allowed_violations(rule: Veto, cases: int, baseline_violations: int) -> int:
-    """Returns how many violations a veto tolerates: none, a share of the cases, or as many as the baseline has."""
+    """Returns how many violations a veto tolerates: none, a share of the cases, or as many as the baseline has.
+
+    >>> allowed_violations(MaxRate(max_rate=0.05), cases=50, baseline_violations=7)
+    2
+    >>> allowed_violations("no-worse", cases=50, baseline_violations=7)
+    7
+    """
     if isinstance(rule, MaxRate):
         return math.floor(rule.max_rate * cases + ROUNDING)
     return baseline_violations if rule == "no-worse" else 0
@@ -250,7 +264,7 @@ def allowed_violations(rule: Veto, cases: int, baseline_violations: int) -> int:
 def count_vetoes(rules: Mapping[str, Veto], evaluation: Evaluation, baseline: Evaluation) -> list[VetoCount]:
     """Counts the violations of each veto that applies to any of the evaluation's cases.
 
-    An error where the baseline has none is a violation, or crashing would hide one.
+    An error on a case that the baseline answered counts as a violation. Otherwise a crash could hide a violation.
     """
     counts = []
     for name, rule in rules.items():

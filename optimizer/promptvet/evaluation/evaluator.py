@@ -1,4 +1,13 @@
-"""Runs candidates on cases, several at a time, and scores what they answer."""
+"""Runs candidates on test cases concurrently, and scores their replies.
+
+A candidate is a prompt with its model and parameters, the agent is whatever answers a case with that prompt, and an
+attempt is one run of one case. `runs/session.py` builds one `Evaluator` for each command:
+
+    before, after = evaluator.evaluate([(baseline, cases), (challenger, cases)])
+    after.results["case-3"].score  # 1.0
+
+The file holds a thread `Pool`, then the `Evaluator`, then `_AttemptRunner`, which makes a single attempt.
+"""
 
 import itertools
 import threading
@@ -27,13 +36,13 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 AskAgain = Callable[[Attempt], bool]
-"""Picks the failed attempts that may be no fault of the candidate, and so get one more try."""
+"""Returns whether an attempt should be retried once, because its error may be no fault of the candidate."""
 
 
 class Pool:
-    """A pool of threads that reports its progress.
+    """A thread pool that calls `on_progress(done, total)` while it works.
 
-    It starts no more threads than it has had items at once. They last, since each may own an agent's process.
+    Threads start only as they are needed. They live until `close`, because each may own an agent's subprocess.
     """
 
     def __init__(self, size: int, on_progress: Callable[[int, int], None]) -> None:
@@ -44,14 +53,14 @@ class Pool:
         self._work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """Returns the function's result for each item, in order, or raises its first failure.
+        """Returns the function's result for each item, in order, or raises the first exception.
 
-        After a failure no new item starts, and those under way finish, since they are paid for.
+        After an exception no new item starts. Items already running are allowed to finish, since they are paid for.
         """
         results: dict[int, Result] = {}
         failures: list[BaseException] = []
         indexes = itertools.count()
-        ended = threading.Semaphore(0)
+        worker_ended = threading.Semaphore(0)
 
         def run() -> None:
             try:
@@ -59,7 +68,7 @@ class Pool:
                     results[index] = function(items[index])
             except BaseException as error:
                 failures.append(error)
-            ended.release()
+            worker_ended.release()
 
         self._on_progress(0, len(items))
         running = min(self._size, len(items))
@@ -68,7 +77,7 @@ class Pool:
             self._work.put(run)
         while running:
             deadline = time.monotonic() + PROGRESS_SECONDS
-            while running and ended.acquire(timeout=max(0, deadline - time.monotonic())):
+            while running and worker_ended.acquire(timeout=max(0, deadline - time.monotonic())):
                 running -= 1
             self._on_progress(len(results), len(items))
         if failures:
@@ -107,7 +116,8 @@ class _Job(NamedTuple):
 class Evaluator:
     """Scores candidates on cases, with an agent, a simulated user, judges and the experiment's metrics.
 
-    `baseline` is the candidate that a pairwise judge compares with.
+    `baseline` is the candidate that a pairwise judge compares with. `fresh_state` makes the data that the agent's tools
+    may change in one attempt. `secrets` redacts credentials from replies and messages.
     """
 
     agent: Agent
@@ -130,11 +140,11 @@ class Evaluator:
             for number, row in enumerate(self._rows(case))
         ]
         attempts = self.pool.map(lambda job: self.attempt(*job), jobs)
-        unlucky = [index for index, attempt in enumerate(attempts) if ask_again and ask_again(attempt)]
-        # Only a few are tried again: if many failed again in a row, the endpoint would be taken for dead.
-        if 0 < len(unlucky) < DEAD_AFTER / 2:
-            retried = self.pool.map(lambda index: self.attempt(*jobs[index]), unlucky)
-            for index, attempt in zip(unlucky, retried, strict=True):
+        to_retry = [index for index, attempt in enumerate(attempts) if ask_again and ask_again(attempt)]
+        # Retry only when there are few failures: after DEAD_AFTER failures in a row, the endpoint is considered dead.
+        if 0 < len(to_retry) < DEAD_AFTER / 2:
+            retried = self.pool.map(lambda index: self.attempt(*jobs[index]), to_retry)
+            for index, attempt in zip(to_retry, retried, strict=True):
                 attempts[index] = attempt
 
         in_order = iter(attempts)
@@ -151,7 +161,7 @@ class Evaluator:
         return _AttemptRunner(self, candidate, case, number).run()
 
     def _rows(self, case: Case) -> tuple[Case, ...]:
-        """Returns the case for each attempt. Recorded attempts each have a row of their own."""
+        """Returns the case once for each attempt to make. Each pre-recorded attempt has a row of its own."""
         return case.rows if isinstance(case, Attempts) else (case,) * self.settings.run.repeat
 
 
@@ -192,6 +202,7 @@ class _AttemptRunner:
         self._steps: list[Step] = []
 
     def run(self) -> Attempt:
+        """Returns the attempt. An error in the agent or in a metric is recorded in it, and not raised."""
         case = self._case
         try:
             if self._evaluator.fresh_state:
@@ -201,7 +212,7 @@ class _AttemptRunner:
             if isinstance(case, Conversation):
                 dialogue = Dialogue(case, self._scoring, self._answer, own_history=self._settings.history == "own")
                 transcript, grade = dialogue.play(self._judges(case))
-                grade = replace(grade, marks=self._masked(grade.marks))
+                grade = replace(grade, marks=self._redacted(grade.marks))
                 return self._scored(transcript, grade, turns=self._steps)
             step = self._answer(case, case)
             return self._scored(step.transcript, self._scoring.total(case, step.marks))
@@ -209,7 +220,7 @@ class _AttemptRunner:
             return self._failed(error)
 
     def _simulate(self, case: Simulated) -> Attempt:
-        """The conversation is scored as a whole, so it is one step."""
+        """Plays a conversation with the simulated user. It is scored as a whole, so it makes a single step."""
         user, user_settings = self._evaluator.user, self._settings.simulated_user
         assert user and user_settings
         simulation = Simulation(case, self._number, lists_calls=self._has_tool_loop)
@@ -227,12 +238,13 @@ class _AttemptRunner:
         return self._settings.agent.kind == "tools" and bool(self._settings.agent.tools)
 
     def _answer(self, asked: Case, scored: Case) -> Step:
-        """`asked` is the case as the agent may see it, and `scored` also has what is expected."""
+        """Gets one reply and scores it. `asked` is the case as the agent may see it, and `scored` adds expectations."""
         judges = self._judges(asked)
         step = self._reply(scored if self._settings.agent.recorded else asked)
         return self._mark(replace(step, case=scored), judges, "turn" if isinstance(asked, Conversation) else None)
 
     def _reply(self, asked: Case) -> Step:
+        """Returns the agent's reply as an unscored step, with secrets redacted and the earlier history removed."""
         transcript = self._evaluator.secrets.hide_in_reply(self._ask(self._candidate, asked, self._state))
         if isinstance(asked, Conversation) or len(asked.messages) > 1:
             transcript = without_history(transcript, asked)
@@ -243,15 +255,15 @@ class _AttemptRunner:
         return replace(reply, data={**reply.data, "state": state.as_json()}) if state else reply
 
     def _mark(self, step: Step, judges: Judges, per: str | None = None) -> Step:
-        # Listed before it is marked, so that an error in a metric does not hide the reply.
+        # Keep the step before scoring it, so that an error in a metric does not lose the reply.
         self._steps.append(step)
-        step.marks.update(self._masked(self._scoring.mark(step.case, step.transcript, judges, per)))
+        step.marks.update(self._redacted(self._scoring.mark(step.case, step.transcript, judges, per)))
         return step
 
     def _judges(self, asked: Case) -> Judges:
-        """Returns judges who can ask for the baseline's answer.
+        """Returns the judges, with a callback that gets the baseline's answer for a pairwise comparison.
 
-        The baseline starts from the state as it is now, and what its tools do stays apart from the candidate's.
+        The baseline gets a copy of the current tool state, so its tool calls cannot affect the candidate's.
         """
         state_now = self._state and self._state.copy()
 
@@ -260,7 +272,7 @@ class _AttemptRunner:
 
         return replace(self._evaluator.judges, baseline=baseline_answer)
 
-    def _masked(self, marks: dict[str, Mark]) -> dict[str, Mark]:
+    def _redacted(self, marks: dict[str, Mark]) -> dict[str, Mark]:
         hide = self._evaluator.secrets.hide_in_message
         return {name: replace(mark, reason=hide(mark.reason)) for name, mark in marks.items()}
 
@@ -279,6 +291,7 @@ class _AttemptRunner:
     def _failed(
         self, error: CaseError | MetricError, turns: Sequence[Step] = (), is_unfinished: bool = False
     ) -> Attempt:
+        """Returns an attempt with an error. It keeps the last reply, and any veto that the replies already violated."""
         # If the Ray cluster fails while it runs a metric, the run stops: the candidate is not at fault.
         if isinstance(error.__cause__, EvaluationError):
             raise error.__cause__ from None
@@ -306,7 +319,10 @@ class _AttemptRunner:
         return unanswered_attempt(self._case, self._number, self._evaluator.identity).model_copy(update=fields)
 
     def _count_calls(self, replies: Sequence[Step]) -> int:
-        """Each reply is one call, except in the built-in tool loop, where each of the model's messages is."""
+        """Counts the calls of the agent and the simulated user.
+
+        A reply is one call, except in the built-in tool loop, where each assistant message is one.
+        """
         calls = len(replies)
         if self._has_tool_loop:
             calls = sum(message.get("role") == "assistant" for step in replies for message in step.transcript.messages)

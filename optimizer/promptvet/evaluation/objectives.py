@@ -1,4 +1,9 @@
-"""Objectives: the figure that the search raises and the verdict tests."""
+"""Objectives: the one figure that the search maximises and the verdict tests.
+
+`build_objective` makes one from the experiment's `objective` key. Most objectives are a mean over cases, and one case's
+contribution to that mean is called its "point". `Recall` and `MacroF1` are for classifiers. An objective can also add a
+veto, which is a hard rule that no score can outweigh.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,23 +23,31 @@ from promptvet_metrics.text import Equals
 
 # The name of the veto that caps false positives, under a recall objective.
 FALSE_POSITIVES = "false_positives"
-# Saved scores have no reply to read a label from, so they carry it in `data`, under this key.
+# Results rebuilt from a baseline file have no reply to read a label from, so they carry it in `data`, under this key.
 SAVED_LABEL = "promptvet_saved_label"
 
 
 def pass_hat_k(passes: int, attempts: int, k: int) -> float:
-    """Returns the chance that all of `k` attempts pass, from how many of those that were made did."""
+    """Estimates pass^k, the chance that all of `k` attempts pass, given `passes` out of `attempts`.
+
+    >>> pass_hat_k(passes=3, attempts=4, k=2)
+    0.5
+    """
     return comb(passes, k) / comb(attempts, k)
 
 
 def pass_at_k(passes: int, attempts: int, k: int) -> float:
-    """Returns the chance that at least one of `k` attempts passes."""
+    """Estimates pass@k, the chance that at least one of `k` attempts passes.
+
+    >>> pass_at_k(passes=1, attempts=4, k=2)
+    0.5
+    """
     return 1 - comb(attempts - passes, k) / comb(attempts, k)
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The mean over cases of `score`, `pass_rate` or `pass^k`."""
+    """A mean over cases, and the base class of the others. `name` is "score", "pass_rate", or like "pass^3"."""
 
     name: str
 
@@ -44,11 +57,11 @@ class Objective:
         return int(self.name.removeprefix("pass^")) if self.name.startswith("pass^") else 1
 
     def counts(self, case: Case) -> bool:
-        """Returns whether a case has a share in the objective."""
+        """Returns whether a case counts towards the objective."""
         return True
 
     def point(self, result: CaseResult) -> float:
-        """Returns one case's share in the objective, from 0 to 1."""
+        """Returns one case's contribution to the objective, from 0 to 1."""
         if self.name == "score":
             return result.score
         return pass_hat_k(result.passes, len(result.attempts), self.attempts_needed)
@@ -68,13 +81,16 @@ BY_SCORE = Objective("score")
 
 @dataclass(frozen=True)
 class LabelObjective(Objective):
-    """An objective for a classifier. It compares the label that `of` points to with the case's `expected`."""
+    """An objective for a classifier, which compares the predicted label with the case's `expected`.
+
+    `of` says where the reply holds the prediction: "output", or a path into the reply's data.
+    """
 
     of: str
     ignore_case: bool
 
     def label_text(self, label: Any) -> str:
-        """Returns a label as it is compared. A field of `data` may be a boolean, which a sheet spells in many ways."""
+        """Normalises a label for comparison. Booleans get one spelling, since spreadsheets write them in many ways."""
         text = normal(label, self.ignore_case)
         is_boolean = text.upper() in SHEET_TRUTHS or (self.of != "output" and truth(text) is not None)
         return normal(truth(text)) if is_boolean else text
@@ -84,7 +100,7 @@ class LabelObjective(Objective):
         return case.expected is not None
 
     def given(self, attempts: Sequence[Attempt]) -> list[str | None]:
-        """Returns the label that each attempt gave. One with an error gave None."""
+        """Returns the label that each attempt predicted, or None for an attempt with an error."""
         return [None if attempt.score is None else self._label_in(attempt) for attempt in attempts]
 
     def point(self, result: CaseResult) -> float:
@@ -110,15 +126,15 @@ class Recall(LabelObjective):
     label: str
 
     def counts(self, case: Case) -> bool:
-        """Returns whether the case expects this label."""
+        """Returns whether the case expects the target label."""
         return case.expected is not None and self.label_text(case.expected) == self.label_text(self.label)
 
     def labels(self, results: Sequence[CaseResult]) -> list[str]:
-        """Returns the labels that these cases expect, and this one."""
+        """Returns the labels that these cases expect, together with the target label."""
         return sorted({self.label_text(self.label), *super().labels(results)})
 
     def vetoes(self, case: Case, attempts: Sequence[Attempt]) -> dict[str, bool]:
-        """Returns whether a case that expects another label was given this one."""
+        """Returns the false-positives veto for a case that expects another label: True if the target was predicted."""
         if case.expected is None or self.counts(case):
             return {}
         return {FALSE_POSITIVES: self.label_text(self.label) in self.given(attempts)}
@@ -126,7 +142,7 @@ class Recall(LabelObjective):
 
 @dataclass(frozen=True)
 class MacroF1(LabelObjective):
-    """The mean F1 of the expected labels. An output that is none of them is a miss, and adds no class."""
+    """The mean F1 over the expected labels. Any other output is a miss, and does not become a new class."""
 
     def value(self, results: Sequence[CaseResult]) -> float | None:
         """Returns macro-F1 on these results, or None if none has an expected label."""
@@ -134,17 +150,22 @@ class MacroF1(LabelObjective):
         return float(self.of_tallies(self.tally(results, labels))) if labels else None
 
     def tally(self, results: Sequence[CaseResult], labels: list[str]) -> NDArray[np.float64]:
-        """Counts the hits, times given and times expected of each label. Tallies add, so resampling is quick."""
+        """Returns an array with a column for each label, and three rows: true positives, predicted and expected.
+
+        Each case has a weight of 1, shared among its attempts. Tallies can be summed, which makes the bootstrap fast.
+        """
         columns = {label: index for index, label in enumerate(labels)}
         tally = np.zeros((3, len(labels)))
+        # Each row is a view, so adding to it fills in `tally`.
+        true_positives, times_predicted, times_expected = tally
         for result in results:
             if self.counts(result.case):
                 expected = columns[self.label_text(result.case.expected)]
-                tally[0, expected] += self.point(result)
-                tally[2, expected] += 1
+                true_positives[expected] += self.point(result)
+                times_expected[expected] += 1
                 for given in self.given(result.attempts):
                     if given in columns:
-                        tally[1, columns[given]] += 1 / len(result.attempts)
+                        times_predicted[columns[given]] += 1 / len(result.attempts)
         return tally
 
     @staticmethod

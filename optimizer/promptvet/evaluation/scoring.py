@@ -1,4 +1,12 @@
-"""How an experiment scores each case, and what the scores show: their summary, and the causes of the failures."""
+"""Scores replies, summarises the scores, and diagnoses the failures. The file has these three parts, in that order.
+
+- `Scoring` applies an experiment's metrics to a reply, for the evaluator.
+- `summarize` reduces an evaluation, which is one candidate's results on many cases, to the figures in a result.
+- `diagnose` groups the failed cases by where the fix probably belongs.
+
+A mark is one metric's score for one reply. A veto is a metric that acts as a hard rule: violating it makes the case
+score 0. A slice is the set of cases that share a value of a field, such as `channel = email`.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -23,34 +31,29 @@ from promptvet_metrics.tool_calls import calls_in
 
 # The fields in which a case can hold metrics of its own.
 OWN_METRICS = ("metrics", TURN_METRICS)
-# The confusion matrix's column for an output that is none of the labels.
-NO_LABEL = "(no label)"
-
-EXAMPLES_PER_CAUSE = 3
-# With fewer, it means little that every candidate fails a case in the same way.
-MIN_CANDIDATES = 3
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """All that turns a reply into a score."""
+    """The metrics, vetoes, objective and pass threshold of an experiment, which together turn a reply into a score."""
 
     shared: dict[str, Metric]
-    """The experiment's metrics."""
+    """The metrics in the experiment file, which all cases share."""
     own: dict[str, dict[str, Metric]]
-    """The cases' own metrics, by the text that they are written as."""
+    """The metrics that individual cases declare, keyed by the text of the field that declares them."""
     names: dict[str, Metric]
-    """One metric of each name, shared or not."""
+    """One metric for each name in use, whether shared or declared by a case."""
     judged: list[tuple[str, Judged]]
-    """Every use of a judge."""
+    """Every metric that an LLM judge scores, with its name."""
     judge_models: list[str]
     vetoes: dict[str, Veto]
     objective: Objective
     pass_threshold: float
     tools: list[dict[str, Any]]
     has_own_agent: bool
+    """Whether the agent is the user's own program."""
     embedder: str | None = None
-    """None unless a metric uses it."""
+    """The alias of the embedding model, or None if no metric needs one."""
 
     def metrics_for(self, case: Case) -> dict[str, Metric]:
         """Returns the experiment's metrics and the case's own."""
@@ -73,7 +76,7 @@ class Scoring:
         return self.pass_threshold if threshold is None else threshold
 
     def mark(self, case: Case, transcript: Transcript, judges: Judges, per: str | None = None) -> dict[str, Mark]:
-        """Scores a reply by each metric. With `per`, only by those for each "turn", or for the "conversation"."""
+        """Scores a reply with each metric. `per` keeps only the metrics for each "turn", or for the "conversation"."""
         metrics = {name: metric for name, metric in self.metrics_for(case).items() if per in (None, metric.per)}
         return mark_all(case, replace(transcript, tools=self.tools), metrics, judges)
 
@@ -82,15 +85,16 @@ class Scoring:
         return total(case, marks, self.metrics_for(case), self.threshold(case))
 
     def violated(self, step: Step, is_unfinished: bool = False) -> set[str]:
-        """Returns the vetoes that a reply is known to break. If an error left no marks, the rules are run again.
+        """Returns the vetoes that a reply is known to violate, in an attempt that ended with an error.
 
-        A conversation that `is_unfinished` may yet have met a demand, so it can only break a prohibition.
+        Where the error left no mark, the metric is run again without judges. A conversation that `is_unfinished` might
+        still have met a requirement later, so only prohibitions (`not-` metrics) are checked for it.
         """
         broken = set()
         transcript = replace(step.transcript, tools=self.tools)
         for name, metric in self.metrics_for(step.case).items():
-            can_tell = metric.inverted if is_unfinished else metric.per == "turn" or bool(transcript.replies)
-            if not metric.veto or not can_tell:
+            is_decidable = metric.inverted if is_unfinished else metric.per == "turn" or bool(transcript.replies)
+            if not metric.veto or not is_decidable:
                 continue
             with suppress(MetricError):
                 marked = step.marks.get(name) or mark(name, metric, step.case, transcript, judges=None)
@@ -131,8 +135,14 @@ def own_threshold(case: Case) -> float | None:
     raise InputError(f'pass_threshold: "{value}" is not a number from 0 to 1. Write one such as 0.75.')
 
 
+# Summaries
+
+# The confusion matrix's column for an output that is none of the labels.
+NO_LABEL = "(no label)"
+
+
 def summarize(evaluation: Evaluation, scoring: Scoring, slices: Sequence[str]) -> Summary:
-    """Returns an evaluation's figures. Its means leave out the cases with errors."""
+    """Returns an evaluation's figures, overall and by the fields in `slices`. Means leave out the cases with errors."""
     results = list(evaluation.results.values())
     answered = evaluation.answered
     objective = scoring.objective
@@ -185,6 +195,7 @@ def _by_slice(results: Sequence[CaseResult], field: str) -> dict[str, SliceSumma
 
 
 def _by_k(results: Sequence[CaseResult], chance: Callable[[int, int, int], float]) -> dict[str, float]:
+    """Returns the mean pass@k or pass^k for each k, up to the fewest attempts that any case has."""
     max_k = min((len(result.attempts) for result in results), default=0)
     return {
         str(k): fmean(chance(result.passes, len(result.attempts), k) for result in results) for k in range(1, max_k + 1)
@@ -197,24 +208,32 @@ def _disputed_metrics(result: CaseResult) -> list[str]:
     return sorted({name for name, metric in scored if len(set(metric.judges.values())) > 1})
 
 
+# Diagnosis
+
+EXAMPLES_PER_CAUSE = 3
+# With fewer candidates than this, it means little that they all fail a case in the same way.
+MIN_CANDIDATES = 3
+
+
 def diagnose(
     evaluation: Evaluation, others: Iterable[Sequence[Attempt]], scoring: Scoring, ids: Collection[str] | None = None
 ) -> list[Cause]:
-    """Returns the causes of an evaluation's failures, the largest first. With `ids`, only of those cases'.
+    """Groups an evaluation's failed cases by probable cause and by failed metrics. The largest group comes first.
 
-    `others` are other candidates' attempts at the same cases.
+    `others` holds other candidates' attempts at the same cases, which show whether a different prompt helps. `ids`
+    limits the diagnosis to those cases.
     """
     attempts = [attempt for attempt in evaluation.attempts if ids is None or attempt.id in ids]
     worst = worst_by_id(attempts)
     answers = _answers_by_case([attempts, *others], worst)
     labels = {normal(label, ignore_case=True) for label in labels_of(evaluation.cases).values()} - {""}
-    clues = _Clues(evaluation, scoring, labels, Counter(attempt.output for attempt in worst.values()))
+    diagnoser = _Diagnoser(evaluation, scoring, labels, Counter(attempt.output for attempt in worst.values()))
 
     failures_by_cause = defaultdict(list)
     for case_id, attempt in worst.items():
         if attempt.passed is False:
             failed_metrics = tuple(name for name, metric in attempt.metrics.items() if not metric.passed)
-            failures_by_cause[clues.where(attempt, answers[case_id]), failed_metrics].append(attempt)
+            failures_by_cause[diagnoser.where(attempt, answers[case_id]), failed_metrics].append(attempt)
     causes = [_cause(where, metrics, failures) for (where, metrics), failures in failures_by_cause.items()]
     return sorted(causes, key=lambda cause: -len(cause.cases))
 
@@ -222,7 +241,7 @@ def diagnose(
 def _answers_by_case(
     candidates: Iterable[Sequence[Attempt]], current: Mapping[str, Attempt]
 ) -> dict[str, list[Attempt]]:
-    """Returns each candidate's worst answer to each current case. One from before the case was edited is left out."""
+    """Returns each candidate's worst answer to each `current` case, ignoring answers to an older version of it."""
     answers: dict[str, list[Attempt]] = {case_id: [] for case_id in current}
     for attempts in candidates:
         for case_id, answer in worst_by_id(attempt for attempt in attempts if not attempt.error).items():
@@ -240,8 +259,12 @@ def _cause(where: Where, metrics: Sequence[str], failures: Sequence[Attempt]) ->
 
 
 @dataclass(frozen=True)
-class _Clues:
-    """What tells where a failure's fix belongs. `labels` is empty unless the cases are a classification."""
+class _Diagnoser:
+    """Heuristics for the cause of a failure.
+
+    `labels` are the expected labels, and are empty unless the task is a classification. `output_counts` says how many
+    cases got each output.
+    """
 
     evaluation: Evaluation
     scoring: Scoring
@@ -249,7 +272,17 @@ class _Clues:
     output_counts: Mapping[str | None, int]
 
     def where(self, failure: Attempt, answers: Sequence[Attempt]) -> Where:
-        """Returns where the fix probably belongs. `answers` has one attempt at the case for each candidate."""
+        """Returns where the fix probably belongs. `answers` has one attempt at the case for each candidate.
+
+        The first rule that matches decides:
+
+        - "prompt" if some candidate passed the case.
+        - "rule_or_tool" if a tool call failed.
+        - "knowledge" if the agent's sources lack a fact that the answer needs.
+        - "case" if enough candidates all give the same plausible answer, so `expected` may be wrong.
+        - "rule_or_tool" if enough candidates all get the same score, and the agent has code or tools.
+        - "prompt" otherwise.
+        """
         if any(answer.passed for answer in answers):
             return "prompt"
         result = self.evaluation.results[failure.id]
@@ -260,7 +293,9 @@ class _Clues:
             return "knowledge"
         if len(answers) < MIN_CANDIDATES:
             return "prompt"
-        if len({normal(answer.output, ignore_case=True) for answer in answers}) == 1 and self._is_an_answer(failure):
+        if len({normal(answer.output, ignore_case=True) for answer in answers}) == 1 and self._is_plausible_answer(
+            failure
+        ):
             return "case"
         # A bare prompt has no rule or tool to blame.
         has_code_or_tools = self.scoring.has_own_agent or calls_in(failure.messages)
@@ -268,8 +303,8 @@ class _Clues:
             return "rule_or_tool"
         return "prompt"
 
-    def _is_an_answer(self, failure: Attempt) -> bool:
-        """Returns whether the output is a real answer, so that the case's `expected` may be the one that is wrong."""
+    def _is_plausible_answer(self, failure: Attempt) -> bool:
+        """Returns whether the output is a real answer, so that the case's `expected` may be what is wrong."""
         if failure.expected is None:
             return False
         if self.labels:
@@ -278,7 +313,7 @@ class _Clues:
         return self.output_counts[failure.output] == 1
 
     def _lacks_a_fact(self, step: Step) -> bool:
-        """Returns whether the agent retrieved something, and a text that the answer had to hold is nowhere in it."""
+        """Returns whether the agent retrieved passages, yet a required text is not in them, the case or the prompt."""
         passages = GroundedNumbers(type="grounded-numbers").passages(step.case, step.transcript)
         data_lists = [value for value in step.transcript.data.values() if isinstance(value, list)]
         if not passages and not (data_lists and self.scoring.has_own_agent):

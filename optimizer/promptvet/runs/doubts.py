@@ -1,4 +1,9 @@
-"""Signs, seen during a run, that its scores may not mean what they seem to. Each is a warning, and no verdict."""
+"""Sanity checks that warn when a run's scores may not mean what they seem to.
+
+For example, if "Sorry, I can't help with that." scores as well as the baseline prompt, the metrics reward refusing.
+`eval`, the selectors and the pipeline call these checks. Each yields warnings, and none changes a verdict. The "winner"
+is the candidate that was picked on the train cases, and "rivals" are all candidates other than the baseline.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -20,6 +25,7 @@ from promptvet_metrics.records import as_text, is_chinese, one_line, quote
 
 ENGLISH_REFUSAL = "Sorry, I can't help with that."
 CHINESE_REFUSAL = "抱歉，我无法回答这个问题。"
+# A stand-in candidate, for which `_RefusingAgent` gives a fixed refusal.
 REFUSER = Candidate({"refusal": ENGLISH_REFUSAL})
 
 MIN_CASES_FOR_ONE_ANSWER = 5
@@ -40,15 +46,18 @@ def refusing_pays(workers: Workers, baseline: Evaluation) -> Iterator[Notice]:
     scoring = workers.experiment.scoring
     cases = [result.case for result in baseline.answered]
     if scoring.judged or scoring.embedder:
+        # Scoring costs model calls here, so only a sample is scored.
         cases = Random(0).sample(cases, min(len(cases), JUDGED_REFUSALS))
     workers.phase = "baseline"
     evaluator = replace(workers.evaluator, agent=_RefusingAgent(workers.evaluator.agent), user=OneTurnUser())
     with suppress(OutOfBudget):
         (refusals,) = evaluator.evaluate([(REFUSER, cases)])
-        of_baseline = scoring.objective.value([baseline.results[case.id] for case in cases]) or 0
-        of_refusal = scoring.objective.value(list(refusals.results.values())) or 0
-        if of_refusal > 0 and of_refusal >= of_baseline - ROUNDING:
-            yield Notice("warning.refusing_pays", refusal=_refusal(cases[0]), score=of_refusal, baseline=of_baseline)
+        baseline_value = scoring.objective.value([baseline.results[case.id] for case in cases]) or 0
+        refusal_value = scoring.objective.value(list(refusals.results.values())) or 0
+        if refusal_value > 0 and refusal_value >= baseline_value - ROUNDING:
+            yield Notice(
+                "warning.refusing_pays", refusal=_refusal(cases[0]), score=refusal_value, baseline=baseline_value
+            )
 
 
 def _refusal(case: Case) -> str:
@@ -57,7 +66,7 @@ def _refusal(case: Case) -> str:
 
 @dataclass(frozen=True)
 class _RefusingAgent:
-    """Answers for the refuser, and leaves the baseline, which a pairwise judge may ask for, to the real agent."""
+    """An agent that refuses every case for REFUSER. A pairwise judge's request for the baseline goes to `agent`."""
 
     agent: Agent
 
@@ -96,9 +105,9 @@ def _replies(result: CaseResult) -> list[object]:
 
 
 def one_answer(winner: Evaluation) -> Iterator[Notice]:
-    """Yields a warning if the winner says the same whatever it is asked, as one that only refuses does.
+    """Yields a warning if the winner gives the same answer to every case, as a prompt that only refuses would.
 
-    Its tool calls and data are part of an answer. Cases that all expect the same may well get the same.
+    Tool calls and data are part of an answer. There is no warning if all the cases expect the same answer.
     """
     answered = winner.answered
     attempts = [attempt for result in answered for attempt in result.attempts]
@@ -113,7 +122,10 @@ def one_answer(winner: Evaluation) -> Iterator[Notice]:
 
 
 def asked_far_apart(baseline: Evaluation, winner: Evaluation) -> Iterator[Notice]:
-    """Yields a warning if the two sides of some pairs were answered far apart in time, as a late resume can do."""
+    """Yields a warning if the baseline and the winner answered some cases many hours apart.
+
+    That can happen when a run is resumed late, and a hosted model may have changed in between.
+    """
     gaps = []
     for case_id, result in baseline.results.items():
         times = [usage.answered_at for usage in result.usages + winner.results[case_id].usages if usage.answered_at]

@@ -1,4 +1,10 @@
-"""What a run is asked to do: a loaded experiment, and the plan that says what to claim against which baseline."""
+"""The inputs of a run: the loaded `Experiment`, the `Baseline` to beat, and the `Plan` that adds a claim to them.
+
+The claim is what a `confirmed` verdict would mean: that the finalist, the candidate picked on the train cases, is
+better than the baseline, no worse, or cheaper. `commands/verdicts.py` builds a plan for `pipeline.py`. By default:
+
+    Plan(experiment, claim_for(experiment.settings), Baseline(experiment.baseline))
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -22,9 +28,9 @@ from promptvet_metrics.records import digest
 
 @dataclass(frozen=True)
 class Experiment:
-    """An experiment that is loaded and checked, with its cases split.
+    """An experiment that has been loaded and checked, with its cases split into train and holdout.
 
-    `baseline` is its own prompt, model and parameters, and `variants` are the other prompts that it lists.
+    `baseline` is the experiment's current prompt, model and parameters. `variants` are the other prompts that it lists.
     """
 
     source: Source
@@ -36,12 +42,12 @@ class Experiment:
 
     @property
     def settings(self) -> Settings:
-        """Its keys, as the user wrote them."""
+        """The validated contents of the experiment file."""
         return self.source.settings
 
     @property
     def lock_path(self) -> Path:
-        """Where its lock file is."""
+        """The path of the lock file, which pins the train/holdout split."""
         return lock_path(self.source.path)
 
     def summarize(self, evaluation: Evaluation) -> Summary:
@@ -49,13 +55,16 @@ class Experiment:
         return summarize(evaluation, self.scoring, self.settings.cases.slices)
 
     def fingerprint(self) -> dict[str, str]:
-        """Returns a hash of each thing that a result depends on. That leaves out budgets, keys, prices and speeds."""
+        """Returns a hash of each thing that a result depends on, as in `{"prompt": ..., "metrics": ..., "cases": ...}`.
+
+        Comparing fingerprints shows what changed between two runs. Budgets, API keys, prices and speeds are left out.
+        """
         return dict(self._fingerprint)
 
     @cached_property
     def _fingerprint(self) -> dict[str, str]:
         settings = self.settings
-        # Without defaults, so that a release that adds a key leaves earlier runs' hashes as they were.
+        # Defaults are left out, so that adding a key in a new release does not change earlier runs' hashes.
         written = settings.model_dump(exclude_defaults=True)
         models = {
             alias: [model.name, model.base_url, model.params, *model.command]
@@ -88,31 +97,34 @@ def _identity(model: Model) -> list[Any]:
 
 @dataclass(frozen=True)
 class Baseline:
-    """What the finalist is tested against: a candidate that is called, as it is now or as of a git `revision`."""
+    """What the finalist is tested against: a candidate that is run live, as it is now or as of a git `revision`.
+
+    The methods have trivial answers here, and exist for `SavedBaseline` to override.
+    """
 
     candidate: Candidate
     revision: str | None = None
 
     @property
     def is_called(self) -> bool:
-        """Whether its results come from running it. If not, they come from `saved_results`."""
+        """Whether the baseline is run to get its results. If not, they come from `saved_results`."""
         return True
 
     @property
     def origin(self) -> SavedScores | None:
-        """Which file its scores are from, if it is not called."""
+        """The file of saved scores, or None for a live baseline."""
         return None
 
     def covers(self, case: Case) -> bool:
-        """Returns whether it can have a score on a case."""
+        """Returns whether the baseline can be scored on a case."""
         return True
 
     def saved_results(self, ids: Iterable[str]) -> Evaluation | None:
-        """Returns its results on some cases if they are known without a call."""
+        """Returns the saved results on these cases, or None for a live baseline."""
         return None
 
     def remarks(self, cases: Sequence[Case]) -> Iterator[Notice]:
-        """Yields what a reader of the verdict should know about it."""
+        """Yields what a reader of the verdict should know about the baseline."""
         yield from ()
 
 
@@ -120,7 +132,8 @@ class Baseline:
 class SavedBaseline(Baseline):
     """A baseline that is never called, such as a retired model. Its scores are from `eval --save-baseline`.
 
-    `results` has every case. One that is not `covered` by the file has an error, and so is a tie.
+    `covered` are the ids of the cases that the file has scores for. `results` has every case: the others have an error,
+    which makes them ties.
     """
 
     results: Evaluation
@@ -134,7 +147,7 @@ class SavedBaseline(Baseline):
 
     @property
     def origin(self) -> SavedScores:
-        """Which file its scores are from."""
+        """The file of saved scores."""
         return self.file
 
     def covers(self, case: Case) -> bool:
@@ -142,7 +155,7 @@ class SavedBaseline(Baseline):
         return case.id in self.covered
 
     def saved_results(self, ids: Iterable[str]) -> Evaluation:
-        """Returns its saved results on some cases."""
+        """Returns the saved results on these cases."""
         return self.results.on(ids)
 
     def remarks(self, cases: Sequence[Case]) -> Iterator[Notice]:
@@ -154,7 +167,7 @@ class SavedBaseline(Baseline):
 
 @dataclass(frozen=True)
 class Plan:
-    """What a verdict is about: on an `experiment`, a `claim` for some finalist against a `baseline`."""
+    """The question that a run answers: on this `experiment`, does the `claim` hold against this `baseline`?"""
 
     experiment: Experiment
     claim: Claim
@@ -166,7 +179,7 @@ class Plan:
         return [case for case in self.experiment.cases.confirmable if self.baseline.covers(case)]
 
     def fingerprint(self, selector_parts: Mapping[str, Any]) -> dict[str, str]:
-        """Returns the experiment's fingerprint, with a hash of each option that is set, the selector's included."""
+        """Returns the experiment's fingerprint, plus a hash of each command option in use, for `--resume` to check."""
         options = {
             "--no-worse": self.claim.name == "no_worse",
             "--baseline": self.baseline.origin and self.baseline.candidate.id,

@@ -3,8 +3,9 @@
     plan ──► selector ──► one finalist ──► paired run on unseen cases ──► verdict ──► journal
 
 The plan says what is claimed (better, no worse or cheaper), and against which baseline. The selector picks one
-candidate, the finalist, from train cases alone. Both are then run on the held-out cases, and `verdict/evidence.py`
-judges the results. That test is called a look.
+candidate, the finalist, from train cases alone. The baseline and the finalist (the two "sides") are then run on the
+held-out cases, and `verdict/evidence.py` judges the results. That test is called a look. The journal is the database of
+runs. Results call the finalist the "winner".
 
 A run gives no verdict at all, and raises EvaluationError, if no unseen case counts for the objective, if the baseline
 has too many errors, or if errors come from an outage.
@@ -36,13 +37,13 @@ from promptvet.verdict.holdout import UnseenCases
 from promptvet.verdict.looks import Sides, pair_scope
 from promptvet_metrics import Case
 
-# With errors on a larger share of its cases, the baseline is no fair control.
+# With errors on a larger share of its cases, the baseline is not a fair control.
 MAX_BASELINE_ERRORS = 0.05
 
 
 @dataclass(frozen=True)
 class Nomination:
-    """A finalist, with its figures on train as the result shows them, and the `unseen` cases to test it on."""
+    """A finalist that is ready to be tested on the `unseen` cases. `side` has its train figures, for the result."""
 
     finalist: Finalist
     side: Side
@@ -54,7 +55,7 @@ class Selection:
     """What a selector found on the train cases."""
 
     outcome: Nomination | Decision
-    """The finalist, or else the verdict that needs no look. That is never `confirmed`."""
+    """The finalist to test, or a verdict that was reached without held-out cases, which is never `confirmed`."""
     baseline: Evaluation
     baseline_side: Side
     train_gain: float
@@ -75,7 +76,7 @@ class Selector(Protocol):
         ...
 
     def start(self, plan: Plan, journal: Journal, warnings: Warnings) -> Run:
-        """Returns a new run, or the one to go on with, which may have finished."""
+        """Returns a new run, or the run to resume. A resumed run may already have finished."""
         ...
 
     def budget(self, plan: Plan) -> Budget:
@@ -83,12 +84,15 @@ class Selector(Protocol):
         ...
 
     def select(self, plan: Plan, session: Session) -> Selection:
-        """Picks the finalist. No held-out case may bear on that."""
+        """Picks the finalist. No held-out case may influence the choice."""
         ...
 
 
 def run_pipeline(plan: Plan, selector: Selector, warnings: Warnings, watcher: Watcher | None) -> OptimizeResult:
-    """Returns the verdict, whatever it is. Raises EvaluationError if there can be none, and keeps what was paid for."""
+    """Runs a plan, and returns its result whatever the verdict.
+
+    Raises EvaluationError if no verdict is possible. The replies that were paid for are kept, for a resume.
+    """
     selector.check(plan)
     with open_journal() as journal:
         run = selector.start(plan, journal, warnings)
@@ -151,7 +155,7 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
 
 
 def _test_finalist(plan: Plan, session: Session, nomination: Nomination) -> tuple[Judgement, Decision]:
-    """Takes one look: runs both sides on the unseen cases, and judges the finalist on all that it has met."""
+    """Takes one look: runs both sides on the unseen cases, and judges the finalist on those and any earlier looks'."""
     experiment = plan.experiment
     finalist = nomination.finalist.train.winner.candidate
     unseen = nomination.unseen.without_quoted(plan.baseline.candidate, finalist, experiment.cases.identity)
@@ -180,6 +184,7 @@ def _test_finalist(plan: Plan, session: Session, nomination: Nomination) -> tupl
 
 
 def _remarks_on_cases(unseen: UnseenCases, judgement: Judgement) -> Iterator[Notice]:
+    """Yields notices about the held-out cases that were left out, were generated, or had errors."""
     judged = judgement.look.cases
     if unseen.repeats:
         yield Notice("verdict.left_out", cases=unseen.repeats)
@@ -194,24 +199,27 @@ def _remarks_on_cases(unseen: UnseenCases, judgement: Judgement) -> Iterator[Not
 
 
 def _ask_pairs(plan: Plan, session: Session, finalist: Candidate, cases: Sequence[Case]) -> Sides:
-    """Asks the baseline and the finalist about each case, side by side.
+    """Runs the baseline and the finalist on each case, interleaved so that both answer at about the same time.
 
-    A hosted model changes under its name, so a reply that was cached at another time is no control: only this very
-    pair's replies are reused. Raises EvaluationError if errors leave no fair comparison.
+    A hosted model can change while keeping its name, so a reply cached at another time is not a fair control. Only
+    replies cached for this same pair are reused. Raises EvaluationError if errors prevent a fair comparison.
     """
 
-    def may_be_bad_luck(attempt: Attempt) -> bool:
+    def may_be_transient(attempt: Attempt) -> bool:
         return attempt.outage or bool(plan.experiment.settings.agent.is_own and attempt.error)
 
     baseline = plan.baseline
     called = [baseline.candidate, finalist] if baseline.is_called else [finalist]
     with session.replies.scope(pair_scope(baseline.candidate.id, finalist.id)):
         work = [(candidate, [case]) for case in cases for candidate in called]
-        singles = session.evaluate("confirm", work, may_be_bad_luck)
+        per_case = session.evaluate("confirm", work, may_be_transient)
 
     def gathered(candidate: Candidate) -> Evaluation:
-        own = [single for single in singles if single.candidate is candidate]
-        return Evaluation(candidate, {case_id: result for single in own for case_id, result in single.results.items()})
+        of_candidate = [evaluation for evaluation in per_case if evaluation.candidate is candidate]
+        return Evaluation(
+            candidate,
+            {case_id: result for evaluation in of_candidate for case_id, result in evaluation.results.items()},
+        )
 
     winner = gathered(finalist)
     asked = Sides(baseline.saved_results(winner.results) or gathered(baseline.candidate), winner)
@@ -237,10 +245,10 @@ def check_baseline(session: Session, baseline: Evaluation, where: str) -> None:
 def _check_no_outage(session: Session, asked: Sides, is_baseline_called: bool) -> None:
     """Raises EvaluationError if the errors may come from an outage, and not from their cases.
 
-    To tell, it repeats a request that was answered before. If that fails too, the fault is not in the case.
+    To find out, it sends a probe: a repeat of a request that was answered before. If that fails, there is an outage.
     """
     lost = [attempt.error for side in asked for result in side.errors for attempt in result.attempts if attempt.outage]
-    # The evaluator retries lost calls only while they are fewer than this. More are taken for an outage.
+    # The evaluator retries lost calls only while they are fewer than this. Any more count as an outage.
     if len(lost) >= DEAD_AFTER / 2:
         raise EvaluationError(f"No verdict: an outage left {len(lost)} held-out calls unanswered ({lost[0]}).")
     # With no budget left for a probe, the errors stand. They count against the finalist, and tie for the baseline.
@@ -253,15 +261,19 @@ def _check_no_outage(session: Session, asked: Sides, is_baseline_called: bool) -
 
 
 def _probes(asked: Sides, is_baseline_called: bool) -> Iterator[tuple[Candidate, Case]]:
-    """Yields requests that had an answer, and would fail now if the errors came from an outage."""
+    """Yields requests that were answered before, and would fail now if the errors came from an outage.
+
+    If only the finalist failed a case, the probe is the baseline on that case. If a side lost a call to an outage, the
+    probe is that side's last answered case. A saved baseline cannot be called, so then only the finalist is probed.
+    """
     baseline, winner = asked
     if not is_baseline_called:
         if winner.errors:
             yield winner.candidate, _last_answered(winner)
         return
-    only_winners = [result.case for result in winner.errors if not baseline.results[result.case.id].error]
-    if only_winners:
-        yield baseline.candidate, only_winners[-1]
+    failed_by_winner_only = [result.case for result in winner.errors if not baseline.results[result.case.id].error]
+    if failed_by_winner_only:
+        yield baseline.candidate, failed_by_winner_only[-1]
     for side in asked:
         if any(map(_had_outage, side.errors)):
             yield side.candidate, _last_answered(side)
@@ -276,7 +288,7 @@ def _had_outage(result: CaseResult) -> bool:
 
 
 def _with_advice_to_resume(error: EvaluationError, plan: Plan, run: Run) -> EvaluationError:
-    """A `confirm` needs no advice, as the same command goes on with it."""
+    """Adds the `--resume` command to an error. A `confirm` needs none, since running it again resumes it."""
     if run.kind == "confirm":
         return error
     command = shlex.join(["promptvet", run.kind, str(plan.experiment.source.path), *run.options, "--resume"])

@@ -1,4 +1,14 @@
-"""The three ways to pick a finalist: by a search, among given challengers, or as an earlier run's winner."""
+"""Selectors: the three ways to pick a finalist, the one candidate that is then tested on held-out cases.
+
+    optimize    Search              the best prompt that a search finds
+    vet         GivenChallengers    the best of the prompts and models that the user gives
+    confirm     EarlierWinner       the finalist of an earlier run
+
+Each implements `pipeline.Selector`, and chooses from train cases alone. The helpers that they share come last.
+
+A trial is a candidate with its results on train, and the rivals are the trials other than the baseline. A look is one
+significance test on held-out cases. A veto is a metric that acts as a hard rule, and a breach is a broken veto.
+"""
 
 import math
 import shlex
@@ -48,7 +58,7 @@ from promptvet.verdict.looks import Sides
 
 @dataclass(frozen=True)
 class Invocation:
-    """How a command was called: the `options` to repeat it with, and whether to `resume` its latest run."""
+    """How a command was called: its command-line `options`, and whether to `resume` its latest run."""
 
     kind: Literal["optimize", "vet"]
     options: list[str]
@@ -57,14 +67,17 @@ class Invocation:
     def start(
         self, plan: Plan, journal: Journal, warnings: Warnings, look: PlannedLook, selector_parts: Mapping[str, Any]
     ) -> Run:
-        """Returns the run to resume, which may have finished, or else a new one."""
+        """Returns the run to resume, which may have finished, or else a new run.
+
+        `selector_parts` are the selector's options, which must not have changed if the run is to be resumed.
+        """
         fingerprint = plan.fingerprint(selector_parts)
         if self.resume:
             if run := self._run_to_resume(plan.experiment, journal, fingerprint):
                 if run.result:
                     warnings.add(Notice("warning.finished", run=run.id))
                 else:
-                    # A run is a function of its replies, so a resume runs it again over the stored ones.
+                    # A run is deterministic given its replies, so a resume replays it from the cached replies.
                     journal.forget_trials(run.id)
                 return run
             warnings.add(Notice("warning.nothing_to_resume"))
@@ -75,20 +88,24 @@ class Invocation:
         run.against = plan.baseline.revision
         run.alpha = look.alpha
         if not plan.claim.needs_gain:
-            # The finalist is chosen for an alpha, and a repeat that chose another would cost a look.
+            # The choice of finalist depends on alpha, which halves with each look. A repeated run keeps the earlier
+            # alpha, since choosing a different finalist would use up another look.
             earlier = journal.headers([self.kind], run.experiment)
             run.alpha = next((old.alpha for old in earlier if old.alpha and old.fingerprint == fingerprint), look.alpha)
         return run
 
-    def _run_to_resume(self, experiment: Experiment, journal: Journal, now: Mapping[str, str]) -> Run | None:
+    def _run_to_resume(self, experiment: Experiment, journal: Journal, fingerprint: Mapping[str, str]) -> Run | None:
+        """Returns the experiment's latest run of this kind, if any. Raises InputError if its fingerprint differs."""
         path = experiment.source.path.resolve()
-        journal.adopt_moved_runs(path, now)
+        journal.adopt_moved_runs(path, fingerprint)
         earlier = journal.run_ids([self.kind], str(path))
         if not earlier:
             return None
         run = journal.run(earlier[0])
-        new_options = [part for part in now if part.startswith("--") and part not in run.fingerprint]
-        if changed := [part for part in (*run.fingerprint, *new_options) if now.get(part) != run.fingerprint.get(part)]:
+        new_options = [part for part in fingerprint if part.startswith("--") and part not in run.fingerprint]
+        if changed := [
+            part for part in (*run.fingerprint, *new_options) if fingerprint.get(part) != run.fingerprint.get(part)
+        ]:
             options = f" Its options were `{shlex.join(run.options)}`." if run.options else ""
             raise InputError(
                 f"{experiment.source.path}: {', '.join(changed)} changed since run {run.id}, and results must not be "
@@ -110,7 +127,7 @@ class Search:
         check_can_optimize(plan)
 
     def start(self, plan: Plan, journal: Journal, warnings: Warnings) -> Run:
-        """Returns the run, and warns of all that `validate` would."""
+        """Returns the run, and gives the same warnings as `validate`."""
         look = next_look(plan, journal)
         run = self.invocation.start(plan, journal, warnings, look, {})
         if not run.result:
@@ -123,13 +140,13 @@ class Search:
         return search_budget(plan.experiment)
 
     def select(self, plan: Plan, session: Session) -> Selection:
-        """Scores the experiment's own prompt, and searches from it with what the confirmation leaves of the budget."""
+        """Scores the experiment's own prompt and searches from it, reserving enough budget for the held-out test."""
         experiment = plan.experiment
-        allowance = BudgetedRunner(session)
-        (start,) = allowance.score([(experiment.baseline, search_cases(experiment))], phase="baseline")
-        check_baseline(session, start, "train cases")
-        _warn_of(session, doubts.truncation(start))
-        _warn_of(session, doubts.refusing_pays(session, start))
+        runner = BudgetedRunner(session)
+        (initial,) = runner.score([(experiment.baseline, search_cases(experiment))], phase="baseline")
+        check_baseline(session, initial, "train cases")
+        _warn_of(session, doubts.truncation(initial))
+        _warn_of(session, doubts.refusing_pays(session, initial))
 
         def record(trial: Trial) -> None:
             session.record_trial(
@@ -142,26 +159,26 @@ class Search:
                 why=trial.why,
             )
 
-        task = _search_task(plan, session, start, allowance)
-        scorer = Scorer(task, start, allowance, record, session.record_drop)
-        found = run_search(strategy_for(experiment.settings.search), task, scorer)
-        allowance.release()
-        if found.out_of_budget and len(found.trials) == 1:
+        task = _search_task(plan, session, initial, runner)
+        scorer = Scorer(task, initial, runner, record, session.record_drop)
+        searched = run_search(strategy_for(experiment.settings.search), task, scorer)
+        runner.release()
+        if searched.out_of_budget and len(searched.trials) == 1:
             raise EvaluationError(
                 "No verdict: the budget ran out before any candidate was scored. Raise it in `budget`."
             )
 
-        baseline, *rivals = (trial.evaluation for trial in found.trials)
-        best, gain = found.best.evaluation, found.gain
-        remarks = [Notice("verdict.out_of_budget")] if found.out_of_budget and best is baseline else []
-        remarks += _warn_of(session, found.remarks)
+        baseline, *rivals = (trial.evaluation for trial in searched.trials)
+        best, gain = searched.best.evaluation, searched.gain
+        remarks = [Notice("verdict.out_of_budget")] if searched.out_of_budget and best is baseline else []
+        remarks += _warn_of(session, searched.remarks)
         remarks += _lost_calls(rivals)
         remarks += _warn_of(session, doubts.ignored_candidates(experiment.settings, baseline, rivals))
 
         if saved := plan.baseline.saved_results(baseline.results):
             # The search began from the experiment's own prompt, which is itself a challenger to the saved scores.
             baseline = saved
-            gain = _fair_comparison(experiment, baseline, best, found.best.example_ids).gain
+            gain = _fair_comparison(experiment, baseline, best, searched.best.example_ids).gain
             if gain <= 0 and plan.claim.needs_gain:
                 best = baseline
 
@@ -169,21 +186,26 @@ class Search:
         if best is baseline:
             outcome = without_finalist(_train_breaches(experiment, baseline, baseline), plan.claim)
         else:
-            outcome = _nominate(plan, baseline, best, gain, len(found.trials))
-        details = {"pieces": found.pieces, "front": found.front, "learned": found.learned, "suspects": found.suspects}
-        return _selection(session, outcome, baseline, best, gain, len(found.trials), remarks, details)
+            outcome = _nominate(plan, baseline, best, gain, len(searched.trials))
+        details = {
+            "pieces": searched.pieces,
+            "front": searched.front,
+            "learned": searched.learned,
+            "suspects": searched.suspects,
+        }
+        return _selection(session, outcome, baseline, best, gain, len(searched.trials), remarks, details)
 
 
-def _search_task(plan: Plan, session: Session, start: Evaluation, allowance: BudgetedRunner) -> Task:
-    """Returns all that the strategy is told. Of the held-out cases, that is only how many there are."""
+def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: BudgetedRunner) -> Task:
+    """Returns the search strategy's inputs. They include the number of held-out cases, but none of their content."""
     experiment, settings = plan.experiment, plan.experiment.settings
     search = settings.search
     if settings.agent.judge or settings.simulated_user:
-        # An example would show a rubric the input and the verdict, without the answer that was judged. Nor is a
-        # simulated conversation one input with one answer.
+        # Few-shot examples are turned off. For a judge's rubric, an example would show the input and the verdict but
+        # not the answer that was judged. A simulated conversation is not one input with one answer.
         search = search.model_copy(update={"examples": 0})
     if not plan.baseline.is_called:
-        # Saved scores are to be matched, and hold no cost to beat.
+        # Saved scores include no cost to beat, so the search aims only at quality.
         search = search.model_copy(update={"goal": "quality"})
     variants = experiment.variants
     if session.run.inherited and session.run.inherited not in variants.values():
@@ -192,13 +214,13 @@ def _search_task(plan: Plan, session: Session, start: Evaluation, allowance: Bud
     return Task(
         baseline=experiment.baseline,
         variants=variants,
-        train=start.cases,
+        train=initial.cases,
         settings=search,
         objective=experiment.scoring.objective,
         vetoes=experiment.scoring.vetoes,
         look=_coming_look(session),
-        priced=start.usd is not None and has_prices,
-        ask_proposer=allowance.ask_proposer if settings.proposer_model else None,
+        priced=initial.usd is not None and has_prices,
+        ask_proposer=runner.ask_proposer if settings.proposer_model else None,
         shown=experiment.cases.identity.shown,
         metrics=experiment.scoring.names,
         tool_parts=[tool.name for tool in settings.agent.tools],
@@ -231,6 +253,7 @@ class GivenChallengers:
             self._check_budget(plan, cap)
 
     def _check_budget(self, plan: Plan, cap: int) -> None:
+        """Raises InputError if `cap` calls cannot score every candidate on train, and then take one look."""
         experiment, train = plan.experiment, plan.experiment.cases.train
         called = {candidate.id for candidate in self.challengers.values()}
         if plan.baseline.is_called:
@@ -247,7 +270,7 @@ class GivenChallengers:
             raise InputError(f"{place}: {cap} calls cannot {work}. Set it to at least {needed}.")
 
     def start(self, plan: Plan, journal: Journal, warnings: Warnings) -> Run:
-        """Returns the run, and says what its look can confirm."""
+        """Returns the run, and tells the user how large a gain the held-out cases can confirm."""
         look = next_look(plan, journal)
         parts = {
             "--train-only": self.train_only,
@@ -324,7 +347,7 @@ def _had_outage(attempt: Attempt) -> bool:
 
 
 def _is_baseline(plan: Plan, candidate: Candidate) -> bool:
-    """Returns whether a candidate would be sent just what the baseline is, whatever its model's alias."""
+    """Returns whether a candidate sends exactly the baseline's requests, even if its model has another alias."""
 
     def sent(asked: Candidate) -> object:
         model = plan.experiment.settings.endpoint(asked.model) if asked.model else None
@@ -334,15 +357,17 @@ def _is_baseline(plan: Plan, candidate: Candidate) -> bool:
 
 
 def best_challenger(plan: Plan, baseline: Evaluation, rivals: Sequence[Evaluation], look: ComingLook) -> Evaluation:
-    """Returns the one with the fewest violations over the vetoes' limits, and then the largest gain.
+    """Returns the rival with the fewest violations over the vetoes' limits. The claim decides among those.
 
-    Where the claim needs no gain, it is instead the cheapest that is likely to be confirmed.
+    For "better", the largest gain wins. For "no worse" and "cheaper", the cheapest rival that is likely to be confirmed
+    wins.
     """
     experiment, claim = plan.experiment, plan.claim
     compared = [*rivals, baseline] if claim.needs_saving else rivals
     priced = all(evaluation.usd is not None for evaluation in compared)
 
     def rank(rival: Evaluation) -> tuple[float, ...]:
+        """Returns a sort key that is lower for a better rival."""
         counts = count_vetoes(experiment.scoring.vetoes, rival, baseline)
         excess_violations = sum(max(0, len(count.violators) - count.allowed) for count in counts)
         paired = _fair_comparison(experiment, baseline, rival)
@@ -360,8 +385,9 @@ def best_challenger(plan: Plan, baseline: Evaluation, rivals: Sequence[Evaluatio
 def _challenger_row(
     experiment: Experiment, name: str, baseline: Evaluation, challenger: Evaluation, chosen: bool
 ) -> Challenger:
+    """Returns a challenger's row in the result. Its gain leaves out the cases that its prompt quotes."""
     fair = _fair_comparison(experiment, baseline, challenger)
-    whole = compare(baseline, challenger, experiment.scoring.objective)
+    on_all_cases = compare(baseline, challenger, experiment.scoring.objective)
     alpha = experiment.settings.confirm.alpha
     return Challenger(
         name=name,
@@ -371,8 +397,8 @@ def _challenger_row(
         usd_per_1000=None if challenger.usd is None else round(1000 * challenger.cost(priced=True), 10),
         tokens_per_1000=round(1000 * challenger.cost(priced=False)),
         latency_ms=challenger.latency_ms,
-        fixed=whole.fixed,
-        broke=whole.broken,
+        fixed=on_all_cases.fixed,
+        broke=on_all_cases.broken,
         chosen=chosen,
     )
 
@@ -381,7 +407,7 @@ def _challenger_row(
 class EarlierWinner:
     """Takes the winner of an `earlier` run, with its figures on train, to test on fresh cases. This is `confirm`.
 
-    `unseen` are those of the cases in `file` that the winner's search has not seen.
+    `unseen` are the cases in `file` that the winner's search has not seen.
     """
 
     earlier: Run
@@ -417,6 +443,7 @@ class EarlierWinner:
         run.cases_file = str(file)
         run.files = self.earlier.files
         run.against = self.earlier.against
+        # Warnings about the scores carry over. Those about the earlier command or its held-out cases do not.
         run.add_warnings(warning for warning in self.earlier.warnings if weight_of(warning) in ("doubt", "caveat"))
         return run
 
@@ -435,9 +462,9 @@ class EarlierWinner:
             trials=result.trials,
             train_keys=set(findings.train_keys),
         )
-        kept = ["diagnosis", "pieces", "front", "learned", "suspects"]
+        carried_fields = ["diagnosis", "pieces", "front", "learned", "suspects"]
         if isinstance(result, VetResult):
-            kept.append("challengers")
+            carried_fields.append("challengers")
         return Selection(
             outcome=Nomination(finalist, result.winner, self.unseen),
             baseline=findings.train["baseline"],
@@ -446,7 +473,7 @@ class EarlierWinner:
             train_keys=findings.train_keys,
             trials=result.trials,
             dropped=findings.dropped,
-            details={name: getattr(result, name) for name in kept},
+            details={name: getattr(result, name) for name in carried_fields},
         )
 
 
@@ -459,9 +486,10 @@ def _fair_comparison(
 
 
 def _coming_look(session: Session) -> ComingLook:
-    """Returns what a selector may know of the look to come.
+    """Returns the sample size, alpha and margin of the coming held-out test, which a selector may use.
 
-    The share of cases that are independent and count is taken from train, so no held-out content steers a choice.
+    The sample size is estimated from the share of train cases that are independent and count towards the objective, so
+    that the content of the held-out cases never influences a choice.
     """
     experiment = session.experiment
     cases, confirm = experiment.cases, experiment.settings.confirm
@@ -471,7 +499,7 @@ def _coming_look(session: Session) -> ComingLook:
 
 
 def _nominate(plan: Plan, baseline: Evaluation, best: Evaluation, gain: float, trials: int) -> Nomination:
-    """Sends the best candidate on to the experiment's own held-out cases."""
+    """Returns the best candidate as the finalist, to be tested on the experiment's own held-out cases."""
     experiment, cases = plan.experiment, plan.experiment.cases
     finalist = Finalist(
         train=Sides(baseline.sorted(), best.sorted()),
@@ -522,6 +550,7 @@ def _train_breaches(experiment: Experiment, baseline: Evaluation, best: Evaluati
 
 
 def _lost_calls(rivals: Sequence[Evaluation]) -> list[Notice]:
+    """Returns a notice of how many of the rivals' attempts were lost to an outage, if any were."""
     lost = sum(attempt.outage for rival in rivals for result in rival.errors for attempt in result.attempts)
     return [Notice("verdict.lost_calls", calls=lost)] if lost else []
 

@@ -1,4 +1,13 @@
-"""A run while it is going: its agent and judges, its budget, its record in the journal and its mirror in MLflow."""
+"""The resources of a run in progress: its agent, judges and budget, its record in the journal, and its MLflow copy.
+
+The journal is the SQLite database of runs and cached replies. A trial is one candidate prompt with its results on the
+train cases. `Workers` holds what any command needs to make calls, and `Session` adds the recording of a run:
+
+    run = new_run("eval", experiment, journal)
+    with open_session(experiment, journal, run, budget, warnings, watcher) as session:
+        (run.evaluation,) = session.evaluate("eval", [(experiment.baseline, cases)])
+        session.finish(result)
+"""
 
 import os
 import secrets
@@ -44,14 +53,17 @@ class Watcher:
         """
 
     def trial(self, trial: TrialResult) -> None:
-        """Reports a trial that has left a race. It is reported again if it joins a later one."""
+        """Reports a candidate that has been kept or dropped. It is reported again if it competes in a later round."""
 
     def dropped(self, proposer: str, why: str) -> None:
         """Reports a proposal that was dropped before any call was spent on it."""
 
 
 class Workers:
-    """All that makes calls for one command: its gateway, its agent and its judges. `stack` closes what this opens."""
+    """The model gateway, the agent, the judges and the thread pool of one command.
+
+    `ledger` counts spending against the budget. Everything opened here is registered on `stack` to be closed.
+    """
 
     def __init__(
         self,
@@ -100,7 +112,10 @@ class Workers:
         )
 
     def evaluate(self, phase: str, work: Work, ask_again: AskAgain | None = None) -> list[Evaluation]:
-        """Scores candidates on cases. `phase` labels the progress. A draft that is scored is noted in the lock."""
+        """Scores candidates on cases. `phase` labels the progress reports.
+
+        Any draft (an unapproved generated case) is noted in the lock file, so that it is never held out afterwards.
+        """
         self.phase = phase
         record_draft_use(
             (case for _, cases in work for case in cases), self.experiment.cases, self.experiment.lock_path
@@ -112,7 +127,10 @@ class Workers:
 
 
 class ScopedReplies:
-    """A view of the journal's replies that can be narrowed, so that a held-out pair meets only its own."""
+    """The journal's reply cache, with an optional namespace, or scope.
+
+    The held-out test runs in a scope named for its baseline and finalist, so it reuses only that same pair's replies.
+    """
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
@@ -134,6 +152,7 @@ class ScopedReplies:
         receipt = self._journal.find_reply(self._prefix + key, run)
         if receipt or not self._prefix:
             return receipt
+        # Some replies have no prefix: this run's failures, and the replies of runs migrated from an older journal.
         for payer in (run, *self._runs):
             receipt = self._journal.find_reply(key, payer)
             if receipt and receipt.run == payer:
@@ -189,7 +208,10 @@ class Session(Workers):
         kept: bool,
         why: str,
     ) -> None:
-        """Sends a candidate's results on train to the journal and the watcher, with what became of it."""
+        """Saves a candidate's results on train to the journal, and reports them to the watcher.
+
+        `change` says how the candidate differs from trial `parent`, and `why` says why it was `kept` or dropped.
+        """
         candidate = evaluation.candidate
         self.trials[number] = trial = TrialResult(
             number=number,
@@ -218,7 +240,7 @@ class Session(Workers):
         self.watcher.dropped(proposer, why)
 
     def save(self, state: Literal["running", "stopped", "finished"]) -> None:
-        """Writes the run to the journal with its warnings so far, and has MLflow catch up."""
+        """Writes the run to the journal with its warnings so far, and asks the MLflow mirror to catch up."""
         self.run.state = state
         self.run.seconds = self.ledger.seconds
         self.run.add_warnings(self._warnings.so_far())
@@ -234,7 +256,7 @@ class Session(Workers):
         self.save("finished")
 
     def _progress(self, done: int, total: int) -> None:
-        """Keeps the time too, or a run that is killed would get its minutes back."""
+        """Also saves the elapsed time about once a second, so that killing a run does not refund its minutes."""
         super()._progress(done, total)
         if self.ledger.budget.minutes and self.ledger.seconds > self.run.seconds + 1:
             self.run.seconds = self.ledger.seconds
@@ -253,8 +275,8 @@ def open_session(
 ) -> Iterator[Session]:
     """Starts or resumes a run. If the block raises, the run is saved as stopped.
 
-    Without `reuse`, it ignores the replies of other runs. On the way out MLflow is complete, unless the user
-    interrupted: then its process finishes alone.
+    With `reuse=False`, the cached replies of other runs are ignored. On exit it waits until MLflow has the whole run.
+    After Ctrl-C it does not wait, and the mirror's process finishes in the background.
     """
     with ExitStack() as stack:
         try:
@@ -278,7 +300,7 @@ def open_session(
             raise
         finally:
             session.mirror.finish(wait=not interrupted)
-        # What goes wrong with MLflow, or with a file to write, is known only after the result.
+        # Warnings about MLflow or an output file can arise after the result was saved.
         if run.add_warnings(warnings.so_far()):
             journal.save_header(run)
 

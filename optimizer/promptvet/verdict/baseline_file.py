@@ -1,4 +1,16 @@
-"""The file of saved scores that `eval --save-baseline` writes, and `--baseline` compares with."""
+"""The baseline file: the saved scores that `eval --save-baseline` writes, and that `--baseline` compares with.
+
+The file is JSON with one line for each case. It holds scores and hashes, but no input or reply. Shortened:
+
+    {"format": 2, "scored_by": {"metrics": "9c1e...", "judge": "4f53..."}, "objective": 0.5, "cases": {
+      "late": {"content":"b71a...","score":1.0,"passed":true,"metrics":{"equals":1.0}},
+      "lost": {"content":"03d8...","score":0.0,"passed":false,"metrics":{"equals":0.0}}
+    }}
+
+The first half of this module reads and writes that format. The second, from `read_results` on, rebuilds an `Evaluation`
+from the lines, so that saved scores can be compared like live results. The objective is the figure being optimised, and
+a case's "point", or share, is its contribution to that figure.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import date
@@ -22,15 +34,19 @@ from promptvet_metrics.metric import Share
 from promptvet_metrics.records import as_text, digest
 
 FORMAT = 2
+# The decimal places of a case's saved figures.
 DIGITS = 6
+# How many different numbers of attempts `_fewest_attempts` tries.
 MAX_ATTEMPTS = 200
 
 
 class SavedCase(BaseModel, frozen=True, extra="forbid"):
-    """One line of the file. It quotes no case, so labels are hashed.
+    """One case's line in the file. Labels are hashed, so that the file quotes no case.
 
-    `point` is the case's share in an objective other than the score. Macro-F1 also needs the `expected` label, and the
-    one `given` in each attempt. `added` marks a case from `cases add`. Format 1 has none of these four.
+    `content` hashes the case's input and expectations, and `vetoes` names the hard rules that the case violated.
+
+    Format 2 added the last four fields. `point` is saved when the objective is not the mean score. Macro-F1 also needs
+    the `expected` label, and the label `given` in each attempt. `added` marks a case from `cases add`.
     """
 
     content: str
@@ -70,7 +86,7 @@ class SavedCase(BaseModel, frozen=True, extra="forbid"):
         return not self.given if isinstance(objective, MacroF1) else self.point is None
 
     def estimated(self, case: Case, objective: Objective) -> Self:
-        """Returns the line with an estimate of its share in the objective: a case that passed gave the right label."""
+        """Returns the line with `point` and `given` estimated, by assuming that only a passing case was right."""
         label = objective.label_text(case.expected) if isinstance(objective, LabelObjective) else None
         given = [_label_hash(label) if self.passed else ""]
         return self.model_copy(update={"point": float(self.passed), "given": given})
@@ -79,7 +95,7 @@ class SavedCase(BaseModel, frozen=True, extra="forbid"):
 class BaselineFile(BaseModel, frozen=True, extra="forbid"):
     """The whole file. `scored_by` hashes the parts of the experiment that give a score its meaning.
 
-    A file need not say which `model` the scores are of, or when they were saved.
+    `model` and `saved_on` are optional.
     """
 
     format: Literal[1, 2]
@@ -91,6 +107,7 @@ class BaselineFile(BaseModel, frozen=True, extra="forbid"):
 
     def text(self) -> str:
         """Returns the file's JSON, with a line for each case, so that a diff shows which changed."""
+        # `as_text` leaves a bare string unquoted, so each id is dumped in a list, and the brackets are cut off.
         lines = [
             f"  {as_text([case_id])[1:-1]}: {saved.model_dump_json(exclude_defaults=True)}"
             for case_id, saved in self.cases.items()
@@ -99,7 +116,7 @@ class BaselineFile(BaseModel, frozen=True, extra="forbid"):
         return head + ', "cases": {\n' + ",\n".join(lines) + "\n}}\n"
 
     def lines_for(self, cases: Iterable[Case]) -> dict[str, SavedCase]:
-        """Returns the lines of these cases. One whose input or expectation has changed since has none."""
+        """Returns the lines of these cases, skipping any case whose input or expectation has changed since."""
         return {
             case.id: self.cases[case.id]
             for case in cases
@@ -107,12 +124,12 @@ class BaselineFile(BaseModel, frozen=True, extra="forbid"):
         }
 
     def changed_parts(self, fingerprint: Mapping[str, str]) -> list[str]:
-        """Returns the parts of the experiment that give these scores another meaning than today's."""
+        """Returns the names of the scoring settings, such as "metrics", that have changed since the file was saved."""
         return [part for part, saved in self.scored_by.items() if fingerprint.get(part) != saved]
 
 
 def read_baseline_file(path: Path) -> BaselineFile:
-    """Reads a baseline file. Raises InputError if it is none, or is of a later format."""
+    """Reads a baseline file. Raises InputError if the file is invalid, or was written in a later format."""
     content = parse_json(read_text(path), path)
     try:
         return BaselineFile.model_validate(content)
@@ -127,7 +144,7 @@ def read_baseline_file(path: Path) -> BaselineFile:
 
 
 def read_comparable(path: Path, fingerprint: Mapping[str, str]) -> BaselineFile:
-    """Reads a baseline file. Raises InputError if its scores mean something other than this experiment's."""
+    """Reads a baseline file. Raises InputError if it was scored differently from the experiment's `fingerprint`."""
     file = read_baseline_file(path)
     if changed := file.changed_parts(fingerprint):
         raise InputError(f"{path}: {' and '.join(changed)} changed since it was saved. {save_again(path)}.")
@@ -148,9 +165,10 @@ def saved_lines(evaluation: Evaluation, objective: Objective, added: Collection[
 def read_results(
     lines: Mapping[str, SavedCase], cases: Collection[Case], scoring: Scoring, identity: CaseIdentity, name: str = ""
 ) -> Evaluation:
-    """Returns saved scores as an evaluation of these cases, whose attempts have scores but no replies.
+    """Rebuilds an evaluation of these cases from saved lines. Its attempts have scores but no replies.
 
-    A case with no line has an error, and so is a tie in any comparison. No line may lack its share in the objective.
+    A case with no line gets an error, which makes it a tie in any comparison. Where `SavedCase.lacks_share` is true,
+    the caller must first replace the line with `SavedCase.estimated`.
     """
     objective = scoring.objective
     labels = {}
@@ -172,7 +190,10 @@ def read_results(
 def _outcomes(
     line: SavedCase, case: Case, objective: Objective, labels: Mapping[str, str]
 ) -> Sequence[tuple[bool, str | None]]:
-    """Returns whether each attempt passed, and the label that it gave, for the fewest attempts that fit the line."""
+    """Returns (passed, label) for each of the fewest attempts that reproduce the line's point.
+
+    The file does not store attempts, but objectives are computed from them. `labels` maps a hash back to its label.
+    """
     if objective == BY_SCORE or not objective.counts(case):
         return [(line.passed, None)]
     if isinstance(objective, MacroF1):
@@ -185,8 +206,12 @@ def _outcomes(
 
 @cache
 def _fewest_attempts(point: float, k: int) -> tuple[int, int]:
-    """Returns the fewest hits and misses whose pass^k rounds to `point`, or else those that come closest."""
-    closest = (1.0, k, 0)
+    """Returns the fewest (hits, misses) whose pass^k rounds to `point`, or else the pair that comes closest.
+
+    >>> _fewest_attempts(0.75, k=1)
+    (3, 1)
+    """
+    closest = (1.0, k, 0)  # Distance from `point`, hits, misses.
     for attempts in range(k, MAX_ATTEMPTS + k):
         for hits in range(attempts + 1):
             share = round(pass_hat_k(hits, attempts, k), DIGITS)
@@ -199,6 +224,7 @@ def _fewest_attempts(point: float, k: int) -> tuple[int, int]:
 def _attempts(
     blank: Attempt, line: SavedCase, outcomes: Sequence[tuple[bool, str | None]], scoring: Scoring
 ) -> list[Attempt]:
+    """Returns a copy of `blank` for each outcome, filled in with the line's scores."""
     metrics = {
         name: MetricResult(
             score=score,

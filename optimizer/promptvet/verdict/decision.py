@@ -14,8 +14,14 @@ Only `decide` can give `confirmed`, and only when all of these hold:
 The bound is Gaffke's, a one-sided bound on the mean of the paired differences that assumes only that they lie in
 [-1, 1]. Macro-F1 is no mean of cases, so it is bootstrapped. Cases that are copies or share a group count as one.
 
-`evidence.py` takes these measurements, on the cases that `holdout.py` finds unseen, at the alpha that `looks.py`
-allows. The result calls the finalist the "winner".
+A look is one significance test on held-out cases, and a slice is the cases that share a value of a field.
+`evidence.py` takes the measurements, on the cases that `holdout.py` finds unseen, at the alpha that `looks.py` allows.
+The result calls the finalist the "winner". For example, with the claim "better" and nothing else against the finalist:
+
+    bounds on the gain    verdict
+    [+0.04, +0.20]        confirmed
+    [-0.03, +0.12]        inconclusive, or overfit if the gain on train was well above 0.12
+    [-0.20, -0.02]        regressed
 """
 
 from collections.abc import Mapping, Sequence
@@ -29,19 +35,14 @@ from promptvet.config.settings import Confirm
 from promptvet.evaluation.comparison import VetoCount
 from promptvet.notices import Notice, Text
 from promptvet.records import Record
-from promptvet.results import (
-    ClaimName,
-    Gain,
-    Saving,
-    Verdict,
-)
+from promptvet.results import ClaimName, Gain, Saving, Verdict
 from promptvet.stats import cases_needed, gaffke, unseen_rate
 
 # Advice on how many more cases are needed aims at the gain that was seen. If that is within MIN_HEADROOM of the bar,
 # it aims at SMALL_GAIN instead.
 MIN_HEADROOM = 0.01
 SMALL_GAIN = 0.05
-# A look costs half the alpha, so one that adds less than this share of cases is wasted.
+# Each look halves alpha, so the advice never suggests adding less than this share of the current cases.
 MIN_GROWTH = 0.5
 
 
@@ -104,9 +105,9 @@ class Claim:
 
 @dataclass(frozen=True)
 class Objections:
-    """What earlier looks found against the finalist. It stands, whatever other cases show.
+    """What earlier looks found against the finalist. These findings still count, whatever new cases show.
 
-    `breaches` are broken vetoes, each with the run that saw it. `regressed_in` is a run that proved a loss.
+    `breaches` are broken vetoes, each with the id of the run that saw it. `regressed_in` is a run that proved a loss.
     """
 
     breaches: list[tuple[str, Breach]] = field(default_factory=list)
@@ -115,10 +116,10 @@ class Objections:
 
 @dataclass(frozen=True)
 class Evidence:
-    """All that a verdict rests on."""
+    """The measurements that `decide` turns into a verdict."""
 
     gain: Gain
-    """The finalist's objective less the baseline's on the held-out cases, with its bounds at this look's alpha."""
+    """The finalist's objective minus the baseline's on the held-out cases, with its bounds at this look's alpha."""
     differences: Sequence[float]
     """The differences behind `gain`, one for each independent observation."""
     cases: int
@@ -128,9 +129,9 @@ class Evidence:
     vetoes: Sequence[VetoCount] = ()
     """How the finalist did on each veto, on the held-out cases."""
     worse_slices: Sequence[str] = ()
-    """The slices on which it loses significantly more than the claim's margin."""
+    """The slices on which the finalist loses significantly more than the claim's margin."""
     saving: Saving | None = None
-    """How much less it costs, if that is proven."""
+    """How much less the finalist costs, if that is proven."""
     train_breaches: Sequence[Breach] = ()
     train_gain: float = 0
     train_luck: float = 0
@@ -147,12 +148,14 @@ def decide(evidence: Evidence, claim: Claim) -> Decision:
     verdict, reason = _judge_gain(evidence, claim)
 
     held_out = breaches(evidence.vetoes, held_out=True)
-    standing = [(run, breach) for run, breach in evidence.objections.breaches if not _is_covered(breach, held_out)]
-    broken = [*evidence.train_breaches, *held_out, *(breach for _, breach in standing)]
+    earlier_breaches = [
+        (run, breach) for run, breach in evidence.objections.breaches if not _is_covered(breach, held_out)
+    ]
+    broken = [*evidence.train_breaches, *held_out, *(breach for _, breach in earlier_breaches)]
     if broken:
         reasons = [
             *(Notice("verdict.winner_breach", breach=breach.description) for breach in broken),
-            *(Notice("verdict.vetoed_before", run=run) for run in dict(standing)),
+            *(Notice("verdict.vetoed_before", run=run) for run in dict(earlier_breaches)),
             Notice("verdict.without_vetoes", verdict=Notice(f"outcome.{verdict}")),
         ]
         return Decision(verdict="vetoed", without_vetoes=verdict, breaches=broken, reasons=list(reasons))
@@ -216,8 +219,9 @@ def fresh_cases_needed(evidence: Evidence, headroom: float) -> float:
     The next look judges them together with these cases, at half the alpha.
     """
     observations = len(evidence.differences)
-    in_all = cases_needed(headroom, pstdev(evidence.differences), evidence.gain.alpha / 2)
-    fresh = max(in_all - observations, MIN_GROWTH * observations, 1)
+    total_needed = cases_needed(headroom, pstdev(evidence.differences), evidence.gain.alpha / 2)
+    fresh = max(total_needed - observations, MIN_GROWTH * observations, 1)
+    # Convert from independent observations to cases, and round to two significant digits.
     return float(f"{fresh * evidence.cases / observations:.2g}")
 
 
@@ -237,15 +241,19 @@ def breaches(counts: Sequence[VetoCount], held_out: bool) -> list[Breach]:
     ]
 
 
-def _is_covered(earlier: Breach, today: Sequence[Breach]) -> bool:
-    """Returns whether an earlier breach need not be listed, because today's results break the same veto.
+def _is_covered(earlier: Breach, current: Sequence[Breach]) -> bool:
+    """Returns whether an earlier breach can be left off the list, because the current look breaks the same veto.
 
-    One that no export may accept stays listed unless today's is as bad, or it would become acceptable.
+    An unacceptable earlier breach stays listed unless the current breach is unacceptable too. Otherwise a milder rerun
+    would let the finalist be exported.
     """
-    return any(breach.veto == earlier.veto and (earlier.is_acceptable or not breach.is_acceptable) for breach in today)
+    return any(
+        breach.veto == earlier.veto and (earlier.is_acceptable or not breach.is_acceptable) for breach in current
+    )
 
 
 def _veto_held(count: VetoCount, evidence: Evidence) -> Notice:
+    """Returns a notice that no case violated a veto, with an upper bound on the true rate of violations."""
     independent = len({evidence.observation_of.get(case_id, case_id) for case_id in count.answered})
     kind = "verdict.veto_held_where_answered" if len(count.answered) < count.cases else "verdict.veto_held"
     return Notice(kind, veto=count.name, cases=len(count.answered), rate=unseen_rate(independent, evidence.gain.alpha))

@@ -1,8 +1,11 @@
 """Turns a finalist's results on held-out cases into a verdict: counts the look, gathers the evidence, and decides.
 
-The finalist is the candidate that was picked on train, and a look is one test of it on held-out cases. The pipeline
-runs it and the baseline on those cases, and passes the results to `HoldoutTest.judge`. That also brings back what
-earlier looks at the same finalist saw, so trying again cannot shed a bad result.
+The finalist is the candidate that was picked on the train cases, and a look is one significance test of it on held-out
+cases. The pipeline runs the finalist and the baseline (the two "sides") on those cases, and passes the results to
+`HoldoutTest.judge`. A veto is a metric that acts as a hard rule, and a breach is a broken veto.
+
+Earlier looks at the same finalist are included, so trying again cannot erase a bad result. For example, if `optimize`
+tested a finalist on 40 cases and `confirm` brings 60 fresh ones, the verdict rests on all 100, at half the alpha.
 """
 
 from collections import defaultdict
@@ -47,17 +50,17 @@ class Finalist:
 
     train: Sides
     train_gain: float
-    """It leaves out the cases that its prompt shows."""
+    """The gain over the baseline on train, without the cases that the finalist's prompt quotes."""
     train_breaches: list[Breach]
     trials: int
-    """How many candidates it was the best of, the baseline included."""
+    """How many candidates were compared to pick the finalist, the baseline included."""
     train_keys: Collection[str]
-    """Hashes of the train cases' contents and groups, as they were when it was chosen."""
+    """Hashes of the train cases' contents and groups, as they were when the finalist was picked."""
 
 
 @dataclass(frozen=True)
 class Judgement:
-    """What came of a look. `holdout` has the results on every case that was judged, in this look or before."""
+    """The outcome of a look. `holdout` has the results on every case that was judged, in this look or earlier ones."""
 
     decision: Decision
     gain: Gain
@@ -68,7 +71,11 @@ class Judgement:
 
 @dataclass(frozen=True)
 class HoldoutTest:
-    """One run's test of a claim. `fingerprint` is its experiment's."""
+    """One run's significance test of a claim, such as "the finalist is better".
+
+    `fingerprint` has a hash of each part of the experiment. `is_of_split` is False when the cases come from a file
+    given to `confirm`. `can_add_cases` is False when the baseline is saved scores, which cannot answer new cases.
+    """
 
     run: str
     claim: Claim
@@ -82,15 +89,15 @@ class HoldoutTest:
     can_add_cases: bool
 
     def judge(self, finalist: Finalist, asked: Sides) -> Judgement:
-        """Records a look in the lock, and returns its verdict. `asked` are the results that this run just got."""
+        """Records a look in the lock file, and returns its verdict. `asked` are the results that this run just got."""
         baseline, winner = asked.baseline.candidate, asked.winner.candidate
         model_name = self.settings.endpoint(winner.model).name if winner.model else None
         key = finalist_key(winner, model_name, self.fingerprint)
 
         with open_lock(self.lock_path) as lock:
             past_looks = self.past.looks()
-            own_looks = [look for look in past_looks if look.finalist_key == key]
-            holdout, judged = self._with_earlier_cases(asked, own_looks, finalist.train_keys)
+            finalist_looks = [look for look in past_looks if look.finalist_key == key]
+            holdout, judged = self._with_earlier_cases(asked, finalist_looks, finalist.train_keys)
             hashed = evidence_hash(holdout, self.fingerprint)
             others = other_locks(self.lock_path)
             counter = LookCounter(asked.winner.cases, self.cases.identity, lock, others, past_looks)
@@ -98,7 +105,7 @@ class HoldoutTest:
 
         evidence = replace(
             self._measure(finalist, holdout, judged, alpha_at(number, self.settings.confirm.alpha)),
-            objections=self._objections(own_looks, baseline.id),
+            objections=self._objections(finalist_looks, baseline.id),
             # A finalist that has become the baseline has shipped, and its losses are no longer in question.
             departed=departed_differences(judged, [look for look in past_looks if look.finalist_id != baseline.id]),
         )
@@ -123,12 +130,12 @@ class HoldoutTest:
         return Judgement(decision, evidence.gain, evidence.saving, holdout, look)
 
     def _with_earlier_cases(
-        self, asked: Sides, own_looks: Sequence[Look], train_keys: Collection[str]
+        self, asked: Sides, finalist_looks: Sequence[Look], train_keys: Collection[str]
     ) -> tuple[Sides, list[JudgedCase]]:
-        """Adds the cases of earlier looks at this finalist, unless a search has seen them since.
+        """Merges this run's results with those of earlier looks at the finalist. Returns the results and their cases.
 
-        Only looks against the same baseline, scored the same way, can be joined. A case that was met several times
-        counts with its latest replies.
+        An earlier look is used only if it had the same baseline, scoring and template. A case that a search has since
+        seen in train is left out. A case that was run in several looks counts once, with its latest replies.
         """
         identity = self.cases.identity
         merged = Sides(*(Evaluation(side.candidate, dict(side.results)) for side in asked))
@@ -136,17 +143,18 @@ class HoldoutTest:
             case_id: judged_case(result, identity.as_text(result.case).text, is_generated(result.case), was_asked=True)
             for case_id, result in asked.winner.results.items()
         }
-        setting = asked.baseline.candidate.id, scoring_parts(self.fingerprint), self.fingerprint["template"]
-        for look in reversed(own_looks):
-            if (look.baseline_id, look.scored_by, look.template) != setting:
+        conditions = asked.baseline.candidate.id, scoring_parts(self.fingerprint), self.fingerprint["template"]
+        for look in reversed(finalist_looks):
+            if (look.baseline_id, look.scored_by, look.template) != conditions:
                 continue
-            met = {(case.input_hash, case.group) for case in judged.values()}
-            others = [case for case in look.cases if (case.input_hash, case.group) not in met]
-            others = self._without_copies_of_train([case for case in others if case.group not in train_keys])
-            if not others:
+            already_judged = {(case.input_hash, case.group) for case in judged.values()}
+            extra_cases = [case for case in look.cases if (case.input_hash, case.group) not in already_judged]
+            extra_cases = self._without_copies_of_train([case for case in extra_cases if case.group not in train_keys])
+            if not extra_cases:
                 continue
             stored = self.past.holdout_results(look.run)
-            for case in others:
+            for case in extra_cases:
+                # Two case files may use the same id for different cases.
                 name = f"{case.id} ({look.run})" if case.id in judged else case.id
                 judged[name] = case._replace(id=name, was_asked=False)
                 for side, earlier in zip(merged, stored, strict=True):
@@ -165,7 +173,7 @@ class HoldoutTest:
         attempts = [attempt.model_copy(update={"id": name}) for attempt in stored.attempts]
         vetoes = stored.vetoes | self.scoring.objective.vetoes(stored.case, attempts)
         if stored.error:
-            # The case's fields are not stored, so to be safe its error concerns every metric's veto.
+            # The case's fields are not stored, so assume, to be safe, that every metric's veto applies to it.
             vetoes = {veto: False for veto in self.scoring.vetoes if veto in self.scoring.names} | vetoes
         return CaseResult.from_attempts(attempts, vetoes)
 
@@ -192,16 +200,16 @@ class HoldoutTest:
             can_add_cases=self.can_add_cases,
         )
 
-    def _objections(self, own_looks: Sequence[Look], baseline_id: str) -> Objections:
+    def _objections(self, finalist_looks: Sequence[Look], baseline_id: str) -> Objections:
         """Returns what earlier looks found against the finalist.
 
-        A broken veto stands until that veto's metric is changed. A `regressed` verdict stands until the baseline or the
-        way of scoring is.
+        A broken veto keeps counting until that veto's metric is changed. A `regressed` verdict keeps counting until the
+        baseline or the scoring is changed.
         """
         rules = set(self._veto_rules().values())
         standing: dict[str, tuple[str, Breach]] = {}
         regressed_in = None
-        for look in own_looks:
+        for look in finalist_looks:
             is_scored_alike = look.scored_by == scoring_parts(self.fingerprint)
             for breach in look.breaches:
                 if is_scored_alike or look.veto_rules.get(breach.veto) in rules:
@@ -211,6 +219,7 @@ class HoldoutTest:
         return Objections(list(standing.values()), regressed_in)
 
     def _veto_rules(self) -> dict[str, str]:
+        """Returns a hash of each veto's metric, by which a later look recognises the veto even under another name."""
         metrics = self.scoring.names
         return {name: digest(metrics[name].identity()) for name in self.scoring.vetoes if name in metrics}
 
@@ -265,19 +274,20 @@ def lasting_breaches(decision: Decision, winner: Evaluation) -> list[Breach]:
 
 
 def departed_differences(judged: Sequence[JudgedCase], looks: Sequence[Look]) -> list[float]:
-    """Returns the change in score on each case that was once judged beside these, and is now in train or deleted.
+    """Returns the score changes on cases that were in an earlier look with the `judged` ones, but have since left.
 
-    Taking away the cases that a finalist lost would overstate it, and any candidate like it, so those losses still
-    count. A gain counts as 0.
+    A case leaves by moving to train or being deleted. Removing the cases that a finalist lost would overstate its gain,
+    and that of any similar candidate, so those losses still count. A gain counts as 0. There is one value for each
+    group.
     """
     present = [case.as_case() for case in judged]
     gone_since: dict[str, list[JudgedCase]] = {}
-    for alike in by_cases(looks):
-        earlier = alike[0].cases
+    for same_case_looks in by_cases(looks):
+        earlier = same_case_looks[0].cases
         copies = copies_among([case.as_case() for case in earlier], present)
         # A look that shares no case with this one was of another set altogether.
         gone = [case for case, remaining in zip(earlier, copies, strict=True) if not remaining] if any(copies) else []
-        gone_since |= {look.run: gone for look in alike}
+        gone_since |= {look.run: gone for look in same_case_looks}
 
     latest: dict[str, tuple[str, float]] = {}
     for look in looks:
@@ -320,7 +330,7 @@ def proven_saving(paired: Paired, group_of: GroupOf, alpha: float) -> Saving | N
 
 
 def _has_known_usage(result: CaseResult) -> bool:
-    """Neither an error nor a reply of unknown usage is a saving."""
+    """Returns whether the case's cost is known. An error or a missing token count must not look like a saving."""
     return not result.error and bool(result.usages) and all(usage.tokens is not None for usage in result.usages)
 
 

@@ -1,4 +1,14 @@
-"""The gate: what fails `eval` in CI. That is the experiment's minimums, its vetoes, and drops from a baseline file."""
+"""The gate: the checks that make `eval` fail in CI. `commands/eval.py` runs them, and each yields its failures.
+
+    gate:
+      min_pass_rate: 0.9       # below_minimums
+      max_drop: 0.02           # over_max_drop
+      no_new_failures: true    # new_failures
+
+The other checks need no setting: errors, broken vetoes (metrics that act as hard rules), and statistically significant
+drops from a baseline file, which holds an earlier run's scores. `RegressionTest` finds those drops, in the objective
+(the figure being optimised), the score, each metric, and each slice (the cases that share a value of a field).
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -28,7 +38,7 @@ DIFFERENCE_DIGITS = 4
 
 @dataclass(frozen=True)
 class Change:
-    """A figure before and after. `differences` has one for each group of cases."""
+    """A figure before and after. `differences` has the mean change in each group of related cases."""
 
     before: float
     after: float
@@ -37,9 +47,9 @@ class Change:
 
 @dataclass(frozen=True)
 class RegressionTest:
-    """Tests each figure of two runs for a drop that is more than noise, on the cases that both scored.
+    """Tests each figure of two runs for a statistically significant drop, on the cases that both runs scored.
 
-    With `is_estimate`, the objective on both sides is estimated from which cases passed.
+    `is_estimate` says that both runs' objectives were estimated from which cases passed, as an old baseline file needs.
     """
 
     paired: Paired
@@ -47,7 +57,10 @@ class RegressionTest:
 
     @classmethod
     def between(cls, before: Evaluation, after: Evaluation, objective: Objective) -> Self:
-        """Leaves out a case that has an error on either side, or whose input or expectation has changed."""
+        """Compares two evaluations, without the cases that have an error in `after` or that were edited.
+
+        A case with an error in `before` is a tie.
+        """
         paired = compare(before, after, objective)
         return cls(
             paired.where(lambda pair: not pair.after.error and pair.before.content == pair.after.content),
@@ -63,10 +76,10 @@ class RegressionTest:
         after = evaluation.on(lines)
         is_estimate = any(lines[case.id].lacks_share(case, objective) for case in cases)
         if is_estimate:
-            # A file of format 1 has no case's share in the objective. Both sides are then estimated alike.
-            today = saved_lines(after, objective)
-            today = {case.id: today[case.id].estimated(case, objective) for case in cases}
-            after = read_results(today, cases, scoring, identity)
+            # A file of format 1 lacks per-case objective values. To be fair, both runs are estimated in the same way.
+            current_lines = saved_lines(after, objective)
+            current_lines = {case.id: current_lines[case.id].estimated(case, objective) for case in cases}
+            after = read_results(current_lines, cases, scoring, identity)
             lines = {case.id: lines[case.id].estimated(case, objective) for case in cases}
         return cls(compare(read_results(lines, cases, scoring, identity), after, objective), is_estimate)
 
@@ -77,7 +90,10 @@ class RegressionTest:
 
     @cached_property
     def changes(self) -> dict[str, Change]:
-        """The objective where it differs from the score, the score, each "metric NAME" and each "FIELD = VALUE"."""
+        """The change in each figure, under keys such as "score", "metric tone" and "channel = email".
+
+        There is an "objective" key only if the objective's change differs from the score's.
+        """
         if not self.paired.pairs:
             return {}
         by_metric, by_slice = defaultdict(list), defaultdict(list)
@@ -102,9 +118,10 @@ class RegressionTest:
         return bounded_mean(self.changes[SCORE].differences, alpha) if self.changes else None
 
     def drops(self, alpha: float) -> dict[str, Change]:
-        """Returns the figures that fell by more than noise.
+        """Returns the figures that fell significantly.
 
-        Between equal prompts there is one at most `alpha` of the time: half for the objective, and half for the rest.
+        For two equally good prompts, the chance of any false alarm is at most `alpha`. Half of that goes to the
+        objective, and the other figures share the rest.
         """
         if not self.changes:
             return {}
@@ -117,7 +134,7 @@ class RegressionTest:
 
     @property
     def _counted(self) -> Paired:
-        """The cases that count for an objective other than the score."""
+        """The pairs that count towards the objective. Empty if the objective is simply the score."""
         return replace(self.paired, pairs=[]) if self.paired.objective == BY_SCORE else self.paired.counted
 
     def _objective_change(self) -> Change:
@@ -128,8 +145,10 @@ class RegressionTest:
         return change
 
     def _has_fallen(self, name: str, alpha: float) -> bool:
+        """Returns whether one figure fell significantly. Macro-F1 is not a per-case mean, so it is bootstrapped."""
         change = self.changes[name]
         if name == OBJECTIVE and isinstance(self.paired.objective, MacroF1):
+            # The drop is significant if even the upper bound on the gain is negative.
             return change.after < change.before and self.paired.bootstrap_f1(_group_of, alpha)[1] < 0
         return bool(significant_losses({name: change.differences}, alpha))
 
@@ -143,6 +162,8 @@ def _score_of_metric(name: str) -> Measure:
 
 
 def _change(paired: Paired, measure: Measure) -> Change:
+    """Returns the change in a measure, with both runs' values rounded as a baseline file rounds them."""
+
     def as_saved(result: CaseResult) -> float:
         return round(measure(result), DIGITS)
 
@@ -185,14 +206,14 @@ def below_minimums(gate: Gate, summary: Summary) -> Iterator[Notice]:
 
 
 def proven_drops(test: RegressionTest, alpha: float) -> Iterator[Notice]:
-    """Yields each figure that fell by more than noise."""
+    """Yields each figure that fell significantly."""
     for name, change in test.drops(alpha).items():
         what = _subject(name, test.is_estimate)
         yield Notice("gate.more_than_noise", what=what, before=change.before, after=change.after)
 
 
 def over_max_drop(gate: Gate, file: BaselineFile, test: RegressionTest, summary: Summary) -> Iterator[Notice]:
-    """Yields the objective or the score if it fell by more than `gate.max_drop`, noise or not."""
+    """Yields the objective or the score if it fell by more than `gate.max_drop`, whether significantly or not."""
     if gate.max_drop is None:
         return
     drops = {name: change.before - change.after for name, change in test.changes.items() if name in (OBJECTIVE, SCORE)}
@@ -220,9 +241,10 @@ def worse_vetoes(test: RegressionTest, vetoes: Mapping[str, Veto]) -> Iterator[N
 
 
 def new_failures(gate: Gate, file: BaselineFile, test: RegressionTest, added: Collection[str]) -> Iterator[Notice]:
-    """Yields the cases that no longer pass, where the gate forbids that.
+    """Yields the cases that no longer pass, if `gate.no_new_failures` or `gate.keep_fixed` forbids that.
 
-    `added` are the lock's cases from `cases add`. The baseline file marks them too, in case the lock is lost.
+    `added` are the ids of the cases from `cases add`, according to the experiment's lock file. The baseline file marks
+    those cases too, in case the lock file is lost.
     """
     failing = test.paired.newly_failing
     if gate.no_new_failures and failing:
@@ -245,7 +267,7 @@ def known_failures(file: BaselineFile, results: Collection[CaseResult]) -> set[s
 
 
 def _subject(name: str, is_estimate: bool) -> Notice:
-    """Returns the name of a change, as a notice."""
+    """Returns the translatable wording for a key of `RegressionTest.changes`."""
     if name == OBJECTIVE:
         return Notice("gate.estimated_objective" if is_estimate else "gate.objective")
     if name.startswith("metric "):

@@ -1,12 +1,15 @@
-"""Which cases are held out, and which of those are unseen, so that a verdict may rest on them.
+"""Decides which cases are held out from the search, and which of those are unseen, so that a verdict may use them.
+
+`Splitter` makes the train/holdout split when an experiment is loaded. A case's "side" is "train" or "holdout", and the
+experiment's lock file pins it. `UnseenCases` are the cases left for a look, which is one significance test.
 
 A case is unseen only if all of these hold:
 
 - It is held out. Where promptvet draws the split, a case that any experiment or search has had in train stays there.
   The user's own file of held-out cases, or of fresh cases for `confirm`, is taken as it is.
-- It is no draft (a generated case that nobody has approved), was never scored as one, and derives from no draft
-  or train case.
-- It is no copy of a train case, exact or near, and shares no group with one (`CaseIdentity.unseen`).
+- It is not a draft (a generated case that nobody has approved), was never scored as a draft, and was not derived from a
+  draft or a train case.
+- It is not an exact or near copy of a train case, and shares no group with a train case (`CaseIdentity.unseen`).
 - The prompt of the finalist, the candidate under test, does not quote it, a copy of it, or a case of its group.
 """
 
@@ -40,14 +43,14 @@ SPLIT_RUNS = ("optimize", "vet")
 
 @dataclass(frozen=True)
 class UnseenCases:
-    """The cases that a look may use, and how many were left out as `repeats` of what was seen, or as `drafts`."""
+    """The cases that a look may use. `repeats` and `drafts` count the cases left out as already seen, or as drafts."""
 
     cases: list[Case]
     repeats: int = 0
     drafts: int = 0
 
     def without_quoted(self, baseline: Candidate, finalist: Candidate, identity: CaseIdentity) -> "UnseenCases":
-        """Leaves out those that the finalist's prompt gives away. A person who edits it can read every case."""
+        """Leaves out the cases that the finalist's prompt quotes. A person who edits a prompt can read every case."""
         syntax = identity.settings.syntax
         old = literal_text(baseline.prompts.values(), syntax)
         new = literal_text(finalist.prompts.values(), syntax)
@@ -59,8 +62,9 @@ class UnseenCases:
 def given_away(text: str, baseline: str, cases: Sequence[Case], identity: CaseIdentity) -> set[str]:
     """Returns the ids of the cases that `text` quotes and the baseline does not, with their near copies and groups.
 
-    A quotation may differ in case, spaces and punctuation. One that has a line to itself may also be short, or have
-    a few letters changed.
+    A quotation may differ in letter case, spaces and punctuation. If it is on a line of its own, it may also be short,
+    or have a few letters changed. For example, a prompt that gains the line "where is my order" gives away the case
+    "Where is my order?".
     """
     goals = [Case(case.id, case.goal) for case in cases if isinstance(case, Simulated)]
     quoted = set()
@@ -82,9 +86,9 @@ def given_away(text: str, baseline: str, cases: Sequence[Case], identity: CaseId
 
 @dataclass(frozen=True)
 class Splitter:
-    """Puts cases in train or holds them out: by the lock, by what other experiments did, and by their status.
+    """Assigns cases to train or holdout, by the lock file, by other experiments' splits, and by draft status.
 
-    It writes no file. New cases are placed in `lock`, which is the caller's to save at `lock_path`.
+    It writes no file. New cases are recorded in `lock`, and the caller must save that at `lock_path`.
     """
 
     identity: CaseIdentity
@@ -94,25 +98,25 @@ class Splitter:
     warn: Warn
 
     def split(self, cases: Sequence[Case], held_out: Sequence[Case]) -> Split:
-        """Returns an experiment's split. `held_out` are the cases of the user's own file of them, if there is one."""
+        """Returns an experiment's split. `held_out` are the cases in the user's own holdout file, if there is one."""
         if isinstance(self.identity.settings.cases.holdout, list):
             return self._own_split(cases, held_out)
         return self._drawn_split(cases)
 
     def eligible(self, cases: Sequence[Case], train: Sequence[Case]) -> list[Case]:
-        """Of cases from outside the experiment, returns those that no draft or `train` case keeps in train."""
+        """Returns the outside `cases` that may be held out: not drafts, and not derived from a draft or train case."""
         barred = self._train_only(cases)
         derived = derived_from({case.id for case in train}, cases, self.identity)
         return [case for case in cases if case not in barred and case.id not in derived]
 
     def fresh_cases(self, given: Sequence[Case], seen: Sequence[Case], seen_keys: Collection[str]) -> UnseenCases:
-        """Returns those of the cases given to `confirm` that its finalist's search has not `seen`."""
+        """Filters the cases `given` to `confirm`, keeping only those that the finalist's search has not `seen`."""
         eligible = self.eligible(given, seen)
         fresh = self.identity.unseen(eligible, seen, seen_keys)
         return UnseenCases(fresh, repeats=len(eligible) - len(fresh), drafts=len(given) - len(eligible))
 
     def choose_held_out(self, new: Sequence[Case], cases: CaseSet) -> list[Case]:
-        """Returns which `new` cases to hold out: the usual share, or more where the whole set has less than that."""
+        """Returns which `new` cases to hold out: the usual share, or more if the holdout set is below its target."""
         identity = self.identity
         settings = identity.settings.cases
         unseen = identity.unseen(self.eligible(new, cases.train), cases.train)
@@ -126,14 +130,16 @@ class Splitter:
         if not isinstance(settings.holdout, list):
             target = max(target, held_out_size(len(everything), share))
 
-        sides = Lock(format=2)
-        sides.place(_input_hashes(train), _input_hashes(cases.holdout))
+        # A temporary lock pins every other case, so that the split can only choose among the unseen new ones.
+        pinned = Lock(format=2)
+        pinned.place(_input_hashes(train), _input_hashes(cases.holdout))
         split = split_cases(
-            everything, settings, identity.group, sides, identity.near, self._inherited_sides, target, warn=self.warn
+            everything, settings, identity.group, pinned, identity.near, self._inherited_sides, target, warn=self.warn
         )
         return [case for case in split.holdout if case.id in unseen_ids]
 
     def _own_split(self, cases: Sequence[Case], held_out: Sequence[Case]) -> Split:
+        """Returns the split that the user's files give, except that cases which must stay in train are moved there."""
         everything = [*cases, *held_out]
         barred = self._train_only(everything)
         split = own_split(cases, held_out, self.lock)
@@ -144,6 +150,7 @@ class Splitter:
         return Split(split.train + moved, staying, waiting=returning, returning=returning)
 
     def _drawn_split(self, cases: Sequence[Case]) -> Split:
+        """Returns a split drawn by promptvet. Locked cases keep their side, unless they must now stay in train."""
         identity, lock = self.identity, self.lock
         barred = self._train_only(cases)
         moved = [case for case in cases if case in barred and case.id in lock.holdout]
@@ -166,18 +173,20 @@ class Splitter:
             self.warn(Notice("warning.drafts_in_train", count=len(moved)))
 
     def _train_only(self, cases: Sequence[Case]) -> TrainOnly:
+        """Returns the cases that must stay in train, either permanently or until a draft is approved."""
+        # A derived case's source may have been deleted. Only the journal then knows whether a search saw that source.
         lost_sources = set(filter(None, map(source_of, cases))) - {case.id for case in cases}
         searched = {case.id for case in self.past.train_cases()} if lost_sources else set()
         return train_only(cases, self.identity, self.lock, self._locks_of(self.past.experiments()), searched)
 
     def _locks_of(self, experiments: Sequence[str]) -> list[Lock]:
-        """Returns the locks of these experiments, and those beside this one's."""
+        """Returns the lock files of these experiments, and the other lock files in this experiment's folder."""
         return other_locks(self.lock_path, [lock_path(Path(experiment)) for experiment in experiments])
 
     def _inherited_sides(self, cases: Sequence[Case]) -> dict[str, str]:
         """Returns the side, "train" or "holdout", of each case that another experiment or an earlier search placed.
 
-        Where the records differ it is train, as a search may have seen it.
+        If the records disagree, the side is train, because a search may have seen the case.
         """
         placements = []
         for lock in self._locks_of(self.past.experiments(SPLIT_RUNS)):
@@ -185,14 +194,16 @@ class Splitter:
             if lock.holdout:
                 placements += list(_sides_in_lock(cases, lock))
         placements += self._sides_in_journal(cases)
+        # Train placements sort last, so they overwrite holdout placements of the same case.
         sides = dict(sorted(placements, key=lambda placement: placement[1] == "train"))
         if sides:
             self.warn(Notice("warning.inherited_sides", count=len(sides)))
         return sides
 
     def _sides_in_journal(self, cases: Sequence[Case]) -> Iterator[tuple[str, str]]:
+        """Yields (case id, side) for each case that an earlier run used, itself or as a near copy."""
         looks = by_cases([look for look in self.past.looks() if look.is_of_split])
-        held_out = [case.as_case() for alike in looks for case in alike[0].cases if case.was_asked]
+        held_out = [case.as_case() for same_case_looks in looks for case in same_case_looks[0].cases if case.was_asked]
         train_keys = self.past.train_keys()
         texts = [self.identity.as_text(case) for case in cases]
         train_copies = copies_among(texts, self.past.train_cases())
@@ -205,7 +216,11 @@ class Splitter:
 
 
 def _sides_in_lock(cases: Sequence[Case], lock: Lock) -> Iterator[tuple[str, str]]:
-    """Matches by input, as another file's ids may mean other cases. The id decides between cases with one input."""
+    """Yields (case id, side) for each case that another experiment's lock file has.
+
+    Cases are matched by input, since the same id may mean another case there. If the input is on both sides, the id
+    decides.
+    """
     sides = {"train": lock.train, "holdout": lock.holdout}
     inputs = {side: set(entries.values()) for side, entries in sides.items()}
     for case in cases:

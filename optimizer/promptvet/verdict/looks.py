@@ -38,7 +38,7 @@ class Sides(NamedTuple):
 
 
 class JudgedCase(NamedTuple):
-    """What a later look needs to know of a case that an earlier one judged."""
+    """What the journal keeps of a case that a look judged, so that later looks can recognise it."""
 
     id: str
     text: str
@@ -47,12 +47,12 @@ class JudgedCase(NamedTuple):
     input_hash: str
     group: str
     is_generated: bool
-    """Whether a model wrote it."""
+    """Whether a model wrote the case."""
     was_asked: bool
-    """Whether this look ran it. If not, it came from an earlier look at the same finalist."""
+    """Whether this look ran the case. If not, its results came from an earlier look at the same finalist."""
 
     def as_case(self) -> Case:
-        """Returns it in the form in which near copies are found."""
+        """Returns the case in the form that `copies_among` compares."""
         return Case(self.id, self.text, self.expected)
 
 
@@ -66,11 +66,11 @@ class Look(Record, frozen=True):
     baseline_id: str
     finalist_id: str
     finalist_key: str
-    """What `finalist_key` gives. Unlike the id, it is the same under another alias of the model."""
+    """A hash from `finalist_key`. Unlike the id, it stays the same when the model's alias is renamed."""
     evidence_hash: str
-    """What `evidence_hash` gives. Another look with the same hash is an exact repeat."""
+    """A hash of both sides' replies, from `evidence_hash`. Another look with the same hash is an exact repeat."""
     scored_by: dict[str, str]
-    """What `scoring_parts` gives."""
+    """The hashes of the scoring settings, from `scoring_parts`."""
     template: str
     """A hash of the experiment's `template`."""
     cases: SkipValidation[Sequence[JudgedCase]]
@@ -101,7 +101,7 @@ class PastRuns(Protocol):
         ...
 
     def train_keys(self) -> set[str]:
-        """Returns `CaseIdentity.keys` of those cases."""
+        """Returns the content and group hashes (`CaseIdentity.keys`) of all the `train_cases`."""
         ...
 
     def experiments(self, kinds: Collection[str] = ()) -> list[str]:
@@ -110,12 +110,16 @@ class PastRuns(Protocol):
 
 
 def alpha_at(look: int, alpha: float) -> float:
-    """Returns the alpha of a look. The halves add up to less than twice `alpha`, however many looks are taken."""
+    """Returns the alpha of the nth look. The alphas add up to less than twice `alpha`, however many looks are taken.
+
+    >>> [alpha_at(look, 0.05) for look in (1, 2, 3)]
+    [0.05, 0.025, 0.0125]
+    """
     return alpha / 2.0 ** (look - 1)
 
 
 def scoring_parts(fingerprint: Mapping[str, str]) -> dict[str, str]:
-    """Returns the part of a fingerprint that must be equal for two runs' scores to be compared."""
+    """Returns the hashes in an experiment's fingerprint that must match for two runs' scores to be comparable."""
     return {part: fingerprint[part] for part in SCORING_PARTS if part in fingerprint}
 
 
@@ -131,7 +135,7 @@ def evidence_hash(sides: Sides, fingerprint: Mapping[str, str]) -> str:
 
 
 def pair_scope(baseline_id: str, finalist_id: str) -> str:
-    """Returns the name under which a pair's held-out replies are cached, apart from all others."""
+    """Returns the cache namespace for the held-out replies of one baseline and finalist. No other pair shares it."""
     return f"pair {digest([baseline_id, finalist_id])}"
 
 
@@ -169,7 +173,11 @@ class LookCounter:
         return max(0, used - unused)
 
     def add(self, run: str, finalist_key: str, evidence: str) -> int:
-        """Records a look in the lock, and returns its number. An exact repeat learns nothing new, so it is free."""
+        """Records a look in the lock, and returns its number.
+
+        The number is the higher of the cases' next look and the finalist's next look. An exact repeat, which has the
+        same `evidence` hash, reveals nothing new, so it keeps its earlier number and is not recorded again.
+        """
         earlier = self._all_looks()
         if repeated := [look.number for look in earlier if look.evidence == evidence]:
             return max(repeated)
@@ -199,11 +207,13 @@ class LookCounter:
         return counts
 
     def _count_in_locks(self, case: Case) -> int:
+        """Returns the most looks that any lock file records for a case."""
+        # Lock entries from format 1 are keyed by the input hash.
         keys = self.identity.wording(case), input_hash(case)
         return max(lock.looked_at.get(key, 0) for lock in (self.lock, *self.other_locks) for key in keys)
 
     def _all_looks(self) -> list[LockedLook]:
-        """Returns the looks of the locks and of the journal. Where both know a run's look, the higher number holds."""
+        """Returns the looks in the lock files and the journal. If both have a run's look, the higher number counts."""
         locked = [look for lock in (self.lock, *self.other_locks) for look in lock.looks]
         numbers = {look.run: look.number for look in locked}
         journaled = [
@@ -220,11 +230,14 @@ class LookCounter:
 
 
 def _looks_by_case(looks: Sequence[Look]) -> list[tuple[Case, set[str]]]:
-    """Returns each distinct case that these looks ran, with their evidence hashes. So exact repeats count once."""
+    """Returns each distinct case that these looks ran, with the set of their evidence hashes.
+
+    Exact repeats have the same hash, so they count once.
+    """
     by_text: dict[tuple[str, str], tuple[Case, set[str]]] = {}
-    for alike in by_cases(looks):
-        hashes = {look.evidence_hash for look in alike}
-        for case in alike[0].cases:
+    for same_case_looks in by_cases(looks):
+        hashes = {look.evidence_hash for look in same_case_looks}
+        for case in same_case_looks[0].cases:
             if case.was_asked:
                 _, seen_by = by_text.setdefault((case.text, str(case.expected)), (case.as_case(), set()))
                 seen_by |= hashes

@@ -1,1 +1,5 @@
-"""The journal, which is the source of truth for every run."""
+"""The journal: the SQLite database of runs and cached model replies, and the source of truth for every run.
+
+`store` is its interface, `records` has its types, and `tables` its format. `migration` upgrades an older journal, and
+`upkeep` shrinks one.
+"""

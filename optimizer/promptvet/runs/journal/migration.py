@@ -1,6 +1,10 @@
-"""Migrates a journal of format 1. No other code knows what an earlier release stored.
+"""Migrates a journal (the SQLite database of runs and replies) from format 1. No other code reads that format.
 
-Format 1 kept each run as one JSON record with all its cases. It gained fields over time, so a record may lack them.
+`store.Journal` calls `migrate` on opening an old file. Format 1 kept each run as one JSON record with all its cases.
+The record gained fields over time, so this module fills in whatever an older record lacks. For example, a notice (a
+translatable message) was stored as English text, as `{"kind": ..., "figures": {...}}`, or as both.
+
+A trial is a candidate with its results on the train cases. A look is one significance test on held-out cases.
 """
 
 import json
@@ -41,12 +45,13 @@ from promptvet_metrics.records import digest
 Json = dict[str, Any]
 
 OLD_TABLES = ("runs", "replies", "cases", "trials", "mirrored", "places")
-# This warning was stored as text alone, and must not be taken for one that still holds for fresh cases.
+# The warning that starts like this was stored as plain text. It needs its kind back, or `confirm` would carry it over
+# to fresh cases, for which it does not hold.
 OUTLOOK_START = "A new winner gets look "
 
 
 def migrate(db: sqlite3.Connection, home: Path) -> None:
-    """Rewrites a journal of format 1 in today's tables.
+    """Rewrites a journal of format 1 into the current tables.
 
     The caller holds one transaction around it, so an interruption leaves the journal as it was. Raises InputError while
     an earlier release is still writing a run to it.
@@ -76,8 +81,9 @@ def migrate(db: sqlite3.Connection, home: Path) -> None:
         else:
             writer.header(run)
         if run.findings and run.findings.look and not old["findings"].get("look"):
-            # A look with no record of its own shared the general cache. It asked both sides itself, at one time,
-            # only if no run had used the held-out cases before it.
+            # The oldest runs have no look record, and kept their held-out replies in the general cache. Those replies
+            # are a fair pair to reuse only if no earlier run had used the held-out cases, since only then were the
+            # baseline and the winner asked at the same time.
             look = run.findings.look
             scope = pair_scope(look.baseline_id, look.finalist_id) if is_holdout_unused else None
             db.execute("INSERT INTO unscoped_pairs VALUES (?, ?)", [run.id, scope])
@@ -103,7 +109,10 @@ def _old_replies(db: sqlite3.Connection) -> Iterator[tuple[str | None, Receipt]]
 
 
 def _follow_unrecorded_move(db: sqlite3.Connection, run: Run, home: Path) -> Run:
-    """A journal that does not say where it was can tell that from a run that used the MLflow store beside it."""
+    """Updates a run's paths if its project has moved, for a journal that did not record its own location.
+
+    The old location is inferred from the run's MLflow URI, if that points to the store beside the journal.
+    """
     old_home = Path(run.tracking_uri.removeprefix(SQLITE)).parent
     is_beside = old_home.name == home.name and run.tracking_uri == local_uri(old_home)
     if is_beside and Path(run.experiment).is_relative_to(old_home.parent):
@@ -117,6 +126,7 @@ def _follow_unrecorded_move(db: sqlite3.Connection, run: Run, home: Path) -> Run
 
 
 def _migrate_trials(db: sqlite3.Connection, writer: Writer, run_id: str) -> list[TrialResult]:
+    """Writes a run's trials to the new tables, and returns them without their cases."""
     trials = []
     for (record,) in db.execute("SELECT record FROM old_trials WHERE run = ? ORDER BY rowid", [run_id]).fetchall():
         trial = TrialResult.model_validate_json(record)
@@ -127,6 +137,7 @@ def _migrate_trials(db: sqlite3.Connection, writer: Writer, run_id: str) -> list
 
 
 def _run(db: sqlite3.Connection, old: Json, trials: list[TrialResult]) -> Run:
+    """Converts a run's record of format 1. An unfinished run gets only its header."""
     result = old.get("result") or {}
     warnings = _notices(old.get("warnings", []), result.get("warnings", []))
     header = {name: old[name] for name in RunHeader.model_fields if name in old}
@@ -140,7 +151,8 @@ def _run(db: sqlite3.Connection, old: Json, trials: list[TrialResult]) -> Run:
     run = Run.model_validate(header)
     if not result:
         if run.kind == "optimize" and run.alpha is None and not run.inherited:
-            # It searched another way, so its path cannot be walked again. Its best prompt is paid for, and will race.
+            # An older search algorithm made this run, so a resume cannot replay it. Its best prompt is passed on as a
+            # candidate, since its replies are already paid for.
             kept = [trial for trial in trials if trial.kept and trial.number]
             run.inherited = max(kept, key=lambda trial: trial.number).prompts if kept else None
         return run
@@ -166,11 +178,12 @@ def _run(db: sqlite3.Connection, old: Json, trials: list[TrialResult]) -> Run:
 
 
 def _objective_by_name(name: str) -> Json:
-    """A name is too little for a label objective, so the score stands in."""
+    """Returns an objective's fields from its name. A label objective needs more, so the score stands in for it."""
     return {"name": name if name.startswith("pass") else "score"}
 
 
 def _findings(run: Run, result: OptimizeResult, old: Json) -> Findings:
+    """Converts the data behind a verdict: the decision, both candidates' results, and the look."""
     breaches = [
         Breach.model_validate(breach | {"description": _notices([breach.get("reason")], [breach["description"]])[0]})
         for breach in old["decision"]["breaches"]
@@ -204,6 +217,7 @@ def _findings(run: Run, result: OptimizeResult, old: Json) -> Findings:
 
 
 def _look(run: Run, old: Json, decision: Decision, holdout: Sides, endpoint: Endpoint | None) -> Look:
+    """Rebuilds a run's look. `old` is empty for the oldest runs, and every held-out case then counts as asked."""
     results = holdout.winner.results
     asked = set(old.get("asked", results))
     generated = set(old.get("generated", []))
@@ -213,7 +227,7 @@ def _look(run: Run, old: Json, decision: Decision, holdout: Sides, endpoint: End
     ]
     return Look(
         run=run.id,
-        # The lock has its true number, and the higher of the two holds.
+        # The default is safe: the experiment's lock file has the true number, and the higher of the two counts.
         number=old.get("number", 1),
         is_of_split=run.kind != "confirm",
         baseline_id=holdout.baseline.candidate.id,
@@ -236,13 +250,20 @@ def _candidate(side: Side | EvalResult) -> Candidate:
 
 
 def _attempts(records: list[Json], costs: Json) -> list[Attempt]:
-    """Only a look kept any usage: each case's mean tokens and USD, which now stand for each of its attempts."""
+    """Converts attempts, and restores their usage from `costs`.
+
+    Format 1 kept usage only for looks, as each case's mean tokens and USD. Each attempt gets its case's means.
+    """
     usages = {case_id: Usage(tokens=tokens, usd=usd) for case_id, (tokens, usd) in costs.items()}
     return [Attempt.model_validate(record | {"usage": usages.get(record["id"])}) for record in records]
 
 
 def _evaluation(candidate: Candidate, attempts: list[Attempt], vetoes: dict[str, int]) -> Evaluation:
-    """Which vetoes apply to a case was not stored. An error leaves no marks, so it is taken to concern them all."""
+    """Groups attempts into an evaluation, inferring which vetoes (hard rules) apply to each case.
+
+    Format 1 did not store that. A veto applies if its metric scored the case. An error leaves no scores, so every
+    metric's veto is assumed to apply.
+    """
     results = {}
     for case_id, of_case in attempts_by_id(attempts).items():
         applying = {
@@ -281,6 +302,7 @@ def _argument(figure: Any) -> Any:
 
 
 def _with_known_kind(warning: str) -> str:
+    """Turns the plain-text warning that begins with OUTLOOK_START into a notice, and returns others unchanged."""
     if warning.startswith(OUTLOOK_START) and not isinstance(warning, Notice):
         return Notice("vet.outlook", notes=[warning])
     return warning

@@ -1,4 +1,11 @@
-"""What the journal keeps of a run, and where its paths lead once its folder has been moved or copied."""
+"""The types in which the journal, the database of runs, stores a run. `Run` is the central one.
+
+A run is one `eval`, `optimize`, `vet` or `confirm`. The winner is the candidate that it picked on the train cases, and
+its look is the significance test of that winner on held-out cases. `home` is the folder that holds the journal.
+
+After the types come two smaller subjects: the file lock that shows whether a run is still going, and the updating of a
+run's stored paths after its project has been moved or copied.
+"""
 
 import os
 from collections.abc import Iterable
@@ -40,10 +47,10 @@ class Dropped(Record, frozen=True):
 
 @dataclass(frozen=True)
 class Findings:
-    """What a verdict rests on, beyond its result.
+    """The data behind a verdict that is not in the public result.
 
-    `train` and `holdout` have the evaluations of the "baseline" and the "winner". With no winner, there is only the
-    baseline's on train, and no `look`. `endpoint` is the winner's model.
+    `train` and `holdout` map "baseline" and "winner" to their evaluations. Without a winner, there is only
+    `train["baseline"]`, and no `look`. `train_keys` hash the train cases, and `endpoint` is the winner's model.
     """
 
     decision: Decision
@@ -57,7 +64,7 @@ class Findings:
 
 
 class RunHeader(BaseModel):
-    """What is known of a run from its start. It is small, so every run's can be read at once."""
+    """What is known of a run from its start. A header is small, so listing every run's header is cheap."""
 
     id: str
     kind: Kind
@@ -69,7 +76,7 @@ class RunHeader(BaseModel):
     """A hash of each part of the experiment that a result depends on."""
     objective: str
     objective_fields: dict[str, str | bool]
-    """What it takes to measure the objective again."""
+    """The objective's dataclass fields, for `build_objective`."""
     files: dict[str, str]
     """The name of each prompt part's file."""
     export_to: str | None
@@ -78,19 +85,19 @@ class RunHeader(BaseModel):
     seconds: float = 0
     warnings: list[Text] = []
     options: list[str] = []
-    """The command-line options to resume it with."""
+    """The command-line options with which to resume the run."""
     split: str | None = None
     """Which cases an `eval` scored."""
     against: str | None = None
-    """The commit that its baseline is from."""
+    """The git commit that the baseline is from, with `vet --against`."""
     alpha: float | None = None
-    """The alpha that its finalist is chosen for."""
+    """The significance level that was assumed when choosing the winner."""
     inherited: Prompts | None = None
-    """A prompt that its search must try, because it was the best so far when the run was migrated."""
+    """The best prompt so far of an unfinished search that was migrated. The resumed search must try it."""
     search: str | None = None
-    """The run whose winner a `confirm` tests."""
+    """For a `confirm`, the id of the run whose winner it tests."""
     cases_file: str | None = None
-    """The fresh cases of a `confirm`."""
+    """For a `confirm`, the path of the file of fresh cases."""
 
     @property
     def scored_by(self) -> dict[str, str]:
@@ -115,7 +122,7 @@ class Run(RunHeader):
     """The ids of the held-out cases in an `eval` of both splits."""
 
     def add_warnings(self, warnings: Iterable[str]) -> bool:
-        """Keeps each warning once, in the result too. Returns whether any was new."""
+        """Adds warnings to the run and its result, without duplicates. Returns whether any was new."""
         before = len(self.warnings)
         self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))
         if self.result:
@@ -123,7 +130,10 @@ class Run(RunHeader):
         return len(self.warnings) > before
 
     def final_evaluation(self) -> Evaluation:
-        """Returns an `eval`'s results, or the best candidate's: on train, then on the held-out cases that it asked."""
+        """Returns an `eval`'s results, or else the winner's: on train, then on the held-out cases that this run ran.
+
+        A run without a winner gives the baseline's results on train.
+        """
         if self.evaluation:
             return self.evaluation.sorted()
         assert self.findings
@@ -148,7 +158,7 @@ def run_lock(run_id: str, home: Path) -> BaseFileLock:
 
 
 def is_going(run_id: str, home: Path) -> bool:
-    """Returns whether a process is running a run. One that was killed is still marked as running, but holds no lock."""
+    """Returns whether a live process has the run. A killed run is still marked as running, but holds no lock."""
     try:
         with run_lock(run_id, home):
             return False
@@ -161,13 +171,17 @@ Header = TypeVar("Header", bound=RunHeader)
 
 @dataclass(frozen=True)
 class FolderMove:
-    """The folder `old` is now `new`."""
+    """The move of a folder from `old` to `new`, which is applied to stored paths.
+
+    >>> Path(FolderMove(Path("/old"), Path("/new")).of("/old/evals/experiment.yaml")).as_posix()
+    '/new/evals/experiment.yaml'
+    """
 
     old: Path
     new: Path
 
     def of(self, path: str) -> str:
-        """Returns where a path is now. One outside the folder has come along only if it is found at its new place."""
+        """Returns a path's new location. A path outside the folder moves only if it exists at the new location."""
         if Path(path).anchor != self.old.anchor:
             return path
         moved = Path(os.path.normpath(self.new / os.path.relpath(path, self.old)))
@@ -189,12 +203,15 @@ def with_journal(run: Header, old_home: Path, home: Path) -> Header:
     if run.tracking_uri == local_uri(old_home):
         run = run.model_copy(update={"tracking_uri": local_uri(home)})
     moved = FolderMove(old_home.parent, home.parent).applied(run)
-    # The journal may have moved alone.
+    # If the experiment is not at the new location, the journal moved without its project.
     return moved if Path(moved.experiment).is_file() else run
 
 
 def found_under(run: Header, folder: Path) -> Header:
-    """If the run's experiment is gone, points the run to the file in `folder` that has the longest end of its path."""
+    """If the run's experiment file is gone, looks for it under `folder`, and returns the run with updated paths.
+
+    For `/a/b/exp.yaml`, it tries `folder/a/b/exp.yaml`, then `folder/b/exp.yaml`, then `folder/exp.yaml`.
+    """
     experiment = Path(run.experiment)
     if experiment.is_file() or experiment.is_relative_to(folder):
         return run

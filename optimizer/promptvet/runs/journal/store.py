@@ -1,4 +1,13 @@
-"""The journal: every reply, trial and result, in SQLite. It is the source of truth, which MLflow only mirrors."""
+"""The journal: a SQLite database of every run, trial and model reply. It is the source of truth, and MLflow is a copy.
+
+    with open_journal() as journal:
+        run = find_run(journal, None)  # The latest run.
+        trials = journal.trials(run.id)
+
+A trial is a candidate prompt with its results on the train cases. A look is one significance test of the best
+candidate, the winner, on held-out cases. A receipt is one paid call: its reply or error, and its cost. Stored replies
+double as the cache. `tables.py` defines the format.
+"""
 
 import json
 import os
@@ -25,7 +34,7 @@ from promptvet.verdict.looks import Look, PastRuns, Sides
 from promptvet_metrics import Case
 
 DISK_ADVICE = "Check that its disk has room and that it can be written, or set PROMPTVET_HOME"
-# An experiment file that has moved is known again by these parts of its fingerprint.
+# An experiment file that has moved is recognised by these parts of its fingerprint.
 IDENTIFYING_PARTS = ("prompt", "agent", "cases", "metrics")
 
 Result = TypeVar("Result", bound=EvalResult | OptimizeResult)
@@ -71,7 +80,7 @@ def open_journal(create: bool = True) -> Iterator["Journal"]:
 
 @contextmanager
 def past_runs() -> Iterator[PastRuns]:
-    """Opens the journal for the verdict's questions. Where there is none, an empty one in memory answers them."""
+    """Opens the journal to look up earlier runs. If there is no journal, yields an empty one in memory."""
     with open_journal() if has_journal() else closing(Journal(state_folder(), file=":memory:")) as journal:
         yield journal
 
@@ -79,7 +88,7 @@ def past_runs() -> Iterator[PastRuns]:
 class Journal:
     """An open journal. It is safe to share among threads, and each write is committed before it returns.
 
-    One of an earlier format is migrated as it is opened. A fault of the database is raised as EvaluationError.
+    A journal of an earlier format is migrated as it is opened. Database errors are raised as EvaluationError.
     """
 
     def __init__(self, home: Path, file: str | None = None) -> None:
@@ -102,14 +111,14 @@ class Journal:
         if self._format() == FORMAT:
             return
         with self._writing():
-            # Read again, as another process may have done it while this one waited.
+            # Read again, as another process may have created or migrated the tables while this one waited.
             earlier = self._format()
             if earlier == 0:
                 create_tables(self._db)
             elif earlier == 1:
                 migrate(self._db, self.home)
         if earlier == 1:
-            # Without room for a copy, the file keeps its size until `clean` runs.
+            # VACUUM needs disk space for a copy. Without that, the file keeps its size until `clean` runs.
             with suppress(sqlite3.OperationalError):
                 self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
 
@@ -132,7 +141,7 @@ class Journal:
             return reader.receipt(*row) if row else None
 
     def runs_in_scope(self, scope: str) -> list[str]:
-        """Returns the runs whose replies belong to a held-out pair's scope, though their keys do not say so."""
+        """Returns the migrated runs whose replies belong to a cache scope, although their keys lack its prefix."""
         return [run for (run,) in self._rows("SELECT run FROM unscoped_pairs WHERE scope = ?", scope)]
 
     def save_reply(self, key: str, receipt: Receipt) -> None:
@@ -154,7 +163,7 @@ class Journal:
             return {key: reader.receipt(*row) for key, *row in self._rows(statement, run)}
 
     def retry_failures(self, run: str) -> None:
-        """Has a resume ask again where the run's calls failed. They still count against its budget."""
+        """Makes a resume retry the run's failed calls, by clearing their keys. They still count against the budget."""
         self._rows("UPDATE replies SET key = NULL WHERE run = ? AND failed", run)
 
     def token_totals(self, run: str) -> list[TokenTotals]:
@@ -183,7 +192,7 @@ class Journal:
             writer.finished_run(run)
 
     def run(self, run_id: str, max_attempts: int | None = None) -> Run:
-        """Returns a whole run. An `eval` gets only its first `max_attempts`. Raises InputError if there is none."""
+        """Returns a whole run, or raises InputError if it is unknown. `max_attempts` limits an `eval`'s attempts."""
         with self._reading() as reader:
             run = reader.run(run_id, max_attempts)
         if not run:
@@ -214,7 +223,10 @@ class Journal:
         return list(dict.fromkeys(path for path, kind in rows if not kinds or kind in kinds))
 
     def failed_attempts(self, run: str, skip: int, limit: int) -> list[Attempt]:
-        """Returns an `eval`'s attempts that did not pass, beyond its first `skip`. Violations come first."""
+        """Returns up to `limit` of an `eval`'s attempts that did not pass, with veto violations first.
+
+        The `eval`'s first `skip` attempts are ignored, whether they passed or not.
+        """
         violations: list[Attempt] = []
         others: list[Attempt] = []
         with self._reading() as reader:
@@ -228,7 +240,7 @@ class Journal:
     # Trials
 
     def save_trial(self, run: str, trial: TrialResult, evaluation: Evaluation) -> None:
-        """Stores a trial with its results, in place of what was known of it."""
+        """Stores a trial with its results, replacing any earlier record of the same candidate in this run."""
         with self._writing() as writer:
             writer.trial(run, trial, evaluation)
 
@@ -257,7 +269,7 @@ class Journal:
             return [reader.look(*row) for row in self._rows(statement)]
 
     def holdout_results(self, run: str) -> Sides:
-        """Returns both sides' results in a run's look."""
+        """Returns the baseline's and the winner's results in a run's look."""
         with self._reading() as reader:
             return Sides(reader.evaluation(run, "holdout baseline"), reader.evaluation(run, "holdout winner"))
 
@@ -276,7 +288,7 @@ class Journal:
             return {key for (stored,) in rows for key in reader.value(stored)}
 
     def latest_test_of_winner(self, run: Run) -> Run:
-        """Returns the last run that tested this one's winner, which has judged all that the earlier ones saw."""
+        """Returns the latest run that tested this run's winner. Its verdict takes the earlier tests into account."""
         if not run.findings or not run.findings.look:
             return run
         statement = """
@@ -286,10 +298,10 @@ class Journal:
         ((latest,),) = self._rows(statement, run.findings.look.finalist_key)
         return run if latest == run.id else self.run(latest)
 
-    # Places
+    # Remembered paths
 
     def follow_move(self) -> None:
-        """Points the runs to where their project is, if it has been moved or copied since the journal was last open."""
+        """Updates the runs' paths if the project has been moved or copied since the journal was last opened."""
         old_home = self._place("home")
         if old_home != str(self.home):
             if old_home:
@@ -297,7 +309,10 @@ class Journal:
             self._save_place("home", str(self.home))
 
     def adopt_moved_runs(self, experiment: Path, fingerprint: Mapping[str, str]) -> None:
-        """Gives an experiment that has no runs those of one just like it whose file is gone."""
+        """Keeps an experiment's history after its file is moved or renamed.
+
+        If the experiment has no runs, it takes over the runs of an identical experiment whose file no longer exists.
+        """
         known = self.experiments()
         if str(experiment) in known:
             return
@@ -309,7 +324,7 @@ class Journal:
                 return
 
     def first_path(self, folder: Path) -> str:
-        """Returns where an experiment's folder was before any move. Its agent's replies are stored under that path."""
+        """Returns where an experiment's folder was before any move. The agent's cache keys include that path."""
         return self._place(str(folder)) or str(folder)
 
     def exported_to(self, experiment: str) -> str | None:
@@ -332,7 +347,7 @@ class Journal:
     # What MLflow has been sent
 
     def mirrored(self, run: str) -> dict[str, tuple[str, str]]:
-        """Returns, for each item that MLflow has, its id there and the version that was written whole."""
+        """Returns, for each item of a run that MLflow has, its id there and the last version that was fully written."""
         rows = self._rows("SELECT item, mlflow_id, version FROM mirrored WHERE run = ?", run)
         return {item: (mlflow_id, version) for item, mlflow_id, version in rows}
 
@@ -372,7 +387,7 @@ class Journal:
 
     @contextmanager
     def _reading(self) -> Iterator[Reader]:
-        """A record spans several rows, so it is read in a transaction, while another process may be writing."""
+        """Opens a read transaction, since a record spans several rows and another process may be writing."""
         with self._lock, self._errors(), self._db:
             self._db.execute("BEGIN")
             yield Reader(self._db)
@@ -392,7 +407,10 @@ class Journal:
 
 
 def _move_between(old: Path, new: Path) -> FolderMove:
-    """Returns the move of the working directory if the file has the same place in it, or else of its own folder."""
+    """Infers which folder moved, from an experiment file's old and new paths.
+
+    It is the working directory if the old path ends with the file's path relative to that, or else the file's folder.
+    """
     if new.is_relative_to(Path.cwd()):
         inner = new.relative_to(Path.cwd()).parts
         if old.parts[-len(inner) :] == inner:
@@ -410,7 +428,7 @@ def find_run(journal: Journal, run: str | None, with_verdict: bool = False) -> R
 
 
 def finished_result(journal: Journal, run: Run) -> EvalResult | OptimizeResult:
-    """Returns a run's result, with where it is in MLflow by now. Raises InputError if it has not finished."""
+    """Returns a run's result, with its current MLflow ids. Raises InputError if the run has not finished."""
     if not run.result:
         command = shlex.join(["promptvet", run.kind, run.experiment, *run.options, "--resume"])
         advice = f"Go on with `{command}`" if run.kind in ("optimize", "vet") else "Run it again"

@@ -1,7 +1,12 @@
-"""The journal's format: its tables, and how records are written to them and read back.
+"""The format of the journal, the SQLite database of runs: its tables, and the `Writer` and `Reader` that `store` uses.
 
-Nothing large is stored twice. A long text, or a document such as a batch of cases, is a compressed row of `blobs`,
-found by its hash. Every other column that holds JSON refers to it by a string of a NUL and the row's id.
+Nothing large is stored twice. A long text, or a JSON document such as a batch of cases, becomes a compressed row of
+`blobs`, deduplicated by its hash. Other JSON refers to a blob by a string made of a NUL and the blob's id:
+
+    {"output": "<256 characters or more>"}    is stored as    {"output":"\\u000017"}    if the text is blob 17
+
+An evaluation is one candidate's results on many cases, a trial is a candidate tried on the train cases, and a look is
+one significance test on held-out cases.
 """
 
 import hashlib
@@ -27,10 +32,11 @@ from promptvet_metrics import Transcript
 
 FORMAT = 2
 
-# `outcome` is NULL until the run has finished.
-# `evaluations.name` is "eval", "trial CANDIDATE", or a split and a side, such as "train baseline".
-# A held-out pair's replies have keys that start with its scope. `unscoped_pairs` lists the runs whose do not, with
-# the scope that may reuse them, if any.
+# `runs.outcome` is NULL until the run has finished.
+# `evaluations.name` is "eval", "trial CANDIDATE", or "train" or "holdout" followed by "baseline" or "winner".
+# In a look, `replies.key` starts with a scope that names the baseline and the winner. `unscoped_pairs` lists the
+# migrated runs whose keys lack that prefix, each with the scope that may reuse its replies, if any.
+# `mirrored` records what has been copied to MLflow, and `places` remembers paths by name.
 SCHEMA = [
     "CREATE TABLE blobs (id INTEGER PRIMARY KEY AUTOINCREMENT, hash BLOB UNIQUE, data BLOB)",
     "CREATE TABLE runs (id TEXT PRIMARY KEY, kind TEXT, experiment TEXT, header TEXT, outcome TEXT, train_keys TEXT)",
@@ -58,22 +64,22 @@ RECEIPT_COLUMNS = "run, role, model, reply, usd, error"
 
 # A shorter text takes less room inside its compressed document than in a row of its own.
 LONG_TEXT_CHARS = 256
-# A large evaluation can be read a batch at a time.
+# Evaluations are stored in batches, so that a large one need not be read all at once.
 CASES_PER_BATCH = 500
 # These are the same for every candidate, so they are stored apart from an attempt's other fields.
 CASE_FIELDS = ("id", "input", "expected", "slices", "group", "content")
 
-_MARK = "\0"
+_REFERENCE_PREFIX = "\0"
 _REFERENCE_IN_JSON = re.compile(r'"\\u0000(\d+)"')
 _TRANSCRIPT = TypeAdapter(Transcript)
 
 
 class _Reference(str):
-    """Stands for a blob. Any other text that starts like one is stored as a blob, so none is mistaken for one."""
+    """A reference to a blob. User text that starts with a NUL is moved into a blob, so the two are never confused."""
 
 
 def create_tables(db: sqlite3.Connection) -> None:
-    """Makes the tables, and marks the database as of today's format. The caller holds a transaction."""
+    """Creates the tables, and marks the database with the current format. The caller holds a transaction."""
     for statement in SCHEMA:
         db.execute(statement)
     db.execute(f"PRAGMA user_version = {FORMAT}")
@@ -139,7 +145,7 @@ class Writer:
         self._db.execute("UPDATE runs SET outcome = ?, train_keys = ? WHERE id = ?", values)
 
     def trial(self, run: str, trial: TrialResult, evaluation: Evaluation) -> None:
-        """Writes a trial, in place of what was known of it."""
+        """Writes a trial, replacing any earlier record of the same candidate in this run."""
         record = _as_json(self._blob(_fields(trial, exclude={"cases"})))
         self._db.execute("REPLACE INTO trials VALUES (?, ?, ?, ?)", [run, trial.candidate, trial.number, record])
         self._evaluation(run, f"trial {trial.candidate}", evaluation)
@@ -172,7 +178,7 @@ class Writer:
         self._db.execute("REPLACE INTO evaluations VALUES (?, ?, ?, ?, ?)", [run, name, *values])
 
     def _batch(self, batch: Sequence[CaseResult]) -> tuple[_Reference, _Reference]:
-        """Stores some results as two documents: their cases, and all else."""
+        """Stores a batch of results as two blobs: the cases, which candidates share, and this candidate's answers."""
         cases, results = [], []
         for result in batch:
             attempts = [_attempt_fields(attempt) for attempt in result.attempts]
@@ -187,8 +193,11 @@ class Writer:
         return self._store(self._json(document))
 
     def _without_long_texts(self, value: Any) -> Any:
+        """Returns a JSON value in which each long string is replaced by a reference to a blob."""
         if isinstance(value, str):
-            is_long = len(value) >= LONG_TEXT_CHARS or (value.startswith(_MARK) and not isinstance(value, _Reference))
+            is_long = len(value) >= LONG_TEXT_CHARS or (
+                value.startswith(_REFERENCE_PREFIX) and not isinstance(value, _Reference)
+            )
             return self._store(_as_json(value)) if is_long else value
         if isinstance(value, dict):
             return {key: self._without_long_texts(item) for key, item in value.items()}
@@ -197,12 +206,13 @@ class Writer:
         return value
 
     def _store(self, text: str) -> _Reference:
+        """Returns a reference to the blob that holds this JSON text, adding the blob if it is new."""
         data = text.encode()
         hashed = hashlib.sha256(data).digest()[:16]
         if known := self._db.execute("SELECT id FROM blobs WHERE hash = ?", [hashed]).fetchone():
-            return _Reference(f"{_MARK}{known[0]}")
+            return _Reference(f"{_REFERENCE_PREFIX}{known[0]}")
         added = self._db.execute("INSERT INTO blobs (hash, data) VALUES (?, ?)", [hashed, zlib.compress(data)])
-        return _Reference(f"{_MARK}{added.lastrowid}")
+        return _Reference(f"{_REFERENCE_PREFIX}{added.lastrowid}")
 
 
 def _attempt_fields(attempt: Attempt) -> dict[str, Any]:
@@ -304,7 +314,7 @@ class Reader:
 
     def _resolved(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._load(value) if value.startswith(_MARK) else value
+            return self._load(value) if value.startswith(_REFERENCE_PREFIX) else value
         if isinstance(value, dict):
             return {key: self._resolved(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -312,9 +322,10 @@ class Reader:
         return value
 
     def _load(self, reference: str) -> Any:
+        """Returns a blob's content. Strings are cached. Documents are parsed each time, and may hold references."""
         if reference in self._texts:
             return self._texts[reference]
-        stored = blob_text(self._db, int(reference.removeprefix(_MARK)))
+        stored = blob_text(self._db, int(reference.removeprefix(_REFERENCE_PREFIX)))
         if not stored.startswith('"'):
             return self.value(stored)
         self._texts[reference] = json.loads(stored)

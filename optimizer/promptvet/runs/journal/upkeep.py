@@ -1,4 +1,8 @@
-"""Removes from the journal what no verdict, resume or MLflow still needs."""
+"""Frees space in the journal, the SQLite database of runs and cached replies, for the `clean` command.
+
+`shrink` deletes old cached replies and old `eval` runs, and `compact` then returns the space to the file system.
+Whatever a verdict or a resume still needs is kept, and so is any run that is still to be copied to MLflow.
+"""
 
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
@@ -10,7 +14,8 @@ from promptvet.runs.journal.records import RunHeader, is_going
 from promptvet.runs.journal.store import DISK_ADVICE, Journal
 from promptvet.runs.journal.tables import JSON_COLUMNS, blob_text, references_in
 
-# Without a held-out pair's replies, a rerun would be a fresh draw on the same cases.
+# The replies of a baseline and finalist pair on held-out cases are never deleted. Without them, a rerun would get new
+# replies, and so a second chance on the same cases.
 NOT_OF_A_PAIR = "(key IS NULL OR key NOT LIKE 'pair %')"
 
 
@@ -23,16 +28,16 @@ class Removed:
 
 
 def shrink(journal: Journal, before: float, mlflow_uri: str | None, dry_run: bool) -> Removed:
-    """Removes what is no longer needed of the runs that started `before` a time. Raises InputError while one is going.
+    """Removes unneeded data of the runs that started `before` a time. Raises InputError while any run is going.
 
-    `mlflow_uri` names a store that is about to be deleted. Only the later runs are owed to the next one.
+    `mlflow_uri` names an MLflow store that is about to be deleted. Only newer runs will be copied to its replacement.
     """
     with _connection(journal) as db:
         # A run saves its header before it reads a reply, so none can start until this ends.
         db.execute("BEGIN IMMEDIATE")
         runs = list(journal.headers())
         for run in runs:
-            # A run may rest on any cached reply.
+            # A running process may depend on any cached reply.
             if run.state == "running" and is_going(run.id, journal.home):
                 raise InputError(f"Run {run.id} is still going, so nothing was removed. Try again when it ends.")
 
@@ -56,7 +61,7 @@ def shrink(journal: Journal, before: float, mlflow_uri: str | None, dry_run: boo
 
 
 def compact(journal: Journal) -> None:
-    """Shrinks the file. SQLite keeps the room of deleted rows until it is asked to give it back."""
+    """Shrinks the file. SQLite keeps the space of deleted rows until it is told to release it."""
     with _connection(journal) as db:
         db.execute("VACUUM")
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -73,13 +78,17 @@ def _connection(journal: Journal) -> Iterator[sqlite3.Connection]:
 
 
 def _experiments_to_resume(runs: Sequence[RunHeader], before: float) -> set[str]:
-    """An unfinished run also rests on the replies that it found in the cache. `runs` are newest first."""
+    """Returns the experiments whose latest run of some kind is unfinished, unless that is an old `eval`.
+
+    All their replies are kept, since a resume also needs those that earlier runs cached. `runs` are newest first.
+    """
     latest = {(run.experiment, run.kind): run for run in reversed(runs)}
     unfinished = [run for run in latest.values() if run.state != "finished"]
     return {run.experiment for run in unfinished if run.kind != "eval" or run.started >= before}
 
 
 def _forget_store(db: sqlite3.Connection, runs: Sequence[RunHeader], old: Collection[str]) -> None:
+    """Forgets what was copied to an MLflow store. The `old` runs are marked complete, so they are not copied again."""
     for run in runs:
         if run.id in old:
             db.execute("DELETE FROM mirrored WHERE run = ?", [run.id])
