@@ -187,6 +187,11 @@ class Writer:
         return self._blob(cases), self._blob(results)
 
     def _json(self, value: Any) -> str:
+        text = _as_json(value)
+        # Most documents hold only short texts, and this shows that far sooner than a walk through their values.
+        longest = max(map(len, text.replace('\\"', "..").split('"')))
+        if longest < LONG_TEXT_CHARS and "\\u0000" not in text:
+            return text
         return _as_json(self._without_long_texts(value))
 
     def _blob(self, document: Any) -> _Reference:
