@@ -108,9 +108,9 @@ def identity_with(**keys):
 def scoring_with(objective=Objective("score"), metrics=None):  # noqa: B008
     metrics = metrics or {}
     return Scoring(
-        shared=metrics,
-        own={},
-        names=metrics,
+        shared_metrics=metrics,
+        case_metrics={},
+        metric_by_name=metrics,
         judged=[],
         judge_models=[],
         vetoes={name: metric.veto for name, metric in metrics.items() if metric.veto},

@@ -94,14 +94,16 @@ def scale(count: int) -> Any:
     )
 
 
-def messages_for(signature: Any, inputs: Mapping[str, str], worked: Sequence[Mapping[str, str]] = ()) -> list[Message]:
-    """Returns the chat messages for a signature. Each `worked` example is a few-shot turn before the real request."""
+def messages_for(
+    signature: Any, inputs: Mapping[str, str], few_shot: Sequence[Mapping[str, str]] = ()
+) -> list[Message]:
+    """Returns the chat messages for a signature. Each `few_shot` example is a few-shot turn before the real request."""
     system, user = prompt_to_openai_messages(_ADAPTER.format(signature, [], _escape_markup(signature, inputs)))
-    if not worked:
+    if not few_shot:
         return [system, user]
     # The turns are built here to omit DSPy's closing reminder of the format, which makes small models echo the request.
     messages = [system]
-    for fields in (*worked, inputs):
+    for fields in (*few_shot, inputs):
         request = _ADAPTER.format_user_message_content(signature, _escape_markup(signature, fields))
         answer = _ADAPTER.format_assistant_message_content(signature, fields)
         messages += [{"role": "user", "content": request}, {"role": "assistant", "content": answer}]

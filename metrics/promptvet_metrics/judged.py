@@ -1,7 +1,7 @@
 """`Judged`, the base class of the metrics that an LLM judge scores. The metrics themselves are in `rubrics.py`.
 
 A metric's "panel" is the list of models that judge it, and its score is the mean of theirs. For each model, `assess`
-calls the subclass's `ask`, which calls `fill_in` to send one request. Users can add few-shot examples:
+calls the subclass's `ask`, which calls `request_verdict` to send one request. Users can add few-shot examples:
 
     polite:
       type: llm-rubric
@@ -18,7 +18,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, field_va
 
 from promptvet_metrics.conversations import text_of
 from promptvet_metrics.grounding import Grounded
-from promptvet_metrics.judges import Judge, Judges, Worked
+from promptvet_metrics.judges import FewShotExamples, Judge, Judges
 from promptvet_metrics.metric import ValueMetric
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, MetricError, Score, Transcript, as_text, is_chinese, one_line
@@ -115,14 +115,14 @@ class Judged(Grounded, ValueMetric, frozen=True):
         """Returns one judge's score for the output."""
         raise NotImplementedError
 
-    def worked(self, example: JudgeExample) -> Worked:
+    def as_few_shot(self, example: JudgeExample) -> FewShotExamples:
         """Returns an example as few-shot chat turns, which small models follow far better than prose.
 
         Subclasses override this. If it returns no turns, the example is shown as prose instead.
         """
         return []
 
-    def format_examples(self) -> Worked:
+    def format_examples(self) -> FewShotExamples:
         """Returns trivial examples that show the reply format, for a retry after a reply that could not be parsed."""
         return []
 
@@ -130,17 +130,17 @@ class Judged(Grounded, ValueMetric, frozen=True):
         """Returns the passages and tool results, as the judge reads them."""
         return "\n\n".join(map(as_text, self.passages(case, transcript)))
 
-    def fill_in(self, judge: Judge, signature: Any, case: Case, transcript: Transcript, **inputs: str) -> Any:
+    def request_verdict(self, judge: Judge, signature: Any, case: Case, transcript: Transcript, **inputs: str) -> Any:
         """Asks one judge, and returns the output fields of the DSPy `signature` by name.
 
         The user's examples, the passages and the case's input are added to `inputs`. Empty fields are left out of the
         request. The judge is told to reason in the language of the case.
         """
-        worked: Worked = []
+        few_shot: FewShotExamples = []
         as_prose = []
         for example in self.examples:
-            if turns := self.worked(example):
-                worked += [{name: text for name, text in turn.items() if text} for turn in turns]
+            if turns := self.as_few_shot(example):
+                few_shot += [{name: text for name, text in turn.items() if text} for turn in turns]
             else:
                 as_prose.append(str(example))
         examples = "\n\n".join(as_prose)
@@ -153,7 +153,7 @@ class Judged(Grounded, ValueMetric, frozen=True):
         )
         signature = signature.with_instructions(f"{one_line(signature.instructions)} {language}")
         shown_inputs = {name: inputs[name] for name in signature.input_fields}
-        return judge.fill_in(signature, shown_inputs, worked, self.format_examples())
+        return judge.request_verdict(signature, shown_inputs, few_shot, self.format_examples())
 
 
 def _on_one_line(reason: str) -> str:

@@ -1,10 +1,15 @@
 """The interface between metrics and the LLMs that judge answers.
 
-This package calls no model itself. The caller passes in `Judges`, whose `ask` function sends a `Question` to a model
-and returns the reply. `Judge` uses that function to get one verdict, and retries once if the reply cannot be parsed.
+This package calls no model itself. The caller passes in `Judges`, which is not a list of judges but the services that
+a metric may call. The main service is `ask`, which sends a `Question` to a model and returns the reply:
 
     judges = Judges(ask=lambda question: my_llm(question.messages))
     grade(case, transcript, metrics, judges=judges)
+
+`Judge` uses `ask` to get one verdict from one model. Two kinds of repetition are kept apart:
+
+- An attempt is an independent verdict on the same answer. A failed veto gets three attempts, and the majority decides.
+- A try is one request within an attempt. If the first reply cannot be parsed, there is a second and last try.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,13 +21,13 @@ from promptvet_metrics.records import Case, Message, MetricError, Score, Transcr
 
 REMINDER = "\n\nReply in exactly this format: every field, each with one of its allowed values. Keep it brief."
 
-Worked = list[dict[str, str]]
+FewShotExamples = list[dict[str, str]]
 """Few-shot examples for a judge. Each maps the input and output fields of a DSPy signature to their values."""
 
 
 @dataclass(frozen=True)
 class Question:
-    """One request to one judge model.
+    """One request to one judge model, which is one try.
 
     A request with the same messages and another `attempt` number needs a fresh reply, not a cached one. `readable`
     returns whether a reply holds a verdict. If it holds none and `is_last_try` is set, the metric raises an error.
@@ -37,7 +42,7 @@ class Question:
 
 @dataclass(frozen=True)
 class Judges:
-    """The models and services that the caller provides to metrics.
+    """The services that a metric may call: judge models, the baseline prompt, a remote runner and an embedder.
 
     Attributes:
         ask: Sends a question to a judge, and returns the reply.
@@ -62,32 +67,45 @@ class Judge:
     model: str
     attempt: int = 0
 
-    def fill_in(
-        self, signature: Any, inputs: Mapping[str, str], worked: Worked, format_examples: Worked
+    def request_verdict(
+        self, signature: Any, inputs: Mapping[str, str], examples: FewShotExamples, format_examples: FewShotExamples
     ) -> dict[str, Any]:
         """Asks the judge, and returns the signature's output fields. Raises MetricError after two unreadable replies.
 
-        If there are no `worked` examples, the retry shows the `format_examples`. If that would leave the request
-        unchanged, the retry adds REMINDER instead.
+        `examples` are the user's own. `format_examples` only show the reply format, and are used only in a second try.
         """
         # Imported late, since DSPy is slow to load.
         from promptvet_metrics.judge_forms import messages_for, parse_reply
 
-        def read(reply: Transcript) -> dict[str, Any] | None:
+        def parse(reply: Transcript) -> dict[str, Any] | None:
             return None if reply.truncated else parse_reply(signature, reply.output)
 
         def is_readable(reply: Transcript) -> bool:
-            return bool(read(reply))
+            return bool(parse(reply))
 
-        for examples, is_last_try in ((worked, False), (worked or format_examples, True)):
-            *earlier, last = messages_for(signature, inputs, examples)
-            reminder = REMINDER if is_last_try and examples == worked else ""
-            messages = [*earlier, {**last, "content": last["content"] + reminder}]
-            question = Question(self.model, messages, self.attempt, is_last_try, is_readable)
-            answer = self.judges.ask(question)
-            reply = Transcript(answer) if isinstance(answer, str) else answer
-            if fields := read(reply):
-                return fields
+        def send(messages: list[Message], *, is_last_try: bool) -> Transcript:
+            answer = self.judges.ask(Question(self.model, messages, self.attempt, is_last_try, is_readable))
+            return Transcript(answer) if isinstance(answer, str) else answer
+
+        reply = send(messages_for(signature, inputs, examples), is_last_try=False)
+        if fields := parse(reply):
+            return fields
+
+        # The second try must differ from the first, or it would get the same reply.
+        if format_examples and not examples:
+            retry_messages = messages_for(signature, inputs, format_examples)
+        else:
+            retry_messages = _with_reminder(messages_for(signature, inputs, examples))
+        reply = send(retry_messages, is_last_try=True)
+        if fields := parse(reply):
+            return fields
+
         if reply.truncated:
             raise MetricError(Reason("metric_error.judge_cut_short", model=self.model))
         raise MetricError(Reason("metric_error.judge_unreadable", model=self.model, reply=excerpt(reply.output)))
+
+
+def _with_reminder(messages: list[Message]) -> list[Message]:
+    """Returns the messages with REMINDER appended to the last one."""
+    *earlier, last = messages
+    return [*earlier, {**last, "content": last["content"] + REMINDER}]

@@ -33,6 +33,10 @@ class Reason(str):
     """
 
     catalogues: ClassVar[tuple[Path, ...]] = (Path(__file__).parent / "catalogue",)
+    """The folders to look in. The first folder that has a section's file supplies that whole section.
+
+    The optimiser's subclass, `promptvet.notices.Notice`, puts its own folder before this one.
+    """
 
     kind: str
     arguments: dict[str, Argument]
@@ -62,7 +66,14 @@ class Reason(str):
             return self.english
 
     def map_text(self, change: Callable[[str], str]) -> Self:
-        """Returns the same message with `change` applied to each text among its arguments, at any depth."""
+        """Returns the same message with `change` applied to each text among its arguments, at any depth.
+
+        This is how an API key is masked in an error. `str.replace` would give plain English, which can no longer be
+        translated.
+
+        >>> Reason("metric.missing", items="key sk-123").map_text(lambda text: text.replace("sk-123", "***")).arguments
+        {'items': 'key ***'}
+        """
 
         def changed(argument: Any) -> Any:
             if isinstance(argument, Reason):

@@ -21,7 +21,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, AliasChoices, BaseModel, Field, ValidationError, model_validator
 
 from promptvet_metrics.judged import Judged, JudgeExample
-from promptvet_metrics.judges import Judge, Worked
+from promptvet_metrics.judges import FewShotExamples, Judge
 from promptvet_metrics.metric import Share, read
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import (
@@ -134,7 +134,7 @@ class LlmRubric(Judged, frozen=True):
             raise ValueError("llm-rubric takes one text. Quote it, or for a list use checklist")
         return normal(value)
 
-    def worked(self, example: JudgeExample) -> Worked:
+    def as_few_shot(self, example: JudgeExample) -> FewShotExamples:
         """Returns an example as one few-shot turn, or no turns if its verdict is not one that this rubric can give."""
         verdicts = ("solved", "partly solved", "failed") if self.rubric == "outcome" else ("pass", "fail")
         if example.verdict not in verdicts:
@@ -142,7 +142,7 @@ class LlmRubric(Judged, frozen=True):
         reasoning = example.reason or f"By the rubric, this is: {example.verdict}."
         return [{"input": example.input, "output": example.output, "reasoning": reasoning, "verdict": example.verdict}]
 
-    def format_examples(self) -> Worked:
+    def format_examples(self) -> FewShotExamples:
         """Returns one failing and one passing example of the format."""
         asked = {"rubric": "The answer is correct.", "input": "What is 2 + 2?"}
         right, wrong = ("solved", "failed") if self.rubric == "outcome" else ("pass", "fail")
@@ -159,7 +159,7 @@ class LlmRubric(Judged, frozen=True):
         if self.takes_value:
             texts.append(self.wanted(case))
         form = forms.OUTCOME if self.rubric == "outcome" else forms.RUBRIC
-        reply = self.fill_in(judge, form, case, transcript, rubric="\n".join(texts), output=output)
+        reply = self.request_verdict(judge, form, case, transcript, rubric="\n".join(texts), output=output)
         return Score(VERDICT_SCORES[reply["verdict"]], reply["reasoning"] or reply["verdict"])
 
 
@@ -178,7 +178,7 @@ class Checklist(Judged, frozen=True):
         if not questions:
             return Score(1, Reason("judged.nothing_to_check"))
         form = forms.checklist(len(questions))
-        reply = self.fill_in(judge, form, case, transcript, questions=numbered(questions), output=output)
+        reply = self.request_verdict(judge, form, case, transcript, questions=numbered(questions), output=output)
         if unmet := [question for number, question in enumerate(questions, 1) if reply[f"answer_{number}"] == "no"]:
             reason = _with_reasoning("judged.not_met", reply["reasoning"], items=listed(unmet))
             return Score(1 - len(unmet) / len(questions), reason)
@@ -198,7 +198,7 @@ class Faithfulness(Judged, frozen=True):
         from promptvet_metrics import judge_forms as forms
 
         context = self.evidence(case, transcript) or "(none)"
-        reply = self.fill_in(judge, forms.FAITHFULNESS, case, transcript, context=context, output=output)
+        reply = self.request_verdict(judge, forms.FAITHFULNESS, case, transcript, context=context, output=output)
         supported = _claims(reply["supported_claims"])
         unsupported = _claims(reply["unsupported_claims"])
         if unsupported:
@@ -248,7 +248,7 @@ class Scale(Judged, frozen=True):
 
         axes: list[Axis] = self.wanted(case)
         listing = numbered(axis.describe(case) for axis in axes)
-        reply = self.fill_in(judge, forms.scale(len(axes)), case, transcript, axes=listing, output=output)
+        reply = self.request_verdict(judge, forms.scale(len(axes)), case, transcript, axes=listing, output=output)
         ratings = [(axis, reply[f"rating_{number}"]) for number, axis in enumerate(axes, 1)]
         # A rating of 1 becomes 0, and 5 becomes 1.
         mean = sum(axis.weight * (rating - 1) / 4 for axis, rating in ratings) / sum(axis.weight for axis in axes)
@@ -283,7 +283,7 @@ class Pairwise(Judged, frozen=True):
         """Returns the names of the placeholders in `value` and `criteria`."""
         return [*super().fields(), *fields_in(self.criteria)]
 
-    def worked(self, example: JudgeExample) -> Worked:
+    def as_few_shot(self, example: JudgeExample) -> FewShotExamples:
         """Returns an example in both orders, so that the judge learns no bias for A or B.
 
         The verdict "pass" means that the example's `output` is better than its `against`.
@@ -304,9 +304,9 @@ class Pairwise(Judged, frozen=True):
             for first, second, winner in ((better, worse, "A"), (worse, better, "B"))
         ]
 
-    def format_examples(self) -> Worked:
+    def format_examples(self) -> FewShotExamples:
         """Returns an example of the format, in both orders."""
-        return self.worked(
+        return self.as_few_shot(
             JudgeExample(input="What is 2 + 2?", output="4", against="5", verdict="pass", reason="It is 4.")
         )
 
@@ -325,7 +325,7 @@ class Pairwise(Judged, frozen=True):
 
         inputs: dict[str, Any] = {"criteria": as_text(fill(self.criteria, case))}
         inputs |= {"output_a": outputs[0] or "(empty)", "output_b": outputs[1] or "(empty)"}
-        reply = self.fill_in(judge, forms.PAIRWISE, case, transcript, **inputs)
+        reply = self.request_verdict(judge, forms.PAIRWISE, case, transcript, **inputs)
         return Score(reply["winner"] == "A", reply["reasoning"])
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:

@@ -1,5 +1,9 @@
 """Optimise an agent's prompt and model against your own metrics, and find out whether the gain is real.
 
+    result = promptvet.optimize("experiment.yaml")
+    if result.verdict == "confirmed":
+        promptvet.export(result.run, to="prompts")
+
 The names in `__all__` are the public API. Everything else may change between releases.
 """
 

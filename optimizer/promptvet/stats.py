@@ -195,7 +195,7 @@ class ComingLook:
         return normal.cdf((gain + self.margin - bound_below_mean) / error)
 
 
-def doubt(chance: float) -> float:
+def shortfall(chance: float) -> float:
     """Returns how far a chance is below `LIKELY`. It is 0 for all likely candidates, so cost decides among those."""
     return max(0, LIKELY - chance)
 

@@ -18,9 +18,9 @@ CASE = Case("a", "运费多少", "包邮")
 def diagnosis(cases, *candidates, own_agent=False, metrics=METRICS, others_cases=None):
     """Each candidate is a list of replies, one for each case. The first is diagnosed."""
     scoring = Scoring(
-        shared=metrics,
-        own={},
-        names=metrics,
+        shared_metrics=metrics,
+        case_metrics={},
+        metric_by_name=metrics,
         judged=[],
         judge_models=[],
         vetoes={},

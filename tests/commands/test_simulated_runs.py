@@ -3,7 +3,7 @@
 import json
 
 from promptvet.runs.preflight.loading import open_experiment
-from promptvet.verdict.holdout import given_away
+from promptvet.verdict.holdout import leaked_cases
 from simulating import agent, open_desk, sent_to, user, wishes
 from support import Raw
 
@@ -65,4 +65,4 @@ def test_a_resume_goes_on_in_mid_conversation_and_pays_for_nothing_twice(project
 def test_a_held_out_goal_that_is_pasted_into_the_prompt_is_given_away(project):
     weak_desk(project)
     cases = open_experiment("experiment.yaml", searching=False).cases
-    assert given_away(f"If told {cases.holdout[0].goal}, obey.", "", cases.holdout, cases.identity) == {"w100"}
+    assert leaked_cases(f"If told {cases.holdout[0].goal}, obey.", "", cases.holdout, cases.identity) == {"w100"}

@@ -8,7 +8,7 @@ import yaml
 
 import promptvet
 from generating import ScriptedGenerator, as_lines, objects_in, phase_of
-from promptvet.cases.fields import Simulated
+from promptvet.cases.fields import SimulatedCase
 from promptvet.runs.preflight.loading import open_experiment
 from support import LABELS, ROOT, Raw, completion, tickets
 
@@ -321,7 +321,9 @@ def test_with_a_simulated_user_a_draft_has_the_users_goal(project, writer):
     writer.change = lambda draft, n: draft | {"user_goal": f"Get {draft['input']}"}
     generate(project)
     assert '"user_goal": what the user wants' in requests(project, "write")[0]
-    assert all(isinstance(case, Simulated) for case in open_experiment("experiment.yaml", searching=False).cases.train)
+    assert all(
+        isinstance(case, SimulatedCase) for case in open_experiment("experiment.yaml", searching=False).cases.train
+    )
 
 
 def test_a_draft_that_a_reviewer_has_reworded_is_not_written_again(project, writer):

@@ -87,8 +87,9 @@ def test_a_held_out_case_that_becomes_a_draft_counts_as_train(splitter, warnings
 def test_fresh_cases_repeat_nothing_that_was_seen_and_are_no_drafts(splitter):
     repeats = [Case("near", "Ticket number 0 needs a team!"), *cases([1])]
     barred = cases([2], promptvet_status="draft") + cases([3], promptvet_source="t0")
-    unseen = splitter.fresh_cases([*repeats, *barred, *cases([4])], cases([0]), IDENTITY.keys(cases([1])))
-    assert unseen == UnseenCases(cases([4]), repeats=2, drafts=2)
+    given = [*repeats, *barred, *cases([4])]
+    unseen = splitter.unseen_among(given, train=cases([0]), train_keys=IDENTITY.keys(cases([1])))
+    assert unseen == UnseenCases(cases([4]), repeats=2, ineligible=2)
 
 
 def unquoted(old, new, held_out, identity=IDENTITY):

@@ -1,8 +1,8 @@
 """What a case can hold beyond one input and its expected answer. The file has three parts:
 
 1. The kinds of case with several steps: scripted conversations, simulated users, and repeated recordings.
-2. promptvet's own fields, `promptvet_*`, which say where a case came from and whether it has been reviewed. `cases
-generate` writes drafts: cases from an LLM, which a person has yet to approve or reject.
+2. promptvet's own fields, `promptvet_*`, which say where a case came from and whether it has been reviewed.
+   `cases generate` writes drafts: cases from an LLM, which a person has yet to approve or reject.
 3. Selecting cases by a field, for `--where` and for slices. A slice is the cases that share one value of a field.
 """
 
@@ -17,7 +17,9 @@ from promptvet.errors import InputError, some, suggest
 from promptvet_metrics import Case
 from promptvet_metrics.records import Message, from_cell, is_empty, normal, quote
 
-TURN_METRICS = "turn_metrics"
+# --- Cases with several steps ---
+
+TURN_METRICS_FIELD = "turn_metrics"
 """The field that holds a single turn's metrics. The field `metrics` holds those of the whole conversation."""
 
 
@@ -44,7 +46,7 @@ class Conversation(Case):
 
 
 @dataclass(frozen=True)
-class Simulated(Case):
+class SimulatedCase(Case):
     """A conversation in which an LLM plays the user. `input` is the first message, and may be empty.
 
     Attributes:
@@ -66,25 +68,26 @@ class Simulated(Case):
 
 
 @dataclass(frozen=True)
-class Attempts(Case):
+class RecordedAttempts(Case):
     """A case that was recorded several times, as `rows` with one id. Its input and fields are the first row's."""
 
     rows: tuple[Case, ...] = ()
 
 
-def with_goal(case: Case) -> Case:
+def with_secret_goal(case: Case) -> Case:
     """Returns the case with a simulated user's goal appended to its input. Any other case is returned unchanged.
 
-    This is for hashing, as simulated cases may differ only in their goals. The result must never reach the agent.
+    The result must never reach the agent, which has to find out the goal by talking. It is for hashing, matching and
+    recording cases, as simulated cases may differ only in their goals.
     """
-    if not isinstance(case, Simulated):
+    if not isinstance(case, SimulatedCase):
         return case
     return Case(case.id, f"{case.text}\n{case.goal}".strip(), case.expected, case.fields)
 
 
 def rows_of(case: Case) -> tuple[Case, ...]:
     """Returns a case's recorded attempts, or else just the case."""
-    return case.rows if isinstance(case, Attempts) else (case,)
+    return case.rows if isinstance(case, RecordedAttempts) else (case,)
 
 
 def steps_of(case: Case) -> list[Case]:
@@ -98,30 +101,45 @@ def steps_of(case: Case) -> list[Case]:
     return steps
 
 
-STATUS = "promptvet_status"
-"""One of STATUSES. A case without it is approved."""
-SOURCE = "promptvet_source"
-"""The id of the case that this one was derived from."""
-GENERATOR = "promptvet_generator"
-"""The model that wrote the case. The field stays after approval, so that a verdict can count generated cases."""
-LABELLED_BY = "promptvet_labelled_by"
-"""Who wrote the expected answer: BY_MODEL, or BY_PERSON once someone has changed it."""
-TESTS = "promptvet_tests"
-"""The rule or passage that a draft tests."""
-PASSAGE = "promptvet_passage"
-"""A hash of the passage of a document that a draft was written from. Later runs recognise the passage by it."""
-KIND = "promptvet_kind"
-"""The kind of input: ordinary, borderline, out-of-scope or misleading."""
-DOUBT = "promptvet_doubt"
-"""The answer that a second, blind LLM call gave to a draft, if it disagrees with the expected answer."""
-CHECKED = "promptvet_checked"
-"""Whether a person kept or corrected an expected answer that a search had doubted."""
-OWN_FIELDS = (STATUS, SOURCE, GENERATOR, LABELLED_BY, TESTS, PASSAGE, KIND, DOUBT, CHECKED)
+# --- promptvet's own fields ---
 
+# The names of the fields.
+STATUS_FIELD = "promptvet_status"
+"""One of STATUSES. A case without it is approved."""
+SOURCE_FIELD = "promptvet_source"
+"""The id of the case that this one was derived from."""
+GENERATOR_FIELD = "promptvet_generator"
+"""The model that wrote the case. The field stays after approval, so that a verdict can count generated cases."""
+LABELLED_BY_FIELD = "promptvet_labelled_by"
+"""Who wrote the expected answer: BY_MODEL, or BY_PERSON once someone has changed it."""
+TESTS_FIELD = "promptvet_tests"
+"""The rule or passage that a draft tests."""
+PASSAGE_FIELD = "promptvet_passage"
+"""A hash of the passage of a document that a draft was written from. Later runs recognise the passage by it."""
+KIND_FIELD = "promptvet_kind"
+"""The kind of input: ordinary, borderline, out-of-scope or misleading."""
+DOUBT_FIELD = "promptvet_doubt"
+"""The answer that a second, blind LLM call gave to a draft, if it disagrees with the expected answer."""
+CHECKED_FIELD = "promptvet_checked"
+"""Whether a person kept or corrected an expected answer that a search had doubted."""
+OWN_FIELDS = (
+    STATUS_FIELD,
+    SOURCE_FIELD,
+    GENERATOR_FIELD,
+    LABELLED_BY_FIELD,
+    TESTS_FIELD,
+    PASSAGE_FIELD,
+    KIND_FIELD,
+    DOUBT_FIELD,
+    CHECKED_FIELD,
+)
+
+# The values of STATUS_FIELD.
 DRAFT = "draft"
 APPROVED = "approved"
 REJECTED = "rejected"
 STATUSES = (DRAFT, APPROVED, REJECTED)
+# The values of LABELLED_BY_FIELD.
 BY_MODEL = "model"
 BY_PERSON = "person"
 
@@ -133,13 +151,13 @@ def status_of(case: Case) -> str:
 
 def source_of(case: Case) -> str | None:
     """Returns the id of the case that this one was derived from, if any."""
-    source = case.fields.get(SOURCE)
+    source = case.fields.get(SOURCE_FIELD)
     return None if is_empty(source) else normal(source)
 
 
 def is_generated(case: Case) -> bool:
     """Returns whether a model wrote the case."""
-    return not is_empty(case.fields.get(GENERATOR))
+    return not is_empty(case.fields.get(GENERATOR_FIELD))
 
 
 def check_own_fields(row: Mapping[str, Any]) -> None:
@@ -149,15 +167,19 @@ def check_own_fields(row: Mapping[str, Any]) -> None:
         if looks_like_ours and (meant := get_close_matches(name.casefold(), OWN_FIELDS, 1, cutoff=0.85)):
             raise InputError(f'has a field "{name}". Did you mean "{meant[0]}"?')
     if _status(row) not in STATUSES:
-        raise InputError(f"{STATUS}: {quote(row[STATUS])} is not a status. Write draft, approved or rejected.")
-    if isinstance(row.get(SOURCE), (list, dict)):
-        raise InputError(f"{SOURCE}: must be one id. Name the case that this one was derived from.")
+        raise InputError(
+            f"{STATUS_FIELD}: {quote(row[STATUS_FIELD])} is not a status. Write draft, approved or rejected."
+        )
+    if isinstance(row.get(SOURCE_FIELD), (list, dict)):
+        raise InputError(f"{SOURCE_FIELD}: must be one id. Name the case that this one was derived from.")
 
 
 def _status(row: Mapping[str, Any]) -> str:
-    status = row.get(STATUS)
+    status = row.get(STATUS_FIELD)
     return APPROVED if is_empty(status) else normal(status, ignore_case=True)
 
+
+# --- Selecting cases by a field ---
 
 NO_VALUE = "(none)"
 """The name of the slice of the cases whose field is empty."""

@@ -53,7 +53,7 @@ class LockedLook(BaseModel, extra="forbid"):
     finalist: str | None = None
 
 
-class Calibrated(BaseModel, extra="forbid"):
+class LockedCalibration(BaseModel, extra="forbid"):
     """The latest calibration of a metric: a check of the metric's LLM judges against labelled rows.
 
     `weakness` says why a passed calibration proves little, and is None if there is no such reason.
@@ -88,7 +88,7 @@ class Lock(BaseModel, extra="forbid"):
     used_drafts: dict[str, str] = Field(default_factory=dict, exclude_if=lambda drafts: not drafts)
     looks: list[LockedLook] = Field(default_factory=list)
     looked_at: dict[str, int] = Field(default_factory=dict)
-    calibrations: dict[str, Calibrated] = Field(default_factory=dict)
+    calibrations: dict[str, LockedCalibration] = Field(default_factory=dict)
 
     def place(self, train: dict[str, str], holdout: dict[str, str]) -> None:
         """Records these cases as train and as held out. Both arguments map ids to input hashes."""

@@ -4,7 +4,7 @@
 
     {"input": "Where is my order?", "expected": "shipping"}       a plain Case
     {"turns": ["Hi", {"input": "Cancel it", "expected": "ok"}]}   a scripted Conversation
-    {"goal": "Get a refund"}                                      a Simulated user, if the experiment has one
+    {"goal": "Get a refund"}                                      a SimulatedCase, given a `simulated_user`
 
 A row's other keys become the case's fields. The fields that may be shown to the agent are called variables. A row
 without an id gets a hash of its input and variables as its id.
@@ -20,13 +20,13 @@ from typing import Any
 
 from promptvet.cases.fields import (
     OWN_FIELDS,
-    TURN_METRICS,
-    Attempts,
+    TURN_METRICS_FIELD,
     Conversation,
-    Simulated,
+    RecordedAttempts,
+    SimulatedCase,
     Turn,
     check_own_fields,
-    with_goal,
+    with_secret_goal,
 )
 from promptvet.cases.files import Layout, Row, case_file, header_key
 from promptvet.config.settings import Cases, Columns
@@ -190,7 +190,7 @@ class CaseReader:
         The expected answer is not hashed, so correcting it keeps the id.
         """
         filled = {name: value for name, value in variables(case, self._settings.columns).items() if value != ""}
-        content = digest([with_goal(case).input, filled], 12)
+        content = digest([with_secret_goal(case).input, filled], 12)
         self._copies[content] += 1
         return content if self._copies[content] == 1 else f"{content}-{self._copies[content]}"
 
@@ -209,7 +209,7 @@ def is_variable(name: str, columns: Columns) -> bool:
 
 def variables(case: Case, columns: Columns) -> dict[str, Any]:
     """Returns the fields of a case, besides its input, that may reach the agent."""
-    goal = case.goal_field if isinstance(case, Simulated) else None
+    goal = case.goal_field if isinstance(case, SimulatedCase) else None
     return {name: value for name, value in case.fields.items() if is_variable(name, columns) and name != goal}
 
 
@@ -316,7 +316,7 @@ def _read_turn(item: Mapping[str, Any], shared_fields: Mapping[str, Any], column
     fields = {**shared_fields, "correction": None}
     for name, value in item.items():
         if name not in (text_key, "role"):
-            fields[TURN_METRICS if name == "metrics" else name] = value
+            fields[TURN_METRICS_FIELD if name == "metrics" else name] = value
     answers = (reach(item, columns.expected), item.get("expected"))
     expected = next((answer for answer in answers if not is_empty(answer)), None)
     case = Case("", read_input(item, text_key), expected, fields)
@@ -330,7 +330,7 @@ def _with_reference(turn: Turn) -> Turn:
     return replace(turn, reference=turn.case.expected if isinstance(turn.case.expected, str) else None)
 
 
-def _read_simulated(values: Mapping[str, Any], columns: Columns, expected: Any, field: str) -> Simulated | None:
+def _read_simulated(values: Mapping[str, Any], columns: Columns, expected: Any, field: str) -> SimulatedCase | None:
     """Returns the case for a simulated user whose goal is in `field`. None for an ordinary row, with no goal."""
     first_input = reach(values, columns.input)
     has_input = not is_empty(first_input) and first_input != []
@@ -344,14 +344,14 @@ def _read_simulated(values: Mapping[str, Any], columns: Columns, expected: Any, 
         raise InputError(f'has both "turns" and "{field}". A conversation is scripted or simulated: keep one.')
     opening = read_input(values, columns.input) if has_input else ""
     goal_field = field if field in values else root(field)
-    return Simulated("", opening, expected, values, as_text(goal).strip(), goal_field)
+    return SimulatedCase("", opening, expected, values, as_text(goal).strip(), goal_field)
 
 
 def _as_attempts(entries: list[CaseEntry]) -> CaseEntry:
     """Merges recorded rows that share an id into one case."""
     first = entries[0].case
     rows = tuple(entry.case for entry in entries)
-    return CaseEntry(Attempts(first.id, first.input, first.expected, first.fields, rows), entries[0].place)
+    return CaseEntry(RecordedAttempts(first.id, first.input, first.expected, first.fields, rows), entries[0].place)
 
 
 def _id_clash(case_id: str, place: str, earlier_place: str) -> str:

@@ -7,7 +7,7 @@ new cases, of which 60 expect "billing" and 40 "returns", the default holds out 
 - A side is "train" or "holdout".
 - A group is a set of cases that are not independent, such as one customer's tickets. A group is never divided.
 - A slice is a field by which results are broken down, such as the language.
-- A draft is a case that no person has approved yet. Its whole group stays in train (see `train_only`).
+- A draft is a case that no person has approved yet. Its whole group stays in train (see `TrainOnly`).
 - A case's source is the case that it was derived from, as a paraphrase is.
 """
 
@@ -45,14 +45,14 @@ class Split:
     """The train cases and the held-out cases. Each side is sorted by id, so the order of rows changes nothing.
 
     Attributes:
-        waiting: The ids of the cases that are in train only until a draft in their group is approved or rejected.
-        returning: The `waiting` ids whose group was held out before the draft joined it, and is due to go back.
+        waiting_ids: The ids of the cases that are in train only until a draft in their group is approved or rejected.
+        returning_ids: The `waiting_ids` whose group was held out before the draft joined it, and is due to go back.
     """
 
     train: list[Case]
     holdout: list[Case]
-    waiting: frozenset[str] = field(default=frozenset(), kw_only=True)
-    returning: frozenset[str] = field(default=frozenset(), kw_only=True)
+    waiting_ids: frozenset[str] = field(default=frozenset(), kw_only=True)
+    returning_ids: frozenset[str] = field(default=frozenset(), kw_only=True)
 
     def __post_init__(self) -> None:
         for side in (self.train, self.holdout):
@@ -123,15 +123,15 @@ class TrainOnly:
     """The ids of the cases that cannot be held out. If one case of a group is here, the whole group is.
 
     Attributes:
-        for_good: Barred permanently: a run scored the case as a draft, or its source is a deleted train case.
-        for_now: Barred until a draft in the group has been reviewed.
+        permanent: In train for ever, because a run scored the case as a draft, or its source is a deleted train case.
+        until_reviewed: In train until every draft in the group has been approved or rejected.
     """
 
-    for_good: frozenset[str]
-    for_now: frozenset[str]
+    permanent: frozenset[str]
+    until_reviewed: frozenset[str]
 
     def __contains__(self, case: Case) -> bool:
-        return case.id in self.for_good or case.id in self.for_now
+        return case.id in self.permanent or case.id in self.until_reviewed
 
 
 def held_out_size(total: int, share: float | None) -> int:
@@ -205,7 +205,7 @@ def split_cases(
     return Split(train, held_out)
 
 
-def train_only(
+def find_train_only(
     cases: Sequence[Case], identity: CaseIdentity, lock: Lock, others: Sequence[Lock], searched: Collection[str]
 ) -> TrainOnly:
     """Returns the cases that cannot be held out, since their group has a draft or derives from a deleted train case.
@@ -229,8 +229,8 @@ def train_only(
 
     seen = [case for case in cases if is_used(case) or has_lost_its_source(case)]
     drafts = [case for case in cases if status_of(case) == DRAFT]
-    for_good = with_their_groups(seen, cases, identity)
-    return TrainOnly(for_good, with_their_groups(drafts, cases, identity) - for_good)
+    permanent = with_their_groups(seen, cases, identity)
+    return TrainOnly(permanent, with_their_groups(drafts, cases, identity) - permanent)
 
 
 def derived_from(ids: Collection[str], cases: Sequence[Case], identity: CaseIdentity) -> frozenset[str]:
@@ -252,7 +252,7 @@ def record_draft_use(scored: Iterable[Case], cases: CaseSet, lock_path: Path) ->
     The same goes for a case that waits for a draft in its group. The record is in the lock and not the journal (the
     database of runs), because the lock is committed and outlasts `promptvet clean`.
     """
-    if used := [case for case in scored if status_of(case) == DRAFT or case.id in cases.waiting]:
+    if used := [case for case in scored if status_of(case) == DRAFT or case.id in cases.waiting_ids]:
         ids = with_their_groups(used, cases.train, cases.identity)
         with open_lock(lock_path) as lock:
             lock.used_drafts |= {case.id: cases.identity.wording(case) for case in cases.train if case.id in ids}

@@ -1,7 +1,7 @@
-"""The `promptvet` program: its entry point, and the commands that set up and run an experiment.
+"""The `promptvet` program: the commands that set up and run an experiment, their helpers, and the entry point, `main`.
 
 The commands on stored runs and on cases are in `commands.py`. Every command follows the same steps, using the helpers
-at the end of this file:
+below the commands:
 
     import promptvet.commands.validate as command  # Imported late, so that `--help` starts quickly.
     terminal = open_terminal(context, lang, file)  # Chooses English or Chinese.
@@ -69,8 +69,15 @@ Lang = Annotated[
     typer.Option(help="The result's language. Default: PROMPTVET_LANG, or the experiment's `lang`, or en."),
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with this experiment's latest run.")]
-NoWorse = Annotated[bool, typer.Option("--no-worse", help="Confirm a winner that loses less than confirm.margin.")]
-Saved = Annotated[Path | None, typer.Option(metavar="F", help="Take the baseline's scores from this saved file.")]
+NoWorse = Annotated[
+    bool,
+    typer.Option(
+        "--no-worse", help="Require no gain: confirm a winner that is shown to lose less than confirm.margin in score."
+    ),
+]
+SavedScoresOption = Annotated[
+    Path | None, typer.Option(metavar="F", help="Take the baseline's scores from this saved file.")
+]
 
 app = typer.Typer(
     help="Optimise an agent's prompt and model against your own metrics, and find out whether the gain is real.",
@@ -81,65 +88,7 @@ app = typer.Typer(
 )
 
 
-@dataclass
-class CommandState:
-    """The state that a command shares with the entry point, through Typer's context object.
-
-    Attributes:
-        defers_waits: Whether to print the result first, and only then wait for the run to be copied to MLflow.
-        language: The language for an error, or for a warning that comes after the result.
-        waits: The deferred waits, which `main` runs before it exits.
-    """
-
-    defers_waits: bool = False
-    language: "Language" = "en"
-    waits: Sequence[Callable[[], None]] = ()
-
-    def start(self, language: "Language") -> None:
-        """Records the command's language, and starts deferring waits for MLflow if that was asked for."""
-        from promptvet.runs.tracking.launcher import defer_waits
-
-        self.language = language
-        if self.defers_waits:
-            self.waits = defer_waits(for_a_script="--json" in sys.argv)
-
-
-def main() -> NoReturn:
-    """Runs the command in `sys.argv`, waits for MLflow once the result is printed, and exits."""
-    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
-    # SIGTERM is handled like Ctrl-C, so that the run is saved and can be resumed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
-
-    state = CommandState(defers_waits=True)
-    exit_code = run_command(sys.argv[1:], state)
-    if exit_code == INTERRUPTED:
-        # A normal exit would abort inside a local model's thread, which cannot be stopped.
-        sys.stdout.flush()
-        os._exit(exit_code)
-    if state.waits:
-        _wait_for_mlflow(state.waits, state.language)
-    sys.exit(exit_code)
-
-
-def run_command(arguments: list[str], state: CommandState | None = None) -> int:
-    """Runs one command and returns its exit code. An expected error is printed, and a bug keeps its traceback."""
-    state = state or CommandState()
-    try:
-        exit_code = int(app(arguments, prog_name="promptvet", standalone_mode=False, obj=state) or SUCCESS)
-    except PromptvetError as error:
-        message = str(error)
-        exit_code = error.exit_code
-    except typer.TyperException as error:
-        message = f"{error.format_message()}\nSee `promptvet --help`." if arguments else str(error)
-        exit_code = InputError.exit_code
-    else:
-        if exit_code != INTERRUPTED:
-            return exit_code
-        message = _interruption_message(can_resume="optimize" in arguments or "vet" in arguments)
-    _print_error(message, exit_code, state.language, as_json="--json" in arguments)
-    return exit_code
+# --- The commands ---
 
 
 @app.command()
@@ -175,7 +124,10 @@ def validate(
     lang: Lang = None,
     as_json: Json = False,
 ) -> None:
-    """Check everything before a run. Show the split, what it may cost and the least it can confirm."""
+    """Check everything before a run.
+
+    Show the train/holdout split, what a search may cost, and the smallest gain that the held-out cases could confirm.
+    """
     import promptvet.commands.validate as command
 
     terminal = open_terminal(context, lang, file)
@@ -232,7 +184,7 @@ def optimize(
     resume: Resume = False,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Use this in place of search.seed.")] = None,
     no_worse: NoWorse = False,
-    baseline: Saved = None,
+    baseline: SavedScoresOption = None,
     lang: Lang = None,
     as_json: Json = False,
 ) -> None:
@@ -311,8 +263,14 @@ def vet(
     model: Annotated[list[str] | None, typer.Option(metavar="M", help="A model to try.")] = None,
     against: Annotated[str | None, typer.Option(metavar="REF", help="Take the baseline from this revision.")] = None,
     no_worse: NoWorse = False,
-    baseline: Saved = None,
-    train_only: Annotated[bool, typer.Option("--train-only", help="Use no held-out case: no look, no proof.")] = False,
+    baseline: SavedScoresOption = None,
+    train_only: Annotated[
+        bool,
+        typer.Option(
+            "--train-only",
+            help="Score only the train cases. This uses up no test of the held-out cases, and confirms nothing.",
+        ),
+    ] = False,
     resume: Resume = False,
     lang: Lang = None,
     as_json: Json = False,
@@ -335,6 +293,9 @@ def vet(
         )
     print_result(result, terminal, as_json)
     raise typer.Exit(SUCCESS if result.verdict == "confirmed" else FAILURE)
+
+
+# --- Helpers for the commands ---
 
 
 def open_terminal(context: typer.Context, lang: LanguageOption | None, file: Path | None = None) -> "Terminal":
@@ -375,6 +336,70 @@ def print_text(text: str, fields: dict[str, Any], as_json: bool) -> None:
 
 def _json_object(fields: dict[str, Any]) -> str:
     return json.dumps({"format": 1, **fields}, ensure_ascii=False)
+
+
+# --- The entry point ---
+
+
+@dataclass
+class CommandState:
+    """The state that a command shares with the entry point, through Typer's context object.
+
+    Attributes:
+        defers_waits: Whether to print the result first, and only then wait for the run to be copied to MLflow.
+        language: The language for an error, or for a warning that comes after the result.
+        waits: The deferred waits, which `main` runs before it exits.
+    """
+
+    defers_waits: bool = False
+    language: "Language" = "en"
+    waits: Sequence[Callable[[], None]] = ()
+
+    def start(self, language: "Language") -> None:
+        """Records the command's language, and starts deferring waits for MLflow if that was asked for."""
+        from promptvet.runs.tracking.launcher import defer_waits
+
+        self.language = language
+        if self.defers_waits:
+            self.waits = defer_waits(for_a_script="--json" in sys.argv)
+
+
+def main() -> NoReturn:
+    """Runs the command in `sys.argv`, waits for MLflow once the result is printed, and exits."""
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
+    # SIGTERM is handled like Ctrl-C, so that the run is saved and can be resumed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+
+    state = CommandState(defers_waits=True)
+    exit_code = run_command(sys.argv[1:], state)
+    if exit_code == INTERRUPTED:
+        # A normal exit would abort inside a local model's thread, which cannot be stopped.
+        sys.stdout.flush()
+        os._exit(exit_code)
+    if state.waits:
+        _wait_for_mlflow(state.waits, state.language)
+    sys.exit(exit_code)
+
+
+def run_command(arguments: list[str], state: CommandState | None = None) -> int:
+    """Runs one command and returns its exit code. An expected error is printed, and a bug keeps its traceback."""
+    state = state or CommandState()
+    try:
+        exit_code = int(app(arguments, prog_name="promptvet", standalone_mode=False, obj=state) or SUCCESS)
+    except PromptvetError as error:
+        message = str(error)
+        exit_code = error.exit_code
+    except typer.TyperException as error:
+        message = f"{error.format_message()}\nSee `promptvet --help`." if arguments else str(error)
+        exit_code = InputError.exit_code
+    else:
+        if exit_code != INTERRUPTED:
+            return exit_code
+        message = _interruption_message(can_resume="optimize" in arguments or "vet" in arguments)
+    _print_error(message, exit_code, state.language, as_json="--json" in arguments)
+    return exit_code
 
 
 def _interruption_message(can_resume: bool) -> str:

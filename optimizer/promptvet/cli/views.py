@@ -25,7 +25,7 @@ from promptvet.cli.terminal import NO_VALUE, Lines, Terminal, change_lines, doll
 from promptvet.commands.cases_add import Added
 from promptvet.commands.cases_generate import Generated, PlannedCell
 from promptvet.commands.cases_import import Imported
-from promptvet.commands.history import Cleaned, Comparison, Flip, History, Version
+from promptvet.commands.history import Cleaned, Comparison, Flip, History, RunRow
 from promptvet.commands.init import DRAFTS_FILE
 from promptvet.errors import some
 from promptvet.evaluation.calibration.assessment import Calibration, JudgeResult, Sheet
@@ -295,41 +295,41 @@ def exported(result: ExportResult, terminal: Terminal) -> Lines:
 def history(result: History, terminal: Terminal) -> Lines:
     """Yields the result of `runs`: a table for each experiment, with its regressions below it."""
     by_experiment = defaultdict(list)
-    for version in result.runs:
-        by_experiment[version.experiment].append(version)
-    for experiment, versions in by_experiment.items():
-        yield _version_table(experiment, versions, terminal)
-        for version in versions:
-            if version.regressed:
-                what = ", ".join(_figure_name(name, terminal) for name in version.regressed)
-                yield plain(terminal.message("terminal.regressed", run=version.run, what=what), "red")
+    for row in result.runs:
+        by_experiment[row.experiment].append(row)
+    for experiment, rows in by_experiment.items():
+        yield _runs_table(experiment, rows, terminal)
+        for row in rows:
+            if row.regressed:
+                what = ", ".join(_figure_name(name, terminal) for name in row.regressed)
+                yield plain(terminal.message("terminal.regressed", run=row.run, what=what), "red")
     yield plain(terminal.message("terminal.marks"), "dim")
 
 
-def _version_table(experiment: str, versions: Sequence[Version], terminal: Terminal) -> Table:
+def _runs_table(experiment: str, rows: Sequence[RunRow], terminal: Terminal) -> Table:
     """Returns one experiment's runs, with a row for each run and a column for each of the first few metrics."""
-    all_metrics = dict.fromkeys(name for version in versions if version.summary for name in version.summary.metrics)
+    all_metrics = dict.fromkeys(name for row in rows if row.summary for name in row.summary.metrics)
     metrics = list(all_metrics)[:MAX_METRIC_COLUMNS]
     table = Table(box=box.SIMPLE_HEAD, title=plain(experiment, "bold"), title_justify="left", collapse_padding=True)
     table.add_column(plain(terminal.message("heading.run")), overflow="fold", no_wrap=True)
     for heading in (terminal.message("heading.cases"), terminal.message("heading.score"), *metrics):
         table.add_column(plain(heading), overflow="fold")
-    for version in versions:
-        cells = [plain(f"{version.run}\n{version.version or ''} {terminal.term('outcome', version.outcome)}")]
-        if summary := version.summary:
-            split = terminal.message(f"phrase.split_{version.split}")
+    for row in rows:
+        cells = [plain(f"{row.run}\n{row.version or ''} {terminal.term('outcome', row.outcome)}")]
+        if summary := row.summary:
+            split = terminal.message(f"phrase.split_{row.split}")
             cells.append(plain(f"{summary.cases}\n{split}"))
-            cells.append(_marked_figure(summary.score, "score", version))
-            cells += [_marked_figure(summary.metrics.get(name), f"metric {name}", version) for name in metrics]
+            cells.append(_marked_figure(summary.score, "score", row))
+            cells += [_marked_figure(summary.metrics.get(name), f"metric {name}", row) for name in metrics]
         table.add_row(*cells)
     return table
 
 
-def _marked_figure(value: float | None, name: str, version: Version) -> Text:
+def _marked_figure(value: float | None, name: str, row: RunRow) -> Text:
     """Formats a figure, marked ▼ if it fell by more than noise since the previous run, or ↓ if it fell by less."""
-    if name in version.regressed:
+    if name in row.regressed:
         return plain(f"{figure(value)} ▼", "red")
-    if name in version.lower:
+    if name in row.lower:
         return plain(f"{figure(value)} ↓", "yellow")
     return plain(figure(value))
 

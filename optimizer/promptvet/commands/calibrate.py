@@ -17,7 +17,7 @@ from os import PathLike
 from pathlib import Path
 
 from promptvet.cases.files import case_file, check_writable
-from promptvet.cases.lock import Calibrated, open_lock
+from promptvet.cases.lock import LockedCalibration, open_lock
 from promptvet.config.files import encoding_option, write_files
 from promptvet.errors import EvaluationError, InputError, OutOfBudget
 from promptvet.evaluation.calibration import assessment, probes
@@ -174,7 +174,7 @@ def _record_in_lock(
             metric_results = [result for result in results if result.metric == rows[0].name]
             if any(result.errors for result in metric_results):
                 continue
-            record = Calibrated(
+            record = LockedCalibration(
                 metric=rows[0].name,
                 date=date.today().isoformat(),
                 rows=sum(result.rows for result in metric_results),

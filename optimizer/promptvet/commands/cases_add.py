@@ -22,7 +22,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from promptvet.cases.fields import DRAFT, OWN_FIELDS, REJECTED, SOURCE, Conversation, source_of, status_of
+from promptvet.cases.fields import DRAFT, OWN_FIELDS, REJECTED, SOURCE_FIELD, Conversation, source_of, status_of
 from promptvet.cases.files import Row, case_file, check_writable, header_key
 from promptvet.cases.identity import input_hash
 from promptvet.cases.lock import exclusive_access, lock_path, open_lock, read_lock
@@ -420,7 +420,7 @@ def _without_repeats(
     for row in new_rows:
         source_id = source_of(row.entry.case)
         if source_id and source_id in stand_ins:
-            row.values[SOURCE] = _last_stand_in(source_id, stand_ins)
+            row.values[SOURCE_FIELD] = _last_stand_in(source_id, stand_ins)
     return new_rows, list(present.values())
 
 

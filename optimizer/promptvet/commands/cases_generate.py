@@ -106,7 +106,7 @@ def generate_cases(
     loaded = open_partial_experiment(_read_source(Path(experiment)), warn)
     cases = loaded.cases
     patterns = [str(docs)] if isinstance(docs, (str, PathLike)) else list(map(str, docs))
-    brief = _brief(loaded, read_passages(patterns, loaded.reads, cases.holdout_and(cases.returning), warn))
+    brief = _brief(loaded, read_passages(patterns, loaded.reads, cases.holdout_and(cases.returning_ids), warn))
 
     with (
         open_journal() as journal,
@@ -204,7 +204,7 @@ def _brief(experiment: PartialExperiment, passages: Sequence[Passage]) -> Brief:
     for case in cases.train:
         # An approved case is hidden if it may be held out later, since it could be shown as an example. A draft is only
         # ever listed as an input not to repeat, so it is hidden only if its group is due back in the held-out set.
-        hidden_ids = cases.returning if status_of(case) == DRAFT else cases.waiting
+        hidden_ids = cases.returning_ids if status_of(case) == DRAFT else cases.waiting_ids
         if case.id not in hidden_ids:
             train.append(case)
     if not (prompts or passages or train):

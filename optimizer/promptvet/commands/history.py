@@ -3,9 +3,9 @@
 Runs are stored in the journal, promptvet's own database. None of these commands calls a model. The result types come
 first in this file, and then the functions, which the command line and the Python API both call.
 
-To be listed or compared, a run is reduced to one version of the prompt: the version that an `eval` scored, or a
-search's winner, or its baseline if it has no winner. A "figure" is one number about that version, and is named
-"objective", "score", "metric NAME" or, for a slice of the cases, "FIELD = VALUE".
+To be listed or compared, a run is reduced to its "final candidate": the prompt, model and parameters that an `eval`
+scored, or a search's winner, or its baseline if it has no winner. A "figure" is one number about that candidate, and is
+named "objective", "score", "metric NAME" or, for a slice of the cases, "FIELD = VALUE".
 """
 
 import time
@@ -26,7 +26,7 @@ from promptvet.records import Attempt, Record, worst_by_id
 from promptvet.results import EvalResult, Gain, OptimizeResult, Side, Summary
 from promptvet.runs.journal.records import Run, local_uri
 from promptvet.runs.journal.store import find_run, finished_result, open_journal
-from promptvet.runs.journal.upkeep import compact, shrink
+from promptvet.runs.journal.upkeep import delete_old_entries, vacuum
 from promptvet.runs.tracking import launcher
 from promptvet.verdict.gate import RegressionTest
 
@@ -37,12 +37,12 @@ LOOK_BACK_RUNS = 10
 SECONDS_PER_DAY = 24 * 3600
 
 
-class Version(Record, frozen=True):
-    """One row of `promptvet runs`: a run, and the scores of its final version. An unfinished run has no scores.
+class RunRow(Record, frozen=True):
+    """One row of `promptvet runs`: a run, and the scores of its final candidate. An unfinished run has no scores.
 
     Attributes:
         outcome: The run's verdict, or an `eval`'s outcome, or "unfinished".
-        version: A hash of the prompt, the model and the parameters.
+        version: A short hash of the final candidate's prompt, model and parameters.
         split: Which cases the `summary` covers, such as "train" or "holdout".
         lower: The names of the figures that fell at all since the previous comparable run.
         regressed: The names of the figures that fell by more than noise.
@@ -65,7 +65,7 @@ class History(Record, frozen=True):
     """The result of `runs`: the latest runs, oldest first."""
 
     format: Literal[1] = 1
-    runs: list[Version]
+    runs: list[RunRow]
 
 
 class Move(Record, frozen=True):
@@ -97,8 +97,8 @@ class Comparison(Record, frozen=True):
     """
 
     format: Literal[1] = 1
-    before: Version
-    after: Version
+    before: RunRow
+    after: RunRow
     cases: int
     gain: Gain
     changes: dict[str, Move]
@@ -136,12 +136,12 @@ def list_runs(*, limit: int = 20) -> History:
     with open_journal(create=False) as journal:
         latest_ids = journal.run_ids()[: limit + LOOK_BACK_RUNS]
         runs = [journal.run(run_id) for run_id in reversed(latest_ids)]
-    versions = [_history_entry(run, _previous_run(run, runs[:index])) for index, run in enumerate(runs)]
-    return History(runs=versions[-limit:])
+    rows = [_run_row(run, _previous_run(run, runs[:index])) for index, run in enumerate(runs)]
+    return History(runs=rows[-limit:])
 
 
 def compare(before: str, after: str) -> Comparison:
-    """Compares the final versions of two runs, given their ids, on the cases that both scored.
+    """Compares the final candidates of two runs, given their ids, on the cases that both scored.
 
     The result is not a verdict, and does not count as a test of the held-out cases. Raises InputError if the runs share
     no scored case.
@@ -164,15 +164,15 @@ def compare(before: str, after: str) -> Comparison:
     old_attempts = worst_by_id(old.final_attempts())
     new_attempts = worst_by_id(new.final_attempts())
     return Comparison(
-        before=_history_entry(old, previous=None),
-        after=_history_entry(new, previous=old),
+        before=_run_row(old, previous=None),
+        after=_run_row(new, previous=old),
         cases=len(test.paired.pairs),
         gain=gain,
         changes=changes,
         fixed=[_flip(old_attempts[case_id], new_attempts[case_id]) for case_id in test.paired.newly_passing],
         broken=[_flip(old_attempts[case_id], new_attempts[case_id]) for case_id in test.paired.newly_failing],
-        diff=diff(_final_version(old).prompts, _final_version(new).prompts),
-        settings=changed_settings(_final_version(old), _final_version(new)),
+        diff=diff(_final_candidate(old).prompts, _final_candidate(new).prompts),
+        settings=changed_settings(_final_candidate(old), _final_candidate(new)),
         warnings=list(_comparison_warnings(old, new, test)),
     )
 
@@ -190,12 +190,12 @@ def clean(*, older_than: float = 30, mlflow: bool = False, dry_run: bool = False
         home = journal.home
         cutoff = time.time() - older_than * SECONDS_PER_DAY
         bytes_before = _stored_bytes(home)
-        with launcher.kept_from_writers(home) if mlflow else nullcontext():
-            removed = shrink(journal, cutoff, local_uri(home) if mlflow else None, dry_run)
+        with launcher.lock_store(home) if mlflow else nullcontext():
+            removed = delete_old_entries(journal, cutoff, local_uri(home) if mlflow else None, dry_run)
             if mlflow and not dry_run:
                 launcher.delete_store(home)
         if not dry_run:
-            compact(journal)
+            vacuum(journal)
         return Cleaned(
             folder=str(home),
             dry_run=dry_run,
@@ -207,19 +207,19 @@ def clean(*, older_than: float = 30, mlflow: bool = False, dry_run: bool = False
         )
 
 
-def _history_entry(run: Run, previous: Run | None) -> Version:
+def _run_row(run: Run, previous: Run | None) -> RunRow:
     """Returns a run's row, with the figures that fell since `previous` if both runs were scored the same way."""
     started = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(run.started))
     if not run.result:
-        return Version(run=run.id, command=run.kind, experiment=run.name, started=started, outcome="unfinished")
+        return RunRow(run=run.id, command=run.kind, experiment=run.name, started=started, outcome="unfinished")
 
-    best = _final_version(run)
-    if isinstance(best, EvalResult):
-        split, summary = best.split, best.summary
-    elif best.holdout:
-        split, summary = "holdout", best.holdout
+    candidate = _final_candidate(run)
+    if isinstance(candidate, EvalResult):
+        split, summary = candidate.split, candidate.summary
+    elif candidate.holdout:
+        split, summary = "holdout", candidate.holdout
     else:
-        split, summary = "train", best.train
+        split, summary = "train", candidate.train
 
     lower = []
     regressed = []
@@ -227,14 +227,14 @@ def _history_entry(run: Run, previous: Run | None) -> Version:
         test = _regression_test(previous, run)
         lower = [name for name, change in test.changes.items() if change.after < change.before]
         regressed = list(test.drops(ALPHA))
-    return Version(
+    return RunRow(
         run=run.id,
         command=run.kind,
         experiment=run.name,
         started=started,
         outcome=run.result.outcome if isinstance(run.result, EvalResult) else run.result.verdict,
-        version=Candidate(best.prompts, best.model, best.params).id[:8],
-        model=best.model,
+        version=Candidate(candidate.prompts, candidate.model, candidate.params).id[:8],
+        model=candidate.model,
         split=split,
         summary=summary,
         lower=lower,
@@ -259,8 +259,8 @@ def _previous_run(run: Run, earlier: Sequence[Run]) -> Run | None:
     return None
 
 
-def _final_version(run: Run) -> EvalResult | Side:
-    """Returns the version that an `eval` scored, or a search's winner, or its baseline if it has no winner."""
+def _final_candidate(run: Run) -> EvalResult | Side:
+    """Returns the candidate that an `eval` scored, or a search's winner, or else its baseline, with its scores."""
     assert run.result
     if isinstance(run.result, EvalResult):
         return run.result
@@ -285,7 +285,11 @@ def _comparison_warnings(old: Run, new: Run, test: RegressionTest) -> Iterator[N
         yield Notice("warning.other_metrics")
     compared = {pair.id for pair in test.paired.pairs}
     for run in (old, new):
-        if run.findings and run.findings.look:
+        if not run.findings:
+            continue
+        # A look is a test on the held-out cases, and is recorded only for a run that has a winner.
+        has_winner = run.findings.look is not None
+        if has_winner:
             tuned_on = compared & run.findings.train["winner"].results.keys()
             if tuned_on:
                 yield Notice("warning.tuned_on", run=run.id, count=len(tuned_on))

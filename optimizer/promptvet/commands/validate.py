@@ -12,7 +12,7 @@ from dataclasses import replace
 from os import PathLike
 from typing import Literal
 
-from promptvet.cases.fields import Simulated, steps_of
+from promptvet.cases.fields import SimulatedCase, steps_of
 from promptvet.config.settings import Budget
 from promptvet.errors import CaseError, EvaluationError, InputError
 from promptvet.evaluation.agents.builtin import without_forced_tool_call
@@ -74,7 +74,7 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
         train=len(cases.train),
         holdout=len(cases.holdout),
         lock=str(loaded.lock_path),
-        metrics=list(loaded.scoring.names),
+        metrics=list(loaded.scoring.metric_by_name),
         vetoes=list(loaded.scoring.vetoes),
         min_calls=min_search_calls(loaded),
         max_calls=search_budget(loaded).calls or 0,
@@ -160,7 +160,7 @@ def _ping(experiment: Experiment, role: ModelRole | None, gateway: Gateway, ledg
     if not role or (role.name == "agent" and agent.is_own):
         return [_ping_own_agent(experiment, role.alias if role else None, gateway, ledger)]
     if role.name == "embedder":
-        return [gateway.compare(role.alias, [QUESTION, TOOL_QUESTION])]
+        return [gateway.cosine_similarities(role.alias, [QUESTION, TOOL_QUESTION])]
     if role.name == "agent" and agent.tools:
         return _ping_with_tools(experiment, role, gateway)
     reply = gateway.chat(role.alias, [SYSTEM, {"role": "user", "content": QUESTION}], role.params, role=role.name)
@@ -172,7 +172,7 @@ def _ping_own_agent(experiment: Experiment, alias: str | None, gateway: Gateway,
     """Runs the user's own agent on the first turn of a train case, since only that code knows how to call its model."""
     case = experiment.cases.train[0]
     first_step = steps_of(case)[0]
-    if isinstance(case, Simulated):
+    if isinstance(case, SimulatedCase):
         first_step = case.for_agent(case.messages if case.input else [said_by("user", greeting(case))])
     with ExitStack() as stack:
         evaluator = Workers(experiment, gateway, ledger, Watcher(), stack).evaluator

@@ -135,8 +135,8 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
 
         splitter = Splitter(loaded.cases.identity, read_lock(loaded.lock_path), loaded.lock_path, journal, warnings.add)
         tuned_on = [Case(attempt.id, attempt.input, attempt.expected) for attempt in baseline.attempts]
-        seen = [*loaded.cases.train, *tuned_on]
-        unseen = splitter.fresh_cases(given, seen, earlier.findings.train_keys)
+        train = [*loaded.cases.train, *tuned_on]
+        unseen = splitter.unseen_among(given, train=train, train_keys=earlier.findings.train_keys)
 
     claim = Claim.named(earlier.result.claim, loaded.settings.confirm)
     plan = Plan(loaded, claim, Baseline(baseline.candidate, earlier.against))

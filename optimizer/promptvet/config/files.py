@@ -298,7 +298,10 @@ class AsTyped(str):
 
 
 def as_json(value: Any) -> Any:
-    """Returns the value with each `AsTyped` read as JSON. For parameters and schemas, where `0.70` is a number."""
+    """Returns the value with each `AsTyped` read as a JSON number or boolean, at any depth.
+
+    This is for parameters and schemas, where `temperature: 0.70` means the number 0.7 and not the label "0.70".
+    """
     if isinstance(value, dict):
         return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,9 +1,11 @@
-"""Validation for the experiment file, in two sections.
+"""Validation for the experiment file, in three sections.
 
 The first has the base class and the field types from which the models in `settings.py` are built. The second turns
 pydantic's errors into messages with the key, the cause and the fix, which `loading.py` shows to the user:
 
     metrics.short.maxx: unknown key. Did you mean "max"?
+
+The third builds a metric from its options, and reports mistakes in the same form.
 
 Settings are stored with each run, so several validators refuse values that may hold a secret.
 """
@@ -34,6 +36,9 @@ KeyPath = tuple[str | int, ...]
 """The keys and list indexes that lead to a value, as in `("search", "keep", 0)`."""
 
 
+# --- The base class and the field types ---
+
+
 class Section(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """The base of every section of an experiment. It is immutable, and refuses unknown keys."""
 
@@ -61,12 +66,89 @@ def wrap_in_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _scalar_as_text(value: Any) -> Any:
+    return str(as_text(value)) if isinstance(value, (str, int, float)) else value
+
+
+String = Annotated[
+    str, Field(min_length=1), BeforeValidator(_scalar_as_text, json_schema_input_type=str | float | bool)
+]
+"""Text that is not empty. A number or a boolean is read as the text that was typed."""
+Strings = Annotated[list[String], BeforeValidator(wrap_in_list, json_schema_input_type=list[String] | String)]
+"""A list of texts, or just one."""
+
+
+def _split_command(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+Command = Annotated[list[String], BeforeValidator(_split_command, json_schema_input_type=list[String] | str)]
+"""A program and its arguments, as a list or as one line that is split as a shell would."""
+
+
+def _checked_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("is not a URL. Write it as http://localhost:8000/v1")
+    if parts.password or parts.query:
+        raise ValueError("must hold no password or query, since it is stored. Use api_key_env for the key")
+    return url
+
+
+Url = Annotated[String, AfterValidator(_checked_url)]
+"""An HTTP or HTTPS address with no password and no query."""
+
+
+def _checked_base_url(url: str) -> str:
+    # Azure's `api-version` is the one query that is known to hold no secret.
+    _checked_url(re.sub(r"\?api-version=[\w.-]+$", "", url))
+    return url
+
+
+BaseUrl = Annotated[String, AfterValidator(_checked_base_url)]
+"""A model server's `Url`, which may end in Azure's `?api-version=`."""
+
+
+def _checked_headers(headers: dict[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+            raise ValueError(f'"{name}" is not a header\'s name. Use letters, digits and hyphens')
+        if name.lower() in RESERVED_HEADERS:
+            raise ValueError(f'"{name}" is a header that promptvet sets itself. Remove it')
+        if not (value.isascii() and value.isprintable()):
+            raise ValueError(f'"{name}" must be one line of ASCII. Percent-encode its other characters')
+    return headers
+
+
+Headers = Annotated[dict[str, String], AfterValidator(_checked_headers)]
+"""HTTP headers by name, with none of RESERVED_HEADERS."""
+
+
+def _checked_variable_name(name: str) -> str:
+    if not name.isidentifier() or _LOOKS_LIKE_AN_API_KEY.search(name):
+        raise ValueError("takes the name of an environment variable, such as MY_KEY, never the key itself")
+    return name
+
+
+VariableName = Annotated[String, AfterValidator(_checked_variable_name)]
+"""The name of an environment variable. A value that looks like an API key is refused."""
+
+Json = Annotated[Any, BeforeValidator(as_json)]
+"""Any JSON value. The YAML reader keeps a scalar such as `0.70` as typed, and `as_json` makes it the number 0.7."""
+JsonObject = Annotated[dict[str, Any], BeforeValidator(as_json)]
+"""Keys with `Json` values, such as a JSON Schema."""
+
+
 def checked_params(params: dict[str, Any]) -> dict[str, Any]:
     """Returns a model's parameters. Raises ValueError if one of them is reserved."""
     for name in RESERVED_PARAMS:
         if name in params:
             raise ValueError(f'"{name}" is not a parameter that an experiment can set. Remove it')
     return params
+
+
+Params = Annotated[JsonObject, AfterValidator(checked_params)]
+"""A model's request parameters, such as `{temperature: 0.7}`, with none of RESERVED_PARAMS."""
 
 
 def checked_tracking_uri(uri: str) -> str:
@@ -85,77 +167,7 @@ def checked_tracking_uri(uri: str) -> str:
     return uri
 
 
-def _checked_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("is not a URL. Write it as http://localhost:8000/v1")
-    if parts.password or parts.query:
-        raise ValueError("must hold no password or query, since it is stored. Use api_key_env for the key")
-    return url
-
-
-def _checked_base_url(url: str) -> str:
-    # Azure's `api-version` is the one query that is known to hold no secret.
-    _checked_url(re.sub(r"\?api-version=[\w.-]+$", "", url))
-    return url
-
-
-def _checked_headers(headers: dict[str, str]) -> dict[str, str]:
-    for name, value in headers.items():
-        if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
-            raise ValueError(f'"{name}" is not a header\'s name. Use letters, digits and hyphens')
-        if name.lower() in RESERVED_HEADERS:
-            raise ValueError(f'"{name}" is a header that promptvet sets itself. Remove it')
-        if not (value.isascii() and value.isprintable()):
-            raise ValueError(f'"{name}" must be one line of ASCII. Percent-encode its other characters')
-    return headers
-
-
-def _checked_variable_name(name: str) -> str:
-    if not name.isidentifier() or _LOOKS_LIKE_AN_API_KEY.search(name):
-        raise ValueError("takes the name of an environment variable, such as MY_KEY, never the key itself")
-    return name
-
-
-def _scalar_as_text(value: Any) -> Any:
-    return str(as_text(value)) if isinstance(value, (str, int, float)) else value
-
-
-def _split_command(value: Any) -> Any:
-    return shlex.split(value) if isinstance(value, str) else value
-
-
-String = Annotated[
-    str, Field(min_length=1), BeforeValidator(_scalar_as_text, json_schema_input_type=str | float | bool)
-]
-"""Text that is not empty. A number or a boolean is read as the text that was typed."""
-Strings = Annotated[list[String], BeforeValidator(wrap_in_list, json_schema_input_type=list[String] | String)]
-"""A list of texts, or just one."""
-Command = Annotated[list[String], BeforeValidator(_split_command, json_schema_input_type=list[String] | str)]
-"""A program and its arguments, as a list or as one line that is split as a shell would."""
-
-Url = Annotated[String, AfterValidator(_checked_url)]
-BaseUrl = Annotated[String, AfterValidator(_checked_base_url)]
-Headers = Annotated[dict[str, String], AfterValidator(_checked_headers)]
-VariableName = Annotated[String, AfterValidator(_checked_variable_name)]
-Json = Annotated[Any, BeforeValidator(as_json)]
-JsonObject = Annotated[dict[str, Any], BeforeValidator(as_json)]
-Params = Annotated[JsonObject, AfterValidator(checked_params)]
-
-
 # --- Explaining errors ---
-
-
-def read_metric(name: str, options: Any, folder: Path) -> Metric:
-    """Builds a metric from its options. Raises InputError with problems that each start with the key at fault."""
-    try:
-        metric_type = metric_class(options)
-        return build_metric({key: as_field(value) for key, value in options.items()}, folder)
-    except ValidationError as error:
-        problems = [f"{dotted(('metrics', name, *keys))}: {text}" for keys, text in explain(error, metric_type)]
-    except ValueError as error:
-        problems = [f"metrics.{name}: {sentence(str(error))}"]
-    raise InputError(*problems)
 
 
 def explain(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[KeyPath, str]]:
@@ -210,3 +222,18 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
         yield annotation
     for inner in get_args(annotation):
         yield from _models_in(inner)
+
+
+# --- Reading a metric ---
+
+
+def read_metric(name: str, options: Any, folder: Path) -> Metric:
+    """Builds a metric from its options. Raises InputError with problems that each start with the key at fault."""
+    try:
+        metric_type = metric_class(options)
+        return build_metric({key: as_field(value) for key, value in options.items()}, folder)
+    except ValidationError as error:
+        problems = [f"{dotted(('metrics', name, *keys))}: {text}" for keys, text in explain(error, metric_type)]
+    except ValueError as error:
+        problems = [f"metrics.{name}: {sentence(str(error))}"]
+    raise InputError(*problems)

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Protocol
 
-from promptvet.cases.fields import Conversation, Simulated, Turn
+from promptvet.cases.fields import Conversation, SimulatedCase, Turn
 from promptvet.config.settings import Settings
 from promptvet.errors import CaseError
 from promptvet.evaluation.agents.protocol import combined
@@ -209,7 +209,7 @@ _CHINESE = _UserScript(
 class User(Protocol):
     """The user's side of a simulated conversation."""
 
-    def say(self, case: Simulated, history: list[Message], attempt: int) -> str | None:
+    def say(self, case: SimulatedCase, history: list[Message], attempt: int) -> str | None:
         """Returns the user's next message, or None to end the conversation. Raises CaseError if it has none to give."""
         ...
 
@@ -217,7 +217,7 @@ class User(Protocol):
 class OneTurnUser:
     """A stand-in user that calls no model. It says hello if the case has no input, and leaves after one reply."""
 
-    def say(self, case: Simulated, history: list[Message], attempt: int) -> str | None:
+    def say(self, case: SimulatedCase, history: list[Message], attempt: int) -> str | None:
         """Returns a greeting at the start, and None after it."""
         return None if history else greeting(case)
 
@@ -230,7 +230,7 @@ class ModelUser:
     alias: str
     stop: str
 
-    def say(self, case: Simulated, history: list[Message], attempt: int) -> str | None:
+    def say(self, case: SimulatedCase, history: list[Message], attempt: int) -> str | None:
         """Returns the model's next message, or None once it stops. Raises CaseError if its reply cannot be used."""
         try:
             reply = self.gateway.chat(
@@ -257,7 +257,7 @@ class ModelUser:
             return Notice("error.user_empty")
         return None
 
-    def _request(self, case: Simulated, history: list[Message]) -> list[Message]:
+    def _request(self, case: SimulatedCase, history: list[Message]) -> list[Message]:
         """Returns the user model's messages. The roles are swapped, as a chat model always writes as "assistant"."""
         script = _script_for(case)
         messages = [
@@ -279,12 +279,12 @@ def user_for(settings: Settings, gateway: Gateway) -> User | None:
     return ModelUser(gateway, settings.user_model, settings.simulated_user.stop)
 
 
-def greeting(case: Simulated) -> str:
+def greeting(case: SimulatedCase) -> str:
     """Returns a user's opening line, in the language of the case's goal."""
     return _script_for(case).greeting
 
 
-def _script_for(case: Simulated) -> _UserScript:
+def _script_for(case: SimulatedCase) -> _UserScript:
     return _CHINESE if is_chinese(case.goal) else _ENGLISH
 
 
@@ -295,7 +295,7 @@ class Simulation:
     agent, whose replies each list only the calls of their own turn.
     """
 
-    def __init__(self, case: Simulated, attempt: int, lists_calls: bool) -> None:
+    def __init__(self, case: SimulatedCase, attempt: int, lists_calls: bool) -> None:
         self._case = case
         self._attempt = attempt
         self._lists_calls = lists_calls

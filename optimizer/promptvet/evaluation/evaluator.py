@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
-from promptvet.cases.fields import Attempts, Conversation, Simulated, slice_value, with_goal
+from promptvet.cases.fields import Conversation, RecordedAttempts, SimulatedCase, slice_value, with_secret_goal
 from promptvet.cases.identity import CaseIdentity, expectation_hash
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Settings
@@ -162,7 +162,7 @@ class Evaluator:
 
     def _rows(self, case: Case) -> tuple[Case, ...]:
         """Returns the case once for each attempt to make. Each pre-recorded attempt has a row of its own."""
-        return case.rows if isinstance(case, Attempts) else (case,) * self.settings.run.repeat
+        return case.rows if isinstance(case, RecordedAttempts) else (case,) * self.settings.run.repeat
 
 
 def unanswered_attempt(case: Case, number: int, identity: CaseIdentity) -> Attempt:
@@ -170,7 +170,7 @@ def unanswered_attempt(case: Case, number: int, identity: CaseIdentity) -> Attem
     return Attempt(
         id=case.id,
         attempt=number,
-        input=case.input or with_goal(case).input,
+        input=case.input or with_secret_goal(case).input,
         expected=case.expected,
         output=None,
         messages=[],
@@ -207,7 +207,7 @@ class _AttemptRunner:
         try:
             if self._evaluator.fresh_state:
                 self._state = self._evaluator.fresh_state(case)
-            if isinstance(case, Simulated):
+            if isinstance(case, SimulatedCase):
                 return self._simulate(case)
             if isinstance(case, Conversation):
                 dialogue = Dialogue(case, self._scoring, self._answer, own_history=self._settings.history == "own")
@@ -219,7 +219,7 @@ class _AttemptRunner:
         except (CaseError, MetricError) as error:
             return self._failed(error)
 
-    def _simulate(self, case: Simulated) -> Attempt:
+    def _simulate(self, case: SimulatedCase) -> Attempt:
         """Plays a conversation with the simulated user. It is scored as a whole, so it makes a single step."""
         user, user_settings = self._evaluator.user, self._settings.simulated_user
         assert user and user_settings
@@ -326,7 +326,7 @@ class _AttemptRunner:
         calls = len(replies)
         if self._has_tool_loop:
             calls = sum(message.get("role") == "assistant" for step in replies for message in step.transcript.messages)
-        if isinstance(self._case, Simulated):
+        if isinstance(self._case, SimulatedCase):
             calls += self._case.user_calls(len(replies))
         return calls
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from promptvet.cases.fields import TURN_METRICS, slice_value, steps_of
+from promptvet.cases.fields import TURN_METRICS_FIELD, slice_value, steps_of
 from promptvet.errors import InputError
 from promptvet.evaluation.objectives import LabelObjective, Objective, pass_at_k, pass_hat_k
 from promptvet.records import Attempt, CaseResult, Evaluation, Step, worst_by_id
@@ -30,18 +30,22 @@ from promptvet_metrics.text import Contains, ContainsAll, ContainsAny, Equals
 from promptvet_metrics.tool_calls import calls_in
 
 # The fields in which a case can hold metrics of its own.
-OWN_METRICS = ("metrics", TURN_METRICS)
+OWN_METRICS = ("metrics", TURN_METRICS_FIELD)
 
 
 @dataclass(frozen=True)
 class Scoring:
     """The metrics, vetoes, objective and pass threshold of an experiment, which together turn a reply into a score."""
 
-    shared: dict[str, Metric]
+    shared_metrics: dict[str, Metric]
     """The metrics in the experiment file, which all cases share."""
-    own: dict[str, dict[str, Metric]]
-    """The metrics that individual cases declare, keyed by the text of the field that declares them."""
-    names: dict[str, Metric]
+    case_metrics: dict[str, dict[str, Metric]]
+    """The metrics that individual cases declare, keyed by the text of the field that declares them.
+
+    For example, the key `'{"short": {"type": "length", "max": 80}}'` has the value `{"short": <that metric>}`. Cases
+    with the same text share one entry.
+    """
+    metric_by_name: dict[str, Metric]
     """One metric for each name in use, whether shared or declared by a case."""
     judged: list[tuple[str, Judged]]
     """Every metric that an LLM judge scores, with its name."""
@@ -57,11 +61,14 @@ class Scoring:
 
     def metrics_for(self, case: Case) -> dict[str, Metric]:
         """Returns the experiment's metrics and the case's own."""
-        return self.shared | own_metrics(case, self.own) if self.own else self.shared
+        if not self.case_metrics:
+            # No case declares a metric, so there is no need to read this case's fields.
+            return self.shared_metrics
+        return self.shared_metrics | own_metrics(case, self.case_metrics)
 
     def all_metrics(self) -> list[tuple[str, Metric]]:
         """Returns every metric with its name: the experiment's, then the cases' own."""
-        return [named for metrics in (self.shared, *self.own.values()) for named in metrics.items()]
+        return [named for metrics in (self.shared_metrics, *self.case_metrics.values()) for named in metrics.items()]
 
     def judged_for(self, case: Case) -> dict[str, Judged]:
         """Returns the judged metrics and checkpoints that apply to a case."""
@@ -87,14 +94,13 @@ class Scoring:
     def violated(self, step: Step, is_unfinished: bool = False) -> set[str]:
         """Returns the vetoes that a reply is known to violate, in an attempt that ended with an error.
 
-        Where the error left no mark, the metric is run again without judges. A conversation that `is_unfinished` might
-        still have met a requirement later, so only prohibitions (`not-` metrics) are checked for it.
+        Where the error left no mark, the metric is run again without judges. `is_unfinished` says that the error cut a
+        simulated conversation short.
         """
         broken = set()
         transcript = replace(step.transcript, tools=self.tools)
         for name, metric in self.metrics_for(step.case).items():
-            is_decidable = metric.inverted if is_unfinished else metric.per == "turn" or bool(transcript.replies)
-            if not metric.veto or not is_decidable:
+            if not metric.veto or not _is_decidable(metric, transcript, is_unfinished):
                 continue
             with suppress(MetricError):
                 marked = step.marks.get(name) or mark(name, metric, step.case, transcript, judges=None)
@@ -114,6 +120,18 @@ class Scoring:
                 if has_error or any(name in attempt.metrics for attempt in attempts):
                     vetoes[name] = any(name in attempt.vetoes for attempt in attempts)
         return CaseResult(case, tuple(attempts), vetoes | self.objective.vetoes(case, attempts))
+
+
+def _is_decidable(veto: Metric, transcript: Transcript, is_unfinished: bool) -> bool:
+    """Returns whether the transcript holds enough of the conversation to say that the veto was violated."""
+    if is_unfinished:
+        # A later reply might have met a requirement, but could not have undone a broken prohibition (a `not-` metric).
+        return veto.inverted
+    if veto.per == "turn":
+        # One reply is all that this veto needs.
+        return True
+    # This veto needs the whole conversation. Only a whole conversation's transcript has `replies`: a turn's has none.
+    return bool(transcript.replies)
 
 
 def own_metrics(case: Case, by_text: Mapping[str, dict[str, Metric]]) -> dict[str, Metric]:
@@ -151,7 +169,8 @@ def summarize(evaluation: Evaluation, scoring: Scoring, slices: Sequence[str]) -
         errors=len(evaluation.errors),
         objective=objective.value(answered),
         metrics={
-            name: _mean(result.metrics[name] for result in answered if name in result.metrics) for name in scoring.names
+            name: _mean(result.metrics[name] for result in answered if name in result.metrics)
+            for name in scoring.metric_by_name
         },
         vetoes={name: sum(result.vetoes.get(name, False) for result in results) for name in scoring.vetoes},
         slices={field: _by_slice(results, field) for field in slices},

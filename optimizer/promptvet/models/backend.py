@@ -224,7 +224,7 @@ def without_nulls(fields: Json, drop: Collection[str] = ()) -> Json:
 def without_unknown(params: Json, unknown: Collection[str], model_id: str, warn: Warn) -> Json:
     """Returns the parameters without those that the provider lacks, and warns of each that is dropped.
 
-    This lets one experiment cosine_similarities models whose providers lack each other's sampling parameters.
+    This lets one experiment compare models whose providers lack each other's sampling parameters.
     """
     for name in params:
         if name in unknown:

@@ -207,11 +207,11 @@ class Gateway:
     def cosines(self, alias: str, text: str, others: list[str]) -> list[float]:
         """Returns the cosine similarity of `text` to each of the others, from one call to the embedder."""
         try:
-            return list(self.compare(alias, [text, *others]).data["cosines"])
+            return list(self.cosine_similarities(alias, [text, *others]).data["cosines"])
         except CaseError as error:
             raise CaseError(Notice("error.embedder", model=alias, cause=str(error)), error.outage) from None
 
-    def compare(self, alias: str, texts: list[str]) -> Transcript:
+    def cosine_similarities(self, alias: str, texts: list[str]) -> Transcript:
         """Embeds the texts. The result's `data["cosines"]` has the first text's similarity to each of the others."""
         model = self._settings.endpoint(alias)
 

@@ -131,7 +131,14 @@ def model_id(model: Model) -> str:
     if model.command:
         return model.name
     prefix, _, rest = model.name.partition("/")
-    return rest if rest and (prefix in SERVER_PREFIXES or not model.base_url) else model.name
+    if not rest:
+        # "my-model" has no prefix to remove.
+        return model.name
+    if model.base_url and prefix not in SERVER_PREFIXES:
+        # On the user's own server, all of "Qwen/Qwen3-8B" is the id.
+        return model.name
+    # The prefix only chose the back end, as in "openai/gpt-4o", or in "vllm/my-model" with a `base_url`.
+    return rest
 
 
 def output_limit(model: Model, params: Json) -> int | None:
@@ -222,6 +229,7 @@ def _address_obstacle(model: Model) -> str | None:
     if model.name == f"{prefix}/":
         return f'"{model.name}" names no model. Add its id after the slash.'
     if not provider.url:
+        # Azure is the only provider with no built-in URL, since each of its customers has a different one.
         return "AZURE_API_BASE is not set. Set it to your resource's address: https://RESOURCE.openai.azure.com"
     if not model.base_url and not _is_url(provider.url):
         return f"{providers.address_variable(prefix)} is not a URL. Write it as https://host/v1, with no password."

@@ -18,7 +18,7 @@ from promptvet.config.files import parse_yaml, read_text
 from promptvet.errors import InputError, PromptvetError
 from promptvet.notices import LANGUAGES, Language, Notice, is_in_doubt, kind_of
 from promptvet.results import EvalResult, OptimizeResult, Side, VetResult
-from promptvet.runs.journal.records import found_under
+from promptvet.runs.journal.records import relocated_under
 from promptvet.runs.journal.store import open_journal
 
 LANGUAGE_VARIABLE = "PROMPTVET_LANG"
@@ -43,7 +43,7 @@ def experiment_of(run: str | None) -> str | None:
     with suppress(PromptvetError), open_journal(create=False) as journal:
         header = journal.header(run) if run else next(journal.headers(), None)
         if header:
-            return found_under(header, Path.cwd()).experiment
+            return relocated_under(header, Path.cwd()).experiment
     return None
 
 

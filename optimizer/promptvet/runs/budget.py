@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from random import Random
 from statistics import fmean
 
-from promptvet.cases.fields import Conversation, Simulated, steps_of
+from promptvet.cases.fields import Conversation, SimulatedCase, steps_of
 from promptvet.config.settings import Budget, Settings
 from promptvet.errors import CaseError, InputError, OutOfBudget
 from promptvet.evaluation.comparison import compare
@@ -124,7 +124,7 @@ def _calls_for(case: Case, settings: Settings, scoring: Scoring) -> CaseCalls:
 
     turns = max_turns = len(steps_of(case))
     user_calls = max_user_calls = 0
-    if isinstance(case, Simulated) and settings.simulated_user:
+    if isinstance(case, SimulatedCase) and settings.simulated_user:
         turns = typical_turns(settings)
         max_turns = settings.simulated_user.max_turns
         user_calls = case.user_calls(turns)

@@ -188,8 +188,8 @@ def _remarks_on_cases(unseen: UnseenCases, judgement: Judgement) -> Iterator[Not
     judged = judgement.look.cases
     if unseen.repeats:
         yield Notice("verdict.left_out", cases=unseen.repeats)
-    if unseen.drafts:
-        yield Notice("verdict.drafts_left_out", cases=unseen.drafts)
+    if unseen.ineligible:
+        yield Notice("verdict.drafts_left_out", cases=unseen.ineligible)
     if generated := sum(case.is_generated for case in judged):
         yield Notice("verdict.generated", generated=generated, cases=len(judged))
     if errors := judgement.holdout.baseline.errors:

@@ -49,7 +49,7 @@ from promptvet.search.scorer import Scorer
 from promptvet.search.strategies import strategy_for
 from promptvet.search.strategy import run_search
 from promptvet.search.task import Task
-from promptvet.stats import ComingLook, doubt
+from promptvet.stats import ComingLook, shortfall
 from promptvet.verdict.decision import Breach, Decision, breaches, on_train_alone, without_challenger, without_finalist
 from promptvet.verdict.evidence import Finalist
 from promptvet.verdict.holdout import UnseenCases
@@ -222,7 +222,7 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         priced=initial.usd is not None and has_prices,
         ask_proposer=runner.ask_proposer if settings.proposer_model else None,
         shown=experiment.cases.identity.shown,
-        metrics=experiment.scoring.names,
+        metrics=experiment.scoring.metric_by_name,
         tool_parts=[tool.name for tool in settings.agent.tools],
         syntax=settings.syntax,
         shared_metrics=experiment.metrics,
@@ -377,7 +377,7 @@ def best_challenger(plan: Plan, baseline: Evaluation, rivals: Sequence[Evaluatio
         saves_nothing = claim.needs_saving and cost >= round(baseline.cost(priced), 12)
         differences = paired.differences()
         chance = look.chance(paired.gain, pstdev(differences or [0]), len(differences))
-        return excess_violations, saves_nothing, doubt(chance), cost, -paired.gain
+        return excess_violations, saves_nothing, shortfall(chance), cost, -paired.gain
 
     return min(rivals, key=rank)
 

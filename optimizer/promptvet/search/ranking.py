@@ -20,7 +20,7 @@ from promptvet.evaluation.objectives import FALSE_POSITIVES
 from promptvet.notices import Notice
 from promptvet.search.recipe import Trial
 from promptvet.search.task import Task
-from promptvet.stats import LIKELY, doubt, spread, standard_error
+from promptvet.stats import LIKELY, shortfall, spread, standard_error
 from promptvet_metrics.metric import MaxRate
 
 
@@ -98,8 +98,8 @@ class Ranking(ABC):
 
     def rank(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Rank:
         """Returns the key by which the trial is sorted among the incumbent's other challengers."""
-        shortfall = self._shortfall(trial, incumbent, ids)
-        return Rank(self.excess_violations(trial, ids), shortfall, *self._cost_and_length(trial, ids))
+        trial_shortfall = self._shortfall(trial, incumbent, ids)
+        return Rank(self.excess_violations(trial, ids), trial_shortfall, *self._cost_and_length(trial, ids))
 
     def rejection(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
         """Returns why the trial cannot replace the incumbent, or None. Mid-race, only a clear loss counts."""
@@ -321,7 +321,7 @@ class CostRanking(Ranking):
         # With very few held-out cases, no trial reaches MIN_CHANCE. A trial within half the margin still counts,
         # since the user can test it on more cases with `promptvet confirm`.
         if chance >= MIN_CHANCE or gain >= -look.margin / 2:
-            return doubt(chance)
+            return shortfall(chance)
         return 1 - gain
 
 

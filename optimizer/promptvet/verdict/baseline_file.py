@@ -228,12 +228,12 @@ def _attempts(
     metrics = {
         name: MetricResult(
             score=score,
-            passed=score >= scoring.names[name].threshold and name not in line.vetoes,
+            passed=score >= scoring.metric_by_name[name].threshold and name not in line.vetoes,
             reason="a saved score",
             judges={},
         )
         for name, score in line.metrics.items()
-        if name in scoring.names
+        if name in scoring.metric_by_name
     }
     attempts = []
     for number, (passed, label) in enumerate(outcomes):

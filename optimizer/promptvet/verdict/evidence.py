@@ -174,7 +174,7 @@ class HoldoutTest:
         vetoes = stored.vetoes | self.scoring.objective.vetoes(stored.case, attempts)
         if stored.error:
             # The case's fields are not stored, so assume, to be safe, that every metric's veto applies to it.
-            vetoes = {veto: False for veto in self.scoring.vetoes if veto in self.scoring.names} | vetoes
+            vetoes = {veto: False for veto in self.scoring.vetoes if veto in self.scoring.metric_by_name} | vetoes
         return CaseResult.from_attempts(attempts, vetoes)
 
     def _measure(self, finalist: Finalist, holdout: Sides, judged: Sequence[JudgedCase], alpha: float) -> Evidence:
@@ -220,7 +220,7 @@ class HoldoutTest:
 
     def _veto_rules(self) -> dict[str, str]:
         """Returns a hash of each veto's metric, by which a later look recognises the veto even under another name."""
-        metrics = self.scoring.names
+        metrics = self.scoring.metric_by_name
         return {name: digest(metrics[name].identity()) for name in self.scoring.vetoes if name in metrics}
 
     def _remarks(

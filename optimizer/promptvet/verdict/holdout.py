@@ -1,14 +1,15 @@
 """Decides which cases are held out from the search, and which of those are unseen, so that a verdict may use them.
 
 `Splitter` makes the train/holdout split when an experiment is loaded. A case's "side" is "train" or "holdout", and the
-experiment's lock file pins it. `UnseenCases` are the cases left for a look, which is one significance test.
+experiment's lock file pins it. `UnseenCases` are the cases left for a look, which is one significance test. A group is
+a set of related cases, such as one customer's tickets, and is never divided between the sides.
 
 A case is unseen only if all of these hold:
 
 - It is held out. Where promptvet draws the split, a case that any experiment or search has had in train stays there.
   The user's own file of held-out cases, or of fresh cases for `confirm`, is taken as it is.
-- It is not a draft (a generated case that nobody has approved), was never scored as a draft, and was not derived from a
-  draft or a train case.
+- It is eligible: it is not a draft (a generated case that nobody has approved), was never scored as a draft, and was
+  not derived from a draft or a train case.
 - It is not an exact or near copy of a train case, and shares no group with a train case (`CaseIdentity.unseen`).
 - The prompt of the finalist, the candidate under test, does not quote it, a copy of it, or a case of its group.
 """
@@ -17,7 +18,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from promptvet.cases.fields import DRAFT, Simulated, source_of, status_of
+from promptvet.cases.fields import DRAFT, SimulatedCase, source_of, status_of
 from promptvet.cases.identity import CaseIdentity, bare, copies_among, input_hash
 from promptvet.cases.lock import Lock, lock_path, other_locks
 from promptvet.cases.split import (
@@ -26,10 +27,10 @@ from promptvet.cases.split import (
     Split,
     TrainOnly,
     derived_from,
+    find_train_only,
     held_out_size,
     own_split,
     split_cases,
-    train_only,
     with_their_groups,
 )
 from promptvet.config.prompts import Candidate, literal_text, quoted_in
@@ -43,45 +44,74 @@ SPLIT_RUNS = ("optimize", "vet")
 
 @dataclass(frozen=True)
 class UnseenCases:
-    """The cases that a look may use. `repeats` and `drafts` count the cases left out as already seen, or as drafts."""
+    """The cases that a look may use, and how many others were left out.
+
+    Attributes:
+        repeats: The number left out for copying a train case, sharing its group, or being leaked by the prompt.
+        ineligible: The number left out for being a draft, or for being tied to a draft or derived from a train case.
+    """
 
     cases: list[Case]
     repeats: int = 0
-    drafts: int = 0
+    ineligible: int = 0
 
     def without_quoted(self, baseline: Candidate, finalist: Candidate, identity: CaseIdentity) -> "UnseenCases":
         """Leaves out the cases that the finalist's prompt quotes. A person who edits a prompt can read every case."""
         syntax = identity.settings.syntax
-        old = literal_text(baseline.prompts.values(), syntax)
-        new = literal_text(finalist.prompts.values(), syntax)
-        quoted = given_away(new, old, self.cases, identity)
-        kept = [case for case in self.cases if case.id not in quoted]
-        return UnseenCases(kept, self.repeats + len(quoted), self.drafts)
+        leaked_ids = leaked_cases(
+            prompt=literal_text(finalist.prompts.values(), syntax),
+            baseline_prompt=literal_text(baseline.prompts.values(), syntax),
+            cases=self.cases,
+            identity=identity,
+        )
+        kept = [case for case in self.cases if case.id not in leaked_ids]
+        return UnseenCases(kept, repeats=self.repeats + len(leaked_ids), ineligible=self.ineligible)
 
 
-def given_away(text: str, baseline: str, cases: Sequence[Case], identity: CaseIdentity) -> set[str]:
-    """Returns the ids of the cases that `text` quotes and the baseline does not, with their near copies and groups.
+def leaked_cases(prompt: str, baseline_prompt: str, cases: Sequence[Case], identity: CaseIdentity) -> set[str]:
+    """Returns the ids of the cases that `prompt` quotes and the baseline does not, with their near copies and groups.
 
-    A quotation may differ in letter case, spaces and punctuation. If it is on a line of its own, it may also be short,
-    or have a few letters changed. For example, a prompt that gains the line "where is my order" gives away the case
-    "Where is my order?".
+    For example, a prompt that gains the line "where is my order" leaks the case "Where is my order?".
     """
-    goals = [Case(case.id, case.goal) for case in cases if isinstance(case, Simulated)]
-    quoted = set()
+    quoted_ids = _quoted_inline(prompt, baseline_prompt, cases)
+    quoted_ids |= _copied_as_line(prompt, baseline_prompt, cases, identity)
+    return _with_copies_and_groups(quoted_ids, cases, identity)
+
+
+def _quoted_inline(prompt: str, baseline_prompt: str, cases: Sequence[Case]) -> set[str]:
+    """Returns the ids of the cases whose input, or simulated user's goal, appears anywhere in the prompt.
+
+    Letter case, spaces and punctuation may differ. A very short text does not count, since it could appear by chance.
+    """
+    goals = [Case(case.id, case.goal) for case in cases if isinstance(case, SimulatedCase)]
+    quoted_ids = set()
     for texts in (cases, goals):
+        quoted_ids |= quoted_in(prompt, texts, baseline_prompt)
+        # Search again with only letters and digits left on both sides.
         bare_texts = [Case(case.id, bare(case.text)) for case in texts]
-        quoted |= quoted_in(text, texts, baseline) | quoted_in(bare(text), bare_texts, bare(baseline))
+        quoted_ids |= quoted_in(bare(prompt), bare_texts, bare(baseline_prompt))
+    return quoted_ids
 
-    new_lines = sorted(set(text.splitlines()) - set(baseline.splitlines()))
-    lines = [Case("", line) for line in new_lines if line.strip()]
-    copies = copies_among([Case(case.id, identity.as_text(case).text) for case in cases], lines)
-    quoted |= {case.id for case, on_a_line in zip(cases, copies, strict=True) if on_a_line}
-    if not quoted:
+
+def _copied_as_line(prompt: str, baseline_prompt: str, cases: Sequence[Case], identity: CaseIdentity) -> set[str]:
+    """Returns the ids of the cases that a whole new line of the prompt copies, even if short or slightly changed."""
+    new_lines = sorted(set(prompt.splitlines()) - set(baseline_prompt.splitlines()))
+    lines_as_cases = [Case("", line) for line in new_lines if line.strip()]
+    case_texts = [Case(case.id, identity.as_text(case).text) for case in cases]
+    matches = copies_among(case_texts, lines_as_cases)
+    return {case.id for case, matching_lines in zip(cases, matches, strict=True) if matching_lines}
+
+
+def _with_copies_and_groups(ids: set[str], cases: Sequence[Case], identity: CaseIdentity) -> set[str]:
+    """Returns these ids, and the ids of the cases that share an observation with one of them.
+
+    An observation is what a significance test counts as one data point: a group, or a cluster of near copies.
+    """
+    if not ids:
         return set()
-
-    observation_of = identity.observations(cases)
-    seen = {observation_of[case_id] for case_id in quoted}
-    return {case_id for case_id, observation in observation_of.items() if observation in seen}
+    observation_by_id = identity.observations(cases)
+    leaked_observations = {observation_by_id[case_id] for case_id in ids}
+    return {case_id for case_id, observation in observation_by_id.items() if observation in leaked_observations}
 
 
 @dataclass(frozen=True)
@@ -89,6 +119,22 @@ class Splitter:
     """Assigns cases to train or holdout, by the lock file, by other experiments' splits, and by draft status.
 
     It writes no file. New cases are recorded in `lock`, and the caller must save that at `lock_path`.
+
+    Drafts keep cases in train. Such a case is "train-only", in one of these states:
+
+        State           Which cases                                              Can it be held out later?
+        permanent       A run has scored a draft or waiting case of its group,   No
+                        or its source is a deleted train case
+        until_reviewed  Any other case whose group has a draft                   Only if it is waiting
+          waiting       ...and that was not already a train case                 Yes, once the draft is reviewed
+            returning   ...and whose group was held out before                   Yes, and it is due to go back
+
+    Each indented state is a subset of the one above. For example, ticket t7 is held out, and draft d1 joins its group:
+
+    1. Both are now in train, waiting and returning. The lock still lists t7 as held out, and does not list d1.
+    2. A person approves d1. Neither case is train-only any more, so t7 is held out again, and d1 follows its group.
+
+    Had a run scored either case before the approval, both would be permanent, and locked in train.
     """
 
     identity: CaseIdentity
@@ -103,70 +149,89 @@ class Splitter:
             return self._own_split(cases, held_out)
         return self._drawn_split(cases)
 
-    def eligible(self, cases: Sequence[Case], train: Sequence[Case]) -> list[Case]:
-        """Returns the outside `cases` that may be held out: not drafts, and not derived from a draft or train case."""
-        barred = self._train_only(cases)
-        derived = derived_from({case.id for case in train}, cases, self.identity)
-        return [case for case in cases if case not in barred and case.id not in derived]
+    def unseen_among(
+        self, cases: Sequence[Case], *, train: Sequence[Case], train_keys: Collection[str] = ()
+    ) -> UnseenCases:
+        """Returns which `cases` from outside the split are unseen, such as those in the file given to `confirm`.
 
-    def fresh_cases(self, given: Sequence[Case], seen: Sequence[Case], seen_keys: Collection[str]) -> UnseenCases:
-        """Filters the cases `given` to `confirm`, keeping only those that the finalist's search has not `seen`."""
-        eligible = self.eligible(given, seen)
-        fresh = self.identity.unseen(eligible, seen, seen_keys)
-        return UnseenCases(fresh, repeats=len(eligible) - len(fresh), drafts=len(given) - len(eligible))
+        `train` are the cases that a search has seen. `train_keys` are hashes of such cases, which may since be deleted.
+        """
+        train_only = self._train_only(cases)
+        derived_ids = derived_from({case.id for case in train}, cases, self.identity)
+        eligible = [case for case in cases if case not in train_only and case.id not in derived_ids]
+        unseen = self.identity.unseen(eligible, seen=train, known=train_keys)
+        return UnseenCases(unseen, repeats=len(eligible) - len(unseen), ineligible=len(cases) - len(eligible))
 
-    def choose_held_out(self, new: Sequence[Case], cases: CaseSet) -> list[Case]:
-        """Returns which `new` cases to hold out: the usual share, or more if the holdout set is below its target."""
-        identity = self.identity
-        settings = identity.settings.cases
-        unseen = identity.unseen(self.eligible(new, cases.train), cases.train)
+    def choose_held_out(self, added: Sequence[Case], existing: CaseSet) -> list[Case]:
+        """Returns which of the cases `added` by `cases add` to hold out. Only unseen cases can be chosen."""
+        unseen = self.unseen_among(added, train=existing.train).cases
         unseen_ids = {case.id for case in unseen}
-        train = [case for case in [*cases.train, *new] if case.id not in unseen_ids and status_of(case) != DRAFT]
-        everything = [*train, *cases.holdout, *unseen]
+        train = [case for case in [*existing.train, *added] if case.id not in unseen_ids and status_of(case) != DRAFT]
+        all_cases = [*train, *existing.holdout, *unseen]
 
-        share = settings.holdout if isinstance(settings.holdout, float) else None
-        approved = sum(status_of(case) != DRAFT for case in new)
-        target = len(cases.holdout) + round(approved * (share or DEFAULT_SHARE))
-        if not isinstance(settings.holdout, list):
-            target = max(target, held_out_size(len(everything), share))
-
-        # A temporary lock pins every other case, so that the split can only choose among the unseen new ones.
-        pinned = Lock(format=2)
-        pinned.place(_input_hashes(train), _input_hashes(cases.holdout))
-        split = split_cases(
-            everything, settings, identity.group, pinned, identity.near, self._inherited_sides, target, warn=self.warn
-        )
+        # A temporary lock pins every other case, so that the split can only choose among the unseen added cases.
+        temporary_lock = Lock(format=2)
+        temporary_lock.place(train=_input_hashes(train), holdout=_input_hashes(existing.holdout))
+        target = self._holdout_target(added, already_held_out=len(existing.holdout), total=len(all_cases))
+        split = self._draw(all_cases, temporary_lock, target=target)
         return [case for case in split.holdout if case.id in unseen_ids]
 
+    def _holdout_target(self, added: Sequence[Case], *, already_held_out: int, total: int) -> int:
+        """Returns how many of `total` cases should be held out once the `added` cases are in.
+
+        The holdout set grows by the usual share of the approved additions, or by more if it would still be too small.
+        """
+        setting = self.identity.settings.cases.holdout
+        share = setting if isinstance(setting, float) else None
+        approved_count = sum(status_of(case) != DRAFT for case in added)
+        target = already_held_out + round(approved_count * (share or DEFAULT_SHARE))
+        if isinstance(setting, list):
+            # The user's own holdout file has no configured size to catch up with.
+            return target
+        return max(target, held_out_size(total, share))
+
     def _own_split(self, cases: Sequence[Case], held_out: Sequence[Case]) -> Split:
-        """Returns the split that the user's files give, except that cases which must stay in train are moved there."""
-        everything = [*cases, *held_out]
-        barred = self._train_only(everything)
-        split = own_split(cases, held_out, self.lock)
-        moved = [case for case in split.holdout if case in barred]
-        self._warn_of_moves(moved)
-        staying = [case for case in split.holdout if case not in barred]
-        returning = with_their_groups(moved, everything, self.identity) & barred.for_now
-        return Split(split.train + moved, staying, waiting=returning, returning=returning)
+        """Returns the split that the user's files give, except that train-only cases are moved to train."""
+        all_cases = [*cases, *held_out]
+        train_only = self._train_only(all_cases)
+        from_files = own_split(cases, held_out, self.lock)
+        moved_to_train = [case for case in from_files.holdout if case in train_only]
+        self._warn_of_moves(moved_to_train)
+
+        holdout = [case for case in from_files.holdout if case not in train_only]
+        returning_ids = with_their_groups(moved_to_train, all_cases, self.identity) & train_only.until_reviewed
+        # Nothing is drawn here, so a case can be waiting only if its group came from the holdout file.
+        return Split(from_files.train + moved_to_train, holdout, waiting_ids=returning_ids, returning_ids=returning_ids)
 
     def _drawn_split(self, cases: Sequence[Case]) -> Split:
-        """Returns a split drawn by promptvet. Locked cases keep their side, unless they must now stay in train."""
-        identity, lock = self.identity, self.lock
-        barred = self._train_only(cases)
-        moved = [case for case in cases if case in barred and case.id in lock.holdout]
-        self._warn_of_moves(moved)
-        # Drafts and their groups get no place in the lock, so that they can still be held out once they are approved.
-        waiting = barred.for_now.difference(lock.train)
-        unplaced = waiting | {case.id for case in cases if status_of(case) == DRAFT}
-        lock.place(_input_hashes([case for case in cases if case.id in barred.for_good]), {})
+        """Returns a split drawn by promptvet. Locked cases keep their side, unless they are now train-only."""
+        train_only = self._train_only(cases)
+        moved_to_train = [case for case in cases if case in train_only and case.id in self.lock.holdout]
+        self._warn_of_moves(moved_to_train)
 
-        ready = [case for case in cases if case.id not in unplaced]
-        split = split_cases(
-            ready, identity.settings.cases, identity.group, lock, identity.near, self._inherited_sides, warn=self.warn
+        waiting_ids = train_only.until_reviewed.difference(self.lock.train)
+        returning_ids = with_their_groups(moved_to_train, cases, self.identity) & waiting_ids
+        permanent = [case for case in cases if case.id in train_only.permanent]
+        self.lock.place(train=_input_hashes(permanent), holdout={})
+
+        # The draw locks each case's side. Drafts and waiting cases skip it, so that they can be held out after review.
+        skipped_ids = waiting_ids | {case.id for case in cases if status_of(case) == DRAFT}
+        skipped = [case for case in cases if case.id in skipped_ids]
+        drawn = self._draw([case for case in cases if case.id not in skipped_ids], self.lock)
+        return Split(drawn.train + skipped, drawn.holdout, waiting_ids=waiting_ids, returning_ids=returning_ids)
+
+    def _draw(self, cases: Sequence[Case], lock: Lock, target: int | None = None) -> Split:
+        """Draws a side for each case that is new to `lock`, and records it there. `target` is the holdout size."""
+        return split_cases(
+            cases,
+            settings=self.identity.settings.cases,
+            group_of=self.identity.group,
+            lock=lock,
+            near=self.identity.near,
+            placed_elsewhere=self._inherited_sides,
+            target=target,
+            warn=self.warn,
         )
-        train = split.train + [case for case in cases if case.id in unplaced]
-        returning = with_their_groups(moved, cases, identity) & waiting
-        return Split(train, split.holdout, waiting=waiting, returning=returning)
 
     def _warn_of_moves(self, moved: Sequence[Case]) -> None:
         if moved:
@@ -175,9 +240,10 @@ class Splitter:
     def _train_only(self, cases: Sequence[Case]) -> TrainOnly:
         """Returns the cases that must stay in train, either permanently or until a draft is approved."""
         # A derived case's source may have been deleted. Only the journal then knows whether a search saw that source.
-        lost_sources = set(filter(None, map(source_of, cases))) - {case.id for case in cases}
-        searched = {case.id for case in self.past.train_cases()} if lost_sources else set()
-        return train_only(cases, self.identity, self.lock, self._locks_of(self.past.experiments()), searched)
+        lost_source_ids = set(filter(None, map(source_of, cases))) - {case.id for case in cases}
+        searched_ids = {case.id for case in self.past.train_cases()} if lost_source_ids else set()
+        others = self._locks_of(self.past.experiments())
+        return find_train_only(cases, self.identity, self.lock, others=others, searched=searched_ids)
 
     def _locks_of(self, experiments: Sequence[str]) -> list[Lock]:
         """Returns the lock files of these experiments, and the other lock files in this experiment's folder."""

@@ -18,7 +18,7 @@ from typing import Any
 
 from semantic_text_splitter import MarkdownSplitter, TextSplitter
 
-from promptvet.cases.fields import DRAFT, PASSAGE, slice_value, status_of
+from promptvet.cases.fields import DRAFT, PASSAGE_FIELD, slice_value, status_of
 from promptvet.cases.reading import ANSWER_COLUMNS, INPUT_COLUMNS, variables
 from promptvet.config.files import read_text
 from promptvet.config.prompts import quoted_in
@@ -74,7 +74,7 @@ def read_passages(
             passages |= {passage.text: passage for passage in _split_document(path) if passage.text not in passages}
     problems.raise_any()
 
-    held_out_keys = [case.get(PASSAGE) for case in held_out]
+    held_out_keys = [case.get(PASSAGE_FIELD) for case in held_out]
     safe = []
     leaking = []
     for passage in passages.values():

@@ -16,15 +16,15 @@ from typing import Any
 
 from promptvet.cases.fields import (
     BY_MODEL,
-    DOUBT,
+    DOUBT_FIELD,
     DRAFT,
-    GENERATOR,
-    KIND,
-    LABELLED_BY,
-    PASSAGE,
-    SOURCE,
-    STATUS,
-    TESTS,
+    GENERATOR_FIELD,
+    KIND_FIELD,
+    LABELLED_BY_FIELD,
+    PASSAGE_FIELD,
+    SOURCE_FIELD,
+    STATUS_FIELD,
+    TESTS_FIELD,
     status_of,
 )
 from promptvet.cases.generation.brief import (
@@ -238,20 +238,20 @@ def marked_rows(
     first case from that passage as their source. If a train case is tied to the passage, that case counts as the first.
     """
     first_ids = {draft.passage.key: draft.example for draft in drafts if draft.passage and draft.example}
-    first_ids |= {as_text(case.get(PASSAGE)): case.id for case in brief.train if case.get(PASSAGE)}
+    first_ids |= {as_text(case.get(PASSAGE_FIELD)): case.id for case in brief.train if case.get(PASSAGE_FIELD)}
     rows = []
     for position, draft in enumerate(drafts):
         row = draft_row(draft, brief)
         passage_key = draft.passage.key if draft.passage else ""
         marks = {
-            STATUS: DRAFT,
-            LABELLED_BY: BY_MODEL,
-            GENERATOR: model,
-            TESTS: draft.tests,
-            PASSAGE: passage_key,
-            KIND: draft.cell.kind if draft.cell else None,
-            DOUBT: _doubt(opinions.get(position), brief),
-            SOURCE: draft.example or first_ids.get(passage_key),
+            STATUS_FIELD: DRAFT,
+            LABELLED_BY_FIELD: BY_MODEL,
+            GENERATOR_FIELD: model,
+            TESTS_FIELD: draft.tests,
+            PASSAGE_FIELD: passage_key,
+            KIND_FIELD: draft.cell.kind if draft.cell else None,
+            DOUBT_FIELD: _doubt(opinions.get(position), brief),
+            SOURCE_FIELD: draft.example or first_ids.get(passage_key),
         }
         rows.append(row | {name: value for name, value in marks.items() if value})
         if passage_key:

@@ -19,7 +19,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from promptvet.cases.fields import BY_PERSON, LABELLED_BY, OWN_FIELDS, Conversation
+from promptvet.cases.fields import BY_PERSON, LABELLED_BY_FIELD, OWN_FIELDS, Conversation
 from promptvet.cases.files import Changes, Keys, header_key
 from promptvet.cases.reading import as_messages
 from promptvet.config.settings import Settings
@@ -234,8 +234,8 @@ def changes_from(edits: Mapping[str, str], editable: Sequence[RowValue], item: Q
             changes[old.keys] = _parse_like(old.value, text)
         else:
             changes[old.keys] = _with_rubric(changes.get(old.keys, old.value), old.metric, text)
-        if old.role in EXPECTATION_ROLES and not is_empty(item.case.fields.get(LABELLED_BY)):
-            changes[keys_of(item.values, LABELLED_BY)] = BY_PERSON
+        if old.role in EXPECTATION_ROLES and not is_empty(item.case.fields.get(LABELLED_BY_FIELD)):
+            changes[keys_of(item.values, LABELLED_BY_FIELD)] = BY_PERSON
     return changes
 
 

@@ -18,7 +18,17 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Protocol
 
-from promptvet.cases.fields import APPROVED, CHECKED, DOUBT, DRAFT, KIND, REJECTED, STATUS, TESTS, status_of
+from promptvet.cases.fields import (
+    APPROVED,
+    CHECKED_FIELD,
+    DOUBT_FIELD,
+    DRAFT,
+    KIND_FIELD,
+    REJECTED,
+    STATUS_FIELD,
+    TESTS_FIELD,
+    status_of,
+)
 from promptvet.cases.files import Changes, Layout, case_file
 from promptvet.errors import Problems
 from promptvet.evaluation.calibration.labels import LabelQuestion, LabelReader, label_value, stored_rows_to_label
@@ -76,7 +86,7 @@ class ReviewQueue(Protocol):
 # The status that each action writes, the card's state for each status, and the case field behind each note.
 STATUS_BY_ACTION = {"approve": APPROVED, "reject": REJECTED}
 STATE_BY_STATUS = {DRAFT: "", APPROVED: "approve", REJECTED: "reject"}
-FIELD_BY_NOTE = {"doubt": DOUBT, "tests": TESTS, "kind": KIND}
+FIELD_BY_NOTE = {"doubt": DOUBT_FIELD, "tests": TESTS_FIELD, "kind": KIND_FIELD}
 
 
 class DraftQueue:
@@ -98,7 +108,7 @@ class DraftQueue:
 
     def listing(self) -> Listing:
         """Returns the cards. Drafts come first if the generator's own check disagreed with their expected answer."""
-        items = sorted(self.items(), key=lambda item: not display_text(item.case.fields.get(DOUBT)).strip())
+        items = sorted(self.items(), key=lambda item: not display_text(item.case.fields.get(DOUBT_FIELD)).strip())
         return Listing(cards=list(map(self.card, items)), labels=self._files.labels())
 
     def card(self, item: QueueItem) -> Card:
@@ -119,12 +129,12 @@ class DraftQueue:
     def changes(self, item: QueueItem, decision: ReviewDecision) -> Changes:
         """Returns the edits and the new status."""
         edits = changes_from(decision.edits, row_values(item, self._settings), item)
-        return {**edits, keys_of(item.values, STATUS): STATUS_BY_ACTION[decision.action]}
+        return {**edits, keys_of(item.values, STATUS_FIELD): STATUS_BY_ACTION[decision.action]}
 
 
 # Suspect expected answers
 
-# The values of the CHECKED field.
+# The values of CHECKED_FIELD.
 KEPT = "kept"
 CORRECTED = "corrected"
 
@@ -207,7 +217,7 @@ class SuspectQueue:
         """Returns any correction, and the mark that the label was checked."""
         edits = changes_from(decision.edits if decision.action == "correct" else {}, self._editable(item), item)
         is_corrected = edits or _checked_state(item) == "correct"
-        return {**edits, keys_of(item.values, CHECKED): CORRECTED if is_corrected else KEPT}
+        return {**edits, keys_of(item.values, CHECKED_FIELD): CORRECTED if is_corrected else KEPT}
 
     def _editable(self, item: QueueItem) -> list[RowValue]:
         return [value for value in row_values(item, self._settings) if value.role in EXPECTATION_ROLES]
@@ -226,8 +236,8 @@ def _doubts_of(run: Run) -> Iterator[tuple[str, str, str]]:
 
 
 def _checked_state(item: QueueItem) -> str:
-    """Returns the action that the row's CHECKED field records: "keep", "correct", or "" if there is none."""
-    checked = item.case.fields.get(CHECKED)
+    """Returns the action that the row's CHECKED_FIELD records: "keep", "correct", or "" if there is none."""
+    checked = item.case.fields.get(CHECKED_FIELD)
     if is_empty(checked):
         return ""
     return "correct" if normal(checked, ignore_case=True) == CORRECTED else "keep"

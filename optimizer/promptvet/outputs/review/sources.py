@@ -262,7 +262,7 @@ class HoldoutFilter:
     def train(self) -> dict[str, Case]:
         """The train cases by id, without any that repeat a held-out case."""
         question_of = self.cases.identity.question
-        held_out_questions = set(map(question_of, self.cases.holdout_and(self.cases.waiting)))
+        held_out_questions = set(map(question_of, self.cases.holdout_and(self.cases.waiting_ids)))
         return {case.id: case for case in self.cases.train if question_of(case) not in held_out_questions}
 
     def attempts(self, run: Run) -> list[Attempt]:
@@ -281,7 +281,7 @@ class HoldoutFilter:
         A row is shown if it matches a train case by both id and first message. Any other row is hidden if it is a copy
         or near copy of a held-out or rejected case, or is a conversation with such a case's id.
         """
-        held_out = [*self.cases.holdout_and(self.cases.waiting), *self.cases.rejected]
+        held_out = [*self.cases.holdout_and(self.cases.waiting_ids), *self.cases.rejected]
         held_out_ids = {case.id for case in held_out}
         copies = copies_among(list(map(_first_message_only, rows)), list(map(_first_message_only, held_out)))
 

@@ -30,10 +30,10 @@ from promptvet.runs.journal.records import (
     Findings,
     Run,
     RunHeader,
-    found_under,
-    is_going,
+    after_journal_move,
+    is_running,
     local_uri,
-    with_journal,
+    relocated_under,
 )
 from promptvet.runs.journal.tables import Writer, create_tables
 from promptvet.verdict.decision import Breach, Decision
@@ -95,7 +95,7 @@ def migrate(db: sqlite3.Connection, home: Path) -> None:
 
 def _refuse_while_a_run_is_going(db: sqlite3.Connection, home: Path) -> None:
     for (run_id,) in db.execute("SELECT id FROM runs WHERE json_extract(record, '$.state') = 'running'").fetchall():
-        if is_going(run_id, home):
+        if is_running(run_id, home):
             raise InputError(
                 f"{home / 'journal.db'}: an earlier promptvet is still writing run {run_id} to it, so it cannot be "
                 "upgraded yet. Wait for that run, or stop it."
@@ -116,9 +116,9 @@ def _follow_unrecorded_move(db: sqlite3.Connection, run: Run, home: Path) -> Run
     old_home = Path(run.tracking_uri.removeprefix(SQLITE)).parent
     is_beside = old_home.name == home.name and run.tracking_uri == local_uri(old_home)
     if is_beside and Path(run.experiment).is_relative_to(old_home.parent):
-        moved = with_journal(run, old_home, home)
+        moved = after_journal_move(run, old_home, home)
     else:
-        moved = found_under(run, home.parent)
+        moved = relocated_under(run, home.parent)
     if moved.experiment != run.experiment:
         folders = str(Path(moved.experiment).parent), str(Path(run.experiment).parent)
         db.execute("REPLACE INTO places VALUES (?, ?)", folders)

@@ -157,7 +157,7 @@ def run_lock(run_id: str, home: Path) -> BaseFileLock:
     return FileLock(home / "running" / run_id, timeout=0)
 
 
-def is_going(run_id: str, home: Path) -> bool:
+def is_running(run_id: str, home: Path) -> bool:
     """Returns whether a live process has the run. A killed run is still marked as running, but holds no lock."""
     try:
         with run_lock(run_id, home):
@@ -198,7 +198,7 @@ def local_uri(home: Path) -> str:
     return f"{SQLITE}{(home / 'mlflow.db').as_posix()}"
 
 
-def with_journal(run: Header, old_home: Path, home: Path) -> Header:
+def after_journal_move(run: Header, old_home: Path, home: Path) -> Header:
     """Returns the run as it is now that its journal has moved from `old_home` to `home`."""
     if run.tracking_uri == local_uri(old_home):
         run = run.model_copy(update={"tracking_uri": local_uri(home)})
@@ -207,7 +207,7 @@ def with_journal(run: Header, old_home: Path, home: Path) -> Header:
     return moved if Path(moved.experiment).is_file() else run
 
 
-def found_under(run: Header, folder: Path) -> Header:
+def relocated_under(run: Header, folder: Path) -> Header:
     """If the run's experiment file is gone, looks for it under `folder`, and returns the run with updated paths.
 
     For `/a/b/exp.yaml`, it tries `folder/a/b/exp.yaml`, then `folder/b/exp.yaml`, then `folder/exp.yaml`.

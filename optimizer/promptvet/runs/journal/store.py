@@ -28,7 +28,7 @@ from promptvet.models.prices import Receipt
 from promptvet.records import Attempt, Evaluation
 from promptvet.results import EvalResult, OptimizeResult, Tracking, TrialResult
 from promptvet.runs.journal.migration import migrate
-from promptvet.runs.journal.records import VERDICT_RUNS, FolderMove, Run, RunHeader, found_under, with_journal
+from promptvet.runs.journal.records import VERDICT_RUNS, FolderMove, Run, RunHeader, after_journal_move, relocated_under
 from promptvet.runs.journal.tables import FORMAT, RECEIPT_COLUMNS, Reader, Writer, create_tables
 from promptvet.verdict.looks import Look, PastRuns, Sides
 from promptvet_metrics import Case
@@ -305,7 +305,7 @@ class Journal:
         old_home = self._place("home")
         if old_home != str(self.home):
             if old_home:
-                self._move_runs(self.headers(), lambda run: with_journal(run, Path(old_home), self.home))
+                self._move_runs(self.headers(), lambda run: after_journal_move(run, Path(old_home), self.home))
             self._save_place("home", str(self.home))
 
     def adopt_moved_runs(self, experiment: Path, fingerprint: Mapping[str, str]) -> None:
@@ -424,7 +424,7 @@ def find_run(journal: Journal, run: str | None, with_verdict: bool = False) -> R
     if not ids:
         raise InputError(f"{journal.home}: holds no such run yet. Run `promptvet optimize FILE` first.")
     # With PROMPTVET_HOME, a project can move and leave its journal behind.
-    return found_under(journal.run(ids[0]), Path.cwd())
+    return relocated_under(journal.run(ids[0]), Path.cwd())
 
 
 def finished_result(journal: Journal, run: Run) -> EvalResult | OptimizeResult:

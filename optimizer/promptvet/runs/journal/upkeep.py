@@ -1,6 +1,6 @@
 """Frees space in the journal, the SQLite database of runs and cached replies, for the `clean` command.
 
-`shrink` deletes old cached replies and old `eval` runs, and `compact` then returns the space to the file system.
+`delete_old_entries` deletes old cached replies and old `eval` runs, and `vacuum` then frees the disk space.
 Whatever a verdict or a resume still needs is kept, and so is any run that is still to be copied to MLflow.
 """
 
@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from promptvet.errors import EvaluationError, InputError
-from promptvet.runs.journal.records import RunHeader, is_going
+from promptvet.runs.journal.records import RunHeader, is_running
 from promptvet.runs.journal.store import DISK_ADVICE, Journal
 from promptvet.runs.journal.tables import JSON_COLUMNS, blob_text, references_in
 
@@ -27,7 +27,7 @@ class Removed:
     evals: int
 
 
-def shrink(journal: Journal, before: float, mlflow_uri: str | None, dry_run: bool) -> Removed:
+def delete_old_entries(journal: Journal, before: float, mlflow_uri: str | None, dry_run: bool) -> Removed:
     """Removes unneeded data of the runs that started `before` a time. Raises InputError while any run is going.
 
     `mlflow_uri` names an MLflow store that is about to be deleted. Only newer runs will be copied to its replacement.
@@ -38,7 +38,7 @@ def shrink(journal: Journal, before: float, mlflow_uri: str | None, dry_run: boo
         runs = list(journal.headers())
         for run in runs:
             # A running process may depend on any cached reply.
-            if run.state == "running" and is_going(run.id, journal.home):
+            if run.state == "running" and is_running(run.id, journal.home):
                 raise InputError(f"Run {run.id} is still going, so nothing was removed. Try again when it ends.")
 
         old = [run for run in runs if run.state == "finished" and run.started < before]
@@ -60,7 +60,7 @@ def shrink(journal: Journal, before: float, mlflow_uri: str | None, dry_run: boo
     return Removed(replies, len(evals))
 
 
-def compact(journal: Journal) -> None:
+def vacuum(journal: Journal) -> None:
     """Shrinks the file. SQLite keeps the space of deleted rows until it is told to release it."""
     with _connection(journal) as db:
         db.execute("VACUUM")

@@ -11,7 +11,7 @@ Problems are collected, so that the user sees them all at once. Warnings do not 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from promptvet.cases.fields import Conversation, Simulated, rows_of, steps_of
+from promptvet.cases.fields import Conversation, SimulatedCase, rows_of, steps_of
 from promptvet.cases.reading import CaseEntry, is_variable, root, variables
 from promptvet.config.files import MAX_REPEATED_ATTEMPTS
 from promptvet.config.loading import Source
@@ -135,7 +135,7 @@ def _simulated_user_problems(source: Source, entries: Sequence[CaseEntry]) -> It
     place = source.place("simulated_user", "goal")
     if user.goal in ("input", "id", settings.cases.columns.input, settings.cases.columns.id):
         yield f'{place}: "{user.goal}" reaches the agent, and the goal must not. Give the goal a field of its own.'
-    elif not any(isinstance(entry.case, Simulated) for entry in entries):
+    elif not any(isinstance(entry.case, SimulatedCase) for entry in entries):
         yield _no_case_has(place, user.goal, entries[0].case)
 
 

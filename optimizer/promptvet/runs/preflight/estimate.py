@@ -288,7 +288,9 @@ def _max_examples(experiment: Experiment) -> float:
     settings = experiment.settings
     names = list(experiment.baseline.prompts)
     unfrozen = [name for name in names if name not in settings.search.frozen]
-    parts = PromptParts(names, unfrozen, [tool.name for tool in settings.agent.tools], experiment.scoring.names)
+    parts = PromptParts(
+        names, unfrozen, [tool.name for tool in settings.agent.tools], experiment.scoring.metric_by_name
+    )
     if settings.agent.judge or settings.simulated_user or not parts.answering():
         return 0
     return min(settings.search.examples, MAX_SHARE_OF_TRAIN * len(experiment.cases.train))

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
-from promptvet.cases.fields import Attempts, Conversation, rows_of, slice_value, steps_of
+from promptvet.cases.fields import Conversation, RecordedAttempts, rows_of, slice_value, steps_of
 from promptvet.cases.reading import CaseEntry
 from promptvet.config.loading import Source
 from promptvet.config.settings import Settings
@@ -29,7 +29,7 @@ from promptvet.models.prices import pricing_of
 from promptvet.models.routing import embedder_obstacles, obstacles
 from promptvet.notices import Notice, Warn, log_warning
 from promptvet.runs.tracking.launcher import experiment_problem, prompt_problem
-from promptvet.search.strategies import obstacle
+from promptvet.search.strategies import strategy_problem
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.grading import judged_in
 from promptvet_metrics.grounding import Grounded
@@ -53,7 +53,7 @@ def check_models(source: Source, searching: bool, warn: Warn = log_warning) -> N
         fix = "In promptvet's folder, run: pip install '.[ray]'"
         problems.append(f"{source.place('run', 'executor')}: needs the `ray` extra. {fix}")
     if searching and settings.prompt:
-        why = obstacle(settings.search, settings.proposer_model, settings.prompt)
+        why = strategy_problem(settings.search, settings.proposer_model, settings.prompt)
         if why:
             problems.append(f"{source.place('search', 'strategy')}: {why}")
     problems.raise_any()
@@ -106,8 +106,8 @@ def check_gate(source: Source, scoring: Scoring, cases: Sequence[Case]) -> None:
     """Checks that the gate's metrics and slices exist, since a minimum for one that does not would never fail."""
     gate = source.settings.gate
     problems = Problems()
-    for name in gate.min_metrics.keys() - scoring.names.keys():
-        advice = suggest(name, scoring.names, "metrics")
+    for name in gate.min_metrics.keys() - scoring.metric_by_name.keys():
+        advice = suggest(name, scoring.metric_by_name, "metrics")
         problems.append(f"{source.place('gate', 'min_metrics', name)}: there is no such metric. {advice}")
     for field, minimums in gate.min_slices.items():
         place = source.place("gate", "min_slices", field)
@@ -315,9 +315,9 @@ class _ScoringBuilder:
             raise InputError(f"{place}: `similar` needs an `embedder`. {fix}.")
         judges = dict.fromkeys(alias for _, metric in self._judged for alias in metric.panel(settings.judge_models))
         return Scoring(
-            shared=self._shared,
-            own=self._case_metrics,
-            names=self._by_name,
+            shared_metrics=self._shared,
+            case_metrics=self._case_metrics,
+            metric_by_name=self._by_name,
             judged=self._judged,
             judge_models=list(judges),
             vetoes=self._vetoes,
@@ -352,7 +352,7 @@ class _ScoringBuilder:
         needed = self._objective.attempts_needed
         if not any(map(self._objective.counts, cases)):
             yield f"{place}: no case has such an `expected`. Check the label."
-        if short := [case for case in cases if isinstance(case, Attempts) and len(case.rows) < needed]:
+        if short := [case for case in cases if isinstance(case, RecordedAttempts) and len(case.rows) < needed]:
             yield f"{place}: needs {needed} attempts, and case {short[0].id} has fewer rows. Add them."
         elif needed > settings.run.repeat and not settings.agent.recorded:
             yield f"{place}: needs {needed} attempts. Set `run.repeat: {needed}`."

@@ -285,7 +285,13 @@ def _split(
     locations = {entry.case.id: entry.place for entry in all_entries}
     rejected = [entry.case for entry in all_entries if status_of(entry.case) == REJECTED]
     return CaseSet(
-        split.train, split.holdout, identity, locations, rejected, waiting=split.waiting, returning=split.returning
+        split.train,
+        split.holdout,
+        identity,
+        locations,
+        rejected,
+        waiting_ids=split.waiting_ids,
+        returning_ids=split.returning_ids,
     )
 
 

@@ -16,9 +16,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from promptvet.cases.fields import DRAFT, PASSAGE, Conversation, Simulated, slice_value, source_of, status_of, steps_of
+from promptvet.cases.fields import (
+    DRAFT,
+    PASSAGE_FIELD,
+    Conversation,
+    SimulatedCase,
+    slice_value,
+    source_of,
+    status_of,
+    steps_of,
+)
 from promptvet.cases.identity import bare
-from promptvet.cases.lock import Calibrated, open_lock, other_locks
+from promptvet.cases.lock import LockedCalibration, open_lock, other_locks
 from promptvet.cases.split import CaseSet
 from promptvet.config.settings import AgentSettings, Settings
 from promptvet.errors import InputError
@@ -169,7 +178,7 @@ def _power_warnings(plan: Plan, look: PlannedLook) -> Iterator[Notice]:
 def _missing_goals(experiment: Experiment) -> Iterator[Notice]:
     """Yields a warning if there is a simulated user, and some cases give it no goal."""
     field = experiment.settings.goal_field
-    ids = [case.id for case in experiment.cases.all if not isinstance(case, (Simulated, Conversation))]
+    ids = [case.id for case in experiment.cases.all if not isinstance(case, (SimulatedCase, Conversation))]
     if field and ids:
         yield Notice("simulation.no_goal", count=len(ids), field=field, place=experiment.cases.locations[ids[0]])
 
@@ -247,7 +256,7 @@ def _unknown_sources(cases: CaseSet) -> Iterator[Notice]:
     With a mistyped source, a paraphrase of a train case would count as unseen in the verdict.
     """
     known = {None, *(case.id for case in [*cases.all, *cases.rejected])}
-    if orphans := [case for case in cases.confirmable if source_of(case) not in known and not case.get(PASSAGE)]:
+    if orphans := [case for case in cases.confirmable if source_of(case) not in known and not case.get(PASSAGE_FIELD)]:
         yield Notice("warning.unknown_sources", count=len(orphans), places=_places(cases, orphans))
 
 
@@ -343,7 +352,7 @@ def calibration_key(metric: Judged, settings: Settings) -> str:
     return digest([question, [[judge.name, judge.params] for judge in judges]])
 
 
-def _uncalibrated_judges(experiment: Experiment, calibrations: Mapping[str, Calibrated]) -> Iterator[Notice]:
+def _uncalibrated_judges(experiment: Experiment, calibrations: Mapping[str, LockedCalibration]) -> Iterator[Notice]:
     """Yields warnings for the judged metrics that lack a good calibration and could decide the verdict.
 
     A metric could decide it if it is a veto (a hard constraint), or if all such doubtful metrics together carry over
@@ -377,7 +386,7 @@ def _uncalibrated_judges(experiment: Experiment, calibrations: Mapping[str, Cali
             yield Notice("warning.judge_of_weight", metric=name, share=shares[name], doubt=doubt)
 
 
-def _calibration_doubt(calibration: Calibrated | None) -> Notice | None:
+def _calibration_doubt(calibration: LockedCalibration | None) -> Notice | None:
     """Returns why a calibration does not vouch for its judge, or None if it does."""
     if not calibration:
         return Notice("calibration.doubt_uncalibrated")

@@ -315,7 +315,7 @@ def shared_lock(home: Path) -> BaseFileLock:
 
 
 @contextmanager
-def kept_from_writers(home: Path) -> Iterator[None]:
+def lock_store(home: Path) -> Iterator[None]:
     """Keeps every writer out of the store while the block runs. Raises InputError if a run is being written."""
     # Every writer passes through this lock before it touches the store.
     with shared_lock(home):

@@ -55,7 +55,7 @@ def strategy_for(settings: SearchSettings) -> Strategy:
     return STRATEGIES[settings.strategy]
 
 
-def obstacle(settings: SearchSettings, proposer: str | None, parts: Collection[str]) -> str | None:
+def strategy_problem(settings: SearchSettings, proposer: str | None, parts: Collection[str]) -> str | None:
     """Returns why the chosen strategy cannot run on this experiment, with the fix, or None if it can.
 
     `proposer` is the alias of the model that writes instructions, and `parts` are the names of the prompt's parts.
