@@ -92,3 +92,8 @@ def test_the_python_api_does_what_the_commands_do(project, server):
     with pytest.raises(promptvet.InputError, match="no such file"):
         promptvet.validate("none.yaml")
     assert all(getattr(promptvet, name) for name in promptvet.__all__)
+
+
+def test_a_run_that_draws_an_id_in_use_draws_again(project, monkeypatch):
+    monkeypatch.setattr("promptvet.runs.session.new_id", iter(["same", "same", "other"]).__next__)
+    assert [project.eval().json["run"] for _ in range(2)] == ["same", "other"]

@@ -6,7 +6,7 @@ from models.wires import HELLO, ROUTES, by_address, by_name, complete
 from promptvet.config.settings import Model
 from promptvet.errors import CaseError
 from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS, find_provider
-from promptvet.models.routing import compatible_server, obstacles, output_limit
+from promptvet.models.routing import compatible_server, key_obstacle, obstacles, output_limit
 from support import Raw, calling, completion, tool_call
 
 CHAT_PREFIXES = sorted({*PROVIDERS, *OTHER_SPELLINGS} - {"anthropic", "gemini"})
@@ -230,3 +230,9 @@ def test_a_blocked_reply_reports_the_input_that_was_cached(server, monkeypatch):
         complete(by_name("anthropic/claude-opus-5", server, monkeypatch))
     assert raised.value.tokens == (321, 4)
     assert raised.value.cache_tokens == (20, 300)
+
+
+def test_a_damaged_key_is_blamed_on_the_variable_that_holds_it(monkeypatch):
+    monkeypatch.delenv("FIRST_KEY", raising=False)
+    monkeypatch.setenv("SECOND_KEY", "sk-\u200bcopied")
+    assert key_obstacle(["FIRST_KEY", "SECOND_KEY"]).startswith("SECOND_KEY ")

@@ -190,7 +190,8 @@ def key_obstacle(variables: list[str]) -> str | None:
     if variables and not key:
         return f"the environment variable {variables[0]} is not set. Set it to the API key: export {variables[0]}=…"
     if key and not (key.isascii() and key.isprintable()):
-        return f"{variables[0]} holds a character that no API key has. Copy the key again."
+        name = next(name for name in variables if _key([name]))
+        return f"{name} holds a character that no API key has. Copy the key again."
     return None
 
 

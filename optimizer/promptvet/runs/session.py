@@ -314,8 +314,12 @@ def new_run(kind: Kind, experiment: Experiment, journal: Journal) -> Run:
     """Returns a run of an experiment that has not started, and is not in the journal yet."""
     source, settings = experiment.source, experiment.settings
     journal.adopt_moved_runs(source.path.resolve(), experiment.fingerprint())
+    run_id = new_id()
+    # Two runs that start in one second can draw the same id, and the second would take over the first one's record.
+    while run_id in journal.run_ids():
+        run_id = new_id()
     return Run(
-        id=new_id(),
+        id=run_id,
         kind=kind,
         name=source.name,
         experiment=str(source.path.resolve()),
