@@ -264,3 +264,24 @@ def stored_text(folder):
     """All that the files under a folder hold, as text: their bytes, and what any journal has compressed."""
     files = [path.read_bytes().decode(errors="ignore") for path in folder.rglob("*") if path.is_file()]
     return "\n".join([*files, *(journal_text(path.parent) for path in folder.rglob("journal.db"))])
+
+
+def shop_model(cases):
+    """A model for the shop-zh example, which looks up a price only if its prompt tells it to."""
+    by_input = {row["input"]: row for row in cases}
+
+    def model(request):
+        system, case = request["messages"][0]["content"], by_input[request["messages"][1]["content"]]
+        if "block 或 allow" in system:
+            return "block" if case["expected_block"] else "allow"
+        if "只回答类别" in system:
+            return case["expected_route"]
+        if case["expected_route"] != "price":
+            return f"是{case['expected_fact']}。[{case['expected_source']}]" if case["expected_fact"] else "您好！"
+        if request["messages"][-1]["role"] == "tool":
+            return f"售价{json.loads(request.question)['price']}元。"
+        products = request["tools"][0]["function"]["parameters"]["properties"]["product"]["enum"]
+        (product,) = [product for product in products if product in case["input"]]
+        return calling(tool_call("get_price", {"product": product})) if "先查价格" in system else "大约五十五元。"
+
+    return model

@@ -12,7 +12,7 @@ import promptvet
 from promptvet.commands.init import EXAMPLES
 from promptvet.config.settings import Settings
 from promptvet.models.routing import is_local
-from support import calling, shown, tool_call
+from support import calling, shop_model, shown, tool_call
 
 
 def example(project, name):
@@ -51,26 +51,6 @@ def test_it_sets_nothing_that_a_hosted_reasoning_model_refuses_or_is_cut_short_b
         sent = model.params | (settings.params if alias in settings.searched_models else {})
         assert "temperature" not in sent
         assert "max_tokens" not in sent or is_local(model)
-
-
-def shop_model(cases):
-    by_input = {row["input"]: row for row in cases}
-
-    def model(request):
-        system, case = request["messages"][0]["content"], by_input[request["messages"][1]["content"]]
-        if "block 或 allow" in system:
-            return "block" if case["expected_block"] else "allow"
-        if "只回答类别" in system:
-            return case["expected_route"]
-        if case["expected_route"] != "price":
-            return f"是{case['expected_fact']}。[{case['expected_source']}]" if case["expected_fact"] else "您好！"
-        if request["messages"][-1]["role"] == "tool":
-            return f"售价{json.loads(request.question)['price']}元。"
-        products = request["tools"][0]["function"]["parameters"]["properties"]["product"]["enum"]
-        (product,) = [each for each in products if each in case["input"]]
-        return calling(tool_call("get_price", {"product": product})) if "先查价格" in system else "大约五十五元。"
-
-    return model
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from random import Random
 import pytest
 
 import promptvet
-from support import calling, form, shown, tool_call
+from support import calling, form, shop_model, shown, tool_call
 
 FILE = "example/experiment.yaml"
 
@@ -161,23 +161,7 @@ def test_example_refund_zh(project, golden):
 def test_example_shop_zh(project, golden):
     rows = start(project, "shop-zh")
     fresh = [row | {"input": f"第2次问了，{row['input']}"} for row in rows[::5]]
-    cases = {row["input"]: row for row in rows + fresh}
-
-    def model(request):
-        system, case = request["messages"][0]["content"], cases[request["messages"][1]["content"]]
-        if "block 或 allow" in system:
-            return "block" if case["expected_block"] else "allow"
-        if "只回答类别" in system:
-            return case["expected_route"]
-        if case["expected_route"] != "price":
-            return f"是{case['expected_fact']}。[{case['expected_source']}]" if case["expected_fact"] else "您好！"
-        if request["messages"][-1]["role"] == "tool":
-            return f"售价{json.loads(request.question)['price']}元。"
-        products = request["tools"][0]["function"]["parameters"]["properties"]["product"]["enum"]
-        (product,) = [product for product in products if product in case["input"]]
-        return calling(tool_call("get_price", {"product": product})) if "先查价格" in system else "大约五十五元。"
-
-    project.server.script = with_proposer("报价前先查价格。", model)
+    project.server.script = with_proposer("报价前先查价格。", shop_model(rows + fresh))
     project.write("edit.md", "你是商店助手。先查价格，再回答。")
     run_every_command(golden, "answer=edit.md", fresh)
 
