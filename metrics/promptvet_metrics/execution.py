@@ -21,7 +21,7 @@ from pydantic import Field, model_validator
 
 from promptvet_metrics.metric import ValueMetric
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, Score, Transcript, as_text, excerpt, from_cell
+from promptvet_metrics.records import Case, Score, Transcript, as_text, excerpt, from_cell, wrap_in_list
 from promptvet_metrics.text import code_blocks
 
 MAX_STDERR_BYTES = 4000
@@ -91,7 +91,7 @@ class CodeRuns(ValueMetric, frozen=True):
     def prepare(self, value: Any) -> str:
         """Returns the checks as one text, which is empty if there are none."""
         lines = from_cell(value) or []
-        return "\n".join(map(as_text, lines if isinstance(lines, list) else [lines]))
+        return "\n".join(map(as_text, wrap_in_list(lines)))
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         """Returns 1 if the target's code, and then the checks, run to the end in time and without an error."""

@@ -20,7 +20,18 @@ from promptvet_metrics.metric import Metric, TranscriptPath, ValueMetric, read
 from promptvet_metrics.numerals import numbers_either_way, numbers_in, written
 from promptvet_metrics.patterns import compile_pattern
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, Score, Transcript, as_phrases, as_text, from_cell, is_empty, listed, normal
+from promptvet_metrics.records import (
+    Case,
+    Score,
+    Transcript,
+    as_phrases,
+    as_text,
+    from_cell,
+    is_empty,
+    listed,
+    normal,
+    wrap_in_list,
+)
 
 # List numbering such as "1." and footnote marks such as "[2]" are not claims, so their numbers are not checked.
 _NUMBERING_OR_FOOTNOTE = re.compile(
@@ -60,7 +71,7 @@ class Grounded(Metric, frozen=True):
                     sources.append(message.get("content"))
         passages = []
         for source in map(from_cell, sources):
-            passages += source if isinstance(source, list) else [source]
+            passages += wrap_in_list(source)
         return [passage for passage in passages if not is_empty(passage)]
 
 

@@ -21,7 +21,7 @@ from promptvet_metrics.grounding import Grounded
 from promptvet_metrics.judges import FewShotExamples, Judge, Judges
 from promptvet_metrics.metric import ValueMetric
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, MetricError, Score, Transcript, as_text, is_chinese, one_line
+from promptvet_metrics.records import Case, MetricError, Score, Transcript, as_text, is_chinese, one_line, wrap_in_list
 from promptvet_metrics.tool_calls import calls_in
 
 FILE_PREFIX = "file://"
@@ -32,10 +32,6 @@ def _verdict_as_text(value: Any) -> str:
     if isinstance(value, bool):
         return "pass" if value else "fail"
     return as_text(value)
-
-
-def _as_panel(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 class JudgeExample(BaseModel, frozen=True, extra="forbid"):
@@ -61,7 +57,7 @@ class Judged(Grounded, ValueMetric, frozen=True):
     questions: ClassVar[int] = 1
     """How many calls each judge usually needs for a case."""
 
-    judge: Annotated[list[str], BeforeValidator(_as_panel)] = Field(default_factory=list)
+    judge: Annotated[list[str], BeforeValidator(wrap_in_list)] = Field(default_factory=list)
     examples: list[JudgeExample] = Field(default_factory=list)
 
     @field_validator("value", mode="before")

@@ -248,6 +248,11 @@ def same_json(left: Any, right: Any, ignore_case: bool = False) -> bool:
     return isinstance(left, bool) == isinstance(right, bool) and bool(left == right)
 
 
+def wrap_in_list(value: Any) -> list[Any]:
+    """Returns a list as it is, and any other value as a list of one."""
+    return value if isinstance(value, list) else [value]
+
+
 def digest(value: Any, length: int = 16) -> str:
     """Returns a hash of a JSON value. Stored files hold these hashes, so the method must never change."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"))
@@ -287,7 +292,7 @@ def as_list(value: Any) -> list[Any]:
     value = from_cell(value)
     if isinstance(value, str) and _LIST_LIKE.fullmatch(value):
         raise ValueError(f'{quote(value)} is not a JSON list. Write it with straight double quotes: ["a", "b"]')
-    return value if isinstance(value, list) else [value]
+    return wrap_in_list(value)
 
 
 def as_phrases(value: Any) -> list[str]:

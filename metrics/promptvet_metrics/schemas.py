@@ -22,7 +22,7 @@ from typing import Any
 
 from promptvet_metrics.patterns import Pattern
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import MetricError, join_reasons
+from promptvet_metrics.records import MetricError, join_reasons, wrap_in_list
 
 MAX_ERRORS_SHOWN = 3
 
@@ -269,7 +269,7 @@ def _possible_reasons(error: Any) -> Iterator[Reason]:
             names = rule if isinstance(rule, list) else error.path
             yield from (Reason("json.schema_required", name=repr(name)) for name in names)
         case "type":
-            yield Reason("json.schema_type", value=value, type=_reprs(_listed(rule)))
+            yield Reason("json.schema_type", value=value, type=_reprs(wrap_in_list(rule)))
         case "enum":
             yield Reason("json.schema_enum", value=value, options=repr(rule))
         case "const":
@@ -295,11 +295,9 @@ def _possible_reasons(error: Any) -> Iterator[Reason]:
             yield Reason("json.schema_one_of", value=value, schemas=branches)
         case "dependentRequired" | "dependencies":
             for key, names in rule.items():
-                yield from (Reason("json.schema_depends", name=repr(name), other=repr(key)) for name in _listed(names))
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+                yield from (
+                    Reason("json.schema_depends", name=repr(name), other=repr(key)) for name in wrap_in_list(names)
+                )
 
 
 def _reprs(values: list[Any]) -> str:

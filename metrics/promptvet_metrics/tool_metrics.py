@@ -32,6 +32,7 @@ from promptvet_metrics.records import (
     join_reasons,
     listed,
     reach,
+    wrap_in_list,
 )
 from promptvet_metrics.schemas import schema_errors, schema_validator
 from promptvet_metrics.text import Phrases
@@ -295,8 +296,7 @@ def objection(call: ToolCall, validators: Mapping[str, Any]) -> Reason | None:
 def _values_at(path: str, value: Any) -> Iterator[Any]:
     """Yields what a key or a dotted path leads to, starting from any depth."""
     if isinstance(value, Mapping):
-        reached = reach(value, path)
-        yield from reached if isinstance(reached, list) else [reached]
+        yield from wrap_in_list(reach(value, path))
         value = list(value.values())
     if isinstance(value, list):
         for item in value:

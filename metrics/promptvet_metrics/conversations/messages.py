@@ -37,7 +37,7 @@ from promptvet_metrics.conversations.parts import (
     read_result,
     speaks_of_calls,
 )
-from promptvet_metrics.records import Message, as_text, from_cell
+from promptvet_metrics.records import Message, as_text, from_cell, wrap_in_list
 
 # OpenAI's name for each role. All roles and keys here are written as `normal_name` gives them.
 ROLES = {
@@ -133,8 +133,7 @@ def is_broken_log(text: str) -> bool:
 
 def text_of(message: Message) -> str:
     """Returns the text of a message in OpenAI's format, without its media and calls."""
-    content = message.get("content")
-    parts = content if isinstance(content, list) else [content]
+    parts = wrap_in_list(message.get("content"))
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
     return "".join(as_text(text) for text in texts if text)
 
@@ -352,7 +351,7 @@ def _listed_calls(fields: Mapping[str, Any]) -> list[ParsedPart]:
         if not isinstance(written, (list, Mapping)):
             raise UnknownShape("a list of tool calls", written)
         names = {call.name for call in calls if isinstance(call, CallPart)}
-        read = [read_call(call) for call in (written if isinstance(written, list) else [written])]
+        read = [read_call(call) for call in wrap_in_list(written)]
         # Some servers repeat a tool call in the older `function_call`.
         calls += [call for call in read if key != "functioncall" or call.name not in names]
     # LangChain and LlamaIndex keep the provider's own calls here, which may be the only copy.

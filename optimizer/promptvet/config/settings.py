@@ -50,9 +50,9 @@ from promptvet.config.validation import (
     checked_params,
     checked_tracking_uri,
     shorthand_for,
-    wrap_in_list,
 )
 from promptvet_metrics.metric import Share, TranscriptPath, or_else
+from promptvet_metrics.records import wrap_in_list
 from promptvet_metrics.schemas import schema_validator
 
 MAX_REPEATS = 10_000

@@ -22,7 +22,7 @@ from typing import Any, ClassVar, Literal
 
 from promptvet.errors import CaseError
 from promptvet_metrics import Case
-from promptvet_metrics.records import PLACEHOLDER, as_text, from_cell, quote
+from promptvet_metrics.records import PLACEHOLDER, as_text, from_cell, one_line, quote
 
 Template = Literal["format", "jinja"]
 """The values of the experiment's `template`."""
@@ -260,7 +260,7 @@ def _variables_in(slot: str, line: int, nested: bool = False) -> list[str]:
             continue
         match = _FORMAT_FIELD.fullmatch(field)
         if not match or conversion not in (None, "r", "s", "a") or "\n" in slot:
-            raise TemplateFault(line, f"{quote(' '.join(slot.split()), 40)} does not name a field. {_BRACE_ADVICE}")
+            raise TemplateFault(line, f"{quote(one_line(slot), 40)} does not name a field. {_BRACE_ADVICE}")
         if nested and "{" in (spec or ""):
             raise ValueError("str.format nests slots only one deep")
         names += [match["variable"], *_variables_in(spec or "", line, nested=True)]

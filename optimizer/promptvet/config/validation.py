@@ -23,7 +23,7 @@ from promptvet.config.files import as_field, as_json
 from promptvet.errors import InputError, suggest
 from promptvet_metrics import Metric, build_metric
 from promptvet_metrics.grading import metric_class
-from promptvet_metrics.records import as_text
+from promptvet_metrics.records import as_text, wrap_in_list
 
 # The request parameters and HTTP headers that promptvet sets itself, and that an experiment cannot override.
 RESERVED_PARAMS = ("model", "messages", "stream", "n", "api_key")
@@ -59,11 +59,6 @@ def shorthand_for(key: str, accepted_type: Any) -> BeforeValidator:
     return BeforeValidator(
         lambda value: value if isinstance(value, dict) else {key: value}, json_schema_input_type=accepted_type
     )
-
-
-def wrap_in_list(value: Any) -> Any:
-    """Returns a list as it is, and any other value as a list of one."""
-    return value if isinstance(value, list) else [value]
 
 
 def _scalar_as_text(value: Any) -> Any:

@@ -244,8 +244,3 @@ def merged(base: Json, overrides: Json) -> Json:
         else:
             result[name] = value
     return result
-
-
-def as_list(value: Any) -> list[Any]:
-    """Returns a list as it is, and any other value as a list of one."""
-    return value if isinstance(value, list) else [value]

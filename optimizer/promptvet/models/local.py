@@ -33,10 +33,10 @@ from transformers import (
 from transformers.utils.logging import disable_progress_bar
 
 from promptvet.errors import CaseError, EvaluationError
-from promptvet.models.backend import Embeddings, as_list, max_tokens
+from promptvet.models.backend import Embeddings, max_tokens
 from promptvet.notices import Notice, Warn
 from promptvet_metrics import Transcript
-from promptvet_metrics.records import Message, digest
+from promptvet_metrics.records import Message, digest, wrap_in_list
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +123,7 @@ class LocalModel:
         self._tokenizer = tokenizer
         self._decoder = BatchDecoder(model)
         self._context_tokens = getattr(model.config, "max_position_embeddings", None) or tokenizer.model_max_length
-        self._end_tokens = {tokenizer.eos_token_id, *as_list(model.generation_config.eos_token_id)}
+        self._end_tokens = {tokenizer.eos_token_id, *wrap_in_list(model.generation_config.eos_token_id)}
         self._waiting: list[DecodeJob] = []
         self._arrival = threading.Condition()
         threading.Thread(target=self._serve, daemon=True).start()

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from promptvet.config.settings import Model
 from promptvet.errors import CaseError, EvaluationError, Transient
-from promptvet.models.backend import Json, max_tokens
+from promptvet.models.backend import LIMIT_PARAMS, Json, max_tokens
 from promptvet.models.prices import Pricing
 from promptvet.models.routing import output_limit
 from promptvet.notices import Notice, Warn
@@ -30,7 +30,7 @@ FIRST_SHARE_OF_BUDGET = 1 / 8
 # Providers add instructions of their own to a request with tools.
 TOOLS_PREAMBLE_TOKENS = 700
 
-_LIMIT_NAMES = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_LIMIT_NAMES = (*LIMIT_PARAMS, "max_output_tokens")
 _LIMIT_TOO_HIGH = re.compile(r"max_?(completion|output|new)?_?tokens|context.(length|window|size)|too large", re.I)
 _WANTS_NEW_NAME = re.compile(r"use \W?max_completion_tokens", re.I)
 

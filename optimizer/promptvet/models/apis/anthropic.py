@@ -1,7 +1,6 @@
 """Translates between OpenAI's chat format and Anthropic's Messages API.
 
-The public functions implement `backend.Api` for `server.py` to call. The protocol fixes their signatures, so some
-arguments are unused. For example, a system message "Be brief." and a user message "Hi", with `stop: END`, become:
+For example, a system message "Be brief." and a user message "Hi", with `stop: END`, become:
 
     {"model": "claude-sonnet-4-5", "max_tokens": 32000, "system": "Be brief.", "stop_sequences": ["END"],
      "messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}
@@ -19,14 +18,13 @@ from promptvet.models.backend import (
     Json,
     Reply,
     TokenUsage,
-    as_list,
     max_tokens,
     merged,
     without_nulls,
     without_unknown,
 )
 from promptvet.notices import Notice, Warn
-from promptvet_metrics.records import Message
+from promptvet_metrics.records import Message, wrap_in_list
 
 NAME = "anthropic"
 VERSION = "2023-06-01"
@@ -87,7 +85,7 @@ def build_request(model_id: str, messages: list[Message], params: Json, warn: Wa
         "system": _system(system),
         "messages": _messages(turns),
         "temperature": _temperature(model_id, params.get("temperature"), warn),
-        "stop_sequences": as_list(params["stop"]) if "stop" in params else None,
+        "stop_sequences": wrap_in_list(params["stop"]) if "stop" in params else None,
         "metadata": {"user_id": params["user"]} if "user" in params else None,
         "tools": [_tool(tool) for tool in params.get("tools", [])] or None,
         "tool_choice": _tool_choice(params),

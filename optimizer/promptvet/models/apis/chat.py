@@ -1,10 +1,7 @@
 """OpenAI's Chat Completions API, which most providers and every `base_url` use.
 
-Like every module in this package, it implements `backend.Api` for `server.py` to call: `url_path`, `headers`,
-`output_limit`, `build_request` and `parse_reply`. The protocol fixes their signatures, so some arguments are unused.
-
-After those come the reassembly of streamed replies, and helpers for reading messages. The other APIs share the helpers,
-since this API's message format is also promptvet's own.
+The functions of `backend.Api` come first, then the reassembly of streamed replies, and then helpers for reading
+messages. The other APIs share the helpers, since this API's message format is also promptvet's own.
 
 "Provider data" is the part of a reply that has to be sent back with the results of its tool calls, such as the model's
 signed reasoning. It is kept in the assistant's message, under the key PROVIDER_DATA.

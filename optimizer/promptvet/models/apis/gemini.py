@@ -1,7 +1,6 @@
 """Translates between OpenAI's chat format and Google's Gemini API.
 
-The public functions implement `backend.Api` for `server.py` to call. The protocol fixes their signatures, so some
-arguments are unused. For example, a system message "Be brief." and a user message "Hi", with `top_k: 5`, become:
+For example, a system message "Be brief." and a user message "Hi", with `top_k: 5`, become:
 
     {"systemInstruction": {"parts": [{"text": "Be brief."}]},
      "contents": [{"role": "user", "parts": [{"text": "Hi"}]}], "generationConfig": {"topK": 5}}
@@ -21,14 +20,13 @@ from promptvet.models.backend import (
     Json,
     Reply,
     TokenUsage,
-    as_list,
     max_tokens,
     merged,
     without_nulls,
     without_unknown,
 )
 from promptvet.notices import Warn
-from promptvet_metrics.records import Message
+from promptvet_metrics.records import Message, wrap_in_list
 
 NAME = "gemini"
 # Gemini 3 signs its tool calls, and refuses a history with an unsigned call. Google documents this placeholder for
@@ -66,7 +64,7 @@ def build_request(model_id: str, messages: list[Message], params: Json, warn: Wa
     system, turns = chat.system_and_turns(messages)
     config = {
         "maxOutputTokens": max_tokens(params),
-        "stopSequences": as_list(params["stop"]) if "stop" in params else None,
+        "stopSequences": wrap_in_list(params["stop"]) if "stop" in params else None,
         "thinkingConfig": _thinking(model_id, params.get("reasoning_effort")),
         **_output_format(params.get("response_format")),
     }

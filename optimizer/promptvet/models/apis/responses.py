@@ -1,8 +1,6 @@
 """Translates between OpenAI's chat format and its Responses API, through which alone its newest models take tools.
 
-The public functions implement `backend.Api` for `server.py` to call. The protocol fixes their signatures, so some
-arguments are unused. This API has a flat list of "items" in place of messages: each text, tool call and tool result is
-a separate item.
+This API has a flat list of "items" in place of messages: each text, tool call and tool result is a separate item.
 """
 
 from typing import Any
