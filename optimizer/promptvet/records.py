@@ -261,6 +261,11 @@ class Evaluation:
         return [result for result in self.results.values() if result.error]
 
     @property
+    def lost_attempts(self) -> list[Attempt]:
+        """The attempts whose error came from an outage."""
+        return [attempt for result in self.errors for attempt in result.attempts if attempt.outage]
+
+    @property
     def answered(self) -> list[CaseResult]:
         """The results that have no error."""
         return [result for result in self.results.values() if not result.error]

@@ -73,6 +73,7 @@ class Bench:
             settings=IDENTITY.settings,
             scoring=scoring_with(metrics=self.metrics),
             cases=CaseSet(self.train, asked.winner.cases, IDENTITY, {}),
+            train_keys=self.train_keys,
             lock_path=self.lock_path,
             fingerprint=self.fingerprint,
             past=self.past,
@@ -80,7 +81,7 @@ class Bench:
             can_add_cases=True,
         )
         on_train = Sides(evaluation_of([], baseline), evaluation_of([], winner))
-        judgement = test.judge(Finalist(on_train, 0, [], trials=2, train_keys=self.train_keys), asked)
+        judgement = test.judge(Finalist(on_train, 0, [], trials=2), asked)
         self.past.judgements.append(judgement)
         return judgement
 

@@ -50,7 +50,7 @@ class FakeSelector:
         baseline_side, winner_side = (side_of(experiment, evaluation) for evaluation in train)
         outcome = without_challenger()
         if self.prompt:
-            finalist = Finalist(train, train_gain=0, train_breaches=[], trials=2, train_keys=set())
+            finalist = Finalist(train, train_gain=0, train_breaches=[], trials=2)
             outcome = Nomination(finalist, winner_side, UnseenCases(plan.testable[: self.cases]))
         remarks = [Notice("verdict.lost_calls", calls=3)]
         return Selection(outcome, train.baseline, baseline_side, 0, train_keys=[], trials=2, remarks=remarks)

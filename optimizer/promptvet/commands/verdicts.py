@@ -24,7 +24,8 @@ from promptvet.runs.pipeline import run_pipeline
 from promptvet.runs.preflight.challengers import at_revision, read_challengers, read_saved_baseline
 from promptvet.runs.preflight.loading import open_experiment, with_cases_of
 from promptvet.runs.preflight.warnings import check_can_change
-from promptvet.runs.selectors import EarlierWinner, GivenChallengers, Invocation, Search
+from promptvet.runs.search_selector import Search
+from promptvet.runs.selectors import EarlierWinner, GivenChallengers, Invocation
 from promptvet.runs.session import Watcher
 from promptvet.verdict.decision import Claim
 from promptvet.verdict.holdout import Splitter

@@ -24,7 +24,7 @@ from promptvet.errors import EvaluationError, OutOfBudget
 from promptvet.models.retrying import DEAD_AFTER
 from promptvet.models.routing import model_id
 from promptvet.notices import Notice, Warnings
-from promptvet.records import Attempt, CaseResult, Evaluation
+from promptvet.records import Attempt, Evaluation
 from promptvet.results import OptimizeResult, Side, VetResult
 from promptvet.runs import doubts
 from promptvet.runs.experiment import Plan
@@ -60,6 +60,7 @@ class Selection:
     baseline_side: Side
     train_gain: float
     train_keys: list[str]
+    """Hashes of the train cases' contents and groups, as they were when the finalist was picked."""
     trials: int
     dropped: list[Dropped] = field(default_factory=list)
     remarks: Sequence[Notice] = ()
@@ -69,7 +70,7 @@ class Selection:
 
 
 class Selector(Protocol):
-    """Picks the one candidate that goes on to the held-out cases. The selectors are in `selectors.py`."""
+    """Picks the one candidate that goes on to the held-out cases. `selectors.py` lists the selectors."""
 
     def check(self, plan: Plan) -> None:
         """Raises InputError if the plan cannot end in a verdict."""
@@ -115,7 +116,7 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
         decision = selection.outcome
     else:
         nomination = selection.outcome
-        judgement, decision = _test_finalist(plan, session, nomination)
+        judgement, decision = _test_finalist(plan, session, nomination, set(selection.train_keys))
         train["winner"] = nomination.finalist.train.winner
         baseline_side = baseline_side.model_copy(update={"holdout": experiment.summarize(judgement.holdout.baseline)})
         winner_side = nomination.side.model_copy(update={"holdout": experiment.summarize(judgement.holdout.winner)})
@@ -154,7 +155,9 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
     session.finish(result)
 
 
-def _test_finalist(plan: Plan, session: Session, nomination: Nomination) -> tuple[Judgement, Decision]:
+def _test_finalist(
+    plan: Plan, session: Session, nomination: Nomination, train_keys: set[str]
+) -> tuple[Judgement, Decision]:
     """Takes one look: runs both sides on the unseen cases, and judges the finalist on those and any earlier looks'."""
     experiment = plan.experiment
     finalist = nomination.finalist.train.winner.candidate
@@ -169,6 +172,7 @@ def _test_finalist(plan: Plan, session: Session, nomination: Nomination) -> tupl
         settings=experiment.settings,
         scoring=experiment.scoring,
         cases=experiment.cases,
+        train_keys=train_keys,
         lock_path=experiment.lock_path,
         fingerprint=session.run.fingerprint,
         past=session.journal,
@@ -247,7 +251,7 @@ def _check_no_outage(session: Session, asked: Sides, is_baseline_called: bool) -
 
     To find out, it sends a probe: a repeat of a request that was answered before. If that fails, there is an outage.
     """
-    lost = [attempt.error for side in asked for result in side.errors for attempt in result.attempts if attempt.outage]
+    lost = [attempt.error for side in asked for attempt in side.lost_attempts]
     # The evaluator retries lost calls only while they are fewer than this. Any more count as an outage.
     if len(lost) >= DEAD_AFTER / 2:
         raise EvaluationError(f"No verdict: an outage left {len(lost)} held-out calls unanswered ({lost[0]}).")
@@ -275,16 +279,12 @@ def _probes(asked: Sides, is_baseline_called: bool) -> Iterator[tuple[Candidate,
     if failed_by_winner_only:
         yield baseline.candidate, failed_by_winner_only[-1]
     for side in asked:
-        if any(map(_had_outage, side.errors)):
+        if side.lost_attempts:
             yield side.candidate, _last_answered(side)
 
 
 def _last_answered(evaluation: Evaluation) -> Case:
     return (evaluation.answered or evaluation.errors)[-1].case
-
-
-def _had_outage(result: CaseResult) -> bool:
-    return any(attempt.outage for attempt in result.attempts)
 
 
 def _with_advice_to_resume(error: EvaluationError, plan: Plan, run: Run) -> EvaluationError:

@@ -1,6 +1,6 @@
 """Selectors: the three ways to pick a finalist, the one candidate that is then tested on held-out cases.
 
-    optimize    Search              the best prompt that a search finds
+    optimize    Search              the best prompt that a search finds (in `search_selector.py`)
     vet         GivenChallengers    the best of the prompts and models that the user gives
     confirm     EarlierWinner       the finalist of an earlier run
 
@@ -20,15 +20,14 @@ from typing import Any, Literal
 
 from promptvet.config.prompts import Candidate, quoted_in
 from promptvet.config.settings import Budget
-from promptvet.errors import EvaluationError, InputError
+from promptvet.errors import InputError
 from promptvet.evaluation.comparison import Paired, compare, count_vetoes
 from promptvet.evaluation.scoring import diagnose
-from promptvet.models.prices import pricing_of
 from promptvet.notices import Notice, Warnings, log, weight_of
 from promptvet.records import Attempt, Evaluation
 from promptvet.results import Challenger, OptimizeResult, Side, VetResult
 from promptvet.runs import doubts
-from promptvet.runs.budget import BudgetedRunner, calls_per_case, proposer_tokens, search_budget, search_cases
+from promptvet.runs.budget import calls_per_case
 from promptvet.runs.experiment import Experiment, Plan
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal
@@ -36,21 +35,14 @@ from promptvet.runs.pipeline import Nomination, Selection, check_baseline
 from promptvet.runs.preflight.warnings import (
     PlannedLook,
     check_can_confirm,
-    check_can_optimize,
     describe_power,
     next_look,
-    search_warnings,
     vet_warnings,
 )
 from promptvet.runs.session import Session, new_run, tracking_uri
 from promptvet.runs.tracking.launcher import without_password
-from promptvet.search.recipe import Trial
-from promptvet.search.scorer import Scorer
-from promptvet.search.strategies import strategy_for
-from promptvet.search.strategy import run_search
-from promptvet.search.task import Task
 from promptvet.stats import ComingLook, shortfall
-from promptvet.verdict.decision import Breach, Decision, breaches, on_train_alone, without_challenger, without_finalist
+from promptvet.verdict.decision import Breach, Decision, breaches, on_train_alone, without_challenger
 from promptvet.verdict.evidence import Finalist
 from promptvet.verdict.holdout import UnseenCases
 from promptvet.verdict.looks import Sides
@@ -114,124 +106,6 @@ class Invocation:
         if not journal.mirrored(run.id):
             run.tracking_uri = without_password(tracking_uri(experiment, journal))
         return run
-
-
-@dataclass(frozen=True)
-class Search:
-    """Picks the finalist by the experiment's search strategy. This is `optimize`."""
-
-    invocation: Invocation
-
-    def check(self, plan: Plan) -> None:
-        """Raises InputError unless the agent can change, and the cases and the budget allow a verdict."""
-        check_can_optimize(plan)
-
-    def start(self, plan: Plan, journal: Journal, warnings: Warnings) -> Run:
-        """Returns the run, and gives the same warnings as `validate`."""
-        look = next_look(plan, journal)
-        run = self.invocation.start(plan, journal, warnings, look, {})
-        if not run.result:
-            for warning in search_warnings(plan, look):
-                warnings.add(warning)
-        return run
-
-    def budget(self, plan: Plan) -> Budget:
-        """Returns the experiment's budget, with a default cap on calls."""
-        return search_budget(plan.experiment)
-
-    def select(self, plan: Plan, session: Session) -> Selection:
-        """Scores the experiment's own prompt and searches from it, reserving enough budget for the held-out test."""
-        experiment = plan.experiment
-        runner = BudgetedRunner(session)
-        (initial,) = runner.score([(experiment.baseline, search_cases(experiment))], phase="baseline")
-        check_baseline(session, initial, "train cases")
-        _warn_of(session, doubts.truncation(initial))
-        _warn_of(session, doubts.refusing_pays(session, initial))
-
-        def record(trial: Trial) -> None:
-            session.record_trial(
-                trial.evaluation,
-                number=trial.number,
-                parent=trial.parent,
-                proposer=trial.proposer,
-                change=trial.change,
-                kept=trial.state == "kept",
-                why=trial.why,
-            )
-
-        task = _search_task(plan, session, initial, runner)
-        scorer = Scorer(task, initial, runner, record, session.record_drop)
-        searched = run_search(strategy_for(experiment.settings.search), task, scorer)
-        runner.release()
-        if searched.out_of_budget and len(searched.trials) == 1:
-            raise EvaluationError(
-                "No verdict: the budget ran out before any candidate was scored. Raise it in `budget`."
-            )
-
-        baseline, *rivals = (trial.evaluation for trial in searched.trials)
-        best, gain = searched.best.evaluation, searched.gain
-        remarks = [Notice("verdict.out_of_budget")] if searched.out_of_budget and best is baseline else []
-        remarks += _warn_of(session, searched.remarks)
-        remarks += _lost_calls(rivals)
-        remarks += _warn_of(session, doubts.ignored_candidates(experiment.settings, baseline, rivals))
-
-        if saved := plan.baseline.saved_results(baseline.results):
-            # The search began from the experiment's own prompt, which is itself a challenger to the saved scores.
-            baseline = saved
-            gain = _fair_comparison(experiment, baseline, best, searched.best.example_ids).gain
-            if gain <= 0 and plan.claim.needs_gain:
-                best = baseline
-
-        outcome: Nomination | Decision
-        if best is baseline:
-            outcome = without_finalist(_train_breaches(experiment, baseline, baseline), plan.claim)
-        else:
-            outcome = _nominate(plan, baseline, best, gain, len(searched.trials))
-        details = {
-            "pieces": searched.pieces,
-            "front": searched.front,
-            "learned": searched.learned,
-            "suspects": searched.suspects,
-        }
-        return _selection(session, outcome, baseline, best, gain, len(searched.trials), remarks, details)
-
-
-def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: BudgetedRunner) -> Task:
-    """Returns the search strategy's inputs. They include the number of held-out cases, but none of their content."""
-    experiment, settings = plan.experiment, plan.experiment.settings
-    search = settings.search
-    if settings.agent.judge or settings.simulated_user:
-        # Few-shot examples are turned off. For a judge's rubric, an example would show the input and the verdict but
-        # not the answer that was judged. A simulated conversation is not one input with one answer.
-        search = search.model_copy(update={"examples": 0})
-    if not plan.baseline.is_called:
-        # Saved scores include no cost to beat, so the search aims only at quality.
-        search = search.model_copy(update={"goal": "quality"})
-    variants = experiment.variants
-    if session.run.inherited and session.run.inherited not in variants.values():
-        variants = {Notice("trial.change_inherited"): session.run.inherited, **variants}
-    has_prices = all(pricing_of(settings.endpoint(alias)) for alias in settings.searched_models)
-    return Task(
-        baseline=experiment.baseline,
-        variants=variants,
-        train=initial.cases,
-        settings=search,
-        objective=experiment.scoring.objective,
-        vetoes=experiment.scoring.vetoes,
-        look=_coming_look(session),
-        priced=initial.usd is not None and has_prices,
-        ask_proposer=runner.ask_proposer if settings.proposer_model else None,
-        shown=experiment.cases.identity.shown,
-        metrics=experiment.scoring.metric_by_name,
-        tool_parts=[tool.name for tool in settings.agent.tools],
-        syntax=settings.syntax,
-        shared_metrics=experiment.metrics,
-        tools=[tool.declared() for tool in settings.agent.tools],
-        agent_kind=settings.agent.kind,
-        model_names={alias: settings.endpoint(alias).name for alias in settings.searched_models},
-        proposer_tokens=proposer_tokens(settings),
-        goal_field=settings.goal_field,
-    )
 
 
 @dataclass(frozen=True)
@@ -302,10 +176,10 @@ class GivenChallengers:
 
         # A challenger that is the baseline under another name could only win by luck.
         rivals = [evaluation for evaluation in by_name.values() if not _is_baseline(plan, evaluation.candidate)]
-        best = best_challenger(plan, baseline, rivals, _coming_look(session)) if rivals else baseline
+        best = best_challenger(plan, baseline, rivals, coming_look(session)) if rivals else baseline
         for name, evaluation in by_name.items():
             if evaluation is not baseline:
-                _warn_of(session, doubts.truncation(evaluation))
+                warn_of(session, doubts.truncation(evaluation))
                 is_best = evaluation is best
                 why = Notice("trial.why_chosen" if is_best else "trial.why_not_chosen")
                 number = len(session.trials)
@@ -313,22 +187,24 @@ class GivenChallengers:
                     evaluation, number=number, parent=0, proposer="given", change=name, kept=is_best, why=why
                 )
 
-        remarks = _lost_calls(rivals)
+        remarks = lost_calls(rivals)
         if plan.baseline.is_called:
-            remarks += _warn_of(session, doubts.ignored_candidates(experiment.settings, baseline, rivals))
-        gain = _fair_comparison(experiment, baseline, best).gain
+            remarks += warn_of(session, doubts.ignored_candidates(experiment.settings, baseline, rivals))
+        gain = fair_comparison(experiment, baseline, best).gain
         outcome: Nomination | Decision
         if not rivals:
             outcome = without_challenger()
         elif self.train_only:
-            outcome = on_train_alone(_train_breaches(experiment, baseline, best), gain)
+            outcome = on_train_alone(breaches_on_train(experiment, baseline, best), gain)
         else:
-            outcome = _nominate(plan, baseline, best, gain, len(by_candidate))
+            outcome = nominate(plan, baseline, best, gain, len(by_candidate))
         rows = [
             _challenger_row(experiment, name, baseline, evaluation, chosen=bool(rivals) and evaluation is best)
             for name, evaluation in by_name.items()
         ]
-        return _selection(session, outcome, baseline, best, gain, len(by_candidate), remarks, {"challengers": rows})
+        return selection_on_train(
+            session, outcome, baseline, best, gain, len(by_candidate), remarks, {"challengers": rows}
+        )
 
     def _score_baseline(self, plan: Plan, session: Session) -> Evaluation:
         train = plan.experiment.cases.train
@@ -336,7 +212,7 @@ class GivenChallengers:
         if not baseline:
             (baseline,) = session.evaluate("baseline", [(plan.baseline.candidate, train)], _had_outage)
             check_baseline(session, baseline, "train cases")
-        _warn_of(session, doubts.refusing_pays(session, baseline))
+        warn_of(session, doubts.refusing_pays(session, baseline))
         change, why = Notice("trial.change_baseline"), Notice("trial.why_baseline")
         session.record_trial(baseline, number=0, parent=None, proposer="baseline", change=change, kept=True, why=why)
         return baseline
@@ -370,7 +246,7 @@ def best_challenger(plan: Plan, baseline: Evaluation, rivals: Sequence[Evaluatio
         """Returns a sort key that is lower for a better rival."""
         counts = count_vetoes(experiment.scoring.vetoes, rival, baseline)
         excess_violations = sum(max(0, len(count.violators) - count.allowed) for count in counts)
-        paired = _fair_comparison(experiment, baseline, rival)
+        paired = fair_comparison(experiment, baseline, rival)
         cost = round(rival.cost(priced), 12)
         if claim.needs_gain:
             return excess_violations, -paired.gain, cost
@@ -386,7 +262,7 @@ def _challenger_row(
     experiment: Experiment, name: str, baseline: Evaluation, challenger: Evaluation, chosen: bool
 ) -> Challenger:
     """Returns a challenger's row in the result. Its gain leaves out the cases that its prompt quotes."""
-    fair = _fair_comparison(experiment, baseline, challenger)
+    fair = fair_comparison(experiment, baseline, challenger)
     on_all_cases = compare(baseline, challenger, experiment.scoring.objective)
     alpha = experiment.settings.confirm.alpha
     return Challenger(
@@ -460,7 +336,6 @@ class EarlierWinner:
             train_gain=findings.train_gain,
             train_breaches=[breach for breach in findings.decision.breaches if not breach.held_out],
             trials=result.trials,
-            train_keys=set(findings.train_keys),
         )
         carried_fields = ["diagnosis", "pieces", "front", "learned", "suspects"]
         if isinstance(result, VetResult):
@@ -477,7 +352,7 @@ class EarlierWinner:
         )
 
 
-def _fair_comparison(
+def fair_comparison(
     experiment: Experiment, baseline: Evaluation, challenger: Evaluation, examples: Collection[str] = ()
 ) -> Paired:
     """Compares on train, without the cases that the challenger's prompt quotes or holds as `examples`."""
@@ -485,7 +360,7 @@ def _fair_comparison(
     return compare(baseline, challenger, experiment.scoring.objective).where(lambda pair: pair.id not in shown)
 
 
-def _coming_look(session: Session) -> ComingLook:
+def coming_look(session: Session) -> ComingLook:
     """Returns the sample size, alpha and margin of the coming held-out test, which a selector may use.
 
     The sample size is estimated from the share of train cases that are independent and count towards the objective, so
@@ -498,21 +373,20 @@ def _coming_look(session: Session) -> ComingLook:
     return ComingLook(independent, session.run.alpha or confirm.alpha, confirm.margin)
 
 
-def _nominate(plan: Plan, baseline: Evaluation, best: Evaluation, gain: float, trials: int) -> Nomination:
+def nominate(plan: Plan, baseline: Evaluation, best: Evaluation, gain: float, trials: int) -> Nomination:
     """Returns the best candidate as the finalist, to be tested on the experiment's own held-out cases."""
     experiment, cases = plan.experiment, plan.experiment.cases
     finalist = Finalist(
         train=Sides(baseline.sorted(), best.sorted()),
         train_gain=gain,
-        train_breaches=_train_breaches(experiment, baseline, best),
+        train_breaches=breaches_on_train(experiment, baseline, best),
         trials=trials,
-        train_keys=cases.identity.keys(cases.train),
     )
     unseen = UnseenCases(plan.testable, repeats=len(cases.holdout) - len(cases.confirmable))
     return Nomination(finalist, _side(experiment, best, best.candidate), unseen)
 
 
-def _selection(
+def selection_on_train(
     session: Session,
     outcome: Nomination | Decision,
     baseline: Evaluation,
@@ -545,17 +419,17 @@ def _side(experiment: Experiment, train: Evaluation, candidate: Candidate) -> Si
     return Side(prompts=candidate.prompts, model=candidate.model, params=candidate.params, train=summary, holdout=None)
 
 
-def _train_breaches(experiment: Experiment, baseline: Evaluation, best: Evaluation) -> list[Breach]:
+def breaches_on_train(experiment: Experiment, baseline: Evaluation, best: Evaluation) -> list[Breach]:
     return breaches(count_vetoes(experiment.scoring.vetoes, best, baseline), held_out=False)
 
 
-def _lost_calls(rivals: Sequence[Evaluation]) -> list[Notice]:
+def lost_calls(rivals: Sequence[Evaluation]) -> list[Notice]:
     """Returns a notice of how many of the rivals' attempts were lost to an outage, if any were."""
-    lost = sum(attempt.outage for rival in rivals for result in rival.errors for attempt in result.attempts)
+    lost = sum(len(rival.lost_attempts) for rival in rivals)
     return [Notice("verdict.lost_calls", calls=lost)] if lost else []
 
 
-def _warn_of(session: Session, notices: Iterable[Notice]) -> list[Notice]:
+def warn_of(session: Session, notices: Iterable[Notice]) -> list[Notice]:
     """Warns of each notice, and returns them."""
     listed = list(notices)
     for notice in listed:

@@ -100,7 +100,7 @@ class Workers:
         )
         self.evaluator = Evaluator(
             agent=agent,
-            user=user_for(settings, gateway) if settings.simulated_user else None,
+            user=user_for(settings, gateway),
             fresh_state=fresh_state_for(experiment.source),
             scoring=experiment.scoring,
             judges=self.judges,

@@ -54,8 +54,6 @@ class Finalist:
     train_breaches: list[Breach]
     trials: int
     """How many candidates were compared to pick the finalist, the baseline included."""
-    train_keys: Collection[str]
-    """Hashes of the train cases' contents and groups, as they were when the finalist was picked."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +71,7 @@ class Judgement:
 class HoldoutTest:
     """One run's significance test of a claim, such as "the finalist is better".
 
+    `train_keys` are hashes of the train cases' contents and groups, as they were when the finalist was picked.
     `fingerprint` has a hash of each part of the experiment. `is_of_split` is False when the cases come from a file
     given to `confirm`. `can_add_cases` is False when the baseline is saved scores, which cannot answer new cases.
     """
@@ -82,6 +81,7 @@ class HoldoutTest:
     settings: Settings
     scoring: Scoring
     cases: CaseSet
+    train_keys: Collection[str]
     lock_path: Path
     fingerprint: Mapping[str, str]
     past: PastRuns
@@ -97,19 +97,20 @@ class HoldoutTest:
         with open_lock(self.lock_path) as lock:
             past_looks = self.past.looks()
             finalist_looks = [look for look in past_looks if look.finalist_key == key]
-            holdout, judged = self._with_earlier_cases(asked, finalist_looks, finalist.train_keys)
+            holdout, judged = self._with_earlier_cases(asked, finalist_looks)
             hashed = evidence_hash(holdout, self.fingerprint)
             others = other_locks(self.lock_path)
             counter = LookCounter(asked.winner.cases, self.cases.identity, lock, others, past_looks)
             number = counter.add(self.run, key, hashed)
 
+        on_train = compare(*finalist.train, self.scoring.objective)
         evidence = replace(
-            self._measure(finalist, holdout, judged, alpha_at(number, self.settings.confirm.alpha)),
+            self._measure(finalist, on_train, holdout, judged, alpha_at(number, self.settings.confirm.alpha)),
             objections=self._objections(finalist_looks, baseline.id),
             # A finalist that has become the baseline has shipped, and its losses are no longer in question.
             departed=departed_differences(judged, [look for look in past_looks if look.finalist_id != baseline.id]),
         )
-        decision = decide(evidence, self.claim).because(*self._remarks(finalist, evidence, number, judged))
+        decision = decide(evidence, self.claim).because(*self._remarks(on_train, evidence, number, judged))
         look = Look(
             run=self.run,
             number=number,
@@ -129,9 +130,7 @@ class HoldoutTest:
         )
         return Judgement(decision, evidence.gain, evidence.saving, holdout, look)
 
-    def _with_earlier_cases(
-        self, asked: Sides, finalist_looks: Sequence[Look], train_keys: Collection[str]
-    ) -> tuple[Sides, list[JudgedCase]]:
+    def _with_earlier_cases(self, asked: Sides, finalist_looks: Sequence[Look]) -> tuple[Sides, list[JudgedCase]]:
         """Merges this run's results with those of earlier looks at the finalist. Returns the results and their cases.
 
         An earlier look is used only if it had the same baseline, scoring and template. A case that a search has since
@@ -149,7 +148,7 @@ class HoldoutTest:
                 continue
             already_judged = {(case.input_hash, case.group) for case in judged.values()}
             extra_cases = [case for case in look.cases if (case.input_hash, case.group) not in already_judged]
-            extra_cases = self._without_copies_of_train([case for case in extra_cases if case.group not in train_keys])
+            extra_cases = self._not_seen_in_train(extra_cases)
             if not extra_cases:
                 continue
             stored = self.past.holdout_results(look.run)
@@ -161,7 +160,9 @@ class HoldoutTest:
                     side.results[name] = self._earlier_result(earlier.results[case.id], name)
         return Sides(merged.baseline.sorted(), merged.winner.sorted()), [judged[name] for name in sorted(judged)]
 
-    def _without_copies_of_train(self, cases: list[JudgedCase]) -> list[JudgedCase]:
+    def _not_seen_in_train(self, cases: list[JudgedCase]) -> list[JudgedCase]:
+        """Returns the cases that neither share a group with a train case nor copy one."""
+        cases = [case for case in cases if case.group not in self.train_keys]
         if not cases:
             return []
         train = [self.cases.identity.as_text(case) for case in self.cases.train]
@@ -177,7 +178,9 @@ class HoldoutTest:
             vetoes = {veto: False for veto in self.scoring.vetoes if veto in self.scoring.metric_by_name} | vetoes
         return CaseResult.from_attempts(attempts, vetoes)
 
-    def _measure(self, finalist: Finalist, holdout: Sides, judged: Sequence[JudgedCase], alpha: float) -> Evidence:
+    def _measure(
+        self, finalist: Finalist, on_train: Paired, holdout: Sides, judged: Sequence[JudgedCase], alpha: float
+    ) -> Evidence:
         """Compares the two sides on the held-out cases, at this look's alpha."""
         observation_of = observations([case.as_case() for case in judged], {case.id: case.group for case in judged})
 
@@ -185,7 +188,7 @@ class HoldoutTest:
             return observation_of[result.case.id]
 
         paired = compare(holdout.baseline, holdout.winner, self.scoring.objective)
-        train_error = standard_error(compare(*finalist.train, self.scoring.objective).differences())
+        train_error = standard_error(on_train.differences())
         return Evidence(
             gain=paired.bounded_gain(group_of, alpha, is_non_inferiority=bool(self.claim.margin)),
             differences=paired.grouped_differences(group_of),
@@ -224,14 +227,13 @@ class HoldoutTest:
         return {name: digest(metrics[name].identity()) for name in self.scoring.vetoes if name in metrics}
 
     def _remarks(
-        self, finalist: Finalist, evidence: Evidence, look_number: int, judged: Sequence[JudgedCase]
+        self, on_train: Paired, evidence: Evidence, look_number: int, judged: Sequence[JudgedCase]
     ) -> Iterator[Notice]:
         """Yields what a reader should know beside the verdict's own reason. None of it changes the verdict."""
         if evidence.saving:
             yield _saving_notice(evidence.saving)
         if self.claim.name == "no_worse":
             # Where a change is only no worse, the cases that it fixes are the reason to ship it.
-            on_train = compare(*finalist.train, self.scoring.objective)
             if fixed := on_train.fixed:
                 yield Notice("verdict.fixes", count=len(fixed), cases=some(fixed))
             if broken := on_train.broken:

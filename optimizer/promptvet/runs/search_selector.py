@@ -1,0 +1,159 @@
+"""The selector of `optimize`, which picks the finalist by searching for a better prompt on the train cases.
+
+It connects a run to the `search` package: it builds the strategy's task, records each trial (a candidate with its
+results on train), and nominates the best one for the held-out test. `selectors.py` has what all selectors share.
+"""
+
+from dataclasses import dataclass
+
+from promptvet.config.settings import Budget
+from promptvet.errors import EvaluationError
+from promptvet.models.prices import pricing_of
+from promptvet.notices import Notice, Warnings
+from promptvet.records import Evaluation
+from promptvet.runs import doubts
+from promptvet.runs.budget import BudgetedRunner, proposer_tokens, search_budget, search_cases
+from promptvet.runs.experiment import Plan
+from promptvet.runs.journal.records import Run
+from promptvet.runs.journal.store import Journal
+from promptvet.runs.pipeline import Nomination, Selection, check_baseline
+from promptvet.runs.preflight.warnings import (
+    check_can_optimize,
+    next_look,
+    search_warnings,
+)
+from promptvet.runs.selectors import (
+    Invocation,
+    breaches_on_train,
+    coming_look,
+    fair_comparison,
+    lost_calls,
+    nominate,
+    selection_on_train,
+    warn_of,
+)
+from promptvet.runs.session import Session
+from promptvet.search.recipe import Trial
+from promptvet.search.scorer import Scorer
+from promptvet.search.strategies import strategy_for
+from promptvet.search.strategy import run_search
+from promptvet.search.task import Task
+from promptvet.verdict.decision import Decision, without_finalist
+
+
+@dataclass(frozen=True)
+class Search:
+    """Picks the finalist by the experiment's search strategy. This is `optimize`."""
+
+    invocation: Invocation
+
+    def check(self, plan: Plan) -> None:
+        """Raises InputError unless the agent can change, and the cases and the budget allow a verdict."""
+        check_can_optimize(plan)
+
+    def start(self, plan: Plan, journal: Journal, warnings: Warnings) -> Run:
+        """Returns the run, and gives the same warnings as `validate`."""
+        look = next_look(plan, journal)
+        run = self.invocation.start(plan, journal, warnings, look, {})
+        if not run.result:
+            for warning in search_warnings(plan, look):
+                warnings.add(warning)
+        return run
+
+    def budget(self, plan: Plan) -> Budget:
+        """Returns the experiment's budget, with a default cap on calls."""
+        return search_budget(plan.experiment)
+
+    def select(self, plan: Plan, session: Session) -> Selection:
+        """Scores the experiment's own prompt and searches from it, reserving enough budget for the held-out test."""
+        experiment = plan.experiment
+        runner = BudgetedRunner(session)
+        (initial,) = runner.score([(experiment.baseline, search_cases(experiment))], phase="baseline")
+        check_baseline(session, initial, "train cases")
+        warn_of(session, doubts.truncation(initial))
+        warn_of(session, doubts.refusing_pays(session, initial))
+
+        def record(trial: Trial) -> None:
+            session.record_trial(
+                trial.evaluation,
+                number=trial.number,
+                parent=trial.parent,
+                proposer=trial.proposer,
+                change=trial.change,
+                kept=trial.state == "kept",
+                why=trial.why,
+            )
+
+        task = _search_task(plan, session, initial, runner)
+        scorer = Scorer(task, initial, runner, record, session.record_drop)
+        searched = run_search(strategy_for(experiment.settings.search), task, scorer)
+        runner.release()
+        if searched.out_of_budget and len(searched.trials) == 1:
+            raise EvaluationError(
+                "No verdict: the budget ran out before any candidate was scored. Raise it in `budget`."
+            )
+
+        baseline, *rivals = (trial.evaluation for trial in searched.trials)
+        best, gain = searched.best.evaluation, searched.gain
+        remarks = [Notice("verdict.out_of_budget")] if searched.out_of_budget and best is baseline else []
+        remarks += warn_of(session, searched.remarks)
+        remarks += lost_calls(rivals)
+        remarks += warn_of(session, doubts.ignored_candidates(experiment.settings, baseline, rivals))
+
+        if saved := plan.baseline.saved_results(baseline.results):
+            # The search began from the experiment's own prompt, which is itself a challenger to the saved scores.
+            baseline = saved
+            gain = fair_comparison(experiment, baseline, best, searched.best.example_ids).gain
+            if gain <= 0 and plan.claim.needs_gain:
+                best = baseline
+
+        outcome: Nomination | Decision
+        if best is baseline:
+            outcome = without_finalist(breaches_on_train(experiment, baseline, baseline), plan.claim)
+        else:
+            outcome = nominate(plan, baseline, best, gain, len(searched.trials))
+        details = {
+            "pieces": searched.pieces,
+            "front": searched.front,
+            "learned": searched.learned,
+            "suspects": searched.suspects,
+        }
+        return selection_on_train(session, outcome, baseline, best, gain, len(searched.trials), remarks, details)
+
+
+def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: BudgetedRunner) -> Task:
+    """Returns the search strategy's inputs. They include the number of held-out cases, but none of their content."""
+    experiment, settings = plan.experiment, plan.experiment.settings
+    search = settings.search
+    if settings.agent.judge or settings.simulated_user:
+        # Few-shot examples are turned off. For a judge's rubric, an example would show the input and the verdict but
+        # not the answer that was judged. A simulated conversation is not one input with one answer.
+        search = search.model_copy(update={"examples": 0})
+    if not plan.baseline.is_called:
+        # Saved scores include no cost to beat, so the search aims only at quality.
+        search = search.model_copy(update={"goal": "quality"})
+    variants = experiment.variants
+    if session.run.inherited and session.run.inherited not in variants.values():
+        variants = {Notice("trial.change_inherited"): session.run.inherited, **variants}
+    has_prices = all(pricing_of(settings.endpoint(alias)) for alias in settings.searched_models)
+    return Task(
+        baseline=experiment.baseline,
+        variants=variants,
+        train=initial.cases,
+        settings=search,
+        objective=experiment.scoring.objective,
+        vetoes=experiment.scoring.vetoes,
+        look=coming_look(session),
+        priced=initial.usd is not None and has_prices,
+        ask_proposer=runner.ask_proposer if settings.proposer_model else None,
+        shown=experiment.cases.identity.shown,
+        metrics=experiment.scoring.metric_by_name,
+        tool_parts=[tool.name for tool in settings.agent.tools],
+        syntax=settings.syntax,
+        shared_metrics=experiment.metrics,
+        tools=[tool.declared() for tool in settings.agent.tools],
+        agent_kind=settings.agent.kind,
+        model_names={alias: settings.endpoint(alias).name for alias in settings.searched_models},
+        proposer_tokens=proposer_tokens(settings),
+        goal_field=settings.goal_field,
+    )
