@@ -180,7 +180,8 @@ def split_cases(
         placed_elsewhere: Returns the sides, by id, that new cases have in other experiments. They keep those sides.
         target: The number of cases to hold out, in place of the number that the settings give.
     """
-    sides = _locked_sides(cases, lock)
+    input_hashes = {case.id: input_hash(case) for case in cases}
+    sides = _locked_sides(input_hashes, lock)
     unplaced = [case for case in cases if not sides[case.id]]
     if unplaced and settings.holdout != 0:
         sides |= placed_elsewhere(unplaced)
@@ -196,7 +197,9 @@ def split_cases(
     held_out += _draw_stratified(new_groups, held_out, wanted_size, cases, settings.slices)
     held_out_ids = {case.id for case in held_out}
     train = [case for case in cases if case.id not in held_out_ids]
-    lock.place({case.id: input_hash(case) for case in train}, {case.id: input_hash(case) for case in held_out})
+    lock.place(
+        {case.id: input_hashes[case.id] for case in train}, {case.id: input_hashes[case.id] for case in held_out}
+    )
 
     if share is not None and not settings.group_by and not target:
         tolerance = 1 + len(cases) / CASES_PER_TOLERATED_MISS
@@ -258,7 +261,7 @@ def record_draft_use(scored: Iterable[Case], cases: CaseSet, lock_path: Path) ->
             lock.used_drafts |= {case.id: cases.identity.wording(case) for case in cases.train if case.id in ids}
 
 
-def _locked_sides(cases: Sequence[Case], lock: Lock) -> dict[str, str | None]:
+def _locked_sides(input_hashes: Mapping[str, str], lock: Lock) -> dict[str, str | None]:
     """Returns each case's side in the lock, by id, or None for a new case.
 
     The best match has both the id and the input. Next comes the input alone, because rows get renumbered, and last the
@@ -267,18 +270,17 @@ def _locked_sides(cases: Sequence[Case], lock: Lock) -> dict[str, str | None]:
     sides = {"train": lock.train, "holdout": lock.holdout}
     inputs = {side: set(entries.values()) for side, entries in sides.items()}
 
-    def side_of(case: Case) -> str | None:
-        hashed = input_hash(case)
+    def side_of(case_id: str, hashed: str) -> str | None:
         by_input = [side for side in sides if hashed in inputs[side]]
-        by_id = [side for side in sides if case.id in sides[side]]
-        by_both = [side for side in by_id if sides[side][case.id] == hashed]
+        by_id = [side for side in sides if case_id in sides[side]]
+        by_both = [side for side in by_id if sides[side][case_id] == hashed]
         if by_both:
             return by_both[0]
         if len(by_input) == 1:
             return by_input[0]
         return by_id[0] if by_id else None
 
-    return {case.id: side_of(case) for case in cases}
+    return {case_id: side_of(case_id, hashed) for case_id, hashed in input_hashes.items()}
 
 
 def _partition_groups(

@@ -169,7 +169,7 @@ class CsvFile(TableFile, TextFile):
         if header:
             return header
         if required:
-            raise self._no_header(text, [*self.layout.columns, "input"][0])
+            raise self._no_header(text, self.layout.columns[0])
         header = self._best_header(text, [])
         if not header:
             raise self._no_header(text, "input")

@@ -157,7 +157,7 @@ class WorkbookFile(TableFile):
             if header := find_header(_raw_lines(sheet), self.layout.columns):
                 tables.append((sheet, header))
         if not tables:
-            column = [*self.layout.columns, "input"][0]
+            column = self.layout.columns[0]
             advice = "Name the input's in `cases.columns.input`."
             raise InputError(f'{self.path}: no sheet has a column "{column}". {advice}')
         if len(tables) > 1:

@@ -29,6 +29,7 @@ from promptvet.cases.lock import exclusive_access, lock_path, open_lock, read_lo
 from promptvet.cases.reading import CaseEntry, CaseReader, root, variables
 from promptvet.config.files import read_bytes, write_files
 from promptvet.config.loading import read_source
+from promptvet.config.settings import Columns
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.objectives import LabelObjective
 from promptvet.notices import Notice, Warn, log_warning
@@ -41,6 +42,7 @@ from promptvet.runs.preflight.loading import (
     check_cases,
     open_experiment,
     open_partial_experiment,
+    train_patterns,
 )
 from promptvet.verdict.holdout import Splitter
 from promptvet_metrics import Case
@@ -115,7 +117,7 @@ def add_cases(
             given = [replace(case, expected=expected) for case in given]
         if fields:
             given = [replace(case, fields={**case.fields, **fields}) for case in given]
-        train_files = _reader_of(loaded).files(loaded.settings.cases.path or loaded.settings.cases.train)
+        train_files = _reader_of(loaded).files(train_patterns(loaded.source))
         return _add_to_train(loaded, given, _target_file(train_files, to))
 
 
@@ -130,6 +132,10 @@ def _target_file(train_files: Sequence[Path], to: str | PathLike[str] | None) ->
 
 def _reader_of(experiment: Experiment) -> CaseReader:
     return case_reader(experiment.source, experiment.baseline, experiment.metrics)
+
+
+def _known_fields(experiment: Experiment) -> set[str]:
+    return {name for case in experiment.cases.all for name in case.fields}
 
 
 def _cases_of_run(experiment: Experiment, run_id: str, wanted_ids: Collection[str], warn: Warn) -> list[Case]:
@@ -152,7 +158,7 @@ def _cases_of_run(experiment: Experiment, run_id: str, wanted_ids: Collection[st
         raise InputError(f'Case "{gone[0]}" of run {run.id} is no longer in its file. Restore it, or give `--input`.')
 
     origin_columns = origin.settings.cases.columns
-    known_fields = {name for case in experiment.cases.all for name in case.fields} | {"metrics"}
+    known_fields = _known_fields(experiment) | {"metrics"}
     if lost := sorted({name for case in cases.values() for name in variables(case, origin_columns)} - known_fields):
         warn(Notice("warning.fields_lost", fields=", ".join(lost)))
     # The id, the input and what is expected are written under this experiment's names for them.
@@ -174,11 +180,12 @@ def _add_to_train(experiment: Experiment, given: Sequence[Case], path: Path) -> 
     identity = experiment.cases.identity
     existing = {key(case): case for key in (identity.content, identity.question) for case in experiment.cases.all}
     needed = _needed_fields(experiment)
+    known_fields = _known_fields(experiment)
     present = []
     rows = []
     missing_fields = []
     for given_case in given:
-        row = _as_row(experiment, given_case)
+        row = _as_row(given_case, experiment.settings.cases.columns, known_fields)
         case = given_case if isinstance(given_case, Conversation) else reader.case(Row("", row))
         # If the user gave other fields, those must match too for this to be an existing case.
         same = existing.get(identity.content(case) if given_case.fields else identity.question(case))
@@ -255,13 +262,11 @@ def _is_given(name: str, given: Case, as_read: Case) -> bool:
     return name in as_read.fields or as_read.get(name) is not None
 
 
-def _as_row(experiment: Experiment, case: Case) -> dict[str, Any]:
+def _as_row(case: Case, columns: Columns, known_fields: Collection[str]) -> dict[str, Any]:
     """Returns a case as a row, with the experiment's column names.
 
     A dotted name such as "order.id" becomes `{"order": {"id": ...}}` if the existing cases nest it that way.
     """
-    columns = experiment.settings.cases.columns
-    known_fields = {name for known in experiment.cases.all for name in known.fields}
     values = {columns.id: case.id, columns.input: case.input, columns.expected: case.expected, **case.fields}
     row: dict[str, Any] = {}
     for name, value in values.items():

@@ -91,8 +91,9 @@ def import_cases(
 
     converted: list[Fields] = []
     left_out: list[LeftOut] = []
+    checker = _plain_reader()
     for row in rows:
-        row_cases, row_left_out = _convert(row, source, input, expected)
+        row_cases, row_left_out = _convert(row, source, input, expected, checker)
         converted += row_cases
         left_out += row_left_out
     if not converted:
@@ -105,6 +106,7 @@ def import_cases(
         masker = Masker()
         converted = [_mask(fields, masker) for fields in converted]
         masked_counts = masker.counts
+    # A reader numbers the copies that it has seen, so the ids must come from a new one.
     reader = _plain_reader()
     pairs = [(reader.case(Row("", fields)), fields) for fields in _with_unique_ids(converted)]
     distinct = _without_duplicates(pairs) if source_format.production else pairs
@@ -126,7 +128,9 @@ def _plain_reader() -> CaseReader:
     return CaseReader(Cases(path=["."]), folder=Path(), fields_used=[], recorded=None)
 
 
-def _convert(row: Row, source: str, input: str | None, expected: str | None) -> tuple[list[Fields], list[LeftOut]]:
+def _convert(
+    row: Row, source: str, input: str | None, expected: str | None, checker: CaseReader
+) -> tuple[list[Fields], list[LeftOut]]:
     """Returns the cases that a row makes, and what was left out. If any case is invalid, the whole row is left out."""
     try:
         if not isinstance(row.values, dict):
@@ -134,7 +138,7 @@ def _convert(row: Row, source: str, input: str | None, expected: str | None) -> 
         imported_row = ImportedRow(dict(row.values), input, expected)
         cases: list[Fields] = replace_surrogates(list(FORMATS[source].convert(imported_row)))
         for fields in cases:
-            _plain_reader().case(Row(row.place, fields))
+            checker.case(Row(row.place, fields))
     except InputError as error:
         return [], [LeftOut(place=row.place, whole_row=True, what=str(error))]
     except _MALFORMED as error:

@@ -37,7 +37,7 @@ from promptvet.cases.generation.brief import (
     passage_blocks,
     passages_for,
 )
-from promptvet.cases.generation.plan import CoveragePlan, Generator, ReplyObject, number_in, objects_with
+from promptvet.cases.generation.plan import CoveragePlan, Generator, ReplyObject, choice_in, objects_with
 from promptvet.cases.generation.writing import Batch, Draft, answer_form, even_chunks, orders
 from promptvet.cases.identity import CaseIdentity, Wordings
 from promptvet.cases.split import CaseSet
@@ -304,9 +304,9 @@ def _items_by_position(
     """Yields each object in the replies that fills `key`, with the position of the draft that it is about."""
     for positions, reply in zip(batches, replies, strict=True):
         for item in objects_with([key], reply):
-            number = number_in(item, "case")
-            if number and number <= len(positions) and not is_empty(item[key]):
-                yield positions[number - 1], item
+            position = choice_in(item, "case", positions)
+            if position is not None and not is_empty(item[key]):
+                yield position, item
 
 
 def _is_same_answer(first: Any, second: Any) -> bool:

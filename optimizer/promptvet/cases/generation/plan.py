@@ -13,7 +13,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from promptvet.cases.generation.brief import Brief, join_paragraphs, passage_blocks, passages_for
 from promptvet.cases.reading import columns_named
@@ -51,6 +51,7 @@ Then one line for each topic:
 {{"topic": "a short name", "about": "label, rule, tool, veto or slice", "rule": "what is right, quoting the prompt \
 where you can", "ordinary": "…", "borderline": "…", "misleading": "…", "out-of-scope": null}}"""
 
+Choice = TypeVar("Choice")
 ReplyObject = dict[str, Any]
 """A JSON object in the generator's reply."""
 
@@ -188,10 +189,11 @@ def objects_with(keys: list[str], reply: str) -> list[ReplyObject]:
     return max(objects_by_key, key=len)
 
 
-def number_in(item: ReplyObject, key: str) -> int | None:
-    """Returns the whole number under a key, also where it is written as "case 3". None if there is none."""
+def choice_in(item: ReplyObject, key: str, choices: Sequence[Choice]) -> Choice | None:
+    """Returns the choice whose number, from 1, is under `key`, as 3 or as "case 3". None if there is no such choice."""
     match = re.fullmatch(r"\D{0,10}([0-9]{1,6})", normal(item.get(key)))
-    return int(match[1]) if match else None
+    number = int(match[1]) if match else 0
+    return choices[number - 1] if 1 <= number <= len(choices) else None
 
 
 def _json_objects(reply: str) -> list[Any]:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from promptvet.cases.generation.brief import RUBRIC, Brief, Passage, block, join_paragraphs, passage_blocks
-from promptvet.cases.generation.plan import KINDS, Cell, CoveragePlan, ReplyObject, number_in
+from promptvet.cases.generation.plan import KINDS, Cell, CoveragePlan, ReplyObject, choice_in
 from promptvet.cases.reading import columns_named
 from promptvet.errors import InputError
 from promptvet.notices import Notice
@@ -124,8 +124,8 @@ class Batch:
             if is_empty(item.get(name)):
                 raise InputError(Notice("generate.fault_lacks", field=name))
         values = {name: item[name] for name in ("input", *fields.shown, *fields.others) if item.get(name) is not None}
-        cell = _numbered(list(self.order), item, "item")
-        example = _numbered(self.brief.examples, item, "example")
+        cell = choice_in(item, "item", list(self.order))
+        example = choice_in(item, "example", self.brief.examples)
         planned_rule = (cell.rule or cell.topic) if cell else ""
         tests = [normal(item.get("tests") or planned_rule), passage.place if passage else ""]
         answer = self._as_label(item[fields.answer])
@@ -156,7 +156,7 @@ class Batch:
 
     def _passage(self, item: ReplyObject) -> Passage | None:
         """Returns the passage that a draft names by number, or else the only passage that contains its `context`."""
-        if passage := _numbered(self.passages, item, "passage"):
+        if passage := choice_in(item, "passage", self.passages):
             return passage
         if "context" not in self.brief.fields.shown:
             return None
@@ -217,9 +217,3 @@ def _order_line(number: int, cell: Cell, count: int) -> str:
 def _taken_line(text: str) -> str:
     """Returns the start of an input as a JSON string."""
     return as_text([one_line(text)[:MAX_TAKEN_CHARS]])[1:-1]
-
-
-def _numbered(choices: Sequence[Item], item: ReplyObject, key: str) -> Item | None:
-    """Returns the choice whose number, from 1, the object has under `key`. None if there is no such choice."""
-    number = number_in(item, key)
-    return choices[number - 1] if number and number <= len(choices) else None

@@ -176,15 +176,18 @@ class Masker:
 
     def _mask_text(self, text: str) -> str:
         """Masks one string. The patterns search an ASCII copy, and their matches are replaced in the original."""
+        ascii_copy = text.translate(_TO_ASCII)
         for kind, pattern in _patterns():
             pieces = []
             start = 0
-            for match in pattern.finditer(text.translate(_TO_ASCII)):
+            for match in pattern.finditer(ascii_copy):
                 if kind != "card" or _is_card_number(match[0]):
                     pieces.append(f"{text[start : match.start()]}[{kind.upper()}]")
                     start = match.end()
-            self.counts[kind] += len(pieces)
-            text = "".join(pieces) + text[start:]
+            if pieces:
+                self.counts[kind] += len(pieces)
+                text = "".join(pieces) + text[start:]
+                ascii_copy = text.translate(_TO_ASCII)
         return text
 
 

@@ -53,7 +53,6 @@ from promptvet.models.command import find_program
 from promptvet.models.gateway import Gateway
 from promptvet.models.routing import key_obstacle
 from promptvet_metrics import Case, Judges, Question, Transcript, build_metric, conversations
-from promptvet_metrics.conversations import to_openai_where_known
 from promptvet_metrics.custom import NotJson, as_plain, load_function, locate
 from promptvet_metrics.records import Message, as_text, digest, from_cell, is_empty
 from promptvet_metrics.schemas import schema_validator
@@ -151,7 +150,7 @@ class BuiltinAgent:
         assert candidate.model
         tools = self._declarations(candidate, case)
         (prompt,) = [content for part, content in candidate.prompts.items() if part not in tools]
-        opening = to_openai_where_known(render(prompt, case, self.syntax))
+        opening = conversations.to_openai_where_known(render(prompt, case, self.syntax))
         params = candidate.params | {"tools": list(tools.values())} if tools else dict(candidate.params)
         attempt_id = [candidate.id, case.id, attempt]
         history = self._with_provider_data(opening, attempt_id)

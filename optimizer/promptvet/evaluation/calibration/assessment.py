@@ -66,7 +66,7 @@ class JudgeResult(Record, frozen=True):
     """The calibration of one metric. A statistic or a bias is None if it cannot be computed from the rows."""
 
     metric: str
-    kind: Literal["yes/no", "score", "pairs"]
+    kind: LabelKind
     judges: list[str]
     rows: int
     errors: int
