@@ -23,9 +23,9 @@ from experiments.benchmarks.harness.files import (
 )
 from experiments.benchmarks.harness.patches import ABLATIONS, WHOLE
 from experiments.benchmarks.harness.search_runs import SearchRun, search_and_test
+from experiments.benchmarks.harness.simulation import STRATEGY_NAMES
 from experiments.benchmarks.tasks import FRONTIER_PROPOSER_TASKS, SMALL_PROPOSER_TASKS, TASKS, draw
 
-METHODS = ("native", "gepa", "miprov2", "random-examples")
 PLOTS = {"comparison.png": FRONTIER_PROPOSER_TASKS, "small-proposer.png": SMALL_PROPOSER_TASKS}
 
 
@@ -33,7 +33,7 @@ def add_arguments(parser):
     """Adds the benchmark's options."""
     add_data_argument(parser)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[])
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["native", "gepa"])
+    parser.add_argument("--methods", nargs="+", choices=STRATEGY_NAMES, default=["native", "gepa"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--calls", type=int, nargs="+", default=[150, 600])
     parser.add_argument("--ablations", nargs="+", choices=ABLATIONS, default=[""], help="for the method native")

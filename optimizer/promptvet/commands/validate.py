@@ -142,8 +142,7 @@ def _roles_to_ping(experiment: Experiment) -> list[ModelRole | None]:
     roles += search_roles(experiment)
     if settings.generator:
         check_generator(experiment.source)
-        model = settings.endpoint(settings.generator)
-        roles.append(ModelRole("generator", settings.generator, model, model.params))
+        roles.append(ModelRole.with_own_params("generator", settings.generator, settings))
     return roles
 
 

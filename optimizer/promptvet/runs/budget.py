@@ -395,4 +395,4 @@ class _FinalistCost:
 
 
 def _agent_calls(evaluation: Evaluation) -> int:
-    return sum(attempt.calls for result in evaluation.results.values() for attempt in result.attempts)
+    return sum(attempt.calls for attempt in evaluation.attempts)

@@ -151,7 +151,7 @@ class Recipe:
         """The runnable candidate, with every part built."""
         return Candidate({name: part.build() for name, part in self.parts.items()}, self.model, self.params)
 
-    @property
+    @cached_property
     def wording(self) -> str:
         """The prompt's fixed text: the instructions and rules of all parts, without examples or placeholders."""
         parts = self.without_examples().parts.values()
@@ -280,10 +280,12 @@ def add_to_instruction(text: str, addition: str, syntax: Syntax) -> str:
 
 def _start_of_material(lines: Sequence[str], syntax: Syntax) -> int | None:
     """Returns the index of the line where the material starts, counting its heading. None if there is no material."""
+    total_chars = sum(map(len, lines))
+    chars_so_far = 0
     for index, line in enumerate(lines):
+        chars_so_far += len(line)
+        chars_after = total_chars - chars_so_far
         # A slot near the top, such as today's date, is part of the instruction.
-        chars_so_far = sum(map(len, lines[: index + 1]))
-        chars_after = sum(map(len, lines[index + 1 :]))
         is_near_the_top = chars_after > _NEAR_TOP_RATIO * chars_so_far
         if _holds_input(line, syntax) or (_ends_in_a_slot(line, syntax) and not is_near_the_top):
             while index and _LEAD_IN.fullmatch(lines[index - 1]):

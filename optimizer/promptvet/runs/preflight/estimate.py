@@ -17,9 +17,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
 from statistics import fmean
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
-from promptvet.config.settings import AgentSettings, Model
+from promptvet.config.settings import AgentSettings, Model, Settings
 from promptvet.models.backend import max_tokens
 from promptvet.models.prices import pricing_of, row_for
 from promptvet.models.reply_limits import MAX_TOKENS, max_output_tokens
@@ -85,15 +85,23 @@ EXACT_METRICS = ("equals", "one-of")
 # These providers' reasoning models think only when a parameter asks them to.
 PROVIDERS_THAT_THINK_ON_REQUEST = ("anthropic", "dashscope", "mistral")
 
+RoleName = Literal["agent", "proposer", "judge", "user", "embedder", "generator"]
+
 
 @dataclass(frozen=True)
 class ModelRole:
     """One model in one role, with the parameters that it is sent there."""
 
-    name: Literal["agent", "proposer", "judge", "user", "embedder", "generator"]
+    name: RoleName
     alias: str
     model: Model
     params: dict[str, Any]
+
+    @classmethod
+    def with_own_params(cls, name: RoleName, alias: str, settings: Settings) -> Self:
+        """Returns a role in which the model is sent the parameters that it has under `models`."""
+        model = settings.endpoint(alias)
+        return cls(name, alias, model, model.params)
 
 
 @dataclass(frozen=True)
@@ -115,16 +123,13 @@ def search_roles(experiment: Experiment) -> list[ModelRole]:
             params = model.params | settings.params if settings.agent.judge else dict(settings.params)
             roles.append(ModelRole("agent", alias, model, params))
         if settings.prompt and settings.proposer_model:
-            model = settings.endpoint(settings.proposer_model)
-            roles.append(ModelRole("proposer", settings.proposer_model, model, model.params))
+            roles.append(ModelRole.with_own_params("proposer", settings.proposer_model, settings))
     if settings.user_model:
-        model = settings.endpoint(settings.user_model)
-        roles.append(ModelRole("user", settings.user_model, model, model.params))
+        roles.append(ModelRole.with_own_params("user", settings.user_model, settings))
     if embedder := experiment.scoring.embedder:
         roles.append(ModelRole("embedder", embedder, settings.endpoint(embedder), {}))
     for alias in experiment.scoring.judge_models:
-        model = settings.endpoint(alias)
-        roles.append(ModelRole("judge", alias, model, model.params))
+        roles.append(ModelRole.with_own_params("judge", alias, settings))
     return roles
 
 
