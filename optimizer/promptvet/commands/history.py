@@ -136,8 +136,12 @@ def list_runs(*, limit: int = 20) -> History:
     with open_journal(create=False) as journal:
         latest_ids = journal.run_ids()[: limit + LOOK_BACK_RUNS]
         runs = [journal.run(run_id) for run_id in reversed(latest_ids)]
-    rows = [_run_row(run, _previous_run(run, runs[:index])) for index, run in enumerate(runs)]
-    return History(runs=rows[-limit:])
+    rows = []
+    for index in range(len(runs))[-limit:]:
+        run = runs[index]
+        previous = _previous_run(run, runs[:index])
+        rows.append(_run_row(run, _regression_test(previous, run) if previous else None))
+    return History(runs=rows)
 
 
 def compare(before: str, after: str) -> Comparison:
@@ -161,18 +165,20 @@ def compare(before: str, after: str) -> Comparison:
         name: Move(before=change.before, after=change.after, regressed=name in drops)
         for name, change in test.changes.items()
     }
+    old_candidate = _final_candidate(old)
+    new_candidate = _final_candidate(new)
     old_attempts = worst_by_id(old.final_attempts())
     new_attempts = worst_by_id(new.final_attempts())
     return Comparison(
-        before=_run_row(old, previous=None),
-        after=_run_row(new, previous=old),
+        before=_run_row(old, test=None),
+        after=_run_row(new, test if old.scored_by == new.scored_by else None),
         cases=len(test.paired.pairs),
         gain=gain,
         changes=changes,
         fixed=[_flip(old_attempts[case_id], new_attempts[case_id]) for case_id in test.paired.newly_passing],
         broken=[_flip(old_attempts[case_id], new_attempts[case_id]) for case_id in test.paired.newly_failing],
-        diff=diff(_final_candidate(old).prompts, _final_candidate(new).prompts),
-        settings=changed_settings(_final_candidate(old), _final_candidate(new)),
+        diff=diff(old_candidate.prompts, new_candidate.prompts),
+        settings=changed_settings(old_candidate, new_candidate),
         warnings=list(_comparison_warnings(old, new, test)),
     )
 
@@ -207,8 +213,8 @@ def clean(*, older_than: float = 30, mlflow: bool = False, dry_run: bool = False
         )
 
 
-def _run_row(run: Run, previous: Run | None) -> RunRow:
-    """Returns a run's row, with the figures that fell since `previous` if both runs were scored the same way."""
+def _run_row(run: Run, test: RegressionTest | None) -> RunRow:
+    """Returns a run's row, with the figures that fell in `test`, which pairs it with a run scored the same way."""
     started = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(run.started))
     if not run.result:
         return RunRow(run=run.id, command=run.kind, experiment=run.name, started=started, outcome="unfinished")
@@ -223,8 +229,7 @@ def _run_row(run: Run, previous: Run | None) -> RunRow:
 
     lower = []
     regressed = []
-    if previous and previous.scored_by == run.scored_by:
-        test = _regression_test(previous, run)
+    if test:
         lower = [name for name, change in test.changes.items() if change.after < change.before]
         regressed = list(test.drops(ALPHA))
     return RunRow(
@@ -285,11 +290,8 @@ def _comparison_warnings(old: Run, new: Run, test: RegressionTest) -> Iterator[N
         yield Notice("warning.other_metrics")
     compared = {pair.id for pair in test.paired.pairs}
     for run in (old, new):
-        if not run.findings:
-            continue
         # A look is a test on the held-out cases, and is recorded only for a run that has a winner.
-        has_winner = run.findings.look is not None
-        if has_winner:
+        if run.findings and run.findings.look is not None:
             tuned_on = compared & run.findings.train["winner"].results.keys()
             if tuned_on:
                 yield Notice("warning.tuned_on", run=run.id, count=len(tuned_on))

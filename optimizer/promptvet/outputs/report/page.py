@@ -28,7 +28,6 @@ from promptvet.outputs import wording
 from promptvet.outputs.report import case_list
 from promptvet.outputs.report.figures import ReportTables, Versions, draw_charts, versions_in
 from promptvet.outputs.report.prompt_change import prompt_changes
-from promptvet.outputs.wording import changed_settings
 from promptvet.records import worst_by_id
 from promptvet.results import EvalResult, OptimizeResult, TrialResult, VetResult
 from promptvet.runs.journal.records import Run
@@ -123,7 +122,7 @@ def _context(run: Run, trials: Sequence[TrialResult], latest: Run, language: Lan
         "breaches": run.findings.decision.breaches if run.findings else [],
         "challengers": result.challengers if isinstance(result, VetResult) else [],
         "versions": versions,
-        "settings": changed_settings(versions.old, versions.new) if versions.old else [],
+        "settings": wording.changed_settings(versions.old, versions.new) if versions.old else [],
         "changes": prompt_changes(versions.old.prompts, versions.new.prompts) if versions.old else [],
         "prompt": readable(versions.new.prompts).strip(),
         "tables": ReportTables(versions, trials, run.objective),
