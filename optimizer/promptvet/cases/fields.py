@@ -15,7 +15,7 @@ from typing import Any
 from promptvet.cases.files import header_key
 from promptvet.errors import InputError, some, suggest
 from promptvet_metrics import Case
-from promptvet_metrics.records import Message, from_cell, is_empty, normal, quote
+from promptvet_metrics.records import Message, from_cell, is_empty, normal, quote, wrap_in_list
 
 # --- Cases with several steps ---
 
@@ -238,5 +238,5 @@ def filter_cases(cases: Sequence[Case], conditions: Sequence[str]) -> list[Case]
 def _values_of(case: Case, name: str) -> set[str]:
     """Returns a field's value or, for a list such as tags, each of its items."""
     value = case.id if name == "id" else from_cell(case.get(name))
-    items = value if isinstance(value, list) else [value]
+    items = wrap_in_list(value)
     return {"" if is_empty(item) else normal(item) for item in items}

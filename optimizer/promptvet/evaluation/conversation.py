@@ -17,7 +17,6 @@ from statistics import fmean
 from typing import Protocol
 
 from promptvet.cases.fields import Conversation, SimulatedCase, Turn
-from promptvet.config.settings import Settings
 from promptvet.errors import CaseError
 from promptvet.evaluation.agents.protocol import combined
 from promptvet.evaluation.scoring import Scoring
@@ -270,13 +269,6 @@ class ModelUser:
             elif message.get("role") == "assistant" and not message.get("tool_calls"):
                 messages.append(said_by("user", text_of(message).strip() or script.silence))
         return messages
-
-
-def user_for(settings: Settings, gateway: Gateway) -> User | None:
-    """Returns the experiment's simulated user, or None if it has none."""
-    if not settings.simulated_user or not settings.user_model:
-        return None
-    return ModelUser(gateway, settings.user_model, settings.simulated_user.stop)
 
 
 def greeting(case: SimulatedCase) -> str:

@@ -25,7 +25,7 @@ from promptvet_metrics.grading import judged_in, mark, mark_all, total
 from promptvet_metrics.grounding import GroundedNumbers
 from promptvet_metrics.judged import Judged
 from promptvet_metrics.metric import Veto
-from promptvet_metrics.records import as_text, from_cell, is_empty, labels_of, normal
+from promptvet_metrics.records import as_text, from_cell, is_empty, labels_of, normal, wrap_in_list
 from promptvet_metrics.text import Contains, ContainsAll, ContainsAny, Equals
 from promptvet_metrics.tool_calls import calls_in
 
@@ -354,4 +354,4 @@ class _Diagnoser:
                     yield [fact]
             elif isinstance(metric, (Contains, ContainsAny)) or (isinstance(metric, Equals) and not self.labels):
                 wanted = from_cell(metric.wanted(step.case))
-                yield wanted if isinstance(wanted, list) else [wanted]
+                yield wrap_in_list(wanted)

@@ -27,7 +27,7 @@ from promptvet.config.validation import checked_tracking_uri
 from promptvet.errors import EvaluationError, InputError
 from promptvet.evaluation.agents.builtin import open_agent
 from promptvet.evaluation.agents.protocol import fresh_state_for
-from promptvet.evaluation.conversation import user_for
+from promptvet.evaluation.conversation import ModelUser
 from promptvet.evaluation.evaluator import AskAgain, Evaluator, Pool
 from promptvet.models.gateway import Gateway
 from promptvet.models.prices import Receipt, priced
@@ -98,9 +98,12 @@ class Workers:
             elsewhere=cluster.score if cluster else None,
             cosines=partial(gateway.cosines, settings.embedder) if settings.embedder else None,
         )
+        user = None
+        if settings.simulated_user and settings.user_model:
+            user = ModelUser(gateway, settings.user_model, settings.simulated_user.stop)
         self.evaluator = Evaluator(
             agent=agent,
-            user=user_for(settings, gateway),
+            user=user,
             fresh_state=fresh_state_for(experiment.source),
             scoring=experiment.scoring,
             judges=self.judges,

@@ -1,8 +1,8 @@
 """The `Strategy` interface, and `run_search`, which runs a strategy and summarises what it found.
 
 A strategy tries candidates (trials) on the train cases, and chooses a finalist: the one trial that goes on to be tested
-on the held-out cases. `runs/selectors.py` calls `run_search`. The functions after it build the summary: the Pareto
-front, the changes that led to the finalist, and the cases whose expected answers look wrong.
+on the held-out cases. `runs/search_selector.py` calls `run_search`. The functions after it build the summary: the
+Pareto front, the changes that led to the finalist, and the cases whose expected answers look wrong.
 """
 
 from collections.abc import Sequence

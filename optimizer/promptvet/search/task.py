@@ -1,6 +1,6 @@
 """The input of a search strategy: the train cases, the settings, and the prompt parts that may change.
 
-`runs/selectors.py` builds one `Task` for each search. The proposer model is the LLM that writes new instructions.
+`runs/search_selector.py` builds one `Task` for each search. The proposer model is the LLM that writes new instructions.
 
 The last section, from `PartEdit`, is about prompts with several parts, such as a router, an answerer and a
 tool's description. It estimates which part caused a failure, so that the search rewrites that part.

@@ -28,7 +28,7 @@ from promptvet.cases.importing.source import Fields, ImportedRow
 from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet_metrics.conversations import conversation_in, hides_call, text_of, to_openai_where_known
-from promptvet_metrics.records import Message, as_text, from_cell, is_empty, quote
+from promptvet_metrics.records import Message, as_text, from_cell, is_empty, quote, wrap_in_list
 from promptvet_metrics.tool_calls import ToolCall, calls_in
 
 SpanKind = Literal["model", "tool", "retriever", "chain", "other"]
@@ -267,6 +267,6 @@ def _retrieved_documents(spans: Sequence[Span]) -> list[Any] | None:
     for span in spans:
         if span.kind == "retriever" and span.output:
             output = from_cell(span.output)
-            for document in output if isinstance(output, list) else [output]:
+            for document in wrap_in_list(output):
                 documents.append(document.get("page_content", document) if isinstance(document, dict) else document)
     return documents or None

@@ -54,7 +54,7 @@ from promptvet.models.gateway import Gateway
 from promptvet.models.routing import key_obstacle
 from promptvet_metrics import Case, Judges, Question, Transcript, build_metric, conversations
 from promptvet_metrics.custom import NotJson, as_plain, load_function, locate
-from promptvet_metrics.records import Message, as_text, digest, from_cell, is_empty
+from promptvet_metrics.records import Message, as_text, digest, from_cell, is_empty, wrap_in_list
 from promptvet_metrics.schemas import schema_validator
 from promptvet_metrics.tool_calls import ExpectedCall, ToolCall, calls_in
 from promptvet_metrics.tool_metrics import objection
@@ -350,7 +350,7 @@ def faults_of(case: Case, tools: Sequence[Tool]) -> dict[str, Any]:
     """
     faults = _field_by_tool(case, "tool_faults", tools)
     for name, asked in faults.items():
-        if any(str(fault) not in FAULTS for fault in (asked if isinstance(asked, list) else [asked])):
+        if any(str(fault) not in FAULTS for fault in wrap_in_list(asked)):
             raise InputError(f"tool_faults.{name}: unknown fault. Write one of, or a list of: {', '.join(FAULTS)}.")
     return faults
 
@@ -452,7 +452,7 @@ def _as_call_list(calls: Any) -> list[Any]:
     calls = from_cell(calls)
     if isinstance(calls, str):
         return re.findall(r"[^;,，；、\s]+", calls)
-    return calls if isinstance(calls, list) else [calls]
+    return wrap_in_list(calls)
 
 
 def _as_reply(value: Any) -> Any:

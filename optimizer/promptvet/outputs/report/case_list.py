@@ -25,7 +25,7 @@ from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet.results import EvalResult
 from promptvet.runs.journal.records import Run
 from promptvet_metrics.conversations import UnknownShape, call_in_full, text_of
-from promptvet_metrics.records import as_text, from_cell
+from promptvet_metrics.records import as_text, from_cell, wrap_in_list
 
 # What happened to a case, in the order of the list:
 #   worse, better     Its contribution to the objective fell or rose.
@@ -370,7 +370,7 @@ def _chat_lines(messages: Sequence[Mapping[str, Any]]) -> Iterator[ChatLine]:
             yield ChatLine(speaker, _without_escapes(text), tool)
         elif text or not calls:
             yield ChatLine(speaker, text)
-        for call in calls if isinstance(calls, list) else [calls]:
+        for call in wrap_in_list(calls):
             line = _call_line(call)
             yield line
             if isinstance(call, Mapping):

@@ -61,7 +61,7 @@ from promptvet.runs.journal.records import Run
 from promptvet.runs.preflight.loading import holdout_patterns, train_patterns
 from promptvet_metrics import Case
 from promptvet_metrics.judged import Judged
-from promptvet_metrics.records import as_text, fill, is_empty, normal
+from promptvet_metrics.records import as_text, fill, is_empty, normal, wrap_in_list
 from promptvet_metrics.rubrics import Axis, LlmRubric, Pairwise, Scale, ready_made
 
 
@@ -423,5 +423,5 @@ def _criteria(metric: Judged, case: Case) -> str:
     criteria = [ready_made(metric.rubric, case)] if isinstance(metric, LlmRubric) and metric.rubric else []
     if metric.takes_value:
         wanted = metric.wanted(case)
-        criteria += wanted if isinstance(wanted, list) else [wanted]
+        criteria += wrap_in_list(wanted)
     return "\n".join(item.describe(case) if isinstance(item, Axis) else as_text(item) for item in criteria)
