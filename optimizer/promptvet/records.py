@@ -139,6 +139,16 @@ class Attempt(Record, frozen=True):
         failed = {name: metric.reason for name, metric in self.metrics.items() if not metric.passed}
         return named_reasons(failed) if failed else Notice("phrase.scored", score=self.score or 0)
 
+    def without_text(self) -> Self:
+        """Returns what may be shown of an attempt at a held-out case: its id and scores, and no text at all.
+
+        The input, the expected answer, the reply, the reasons and the cause of an error are all left out.
+        """
+        metrics = {name: metric.model_copy(update={"reason": ""}) for name, metric in self.metrics.items()}
+        blank: dict[str, Any] = {"input": "", "expected": None, "output": None, "messages": [], "data": {}}
+        error = Notice("phrase.held_out_error") if self.error else None
+        return self.model_copy(update=blank | {"turns": [], "steps": (), "metrics": metrics, "error": error})
+
     @property
     def story(self) -> str:
         """The input, the expected answer and the output, a line each, for a test report."""

@@ -17,7 +17,7 @@ def cases(numbers):
 
 
 def held_out(cases, lock=None, group_of=lambda case: case.id, **settings):
-    return split_cases(cases, Cases(path="x", **settings), group_of, lock or Lock(format=2)).holdout
+    return split_cases(cases, Cases(path="x", **settings), group_of, lock or Lock()).holdout
 
 
 @pytest.mark.parametrize(("total", "held"), [(1, 0), (20, 10), (60, 30), (80, 30), (200, 60)])
@@ -37,7 +37,7 @@ def test_a_group_never_straddles_the_split():
 
 @given(st.lists(st.lists(st.integers(0, 90), min_size=1, unique=True), min_size=2, max_size=5))
 def test_adding_deleting_and_reordering_moves_no_case(versions):
-    lock, sides = Lock(format=2), {}
+    lock, sides = Lock(), {}
     for numbers in versions:
         held = {case.id for case in held_out(cases(numbers), lock)}
         for case in cases(numbers):
@@ -49,7 +49,7 @@ def test_row_order_does_not_decide_the_first_split():
 
 
 def test_renumbered_cases_stay_on_their_side():
-    lock = Lock(format=2)
+    lock = Lock()
     before = {case.input for case in held_out(cases(range(90)), lock)}
     renamed = [Case(f"new{case.id}", case.input, case.expected) for case in cases(range(90))]
     assert {case.input for case in held_out(renamed, lock)} == before
@@ -84,7 +84,7 @@ WORDINGS = st.builds(
 
 @given(st.lists(st.lists(WORDINGS, min_size=1, unique=True), min_size=2, max_size=5))
 def test_no_edit_moves_a_case_even_when_it_links_near_duplicates(versions):
-    lock, sides = Lock(format=2), {}
+    lock, sides = Lock(), {}
     for texts in versions:
         split = split_cases([Case(each, each) for each in texts], Cases(path="x"), lambda case: case.id, lock, near)
         for side, members in enumerate([split.train, split.holdout]):
@@ -95,7 +95,7 @@ def test_near_duplicates_stay_on_one_side_when_they_come_together_or_later():
     first = [Case(f"a{n}", f"please tell me where order {n} has gone") for n in range(40)]
     second = [Case(f"b{n}", f"Please tel me where order {n} has gone!") for n in range(40)]
     for versions in ([first + second], [first, first + second]):
-        lock = Lock(format=2)
+        lock = Lock()
         for each in versions:
             held = split_cases(each, Cases(path="x"), lambda case: case.id, lock, near).holdout
         assert set(Counter(case.id[1:] for case in held).values()) == {2}
@@ -122,7 +122,7 @@ def test_a_templates_cases_are_not_copies():
 
 @given(st.lists(st.lists(st.integers(0, 40), min_size=1, unique=True), min_size=2, max_size=5))
 def test_renumbering_the_rows_after_each_edit_moves_no_input(versions):
-    lock, sides = Lock(format=2), {}
+    lock, sides = Lock(), {}
     for numbers in versions:
         rows = [Case(str(index), f"text {number}") for index, number in enumerate(numbers)]
         held = {case.input for case in held_out(rows, lock)}

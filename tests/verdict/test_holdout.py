@@ -34,7 +34,7 @@ def warnings():
 
 @pytest.fixture
 def splitter(tmp_path, warnings):
-    return Splitter(IDENTITY, Lock(format=2), tmp_path / "own.lock", FakePastRuns(), warnings.append)
+    return Splitter(IDENTITY, Lock(), tmp_path / "own.lock", FakePastRuns(), warnings.append)
 
 
 def test_a_split_is_placed_in_the_lock_and_written_nowhere(splitter, tmp_path):

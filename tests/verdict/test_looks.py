@@ -20,7 +20,7 @@ def counter(lock, numbers, ending="", beside=()):
 
 def after_looks(count):
     """A lock that has had so many looks at the cases 0 to 9."""
-    lock = Lock(format=2)
+    lock = Lock()
     for number in range(count):
         counter(lock, range(10)).add(f"run {number}", f"finalist {number}", f"evidence {number}")
     return lock
@@ -62,8 +62,8 @@ def test_punctuation_makes_no_case_new():
 
 def test_a_lock_beside_this_one_counts():
     beside = [after_looks(2)]
-    assert counter(Lock(format=2), range(10), beside=beside).next_number == 3
-    assert counter(Lock(format=2), range(10, 20), beside=beside).add("run", "finalist 1", "more evidence") == 3
+    assert counter(Lock(), range(10), beside=beside).next_number == 3
+    assert counter(Lock(), range(10, 20), beside=beside).add("run", "finalist 1", "more evidence") == 3
 
 
 def test_a_lock_of_format_1_keeps_its_count(tmp_path):
@@ -77,6 +77,6 @@ def test_a_lock_of_format_1_keeps_its_count(tmp_path):
 
 @given(st.lists(st.sets(st.integers(0, 30), min_size=1), min_size=1, max_size=12))
 def test_one_finalist_never_gets_twice_alpha_in_all(sets):
-    lock = Lock(format=2)
+    lock = Lock()
     numbers = [counter(lock, cases).add("run", "finalist", f"evidence {index}") for index, cases in enumerate(sets)]
     assert sum(alpha_at(number, 0.05) for number in numbers) < 0.1

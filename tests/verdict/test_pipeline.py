@@ -72,7 +72,7 @@ def load(project, server):
 
     def load(lock=None, **keys):
         source = source_from(project.settings | keys, Path("unwritten.yaml"))
-        return load_experiment(source, lock or Lock(format=2), searching=False)
+        return load_experiment(source, lock or Lock(), searching=False)
 
     return load
 
@@ -111,7 +111,7 @@ def test_loading_needs_no_experiment_file_and_writes_nothing(project, load, case
 def test_loading_beside_a_journal_leaves_the_new_split_to_the_caller(project, load, run):
     run(FakeSelector())
     project.write("other.jsonl", tickets(range(200, 220)))
-    before, lock = files_in(project.folder), Lock(format=2)
+    before, lock = files_in(project.folder), Lock()
     experiment = load(lock, cases="other.jsonl")
     assert sorted(lock.holdout) == [case.id for case in experiment.cases.holdout] != []
     assert files_in(project.folder) == before

@@ -5,7 +5,7 @@ are counted because each further look at the same cases is tested at a stricter 
 beside `experiment.yaml`, with its hashes shortened:
 
     {
-      "format": 2,
+      "format": 3,
       "train": {"t1": "9f2c", "t2": "41ab"},
       "holdout": {"t3": "c07e"},
       "added": {"t2": "41ab"},
@@ -33,7 +33,7 @@ from promptvet.config.files import parse_json, read_text, to_json, write_files
 from promptvet.errors import InputError
 from promptvet_metrics.records import digest
 
-FORMAT = 2
+FORMAT = 3
 
 
 class LockedLook(BaseModel, extra="forbid"):
@@ -66,6 +66,13 @@ class LockedCalibration(BaseModel, extra="forbid"):
     weakness: str | None
 
 
+class ShownCase(BaseModel, extra="forbid"):
+    """A held-out case whose text promptvet has shown. `prompt` is a hash of the experiment's prompt at that time."""
+
+    id: str
+    prompt: str
+
+
 class Lock(BaseModel, extra="forbid"):
     """The content of a lock file.
 
@@ -78,16 +85,18 @@ class Lock(BaseModel, extra="forbid"):
             the other cases in the draft's group. These cases can never be held out.
         looks: Every look so far, oldest first.
         looked_at: Maps a case's wording hash to its number of looks. Entries from format 1 use the input hash.
+        shown: The held-out cases that have been shown, by wording hash.
         calibrations: Keyed by a hash of the metric and its judges.
     """
 
-    format: Literal[2]
+    format: Literal[3] = 3
     train: dict[str, str] = Field(default_factory=dict)
     holdout: dict[str, str] = Field(default_factory=dict)
     added: dict[str, str] = Field(default_factory=dict)
     used_drafts: dict[str, str] = Field(default_factory=dict, exclude_if=lambda drafts: not drafts)
     looks: list[LockedLook] = Field(default_factory=list)
     looked_at: dict[str, int] = Field(default_factory=dict)
+    shown: dict[str, ShownCase] = Field(default_factory=dict)
     calibrations: dict[str, LockedCalibration] = Field(default_factory=dict)
 
     def place(self, train: dict[str, str], holdout: dict[str, str]) -> None:
@@ -133,13 +142,15 @@ def lock_path(experiment: Path) -> Path:
 def read_lock(path: Path) -> Lock:
     """Returns the lock in a file, or an empty one if there is no file. Raises InputError if it cannot be read."""
     if not path.exists():
-        return Lock(format=2)
+        return Lock()
     advice = "Restore it from version control. Deleting it draws a new split, which may hold out cases you tuned on."
     try:
         content = parse_json(read_text(path), path)
         stored_format = content.get("format") if isinstance(content, dict) else None
         if stored_format == 1:
             return _Format1.model_validate(content).migrated()
+        if stored_format == 2:
+            return Lock.model_validate(content | {"format": FORMAT})
         if isinstance(stored_format, int) and stored_format > FORMAT:
             advice = "A newer promptvet wrote it. Upgrade promptvet."
         return Lock.model_validate(content)

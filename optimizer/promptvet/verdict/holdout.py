@@ -170,7 +170,7 @@ class Splitter:
         all_cases = [*train, *existing.holdout, *unseen]
 
         # A temporary lock pins every other case, so that the split can only choose among the unseen added cases.
-        temporary_lock = Lock(format=2)
+        temporary_lock = Lock()
         temporary_lock.place(train=_input_hashes(train), holdout=_input_hashes(existing.holdout))
         target = self._holdout_target(added, already_held_out=len(existing.holdout), total=len(all_cases))
         split = self._draw(all_cases, temporary_lock, target=target)

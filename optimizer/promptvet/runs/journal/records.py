@@ -120,6 +120,8 @@ class Run(RunHeader):
     evaluation: InstanceOf[Evaluation] | None = None
     held_out: list[str] = []
     """The ids of the held-out cases in an `eval` of both splits."""
+    hidden: list[str] = []
+    """The ids of the held-out cases that an `eval` scored and did not show. Only `evaluation` has their text."""
 
     def add_warnings(self, warnings: Iterable[str]) -> bool:
         """Adds warnings to the run and its result, without duplicates. Returns whether any was new."""
@@ -128,6 +130,12 @@ class Run(RunHeader):
         if self.result:
             self.result = self.result.model_copy(update={"warnings": self.warnings})
         return len(self.warnings) > before
+
+    def visible_attempts(self) -> list[Attempt]:
+        """Returns an `eval`'s attempts as its result gives them: those at `hidden` cases have no text."""
+        assert self.evaluation
+        hidden = set(self.hidden)
+        return [attempt.without_text() if attempt.id in hidden else attempt for attempt in self.evaluation.attempts]
 
     def final_evaluation(self) -> Evaluation:
         """Returns an `eval`'s results, or else the winner's: on train, then on the held-out cases that this run ran.

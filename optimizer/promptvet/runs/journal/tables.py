@@ -125,6 +125,7 @@ class Writer:
         assert run.result
         self.header(run)
         outcome = {"result": _fields(run.result, exclude={"cases", "warnings"}), "held_out": self._blob(run.held_out)}
+        outcome["hidden"] = self._blob(run.hidden)
         train_keys = None
         if run.evaluation:
             self._evaluation(run.id, "eval", run.evaluation)
@@ -253,9 +254,10 @@ class Reader:
         outcome = self.value(row[1])
         result = outcome["result"] | {"warnings": run.warnings}
         run.held_out = outcome["held_out"]
+        run.hidden = outcome.get("hidden", [])
         if run.kind == "eval":
             run.evaluation = self.evaluation(run_id, "eval", max_attempts)
-            run.result = EvalResult.model_validate(result | {"cases": run.evaluation.attempts[:max_attempts]})
+            run.result = EvalResult.model_validate(result | {"cases": run.visible_attempts()[:max_attempts]})
         else:
             run.result = (VetResult if "challengers" in result else OptimizeResult).model_validate(result)
             run.findings = self._findings(run_id, outcome["findings"], self.value(row[2]))
