@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from promptvet.models import retrying
 from promptvet.runs import session
 from promptvet.runs.tracking import launcher
+from promptvet.verdict.locks import CI_VARIABLES, WORKSPACE_VARIABLES
 from support import ChatServer, Project
 
 settings.register_profile(
@@ -35,6 +36,13 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     # The imported libraries live to the end, so the garbage collector need not walk them again and again.
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def outside_ci(monkeypatch):
+    """In CI, a verdict pushes its evidence. A test that wants that says so."""
+    for name in (*CI_VARIABLES, *WORKSPACE_VARIABLES):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture

@@ -27,10 +27,10 @@ Verdict = Literal["vetoed", "unchanged", "regressed", "confirmed", "overfit", "i
 
 - `vetoed`: the best candidate breaks a veto.
 - `unchanged`: no candidate beat the baseline on the train cases.
-- `regressed`: the winner is significantly worse, overall or on a slice of the cases.
+- `regressed`: the winner is significantly worse, on held-out or train cases, or it breaks a case from `cases add`.
 - `confirmed`: the held-out cases prove the run's claim.
 - `overfit`: the gain on the train cases did not carry over to the held-out cases.
-- `inconclusive`: the cases prove nothing either way.
+- `inconclusive`: the cases prove nothing either way, or the scores are in doubt.
 """
 ClaimName = Literal["better", "no_worse", "cheaper"]
 """What a run tries to prove about its winner, compared with the baseline."""
@@ -54,7 +54,10 @@ class SliceSummary(Record, frozen=True):
 
 
 class Summary(Record, frozen=True):
-    """One version's scores on a set of cases. Means leave out the cases with errors, and are None if none is left.
+    """One version's scores on a set of cases.
+
+    In an `eval`, means leave out the cases with errors, and are None if none is left. In a verdict, the score, the pass
+    rate and the objective are over the same cases for both sides: an error scores 0, and the baseline's makes a tie.
 
     Attributes:
         metrics: Each metric's mean score.
@@ -200,7 +203,7 @@ class Side(Record, frozen=True):
 
 
 class Saving(Record, frozen=True):
-    """How much less the winner cost on the held-out cases: in USD if every reply has a price, or else in tokens."""
+    """How much less the winner cost on the held-out cases: in USD if the replies have prices, or else in tokens."""
 
     percent: float
     usd_per_1000: float | None = None
@@ -214,6 +217,17 @@ class SavedScores(Record, frozen=True):
     model: str | None
     saved_on: str
     days_old: int
+
+
+class AnchorTest(Record, frozen=True):
+    """The test against the anchor: the earlier version, from `run`, that every "no worse" must also hold against.
+
+    `gain` is None if the anchor is the baseline itself. `reset` says that this run made it so, in place of another.
+    """
+
+    run: str
+    gain: Gain | None = None
+    reset: bool = False
 
 
 class TrialResult(Record, frozen=True):
@@ -318,6 +332,7 @@ class OptimizeResult(Record, frozen=True):
         claim: What `confirmed` means in this run.
         generated_cases: Of the held-out cases that the verdict rests on, how many a model wrote.
         winner_trial: The winner's number among the trials.
+        anchor: How the winner of a claim with a margin compares with the anchor.
     """
 
     format: Literal[1] = 1
@@ -340,6 +355,7 @@ class OptimizeResult(Record, frozen=True):
     saved_scores: SavedScores | None = None
     generated_cases: int = 0
     winner_trial: int | None = None
+    anchor: AnchorTest | None = None
     warnings: list[Text] = []
 
 

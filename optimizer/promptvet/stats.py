@@ -4,7 +4,7 @@ Two prompts are compared on the same test cases. A "difference" is the new promp
 prompt's, so it lies in [-1, 1], and the "gain" is the mean difference. A gain is confirmed when its lower confidence
 bound is above a "bar", such as 0. `alpha` is the significance level. For 12 wins, 1 loss and 37 ties, a gain of 0.22:
 
-    >>> low, high = gaffke([1] * 12 + [-1] + [0] * 37, alpha=0.05)
+    >>> low, high = gaffke([Draw(1)] * 12 + [Draw(-1)] + [Draw(0)] * 37, alpha=0.05)
     >>> round(low, 2), round(high, 2)
     (0.09, 0.35)
 """
@@ -29,12 +29,24 @@ DIRICHLET_DRAWS = 200_000
 SIGN_FLIPS = 20_000
 
 
-def by_group(differences: Iterable[tuple[Hashable, float]], digits: int = 12) -> list[float]:
-    """Averages (group, difference) pairs within each group. Related cases are not independent, so they count once."""
+class Draw(NamedTuple):
+    """One independent observation: the mean `difference` on a group of related cases, and the group's `size`."""
+
+    difference: float
+    size: int = 1
+
+
+def by_group(differences: Iterable[tuple[Hashable, float]], digits: int = 12) -> list[Draw]:
+    """Returns one draw for each group in the (group, difference) pairs, since related cases are not independent."""
     groups = defaultdict(list)
     for group, difference in differences:
         groups[group].append(difference)
-    return [round(fmean(members), digits) for members in groups.values()]
+    return [Draw(round(fmean(members), digits), len(members)) for members in groups.values()]
+
+
+def mean_over_cases(draws: Sequence[Draw]) -> float:
+    """Returns the mean difference over all the cases of the draws, so each draw is weighted by its size."""
+    return fmean([draw.difference for draw in draws], weights=[draw.size for draw in draws])
 
 
 def spread(differences: Sequence[float]) -> float:
@@ -50,44 +62,55 @@ def standard_error(differences: Sequence[float], unseen_share: float = 1) -> flo
     return spread(differences) * math.sqrt(unseen_share / len(differences)) if differences else 0
 
 
-def gaffke(differences: Sequence[float], alpha: float) -> tuple[float, float]:
+def gaffke(draws: Sequence[Draw], alpha: float) -> tuple[float, float]:
     """Returns Gaffke's lower and upper confidence bounds on the mean difference, each one-sided at `alpha`.
 
-    The method is a Bayesian bootstrap with one extra observation at the worst possible value. It assumes only that the
+    The method is a Bayesian bootstrap with one extra draw at the worst possible value. It assumes only that the
     differences lie in [-1, 1], and not that they are normally distributed.
+
+    Draws are weighted by their size. Each bound must also hold with equal weights, or luck on one large group, such as
+    60 copies of a question, could pass for proof.
     """
-    low = np.quantile(_dirichlet_means(differences, worst_case=-1), alpha)
-    high = np.quantile(_dirichlet_means(differences, worst_case=1), 1 - alpha)
+    low = min(np.quantile(means, alpha) for means in _dirichlet_means(draws, worst_case=-1))
+    high = max(np.quantile(means, 1 - alpha) for means in _dirichlet_means(draws, worst_case=1))
     return float(low), float(high)
 
 
-def _dirichlet_means(differences: Sequence[float], worst_case: float) -> NDArray[np.float64]:
-    """Returns many weighted means of the differences and `worst_case`, with random Dirichlet(1, …, 1) weights."""
-    # Dirichlet weights are gamma draws divided by their sum. For speed, equal values share one draw, since a sum of
-    # gamma draws has a gamma distribution too.
-    values, counts = np.unique(np.round([*differences, worst_case], 9), return_counts=True)
+def _dirichlet_means(draws: Sequence[Draw], worst_case: float) -> list[NDArray[np.float64]]:
+    """Returns many means of the draws and `worst_case`, with random Dirichlet(1, …, 1) weights.
+
+    If the draws differ in size, a second array has the same means with each weight multiplied by the size. The worst
+    case then has the mean size.
+    """
+    sizes = [draw.size for draw in draws] or [1]
+    has_one_size = len(set(sizes)) == 1
+    # Dirichlet weights are gamma variates divided by their sum. For speed, equal draws share one variate, since a sum
+    # of gamma variates has a gamma distribution too.
+    distinct, counts = np.unique(np.round([*draws, (worst_case, fmean(sizes))], 9), axis=0, return_counts=True)
     random = np.random.default_rng(SEED)
-    weighted_sums = np.zeros(DIRICHLET_DRAWS)
-    total_weights = np.zeros(DIRICHLET_DRAWS)
-    for value, count in zip(values, counts, strict=True):
-        weights = random.standard_gamma(count, DIRICHLET_DRAWS)
-        weighted_sums += value * weights
-        total_weights += weights
-    return weighted_sums / total_weights
+    sums, weights, sized_sums, sized_weights = np.zeros((4, DIRICHLET_DRAWS))
+    for (difference, size), count in zip(distinct, counts, strict=True):
+        variates = random.standard_gamma(count, DIRICHLET_DRAWS)
+        sums += difference * variates
+        weights += variates
+        if not has_one_size:
+            sized_sums += difference * size * variates
+            sized_weights += size * variates
+    return [sums / weights] if has_one_size else [sums / weights, sized_sums / sized_weights]
 
 
-def significant_losses(differences: Mapping[str, Sequence[float]], alpha: float, tolerated: float = 0) -> list[str]:
-    """Returns the names of the sets of differences whose mean loss is significantly above `tolerated`.
+def significant_losses(draws: Mapping[str, Sequence[Draw]], alpha: float, tolerated: float = 0) -> list[str]:
+    """Returns the names of the sets of draws whose mean loss is significantly above `tolerated`.
 
     Holm's correction accounts for the number of sets.
     """
-    p_values = {name: _p_below(values, -tolerated) if fmean(values) < 0 else 1 for name, values in differences.items()}
+    p_values = {name: _p_below(group, -tolerated) if mean_over_cases(group) < 0 else 1 for name, group in draws.items()}
     return holm(p_values, alpha)
 
 
-def _p_below(differences: Sequence[float], limit: float) -> float:
+def _p_below(draws: Sequence[Draw], limit: float) -> float:
     """Returns the p-value for a mean below `limit`: the smallest alpha at which Gaffke's upper bound is below it."""
-    return float(np.mean(_dirichlet_means(differences, worst_case=1) >= limit))
+    return max(float(np.mean(means >= limit)) for means in _dirichlet_means(draws, worst_case=1))
 
 
 def holm(p_values: dict[str, float], alpha: float) -> list[str]:
@@ -100,15 +123,15 @@ def holm(p_values: dict[str, float], alpha: float) -> list[str]:
     return significant
 
 
-def is_below_zero(differences: Sequence[float], alpha: float) -> bool:
+def is_below_zero(draws: Sequence[Draw], alpha: float) -> bool:
     """Returns whether a sign-flip test finds the mean difference below 0. It suits unbounded values, such as costs."""
     # Imported late: it takes a second to load.
     from scipy.stats import permutation_test
 
-    if len(differences) < 2:
+    if len(draws) < 2:
         return False
     test = permutation_test(
-        [differences],
+        [[draw.difference * draw.size for draw in draws]],
         np.mean,
         permutation_type="samples",
         alternative="less",

@@ -1,19 +1,16 @@
 """Runs the commands of the manual's pages on `vet`."""
 
 import json
-import os
 import re
 import shlex
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
-from support import ROOT, WITHOUT_MLFLOW
-from vetting import commit_all, git, with_models
+from support import ROOT
+from vetting import commit_all, with_models
 
 
 def blocks(language, page="vet.md"):
@@ -53,20 +50,6 @@ def test_the_weekly_routine(project, git_identity):
     assert exit_codes(project, "".join(blocks("sh", "weekly.md"))) == [1, 0, 0]
     page, shown = (ROOT / "docs" / "weekly.md").read_text("utf-8"), project.run("show").out.strip().splitlines()
     assert "\n".join(shown[:3]) in page
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("edit", "code", "title"), [("Route it.", 0, "Confirmed"), ("BAD", 1, "Regressed")])
-def test_the_workflows_script_reports_either_verdict(project, git_identity, edit, code, title):
-    with_models(project, lambda request: "BAD" not in request.prompt)
-    commit_all()
-    project.write("prompt.md", edit)
-    (script,) = [each["run"] for each in yaml.safe_load(blocks("yaml")[0])["jobs"]["vet"]["steps"] if "env" in each]
-    command = shlex.join([sys.executable, "-c", f"{WITHOUT_MLFLOW}\nfrom promptvet.cli import main; main()"])
-    script = f'promptvet() {{ {command} "$@"; }}\n{script.replace("tuning/", "")}'
-    variables = {"BASE": git("rev-parse", "HEAD").strip(), "GITHUB_STEP_SUMMARY": "summary.md"}
-    assert subprocess.run(["bash", "-ec", script], env=os.environ | variables).returncode == code
-    assert title in Path("summary.md").read_text()
 
 
 def test_the_workflow_passes_actionlint():

@@ -13,7 +13,7 @@ from promptvet.runs.selectors import best_challenger
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies.native import Native
 from promptvet.search.strategy import run_search
-from promptvet.stats import ComingLook, gaffke
+from promptvet.stats import ComingLook, Draw, gaffke
 from promptvet_metrics import Case
 
 CASES = [Case(str(n), f"question {n}", f"label {n % 4}") for n in range(100)]
@@ -80,6 +80,6 @@ def test_a_hopeless_model_is_only_screened():
 def test_the_chance_is_about_even_where_the_bound_would_just_reach_the_margin(seed):
     random = Random(seed)
     differences = random.choices([0, 1, -1], [1, *[seed / 20] * 2], k=random.randrange(60, 400))
-    look = ComingLook(len(differences), 0.05, margin=-gaffke(differences, 0.05)[0])
+    look = ComingLook(len(differences), 0.05, margin=-gaffke(list(map(Draw, differences)), 0.05)[0])
     chance = look.chance(sum(differences) / len(differences), pstdev(differences), len(differences))
     assert chance == pytest.approx(0.5, abs=0.1)

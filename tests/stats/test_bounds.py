@@ -1,14 +1,14 @@
 from math import comb
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from promptvet.stats import cases_needed, gaffke, holm, smallest_gain, unseen_rate
+from promptvet.stats import Draw, cases_needed, gaffke, holm, mean_over_cases, smallest_gain, unseen_rate
 
 
 def differences(cases, better, worse, size=1):
-    return [size] * better + [-size] * worse + [0] * (cases - better - worse)
+    return [Draw(size)] * better + [Draw(-size)] * worse + [Draw(0)] * (cases - better - worse)
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,24 @@ def test_on_pass_or_fail_scores_it_is_the_exact_mcnemar_test(better, worse, ties
     p_value = sum(comb(changed, k) for k in range(better, changed + 1)) / 2**changed
     low, _ = gaffke(differences(changed + ties, better, worse), 0.05)
     assert (low > 0) == (p_value < 0.05)
+
+
+@settings(max_examples=15)
+@given(st.lists(st.builds(Draw, st.sampled_from([-1, -0.5, 0, 1]), st.sampled_from([1, 2, 60])), min_size=1))
+def test_the_bounds_hold_the_mean_over_cases_and_those_of_equal_weights(draws):
+    low, high = gaffke(draws, 0.05)
+    equal_low, equal_high = gaffke([Draw(draw.difference) for draw in draws], 0.05)
+    assert low - 1e-9 <= mean_over_cases(draws) <= high + 1e-9
+    assert low <= equal_low + 0.01
+    assert high >= equal_high - 0.01
+
+
+@pytest.mark.parametrize(
+    ("common", "rare", "is_proven"), [(1, 1, True), (0, 1, True), (-1, 1, False), (1, 0, False), (1, -1, False)]
+)
+def test_sixty_copies_weigh_as_sixty_cases_and_prove_as_one(common, rare, is_proven):
+    low, _ = gaffke([Draw(common, size=60), *[Draw(rare)] * 30], 0.05)
+    assert (low > 0) == is_proven
 
 
 def test_what_small_sets_can_show():

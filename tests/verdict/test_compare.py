@@ -77,7 +77,7 @@ def test_only_the_cases_that_both_have_seen_are_paired():
 
 def test_a_group_is_one_difference():
     paired = compare(scored(a1=0, a2=0, a3=1, b1=1), scored(a1=1, a2=1, a3=0, b1=0), BY_SCORE)
-    assert paired.grouped_differences(lambda result: result.case.id[0]) == pytest.approx([1 / 3, -1])
+    assert paired.draws(lambda result: result.case.id[0]) == [(pytest.approx(1 / 3), 3), (-1, 1)]
 
 
 def test_a_case_that_newly_breaks_a_veto_is_broken_whatever_its_score():

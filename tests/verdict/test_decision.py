@@ -5,6 +5,7 @@ import pytest
 from promptvet.config.settings import Confirm
 from promptvet.evaluation.comparison import VetoCount, bounded_mean
 from promptvet.results import Saving
+from promptvet.stats import Draw
 from promptvet.verdict.decision import (
     Breach,
     Claim,
@@ -22,8 +23,8 @@ BETTER = Claim.named("better", Confirm())
 
 
 def evidence(better, worse, ties=0, **facts):
-    differences = [1] * better + [-1] * worse + [0] * ties
-    return Evidence(bounded_mean(differences, 0.05), differences, len(differences), **facts)
+    draws = [Draw(1)] * better + [Draw(-1)] * worse + [Draw(0)] * ties
+    return Evidence(bounded_mean(draws, 0.05), draws, len(draws), **facts)
 
 
 def decision(better, worse, ties=0, claim="better", confirm=None, **facts):
@@ -127,7 +128,7 @@ def test_no_worse_needs_no_saving_but_enough_cases_to_bound_the_loss(ties, verdi
     ("departed", "verdict"), [([0, 0], "confirmed"), ([-1], "confirmed"), ([-1] * 5, "inconclusive")]
 )
 def test_losses_that_left_the_held_out_set_still_count(departed, verdict):
-    assert decision(10, 0, ties=20, departed=departed).verdict == verdict
+    assert decision(10, 0, ties=20, departed=list(map(Draw, departed))).verdict == verdict
 
 
 def test_fresh_cases_are_not_advised_where_none_can_be_added():
@@ -141,5 +142,5 @@ def test_with_no_finalist_a_broken_veto_is_the_baseline_s():
 
 def test_without_a_look_nothing_is_confirmed():
     assert without_challenger().verdict == "unchanged"
-    assert on_train_alone([], gain=1).verdict == "inconclusive"
+    assert on_train_alone([], [], gain=1).verdict == "inconclusive"
     assert on_train_alone([breach(held_out=False)], gain=1).verdict == "vetoed"

@@ -56,6 +56,7 @@ class Bench:
     metrics: dict = field(default_factory=dict)
     train: list = field(default_factory=list)
     train_keys: set = field(default_factory=set)
+    runs: int = 0
 
     def look(
         self, scores, winner="new", baseline="old", claim="better", tokens=lambda number: (10, 10), make_case=case
@@ -67,8 +68,9 @@ class Bench:
                 for side, prompt in enumerate([baseline, winner])
             )
         )
+        self.runs += 1
         test = HoldoutTest(
-            run=f"run {len(self.past.judgements) + 1}",
+            run=f"run {self.runs}",
             claim=Claim.named(claim, IDENTITY.settings.confirm),
             settings=IDENTITY.settings,
             scoring=scoring_with(metrics=self.metrics),
@@ -79,15 +81,22 @@ class Bench:
             past=self.past,
             is_of_split=True,
             can_add_cases=True,
+            prompts={},
         )
         on_train = Sides(evaluation_of([], baseline), evaluation_of([], winner))
         judgement = test.judge(Finalist(on_train, 0, [], trials=2), asked)
         self.past.judgements.append(judgement)
         return judgement
 
+    def lose_lock(self):
+        """Leaves only the journal, as an earlier release kept no copy of the lock's evidence."""
+        self.lock_path.unlink()
+        (self.lock_path.parent / "state" / "evidence.json").unlink()
+
 
 @pytest.fixture
-def bench(tmp_path):
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setenv("PROMPTVET_HOME", str(tmp_path / "state"))
     return Bench(tmp_path / "experiment.lock")
 
 
@@ -116,14 +125,14 @@ def test_a_repeat_is_free_only_if_every_score_is_the_same(bench, is_lock_lost):
     for scores in (wins(range(10)), wins(range(10)), wins(range(10)) | ties([0])):
         numbers.append(bench.look(scores).look.number)
         if is_lock_lost:
-            bench.lock_path.unlink()
+            bench.lose_lock()
     assert numbers == [1, 1, 2]
 
 
 def test_the_journal_alone_remembers_the_looks_at_the_cases(bench):
     for winner in ("first", "second"):
         bench.look(wins(range(10)), winner)
-    bench.lock_path.unlink()
+    bench.lose_lock()
     assert bench.look(wins(range(10)), "third").look.number == 3
 
 
@@ -150,14 +159,14 @@ def test_an_earlier_case_is_kept_when_a_fresh_one_has_its_id(bench):
 def test_a_case_that_was_only_carried_over_has_had_no_further_look(bench):
     bench.look(wins(range(10)))
     bench.look(wins(range(10, 20)))
-    bench.lock_path.unlink()
+    bench.lose_lock()
     assert bench.look(wins(range(10)), winner="another").look.number == 2
 
 
 def test_the_journal_alone_remembers_the_looks_at_a_finalist(bench):
     for start in (0, 10):
         bench.look(wins(range(start, start + 10)))
-    bench.lock_path.unlink()
+    bench.lose_lock()
     assert bench.look(wins(range(20, 30))).look.number == 3
 
 

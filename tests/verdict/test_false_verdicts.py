@@ -91,7 +91,7 @@ def test_the_two_sides_are_asked_in_turn(project, server):
     assert held_out == [(number, side) for number in range(100, 140) for side in (False, True)]
 
 
-def test_a_second_finalist_meets_a_fresh_baseline_and_an_exact_repeat_pays_nothing(project, server):
+def test_a_second_finalist_meets_a_fresh_baseline_and_an_exact_repeat_pays_for_one_call(project, server):
     server.script = magic_is_right
     calls = []
     for text in ("MAGIC one", "MAGIC two", "MAGIC two"):
@@ -99,10 +99,10 @@ def test_a_second_finalist_meets_a_fresh_baseline_and_an_exact_repeat_pays_nothi
         server.requests.clear()
         project.optimize()
         calls.append(sum(request.number >= 100 for request in server.requests))
-    assert calls == [80, 80, 0]
+    assert calls == [80, 80, 1]
 
 
-def test_a_late_resume_warns_that_the_sides_lie_far_apart(project, server, monkeypatch):
+def test_a_late_resume_is_inconclusive_and_the_next_run_asks_afresh(project, server, monkeypatch):
     server.script = lambda r: Raw(401, "no") if r.number == 120 and "MAGIC" in r.prompt else magic_is_right(r)
     project.configure(run={"concurrency": 1})
     project.variants("MAGIC")
@@ -110,8 +110,10 @@ def test_a_late_resume_warns_that_the_sides_lie_far_apart(project, server, monke
     server.script, now = magic_is_right, time.time
     monkeypatch.setattr(time, "time", lambda: now() + 72 * 3600)
     result = promptvet.optimize("experiment.yaml", resume=True)
-    for notices in (result.reasons, result.warnings):
-        assert arguments_of(notices, "verdict.far_apart") == {"cases": 1, "hours": pytest.approx(72, abs=0.5)}
+    assert result.verdict == "inconclusive"
+    assert arguments_of(result.reasons, "verdict.far_apart") == {"cases": 1, "hours": pytest.approx(72, abs=0.5)}
+    again = promptvet.optimize("experiment.yaml")
+    assert (again.verdict, again.spent.calls, again.gain.alpha) == ("confirmed", 80, 0.025)
 
 
 def punctuated(numbers):
@@ -250,7 +252,8 @@ def test_moving_the_cases_that_a_winner_lost_to_train_does_not_confirm_it(projec
     server.script = right_when(lambda r: ("MAGIC" in r.prompt) == (r.number < 100 or r.number % 2 == 0))
     project.variants("MAGIC")
     assert project.optimize().json["gain"]["mean"] == 0
-    assert project.run("cases", "add", "experiment.yaml", "--from-run", "latest").code == 0
+    project.write("train.jsonl", tickets([*range(40), *range(101, 140, 2)]))
+    project.write("holdout.jsonl", tickets(range(100, 140, 2)))
     project.variants(second)
     result = project.optimize().json
     assert result["verdict"] == "inconclusive"

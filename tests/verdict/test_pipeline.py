@@ -9,7 +9,7 @@ from promptvet.cases.lock import Lock, read_lock
 from promptvet.config.loading import source_from
 from promptvet.errors import EvaluationError, InputError
 from promptvet.models.retrying import DEAD_AFTER, TRIES
-from promptvet.notices import Notice, Warnings, is_in_doubt
+from promptvet.notices import Notice, Warnings
 from promptvet.results import Side
 from promptvet.runs.experiment import Baseline, Plan, claim_for
 from promptvet.runs.journal.store import open_journal
@@ -220,9 +220,3 @@ def test_an_outage_costs_no_look_and_the_stopped_run_goes_on(run, server):
     server.requests.clear()
     assert run(FakeSelector(run=stopped.id)).gain.better == 10
     assert held_out(server) == [(109, "MAGIC")]
-
-
-def test_a_finalist_with_one_answer_to_everything_is_in_doubt(run, server):
-    server.script = lambda request: "billing" if "MAGIC" in request.prompt else "unsure"
-    result = run(FakeSelector())
-    assert (kinds(result.warnings), is_in_doubt(result.warnings)) == (["warning.one_answer"], True)

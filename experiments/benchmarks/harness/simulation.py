@@ -20,7 +20,7 @@ from promptvet.search.scorer import Scorer
 from promptvet.search.strategies import STRATEGIES
 from promptvet.search.strategy import run_search
 from promptvet.search.task import Task
-from promptvet.stats import ComingLook, standard_error, winners_curse
+from promptvet.stats import ComingLook, Draw, standard_error, winners_curse
 from promptvet.verdict.decision import Claim, Evidence, decide
 from promptvet_metrics import Case, Transcript
 
@@ -193,15 +193,15 @@ def _search(runner, **fields):
 def _verdict(runner, sides, held_out, claim, **findings):
     cases = runner.cases(held_out)
     baseline, finalist = runner.score([(candidate, cases) for candidate in sides])
-    differences = tuple(sorted(compare(baseline, finalist, BY_SCORE).differences()))
-    evidence = Evidence(_bounded_gain(differences), differences, len(cases), **findings)
+    draws = tuple(map(Draw, sorted(compare(baseline, finalist, BY_SCORE).differences())))
+    evidence = Evidence(_bounded_gain(draws), draws, len(cases), **findings)
     return decide(evidence, Claim.named(claim, DEFAULTS)).verdict
 
 
 @cache
-def _bounded_gain(differences):
+def _bounded_gain(draws):
     """Cached, since the bounds are slow to draw, and many runs have the same wins and losses."""
-    return bounded_mean(differences, DEFAULTS.alpha)
+    return bounded_mean(draws, DEFAULTS.alpha)
 
 
 @cache

@@ -1,8 +1,8 @@
 """The lock file. Like a package lock file, it is committed, and it pins the train/holdout split between runs.
 
-It also records the judges' calibrations, and every look. A look is one significance test on the held-out cases. Looks
-are counted because each further look at the same cases is tested at a stricter level. For example, `experiment.lock`
-beside `experiment.yaml`, with its hashes shortened:
+It also records the judges' calibrations, and the evidence that later verdicts must know of: every look (a significance
+test on the held-out cases) with what it found, the held-out cases that have been shown, and the anchors. For example,
+`experiment.lock` beside `experiment.yaml`, with its hashes shortened:
 
     {
       "format": 3,
@@ -11,6 +11,7 @@ beside `experiment.yaml`, with its hashes shortened:
       "added": {"t2": "41ab"},
       "looks": [{"run": "r1", "date": "2026-03-01", "number": 1, "evidence": "77d0", "finalist": "e5a1"}],
       "looked_at": {"b813": 1},
+      "shown": {"b813": {"id": "t3", "prompt": "0a4e", "ends": ["5d1f", "c2c9"]}},
       "calibrations": {}
     }
 
@@ -24,16 +25,48 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import gettempdir
-from typing import Literal
+from typing import Any, Literal
 
 from filelock import BaseFileLock, FileLock
 from pydantic import BaseModel, Field, ValidationError
 
 from promptvet.config.files import parse_json, read_text, to_json, write_files
 from promptvet.errors import InputError
+from promptvet.notices import AS_DATA, Text
 from promptvet_metrics.records import digest
 
 FORMAT = 3
+# Enough for the anchor of what has shipped, and for those of a few confirmed winners that may still ship.
+MAX_ANCHORS = 3
+
+
+class StandingVeto(BaseModel, extra="forbid"):
+    """A veto that a look saw its finalist break. `rule` is a hash of the veto's metric, if it has one."""
+
+    veto: str
+    rule: str | None
+    violations: int
+    baseline_violations: int
+    description: Text
+
+
+class LookFindings(BaseModel, extra="forbid"):
+    """What a look found against its finalist, which later looks must count too.
+
+    Attributes:
+        baseline_id: The `Candidate.id` of the baseline.
+        finalist_id: The same for the finalist.
+        scoring: A hash of how the cases were scored.
+        regressed: Whether the held-out cases proved a loss.
+        losses: The change in the objective on each case that the finalist lost, by wording hash.
+    """
+
+    baseline_id: str
+    finalist_id: str
+    scoring: str
+    regressed: bool = False
+    vetoes: list[StandingVeto] = Field(default_factory=list)
+    losses: dict[str, float] = Field(default_factory=dict)
 
 
 class LockedLook(BaseModel, extra="forbid"):
@@ -44,6 +77,7 @@ class LockedLook(BaseModel, extra="forbid"):
         number: How many looks the cases have had, including this one. A higher number means a smaller alpha.
         evidence: A hash of what was tested. An exact repeat has the same hash, and is not counted again.
         finalist: A hash of the candidate that was tested against the baseline.
+        findings: None if the look found nothing against the finalist, or is from an earlier format.
     """
 
     run: str
@@ -51,6 +85,7 @@ class LockedLook(BaseModel, extra="forbid"):
     number: int
     evidence: str
     finalist: str | None = None
+    findings: LookFindings | None = None
 
 
 class LockedCalibration(BaseModel, extra="forbid"):
@@ -63,14 +98,39 @@ class LockedCalibration(BaseModel, extra="forbid"):
     date: str
     rows: int
     passed: bool
-    weakness: str | None
+    weakness: Text | None
 
 
 class ShownCase(BaseModel, extra="forbid"):
-    """A held-out case whose text promptvet has shown. `prompt` is a hash of the experiment's prompt at that time."""
+    """A held-out case whose text promptvet has shown.
+
+    `prompt` is a hash of the experiment's prompt at that time. `ends` are hashes of the start and the end of the text,
+    by which the case is still recognised after a small edit.
+    """
 
     id: str
     prompt: str
+    ends: list[str]
+
+
+class Anchor(BaseModel, extra="forbid"):
+    """The held-out scores of an earlier version, against which a later "no worse" must hold too.
+
+    Attributes:
+        run: The id of the run that set the anchor.
+        updated: When it last changed, in seconds since the epoch.
+        scoring: A hash of how the cases were scored.
+        versions: A hash of the anchor's own version, and then of each that has been confirmed as no worse since.
+        beaten: If the anchor is a winner that was confirmed as better, a hash of its baseline.
+        scores: Each case's contribution to the objective, by a hash of its wording and expected answer.
+    """
+
+    run: str
+    updated: float
+    scoring: str
+    versions: list[str]
+    beaten: str | None = None
+    scores: dict[str, float]
 
 
 class Lock(BaseModel, extra="forbid"):
@@ -86,6 +146,7 @@ class Lock(BaseModel, extra="forbid"):
         looks: Every look so far, oldest first.
         looked_at: Maps a case's wording hash to its number of looks. Entries from format 1 use the input hash.
         shown: The held-out cases that have been shown, by wording hash.
+        anchors: The latest anchors, oldest first.
         calibrations: Keyed by a hash of the metric and its judges.
     """
 
@@ -97,6 +158,7 @@ class Lock(BaseModel, extra="forbid"):
     looks: list[LockedLook] = Field(default_factory=list)
     looked_at: dict[str, int] = Field(default_factory=dict)
     shown: dict[str, ShownCase] = Field(default_factory=dict)
+    anchors: list[Anchor] = Field(default_factory=list)
     calibrations: dict[str, LockedCalibration] = Field(default_factory=dict)
 
     def place(self, train: dict[str, str], holdout: dict[str, str]) -> None:
@@ -117,6 +179,24 @@ class Lock(BaseModel, extra="forbid"):
         self.holdout = {case_id: hashed for case_id, hashed in self.holdout.items() if case_id not in cases}
         self.train |= cases
         self.added |= cases
+
+    def add_anchors(self, anchors: Iterable[Anchor]) -> None:
+        """Adds anchors. Each run's anchor is kept in its latest state, and only the latest `MAX_ANCHORS` stay."""
+        by_run = {anchor.run: anchor for anchor in sorted([*self.anchors, *anchors], key=lambda anchor: anchor.updated)}
+        self.anchors = sorted(by_run.values(), key=lambda anchor: anchor.updated)[-MAX_ANCHORS:]
+
+    def add_evidence(self, other: "Lock") -> None:
+        """Adds the looks, shown cases and anchors of another copy of this lock."""
+        known_runs = {look.run for look in self.looks}
+        self.looks += [look for look in other.looks if look.run not in known_runs]
+        higher_counts = {key: count for key, count in other.looked_at.items() if count > self.looked_at.get(key, 0)}
+        self.looked_at = dict(sorted((self.looked_at | higher_counts).items()))
+        self.shown = dict(sorted((other.shown | self.shown).items()))
+        self.add_anchors(other.anchors)
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns the lock as its file holds it."""
+        return self.model_dump(context=AS_DATA)
 
 
 class _Format1(Lock):
@@ -168,7 +248,7 @@ def open_lock(path: Path) -> Iterator[Lock]:
         if lock.model_dump() != before:
             lock.train = dict(sorted(lock.train.items()))
             lock.holdout = dict(sorted(lock.holdout.items()))
-            write_files({path: to_json(lock.model_dump())})
+            write_files({path: to_json(lock.as_json())})
 
 
 def other_locks(path: Path, elsewhere: Iterable[Path] = ()) -> list[Lock]:

@@ -75,6 +75,9 @@ NoWorse = Annotated[
         "--no-worse", help="Require no gain: confirm a winner that is shown to lose less than confirm.margin in score."
     ),
 ]
+ResetAnchor = Annotated[
+    bool, typer.Option("--reset-anchor", help="Accept the losses so far: make the baseline the anchor of --no-worse.")
+]
 SavedScoresOption = Annotated[
     Path | None, typer.Option(metavar="F", help="Take the baseline's scores from this saved file.")
 ]
@@ -184,6 +187,7 @@ def optimize(
     resume: Resume = False,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Use this in place of search.seed.")] = None,
     no_worse: NoWorse = False,
+    reset_anchor: ResetAnchor = False,
     baseline: SavedScoresOption = None,
     lang: Lang = None,
     as_json: Json = False,
@@ -193,7 +197,15 @@ def optimize(
 
     terminal = open_terminal(context, lang, file)
     with terminal.watching() as watcher:
-        result = command.optimize(file, resume=resume, seed=seed, no_worse=no_worse, baseline=baseline, watcher=watcher)
+        result = command.optimize(
+            file,
+            resume=resume,
+            seed=seed,
+            no_worse=no_worse,
+            reset_anchor=reset_anchor,
+            baseline=baseline,
+            watcher=watcher,
+        )
     print_result(result, terminal, as_json)
     raise typer.Exit(SUCCESS if result.verdict == "confirmed" else FAILURE)
 
@@ -263,6 +275,7 @@ def vet(
     model: Annotated[list[str] | None, typer.Option(metavar="M", help="A model to try.")] = None,
     against: Annotated[str | None, typer.Option(metavar="REF", help="Take the baseline from this revision.")] = None,
     no_worse: NoWorse = False,
+    reset_anchor: ResetAnchor = False,
     baseline: SavedScoresOption = None,
     train_only: Annotated[
         bool,
@@ -286,6 +299,7 @@ def vet(
             models=model or (),
             against=against,
             no_worse=no_worse,
+            reset_anchor=reset_anchor,
             baseline=baseline,
             train_only=train_only,
             resume=resume,

@@ -30,8 +30,8 @@ from promptvet.notices import Notice, Warn, log_warning
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import open_journal
 from promptvet.runs.ledger import Ledger
+from promptvet.runs.preflight.judges import calibration_key
 from promptvet.runs.preflight.loading import open_experiment
-from promptvet.runs.preflight.warnings import calibration_key
 from promptvet.runs.session import Watcher, Workers, new_id
 from promptvet_metrics.rubrics import Pairwise
 

@@ -27,8 +27,8 @@ from promptvet.runs import doubts
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import open_journal, stored_result
 from promptvet.runs.preflight.case_checks import template_warnings
+from promptvet.runs.preflight.judges import self_judging
 from promptvet.runs.preflight.loading import open_experiment
-from promptvet.runs.preflight.warnings import self_judging
 from promptvet.runs.session import Session, Watcher, new_run, open_session
 from promptvet.stats import cases_to_show_a_loss, stable_sample
 from promptvet.verdict import gate

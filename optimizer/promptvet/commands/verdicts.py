@@ -22,13 +22,15 @@ from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal, find_run, open_journal, stored_result
 from promptvet.runs.pipeline import run_pipeline
 from promptvet.runs.preflight.challengers import at_revision, read_challengers, read_saved_baseline
-from promptvet.runs.preflight.loading import open_experiment, with_cases_of
+from promptvet.runs.preflight.loading import open_experiment, with_cases_of, without_shown
 from promptvet.runs.preflight.warnings import check_can_change
 from promptvet.runs.search_selector import Search
 from promptvet.runs.selectors import EarlierWinner, GivenChallengers, Invocation
 from promptvet.runs.session import Watcher
 from promptvet.verdict.decision import Claim
 from promptvet.verdict.holdout import Splitter
+from promptvet.verdict.locks import check_can_record, read_locks
+from promptvet.verdict.shown import shown_among
 from promptvet_metrics import Case
 
 File = str | PathLike[str]
@@ -56,17 +58,21 @@ def optimize(
     seed: int | None = None,
     no_worse: bool = False,
     baseline: File | None = None,
+    reset_anchor: bool = False,
     watcher: Watcher | None = None,
 ) -> OptimizeResult:
     """Searches for a better prompt on the train cases, and tests the best on the held-out ones.
 
     `baseline` is a file of saved scores to test the winner against. A result is returned whatever its verdict. Raises
-    EvaluationError if no verdict is possible, and `resume=True` then continues the run.
+    EvaluationError if no verdict is possible, and `resume=True` then continues the run. `reset_anchor` makes the
+    baseline the version that this and every later "no worse" must hold against.
     """
     warnings = Warnings()
     loaded = open_experiment(experiment, searching=True, overrides={"search": {"seed": seed}}, warn=warnings.add)
-    plan = _plan(loaded, claim_for(loaded.settings, no_worse), warnings.add, saved_scores=baseline)
-    options = _options({"--seed": seed, "--no-worse": no_worse, "--baseline": baseline})
+    check_can_record(loaded.lock_path)
+    loaded = without_shown(loaded, is_search=True)
+    plan = _plan(loaded, no_worse, reset_anchor, warnings.add, saved_scores=baseline)
+    options = _options({"--seed": seed, "--no-worse": no_worse, "--baseline": baseline, "--reset-anchor": reset_anchor})
     return run_pipeline(plan, Search(Invocation("optimize", options, resume)), warnings, watcher)
 
 
@@ -80,24 +86,30 @@ def vet(
     baseline: File | None = None,
     train_only: bool = False,
     resume: bool = False,
+    reset_anchor: bool = False,
     watcher: Watcher | None = None,
 ) -> VetResult:
     """Scores every prompt on every model on the train cases, and tests the best on the held-out ones.
 
     A prompt is a file, or "PART=FILE" for an agent with several prompts. The baseline is the experiment's own prompt,
     or that prompt at the git revision `against`, or the saved scores in `baseline`. Raises EvaluationError if no
-    verdict is possible, and `resume=True` then continues the run.
+    verdict is possible, and `resume=True` then continues the run. `reset_anchor` is as for `optimize`.
     """
     files, aliases = _listed(prompts), _listed(models)
     if against is not None and baseline is not None:
         raise InputError("--against and --baseline each name the baseline. Give one of the two.")
+    if reset_anchor and train_only:
+        raise InputError("--reset-anchor: takes the baseline's held-out scores, so leave out --train-only.")
     if not files and not aliases and against is None and baseline is None:
         raise InputError("vet: there is nothing to compare. Give `--prompt`, `--model`, `--against` or `--baseline`.")
 
     warnings = Warnings()
     loaded = open_experiment(experiment, searching=False, warn=warnings.add)
     check_can_change(loaded)
-    plan = _plan(loaded, claim_for(loaded.settings, no_worse), warnings.add, revision=against, saved_scores=baseline)
+    if not train_only:
+        check_can_record(loaded.lock_path)
+    loaded = without_shown(loaded, is_search=False)
+    plan = _plan(loaded, no_worse, reset_anchor, warnings.add, revision=against, saved_scores=baseline)
     challengers = read_challengers(plan, loaded.baseline, files, aliases, warnings.add)
 
     options = _options(
@@ -108,6 +120,7 @@ def vet(
             "--baseline": baseline,
             "--no-worse": no_worse,
             "--train-only": train_only,
+            "--reset-anchor": reset_anchor,
         }
     )
     selector = GivenChallengers(Invocation("vet", options, resume), challengers, train_only)
@@ -128,6 +141,7 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
         baseline, winner = earlier.findings.train["baseline"], earlier.findings.train["winner"]
 
         loaded = open_experiment(earlier.experiment, searching=False, warn=warnings.add)
+        check_can_record(loaded.lock_path)
         if earlier.against:
             loaded, _ = at_revision(loaded, earlier.against, warnings.add)
         _check_unchanged(loaded, earlier)
@@ -137,7 +151,13 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
         splitter = Splitter(loaded.cases.identity, read_lock(loaded.lock_path), loaded.lock_path, journal, warnings.add)
         tuned_on = [Case(attempt.id, attempt.input, attempt.expected) for attempt in baseline.attempts]
         train = [*loaded.cases.train, *tuned_on]
-        unseen = splitter.unseen_among(given, train=train, train_keys=earlier.findings.train_keys)
+        shown = shown_among(given, loaded.cases.identity, read_locks(loaded.lock_path))
+        seen = [*train, *(case for case in given if case.id in shown)]
+        unseen = splitter.unseen_among(
+            given, train=seen, train_keys={*earlier.findings.train_keys, *journal.train_keys()}
+        )
+        # The held-out cases that the earlier run counted as train still count as that.
+        loaded = loaded.with_shown([case for case in loaded.cases.holdout if case.id in baseline.results])
 
     claim = Claim.named(earlier.result.claim, loaded.settings.confirm)
     plan = Plan(loaded, claim, Baseline(baseline.candidate, earlier.against))
@@ -145,15 +165,23 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
 
 
 def _plan(
-    experiment: Experiment, claim: Claim, warn: Warn, revision: str | None = None, saved_scores: File | None = None
+    experiment: Experiment,
+    no_worse: bool,
+    reset_anchor: bool,
+    warn: Warn,
+    revision: str | None = None,
+    saved_scores: File | None = None,
 ) -> Plan:
     """Returns a plan whose baseline is from a git revision, or saved scores, or else the experiment's own."""
+    claim = claim_for(experiment.settings, no_worse)
+    if reset_anchor and claim.needs_gain:
+        raise InputError("--reset-anchor: only a claim with a margin has an anchor. Add --no-worse, or leave it out.")
     if saved_scores is not None:
-        return Plan(experiment, claim, read_saved_baseline(experiment, claim, Path(saved_scores)))
+        return Plan(experiment, claim, read_saved_baseline(experiment, claim, Path(saved_scores)), reset_anchor)
     commit = None
     if revision is not None:
         experiment, commit = at_revision(experiment, revision, warn)
-    return Plan(experiment, claim, Baseline(experiment.baseline, commit))
+    return Plan(experiment, claim, Baseline(experiment.baseline, commit), reset_anchor)
 
 
 def _listed(values: File | Sequence[File] | None) -> list[str]:

@@ -17,7 +17,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import fmean
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -27,7 +26,7 @@ from promptvet.evaluation.objectives import MacroF1, Objective
 from promptvet.notices import Notice
 from promptvet.records import CaseResult, Evaluation
 from promptvet.results import Gain
-from promptvet.stats import SEED, by_group, gaffke
+from promptvet.stats import SEED, Draw, by_group, gaffke, mean_over_cases
 from promptvet_metrics.metric import ROUNDING, MaxRate, Veto
 
 BOOTSTRAP_DRAWS = 20_000
@@ -92,27 +91,23 @@ class Paired:
             return self.counted.differences(self.objective.point)
         return [measure(pair.after) - measure(pair.before) for pair in self.pairs]
 
-    def grouped_differences(self, group_of: GroupOf, measure: Measure | None = None, digits: int = 12) -> list[float]:
-        """Returns the mean difference of each group, since the cases of a group are not independent."""
+    def draws(self, group_of: GroupOf, measure: Measure | None = None, digits: int = 12) -> list[Draw]:
+        """Returns the mean difference and the size of each group, since the cases of a group are not independent."""
         pairs = self.pairs if measure else self.counted.pairs
         groups = [group_of(pair.after) for pair in pairs]
         return by_group(zip(groups, self.differences(measure), strict=True), digits)
 
-    def bounded_gain(self, group_of: GroupOf, alpha: float, is_non_inferiority: bool = False) -> Gain:
-        """Returns the gain in the objective with its confidence bounds. At least one case must count.
-
-        `is_non_inferiority` says that the lower bound will be compared with a margin below 0.
-        """
-        mean_gain = bounded_mean(self.grouped_differences(group_of), alpha)
+    def bounded_gain(self, group_of: GroupOf, alpha: float) -> Gain:
+        """Returns the gain in the objective with its confidence bounds. At least one case must count."""
+        mean_gain = bounded_mean(self.draws(group_of), alpha)
         if not isinstance(self.objective, MacroF1):
             return mean_gain
-        f1_gain = self.gain
+        # A bootstrap knows only the cases that it has, so on a few ties it gives [0, 0]. Each bound is therefore at
+        # least as far from the gain as it is for the mean gain, which here is the gain in accuracy.
         low, high = self.bootstrap_f1(group_of, alpha)
-        if is_non_inferiority:
-            # If all cases tie, a bootstrap gives [0, 0], which would pass any margin on however few cases. So the
-            # interval is made at least as wide as that of the mean gain, which here is the gain in accuracy.
-            low = min(low, f1_gain - (mean_gain.mean - mean_gain.low))
-        return mean_gain.model_copy(update={"mean": f1_gain, "low": low, "high": high})
+        low = max(-1, min(low, self.gain - (mean_gain.mean - mean_gain.low)))
+        high = min(1, max(high, self.gain + (mean_gain.high - mean_gain.mean)))
+        return mean_gain.model_copy(update={"mean": self.gain, "low": low, "high": high})
 
     def bootstrap_f1(self, group_of: GroupOf, alpha: float) -> tuple[float, float]:
         """Returns bounds on the gain in macro-F1, by a paired bootstrap of groups. Macro-F1 is not a per-case mean."""
@@ -170,12 +165,12 @@ def compare(before: Evaluation, after: Evaluation, objective: Objective, *, erro
     return Paired(pairs, objective)
 
 
-def bounded_mean(differences: Sequence[float], alpha: float) -> Gain:
-    """Returns the mean of independent differences, with its confidence bounds."""
-    low, high = gaffke(differences, alpha)
-    better = sum(difference > 0 for difference in differences)
-    worse = sum(difference < 0 for difference in differences)
-    return Gain(mean=fmean(differences), low=low, high=high, better=better, worse=worse, alpha=alpha)
+def bounded_mean(draws: Sequence[Draw], alpha: float) -> Gain:
+    """Returns the mean difference over the cases of some independent draws, with its confidence bounds."""
+    low, high = gaffke(draws, alpha)
+    better = sum(draw.difference > 0 for draw in draws)
+    worse = sum(draw.difference < 0 for draw in draws)
+    return Gain(mean=mean_over_cases(draws), low=low, high=high, better=better, worse=worse, alpha=alpha)
 
 
 def _f1_bounds(before: NDArray[np.float64], after: NDArray[np.float64], alpha: float) -> tuple[float, float]:

@@ -17,6 +17,7 @@ from typing import Any
 
 from promptvet.cases.fields import TURN_METRICS_FIELD, slice_value, steps_of
 from promptvet.errors import InputError
+from promptvet.evaluation.comparison import compare
 from promptvet.evaluation.objectives import LabelObjective, Objective, pass_at_k, pass_hat_k
 from promptvet.records import Attempt, CaseResult, Evaluation, Step, worst_by_id
 from promptvet.results import Cause, Failure, SliceSummary, Summary, Where
@@ -159,21 +160,28 @@ def own_threshold(case: Case) -> float | None:
 NO_LABEL = "(no label)"
 
 
-def summarize(evaluation: Evaluation, scoring: Scoring, slices: Sequence[str]) -> Summary:
-    """Returns an evaluation's figures, overall and by the fields in `slices`. Means leave out the cases with errors."""
+def summarize(
+    evaluation: Evaluation, scoring: Scoring, slices: Sequence[str], baseline: Evaluation | None = None
+) -> Summary:
+    """Returns an evaluation's figures, overall and by the fields in `slices`.
+
+    Alone, its means leave out the cases with errors. Beside a `baseline`, which may be the evaluation itself, the
+    score, pass rate and objective count errors as `compare` does, so the two sides' figures differ by just the gain.
+    """
     results = list(evaluation.results.values())
     answered = evaluation.answered
+    counted = [pair.after for pair in compare(baseline, evaluation, scoring.objective).pairs] if baseline else answered
     objective = scoring.objective
     return Summary(
-        **dict(_overall(results)),
+        **dict(_overall(results, counted)),
         errors=len(evaluation.errors),
-        objective=objective.value(answered),
+        objective=objective.value(counted),
         metrics={
             name: _mean(result.metrics[name] for result in answered if name in result.metrics)
             for name in scoring.metric_by_name
         },
         vetoes={name: sum(result.vetoes.get(name, False) for result in results) for name in scoring.vetoes},
-        slices={field: _by_slice(results, field) for field in slices},
+        slices={field: _by_slice(results, counted, field) for field in slices},
         pass_at_k=_by_k(answered, pass_at_k),
         pass_hat_k=_by_k(answered, pass_hat_k),
         confusion=confusion(objective, answered) if isinstance(objective, LabelObjective) else None,
@@ -197,20 +205,22 @@ def _mean(values: Iterable[float]) -> float | None:
     return fmean(listed) if listed else None
 
 
-def _overall(results: Sequence[CaseResult]) -> SliceSummary:
-    answered = [result for result in results if not result.error]
+def _overall(results: Sequence[CaseResult], counted: Sequence[CaseResult]) -> SliceSummary:
     return SliceSummary(
         cases=len(results),
-        score=_mean(result.score for result in answered),
-        pass_rate=_mean(result.pass_rate for result in answered),
+        score=_mean(result.score for result in counted),
+        pass_rate=_mean(result.pass_rate for result in counted),
     )
 
 
-def _by_slice(results: Sequence[CaseResult], field: str) -> dict[str, SliceSummary]:
+def _by_slice(results: Sequence[CaseResult], counted: Sequence[CaseResult], field: str) -> dict[str, SliceSummary]:
     members = defaultdict(list)
+    counted_members = defaultdict(list)
     for result in results:
         members[slice_value(result.case, field)].append(result)
-    return {value: _overall(members[value]) for value in sorted(members)}
+    for result in counted:
+        counted_members[slice_value(result.case, field)].append(result)
+    return {value: _overall(members[value], counted_members[value]) for value in sorted(members)}
 
 
 def _by_k(results: Sequence[CaseResult], chance: Callable[[int, int, int], float]) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 The terminal, the report and an export's commit message all use these functions, so that they agree. The text itself is
 in the catalogue, in English and Chinese, and a `Notice` is one message from it. For example, `next_step` returns the
-notice "next.confirmed" for a confirmed result, but "next.doubted" if a warning casts doubt on the scores.
+notice "next.confirmed" for a confirmed result, and "next.train_only" after `vet --train-only`.
 
 A run's claim is what it tries to prove about its winner: "better", "no_worse" or "cheaper". A veto is a metric that no
 answer may fail. The file has two subjects: first the language, and then how to describe a result.
@@ -16,12 +16,21 @@ from typing import Any
 
 from promptvet.config.files import parse_yaml, read_text
 from promptvet.errors import InputError, PromptvetError
-from promptvet.notices import LANGUAGES, Language, Notice, is_in_doubt, kind_of
+from promptvet.notices import LANGUAGES, Language, Notice, kind_of
 from promptvet.results import EvalResult, OptimizeResult, Side, VetResult
 from promptvet.runs.journal.records import relocated_under
 from promptvet.runs.journal.store import open_journal
 
 LANGUAGE_VARIABLE = "PROMPTVET_LANG"
+# The next step after a main reason that more cases would not settle.
+STEP_BY_REASON: dict[str | None, str] = {
+    "verdict.refuses": "reward_answers",
+    "verdict.one_answer": "reward_answers",
+    "verdict.cut_short": "cut_short",
+    "verdict.far_apart": "ask_again",
+    "verdict.saved_long_before": "ask_baseline",
+    "verdict.past_anchor": "past_anchor",
+}
 
 
 def choose_language(lang: str | None, experiment: str | PathLike[str] | None = None) -> Language:
@@ -114,8 +123,8 @@ def _step_after_eval(result: EvalResult) -> str:
 def _step_after_verdict(result: OptimizeResult) -> str:
     """Returns a key of the catalogue's `next` section."""
     match result.verdict:
-        case "confirmed" if is_in_doubt(result.warnings):
-            return "doubted"
+        case "inconclusive" | "regressed" if kind_of(result.reasons[0]) in STEP_BY_REASON:
+            return STEP_BY_REASON[kind_of(result.reasons[0])]
         case "vetoed" if not result.winner and not is_train_only(result):
             return "baseline_vetoed"
         case "vetoed" if is_vetoed_by_errors(result):

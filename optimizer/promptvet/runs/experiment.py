@@ -6,9 +6,10 @@ better than the baseline, no worse, or cheaper. `commands/verdicts.py` builds a 
     Plan(experiment, claim_for(experiment.settings), Baseline(experiment.baseline))
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ class Experiment:
     """An experiment that has been loaded and checked, with its cases split into train and holdout.
 
     `baseline` is the experiment's current prompt, model and parameters. `variants` are the other prompts that it lists.
+    `shown` are the held-out cases that count as train in this run, and so are among `cases.train`.
     """
 
     source: Source
@@ -39,6 +41,7 @@ class Experiment:
     metrics: dict[str, Metric]
     scoring: Scoring
     cases: CaseSet
+    shown: Sequence[Case] = ()
 
     @property
     def settings(self) -> Settings:
@@ -50,9 +53,21 @@ class Experiment:
         """The path of the lock file, which pins the train/holdout split."""
         return lock_path(self.source.path)
 
-    def summarize(self, evaluation: Evaluation) -> Summary:
-        """Returns an evaluation's figures, with this experiment's metrics and slices."""
-        return summarize(evaluation, self.scoring, self.settings.cases.slices)
+    def summarize(self, evaluation: Evaluation, baseline: Evaluation | None = None) -> Summary:
+        """Returns an evaluation's figures, alone or beside a `baseline`, with this experiment's metrics and slices."""
+        return summarize(evaluation, self.scoring, self.settings.cases.slices, baseline)
+
+    def model_name(self, candidate: Candidate) -> str | None:
+        """Returns the name of a candidate's model, whatever its alias, or None if it has no model."""
+        return self.settings.endpoint(candidate.model).name if candidate.model else None
+
+    def with_shown(self, shown: Sequence[Case]) -> "Experiment":
+        """Returns the experiment with some held-out cases in train, together with their copies and groups."""
+        if not shown:
+            return self
+        moved = self.cases.held_out_with(shown, added=[])
+        holdout = _without(self.cases.holdout, moved)
+        return replace(self, cases=replace(self.cases, train=self.cases.train + moved, holdout=holdout), shown=moved)
 
     def fingerprint(self) -> dict[str, str]:
         """Returns a hash of each thing that a result depends on, as in `{"prompt": ..., "metrics": ..., "cases": ...}`.
@@ -70,11 +85,13 @@ class Experiment:
             alias: [model.name, model.base_url, model.params, *model.command]
             for alias, model in settings.models.items()
         }
+        # Showing a case does not change the experiment, so it is hashed on its side of the split.
+        sides = _without(self.cases.train, self.shown), sorted([*self.cases.holdout, *self.shown], key=attrgetter("id"))
         parts: dict[str, Any] = {
             "prompt": self.baseline.id,
             "template": settings.template,
             "models": [models],
-            "cases": [[digest(asdict(case)) for case in side] for side in (self.cases.train, self.cases.holdout)],
+            "cases": [[digest(asdict(case)) for case in side] for side in sides],
             "metrics": {name: metric.identity() for name, metric in self.metrics.items()},
             "judge": [settings.endpoint(alias).name for alias in self.scoring.judge_models],
             "search": [written.get("search") or {}, self.variants, settings.proposer],
@@ -89,6 +106,11 @@ class Experiment:
         if self.scoring.embedder:
             parts["embedder"] = _identity(settings.endpoint(self.scoring.embedder))
         return {name: digest(value) for name, value in parts.items()}
+
+
+def _without(cases: Sequence[Case], others: Collection[Case]) -> list[Case]:
+    ids = {case.id for case in others}
+    return [case for case in cases if case.id not in ids]
 
 
 def _identity(model: Model) -> list[Any]:
@@ -167,11 +189,15 @@ class SavedBaseline(Baseline):
 
 @dataclass(frozen=True)
 class Plan:
-    """The question that a run answers: on this `experiment`, does the `claim` hold against this `baseline`?"""
+    """The question that a run answers: on this `experiment`, does the `claim` hold against this `baseline`?
+
+    With `resets_anchor`, the baseline becomes the anchor, against which a claim with a margin must hold too.
+    """
 
     experiment: Experiment
     claim: Claim
     baseline: Baseline
+    resets_anchor: bool = False
 
     @property
     def testable(self) -> list[Case]:
@@ -182,6 +208,7 @@ class Plan:
         """Returns the experiment's fingerprint, plus a hash of each command option in use, for `--resume` to check."""
         options = {
             "--no-worse": self.claim.name == "no_worse",
+            "--reset-anchor": self.resets_anchor,
             "--baseline": self.baseline.origin and self.baseline.candidate.id,
             **selector_parts,
         }

@@ -8,14 +8,16 @@ held-out cases, and `verdict/evidence.py` judges the results. That test is calle
 runs. Results call the finalist the "winner".
 
 A run gives no verdict at all, and raises EvaluationError, if no unseen case counts for the objective, if the baseline
-has too many errors, or if errors come from an outage.
+has too many errors, or if errors come from an outage. It raises InputError if the user's own agent ignores the change
+(`train_checks.py`), or if a judge that has failed its calibration could decide the verdict.
 """
 
 import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Protocol
 
 from promptvet.config.prompts import Candidate
@@ -26,15 +28,18 @@ from promptvet.models.routing import model_id
 from promptvet.notices import Notice, Warnings
 from promptvet.records import Attempt, Evaluation
 from promptvet.results import OptimizeResult, Side, VetResult
-from promptvet.runs import doubts
+from promptvet.runs.doubts import doubts_about
 from promptvet.runs.experiment import Plan
 from promptvet.runs.journal.records import Dropped, Endpoint, Findings, Run
 from promptvet.runs.journal.store import Journal, open_journal, stored_result
+from promptvet.runs.preflight.judges import check_judges
 from promptvet.runs.session import Session, Watcher, open_session
+from promptvet.runs.train_checks import check_agent_follows, losses_on_train
 from promptvet.verdict.decision import Decision
 from promptvet.verdict.evidence import Finalist, HoldoutTest, Judgement
 from promptvet.verdict.holdout import UnseenCases
-from promptvet.verdict.looks import Sides, pair_scope
+from promptvet.verdict.looks import Sides, pair_scope, repeated_runs
+from promptvet.verdict.shown import safe_error
 from promptvet_metrics import Case
 
 # With errors on a larger share of its cases, the baseline is not a fair control.
@@ -94,6 +99,7 @@ def run_pipeline(plan: Plan, selector: Selector, warnings: Warnings, watcher: Wa
 
     Raises EvaluationError if no verdict is possible. The replies that were paid for are kept, for a resume.
     """
+    check_judges(plan.experiment)
     selector.check(plan)
     with open_journal() as journal:
         run = selector.start(plan, journal, warnings)
@@ -118,8 +124,9 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
         nomination = selection.outcome
         judgement, decision = _test_finalist(plan, session, nomination, set(selection.train_keys))
         train["winner"] = nomination.finalist.train.winner
-        baseline_side = baseline_side.model_copy(update={"holdout": experiment.summarize(judgement.holdout.baseline)})
-        winner_side = nomination.side.model_copy(update={"holdout": experiment.summarize(judgement.holdout.winner)})
+        before, after = (experiment.summarize(side, judgement.holdout.baseline) for side in judgement.holdout)
+        baseline_side = baseline_side.model_copy(update={"holdout": before})
+        winner_side = nomination.side.model_copy(update={"holdout": after})
         if winner_side.model:
             model = experiment.settings.endpoint(winner_side.model)
             endpoint = Endpoint(name=model.name, id=model_id(model), base_url=model.base_url)
@@ -145,6 +152,7 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
         winner=winner_side,
         gain=judgement.gain if judgement else None,
         saving=judgement.saving if judgement else None,
+        anchor=judgement.anchor if judgement else None,
         saved_scores=plan.baseline.origin,
         generated_cases=sum(case.is_generated for case in judgement.look.cases) if judgement else 0,
         trials=selection.trials,
@@ -165,7 +173,13 @@ def _test_finalist(
     if not any(map(experiment.scoring.objective.counts, unseen.cases)):
         raise EvaluationError("No verdict: the search or the winner's prompt has seen every case. Give it fresh ones.")
 
-    asked = _ask_pairs(plan, session, finalist, unseen.cases)
+    train = nomination.finalist.train
+    # A `confirm` tests an earlier run's winner, whose agent was checked then.
+    if not session.run.search:
+        check_agent_follows(plan, session, train)
+    with _fresh_replies(plan, session, finalist, unseen.cases):
+        train_losses = losses_on_train(plan, session, train)
+        asked = _ask_pairs(plan, session, finalist, unseen.cases)
     test = HoldoutTest(
         run=session.run.id,
         claim=plan.claim,
@@ -178,13 +192,23 @@ def _test_finalist(
         past=session.journal,
         is_of_split=not session.run.cases_file,
         can_add_cases=plan.baseline.is_called,
+        prompts=experiment.baseline.prompts,
+        shown=experiment.shown,
+        resets_anchor=plan.resets_anchor,
     )
-    judgement = test.judge(nomination.finalist, asked)
+    find_doubts = partial(doubts_about, plan, session, asked)
+    judgement = test.judge(replace(nomination.finalist, train_losses=train_losses), asked, find_doubts)
+    return judgement, judgement.decision.because(*_remarks_on_cases(unseen, judgement))
 
-    far_apart = list(doubts.asked_far_apart(*asked))
-    for warning in (*doubts.one_answer(judgement.holdout.winner), *far_apart):
-        session.warn(warning)
-    return judgement, judgement.decision.because(*_remarks_on_cases(unseen, judgement), *far_apart)
+
+def _fresh_replies(
+    plan: Plan, session: Session, finalist: Candidate, cases: Sequence[Case]
+) -> AbstractContextManager[None]:
+    """Returns a block in which every call is made afresh, unless this run is resumed or exactly repeats a verdict."""
+    pair = plan.baseline.candidate.id, finalist.id
+    texts = [plan.experiment.cases.identity.as_text(case) for case in cases]
+    repeated = repeated_runs(session.journal.looks(), pair, session.run.fingerprint, texts)
+    return session.replies.scope(pair_scope(*pair), repeated)
 
 
 def _remarks_on_cases(unseen: UnseenCases, judgement: Judgement) -> Iterator[Notice]:
@@ -205,8 +229,7 @@ def _remarks_on_cases(unseen: UnseenCases, judgement: Judgement) -> Iterator[Not
 def _ask_pairs(plan: Plan, session: Session, finalist: Candidate, cases: Sequence[Case]) -> Sides:
     """Runs the baseline and the finalist on each case, interleaved so that both answer at about the same time.
 
-    A hosted model can change while keeping its name, so a reply cached at another time is not a fair control. Only
-    replies cached for this same pair are reused. Raises EvaluationError if errors prevent a fair comparison.
+    Raises EvaluationError if errors prevent a fair comparison.
     """
 
     def may_be_transient(attempt: Attempt) -> bool:
@@ -214,9 +237,8 @@ def _ask_pairs(plan: Plan, session: Session, finalist: Candidate, cases: Sequenc
 
     baseline = plan.baseline
     called = [baseline.candidate, finalist] if baseline.is_called else [finalist]
-    with session.replies.scope(pair_scope(baseline.candidate.id, finalist.id)):
-        work = [(candidate, [case]) for case in cases for candidate in called]
-        per_case = session.evaluate("confirm", work, may_be_transient)
+    work = [(candidate, [case]) for case in cases for candidate in called]
+    per_case = session.evaluate("confirm", work, may_be_transient)
 
     def gathered(candidate: Candidate) -> Evaluation:
         of_candidate = [evaluation for evaluation in per_case if evaluation.candidate is candidate]
@@ -228,11 +250,30 @@ def _ask_pairs(plan: Plan, session: Session, finalist: Candidate, cases: Sequenc
     winner = gathered(finalist)
     asked = Sides(baseline.saved_results(winner.results) or gathered(baseline.candidate), winner)
     _check_no_outage(session, asked, baseline.is_called)
-    check_baseline(session, asked.baseline, "held-out cases")
+    check_baseline(session, asked.baseline, held_out=True)
+    _check_still_answers(session, winner)
     return asked
 
 
-def check_baseline(session: Session, baseline: Evaluation, where: str) -> None:
+def _check_still_answers(session: Session, winner: Evaluation) -> None:
+    """If all the winner's replies are from earlier runs, makes one fresh call. Raises EvaluationError if that fails."""
+    if not winner.answered or any((usage.answered_at or 0) >= session.run.started for usage in winner.usages):
+        return
+    if error := _probe(session, winner.candidate, _last_answered(winner)):
+        raise EvaluationError(f"No verdict: the winner answered in an earlier run, but does not now ({error}).")
+
+
+def _probe(session: Session, candidate: Candidate, case: Case) -> str | None:
+    """Repeats a request that was answered before, and returns its error, if any."""
+    # An attempt with a number that no run has used is never found in the cache.
+    attempt = session.evaluator.attempt(candidate, case, time.time_ns())
+    if not attempt.error:
+        return None
+    session.journal.retry_failures(session.run.id)
+    return safe_error(attempt.error, case)
+
+
+def check_baseline(session: Session, baseline: Evaluation, held_out: bool = False) -> None:
     """Raises EvaluationError if the baseline has too many errors to be compared with.
 
     One is always allowed, so that a case that always fails does not stop every run on a small set.
@@ -240,9 +281,12 @@ def check_baseline(session: Session, baseline: Evaluation, where: str) -> None:
     errors, cases = baseline.errors, len(baseline.results)
     if len(errors) > max(1, MAX_BASELINE_ERRORS * cases) or not baseline.answered:
         session.journal.retry_failures(session.run.id)
+        case, error = errors[0].case, str(errors[0].error)
+        where = "train"
+        if held_out:
+            where, error = "held-out", safe_error(error, case)
         raise EvaluationError(
-            f"No verdict: the baseline has errors on {len(errors)} of {cases} {where}. "
-            f"Case {errors[0].case.id}: {errors[0].error}"
+            f"No verdict: the baseline has errors on {len(errors)} of {cases} {where} cases. Case {case.id}: {error}"
         )
 
 
@@ -251,16 +295,15 @@ def _check_no_outage(session: Session, asked: Sides, is_baseline_called: bool) -
 
     To find out, it sends a probe: a repeat of a request that was answered before. If that fails, there is an outage.
     """
-    lost = [attempt.error for side in asked for attempt in side.lost_attempts]
+    lost = [attempt for side in asked for attempt in side.lost_attempts]
     # The evaluator retries lost calls only while they are fewer than this. Any more count as an outage.
     if len(lost) >= DEAD_AFTER / 2:
-        raise EvaluationError(f"No verdict: an outage left {len(lost)} held-out calls unanswered ({lost[0]}).")
+        error = safe_error(str(lost[0].error), asked.winner.results[lost[0].id].case)
+        raise EvaluationError(f"No verdict: an outage left {len(lost)} held-out calls unanswered ({error}).")
     # With no budget left for a probe, the errors stand. They count against the finalist, and tie for the baseline.
     with suppress(OutOfBudget):
         for candidate, case in _probes(asked, is_baseline_called):
-            # An attempt with a number that no run has used is never found in the cache.
-            if error := session.evaluator.attempt(candidate, case, time.time_ns()).error:
-                session.journal.retry_failures(session.run.id)
+            if error := _probe(session, candidate, case):
                 raise EvaluationError(f"No verdict: an outage began during the confirmation ({error}).")
 
 

@@ -69,7 +69,7 @@ class Search:
         experiment = plan.experiment
         runner = BudgetedRunner(session)
         (initial,) = runner.score([(experiment.baseline, search_cases(experiment))], phase="baseline")
-        check_baseline(session, initial, "train cases")
+        check_baseline(session, initial)
         warn_of(session, doubts.truncation(initial))
         warn_of(session, doubts.refusing_pays(session, initial))
 
@@ -98,7 +98,8 @@ class Search:
         remarks = [Notice("verdict.out_of_budget")] if searched.out_of_budget and best is baseline else []
         remarks += warn_of(session, searched.remarks)
         remarks += lost_calls(rivals)
-        remarks += warn_of(session, doubts.ignored_candidates(experiment.settings, baseline, rivals))
+        if best is baseline:
+            remarks += warn_of(session, doubts.ignored_candidates(experiment.settings, baseline, rivals))
 
         if saved := plan.baseline.saved_results(baseline.results):
             # The search began from the experiment's own prompt, which is itself a challenger to the saved scores.

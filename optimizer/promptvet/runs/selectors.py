@@ -41,6 +41,7 @@ from promptvet.runs.preflight.warnings import (
 )
 from promptvet.runs.session import Session, new_run, tracking_uri
 from promptvet.runs.tracking.launcher import without_password
+from promptvet.runs.train_checks import check_agent_follows, losses_on_train
 from promptvet.stats import ComingLook, shortfall
 from promptvet.verdict.decision import Breach, Decision, breaches, on_train_alone, without_challenger
 from promptvet.verdict.evidence import Finalist
@@ -152,7 +153,8 @@ class GivenChallengers:
         }
         run = self.invocation.start(plan, journal, warnings, look, parts)
         if not run.result:
-            for warning in vet_warnings(plan, look):
+            models = [candidate.model for candidate in self.challengers.values() if candidate.model]
+            for warning in vet_warnings(plan, look, models):
                 warnings.add(warning)
             outlook, is_weak = describe_power(plan, look)
             if is_weak:
@@ -188,14 +190,16 @@ class GivenChallengers:
                 )
 
         remarks = lost_calls(rivals)
-        if plan.baseline.is_called:
-            remarks += warn_of(session, doubts.ignored_candidates(experiment.settings, baseline, rivals))
         gain = fair_comparison(experiment, baseline, best).gain
         outcome: Nomination | Decision
         if not rivals:
             outcome = without_challenger()
         elif self.train_only:
-            outcome = on_train_alone(breaches_on_train(experiment, baseline, best), gain)
+            train = Sides(baseline, best)
+            check_agent_follows(plan, session, train)
+            with session.replies.scope("fresh", reused_runs=[]):
+                losses = losses_on_train(plan, session, train)
+            outcome = on_train_alone(breaches_on_train(experiment, baseline, best), losses, gain)
         else:
             outcome = nominate(plan, baseline, best, gain, len(by_candidate))
         rows = [
@@ -211,7 +215,7 @@ class GivenChallengers:
         baseline = plan.baseline.saved_results(case.id for case in train)
         if not baseline:
             (baseline,) = session.evaluate("baseline", [(plan.baseline.candidate, train)], _had_outage)
-            check_baseline(session, baseline, "train cases")
+            check_baseline(session, baseline)
         warn_of(session, doubts.refusing_pays(session, baseline))
         change, why = Notice("trial.change_baseline"), Notice("trial.why_baseline")
         session.record_trial(baseline, number=0, parent=None, proposer="baseline", change=change, kept=True, why=why)
@@ -268,7 +272,7 @@ def _challenger_row(
     return Challenger(
         name=name,
         model=challenger.candidate.model,
-        train=experiment.summarize(challenger),
+        train=experiment.summarize(challenger, baseline),
         gain=fair.bounded_gain(lambda result: result.group, alpha) if fair.counted.pairs else None,
         usd_per_1000=None if challenger.usd is None else round(1000 * challenger.cost(priced=True), 10),
         tokens_per_1000=round(1000 * challenger.cost(priced=False)),
@@ -296,7 +300,7 @@ class EarlierWinner:
             return
         if self.unseen.repeats:
             raise InputError(
-                f"{self.file}: every case repeats one that the search saw, exactly or nearly. Give fresh cases."
+                f"{self.file}: every case repeats one that the search saw or that has been shown. Give fresh cases."
             )
         raise InputError(
             f"{self.file}: every case is a draft, was used as one, or derives from a train case. "
@@ -320,7 +324,7 @@ class EarlierWinner:
         run.files = self.earlier.files
         run.against = self.earlier.against
         # Warnings about the scores carry over. Those about the earlier command or its held-out cases do not.
-        run.add_warnings(warning for warning in self.earlier.warnings if weight_of(warning) in ("doubt", "caveat"))
+        run.add_warnings(warning for warning in self.earlier.warnings if weight_of(warning) == "caveat")
         return run
 
     def budget(self, plan: Plan) -> Budget:
@@ -383,7 +387,7 @@ def nominate(plan: Plan, baseline: Evaluation, best: Evaluation, gain: float, tr
         trials=trials,
     )
     unseen = UnseenCases(plan.testable, repeats=len(cases.holdout) - len(cases.confirmable))
-    return Nomination(finalist, _side(experiment, best, best.candidate), unseen)
+    return Nomination(finalist, _side(experiment, baseline, best, best.candidate), unseen)
 
 
 def selection_on_train(
@@ -404,7 +408,7 @@ def selection_on_train(
     return Selection(
         outcome=outcome,
         baseline=baseline,
-        baseline_side=_side(experiment, baseline, shown_as),
+        baseline_side=_side(experiment, baseline, baseline, shown_as),
         train_gain=gain,
         train_keys=sorted(experiment.cases.identity.keys(experiment.cases.train)),
         trials=trials,
@@ -414,8 +418,8 @@ def selection_on_train(
     )
 
 
-def _side(experiment: Experiment, train: Evaluation, candidate: Candidate) -> Side:
-    summary = experiment.summarize(train)
+def _side(experiment: Experiment, baseline: Evaluation, train: Evaluation, candidate: Candidate) -> Side:
+    summary = experiment.summarize(train, baseline)
     return Side(prompts=candidate.prompts, model=candidate.model, params=candidate.params, train=summary, holdout=None)
 
 

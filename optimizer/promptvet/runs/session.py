@@ -12,7 +12,7 @@ train cases. `Workers` holds what any command needs to make calls, and `Session`
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
@@ -132,7 +132,8 @@ class Workers:
 class ScopedReplies:
     """The journal's reply cache, with an optional namespace, or scope.
 
-    The held-out test runs in a scope named for its baseline and finalist, so it reuses only that same pair's replies.
+    A hosted model can change while keeping its name, so a reply cached at another time is no fair control. The held-out
+    test therefore runs in a scope named for its baseline and finalist, where it finds only the replies of certain runs.
     """
 
     def __init__(self, journal: Journal) -> None:
@@ -141,10 +142,10 @@ class ScopedReplies:
         self._runs: list[str] = []
 
     @contextmanager
-    def scope(self, name: str) -> Iterator[None]:
-        """Within the block, the only replies found are those of the scope `name`, and the run's own."""
+    def scope(self, name: str, reused_runs: Sequence[str]) -> Iterator[None]:
+        """Within the block, replies go under `name`, and only those of this run and the `reused_runs` are found."""
         self._prefix = f"{name} "
-        self._runs = self._journal.runs_in_scope(name)
+        self._runs = [*reused_runs, *self._journal.runs_in_scope(name)] if reused_runs else []
         try:
             yield
         finally:
@@ -152,14 +153,14 @@ class ScopedReplies:
 
     def find_reply(self, key: str, run: str) -> Receipt | None:
         """Returns the reply to a request, if the current scope has one."""
-        receipt = self._journal.find_reply(self._prefix + key, run)
-        if receipt or not self._prefix:
-            return receipt
-        # Some replies have no prefix: this run's failures, and the replies of runs migrated from an older journal.
+        if not self._prefix:
+            return self._journal.find_reply(key, run)
         for payer in (run, *self._runs):
-            receipt = self._journal.find_reply(key, payer)
-            if receipt and receipt.run == payer:
-                return receipt
+            # Some replies have no prefix: this run's failures, and the replies of runs migrated from an older journal.
+            for stored_key in (self._prefix + key, key):
+                receipt = self._journal.find_reply(stored_key, payer)
+                if receipt and receipt.run == payer:
+                    return receipt
         return None
 
     def save_reply(self, key: str, receipt: Receipt) -> None:

@@ -4,15 +4,17 @@ Only `decide` can give `confirmed`, and only when all of these hold:
 
 1. The lower confidence bound on the finalist's gain over the baseline is above the claim's bar. The bar is
    `confirm.min_gain` (0 by default) for "better", and minus `confirm.margin` for "no worse" and "cheaper".
-2. That still holds when earlier losses on cases that have since left the held-out set are counted again.
-3. No slice of the cases loses significantly more than the margin, and no earlier look at this finalist was `regressed`.
-4. If the claim is "cheaper", a test shows that the finalist costs less.
-5. The finalist breaks no veto: on train, on the held-out cases, or in an earlier look. A veto is a metric that no score
+2. That still holds when the losses on cases that have been shown, or have left the held-out set, are counted too.
+3. Nothing proves a loss: no slice of the cases, no earlier look at this finalist, and nothing on train.
+4. If the claim has a margin, the lower bound on the gain over the anchor (`anchor.py`) is above the bar as well.
+5. If the claim is "cheaper", a test shows that the finalist costs less.
+6. Nothing casts doubt on the scores (`runs/doubts.py`).
+7. The finalist breaks no veto: on train, on the held-out cases, or in an earlier look. A veto is a metric that no score
    can outweigh. It allows no violation, or a share of the cases, or as many as the baseline has. An error on a case
    that the baseline answered counts as a violation of each veto of that case.
 
 The bound is Gaffke's, a one-sided bound on the mean of the paired differences that assumes only that they lie in
-[-1, 1]. Macro-F1 is no mean of cases, so it is bootstrapped. Cases that are copies or share a group count as one.
+[-1, 1]. Macro-F1 is no mean of cases, so it is bootstrapped. Cases that are copies or share a group are one draw.
 
 A look is one significance test on held-out cases, and a slice is the cases that share a value of a field.
 `evidence.py` takes the measurements, on the cases that `holdout.py` finds unseen, at the alpha that `looks.py` allows.
@@ -35,8 +37,8 @@ from promptvet.config.settings import Confirm
 from promptvet.evaluation.comparison import VetoCount
 from promptvet.notices import Notice, Text
 from promptvet.records import Record
-from promptvet.results import ClaimName, Gain, Saving, Verdict
-from promptvet.stats import cases_needed, gaffke, unseen_rate
+from promptvet.results import AnchorTest, ClaimName, Gain, Saving, Verdict
+from promptvet.stats import Draw, cases_needed, gaffke, smallest_gain, unseen_rate
 
 # Advice on how many more cases are needed aims at the gain that was seen. If that is within MIN_HEADROOM of the bar,
 # it aims at SMALL_GAIN instead.
@@ -120,7 +122,7 @@ class Evidence:
 
     gain: Gain
     """The finalist's objective minus the baseline's on the held-out cases, with its bounds at this look's alpha."""
-    differences: Sequence[float]
+    draws: Sequence[Draw]
     """The differences behind `gain`, one for each independent observation."""
     cases: int
     """How many held-out cases there are."""
@@ -128,17 +130,24 @@ class Evidence:
     """The independent observation that each case is part of. Copies and groups count once."""
     vetoes: Sequence[VetoCount] = ()
     """How the finalist did on each veto, on the held-out cases."""
+    vetoes_with_shown: Sequence[VetoCount] = ()
+    """The same with the shown cases, without which the rest could meet a limit that the whole set breaks."""
     worse_slices: Sequence[str] = ()
     """The slices on which the finalist loses significantly more than the claim's margin."""
     saving: Saving | None = None
     """How much less the finalist costs, if that is proven."""
     train_breaches: Sequence[Breach] = ()
+    train_losses: Sequence[Notice] = ()
+    """Why the train cases refute the claim, if they do."""
     train_gain: float = 0
     train_luck: float = 0
     """How much of `train_gain` is explained by having picked the best of many candidates."""
     objections: Objections = field(default_factory=Objections)
-    departed: Sequence[float] = ()
-    """The differences on cases that have left the held-out set since an earlier look, with each gain set to 0."""
+    departed: Sequence[Draw] = ()
+    """The differences on cases that have been shown, or have left the held-out set, with each gain set to 0."""
+    anchor: AnchorTest | None = None
+    doubts: Sequence[Notice] = ()
+    """Why the scores may not mean what they seem to."""
     can_add_cases: bool = True
     """Whether fresh cases could settle the question. They cannot against saved scores."""
 
@@ -148,6 +157,8 @@ def decide(evidence: Evidence, claim: Claim) -> Decision:
     verdict, reason = _judge_gain(evidence, claim)
 
     held_out = breaches(evidence.vetoes, held_out=True)
+    listed = {breach.veto for breach in [*evidence.train_breaches, *held_out]}
+    held_out += breaches([count for count in evidence.vetoes_with_shown if count.name not in listed], held_out=True)
     earlier_breaches = [
         (run, breach) for run, breach in evidence.objections.breaches if not _is_covered(breach, held_out)
     ]
@@ -162,31 +173,50 @@ def decide(evidence: Evidence, claim: Claim) -> Decision:
 
     decision = Decision(verdict=verdict, without_vetoes=verdict, breaches=[], reasons=[reason])
     if verdict != "confirmed":
-        return decision
+        further = evidence.doubts if verdict == "inconclusive" else evidence.train_losses
+        return decision.because(*(other for other in further if other is not reason))
     return decision.because(*(_veto_held(count, evidence) for count in evidence.vetoes if not count.violators))
+
+
+def held_out_loss(evidence: Evidence, claim: Claim) -> Notice | None:
+    """Returns how the held-out cases, in this look or an earlier one, prove a loss against the baseline, if they do."""
+    if _is_loss(evidence.gain, claim):
+        return Notice("verdict.worse", cases=evidence.cases, loss=-evidence.gain.high)
+    if evidence.worse_slices:
+        return Notice("verdict.worse_slices", slices="; ".join(evidence.worse_slices))
+    if evidence.objections.regressed_in:
+        return Notice("verdict.regressed_before", run=evidence.objections.regressed_in)
+    return None
+
+
+def _is_loss(gain: Gain, claim: Claim) -> bool:
+    # Under a margin, a loss can be proven and still be small enough to clear the bar.
+    return gain.high < 0 and gain.low <= claim.bar
 
 
 def _judge_gain(evidence: Evidence, claim: Claim) -> tuple[Verdict, Notice]:
     """Returns the verdict that holds if no veto is broken, and why."""
-    gain, cases = evidence.gain, evidence.cases
-    clears_bar = gain.low > claim.bar
+    gain, cases, anchor = evidence.gain, evidence.cases, evidence.anchor
+    if loss := held_out_loss(evidence, claim):
+        return "regressed", loss
+    if evidence.train_losses:
+        return "regressed", evidence.train_losses[0]
 
-    # Under a margin, a loss can be proven and still be small enough to clear the bar.
-    if gain.high < 0 and not clears_bar:
-        return "regressed", Notice("verdict.worse", cases=cases, loss=-gain.high)
-    if evidence.worse_slices:
-        return "regressed", Notice("verdict.worse_slices", slices="; ".join(evidence.worse_slices))
-    if evidence.objections.regressed_in:
-        return "regressed", Notice("verdict.regressed_before", run=evidence.objections.regressed_in)
-
-    if not clears_bar:
+    if gain.low <= claim.bar:
         return _unproven(evidence, claim)
-    if departed_losses := sum(difference < 0 for difference in evidence.departed):
-        low, _ = gaffke([*evidence.differences, *evidence.departed], gain.alpha)
+    if anchor and anchor.gain and anchor.gain.low <= claim.bar:
+        reason = Notice(
+            "verdict.past_anchor", run=anchor.run, mean=anchor.gain.mean, low=anchor.gain.low, margin=claim.margin
+        )
+        return "regressed" if _is_loss(anchor.gain, claim) else "inconclusive", reason
+    if losses := sum(draw.difference < 0 for draw in evidence.departed):
+        low, _ = gaffke([*evidence.draws, *evidence.departed], gain.alpha)
         if low <= claim.bar:
-            return "inconclusive", Notice("verdict.losses_removed", cases=departed_losses)
+            return "inconclusive", Notice("verdict.losses_removed", cases=losses)
     if claim.needs_saving and not evidence.saving:
         return "inconclusive", Notice("verdict.no_cheaper", cases=cases)
+    if evidence.doubts:
+        return "inconclusive", evidence.doubts[0]
 
     if claim.needs_gain:
         return "confirmed", Notice("verdict.better", cases=cases, low=gain.low)
@@ -197,10 +227,11 @@ def _unproven(evidence: Evidence, claim: Claim) -> tuple[Verdict, Notice]:
     """Returns the verdict on a gain that is not proven.
 
     It is `overfit` if the gain on train, less what luck explains, is above the upper bound on the held-out cases.
-    Otherwise it is `inconclusive`.
+    Otherwise it is `inconclusive`, as it always is on too few cases to confirm any gain.
     """
     gain, cases = evidence.gain, evidence.cases
-    if evidence.train_gain - evidence.train_luck > gain.high:
+    has_power = smallest_gain(len(evidence.draws), gain.alpha, bar=0) is not None
+    if has_power and evidence.train_gain - evidence.train_luck > gain.high:
         return "overfit", Notice("verdict.overfit", cases=cases, train=evidence.train_gain, high=gain.high)
     if not evidence.can_add_cases:
         return "inconclusive", Notice("verdict.unproven_by_saved", cases=cases, mean=gain.mean, bar=claim.bar)
@@ -218,8 +249,9 @@ def fresh_cases_needed(evidence: Evidence, headroom: float) -> float:
 
     The next look judges them together with these cases, at half the alpha.
     """
-    observations = len(evidence.differences)
-    total_needed = cases_needed(headroom, pstdev(evidence.differences), evidence.gain.alpha / 2)
+    observations = len(evidence.draws)
+    spread = pstdev(draw.difference for draw in evidence.draws)
+    total_needed = cases_needed(headroom, spread, evidence.gain.alpha / 2)
     fresh = max(total_needed - observations, MIN_GROWTH * observations, 1)
     # Convert from independent observations to cases, and round to two significant digits.
     return float(f"{fresh * evidence.cases / observations:.2g}")
@@ -273,10 +305,12 @@ def without_challenger() -> Decision:
     return Decision(verdict="unchanged", without_vetoes="unchanged", breaches=[]).because(Notice("vet.same"))
 
 
-def on_train_alone(train_breaches: list[Breach], gain: float) -> Decision:
-    """Returns the verdict of `vet --train-only`. Train cases can show a broken veto, but never prove a gain."""
-    verdict: Verdict = "vetoed" if train_breaches else "inconclusive"
-    return Decision(verdict=verdict, without_vetoes="inconclusive", breaches=train_breaches).because(
+def on_train_alone(train_breaches: list[Breach], train_losses: Sequence[Notice], gain: float) -> Decision:
+    """Returns the verdict of `vet --train-only`. Train cases can show a broken veto or a loss, but never a gain."""
+    without_vetoes: Verdict = "regressed" if train_losses else "inconclusive"
+    verdict: Verdict = "vetoed" if train_breaches else without_vetoes
+    return Decision(verdict=verdict, without_vetoes=without_vetoes, breaches=train_breaches).because(
         *(Notice("verdict.winner_breach", breach=breach.description) for breach in train_breaches),
+        *train_losses,
         Notice("vet.train_only", gain=gain),
     )

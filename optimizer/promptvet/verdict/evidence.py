@@ -9,25 +9,27 @@ tested a finalist on 40 cases and `confirm` brings 60 fresh ones, the verdict re
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
 from promptvet.cases.fields import is_generated, slice_value
-from promptvet.cases.identity import copies_among, input_hash, observations, wording_hash
-from promptvet.cases.lock import open_lock, other_locks
+from promptvet.cases.identity import copies_among, input_hash, observations
 from promptvet.cases.split import CaseSet
+from promptvet.config.prompts import Candidate, Content
 from promptvet.config.settings import Settings
 from promptvet.errors import some
 from promptvet.evaluation.comparison import GroupOf, Measure, Paired, compare, count_vetoes
-from promptvet.evaluation.objectives import BY_SCORE
 from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Notice
 from promptvet.records import CaseResult, Evaluation
-from promptvet.results import Gain, Saving
-from promptvet.stats import by_group, is_below_zero, significant_losses, standard_error, winners_curse
-from promptvet.verdict.decision import Breach, Claim, Decision, Evidence, Objections, decide
+from promptvet.results import AnchorTest, Gain, Saving
+from promptvet.stats import by_group, is_below_zero, mean_over_cases, significant_losses, standard_error, winners_curse
+from promptvet.verdict.anchor import Anchoring
+from promptvet.verdict.decision import Breach, Claim, Decision, Evidence, Objections, decide, held_out_loss
+from promptvet.verdict.findings import departed_losses, lasting_breaches, losses_in, objections, with_losses_on
+from promptvet.verdict.locks import Locks, update_locks
 from promptvet.verdict.looks import (
     JudgedCase,
     Look,
@@ -35,13 +37,16 @@ from promptvet.verdict.looks import (
     PastRuns,
     Sides,
     alpha_at,
-    by_cases,
     evidence_hash,
     finalist_key,
     scoring_parts,
 )
+from promptvet.verdict.shown import add_shown
 from promptvet_metrics import Case
 from promptvet_metrics.records import digest
+
+FindDoubts = Callable[[Sides], Sequence[Notice]]
+"""Returns what casts doubt on both sides' results on all the cases that a look judges."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,18 @@ class Finalist:
     train_breaches: list[Breach]
     trials: int
     """How many candidates were compared to pick the finalist, the baseline included."""
+    train_losses: Sequence[Notice] = ()
+    """Why the train cases refute the claim, if they do."""
+
+
+@dataclass(frozen=True)
+class _Pooled:
+    """Both sides' results on the `judged` cases, from this run and from earlier looks at the same finalist."""
+
+    holdout: Sides
+    judged: list[JudgedCase]
+    past_looks: list[Look]
+    doubts: Sequence[Notice]
 
 
 @dataclass(frozen=True)
@@ -63,6 +80,7 @@ class Judgement:
     decision: Decision
     gain: Gain
     saving: Saving | None
+    anchor: AnchorTest | None
     holdout: Sides
     look: Look
 
@@ -74,6 +92,7 @@ class HoldoutTest:
     `train_keys` are hashes of the train cases' contents and groups, as they were when the finalist was picked.
     `fingerprint` has a hash of each part of the experiment. `is_of_split` is False when the cases come from a file
     given to `confirm`. `can_add_cases` is False when the baseline is saved scores, which cannot answer new cases.
+    `shown` are the held-out cases that have been shown, and `prompts` is the experiment's own prompt.
     """
 
     run: str
@@ -87,30 +106,44 @@ class HoldoutTest:
     past: PastRuns
     is_of_split: bool
     can_add_cases: bool
+    prompts: Mapping[str, Content]
+    shown: Sequence[Case] = ()
+    resets_anchor: bool = False
 
-    def judge(self, finalist: Finalist, asked: Sides) -> Judgement:
+    def judge(self, finalist: Finalist, asked: Sides, find_doubts: FindDoubts = lambda sides: ()) -> Judgement:
         """Records a look in the lock file, and returns its verdict. `asked` are the results that this run just got."""
+        past_looks = self.past.looks()
+        key = self._version(asked.winner.candidate)
+        holdout, judged = self._with_earlier_cases(asked, [look for look in past_looks if look.finalist_key == key])
+        pooled = _Pooled(holdout, judged, past_looks, find_doubts(holdout))
+        return update_locks(self.lock_path, lambda locks: self._take_look(finalist, asked, pooled, locks))
+
+    def _take_look(self, finalist: Finalist, asked: Sides, pooled: _Pooled, locks: Locks) -> Judgement:
+        """Returns the verdict at the alpha that the `locks` allow, and adds what it finds to the experiment's own."""
+        holdout, judged = pooled.holdout, pooled.judged
         baseline, winner = asked.baseline.candidate, asked.winner.candidate
-        model_name = self.settings.endpoint(winner.model).name if winner.model else None
-        key = finalist_key(winner, model_name, self.fingerprint)
+        key = self._version(winner)
+        hashed = evidence_hash(holdout, self.fingerprint)
+        counter = LookCounter(asked.winner.cases, self.cases.identity, locks, pooled.past_looks)
+        number = counter.number_of(key, hashed)
 
-        with open_lock(self.lock_path) as lock:
-            past_looks = self.past.looks()
-            finalist_looks = [look for look in past_looks if look.finalist_key == key]
-            holdout, judged = self._with_earlier_cases(asked, finalist_looks)
-            hashed = evidence_hash(holdout, self.fingerprint)
-            others = other_locks(self.lock_path)
-            counter = LookCounter(asked.winner.cases, self.cases.identity, lock, others, past_looks)
-            number = counter.add(self.run, key, hashed)
-
+        paired = compare(holdout.baseline, holdout.winner, self.scoring.objective)
         on_train = compare(*finalist.train, self.scoring.objective)
-        evidence = replace(
-            self._measure(finalist, on_train, holdout, judged, alpha_at(number, self.settings.confirm.alpha)),
-            objections=self._objections(finalist_looks, baseline.id),
-            # A finalist that has become the baseline has shipped, and its losses are no longer in question.
-            departed=departed_differences(judged, [look for look in past_looks if look.finalist_id != baseline.id]),
+        anchoring = Anchoring(
+            run=self.run,
+            locks=locks,
+            baseline=self._version(baseline),
+            finalist=key,
+            scoring=digest(scoring_parts(self.fingerprint)),
+            paired=paired,
+            cases=[case.as_case() for case in judged],
+            reset=self.resets_anchor,
         )
+        alpha = alpha_at(number, self.settings.confirm.alpha)
+        evidence = self._measure(finalist, on_train, pooled, anchoring, alpha)
+        evidence = self._with_history(evidence, finalist, pooled, locks)
         decision = decide(evidence, self.claim).because(*self._remarks(on_train, evidence, number, judged))
+
         look = Look(
             run=self.run,
             number=number,
@@ -123,12 +156,25 @@ class HoldoutTest:
             template=self.fingerprint["template"],
             cases=judged,
             cases_hash=digest(judged),
-            losses=losses_in(holdout),
+            losses=losses_in(paired),
             veto_rules=self._veto_rules(),
             breaches=lasting_breaches(decision, holdout.winner),
-            is_regressed=decision.without_vetoes == "regressed",
+            is_regressed=held_out_loss(evidence, self.claim) is not None,
+            is_stale=any(doubt.kind == "verdict.far_apart" for doubt in pooled.doubts),
         )
-        return Judgement(decision, evidence.gain, evidence.saving, holdout, look)
+        counter.add(look.as_locked())
+        # Every output shows the cases on which the winner violates a veto.
+        violators = [case.as_case() for case in judged if holdout.winner.results[case.id].violations]
+        add_shown(locks.own, violators, self.prompts)
+        if not self.claim.needs_gain:
+            anchoring.keep(is_confirmed=decision.verdict == "confirmed")
+        elif decision.verdict == "confirmed":
+            anchoring.replace()
+        return Judgement(decision, evidence.gain, evidence.saving, evidence.anchor, holdout, look)
+
+    def _version(self, candidate: Candidate) -> str:
+        model_name = self.settings.endpoint(candidate.model).name if candidate.model else None
+        return finalist_key(candidate, model_name, self.fingerprint)
 
     def _with_earlier_cases(self, asked: Sides, finalist_looks: Sequence[Look]) -> tuple[Sides, list[JudgedCase]]:
         """Merges this run's results with those of earlier looks at the finalist. Returns the results and their cases.
@@ -179,47 +225,54 @@ class HoldoutTest:
         return CaseResult.from_attempts(attempts, vetoes)
 
     def _measure(
-        self, finalist: Finalist, on_train: Paired, holdout: Sides, judged: Sequence[JudgedCase], alpha: float
+        self, finalist: Finalist, on_train: Paired, pooled: _Pooled, anchoring: Anchoring, alpha: float
     ) -> Evidence:
-        """Compares the two sides on the held-out cases, at this look's alpha."""
-        observation_of = observations([case.as_case() for case in judged], {case.id: case.group for case in judged})
+        """Compares the finalist with the baseline and the anchor on the held-out cases, at this look's alpha."""
+        observation_of = observations(anchoring.cases, {case.id: case.group for case in pooled.judged})
 
         def group_of(result: CaseResult) -> str:
             return observation_of[result.case.id]
 
-        paired = compare(holdout.baseline, holdout.winner, self.scoring.objective)
+        paired = anchoring.paired
         train_error = standard_error(on_train.differences())
         return Evidence(
-            gain=paired.bounded_gain(group_of, alpha, is_non_inferiority=bool(self.claim.margin)),
-            differences=paired.grouped_differences(group_of),
-            cases=len(judged),
+            gain=paired.bounded_gain(group_of, alpha),
+            draws=paired.draws(group_of),
+            cases=len(pooled.judged),
             observation_of=observation_of,
-            vetoes=count_vetoes(self.scoring.vetoes, holdout.winner, holdout.baseline),
+            vetoes=count_vetoes(self.scoring.vetoes, pooled.holdout.winner, pooled.holdout.baseline),
             worse_slices=worse_slices(paired, self.settings.cases.slices, group_of, alpha, self.claim.margin),
             saving=None if self.claim.needs_gain else proven_saving(paired, group_of, alpha),
+            anchor=None if self.claim.needs_gain else anchoring.test(group_of, alpha),
+            doubts=pooled.doubts,
             train_breaches=finalist.train_breaches,
+            train_losses=finalist.train_losses,
             train_gain=finalist.train_gain,
             train_luck=winners_curse(train_error, finalist.trials - 1, self.settings.confirm.alpha),
             can_add_cases=self.can_add_cases,
         )
 
-    def _objections(self, finalist_looks: Sequence[Look], baseline_id: str) -> Objections:
-        """Returns what earlier looks found against the finalist.
+    def _with_history(self, evidence: Evidence, finalist: Finalist, pooled: _Pooled, locks: Locks) -> Evidence:
+        """Adds what earlier looks found, and the finalist's losses and violations on the cases that have been shown."""
+        baseline, winner = finalist.train
+        wordings = {case.id: self.cases.identity.wording(case) for case in self.shown if case.id in winner.results}
+        shown = Sides(baseline.on(wordings), winner.on(wordings))
+        departed = departed_losses(pooled.judged, pooled.past_looks, locks, baseline.candidate.id)
+        losses = with_losses_on(departed, compare(*shown, self.scoring.objective), wordings)
+        with_shown = Sides(*map(_together, pooled.holdout, shown))
+        return replace(
+            evidence,
+            objections=self._objections(finalist, pooled.past_looks, locks),
+            departed=by_group(losses.values()),
+            vetoes_with_shown=count_vetoes(self.scoring.vetoes, with_shown.winner, with_shown.baseline),
+        )
 
-        A broken veto keeps counting until that veto's metric is changed. A `regressed` verdict keeps counting until the
-        baseline or the scoring is changed.
-        """
-        rules = set(self._veto_rules().values())
-        standing: dict[str, tuple[str, Breach]] = {}
-        regressed_in = None
-        for look in finalist_looks:
-            is_scored_alike = look.scored_by == scoring_parts(self.fingerprint)
-            for breach in look.breaches:
-                if is_scored_alike or look.veto_rules.get(breach.veto) in rules:
-                    standing.setdefault(breach.veto, (look.run, breach))
-            if is_scored_alike and look.baseline_id == baseline_id and look.is_regressed:
-                regressed_in = regressed_in or look.run
-        return Objections(list(standing.values()), regressed_in)
+    def _objections(self, finalist: Finalist, past_looks: Sequence[Look], locks: Locks) -> Objections:
+        baseline, winner = (side.candidate for side in finalist.train)
+        key = self._version(winner)
+        looks = [look.as_locked() for look in past_looks if look.finalist_key == key]
+        looks += [look for lock in locks.all for look in lock.looks if look.finalist == key]
+        return objections(looks, baseline.id, digest(scoring_parts(self.fingerprint)), self._veto_rules().values())
 
     def _veto_rules(self) -> dict[str, str]:
         """Returns a hash of each veto's metric, by which a later look recognises the veto even under another name."""
@@ -238,6 +291,11 @@ class HoldoutTest:
                 yield Notice("verdict.fixes", count=len(fixed), cases=some(fixed))
             if broken := on_train.broken:
                 yield Notice("verdict.breaks", count=len(broken), cases=some(broken))
+        if anchor := evidence.anchor:
+            if anchor.reset:
+                yield Notice("verdict.anchor_reset")
+            elif anchor.gain and anchor.gain.low > self.claim.bar:
+                yield Notice("verdict.within_anchor", run=anchor.run, mean=anchor.gain.mean, low=anchor.gain.low)
         if look_number > 1:
             yield Notice("verdict.later_look", number=look_number, alpha=evidence.gain.alpha)
         if earlier := sum(not case.was_asked for case in judged):
@@ -247,55 +305,17 @@ class HoldoutTest:
             yield Notice("verdict.grouped", cases=len(judged), observations=independent)
 
 
+def _together(held_out: Evaluation, shown: Evaluation) -> Evaluation:
+    """Returns one side's results on both sets of cases. The fresh cases of a `confirm` may reuse the others' ids."""
+    renamed = {f"{case_id} (shown)": result for case_id, result in shown.results.items()}
+    return Evaluation(held_out.candidate, held_out.results | renamed)
+
+
 def judged_case(result: CaseResult, text: str, is_generated: bool, was_asked: bool) -> JudgedCase:
     """Returns what later looks need to know of a case. `text` is all that the agent was shown."""
     first = result.attempts[0]
     hashed = input_hash(Case(first.id, first.input))
     return JudgedCase(first.id, text, first.expected, hashed, result.group, is_generated, was_asked)
-
-
-def losses_in(holdout: Sides) -> dict[str, float]:
-    """Returns the change in score, by id, on each case that the finalist lost."""
-    paired = compare(holdout.baseline, holdout.winner, BY_SCORE)
-    changes = zip(paired.pairs, paired.differences(), strict=True)
-    return {pair.id: change for pair, change in changes if change < 0}
-
-
-def lasting_breaches(decision: Decision, winner: Evaluation) -> list[Breach]:
-    """Returns the held-out breaches that will still count against the finalist in later looks.
-
-    A case with an error counts as a violation of each of its vetoes. A breach that consists only of such cases does
-    not last, since a later run may get clean answers to them.
-    """
-
-    def is_only_errors(breach: Breach) -> bool:
-        was_seen = any(breach.veto in result.violations for result in winner.results.values())
-        return not was_seen and len(winner.errors) >= breach.violations
-
-    return [breach for breach in decision.breaches if breach.held_out and not is_only_errors(breach)]
-
-
-def departed_differences(judged: Sequence[JudgedCase], looks: Sequence[Look]) -> list[float]:
-    """Returns the score changes on cases that were in an earlier look with the `judged` ones, but have since left.
-
-    A case leaves by moving to train or being deleted. Removing the cases that a finalist lost would overstate its gain,
-    and that of any similar candidate, so those losses still count. A gain counts as 0. There is one value for each
-    group.
-    """
-    present = [case.as_case() for case in judged]
-    gone_since: dict[str, list[JudgedCase]] = {}
-    for same_case_looks in by_cases(looks):
-        earlier = same_case_looks[0].cases
-        copies = copies_among([case.as_case() for case in earlier], present)
-        # A look that shares no case with this one was of another set altogether.
-        gone = [case for case, remaining in zip(earlier, copies, strict=True) if not remaining] if any(copies) else []
-        gone_since |= {look.run: gone for look in same_case_looks}
-
-    latest: dict[str, tuple[str, float]] = {}
-    for look in looks:
-        for case in gone_since[look.run]:
-            latest[wording_hash(case.text)] = case.group, look.losses.get(case.id, 0)
-    return by_group(latest.values())
 
 
 def worse_slices(paired: Paired, fields: Sequence[str], group_of: GroupOf, alpha: float, margin: float) -> list[str]:
@@ -307,22 +327,24 @@ def worse_slices(paired: Paired, fields: Sequence[str], group_of: GroupOf, alpha
     for field in fields:
         for pair in paired.counted.pairs:
             members[f"{field} = {slice_value(pair.before.case, field)}"].append(pair)
-    differences = {name: replace(paired, pairs=pairs).grouped_differences(group_of) for name, pairs in members.items()}
-    return [f"{name} ({fmean(differences[name]):+.3f})" for name in significant_losses(differences, alpha, margin)]
+    draws = {name: replace(paired, pairs=pairs).draws(group_of) for name, pairs in members.items()}
+    return [f"{name} ({mean_over_cases(draws[name]):+.3f})" for name in significant_losses(draws, alpha, margin)]
 
 
 def proven_saving(paired: Paired, group_of: GroupOf, alpha: float) -> Saving | None:
     """Returns how much less the finalist costs, if a sign-flip test on the paired costs shows that it does.
 
-    Costs are in USD if every reply has a price, and otherwise in tokens.
+    Costs are in USD, on the cases in which every reply has a price. If there is no such case, they are in tokens.
     """
     known = paired.where(lambda pair: all(map(_has_known_usage, pair)))
-    is_priced = all(usage.usd is not None for pair in known.pairs for result in pair for usage in result.usages)
+    priced = known.where(lambda pair: all(usage.usd is not None for result in pair for usage in result.usages))
+    is_priced = bool(priced.pairs)
+    known = priced if is_priced else known
     cost: Measure = _mean_usd if is_priced else _mean_tokens
     if not known.pairs:
         return None
     saved = -fmean(known.differences(cost))
-    if saved <= 0 or not is_below_zero(known.grouped_differences(group_of, cost), alpha):
+    if saved <= 0 or not is_below_zero(known.draws(group_of, cost), alpha):
         return None
     return Saving(
         percent=round(100 * saved / fmean(cost(pair.before) for pair in known.pairs), 2),

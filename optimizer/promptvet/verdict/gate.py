@@ -26,7 +26,7 @@ from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Notice
 from promptvet.records import CaseResult, Evaluation
 from promptvet.results import Gain, Summary
-from promptvet.stats import significant_losses
+from promptvet.stats import Draw, significant_losses
 from promptvet.verdict.baseline_file import DIGITS, BaselineFile, read_results, saved_lines
 from promptvet_metrics.metric import ROUNDING, Veto
 
@@ -42,7 +42,7 @@ class Change:
 
     before: float
     after: float
-    differences: list[float]
+    differences: list[Draw]
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,7 @@ def _change(paired: Paired, measure: Measure) -> Change:
     return Change(
         before=fmean(as_saved(pair.before) for pair in paired.pairs),
         after=fmean(as_saved(pair.after) for pair in paired.pairs),
-        differences=paired.grouped_differences(_group_of, as_saved, DIFFERENCE_DIGITS),
+        differences=paired.draws(_group_of, as_saved, DIFFERENCE_DIGITS),
     )
 
 

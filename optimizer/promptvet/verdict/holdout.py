@@ -7,9 +7,10 @@ a set of related cases, such as one customer's tickets, and is never divided bet
 A case is unseen only if all of these hold:
 
 - It is held out. Where promptvet draws the split, a case that any experiment or search has had in train stays there.
-  The user's own file of held-out cases, or of fresh cases for `confirm`, is taken as it is.
+  If the user's own file holds such a case out, it counts as shown.
 - It is eligible: it is not a draft (a generated case that nobody has approved), was never scored as a draft, and was
   not derived from a draft or a train case.
+- Nobody who had a hand in the finalist has been shown it (`shown.py`).
 - It is not an exact or near copy of a train case, and shares no group with a train case (`CaseIdentity.unseen`).
 - The prompt of the finalist, the candidate under test, does not quote it, a copy of it, or a case of its group.
 """

@@ -4,8 +4,8 @@ A look is one significance test of a finalist, the candidate that was picked on 
 finalists on the same cases will get a false `confirmed` in the end, so each look gets half the alpha of the one before:
 0.05, 0.025, 0.0125 and so on. The count goes up both for the cases and for the finalist, and the higher one holds.
 
-Renaming an experiment must not reset the count. So it is the highest that any record has: the experiment's lock file,
-the lock files beside it, or the journal, which is the database of past runs.
+Renaming an experiment must not reset the count. So it is the highest that any record has: the locks that `locks.py`
+gathers, or the journal, which is the database of past runs.
 """
 
 from collections import defaultdict
@@ -18,13 +18,14 @@ from typing import Any, NamedTuple, Protocol
 
 from pydantic import SkipValidation
 
-from promptvet.cases.identity import CaseIdentity, copies_among, input_hash
-from promptvet.cases.lock import Lock, LockedLook
+from promptvet.cases.identity import CaseIdentity, copies_among, input_hash, wording_hash
+from promptvet.cases.lock import LockedLook, LookFindings, StandingVeto
 from promptvet.config.prompts import Candidate
 from promptvet.records import Evaluation, Record
 from promptvet.verdict.decision import Breach
+from promptvet.verdict.locks import Locks
 from promptvet_metrics import Case
-from promptvet_metrics.records import digest
+from promptvet_metrics.records import as_text, digest
 
 # The parts of an experiment's fingerprint that give a score its meaning.
 SCORING_PARTS = ("metrics", "judge", "pass_threshold", "objective", "simulated_user", "embedder")
@@ -77,12 +78,43 @@ class Look(Record, frozen=True):
     cases_hash: str
     """A hash of `cases`. Work that depends only on the cases is done once for all the looks with the same hash."""
     losses: dict[str, float]
-    """The change in score, by id, on each case that the finalist lost."""
+    """The change in the objective, by id, on each case that the finalist lost."""
     veto_rules: dict[str, str]
     """A hash of each veto's metric."""
     breaches: list[Breach]
     """The vetoes that the finalist was seen to break on held-out cases."""
     is_regressed: bool
+    """Whether the held-out cases proved a loss."""
+    is_stale: bool = False
+    """Whether the two sides were asked far apart in time, so that a repeat must not reuse their replies."""
+
+    def as_locked(self) -> LockedLook:
+        """Returns the look as a lock file keeps it, without a date."""
+        findings = LookFindings(
+            baseline_id=self.baseline_id,
+            finalist_id=self.finalist_id,
+            scoring=digest(self.scored_by),
+            regressed=self.is_regressed,
+            vetoes=[
+                StandingVeto(
+                    veto=breach.veto,
+                    rule=self.veto_rules.get(breach.veto),
+                    violations=breach.violations,
+                    baseline_violations=breach.baseline_violations,
+                    description=breach.description,
+                )
+                for breach in self.breaches
+            ],
+            losses={wording_hash(case.text): self.losses[case.id] for case in self.cases if case.id in self.losses},
+        )
+        return LockedLook(
+            run=self.run,
+            date="",
+            number=self.number,
+            evidence=self.evidence_hash,
+            finalist=self.finalist_key,
+            findings=findings if findings.regressed or findings.vetoes or findings.losses else None,
+        )
 
 
 class PastRuns(Protocol):
@@ -139,6 +171,26 @@ def pair_scope(baseline_id: str, finalist_id: str) -> str:
     return f"pair {digest([baseline_id, finalist_id])}"
 
 
+def repeated_runs(
+    looks: Sequence[Look], pair: tuple[str, str], fingerprint: Mapping[str, str], texts: Sequence[Case]
+) -> list[str]:
+    """Returns the runs, latest first, of which a new look is an exact repeat, so that it may reuse their replies.
+
+    They tested the same `pair` of baseline and finalist, by id, on the cases with these `texts`, and scored them alike.
+    """
+    conditions = pair, scoring_parts(fingerprint), fingerprint["template"]
+    wanted = {(case.id, case.text, as_text(case.expected)) for case in texts}
+    runs = []
+    for look in reversed(looks):
+        if ((look.baseline_id, look.finalist_id), look.scored_by, look.template) != conditions:
+            continue
+        if {(case.id, case.text, as_text(case.expected)) for case in look.cases if case.was_asked} == wanted:
+            if look.is_stale:
+                break
+            runs.append(look.run)
+    return runs
+
+
 def by_cases(looks: Sequence[Look]) -> list[list[Look]]:
     """Groups the looks that judged the very same cases."""
     groups = defaultdict(list)
@@ -153,8 +205,7 @@ class LookCounter:
 
     cases: Sequence[Case]
     identity: CaseIdentity
-    lock: Lock
-    other_locks: Sequence[Lock]
+    locks: Locks
     past: Sequence[Look]
 
     @property
@@ -172,23 +223,28 @@ class LookCounter:
         unused = len(self.cases) - used
         return max(0, used - unused)
 
-    def add(self, run: str, finalist_key: str, evidence: str) -> int:
-        """Records a look in the lock, and returns its number.
+    def number_of(self, finalist_key: str, evidence: str) -> int:
+        """Returns the number of a look at a finalist: the higher of the cases' next look and the finalist's.
 
-        The number is the higher of the cases' next look and the finalist's next look. An exact repeat, which has the
-        same `evidence` hash, reveals nothing new, so it keeps its earlier number and is not recorded again.
+        An exact repeat, which has the same `evidence` hash, reveals nothing new, so it keeps its earlier number.
         """
-        earlier = self._all_looks()
-        if repeated := [look.number for look in earlier if look.evidence == evidence]:
+        if repeated := [number for number, hashed, _ in self._earlier if hashed == evidence]:
             return max(repeated)
-        at_finalist = max((look.number for look in earlier if look.finalist == finalist_key), default=0)
-        number = max(self.next_number, at_finalist + 1)
+        at_finalist = max((number for number, _, finalist in self._earlier if finalist == finalist_key), default=0)
+        return max(self.next_number, at_finalist + 1)
 
-        counts = {self.identity.wording(case): count + 1 for case, count in zip(self.cases, self._counts, strict=True)}
-        self.lock.looked_at = dict(sorted((self.lock.looked_at | counts).items()))
-        today = date.today().isoformat()
-        self.lock.looks.append(LockedLook(run=run, date=today, number=number, evidence=evidence, finalist=finalist_key))
-        return number
+    def add(self, look: LockedLook) -> None:
+        """Records a look in the experiment's own lock. A repeat is not counted, and is listed only if it found more."""
+        lock = self.locks.own
+        if any(hashed == look.evidence for _, hashed, _ in self._earlier):
+            known = [old.findings for old in lock.looks if old.evidence == look.evidence]
+            if not look.findings or look.findings in known:
+                return
+        else:
+            wordings = map(self.identity.wording, self.cases)
+            counts = {wording: count + 1 for wording, count in zip(wordings, self._counts, strict=True)}
+            lock.looked_at = dict(sorted((lock.looked_at | counts).items()))
+        lock.looks.append(look.model_copy(update={"date": date.today().isoformat()}))
 
     @cached_property
     def _counts(self) -> list[int]:
@@ -210,23 +266,17 @@ class LookCounter:
         """Returns the most looks that any lock file records for a case."""
         # Lock entries from format 1 are keyed by the input hash.
         keys = self.identity.wording(case), input_hash(case)
-        return max(lock.looked_at.get(key, 0) for lock in (self.lock, *self.other_locks) for key in keys)
+        return max(lock.looked_at.get(key, 0) for lock in self.locks.all for key in keys)
 
-    def _all_looks(self) -> list[LockedLook]:
-        """Returns the looks in the lock files and the journal. If both have a run's look, the higher number counts."""
-        locked = [look for lock in (self.lock, *self.other_locks) for look in lock.looks]
+    @cached_property
+    def _earlier(self) -> list[tuple[int, str, str | None]]:
+        """The number, evidence hash and finalist key of each look in the locks and in the journal."""
+        locked = [look for lock in self.locks.all for look in lock.looks]
         numbers = {look.run: look.number for look in locked}
-        journaled = [
-            LockedLook(
-                run=look.run,
-                date="",
-                number=max(look.number, numbers.get(look.run, 1)),
-                evidence=look.evidence_hash,
-                finalist=look.finalist_key,
-            )
-            for look in self.past
+        # If both have a run's look, the higher number counts.
+        return [(look.number, look.evidence, look.finalist) for look in locked] + [
+            (max(look.number, numbers.get(look.run, 1)), look.evidence_hash, look.finalist_key) for look in self.past
         ]
-        return locked + journaled
 
 
 def _looks_by_case(looks: Sequence[Look]) -> list[tuple[Case, set[str]]]:

@@ -1,13 +1,27 @@
-"""Tracks the held-out cases that promptvet has shown, since whoever has read a case can write a rule for it."""
+"""Tracks the held-out cases that promptvet has shown, since whoever has read a case can write a rule for it.
 
-from collections.abc import Iterable, Mapping
+A held-out case is shown if it breaks a veto, by `report --reveal`, and by an `eval` of it that has no baseline option.
+It then counts as train for anything that a person may have written since: every `vet`, and a search that has
+`guidance`, `prompts` or an edited first prompt. A plain search never read it, and may still be tested on it.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from promptvet.cases.identity import wording_hash
-from promptvet.cases.lock import ShownCase, open_lock
+from promptvet.cases.identity import CaseIdentity, bare, wording_hash
+from promptvet.cases.lock import Lock, ShownCase
 from promptvet.config.prompts import Content
+from promptvet.notices import Notice
+from promptvet.verdict.locks import Locks, update_locks
 from promptvet_metrics import Case
-from promptvet_metrics.records import digest
+from promptvet_metrics.records import as_text, digest, is_empty
+
+# How many letters at each end of a case's text identify it, together with its id and its numbers.
+END_LETTERS = 12
+# An error quotes a case if they share this many letters in a row, or if it holds a whole input or answer that is too
+# long to be there by chance.
+QUOTED_LETTERS = 12
+MAX_CHANCE_BYTES = 3
 
 
 def record_shown(lock_path: Path, cases: Iterable[Case], prompts: Mapping[str, Content]) -> None:
@@ -16,6 +30,44 @@ def record_shown(lock_path: Path, cases: Iterable[Case], prompts: Mapping[str, C
     Each case's text must be all that the agent is shown, as from `CaseIdentity.as_text` or `JudgedCase.as_case`.
     `prompts` is the experiment's own prompt, which lets a later search tell whether it has been edited since.
     """
-    with open_lock(lock_path) as lock:
-        for case in cases:
-            lock.shown.setdefault(wording_hash(case.text), ShownCase(id=case.id, prompt=digest(prompts)))
+    if listed := list(cases):
+        update_locks(lock_path, lambda locks: add_shown(locks.own, listed, prompts))
+
+
+def add_shown(lock: Lock, cases: Iterable[Case], prompts: Mapping[str, Content]) -> None:
+    """Does what `record_shown` does, to a lock that the caller will save."""
+    prompt = digest(prompts)
+    for case in cases:
+        lock.shown.setdefault(wording_hash(case.text), ShownCase(id=case.id, prompt=prompt, ends=_ends(case.text)))
+
+
+def shown_among(cases: Sequence[Case], identity: CaseIdentity, locks: Locks) -> dict[str, ShownCase]:
+    """Returns the record of each of these cases that any lock lists as shown, by the case's id."""
+    by_wording = {wording: record for lock in locks.all for wording, record in lock.shown.items()}
+    if not by_wording:
+        return {}
+    by_end = {(record.id, end): record for record in by_wording.values() for end in record.ends}
+    shown = {}
+    for case in cases:
+        text = identity.as_text(case).text
+        matches = [by_wording.get(wording_hash(text)), *(by_end.get((case.id, end)) for end in _ends(text))]
+        if record := next(filter(None, matches), None):
+            shown[case.id] = record
+    return shown
+
+
+def safe_error(error: str, case: Case) -> str:
+    """Returns an error on a held-out case, or a stand-in if it quotes the case, as a server or a traceback may."""
+    letters = bare(error)
+    stretches = {letters[start : start + QUOTED_LETTERS] for start in range(len(letters) - QUOTED_LETTERS + 1)}
+    essentials = [bare(as_text(value)) for value in (case.text, case.expected) if not is_empty(value)]
+    texts = [*essentials, *(bare(as_text(value)) for value in case.fields.values())]
+    holds_whole = any(len(text.encode()) > MAX_CHANCE_BYTES and text in letters for text in essentials)
+    holds_stretch = any(stretch in text for text in texts for stretch in stretches)
+    return Notice("phrase.held_out_error") if holds_whole or holds_stretch else error
+
+
+def _ends(text: str) -> list[str]:
+    letters = bare(text)
+    digits = "".join(filter(str.isdecimal, letters))
+    return [digest([digits, end], 8) for end in (letters[:END_LETTERS], letters[-END_LETTERS:])]

@@ -18,7 +18,8 @@ from pydantic import TypeAdapter
 
 from promptvet.config.prompts import Candidate
 from promptvet.errors import InputError
-from promptvet.evaluation.objectives import FALSE_POSITIVES
+from promptvet.evaluation.comparison import compare
+from promptvet.evaluation.objectives import BY_SCORE, FALSE_POSITIVES
 from promptvet.models.prices import Receipt
 from promptvet.notices import Notice
 from promptvet.records import Attempt, CaseResult, Evaluation, Usage, attempts_by_id
@@ -37,7 +38,8 @@ from promptvet.runs.journal.records import (
 )
 from promptvet.runs.journal.tables import Writer, create_tables
 from promptvet.verdict.decision import Breach, Decision
-from promptvet.verdict.evidence import judged_case, lasting_breaches, losses_in
+from promptvet.verdict.evidence import judged_case
+from promptvet.verdict.findings import lasting_breaches, losses_in
 from promptvet.verdict.looks import Look, Sides, evidence_hash, finalist_key, pair_scope
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import digest
@@ -238,7 +240,7 @@ def _look(run: Run, old: Json, decision: Decision, holdout: Sides, endpoint: End
         template=run.fingerprint["template"],
         cases=cases,
         cases_hash=digest(cases),
-        losses=losses_in(holdout),
+        losses=losses_in(compare(*holdout, BY_SCORE)),
         veto_rules=old.get("vetoes", {}),
         breaches=lasting_breaches(decision, holdout.winner),
         is_regressed=decision.without_vetoes == "regressed",

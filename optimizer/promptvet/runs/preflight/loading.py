@@ -43,8 +43,11 @@ from promptvet.runs.preflight.experiment_checks import (
     check_tracking,
 )
 from promptvet.verdict.holdout import Splitter
+from promptvet.verdict.locks import read_locks
+from promptvet.verdict.shown import shown_among
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.grounding import Grounded
+from promptvet_metrics.records import digest
 
 
 def open_experiment(
@@ -108,6 +111,28 @@ def load_experiment(
     return Experiment(source, baseline, variants, metrics, scoring, cases)
 
 
+def without_shown(experiment: Experiment, is_search: bool) -> Experiment:
+    """Returns the experiment with the held-out cases that the change's author may have read counted as train.
+
+    The author of a `vet`'s challenger is a person. A search reads only train, so a case that has been shown still tests
+    it, unless a person has steered it: by `guidance`, by `prompts`, or by editing the first prompt since.
+    """
+    cases = experiment.cases
+    shown = shown_among(cases.holdout, cases.identity, read_locks(experiment.lock_path))
+    seen_ids = set(shown)
+    if is_search and not experiment.settings.search.guidance and not experiment.variants:
+        prompt = digest(experiment.baseline.prompts)
+        seen_ids = {case_id for case_id, record in shown.items() if record.prompt != prompt}
+    if holdout_patterns(experiment.source):
+        # The user's own file can hold out a case that an earlier run had in train, and whose report showed it.
+        with past_runs() as past:
+            trained = past.train_keys()
+        seen_ids |= {
+            case.id for case in cases.confirmable if case.id not in shown and cases.identity.content(case) in trained
+        }
+    return experiment.with_shown([case for case in cases.holdout if case.id in seen_ids])
+
+
 def with_cases_of(experiment: Experiment, file: Path, winner: Candidate, warn: Warn) -> tuple[Experiment, list[Case]]:
     """Reads a file of fresh cases, on which `promptvet confirm` is to test an earlier `winner`.
 
@@ -122,10 +147,10 @@ def with_cases_of(experiment: Experiment, file: Path, winner: Candidate, warn: W
     entries = _not_rejected(all_entries)
     if not entries:
         raise InputError(f"{file}: every case is rejected. Give fresh cases.")
-    for candidate in (experiment.baseline, winner):
-        check_cases(source, candidate, experiment.metrics, entries, warn=warn)
+    # A metric or a slot need not apply to any fresh case, as long as it applies to some case of the experiment.
     existing_entries = [CaseEntry(case, cases.locations[case.id]) for case in cases.all]
-    scoring = build_scoring(source, experiment.metrics, [*existing_entries, *entries])
+    for candidate in (experiment.baseline, winner):
+        scoring = check_cases(source, candidate, experiment.metrics, [*existing_entries, *entries], warn=warn)
     identity = cases.identity.with_sources([*cases.all, *cases.rejected, *(entry.case for entry in all_entries)])
     extended = replace(experiment, scoring=scoring, cases=replace(cases, identity=identity))
     return extended, sorted((entry.case for entry in entries), key=lambda case: case.id)

@@ -1,19 +1,18 @@
 """What a user is told before `optimize` or `vet` spends anything. `validate` gives the warnings of `optimize`.
 
-The file has four sections:
+The file has three sections:
 
 1. Errors for a run that could give no verdict.
 2. Statistical power, and the lists of warnings for each command. A look is one significance test of a finalist on the
    held-out cases. Each further look at the same cases halves alpha.
 3. Warnings about the cases, such as duplicates, or held-out cases that repeat train cases.
-4. Warnings about the judges (LLMs that grade outputs), such as a judge that was never calibrated against labels.
 
 A `Plan` is an experiment with the claim to be tested and its baseline. A `Notice` is a translatable message.
 """
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from promptvet.cases.fields import (
@@ -24,25 +23,23 @@ from promptvet.cases.fields import (
     slice_value,
     source_of,
     status_of,
-    steps_of,
 )
 from promptvet.cases.identity import bare
-from promptvet.cases.lock import LockedCalibration, open_lock, other_locks
+from promptvet.cases.lock import open_lock
 from promptvet.cases.split import CaseSet
-from promptvet.config.settings import AgentSettings, Settings
+from promptvet.config.settings import AgentSettings
 from promptvet.errors import InputError
-from promptvet.evaluation.scoring import Scoring
-from promptvet.models.routing import model_id
 from promptvet.notices import Notice
 from promptvet.runs.budget import check_search_budget
 from promptvet.runs.experiment import Experiment, Plan
 from promptvet.runs.preflight.case_checks import template_warnings
 from promptvet.runs.preflight.estimate import price_warnings
+from promptvet.runs.preflight.judges import judge_warnings
 from promptvet.stats import cases_to_show_a_loss, smallest_gain, unseen_rate
-from promptvet.verdict.looks import LookCounter, PastRuns, alpha_at
+from promptvet.verdict.anchor import anchor_for, is_outdated, score_key
+from promptvet.verdict.locks import read_locks
+from promptvet.verdict.looks import LookCounter, PastRuns, alpha_at, finalist_key, scoring_parts
 from promptvet_metrics import Case
-from promptvet_metrics.grading import judged_in
-from promptvet_metrics.judged import Judged
 from promptvet_metrics.records import digest, excerpt, labels_of, normal
 
 # Held-out cases get a warning if the smallest gain that they can confirm exceeds `confirm.min_gain` by more than this.
@@ -70,14 +67,31 @@ def check_can_change(experiment: Experiment) -> None:
 
 
 def check_can_confirm(plan: Plan) -> None:
-    """Raises InputError unless some held-out case is unseen and counts for the objective."""
+    """Raises InputError unless some held-out case is unseen and counts for the objective, and any anchor is usable."""
     experiment = plan.experiment
     if any(map(experiment.scoring.objective.counts, plan.testable)):
+        _check_anchor(plan)
         return
-    problem = Notice("warning.none_held_out", place=experiment.source.place("cases", "holdout"))
+    place = experiment.source.place("cases", "holdout")
+    if experiment.shown:
+        raise InputError(Notice("warning.all_shown", place=place, count=len(experiment.shown)))
+    problem = Notice("warning.none_held_out", place=place)
     if any(status_of(case) == DRAFT for case in experiment.cases.train):
         problem = Notice("list.sentences", items=[problem, Notice("warning.approve_drafts")])
     raise InputError(problem)
+
+
+def _check_anchor(plan: Plan) -> None:
+    """Raises InputError if the claim must hold against an anchor whose scores are from other metrics."""
+    if plan.claim.needs_gain or plan.resets_anchor:
+        return
+    experiment = plan.experiment
+    fingerprint = experiment.fingerprint()
+    baseline = finalist_key(plan.baseline.candidate, experiment.model_name(plan.baseline.candidate), fingerprint)
+    keys = (score_key(experiment.cases.identity.as_text(case)) for case in plan.testable)
+    anchor = anchor_for(read_locks(experiment.lock_path), baseline, keys)
+    if anchor and is_outdated(anchor, baseline, digest(scoring_parts(fingerprint))):
+        raise InputError(Notice("verdict.anchor_outdated", lock=str(experiment.lock_path), run=anchor.run))
 
 
 # Statistical power, and each command's warnings
@@ -104,13 +118,13 @@ def next_look(plan: Plan, past: PastRuns) -> PlannedLook:
     """Returns the look that a new finalist would get, counting the earlier looks in the lock files and the journal."""
     experiment = plan.experiment
     cases = plan.testable
-    with open_lock(experiment.lock_path) as lock:
-        counter = LookCounter(cases, experiment.cases.identity, lock, other_locks(experiment.lock_path), past.looks())
-        number = counter.next_number
-        fresh = counter.new_cases_needed
+    # Opening the lock creates its file, which is then there to commit even before the first look.
+    with open_lock(experiment.lock_path):
+        counter = LookCounter(cases, experiment.cases.identity, read_locks(experiment.lock_path), past.looks())
+    number = counter.next_number
     groups = {experiment.cases.observations[case.id] for case in cases if experiment.scoring.objective.counts(case)}
     alpha = alpha_at(number, experiment.settings.confirm.alpha)
-    return PlannedLook(number=number, alpha=alpha, cases=len(groups), fresh=fresh)
+    return PlannedLook(number=number, alpha=alpha, cases=len(groups), fresh=counter.new_cases_needed)
 
 
 def describe_power(plan: Plan, look: PlannedLook) -> tuple[Notice, bool]:
@@ -140,12 +154,13 @@ def describe_power(plan: Plan, look: PlannedLook) -> tuple[Notice, bool]:
     return Notice("vet.outlook", notes=notes), look.number > 1 or not can_confirm
 
 
-def vet_warnings(plan: Plan, look: PlannedLook) -> list[Notice]:
-    """Returns the warnings before a `vet`, apart from the one that `describe_power` gives."""
+def vet_warnings(plan: Plan, look: PlannedLook, models: Iterable[str]) -> list[Notice]:
+    """Returns the warnings before a `vet` of these `models`, apart from the one that `describe_power` gives."""
     experiment = plan.experiment
     # A baseline from a git revision is not the prompt that the user's files hold.
     about_the_prompt = [] if plan.baseline.revision else template_warnings(experiment)
-    return [*about_the_prompt, *case_warnings(experiment.cases, look.alpha), *judge_warnings(experiment)]
+    about_the_cases = [*_shown(experiment), *case_warnings(experiment.cases, look.alpha)]
+    return [*about_the_prompt, *about_the_cases, *judge_warnings(experiment, models)]
 
 
 def search_warnings(plan: Plan, look: PlannedLook) -> list[Notice]:
@@ -153,6 +168,7 @@ def search_warnings(plan: Plan, look: PlannedLook) -> list[Notice]:
     experiment = plan.experiment
     return [
         *template_warnings(experiment),
+        *_shown(experiment),
         *case_warnings(experiment.cases, look.alpha),
         *_power_warnings(plan, look),
         *judge_warnings(experiment),
@@ -160,6 +176,11 @@ def search_warnings(plan: Plan, look: PlannedLook) -> list[Notice]:
         *_examples_inside_text(experiment),
         *price_warnings(experiment),
     ]
+
+
+def _shown(experiment: Experiment) -> Iterator[Notice]:
+    if experiment.shown:
+        yield Notice("warning.shown", count=len(experiment.shown))
 
 
 def _power_warnings(plan: Plan, look: PlannedLook) -> Iterator[Notice]:
@@ -322,76 +343,3 @@ def _first_few(items: Sequence[str]) -> Notice:
     if len(items) > MAX_LISTED:
         shown.append("…")
     return Notice("list.semicolons", items=shown)
-
-
-# Warnings about the judges
-
-
-def judge_warnings(experiment: Experiment) -> list[Notice]:
-    """Returns the warnings about judges that grade their own model's output, or lack a good calibration."""
-    with open_lock(experiment.lock_path) as lock:
-        uncalibrated = list(_uncalibrated_judges(experiment, lock.calibrations))
-    return [*self_judging(experiment.settings, experiment.scoring), *uncalibrated]
-
-
-def self_judging(settings: Settings, scoring: Scoring) -> Iterator[Notice]:
-    """Yields a warning for each judge that is also a model under test."""
-    tested = {model_id(settings.endpoint(alias)) for alias in settings.searched_models}
-    for alias in scoring.judge_models:
-        if model_id(settings.endpoint(alias)) in tested:
-            yield Notice("warning.self_judging", alias=alias)
-
-
-def calibration_key(metric: Judged, settings: Settings) -> str:
-    """Returns the key under which the lock file stores a judged metric's calibration.
-
-    The key changes with the question, the threshold or the judges, so an outdated calibration is never used.
-    """
-    judges = [settings.endpoint(alias) for alias in metric.panel(settings.judge_models)]
-    question = metric.model_dump(mode="json", exclude_defaults=True, exclude={"weight", "veto", "judge", "part"})
-    return digest([question, [[judge.name, judge.params] for judge in judges]])
-
-
-def _uncalibrated_judges(experiment: Experiment, calibrations: Mapping[str, LockedCalibration]) -> Iterator[Notice]:
-    """Yields warnings for the judged metrics that lack a good calibration and could decide the verdict.
-
-    A metric could decide it if it is a veto (a hard constraint), or if all such doubtful metrics together carry over
-    half of the score's weight.
-    """
-    scoring = experiment.scoring
-    if not scoring.judged:
-        return
-    steps = [step for case in experiment.cases.train for step in steps_of(case)]
-    doubts = {}
-    # Each doubtful metric's share of the score's weight, averaged over the steps (cases, or turns of conversations).
-    shares: Counter[str] = Counter()
-    with_veto = set()
-    for step in steps:
-        metrics = {name: metric for name, metric in scoring.metrics_for(step).items() if metric.applies(step)}
-        total_weight = sum(metric.weight for metric in metrics.values()) or 1
-        for name, metric in metrics.items():
-            keys = [calibration_key(judged, experiment.settings) for judged in judged_in(name, metric, step).values()]
-            reasons = [_calibration_doubt(calibrations.get(key)) for key in keys]
-            if doubt := next(filter(None, reasons), None):
-                doubts[name] = doubt
-                shares.update({name: metric.weight / total_weight / len(steps)})
-                if metric.veto:
-                    with_veto.add(name)
-
-    have_most_weight = round(shares.total(), 9) > 0.5
-    for name, doubt in doubts.items():
-        if name in with_veto:
-            yield Notice("warning.judge_of_veto", metric=name, doubt=doubt)
-        elif have_most_weight and shares[name]:
-            yield Notice("warning.judge_of_weight", metric=name, share=shares[name], doubt=doubt)
-
-
-def _calibration_doubt(calibration: LockedCalibration | None) -> Notice | None:
-    """Returns why a calibration does not vouch for its judge, or None if it does."""
-    if not calibration:
-        return Notice("calibration.doubt_uncalibrated")
-    if not calibration.passed:
-        return Notice("calibration.doubt_failed")
-    if calibration.weakness:
-        return Notice("calibration.doubt_weak", weakness=calibration.weakness)
-    return None

@@ -1,0 +1,115 @@
+"""Runs the manual's workflow for pull requests, each time from a clean clone of one origin."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import yaml
+
+from support import ROOT, WITHOUT_MLFLOW, right_when, tickets
+
+pytestmark = pytest.mark.slow
+
+
+def git(folder, *arguments):
+    return subprocess.run(["git", *arguments], cwd=folder, check=True, capture_output=True, text=True).stdout.strip()
+
+
+@pytest.fixture
+def origin(project, server, git_identity, tmp_path_factory):
+    """A bare repository with the layout that the workflow names. A prompt with BAD gets every answer wrong."""
+    server.script = right_when(lambda request: "BAD" not in request.prompt)
+    project.write("prompts/prompt.md", "Route the ticket.")
+    project.write("tuning/train.jsonl", tickets(range(20)))
+    project.write("tuning/holdout.jsonl", tickets(range(100, 200)))
+    project.write("tuning/experiment.yaml", project.settings | {"prompt": "../prompts/prompt.md"})
+    git(project.folder, "init", "-qb", "main")
+    git(project.folder, "add", "prompts", "tuning")
+    git(project.folder, "commit", "-qm", "Start")
+    bare = tmp_path_factory.mktemp("remote") / "origin.git"
+    git(project.folder, "clone", "-q", "--bare", ".", bare)
+    return bare
+
+
+def clone_with(origin, edit):
+    folder = Path(tempfile.mkdtemp(dir=origin.parent))
+    git(folder, "clone", "-q", origin, ".")
+    (folder / "prompts" / "prompt.md").write_text(edit)
+    git(folder, "commit", "-qam", "Edit the prompt")
+    return folder
+
+
+def run_script(folder, script, ci="true"):
+    command = shlex.join([sys.executable, "-c", f"{WITHOUT_MLFLOW}\nfrom promptvet.cli import main; main()"])
+    variables = {"CI": ci, "BASE": git(folder, "rev-parse", "origin/main"), "GITHUB_STEP_SUMMARY": "summary.md"}
+    script = f'promptvet() {{ {command} "$@"; }}\n{script}'
+    return subprocess.run(
+        ["bash", "-ec", script], cwd=folder, env=os.environ | variables, capture_output=True, text=True
+    )
+
+
+def run_job(origin, edit, labelled=True):
+    """Returns the exit code of each of the workflow's scripts that ran, and the job's last result."""
+    (workflow,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "vet.md").read_text("utf-8"), re.DOTALL)
+    folder = clone_with(origin, edit)
+    codes = []
+    for step in yaml.safe_load(workflow)["jobs"]["vet"]["steps"]:
+        condition = step.get("if", "")
+        is_skipped = (any(codes) and "cancelled" not in condition) or ("label" in condition and not labelled)
+        if "name" in step and not is_skipped:
+            codes.append(run_script(folder, step["run"]).returncode)
+    assert git(folder, "rev-list", "--count", "HEAD") == "2"
+    return codes, json.loads((folder / "result.json").read_text() or "null")
+
+
+def test_the_third_pull_request_takes_the_third_look(origin):
+    main = git(origin, "rev-parse", "main")
+    jobs = [run_job(origin, f"Route the ticket, edit {number}.") for number in (1, 2, 3)]
+    assert [result["gain"]["alpha"] for _, result in jobs] == [0.05, 0.025, 0.0125]
+    assert [codes for codes, _ in jobs] == [[0, 0, 0]] * 3
+    assert git(origin, "rev-parse", "main") == main
+    assert "ticket" not in git(origin, "show", "promptvet-evidence:evidence.json")
+
+    at_home = run_script(
+        clone_with(origin, "Edit 4."), "promptvet vet tuning/experiment.yaml --against $BASE --json", ""
+    )
+    assert json.loads(at_home.stdout)["gain"]["alpha"] == 0.00625
+
+
+@pytest.mark.parametrize(("edit", "codes"), [("Route it.", [0, 1]), ("BAD", [1, 1])])
+def test_a_push_uses_only_train_and_is_not_yet_fit_to_merge(origin, server, edit, codes):
+    assert run_job(origin, edit, labelled=False)[0] == codes
+    assert max(request.number for request in server.requests) < 100
+    assert git(origin, "branch", "--format=%(refname:short)") == "main"
+
+
+@pytest.mark.parametrize("obstacle", ["a hook", "no remote"])
+def test_a_look_that_cannot_be_recorded_is_not_taken(origin, server, obstacle):
+    folder = clone_with(origin, "Route it.")
+    if obstacle == "a hook":
+        hook = origin / "hooks" / "pre-receive"
+        hook.write_text("#!/bin/sh\nexit 1\n")
+        hook.chmod(0o755)
+    else:
+        shutil.rmtree(origin)
+    ran = run_script(folder, "promptvet vet tuning/experiment.yaml --against $BASE --no-worse")
+    assert (ran.returncode, server.requests) == (2, [])
+    assert "contents: write" in ran.stderr
+
+
+def test_jobs_that_run_at_once_take_different_looks(origin):
+    def alpha_of(folder):
+        ran = run_script(folder, "promptvet vet tuning/experiment.yaml --against $BASE --no-worse --json")
+        return json.loads(ran.stdout)["gain"]["alpha"]
+
+    folders = [clone_with(origin, f"Edit {number}.") for number in range(3)]
+    with ThreadPoolExecutor() as pool:
+        assert sorted(pool.map(alpha_of, folders)) == [0.0125, 0.025, 0.05]
