@@ -59,7 +59,7 @@ def test_every_type_has_a_snippet_that_scores(tmp_path):
         "judges.md",
         "cases.md",
         "generating.md",
-        "verdicts.md",
+        "evidence.md",
     ],
 )
 def test_the_experiment_snippets_fit_the_schema(page):
