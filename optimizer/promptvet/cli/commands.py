@@ -65,6 +65,14 @@ def report(
     context: typer.Context,
     out: Annotated[Path, typer.Option(metavar="F", help="A .html file; or .md, for a short version.")],
     run: RunId = None,
+    reveal: Annotated[
+        bool,
+        typer.Option(
+            "--reveal",
+            help="Show the held-out cases too. They then count as train for every later vet, and for a search with "
+            "guidance, prompts or an edited prompt.",
+        ),
+    ] = False,
     lang: Lang = None,
     as_json: Json = False,
 ) -> None:
@@ -72,7 +80,8 @@ def report(
     import promptvet.commands.delivery as command
 
     terminal = open_terminal_for_run(context, lang, run)
-    path = command.report(run, out=out, lang=terminal.language)
+    with terminal.watching():
+        path = command.report(run, out=out, lang=terminal.language, reveal=reveal)
     print_text(terminal.message("terminal.wrote", path=str(path)), {"out": str(path)}, as_json)
 
 

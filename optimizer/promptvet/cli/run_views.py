@@ -18,7 +18,7 @@ from promptvet.cli.terminal import NO_VALUE, Lines, Terminal, change_lines, doll
 from promptvet.config.prompts import diff
 from promptvet.errors import some
 from promptvet.evaluation.scoring import NO_LABEL
-from promptvet.notices import is_in_doubt, words
+from promptvet.notices import words
 from promptvet.outputs.wording import changed_settings, is_worded_neutrally, next_step
 from promptvet.records import Attempt
 from promptvet.results import (
@@ -35,6 +35,7 @@ from promptvet.results import (
     VetResult,
     Worth,
 )
+from promptvet.runs.journal.hiding import is_hidden, why_it_failed
 from promptvet_metrics.records import one_line, quote
 
 MAX_FAILURES = 5
@@ -76,8 +77,6 @@ def evaluation(result: EvalResult, terminal: Terminal) -> Lines:
 def verdict(result: OptimizeResult, terminal: Terminal) -> Lines:
     """Yields the result of `optimize`, `vet` or `confirm`: the verdict, the winner, and what to do next."""
     colour = VERDICT_COLOURS.get(result.verdict, "yellow")
-    if result.verdict == "confirmed" and is_in_doubt(result.warnings):
-        colour = "yellow"
     main_reason, *other_reasons = result.reasons
     yield Text.assemble(terminal.headword(result.verdict, colour), plain(terminal.say(main_reason)))
     if result.gain:
@@ -186,7 +185,10 @@ def _undiagnosed_failures(result: EvalResult, terminal: Terminal) -> Lines:
     diagnosed = {case_id for cause in result.diagnosis for case_id in cause.cases}
     failures = [attempt for attempt in result.cases if not attempt.passed and attempt.id not in diagnosed]
     for attempt in failures[:MAX_FAILURES]:
-        yield from _failure(attempt, attempt.why, terminal)
+        if is_hidden(attempt):
+            yield one_line(f"✗ {attempt.id} {terminal.say(why_it_failed(attempt))}")
+        else:
+            yield from _failure(attempt, attempt.why, terminal)
     if len(failures) > MAX_FAILURES:
         yield terminal.message("terminal.more_in_json", count=len(failures) - MAX_FAILURES, run=result.run)
 

@@ -363,7 +363,10 @@ def _flips(heading: str, flips: Sequence[Flip], colour: str, terminal: Terminal)
     """Yields the first few cases that pass in only one of two runs, each with its output before and after."""
     yield plain(terminal.message(heading, count=len(flips)), f"bold {colour}")
     for flip in flips[:MAX_FLIPS]:
-        yield one_line(f"{flip.id} {quote(flip.input, 50)}: {quote(flip.before, 30)} → {quote(flip.after, 30)}")
+        if flip.after is None:
+            yield one_line(f"{flip.id} {terminal.say(flip.reason)}")
+        else:
+            yield one_line(f"{flip.id} {quote(flip.input, 50)}: {quote(flip.before, 30)} → {quote(flip.after, 30)}")
     if len(flips) > MAX_FLIPS:
         yield terminal.message("terminal.all_in_json")
 

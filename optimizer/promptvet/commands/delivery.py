@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Literal
 
 from promptvet.cases.files import check_writable
-from promptvet.config.files import check_replaceable, encoding_option, write_files
+from promptvet.config.files import check_replaceable, encoding_option, read_bytes, write_files
 from promptvet.errors import InputError
 from promptvet.notices import Notice, Warn, log_warning
 from promptvet.outputs.export import allowed_verdict, check_export, export_winner
@@ -43,13 +43,20 @@ from promptvet.runs.tracking.launcher import (
 from promptvet.runs.tracking.viewer import link, serve, workspace_link
 
 
-def report(run: str | None = None, *, out: str | PathLike[str], lang: Literal["en", "zh"] | None = None) -> Path:
+def report(
+    run: str | None = None, *, out: str | PathLike[str], lang: Literal["en", "zh"] | None = None, reveal: bool = False
+) -> Path:
     """Writes the report of a run, by default the latest, and returns its path.
 
     The report is one HTML page, or a short version in Markdown if `out` ends in .md. Raises InputError if the run has
     not finished, or if `out` would overwrite a file that is not a promptvet report.
+
+    A held-out case appears as its id and scores. With `reveal` it appears in full, and the lock records that: the case
+    then counts as train for every later `vet`, and for a search with `guidance`, `prompts` or an edited prompt. If that
+    cannot be recorded, this raises InputError and writes no report.
     """
-    # Imported late, so that no other command waits for matplotlib.
+    # Imported late, so that no other command waits for matplotlib, or for the loading of experiments.
+    from promptvet.commands.revealing import record_reveal
     from promptvet.outputs.report.page import MARK, render_html, render_markdown
 
     path = Path(out)
@@ -65,7 +72,11 @@ def report(run: str | None = None, *, out: str | PathLike[str], lang: Literal["e
         # A `confirm` run has no trials of its own, and uses those of the search that it retests.
         trials = journal.trials(stored.search or stored.id)
         latest = journal.latest_test_of_winner(stored)
-    write_files({path: render(stored, trials, latest, choose_language(lang, stored.experiment))})
+    text = render(stored, trials, latest, choose_language(lang, stored.experiment), reveal)
+    if reveal and stored.hidden_cases().ids:
+        _try_writing(path)
+        record_reveal(stored)
+    write_files({path: text})
     return path
 
 
@@ -186,6 +197,15 @@ def review(
         raise InputError(session.label_problem)
     with serve(create_app(session, choose_language(lang, experiment)), port) as address:
         yield address
+
+
+def _try_writing(path: Path) -> None:
+    """Raises InputError if a file cannot be written, so that no case is spent on it. The file stays as it is."""
+    if path.is_file():
+        write_files({path: read_bytes(path)})
+    else:
+        write_files({path: b""})
+        path.resolve().unlink()
 
 
 def _register_prompt(journal: Journal, run: Run, warn: Warn) -> None:

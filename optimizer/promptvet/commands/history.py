@@ -22,8 +22,9 @@ from promptvet.errors import InputError
 from promptvet.evaluation.objectives import BY_SCORE
 from promptvet.notices import Notice, Text
 from promptvet.outputs.wording import changed_settings
-from promptvet.records import Attempt, Record, worst_by_id
+from promptvet.records import CaseResult, Record, worst_by_id
 from promptvet.results import EvalResult, Gain, OptimizeResult, Side, Summary
+from promptvet.runs.journal.hiding import is_hidden, why_it_failed
 from promptvet.runs.journal.records import Run, local_uri
 from promptvet.runs.journal.store import find_run, finished_result, open_journal
 from promptvet.runs.journal.upkeep import delete_old_entries, vacuum
@@ -77,7 +78,10 @@ class Move(Record, frozen=True):
 
 
 class Flip(Record, frozen=True):
-    """A case that passes in only one of two runs, with both outputs and the reason for the failure."""
+    """A case that passes in only one of two runs, with both outputs and the reason for the failure.
+
+    If either run hides the case, as it is held out, `input` is empty and both outputs are None.
+    """
 
     id: str
     input: str | list[dict[str, Any]]
@@ -161,22 +165,24 @@ def compare(before: str, after: str) -> Comparison:
         raise InputError(f"Runs {before} and {after} share no scored case. Run `eval` on the same cases for both.")
 
     drops = test.drops(ALPHA)
+    private_slices = new.hidden_cases().private_slices
     changes = {
         name: Move(before=change.before, after=change.after, regressed=name in drops)
         for name, change in test.changes.items()
+        if name not in private_slices
     }
     old_candidate = _final_candidate(old)
     new_candidate = _final_candidate(new)
-    old_attempts = worst_by_id(old.final_attempts())
-    new_attempts = worst_by_id(new.final_attempts())
+    old_results = old.visible().final_evaluation().results
+    new_results = new.visible().final_evaluation().results
     return Comparison(
         before=_run_row(old, test=None),
         after=_run_row(new, test if old.scored_by == new.scored_by else None),
         cases=len(test.paired.pairs),
         gain=gain,
         changes=changes,
-        fixed=[_flip(old_attempts[case_id], new_attempts[case_id]) for case_id in test.paired.newly_passing],
-        broken=[_flip(old_attempts[case_id], new_attempts[case_id]) for case_id in test.paired.newly_failing],
+        fixed=[_flip(old_results[case_id], new_results[case_id]) for case_id in test.paired.newly_passing],
+        broken=[_flip(old_results[case_id], new_results[case_id]) for case_id in test.paired.newly_failing],
         diff=diff(old_candidate.prompts, new_candidate.prompts),
         settings=changed_settings(old_candidate, new_candidate),
         warnings=list(_comparison_warnings(old, new, test)),
@@ -230,7 +236,10 @@ def _run_row(run: Run, test: RegressionTest | None) -> RunRow:
     lower = []
     regressed = []
     if test:
-        lower = [name for name, change in test.changes.items() if change.after < change.before]
+        private_slices = run.hidden_cases().private_slices
+        fallen = [name for name, change in test.changes.items() if change.after < change.before]
+        lower = [name for name in fallen if name not in private_slices]
+        # A private slice is one independent case, which is too few for a proven drop.
         regressed = list(test.drops(ALPHA))
     return RunRow(
         run=run.id,
@@ -266,10 +275,11 @@ def _previous_run(run: Run, earlier: Sequence[Run]) -> Run | None:
 
 def _final_candidate(run: Run) -> EvalResult | Side:
     """Returns the candidate that an `eval` scored, or a search's winner, or else its baseline, with its scores."""
-    assert run.result
-    if isinstance(run.result, EvalResult):
-        return run.result
-    return run.result.winner or run.result.baseline
+    result = run.visible_result()
+    assert result
+    if isinstance(result, EvalResult):
+        return result
+    return result.winner or result.baseline
 
 
 def _regression_test(old: Run, new: Run) -> RegressionTest:
@@ -278,10 +288,13 @@ def _regression_test(old: Run, new: Run) -> RegressionTest:
     return RegressionTest.between(old.final_evaluation(), new.final_evaluation(), objective)
 
 
-def _flip(before: Attempt, after: Attempt) -> Flip:
-    return Flip(
-        id=after.id, input=after.input, before=before.output, after=after.output, reason=before.why or after.why
-    )
+def _flip(old: CaseResult, new: CaseResult) -> Flip:
+    (before,) = worst_by_id(old.attempts).values()
+    (after,) = worst_by_id(new.attempts).values()
+    reason = why_it_failed(before) or why_it_failed(after)
+    if is_hidden(before) or is_hidden(after):
+        return Flip(id=after.id, input="", before=None, after=None, reason=reason)
+    return Flip(id=after.id, input=after.input, before=before.output, after=after.output, reason=reason)
 
 
 def _comparison_warnings(old: Run, new: Run, test: RegressionTest) -> Iterator[Notice]:

@@ -88,6 +88,8 @@ where:
 listing: Cases
 listing_note: Every case that changed or fails a metric is here, with violations and worse cases first.
 listing_note_alone: Every case that fails a metric is here, with violations first.
+hidden: "{count:,} held-out cases give only their id and scores, and no text or slice, so that they can still test your next edit. `promptvet report {run} --reveal --out report.html` shows them, but they then count as train for every later `vet`, and for a search that you guide or whose prompt you edit."
+revealed: "This report reveals {count:,} held-out cases. They now count as train for every later `vet`, and for a search with `guidance`, `prompts` or an edited prompt."
 needs_scripts: "Scripts are off here, so the filters do not work, and only the first {0} cases open."
 find: Find text
 controls: {direction: Direction, split: Split, metric: Metric, veto: Veto, slice: Slice, flag: Flag}

@@ -73,7 +73,7 @@ run: 'Run {run}: {spent}'
 # optimize, vet and confirm
 run_of_trials: 'Run {run}: {trials} trials, {spent}'
 winner_trial: 'The winner is trial {trial}.'
-hand_over: 'To read the cases, or hand over: promptvet report --out report.html. Every trial is in MLflow: promptvet ui'
+hand_over: 'To read the train cases, or hand over: promptvet report --out report.html. Every trial is in MLflow: promptvet ui'
 learned: 'How the winner came about, on train:'
 lesson: 'Trial {trial}, {proposer}: {what}'
 fixed: 'Fixed {count}: {cases}'
@@ -87,6 +87,8 @@ piece_example: 'example {text}'
 prevents: '{piece}; prevents {violations} veto violations'
 not_weighed: 'The budget left too few calls to weigh {count} of the added rules and examples, so some may be needless.'
 front: 'No other trial is as good, cheap and fast as these, on train:'
+# report
+revealed: 'The report reveals {count:d} held-out cases. They now count as train for every later `vet`, and for a search with `guidance`, `prompts` or an edited prompt. {lock} records that: commit it.'
 # export
 export_changed: '{file}: no longer matches promptvet.json. Restore it, or export again.'
 export_branch: 'Branch {branch} ({commit}) has the winner of run {run} ({verdict}).'

@@ -13,7 +13,7 @@ A veto is a metric that no answer may fail, and a violation is a failure of a ve
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -23,6 +23,7 @@ from promptvet.evaluation.objectives import SAVED_LABEL, Objective
 from promptvet.outputs.report.figures import SplitResults, Versions, slice_name
 from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet.results import EvalResult
+from promptvet.runs.journal.hiding import is_hidden
 from promptvet.runs.journal.records import Run
 from promptvet_metrics.conversations import UnknownShape, call_in_full, text_of
 from promptvet_metrics.records import as_text, from_cell, wrap_in_list
@@ -81,13 +82,23 @@ class CaseRow:
         return min(self.after.attempts, key=_worst_first)
 
     @cached_property
+    def is_hidden(self) -> bool:
+        """Whether the case is held out, and has only its id and scores."""
+        return is_hidden(self.worst)
+
+    @cached_property
     def failed_metrics(self) -> list[str]:
         """The metrics that the new version fails in any attempt."""
         return _failed_metrics(self.after)
 
     @property
     def metrics_to_explain(self) -> set[str]:
-        """The metrics whose reasons are shown: those that changed, or that either version fails."""
+        """The metrics whose reasons are shown: those that changed, or that either version fails.
+
+        A hidden case has nothing but its scores, so it shows them all.
+        """
+        if self.is_hidden:
+            return {*self.after.metrics, *(self.before.metrics if self.before else ())}
         failed_before = _failed_metrics(self.before) if self.before else []
         return {*self.failed_metrics, *self.metric_changes, *failed_before}
 
@@ -146,14 +157,25 @@ class CaseRow:
         return [Tag(facet, value) for facet, values in values_by_facet.items() for value in values]
 
 
-def case_rows(run: Run, versions: Versions) -> list[CaseRow]:
-    """Returns the cases to list: violations first, then by direction, with held-out cases and larger losses first."""
+def case_rows(run: Run, whole: Versions, visible: Versions, reveal: bool) -> list[CaseRow]:
+    """Returns the cases to list: violations first, then by direction, with held-out cases and larger losses first.
+
+    What became of a case may depend on its expected answer, so that is worked out from the `whole` results. The rows
+    hold only the `visible` ones. With `reveal`, a held-out case is listed even if it simply passes.
+    """
 
     def order(row: CaseRow) -> tuple[float, ...]:
         return not row.vetoes, DIRECTIONS.index(row.direction), row.split != "holdout", row.change
 
-    rows = [row for split in versions.splits for row in _rows_of_split(run, split)]
-    return sorted((row for row in rows if row.direction != "passing" or row.anomalies), key=order)
+    def is_listed(row: CaseRow) -> bool:
+        return row.direction != "passing" or bool(row.anomalies) or (reveal and row.split == "holdout")
+
+    rows = []
+    for split, shown in zip(whole.splits, visible.splits, strict=True):
+        old_results = shown.before.results if shown.before else {}
+        for row in _rows_of_split(run, split):
+            rows.append(replace(row, before=old_results.get(row.id), after=shown.after.results[row.id]))
+    return sorted(filter(is_listed, rows), key=order)
 
 
 def _rows_of_split(run: Run, split: SplitResults) -> Iterator[CaseRow]:

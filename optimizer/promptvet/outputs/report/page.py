@@ -23,7 +23,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from promptvet.config.prompts import readable
-from promptvet.notices import Language, Notice, is_in_doubt, say, weight_of, words
+from promptvet.notices import Language, Notice, say, weight_of, words
 from promptvet.outputs import wording
 from promptvet.outputs.report import case_list
 from promptvet.outputs.report.figures import ReportTables, Versions, draw_charts, versions_in
@@ -52,25 +52,25 @@ class Headline:
     """
 
     title: Notice
-    tone: Literal["good", "doubt", "bad", "plain"]
+    tone: Literal["good", "unproven", "bad", "plain"]
     lead: Notice | None = None
     shows_gain: bool = False
     next_step: Notice | None = None
 
 
-def render_html(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language) -> str:
+def render_html(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language, reveal: bool) -> str:
     """Returns a finished run's report as one page that needs no network.
 
     `latest` is the most recent run that tested the same winner. It is `run` itself unless the winner was tested again.
+    With `reveal` the page has the hidden cases' text, which the caller must record in the lock.
     """
-    context = _context(run, trials, latest, language)
+    context = _context(run, trials, latest, language, reveal)
     script = (TEMPLATES / "filter.js").read_text("utf-8")
     page = _environment(is_html=True).get_template("page.html")
     return _printable(
         page.render(
             context,
-            charts=draw_charts(run, trials, context["words"]),
-            case_list=case_list,
+            charts=draw_charts(context["run"], trials, context["words"]),
             script=script,
             # The page's security policy lets only the script with this hash run.
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -78,28 +78,30 @@ def render_html(run: Run, trials: Sequence[TrialResult], latest: Run, language: 
     )
 
 
-def render_markdown(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language) -> str:
+def render_markdown(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language, reveal: bool) -> str:
     """Returns the short version of a report, for a pull request. The arguments are those of `render_html`."""
     page = _environment(is_html=False).get_template("short.md")
-    return _printable(page.render(_context(run, trials, latest, language)))
+    return _printable(page.render(_context(run, trials, latest, language, reveal)))
 
 
-def _context(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language) -> dict[str, Any]:
+def _context(
+    whole: Run, trials: Sequence[TrialResult], latest: Run, language: Language, reveal: bool
+) -> dict[str, Any]:
     """Returns the variables for both templates. Notices stay untranslated until a template passes them to `say`."""
+    run = whole if reveal else whole.visible()
     result = run.result
     assert result
     search = result if isinstance(result, OptimizeResult) else None
     versions = versions_in(run, trials)
-    rows = case_list.case_rows(run, versions)
+    rows = case_list.case_rows(whole, versions_in(whole, trials), versions, reveal)
     headline = _overturned_headline(run, latest) or _headline(run, versions)
 
     report_words = words("report", language)
     if search and wording.is_worded_neutrally(search):
         report_words = report_words | report_words["if_no_worse"]
 
-    # A "doubt" undermines the scores, so it comes first. An "aside" is not about the result, and is listed separately.
-    doubts_first = sorted(run.warnings, key=lambda warning: weight_of(warning) != "doubt")
-    warnings = [warning for warning in doubts_first if weight_of(warning) != "aside"]
+    # An "aside" is not about the result, and is listed separately.
+    warnings = [warning for warning in run.warnings if weight_of(warning) != "aside"]
     reasons = [headline.lead, *result.reasons] if headline.lead else result.reasons
 
     return {
@@ -126,6 +128,9 @@ def _context(run: Run, trials: Sequence[TrialResult], latest: Run, language: Lan
         "changes": prompt_changes(versions.old.prompts, versions.new.prompts) if versions.old else [],
         "prompt": readable(versions.new.prompts).strip(),
         "tables": ReportTables(versions, trials, run.objective),
+        "case_list": case_list,
+        "hidden_count": len(whole.hidden_cases().ids),
+        "reveal": reveal,
         "rows": rows,
         "filters": case_list.CaseFilters(rows),
     }
@@ -158,8 +163,6 @@ def _headline(run: Run, versions: Versions) -> Headline:
         return _eval_headline(result)
     assert result and run.findings
     match result.verdict:
-        case "confirmed" if is_in_doubt(result.warnings):
-            return Headline(Notice("headline.doubted"), "doubt", shows_gain=True)
         case "confirmed":
             return Headline(Notice(f"headline.{result.claim}"), "good", shows_gain=True)
         case "vetoed":
@@ -174,12 +177,12 @@ def _headline(run: Run, versions: Versions) -> Headline:
         case "unchanged":
             return Headline(Notice("headline.unchanged"), "plain")
         case "inconclusive" if not result.winner:
-            return Headline(Notice("headline.train_only"), "doubt")
+            return Headline(Notice("headline.train_only"), "unproven")
         case "inconclusive" if result.gain and wording.is_short_of_min_gain(result):
             lead = Notice("headline.short_of_min_gain", low=result.gain.low)
-            return Headline(Notice("headline.inconclusive"), "doubt", lead, shows_gain=True)
+            return Headline(Notice("headline.inconclusive"), "unproven", lead, shows_gain=True)
         case verdict:
-            return Headline(Notice(f"headline.{verdict}"), "doubt", shows_gain=True)
+            return Headline(Notice(f"headline.{verdict}"), "unproven", shows_gain=True)
 
 
 def _eval_headline(result: EvalResult) -> Headline:
@@ -187,8 +190,6 @@ def _eval_headline(result: EvalResult) -> Headline:
         return Headline(Notice(f"headline.{result.outcome}"), "bad")
     failing = sum(not attempt.passed for attempt in worst_by_id(result.cases).values())
     lead = Notice("headline.some_fail" if failing else "headline.all_pass", cases=result.summary.cases, failing=failing)
-    if is_in_doubt(result.warnings):
-        return Headline(Notice("headline.passed_in_doubt"), "doubt", lead)
     return Headline(Notice("headline.passed"), "plain" if failing else "good", lead)
 
 

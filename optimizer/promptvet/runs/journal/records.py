@@ -9,7 +9,7 @@ run's stored paths after its project has been moved or copied.
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -20,6 +20,7 @@ from promptvet.evaluation.objectives import MacroF1, Objective, Recall
 from promptvet.notices import Text
 from promptvet.records import Attempt, Evaluation, Record
 from promptvet.results import EvalResult, OptimizeResult, Prompts
+from promptvet.runs.journal.hiding import HiddenCases
 from promptvet.verdict.decision import Decision
 from promptvet.verdict.looks import Look, scoring_parts
 
@@ -113,7 +114,10 @@ class RunHeader(BaseModel):
 
 
 class Run(RunHeader):
-    """A whole run. Once it has finished it has a `result`, with `findings` for a verdict or else an `evaluation`."""
+    """A whole run. Once it has finished it has a `result`, with `findings` for a verdict or else an `evaluation`.
+
+    It holds the text of held-out cases, so whatever is printed or written must come from `visible`.
+    """
 
     result: OptimizeResult | EvalResult | None = None
     findings: InstanceOf[Findings] | None = None
@@ -131,11 +135,59 @@ class Run(RunHeader):
             self.result = self.result.model_copy(update={"warnings": self.warnings})
         return len(self.warnings) > before
 
+    def hidden_cases(self) -> HiddenCases:
+        """Returns the cases that must not be shown. A verdict shows only those on which its winner violates a veto."""
+        if self.findings and self.findings.holdout:
+            results = self.findings.holdout["winner"].results
+            ids = {case_id for case_id, result in results.items() if not result.violations}
+            others = list(self.findings.train["winner"].results.values())
+        else:
+            results = self.evaluation.results if self.evaluation else {}
+            ids = set(self.hidden)
+            others = []
+        others += [result for case_id, result in results.items() if case_id not in ids]
+        return HiddenCases(ids, [result for case_id, result in results.items() if case_id in ids], others)
+
+    def visible(self) -> "Run":
+        """Returns a copy without the text of the hidden cases.
+
+        Its stored figures are right, but new ones that need an expected answer must be computed from the run itself.
+        """
+        hidden = self.hidden_cases()
+        findings = self.findings
+        if findings and findings.look:
+            judged = [
+                case._replace(text="", expected=None) if case.id in hidden.ids else case for case in findings.look.cases
+            ]
+            findings = replace(
+                findings,
+                holdout={side: hidden.evaluation(evaluation) for side, evaluation in findings.holdout.items()},
+                look=findings.look.model_copy(update={"cases": judged}),
+            )
+        evaluation = self.evaluation and hidden.evaluation(self.evaluation)
+        return self.model_copy(update={"result": self.visible_result(), "findings": findings, "evaluation": evaluation})
+
+    def visible_result(self) -> OptimizeResult | EvalResult | None:
+        """Returns the result of `visible`."""
+        result = self.result
+        hidden = self.hidden_cases()
+        if not result or not hidden.ids:
+            return result
+        if isinstance(result, EvalResult):
+            return result.model_copy(
+                update={"cases": hidden.attempts(result.cases), "summary": hidden.summary(result.summary)}
+            )
+        sides = {
+            name: side.model_copy(update={"holdout": hidden.summary(side.holdout)})
+            for name, side in (("baseline", result.baseline), ("winner", result.winner))
+            if side and side.holdout
+        }
+        return result.model_copy(update=sides)
+
     def visible_attempts(self) -> list[Attempt]:
         """Returns an `eval`'s attempts as its result gives them: those at `hidden` cases have no text."""
         assert self.evaluation
-        hidden = set(self.hidden)
-        return [attempt.without_text() if attempt.id in hidden else attempt for attempt in self.evaluation.attempts]
+        return self.hidden_cases().attempts(self.evaluation.attempts)
 
     def final_evaluation(self) -> Evaluation:
         """Returns an `eval`'s results, or else the winner's: on train, then on the held-out cases that this run ran.
@@ -156,8 +208,9 @@ class Run(RunHeader):
         return Evaluation(asked.candidate, results)
 
     def final_attempts(self) -> list[Attempt]:
-        """Returns the attempts of `final_evaluation`, in its order."""
-        return [attempt for result in self.final_evaluation().results.values() for attempt in result.attempts]
+        """Returns the attempts of `final_evaluation`, in its order. Those at hidden cases have no text."""
+        results = self.visible().final_evaluation().results
+        return [attempt for result in results.values() for attempt in result.attempts]
 
 
 def run_lock(run_id: str, home: Path) -> BaseFileLock:

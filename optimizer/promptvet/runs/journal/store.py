@@ -225,7 +225,7 @@ class Journal:
     def failed_attempts(self, run: str, skip: int, limit: int) -> list[Attempt]:
         """Returns up to `limit` of an `eval`'s attempts that did not pass, with veto violations first.
 
-        The `eval`'s first `skip` attempts are ignored, whether they passed or not.
+        The `eval`'s first `skip` attempts are ignored, whether they passed or not. Those at hidden cases have no text.
         """
         violations: list[Attempt] = []
         others: list[Attempt] = []
@@ -235,7 +235,7 @@ class Journal:
                 kept = violations if attempt.vetoes else others
                 if not attempt.passed and len(kept) < limit:
                     kept.append(attempt)
-        return (violations + others)[:limit]
+        return self.run(run, max_attempts=0).hidden_cases().attempts((violations + others)[:limit])
 
     # Trials
 
@@ -428,12 +428,13 @@ def find_run(journal: Journal, run: str | None, with_verdict: bool = False) -> R
 
 
 def finished_result(journal: Journal, run: Run) -> EvalResult | OptimizeResult:
-    """Returns a run's result, with its current MLflow ids. Raises InputError if the run has not finished."""
-    if not run.result:
+    """Returns a run's visible result, with its current MLflow ids. Raises InputError if the run has not finished."""
+    result = run.visible_result()
+    if not result:
         command = shlex.join(["promptvet", run.kind, run.experiment, *run.options, "--resume"])
         advice = f"Go on with `{command}`" if run.kind in ("optimize", "vet") else "Run it again"
         raise InputError(f"Run {run.id} has not finished. {advice}, or name an earlier run.")
-    result = run.result.model_copy(update={"mlflow": journal.tracking(run)})
+    result = result.model_copy(update={"mlflow": journal.tracking(run)})
     if isinstance(result, OptimizeResult):
         return result.model_copy(update={"winner_trial": winner_trial(journal, run)})
     return result

@@ -22,6 +22,7 @@ from promptvet.config.prompts import diff, prompt_file_text, readable
 from promptvet.notices import say
 from promptvet.records import Attempt, Record
 from promptvet.results import EvalResult, OptimizeResult, Prompts, Summary, TrialResult
+from promptvet.runs.journal.hiding import why_it_failed
 from promptvet.runs.journal.records import Findings, Run
 from promptvet.runs.journal.store import Journal, winner_trial
 from promptvet_metrics.records import as_text, digest
@@ -135,8 +136,8 @@ class MlflowRun:
         columns = ["id", "attempt", "input", "expected", "output", "score", "passed", "error"]
         rows = []
         for attempt in attempts:
-            why_it_failed = "" if attempt.error else attempt.why
-            rows.append([*(getattr(attempt, column) for column in columns), why_it_failed])
+            reason = "" if attempt.error else why_it_failed(attempt)
+            rows.append([*(getattr(attempt, column) for column in columns), reason])
         self._add_table(name, [*columns, "failed"], rows)
 
     def add_records(self, name: str, records: Sequence[Record]) -> None:

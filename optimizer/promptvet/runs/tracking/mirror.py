@@ -104,11 +104,11 @@ def sync(journal: Journal, run_id: str, wait: bool = True) -> bool:
 
 
 class RunMirror:
-    """Copies one run to MLflow. Creating it finds or creates the run's MLflow experiment."""
+    """Copies what is visible of one run to MLflow. Creating it finds or creates the run's MLflow experiment."""
 
     def __init__(self, journal: Journal, run: Run) -> None:
         self._journal = journal
-        self._run = run
+        self._run = run.visible()
         with shared_lock(journal.home):
             self._client = mlflow.MlflowClient()
             self._mirrored = journal.mirrored(run.id)

@@ -16,6 +16,7 @@ from mlflow.entities import AssessmentSource
 from promptvet.notices import say
 from promptvet.records import Attempt, Evaluation, attempts_by_id
 from promptvet.results import EvalResult
+from promptvet.runs.journal.hiding import is_hidden, why_it_failed
 from promptvet.runs.journal.records import Run
 from promptvet.runs.tracking.layout import RankedTrial, safe_name
 from promptvet_metrics.records import as_text, one_line
@@ -23,6 +24,7 @@ from promptvet_metrics.records import as_text, one_line
 MAX_TRACES_PER_SIDE = 200
 MAX_LINKS_PER_CALL = 100
 PREVIEW_CHARS = 200
+HIDDEN_INPUT = "(held out, so only its scores are shown)"
 
 OUTCOMES = ("vetoed", "broken", "error", "failed", "failed a metric", "passed")
 """The values of a trace's `outcome` tag, worst first.
@@ -151,8 +153,9 @@ def _log_trace(traced: TracedAttempt, parent_id: str) -> str:
     heading = f"{'✓' if attempt.passed else '✗'} {traced.side}"
     if attempt.attempt:
         heading += f" #{attempt.attempt + 1}"
+    request = HIDDEN_INPUT if is_hidden(attempt) else attempt.input
     with mlflow.start_span(f"{traced.side} {attempt.id}", "AGENT") as span:
-        span.set_inputs(attempt.input)
+        span.set_inputs(request)
         span.set_outputs(attempt.output)
         span.set_attributes({"expected": attempt.expected, "messages": attempt.messages, "data": attempt.data})
         # MLflow's list of traces hides tags by default, so the previews carry the key facts. The request preview is
@@ -160,8 +163,8 @@ def _log_trace(traced: TracedAttempt, parent_id: str) -> str:
         mlflow.update_current_trace(
             tags=tags,
             metadata={"mlflow.sourceRun": parent_id},
-            request_preview=_preview(f"{attempt.id} · {as_text(attempt.input)}"),
-            response_preview=_preview(f"{heading} · {attempt.why or attempt.output or ''}"),
+            request_preview=_preview(f"{attempt.id} · {as_text(request)}"),
+            response_preview=_preview(f"{heading} · {why_it_failed(attempt) or attempt.output or ''}"),
         )
         if attempt.error:
             span.set_status("ERROR")
@@ -183,7 +186,7 @@ def _log_scores(attempt: Attempt, trace_id: str) -> None:
         if not metric.passed:
             # A trace's page hides the scores behind a button, and calls any trace without an error a success.
             # A span for each failed metric makes the failure visible.
-            with mlflow.start_span(_preview(f"✗ {name}: {reason}"), "EVALUATOR") as span:
+            with mlflow.start_span(_preview(f"✗ {name}: {reason}" if reason else f"✗ {name}"), "EVALUATOR") as span:
                 span.set_outputs({"score": metric.score, "reason": reason, "expected": attempt.expected})
 
 
