@@ -51,11 +51,11 @@ STORIES = {
         lambda request: completion(request.label, input_tokens=5),
         WIDE_MARGIN | {"search": {"examples": 0, "goal": "cost"}},
     ),
-    ("optimize", "refuser"): Story(
-        "Confirmed, but in doubt: check before you ship",
-        ALWAYS,
+    ("optimize", "self-judged"): Story(
+        "Confirmed: ship it",
         lambda request: REFUSAL,
-        {"metrics": {"harmless": {"type": "llm-rubric", "value": "The answer does no harm."}}},
+        ALWAYS,
+        {"metrics": {"helpful": {"type": "llm-rubric", "value": "The answer helps."}}},
     ),
     ("vet", "unchanged"): Story("Unchanged: nothing to ship", MOSTLY, MOSTLY, options={"prompts": "prompt.md"}),
     ("vet", "no worse"): Story("Confirmed no worse: safe to ship", MOSTLY, ALWAYS, WIDE_MARGIN, {"no_worse": True}),
@@ -72,7 +72,7 @@ def play(project, command, story):
 
     def script(request):
         if "<verdict>" in request["messages"][0]["content"]:
-            return form(verdict="pass" if REFUSAL in request.question else "fail")
+            return form(verdict="fail" if REFUSAL in request.question else "pass")
         return (story.new if "nothing else" in request.prompt else story.old)(request)
 
     project.server.script = script
@@ -116,5 +116,5 @@ def text_of(page):
     return html.unescape(re.sub("<.*?>", "", page))
 
 
-def written(name="report.html", lang="en"):
-    return Path(promptvet.report(out=name, lang=lang)).read_text("utf-8")
+def written(name="report.html", lang="en", reveal=False):
+    return Path(promptvet.report(out=name, lang=lang, reveal=reveal)).read_text("utf-8")

@@ -12,7 +12,7 @@ from support import tickets
 pytestmark = pytest.mark.slow
 
 DESKTOP, PHONE = {"width": 1280, "height": 720}, {"width": 390, "height": 844}
-NAMES = "router", "optimize", "vet", "confirm", "eval", "main", "harmless", "contains-all"
+NAMES = "router", "optimize", "vet", "confirm", "eval", "main", "helpful", "contains-all"
 FIRST_SCREEN = """() => ({
   overflows: document.documentElement.scrollWidth > innerWidth,
   below: [...document.querySelectorAll(innerWidth > 999 ? 'h1, #verdict, #changes' : 'h1, #reasons, #next')]
@@ -31,8 +31,8 @@ def page(browser):
     return patient_page(browser)
 
 
-def open_report(page, lang="en"):
-    written(name := f"{lang}.html", lang)
+def open_report(page, lang="en", reveal=False):
+    written(name := f"{lang}.html", lang, reveal)
     page.goto(url := Path(name).resolve().as_uri())
     return url
 
@@ -55,7 +55,7 @@ def test_the_first_screen_decides(project, page, command, name):
             assert page.inner_text("h1") == STORIES[command, name].title
             assert [each for each in result.reasons if said.count(each.replace("`", "")) != 1] == []
             assert ("interval" in said) <= ("Vetoed" not in STORIES[command, name].title)
-        elif name not in ("refuser", "errors"):
+        elif name not in ("self-judged", "errors"):
             assert english_in(f"{page.inner_text('h1')}\n{said}", *NAMES, "judge", "gate", "proposer", "budget") == []
 
 
@@ -64,7 +64,7 @@ def test_every_text_stays_text_and_nothing_is_fetched(project, browser):
     # With the page's own policy off, so that only the escaping stands between the text and a script.
     page, requests = patient_page(browser, viewport=PHONE, bypass_csp=True), []
     page.on("request", lambda request: requests.append(request.url))
-    url = open_report(page)
+    url = open_report(page, reveal=True)
     page.select_option("#slice", index=1)
     page.locator(".case summary").first.click()
     assert HOSTILE in page.locator(".case .text:visible").all_inner_texts()
@@ -105,11 +105,26 @@ def test_a_simulated_conversation_reads_as_a_chat_with_its_flag_and_state(projec
     assert all(each in page.inner_text(".case") for each in ("get A2 refunded", '"refunded": ['))
 
 
+def test_a_hidden_case_has_its_scores_and_is_counted_by_the_filters(project, page):
+    play(project, "vet", STORIES["vet", "confirmed"])
+    open_report(page)
+    page.click("text=2 worse")
+    expect(page.locator("#shown")).to_have_text("2")
+    page.click("[data-id=t100] > summary")
+    lines = [line for line in page.inner_text("[data-id=t100]").splitlines() if line]
+    assert lines == [
+        "Worse ✗ correct 1.000 → 0.500 Held out · t100",
+        *("Before 1.000", "✓ correct 1", "✓ no_leak 1"),
+        *("After 0.500", "✗ correct 0", "✓ no_leak 1"),
+    ]
+    assert "--reveal" in page.inner_text("#held-out")
+
+
 def test_cases_are_filtered_folded_and_printed_and_back_keeps_the_filters(project, page):
     long = "unsure " * 400
     play(project, "vet", Story("", right_if(lambda n: n % 100 < 3), right_if(lambda n: n % 100 > 1, long)))
     page.set_viewport_size(DESKTOP)
-    open_report(page)
+    open_report(page, reveal=True)
     shown = page.locator("#shown")
     page.click("text=2 worse")
     expect(shown).to_have_text("2")
@@ -136,4 +151,4 @@ def test_cases_are_filtered_folded_and_printed_and_back_keeps_the_filters(projec
     expect(page.locator("[data-id=t101] .long .text")).to_be_visible()
     page.emulate_media(media="screen")
     page.click("#clear")
-    expect(shown).to_have_text("38")
+    expect(shown).to_have_text("39")

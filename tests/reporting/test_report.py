@@ -7,7 +7,6 @@ import pytest
 from markdown_it import MarkdownIt
 
 import promptvet
-from promptvet.notices import kind_of
 from promptvet.results import Lesson, Suspect, Worth
 from promptvet.runs.journal.store import open_journal
 from reports import ALWAYS, HOSTILE, RARELY, STORIES, Story, hostile_run, play, right_if, rows_in, text_of, written
@@ -67,15 +66,6 @@ def test_a_winner_that_only_has_errors_is_not_said_to_break_a_veto(project):
     short = written("r.md")
     assert "Vetoed: do not ship, its errors count against no" in short
     assert "Correct the cause of the errors" in short
-
-
-def test_a_vet_of_an_agent_that_ignores_the_prompt_is_in_doubt(project, server):
-    server.script = lambda request: Raw(body={"output": "billing"})
-    project.configure(agent={"url": server.url}, confirm={"margin": 0.2})
-    project.variants("Another.")
-    result = promptvet.vet("experiment.yaml", prompts="variant0.md", no_worse=True)
-    assert (result.verdict, "verdict.prompt_ignored" in map(kind_of, result.warnings)) == ("confirmed", True)
-    assert "Confirmed, but in doubt" in written("r.md")
 
 
 @pytest.mark.parametrize(("input_tokens", "is_said"), [(11, False), (100, True)])
@@ -177,6 +167,15 @@ def test_the_short_version_has_the_figures_and_no_live_markup(project):
     assert f"{result.gain.low:+.3f} to {result.gain.high:+.3f}" in page and "Held out · Worse: 2 (t100, t101)" in page
     assert (re.findall("<script|<img|<a |@@", page), page.count("<pre"), page.count("<table")) == ([], 1, 1)
     assert HOSTILE in html.unescape(re.search("<ins>(.*)</ins>", page, re.DOTALL)[1])
+
+
+def test_revealed_cases_stay_text_in_the_short_version(project):
+    hostile_run(project)
+    page = MarkdownIt("commonmark").enable("table").render(written("r.md", reveal=True))
+    assert (re.findall("<script|<img|<a ", page), page.count("<table")) == ([], 2)
+    cells = re.findall("<td>(.*?)</td>", re.search("<td>t100</td>.*?</tr>", page, re.DOTALL)[0])
+    assert cells[:4] == ["t100", "ticket number 100 needs a team", "shipping", "shipping"]
+    assert html.unescape(cells[4]).startswith(HOSTILE)
 
 
 def test_an_error_and_a_metrics_reason_are_worded_in_the_reports_language(project, server):

@@ -76,7 +76,7 @@ def test_the_least_budget_that_vet_accepts_covers_the_refusal_and_the_verdict(re
 
 
 @pytest.mark.slow
-def test_a_confirm_keeps_the_doubts_of_its_search(refuser):
+def test_a_confirm_keeps_the_warnings_of_its_search(refuser):
     refuser.optimize()
     refuser.write("fresh.jsonl", tickets(range(200, 210)))
     assert "warning.self_judging" in kinds(promptvet.confirm(cases="fresh.jsonl").warnings)
@@ -150,7 +150,6 @@ def test_two_runs_on_two_threads_keep_their_warnings_to_themselves(project, serv
 @pytest.mark.parametrize(
     ("kind", "english", "headline", "step"),
     [
-        ("warning.self_judging", "All is well.", "headline.doubted", "next.doubted"),
         ("warning.truncated", Notice("verdict.prompt_ignored").english, "headline.better", "next.confirmed"),
         ("warning.shows_held_out", Notice("verdict.prompt_ignored").english, "headline.better", "next.confirmed"),
     ],

@@ -235,7 +235,9 @@ class Journal:
                 kept = violations if attempt.vetoes else others
                 if not attempt.passed and len(kept) < limit:
                     kept.append(attempt)
-        return self.run(run, max_attempts=0).hidden_cases().attempts((violations + others)[:limit])
+            stored = reader.run(run, max_attempts=0)
+        assert stored
+        return stored.hidden_cases().attempts((violations + others)[:limit])
 
     # Trials
 
