@@ -13,10 +13,11 @@ from typing import Literal
 
 import pytest
 
-from promptvet.api import evaluate
 from promptvet.cases.lock import lock_path, read_lock
+from promptvet.commands.eval import evaluate_for_tests
 from promptvet.config.loading import read_source
 from promptvet.errors import PromptvetError
+from promptvet.outputs.junit import describe_failure
 from promptvet.records import Attempt, CaseResult, attempts_by_id, worst_by_id
 from promptvet.runs.preflight.loading import load_experiment
 from promptvet.verdict.baseline_file import read_comparable
@@ -30,24 +31,27 @@ def case_tests(
     *,
     split: Literal["train", "holdout", "all"] = "train",
     baseline: str | PathLike[str] | None = None,
-    cache: bool = True,
+    cache: bool = False,
 ) -> Callable[..., None]:
     """Returns a parametrised test function. Assign it to a name that starts with `test_`, so that pytest collects it.
 
     The first test to run evaluates all the cases that pytest selected, as one `eval`, and each test then reports its
     own case. `baseline` is a file written by `eval --save-baseline`. A case that also fails there is an expected
-    failure.
+    failure, and held-out cases are hidden. Every reply is fresh, unless `cache` is set and there is no `baseline`.
     """
     path = Path(experiment).resolve()
     loaded = load_experiment(read_source(path, {}), read_lock(lock_path(path)), searching=False, calling=False)
-    saved = read_comparable(Path(baseline), loaded.fingerprint()) if baseline else None
+    saved = None
+    if baseline:
+        saved = read_comparable(Path(baseline), loaded.fingerprint())
+        saved = saved.without_edited(loaded.cases.all, loaded.scoring, loaded.cases.identity)
     worst_attempts: dict[str, Attempt] = {}
     expected_to_fail: set[str] = set()
     run_errors: list[str] = []
 
     def run(ids: list[str]) -> None:
         try:
-            result = evaluate(path, split=split, where=[f"id={case_id}" for case_id in ids], cache=cache)
+            result = evaluate_for_tests(path, split, ids, cache=cache, has_baseline=bool(baseline))
         except PromptvetError as error:
             run_errors.append(str(error))
             return
@@ -66,9 +70,11 @@ def case_tests(
         if run_errors:
             pytest.fail(run_errors[0], pytrace=False)
         attempt = worst_attempts[case]
+        if attempt.passed:
+            return
+        message, details = describe_failure(attempt)
         if case in expected_to_fail:
-            pytest.xfail(f"It fails in {baseline} too. {attempt.why}")
-        if not attempt.passed:
-            pytest.fail(f"{attempt.why}\n{attempt.story}", pytrace=False)
+            pytest.xfail(f"It fails in {baseline} too. {message}")
+        pytest.fail(f"{message}\n{details}", pytrace=False)
 
     return test

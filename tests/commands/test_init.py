@@ -36,11 +36,10 @@ def test_an_expectation_is_not_taken_for_the_input(project):
     assert draft(project, "mail", "expected_tool", "expected")["cases"]["columns"] == {"input": "mail"}
 
 
-def test_a_draft_keeps_fixed_cases_fixed(project):
-    assert draft(project, "input", "expected")["gate"] == {"keep_fixed": True}
+def test_a_draft_has_no_gate_that_a_first_eval_could_trip_over(project):
+    assert "gate" not in draft(project, "input", "expected")
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
-def test_an_example_keeps_fixed_cases_fixed(tmp_path, example):
-    text = promptvet.init(tmp_path, example=example).read_text("utf-8")
-    assert (yaml.safe_load(text)["gate"], text.count("\ngate:")) == ({"keep_fixed": True}, 1)
+def test_an_example_has_no_gate_that_a_first_eval_could_trip_over(tmp_path, example):
+    assert "gate" not in yaml.safe_load(promptvet.init(tmp_path, example=example).read_text("utf-8"))

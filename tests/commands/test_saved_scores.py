@@ -61,9 +61,10 @@ def test_saved_scores_give_the_objective_that_was_measured(project, server, obje
     project.write("holdout.jsonl", tickets(range(100, 112)))
     project.configure(objective=objective, run={"repeat": 3, "concurrency": 1})
     server.script = lambda request: LABELS[1] if len(server.requests) % 4 == 0 else request.label
-    retire(project)
-    project.configure(model="main", models={"main": project.model("main")})
     measured = project.eval().json["summary"]["objective"]
+    # The train cases are asked first, so the same replies are wrong again.
+    server.requests.clear()
+    retire(project)
     assert measured < 1
     assert vet(project, *FLAGS).json["baseline"]["train"]["objective"] == pytest.approx(measured, abs=1e-5)
 

@@ -160,12 +160,12 @@ def test_max_drop_covers_a_whole_set_objective(project):
     assert (drop["what"].kind, drop["drop"], drop["most"]) == ("gate.objective", 0.5, 0.05)
 
 
-def test_a_gate_that_could_not_fail_says_so(project):
+def test_a_part_of_the_gate_that_could_not_fail_is_named(project):
     project.write("train.jsonl", tickets(range(40), customer=lambda n: n % 5))
     project.configure(cases=project.settings["cases"] | {"group_by": "customer"})
-    gated(project, always, lambda n: False)
+    gated(project, always, lambda n: False, min_score=0.5)
     assert arguments_of(promptvet.show().warnings, "warning.cannot_prove_drop") == {"cases": 5}
-    project.configure(gate={"max_drop": 0})
+    project.configure(gate={"max_drop": 0, "min_score": 0.5})
     assert "warning.needs_baseline" in kinds(promptvet.evaluate("experiment.yaml").warnings)
 
 

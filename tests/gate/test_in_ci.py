@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import promptvet
-from support import ROOT, WITHOUT_MLFLOW, Raw, arguments_of, right_when, tickets
+from support import WITHOUT_MLFLOW, Raw, arguments_of, right_when, tickets
 
 
 def test_a_drop_in_recall_fails_though_accuracy_holds_and_a_case_is_gone(project, server):
@@ -42,17 +42,13 @@ def test_keep_fixed_fails_when_the_fix_for_an_added_case_is_deleted(project, ser
     assert arguments_of(promptvet.show().reasons[:1], "gate.no_longer_fixed") == {"cases": case["id"]}
 
 
-def test_a_run_with_no_fresh_reply_says_so(project, server):
-    first = project.eval("--save-baseline", "base.json").json
-    assert (first["fresh_replies"], first["warnings"]) == (40, [])
-    server.script = lambda request: Raw(400)
-    second = project.eval("--baseline", "base.json", "--junit-xml", "junit.xml").json
-    assert (second["passed"], second["reasons"], second["fresh_replies"]) == (True, [], 0)
-    (warning,) = promptvet.show().warnings
-    assert warning.kind == "gate.nothing_fresh"
-    for text in (project.run("eval", "experiment.yaml").out, Path("junit.xml").read_text()):
-        assert warning in " ".join(text.split())
-    assert "没有任何新回复" in promptvet.report(out="report.md", lang="zh").read_text("utf-8")
+@pytest.mark.parametrize(("gate", "fresh"), [({}, 0), ({"keep_fixed": True}, 0), ({"min_score": 0.5}, 40)])
+def test_only_an_eval_without_a_gate_reuses_replies(project, server, gate, fresh):
+    server.script = lambda request: request.label
+    project.eval()
+    project.configure(gate=gate)
+    result = project.eval().json
+    assert (result["fresh_replies"], result["warnings"]) == (fresh, [])
 
 
 def test_recorded_replies_are_not_called_cached(project):
@@ -61,15 +57,36 @@ def test_recorded_replies_are_not_called_cached(project):
     assert (result["fresh_replies"], result["warnings"]) == (None, [])
 
 
-def test_the_manuals_gates_ask_afresh():
-    commands = re.findall(r"promptvet eval .*--baseline.*", (ROOT / "docs" / "ci.md").read_text("utf-8"))
-    assert commands and all("--no-cache" in each for each in commands)
+@pytest.mark.parametrize("metric", [{"type": "equals", "of": "data.route"}, {"type": "python", "value": "m.py:right"}])
+def test_a_new_recording_is_compared_with_the_old_one(project, metric):
+    project.write("m.py", "def right(case, transcript):\n    return transcript.output == case.expected\n")
+    project.configure(agent={"recorded": "said"}, metrics={"right": metric})
+    field = "route" if "of" in metric else "said"
+    rows = [{"said": "Done."} | row | {field: row["expected"]} for row in tickets(range(40))]
+    project.write("train.jsonl", rows)
+    project.write("holdout.jsonl", tickets([100], said=lambda n: "Done."))
+    project.eval("--save-baseline", "base.json")
+    project.write("train.jsonl", [row | {field: "unsure"} for row in rows])
+    assert len(project.eval("--baseline", "base.json").json["newly_failing"]) == 40
+
+
+def test_an_older_file_that_cannot_vouch_for_a_field_still_gates(project, server):
+    project.write("train.jsonl", tickets(range(40), team=lambda n: "billing"))
+    project.write("holdout.jsonl", tickets([100], team=lambda n: "billing"))
+    project.configure(metrics={"right": {"type": "equals", "value": "{{team}}"}})
+    server.script = lambda request: "billing"
+    project.eval("--save-baseline", "base.json")
+    text = Path("base.json").read_text().replace('"format": 3', '"format": 2')
+    project.write("base.json", re.sub(r',"fields":"\w+"', "", text))
+    server.script = lambda request: "unsure"
+    result = promptvet.evaluate("experiment.yaml", baseline="base.json")
+    assert (result.passed, arguments_of(result.warnings, "gate.unverifiable")["count"]) == (False, 40)
 
 
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        ({"format": 3}, "a newer promptvet wrote it"),
+        ({"format": 4}, "a newer promptvet wrote it"),
         ({"cases": {"t000": {"content": "", "score": 7, "passed": True, "metrics": {}}}}, "cases.t000.score"),
     ],
 )
@@ -90,9 +107,8 @@ def pytest_output(project, options):
 def test_pytest_expects_the_baselines_failures_and_no_others(project, server):
     server.script = right_when(lambda request: request.number not in (10, 11, 12))
     project.eval("--save-baseline", "base.json")
-    assert "No reply was fresh" in pytest_output(project, "baseline='base.json'")
     server.script = lambda request: {10: "unsure", 11: Raw(400), 13: "unsure"}.get(request.number, request.label)
-    output = pytest_output(project, "baseline='base.json', cache=False")
+    output = pytest_output(project, "baseline='base.json'")
     assert "2 failed, 7 passed, 30 deselected, 1 xfailed" in output
 
 

@@ -183,7 +183,7 @@ def test_keep_fixed_fails_on_an_added_case_that_newly_fails(in_file, in_lock):
     test = against(file, right_on(range(2, 40)))
     (why,) = new_failures(Gate(keep_fixed=True), file, test, in_lock)
     assert (why.kind, why.arguments) == ("gate.no_longer_fixed", {"cases": "0"})
-    assert not list(new_failures(Gate(), file, test, in_lock))
+    assert not list(new_failures(Gate(keep_fixed=False), file, test, in_lock))
 
 
 def test_keep_fixed_allows_an_added_case_that_was_never_fixed():

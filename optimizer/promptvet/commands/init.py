@@ -51,11 +51,6 @@ EXAMPLES = (
 )
 SCHEMA_FILE = "promptvet.schema.json"
 DRAFTS_FILE = "cases.jsonl"
-GATE = """
-# `eval --baseline` fails if a case from `cases add` passed in the baseline file and fails now.
-gate:
-  keep_fixed: true
-"""
 LOCAL_SERVER = {"name": "qwen2.5:14b", "base_url": "http://localhost:11434/v1"}
 
 # A column is taken for a slice if it has at most this many distinct values, and this many rows for each on average.
@@ -108,7 +103,7 @@ def init(
     for target in contents:
         if target.exists():
             raise InputError(f"{target}: already exists. Give a new folder.")
-    contents[path] = f"# yaml-language-server: $schema={SCHEMA_FILE}\n{contents[path]}{GATE}"
+    contents[path] = f"# yaml-language-server: $schema={SCHEMA_FILE}\n{contents[path]}"
     write_files(contents | {path.with_name(SCHEMA_FILE): to_json(schema())})
     return path
 

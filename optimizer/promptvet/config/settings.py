@@ -278,7 +278,12 @@ class Gate(Section, frozen=True):
     min_slices: dict[str, SliceMinimum] = Field(default_factory=dict)  # By the field that cases are grouped on.
     max_drop: Share | None = None
     no_new_failures: bool = False  # Fails if any case that passed now fails.
-    keep_fixed: bool = False  # The same, but only for the cases that came from `cases add`.
+    keep_fixed: bool = True  # The same, but only for the cases that came from `cases add`.
+
+    @property
+    def has_limits(self) -> bool:
+        """Whether the experiment has a gate. `keep_fixed` alone does not make one, since it is on by default."""
+        return bool(self.model_dump(exclude_defaults=True, exclude={"keep_fixed"}))
 
     @property
     def limits_any_drop(self) -> bool:

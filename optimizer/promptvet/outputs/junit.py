@@ -9,6 +9,7 @@ from io import BytesIO
 
 from junitparser import Error, Failure, JUnitXml, SystemOut, TestCase, TestSuite
 
+from promptvet.notices import Notice
 from promptvet.records import Attempt, worst_by_id
 from promptvet.results import EvalResult
 
@@ -42,12 +43,20 @@ def junit(name: str, result: EvalResult) -> bytes:
     return xml.getvalue()
 
 
+def describe_failure(attempt: Attempt) -> tuple[str, str]:
+    """Returns a failed test's message and details. An attempt at a hidden case, which has no input, gives scores."""
+    if attempt.input:
+        return attempt.why, attempt.story
+    scores = "\n".join(f"{name}: {metric.score:g}" for name, metric in attempt.metrics.items())
+    return attempt.error or Notice("gate.hidden_case", score=attempt.score), scores
+
+
 def _test_of(attempt: Attempt, suite_name: str) -> TestCase:
     test = TestCase(_escaped(attempt.id), _escaped(suite_name))
     if not attempt.passed:
-        message = _escaped(attempt.why)
+        message, details = map(_escaped, describe_failure(attempt))
         problem = Error(message) if attempt.error else Failure(message)
-        problem.text = _escaped(attempt.story)
+        problem.text = details
         test.result = [problem]
     return test
 

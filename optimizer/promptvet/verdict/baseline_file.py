@@ -2,25 +2,29 @@
 
 The file is JSON with one line for each case. It holds scores and hashes, but no input or reply. Shortened:
 
-    {"format": 2, "scored_by": {"metrics": "9c1e...", "judge": "4f53..."}, "objective": 0.5, "cases": {
-      "late": {"content":"b71a...","score":1.0,"passed":true,"metrics":{"equals":1.0}},
-      "lost": {"content":"03d8...","score":0.0,"passed":false,"metrics":{"equals":0.0}}
+    {"format": 3, "scored_by": {"metrics": "9c1e...", "judge": "4f53..."}, "objective": 0.5, "cases": {
+      "late": {"content":"b71a...","score":1.0,"passed":true,"metrics":{"equals":1.0},"fields":"5d02..."},
+      "lost": {"content":"03d8...","score":0.0,"passed":false,"metrics":{"equals":0.0},"fields":"e9a4..."}
     }}
 
-The first half of this module reads and writes that format. The second, from `read_results` on, rebuilds an `Evaluation`
-from the lines, so that saved scores can be compared like live results. The objective is the figure being optimised, and
-a case's "point", or share, is its contribution to that figure.
+This module reads and writes that format, and works out which of a case's fields its score depends on. From
+`read_results` on, it rebuilds an `Evaluation` from the lines, so that saved scores can be compared like live results.
+The objective is the figure being optimised, and a case's "point", or share, is its contribution to that figure.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import date
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
+from promptvet.cases.fields import OWN_FIELDS, TURN_METRICS_FIELD, Conversation, steps_of
 from promptvet.cases.identity import CaseIdentity, expectation_hash
+from promptvet.cases.reading import SCORING_FIELDS, root, variables
 from promptvet.config.files import parse_json, read_text
 from promptvet.config.prompts import Candidate
 from promptvet.config.validation import dotted
@@ -29,15 +33,20 @@ from promptvet.evaluation.evaluator import unanswered_attempt
 from promptvet.evaluation.objectives import BY_SCORE, SAVED_LABEL, LabelObjective, MacroF1, Objective, pass_hat_k
 from promptvet.evaluation.scoring import Scoring
 from promptvet.records import Attempt, CaseResult, Evaluation, MetricResult
-from promptvet_metrics import Case
+from promptvet_metrics import Case, Metric
+from promptvet_metrics.custom import Python
+from promptvet_metrics.grounding import Grounded
 from promptvet_metrics.metric import Share
-from promptvet_metrics.records import as_text, digest
+from promptvet_metrics.records import as_text, digest, from_cell, is_empty, normal
 
-FORMAT = 2
+FORMAT = 3
 # The decimal places of a case's saved figures.
 DIGITS = 6
 # How many different numbers of attempts `_fewest_attempts` tries.
 MAX_ATTEMPTS = 200
+
+AgentFields = list[str] | Literal["any"]
+"""The fields of a case that an agent reads, besides the input. The user's own code may read "any"."""
 
 
 class SavedCase(BaseModel, frozen=True, extra="forbid"):
@@ -45,8 +54,10 @@ class SavedCase(BaseModel, frozen=True, extra="forbid"):
 
     `content` hashes the case's input and expectations, and `vetoes` names the hard rules that the case violated.
 
-    Format 2 added the last four fields. `point` is saved when the objective is not the mean score. Macro-F1 also needs
+    Format 2 added the next four fields. `point` is saved when the objective is not the mean score. Macro-F1 also needs
     the `expected` label, and the label `given` in each attempt. `added` marks a case from `cases add`.
+
+    Format 3 added `fields`, which hashes whatever else the score depends on, and is None if there is nothing else.
     """
 
     content: str
@@ -58,9 +69,10 @@ class SavedCase(BaseModel, frozen=True, extra="forbid"):
     expected: str | None = None
     given: list[str] = []
     added: bool = False
+    fields: str | None = None
 
     @classmethod
-    def of(cls, result: CaseResult, objective: Objective, added: bool = False) -> Self:
+    def of(cls, result: CaseResult, objective: Objective, added: bool = False, fields: str | None = None) -> Self:
         """Returns the line for a result that has no error."""
         line = cls(
             content=result.content,
@@ -69,6 +81,7 @@ class SavedCase(BaseModel, frozen=True, extra="forbid"):
             metrics={name: round(score, DIGITS) for name, score in result.metrics.items()},
             vetoes=result.violations,
             added=added,
+            fields=fields,
         )
         if objective == BY_SCORE or not objective.counts(result.case):
             return line
@@ -95,14 +108,15 @@ class SavedCase(BaseModel, frozen=True, extra="forbid"):
 class BaselineFile(BaseModel, frozen=True, extra="forbid"):
     """The whole file. `scored_by` hashes the parts of the experiment that give a score its meaning.
 
-    `model` and `saved_on` are optional.
+    `model` and `saved_on` are optional. `agent_fields` is from format 3, and describes the agent that was scored.
     """
 
-    format: Literal[1, 2]
+    format: Literal[1, 2, 3]
     scored_by: dict[str, str] = Field(min_length=1)
     objective: float | None
     model: str | None = None
     saved_on: date | None = None
+    agent_fields: AgentFields = []
     cases: dict[str, SavedCase]
 
     def text(self) -> str:
@@ -123,9 +137,91 @@ class BaselineFile(BaseModel, frozen=True, extra="forbid"):
             if case.id in self.cases and self.cases[case.id].content == expectation_hash(case)
         }
 
+    def without_edited(self, cases: Iterable[Case], scoring: Scoring, identity: CaseIdentity) -> Self:
+        """Returns the file without the lines of the cases in which a field that the score depends on has changed.
+
+        An older format cannot tell, and keeps every line. `unverifiable` lists those that may be out of date.
+        """
+        if self.format < 3:
+            return self
+        read = FieldsRead(scoring, identity, self.agent_fields)
+        edited = {case.id for case in cases if case.id in self.cases and self.cases[case.id].fields != read.hash(case)}
+        lines = {case_id: line for case_id, line in self.cases.items() if case_id not in edited}
+        return self.model_copy(update={"cases": lines})
+
+    def unverifiable(self, cases: Sequence[Case], scoring: Scoring, identity: CaseIdentity) -> set[str]:
+        """Returns the ids of the cases whose saved score depends on a field that an older format has no hash of."""
+        if self.format >= 3:
+            return set()
+        read = FieldsRead.now(scoring, identity, cases)
+        return {case.id for case in cases if case.id in self.cases and read.hash(case)}
+
     def changed_parts(self, fingerprint: Mapping[str, str]) -> list[str]:
         """Returns the names of the scoring settings, such as "metrics", that have changed since the file was saved."""
         return [part for part, saved in self.scored_by.items() if fingerprint.get(part) != saved]
+
+
+@dataclass(frozen=True)
+class FieldsRead:
+    """The fields of a case that can change its score, besides those that `expectation_hash` covers.
+
+    They are those that the metrics read and, in `by_agent`, those that the agent read when the score was saved.
+    """
+
+    scoring: Scoring
+    identity: CaseIdentity
+    by_agent: AgentFields
+
+    @classmethod
+    def now(cls, scoring: Scoring, identity: CaseIdentity, cases: Iterable[Case]) -> Self:
+        """Returns the fields that are read in a run of the experiment as it is now."""
+        agent = identity.settings.agent
+        if agent.state or (agent.is_own and not agent.recorded):
+            return cls(scoring, identity, "any")
+        return cls(scoring, identity, sorted({name for case in cases for name in identity.shown(case)}))
+
+    def hash(self, case: Case) -> str | None:
+        """Returns a hash of the case's values for these fields, or None if it has none."""
+        values = [self._values(step) for step in steps_of(case)]
+        if isinstance(case, Conversation):
+            turns = [[expectation_hash(turn.case), turn.reference, turn.correction] for turn in case.turns]
+            return digest([turns, values], 8)
+        # A case that was recorded several times has a row for each, and their number may change.
+        return digest(sorted(set(map(digest, values))), 8) if any(values) else None
+
+    def _values(self, step: Case) -> dict[str, str]:
+        names = {TURN_METRICS_FIELD, *self._read_by_metrics(self.scoring.metrics_for(step).values(), step)}
+        names.update(variables(step, self.identity.settings.cases.columns) if self.by_agent == "any" else self.by_agent)
+        values = {name: step.get(name) for name in names if not self._is_covered(name)}
+        return {name: normal(from_cell(value)) for name, value in values.items() if not is_empty(value)}
+
+    def _read_by_metrics(self, metrics: Iterable[Metric], step: Case) -> Iterator[str]:
+        for metric in metrics:
+            yield from metric.fields()
+            if isinstance(metric, Grounded) and not metric.context:
+                yield "context"
+            if isinstance(metric, Python):
+                # It is handed the whole case.
+                yield from step.fields.keys() - {*OWN_FIELDS, *self._recorded_reply}
+            if metric.applies(step):
+                yield from self._read_by_metrics(metric.inner(step).values(), step)
+
+    @cached_property
+    def _recorded_reply(self) -> set[str]:
+        """The fields that hold a recorded reply. They are what is under test, so changing them edits no case."""
+        settings = self.identity.settings
+        if not settings.agent.recorded:
+            return set()
+        paths = [settings.objective.of, *(metric.of for _, metric in self.scoring.all_metrics())]
+        return {root(settings.agent.recorded), "tools_called", *re.findall(r'data\."?(\w+)', " ".join(paths))}
+
+    def _is_covered(self, name: str) -> bool:
+        """Returns whether `expectation_hash` covers a field already."""
+        settings = self.identity.settings
+        columns = settings.cases.columns
+        if name in (columns.id, columns.input, columns.expected, settings.goal_field):
+            return True
+        return root(name) in ("id", "input", "expected", *SCORING_FIELDS) or name.casefold().startswith("expected_")
 
 
 def read_baseline_file(path: Path) -> BaselineFile:
@@ -156,10 +252,16 @@ def save_again(path: Path) -> str:
     return f"Run the accepted prompt with `--save-baseline {path}` again"
 
 
-def saved_lines(evaluation: Evaluation, objective: Objective, added: Collection[str] = ()) -> dict[str, SavedCase]:
+def saved_lines(
+    evaluation: Evaluation, objective: Objective, added: Collection[str] = (), read: FieldsRead | None = None
+) -> dict[str, SavedCase]:
     """Returns a line for each case that has no error. `added` are the ids of those from `cases add`."""
-    answered = evaluation.sorted().answered
-    return {result.case.id: SavedCase.of(result, objective, result.case.id in added) for result in answered}
+    return {
+        result.case.id: SavedCase.of(
+            result, objective, result.case.id in added, read.hash(result.case) if read else None
+        )
+        for result in evaluation.sorted().answered
+    }
 
 
 def read_results(

@@ -8,32 +8,38 @@
 The other checks need no setting: errors, broken vetoes (metrics that act as hard rules), and statistically significant
 drops from a baseline file, which holds an earlier run's scores. `RegressionTest` finds those drops, in the objective
 (the figure being optimised), the score, each metric, and each slice (the cases that share a value of a field).
+
+A gate that could not fail tests nothing. `can_fail` finds that out, by applying the checks to `worst_run`.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Self
 
-from promptvet.cases.identity import CaseIdentity
+from promptvet.cases.fields import steps_of
+from promptvet.cases.identity import CaseIdentity, expectation_hash
 from promptvet.config.settings import Gate
 from promptvet.errors import some
 from promptvet.evaluation.comparison import Measure, Paired, allowed_violations, bounded_mean, compare, count_vetoes
 from promptvet.evaluation.objectives import BY_SCORE, MacroF1, Objective
-from promptvet.evaluation.scoring import Scoring
+from promptvet.evaluation.scoring import Scoring, summarize
 from promptvet.notices import Notice
-from promptvet.records import CaseResult, Evaluation
+from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet.results import Gain, Summary
 from promptvet.stats import significant_losses
-from promptvet.verdict.baseline_file import DIGITS, BaselineFile, read_results, saved_lines
+from promptvet.verdict.baseline_file import DIGITS, BaselineFile, SavedCase, read_results, saved_lines
+from promptvet_metrics import Case
 from promptvet_metrics.metric import ROUNDING, Veto
 
 SCORE = "score"
 OBJECTIVE = "objective"
 # A baseline file rounds its figures, and that must not read as a change. So differences are rounded further.
 DIFFERENCE_DIGITS = 4
+# How many attempts a case from `cases add` must fail before it counts as no longer fixed.
+FAILURES_TO_UNFIX = 3
 
 
 @dataclass(frozen=True)
@@ -125,12 +131,20 @@ class RegressionTest:
         """
         if not self.changes:
             return {}
-        main = OBJECTIVE if OBJECTIVE in self.changes else SCORE
+        main = self._main
         others = {name: change.differences for name, change in self.changes.items() if name != main}
         fallen = significant_losses(others, alpha / 2)
         if self._has_fallen(main, alpha / 2):
             fallen.insert(0, main)
         return {name: self.changes[name] for name in fallen}
+
+    def has_drop(self, alpha: float) -> bool:
+        """Returns whether `drops` finds any. It is quicker where the objective fell, since that is tested first."""
+        return bool(self.changes and (self._has_fallen(self._main, alpha / 2) or self.drops(alpha)))
+
+    @property
+    def _main(self) -> str:
+        return OBJECTIVE if OBJECTIVE in self.changes else SCORE
 
     @property
     def _counted(self) -> Paired:
@@ -174,13 +188,15 @@ def _change(paired: Paired, measure: Measure) -> Change:
     )
 
 
-def errors_and_vetoes(evaluation: Evaluation, vetoes: Mapping[str, Veto]) -> Iterator[Notice]:
-    """Yields what fails any `eval`: a case with an error, and a veto with more violations than it allows."""
-    if errors := evaluation.errors:
-        first = errors[0]
-        yield Notice(
-            "gate.errors", errors=len(errors), cases=len(evaluation.results), case=first.case.id, error=str(first.error)
-        )
+def errors(attempts: Sequence[Attempt], cases: int) -> Iterator[Notice]:
+    """Yields how many of the `cases` have an error, with the first error among these attempts."""
+    if failed := [attempt for attempt in attempts if attempt.error]:
+        count = len({attempt.id for attempt in failed})
+        yield Notice("gate.errors", errors=count, cases=cases, case=failed[0].id, error=str(failed[0].error))
+
+
+def broken_vetoes(evaluation: Evaluation, vetoes: Mapping[str, Veto]) -> Iterator[Notice]:
+    """Yields each veto that has more violations than it allows."""
     for count in count_vetoes(vetoes, evaluation, baseline=evaluation):
         if count.broken:
             yield Notice("gate.veto", breach=count.describe("cases"))
@@ -203,6 +219,19 @@ def below_minimums(gate: Gate, summary: Summary) -> Iterator[Notice]:
     for what, figure, key, minimum in checks:
         if minimum is not None and figure is not None and figure < minimum - ROUNDING:
             yield Notice("gate.below_minimum", what=what, figure=figure, key=key, least=minimum)
+
+
+def unscored_limits(gate: Gate, summary: Summary) -> Iterator[tuple[str, ...]]:
+    """Yields the key of each minimum whose figure the run does not have, such as ("min_metrics", "tone")."""
+    if gate.min_objective is not None and summary.objective is None:
+        yield ("min_objective",)
+    for name in gate.min_metrics:
+        if summary.metrics.get(name) is None:
+            yield "min_metrics", name
+    for field, wanted in gate.min_slices.items():
+        for value in wanted if isinstance(wanted, dict) else ():
+            if value not in summary.slices[field]:
+                yield "min_slices", field, value
 
 
 def proven_drops(test: RegressionTest, alpha: float) -> Iterator[Notice]:
@@ -240,18 +269,69 @@ def worse_vetoes(test: RegressionTest, vetoes: Mapping[str, Veto]) -> Iterator[N
             yield Notice("gate.veto_worse", veto=name, after=after, before=before)
 
 
-def new_failures(gate: Gate, file: BaselineFile, test: RegressionTest, added: Collection[str]) -> Iterator[Notice]:
+def new_failures(
+    gate: Gate,
+    file: BaselineFile,
+    test: RegressionTest,
+    added: Collection[str],
+    keeps_failing: Callable[[str], bool] = lambda _: True,
+) -> Iterator[Notice]:
     """Yields the cases that no longer pass, if `gate.no_new_failures` or `gate.keep_fixed` forbids that.
 
     `added` are the ids of the cases from `cases add`, according to the experiment's lock file. The baseline file marks
-    those cases too, in case the lock file is lost.
+    those cases too, in case the lock file is lost. `keeps_failing` rules out that such a case was merely unlucky.
     """
     failing = test.paired.newly_failing
     if gate.no_new_failures and failing:
         yield Notice("gate.new_failures", cases=len(failing))
-    unfixed = [case_id for case_id in failing if case_id in added or file.cases[case_id].added]
-    if gate.keep_fixed and unfixed:
+    were_fixed = [case_id for case_id in failing if case_id in added or file.cases[case_id].added]
+    if gate.keep_fixed and (unfixed := list(filter(keeps_failing, were_fixed))):
         yield Notice("gate.no_longer_fixed", cases=some(unfixed))
+
+
+def worst_run(
+    cases: Sequence[Case], scoring: Scoring, identity: CaseIdentity, unscored: Collection[str] = ()
+) -> Evaluation:
+    """Returns a made-up run in which every case scores 0 on every metric that applies to it, but for the `unscored`."""
+    lines = {}
+    for case in cases:
+        metrics = {
+            name: metric
+            for step in steps_of(case)
+            for name, metric in scoring.metrics_for(step).items()
+            if name not in unscored and metric.applies(step)
+        }
+        vetoes = [name for name, metric in metrics.items() if metric.veto]
+        zeros = dict.fromkeys(metrics, 0.0)
+        content = expectation_hash(case)
+        lines[case.id] = SavedCase(
+            content=content, score=0, passed=False, metrics=zeros, vetoes=vetoes, point=0, given=[""]
+        )
+    return read_results(lines, cases, scoring, identity)
+
+
+def can_fail(
+    worst: Evaluation, scoring: Scoring, identity: CaseIdentity, file: BaselineFile | None, added: Collection[str]
+) -> bool:
+    """Returns whether the gate would fail the `worst_run`.
+
+    A baseline file is there to catch a drop in the scores. So with one, vetoes count only if they are the whole score.
+    """
+    settings = identity.settings
+    summary = summarize(worst, scoring, settings.cases.slices)
+    vetoes_count = not file or all(metric.veto for _, metric in scoring.all_metrics() if metric.weight)
+    vetoes = scoring.vetoes if vetoes_count else {}
+    if any(below_minimums(settings.gate, summary)) or any(broken_vetoes(worst, vetoes)):
+        return True
+    if not file:
+        return False
+    test = RegressionTest.against_file(file, worst, scoring, identity)
+    return (
+        any(over_max_drop(settings.gate, file, test, summary))
+        or any(worse_vetoes(test, vetoes))
+        or any(new_failures(settings.gate, file, test, added))
+        or test.has_drop(settings.confirm.alpha)
+    )
 
 
 def known_failures(file: BaselineFile, results: Collection[CaseResult]) -> set[str]:

@@ -22,12 +22,14 @@ from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate, Content, parse_prompt, read_prompt
 from promptvet.config.settings import Settings
 from promptvet.errors import InputError, Problems, suggest
+from promptvet.evaluation.objectives import BY_SCORE
 from promptvet.notices import Notice, Warn, log_warning
 from promptvet.results import SavedScores
 from promptvet.runs.experiment import Experiment, Plan, SavedBaseline
+from promptvet.runs.journal.store import has_journal, open_journal
 from promptvet.runs.preflight.case_checks import template_problems
 from promptvet.runs.preflight.experiment_checks import check_metrics, model_problems
-from promptvet.verdict.baseline_file import BaselineFile, read_baseline_file, read_results
+from promptvet.verdict.baseline_file import BaselineFile, SavedCase, read_baseline_file, read_results, saved_lines
 from promptvet.verdict.decision import Claim
 from promptvet_metrics.records import digest
 from promptvet_metrics.rubrics import Pairwise
@@ -125,13 +127,18 @@ def read_saved_baseline(experiment: Experiment, claim: Claim, path: Path) -> Sav
     file = read_baseline_file(path)
     _check_comparable(experiment, claim, file, path)
     cases = experiment.cases
-    lines = file.lines_for(cases.all)
+    lines = file.without_edited(cases.all, experiment.scoring, cases.identity).lines_for(cases.all)
+    why_lacking, fix = "the rest are new, changed or left out", f"Restore the cases, or {SAVE_AGAIN}"
+    unverifiable = file.unverifiable(cases.all, experiment.scoring, cases.identity)
+    if unverifiable and not _was_saved_on_todays_cases(file, experiment):
+        lines = {case_id: line for case_id, line in lines.items() if case_id not in unverifiable}
+        why_lacking = "its older format cannot show that the fields which the agent or a metric reads are unchanged"
+        fix = f"Please {SAVE_AGAIN}"
     for name, subset in (("train", cases.train), ("held-out", cases.holdout)):
         covered = sum(case.id in lines for case in subset)
         if 2 * covered < len(subset):
             cause = f"has scores for only {covered} of the {len(subset)} {name} cases"
-            fix = f"Restore the cases, or {SAVE_AGAIN}"
-            raise InputError(f"{path}: {cause}; the rest are new, changed or left out. {fix}.")
+            raise InputError(f"{path}: {cause}; {why_lacking}. {fix}.")
     objective = experiment.scoring.objective
     if any(lines[case.id].lacks_share(case, objective) for case in cases.all if case.id in lines):
         raise InputError(f"{path}: is of an older format, with no {objective.name}. Please {SAVE_AGAIN}.")
@@ -139,11 +146,29 @@ def read_saved_baseline(experiment: Experiment, claim: Claim, path: Path) -> Sav
     # A git checkout resets a file's modification time, so the earlier of that and the date in the file is used.
     day = min(date.fromtimestamp(path.stat().st_mtime), file.saved_on or date.max)
     origin = SavedScores(file=str(path), model=file.model, saved_on=day.isoformat(), days_old=(date.today() - day).days)
-    scores = {case_id: line.model_dump(exclude={"added"}) for case_id, line in sorted(file.cases.items())}
+    scores = {case_id: line.model_dump(exclude={"added", "fields"}) for case_id, line in sorted(file.cases.items())}
     # The hash in the name gives different saved scores a different candidate id.
     name = f"{file.model or 'the old model'} (saved scores {digest(scores, 8)})"
     results = read_results(lines, cases.all, experiment.scoring, cases.identity, name)
     return SavedBaseline(results.candidate, results=results, covered=frozenset(lines), file=origin)
+
+
+def _was_saved_on_todays_cases(file: BaselineFile, experiment: Experiment) -> bool:
+    """Returns whether the journal has the run that gave the file's scores, and no case has changed at all since."""
+
+    def scores(lines: Mapping[str, SavedCase]) -> dict[str, object]:
+        return {case_id: (line.content, line.score, line.metrics) for case_id, line in lines.items()}
+
+    versions_of_cases = set()
+    if not has_journal():
+        return False
+    with open_journal() as journal:
+        for header in journal.headers(["eval"]):
+            if header.split == "all" and header.scored_by == file.scored_by:
+                evaluation = journal.run(header.id).evaluation
+                if evaluation and scores(saved_lines(evaluation, BY_SCORE)) == scores(file.cases):
+                    versions_of_cases.add(header.fingerprint["cases"])
+    return versions_of_cases == {experiment.fingerprint()["cases"]}
 
 
 def _read_prompt_option(experiment: Experiment, current: Candidate, option: str) -> dict[str, Content]:
