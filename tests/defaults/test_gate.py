@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import promptvet
-from support import WITHOUT_MLFLOW, Raw, right_when, stored_text, tickets
+from support import WITHOUT_MLFLOW, Raw, right_when, tickets
 
 SAVE = ("--save-baseline", "base.json")
 COMPARE = ("--baseline", "base.json")
@@ -284,11 +284,11 @@ def test_held_out_cases_are_recorded_as_shown_before_the_run_can_stop(project, s
 def test_a_baseline_option_gives_only_the_ids_and_scores_of_held_out_cases(project, server, options):
     project.eval("--split", "holdout", *SAVE)
     server.script = wrong_on_held_out_cases
-    ran = project.eval("--split", "holdout", *options, "--junit-xml", "out/junit.xml")
+    ran = project.eval("--split", "holdout", *options, "--junit-xml", "junit.xml")
     assert [(case["id"], case["score"]) for case in ran.json["cases"][:2]] == [("t100", 0), ("t101", None)]
-    for text in (ran.out, ran.err, stored_text(project.folder / "out")):
+    for text in (ran.out, ran.err, Path("junit.xml").read_text()):
         assert HELD_OUT_TEXT not in text and "billing" not in text
-    assert ('name="t100"' in Path("out/junit.xml").read_text(), shown_ids()) == (True, [])
+    assert ('name="t100"' in Path("junit.xml").read_text(), shown_ids()) == (True, [])
 
 
 def test_an_error_that_stops_the_run_quotes_no_hidden_case(project, server):

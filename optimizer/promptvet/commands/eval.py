@@ -26,7 +26,7 @@ from promptvet.evaluation.scoring import diagnose
 from promptvet.notices import Notice, Warn, Warnings, kind_of, log
 from promptvet.outputs.export import differences_from_export
 from promptvet.outputs.junit import MARK, junit
-from promptvet.records import Evaluation
+from promptvet.records import CaseResult, Evaluation
 from promptvet.results import Cause, EvalResult, Summary
 from promptvet.runs import doubts
 from promptvet.runs.experiment import Experiment
@@ -261,7 +261,7 @@ def _score(session: Session, cases: Sequence[Case], warnings: _EvalWarnings, hid
         warnings.add(Notice("warning.shows_held_out"))
     hidden = {case.id: case for case in _never_shown(experiment, held_out)}
 
-    results = {}
+    results: dict[str, CaseResult] = {}
     if visible := [case for case in cases if case.id not in hidden]:
         results |= session.evaluate("eval", [(experiment.baseline, visible)])[0].results
     if hidden:

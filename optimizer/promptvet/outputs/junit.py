@@ -48,7 +48,7 @@ def describe_failure(attempt: Attempt) -> tuple[str, str]:
     if attempt.input:
         return attempt.why, attempt.story
     scores = "\n".join(f"{name}: {metric.score:g}" for name, metric in attempt.metrics.items())
-    return attempt.error or Notice("gate.hidden_case", score=attempt.score), scores
+    return attempt.error or Notice("gate.hidden_case", score=attempt.score or 0), scores
 
 
 def _test_of(attempt: Attempt, suite_name: str) -> TestCase:
