@@ -284,7 +284,7 @@ def test_held_out_cases_are_recorded_as_shown_before_the_run_can_stop(project, s
 def test_a_baseline_option_gives_only_the_ids_and_scores_of_held_out_cases(project, server, options):
     project.eval("--split", "holdout", *SAVE)
     server.script = wrong_on_held_out_cases
-    ran = project.eval("--split", "holdout", *options, "--junit-xml", "junit.xml")
+    ran = project.eval("--split", "holdout", *options, "--no-cache", "--junit-xml", "junit.xml")
     assert [(case["id"], case["score"]) for case in ran.json["cases"][:2]] == [("t100", 0), ("t101", None)]
     for text in (ran.out, ran.err, Path("junit.xml").read_text()):
         assert HELD_OUT_TEXT not in text and "billing" not in text

@@ -17,11 +17,13 @@ from promptvet.verdict.baseline_file import BaselineFile, saved_lines
 from promptvet.verdict.gate import (
     RegressionTest,
     below_minimums,
+    can_fail,
     known_failures,
     new_failures,
     over_max_drop,
     proven_drops,
     worse_vetoes,
+    worst_run,
 )
 from promptvet_metrics import Case
 
@@ -222,3 +224,14 @@ def test_a_run_is_no_drop_from_its_own_saved_scores(k, passes, attempts):
     file = BaselineFile(format=2, scored_by={"metrics": "same"}, objective=None, cases=saved_lines(run, objective))
     test = RegressionTest.against_file(file, run, replace(scoring_with(), objective=objective), IDENTITY)
     assert test.changes["objective"].before == test.changes["objective"].after > 0
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_gate_can_fail_exactly_if_some_run_drops_from_its_baseline(seed):
+    random = Random(seed)
+    size = random.randint(3, 14)
+    before = right_on(random.sample(range(size), random.randint(0, size)), of=size)
+    file, scoring = saved(before), scoring_with()
+    worst = worst_run(evaluation(before).cases, scoring, IDENTITY)
+    runs = [right_on([], of=size), right_on(random.sample(range(size), 2), of=size)]
+    assert can_fail(worst, scoring, IDENTITY, file, []) == any(drops(against(file, run)) for run in runs)
