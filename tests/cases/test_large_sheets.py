@@ -57,14 +57,30 @@ def test_a_label_merged_to_the_last_row_hides_what_is_under_it_and_makes_no_rows
     assert read(edited(END, merging("B2:B1048576"))) == [row | {"expected": "x"} for row in ROWS]
 
 
-@pytest.mark.parametrize(
-    ("xml", "cause"),
-    [(merging("D1:F1048576"), "200,000 merged"), (LINKED, "200,000 merged"), (FAR_CELL, "at most 1,048,576 rows")],
-)
-def test_adding_to_such_a_workbook_is_refused(edited, xml, cause):
+@pytest.mark.parametrize("xml", [merging("D1:F1048576"), FAR_CELL])
+def test_adding_to_a_sheet_that_is_used_to_its_last_row_is_refused(edited, xml):
     path = edited(END, xml)
-    with pytest.raises(InputError, match=f"{cause}.*--to"):
+    with pytest.raises(InputError, match=r"at most 1,048,576 rows.*--to"):
         case_file(path).append(path.read_bytes(), [{"input": "c"}])
+
+
+@pytest.mark.parametrize(
+    "xml",
+    [
+        LINKED,
+        f'<row r="4" ht="30"/><row r="6"/>{END}',
+        f'<row r="4"></row><row r="5"><c r="B5" s="0"/><c r="D5" s="0"/></row>{END}',
+        f"<row><c/></row><row/>{END}",
+        f'<row r="900"><c r="A900" s="0"/></row>{END}',
+    ],
+)
+def test_rows_are_added_among_empty_ones(edited, xml):
+    path = edited(END, xml)
+    added = [{"input": f"<{number}> & co", "expected": "z"} for number in range(3)]
+    path.write_bytes(case_file(path).append(path.read_bytes(), added))
+    assert read(path) == ROWS + added
+    sheet = openpyxl.load_workbook(path, read_only=True).active
+    assert list(sheet.values)[3:6] == [tuple(row.values()) for row in added]
 
 
 @pytest.mark.parametrize("module", [sheets, workbook], ids=["stored", "rows by columns"])

@@ -6,6 +6,7 @@ import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from openpyxl.worksheet.table import Table
 
 from promptvet.cases.files import FORMATS, Layout, case_file
 from promptvet.config.files import write_files
@@ -143,10 +144,17 @@ def test_two_sheets_of_cases_need_a_choice(tmp_path):
     assert len(read(path, Layout(["input"], sheet="Sheet Copy"))) == 2
 
 
-def test_a_workbook_that_saving_would_damage_is_not_appended_to(tmp_path):
+def test_a_workbook_with_formulas_is_appended_to_and_keeps_them(tmp_path):
     path = workbook(tmp_path, [["input"], ["a"]], lambda sheet: sheet.parent.create_sheet("sums").append(["=1+1"]))
-    with pytest.raises(InputError, match="holds formulas"):
-        appended(path, [{"input": "b"}])
+    book = openpyxl.load_workbook(io.BytesIO(appended(path, [{"input": "b"}])))
+    assert (book.active["A3"].value, book["sums"]["A1"].value) == ("b", "=1+1")
+
+
+def test_a_range_that_is_formatted_as_a_table_grows_with_its_rows(tmp_path):
+    table = Table(displayName="cases", ref="A1:A2")
+    path = workbook(tmp_path, [["input"], ["a"]], lambda sheet: sheet.add_table(table))
+    grown = openpyxl.load_workbook(io.BytesIO(appended(path, [{"input": "b"}] * 10))).active.tables["cases"]
+    assert (grown.ref, grown.autoFilter.ref) == ("A1:A12", "A1:A12")
 
 
 @pytest.mark.parametrize(("cell", "value"), [("TRUE", True), ("yes", True), ("是", True), ("No", False), ("否", False)])

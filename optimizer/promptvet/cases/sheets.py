@@ -12,7 +12,7 @@ import zipfile
 import zlib
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,10 +21,11 @@ from xml.parsers import expat
 from xml.sax.saxutils import escape
 
 from openpyxl.cell.read_only import EMPTY_CELL
+from openpyxl.packaging.relationship import get_dependents, get_rels_path
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils.cell import coordinate_to_tuple, get_column_letter
 from openpyxl.worksheet.cell_range import CellRange
-from openpyxl.xml.constants import SHEET_MAIN_NS
+from openpyxl.xml.constants import REL_NS, SHEET_MAIN_NS
 
 from promptvet.config.files import MAX_CELLS, MAX_FILE_BYTES
 from promptvet.errors import InputError
@@ -52,7 +53,6 @@ class Worksheet:
         part: The name of the sheet's XML file in the archive.
         rows: The non-empty cells. Of a merged range, only the top left cell is here.
         merged: The merged ranges, as openpyxl's `CellRange`.
-        linked_cells: The number of cells in the ranges that are hyperlinks.
     """
 
     title: str
@@ -60,7 +60,6 @@ class Worksheet:
     is_visible: bool
     rows: CellsByRow
     merged: list[Any]
-    linked_cells: int
 
     def cell(self, row: int, column: int) -> Any:
         """Returns a cell, or None if it holds nothing."""
@@ -70,11 +69,6 @@ class Worksheet:
     def has_formulas(self) -> bool:
         """Whether any cell is a formula."""
         return any(cell.data_type == "f" for cells in self.rows.values() for cell in cells.values())
-
-    @property
-    def cells_in_ranges(self) -> int:
-        """The number of cells in merged or linked ranges."""
-        return self.linked_cells + sum(map(_area, self.merged))
 
 
 def read_sheets(content: bytes, path: Path, results: bool = False) -> list[Worksheet]:
@@ -113,7 +107,6 @@ class _SheetOutline:
 
     stored_cells: int = 0
     merged: list[Any] = field(default_factory=list)
-    linked_cells: int = 0
 
 
 def _read_sheet(source: Any, archive: zipfile.ZipFile, part: str, results: bool, path: Path) -> Worksheet:
@@ -133,13 +126,13 @@ def _read_sheet(source: Any, archive: zipfile.ZipFile, part: str, results: bool,
         raise ValueError("a cell is repeated or out of order")
     is_visible = source.sheet_state == "visible"
     shown_rows = _without_hidden_cells(rows, outline.merged)
-    return Worksheet(source.title, part, is_visible, shown_rows, outline.merged, outline.linked_cells)
+    return Worksheet(source.title, part, is_visible, shown_rows, outline.merged)
 
 
 def _read_outline(xml: IO[bytes], place: str) -> _SheetOutline:
-    """Scans a sheet's XML for its cell count, merges and hyperlinks. Raises InputError for too many cells."""
+    """Scans a sheet's XML for its cell count and merges. Raises InputError for too many cells."""
     outline = _SheetOutline()
-    cell_tag, merge_tag, link_tag = (f"{SHEET_MAIN_NS} {tag}" for tag in ("c", "mergeCell", "hyperlink"))
+    cell_tag, merge_tag = f"{SHEET_MAIN_NS} c", f"{SHEET_MAIN_NS} mergeCell"
 
     def on_element(tag: str, attributes: dict[str, str]) -> None:
         if tag == cell_tag:
@@ -148,8 +141,6 @@ def _read_outline(xml: IO[bytes], place: str) -> _SheetOutline:
                 raise InputError(f"{place}: has over {MAX_CELLS:,} cells. Split it.")
         elif tag == merge_tag:
             outline.merged.append(CellRange(attributes["ref"]))
-        elif tag == link_tag and ":" in attributes["ref"]:
-            outline.linked_cells += _area(CellRange(attributes["ref"]))
 
     parser = expat.ParserCreate(namespace_separator=" ")
     parser.StartElementHandler = on_element
@@ -191,41 +182,41 @@ def _without_hidden_cells(rows: CellsByRow, merged: list[Any]) -> CellsByRow:
     return {row: rows[row] for row in sorted(rows) if rows[row]}
 
 
-def _area(cell_range: Any) -> int:
-    return int(cell_range.size["rows"] * cell_range.size["columns"])
+def set_cells(xml: bytes, texts: Mapping[int, Mapping[int, str]], styled_like: int = 0) -> bytes:
+    """Returns a sheet's XML with cells set to `texts`, which are by row and then by column.
 
-
-def set_cell(xml: bytes, row: int, column: int, text: str) -> bytes:
-    """Returns a sheet's XML with one cell set to `text`. The row must have a cell already. The cell keeps its style.
-
-    The text is stored as an inline string, so it is never read as a formula or a number. "Hi" in B3 becomes:
+    A cell keeps its style. A new one takes the style of its column in the row `styled_like`. The text is stored as an
+    inline string, so it is never read as a formula or a number. "Hi" in B3 becomes:
 
         <c r="B3" t="inlineStr"><is><t xml:space="preserve">Hi</t></is></c>
     """
-    cells = _cell_elements(xml, row)
-    cell = cells.get(column)
-    if not cell:
-        # Cells must be in column order, so the new element goes after the last cell to its left.
-        first = cells[min(cells)]
-        to_the_left = [element for number, element in cells.items() if number < column]
-        position = to_the_left[-1].end if to_the_left else first.start
-        cell = _CellElement(position, position, first.prefix, None)
-    prefix = cell.prefix
-    style = f' s="{int(cell.style)}"' if cell.style else ""
-    opening = f'<{prefix}c r="{get_column_letter(column)}{row}"{style}'
-    string = f'<{prefix}is><{prefix}t xml:space="preserve">{escape(text)}</{prefix}t></{prefix}is>'
-    new_element = f'{opening} t="inlineStr">{string}</{prefix}c>' if text else f"{opening}/>"
-    return xml[: cell.start] + new_element.encode() + xml[cell.end :]
+    data = _SheetData(xml, {*texts, styled_like})
+    pieces = []
+    position = 0
+    for row in sorted(texts):
+        for start, end, new_xml in data.replacements(row, texts[row], styled_like):
+            pieces += [xml[position:start], new_xml.encode()]
+            position = end
+    new_sheet = b"".join([*pieces, xml[position:]])
+    return _widen_dimension(new_sheet, max(texts), max(max(cells, default=1) for cells in texts.values()))
 
 
-def widen_dimension(xml: bytes, column: int) -> bytes:
-    """Returns a sheet's XML with its declared range reaching `column`. Some programs read no further than that."""
+def grown_tables(archive: zipfile.ZipFile, sheet_part: str, last_row: int, new_last_row: int) -> dict[str, bytes]:
+    """Returns the parts of the ranges that are formatted as a table and end at `last_row`, extended to the new row.
 
-    def widen(match: re.Match[bytes]) -> bytes:
-        last_row, last_column = coordinate_to_tuple(match[2].decode())
-        return match[1] + f"{get_column_letter(max(column, last_column))}{last_row}".encode()
-
-    return re.sub(rb'(dimension ref="[A-Z]+[0-9]+:)([A-Z]+[0-9]+)', widen, xml, count=1)
+    A query's table is left as it is, since refreshing the query would wipe out any row that was added to it. So is a
+    table that ends in a row of totals.
+    """
+    relations = get_rels_path(sheet_part)
+    if relations not in archive.namelist():
+        return {}
+    tables = {}
+    for relation in get_dependents(archive, relations).find(f"{REL_NS}/table"):
+        xml = archive.read(relation.target)
+        if not re.search(rb'tableType="queryTable"|totalsRowCount="1"', xml):
+            range_end = rb'(\sref="[A-Z]+[0-9]+:[A-Z]+)%d"' % last_row
+            tables[relation.target] = re.sub(range_end, rb'\g<1>%d"' % new_last_row, xml)
+    return tables
 
 
 def recalculate_on_opening(workbook_xml: bytes) -> bytes:
@@ -239,39 +230,95 @@ def repack(archive: zipfile.ZipFile, new_parts: Mapping[str, bytes]) -> bytes:
     """Returns a copy of the archive with some of its files replaced."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as copy:
+        copy.comment = archive.comment
         for member in archive.infolist():
             copy.writestr(member, new_parts.get(member.filename) or archive.read(member))
     return content.getvalue()
 
 
+def _widen_dimension(xml: bytes, row: int, column: int) -> bytes:
+    """Returns a sheet's XML with its declared range reaching this cell. Some programs read no further than that."""
+
+    def widen(match: re.Match[bytes]) -> bytes:
+        last_row, last_column = coordinate_to_tuple((match[3] or match[2]).decode())
+        return match[1] + match[2] + f":{get_column_letter(max(column, last_column))}{max(row, last_row)}".encode()
+
+    return re.sub(rb'(dimension ref=")([A-Z]+[0-9]+)(?::([A-Z]+[0-9]+))?', widen, xml, count=1)
+
+
 @dataclass(frozen=True)
 class _CellElement:
-    """The byte range of a cell's `<c>` element. `prefix` is its namespace prefix, such as "x:", or else empty."""
+    """The byte range of a cell's `<c>` element, and the number of its style."""
 
     start: int
     end: int
-    prefix: str
     style: str | None
 
 
-def _cell_elements(xml: bytes, wanted_row: int) -> dict[int, _CellElement]:
-    """Returns the cells of one row, by column. A row or a cell with no address follows the one before it."""
-    parser = expat.ParserCreate()
-    cells = {}
-    row = column = 0
+class _SheetData:
+    """Where each row is in a sheet's XML, and each cell of the `wanted_rows`. Raises ValueError if it has no rows."""
 
-    def on_element(name: str, attributes: dict[str, str]) -> None:
-        nonlocal row, column
-        tag = name.rpartition(":")[2]
-        if tag == "row":
-            row = int(attributes.get("r", row + 1))
-            column = 0
-        elif tag == "c" and row == wanted_row:
-            column = coordinate_to_tuple(attributes["r"])[1] if "r" in attributes else column + 1
-            whole_element = re.compile(rb"<[^>]*/>|.*?</%s\s*>" % name.encode(), re.DOTALL)
-            if match := whole_element.match(xml, parser.CurrentByteIndex):
-                cells[column] = _CellElement(*match.span(), name.removesuffix(tag), attributes.get("s"))
+    def __init__(self, xml: bytes, wanted_rows: Collection[int]) -> None:
+        closing_tag = re.search(rb"</([\w.-]+:|)sheetData\s*>", xml)
+        if not closing_tag:
+            raise ValueError("the sheet has no rows")
+        self._xml = xml
+        self._end = closing_tag.start()
+        # The namespace prefix of the tags, such as "x:". It is usually empty.
+        self._prefix = closing_tag[1].decode()
+        self._row_starts: dict[int, int] = {}
+        self._cells: dict[int, dict[int, _CellElement]] = defaultdict(dict)
+        self._scan(wanted_rows)
+        self._rows = sorted(self._row_starts)
 
-    parser.StartElementHandler = on_element
-    parser.Parse(xml, True)
-    return cells
+    def replacements(self, row: int, texts: Mapping[int, str], styled_like: int) -> Iterator[tuple[int, int, str]]:
+        """Yields, in order, the start and end of each piece of XML to replace to set a row's cells, and the new XML."""
+        cells = self._cells[row]
+        new_cells = {}
+        for column in sorted(texts):
+            model = cells.get(column) or self._cells[styled_like].get(column)
+            new_cells[column] = self._cell_xml(row, column, texts[column], model.style if model else None)
+        whole_content = f"{''.join(new_cells.values())}</{self._prefix}row>"
+        if row not in self._row_starts:
+            # Rows must be in order, and formatted but empty rows may follow.
+            following = bisect_left(self._rows, row)
+            position = self._row_starts[self._rows[following]] if following < len(self._rows) else self._end
+            yield position, position, f'<{self._prefix}row r="{row}">{whole_content}'
+            return
+        content_start = self._xml.index(b">", self._row_starts[row]) + 1
+        if self._xml.endswith(b"/>", 0, content_start):
+            yield content_start - len(b"/>"), content_start, f">{whole_content}"
+            return
+        for column, new_cell in new_cells.items():
+            if column in cells:
+                yield cells[column].start, cells[column].end, new_cell
+            else:
+                position = max((cell.end for other, cell in cells.items() if other < column), default=content_start)
+                yield position, position, new_cell
+
+    def _cell_xml(self, row: int, column: int, text: str, style: str | None) -> str:
+        prefix = self._prefix
+        opening = f'<{prefix}c r="{get_column_letter(column)}{row}"' + (f' s="{int(style)}"' if style else "")
+        string = f'<{prefix}is><{prefix}t xml:space="preserve">{escape(text)}</{prefix}t></{prefix}is>'
+        return f'{opening} t="inlineStr">{string}</{prefix}c>' if text else f"{opening}/>"
+
+    def _scan(self, wanted_rows: Collection[int]) -> None:
+        """Finds the rows and cells. One that has no address follows the one before it."""
+        parser = expat.ParserCreate()
+        row_tag, cell_tag = f"{self._prefix}row", f"{self._prefix}c"
+        whole_cell = re.compile(rb"<[^>]*/>|.*?</%s\s*>" % cell_tag.encode(), re.DOTALL)
+        row = column = 0
+
+        def on_element(tag: str, attributes: dict[str, str]) -> None:
+            nonlocal row, column
+            if tag == row_tag:
+                row = int(attributes.get("r", row + 1))
+                column = 0
+                self._row_starts[row] = parser.CurrentByteIndex
+            elif tag == cell_tag and row in wanted_rows:
+                column = coordinate_to_tuple(attributes["r"])[1] if "r" in attributes else column + 1
+                if match := whole_cell.match(self._xml, parser.CurrentByteIndex):
+                    self._cells[row][column] = _CellElement(*match.span(), attributes.get("s"))
+
+        parser.StartElementHandler = on_element
+        parser.Parse(self._xml, True)

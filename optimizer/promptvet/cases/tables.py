@@ -76,8 +76,9 @@ class TableFile(CaseFile):
         rows = [{name: value for name, value in row.items() if not is_empty(value)} for row in rows]
         columns = set(map(header_key, old_rows[0].values))
         missing = [name for name in may_add if header_key(name) not in columns and any(name in row for row in rows)]
-        widened, _ = self.edit(content, old_rows, 0, {(name,): "" for name in missing})
-        return self.append(widened, rows)
+        if missing:
+            content, _ = self.edit(content, old_rows, 0, {(name,): "" for name in missing})
+        return self.append(content, rows)
 
     def _rows_under(self, header: Header, lines: Iterable[TableLine], place: str) -> list[Row]:
         """Returns the rows below the header, without blank ones and repeats of the header."""

@@ -6,13 +6,14 @@ Every cell is read as text, much as a spreadsheet shows it, so that a workbook r
     0.25 in the format 0%  ->  "25%"
     a date at midnight     ->  "2026-03-01"
 
-Cells are written as text too, so a value is never run as a formula.
+Cells are written as text too, so a value is never run as a formula. A change is made in the sheet's own XML, and the
+rest of the file is copied, since openpyxl drops what it does not know, such as queries and the sensitivity label.
 """
 
 import io
 import re
 import zipfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from typing import Any
 
@@ -25,27 +26,22 @@ from promptvet.cases.sheets import (
     LAST_ROW,
     Worksheet,
     between,
+    grown_tables,
     read_sheets,
     recalculate_on_opening,
     refusing_damage,
     repack,
-    set_cell,
-    widen_dimension,
+    set_cells,
 )
 from promptvet.cases.tables import Header, TableFile, TableLine, cell_text, find_header
 from promptvet.config.files import MAX_CELLS
 from promptvet.errors import InputError, Problems, suggest
 
 MAX_CELL_CHARS = 32_767
-# To save a workbook, openpyxl makes an object for each cell of a merged or linked range.
-MAX_CELLS_IN_RANGES = 200_000
 # Excel keeps this many significant digits of a number.
 EXCEL_DIGITS = 15
 _TEXT_FORMAT = "@"
 _WORKBOOK_PART = "xl/workbook.xml"
-# openpyxl drops these when it saves a workbook.
-_DROPPED_PARTS = ("xl/drawings/drawing", "xl/media", "xl/pivot", "xl/threadedComments", "xl/slicer", "xl/ctrlProps")
-_USE_ANOTHER_FILE = "List a second case file in the experiment, and name it in `--to`."
 # Excel stores a control character as a code, such as "_x000D_". Only these codes are decoded: for any other, openpyxl
 # does not tell whether the user typed the code as text.
 _CONTROL_CODE = re.compile("_x00[01][0-9A-Fa-f]_")
@@ -87,60 +83,54 @@ class WorkbookFile(TableFile):
         book = openpyxl.Workbook()
         if self.layout.sheet:
             book.active.title = self.layout.sheet
-        self._write_cells(book.active, 1, self._new_table(rows))
-        return _to_bytes(book)
+        for row, texts in self._stored_texts(self._new_table(rows), first_row=1).items():
+            for column, text in texts.items():
+                cell = book.active.cell(row, column, text)
+                cell.data_type = "s"
+                cell.number_format = _TEXT_FORMAT
+        content = io.BytesIO()
+        book.save(content)
+        return content.getvalue()
 
     def append(self, content: bytes, rows: NewRows) -> bytes:
-        """Returns the workbook with the rows below its last. Raises InputError if saving would damage it."""
+        """Returns the workbook with the rows below its last, and formatted like it."""
         sheets = read_sheets(content, self.path)
         sheet, header = self._find_table(sheets)
-        new_cells = self._cells_under(header, rows)
-        self._check_can_save(content, sheets)
         last_row = max([*sheet.rows, *(merge.max_row for merge in sheet.merged)])
         new_last_row = last_row + len(rows)
         if new_last_row > LAST_ROW:
-            raise InputError(f"{self.path}: a sheet holds at most {LAST_ROW:,} rows. {_USE_ANOTHER_FILE}")
-        with refusing_damage(self.path):
-            book = openpyxl.load_workbook(io.BytesIO(content), rich_text=True)
-        self._write_cells(book[sheet.title], last_row + 1, new_cells)
-        # A range that is formatted as a table grows with its rows.
-        for table in book[sheet.title].tables.values():
-            table.ref = re.sub(f"(?<=[A-Z]){last_row}$", str(new_last_row), table.ref)
-            if table.autoFilter:
-                table.autoFilter.ref = table.ref
-        return _to_bytes(book)
+            advice = "List a second case file in the experiment, and name it in `--to`."
+            raise InputError(f"{self.path}: a sheet holds at most {LAST_ROW:,} rows. {advice}")
+        texts = self._stored_texts(self._cells_under(header, rows), first_row=last_row + 1)
+        with refusing_damage(self.path), zipfile.ZipFile(io.BytesIO(content)) as archive:
+            xml = set_cells(archive.read(sheet.part), texts, styled_like=last_row if last_row > header.line else 0)
+            tables = grown_tables(archive, sheet.part, last_row, new_last_row)
+            return _with_parts(archive, {sheet.part: xml, **tables}, sheets)
 
     def _add_to_empty(self, content: bytes, rows: NewRows) -> bytes:
         # The other sheets may hold someone's work, so the workbook is not replaced by a new one.
         return self.append(content, rows)
 
     def _apply(self, content: bytes, row: Row, index: int, changes: Changes) -> bytes:
-        """Edits the sheet's XML directly, since saving through openpyxl would lose charts and formulas' results.
-
-        A column that the sheet lacks is added to the right of all the sheet's content.
-        """
+        """Sets some cells of a row. A column that the sheet lacks is added to the right of all its content."""
         sheets = read_sheets(content, self.path)
         sheet, header = self._find_table(sheets)
         place = f"{self.path} [{sheet.title}]:{row.line}"
         last_column = max([*map(max, sheet.rows.values()), *(merge.max_col for merge in sheet.merged)])
+        texts: dict[int, dict[int, str]] = {header.line: {}, row.line: {}}
+        for (name,), value in changes.items():
+            if name in header.names:
+                column = header.names.index(name) + 1
+            else:
+                last_column += 1
+                column = last_column
+                texts[header.line][column] = name
+            old_cell = sheet.cell(row.line, column)
+            if old_cell and old_cell.data_type == "f":
+                raise InputError(f"{place}: cell {old_cell.coordinate} is a formula. Change it in a spreadsheet.")
+            texts[row.line][column] = _stored_text(cell_text(value), place)
         with refusing_damage(self.path), zipfile.ZipFile(io.BytesIO(content)) as archive:
-            xml = archive.read(sheet.part)
-            for (name,), value in changes.items():
-                if name in header.names:
-                    column = header.names.index(name) + 1
-                else:
-                    last_column += 1
-                    column = last_column
-                    xml = widen_dimension(set_cell(xml, header.line, column, name), column)
-                old_cell = sheet.cell(row.line, column)
-                if old_cell and old_cell.data_type == "f":
-                    raise InputError(f"{place}: cell {old_cell.coordinate} is a formula. Change it in a spreadsheet.")
-                xml = set_cell(xml, row.line, column, _stored_text(cell_text(value), place))
-            new_parts = {sheet.part: xml}
-            # A formula's saved result may rest on a cell that has changed.
-            if any(other.has_formulas for other in sheets):
-                new_parts[_WORKBOOK_PART] = recalculate_on_opening(archive.read(_WORKBOOK_PART))
-            return repack(archive, new_parts)
+            return _with_parts(archive, {sheet.part: set_cells(archive.read(sheet.part), texts)}, sheets)
 
     def _find_table(self, sheets: Sequence[Worksheet]) -> tuple[Worksheet, Header]:
         """Returns the sheet that holds the rows, and its header. Raises InputError unless there is exactly one."""
@@ -166,31 +156,20 @@ class WorkbookFile(TableFile):
             raise InputError(f"{self.path}: several sheets hold cases ({titles}). {advice}")
         return tables[0]
 
-    def _check_can_save(self, content: bytes, sheets: Sequence[Worksheet]) -> None:
-        """Raises InputError if saving the workbook through openpyxl would lose content, or take too much memory."""
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            parts = archive.namelist()
-            sheet_parts = [part for part in parts if part.startswith("xl/worksheets/")]
-            has_extensions = any(b"<extLst" in archive.read(part) for part in sheet_parts)
-        has_dropped_parts = any(part.startswith(_DROPPED_PARTS) for part in parts)
-        if has_extensions or has_dropped_parts or any(sheet.has_formulas for sheet in sheets):
-            raise InputError(
-                f"{self.path}: holds formulas, pictures, charts or drop-down lists, which saving it here would damage. "
-                + _USE_ANOTHER_FILE
-            )
-        if sum(sheet.cells_in_ranges for sheet in sheets) > MAX_CELLS_IN_RANGES:
-            raise InputError(
-                f"{self.path}: has over {MAX_CELLS_IN_RANGES:,} merged or linked cells, too many to save it here. "
-                + _USE_ANOTHER_FILE
-            )
+    def _stored_texts(self, table: Sequence[Sequence[str]], first_row: int) -> dict[int, dict[int, str]]:
+        """Returns what to store for each of a table's cells that is not empty, by row and then by column."""
+        return {
+            row: {column: _stored_text(text, f"{self.path}:{row}") for column, text in enumerate(texts, 1) if text}
+            for row, texts in enumerate(table, first_row)
+        }
 
-    def _write_cells(self, sheet: Any, first_row: int, table: Sequence[Sequence[str]]) -> None:
-        for row, texts in enumerate(table, first_row):
-            for column, text in enumerate(texts, 1):
-                if text:
-                    cell = sheet.cell(row, column, _stored_text(text, f"{self.path}:{row}"))
-                    cell.data_type = "s"
-                    cell.number_format = _TEXT_FORMAT
+
+def _with_parts(archive: zipfile.ZipFile, new_parts: Mapping[str, bytes], sheets: Sequence[Worksheet]) -> bytes:
+    """Returns the workbook with some of its parts replaced."""
+    # A formula's saved result may rest on a cell that has changed.
+    if any(sheet.has_formulas for sheet in sheets):
+        new_parts = {**new_parts, _WORKBOOK_PART: recalculate_on_opening(archive.read(_WORKBOOK_PART))}
+    return repack(archive, new_parts)
 
 
 def _raw_lines(sheet: Worksheet) -> Iterator[TableLine]:
@@ -262,9 +241,3 @@ def _stored_text(text: str, place: str) -> str:
     if len(stored) > MAX_CELL_CHARS:
         raise InputError(f"{place}: a cell holds at most {MAX_CELL_CHARS:,} characters. Use .jsonl.")
     return stored
-
-
-def _to_bytes(book: Any) -> bytes:
-    content = io.BytesIO()
-    book.save(content)
-    return content.getvalue()
