@@ -1,7 +1,7 @@
 """The interface to case files: `case_file` picks a `CaseFile` by suffix, which reads, appends to and edits rows.
 
-Label files and other tools' exports are read through the same classes. No method writes to disk: each returns the
-file's new content, which the caller saves once its own checks have passed.
+Label files and other tools' exports are read through the same classes. Appending and editing return the file's new
+content. The caller saves it, once its own checks have passed, through `CaseFile.writing`.
 
 >>> file = case_file(Path("cases.jsonl"))
 >>> content = file.create([{"input": "Hi", "expected": "greeting"}])
@@ -14,12 +14,14 @@ import codecs
 import pkgutil
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from promptvet.config.files import MAX_CASE_CHARS, MAX_FILE_BYTES, decode, read_bytes
+from promptvet.cases.lock import exclusive_access
+from promptvet.config.files import MAX_CASE_CHARS, MAX_FILE_BYTES, decode, read_bytes, write_files
 from promptvet.errors import InputError, Problems
 from promptvet.notices import Warn, log_warning
 from promptvet_metrics.records import as_text, is_empty
@@ -42,6 +44,8 @@ Keys = tuple[str, ...]
 """The path to a value in a row, spelled as in the file: `("order", "id")` for `row["order"]["id"]`."""
 Changes = Mapping[Keys, Any]
 """The new values for one row."""
+Save = Callable[[Mapping[Path, bytes]], None]
+"""Replaces the content of all of these files, or of none."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,38 @@ class CaseFile(ABC):
         """Returns the rows of the file on disk. Raises InputError as `rows_in` does, or if it cannot be read."""
         return self.rows_in(read_bytes(self.path))
 
+    @staticmethod
+    @contextmanager
+    def writing(paths: Iterable[Path]) -> Iterator[Save]:
+        """Keeps promptvet's other writers away from these files, and yields the function that saves them.
+
+        Read the files inside the block. An editor or a script does not wait its turn, so saving raises InputError, and
+        writes nothing, if a file has changed since the block began.
+        """
+        # Always in the same order, so that two writers cannot each hold a file that the other waits for.
+        real_paths = sorted({path.resolve() for path in paths})
+        with ExitStack() as mutexes:
+            for real_path in real_paths:
+                mutexes.enter_context(exclusive_access(real_path))
+            before = {real_path: content_on_disk(real_path) for real_path in real_paths}
+
+            def save(contents: Mapping[Path, bytes]) -> None:
+                for path in contents:
+                    if path.resolve() not in before or content_on_disk(path) != before[path.resolve()]:
+                        raise InputError(
+                            f"{path}: another program has just changed it, so nothing was saved. Try again."
+                        )
+                write_files(contents)
+
+            yield save
+
+    def save_new(self, rows: NewRows) -> None:
+        """Writes the rows as a new file. Raises InputError if the file exists by now."""
+        content = self.create(rows)
+        with self.writing([self.path]) as save:
+            check_writable(self.path)
+            save({self.path: content})
+
     def has_rows(self) -> bool:
         """Returns whether the file exists and holds a row."""
         return self.path.exists() and bool(self.parse(read_bytes(self.path)))
@@ -131,7 +167,7 @@ class CaseFile(ABC):
     def extend(self, rows: NewRows, may_add: Sequence[str]) -> tuple[bytes, list[Row]]:
         """Like `append`, but for the file on disk, which may be missing or empty.
 
-        Returns the new content, and the added rows as they read back from it. A table that lacks a column named in
+        Returns the new content, and all the rows as they read back from it. A table that lacks a column named in
         `may_add` gains the column if a new row fills it. Raises InputError if the existing rows would read differently.
         """
         if self.path.exists():
@@ -145,10 +181,9 @@ class CaseFile(ABC):
             old_rows = []
             content = self.create(rows)
         all_rows = self.rows_in(content)
-        kept_rows, new_rows = all_rows[: -len(rows)], all_rows[-len(rows) :]
-        if _filled_values(kept_rows) != _filled_values(old_rows):
+        if _filled_values(all_rows[: -len(rows)]) != _filled_values(old_rows):
             raise InputError(f"{self.path}: adding to it would change its other cases. Check the file's last line.")
-        return content, new_rows
+        return content, all_rows
 
     def edit(self, content: bytes, rows: Sequence[Row], index: int, changes: Changes) -> tuple[bytes, list[Row]]:
         """Changes some values of one of the `rows` in `content`, and returns the new content and its rows.
@@ -268,6 +303,11 @@ def check_writable(path: Path) -> None:
         raise InputError(f"{path}: is not a format that promptvet writes. End its name in: {', '.join(FORMATS)}.")
     if path.exists():
         raise InputError(f"{path}: already exists, and may hold someone's work. Give a new name.")
+
+
+def content_on_disk(path: Path) -> bytes | None:
+    """Returns a file's content, or None if it does not exist."""
+    return read_bytes(path) if path.exists() else None
 
 
 def header_key(name: str) -> str:

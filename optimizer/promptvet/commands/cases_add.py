@@ -13,22 +13,22 @@ lock file, which pins the split, records every move. A draft is a case that no p
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from pydantic import Field
 
 from promptvet.cases.fields import DRAFT, OWN_FIELDS, REJECTED, SOURCE_FIELD, Conversation, source_of, status_of
-from promptvet.cases.files import Row, case_file, check_writable, header_key
+from promptvet.cases.files import CaseFile, Row, Save, case_file, check_writable, header_key
 from promptvet.cases.identity import input_hash
 from promptvet.cases.lock import exclusive_access, lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseEntry, CaseReader, root, variables
-from promptvet.config.files import read_bytes, write_files
-from promptvet.config.loading import read_source
+from promptvet.config.loading import Source, read_source
+from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Columns
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.objectives import LabelObjective
@@ -40,6 +40,7 @@ from promptvet.runs.preflight.loading import (
     PartialExperiment,
     case_reader,
     check_cases,
+    holdout_patterns,
     open_experiment,
     open_partial_experiment,
     train_patterns,
@@ -73,6 +74,14 @@ class Added(Record, frozen=True):
     skipped: int = 0
 
 
+@dataclass(frozen=True)
+class _IncomingRow:
+    """A row to add: the `values` to write, and the case that they make, with the place that it came from."""
+
+    values: dict[str, Any]
+    entry: CaseEntry
+
+
 def add_cases(
     experiment: str | PathLike[str],
     *,
@@ -101,14 +110,13 @@ def add_cases(
         if any(option is not None for option in (input, expected, id, from_run)) or fields or cases:
             raise InputError("cases add: `--from F` adds the rows as they are. Give only `--split` and `--to` with it.")
         source = read_source(Path(experiment), {})
-        with exclusive_access(source.path):
-            partial = open_partial_experiment(source, log_warning)
-            return _add_file(partial, Path(from_file), _target_file(partial.train_files(), to), split)
+        with _adding_to(source, to) as (target, save):
+            return _add_file(open_partial_experiment(source, log_warning), Path(from_file), target, split, save)
     if split:
         raise InputError("--split: goes with `--from F`.")
     if (input is None) == (from_run is None) or (cases and not from_run):
         raise InputError("cases add: give either `--input TEXT`, `--from F`, or `--from-run RUN` with any `--case ID`.")
-    with exclusive_access(read_source(Path(experiment), {}).path):
+    with _adding_to(read_source(Path(experiment), {}), to) as (target, save):
         loaded = open_experiment(experiment, searching=False, calling=False)
         given = _cases_of_run(loaded, from_run, cases, log_warning) if from_run else [Case(id or "", input)]
         if (expected is not None or fields) and len(given) > 1:
@@ -117,8 +125,20 @@ def add_cases(
             given = [replace(case, expected=expected) for case in given]
         if fields:
             given = [replace(case, fields={**case.fields, **fields}) for case in given]
-        train_files = _reader_of(loaded).files(train_patterns(loaded.source))
-        return _add_to_train(loaded, given, _target_file(train_files, to))
+        return _add_to_train(loaded, given, target, save)
+
+
+@contextmanager
+def _adding_to(source: Source, to: str | PathLike[str] | None) -> Iterator[tuple[Path, Save]]:
+    """Yields the train file to append to, and the function that saves it and the first file of held-out cases.
+
+    Other writers of those files wait until the block ends. So do those of this experiment, as ids are unique across it.
+    """
+    reader = case_reader(source, Candidate({}), {})
+    target = _target_file(reader.files(train_patterns(source)), to)
+    holdout_files = reader.files(holdout_patterns(source))
+    with exclusive_access(source.path), CaseFile.writing([target, *holdout_files[:1]]) as save:
+        yield target, save
 
 
 def _target_file(train_files: Sequence[Path], to: str | PathLike[str] | None) -> Path:
@@ -130,7 +150,7 @@ def _target_file(train_files: Sequence[Path], to: str | PathLike[str] | None) ->
     return Path(to)
 
 
-def _reader_of(experiment: Experiment) -> CaseReader:
+def _reader_of(experiment: Experiment | PartialExperiment) -> CaseReader:
     return case_reader(experiment.source, experiment.baseline, experiment.metrics)
 
 
@@ -174,7 +194,7 @@ def _cases_of_run(experiment: Experiment, run_id: str, wanted_ids: Collection[st
     ]
 
 
-def _add_to_train(experiment: Experiment, given: Sequence[Case], path: Path) -> Added:
+def _add_to_train(experiment: Experiment, given: Sequence[Case], path: Path, save: Save) -> Added:
     """Puts all the `given` cases in train. Those that the experiment does not have yet are appended to `path`."""
     reader = _reader_of(experiment)
     identity = experiment.cases.identity
@@ -182,7 +202,7 @@ def _add_to_train(experiment: Experiment, given: Sequence[Case], path: Path) -> 
     needed = _needed_fields(experiment)
     known_fields = _known_fields(experiment)
     present = []
-    rows = []
+    new_rows = []
     missing_fields = []
     for given_case in given:
         row = _as_row(given_case, experiment.settings.cases.columns, known_fields)
@@ -197,14 +217,10 @@ def _add_to_train(experiment: Experiment, given: Sequence[Case], path: Path) -> 
         elif isinstance(given_case, Conversation):
             raise InputError(f'Case "{given_case.id}" is a conversation from another file. Copy its row to {path}.')
         else:
-            rows.append(row)
+            new_rows.append(_IncomingRow(row, CaseEntry(case, "the new case")))
             missing_fields += [name for name in needed if not _is_given(name, given_case, case)]
 
-    contents = {}
-    added = []
-    if rows:
-        contents[path] = case_file(path, reader.layout).append(read_bytes(path), rows)
-        added = _read_back(experiment, path, contents[path], len(rows))
+    contents, added = _appended(experiment, path, new_rows)
     if missing_fields:
         name = missing_fields[0]
         option = "--expected " if name == "expected" else f"--field {name}="
@@ -213,10 +229,7 @@ def _add_to_train(experiment: Experiment, given: Sequence[Case], path: Path) -> 
             f'Give `{option}VALUE`, or `{option}""` to leave it empty.\nNothing was added.'
         )
     moved = experiment.cases.held_out_with([*present, *added], added)
-    # The lock is written first. After a crash in between, a case that is missing from the lock could be held out.
-    with open_lock(experiment.lock_path) as lock:
-        lock.add_to_train({case.id: input_hash(case) for case in [*added, *present, *moved]})
-    write_files(contents)
+    _save(experiment.source, contents, save, train=[*added, *present, *moved], held_out=[])
     moved_ids = {case.id for case in moved}
     return Added(
         file=str(path),
@@ -282,40 +295,7 @@ def _as_row(case: Case, columns: Columns, known_fields: Collection[str]) -> dict
     return row
 
 
-def _read_back(experiment: Experiment, path: Path, content: bytes, count: int) -> list[Case]:
-    """Returns the `count` new cases in a file's new content.
-
-    Raises InputError unless they can be scored, their ids are free, and the old cases read as before.
-    """
-    locations = experiment.cases.locations
-    with TemporaryDirectory() as folder:
-        copy = (Path(folder) / path.name).resolve()
-        copy.write_bytes(content)
-        try:
-            before = _reader_of(experiment).read_files([path.resolve()])
-            after = _reader_of(experiment).read_files([copy])
-            new = [replace(entry, place="the new case") for entry in after[len(before) :]]
-            old = [CaseEntry(case, locations[case.id]) for case in experiment.cases.all]
-            check_cases(experiment.source, experiment.baseline, experiment.metrics, old + new, calling=False)
-        except InputError as error:
-            raise InputError(f"{str(error).replace(str(copy), str(path))}\nNothing was added.") from None
-    if [entry.case for entry in after[: len(before)]] != [entry.case for entry in before] or len(new) != count:
-        raise InputError(f"{path}: adding to it would change its other cases. Check the id, and the file's last line.")
-    for entry in new:
-        if entry.case.id in locations:
-            raise InputError(f'The id "{entry.case.id}" is used at {locations[entry.case.id]}. Give another in `--id`.')
-    return [entry.case for entry in new]
-
-
-@dataclass(frozen=True)
-class _IncomingRow:
-    """A row of the `--from` file: the `values` to write, and the case that they make, with its place in that file."""
-
-    values: dict[str, Any]
-    entry: CaseEntry
-
-
-def _add_file(experiment: PartialExperiment, file: Path, target: Path, split: bool) -> Added:
+def _add_file(experiment: PartialExperiment, file: Path, target: Path, split: bool, save: Save) -> Added:
     """Adds every row of a file. A draft stays a draft, in train. Nothing is written unless every row can be added."""
     source = experiment.source
     if experiment.reads(file):
@@ -324,7 +304,7 @@ def _add_file(experiment: PartialExperiment, file: Path, target: Path, split: bo
         raise InputError(f"--split: {source.place('cases', 'holdout')}: is 0. Raise it, or leave out --split.")
     incoming = _read_incoming(experiment, file)
     new_rows, present = _without_repeats(experiment, incoming)
-    new = _as_they_will_read(experiment, new_rows, target)
+    contents, new = _appended(experiment, target, new_rows)
     approved = [case for case in new if status_of(case) != DRAFT]
     cases = experiment.cases
     cases = replace(cases, identity=cases.identity.with_sources([*cases.all, *cases.rejected, *new]))
@@ -344,16 +324,12 @@ def _add_file(experiment: PartialExperiment, file: Path, target: Path, split: bo
         for_train = [*approved, *present, *moved]
 
     held_out_ids = {case.id for case in held_out}
-    holdout_file = (experiment.holdout_files() or [target])[0]
-    rows_by_file = defaultdict(list)
-    for row, case in zip(new_rows, new, strict=True):
-        rows_by_file[holdout_file if case.id in held_out_ids else target].append(row.values)
-    contents = {path: _extend(experiment, path, rows)[0] for path, rows in rows_by_file.items()}
-    # The lock is written first. After a crash in between, a case that is missing from the lock could be held out.
-    with open_lock(lock_file) as lock:
-        lock.add_to_train({case.id: input_hash(case) for case in for_train if case.id not in held_out_ids})
-        lock.place({}, {case.id: input_hash(case) for case in held_out})
-    write_files(contents)
+    if held_out and (holdout_files := experiment.holdout_files()):
+        rows_by_file = defaultdict(list)
+        for row, case in zip(new_rows, new, strict=True):
+            rows_by_file[holdout_files[0] if case.id in held_out_ids else target].append(row)
+        contents = {path: _extend(experiment, path, rows)[0] for path, rows in rows_by_file.items()}
+    _save(source, contents, save, train=[case for case in for_train if case.id not in held_out_ids], held_out=held_out)
     moved_ids = {case.id for case in moved}
     return Added(
         file=str(target),
@@ -438,26 +414,54 @@ def _last_stand_in(case_id: str, stand_ins: Mapping[str, str]) -> str:
     return case_id
 
 
-def _as_they_will_read(experiment: PartialExperiment, new_rows: Sequence[_IncomingRow], target: Path) -> list[Case]:
-    """Returns the new cases as they will be read from `target`. Raises InputError unless they can be run and scored."""
+def _appended(
+    experiment: Experiment | PartialExperiment, path: Path, new_rows: Sequence[_IncomingRow]
+) -> tuple[dict[Path, bytes], list[Case]]:
+    """Returns what to save to add the rows to a file, and the new cases as they will be read from it.
+
+    Raises InputError unless they can be run and scored, and their ids are free.
+    """
     if not new_rows:
-        return []
-    reader = experiment.reader()
-    _, written_rows = _extend(experiment, target, [row.values for row in new_rows])
-    new = [
-        CaseEntry(reader.case(written), row.entry.place) for written, row in zip(written_rows, new_rows, strict=True)
-    ]
-    old = [CaseEntry(case, experiment.cases.locations[case.id]) for case in experiment.cases.all]
+        return {}, []
+    content, all_rows = _extend(experiment, path, new_rows)
+    locations = experiment.cases.locations
+    reader = _reader_of(experiment)
+    problems = Problems()
+    # The old rows are read too, since a row without an id is numbered among its copies.
+    for old_row in all_rows[: -len(new_rows)]:
+        reader.case(old_row)
+    new = []
+    for written, row in zip(all_rows[-len(new_rows) :], new_rows, strict=True):
+        with problems.collect(row.entry.place):
+            case = reader.case(written)
+            if case.id in locations:
+                raise InputError(f'the id "{case.id}" is also used at {locations[case.id]}. Give it another.')
+            new.append(CaseEntry(case, row.entry.place))
+    old = [CaseEntry(case, locations[case.id]) for case in experiment.cases.all]
     try:
+        problems.raise_any()
         check_cases(experiment.source, experiment.baseline, experiment.metrics, old + new, calling=False)
     except InputError as error:
         raise InputError(f"{error}\nNothing was added.") from None
-    return [entry.case for entry in new]
+    return {path: content}, [entry.case for entry in new]
 
 
-def _extend(experiment: PartialExperiment, path: Path, rows: Sequence[dict[str, Any]]) -> tuple[bytes, list[Row]]:
-    """Returns a file's content with the rows added, and the rows as they read back. A table may gain columns."""
+def _extend(
+    experiment: Experiment | PartialExperiment, path: Path, rows: Sequence[_IncomingRow]
+) -> tuple[bytes, list[Row]]:
+    """Returns a file's content with the rows added, and all its rows as they read back. A table may gain columns."""
     if not path.exists():
         check_writable(path)
     may_add = [experiment.source.settings.cases.columns.id, "metrics", *OWN_FIELDS]
-    return case_file(path, experiment.reader().layout).extend(rows, may_add)
+    return case_file(path, _reader_of(experiment).layout).extend([row.values for row in rows], may_add)
+
+
+def _save(
+    source: Source, contents: Mapping[Path, bytes], save: Save, train: Sequence[Case], held_out: Sequence[Case]
+) -> None:
+    """Records the cases' sides in the lock file, and then saves the case files."""
+    # The lock is written first. After a crash in between, a case that is missing from the lock could be held out.
+    with open_lock(lock_path(source.path)) as lock:
+        lock.add_to_train({case.id: input_hash(case) for case in train})
+        lock.place({}, {case.id: input_hash(case) for case in held_out})
+    save(contents)
