@@ -12,13 +12,14 @@ a judge that failed or was never calibrated. The statistics are in `evaluation/c
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from datetime import date
 from os import PathLike
 from pathlib import Path
 
 from promptvet.cases.files import case_file, check_writable
 from promptvet.cases.lock import LockedCalibration, open_lock
-from promptvet.config.files import encoding_option, write_files
+from promptvet.config.files import encoding_option
 from promptvet.errors import EvaluationError, InputError, OutOfBudget
 from promptvet.evaluation.calibration import assessment, probes
 from promptvet.evaluation.calibration.assessment import Calibration, JudgeResult, Sheet
@@ -27,6 +28,7 @@ from promptvet.evaluation.calibration.probes import Bias, JudgedRow, RowJudgemen
 from promptvet.models.gateway import Gateway
 from promptvet.models.routing import model_id
 from promptvet.notices import Notice, Warn, log_warning
+from promptvet.outputs.review.sources import HoldoutFilter
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import open_journal
 from promptvet.runs.ledger import Ledger
@@ -49,17 +51,19 @@ def calibrate(
     """Scores the rows of the `labels` file with the judges, and returns how well the scores agree with the labels.
 
     To measure bias, `probe` rows of each metric are judged twice more: once padded, and once formatted as Markdown. A
-    judge's error on a row fails the calibration, and is not raised.
+    judge's error on a row fails the calibration, and is not raised. A row that answers a held-out case counts like any
+    other, but the result gives only its place, id and scores.
     """
     # The result's `warnings` are about the judges. Those about this run are only logged.
     warn = log_warning
     loaded = _open_judged_experiment(experiment, warn)
     label_set = read_labels(Path(labels), encoding_option(encoding), loaded.scoring, loaded.cases.all, warn)
+    holdout_filter = HoldoutFilter(loaded.cases)
+    groups = [(kind, _mark_held_out(rows, holdout_filter)) for (_, kind), rows in label_set.groups.items()]
     with _open_workers(loaded, watcher, warn) as workers:
         # All labelled rows are judged before any probe, so that the probes cannot use up the budget first.
         judged_groups = [
-            (kind, list(zip(rows, _judge(workers, "calibrate", rows), strict=True)))
-            for (_, kind), rows in label_set.groups.items()
+            (kind, list(zip(rows, _judge(workers, "calibrate", rows), strict=True))) for kind, rows in groups
         ]
         results = [_measure(workers, kind, judged, probe, warn) for kind, judged in judged_groups]
         spent = workers.ledger.spent()
@@ -99,7 +103,7 @@ def sample_for_labels(
             f"{loaded.source.place('metrics')}: no answer reached a judge, so there is nothing to label. "
             "For `against: baseline`, write rows of input, output_1, output_2 and label yourself."
         )
-    write_files({path: case_file(path).create(rows)})
+    case_file(path).save_new(rows)
     with open_journal() as journal:
         journal.save_label_sheet(str(loaded.source.path.resolve()), path)
     return Sheet(out=str(path), rows=len(rows), spent=workers.ledger.spent())
@@ -123,9 +127,23 @@ def _open_workers(experiment: Experiment, watcher: Watcher | None, warn: Warn) -
         yield Workers(experiment, gateway, ledger, watcher or Watcher(), stack, journal)
 
 
+def _mark_held_out(rows: Sequence[LabelledRow], holdout_filter: HoldoutFilter) -> list[LabelledRow]:
+    can_show = holdout_filter.can_show([row.case for row in rows])
+    return [replace(row, is_held_out=not is_shown) for row, is_shown in zip(rows, can_show, strict=True)]
+
+
 def _judge(workers: Workers, phase: str, rows: Sequence[LabelledRow]) -> list[RowJudgement]:
+    """Returns each row's judgement. A reason or an error may quote the case, so a held-out row gets neither's text."""
+
+    def judge(row: LabelledRow) -> RowJudgement:
+        judgement = judge_row(row, workers.judges)
+        if not row.is_held_out:
+            return judgement
+        withheld = Notice("review.held_out_row")
+        return replace(judgement, reason=withheld, error=withheld if judgement.error else None)
+
     workers.phase = phase
-    return workers.pool.map(lambda row: judge_row(row, workers.judges), rows)
+    return workers.pool.map(judge, rows)
 
 
 def _measure(workers: Workers, kind: LabelKind, judged: list[JudgedRow], probed_rows: int, warn: Warn) -> JudgeResult:
@@ -146,7 +164,13 @@ def _measure(workers: Workers, kind: LabelKind, judged: list[JudgedRow], probed_
         alias: {name.casefold() for name in (alias, model.name, model_id(model))} for alias, model in panel.items()
     }
     biases["self_preference"] = probes.self_preference_bias(judged, names_by_judge)
-    return assessment.assess(kind, judged, list(panel), biases)
+    result = assessment.assess(kind, judged, list(panel), biases)
+    held_out_places = {row.place for row in rows if row.is_held_out}
+    differences = [
+        row.model_copy(update={"input": "", "outputs": []}) if row.place in held_out_places else row
+        for row in result.differences
+    ]
+    return result.model_copy(update={"differences": differences})
 
 
 def _probe_bias(workers: Workers, name: str, changed: list[JudgedRow], warn: Warn) -> Bias | None:

@@ -71,8 +71,12 @@ kinds: {ordinary: ordinary, borderline: borderline, out-of-scope: out of scope, 
 relabel: Or choose another label
 blank: (empty)
 in_the_file: "In the file: {text}"
+gone: No longer in the file as shown
+held_out_row: Not shown, as this row answers a held-out case
 errors:
   changed: Not saved. This case was changed in another program, and is now shown as it is in the file
+  gone: Not saved. This case was changed or deleted in another program
+  gone_while_editing: Not saved. This case was changed or deleted in another program. Your text is still below. Copy what you need, and then cancel
   changed_since: Not undone. That case was changed afterwards
   nothing_to_undo: There is nothing to undo
   not_json: Not saved. This field is JSON, and the new text is not. Check its brackets and straight quotes

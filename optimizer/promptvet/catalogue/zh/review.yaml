@@ -71,8 +71,12 @@ kinds: {ordinary: 常规, borderline: 边界, out-of-scope: 超出范围, mislea
 relabel: 或改选其他标签
 blank: （空）
 in_the_file: 文件中现为：{text}
+gone: 文件中已没有这样的用例
+held_out_row: 这一行回答的是留出用例，不予显示
 errors:
   changed: 未保存。这条用例已在其他程序中被修改，现在显示的是文件里的最新内容
+  gone: 未保存。这条用例已在其他程序中被修改或删除
+  gone_while_editing: 未保存。这条用例已在其他程序中被修改或删除。你输入的内容仍在下方，请复制需要的部分，再点取消
   changed_since: 未撤销。那条用例之后又被修改过
   nothing_to_undo: 没有可撤销的操作
   not_json: 未保存。这个字段是 JSON，但新内容不是。请检查括号，并使用英文引号

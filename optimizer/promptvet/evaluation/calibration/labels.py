@@ -84,6 +84,7 @@ class LabelledRow:
         authors: The model that wrote each of the `outputs`, or "" if the row does not say.
         label: From 0 to 1. For a pair, it is 1 if the first output is preferred.
         in_words: Whether the label was a word, such as "pass", and not a number.
+        is_held_out: Whether the row answers a held-out case, so that nothing a judge says of it may be shown.
     """
 
     place: str
@@ -95,6 +96,7 @@ class LabelledRow:
     authors: tuple[str, ...]
     label: float
     in_words: bool
+    is_held_out: bool = False
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class Card(BaseModel, frozen=True):
     """One row as the page shows it.
 
     Attributes:
-        key: A hash of the file's name and the row's values. A decision on a row that has since changed is refused.
+        key: Names the row by its content (see `RowKeys`). A decision on a row that has since changed is refused.
         row: The row's index, which tells equal rows apart.
         place: The file and line.
         state: The action that was taken, or "" if the card is undecided.

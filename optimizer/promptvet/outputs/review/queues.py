@@ -52,6 +52,7 @@ from promptvet.outputs.review.sources import (
     LatestRuns,
     QueueItem,
     ReviewedFile,
+    RowKeys,
     model_of,
 )
 from promptvet.records import Attempt, worst_by_id
@@ -261,7 +262,7 @@ class LabelFile:
 
 
 def open_label_file(
-    experiment: Experiment, wanted: LabelFile, latest: LatestRuns, holdout_filter: HoldoutFilter
+    experiment: Experiment, wanted: LabelFile, latest: LatestRuns, holdout_filter: HoldoutFilter, keys: RowKeys
 ) -> ReviewedFile | None:
     """Opens the label file: the one that the user named, or the last from `calibrate --sample`, or the default.
 
@@ -271,13 +272,13 @@ def open_label_file(
     sampled = latest.sheet if latest.sheet and latest.sheet.exists() else None
     path = wanted.path or sampled or _default_label_path(experiment)
     if path.exists():
-        return ReviewedFile(case_file(path, Layout(encoding=wanted.encoding)))
+        return ReviewedFile(case_file(path, Layout(encoding=wanted.encoding)), keys)
     for run in latest.runs:
         attempts = holdout_filter.attempts(run)
         rows = stored_rows_to_label(attempts, holdout_filter.train, model_of(run), experiment.scoring, NEW_LABEL_ROWS)
         if rows:
             file = case_file(path)
-            return ReviewedFile(file, unsaved=file.create(rows))
+            return ReviewedFile(file, keys, unsaved=file.create(rows))
     return None
 
 

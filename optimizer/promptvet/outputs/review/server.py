@@ -7,10 +7,13 @@ decision, such as approving a generated case, is written straight to the file. T
     POST /api/decide    takes a ReviewDecision, and returns the updated Card
     POST /api/undo      takes back the latest decision, and returns an Undone
 
-A decision that no longer fits the file gets status 409, and a mistake in a file or request gets 422. There is no login,
-so the server listens only on loopback, and refuses requests that other websites make.
+A decision that no longer fits the file gets status 409, and a mistake in a file or request gets 422.
+
+The server listens only on loopback, where every local user can reach it. So the page and its routes are all under a
+secret path, which only the printed link has. A cookie would not do, as a browser sends it to every port of the host.
 """
 
+import secrets
 import socket
 import threading
 from collections.abc import Iterator, Sequence
@@ -22,10 +25,12 @@ from typing import Any
 from flask import Flask, Response, abort, render_template, request
 from flask.typing import ResponseReturnValue
 from pydantic import BaseModel, ValidationError
+from werkzeug.exceptions import Forbidden
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 from promptvet.cases.fields import REJECTED, status_of
-from promptvet.cases.files import Changes
+from promptvet.cases.files import CaseFile, Changes, Save
 from promptvet.cases.lock import exclusive_access, lock_path
 from promptvet.config.files import MAX_CASE_CHARS, read_bytes
 from promptvet.errors import InputError, PromptvetError
@@ -48,6 +53,7 @@ from promptvet.outputs.review.sources import (
     HoldoutFilter,
     QueueItem,
     ReviewedFile,
+    RowKeys,
     all_run_ids,
     read_latest_runs,
 )
@@ -58,6 +64,7 @@ HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
@@ -71,7 +78,7 @@ class _SavedDecision:
     """What it takes to undo a decision.
 
     Attributes:
-        key: The hash of the row after the decision. Together with the index, `row`, it locates the row.
+        key: The key of the row after the decision. Together with the index, `row`, it locates the row.
         old_values: The values that the decision replaced.
         snapshot: The file before the decision, and its content after it.
     """
@@ -96,6 +103,7 @@ class ReviewSession:
         self._mutex = threading.Lock()
         self._undo_stack: list[_SavedDecision] = []
         self._decided_keys: set[str] = set()
+        self._row_keys = RowKeys()
         self._run_ids = all_run_ids()
         self.label_problem: str | None = None
         self._load()
@@ -115,9 +123,8 @@ class ReviewSession:
 
     def decide(self, decision: ReviewDecision) -> Card:
         """Saves a decision in its file, and returns the row's new card."""
-        with self._up_to_date():
+        with self._up_to_date(), self._editing(decision.queue, decision.key, decision.row) as (item, save):
             queue = self._queues[decision.queue]
-            item = _find_item(queue.items(), decision.key, decision.row)
             if decision.action not in queue.card(item).actions:
                 raise DecisionRefused("changed")
             changes = queue.changes(item, decision)
@@ -127,9 +134,9 @@ class ReviewSession:
             # An edited case must be checked again. So must a rejected case, which loading the experiment skipped.
             if decision.queue != "answers" and (decision.edits or status_of(item.case) == REJECTED):
                 self._case_files.accept_edit(item, after)
-            item.file.save(after)
+            item.file.save(after, save)
 
-            key = after.keys[item.index]
+            key = item.key
             self._decided_keys.add(key)
             self._undo_stack.append(
                 _SavedDecision(decision.queue, key, item.index, old_values, (before, after.content))
@@ -145,21 +152,20 @@ class ReviewSession:
                 raise DecisionRefused("nothing_to_undo")
             latest = self._undo_stack[-1]
             try:
-                item = _find_item(self._queues[latest.queue].items(), latest.key, latest.row)
+                with self._editing(latest.queue, latest.key, latest.row) as (item, save):
+                    before, content_after = latest.snapshot or (None, None)
+                    if not before or content_after != item.file.current.content:
+                        before = item.file.current.edited(item.indexes, latest.old_values)
+                    item.file.save(before, save)
             except DecisionRefused:
                 self._undo_stack.pop()
                 raise DecisionRefused("changed_since") from None
-            before, content_after = latest.snapshot or (None, None)
-            if before and content_after == item.file.current.content:
-                item.file.save(before)
-            else:
-                item.file.save(item.file.current.edited(item.indexes, latest.old_values))
             self._undo_stack.pop()
             return Undone(queue=latest.queue, key=item.key, row=item.index)
 
     @contextmanager
     def _up_to_date(self) -> Iterator[None]:
-        """Reloads whatever has changed on disk, and locks out other requests, other sessions and `cases add`."""
+        """Reloads whatever has changed on disk, and makes other requests and this experiment's `cases add` wait."""
         with self._mutex, exclusive_access(self._path):
             run_ids = all_run_ids()
             if run_ids != self._run_ids:
@@ -174,10 +180,21 @@ class ReviewSession:
                 self._fill_queues()
             yield
 
+    @contextmanager
+    def _editing(self, queue: QueueName, key: str, row: int) -> Iterator[tuple[QueueItem, Save]]:
+        """Yields an item as it is on disk, and the function that saves its file. That file's other writers wait."""
+        item = _find_item(self._queues[queue].items(), key, row)
+        with CaseFile.writing([item.file.path]) as save:
+            if item.file.has_changed():
+                self._load()
+                item = _find_item(self._queues[queue].items(), key, row)
+            yield item, save
+
     def _load(self) -> None:
         # This is cleared first, so that if loading fails, the next request tries again.
         self._loaded_from: list[bytes] = []
-        self._case_files = ExperimentFiles(open_experiment(self._path, searching=False, calling=False))
+        experiment = open_experiment(self._path, searching=False, calling=False)
+        self._case_files = ExperimentFiles(experiment, self._row_keys)
         self._fill_queues()
         self._loaded_from = self._experiment_and_lock()
 
@@ -192,7 +209,7 @@ class ReviewSession:
         holdout_filter = HoldoutFilter(experiment.cases)
         doubts = label_doubts(latest.runs, holdout_filter)
         try:
-            label_file = open_label_file(experiment, self._wanted_labels, latest, holdout_filter)
+            label_file = open_label_file(experiment, self._wanted_labels, latest, holdout_filter, self._row_keys)
             answers = AnswerQueue(experiment, label_file, holdout_filter, [doubt.attempt for doubt in doubts.values()])
             self.label_problem = None
         except InputError as error:
@@ -251,17 +268,20 @@ def create_app(session: ReviewSession, language: Language) -> Flask:
 
 @contextmanager
 def serve(app: Flask, port: int | None) -> Iterator[str]:
-    """Yields the page's link, and serves it until the block ends. Raises InputError if the port cannot be used."""
+    """Yields the page's secret link, and serves it until the block ends. Raises InputError if the port is taken."""
+    secret = secrets.token_hex(16)
+    refusal = Forbidden("Open the whole link that `promptvet review` printed. It is new each time the command starts.")
+    guarded = DispatcherMiddleware(refusal, {f"/{secret}": app})
     try:
         listener = socket.create_server((HOST, port or 0))
     except OSError:
         raise InputError(f"--port: {port} is in use, or not allowed. Give another, or leave the option out.") from None
     with listener:
         port = int(listener.getsockname()[1])
-        server = make_server(HOST, port, app, threaded=True, request_handler=_QuietHandler, fd=listener.fileno())
+        server = make_server(HOST, port, guarded, threaded=True, request_handler=_QuietHandler, fd=listener.fileno())
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.05}, daemon=True).start()
         try:
-            yield f"http://{HOST}:{port}/"
+            yield f"http://{HOST}:{port}/{secret}/"
         finally:
             server.shutdown()
             server.server_close()
@@ -288,6 +308,9 @@ def _json_response(record: BaseModel) -> Response:
 
 def _refuse_other_sites() -> None:
     """Guards against cross-site request forgery, by refusing any request that another website made."""
+    # The link may be clicked in another page, such as a notebook. Opening the page changes nothing.
+    if request.endpoint == "page" and request.headers.get("Sec-Fetch-Mode") == "navigate":
+        return
     own_origin = request.host_url.removesuffix("/")
     sent_by = request.headers.get("Sec-Fetch-Site", "none")
     if request.headers.get("Origin", own_origin) != own_origin or sent_by not in ("none", "same-origin"):

@@ -6,14 +6,14 @@
   makes a new `FileVersion` in memory, and saving it is refused if the file on disk has changed:
 
       version = file.current.edited([3], {("expected",): "refund"})  # Changes one field of the row at index 3.
-      file.save(version)
+      file.save(version, save)  # `save` is from `CaseFile.writing`.
 
 - Runs. The latest runs supply the agent's answers, and the doubts about expected answers.
 - `HoldoutFilter`, which hides the answers to held-out cases: the cases that are kept back to test a winning prompt.
 """
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,12 +21,12 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.fields import REJECTED, source_of, status_of
-from promptvet.cases.files import CaseFile, Changes, Row, case_file, without_empty_fields
+from promptvet.cases.files import CaseFile, Changes, Row, Save, case_file, content_on_disk, without_empty_fields
 from promptvet.cases.identity import copies_among, input_hash
 from promptvet.cases.lock import open_lock
 from promptvet.cases.reading import CaseEntry, CaseReader
 from promptvet.cases.split import CaseSet
-from promptvet.config.files import read_bytes, write_files
+from promptvet.config.files import read_bytes
 from promptvet.errors import InputError
 from promptvet.records import Attempt
 from promptvet.results import EvalResult
@@ -57,8 +57,8 @@ class FileVersion:
     rows: list[Row]
 
     @cached_property
-    def keys(self) -> list[str]:
-        """Each row's key: a hash of the file's name and the row's values, by which the page refers to the row."""
+    def hashes(self) -> list[str]:
+        """For each row, a hash of the file's name and the row's values."""
         return [digest([str(self.file.path), without_empty_fields(row.values)]) for row in self.rows]
 
     def edited(self, indexes: Sequence[int], changes: Changes) -> "FileVersion":
@@ -69,39 +69,64 @@ class FileVersion:
         return version
 
 
+class RowKeys:
+    """Gives each row the key by which the page refers to it. A key follows its row around the file, until it changes.
+
+    Equal rows share a key. If another program removes or changes one of them, there is no telling which, so the rest
+    get a new key. Otherwise, a decision on the one that is gone would be written to its twin.
+    """
+
+    def __init__(self) -> None:
+        self._counts: dict[Path, Counter[str]] = defaultdict(Counter)
+        self._losses: Counter[str] = Counter()
+
+    def key(self, row_hash: str) -> str:
+        """Returns the key of the rows with this hash."""
+        return f"{row_hash}-{self._losses[row_hash]}"
+
+    def note_read(self, version: FileVersion) -> None:
+        """Takes note of a version from disk, which another program may have written."""
+        counts = Counter(version.hashes)
+        fewer = self._counts[version.file.path] - counts
+        self._losses.update(fewer.keys() & counts.keys())
+        self._counts[version.file.path] = counts
+
+    def note_saved(self, version: FileVersion) -> None:
+        """Takes note of a version that the page wrote."""
+        self._counts[version.file.path] = Counter(version.hashes)
+
+
 class ReviewedFile:
     """A file that the page edits, and that other programs may change meanwhile. `current` is its latest version.
 
     `unsaved` is the initial content of a file that does not exist yet. The file is created by the first `save`.
     """
 
-    def __init__(self, file: CaseFile, unsaved: bytes | None = None) -> None:
+    def __init__(self, file: CaseFile, keys: RowKeys, unsaved: bytes | None = None) -> None:
         self.path = file.path
+        self.keys = keys
         content = unsaved or read_bytes(file.path)
         self._on_disk = None if unsaved else content
         self.current = FileVersion(file, content, file.rows_in(content))
+        keys.note_read(self.current)
 
     def has_changed(self) -> bool:
         """Returns whether another program has written, created or deleted the file."""
-        return (read_bytes(self.path) if self.path.exists() else None) != self._on_disk
+        return content_on_disk(self.path) != self._on_disk
 
     def is_open_elsewhere(self) -> bool:
         """Returns whether Excel or LibreOffice has the file open, and so might save an older copy over it."""
         lock_names = (f"~${self.path.name}", f".~lock.{self.path.name}#")
         return any(self.path.with_name(name).exists() for name in lock_names)
 
-    def save(self, version: FileVersion) -> None:
-        """Replaces the file atomically.
-
-        Raises DecisionRefused if another program has changed the file, and InputError if it cannot be written.
-        """
-        if self.has_changed():
-            raise DecisionRefused("changed")
+    def save(self, version: FileVersion, save: Save) -> None:
+        """Replaces the file atomically. Raises InputError if it cannot be written, or has just changed."""
         if self.path.exists() and not os.access(self.path, os.W_OK):
             raise InputError(f"{self.path}: is read-only. Make it writable.")
-        write_files({self.path: version.content})
+        save({self.path: version.content})
         self._on_disk = version.content
         self.current = version
+        self.keys.note_saved(version)
 
 
 @dataclass(frozen=True)
@@ -133,16 +158,16 @@ class QueueItem:
 
     @property
     def key(self) -> str:
-        """The hash by which the page names the row."""
-        return self.file.current.keys[self.index]
+        """The name by which the page refers to the case. It changes if any of the case's rows does."""
+        return " ".join(self.file.keys.key(self.file.current.hashes[index]) for index in self.indexes)
 
 
 class ExperimentFiles:
     """All of an experiment's case files, opened for review."""
 
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, keys: RowKeys) -> None:
         self.experiment = experiment
-        self.files = [ReviewedFile(case_file(path, self._reader().layout)) for path in self._paths()]
+        self.files = [ReviewedFile(case_file(path, self._reader().layout), keys) for path in self._paths()]
 
     def have_changed(self) -> bool:
         """Returns whether another program has changed, added or removed a case file."""
@@ -164,9 +189,9 @@ class ExperimentFiles:
         return items
 
     def labels(self) -> list[str]:
-        """Returns the distinct expected answers if they are a few short class labels, and otherwise an empty list."""
+        """Returns the train cases' distinct expected answers if they are a few short class labels, or else none."""
         cases = [case for case in self.experiment.cases.all if case.expected is not None]
-        labels = sorted({normal(case.expected) for case in cases})
+        labels = sorted({normal(case.expected) for case in self.experiment.cases.train if case.expected is not None})
         are_short = all(len(label) <= MAX_LABEL_CHARS and "\n" not in label for label in labels)
         return labels if are_short and any(labels_of(cases).values()) else []
 
@@ -266,10 +291,13 @@ class HoldoutFilter:
         return {case.id: case for case in self.cases.train if question_of(case) not in held_out_questions}
 
     def attempts(self, run: Run) -> list[Attempt]:
-        """Returns a run's answers to the `train` cases."""
+        """Returns a run's answers to the `train` cases, without any case that the run held out and did not show."""
+        unshown_ids = set(run.hidden)
+        for evaluation in run.findings.holdout.values() if run.findings else ():
+            unshown_ids.update(evaluation.results)
         attempts = []
         for attempt in run.final_attempts():
-            case = self.train.get(attempt.id)
+            case = None if attempt.id in unshown_ids else self.train.get(attempt.id)
             # The id may have gone to another case since the run, so the input must match too.
             if case and normal(case.input) == normal(attempt.input) and not attempt.error:
                 attempts.append(attempt)

@@ -20,10 +20,12 @@ async function request(path, body) {
   const options = body && { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
   let response, reply;
   try {
-    response = await fetch(`/api/${path}`, options);
+    response = await fetch(`api/${path}`, options);
     reply = await response.json();
   } catch {
-    throw response ? { why: "mistake", detail: `${response.status} ${response.statusText}` } : { why: "unreachable" };
+    // A command that was started again on the same port has another link.
+    if (!response || response.status === 403) throw { why: "unreachable" };
+    throw { why: "mistake", detail: `${response.status} ${response.statusText}` };
   }
   if (!response.ok) throw reply;
   return reply;
@@ -65,24 +67,56 @@ function goTo(at) {
 }
 
 function goToUndecided(from) {
-  const open = undecided([...cards().slice(from), ...cards()]);
-  goTo(open.length ? cards().indexOf(open[0]) : cards().length);
+  const left = undecided([...cards().slice(from), ...cards()]);
+  goTo(left.length ? cards().indexOf(left[0]) : cards().length);
 }
 
-// Reads the files again, and shows `wanted` if it is still there.
-async function load(queue, wanted) {
-  Object.assign(page, await request("state"));
+// The card that has `wanted`'s very content. Among equal rows, it is the one in the same place, if there is one.
+function unchanged(wanted, among) {
+  const equal = among.filter((card) => card.key === wanted.key);
+  return equal.find((card) => card.row === wanted.row) ?? equal[0];
+}
+
+// The card that `wanted` has become, now that another program has changed it. A line number proves nothing, and nor
+// does an id alone, as ids get renumbered. So it must have both the id and the input, and no other card may fit.
+function changedFrom(wanted, before, after) {
+  const inputOf = (card) => card.fields.find((field) => ["input", "turns"].includes(field.role))?.text;
+  const onlyIn = (these, those) => {
+    const keys = new Set(those.map((card) => card.key));
+    return these.filter((card) => !keys.has(card.key) && inputOf(card) === inputOf(wanted));
+  };
+  if (onlyIn(before, after).length !== 1) return undefined;
+  return onlyIn(after, before).find((card) => card.id === wanted.id);
+}
+
+// Shows the state of the files, at `card` or else at the first undecided one.
+function showState(state, queue, card) {
+  Object.assign(page, state);
   page.queue = queue ?? QUEUES.find((name) => undecided(page.queues[name].cards).length) ?? QUEUES[0];
-  const tests = [
-    (card) => card.key === wanted.key && card.row === wanted.row,
-    (card) => card.key === wanted.key,
-    (card) => card.id === wanted.id,
-    (card) => card.place === wanted.place,
-  ];
-  const bestMatch = wanted && tests.map((test) => cards().find(test)).find(Boolean);
-  if (bestMatch) return goTo(cards().indexOf(bestMatch));
-  page.edits = null;
-  goToUndecided(0);
+  if (card) goTo(cards().indexOf(card));
+  else goToUndecided(0);
+}
+
+async function load(queue, wanted) {
+  const state = await request("state");
+  showState(state, queue, wanted && unchanged(wanted, state.queues[queue].cards));
+}
+
+const goneError = (card) => ({ why: "gone", detail: `${card.id} · ${card.place}` });
+
+// Shows a card that no longer fits its file as it now is, and returns the error to report. If it is gone while it is
+// being edited, the old card stays on the screen with the typing. Its key fits no other row, so saving it is refused.
+async function refresh(queue, card) {
+  const state = await request("state");
+  const after = state.queues[queue].cards;
+  const found = unchanged(card, after) ?? changedFrom(card, page.queues[queue].cards, after);
+  const hasField = (name) => found.fields.some((field) => field.name === name);
+  if (page.edits && !(found && [...page.edits.keys()].every(hasField))) {
+    card.isGone = true;
+    return { why: "gone_while_editing" };
+  }
+  showState(state, queue, found);
+  return found ? { why: "changed" } : goneError(card);
 }
 
 async function save(queue, card, action, edits) {
@@ -103,9 +137,12 @@ function decide(action, edits = {}) {
     if (card === current() && !page.edits) show();
   }, (error) => {
     card.state = before;
-    page.error ??= error;
-    if (!page.edits && queue === page.queue) goTo(Math.max(0, cards().indexOf(card)));
-    if (!page.edits && error.why === "changed") waitFor(() => load(queue, card));
+    // Only the first failure is reported. A later card stays undecided, and so comes up again.
+    if (page.error) return show();
+    const isInView = !page.edits && queue === page.queue;
+    page.error = isInView || error.why !== "changed" ? error : goneError(card);
+    if (isInView) goTo(Math.max(0, cards().indexOf(card)));
+    if (isInView && error.why === "changed") waitFor(async () => (page.error = await refresh(queue, card)));
     show();
   }));
 }
@@ -115,10 +152,9 @@ function saveEdits() {
   const [queue, card] = [page.queue, current()];
   waitFor(async () => {
     try {
-      Object.assign(card, await save(queue, card, EDITED_BY[queue], Object.fromEntries(page.edits)));
+      Object.assign(card, await save(queue, card, EDITED_BY[queue], Object.fromEntries(page.edits)), { isGone: false });
     } catch (error) {
-      if (error.why === "changed") await load(queue, card);
-      throw error;
+      throw error.why === "changed" ? await refresh(queue, card) : error;
     }
     Object.assign(page, { edits: null, error: null });
     goToUndecided(page.at + 1);
@@ -157,8 +193,13 @@ function command(name, key, run, more = {}) {
 
 function decisions(card, expect) {
   if (page.edits) {
-    const cancel = () => Object.assign(page, { edits: null, error: null });
-    return [command(`save_${EDITED_BY[page.queue]}`, "Ctrl+Enter", saveEdits), command("cancel", "Escape", cancel)];
+    const cancel = () => {
+      Object.assign(page, { edits: null, error: null });
+      if (card.isGone) waitFor(() => load(page.queue));
+    };
+    // While there is an error, Esc closes that, and keeps the typing.
+    const cancelKey = page.error ? null : "Escape";
+    return [command(`save_${EDITED_BY[page.queue]}`, "Ctrl+Enter", saveEdits), command("cancel", cancelKey, cancel)];
   }
   if (!card) {
     const next = QUEUES.find((name) => undecided(page.queues[name].cards).length);
@@ -174,7 +215,7 @@ function decisions(card, expect) {
 }
 
 function commands() {
-  const dismiss = page.edits ? [] : [command("dismiss", "Escape", () => (page.error = null))];
+  const dismiss = [command("dismiss", "Escape", () => (page.error = null))];
   if (!page.queues) return { dismiss: [] };
   const card = current();
   const expected = card?.fields.find((field) => field.role === "expected" && field.editable);

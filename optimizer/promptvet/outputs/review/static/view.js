@@ -93,6 +93,7 @@ function cardView(card, page, commands) {
       make("span", { id: "case" }, card.id),
       make("span", {}, card.place),
       kind && make("span", {}, wordFor(words().kinds, kind[1])),
+      card.isGone && make("b", { id: "gone" }, words().gone),
       card.state && make("b", { id: "state" }, stateWord(card.state))),
     views(false),
     make("div", { className: "answers" }, views(true)),
