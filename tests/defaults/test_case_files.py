@@ -326,3 +326,25 @@ def test_an_answer_that_only_a_held_out_case_expects_is_not_offered_as_a_label(p
     with promptvet.review("experiment.yaml") as link:
         state = urllib3.request("GET", f"{link}api/state").json()
     assert state["queues"]["drafts"]["labels"] == ["billing", "returns", "shipping"]
+
+
+# Cases from a log
+
+
+@pytest.mark.slow
+def test_a_train_case_from_a_log_is_approved_with_one_key_and_a_held_out_one_is_not_shown(project, tab):
+    project.write("c.jsonl", tickets(range(8), promptvet_imported=lambda n: "chat"))
+    project.configure(cases={"path": "c.jsonl"})
+    promptvet.validate("experiment.yaml")
+    lock = Path("experiment.lock").read_bytes()
+    train_ids = sorted(json.loads(lock)["train"])
+    with promptvet.review("experiment.yaml") as link:
+        tab.goto(link)
+        press(tab, "a")
+        tab.reload()
+        press(tab, "r", "u", "a", "a", "a")
+        assert (cards_of(link), [card["id"] for card in cards_of(link, "imports")]) == ([], train_ids)
+    statuses = {row["id"]: row["promptvet_status"] for row in rows_in("c.jsonl") if "promptvet_status" in row}
+    assert statuses == dict.fromkeys(train_ids, "approved")
+    promptvet.validate("experiment.yaml")
+    assert Path("experiment.lock").read_bytes() == lock

@@ -148,3 +148,13 @@ def test_rewording_a_used_draft_with_no_id_does_not_let_it_be_held_out(project):
 def test_a_file_that_a_spreadsheet_has_open_is_named(page, project):
     project.write(".~lock.train.jsonl#", "")
     assert page.state().json["open_elsewhere"] == ["train.jsonl"]
+
+
+def test_undoing_the_edit_of_a_logged_case_with_no_id_brings_its_card_back(project):
+    project.write("c.jsonl", without_ids(tickets(range(2), promptvet_imported=lambda n: "chat")))
+    project.configure(cases={"path": "c.jsonl"})
+    page = Page()
+    (card,) = page.cards("imports")
+    assert page.decide("imports", card, "approve", input="without the name").json["state"] == "approve"
+    page.undo()
+    assert page.cards("imports") == [card]

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from promptvet.runs.journal.store import open_journal
 from promptvet.runs.preflight.loading import open_experiment
 from reviews import Page, doubted, drafts, lines, texts
 from support import tickets
@@ -91,3 +92,13 @@ def test_a_held_out_case_is_no_suspect_while_a_draft_keeps_it_in_train(project):
     doubted(project, "t001", "t100")
     project.write("train.jsonl", tickets(range(3)) + drafts([50], promptvet_source=lambda n: "t100"))
     assert Page().ids("suspects") == ["t001"]
+
+
+def test_a_case_that_an_eval_did_not_show_is_no_suspect_once_it_is_in_train(project):
+    doubted(project, "t001", "t100", "t102")
+    with open_journal() as journal:
+        run = journal.run(journal.run_ids()[0])
+        journal.save_finished(run.model_copy(update={"hidden": ["t100"]}))
+    project.write("train.jsonl", tickets([1, 100, 102]))
+    project.write("holdout.jsonl", tickets([101]))
+    assert Page().ids("suspects") == ["t001", "t102"]

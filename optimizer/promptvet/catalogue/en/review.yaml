@@ -1,18 +1,21 @@
 serving: "Review page: {link}\nEach decision is saved at once. Press Ctrl-C to stop."
 title: Review
 other_language: 中文
-queues: {drafts: Drafts, suspects: Suspect labels, answers: Answers to label}
+queues: {drafts: Drafts, imports: From logs, suspects: Suspect labels, answers: Answers to label}
 task:
   drafts: Is this a fair case, and is what it expects right?
+  imports: May this case be shown in a prompt? Edit out any name, address or other private detail
   suspects: Is the expected answer right?
   answers: How do you judge this answer? The judge's verdict is hidden
 empty:
   drafts: There are no drafts. `promptvet cases generate` writes some
+  imports: No case from a log is waiting for approval
   suspects: No label is in doubt. Doubts come from a search, so look again after `promptvet optimize`
   answers: There are no answers to label. With a judged metric, run `promptvet calibrate FILE --sample 50 --out labels.csv`, then reload this page
 finished: All done here
 then:
   drafts: Approved cases that no run has used can now be held out
+  imports: A search can now use the approved cases as examples
   suspects: The next run uses the corrected labels
   answers: "To compare the judge with your labels, run:"
 go_on: "Go on to: {queue}"

@@ -1,18 +1,21 @@
 serving: "审核页面：{link}\n每个决定都会立即保存。按 Ctrl-C 退出。"
 title: 审核
 other_language: English
-queues: {drafts: 草稿, suspects: 可疑标签, answers: 待标注回答}
+queues: {drafts: 草稿, imports: 日志用例, suspects: 可疑标签, answers: 待标注回答}
 task:
   drafts: 这条用例合理吗？期望的结果对吗？
+  imports: 这条用例可以出现在提示词里吗？请先删去姓名、地址等隐私信息
   suspects: 期望答案对吗？
   answers: 你如何评价这条回答？裁判的结论已隐藏
 empty:
   drafts: 没有草稿。可以用 `promptvet cases generate` 生成
+  imports: 没有等待审核的日志用例
   suspects: 没有可疑的标签。疑点来自搜索，请在运行 `promptvet optimize` 之后再来看
   answers: 没有待标注的回答。如果有指标使用裁判，请运行 `promptvet calibrate FILE --sample 50 --out labels.csv`，再刷新本页
 finished: 这一组已全部完成
 then:
   drafts: 审核通过且未被任何运行用过的用例，现在可以进入留出集
+  imports: 审核通过的用例现在可以被搜索用作示例
   suspects: 下次运行将使用更正后的标签
   answers: 要比较裁判与你的标注，请运行：
 go_on: 继续：{queue}

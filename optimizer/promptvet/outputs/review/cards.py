@@ -1,6 +1,6 @@
 """Turns a row of a case file into a card for the review page, and a person's edits back into changes to that row.
 
-The page shows one card at a time, from one of three queues (see `queues.py`). The first half of this file has the JSON
+The page shows one card at a time, from one of the queues (see `queues.py`). The first half of this file has the JSON
 messages that the page and the server exchange. The second half converts between rows and cards.
 
 For example, the row `{"input": "Hi", "expected": "greeting"}` becomes a card with the fields "input" and "expected". If
@@ -27,7 +27,7 @@ from promptvet.outputs.review.sources import DecisionRefused, QueueItem
 from promptvet_metrics import Case
 from promptvet_metrics.records import as_text, from_cell, is_empty, parse_json
 
-QueueName = Literal["drafts", "suspects", "answers"]
+QueueName = Literal["drafts", "imports", "suspects", "answers"]
 
 EXPECTATION_ROLES = ("expected", "rubric", "turns")
 """The roles of the fields that say what a good answer is."""

@@ -1,7 +1,8 @@
-"""The review page's three queues. Each decides which rows a person sees, and how a decision is written to the row.
+"""The review page's queues. Each decides which rows a person sees, and how a decision is written to the row.
 
 - `DraftQueue` has the drafts: generated cases that nobody has approved yet. "approve" writes
   `promptvet_status: approved`.
+- `ImportQueue` has the train cases from a log, which may become examples only once approved. It writes the same.
 - `SuspectQueue` has the train cases whose expected answer a run found doubtful. "keep" writes
   `promptvet_checked: kept`.
 - `AnswerQueue` has the agent's answers in a label file, which `calibrate` uses to test the LLM judges. "pass" writes
@@ -82,12 +83,18 @@ class ReviewQueue(Protocol):
         """Returns the changes to the item's row that record a decision."""
 
 
-# Drafts
+# Drafts and imported cases
 
 # The status that each action writes, the card's state for each status, and the case field behind each note.
 STATUS_BY_ACTION = {"approve": APPROVED, "reject": REJECTED}
 STATE_BY_STATUS = {DRAFT: "", APPROVED: "approve", REJECTED: "reject"}
 FIELD_BY_NOTE = {"doubt": DOUBT_FIELD, "tests": TESTS_FIELD, "kind": KIND_FIELD}
+
+
+def awaits_approval(case: Case) -> bool:
+    """Returns whether the case came from a log, and nobody has approved it."""
+    is_imported = not is_empty(case.fields.get("promptvet_imported"))
+    return is_imported and normal(case.fields.get(STATUS_FIELD), ignore_case=True) != APPROVED
 
 
 class DraftQueue:
@@ -104,8 +111,8 @@ class DraftQueue:
         self._held_out_ids = {case.id for case in files.experiment.cases.holdout}
 
     def items(self) -> list[QueueItem]:
-        """Returns the cases that are not approved, and those that were approved on this page."""
-        return [item for item in self._files.items() if status_of(item.case) != APPROVED or item.key in self._decided]
+        """Returns the cases that belong here, and those that were approved on this page."""
+        return [item for item in self._files.items() if self._belongs(item.case) or item.key in self._decided]
 
     def listing(self) -> Listing:
         """Returns the cards. Drafts come first if the generator's own check disagreed with their expected answer."""
@@ -115,13 +122,14 @@ class DraftQueue:
     def card(self, item: QueueItem) -> Card:
         """Returns a card on which every field can be edited."""
         case = item.case
+        status = status_of(case)
         notes = {note: display_text(case.fields.get(field)).strip() for note, field in FIELD_BY_NOTE.items()}
         if case.id in self._held_out_ids:
             # The doubt quotes a model's answer to the case, and the page shows no answer to a held-out case.
             del notes["doubt"]
         return card_for(
             item,
-            state=STATE_BY_STATUS[status_of(case)],
+            state="" if status == APPROVED and awaits_approval(case) else STATE_BY_STATUS[status],
             actions=list(STATUS_BY_ACTION),
             fields=[value.field(case, editable=True) for value in row_values(item, self._settings)],
             notes=[(note, text) for note, text in notes.items() if text],
@@ -131,6 +139,24 @@ class DraftQueue:
         """Returns the edits and the new status."""
         edits = changes_from(decision.edits, row_values(item, self._settings), item)
         return {**edits, keys_of(item.values, STATUS_FIELD): STATUS_BY_ACTION[decision.action]}
+
+    def _belongs(self, case: Case) -> bool:
+        return status_of(case) == DRAFT or (status_of(case) == REJECTED and not awaits_approval(case))
+
+
+class ImportQueue(DraftQueue):
+    """The cases from a log that nobody has approved, for a person to check for names and other private details.
+
+    They are not drafts: they are split and scored like any case. Those that are held out, or are due to be, never serve
+    as examples, so they need no approval and are not shown.
+    """
+
+    def __init__(self, files: ExperimentFiles, decided: Collection[str]) -> None:
+        super().__init__(files, decided)
+        self._held_out_ids |= files.experiment.cases.waiting_ids
+
+    def _belongs(self, case: Case) -> bool:
+        return awaits_approval(case) and status_of(case) != DRAFT and case.id not in self._held_out_ids
 
 
 # Suspect expected answers

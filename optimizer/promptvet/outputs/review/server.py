@@ -1,6 +1,6 @@
 """The local web server behind `promptvet review`, and the session that saves and undoes a person's decisions.
 
-The page shows rows of the experiment's case files and label file as cards, in three queues (see `queues.py`). A
+The page shows rows of the experiment's case files and label file as cards, in queues (see `queues.py`). A
 decision, such as approving a generated case, is written straight to the file. The page's script uses three routes:
 
     GET  /api/state     returns a ReviewState, with every card
@@ -16,6 +16,7 @@ secret path, which only the printed link has. A cookie would not do, as a browse
 import secrets
 import socket
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -40,6 +41,7 @@ from promptvet.outputs.review.cards import Card, QueueName, ReviewDecision, Revi
 from promptvet.outputs.review.queues import (
     AnswerQueue,
     DraftQueue,
+    ImportQueue,
     LabelFile,
     ReviewQueue,
     SuspectQueue,
@@ -102,7 +104,7 @@ class ReviewSession:
         self._wanted_labels = labels
         self._mutex = threading.Lock()
         self._undo_stack: list[_SavedDecision] = []
-        self._decided_keys: set[str] = set()
+        self._decided_keys: dict[QueueName, set[str]] = defaultdict(set)
         self._row_keys = RowKeys()
         self._run_ids = all_run_ids()
         self.label_problem: str | None = None
@@ -137,7 +139,7 @@ class ReviewSession:
             item.file.save(after, save)
 
             key = item.key
-            self._decided_keys.add(key)
+            self._decided_keys[decision.queue].add(key)
             self._undo_stack.append(
                 _SavedDecision(decision.queue, key, item.index, old_values, (before, after.content))
             )
@@ -173,7 +175,8 @@ class ReviewSession:
                 # the scores, so earlier decisions become final.
                 self._run_ids = run_ids
                 self._undo_stack.clear()
-                self._decided_keys.clear()
+                for keys in self._decided_keys.values():
+                    keys.clear()
             if self._loaded_from != self._experiment_and_lock() or self._case_files.have_changed():
                 self._load()
             elif self._label_file and self._label_file.has_changed():
@@ -203,7 +206,7 @@ class ReviewSession:
         return [read_bytes(path) for path in (self._path, lock_path(self._path)) if path.exists()]
 
     def _fill_queues(self) -> None:
-        """Rebuilds the three queues from the loaded case files, the latest runs and the label file."""
+        """Rebuilds the queues from the loaded case files, the latest runs and the label file."""
         experiment = self._case_files.experiment
         latest = read_latest_runs(self._path)
         holdout_filter = HoldoutFilter(experiment.cases)
@@ -213,13 +216,14 @@ class ReviewSession:
             answers = AnswerQueue(experiment, label_file, holdout_filter, [doubt.attempt for doubt in doubts.values()])
             self.label_problem = None
         except InputError as error:
-            # A bad label file only empties the answers queue. The other two queues still work.
+            # A bad label file only empties the answers queue. The other queues still work.
             label_file = None
             answers = AnswerQueue(experiment, None, holdout_filter, [])
             self.label_problem = str(error)
         self._label_file: ReviewedFile | None = label_file
         self._queues: dict[QueueName, ReviewQueue] = {
-            "drafts": DraftQueue(self._case_files, self._decided_keys),
+            "drafts": DraftQueue(self._case_files, self._decided_keys["drafts"]),
+            "imports": ImportQueue(self._case_files, self._decided_keys["imports"]),
             "suspects": SuspectQueue(self._case_files, doubts),
             "answers": answers,
         }

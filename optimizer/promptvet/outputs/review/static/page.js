@@ -3,9 +3,9 @@
 
 import { draw, drawStatus, say, undecided, words } from "./view.js";
 
-const QUEUES = ["drafts", "suspects", "answers"];
+const QUEUES = ["drafts", "imports", "suspects", "answers"];
 const KEYS = { approve: "a", reject: "r", keep: "k", pass: "p", fail: "f", first: "1", second: "2", tie: "t" };
-const EDITED_BY = { drafts: "approve", suspects: "correct" };
+const EDITED_BY = { drafts: "approve", imports: "approve", suspects: "correct" };
 const MAX_NUMBERED_LABELS = 9;
 const MAX_LABELS = 100;
 
@@ -164,7 +164,7 @@ function saveEdits() {
 function edit() {
   page.edits = new Map();
   show();
-  const box = document.querySelector(page.queue === "drafts" ? ".box" : ".answers .box");
+  const box = document.querySelector(page.queue === "suspects" ? ".answers .box" : ".box");
   box?.focus();
   if (page.queue === "suspects") box?.select();
   else box?.setSelectionRange(box.value.length, box.value.length);
@@ -208,7 +208,7 @@ function decisions(card, expect) {
   }
   const plain = card.actions.filter((action) => action !== "correct");
   const choices = plain.map((action) => command(action, KEYS[action] ?? action, () => decide(action), { chosen: card.state === action }));
-  if (page.queue === "drafts") choices.splice(1, 0, command("edit", "e", edit));
+  if (card.actions.includes("approve")) choices.splice(1, 0, command("edit", "e", edit));
   if (page.queue === "suspects") choices.push(command("edit", "e", edit, { text: words().actions.correct }));
   if (card.suggestion) choices.push(command("take", "t", () => expect(card.suggestion)));
   return choices;
@@ -224,11 +224,13 @@ function commands() {
   const labels = expected?.text && !page.edits && known.length <= MAX_LABELS ? known : [];
   const disabled = Boolean(page.edits);
   const switchTo = (name) => () => waitFor(() => load(name));
-  const following = QUEUES[(QUEUES.indexOf(page.queue) + 1) % QUEUES.length];
+  // Most projects import no logs, and so have no tab for them.
+  const tabs = QUEUES.filter((name) => name !== "imports" || name === page.queue || page.queues[name].cards.length);
+  const following = tabs[(tabs.indexOf(page.queue) + 1) % tabs.length];
   const translate = () => (document.documentElement.lang = document.documentElement.lang === "zh" ? "en" : "zh");
   return {
     dismiss: page.error ? dismiss : [],
-    tabs: QUEUES.map((name) => command(name, name === following ? "q" : null, switchTo(name),
+    tabs: tabs.map((name) => command(name, name === following ? "q" : null, switchTo(name),
       { text: words().queues[name], chosen: name === page.queue, disabled })),
     tools: [command("language", "l", translate, { text: words().other_language })],
     decisions: decisions(card, expect),
