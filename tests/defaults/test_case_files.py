@@ -100,9 +100,9 @@ def test_two_reviews_and_cases_add_of_other_experiments_keep_every_change_to_one
             statuses = list(pool.map(lambda link: {decide(link, card) for card in shares[link]}, shares))
             _, errors = adding.communicate()
     rows = rows_in("train.jsonl")
-    assert (statuses, adding.returncode) == ([{200}, {200}], 0), errors
+    assert [row["id"] for row in rows[560:]] == [f"new{number}" for number in range(10)], errors
     assert [row["promptvet_status"] for row in rows[:60]] == ["approved"] * 60
-    assert [row["id"] for row in rows[560:]] == [f"new{number}" for number in range(10)]
+    assert (statuses, adding.returncode) == ([{200}, {200}], 0)
 
 
 # Stands in for an editor that saves the case file while `cases add` is at work: just before the lock file is written.
@@ -318,6 +318,28 @@ def test_the_page_has_no_answer_that_a_run_gave_while_the_case_was_held_out(proj
     project.write("holdout.jsonl", tickets(range(101, 112)))
     with promptvet.review("experiment.yaml") as link:
         assert sorted(card["id"] for card in cards_of(link, "answers")) == [row["id"] for row in tickets(range(6))]
+
+
+def test_a_row_to_label_does_not_borrow_the_rubric_of_a_held_out_case(project):
+    def own(rubric):
+        return lambda n: {"own": {"type": "llm-rubric", "value": rubric}}
+
+    project.write("train.jsonl", tickets([0], metrics=own("Greets.")))
+    project.write("holdout.jsonl", tickets([100], metrics=own("Names the held-out fact.")))
+    inputs = [tickets([0])[0]["input"], "a case that has since been reworded"]
+    project.write("labels.jsonl", [{"input": text, "output": "Hi", "metric": "own"} for text in inputs])
+    with promptvet.review("experiment.yaml", labels="labels.jsonl") as link:
+        assert [card["notes"] for card in cards_of(link, "answers")] == [[["criteria", "Greets."]]]
+
+
+@pytest.mark.parametrize(
+    "adding", [["--from", "new.jsonl"], ["--input", tickets([100])[0]["input"], "--expected", "x"]]
+)
+def test_a_refusal_to_add_a_case_does_not_give_away_a_held_out_answer(project, adding):
+    project.write("holdout.jsonl", tickets([100], expected=lambda n: "held-out answer"))
+    project.write("new.jsonl", tickets([100], expected=lambda n: "x"))
+    ran = project.run("cases", "add", "experiment.yaml", *adding)
+    assert ran.code == 2 and "holdout.jsonl:1" in ran.err and "held-out answer" not in ran.err
 
 
 def test_an_answer_that_only_a_held_out_case_expects_is_not_offered_as_a_label(project):

@@ -58,7 +58,7 @@ def calibrate(
     warn = log_warning
     loaded = _open_judged_experiment(experiment, warn)
     label_set = read_labels(Path(labels), encoding_option(encoding), loaded.scoring, loaded.cases.all, warn)
-    holdout_filter = HoldoutFilter(loaded.cases)
+    holdout_filter = HoldoutFilter(loaded.cases, loaded.scoring)
     groups = [(kind, _mark_held_out(rows, holdout_filter)) for (_, kind), rows in label_set.groups.items()]
     with _open_workers(loaded, watcher, warn) as workers:
         # All labelled rows are judged before any probe, so that the probes cannot use up the budget first.
@@ -128,7 +128,7 @@ def _open_workers(experiment: Experiment, watcher: Watcher | None, warn: Warn) -
 
 
 def _mark_held_out(rows: Sequence[LabelledRow], holdout_filter: HoldoutFilter) -> list[LabelledRow]:
-    can_show = holdout_filter.can_show([row.case for row in rows])
+    can_show = holdout_filter.can_show(rows)
     return [replace(row, is_held_out=not is_shown) for row, is_shown in zip(rows, can_show, strict=True)]
 
 

@@ -27,6 +27,7 @@ from promptvet.cases.files import CaseFile, Row, Save, case_file, check_writable
 from promptvet.cases.identity import input_hash
 from promptvet.cases.lock import exclusive_access, lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseEntry, CaseReader, root, variables
+from promptvet.cases.split import CaseSet
 from promptvet.config.loading import Source, read_source
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Columns
@@ -212,7 +213,7 @@ def _add_to_train(experiment: Experiment, given: Sequence[Case], path: Path, sav
         if same:
             if _contradicts(case, same):
                 place = experiment.cases.locations[same.id]
-                raise InputError(f"{place}: has that input, and expects {quote(same.expected)}. Edit it.")
+                raise InputError(f"{place}: has that input, and expects {_answer_of(same, experiment.cases)}. Edit it.")
             present.append(same)
         elif isinstance(given_case, Conversation):
             raise InputError(f'Case "{given_case.id}" is a conversation from another file. Copy its row to {path}.')
@@ -241,6 +242,12 @@ def _add_to_train(experiment: Experiment, given: Sequence[Case], path: Path, sav
 
 def _contradicts(new: Case, known: Case) -> bool:
     return new.expected is not None and normal(new.expected) != normal(known.expected)
+
+
+def _answer_of(case: Case, cases: CaseSet) -> str:
+    """Returns what a case expects, for an error message, which must not give away a held-out case's answer."""
+    is_held_out = any(other.id == case.id for other in cases.holdout_and(cases.returning_ids))
+    return "another answer" if is_held_out else quote(case.expected)
 
 
 def _needed_fields(experiment: Experiment) -> dict[str, str]:
@@ -386,7 +393,7 @@ def _without_repeats(
             if {status_of(case), status_of(original.case)} & {DRAFT, REJECTED}:
                 continue
             if _contradicts(case, original.case):
-                answer = quote(original.case.expected)
+                answer = _answer_of(original.case, cases)
                 problems.append(f"{place}: {original.place} has that input, and expects {answer}. Edit one.")
             elif original.case.id in cases.locations:
                 present[original.case.id] = original.case

@@ -331,7 +331,7 @@ class AnswerQueue:
             with problems.collect(row.place):
                 questions.append(self._question(index))
         problems.raise_any()
-        can_show = holdout_filter.can_show([question.case for question in questions])
+        can_show = holdout_filter.can_show(questions)
         failed = {(normal(attempt.input), normal(attempt.output)) for attempt in failures}
         self._withheld = can_show.count(False)
         self._shown_indexes = [

@@ -209,7 +209,7 @@ class ReviewSession:
         """Rebuilds the queues from the loaded case files, the latest runs and the label file."""
         experiment = self._case_files.experiment
         latest = read_latest_runs(self._path)
-        holdout_filter = HoldoutFilter(experiment.cases)
+        holdout_filter = HoldoutFilter(experiment.cases, experiment.scoring)
         doubts = label_doubts(latest.runs, holdout_filter)
         try:
             label_file = open_label_file(experiment, self._wanted_labels, latest, holdout_filter, self._row_keys)

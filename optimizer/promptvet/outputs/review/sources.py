@@ -28,6 +28,8 @@ from promptvet.cases.reading import CaseEntry, CaseReader
 from promptvet.cases.split import CaseSet
 from promptvet.config.files import read_bytes
 from promptvet.errors import InputError
+from promptvet.evaluation.calibration.labels import LabelledRow, LabelQuestion
+from promptvet.evaluation.scoring import Scoring
 from promptvet.records import Attempt
 from promptvet.results import EvalResult
 from promptvet.runs.experiment import Experiment
@@ -282,6 +284,7 @@ class HoldoutFilter:
     """
 
     cases: CaseSet
+    scoring: Scoring
 
     @cached_property
     def train(self) -> dict[str, Case]:
@@ -303,25 +306,30 @@ class HoldoutFilter:
                 attempts.append(attempt)
         return attempts
 
-    def can_show(self, rows: Sequence[Case]) -> list[bool]:
-        """Returns, for each row of a label file, whether the page may show it.
+    def can_show(self, rows: Sequence[LabelQuestion | LabelledRow]) -> list[bool]:
+        """Returns, for each row of a label file, whether it may be shown.
 
-        A row is shown if it matches a train case by both id and first message. Any other row is hidden if it is a copy
-        or near copy of a held-out or rejected case, or is a conversation with such a case's id.
+        A row is hidden if its metric may be a held-out case's own. Otherwise, it is shown if it matches a train case by
+        both id and first message. Any other row is hidden if it is a copy or near copy of a held-out or rejected case,
+        or is a conversation with such a case's id.
         """
         held_out = [*self.cases.holdout_and(self.cases.waiting_ids), *self.cases.rejected]
         held_out_ids = {case.id for case in held_out}
-        copies = copies_among(list(map(_first_message_only, rows)), list(map(_first_message_only, held_out)))
+        held_out_metrics = {name for case in self.cases.holdout for name in self.scoring.judged_for(case)}
+        copies = copies_among([_first_message_only(row.case) for row in rows], list(map(_first_message_only, held_out)))
 
-        def is_safe(row: Case, is_a_copy: bool) -> bool:
-            train_case = self.train.get(row.id)
-            if train_case and _first_message_only(train_case).text == _first_message_only(row).text:
+        def is_safe(case: Case, metric: str, is_a_copy: bool) -> bool:
+            # A row whose own case has no metric of that name borrows another case's.
+            if metric in held_out_metrics and metric not in self.scoring.judged_for(case):
+                return False
+            train_case = self.train.get(case.id)
+            if train_case and _first_message_only(train_case).text == _first_message_only(case).text:
                 return True
             # A simulated user's messages are not in the case file, so such a conversation is recognised by its id.
-            is_held_out_conversation = row.id in held_out_ids and not isinstance(row.input, str)
+            is_held_out_conversation = case.id in held_out_ids and not isinstance(case.input, str)
             return not is_a_copy and not is_held_out_conversation
 
-        return [is_safe(row, bool(row_copies)) for row, row_copies in zip(rows, copies, strict=True)]
+        return [is_safe(row.case, row.name, bool(row_copies)) for row, row_copies in zip(rows, copies, strict=True)]
 
 
 def _first_message_only(case: Case) -> Case:
