@@ -15,7 +15,7 @@ This file has three parts: notices and their weights, the collection of a comman
 
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -28,24 +28,15 @@ from promptvet_metrics.reasons import say as say
 
 log = logging.getLogger("promptvet")
 
-Weight = Literal["doubt", "caveat", "outlook", "aside"]
+Weight = Literal["caveat", "outlook", "aside"]
 """How much a warning matters to a verdict.
 
-- `doubt`: a score may not mean what it seems to, so a confirmed result is not recommended for shipping.
 - `caveat`: the reader of the verdict should know of it. This is the weight of every kind not listed below.
 - `outlook`: the warning says what the current held-out cases can prove, so it does not carry over to fresh cases.
 - `aside`: the warning is about running the command, and not about the result.
 """
 
 WEIGHTS: dict[str, Weight] = {
-    "warning.self_judging": "doubt",
-    "warning.judge_of_veto": "doubt",
-    "warning.judge_of_weight": "doubt",
-    "warning.refusing_pays": "doubt",
-    "warning.one_answer": "doubt",
-    "verdict.far_apart": "doubt",
-    "verdict.prompt_ignored": "doubt",
-    "verdict.model_ignored": "doubt",
     "warning.looks": "outlook",
     "warning.too_few": "outlook",
     "warning.too_few_for_margin": "outlook",
@@ -87,11 +78,6 @@ def kind_of(text: str) -> str | None:
 def weight_of(warning: str) -> Weight:
     """Returns a warning's weight. A warning in plain text is a caveat."""
     return warning.weight if isinstance(warning, Notice) else "caveat"
-
-
-def is_in_doubt(warnings: Iterable[str]) -> bool:
-    """Returns whether any of a result's warnings casts doubt on its scores."""
-    return any(weight_of(warning) == "doubt" for warning in warnings)
 
 
 Warn = Callable[[str], None]

@@ -142,12 +142,14 @@ class Attempt(Record, frozen=True):
     def without_text(self) -> Self:
         """Returns what may be shown of an attempt at a held-out case: its id and scores, and no text at all.
 
-        The input, the expected answer, the reply, the reasons and the cause of an error are all left out.
+        The input, the expected answer, the reply, the reasons and the cause of an error are all left out. So are the
+        slices, whose field may be the expected answer itself.
         """
         metrics = {name: metric.model_copy(update={"reason": ""}) for name, metric in self.metrics.items()}
         blank: dict[str, Any] = {"input": "", "expected": None, "output": None, "messages": [], "data": {}}
         error = Notice("phrase.held_out_error") if self.error else None
-        return self.model_copy(update=blank | {"turns": [], "steps": (), "metrics": metrics, "error": error})
+        blank |= {"turns": [], "steps": (), "slices": {}}
+        return self.model_copy(update=blank | {"metrics": metrics, "error": error})
 
     @property
     def story(self) -> str:

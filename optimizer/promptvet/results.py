@@ -162,6 +162,7 @@ class EvalResult(Record, frozen=True):
         newly_failing: The ids of the cases that passed in the `--baseline` file, and fail now.
         diagnosis: The failing train cases, grouped by probable cause.
         fresh_replies: How many of the agent's replies were not cached. It is None for recorded replies.
+        gated: Whether the run had a `gate` or a `--baseline` to pass.
     """
 
     format: Literal[1] = 1
@@ -179,6 +180,7 @@ class EvalResult(Record, frozen=True):
     diagnosis: list[Cause]
     mlflow: Tracking
     fresh_replies: int | None = None
+    gated: bool = False
     warnings: list[Text] = []
 
     @property

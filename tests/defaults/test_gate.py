@@ -110,6 +110,14 @@ def test_a_limit_on_a_metric_that_gives_no_score_does_not_pass(project):
     assert project.eval().code == 2
 
 
+@pytest.mark.parametrize("reply", ["unsure", "billing"])
+def test_an_eval_without_a_gate_clears_nothing_for_shipping(project, server, reply):
+    server.script = lambda request: reply
+    ran = project.run("eval", "experiment.yaml")
+    assert (ran.code, "Passed" in ran.out) == (0, False)
+    assert "nothing blocks shipping" not in promptvet.report(out="report.md").read_text("utf-8")
+
+
 # Keeping a bad case fixed
 
 
@@ -225,6 +233,43 @@ def test_an_older_baseline_file_gives_a_verdict_only_on_the_cases_that_it_was_sa
     assert project.run("vet", "experiment.yaml", *COMPARE).code == 2
     write_cases(project, city=lambda n: "Olso")
     assert project.run("vet", "experiment.yaml", *COMPARE, "--no-worse", "--train-only").code == 1
+
+
+# The order of a schema's properties
+
+
+def schema(*names):
+    return {"type": "object", "properties": {name: {"type": "string"} for name in names}}
+
+
+def as_response_format(*names):
+    return {
+        "params": {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema(*names)}}}
+    }
+
+
+def as_tool(*names):
+    return {"agent": {"tools": [{"name": "route", "parameters": schema(*names)}]}}
+
+
+def vet_against_commit(project, before, after):
+    project.configure(**before)
+    for arguments in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "Start"]):
+        subprocess.run(["git", *arguments], check=True)
+    project.configure(**after)
+    return project.run("vet", "experiment.yaml", "--against", "HEAD", "--no-worse", "--json").json
+
+
+@pytest.mark.parametrize("settings", [as_response_format, as_tool])
+def test_putting_the_answer_before_the_working_is_a_change(project, server, settings):
+    server.script = right_when(lambda request: json.dumps(request).find("working") < json.dumps(request).find("answer"))
+    result = vet_against_commit(project, settings("working", "answer"), settings("answer", "working"))
+    assert (result["verdict"], result["baseline"]["train"]["score"]) == ("regressed", 1)
+
+
+def test_the_order_of_the_parameters_themselves_is_no_change(project):
+    before, after = {"params": {"seed": 1, "temperature": 0}}, {"params": {"temperature": 0, "seed": 1}}
+    assert vet_against_commit(project, before, after)["verdict"] == "unchanged"
 
 
 # Saving a baseline loses nothing

@@ -19,7 +19,7 @@ from promptvet.config.prompts import diff
 from promptvet.errors import some
 from promptvet.evaluation.scoring import NO_LABEL
 from promptvet.notices import words
-from promptvet.outputs.wording import changed_settings, is_worded_neutrally, next_step
+from promptvet.outputs.wording import changed_settings, eval_outcome, is_worded_neutrally, next_step
 from promptvet.records import Attempt
 from promptvet.results import (
     Cause,
@@ -53,7 +53,8 @@ def evaluation(result: EvalResult, terminal: Terminal) -> Lines:
     """Yields the result of `eval`: its outcome, its scores, the cases that fail, and what to do next."""
     summary = result.summary
     split = terminal.message(f"phrase.split_{result.split}")
-    headword = terminal.headword(result.outcome, "green" if result.passed else "red")
+    outcome = eval_outcome(result)
+    headword = terminal.headword(outcome, {"passed": "green", "scored": "yellow"}.get(outcome, "red"))
     score = terminal.message("terminal.score", score=figure(summary.score), cases=summary.cases, split=split)
     yield Text.assemble(headword, score)
     yield from map(terminal.say, result.reasons)

@@ -19,10 +19,11 @@ from pathlib import Path
 from typing import Literal
 
 from promptvet.cases.files import check_writable
+from promptvet.cases.lock import lock_path
 from promptvet.config.files import check_replaceable, encoding_option, read_bytes, write_files
-from promptvet.errors import InputError
+from promptvet.errors import ExportRefused, InputError
 from promptvet.notices import Notice, Warn, log_warning
-from promptvet.outputs.export import allowed_verdict, check_export, export_winner
+from promptvet.outputs.export import allowed_verdict, check_breach, check_export, export_winner
 from promptvet.outputs.wording import choose_language
 from promptvet.results import ExportResult, OptimizeResult
 from promptvet.runs.journal.records import Run
@@ -41,6 +42,9 @@ from promptvet.runs.tracking.launcher import (
     uri_of,
 )
 from promptvet.runs.tracking.viewer import link, serve, workspace_link
+from promptvet.verdict.findings import objections
+from promptvet.verdict.locks import read_locks
+from promptvet_metrics.records import digest
 
 
 def report(
@@ -127,6 +131,7 @@ def export(
         if latest.id != stored.id and latest.findings:
             # Raises if a later run found this same winner harmful.
             allowed_verdict(latest.id, latest.findings, unconfirmed=True, accepted=accept_veto)
+        _check_other_clones(journal, stored, accept_veto)
         result = export_winner(
             stored,
             Path(folder),
@@ -197,6 +202,21 @@ def review(
         raise InputError(session.label_problem)
     with serve(create_app(session, choose_language(lang, experiment)), port) as address:
         yield address
+
+
+def _check_other_clones(journal: Journal, run: Run, accepted: Collection[str]) -> None:
+    """Raises ExportRefused if a look that only the lock files know of, as one in CI, found the winner harmful."""
+    if not run.findings or not (look := run.findings.look):
+        return
+    own_runs = set(journal.run_ids())
+    locks = read_locks(lock_path(Path(run.experiment))).all
+    others = [other for lock in locks for other in lock.looks if other.finalist == look.finalist_key]
+    others = [other for other in others if other.run not in own_runs]
+    found = objections(others, look.baseline_id, digest(look.scored_by), look.veto_rules.values())
+    for other_run, breach in found.breaches:
+        check_breach(other_run, breach, accepted)
+    if found.regressed_in:
+        raise ExportRefused(Notice("export.regressed", run=found.regressed_in))
 
 
 def _try_writing(path: Path) -> None:

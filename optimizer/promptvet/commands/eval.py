@@ -46,8 +46,9 @@ from promptvet.verdict.baseline_file import (
     save_again,
     saved_lines,
 )
+from promptvet.verdict.locks import read_locks
 from promptvet.verdict.looks import scoring_parts
-from promptvet.verdict.shown import record_shown
+from promptvet.verdict.shown import record_shown, shown_among
 from promptvet_metrics import Case
 from promptvet_metrics.records import labels_of
 
@@ -112,7 +113,7 @@ def evaluate(
             unscored = [name for name, score in result.summary.metrics.items() if score is None]
             if is_gated and result.passed and unscored:
                 _check_can_fail(loaded, cases, saved, is_whole, unscored)
-            session.finish(result)
+            session.finish(result.model_copy(update={"gated": is_gated}))
 
             if junit_xml:
                 write_files({Path(junit_xml): junit(run.name, stored_result(journal, run, EvalResult))})
@@ -171,7 +172,7 @@ def _check_can_save(path: Path, experiment: Experiment, cases: Sequence[Case]) -
         return
     file = read_baseline_file(path)
     advice = "Save under another name, or delete the file if you no longer need them"
-    model = _model_name(experiment)
+    model = experiment.model_name(experiment.baseline)
     if file.model != model:
         whose = file.model or "a model that it does not name"
         raise InputError(f"{path}: holds the scores of {whose}, and this run is of {model or 'no model'}. {advice}.")
@@ -180,11 +181,6 @@ def _check_can_save(path: Path, experiment: Experiment, cases: Sequence[Case]) -
             f"holds the scores of {len(left_out)} cases that this run leaves out, by its --split, --sample or --where"
         )
         raise InputError(f"{path}: {cause}. {advice}.")
-
-
-def _model_name(experiment: Experiment) -> str | None:
-    alias = experiment.baseline.model
-    return experiment.settings.endpoint(alias).name if alias else None
 
 
 def _read_baseline(path: Path, experiment: Experiment, cases: Sequence[Case], warn: Warn) -> BaselineFile:
@@ -274,13 +270,14 @@ def _score(session: Session, cases: Sequence[Case], warnings: _EvalWarnings, hid
 
 
 def _record_shown(experiment: Experiment, cases: Sequence[Case]) -> None:
-    if cases:
-        record_shown(experiment.lock_path, map(experiment.cases.identity.as_text, cases), experiment.baseline.prompts)
+    record_shown(experiment.lock_path, map(experiment.cases.identity.as_text, cases), experiment.baseline.prompts)
 
 
 def _never_shown(experiment: Experiment, held_out: Sequence[Case]) -> list[Case]:
-    shown = read_lock(experiment.lock_path).shown
-    return [case for case in held_out if experiment.cases.identity.wording(case) not in shown]
+    if not held_out:
+        return []
+    shown = shown_among(held_out, experiment.cases.identity, read_locks(experiment.lock_path))
+    return [case for case in held_out if case.id not in shown]
 
 
 @contextmanager
@@ -391,7 +388,7 @@ def _save_baseline(path: Path, experiment: Experiment, evaluation: Evaluation, s
         format=3,
         scored_by=scoring_parts(experiment.fingerprint()),
         objective=summary.objective,
-        model=_model_name(experiment),
+        model=experiment.model_name(experiment.baseline),
         saved_on=date.today(),
         agent_fields=read.by_agent,
         cases=saved_lines(evaluation, experiment.scoring.objective, read_lock(experiment.lock_path).added, read),

@@ -40,21 +40,42 @@ class Candidate:
     """One version to evaluate: prompt parts by name, a model, and the model's parameters.
 
     `model` may be None when the user's own agent code calls the model.
+
+    Two fields are only for a baseline from git. `tools` has the declarations of the tools, by name, that it declared
+    otherwise than today. `key_order` tells it from a candidate whose parameters differ only in the order of their keys.
     """
 
     prompts: dict[str, Content]
     model: str | None = None
     params: dict[str, Any] = field(default_factory=dict)
+    tools: dict[str, Any] = field(default_factory=dict)
+    key_order: str = ""
+
+    @property
+    def extras(self) -> list[Any]:
+        """`tools` and `key_order`, or nothing if neither is set, so that no other candidate's hashes change."""
+        return [self.tools, self.key_order] if self.tools or self.key_order else []
 
     @cached_property
     def id(self) -> str:
         """A hash of the whole candidate. Stored runs hold it, so it must never change."""
-        return digest([self.prompts, self.model, self.params])
+        return digest([self.prompts, self.model, self.params, *self.extras])
 
     @cached_property
     def text(self) -> str:
         """The text of all its parts."""
         return "\n".join(map(text_of, self.prompts.values()))
+
+
+def same_params(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Returns whether parameters are the same. Within a value the order of keys counts, as a model follows a schema's."""
+    return first == second and all(_keys_in(first[name]) == _keys_in(second[name]) for name in first)
+
+
+def _keys_in(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return [(key, _keys_in(item)) for key, item in value.items()]
+    return [_keys_in(item) for item in value] if isinstance(value, list) else []
 
 
 def texts_of(content: Content) -> list[str]:

@@ -37,12 +37,13 @@ from promptvet.config.files import (
     write_files,
 )
 from promptvet.config.loading import MANIFEST, Source
-from promptvet.config.prompts import Content, parse_prompt, prompt_file_text
+from promptvet.config.prompts import Content, parse_prompt, prompt_file_text, same_params
 from promptvet.errors import ExportRefused, InputError, suggest
 from promptvet.notices import Notice
 from promptvet.outputs.wording import is_worded_neutrally
 from promptvet.results import ClaimName, ExportResult, Gain, OptimizeResult, Side, Verdict, VetResult
 from promptvet.runs.journal.records import Endpoint, Findings, Run
+from promptvet.verdict.decision import Breach
 from promptvet_metrics.records import as_text, digest, one_line
 
 
@@ -146,18 +147,23 @@ def allowed_verdict(run: str, findings: Findings, unconfirmed: bool, accepted: C
     does, or has regressed. Unless `unconfirmed` is true, it also raises for any verdict but "confirmed".
     """
     for breach in findings.decision.breaches:
-        if not breach.is_acceptable:
-            raise ExportRefused(
-                Notice("export.veto_worse", run=run, breach=breach.description, baseline=breach.baseline_violations)
-            )
-        if breach.veto not in accepted:
-            raise ExportRefused(Notice("export.veto_acceptable", run=run, breach=breach.description, veto=breach.veto))
+        check_breach(run, breach, accepted)
     verdict = findings.decision.without_vetoes
     if verdict == "regressed":
         raise ExportRefused(Notice("export.regressed", run=run))
     if verdict != "confirmed" and not unconfirmed:
         raise ExportRefused(Notice("export.unproven", run=run, verdict=Notice(f"outcome.{verdict}")))
     return verdict
+
+
+def check_breach(run: str, breach: Breach, accepted: Collection[str]) -> None:
+    """Raises ExportRefused unless a broken veto is `accepted`, and the baseline breaks it as often."""
+    if not breach.is_acceptable:
+        raise ExportRefused(
+            Notice("export.veto_worse", run=run, breach=breach.description, baseline=breach.baseline_violations)
+        )
+    if breach.veto not in accepted:
+        raise ExportRefused(Notice("export.veto_acceptable", run=run, breach=breach.description, veto=breach.veto))
 
 
 def check_export(folder: Path) -> ExportResult:
@@ -196,7 +202,7 @@ def differences_from_export(source: Source, last_export: str | None) -> list[Not
             shipped = manifest.endpoint
             if shipped and shipped.name != model:
                 return [Notice("export.other_model", file=str(file), shipped=shipped.name, own=model or "none")]
-            if manifest.params != settings.params:
+            if not same_params(manifest.params, settings.params):
                 return [Notice("export.other_params", file=str(file), shipped=as_text(manifest.params))]
     return []
 
@@ -365,7 +371,7 @@ def _keys_to_change(text: str, path: Path, winner: Side) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     if winner.model != (model and str(model)):
         keys["model"] = winner.model
-    if winner.params != as_json(written.get("params") or {}):
+    if not same_params(winner.params, as_json(written.get("params") or {})):
         keys["params"] = winner.params
     return keys
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.config.files import parse_yaml, read_text
+from promptvet.config.prompts import same_params
 from promptvet.errors import InputError, PromptvetError
 from promptvet.notices import LANGUAGES, Language, Notice, kind_of
 from promptvet.results import EvalResult, OptimizeResult, Side, VetResult
@@ -71,6 +72,13 @@ def next_step(result: EvalResult | OptimizeResult, file: str = "FILE") -> Notice
     return Notice(f"next.{key}", run=result.run, file=file)
 
 
+def eval_outcome(result: EvalResult) -> str:
+    """Returns the word for an `eval`. It is "scored", and not "passed", if there was no gate or no case passes."""
+    if result.outcome == "passed" and not (result.gated and result.summary.pass_rate):
+        return "scored"
+    return result.outcome
+
+
 def is_worded_neutrally(result: OptimizeResult) -> bool:
     """Returns whether to say that cases went "up" and "down". A "no_worse" run must not call anything "better"."""
     return result.claim == "no_worse"
@@ -108,7 +116,8 @@ def changed_settings(before: EvalResult | Side, after: EvalResult | Side) -> lis
     """Returns the model and the parameters that differ between two versions, as in `[("temperature", 1, 0)]`."""
     old = {"model": before.model, **before.params}
     new = {"model": after.model, **after.params}
-    return [(name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)]
+    changed = [name for name in old | new if not same_params({name: old.get(name)}, {name: new.get(name)})]
+    return [(name, old.get(name), new.get(name)) for name in changed]
 
 
 def _step_after_eval(result: EvalResult) -> str:

@@ -303,8 +303,8 @@ def _check_no_outage(session: Session, asked: Sides, is_baseline_called: bool) -
     # With no budget left for a probe, the errors stand. They count against the finalist, and tie for the baseline.
     with suppress(OutOfBudget):
         for candidate, case in _probes(asked, is_baseline_called):
-            if error := _probe(session, candidate, case):
-                raise EvaluationError(f"No verdict: an outage began during the confirmation ({error}).")
+            if cause := _probe(session, candidate, case):
+                raise EvaluationError(f"No verdict: an outage began during the confirmation ({cause}).")
 
 
 def _probes(asked: Sides, is_baseline_called: bool) -> Iterator[tuple[Candidate, Case]]:

@@ -231,7 +231,7 @@ def _is_baseline(plan: Plan, candidate: Candidate) -> bool:
 
     def sent(asked: Candidate) -> object:
         model = plan.experiment.settings.endpoint(asked.model) if asked.model else None
-        return asked.prompts, asked.params, model and (model.name, model.base_url, model.command)
+        return asked.prompts, asked.params, asked.extras, model and (model.name, model.base_url, model.command)
 
     return plan.baseline.is_called and sent(candidate) == sent(plan.baseline.candidate)
 

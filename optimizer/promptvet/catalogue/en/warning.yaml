@@ -36,7 +36,7 @@ timed_out: '{who} timed out, and may still bill the call. If it needs longer, ra
 throttled: '{who} is throttled by its provider. Waiting for the rate limit to lift.'
 loading: 'Loading {model} (the first use downloads it)'
 needs_baseline: '`gate.max_drop` and `gate.no_new_failures` apply only with `--baseline`.'
-shows_held_out: 'This shows held-out cases. If you tune by hand on what you see, they no longer prove a gain.'
+shows_held_out: 'This shows held-out cases, and the lock file records that. They now count as train for anything that you write.'
 baseline_not_written: '{file} is not written, as this run has errors or fails against its baseline.'
 baseline_written: 'Wrote {file}.'
 not_compared: '{count:d} cases are new or changed since {file} was saved, and are not compared with it.'

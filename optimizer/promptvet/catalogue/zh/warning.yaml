@@ -36,7 +36,7 @@ timed_out: '{who}超时了，这次调用仍可能计费。如果它需要更长
 throttled: '{who}被服务商限流，正在等待恢复。'
 loading: '正在加载 {model}（首次使用需要下载）'
 needs_baseline: '`gate.max_drop` 和 `gate.no_new_failures` 只在使用 `--baseline` 时生效。'
-shows_held_out: '这会显示留出用例。如果照着看到的内容手工调优，它们就不能再用来证明提升。'
+shows_held_out: '这会展示留出用例，并记录在锁文件中。此后对于你亲自写的任何修改，它们都按训练用例计。'
 baseline_not_written: '没有写入 {file}，因为本次运行有用例出错，或与基线文件对比未通过。'
 baseline_written: '已写入 {file}。'
 not_compared: '有 {count:d} 条用例是在保存 {file} 之后新增或改动的，不参与对比。'

@@ -192,7 +192,8 @@ class BuiltinAgent:
         """Returns each tool's declaration, by name. A candidate's prompt named after a tool is its description."""
         names = candidate.prompts.keys() & {tool.name for tool in self.toolbox.tools}
         descriptions = {name: self.syntax.fill(text_of(candidate.prompts[name]), case).strip() for name in names}
-        return {tool.name: tool.declared(descriptions.get(tool.name)) for tool in self.toolbox.tools}
+        tools = [tool.model_copy(update=candidate.tools.get(tool.name)) for tool in self.toolbox.tools]
+        return {tool.name: tool.declared(descriptions.get(tool.name)) for tool in tools}
 
     def _keep_provider_data(self, opening: list[Message], added: list[Message], attempt_id: list[Any]) -> None:
         """Stores each new message's provider data, keyed by a hash of the conversation up to and including it."""

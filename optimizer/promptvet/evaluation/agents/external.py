@@ -96,7 +96,7 @@ class ExternalAgent:
         # promptvet cannot tell when the agent's code changes, so runs share replies only if `agent.version` is set.
         version = self.settings.agent.version
         call = ModelCall(
-            request=[self.identity, version, request, attempt],
+            request=[self.identity, version, request, attempt, *candidate.extras],
             connect=connect,
             alias=candidate.model,
             role="agent",

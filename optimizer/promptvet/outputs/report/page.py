@@ -190,6 +190,10 @@ def _eval_headline(result: EvalResult) -> Headline:
         return Headline(Notice(f"headline.{result.outcome}"), "bad")
     failing = sum(not attempt.passed for attempt in worst_by_id(result.cases).values())
     lead = Notice("headline.some_fail" if failing else "headline.all_pass", cases=result.summary.cases, failing=failing)
+    if failing == result.summary.cases:
+        return Headline(Notice("headline.all_fail"), "bad", lead)
+    if not result.gated:
+        return Headline(Notice("headline.scored"), "plain", lead)
     return Headline(Notice("headline.passed"), "plain" if failing else "good", lead)
 
 

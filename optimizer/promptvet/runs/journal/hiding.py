@@ -31,7 +31,7 @@ class HiddenCases:
 
     def attempts(self, attempts: Iterable[Attempt]) -> list[Attempt]:
         """Returns the attempts, without text at the hidden cases."""
-        return [hide(attempt) if attempt.id in self.ids else attempt for attempt in attempts]
+        return [attempt.without_text() if attempt.id in self.ids else attempt for attempt in attempts]
 
     def evaluation(self, evaluation: Evaluation) -> Evaluation:
         """Returns the evaluation, without text at the hidden cases."""
@@ -72,14 +72,9 @@ class HiddenCases:
         return private.difference(name for result in self.others for name in names_of(result)) if private else private
 
 
-def hide(attempt: Attempt) -> Attempt:
-    """Returns an attempt without text. Its slices go too, as their field may be the expected answer itself."""
-    return attempt.without_text().model_copy(update={"slices": {}})
-
-
 def is_hidden(attempt: Attempt) -> bool:
-    """Returns whether an attempt has no text, as after `hide`."""
-    return attempt.output is None and attempt == hide(attempt)
+    """Returns whether an attempt has no text, as after `Attempt.without_text`."""
+    return attempt.output is None and attempt == attempt.without_text()
 
 
 def why_it_failed(attempt: Attempt) -> str:

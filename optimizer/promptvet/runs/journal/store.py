@@ -10,7 +10,6 @@ double as the cache. `tables.py` defines the format.
 """
 
 import json
-import os
 import shlex
 import sqlite3
 import threading
@@ -30,6 +29,7 @@ from promptvet.results import EvalResult, OptimizeResult, Tracking, TrialResult
 from promptvet.runs.journal.migration import migrate
 from promptvet.runs.journal.records import VERDICT_RUNS, FolderMove, Run, RunHeader, after_journal_move, relocated_under
 from promptvet.runs.journal.tables import FORMAT, RECEIPT_COLUMNS, Reader, Writer, create_tables
+from promptvet.verdict.locks import state_folder
 from promptvet.verdict.looks import Look, PastRuns, Sides
 from promptvet_metrics import Case
 
@@ -50,11 +50,6 @@ class TokenTotals(NamedTuple):
     output: int
     cached_input: int
     reasoning: int
-
-
-def state_folder() -> Path:
-    """Returns the folder that holds the journal and the local MLflow store."""
-    return Path(os.environ.get("PROMPTVET_HOME") or ".promptvet").expanduser().resolve()
 
 
 def has_journal() -> bool:

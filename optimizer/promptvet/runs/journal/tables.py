@@ -172,7 +172,7 @@ class Writer:
         ]
         candidate = evaluation.candidate
         values = (
-            self._json(to_jsonable_python([candidate.prompts, candidate.model, candidate.params])),
+            self._json(to_jsonable_python([candidate.prompts, candidate.model, candidate.params, *candidate.extras])),
             _as_json([cases for cases, _ in batches]),
             _as_json([results for _, results in batches]),
         )

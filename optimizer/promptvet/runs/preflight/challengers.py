@@ -19,8 +19,8 @@ from pydantic import ValidationError
 from promptvet.cases.reading import CaseEntry
 from promptvet.config.files import Git, decode, parse_yaml
 from promptvet.config.loading import Source
-from promptvet.config.prompts import Candidate, Content, parse_prompt, read_prompt
-from promptvet.config.settings import Settings
+from promptvet.config.prompts import Candidate, Content, parse_prompt, read_prompt, same_params
+from promptvet.config.settings import AgentSettings, Settings
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.objectives import BY_SCORE
 from promptvet.notices import Notice, Warn, log_warning
@@ -31,7 +31,7 @@ from promptvet.runs.preflight.case_checks import template_problems
 from promptvet.runs.preflight.experiment_checks import check_metrics, model_problems
 from promptvet.verdict.baseline_file import BaselineFile, SavedCase, read_baseline_file, read_results, saved_lines
 from promptvet.verdict.decision import Claim
-from promptvet_metrics.records import digest
+from promptvet_metrics.records import as_text, digest
 from promptvet_metrics.rubrics import Pairwise
 
 # The settings that are read from a git revision. Baseline and challenger both use today's cases, metrics and agent.
@@ -108,7 +108,10 @@ def at_revision(experiment: Experiment, name: str, warn: Warn = log_warning) -> 
         model = then.endpoint(alias)
         alias = f"{model.name}@{digest(_model_identity(then, alias), 4)}"
         source = _with_settings(source, models=now.models | {alias: model})
-    experiment = replace(experiment, source=source, baseline=Candidate(prompts, alias, then.params))
+    is_reordered = then.params == now.params and not same_params(then.params, now.params)
+    key_order = digest(as_text(then.params)) if is_reordered else ""
+    baseline = Candidate(prompts, alias, then.params, _earlier_tools(revision, source), key_order)
+    experiment = replace(experiment, source=source, baseline=baseline)
 
     problems = Problems()
     with problems.collect(f"--against {name}"):
@@ -169,6 +172,26 @@ def _was_saved_on_todays_cases(file: BaselineFile, experiment: Experiment) -> bo
                 if evaluation and scores(saved_lines(evaluation, BY_SCORE)) == scores(file.cases):
                     versions_of_cases.add(header.fingerprint["cases"])
     return versions_of_cases == {experiment.fingerprint()["cases"]}
+
+
+def _earlier_tools(revision: "_GitRevision", source: Source) -> dict[str, dict[str, Any]]:
+    """Returns the built-in agent's tools that had another description, or their schema in another order, by name.
+
+    Today's tools answer both sides, so a tool whose schema has changed in any other way is declared as it is today.
+    """
+    written = parse_yaml(revision.read(source.path), revision.place(source.path)).value
+    try:
+        agent = AgentSettings.model_validate(written.get("agent") or {})
+    except ValidationError:
+        return {}
+    today = {tool.name: tool for tool in source.settings.agent.tools if not source.settings.agent.is_own}
+    return {
+        tool.name: {"description": tool.description, "parameters": tool.parameters}
+        for tool in agent.tools
+        if tool.name in today
+        and tool.parameters == today[tool.name].parameters
+        and not same_params(tool.declared(), today[tool.name].declared())
+    }
 
 
 def _read_prompt_option(experiment: Experiment, current: Candidate, option: str) -> dict[str, Content]:

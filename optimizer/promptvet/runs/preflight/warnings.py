@@ -314,7 +314,10 @@ def _small_slices(cases: CaseSet, alpha: float) -> Iterator[Notice]:
     # Holm's correction tests the worst slice at this share of alpha.
     min_size = cases_to_show_a_loss(alpha / len(groups_by_slice))
     small = []
-    for field, value in sorted({(field, slice_value(case, field)) for field in fields for case in cases.all}):
+    # A value that only one held-out case has would show that case's field.
+    in_train = {(field, slice_value(case, field)) for field in fields for case in cases.train}
+    shared = {name for name, groups in groups_by_slice.items() if len(groups) > 1}
+    for field, value in sorted(in_train | shared):
         size = len(groups_by_slice[field, value])
         if size < min_size:
             small.append(Notice("phrase.slice_size", slice=f"{field} = {value}", cases=size))
