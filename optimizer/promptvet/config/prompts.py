@@ -68,7 +68,7 @@ class Candidate:
 
 
 def same_params(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    """Returns whether parameters are the same. Within a value the order of keys counts, as a model follows a schema's."""
+    """Returns whether parameters are the same. Within a value, such as a schema, the order of keys counts."""
     return first == second and all(_keys_in(first[name]) == _keys_in(second[name]) for name in first)
 
 
