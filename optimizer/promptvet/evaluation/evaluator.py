@@ -25,8 +25,8 @@ from promptvet.errors import CaseError, EvaluationError
 from promptvet.evaluation.agents.protocol import Agent, FreshState, State, in_openai_format
 from promptvet.evaluation.conversation import Dialogue, Simulation, User, without_history
 from promptvet.evaluation.scoring import Scoring
-from promptvet.models.gateway import Secrets
 from promptvet.models.retrying import DEAD_AFTER
+from promptvet.models.secrets import Secrets
 from promptvet.records import Attempt, Evaluation, MetricResult, Step, TurnResult, Usage, Work
 from promptvet_metrics import Case, Grade, Judges, Mark, MetricError, Transcript
 
@@ -117,7 +117,8 @@ class Evaluator:
     """Scores candidates on cases, with an agent, a simulated user, judges and the experiment's metrics.
 
     `baseline` is the candidate that a pairwise judge compares with. `fresh_state` makes the data that the agent's tools
-    may change in one attempt. `secrets` redacts credentials from replies and messages.
+    may change in one attempt. Metrics, judges and later turns get each reply as it came, and `secrets` are masked in
+    the attempt that records it.
     """
 
     agent: Agent
@@ -158,7 +159,8 @@ class Evaluator:
 
     def attempt(self, candidate: Candidate, case: Case, number: int) -> Attempt:
         """Runs a candidate on a case once. Attempts with another `number` do not share cached replies."""
-        return _AttemptRunner(self, candidate, case, number).run()
+        attempt = _AttemptRunner(self, candidate, case, number).run()
+        return _masked_attempt(attempt, self.secrets) if self.secrets else attempt
 
     def _rows(self, case: Case) -> tuple[Case, ...]:
         """Returns the case once for each attempt to make. Each pre-recorded attempt has a row of its own."""
@@ -212,7 +214,6 @@ class _AttemptRunner:
             if isinstance(case, Conversation):
                 dialogue = Dialogue(case, self._scoring, self._answer, own_history=self._settings.history == "own")
                 transcript, grade = dialogue.play(self._judges(case))
-                grade = replace(grade, marks=self._redacted(grade.marks))
                 return self._scored(transcript, grade, turns=self._steps)
             step = self._answer(case, case)
             return self._scored(step.transcript, self._scoring.total(case, step.marks))
@@ -244,8 +245,8 @@ class _AttemptRunner:
         return self._mark(replace(step, case=scored), judges, "turn" if isinstance(asked, Conversation) else None)
 
     def _reply(self, asked: Case) -> Step:
-        """Returns the agent's reply as an unscored step, with secrets redacted and the earlier history removed."""
-        transcript = self._evaluator.secrets.hide_in_reply(self._ask(self._candidate, asked, self._state))
+        """Returns the agent's reply as an unscored step, with the earlier history removed."""
+        transcript = self._ask(self._candidate, asked, self._state)
         if isinstance(asked, Conversation) or len(asked.messages) > 1:
             transcript = without_history(transcript, asked)
         return Step(asked, in_openai_format(transcript), {}, transcript.messages)
@@ -257,7 +258,7 @@ class _AttemptRunner:
     def _mark(self, step: Step, judges: Judges, per: str | None = None) -> Step:
         # Keep the step before scoring it, so that an error in a metric does not lose the reply.
         self._steps.append(step)
-        step.marks.update(self._redacted(self._scoring.mark(step.case, step.transcript, judges, per)))
+        step.marks.update(self._scoring.mark(step.case, step.transcript, judges, per))
         return step
 
     def _judges(self, asked: Case) -> Judges:
@@ -271,10 +272,6 @@ class _AttemptRunner:
             return in_openai_format(self._ask(self._evaluator.baseline, asked, state_now and state_now.copy()))
 
         return replace(self._evaluator.judges, baseline=baseline_answer)
-
-    def _redacted(self, marks: dict[str, Mark]) -> dict[str, Mark]:
-        hide = self._evaluator.secrets.hide_in_message
-        return {name: replace(mark, reason=hide(mark.reason)) for name, mark in marks.items()}
 
     def _scored(self, transcript: Transcript, grade: Grade, turns: Sequence[Step] = ()) -> Attempt:
         return self._record(
@@ -299,7 +296,7 @@ class _AttemptRunner:
         return self._record(
             self._steps[-1].transcript if self._steps else None,
             turns,
-            error=self._evaluator.secrets.hide_in_message(str(error)),
+            error=str(error),
             outage=any(isinstance(cause, CaseError) and cause.outage for cause in (error, error.__cause__)),
             vetoes=sorted(violated),
             calls=self._count_calls(turns),
@@ -329,6 +326,33 @@ class _AttemptRunner:
         if isinstance(self._case, SimulatedCase):
             calls += self._case.user_calls(len(replies))
         return calls
+
+
+def _masked_attempt(attempt: Attempt, secrets: Secrets) -> Attempt:
+    """Returns a scored attempt as it may be stored and shown, with the secrets in all its text masked."""
+
+    def masked_fields(record: Attempt | TurnResult, *names: str) -> dict[str, object]:
+        metrics = {
+            name: metric.model_copy(update={"reason": secrets.hide_in_message(metric.reason)})
+            for name, metric in record.metrics.items()
+        }
+        return {name: secrets.hide(getattr(record, name)) for name in names} | {"metrics": metrics}
+
+    fields = masked_fields(attempt, "input", "expected", "output", "messages", "data")
+    fields["error"] = attempt.error and secrets.hide_in_message(attempt.error)
+    fields["turns"] = [turn.model_copy(update=masked_fields(turn, "input", "output", "data")) for turn in attempt.turns]
+    fields["steps"] = tuple(_masked_step(step, secrets) for step in attempt.steps)
+    return attempt.model_copy(update=fields)
+
+
+def _masked_step(step: Step, secrets: Secrets) -> Step:
+    return Step(
+        # The input of a later turn holds the earlier replies.
+        replace(step.case, input=secrets.hide(step.case.input)),
+        secrets.hide_in_reply(step.transcript),
+        {name: replace(mark, reason=secrets.hide_in_message(mark.reason)) for name, mark in step.marks.items()},
+        secrets.hide(step.own_messages),
+    )
 
 
 def _metric_results(marks: dict[str, Mark]) -> dict[str, MetricResult]:

@@ -1,17 +1,21 @@
 """Runs a user's program as a model.
 
 `CommandModel` is the back end that the gateway uses for a model with a `command` setting. It writes the messages to the
-program's standard input, and takes the standard output as the reply. `Program`, in the second half of the file, runs
-the subprocess within limits of time and output size. Agents that are commands use `Program` too.
+program's standard input, and takes the standard output as the reply. `Program`, further down, runs the subprocess
+within limits of time and output size. Agents that are commands use `Program` too. The last functions find the files
+that a command names, for its cache key and so that it can start in another folder.
 """
 
+import hashlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -20,9 +24,9 @@ from promptvet.config.files import MAX_FILE_BYTES, MAX_REPLY_BYTES, too_large, w
 from promptvet.config.settings import Model
 from promptvet.errors import CaseError, EvaluationError, TimedOut
 from promptvet.models.apis.chat import parts_of, text_of
+from promptvet.models.processes import Processes
 from promptvet.notices import Notice, Warn
 from promptvet_metrics import Transcript
-from promptvet_metrics.execution import kill_tree
 from promptvet_metrics.records import Message, one_line
 from promptvet_metrics.tool_calls import calls_in
 
@@ -31,19 +35,28 @@ SIZE_CHECK_SECONDS = 0.2
 # How much is read from each end of a program's standard error, and how much of it an error message quotes.
 LOG_END_BYTES = 20_000
 SHOWN_CHARS = 400
+# A larger file, such as a model's weights, is known by its size and its date, since reading it would take long.
+MAX_HASHED_BYTES = 100_000_000
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# The variables by which shells, git, CI services and promptvet itself say where the project is, or unlock its cases.
+_PROJECT_VARIABLE = re.compile(
+    r"_|OLDPWD|INIT_CWD|PROMPTVET_(HOME|KEY)|MLFLOW_TRACKING_URI|GIT_(DIR|WORK_TREE|INDEX_FILE)|DIRENV_.*"
+    r"|(GITHUB_|RUNNER_)?WORKSPACE|(.*_)?PROJECT_(DIR|ROOT)"
+)
+# A word of a shell script, or the value in its `--config=x.json`. A file that output is redirected to is none.
+_SHELL_WORD = re.compile(r"""(?<![^\s=;&|(<])(?<!>\s)[^\s=;&|()<>'"]+""")
 
 
 class CommandModel:
     """The back end for a model that is a program, which reads the messages as text and prints its reply."""
 
-    def __init__(self, model: Model, folder: Path, timeout_seconds: float, warn: Warn) -> None:
-        """Raises EvaluationError if there is no such program."""
+    def __init__(self, model: Model, folder: Path, timeout_seconds: float, warn: Warn, isolated: bool) -> None:
+        """Raises EvaluationError if there is no such program. `isolated` is as in `Program`."""
         self._name = model.name
         self._warn = warn
         try:
-            self._program = Program(model.command, folder, timeout_seconds, "the command")
+            self._program = Program(model.command, folder, timeout_seconds, "the command", isolated)
         except ValueError as error:
             raise EvaluationError(f"{error}.") from None
 
@@ -110,7 +123,7 @@ def find_program(name: str, folder: Path) -> str:
     path = shutil.which(folder.resolve() / name if has_folder else name)
     if not path:
         raise ValueError(f'"{name}" is no program that can be run. Install it, or for a file of yours write ./{name}')
-    return str(path)
+    return str(Path(path).absolute())
 
 
 class ProgramResult(NamedTuple):
@@ -122,15 +135,23 @@ class ProgramResult(NamedTuple):
 
 
 class Program:
-    """A user's program, which is started in `folder` once for each call. `who` names it in errors, as "the agent"."""
+    """A user's program, which is started in `folder` once for each call. `who` names it in errors, as "the agent".
 
-    def __init__(self, command: Sequence[str], folder: Path, timeout_seconds: float, who: str) -> None:
+    An `isolated` one starts in a new, empty folder instead, and is not told where the project is. So a coding agent
+    that looks around finds no held-out cases. This is no sandbox: the program can read whatever the user can.
+    """
+
+    def __init__(
+        self, command: Sequence[str], folder: Path, timeout_seconds: float, who: str, isolated: bool = False
+    ) -> None:
         """Raises ValueError if there is no such program."""
         self._who = who
         self.timeout_seconds = timeout_seconds
-        self._command = [find_program(command[0], folder), *command[1:]]
-        self._folder = folder
-        self._running: set[subprocess.Popen[bytes]] = set()
+        self._folder = folder.resolve()
+        self._isolated = isolated
+        arguments = _Arguments(command, self._folder).absolute if isolated else command[1:]
+        self._command = [find_program(command[0], folder), *arguments]
+        self._processes = Processes()
 
     def run(self, text: str, variables: Mapping[str, str] = {}) -> ProgramResult:
         """Runs the program with `text` as its input and `variables` added to its environment, then kills its children.
@@ -148,24 +169,27 @@ class Program:
 
     def close(self) -> None:
         """Ends every run that is under way, with its children."""
-        for process in list(self._running):
-            kill_tree(process)
+        self._processes.close()
 
     def _start(self, scratch: Path, variables: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+        folder = self._folder
+        environment = {**os.environ, **variables}
+        if self._isolated:
+            folder = scratch / "work"
+            folder.mkdir()
+            environment = {name: value for name, value in environment.items() if not _PROJECT_VARIABLE.fullmatch(name)}
+            environment["PWD"] = str(folder)
+            if _module_files(self._command, self._folder):
+                paths = [str(self._folder), environment.get("PYTHONPATH")]
+                environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         with (
             (scratch / "in").open("rb") as stdin,
             (scratch / "out").open("wb") as stdout,
             (scratch / "err").open("wb") as stderr,
         ):
             try:
-                return subprocess.Popen(
-                    self._command,
-                    cwd=self._folder,
-                    env={**os.environ, **variables},
-                    stdin=stdin,
-                    stdout=stdout,
-                    stderr=stderr,
-                    start_new_session=True,
+                return self._processes.start(
+                    self._command, cwd=folder, env=environment, stdin=stdin, stdout=stdout, stderr=stderr
                 )
             except OSError as error:
                 raise EvaluationError(
@@ -174,7 +198,6 @@ class Program:
 
     def _wait(self, process: "subprocess.Popen[bytes]", scratch: Path) -> int | None:
         """Returns the exit code, or None at the time limit. In either case, kills the process and its children."""
-        self._running.add(process)
         try:
             deadline = time.monotonic() + self.timeout_seconds
             while (seconds_left := deadline - time.monotonic()) > 0:
@@ -183,9 +206,7 @@ class Program:
                 self._check_size(scratch)
             return None
         finally:
-            kill_tree(process)
-            process.wait()
-            self._running.discard(process)
+            self._processes.end(process)
 
     def _check_size(self, scratch: Path) -> None:
         if (scratch / "out").stat().st_size > MAX_REPLY_BYTES:
@@ -201,3 +222,64 @@ def _read_head_and_tail(log: Path) -> str:
         start = file.read(LOG_END_BYTES)
         file.seek(max(len(start), log.stat().st_size - LOG_END_BYTES))
         return (start + file.read(LOG_END_BYTES)).decode("utf-8-sig", errors="replace")
+
+
+def program_hashes(command: Sequence[str], folder: Path) -> list[str]:
+    """Returns a hash of a command's program and of each file that its arguments name, except for logs."""
+    if not command:
+        return []
+    files = [*_Arguments(command, folder.resolve()).paths, *_module_files(command, folder)]
+    with suppress(ValueError):
+        files.append(Path(find_program(command[0], folder)))
+    return [_file_hash(file) for file in files if file.is_file() and file.suffix != ".log"]
+
+
+def _file_hash(path: Path) -> str:
+    status = path.stat()
+    if status.st_size > MAX_HASHED_BYTES or not os.access(path, os.R_OK):
+        return f"{status.st_size} {status.st_mtime_ns}"
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class _Arguments:
+    """The `paths` that a command's arguments name, and the arguments with those paths made `absolute`.
+
+    A path is a whole argument, the value in `--config=x.json`, or a word of the script in `sh -c SCRIPT`.
+    """
+
+    def __init__(self, command: Sequence[str], folder: Path) -> None:
+        self._folder = folder
+        self.paths: list[Path] = []
+        self.absolute: list[str] = []
+        for previous, argument in pairwise(command):
+            if Path(command[0]).name.endswith("sh") and re.fullmatch(r"-[a-z]*c", previous):
+                self.absolute.append(_SHELL_WORD.sub(self._locate_in_script, argument))
+            else:
+                option, equals, value = argument.partition("=") if argument.startswith("-") else ("", "", argument)
+                self.absolute.append(option + equals + self._locate(value))
+
+    def _locate_in_script(self, word: re.Match[str]) -> str:
+        located = self._locate(word[0])
+        return located if located == word[0] else shlex.quote(located)
+
+    def _locate(self, word: str) -> str:
+        path = self._folder / word
+        # Unlike `Path.exists`, this does not raise for an argument that is too long to be a path.
+        if not os.path.exists(path):  # noqa: PTH110
+            return word
+        # A bare word such as `run` is not meant as a folder, and `./` is wherever the program starts.
+        if path.is_dir() and ("/" not in word or self._folder.is_relative_to(path.resolve())):
+            return word
+        self.paths.append(path)
+        return str(path)
+
+
+def _module_files(command: Sequence[str], folder: Path) -> list[Path]:
+    """Returns the source of the module in `python -m MODULE`, if that is in `folder`."""
+    files = []
+    for previous, module in pairwise(command):
+        if previous == "-m" and all(name.isidentifier() for name in module.split(".")):
+            path = folder.joinpath(*module.split("."))
+            files += [path.with_suffix(".py"), *sorted(path.rglob("*.py"))]
+    return [file for file in files if file.is_file()]

@@ -1,8 +1,8 @@
 """The gateway, through which a run makes every call to a model or to the user's own agent.
 
 For each call, the gateway looks in the reply cache, reserves the worst-case cost in the budget, sends the request with
-retries, masks secrets in the reply, and stores a receipt: the reply with its cost. The file also holds two helpers:
-`UselessReplies`, which stops a hopeless run early, and `Secrets`, which does the masking.
+retries, and stores a receipt: the reply with its cost. The caller gets the reply as it came, and the cache gets it with
+its secrets masked. The file also holds `UselessReplies`, which stops a hopeless run early.
 
 Terms:
 
@@ -13,12 +13,10 @@ Terms:
 - The ledger is the run's record of spending, which enforces the budget.
 """
 
-import os
-import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from secrets import token_hex
@@ -32,13 +30,15 @@ from promptvet.models.backend import Backend, Embedder, Json, cosine_similaritie
 from promptvet.models.prices import LOST, Accounts, Receipt, priced, pricing_of
 from promptvet.models.reply_limits import CutShort, ReplyLimit, StartingLimit
 from promptvet.models.retrying import Pace, Retrier
-from promptvet.models.routing import Connections, is_local
+from promptvet.models.routing import Connections, endpoint_identity, is_local
+from promptvet.models.secrets import Secrets
 from promptvet.notices import Notice, Warn
 from promptvet_metrics import Question, Transcript
-from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Message, as_text, digest
 
 CUT_SHORT = Notice("error.cut_short")
+# The roles that write prompts or cases. They are kept from secrets, and a `command` from the folder of held-out cases.
+AUTHORS = ("proposer", "generator")
 
 Send = Callable[[], Transcript]
 """Makes one try of a call."""
@@ -94,6 +94,7 @@ class Gateway:
 
     `run` is the run's id. If `reuse` is false, replies cached by other runs are ignored. Each distinct warning goes to
     `warn` once. Methods raise CaseError if only that call failed, and EvaluationError if the run cannot go on.
+    `first_path` is where the experiment's folder was before any move, which is part of a `command` model's cache keys.
 
     Example:
         messages = [{"role": "user", "content": "Hello"}]
@@ -102,20 +103,31 @@ class Gateway:
         gateway.chat("main", messages, {}, role="agent", attempt=1)  # A new sample, so it is sent.
     """
 
-    def __init__(self, source: Source, ledger: Accounts, store: ReplyStore, run: str, reuse: bool, warn: Warn) -> None:
+    def __init__(
+        self,
+        source: Source,
+        ledger: Accounts,
+        store: ReplyStore,
+        run: str,
+        reuse: bool,
+        warn: Warn,
+        first_path: str | None = None,
+    ) -> None:
         settings = source.settings
         self.run = run
         self.secrets = Secrets([settings.agent.api_key_env, *(model.api_key_env for model in settings.models.values())])
         self.retrier = Retrier(ledger)
         self._settings = settings
         self._folder = source.folder
+        self._first_path = first_path or str(source.folder.resolve())
         self._ledger = ledger
         self._store = store
         self._reuse = reuse
         self._warn = _once_each(warn)
         self._useless = UselessReplies(self._warn)
         self._connections = Connections(settings.run, self._warn)
-        self._backends: dict[str, Backend] = {}
+        self._identities: dict[str, list[Any]] = {}
+        self._backends: dict[tuple[str, bool], Backend] = {}
         self._embedders: dict[str, Embedder] = {}
         self._paces: dict[str | None, Pace] = {}
         self._starting_limits: dict[tuple[str, str], StartingLimit] = {}
@@ -139,24 +151,31 @@ class Gateway:
         Each `attempt` of the same request gets a reply of its own. `role` and `usable` are as in `ModelCall`.
         """
         model = self._settings.endpoint(alias)
+        is_author = role in AUTHORS
+        if is_author:
+            messages = self.secrets.hide_in_request(messages)
         worst_usd, limit = self._worst_case(alias, role, messages, params)
 
         def connect() -> Send:
             with self._lock:
-                if alias not in self._backends:
-                    self._backends[alias] = self._connections.connect(model, self._folder)
-            complete = partial(self._backends[alias].complete, messages, attempt=attempt)
+                if (alias, is_author) not in self._backends:
+                    self._backends[alias, is_author] = self._connections.connect(model, self._folder, is_author)
+            complete = partial(self._backends[alias, is_author].complete, messages, attempt=attempt)
             return partial(limit.send, complete) if limit else partial(complete, params)
 
         def is_reusable(reply: Transcript) -> bool:
             # A reply that was truncated under a limit that promptvet added must not be served to other runs.
             if limit and reply.truncated:
                 return False
-            return not usable or usable(reply)
+            return not usable or usable(without_thinking(reply))
 
         # Values are hashed as text, which keeps the order of a JSON schema's keys. That order can change the reply.
         params_as_text = {name: as_text([value]) for name, value in params.items()}
-        request = [model.name, model.base_url, messages, params_as_text, attempt, *model.command]
+        name, address, *program = self._identity(alias)
+        request = [name, address, messages, params_as_text, attempt, *program]
+        if program:
+            # The same script may read other files in another project.
+            request.append(self._first_path)
         call = ModelCall(
             request,
             connect,
@@ -167,7 +186,7 @@ class Gateway:
             limit=limit,
         )
         try:
-            reply = self._answer(call)
+            reply = without_thinking(self._answer(call))
         except CaseError as error:
             if model.command:
                 self._useless.note_useless(alias, role, str(error))
@@ -177,10 +196,10 @@ class Gateway:
             self._useless.note_useless(alias, role, CUT_SHORT, may_stop=not is_local(model))
         else:
             self._useless.note_useful(alias, role)
-        return reply
+        return self.secrets.hide_in_reply(reply) if is_author else reply
 
     def call_agent(self, call: ModelCall) -> Transcript:
-        """Calls the user's own agent. An error of the agent itself, such as an exception, is retried a few times."""
+        """Returns the whole reply of the user's own agent. An error of the agent itself is retried a few times."""
         for attempt in self.retrier.for_agent():
             with attempt:
                 reply = self._answer(call, attempt.retry_state.attempt_number)
@@ -223,13 +242,19 @@ class Gateway:
 
         pricing = pricing_of(model)
         worst_usd = pricing.most(len(as_text(texts).encode()), 0) if pricing else 0
-        request = ["embedder", model.name, model.base_url, model.params, texts]
+        request = ["embedder", *self._identity(alias), model.params, texts]
         return self._answer(ModelCall(request, connect, alias=alias, role="embedder", worst_usd=worst_usd))
 
     def close(self) -> None:
         """Stops every call that is waiting, and closes the connections."""
         self.retrier.close()
         self._connections.close()
+
+    def _identity(self, alias: str) -> list[Any]:
+        with self._lock:
+            if alias not in self._identities:
+                self._identities[alias] = endpoint_identity(self._settings.endpoint(alias), self._folder)
+            return self._identities[alias]
 
     def _worst_case(
         self, alias: str, role: str, messages: list[Message], params: Json
@@ -266,10 +291,10 @@ class Gateway:
         def save(receipt: Receipt) -> None:
             if receipt.error:
                 self._store.save_reply(failure_key, self._failures.setdefault(failure_key, receipt))
-            elif call.usable and not call.usable(without_thinking(receipt.reply)):
-                self._store.save_reply(run_key, receipt)
             else:
-                self._store.save_reply(key, receipt)
+                is_usable = not call.usable or call.usable(receipt.reply)
+                reply = self.secrets.to_cache(receipt.reply)
+                self._store.save_reply(free_key if is_usable else free_run_key, replace(receipt, reply=reply))
 
         # Equal requests take turns, so the second is a cache hit at any concurrency.
         with self._lock:
@@ -277,9 +302,9 @@ class Gateway:
         with key_lock:
             stored = self._failures.get(failure_key)
             if not stored and call.usable:
-                stored = self._store.find_reply(run_key, self.run)
+                stored, free_run_key = self._find(run_key)
             if not stored:
-                stored = self._store.find_reply(key, self.run)
+                stored, free_key = self._find(key)
             if stored:
                 charge = stored.usd if call.limit and stored.run == self.run else call.worst_usd
                 receipt = self._receipt(call, charge, stored.reply, stored.error)
@@ -293,7 +318,18 @@ class Gateway:
         self._ledger.use(receipt, call.worst_usd, cached=cached, first_use=first_use)
         if receipt.error:
             raise CaseError(receipt.error)
-        return without_thinking(receipt.reply)
+        return receipt.reply
+
+    def _find(self, key: str) -> tuple[Receipt | None, str]:
+        """Returns the cached receipt with its reply as it first came, or else None and the key to store one under.
+
+        A reply whose secrets cannot be put back is passed over. It keeps its key, so its successor gets a longer one.
+        """
+        while stored := self._store.find_reply(key, self.run):
+            if reply := self.secrets.from_cache(stored.reply):
+                return replace(stored, reply=reply), key
+            key += " again"
+        return None, key
 
     def _send(self, call: ModelCall, save: Callable[[Receipt], None]) -> Receipt:
         """Sends the call, with retries. Secrets are masked in any error that it raises."""
@@ -318,8 +354,7 @@ class Gateway:
             if call.limit:
                 call.limit.choose(choice)
             try:
-                reply = self.secrets.hide_in_reply(_timed(call.connect()))
-                receipt = self._receipt(call, reserved_usd, reply)
+                receipt = self._receipt(call, reserved_usd, _timed(call.connect()))
             except (CaseError, Transient) as error:
                 usage = _billed_usage(error)
                 if not usage:
@@ -430,72 +465,3 @@ class UselessReplies:
             raise EvaluationError(f'Model "{alias}" has given no usable reply as the {role}: {why}')
         if count == 1:
             self._warn(Notice("warning.useless_reply", alias=alias, role=Notice(f"phrase.role_{role}"), why=why))
-
-
-# Shorter values are not masked: servers that check no key are given a placeholder such as EMPTY, which an answer may
-# contain by chance.
-MIN_SECRET_CHARS = 12
-UNMASKED_CHARS = 3
-
-_SECRET_NAME = re.compile(r"(API_?KEY|ACCESS_KEY|SECRET_KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
-_LONG_WORD = re.compile(rf"[\w-]{{{MIN_SECRET_CHARS},}}", re.ASCII)
-
-
-class Secrets:
-    """Masks API keys in what is stored and shown, in case an agent or a server repeats one.
-
-    The secrets are the values of the environment variables in `variables`, and of any variable with a name like
-    *_API_KEY or *_TOKEN. For example, "sk-live-12345678" is masked as "sk-xxxx-xxxxxxxx".
-    """
-
-    def __init__(self, variables: Collection[str | None] = ()) -> None:
-        values = {value.strip() for name, value in os.environ.items() if name in variables or _SECRET_NAME.search(name)}
-        # Longest first, in case one secret holds another.
-        self._values = sorted((value for value in values if len(value) >= MIN_SECRET_CHARS), key=len, reverse=True)
-
-    def hide_in_message(self, text: str) -> str:
-        """Masks every secret in an error message, and any long fragment of a secret, which truncation can leave.
-
-        A notice (a message that keeps its arguments, for translation) has its arguments masked too, since they are
-        stored. If a secret spans several arguments, it could be rebuilt from them, so plain text is returned instead.
-        """
-        if not self._values:
-            return text
-        masked = self._hide_with_fragments(text)
-        if masked == text:
-            return text
-        if isinstance(text, Reason):
-            notice = text.map_text(self._hide_with_fragments)
-            if notice == masked:
-                return notice
-        return masked
-
-    def hide_in_reply(self, reply: Transcript) -> Transcript:
-        """Returns a transcript with every whole secret masked in its output, messages and data."""
-        if not self._values:
-            return reply
-        output, messages, data = self._hide([reply.output, reply.messages, reply.data])
-        return replace(reply, output=output, messages=messages, data=data)
-
-    def _hide_with_fragments(self, text: str) -> str:
-        def hide_fragment(word: re.Match[str]) -> str:
-            return _masked(word[0]) if any(word[0] in secret for secret in self._values) else word[0]
-
-        return _LONG_WORD.sub(hide_fragment, self._hide(text))
-
-    def _hide(self, value: Any) -> Any:
-        """Returns a JSON value with every whole secret masked, at any depth and in keys too."""
-        if isinstance(value, Mapping):
-            return {self._hide(key): self._hide(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._hide(item) for item in value]
-        if isinstance(value, str):
-            for secret in self._values:
-                if secret in value:
-                    value = value.replace(secret, _masked(secret))
-        return value
-
-
-def _masked(secret: str) -> str:
-    """Returns a mask with the secret's shape, so that a metric that looks for leaked keys still detects the leak."""
-    return secret[:UNMASKED_CHARS] + re.sub(r"[^\W_]", "x", secret[UNMASKED_CHARS:])

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from promptvet.config.settings import Model, RunSettings
@@ -24,7 +25,7 @@ from promptvet.errors import EvaluationError, suggest
 from promptvet.models import providers
 from promptvet.models.apis import chat
 from promptvet.models.backend import MALFORMED, Backend, Embedder, Json, max_tokens
-from promptvet.models.command import CommandModel
+from promptvet.models.command import CommandModel, program_hashes
 from promptvet.models.server import Http, Provider, Server
 from promptvet.notices import Warn
 
@@ -60,10 +61,13 @@ class Connections:
         self._warn = warn
         self._opened: list[Server | CommandModel] = []
 
-    def connect(self, model: Model, folder: Path = Path()) -> Backend:
-        """Returns a chat model's back end. A command runs in `folder`. Raises EvaluationError if there is none."""
+    def connect(self, model: Model, folder: Path = Path(), isolated: bool = False) -> Backend:
+        """Returns a chat model's back end. Raises EvaluationError if there is none.
+
+        A command's files are in `folder`. It also runs there, unless it is `isolated`.
+        """
         if model.command:
-            command = CommandModel(model, folder, model.timeout_s or self._timeout_seconds, self._warn)
+            command = CommandModel(model, folder, model.timeout_s or self._timeout_seconds, self._warn, isolated)
             self._opened.append(command)
             return command
         if is_local(model):
@@ -113,6 +117,24 @@ def provider_of(model: Model) -> Provider | None:
     if provider and _prefix(model) == "azure":
         return replace(provider, url=providers.azure_url(provider.url, model_id(model)))
     return provider
+
+
+def endpoint_identity(model: Model, folder: Path) -> list[Any]:
+    """Returns what decides who answers a model's requests, as JSON. `folder` is the experiment's.
+
+    That is its name and its address, which is None for a provider's usual one. A `command` adds its words and a hash of
+    each file that it names. The result is the same wherever the project is. Hash it, since an address may hold a key.
+    """
+    return [model.name, model.base_url or redirected_url(model), *model.command, *program_hashes(model.command, folder)]
+
+
+def redirected_url(model: Model) -> str | None:
+    """Returns the URL that the environment gives the model in place of its provider's usual one, or None."""
+    provider = provider_of(model)
+    if not provider or model.base_url:
+        return None
+    usual = providers.PROVIDERS[providers.OTHER_SPELLINGS.get(_prefix(model), _prefix(model))]
+    return None if provider.url == usual.url else provider.url
 
 
 def compatible_server(base_url: str) -> Provider:
@@ -229,7 +251,7 @@ def _address_obstacle(model: Model) -> str | None:
         return f'there is no provider "{prefix}". {suggestion} Any other OpenAI-compatible server takes a `base_url`.'
     if model.name == f"{prefix}/":
         return f'"{model.name}" names no model. Add its id after the slash.'
-    if not provider.url:
+    if not provider.url and not providers.address_variable(prefix):
         # Azure is the only provider with no built-in URL, since each of its customers has a different one.
         return "AZURE_API_BASE is not set. Set it to your resource's address: https://RESOURCE.openai.azure.com"
     if not model.base_url and not _is_url(provider.url):

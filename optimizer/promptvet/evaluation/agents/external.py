@@ -33,11 +33,12 @@ from promptvet.models.backend import max_tokens
 from promptvet.models.command import Program
 from promptvet.models.gateway import Gateway, ModelCall, Send
 from promptvet.models.prices import pricing_of
+from promptvet.models.processes import Processes
 from promptvet.models.reply_limits import MIN_TOKENS, max_input_tokens
+from promptvet.models.routing import redirected_url
 from promptvet.models.server import Http
 from promptvet.notices import Notice
 from promptvet_metrics import Case, Transcript
-from promptvet_metrics.execution import kill_tree
 from promptvet_metrics.records import as_text, digest, parse_json
 
 # How long a worker process may take to import the agent's file, and to exit by itself before it is killed.
@@ -95,8 +96,12 @@ class ExternalAgent:
 
         # promptvet cannot tell when the agent's code changes, so runs share replies only if `agent.version` is set.
         version = self.settings.agent.version
+        key = [self.identity, version, request, attempt]
+        # The agent inherits the environment, and with it any other address for its model.
+        if model and (url := redirected_url(model)):
+            key.append(url)
         call = ModelCall(
-            request=[self.identity, version, request, attempt],
+            request=key,
             connect=connect,
             alias=candidate.model,
             role="agent",
@@ -133,6 +138,7 @@ class PythonTransport:
     def __init__(self, path: Path, function: str, timeout_seconds: float) -> None:
         self._target = path, function
         self._timeout_seconds = timeout_seconds
+        self._processes = Processes()
         self._workers: list[Worker] = []
         self._thread = threading.local()
 
@@ -140,7 +146,7 @@ class PythonTransport:
         """Starts this thread's worker, unless it is running."""
         worker = getattr(self._thread, "worker", None)
         if not worker or not worker.alive:
-            self._thread.worker = Worker(*self._target)
+            self._thread.worker = Worker(*self._target, self._processes)
             self._workers.append(self._thread.worker)
 
     def send(self, request: Any) -> Any:
@@ -148,21 +154,23 @@ class PythonTransport:
         return self._thread.worker.ask(request, self._timeout_seconds)
 
     def close(self) -> None:
-        """Ends all the workers, at the same time."""
+        """Ends all the workers at the same time, and then any that is still importing the agent's file."""
         closing = [threading.Thread(target=worker.close) for worker in self._workers if worker.alive]
         for thread in closing:
             thread.start()
         for thread in closing:
             thread.join()
+        self._processes.close()
 
 
 class Worker:
     """A process that runs the agent's function on one request at a time. Its code is in `worker.py`."""
 
-    def __init__(self, path: Path, function: str) -> None:
-        """Raises CaseError if the agent's file cannot be imported."""
+    def __init__(self, path: Path, function: str, processes: Processes | None = None) -> None:
+        """Starts the process, as one of `processes`. Raises CaseError if the agent's file cannot be imported."""
         command = [sys.executable, "-P", "-m", "promptvet.evaluation.agents.worker", str(path), function]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+        self._processes = processes or Processes()
+        self._process = self._processes.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         try:
             self._exchange(b"", START_SECONDS)
         except BaseException:
@@ -186,7 +194,7 @@ class Worker:
         """
         assert self._process.stdin and self._process.stdout
         deadline = time.monotonic() + timeout_seconds
-        timer = threading.Timer(timeout_seconds, kill_tree, [self._process])
+        timer = threading.Timer(timeout_seconds, self._processes.end, [self._process])
         timer.daemon = True
         timer.start()
         try:
@@ -217,8 +225,7 @@ class Worker:
             assert self._process.stdin
             self._process.stdin.close()
             self._process.wait(EXIT_SECONDS)
-        kill_tree(self._process)
-        self._process.wait()
+        self._processes.end(self._process)
 
 
 def _raised_notice(type: str, message: str, file: str, line: int | None) -> Notice:

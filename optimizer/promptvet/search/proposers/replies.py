@@ -25,6 +25,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from promptvet.notices import Notice
+from promptvet.search.proposers.control_tokens import without_new_control_tokens
 from promptvet.search.recipe import Part
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import quote
@@ -102,10 +103,11 @@ def suspects_in(reply: str) -> dict[int, str]:
 def apply_reply(reply: str, part: Part) -> Part:
     """Returns the prompt part after applying a reply: a whole new instruction, or edits and added rules.
 
-    A tag that already occurs in the current instruction is treated as ordinary text. Raises UnusableReply.
+    A tag that already occurs in the current instruction is treated as ordinary text. Chat control tokens that the
+    instruction lacks are dropped. Raises UnusableReply.
     """
     current = part.instruction_with_rules
-    reply = re.sub(r"\r\n?", "\n", reply)
+    reply = without_new_control_tokens(re.sub(r"\r\n?", "\n", reply), current)
     for tag in INSTRUCTION_TAGS:
         if f"<{tag}>" not in current and (match := re.match(rf".*<{tag}>(.*)</{tag}>", reply, re.S)):
             return _rewritten(part, match[1])
