@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from promptvet.models.gateway import Secrets
+from promptvet.models.secrets import Secrets
 from searching import chat_prompt, learns_from_turns, tagged, with_proposer
 from support import PATIENCE_SECONDS, Raw, journal_text, stored_text, tickets
 

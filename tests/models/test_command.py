@@ -1,12 +1,14 @@
+import json
+import signal
 import sys
 
 import pytest
 
 from promptvet.errors import CaseError
-from promptvet.models.command import as_plain_text
-from support import calling, form, right_when, tool_call
+from promptvet.models.command import Program, as_plain_text, program_hashes
+from support import PATIENCE_SECONDS, WITHOUT_MLFLOW, calling, form, right_when, tool_call
 
-HEAD = "import sys, time\ntext = sys.stdin.read()\nopen('calls.log', 'a').write('.')\n"
+HEAD = "import sys, time\ntext = sys.stdin.read()\nopen(sys.path[0] + '/calls.log', 'a').write('.')\n"
 ROUTER = "print(['billing', 'shipping', 'returns'][int(text.split('number ')[1].split()[0]) % 3])"
 
 
@@ -37,7 +39,7 @@ def test_an_image_is_an_error_and_is_not_left_out():
 
 
 def test_its_calls_run_in_the_experiments_folder_and_are_counted_and_cached(project, monkeypatch):
-    with_program(project, ROUTER)
+    with_program(project, f"open('prompt.md')\n{ROUTER}")
     monkeypatch.chdir(project.write("elsewhere/keep", "").parent)
     first, second = (project.run("eval", "../experiment.yaml", "--sample", 4, "--json").json for _ in range(2))
     assert first["summary"]["score"] == 1
@@ -56,6 +58,51 @@ def test_it_can_propose(project, server):
     result = project.optimize().json
     assert result["verdict"] == "confirmed"
     assert [each["calls"] for each in result["spent"]["shares"] if each["model"] == "cli"] == [runs(project)]
+
+
+@pytest.mark.parametrize(
+    ("argument", "expected"),
+    [
+        ("my script.py", "{folder}/my script.py"),
+        ("--config=run/a.json", "--config={folder}/run/a.json"),
+        ("run/", "{folder}/run"),
+        ("run", "run"),
+        ("./", "./"),
+        ("--quiet", "--quiet"),
+        ("Read run/a.json first.", "Read run/a.json first."),
+        ("word" * 2000, "word" * 2000),
+    ],
+    ids=lambda text: text[:24],
+)
+def test_in_an_empty_folder_only_the_paths_among_its_arguments_change(project, argument, expected):
+    project.write("my script.py", "")
+    project.write("run/a.json", "{}")
+    program = Program(["printf", "%s", argument], project.folder, PATIENCE_SECONDS, "the command", isolated=True)
+    assert program.run("").stdout == expected.format(folder=project.folder)
+
+
+@pytest.mark.parametrize(
+    ("command", "file", "counts"),
+    [
+        (["sh", "--config=a.txt"], "a.txt", True),
+        (["sh", "-m", "bot"], "bot/words.py", True),
+        (["sh", "-c", "cat <a.txt"], "a.txt", True),
+        (["sh", "-c", "date >> a.txt"], "a.txt", False),
+        (["sh", "--log", "calls.log"], "calls.log", False),
+    ],
+)
+def test_the_files_that_it_reads_identify_it_and_its_logs_do_not(project, command, file, counts):
+    project.write(file, "before")
+    before = program_hashes(command, project.folder)
+    project.write(file, "after")
+    assert (program_hashes(command, project.folder) != before) == counts
+
+
+def test_under_nohup_it_works_on_after_the_terminal_closes(project):
+    with_program(project, f"import os; os.kill(os.getppid(), {int(signal.SIGHUP)}); time.sleep(0.5)\n{ROUTER}")
+    nohup = f"{WITHOUT_MLFLOW}; signal.signal(signal.SIGHUP, signal.SIG_IGN)"
+    process = project.start("eval", "experiment.yaml", "--sample", "1", "--json", first=nohup)
+    assert json.loads(process.communicate(timeout=PATIENCE_SECONDS)[0])["summary"]["score"] == 1
 
 
 def test_it_can_judge(project):

@@ -17,7 +17,8 @@ from promptvet.config.settings import Settings
 from promptvet.errors import CaseError, InputError, some
 from promptvet.evaluation.agents.external import Worker
 from promptvet.models import retrying
-from promptvet.models.gateway import Gateway, Secrets
+from promptvet.models.gateway import Gateway
+from promptvet.models.secrets import Secrets
 from promptvet.notices import Notice, kind_of, to_data
 from promptvet.runs.ledger import Ledger
 from support import PATIENCE_SECONDS, Raw, completion
