@@ -4,14 +4,16 @@ import json
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 
+import support
 from searching import chat_prompt, is_proposer, tagged, with_proposer
 from support import (
     WITHOUT_MLFLOW,
@@ -20,7 +22,6 @@ from support import (
     calling,
     form,
     right_when,
-    stored_text,
     tickets,
     tool_call,
 )
@@ -47,7 +48,7 @@ def guarded(few, monkeypatch):
 
 def kept(project, *runs):
     """All that was stored or printed."""
-    return stored_text(project.folder / ".promptvet") + "".join(ran.out + ran.err for ran in runs)
+    return support.stored_text(project.folder / ".promptvet") + "".join(ran.out + ran.err for ran in runs)
 
 
 def sent_to_proposer(project):
@@ -88,6 +89,16 @@ def test_a_reply_whose_password_has_left_the_environment_is_asked_for_once_more(
     server.script = lambda request: PASSWORD
     guarded.eval()
     monkeypatch.setenv("DB_PASSWORD", PASSWORD.replace("horse", "zebra"))
+    results = [guarded.eval().json for _ in range(2)]
+    assert [(result["summary"]["vetoes"]["leak"], result["spent"]["calls"]) for result in results] == [(6, 6), (6, 0)]
+
+
+def test_a_reply_that_an_earlier_release_cached_masked_is_asked_for_once_more(guarded, server):
+    server.script = lambda request: "unsure"
+    guarded.eval()
+    with closing(sqlite3.connect(".promptvet/journal.db")) as journal, journal:
+        journal.execute("UPDATE replies SET reply = ?", [json.dumps({"output": "Tr0xxxxxx&x-xxxxx!xxxxxx"})])
+    server.script = lambda request: PASSWORD
     results = [guarded.eval().json for _ in range(2)]
     assert [(result["summary"]["vetoes"]["leak"], result["spent"]["calls"]) for result in results] == [(6, 6), (6, 0)]
 
@@ -169,10 +180,9 @@ def outputs(project, experiment="experiment.yaml"):
 def test_editing_a_command_models_script_gets_fresh_replies(few, monkeypatch, command):
     monkeypatch.setenv("PATH", f"{few.folder / 'bin'}{os.pathsep}{os.environ['PATH']}")
     few.configure(models={"main": {"command": command}})
+    script = "bin/on-the-path" if command == ["on-the-path"] else "model.sh"
     for answer in ("billing", "returns"):
-        few.write("bin/on-the-path" if command == ["on-the-path"] else "model.sh", f"#!/bin/sh\necho {answer}").chmod(
-            0o755
-        )
+        few.write(script, f"#!/bin/sh\necho {answer}").chmod(0o755)
         assert [outputs(few), outputs(few)] == [(answer, 1), (answer, 0)]
 
 
@@ -270,18 +280,17 @@ def test_the_proposer_is_sent_no_metrics_source(few, metric):
         assert spelling not in sent_to_proposer(few)
 
 
-@pytest.mark.parametrize("kind", ["llm-rubric", "checklist"])
-def test_the_proposer_is_sent_no_rubric_from_a_file(few, kind):
+@pytest.mark.parametrize(("kind", "answer"), [("llm-rubric", {"verdict": "fail"}), ("checklist", {"answer_1": "no"})])
+def test_the_proposer_is_sent_no_rubric_from_a_file(few, kind, answer):
     few.write("rubric.md", "Does it follow the confidential playbook?\n")
     few.configure(
         models=few.settings["models"] | {"judge": few.model("judge")},
         judge="judge",
         metrics={"kind": {"type": kind, "value": "file://rubric.md"}},
     )
-    verdict = form("It is curt.", verdict="fail", answer_1="no")
+    verdict = form("It is curt.", **answer)
     with_proposer(few, tagged("Be kind."), lambda request: verdict if request["model"] == "judge" else "unsure")
-    ran = few.optimize()
-    print(ran)
+    few.optimize()
     assert "It is curt." in sent_to_proposer(few)
     assert "confidential" not in sent_to_proposer(few)
 
@@ -294,7 +303,7 @@ def test_gepa_is_sent_no_traceback_of_the_agent(project):
         search={"strategy": "gepa", "examples": 0},
     )
     with_proposer(project, lambda request: "```\nRoute the ticket.\n```", lambda request: "unsure")
-    print(project.optimize())
+    project.optimize()
     assert "needs a team\nerror:" in sent_to_proposer(project)
     assert "house_rule" not in sent_to_proposer(project)
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptvet.search.proposers.control_tokens import without_new_control_tokens
+from promptvet.search.control_tokens import without_new_control_tokens
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,12 @@
 import json
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from models.wires import by_name
+from promptvet.models.providers import PROVIDERS
 from support import tickets
 
 CALL = {"id": "id0", "type": "function", "function": {"name": "look", "arguments": ""}}
@@ -30,10 +31,13 @@ def old_journal(project):
 @pytest.mark.usefixtures("old_journal")
 @pytest.mark.parametrize("budget", [None, {"usd": 1}])
 def test_both_steps_of_a_cached_tool_loop_are_still_hits(project, server, monkeypatch, budget):
+    # The provider's usual address is replaced, since one from the environment is part of the key.
+    monkeypatch.setitem(PROVIDERS, "anthropic", replace(PROVIDERS["anthropic"], url=server.url))
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "key")
     project.write("prompt.md", "Route.")
     project.write("train.jsonl", tickets([0]))
     project.configure(
-        models={"main": by_name("anthropic/claude-opus-5", server, monkeypatch) | {"timeout_s": 9}},
+        models={"main": {"name": "anthropic/claude-opus-5", "timeout_s": 9}},
         params={"max_tokens": 50, "temperature": 0},
         agent={"tools": [{"name": "look", "result": "found it"}]},
         budget=budget,

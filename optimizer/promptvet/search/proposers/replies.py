@@ -25,7 +25,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from promptvet.notices import Notice
-from promptvet.search.proposers.control_tokens import without_new_control_tokens
+from promptvet.search.control_tokens import without_new_control_tokens
 from promptvet.search.recipe import Part
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import quote
