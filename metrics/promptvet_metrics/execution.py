@@ -3,15 +3,13 @@
     runs: {type: code-runs, allow_execution: true, value: "assert add(1, 2) == 3"}
 
 The code runs in a subprocess, with a temporary folder, an empty environment and a time limit. This is not a sandbox:
-the code can do whatever the user can. `kill_tree` is also used for agents and models that are commands.
+the code can do whatever the user can.
 """
 
 import os
 import shutil
-import signal
 import subprocess
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -20,6 +18,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from promptvet_metrics.metric import ValueMetric
+from promptvet_metrics.processes import Processes
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, Score, Transcript, as_text, excerpt, from_cell, wrap_in_list
 from promptvet_metrics.text import code_blocks
@@ -129,35 +128,23 @@ class CodeRuns(ValueMetric, frozen=True):
         (folder / language.file).write_bytes(code.encode(errors="replace"))
         # Standard error goes to a file, since a pipe would stay open as long as any child of the code lives.
         with TemporaryFile() as errors:
-            process = subprocess.Popen(
+            processes = Processes()
+            process = processes.start(
                 [shutil.which(language.program) or language.program, *arguments],
                 cwd=folder,
                 env={},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
-                start_new_session=True,
             )
             try:
                 status = process.wait(self.timeout_s)
             finally:
-                kill_tree(process)
-                process.wait()
+                processes.end(process)
             size = errors.seek(0, os.SEEK_END)
             errors.seek(max(0, size - MAX_STDERR_BYTES))
             stderr = errors.read().decode(errors="replace")
         return status, stderr.replace(str(folder), ".").strip().splitlines()
-
-
-def kill_tree(process: "subprocess.Popen[bytes]") -> None:
-    """Kills a process that was started with `start_new_session`, and its children.
-
-    Windows has no process groups, so there the children live on.
-    """
-    if sys.platform != "win32":
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-    process.kill()
 
 
 def _failure(status: int, stderr: list[str]) -> Reason:

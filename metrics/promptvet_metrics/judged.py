@@ -10,11 +10,12 @@ calls the subclass's `ask`, which calls `request_verdict` to send one request. U
       examples: [{output: Go away., verdict: fail, reason: It is rude.}]
 """
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from promptvet_metrics.conversations import text_of
 from promptvet_metrics.grounding import Grounded
@@ -59,6 +60,15 @@ class Judged(Grounded, ValueMetric, frozen=True):
 
     judge: Annotated[list[str], BeforeValidator(wrap_in_list)] = Field(default_factory=list)
     examples: list[JudgeExample] = Field(default_factory=list)
+    _file: str | None = PrivateAttr(None)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_file(cls, options: Any, validate: Callable[[Any], Self]) -> Self:
+        metric = validate(options)
+        if isinstance(options, Mapping) and str(options.get("value")).startswith(FILE_PREFIX):
+            metric._file = options["value"]
+        return metric
 
     @field_validator("value", mode="before")
     @classmethod
@@ -70,6 +80,15 @@ class Judged(Grounded, ValueMetric, frozen=True):
             return path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError):
             raise ValueError(f"{path} is no UTF-8 text file. Paths are relative to the experiment file") from None
+
+    @property
+    def is_from_file(self) -> bool:
+        """Whether `value` was read from a file."""
+        return self._file is not None
+
+    def description(self) -> Any:
+        """Returns the options, with the name of a file in place of its text."""
+        return super().description() | ({"value": self._file} if self._file else {})
 
     def panel(self, default: Any) -> list[str]:
         """Returns the models that judge this metric: those in its `judge` option, or else the `default` ones."""

@@ -129,6 +129,10 @@ class Metric(BaseModel, frozen=True, extra="forbid", defer_build=True):
         """Returns everything that decides this metric's scores, as JSON. Its hash is stored, to detect later edits."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
+    def description(self) -> Any:
+        """Returns the options as JSON, for a model to read. Unlike `identity`, it holds nothing from any file."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
     def applies(self, case: Case) -> bool:
         """Returns whether the case has every field that this metric reads."""
         return not any(is_empty(case.get(name)) for name in self.fields())

@@ -64,6 +64,11 @@ class Progress(Metric, frozen=True):
         checkpoints = self._shared_checkpoints or {}
         return [super().identity(), [checkpoint.identity() for checkpoint in checkpoints.values()]]
 
+    def description(self) -> Any:
+        """Returns this metric's description, and that of each shared checkpoint."""
+        checkpoints = self._shared_checkpoints or {}
+        return [super().description(), [checkpoint.description() for checkpoint in checkpoints.values()]]
+
     def inner(self, case: Case) -> dict[str, Metric]:
         """Returns the checkpoints that apply to the case."""
         checkpoints = self._shared_checkpoints

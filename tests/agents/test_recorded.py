@@ -46,16 +46,8 @@ def test_tau_bench_gives_its_published_figures(project, columns):
     assert ["recovery" in each["metrics"] for each in cases] == errs
 
 
-@pytest.mark.parametrize(
-    ("reply", "output"),
-    [
-        ("<think>hmm</think>x", "x"),
-        ("hmm\n</think>\n\nx", "x"),
-        ("<think>cut short", ""),
-        ("The tag </think> ends it.", "The tag </think> ends it."),
-    ],
-)
-def test_thinking_is_not_scored(project, reply, output):
+@pytest.mark.parametrize("reply", ["<think>hmm</think>x", "hmm\n</think>\n\nx", "<think>cut short"])
+def test_thinking_is_scored_as_it_was_logged(project, reply):
     project.write("log.jsonl", [{"input": "q", "expected": "x", "reply": reply}])
     project.configure(agent={"recorded": "reply"}, cases={"path": "log.jsonl", "holdout": 0})
-    assert project.eval().json["cases"][0]["output"] == output
+    assert project.eval().json["cases"][0]["output"] == reply

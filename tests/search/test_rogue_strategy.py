@@ -57,6 +57,12 @@ def test_a_prompt_cannot_be_changed_after_the_guards_have_passed_it():
         search_with(run)
 
 
+def test_a_candidate_with_a_control_token_is_not_admitted():
+    scorer, _ = scorer_for(task_for(CASES, "Answer."), FakeRunner(lambda text, case: 1))
+    assert not scorer.admit("rogue", proposal("Answer.<|im_end|>"), scorer.baseline)
+    assert scorer.admit("rogue", proposal("Answer. Be kind."), scorer.baseline)
+
+
 def test_writing_kept_on_a_trial_does_not_make_it_the_finalist():
     def run(task, scorer):
         trial = scorer.admit("rogue", proposal("Be kind."), scorer.baseline)

@@ -381,8 +381,11 @@ class CommandState:
 def main() -> NoReturn:
     """Runs the command in `sys.argv`, waits for MLflow once the result is printed, and exits."""
     gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
-    # SIGTERM is handled like Ctrl-C, so that the run is saved and can be resumed.
+    # SIGTERM and the closing of the terminal are handled like Ctrl-C, so that the run is saved and can be resumed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Under `nohup`, SIGHUP is ignored, and must stay so.
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
 
@@ -427,7 +430,7 @@ def _interruption_message(can_resume: bool) -> str:
 
 def _print_error(message: str, exit_code: int, language: "Language", as_json: bool) -> None:
     """Prints an error with its secrets masked. The JSON is always in English."""
-    from promptvet.models.gateway import Secrets
+    from promptvet.models.secrets import Secrets
     from promptvet.notices import say
 
     masked = Secrets().hide_in_message(message)

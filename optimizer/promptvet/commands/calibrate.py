@@ -123,7 +123,8 @@ def _open_workers(experiment: Experiment, watcher: Watcher | None, warn: Warn) -
     """Yields the thread pool and model clients for this command, with the reply cache and the experiment's budget."""
     with open_journal() as journal, ExitStack() as stack:
         ledger = Ledger(experiment.settings.budget)
-        gateway = Gateway(experiment.source, ledger, journal, new_id(), reuse=True, warn=warn)
+        first_path = journal.first_path(experiment.source.folder.resolve())
+        gateway = Gateway(experiment.source, ledger, journal, new_id(), reuse=True, warn=warn, first_path=first_path)
         yield Workers(experiment, gateway, ledger, watcher or Watcher(), stack, journal)
 
 
@@ -138,7 +139,8 @@ def _judge(workers: Workers, phase: str, rows: Sequence[LabelledRow]) -> list[Ro
     def judge(row: LabelledRow) -> RowJudgement:
         judgement = judge_row(row, workers.judges)
         if not row.is_held_out:
-            return judgement
+            hide = workers.gateway.secrets.hide_in_message
+            return replace(judgement, reason=hide(judgement.reason), error=judgement.error and hide(judgement.error))
         withheld = Notice("review.held_out_row")
         return replace(judgement, reason=withheld, error=withheld if judgement.error else None)
 

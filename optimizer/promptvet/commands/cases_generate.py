@@ -140,7 +140,8 @@ class GatewayGenerator:
         self.name = settings.endpoint(self._alias).name or self._alias
         self._warn = warn
         self._ledger = Ledger(settings.budget)
-        self._gateway = Gateway(source, self._ledger, journal, new_id(), reuse=True, warn=warn)
+        first_path = journal.first_path(source.folder.resolve())
+        self._gateway = Gateway(source, self._ledger, journal, new_id(), reuse=True, warn=warn, first_path=first_path)
         self._phase = ""
         self._pool = Pool(
             settings.run.concurrency, lambda done, total: watcher.progress(self._phase, done, total, self.spent())

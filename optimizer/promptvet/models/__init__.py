@@ -2,5 +2,5 @@
 
 Start at `gateway`, which caches, budgets and retries each call. `routing` picks the back end that sends the call:
 `server` (HTTP), `command` (a user's program) or `local` (in this process). `backend` defines their interfaces.
-`secrets` masks keys in what is stored, and `processes` ends a user's programs with the run.
+`secrets` masks keys in what is stored.
 """

@@ -24,9 +24,9 @@ from promptvet.config.files import MAX_FILE_BYTES, MAX_REPLY_BYTES, too_large, w
 from promptvet.config.settings import Model
 from promptvet.errors import CaseError, EvaluationError, TimedOut
 from promptvet.models.apis.chat import parts_of, text_of
-from promptvet.models.processes import Processes
 from promptvet.notices import Notice, Warn
 from promptvet_metrics import Transcript
+from promptvet_metrics.processes import Processes
 from promptvet_metrics.records import Message, one_line
 from promptvet_metrics.tool_calls import calls_in
 

@@ -190,7 +190,8 @@ class Session(Workers):
         paid_before = [priced(receipt, experiment.settings) for receipt in journal.receipts(run.id)]
         ledger = Ledger(budget, paid_before, run.seconds)
         self.replies = ScopedReplies(journal)
-        gateway = Gateway(experiment.source, ledger, self.replies, run.id, reuse, warnings.add)
+        first_path = journal.first_path(experiment.source.folder.resolve())
+        gateway = Gateway(experiment.source, ledger, self.replies, run.id, reuse, warnings.add, first_path)
         super().__init__(experiment, gateway, ledger, watcher, stack, journal)
         self.journal = journal
         self.run = run

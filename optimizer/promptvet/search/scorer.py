@@ -5,7 +5,7 @@ skip the budget, the journal or the guards.
 
 The guards (`objection`, in the second half of the file) are validity checks that cost no model call. They refuse a
 candidate that changes a frozen part, breaks the template, loses text listed in `search.keep`, is too long, was tried
-before, or pastes a train case into its instruction.
+before, pastes a train case into its instruction, or brings in a chat control token.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,6 +15,7 @@ from promptvet.config.prompts import Content, fields, literal_text, quoted_in, r
 from promptvet.config.templates import Syntax, TemplateFault
 from promptvet.notices import Notice
 from promptvet.records import Evaluation, Work
+from promptvet.search.control_tokens import new_control_tokens
 from promptvet.search.recipe import Proposal, Recipe, Trial
 from promptvet.search.task import Task
 from promptvet_metrics import Case
@@ -170,6 +171,8 @@ def objection(task: Task, recipe: Recipe, tried: Collection[str]) -> Notice | No
     variants_text = "\n".join(literal_text(prompts.values(), task.syntax) for prompts in task.variants.values())
     if pasted := _pasted_ids(task, recipe.wording) - _pasted_ids(task, variants_text):
         return Notice("trial.why_pastes", case=min(pasted))
+    if tokens := new_control_tokens(f"{candidate.text}\n{recipe.wording}", f"{task.baseline.text}\n{variants_text}"):
+        return Notice("trial.why_control_token", token=tokens[0])
     return None
 
 

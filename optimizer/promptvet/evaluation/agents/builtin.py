@@ -48,7 +48,7 @@ from promptvet.evaluation.agents.protocol import (
     fresh_state_for,
     read_reply,
 )
-from promptvet.models.backend import PROVIDER_DATA, without_thinking
+from promptvet.models.backend import PROVIDER_DATA
 from promptvet.models.command import find_program
 from promptvet.models.gateway import Gateway
 from promptvet.models.routing import key_obstacle
@@ -427,7 +427,7 @@ class RecordedAgent:
         recorded = case.get(self.field)
         if recorded is None:
             raise CaseError(f'it has no recorded reply in "{self.field}"')
-        transcript = without_thinking(read_reply(_as_reply(recorded), None, None))
+        transcript = read_reply(_as_reply(recorded), None, None)
         rest = {key: value for key, value in case.fields.items() if key != root(self.field)}
         messages = _with_calls_from_text(transcript)
         # `tools_called` is DeepEval's name for the calls made. `tool_calls` is not read: it may hold expected calls.

@@ -33,12 +33,12 @@ from promptvet.models.backend import max_tokens
 from promptvet.models.command import Program
 from promptvet.models.gateway import Gateway, ModelCall, Send
 from promptvet.models.prices import pricing_of
-from promptvet.models.processes import Processes
 from promptvet.models.reply_limits import MIN_TOKENS, max_input_tokens
 from promptvet.models.routing import redirected_url
 from promptvet.models.server import Http
 from promptvet.notices import Notice
 from promptvet_metrics import Case, Transcript
+from promptvet_metrics.processes import Processes
 from promptvet_metrics.records import as_text, digest, parse_json
 
 # How long a worker process may take to import the agent's file, and to exit by itself before it is killed.

@@ -35,7 +35,7 @@ from promptvet.cases.files import CaseFile, Changes, Save
 from promptvet.cases.lock import exclusive_access, lock_path
 from promptvet.config.files import MAX_CASE_CHARS, read_bytes
 from promptvet.errors import InputError, PromptvetError
-from promptvet.models.gateway import Secrets
+from promptvet.models.secrets import Secrets
 from promptvet.notices import LANGUAGES, Language, words
 from promptvet.outputs.review.cards import Card, QueueName, ReviewDecision, ReviewState, Undone, value_at
 from promptvet.outputs.review.queues import (

@@ -23,7 +23,7 @@ import mlflow
 from filelock import Timeout
 from mlflow.entities import Metric, Param, RunTag
 
-from promptvet.models.gateway import Secrets
+from promptvet.models.secrets import Secrets
 from promptvet.notices import say
 from promptvet.results import OptimizeResult
 from promptvet.runs.journal.records import Run, RunHeader

@@ -28,7 +28,8 @@ from promptvet.search.task import Task
 from promptvet.stats import stratified
 from promptvet_metrics import Case
 from promptvet_metrics.conversations import text_of
-from promptvet_metrics.records import Message, as_text, is_empty, quote
+from promptvet_metrics.judged import Judged
+from promptvet_metrics.records import Message, as_text, fill, from_cell, is_empty, normal, quote, wrap_in_list
 from promptvet_metrics.tool_calls import calls_in
 
 # Converts token limits to bytes. This is about right for Chinese, and overestimates English tokens by about a quarter.
@@ -43,6 +44,8 @@ MIN_LINE_BYTES = 120
 MAX_CONFUSIONS = 15
 # The most case numbers listed as fixed, or as broken, for one lost attempt.
 MAX_CASES_NAMED = 30
+# A shorter line of a rubric, such as a heading, may be in a reason by chance.
+MIN_QUOTED_BYTES = 12
 # The tags that structure a request or a reply, which `as_data` neutralises in users' text.
 _OWN_MARKUP = re.compile(r"<(/?\s*(?:cases?|instruction|new_instruction|edit|rule|findings|suspects)\b[^<>]*)>")
 
@@ -56,7 +59,7 @@ def briefing(task: Task, recipe: Recipe, part: str) -> str:
         params = f", with {as_text(recipe.params)}" if recipe.params else ""
         lines.append(f"The model that must follow the instruction is {model}{params}.")
     lines.append(f"The aim is to raise the {task.objective.name}, and to break no metric that is a veto. The metrics:")
-    lines += [f"- {name}: {as_text(metric.identity())}" for name, metric in task.shared_metrics.items()]
+    lines += [f"- {name}: {as_text(metric.description())}" for name, metric in task.shared_metrics.items()]
     lines += _about_the_prompt(task, recipe, part)
     if task.tools:
         lines.append("The model's tools:")
@@ -211,7 +214,7 @@ class CaseEvidence:
         yield from self._expectation_lines(case, attempt)
         for name, reason in result.reasons.items():
             veto_note = " (a veto)" if result.vetoes.get(name) else ""
-            yield _Line(f"failed {name}{veto_note}: {reason}")
+            yield _Line(f"failed {name}{veto_note}: {_without_rubric_files(reason, self._task, case)}")
 
     def _expectation_lines(self, case: Case, attempt: Attempt) -> Iterator[_Line]:
         """Yields the fields that the metrics read, except those shown already and those that equal the output."""
@@ -226,6 +229,18 @@ class CaseEvidence:
                 continue
             if as_text(value) != attempt.output:
                 yield _Line(f"{name}: {as_text(value)}")
+
+
+def _without_rubric_files(reason: str, task: Task, case: Case) -> str:
+    """Returns a reason without the lines that it quotes from a rubric's file, as a checklist's reason does."""
+    for outer in task.metrics.values():
+        for metric in (outer, *(outer.inner(case).values() if outer.applies(case) else ())):
+            if isinstance(metric, Judged) and metric.is_from_file:
+                items = wrap_in_list(from_cell(fill(metric.value, case)))
+                for line in "\n".join(map(normal, items)).splitlines():
+                    if len(line.strip().encode()) >= MIN_QUOTED_BYTES:
+                        reason = reason.replace(line.strip(), GAP.strip())
+    return reason
 
 
 def _input_lines(case: Case, attempt: Attempt) -> Iterator[_Line]:

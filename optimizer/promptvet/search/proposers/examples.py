@@ -13,6 +13,7 @@ from random import Random
 
 from promptvet.config.prompts import all_fields, slots
 from promptvet.records import Attempt
+from promptvet.search.control_tokens import new_control_tokens
 from promptvet.search.proposers import ProposalContext
 from promptvet.search.recipe import Example, Proposal, Trial, examples_change
 from promptvet.search.task import Task
@@ -84,6 +85,7 @@ def example_pool(task: Task, trials: Sequence[Trial]) -> dict[str, Example]:
         # A conversation is no single input, and a placeholder that cannot be escaped would be filled in.
         all_text = " ".join([case.text, answer, *given.values()])
         is_plain = isinstance(case.input, str) and not task.syntax.slots(task.syntax.escape(all_text))
+        is_plain = is_plain and not new_control_tokens(all_text, task.baseline.text)
         if answer and is_plain and not any(map(_looked_something_up, attempts)):
             pool[case.id] = Example(case, answer, given)
     return pool

@@ -101,8 +101,9 @@ class _GepaAdapter:
     def _feedback(self, trial: Trial, case: Case) -> str:
         """Returns a case and the trial's result on it, in the format that the native strategy uses."""
         task = self._peer.task
-        if error := trial.evaluation.results[case.id].error:
-            return f"input: {case.text}\nerror: {error}"
+        if trial.evaluation.results[case.id].error:
+            # The cause is left out, since a traceback quotes the source of the agent or of a metric.
+            return f"input: {case.text}\nerror: the case could not be scored"
         evidence = CaseEvidence(task, trial.evaluation.on([case.id]), task.proposer_tokens * BYTES_PER_TOKEN // 2)
         return "".join(evidence.groups(1, Random(0)))
 

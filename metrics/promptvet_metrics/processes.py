@@ -1,4 +1,4 @@
-"""Starts the processes of a user's models and agents, and sees to it that none outlives its run.
+"""Starts the processes of models, agents and code under test, and sees to it that none outlives its run.
 
 Each process gets a session of its own, so that it can be killed with its children. That also hides it from the signals
 of the terminal, and after `kill -9` no code of ours could end it. So a watchdog, which is this file run as a script,
