@@ -17,7 +17,7 @@ from pydantic import field_validator
 
 from promptvet_metrics.conversations import to_openai_where_known
 from promptvet_metrics.metric import Metric, TranscriptPath, ValueMetric, read
-from promptvet_metrics.numerals import numbers_either_way, numbers_in, written
+from promptvet_metrics.numerals import numbers_either_way, numbers_quoted, readings_in, written
 from promptvet_metrics.patterns import compile_pattern
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import (
@@ -37,6 +37,7 @@ from promptvet_metrics.records import (
 _NUMBERING_OR_FOOTNOTE = re.compile(
     r"^[ \t#*]*(?:\d{1,2}(?:\.(?!\d)|[)）、])|[(（]\d{1,2}[)）])(?=.*\w)|(?<=.)[\[【]\^?\d{1,2}[\]】]", re.M
 )
+_SENTENCE_END = re.compile(r"(?<=[.;]) (?=\D)|[\n。；]")
 
 # When a passage is an object, it can be cited by the value of any of these keys.
 SOURCE_KEYS = ("id", "source", "title", "url", "name", "doc_id", "source_id")
@@ -84,12 +85,10 @@ class GroundedNumbers(Grounded, frozen=True):
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         """Returns 1 if every number in the target is in the input or in a passage."""
         sources = [case.text, *(text for passage in self.passages(case, transcript) for text in _texts(passage))]
-        known = {number for text in sources for number in numbers_either_way(text)}
-        unknown = [
-            number
-            for text in _texts(target)
-            for number in _unknown_numbers(_NUMBERING_OR_FOOTNOTE.sub(" ", text), known)
-        ]
+        texts = [_NUMBERING_OR_FOOTNOTE.sub(" ", text) for text in _texts(target)]
+        quoted = {number for text in texts for number in numbers_quoted(text)} if "/" in "".join(sources) else set()
+        known = {number for text in sources for number in numbers_either_way(text, quoted)}
+        unknown = [number for text in texts for number in _unknown_numbers(text, known)]
         if invented := list(dict.fromkeys(map(written, unknown))):
             return Score(0, Reason("metric.invented_numbers", numbers=listed(invented)))
         return Score(1, Reason("metric.grounded_numbers"))
@@ -174,11 +173,17 @@ class Citations(Grounded, ValueMetric, frozen=True):
 def _unknown_numbers(text: str, known: set[Decimal]) -> list[Decimal]:
     """Returns the numbers in the text that are not `known`, without signs.
 
-    Ambiguous text passes if either reading is known: 42，399元 may be one price, or a size and a price.
+    An ambiguous sentence passes if either reading is known: 42，399元 may be one price, or a size and a price.
     """
-    if all(number.copy_abs() in known for number in numbers_in(text, apart=True)):
+
+    def unknown_in(part: str, apart: bool) -> list[Decimal]:
+        readings = [[number.copy_abs() for number in values] for values in readings_in(part, apart=apart)]
+        return [values[0] for values in readings if known.isdisjoint(values)]
+
+    if not unknown_in(text, apart=True):
         return []
-    return [number.copy_abs() for number in numbers_in(text) if number.copy_abs() not in known]
+    sentences = [sentence for sentence in _SENTENCE_END.split(text) if unknown_in(sentence, apart=True)]
+    return [number for sentence in sentences for number in unknown_in(sentence, apart=False)]
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -188,8 +193,9 @@ def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, list):
         for item in value:
             yield from _texts(item)
-    elif isinstance(value, float) and "e" in repr(value):
-        yield f"{value:.12f}"
+    elif isinstance(value, float):
+        # With so many decimals, 1.234 cannot be read as 1234.
+        yield f"{Decimal(str(value)):.20f}"
     else:
         yield as_text(value)
 

@@ -22,7 +22,8 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric, Share, ValueMetric
-from promptvet_metrics.numerals import Lone, last_box, numbers_in, written
+from promptvet_metrics.numerals import Lone, readings_in, written
+from promptvet_metrics.numerals.formulas import last_box
 from promptvet_metrics.patterns import Pattern, compile_pattern
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import (
@@ -122,7 +123,7 @@ class Equals(TextComparison, frozen=True):
         if normal(wanted) in SHEET_TRUTHS:
             return normal(target).upper() == normal(wanted)
         both_text = isinstance(target, str) and isinstance(wanted, str)
-        return not both_text and same_json(_as_json(target), _as_json(wanted), self.ignore_case)
+        return not both_text and same_json(_as_json(target), _as_json(from_cell(wanted)), self.ignore_case)
 
 
 class OneOf(Phrases, frozen=True):
@@ -287,10 +288,10 @@ class Number(ValueMetric, frozen=True):
 
     tolerance: float = Field(default=0, ge=0, allow_inf_nan=False)
 
-    def prepare(self, value: Any) -> Decimal:
-        """Returns the expected number. Raises ValueError unless the value holds exactly one."""
+    def prepare(self, value: Any) -> list[Decimal]:
+        """Returns the readings of the expected number. Raises ValueError unless the value holds exactly one."""
         numbers = _numbers(value)
-        if len(numbers) != 1 or not numbers[0].is_finite():
+        if len(numbers) != 1 or not numbers[0][0].is_finite():
             raise ValueError(f"{quote(value)} is not one number. Write it as 1280.5")
         return numbers[0]
 
@@ -298,14 +299,19 @@ class Number(ValueMetric, frozen=True):
         """Returns 1 if the target's answer is close enough. That is its boxed number, or else its last one."""
         wanted = self.wanted(case)
         tolerance = Decimal(str(self.tolerance))
-        goal = f"{written(wanted)} ± {written(tolerance)}" if tolerance else written(wanted)
+        goal = f"{written(wanted[0])} ± {written(tolerance)}" if tolerance else written(wanted[0])
         boxed = _numbers(last_box(normal(target)))
         numbers = boxed or _numbers(target)
         if not numbers:
             return Score(0, Reason("metric.no_number", wanted=goal, given=excerpt(target)))
-        answer = numbers[-1]
-        reading = Reason("metric.number_boxed" if boxed else "metric.number_last", number=written(answer))
-        if answer.is_finite() and abs(answer - wanted) <= tolerance:
+        answers = numbers[-1]
+        right = [
+            answer for answer in answers for value in wanted if answer.is_finite() and abs(answer - value) <= tolerance
+        ]
+        reading = Reason(
+            "metric.number_boxed" if boxed else "metric.number_last", number=written((right or answers)[0])
+        )
+        if right:
             return Score(1, reading)
         return Score(0, Reason("metric.wrong_number", wanted=goal, found=reading))
 
@@ -364,10 +370,10 @@ def _as_json(value: Any) -> Any:
         return value
 
 
-def _numbers(value: Any) -> list[Decimal]:
-    """Returns the numbers in a value. Footnote marks and a lone "one" or "zero" count only if there is no other."""
+def _numbers(value: Any) -> list[list[Decimal]]:
+    """Returns each number in a value, as its readings. Footnote marks and a lone "one" are the last resort."""
     if type(value) in (int, float):
-        return [Decimal(str(value))]
+        return [[Decimal(str(value))]]
     text = normal(value)
     without_footnotes = _FOOTNOTE.sub(" ", text)
-    return numbers_in(without_footnotes, Lone.ABOVE_ONE) or numbers_in(text, Lone.ALL)
+    return readings_in(without_footnotes, Lone.ABOVE_ONE) or readings_in(text, Lone.ALL)

@@ -18,7 +18,8 @@ from pydantic import Field
 
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric, ValueMetric
-from promptvet_metrics.numerals import CURRENCY, numbers_either_way, numbers_in
+from promptvet_metrics.numerals import numbers_either_way, readings_in
+from promptvet_metrics.numerals.figures import CURRENCY
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import (
     Case,
@@ -50,8 +51,8 @@ MAX_FAULTS_SHOWN = 5
 MAX_INVALID_CALLS_SHOWN = 3
 MAX_VALUES_SHOWN = 3
 
-# A value that is only an amount, such as 328, $1,280.00 or 1.2万元.
-_AMOUNT = re.compile(rf"-?(?:{CURRENCY}|￥)? ?[\d,.]+(?:e[-+]\d\d)? ?[万亿]?元?")
+# A value that is only an amount, such as 328, $1,280.00, 1 234,56 €, 3/4 or 1.2万元.
+_AMOUNT = re.compile(rf"-?(?:{CURRENCY}|￥)? ?[\d,.¼-¾][\d,.'’/\s¼-¾]*(?:e[-+]\d\d)? ?[万亿]?(?:元|{CURRENCY})?")
 
 
 class ExpectingCalls(ToolMetric, ValueMetric, frozen=True):
@@ -243,9 +244,11 @@ class ToolResultUsed(Phrases, frozen=True):
     def _holds(self, text: Any, value: Any) -> bool:
         """Returns whether the text holds the value. Numbers count by value: 328 is in "¥328.00", not in "1328"."""
         wanted = as_text(value).strip()
-        numbers = numbers_in(wanted) if _AMOUNT.fullmatch(wanted) else []
+        numbers = readings_in(wanted) if _AMOUNT.fullmatch(wanted) else []
         if len(numbers) == 1:
-            return numbers[0].copy_abs() in numbers_either_way(as_text(text))
+            # Only text is ambiguous. The JSON number 1.234 is not 1234.
+            readings = numbers[0] if isinstance(value, str) else numbers[0][:1]
+            return not numbers_either_way(as_text(text)).isdisjoint(number.copy_abs() for number in readings)
         return self.normal(value) in self.normal(text)
 
 

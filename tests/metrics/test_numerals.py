@@ -127,7 +127,7 @@ def test_any_text_can_be_read(text, apart):
         (r"-\frac12, 3\tfrac{1}{4}, \frac{-3}{4}, \frac{1{,}000}{8}, \frac{1}{0}", "-0.5 3.25 -0.75 125 1 0"),
         (r"\$1.5\text{ million}, 1.2\,\text{万}, -\$5, \approx-3, $2.5$万", "15e5 12000 -5 -3 25000"),
         (r"2^{10}, 3×10⁸, 3\sqrt{4}, 9\text{ cm}^{3}", "1024 3e8 6 9"),
-        ("3/4, a1e5, 550e8400-e29b", "3 4 1 5 550 8400 29"),
+        ("3/4, a1e5, 550e8400-e29b", "0.75 1 5 550 8400 29"),
     ],
 )
 def test_spellings(text, numbers):

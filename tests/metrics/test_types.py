@@ -115,7 +115,7 @@ def test_a_reason_says_what_to_fix(kind, output, expected, reason):
 @pytest.mark.parametrize(
     ("text", "numbers"),
     [
-        ("1,280.00 and 1,2 and 12,3456", "1280 1 2 12 3456"),
+        ("1,280.00 and 1,2 and 12,3456", "1280 1.2 12 3456"),
         ("100，200", "100 200"),
         ("１２．５", "12.5"),
         ("2026-01-05", "2026 1 5"),
