@@ -24,7 +24,7 @@ from promptvet_metrics.judged import Judged
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import ROUNDING, Metric, passes
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, MetricError, Score, Transcript
+from promptvet_metrics.records import Case, MetricError, Score, Transcript, storable
 
 # --- Building a metric ---
 
@@ -191,7 +191,9 @@ def mark(name: str, metric: Metric, case: Case, transcript: Transcript, judges: 
             score = _majority([score, *filter(None, again)])
     except caught as error:
         cause = str(error) if isinstance(error, MetricError) else f"{type(error).__name__}: {error}"
-        raise MetricError(Reason("metric_error.metric", name=str(name), case=str(case.id), cause=cause)) from error
+        raise MetricError(
+            Reason("metric_error.metric", name=str(name), case=str(case.id), cause=storable(cause))
+        ) from error
     return Mark(score.value, passes(metric, score.value), score.reason, score.judges) if score else None
 
 

@@ -8,11 +8,15 @@ these records come helpers for text, for JSON values, for spreadsheet cells, and
     'Order 42 goes to shipping'
 """
 
+import ast
 import hashlib
 import json
+import math
 import re
 import unicodedata
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +28,15 @@ Message = dict[str, Any]
 
 class MetricError(Exception):
     """Raised when a metric cannot score a case. That is an error, never a score of 0."""
+
+
+class ParsedInput(list[Message]):
+    """Messages that were parsed out of a case's input. Stored hashes cover the `original`, and not the messages."""
+
+    # `original` has a default, as `dataclasses.asdict` rebuilds a list from its items alone.
+    def __init__(self, messages: Iterable[Message], original: str | list[Message] = "") -> None:
+        super().__init__(messages)
+        self.original = original
 
 
 @dataclass(frozen=True)
@@ -48,7 +61,19 @@ class Case:
         """The input as text. A conversation has one line for each turn."""
         if isinstance(self.input, str):
             return self.input
-        return "\n".join(f"{message['role']}: {message.get('content') or ''}" for message in self.input)
+        return "\n".join(f"{message['role']}: {text_in(message)}" for message in self.input)
+
+    @property
+    def hashed_input(self) -> str | list[Message]:
+        """The input in the form that ids, locks and baseline files hash, which must never change."""
+        return self.input.original if isinstance(self.input, ParsedInput) else self.input
+
+    @property
+    def hashed_text(self) -> str:
+        """`hashed_input` as text, which must never change either. It is not for a model to read."""
+        if isinstance(self.hashed_input, str):
+            return self.hashed_input
+        return "\n".join(f"{message['role']}: {message.get('content') or ''}" for message in self.hashed_input)
 
     def get(self, name: str) -> Any:
         """Returns a field by name or dotted path, or None if the case lacks it."""
@@ -107,7 +132,7 @@ class Score:
             raise ValueError(f"a score is a number from 0 to 1, not {self.value}")
         object.__setattr__(self, "value", float(self.value))
         # `str` leaves a Reason as it is.
-        object.__setattr__(self, "reason", str(self.reason))
+        object.__setattr__(self, "reason", storable(str(self.reason)))
 
 
 def reach(row: Mapping[str, Any], path: str) -> Any:
@@ -142,6 +167,25 @@ def labels_of(cases: Sequence[Case]) -> dict[str, str]:
 def as_text(value: Any) -> str:
     """Returns a string as it is, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def text_in(content: Any) -> str:
+    """Returns the text in a message, or in its parts, in any provider's format. Pictures and calls are left out."""
+    if isinstance(content, list):
+        return "\n".join(filter(None, map(text_in, content)))
+    if not isinstance(content, Mapping):
+        return "" if content is None else as_text(content)
+    inner = next((content[key] for key in ("text", "content", "parts") if content.get(key) is not None), None)
+    is_data = isinstance(inner, Mapping) and not text_in(inner)
+    return as_text(inner) if is_data else text_in(inner)
+
+
+def storable(text: str) -> str:
+    """Returns a text or a `Reason` with "?" for each lone surrogate, which cannot be stored or printed as UTF-8."""
+    cleaned = text.encode(errors="replace").decode()
+    if cleaned == text:
+        return text
+    return text.map_text(storable) if isinstance(text, Reason) else cleaned
 
 
 def normal(value: Any, ignore_case: bool = False) -> str:
@@ -271,20 +315,69 @@ SHEET_TRUTHS = ("TRUE", "FALSE")
 # Text that was probably meant as a list: it starts like a list of quoted items, or has commas between brackets.
 _LIST_LIKE = re.compile(r"\s*\[(?:\s*[\"'“‘{].*|[^\[\]]*[,，、][^\[\]]*\]\s*)", re.DOTALL)
 
+# How a container starts as Python prints it. (1, 2) and {1, 2} are more likely mathematics.
+_PRINTED_START = re.compile(r"""\[|[({]\s*['"]|\{\s*-?\d+:""")
+# A quoted text, or the gap between two items, where NumPy prints no comma.
+_TEXT_OR_GAP = re.compile(r"""(?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=[\w.'")\]}])\s++(?=[\w'"(\[{]|-\d)""")
+# The types whose values print as a call, as in array(['a'], dtype=object).
+_PRINTED_TYPE = re.compile(r"np\.\w+|array|list|Timestamp")
+_PRINTED_NAMES = {"nan": None, "np.nan": None, "NaT": None, "np.True_": True, "np.False_": False}
+# Python's parser warns of oddities in code, but a cell is not the user's code.
+warnings.filterwarnings("ignore", module="<cell>")
+
 
 def truth(value: Any) -> bool | None:
     """Returns the boolean that a cell means, or None if it is not a word for yes or no."""
     return TRUTHS.get(normal(value, ignore_case=True))
 
 
-def from_cell(value: Any) -> Any:
-    """Returns the list or object that a spreadsheet cell holds as JSON text, and any other value as it is."""
+def from_json(value: Any) -> Any:
+    """Returns the list or object that a text holds as JSON, and any other value as it is.
+
+    Use it for what a model must write as JSON, and for what is hashed. For a user's data, use `from_cell`.
+    """
     if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("[]", "{}"):
-        try:
+        with suppress(ValueError):
             return parse_json(value)
-        except ValueError:
-            return value
     return value
+
+
+def from_cell(value: Any) -> Any:
+    """Returns the list or object that a cell holds, as JSON or as pandas writes it, and any other value as it is.
+
+    >>> from_cell('["a", "b"]'), from_cell("['a', 'b']"), from_cell("['a' 'b']"), from_cell("[see above]")
+    (['a', 'b'], ['a', 'b'], ['a', 'b'], '[see above]')
+    """
+    value = from_json(value)
+    text = value.strip() if isinstance(value, str) else ""
+    if _PRINTED_START.match(text) and text.endswith(("]", "}", ")")):
+        with_commas = _TEXT_OR_GAP.sub(lambda match: match["text"] or ",", text)
+        with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+            parsed = _printed_value(ast.parse(with_commas, "<cell>", "eval").body)
+            if isinstance(parsed, (list, dict)) and not is_too_deep(parsed):
+                return parsed
+    return value
+
+
+def _printed_value(node: ast.expr | None) -> Any:
+    """Returns the JSON value that Python printed as this expression. Nothing is run. Raises ValueError."""
+    match node:
+        case ast.List() | ast.Tuple() | ast.Set():
+            return [_printed_value(item) for item in node.elts]
+        case ast.Dict():
+            pairs = zip(node.keys, node.values, strict=True)
+            return {as_text(_printed_value(key)): _printed_value(item) for key, item in pairs}
+        case ast.Call(args=[argument]) if _PRINTED_TYPE.fullmatch(ast.unparse(node.func)):
+            return _printed_value(argument)
+        case ast.Name() | ast.Attribute() if ast.unparse(node) in _PRINTED_NAMES:
+            return _PRINTED_NAMES[ast.unparse(node)]
+        case ast.Constant() | ast.UnaryOp():
+            value = ast.literal_eval(node)
+            if isinstance(value, str):
+                return storable(value)
+            if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+                return value
+    raise ValueError("not a JSON value")
 
 
 def as_list(value: Any) -> list[Any]:

@@ -34,6 +34,7 @@ from promptvet_metrics.records import (
     as_list,
     as_text,
     from_cell,
+    from_json,
     is_empty,
     quote,
     same_json,
@@ -127,7 +128,7 @@ class ToolMetric(Metric, frozen=True):
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         """Returns the score of the calls in the target. Raises ValueError if they cannot all be read."""
-        return self.measure_calls(all_calls_in(from_cell(target)), case, transcript)
+        return self.measure_calls(all_calls_in(from_json(target)), case, transcript)
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
         """Returns the score of the calls that were made."""
@@ -186,7 +187,7 @@ def name_and_args(call: Any) -> tuple[str, Any]:
         raise ValueError(f"{quote(call)} is not a tool call. Write a name, or {{name: search, args: {{query: x}}}}")
     for key in ARGUMENT_KEYS:
         if not is_empty(call.get(key)):
-            return call["name"], from_cell(call[key])
+            return call["name"], from_json(call[key])
     return call["name"], None
 
 

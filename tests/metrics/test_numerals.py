@@ -46,6 +46,7 @@ CHINESE = {
     "space": grouped(" "),
     "full width": lambda number: f"{number:,}".translate(str.maketrans("0123456789,", "０１２３４５６７８９，")),
 }
+FRAGMENTS = [*"0134,./½两个半年 ", "234", " and ", "a ", "half ", "two ", "million ", "quarters ", "dozen ", "小时"]
 # Many zeros, since those are where spellings differ.
 NUMBERS = st.lists(st.sampled_from("0000123456789"), min_size=2, max_size=13).map(
     lambda digits: int("".join(digits)) + 11
@@ -172,3 +173,41 @@ def test_a_boxed_answer_counts_over_a_later_number():
 
 def test_a_thin_space_does_not_part_a_sign_from_its_number():
     assert numbers_in(r"\(-\,5\), x = -\;7, and 9 -\,2") == [-5, -7, 9, 2]
+
+
+@given(
+    st.integers(1000, 10**12),
+    st.integers(1, 99),
+    st.sampled_from([",.", ".,", " ,", "\u00a0,", "'.", "’,"]),
+    st.sampled_from(["#", "It costs # €.", "Summe: #"]),
+)
+def test_any_grouping_and_decimal_marks_are_read_back(whole, cents, marks, frame):
+    text = frame.replace("#", f"{grouped(marks[0])(whole)}{marks[1]}{cents:02}")
+    assert numbers_in(text) == [whole + Decimal(cents) / 100]
+
+
+@given(st.integers(1, 99), st.sampled_from(["#个半小时", "#个半月", "#年半", "#岁半"]))
+def test_a_half_is_added_to_the_number_before_it(whole, frame):
+    for text in (frame.replace("#", an2cn(whole)), frame.replace("#", str(whole)), f"{whole} and a half", f"{whole}½"):
+        assert numbers_in(text) == [whole + Decimal("0.5")]
+
+
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join))
+def test_any_text_grounds_itself(text):
+    assert scored("grounded-numbers", f"a {text}", context=f"a {text}") == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [
+        ("1,2,3", "1 2 3"),
+        ("25,50,100 at (3,4)", "25 50 100 3 4"),
+        ("3/4/2024, 03/04, 2024/25, 24/7, May 5,2024", "3 4 2024 3 4 2024 25 24 7 5 2024"),
+        ("+33 612 345 678, 555-123-4567, 138 1234 5678", "33 612 345 678 555 123 4567 138 1234 5678"),
+        ("v1.2.3 at 192.168.100.200", "1.2 3 192.168 100.2"),
+        ("三点半，上半年，99元半价，等了半天，半斤八两", "99"),
+        ("half past three, a third party, the last three quarters, the other half", ""),
+    ],
+)
+def test_dates_versions_lists_and_idioms_are_not_one_number(text, numbers):
+    assert numbers_in(text) == [Decimal(number) for number in numbers.split()]

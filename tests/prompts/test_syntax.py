@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from jinja2.sandbox import SandboxedEnvironment
 
 from promptvet.config.prompts import syntax_for
-from promptvet.config.templates import PLAIN, TemplateFault, signs_in
+from promptvet.config.templates import PLAIN, TemplateFault, raw_slots, signs_in
 from promptvet_metrics import Case
 
 FORMAT, JINJA = syntax_for("format"), syntax_for("jinja")
@@ -147,3 +147,45 @@ def test_the_input_also_goes_by_its_columns_name(template, column, text):
 def test_signs_of_another_syntax(syntax, text, template):
     sign = next(signs_in(text, syntax, "context".__eq__), None)
     assert (sign and sign.template) == template
+
+
+@pytest.mark.parametrize(
+    ("syntax", "text"),
+    [
+        *((PLAIN, slot) for slot in ["{context}", "${context}", "$context", "%(context)s", "{context.a[0]!r:>9}"]),
+        *(
+            (PLAIN, slot)
+            for slot in ["{{ context | trim }}", "{{ ', '.join(context) }}", "{{#context}}", "{{.context}}"]
+        ),
+        (PLAIN, "{% for page in context %}"),
+        (PLAIN, '{"source": "{context}"}'),
+        (PLAIN, r"One\n{context}"),
+        (FORMAT, "{{context}}"),
+        (FORMAT, "{{ context | trim }}"),
+        (JINJA, "{% raw %}a{% endraw %}{context}"),
+        (JINJA, "{% if context %}${context}{% endif %}"),
+    ],
+)
+def test_a_slot_that_would_be_sent_raw_is_found_on_its_line(syntax, text):
+    slot = next(raw_slots(f"{{{{input}}}}\n\n{text}", syntax, "context".__eq__))
+    assert (slot.name, slot.line) == ("context", 3)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "text"),
+    [
+        (PLAIN, '{{context}} {"context": {"a": 1}} {context: string} {name} {% if vip %} {{ a.context | context }}'),
+        (PLAIN, r"\boxed{context} x^{context} $context$ $CONTEXT"),
+        (FORMAT, '{{"context": <the context>}} {{context: "x"}}'),
+        (FORMAT, "${context} {{context}}"),
+        (JINJA, "{% raw %}{context} {{ context }}{% endraw %}{{ '{context}' }}{# {context} #}"),
+    ],
+)
+def test_other_braces_are_no_raw_slot(syntax, text):
+    assert not list(raw_slots(text, syntax, lambda name: name.lower() == "context"))
+
+
+@given(st.lists(st.sampled_from(["{", "}", "$", "%", "(", ")s", "context", " ", "\n", "#", "."])).map("".join))
+def test_any_text_can_be_sent_literally_in_jinja(text):
+    assert JINJA.fill(JINJA.escape(text), CASE) == text
+    assert not list(raw_slots(JINJA.escape(text), JINJA, "context".__eq__))

@@ -112,6 +112,7 @@ def test_confirm_fills_the_template_and_refuses_another(project, server, templat
     project.write("fresh.jsonl", [row | {"context": f"{{page {row['id'] * 20}}}"} for row in rows(range(700, 720))])
     assert project.run("confirm", "--cases", "fresh.jsonl", "--json").json["verdict"] == "confirmed"
     project.configure(template=None)
+    project.write("prompt.md", "Use {{context}}.")
     assert "template changed" in project.run("confirm", "--cases", "fresh.jsonl").err
 
 
@@ -151,13 +152,11 @@ def test_a_variant_must_parse_too(project, template):
 
 @pytest.mark.parametrize("command", ["validate", "eval", "optimize"])
 @pytest.mark.parametrize("written", PROMPTS)
-def test_a_template_without_the_key_is_warned_of(project, command, written):
+def test_a_template_without_the_key_is_refused(project, command, written):
     project.write("prompt.md", f"Route it.\n{PROMPTS[written]}")
     for name, first in (("train.jsonl", 0), ("holdout.jsonl", 100)):
         project.write(name, rows(range(first, first + 10)))
-    ran = project.run(command, "experiment.yaml")
-    said = " ".join((ran.out + ran.err).split())
-    assert "prompt.md:2:" in said and f"`template: {written}`" in said
+    project.refuses("prompt.md:2:", f"`template: {written}`", command=command)
 
 
 @pytest.mark.parametrize("agent", [None, {"url": "http://127.0.0.1:9/unused"}])

@@ -135,7 +135,7 @@ def text_of(message: Message) -> str:
     """Returns the text of a message in OpenAI's format, without its media and calls."""
     parts = wrap_in_list(message.get("content"))
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    return "".join(as_text(text) for text in texts if text)
+    return ("\n" if message.get("role") in PROMPT_ROLES else "").join(as_text(text) for text in texts if text)
 
 
 def call_in_full(call: Any) -> Any:

@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from promptvet_metrics.records import Message, as_text, from_cell, quote
+from promptvet_metrics.records import Message, as_text, from_cell, from_json, quote
 
 # The keys under which a call may hold the tool's name, its arguments and its id, in order of preference.
 NAME_KEYS = ("name", "toolname", "functionname", "tool")
@@ -197,7 +197,7 @@ def with_calls_from_text(message: Message) -> Message:
         return message
     content: list[Any] = [_TAGGED_CALL.sub("", text).strip()]
     for tagged in _TAGGED_CALL.findall(text):
-        call = from_cell(tagged)
+        call = from_json(tagged)
         if not isinstance(call, dict):
             # Kept as a call with no name, so that a metric which reads the calls raises an error.
             call = {"text": tagged}

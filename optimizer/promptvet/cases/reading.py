@@ -34,7 +34,18 @@ from promptvet.errors import InputError, Problems, suggest
 from promptvet.notices import Warn, log_warning
 from promptvet_metrics import Case
 from promptvet_metrics.conversations import UnknownShape, conversation_in, to_openai, to_openai_where_known
-from promptvet_metrics.records import Message, as_text, digest, from_cell, is_empty, normal, reach
+from promptvet_metrics.records import (
+    Message,
+    ParsedInput,
+    as_text,
+    digest,
+    from_cell,
+    from_json,
+    is_empty,
+    normal,
+    reach,
+    text_in,
+)
 
 # Common names for the user's message: INPUT_NAMES in programs, and INPUT_COLUMNS in case files.
 INPUT_NAMES = ("input", "question", "query", "message", "user_input", "prompt", "text", "request")
@@ -53,6 +64,7 @@ ANSWER_COLUMNS = (
 )
 SCORING_FIELDS = ("metrics", "pass_threshold")
 _TURN_TEXT_KEYS = ("input", "user", "content")
+_PART_TYPES = {"text", "input_text", "image", "image_url", "input_image", "input_audio", "file", "document"}
 _EXCEL_LOCK_PREFIX = "~$"
 
 
@@ -190,7 +202,7 @@ class CaseReader:
         The expected answer is not hashed, so correcting it keeps the id.
         """
         filled = {name: value for name, value in variables(case, self._settings.columns).items() if value != ""}
-        content = digest([with_secret_goal(case).input, filled], 12)
+        content = digest([with_secret_goal(case).hashed_input, filled], 12)
         self._copies[content] += 1
         return content if self._copies[content] == 1 else f"{content}-{self._copies[content]}"
 
@@ -224,7 +236,7 @@ def columns_named(columns: Iterable[str], names: Sequence[str]) -> list[str]:
 
 
 def as_messages(value: Any) -> list[Message] | None:
-    """Returns the value as chat messages, which a cell may hold as JSON. Returns None for anything else."""
+    """Returns the value as chat messages, which a cell may hold as text. Returns None for anything else."""
     items = from_cell(value)
     if not isinstance(items, list) or not items:
         return None
@@ -245,7 +257,9 @@ def read_input(values: Mapping[str, Any], column: str) -> str | list[Message]:
     if is_empty(value) or value == []:
         raise InputError(f'"{column}" is empty. Fill it in, or remove the case.')
     if messages := as_messages(value):
-        return messages
+        return ParsedInput(messages, value) if isinstance(from_json(value), str) else messages
+    if _is_parts(from_cell(value)):
+        return ParsedInput([{"role": "user", "content": from_cell(value)}], as_text(value))
     if isinstance(value, list) and conversation_in(value):
         try:
             if messages := to_openai(value):
@@ -257,13 +271,22 @@ def read_input(values: Mapping[str, Any], column: str) -> str | list[Message]:
     return as_text(value)
 
 
-def _first_question(recorded: Any) -> str | None:
+def _is_parts(value: Any) -> bool:
+    """Returns whether a value is one message's content in parts, as in [{"type": "text", "text": "Hi"}]."""
+    if not isinstance(value, list) or not all(isinstance(part, dict) and "type" in part for part in value):
+        return False
+    kinds = {as_text(part["type"]) for part in value}
+    return kinds <= _PART_TYPES and bool(text_in(value))
+
+
+def _first_question(recorded: Any) -> str | list[Message] | None:
     """Returns the user's first message in a recorded conversation of any shape."""
     # The unconverted messages are tried first: a case's id is a hash of this text, and must not change.
     for messages in (as_messages(recorded) or [], to_openai_where_known(conversation_in(recorded) or [])):
         for message in messages:
             if isinstance(message, dict) and message.get("role") == "user" and message.get("content"):
-                return as_text(message["content"])
+                text = as_text(message["content"])
+                return ParsedInput([message], text) if isinstance(message["content"], list) else text
     return None
 
 
@@ -303,6 +326,9 @@ def _read_conversation(values: Mapping[str, Any], columns: Columns, expected: An
         turns[-1] = replace(turns[-1], case=replace(turns[-1].case, expected=expected))
     turns = [_with_reference(turn) for turn in turns]
     messages = [message for turn in turns for message in turn.case.messages]
+    original = [message for turn in turns for message in Case("", turn.case.hashed_input).messages]
+    if original != messages:
+        messages = ParsedInput(messages, original)
     return Conversation("", messages, turns[-1].case.expected, fields, tuple(turns))
 
 
@@ -359,6 +385,8 @@ def _id_clash(case_id: str, place: str, earlier_place: str) -> str:
 
 
 def _text_or_none(value: Any) -> str | None:
+    if _is_parts(value):
+        return text_in(value)
     return None if is_empty(value) else as_text(value)
 
 

@@ -4,7 +4,7 @@ Two things are added to plain Jinja, each in a section below:
 
 - Limits. Templates run in Jinja's sandbox, with caps on the number of steps and the size of the result.
 - Type conversion. A spreadsheet gives every field as text, so a field is converted according to how the template uses
-  it. `age > 18` makes `age` a number, and `for item in items` parses `items` as JSON.
+  it. `age > 18` makes `age` a number, and `for item in items` parses `items` as a list.
 
 For example:
 
@@ -33,8 +33,8 @@ from promptvet_metrics import Case
 from promptvet_metrics.records import from_cell
 
 # What Jinja would change in plain text: its delimiters, a carriage return (which becomes a newline), and one newline
-# at the very end (which it drops).
-_NEEDS_ESCAPE = re.compile(r"\{[{%#]|\{(?=\r|\n\Z)|\r|\n\Z")
+# at the very end (which it drops). After those come the starts of what would be refused as another syntax's slot.
+_NEEDS_ESCAPE = re.compile(r"\{[{%#]|\{(?=\r|\n\Z)|\r|\n\Z|\{(?=[^\W\d])|\$(?=[a-z{])|%(?=\()")
 
 _Conversion = Callable[[Any], Any]
 
@@ -77,10 +77,13 @@ class JinjaSyntax(Syntax):
         for name, convert in compiled.conversions:
             if name in values:
                 values[name] = convert(values[name])
+        missing_names = compiled.names.keys() - values.keys()
+        # Otherwise Jinja's own function would stand in for a missing field called `range`.
+        values |= {name: _MissingField(name=name) for name in missing_names}
         try:
             return _render(compiled.template, values)
         except Exception as error:
-            raise _as_fault(error, missing_names=compiled.names.keys() - values.keys()) from None
+            raise _as_fault(error, missing_names) from None
 
     def escape(self, text: str) -> str:
         """Escapes text so that Jinja renders it unchanged. For example, `{%` becomes `{{ '{%' }}`."""
@@ -89,6 +92,14 @@ class JinjaSyntax(Syntax):
     def literal(self, text: str) -> str:
         """Returns the fixed text of every branch, with a space in place of each expression."""
         return _compile(text).literal
+
+    def unescaped(self, text: str) -> Iterator[tuple[int, str]]:
+        """Yields the text outside tags, expressions, comments and `{% raw %}` blocks."""
+        previous_type = None
+        for line, token_type, token_text in _SANDBOX.lex(text):
+            if token_type == "data" and previous_type != "raw_begin":
+                yield line, token_text
+            previous_type = token_type
 
 
 # --- Rendering within limits ---
@@ -167,7 +178,15 @@ def _counted(context: Context, items: Iterable[Any]) -> Iterator[Any]:
         yield item
 
 
-_SANDBOX = _Sandbox(undefined=_MissingField)
+def _printable(value: Any) -> Any:
+    """Refuses to print a function. To Jinja, `order.items` is the method of a dictionary, even if it has that key."""
+    if callable(value) and not isinstance(value, Undefined):
+        name = getattr(value, "__name__", "it")
+        raise TypeError(f'"{name}" is a function here. To read a key of that name, write ["{name}"]')
+    return value
+
+
+_SANDBOX = _Sandbox(undefined=_MissingField, finalize=_printable)
 _SANDBOX.filters["_counted"] = _counted
 
 
@@ -238,7 +257,10 @@ def _variables(tree: nodes.Template) -> dict[str, int]:
 
 # --- Converting text fields by their use ---
 
-_LIST_FILTERS = ("join", "map", "select", "reject", "selectattr", "rejectattr", "sort", "dictsort", "items", "unique")
+_LIST_FILTERS = (
+    *("join", "map", "select", "reject", "selectattr", "rejectattr", "sort", "dictsort", "items", "unique", "groupby"),
+    *("length", "count", "first", "last", "reverse", "list", "sum", "min", "max", "batch", "slice"),
+)
 # `name.upper` shows that `name` is text. These are methods of `str` too, but `book.title` more likely reads a key.
 _LIKELY_KEYS = ("title", "count", "index")
 
@@ -254,14 +276,22 @@ def _conversions(tree: nodes.Template) -> Iterator[tuple[str, _Conversion]]:
             continue
         operands, convert = typed
         for operand in operands:
+            # The type of `tags[:3]` or `tags | default([])` is that of `tags`.
+            while convert is from_cell and _keeps_type(operand):
+                operand = operand.node
             if isinstance(operand, nodes.Name):
                 yield operand.name, convert
+
+
+def _keeps_type(node: nodes.Node) -> bool:
+    is_slice = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
+    return is_slice or (isinstance(node, nodes.Filter) and node.name in ("default", "d"))
 
 
 def _typed_operands(node: nodes.Node) -> tuple[list[Any], _Conversion] | None:
     """Returns the operands whose type a node implies, and the conversion to that type. None if it implies none.
 
-    The conversion `from_cell` parses JSON text into a list or an object.
+    The conversion `from_cell` parses a cell's text into a list or an object.
     """
     match node:
         case nodes.For():
@@ -278,6 +308,8 @@ def _typed_operands(node: nodes.Node) -> tuple[list[Any], _Conversion] | None:
             return [node.test], _as_boolean
         case nodes.Not() | nodes.And() | nodes.Or():
             return list(node.iter_child_nodes()), _as_boolean
+        case nodes.Operand() if node.op in ("in", "notin"):
+            return [node.expr], _as_list
         case nodes.Compare():
             return _typed_by_constant([node.expr, *(operand.expr for operand in node.ops)])
         case nodes.Add() | nodes.Sub() | nodes.Mul() | nodes.Div() | nodes.FloorDiv() | nodes.Mod():
@@ -295,8 +327,14 @@ def _typed_by_constant(operands: list[Any]) -> tuple[list[Any], _Conversion] | N
     return None
 
 
+def _as_list(value: Any) -> Any:
+    """Parses only a list. `"word" in text` searches any other text, even an object's."""
+    parsed = from_cell(value)
+    return parsed if isinstance(parsed, list) else value
+
+
 def _as_boolean(value: Any) -> Any:
-    """Reads only "true" and "false" as booleans. Other words, such as "no", may be a real answer."""
+    """Reads only "true", "false" and an empty list or object. Other words, such as "no", may be a real answer."""
     if not isinstance(value, str):
         return value
-    return {"true": True, "false": False}.get(value.strip().lower(), value)
+    return {"true": True, "false": False, "[]": [], "{}": {}}.get(value.strip().lower(), value)

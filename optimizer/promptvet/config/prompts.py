@@ -17,7 +17,7 @@ import difflib
 import json
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,8 @@ from promptvet.config.files import as_field, parse_json, parse_yaml, read_text, 
 from promptvet.config.templates import PLAIN, FormatSyntax, Syntax, Template, TemplateFault, signs_in
 from promptvet.errors import InputError, Problems, suggest
 from promptvet_metrics import Case
-from promptvet_metrics.records import Message, as_text, digest, is_empty, normal
+from promptvet_metrics.conversations import to_openai_where_known
+from promptvet_metrics.records import Message, as_text, digest, is_empty, normal, text_in
 
 # The shortest input that `quoted_in` looks for. One such as "cancel order" turns up in prompts without being copied.
 MIN_QUOTED_BYTES = 20
@@ -145,13 +146,44 @@ def guess_template(texts: Sequence[str], known: Collection[str]) -> Template | N
 def render(content: Content, case: Case, syntax: Syntax = PLAIN) -> list[Message]:
     """Returns exactly the messages that the model receives. Raises TemplateFault if the case cannot fill the prompt.
 
-    The case's input is appended as further messages, unless the prompt has a slot for the input.
+    The case's input is appended as further messages, unless the prompt has a slot for the input. If that slot is in a
+    user message, it takes the user's latest message, and the rest of a conversation stays as turns around it.
     """
     has_input_slot = "input" in fields(content, syntax)
     if isinstance(content, str):
         content = [{"role": "user" if has_input_slot else "system", "content": content}]
-    messages = [{**message, "content": syntax.fill(message["content"], case)} for message in content]
-    return messages if has_input_slot else messages + case.messages
+    if not has_input_slot:
+        return _filled(content, case, syntax) + case.messages
+
+    turns = [] if isinstance(case.input, str) else to_openai_where_known(case.input)
+    latest = _last_awaiting_reply(turns)
+    with_slot = [
+        index
+        for index, message in enumerate(content)
+        if message["role"] == "user" and "input" in syntax.fields(message["content"])
+    ]
+    if latest is None or not with_slot:
+        return _filled(content, case, syntax)
+    messages = _filled(content, replace(case, input=text_in(turns[latest])), syntax)
+    position = with_slot[0]
+    parts = turns[latest].get("content")
+    if isinstance(parts, list) and (media := [part for part in parts if isinstance(part, dict) and "text" not in part]):
+        messages[position]["content"] = [{"type": "text", "text": messages[position]["content"]}, *media]
+    return [*messages[:position], *turns[:latest], messages[position], *turns[latest + 1 :], *messages[position + 1 :]]
+
+
+def _filled(messages: list[Message], case: Case, syntax: Syntax) -> list[Message]:
+    return [{**message, "content": syntax.fill(message["content"], case)} for message in messages]
+
+
+def _last_awaiting_reply(turns: list[Message]) -> int | None:
+    """Returns the index of the user's latest message, unless the assistant has had the last word.
+
+    Such a finished conversation is a document, as in "Summarise this: {{input}}", and fills the slot as a whole.
+    """
+    if not turns or turns[-1].get("role") == "assistant":
+        return None
+    return max((index for index, turn in enumerate(turns) if turn.get("role") == "user"), default=None)
 
 
 def fields(content: Content, syntax: Syntax = PLAIN) -> list[str]:

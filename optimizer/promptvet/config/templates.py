@@ -9,8 +9,8 @@ The experiment's `template` key picks the `Syntax`: plain by default, `format`, 
     'Hello costs 3.50'
 
 Besides filling a template, a syntax lists its slots and escapes text, so that the optimiser can rewrite a prompt
-without breaking it. The last section, `signs_in`, detects a prompt that was written for another syntax, whose slots
-would otherwise reach the model unfilled.
+without breaking it. The last section detects a prompt that was written for another syntax, whose slots would
+otherwise reach the model unfilled.
 """
 
 import re
@@ -81,6 +81,10 @@ class Syntax(ABC):
     @abstractmethod
     def literal(self, text: str) -> str:
         """Returns the text between the slots, as the model reads it."""
+
+    def unescaped(self, text: str) -> Iterator[tuple[int, str]]:
+        """Yields each stretch of fixed text that its author has not marked as literal, after the line it starts on."""
+        yield 1, self.literal(text)
 
     def fields(self, text: str) -> list[str]:
         """Returns the fields of a case that a template reads. The input is `input`, whatever the template calls it."""
@@ -200,6 +204,10 @@ class FormatSyntax(Syntax):
         """Returns the text with single braces, and a space in place of each slot."""
         return "".join(f"{segment.literal} " if segment.slot else segment.literal for segment in _segments(text))
 
+    def unescaped(self, text: str) -> Iterator[tuple[int, str]]:
+        """Yields the text as written, without its slots. `{{name}}` is an escape, but may have been meant as a slot."""
+        yield 1, "".join(self.escape(segment.literal) + " " * bool(segment.slot) for segment in _segments(text))
+
     def _fill_slot(self, segment: "_Segment", case: Case) -> str:
         values = self._values(segment.names, case)
         for name in segment.names:
@@ -302,7 +310,7 @@ def as_number(value: Any) -> Any:
 
 _JINJA_TAG = r"\{%[-+]?\s*(?:if|for|set|raw|macro|with|filter|block|include|extends)\b.{0,200}?%\}|\{#.{1,200}?#\}"
 _JINJA_EXPRESSION = r"\{\{(?:-\s|\s*[^\W\d][\w.]*\s*(?:[|\[(~+*]|if\b|or\b))[^{}]{0,200}\}\}"
-_LATEX_COMMAND = r"\\[a-zA-Z]+(?:\{[^{}]*\})+"
+_LATEX_COMMAND = r"\\[a-zA-Z]{2,}(?:\{[^{}]*\})+"
 _FORMAT_SPEC = r"(?:![rsa])?(?::.?[<>^]?[\d,.]+[a-z%]?|:[a-z%])?"
 # LaTeX is matched first, so that \boxed{answer} and \frac{a}{b} are passed over.
 _FORMAT_SLOT = _LATEX_COMMAND + r"|(?<![{$])\{(?P<variable>[^\W\d]\w*)(?:\.\w+|\[\w+\])*" + _FORMAT_SPEC + r"\}"
@@ -342,3 +350,47 @@ def signs_in(text: str, syntax: Syntax, is_field: Callable[[str], bool]) -> Iter
         # JSON with doubled braces, as in {{"key": 1}}, was escaped for `str.format`.
         for written in re.findall(_JSON_WITH_DOUBLED_BRACES, literal):
             yield Sign(written, "format")
+
+
+# A slot in any common syntax, in the group `tag` or `name`. The first alternatives pass over what is not one: LaTeX,
+# and a JSON object in doubled braces.
+_FOREIGN_SLOT = re.compile(
+    rf"{_LATEX_COMMAND}|\^\{{\w+\}}|\{{\{{\s*(?:\"[^\"]*\"|'[^']*'|\w+)\s*:"
+    r"|(?P<tag>\{\{[^{}]{1,500}\}\}|\{%.{1,500}?%\})"
+    rf"|\$?\{{(?P<name>[^\W\d](?:[\w -]{{0,100}}\w)?)(?:\.\w+|\[[^\]\n]{{1,100}}\])*{_FORMAT_SPEC}\}}"
+    r"|\$\{ *(?P<in_dollar_braces>\w+)[^{}\n]{0,100}\}|%\((?P<after_percent>\w+)\)[\d.]*[sdfr]"
+    r"|(?<![\\$])\$(?P<after_dollar>[a-z][a-z\d_]++)(?![$A-Z])",
+    re.DOTALL,
+)
+# A variable in a tag, in the group. A quoted text, an attribute and a filter are passed over.
+_VARIABLE_IN_TAG = re.compile(r""""[^"]*"|'[^']*'|(?<=[\w\])])\.\w+|\|\s*\w+|([^\W\d]\w*)""")
+
+
+@dataclass(frozen=True)
+class RawSlot:
+    """A slot for the field `name` that would reach the model as it is `written`. `template` would fill it, if any."""
+
+    written: str
+    line: int
+    name: str
+    template: Template | None
+
+
+def raw_slots(text: str, syntax: Syntax, is_field: Callable[[str], bool]) -> Iterator[RawSlot]:
+    """Yields the slots of other syntaxes that name a field, and that `syntax` would leave unfilled.
+
+    >>> list(raw_slots('Use ${context}, and reply as {"label": {label}}', PLAIN, lambda name: name == "context"))
+    [RawSlot(written='${context}', line=1, name='context', template=None)]
+    """
+    # Whoever writes both {name} and {{name}} for `str.format` means the second as an escape.
+    escaped = syntax.names(text) if syntax.name == "format" else {}
+    for first_line, stretch in syntax.unescaped(text):
+        for match in _FOREIGN_SLOT.finditer(stretch):
+            if not match.lastgroup:
+                continue
+            names = _VARIABLE_IN_TAG.findall(match[0]) if match["tag"] else [match[match.lastgroup]]
+            name = next((name for name in names if name and name not in escaped and is_field(name)), None)
+            if name:
+                line = first_line + stretch.count("\n", 0, match.start())
+                template: Template | None = "format" if match[0].startswith("{") else None
+                yield RawSlot(match[0], line, name, "jinja" if match["tag"] else template)

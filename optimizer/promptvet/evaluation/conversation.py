@@ -10,6 +10,7 @@ A mark is one metric's score for one reply, with its pass or fail and its reason
 its marks. A veto is a metric that must always pass. A grade is the total of a case's marks.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -205,20 +206,36 @@ _CHINESE = _UserScript(
 )
 
 
+# Last words that ask nothing of the agent. Its reply to them would take the place of its answer as the output.
+_FAREWELL = re.compile(
+    r"(?:thanks|thank you|(?:so|very) much|a lot|for (?:your|the) help|(?:good)?bye|谢谢[你您]?|多谢|感谢|再见|拜拜"
+    r"|[\s`*,，.。!！~-])*+",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class UserTurn:
+    """What a simulated user says, which may be nothing, and whether they leave once the agent has replied to it."""
+
+    text: str
+    is_last: bool = False
+
+
 class User(Protocol):
     """The user's side of a simulated conversation."""
 
-    def say(self, case: SimulatedCase, history: list[Message], attempt: int) -> str | None:
-        """Returns the user's next message, or None to end the conversation. Raises CaseError if it has none to give."""
+    def say(self, case: SimulatedCase, history: list[Message], attempt: int) -> UserTurn:
+        """Returns the user's next turn. Raises CaseError if it has none to give."""
         ...
 
 
 class OneTurnUser:
     """A stand-in user that calls no model. It says hello if the case has no input, and leaves after one reply."""
 
-    def say(self, case: SimulatedCase, history: list[Message], attempt: int) -> str | None:
-        """Returns a greeting at the start, and None after it."""
-        return None if history else greeting(case)
+    def say(self, case: SimulatedCase, history: list[Message], attempt: int) -> UserTurn:
+        """Returns a greeting at the start, and nothing after it."""
+        return UserTurn("" if history else greeting(case))
 
 
 @dataclass(frozen=True)
@@ -229,8 +246,8 @@ class ModelUser:
     alias: str
     stop: str
 
-    def say(self, case: SimulatedCase, history: list[Message], attempt: int) -> str | None:
-        """Returns the model's next message, or None once it stops. Raises CaseError if its reply cannot be used."""
+    def say(self, case: SimulatedCase, history: list[Message], attempt: int) -> UserTurn:
+        """Returns the model's next turn, without the stop marker. Raises CaseError if its reply cannot be used."""
         try:
             reply = self.gateway.chat(
                 self.alias,
@@ -244,12 +261,20 @@ class ModelUser:
             raise CaseError(Notice("error.simulated_user", model=self.alias, cause=str(error)), error.outage) from None
         if why := self._fault(reply, history):
             raise CaseError(Notice("error.simulated_user", model=self.alias, cause=why))
-        return None if self.stop in reply.output else reply.output.strip()
+        return self._turn(reply.output)
+
+    def _turn(self, output: str) -> UserTurn:
+        if self.stop not in output:
+            return UserTurn(output.strip())
+        # Models dress the marker up, as in **###DONE###** or "###DONE###".
+        pieces = re.split(rf"""(?:[*`"']{{1,3}}|[(\[])?{re.escape(self.stop)}(?:[*`"']{{1,3}}|[)\]])?[.。]?""", output)
+        text = " ".join(piece.strip() for piece in pieces).strip()
+        return UserTurn("" if _FAREWELL.fullmatch(text) else text, is_last=True)
 
     def _fault(self, reply: Transcript, history: list[Message]) -> str | None:
         """Returns why the model's reply cannot be used, or None."""
         if self.stop in reply.output:
-            return None if history else Notice("error.user_left")
+            return None if history or self._turn(reply.output).text else Notice("error.user_left")
         if reply.truncated:
             return CUT_SHORT
         if not reply.output.strip():
@@ -293,8 +318,11 @@ class Simulation:
         self._lists_calls = lists_calls
         self._transcript_messages: list[Message] = []
         self._out_of_turns = False
+        self._user_has_left = False
         self.turns: list[Step] = []
         """The agent's replies so far."""
+        self.user_calls = 0
+        """How often the user has been asked for a message."""
 
     def play(self, user: User, answer: Callable[[Case], Step], max_turns: int) -> None:
         """Alternates between the user and the agent (`answer`) until the user leaves or `max_turns` is reached.
@@ -312,7 +340,7 @@ class Simulation:
             self.turns.append(step)
             self._transcript_messages += _added_to_transcript(step)
             history = [*history, *said, *_added_to_history(step)]
-            # The user is asked after the last turn too. If they then leave, the turns did not run out.
+            # The user is asked after the last turn too. If they have no more to say, the turns did not run out.
             said = self._ask_user(user, history)
         self._out_of_turns = bool(said)
 
@@ -335,8 +363,12 @@ class Simulation:
         return Step(replace(self._case, input=user_messages), transcript, {})
 
     def _ask_user(self, user: User, history: list[Message]) -> list[Message]:
-        text = user.say(self._case, history, self._attempt)
-        return [said_by("user", text)] if text else []
+        if self._user_has_left:
+            return []
+        self.user_calls += 1
+        turn = user.say(self._case, history, self._attempt)
+        self._user_has_left = turn.is_last
+        return [said_by("user", turn.text)] if turn.text else []
 
 
 def said_by(role: str, content: str | None) -> Message:

@@ -127,6 +127,7 @@ def _calls_for(case: Case, settings: Settings, scoring: Scoring) -> CaseCalls:
     if isinstance(case, SimulatedCase) and settings.simulated_user:
         turns = typical_turns(settings)
         max_turns = settings.simulated_user.max_turns
+        # A user who leaves with their last message is asked once less.
         user_calls = case.user_calls(turns)
         max_user_calls = case.user_calls(max_turns)
 

@@ -54,7 +54,7 @@ from promptvet.models.gateway import Gateway
 from promptvet.models.routing import key_obstacle
 from promptvet_metrics import Case, Judges, Question, Transcript, build_metric, conversations
 from promptvet_metrics.custom import NotJson, as_plain, load_function, locate
-from promptvet_metrics.records import Message, as_text, digest, from_cell, is_empty, wrap_in_list
+from promptvet_metrics.records import Message, as_text, digest, from_cell, from_json, is_empty, wrap_in_list
 from promptvet_metrics.schemas import schema_validator
 from promptvet_metrics.tool_calls import ExpectedCall, ToolCall, calls_in
 from promptvet_metrics.tool_metrics import objection
@@ -195,19 +195,24 @@ class BuiltinAgent:
         return {tool.name: tool.declared(descriptions.get(tool.name)) for tool in self.toolbox.tools}
 
     def _keep_provider_data(self, opening: list[Message], added: list[Message], attempt_id: list[Any]) -> None:
-        """Stores each new message's provider data, keyed by a hash of the conversation up to and including it."""
+        """Stores each new message's provider data, under the key of the conversation up to and including it."""
         for count, message in enumerate(added, 1):
-            if PROVIDER_DATA in message:
-                key = digest([attempt_id, opening + _without_provider_data(added[:count])])
+            if PROVIDER_DATA in message and message.get("tool_calls"):
+                key = _key_of_calls(attempt_id, opening + _without_provider_data(added[:count]))
                 self._provider_data[key] = message[PROVIDER_DATA]
 
     def _with_provider_data(self, opening: list[Message], attempt_id: list[Any]) -> list[Message]:
         """Returns the conversation so far, with the provider data of its earlier turns put back."""
         history = []
         for count, message in enumerate(opening, 1):
-            kept = message.get("tool_calls") and self._provider_data.get(digest([attempt_id, opening[:count]]))
+            kept = message.get("tool_calls") and self._provider_data.get(_key_of_calls(attempt_id, opening[:count]))
             history.append({**message, PROVIDER_DATA: kept} if kept else message)
         return history
+
+
+def _key_of_calls(attempt_id: list[Any], messages: list[Message]) -> str:
+    """Returns a hash of the tool calls so far. The other messages change, as a template wraps only the latest one."""
+    return digest([attempt_id, [message for message in messages if message.get("tool_calls")]])
 
 
 def without_forced_tool_call(params: dict[str, Any]) -> dict[str, Any]:
@@ -243,7 +248,7 @@ def _with_valid_arguments(message: Message) -> Message:
         return message
     calls = []
     for call in message["tool_calls"]:
-        arguments = from_cell(call.get("function", {}).get("arguments", "{}"))
+        arguments = from_json(call.get("function", {}).get("arguments", "{}"))
         if isinstance(arguments, dict):
             calls.append(call)
         else:

@@ -8,22 +8,25 @@ case with its place (file and line). A problem is an error message that gives th
 Problems are collected, so that the user sees them all at once. Warnings do not stop a run.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from promptvet.cases.fields import Conversation, SimulatedCase, rows_of, steps_of
+from promptvet.cases.files import header_key
 from promptvet.cases.reading import CaseEntry, is_variable, root, variables
 from promptvet.config.files import MAX_REPEATED_ATTEMPTS
 from promptvet.config.loading import Source
-from promptvet.config.prompts import Candidate, PromptText, prompt_texts, syntax_for, texts_of
+from promptvet.config.prompts import Candidate, PromptText, prompt_texts, read_prompt, syntax_for, texts_of
 from promptvet.config.settings import Settings
-from promptvet.config.templates import Syntax, TemplateFault, signs_in
+from promptvet.config.templates import PLAIN, Syntax, TemplateFault, raw_slots, signs_in
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.agents.builtin import faults_of, results_of
 from promptvet.notices import Notice
 from promptvet.runs.experiment import Experiment
 from promptvet_metrics import Case
 from promptvet_metrics.records import is_empty, one_line
+
+_TO_SEND_AS_TEXT = "To send it as text, put it between {% raw %} and {% endraw %}, with `template: jinja`."
 
 
 def check_fields(source: Source, baseline: Candidate, entries: Sequence[CaseEntry]) -> None:
@@ -38,6 +41,7 @@ def check_fields(source: Source, baseline: Candidate, entries: Sequence[CaseEntr
         problems += _judge_agent_problems(source, settings.agent.judge, baseline, entries)
     problems += _simulated_user_problems(source, entries)
     problems += template_problems(source, baseline, entries)
+    problems += _raw_slot_problems(source, _variant_texts(source), entries)
     repeat = settings.run.repeat
     if repeat > 1 and repeat * len(entries) > MAX_REPEATED_ATTEMPTS:
         cause = f"{repeat:,} attempts at each of {len(entries):,} cases are over {MAX_REPEATED_ATTEMPTS:,} in all"
@@ -46,28 +50,25 @@ def check_fields(source: Source, baseline: Candidate, entries: Sequence[CaseEntr
 
 
 def template_problems(source: Source, candidate: Candidate, entries: Sequence[CaseEntry]) -> list[str]:
-    """Returns a problem for each placeholder that a case cannot fill, or that would leak the answer to the model.
+    """Returns a problem for each placeholder that would not be filled, or that would leak the answer to the model.
 
     The user's own agent is not checked, since it fills in its prompts itself, and may use values that no case has.
     """
     if source.settings.agent.is_own:
         return []
-    problems: list[str] = []
+    problems = list(_raw_slot_problems(source, _prompt_texts(source, candidate), entries))
     for prompt in _prompt_texts(source, candidate):
         problems += list(_forbidden_placeholders(source, prompt)) or _unfilled_placeholders(source, prompt, entries)
-    if problems:
-        # A wrong `template` setting may be the real cause, so any sign of that is reported too.
-        problems += _syntax_warnings(source, candidate, [entry.case for entry in entries])
     return problems
 
 
 def template_warnings(experiment: Experiment) -> Iterator[Notice]:
-    """Yields a warning for each prompt file that seems to be in another syntax, and each placeholder never filled."""
+    """Yields a warning for each placeholder never filled or, for the user's own agent, each sign of another syntax."""
     source = experiment.source
     syntax = experiment.settings.syntax
     cases = experiment.cases.all
-    yield from _syntax_warnings(source, experiment.baseline, cases)
     if experiment.settings.agent.is_own:
+        yield from _syntax_warnings(source, experiment.baseline, cases)
         return
     for prompt in _prompt_texts(source, experiment.baseline):
         for name, line in syntax.names(prompt.text).items():
@@ -144,6 +145,43 @@ def _prompt_texts(source: Source, candidate: Candidate) -> Iterator[PromptText]:
         yield from prompt_texts(content, source.folder / source.settings.prompt.get(part, Path(part)))
 
 
+def _variant_texts(source: Source) -> Iterator[PromptText]:
+    for files in source.settings.search.prompts:
+        for file in files.values():
+            path = source.folder / file
+            yield from prompt_texts(read_prompt(path, source.settings.syntax), path)
+
+
+def _raw_slot_problems(source: Source, prompts: Iterable[PromptText], entries: Sequence[CaseEntry]) -> Iterator[str]:
+    """Yields a problem for each slot that names a case's field in another syntax, so the model would get it raw."""
+    settings = source.settings
+    if settings.agent.is_own:
+        return
+    # A judge's rubric is never a template of another kind.
+    syntax = PLAIN if settings.agent.judge else settings.syntax
+    names = _field_names(settings, [entry.case for entry in entries])
+    for prompt in prompts:
+        for slot in raw_slots(prompt.text, syntax, lambda name: header_key(name) in names):
+            field = names[header_key(slot.name)]
+            placeholder = _placeholder(field, syntax)
+            if settings.agent.judge:
+                fix = f"Write {placeholder}, or reword it."
+            elif slot.template in (None, syntax.name):
+                fix = f"Write {placeholder}. {_TO_SEND_AS_TEXT}"
+            else:
+                fix = f"Set `template: {slot.template}`, or write {placeholder}. {_TO_SEND_AS_TEXT}"
+            cause = f'names the field "{field}", but would reach the model unfilled'
+            yield f"{prompt.place(slot.line)}: {one_line(slot.written)}: {cause}. {fix}"
+
+
+def _field_names(settings: Settings, cases: Sequence[Case]) -> dict[str, str]:
+    """Returns the names that a placeholder can use, by their `header_key`."""
+    columns = settings.cases.columns
+    in_cases = dict.fromkeys(name for case in cases for name in case.fields)
+    usable = [root(name) for name in in_cases if is_variable(name, columns) and name != settings.goal_field]
+    return {header_key(name): name for name in usable} | {"input": "input", header_key(root(columns.input)): "input"}
+
+
 def _forbidden_placeholders(source: Source, prompt: PromptText) -> Iterator[str]:
     """Yields a problem for each placeholder that names the raw input column, or a field that the model must not see."""
     settings = source.settings
@@ -207,25 +245,25 @@ def _placeholder(name: str, syntax: Syntax) -> str:
 def _syntax_warnings(source: Source, candidate: Candidate, cases: Sequence[Case]) -> Iterator[Notice]:
     """Yields one warning for each prompt file that seems to use another syntax than the `template` setting.
 
-    An example is `{input}` in a prompt whose placeholders must be written `{{input}}`.
+    It is for the user's own agent, which fills in its prompts itself. Text that the search adds would not be escaped.
     """
     settings = source.settings
     syntax = settings.syntax
-    if settings.agent.judge or settings.agent.recorded:
+    if settings.agent.recorded:
         return
-    columns = {name.casefold() for case in cases for name in variables(case, settings.cases.columns)}
-    columns |= {"input", settings.cases.columns.input.casefold()}
-    # Normally only a column's name in braces counts as a sign. The user's own agent may fill in other names, so
-    # there any name counts, provided that the whole prompt is a valid `str.format` template.
+    names = _field_names(settings, cases)
+    # The agent may fill in names that no case has, so any name in braces is a sign if the whole prompt is a valid
+    # `str.format` template.
     texts = [text for content in candidate.prompts.values() for text in texts_of(content)]
-    any_name_counts = settings.agent.is_own and not syntax.name and all(map(syntax_for("format").parses, texts))
-    kind = "warning.not_escaped" if settings.agent.is_own else "warning.not_filled"
+    any_name_counts = not syntax.name and all(map(syntax_for("format").parses, texts))
 
     warned_files = set()
     for prompt in _prompt_texts(source, candidate):
-        signs = signs_in(prompt.text, syntax, lambda name: any_name_counts or name.casefold() in columns)
+        signs = signs_in(prompt.text, syntax, lambda name: any_name_counts or header_key(name) in names)
         sign = next(signs, None)
         if sign and prompt.path not in warned_files:
             warned_files.add(prompt.path)
             line = prompt.text.partition(sign.written)[0].count("\n") + 1
-            yield Notice(kind, place=prompt.place(line), written=one_line(sign.written), template=sign.template)
+            yield Notice(
+                "warning.not_escaped", place=prompt.place(line), written=one_line(sign.written), template=sign.template
+            )
