@@ -318,7 +318,9 @@ _LIST_LIKE = re.compile(r"\s*\[(?:\s*[\"'“‘{].*|[^\[\]]*[,，、][^\[\]]*\]\
 # How a container starts as Python prints it. (1, 2) and {1, 2} are more likely mathematics.
 _PRINTED_START = re.compile(r"""\[|[({]\s*['"]|\{\s*-?\d+:""")
 # A quoted text, or the gap between two items, where NumPy prints no comma.
-_TEXT_OR_GAP = re.compile(r"""(?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=[\w.'")\]}])\s++(?=[\w'"(\[{]|-\d)""")
+_TEXT_OR_GAP = re.compile(
+    r"""(?P<text>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|(?<=[\w.'")\]}])\s++(?=[\w'"(\[{]|-\d)"""
+)
 # The types whose values print as a call, as in array(['a'], dtype=object).
 _PRINTED_TYPE = re.compile(r"np\.\w+|array|list|Timestamp")
 _PRINTED_NAMES = {"nan": None, "np.nan": None, "NaT": None, "np.True_": True, "np.False_": False}

@@ -89,7 +89,13 @@ def test_calls_under_a_key_that_is_not_known_are_never_no_calls(reply):
         all_calls_in(recorded(reply).messages)
 
 
-@pytest.mark.parametrize("cell", [str(SHAPES["openai"]), json.dumps(SHAPES["openai"])[:-9], "[AIMessage(content='')]"])
+def test_a_log_as_pandas_writes_it_is_read_like_json():
+    assert recorded(str(SHAPES["openai"])) == recorded(json.dumps(SHAPES["openai"]))
+
+
+@pytest.mark.parametrize(
+    "cell", [str(SHAPES["openai"])[:-9], json.dumps(SHAPES["openai"])[:-9], "[AIMessage(content='')]"]
+)
 def test_a_log_that_is_not_json_is_not_taken_for_the_answer(cell):
     with pytest.raises(CaseError, match="not JSON"):
         recorded(cell)

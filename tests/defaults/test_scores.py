@@ -114,7 +114,7 @@ def test_a_list_as_pandas_writes_it_is_a_list_to_metrics():
 def test_messages_as_pandas_writes_them_are_turns(project, server):
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
     use_cases(project, [{"input": turns, "expected": "ok"}], "cases.csv")
-    (case,) = project.eval().json["cases"]
+    project.eval()
     assert server.requests[0]["messages"][1:] == turns
 
 

@@ -130,7 +130,7 @@ def test_a_call_by_an_agent_within_the_agent_is_kept():
         ("CHAIN", {"question": QUESTION, "output": ANSWER, "intermediate_steps": [[{"tool": "refund"}, "ok"]]}),
         ("CHAIN", [{"model": {"messages": SHAPES["langchain"][-1:]}}]),
         ("UNKNOWN", [{"choices": [{"delta": {"content": "已"}}]}, {"choices": [{"delta": {"content": "退"}}]}]),
-        ("UNKNOWN", str(SHAPES["openai"])),
+        ("UNKNOWN", str(SHAPES["openai"])[:-20]),
         ("UNKNOWN", json.dumps(REFUNDS)[:-20]),
         ("UNKNOWN", [UNKNOWN["part"], ANSWERS]),
     ],

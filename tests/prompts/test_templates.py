@@ -113,6 +113,7 @@ def test_confirm_fills_the_template_and_refuses_another(project, server, templat
     assert project.run("confirm", "--cases", "fresh.jsonl", "--json").json["verdict"] == "confirmed"
     project.configure(template=None)
     project.write("prompt.md", "Use {{context}}.")
+    project.variants("Better. Use {{context}}.")
     assert "template changed" in project.run("confirm", "--cases", "fresh.jsonl").err
 
 

@@ -26,7 +26,7 @@ _END = r"(?!\d|[.,:/]\d|,[A-Za-z])"
 _INDIAN = re.compile(rf"{_START}(?!\d\d?(?:,[1-9][05])+,[1-9]\d[05])[1-9]\d?(?:,\d\d){{1,8}},\d{{3}}(?!,?\d)")
 # Groups before a decimal comma, as in 1.234,56 and 1 234,56.
 _GROUPED_WITH_COMMA = re.compile(
-    rf"{_START}[1-9]\d{{0,2}}(?:(?:\.\d{{3}})++|(?:(?:[ '’]|{_NO_BREAK})\d{{3}})++(?!,\d{{3}})),\d++{_END}"
+    rf"{_START}[1-9]\d{{0,2}}(?:(?:\.\d{{3}})++|(?:(?:[ '’]|{_NO_BREAK})\d{{3}}){{1,8}}+(?!,\d{{3}})),\d++{_END}"
 )
 # 1.234.567, but not an IP address.
 _GROUPED_BY_POINTS = re.compile(rf"{_START}(?![12]?\d?\d(?:\.[12]\d\d){{3}})[1-9]\d{{0,2}}(?:\.\d{{3}}){{2,}}+{_END}")
