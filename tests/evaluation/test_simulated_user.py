@@ -203,3 +203,10 @@ def test_validate_forecasts_and_pings_the_user(project, server):
     project.configure(simulated_user={"model": "customer", "max_turns": 1})
     short = promptvet.validate("experiment.yaml")
     assert short.min_calls < long.min_calls and short.expected_calls < long.expected_calls
+
+
+@pytest.mark.parametrize(("last_words", "replies"), [("谢谢，再见！", 1), ("Thank you so much.", 1), ("好的，谢谢", 2)])
+def test_last_words_are_sent_unless_they_only_thank_and_every_call_is_counted(project, server, last_words, replies):
+    open_desk(project, wishes([1], input="Hello"), user=lambda request: last_words + STOP)
+    (attempt,) = promptvet.evaluate("experiment.yaml").cases
+    assert (len(attempt.turns), attempt.calls, len(server.requests)) == (replies, replies + 1, replies + 1)

@@ -211,3 +211,11 @@ def test_any_text_grounds_itself(text):
 )
 def test_dates_versions_lists_and_idioms_are_not_one_number(text, numbers):
     assert numbers_in(text) == [Decimal(number) for number in numbers.split()]
+
+
+@pytest.mark.parametrize(
+    ("output", "context"),
+    [("134 cases", "7/134 passed"), ("size 38", "sizes 38/39"), ("4 out of 5", "rated 4/5"), ("25", "id,price\n7,25")],
+)
+def test_one_of_a_pair_of_numbers_is_grounded(output, context):
+    assert scored("grounded-numbers", output, context=context) == 1

@@ -93,8 +93,8 @@ def numbers_either_way(text: str, quoted: Collection[Decimal] = ()) -> set[Decim
 
     def without_fragments(match: re.Match[str]) -> str:
         above, below = int(match["above"]), int(match["below"])
-        # 120/80 and the sizes 38/39 are pairs of numbers.
-        is_pair = above >= below or (above > 10 and below == above + 1)
+        # 5/2, the sizes 38/39 and the count 7/134 are no everyday fractions, and may be two numbers.
+        is_pair = above >= below or above > 10 or below > 32
         is_date = _BEFORE_DATE.search(text, max(0, match.start() - 12), match.start())
         return match[0] if is_pair or is_date or (above in quoted and below in quoted) else "…"
 
