@@ -58,7 +58,7 @@ class SimulatedCase(Case):
     goal_field: str = ""
 
     def user_calls(self, turns: int) -> int:
-        """Returns the number of calls to the simulated user: one per turn, and one to open if `input` is empty."""
+        """Returns the most calls to the simulated user: one per turn, and one to open if `input` is empty."""
         return turns if self.input else turns + 1
 
     def for_agent(self, messages: list[Message]) -> Conversation:
@@ -82,7 +82,7 @@ def with_secret_goal(case: Case) -> Case:
     """
     if not isinstance(case, SimulatedCase):
         return case
-    return Case(case.id, f"{case.text}\n{case.goal}".strip(), case.expected, case.fields)
+    return Case(case.id, f"{case.hashed_text}\n{case.goal}".strip(), case.expected, case.fields)
 
 
 def rows_of(case: Case) -> tuple[Case, ...]:

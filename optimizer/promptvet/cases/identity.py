@@ -24,7 +24,7 @@ from promptvet.cases.fields import source_of, with_secret_goal
 from promptvet.cases.reading import SCORING_FIELDS, variables
 from promptvet.config.settings import Settings
 from promptvet_metrics import Case
-from promptvet_metrics.records import as_text, digest, from_cell, is_empty, labels_of, normal
+from promptvet_metrics.records import as_text, digest, from_json, is_empty, labels_of, normal
 
 # Two texts are near duplicates if they differ by one edit in this many letters, and by no more than MAX_EDITS.
 CHARS_PER_EDIT = 8
@@ -102,7 +102,7 @@ class CaseIdentity:
 
     def content(self, case: Case) -> str:
         """Returns the content hash, which covers everything that the agent is shown. Exact duplicates share it."""
-        return digest([normal(with_secret_goal(case).input, ignore_case=True), self.shown(case)], 12)
+        return digest([normal(with_secret_goal(case).hashed_input, ignore_case=True), self.shown(case)], 12)
 
     def question(self, case: Case) -> str:
         """Returns a hash that is the same for cases that should have the same answer."""
@@ -140,7 +140,7 @@ class CaseIdentity:
     def as_text(self, case: Case) -> Case:
         """Returns the case with everything that the agent is shown joined into its input, for fuzzy matching."""
         shown = [] if self.by_input else self.shown(case).values()
-        return Case(case.id, " ".join(map(as_text, [with_secret_goal(case).text, *shown])), case.expected)
+        return Case(case.id, " ".join(map(as_text, [with_secret_goal(case).hashed_text, *shown])), case.expected)
 
     def wording(self, case: Case) -> str:
         """Returns the `wording_hash` of all that the agent is shown."""
@@ -185,7 +185,7 @@ class Wordings:
 
 def input_hash(case: Case) -> str:
     """Returns a hash of the case's input alone, whatever its upper and lower case."""
-    return digest(normal(with_secret_goal(case).input, ignore_case=True), 12)
+    return digest(normal(with_secret_goal(case).hashed_input, ignore_case=True), 12)
 
 
 def wording_hash(text: str) -> str:
@@ -196,8 +196,8 @@ def wording_hash(text: str) -> str:
 def expectation_hash(case: Case) -> str:
     """Returns a hash of what a case asks and expects. Scores from two runs compare only where this is the same."""
     names = [name for name in case.fields if name.casefold().startswith("expected_") or name in SCORING_FIELDS]
-    expectations = {name: from_cell(case.fields[name]) for name in names if not is_empty(case.fields[name])}
-    return digest([normal(with_secret_goal(case).input), normal(case.expected), expectations], 8)
+    expectations = {name: from_json(case.fields[name]) for name in names if not is_empty(case.fields[name])}
+    return digest([normal(with_secret_goal(case).hashed_input), normal(case.expected), expectations], 8)
 
 
 def bare(text: str) -> str:

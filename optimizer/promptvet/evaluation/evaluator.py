@@ -202,6 +202,7 @@ class _AttemptRunner:
         self._number = number
         self._state: State | None = None
         self._steps: list[Step] = []
+        self._simulation: Simulation | None = None
 
     def run(self) -> Attempt:
         """Returns the attempt. An error in the agent or in a metric is recorded in it, and not raised."""
@@ -224,7 +225,7 @@ class _AttemptRunner:
         """Plays a conversation with the simulated user. It is scored as a whole, so it makes a single step."""
         user, user_settings = self._evaluator.user, self._settings.simulated_user
         assert user and user_settings
-        simulation = Simulation(case, self._number, lists_calls=self._has_tool_loop)
+        self._simulation = simulation = Simulation(case, self._number, lists_calls=self._has_tool_loop)
         try:
             simulation.play(user, self._reply, user_settings.max_turns)
         except CaseError as error:
@@ -323,8 +324,8 @@ class _AttemptRunner:
         calls = len(replies)
         if self._has_tool_loop:
             calls = sum(message.get("role") == "assistant" for step in replies for message in step.transcript.messages)
-        if isinstance(self._case, SimulatedCase):
-            calls += self._case.user_calls(len(replies))
+        if self._simulation:
+            calls += self._simulation.user_calls
         return calls
 
 

@@ -36,7 +36,7 @@ from promptvet.errors import CaseError, EvaluationError
 from promptvet.models.backend import Embeddings, max_tokens
 from promptvet.notices import Notice, Warn
 from promptvet_metrics import Transcript
-from promptvet_metrics.records import Message, digest, wrap_in_list
+from promptvet_metrics.records import Message, digest, text_in, wrap_in_list
 
 log = logging.getLogger(__name__)
 
@@ -153,6 +153,7 @@ class LocalModel:
     def _encode(self, messages: list[Message], template_options: Any) -> list[int]:
         if not isinstance(template_options, dict):
             raise EvaluationError("`chat_template_kwargs` must be a mapping, such as {enable_thinking: false}.")
+        messages = [_with_joined_parts(message) for message in messages]
         try:
             prompt: list[int] = self._tokenizer.apply_chat_template(
                 messages, add_generation_prompt=True, return_dict=False, **template_options
@@ -431,3 +432,10 @@ def _loaded_embedder(name: str) -> Any:
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise EvaluationError(f"cannot be loaded: {cause} Give a Sentence Transformers model or its folder.") from None
+
+
+def _with_joined_parts(message: Message) -> Message:
+    """Returns a message in text parts as one text. A chat template may print a list as it stands."""
+    parts = message.get("content")
+    is_text = isinstance(parts, list) and all(isinstance(part, str) or "text" in part for part in parts)
+    return {**message, "content": text_in(parts)} if is_text else message

@@ -12,7 +12,7 @@ from typing import Any
 
 from promptvet.models.backend import PROVIDER_DATA, ApiToolCall, Json, Reply, TokenUsage, max_tokens, without_nulls
 from promptvet.notices import Warn
-from promptvet_metrics.records import Message, as_text, from_cell, is_empty, parse_json
+from promptvet_metrics.records import Message, as_text, from_json, is_empty, parse_json
 
 NAME = "chat"
 # The parameters that ask for a streamed reply with its token counts.
@@ -243,7 +243,7 @@ def system_and_turns(messages: list[Message]) -> tuple[list[Json], list[Message]
 
 def arguments_of(call: Json) -> Json:
     """Returns a tool call's arguments. Malformed ones become an empty object, since providers refuse them."""
-    arguments = from_cell(call["function"].get("arguments"))
+    arguments = from_json(call["function"].get("arguments"))
     return arguments if isinstance(arguments, dict) else {}
 
 

@@ -224,7 +224,7 @@ def _look(run: Run, old: Json, decision: Decision, holdout: Sides, endpoint: End
     asked = set(old.get("asked", results))
     generated = set(old.get("generated", []))
     cases = [
-        judged_case(result, old.get("texts", {}).get(name, result.case.text), name in generated, name in asked)
+        judged_case(result, old.get("texts", {}).get(name, result.case.hashed_text), name in generated, name in asked)
         for name, result in results.items()
     ]
     return Look(
