@@ -17,6 +17,7 @@ from random import Random
 from statistics import fmean
 
 from promptvet.cases.fields import Conversation, SimulatedCase, steps_of
+from promptvet.cases.lock import read_lock
 from promptvet.config.settings import Budget, Settings
 from promptvet.errors import CaseError, InputError, OutOfBudget
 from promptvet.evaluation.comparison import compare
@@ -27,6 +28,7 @@ from promptvet.notices import Notice
 from promptvet.records import Evaluation, Work
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.session import Session
+from promptvet.runs.train_checks import ATTEMPTS
 from promptvet.search.strategies import strategy_for
 from promptvet.search.task import LOCAL_PROPOSER_TOKENS, PROPOSER_TOKENS
 from promptvet.stats import stratified
@@ -43,6 +45,8 @@ TYPICAL_TURNS = 3
 # A run checks whether an agent that always refuses would score as well as the baseline. Judges cost calls, so with
 # judges that check uses a sample of this many cases.
 JUDGED_REFUSALS = 16
+# The reserve covers asking again about this many cases from `cases add`.
+RESERVED_CHECKS = 3
 # The safety factor on the reserve. It is estimated from train cases, and the held-out cases may need more.
 SAFETY = 1.5
 # The smaller factor on a leading candidate's measured calls. The candidate is given up only if even this does not fit.
@@ -173,12 +177,26 @@ def search_budget(experiment: Experiment) -> Budget:
 
 
 def search_cases(experiment: Experiment) -> list[Case]:
-    """Returns the cases that a search scores on: all of train, or a stratified sample of a large set."""
+    """Returns the cases that a search scores on: all of train, or a stratified sample of a large set.
+
+    The sample starts with the cases that can refute a winner by themselves: the shown ones, and those from `cases add`.
+    """
     train = experiment.cases.train
     if len(train) <= MAX_SEARCH_CASES:
         return train
     labels = labels_of(train)
-    return stratified(train, lambda case: labels[case.id], Random(experiment.settings.search.seed))[:MAX_SEARCH_CASES]
+    shuffled = stratified(train, lambda case: labels[case.id], Random(experiment.settings.search.seed))
+    first_ids = {*read_lock(experiment.lock_path).added, *(case.id for case in experiment.shown)}
+    return sorted(shuffled, key=lambda case: case.id not in first_ids)[:MAX_SEARCH_CASES]
+
+
+def confirmation_scorings(experiment: Experiment) -> int:
+    """Returns the scorings to reserve for both sides on the held-out cases, and for `train_checks.py` before that."""
+    checks = min(len(read_lock(experiment.lock_path).added), RESERVED_CHECKS)
+    if experiment.settings.agent.is_own:
+        checks += len(experiment.baseline.prompts)
+    # Only the number of held-out cases is used, so that their content cannot influence the search.
+    return 2 * (len(experiment.cases.holdout) + checks * ATTEMPTS)
 
 
 def proposer_tokens(settings: Settings) -> int:
@@ -193,7 +211,7 @@ def min_search_calls(experiment: Experiment) -> int:
     calls = calls_per_case(experiment.settings, experiment.scoring, experiment.cases.train)
     one_round = strategy_for(experiment.settings.search).min_scorings(train, len(experiment.variants))
     on_train = calls.with_rejudging * (train + one_round) + calls.to_judge_refusals(train)
-    confirmation = 2 * len(experiment.cases.holdout) * calls.to_reserve(calls.with_rejudging)
+    confirmation = confirmation_scorings(experiment) * calls.to_reserve(calls.with_rejudging)
     return math.ceil(on_train) + math.ceil(confirmation)
 
 
@@ -218,8 +236,7 @@ class BudgetedRunner:
         self._session = session
         self._ledger = session.ledger
         self._forecast = calls_per_case(settings, experiment.scoring, experiment.cases.train)
-        # Only the number of held-out cases is used, so that their content cannot influence the search.
-        self._held_out_scorings = 2 * len(experiment.cases.holdout)
+        self._held_out_scorings = confirmation_scorings(experiment)
         # Only in the built-in tool loop, and with a simulated user, does the candidate decide the number of calls.
         self._calls_vary = has_tool_loop(settings) or bool(settings.simulated_user)
         self._finalist_cost = _FinalistCost(counts_calls=self._calls_vary)

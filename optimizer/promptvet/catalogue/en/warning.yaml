@@ -16,7 +16,6 @@ text_prompt: 'The prompt is text, so examples go inside it. Small models follow 
 service_tier: 'Model "{alias}" has a `service_tier`, but its list price is the standard one. Give it a `price`.'
 never_filled: '{place}: no case has "{name}", so it is never filled in. Check its spelling.'
 not_escaped: '{place}: {written} looks like a template, but examples and rules that are added to this prompt are not escaped for it. If it is one, set `template: {template}`.'
-not_filled: '{place}: {written} looks like a template, but it is not filled in, and reaches the model as text. If it is one, set `template: {template}`.'
 refusing_pays: 'A fixed refusal ("{refusal}") scores {score:.3f}, and the baseline {baseline:.3f}, so a version that says nothing may lead on train, and could not be confirmed. Add a metric that only a useful answer passes, such as contains-all.'
 no_tool_call: 'Model "{alias}" was asked to call a tool and did not. Check that it can.'
 cannot_optimize: '`optimize` cannot run: {error}'
