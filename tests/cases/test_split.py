@@ -1,4 +1,5 @@
 from collections import Counter
+from random import Random
 
 import pytest
 from hypothesis import given
@@ -63,7 +64,7 @@ def test_the_lock_file_keeps_the_split(project):
     assert (len(before), len(after), {each for each in after if each < "t040"}) == (20, 60, before)
 
 
-@pytest.mark.parametrize(("text", "advice"), [("<<<<<<< HEAD", "Restore it"), ('{"format": 3}', "Upgrade")])
+@pytest.mark.parametrize(("text", "advice"), [("<<<<<<< HEAD", "Restore it"), ('{"format": 99}', "Upgrade")])
 def test_an_unreadable_lock_file_is_left_alone(project, text, advice):
     lock = project.write("experiment.lock", text)
     project.refuses("experiment.lock", advice)
@@ -114,6 +115,33 @@ def test_near_duplicates_stay_on_one_side_when_they_come_together_or_later():
 )
 def test_what_counts_as_near(one, other, alike):
     assert near([Case("1", one), Case("2", other)]) == [["1", "2"]] * alike
+
+
+@given(st.integers(), st.sampled_from([20, 40, 400]), st.sampled_from([None, [0, -1], [-1]]))
+def test_typos_of_one_sentence_are_one_cluster(seed, count, places):
+    random = Random(seed)
+    for sentence, letters in [
+        ("where has my parcel gone", "abcdefghijklmnop"),
+        ("我的快递到哪了", "天地玄黄宇宙洪荒日月盈昃"),
+    ]:
+        texts = []
+        for _ in range(count):
+            at = random.choice(places or range(len(sentence))) % len(sentence)
+            texts.append(sentence[:at] + random.choice(letters) + sentence[at + random.randrange(2) :])
+        assert list(map(len, near([Case(str(n), text) for n, text in enumerate(texts)]))) == [count]
+
+
+@pytest.mark.parametrize(
+    ("template", "values"),
+    [
+        ("Please book me a flight from {} to {} tomorrow morning", "Paris Lyon Rome Bern Bonn Oslo Riga Nice Lima"),
+        ("请帮我订一张从{}到{}的火车票谢谢", "北京 南京 东京 上海 广州 杭州 苏州 郑州 福州 深圳 成都"),
+        ("what is the price of product {}{}", "a b c d e f g h i j"),
+    ],
+)
+def test_a_template_with_two_slots_is_no_family_of_typos(template, values):
+    texts = [template.format(one, other) for one in values.split() for other in values.split()]
+    assert near([Case(text, text) for text in texts]) == []
 
 
 def test_a_templates_cases_are_not_copies():

@@ -8,7 +8,8 @@ case. They are stored in lock files, baseline files and the journal, so they mus
 - The wording hash is like the content hash, but also ignores spaces, punctuation and character width.
 
 A group is a set of cases that share a value of `cases.group_by` or, without such a value, a content hash. A derived
-case, such as a paraphrase, is also in the group of its source: the case that it was made from.
+case, such as a paraphrase, is also in the group of its source: the case that it was made from. So are
+the rows of a log that carry on one conversation.
 """
 
 import re
@@ -16,12 +17,15 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
+from promptvet.cases.dialogues import Dialogue, SeenTurns, continuations, turns_in
 from promptvet.cases.fields import source_of, with_secret_goal
 from promptvet.cases.reading import SCORING_FIELDS, variables
+from promptvet.cases.typos import NEIGHBOURS, typo_families
 from promptvet.config.settings import Settings
 from promptvet_metrics import Case
 from promptvet_metrics.records import as_text, digest, from_cell, is_empty, labels_of, normal
@@ -29,10 +33,10 @@ from promptvet_metrics.records import as_text, digest, from_cell, is_empty, labe
 # Two texts are near duplicates if they differ by one edit in this many letters, and by no more than MAX_EDITS.
 CHARS_PER_EDIT = 8
 MAX_EDITS = 8
-# Each text is compared with this many of those that follow it in alphabetical order.
-NEIGHBOURS = 3
-# A larger cluster of near duplicates is taken for distinct cases filled in from a template, and is broken up.
+# A larger cluster of near duplicates is taken for distinct cases filled in from a template, unless they are typos.
 MAX_WORDINGS = 12
+# A turn that more groups share is a standard question, asked about many documents. It marks no one conversation.
+MAX_GROUPS_PER_TURN = 3
 # A run of digits is cut to this length, because Python refuses to parse a very long integer.
 MAX_DIGITS = 99
 
@@ -63,20 +67,24 @@ class CaseIdentity:
     def with_sources(self, cases: Sequence[Case]) -> "CaseIdentity":
         """Returns a copy of the rules in which each derived case is in the same group as its source.
 
-        Cases with the same source form one group even if the source has been deleted.
+        Cases with the same source form one group even if the source has been deleted. A case that carries on the
+        conversation of another is derived from that one.
         """
         sources = set(filter(None, map(source_of, cases)))
-        if not sources:
+        continued = self._continued_groups(cases)
+        if not sources and not continued:
             return self
         # Groups are merged through a graph in which each source is a node, called "id <its id>".
         links = [(self._unjoined_group(case), f"id {source_of(case)}") for case in cases if source_of(case)]
         links += [(self._unjoined_group(case), f"id {case.id}") for case in cases if case.id in sources]
+        links += continued
         partition = disjoint_set(name for link in links for name in link)
         for link in links:
             partition.merge(*link)
         # A merged group takes the name of its original case's group. The name then stays the same as derived cases are
         # added, and a stored verdict still recognises the group.
         originals = {self._unjoined_group(case) for case in cases if case.id in sources and not source_of(case)}
+        originals |= {earlier for earlier, _ in continued} - {later for _, later in continued}
         absent = {f"id {source}" for source in sources - {case.id for case in cases}}
         joined: dict[str, str] = {}
         for members in sets_of(partition):
@@ -118,7 +126,7 @@ class CaseIdentity:
         return {key for case in cases for key in (self.content(case), self.group(case), input_hash(case))}
 
     def unrepeated(self, cases: Sequence[Case], seen: Sequence[Case], known: Collection[str] = ()) -> list[Case]:
-        """Returns the cases that are not exact duplicates of a `seen` case, and share no group with one.
+        """Returns the cases that are not exact duplicates of a `seen` case, nor its turns, nor in its group.
 
         `known` holds the `keys` of further seen cases.
         """
@@ -129,7 +137,7 @@ class CaseIdentity:
                 return True
             return self.by_input and input_hash(case) in seen_keys
 
-        return [case for case in cases if not is_repeat(case)]
+        return self._not_turns_of(seen, [case for case in cases if not is_repeat(case)])
 
     def unseen(self, cases: Sequence[Case], seen: Sequence[Case], known: Collection[str] = ()) -> list[Case]:
         """Like `unrepeated`, but also leaves out the near duplicates of `seen` cases."""
@@ -153,6 +161,50 @@ class CaseIdentity:
     def observations(self, cases: Sequence[Case]) -> dict[str, str]:
         """Returns the independent observation that each case is part of, by id."""
         return observations([self.as_text(case) for case in cases], {case.id: self.group(case) for case in cases})
+
+    def _turns(self, case: Case) -> list[tuple[bool, str]]:
+        """Returns whether the user speaks, and the `bare` text, for each turn. A shown field may hold earlier ones."""
+        history = [turn for value in self.shown(case).values() for turn in turns_in(value)]
+        turns = history + (turns_in(case.input) or [(True, with_secret_goal(case).text)])
+        return [(is_user, bare(text)) for is_user, text in turns]
+
+    def _dialogue(self, case: Case) -> Dialogue:
+        return tuple(text for _, text in self._turns(case))
+
+    def _continued_groups(self, cases: Sequence[Case]) -> list[tuple[str, str]]:
+        """Returns the pairs of groups in which the second carries on the conversation of the first.
+
+        Cases with a value of `group_by` are left as their owner grouped them.
+        """
+        group_by = self.settings.cases.group_by
+        rows = defaultdict(list)
+        for case in cases:
+            if not group_by or is_empty(case.get(group_by)):
+                rows[self._dialogue(case)].append(case)
+        pairs: list[tuple[str, str]] = []
+        for dialogues in continuations(rows):
+            earlier, later = (sorted(set(map(self.content, rows[dialogue]))) for dialogue in dialogues)
+            if max(len(earlier), len(later)) <= MAX_GROUPS_PER_TURN:
+                pairs += product(earlier, later)
+        return pairs
+
+    def _not_turns_of(self, seen: Sequence[Case], cases: list[Case]) -> list[Case]:
+        """Returns the cases that are no part of the conversation in a `seen` case."""
+        seen_turns = SeenTurns(map(self._dialogue, seen))
+        if not seen_turns:
+            return cases
+        turns = list(map(self._turns, cases))
+        dialogues = [tuple(text for _, text in case_turns) for case_turns in turns]
+        # A scripted conversation has only the user's side.
+        questions = [tuple(text for is_user, text in case_turns if is_user) for case_turns in turns]
+        contained = seen_turns.contained(filter(None, dialogues + questions))
+        kept = []
+        for case, dialogue, asked in zip(cases, dialogues, questions, strict=True):
+            answer = bare(as_text(case.expected or case.fields.get("output")))
+            is_contained = dialogue in contained or (len(asked) > 1 and asked in contained)
+            if not is_contained and not seen_turns.carry_on(dialogue, answer):
+                kept.append(case)
+        return kept
 
     def _unjoined_group(self, case: Case) -> str:
         """Returns the name of the case's group before derived cases are merged with their sources."""
@@ -217,13 +269,18 @@ def near_duplicates(texts: Mapping[str, str], labels: Mapping[str, str]) -> list
     >>> near_duplicates(texts, dict.fromkeys(texts, "cancel"))
     [['a', 'b']]
 
+    The typos of one sentence are a cluster too, however many they are.
+
     To avoid comparing every pair, the texts are sorted, once as written and once reversed, and each is compared with
     its neighbours. So a pair that differs at both ends can be missed.
     """
     # A wording is a label, the numbers in a text, and its letters.
     ids_by_wording = defaultdict(list)
+    comparable: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for case_id, text in sorted(texts.items()):
-        ids_by_wording[labels[case_id], _numbers_in(text), bare(text)].append(case_id)
+        label, numbers, letters = labels[case_id], _numbers_in(text), bare(text)
+        ids_by_wording[label, numbers, letters].append(case_id)
+        comparable[label, numbers][letters] = text
     partition = disjoint_set(ids_by_wording)
     for direction in (1, -1):
         ordered = sorted(ids_by_wording, key=lambda wording: (wording[:2], wording[2][::direction]))
@@ -231,12 +288,16 @@ def near_duplicates(texts: Mapping[str, str], labels: Mapping[str, str]) -> list
             for neighbour in ordered[index + 1 : index + 1 + NEIGHBOURS]:
                 if neighbour[:2] == wording[:2] and _is_near(wording[2], neighbour[2]):
                     partition.merge(wording, neighbour)
-    id_sets = []
-    for wordings in sets_of(partition):
-        if len(wordings) <= MAX_WORDINGS:
-            id_sets.append([case_id for wording in wordings for case_id in ids_by_wording[wording]])
-        else:
-            id_sets += [ids_by_wording[wording] for wording in wordings]
+    clusters = [wordings for wordings in sets_of(partition) if 1 < len(wordings) <= MAX_WORDINGS]
+    for (label, numbers), texts_by_letters in comparable.items():
+        clusters += [[(label, numbers, letters) for letters in family] for family in typo_families(texts_by_letters)]
+    partition = disjoint_set(ids_by_wording)
+    for first, *others in clusters:
+        for wording in others:
+            partition.merge(first, wording)
+    id_sets = [
+        [case_id for wording in cluster for case_id in ids_by_wording[wording]] for cluster in sets_of(partition)
+    ]
     return [sorted(ids) for ids in id_sets if len(ids) > 1]
 
 

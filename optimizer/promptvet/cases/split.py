@@ -30,7 +30,7 @@ from promptvet_metrics.records import digest, labels_of, normal
 DEFAULT_SHARE = 0.3
 # By default at least this many cases are held out, unless that is over half of them.
 MIN_HELD_OUT = 30
-# Near duplicates join groups until they hold this share of all cases, or MIN_JOINED_CASES if that is more.
+# Near duplicates join groups that have other cases too, until they hold this share of all cases, or MIN_JOINED_CASES.
 MAX_JOINED_SHARE = 0.25
 MIN_JOINED_CASES = 4
 # The user is warned if the held-out set misses the configured size by over one case, plus one in this many.
@@ -327,8 +327,15 @@ def _follow_near_duplicates(
     for ids in near:
         indexes = [group_index[case_id] for case_id in ids if case_id in group_index]
         sides = {side for side, side_ids in ids_by_side.items() if not side_ids.isdisjoint(ids)}
-        for index in dict.fromkeys(indexes):
+        counts = Counter(indexes)
+        # Groups that hold nothing but these copies always join.
+        only_copies = [index for index, count in counts.items() if count == len(groups[index])]
+        for index in only_copies:
+            partition.merge(only_copies[0], index)
+        for index in counts:
             sides_near[index] |= sides
+            if partition.connected(indexes[0], index):
+                continue
             # The size is capped: with `group_by`, common phrases could otherwise chain all the groups into one.
             joined = partition.subset(indexes[0]) | partition.subset(index)
             if sum(len(groups[member]) for member in joined) <= max_joined:
