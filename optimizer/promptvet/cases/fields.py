@@ -13,6 +13,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from promptvet.cases.files import header_key
+from promptvet.config import approval
 from promptvet.errors import InputError, some, suggest
 from promptvet_metrics import Case
 from promptvet_metrics.records import Message, from_cell, is_empty, normal, quote, wrap_in_list
@@ -104,7 +105,7 @@ def steps_of(case: Case) -> list[Case]:
 # --- promptvet's own fields ---
 
 # The names of the fields.
-STATUS_FIELD = "promptvet_status"
+STATUS_FIELD = approval.STATUS_FIELD
 """One of STATUSES. A case without it is approved."""
 SOURCE_FIELD = "promptvet_source"
 """The id of the case that this one was derived from."""
@@ -132,11 +133,12 @@ OWN_FIELDS = (
     KIND_FIELD,
     DOUBT_FIELD,
     CHECKED_FIELD,
+    approval.IMPORTED_FIELD,
 )
 
 # The values of STATUS_FIELD.
 DRAFT = "draft"
-APPROVED = "approved"
+APPROVED = approval.APPROVED
 REJECTED = "rejected"
 STATUSES = (DRAFT, APPROVED, REJECTED)
 # The values of LABELLED_BY_FIELD.

@@ -5,18 +5,19 @@ skip the budget, the journal or the guards.
 
 The guards (`objection`, in the second half of the file) are validity checks that cost no model call. They refuse a
 candidate that changes a frozen part, breaks the template, loses text listed in `search.keep`, is too long, was tried
-before, or pastes a train case into its instruction.
+before, pastes a train case into its instruction, or shows any of a logged case that nobody has approved.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal, Protocol
 
+from promptvet.config.approval import awaits_approval
 from promptvet.config.prompts import Content, fields, literal_text, quoted_in, render, slots
 from promptvet.config.templates import Syntax, TemplateFault
 from promptvet.notices import Notice
 from promptvet.records import Evaluation, Work
 from promptvet.search.recipe import Proposal, Recipe, Trial
-from promptvet.search.task import Task
+from promptvet.search.task import Task, passages_of
 from promptvet_metrics import Case
 from promptvet_metrics.records import normal
 
@@ -170,7 +171,24 @@ def objection(task: Task, recipe: Recipe, tried: Collection[str]) -> Notice | No
     variants_text = "\n".join(literal_text(prompts.values(), task.syntax) for prompts in task.variants.values())
     if pasted := _pasted_ids(task, recipe.wording) - _pasted_ids(task, variants_text):
         return Notice("trial.why_pastes", case=min(pasted))
+    if private := _unapproved_ids(task, recipe, variants_text):
+        return Notice("trial.why_unapproved", case=min(private))
     return None
+
+
+def _unapproved_ids(task: Task, recipe: Recipe, variants_text: str) -> set[str]:
+    """Returns the logged cases, not yet approved, that the recipe has as examples or quotes a passage of.
+
+    Text that the user wrote, in the baseline or in a variant, does not count.
+    """
+    cases = [example.case for part in recipe.parts.values() for example in part.examples]
+    ids = {case.id for case in cases if awaits_approval(case)}
+    if private := task.private_passages:
+        users_text = literal_text(task.baseline.prompts.values(), task.syntax) + variants_text
+        lengths = set(map(len, private))
+        added = passages_of(recipe.wording, lengths) - passages_of(users_text, lengths)
+        ids |= {private[passage] for passage in added if passage in private}
+    return ids
 
 
 def _pasted_ids(task: Task, text: str) -> set[str]:

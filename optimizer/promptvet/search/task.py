@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from promptvet.config.prompts import Candidate, Content
+from promptvet.config.approval import awaits_approval
+from promptvet.config.prompts import MIN_QUOTED_BYTES, Candidate, Content
 from promptvet.config.settings import SearchSettings
 from promptvet.config.templates import PLAIN, Syntax
 from promptvet.evaluation.comparison import compare
@@ -21,6 +22,7 @@ from promptvet.evaluation.objectives import BY_SCORE, Objective
 from promptvet.records import CaseResult, Evaluation
 from promptvet.stats import ComingLook
 from promptvet_metrics import Case, Metric, Transcript
+from promptvet_metrics.conversations import text_of
 from promptvet_metrics.metric import Veto
 from promptvet_metrics.records import Message, as_text, labels_of
 
@@ -29,6 +31,10 @@ PROMPT_GROWTH_CHARS = 12_000
 # The default limit on a request to the proposer model, for a hosted model and for a local one.
 PROPOSER_TOKENS = 50_000
 LOCAL_PROPOSER_TOKENS = 2000
+# A prompt quotes a logged case if they share this much text: about seven words, or eleven Chinese characters.
+PASSAGE_BYTES = 32
+# A passage in the answers to this many cases is the agent's standard wording, which a prompt may teach.
+MIN_STANDARD_ANSWERS = 3
 
 AskProposer = Callable[[Sequence[list[Message]]], Sequence[Transcript | str]]
 """Sends several requests to the proposer model. Returns a reply for each, or an error message if the call failed."""
@@ -92,6 +98,24 @@ class Task:
         """The expected answers of all train cases, as one text."""
         return " ".join(as_text(case.expected) for case in self.train if case.expected is not None)
 
+    @cached_property
+    def private_passages(self) -> dict[bytes, str]:
+        """The passages of the logged cases that nobody has approved, each with the id of a case that has it."""
+        asked: dict[bytes, str] = {}
+        answered: dict[bytes, str] = {}
+        answer_counts: Counter[bytes] = Counter()
+        for case in filter(awaits_approval, self.train):
+            answers = _quotable(as_text(case.expected or "")) | _quotable(as_text(case.fields.get("output", "")))
+            answer_counts.update(answers)
+            answered |= dict.fromkeys(answers, case.id)
+            for message in case.messages:
+                passages = asked if message["role"] == "user" else answered
+                passages |= dict.fromkeys(_quotable(text_of(message)), case.id)
+        rare = {text: case_id for text, case_id in answered.items() if answer_counts[text] < MIN_STANDARD_ANSWERS}
+        # A class label is no secret, however rare.
+        labels = {passage for label in set(self.labels.values()) for passage in _quotable(label)}
+        return {text: case_id for text, case_id in (rare | asked).items() if text not in labels}
+
     @property
     def max_chars(self) -> int:
         """The longest that a candidate's prompt may be."""
@@ -101,6 +125,22 @@ class Task:
 def max_prompt_chars(settings: SearchSettings, baseline: Candidate) -> int:
     """Returns the longest that a candidate's prompt may be, with all its parts together."""
     return settings.max_prompt_chars or len(baseline.text) + PROMPT_GROWTH_CHARS
+
+
+def passages_of(text: str, lengths: Collection[int]) -> set[bytes]:
+    """Returns every run of the text's letters and digits that has one of these lengths, in bytes."""
+    letters = _letters(text)
+    return {letters[start : start + length] for length in lengths for start in range(len(letters) - length + 1)}
+
+
+def _quotable(text: str) -> set[bytes]:
+    """Returns the passages that would count as quoting a text. A short text is quoted whole, and a tiny one never."""
+    length = min(len(_letters(text)), PASSAGE_BYTES)
+    return passages_of(text, [length]) if length >= MIN_QUOTED_BYTES else set()
+
+
+def _letters(text: str) -> bytes:
+    return re.sub(r"[\W_]+", "", text.casefold()).encode()
 
 
 # Finding the part that caused a failure.

@@ -41,6 +41,7 @@ from promptvet.cases.generation.plan import CoveragePlan, Generator, ReplyObject
 from promptvet.cases.generation.writing import Batch, Draft, answer_form, even_chunks, orders
 from promptvet.cases.identity import CaseIdentity, Wordings
 from promptvet.cases.split import CaseSet
+from promptvet.config.approval import IMPORTED_FIELD, awaits_approval
 from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet_metrics import Case
@@ -239,6 +240,8 @@ def marked_rows(
     """
     first_ids = {draft.passage.key: draft.example for draft in drafts if draft.passage and draft.example}
     first_ids |= {as_text(case.get(PASSAGE_FIELD)): case.id for case in brief.train if case.get(PASSAGE_FIELD)}
+    # The generator may have copied a name from a logged case, so its drafts wait for approval as that case does.
+    imported = next((case.fields[IMPORTED_FIELD] for case in brief.train if awaits_approval(case)), None)
     rows = []
     for position, draft in enumerate(drafts):
         row = draft_row(draft, brief)
@@ -249,6 +252,7 @@ def marked_rows(
             GENERATOR_FIELD: model,
             TESTS_FIELD: draft.tests,
             PASSAGE_FIELD: passage_key,
+            IMPORTED_FIELD: imported,
             KIND_FIELD: draft.cell.kind if draft.cell else None,
             DOUBT_FIELD: _doubt(opinions.get(position), brief),
             SOURCE_FIELD: draft.example or first_ids.get(passage_key),

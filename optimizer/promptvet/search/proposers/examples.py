@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 
+from promptvet.config.approval import awaits_approval
 from promptvet.config.prompts import all_fields, slots
 from promptvet.records import Attempt
 from promptvet.search.proposers import ProposalContext
@@ -72,12 +73,16 @@ def example_pool(task: Task, trials: Sequence[Trial]) -> dict[str, Example]:
     Suppose that an answer came from a retrieved passage or a tool call. An example without that source would fix a
     changeable fact in the prompt, and teach the model to skip the tool. So an example includes its passage, a case
     whose passage is unknown is left out, and an agent with tools gets no examples.
+
+    A case from a log is left out until a person has approved it.
     """
     varying_fields = _varying_fields(task)
     if task.tools or (not varying_fields and _has_a_slot_for_passages(task)):
         return {}
     pool = {}
     for case in task.train:
+        if awaits_approval(case):
+            continue
         attempts = _attempts_at(case, trials)
         answer = _answer(case, attempts)
         given = {name: as_text(case.get(name)) for name in varying_fields if not is_empty(case.get(name))}
