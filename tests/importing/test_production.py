@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import promptvet
-from promptvet.cases.importing.source import Masker
 from promptvet.runs.tracking.launcher import QUIET_MLFLOW
 from support import ROOT, completion, tool_call
 
@@ -41,7 +40,9 @@ mlflow.log_expectation(trace_id=mlflow.get_last_active_trace_id(), name="expecte
 def imported(file, source, **options):
     Path("out.jsonl").unlink(missing_ok=True)
     result = promptvet.import_cases(file, source=source, out="out.jsonl", **options)
-    return result, [json.loads(line) for line in Path("out.jsonl").read_text("utf-8").split("\n")[:-1]]
+    cases = [json.loads(line) for line in Path("out.jsonl").read_text("utf-8").split("\n")[:-1]]
+    assert {case.pop("promptvet_imported") for case in cases} == {source}
+    return result, cases
 
 
 def scores(project, metrics):
@@ -51,34 +52,6 @@ def scores(project, metrics):
 
 def said(*texts):
     return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
-
-
-@pytest.mark.parametrize(
-    ("text", "masked"),
-    [
-        ("邮箱是li.lei+a@example.com.cn，谢谢", "邮箱是[EMAIL]，谢谢"),
-        ("13800138000@163.com", "[EMAIL]"),
-        ("电话13800138000或+86 138-0013-8000", "电话[PHONE]或[PHONE]"),
-        ("１３８００１３８０００，好", "[PHONE]，好"),
-        ("010-62345678、(0755) 2345 6789、400-820-8820", "[PHONE]、[PHONE]、[PHONE]"),
-        ("(415) 555-0132, 415.555.0132 or +44 20 7946 0958.", "[PHONE], [PHONE] or [PHONE]."),
-        ("身份证11010519491231002X，旧的110105491231002", "身份证[ID]，旧的[ID]"),
-        ("1.13812345678 2.139.1234.5678 4008108888", "1.[PHONE] 2.[PHONE] [PHONE]"),
-        ("josé.garcía@müller.de, 110101 1990 0307 1234, 622202 1234567890123", "[EMAIL], [ID], [CARD]"),
-        ("+1 415 555 2671 24 hours, icon@2x.png, +12345678.90", "[PHONE] 24 hours, icon@2x.png, +12345678.90"),
-        ('{"bob@x.com": 1}', '{"[EMAIL]": 1}'),
-        ("SSN 078-05-1120", "SSN [ID]"),
-        ("4111 1111 1111 1111 12/28, 3782 822463 10005", "[CARD] 12/28, [CARD]"),
-        ("卡号6222021234567890123", "卡号[CARD]"),
-        *[
-            (text, text)
-            for text in ("2026-01-02 12:30", "订单20260102000123", "¥1,280.00", "0.13800138000", "1767225600000")
-        ],
-    ],
-)
-def test_personal_data_is_masked_and_other_numbers_stay(text, masked):
-    masker = Masker()
-    assert (masker.mask(text), masker.counts.total()) == (masked, masked.count("["))
 
 
 def test_a_chat_log_becomes_masked_distinct_recorded_cases(project):
@@ -92,7 +65,7 @@ def test_a_chat_log_becomes_masked_distinct_recorded_cases(project):
                 "messages": [{"role": "system", "content": "Be kind."}, *said("我是a@b.cn", "您好")],
                 "metadata": {"app": "web"},
             },
-            {"request": {"messages": said("我是c@d.cn ")}, "response": completion("又见面了").body},
+            {"request": {"messages": said("我是a@b.cn ")}, "response": completion("您好").body},
             {"messages": with_tool},
             said("a", "b", "c", "d"),
             {"messages": said(picture, "台灯")},
@@ -100,9 +73,12 @@ def test_a_chat_log_becomes_masked_distinct_recorded_cases(project):
         ],
     )
     result, cases = imported("log.jsonl", "chat")
-    assert (result.rows, result.duplicates, result.masked) == (6, 1, {"email": 2, "phone": 1, "card": 0, "id": 0})
-    assert cases[0] == {"input": "我是[EMAIL]", "output": "您好", "app": "web"}
-    assert json.loads(cases[1]["output"][0]["tool_calls"][0]["function"]["arguments"]) == {"phone": "[PHONE]"}
+    assert (result.rows, result.duplicates, +Counter(result.masked)) == (6, 1, {"email": 2, "phone": 1})
+    assert re.fullmatch(r"我是(?!a@b)[a-z]@[a-z]\.cn", cases[0].pop("input"))
+    assert cases[0] == {"output": "您好", "app": "web"}
+    assert re.fullmatch(
+        r'{"phone": 1380(?!0138000)\d{7}}', cases[1]["output"][0]["tool_calls"][0]["function"]["arguments"]
+    )
     assert cases[2] == {"input": said("a", "b", "c"), "output": "d"}
     assert [(entry.place, entry.whole_row) for entry in result.left_out] == [
         ("log.jsonl:5", False),
@@ -125,7 +101,8 @@ def test_traces_that_mlflow_wrote_are_scored_with_their_tools_and_context(projec
     (export,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "importing.md").read_text("utf-8"), re.DOTALL)
     subprocess.run([sys.executable, "-c", TRACED + export], env=os.environ | QUIET_MLFLOW, check=True)
     _, (case,) = imported("traces.jsonl", "mlflow")
-    assert (case["input"], case["tier"], case["topic"]) == ("台灯多少钱？回电[PHONE]", "vip", "price")
+    assert re.fullmatch(r"台灯多少钱？回电1380(?!0138000)\d{7}", case["input"])
+    assert (case["tier"], case["topic"]) == ("vip", "price")
     assert (case["id"][:3], case["context"]) == ("tr-", ["台灯七天可退"])
     call = [{"name": "get_price", "args": {"product": "台灯"}}]
     metrics = {

@@ -26,6 +26,8 @@ def imported(rows, source, **options):
         file.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
         result = promptvet.import_cases(file, source=source, out=out, **options)
         cases = [json.loads(line) for line in out.read_text("utf-8").split("\n")[:-1]]
+    mark = source if source in ("chat", "mlflow", "otlp") else None
+    assert {case.pop("promptvet_imported", None) for case in cases} == {mark}
     return cases, [entry.what for entry in result.left_out]
 
 

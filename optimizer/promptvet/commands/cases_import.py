@@ -2,13 +2,12 @@
 
     import_cases("log.jsonl", source="chat", out="cases.jsonl", sample=200)
 
-The importers in `cases.importing` convert the rows. Cases from production then have their personal data masked and
-their duplicates dropped. A row that cannot be converted is reported in the result, and does not stop the import.
+The importers in `cases.importing` convert the rows. Cases from production then have their private values masked and
+their duplicates dropped, and are marked as imported. A row that cannot be converted is reported in the result, and
+does not stop the import.
 """
 
-import math
-import re
-from collections import Counter
+from collections import Counter, defaultdict
 from os import PathLike
 from pathlib import Path
 from typing import Literal
@@ -17,16 +16,20 @@ from promptvet.cases.fields import field_named, slice_value
 from promptvet.cases.files import Layout, Row, case_file, check_writable
 from promptvet.cases.identity import input_hash
 from promptvet.cases.importing import FORMATS
-from promptvet.cases.importing.source import Fields, ImportedRow, Masker
+from promptvet.cases.importing.masking import Masker
+from promptvet.cases.importing.source import Fields, ImportedRow
+from promptvet.cases.importing.stand_ins import masking_key
 from promptvet.cases.reading import CaseReader
+from promptvet.config.approval import IMPORTED_FIELD
 from promptvet.config.files import encoding_option, write_files
 from promptvet.config.settings import Cases
 from promptvet.errors import InputError, suggest
 from promptvet.notices import Notice, Text, log_warning
 from promptvet.records import Record
+from promptvet.runs.journal.store import state_folder
 from promptvet.stats import stable_sample
 from promptvet_metrics import Case
-from promptvet_metrics.records import excerpt, replace_surrogates
+from promptvet_metrics.records import digest, excerpt, replace_surrogates
 
 # What an importer raises for a row in a shape that its tool never writes.
 _MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
@@ -46,7 +49,7 @@ class Imported(Record, frozen=True):
     Attributes:
         rows: The number of rows read.
         cases: The number of cases written.
-        masked: How many items of each kind of personal data were masked, including those in dropped duplicates.
+        masked: How many private values of each kind were masked, including those in dropped duplicates.
     """
 
     format: Literal[1] = 1
@@ -103,9 +106,11 @@ def import_cases(
 
     masked_counts: dict[str, int] = {}
     if source_format.production and mask:
-        masker = Masker()
-        converted = [_mask(fields, masker) for fields in converted]
+        masker = Masker(masking_key(state_folder()))
+        converted = masker.mask_cases(converted)
         masked_counts = masker.counts
+    if source_format.production:
+        converted = [fields | {IMPORTED_FIELD: source} for fields in converted]
     # A reader numbers the copies that it has seen, so the ids must come from a new one.
     reader = _plain_reader()
     pairs = [(reader.case(Row("", fields)), fields) for fields in _with_unique_ids(converted)]
@@ -147,21 +152,6 @@ def _convert(
     return cases, [LeftOut(place=row.place, whole_row=False, what=part) for part in dict.fromkeys(imported_row.lost)]
 
 
-def _mask(fields: Fields, masker: Masker) -> Fields:
-    """Returns a case with its personal data masked. An id that holds any is dropped."""
-    masked = {name: masker.mask(value) for name, value in fields.items() if name != "id"}
-    if "id" not in fields or _is_personal(str(fields["id"])):
-        return masked
-    return {"id": fields["id"], **masked}
-
-
-def _is_personal(case_id: str) -> bool:
-    """Returns whether an id holds personal data, as "chat_13800138000" does."""
-    # A random trace id may contain a long run of digits, so a number counts only if it is a whole part of the id.
-    masked_words = [Masker().mask(word) for word in re.split("[_:/]", case_id)]
-    return any(re.fullmatch(r"\[[A-Z]+\]|.*\[EMAIL\].*", word) for word in masked_words)
-
-
 def _with_unique_ids(cases: list[Fields]) -> list[Fields]:
     """Returns the cases with repeated ids numbered, as in "a", "a-2", "a-3"."""
     counts: Counter[str] = Counter()
@@ -176,25 +166,31 @@ def _with_unique_ids(cases: list[Fields]) -> list[Fields]:
 
 
 def _without_duplicates(pairs: list[tuple[Case, Fields]]) -> list[tuple[Case, Fields]]:
-    """Keeps one case for each input: the one with the most complete recorded reply, or the first of equals."""
-    best: dict[str, tuple[Case, Fields]] = {}
-    for case, fields in pairs:
-        key = input_hash(case)
-        if key not in best or _completeness(fields) > _completeness(best[key][1]):
-            best[key] = case, fields
-    return list(best.values())
+    """Keeps the first case for each input and reply. A different reply is no duplicate: it may be the wrong one.
 
-
-def _completeness(fields: Fields) -> float:
-    """Ranks a recorded reply: 0 if there is none, its length if it stops in a tool loop, and infinity if finished.
-
-    A log may have a row for each request of a tool loop, and only the last row has the final answer.
+    A log may have a row for each request of a tool loop. A reply that is missing, or that another row completes, is
+    dropped too.
     """
-    if "output" not in fields:
-        return 0
-    reply = fields["output"]
-    is_unfinished = isinstance(reply, list) and (reply[-1]["role"] != "assistant" or "tool_calls" in reply[-1])
-    return len(reply) if is_unfinished else math.inf
+    keys = [(input_hash(case), _steps(fields)) for case, fields in pairs]
+    completed: defaultdict[str, set[tuple[str, ...]]] = defaultdict(set)
+    for question, steps in keys:
+        completed[question].update(steps[:end] for end in range(len(steps)))
+    distinct: dict[str, tuple[Case, Fields]] = {}
+    for (question, steps), (case, fields) in zip(keys, pairs, strict=True):
+        if steps not in completed[question]:
+            # The same reply can be right for one context or expected answer, and wrong for another.
+            distinct.setdefault(digest([question, steps, case.expected, fields.get("context")]), (case, fields))
+    return list(distinct.values())
+
+
+def _steps(fields: Fields) -> tuple[str, ...]:
+    """Returns a hash of each message in a recorded reply, without the ids of its calls, which differ every time."""
+    reply = fields.get("output", [])
+    steps = []
+    for message in reply if isinstance(reply, list) else [{"content": reply}]:
+        calls = [call.get("function") for call in message.get("tool_calls", [])]
+        steps.append(digest([message.get("content"), message.get("function_call"), calls]))
+    return tuple(steps)
 
 
 def _sample(cases: list[Case], size: int | None, slice_name: str | None) -> list[Case]:

@@ -1,0 +1,292 @@
+"""Finds personal data and credentials in the cases from a production log, and replaces each with its stand-in.
+
+>>> masker = Masker(b"a secret key")
+>>> (case,) = masker.mask_cases([{"input": "Call 138 0013 8000", "output": "Calling 13800138000"}])
+>>> case["input"] == "Call 138 0013 8000", case["input"].replace(" ", "")[-11:] == case["output"][-11:]
+(False, True)
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from promptvet.cases.credentials import (
+    KEY_NAME,
+    LINK,
+    PASSWORD_NAME,
+    is_placeholder,
+    keys_in,
+    named_secrets_in,
+)
+from promptvet.cases.importing.source import Fields
+from promptvet.cases.importing.stand_ins import StandIns, passes_luhn
+from promptvet_metrics.records import as_text, from_cell
+
+_LATIN = "a-z0-9à-öø-ž"
+_BIRTHDAY = r"[0-9]{2}[ -]?(?:0[1-9]|1[0-2])(?:0[1-9]|[12][0-9]|3[01])"
+# The patterns for each kind of personal data, in the order that they are applied.
+PERSONAL_DATA = {
+    "email": [
+        rf"(?<![{_LATIN}._%+-])[{_LATIN}._%+-]{{1,64}}@(?![0-9]x\.)(?:[{_LATIN}-]{{1,63}}\.){{1,8}}[a-z]{{2,24}}"
+    ],
+    "id": [
+        rf"[1-9][0-9]{{5}}[ -]?(?:19|20){_BIRTHDAY}[ -]?[0-9]{{3}}[0-9x]",  # China, 18 digits
+        rf"[1-8][0-9]{{5}}{_BIRTHDAY}[0-9]{{3}}",  # China, 15 digits
+        r"[0-9]{3}-[0-9]{2}-[0-9]{4}",  # US Social Security
+    ],
+    "card": [
+        r"[2-6][0-9]{12,18}",
+        r"62[0-9]{4} [0-9]{13}",
+        r"[2-6][0-9]{3}(?:[ -][0-9]{4}){3}[ -][0-9]{3}",
+        r"[2-6][0-9]{3}(?:[ -][0-9]{4}){3}",
+        r"3[0-9]{3}[ -][0-9]{6}[ -][0-9]{4,5}",
+    ],
+    "phone": [
+        r"(?:\(?(?:\+|00)?86\)?[ -]?)?1[3-9][0-9][ .-]?[0-9]{4}[ .-]?[0-9]{4}",  # China, mobile
+        r"[48]00[ -]?[0-9]{3}[ -]?[0-9]{4}",  # Service numbers
+        r"\+1[ .-]?\(?[2-9][0-9]{2}\)?[ .-]?[0-9]{3}[ .-]?[0-9]{4}",  # North America, with +1
+        r"\+(?![0-9]+\.[0-9]{1,2}(?![0-9.]))[1-9](?:[ .()-]{0,2}[0-9]){7,13}",  # International, but not an amount
+        r"(?:\(0[0-9]{2,3}\) ?|0[1-9][0-9]{1,2}[ -]?)[2-9][0-9]{2,3}[ -]?[0-9]{4}",  # China, landline
+        r"(?:1[ .-])?(?:\([2-9][0-9]{2}\) ?|[2-9][0-9]{2}[ .-])[0-9]{3}[ .-][0-9]{4}",  # North America
+    ],
+}
+# Maps the full-width forms that Chinese keyboards type to ASCII. One character becomes one character, so a match in
+# the mapped text has the same position in the original.
+_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x3000: 0x20, 0xA0: 0x20, 0x2013: 0x2D}
+
+KINDS = (*PERSONAL_DATA, "account", "credential")
+
+_ACCOUNT_NAME = (
+    r"(?:account|acct|a/c|routing)(?:[ _-]?(?:number|num|no\.?|id))?|iban|card[ _-]?(?:number|no\.?)"
+    r"|[账帐][户号](?:号码?)?|卡号"
+)
+# An amount of money or a date is no account number.
+_NAMED_ACCOUNT = re.compile(
+    rf"(?<![a-z])(?:{_ACCOUNT_NAME}){LINK}(?![0-9]{{4}}-[0-9]{{2}}-[0-9]{{2}}(?![0-9-]))"
+    r"(?P<value>[a-z_-]*+[0-9]{2}[a-z0-9_]*+(?:-[0-9]++| [0-9]{3,}+)*+)(?![.,][0-9]|[元块万])",
+    re.IGNORECASE,
+)
+_IBAN = re.compile(r"(?<![A-Za-z0-9])[A-Z]{2}[0-9]{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[0-9]{1,3})?(?![A-Za-z0-9])")
+# The name of a secret, which a field's name ends in or a question asks for.
+_NAME = rf"(?:{PASSWORD_NAME}|{KEY_NAME}|{_ACCOUNT_NAME})"
+_ENDS_IN_NAME = re.compile(rf"(?:(?<![a-z])|(?-i:(?=[A-Z]))){_NAME}$", re.IGNORECASE)
+_MENTIONED_NAME = re.compile(rf"(?<![a-z]){_NAME}(?![a-z])", re.IGNORECASE)
+_WORD_START = re.compile(r"(?<![A-Za-z0-9])(?=([!-~]{4}))")
+_DIGIT_GROUPS = re.compile(r"(?<![A-Za-z0-9])[0-9]+(?:[ -][0-9]+)*")
+# A shorter secret, or one that is an ordinary word, is looked for only in the case that names it.
+MIN_DISTINCTIVE_CHARS = 6
+
+
+class Found(NamedTuple):
+    """The place of a private value in a text, and its kind."""
+
+    start: int
+    end: int
+    kind: str
+
+
+class Masker:
+    """Replaces private values with stand-ins that depend on the secret `key`. `counts` has how many, by kind."""
+
+    def __init__(self, key: bytes) -> None:
+        self.counts = Counter(dict.fromkeys(KINDS, 0))
+        self._stand_ins = StandIns(key)
+        # Cached, since each row of a conversation repeats the earlier ones.
+        self._find = cache(_find)
+
+    def mask_cases(self, cases: Sequence[Fields]) -> list[Fields]:
+        """Returns the cases with every field masked. An id that holds a private value is dropped.
+
+        Only the words around it show that a number is a password or an account. So these are gathered first, and then
+        also masked where they stand alone, as in a reply that repeats one.
+        """
+        named = [self._named_values(fields) for fields in cases]
+        distinctive = _KnownValues(
+            (value, kind)
+            for values in named
+            for value, kind in values.items()
+            if len(value) >= MIN_DISTINCTIVE_CHARS and not value.isalpha()
+        )
+        masked_cases = []
+        for fields, values in zip(cases, named, strict=True):
+            mask_text = partial(self._mask_text, [distinctive, _KnownValues(values.items())])
+            masked = _map_texts({name: value for name, value in fields.items() if name != "id"}, mask_text)
+            if "id" in fields and not _is_private_id(str(fields["id"]), distinctive):
+                masked = {"id": fields["id"], **masked}
+            masked_cases.append(masked)
+        return masked_cases
+
+    def _named_values(self, fields: Fields) -> dict[str, str]:
+        """Returns the kind of each credential and account number in a case."""
+        values = {}
+
+        def gather(text: str, name: str) -> str:
+            for start, end, kind in self._find(text, name):
+                if kind in ("account", "credential"):
+                    values[text[start:end].translate(_TO_ASCII)] = kind
+            return text
+
+        _map_texts(fields, gather)
+        return values
+
+    def _mask_text(self, known: Sequence["_KnownValues"], text: str, name: str) -> str:
+        found = [*self._find(text, name), *(place for values in known for place in values.found_in(text))]
+        pieces = []
+        position = 0
+        for start, end, kind in _without_overlaps(found):
+            self.counts[kind] += 1
+            value = text[start:end]
+            stand_in = self._stand_ins.of(kind, value.translate(_TO_ASCII))
+            pieces += [text[position:start], *map(_as_wide_as, stand_in, value)]
+            position = end
+        return "".join(pieces) + text[position:]
+
+
+class _KnownValues:
+    """Values, each with its kind, to look for in texts. A number is found however its digits are grouped."""
+
+    def __init__(self, values: Iterable[tuple[str, str]]) -> None:
+        self._by_start: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        self._numbers = {}
+        for value, kind in values:
+            self._by_start[value[:4]][value] = kind
+            self._numbers[re.sub("[ -]", "", value)] = kind
+        self._lengths = sorted({len(value) for values in self._by_start.values() for value in values}, reverse=True)
+
+    def found_in(self, text: str) -> Iterator[Found]:
+        """Yields each place where a value stands as a whole word."""
+        if not self._by_start:
+            return
+        text = text.translate(_TO_ASCII)
+        for word in _WORD_START.finditer(text):
+            if values := self._by_start.get(word[1]):
+                for end in (word.start() + length for length in self._lengths):
+                    kind = end <= len(text) and values.get(text[word.start() : end])
+                    if kind and not re.match("[A-Za-z0-9]", text[end : end + 1]):
+                        yield Found(word.start(), end, kind)
+        for number in _DIGIT_GROUPS.finditer(text):
+            if kind := self._numbers.get(re.sub("[ -]", "", number[0])):
+                yield Found(*number.span(), kind)
+
+
+def _map_texts(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
+    """Returns the value with `change` applied to each text and number, at any depth, and to what that is called.
+
+    Text that holds JSON, such as a tool call's arguments, stays JSON.
+    """
+    if isinstance(value, dict):
+        changed = {}
+        for key, item in value.items():
+            # Someone's password may be "user" or "input", which must not change a case's structure.
+            new_key = key if key.isalpha() else change(key, "")
+            is_role = key == "role" and item in ("user", "assistant", "tool", "function")
+            changed[new_key] = item if is_role else _map_texts(item, change, name if key == "content" else key)
+        return changed
+    if isinstance(value, list):
+        names = [name, *(_asked_for(item) or name for item in value)]
+        return [_map_texts(item, change, item_name) for item, item_name in zip(value, names, strict=False)]
+    if not isinstance(value, (str, int, float)) or isinstance(value, bool):
+        return value
+    parsed = from_cell(value)
+    if parsed is not value:
+        changed = _map_texts(parsed, change, name)
+        return value if changed == parsed else as_text(changed)
+    text = change(str(value), name if _ENDS_IN_NAME.search(name.removesuffix("?")) else "")
+    if text == str(value):
+        return value
+    return int(text) if isinstance(value, int) and text.isdecimal() else text
+
+
+def _asked_for(message: Any) -> str:
+    """Returns what the next message may be the value of, as "password?" after "What is your password?"."""
+    if not isinstance(message, dict) or message.get("role") != "assistant":
+        return ""
+    names = _MENTIONED_NAME.findall(as_text(message.get("content")))
+    return f"{names[-1]}?" if names else ""
+
+
+def _find(text: str, name: str) -> list[Found]:
+    """Returns the private values in a text. `name` is that of its field, or ends in "?" if it was only asked for."""
+    text = text.translate(_TO_ASCII)
+    label = f"{name.removesuffix('?')}: " if name else ""
+    is_password_field = re.search(f"(?:{PASSWORD_NAME})$", name, re.IGNORECASE)
+    if is_password_field and re.fullmatch("(?=.*[A-Za-z0-9])[ -~]{4,}", text) and not is_placeholder(text):
+        return [Found(0, len(text), "credential")]
+
+    labelled = label + text
+    personal = [
+        Found(*match.span(), kind)
+        for kind, pattern in (_patterns() if re.search("[0-9@]", text) else [])
+        for match in pattern.finditer(labelled)
+        if kind != "card" or _is_card_number(match[0])
+    ]
+    secrets = named_secrets_in(labelled, guess=not name.endswith("?"))
+    accounts = [match.span("value") for match in _NAMED_ACCOUNT.finditer(labelled)]
+    exact = {(start, end) for start, end, _ in personal}
+    found = [
+        *(Found(*span, "credential") for span in keys_in(labelled)),
+        # A phone number that serves as a password still gets a phone number's stand-in.
+        *(Found(*span, "credential") for span in secrets if span not in exact),
+        *(Found(*match.span(), "account") for match in _IBAN.finditer(labelled) if _is_iban(match[0])),
+        *personal,
+        *(Found(start, end, "account") for start, end in accounts if end - start >= MIN_DISTINCTIVE_CHARS),
+    ]
+    shift = len(label)
+    return [
+        Found(start - shift, end - shift, kind)
+        for start, end, kind in _without_overlaps(found)
+        if start >= shift and re.search("[A-Za-z0-9]", labelled[start:end])
+    ]
+
+
+def _without_overlaps(found: Sequence[Found]) -> list[Found]:
+    """Returns the places in the order of the text. Of two that overlap, the one that is listed first is kept."""
+    taken: set[int] = set()
+    kept = []
+    for place in found:
+        if taken.isdisjoint(range(place.start, place.end)):
+            taken.update(range(place.start, place.end))
+            kept.append(place)
+    return sorted(kept)
+
+
+def _is_private_id(case_id: str, known: _KnownValues) -> bool:
+    """Returns whether an id holds a private value, as "chat_13800138000" does."""
+    # A random trace id may contain a long run of digits, so a number counts only if it is a whole part of the id.
+    return any(
+        kind == "email" or end - start == len(word)
+        for word in {case_id, *re.split("[_:/]", case_id)}
+        for start, end, kind in [*_find(word, ""), *known.found_in(word)]
+    )
+
+
+def _as_wide_as(character: str, original: str) -> str:
+    """Returns an ASCII character in the full-width form, if the one that it replaces had that."""
+    if character == original.translate(_TO_ASCII):
+        return original
+    return chr(ord(character) + 0xFEE0) if ord(original) in _TO_ASCII else character
+
+
+@cache
+def _patterns() -> list[tuple[str, re.Pattern[str]]]:
+    """Returns the compiled patterns with their kinds. A number must not be part of a longer one, or of a decimal."""
+    compiled = []
+    for kind, patterns in PERSONAL_DATA.items():
+        for pattern in patterns:
+            bounded = pattern if kind == "email" else rf"(?<![0-9])(?<!0\.)(?:{pattern})(?![0-9])"
+            compiled.append((kind, re.compile(bounded, re.IGNORECASE)))
+    return compiled
+
+
+def _is_card_number(number: str) -> bool:
+    """Returns whether the number passes the Luhn check, or is UnionPay's (62…), whose numbers do not all pass it."""
+    digits = re.sub("[ -]", "", number)
+    return (digits.startswith("62") and len(digits) in (16, 19)) or passes_luhn(digits)
+
+
+def _is_iban(number: str) -> bool:
+    """Returns whether an international bank account number has the right check digits."""
+    compact = number.replace(" ", "")
+    return int("".join(str(int(character, 36)) for character in compact[4:] + compact[:4])) % 97 == 1
