@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from promptvet.errors import ExportRefused
-from promptvet.outputs.export import with_keys
+from promptvet.outputs.yaml_edits import with_keys
 
 FILE = Path("experiment.yaml")
 
@@ -15,6 +15,11 @@ FILE = Path("experiment.yaml")
         ("model: old\r\ncases: c\r\n", {"model": "1.10"}, 'model: "1.10"\r\ncases: c\r\n'),
         ("params:\n  top_p: 1\n\n# Next\ncases: c\n", {"params": {"n": 2}}, 'params: {"n": 2}\n\n# Next\ncases: c\n'),
         ("\ufeffmodel: old\r\n", {"model": "new"}, "\ufeffmodel: new\r\n"),
+        (
+            "params: # tuned\n  # why\n  top_p: 1  # a\n  stop: '#' # b\n",
+            {"params": {"n": 2}},
+            '# tuned\n# why\n# a\nparams: {"n": 2} # b\n',
+        ),
         ("cases: c", {"params": {"top_p": 1}}, 'cases: c\nparams: {"top_p": 1}\n'),
         ('{"model": "old", "cases": "c"}', {"model": "new"}, '{"model": "new", "cases": "c"}'),
     ],

@@ -13,18 +13,19 @@ Two smaller subjects follow the export itself: editing the experiment's YAML for
 """
 
 import hashlib
-import json
 import os
 import textwrap
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal, NamedTuple
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
+from promptvet.cases.credentials import credentials_in
+from promptvet.cases.importing.stand_ins import is_stand_in
 from promptvet.config.files import (
     Git,
     as_json,
@@ -36,11 +37,12 @@ from promptvet.config.files import (
     to_json,
     write_files,
 )
-from promptvet.config.loading import MANIFEST, Source
-from promptvet.config.prompts import Content, parse_prompt, prompt_file_text
+from promptvet.config.loading import MANIFEST, Source, read_source
+from promptvet.config.prompts import Content, parse_prompt, prompt_file_text, text_of
 from promptvet.errors import ExportRefused, InputError, suggest
 from promptvet.notices import Notice
 from promptvet.outputs.wording import is_worded_neutrally
+from promptvet.outputs.yaml_edits import comments_in, with_keys, with_messages
 from promptvet.results import ClaimName, ExportResult, Gain, OptimizeResult, Side, Verdict, VetResult
 from promptvet.runs.journal.records import Endpoint, Findings, Run
 from promptvet_metrics.records import as_text, digest, one_line
@@ -75,7 +77,8 @@ def export_winner(
     """Writes a run's winner into `folder` or, with a `branch_name`, into one commit on that new branch.
 
     `accepted` names the vetoes that the user has chosen to overlook. Raises ExportRefused, and writes nothing, if the
-    verdict does not allow an export or if, without `force`, someone's work would be overwritten.
+    verdict does not allow an export or if, without `force`, someone's work would be overwritten. Raises
+    InputError if the winner holds a credential.
     """
     result, findings = run.result, run.findings
     assert isinstance(result, OptimizeResult) and findings
@@ -94,7 +97,18 @@ def export_winner(
     }
     old_prompts = {run.files[part]: prompt for part, prompt in result.baseline.prompts.items()}
     new_prompts = {run.files[part]: prompt for part, prompt in winner.prompts.items()}
-    texts = {name: _file_text(prompt, folder / name, existing[name]) for name, prompt in new_prompts.items()}
+    texts = {
+        name: _file_text(run, part, winner.prompts[part], folder / name, existing[name])
+        for part, name in run.files.items()
+        if part in winner.prompts
+    }
+    # A file's escapes could hide a credential in a message, and its comments could hold one.
+    for name, text in texts.items():
+        _check_no_credential(run.id, name, text)
+        _check_no_credential(run.id, name, text_of(new_prompts[name]))
+    _check_no_credential(
+        run.id, MANIFEST, as_text([winner.params, findings.endpoint and findings.endpoint.model_dump()])
+    )
     if not force:
         _check_no_work_is_overwritten(folder, existing, baseline=old_prompts, winner=new_prompts)
     experiment = Path(run.experiment)
@@ -227,11 +241,49 @@ def _check_no_work_is_overwritten(
             )
 
 
-def _file_text(prompt: Content, path: Path, existing: bytes | None) -> str:
-    """Returns the text to write. A file that already has the same chat messages keeps its comments and layout."""
-    if existing is not None and not isinstance(prompt, str) and _contains_prompt(existing, path, prompt):
-        return decode(existing, path)
-    return prompt_file_text(prompt, path.name)
+def _check_no_credential(run: str, file: str, text: str) -> None:
+    """Raises InputError if the text holds a key or a password. The error gives its line, and never its value."""
+    for start, end in credentials_in(text):
+        if not is_stand_in(text[start:end]):
+            raise InputError(Notice("export.credential", run=run, file=file, line=text.count("\n", 0, start) + 1))
+
+
+def _file_text(run: Run, part: str, prompt: Content, path: Path, existing: bytes | None) -> str:
+    """Returns the text to write for a part.
+
+    The journal has a chat prompt's messages, and not its comments or layout. So a file that has exactly these messages
+    is copied. If there is none, or it would drop all comments, the messages are written into the file that has those.
+    """
+    if isinstance(prompt, str):
+        return prompt
+    own_files, challenger_files = _prompt_files(run, part)
+    replaced = [content for content in (existing, *map(_read_if_present, own_files)) if content]
+    challengers = [content for content in map(_read_if_present, challenger_files) if content]
+    exact = [decode(content, path) for content in challengers + replaced if _contains_prompt(content, path, prompt)]
+    if path.suffix.lower() != ".json":
+        if commented := list(filter(comments_in, exact)):
+            return commented[0]
+        for content in replaced:
+            with suppress(InputError):
+                text = decode(content, path)
+                if parse_prompt(text, path) and comments_in(text):
+                    return with_messages(text, path, prompt)
+    return exact[0] if exact else prompt_file_text(prompt, path.name)
+
+
+def _prompt_files(run: Run, part: str) -> tuple[list[Path], list[Path]]:
+    """Returns the experiment's own file for a part, if it is still there, and the files of the run's challengers."""
+    experiment = Path(run.experiment)
+    given = [value.removeprefix(f"{part}=") for option, value in pairwise(run.options) if option == "--prompt"]
+    # These paths start at the folder that the command ran in, which is not recorded.
+    challengers = [folder / name for name in given for folder in (Path(), *experiment.parents)]
+    try:
+        settings = read_source(experiment, {}).settings
+    except InputError:
+        return [], challengers
+    own = [experiment.parent / file for name, file in settings.prompt.items() if name == part]
+    variants = [experiment.parent / file for files in settings.search.prompts for file in files.values()]
+    return own, challengers + variants
 
 
 def _contains_prompt(content: bytes, path: Path, prompt: Content | None) -> bool:
@@ -275,56 +327,6 @@ class _ExperimentEdit(NamedTuple):
 
     keys: list[str]
     text: str | None = None
-
-
-def with_keys(text: str, path: Path, keys: dict[str, Any], is_judged: bool) -> str:
-    """Returns an experiment's YAML with these top-level keys set, keeping its comments and layout.
-
-    The agent's model is also the default judge. So if the experiment `is_judged` and names no judge, the old model is
-    kept as the judge, and scores keep their meaning. With `keys={"model": "large"}`:
-
-        model: small  # cheap    ->    model: large  # cheap
-                                       judge: small
-
-    Raises ExportRefused if the edit would change any other key, as it could through a YAML anchor.
-    """
-    written = parse_yaml(text, path).value
-    if is_judged and "model" in keys and written.get("model") and not written.get("judge"):
-        keys = keys | {"judge": written["model"]}
-    with suppress(InputError):
-        for key, value in keys.items():
-            text = _with_key(text, path, key, value)
-        if as_json(parse_yaml(text, path).value) == as_json(written | keys):
-            return text
-    by_hand = ", ".join(f"{key}: {as_text(value)}" for key, value in keys.items())
-    raise ExportRefused(f"{path}: cannot be edited without changing its other keys. Set by hand: {by_hand}")
-
-
-def _with_key(text: str, path: Path, key: str, value: Any) -> str:
-    """Replaces the text of one top-level key's value, or appends the key if it is missing.
-
-    The value is written as JSON, which is also valid YAML, unless it is a string that needs no quotes.
-    """
-    root = parse_yaml(text, path).root
-    assert isinstance(root, yaml.MappingNode)
-    needs_no_quotes = isinstance(value, str) and yaml.safe_dump(value, allow_unicode=True).startswith(value)
-    value_text = value if needs_no_quotes and not root.flow_style else json.dumps(value, ensure_ascii=False)
-    for key_node, value_node in root.value:
-        if key_node.value == key:
-            return f"{text[: key_node.end_mark.index]}: {value_text}{text[_end_of(value_node) :]}"
-    newline = "\r\n" if "\r\n" in text else "\n"
-    return f"{text.rstrip()}{newline}{key}: {value_text}{newline}"
-
-
-def _end_of(node: yaml.Node) -> int:
-    """Returns the offset at which a YAML value's text ends.
-
-    PyYAML's end mark for a block list or mapping lies after any comments that follow it, so the last item's is used.
-    """
-    if isinstance(node, yaml.CollectionNode) and not node.flow_style:
-        last = node.value[-1]
-        return _end_of(last[1] if isinstance(node, yaml.MappingNode) else last)
-    return int(node.end_mark.index)
 
 
 def _edit_experiment(run: Run, winner: Side, folder: Path, branch: "Branch | None") -> _ExperimentEdit:
