@@ -44,6 +44,7 @@ why_too_long: 'is too long: {length:d} characters, and `max_prompt_chars` is {li
 why_repeats: 'repeats an earlier candidate'
 why_pastes: 'pastes train case {case} into the instruction'
 why_control_token: 'adds the chat control token {token}'
+why_unapproved: 'quotes case {case}, which came from a log and is not approved. Say it in your own words'
 why_bad_template: 'is not valid for `template: {syntax}`: {cause}'
 why_loses_placeholder: 'loses the placeholder {name}'
 why_invents_placeholder: 'invents the placeholder {name}'

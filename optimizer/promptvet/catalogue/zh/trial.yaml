@@ -43,6 +43,7 @@ why_too_long: '太长：{length:d} 个字符，而 `max_prompt_chars` 为 {limit
 why_repeats: '与之前的候选方案重复'
 why_pastes: '把训练用例 {case} 直接抄进了指令'
 why_control_token: '加入了对话控制标记 {token}'
+why_unapproved: '引用了用例 {case}，它来自日志且尚未批准。请用自己的话表述'
 why_bad_template: '不符合 `template: {syntax}` 的语法：{cause}'
 why_loses_placeholder: '丢掉了占位符 {name}'
 why_invents_placeholder: '凭空多出了占位符 {name}'
