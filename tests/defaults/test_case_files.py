@@ -370,3 +370,11 @@ def test_a_train_case_from_a_log_is_approved_with_one_key_and_a_held_out_one_is_
     assert statuses == dict.fromkeys(train_ids, "approved")
     promptvet.validate("experiment.yaml")
     assert Path("experiment.lock").read_bytes() == lock
+
+
+def test_a_case_from_a_log_keeps_its_mark_when_it_is_added_from_a_run(project):
+    project.write("log.jsonl", tickets([500], promptvet_imported=lambda n: "chat"))
+    project.write("log.yaml", project.settings | {"cases": {"path": "log.jsonl", "holdout": 0}})
+    project.run("eval", "log.yaml")
+    assert project.run("cases", "add", "experiment.yaml", "--from-run", "latest").code == 0
+    assert rows_in("train.jsonl")[-1] == tickets([500], promptvet_imported=lambda n: "chat")[0]

@@ -341,6 +341,14 @@ def test_an_edit_may_not_break_an_added_case_for_good(project, server, added, fa
     assert verdict_of(vet(project, "MAGIC", "--no-worse")) == verdict
 
 
+def test_a_sample_that_was_added_with_split_need_not_all_stay_fixed(project, server):
+    project.write("sample.jsonl", tickets(range(200, 300)))
+    project.run("cases", "add", "experiment.yaml", "--from", "sample.jsonl", "--split")
+    server.script = right_when(lambda request: ("MAGIC" in request.prompt) != (request.number in range(200, 208)))
+    result = vet(project, "MAGIC").json
+    assert (result["verdict"], bool(result["challengers"][0]["broke"])) == ("confirmed", True)
+
+
 # Evidence travels with the repository
 
 

@@ -139,8 +139,8 @@ class Lock(BaseModel, extra="forbid"):
     Attributes:
         train: Maps each train case's id to its input hash. Deleted cases stay listed, in case they come back.
         holdout: The same for the held-out cases.
-        added: The same for the cases that `cases add` put in train. These stay in train even if the user's own holdout
-            file lists them.
+        added: The same for the cases that `cases add` put in train, without `--split`. Once such a case passes it
+            must keep passing, and it stays in train even if the user's own holdout file lists it.
         used_drafts: Maps ids to wording hashes, for each draft (a case not yet approved) that a run has scored, and for
             the other cases in the draft's group. These cases can never be held out.
         looks: Every look so far, oldest first.

@@ -28,6 +28,7 @@ from promptvet.cases.identity import input_hash
 from promptvet.cases.lock import exclusive_access, lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseEntry, CaseReader, root, variables
 from promptvet.cases.split import CaseSet
+from promptvet.config.approval import IMPORTED_FIELD
 from promptvet.config.loading import Source, read_source
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Columns
@@ -179,7 +180,8 @@ def _cases_of_run(experiment: Experiment, run_id: str, wanted_ids: Collection[st
         raise InputError(f'Case "{gone[0]}" of run {run.id} is no longer in its file. Restore it, or give `--input`.')
 
     origin_columns = origin.settings.cases.columns
-    known_fields = _known_fields(experiment) | {"metrics"}
+    # Without its mark, a case from a log could become an example unapproved.
+    known_fields = _known_fields(experiment) | {"metrics", IMPORTED_FIELD}
     if lost := sorted({name for case in cases.values() for name in variables(case, origin_columns)} - known_fields):
         warn(Notice("warning.fields_lost", fields=", ".join(lost)))
     # The id, the input and what is expected are written under this experiment's names for them.
@@ -336,7 +338,8 @@ def _add_file(experiment: PartialExperiment, file: Path, target: Path, split: bo
         for row, case in zip(new_rows, new, strict=True):
             rows_by_file[holdout_files[0] if case.id in held_out_ids else target].append(row)
         contents = {path: _extend(experiment, path, rows)[0] for path, rows in rows_by_file.items()}
-    _save(source, contents, save, train=[case for case in for_train if case.id not in held_out_ids], held_out=held_out)
+    train = [case for case in for_train if case.id not in held_out_ids]
+    _save(source, contents, save, train=train, held_out=held_out, is_sample=split)
     moved_ids = {case.id for case in moved}
     return Added(
         file=str(target),
@@ -464,11 +467,21 @@ def _extend(
 
 
 def _save(
-    source: Source, contents: Mapping[Path, bytes], save: Save, train: Sequence[Case], held_out: Sequence[Case]
+    source: Source,
+    contents: Mapping[Path, bytes],
+    save: Save,
+    train: Sequence[Case],
+    held_out: Sequence[Case],
+    is_sample: bool = False,
 ) -> None:
-    """Records the cases' sides in the lock file, and then saves the case files."""
+    """Records the cases' sides in the lock file, and then saves the case files.
+
+    The `train` cases are marked as ones to keep fixed, unless they are only a sample of ordinary cases.
+    """
     # The lock is written first. After a crash in between, a case that is missing from the lock could be held out.
     with open_lock(lock_path(source.path)) as lock:
-        lock.add_to_train({case.id: input_hash(case) for case in train})
-        lock.place({}, {case.id: input_hash(case) for case in held_out})
+        train_hashes = {case.id: input_hash(case) for case in train}
+        if not is_sample:
+            lock.add_to_train(train_hashes)
+        lock.place(train_hashes if is_sample else {}, {case.id: input_hash(case) for case in held_out})
     save(contents)

@@ -20,7 +20,7 @@ from promptvet.cases.files import case_file, check_writable
 from promptvet.cases.generation.brief import Brief, Passage, fields_for, read_passages
 from promptvet.cases.generation.drafting import Drafting, Opinion, draft_row, marked_rows, second_opinions
 from promptvet.cases.generation.plan import make_plan, objects_with
-from promptvet.config.files import parse_yaml, read_text, write_files
+from promptvet.config.files import parse_yaml, read_text
 from promptvet.config.loading import Source, read_source
 from promptvet.config.prompts import readable
 from promptvet.errors import CaseError, EvaluationError, InputError
@@ -119,10 +119,8 @@ def generate_cases(
             raise EvaluationError(_why_no_drafts(drafting, generator.name))
         opinions = second_opinions(drafting.drafts, brief, plan, generator)
 
-    # Checked again, as the file may have been created during the calls, which can take minutes.
-    check_writable(path)
     rows = marked_rows(drafting.drafts, opinions, brief, generator.name)
-    write_files({path: case_file(path, loaded.reader().layout).create(rows)})
+    case_file(path, loaded.reader().layout).save_new(rows)
     if len(drafting.drafts) < count:
         warn(Notice("generate.too_few", drafts=len(drafting.drafts), asked=count))
     if drafting.unusable:

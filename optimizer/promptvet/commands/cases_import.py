@@ -21,13 +21,13 @@ from promptvet.cases.importing.source import Fields, ImportedRow
 from promptvet.cases.importing.stand_ins import masking_key
 from promptvet.cases.reading import CaseReader
 from promptvet.config.approval import IMPORTED_FIELD
-from promptvet.config.files import encoding_option, write_files
+from promptvet.config.files import encoding_option
 from promptvet.config.settings import Cases
 from promptvet.errors import InputError, suggest
 from promptvet.notices import Notice, Text, log_warning
 from promptvet.records import Record
-from promptvet.runs.journal.store import state_folder
 from promptvet.stats import stable_sample
+from promptvet.verdict.locks import state_folder
 from promptvet_metrics import Case
 from promptvet_metrics.records import digest, excerpt, replace_surrogates
 
@@ -117,7 +117,7 @@ def import_cases(
     distinct = _without_duplicates(pairs) if source_format.production else pairs
     kept = _sample([case for case, _ in distinct], sample, slice)
     kept_ids = {case.id for case in kept}
-    write_files({target: case_file(target).create([fields for case, fields in distinct if case.id in kept_ids])})
+    case_file(target).save_new([fields for case, fields in distinct if case.id in kept_ids])
     return Imported(
         out=str(target),
         rows=len(rows),

@@ -31,6 +31,7 @@ from promptvet.cases.fields import (
     status_of,
 )
 from promptvet.cases.files import Changes, Layout, case_file
+from promptvet.config.approval import awaits_approval
 from promptvet.errors import Problems
 from promptvet.evaluation.calibration.labels import LabelQuestion, LabelReader, label_value, stored_rows_to_label
 from promptvet.outputs.review.cards import (
@@ -89,12 +90,6 @@ class ReviewQueue(Protocol):
 STATUS_BY_ACTION = {"approve": APPROVED, "reject": REJECTED}
 STATE_BY_STATUS = {DRAFT: "", APPROVED: "approve", REJECTED: "reject"}
 FIELD_BY_NOTE = {"doubt": DOUBT_FIELD, "tests": TESTS_FIELD, "kind": KIND_FIELD}
-
-
-def awaits_approval(case: Case) -> bool:
-    """Returns whether the case came from a log, and nobody has approved it."""
-    is_imported = not is_empty(case.fields.get("promptvet_imported"))
-    return is_imported and normal(case.fields.get(STATUS_FIELD), ignore_case=True) != APPROVED
 
 
 class DraftQueue:
