@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from promptvet.models.prices import Receipt
-from promptvet.notices import WEIGHTS, Notice, Warnings, from_data, is_in_doubt, say, to_data
+from promptvet.notices import WEIGHTS, Notice, Warnings, from_data, say, to_data, weight_of
 from promptvet.runs.journal.store import Journal
 from promptvet.verdict.decision import Decision
 from promptvet_metrics import Transcript
@@ -146,12 +146,12 @@ def reword(tmp_path, monkeypatch):
 
 
 def test_a_stored_notice_keeps_its_english_and_its_weight_after_a_rewording(reword):
-    doubt = Notice("warning.self_judging", alias="main")
-    stored = through_the_journal(doubt, meanwhile=lambda: reword("en", self_judging="{alias} judges itself."))
-    reworded = Notice("warning.self_judging", alias="main")
-    assert say(stored, "en") == doubt != reworded
+    outlook = Notice("warning.too_few", cases=3)
+    stored = through_the_journal(outlook, meanwhile=lambda: reword("en", too_few="Only {cases} cases."))
+    reworded = Notice("warning.too_few", cases=3)
+    assert say(stored, "en") == outlook != reworded
     assert say(stored, "zh") == say(reworded, "zh")
-    assert is_in_doubt([stored]) and is_in_doubt([reworded])
+    assert weight_of(stored) == weight_of(reworded) == "outlook"
 
 
 @pytest.mark.parametrize("messages", [{"other": "别的"}, {"self_judging": "{model}"}], ids=["gone", "new argument"])
@@ -162,8 +162,8 @@ def test_a_stored_notice_that_the_catalogue_can_no_longer_word_stays_english(rew
     assert say(from_data(stored), "zh") == doubt
 
 
-def test_the_words_of_a_doubt_are_no_doubt():
-    assert not is_in_doubt([Notice("warning.self_judging", alias="main").english])
+def test_the_words_of_a_notice_do_not_carry_its_weight():
+    assert weight_of(Notice("warning.too_few", cases=3).english) == "caveat"
 
 
 def test_each_command_keeps_its_own_warnings_once_and_in_order():

@@ -56,14 +56,16 @@ def test_every_command_with_a_result_takes_the_flag():
 
 def test_the_key_changes_no_cache_key_lock_or_baseline_file(project, server):
     def stored():
-        assert project.eval("--save-baseline", "saved.json").code == 0
+        assert project.eval().code == 0
         return len(server.requests), (project.folder / "experiment.lock").read_bytes()
 
     project.configure(cases="train.jsonl")
+    server.script = lambda request: request.label
+    project.eval("--save-baseline", "saved.json")
     before = stored()
     project.configure(lang="zh")
-    assert project.eval("--baseline", "saved.json").code == 0
     assert stored() == before
+    assert project.eval("--baseline", "saved.json").code == 0
 
 
 def test_a_stored_run_follows_its_experiments_key_as_it_is_now(project):

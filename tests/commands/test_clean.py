@@ -65,7 +65,8 @@ def test_a_rerun_after_cleaning_is_no_fresh_draw_on_the_held_out_cases(project, 
     promptvet.clean(older_than=0)
     server.requests.clear()
     project.optimize()
-    assert max(request.number for request in server.requests) < 100
+    # Only the one call that shows that the model still answers.
+    assert sum(request.number >= 100 for request in server.requests) == 1
 
 
 @pytest.mark.parametrize("options", [{}, {"older_than": 0, "dry_run": True, "mlflow": True}])

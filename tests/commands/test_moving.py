@@ -1,3 +1,4 @@
+from collections import Counter
 import json
 import shutil
 import sqlite3
@@ -90,7 +91,8 @@ def resumes_for_nothing(project, move):
     (stopped,) = promptvet.list_runs().runs
     move()
     assert project.optimize("--resume").json["run"] == stopped.run
-    assert {request.number for request in project.server.requests} == {100, 101, 102}
+    # Three train cases prove no effect, so one is also asked with a blank prompt and again with both versions.
+    assert Counter(request.number for request in project.server.requests) == {0: 5, 100: 2, 101: 2, 102: 2}
 
 
 @pytest.mark.parametrize(

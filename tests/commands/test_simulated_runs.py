@@ -41,7 +41,7 @@ def test_the_proposer_reads_conversations_and_neither_it_nor_the_agent_reads_a_g
 
 def test_both_sides_of_a_held_out_pair_are_asked_afresh(project, server):
     weak_desk(project)
-    project.eval("--split", "holdout")
+    project.eval("--split", "holdout", "--save-baseline", "saved.json")
     server.requests.clear()
     assert vet(project).json["verdict"] == "confirmed"
     about_one = [each.question for each in sent_to(server, "customer") if "A100" in each.prompt]

@@ -65,7 +65,7 @@ def test_both_claims_about_one_edit_rest_on_the_same_replies_and_bounds(fixes_tw
     server.requests.clear()
     lenient = vet(fixes_two, "--prompt", "edit.md", "--no-worse").json
     assert (strict["verdict"], lenient["verdict"]) == ("inconclusive", "confirmed")
-    assert (lenient["gain"], server.requests) == (strict["gain"], [])
+    assert (lenient["gain"], len(server.requests)) == (strict["gain"], 1)
     assert fixes_two.run("export", strict["run"], "--to", "out").code == 1
 
 

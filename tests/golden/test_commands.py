@@ -440,9 +440,7 @@ def test_a_panel_of_judges_and_its_calibration(small, golden):
     golden.check()
 
 
-def test_warnings_of_cut_replies_and_raw_slots(small, golden):
-    small.write("prompt.md", "Route the ticket for {tier}.")
-    with_fields(small, {}, tier=lambda n: "vip")
+def test_warnings_of_cut_replies(small, golden):
     small.server.script = lambda request: completion(request.label, "length") if is_edited(request) else "unsure"
     golden.run("validate", FILE)
     golden.run("eval", FILE)

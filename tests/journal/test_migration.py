@@ -210,10 +210,9 @@ def test_each_look_keeps_what_later_verdicts_need_of_it(project):
     )
 
 
-@pytest.mark.parametrize(("name", "weight"), [("release-2-conversations", "doubt"), (SAMPLE, "outlook")])
-def test_a_stored_warning_keeps_its_weight(project, name, weight):
-    as_a_release_left_it(project, name)
-    assert weight in map(weight_of, promptvet.show().warnings)
+def test_a_stored_warning_keeps_its_weight(project):
+    as_a_release_left_it(project, SAMPLE)
+    assert "outlook" in map(weight_of, promptvet.show().warnings)
 
 
 @pytest.mark.parametrize("count", [0.0, 3.0])

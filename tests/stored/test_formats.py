@@ -30,5 +30,9 @@ def test_what_an_earlier_release_stored_opens_whole(project, folder):
     assert "用例" in failures and 'got "不知道"' in failures
     assert promptvet.export(to="exported", check=True).changed == []
     assert promptvet.export(to="again").files == promptvet.export(to="exported", check=True).files
-    assert promptvet.evaluate("experiment.yaml", baseline="baseline.json").passed
+    # Every saved score is 0, so only a limit can give the gate something to test.
+    with Path("experiment.yaml").open("a") as experiment:
+        experiment.write("gate: {min_score: 0.5}\n")
+    gated = promptvet.evaluate("experiment.yaml", baseline="baseline.json")
+    assert [reason.kind for reason in gated.reasons] == ["gate.below_minimum"]
     assert Path("experiment.lock").read_bytes() == lock

@@ -103,9 +103,10 @@ def test_export(expected):
 
 @pytest.mark.parametrize("name", [*EXPORTED, *(name for name in ALL if name.endswith("moved"))])
 def test_eval_uses_the_cached_replies(expected):
-    baseline = ["--baseline", "baseline.json"] if Path("baseline.json").exists() else []
-    expected.run("eval", FILE, *baseline, code=0)
+    expected.run("eval", FILE, code=0)
     assert promptvet.show().fresh_replies == 0
+    if Path("baseline.json").exists():
+        expected.run("eval", FILE, "--baseline", "baseline.json", code=0)
     expected.check()
 
 
@@ -131,8 +132,9 @@ def test_an_exact_repeat_is_free(expected, server, name):
     looks = json.loads(Path("experiment.lock").read_bytes())["looks"]
     first = promptvet.show(runs_of("optimize")[-1])
     expected.run("optimize", FILE, verdict=first.verdict)
+    # One call shows that the model still answers.
     # Release 1 took that baseline's held-out replies from an earlier run, so they are no pair and are asked again.
-    assert len(server.requests) == (20 if name == "release-1-routing" else 0)
+    assert len(server.requests) == 1 + (20 if name == "release-1-routing" else 0)
     assert promptvet.show().gain.alpha == first.gain.alpha
     assert json.loads(Path("experiment.lock").read_bytes())["looks"] == looks
     expected.check()

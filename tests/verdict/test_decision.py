@@ -143,4 +143,4 @@ def test_with_no_finalist_a_broken_veto_is_the_baseline_s():
 def test_without_a_look_nothing_is_confirmed():
     assert without_challenger().verdict == "unchanged"
     assert on_train_alone([], [], gain=1).verdict == "inconclusive"
-    assert on_train_alone([breach(held_out=False)], gain=1).verdict == "vetoed"
+    assert on_train_alone([breach(held_out=False)], [], gain=1).verdict == "vetoed"

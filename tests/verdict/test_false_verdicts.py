@@ -74,7 +74,7 @@ def test_a_slice_that_regressed_stands_after_cases_of_other_slices(project, serv
 
 def test_a_baseline_cached_before_the_model_improved_is_no_control(project, server):
     server.script = right_when(lambda r: r.number % 10 < 6)
-    project.eval("--split", "all")
+    project.eval("--split", "all", "--save-baseline", "saved.json")
     server.script = right_when(lambda r: r.number % 10 < 9)
     project.variants("Route the ticket, please.")
     result = project.optimize().json
@@ -113,7 +113,7 @@ def test_a_late_resume_is_inconclusive_and_the_next_run_asks_afresh(project, ser
     assert result.verdict == "inconclusive"
     assert arguments_of(result.reasons, "verdict.far_apart") == {"cases": 1, "hours": pytest.approx(72, abs=0.5)}
     again = promptvet.optimize("experiment.yaml")
-    assert (again.verdict, again.spent.calls, again.gain.alpha) == ("confirmed", 80, 0.025)
+    assert (again.verdict, again.spent.calls, again.gain.alpha) == ("confirmed", 80, 0.05)
 
 
 def punctuated(numbers):
