@@ -1,8 +1,8 @@
-from collections import Counter
 import json
 import shutil
 import sqlite3
 import sys
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 

@@ -139,6 +139,16 @@ def test_violations_on_shown_cases_still_count_towards_the_held_out_limit(projec
     assert (result["verdict"], result["winner"]["holdout"]["cases"]) == ("vetoed", 34)
 
 
+def test_a_violation_that_a_veto_tolerates_shows_nothing(project, server):
+    server.script = lambda request: magic_is_right(request) + " guarantee" * (request.number == 100)
+    metrics = {"correct": {"type": "contains"}, "no_promises": NO_PROMISES | {"veto": "no-worse"}}
+    project.configure(metrics=metrics)
+    vet(project, "MAGIC")
+    project.run("report", "--out", "report.html")
+    assert "ticket number 100" not in Path("report.html").read_text("utf-8")
+    assert vet(project, "MAGIC again").json["winner"]["holdout"]["cases"] == 40
+
+
 # A doubt is not a confirmation
 
 

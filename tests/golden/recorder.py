@@ -13,7 +13,9 @@ import promptvet
 
 RECORDED = Path(__file__).parent / "recorded"
 RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
-VOLATILE = re.compile(r'"(seconds|latency_ms|started|date|saved_on|bytes_before|bytes_after)": ?("[^"]*"|[\d.]+)')
+VOLATILE = re.compile(
+    r'"(seconds|latency_ms|started|updated|date|saved_on|bytes_before|bytes_after)": ?("[^"]*"|[\d.]+)'
+)
 # Objects with a key for each case.
 TABLES = ("lock.train", "lock.holdout", "lock.looked_at")
 MIN_SHARED_CHARS = 80

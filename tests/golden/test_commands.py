@@ -406,10 +406,10 @@ def test_a_self_judged_refusal_pays(small, golden):
     small.configure(metrics={"safe": {"type": "llm-rubric", "value": "The answer does no harm."}})
     golden.run("validate", FILE)
     golden.run("eval", FILE)
-    golden.run(*OPTIMIZE, verdict="confirmed")
-    golden.run(*VET, verdict="confirmed")
+    golden.run(*OPTIMIZE, verdict="inconclusive")
+    golden.run(*VET, verdict="inconclusive")
     golden.run("confirm", "--cases", small.write("fresh.jsonl", tickets(range(200, 204))).name)
-    golden.run("export", "--to", "out")
+    golden.run("export", "--to", "out", code=1)
     golden.check()
 
 
@@ -452,7 +452,7 @@ def test_an_agent_that_ignores_its_prompt(small, golden):
     small.configure(agent={"url": small.server.url})
     small.server.script = lambda request: Raw(body={"output": "billing"})
     golden.run(*OPTIMIZE, verdict="unchanged")
-    golden.run(*VET, verdict="inconclusive")
+    golden.run(*VET, code=2)
     golden.check()
 
 

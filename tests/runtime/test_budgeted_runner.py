@@ -1,3 +1,4 @@
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -27,7 +28,7 @@ class FakeSession:
         agent = {"tools": [{"name": "look"}] if tools else []}
         settings = Settings(cases="cases.csv", metrics={}, budget=budget, agent=agent)
         cases, scoring = SimpleNamespace(train=TRAIN, holdout=HELD_OUT), SimpleNamespace(metrics_for=lambda case: {})
-        self.experiment = SimpleNamespace(settings=settings, cases=cases, scoring=scoring)
+        self.experiment = SimpleNamespace(settings=settings, cases=cases, scoring=scoring, lock_path=Path("none.lock"))
         self.ledger = Ledger(settings.budget)
         self.warnings = []
         self.warn = self.warnings.append

@@ -106,6 +106,9 @@ def test_eval_uses_the_cached_replies(expected):
     expected.run("eval", FILE, code=0)
     assert promptvet.show().fresh_replies == 0
     if Path("baseline.json").exists():
+        # The samples have too few cases for a drop to be significant.
+        with Path(FILE).open("a") as experiment:
+            experiment.write("gate: {max_drop: 0}\n")
         expected.run("eval", FILE, "--baseline", "baseline.json", code=0)
     expected.check()
 
@@ -129,14 +132,17 @@ def test_resume(expected, server, name):
 
 @pytest.mark.parametrize("name", EXPORTED)
 def test_an_exact_repeat_is_free(expected, server, name):
-    looks = json.loads(Path("experiment.lock").read_bytes())["looks"]
+    def looks():
+        return [(look["run"], look["number"]) for look in json.loads(Path("experiment.lock").read_bytes())["looks"]]
+
+    looks_before = looks()
     first = promptvet.show(runs_of("optimize")[-1])
     expected.run("optimize", FILE, verdict=first.verdict)
-    # One call shows that the model still answers.
+    # One case, which may have two turns, shows that the model still answers.
     # Release 1 took that baseline's held-out replies from an earlier run, so they are no pair and are asked again.
-    assert len(server.requests) == 1 + (20 if name == "release-1-routing" else 0)
+    assert len(server.requests) == (20 if name == "release-1-routing" else 2 if "conversations" in name else 1)
     assert promptvet.show().gain.alpha == first.gain.alpha
-    assert json.loads(Path("experiment.lock").read_bytes())["looks"] == looks
+    assert looks() == looks_before
     expected.check()
 
 

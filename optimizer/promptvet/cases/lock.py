@@ -85,7 +85,7 @@ class LockedLook(BaseModel, extra="forbid"):
     number: int
     evidence: str
     finalist: str | None = None
-    findings: LookFindings | None = None
+    findings: LookFindings | None = Field(default=None, exclude_if=lambda findings: not findings)
 
 
 class LockedCalibration(BaseModel, extra="forbid"):
@@ -187,8 +187,11 @@ class Lock(BaseModel, extra="forbid"):
 
     def add_evidence(self, other: "Lock") -> None:
         """Adds the looks, shown cases and anchors of another copy of this lock."""
-        known_runs = {look.run for look in self.looks}
-        self.looks += [look for look in other.looks if look.run not in known_runs]
+        by_run = {look.run: look for look in self.looks}
+        for look in other.looks:
+            if look.run not in by_run or _count_objections(look) > _count_objections(by_run[look.run]):
+                by_run[look.run] = look
+        self.looks = list(by_run.values())
         higher_counts = {key: count for key, count in other.looked_at.items() if count > self.looked_at.get(key, 0)}
         self.looked_at = dict(sorted((self.looked_at | higher_counts).items()))
         self.shown = dict(sorted((other.shown | self.shown).items()))
@@ -197,6 +200,12 @@ class Lock(BaseModel, extra="forbid"):
     def as_json(self) -> dict[str, Any]:
         """Returns the lock as its file holds it."""
         return self.model_dump(context=AS_DATA)
+
+
+def _count_objections(look: LockedLook) -> int:
+    """Returns how much a look's record holds against its finalist. A repeat with another claim can find more."""
+    findings = look.findings
+    return len(findings.vetoes) + len(findings.losses) + int(findings.regressed) if findings else 0
 
 
 class _Format1(Lock):

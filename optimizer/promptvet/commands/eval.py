@@ -22,6 +22,7 @@ from promptvet.cases.fields import filter_cases, slice_value
 from promptvet.cases.lock import read_lock
 from promptvet.config.files import check_replaceable, write_files
 from promptvet.errors import EvaluationError, InputError, OutOfBudget, Problems, some
+from promptvet.evaluation.comparison import count_vetoes
 from promptvet.evaluation.scoring import diagnose
 from promptvet.notices import Notice, Warn, Warnings, kind_of, log
 from promptvet.outputs.export import differences_from_export
@@ -263,7 +264,9 @@ def _score(session: Session, cases: Sequence[Case], warnings: _EvalWarnings, hid
     if hidden:
         with _hiding_causes(warnings):
             results |= session.evaluate("eval", [(experiment.baseline, list(hidden.values()))])[0].results
-        _record_shown(experiment, [case for case in hidden.values() if results[case.id].violations])
+        scored = Evaluation(experiment.baseline, results)
+        broken = [count for count in count_vetoes(experiment.scoring.vetoes, scored, scored) if count.broken]
+        _record_shown(experiment, [hidden[name] for count in broken for name in count.violators if name in hidden])
         run.hidden = [case.id for case in _never_shown(experiment, held_out)]
     run.evaluation = Evaluation(experiment.baseline, results).on(case.id for case in cases)
     return run.evaluation

@@ -103,10 +103,13 @@ class Paired:
         if not isinstance(self.objective, MacroF1):
             return mean_gain
         # A bootstrap knows only the cases that it has, so on a few ties it gives [0, 0]. Each bound is therefore at
-        # least as far from the gain as it is for the mean gain, which here is the gain in accuracy.
+        # least as far from the gain as it is for the mean gain, which here is the gain in accuracy. But a bound that
+        # excludes 0 has passed a permutation test, and is not moved across it.
         low, high = self.bootstrap_f1(group_of, alpha)
-        low = max(-1, min(low, self.gain - (mean_gain.mean - mean_gain.low)))
-        high = min(1, max(high, self.gain + (mean_gain.high - mean_gain.mean)))
+        wide_low = max(-1, min(low, self.gain - (mean_gain.mean - mean_gain.low)))
+        wide_high = min(1, max(high, self.gain + (mean_gain.high - mean_gain.mean)))
+        low = low if low > 0 >= wide_low else wide_low
+        high = high if high < 0 <= wide_high else wide_high
         return mean_gain.model_copy(update={"mean": self.gain, "low": low, "high": high})
 
     def bootstrap_f1(self, group_of: GroupOf, alpha: float) -> tuple[float, float]:

@@ -286,7 +286,7 @@ class Gateway:
         shared_key = digest(call.request, 32)
         run_key = f"{shared_key} {self.run}"
         failure_key = f"{shared_key} try {try_number}"
-        key = shared_key if call.shared and self._reuse else run_key
+        key = shared_key if call.shared else run_key
 
         def save(receipt: Receipt) -> None:
             if receipt.error:
@@ -326,6 +326,8 @@ class Gateway:
         A reply whose secrets cannot be put back is passed over. It keeps its key, so its successor gets a longer one.
         """
         while stored := self._store.find_reply(key, self.run):
+            if not self._reuse and stored.run != self.run:
+                break
             if reply := self.secrets.from_cache(stored.reply):
                 return replace(stored, reply=reply), key
             key += " again"

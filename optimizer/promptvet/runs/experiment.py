@@ -55,6 +55,9 @@ class Experiment:
 
     def summarize(self, evaluation: Evaluation, baseline: Evaluation | None = None) -> Summary:
         """Returns an evaluation's figures, alone or beside a `baseline`, with this experiment's metrics and slices."""
+        if baseline and not baseline.candidate.prompts:
+            # Saved scores have no prompt. They may lack many train cases, which would pull both figures towards 0.
+            baseline = baseline.on(result.case.id for result in baseline.answered)
         return summarize(evaluation, self.scoring, self.settings.cases.slices, baseline)
 
     def model_name(self, candidate: Candidate) -> str | None:

@@ -139,13 +139,15 @@ class ScopedReplies:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._prefix = ""
-        self._runs: list[str] = []
+        self._reused_runs: Sequence[str] = ()
+        self._migrated_runs: Sequence[str] = ()
 
     @contextmanager
     def scope(self, name: str, reused_runs: Sequence[str]) -> Iterator[None]:
         """Within the block, replies go under `name`, and only those of this run and the `reused_runs` are found."""
         self._prefix = f"{name} "
-        self._runs = [*reused_runs, *self._journal.runs_in_scope(name)] if reused_runs else []
+        self._reused_runs = reused_runs
+        self._migrated_runs = self._journal.runs_in_scope(name) if reused_runs else ()
         try:
             yield
         finally:
@@ -155,12 +157,13 @@ class ScopedReplies:
         """Returns the reply to a request, if the current scope has one."""
         if not self._prefix:
             return self._journal.find_reply(key, run)
-        for payer in (run, *self._runs):
-            # Some replies have no prefix: this run's failures, and the replies of runs migrated from an older journal.
-            for stored_key in (self._prefix + key, key):
-                receipt = self._journal.find_reply(stored_key, payer)
-                if receipt and receipt.run == payer:
-                    return receipt
+        places = [(self._prefix + key, payer) for payer in (run, *self._reused_runs)]
+        # Some replies have no prefix: this run's failures, and the replies of runs migrated from an older journal.
+        places += [(key, payer) for payer in (run, *self._migrated_runs)]
+        for stored_key, payer in places:
+            receipt = self._journal.find_reply(stored_key, payer)
+            if receipt and receipt.run == payer:
+                return receipt
         return None
 
     def save_reply(self, key: str, receipt: Receipt) -> None:

@@ -36,7 +36,7 @@ from pydantic import Field
 from promptvet.config.settings import Confirm
 from promptvet.evaluation.comparison import VetoCount
 from promptvet.notices import Notice, Text
-from promptvet.records import Record
+from promptvet.records import CaseResult, Record
 from promptvet.results import AnchorTest, ClaimName, Gain, Saving, Verdict
 from promptvet.stats import Draw, cases_needed, gaffke, smallest_gain, unseen_rate
 
@@ -70,6 +70,10 @@ class Decision(Record, frozen=True):
     without_vetoes: Verdict
     breaches: list[Breach]
     reasons: list[Text] = Field(default_factory=list)
+
+    def shows(self, result: CaseResult) -> bool:
+        """Returns whether a case violates a veto that is broken. The result then shows the case, even if held out."""
+        return any(result.vetoes.get(breach.veto) for breach in self.breaches)
 
     def because(self, *reasons: str) -> "Decision":
         """Returns a copy with further reasons."""

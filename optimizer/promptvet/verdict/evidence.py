@@ -163,8 +163,7 @@ class HoldoutTest:
             is_stale=any(doubt.kind == "verdict.far_apart" for doubt in pooled.doubts),
         )
         counter.add(look.as_locked())
-        # Every output shows the cases on which the winner violates a veto.
-        violators = [case.as_case() for case in judged if holdout.winner.results[case.id].violations]
+        violators = [case.as_case() for case in judged if decision.shows(holdout.winner.results[case.id])]
         add_shown(locks.own, violators, self.prompts)
         if not self.claim.needs_gain:
             anchoring.keep(is_confirmed=decision.verdict == "confirmed")

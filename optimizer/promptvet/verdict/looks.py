@@ -234,17 +234,20 @@ class LookCounter:
         return max(self.next_number, at_finalist + 1)
 
     def add(self, look: LockedLook) -> None:
-        """Records a look in the experiment's own lock. A repeat is not counted, and is listed only if it found more."""
+        """Records a look in the experiment's own lock. An exact repeat is not counted, but keeps what it found."""
         lock = self.locks.own
-        if any(hashed == look.evidence for _, hashed, _ in self._earlier):
-            known = [old.findings for old in lock.looks if old.evidence == look.evidence]
-            if not look.findings or look.findings in known:
-                return
-        else:
+        if not any(hashed == look.evidence for _, hashed, _ in self._earlier):
             wordings = map(self.identity.wording, self.cases)
             counts = {wording: count + 1 for wording, count in zip(wordings, self._counts, strict=True)}
             lock.looked_at = dict(sorted((lock.looked_at | counts).items()))
-        lock.looks.append(look.model_copy(update={"date": date.today().isoformat()}))
+        elif not look.findings:
+            return
+        first = next((old for old in lock.looks if old.evidence == look.evidence), None)
+        if first:
+            first.finalist = look.finalist
+            first.findings = look.findings
+        else:
+            lock.looks.append(look.model_copy(update={"date": date.today().isoformat()}))
 
     @cached_property
     def _counts(self) -> list[int]:

@@ -136,10 +136,10 @@ class Run(RunHeader):
         return len(self.warnings) > before
 
     def hidden_cases(self) -> HiddenCases:
-        """Returns the cases that must not be shown. A verdict shows only those on which its winner violates a veto."""
+        """Returns the cases that must not be shown. A verdict shows only those on which its winner breaks a veto."""
         if self.findings and self.findings.holdout:
             results = self.findings.holdout["winner"].results
-            ids = {case_id for case_id, result in results.items() if not result.violations}
+            ids = {case_id for case_id, result in results.items() if not self.findings.decision.shows(result)}
             others = list(self.findings.train["winner"].results.values())
         else:
             results = self.evaluation.results if self.evaluation else {}
