@@ -103,9 +103,12 @@ def test_an_imported_log_keeps_the_held_out_answers_from_the_proposer(project):
 
 def test_a_conversation_counts_once_in_a_verdict(project):
     project.write("train.jsonl", turn_rows(range(10)))
-    project.write("holdout.jsonl", turn_rows(range(10, 13)))
-    project.server.script = answers_if_told
-    assert '"verdict": "confirmed"' not in vet(project).out
+    project.write("holdout.jsonl", turn_rows(range(10, 40)))
+    # Three conversations get better: that is 12 rows, and only three draws.
+    project.server.script = lambda request: (
+        answers_if_told(request) if re.search(r" 1?[012]$", request.question) else "no"
+    )
+    assert vet(project).json["verdict"] == "inconclusive"
 
 
 @pytest.mark.parametrize("group_by", [None, "id"])

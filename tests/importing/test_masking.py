@@ -44,6 +44,7 @@ PERSONAL = [
     ("My account number is ‹00418827365›, acct #‹4471-220931›", "account account"),
     ("account no. ‹ACC-9931207›. Pay ‹DE89 3704 0044 0532 0130 00›", "account account"),
     ("我的账号是‹88213345›，银行账户：‹7700 1234 9921›", "account account"),
+    ("my account number's ‹8827 1934 55›, QQ账号‹77120931›", "account account"),
 ]
 SECRETS = [
     f"my key is ‹sk-proj-{noise(48)}›.",
@@ -61,6 +62,8 @@ SECRETS = [
     'dbPassword = "‹Winter2026›!"',
     "登录密码是‹Zx9#kkq2›，支付密码：‹884213›。密码改成了‹abc12345›",
     'The password is "‹swordfish›".',
+    "WiFi密码：‹abc12345›，API密钥：‹Ab3dE9fGh1JkLmN0›，密码我改成了‹qq2026ab›",
+    "my password's ‹Summer2026›! The password I use is ‹Xy7pq12z›",
 ]
 HARMLESS = [
     *("2026-01-02 12:30", "订单20260102000123", "¥1,280.00", "0.13800138000", "1767225600000"),
@@ -69,7 +72,7 @@ HARMLESS = [
     "sk-... sk-xxxxxxxxxxxxxxxxxxxxxxxx sk-your-api-key-goes-here-123456 api_key=YOUR_API_KEY token: <your token>",
     "password: {{password}}, password=${DB_PASS}, Bearer $API_TOKEN, password: ********, api_key=os.environ['K1']",
     "postgres://user:password@localhost/db, max_token: 4096, a risk-assessment-framework-for-2026, ask-before-you-act",
-    "Never print BEGIN RSA PRIVATE KEY. The server is 8.8.8.8. account 2026-01-02, 账户100000元, a spin 12345",
+    "Never print BEGIN RSA PRIVATE KEY. Ping 8.8.8.8. account 2026-01-02, 账户100000元, a SPIN 12345, PIN?1234",
 ]
 
 

@@ -14,13 +14,15 @@ from functools import cache
 
 Span = tuple[int, int]
 
-PASSWORD_NAME = r"pass(?:word|wd|code|phrase)|pwd|pin(?:[ _-]?(?:code|number))?|密码|口令"
+PASSWORD_NAME = r"pass(?:word|wd|code|phrase)|pwd?|pin(?:[ _-]?(?:code|number))?|密码|口令"
 KEY_NAME = r"(?:api|access|secret|auth|private|app|licen[cs]e)[ _-]?key|secret|token|bearer|密钥|秘钥|令牌"
+# A name may end a longer one, as in "db_password", "accessToken" or WiFi密码.
+NAME_START = r"(?:(?<![a-z])|(?![a-z])|(?-i:(?<=[a-z])(?=[A-Z])))"
 # What stands between a name and its value, as in "password for the portal is: " or 密码改成了.
 LINK = (
     r"(?:(?<![a-z])|(?![a-z0-9_@/.-]))"  # The name is a whole word.
-    r"""["'`*]{0,2}(?: (?:for|of|on) [\w.@ -]{1,30}?(?= is| was|:))?"""
-    r"(?P<link>(?:[ \t]{0,3}(?:[:：=#]|- |(?:is|was|to|now|still)\b|就?是|为|改成|改为|设成|设置?为|了)){0,3})"
+    r"""(?:["`*]|'(?!s )){0,2}(?: (?:for|of|on|I) [\w.@ -]{1,30}?(?= is| was|:))?(?:我|已经?|现在){0,2}"""
+    r"(?P<link>(?:[ \t]{0,3}(?:[:：=#]|- |(?:is|['’]s|was|to|now|still)\b|就?是|为|改成|改为|设成|设置?为|了)){0,3})"
     r"""[ \t*]{0,4}(?P<quote>["'`“‘「]?)"""
 )
 # The start of a key, which names its provider and is no secret.
@@ -29,10 +31,9 @@ KEY_PREFIX = re.compile(
     r"|hf_|gsk_|xai-|pplx-|npm_|whsec_|A[KS]IA|AIza|LTAI|AKID|SG\.|eyJ)"
 )
 
-# A name may end a longer one, as in "db_password" or "accessToken".
 _NAMED = re.compile(
-    rf"(?:(?<![a-z])|(?-i:(?=[A-Z])))(?:(?P<password>{PASSWORD_NAME})|{KEY_NAME}){LINK}"
-    r"""(?=(?P<value>[!#-&(-+\--9:<-_a-~]{4,1000}))""",
+    rf"{NAME_START}(?:(?P<password>{PASSWORD_NAME})|{KEY_NAME}){LINK}"
+    r"""(?![?.:)/-])(?=(?P<value>[!#-&(-+\--9:<-_a-~]{4,1000}))""",
     re.IGNORECASE,
 )
 # These are keys only if they look random. They cover the model providers, whom detect-secrets mostly lacks.

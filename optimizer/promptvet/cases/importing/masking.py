@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from promptvet.cases.credentials import (
     KEY_NAME,
     LINK,
+    NAME_START,
     PASSWORD_NAME,
     is_placeholder,
     keys_in,
@@ -64,14 +65,14 @@ _ACCOUNT_NAME = (
 )
 # An amount of money or a date is no account number.
 _NAMED_ACCOUNT = re.compile(
-    rf"(?<![a-z])(?:{_ACCOUNT_NAME}){LINK}(?![0-9]{{4}}-[0-9]{{2}}-[0-9]{{2}}(?![0-9-]))"
-    r"(?P<value>[a-z_-]*+[0-9]{2}[a-z0-9_]*+(?:-[0-9]++| [0-9]{3,}+)*+)(?![.,][0-9]|[元块万])",
+    rf"{NAME_START}(?:{_ACCOUNT_NAME}){LINK}(?![0-9]{{4}}-[0-9]{{2}}-[0-9]{{2}}(?![0-9-]))"
+    r"(?P<value>[a-z_-]*+[0-9]{2}[a-z0-9_]*+(?:-[0-9]++|(?: [0-9]{3,}+)+(?: [0-9]{2}\b)?)*+)(?![.,][0-9]|[元块万])",
     re.IGNORECASE,
 )
 _IBAN = re.compile(r"(?<![A-Za-z0-9])[A-Z]{2}[0-9]{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[0-9]{1,3})?(?![A-Za-z0-9])")
 # The name of a secret, which a field's name ends in or a question asks for.
 _NAME = rf"(?:{PASSWORD_NAME}|{KEY_NAME}|{_ACCOUNT_NAME})"
-_ENDS_IN_NAME = re.compile(rf"(?:(?<![a-z])|(?-i:(?=[A-Z]))){_NAME}$", re.IGNORECASE)
+_ENDS_IN_NAME = re.compile(rf"{NAME_START}{_NAME}$", re.IGNORECASE)
 _MENTIONED_NAME = re.compile(rf"(?<![a-z]){_NAME}(?![a-z])", re.IGNORECASE)
 _WORD_START = re.compile(r"(?<![A-Za-z0-9])(?=([!-~]{4}))")
 _DIGIT_GROUPS = re.compile(r"(?<![A-Za-z0-9])[0-9]+(?:[ -][0-9]+)*")
