@@ -320,3 +320,29 @@ def test_updating_the_experiment_keeps_the_comments_in_its_parameters(project):
     assert project.run("export", "--to", "out", "--update-experiment").code == 0
     assert yaml.safe_load(experiment.read_text())["params"] == {"temperature": 1}
     assert re.findall("#.*", experiment.read_text()) == ["# tuned in May", "# See the wiki"]
+
+
+@pytest.mark.parametrize("file", ["own.jsonl", "own.csv"])
+def test_a_logged_failure_keeps_its_mark_when_it_is_added_to_another_experiment(project, file):
+    import_log(project, [{"messages": said("I am Maria, where is it?", "billing"), "expected": "shipping"}])
+    project.configure(agent={"recorded": "output"}, cases={"path": "cases.jsonl", "holdout": 0})
+    project.eval()
+    project.write(file, "input,expected\nHi,billing\n" if file == "own.csv" else tickets(range(4)))
+    project.configure(agent=None, cases=file)
+    Path("experiment.yaml").rename("own.yaml")
+    project.configure(agent={"recorded": "output"}, cases={"path": "cases.jsonl", "holdout": 0})
+    assert project.run("cases", "add", "own.yaml", "--from-run", "latest").code == 0
+    assert "promptvet_imported" in Path(file).read_text("utf-8")
+
+
+def test_a_challengers_file_is_exported_as_written_after_confirm(project):
+    project.write("prompt.yaml", COMMENTED)
+    project.configure(prompt="prompt.yaml")
+    written = "# Second try\n- {role: system, content: Route it well.}\n"
+    project.write("new.yaml", written)
+    project.write("more.jsonl", tickets(range(200, 230)))
+    project.server.script = right_when(lambda request: "well" in request.prompt)
+    project.run("vet", "experiment.yaml", "--prompt", "new.yaml")
+    project.run("confirm", "--cases", "more.jsonl")
+    assert project.run("export", "--to", "out").code == 0
+    assert Path("out/prompt.yaml").read_text("utf-8") == written

@@ -17,7 +17,7 @@ VOLATILE = re.compile(
     r'"(seconds|latency_ms|started|updated|date|saved_on|bytes_before|bytes_after)": ?("[^"]*"|[\d.]+)'
 )
 # Objects with a key for each case.
-TABLES = ("lock.train", "lock.holdout", "lock.looked_at")
+TABLES = ("lock.train", "lock.holdout", "lock.looked_at", "lock.shown")
 MIN_SHARED_CHARS = 80
 MAX_INLINE_CHARS = 320
 MAX_TEXT_CHARS = 600

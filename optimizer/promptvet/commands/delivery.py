@@ -132,6 +132,9 @@ def export(
             # Raises if a later run found this same winner harmful.
             allowed_verdict(latest.id, latest.findings, unconfirmed=True, accepted=accept_veto)
         _check_other_clones(journal, stored, accept_veto)
+        if stored.search:
+            # A `confirm` exports the winner of an earlier run, whose options name the challenger's file.
+            stored.options = journal.run(stored.search).options
         result = export_winner(
             stored,
             Path(folder),
