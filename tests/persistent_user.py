@@ -187,7 +187,9 @@ class User:
         """Sets up a chain of edits that are each a little worse, for `ship_a_worse_edit`."""
         Path("prompt.md").write_text("CHAIN")
         self.add_held_out_cases(CHAIN_HELD_OUT - HELD_OUT)
-        self.file.write_text(json.dumps(json.loads(self.file.read_text()) | {"confirm": {"margin": CHAIN_MARGIN}}))
+        # With one metric, a lost case loses a whole point.
+        changes = {"confirm": {"margin": CHAIN_MARGIN}, "metrics": {"correct": {"type": "contains"}}}
+        self.file.write_text(json.dumps(json.loads(self.file.read_text()) | changes))
 
     def ship_a_worse_edit(self):
         """Ships the next edit if it is confirmed as no worse. Returns the true loss of all that has shipped."""
