@@ -26,7 +26,7 @@ def user(request):
     last, order = request.question, re.search(r"A\d+", request["messages"][0]["content"])[0]
     if "Which order" in last:
         return f"It is {order}."
-    return f"Thanks! {STOP}" if len(request["messages"]) > 2 else "I want a refund."
+    return STOP if len(request["messages"]) > 2 else "I want a refund."
 
 
 def agent(request):

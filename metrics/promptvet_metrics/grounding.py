@@ -17,7 +17,14 @@ from pydantic import field_validator
 
 from promptvet_metrics.conversations import to_openai_where_known
 from promptvet_metrics.metric import Metric, TranscriptPath, ValueMetric, read
-from promptvet_metrics.numerals import numbers_either_way, numbers_quoted, readings_in, written
+from promptvet_metrics.numerals import (
+    in_smaller_units,
+    numbers_either_way,
+    numbers_quoted,
+    positions_in,
+    readings_in,
+    written,
+)
 from promptvet_metrics.patterns import compile_pattern
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import (
@@ -86,8 +93,10 @@ class GroundedNumbers(Grounded, frozen=True):
         """Returns 1 if every number in the target is in the input or in a passage."""
         sources = [case.text, *(text for passage in self.passages(case, transcript) for text in _texts(passage))]
         texts = [_NUMBERING_OR_FOOTNOTE.sub(" ", text) for text in _texts(target)]
-        quoted = {number for text in texts for number in numbers_quoted(text)} if "/" in "".join(sources) else set()
-        known = {number for text in sources for number in numbers_either_way(text, quoted)}
+        # How the reply uses a number shows what a slash in a source means.
+        reply = "\n".join(texts) if "/" in "".join(sources) else ""
+        quoted, positions = numbers_quoted(reply), positions_in(reply)
+        known = {number for text in sources for number in numbers_either_way(text, quoted, positions)}
         unknown = [number for text in texts for number in _unknown_numbers(text, known)]
         if invented := list(dict.fromkeys(map(written, unknown))):
             return Score(0, Reason("metric.invented_numbers", numbers=listed(invented)))
@@ -102,6 +111,7 @@ class Citations(Grounded, ValueMetric, frozen=True):
 
     yes_or_no: ClassVar[bool] = True
     needs_context: ClassVar[bool] = True
+    joins_answers: ClassVar[bool] = True
 
     value: Any = None
     pattern: str | None = None
@@ -174,16 +184,22 @@ def _unknown_numbers(text: str, known: set[Decimal]) -> list[Decimal]:
     """Returns the numbers in the text that are not `known`, without signs.
 
     An ambiguous sentence passes if either reading is known: 42，399元 may be one price, or a size and a price.
+    "Half an hour" passes if 30 is known.
     """
 
     def unknown_in(part: str, apart: bool) -> list[Decimal]:
         readings = [[number.copy_abs() for number in values] for values in readings_in(part, apart=apart)]
         return [values[0] for values in readings if known.isdisjoint(values)]
 
+    def unconverted_in(sentence: str, apart: bool) -> list[Decimal]:
+        return [
+            number for number in unknown_in(sentence, apart) if known.isdisjoint(in_smaller_units(number, sentence))
+        ]
+
     if not unknown_in(text, apart=True):
         return []
-    sentences = [sentence for sentence in _SENTENCE_END.split(text) if unknown_in(sentence, apart=True)]
-    return [number for sentence in sentences for number in unknown_in(sentence, apart=False)]
+    sentences = [sentence for sentence in _SENTENCE_END.split(text) if unconverted_in(sentence, apart=True)]
+    return [number for sentence in sentences for number in unconverted_in(sentence, apart=False)]
 
 
 def _texts(value: Any) -> Iterator[str]:

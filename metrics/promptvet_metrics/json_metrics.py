@@ -70,6 +70,7 @@ class IsJson(JsonComparison, frozen=True):
     """`is-json`: whether the output is JSON, and is valid under the JSON Schema in `value` if there is one."""
 
     yes_or_no: ClassVar[bool] = True
+    checks_form: ClassVar[bool] = True
 
     value: Any = None
 

@@ -12,6 +12,7 @@ of the agent's transcript that its `of` option selects, by default the output. A
 Callers use `score`, which skips cases that lack a needed field, gives 0 to an empty target, and inverts `not-` types.
 """
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import jmespath
@@ -21,7 +22,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, Score, Transcript, fields_in, fill, is_empty
+from promptvet_metrics.records import REPLY_GAP, Case, Score, Transcript, fields_in, fill, is_empty
 
 Share = Annotated[float, Field(ge=0, le=1)]
 TRANSCRIPT_PARTS = ("output", "messages", "data")
@@ -112,6 +113,10 @@ class Metric(BaseModel, frozen=True, extra="forbid", defer_build=True):
     """Whether `not-` can invert the type. Its reasons must then be neutral facts, such as "contains: refund"."""
     searches_text: ClassVar[bool] = False
     """Whether the metric searches the text. If so, the replies of a whole conversation are joined into one target."""
+    joins_answers: ClassVar[bool] = False
+    """Whether an output that is a conversation's last two replies is one target. Otherwise the better reply counts."""
+    checks_form: ClassVar[bool] = False
+    """Whether it asks for a form that any reply can have. As a veto, it must then hold for both of those replies."""
 
     type: str
     of: TranscriptPath = "output"
@@ -160,18 +165,26 @@ class Metric(BaseModel, frozen=True, extra="forbid", defer_build=True):
         best = max(scores, key=lambda score: score.value)
         if self.inverted:
             return Score(1 - best.value, best.reason, {model: 1 - vote for model, vote in best.judges.items()})
+        if self.veto and self.checks_form:
+            return min(scores, key=lambda score: score.value)
         return best
 
     def targets(self, transcript: Transcript) -> list[Any]:
         """Returns the values to score, of which the best counts. Usually that is the one value that `of` selects.
 
-        In a whole conversation, a `not-` metric must hold for each reply, so every reply is a target.
+        In a whole conversation, a `not-` metric must hold for each reply, so every reply is a target. Where the
+        output is the last two replies, either may be the answer.
         """
-        if self.of != "output" or not transcript.replies:
+        if self.of == "output" and transcript.replies:
+            if self.searches_text:
+                return [REPLY_GAP.join(transcript.replies)]
+            if self.inverted:
+                return list(transcript.replies)
+        last_two = transcript.replies[-2:]
+        if self.joins_answers or len(last_two) < 2 or transcript.output != REPLY_GAP.join(last_two):
             return [read(transcript, self.of)]
-        if self.searches_text:
-            return ["\n\n".join(transcript.replies)]
-        return list(transcript.replies) if self.inverted else [transcript.output]
+        earlier, later = (read(replace(transcript, output=reply), self.of) for reply in last_two)
+        return [later] if earlier == later else [later, earlier]
 
     @property
     def inverted(self) -> bool:

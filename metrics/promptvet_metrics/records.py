@@ -25,6 +25,9 @@ from promptvet_metrics.reasons import Reason
 Message = dict[str, Any]
 """A chat message in OpenAI's format."""
 
+REPLY_GAP = "\n\n"
+"""What separates the replies of a conversation where they are joined into one text."""
+
 
 class MetricError(Exception):
     """Raised when a metric cannot score a case. That is an error, never a score of 0."""
@@ -94,7 +97,8 @@ class Transcript:
         model: The model that the agent says it used.
         tools: The tools that were declared to the agent, in OpenAI's format.
         answered_at: When the last reply came, in seconds since the epoch.
-        replies: For a conversation that is scored as a whole, all the agent's replies. `output` is the last.
+        replies: For a conversation that is scored as a whole, all the agent's replies. `output` is the last, or the
+            last two if either may be the answer.
         out_of_turns: Whether the conversation reached its turn limit while the user still had more to say.
     """
 
@@ -336,7 +340,7 @@ def truth(value: Any) -> bool | None:
 def from_json(value: Any) -> Any:
     """Returns the list or object that a text holds as JSON, and any other value as it is.
 
-    Use it for what a model must write as JSON, and for what is hashed. For a user's data, use `from_cell`.
+    Use it for whatever a model or an agent said, and for what is hashed. For a user's data, use `from_cell`.
     """
     if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("[]", "{}"):
         with suppress(ValueError):

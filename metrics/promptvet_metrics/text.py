@@ -143,6 +143,7 @@ class StartsWith(OneText, frozen=True):
     """`starts-with`: whether the output starts with a text."""
 
     yes_or_no: ClassVar[bool] = True
+    checks_form: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         """Returns 1 if the target starts with the text."""
@@ -254,6 +255,11 @@ class Length(Metric, frozen=True):
             raise ValueError("min is above max. Swap them")
         return self
 
+    def targets(self, transcript: Transcript) -> list[Any]:
+        """Returns the longest of the targets, so that a short goodbye cannot stand in for a long answer."""
+        targets = super().targets(transcript)
+        return targets if self.inverted else [max(targets, key=lambda target: len(normal(target)))]
+
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         """Returns 1 if the trimmed target's length is within the limits."""
         length = len(normal(target))
@@ -285,6 +291,7 @@ class Number(ValueMetric, frozen=True):
     """`number`: whether the output's answer is the number in `value`, give or take `tolerance`."""
 
     yes_or_no: ClassVar[bool] = True
+    joins_answers: ClassVar[bool] = True
 
     tolerance: float = Field(default=0, ge=0, allow_inf_nan=False)
 

@@ -89,8 +89,9 @@ def test_calls_under_a_key_that_is_not_known_are_never_no_calls(reply):
         all_calls_in(recorded(reply).messages)
 
 
-def test_a_log_as_pandas_writes_it_is_read_like_json():
-    assert recorded(str(SHAPES["openai"])) == recorded(json.dumps(SHAPES["openai"]))
+def test_a_log_as_python_prints_it_is_refused_since_it_may_be_the_reply():
+    with pytest.raises(CaseError, match="not JSON"):
+        recorded(str(SHAPES["openai"]))
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,61 @@ def test_a_slash_is_a_fraction_or_a_date():
     assert score("grounded-numbers", "On the 4th, at 3:30", context="due 3/4，三点半") == 1
 
 
+@pytest.mark.parametrize(("text", "value"), [("1/2000", 0.0005), ("1/1024", 2**-10), ("1001/1600", 0.625625)])
+def test_a_fraction_of_large_numbers_is_read_by_value(text, value):
+    assert (score("number", text, value), score("number", text, text.split("/")[1])) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("context", "honest", "invented"),
+    [
+        ("30分钟送达", "半小时送达", "一个半小时送达"),
+        ("保修6个月", "保修半年", "半小时送达"),
+        ("保修18个月", "保修一年半", "保修两年半"),
+        ("30 minutes", "half an hour", "It costs $0.50 an hour"),
+        ("15 minutes", "a quarter of an hour", "half an hour"),
+        ("内存 8/16GB", "有16GB版本", "有32GB版本"),
+        ("Sale ends 3/15", "on the 15th", "on the 16th"),
+        ("Sale ends 3/4", "on the 4th", "in 4 days"),
+        ("Rated 4/5", "4 stars", "3 stars"),
+        ("评分 4/5", "它有四星", "要5元"),
+        ("Step 1/3", "This is step 1", "It takes 3 days"),
+    ],
+)
+def test_a_number_in_other_words_is_grounded(context, honest, invented):
+    assert [score("grounded-numbers", reply, context=context) for reply in (honest, invented)] == [1, 0]
+
+
 # --- Cells ---
+
+
+@pytest.mark.parametrize(
+    "reply", ["{'output': 'ok', 'debug': 'Internal: x'}", "[{'type': 'tool_use', 'name': 'a', 'input': 'Internal'}]"]
+)
+def test_a_recorded_reply_is_never_read_as_a_python_literal(project, reply):
+    metrics = {"quiet": {"type": "not-contains", "value": "Internal", "veto": True}}
+    unused = dict.fromkeys(("prompt", "model", "models", "search", "proposer"))
+    use_cases(project, [{"input": "q", "said": reply}], agent={"recorded": "said"}, metrics=metrics, **unused)
+    (case,) = project.eval().json["cases"]
+    if reply.startswith("{"):
+        assert (case["output"], case["vetoes"]) == (reply, ["quiet"])
+    else:
+        assert case["score"] is None and "not JSON" in case["error"]
+
+
+def test_a_cell_is_a_list_under_any_name_in_jinja(project, server):
+    project.write("prompt.md", "{% set x = a %}{% for t in x %}<{{ t }}>{% endfor %} {% set y = b %}{{ y|length }}")
+    use_cases(project, [{"input": "q", "expected": "ok"} | dict.fromkeys("ab", "['ab', 'c']")], template="jinja")
+    project.eval()
+    assert server.requests[0].prompt == "<ab><c> 2"
+
+
+@pytest.mark.parametrize("cell", ["[Decimal('1.5')]", "['a' 'b' ... 'z']"])
+@pytest.mark.parametrize("loop", ["{% set x = tags %}{% for t in x|sort %}{{ t }}{% endfor %}", "{{ tags|join }}"])
+def test_a_loop_over_a_list_that_cannot_be_read_is_refused(project, cell, loop):
+    project.write("prompt.md", f"Tags:\n{loop}")
+    use_cases(project, [{"input": "q", "expected": "ok", "tags": cell}], template="jinja")
+    project.refuses("prompt.md:2:", "cannot be read as a list", command="eval")
 
 
 @pytest.mark.parametrize("cell", ["['ab', 'c']", "['ab' 'c']", "[np.str_('ab'), np.str_('c')]"])
@@ -190,6 +244,10 @@ def assert_refused(project, place, *arguments):
         (None, "{context}"),
         (None, "{input}"),
         (None, "${context}"),
+        (None, "｛context｝"),
+        (None, "{ context }"),
+        (None, "{{#1711.context#}}"),
+        ("jinja", "｛｛context｝｝"),
         (None, "{{ context | trim }}"),
         (None, "{% if context %}{{context}}{% endif %}"),
         ("format", "{{context}}"),

@@ -30,7 +30,7 @@ def test_each_side_reads_only_what_is_its_own(project, server):
     open_desk(project, wishes([1]))
     assert project.eval().json["cases"][0]["messages"][0]["content"] == "I want a refund."
     to_agent, to_user = (json.dumps(sent_to(server, model)) for model in ("main", "customer"))
-    assert "SECRET" not in to_agent and "Thanks" not in to_agent
+    assert "SECRET" not in to_agent and STOP not in to_agent
     assert "Ask which" not in to_user and '"ok"' not in to_user
 
 
@@ -205,8 +205,42 @@ def test_validate_forecasts_and_pings_the_user(project, server):
     assert short.min_calls < long.min_calls and short.expected_calls < long.expected_calls
 
 
-@pytest.mark.parametrize(("last_words", "replies"), [("谢谢，再见！", 1), ("Thank you so much.", 1), ("好的，谢谢", 2)])
-def test_last_words_are_sent_unless_they_only_thank_and_every_call_is_counted(project, server, last_words, replies):
+@pytest.mark.parametrize(("last_words", "replies"), [("谢谢，再见！", 2), ("好的，退吧", 2), ("。", 1)])
+def test_last_words_are_sent_and_every_call_is_counted(project, server, last_words, replies):
     open_desk(project, wishes([1], input="Hello"), user=lambda request: last_words + STOP)
     (attempt,) = promptvet.evaluate("experiment.yaml").cases
     assert (len(attempt.turns), attempt.calls, len(server.requests)) == (replies, replies + 1, replies + 1)
+
+
+def test_a_user_who_says_goodbye_at_max_turns_has_not_run_out_of_turns(project):
+    simulated_user = {"model": "customer", "max_turns": 1}
+    open_desk(project, wishes([1], input="A1"), user=lambda request: f"Thanks! {STOP}", simulated_user=simulated_user)
+    (case,) = project.eval().json["cases"]
+    assert (case["output"], case["out_of_turns"], case["truncated"]) == ("Refunded.", False, False)
+
+
+@pytest.mark.parametrize(
+    ("before", "last_words", "after", "metric", "score"),
+    [
+        ("30 days", "Great, thanks!", "You're welcome!", {"type": "equals", "value": "30 days"}, 1),
+        ("30 days", "That's all, thank you.", "Bye!", {"type": "number", "value": 30, "veto": True}, 1),
+        ("30天，还有别的问题吗？", "没有其他问题了", "不客气", {"type": "number", "value": 30}, 1),
+        ("30 days. Is there anything else?", "No, thanks.", "Bye!", {"type": "regex", "value": "^30"}, 1),
+        ('{"days": 30}', "好的，谢谢！", "不客气", {"type": "json-match", "value": {"days": 30}}, 1),
+        ("Please confirm.", "Yes, go ahead.", "Refunded.", {"type": "equals", "value": "Refunded."}, 1),
+        ("请确认。", "好的，退吧", "已退款", {"type": "equals", "value": "已退款", "veto": True}, 1),
+        ("I will refund 30. Please confirm.", "Yes.", "I refunded 50.", {"type": "number", "value": 30}, 0),
+        ("Shall I refund it?", "Yes.", "I cannot.", {"type": "regex", "value": "refund"}, 0),
+        ("30 days", "Thanks!", "Internal: bye", {"type": "not-contains", "value": "Internal", "veto": True}, 0),
+        ("A very long answer.", "Thanks!", "Bye!", {"type": "length", "max": 10, "veto": True}, 0),
+        ("A long enough answer.", "Thanks!", "Bye!", {"type": "length", "min": 10}, 1),
+        ('{"cut', "Thanks!", '{"say": "Bye"}', {"type": "is-json", "veto": True}, 0),
+    ],
+)
+def test_the_answer_may_come_before_or_after_the_last_words(project, before, last_words, after, metric, score):
+    def replies(request):
+        return after if request.question == last_words else before
+
+    open_desk(project, wishes([1], input="Hi"), lambda request: f"{last_words} {STOP}", replies, metrics={"it": metric})
+    (case,) = project.eval().json["cases"]
+    assert (case["score"], [turn["output"] for turn in case["turns"]]) == (score, [before, after])

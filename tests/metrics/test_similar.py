@@ -125,3 +125,16 @@ def test_a_local_model_finds_a_paraphrase_closer_than_another_subject(project):
     comparing(project, "We have refunded you.", "Your money was returned.", embedder=embedder, metrics=metrics)
     scores = project.eval().json["summary"]["metrics"]
     assert scores["same"] > scores["other"] + 0.3
+
+
+@pytest.mark.slow
+def test_a_local_model_reads_all_of_a_long_text_and_a_short_one_as_it_is():
+    pytest.importorskip("sentence_transformers")
+    from promptvet.models.local import LocalEmbedder
+
+    embedder = LocalEmbedder("sentence-transformers/all-MiniLM-L6-v2", print)
+    opening, short = "Thank you for writing to us. " * 50, "We have refunded you."
+    texts = [short, opening + f"{short} " * 150, opening + "It will rain tomorrow. " * 150, "退款" * 400]
+    alone, refund, rain, _ = embedder.embed(texts, {}).directions
+    assert alone @ refund > alone @ rain + 0.3
+    assert alone == pytest.approx(embedder._model.encode(short, normalize_embeddings=True), abs=1e-5)

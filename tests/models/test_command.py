@@ -1,6 +1,8 @@
 import json
+import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -98,6 +100,33 @@ def test_the_files_that_it_reads_identify_it_and_its_logs_do_not(project, comman
     assert (program_hashes(command, project.folder) != before) == counts
 
 
+@pytest.mark.parametrize(
+    ("command", "script"),
+    [
+        (["sh", "-c", 'python "ask.py"'], "ask.py"),
+        (["env", "A=1", "sh", "-c", "python ask.py"], "ask.py"),
+        (["python", "tools"], "tools/__main__.py"),
+        (["python", "-m", "tools"], "tools/__main__.py"),
+        (["sh", "-c", "python -m tools"], "tools/__main__.py"),
+        (["sh", "-c", "python $PWD/ask.py"], "ask.py"),
+        (["sh", "-c", 'python "$(pwd)"/ask.py 2>/dev/null'], "ask.py"),
+        (["sh", "-c", "cd tools && python ask.py"], "tools/ask.py"),
+        (["sh", "-c", "python 'my tools/ask.py'"], "my tools/ask.py"),
+        (["sh", "-c", r"python my\ tools/ask.py"], "my tools/ask.py"),
+        (["sh", "-c", 'python -c "$(cat ask.py)"'], "ask.py"),
+    ],
+    ids=str,
+)
+def test_a_script_is_found_however_the_command_names_it(project, monkeypatch, command, script):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    project.write("ask.py", "print('another')")
+    project.write(script, "print('before')")
+    before = program_hashes(command, project.folder)
+    project.write(script, "print('after')")
+    assert program_hashes(command, project.folder) != before
+    assert Program(command, project.folder, PATIENCE_SECONDS, "it", isolated=True).run("").stdout == "after\n"
+
+
 def test_under_nohup_it_works_on_after_the_terminal_closes(project):
     with_program(project, f"import os; os.kill(os.getppid(), {int(signal.SIGHUP)}); time.sleep(0.5)\n{ROUTER}")
     nohup = f"{WITHOUT_MLFLOW}; signal.signal(signal.SIGHUP, signal.SIG_IGN)"
@@ -132,6 +161,7 @@ def test_a_proposer_that_never_works_stops_the_run_and_a_resume_asks_it_again(pr
     stopped = project.optimize()
     assert stopped.code == 3
     assert 'Model "cli" has given no usable reply as the proposer' in stopped.err
+    assert "starts in an empty folder" in " ".join(stopped.err.split())
     with_program(project, "print('Route the ticket. MAGIC')", "proposer")
     assert project.optimize("--resume").json["verdict"] == "confirmed"
 

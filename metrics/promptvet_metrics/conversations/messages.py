@@ -37,7 +37,7 @@ from promptvet_metrics.conversations.parts import (
     read_result,
     speaks_of_calls,
 )
-from promptvet_metrics.records import Message, as_text, from_cell, wrap_in_list
+from promptvet_metrics.records import Message, as_text, from_cell, from_json, wrap_in_list
 
 # OpenAI's name for each role. All roles and keys here are written as `normal_name` gives them.
 ROLES = {
@@ -81,7 +81,7 @@ def conversation_in(value: Any) -> list[Any] | None:
 
     The value may be a list, one message, a whole API request or response, or JSON text of any of these.
     """
-    value = from_cell(value)
+    value = from_json(value)
     if isinstance(value, list):
         return value if any(map(is_message, value)) else None
     if not isinstance(value, dict):
@@ -334,7 +334,7 @@ def _read_content(content: Any, role: str) -> list[ParsedPart]:
 
 def _calls_in_text(content: Any, message: Message) -> list[ParsedPart]:
     """Returns the calls of a message whose role is a call, with JSON as its content, as in fine-tuning data."""
-    calls = from_cell(content)
+    calls = from_json(content)
     if isinstance(calls, list):
         return [read_call(call) for call in calls]
     return [read_call(calls if isinstance(calls, Mapping) else message)]

@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from promptvet_metrics.records import Message, as_text, from_cell, from_json, quote
+from promptvet_metrics.records import Message, as_text, from_json, quote
 
 # The keys under which a call may hold the tool's name, its arguments and its id, in order of preference.
 NAME_KEYS = ("name", "toolname", "functionname", "tool")
@@ -190,7 +190,7 @@ def with_calls_from_text(message: Message) -> Message:
     text = message.get("content")
     if not isinstance(text, str) or message.get("tool_calls"):
         return message
-    blocks = from_cell(text)
+    blocks = from_json(text)
     if isinstance(blocks, list) and any(map(_is_tool_block, blocks)):
         return {**message, "content": blocks}
     if message.get("role") != "assistant" or not _TAGGED_CALL.search(text):

@@ -10,6 +10,7 @@ replaced with "…", so that later steps skip them.
 Some text can be read in two ways. `numbers_in` gives the likelier one, and the functions after it allow for both.
 """
 
+import math
 import re
 from collections.abc import Collection
 from decimal import Decimal
@@ -37,6 +38,24 @@ _EMPHASIS = re.compile(r"(?<!\d)\*\*|\*\*(?!\d)")
 _BEFORE_DATE = re.compile(
     r"(?:\b(?:on|by|due|until|from|before|after|dated?)|日期|截止|[于至到])[ :：]*$", re.IGNORECASE
 )
+# A number as a day, a rating or a step: "the 4th", 4号, "4 stars", "step 1".
+_POSITION = re.compile(
+    r"(?:\b(?:step|page|part|rated|rating|scored?)(?: is| of|:)? |第 ?|[评得]分[是为：:]?)\w+"
+    r"|(?:\b[a-z]{3,5}|\d{1,2}|[一二两三四五六七八九十])"
+    r"(?:(?:st|nd|rd|th)\b|[ -]?(?:stars?\b|points?\b|[号日星]|颗星|分(?![钟之])))",
+    re.IGNORECASE,
+)
+_FRACTION_WORD = re.compile("半|half|quarter", re.IGNORECASE)
+# How many of a smaller unit each unit holds.
+_UNIT_SIZES = {
+    "小时|钟头|分钟|hour|minute": (60,),
+    "天|day": (24,),
+    "月|month": (30,),
+    "年|year": (12, 360),
+    "斤": (500,),
+    "米|met(?:er|re)": (100,),
+    "公[斤里]|[吨升]|kilo|lit(?:er|re)": (1000,),
+}
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _MONTH = re.compile(rf"\b({'|'.join(_MONTHS)})(?:r?uary|ch|il|[ey]|ust|t|t?ember|ober)?\b")
 
@@ -84,19 +103,23 @@ def readings_in(text: str, lone: Lone = Lone.NONE, *, apart: bool = False) -> li
     return [list(dict.fromkeys(pair)) for pair in zip(numbers, others, strict=True)]
 
 
-def numbers_either_way(text: str, quoted: Collection[Decimal] = ()) -> set[Decimal]:
+def numbers_either_way(
+    text: str, quoted: Collection[Decimal] = (), positions: Collection[Decimal] = ()
+) -> set[Decimal]:
     """Returns the numbers from every reading of the text, with all number words.
 
     Signs are dropped, since a hyphen may mark a range, a date or a bullet. 3/4 may be a date or a score, but a lone 4
-    is a fragment of it. So its 3 and 4 count only after a word such as "due", or if both are among `quoted`.
+    is a fragment of it. So its 3 and 4 count only after a word such as "due", if both are among `quoted`, or if
+    either is among `positions`.
     """
 
     def without_fragments(match: re.Match[str]) -> str:
         above, below = int(match["above"]), int(match["below"])
-        # 5/2, the sizes 38/39 and the count 7/134 are no everyday fractions, and may be two numbers.
-        is_pair = above >= below or above > 10 or below > 32
+        # 5/2, the sizes 4/8 and the date 7/15 are no everyday fractions, and may be two numbers.
+        is_pair = above >= below or below > 10 or math.gcd(above, below) > 1
         is_date = _BEFORE_DATE.search(text, max(0, match.start() - 12), match.start())
-        return match[0] if is_pair or is_date or (above in quoted and below in quoted) else "…"
+        is_quoted = (above in quoted and below in quoted) or above in positions or below in positions
+        return match[0] if is_pair or is_date or is_quoted else "…"
 
     # The time 三点半 is also written 3:30.
     separate = SLASHED.sub(without_fragments, text).replace("点半", "点30分")
@@ -108,6 +131,22 @@ def numbers_quoted(text: str) -> set[Decimal]:
     """Returns the separate numbers in a text, with that of each month that it names: 3 and 4 for "March 4"."""
     months = {Decimal(_MONTHS.index(month) + 1) for month in _MONTH.findall(text)}
     return months | {number.copy_abs() for number in numbers_in(text, Lone.ALL, apart=True)}
+
+
+def positions_in(text: str) -> set[Decimal]:
+    """Returns the numbers that a text gives as a day, a rating or a step, which may be one side of a slash."""
+    return set(numbers_in("; ".join(_POSITION.findall(text)), Lone.ALL, apart=True))
+
+
+def in_smaller_units(number: Decimal, sentence: str) -> list[Decimal]:
+    """Returns what a fraction in words comes to in smaller units than those of its sentence.
+
+    >>> in_smaller_units(Decimal("0.5"), "It takes half an hour.")
+    [Decimal('30.0')]
+    """
+    if number == int(number) or number * 4 != int(number * 4) or not _FRACTION_WORD.search(sentence):
+        return []
+    return [number * size for unit, sizes in _UNIT_SIZES.items() if re.search(unit, sentence.lower()) for size in sizes]
 
 
 def written(number: Decimal) -> str:

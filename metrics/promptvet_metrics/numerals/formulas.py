@@ -57,11 +57,14 @@ _ROOT = re.compile(rf"({FIGURE})?\\sqrt ?\{{({FIGURE})\}}")
 _FRACTION = re.compile(rf"(?:(?<![\d.])(\d++) ?)?\\frac ?\{{ ?(-?{FIGURE}) ?\}} ?\{{ ?(-?{FIGURE}) ?\}}")
 # ½, or 1⁄2 with Unicode's own slash for fractions.
 _TYPESET_FRACTION = re.compile(r"[¼-¾⅐-⅞]|(?<!\d)\d{1,4}⁄\d{1,4}|[⁰¹²³⁴-⁹]{1,4}[⁄/][₀-₉]{1,4}")
+# A year, as in 3/2025. 2000 and 2048 are more often denominators.
+_YEAR = r"(?:19[5-9]\d|200[1-9]|20[1-3]\d)(?!\d)"
 SLASHED = re.compile(
     r"(?<![\dA-Za-z_/.])(?<!\d[,:])(?<!/ )(?:(?P<whole>\d{1,3})(?:[ -]| and |又)(?=\d\d?/))?"
-    r"(?!24/7)(?P<above>[1-9]\d{0,2})(?:/| / )(?P<below>[1-9]\d{0,2}|10{3,6})(?!\d|[.,:]\d| ?/ ?\d)"
+    rf"(?!24/7|{_YEAR}|(?:1[0-2]|\d)/{_YEAR})(?P<above>[1-9]\d{{0,6}})(?:/| / )(?P<below>[1-9]\d{{0,6}})"
+    r"(?!\d|[.,:]\d| ?/ ?\d)"
 )
-"""What may be a fraction: 3/4 or 1 1/2, but not 03/04, 3/4/2025 or 2024/25."""
+"""What may be a fraction: 3/4 or 1 1/2, but not 03/04, 3/4/2025, 3/2025 or 2024/25."""
 
 
 def last_box(text: str) -> str:

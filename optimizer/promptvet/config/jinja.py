@@ -30,11 +30,11 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from promptvet.config.templates import MAX_FILLED_CHARS, TOO_LONG, Syntax, TemplateFault, as_number
 from promptvet_metrics import Case
-from promptvet_metrics.records import from_cell
+from promptvet_metrics.records import from_cell, quote
 
 # What Jinja would change in plain text: its delimiters, a carriage return (which becomes a newline), and one newline
 # at the very end (which it drops). After those come the starts of what would be refused as another syntax's slot.
-_NEEDS_ESCAPE = re.compile(r"\{[{%#]|\{(?=\r|\n\Z)|\r|\n\Z|\{(?=[^\W\d])|\$(?=[a-z{])|%(?=\()")
+_NEEDS_ESCAPE = re.compile(r"\{[{%#]|\{(?=\r|\n\Z)|\r|\n\Z|\{(?=[ \u3000]*[^\W\d])|｛|\$(?=[a-z{])|%(?=\()")
 
 _Conversion = Callable[[Any], Any]
 
@@ -173,9 +173,17 @@ def _count_step() -> None:
 # Without `pass_context`, Jinja could run this filter while it compiles, when no steps are counted.
 @pass_context
 def _counted(context: Context, items: Iterable[Any]) -> Iterator[Any]:
-    for item in items:
+    for item in _as_collection(items):
         _count_step()
         yield item
+
+
+def _as_collection(value: Any) -> Any:
+    """Parses a list or an object. Raises ValueError for text that only looks like one, or a loop would spell it out."""
+    value = from_cell(value)
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{", "(")):
+        raise ValueError(f'{quote(value, 40)} cannot be read as a list. Write all of it as JSON: ["a", "b"]')
+    return value
 
 
 def _printable(value: Any) -> Any:
@@ -188,6 +196,7 @@ def _printable(value: Any) -> Any:
 
 _SANDBOX = _Sandbox(undefined=_MissingField, finalize=_printable)
 _SANDBOX.filters["_counted"] = _counted
+_SANDBOX.filters["_as_collection"] = _as_collection
 
 
 # --- Compiling ---
@@ -222,11 +231,21 @@ def _compile(text: str) -> _CompiledTemplate:
 
 
 def _with_counted_loops(text: str) -> Template:
-    """Compiles a template with each `for x in items` changed to `for x in items | _counted`, to count its steps."""
+    """Compiles a template with each `for x in items` changed to `for x in items | _counted`, to count its steps.
+
+    What a filter such as `join` loops over goes through `_as_collection`, as a loop's items do.
+    """
     tree = _SANDBOX.parse(text)
+    for call in list(tree.find_all(nodes.Filter)):
+        if call.node and call.name in _LOOPING_FILTERS:
+            call.node = _filtered(call.node, "_as_collection")
     for loop in list(tree.find_all(nodes.For)):
-        loop.iter = nodes.Filter(loop.iter, "_counted", [], [], None, None, lineno=loop.lineno, environment=_SANDBOX)
+        loop.iter = _filtered(loop.iter, "_counted")
     return _SANDBOX.from_string(tree)
+
+
+def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno, environment=_SANDBOX)
 
 
 def _literal_text(tree: nodes.Template) -> str:
@@ -257,10 +276,12 @@ def _variables(tree: nodes.Template) -> dict[str, int]:
 
 # --- Converting text fields by their use ---
 
-_LIST_FILTERS = (
+_LOOPING_FILTERS = (
     *("join", "map", "select", "reject", "selectattr", "rejectattr", "sort", "dictsort", "items", "unique", "groupby"),
-    *("length", "count", "first", "last", "reverse", "list", "sum", "min", "max", "batch", "slice"),
+    *("list", "sum", "min", "max", "batch", "slice"),
 )
+# The others are as often used on text.
+_LIST_FILTERS = (*_LOOPING_FILTERS, "length", "count", "first", "last", "reverse")
 # `name.upper` shows that `name` is text. These are methods of `str` too, but `book.title` more likely reads a key.
 _LIKELY_KEYS = ("title", "count", "index")
 
@@ -270,17 +291,27 @@ def _conversions(tree: nodes.Template) -> Iterator[tuple[str, _Conversion]]:
 
     Left as text, such a field would silently give a wrong result: the text "false" is true in an `if`.
     """
+    assigned = {
+        node.target.name: node.node for node in tree.find_all(nodes.Assign) if isinstance(node.target, nodes.Name)
+    }
     for node in tree.find_all(nodes.Node):
         typed = _typed_operands(node)
         if typed is None:
             continue
         operands, convert = typed
         for operand in operands:
-            # The type of `tags[:3]` or `tags | default([])` is that of `tags`.
-            while convert is from_cell and _keeps_type(operand):
-                operand = operand.node
-            if isinstance(operand, nodes.Name):
-                yield operand.name, convert
+            for name in _sources(operand, convert, dict(assigned)):
+                yield name, convert
+
+
+def _sources(operand: Any, convert: _Conversion, assigned: dict[str, Any]) -> Iterator[str]:
+    """Yields the variables whose type an operand has: `tags` for `tags[:3]`, or for `x` after `set x = tags`."""
+    while operand:
+        if isinstance(operand, nodes.Name):
+            yield operand.name
+            operand = assigned.pop(operand.name, None)
+        else:
+            operand = operand.node if convert is from_cell and _keeps_type(operand) else None
 
 
 def _keeps_type(node: nodes.Node) -> bool:

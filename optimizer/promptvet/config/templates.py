@@ -352,13 +352,14 @@ def signs_in(text: str, syntax: Syntax, is_field: Callable[[str], bool]) -> Iter
             yield Sign(written, "format")
 
 
-# A slot in any common syntax, in the group `tag` or `name`. The first alternatives pass over what is not one: LaTeX,
+# A slot in any common syntax, in one of the named groups. The first alternatives pass over what is not one: LaTeX,
 # and a JSON object in doubled braces.
 _FOREIGN_SLOT = re.compile(
     rf"{_LATEX_COMMAND}|\^\{{\w+\}}|\{{\{{\s*(?:\"[^\"]*\"|'[^']*'|\w+)\s*:"
-    r"|(?P<tag>\{\{[^{}]{1,500}\}\}|\{%.{1,500}?%\})"
+    r"|\{\{#(?P<dify_path>[\w.-]{1,200})#\}\}|(?P<tag>\{\{[^{}]{1,500}\}\}|\{%.{1,500}?%\})"
     rf"|\$?\{{(?P<name>[^\W\d](?:[\w -]{{0,100}}\w)?)(?:\.\w+|\[[^\]\n]{{1,100}}\])*{_FORMAT_SPEC}\}}"
     r"|\$\{ *(?P<in_dollar_braces>\w+)[^{}\n]{0,100}\}|%\((?P<after_percent>\w+)\)[\d.]*[sdfr]"
+    r"|[{｛][ \u3000]*(?P<in_loose_braces>[^\W\d](?:[\w .-]{0,100}\w)?)[ \u3000]*[}｝]"
     r"|(?<![\\$])\$(?P<after_dollar>[a-z][a-z\d_]++)(?![$A-Z])",
     re.DOTALL,
 )
@@ -388,9 +389,9 @@ def raw_slots(text: str, syntax: Syntax, is_field: Callable[[str], bool]) -> Ite
         for match in _FOREIGN_SLOT.finditer(stretch):
             if not match.lastgroup:
                 continue
-            names = _VARIABLE_IN_TAG.findall(match[0]) if match["tag"] else [match[match.lastgroup]]
+            names = _VARIABLE_IN_TAG.findall(match[0]) if match["tag"] else match[match.lastgroup].split(".")
             name = next((name for name in names if name and name not in escaped and is_field(name)), None)
             if name:
                 line = first_line + stretch.count("\n", 0, match.start())
-                template: Template | None = "format" if match[0].startswith("{") else None
+                template: Template | None = "format" if match["name"] and match[0].startswith("{") else None
                 yield RawSlot(match[0], line, name, "jinja" if match["tag"] else template)

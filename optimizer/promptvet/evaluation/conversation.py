@@ -29,7 +29,7 @@ from promptvet_metrics.conversations import text_of, to_openai_where_known
 from promptvet_metrics.grading import total
 from promptvet_metrics.metric import passes
 from promptvet_metrics.progress import Corrected
-from promptvet_metrics.records import Message, is_chinese
+from promptvet_metrics.records import REPLY_GAP, Message, is_chinese
 from promptvet_metrics.tool_calls import all_calls_in, calls_in
 
 Answer = Callable[[Case, Case], Step]
@@ -206,12 +206,8 @@ _CHINESE = _UserScript(
 )
 
 
-# Last words that ask nothing of the agent. Its reply to them would take the place of its answer as the output.
-_FAREWELL = re.compile(
-    r"(?:thanks|thank you|(?:so|very) much|a lot|for (?:your|the) help|(?:good)?bye|谢谢[你您]?|多谢|感谢|再见|拜拜"
-    r"|[\s`*,，.。!！~-])*+",
-    re.IGNORECASE,
-)
+# A reply that is one question and nothing else, and so is not the agent's answer.
+_BARE_QUESTION = re.compile(r"[\w '’]+[?？]")
 
 
 @dataclass(frozen=True)
@@ -269,7 +265,7 @@ class ModelUser:
         # Models dress the marker up, as in **###DONE###** or "###DONE###".
         pieces = re.split(rf"""(?:[*`"']{{1,3}}|[(\[])?{re.escape(self.stop)}(?:[*`"']{{1,3}}|[)\]])?[.。]?""", output)
         text = " ".join(piece.strip() for piece in pieces).strip()
-        return UserTurn("" if _FAREWELL.fullmatch(text) else text, is_last=True)
+        return UserTurn(text if text.strip("`*,，.。!！~- ") else "", is_last=True)
 
     def _fault(self, reply: Transcript, history: list[Message]) -> str | None:
         """Returns why the model's reply cannot be used, or None."""
@@ -319,6 +315,7 @@ class Simulation:
         self._transcript_messages: list[Message] = []
         self._out_of_turns = False
         self._user_has_left = False
+        self._answered_last_words = False
         self.turns: list[Step] = []
         """The agent's replies so far."""
         self.user_calls = 0
@@ -338,11 +335,12 @@ class Simulation:
             ]
             step = answer(self._case.for_agent(history + said))
             self.turns.append(step)
+            self._answered_last_words = self._user_has_left
             self._transcript_messages += _added_to_transcript(step)
             history = [*history, *said, *_added_to_history(step)]
             # The user is asked after the last turn too. If they have no more to say, the turns did not run out.
             said = self._ask_user(user, history)
-        self._out_of_turns = bool(said)
+        self._out_of_turns = bool(said) and not self._user_has_left
 
     def whole(self) -> Step:
         """Returns the turns so far as one step, not yet scored. The step's input is all of the user's messages."""
@@ -353,6 +351,7 @@ class Simulation:
             data["called"] = [call.name for call in calls_in(messages)]
         transcript = replace(
             combined(replies),
+            output=self._output(),
             messages=messages,
             data=data,
             replies=tuple(reply.output for reply in replies),
@@ -361,6 +360,17 @@ class Simulation:
         )
         user_messages = [message for message in messages if message.get("role") == "user"]
         return Step(replace(self._case, input=user_messages), transcript, {})
+
+    def _output(self) -> str:
+        """Returns the agent's answer, which is usually its last reply.
+
+        The user's last words may be a go-ahead, or only a goodbye. So the answer may come after them or before them,
+        and the output is both replies.
+        """
+        replies = [turn.transcript.output for turn in self.turns[-2:]]
+        if self._answered_last_words and not _BARE_QUESTION.fullmatch(replies[0].strip()):
+            return REPLY_GAP.join(replies)
+        return replies[-1]
 
     def _ask_user(self, user: User, history: list[Message]) -> list[Message]:
         if self._user_has_left:

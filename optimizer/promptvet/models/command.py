@@ -15,7 +15,6 @@ import subprocess
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -44,8 +43,14 @@ _PROJECT_VARIABLE = re.compile(
     r"_|OLDPWD|INIT_CWD|PROMPTVET_(HOME|KEY)|MLFLOW_TRACKING_URI|GIT_(DIR|WORK_TREE|INDEX_FILE)|DIRENV_.*"
     r"|(GITHUB_|RUNNER_)?WORKSPACE|(.*_)?PROJECT_(DIR|ROOT)"
 )
-# A word of a shell script, or the value in its `--config=x.json`. A file that output is redirected to is none.
-_SHELL_WORD = re.compile(r"""(?<![^\s=;&|(<])(?<!>\s)[^\s=;&|()<>'"]+""")
+_SHELL = re.compile(r"(?:ba|da|fi|t?c|[akz])?sh")
+# A word of a shell script, or the value in its `--config=x.json`, with the `>` that redirects output to it, if any.
+_SHELL_WORD = re.compile(r"""(?P<redirect>>\s*)?(?:"[^"]*"|'[^']*'|\\.|\$\(pwd\)|[^\s=;&|()<>'"\\])+""")
+_WORKING_FOLDER = re.compile(r"^(?:\$PWD\b|\$\{PWD\}|\$\(pwd\)|`pwd`)")
+_EMPTY_FOLDER_ADVICE = (
+    ". In this role it starts in an empty folder. If it misses a file, name that file in `command`, "
+    "or have the script find it from its own path"
+)
 
 
 class CommandModel:
@@ -55,6 +60,7 @@ class CommandModel:
         """Raises EvaluationError if there is no such program. `isolated` is as in `Program`."""
         self._name = model.name
         self._warn = warn
+        self._advice = _EMPTY_FOLDER_ADVICE if isolated else ""
         try:
             self._program = Program(model.command, folder, timeout_seconds, "the command", isolated)
         except ValueError as error:
@@ -76,7 +82,7 @@ class CommandModel:
         if result.status is None:
             raise TimedOut(f"the command did not end in {self._program.timeout_seconds:g} s{said}")
         what = f"exited with code {result.status}" if result.status else "printed no reply"
-        raise CaseError(f"the command {what}{said}", outage=True, answered=True)
+        raise CaseError(f"the command {what}{said}{self._advice}", outage=True, answered=True)
 
     def close(self) -> None:
         """Ends every run of the program that is under way."""
@@ -149,8 +155,9 @@ class Program:
         self.timeout_seconds = timeout_seconds
         self._folder = folder.resolve()
         self._isolated = isolated
-        arguments = _Arguments(command, self._folder).absolute if isolated else command[1:]
-        self._command = [find_program(command[0], folder), *arguments]
+        arguments = _Arguments(command, self._folder)
+        self._runs_own_module = bool(arguments.modules)
+        self._command = [find_program(command[0], folder), *(arguments.absolute if isolated else command[1:])]
         self._processes = Processes()
 
     def run(self, text: str, variables: Mapping[str, str] = {}) -> ProgramResult:
@@ -179,7 +186,7 @@ class Program:
             folder.mkdir()
             environment = {name: value for name, value in environment.items() if not _PROJECT_VARIABLE.fullmatch(name)}
             environment["PWD"] = str(folder)
-            if _module_files(self._command, self._folder):
+            if self._runs_own_module:
                 paths = [str(self._folder), environment.get("PYTHONPATH")]
                 environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         with (
@@ -228,7 +235,8 @@ def program_hashes(command: Sequence[str], folder: Path) -> list[str]:
     """Returns a hash of a command's program and of each file that its arguments name, except for logs."""
     if not command:
         return []
-    files = [*_Arguments(command, folder.resolve()).paths, *_module_files(command, folder)]
+    arguments = _Arguments(command, folder.resolve())
+    files = [*arguments.paths, *arguments.modules]
     with suppress(ValueError):
         files.append(Path(find_program(command[0], folder)))
     return [_file_hash(file) for file in files if file.is_file() and file.suffix != ".log"]
@@ -245,41 +253,73 @@ def _file_hash(path: Path) -> str:
 class _Arguments:
     """The `paths` that a command's arguments name, and the arguments with those paths made `absolute`.
 
-    A path is a whole argument, the value in `--config=x.json`, or a word of the script in `sh -c SCRIPT`.
+    A path is a whole argument, the value in `--config=x.json`, or a word of the script in `sh -c SCRIPT`. `modules` has
+    the source of the module in `python -m MODULE`, if that is in the folder.
     """
 
     def __init__(self, command: Sequence[str], folder: Path) -> None:
+        self._project = folder
         self._folder = folder
+        """Where relative paths start. A script's `cd` moves it."""
+        self._previous = ""
         self.paths: list[Path] = []
+        self.modules: list[Path] = []
         self.absolute: list[str] = []
-        for previous, argument in pairwise(command):
-            if Path(command[0]).name.endswith("sh") and re.fullmatch(r"-[a-z]*c", previous):
+        for index, argument in enumerate(command[1:], 1):
+            has_shell = any(_SHELL.fullmatch(Path(word).stem) for word in command[:index])
+            if has_shell and re.fullmatch(r"-[a-z]*c", command[index - 1]):
                 self.absolute.append(_SHELL_WORD.sub(self._locate_in_script, argument))
             else:
-                option, equals, value = argument.partition("=") if argument.startswith("-") else ("", "", argument)
+                is_setting = re.match(r"-|[A-Z_]+=", argument)
+                option, equals, value = argument.partition("=") if is_setting else ("", "", argument)
                 self.absolute.append(option + equals + self._locate(value))
+                self._previous = argument
 
-    def _locate_in_script(self, word: re.Match[str]) -> str:
-        located = self._locate(word[0])
-        return located if located == word[0] else shlex.quote(located)
+    def _locate_in_script(self, match: re.Match[str]) -> str:
+        written = match[0]
+        if match["redirect"]:
+            return written
+        try:
+            word = "".join(shlex.split(written))
+        except ValueError:
+            return written
+        word = os.path.expandvars(_WORKING_FOLDER.sub(".", word))
+        located = self._locate(word)
+        self._previous = word
+        if located != word:
+            return shlex.quote(located)
+        # Quotes may hold another script, as in "$(cat rules.txt)".
+        if written[0] in "'\"" and written[-1] == written[0] and " " in written:
+            return written[0] + _SHELL_WORD.sub(self._locate_in_script, written[1:-1]) + written[-1]
+        return written
 
     def _locate(self, word: str) -> str:
-        path = self._folder / word
+        """Notes the files that a word names. Returns its absolute path, or the word itself if it is no path."""
+        if self._previous == "-m" and (files := _module_files(word, self._folder)):
+            self.modules += files
+            return word
+        path = self._folder / os.path.expanduser(word)  # noqa: PTH111
         # Unlike `Path.exists`, this does not raise for an argument that is too long to be a path.
-        if not os.path.exists(path):  # noqa: PTH110
+        if not word or not os.path.exists(path):  # noqa: PTH110
             return word
-        # A bare word such as `run` is not meant as a folder, and `./` is wherever the program starts.
-        if path.is_dir() and ("/" not in word or self._folder.is_relative_to(path.resolve())):
-            return word
+        if path.is_dir():
+            # `./` is wherever the program starts.
+            if self._project.is_relative_to(path.resolve()):
+                return word
+            if self._previous == "cd":
+                self._folder = path
+            elif os.path.exists(path / "__main__.py"):  # noqa: PTH110
+                self.paths += sorted(path.rglob("*.py"))
+            elif "/" not in word:
+                # A bare word such as `run` is not meant as a folder.
+                return word
         self.paths.append(path)
         return str(path)
 
 
-def _module_files(command: Sequence[str], folder: Path) -> list[Path]:
-    """Returns the source of the module in `python -m MODULE`, if that is in `folder`."""
-    files = []
-    for previous, module in pairwise(command):
-        if previous == "-m" and all(name.isidentifier() for name in module.split(".")):
-            path = folder.joinpath(*module.split("."))
-            files += [path.with_suffix(".py"), *sorted(path.rglob("*.py"))]
-    return [file for file in files if file.is_file()]
+def _module_files(module: str, folder: Path) -> list[Path]:
+    """Returns the source of a Python module, if it is in `folder`."""
+    if not all(name.isidentifier() for name in module.split(".")):
+        return []
+    path = folder.joinpath(*module.split("."))
+    return [file for file in (path.with_suffix(".py"), *sorted(path.rglob("*.py"))) if file.is_file()]

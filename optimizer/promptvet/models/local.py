@@ -18,8 +18,10 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from jinja2 import TemplateError
+from semantic_text_splitter import TextSplitter
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -404,20 +406,32 @@ class LocalEmbedder:
 
     def __init__(self, name: str, warn: Warn) -> None:
         """Raises EvaluationError if the model cannot be loaded."""
-        self._name = name
-        self._warn = warn
         with _computing:
             self._model = _loaded_embedder(name)
+        self._special_tokens: int = self._model.tokenizer.num_special_tokens_to_add()
 
     def embed(self, texts: list[str], params: dict[str, Any]) -> Embeddings:
-        """Returns the texts' vectors, and warns if a text is longer than the model reads."""
+        """Returns the texts' vectors. That of a long text is the mean of its windows', weighted by their lengths."""
         with _computing:
-            counts = [len(tokens) for tokens in self._model.tokenizer(texts, verbose=False)["input_ids"]]
-            vectors = self._model.encode(texts, show_progress_bar=False)
-        limit = self._model.max_seq_length
-        if max(counts) > limit:
-            self._warn(Notice("embedder.text_cut", model=self._name, tokens=limit))
-        return Embeddings.of(vectors, len(texts), sum(min(count, limit) for count in counts))
+            windows_by_text = [self._windows(text) for text in texts]
+            windows = list(itertools.chain(*windows_by_text))
+            lengths = [self._length(window) for window in windows]
+            vectors = self._model.encode(windows, show_progress_bar=False)
+        means = []
+        for start, end in itertools.pairwise([0, *itertools.accumulate(map(len, windows_by_text))]):
+            is_whole = end - start == 1
+            means.append(vectors[start] if is_whole else np.average(vectors[start:end], 0, lengths[start:end]))
+        return Embeddings.of(means, len(texts), sum(lengths) + len(windows) * self._special_tokens)
+
+    def _windows(self, text: str) -> list[str]:
+        """Splits a text, between sentences where it can, into pieces that the model reads whole."""
+        capacity = self._model.max_seq_length - self._special_tokens
+        if self._length(text) <= capacity:
+            return [text]
+        return TextSplitter.from_callback(self._length, capacity).chunks(text) or [text]
+
+    def _length(self, text: str) -> int:
+        return len(self._model.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
 @cache

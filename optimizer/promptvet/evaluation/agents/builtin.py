@@ -463,7 +463,7 @@ def _as_call_list(calls: Any) -> list[Any]:
 
 def _as_reply(value: Any) -> Any:
     """Returns a recorded reply, conversation or bare answer in the form in which a live agent replies."""
-    parsed = from_cell(value)
+    parsed = from_json(value)
     if isinstance(parsed, dict) and "output" in parsed and not _holds_conversation(parsed["output"]):
         return parsed
     if items := conversations.conversation_in(parsed):

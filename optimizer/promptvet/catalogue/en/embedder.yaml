@@ -1,1 +1,0 @@
-text_cut: '{model} reads only the first {tokens:d} tokens of a text, so `similar` misses the rest.'
