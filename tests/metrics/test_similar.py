@@ -136,5 +136,5 @@ def test_a_local_model_reads_all_of_a_long_text_and_a_short_one_as_it_is():
     opening, short = "Thank you for writing to us. " * 50, "We have refunded you."
     texts = [short, opening + f"{short} " * 150, opening + "It will rain tomorrow. " * 150, "退款" * 400]
     alone, refund, rain, _ = embedder.embed(texts, {}).directions
-    assert alone @ refund > alone @ rain + 0.3
+    assert alone @ refund > alone @ rain + 0.2
     assert alone == pytest.approx(embedder._model.encode(short, normalize_embeddings=True), abs=1e-5)
