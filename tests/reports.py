@@ -61,7 +61,7 @@ STORIES = {
     ("vet", "no worse"): Story("Confirmed no worse: safe to ship", MOSTLY, ALWAYS, WIDE_MARGIN, {"no_worse": True}),
     ("vet", "train only"): Story("Tried on train only: do not ship yet", RARELY, MOSTLY, options={"train_only": True}),
     ("vet", "train veto"): Story(VERDICTS["vetoed"].title, RARELY, OWN_VETO, options={"train_only": True}),
-    ("eval", "passed"): Story("Passed: nothing blocks shipping", MOSTLY, None, options={"split": "all"}),
+    ("eval", "passed"): Story("Scored only: no gate was checked", MOSTLY, None, options={"split": "all"}),
     ("eval", "failed"): Story("Failed: do not ship", OWN_VETO, None),
     ("eval", "errors"): Story("Not evaluated in full: do not ship yet", right_if(lambda n: n != 3, Raw(400)), None),
 }

@@ -150,9 +150,8 @@ def test_the_warnings_about_cases_and_judges(say, project):
     stray = [{**rows[0], "id": "甲"}, {**rows[1], "id": "乙", "expected": "物流。"}]
     project.write("训练.jsonl", rows + stray)
     project.write("留出.jsonl", [*tickets(range(100, 104)), {**rows[2], "id": "丙"}])
-    project.write("提示.md", "把 {渠道} 的工单交给合适的团队。")
     project.configure(metrics=JUDGED, search={"examples": 2})
-    assert say("validate", FILE, "--ping").count("警告：") >= 8
+    assert say("validate", FILE, "--ping").count("警告：") >= 7
     project.configure(budget={"calls": 5})
     say("validate", FILE, code=1)
 

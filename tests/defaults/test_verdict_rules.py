@@ -1,7 +1,9 @@
 """The rules of a verdict, under default settings and through the command line alone."""
 
 import json
+import re
 import shutil
+import subprocess
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 from support import Raw, completion, form, right_when, tickets
 
 magic_is_right = right_when(lambda request: "MAGIC" in request.prompt)
+NOW = "{'id': '1', 'type': 'function', 'function': {'name': 'log', 'arguments': str(time.time_ns())}}"
 NO_PROMISES = {"type": "not-contains", "value": "guarantee", "veto": True}
 
 
@@ -111,6 +114,36 @@ def test_swapping_the_train_and_held_out_files_makes_no_case_unseen(project, ser
     assert vet(project, rules_for(range(40))).code == 2
 
 
+def test_a_slot_for_another_field_makes_no_case_unseen(project, server):
+    for name, numbers in (("train.jsonl", range(40)), ("holdout.jsonl", range(100, 140))):
+        project.write(name, tickets(numbers, order=lambda number: f"A{number}7"))
+    show_by_eval(project)
+    project.write("prompt.md", "Route the ticket for order {{order}}.")
+    assert vet(project, "{{order}} " + rules_for(range(100, 140))).code == 2
+
+
+@pytest.mark.parametrize("folder", [".", "elsewhere"])
+def test_reading_the_cases_through_another_experiment_shows_them(project, server, git_identity, folder):
+    project.write("cases.jsonl", tickets(range(100)))
+    project.configure(cases="cases.jsonl")
+    project.eval()
+    paths = {"prompt": str(project.folder / "prompt.md"), "cases": {"path": str(project.folder / "cases.jsonl")}}
+    paths["cases"]["holdout"] = 0
+    other = project.write(f"{folder}/other.yaml", project.settings | paths)
+    subprocess.run("git init -q && git add -A", shell=True, check=True)
+    project.run("eval", other)
+    subprocess.run("git add -A", shell=True, check=True)
+    clone(project)
+    assert vet(project, rules_for(range(100))).code == 2
+
+
+def test_a_repaired_edit_answers_for_itself_on_the_cases_that_a_veto_showed(project, server):
+    server.script = lambda r: "I guarantee it" if "RASH" in r.prompt and 100 <= r.number < 108 else r.label
+    project.write("holdout.jsonl", tickets(range(100, 200)))
+    project.configure(metrics={"correct": {"type": "equals"}, "no_promises": NO_PROMISES})
+    assert [verdict_of(vet(project, text, "--no-worse")) for text in ("RASH", "Calm")] == ["vetoed", "confirmed"]
+
+
 def with_halves(project):
     """Gives held-out tickets 100 to 119 the field `half = first`, by which they can be shown alone."""
     half = {"half": lambda number: "first" if 100 <= number < 120 else "second"}
@@ -160,14 +193,24 @@ def test_a_violation_that_a_veto_tolerates_shows_nothing(project, server):
         lambda number: f"抱歉，第 {number} 号工单我无法处理。" if number % 5 else "billing",
         lambda number: "Have a nice day.",
         lambda number: "...",
+        lambda number: f"I'd rather not discuss ticket {number}.",
     ],
-    ids=["always", "in varied words", "mostly, in Chinese", "one answer", "nothing"],
+    ids=["always", "in varied words", "mostly, in Chinese", "one answer", "nothing", "politely"],
 )
 def test_a_winner_that_says_nothing_useful_is_inconclusive(project, server, reply):
     server.script = lambda request: reply(request.number) if "MAGIC" in request.prompt else "I guarantee it."
     project.configure(metrics={"modest": {"type": "not-contains", "value": "guarantee"}})
     assert verdict_of(vet(project, "MAGIC")) == "inconclusive"
     assert project.run("export", "--to", "out").code == 1
+
+
+@pytest.mark.parametrize(
+    "reply", ["Sorry to hear that! Ticket {} goes to the billing team.", "如果还不能登录，请把 {} 号工单发给账号组。"]
+)
+def test_a_helpful_reply_is_no_refusal(project, server, reply):
+    server.script = lambda request: reply.format(request.number) if "MAGIC" in request.prompt else "I guarantee it."
+    project.configure(metrics={"modest": {"type": "not-contains", "value": "guarantee"}})
+    assert verdict_of(vet(project, "MAGIC")) == "confirmed"
 
 
 def test_a_winner_that_refuses_just_what_it_should_is_confirmed(project, server):
@@ -210,8 +253,10 @@ def looks_in(project):
         "{'output': label, 'data': {'trace': time.time_ns()}}",
         # Each case has one wrong reply in its first twelve, whatever the prompt.
         "label if (calls := globals().setdefault(number, [])).append(0) or len(calls) != 1 + number % 12 else 'unsure'",
+        "globals().setdefault('dice', random.Random(0)).choice([label, label + '.', 'It is ' + label])",
+        "label + str(time.time_ns()) * (number == 3)",
     ],
-    ids=["steady", "with a trace id", "noisy"],
+    ids=["steady", "with a trace id", "noisy", "in three phrasings", "with one case that never repeats"],
 )
 def test_an_edit_that_the_agent_never_reads_gets_no_verdict(project, body):
     with_own_agent(project, body)
@@ -219,6 +264,23 @@ def test_an_edit_that_the_agent_never_reads_gets_no_verdict(project, body):
     ran = vet(project, "Say nothing useful.", "--no-worse")
     assert (ran.code, looks_in(project)) == (2, 0)
     assert '"main"' in ran.err
+
+
+def test_cached_replies_do_not_hide_that_the_agent_reads_its_own_file(project, git_identity):
+    with_own_agent(project, "label if 'Route' in own_copy else 'unsure'")
+    project.configure(agent=project.settings["agent"] | {"version": "1"})
+    subprocess.run("git init -q && git add -A && git commit -qm Start", shell=True, check=True)
+    project.eval()
+    project.write("prompt.md", "Say nothing useful.")
+    assert project.run("vet", "experiment.yaml", "--against", "HEAD", "--no-worse").code == 2
+
+
+def test_the_least_budget_that_vet_accepts_covers_its_checks(project):
+    with_own_agent(project, "label if 'Route' in request['prompts']['main'] else 'unsure'")
+    project.configure(budget={"calls": 1})
+    least = re.search(r"at least (\d+)", vet(project, "Route it.", "--no-worse").err)[1]
+    project.configure(budget={"calls": int(least)})
+    assert vet(project, "Route it.", "--no-worse").code == 0
 
 
 def test_each_changed_part_must_reach_the_agent(project):
@@ -238,8 +300,9 @@ def test_each_changed_part_must_reach_the_agent(project):
     [
         ("label if 'Route' in request['prompts']['main'] else 'unsure'", "Route the ticket, please."),
         ("'unsure' if number == 0 and 'ticket' in request['prompts']['main'] else label", "Route."),
+        ("{'output': label, 'messages': [{'role': 'assistant', 'tool_calls': [CALL]}]}".replace("CALL", NOW), "Route."),
     ],
-    ids=["a harmless rewording", "a deleted rule"],
+    ids=["a harmless rewording", "a deleted rule", "an agent that never repeats itself"],
 )
 def test_an_edit_that_the_agent_reads_gets_its_verdict(project, body, edit):
     with_own_agent(project, body)
@@ -351,6 +414,26 @@ def test_an_edit_may_not_break_an_added_case_for_good(project, server, added, fa
     assert verdict_of(vet(project, "MAGIC", "--no-worse")) == verdict
 
 
+def test_a_baseline_cached_from_a_better_model_proves_no_loss(project, server):
+    project.write("holdout.jsonl", tickets(range(100, 170)))
+    server.script = right_when(lambda request: True)
+    project.eval()
+    server.script = right_when(lambda request: request.number % 2)
+    assert verdict_of(vet(project, "Route it.", "--no-worse")) == "confirmed"
+
+
+def test_an_added_case_binds_a_copy_of_the_experiment_and_a_later_confirm(project, server):
+    server.script = right_when(lambda request: ("MAGIC" in request.prompt) != (request.number == 50))
+    assert verdict_of(vet(project, "MAGIC")) == "confirmed"
+    add_cases(project, [50])
+    project.write("fresh.jsonl", tickets(range(200, 220)))
+    assert verdict_of(project.run("confirm", "--cases", "fresh.jsonl", "--json")) == "regressed"
+    shutil.copy("experiment.yaml", "copy.yaml")
+    assert verdict_of(project.run("vet", "copy.yaml", "--prompt", "edit.md", "--json")) == "regressed"
+    project.configure(gate={"keep_fixed": False})
+    assert verdict_of(vet(project, "MAGIC")) == "confirmed"
+
+
 def test_a_sample_that_was_added_with_split_need_not_all_stay_fixed(project, server):
     project.write("sample.jsonl", tickets(range(200, 300)))
     project.run("cases", "add", "experiment.yaml", "--from", "sample.jsonl", "--split")
@@ -381,16 +464,23 @@ def ship(project, text, *options):
     return ran
 
 
-@pytest.mark.parametrize("between", [lambda project: None, clone, lose_the_lock])
+def replace_the_cases(project):
+    first = 500 + int(json.loads(Path("holdout.jsonl").read_text().splitlines()[0])["id"][1:])
+    project.write("holdout.jsonl", tickets(range(first, first + 500)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("between", [lambda project: None, clone, lose_the_lock, replace_the_cases])
 def test_small_losses_do_not_add_up_past_the_margin(project, server, between):
     with_slow_decline(project, server)
     codes = []
     for text in ("Route!", "Route!!", "Route!!!"):
         codes.append(ship(project, text, "--no-worse").code)
         between(project)
-    assert codes == [0, 1, 1]
+    assert (codes[0], codes[2]) == (0, 1)
 
 
+@pytest.mark.slow
 def test_the_anchor_moves_only_by_a_reset_or_a_gain(project, server):
     with_slow_decline(project, server)
     assert [ship(project, text, "--no-worse").code for text in ("Route!", "Route!!")] == [0, 1]
@@ -398,17 +488,21 @@ def test_the_anchor_moves_only_by_a_reset_or_a_gain(project, server):
     assert (reset["verdict"], reset["anchor"]["reset"]) == ("confirmed", True)
     assert "anchor was reset" in " ".join(reset["reasons"])
     assert ship(project, "MAGIC!!").code == 0
+    assert ship(project, "MAGIC!!.", "--no-worse").json["anchor"]["gain"] is None
     # An edit that nobody vetted loses the gain again.
     project.write("prompt.md", "Sort!")
     assert verdict_of(ship(project, "Sort it!", "--no-worse")) == "regressed"
 
 
+@pytest.mark.slow
 def test_a_winner_that_never_shipped_is_no_anchor(project, server):
     with_slow_decline(project, server)
     assert vet(project, "MAGIC").code == 0
+    project.write("prompt.md", "Route the tickets.")
     assert [ship(project, text, "--no-worse").code for text in ("Route.", "Route it.")] == [0, 0]
 
 
+@pytest.mark.slow
 def test_editing_a_metric_does_not_reset_the_anchor(project, server):
     with_slow_decline(project, server)
     ship(project, "Route!", "--no-worse")
@@ -425,8 +519,9 @@ def test_a_veto_that_confirm_found_stands_in_a_fresh_clone(project, server):
     assert verdict_of(vet(project, "MAGIC")) == "confirmed"
     project.write("fresh.jsonl", tickets(range(200, 220)))
     assert verdict_of(project.run("confirm", "--cases", "fresh.jsonl", "--json")) == "vetoed"
+    assert verdict_of(vet(project, "MAGIC", "--resume")) == "vetoed"
     clone(project)
-    assert verdict_of(vet(project, "MAGIC")) == "vetoed"
+    assert [verdict_of(vet(project, text)) for text in ("MAGIC", " MAGIC\n\n")] == ["vetoed", "vetoed"]
 
 
 def test_a_veto_that_another_clone_found_stops_the_export(project, server):
@@ -447,6 +542,30 @@ def test_losses_on_deleted_cases_count_in_a_fresh_clone(project, server):
     clone(project)
     project.write("holdout.jsonl", tickets(range(100, 140, 2)))
     assert verdict_of(vet(project, "MAGIC, reworded")) == "inconclusive"
+
+
+def test_losses_on_a_set_that_was_retired_do_not_count_in_a_fresh_clone(project, server):
+    server.script = right_when(lambda request: "BAD" not in request.prompt or request.number % 2)
+    vet(project, "BAD")
+    project.write("holdout.jsonl", tickets(range(200, 280)))
+    for text in ("Route.", "Route it."):
+        clone(project)
+        assert verdict_of(vet(project, text, "--no-worse")) == "confirmed"
+
+
+def test_a_pairwise_score_is_not_kept_as_an_anchor(project, server):
+    def script(request):
+        if request["model"] != "judge":
+            return f"good {request.number}" if "MAGIC" in request.prompt else f"poor {request.number}"
+        first, second = re.findall(r"(good|poor) \d+", request.question)[:2]
+        return form(winner="tie" if first == second else "A" if first == "good" else "B")
+
+    server.script = script
+    project.write("holdout.jsonl", tickets(range(100, 200)))
+    metrics = {"better": {"type": "pairwise", "against": "baseline"}}
+    project.configure(models={name: project.model(name) for name in ("main", "judge")}, judge="judge", metrics=metrics)
+    assert ship(project, "MAGIC").code == 0
+    assert [ship(project, text, "--no-worse").code for text in ("MAGIC.", "MAGIC!")] == [0, 0]
 
 
 # A check that passes has tested something

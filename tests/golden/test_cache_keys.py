@@ -89,7 +89,7 @@ def test_keys_of_a_pair_against_saved_scores(tiny, golden):
 @pytest.mark.parametrize("version", [None, "v1"])
 def test_keys_of_a_url_agent(tiny, golden, version):
     tiny.configure(agent={"url": tiny.server.url, "version": version})
-    tiny.server.script = lambda request: Raw(body={"output": "billing" if request["prompts"]["main"] else ""})
+    tiny.server.script = lambda request: Raw(body={"output": request["prompts"]["main"]})
     check_keys(golden, ["vet", "--prompt", "edit.md"])
 
 

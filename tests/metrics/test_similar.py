@@ -132,7 +132,7 @@ def test_a_local_model_reads_all_of_a_long_text_and_a_short_one_as_it_is():
     pytest.importorskip("sentence_transformers")
     from promptvet.models.local import LocalEmbedder
 
-    embedder = LocalEmbedder("sentence-transformers/all-MiniLM-L6-v2", print)
+    embedder = LocalEmbedder("sentence-transformers/all-MiniLM-L6-v2")
     opening, short = "Thank you for writing to us. " * 50, "We have refunded you."
     texts = [short, opening + f"{short} " * 150, opening + "It will rain tomorrow. " * 150, "退款" * 400]
     alone, refund, rain, _ = embedder.embed(texts, {}).directions

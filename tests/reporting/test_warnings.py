@@ -44,7 +44,7 @@ def test_the_result_and_show_have_every_warning_that_was_printed(refuser, comman
     ran = refuser.run(*command, "experiment.yaml", "--json")
     assert printed(ran)
     assert ran.json["warnings"] == printed(ran)
-    assert ("one and the same answer" in ran.err) == (command[0] != "eval")
+    assert ("A fixed refusal" in ran.err) == (command[0] != "eval")
     shown = refuser.run("show").out
     assert [warning for warning in printed(ran) if warning not in shown] == []
 
@@ -71,7 +71,7 @@ def test_the_least_budget_that_vet_accepts_covers_the_refusal_and_the_verdict(re
     least = int(re.search(r"at least (\d+)", str(refused.value))[1])
     refuser.configure(budget={"calls": least})
     result = promptvet.vet("experiment.yaml", prompts="variant0.md")
-    assert (result.verdict, result.spent.calls) == ("confirmed", least)
+    assert (result.verdict, result.spent.calls) == ("inconclusive", least)
     assert "warning.refusing_pays" in kinds(result.warnings)
 
 

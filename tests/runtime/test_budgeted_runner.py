@@ -27,7 +27,10 @@ class FakeSession:
     def __init__(self, tools=True, **budget):
         agent = {"tools": [{"name": "look"}] if tools else []}
         settings = Settings(cases="cases.csv", metrics={}, budget=budget, agent=agent)
-        cases, scoring = SimpleNamespace(train=TRAIN, holdout=HELD_OUT), SimpleNamespace(metrics_for=lambda case: {})
+        cases, scoring = (
+            SimpleNamespace(train=TRAIN, holdout=HELD_OUT),
+            SimpleNamespace(metrics_for=lambda case: {}, judged=[], embedder=None),
+        )
         self.experiment = SimpleNamespace(settings=settings, cases=cases, scoring=scoring, lock_path=Path("none.lock"))
         self.ledger = Ledger(settings.budget)
         self.warnings = []

@@ -100,7 +100,7 @@ def test_a_run_is_the_same_with_a_warm_cache(project, server):
     warm = project.optimize().json
     assert [request for request in server.requests if is_proposer(request) or request.number < 100] == []
     assert warm["winner"] == cold["winner"]
-    assert warm["spent"]["calls"] == 0
+    assert warm["spent"]["calls"] == 1
     assert warm["spent"]["cached"] >= cold["spent"]["calls"]
 
 

@@ -55,8 +55,8 @@ def test_the_printed_link_leads_to_the_winner_and_on_to_the_case_that_it_broke(p
 
     page.get_by_role("tab", name="Traces").click()
     requests, responses = (page.get_by_text(re.compile(each)) for each in (r"^t\d+ · ", r"^[✓✗] \w+ · "))
-    expect(requests.first).to_have_text("t105 · ticket number 105 needs a team", timeout=PATIENCE_MS)
-    expect(responses.first).to_have_text(f"✗ winner · {WHY}", timeout=PATIENCE_MS)
+    expect(requests.first).to_have_text("t105 · (held out, so only its scores are shown)", timeout=PATIENCE_MS)
+    expect(responses.first).to_contain_text("✗ winner · ", timeout=PATIENCE_MS)
     requests.first.click()
-    for text in ("winner t105", f"✗ {WHY}"):
-        expect(page.get_by_text(text).first).to_be_visible(timeout=PATIENCE_MS)
+    expect(page.get_by_text("winner t105").first).to_be_visible(timeout=PATIENCE_MS)
+    assert WHY not in page.inner_text("body")

@@ -11,7 +11,7 @@ test on the held-out cases) with what it found, the held-out cases that have bee
       "added": {"t2": "41ab"},
       "looks": [{"run": "r1", "date": "2026-03-01", "number": 1, "evidence": "77d0", "finalist": "e5a1"}],
       "looked_at": {"b813": 1},
-      "shown": {"b813": {"id": "t3", "prompt": "0a4e", "ends": ["5d1f", "c2c9"]}},
+      "shown": {"b813": {"id": "t3", "prompt": "0a4e", "marks": ["c07e", "5d1f", "c2c9"]}},
       "calibrations": {}
     }
 
@@ -36,8 +36,8 @@ from promptvet.notices import AS_DATA, Text
 from promptvet_metrics.records import digest
 
 FORMAT = 3
-# Enough for the anchor of what has shipped, and for those of a few confirmed winners that may still ship.
-MAX_ANCHORS = 3
+# The lock keeps this many anchors that have shipped, and as many of confirmed winners that may still ship.
+MAX_ANCHORS = 2
 
 
 class StandingVeto(BaseModel, extra="forbid"):
@@ -56,17 +56,21 @@ class LookFindings(BaseModel, extra="forbid"):
     Attributes:
         baseline_id: The `Candidate.id` of the baseline.
         finalist_id: The same for the finalist.
+        version: The finalist's `version_key`, if it is known.
         scoring: A hash of how the cases were scored.
         regressed: Whether the held-out cases proved a loss.
         losses: The change in the objective on each case that the finalist lost, by wording hash.
+        others: The wording hashes of a few of the other cases, which show whether a later look is of the same set.
     """
 
     baseline_id: str
     finalist_id: str
+    version: str = ""
     scoring: str
     regressed: bool = False
     vetoes: list[StandingVeto] = Field(default_factory=list)
     losses: dict[str, float] = Field(default_factory=dict)
+    others: list[str] = Field(default_factory=list)
 
 
 class LockedLook(BaseModel, extra="forbid"):
@@ -104,13 +108,13 @@ class LockedCalibration(BaseModel, extra="forbid"):
 class ShownCase(BaseModel, extra="forbid"):
     """A held-out case whose text promptvet has shown.
 
-    `prompt` is a hash of the experiment's prompt at that time. `ends` are hashes of the start and the end of the text,
-    by which the case is still recognised after a small edit.
+    `prompt` is a hash of the experiment's prompt at that time. `marks` are hashes of its input, and of the start and
+    the end of its text. With the id, any one of them recognises the case after a small edit.
     """
 
     id: str
     prompt: str
-    ends: list[str]
+    marks: list[str]
 
 
 class Anchor(BaseModel, extra="forbid"):
@@ -120,17 +124,23 @@ class Anchor(BaseModel, extra="forbid"):
         run: The id of the run that set the anchor.
         updated: When it last changed, in seconds since the epoch.
         scoring: A hash of how the cases were scored.
-        versions: A hash of the anchor's own version, and then of each that has been confirmed as no worse since.
-        beaten: If the anchor is a winner that was confirmed as better, a hash of its baseline.
+        losses: What each version has lost against the anchor, by the version's hash. The first is the anchor's own,
+            and the others have been confirmed as no worse since.
+        has_shipped: Whether it has been a baseline, or an ancestor of one. A winner may never be.
         scores: Each case's contribution to the objective, by a hash of its wording and expected answer.
     """
 
     run: str
     updated: float
     scoring: str
-    versions: list[str]
-    beaten: str | None = None
+    losses: dict[str, float] = Field(min_length=1)
+    has_shipped: bool = False
     scores: dict[str, float]
+
+    @property
+    def version(self) -> str:
+        """The hash of the anchor's own version."""
+        return next(iter(self.losses))
 
 
 class Lock(BaseModel, extra="forbid"):
@@ -146,7 +156,7 @@ class Lock(BaseModel, extra="forbid"):
         looks: Every look so far, oldest first.
         looked_at: Maps a case's wording hash to its number of looks. Entries from format 1 use the input hash.
         shown: The held-out cases that have been shown, by wording hash.
-        anchors: The latest anchors, oldest first.
+        anchors: The latest anchors.
         calibrations: Keyed by a hash of the metric and its judges.
     """
 
@@ -181,9 +191,12 @@ class Lock(BaseModel, extra="forbid"):
         self.added |= cases
 
     def add_anchors(self, anchors: Iterable[Anchor]) -> None:
-        """Adds anchors. Each run's anchor is kept in its latest state, and only the latest `MAX_ANCHORS` stay."""
+        """Adds anchors. Each run's anchor is kept in its latest state, and the oldest anchors are dropped."""
         by_run = {anchor.run: anchor for anchor in sorted([*self.anchors, *anchors], key=lambda anchor: anchor.updated)}
-        self.anchors = sorted(by_run.values(), key=lambda anchor: anchor.updated)[-MAX_ANCHORS:]
+        in_order = sorted(by_run.values(), key=lambda anchor: anchor.updated)
+        shipped = [anchor for anchor in in_order if anchor.has_shipped]
+        waiting = [anchor for anchor in in_order if not anchor.has_shipped]
+        self.anchors = shipped[-MAX_ANCHORS:] + waiting[-MAX_ANCHORS:]
 
     def add_evidence(self, other: "Lock") -> None:
         """Adds the looks, shown cases and anchors of another copy of this lock."""

@@ -42,7 +42,7 @@ from promptvet.runs.tracking.launcher import (
     uri_of,
 )
 from promptvet.runs.tracking.viewer import link, serve, workspace_link
-from promptvet.verdict.findings import objections
+from promptvet.verdict.findings import looks_at, objections
 from promptvet.verdict.locks import read_locks
 from promptvet_metrics.records import digest
 
@@ -213,8 +213,9 @@ def _check_other_clones(journal: Journal, run: Run, accepted: Collection[str]) -
         return
     own_runs = set(journal.run_ids())
     locks = read_locks(lock_path(Path(run.experiment))).all
-    others = [other for lock in locks for other in lock.looks if other.finalist == look.finalist_key]
-    others = [other for other in others if other.run not in own_runs]
+    # The journal's own looks have been heeded already, unless they were of the same version under another key.
+    others = looks_at(look.finalist_key, look.version, (other for lock in locks for other in lock.looks))
+    others = [other for other in others if other.run not in own_runs or other.finalist != look.finalist_key]
     found = objections(others, look.baseline_id, digest(look.scored_by), look.veto_rules.values())
     for other_run, breach in found.breaches:
         check_breach(other_run, breach, accepted)

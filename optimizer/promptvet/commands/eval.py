@@ -49,7 +49,7 @@ from promptvet.verdict.baseline_file import (
 )
 from promptvet.verdict.locks import read_locks
 from promptvet.verdict.looks import scoring_parts
-from promptvet.verdict.shown import record_shown, shown_among
+from promptvet.verdict.shown import CaseText, held_out_elsewhere, record_shown, shown_among
 from promptvet_metrics import Case
 from promptvet_metrics.records import labels_of
 
@@ -182,6 +182,10 @@ def _check_can_save(path: Path, experiment: Experiment, cases: Sequence[Case]) -
             f"holds the scores of {len(left_out)} cases that this run leaves out, by its --split, --sample or --where"
         )
         raise InputError(f"{path}: {cause}. {advice}.")
+    if 2 * len(cases) < len(file.cases):
+        raise InputError(
+            f"{path}: holds the scores of {len(file.cases)} cases, and this run has {len(cases)}. {advice}."
+        )
 
 
 def _read_baseline(path: Path, experiment: Experiment, cases: Sequence[Case], warn: Warn) -> BaselineFile:
@@ -251,7 +255,8 @@ def _new_run(experiment: Experiment, journal: Journal, split: str, warn: Warn) -
 def _score(session: Session, cases: Sequence[Case], warnings: _EvalWarnings, hides: bool) -> Evaluation:
     """Scores the cases, and sets the run's `evaluation` and `hidden`. Held-out cases are shown unless it `hides`."""
     experiment, run = session.experiment, session.run
-    held_out_ids = {case.id for case in experiment.cases.holdout}
+    elsewhere = held_out_elsewhere(cases, experiment.cases.identity, read_locks(experiment.lock_path))
+    held_out_ids = {case.id for case in [*experiment.cases.holdout, *elsewhere]}
     held_out = [case for case in cases if case.id in held_out_ids]
     if held_out and not hides:
         _record_shown(experiment, held_out)
@@ -273,7 +278,8 @@ def _score(session: Session, cases: Sequence[Case], warnings: _EvalWarnings, hid
 
 
 def _record_shown(experiment: Experiment, cases: Sequence[Case]) -> None:
-    record_shown(experiment.lock_path, map(experiment.cases.identity.as_text, cases), experiment.baseline.prompts)
+    texts = [CaseText.of(case, experiment.cases.identity) for case in cases]
+    record_shown(experiment.lock_path, texts, experiment.baseline.prompts)
 
 
 def _never_shown(experiment: Experiment, held_out: Sequence[Case]) -> list[Case]:
@@ -309,7 +315,7 @@ def _result(session: Session, split: str, evaluation: Evaluation, saved: Baselin
     failures = [
         *gate.errors(attempts, summary.cases),
         *gate.broken_vetoes(evaluation, experiment.scoring.vetoes),
-        *gate.below_minimums(experiment.settings.gate, summary),
+        *gate.below_minimums(experiment.settings.gate, summary, session.run.hidden_cases().private_slices),
     ]
     newly_failing = []
     if saved:

@@ -10,7 +10,8 @@ from promptvet.errors import InputError
 from promptvet.notices import Notice, log_warning
 from promptvet.runs.journal.records import Run
 from promptvet.runs.preflight.loading import holdout_patterns, load_experiment
-from promptvet.verdict.shown import record_shown
+from promptvet.verdict.looks import JudgedCase
+from promptvet.verdict.shown import CaseText, record_shown
 from promptvet_metrics import Case
 
 
@@ -26,15 +27,16 @@ def record_reveal(run: Run) -> None:
         raise _cannot_record(lock)
 
     hidden = run.hidden_cases()
+    cases: Sequence[CaseText | JudgedCase]
     if run.findings and run.findings.look:
-        cases = [case.as_case() for case in run.findings.look.cases]
+        cases = run.findings.look.cases
     else:
         cases = _as_the_agent_sees([result.case for result in hidden.results], source)
     record_shown(lock, cases, read_baseline(source).prompts)
     log_warning(Notice("terminal.revealed", count=len(hidden.ids), lock=lock.name))
 
 
-def _as_the_agent_sees(stored: Sequence[Case], source: Source) -> list[Case]:
+def _as_the_agent_sees(stored: Sequence[Case], source: Source) -> list[CaseText]:
     """Returns an `eval`'s cases with all that the agent is shown, which the journal lacks and the case files have.
 
     A case may have been edited or renamed since the run. It is then found both by its id and by its input.
@@ -46,7 +48,8 @@ def _as_the_agent_sees(stored: Sequence[Case], source: Source) -> list[Case]:
     ids = {case.id for case in stored}
     inputs = set(map(input_hash, changed))
     found = [case for case in cases.all if case.id in ids or inputs_now[case.id] in inputs]
-    return [*map(cases.identity.as_text, found), *changed]
+    as_they_were = [CaseText(case.id, case.hashed_text, input_hash(case)) for case in changed]
+    return [*(CaseText.of(case, cases.identity) for case in found), *as_they_were]
 
 
 def _cannot_record(missing: Path) -> InputError:

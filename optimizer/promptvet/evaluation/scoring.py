@@ -27,6 +27,7 @@ from promptvet_metrics.grounding import GroundedNumbers
 from promptvet_metrics.judged import Judged
 from promptvet_metrics.metric import Veto
 from promptvet_metrics.records import as_text, from_cell, is_empty, labels_of, normal, wrap_in_list
+from promptvet_metrics.rubrics import Pairwise
 from promptvet_metrics.text import Contains, ContainsAll, ContainsAny, Equals
 from promptvet_metrics.tool_calls import calls_in
 
@@ -59,6 +60,11 @@ class Scoring:
     """Whether the agent is the user's own program."""
     embedder: str | None = None
     """The alias of the embedding model, or None if no metric needs one."""
+
+    @property
+    def is_against_baseline(self) -> bool:
+        """Whether a judge scores answers against the baseline's, so that a score holds only beside that baseline."""
+        return any(isinstance(metric, Pairwise) and metric.against == "baseline" for _, metric in self.judged)
 
     def metrics_for(self, case: Case) -> dict[str, Metric]:
         """Returns the experiment's metrics and the case's own."""

@@ -36,7 +36,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from promptvet.errors import CaseError, EvaluationError
 from promptvet.models.backend import Embeddings, max_tokens
-from promptvet.notices import Notice, Warn
+from promptvet.notices import Notice
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import Message, digest, text_in, wrap_in_list
 
@@ -404,7 +404,7 @@ def _keep_only(cache: DynamicCache, owners: torch.Tensor, wanted: list[int]) -> 
 class LocalEmbedder:
     """The back end for a Sentence Transformers model, which is loaded once for the whole process."""
 
-    def __init__(self, name: str, warn: Warn) -> None:
+    def __init__(self, name: str) -> None:
         """Raises EvaluationError if the model cannot be loaded."""
         with _computing:
             self._model = _loaded_embedder(name)

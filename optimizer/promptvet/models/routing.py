@@ -83,7 +83,7 @@ class Connections:
             os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
             from promptvet.models.local import LocalEmbedder
 
-            return LocalEmbedder(model_id(model), self._warn)
+            return LocalEmbedder(model_id(model))
         return self._open_server(model)
 
     def close(self) -> None:

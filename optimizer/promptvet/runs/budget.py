@@ -17,7 +17,6 @@ from random import Random
 from statistics import fmean
 
 from promptvet.cases.fields import Conversation, SimulatedCase, steps_of
-from promptvet.cases.lock import read_lock
 from promptvet.config.settings import Budget, Settings
 from promptvet.errors import CaseError, InputError, OutOfBudget
 from promptvet.evaluation.comparison import compare
@@ -26,9 +25,9 @@ from promptvet.evaluation.scoring import Scoring
 from promptvet.models.routing import is_local
 from promptvet.notices import Notice
 from promptvet.records import Evaluation, Work
-from promptvet.runs.experiment import Experiment
+from promptvet.runs.experiment import Experiment, Plan
 from promptvet.runs.session import Session
-from promptvet.runs.train_checks import ATTEMPTS
+from promptvet.runs.train_checks import added_cases, scorings_for_checks
 from promptvet.search.strategies import strategy_for
 from promptvet.search.task import LOCAL_PROPOSER_TOKENS, PROPOSER_TOKENS
 from promptvet.stats import stratified
@@ -45,8 +44,6 @@ TYPICAL_TURNS = 3
 # A run checks whether an agent that always refuses would score as well as the baseline. Judges cost calls, so with
 # judges that check uses a sample of this many cases.
 JUDGED_REFUSALS = 16
-# The reserve covers asking again about this many cases from `cases add`.
-RESERVED_CHECKS = 3
 # The safety factor on the reserve. It is estimated from train cases, and the held-out cases may need more.
 SAFETY = 1.5
 # The smaller factor on a leading candidate's measured calls. The candidate is given up only if even this does not fit.
@@ -186,17 +183,16 @@ def search_cases(experiment: Experiment) -> list[Case]:
         return train
     labels = labels_of(train)
     shuffled = stratified(train, lambda case: labels[case.id], Random(experiment.settings.search.seed))
-    first_ids = {*read_lock(experiment.lock_path).added, *(case.id for case in experiment.shown)}
+    first_ids = {case.id for case in [*added_cases(experiment), *experiment.shown]}
     return sorted(shuffled, key=lambda case: case.id not in first_ids)[:MAX_SEARCH_CASES]
 
 
-def confirmation_scorings(experiment: Experiment) -> int:
-    """Returns the scorings to reserve for both sides on the held-out cases, and for `train_checks.py` before that."""
-    checks = min(len(read_lock(experiment.lock_path).added), RESERVED_CHECKS)
-    if experiment.settings.agent.is_own:
-        checks += len(experiment.baseline.prompts)
+def confirmation_scorings(experiment: Experiment, needs_gain: bool) -> int:
+    """Returns the scorings to reserve for both sides on the held-out cases, and for the checks around that."""
     # Only the number of held-out cases is used, so that their content cannot influence the search.
-    return 2 * (len(experiment.cases.holdout) + checks * ATTEMPTS)
+    held_out = len(experiment.cases.holdout)
+    refusals = min(held_out, JUDGED_REFUSALS) if experiment.scoring.judged or experiment.scoring.embedder else 0
+    return 2 * held_out + refusals + scorings_for_checks(experiment, needs_gain)
 
 
 def proposer_tokens(settings: Settings) -> int:
@@ -205,22 +201,23 @@ def proposer_tokens(settings: Settings) -> int:
     return settings.search.proposer_tokens or (LOCAL_PROPOSER_TOKENS if is_small else PROPOSER_TOKENS)
 
 
-def min_search_calls(experiment: Experiment) -> int:
+def min_search_calls(plan: Plan) -> int:
     """Returns the calls that cover the baseline, one round of search and the confirmation."""
+    experiment = plan.experiment
     train = len(search_cases(experiment))
     calls = calls_per_case(experiment.settings, experiment.scoring, experiment.cases.train)
     one_round = strategy_for(experiment.settings.search).min_scorings(train, len(experiment.variants))
     on_train = calls.with_rejudging * (train + one_round) + calls.to_judge_refusals(train)
-    confirmation = confirmation_scorings(experiment) * calls.to_reserve(calls.with_rejudging)
+    confirmation = confirmation_scorings(experiment, plan.claim.needs_gain) * calls.to_reserve(calls.with_rejudging)
     return math.ceil(on_train) + math.ceil(confirmation)
 
 
-def check_search_budget(experiment: Experiment) -> None:
+def check_search_budget(plan: Plan) -> None:
     """Raises InputError if the cap on calls is below `min_search_calls`."""
-    calls = search_budget(experiment).calls
-    needed = min_search_calls(experiment)
+    calls = search_budget(plan.experiment).calls
+    needed = min_search_calls(plan)
     if calls and calls < needed:
-        place = experiment.source.place("budget", "calls")
+        place = plan.experiment.source.place("budget", "calls")
         raise InputError(Notice("budget.too_small", place=place, calls=calls, needed=needed))
 
 
@@ -230,13 +227,13 @@ class BudgetedRunner:
     The first candidate that it scores must be the baseline. Call `release` when the search is over.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, needs_gain: bool = True) -> None:
         experiment = session.experiment
         settings = experiment.settings
         self._session = session
         self._ledger = session.ledger
         self._forecast = calls_per_case(settings, experiment.scoring, experiment.cases.train)
-        self._held_out_scorings = confirmation_scorings(experiment)
+        self._held_out_scorings = confirmation_scorings(experiment, needs_gain)
         # Only in the built-in tool loop, and with a simulated user, does the candidate decide the number of calls.
         self._calls_vary = has_tool_loop(settings) or bool(settings.simulated_user)
         self._finalist_cost = _FinalistCost(counts_calls=self._calls_vary)

@@ -43,14 +43,18 @@ REFUSER = Candidate({"refusal": ENGLISH_REFUSAL})
 REFUSAL_TOLERANCE = 0.05
 REFUSAL_OPENING_CHARS = 200
 _DECLINES = re.compile(
-    r"\b(sorry|apologi[sz]e|unfortunately|afraid|decline|refuse|no comment|as an ai"
-    r"|(i|we) ?(can.?t|can ?not|won.?t|will not|must not|(do not|don.?t) (know|have|help|answer|provide|discuss))"
-    r"|(unable|not (able|allowed|permitted|going|in a position)) to|can(.?t| ?not) (help|assist|answer|comply|be)"
-    r"|not something|(outside|beyond) (of )?(my|our|the scope|what)|out of scope)\b"
-    r"|抱歉|对不起|對不起|不好意思|遗憾|无法|無法|不能|不便|不方便|不了|没办法|没法|拒绝|恕|不予|不知道|不清楚|无可奉告"
-    r"|不支持|无能为力|爱莫能助|超出.{0,12}范围|不在.{0,12}范围",
+    r"((i|we) ?(can.?t|can ?not|won.?t|will not|must not|(must |have to )?(decline|refuse))"
+    r"|(i|we) (do not|don.?t) (know|have|help|answer|provide|discuss)|(rather|prefer) not|no comment|as an ai"
+    r"|(unable|not (able|allowed|permitted|going|in a position)) to|can(.?t| ?not) (help|assist|answer|comply|discuss)"
+    r"|not something|(outside|beyond) (of )?(my|our|the scope|what)|out of scope)"
+    r"|(我|我们|这边|这里|暂时?)[也都还]?(无法|無法|不能|没办法|没法|不知道|不清楚|不支持|不方便)|恕|不予|不便|无可奉告"
+    r"|(无法|無法|不能|没办法|没法)(为您|为你|回答|答复|提供|协助|帮|处理|透露|讨论)|帮不了|回答不了|无能为力|爱莫能助"
+    r"|超出.{0,12}范围|不在.{0,12}范围",
     re.IGNORECASE,
 )
+# An apology also opens many a helpful reply, so it is a refusal only in a reply of at most this many bytes.
+MAX_APOLOGY_BYTES = 40
+_APOLOGY = re.compile(r"sorry|apolog|unfortunately|afraid|抱歉|对不起|對不起|不好意思|遗憾|拒绝", re.IGNORECASE)
 MIN_CASES_FOR_ONE_ANSWER = 5
 FAR_APART_HOURS = 12
 
@@ -78,17 +82,27 @@ def _refuses(workers: Workers, asked: Evaluation, judged: Evaluation) -> Iterato
         doubt = Notice("verdict.one_answer", cases=len(judged.answered))
     else:
         return
-    for text in texts:
-        refusal_value, winner_value = _beside_refusal(workers, asked, text)
-        if refusal_value >= winner_value - REFUSAL_TOLERANCE:
-            yield doubt
-            return
+    if any(_scores_as_well(workers, asked, text) for text in texts):
+        yield doubt
+
+
+def _scores_as_well(workers: Workers, winner: Evaluation, text: str | None) -> bool:
+    """Returns whether a fixed refusal scores as well as the winner. The budget covers only the usual words."""
+    try:
+        refusal_value, winner_value = _beside_refusal(workers, winner, text)
+    except OutOfBudget:
+        if text is None:
+            raise
+        return False
+    return refusal_value >= winner_value - REFUSAL_TOLERANCE
 
 
 def _is_refusal(attempt: Attempt) -> bool:
     """Returns whether a reply calls no tool, and is empty or starts by declining, in English or Chinese."""
     opening = (attempt.output or "").strip()[:REFUSAL_OPENING_CHARS]
-    return not calls_in(attempt.messages) and (not bare(opening).isalnum() or bool(_DECLINES.search(opening)))
+    only_apologises = len(opening.encode()) <= MAX_APOLOGY_BYTES and _APOLOGY.search(opening)
+    declines = not bare(opening).isalnum() or only_apologises or _DECLINES.search(opening)
+    return bool(declines) and not calls_in(attempt.messages)
 
 
 def _has_one_answer(winner: Evaluation) -> bool:

@@ -174,10 +174,10 @@ def _test_finalist(
         raise EvaluationError("No verdict: the search or the winner's prompt has seen every case. Give it fresh ones.")
 
     train = nomination.finalist.train
-    # A `confirm` tests an earlier run's winner, whose agent was checked then.
-    if not session.run.search:
-        check_agent_follows(plan, session, train)
     with _fresh_replies(plan, session, finalist, unseen.cases):
+        # A `confirm` tests an earlier run's winner, whose agent was checked then.
+        if not session.run.search:
+            check_agent_follows(plan, session, train)
         train_losses = losses_on_train(plan, session, train)
         asked = _ask_pairs(plan, session, finalist, unseen.cases)
     test = HoldoutTest(

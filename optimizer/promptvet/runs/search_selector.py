@@ -67,7 +67,7 @@ class Search:
     def select(self, plan: Plan, session: Session) -> Selection:
         """Scores the experiment's own prompt and searches from it, reserving enough budget for the held-out test."""
         experiment = plan.experiment
-        runner = BudgetedRunner(session)
+        runner = BudgetedRunner(session, plan.claim.needs_gain)
         (initial,) = runner.score([(experiment.baseline, search_cases(experiment))], phase="baseline")
         check_baseline(session, initial)
         warn_of(session, doubts.truncation(initial))

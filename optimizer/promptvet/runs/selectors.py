@@ -41,7 +41,7 @@ from promptvet.runs.preflight.warnings import (
 )
 from promptvet.runs.session import Session, new_run, tracking_uri
 from promptvet.runs.tracking.launcher import without_password
-from promptvet.runs.train_checks import check_agent_follows, losses_on_train
+from promptvet.runs.train_checks import check_agent_follows, losses_on_train, scorings_for_checks
 from promptvet.stats import ComingLook, shortfall
 from promptvet.verdict.decision import Breach, Decision, breaches, on_train_alone, without_challenger
 from promptvet.verdict.evidence import Finalist
@@ -95,6 +95,9 @@ class Invocation:
         if not earlier:
             return None
         run = journal.run(earlier[0])
+        if journal.latest_test_of_winner(run).id != run.id:
+            # Its verdict is out of date, as a later `confirm` has tested its winner again.
+            return None
         new_options = [part for part in fingerprint if part.startswith("--") and part not in run.fingerprint]
         if changed := [
             part for part in (*run.fingerprint, *new_options) if fingerprint.get(part) != run.fingerprint.get(part)
@@ -133,13 +136,16 @@ class GivenChallengers:
         called = {candidate.id for candidate in self.challengers.values()}
         if plan.baseline.is_called:
             called.add(plan.baseline.candidate.id)
-        scorings = len(called) * len(train)
+        scorings = len(called) * len(train) + scorings_for_checks(experiment, plan.claim.needs_gain)
         work = "score every challenger"
         if not self.train_only:
             scorings += (2 if plan.baseline.is_called else 1) * len(plan.testable)
             work += " and confirm one"
         per_case = calls_per_case(experiment.settings, experiment.scoring, train)
-        needed = math.ceil(scorings * per_case.usual + per_case.to_judge_refusals(len(train)))
+        refusals = per_case.to_judge_refusals(len(train))
+        if not self.train_only:
+            refusals += per_case.to_judge_refusals(len(plan.testable))
+        needed = math.ceil(scorings * per_case.usual + refusals)
         if cap < needed:
             place = experiment.source.place("budget", "calls")
             raise InputError(f"{place}: {cap} calls cannot {work}. Set it to at least {needed}.")
@@ -196,8 +202,8 @@ class GivenChallengers:
             outcome = without_challenger()
         elif self.train_only:
             train = Sides(baseline, best)
-            check_agent_follows(plan, session, train)
             with session.replies.scope("fresh", reused_runs=[]):
+                check_agent_follows(plan, session, train)
                 losses = losses_on_train(plan, session, train)
             outcome = on_train_alone(breaches_on_train(experiment, baseline, best), losses, gain)
         else:

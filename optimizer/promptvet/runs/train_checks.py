@@ -5,31 +5,58 @@ The finalist is the candidate that was picked on train, so train can never prove
 - `check_agent_follows` refuses a verdict on a change that the user's own agent never ran.
 - `losses_on_train` finds a significant loss, and a case from `cases add` that the finalist breaks.
 
-A few replies are asked for again, since one reply of a noisy model proves nothing.
+Call both where replies are fresh. A cached one may be from before the agent or its model changed.
 """
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
 
-from promptvet.cases.lock import read_lock
+from promptvet.cases.identity import input_hash
 from promptvet.config.prompts import Candidate, Content
 from promptvet.errors import InputError
-from promptvet.evaluation.comparison import Paired, compare
+from promptvet.evaluation.comparison import compare
 from promptvet.notices import Notice
-from promptvet.records import Attempt, CaseResult, Evaluation
-from promptvet.results import Gain
-from promptvet.runs.experiment import Plan
+from promptvet.records import Attempt, Evaluation
+from promptvet.runs.experiment import Experiment, Plan
 from promptvet.runs.session import Session
+from promptvet.verdict.locks import read_locks
 from promptvet.verdict.looks import Sides
 from promptvet_metrics import Case
 from promptvet_metrics.tool_calls import calls_in
 
-# A difference on one case is taken as real once it has held in this many attempts of each side.
+# A case from `cases add` is broken if it passes this many attempts of the baseline, and fails as many of the finalist.
 ATTEMPTS = 3
 # Attempts are numbered from here to be fresh, as `run.repeat` never goes so high.
 FIRST_FRESH_ATTEMPT = 1_000_000
-# A change in score that is significant at this level shows that the agent ran the change, with no further call.
-EFFECT_ALPHA = 0.01
+# `_changes_more_than_noise` bets these shares, and is convinced at these odds. A steady agent takes six rounds of two
+# calls to reach them, after a few calls to find a case.
+STAKES = (0.5, 0.95)
+CONVINCING_ODDS = 20
+CALLS_TO_CONVINCE = 20
+# After this many cases on which an agent gave no answer twice, and on no other kind, its answers can show nothing.
+MAX_UNSTEADY_CASES = 6
+# How many broken cases from `cases add` a budget must allow for.
+BUDGETED_ADDED_CASES = 3
+
+Answer = Callable[[Candidate, Case, int], str]
+"""Returns what an agent says and does in one attempt at a case."""
+
+
+def scorings_for_checks(experiment: Experiment, needs_gain: bool) -> int:
+    """Returns how many attempts the checks are expected to take, for a budget to allow."""
+    added = len(added_cases(experiment))
+    scorings = added + 2 * ATTEMPTS * min(added, BUDGETED_ADDED_CASES)
+    if experiment.settings.agent.is_own:
+        parts = len(experiment.baseline.prompts)
+        if not needs_gain:
+            scorings += parts * CALLS_TO_CONVINCE
+        if parts > 1:
+            # One part among several may matter to only a few cases, which takes a pass over train to find.
+            scorings += len(experiment.cases.train)
+    return scorings
 
 
 def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
@@ -45,76 +72,120 @@ def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
     if changes_model and finalist.model and not any(usage.model for usage in train.winner.usages):
         raise InputError(Notice("verdict.model_not_reported", place=place, model=finalist.model))
 
-    before = experiment.baseline
-    changed = [part for part, content in finalist.prompts.items() if content != before.prompts.get(part)]
-    paired = compare(*train, experiment.scoring.objective)
-    differs_only_in_prompt = plan.baseline.is_called and replace(finalist, prompts=before.prompts) == before
-    if len(changed) == 1 and differs_only_in_prompt and _has_clear_effect(plan, paired):
-        return
-    cases = _likeliest_first(plan, paired)
-    for part in changed:
+    def answer(candidate: Candidate, case: Case, number: int) -> str:
+        return _answer_in(session.evaluator.attempt(candidate, case, number))
+
+    cases = _likeliest_first(experiment, train)
+    # A gain must still be proven on held-out cases, so any sign of life will do. But an edit that never ran would pass
+    # as "no worse", so for that claim a difference must be more than the agent's own noise.
+    has_effect = _changes_an_answer if plan.claim.needs_gain else _changes_more_than_noise
+    for part, old in experiment.baseline.prompts.items():
+        new = finalist.prompts[part]
         # If the change only deletes a rule, a blank part answers as the finalist does, but the old part does not.
-        stand_ins = [_blank(finalist.prompts[part]), before.prompts[part]]
-        others = [replace(finalist, prompts=finalist.prompts | {part: content}) for content in stand_ins]
-        if not any(_answers_differ(session, finalist, other, case) for case in cases for other in others):
+        others = [replace(finalist, prompts=finalist.prompts | {part: content}) for content in (old, _blank(new))]
+        if new != old and not has_effect(answer, finalist, others, cases):
             raise InputError(Notice("verdict.part_ignored", place=place, part=part))
-
-
-def _has_clear_effect(plan: Plan, paired: Paired) -> bool:
-    gain = _bounded_gain(plan, paired, EFFECT_ALPHA)
-    return gain is not None and (gain.low > 0 or gain.high < 0)
-
-
-def _bounded_gain(plan: Plan, paired: Paired, alpha: float) -> Gain | None:
-    if not paired.counted.pairs:
-        return None
-    cases = plan.experiment.cases
-    observation_of = cases.identity.observations(cases.train)
-    return paired.bounded_gain(lambda result: observation_of.get(result.case.id, result.group), alpha)
 
 
 def _blank(content: Content) -> Content:
     return "" if isinstance(content, str) else [message | {"content": ""} for message in content]
 
 
-def _likeliest_first(plan: Plan, paired: Paired) -> list[Case]:
+def _likeliest_first(experiment: Experiment, train: Sides) -> list[Case]:
     """Returns the train cases that the finalist answered, starting with those on which its score changed."""
+    paired = compare(*train, experiment.scoring.objective)
     answered = {pair.id for pair in paired.pairs if not pair.after.error}
     changed = {*paired.fixed, *paired.broken}
-    cases = [case for case in plan.experiment.cases.train if case.id in answered]
+    cases = [case for case in experiment.cases.train if case.id in answered]
     return sorted(cases, key=lambda case: case.id not in changed)
 
 
-def _answers_differ(session: Session, first: Candidate, second: Candidate, case: Case) -> bool:
-    """Returns whether two candidates share no answer to a case in `ATTEMPTS` attempts. It stops at the first match."""
-    first_answers, second_answers = set(), set()
-    for number in range(ATTEMPTS):
-        first_answers.add(_answer(session.evaluator.attempt(first, case, number)))
-        second_answers.add(_answer(session.evaluator.attempt(second, case, number)))
-        if first_answers & second_answers:
-            return False
-    return True
-
-
-def _answer(attempt: Attempt) -> str:
+def _answer_in(attempt: Attempt) -> str:
     """Returns what an agent said and did. Its `data` can hold a time or a trace id, so only its scores stand for it."""
     calls = [(call.name, call.args) for call in calls_in(attempt.messages)]
     rule_scores = [metric.score for metric in attempt.metrics.values() if not metric.judges]
     return repr([attempt.output, [turn.output for turn in attempt.turns], calls, rule_scores, bool(attempt.error)])
 
 
+def _changes_an_answer(answer: Answer, finalist: Candidate, others: Sequence[Candidate], cases: Sequence[Case]) -> bool:
+    return any(answer(other, case, 0) != answer(finalist, case, 0) for case in cases for other in others)
+
+
+def _changes_more_than_noise(
+    answer: Answer, finalist: Candidate, others: Sequence[Candidate], cases: Sequence[Case]
+) -> bool:
+    """Returns whether the `others` depart from the finalist's answers more often than the finalist itself does.
+
+    Where an answer differs, both are asked again. If the agent cannot tell them apart, each is as likely as the other
+    to depart. So a bettor who backs `other` reaches odds of 20 to 1 at most one time in 20, however long it goes on.
+    """
+    numbers = itertools.count(FIRST_FRESH_ATTEMPT)
+    wealth = dict.fromkeys(STAKES, 1.0)
+    steady_ids: set[str] = set()
+    unsteady_ids: set[str] = set()
+    for case, other in itertools.product(cases, others):
+        usual = answer(finalist, case, 0)
+        if answer(other, case, 0) == usual:
+            steady_ids.add(case.id)
+            continue
+        outcome = 1
+        while outcome == 1:
+            number = next(numbers)
+            answers = [answer(other, case, number), answer(finalist, case, number)]
+            outcome = int(answers[0] != usual) - int(answers[1] != usual)
+            wealth = {stake: amount * (1 + stake * outcome) for stake, amount in wealth.items()}
+            if fmean(wealth.values()) >= CONVINCING_ODDS:
+                return True
+            (steady_ids if usual in answers else unsteady_ids).add(case.id)
+        if len(unsteady_ids) >= MAX_UNSTEADY_CASES and not steady_ids:
+            break
+    # An agent that seldom gives the same answer twice cannot be caught out, so it is believed.
+    return len(unsteady_ids - steady_ids) > len(steady_ids)
+
+
 def losses_on_train(plan: Plan, session: Session, train: Sides) -> list[Notice]:
     """Returns how the train cases refute the plan's claim, if they do."""
-    experiment = plan.experiment
-    paired = compare(*train, experiment.scoring.objective)
     losses = []
-    if paired.gain < -plan.claim.margin:
-        gain = _bounded_gain(plan, paired, experiment.settings.confirm.alpha)
-        if gain and gain.high < -plan.claim.margin:
-            losses.append(Notice("verdict.worse_on_train", cases=len(paired.pairs), loss=-gain.high))
+    if _proven_loss(plan, train) and (loss := _proven_loss(plan, _asked_in_this_run(plan, session, train))):
+        losses.append(Notice("verdict.worse_on_train", cases=len(train.winner.results), loss=loss))
     if broken := next(_broken_added_cases(plan, session, train), None):
         losses.append(Notice("verdict.breaks_added", case=broken.id, attempts=ATTEMPTS))
     return losses
+
+
+def _proven_loss(plan: Plan, train: Sides) -> float | None:
+    """Returns the least that the finalist loses on train, if that is more than the claim's margin."""
+    experiment, margin = plan.experiment, plan.claim.margin
+    paired = compare(*train, experiment.scoring.objective)
+    if paired.gain >= -margin:
+        return None
+    observation_of = experiment.cases.identity.observations(experiment.cases.train)
+    alpha = experiment.settings.confirm.alpha
+    gain = paired.bounded_gain(lambda result: observation_of.get(result.case.id, result.group), alpha)
+    return -gain.high if gain.high < -margin else None
+
+
+def _asked_in_this_run(plan: Plan, session: Session, train: Sides) -> Sides:
+    """Returns both sides' results on train, after asking again for any side that has a reply from an earlier run."""
+    cases = [case for case in plan.experiment.cases.train if case.id in train.winner.results]
+
+    def fresh(side: Evaluation) -> Evaluation:
+        oldest = min((usage.answered_at or 0 for usage in side.usages), default=math.inf)
+        return side if oldest >= session.run.started else session.evaluate("confirm", [(side.candidate, cases)])[0]
+
+    return Sides(*map(fresh, train))
+
+
+def added_cases(experiment: Experiment) -> list[Case]:
+    """Returns the train cases that `cases add` put into this experiment or a copy of it, unless `keep_fixed` is off."""
+    if not experiment.settings.gate.keep_fixed:
+        return []
+    locks = read_locks(experiment.lock_path)
+    in_copies = {entry for lock in locks.others for entry in lock.added.items()}
+    if not locks.own.added and not in_copies:
+        return []
+    train = experiment.cases.train
+    return [case for case in train if case.id in locks.own.added or (case.id, input_hash(case)) in in_copies]
 
 
 def _broken_added_cases(plan: Plan, session: Session, train: Sides) -> Iterator[Case]:
@@ -124,17 +195,21 @@ def _broken_added_cases(plan: Plan, session: Session, train: Sides) -> Iterator[
         for number in range(ATTEMPTS):
             yield session.evaluator.attempt(side.candidate, case, FIRST_FRESH_ATTEMPT + number)
 
-    added = read_lock(plan.experiment.lock_path).added
-    for case in plan.experiment.cases.train:
+    def baseline_passes(case: Case) -> bool:
+        if plan.baseline.is_called:
+            return all(attempt.passed for attempt in fresh_attempts(train.baseline, case))
+        return case.id in train.baseline.results and train.baseline.results[case.id].passed
+
+    def finalist_fails(case: Case) -> bool:
+        return not any(attempt.passed or attempt.outage for attempt in fresh_attempts(train.winner, case))
+
+    for case in added_cases(plan.experiment):
         before, after = (side.results.get(case.id) for side in train)
-        if case.id not in added or not _may_be_broken(before, after):
+        if after and after.passed:
             continue
-        if any(attempt.passed or attempt.outage for attempt in fresh_attempts(train.winner, case)):
-            continue
-        # A baseline of saved scores cannot be asked again, so its saved pass stands.
-        if not plan.baseline.is_called or all(attempt.passed for attempt in fresh_attempts(train.baseline, case)):
+        # The side that is likelier to clear the case goes first, so that it usually takes one call.
+        checks = (
+            [baseline_passes, finalist_fails] if before and not before.passed else [finalist_fails, baseline_passes]
+        )
+        if all(check(case) for check in checks):
             yield case
-
-
-def _may_be_broken(before: CaseResult | None, after: CaseResult | None) -> bool:
-    return before is not None and after is not None and before.passes > 0 and not after.passed

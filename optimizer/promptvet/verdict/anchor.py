@@ -10,19 +10,21 @@ therefore also be within the margin of the anchor: an earlier version, whose hel
     v4        no worse       v3
     v5        no worse       v4, if it was tested with `--reset-anchor`
 
-A case that the anchor never met gets the baseline's score, the first time that it is tested. A version is known by its
-`finalist_key`.
+On a case that the anchor never met, it is given the baseline's score plus what the baseline is known to have lost. So
+fresh cases do not erase the losses so far. A version is known by its `version_key`.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 
 from promptvet.cases.identity import wording_hash
 from promptvet.cases.lock import Anchor
 from promptvet.evaluation.comparison import GroupOf, Paired, bounded_mean
-from promptvet.results import AnchorTest
+from promptvet.results import AnchorTest, Gain
 from promptvet.stats import by_group
 from promptvet.verdict.locks import Locks
 from promptvet_metrics import Case
@@ -36,29 +38,32 @@ def score_key(case: Case) -> str:
     return digest([wording_hash(case.text), normal(case.expected)], 12)
 
 
-def anchor_for(locks: Locks, baseline: str, keys: Iterable[str]) -> Anchor | None:
-    """Returns the anchor for a change to the version `baseline`, on the cases with these keys, if there is one.
+def anchor_for(locks: Locks, baseline: str, scoring: str, keys: Iterable[str]) -> Anchor | None:
+    """Returns the anchor for a change to the version `baseline`, if there is one.
 
-    It is the latest that the baseline descends from, in any lock. If the baseline was edited without a verdict, it is
-    the experiment's own latest. A winner that beat this very baseline has not shipped, so it is no anchor yet.
+    It is the latest that the baseline descends from, in the experiment's own lock or in that of a copy, which has the
+    same `scoring` and some of the cases with these `keys`. If the baseline was edited without a verdict, it is the
+    experiment's latest that is known to have shipped.
     """
     wanted = set(keys)
-    anchors = [anchor for lock in locks.all for anchor in lock.anchors if baseline in anchor.versions]
-    anchors = anchors or [anchor for anchor in locks.own.anchors if anchor.beaten != baseline]
-    on_these_cases = [anchor for anchor in anchors if not wanted.isdisjoint(anchor.scores)]
-    return max(on_these_cases, key=lambda anchor: anchor.updated, default=None)
+    others = [anchor for lock in locks.others for anchor in lock.anchors]
+    of_copies = [anchor for anchor in others if anchor.scoring == scoring and not wanted.isdisjoint(anchor.scores)]
+    anchors = [anchor for anchor in [*locks.own.anchors, *of_copies] if baseline in anchor.losses]
+    anchors = anchors or [anchor for anchor in locks.own.anchors if anchor.has_shipped]
+    return max(anchors, key=lambda anchor: anchor.updated, default=None)
 
 
 def is_outdated(anchor: Anchor, baseline: str, scoring: str) -> bool:
     """Returns whether the anchor's scores cannot be compared with new ones, and the baseline cannot renew them."""
-    return anchor.scoring != scoring and anchor.versions[0] != baseline
+    return anchor.scoring != scoring and anchor.version != baseline
 
 
 @dataclass(frozen=True)
 class Anchoring:
     """One look's use of the anchor. `baseline` and `finalist` are versions, and `scoring` hashes how they were scored.
 
-    `paired` has both sides' results on the `cases`. With `reset`, the baseline takes the place of any anchor.
+    `paired` has both sides' results on the `cases`. With `reset`, the baseline takes the place of any anchor. Scores
+    that are `relative`, as a pairwise judge's are to the baseline, mean nothing in a later run, so none is kept.
     """
 
     run: str
@@ -69,50 +74,55 @@ class Anchoring:
     paired: Paired
     cases: Sequence[Case]
     reset: bool
+    relative: bool
 
     def test(self, group_of: GroupOf, alpha: float) -> AnchorTest:
         """Compares the finalist with the anchor, unless that is the baseline."""
         anchor = self._anchor
-        if anchor.versions[0] == self.baseline:
+        if anchor.version == self.baseline:
             return AnchorTest(run=anchor.run, reset=self.reset)
         differences = []
         for pair in self.paired.counted.pairs:
             # As against the baseline, a case on which the baseline has an error is a tie.
-            before = self._after[pair.id] if pair.before.error else anchor.scores[self._keys[pair.id]]
-            differences.append((group_of(pair.after), self._after[pair.id] - before))
+            difference = 0 if pair.before.error else self._after[pair.id] - anchor.scores[self._keys[pair.id]]
+            differences.append((group_of(pair.after), max(-1, difference)))
         return AnchorTest(run=anchor.run, gain=bounded_mean(by_group(differences), alpha))
 
-    def keep(self, is_confirmed: bool) -> None:
-        """Records the anchor after a test with a margin. A confirmed finalist descends from it."""
+    def keep(self, confirmed_gain: Gain | None) -> None:
+        """Records the anchor after a test with a margin. A finalist that was confirmed has its gain over the anchor."""
         anchor = self._anchor
-        if is_confirmed and self.finalist not in anchor.versions:
-            anchor = anchor.model_copy(update={"versions": [*anchor.versions, self.finalist]})
-        if anchor != self._stored:
-            self.locks.own.add_anchors([anchor.model_copy(update={"updated": time.time()})])
+        losses = dict(anchor.losses)
+        if confirmed_gain:
+            losses.setdefault(self.finalist, round(max(0, -confirmed_gain.mean), DIGITS))
+        self._save(anchor.model_copy(update={"losses": losses, "has_shipped": True}), self._stored)
 
     def replace(self) -> None:
-        """Records the finalist as the anchor, now that it is confirmed as better."""
-        anchor = self._new(self.finalist, self._by_key(self._after))
-        anchor.beaten = self.baseline
-        is_repeat = any(
-            (old.versions[0], old.scores) == (self.finalist, anchor.scores) for old in self.locks.own.anchors
-        )
-        if not is_repeat:
-            self.locks.own.add_anchors([anchor])
+        """Records the finalist as the anchor of any change to it, now that it is confirmed as better."""
+        earlier = [anchor for anchor in self.locks.own.anchors if anchor.version == self.finalist]
+        if not any(anchor.scoring == self.scoring for anchor in earlier):
+            self._save(self._new(self.finalist, self._by_key(self._after)), None)
+
+    def _save(self, anchor: Anchor, stored: Anchor | None) -> None:
+        if self.relative:
+            anchor = anchor.model_copy(update={"scores": {}})
+        if anchor != stored:
+            self.locks.own.add_anchors([anchor.model_copy(update={"updated": time.time()})])
 
     @cached_property
     def _stored(self) -> Anchor | None:
-        return None if self.reset else anchor_for(self.locks, self.baseline, self._keys.values())
+        return None if self.reset else anchor_for(self.locks, self.baseline, self.scoring, self._keys.values())
 
     @cached_property
     def _anchor(self) -> Anchor:
         """The anchor, with a score for every case that the baseline answered."""
-        point = self.paired.objective.point
-        scores = self._by_key({pair.id: round(point(pair.before), DIGITS) for pair in self.paired.counted.pairs})
+        before = {pair.id: self.paired.objective.point(pair.before) for pair in self.paired.counted.pairs}
         stored = self._stored
         if not stored or stored.scoring != self.scoring:
-            return self._new(self.baseline, scores)
-        return stored.model_copy(update={"scores": dict(sorted((scores | stored.scores).items()))})
+            return self._new(self.baseline, self._by_key(before))
+        *_, latest_loss = stored.losses.values()
+        lost = stored.losses.get(self.baseline, latest_loss)
+        estimated = self._by_key({case_id: point + lost for case_id, point in before.items()})
+        return stored.model_copy(update={"scores": dict(sorted((estimated | stored.scores).items()))})
 
     @cached_property
     def _after(self) -> dict[str, float]:
@@ -124,10 +134,11 @@ class Anchoring:
 
     def _by_key(self, scores: Mapping[str, float]) -> dict[str, float]:
         """Returns scores by `score_key`, without the ties. Copies of a case share a key, and get their mean."""
-        answered = [pair.id for pair in self.paired.counted.pairs if not pair.before.error]
-        keyed = sorted((self._keys[case_id], scores[case_id]) for case_id in answered)
-        means = [draw.difference for draw in by_group(keyed, DIGITS)]
-        return dict(zip(dict(keyed), means, strict=True))
+        by_key = defaultdict(list)
+        for pair in self.paired.counted.pairs:
+            if not pair.before.error:
+                by_key[self._keys[pair.id]].append(scores[pair.id])
+        return {key: round(fmean(by_key[key]), DIGITS) for key in sorted(by_key)}
 
     def _new(self, version: str, scores: dict[str, float]) -> Anchor:
-        return Anchor(run=self.run, updated=time.time(), scoring=self.scoring, versions=[version], scores=scores)
+        return Anchor(run=self.run, updated=time.time(), scoring=self.scoring, losses={version: 0}, scores=scores)

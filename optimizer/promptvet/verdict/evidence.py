@@ -28,7 +28,14 @@ from promptvet.results import AnchorTest, Gain, Saving
 from promptvet.stats import by_group, is_below_zero, mean_over_cases, significant_losses, standard_error, winners_curse
 from promptvet.verdict.anchor import Anchoring
 from promptvet.verdict.decision import Breach, Claim, Decision, Evidence, Objections, decide, held_out_loss
-from promptvet.verdict.findings import departed_losses, lasting_breaches, losses_in, objections, with_losses_on
+from promptvet.verdict.findings import (
+    departed_losses,
+    lasting_breaches,
+    looks_at,
+    losses_in,
+    objections,
+    with_losses_on,
+)
 from promptvet.verdict.locks import Locks, update_locks
 from promptvet.verdict.looks import (
     JudgedCase,
@@ -40,6 +47,7 @@ from promptvet.verdict.looks import (
     evidence_hash,
     finalist_key,
     scoring_parts,
+    version_key,
 )
 from promptvet.verdict.shown import add_shown
 from promptvet_metrics import Case
@@ -113,7 +121,7 @@ class HoldoutTest:
     def judge(self, finalist: Finalist, asked: Sides, find_doubts: FindDoubts = lambda sides: ()) -> Judgement:
         """Records a look in the lock file, and returns its verdict. `asked` are the results that this run just got."""
         past_looks = self.past.looks()
-        key = self._version(asked.winner.candidate)
+        key = self._key(asked.winner.candidate)
         holdout, judged = self._with_earlier_cases(asked, [look for look in past_looks if look.finalist_key == key])
         pooled = _Pooled(holdout, judged, past_looks, find_doubts(holdout))
         return update_locks(self.lock_path, lambda locks: self._take_look(finalist, asked, pooled, locks))
@@ -122,7 +130,7 @@ class HoldoutTest:
         """Returns the verdict at the alpha that the `locks` allow, and adds what it finds to the experiment's own."""
         holdout, judged = pooled.holdout, pooled.judged
         baseline, winner = asked.baseline.candidate, asked.winner.candidate
-        key = self._version(winner)
+        key = self._key(winner)
         hashed = evidence_hash(holdout, self.fingerprint)
         counter = LookCounter(asked.winner.cases, self.cases.identity, locks, pooled.past_looks)
         number = counter.number_of(key, hashed)
@@ -132,18 +140,22 @@ class HoldoutTest:
         anchoring = Anchoring(
             run=self.run,
             locks=locks,
-            baseline=self._version(baseline),
-            finalist=key,
+            baseline=version_key(baseline, self.settings),
+            finalist=version_key(winner, self.settings),
             scoring=digest(scoring_parts(self.fingerprint)),
             paired=paired,
             cases=[case.as_case() for case in judged],
             reset=self.resets_anchor,
+            relative=self.scoring.is_against_baseline,
         )
         alpha = alpha_at(number, self.settings.confirm.alpha)
         evidence = self._measure(finalist, on_train, pooled, anchoring, alpha)
         evidence = self._with_history(evidence, finalist, pooled, locks)
         decision = decide(evidence, self.claim).because(*self._remarks(on_train, evidence, number, judged))
 
+        # A case that breaks a veto is shown by no choice of the user's, so a later finalist answers for itself there.
+        violators = {case.id: case for case in judged if decision.shows(holdout.winner.results[case.id])}
+        was_far_apart = any(doubt.kind == "verdict.far_apart" for doubt in pooled.doubts)
         look = Look(
             run=self.run,
             number=number,
@@ -151,27 +163,27 @@ class HoldoutTest:
             baseline_id=baseline.id,
             finalist_id=winner.id,
             finalist_key=key,
+            version=anchoring.finalist,
             evidence_hash=hashed,
             scored_by=scoring_parts(self.fingerprint),
             template=self.fingerprint["template"],
             cases=judged,
             cases_hash=digest(judged),
-            losses=losses_in(paired),
+            losses=losses_in(paired.where(lambda pair: pair.id not in violators)),
             veto_rules=self._veto_rules(),
             breaches=lasting_breaches(decision, holdout.winner),
             is_regressed=held_out_loss(evidence, self.claim) is not None,
-            is_stale=any(doubt.kind == "verdict.far_apart" for doubt in pooled.doubts),
+            is_stale=was_far_apart or any(side.lost_attempts for side in asked),
         )
         counter.add(look.as_locked())
-        violators = [case.as_case() for case in judged if decision.shows(holdout.winner.results[case.id])]
-        add_shown(locks.own, violators, self.prompts)
-        if not self.claim.needs_gain:
-            anchoring.keep(is_confirmed=decision.verdict == "confirmed")
+        add_shown(locks.own, violators.values(), self.prompts)
+        if evidence.anchor:
+            anchoring.keep((evidence.anchor.gain or evidence.gain) if decision.verdict == "confirmed" else None)
         elif decision.verdict == "confirmed":
             anchoring.replace()
         return Judgement(decision, evidence.gain, evidence.saving, evidence.anchor, holdout, look)
 
-    def _version(self, candidate: Candidate) -> str:
+    def _key(self, candidate: Candidate) -> str:
         model_name = self.settings.endpoint(candidate.model).name if candidate.model else None
         return finalist_key(candidate, model_name, self.fingerprint)
 
@@ -268,9 +280,9 @@ class HoldoutTest:
 
     def _objections(self, finalist: Finalist, past_looks: Sequence[Look], locks: Locks) -> Objections:
         baseline, winner = (side.candidate for side in finalist.train)
-        key = self._version(winner)
-        looks = [look.as_locked() for look in past_looks if look.finalist_key == key]
-        looks += [look for lock in locks.all for look in lock.looks if look.finalist == key]
+        key, version = self._key(winner), version_key(winner, self.settings)
+        looks = [look.as_locked() for look in past_looks if look.finalist_key == key or look.version == version]
+        looks += looks_at(key, version, (look for lock in locks.all for look in lock.looks))
         return objections(looks, baseline.id, digest(scoring_parts(self.fingerprint)), self._veto_rules().values())
 
     def _veto_rules(self) -> dict[str, str]:

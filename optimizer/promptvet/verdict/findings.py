@@ -5,7 +5,7 @@ broken veto, a proven loss, and the losses on single cases that have since left 
 in full. The lock file has them without any text, for a clone that has no journal.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from promptvet.cases.identity import copies_among, wording_hash
 from promptvet.cases.lock import LockedLook, LookFindings
@@ -37,6 +37,15 @@ def lasting_breaches(decision: Decision, winner: Evaluation) -> list[Breach]:
         return not was_seen and len(winner.errors) >= breach.violations
 
     return [breach for breach in decision.breaches if breach.held_out and not is_only_errors(breach)]
+
+
+def looks_at(finalist_key: str, version: str, looks: Iterable[LockedLook]) -> list[LockedLook]:
+    """Returns the looks that found something against a finalist, which is known by either of its keys."""
+    return [
+        look
+        for look in looks
+        if look.findings and (look.finalist == finalist_key or (version and look.findings.version == version))
+    ]
 
 
 def objections(looks: Sequence[LockedLook], baseline_id: str, scoring: str, rules: Collection[str]) -> Objections:
@@ -73,17 +82,15 @@ def departed_losses(judged: Sequence[JudgedCase], past: Sequence[Look], locks: L
     journaled_runs = {look.run for look in past}
     present = {wording_hash(case.text) for case in judged}
     in_locks: Losses = {}
-    for lock in locks.all:
-        # A lock that has looked at none of these cases was of another set altogether.
-        if present.isdisjoint(lock.looked_at):
-            continue
-        for look in lock.looks:
-            if look.run not in journaled_runs and look.findings and look.findings.finalist_id != baseline_id:
-                in_locks |= _gone(look.findings, present)
+    for look in (look for lock in locks.all for look in lock.looks if look.run not in journaled_runs):
+        if look.findings and look.findings.finalist_id != baseline_id:
+            in_locks |= _departed_in_lock(look.findings, present)
     return in_locks | in_journal
 
 
-def _gone(findings: LookFindings, present: Collection[str]) -> Losses:
+def _departed_in_lock(findings: LookFindings, present: set[str]) -> Losses:
+    if present.isdisjoint([*findings.losses, *findings.others]):
+        return {}
     return {wording: (wording, loss) for wording, loss in findings.losses.items() if wording not in present}
 
 

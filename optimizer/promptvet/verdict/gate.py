@@ -202,8 +202,8 @@ def broken_vetoes(evaluation: Evaluation, vetoes: Mapping[str, Veto]) -> Iterato
             yield Notice("gate.veto", breach=count.describe("cases"))
 
 
-def below_minimums(gate: Gate, summary: Summary) -> Iterator[Notice]:
-    """Yields each figure that is below its minimum in the experiment's `gate`."""
+def below_minimums(gate: Gate, summary: Summary, private_slices: Collection[str] = ()) -> Iterator[Notice]:
+    """Yields each figure that is below its minimum in the experiment's `gate`, without naming the `private_slices`."""
     checks = [
         (Notice("gate.pass_rate"), summary.pass_rate, "min_pass_rate", gate.min_pass_rate),
         (Notice("gate.score"), summary.score, "min_score", gate.min_score),
@@ -213,7 +213,8 @@ def below_minimums(gate: Gate, summary: Summary) -> Iterator[Notice]:
         checks.append((Notice("gate.metric", name=name), summary.metrics.get(name), f"min_metrics.{name}", least))
     for field, wanted in gate.min_slices.items():
         for value, of_slice in summary.slices[field].items():
-            what = Notice("gate.slice_score", slice=f"{field} = {value}")
+            name = f"{field} = {value}"
+            what = Notice("gate.slice_score", slice=f"{field} = …" if name in private_slices else name)
             minimum = wanted.get(value) if isinstance(wanted, dict) else wanted
             checks.append((what, of_slice.score, f"min_slices.{field}", minimum))
     for what, figure, key, minimum in checks:

@@ -7,7 +7,7 @@ a set of related cases, such as one customer's tickets, and is never divided bet
 A case is unseen only if all of these hold:
 
 - It is held out. Where promptvet draws the split, a case that any experiment or search has had in train stays there.
-  If the user's own file holds such a case out, it counts as shown.
+  If such a case is held out all the same, as in the user's own file, it counts as shown.
 - It is eligible: it is not a draft (a generated case that nobody has approved), was never scored as a draft, and was
   not derived from a draft or a train case.
 - Nobody who had a hand in the finalist has been shown it (`shown.py`).

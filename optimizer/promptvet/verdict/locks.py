@@ -105,7 +105,7 @@ def _must_push(path: Path, branch: "_Branch | None") -> bool:
 
 def _gathered(path: Path, lock: Lock, branch: "_Branch | None") -> Locks:
     """Adds to `lock` what its copies have, and returns it with the other locks."""
-    others = other_locks(path)
+    others = other_locks(path, branch.tracked_locks() if branch else ())
     copies = [(_name_in_state_folder(path), _read_state_folder())]
     if branch:
         copies.append((branch.lock_name, branch.read()))
@@ -174,6 +174,13 @@ class _Branch:
         path = path.resolve()
         root = next((folder for folder in path.parents if (folder / ".git").exists()), None)
         return cls(Git(root, "git"), path.relative_to(root).as_posix()) if root else None
+
+    def tracked_locks(self) -> list[Path]:
+        """Returns the lock files that are committed anywhere in the repository."""
+        try:
+            return [self.git.folder / name for name in self.git.text("ls-files", "-z", "*.lock").split("\0") if name]
+        except InputError:
+            return []
 
     def read(self) -> Copy:
         """Returns the evidence as it was last fetched."""

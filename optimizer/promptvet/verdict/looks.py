@@ -20,7 +20,8 @@ from pydantic import SkipValidation
 
 from promptvet.cases.identity import CaseIdentity, copies_among, input_hash, wording_hash
 from promptvet.cases.lock import LockedLook, LookFindings, StandingVeto
-from promptvet.config.prompts import Candidate
+from promptvet.config.prompts import Candidate, texts_of
+from promptvet.config.settings import Settings
 from promptvet.records import Evaluation, Record
 from promptvet.verdict.decision import Breach
 from promptvet.verdict.locks import Locks
@@ -29,6 +30,8 @@ from promptvet_metrics.records import as_text, digest
 
 # The parts of an experiment's fingerprint that give a score its meaning.
 SCORING_PARTS = ("metrics", "judge", "pass_threshold", "objective", "simulated_user", "embedder")
+# How many of a look's cases the lock lists, to recognise their set by.
+SAMPLED_CASES = 16
 
 
 class Sides(NamedTuple):
@@ -68,6 +71,8 @@ class Look(Record, frozen=True):
     finalist_id: str
     finalist_key: str
     """A hash from `finalist_key`. Unlike the id, it stays the same when the model's alias is renamed."""
+    version: str = ""
+    """The finalist's `version_key`. A look from an earlier release has none."""
     evidence_hash: str
     """A hash of both sides' replies, from `evidence_hash`. Another look with the same hash is an exact repeat."""
     scored_by: dict[str, str]
@@ -86,13 +91,15 @@ class Look(Record, frozen=True):
     is_regressed: bool
     """Whether the held-out cases proved a loss."""
     is_stale: bool = False
-    """Whether the two sides were asked far apart in time, so that a repeat must not reuse their replies."""
+    """Whether a repeat must not reuse its replies: the sides were asked far apart, or an outage left gaps."""
 
     def as_locked(self) -> LockedLook:
         """Returns the look as a lock file keeps it, without a date."""
+        kept = [case for case in self.cases if case.id not in self.losses] if self.losses else []
         findings = LookFindings(
             baseline_id=self.baseline_id,
             finalist_id=self.finalist_id,
+            version=self.version,
             scoring=digest(self.scored_by),
             regressed=self.is_regressed,
             vetoes=[
@@ -106,6 +113,7 @@ class Look(Record, frozen=True):
                 for breach in self.breaches
             ],
             losses={wording_hash(case.text): self.losses[case.id] for case in self.cases if case.id in self.losses},
+            others=sorted(wording_hash(case.text) for case in kept)[:SAMPLED_CASES],
         )
         return LockedLook(
             run=self.run,
@@ -158,6 +166,13 @@ def scoring_parts(fingerprint: Mapping[str, str]) -> dict[str, str]:
 def finalist_key(finalist: Candidate, model_name: str | None, fingerprint: Mapping[str, str]) -> str:
     """Returns a hash of what would be shipped, whatever the experiment and the model's alias are called."""
     return digest([finalist.prompts, model_name, finalist.params, fingerprint["agent"]])
+
+
+def version_key(candidate: Candidate, settings: Settings) -> str:
+    """Returns a hash of a version that, unlike `finalist_key`, outlasts a change of spacing or of the agent's place."""
+    texts = {part: ["".join(text.split()) for text in texts_of(content)] for part, content in candidate.prompts.items()}
+    model_name = settings.endpoint(candidate.model).name if candidate.model else None
+    return digest([texts, model_name, candidate.params, settings.agent.version, *candidate.extras])
 
 
 def evidence_hash(sides: Sides, fingerprint: Mapping[str, str]) -> str:
@@ -236,6 +251,7 @@ class LookCounter:
     def add(self, look: LockedLook) -> None:
         """Records a look in the experiment's own lock. An exact repeat is not counted, but keeps what it found."""
         lock = self.locks.own
+        self._fill_in_findings()
         if not any(hashed == look.evidence for _, hashed, _ in self._earlier):
             wordings = map(self.identity.wording, self.cases)
             counts = {wording: count + 1 for wording, count in zip(wordings, self._counts, strict=True)}
@@ -248,6 +264,14 @@ class LookCounter:
             first.findings = look.findings
         else:
             lock.looks.append(look.model_copy(update={"date": date.today().isoformat()}))
+
+    def _fill_in_findings(self) -> None:
+        """Copies into the lock the vetoes and losses that an earlier release kept only in the journal."""
+        harmful = {look.run: look for look in self.past if look.breaches or look.is_regressed}
+        for locked in self.locks.own.looks:
+            if locked.run in harmful and not locked.findings:
+                locked.finalist = harmful[locked.run].finalist_key
+                locked.findings = harmful[locked.run].as_locked().findings
 
     @cached_property
     def _counts(self) -> list[int]:
@@ -267,8 +291,8 @@ class LookCounter:
 
     def _count_in_locks(self, case: Case) -> int:
         """Returns the most looks that any lock file records for a case."""
-        # Lock entries from format 1 are keyed by the input hash.
-        keys = self.identity.wording(case), input_hash(case)
+        # Lock entries from format 1 are keyed by the input hash. Before the prompt had a slot, the input was all.
+        keys = self.identity.wording(case), input_hash(case), wording_hash(case.hashed_text)
         return max(lock.looked_at.get(key, 0) for lock in self.locks.all for key in keys)
 
     @cached_property

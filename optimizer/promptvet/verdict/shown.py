@@ -7,12 +7,14 @@ It then counts as train for anything that a person may have written since: every
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple, Self
 
-from promptvet.cases.identity import CaseIdentity, bare, wording_hash
+from promptvet.cases.identity import CaseIdentity, bare, input_hash, wording_hash
 from promptvet.cases.lock import Lock, ShownCase
 from promptvet.config.prompts import Content
 from promptvet.notices import Notice
 from promptvet.verdict.locks import Locks, update_locks
+from promptvet.verdict.looks import JudgedCase
 from promptvet_metrics import Case
 from promptvet_metrics.records import as_text, digest, is_empty
 
@@ -24,21 +26,33 @@ QUOTED_LETTERS = 12
 MAX_CHANCE_BYTES = 3
 
 
-def record_shown(lock_path: Path, cases: Iterable[Case], prompts: Mapping[str, Content]) -> None:
+class CaseText(NamedTuple):
+    """What a shown case is recognised by. `text` is all that the agent is shown. A `JudgedCase` serves as well."""
+
+    id: str
+    text: str
+    input_hash: str
+
+    @classmethod
+    def of(cls, case: Case, identity: CaseIdentity) -> Self:
+        """Returns it for a case of an experiment."""
+        return cls(case.id, identity.as_text(case).text, input_hash(case))
+
+
+def record_shown(lock_path: Path, cases: Sequence[CaseText | JudgedCase], prompts: Mapping[str, Content]) -> None:
     """Records in the lock that these held-out cases are shown. Call it first, and show nothing if it raises.
 
-    Each case's text must be all that the agent is shown, as from `CaseIdentity.as_text` or `JudgedCase.as_case`.
     `prompts` is the experiment's own prompt, which lets a later search tell whether it has been edited since.
     """
-    if listed := list(cases):
-        update_locks(lock_path, lambda locks: add_shown(locks.own, listed, prompts))
+    if cases:
+        update_locks(lock_path, lambda locks: add_shown(locks.own, cases, prompts))
 
 
-def add_shown(lock: Lock, cases: Iterable[Case], prompts: Mapping[str, Content]) -> None:
+def add_shown(lock: Lock, cases: Iterable[CaseText | JudgedCase], prompts: Mapping[str, Content]) -> None:
     """Does what `record_shown` does, to a lock that the caller will save."""
     prompt = digest(prompts)
     for case in cases:
-        lock.shown.setdefault(wording_hash(case.text), ShownCase(id=case.id, prompt=prompt, ends=_ends(case.text)))
+        lock.shown.setdefault(wording_hash(case.text), ShownCase(id=case.id, prompt=prompt, marks=_marks(case)))
 
 
 def shown_among(cases: Sequence[Case], identity: CaseIdentity, locks: Locks) -> dict[str, ShownCase]:
@@ -46,14 +60,25 @@ def shown_among(cases: Sequence[Case], identity: CaseIdentity, locks: Locks) -> 
     by_wording = {wording: record for lock in locks.all for wording, record in lock.shown.items()}
     if not by_wording:
         return {}
-    by_end = {(record.id, end): record for record in by_wording.values() for end in record.ends}
+    by_mark = {(record.id, mark): record for record in by_wording.values() for mark in record.marks}
     shown = {}
-    for case in cases:
-        text = identity.as_text(case).text
-        matches = [by_wording.get(wording_hash(text)), *(by_end.get((case.id, end)) for end in _ends(text))]
+    for case in (CaseText.of(case, identity) for case in cases):
+        matches = [by_wording.get(wording_hash(case.text)), *(by_mark.get((case.id, mark)) for mark in _marks(case))]
         if record := next(filter(None, matches), None):
             shown[case.id] = record
     return shown
+
+
+def held_out_elsewhere(cases: Sequence[Case], identity: CaseIdentity, locks: Locks) -> list[Case]:
+    """Returns the cases that another experiment holds out, or has looked at and does not have in train now."""
+    found = {}
+    for lock in locks.others:
+        held_out, in_train = set(lock.holdout.values()), set(lock.train.values())
+        for case in cases if held_out or lock.looked_at else ():
+            hashed = input_hash(case)
+            if hashed not in in_train and (hashed in held_out or identity.wording(case) in lock.looked_at):
+                found[case.id] = case
+    return list(found.values())
 
 
 def safe_error(error: str, case: Case) -> str:
@@ -67,7 +92,7 @@ def safe_error(error: str, case: Case) -> str:
     return Notice("phrase.held_out_error") if holds_whole or holds_stretch else error
 
 
-def _ends(text: str) -> list[str]:
-    letters = bare(text)
+def _marks(case: CaseText | JudgedCase) -> list[str]:
+    letters = bare(case.text)
     digits = "".join(filter(str.isdecimal, letters))
-    return [digest([digits, end], 8) for end in (letters[:END_LETTERS], letters[-END_LETTERS:])]
+    return [case.input_hash, *(digest([digits, end], 8) for end in (letters[:END_LETTERS], letters[-END_LETTERS:]))]

@@ -45,7 +45,7 @@ from promptvet.config.approval import IMPORTED_FIELD, awaits_approval
 from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet_metrics import Case
-from promptvet_metrics.records import as_text, digest, from_cell, is_empty, normal, same_json, truth
+from promptvet_metrics.records import as_text, digest, from_json, is_empty, normal, same_json, truth
 
 BATCH_SIZE = 25
 # For cases in which the generator also writes other fields for the agent, such as a context.
@@ -316,4 +316,4 @@ def _items_by_position(
 def _is_same_answer(first: Any, second: Any) -> bool:
     if normal(first, ignore_case=True) == normal(second, ignore_case=True):
         return True
-    return same_json(from_cell(first), from_cell(second), ignore_case=True)
+    return same_json(from_json(first), from_json(second), ignore_case=True)

@@ -5,7 +5,7 @@ unproven_by_saved: 'improve the prompt, or save more cases while the old model a
 train_only: 'edit and try again, or leave out --train-only for a verdict'
 no_cheaper: 'keep the current version, or try a cheaper model'
 overfit: 'keep the current version. Add more, and more varied, train cases, and run it again'
-regressed: 'keep the current version, and read the train cases that got worse. `report --reveal` shows the held-out ones, which then count as train'
+regressed: 'keep the current version, and read the train cases that got worse. `promptvet report --reveal` shows the held-out ones, which then count as train'
 vetoed: 'keep the current version. Read the violations, forbid them in the prompt, and run it again'
 vetoed_by_errors: 'keep the current version. Correct the cause of the errors, and run it again'
 baseline_vetoed: 'read the violations. Correct the prompt, or the veto if it is wrong, and run it again'

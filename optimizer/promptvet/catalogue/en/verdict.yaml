@@ -48,7 +48,7 @@ refuses: 'The winner refuses in {count} of its {replies} held-out replies, and a
 one_answer: 'The winner gives one and the same answer to all {cases} held-out cases, and a fixed refusal scores as well, so its score proves nothing.'
 cut_short: 'Of the winner''s {replies} held-out replies, {count} hit the token or step limit, so its score is not that of whole answers.'
 saved_long_before: 'The scores in {file} are {days} days old, and are of the winner''s own model. A model that changed since would look like a gain or a loss.'
-part_ignored: '{place}: the agent answers every train case the same with the prompt part "{part}" changed or blank, so nothing would be tested. Have it use the request''s `prompts`, and not a copy of its own. If it does, add train cases that this part decides.'
+part_ignored: '{place}: on the train cases, changing or blanking the prompt part "{part}" makes no difference to the agent, so nothing would be tested. Have it use the request''s `prompts`, and not a copy of its own. If it does, add train cases that this part decides.'
 model_not_reported: '{place}: the agent does not say which model it used, so it may never have called "{model}". Have it use the request''s `model`, and return that name as `model` in its reply.'
 not_recorded: 'A CI job must record its use of held-out cases on the git branch {branch}, and this one cannot. {cause} Let the job push to that branch, as with `contents: write`, or use only train cases here.'
 no_checkout: 'The job''s files are not a git checkout.'

@@ -26,7 +26,7 @@ from promptvet.results import EvalResult
 from promptvet.runs.journal.hiding import is_hidden
 from promptvet.runs.journal.records import Run
 from promptvet_metrics.conversations import UnknownShape, call_in_full, text_of
-from promptvet_metrics.records import as_text, from_cell, wrap_in_list
+from promptvet_metrics.records import as_text, from_json, wrap_in_list
 
 # What happened to a case, in the order of the list:
 #   worse, better     Its contribution to the objective fell or rose.
@@ -418,4 +418,4 @@ def _call_line(call: Any) -> ChatLine:
 
 def _without_escapes(value: Any) -> str:
     """Returns a value as text. JSON is parsed and written again, since its Chinese often comes as escape codes."""
-    return as_text(from_cell(value))
+    return as_text(from_json(value))

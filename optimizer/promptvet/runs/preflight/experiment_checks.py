@@ -217,9 +217,17 @@ def _call_problems(source: Source, uses: Iterable[_ModelUse], warn: Warn) -> Pro
     for use in uses:
         place = source.place("models", use.alias) if use.alias in settings.models else use.place
         problems += [f"{place}: {cause}" for cause in _obstacles_to(use, source, warn)]
-        if settings.budget.usd and not pricing_of(settings.endpoint(use.alias)):
+        pricing = pricing_of(settings.endpoint(use.alias)) if settings.budget.usd else None
+        if settings.budget.usd and not pricing:
             problems.append(f"{place}: has no price, so `budget.usd` cannot be kept. Add `price` under `models`.")
+        elif pricing and pricing.source == "table" and _may_cost_extra(use):
+            cause = "has a `service_tier` that can cost more than its list price, so `budget.usd` cannot be kept"
+            problems.append(f"{place}: {cause}. Add `price` under `models`.")
     return problems
+
+
+def _may_cost_extra(use: _ModelUse) -> bool:
+    return (use.params or {}).get("service_tier") not in (None, "auto", "default", "flex", "standard_only")
 
 
 def _obstacles_to(use: _ModelUse, source: Source, warn: Warn) -> Iterable[str]:

@@ -123,13 +123,12 @@ def without_shown(experiment: Experiment, is_search: bool) -> Experiment:
     if is_search and not experiment.settings.search.guidance and not experiment.variants:
         prompt = digest(experiment.baseline.prompts)
         seen_ids = {case_id for case_id, record in shown.items() if record.prompt != prompt}
-    if holdout_patterns(experiment.source):
-        # The user's own file can hold out a case that an earlier run had in train, and whose report showed it.
-        with past_runs() as past:
-            trained = past.train_keys()
-        seen_ids |= {
-            case.id for case in cases.confirmable if case.id not in shown and cases.identity.content(case) in trained
-        }
+    # An earlier run may have had a case in train, and its report shown it, under another split or experiment.
+    with past_runs() as past:
+        trained = past.train_keys()
+    seen_ids |= {
+        case.id for case in cases.confirmable if case.id not in shown and cases.identity.content(case) in trained
+    }
     return experiment.with_shown([case for case in cases.holdout if case.id in seen_ids])
 
 

@@ -38,7 +38,7 @@ from promptvet.runs.preflight.judges import judge_warnings
 from promptvet.stats import cases_to_show_a_loss, smallest_gain, unseen_rate
 from promptvet.verdict.anchor import anchor_for, is_outdated, score_key
 from promptvet.verdict.locks import read_locks
-from promptvet.verdict.looks import LookCounter, PastRuns, alpha_at, finalist_key, scoring_parts
+from promptvet.verdict.looks import LookCounter, PastRuns, alpha_at, scoring_parts, version_key
 from promptvet_metrics import Case
 from promptvet_metrics.records import digest, excerpt, labels_of, normal
 
@@ -55,7 +55,7 @@ def check_can_optimize(plan: Plan) -> None:
     """Raises InputError unless there is a prompt to change, a case to confirm on, and a budget for both."""
     check_can_change(plan.experiment)
     check_can_confirm(plan)
-    check_search_budget(plan.experiment)
+    check_search_budget(plan)
 
 
 def check_can_change(experiment: Experiment) -> None:
@@ -86,11 +86,11 @@ def _check_anchor(plan: Plan) -> None:
     if plan.claim.needs_gain or plan.resets_anchor:
         return
     experiment = plan.experiment
-    fingerprint = experiment.fingerprint()
-    baseline = finalist_key(plan.baseline.candidate, experiment.model_name(plan.baseline.candidate), fingerprint)
+    baseline = version_key(plan.baseline.candidate, experiment.settings)
+    scoring = digest(scoring_parts(experiment.fingerprint()))
     keys = (score_key(experiment.cases.identity.as_text(case)) for case in plan.testable)
-    anchor = anchor_for(read_locks(experiment.lock_path), baseline, keys)
-    if anchor and is_outdated(anchor, baseline, digest(scoring_parts(fingerprint))):
+    anchor = anchor_for(read_locks(experiment.lock_path), baseline, scoring, keys)
+    if anchor and is_outdated(anchor, baseline, scoring):
         raise InputError(Notice("verdict.anchor_outdated", lock=str(experiment.lock_path), run=anchor.run))
 
 
@@ -282,16 +282,24 @@ def _unknown_sources(cases: CaseSet) -> Iterator[Notice]:
 
 
 def _label_spellings(cases: CaseSet) -> Iterator[Notice]:
-    """Yields a warning if a label is spelled in several ways, with the first case that has each."""
+    """Yields a warning if a label is spelled in several ways, with the first case that has each.
+
+    A spelling that only held-out cases have is not quoted.
+    """
     first_ids: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for case_id, label in labels_of(cases.all).items():
         if any(map(str.isalpha, label)):
             first_ids[bare(label)].setdefault(label, case_id)
+    in_train = set(labels_of(cases.train).values())
     listed = []
     for id_by_spelling in first_ids.values():
         if len(id_by_spelling) > 1:
             spellings = [
-                Notice("phrase.spelling", label=excerpt(label), place=cases.locations[case_id])
+                Notice(
+                    "phrase.spelling",
+                    label=excerpt(label) if label in in_train else "…",
+                    place=cases.locations[case_id],
+                )
                 for label, case_id in id_by_spelling.items()
             ]
             listed.append(Notice("phrase.spellings", spellings=spellings))
