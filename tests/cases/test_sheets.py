@@ -179,20 +179,29 @@ def test_recall_reads_a_sheets_booleans_and_text_labels_stay_text(project):
     assert [equals.score(Case("", "", each), Transcript("true")).value for each in ("TRUE", "yes")] == [1, 0]
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "kind", "line"),
-    [
-        ("c.yaml", "- input: where is order #12", "warning.yaml_comment", 1),
-        ("c.tsv", 'input\tb\n"one\tx\ntwo 27"\ty\n', "warning.swallowed_rows", 2),
-    ],
-)
-def test_text_that_the_format_swallows_gets_a_warning(tmp_path, name, text, kind, line):
-    (tmp_path / name).write_text(text)
+def test_text_that_yaml_swallows_gets_a_warning(tmp_path):
+    path = tmp_path / "c.yaml"
+    path.write_text("- input: where is order #12")
     warnings = []
-    assert len(read(tmp_path / name, Layout(warn=warnings.append))) == 1
+    assert len(read(path, Layout(warn=warnings.append))) == 1
     assert [(warning.kind, warning.arguments) for warning in warnings] == [
-        (kind, {"place": f"{tmp_path / name}:{line}"})
+        ("warning.yaml_comment", {"place": f"{path}:1"})
     ]
+
+
+@pytest.mark.parametrize(
+    "rows", ['"one\tx\ntwo 27"\ty\n', 'one\t"x\n\ntwo\ty\nthree\t27"\n', '"one\tx\t\r\n\ty\r\ntwo 27"\ty\r\n']
+)
+def test_a_stray_quote_that_swallows_rows_of_a_tsv_is_refused(tmp_path, rows):
+    (tmp_path / "c.tsv").write_text("input\tb\nfine\tx\n" + rows)
+    with pytest.raises(InputError, match=r"c\.tsv:3: .* row\(s\) below"):
+        read(tmp_path / "c.tsv")
+
+
+@pytest.mark.parametrize("cell", ["two\nlines", "def f():\n\treturn 1", "a\tb\nc\td"])
+def test_a_tsv_cell_may_hold_lines_that_are_no_rows(tmp_path, cell):
+    (tmp_path / "c.tsv").write_text(f'input\tb\n"{cell}"\t"{cell}"\nx\t"{cell}"\n')
+    assert read(tmp_path / "c.tsv") == [{"input": cell, "b": cell}, {"input": "x", "b": cell}]
 
 
 def test_a_place_in_a_json_list_is_a_notice(tmp_path):

@@ -117,7 +117,7 @@ def test_what_counts_as_near(one, other, alike):
     assert near([Case("1", one), Case("2", other)]) == [["1", "2"]] * alike
 
 
-@given(st.integers(), st.sampled_from([20, 40, 400]), st.sampled_from([None, [0, -1], [-1]]))
+@given(st.integers(), st.sampled_from([20, 40, 400]), st.sampled_from([None, [0, -1]]))
 def test_typos_of_one_sentence_are_one_cluster(seed, count, places):
     random = Random(seed)
     for sentence, letters in [
@@ -142,6 +142,13 @@ def test_typos_of_one_sentence_are_one_cluster(seed, count, places):
 def test_a_template_with_two_slots_is_no_family_of_typos(template, values):
     texts = [template.format(one, other) for one in values.split() for other in values.split()]
     assert near([Case(text, text) for text in texts]) == []
+
+
+@pytest.mark.parametrize("template", ["帮我给{}经理打电话", "{}先生的快递到哪了", "帮我查一下客户小{}"])
+@pytest.mark.parametrize("count", [20, 60])
+def test_letters_that_all_differ_at_one_place_are_a_templates_values(template, count):
+    texts = [template.format(chr(ord("王") + number)) for number in range(count)]
+    assert all(len(cluster) < 5 for cluster in near([Case(text, text) for text in texts]))
 
 
 def test_a_templates_cases_are_not_copies():

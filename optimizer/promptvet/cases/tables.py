@@ -20,7 +20,6 @@ from typing import Any
 
 from promptvet.cases.files import BYTE_ORDER_MARK, CaseFile, Keys, NewRows, Row, TextFile, header_key
 from promptvet.errors import InputError, Problems, suggest
-from promptvet.notices import Notice
 from promptvet_metrics.records import as_text, is_empty
 
 # The header must be among this many non-blank rows at the top.
@@ -95,8 +94,11 @@ class TableFile(CaseFile):
             # A row that is too long or too short has its cells under the wrong names.
             if len(cells) < width or not _is_blank(cells[width:]):
                 problems.append(f"{place}:{line}: {_wrong_width(cells, header)}")
-            elif header.delimiter == "\t" and _may_have_swallowed_rows(cells, width):
-                self.layout.warn(Notice("warning.swallowed_rows", place=f"{place}:{line}"))
+            elif header.delimiter == "\t" and (count := _swallowed_rows(cells, width)):
+                problems.append(
+                    f'{place}:{line}: a cell starts with ", and so takes in the {count} row(s) below it. Put the cell '
+                    'in quotes, and write each " inside it as "". If those lines belong in it, save the file as CSV.'
+                )
             values = {name: cell for name, cell in zip(header.names, cells, strict=False) if name}
             rows.append(Row(f"{place}:{line}", values, line))
         problems.raise_any()
@@ -241,9 +243,12 @@ def _repeats_header(cells: Sequence[str], header_keys: list[str]) -> bool:
     return [header_key(cell.lstrip(BYTE_ORDER_MARK).strip('"')) for cell in cells] == header_keys
 
 
-def _may_have_swallowed_rows(cells: Sequence[str], width: int) -> bool:
-    """Returns whether a TSV cell holds a line break and a row's worth of tabs, which suggests a stray quote."""
-    return width > 1 and any(cell.count("\t") >= width - 1 and "\n" in cell for cell in cells)
+def _swallowed_rows(cells: Sequence[str], width: int) -> int:
+    """Returns how many rows a stray quote has joined to this row of a TSV file. Each has a cell for every column."""
+    lines = [line.split("\t") for line in "\t".join(cells).split("\n") if line.strip()]
+    is_indented_text = not any(line[0] for line in lines[1:])
+    are_rows = all(len(line) >= width > 1 and _is_blank(line[width:]) for line in lines)
+    return len(lines) - 1 if are_rows and not is_indented_text else 0
 
 
 def _wrong_width(cells: Sequence[str], header: Header) -> str:

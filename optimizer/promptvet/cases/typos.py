@@ -1,12 +1,11 @@
 """Finds families of typos: many texts that each misspell one sentence, which need not be among them.
 
 Cases filled in from a template resemble each other too, but they are distinct. They differ in the same place, the
-template's slot, and by a whole word. Typos are scattered over the sentence, or change a single letter.
+template's slot, or by whole words. Typos are scattered over the sentence, or change one letter in a few places.
 """
 
-import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import reduce
 from itertools import combinations
 from random import Random
@@ -24,15 +23,17 @@ NEIGHBOURS = 3
 SAMPLE = 16
 # Edits are scattered if no place is edited in more than this share of the texts.
 MAX_SHARE_AT_ONE_PLACE = 1 / 3
-# Edits in one place are typos if this share of the similar texts differ by one letter. A slot's values differ by more.
+# Edits are a template's values if this share of them are at one place.
+MIN_SHARE_AT_A_SLOT = 0.9
+# Edits in a few places are typos if this share of the similar texts differ by one letter. Two slots differ by more.
 MIN_SHARE_OF_ONE_LETTER = 2 / 3
 
 Edit = tuple[int, int, str]
 """The start and the end of a piece of text, and what replaces it."""
 
 
-def typo_families(texts: Mapping[str, str]) -> Iterator[list[str]]:
-    """Yields the families, which may overlap. `texts` maps a text's letters, with no punctuation, to the whole text."""
+def typo_families(texts: Collection[str]) -> Iterator[list[str]]:
+    """Yields the families, which may overlap. Each text is only its letters, with no spaces or punctuation."""
     if len(texts) < MIN_FAMILY:
         return
     pairs = _close_pairs(sorted(texts), max_edits=2 * max(MIN_CHARS))
@@ -40,7 +41,7 @@ def typo_families(texts: Mapping[str, str]) -> Iterator[list[str]]:
         # Two misspellings differ from each other by the typos of both.
         links = [(one, other) for one, other, edits in pairs if edits <= 2 * typos and len(one) >= min_chars]
         for similar in _connected(links):
-            while len(similar) >= MIN_FAMILY and (family := _family_in(similar, typos, texts)):
+            while len(similar) >= MIN_FAMILY and (family := _family_in(similar, typos)):
                 yield family
                 similar = sorted(set(similar).difference(family))
 
@@ -74,7 +75,7 @@ def _connected(links: Sequence[tuple[str, str]]) -> list[list[str]]:
     return [sorted(members) for text, members in sets.items() if members[0] == text]
 
 
-def _family_in(similar: Sequence[str], typos: int, texts: Mapping[str, str]) -> list[str]:
+def _family_in(similar: Sequence[str], typos: int) -> list[str]:
     """Returns those `similar` texts that are within so many `typos` of one sentence, or [] if they fill a template."""
     sentence = _consensus(Random(0).sample(similar, min(SAMPLE, len(similar))))
     family = [text for text in similar if OSA.distance(sentence, text, score_cutoff=typos) <= typos]
@@ -83,11 +84,9 @@ def _family_in(similar: Sequence[str], typos: int, texts: Mapping[str, str]) -> 
     places = Counter(edit[0] for text in family for edit in _edits(sentence, text))
     if max(places.values()) <= MAX_SHARE_AT_ONE_PLACE * len(family) and len(places) >= MIN_FAMILY:
         return family
-    if typos > 1 or len(family) < MIN_SHARE_OF_ONE_LETTER * len(similar):
+    if typos > 1 or max(places.values()) >= MIN_SHARE_AT_A_SLOT * places.total():
         return []
-    # A letter that stands alone after a word, as in "plan B", is a name.
-    templates = Counter(re.sub(r"(?<=\W)\w\b", "", texts[text]) for text in family)
-    return [] if max(templates.values()) > MIN_SHARE_OF_ONE_LETTER * len(family) else family
+    return family if len(family) >= MIN_SHARE_OF_ONE_LETTER * len(similar) else []
 
 
 def _consensus(sample: Sequence[str]) -> str:
