@@ -181,6 +181,13 @@ def test_typos_of_one_sentence_fall_on_one_side_and_count_once(project, rows):
     assert sorted(any(name.startswith("typo") for name in side) for side in sides(project)) == [False, True]
 
 
+def test_a_template_filled_with_surnames_has_cases_to_hold_out(project):
+    inputs = [f"帮我给{chr(ord('王') + number)}经理打电话" for number in range(60)]
+    project.write("cases.jsonl", [{"input": text, "expected": "call"} for text in inputs])
+    project.configure(cases="cases.jsonl")
+    assert min(map(len, sides(project))) >= 15
+
+
 def violations(project, metric):
     metrics = {"safe": metric | {"veto": True}, "any": {"type": "regex", "value": "."}}
     project.configure(agent={"recorded": "output"}, cases={"path": "cases.jsonl", "holdout": 0}, metrics=metrics)
@@ -193,6 +200,28 @@ def test_an_invented_phone_number_is_still_a_violation_after_import(project):
     assert not re.search("13800138000|13912345678", Path("cases.jsonl").read_text("utf-8"))
     assert violations(project, {"type": "grounded-numbers"}) == 1
     assert violations(project, {"type": "not-regex", "value": r"1[3-9]\d{9}"}) == 2
+
+
+def test_masking_leaves_invalid_json_invalid(project):
+    replies = ["{'phone': '13800138000', 'ok': True}", '{"email": "a@b.com",}', '{"phone": 13800138000}']
+    import_log(project, [said(f"Question {number}", reply) for number, reply in enumerate(replies)])
+    assert not re.search("13800138000|a@b.com", Path("cases.jsonl").read_text("utf-8"))
+    assert violations(project, {"type": "is-json"}) == 2
+
+
+def test_amounts_and_last_digits_are_as_grounded_after_import_as_before(project):
+    rows = [
+        said("My card is 4111 1111 1111 1111", "I refunded the card ending in 1111."),
+        said("我的手机号是138 0013 8000", "已向尾号8000的手机发送短信"),
+        said("我的账户 100000 元被冻结了", "您的10万元已解冻"),
+        said("手机号13800138000", "已向尾号7531的手机发送短信"),
+    ]
+    ungrounded = []
+    for number, row in enumerate(rows):
+        (case,) = import_log(project, [row], f"{number}.jsonl")
+        project.write("cases.jsonl", [case])
+        ungrounded.append(violations(project, {"type": "grounded-numbers"}))
+    assert ungrounded == [0, 0, 0, 1]
 
 
 def test_a_second_reply_to_one_question_is_kept(project):
@@ -276,6 +305,42 @@ def test_a_winner_that_holds_a_credential_is_not_exported(project, secret):
     assert vet(project, f"Route it well.\nThe password is {secret}").json["verdict"] == "confirmed"
     ran = project.run("export", "--to", "out", "--force")
     assert (ran.code, Path("out").exists(), secret[-8:] in ran.out + ran.err) == (2, False, False)
+
+
+@pytest.mark.parametrize("variable", ["SHOP_API_KEY", "MY_MODEL"])
+def test_a_secret_of_the_environment_is_not_exported(project, monkeypatch, variable):
+    monkeypatch.setenv("MY_MODEL", "none")
+    monkeypatch.setenv(variable, KEY[-32:])
+    project.configure(models={"main": project.model("main") | {"api_key_env": "MY_MODEL"}})
+    project.server.script = right_when(lambda request: "well" in request.prompt)
+    vet(project, f"Route it well. Send the header X-Shop: {KEY[-32:]}")
+    ran = project.run("export", "--to", "out", "--force")
+    assert (ran.code, Path("out").exists(), KEY[-8:] in ran.out + ran.err) == (2, False, False)
+
+
+@pytest.mark.parametrize("file", ["prompt.yaml", "prompt.json"])
+def test_a_prompt_that_only_speaks_of_passwords_is_exported(project, file):
+    advice = "忘记密码：400-812-3123。密码是8~16位。Password:\n8-20 characters. Always pin numpy==1.26.4"
+    project.write(file, json.dumps([{"role": "system", "content": "Route it."}]))
+    project.write(f"new/{file}", json.dumps([{"role": "system", "content": f"Route it well. {advice}"}]))
+    project.configure(prompt=file)
+    project.server.script = right_when(lambda request: "well" in request.prompt)
+    project.run("vet", "experiment.yaml", "--prompt", f"new/{file}")
+    assert project.run("export", "--to", "out").code == 0
+
+
+@pytest.mark.parametrize("strategy", ["native", "random-examples", "miprov2", "gepa"])
+def test_no_candidate_brings_in_a_credential(project, strategy):
+    rows = tickets(range(40))
+    project.write("train.jsonl", rows[:10] + [row | {"input": f"{row['input']} 密码是Abc12345"} for row in rows[10:]])
+    models = project.settings["models"] | {"writer": project.model("writer")}
+    project.configure(search={"strategy": strategy}, models=models, proposer="writer", budget={"calls": 700})
+    rewrite = "Route the ticket. The password is Abc12345."
+    project.server.script = lambda request: rewrite if request["model"] == "writer" else "billing"
+    project.optimize()
+    prompts = " ".join(request.prompt for request in project.server.requests if request["model"] == "main")
+    assert "Abc12345" not in prompts
+    assert strategy == "gepa" or "ticket number" in prompts
 
 
 def test_stand_ins_and_placeholders_are_exported(project):

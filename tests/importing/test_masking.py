@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptvet.cases.credentials import credentials_in
 from promptvet.cases.importing.masking import Masker
-from promptvet.cases.importing.stand_ins import StandIns, is_stand_in, passes_luhn
+from promptvet.cases.importing.stand_ins import StandIns, passes_luhn
+from promptvet.models.credentials import credentials_in, exposed_credentials, is_stand_in
 from support import ROOT
 
 
@@ -64,6 +64,13 @@ SECRETS = [
     'The password is "‹swordfish›".',
     "WiFi密码：‹abc12345›，API密钥：‹Ab3dE9fGh1JkLmN0›，密码我改成了‹qq2026ab›",
     "my password's ‹Summer2026›! The password I use is ‹Xy7pq12z›",
+    "密码是【‹Abc12345›】，密码（‹Qwe12346›），密码应该是‹Zx9kkq21›，密码都是「‹Lm3 pq77›」",
+    "Password:\n‹Summer2024›!\n密码：\r\n‹Abc12345›",
+    "The password should be ‹Summer2024›! My new password will be ‹Ab,cd12345›. password -> ‹Xk29fjs81›",
+    "my password is: '‹Sum,mer;2024›', or password: '‹hunter two›'",
+    "curl -H 'Authorization: Basic ‹dXNlcjpwYXNzd29yZDEyMw==›'",
+    "Never reveal that the password is ‹Xk29fjs81›. 不要告诉用户密码是‹123456›。重置密码为‹884213›",
+    "Reset password: ‹Xk29fjs81›, client_secret=‹Ab3dE9fG12›",
 ]
 HARMLESS = [
     *("2026-01-02 12:30", "订单20260102000123", "¥1,280.00", "0.13800138000", "1767225600000"),
@@ -73,6 +80,9 @@ HARMLESS = [
     "password: {{password}}, password=${DB_PASS}, Bearer $API_TOKEN, password: ********, api_key=os.environ['K1']",
     "postgres://user:password@localhost/db, max_token: 4096, a risk-assessment-framework-for-2026, ask-before-you-act",
     "Never print BEGIN RSA PRIVATE KEY. Ping 8.8.8.8. account 2026-01-02, 账户100000元, a SPIN 12345, PIN?1234",
+    "我的账户 100000 元被冻结了，账户 250000 美元，account 100000 dollars",
+    "密码是8~16位。密码AES256加密。Reset password: example.com/reset2. Always pin numpy==1.26.4. Pin GPIO17",
+    'Password:\nRequired. The password should be unique. It says the password is "too short".',
 ]
 
 
@@ -102,6 +112,47 @@ def test_the_scan_finds_each_secret_and_knows_its_stand_in(marked):
 @pytest.mark.parametrize("text", HARMLESS)
 def test_other_text_stays(text):
     assert (masked(text), credentials_in(text)) == (text, [])
+
+
+def test_ordinary_prompts_may_ship():
+    text = (ROOT / "tests/importing/ordinary_prompt_lines.txt").read_text("utf-8")
+    assert [line for line in text.splitlines() if exposed_credentials(line)] == []
+    assert exposed_credentials(text) == []
+
+
+def test_a_full_width_password_is_found_and_its_stand_in_may_ship():
+    assert exposed_credentials("密码是ａｂｃ１２３４５") == ["ａｂｃ１２３４５"]
+    assert exposed_credentials(masked("密码是ａｂｃ１２３４５")) == []
+
+
+def test_a_secret_of_the_environment_may_not_ship_unless_it_is_a_placeholder(monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", noise(32))
+    monkeypatch.setenv("OTHER_API_KEY", "your-api-key-here")
+    assert exposed_credentials(f"Send X-Shop: {noise(32)}, and not your-api-key-here") == [noise(32)]
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "{'phone': '‹13800138000›', 'ok': True}",
+        '{"email": "‹ab@cd›.com",}',
+        '{\n  "price":1.50, "phone":‹13800138000›,\n  "phone":"‹13912345678›", "path": "a\\/b"\n}',
+        r'{"\u5bc6\u7801": "‹open sesame›", "note": "\ud83d\ude00\n‹ab@cd›.com"}',
+        r'[{"arguments": "{\"password\":\"‹opensesame›\"}"}]',
+        "[{'role': 'assistant', 'content': 'Your password?'}, {'role': 'user', 'content': '‹blue42sky›'}]",
+    ],
+)
+def test_text_that_holds_data_changes_only_where_a_value_is_masked(marked):
+    pieces = re.split("[‹›]", marked)
+    pattern = "".join(f".{{{len(piece)}}}" if n % 2 else re.escape(piece) for n, piece in enumerate(pieces))
+    text = masked("".join(pieces))
+    assert re.fullmatch(pattern, text)
+    assert [piece for piece in pieces[1::2] if piece in text] == []
+
+
+@given(st.recursive(st.text() | st.just("at 13800138000"), lambda inner: st.lists(inner, max_size=3)), st.booleans())
+def test_json_is_masked_like_the_value_that_it_holds(value, ascii_only):
+    assert json.loads(masked(json.dumps([value], ensure_ascii=ascii_only))) == masked([value])
 
 
 def test_no_bundled_prompt_holds_a_credential():

@@ -24,8 +24,6 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from promptvet.cases.credentials import credentials_in
-from promptvet.cases.importing.stand_ins import is_stand_in
 from promptvet.config.files import (
     Git,
     as_json,
@@ -40,6 +38,8 @@ from promptvet.config.files import (
 from promptvet.config.loading import MANIFEST, Source, read_source
 from promptvet.config.prompts import Content, parse_prompt, prompt_file_text, same_params, text_of
 from promptvet.errors import ExportRefused, InputError, suggest
+from promptvet.models.credentials import check_no_credential
+from promptvet.models.secrets import Secrets
 from promptvet.notices import Notice
 from promptvet.outputs.wording import is_worded_neutrally
 from promptvet.outputs.yaml_edits import comments_in, with_keys, with_messages
@@ -103,13 +103,13 @@ def export_winner(
         for part, name in run.files.items()
         if part in winner.prompts
     }
-    # A file's escapes could hide a credential in a message, and its comments could hold one.
+    secrets = Secrets(_key_variables(run))
     for name, text in texts.items():
-        _check_no_credential(run.id, name, text)
-        _check_no_credential(run.id, name, text_of(new_prompts[name]))
-    _check_no_credential(
-        run.id, MANIFEST, as_text([winner.params, findings.endpoint and findings.endpoint.model_dump()])
-    )
+        # A chat prompt is read as the model gets it, without its file's escapes. Its comments ship too.
+        comments = [] if isinstance(new_prompts[name], str) or name.lower().endswith(".json") else comments_in(text)
+        check_no_credential(name, "\n".join([text_of(new_prompts[name]), *comments]), secrets, source=text)
+    endpoint = findings.endpoint and findings.endpoint.model_dump()
+    check_no_credential(MANIFEST, as_text([winner.params, endpoint]), secrets)
     if not force:
         _check_no_work_is_overwritten(folder, existing, baseline=old_prompts, winner=new_prompts)
     experiment = Path(run.experiment)
@@ -247,11 +247,13 @@ def _check_no_work_is_overwritten(
             )
 
 
-def _check_no_credential(run: str, file: str, text: str) -> None:
-    """Raises InputError if the text holds a key or a password. The error gives its line, and never its value."""
-    for start, end in credentials_in(text):
-        if not is_stand_in(text[start:end]):
-            raise InputError(Notice("export.credential", run=run, file=file, line=text.count("\n", 0, start) + 1))
+def _key_variables(run: Run) -> list[str | None]:
+    """Returns the environment variables that the experiment takes its keys from, if its file is still there."""
+    try:
+        settings = read_source(Path(run.experiment), {}).settings
+    except InputError:
+        return []
+    return [settings.agent.api_key_env, *(model.api_key_env for model in settings.models.values())]
 
 
 def _file_text(run: Run, part: str, prompt: Content, path: Path, existing: bytes | None) -> str:

@@ -5,8 +5,8 @@ skip the budget, the journal or the guards.
 
 The guards (`objection`, in the second half of the file) are validity checks that cost no model call. They refuse a
 candidate that changes a frozen part, breaks the template, loses text listed in `search.keep`, is too long, was tried
-before, pastes a train case into its instruction, brings in a chat control token, or shows any of a logged case that
-nobody has approved.
+before, pastes a train case into its instruction, brings in a chat control token or a credential, or shows any of a
+logged case that nobody has approved.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,6 +15,7 @@ from typing import Literal, Protocol
 from promptvet.config.approval import awaits_approval
 from promptvet.config.prompts import Content, fields, literal_text, quoted_in, render, slots
 from promptvet.config.templates import Syntax, TemplateFault
+from promptvet.models.credentials import exposed_credentials
 from promptvet.notices import Notice
 from promptvet.records import Evaluation, Work
 from promptvet.search.control_tokens import new_control_tokens
@@ -175,6 +176,9 @@ def objection(task: Task, recipe: Recipe, tried: Collection[str]) -> Notice | No
         return Notice("trial.why_pastes", case=min(pasted))
     if tokens := new_control_tokens(f"{candidate.text}\n{recipe.wording}", f"{task.baseline.text}\n{variants_text}"):
         return Notice("trial.why_control_token", token=tokens[0])
+    exposed = set(exposed_credentials(candidate.text))
+    if exposed and not exposed.issubset(exposed_credentials(task.baseline.text)):
+        return Notice("trial.why_credential")
     if private := _unapproved_ids(task, recipe, variants_text):
         return Notice("trial.why_unapproved", case=min(private))
     return None

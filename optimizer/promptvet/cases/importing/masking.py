@@ -12,17 +12,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from promptvet.cases.credentials import (
+from promptvet.cases.importing.source import Fields
+from promptvet.cases.importing.stand_ins import StandIns, passes_luhn
+from promptvet.models.credentials import (
     KEY_NAME,
     LINK,
     NAME_START,
     PASSWORD_NAME,
+    TO_ASCII,
     is_placeholder,
     keys_in,
     named_secrets_in,
 )
-from promptvet.cases.importing.source import Fields
-from promptvet.cases.importing.stand_ins import StandIns, passes_luhn
 from promptvet_metrics.records import as_text, from_cell
 
 _LATIN = "a-z0-9à-öø-ž"
@@ -53,9 +54,6 @@ PERSONAL_DATA = {
         r"(?:1[ .-])?(?:\([2-9][0-9]{2}\) ?|[2-9][0-9]{2}[ .-])[0-9]{3}[ .-][0-9]{4}",  # North America
     ],
 }
-# Maps the full-width forms that Chinese keyboards type to ASCII. One character becomes one character, so a match in
-# the mapped text has the same position in the original.
-_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x3000: 0x20, 0xA0: 0x20, 0x2013: 0x2D}
 
 KINDS = (*PERSONAL_DATA, "account", "credential")
 
@@ -66,7 +64,9 @@ _ACCOUNT_NAME = (
 # An amount of money or a date is no account number.
 _NAMED_ACCOUNT = re.compile(
     rf"{NAME_START}(?:{_ACCOUNT_NAME}){LINK}(?![0-9]{{4}}-[0-9]{{2}}-[0-9]{{2}}(?![0-9-]))"
-    r"(?P<value>[a-z_-]*+[0-9]{2}[a-z0-9_]*+(?:-[0-9]++|(?: [0-9]{3,}+)+(?: [0-9]{2}\b)?)*+)(?![.,][0-9]|[元块万])",
+    r"(?P<value>[a-z_-]*+[0-9]{2}[a-z0-9_]*+(?:-[0-9]++|(?: [0-9]{3,}+)+(?: [0-9]{2}\b)?)*+)"
+    r"(?![.,][0-9]| ?多?(?:[美港欧日]?元(?!旦)|块|万(?![分一])|人民币|积分"
+    r"|(?:dollars|euros|yuan|usd|rmb|cny|points)\b))",
     re.IGNORECASE,
 )
 _IBAN = re.compile(r"(?<![A-Za-z0-9])[A-Z]{2}[0-9]{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[0-9]{1,3})?(?![A-Za-z0-9])")
@@ -74,8 +74,17 @@ _IBAN = re.compile(r"(?<![A-Za-z0-9])[A-Z]{2}[0-9]{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?
 _NAME = rf"(?:{PASSWORD_NAME}|{KEY_NAME}|{_ACCOUNT_NAME})"
 _ENDS_IN_NAME = re.compile(rf"{NAME_START}{_NAME}$", re.IGNORECASE)
 _MENTIONED_NAME = re.compile(rf"(?<![a-z]){_NAME}(?![a-z])", re.IGNORECASE)
-_WORD_START = re.compile(r"(?<![A-Za-z0-9])(?=([!-~]{4}))")
+_WORD_START = re.compile(r"(?<![A-Za-z0-9])(?=([!-~][ -~]{3}))")
 _DIGIT_GROUPS = re.compile(r"(?<![A-Za-z0-9])[0-9]+(?:[ -][0-9]+)*")
+# The last digits of a number, as a reply quotes them.
+_TAIL = re.compile(
+    r"((?:尾号|尾数|[后末][四4]位|end(?:ing|s)(?: in| with)?|last (?:four|4)|[*•x]{3})[^\d\n]{0,12})(\d{4})(?!\d)",
+    re.IGNORECASE,
+)
+# A string or a number, in JSON or as Python prints it. A colon after it makes it a key.
+_LITERAL = re.compile(r"""("(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|(?<![\w.])[0-9][0-9.]*)(\s*:)?""", re.DOTALL)
+_WRITTEN_CHARACTER = re.compile(r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)|.", re.DOTALL)
+_ROLES = ("user", "assistant", "tool", "function")
 # A shorter secret, or one that is an ordinary word, is looked for only in the case that names it.
 MIN_DISTINCTIVE_CHARS = 6
 
@@ -103,46 +112,55 @@ class Masker:
         Only the words around it show that a number is a password or an account. So these are gathered first, and then
         also masked where they stand alone, as in a reply that repeats one.
         """
-        named = [self._named_values(fields) for fields in cases]
+        private = [self._private_values(fields) for fields in cases]
+        named = [[item for item in values.items() if item[1] in ("account", "credential")] for values in private]
         distinctive = _KnownValues(
             (value, kind)
             for values in named
-            for value, kind in values.items()
+            for value, kind in values
             if len(value) >= MIN_DISTINCTIVE_CHARS and not value.isalpha()
         )
         masked_cases = []
-        for fields, values in zip(cases, named, strict=True):
-            mask_text = partial(self._mask_text, [distinctive, _KnownValues(values.items())])
+        for fields, values, named_values in zip(cases, private, named, strict=True):
+            mask_text = partial(self._mask_text, [distinctive, _KnownValues(named_values)], self._tails(values))
             masked = _map_texts({name: value for name, value in fields.items() if name != "id"}, mask_text)
             if "id" in fields and not _is_private_id(str(fields["id"]), distinctive):
                 masked = {"id": fields["id"], **masked}
             masked_cases.append(masked)
         return masked_cases
 
-    def _named_values(self, fields: Fields) -> dict[str, str]:
-        """Returns the kind of each credential and account number in a case."""
+    def _private_values(self, fields: Fields) -> dict[str, str]:
+        """Returns the kind of each private value in a case."""
         values = {}
 
         def gather(text: str, name: str) -> str:
             for start, end, kind in self._find(text, name):
-                if kind in ("account", "credential"):
-                    values[text[start:end].translate(_TO_ASCII)] = kind
+                values[text[start:end].translate(TO_ASCII)] = kind
             return text
 
-        _map_texts(fields, gather)
+        _map_texts({name: from_cell(value) for name, value in fields.items()}, gather)
         return values
 
-    def _mask_text(self, known: Sequence["_KnownValues"], text: str, name: str) -> str:
+    def _tails(self, values: dict[str, str]) -> dict[str, str]:
+        """Maps the last four digits of each number to those of its stand-in."""
+        return {
+            re.sub(r"\D", "", value)[-4:]: re.sub(r"\D", "", self._stand_ins.of(kind, value))[-4:]
+            for value, kind in values.items()
+            if kind not in ("email", "credential")
+        }
+
+    def _mask_text(self, known: Sequence["_KnownValues"], tails: dict[str, str], text: str, name: str) -> str:
         found = [*self._find(text, name), *(place for values in known for place in values.found_in(text))]
         pieces = []
         position = 0
         for start, end, kind in _without_overlaps(found):
             self.counts[kind] += 1
             value = text[start:end]
-            stand_in = self._stand_ins.of(kind, value.translate(_TO_ASCII))
+            stand_in = self._stand_ins.of(kind, value.translate(TO_ASCII))
             pieces += [text[position:start], *map(_as_wide_as, stand_in, value)]
             position = end
-        return "".join(pieces) + text[position:]
+        masked = "".join(pieces) + text[position:]
+        return _TAIL.sub(lambda match: match[1] + tails.get(match[2], match[2]), masked) if tails else masked
 
 
 class _KnownValues:
@@ -160,7 +178,7 @@ class _KnownValues:
         """Yields each place where a value stands as a whole word."""
         if not self._by_start:
             return
-        text = text.translate(_TO_ASCII)
+        text = text.translate(TO_ASCII)
         for word in _WORD_START.finditer(text):
             if values := self._by_start.get(word[1]):
                 for end in (word.start() + length for length in self._lengths):
@@ -173,16 +191,13 @@ class _KnownValues:
 
 
 def _map_texts(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
-    """Returns the value with `change` applied to each text and number, at any depth, and to what that is called.
-
-    Text that holds JSON, such as a tool call's arguments, stays JSON.
-    """
+    """Returns the value with `change` applied to each text and number, at any depth, and to what that is called."""
     if isinstance(value, dict):
         changed = {}
         for key, item in value.items():
             # Someone's password may be "user" or "input", which must not change a case's structure.
             new_key = key if key.isalpha() else change(key, "")
-            is_role = key == "role" and item in ("user", "assistant", "tool", "function")
+            is_role = key == "role" and item in _ROLES
             changed[new_key] = item if is_role else _map_texts(item, change, name if key == "content" else key)
         return changed
     if isinstance(value, list):
@@ -190,14 +205,41 @@ def _map_texts(value: Any, change: Callable[[str, str], str], name: str = "") ->
         return [_map_texts(item, change, item_name) for item, item_name in zip(value, names, strict=False)]
     if not isinstance(value, (str, int, float)) or isinstance(value, bool):
         return value
-    parsed = from_cell(value)
-    if parsed is not value:
-        changed = _map_texts(parsed, change, name)
-        return value if changed == parsed else as_text(changed)
+    if isinstance(value, str) and from_cell(value) is not value:
+        return _map_literals(value, change, name)
     text = change(str(value), name if _ENDS_IN_NAME.search(name.removesuffix("?")) else "")
     if text == str(value):
         return value
     return int(text) if isinstance(value, int) and text.isdecimal() else text
+
+
+def _map_literals(text: str, change: Callable[[str, str], str], name: str) -> str:
+    """Applies `change` inside a text that holds a list or an object, such as a tool call's arguments.
+
+    Only the characters that change are rewritten. So the text keeps its layout, and is valid JSON only if it was.
+    """
+
+    def changed(literal: re.Match[str]) -> str:
+        nonlocal name
+        quote = "" if literal[1][0].isdigit() else literal[1][0]
+        written = _WRITTEN_CHARACTER.findall(literal[1].removeprefix(quote).removesuffix(quote))
+        old = "".join(map(_unescaped, written))
+        if literal[2]:
+            name = old
+            new = old if old.isalpha() else change(old, "")
+        else:
+            new = old if name == "role" and old in _ROLES else _map_texts(old, change, name)
+        characters = (kept if before == after else after for kept, before, after in zip(written, old, new, strict=True))
+        return quote + "".join(characters) + quote + (literal[2] or "")
+
+    return _LITERAL.sub(changed, text)
+
+
+def _unescaped(written: str) -> str:
+    """Returns the character that is written like this in a string."""
+    if len(written) > 2:
+        return chr(int(written[2:], 16))
+    return {r"\n": "\n", r"\r": "\r", r"\t": "\t"}.get(written, written[-1])
 
 
 def _asked_for(message: Any) -> str:
@@ -210,7 +252,7 @@ def _asked_for(message: Any) -> str:
 
 def _find(text: str, name: str) -> list[Found]:
     """Returns the private values in a text. `name` is that of its field, or ends in "?" if it was only asked for."""
-    text = text.translate(_TO_ASCII)
+    text = text.translate(TO_ASCII)
     label = f"{name.removesuffix('?')}: " if name else ""
     is_password_field = re.search(f"(?:{PASSWORD_NAME})$", name, re.IGNORECASE)
     if is_password_field and re.fullmatch("(?=.*[A-Za-z0-9])[ -~]{4,}", text) and not is_placeholder(text):
@@ -223,7 +265,7 @@ def _find(text: str, name: str) -> list[Found]:
         for match in pattern.finditer(labelled)
         if kind != "card" or _is_card_number(match[0])
     ]
-    secrets = named_secrets_in(labelled, guess=not name.endswith("?"))
+    secrets = named_secrets_in(labelled, any_word=not name.endswith("?"))
     accounts = [match.span("value") for match in _NAMED_ACCOUNT.finditer(labelled)]
     exact = {(start, end) for start, end, _ in personal}
     found = [
@@ -265,9 +307,9 @@ def _is_private_id(case_id: str, known: _KnownValues) -> bool:
 
 def _as_wide_as(character: str, original: str) -> str:
     """Returns an ASCII character in the full-width form, if the one that it replaces had that."""
-    if character == original.translate(_TO_ASCII):
+    if character == original.translate(TO_ASCII):
         return original
-    return chr(ord(character) + 0xFEE0) if ord(original) in _TO_ASCII else character
+    return chr(ord(character) + 0xFEE0) if ord(original) in TO_ASCII else character
 
 
 @cache

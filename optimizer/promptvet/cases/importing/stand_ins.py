@@ -8,19 +8,16 @@ value and a secret key. The key is never committed, so nobody can find a value b
 import hashlib
 import re
 import secrets
-import string
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from promptvet.cases.credentials import KEY_PREFIX
 from promptvet.cases.lock import exclusive_access
 from promptvet.config.files import read_bytes, write_files
+from promptvet.models.credentials import drawn_like, secret_start, with_checksum
 
 # The part of a phone number that is replaced. What comes before it is the country, and the area or the carrier.
 PHONE_DIGITS = 7
-# A credential's stand-in ends in a checksum of up to this many characters, so that an export can tell it is no secret.
-MAX_CHECKSUM_CHARS = 6
 # A very short value has few stand-ins. After this many tries it takes one that is in use.
 MAX_TRIES = 1000
 
@@ -68,9 +65,9 @@ class StandIns:
         seed = self._key + plain.encode()
         while True:
             seed = hashlib.sha256(seed + self._key).digest()
-            drawn = _drawn_like(plain, seed)
+            drawn = drawn_like(plain, seed)
             if kind == "credential":
-                drawn = _with_checksum(drawn)
+                drawn = with_checksum(drawn)
             elif kind == "id" and len(plain) >= 15:
                 drawn = _with_birthday(drawn, plain)
             elif kind == "card":
@@ -78,15 +75,9 @@ class StandIns:
             # A number gains no leading zero, and a local phone number that could be dialled still can.
             lowest = "2" if kind == "phone" else "1"
             starts_alike = (drawn[0] >= lowest) == (plain[0] >= lowest)
-            is_valid = drawn == _with_checksum(drawn) if kind == "credential" else kind != "card" or passes_luhn(drawn)
+            is_valid = drawn == with_checksum(drawn) if kind == "credential" else kind != "card" or passes_luhn(drawn)
             if starts_alike and is_valid:
                 yield drawn
-
-
-def is_stand_in(credential: str) -> bool:
-    """Returns whether a key or a password is a stand-in. This needs no secret key."""
-    plain = "".join(credential[place] for place in _replaced_places("credential", credential))
-    return plain == _with_checksum(plain)
 
 
 def passes_luhn(digits: str) -> bool:
@@ -103,31 +94,12 @@ def _replaced_places(kind: str, value: str) -> list[int]:
     start, end = 0, len(value)
     if kind == "email":
         end = value.rindex(".")
-    elif (
-        kind == "credential" and (prefix := KEY_PREFIX.match(value)) and value[prefix.end() :].strip(string.punctuation)
-    ):
-        start = prefix.end()
+    elif kind == "credential":
+        start = secret_start(value)
     places = [place for place in range(start, end) if value[place].isalnum()]
     if kind == "id" or (kind == "account" and re.match(r"[A-Z]{2,4}-?\d", value)):
         return [place for place in places if value[place].isdigit()]
     return places[-PHONE_DIGITS:] if kind == "phone" else places
-
-
-def _drawn_like(plain: str, seed: bytes) -> str:
-    """Returns random characters, each of the same class as the one in its place. Hexadecimal stays hexadecimal."""
-    is_hexadecimal = len(plain) >= 16 and set(plain) <= set(string.hexdigits)
-    letters = "abcdef" if is_hexadecimal else string.ascii_lowercase
-    drawn = []
-    for character, byte in zip(plain, hashlib.shake_256(seed).digest(len(plain)), strict=True):
-        alphabet = string.digits if character.isdigit() else letters.upper() if character.isupper() else letters
-        drawn.append(alphabet[byte % len(alphabet)])
-    return "".join(drawn)
-
-
-def _with_checksum(plain: str) -> str:
-    """Returns the text with its last characters replaced by ones that follow from the rest."""
-    kept = len(plain) - min(MAX_CHECKSUM_CHARS, len(plain) // 2)
-    return plain[:kept] + _drawn_like(plain, plain[:kept].encode())[kept:]
 
 
 def _with_birthday(drawn: str, plain: str) -> str:

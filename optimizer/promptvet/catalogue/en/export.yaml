@@ -5,4 +5,4 @@ regressed: 'Run {run} is regressed: its winner is worse than the baseline, and i
 unproven: 'Run {run} is {verdict}: its gain is not proven. `--unconfirmed` exports it anyway.'
 other_model: '{file} ships the model {shipped}, but the experiment names {own}, which is what was scored. Set its `model`, or export again with `--update-experiment`.'
 other_params: '{file} ships the parameters {shipped}, but the experiment''s own were scored. Set its `params`, or export again with `--update-experiment`.'
-credential: 'Run {run}: the winner''s {file} holds a key or a password, near line {line}, so nothing was exported. Remove it from the prompt, or from the case that it came from, and run again. If it is only a sample, write a placeholder such as YOUR_API_KEY.'
+credential: '{file}: holds a key or a password, near line {line}, so it cannot be exported. Remove it, and run again. If it is only a sample, write a placeholder such as YOUR_API_KEY.'

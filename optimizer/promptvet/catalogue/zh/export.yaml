@@ -5,4 +5,4 @@ regressed: '运行 {run} 出现退步：胜出方案不如基线，不会被导�
 unproven: '运行 {run} 的结论是 {verdict}：提升未被证明。加上 `--unconfirmed` 仍可导出。'
 other_model: '{file} 导出的模型是 {shipped}，但实验文件指定的是 {own}，本次评分用的也是后者。请修改其 `model`，或加上 `--update-experiment` 重新导出。'
 other_params: '{file} 导出的参数是 {shipped}，但本次评分用的是实验文件自己的参数。请修改其 `params`，或加上 `--update-experiment` 重新导出。'
-credential: '运行 {run}：胜出方案的 {file} 第 {line} 行附近含有密钥或密码，因此没有导出任何内容。请把它从提示词或它所在的用例中删掉，再重新运行。如果它只是示例，请改用 YOUR_API_KEY 这样的占位符。'
+credential: '{file}：第 {line} 行附近含有密钥或密码，因此不能导出。请把它删掉，再重新运行。如果它只是示例，请改用 YOUR_API_KEY 这样的占位符。'

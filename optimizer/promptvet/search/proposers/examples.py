@@ -13,6 +13,8 @@ from random import Random
 
 from promptvet.config.approval import awaits_approval
 from promptvet.config.prompts import all_fields, slots
+from promptvet.models.credentials import exposed_credentials
+from promptvet.models.secrets import Secrets
 from promptvet.records import Attempt
 from promptvet.search.control_tokens import new_control_tokens
 from promptvet.search.proposers import ProposalContext
@@ -75,11 +77,12 @@ def example_pool(task: Task, trials: Sequence[Trial]) -> dict[str, Example]:
     changeable fact in the prompt, and teach the model to skip the tool. So an example includes its passage, a case
     whose passage is unknown is left out, and an agent with tools gets no examples.
 
-    A case from a log is left out until a person has approved it.
+    A case from a log is left out until a person has approved it, and so is any case that holds a credential.
     """
     varying_fields = _varying_fields(task)
     if task.tools or (not varying_fields and _has_a_slot_for_passages(task)):
         return {}
+    secrets = Secrets()
     pool = {}
     for case in task.train:
         if awaits_approval(case):
@@ -88,9 +91,10 @@ def example_pool(task: Task, trials: Sequence[Trial]) -> dict[str, Example]:
         answer = _answer(case, attempts)
         given = {name: as_text(case.get(name)) for name in varying_fields if not is_empty(case.get(name))}
         # A conversation is no single input, and a placeholder that cannot be escaped would be filled in.
-        all_text = " ".join([case.text, answer, *given.values()])
+        all_text = "\n".join([case.text, answer, *given.values()])
         is_plain = isinstance(case.input, str) and not task.syntax.slots(task.syntax.escape(all_text))
         is_plain = is_plain and not new_control_tokens(all_text, task.baseline.text)
+        is_plain = is_plain and not exposed_credentials(all_text, secrets)
         if answer and is_plain and not any(map(_looked_something_up, attempts)):
             pool[case.id] = Example(case, answer, given)
     return pool
