@@ -122,6 +122,7 @@ def test_typos_of_one_sentence_are_one_cluster(seed, count, places):
     random = Random(seed)
     for sentence, letters in [
         ("where has my parcel gone", "abcdefghijklmnop"),
+        ("please cancel my order today", "abcdefghij0123456789"),
         ("我的快递到哪了", "天地玄黄宇宙洪荒日月盈昃"),
     ]:
         texts = []

@@ -557,7 +557,7 @@ def test_a_pairwise_score_is_not_kept_as_an_anchor(project, server):
     def script(request):
         if request["model"] != "judge":
             return f"good {request.number}" if "MAGIC" in request.prompt else f"poor {request.number}"
-        first, second = re.findall(r"(good|poor) \d+", request.question)[:2]
+        first, second = re.findall(r"(good|poor|Sorry)", request.question)[:2]
         return form(winner="tie" if first == second else "A" if first == "good" else "B")
 
     server.script = script

@@ -276,11 +276,13 @@ def near_duplicates(texts: Mapping[str, str], labels: Mapping[str, str]) -> list
     """
     # A wording is a label, the numbers in a text, and its letters.
     ids_by_wording = defaultdict(list)
-    comparable: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    comparable: defaultdict[tuple[str, str], dict[str, tuple[str, str, str]]] = defaultdict(dict)
     for case_id, text in sorted(texts.items()):
         label, numbers, letters = labels[case_id], _numbers_in(text), bare(text)
         ids_by_wording[label, numbers, letters].append(case_id)
-        comparable[label, numbers][letters] = text
+        # A lone digit that touches a letter may be a typo.
+        sure_numbers = _numbers_in(re.sub(r"(?i)(?<=[a-z])\d(?!\d)|(?<!\d)\d(?=[a-z])", "", text))
+        comparable[label, sure_numbers][letters] = label, numbers, letters
     partition = disjoint_set(ids_by_wording)
     for direction in (1, -1):
         ordered = sorted(ids_by_wording, key=lambda wording: (wording[:2], wording[2][::direction]))
@@ -289,8 +291,8 @@ def near_duplicates(texts: Mapping[str, str], labels: Mapping[str, str]) -> list
                 if neighbour[:2] == wording[:2] and _is_near(wording[2], neighbour[2]):
                     partition.merge(wording, neighbour)
     clusters = [wordings for wordings in sets_of(partition) if 1 < len(wordings) <= MAX_WORDINGS]
-    for (label, numbers), texts_by_letters in comparable.items():
-        clusters += [[(label, numbers, letters) for letters in family] for family in typo_families(texts_by_letters)]
+    for by_letters in comparable.values():
+        clusters += [[by_letters[letters] for letters in family] for family in typo_families(by_letters)]
     partition = disjoint_set(ids_by_wording)
     for first, *others in clusters:
         for wording in others:

@@ -95,8 +95,9 @@ class Invocation:
         if not earlier:
             return None
         run = journal.run(earlier[0])
-        if journal.latest_test_of_winner(run).id != run.id:
-            # Its verdict is out of date, as a later `confirm` has tested its winner again.
+        latest = journal.latest_test_of_winner(run)
+        if latest.id != run.id and latest.findings and latest.findings.decision.verdict in ("vetoed", "regressed"):
+            # A later run has overturned its verdict.
             return None
         new_options = [part for part in fingerprint if part.startswith("--") and part not in run.fingerprint]
         if changed := [

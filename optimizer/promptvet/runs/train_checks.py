@@ -12,6 +12,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from random import Random
 from statistics import fmean
 
 from promptvet.cases.identity import input_hash
@@ -31,13 +32,15 @@ from promptvet_metrics.tool_calls import calls_in
 ATTEMPTS = 3
 # Attempts are numbered from here to be fresh, as `run.repeat` never goes so high.
 FIRST_FRESH_ATTEMPT = 1_000_000
-# `_changes_more_than_noise` bets these shares, and is convinced at these odds. A steady agent takes six rounds of two
+# `_departs_more` bets these shares, and is convinced at these odds. A steady agent takes six rounds of two
 # calls to reach them, after a few calls to find a case.
-STAKES = (0.5, 0.95)
+STAKES = (0.4, 0.95)
 CONVINCING_ODDS = 20
 CALLS_TO_CONVINCE = 20
-# After this many cases on which an agent gave no answer twice, and on no other kind, its answers can show nothing.
-MAX_UNSTEADY_CASES = 6
+# After one pass over the train cases, a noisy agent gets this many more to convince on.
+FURTHER_CASES = 120
+# If an agent has given no answer twice in this many rounds, its answers can show nothing.
+MAX_UNSTEADY_ROUNDS = 6
 # How many broken cases from `cases add` a budget must allow for.
 BUDGETED_ADDED_CASES = 3
 
@@ -114,33 +117,43 @@ def _changes_an_answer(answer: Answer, finalist: Candidate, others: Sequence[Can
 def _changes_more_than_noise(
     answer: Answer, finalist: Candidate, others: Sequence[Candidate], cases: Sequence[Case]
 ) -> bool:
-    """Returns whether the `others` depart from the finalist's answers more often than the finalist itself does.
+    # A blank part nearly always has the larger effect, so it goes first.
+    return any(_departs_more(answer, finalist, other, cases) for other in reversed(others))
 
-    Where an answer differs, both are asked again. If the agent cannot tell them apart, each is as likely as the other
-    to depart. So a bettor who backs `other` reaches odds of 20 to 1 at most one time in 20, however long it goes on.
+
+def _departs_more(answer: Answer, finalist: Candidate, other: Candidate, cases: Sequence[Case]) -> bool:
+    """Returns whether `other` departs from the finalist's first answers more often than the finalist itself does.
+
+    If the agent cannot tell them apart, each is as likely to be the only one that departs. So a bettor who backs
+    `other` reaches odds of 20 to 1 at most one time in 20, however the cases are picked and however long it goes on.
     """
     numbers = itertools.count(FIRST_FRESH_ATTEMPT)
+    random = Random(0)
     wealth = dict.fromkeys(STAKES, 1.0)
-    steady_ids: set[str] = set()
-    unsteady_ids: set[str] = set()
-    for case, other in itertools.product(cases, others):
+    rounds, is_ever_steady = 0, False
+    further_cases = itertools.islice(itertools.cycle(cases), FURTHER_CASES)
+    for position, case in enumerate([*cases, *further_cases]):
+        is_first_pass = position < len(cases)
         usual = answer(finalist, case, 0)
-        if answer(other, case, 0) == usual:
-            steady_ids.add(case.id)
+        # The first pass looks only where the answers differ. If they differ nowhere, there is no noise to allow for.
+        if is_first_pass and answer(other, case, 0) == usual:
+            is_ever_steady = True
             continue
+        if not is_first_pass and not rounds:
+            break
         outcome = 1
         while outcome == 1:
             number = next(numbers)
-            answers = [answer(other, case, number), answer(finalist, case, number)]
-            outcome = int(answers[0] != usual) - int(answers[1] != usual)
+            # The order is random, since an agent's answer may depend on how often it has been asked.
+            answers = {side.id: answer(side, case, number) for side in random.sample([other, finalist], 2)}
+            outcome = int(answers[other.id] != usual) - int(answers[finalist.id] != usual)
             wealth = {stake: amount * (1 + stake * outcome) for stake, amount in wealth.items()}
-            if fmean(wealth.values()) >= CONVINCING_ODDS:
+            rounds += 1
+            is_ever_steady = is_ever_steady or len({usual, *answers.values()}) < 3
+            # An agent that never gives the same answer twice cannot be caught out, so it is believed.
+            if fmean(wealth.values()) >= CONVINCING_ODDS or (rounds >= MAX_UNSTEADY_ROUNDS and not is_ever_steady):
                 return True
-            (steady_ids if usual in answers else unsteady_ids).add(case.id)
-        if len(unsteady_ids) >= MAX_UNSTEADY_CASES and not steady_ids:
-            break
-    # An agent that seldom gives the same answer twice cannot be caught out, so it is believed.
-    return len(unsteady_ids - steady_ids) > len(steady_ids)
+    return False
 
 
 def losses_on_train(plan: Plan, session: Session, train: Sides) -> list[Notice]:

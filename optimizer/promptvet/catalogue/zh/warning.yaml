@@ -16,7 +16,7 @@ text_prompt: '提示词是纯文本，示例只能写在文本里。写成对话
 service_tier: '模型“{alias}”设置了 `service_tier`，但费用仍按标准价计算。请为它填写 `price`。'
 never_filled: '{place}：没有用例含有字段“{name}”，它永远不会被填充。请检查拼写。'
 not_escaped: '{place}: {written} 看起来是模板语法，但加进这份提示词的示例和规则不会按它转义。如果确实是模板，请设置 `template: {template}`。'
-refusing_pays: '固定的拒答（“{refusal}”）得分为 {score:.3f}，基线为 {baseline:.3f}，因此什么都不答的版本可能在训练集上领先，却无法获得确认。请增加一个只有有用的回答才能通过的指标，如 `contains-all`。'
+refusing_pays: '一律拒答（“{refusal}”）的得分为 {score:.3f}，基线为 {baseline:.3f}，因此什么都不答的版本可能在训练集上领先，却无法获得确认。请增加一个只有有用的回答才能通过的指标，如 `contains-all`。'
 no_tool_call: '已要求模型“{alias}”调用工具，但它没有调用。请检查它是否支持工具调用。'
 cannot_optimize: '`optimize` 无法运行：{error}'
 cannot_register: '{place}：`export` 将无法注册胜出方案。{problem}'
