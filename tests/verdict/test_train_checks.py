@@ -24,7 +24,7 @@ def is_believed(reply, seed):
         lambda candidate, case, attempt: answer(candidate is BLANK, candidate.id, case.id, attempt),
         FINALIST,
         [OLD, BLANK],
-        numbered(40),
+        numbered(range(40)),
     )
 
 
