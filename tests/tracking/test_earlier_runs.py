@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from promptvet.config.files import state_folder
 from promptvet.runs.journal.records import local_uri
 from promptvet.runs.journal.store import Journal, open_journal
-from promptvet.verdict.locks import state_folder
 from support import Raw, right_when, tickets
 
 

@@ -27,7 +27,6 @@ from promptvet.errors import InputError, suggest
 from promptvet.notices import Notice, Text, log_warning
 from promptvet.records import Record
 from promptvet.stats import stable_sample
-from promptvet.verdict.locks import state_folder
 from promptvet_metrics import Case
 from promptvet_metrics.records import digest, excerpt, replace_surrogates
 
@@ -106,7 +105,7 @@ def import_cases(
 
     masked_counts: dict[str, int] = {}
     if source_format.production and mask:
-        masker = Masker(masking_key(state_folder()))
+        masker = Masker(masking_key())
         converted = masker.mask_cases(converted)
         masked_counts = masker.counts
     if source_format.production:

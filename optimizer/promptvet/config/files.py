@@ -54,6 +54,11 @@ def too_large(what: str, max_bytes: int = MAX_REPLY_BYTES) -> CaseError:
 # --- Reading and writing ---
 
 
+def state_folder() -> Path:
+    """Returns the folder that holds promptvet's own files, such as the journal and the local MLflow store."""
+    return Path(os.environ.get("PROMPTVET_HOME") or ".promptvet").expanduser().resolve()
+
+
 def read_bytes(path: Path) -> bytes:
     """Returns a file's content. Raises InputError if it is missing, unreadable or too large."""
     try:

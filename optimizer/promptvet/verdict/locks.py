@@ -20,7 +20,7 @@ from typing import TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from promptvet.cases.lock import Lock, exclusive_access, open_lock, other_locks, read_lock
-from promptvet.config.files import Git, read_text, to_json, write_files
+from promptvet.config.files import Git, read_text, state_folder, to_json, write_files
 from promptvet.errors import InputError
 from promptvet.notices import Notice
 
@@ -128,11 +128,6 @@ def _with_evidence(copy: Copy, name: str, lock: Lock) -> str:
     """Returns the text of a copy to which a lock's evidence has been added."""
     copy.setdefault(name, Lock()).add_evidence(lock)
     return to_json({name: evidence.as_json() for name, evidence in sorted(copy.items())})
-
-
-def state_folder() -> Path:
-    """Returns the folder that holds the journal, the copy of the evidence and the local MLflow store."""
-    return Path(os.environ.get("PROMPTVET_HOME") or ".promptvet").expanduser().resolve()
 
 
 def _name_in_state_folder(path: Path) -> str:

@@ -10,10 +10,9 @@ import re
 import secrets
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 
 from promptvet.cases.lock import exclusive_access
-from promptvet.config.files import read_bytes, write_files
+from promptvet.config.files import read_bytes, state_folder, write_files
 from promptvet.models.credentials import drawn_like, secret_start, with_checksum
 
 # The part of a phone number that is replaced. What comes before it is the country, and the area or the carrier.
@@ -22,13 +21,14 @@ PHONE_DIGITS = 7
 MAX_TRIES = 1000
 
 
-def masking_key(state_folder: Path) -> bytes:
+def masking_key() -> bytes:
     """Returns the project's secret key, which is made on first use and which git ignores."""
-    path = state_folder / "masking" / "key"
+    home = state_folder()
+    path = home / "masking" / "key"
     with exclusive_access(path):
         if not path.exists():
-            if not any(state_folder.glob("*")):
-                write_files({state_folder / ".gitignore": "*\n"})
+            if not any(home.glob("*")):
+                write_files({home / ".gitignore": "*\n"})
             write_files({path.with_name(".gitignore"): "*\n"})
             path.parent.chmod(0o700)
             write_files({path: secrets.token_hex()})

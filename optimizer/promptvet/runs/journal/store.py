@@ -20,7 +20,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from promptvet.config.files import write_files
+from promptvet.config.files import state_folder, write_files
 from promptvet.config.prompts import Candidate
 from promptvet.errors import EvaluationError, InputError
 from promptvet.models.prices import Receipt
@@ -29,7 +29,6 @@ from promptvet.results import EvalResult, OptimizeResult, Tracking, TrialResult
 from promptvet.runs.journal.migration import migrate
 from promptvet.runs.journal.records import VERDICT_RUNS, FolderMove, Run, RunHeader, after_journal_move, relocated_under
 from promptvet.runs.journal.tables import FORMAT, RECEIPT_COLUMNS, Reader, Writer, create_tables
-from promptvet.verdict.locks import state_folder
 from promptvet.verdict.looks import Look, PastRuns, Sides
 from promptvet_metrics import Case
 
