@@ -173,7 +173,7 @@ def _check_can_save(path: Path, experiment: Experiment, cases: Sequence[Case]) -
         return
     file = read_baseline_file(path)
     advice = "Save under another name, or delete the file if you no longer need them"
-    model = experiment.model_name(experiment.baseline)
+    model = experiment.settings.model_name(experiment.baseline.model)
     if file.model != model:
         whose = file.model or "a model that it does not name"
         raise InputError(f"{path}: holds the scores of {whose}, and this run is of {model or 'no model'}. {advice}.")
@@ -397,7 +397,7 @@ def _save_baseline(path: Path, experiment: Experiment, evaluation: Evaluation, s
         format=3,
         scored_by=scoring_parts(experiment.fingerprint()),
         objective=summary.objective,
-        model=experiment.model_name(experiment.baseline),
+        model=experiment.settings.model_name(experiment.baseline.model),
         saved_on=date.today(),
         agent_fields=read.by_agent,
         cases=saved_lines(evaluation, experiment.scoring.objective, read_lock(experiment.lock_path).added, read),

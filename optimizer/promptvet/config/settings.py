@@ -413,6 +413,15 @@ class Settings(Section, frozen=True):
         """Returns the entry of `models` with this alias. Any other text is taken as a model's name."""
         return self.models.get(alias) or Model(name=alias)
 
+    def model_name(self, alias: str | None) -> str | None:
+        """Returns the name of the model with this alias, or None if there is no alias."""
+        return self.endpoint(alias).name if alias else None
+
+    @property
+    def key_variables(self) -> list[str | None]:
+        """The `api_key_env` of the agent and of each model."""
+        return [self.agent.api_key_env, *(model.api_key_env for model in self.models.values())]
+
     @property
     def syntax(self) -> Syntax:
         """The template syntax of the prompts."""

@@ -115,7 +115,7 @@ class Gateway:
     ) -> None:
         settings = source.settings
         self.run = run
-        self.secrets = Secrets([settings.agent.api_key_env, *(model.api_key_env for model in settings.models.values())])
+        self.secrets = Secrets(settings.key_variables)
         self.retrier = Retrier(ledger)
         self._settings = settings
         self._folder = source.folder

@@ -37,6 +37,7 @@ from promptvet.config.files import (
 )
 from promptvet.config.loading import MANIFEST, Source, read_source
 from promptvet.config.prompts import Content, parse_prompt, prompt_file_text, same_params, text_of
+from promptvet.config.settings import Settings
 from promptvet.errors import ExportRefused, InputError, suggest
 from promptvet.models.credentials import check_no_credential
 from promptvet.models.secrets import Secrets
@@ -103,13 +104,7 @@ def export_winner(
         for part, name in run.files.items()
         if part in winner.prompts
     }
-    secrets = Secrets(_key_variables(run))
-    for name, text in texts.items():
-        # A chat prompt is read as the model gets it, without its file's escapes. Its comments ship too.
-        comments = [] if isinstance(new_prompts[name], str) or name.lower().endswith(".json") else comments_in(text)
-        check_no_credential(name, "\n".join([text_of(new_prompts[name]), *comments]), secrets, source=text)
-    endpoint = findings.endpoint and findings.endpoint.model_dump()
-    check_no_credential(MANIFEST, as_text([winner.params, endpoint]), secrets)
+    _check_no_credentials(run, winner, new_prompts, texts)
     if not force:
         _check_no_work_is_overwritten(folder, existing, baseline=old_prompts, winner=new_prompts)
     experiment = Path(run.experiment)
@@ -212,7 +207,7 @@ def differences_from_export(source: Source, last_export: str | None) -> list[Not
             manifest = _parse_manifest(read_text(file), folder)
             if manifest.parts != parts:
                 continue
-            model = settings.endpoint(settings.model).name if settings.model else None
+            model = settings.model_name(settings.model)
             shipped = manifest.endpoint
             if shipped and shipped.name != model:
                 return [Notice("export.other_model", file=str(file), shipped=shipped.name, own=model or "none")]
@@ -247,13 +242,24 @@ def _check_no_work_is_overwritten(
             )
 
 
-def _key_variables(run: Run) -> list[str | None]:
-    """Returns the environment variables that the experiment takes its keys from, if its file is still there."""
+def _check_no_credentials(run: Run, winner: Side, prompts: Mapping[str, Content], texts: Mapping[str, str]) -> None:
+    """Raises InputError if a key or a password would be exported. `prompts` and `texts` are by file name."""
+    settings = _current_settings(run)
+    secrets = Secrets(settings.key_variables if settings else ())
+    for name, text in texts.items():
+        # A chat prompt is read as the model gets it, without its file's escapes. Its comments ship too.
+        comments = [] if isinstance(prompts[name], str) or name.lower().endswith(".json") else comments_in(text)
+        check_no_credential(name, "\n".join([text_of(prompts[name]), *comments]), secrets, source=text)
+    endpoint = run.findings and run.findings.endpoint
+    check_no_credential(MANIFEST, as_text([winner.params, endpoint and endpoint.model_dump()]), secrets)
+
+
+def _current_settings(run: Run) -> Settings | None:
+    """Returns the settings in the run's experiment file, or None if that can no longer be read."""
     try:
-        settings = read_source(Path(run.experiment), {}).settings
+        return read_source(Path(run.experiment), {}).settings
     except InputError:
-        return []
-    return [settings.agent.api_key_env, *(model.api_key_env for model in settings.models.values())]
+        return None
 
 
 def _file_text(run: Run, part: str, prompt: Content, path: Path, existing: bytes | None) -> str:
@@ -285,9 +291,8 @@ def _prompt_files(run: Run, part: str) -> tuple[list[Path], list[Path]]:
     given = [value.removeprefix(f"{part}=") for option, value in pairwise(run.options) if option == "--prompt"]
     # These paths start at the folder that the command ran in, which is not recorded.
     challengers = [folder / name for name in given for folder in (Path(), *experiment.parents)]
-    try:
-        settings = read_source(experiment, {}).settings
-    except InputError:
+    settings = _current_settings(run)
+    if not settings:
         return [], challengers
     own = [experiment.parent / file for name, file in settings.prompt.items() if name == part]
     variants = [experiment.parent / file for files in settings.search.prompts for file in files.values()]

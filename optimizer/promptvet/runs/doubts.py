@@ -144,7 +144,12 @@ def _saved_long_before(plan: Plan, winner: Candidate) -> Iterator[Notice]:
     """Yields a doubt if the baseline is old scores of the winner's own model, which could have been asked today."""
     saved = plan.baseline.origin
     # The file has only a date, so scores from yesterday may be minutes old.
-    if saved and saved.days_old > 1 and saved.model and saved.model == plan.experiment.model_name(winner):
+    if (
+        saved
+        and saved.days_old > 1
+        and saved.model
+        and saved.model == plan.experiment.settings.model_name(winner.model)
+    ):
         yield Notice("verdict.saved_long_before", file=saved.file, days=saved.days_old)
 
 

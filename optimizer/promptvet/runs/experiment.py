@@ -60,10 +60,6 @@ class Experiment:
             baseline = baseline.on(result.case.id for result in baseline.answered)
         return summarize(evaluation, self.scoring, self.settings.cases.slices, baseline)
 
-    def model_name(self, candidate: Candidate) -> str | None:
-        """Returns the name of a candidate's model, whatever its alias, or None if it has no model."""
-        return self.settings.endpoint(candidate.model).name if candidate.model else None
-
     def with_shown(self, shown: Sequence[Case]) -> "Experiment":
         """Returns the experiment with some held-out cases in train, together with their copies and groups."""
         if not shown:

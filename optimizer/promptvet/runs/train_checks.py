@@ -70,8 +70,8 @@ def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
     place = experiment.source.place("agent")
     finalist = train.winner.candidate
     saved = plan.baseline.origin
-    baseline_model = saved.model if saved else experiment.model_name(plan.baseline.candidate)
-    changes_model = experiment.model_name(finalist) != baseline_model
+    baseline_model = saved.model if saved else experiment.settings.model_name(plan.baseline.candidate.model)
+    changes_model = experiment.settings.model_name(finalist.model) != baseline_model
     if changes_model and finalist.model and not any(usage.model for usage in train.winner.usages):
         raise InputError(Notice("verdict.model_not_reported", place=place, model=finalist.model))
 

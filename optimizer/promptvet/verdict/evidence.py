@@ -184,8 +184,7 @@ class HoldoutTest:
         return Judgement(decision, evidence.gain, evidence.saving, evidence.anchor, holdout, look)
 
     def _key(self, candidate: Candidate) -> str:
-        model_name = self.settings.endpoint(candidate.model).name if candidate.model else None
-        return finalist_key(candidate, model_name, self.fingerprint)
+        return finalist_key(candidate, self.settings.model_name(candidate.model), self.fingerprint)
 
     def _with_earlier_cases(self, asked: Sides, finalist_looks: Sequence[Look]) -> tuple[Sides, list[JudgedCase]]:
         """Merges this run's results with those of earlier looks at the finalist. Returns the results and their cases.

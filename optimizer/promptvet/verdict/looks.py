@@ -171,7 +171,7 @@ def finalist_key(finalist: Candidate, model_name: str | None, fingerprint: Mappi
 def version_key(candidate: Candidate, settings: Settings) -> str:
     """Returns a hash of a version that, unlike `finalist_key`, outlasts a change of spacing or of the agent's place."""
     texts = {part: ["".join(text.split()) for text in texts_of(content)] for part, content in candidate.prompts.items()}
-    model_name = settings.endpoint(candidate.model).name if candidate.model else None
+    model_name = settings.model_name(candidate.model)
     return digest([texts, model_name, candidate.params, settings.agent.version, *candidate.extras])
 
 

@@ -251,7 +251,7 @@ def _may_be_retired(plan: Plan, current: Candidate) -> bool:
     saved_model = plan.baseline.origin and plan.baseline.origin.model
     if not saved_model or not current.model:
         return True
-    return plan.experiment.settings.endpoint(current.model).name == saved_model
+    return plan.experiment.settings.model_name(current.model) == saved_model
 
 
 class _GitRevision:
