@@ -22,6 +22,7 @@ from promptvet.config.prompts import Candidate
 from promptvet.notices import Notice, Text
 from promptvet_metrics import Case, Mark, Transcript
 from promptvet_metrics.records import Message, as_text
+from promptvet_metrics.tool_calls import calls_in
 
 Work = Sequence[tuple[Candidate, Sequence[Case]]]
 """Candidates, each with the cases to score it on."""
@@ -138,6 +139,11 @@ class Attempt(Record, frozen=True):
             return self.error
         failed = {name: metric.reason for name, metric in self.metrics.items() if not metric.passed}
         return named_reasons(failed) if failed else Notice("phrase.scored", score=self.score or 0)
+
+    @property
+    def said_and_done(self) -> str:
+        """The output and the tool calls as one text, by which answers are compared. It leaves out the calls' ids."""
+        return repr([self.output, [(call.name, call.args) for call in calls_in(self.messages)]])
 
     def without_text(self) -> Self:
         """Returns what may be shown of an attempt at a held-out case: its id and scores, and no text at all.

@@ -134,6 +134,12 @@ class TrainOnly:
         return case.id in self.permanent or case.id in self.until_reviewed
 
 
+def excluding(cases: Iterable[Case], others: Iterable[Case]) -> list[Case]:
+    """Returns the cases whose id is not that of one of the `others`."""
+    ids = {case.id for case in others}
+    return [case for case in cases if case.id not in ids]
+
+
 def held_out_size(total: int, share: float | None) -> int:
     """Returns how many of `total` cases to hold out, for the user's `share` or by default."""
     if share is not None:
@@ -157,8 +163,7 @@ def own_split(train: Sequence[Case], held_out: Sequence[Case], lock: Lock) -> Sp
         return hashed in added_inputs and (case.id in lock.added or input_counts[hashed] == 1)
 
     moved = [case for case in held_out if was_added(case)]
-    moved_ids = {case.id for case in moved}
-    return Split([*train, *moved], [case for case in held_out if case.id not in moved_ids])
+    return Split([*train, *moved], excluding(held_out, moved))
 
 
 def split_cases(
@@ -195,8 +200,7 @@ def split_cases(
     share = settings.holdout if isinstance(settings.holdout, float) else None
     wanted_size = target or held_out_size(len(cases), share)
     held_out += _draw_stratified(new_groups, held_out, wanted_size, cases, settings.slices)
-    held_out_ids = {case.id for case in held_out}
-    train = [case for case in cases if case.id not in held_out_ids]
+    train = excluding(cases, held_out)
     lock.place(
         {case.id: input_hashes[case.id] for case in train}, {case.id: input_hashes[case.id] for case in held_out}
     )

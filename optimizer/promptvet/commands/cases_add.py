@@ -27,7 +27,7 @@ from promptvet.cases.files import CaseFile, Row, Save, case_file, check_writable
 from promptvet.cases.identity import input_hash
 from promptvet.cases.lock import exclusive_access, lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseEntry, CaseReader, root, variables
-from promptvet.cases.split import CaseSet
+from promptvet.cases.split import CaseSet, excluding
 from promptvet.config.approval import IMPORTED_FIELD
 from promptvet.config.loading import Source, read_source
 from promptvet.config.prompts import Candidate
@@ -338,8 +338,7 @@ def _add_file(experiment: PartialExperiment, file: Path, target: Path, split: bo
         for row, case in zip(new_rows, new, strict=True):
             rows_by_file[holdout_files[0] if case.id in held_out_ids else target].append(row)
         contents = {path: _extend(experiment, path, rows)[0] for path, rows in rows_by_file.items()}
-    train = [case for case in for_train if case.id not in held_out_ids]
-    _save(source, contents, save, train=train, held_out=held_out, is_sample=split)
+    _save(source, contents, save, train=excluding(for_train, held_out), held_out=held_out, is_sample=split)
     moved_ids = {case.id for case in moved}
     return Added(
         file=str(target),

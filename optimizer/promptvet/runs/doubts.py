@@ -108,14 +108,10 @@ def _is_refusal(attempt: Attempt) -> bool:
 def _has_one_answer(winner: Evaluation) -> bool:
     """Returns whether the winner gives the same answer to every case, unless they all expect the same one."""
     answered = winner.answered
-    answers = {_said_and_done(attempt) for result in answered for attempt in result.attempts}
+    answers = {attempt.said_and_done for result in answered for attempt in result.attempts}
     expected = [result.case.expected for result in answered]
     all_expect_one = None not in expected and len(set(map(as_text, expected))) == 1
     return len(answered) >= MIN_CASES_FOR_ONE_ANSWER and len(answers) == 1 and not all_expect_one
-
-
-def _said_and_done(attempt: Attempt) -> str:
-    return repr([attempt.output, [(call.name, call.args) for call in calls_in(attempt.messages)]])
 
 
 def _cut_short(winner: Evaluation) -> Iterator[Notice]:

@@ -6,7 +6,7 @@ better than the baseline, no worse, or cheaper. `commands/verdicts.py` builds a 
     Plan(experiment, claim_for(experiment.settings), Baseline(experiment.baseline))
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from operator import attrgetter
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.lock import lock_path
-from promptvet.cases.split import CaseSet
+from promptvet.cases.split import CaseSet, excluding
 from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate, Content
 from promptvet.config.settings import Model, Settings
@@ -65,7 +65,7 @@ class Experiment:
         if not shown:
             return self
         moved = self.cases.held_out_with(shown, added=[])
-        holdout = _without(self.cases.holdout, moved)
+        holdout = excluding(self.cases.holdout, moved)
         return replace(self, cases=replace(self.cases, train=self.cases.train + moved, holdout=holdout), shown=moved)
 
     def fingerprint(self) -> dict[str, str]:
@@ -85,12 +85,13 @@ class Experiment:
             for alias, model in settings.models.items()
         }
         # Showing a case does not change the experiment, so it is hashed on its side of the split.
-        sides = _without(self.cases.train, self.shown), sorted([*self.cases.holdout, *self.shown], key=attrgetter("id"))
+        train = excluding(self.cases.train, self.shown)
+        holdout = sorted([*self.cases.holdout, *self.shown], key=attrgetter("id"))
         parts: dict[str, Any] = {
             "prompt": self.baseline.id,
             "template": settings.template,
             "models": [models],
-            "cases": [[digest(asdict(case)) for case in side] for side in sides],
+            "cases": [[digest(asdict(case)) for case in side] for side in (train, holdout)],
             "metrics": {name: metric.identity() for name, metric in self.metrics.items()},
             "judge": [settings.endpoint(alias).name for alias in self.scoring.judge_models],
             "search": [written.get("search") or {}, self.variants, settings.proposer],
@@ -105,11 +106,6 @@ class Experiment:
         if self.scoring.embedder:
             parts["embedder"] = _identity(settings.endpoint(self.scoring.embedder))
         return {name: digest(value) for name, value in parts.items()}
-
-
-def _without(cases: Sequence[Case], others: Collection[Case]) -> list[Case]:
-    ids = {case.id for case in others}
-    return [case for case in cases if case.id not in ids]
 
 
 def _identity(model: Model) -> list[Any]:

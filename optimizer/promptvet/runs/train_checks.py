@@ -26,7 +26,6 @@ from promptvet.runs.session import Session
 from promptvet.verdict.locks import read_locks
 from promptvet.verdict.looks import Sides
 from promptvet_metrics import Case
-from promptvet_metrics.tool_calls import calls_in
 
 # A case from `cases add` is broken if it passes this many attempts of the baseline, and fails as many of the finalist.
 ATTEMPTS = 3
@@ -105,9 +104,8 @@ def _likeliest_first(experiment: Experiment, train: Sides) -> list[Case]:
 
 def _answer_in(attempt: Attempt) -> str:
     """Returns what an agent said and did. Its `data` can hold a time or a trace id, so only its scores stand for it."""
-    calls = [(call.name, call.args) for call in calls_in(attempt.messages)]
     rule_scores = [metric.score for metric in attempt.metrics.values() if not metric.judges]
-    return repr([attempt.output, [turn.output for turn in attempt.turns], calls, rule_scores, bool(attempt.error)])
+    return repr([attempt.said_and_done, [turn.output for turn in attempt.turns], rule_scores, bool(attempt.error)])
 
 
 def _changes_an_answer(answer: Answer, finalist: Candidate, others: Sequence[Candidate], cases: Sequence[Case]) -> bool:

@@ -26,7 +26,7 @@ from promptvet.cases.fields import (
 )
 from promptvet.cases.identity import bare
 from promptvet.cases.lock import open_lock
-from promptvet.cases.split import CaseSet
+from promptvet.cases.split import CaseSet, excluding
 from promptvet.config.settings import AgentSettings
 from promptvet.errors import InputError
 from promptvet.notices import Notice
@@ -265,9 +265,9 @@ def _near_duplicates(cases: CaseSet) -> Iterator[Notice]:
 def _leaks(cases: CaseSet) -> Iterator[Notice]:
     """Yields a warning for the held-out cases that repeat a train case, and another for those that nearly do."""
     unrepeated = cases.identity.unrepeated(cases.holdout, cases.train)
-    if repeats := _without(cases.holdout, unrepeated):
+    if repeats := excluding(cases.holdout, unrepeated):
         yield Notice("warning.leaks", count=len(repeats), places=_places(cases, repeats))
-    if near_repeats := _without(unrepeated, cases.confirmable):
+    if near_repeats := excluding(unrepeated, cases.confirmable):
         yield Notice("warning.near_leaks", count=len(near_repeats), places=_places(cases, near_repeats))
 
 
@@ -331,11 +331,6 @@ def _small_slices(cases: CaseSet, alpha: float) -> Iterator[Notice]:
             small.append(Notice("phrase.slice_size", slice=f"{field} = {value}", cases=size))
     if small:
         yield Notice("warning.small_slices", count=len(small), least=min_size, slices=_first_few(small))
-
-
-def _without(cases: Iterable[Case], others: Iterable[Case]) -> list[Case]:
-    ids = {case.id for case in others}
-    return [case for case in cases if case.id not in ids]
 
 
 def _places(cases: CaseSet, listed: Sequence[Case]) -> Notice:
