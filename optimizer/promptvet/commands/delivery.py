@@ -60,8 +60,8 @@ def report(
     cannot be recorded, this raises InputError and writes no report.
     """
     # Imported late, so that no other command waits for matplotlib, or for the loading of experiments.
-    from promptvet.commands.revealing import record_reveal
     from promptvet.outputs.report.page import MARK, render_html, render_markdown
+    from promptvet.runs.showing import record_reveal
 
     path = Path(out)
     renderers = {".html": render_html, ".htm": render_html, ".md": render_markdown}

@@ -7,11 +7,10 @@ baseline file, which holds the scores of an earlier `eval`:
     evaluate("experiment.yaml", baseline="baseline.json").passed  # after each change
 
 A run with a gate or a baseline option asks for every reply afresh. With a baseline option it also hides the held-out
-cases, by giving only their ids and scores. A held-out case that it does show is first recorded in the lock.
+cases, by giving only their ids and scores. `runs/showing.py` records any that it does show.
 """
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from datetime import date
 from functools import partial
 from os import PathLike
@@ -21,50 +20,37 @@ from typing import Literal
 from promptvet.cases.fields import filter_cases, slice_value
 from promptvet.cases.lock import read_lock
 from promptvet.config.files import check_replaceable, write_files
-from promptvet.errors import EvaluationError, InputError, OutOfBudget, Problems, some
-from promptvet.evaluation.comparison import count_vetoes
+from promptvet.errors import InputError, some
 from promptvet.evaluation.scoring import diagnose
-from promptvet.notices import Notice, Warn, Warnings, kind_of, log
+from promptvet.notices import Notice, Warn, log
 from promptvet.outputs.export import differences_from_export
 from promptvet.outputs.junit import MARK, junit
-from promptvet.records import CaseResult, Evaluation
+from promptvet.records import Evaluation
 from promptvet.results import Cause, EvalResult, Summary
 from promptvet.runs import doubts
 from promptvet.runs.experiment import Experiment
+from promptvet.runs.journal.hiding import HidingWarnings
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal, open_journal, stored_result
 from promptvet.runs.preflight.case_checks import template_warnings
+from promptvet.runs.preflight.eval_checks import check_can_fail, check_can_save, read_gate_baseline
 from promptvet.runs.preflight.judges import self_judging
 from promptvet.runs.preflight.loading import open_experiment
 from promptvet.runs.session import Session, Watcher, new_run, open_session
+from promptvet.runs.showing import score_for_eval
 from promptvet.stats import cases_to_show_a_loss, stable_sample
 from promptvet.verdict import gate
 from promptvet.verdict.baseline_file import (
     BaselineFile,
     FieldsRead,
-    read_baseline_file,
-    read_comparable,
-    save_again,
     saved_lines,
 )
-from promptvet.verdict.locks import read_locks
 from promptvet.verdict.looks import scoring_parts
-from promptvet.verdict.shown import CaseText, held_out_elsewhere, record_shown, shown_among
 from promptvet_metrics import Case
 from promptvet_metrics.records import labels_of
 
 File = str | PathLike[str]
 SplitName = Literal["train", "holdout", "all"]
-
-
-class _EvalWarnings(Warnings):
-    """Warnings that, while `is_hiding`, leave out a model's own account of a failure, which may quote the case."""
-
-    is_hiding = False
-
-    def add(self, warning: str) -> None:
-        if not (self.is_hiding and kind_of(warning) == "warning.useless_reply"):
-            super().add(warning)
 
 
 def evaluate(
@@ -85,21 +71,21 @@ def evaluate(
     Cases with errors do not raise: they fail the gate, and `summary.errors` counts them. A gate that could not fail
     raises InputError. `cache` matters only without a gate or a baseline option, which always ask afresh.
     """
-    warnings = _EvalWarnings()
+    warnings = HidingWarnings()
     loaded = open_experiment(experiment, searching=False, overrides={"run": {"repeat": repeat}}, warn=warnings.add)
     cases = _sampled(loaded, _filtered(loaded, split, where), sample)
     if save_baseline:
-        _check_can_save(Path(save_baseline), loaded, cases)
+        check_can_save(Path(save_baseline), loaded, cases)
     if junit_xml:
         check_replaceable(Path(junit_xml), MARK, "JUnit file")
-    saved = _read_baseline(Path(baseline), loaded, cases, warnings.add) if baseline else None
+    saved = read_gate_baseline(Path(baseline), loaded, cases, warnings.add) if baseline else None
 
     limits = loaded.settings.gate
     # A run that only saves a baseline is what a gate such as `max_drop` needs first, so it need not be able to fail.
     is_gated = bool(baseline or (limits.has_limits and not save_baseline))
     is_whole = not (sample or where or split == "holdout")
     if is_gated:
-        _check_can_fail(loaded, cases, saved, is_whole)
+        check_can_fail(loaded, cases, saved, is_whole)
     if limits.limits_any_drop and not (baseline or save_baseline):
         warnings.add(Notice("warning.needs_baseline"))
 
@@ -108,12 +94,12 @@ def evaluate(
     with open_journal() as journal:
         run = _new_run(loaded, journal, split, warnings.add)
         with open_session(loaded, journal, run, loaded.settings.budget, warnings, watcher, reuse) as session:
-            evaluation = _score(session, cases, warnings, hides)
+            evaluation = score_for_eval(session, cases, warnings, hides=hides)
             result = _result(session, split, evaluation, saved)
             # Only the run can show that a metric gives no score at all, as a Python one may.
             unscored = [name for name, score in result.summary.metrics.items() if score is None]
             if is_gated and result.passed and unscored:
-                _check_can_fail(loaded, cases, saved, is_whole, unscored)
+                check_can_fail(loaded, cases, saved, is_whole, unscored)
             session.finish(result.model_copy(update={"gated": is_gated}))
 
             if junit_xml:
@@ -129,19 +115,16 @@ def evaluate_for_tests(
     experiment: File, split: SplitName, ids: Collection[str], *, cache: bool, has_baseline: bool
 ) -> EvalResult:
     """Scores the cases with these ids for `case_tests`, in which each case is a check of its own."""
-    warnings = _EvalWarnings()
+    warnings = HidingWarnings()
     loaded = open_experiment(experiment, searching=False, warn=warnings.add)
     cases = _filtered(loaded, split, [f"id={case_id}" for case_id in ids])
     reuse = cache and not has_baseline
     with open_journal() as journal:
         run = _new_run(loaded, journal, split, warnings.add)
         with open_session(loaded, journal, run, loaded.settings.budget, warnings, None, reuse) as session:
-            evaluation = _score(session, cases, warnings, hides=has_baseline)
+            evaluation = score_for_eval(session, cases, warnings, hides=has_baseline)
             session.finish(_result(session, split, evaluation, None))
         return stored_result(journal, run, EvalResult)
-
-
-# Before any call
 
 
 def _filtered(experiment: Experiment, split: str, where: Sequence[str]) -> list[Case]:
@@ -167,81 +150,6 @@ def _sampled(experiment: Experiment, cases: list[Case], size: int | None) -> lis
     return stable_sample(cases, size, lambda case: (labels[case.id], *(slice_value(case, field) for field in slices)))
 
 
-def _check_can_save(path: Path, experiment: Experiment, cases: Sequence[Case]) -> None:
-    """Raises InputError if saving would overwrite another kind of file, or scores that this run cannot replace."""
-    if not path.exists():
-        return
-    file = read_baseline_file(path)
-    advice = "Save under another name, or delete the file if you no longer need them"
-    model = experiment.settings.model_name(experiment.baseline.model)
-    if file.model != model:
-        whose = file.model or "a model that it does not name"
-        raise InputError(f"{path}: holds the scores of {whose}, and this run is of {model or 'no model'}. {advice}.")
-    if left_out := file.lines_for(experiment.cases.all).keys() - {case.id for case in cases}:
-        cause = (
-            f"holds the scores of {len(left_out)} cases that this run leaves out, by its --split, --sample or --where"
-        )
-        raise InputError(f"{path}: {cause}. {advice}.")
-    if 2 * len(cases) < len(file.cases):
-        raise InputError(
-            f"{path}: holds the scores of {len(file.cases)} cases, and this run has {len(cases)}. {advice}."
-        )
-
-
-def _read_baseline(path: Path, experiment: Experiment, cases: Sequence[Case], warn: Warn) -> BaselineFile:
-    """Reads the baseline file. Raises InputError unless it has at least half of these cases, scored in the same way."""
-    scoring, identity = experiment.scoring, experiment.cases.identity
-    file = read_comparable(path, experiment.fingerprint()).without_edited(cases, scoring, identity)
-    shared = len(file.lines_for(cases))
-    if 2 * shared < len(cases):
-        raise InputError(f"{path}: holds {shared} of these {len(cases)} cases. {save_again(path)}, on the same ones.")
-    if shared < len(cases):
-        warn(Notice("warning.not_compared", count=len(cases) - shared, file=str(path)))
-    if unverifiable := file.unverifiable(cases, scoring, identity):
-        warn(Notice("gate.unverifiable", count=len(unverifiable), file=str(path)))
-    return file
-
-
-def _check_can_fail(
-    experiment: Experiment,
-    cases: Sequence[Case],
-    saved: BaselineFile | None,
-    is_whole: bool,
-    unscored: Collection[str] = (),
-) -> None:
-    """Raises InputError if no replies could fail the gate, or if a run that `is_whole` has no figure for a limit."""
-    source, scoring, identity = experiment.source, experiment.scoring, experiment.cases.identity
-    worst = gate.worst_run(cases, scoring, identity, unscored)
-    can_fail = gate.can_fail(worst, scoring, identity, saved, read_lock(experiment.lock_path).added)
-    if is_whole or not can_fail:
-        cause = "is scored on no case of this run, so it could not fail. Add or select such cases, or remove the limit."
-        keys = gate.unscored_limits(source.settings.gate, experiment.summarize(worst))
-        Problems(f"{source.place('gate', *key)}: {cause}" for key in keys).raise_any()
-    if not can_fail:
-        why = _why_no_drop_fails(experiment, saved, worst) if saved else _why_no_limit_fails(experiment)
-        raise InputError(f"{source.place('gate')}: could not fail, even if every case scored 0. {why}.")
-
-
-def _why_no_limit_fails(experiment: Experiment) -> str:
-    if experiment.settings.gate.limits_any_drop:
-        return "`max_drop` and `no_new_failures` need `--baseline`. Give it, or add a limit such as `min_score`"
-    return "No figure can be below 0. Raise the limits, or remove them"
-
-
-def _why_no_drop_fails(experiment: Experiment, saved: BaselineFile, worst: Evaluation) -> str:
-    test = gate.RegressionTest.against_file(saved, worst, experiment.scoring, experiment.cases.identity)
-    score = test.changes[gate.SCORE].before
-    if not score:
-        return (
-            "Every case scores 0 in the baseline too. Save the scores of a prompt that works, or set `gate.min_score`"
-        )
-    cause = f"On {test.groups} independent cases or groups, no drop from {score:.3f} is more than noise"
-    return f"{cause}. Set `gate.max_drop` to less than that score, or add cases"
-
-
-# The run
-
-
 def _new_run(experiment: Experiment, journal: Journal, split: str, warn: Warn) -> Run:
     for warning in [*template_warnings(experiment), *self_judging(experiment.settings, experiment.scoring)]:
         warn(warning)
@@ -250,58 +158,6 @@ def _new_run(experiment: Experiment, journal: Journal, split: str, warn: Warn) -
     if split == "all":
         run.held_out = [case.id for case in experiment.cases.holdout]
     return run
-
-
-def _score(session: Session, cases: Sequence[Case], warnings: _EvalWarnings, hides: bool) -> Evaluation:
-    """Scores the cases, and sets the run's `evaluation` and `hidden`. Held-out cases are shown unless it `hides`."""
-    experiment, run = session.experiment, session.run
-    elsewhere = held_out_elsewhere(cases, experiment.cases.identity, read_locks(experiment.lock_path))
-    held_out_ids = {case.id for case in [*experiment.cases.holdout, *elsewhere]}
-    held_out = [case for case in cases if case.id in held_out_ids]
-    if held_out and not hides:
-        _record_shown(experiment, held_out)
-        warnings.add(Notice("warning.shows_held_out"))
-    hidden = {case.id: case for case in _never_shown(experiment, held_out)}
-
-    results: dict[str, CaseResult] = {}
-    if visible := [case for case in cases if case.id not in hidden]:
-        results |= session.evaluate("eval", [(experiment.baseline, visible)])[0].results
-    if hidden:
-        with _hiding_causes(warnings):
-            results |= session.evaluate("eval", [(experiment.baseline, list(hidden.values()))])[0].results
-        scored = Evaluation(experiment.baseline, results)
-        broken = [count for count in count_vetoes(experiment.scoring.vetoes, scored, scored) if count.broken]
-        _record_shown(experiment, [hidden[name] for count in broken for name in count.violators if name in hidden])
-        run.hidden = [case.id for case in _never_shown(experiment, held_out)]
-    run.evaluation = Evaluation(experiment.baseline, results).on(case.id for case in cases)
-    return run.evaluation
-
-
-def _record_shown(experiment: Experiment, cases: Sequence[Case]) -> None:
-    texts = [CaseText.of(case, experiment.cases.identity) for case in cases]
-    record_shown(experiment.lock_path, texts, experiment.baseline.prompts)
-
-
-def _never_shown(experiment: Experiment, held_out: Sequence[Case]) -> list[Case]:
-    if not held_out:
-        return []
-    shown = shown_among(held_out, experiment.cases.identity, read_locks(experiment.lock_path))
-    return [case for case in held_out if case.id not in shown]
-
-
-@contextmanager
-def _hiding_causes(warnings: _EvalWarnings) -> Iterator[None]:
-    """Withholds the causes of failures within the block, since a model's or an agent's error may quote the case."""
-    warnings.is_hiding = True
-    try:
-        yield
-    except OutOfBudget:
-        raise
-    except EvaluationError:
-        cause = "The run stopped with an error on a held-out case, whose text is not shown"
-        raise EvaluationError(f"{cause}. To see the cause, run `promptvet eval --no-cache` on train.") from None
-    finally:
-        warnings.is_hiding = False
 
 
 def _result(session: Session, split: str, evaluation: Evaluation, saved: BaselineFile | None) -> EvalResult:

@@ -30,6 +30,7 @@ from promptvet.records import Attempt, Evaluation
 from promptvet.results import OptimizeResult, Side, VetResult
 from promptvet.runs.doubts import doubts_about
 from promptvet.runs.experiment import Plan
+from promptvet.runs.journal.hiding import safe_error
 from promptvet.runs.journal.records import Dropped, Endpoint, Findings, Run
 from promptvet.runs.journal.store import Journal, open_journal, stored_result
 from promptvet.runs.preflight.judges import check_judges
@@ -39,7 +40,6 @@ from promptvet.verdict.decision import Decision
 from promptvet.verdict.evidence import Finalist, HoldoutTest, Judgement
 from promptvet.verdict.holdout import UnseenCases
 from promptvet.verdict.looks import Sides, pair_scope, repeated_runs
-from promptvet.verdict.shown import safe_error
 from promptvet_metrics import Case
 
 # With errors on a larger share of its cases, the baseline is not a fair control.

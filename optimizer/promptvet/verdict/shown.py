@@ -12,18 +12,13 @@ from typing import NamedTuple, Self
 from promptvet.cases.identity import CaseIdentity, bare, input_hash, wording_hash
 from promptvet.cases.lock import Lock, ShownCase
 from promptvet.config.prompts import Content
-from promptvet.notices import Notice
 from promptvet.verdict.locks import Locks, update_locks
 from promptvet.verdict.looks import JudgedCase
 from promptvet_metrics import Case
-from promptvet_metrics.records import as_text, digest, is_empty
+from promptvet_metrics.records import digest
 
 # How many letters at each end of a case's text identify it, together with its id and its numbers.
 END_LETTERS = 12
-# An error quotes a case if they share this many letters in a row, or if it holds a whole input or answer that is too
-# long to be there by chance.
-QUOTED_LETTERS = 12
-MAX_CHANCE_BYTES = 3
 
 
 class CaseText(NamedTuple):
@@ -79,17 +74,6 @@ def held_out_elsewhere(cases: Sequence[Case], identity: CaseIdentity, locks: Loc
             if hashed not in in_train and (hashed in held_out or identity.wording(case) in lock.looked_at):
                 found[case.id] = case
     return list(found.values())
-
-
-def safe_error(error: str, case: Case) -> str:
-    """Returns an error on a held-out case, or a stand-in if it quotes the case, as a server or a traceback may."""
-    letters = bare(error)
-    stretches = {letters[start : start + QUOTED_LETTERS] for start in range(len(letters) - QUOTED_LETTERS + 1)}
-    essentials = [bare(as_text(value)) for value in (case.text, case.expected) if not is_empty(value)]
-    texts = [*essentials, *(bare(as_text(value)) for value in case.fields.values())]
-    holds_whole = any(len(text.encode()) > MAX_CHANCE_BYTES and text in letters for text in essentials)
-    holds_stretch = any(stretch in text for text in texts for stretch in stretches)
-    return Notice("phrase.held_out_error") if holds_whole or holds_stretch else error
 
 
 def _marks(case: CaseText | JudgedCase) -> list[str]:

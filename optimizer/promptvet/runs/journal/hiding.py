@@ -3,17 +3,29 @@
 Whoever has read a held-out case can write a rule for it, and the case then proves nothing. So a hidden case keeps its
 id and its scores, and loses its input, its fields, its expected answer, the replies and the reasons. `Run.visible`
 applies this to a whole run.
+
+An error may quote its case too. A hidden attempt always loses the cause. For an error that stops a run, `safe_error`
+keeps a cause that does not quote the case, and `HidingWarnings` withholds any cause where the case is not known.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-from promptvet.notices import Notice
+from promptvet.cases.identity import bare
+from promptvet.errors import EvaluationError, OutOfBudget
+from promptvet.notices import Notice, Warnings, kind_of
 from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet.results import Summary
-from promptvet_metrics.records import normal
+from promptvet_metrics import Case
+from promptvet_metrics.records import as_text, is_empty, normal
+
+# An error quotes a case if they share this many letters in a row, or if it holds a whole input or answer that is too
+# long to be there by chance.
+QUOTED_LETTERS = 12
+MAX_CHANCE_BYTES = 3
 
 
 @dataclass(frozen=True)
@@ -83,6 +95,42 @@ def why_it_failed(attempt: Attempt) -> str:
     if failed and attempt.passed is False and is_hidden(attempt):
         return Notice("phrase.held_out_failure", metrics=", ".join(failed))
     return attempt.why
+
+
+def safe_error(error: str, case: Case) -> str:
+    """Returns an error on a held-out case, or a stand-in if it quotes the case, as a server or a traceback may."""
+    letters = bare(error)
+    stretches = {letters[start : start + QUOTED_LETTERS] for start in range(len(letters) - QUOTED_LETTERS + 1)}
+    essentials = [bare(as_text(value)) for value in (case.text, case.expected) if not is_empty(value)]
+    texts = [*essentials, *(bare(as_text(value)) for value in case.fields.values())]
+    holds_whole = any(len(text.encode()) > MAX_CHANCE_BYTES and text in letters for text in essentials)
+    holds_stretch = any(stretch in text for text in texts for stretch in stretches)
+    return Notice("phrase.held_out_error") if holds_whole or holds_stretch else error
+
+
+class HidingWarnings(Warnings):
+    """An `eval`'s warnings, which can withhold the causes of failures while hidden cases are being scored."""
+
+    _is_hiding = False
+
+    def add(self, warning: str) -> None:
+        """Adds a warning, unless it is a model's own account of a failure at a hidden case."""
+        if not (self._is_hiding and kind_of(warning) == "warning.useless_reply"):
+            super().add(warning)
+
+    @contextmanager
+    def hiding_causes(self) -> Iterator[None]:
+        """Within the block, keeps a failure's cause out of the warnings, and out of any error that stops the run."""
+        self._is_hiding = True
+        try:
+            yield
+        except OutOfBudget:
+            raise
+        except EvaluationError:
+            cause = "The run stopped with an error on a held-out case, whose text is not shown"
+            raise EvaluationError(f"{cause}. To see the cause, run `promptvet eval --no-cache` on train.") from None
+        finally:
+            self._is_hiding = False
 
 
 def _stand_ins(names: Sequence[str]) -> dict[str, str]:

@@ -1,0 +1,94 @@
+"""Checks an `eval`'s gate and baseline files, so that no run passes a gate that could not fail, or loses saved scores.
+
+The gate is the set of conditions under which `eval` fails in CI (`verdict/gate.py`). A baseline file holds the scores
+of an earlier `eval`.
+"""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from promptvet.cases.lock import read_lock
+from promptvet.errors import InputError, Problems
+from promptvet.notices import Notice, Warn
+from promptvet.records import Evaluation
+from promptvet.runs.experiment import Experiment
+from promptvet.verdict import gate
+from promptvet.verdict.baseline_file import (
+    BaselineFile,
+    read_baseline_file,
+    read_comparable,
+    save_again,
+)
+from promptvet_metrics import Case
+
+
+def check_can_save(path: Path, experiment: Experiment, cases: Sequence[Case]) -> None:
+    """Raises InputError if saving would overwrite another kind of file, or scores that this run cannot replace."""
+    if not path.exists():
+        return
+    file = read_baseline_file(path)
+    advice = "Save under another name, or delete the file if you no longer need them"
+    model = experiment.settings.model_name(experiment.baseline.model)
+    if file.model != model:
+        whose = file.model or "a model that it does not name"
+        raise InputError(f"{path}: holds the scores of {whose}, and this run is of {model or 'no model'}. {advice}.")
+    if left_out := file.lines_for(experiment.cases.all).keys() - {case.id for case in cases}:
+        cause = (
+            f"holds the scores of {len(left_out)} cases that this run leaves out, by its --split, --sample or --where"
+        )
+        raise InputError(f"{path}: {cause}. {advice}.")
+    if 2 * len(cases) < len(file.cases):
+        raise InputError(
+            f"{path}: holds the scores of {len(file.cases)} cases, and this run has {len(cases)}. {advice}."
+        )
+
+
+def read_gate_baseline(path: Path, experiment: Experiment, cases: Sequence[Case], warn: Warn) -> BaselineFile:
+    """Reads the baseline file. Raises InputError unless it has at least half of these cases, scored in the same way."""
+    scoring, identity = experiment.scoring, experiment.cases.identity
+    file = read_comparable(path, experiment.fingerprint()).without_edited(cases, scoring, identity)
+    shared = len(file.lines_for(cases))
+    if 2 * shared < len(cases):
+        raise InputError(f"{path}: holds {shared} of these {len(cases)} cases. {save_again(path)}, on the same ones.")
+    if shared < len(cases):
+        warn(Notice("warning.not_compared", count=len(cases) - shared, file=str(path)))
+    if unverifiable := file.unverifiable(cases, scoring, identity):
+        warn(Notice("gate.unverifiable", count=len(unverifiable), file=str(path)))
+    return file
+
+
+def check_can_fail(
+    experiment: Experiment,
+    cases: Sequence[Case],
+    saved: BaselineFile | None,
+    is_whole: bool,
+    unscored: Collection[str] = (),
+) -> None:
+    """Raises InputError if no replies could fail the gate, or if a run that `is_whole` has no figure for a limit."""
+    source, scoring, identity = experiment.source, experiment.scoring, experiment.cases.identity
+    worst = gate.worst_run(cases, scoring, identity, unscored)
+    can_fail = gate.can_fail(worst, scoring, identity, saved, read_lock(experiment.lock_path).added)
+    if is_whole or not can_fail:
+        cause = "is scored on no case of this run, so it could not fail. Add or select such cases, or remove the limit."
+        keys = gate.unscored_limits(source.settings.gate, experiment.summarize(worst))
+        Problems(f"{source.place('gate', *key)}: {cause}" for key in keys).raise_any()
+    if not can_fail:
+        why = _why_no_drop_fails(experiment, saved, worst) if saved else _why_no_limit_fails(experiment)
+        raise InputError(f"{source.place('gate')}: could not fail, even if every case scored 0. {why}.")
+
+
+def _why_no_limit_fails(experiment: Experiment) -> str:
+    if experiment.settings.gate.limits_any_drop:
+        return "`max_drop` and `no_new_failures` need `--baseline`. Give it, or add a limit such as `min_score`"
+    return "No figure can be below 0. Raise the limits, or remove them"
+
+
+def _why_no_drop_fails(experiment: Experiment, saved: BaselineFile, worst: Evaluation) -> str:
+    test = gate.RegressionTest.against_file(saved, worst, experiment.scoring, experiment.cases.identity)
+    score = test.changes[gate.SCORE].before
+    if not score:
+        return (
+            "Every case scores 0 in the baseline too. Save the scores of a prompt that works, or set `gate.min_score`"
+        )
+    cause = f"On {test.groups} independent cases or groups, no drop from {score:.3f} is more than noise"
+    return f"{cause}. Set `gate.max_drop` to less than that score, or add cases"
