@@ -13,7 +13,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from promptvet.cases.files import header_key
-from promptvet.config import approval
+from promptvet.config.approval import APPROVED, IMPORTED_FIELD, STATUS_FIELD
 from promptvet.errors import InputError, some, suggest
 from promptvet_metrics import Case
 from promptvet_metrics.records import Message, from_cell, is_empty, normal, quote, wrap_in_list
@@ -104,9 +104,7 @@ def steps_of(case: Case) -> list[Case]:
 
 # --- promptvet's own fields ---
 
-# The names of the fields.
-STATUS_FIELD = approval.STATUS_FIELD
-"""One of STATUSES. A case without it is approved."""
+# The names of the fields. Those that the search reads too, STATUS_FIELD and IMPORTED_FIELD, are in `config.approval`.
 SOURCE_FIELD = "promptvet_source"
 """The id of the case that this one was derived from."""
 GENERATOR_FIELD = "promptvet_generator"
@@ -133,12 +131,11 @@ OWN_FIELDS = (
     KIND_FIELD,
     DOUBT_FIELD,
     CHECKED_FIELD,
-    approval.IMPORTED_FIELD,
+    IMPORTED_FIELD,
 )
 
-# The values of STATUS_FIELD.
+# The values of STATUS_FIELD. A case without it is approved.
 DRAFT = "draft"
-APPROVED = approval.APPROVED
 REJECTED = "rejected"
 STATUSES = (DRAFT, APPROVED, REJECTED)
 # The values of LABELLED_BY_FIELD.

@@ -23,7 +23,6 @@ from promptvet.cases.fields import (
     LABELLED_BY_FIELD,
     PASSAGE_FIELD,
     SOURCE_FIELD,
-    STATUS_FIELD,
     TESTS_FIELD,
     status_of,
 )
@@ -41,7 +40,7 @@ from promptvet.cases.generation.plan import CoveragePlan, Generator, ReplyObject
 from promptvet.cases.generation.writing import Batch, Draft, answer_form, even_chunks, orders
 from promptvet.cases.identity import CaseIdentity, Wordings
 from promptvet.cases.split import CaseSet
-from promptvet.config.approval import IMPORTED_FIELD, awaits_approval
+from promptvet.config.approval import IMPORTED_FIELD, STATUS_FIELD, awaits_approval
 from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet_metrics import Case

@@ -20,18 +20,16 @@ from pathlib import Path
 from typing import Protocol
 
 from promptvet.cases.fields import (
-    APPROVED,
     CHECKED_FIELD,
     DOUBT_FIELD,
     DRAFT,
     KIND_FIELD,
     REJECTED,
-    STATUS_FIELD,
     TESTS_FIELD,
     status_of,
 )
 from promptvet.cases.files import Changes, Layout, case_file
-from promptvet.config.approval import awaits_approval
+from promptvet.config.approval import APPROVED, STATUS_FIELD, awaits_approval
 from promptvet.errors import Problems
 from promptvet.evaluation.calibration.labels import LabelQuestion, LabelReader, label_value, stored_rows_to_label
 from promptvet.outputs.review.cards import (
