@@ -125,7 +125,7 @@ def _open_workers(experiment: Experiment, watcher: Watcher | None, warn: Warn) -
         ledger = Ledger(experiment.settings.budget)
         first_path = journal.first_path(experiment.source.folder.resolve())
         gateway = Gateway(experiment.source, ledger, journal, new_id(), reuse=True, warn=warn, first_path=first_path)
-        yield Workers(experiment, gateway, ledger, watcher or Watcher(), stack, journal)
+        yield Workers(experiment, gateway, ledger, watcher or Watcher(), stack)
 
 
 def _mark_held_out(rows: Sequence[LabelledRow], holdout_filter: HoldoutFilter) -> list[LabelledRow]:

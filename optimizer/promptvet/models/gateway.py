@@ -94,7 +94,8 @@ class Gateway:
 
     `run` is the run's id. If `reuse` is false, replies cached by other runs are ignored. Each distinct warning goes to
     `warn` once. Methods raise CaseError if only that call failed, and EvaluationError if the run cannot go on.
-    `first_path` is where the experiment's folder was before any move, which is part of a `command` model's cache keys.
+    `first_path` is where the experiment's folder was before any move. It is part of the cache keys of a `command` model
+    and of the user's own agent, so their replies stay valid after a move.
 
     Example:
         messages = [{"role": "user", "content": "Hello"}]
@@ -119,7 +120,7 @@ class Gateway:
         self.retrier = Retrier(ledger)
         self._settings = settings
         self._folder = source.folder
-        self._first_path = first_path or str(source.folder.resolve())
+        self.first_path = first_path or str(source.folder.resolve())
         self._ledger = ledger
         self._store = store
         self._reuse = reuse
@@ -175,7 +176,7 @@ class Gateway:
         request = [name, address, messages, params_as_text, attempt, *program]
         if program:
             # The same script may read other files in another project.
-            request.append(self._first_path)
+            request.append(self.first_path)
         call = ModelCall(
             request,
             connect,

@@ -66,13 +66,7 @@ class Workers:
     """
 
     def __init__(
-        self,
-        experiment: Experiment,
-        gateway: Gateway,
-        ledger: Ledger,
-        watcher: Watcher,
-        stack: ExitStack,
-        journal: Journal | None = None,
+        self, experiment: Experiment, gateway: Gateway, ledger: Ledger, watcher: Watcher, stack: ExitStack
     ) -> None:
         settings = experiment.settings
         self.experiment = experiment
@@ -87,8 +81,7 @@ class Workers:
 
             cluster = Cluster(settings.run.address, settings.run.concurrency, gateway.retrier)
             stack.callback(cluster.close)
-        first_path = journal.first_path(experiment.source.folder.resolve()) if journal else None
-        agent = stack.enter_context(closing(open_agent(experiment.source, gateway, cluster, first_path)))
+        agent = stack.enter_context(closing(open_agent(experiment.source, gateway, cluster)))
         stack.callback(gateway.close)
 
         self.pool = stack.enter_context(closing(Pool(settings.run.concurrency, self._progress)))
@@ -195,7 +188,7 @@ class Session(Workers):
         self.replies = ScopedReplies(journal)
         first_path = journal.first_path(experiment.source.folder.resolve())
         gateway = Gateway(experiment.source, ledger, self.replies, run.id, reuse, warnings.add, first_path)
-        super().__init__(experiment, gateway, ledger, watcher, stack, journal)
+        super().__init__(experiment, gateway, ledger, watcher, stack)
         self.journal = journal
         self.run = run
         self.warn = warnings.add

@@ -85,12 +85,8 @@ def check_agent(source: Source) -> None:
         raise InputError(f"{source.place('agent', setting_being_checked)}: {str(error).rstrip('.')}.") from None
 
 
-def open_agent(source: Source, gateway: Gateway, cluster: "Cluster | None", first_path: str | None = None) -> Agent:
-    """Returns the experiment's agent, which the caller must close.
-
-    `first_path` is the original location of the experiment's folder. The location is part of an external agent's cache
-    keys, so passing it keeps the cached replies valid after the folder is moved.
-    """
+def open_agent(source: Source, gateway: Gateway, cluster: "Cluster | None") -> Agent:
+    """Returns the experiment's agent, which the caller must close."""
     agent = source.settings.agent
     if agent.judge:
         return JudgeAgent(gateway, agent.judge)
@@ -98,7 +94,7 @@ def open_agent(source: Source, gateway: Gateway, cluster: "Cluster | None", firs
         return RecordedAgent(agent.recorded)
     if agent.kind == "tools":
         return BuiltinAgent(gateway, _toolbox(source), agent.max_steps, source.settings.syntax)
-    identity = agent.url or [first_path or str(source.folder.resolve()), agent.python, agent.command]
+    identity = agent.url or [gateway.first_path, agent.python, agent.command]
     return ExternalAgent(source.settings, _transport(source, cluster), identity, gateway)
 
 
