@@ -210,7 +210,7 @@ def _texts(value: Any) -> Iterator[str]:
         for item in value:
             yield from _texts(item)
     elif isinstance(value, float):
-        # With so many decimals, 1.234 cannot be read as 1234.
+        # Padded with zeros, since the text 1.234 could also be read as 1234.
         yield f"{Decimal(str(value)):.20f}"
     else:
         yield as_text(value)

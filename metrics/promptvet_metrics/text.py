@@ -315,9 +315,8 @@ class Number(ValueMetric, frozen=True):
         right = [
             answer for answer in answers for value in wanted if answer.is_finite() and abs(answer - value) <= tolerance
         ]
-        reading = Reason(
-            "metric.number_boxed" if boxed else "metric.number_last", number=written((right or answers)[0])
-        )
+        given = right[0] if right else answers[0]
+        reading = Reason("metric.number_boxed" if boxed else "metric.number_last", number=written(given))
         if right:
             return Score(1, reading)
         return Score(0, Reason("metric.wrong_number", wanted=goal, found=reading))

@@ -3,9 +3,9 @@ r"""Finds the numbers in English or Chinese text, however they are written, so t
     >>> [written(number) for number in numbers_in(r"$1,280.00, \frac{3}{4}, 1.2万, 三百二十八, forty-two")]
     ['1280', '0.75', '12000', '328', '42']
 
-`numbers_in` is a pipeline. Each step, in a module of its own, rewrites one kind of notation as "figures", meaning plain
-digits with an optional decimal point, and the last step reads the figures. Words that only look like numbers are
-replaced with "…", so that later steps skip them.
+`numbers_in` is a pipeline. Each step, from one of this package's modules, rewrites one kind of notation as "figures",
+meaning plain digits with an optional decimal point, and the last step reads the figures. Words that only look like
+numbers are replaced with "…", so that later steps skip them.
 
 Some text can be read in two ways. `numbers_in` gives the likelier one, and the functions after it allow for both.
 """

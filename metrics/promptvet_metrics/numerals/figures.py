@@ -7,7 +7,6 @@ from decimal import Decimal
 FIGURE = r"(?:(?<!\d)\d++(?:\.\d++)?+|(?<![\dA-Za-z_.])\.\d++)"
 CURRENCY = r"(?:(?:US|HK|NT|CN|[ACS])?[$¥€£₹₩]|USD|RMB|CNY|EUR|GBP|JPY|HKD|人民币)"
 
-
 # How many characters before a text such as 42，399 are read to decide whether it is one number or two.
 CONTEXT_CHARS = 24
 

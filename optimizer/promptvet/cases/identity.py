@@ -8,8 +8,8 @@ case. They are stored in lock files, baseline files and the journal, so they mus
 - The wording hash is like the content hash, but also ignores spaces, punctuation and character width.
 
 A group is a set of cases that share a value of `cases.group_by` or, without such a value, a content hash. A derived
-case, such as a paraphrase, is also in the group of its source: the case that it was made from. So are
-the rows of a log that carry on one conversation.
+case, such as a paraphrase, is also in the group of its source: the case that it was made from. The rows of a
+log that continue one conversation are one group too.
 """
 
 import re
@@ -137,7 +137,7 @@ class CaseIdentity:
                 return True
             return self.by_input and input_hash(case) in seen_keys
 
-        return self._not_turns_of(seen, [case for case in cases if not is_repeat(case)])
+        return self._without_turns_of(seen, [case for case in cases if not is_repeat(case)])
 
     def unseen(self, cases: Sequence[Case], seen: Sequence[Case], known: Collection[str] = ()) -> list[Case]:
         """Like `unrepeated`, but also leaves out the near duplicates of `seen` cases."""
@@ -188,7 +188,7 @@ class CaseIdentity:
                 pairs += product(earlier, later)
         return pairs
 
-    def _not_turns_of(self, seen: Sequence[Case], cases: list[Case]) -> list[Case]:
+    def _without_turns_of(self, seen: Sequence[Case], cases: list[Case]) -> list[Case]:
         """Returns the cases that are no part of the conversation in a `seen` case."""
         seen_turns = SeenTurns(map(self._dialogue, seen))
         if not seen_turns:
@@ -276,6 +276,7 @@ def near_duplicates(texts: Mapping[str, str], labels: Mapping[str, str]) -> list
     """
     # A wording is a label, the numbers in a text, and its letters.
     ids_by_wording = defaultdict(list)
+    # The wordings that could be typos of each other, as they share a label and numbers, by their letters.
     comparable: defaultdict[tuple[str, str], dict[str, tuple[str, str, str]]] = defaultdict(dict)
     for case_id, text in sorted(texts.items()):
         label, numbers, letters = labels[case_id], _numbers_in(text), bare(text)

@@ -6,8 +6,8 @@ It is used in two steps, with a person filling in the file's `label` column in b
     calibrate("experiment.yaml", labels="labels.csv").passed
 
 `calibrate` also probes each judge for bias: it changes answers in ways that should not matter, such as their length,
-and measures how far the scores move. The outcome is saved in the experiment's lock file, so that later runs can warn of
-a judge that failed or was never calibrated. The statistics are in `evaluation/calibration/`.
+and measures how far the scores move. The outcome is saved in the experiment's lock file, where later runs check it
+(`runs/preflight/judges.py`). The statistics are in `evaluation/calibration/`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -134,7 +134,7 @@ def _mark_held_out(rows: Sequence[LabelledRow], holdout_filter: HoldoutFilter) -
 
 
 def _judge(workers: Workers, phase: str, rows: Sequence[LabelledRow]) -> list[RowJudgement]:
-    """Returns each row's judgement. A reason or an error may quote the case, so a held-out row gets neither's text."""
+    """Returns each row's judgement. A reason or an error may quote the case, so both are withheld for a held-out row."""
 
     def judge(row: LabelledRow) -> RowJudgement:
         judgement = judge_row(row, workers.judges)

@@ -213,7 +213,7 @@ def _check_other_clones(journal: Journal, run: Run, accepted: Collection[str]) -
         return
     own_runs = set(journal.run_ids())
     locks = read_locks(lock_path(Path(run.experiment))).all
-    # The journal's own looks have been heeded already, unless they were of the same version under another key.
+    # `export` has checked the journal's own looks already, except those at the same version under another key.
     others = looks_at(look.finalist_key, look.version, (other for lock in locks for other in lock.looks))
     others = [other for other in others if other.run not in own_runs or other.finalist != look.finalist_key]
     found = objections(others, look.baseline_id, digest(look.scored_by), look.veto_rules.values())
@@ -224,7 +224,7 @@ def _check_other_clones(journal: Journal, run: Run, accepted: Collection[str]) -
 
 
 def _try_writing(path: Path) -> None:
-    """Raises InputError if a file cannot be written, so that no case is spent on it. The file stays as it is."""
+    """Raises InputError if a file cannot be written, before any case is revealed for it. It changes nothing."""
     if path.is_file():
         write_files({path: read_bytes(path)})
     else:

@@ -28,7 +28,7 @@ from promptvet.runs.ledger import Ledger
 from promptvet.runs.preflight.estimate import ModelRole, expected_cost, max_search_usd, model_prices, search_roles
 from promptvet.runs.preflight.experiment_checks import check_generator
 from promptvet.runs.preflight.judges import check_judges
-from promptvet.runs.preflight.loading import open_experiment, without_shown
+from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment
 from promptvet.runs.preflight.warnings import check_can_optimize, next_look, search_warnings
 from promptvet.runs.session import Watcher, Workers
 from promptvet.stats import smallest_gain, unseen_rate
@@ -50,7 +50,7 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
     is reported in `warnings` and `ready_for` instead. No model is called unless `ping` is true, and a failed ping
     raises EvaluationError.
     """
-    loaded = without_shown(open_experiment(experiment, searching=True), is_search=True)
+    loaded = count_shown_as_train(open_experiment(experiment, searching=True), is_search=True)
     plan = Plan(loaded, claim_for(loaded.settings), Baseline(loaded.baseline))
     pings = _ping_models(loaded) if ping else []
     # A look is one significance test on the held-out cases. Earlier looks make the next one's alpha stricter.

@@ -22,7 +22,7 @@ from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal, find_run, open_journal, stored_result
 from promptvet.runs.pipeline import run_pipeline
 from promptvet.runs.preflight.challengers import at_revision, read_challengers, read_saved_baseline
-from promptvet.runs.preflight.loading import open_experiment, with_cases_of, without_shown
+from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment, with_cases_of
 from promptvet.runs.preflight.warnings import check_can_change
 from promptvet.runs.search_selector import Search
 from promptvet.runs.selectors import EarlierWinner, GivenChallengers, Invocation
@@ -70,7 +70,7 @@ def optimize(
     warnings = Warnings()
     loaded = open_experiment(experiment, searching=True, overrides={"search": {"seed": seed}}, warn=warnings.add)
     check_can_record(loaded.lock_path)
-    loaded = without_shown(loaded, is_search=True)
+    loaded = count_shown_as_train(loaded, is_search=True)
     plan = _plan(loaded, no_worse, reset_anchor, warnings.add, saved_scores=baseline)
     options = _options({"--seed": seed, "--no-worse": no_worse, "--baseline": baseline, "--reset-anchor": reset_anchor})
     return run_pipeline(plan, Search(Invocation("optimize", options, resume)), warnings, watcher)
@@ -108,7 +108,7 @@ def vet(
     check_can_change(loaded)
     if not train_only:
         check_can_record(loaded.lock_path)
-    loaded = without_shown(loaded, is_search=False)
+    loaded = count_shown_as_train(loaded, is_search=False)
     plan = _plan(loaded, no_worse, reset_anchor, warnings.add, revision=against, saved_scores=baseline)
     challengers = read_challengers(plan, loaded.baseline, files, aliases, warnings.add)
 

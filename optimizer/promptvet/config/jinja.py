@@ -280,7 +280,7 @@ _LOOPING_FILTERS = (
     *("join", "map", "select", "reject", "selectattr", "rejectattr", "sort", "dictsort", "items", "unique", "groupby"),
     *("list", "sum", "min", "max", "batch", "slice"),
 )
-# The others are as often used on text.
+# The filters that imply a list. Those added here also work on text, so `_as_collection` does not guard them.
 _LIST_FILTERS = (*_LOOPING_FILTERS, "length", "count", "first", "last", "reverse")
 # `name.upper` shows that `name` is text. These are methods of `str` too, but `book.title` more likely reads a key.
 _LIKELY_KEYS = ("title", "count", "index")

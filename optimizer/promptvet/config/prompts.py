@@ -42,8 +42,8 @@ class Candidate:
 
     `model` may be None when the user's own agent code calls the model.
 
-    Two fields are only for a baseline from git. `tools` has the declarations of the tools, by name, that it declared
-    otherwise than today. `key_order` tells it from a candidate whose parameters differ only in the order of their keys.
+    Two fields are only for a baseline from git. `tools` has its declarations of the tools that have since been edited,
+    by name. `key_order` is a hash that is set if its parameters differ from today's only in the order of their keys.
     """
 
     prompts: dict[str, Content]

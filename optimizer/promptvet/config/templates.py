@@ -83,7 +83,7 @@ class Syntax(ABC):
         """Returns the text between the slots, as the model reads it."""
 
     def unescaped(self, text: str) -> Iterator[tuple[int, str]]:
-        """Yields each stretch of fixed text that its author has not marked as literal, after the line it starts on."""
+        """Yields each stretch of fixed text that its author has not marked as literal, as (first line, text)."""
         yield 1, self.literal(text)
 
     def fields(self, text: str) -> list[str]:

@@ -75,6 +75,7 @@ _PLACEHOLDER = re.compile(
     r"^[<{\[(%]|^\$[A-Z_{(]+\W*$|^\$\{|\.\.\.|\*{3}|^[A-Z]+(?:_[A-Z]+)+$"
     r"|(?i:x{6}|^x+$|(?<![a-z])(?:your|placeholder|redacted)(?![a-z])|^(?:pass|password|secret)$)"
 )
+# What may follow a name such as "password", and is surely not its value.
 _NO_SECRET = re.compile(
     r"\d\d?(?:[-~]\d\d?|\+|-[a-z]+)(?:$| )|(?i:min|max)\.? ?\d\d?\D*$|.*(?:a-z|A-Z|0-9)(?![A-Za-z0-9])"  # A rule
     r"|\d{1,4}-?(?:bits?|bytes?|mins?|hours?|days?)$|1Password\b"  # A size, a time or a product
@@ -83,12 +84,13 @@ _NO_SECRET = re.compile(
     r"|(?i:(?:(?:aes|sha|rsa|utf|base|tls|http|ios|gpio)-?(?:\d{1,3}|2048|4096)"  # A standard
     r"|md5|ed25519|sm[234]|2fa|oauth2|fido2|wpa[23]|pbkdf2|argon2i?d?|[bs]crypt)(?:[-/+]\w+)*$)"
 )
-# A value that may as well be something else.
+# A value that is as likely to be something other than a secret.
 _DOUBTFUL = re.compile(
     r"\d+(?:-\d+){2,}$|[A-Za-z]+(?:[+&/>][A-Za-z]+)+$|[A-Za-z]+\(\d+$"  # A phone number, "letters+digits" or a type
     r"|[A-Z]\D* \D*$|(?:.* ){4}"  # A message
     r"|(?=.* ).*\b(?:password|char(?:acter)?s|digits|string|value|field|the|an?|is|of|or|not|at|to|from)\b"
 )
+# The name of a variable in code, as in `password = user.password`.
 _VARIABLE = re.compile(
     r"(?=.*[._])[\w.]*(?i:pass|pwd|secret|key|token)[A-Za-z_]*\d?|[a-z]+(?:[A-Z][a-z]{2,})+|[a-z]+_[a-z_]*\d?"
 )
@@ -114,12 +116,13 @@ _DESCRIPTION = re.compile(
 )
 
 
-def check_no_credential(file: str, text: str, secrets: Secrets | None = None, source: str = "") -> None:
+def check_no_credential(file: str, text: str, secrets: Secrets, source: str = "") -> None:
     """Raises InputError if a prompt's text may not ship. The error gives a line, and never the value.
 
     The line is that in `source`, the file's own text, if there is one.
     """
-    for value in exposed_credentials(text, secrets):
+    if exposed := exposed_credentials(text, secrets):
+        value = exposed[0]
         before, _, _ = (source if value in source else text).partition(value)
         raise InputError(Notice("export.credential", file=file, line=before.count("\n") + 1))
 
@@ -144,13 +147,12 @@ def credentials_in(text: str) -> list[Span]:
 
 def keys_in(text: str) -> list[Span]:
     """Returns where the text holds a key that its format gives away."""
-    words = [word.span() for word in _LONG_WORD.finditer(text)]
     spans = [match.span(1) for match in _PRIVATE_KEY.finditer(text)]
     spans += [match.span(1) for match in _BASIC_AUTH.finditer(text) if _is_encoded_login(match[1])]
     spans += [match.span() for match in _PREFIXED.finditer(text) if _looks_random(match[0][3:])]
-    for start, end in words:
+    for word in _LONG_WORD.finditer(text):
         for pattern in _known_formats():
-            for match in pattern.finditer(text, max(0, start - _CHARS_BEFORE), end + 1):
+            for match in pattern.finditer(text, max(0, word.start() - _CHARS_BEFORE), word.end() + 1):
                 # A pattern's group is the secret, unless it is only the prefix.
                 if pattern.groups and match.start(1) > match.start():
                     spans.append(match.span(1))

@@ -37,8 +37,8 @@ from promptvet_metrics import Question, Transcript
 from promptvet_metrics.records import Message, as_text, digest
 
 CUT_SHORT = Notice("error.cut_short")
-# The roles that write prompts or cases. They are kept from secrets, and a `command` from the folder of held-out cases.
-AUTHORS = ("proposer", "generator")
+# The roles that write prompts or cases. They see no secret, and a `command` in such a role starts in an empty folder.
+AUTHOR_ROLES = ("proposer", "generator")
 
 Send = Callable[[], Transcript]
 """Makes one try of a call."""
@@ -152,7 +152,7 @@ class Gateway:
         Each `attempt` of the same request gets a reply of its own. `role` and `usable` are as in `ModelCall`.
         """
         model = self._settings.endpoint(alias)
-        is_author = role in AUTHORS
+        is_author = role in AUTHOR_ROLES
         if is_author:
             messages = self.secrets.hide_in_request(messages)
         worst_usd, limit = self._worst_case(alias, role, messages, params)
@@ -290,6 +290,7 @@ class Gateway:
         key = shared_key if call.shared else run_key
 
         def save(receipt: Receipt) -> None:
+            # This runs only after a cache miss below, which has set the free keys.
             if receipt.error:
                 self._store.save_reply(failure_key, self._failures.setdefault(failure_key, receipt))
             else:
@@ -324,7 +325,7 @@ class Gateway:
     def _find(self, key: str) -> tuple[Receipt | None, str]:
         """Returns the cached receipt with its reply as it first came, or else None and the key to store one under.
 
-        A reply whose secrets cannot be put back is passed over. It keeps its key, so its successor gets a longer one.
+        A reply whose secrets cannot be put back is passed over. It keeps its key, so a new reply gets a longer one.
         """
         while stored := self._store.find_reply(key, self.run):
             if not self._reuse and stored.run != self.run:

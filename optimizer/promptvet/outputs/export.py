@@ -9,7 +9,8 @@ and each file's hash, so that `export --check` can detect later edits. Shortened
 The winner is the candidate that was tested against the baseline, the user's original prompt. A veto is a metric that no
 answer may fail, and a breach records a veto that the winner failed.
 
-Two smaller subjects follow the export itself: editing the experiment's YAML for `--update-experiment`, and git.
+Two smaller subjects follow the export itself: choosing the keys that `--update-experiment` sets, and git.
+`yaml_edits.py` makes the changes to YAML text.
 """
 
 import hashlib

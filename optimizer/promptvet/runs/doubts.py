@@ -1,6 +1,6 @@
 """Finds signs that a run's scores may not mean what they seem to.
 
-A doubt is not a confirmation. `doubts_about` lists all that turns `confirmed` into `inconclusive`:
+`doubts_about` lists the doubts, each of which turns `confirmed` into `inconclusive`:
 
 - The winner refuses, or has one answer to everything, and a fixed refusal scores as well.
 - Most of the winner's replies are cut short.
@@ -73,6 +73,7 @@ def _refuses(workers: Workers, asked: Evaluation, judged: Evaluation) -> Iterato
     """Yields a doubt if the winner gives no useful answer, and the metrics cannot tell."""
     attempts = [attempt for result in judged.answered for attempt in result.attempts]
     refusals = Counter(attempt.output or "" for attempt in attempts if _is_refusal(attempt))
+    # None stands for the usual words of refusal.
     texts: list[str | None] = [None]
     if 2 * refusals.total() > len(attempts):
         doubt = Notice("verdict.refuses", count=refusals.total(), replies=len(attempts))
@@ -89,7 +90,7 @@ def _refuses(workers: Workers, asked: Evaluation, judged: Evaluation) -> Iterato
 def _scores_as_well(workers: Workers, winner: Evaluation, text: str | None) -> bool:
     """Returns whether a fixed refusal scores as well as the winner. The budget covers only the usual words."""
     try:
-        refusal_value, winner_value = _beside_refusal(workers, winner, text)
+        refusal_value, winner_value = _refusal_and_own_objective(workers, winner, text)
     except OutOfBudget:
         if text is None:
             raise
@@ -162,13 +163,15 @@ def refusing_pays(workers: Workers, baseline: Evaluation) -> Iterator[Notice]:
     """Scores a fixed refusal on the baseline's cases, and yields a warning if it does at least as well."""
     workers.phase = "baseline"
     with suppress(OutOfBudget):
-        refusal_value, baseline_value = _beside_refusal(workers, baseline)
+        refusal_value, baseline_value = _refusal_and_own_objective(workers, baseline)
         if refusal_value > 0 and refusal_value >= baseline_value - ROUNDING:
             refusal = _refusal(baseline.answered[0].case)
             yield Notice("warning.refusing_pays", refusal=refusal, score=refusal_value, baseline=baseline_value)
 
 
-def _beside_refusal(workers: Workers, evaluation: Evaluation, text: str | None = None) -> tuple[float, float]:
+def _refusal_and_own_objective(
+    workers: Workers, evaluation: Evaluation, text: str | None = None
+) -> tuple[float, float]:
     """Returns the objective of a fixed refusal and of an evaluation, on its cases. `text` replaces the usual words."""
     scoring = workers.experiment.scoring
     cases = [result.case for result in evaluation.answered]

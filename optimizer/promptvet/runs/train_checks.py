@@ -29,16 +29,16 @@ from promptvet_metrics import Case
 
 # A case from `cases add` is broken if it passes this many attempts of the baseline, and fails as many of the finalist.
 ATTEMPTS = 3
-# Attempts are numbered from here to be fresh, as `run.repeat` never goes so high.
+# Attempts with numbers from here on share no reply with ordinary ones, as `run.repeat` never goes so high.
 FIRST_FRESH_ATTEMPT = 1_000_000
-# `_departs_more` bets these shares, and is convinced at these odds. A steady agent takes six rounds of two
-# calls to reach them, after a few calls to find a case.
+# `_differs_significantly` bets these shares of its wealth, and ends at these odds. A deterministic agent takes six
+# rounds of two calls to reach them, after a few calls to find a case.
 STAKES = (0.4, 0.95)
 CONVINCING_ODDS = 20
 CALLS_TO_CONVINCE = 20
-# After one pass over the train cases, a noisy agent gets this many more to convince on.
+# After one pass over the train cases, a noisy agent is tested on this many more.
 FURTHER_CASES = 120
-# If an agent has given no answer twice in this many rounds, its answers can show nothing.
+# An agent that has repeated no answer in this many rounds is too noisy to test.
 MAX_UNSTEADY_ROUNDS = 6
 # How many broken cases from `cases add` a budget must allow for.
 BUDGETED_ADDED_CASES = 3
@@ -78,8 +78,8 @@ def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
         return _answer_in(session.evaluator.attempt(candidate, case, number))
 
     cases = _likeliest_first(experiment, train)
-    # A gain must still be proven on held-out cases, so any sign of life will do. But an edit that never ran would pass
-    # as "no worse", so for that claim a difference must be more than the agent's own noise.
+    # A gain must still be proven on held-out cases, so any changed answer will do. But an edit that never ran would
+    # pass as "no worse", so for that claim a difference must be more than the agent's own noise.
     has_effect = _changes_an_answer if plan.claim.needs_gain else _changes_more_than_noise
     for part, old in experiment.baseline.prompts.items():
         new = finalist.prompts[part]
@@ -116,14 +116,15 @@ def _changes_more_than_noise(
     answer: Answer, finalist: Candidate, others: Sequence[Candidate], cases: Sequence[Case]
 ) -> bool:
     # A blank part nearly always has the larger effect, so it goes first.
-    return any(_departs_more(answer, finalist, other, cases) for other in reversed(others))
+    return any(_differs_significantly(answer, finalist, other, cases) for other in reversed(others))
 
 
-def _departs_more(answer: Answer, finalist: Candidate, other: Candidate, cases: Sequence[Case]) -> bool:
-    """Returns whether `other` departs from the finalist's first answers more often than the finalist itself does.
+def _differs_significantly(answer: Answer, finalist: Candidate, other: Candidate, cases: Sequence[Case]) -> bool:
+    """Returns whether `other` differs from the finalist's first answers more often than the finalist itself does.
 
-    If the agent cannot tell them apart, each is as likely to be the only one that departs. So a bettor who backs
-    `other` reaches odds of 20 to 1 at most one time in 20, however the cases are picked and however long it goes on.
+    This is a sequential test by betting. Each round asks both again, and bets that only `other` gives a new answer. If
+    the agent ignores the difference between them, the bet is fair, so the wealth grows twentyfold at most one time in
+    20, however the cases are picked and however many rounds there are.
     """
     numbers = itertools.count(FIRST_FRESH_ATTEMPT)
     random = Random(0)
@@ -148,7 +149,7 @@ def _departs_more(answer: Answer, finalist: Candidate, other: Candidate, cases: 
             wealth = {stake: amount * (1 + stake * outcome) for stake, amount in wealth.items()}
             rounds += 1
             is_ever_steady = is_ever_steady or len({usual, *answers.values()}) < 3
-            # An agent that never gives the same answer twice cannot be caught out, so it is believed.
+            # An agent that never repeats an answer cannot be tested, so it passes.
             if fmean(wealth.values()) >= CONVINCING_ODDS or (rounds >= MAX_UNSTEADY_ROUNDS and not is_ever_steady):
                 return True
     return False

@@ -2,6 +2,8 @@
 
 `runs/search_selector.py` builds one `Task` for each search. The proposer model is the LLM that writes new instructions.
 
+`Task.private_passages` lists what a prompt may not quote from the logged cases that nobody has approved.
+
 The last section, from `PartEdit`, is about prompts with several parts, such as a router, an answerer and a
 tool's description. It estimates which part caused a failure, so that the search rewrites that part.
 """

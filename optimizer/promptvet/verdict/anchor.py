@@ -10,8 +10,8 @@ therefore also be within the margin of the anchor: an earlier version, whose hel
     v4        no worse       v3
     v5        no worse       v4, if it was tested with `--reset-anchor`
 
-On a case that the anchor never met, it is given the baseline's score plus what the baseline is known to have lost. So
-fresh cases do not erase the losses so far. A version is known by its `version_key`.
+Where the anchor has no score for a case, it gets the baseline's score plus what the baseline is known to have lost. So
+fresh cases do not erase the losses so far. A version is identified by its `version_key`.
 """
 
 import time
@@ -41,9 +41,9 @@ def score_key(case: Case) -> str:
 def anchor_for(locks: Locks, baseline: str, scoring: str, keys: Iterable[str]) -> Anchor | None:
     """Returns the anchor for a change to the version `baseline`, if there is one.
 
-    It is the latest that the baseline descends from, in the experiment's own lock or in that of a copy, which has the
-    same `scoring` and some of the cases with these `keys`. If the baseline was edited without a verdict, it is the
-    experiment's latest that is known to have shipped.
+    It is the latest anchor that the baseline descends from. Another experiment's anchor counts too, if it has the same
+    `scoring` and a case with one of these `keys`, as a copy of this experiment does. A baseline that was edited without
+    a verdict descends from none, and gets the experiment's latest anchor that has shipped.
     """
     wanted = set(keys)
     others = [anchor for lock in locks.others for anchor in lock.anchors]
@@ -88,7 +88,7 @@ class Anchoring:
             differences.append((group_of(pair.after), max(-1, difference)))
         return AnchorTest(run=anchor.run, gain=bounded_mean(by_group(differences), alpha))
 
-    def keep(self, confirmed_gain: Gain | None) -> None:
+    def record_margin_test(self, confirmed_gain: Gain | None) -> None:
         """Records the anchor after a test with a margin. A finalist that was confirmed has its gain over the anchor."""
         anchor = self._anchor
         losses = dict(anchor.losses)
@@ -96,7 +96,7 @@ class Anchoring:
             losses.setdefault(self.finalist, round(max(0, -confirmed_gain.mean), DIGITS))
         self._save(anchor.model_copy(update={"losses": losses, "has_shipped": True}), self._stored)
 
-    def replace(self) -> None:
+    def record_better(self) -> None:
         """Records the finalist as the anchor of any change to it, now that it is confirmed as better."""
         earlier = [anchor for anchor in self.locks.own.anchors if anchor.version == self.finalist]
         if not any(anchor.scoring == self.scoring for anchor in earlier):
@@ -119,7 +119,7 @@ class Anchoring:
         stored = self._stored
         if not stored or stored.scoring != self.scoring:
             return self._new(self.baseline, self._by_key(before))
-        *_, latest_loss = stored.losses.values()
+        latest_loss = list(stored.losses.values())[-1]
         lost = stored.losses.get(self.baseline, latest_loss)
         estimated = self._by_key({case_id: point + lost for case_id, point in before.items()})
         return stored.model_copy(update={"scores": dict(sorted((estimated | stored.scores).items()))})

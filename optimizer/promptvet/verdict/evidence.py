@@ -121,7 +121,7 @@ class HoldoutTest:
     def judge(self, finalist: Finalist, asked: Sides, find_doubts: FindDoubts = lambda sides: ()) -> Judgement:
         """Records a look in the lock file, and returns its verdict. `asked` are the results that this run just got."""
         past_looks = self.past.looks()
-        key = self._key(asked.winner.candidate)
+        key = self._finalist_key(asked.winner.candidate)
         holdout, judged = self._with_earlier_cases(asked, [look for look in past_looks if look.finalist_key == key])
         pooled = _Pooled(holdout, judged, past_looks, find_doubts(holdout))
         return update_locks(self.lock_path, lambda locks: self._take_look(finalist, asked, pooled, locks))
@@ -130,7 +130,7 @@ class HoldoutTest:
         """Returns the verdict at the alpha that the `locks` allow, and adds what it finds to the experiment's own."""
         holdout, judged = pooled.holdout, pooled.judged
         baseline, winner = asked.baseline.candidate, asked.winner.candidate
-        key = self._key(winner)
+        key = self._finalist_key(winner)
         hashed = evidence_hash(holdout, self.fingerprint)
         counter = LookCounter(asked.winner.cases, self.cases.identity, locks, pooled.past_looks)
         number = counter.number_of(key, hashed)
@@ -153,7 +153,7 @@ class HoldoutTest:
         evidence = self._with_history(evidence, finalist, pooled, locks)
         decision = decide(evidence, self.claim).because(*self._remarks(on_train, evidence, number, judged))
 
-        # A case that breaks a veto is shown by no choice of the user's, so a later finalist answers for itself there.
+        # The user did not choose to see a case that breaks a veto, so a loss on it is not held against later finalists.
         violators = {case.id: case for case in judged if decision.shows(holdout.winner.results[case.id])}
         was_far_apart = any(doubt.kind == "verdict.far_apart" for doubt in pooled.doubts)
         look = Look(
@@ -178,12 +178,13 @@ class HoldoutTest:
         counter.add(look.as_locked())
         add_shown(locks.own, violators.values(), self.prompts)
         if evidence.anchor:
-            anchoring.keep((evidence.anchor.gain or evidence.gain) if decision.verdict == "confirmed" else None)
+            gain_over_anchor = evidence.anchor.gain or evidence.gain
+            anchoring.record_margin_test(gain_over_anchor if decision.verdict == "confirmed" else None)
         elif decision.verdict == "confirmed":
-            anchoring.replace()
+            anchoring.record_better()
         return Judgement(decision, evidence.gain, evidence.saving, evidence.anchor, holdout, look)
 
-    def _key(self, candidate: Candidate) -> str:
+    def _finalist_key(self, candidate: Candidate) -> str:
         return finalist_key(candidate, self.settings.model_name(candidate.model), self.fingerprint)
 
     def _with_earlier_cases(self, asked: Sides, finalist_looks: Sequence[Look]) -> tuple[Sides, list[JudgedCase]]:
@@ -279,7 +280,7 @@ class HoldoutTest:
 
     def _objections(self, finalist: Finalist, past_looks: Sequence[Look], locks: Locks) -> Objections:
         baseline, winner = (side.candidate for side in finalist.train)
-        key, version = self._key(winner), version_key(winner, self.settings)
+        key, version = self._finalist_key(winner), version_key(winner, self.settings)
         looks = [look.as_locked() for look in past_looks if look.finalist_key == key or look.version == version]
         looks += looks_at(key, version, (look for lock in locks.all for look in lock.looks))
         return objections(looks, baseline.id, digest(scoring_parts(self.fingerprint)), self._veto_rules().values())

@@ -48,7 +48,7 @@ class Change:
 
     before: float
     after: float
-    differences: list[Draw]
+    draws: list[Draw]
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class RegressionTest:
 
     def gain(self, alpha: float) -> Gain | None:
         """Returns the gain in score, or None if the runs share no case."""
-        return bounded_mean(self.changes[SCORE].differences, alpha) if self.changes else None
+        return bounded_mean(self.changes[SCORE].draws, alpha) if self.changes else None
 
     def drops(self, alpha: float) -> dict[str, Change]:
         """Returns the figures that fell significantly.
@@ -132,7 +132,7 @@ class RegressionTest:
         if not self.changes:
             return {}
         main = self._main
-        others = {name: change.differences for name, change in self.changes.items() if name != main}
+        others = {name: change.draws for name, change in self.changes.items() if name != main}
         fallen = significant_losses(others, alpha / 2)
         if self._has_fallen(main, alpha / 2):
             fallen.insert(0, main)
@@ -164,7 +164,7 @@ class RegressionTest:
         if name == OBJECTIVE and isinstance(self.paired.objective, MacroF1):
             # The drop is significant if even the upper bound on the gain is negative.
             return change.after < change.before and self.paired.bootstrap_f1(_group_of, alpha)[1] < 0
-        return bool(significant_losses({name: change.differences}, alpha))
+        return bool(significant_losses({name: change.draws}, alpha))
 
 
 def _group_of(result: CaseResult) -> str:
@@ -184,7 +184,7 @@ def _change(paired: Paired, measure: Measure) -> Change:
     return Change(
         before=fmean(as_saved(pair.before) for pair in paired.pairs),
         after=fmean(as_saved(pair.after) for pair in paired.pairs),
-        differences=paired.draws(_group_of, as_saved, DIFFERENCE_DIGITS),
+        draws=paired.draws(_group_of, as_saved, DIFFERENCE_DIGITS),
     )
 
 

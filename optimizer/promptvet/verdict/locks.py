@@ -41,7 +41,7 @@ GIT_ENVIRONMENT = {
 }
 
 Result = TypeVar("Result")
-Copy = dict[str, Lock]
+EvidenceCopy = dict[str, Lock]
 """A copy of the evidence, by the relative path of each lock file."""
 
 
@@ -60,8 +60,8 @@ class Locks:
 
 def read_locks(path: Path) -> Locks:
     """Returns the lock at `path`, and every other that bears on it. It writes nothing, and contacts no remote."""
-    branch = _Branch.around(path)
-    return _gathered(path, read_lock(path), branch)
+    branch = _Branch.for_lock(path)
+    return _gather_locks(path, read_lock(path), branch)
 
 
 def update_locks(path: Path, change: Callable[[Locks], Result]) -> Result:
@@ -69,14 +69,14 @@ def update_locks(path: Path, change: Callable[[Locks], Result]) -> Result:
 
     In CI, `change` is called again if another job records first, and InputError is raised if nothing can be pushed.
     """
-    branch = _Branch.around(path)
+    branch = _Branch.for_lock(path)
     pushes = _must_push(path, branch)
     for tries_left in reversed(range(PUSH_TRIES)):
         if branch and pushes:
             branch.fetch()
         try:
             with open_lock(path) as lock:
-                result = change(_gathered(path, lock, branch))
+                result = change(_gather_locks(path, lock, branch))
                 if branch and pushes:
                     branch.push(lock)
                 _save_in_state_folder(path, lock)
@@ -89,7 +89,7 @@ def update_locks(path: Path, change: Callable[[Locks], Result]) -> Result:
 
 def check_can_record(path: Path) -> None:
     """In CI, fetches the evidence and pushes it back. Raises InputError if a look could not be recorded either."""
-    if _must_push(path, _Branch.around(path)):
+    if _must_push(path, _Branch.for_lock(path)):
         update_locks(path, lambda locks: None)
 
 
@@ -103,7 +103,7 @@ def _must_push(path: Path, branch: "_Branch | None") -> bool:
     return branch is not None
 
 
-def _gathered(path: Path, lock: Lock, branch: "_Branch | None") -> Locks:
+def _gather_locks(path: Path, lock: Lock, branch: "_Branch | None") -> Locks:
     """Adds to `lock` what its copies have, and returns it with the other locks."""
     others = other_locks(path, branch.tracked_locks() if branch else ())
     copies = [(_name_in_state_folder(path), _read_state_folder())]
@@ -115,16 +115,16 @@ def _gathered(path: Path, lock: Lock, branch: "_Branch | None") -> Locks:
     return Locks(lock, others)
 
 
-def _parsed(text: str, place: object) -> Copy:
+def _parse_copy(text: str, place: object) -> EvidenceCopy:
     try:
-        return TypeAdapter(Copy).validate_json(text)
+        return TypeAdapter(EvidenceCopy).validate_json(text)
     except ValidationError:
         raise InputError(
             f"{place}: cannot be read. Upgrade promptvet if a newer one wrote it, or restore it."
         ) from None
 
 
-def _with_evidence(copy: Copy, name: str, lock: Lock) -> str:
+def _with_evidence(copy: EvidenceCopy, name: str, lock: Lock) -> str:
     """Returns the text of a copy to which a lock's evidence has been added."""
     copy.setdefault(name, Lock()).add_evidence(lock)
     return to_json({name: evidence.as_json() for name, evidence in sorted(copy.items())})
@@ -137,9 +137,9 @@ def _name_in_state_folder(path: Path) -> str:
     return path.resolve().as_posix()
 
 
-def _read_state_folder() -> Copy:
+def _read_state_folder() -> EvidenceCopy:
     file = state_folder() / FILE
-    return _parsed(read_text(file), file) if file.exists() else {}
+    return _parse_copy(read_text(file), file) if file.exists() else {}
 
 
 def _save_in_state_folder(path: Path, lock: Lock) -> None:
@@ -164,7 +164,7 @@ class _Branch:
     commit: str = ""
 
     @classmethod
-    def around(cls, path: Path) -> "_Branch | None":
+    def for_lock(cls, path: Path) -> "_Branch | None":
         """Returns the branch for a lock file, or None if the file is in no repository."""
         path = path.resolve()
         root = next((folder for folder in path.parents if (folder / ".git").exists()), None)
@@ -177,17 +177,17 @@ class _Branch:
         except InputError:
             return []
 
-    def read(self) -> Copy:
+    def read(self) -> EvidenceCopy:
         """Returns the evidence as it was last fetched."""
         try:
             self.commit = self.git.text("rev-parse", "--verify", f"refs/remotes/{self._remote()}/{BRANCH}")
         except InputError:
             return {}
-        return _parsed(self.git.text("cat-file", "blob", f"{self.commit}:{FILE}"), f"{BRANCH}:{FILE}")
+        return _parse_copy(self.git.text("cat-file", "blob", f"{self.commit}:{FILE}"), f"{BRANCH}:{FILE}")
 
     def fetch(self) -> None:
         """Fetches the branch, if the remote has it."""
-        with _explained(InputError):
+        with _explaining_git_errors(InputError):
             remote = self._remote()
             # Unlike a name, a pattern that matches nothing is no error.
             refspec = f"+refs/heads/{BRANCH}*:refs/remotes/{remote}/{BRANCH}*"
@@ -196,7 +196,7 @@ class _Branch:
     def push(self, lock: Lock) -> None:
         """Pushes a commit with the lock's evidence. It is refused if the branch has moved since it was fetched."""
         text = _with_evidence(self.read(), self.lock_name, lock)
-        with _explained(_PushRefused):
+        with _explaining_git_errors(_PushRefused):
             blob = self.git.text("hash-object", "-w", "--stdin", text=text)
             tree = self.git.text("mktree", text=f"100644 blob {blob}\t{FILE}\n")
             parent = ["-p", self.commit] if self.commit else []
@@ -210,7 +210,7 @@ class _Branch:
 
 
 @contextmanager
-def _explained(error_type: type[InputError]) -> Iterator[None]:
+def _explaining_git_errors(error_type: type[InputError]) -> Iterator[None]:
     """Turns a failure of git into an error that says why a CI job needs the branch."""
     try:
         yield

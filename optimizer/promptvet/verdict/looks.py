@@ -95,7 +95,7 @@ class Look(Record, frozen=True):
 
     def as_locked(self) -> LockedLook:
         """Returns the look as a lock file keeps it, without a date."""
-        kept = [case for case in self.cases if case.id not in self.losses] if self.losses else []
+        not_lost = [case for case in self.cases if case.id not in self.losses] if self.losses else []
         findings = LookFindings(
             baseline_id=self.baseline_id,
             finalist_id=self.finalist_id,
@@ -113,7 +113,7 @@ class Look(Record, frozen=True):
                 for breach in self.breaches
             ],
             losses={wording_hash(case.text): self.losses[case.id] for case in self.cases if case.id in self.losses},
-            others=sorted(wording_hash(case.text) for case in kept)[:SAMPLED_CASES],
+            others=sorted(wording_hash(case.text) for case in not_lost)[:SAMPLED_CASES],
         )
         return LockedLook(
             run=self.run,
@@ -169,7 +169,7 @@ def finalist_key(finalist: Candidate, model_name: str | None, fingerprint: Mappi
 
 
 def version_key(candidate: Candidate, settings: Settings) -> str:
-    """Returns a hash of a version that, unlike `finalist_key`, outlasts a change of spacing or of the agent's place."""
+    """Returns a hash of a version that, unlike `finalist_key`, ignores spacing and where the agent's code is."""
     texts = {part: ["".join(text.split()) for text in texts_of(content)] for part, content in candidate.prompts.items()}
     model_name = settings.model_name(candidate.model)
     return digest([texts, model_name, candidate.params, settings.agent.version, *candidate.extras])

@@ -69,7 +69,9 @@ def held_out_elsewhere(cases: Sequence[Case], identity: CaseIdentity, locks: Loc
     found = {}
     for lock in locks.others:
         held_out, in_train = set(lock.holdout.values()), set(lock.train.values())
-        for case in cases if held_out or lock.looked_at else ():
+        if not held_out and not lock.looked_at:
+            continue
+        for case in cases:
             hashed = input_hash(case)
             if hashed not in in_train and (hashed in held_out or identity.wording(case) in lock.looked_at):
                 found[case.id] = case
@@ -77,6 +79,7 @@ def held_out_elsewhere(cases: Sequence[Case], identity: CaseIdentity, locks: Loc
 
 
 def _marks(case: CaseText | JudgedCase) -> list[str]:
+    """Returns the hashes that recognise a case after a small edit: of its input, and of each end with its digits."""
     letters = bare(case.text)
     digits = "".join(filter(str.isdecimal, letters))
     return [case.input_hash, *(digest([digits, end], 8) for end in (letters[:END_LETTERS], letters[-END_LETTERS:]))]

@@ -55,7 +55,8 @@ PERSONAL_DATA = {
     ],
 }
 
-KINDS = (*PERSONAL_DATA, "account", "credential")
+_NAMED_KINDS = ("account", "credential")
+KINDS = (*PERSONAL_DATA, *_NAMED_KINDS)
 
 _ACCOUNT_NAME = (
     r"(?:account|acct|a/c|routing)(?:[ _-]?(?:number|num|no\.?|id))?|iban|card[ _-]?(?:number|no\.?)"
@@ -113,7 +114,7 @@ class Masker:
         also masked where they stand alone, as in a reply that repeats one.
         """
         private = [self._private_values(fields) for fields in cases]
-        named = [[item for item in values.items() if item[1] in ("account", "credential")] for values in private]
+        named = [[(value, kind) for value, kind in values.items() if kind in _NAMED_KINDS] for values in private]
         distinctive = _KnownValues(
             (value, kind)
             for values in named
@@ -191,7 +192,10 @@ class _KnownValues:
 
 
 def _map_texts(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
-    """Returns the value with `change` applied to each text and number, at any depth, and to what that is called."""
+    """Returns the value with `change` applied to each text and number, at any depth.
+
+    `change` also gets the name of the secret that the text's field is for, if any, as `_find` takes it.
+    """
     if isinstance(value, dict):
         changed = {}
         for key, item in value.items():

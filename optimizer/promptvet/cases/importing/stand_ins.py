@@ -75,8 +75,9 @@ class StandIns:
             # A number gains no leading zero, and a local phone number that could be dialled still can.
             lowest = "2" if kind == "phone" else "1"
             starts_alike = (drawn[0] >= lowest) == (plain[0] >= lowest)
-            is_valid = drawn == with_checksum(drawn) if kind == "credential" else kind != "card" or passes_luhn(drawn)
-            if starts_alike and is_valid:
+            has_wrong_checksum = kind == "credential" and drawn != with_checksum(drawn)
+            is_invalid_card = kind == "card" and not passes_luhn(drawn)
+            if starts_alike and not has_wrong_checksum and not is_invalid_card:
                 yield drawn
 
 

@@ -1,1 +1,1 @@
-"""The local page on which a person approves drafts, checks suspect labels, and labels answers."""
+"""The local page on which a person approves drafts and imported cases, checks suspect labels, and labels answers."""

@@ -162,9 +162,9 @@ def _was_saved_on_todays_cases(file: BaselineFile, experiment: Experiment) -> bo
     def scores(lines: Mapping[str, SavedCase]) -> dict[str, object]:
         return {case_id: (line.content, line.score, line.metrics) for case_id, line in lines.items()}
 
-    versions_of_cases = set()
     if not has_journal():
         return False
+    versions_of_cases = set()
     with open_journal() as journal:
         for header in journal.headers(["eval"]):
             if header.split == "all" and header.scored_by == file.scored_by:

@@ -111,7 +111,7 @@ def load_experiment(
     return Experiment(source, baseline, variants, metrics, scoring, cases)
 
 
-def without_shown(experiment: Experiment, is_search: bool) -> Experiment:
+def count_shown_as_train(experiment: Experiment, is_search: bool) -> Experiment:
     """Returns the experiment with the held-out cases that the change's author may have read counted as train.
 
     The author of a `vet`'s challenger is a person. A search reads only train, so a case that has been shown still tests

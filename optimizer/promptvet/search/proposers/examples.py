@@ -93,9 +93,9 @@ def example_pool(task: Task, trials: Sequence[Trial]) -> dict[str, Example]:
         # A conversation is no single input, and a placeholder that cannot be escaped would be filled in.
         all_text = "\n".join([case.text, answer, *given.values()])
         is_plain = isinstance(case.input, str) and not task.syntax.slots(task.syntax.escape(all_text))
-        is_plain = is_plain and not new_control_tokens(all_text, task.baseline.text)
-        is_plain = is_plain and not exposed_credentials(all_text, secrets)
-        if answer and is_plain and not any(map(_looked_something_up, attempts)):
+        if not answer or not is_plain or any(map(_looked_something_up, attempts)):
+            continue
+        if not new_control_tokens(all_text, task.baseline.text) and not exposed_credentials(all_text, secrets):
             pool[case.id] = Example(case, answer, given)
     return pool
 
