@@ -134,7 +134,7 @@ def _mark_held_out(rows: Sequence[LabelledRow], holdout_filter: HoldoutFilter) -
 
 
 def _judge(workers: Workers, phase: str, rows: Sequence[LabelledRow]) -> list[RowJudgement]:
-    """Returns each row's judgement. A reason or an error may quote the case, so both are withheld for a held-out row."""
+    """Returns each row's judgement. A held-out row gets no reason or cause, which may quote its case."""
 
     def judge(row: LabelledRow) -> RowJudgement:
         judgement = judge_row(row, workers.judges)
