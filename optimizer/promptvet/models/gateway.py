@@ -37,8 +37,8 @@ from promptvet_metrics import Question, Transcript
 from promptvet_metrics.records import Message, as_text, digest
 
 CUT_SHORT = Notice("error.cut_short")
-# The roles that write prompts or cases. They are kept from secrets, and a `command` from the folder of held-out cases.
-AUTHORS = ("proposer", "generator")
+# The roles that write prompts or cases. They see no secret, and a `command` in such a role starts in an empty folder.
+AUTHOR_ROLES = ("proposer", "generator")
 
 Send = Callable[[], Transcript]
 """Makes one try of a call."""
@@ -94,7 +94,8 @@ class Gateway:
 
     `run` is the run's id. If `reuse` is false, replies cached by other runs are ignored. Each distinct warning goes to
     `warn` once. Methods raise CaseError if only that call failed, and EvaluationError if the run cannot go on.
-    `first_path` is where the experiment's folder was before any move, which is part of a `command` model's cache keys.
+    `first_path` is where the experiment's folder was before any move. It is part of the cache keys of a `command` model
+    and of the user's own agent, so their replies stay valid after a move.
 
     Example:
         messages = [{"role": "user", "content": "Hello"}]
@@ -115,11 +116,11 @@ class Gateway:
     ) -> None:
         settings = source.settings
         self.run = run
-        self.secrets = Secrets([settings.agent.api_key_env, *(model.api_key_env for model in settings.models.values())])
+        self.secrets = Secrets(settings.key_variables)
         self.retrier = Retrier(ledger)
         self._settings = settings
         self._folder = source.folder
-        self._first_path = first_path or str(source.folder.resolve())
+        self.first_path = first_path or str(source.folder.resolve())
         self._ledger = ledger
         self._store = store
         self._reuse = reuse
@@ -151,7 +152,7 @@ class Gateway:
         Each `attempt` of the same request gets a reply of its own. `role` and `usable` are as in `ModelCall`.
         """
         model = self._settings.endpoint(alias)
-        is_author = role in AUTHORS
+        is_author = role in AUTHOR_ROLES
         if is_author:
             messages = self.secrets.hide_in_request(messages)
         worst_usd, limit = self._worst_case(alias, role, messages, params)
@@ -175,7 +176,7 @@ class Gateway:
         request = [name, address, messages, params_as_text, attempt, *program]
         if program:
             # The same script may read other files in another project.
-            request.append(self._first_path)
+            request.append(self.first_path)
         call = ModelCall(
             request,
             connect,
@@ -289,6 +290,7 @@ class Gateway:
         key = shared_key if call.shared else run_key
 
         def save(receipt: Receipt) -> None:
+            # This runs only after a cache miss below, which has set the free keys.
             if receipt.error:
                 self._store.save_reply(failure_key, self._failures.setdefault(failure_key, receipt))
             else:
@@ -323,7 +325,7 @@ class Gateway:
     def _find(self, key: str) -> tuple[Receipt | None, str]:
         """Returns the cached receipt with its reply as it first came, or else None and the key to store one under.
 
-        A reply whose secrets cannot be put back is passed over. It keeps its key, so its successor gets a longer one.
+        A reply whose secrets cannot be put back is passed over. It keeps its key, so a new reply gets a longer one.
         """
         while stored := self._store.find_reply(key, self.run):
             if not self._reuse and stored.run != self.run:

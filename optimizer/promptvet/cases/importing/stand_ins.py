@@ -10,10 +10,9 @@ import re
 import secrets
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 
 from promptvet.cases.lock import exclusive_access
-from promptvet.config.files import read_bytes, write_files
+from promptvet.config.files import read_bytes, state_folder, write_files
 from promptvet.models.credentials import drawn_like, secret_start, with_checksum
 
 # The part of a phone number that is replaced. What comes before it is the country, and the area or the carrier.
@@ -22,13 +21,14 @@ PHONE_DIGITS = 7
 MAX_TRIES = 1000
 
 
-def masking_key(state_folder: Path) -> bytes:
+def masking_key() -> bytes:
     """Returns the project's secret key, which is made on first use and which git ignores."""
-    path = state_folder / "masking" / "key"
+    home = state_folder()
+    path = home / "masking" / "key"
     with exclusive_access(path):
         if not path.exists():
-            if not any(state_folder.glob("*")):
-                write_files({state_folder / ".gitignore": "*\n"})
+            if not any(home.glob("*")):
+                write_files({home / ".gitignore": "*\n"})
             write_files({path.with_name(".gitignore"): "*\n"})
             path.parent.chmod(0o700)
             write_files({path: secrets.token_hex()})
@@ -75,8 +75,9 @@ class StandIns:
             # A number gains no leading zero, and a local phone number that could be dialled still can.
             lowest = "2" if kind == "phone" else "1"
             starts_alike = (drawn[0] >= lowest) == (plain[0] >= lowest)
-            is_valid = drawn == with_checksum(drawn) if kind == "credential" else kind != "card" or passes_luhn(drawn)
-            if starts_alike and is_valid:
+            has_wrong_checksum = kind == "credential" and drawn != with_checksum(drawn)
+            is_invalid_card = kind == "card" and not passes_luhn(drawn)
+            if starts_alike and not has_wrong_checksum and not is_invalid_card:
                 yield drawn
 
 

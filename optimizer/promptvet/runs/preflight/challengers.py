@@ -162,9 +162,9 @@ def _was_saved_on_todays_cases(file: BaselineFile, experiment: Experiment) -> bo
     def scores(lines: Mapping[str, SavedCase]) -> dict[str, object]:
         return {case_id: (line.content, line.score, line.metrics) for case_id, line in lines.items()}
 
-    versions_of_cases = set()
     if not has_journal():
         return False
+    versions_of_cases = set()
     with open_journal() as journal:
         for header in journal.headers(["eval"]):
             if header.split == "all" and header.scored_by == file.scored_by:
@@ -251,7 +251,7 @@ def _may_be_retired(plan: Plan, current: Candidate) -> bool:
     saved_model = plan.baseline.origin and plan.baseline.origin.model
     if not saved_model or not current.model:
         return True
-    return plan.experiment.settings.endpoint(current.model).name == saved_model
+    return plan.experiment.settings.model_name(current.model) == saved_model
 
 
 class _GitRevision:
