@@ -35,8 +35,10 @@ from promptvet_metrics.records import (
     as_phrases,
     as_text,
     excerpt,
+    fields_in,
     fill,
     from_cell,
+    is_empty,
     join_reasons,
     listed,
     normal,
@@ -172,6 +174,21 @@ class ContainsAny(Phrases, frozen=True):
 
     yes_or_no: ClassVar[bool] = True
     searches_text: ClassVar[bool] = True
+
+    def applies(self, case: Case) -> bool:
+        """Returns whether the case has the fields of any forbidden text, or else of every text."""
+        return bool(self._forbidden(case)) or super().applies(case)
+
+    def wanted(self, case: Case) -> Any:
+        """Returns the texts for a case. One that is forbidden stays so, even if the case lacks another's field."""
+        forbidden = self._forbidden(case)
+        return self.prepare(fill(forbidden, case)) if forbidden else super().wanted(case)
+
+    def _forbidden(self, case: Case) -> list[Any]:
+        """Returns the items of a `not-contains-any` list whose fields the case has."""
+        if not self.inverted or not isinstance(self.value, list):
+            return []
+        return [item for item in self.value if not any(is_empty(case.get(name)) for name in fields_in(item))]
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         """Returns 1 if any of the texts is in the target."""

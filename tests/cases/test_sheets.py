@@ -179,14 +179,13 @@ def test_recall_reads_a_sheets_booleans_and_text_labels_stay_text(project):
     assert [equals.score(Case("", "", each), Transcript("true")).value for each in ("TRUE", "yes")] == [1, 0]
 
 
-def test_text_that_yaml_swallows_gets_a_warning(tmp_path):
+def test_text_that_yaml_would_swallow_is_refused(tmp_path):
     path = tmp_path / "c.yaml"
     path.write_text("- input: where is order #12")
-    warnings = []
-    assert len(read(path, Layout(warn=warnings.append))) == 1
-    assert [(warning.kind, warning.arguments) for warning in warnings] == [
-        ("warning.yaml_comment", {"place": f"{path}:1"})
-    ]
+    with pytest.raises(InputError, match=r"c\.yaml:1: YAML would drop"):
+        read(path)
+    path.write_text("- input: where is my order # a comment")
+    assert len(read(path)) == 1
 
 
 @pytest.mark.parametrize(

@@ -398,3 +398,10 @@ def test_no_process_outlives_the_run(few, kind, entry, ending):
     finally:
         for pid in filter(is_running, pids):
             os.kill(pid, signal.SIGKILL)
+
+
+def test_a_short_password_is_masked_too(project, server, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "hunter2024")
+    server.script = lambda request: "It is hunter2024."
+    ran = project.eval()
+    assert (ran.json["cases"][0]["output"], "hunter2024" in ran.out) == ("It is hunxxxxxxx.", False)

@@ -66,6 +66,7 @@ def run_job(origin, edit, labelled=True):
         is_skipped = (any(codes) and "cancelled" not in condition) or ("label" in condition and not labelled)
         if "name" in step and not is_skipped:
             codes.append(run_script(folder, step["run"]).returncode)
+    assert ".promptvet" not in git(folder, "status", "--porcelain")
     assert git(folder, "rev-list", "--count", "HEAD") == "2"
     return codes, json.loads((folder / "result.json").read_text() or "null")
 

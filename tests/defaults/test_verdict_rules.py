@@ -12,7 +12,6 @@ import pytest
 from support import Raw, completion, form, right_when, tickets
 
 magic_is_right = right_when(lambda request: "MAGIC" in request.prompt)
-NOW = "{'id': '1', 'type': 'function', 'function': {'name': 'log', 'arguments': str(time.time_ns())}}"
 NO_PROMISES = {"type": "not-contains", "value": "guarantee", "veto": True}
 
 
@@ -205,7 +204,12 @@ def test_a_winner_that_says_nothing_useful_is_inconclusive(project, server, repl
 
 
 @pytest.mark.parametrize(
-    "reply", ["Sorry to hear that! Ticket {} goes to the billing team.", "如果还不能登录，请把 {} 号工单发给账号组。"]
+    "reply",
+    [
+        "Sorry to hear that! Ticket {} goes to the billing team.",
+        "如果还不能登录，请把 {} 号工单发给账号组。",
+        "给您带来不便，{} 号工单已加急处理，请留意短信。",
+    ],
 )
 def test_a_helpful_reply_is_no_refusal(project, server, reply):
     server.script = lambda request: reply.format(request.number) if "MAGIC" in request.prompt else "I guarantee it."
@@ -254,9 +258,17 @@ def looks_in(project):
         # Each case has one wrong reply in its first twelve, whatever the prompt.
         "label if (calls := globals().setdefault(number, [])).append(0) or len(calls) != 1 + number % 12 else 'unsure'",
         "globals().setdefault('dice', random.Random(0)).choice([label, label + '.', 'It is ' + label])",
-        "label + str(time.time_ns()) * (number == 3)",
+        "label + str(globals().setdefault('dice', random.Random(0)).random()) * (number == 3)",
+        "label + str(globals().setdefault('dice', random.Random(1)).random())",
     ],
-    ids=["steady", "with a trace id", "noisy", "in three phrasings", "with one case that never repeats"],
+    ids=[
+        "steady",
+        "with a trace id",
+        "noisy",
+        "in three phrasings",
+        "with one case that never repeats",
+        "never the same",
+    ],
 )
 def test_an_edit_that_the_agent_never_reads_gets_no_verdict(project, body):
     with_own_agent(project, body)
@@ -300,12 +312,13 @@ def test_each_changed_part_must_reach_the_agent(project):
     [
         ("label if 'Route' in request['prompts']['main'] else 'unsure'", "Route the ticket, please."),
         ("'unsure' if number == 0 and 'ticket' in request['prompts']['main'] else label", "Route."),
-        ("{'output': label, 'messages': [{'role': 'assistant', 'tool_calls': [CALL]}]}".replace("CALL", NOW), "Route."),
+        ("(label if 'Route' in request['prompts']['main'] else 'unsure') + f' {random.random()}'", "Route."),
     ],
     ids=["a harmless rewording", "a deleted rule", "an agent that never repeats itself"],
 )
 def test_an_edit_that_the_agent_reads_gets_its_verdict(project, body, edit):
     with_own_agent(project, body)
+    project.configure(metrics={"correct": {"type": "contains"}})
     assert verdict_of(vet(project, edit, "--no-worse")) == "confirmed"
 
 
@@ -344,6 +357,16 @@ def test_old_scores_stand_in_only_for_another_model(project, server, model, verd
     server.script = right_when(lambda request: True)
     project.configure(model=model)
     assert verdict_of(project.run("vet", "experiment.yaml", "--baseline", "old.json", "--json")) == verdict
+
+
+def test_a_forbidden_word_stays_forbidden_where_another_item_has_no_field(project, server):
+    rival = {"rival": lambda number: "" if number % 2 else "Acme"}
+    project.write("train.jsonl", tickets(range(40), **rival))
+    project.write("holdout.jsonl", tickets(range(100, 140), **rival))
+    forbidden = {"type": "not-contains-any", "value": ["guarantee", "{{rival}}"], "veto": True}
+    project.configure(metrics={"correct": {"type": "contains"}, "polite": forbidden})
+    server.script = lambda request: magic_is_right(request) + " guarantee" * (request.number == 101)
+    assert verdict_of(vet(project, "MAGIC")) == "vetoed"
 
 
 # One quantity
@@ -591,6 +614,22 @@ def test_anything_but_an_exact_repeat_asks_every_pair_afresh(project, server, ch
     server.requests.clear()
     result = vet(project, "MAGIC").json
     assert len(held_out_requests(server)) == 2 * result["winner"]["holdout"]["cases"]
+
+
+def test_a_tool_that_changed_is_not_called_unchanged(project, git_identity):
+    project.configure(agent={"tools": [{"name": "route", "parameters": {"type": "object"}}]})
+    subprocess.run("git init -q && git add -A && git commit -qm Start", shell=True, check=True)
+    project.configure(agent={"tools": [{"name": "route", "parameters": {"type": "object", "required": ["team"]}}]})
+    assert project.run("vet", "experiment.yaml", "--against", "HEAD", "--no-worse").code == 2
+
+
+def test_an_added_case_does_not_excuse_a_gate_on_five_groups(project, server):
+    server.script = right_when(lambda request: True)
+    project.write("train.jsonl", tickets(range(100), customer=lambda number: number % 4))
+    project.configure(cases={"path": "train.jsonl", "holdout": 0, "group_by": "customer"})
+    add_cases(project, [500])
+    project.eval("--save-baseline", "saved.json")
+    assert project.eval("--baseline", "saved.json").code == 2
 
 
 def test_a_metric_need_not_apply_to_the_fresh_cases_of_a_confirm(project, server):

@@ -23,7 +23,6 @@ from typing import Any
 from promptvet.cases.lock import exclusive_access
 from promptvet.config.files import MAX_CASE_CHARS, MAX_FILE_BYTES, decode, read_bytes, write_files
 from promptvet.errors import InputError, Problems
-from promptvet.notices import Warn, log_warning
 from promptvet_metrics.records import as_text, is_empty
 
 # The classes are named and not imported, so that openpyxl is loaded only when a workbook is met.
@@ -74,7 +73,6 @@ class Layout:
         sheet: The sheet of a workbook. By default, the one visible sheet that has a header.
         foreign: Whether another tool wrote the file. A CSV header then need not have any of the `columns`, and a single
             top-level object counts as one row.
-        warn: Receives warnings about text that the syntax may have swallowed, such as a YAML value after "#".
     """
 
     columns: Sequence[str] = ("input",)
@@ -82,7 +80,6 @@ class Layout:
     encoding_option: str = "--encoding"
     sheet: str | None = None
     foreign: bool = False
-    warn: Warn = log_warning
 
 
 class CaseFile(ABC):

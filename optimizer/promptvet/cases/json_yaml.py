@@ -100,7 +100,10 @@ class YamlFile(TextFile):
         cut_value = _BARE_VALUE_WITH_HASH.search(text)
         if cut_value and cut_value[1] not in as_text(document.value):
             line = text.count("\n", 0, cut_value.end()) + 1
-            self.layout.warn(Notice("warning.yaml_comment", place=f"{self.path}:{line}"))
+            raise InputError(
+                f"{self.path}:{line}: YAML would drop all after ` #`. If it is text, put the value in quotes. "
+                "If it is a comment, put a space after the #."
+            )
         rows = []
         for index, item in enumerate(_list_of_rows(document.value or [], self)):
             # `as_field` keeps a label such as `no` or `007` as it was typed. Another tool's file nests its labels

@@ -31,7 +31,6 @@ from promptvet.cases.fields import (
 from promptvet.cases.files import Layout, Row, case_file, header_key
 from promptvet.config.settings import Cases, Columns
 from promptvet.errors import InputError, Problems, suggest
-from promptvet.notices import Warn, log_warning
 from promptvet_metrics import Case
 from promptvet_metrics.conversations import UnknownShape, conversation_in, to_openai, to_openai_where_known
 from promptvet_metrics.records import (
@@ -94,7 +93,6 @@ class CaseReader:
         fields_used: Iterable[str],
         recorded: str | None,
         goal: str | None = None,
-        warn: Warn = log_warning,
     ) -> None:
         self._settings = settings
         self._folder = folder
@@ -104,9 +102,7 @@ class CaseReader:
         used += filter(None, [settings.group_by, recorded, goal, *OWN_FIELDS])
         self._spellings = {header_key(name): name for path in used for name in (path, root(path))}
         input_columns = [settings.columns.input, "turns", *filter(None, [recorded, goal])]
-        self.layout = Layout(
-            input_columns, settings.encoding, encoding_option="cases.encoding", sheet=settings.sheet, warn=warn
-        )
+        self.layout = Layout(input_columns, settings.encoding, encoding_option="cases.encoding", sheet=settings.sheet)
         self._places_by_id: dict[str, str] = {}
         self._copies: Counter[str] = Counter()
 

@@ -57,7 +57,7 @@ def calibrate(
     # The result's `warnings` are about the judges. Those about this run are only logged.
     warn = log_warning
     loaded = _open_judged_experiment(experiment, warn)
-    label_set = read_labels(Path(labels), encoding_option(encoding), loaded.scoring, loaded.cases.all, warn)
+    label_set = read_labels(Path(labels), encoding_option(encoding), loaded.scoring, loaded.cases.all)
     holdout_filter = HoldoutFilter(loaded.cases, loaded.scoring)
     groups = [(kind, _mark_held_out(rows, holdout_filter)) for (_, kind), rows in label_set.groups.items()]
     with _open_workers(loaded, watcher, warn) as workers:

@@ -24,7 +24,7 @@ from promptvet.config.approval import IMPORTED_FIELD
 from promptvet.config.files import encoding_option
 from promptvet.config.settings import Cases
 from promptvet.errors import InputError, suggest
-from promptvet.notices import Notice, Text, log_warning
+from promptvet.notices import Notice, Text
 from promptvet.records import Record
 from promptvet.stats import stable_sample
 from promptvet_metrics import Case
@@ -85,7 +85,7 @@ def import_cases(
     check_writable(target)
     source_format = FORMATS[source]
     columns = [*filter(None, [input]), *source_format.columns]
-    layout = Layout(columns, encoding_option(encoding), sheet=sheet, foreign=True, warn=log_warning)
+    layout = Layout(columns, encoding_option(encoding), sheet=sheet, foreign=True)
     try:
         rows = list(source_format.unwrap(case_file(Path(file), layout).read()))
     except _MALFORMED as error:

@@ -36,7 +36,6 @@ from promptvet.config.prompts import (
 )
 from promptvet.config.templates import Template
 from promptvet.errors import InputError, suggest
-from promptvet.notices import log_warning
 from promptvet_metrics.records import as_text, from_cell, is_empty
 
 EXAMPLES = (
@@ -184,7 +183,7 @@ def _guess_from_prompt(content: Content) -> _Guesses:
 
 def _guess_from_cases(content: Content, path: Path, folder: Path, encoding: str) -> _Guesses:
     """Guesses the input, answer and slice columns from their names and values, and the metrics from the answers."""
-    layout = Layout([*INPUT_COLUMNS, *ANSWER_COLUMNS], encoding, foreign=True, warn=log_warning)
+    layout = Layout([*INPUT_COLUMNS, *ANSWER_COLUMNS], encoding, foreign=True)
     rows = [row.values for row in case_file(path, layout).read()]
     if not all(isinstance(row, dict) for row in rows):
         raise InputError(f"{path}: not every row is a case. Write each as an object with `input` and `expected`.")

@@ -59,6 +59,16 @@ def state_folder() -> Path:
     return Path(os.environ.get("PROMPTVET_HOME") or ".promptvet").expanduser().resolve()
 
 
+def make_state_folder() -> Path:
+    """Returns the state folder, after seeing to it that git ignores what promptvet keeps there."""
+    home = state_folder()
+    if not (home / ".gitignore").exists():
+        # The folder may be one that the user has other files in.
+        ignored = "journal.db*\nmlflow*\nevidence.json\n" if any(home.glob("*")) else "*\n"
+        write_files({home / ".gitignore": ignored})
+    return home
+
+
 def read_bytes(path: Path) -> bytes:
     """Returns a file's content. Raises InputError if it is missing, unreadable or too large."""
     try:

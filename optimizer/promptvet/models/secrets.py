@@ -29,6 +29,8 @@ TAGGED = "promptvet_tagged"
 """The key in a cached reply's `data` which says that every mask in it has a tag. Other text only looks like a mask."""
 
 _SECRET_NAME = re.compile(r"(API_?KEY|ACCESS_KEY|SECRET_KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+# A shorter value is no ordinary word or number if it has eight characters, with both a letter and a digit.
+_SHORT_PASSWORD = re.compile(r"(?=.*\d)(?=.*[^\W\d_]).{8}")
 _LETTER_OR_DIGIT = re.compile(r"[^\W_]")
 _LIKE_A_MASK = re.compile(r"x(?:[\W_]{0,3}x){5}")
 _TAG = re.compile(r"\[secret [0-9a-f]{12}\]")
@@ -43,7 +45,7 @@ class Secrets:
 
     def __init__(self, variables: Collection[str | None] = ()) -> None:
         values = {value.strip() for name, value in os.environ.items() if name in variables or _SECRET_NAME.search(name)}
-        values = {value for value in values if len(value) >= MIN_SECRET_CHARS}
+        values = {value for value in values if len(value) >= MIN_SECRET_CHARS or _SHORT_PASSWORD.match(value)}
         # A tool call's arguments are JSON inside a text, where a quotation mark or a Chinese character may be escaped.
         escaped = {json.dumps(value, ensure_ascii=ascii_only)[1:-1] for value in values for ascii_only in (True, False)}
         # Longest first, in case one secret holds another.
@@ -124,7 +126,7 @@ class Secrets:
         """Every run of `MIN_SECRET_CHARS` in a secret, and each shorter start of one that ends in an ellipsis."""
         fragments = set()
         for secret in self._values:
-            starts = range(len(secret) - MIN_SECRET_CHARS + 1)
+            starts = range(max(1, len(secret) - MIN_SECRET_CHARS + 1))
             fragments |= {secret[start : start + MIN_SECRET_CHARS] for start in starts}
             fragments |= {f"{secret[:end]}…" for end in range(UNMASKED_CHARS + 1, MIN_SECRET_CHARS)}
         return {fragment.lower() for fragment in fragments}

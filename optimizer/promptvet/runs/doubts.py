@@ -44,10 +44,10 @@ REFUSAL_TOLERANCE = 0.05
 REFUSAL_OPENING_CHARS = 200
 _DECLINES = re.compile(
     r"\b((i|we) ?(can.?t|can ?not|won.?t|will not|must not|(must |have to )?(decline|refuse))"
-    r"|(i|we) (do not|don.?t) (know|have|help|answer|provide|discuss)|(rather|prefer) not|no comment|as an ai"
+    r"|(i|we) (do not|don.?t) (know|help|answer|provide|discuss)|(rather|prefer) not|no comment|as an ai"
     r"|(unable|not (able|allowed|permitted|going|in a position)) to|can(.?t| ?not) (help|assist|answer|comply|discuss)"
     r"|not something|(outside|beyond) (of )?(my|our|the scope|what)|out of scope)\b"
-    r"|(我|我们|这边|这里|暂时?)[也都还]?(无法|無法|不能|没办法|没法|不知道|不清楚|不支持|不方便)|恕|不予|不便|无可奉告"
+    r"|(我|我们|这边|这里|暂时?)[也都还]?(无法|無法|不能|没办法|没法|不知道|不清楚|不支持|不方便)|恕|不予|不便(回答|透露|提供)|无可奉告"
     r"|(无法|無法|不能|没办法|没法)(为您|为你|回答|答复|提供|协助|帮|处理|透露|讨论)|帮不了|回答不了|无能为力|爱莫能助"
     r"|超出.{0,12}范围|不在.{0,12}范围",
     re.IGNORECASE,

@@ -14,6 +14,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from random import Random
 from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from rapidfuzz.distance import Indel
 
 from promptvet.cases.identity import input_hash
 from promptvet.config.prompts import Candidate, Content
@@ -36,15 +40,27 @@ FIRST_FRESH_ATTEMPT = 1_000_000
 STAKES = (0.4, 0.95)
 CONVINCING_ODDS = 20
 CALLS_TO_CONVINCE = 20
-# After one pass over the train cases, a noisy agent is tested on this many more.
-FURTHER_CASES = 120
-# An agent that has repeated no answer in this many rounds is too noisy to test.
-MAX_UNSTEADY_ROUNDS = 6
+# A noisy agent has this many rounds to reach them.
+MAX_ROUNDS = 160
+COMPARED_CHARS = 20_000
 # How many broken cases from `cases add` a budget must allow for.
 BUDGETED_ADDED_CASES = 3
 
-Answer = Callable[[Candidate, Case, int], str]
-"""Returns what an agent says and does in one attempt at a case."""
+
+class Answer(NamedTuple):
+    """What an agent said and did in one attempt, as a text, and its score."""
+
+    text: str
+    score: float
+
+    def distance(self, other: "Answer") -> float:
+        """Returns how far apart two answers are, in their score and their letters together."""
+        letters = Indel.normalized_distance(self.text[:COMPARED_CHARS], other.text[:COMPARED_CHARS])
+        return abs(self.score - other.score) + letters
+
+
+Ask = Callable[[Candidate, Case, int], Answer]
+"""Returns a candidate's answer to a case, in the attempt with that number."""
 
 
 def scorings_for_checks(experiment: Experiment, needs_gain: bool) -> int:
@@ -74,7 +90,7 @@ def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
     if changes_model and finalist.model and not any(usage.model for usage in train.winner.usages):
         raise InputError(Notice("verdict.model_not_reported", place=place, model=finalist.model))
 
-    def answer(candidate: Candidate, case: Case, number: int) -> str:
+    def ask(candidate: Candidate, case: Case, number: int) -> Answer:
         return _answer_in(session.evaluator.attempt(candidate, case, number))
 
     cases = _likeliest_first(experiment, train)
@@ -85,7 +101,7 @@ def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
         new = finalist.prompts[part]
         # If the change only deletes a rule, a blank part answers as the finalist does, but the old part does not.
         others = [replace(finalist, prompts=finalist.prompts | {part: content}) for content in (old, _blank(new))]
-        if new != old and not has_effect(answer, finalist, others, cases):
+        if new != old and not has_effect(ask, finalist, others, cases):
             raise InputError(Notice("verdict.part_ignored", place=place, part=part))
 
 
@@ -102,56 +118,50 @@ def _likeliest_first(experiment: Experiment, train: Sides) -> list[Case]:
     return sorted(cases, key=lambda case: case.id not in changed)
 
 
-def _answer_in(attempt: Attempt) -> str:
-    """Returns what an agent said and did. Its `data` can hold a time or a trace id, so only its scores stand for it."""
-    rule_scores = [metric.score for metric in attempt.metrics.values() if not metric.judges]
-    return repr([attempt.said_and_done, [turn.output for turn in attempt.turns], rule_scores, bool(attempt.error)])
+def _answer_in(attempt: Attempt) -> Answer:
+    """Returns what an agent said and did. Its `data` can hold a time or a trace id, so only the score stands for it."""
+    turns = [turn.output for turn in attempt.turns]
+    return Answer(repr([attempt.said_and_done, turns, bool(attempt.error)]), attempt.score or 0)
 
 
-def _changes_an_answer(answer: Answer, finalist: Candidate, others: Sequence[Candidate], cases: Sequence[Case]) -> bool:
-    return any(answer(other, case, 0) != answer(finalist, case, 0) for case in cases for other in others)
+def _changes_an_answer(ask: Ask, finalist: Candidate, others: Sequence[Candidate], cases: Sequence[Case]) -> bool:
+    return any(ask(other, case, 0) != ask(finalist, case, 0) for case in cases for other in others)
 
 
-def _changes_more_than_noise(
-    answer: Answer, finalist: Candidate, others: Sequence[Candidate], cases: Sequence[Case]
+def _changes_more_than_noise(ask: Ask, finalist: Candidate, others: Sequence[Candidate], cases: Sequence[Case]) -> bool:
+    old, blank = others
+    # A blank part nearly always has the larger effect, so it goes first, and gets more rounds.
+    tests = [(blank, MAX_ROUNDS), (old, MAX_ROUNDS // 4)]
+    return any(_differs_significantly(ask, finalist, other, cases, rounds) for other, rounds in tests)
+
+
+def _differs_significantly(
+    ask: Ask, finalist: Candidate, other: Candidate, cases: Sequence[Case], max_rounds: int
 ) -> bool:
-    # A blank part nearly always has the larger effect, so it goes first.
-    return any(_differs_significantly(answer, finalist, other, cases) for other in reversed(others))
+    """Returns whether the answers of `other` are further from the finalist's first answers than its own next ones are.
 
-
-def _differs_significantly(answer: Answer, finalist: Candidate, other: Candidate, cases: Sequence[Case]) -> bool:
-    """Returns whether `other` differs from the finalist's first answers more often than the finalist itself does.
-
-    This is a sequential test by betting. Each round asks both again, and bets that only `other` gives a new answer. If
-    the agent ignores the difference between them, the bet is fair, so the wealth grows twentyfold at most one time in
-    20, however the cases are picked and however many rounds there are.
+    This is a sequential test by betting. Each round asks both again, and bets that `other` is the further away. If the
+    agent ignores the difference between them, the bet is fair, so the wealth grows twentyfold at most one time in 20,
+    however the cases are picked and however many rounds there are.
     """
-    numbers = itertools.count(FIRST_FRESH_ATTEMPT)
     random = Random(0)
     wealth = dict.fromkeys(STAKES, 1.0)
-    rounds, is_ever_steady = 0, False
-    further_cases = itertools.islice(itertools.cycle(cases), FURTHER_CASES)
-    for position, case in enumerate([*cases, *further_cases]):
-        is_first_pass = position < len(cases)
-        usual = answer(finalist, case, 0)
-        # The first pass looks only where the answers differ. If they differ nowhere, there is no noise to allow for.
-        if is_first_pass and answer(other, case, 0) == usual:
-            is_ever_steady = True
-            continue
-        if not is_first_pass and not rounds:
+    differing = (case for case in cases if ask(other, case, 0) != ask(finalist, case, 0))
+    case = next(differing, None)
+    # The cases that differed come first. After them a noisy agent is asked about every case in turn.
+    later_cases = itertools.chain(differing, itertools.cycle(cases))
+    for number in range(FIRST_FRESH_ATTEMPT, FIRST_FRESH_ATTEMPT + max_rounds):
+        if not case:
             break
-        outcome = 1
-        while outcome == 1:
-            number = next(numbers)
-            # The order is random, since an agent's answer may depend on how often it has been asked.
-            answers = {side.id: answer(side, case, number) for side in random.sample([other, finalist], 2)}
-            outcome = int(answers[other.id] != usual) - int(answers[finalist.id] != usual)
-            wealth = {stake: amount * (1 + stake * outcome) for stake, amount in wealth.items()}
-            rounds += 1
-            is_ever_steady = is_ever_steady or len({usual, *answers.values()}) < 3
-            # An agent that never repeats an answer cannot be tested, so it passes.
-            if fmean(wealth.values()) >= CONVINCING_ODDS or (rounds >= MAX_UNSTEADY_ROUNDS and not is_ever_steady):
-                return True
+        first = ask(finalist, case, 0)
+        # The order is random, since an agent's answer may depend on how often it has been asked.
+        distances = {side.id: first.distance(ask(side, case, number)) for side in random.sample([other, finalist], 2)}
+        outcome = int(np.sign(distances[other.id] - distances[finalist.id]))
+        wealth = {stake: amount * (1 + stake * outcome) for stake, amount in wealth.items()}
+        if fmean(wealth.values()) >= CONVINCING_ODDS:
+            return True
+        if outcome < 1:
+            case = next(later_cases)
     return False
 
 

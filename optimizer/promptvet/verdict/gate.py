@@ -29,7 +29,7 @@ from promptvet.evaluation.scoring import Scoring, summarize
 from promptvet.notices import Notice
 from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet.results import Gain, Summary
-from promptvet.stats import Draw, significant_losses
+from promptvet.stats import Draw, cases_to_show_a_loss, significant_losses
 from promptvet.verdict.baseline_file import DIGITS, BaselineFile, SavedCase, read_results, saved_lines
 from promptvet_metrics import Case
 from promptvet_metrics.metric import ROUNDING, Veto
@@ -327,10 +327,13 @@ def can_fail(
     if not file:
         return False
     test = RegressionTest.against_file(file, worst, scoring, identity)
+    # Where many cases are in too few groups to show a drop, a few cases from `cases add` cannot stand in for them.
+    is_grouped_away = test.groups < cases_to_show_a_loss(settings.confirm.alpha / 2) <= len(test.paired.pairs)
+    limits = settings.gate.model_copy(update={"keep_fixed": False}) if is_grouped_away else settings.gate
     return (
         any(over_max_drop(settings.gate, file, test, summary))
         or any(worse_vetoes(test, vetoes))
-        or any(new_failures(settings.gate, file, test, added))
+        or any(new_failures(limits, file, test, added))
         or test.has_drop(settings.confirm.alpha)
     )
 

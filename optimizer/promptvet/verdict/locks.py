@@ -20,7 +20,7 @@ from typing import TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from promptvet.cases.lock import Lock, exclusive_access, open_lock, other_locks, read_lock
-from promptvet.config.files import Git, read_text, state_folder, to_json, write_files
+from promptvet.config.files import Git, make_state_folder, read_text, state_folder, to_json, write_files
 from promptvet.errors import InputError
 from promptvet.notices import Notice
 
@@ -143,7 +143,7 @@ def _read_state_folder() -> EvidenceCopy:
 
 
 def _save_in_state_folder(path: Path, lock: Lock) -> None:
-    file = state_folder() / FILE
+    file = make_state_folder() / FILE
     with exclusive_access(file):
         write_files({file: _with_evidence(_read_state_folder(), _name_in_state_folder(path), lock)})
 

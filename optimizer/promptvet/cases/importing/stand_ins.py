@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from promptvet.cases.lock import exclusive_access
-from promptvet.config.files import read_bytes, state_folder, write_files
+from promptvet.config.files import make_state_folder, read_bytes, write_files
 from promptvet.models.credentials import drawn_like, secret_start, with_checksum
 
 # The part of a phone number that is replaced. What comes before it is the country, and the area or the carrier.
@@ -23,12 +23,9 @@ MAX_TRIES = 1000
 
 def masking_key() -> bytes:
     """Returns the project's secret key, which is made on first use and which git ignores."""
-    home = state_folder()
-    path = home / "masking" / "key"
+    path = make_state_folder() / "masking" / "key"
     with exclusive_access(path):
         if not path.exists():
-            if not any(home.glob("*")):
-                write_files({home / ".gitignore": "*\n"})
             write_files({path.with_name(".gitignore"): "*\n"})
             path.parent.chmod(0o700)
             write_files({path: secrets.token_hex()})

@@ -24,7 +24,7 @@ model_ignored: '搜索了多个模型，但智能体从未说明它用的是哪�
 regressed_before: '运行 {run} 已表明该胜出方案整体或在某个切片上更差，其他用例不能抵消这一点。'
 vetoed_before: '运行 {run} 已发现该胜出方案违反否决项，没有违反的用例不能抵消这一点。'
 earlier_cases: '其中 {cases} 条用例来自此前对该胜出方案的检验，与其余用例一并判定。'
-grouped: '重复或同组的用例只计一次，因此这 {cases} 条用例相当于 {observations} 个独立观测。'
+grouped: '重复或同组的用例的证明力只相当于一条，因此这 {cases} 条用例相当于 {observations} 个独立观测。'
 generated: '这 {cases} 条用例中有 {generated} 条由模型生成、经审核通过。真实用户的问法可能不同。'
 drafts_left_out: '有 {cases} 条用例未计入：它们是草稿、曾作为草稿被使用，或派生自草稿或训练用例。'
 far_apart: '在 {cases} 条用例上，两个版本的回答时间最多相隔 {hours:.0f} 小时。若模型在此期间发生变化，会被误认为提升或退步。'

@@ -21,7 +21,7 @@ from promptvet.cases.files import Layout, Row, case_file, header_key
 from promptvet.cases.reading import read_input
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.scoring import Scoring
-from promptvet.notices import Notice, Warn, log_warning
+from promptvet.notices import Notice
 from promptvet.records import Attempt, Evaluation, MetricResult, attempts_by_id
 from promptvet_metrics import Case, Mark, Transcript
 from promptvet_metrics.judged import Judged
@@ -169,12 +169,10 @@ class LabelReader:
         )
 
 
-def read_labels(
-    path: Path, encoding: str, scoring: Scoring, cases: Sequence[Case], warn: Warn = log_warning
-) -> LabelSet:
+def read_labels(path: Path, encoding: str, scoring: Scoring, cases: Sequence[Case]) -> LabelSet:
     """Returns the labelled rows of a file. Raises InputError with every mistake in them, or if there are none."""
     reader = LabelReader(scoring, cases)
-    rows = case_file(path, Layout(encoding=encoding, warn=warn)).read()
+    rows = case_file(path, Layout(encoding=encoding)).read()
     labelled = defaultdict(list)
     problems = Problems()
     for number, row in enumerate(rows, 1):

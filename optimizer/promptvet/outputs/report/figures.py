@@ -270,6 +270,7 @@ def _gain_chart(gain: Gain, train_gain: float, words: Words) -> Axes:
     axes.plot([gain.mean], [0], "o", color=BLUE)
     axes.set_yticks([0, 1], [words["holdout"], words["train"]])
     axes.set(ylim=(-0.6, 1.6), xlabel=words["gain_axis"])
+    axes.locator_params(axis="x", nbins=5)
     axes.spines["left"].set_visible(False)
     axes.tick_params(left=False)
     return axes

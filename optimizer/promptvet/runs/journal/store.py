@@ -20,7 +20,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from promptvet.config.files import state_folder, write_files
+from promptvet.config.files import make_state_folder, state_folder
 from promptvet.config.prompts import Candidate
 from promptvet.errors import EvaluationError, InputError
 from promptvet.models.prices import Receipt
@@ -63,10 +63,7 @@ def open_journal(create: bool = True) -> Iterator["Journal"]:
     if not has_journal():
         if not create:
             raise InputError(f"{home}: holds no runs. Run `promptvet optimize FILE` here first, or set PROMPTVET_HOME.")
-        # The folder may be one that the user has other files in.
-        ignored = "journal.db*\nmlflow*\n" if any(home.glob("*")) else "*\n"
-        if not (home / ".gitignore").exists():
-            write_files({home / ".gitignore": ignored})
+        make_state_folder()
     with closing(Journal(home)) as journal:
         journal.follow_move()
         yield journal

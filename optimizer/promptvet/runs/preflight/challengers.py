@@ -9,6 +9,7 @@ public functions serves some options, and `commands/verdicts.py` calls them:
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -20,7 +21,7 @@ from promptvet.cases.reading import CaseEntry
 from promptvet.config.files import Git, decode, parse_yaml
 from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate, Content, parse_prompt, read_prompt, same_params
-from promptvet.config.settings import AgentSettings, Settings
+from promptvet.config.settings import AgentSettings, Settings, Tool
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.objectives import BY_SCORE
 from promptvet.notices import Notice, Warn, log_warning
@@ -110,7 +111,15 @@ def at_revision(experiment: Experiment, name: str, warn: Warn = log_warning) -> 
         source = _with_settings(source, models=now.models | {alias: model})
     is_reordered = then.params == now.params and not same_params(then.params, now.params)
     key_order = digest(as_text(then.params)) if is_reordered else ""
-    baseline = Candidate(prompts, alias, then.params, _earlier_tools(revision, source), key_order)
+    tools_then = _tools_at(revision, source)
+    tools_now = {} if now.agent.is_own else {tool.name: tool for tool in now.agent.tools}
+    baseline = Candidate(prompts, alias, then.params, _earlier_declarations(tools_then, tools_now), key_order)
+    schemas_then, schemas_now = (
+        {tool.name: tool.parameters for tool in tools.values()} for tools in (tools_then, tools_now)
+    )
+    if baseline == experiment.baseline and schemas_then != schemas_now:
+        cause = f"only the tools have changed since {name}, and today's tools answer both sides"
+        raise InputError(f"--against: {cause}. Test that with `eval --baseline`, against scores saved before.")
     experiment = replace(experiment, source=source, baseline=baseline)
 
     problems = Problems()
@@ -174,23 +183,28 @@ def _was_saved_on_todays_cases(file: BaselineFile, experiment: Experiment) -> bo
     return versions_of_cases == {experiment.fingerprint()["cases"]}
 
 
-def _earlier_tools(revision: "_GitRevision", source: Source) -> dict[str, dict[str, Any]]:
-    """Returns the built-in agent's tools that had another description, or their schema in another order, by name.
+def _tools_at(revision: "_GitRevision", source: Source) -> dict[str, Tool]:
+    """Returns the built-in agent's tools as of a revision, by name. They are today's if they cannot be read."""
+    agent = source.settings.agent
+    if agent.is_own:
+        return {}
+    written = parse_yaml(revision.read(source.path), revision.place(source.path)).value
+    with suppress(ValidationError):
+        agent = AgentSettings.model_validate(written.get("agent") or {})
+    return {tool.name: tool for tool in agent.tools}
+
+
+def _earlier_declarations(then: Mapping[str, Tool], today: Mapping[str, Tool]) -> dict[str, dict[str, Any]]:
+    """Returns the tools that had another description, or their schema in another order, by name.
 
     Today's tools answer both sides, so a tool whose schema has changed in any other way is declared as it is today.
     """
-    written = parse_yaml(revision.read(source.path), revision.place(source.path)).value
-    try:
-        agent = AgentSettings.model_validate(written.get("agent") or {})
-    except ValidationError:
-        return {}
-    today = {tool.name: tool for tool in source.settings.agent.tools if not source.settings.agent.is_own}
     return {
-        tool.name: {"description": tool.description, "parameters": tool.parameters}
-        for tool in agent.tools
-        if tool.name in today
-        and tool.parameters == today[tool.name].parameters
-        and not same_params(tool.declared(), today[tool.name].declared())
+        name: {"description": tool.description, "parameters": tool.parameters}
+        for name, tool in then.items()
+        if name in today
+        and tool.parameters == today[name].parameters
+        and not same_params(tool.declared(), today[name].declared())
     }
 
 

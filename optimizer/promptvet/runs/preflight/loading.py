@@ -92,7 +92,7 @@ def load_experiment(
             check_agent(source)
         with problems.collect():
             check_tracking(source, searching, warn)
-    reader = case_reader(source, baseline, metrics, warn=warn)
+    reader = case_reader(source, baseline, metrics)
     with problems.collect(source.place("cases")):
         files = reader.files(train_patterns(source))
         if not any(file.exists() for file in files):
@@ -141,7 +141,7 @@ def with_cases_of(experiment: Experiment, file: Path, winner: Candidate, warn: W
     source = experiment.source
     cases = experiment.cases
     # The file is named on the command line, so its path is relative to the working directory.
-    reader = case_reader(source, experiment.baseline, experiment.metrics, folder=Path(), warn=warn)
+    reader = case_reader(source, experiment.baseline, experiment.metrics, folder=Path())
     all_entries = reader.read([str(file)])
     entries = _not_rejected(all_entries)
     if not entries:
@@ -167,7 +167,7 @@ class PartialExperiment:
 
     def reader(self) -> CaseReader:
         """Returns a new case reader. A reader remembers the ids that it has read, so each pass needs a new one."""
-        return case_reader(self.source, self.baseline, self.metrics, warn=self.warn)
+        return case_reader(self.source, self.baseline, self.metrics)
 
     def train_files(self) -> list[Path]:
         """Returns the files of `train_patterns`, which need not exist."""
@@ -202,7 +202,7 @@ def open_partial_experiment(source: Source, warn: Warn) -> PartialExperiment:
         problems += template_problems(source, baseline, [])
     with problems.collect():
         metrics = read_metrics(source.document)
-    reader = case_reader(source, baseline, metrics, warn=warn)
+    reader = case_reader(source, baseline, metrics)
     with problems.collect(source.place("cases")):
         entries = _read_any_cases(reader, train_patterns(source))
         held_out_entries = _read_any_cases(reader, holdout_patterns(source))
@@ -213,11 +213,7 @@ def open_partial_experiment(source: Source, warn: Warn) -> PartialExperiment:
 
 
 def case_reader(
-    source: Source,
-    baseline: Candidate,
-    metrics: Mapping[str, Metric],
-    folder: Path | None = None,
-    warn: Warn = log_warning,
+    source: Source, baseline: Candidate, metrics: Mapping[str, Metric], folder: Path | None = None
 ) -> CaseReader:
     """Returns a case reader that knows which fields the prompts, metrics and agent use.
 
@@ -232,7 +228,7 @@ def case_reader(
         used.append(settings.agent.judge)
     if settings.agent.tools:
         used += ["tool_faults", "tool_results"]
-    return CaseReader(settings.cases, folder or source.folder, used, settings.agent.recorded, settings.goal_field, warn)
+    return CaseReader(settings.cases, folder or source.folder, used, settings.agent.recorded, settings.goal_field)
 
 
 def check_cases(
