@@ -287,10 +287,11 @@ def _label_spellings(cases: CaseSet) -> Iterator[Notice]:
     A spelling that only held-out cases have is not quoted.
     """
     first_ids: defaultdict[str, dict[str, str]] = defaultdict(dict)
-    for case_id, label in labels_of(cases.all).items():
+    labels = labels_of(cases.all)
+    for case_id, label in labels.items():
         if any(map(str.isalpha, label)):
             first_ids[bare(label)].setdefault(label, case_id)
-    in_train = set(labels_of(cases.train).values())
+    in_train = {labels[case.id] for case in cases.train}
     listed = []
     for id_by_spelling in first_ids.values():
         if len(id_by_spelling) > 1:
