@@ -18,7 +18,7 @@ WON_ON_TRAIN = 5
 HELD_OUT = 20
 FIRST_HELD_OUT = 1000
 FLAKY_SHARE = 0.2
-DISAGREEMENT = 0.3
+HARD_SHARE = 0.6
 # In a chain of edits, each loses two fifths of the margin, as two points are of the default.
 # A wide margin needs few cases.
 CHAIN_MARGIN = 0.2
@@ -31,7 +31,7 @@ class ScriptedModel:
 
     With `breaks_veto`, it is truly better instead, but makes a promise on one case in ten, from the first held out.
     A prompt is always right on a case whose number it lists as `#N`, and each SHORTER loses CHAIN_LOSS of all cases.
-    While it `is_weak`, as before a silent upgrade, both sides also fail two held-out cases in five.
+    While it `is_weak`, as before a silent upgrade, both sides fail every held-out case that is not hard.
     """
 
     def __init__(self, seed, breaks_veto=False):
@@ -59,9 +59,10 @@ class ScriptedModel:
         again = random.Random(f"{self.seed} {number} {is_finalist} {self._times_asked[number, is_finalist]}")
         draw = again if again.random() < FLAKY_SHARE else random.Random(f"{self.seed} {number}")
         luck = draw.random()
-        if self.is_weak and luck > 2 * DISAGREEMENT:
+        if self.is_weak and luck > HARD_SHARE:
             return "no"
-        is_right = luck > DISAGREEMENT or (luck < DISAGREEMENT / 2) == is_finalist
+        # On a hard case, each wording of the prompt tosses its own coin.
+        is_right = luck > HARD_SHARE or random.Random(f"{luck} {prompt}").random() < 0.5
         return "yes" if is_right else "no"
 
 
