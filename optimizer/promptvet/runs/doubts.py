@@ -117,9 +117,14 @@ def _has_one_answer(winner: Evaluation) -> bool:
 
 def _cut_short(winner: Evaluation) -> Iterator[Notice]:
     replies = [attempt for attempt in winner.attempts if attempt.usage]
-    cut = sum(attempt.truncated and not attempt.out_of_turns for attempt in replies)
+    cut = _count_cut_short(replies)
     if 2 * cut > len(replies):
         yield Notice("verdict.cut_short", count=cut, replies=len(replies))
+
+
+def _count_cut_short(replies: Sequence[Attempt]) -> int:
+    """Returns how many replies hit a token or step limit. A conversation that ran out of turns is not one."""
+    return sum(attempt.truncated and not attempt.out_of_turns for attempt in replies)
 
 
 def _asked_far_apart(baseline: Evaluation, winner: Evaluation) -> Iterator[Notice]:
@@ -140,13 +145,10 @@ def _asked_far_apart(baseline: Evaluation, winner: Evaluation) -> Iterator[Notic
 def _saved_long_before(plan: Plan, winner: Candidate) -> Iterator[Notice]:
     """Yields a doubt if the baseline is old scores of the winner's own model, which could have been asked today."""
     saved = plan.baseline.origin
+    if not saved or not saved.model:
+        return
     # The file has only a date, so scores from yesterday may be minutes old.
-    if (
-        saved
-        and saved.days_old > 1
-        and saved.model
-        and saved.model == plan.experiment.settings.model_name(winner.model)
-    ):
+    if saved.days_old > 1 and saved.model == plan.experiment.settings.model_name(winner.model):
         yield Notice("verdict.saved_long_before", file=saved.file, days=saved.days_old)
 
 
@@ -155,7 +157,7 @@ def truncation(evaluation: Evaluation) -> Iterator[Notice]:
     replies = [attempt for attempt in evaluation.attempts if attempt.usage]
     if unfinished := sum(attempt.out_of_turns for attempt in replies):
         yield Notice("simulation.out_of_turns", count=unfinished, conversations=len(replies))
-    if cut := sum(attempt.truncated and not attempt.out_of_turns for attempt in replies):
+    if cut := _count_cut_short(replies):
         yield Notice("warning.truncated", count=cut, replies=len(replies))
 
 

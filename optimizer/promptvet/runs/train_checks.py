@@ -168,7 +168,12 @@ def _differs_significantly(
 def losses_on_train(plan: Plan, session: Session, train: Sides) -> list[Notice]:
     """Returns how the train cases refute the plan's claim, if they do."""
     losses = []
-    if _proven_loss(plan, train) and (loss := _proven_loss(plan, _asked_in_this_run(plan, session, train))):
+    loss = _proven_loss(plan, train)
+    if loss:
+        fresh = _asked_in_this_run(plan, session, train)
+        if fresh != train:
+            loss = _proven_loss(plan, fresh)
+    if loss:
         losses.append(Notice("verdict.worse_on_train", cases=len(train.winner.results), loss=loss))
     if broken := next(_broken_added_cases(plan, session, train), None):
         losses.append(Notice("verdict.breaks_added", case=broken.id, attempts=ATTEMPTS))

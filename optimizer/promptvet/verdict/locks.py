@@ -14,6 +14,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -180,7 +181,7 @@ class _Branch:
     def read(self) -> EvidenceCopy:
         """Returns the evidence as it was last fetched."""
         try:
-            self.commit = self.git.text("rev-parse", "--verify", f"refs/remotes/{self._remote()}/{BRANCH}")
+            self.commit = self.git.text("rev-parse", "--verify", f"refs/remotes/{self._remote}/{BRANCH}")
         except InputError:
             return {}
         return _parse_copy(self.git.text("cat-file", "blob", f"{self.commit}:{FILE}"), f"{BRANCH}:{FILE}")
@@ -188,7 +189,7 @@ class _Branch:
     def fetch(self) -> None:
         """Fetches the branch, if the remote has it."""
         with _explaining_git_errors(InputError):
-            remote = self._remote()
+            remote = self._remote
             # Unlike a name, a pattern that matches nothing is no error.
             refspec = f"+refs/heads/{BRANCH}*:refs/remotes/{remote}/{BRANCH}*"
             self.git.run("fetch", "--quiet", "--no-tags", "--no-write-fetch-head", remote, refspec, env=GIT_ENVIRONMENT)
@@ -202,8 +203,9 @@ class _Branch:
             parent = ["-p", self.commit] if self.commit else []
             message = f"Record the evidence of {self.lock_name} [skip ci]"
             commit = self.git.text("commit-tree", "--no-gpg-sign", *parent, "-m", message, tree, env=GIT_ENVIRONMENT)
-            self.git.run("push", "--quiet", self._remote(), f"{commit}:refs/heads/{BRANCH}", env=GIT_ENVIRONMENT)
+            self.git.run("push", "--quiet", self._remote, f"{commit}:refs/heads/{BRANCH}", env=GIT_ENVIRONMENT)
 
+    @cached_property
     def _remote(self) -> str:
         remotes = self.git.text("remote").split()
         return remotes[0] if remotes and "origin" not in remotes else "origin"
