@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 from promptvet.errors import TimedOut
 from promptvet.evaluation.agents import protocol
-from promptvet.evaluation.agents.external import Worker
+from promptvet.evaluation.agents.python import Worker
 from promptvet.models.command import Program
 from promptvet.models.server import Http
 from support import PATIENCE_SECONDS, Raw

@@ -335,6 +335,7 @@ class OptimizeResult(Record, frozen=True):
         generated_cases: Of the held-out cases that the verdict rests on, how many a model wrote.
         winner_trial: The winner's number among the trials.
         anchor: How the winner of a claim with a margin compares with the anchor.
+        code_diff: With `vet --against`, the git diff of the agent's code since that revision, if any of it changed.
     """
 
     format: Literal[1] = 1
@@ -358,6 +359,7 @@ class OptimizeResult(Record, frozen=True):
     generated_cases: int = 0
     winner_trial: int | None = None
     anchor: AnchorTest | None = None
+    code_diff: str | None = None
     warnings: list[Text] = []
 
 

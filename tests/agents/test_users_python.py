@@ -8,7 +8,7 @@ import pytest
 from promptvet.config.settings import Tool
 from promptvet.errors import CaseError
 from promptvet.evaluation.agents.builtin import Toolbox
-from promptvet.evaluation.agents.external import Worker
+from promptvet.evaluation.agents.python import Worker
 from promptvet_metrics import Case, MetricError, Transcript, build_metric, custom, grade
 from promptvet_metrics.tool_calls import ToolCall
 from support import PATIENCE_SECONDS

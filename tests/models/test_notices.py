@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from models.wires import HELLO, ROUTES, by_address, by_name
 from promptvet.config.settings import Settings
 from promptvet.errors import CaseError, InputError, some
-from promptvet.evaluation.agents.external import Worker
+from promptvet.evaluation.agents.python import Worker
 from promptvet.models import retrying
 from promptvet.models.gateway import Gateway
 from promptvet.models.secrets import Secrets

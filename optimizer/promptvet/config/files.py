@@ -171,6 +171,9 @@ def _temporary_path(target: Path, suffix: str) -> Path:
 
 # --- Git ---
 
+# Git sets these for a hook. They would lead a program in any other folder back to the user's repository.
+GIT_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX")
+
 
 @dataclass(frozen=True)
 class Git:

@@ -18,7 +18,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import models_json_schema
 
 from promptvet.config.files import Document, parse_yaml, read_text
-from promptvet.config.prompts import Candidate, Content, read_prompt
+from promptvet.config.parts import Parts
+from promptvet.config.prompts import Candidate, Content, check_syntax, read_prompt
 from promptvet.config.settings import Settings
 from promptvet.config.validation import dotted, explain, read_metric
 from promptvet.errors import InputError, Problems, suggest
@@ -46,6 +47,11 @@ class Source:
     def folder(self) -> Path:
         """The folder that the experiment's paths are relative to."""
         return self.path.parent
+
+    @property
+    def parts(self) -> Parts:
+        """The places of the prompt's parts."""
+        return Parts(self.settings.prompt, self.folder)
 
     @property
     def name(self) -> str:
@@ -119,7 +125,10 @@ def read_baseline(source: Source) -> Candidate:
     settings = source.settings
     problems = Problems(_problems_with_parts(source))
     with problems.collect(source.place("prompt")):
-        prompts = {part: read_prompt(source.folder / file, settings.syntax) for part, file in settings.prompt.items()}
+        prompts = source.parts.read()
+        for name, content in prompts.items():
+            if not source.parts.place(name).folder:
+                check_syntax(content, source.parts.place(name).file, settings.syntax)
     problems.raise_any()
 
     baseline = Candidate(prompts, settings.model, settings.params)
@@ -144,9 +153,6 @@ def _problems_with_parts(source: Source) -> Iterator[str]:
         if part not in settings.prompt:
             advice = suggest(part, settings.prompt, "parts")
             yield f'{source.place("search", "frozen", index)}: there is no part "{part}". {advice}'
-    exported_names = [Path(file).name for file in settings.prompt.values()] + [MANIFEST]
-    if len(set(exported_names)) < len(exported_names):
-        yield f"{source.place('prompt')}: export would write two files of one name. Rename one."
 
 
 def _problems_with_content(source: Source, baseline: Candidate) -> Iterator[str]:

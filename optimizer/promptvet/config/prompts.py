@@ -42,6 +42,8 @@ class Candidate:
 
     `model` may be None when the user's own agent code calls the model.
 
+    `code` is a hash of the rest of the agent's code, if the candidate runs in a copy of the repository.
+
     Two fields are only for a baseline from git. `tools` has its declarations of the tools that have since been edited,
     by name. `key_order` is a hash that is set if its parameters differ from today's only in the order of their keys.
     """
@@ -51,10 +53,13 @@ class Candidate:
     params: dict[str, Any] = field(default_factory=dict)
     tools: dict[str, Any] = field(default_factory=dict)
     key_order: str = ""
+    code: str = ""
 
     @property
     def extras(self) -> list[Any]:
-        """`tools` and `key_order`, or nothing if neither is set, so that no other candidate's hashes change."""
+        """The last three fields, without those that are not in use, so that no other candidate's hashes change."""
+        if self.code:
+            return [self.tools, self.key_order, self.code]
         return [self.tools, self.key_order] if self.tools or self.key_order else []
 
     @cached_property
@@ -283,6 +288,12 @@ def prompt_texts(content: Content, path: Path) -> list[PromptText]:
 def read_prompt(path: Path, syntax: Syntax = PLAIN) -> Content:
     """Reads a prompt file. Raises InputError if it is not a prompt, or is not valid in the syntax."""
     content = parse_prompt(read_text(path), path)
+    check_syntax(content, path, syntax)
+    return content
+
+
+def check_syntax(content: Content, path: Path, syntax: Syntax) -> None:
+    """Raises InputError unless a part that was read from `path` is valid in the syntax."""
     problems = Problems()
     for template in prompt_texts(content, path):
         try:
@@ -291,7 +302,6 @@ def read_prompt(path: Path, syntax: Syntax = PLAIN) -> Content:
             place = template.place(error.line)
             problems.append(f"{place}: is not valid for `template: {syntax.name}`: {error.cause}.")
     problems.raise_any()
-    return content
 
 
 def parse_prompt(text: str, path: Path) -> Content:

@@ -52,7 +52,7 @@ from promptvet.config.validation import (
     shorthand_for,
 )
 from promptvet_metrics.metric import Share, TranscriptPath, or_else
-from promptvet_metrics.records import wrap_in_list
+from promptvet_metrics.records import fields_in, wrap_in_list
 from promptvet_metrics.schemas import schema_validator
 
 MAX_REPEATS = 10_000
@@ -61,9 +61,16 @@ MAX_TIMEOUT_S = 1e6
 
 # The keys of `agent` that choose its kind. With none of them, it is the built-in agent.
 AGENT_KINDS = ("python", "command", "url", "recorded", "judge")
+AGENT_KEYS_NEED = {
+    "api_key_env": "url",
+    "args": "python",
+    "interpreter": "python",
+    "workspace": "command",
+    "install": "workspace",
+}
 
 PromptFiles = Annotated[dict[str, String], Field(min_length=1), shorthand_for("main", dict[str, str] | str)]
-"""The file of each prompt part, by name. A single file is the part `main`."""
+"""The place of each prompt part, by name, as `parts.py` describes. A single one is the part `main`."""
 
 
 class Price(Section, frozen=True):
@@ -144,8 +151,13 @@ class AgentSettings(Section, frozen=True):
     The built-in agent runs the `tools`. For any other, they are only declared, for the `tool-schema` metric.
     """
 
-    python: String | None = None  # A function, as "file.py:function".
+    python: String | None = None  # A function, as "file.py:function" or "file.py:agent.run".
+    args: Annotated[list[Any] | dict[str, Any] | None, BeforeValidator(as_json)] = None  # In place of the request.
+    interpreter: String | None = None  # The Python of the agent's own environment.
     command: Command = Field(default_factory=list)
+    worktree: bool | None = None  # Whether each candidate runs in a copy of the repository. See `Settings.in_worktree`.
+    workspace: String | None = None  # A folder that is copied afresh for each attempt, for a `command` to work in.
+    install: dict[str, String] = Field(default_factory=dict)  # Where each prompt part goes in the workspace.
     url: Url | None = None
     recorded: String | None = None  # Scores answers that were logged earlier, in place of running an agent.
     judge: String | None = None  # Tests a judge, whose rubric is the prompt.
@@ -162,8 +174,13 @@ class AgentSettings(Section, frozen=True):
             raise ValueError(f"is both `{kinds[0]}` and `{kinds[1]}`. Keep one")
         if "command" in kinds and not self.command:
             raise ValueError("`command` is empty. Write it as [node, agent.js]")
-        if self.api_key_env and not self.url:
-            raise ValueError("`api_key_env` goes with `url`. Remove it")
+        for key, needed in AGENT_KEYS_NEED.items():
+            if key in self.model_fields_set and not getattr(self, needed):
+                raise ValueError(f"`{key}` goes with `{needed}`. Add that, or remove it")
+        if self.worktree and not self.is_code:
+            raise ValueError("`worktree` goes with `python` or `command`. Remove it")
+        if self.state and not self.gets_request:
+            raise ValueError("`state` is sent in the request, which an agent with arguments does not get. Remove it")
         if self.state and (self.recorded or self.judge):
             raise ValueError(f"a `{self.kind}` agent runs no tools, so it has no `state`. Remove it")
         if self.state and self.kind == "tools" and not any(tool.python for tool in self.tools):
@@ -182,6 +199,16 @@ class AgentSettings(Section, frozen=True):
     def is_own(self) -> bool:
         """Whether the user's own code calls the model, rather than promptvet."""
         return self.kind not in ("tools", "judge")
+
+    @property
+    def is_code(self) -> bool:
+        """Whether promptvet starts the agent's code, and so can run another version of it."""
+        return self.kind in ("python", "command")
+
+    @property
+    def gets_request(self) -> bool:
+        """Whether the agent is sent promptvet's request. If not, it gets its `args`, or its command's placeholders."""
+        return self.args is None and not fields_in(self.command)
 
 
 class SimulatedUserSettings(Section, frozen=True):
@@ -416,6 +443,18 @@ class Settings(Section, frozen=True):
     def model_name(self, alias: str | None) -> str | None:
         """Returns the name of the model with this alias, or None if there is no alias."""
         return self.endpoint(alias).name if alias else None
+
+    @property
+    def in_worktree(self) -> bool:
+        """Whether each candidate runs in its own copy of the repository, with its parts written in place.
+
+        By default it does if a part is a string in a source file, or if the parts could not reach the agent otherwise.
+        """
+        agent = self.agent
+        if agent.worktree is not None or not agent.is_code:
+            return bool(agent.worktree)
+        places = [place for part, place in self.prompt.items() if part not in agent.install]
+        return any("::" in place or not (agent.gets_request or agent.workspace) for place in places)
 
     @property
     def key_variables(self) -> list[str | None]:

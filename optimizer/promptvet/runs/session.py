@@ -329,6 +329,7 @@ def new_run(kind: Kind, experiment: Experiment, journal: Journal) -> Run:
         objective=experiment.scoring.objective.name,
         objective_fields=asdict(experiment.scoring.objective),
         files={part: Path(file).name for part, file in settings.prompt.items()},
+        places=settings.prompt,
         export_to=str((source.folder / settings.export.to).resolve()) if settings.export.to else None,
         tracking_uri=without_password(tracking_uri(experiment, journal)),
     )

@@ -31,23 +31,19 @@ from promptvet.config.prompts import Candidate, render, text_of
 from promptvet.config.settings import Tool
 from promptvet.config.templates import PLAIN, Syntax
 from promptvet.errors import CaseError, InputError, suggest
-from promptvet.evaluation.agents.external import (
-    CommandTransport,
-    ExternalAgent,
-    PythonTransport,
-    Transport,
-    UrlTransport,
-    Worker,
-)
+from promptvet.evaluation.agents.command import CommandTransport
+from promptvet.evaluation.agents.external import ExternalAgent, UrlTransport
 from promptvet.evaluation.agents.protocol import (
     Agent,
     FunctionRaised,
     State,
+    Transport,
     call_in_time,
     combined,
     fresh_state_for,
     read_reply,
 )
+from promptvet.evaluation.agents.python import PythonTransport, Worker
 from promptvet.models.backend import PROVIDER_DATA
 from promptvet.models.command import find_program
 from promptvet.models.gateway import Gateway

@@ -20,13 +20,13 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from promptvet.errors import EvaluationError, Transient
-from promptvet.evaluation.agents.external import Transport
+from promptvet.evaluation.agents.protocol import Transport
+from promptvet.evaluation.agents.python import START_SECONDS
 from promptvet.models.retrying import Pace, Retrier
-from promptvet_metrics import MetricError
+from promptvet_metrics import Case, MetricError
 from promptvet_metrics.records import digest
 
 CONNECT_SECONDS = 10
-START_SECONDS = 300
 CLOSE_SECONDS = 2
 
 
@@ -88,9 +88,9 @@ class RemoteTransport:
         """Starts the agent on this thread's host."""
         self._cluster.ask("prepare", self._open_transport, self._file_hashes, timeout=START_SECONDS)
 
-    def send(self, request: Any) -> Any:
+    def send(self, request: Any, case: Case) -> Any:
         """Returns the reply of the agent on this thread's host."""
-        return self._cluster.ask("send", request)
+        return self._cluster.ask("send", request, case)
 
     def close(self) -> None:
         """Does nothing, as the cluster closes its hosts."""
@@ -116,10 +116,10 @@ class Host:
                 raise EvaluationError(f"on {socket.gethostname()}, {error}.") from None
         self._transport.prepare()
 
-    def send(self, request: Any) -> Any:
+    def send(self, request: Any, case: Case) -> Any:
         """Returns the agent's reply."""
         assert self._transport
-        return self._transport.send(request)
+        return self._transport.send(request, case)
 
     def score(self, job: Callable[[], Any]) -> Any:
         """Runs a metric's job, and returns its result. Raises MetricError for any failure."""

@@ -9,17 +9,20 @@ evaluator calls it for each attempt, which is one repeat of one case. After the 
 """
 
 import inspect
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError, field_validator
 
 from promptvet.cases.reading import variables
+from promptvet.config.files import GIT_VARIABLES
 from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Model
@@ -30,7 +33,7 @@ from promptvet.notices import Notice
 from promptvet_metrics import Case, Transcript, custom
 from promptvet_metrics.conversations import hides_call, to_openai_where_known
 from promptvet_metrics.custom import NotJson, as_plain, load_function, locate
-from promptvet_metrics.records import MAX_DEPTH, Message, as_text, is_too_deep, one_line, replace_surrogates
+from promptvet_metrics.records import MAX_DEPTH, Message, as_text, is_too_deep, one_line, parse_json, replace_surrogates
 from promptvet_metrics.tool_calls import calls_in, name_and_args
 
 # How much of each end of a long text an error message quotes.
@@ -52,6 +55,53 @@ class Agent(Protocol):
     def close(self) -> None:
         """Ends any processes and connections that it has opened."""
         ...
+
+
+class Transport(Protocol):
+    """A way to get a request to the user's agent, and its reply back."""
+
+    def prepare(self) -> None:
+        """Does this thread's start-up work, which is no part of a reply's latency."""
+        ...
+
+    def send(self, request: Any, case: Case) -> Any:
+        """Returns the reply's JSON value. Raises CaseError if the agent fails."""
+        ...
+
+    def close(self) -> None:
+        """Ends the transport's processes and connections."""
+        ...
+
+
+@dataclass(frozen=True)
+class Checkout:
+    """A `copy` of the repository at `root`, in which one candidate runs with its parts written in place.
+
+    Paths that git ignores, such as a virtualenv, are links in the copy, and lead back into the repository.
+    """
+
+    root: Path
+    copy: Path
+
+    def path(self, original: Path) -> Path:
+        """Returns the copy's counterpart of a path. One that is outside the repository stays as it is."""
+        resolved = original.resolve()
+        return self.copy / resolved.relative_to(self.root) if resolved.is_relative_to(self.root) else resolved
+
+    def environment(self) -> dict[str, str]:
+        """Returns the whole environment for a process in the copy.
+
+        `startup/sitecustomize.py` makes any Python that it starts import the copy, even after an editable install.
+        """
+        variables = {name: value for name, value in os.environ.items() if name not in GIT_VARIABLES}
+        paths = [str(Path(__file__).with_name("startup")), variables.get("PYTHONPATH")]
+        return variables | {
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            "PROMPTVET_ROOT": str(self.root),
+            "PROMPTVET_COPY": str(self.copy),
+            # Otherwise `uv run` would install the copy into the user's own virtualenv.
+            "UV_NO_SYNC": "1",
+        }
 
 
 @dataclass
@@ -210,6 +260,14 @@ def read_reply(value: Any, alias: str | None, model: Model | None) -> Transcript
     return Transcript(
         reply.output, messages, reply.data or {}, usage.input_tokens, usage.output_tokens, model=reply.model
     )
+
+
+def parse_reply(text: str, advice: str) -> Any:
+    """Returns the JSON value in an agent's reply. Raises CaseError, ending in `advice`, if it is not JSON."""
+    try:
+        return parse_json(text)
+    except ValueError:
+        raise CaseError(f'the agent\'s reply is not JSON: "{excerpt(text)}". {advice}', answered=True) from None
 
 
 def _is_name_of(name: str, alias: str | None, model: Model) -> bool:

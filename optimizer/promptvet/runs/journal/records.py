@@ -80,6 +80,8 @@ class RunHeader(BaseModel):
     """The objective's dataclass fields, for `build_objective`."""
     files: dict[str, str]
     """The name of each prompt part's file."""
+    places: dict[str, str] = {}
+    """The experiment's `prompt` setting, which says where each part lives. A run of an earlier release has none."""
     export_to: str | None
     tracking_uri: str
     state: Literal["running", "stopped", "finished"] = "running"
