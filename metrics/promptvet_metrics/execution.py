@@ -1,12 +1,14 @@
-"""The `code-runs` metric, which runs the code in an agent's answer, followed by the user's checks.
+"""The metrics that run code: `code-runs` for the code in an answer, and `command` for an agent's workspace.
 
     runs: {type: code-runs, allow_execution: true, value: "assert add(1, 2) == 3"}
+    tests: {type: command, value: [pytest, -q], files: "{{tests}}"}
 
-The code runs in a subprocess, with a temporary folder, an empty environment and a time limit. This is not a sandbox:
-the code can do whatever the user can.
+`code-runs` runs the code and the user's checks in a subprocess, with a temporary folder, an empty environment and a
+time limit. Neither metric is a sandbox: the code can do whatever the user can.
 """
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,17 +17,31 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from promptvet_metrics.metric import ValueMetric
+from promptvet_metrics.judges import Judges
+from promptvet_metrics.metric import Metric, ValueMetric
 from promptvet_metrics.processes import Processes
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, Score, Transcript, as_text, excerpt, from_cell, wrap_in_list
+from promptvet_metrics.records import (
+    Case,
+    Score,
+    Transcript,
+    as_text,
+    digest,
+    excerpt,
+    fields_in,
+    fill,
+    from_cell,
+    wrap_in_list,
+)
 from promptvet_metrics.text import code_blocks
 
 MAX_STDERR_BYTES = 4000
 # Written to standard error after the checks. Without it, code that exits with 0 before the checks would pass.
 END_MARKER = "the checks have run"
+# The key of a transcript's `data` that holds the result of each `command` metric.
+COMMAND_RESULTS = "commands"
 
 
 @dataclass(frozen=True)
@@ -153,3 +169,60 @@ def _failure(status: int, stderr: list[str]) -> Reason:
         return Reason("metric.code_fails_silently", status=status)
     lines = [line for line in stderr if "Error" in line] or stderr
     return Reason("metric.code_fails", status=status, message=excerpt(lines[-1], 300))
+
+
+class Command(Metric, frozen=True):
+    """`command`: whether `value` exits with 0 in the agent's workspace, once the folder `files` is copied over it."""
+
+    # Whoever runs the agent runs the command too, while the workspace exists, and stores the result with the reply:
+    #     data[COMMAND_RESULTS][metric.key(case)] = {"status": 1, "output": "...", "timed_out": False}
+    # So a cached reply scores the same. `status` is None if the command did not start, or did not end.
+
+    yes_or_no: ClassVar[bool] = True
+
+    value: list[str] = Field(min_length=1)
+    files: str | None = Field(default=None, min_length=1)
+    timeout_s: float = Field(default=300, gt=0, allow_inf_nan=False)
+
+    @field_validator("value", mode="before", json_schema_input_type=list[str | float | bool] | str)
+    @classmethod
+    def _as_words(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            return [as_text(word) if isinstance(word, int | float) else word for word in value]
+        return shlex.split(value) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_target(self) -> Self:
+        if self.of != "output" or self.per != "turn":
+            raise ValueError("a command metric checks the workspace of one attempt. Remove `of` and `per`")
+        return self
+
+    def fields(self) -> list[str]:
+        """Returns the names of the placeholders in `value` and `files`."""
+        return fields_in([self.value, self.files])
+
+    def words(self, case: Case) -> list[str]:
+        """Returns the program and its arguments for a case."""
+        return [as_text(word) for word in fill(self.value, case)]
+
+    def key(self, case: Case) -> str:
+        """Returns the name that this metric's result is stored under."""
+        return digest([self.words(case), fill(self.files, case), float(self.timeout_s)])
+
+    def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> Score | None:
+        """Scores the stored result, whatever the agent printed. A command that did not end fails even with `not-`."""
+        if not self.applies(case):
+            return None
+        result = transcript.data.get(COMMAND_RESULTS, {}).get(self.key(case))
+        if not result:
+            return Score(0, Reason("metric.command_not_run"))
+        status, output = result["status"], result["output"]
+        if result["timed_out"]:
+            reason = Reason("metric.command_timed_out", seconds=self.timeout_s)
+        elif status is None:
+            reason = Reason("metric.command_not_run")
+        else:
+            reason = Reason("metric.command_exits", status=status)
+        if status is not None and (status == 0) != self.inverted:
+            return Score(1, reason)
+        return Score(0, Reason("metric.command_output", outcome=reason, output=output) if output else reason)

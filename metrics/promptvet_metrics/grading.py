@@ -49,6 +49,7 @@ TYPES: dict[str, type[Metric]] = {
     "citations": grounding.Citations,
     "grounded-numbers": grounding.GroundedNumbers,
     "code-runs": execution.CodeRuns,
+    "command": execution.Command,
     "latency": tool_metrics.Latency,
     "tokens": tool_metrics.Tokens,
     "cost": tool_metrics.Cost,

@@ -1,11 +1,12 @@
 """Runs a user's program as a model.
 
 `CommandModel` is the back end that the gateway uses for a model with a `command` setting. It writes the messages to the
-program's standard input, and takes the standard output as the reply. `Program`, further down, runs the subprocess
-within limits of time and output size. Agents that are commands use `Program` too. The last functions find the files
-that a command names, for its cache key and so that it can start in another folder.
+program's standard input, and takes the standard output as the reply. `Runner`, further down, runs the subprocess
+within limits of time and output size. Agents that are commands use it too. The last functions find the files that a
+command names, for its cache key and so that it can start in another folder.
 """
 
+import errno
 import hashlib
 import os
 import re
@@ -13,7 +14,7 @@ import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -37,13 +38,13 @@ SHOWN_CHARS = 400
 # A larger file, such as a model's weights, is known by its size and its date, since reading it would take long.
 MAX_HASHED_BYTES = 100_000_000
 
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # The variables by which shells, git, CI services and promptvet itself say where the project is, or unlock its cases.
 _PROJECT_VARIABLE = re.compile(
     r"_|OLDPWD|INIT_CWD|PROMPTVET_(HOME|KEY)|MLFLOW_TRACKING_URI|GIT_(DIR|WORK_TREE|INDEX_FILE)|DIRENV_.*"
     r"|(GITHUB_|RUNNER_)?WORKSPACE|(.*_)?PROJECT_(DIR|ROOT)"
 )
-_SHELL = re.compile(r"(?:ba|da|fi|t?c|[akz])?sh")
+SHELL = re.compile(r"(?:ba|da|fi|t?c|[akz])?sh")
 # A word of a shell script, or the value in its `--config=x.json`, with the `>` that redirects output to it, if any.
 _SHELL_WORD = re.compile(r"""(?P<redirect>>\s*)?(?:"[^"]*"|'[^']*'|\\.|\$\(pwd\)|[^\s=;&|()<>'"\\])+""")
 _WORKING_FOLDER = re.compile(r"^(?:\$PWD\b|\$\{PWD\}|\$\(pwd\)|`pwd`)")
@@ -74,10 +75,10 @@ class CommandModel:
         if params:
             self._warn(Notice("warning.command_params", command=self._name, params=", ".join(params)))
         result = self._program.run(as_plain_text(messages))
-        reply = _COLOUR_CODE.sub("", result.stdout).strip()
+        reply = COLOUR_CODE.sub("", result.stdout).strip()
         if reply and result.status == 0:
             return Transcript(reply)
-        log = _COLOUR_CODE.sub("", result.stderr).strip() or reply
+        log = COLOUR_CODE.sub("", result.stderr).strip() or reply
         said = f". It said: {one_line(log[-SHOWN_CHARS:])}" if log else ""
         if result.status is None:
             raise TimedOut(f"the command did not end in {self._program.timeout_seconds:g} s{said}")
@@ -141,7 +142,7 @@ class ProgramResult(NamedTuple):
 
 
 class Program:
-    """A user's program, which is started in `folder` once for each call. `who` names it in errors, as "the agent".
+    """A user's program, which is started in `folder` once for each call. `who` names it in errors, as "the command".
 
     An `isolated` one starts in a new, empty folder instead, and is not told where the project is. So a coding agent
     that looks around finds no held-out cases. This is no sandbox: the program can read whatever the user can.
@@ -151,62 +152,88 @@ class Program:
         self, command: Sequence[str], folder: Path, timeout_seconds: float, who: str, isolated: bool = False
     ) -> None:
         """Raises ValueError if there is no such program."""
-        self._who = who
         self.timeout_seconds = timeout_seconds
         self._folder = folder.resolve()
         self._isolated = isolated
-        arguments = _Arguments(command, self._folder)
-        self._runs_own_module = bool(arguments.modules)
-        self._command = [find_program(command[0], folder), *(arguments.absolute if isolated else command[1:])]
+        self._arguments = Arguments(command, self._folder)
+        self._command = [find_program(command[0], folder), *(self._arguments.absolute if isolated else command[1:])]
+        self._runner = Runner(who)
+
+    def run(self, text: str) -> ProgramResult:
+        """Runs the program with `text` as its input. Raises as `Runner.run` does."""
+        if not self._isolated:
+            return self._runner.run(self._command, self._folder, os.environ, self.timeout_seconds, text)
+        environment = without_project(os.environ) | self._arguments.module_path(os.environ)
+        with TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+            return self._runner.run(self._command, Path(empty), environment, self.timeout_seconds, text)
+
+    def close(self) -> None:
+        """Ends every run that is under way, with its children."""
+        self._runner.close()
+
+
+def without_project(environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns an environment without the variables that say where the project is."""
+    return {name: value for name, value in environment.items() if not _PROJECT_VARIABLE.fullmatch(name)}
+
+
+class Runner:
+    """Runs commands within limits of time and output size. `who` names them in errors, as "the agent"."""
+
+    def __init__(self, who: str) -> None:
+        self._who = who
         self._processes = Processes()
+        self.is_closed = False
 
-    def run(self, text: str, variables: Mapping[str, str] = {}) -> ProgramResult:
-        """Runs the program with `text` as its input and `variables` added to its environment, then kills its children.
+    def run(
+        self,
+        command: Sequence[str],
+        folder: Path,
+        environment: Mapping[str, str],
+        timeout_seconds: float,
+        text: str = "",
+        only_logs: bool = False,
+    ) -> ProgramResult:
+        """Runs a command in `folder` with `text` as its input, then kills its children.
 
-        Raises CaseError if the program writes too much, and EvaluationError if it cannot be started.
+        With `only_logs`, its standard output joins its standard error. Raises CaseError if it writes too much or cannot
+        be given these arguments, and EvaluationError if the program cannot be started.
         """
         # Its streams are files, since a pipe would stay open as long as any child of the program lives.
         with TemporaryDirectory(ignore_cleanup_errors=True) as name:
             scratch = Path(name)
             write_files({scratch / "in": text})
-            status = self._wait(self._start(scratch, variables), scratch)
+            with (
+                (scratch / "in").open("rb") as stdin,
+                (scratch / "out").open("wb") as stdout,
+                (scratch / "err").open("wb") as stderr,
+            ):
+                streams = {"stdin": stdin, "stdout": stderr if only_logs else stdout, "stderr": stderr}
+                process = self._start(command, cwd=folder, env={**environment, "PWD": str(folder)}, **streams)
+            status = self._wait(process, scratch, timeout_seconds)
             self._check_size(scratch)
-            stdout = (scratch / "out").read_text("utf-8-sig", errors="replace")
-            return ProgramResult(status, stdout, _read_head_and_tail(scratch / "err"))
+            printed = (scratch / "out").read_text("utf-8-sig", errors="replace")
+            return ProgramResult(status, printed, _read_head_and_tail(scratch / "err"))
 
     def close(self) -> None:
         """Ends every run that is under way, with its children."""
+        self.is_closed = True
         self._processes.close()
 
-    def _start(self, scratch: Path, variables: Mapping[str, str]) -> "subprocess.Popen[bytes]":
-        folder = self._folder
-        environment = {**os.environ, **variables}
-        if self._isolated:
-            folder = scratch / "work"
-            folder.mkdir()
-            environment = {name: value for name, value in environment.items() if not _PROJECT_VARIABLE.fullmatch(name)}
-            environment["PWD"] = str(folder)
-            if self._runs_own_module:
-                paths = [str(self._folder), environment.get("PYTHONPATH")]
-                environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        with (
-            (scratch / "in").open("rb") as stdin,
-            (scratch / "out").open("wb") as stdout,
-            (scratch / "err").open("wb") as stderr,
-        ):
-            try:
-                return self._processes.start(
-                    self._command, cwd=folder, env=environment, stdin=stdin, stdout=stdout, stderr=stderr
-                )
-            except OSError as error:
-                raise EvaluationError(
-                    f"{self._command[0]} cannot be started: {error.strerror}. Check that file."
-                ) from None
+    def _start(self, command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+        try:
+            return self._processes.start(command, **options)
+        except ValueError as error:
+            raise CaseError(f"{self._who} cannot be given this text as an argument ({error}). Edit the case") from None
+        except OSError as error:
+            if error.errno == errno.E2BIG:
+                raise CaseError(f"{self._who}'s arguments are too long for this system. Shorten the case") from None
+            raise EvaluationError(f"{command[0]} cannot be started: {error.strerror}. Check that file.") from None
 
-    def _wait(self, process: "subprocess.Popen[bytes]", scratch: Path) -> int | None:
+    def _wait(self, process: "subprocess.Popen[bytes]", scratch: Path, timeout_seconds: float) -> int | None:
         """Returns the exit code, or None at the time limit. In either case, kills the process and its children."""
         try:
-            deadline = time.monotonic() + self.timeout_seconds
+            deadline = time.monotonic() + timeout_seconds
             while (seconds_left := deadline - time.monotonic()) > 0:
                 with suppress(subprocess.TimeoutExpired):
                     return process.wait(min(seconds_left, SIZE_CHECK_SECONDS))
@@ -235,14 +262,15 @@ def program_hashes(command: Sequence[str], folder: Path) -> list[str]:
     """Returns a hash of a command's program and of each file that its arguments name, except for logs."""
     if not command:
         return []
-    arguments = _Arguments(command, folder.resolve())
+    arguments = Arguments(command, folder.resolve())
     files = [*arguments.paths, *arguments.modules]
     with suppress(ValueError):
         files.append(Path(find_program(command[0], folder)))
-    return [_file_hash(file) for file in files if file.is_file() and file.suffix != ".log"]
+    return [file_hash(file) for file in files if file.is_file() and file.suffix != ".log"]
 
 
-def _file_hash(path: Path) -> str:
+def file_hash(path: Path) -> str:
+    """Returns a hash of a file's content or, if that is too large or cannot be read, its size and date."""
     status = path.stat()
     if status.st_size > MAX_HASHED_BYTES or not os.access(path, os.R_OK):
         return f"{status.st_size} {status.st_mtime_ns}"
@@ -250,14 +278,17 @@ def _file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-class _Arguments:
+class Arguments:
     """The `paths` that a command's arguments name, and the arguments with those paths made `absolute`.
 
     A path is a whole argument, the value in `--config=x.json`, or a word of the script in `sh -c SCRIPT`. `modules` has
     the source of the module in `python -m MODULE`, if that is in the folder.
+
+    `choose` has the last say. It gets each word, and its absolute path or the word again, and returns what to pass.
     """
 
-    def __init__(self, command: Sequence[str], folder: Path) -> None:
+    def __init__(self, command: Sequence[str], folder: Path, choose: Callable[[str, str], str] | None = None) -> None:
+        self._choose = choose
         self._project = folder
         self._folder = folder
         """Where relative paths start. A script's `cd` moves it."""
@@ -266,7 +297,7 @@ class _Arguments:
         self.modules: list[Path] = []
         self.absolute: list[str] = []
         for index, argument in enumerate(command[1:], 1):
-            has_shell = any(_SHELL.fullmatch(Path(word).stem) for word in command[:index])
+            has_shell = any(SHELL.fullmatch(Path(word).stem) for word in command[:index])
             if has_shell and re.fullmatch(r"-[a-z]*c", command[index - 1]):
                 self.absolute.append(_SHELL_WORD.sub(self._locate_in_script, argument))
             else:
@@ -274,6 +305,12 @@ class _Arguments:
                 option, equals, value = argument.partition("=") if is_setting else ("", "", argument)
                 self.absolute.append(option + equals + self._locate(value))
                 self._previous = argument
+
+    def module_path(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """Returns the variable, if any is needed, by which `python -m` finds its module from another folder."""
+        if not self.modules:
+            return {}
+        return {"PYTHONPATH": os.pathsep.join(filter(None, [str(self._project), environment.get("PYTHONPATH")]))}
 
     def _locate_in_script(self, match: re.Match[str]) -> str:
         written = match[0]
@@ -294,6 +331,10 @@ class _Arguments:
         return written
 
     def _locate(self, word: str) -> str:
+        found = self._find(word)
+        return self._choose(word, found) if self._choose else found
+
+    def _find(self, word: str) -> str:
         """Notes the files that a word names. Returns its absolute path, or the word itself if it is no path."""
         if self._previous == "-m" and (files := _module_files(word, self._folder)):
             self.modules += files

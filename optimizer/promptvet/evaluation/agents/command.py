@@ -1,51 +1,390 @@
-"""Runs an agent that is a command."""
+"""Runs an agent that is a command, and checks the experiment's commands before a run.
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+A command without placeholders reads promptvet's request on its standard input, and prints a JSON reply. One with
+placeholders, such as `[mycli, -p, "{{input}}"]`, gets the case as arguments, and what it prints is the output. It
+starts in the experiment's folder, in that folder's counterpart in a `Checkout`, or in a workspace (`workspace.py`).
+"""
+
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from itertools import dropwhile, takewhile
+from pathlib import Path, PureWindowsPath
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
-from promptvet.config.files import write_files
-from promptvet.config.prompts import prompt_file_text
-from promptvet.errors import CaseError
-from promptvet.evaluation.agents.protocol import excerpt, parse_reply
-from promptvet.models.command import Program
+from promptvet.cases.fields import Conversation, SimulatedCase, rows_of, steps_of
+from promptvet.cases.reading import CaseEntry
+from promptvet.config.files import state_folder, write_files
+from promptvet.config.loading import Source
+from promptvet.config.parts import Parts
+from promptvet.config.prompts import Content, prompt_file_text
+from promptvet.config.settings import AgentSettings
+from promptvet.errors import CaseError, suggest
+from promptvet.evaluation.agents.protocol import Checkout, excerpt, parse_reply
+from promptvet.evaluation.agents.workspace import (
+    MetricsFor,
+    Workspace,
+    Workspaces,
+    command_metrics,
+    entries_in,
+    folder_for,
+    install,
+    is_supplied,
+)
+from promptvet.models.command import COLOUR_CODE, SHELL, Arguments, ProgramResult, Runner, find_program
 from promptvet.notices import Notice
 from promptvet_metrics import Case
-from promptvet_metrics.records import as_text
+from promptvet_metrics.execution import Command
+from promptvet_metrics.records import PLACEHOLDER, as_text, fields_in, text_in
+
+# Limits on a folder that is copied for every attempt.
+MAX_COPIED_FILES = 100_000
+MAX_COPIED_BYTES = 2_000_000_000
 
 
 class CommandTransport:
-    """Runs a command once for each request, with the request as its input and the prompt's parts as files."""
+    """Runs a command once for each request, with the prompt's parts as files in $PROMPTVET_PROMPT_DIR."""
 
-    def __init__(self, command: Sequence[str], folder: Path, files: Mapping[str, str], timeout_seconds: float) -> None:
-        """`files` names each prompt part's file. Raises ValueError if there is no such program."""
-        self._program = Program(command, folder, timeout_seconds, "the agent")
-        self._files = files
+    def __init__(
+        self,
+        agent: AgentSettings,
+        parts: Parts,
+        timeout_seconds: float,
+        checkout: Checkout | None = None,
+        workspaces: Workspaces | None = None,
+    ) -> None:
+        """Raises ValueError if there is no such program."""
+        self._agent = agent
+        self._parts = parts
+        self._timeout_seconds = timeout_seconds
+        self._checkout = checkout
+        self._workspaces = workspaces
+        self._home = parts.folder.resolve()
+        self._folder = self._home
+        if checkout:
+            self._folder = checkout.path(self._home)
+            # The experiment's folder may hold nothing that is copied.
+            self._folder.mkdir(parents=True, exist_ok=True)
+        program = self._locate(None, agent.command[0], agent.command[0])
+        self._program = find_program(self._in_checkout(find_program(program, self._folder)), self._folder)
+        self._prompt_paths = _prompt_paths(parts)
+        self._runner = Runner("the agent")
 
     def prepare(self) -> None:
         """Does nothing, as there is nothing to start ahead of a request."""
 
     def send(self, request: Any, case: Case) -> Any:
-        """Returns the JSON that the command prints. Raises CaseError if it fails, hangs or prints anything else."""
+        """Returns the command's reply. Raises CaseError if it fails, hangs, or owes JSON and prints anything else.
+
+        After work in a workspace, the reply's `data` has the diff and the tests' results, and its `latency_ms` is the
+        time that the agent alone took.
+        """
+        if not self._workspaces:
+            return self._reply(self._run(request, case, None))
+        private = self._workspaces.private_fields(case)
+        request = request | {"vars": {name: value for name, value in request["vars"].items() if name not in private}}
+        with self._workspaces.fresh(case, request["prompts"], self._checkout) as workspace:
+            started = time.perf_counter()
+            reply = self._reply(self._run(request, case, workspace))
+            latency_ms = round(1000 * (time.perf_counter() - started), 1)
+            if isinstance(reply, str):
+                reply = {"output": reply}
+            if not isinstance(reply, dict) or not isinstance(reply.get("data") or {}, dict):
+                # `read_reply` says what is wrong with it.
+                return reply
+            data = (reply.get("data") or {}) | self._workspaces.results(workspace, case, self._runner)
+        return reply | {"data": data, "latency_ms": latency_ms}
+
+    def close(self) -> None:
+        """Ends every run of the command, or of a metric's, that is under way."""
+        self._runner.close()
+
+    def _run(self, request: Any, case: Case, workspace: Workspace | None) -> ProgramResult:
+        words = self._agent.command[1:]
+        environment = dict(os.environ)
+        if self._checkout:
+            environment = self._checkout.environment()
+            environment["PATH"] = os.pathsep.join(map(self._in_checkout, os.get_exec_path()))
+        if workspace or self._checkout:
+            # Paths are found before the placeholders are filled, so a case's text is never taken for one.
+            arguments = Arguments(self._agent.command, self._folder, partial(self._locate, workspace))
+            words = arguments.absolute
+            if workspace:
+                environment = workspace.environment(environment) | arguments.module_path(environment)
+        command = [self._program, *(_filled(word, request, case) for word in words)]
+        text = as_text(request) + "\n" if self._agent.gets_request else ""
         with TemporaryDirectory(ignore_cleanup_errors=True) as prompts:
-            parts = request["prompts"]
-            write_files(
-                {Path(prompts, file): prompt_file_text(parts[part], file) for part, file in self._files.items()}
-            )
-            result = self._program.run(as_text(request) + "\n", {"PROMPTVET_PROMPT_DIR": prompts})
+            self._write_prompts(request["prompts"], Path(prompts))
+            environment["PROMPTVET_PROMPT_DIR"] = prompts
+            folder = workspace.root if workspace else self._folder
+            return self._runner.run(command, folder, environment, self._timeout_seconds, text)
+
+    def _write_prompts(self, prompts: Mapping[str, Content], folder: Path) -> None:
+        hidden = self._workspaces.hidden if self._workspaces else ()
+        for part, path in self._prompt_paths.items():
+            if part in prompts:
+                write_files({folder / path: prompt_file_text(prompts[part], path.name)})
+            else:
+                install(self._parts, part, prompts, folder / path, self._checkout, hidden)
+
+    def _locate(self, workspace: Workspace | None, word: str, found: str) -> str:
+        """Returns what to pass for a word of the command. `found` is its absolute path, if it names a file."""
+        if Path(word).is_absolute():
+            return self._in_checkout(word)
+        if workspace and self._workspaces:
+            is_installed = any(Path(word).is_relative_to(target) for target in self._agent.install.values())
+            is_there = not word.startswith("..") and os.path.lexists(workspace.root / word)
+            if is_installed or is_there or self._workspaces.is_private(self._home / word):
+                return word
+        if self._checkout:
+            leaves_copy = not Path(os.path.normpath(self._folder / word)).is_relative_to(self._checkout.copy)
+            if leaves_copy and os.path.lexists(self._home / word):
+                return self._in_checkout(str(self._home / word))
+        return self._in_checkout(found) if workspace else word
+
+    def _in_checkout(self, word: str) -> str:
+        """Returns the copy's counterpart of an absolute path in the repository, and any other word as it is."""
+        path = Path(word)
+        # In a shell's script, the new path would be quoted, and then no longer expanded.
+        if not self._checkout or not path.is_absolute() or re.search(r"[$*`]", word):
+            return word
+        # The last step is not resolved, since a virtualenv's `python` is a link that leads out of it.
+        if path.name != ".." and path.parent.resolve().is_relative_to(self._checkout.root):
+            moved = self._checkout.path(path.parent) / path.name
+        elif path.resolve().is_relative_to(self._checkout.root):
+            moved = self._checkout.path(path)
+        else:
+            return word
+        return f"{moved}/" if word.endswith("/") else str(moved)
+
+    def _reply(self, result: ProgramResult) -> Any:
         log = result.stderr.strip()
         if result.status is None:
-            no_reply = Notice("error.no_reply", seconds=self._program.timeout_seconds)
+            no_reply = Notice("error.no_reply", seconds=self._timeout_seconds)
             raise CaseError(Notice("error.with_log", cause=no_reply, log=excerpt(result.stderr)) if log else no_reply)
         if result.status:
             said = excerpt(log or result.stdout) or "no message"
             raise CaseError(f"the agent exited with code {result.status}: {said}")
+        if not self._agent.gets_request:
+            return {"output": COLOUR_CODE.sub("", result.stdout).removesuffix("\n")}
         advice = "Print logs to standard error"
         if log:
             advice += f", where it said: {excerpt(result.stderr)}"
         return parse_reply(result.stdout, advice)
 
-    def close(self) -> None:
-        """Ends every run of the command that is under way."""
-        self._program.close()
+
+def _filled(word: str, request: Any, case: Case) -> str:
+    """Returns an argument with its placeholders filled, in one pass. A field that the case lacks is left blank."""
+
+    def field_text(match: re.Match[str]) -> str:
+        if match[1] == "input":
+            asked = [message for message in request["messages"] if message.get("role") == "user"]
+            return text_in(asked[-1]) if asked else ""
+        value = request["messages"] if match[1] == "messages" else case.get(match[1])
+        return "" if value is None else as_text(value)
+
+    return PLACEHOLDER.sub(field_text, word)
+
+
+def _prompt_paths(parts: Parts) -> dict[str, Path]:
+    """Returns each part's path in $PROMPTVET_PROMPT_DIR.
+
+    A file goes by its name, and a string in a file by its part's name. A folder, and files that share a name, keep
+    their paths from the experiment's folder or, if any is outside it, from the nearest folder that has them all.
+    """
+    places = {part: parts.place(part) for part in parts.written}
+    paths = {part: Path(part if place.key else place.file.name) for part, place in places.items()}
+    counts = Counter(paths.values())
+    whole = {
+        part: os.path.abspath(place.file)  # noqa: PTH100
+        for part, place in places.items()
+        if not place.key and (place.file.is_dir() or counts[paths[part]] > 1)
+    }
+    top = os.path.commonpath([os.path.abspath(parts.folder), *whole.values()])  # noqa: PTH100
+    return paths | {part: Path(path).relative_to(top) for part, path in whole.items()}
+
+
+# --- The checks before a run ---
+
+
+def command_problems(source: Source, metrics_for: MetricsFor, entries: Sequence[CaseEntry]) -> Iterator[str]:
+    """Yields each mistake in the agent's command, its workspaces and the `command` metrics, with its place and fix."""
+    agent = source.settings.agent
+    if problem := _placeholder_problem(agent.command):
+        yield f"{source.place('agent', 'command')}: {problem}"
+    yield from _install_problems(source)
+    folder_problem = cache(_folder_problem)
+    seen = set()
+    for entry in entries:
+        for problem in _case_problems(source, metrics_for, entry, folder_problem):
+            if problem not in seen:
+                seen.add(problem)
+                yield problem
+
+
+def _install_problems(source: Source) -> Iterator[str]:
+    settings = source.settings
+    targets = settings.agent.install
+    for part, target in targets.items():
+        place = source.place("agent", "install", part)
+        steps = Path(os.path.normpath(target)).parts
+        if part not in settings.prompt:
+            yield f'{place}: there is no part "{part}". {suggest(part, settings.prompt, "parts")}'
+        elif not steps or ".." in Path(target).parts or PureWindowsPath(target).anchor or target.startswith("~"):
+            yield f'{place}: "{target}" is not inside the workspace. Write a path from its top, such as AGENTS.md.'
+        elif fields_in(target):
+            yield f"{place}: is the same for every case. Remove the placeholder."
+        elif sum(Path(other) == Path(target) for other in targets.values()) > 1:
+            yield f'{place}: another part goes to "{target}" too. Give each its own path.'
+    if settings.agent.workspace and not settings.in_worktree:
+        for part in settings.prompt:
+            if part not in targets:
+                fix = f"Say where it goes, as `agent.install: {{{part}: PATH}}`"
+                yield f"{source.place('prompt', part)}: is not installed, so the agent would not see it. {fix}."
+
+
+def _case_problems(
+    source: Source, metrics_for: MetricsFor, entry: CaseEntry, folder_problem: Callable[[Path], str | None]
+) -> Iterator[str]:
+    def place(template: Any, *keys: str) -> str:
+        """Names the case if the mistake is its own, and otherwise the setting."""
+        is_shared = keys[0] == "agent" or keys[1] in source.document.value.get("metrics", {})
+        return source.place(*keys) if is_shared and not fields_in(template) else f"{entry.place}: {'.'.join(keys)}"
+
+    template = source.settings.agent.workspace
+    if template and any(isinstance(row, Conversation | SimulatedCase) for row in rows_of(entry.case)):
+        yield f"{entry.place}: is a conversation, and a workspace lasts for one turn. Give the task as one `input`."
+        return
+    for case in steps_of(entry.case):
+        workspace = folder_for(template, source.folder, case)
+        if template and not workspace:
+            yield f'{entry.place}: has no folder for `agent.workspace`, which is "{template}". Fill in that field.'
+        if workspace and (problem := folder_problem(workspace)):
+            yield f"{place(template, 'agent', 'workspace')}: {problem}"
+        for name, metric in command_metrics(metrics_for(case), case):
+            if problem := _metric_problem(source, metric, case, workspace):
+                yield f"{place(None, 'metrics', name)}: {problem}"
+            files = folder_for(metric.files, source.folder, case)
+            if files and (problem := folder_problem(files)):
+                yield f"{place(metric.files, 'metrics', name, 'files')}: {problem}"
+            elif files and files == workspace:
+                cause = "is the workspace itself, and would undo the agent's work"
+                yield f"{place(metric.files, 'metrics', name, 'files')}: {cause}. Give the tests their own folder."
+
+
+def _metric_problem(source: Source, metric: Command, case: Case, workspace: Path | None) -> str | None:
+    agent = source.settings.agent
+    if not agent.workspace:
+        return "runs in the agent's workspace, and there is none. Add `agent.workspace`, with a `command` agent."
+    if problem := _placeholder_problem(metric.value):
+        return problem
+    field = PLACEHOLDER.fullmatch(metric.files or "")
+    if field and field[1] in fields_in(agent.command):
+        return f"the agent must not see the tests, and its command has {field[0]}. Remove that."
+    folders = [folder_for(metric.files, source.folder, case), workspace]
+    if workspace and metric.applies(case):
+        home = next((folder for folder in folders if folder and is_supplied(metric.value[0], [folder])), source.folder)
+        try:
+            find_program(metric.value[0], home)
+        except ValueError as error:
+            return f"{error}."
+    return None
+
+
+def _folder_problem(folder: Path) -> str | None:
+    """Returns why a folder cannot be copied for each attempt, or None."""
+    if not os.path.isdir(folder):  # noqa: PTH112
+        return f"{folder}: no such folder. Write its path from the experiment's folder."
+    size = 0
+    try:
+        for count, entry in enumerate(entries_in(folder, {state_folder()}), 1):
+            if not (entry.is_folder or entry.link):
+                size += entry.path.stat().st_size
+            if count > MAX_COPIED_FILES or size > MAX_COPIED_BYTES:
+                limit = f"{MAX_COPIED_FILES:,} files and {MAX_COPIED_BYTES:,} bytes"
+                return f"{folder}: is copied for each attempt, and is over the limit of {limit}. Name a smaller folder."
+    except OSError as error:
+        return f"{error.filename}: {error.strerror}. Make it readable, or move it out."
+    return None
+
+
+class _Interpreter(NamedTuple):
+    """Patterns for an interpreter's name, its options that code follows, and its other options that take a value."""
+
+    name: str
+    code_option: str
+    value_option: str = ""
+    options_end_at_code: bool = False
+
+
+_INTERPRETERS = (
+    _Interpreter(rf"{SHELL.pattern}|mksh|nu", r"-[a-zA-Z]*c[a-zA-Z]*|--command", r"[-+][a-z]*[oO]|--\S*file", True),
+    _Interpreter(r"(python|pypy|py)[\d.]*w?", r"-[a-zA-Z]*c", r"-[a-zA-Z]*[WX]", True),
+    _Interpreter(
+        r"node(js)?|bun|deno|tsx|ts-node",
+        r"-[pe]+|(--)?eval|--print",
+        r"-[rC]|--(require|import|loader|input-type|env-file|conditions)",
+    ),
+    _Interpreter(r"(perl|ruby|lua)[\d.]*|rscript|osascript|julia", r"-[a-zA-Z]*[eE]|--eval", r"-[Irl]"),
+    _Interpreter(r"php[\d.]*", r"-[rBRE]", r"-[cd]"),
+    _Interpreter(r"npx", r"-c|--call", r"-p|--package", True),
+)
+# These give the rest of their arguments to a shell. Each name has a pattern for the argument where that starts.
+_SHELL_FROM = {
+    "ssh": "",
+    "cmd": "/[cCkK]",
+    "env": "-[a-z]*S|--split-string",
+    **dict.fromkeys(("su", "runuser", "script", "flock"), "-[a-z]*c$|--command"),
+}
+
+
+def _placeholder_problem(command: Sequence[str]) -> str | None:
+    """Returns the mistake if a case's text would be run: as the program, or as code for a shell or an interpreter."""
+    if command and fields_in(command[0]):
+        return "a case cannot choose the program. Name the program, and put the placeholder in an argument."
+    # Any word may be an interpreter, after `env`, `sudo`, `timeout 60` or `docker run`.
+    for index, word in enumerate(command):
+        name = PureWindowsPath(word).name.lower().removesuffix(".exe")
+        if names := fields_in(list(_code_arguments(name, command[index + 1 :], is_program=index == 0))):
+            placeholder = f"{{{{{names[0]}}}}}"
+            fix = f"""Pass it as an argument of its own, as in [sh, -c, 'mycli "$1"', sh, "{placeholder}"]"""
+            return f"{word} would run the text of {placeholder} as code. {fix}."
+    return None
+
+
+def _code_arguments(name: str, arguments: Sequence[str], is_program: bool) -> Iterator[str]:
+    """Yields those of a program's arguments that it reads as code, or as options that could bring in code."""
+    if is_program and name.endswith((".bat", ".cmd")):
+        yield from arguments
+    if name in ("powershell", "pwsh"):
+        yield from takewhile(lambda argument: argument.lower() not in ("-f", "-file"), arguments)
+    if name in _SHELL_FROM:
+        yield from dropwhile(lambda argument: not re.match(_SHELL_FROM[name], argument), arguments)
+    interpreter = next((known for known in _INTERPRETERS if re.fullmatch(known.name, name)), None)
+    if not interpreter:
+        return
+    code_follows = value_follows = False
+    for argument in arguments:
+        if value_follows:
+            value_follows = False
+            yield argument
+        elif re.fullmatch(interpreter.code_option, argument) or argument.startswith(("-", "+")):
+            if argument == "--" and not code_follows:
+                return
+            code_follows = code_follows or bool(re.fullmatch(interpreter.code_option, argument))
+            value_follows = bool(re.fullmatch(interpreter.value_option, argument))
+            yield argument
+        elif code_follows:
+            code_follows = False
+            yield argument
+            if interpreter.options_end_at_code:
+                return
+        else:
+            # This is the script's file, which a field may name. The user's own words must not.
+            if is_program and argument.startswith(("{{input}}", "{{messages}}")):
+                yield argument
+            return
