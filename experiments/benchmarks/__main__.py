@@ -24,6 +24,7 @@ BENCHMARKS = {
     "throughput": "how busy `eval` and `optimize` keep a server",
     "journal": "how CPU time and the journal grow over many runs",
     "judge": "a small judge on LLMBar",
+    "skill": "what the example skill adds, with a frontier model as the coding agent",
     "serve": "serves the local models that `comparison` and `drafts` ask",
 }
 

@@ -1,0 +1,1 @@
+"""Invoices, and the sums, dates and texts that go with them."""

@@ -1,0 +1,5 @@
+"""What customers and staff read."""
+
+
+def greeting(name):
+    return f"Dear {name},"
