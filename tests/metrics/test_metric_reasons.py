@@ -18,6 +18,11 @@ WANTED = [{"name": "查", "args": {"城": "京"}}]
 PYTHON = {"allow_execution": True, "timeout_s": 600}
 
 
+def after_command(status, output="", timed_out=False):
+    key = build_metric({"type": "command", "value": "true"}).key(CASE)
+    return Transcript("", data={"commands": {key: {"status": status, "output": output, "timed_out": timed_out}}})
+
+
 def calling(*calls):
     """Each call is a name, its arguments and its result."""
     messages = []
@@ -78,6 +83,7 @@ RULES = [
     ("code-runs", PYTHON, ["1", "```js\n1\n```", "raise SystemExit('坏')", "raise SystemExit(3)"]),
     ("code-runs", PYTHON | {"value": "1"}, ["raise SystemExit"]),
     ("code-runs", PYTHON | {"timeout_s": 0.05}, ["while 1: pass"]),
+    ("command", {"value": "true"}, ["", after_command(1, "坏"), after_command(None, timed_out=True)]),
     ("tool-trajectory", {"value": ["查", "订"]}, [calling(RIGHT, OTHER), calling(OTHER, RIGHT), calling(BARE, BARE)]),
     ("calls-tool", {"value": ["查", "订"]}, [calling(RIGHT), calling(), ""]),
     ("calls-tool", {"value": "{{a1}}"}, [calling()]),

@@ -297,7 +297,7 @@ RULES = [name for name, kind in TYPES.items() if not issubclass(kind, (Judged, T
 RULES = [
     name
     for name in RULES
-    if name not in ("python", "code-runs", "corrected", "similar", "progress", "tool-result-used")
+    if name not in ("python", "code-runs", "command", "corrected", "similar", "progress", "tool-result-used")
 ]
 PIECES = st.sampled_from(
     [*'[]{}":,.#-\n 017一两十百千万点块元负【】a`', "one ", "million", '["七"]', '{"a": [1]}', "1e999"]

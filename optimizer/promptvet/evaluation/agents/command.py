@@ -26,6 +26,7 @@ from promptvet.config.settings import AgentSettings
 from promptvet.errors import CaseError, suggest
 from promptvet.evaluation.agents.protocol import Checkout, excerpt, parse_reply
 from promptvet.evaluation.agents.workspace import (
+    Installation,
     MetricsFor,
     Workspace,
     Workspaces,
@@ -87,7 +88,8 @@ class CommandTransport:
             return self._reply(self._run(request, case, None))
         private = self._workspaces.private_fields(case)
         request = request | {"vars": {name: value for name, value in request["vars"].items() if name not in private}}
-        with self._workspaces.fresh(case, request["prompts"], self._checkout) as workspace:
+        installation = Installation(self._parts, request["prompts"], self._agent.install, self._checkout)
+        with self._workspaces.fresh(case, installation) as workspace:
             started = time.perf_counter()
             reply = self._reply(self._run(request, case, workspace))
             latency_ms = round(1000 * (time.perf_counter() - started), 1)
@@ -151,6 +153,8 @@ class CommandTransport:
         path = Path(word)
         # In a shell's script, the new path would be quoted, and then no longer expanded.
         if not self._checkout or not path.is_absolute() or re.search(r"[$*`]", word):
+            return word
+        if path.is_relative_to(self._checkout.copy):
             return word
         # The last step is not resolved, since a virtualenv's `python` is a link that leads out of it.
         if path.name != ".." and path.parent.resolve().is_relative_to(self._checkout.root):
@@ -236,6 +240,8 @@ def _install_problems(source: Source) -> Iterator[str]:
             yield f'{place}: there is no part "{part}". {suggest(part, settings.prompt, "parts")}'
         elif not steps or ".." in Path(target).parts or PureWindowsPath(target).anchor or target.startswith("~"):
             yield f'{place}: "{target}" is not inside the workspace. Write a path from its top, such as AGENTS.md.'
+        elif target.endswith("/") and not source.parts.place(part).file.is_dir():
+            yield f"{place}: is a folder, and the part is one file. End the path with that file's name."
         elif fields_in(target):
             yield f"{place}: is the same for every case. Remove the placeholder."
         elif sum(Path(other) == Path(target) for other in targets.values()) > 1:
