@@ -1,0 +1,160 @@
+"""Reads the agent's code for a run whose candidates each get a copy of the repository, and hashes it.
+
+A candidate's `code` is the hash of everything but its parts, so it stays the same when a winner is exported. The hash
+leaves out the experiment file and the case files, which are today's for every version, and what promptvet has written.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from promptvet.config.literals import without_literals
+from promptvet.config.loading import MANIFEST, SCHEMA_FILE, Source
+from promptvet.config.parts import Files, Parts
+from promptvet.config.prompts import Candidate
+from promptvet.config.repository import Repository, Tree, read_repository, root_of
+from promptvet.config.settings import AgentSettings
+from promptvet.errors import InputError
+from promptvet.evaluation.agents.copies import Code, Codebase
+from promptvet.runs.experiment import Experiment
+from promptvet.runs.journal.records import RunHeader
+from promptvet_metrics.records import as_text, digest
+
+# The keys of `agent` that say how its code is started, and so belong to a version of that code.
+START_KEYS = {"python", "args", "interpreter", "command", "install"}
+
+# How a report, a result in JSON and a JUnit file start. They may hold held-out cases.
+_OWN_OUTPUT = re.compile(rb'<!-- A promptvet report|\A\{"format":\d+,"(run|name)":|<testsuite')
+_OUTPUT_SUFFIXES = (".html", ".htm", ".md", ".json", ".xml")
+_HEAD_BYTES = 500
+
+
+def with_code(experiment: Experiment, earlier: RunHeader | None = None) -> Experiment:
+    """Returns the experiment with today's code, which its baseline then names. Raises InputError.
+
+    Files may have been added since an `earlier` run that this one carries on, such as fresh cases or a log. If they are
+    untracked, and nothing else has changed, the code is the same as that run's.
+    """
+    source = experiment.source
+    if source.settings.run.executor == "ray" and source.settings.agent.is_code:
+        cause = "each candidate needs its own copy of the repository here, and Ray cannot run those yet"
+        raise InputError(f"{source.place('run', 'executor')}: {cause}. Use `executor: local`.")
+    repository = experiment.code.repository if experiment.code else repository_of(experiment)
+    today = codebase(source, repository, repository.tree, source.settings.agent, source.parts, experiment.baseline)
+    if earlier and earlier.fingerprint.get("code") != digest(today.candidate.code):
+        added = {name for name in repository.untracked if _is_newer(repository.root / name, earlier.started)}
+        tree = {name: entry for name, entry in repository.tree.items() if name not in added}
+        as_before = codebase(source, repository, tree, today.agent, today.parts, experiment.baseline)
+        if earlier.fingerprint.get("code") == digest(as_before.candidate.code):
+            today = as_before
+    return replace(experiment, baseline=today.candidate, code=Code(repository, today))
+
+
+def repository_of(experiment: Experiment) -> Repository:
+    """Reads the repository that holds the prompt's parts, or else the agent's file, or else the experiment."""
+    source, agent = experiment.source, experiment.settings.agent
+    paths = [source.parts.place(part).file.resolve() for part in source.settings.prompt]
+    if agent.python:
+        paths.append((source.folder / agent.python.rpartition(":")[0]).resolve())
+    paths.append(source.path.resolve())
+
+    def read(root: Path, has_git: bool) -> Repository:
+        is_left_out = _LeftOut(root, experiment.hidden)
+        repository = read_repository(root, source.place("agent"), is_left_out, has_git)
+        for name in repository.untracked & repository.tree.keys():
+            if _is_own_output(root / name):
+                del repository.tree[name]
+        return repository
+
+    root = root_of(paths[0])
+    repository = read(root, has_git=True) if root else None
+    # A project may lie in an ignored folder of another one's repository.
+    if not repository or all(map(repository.is_ignored, paths)):
+        repository = read(Path(os.path.commonpath([path.parent for path in paths])), has_git=False)
+    if source.settings.in_worktree:
+        for part in source.settings.prompt:
+            if repository.name_of(file := source.parts.place(part).file) is None:
+                cause = f"{file} is outside the repository {repository.root}, so it is in no copy of that"
+                raise InputError(f"{source.place('prompt', part)}: {cause}. Move it in.")
+    return repository
+
+
+def codebase(
+    source: Source,
+    repository: Repository,
+    tree: Tree,
+    agent: AgentSettings,
+    parts: Parts,
+    candidate: Candidate,
+    files: Files | None = None,
+) -> Codebase:
+    """Returns a version of the agent. Its `candidate` is what the `tree` holds, which `files` reads."""
+    hashed: dict[str, object] = dict(code_in(source, repository, tree))
+    keys_by_file = defaultdict(list)
+    for name in candidate.prompts:
+        place = parts.place(name)
+        keys_by_file[place.file] += [place.key] if place.key else []
+    for file, keys in keys_by_file.items():
+        name_in_tree = repository.name_of(file) or ""
+        hashed.pop(name_in_tree, None)
+        if keys:
+            rest = without_literals((files or Files()).read(file), file, sorted(keys))
+            # Git may have checked the file out with other line ends than it stores.
+            hashed[name_in_tree] = digest(rest.replace(b"\r\n", b"\n").hex())
+    started_as = as_text(agent.model_dump(include=START_KEYS))
+    code = digest([sorted(hashed.items()), sorted(parts.written), started_as])
+    return Codebase(tree, agent, parts, replace(candidate, code=code))
+
+
+def code_in(source: Source, repository: Repository, tree: Tree) -> Tree:
+    """Returns a tree without the files that an agent may find in its copy, but that are no part of its code."""
+    experiment = repository.name_of(source.path)
+    own_names = (MANIFEST, SCHEMA_FILE)
+    return {name: entry for name, entry in tree.items() if name != experiment and not name.endswith(own_names)}
+
+
+def without_hidden(tree: Tree, root: Path, hidden: Collection[Path]) -> Tree:
+    """Returns a tree without the `hidden` files and folders."""
+    is_left_out = _LeftOut(root, hidden)
+    return {name: entry for name, entry in tree.items() if not is_left_out(name)}
+
+
+class _LeftOut:
+    """Tells whether a path in a tree is hidden, lies in a hidden folder, or is promptvet's state or lock."""
+
+    def __init__(self, root: Path, hidden: Collection[Path]) -> None:
+        self._root = root
+        self._names = {path.relative_to(root).as_posix() for path in hidden if path.is_relative_to(root)}
+
+    def __call__(self, name: str) -> bool:
+        if name.endswith(".lock") and _head_of(self._root / name).startswith(b'{\n  "format": '):
+            return True
+        while name:
+            folder, _, last = name.rpartition("/")
+            if name in self._names or last in (".promptvet", "__pycache__"):
+                return True
+            name = folder
+        return False
+
+
+def _is_own_output(path: Path) -> bool:
+    """Returns whether an untracked file is a log, is where this command's output goes, or is an earlier one's."""
+    for stream in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(stream)):
+                return True
+    return path.suffix == ".log" or (path.suffix in _OUTPUT_SUFFIXES and bool(_OWN_OUTPUT.search(_head_of(path))))
+
+
+def _head_of(path: Path) -> bytes:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(_HEAD_BYTES)
+    return b""
+
+
+def _is_newer(path: Path, time: float) -> bool:
+    return os.path.lexists(path) and path.lstat().st_mtime > time

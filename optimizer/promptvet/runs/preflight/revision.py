@@ -1,0 +1,276 @@
+"""Takes the baseline from a git revision, for `vet --against`.
+
+The prompt, the model, the parameters and the tools' descriptions are the revision's. So is the code of a `python` or
+`command` agent, if any file of the repository has changed. The cases and the metrics are today's, for both sides.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from pydantic import ValidationError
+
+from promptvet.cases.reading import CaseReader
+from promptvet.config.files import decode, parse_yaml
+from promptvet.config.loading import Source
+from promptvet.config.parts import Parts, belongs_to, read_part
+from promptvet.config.prompts import Candidate, Content, same_params
+from promptvet.config.repository import Revision, Store, differences, root_of
+from promptvet.config.settings import AgentSettings, Settings, Tool
+from promptvet.errors import InputError, Problems, some
+from promptvet.evaluation.agents.copies import Code
+from promptvet.notices import Warn, log_warning
+from promptvet.runs.experiment import Baseline, Experiment
+from promptvet.runs.journal.records import RunHeader
+from promptvet.runs.preflight.challengers import check_model, check_prompts
+from promptvet.runs.preflight.code import START_KEYS, code_in, codebase, with_code, without_hidden
+from promptvet_metrics.records import as_text, digest
+
+KEYS_FROM_REVISION = ("prompt", "template", "model", "models", "params")
+
+
+def at_revision(
+    experiment: Experiment, name: str, url: str | None, warn: Warn = log_warning, earlier: RunHeader | None = None
+) -> tuple[Experiment, Baseline]:
+    """Returns the experiment with its baseline taken from the git revision `name`, and that baseline.
+
+    `url` is where a `url` agent of that revision is served. `earlier` is a run that this one carries on.
+
+    If the old baseline's model alias now means another model, or is gone, the old model is added under a new alias,
+    "<model name>@<hash>". That alias depends only on the model, and not on the revision, so evidence recorded against a
+    winner still applies after further commits.
+
+    Raises InputError if the revision cannot be read, or its baseline cannot be run on today's cases.
+    """
+    source, now = experiment.source, experiment.settings
+    root = root_of(source.folder)
+    if not root:
+        cause = f"{source.path} is in no git repository"
+        raise InputError(f"--against: {cause}. Commit it, or give the other version with `--prompt`.")
+    revision = Revision(root, name)
+    then = _settings_at(revision, source)
+    if then.template != now.template and not now.in_worktree:
+        cause = f"`template` has changed since {name}, and both sides must be filled alike"
+        raise InputError(f"--against: {cause}. Commit the change of syntax by itself first.")
+    has_other_parts = then.prompt.keys() - now.prompt.keys() or (now.agent.url and now.prompt.keys() - then.prompt.keys())
+    if has_other_parts and not (now.agent.is_code or url):
+        cause = f"the prompt's parts as of {name} ({', '.join(then.prompt) or 'none'}) are not today's"
+        raise InputError(f"--against: {cause}, and today's agent runs both sides. Name a later revision.")
+
+    parts, prompts = _parts_at(revision, Parts(then.prompt, source.folder), experiment)
+    alias = then.model
+    if alias and _model_identity(then, alias) != _model_identity(now, alias):
+        model = then.endpoint(alias)
+        alias = f"{model.name}@{digest(_model_identity(then, alias), 4)}"
+        source = source.with_settings(models=now.models | {alias: model})
+    is_reordered = then.params == now.params and not same_params(then.params, now.params)
+    key_order = digest(as_text(then.params)) if is_reordered else ""
+    tools_then, tools_now = ({} if now.agent.is_own else _tools_of(settings) for settings in (then, now))
+    candidate = Candidate(prompts, alias, then.params, _earlier_declarations(tools_then, tools_now), key_order)
+
+    is_same = candidate == replace(experiment.baseline, code="")
+    code = None
+    if not earlier or "code" in earlier.fingerprint:
+        code = _code_at(revision, experiment, then, parts, candidate, url, earlier)
+    if code and code.earlier and not now.agent.is_code:
+        code = _check_cannot_run(code, source, name, url, is_same)
+    if is_same and _schemas_of(tools_then) != _schemas_of(tools_now):
+        raise _only_tools_changed(name)
+    if code and not code.earlier and not experiment.code:
+        # Only the parts have changed, and the agent takes those from the request, so it needs no copy.
+        code = None
+    if code:
+        candidate = replace(candidate, code=(code.earlier or code.today).candidate.code)
+    experiment = replace(experiment, source=source, baseline=candidate, code=code)
+
+    problems = Problems()
+    with problems.collect(f"--against {name}"):
+        check_model(experiment, candidate, "model", warn)
+        check_prompts(experiment, candidate, now.prompt)
+    problems.raise_any()
+    return experiment, Baseline(candidate, revision.commit, url, code_diff=_diff(code, source) if code else None)
+
+
+def _settings_at(revision: Revision, source: Source) -> Settings:
+    """Returns today's settings with the revision's `KEYS_FROM_REVISION`, and its `agent` and `cases` if they are valid.
+
+    An agent's code may be older than its experiment file, and today's settings then stand for the revision's.
+    """
+    now = source.settings
+    if now.agent.is_code and not revision.has(source.path):
+        return now
+    place = revision.name(source.path)
+    written = parse_yaml(decode(revision.read(source.path), place), place).value
+    written = written if isinstance(written, dict) else {}
+    keys = {key: written[key] for key in KEYS_FROM_REVISION if key in written} | {"cases": now.cases, "metrics": {}}
+    try:
+        settings = Settings.model_validate(keys | {"agent": now.agent})
+    except ValidationError as error:
+        raise InputError(f"{place}: its `{error.errors()[0]['loc'][0]}` is not valid. Name another revision.") from None
+    if not now.agent.is_own and not (settings.prompt and settings.model):
+        raise InputError(f"{place}: lacks a `prompt` or a `model`. Name another revision.")
+    for key in ("agent", "cases"):
+        with suppress(ValidationError):
+            settings = Settings.model_validate(dict(settings) | {key: written.get(key) or {}})
+    return settings
+
+
+def _parts_at(revision: Revision, parts: Parts, experiment: Experiment) -> tuple[Parts, dict[str, Content]]:
+    """Returns the parts that the revision has, and their content. A file that a folder has gained since is blank."""
+    prompts: dict[str, Content] = {}
+    found = {}
+    problems = Problems()
+    for part, written in parts.written.items():
+        place = parts.place(part)
+        with problems.collect():
+            try:
+                prompts |= read_part(part, place, revision)
+            except InputError:
+                # The revision's own code is run, and it may have done without this string or file.
+                is_absent = bool(place.key) or not revision.has(place.file)
+                if experiment.settings.agent.is_code and is_absent and not experiment.repository_ignores(place.file):
+                    continue
+                raise
+            found[part] = written
+    problems.raise_any()
+    added = [name for name in experiment.baseline.prompts if name not in prompts and name not in found]
+    blanks = {name: "" for name in added if any(belongs_to(name, part) for part in found)}
+    return Parts(found, parts.folder), prompts | blanks
+
+
+# The agent's code
+
+
+def _code_at(
+    revision: Revision,
+    experiment: Experiment,
+    then: Settings,
+    parts: Parts,
+    candidate: Candidate,
+    url: str | None,
+    earlier: RunHeader | None,
+) -> Code | None:
+    """Returns today's code and, if it differs, the revision's. Returns None for an agent that runs no code of its own."""
+    source, agent = experiment.source, experiment.settings.agent
+    if url and not agent.url:
+        raise InputError("--against-url: is for a `url` agent. Leave it out.")
+    if not (agent.is_own or agent.state or any(tool.python for tool in agent.tools)):
+        return None
+    code = with_code(experiment, earlier).code
+    assert code
+    repository = code.repository
+    if repository.root != revision.root:
+        cause = f"the agent is in {repository.root}, and the experiment in the repository {revision.root}"
+        raise InputError(f"--against: {cause}. Keep both in one, and commit them.")
+
+    if agent.is_code and then.agent.is_code:
+        agent = agent.model_copy(update=then.agent.model_dump(include=START_KEYS))
+    if url:
+        agent = _served_at(agent, url)
+    tree = without_hidden(revision.tree, repository.root, {*experiment.hidden, *_case_files(then, source, revision)})
+    old = codebase(source, repository, tree, agent, parts, candidate, revision)
+    if agent.url != code.today.agent.url:
+        # What a service runs is not known from the repository.
+        old = replace(old, candidate=replace(old.candidate, code=digest([old.candidate.code, "second address"])))
+    if old.candidate.code == code.today.candidate.code:
+        return code
+    code = replace(code, earlier=old)
+    if agent.is_code:
+        _check_runs_from_git(code, source)
+    return code
+
+
+def _case_files(then: Settings, source: Source, revision: Revision) -> set[Path]:
+    """Returns the revision's case files, which may since have been renamed or removed."""
+    holdout = then.cases.holdout if isinstance(then.cases.holdout, list) else []
+    patterns = [*then.cases.path, *then.cases.train, *holdout]
+    files = {path.resolve() for path in CaseReader(then.cases, source.folder, []).files(patterns)}
+    globs = [str((source.folder / pattern).resolve()) for pattern in patterns if "*" in pattern]
+    return files | {path for glob in globs for name in revision.tree if (path := revision.root / name).match(glob)}
+
+
+def _served_at(agent: AgentSettings, url: str) -> AgentSettings:
+    try:
+        return agent.model_copy(update={"url": AgentSettings(url=url).url})
+    except ValidationError:
+        raise InputError("--against-url: write it as http://localhost:8081/chat, with no password or query.") from None
+
+
+def _check_runs_from_git(code: Code, source: Source) -> None:
+    """Raises InputError if the agent is started from a built file. Both sides would then run today's build."""
+    agent, repository = code.today.agent, code.repository
+    for word in [agent.python.rpartition(":")[0]] if agent.python else agent.command:
+        path = source.folder / word
+        is_installed = any((folder / "pyvenv.cfg").exists() or folder.name == "node_modules" for folder in path.parents)
+        if path.suffix in BUILT_SUFFIXES and os.path.isfile(path) and repository.is_ignored(path) and not is_installed:
+            cause = f"git ignores {path}, so both sides would run today's"
+            raise InputError(f"--against: {cause}. Start the agent from its source, or commit that file.")
+
+
+def _check_cannot_run(code: Code, source: Source, name: str, url: str | None, is_same: bool) -> Code | None:
+    """Raises InputError if the code has changed in a way that would go untested, as promptvet cannot start it.
+
+    Returns the code if a second address serves the earlier version. `is_same` says that nothing else has changed.
+    """
+    assert code.earlier
+    if code.earlier.agent.url != code.today.agent.url:
+        return code
+    changed = list(differences(*(code_in(source, code.repository, side.tree) for side in (code.earlier, code.today))))
+    if not source.settings.agent.url:
+        if is_same and any(file.endswith(".py") for file in changed):
+            raise _only_tools_changed(name)
+    elif is_same or not url:
+        cause = f"the code has changed since {name} ({some(changed)}), and a `url` agent cannot be run at a revision"
+        fix = "Serve that revision too, and give its address in `--against-url`"
+        if not is_same:
+            fix += ". To compare only the prompts and models, give the agent's own address there"
+        raise InputError(f"--against: {cause}. {fix}.")
+    return None
+
+
+def _diff(code: Code, source: Source) -> str | None:
+    """Returns the git diff from the earlier code to today's, if any file differs."""
+    if not code.earlier:
+        return None
+    trees = [code.earlier.tree, code.today.tree]
+    if code.earlier.agent.model_dump(include=START_KEYS) == code.today.agent.model_dump(include=START_KEYS):
+        trees = [code_in(source, code.repository, tree) for tree in trees]
+    with TemporaryDirectory() as scratch:
+        return Store(code.repository, Path(scratch)).diff(*trees) or None
+
+
+# The built-in agent's model and tools
+
+
+def _model_identity(settings: Settings, alias: str) -> dict[str, Any]:
+    return settings.endpoint(alias).model_dump(include={"name", "base_url", "command"})
+
+
+def _tools_of(settings: Settings) -> dict[str, Tool]:
+    return {tool.name: tool for tool in settings.agent.tools}
+
+
+def _schemas_of(tools: Mapping[str, Tool]) -> dict[str, Any]:
+    return {name: tool.parameters for name, tool in tools.items()}
+
+
+def _earlier_declarations(then: Mapping[str, Tool], today: Mapping[str, Tool]) -> dict[str, dict[str, Any]]:
+    """Returns the tools that had another description, or their schema in another order, by name.
+
+    Today's tools answer both sides, so a tool whose schema has changed in any other way is declared as it is today.
+    """
+    return {
+        name: {"description": tool.description, "parameters": tool.parameters}
+        for name, tool in then.items()
+        if name in today
+        and tool.parameters == today[name].parameters
+        and not same_params(tool.declared(), today[name].declared())
+    }
+
+
+def _only_tools_changed(name: str) -> InputError:
+    cause = f"only the tools have changed since {name}, and today's tools answer both sides"
+    return InputError(f"--against: {cause}. Test that with `eval --baseline`, against scores saved before.")
