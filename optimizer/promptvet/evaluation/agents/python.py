@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.config.files import MAX_REPLY_BYTES, too_large
+from promptvet.config.settings import AgentSettings
 from promptvet.errors import CaseError
+from promptvet.evaluation.agents.protocol import Checkout
 from promptvet.notices import Notice
 from promptvet_metrics import Case
+from promptvet_metrics.custom import locate
 from promptvet_metrics.processes import Processes
 
 # How long a worker process may take to import the agent's file, and to exit by itself before it is killed.
@@ -20,11 +23,20 @@ START_SECONDS = 300
 EXIT_SECONDS = 0.5
 
 
+def agent_file(agent: AgentSettings, folder: Path) -> Path:
+    """Returns the file that `agent.python` names. Raises ValueError if there is none."""
+    return locate(agent.python or "", folder)[0]
+
+
 class PythonTransport:
     """Calls a Python function. Each calling thread has a worker process of its own."""
 
-    def __init__(self, path: Path, function: str, timeout_seconds: float) -> None:
-        self._target = path, function
+    def __init__(
+        self, agent: AgentSettings, folder: Path, timeout_seconds: float, checkout: Checkout | None = None
+    ) -> None:
+        """Raises ValueError if the agent's file does not exist."""
+        path, function = locate(agent.python or "", folder)
+        self._target = checkout.path(path) if checkout else path, function
         self._timeout_seconds = timeout_seconds
         self._processes = Processes()
         self._workers: list[Worker] = []
