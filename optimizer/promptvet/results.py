@@ -320,6 +320,20 @@ class Suspect(Record, frozen=True):
     why: Text
 
 
+class PartCost(Record, frozen=True):
+    """What a part costs, from `vet --without`. Each pair is for one reply: without the part, and then with it.
+
+    The figures are from the train cases. `tokens` and `usd` are means, and are None unless the agent reports its usage.
+    `latency_ms` has the medians.
+    """
+
+    part: str
+    chars: int
+    tokens: tuple[float, float] | None
+    usd: tuple[float, float] | None
+    latency_ms: tuple[float, float] | None
+
+
 class OptimizeResult(Record, frozen=True):
     """The result of `optimize` or `confirm`: a verdict, with the evidence for it.
 
@@ -336,6 +350,7 @@ class OptimizeResult(Record, frozen=True):
         winner_trial: The winner's number among the trials.
         anchor: How the winner of a claim with a margin compares with the anchor.
         code_diff: With `vet --against`, the git diff of the agent's code since that revision, if any of it changed.
+        without: With `vet --without`, what the part costs. What it adds is the `gain`.
     """
 
     format: Literal[1] = 1
@@ -360,6 +375,7 @@ class OptimizeResult(Record, frozen=True):
     winner_trial: int | None = None
     anchor: AnchorTest | None = None
     code_diff: str | None = None
+    without: PartCost | None = None
     warnings: list[Text] = []
 
 

@@ -274,6 +274,10 @@ def vet(
     prompt: Annotated[list[str] | None, typer.Option(metavar="[PART=]P", help="A prompt file to try.")] = None,
     model: Annotated[list[str] | None, typer.Option(metavar="M", help="A model to try.")] = None,
     against: Annotated[str | None, typer.Option(metavar="REF", help="Take the baseline from this revision.")] = None,
+    against_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="Where a `url` agent of that revision is served.")
+    ] = None,
+    without: Annotated[str | None, typer.Option(metavar="PART", help="Leave this part out of the baseline.")] = None,
     no_worse: NoWorse = False,
     reset_anchor: ResetAnchor = False,
     baseline: SavedScoresOption = None,
@@ -298,6 +302,8 @@ def vet(
             prompts=prompt or (),
             models=model or (),
             against=against,
+            against_url=against_url,
+            without=without,
             no_worse=no_worse,
             reset_anchor=reset_anchor,
             baseline=baseline,

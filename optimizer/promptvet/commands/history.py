@@ -19,6 +19,7 @@ from pydantic import Field
 from promptvet.config.prompts import Candidate, diff
 from promptvet.config.settings import Confirm
 from promptvet.errors import InputError
+from promptvet.evaluation.agents.copies import remove_abandoned_copies
 from promptvet.evaluation.objectives import BY_SCORE
 from promptvet.notices import Notice, Text
 from promptvet.outputs.wording import changed_settings
@@ -193,11 +194,14 @@ def clean(*, older_than: float = 30, mlflow: bool = False, dry_run: bool = False
     """Frees disk space by removing cached model replies and `eval` runs that are over `older_than` days old.
 
     Verdicts are kept, and so is the record of tests on the held-out cases. With `mlflow`, the local MLflow store is
-    deleted too. Raises InputError, and removes nothing, while a run is in progress.
+    deleted too. So are the copies of the repository that a killed run has left. Raises InputError, and leaves the
+    journal as it is, while a run is in progress.
     """
     # Written this way round to refuse NaN too.
     if not older_than >= 0:
         raise InputError("--older-than: give a number of days, 0 or more.")
+    if not dry_run:
+        remove_abandoned_copies()
     with open_journal(create=False) as journal:
         home = journal.home
         cutoff = time.time() - older_than * SECONDS_PER_DAY

@@ -24,7 +24,7 @@ from promptvet.cases.fields import OWN_FIELDS
 from promptvet.cases.files import Layout, case_file, header_key
 from promptvet.cases.reading import ANSWER_COLUMNS, INPUT_COLUMNS, columns_named
 from promptvet.config.files import encoding_option, read_text, to_json, to_yaml, write_files
-from promptvet.config.loading import json_schema
+from promptvet.config.loading import SCHEMA_FILE, json_schema
 from promptvet.config.prompts import (
     Content,
     fields,
@@ -48,7 +48,6 @@ EXAMPLES = (
     "node-agent",
     "dspy-program",
 )
-SCHEMA_FILE = "promptvet.schema.json"
 DRAFTS_FILE = "cases.jsonl"
 LOCAL_SERVER = {"name": "qwen2.5:14b", "base_url": "http://localhost:11434/v1"}
 

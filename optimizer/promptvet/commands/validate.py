@@ -30,7 +30,7 @@ from promptvet.runs.preflight.experiment_checks import check_generator
 from promptvet.runs.preflight.judges import check_judges
 from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment
 from promptvet.runs.preflight.warnings import check_can_optimize, next_look, search_warnings
-from promptvet.runs.session import Watcher, Workers
+from promptvet.runs.session import Watcher, Workers, open_agent
 from promptvet.stats import smallest_gain, unseen_rate
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import Message
@@ -52,6 +52,8 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
     """
     loaded = count_shown_as_train(open_experiment(experiment, searching=True), is_search=True)
     plan = Plan(loaded, claim_for(loaded.settings), Baseline(loaded.baseline))
+    if loaded.code:
+        _check_starts_in_copy(loaded)
     pings = _ping_models(loaded) if ping else []
     # A look is one significance test on the held-out cases. Earlier looks make the next one's alpha stricter.
     with past_runs() as past:
@@ -111,6 +113,12 @@ class _NoCache:
 
     def failures(self, run: str) -> dict[str, Receipt]:
         return {}
+
+
+def _check_starts_in_copy(experiment: Experiment) -> None:
+    gateway = Gateway(experiment.source, Ledger(Budget()), _NoCache(), "check", reuse=False, warn=log_warning)
+    with closing(gateway):
+        open_agent(experiment, gateway).close()
 
 
 def _ping_models(experiment: Experiment) -> list[Ping]:

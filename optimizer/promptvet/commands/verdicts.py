@@ -15,14 +15,16 @@ from pathlib import Path
 
 from promptvet.cases.lock import read_lock
 from promptvet.errors import InputError
-from promptvet.notices import Warn, Warnings
+from promptvet.notices import Warnings
 from promptvet.results import OptimizeResult, VetResult
 from promptvet.runs.experiment import Baseline, Experiment, Plan, claim_for
-from promptvet.runs.journal.records import Run
-from promptvet.runs.journal.store import Journal, find_run, open_journal, stored_result
+from promptvet.runs.journal.records import Run, RunHeader
+from promptvet.runs.journal.store import Journal, find_run, has_journal, open_journal, stored_result
 from promptvet.runs.pipeline import run_pipeline
-from promptvet.runs.preflight.challengers import at_revision, read_challengers, read_saved_baseline
+from promptvet.runs.preflight.challengers import read_challengers, read_saved_baseline, without_part
+from promptvet.runs.preflight.code import with_code
 from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment, with_cases_of
+from promptvet.runs.preflight.revision import at_revision
 from promptvet.runs.preflight.warnings import check_can_change
 from promptvet.runs.search_selector import Search
 from promptvet.runs.selectors import EarlierWinner, GivenChallengers, Invocation
@@ -48,6 +50,7 @@ MEASURED_WITH = (
     "template",
     "simulated_user",
     "embedder",
+    "code",
 )
 
 
@@ -71,7 +74,9 @@ def optimize(
     loaded = open_experiment(experiment, searching=True, overrides={"search": {"seed": seed}}, warn=warnings.add)
     check_can_record(loaded.lock_path)
     loaded = count_shown_as_train(loaded, is_search=True)
-    plan = _plan(loaded, no_worse, reset_anchor, warnings.add, saved_scores=baseline)
+    if loaded.code and resume:
+        loaded = with_code(loaded, _unfinished_run(loaded, "optimize"))
+    plan = _plan(loaded, Baseline(loaded.baseline), no_worse, reset_anchor, saved_scores=baseline)
     options = _options({"--seed": seed, "--no-worse": no_worse, "--baseline": baseline, "--reset-anchor": reset_anchor})
     return run_pipeline(plan, Search(Invocation("optimize", options, resume)), warnings, watcher)
 
@@ -82,6 +87,8 @@ def vet(
     prompts: File | Sequence[File] = (),
     models: str | Sequence[str] = (),
     against: str | None = None,
+    against_url: str | None = None,
+    without: str | None = None,
     no_worse: bool = False,
     baseline: File | None = None,
     train_only: bool = False,
@@ -92,32 +99,50 @@ def vet(
     """Scores every prompt on every model on the train cases, and tests the best on the held-out ones.
 
     A prompt is a file, or "PART=FILE" for an agent with several prompts. The baseline is the experiment's own prompt,
-    or that prompt at the git revision `against`, or the saved scores in `baseline`. Raises EvaluationError if no
+    or the prompt and the agent's code at the git revision `against`, or the agent `without` one part, or the saved
+    scores in `baseline`. `against_url` is where a `url` agent of that revision is served. Raises EvaluationError if no
     verdict is possible, and `resume=True` then continues the run. `reset_anchor` is as for `optimize`.
     """
     files, aliases = _listed(prompts), _listed(models)
-    if against is not None and baseline is not None:
-        raise InputError("--against and --baseline each name the baseline. Give one of the two.")
+    baselines = {"--against": against, "--without": without, "--baseline": baseline}
+    given = [option for option, value in baselines.items() if value is not None]
+    if len(given) > 1:
+        raise InputError(f"{given[0]} and {given[1]} each name the baseline. Give one of the two.")
+    if against_url is not None and against is None:
+        raise InputError("--against-url: goes with --against, which names the revision that it serves. Add that.")
+    if without is not None and no_worse:
+        raise InputError("--without: tests whether the part helps, so leave out --no-worse.")
     if reset_anchor and train_only:
         raise InputError("--reset-anchor: takes the baseline's held-out scores, so leave out --train-only.")
-    if not files and not aliases and against is None and baseline is None:
-        raise InputError("vet: there is nothing to compare. Give `--prompt`, `--model`, `--against` or `--baseline`.")
+    if not files and not aliases and not given:
+        options_to_give = "`--prompt`, `--model`, `--against`, `--without` or `--baseline`"
+        raise InputError(f"vet: there is nothing to compare. Give {options_to_give}.")
 
     warnings = Warnings()
     loaded = open_experiment(experiment, searching=False, warn=warnings.add)
-    check_can_change(loaded)
+    if against is None or loaded.settings.agent.recorded:
+        check_can_change(loaded)
     if not train_only:
         check_can_record(loaded.lock_path)
     loaded = count_shown_as_train(loaded, is_search=False)
-    plan = _plan(loaded, no_worse, reset_anchor, warnings.add, revision=against, saved_scores=baseline)
-    challengers = read_challengers(plan, loaded.baseline, files, aliases, warnings.add)
+    resumed = _unfinished_run(loaded, "vet") if resume else None
+    if loaded.code and resumed:
+        loaded = with_code(loaded, resumed)
+    current, base = loaded.baseline, Baseline(loaded.baseline)
+    if against is not None:
+        loaded, base = at_revision(loaded, against, against_url, warnings.add, resumed)
+        current = loaded.code.today.candidate if loaded.code else current
+    elif without is not None:
+        loaded, base = without_part(loaded, without)
+    plan = _plan(loaded, base, no_worse, reset_anchor, saved_scores=baseline)
+    challengers = read_challengers(plan, current, files, aliases, warnings.add)
 
     options = _options(
         {
             "--prompt": files,
             "--model": aliases,
-            "--against": against,
-            "--baseline": baseline,
+            **baselines,
+            "--against-url": against_url,
             "--no-worse": no_worse,
             "--train-only": train_only,
             "--reset-anchor": reset_anchor,
@@ -142,8 +167,12 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
 
         loaded = open_experiment(earlier.experiment, searching=False, warn=warnings.add)
         check_can_record(loaded.lock_path)
+        first = journal.header(earlier.search or earlier.id)
+        base = Baseline(baseline.candidate, without=earlier.result.without and earlier.result.without.part)
+        if loaded.code:
+            loaded = with_code(loaded, first)
         if earlier.against:
-            loaded, _ = at_revision(loaded, earlier.against, warnings.add)
+            loaded, base = at_revision(loaded, earlier.against, earlier.against_url, warnings.add, first)
         _check_unchanged(loaded, earlier)
         loaded = replace(loaded, baseline=baseline.candidate)
         loaded, given = with_cases_of(loaded, Path(cases), winner.candidate, warnings.add)
@@ -160,28 +189,31 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
         loaded = loaded.with_shown([case for case in loaded.cases.holdout if case.id in baseline.results])
 
     claim = Claim.named(earlier.result.claim, loaded.settings.confirm)
-    plan = Plan(loaded, claim, Baseline(baseline.candidate, earlier.against))
+    plan = Plan(loaded, claim, replace(base, candidate=baseline.candidate))
     return run_pipeline(plan, EarlierWinner(earlier, Path(cases), unseen), warnings, watcher)
 
 
 def _plan(
-    experiment: Experiment,
-    no_worse: bool,
-    reset_anchor: bool,
-    warn: Warn,
-    revision: str | None = None,
-    saved_scores: File | None = None,
+    experiment: Experiment, baseline: Baseline, no_worse: bool, reset_anchor: bool, saved_scores: File | None
 ) -> Plan:
-    """Returns a plan whose baseline is from a git revision, or saved scores, or else the experiment's own."""
+    """Returns a plan against the `baseline`, unless there are saved scores to take its place."""
     claim = claim_for(experiment.settings, no_worse)
+    if baseline.without:
+        claim = Claim.named("better", experiment.settings.confirm)
     if reset_anchor and claim.needs_gain:
         raise InputError("--reset-anchor: only a claim with a margin has an anchor. Add --no-worse, or leave it out.")
     if saved_scores is not None:
-        return Plan(experiment, claim, read_saved_baseline(experiment, claim, Path(saved_scores)), reset_anchor)
-    commit = None
-    if revision is not None:
-        experiment, commit = at_revision(experiment, revision, warn)
-    return Plan(experiment, claim, Baseline(experiment.baseline, commit), reset_anchor)
+        baseline = read_saved_baseline(experiment, claim, Path(saved_scores))
+    return Plan(experiment, claim, baseline, reset_anchor)
+
+
+def _unfinished_run(experiment: Experiment, kind: str) -> RunHeader | None:
+    """Returns the run that `--resume` would carry on, if there is one."""
+    if not has_journal():
+        return None
+    with open_journal() as journal:
+        latest = next(journal.headers([kind], str(experiment.source.path.resolve())), None)
+    return latest if latest and latest.state != "finished" else None
 
 
 def _listed(values: File | Sequence[File] | None) -> list[str]:

@@ -22,7 +22,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -177,20 +177,30 @@ GIT_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX")
 
 @dataclass(frozen=True)
 class Git:
-    """Runs git in `folder`, with hooks turned off. `option` is the command-line option that its errors name."""
+    """Runs git in `folder`, with hooks turned off. `option` is the command-line option that its errors name.
+
+    Each command gets the environment `variables`, and the `settings`, such as "core.safecrlf=false".
+    """
 
     folder: Path
     option: str
+    variables: Mapping[str, str] = field(default_factory=dict)
+    settings: Sequence[str] = ()
 
     def run(self, *arguments: str, why: str = "", text: str = "", env: Mapping[str, str] = {}) -> bytes:
         """Returns what a command prints, given `text` as its input.
 
         If it fails, raises InputError with `why`, or else with git's own words.
         """
-        command = ["git", "-c", f"core.hooksPath={os.devnull}", *arguments]
+        settings = [word for setting in (f"core.hooksPath={os.devnull}", *self.settings) for word in ("-c", setting)]
+        inherited = {name: value for name, value in os.environ.items() if name not in GIT_VARIABLES}
         try:
             process = subprocess.run(
-                command, cwd=self.folder, input=text.encode(), env={**os.environ, **env}, capture_output=True
+                ["git", *settings, *arguments],
+                cwd=self.folder,
+                input=text.encode(errors="surrogateescape"),
+                env={**inherited, **self.variables, **env},
+                capture_output=True,
             )
         except FileNotFoundError:
             raise InputError(f"{self.option}: git is not installed. Install it, or leave that option out.") from None

@@ -2,7 +2,7 @@
 
 `read_source` validates the keys. The other `read_` functions then load what the keys name: the metrics, the "baseline"
 (the user's current prompt and model), and the "variants" (alternative prompts that the user wrote). A prompt has one or
-more named "parts", each in its own file.
+more named "parts", each in its own place (`parts.py`).
 
 Each function reports all the mistakes that it finds in one InputError, and none of them writes anything:
 
@@ -10,16 +10,28 @@ Each function reports all the mistakes that it finds in one InputError, and none
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import models_json_schema
 
-from promptvet.config.files import Document, parse_yaml, read_text
-from promptvet.config.parts import Parts
-from promptvet.config.prompts import Candidate, Content, check_syntax, read_prompt
+from promptvet.config.files import Document, parse_yaml, read_bytes, read_text
+from promptvet.config.literals import expressions_in
+from promptvet.config.parts import (
+    KEY_MARK,
+    SKILL_FILE,
+    Files,
+    Parts,
+    Place,
+    belongs_to,
+    check_same_data,
+    content_in,
+    left_out,
+    read_part,
+)
+from promptvet.config.prompts import Candidate, Content, check_syntax
 from promptvet.config.settings import Settings
 from promptvet.config.validation import dotted, explain, read_metric
 from promptvet.errors import InputError, Problems, suggest
@@ -28,6 +40,8 @@ from promptvet_metrics.grading import TYPES
 
 # The file that `export` writes beside the prompts.
 MANIFEST = "promptvet.json"
+# The file that `init` writes for editors.
+SCHEMA_FILE = "promptvet.schema.json"
 SCHEMA_DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
 
@@ -57,6 +71,10 @@ class Source:
     def name(self) -> str:
         """The experiment's `name`, or else its file's name without the extension."""
         return self.settings.name or self.path.stem
+
+    def with_settings(self, **changes: Any) -> "Source":
+        """Returns the source with other values for some top-level keys."""
+        return replace(self, settings=self.settings.model_copy(update=changes))
 
     def place(self, *keys: str | int) -> str:
         """Returns the prefix for an error about a key, such as `experiment.yaml:7: search.keep[0]`."""
@@ -127,8 +145,7 @@ def read_baseline(source: Source) -> Candidate:
     with problems.collect(source.place("prompt")):
         prompts = source.parts.read()
         for name, content in prompts.items():
-            if not source.parts.place(name).folder:
-                check_syntax(content, source.parts.place(name).file, settings.syntax)
+            _check_template(source, name, content, source.parts.place(name).file)
     problems.raise_any()
 
     baseline = Candidate(prompts, settings.model, settings.params)
@@ -149,10 +166,15 @@ def _problems_with_parts(source: Source) -> Iterator[str]:
             yield f"{source.place('prompt')}: the built-in agent takes one prompt. {advice}"
     if settings.template and settings.agent.judge:
         yield f"{source.place('template')}: a rubric is filled as `llm-rubric` fills it. Remove this key."
-    for index, part in enumerate(settings.search.frozen):
-        if part not in settings.prompt:
-            advice = suggest(part, settings.prompt, "parts")
-            yield f'{source.place("search", "frozen", index)}: there is no part "{part}". {advice}'
+    if settings.agent.is_own and not settings.agent.gets_request and settings.search.params:
+        cause = "reach an agent only in the request, which one with arguments does not get"
+        yield f"{source.place('search', 'params')}: {cause}. Remove them."
+    if settings.run.executor == "ray" and (settings.in_worktree or settings.agent.workspace):
+        cause = "Ray cannot yet give an agent a copy of the repository, or a workspace"
+        yield f"{source.place('run', 'executor')}: {cause}. Use `executor: local`."
+    if settings.prompt and settings.agent.args is not None and not settings.in_worktree:
+        cause = "with `args` the agent gets no request, so only a copy of the repository can bring it a prompt"
+        yield f"{source.place('agent', 'worktree')}: {cause}. Remove this key."
 
 
 def _problems_with_content(source: Source, baseline: Candidate) -> Iterator[str]:
@@ -161,9 +183,74 @@ def _problems_with_content(source: Source, baseline: Candidate) -> Iterator[str]
     for part, content in baseline.prompts.items():
         if part in tool_names and not isinstance(content, str):
             yield f"{source.place('prompt', part)}: a tool's description is plain text. Put it in a .md file."
+    yield from _problems_with_places(source, baseline)
+    for index, part in enumerate(source.settings.search.frozen):
+        if not any(belongs_to(name, part) for name in baseline.prompts):
+            advice = suggest(part, baseline.prompts, "parts")
+            yield f'{source.place("search", "frozen", index)}: there is no part "{part}". {advice}'
     for index, text in enumerate(source.settings.search.keep):
         if text not in baseline.text:
             yield f"{source.place('search', 'keep', index)}: is not in the prompt. Copy it exactly."
+
+
+def _problems_with_places(source: Source, baseline: Candidate) -> Iterator[str]:
+    """Yields a problem for parts that overlap, and for one that the agent could not be given."""
+    settings = source.settings
+    places = {name: source.parts.place(name) for name in baseline.prompts}
+    keys_by_file: dict[Path, dict[str, str]] = {}
+    for name, place in places.items():
+        where = source.place("prompt", source.parts.part_of(name))
+        taken = keys_by_file.setdefault(place.file.resolve(), {})
+        if other := next((other for key, other in taken.items() if not key or place.key in ("", key)), None):
+            yield f'{where}: {place} is in the part "{other}" too. Keep one.'
+        taken[place.key] = name
+        if place.file.name == MANIFEST and not place.key:
+            yield f"{where}: export writes a file of that name. Rename it."
+        if place.folder and not settings.agent.is_own:
+            yield f"{where}: is a folder, which only your own `agent` can take. Name one file of it."
+            return
+        if place.key and not settings.in_worktree and expressions_in(read_bytes(place.file), place.file, place.key):
+            cause = "is an f-string, which only the code around it can fill"
+            yield f"{where}: {cause}. Run that code as a `python` or `command` agent, with `worktree` on."
+
+
+def _check_template(source: Source, name: str, content: Content, file: Path) -> None:
+    """Raises InputError unless a part is valid in the experiment's `template`. A skill's files are no templates."""
+    place = source.parts.place(name)
+    if not place.folder and not (place.key and source.settings.in_worktree):
+        check_syntax(content, file, source.settings.syntax)
+
+
+def read_replacement(source: Source, prompts: Mapping[str, Content], name: str, path: str) -> dict[str, Content]:
+    """Returns the prompts with the part or the file `name` replaced by what is at `path`. Raises InputError.
+
+    A folder is replaced by another folder, or has its SKILL.md replaced by a file.
+    """
+    file, _, key = path.partition(KEY_MARK)
+    given = Place(Path(file), key)
+    if name not in prompts and f"{name}/{SKILL_FILE}" in prompts and given.file.suffix == ".md":
+        name = f"{name}/{SKILL_FILE}"
+    own = source.parts.place(name)
+    if own.file.is_dir() != given.file.is_dir() and given.file.exists():
+        raise InputError(f"{path}: of it and {own}, one is a folder and the other a file. Give them the same form.")
+    if own.folder:
+        new = {name: content_in(read_bytes(given.file), given._replace(folder=own.folder))}
+    else:
+        new = read_part(name, given, Files())
+    if own.file.is_dir():
+        check_same_data(own.file, given.file)
+
+    replaced = (left_out(prompts, name) if own.file.is_dir() else dict(prompts)) | new
+    for changed, content in replaced.items():
+        old = prompts.get(changed, "")
+        if isinstance(content, str) != isinstance(old, str):
+            cause = f"of it and {source.settings.prompt[name]}, one is text and the other a list of messages"
+            raise InputError(f"{path}: {cause}. Give them the same form.")
+        if objection := source.parts.objection(changed, old, content):
+            raise InputError(f"{path}: {objection}. Correct it.")
+        if changed in new:
+            _check_template(source, changed, content, given.file)
+    return replaced
 
 
 def read_variants(source: Source, baseline: Candidate) -> dict[str, dict[str, Content]]:
@@ -175,23 +262,20 @@ def read_variants(source: Source, baseline: Candidate) -> dict[str, dict[str, Co
     problems = Problems()
     for index, files in enumerate(source.settings.search.prompts):
         # A bare file name replaces the baseline's only part, whatever that is called.
-        if len(baseline.prompts) == 1 and list(files) == ["main"]:
-            files = dict.fromkeys(baseline.prompts, files["main"])
+        if len(source.settings.prompt) == 1 and list(files) == ["main"]:
+            files = dict.fromkeys(source.settings.prompt, files["main"])
         with problems.collect(source.place("search", "prompts", index)):
-            parts = {part: _read_variant_part(source, file, part, baseline) for part, file in files.items()}
-            variants[", ".join(files.values())] = baseline.prompts | parts
+            prompts = baseline.prompts
+            for part, file in files.items():
+                if not any(belongs_to(name, part) for name in prompts):
+                    advice = suggest(part, source.settings.prompt, "parts")
+                    raise InputError(f"name the part that it replaces: {{part: file}}. {advice}")
+                prompts = read_replacement(source, prompts, part, str(source.folder / file))
+            if added := prompts.keys() - baseline.prompts.keys():
+                raise InputError(f"adds {min(added)}, and a search only edits files. Try it with `vet --prompt`.")
+            variants[", ".join(files.values())] = prompts
     problems.raise_any()
     return variants
-
-
-def _read_variant_part(source: Source, file: str, part: str, baseline: Candidate) -> Content:
-    if part not in baseline.prompts:
-        raise InputError(f"name the part that it replaces: {{part: file}}. {suggest(part, baseline.prompts, 'parts')}")
-    path = source.folder / file
-    content = read_prompt(path, source.settings.syntax)
-    if isinstance(content, str) != isinstance(baseline.prompts[part], str):
-        raise InputError(f"{path}: one is text and the other a list of messages. Give it the baseline's form.")
-    return content
 
 
 def json_schema() -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """Where a prompt's parts live: reads each from its place, and writes a candidate's back into the same place.
 
     prompt:
-      system: prompts/system.md           a whole file
+      system: prompts/system.md              a whole file
       lookup: app/tools.py::lookup.__doc__   a string in a file of Python, YAML or JSON (`literals.py`)
-      skill: skills/refunds/              a folder
+      skill: skills/refunds/                 a folder
 
 A folder is one part. A candidate holds each of its text files under a name such as "skill/references/rounding.md", and
 its other files always stay as they are. A blank text stands for a file or a part that is left out.
@@ -31,6 +31,7 @@ MAX_FOLDER_FILES = 2000
 # A larger file in a folder is data, and is not tuned.
 MAX_TUNED_BYTES = 200_000
 
+_NEVER_TUNED = re.compile(r"(^|/)(\.|(node_modules|__pycache__)/|promptvet\.json$)")
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)
 
 
@@ -188,7 +189,7 @@ def _texts_in(folder: Path, paths: list[Path], files: Files) -> Iterator[tuple[s
         raise InputError(f"{files.name(folder)}: {cause}. Name a smaller folder, or single files.")
     names = [path.relative_to(folder).as_posix() for path in paths]
     for name in sorted(names, key=lambda name: (name != SKILL_FILE, name)):
-        if re.search(r"(^|/)(\.|(node_modules|__pycache__)/|promptvet\.json$)", name):
+        if _NEVER_TUNED.search(name):
             continue
         content = files.read(folder / name)
         if name == SKILL_FILE:
@@ -196,6 +197,21 @@ def _texts_in(folder: Path, paths: list[Path], files: Files) -> Iterator[tuple[s
         elif 0 < len(content) <= MAX_TUNED_BYTES and b"\0" not in content:
             with suppress(InputError):
                 yield name, decode(content, folder / name)
+
+
+def check_same_data(own: Path, other: Path) -> None:
+    """Raises InputError if another version of a folder differs in a file that is not text, as no candidate holds it."""
+    paths = Files().under(other) or []
+    texts = dict(_texts_in(other, paths, Files()))
+    for name in sorted({path.relative_to(other).as_posix() for path in paths} - texts.keys()):
+        content = read_bytes(other / name)
+        if (
+            content
+            and not _NEVER_TUNED.search(name)
+            and not ((own / name).is_file() and read_bytes(own / name) == content)
+        ):
+            cause = f"is not text, and differs from {own / name}"
+            raise InputError(f"{other / name}: {cause}. Put the new version in place, and use `--against HEAD`.")
 
 
 def front_matter(text: str) -> dict[str, object]:

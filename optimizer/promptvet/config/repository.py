@@ -7,9 +7,9 @@ and objects never change. A folder that is in no repository is read as one in wh
 
 import os
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -22,8 +22,10 @@ FILE_MODE, PROGRAM_MODE, LINK_MODE, SUBMODULE_MODE = "100644", "100755", "120000
 # Limits on the files that git does not have yet, since each must be read, and then copied for every candidate.
 MAX_NEW_FILES = 100_000
 MAX_NEW_BYTES = 1_000_000_000
+# Python would take stale bytecode from a `__pycache__`, and through a link would write its own there.
+NEVER_COPIED = ("__pycache__", ".promptvet", ".git")
 # These are treated as ignored even where nobody has told git so.
-GENERATED_FOLDERS = ("__pycache__", "node_modules", ".venv", ".promptvet", ".pytest_cache", ".mypy_cache", ".ruff_cache")
+GENERATED_FOLDERS = (*NEVER_COPIED, "node_modules", ".venv", ".pytest_cache", ".mypy_cache", ".ruff_cache")
 # The user's settings must not reach into submodules, leave files out, or write beside the user's own index.
 _SETTINGS = ("submodule.recurse", "core.sparseCheckout", "core.splitIndex", "core.fsmonitor", "core.safecrlf")
 
@@ -76,8 +78,9 @@ def root_of(path: Path) -> Path | None:
         return None
 
 
-def read_repository(root: Path, option: str, is_left_out: Callable[[str], bool], has_git: bool = True) -> Repository:
-    """Returns a work tree as it is now, without the files that are left out. Raises InputError if it is too large."""
+def read_repository(root: Path, option: str, hidden: Collection[Path], has_git: bool = True) -> Repository:
+    """Returns a work tree as it is now, without the `hidden` paths. Raises InputError if it is too large."""
+    is_left_out = _hiding(root, hidden)
     if has_git:
         git = Git(root, option)
         repository = Repository(root, option, Path(git.text("rev-parse", "--absolute-git-dir")))
@@ -88,6 +91,24 @@ def read_repository(root: Path, option: str, is_left_out: Callable[[str], bool],
         _add_work_tree(repository, Store(repository, Path(scratch)).git, "", is_left_out)
     repository.object_folders.clear()
     return repository
+
+
+def without_hidden(tree: Tree, root: Path, hidden: Collection[Path]) -> Tree:
+    """Returns a tree without the `hidden` files and folders."""
+    is_left_out = _hiding(root, hidden)
+    return {name: entry for name, entry in tree.items() if not is_left_out(name)}
+
+
+def _hiding(root: Path, hidden: Collection[Path]) -> Callable[[str], bool]:
+    """Returns a test of whether a path in a tree is hidden, or lies in a folder that is hidden or is never copied."""
+    names = {path.relative_to(root).as_posix() for path in hidden if path.is_relative_to(root)}
+
+    @cache
+    def is_left_out(name: str) -> bool:
+        folder, _, last = name.rpartition("/")
+        return name in names or last in NEVER_COPIED or (bool(folder) and is_left_out(folder))
+
+    return is_left_out
 
 
 def _add_work_tree(repository: Repository, git: Git, prefix: str, is_left_out: Callable[[str], bool]) -> None:
@@ -109,7 +130,9 @@ def _add_work_tree(repository: Repository, git: Git, prefix: str, is_left_out: C
         untracked = _names(git, *others)
     # Git lists another repository that lies within this one as a folder.
     nested = [name for name in untracked if name.endswith("/")]
-    repository.ignored += [prefix + name.rstrip("/") for name in _names(git, *others, "--ignored", "--directory") + nested]
+    repository.ignored += [
+        prefix + name.rstrip("/") for name in _names(git, *others, "--ignored", "--directory") + nested
+    ]
     folders = [name for name in _names(git, *others, "--directory") if name.endswith("/") and name not in nested]
     repository.untracked_folders += [prefix + name for name in folders if not is_left_out(prefix + name.rstrip("/"))]
     repository.untracked |= {prefix + name for name in untracked}

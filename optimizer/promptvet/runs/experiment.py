@@ -18,6 +18,7 @@ from promptvet.cases.split import CaseSet, excluding
 from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate, Content
 from promptvet.config.settings import Model, Settings
+from promptvet.evaluation.agents.copies import Code
 from promptvet.evaluation.scoring import Scoring, summarize
 from promptvet.notices import Notice
 from promptvet.records import Evaluation
@@ -32,7 +33,9 @@ class Experiment:
     """An experiment that has been loaded and checked, with its cases split into train and holdout.
 
     `baseline` is the experiment's current prompt, model and parameters. `variants` are the other prompts that it lists.
-    `shown` are the held-out cases that count as train in this run, and so are among `cases.train`.
+    `shown` are the held-out cases that count as train in this run, and so are among `cases.train`. `hidden` are the
+    paths that the agent must not find, such as the case files. There is `code` if candidates differ in theirs, or run
+    in copies of the repository.
     """
 
     source: Source
@@ -42,6 +45,8 @@ class Experiment:
     scoring: Scoring
     cases: CaseSet
     shown: Sequence[Case] = ()
+    hidden: frozenset[Path] = frozenset()
+    code: Code | None = None
 
     @property
     def settings(self) -> Settings:
@@ -88,7 +93,7 @@ class Experiment:
         train = excluding(self.cases.train, self.shown)
         holdout = sorted([*self.cases.holdout, *self.shown], key=attrgetter("id"))
         parts: dict[str, Any] = {
-            "prompt": self.baseline.id,
+            "prompt": replace(self.baseline, code="").id,
             "template": settings.template,
             "models": [models],
             "cases": [[digest(asdict(case)) for case in side] for side in (train, holdout)],
@@ -103,6 +108,8 @@ class Experiment:
         if user and settings.user_model:
             model = settings.endpoint(settings.user_model)
             parts["simulated_user"] = [_identity(model), user.goal, user.max_turns, user.stop]
+        if self.code:
+            parts["code"] = self.code.today.candidate.code
         if self.scoring.embedder:
             parts["embedder"] = _identity(settings.endpoint(self.scoring.embedder))
         return {name: digest(value) for name, value in parts.items()}
@@ -116,11 +123,17 @@ def _identity(model: Model) -> list[Any]:
 class Baseline:
     """What the finalist is tested against: a candidate that is run live, as it is now or as of a git `revision`.
 
+    `url` is where that revision's agent is served, and `code_diff` is how today's code differs from it. `without` is
+    the part that is left out, if the baseline is today's agent but for that.
+
     The methods have trivial answers here, and exist for `SavedBaseline` to override.
     """
 
     candidate: Candidate
     revision: str | None = None
+    url: str | None = None
+    code_diff: str | None = None
+    without: str | None = None
 
     @property
     def is_called(self) -> bool:
@@ -205,6 +218,7 @@ class Plan:
             "--no-worse": self.claim.name == "no_worse",
             "--reset-anchor": self.resets_anchor,
             "--baseline": self.baseline.origin and self.baseline.candidate.id,
+            "--against": self.baseline.revision and self.baseline.candidate.code,
             **selector_parts,
         }
         return self.experiment.fingerprint() | {name: digest(value) for name, value in options.items() if value}

@@ -28,6 +28,7 @@ from promptvet.models.routing import model_id
 from promptvet.notices import Notice, Warnings
 from promptvet.records import Attempt, Evaluation
 from promptvet.results import OptimizeResult, Side, VetResult
+from promptvet.runs.changes import part_cost, remarks_on_part, shown_diff
 from promptvet.runs.doubts import doubts_about
 from promptvet.runs.experiment import Plan
 from promptvet.runs.journal.hiding import safe_error
@@ -62,6 +63,7 @@ class Selection:
     outcome: Nomination | Decision
     """The finalist to test, or a verdict that was reached without held-out cases, which is never `confirmed`."""
     baseline: Evaluation
+    best: Evaluation
     baseline_side: Side
     train_gain: float
     train_keys: list[str]
@@ -130,6 +132,11 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
         if winner_side.model:
             model = experiment.settings.endpoint(winner_side.model)
             endpoint = Endpoint(name=model.name, id=model_id(model), base_url=model.base_url)
+    cost = None
+    if plan.baseline.without:
+        cost = part_cost(plan.baseline.without, selection.baseline, selection.best)
+        decision = decision.because(*remarks_on_part(cost, judgement and judgement.gain))
+    code_diff = plan.baseline.code_diff
     decision = decision.because(*plan.baseline.remarks(experiment.cases.all), *selection.remarks)
 
     session.run.findings = Findings(
@@ -153,6 +160,8 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
         gain=judgement.gain if judgement else None,
         saving=judgement.saving if judgement else None,
         anchor=judgement.anchor if judgement else None,
+        code_diff=code_diff and shown_diff(code_diff, experiment.cases.holdout, session.gateway.secrets),
+        without=cost,
         saved_scores=plan.baseline.origin,
         generated_cases=sum(case.is_generated for case in judgement.look.cases) if judgement else 0,
         trials=selection.trials,
@@ -169,9 +178,11 @@ def _test_finalist(
     """Takes one look: runs both sides on the unseen cases, and judges the finalist on those and any earlier looks'."""
     experiment = plan.experiment
     finalist = nomination.finalist.train.winner.candidate
-    unseen = nomination.unseen.without_quoted(plan.baseline.candidate, finalist, experiment.cases.identity)
+    code_diff = plan.baseline.code_diff or ""
+    unseen = nomination.unseen.without_quoted(plan.baseline.candidate, finalist, experiment.cases.identity, code_diff)
     if not any(map(experiment.scoring.objective.counts, unseen.cases)):
-        raise EvaluationError("No verdict: the search or the winner's prompt has seen every case. Give it fresh ones.")
+        who = "a changed file quotes" if code_diff else "the search or the winner's prompt has seen"
+        raise EvaluationError(f"No verdict: {who} every case. Give it fresh ones.")
 
     train = nomination.finalist.train
     with _fresh_replies(plan, session, finalist, unseen.cases):
@@ -195,6 +206,7 @@ def _test_finalist(
         prompts=experiment.baseline.prompts,
         shown=experiment.shown,
         resets_anchor=plan.resets_anchor,
+        replaces_anchor=not plan.baseline.without,
     )
     find_doubts = partial(doubts_about, plan, session, asked)
     judgement = test.judge(replace(nomination.finalist, train_losses=train_losses), asked, find_doubts)

@@ -78,7 +78,7 @@ class Invocation:
         run = new_run(self.kind, plan.experiment, journal)
         run.fingerprint = fingerprint
         run.options = self.options
-        run.against = plan.baseline.revision
+        run.against, run.against_url = plan.baseline.revision, plan.baseline.url
         run.alpha = look.alpha
         if not plan.claim.needs_gain:
             # The choice of finalist depends on alpha, which halves with each look. A repeated run keeps the earlier
@@ -329,7 +329,8 @@ class EarlierWinner:
         run.search = search
         run.cases_file = str(file)
         run.files = self.earlier.files
-        run.against = self.earlier.against
+        run.places = self.earlier.places
+        run.against, run.against_url = self.earlier.against, self.earlier.against_url
         # Warnings about the scores carry over. Those about the earlier command or its held-out cases do not.
         run.add_warnings(warning for warning in self.earlier.warnings if weight_of(warning) == "caveat")
         return run
@@ -354,6 +355,7 @@ class EarlierWinner:
         return Selection(
             outcome=Nomination(finalist, result.winner, self.unseen),
             baseline=findings.train["baseline"],
+            best=findings.train["winner"],
             baseline_side=result.baseline,
             train_gain=findings.train_gain,
             train_keys=findings.train_keys,
@@ -415,6 +417,7 @@ def selection_on_train(
     return Selection(
         outcome=outcome,
         baseline=baseline,
+        best=best,
         baseline_side=_side(experiment, baseline, baseline, shown_as),
         train_gain=gain,
         train_keys=sorted(experiment.cases.identity.keys(experiment.cases.train)),

@@ -17,7 +17,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from filelock import Timeout
 
@@ -25,8 +25,10 @@ from promptvet.cases.split import record_draft_use
 from promptvet.config.settings import Budget
 from promptvet.config.validation import checked_tracking_uri
 from promptvet.errors import EvaluationError, InputError
-from promptvet.evaluation.agents.builtin import open_agent
-from promptvet.evaluation.agents.protocol import fresh_state_for
+from promptvet.evaluation.agents.builtin import open_builtin_agent
+from promptvet.evaluation.agents.copies import remove_abandoned_copies
+from promptvet.evaluation.agents.external import ExternalAgent
+from promptvet.evaluation.agents.protocol import Agent, fresh_state_for
 from promptvet.evaluation.conversation import ModelUser
 from promptvet.evaluation.evaluator import AskAgain, Evaluator, Pool
 from promptvet.models.gateway import Gateway
@@ -40,6 +42,9 @@ from promptvet.runs.journal.store import DISK_ADVICE, Journal
 from promptvet.runs.ledger import Ledger
 from promptvet.runs.tracking.launcher import Mirror, without_password
 from promptvet_metrics import Judges
+
+if TYPE_CHECKING:
+    from promptvet.evaluation.agents.cluster import Cluster
 
 
 class Watcher:
@@ -81,7 +86,8 @@ class Workers:
 
             cluster = Cluster(settings.run.address, settings.run.concurrency, gateway.retrier)
             stack.callback(cluster.close)
-        agent = stack.enter_context(closing(open_agent(experiment.source, gateway, cluster)))
+        remove_abandoned_copies()
+        agent = stack.enter_context(closing(open_agent(experiment, gateway, cluster)))
         stack.callback(gateway.close)
 
         self.pool = stack.enter_context(closing(Pool(settings.run.concurrency, self._progress)))
@@ -120,6 +126,14 @@ class Workers:
 
     def _progress(self, done: int, total: int) -> None:
         self.watcher.progress(self.phase, done, total, self.ledger.spent())
+
+
+def open_agent(experiment: Experiment, gateway: Gateway, cluster: "Cluster | None" = None) -> Agent:
+    """Returns the experiment's agent, which the caller must close. Raises InputError if it cannot start in a copy."""
+    source = experiment.source
+    if not (source.settings.agent.is_code or source.settings.agent.url):
+        return open_builtin_agent(source, gateway)
+    return ExternalAgent(source, gateway, experiment.scoring, experiment.hidden, experiment.code, cluster)
 
 
 class ScopedReplies:

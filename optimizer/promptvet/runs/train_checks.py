@@ -20,7 +20,8 @@ import numpy as np
 from rapidfuzz.distance import Indel
 
 from promptvet.cases.identity import input_hash
-from promptvet.config.prompts import Candidate, Content
+from promptvet.config.parts import belongs_to, left_out
+from promptvet.config.prompts import Candidate
 from promptvet.errors import InputError
 from promptvet.evaluation.comparison import compare
 from promptvet.notices import Notice
@@ -68,7 +69,7 @@ def scorings_for_checks(experiment: Experiment, needs_gain: bool) -> int:
     added = len(added_cases(experiment))
     scorings = added + 2 * ATTEMPTS * min(added, BUDGETED_ADDED_CASES)
     if experiment.settings.agent.is_own:
-        parts = len(experiment.baseline.prompts)
+        parts = len(experiment.settings.prompt)
         if not needs_gain:
             scorings += parts * CALLS_TO_CONVINCE
         if parts > 1:
@@ -91,22 +92,21 @@ def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
         raise InputError(Notice("verdict.model_not_reported", place=place, model=finalist.model))
 
     def ask(candidate: Candidate, case: Case, number: int) -> Answer:
-        return _answer_in(session.evaluator.attempt(candidate, case, number))
+        return _answer_in(session.evaluator.attempt(candidate, case, number), bool(experiment.settings.agent.workspace))
 
     cases = _likeliest_first(experiment, train)
     # A gain must still be proven on held-out cases, so any changed answer will do. But an edit that never ran would
     # pass as "no worse", so for that claim a difference must be more than the agent's own noise.
     has_effect = _changes_an_answer if plan.claim.needs_gain else _changes_more_than_noise
-    for part, old in experiment.baseline.prompts.items():
-        new = finalist.prompts[part]
+    for part in experiment.settings.prompt:
+        blank = left_out(finalist.prompts, part)
+        old = blank | {name: content for name, content in experiment.baseline.prompts.items() if belongs_to(name, part)}
         # If the change only deletes a rule, a blank part answers as the finalist does, but the old part does not.
-        others = [replace(finalist, prompts=finalist.prompts | {part: content}) for content in (old, _blank(new))]
-        if new != old and not has_effect(ask, finalist, others, cases):
-            raise InputError(Notice("verdict.part_ignored", place=place, part=part))
-
-
-def _blank(content: Content) -> Content:
-    return "" if isinstance(content, str) else [message | {"content": ""} for message in content]
+        others = [replace(finalist, prompts=prompts) for prompts in (old, blank)]
+        if old != finalist.prompts and not has_effect(ask, finalist, others, cases):
+            in_place = experiment.settings.in_worktree or part in experiment.settings.agent.install
+            kind = "verdict.place_ignored" if in_place else "verdict.part_ignored"
+            raise InputError(Notice(kind, place=place, part=part))
 
 
 def _likeliest_first(experiment: Experiment, train: Sides) -> list[Case]:
@@ -118,10 +118,11 @@ def _likeliest_first(experiment: Experiment, train: Sides) -> list[Case]:
     return sorted(cases, key=lambda case: case.id not in changed)
 
 
-def _answer_in(attempt: Attempt) -> Answer:
+def _answer_in(attempt: Attempt, has_workspace: bool) -> Answer:
     """Returns what an agent said and did. Its `data` can hold a time or a trace id, so only the score stands for it."""
     turns = [turn.output for turn in attempt.turns]
-    return Answer(repr([attempt.said_and_done, turns, bool(attempt.error)]), attempt.score or 0)
+    edits = [attempt.data.get("diff")] if has_workspace else []
+    return Answer(repr([attempt.said_and_done, turns, bool(attempt.error), *edits]), attempt.score or 0)
 
 
 def _changes_an_answer(ask: Ask, finalist: Candidate, others: Sequence[Candidate], cases: Sequence[Case]) -> bool:

@@ -117,6 +117,8 @@ class HoldoutTest:
     prompts: Mapping[str, Content]
     shown: Sequence[Case] = ()
     resets_anchor: bool = False
+    replaces_anchor: bool = True
+    """Whether a finalist that is confirmed as better becomes the anchor. It does not for `vet --without`."""
 
     def judge(self, finalist: Finalist, asked: Sides, find_doubts: FindDoubts = lambda sides: ()) -> Judgement:
         """Records a look in the lock file, and returns its verdict. `asked` are the results that this run just got."""
@@ -180,7 +182,7 @@ class HoldoutTest:
         if evidence.anchor:
             gain_over_anchor = evidence.anchor.gain or evidence.gain
             anchoring.record_margin_test(gain_over_anchor if decision.verdict == "confirmed" else None)
-        elif decision.verdict == "confirmed":
+        elif decision.verdict == "confirmed" and self.replaces_anchor:
             anchoring.record_better()
         return Judgement(decision, evidence.gain, evidence.saving, evidence.anchor, holdout, look)
 

@@ -56,12 +56,15 @@ class UnseenCases:
     repeats: int = 0
     ineligible: int = 0
 
-    def without_quoted(self, baseline: Candidate, finalist: Candidate, identity: CaseIdentity) -> "UnseenCases":
-        """Leaves out the cases that the finalist's prompt quotes. A person who edits a prompt can read every case."""
+    def without_quoted(
+        self, baseline: Candidate, finalist: Candidate, identity: CaseIdentity, code_diff: str = ""
+    ) -> "UnseenCases":
+        """Leaves out the cases that the finalist's prompt or new code quotes. Its author can read every case."""
         syntax = identity.settings.syntax
+        added, removed = ([line[1:] for line in code_diff.splitlines() if line[:1] == sign] for sign in "+-")
         leaked_ids = leaked_cases(
-            prompt=literal_text(finalist.prompts.values(), syntax),
-            baseline_prompt=literal_text(baseline.prompts.values(), syntax),
+            prompt="\n".join([literal_text(finalist.prompts.values(), syntax), *added]),
+            baseline_prompt="\n".join([literal_text(baseline.prompts.values(), syntax), *removed]),
             cases=self.cases,
             identity=identity,
         )

@@ -165,7 +165,7 @@ def scoring_parts(fingerprint: Mapping[str, str]) -> dict[str, str]:
 
 def finalist_key(finalist: Candidate, model_name: str | None, fingerprint: Mapping[str, str]) -> str:
     """Returns a hash of what would be shipped, whatever the experiment and the model's alias are called."""
-    return digest([finalist.prompts, model_name, finalist.params, fingerprint["agent"]])
+    return digest([finalist.prompts, model_name, finalist.params, fingerprint["agent"], *finalist.extras])
 
 
 def version_key(candidate: Candidate, settings: Settings) -> str:

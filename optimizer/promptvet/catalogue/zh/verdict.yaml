@@ -52,3 +52,4 @@ part_ignored: '{place}：在训练用例上，无论修改还是清空提示词�
 model_not_reported: '{place}：智能体没有说明它用的是哪个模型，可能根本没有调用“{model}”。请让它使用请求中的 `model`，并在回复的 `model` 中返回该名称。'
 not_recorded: 'CI 任务必须把对留出用例的使用记录到 git 分支 {branch}，但本任务做不到。{cause} 请允许任务推送该分支（例如 `contents: write`），或在此只使用训练用例。'
 no_checkout: '任务的文件不是 git 检出的。'
+place_ignored: '{place}：在训练用例上，改动或清空提示词部分“{part}”对智能体毫无影响，因此什么也测不到。请确认智能体确实从该位置读取它，而不是通过绝对路径或构建产物读取。如果确实如此，请补充由这一部分决定结果的训练用例。'

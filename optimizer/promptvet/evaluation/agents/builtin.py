@@ -1,7 +1,7 @@
-"""Opens an experiment's agent, and defines the agents that promptvet provides.
+"""Checks an experiment's agent, and defines the agents that promptvet provides.
 
 An agent runs a candidate (the prompts, model and parameters under test) on one case, and returns a transcript. A run
-calls `check_agent` before it starts, and then `open_agent`, which picks a class from the `agent` settings:
+calls `check_agent` before it starts, and then opens the class that the `agent` settings choose:
 
 - `BuiltinAgent`, the default, sends the prompt to the model. A `Toolbox` answers the model's tool calls.
 - `JudgeAgent` uses the prompt as a judge's rubric, so that a rubric can be optimised.
@@ -13,39 +13,35 @@ The rest of the file has the first three, in that order, each followed by its he
 
 import inspect
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from promptvet.cases.fields import Conversation
 from promptvet.cases.reading import as_messages, root
 from promptvet.config.files import MAX_REPLY_BYTES, too_large
 from promptvet.config.loading import Source
+from promptvet.config.parts import Parts
 from promptvet.config.prompts import Candidate, render, text_of
 from promptvet.config.settings import Tool
 from promptvet.config.templates import PLAIN, Syntax
 from promptvet.errors import CaseError, InputError, suggest
-from promptvet.evaluation.agents.command import CommandTransport
-from promptvet.evaluation.agents.external import ExternalAgent, UrlTransport
+from promptvet.evaluation.agents.external import open_transport
 from promptvet.evaluation.agents.protocol import (
     Agent,
     FunctionRaised,
     State,
-    Transport,
     call_in_time,
     combined,
     fresh_state_for,
     read_reply,
 )
-from promptvet.evaluation.agents.python import PythonTransport, Worker
+from promptvet.evaluation.agents.python import agent_file
 from promptvet.models.backend import PROVIDER_DATA
-from promptvet.models.command import find_program
 from promptvet.models.gateway import Gateway
 from promptvet.models.routing import key_obstacle
 from promptvet_metrics import Case, Judges, Question, Transcript, build_metric, conversations
@@ -55,9 +51,6 @@ from promptvet_metrics.schemas import schema_validator
 from promptvet_metrics.tool_calls import ExpectedCall, ToolCall, calls_in
 from promptvet_metrics.tool_metrics import objection
 
-if TYPE_CHECKING:
-    from promptvet.evaluation.agents.cluster import Cluster
-
 
 def check_agent(source: Source) -> None:
     """Checks that the agent can start, without sending it a request. Raises InputError if it cannot."""
@@ -65,12 +58,14 @@ def check_agent(source: Source) -> None:
     runs_here = source.settings.run.executor == "local"
     setting_being_checked = agent.kind
     try:
-        if agent.python:
-            target = locate(agent.python, source.folder)
-            if runs_here:
-                Worker(*target).close()
-        elif agent.command and runs_here:
-            find_program(agent.command[0], source.folder)
+        if agent.is_code and runs_here:
+            parts = Parts(source.settings.prompt, source.folder.resolve())
+            with closing(open_transport(agent, parts, source.settings.run.timeout_s)) as transport:
+                # Importing the agent may write files, so one that runs in copies is only ever started there.
+                if not source.settings.in_worktree:
+                    transport.prepare()
+        elif agent.python:
+            agent_file(agent, source.folder)
         elif agent.api_key_env and (obstacle := key_obstacle([agent.api_key_env])):
             raise ValueError(obstacle)
         elif agent.kind == "tools":
@@ -81,46 +76,18 @@ def check_agent(source: Source) -> None:
         raise InputError(f"{source.place('agent', setting_being_checked)}: {str(error).rstrip('.')}.") from None
 
 
-def open_agent(source: Source, gateway: Gateway, cluster: "Cluster | None") -> Agent:
-    """Returns the experiment's agent, which the caller must close."""
+def open_builtin_agent(source: Source, gateway: Gateway) -> Agent:
+    """Returns the agent of an experiment that runs no agent of the user's."""
     agent = source.settings.agent
     if agent.judge:
         return JudgeAgent(gateway, agent.judge)
     if agent.recorded:
         return RecordedAgent(agent.recorded)
-    if agent.kind == "tools":
-        return BuiltinAgent(gateway, _toolbox(source), agent.max_steps, source.settings.syntax)
-    identity = agent.url or [gateway.first_path, agent.python, agent.command]
-    return ExternalAgent(source.settings, _transport(source, cluster), identity, gateway)
+    return BuiltinAgent(gateway, _toolbox(source), agent.max_steps, source.settings.syntax)
 
 
 def _toolbox(source: Source) -> "Toolbox":
     return Toolbox(source.settings.agent.tools, source.folder, source.settings.run.timeout_s)
-
-
-def _transport(source: Source, cluster: "Cluster | None") -> Transport:
-    """Returns the transport to the user's own agent. With a `cluster`, a function or a command runs there."""
-    agent = source.settings.agent
-    timeout_seconds = source.settings.run.timeout_s
-    folder = source.folder.resolve()
-    if agent.url:
-        key = os.environ[agent.api_key_env].strip() if agent.api_key_env else None
-        return UrlTransport(agent.url, key, timeout_seconds)
-    open_transport: Callable[[], Transport]
-    if agent.python:
-        path, function = locate(agent.python, folder)
-        open_transport = partial(PythonTransport, path, function, timeout_seconds)
-        code_files = [path]
-    else:
-        files = {part: Path(file).name for part, file in source.settings.prompt.items()}
-        open_transport = partial(CommandTransport, agent.command, folder, files, timeout_seconds)
-        code_files = _files_named_in(agent.command, folder)
-    return cluster.transport(open_transport, code_files) if cluster else open_transport()
-
-
-def _files_named_in(command: Sequence[str], folder: Path) -> list[Path]:
-    files = [path for path in folder.iterdir() if path.is_file()]
-    return [file for file in files if file.name in command or f"./{file.name}" in command]
 
 
 @dataclass(frozen=True)

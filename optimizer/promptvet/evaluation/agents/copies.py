@@ -1,8 +1,8 @@
 """Runs each candidate in its own copy of the repository, with its parts written in place.
 
 A `Codebase` is one version of the agent's code. A candidate names one by its `code`, and is a patch to it. `Copies`
-checks the code out, links the paths that git ignores, and applies the patch. Only a few copies exist at a time: one that
-is no longer in use is reset, and goes to the next candidate.
+checks the code out, links the paths that git ignores, and applies the patch. Only a few copies exist at a time: one
+that is no longer in use is reset, and goes to the next candidate.
 
 All of them are in a `Scratch` folder, which is removed after the run or, after a kill, by the next run or `clean`.
 """
@@ -23,15 +23,13 @@ from filelock import FileLock, Timeout
 from promptvet.config.files import Git
 from promptvet.config.parts import Parts
 from promptvet.config.prompts import Candidate
-from promptvet.config.repository import LINK_MODE, Repository, Store, Tree
+from promptvet.config.repository import LINK_MODE, NEVER_COPIED, Repository, Store, Tree, without_hidden
 from promptvet.config.settings import AgentSettings
 from promptvet.errors import EvaluationError, InputError
 from promptvet.evaluation.agents.protocol import Checkout, Transport
 
 # How many copies stay open, with their agents' processes, unless more are in use at once.
 OPEN_COPIES = 4
-# Python would take stale bytecode from a linked `__pycache__`, and write its own there.
-NEVER_LINKED = ("__pycache__", ".promptvet", ".git")
 SCRATCH_PREFIX = "promptvet-copies-"
 
 
@@ -144,7 +142,10 @@ class Copies:
         self._scratch = scratch
         self._open_transport = open_transport
         self._store = Store(code.repository, scratch.folder())
-        self._tree_hashes = {name: self._store.add(version.tree) for name, version in self._versions.items()}
+        self._tree_hashes = {
+            name: self._store.add(without_hidden(version.tree, code.repository.root, hidden))
+            for name, version in self._versions.items()
+        }
         self._slots: OrderedDict[str, _Slot] = OrderedDict()
         """By candidate id, with the one that was used longest ago first."""
         self._used_by_thread: dict[int, str] = {}
@@ -219,7 +220,7 @@ class Copies:
 
         def link(source: Path) -> None:
             target = checkout.copy / source.relative_to(root)
-            if source in self._hidden or source.name in NEVER_LINKED or target.is_symlink():
+            if source in self._hidden or source.name in NEVER_COPIED or target.is_symlink():
                 return
             if source.is_dir() and not source.is_symlink() and (source in opened or target.is_dir()):
                 target.mkdir(parents=True, exist_ok=True)

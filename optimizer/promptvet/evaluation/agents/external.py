@@ -10,15 +10,26 @@ kind of agent, delivers the request. A request looks like this:
 A conversation adds a `session` id, and `agent.state` adds `state`. `protocol.read_reply` describes the reply.
 """
 
-from dataclasses import dataclass
-from typing import Any
+import os
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from promptvet.cases.fields import Conversation
 from promptvet.cases.reading import variables
+from promptvet.config.loading import Source
+from promptvet.config.parts import Parts
 from promptvet.config.prompts import Candidate
-from promptvet.config.settings import Model, Settings
-from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
-from promptvet.evaluation.agents.protocol import State, Transport, excerpt, parse_reply, read_reply
+from promptvet.config.settings import AgentSettings, Model
+from promptvet.errors import CaseError, EvaluationError, InputError, TimedOut, Transient
+from promptvet.evaluation.agents.command import CommandTransport
+from promptvet.evaluation.agents.copies import Code, Codebase, Copies, Scratch
+from promptvet.evaluation.agents.protocol import Checkout, State, Transport, excerpt, parse_reply, read_reply
+from promptvet.evaluation.agents.python import PythonTransport, agent_file
+from promptvet.evaluation.agents.workspace import Workspaces
+from promptvet.evaluation.scoring import Scoring
 from promptvet.models.backend import max_tokens
 from promptvet.models.gateway import Gateway, ModelCall, Send
 from promptvet.models.prices import pricing_of
@@ -27,45 +38,73 @@ from promptvet.models.routing import redirected_url
 from promptvet.models.server import Http
 from promptvet.notices import Notice
 from promptvet_metrics import Case, Transcript
-from promptvet_metrics.records import digest
+from promptvet_metrics.records import as_text, digest, fields_in
+
+if TYPE_CHECKING:
+    from promptvet.evaluation.agents.cluster import Cluster
 
 # These come from a proxy or a rate limiter. Any other status is the agent's own failure on this case.
 TRANSIENT_STATUSES = (429, 502, 503, 504)
 
 
-@dataclass(frozen=True)
 class ExternalAgent:
-    """The user's own agent, called through the gateway. `identity` distinguishes it from other agents in cache keys."""
+    """The user's own agent, called through the gateway. With `code`, a candidate runs the version that it names."""
 
-    settings: Settings
-    transport: Transport
-    identity: Any
-    gateway: Gateway
+    def __init__(
+        self,
+        source: Source,
+        gateway: Gateway,
+        scoring: Scoring,
+        hidden: Collection[Path] = (),
+        code: Code | None = None,
+        cluster: "Cluster | None" = None,
+    ) -> None:
+        """`hidden` are the paths that must be in no copy and no workspace. With a `cluster`, the agent runs there."""
+        self._source = source
+        self._settings = source.settings
+        self._gateway = gateway
+        self._code = code
+        self._workspaces = None
+        self._copies = None
+        self._transports: dict[str, Transport] = {}
+        with ExitStack() as stack:
+            scratch = stack.enter_context(closing(Scratch()))
+            if self._settings.agent.workspace:
+                self._workspaces = Workspaces(source, scoring.metrics_for, hidden, scratch.folder)
+            if code and self._settings.agent.is_code:
+                self._copies = stack.enter_context(closing(Copies(code, hidden, scratch, self._open_in_copy)))
+                self._check_starts(code)
+            else:
+                agents = {name: version.agent for name, version in code.versions.items()} if code else {}
+                for name, agent in (agents or {"": self._settings.agent}).items():
+                    self._transports[name] = stack.enter_context(closing(self._open(agent, cluster)))
+            self._stack = stack.pop_all()
 
     def run(self, candidate: Candidate, case: Case, attempt: int, state: State | None = None) -> Transcript:
         """Sends the agent one request. If there is a `state`, it is updated from the reply's `data.state`."""
-        model = self.settings.endpoint(candidate.model) if candidate.model else None
+        model = self._settings.endpoint(candidate.model) if candidate.model else None
         request: dict[str, Any] = {
             "prompts": candidate.prompts,
             "model": {"name": model and model.name, "base_url": model and model.base_url},
             "params": candidate.params,
             "messages": case.messages,
-            "vars": variables(case, self.settings.cases.columns),
+            "vars": variables(case, self._settings.cases.columns),
         }
         # The session id includes the run's id, so cached turns of another run are never reused. An agent that
         # remembers its sessions would not have received those turns.
         if isinstance(case, Conversation):
-            request["session"] = digest([self.gateway.run, candidate.id, case.id, attempt])
+            request["session"] = digest([self._gateway.run, candidate.id, case.id, attempt])
         if state:
             request["state"] = state.as_json()
 
         def connect() -> Send:
-            self.transport.prepare()
-            return lambda: read_reply(self.transport.send(request, case), candidate.model, model)
+            transport = self._transport(candidate)
+            transport.prepare()
+            return lambda: read_reply(transport.send(request, case), candidate.model, model)
 
-        # promptvet cannot tell when the agent's code changes, so runs share replies only if `agent.version` is set.
-        version = self.settings.agent.version
-        key = [self.identity, version, request, attempt, *candidate.extras]
+        # An agent depends on more than its files, so runs share replies only if `agent.version` is set.
+        version = self._settings.agent.version
+        key = [*self._identity(candidate, case), version, request, attempt, *candidate.extras]
         # The agent inherits the environment, and with it any other address for its model.
         if model and (url := redirected_url(model)):
             key.append(url)
@@ -78,7 +117,7 @@ class ExternalAgent:
             is_own_agent=True,
             shared=version is not None,
         )
-        reply = self.gateway.call_agent(call)
+        reply = self._gateway.call_agent(call)
         if state:
             changed = reply.data.get("state")
             # If a missing state counted as unchanged, an agent that forgets to return it would pass every check such
@@ -89,8 +128,70 @@ class ExternalAgent:
         return reply
 
     def close(self) -> None:
-        """Closes its transport."""
-        self.transport.close()
+        """Ends the agent's processes and connections, and removes its copies and workspaces."""
+        self._stack.close()
+
+    def _check_starts(self, code: Code) -> None:
+        """Raises InputError unless each version of the agent starts in its copy, where it then stays warm."""
+        for version in reversed(code.versions.values()):
+            try:
+                self._transport(version.candidate).prepare()
+            except CaseError as error:
+                place = self._source.place("agent", version.agent.kind)
+                if version is code.earlier:
+                    place = "--against: the agent of that revision cannot start"
+                raise InputError(f"{place}: {str(error).rstrip('.')}.") from None
+
+    def _identity(self, candidate: Candidate, case: Case) -> list[Any]:
+        """Returns what tells this agent from others in a cache key, and what else it is given besides the request."""
+        agent = self._code.versions[candidate.code].agent if self._code else self._settings.agent
+        identity: list[Any] = [agent.url or [self._gateway.first_path, agent.python, agent.command]]
+        if setup := agent.model_dump(include={"args", "interpreter", "workspace", "install"}, exclude_defaults=True):
+            identity.append(as_text(setup))
+        if "id" in fields_in([agent.args, agent.command]):
+            identity.append(case.id)
+        if self._workspaces:
+            identity.append(self._workspaces.key(case))
+        return identity
+
+    def _transport(self, candidate: Candidate) -> Transport:
+        try:
+            return self._copies.transport(candidate) if self._copies else self._transports[candidate.code]
+        except ValueError as error:
+            raise CaseError(str(error)) from None
+
+    def _open(self, agent: AgentSettings, cluster: "Cluster | None") -> Transport:
+        if agent.url:
+            key = os.environ[agent.api_key_env].strip() if agent.api_key_env else None
+            return UrlTransport(agent.url, key, self._settings.run.timeout_s)
+        folder = self._source.folder.resolve()
+        open_here = partial(open_transport, agent, Parts(self._settings.prompt, folder), self._settings.run.timeout_s)
+        if not cluster:
+            return open_here(workspaces=self._workspaces)
+        files = [agent_file(agent, folder)] if agent.python else _files_named_in(agent.command, folder)
+        return cluster.transport(open_here, files)
+
+    def _open_in_copy(self, version: Codebase, checkout: Checkout) -> Transport:
+        parts = Parts(version.parts.written, self._source.folder.resolve())
+        return open_transport(version.agent, parts, self._settings.run.timeout_s, checkout, self._workspaces)
+
+
+def open_transport(
+    agent: AgentSettings,
+    parts: Parts,
+    timeout_seconds: float,
+    checkout: Checkout | None = None,
+    workspaces: Workspaces | None = None,
+) -> Transport:
+    """Returns the transport to a function or a command. Raises ValueError if there is no such file or program."""
+    if agent.python:
+        return PythonTransport(agent, parts.folder, timeout_seconds, checkout)
+    return CommandTransport(agent, parts, timeout_seconds, checkout, workspaces)
+
+
+def _files_named_in(command: Sequence[str], folder: Path) -> list[Path]:
+    files = [path for path in folder.iterdir() if path.is_file()]
+    return [file for file in files if file.name in command or f"./{file.name}" in command]
 
 
 def _guess_worst_usd(model: Model | None, request: dict[str, Any], params: dict[str, Any]) -> float:

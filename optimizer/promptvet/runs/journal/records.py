@@ -93,6 +93,8 @@ class RunHeader(BaseModel):
     """Which cases an `eval` scored."""
     against: str | None = None
     """The git commit that the baseline is from, with `vet --against`."""
+    against_url: str | None = None
+    """Where the agent of that commit is served."""
     alpha: float | None = None
     """The significance level that was assumed when choosing the winner."""
     inherited: Prompts | None = None

@@ -21,7 +21,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from promptvet.config.files import make_state_folder, state_folder
-from promptvet.config.prompts import Candidate
 from promptvet.errors import EvaluationError, InputError
 from promptvet.models.prices import Receipt
 from promptvet.records import Attempt, Evaluation
@@ -443,7 +442,6 @@ def stored_result(journal: Journal, run: Run, kind: type[Result]) -> Result:
 
 def winner_trial(journal: Journal, run: Run) -> int | None:
     """Returns the winner's number among the trials. For a `confirm`, those are the trials of its search."""
-    if not isinstance(run.result, OptimizeResult) or not run.result.winner:
+    if not run.findings or "winner" not in run.findings.train:
         return None
-    winner = run.result.winner
-    return journal.trial_numbers(run.search or run.id).get(Candidate(winner.prompts, winner.model, winner.params).id)
+    return journal.trial_numbers(run.search or run.id).get(run.findings.train["winner"].candidate.id)

@@ -16,7 +16,8 @@ from promptvet.cases.files import header_key
 from promptvet.cases.reading import CaseEntry, is_variable, root, variables
 from promptvet.config.files import MAX_REPEATED_ATTEMPTS
 from promptvet.config.loading import Source
-from promptvet.config.prompts import Candidate, PromptText, prompt_texts, read_prompt, syntax_for, texts_of
+from promptvet.config.parts import Parts, Place
+from promptvet.config.prompts import Candidate, PromptText, prompt_texts, syntax_for, texts_of
 from promptvet.config.settings import Settings
 from promptvet.config.templates import PLAIN, Syntax, TemplateFault, raw_slots, signs_in
 from promptvet.errors import InputError, Problems, suggest
@@ -24,7 +25,7 @@ from promptvet.evaluation.agents.builtin import faults_of, results_of
 from promptvet.notices import Notice
 from promptvet.runs.experiment import Experiment
 from promptvet_metrics import Case
-from promptvet_metrics.records import is_empty, one_line
+from promptvet_metrics.records import fields_in, is_empty, one_line
 
 _TO_SEND_AS_TEXT = "To send it as text, put it between {% raw %} and {% endraw %}, with `template: jinja`."
 
@@ -40,6 +41,7 @@ def check_fields(source: Source, baseline: Candidate, entries: Sequence[CaseEntr
     if settings.agent.judge:
         problems += _judge_agent_problems(source, settings.agent.judge, baseline, entries)
     problems += _simulated_user_problems(source, entries)
+    problems += _argument_problems(source, entries)
     problems += template_problems(source, baseline, entries)
     problems += _raw_slot_problems(source, _variant_texts(source), entries)
     repeat = settings.run.repeat
@@ -74,6 +76,32 @@ def template_warnings(experiment: Experiment) -> Iterator[Notice]:
         for name, line in syntax.names(prompt.text).items():
             if not any(_has_field(case, name, syntax) for case in cases):
                 yield Notice("warning.never_filled", place=prompt.place(line), name=name)
+
+
+def argument_fields(settings: Settings) -> list[str]:
+    """Returns the fields of a case that the agent's `args`, `command` and `workspace` name."""
+    agent = settings.agent
+    names = fields_in([agent.args, agent.command, agent.workspace])
+    return [name for name in dict.fromkeys(names) if name not in ("input", "messages", "id")]
+
+
+def _argument_problems(source: Source, entries: Sequence[CaseEntry]) -> Iterator[str]:
+    """Yields a problem for each placeholder of the agent that a case cannot fill, or that gives the answer away."""
+    settings = source.settings
+    place = source.place("agent")
+    steps = [(entry, step) for entry in entries for step in steps_of(entry.case)]
+    for name in argument_fields(settings):
+        lacking = [entry for entry, step in steps if root(name) not in step.fields or step.get(name) is None]
+        if name == settings.cases.columns.input:
+            yield f"{place}: {{{{{name}}}}}: is the input column. Write {{{{input}}}}."
+        elif not is_variable(name, settings.cases.columns) or root(name) == settings.goal_field:
+            yield f"{place}: {{{{{name}}}}}: would show the agent what is expected of it. Remove the placeholder."
+        elif len(lacking) == len(steps):
+            yield _no_case_has(place, name, entries[0].case)
+        else:
+            yield from dict.fromkeys(
+                f'{entry.place}: has no "{name}", which the agent needs. Add it.' for entry in lacking
+            )
 
 
 def _missing_columns(source: Source, entries: Sequence[CaseEntry]) -> Iterator[str]:
@@ -141,15 +169,19 @@ def _simulated_user_problems(source: Source, entries: Sequence[CaseEntry]) -> It
 
 
 def _prompt_texts(source: Source, candidate: Candidate) -> Iterator[PromptText]:
-    for part, content in candidate.prompts.items():
-        yield from prompt_texts(content, source.folder / source.settings.prompt.get(part, Path(part)))
+    for name, content in candidate.prompts.items():
+        place = source.parts.place(name) if name in source.settings.prompt else Place(source.folder / name)
+        # An agent that reads a part in its own place fills it in its own way, and a skill is not filled at all.
+        is_filled_in_place = place.key and source.settings.in_worktree
+        is_skill = source.settings.agent.is_own and (place.is_instructions or name not in source.settings.prompt)
+        if not is_filled_in_place and not is_skill:
+            yield from prompt_texts(content, Path(str(place)))
 
 
 def _variant_texts(source: Source) -> Iterator[PromptText]:
     for files in source.settings.search.prompts:
-        for file in files.values():
-            path = source.folder / file
-            yield from prompt_texts(read_prompt(path, source.settings.syntax), path)
+        for name, content in Parts(files, source.folder).read().items():
+            yield from prompt_texts(content, source.folder / files[name])
 
 
 def _raw_slot_problems(source: Source, prompts: Iterable[PromptText], entries: Sequence[CaseEntry]) -> Iterator[str]:

@@ -1,42 +1,36 @@
 """Reads and checks the candidates that a command line asks to compare, before any model call.
 
-`promptvet vet` tests challengers (prompts or models that the user supplies) against a baseline. Each of the three
-public functions serves some options, and `commands/verdicts.py` calls them:
+`promptvet vet` tests challengers (prompts or models that the user supplies) against a baseline. `commands/verdicts.py`
+calls these functions for its options, and `revision.py` for `--against`:
 
     --prompt FILE, --model ALIAS    read_challengers      the challengers
-    --against REVISION              at_revision           the baseline, as it was in git
+    --without PART                  without_part          the baseline, with one part left out
     --baseline FILE                 read_saved_baseline   the baseline, as scores that were saved earlier
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
-from typing import Any
-
-from pydantic import ValidationError
 
 from promptvet.cases.reading import CaseEntry
-from promptvet.config.files import Git, decode, parse_yaml
-from promptvet.config.loading import Source
-from promptvet.config.prompts import Candidate, Content, parse_prompt, read_prompt, same_params
-from promptvet.config.settings import AgentSettings, Settings, Tool
+from promptvet.config.loading import read_replacement
+from promptvet.config.parts import belongs_to, left_out
+from promptvet.config.prompts import Candidate, Content
+from promptvet.config.settings import Settings
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.objectives import BY_SCORE
 from promptvet.notices import Notice, Warn, log_warning
 from promptvet.results import SavedScores
-from promptvet.runs.experiment import Experiment, Plan, SavedBaseline
+from promptvet.runs.experiment import Baseline, Experiment, Plan, SavedBaseline
 from promptvet.runs.journal.store import has_journal, open_journal
 from promptvet.runs.preflight.case_checks import template_problems
 from promptvet.runs.preflight.experiment_checks import check_metrics, model_problems
 from promptvet.verdict.baseline_file import BaselineFile, SavedCase, read_baseline_file, read_results, saved_lines
 from promptvet.verdict.decision import Claim
-from promptvet_metrics.records import as_text, digest
+from promptvet_metrics.records import digest
 from promptvet_metrics.rubrics import Pairwise
 
-# The settings that are read from a git revision. Baseline and challenger both use today's cases, metrics and agent.
-KEYS_FROM_REVISION = ("prompt", "template", "model", "models", "params")
 SAVE_AGAIN = "save the old model's scores again, with `eval --split all --save-baseline`"
 
 
@@ -58,76 +52,39 @@ def read_challengers(
     for alias in models:
         with problems.collect():
             _check_alias(experiment.settings, alias)
-            _check_model(experiment, replace(current, model=alias), "--model", warn)
+            check_model(experiment, replace(current, model=alias), "--model", warn)
     problems.raise_any()
 
     def name_for(prompt: str, model: str | None) -> str:
         return Notice("phrase.challenger", prompt=prompt, model=str(model)) if models else prompt
 
     current_name = ", ".join(experiment.settings.prompt.values())
+    if (current.code != plan.baseline.candidate.code and plan.baseline.revision) or not current_name:
+        current_name = Notice("phrase.work_tree")
     model_choices: list[str | None] = [*models] if models else [current.model]
     challengers: dict[str, Candidate] = {}
     if plan.baseline.origin and not (models and _may_be_retired(plan, current)):
         challengers[name_for(current_name, current.model)] = current
     for name, parts in (prompts_by_name or {current_name: current.prompts}).items():
         for model in model_choices:
-            candidate = Candidate(parts, model, current.params)
+            candidate = replace(current, prompts=parts, model=model)
             if candidate not in challengers.values():
                 challengers[name_for(name, model)] = candidate
 
     # A metric may need something of every model under test, such as its price.
     aliases = [candidate.model for candidate in (experiment.baseline, *challengers.values()) if candidate.model]
     search = experiment.settings.search.model_copy(update={"models": aliases})
-    check_metrics(_with_settings(experiment.source, search=search), experiment.scoring, warn)
+    check_metrics(experiment.source.with_settings(search=search), experiment.scoring, warn)
     return challengers
 
 
-def at_revision(experiment: Experiment, name: str, warn: Warn = log_warning) -> tuple[Experiment, str]:
-    """Returns the experiment with its baseline taken from the git revision `name`, and that revision's commit hash.
-
-    If the old baseline's model alias now means another model, or is gone, the old model is added under a new alias,
-    "<model name>@<hash>". That alias depends only on the model, and not on the revision, so evidence recorded against a
-    winner still applies after further commits.
-
-    Raises InputError if the revision cannot be read, or its baseline cannot be run on today's cases.
-    """
-    source = experiment.source
-    revision = _GitRevision(source.path, name)
-    now = experiment.settings
-    then = _settings_at(revision, source)
-    if then.template != now.template:
-        cause = f"`template` has changed since {name}, and both sides must be filled alike"
-        raise InputError(f"--against: {cause}. Commit the change of syntax by itself first.")
-    if then.prompt.keys() - now.prompt.keys() or (now.agent.is_own and then.prompt.keys() != now.prompt.keys()):
-        cause = f"the prompt's parts as of {name} ({', '.join(then.prompt) or 'none'}) are not today's"
-        raise InputError(f"--against: {cause}, and today's agent runs both sides. Name a later revision.")
-
-    files = {part: source.folder / file for part, file in then.prompt.items()}
-    prompts = {part: parse_prompt(revision.read(file), revision.place(file)) for part, file in files.items()}
-    alias = then.model
-    if alias and _model_identity(then, alias) != _model_identity(now, alias):
-        model = then.endpoint(alias)
-        alias = f"{model.name}@{digest(_model_identity(then, alias), 4)}"
-        source = _with_settings(source, models=now.models | {alias: model})
-    is_reordered = then.params == now.params and not same_params(then.params, now.params)
-    key_order = digest(as_text(then.params)) if is_reordered else ""
-    tools_then = _tools_at(revision, source)
-    tools_now = {} if now.agent.is_own else {tool.name: tool for tool in now.agent.tools}
-    baseline = Candidate(prompts, alias, then.params, _earlier_declarations(tools_then, tools_now), key_order)
-    schemas_then, schemas_now = (
-        {tool.name: tool.parameters for tool in tools.values()} for tools in (tools_then, tools_now)
-    )
-    if baseline == experiment.baseline and schemas_then != schemas_now:
-        cause = f"only the tools have changed since {name}, and today's tools answer both sides"
-        raise InputError(f"--against: {cause}. Test that with `eval --baseline`, against scores saved before.")
-    experiment = replace(experiment, source=source, baseline=baseline)
-
-    problems = Problems()
-    with problems.collect(f"--against {name}"):
-        _check_model(experiment, experiment.baseline, "model", warn)
-        _check_prompts(experiment, experiment.baseline, now.prompt)
-    problems.raise_any()
-    return experiment, revision.commit
+def without_part(experiment: Experiment, part: str) -> tuple[Experiment, Baseline]:
+    """Returns the experiment with one part, or one file of a folder, left out of its baseline, and that baseline."""
+    prompts = experiment.baseline.prompts
+    if not any(belongs_to(name, part) for name in prompts):
+        raise InputError(f'--without: there is no part "{part}". {suggest(part, experiment.settings.prompt, "parts")}')
+    candidate = replace(experiment.baseline, prompts=left_out(prompts, part))
+    return replace(experiment, baseline=candidate), Baseline(candidate, without=part)
 
 
 def read_saved_baseline(experiment: Experiment, claim: Claim, path: Path) -> SavedBaseline:
@@ -183,58 +140,27 @@ def _was_saved_on_todays_cases(file: BaselineFile, experiment: Experiment) -> bo
     return versions_of_cases == {experiment.fingerprint()["cases"]}
 
 
-def _tools_at(revision: "_GitRevision", source: Source) -> dict[str, Tool]:
-    """Returns the built-in agent's tools as of a revision, by name. They are today's if they cannot be read."""
-    agent = source.settings.agent
-    if agent.is_own:
-        return {}
-    written = parse_yaml(revision.read(source.path), revision.place(source.path)).value
-    with suppress(ValidationError):
-        agent = AgentSettings.model_validate(written.get("agent") or {})
-    return {tool.name: tool for tool in agent.tools}
-
-
-def _earlier_declarations(then: Mapping[str, Tool], today: Mapping[str, Tool]) -> dict[str, dict[str, Any]]:
-    """Returns the tools that had another description, or their schema in another order, by name.
-
-    Today's tools answer both sides, so a tool whose schema has changed in any other way is declared as it is today.
-    """
-    return {
-        name: {"description": tool.description, "parameters": tool.parameters}
-        for name, tool in then.items()
-        if name in today
-        and tool.parameters == today[name].parameters
-        and not same_params(tool.declared(), today[name].declared())
-    }
-
-
 def _read_prompt_option(experiment: Experiment, current: Candidate, option: str) -> dict[str, Content]:
     """Returns the current prompt's parts, with one replaced as a `--prompt` option says: FILE, or PART=FILE."""
-    settings = experiment.settings
+    written = experiment.settings.prompt
     part, equals_sign, file = option.partition("=")
     # A file's own name may contain "=".
-    if not equals_sign or (part not in current.prompts and Path(option).exists()):
-        if len(current.prompts) > 1:
-            parts = ", ".join(current.prompts)
-            raise InputError(f"write PART={option}, to say which it replaces. The parts are: {parts}.")
-        (part,) = current.prompts
+    if not equals_sign or (part not in written and Path(option).exists()):
+        if len(written) != 1:
+            raise InputError(f"write PART={option}, to say which it replaces. The parts are: {', '.join(written)}.")
+        (part,) = written
         file = option
-    if part not in current.prompts:
-        raise InputError(f'there is no part "{part}". {suggest(part, current.prompts, "parts")}')
-
-    content = read_prompt(Path(file), settings.syntax)
-    if isinstance(content, str) != isinstance(current.prompts[part], str):
-        cause = f"of it and {settings.prompt[part]}, one is text and the other a list of messages"
-        raise InputError(f"{file}: {cause}. Give them the same form.")
-    candidate = replace(current, prompts=current.prompts | {part: content})
-    _check_prompts(experiment, candidate, settings.prompt | {part: str(Path(file).resolve())})
+    if not any(belongs_to(name, part) for name in current.prompts):
+        raise InputError(f'there is no part "{part}". {suggest(part, written, "parts")}')
+    candidate = replace(current, prompts=read_replacement(experiment.source, current.prompts, part, file))
+    check_prompts(experiment, candidate, written | {part: str(Path(file).resolve())})
     return candidate.prompts
 
 
-def _check_prompts(experiment: Experiment, candidate: Candidate, files: Mapping[str, str]) -> None:
+def check_prompts(experiment: Experiment, candidate: Candidate, files: Mapping[str, str]) -> None:
     """Raises InputError unless every case can fill the candidate's prompt. `files` names each part's file."""
     entries = [CaseEntry(case, experiment.cases.locations[case.id]) for case in experiment.cases.all]
-    Problems(template_problems(_with_settings(experiment.source, prompt=files), candidate, entries)).raise_any()
+    Problems(template_problems(experiment.source.with_settings(prompt=files), candidate, entries)).raise_any()
 
 
 def _check_alias(settings: Settings, alias: str) -> None:
@@ -247,14 +173,10 @@ def _check_alias(settings: Settings, alias: str) -> None:
         raise InputError(f'--model: there is no model "{alias}". {advice}')
 
 
-def _check_model(experiment: Experiment, candidate: Candidate, place: str, warn: Warn) -> None:
+def check_model(experiment: Experiment, candidate: Candidate, place: str, warn: Warn) -> None:
     """Raises InputError unless the candidate's model can be called with its parameters. Errors start with `place`."""
-    source = _with_settings(experiment.source, model=candidate.model, params=candidate.params)
+    source = experiment.source.with_settings(model=candidate.model, params=candidate.params)
     model_problems(source, place, searching=False, warn=warn).raise_any()
-
-
-def _with_settings(source: Source, **changes: Any) -> Source:
-    return replace(source, settings=source.settings.model_copy(update=changes))
 
 
 def _may_be_retired(plan: Plan, current: Candidate) -> bool:
@@ -266,55 +188,6 @@ def _may_be_retired(plan: Plan, current: Candidate) -> bool:
     if not saved_model or not current.model:
         return True
     return plan.experiment.settings.model_name(current.model) == saved_model
-
-
-class _GitRevision:
-    """Reads files from one commit of the experiment's repository. Raises InputError if `name` is not a revision."""
-
-    def __init__(self, experiment: Path, name: str) -> None:
-        self._name = name
-        why = f"{experiment} is in no git repository. Commit it, or give the other version with `--prompt`"
-        self._root = Path(Git(experiment.resolve().parent, "--against").text("rev-parse", "--show-toplevel", why=why))
-        self._git = Git(self._root, "--against")
-        why = f'there is no revision "{name}". Name a branch, tag or commit that this clone has fetched'
-        self.commit = self._git.text("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}", why=why)
-
-    def read(self, path: Path) -> str:
-        """Returns a file's text as of this commit. Raises InputError if the commit does not have it."""
-        # Only the folder is resolved. The file may be a symlink, now or in the commit, and git follows the old link.
-        absolute = path.parent.resolve() / path.name
-        root = self._root.resolve()
-        if not absolute.is_relative_to(root):
-            raise InputError(f"--against: {path} is outside the git repository {root}. Move it in, and commit it.")
-        entry = f"{self.commit}:{absolute.relative_to(root).as_posix()}\n"
-        header, _, content = self._git.run("cat-file", "--batch", "--follow-symlinks", text=entry).partition(b"\n")
-        # For a file, git prints "<hash> blob <size>", and then the content and one extra newline.
-        if header.split()[-2:-1] != [b"blob"]:
-            raise InputError(f"--against: {path} is not in git as of {self._name}. Name a revision that has it.")
-        return decode(content[:-1], self.place(path))
-
-    def place(self, path: Path) -> Path:
-        """Returns the name of a file in this commit for error messages, such as "main:prompt.md"."""
-        return Path(f"{self._name}:{path}")
-
-
-def _settings_at(revision: _GitRevision, source: Source) -> Settings:
-    """Returns the settings at a revision, of which only `KEYS_FROM_REVISION` are read."""
-    place = revision.place(source.path)
-    written = parse_yaml(revision.read(source.path), place).value
-    keys = {key: written[key] for key in KEYS_FROM_REVISION if key in written} if isinstance(written, dict) else {}
-    try:
-        # `Settings` requires these two keys, so they get dummy values.
-        settings = Settings.model_validate(keys | {"cases": "not read", "metrics": {}})
-    except ValidationError as error:
-        raise InputError(f"{place}: its `{error.errors()[0]['loc'][0]}` is not valid. Name another revision.") from None
-    if not settings.prompt or not (settings.model or source.settings.agent.is_own):
-        raise InputError(f"{place}: lacks a `prompt` or a `model`. Name another revision.")
-    return settings
-
-
-def _model_identity(settings: Settings, alias: str) -> dict[str, Any]:
-    return settings.endpoint(alias).model_dump(include={"name", "base_url", "command"})
 
 
 def _check_comparable(experiment: Experiment, claim: Claim, file: BaselineFile, path: Path) -> None:

@@ -7,7 +7,6 @@ leaves out the experiment file and the case files, which are today's for every v
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -27,10 +26,11 @@ from promptvet_metrics.records import as_text, digest
 # The keys of `agent` that say how its code is started, and so belong to a version of that code.
 START_KEYS = {"python", "args", "interpreter", "command", "install"}
 
-# How a report, a result in JSON and a JUnit file start. They may hold held-out cases.
+# The marks of a report, a result in JSON and a JUnit file. They may hold held-out cases.
 _OWN_OUTPUT = re.compile(rb'<!-- A promptvet report|\A\{"format":\d+,"(run|name)":|<testsuite')
 _OUTPUT_SUFFIXES = (".html", ".htm", ".md", ".json", ".xml")
-_HEAD_BYTES = 500
+_LOCK_START = b'{\n  "format": '
+_END_BYTES = 500
 
 
 def with_code(experiment: Experiment, earlier: RunHeader | None = None) -> Experiment:
@@ -63,8 +63,7 @@ def repository_of(experiment: Experiment) -> Repository:
     paths.append(source.path.resolve())
 
     def read(root: Path, has_git: bool) -> Repository:
-        is_left_out = _LeftOut(root, experiment.hidden)
-        repository = read_repository(root, source.place("agent"), is_left_out, has_git)
+        repository = read_repository(root, source.place("agent"), experiment.hidden, has_git)
         for name in repository.untracked & repository.tree.keys():
             if _is_own_output(root / name):
                 del repository.tree[name]
@@ -113,32 +112,13 @@ def codebase(
 def code_in(source: Source, repository: Repository, tree: Tree) -> Tree:
     """Returns a tree without the files that an agent may find in its copy, but that are no part of its code."""
     experiment = repository.name_of(source.path)
-    own_names = (MANIFEST, SCHEMA_FILE)
-    return {name: entry for name, entry in tree.items() if name != experiment and not name.endswith(own_names)}
 
+    def is_code(name: str) -> bool:
+        if name.endswith(".lock"):
+            return not _ends_of(repository.root / name).startswith(_LOCK_START)
+        return name != experiment and not name.endswith((MANIFEST, SCHEMA_FILE))
 
-def without_hidden(tree: Tree, root: Path, hidden: Collection[Path]) -> Tree:
-    """Returns a tree without the `hidden` files and folders."""
-    is_left_out = _LeftOut(root, hidden)
-    return {name: entry for name, entry in tree.items() if not is_left_out(name)}
-
-
-class _LeftOut:
-    """Tells whether a path in a tree is hidden, lies in a hidden folder, or is promptvet's state or lock."""
-
-    def __init__(self, root: Path, hidden: Collection[Path]) -> None:
-        self._root = root
-        self._names = {path.relative_to(root).as_posix() for path in hidden if path.is_relative_to(root)}
-
-    def __call__(self, name: str) -> bool:
-        if name.endswith(".lock") and _head_of(self._root / name).startswith(b'{\n  "format": '):
-            return True
-        while name:
-            folder, _, last = name.rpartition("/")
-            if name in self._names or last in (".promptvet", "__pycache__"):
-                return True
-            name = folder
-        return False
+    return {name: entry for name, entry in tree.items() if is_code(name)}
 
 
 def _is_own_output(path: Path) -> bool:
@@ -147,12 +127,16 @@ def _is_own_output(path: Path) -> bool:
         with suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(stream)):
                 return True
-    return path.suffix == ".log" or (path.suffix in _OUTPUT_SUFFIXES and bool(_OWN_OUTPUT.search(_head_of(path))))
+    if path.suffix in _OUTPUT_SUFFIXES and path.name != MANIFEST:
+        return bool(_OWN_OUTPUT.search(_ends_of(path)))
+    return path.suffix == ".log" or path.name == "nohup.out"
 
 
-def _head_of(path: Path) -> bytes:
+def _ends_of(path: Path) -> bytes:
     with suppress(OSError), path.open("rb") as file:
-        return file.read(_HEAD_BYTES)
+        start = file.read(_END_BYTES)
+        file.seek(max(0, path.stat().st_size - _END_BYTES))
+        return start + file.read()
     return b""
 
 

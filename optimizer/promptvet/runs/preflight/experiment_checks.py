@@ -19,6 +19,7 @@ from typing import Any
 from promptvet.cases.fields import Conversation, RecordedAttempts, rows_of, slice_value, steps_of
 from promptvet.cases.reading import CaseEntry
 from promptvet.config.loading import Source
+from promptvet.config.parts import belongs_to
 from promptvet.config.settings import Settings
 from promptvet.config.validation import read_metric, sentence
 from promptvet.errors import InputError, Problems, suggest
@@ -96,7 +97,7 @@ def check_metrics(source: Source, scoring: Scoring, warn: Warn = log_warning) ->
             problems.append(f"{place}: needs the price of each model under test. Add `price` under `models`.")
         if isinstance(metric, ToolSchema) and metric.value is None and not settings.agent.tools:
             problems.append(f"{place}: no tools are declared. List them in its `value`, or in `agent.tools`.")
-        if metric.part and metric.part not in settings.prompt:
+        if metric.part and not any(belongs_to(metric.part, part) for part in settings.prompt):
             advice = suggest(metric.part, settings.prompt, "parts")
             problems.append(f'{place}: there is no part "{metric.part}". {advice}')
     problems.raise_any()

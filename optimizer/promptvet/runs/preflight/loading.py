@@ -25,15 +25,18 @@ from promptvet.cases.identity import CaseIdentity
 from promptvet.cases.lock import Lock, lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseEntry, CaseReader
 from promptvet.cases.split import CaseSet
+from promptvet.config.files import state_folder
 from promptvet.config.loading import Source, read_baseline, read_metrics, read_source, read_variants
 from promptvet.config.prompts import Candidate, all_fields
 from promptvet.errors import InputError, Problems
 from promptvet.evaluation.agents.builtin import check_agent
+from promptvet.evaluation.agents.workspace import command_problems, test_folders
 from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Warn, log_warning
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import past_runs
-from promptvet.runs.preflight.case_checks import check_fields, template_problems
+from promptvet.runs.preflight.case_checks import argument_fields, check_fields, template_problems
+from promptvet.runs.preflight.code import with_code
 from promptvet.runs.preflight.experiment_checks import (
     build_scoring,
     check_gate,
@@ -99,7 +102,8 @@ def load_experiment(
             advice = "Create it, correct the path, or draft cases with `promptvet cases generate`."
             raise InputError(*(f"{file}: no such file. {advice}" for file in files))
         entries = reader.read_files(files)
-        held_out_entries = reader.read(holdout_patterns(source))
+        held_out_files = reader.files(holdout_patterns(source))
+        held_out_entries = reader.read_files(held_out_files)
     problems.raise_any()
 
     if not _not_rejected(entries):
@@ -107,8 +111,33 @@ def load_experiment(
     in_use = _not_rejected(entries + held_out_entries)
     scoring = check_cases(source, baseline, metrics, in_use, calling=calling, warn=warn)
     check_gate(source, scoring, [entry.case for entry in in_use])
+    hidden = _hidden_paths(source, [*files, *held_out_files], scoring, entries + held_out_entries)
+    _check_parts_hold_none(source, hidden)
     cases = _split(source, baseline, entries, held_out_entries, lock, warn)
-    return Experiment(source, baseline, variants, metrics, scoring, cases)
+    experiment = Experiment(source, baseline, variants, metrics, scoring, cases, hidden=hidden)
+    return with_code(experiment) if calling and source.settings.in_worktree else experiment
+
+
+def _hidden_paths(source: Source, files: list[Path], scoring: Scoring, entries: Sequence[CaseEntry]) -> frozenset[Path]:
+    """Returns what no agent may find: the case files, the tests of `command` metrics, the lock and the state folder."""
+    paths = [*files, lock_path(source.path)]
+    if source.settings.agent.workspace:
+        paths += test_folders(source.folder, scoring.metrics_for, [entry.case for entry in entries])
+    # The state folder may be one that the user has other files in.
+    home = state_folder()
+    paths += [*home.glob("journal.db*"), *home.glob("mlflow*"), home / "evidence.json"]
+    if not source.folder.resolve().is_relative_to(home):
+        paths.append(home)
+    return frozenset(path.resolve() for path in paths)
+
+
+def _check_parts_hold_none(source: Source, hidden: frozenset[Path]) -> None:
+    """Raises InputError if a part is or holds a hidden path, which the agent and the proposer would then be given."""
+    for part in source.settings.prompt:
+        place = source.parts.place(part).file.resolve()
+        if held := sorted(path for path in hidden if path.is_relative_to(place) and path.exists()):
+            cause = f"holds {held[0]}, which the agent must not see"
+            raise InputError(f"{source.place('prompt', part)}: {cause}. Move that out of the part.")
 
 
 def count_shown_as_train(experiment: Experiment, is_search: bool) -> Experiment:
@@ -151,7 +180,8 @@ def with_cases_of(experiment: Experiment, file: Path, winner: Candidate, warn: W
     for candidate in (experiment.baseline, winner):
         scoring = check_cases(source, candidate, experiment.metrics, [*existing_entries, *entries], warn=warn)
     identity = cases.identity.with_sources([*cases.all, *cases.rejected, *(entry.case for entry in all_entries)])
-    extended = replace(experiment, scoring=scoring, cases=replace(cases, identity=identity))
+    hidden = experiment.hidden | _hidden_paths(source, reader.files([str(file)]), scoring, all_entries)
+    extended = replace(experiment, scoring=scoring, cases=replace(cases, identity=identity), hidden=hidden)
     return extended, sorted((entry.case for entry in entries), key=lambda case: case.id)
 
 
@@ -224,6 +254,7 @@ def case_reader(
     used += [name for metric in metrics.values() for name in metric.fields()]
     if any(isinstance(metric, Grounded) for metric in metrics.values()):
         used.append("context")
+    used += argument_fields(settings)
     if settings.agent.judge:
         used.append(settings.agent.judge)
     if settings.agent.tools:
@@ -250,6 +281,7 @@ def check_cases(
         scoring = build_scoring(source, metrics, entries)
         if calling:
             check_metrics(source, scoring, warn)
+            problems += command_problems(source, scoring.metrics_for, entries)
     problems.raise_any()
     return scoring
 

@@ -4,6 +4,7 @@ The prompt, the model, the parameters and the tools' descriptions are the revisi
 `command` agent, if any file of the repository has changed. The cases and the metrics are today's, for both sides.
 """
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -16,9 +17,9 @@ from pydantic import ValidationError
 from promptvet.cases.reading import CaseReader
 from promptvet.config.files import decode, parse_yaml
 from promptvet.config.loading import Source
-from promptvet.config.parts import Parts, belongs_to, read_part
+from promptvet.config.parts import SOURCE_SUFFIXES, Parts, belongs_to, read_part
 from promptvet.config.prompts import Candidate, Content, same_params
-from promptvet.config.repository import Revision, Store, differences, root_of
+from promptvet.config.repository import Revision, Store, differences, root_of, without_hidden
 from promptvet.config.settings import AgentSettings, Settings, Tool
 from promptvet.errors import InputError, Problems, some
 from promptvet.evaluation.agents.copies import Code
@@ -26,7 +27,7 @@ from promptvet.notices import Warn, log_warning
 from promptvet.runs.experiment import Baseline, Experiment
 from promptvet.runs.journal.records import RunHeader
 from promptvet.runs.preflight.challengers import check_model, check_prompts
-from promptvet.runs.preflight.code import START_KEYS, code_in, codebase, with_code, without_hidden
+from promptvet.runs.preflight.code import START_KEYS, code_in, codebase, with_code
 from promptvet_metrics.records import as_text, digest
 
 KEYS_FROM_REVISION = ("prompt", "template", "model", "models", "params")
@@ -55,7 +56,9 @@ def at_revision(
     if then.template != now.template and not now.in_worktree:
         cause = f"`template` has changed since {name}, and both sides must be filled alike"
         raise InputError(f"--against: {cause}. Commit the change of syntax by itself first.")
-    has_other_parts = then.prompt.keys() - now.prompt.keys() or (now.agent.url and now.prompt.keys() - then.prompt.keys())
+    has_other_parts = then.prompt.keys() - now.prompt.keys() or (
+        now.agent.url and now.prompt.keys() - then.prompt.keys()
+    )
     if has_other_parts and not (now.agent.is_code or url):
         cause = f"the prompt's parts as of {name} ({', '.join(then.prompt) or 'none'}) are not today's"
         raise InputError(f"--against: {cause}, and today's agent runs both sides. Name a later revision.")
@@ -130,8 +133,8 @@ def _parts_at(revision: Revision, parts: Parts, experiment: Experiment) -> tuple
                 prompts |= read_part(part, place, revision)
             except InputError:
                 # The revision's own code is run, and it may have done without this string or file.
-                is_absent = bool(place.key) or not revision.has(place.file)
-                if experiment.settings.agent.is_code and is_absent and not experiment.repository_ignores(place.file):
+                may_be_new = place.is_instructions or place.file.is_dir() or not revision.has(experiment.source.path)
+                if experiment.settings.agent.is_code and may_be_new and (place.key or not revision.has(place.file)):
                     continue
                 raise
             found[part] = written
@@ -153,7 +156,7 @@ def _code_at(
     url: str | None,
     earlier: RunHeader | None,
 ) -> Code | None:
-    """Returns today's code and, if it differs, the revision's. Returns None for an agent that runs no code of its own."""
+    """Returns today's code and, if it differs, the revision's. Returns None if the agent runs no code at all."""
     source, agent = experiment.source, experiment.settings.agent
     if url and not agent.url:
         raise InputError("--against-url: is for a `url` agent. Leave it out.")
@@ -187,7 +190,7 @@ def _case_files(then: Settings, source: Source, revision: Revision) -> set[Path]
     """Returns the revision's case files, which may since have been renamed or removed."""
     holdout = then.cases.holdout if isinstance(then.cases.holdout, list) else []
     patterns = [*then.cases.path, *then.cases.train, *holdout]
-    files = {path.resolve() for path in CaseReader(then.cases, source.folder, []).files(patterns)}
+    files = {path.resolve() for path in CaseReader(then.cases, source.folder, [], None).files(patterns)}
     globs = [str((source.folder / pattern).resolve()) for pattern in patterns if "*" in pattern]
     return files | {path for glob in globs for name in revision.tree if (path := revision.root / name).match(glob)}
 
@@ -204,8 +207,9 @@ def _check_runs_from_git(code: Code, source: Source) -> None:
     agent, repository = code.today.agent, code.repository
     for word in [agent.python.rpartition(":")[0]] if agent.python else agent.command:
         path = source.folder / word
-        is_installed = any((folder / "pyvenv.cfg").exists() or folder.name == "node_modules" for folder in path.parents)
-        if path.suffix in BUILT_SUFFIXES and os.path.isfile(path) and repository.is_ignored(path) and not is_installed:
+        is_installed = "node_modules" in path.parts or os.path.exists(path.parent.parent / "pyvenv.cfg")  # noqa: PTH110
+        is_program = path.suffix in ("", ".jar", ".exe", *SOURCE_SUFFIXES) and not path.name.startswith(".")
+        if is_program and os.path.isfile(path) and repository.is_ignored(path) and not is_installed:  # noqa: PTH113
             cause = f"git ignores {path}, so both sides would run today's"
             raise InputError(f"--against: {cause}. Start the agent from its source, or commit that file.")
 

@@ -1,0 +1,74 @@
+"""Describes, for a result, a change that is no edit of the prompt: a diff of the code, or a part that is left out."""
+
+from collections.abc import Iterator
+
+from promptvet.cases.identity import bare
+from promptvet.config.parts import belongs_to
+from promptvet.config.prompts import quoted_in, text_of
+from promptvet.models.credentials import credentials_in
+from promptvet.models.secrets import Secrets
+from promptvet.notices import Notice
+from promptvet.records import Evaluation
+from promptvet.results import Gain, PartCost
+from promptvet_metrics import Case
+
+# A result keeps this much of each file's diff, and of the whole.
+MAX_FILE_DIFF_CHARS = 20_000
+MAX_DIFF_CHARS = 200_000
+OMITTED = "…"
+
+
+def shown_diff(diff: str, held_out: list[Case], secrets: Secrets) -> str:
+    """Returns a git diff as a result may show it: bounded, and without secrets or the inputs of held-out cases."""
+    files = []
+    length = 0
+    for file in f"\n{diff.rstrip()}".split("\ndiff --git ")[1:]:
+        header, hunk_mark, hunks = file.partition("\n@@")
+        is_private = "/.env" in header.partition("\n")[0]
+        room = 0 if is_private or length > MAX_DIFF_CHARS else MAX_FILE_DIFF_CHARS
+        hunks = hunk_mark + hunks
+        if len(hunks) > room:
+            hunks = hunks[:room].rpartition("\n")[0] + f"\n {OMITTED}"
+        files.append(f"diff --git {header}{hunks}\n")
+        length += len(hunks)
+    text = str(secrets.hide("".join(files)))
+    for start, end in reversed(credentials_in(text)):
+        text = text[:start] + OMITTED + text[end:]
+
+    cases = [Case(case.id, bare(case.text)) for case in held_out]
+    quoted_ids = quoted_in(bare(text), cases, "")
+    quoted = [case for case in cases if case.id in quoted_ids]
+    lines = text.split("\n")
+    return "\n".join(line[:1] + OMITTED if quoted and quoted_in(bare(line), quoted, "") else line for line in lines)
+
+
+def part_cost(part: str, without: Evaluation, with_it: Evaluation) -> PartCost:
+    """Returns what a part costs, from both sides' results on the same cases."""
+    sides = without, with_it
+    texts = [text_of(content) for name, content in with_it.candidate.prompts.items() if belongs_to(name, part)]
+    tokens, usd = ((without.cost(priced), with_it.cost(priced)) for priced in (False, True))
+    before_ms, after_ms = (side.latency_ms for side in sides)
+    reports_usage = all(side.tokens for side in sides)
+    return PartCost(
+        part=part,
+        chars=sum(map(len, texts)),
+        tokens=tokens if reports_usage else None,
+        usd=usd if reports_usage and all(side.usd is not None for side in sides) else None,
+        latency_ms=None if before_ms is None or after_ms is None else (before_ms, after_ms),
+    )
+
+
+def remarks_on_part(cost: PartCost, gain: Gain | None) -> Iterator[Notice]:
+    """Yields what a part adds to the score on the held-out cases, and what it costs."""
+    if gain:
+        yield Notice("vet.part_adds", part=cost.part, gain=gain.mean, low=gain.low, high=gain.high)
+    costs = [Notice("vet.part_chars", part=cost.part, chars=cost.chars)]
+    if cost.latency_ms:
+        costs.append(Notice("vet.part_seconds", before=cost.latency_ms[0] / 1000, after=cost.latency_ms[1] / 1000))
+    if cost.tokens:
+        costs.append(Notice("vet.part_tokens", before=cost.tokens[0], after=cost.tokens[1]))
+    else:
+        costs.append(Notice("vet.part_no_usage"))
+    if cost.usd:
+        costs.append(Notice("vet.part_usd", before=1000 * cost.usd[0], after=1000 * cost.usd[1]))
+    yield Notice("list.sentences", items=costs)
