@@ -35,8 +35,8 @@ def limit_only(monkeypatch, hangs):
     """
     ask, run, post = Worker.ask, Program.run, Http.post
 
-    def ask_worker(self, request, timeout_seconds):
-        return ask(self, request, timeout_seconds if hangs(request) else PATIENCE_SECONDS)
+    def ask_worker(self, request, timeout_seconds, args=None):
+        return ask(self, request, timeout_seconds if hangs(request) else PATIENCE_SECONDS, args)
 
     def run_program(self, text, variables):
         with monkeypatch.context() as patch:

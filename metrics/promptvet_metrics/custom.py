@@ -1,38 +1,33 @@
 """Runs Python functions that users write, as metrics, agents or tools.
 
-The module has four sections, in this order:
+The module has three sections, in this order:
 
 - The `python` metric, which turns the result of a user's function into a `Score`.
 - Loading a function from a reference such as "checks.py:polite".
 - Awaiting async functions from ordinary threads, on one shared event loop.
-- `as_plain`, which converts whatever a function returns to JSON types.
 """
 
 import asyncio
 import copy
-import dataclasses
 import inspect
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Set
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from datetime import date, time
-from decimal import Decimal
-from enum import Enum
 from functools import cache, partial
-from itertools import islice
-from numbers import Integral, Rational, Real
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any, Self
 
-from pydantic import BaseModel, PrivateAttr, ValidationInfo, model_validator
+from pydantic import PrivateAttr, ValidationInfo, model_validator
 
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric
+from promptvet_metrics.plain import NotJson as NotJson
+from promptvet_metrics.plain import as_plain as as_plain
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import MAX_DEPTH, Case, Score, Transcript, as_text
+from promptvet_metrics.records import Case, Score, Transcript
 
 # The keys under which a function's result may hold its score.
 SCORE_KEYS = ("score", "value", "passed", "pass")
@@ -193,121 +188,3 @@ def _loop() -> asyncio.AbstractEventLoop:
 
     threading.Thread(target=run, name="promptvet-async", daemon=True).start()
     return loop
-
-
-# --- Converting a result to JSON types ---
-
-# The most items that are read from an iterable, which may be endless.
-MAX_ITEMS = 1_000_000
-
-
-class NotJson(ValueError):
-    """Raised for a value that has no JSON form. Its text continues a sentence such as "The reply …"."""
-
-
-def _refuse(value: Any) -> Any:
-    raise NotJson(f"holds a {type(value).__name__}, which has no JSON form. Return a dict, a list or text for it")
-
-
-def as_plain(value: Any, otherwise: Callable[[Any], Any] = _refuse, depth: int = 0) -> Any:
-    """Converts a value to plain JSON types. Raises NotJson if the value is nested too deeply or is too long.
-
-    `otherwise` converts any object of an unknown type, and by default raises NotJson too.
-
-        >>> as_plain({"day": date(2025, 1, 31), "sizes": {3, 1}, "price": Decimal("9.50")})
-        {'day': '2025-01-31', 'sizes': [1, 3], 'price': 9.5}
-    """
-    if depth > MAX_DEPTH:
-        raise NotJson(f"is nested over {MAX_DEPTH} deep, or holds itself. Flatten it")
-
-    def convert(child: Any) -> Any:
-        return as_plain(child, otherwise, depth + 1)
-
-    if value is None or type(value) in (str, int, float, bool):
-        return value
-    if isinstance(value, Mapping):
-        return {as_text(convert(key)): convert(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [convert(item) for item in value]
-    if isinstance(value, Set):
-        # A set's order differs between processes, and would change the request that follows.
-        return sorted(map(convert, value), key=_numbers_first)
-    simpler = _simplify(value, otherwise)
-    if isinstance(simpler, (Mapping, list)):
-        return as_plain(simpler, otherwise, depth)
-    # This step counts as a level, so that a value that never gets simpler still ends.
-    return convert(simpler)
-
-
-def _numbers_first(item: Any) -> tuple[int, Any]:
-    return (0, item) if type(item) in (int, float) else (1, repr(item))
-
-
-def _simplify(value: Any, otherwise: Callable[[Any], Any]) -> Any:
-    """Converts a value one step towards JSON, leaving any contents to `as_plain`.
-
-    Objects of numpy, pandas and DSPy are recognised by their attributes, so those libraries are not imported.
-    """
-    match value:
-        case Enum():
-            return value.value
-        case str():
-            # A subclass of str may override `__str__`. This gets the text itself.
-            return str.__str__(value)
-        case bytes() | bytearray():
-            return value.decode(errors="replace")
-        case date() | time():
-            return value.isoformat()
-        case _ if getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m") and not value.ndim:
-            # numpy's datetime64 and timedelta64.
-            return str(value)
-        case Integral():
-            return int(value)
-        case Decimal():
-            return _from_decimal(value)
-        case Rational():
-            return float(value)
-        case Real():
-            # Converted through text, since float32's 0.1 would otherwise become 0.10000000149.
-            return float(str(value))
-        case BaseModel():
-            return value.model_dump()
-        case _ if dataclasses.is_dataclass(value):
-            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        case _ if hasattr(value, "to_dict"):
-            return value.to_dict("records") if hasattr(value, "columns") else value.to_dict()
-        case _ if hasattr(value, "keys") and hasattr(value, "items"):
-            return dict(value.items())
-        case _ if getattr(value, "ndim", None) == 0:
-            return value.item()
-        case Iterable():
-            return _bounded_list(value)
-        case _ if _overrides(value, "__str__"):
-            return str(value)
-        case _ if isinstance(value, SimpleNamespace) or (
-            not _overrides(value, "__repr__") and _public_attributes(value)
-        ):
-            return _public_attributes(value)
-    return otherwise(value)
-
-
-def _overrides(value: Any, method: str) -> bool:
-    return getattr(type(value), method) is not getattr(object, method)
-
-
-def _from_decimal(number: Decimal) -> int | float | str:
-    """Returns a decimal as a number, or as text where a float would lose digits."""
-    if not number.is_finite() or Decimal(str(float(number))) != number:
-        return str(number)
-    return int(number) if number == int(number) else float(number)
-
-
-def _bounded_list(values: Iterable[Any]) -> list[Any]:
-    items = list(islice(values, MAX_ITEMS + 1))
-    if len(items) > MAX_ITEMS:
-        raise NotJson(f"holds a sequence of over {MAX_ITEMS:,} items. Return fewer")
-    return items
-
-
-def _public_attributes(value: Any) -> dict[str, Any]:
-    return {name: attribute for name, attribute in getattr(value, "__dict__", {}).items() if not name.startswith("_")}

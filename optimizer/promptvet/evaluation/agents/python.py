@@ -1,57 +1,216 @@
-"""Calls an agent that is a Python function, in worker processes. `worker.py` is the other end of their pipes."""
+"""Calls an agent that is Python code, in worker processes. `worker.py` is the other end of their pipes."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from promptvet.config.files import MAX_REPLY_BYTES, too_large
 from promptvet.config.settings import AgentSettings
 from promptvet.errors import CaseError
-from promptvet.evaluation.agents.protocol import Checkout
+from promptvet.evaluation.agents.protocol import Checkout, excerpt
 from promptvet.notices import Notice
-from promptvet_metrics import Case
+from promptvet_metrics import Case, plain
+from promptvet_metrics.conversations import to_openai_where_known
 from promptvet_metrics.custom import locate
 from promptvet_metrics.processes import Processes
+from promptvet_metrics.records import as_text, fields_in, fill, text_in
 
 # How long a worker process may take to import the agent's file, and to exit by itself before it is killed.
 START_SECONDS = 300
 EXIT_SECONDS = 0.5
+# A new worker gets this share of the time that it took to start, to clear the queue before another one is started.
+CATCH_UP_SHARE = 0.1
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+# Imports keep a core busy, so all the candidates' workers share these.
+_start_slots = threading.Semaphore(CORES)
 
 
 def agent_file(agent: AgentSettings, folder: Path) -> Path:
-    """Returns the file that `agent.python` names. Raises ValueError if there is none."""
-    return locate(agent.python or "", folder)[0]
+    """Returns the file that `agent.python` names. Raises ValueError if the reference is malformed or has no file."""
+    reference = agent.python or ""
+    file, colon, name = reference.rpartition(":")
+    if colon and all(attribute.isidentifier() for attribute in name.split(".")):
+        reference = f"{file}:{name.partition('.')[0]}"
+    return locate(reference, folder)[0]
 
 
 class PythonTransport:
-    """Calls a Python function. Each calling thread has a worker process of its own."""
+    """Calls a Python agent in a pool of warm workers. With a `checkout`, they run that copy of the repository.
+
+    A thread borrows a worker for one request. In a conversation it keeps the worker, so all turns reach one process.
+    """
 
     def __init__(
         self, agent: AgentSettings, folder: Path, timeout_seconds: float, checkout: Checkout | None = None
     ) -> None:
-        """Raises ValueError if the agent's file does not exist."""
-        path, function = locate(agent.python or "", folder)
-        self._target = checkout.path(path) if checkout else path, function
+        """`folder` is the experiment's own. Raises ValueError if the agent's file or its interpreter does not exist."""
+        path = agent_file(agent, folder)
+        environment = checkout.environment() if checkout else dict(os.environ)
+        interpreter = sys.executable
+        if agent.interpreter:
+            interpreter = _find_interpreter(agent.interpreter, folder)
+            environment = _activated(environment, Path(interpreter))
+        root = next((parent for parent in path.parents if (parent / ".git").exists()), folder)
+        here = None
+        if checkout:
+            path, root = checkout.path(path), checkout.copy
+            here = checkout.path(Path.cwd()) if Path.cwd().is_relative_to(checkout.root) else checkout.copy
+            # The copy lacks a folder that is empty, or holds only cases.
+            here.mkdir(parents=True, exist_ok=True)
+        name = str(agent.python).rpartition(":")[2]
+        self._args = agent.args
         self._timeout_seconds = timeout_seconds
-        self._processes = Processes()
-        self._workers: list[Worker] = []
+        self._pool = _Pool(partial(Worker, path, name, root=root, interpreter=interpreter, env=environment, cwd=here))
         self._thread = threading.local()
 
     def prepare(self) -> None:
-        """Starts this thread's worker, unless it is running."""
+        """Gets this thread a worker, unless it has one. Raises CaseError if the agent cannot be imported."""
         worker = getattr(self._thread, "worker", None)
         if not worker or not worker.alive:
-            self._thread.worker = Worker(*self._target, self._processes)
-            self._workers.append(self._thread.worker)
+            self._thread.worker = self._pool.borrow()
 
     def send(self, request: Any, case: Case) -> Any:
         """Returns the reply of this thread's worker."""
-        return self._thread.worker.ask(request, self._timeout_seconds)
+        self.prepare()
+        worker = self._thread.worker
+        try:
+            if self._args is None:
+                return worker.ask(request, self._timeout_seconds)
+            # An agent that is sent the whole conversation each time must not remember it as well.
+            session = None if "messages" in fields_in(self._args) else request.get("session")
+            brief = {"model": request.get("model"), "session": session}
+            return worker.ask(brief, self._timeout_seconds, _filled(self._args, request, case))
+        finally:
+            if "session" not in request:
+                self._thread.worker = None
+                self._pool.give_back(worker)
+
+    def close(self) -> None:
+        """Ends all the workers."""
+        self._pool.close()
+
+
+def _find_interpreter(name: str, folder: Path) -> str:
+    """Returns the path of `agent.interpreter`. A symlink is kept, since a virtualenv's Python is known by its place."""
+    found = shutil.which(name if Path(name).name == name else folder / Path(name).expanduser())
+    if not found:
+        raise ValueError(
+            f'the `interpreter` "{name}" is no program that can be run. '
+            "Name a Python on PATH, or its path from the experiment file, such as .venv/bin/python"
+        )
+    return os.path.normpath(Path(found).absolute())
+
+
+def _activated(environment: dict[str, str], interpreter: Path) -> dict[str, str]:
+    """Returns the environment as it is once the interpreter's own is activated, without promptvet's packages."""
+    own = {Path(sysconfig.get_path("purelib")), Path(__file__).parents[3], Path(plain.__file__).parents[1]}
+    paths = [path for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path and Path(path) not in own]
+    changed = {name: value for name, value in environment.items() if name not in ("PYTHONHOME", "VIRTUAL_ENV")}
+    changed["PYTHONPATH"] = os.pathsep.join(paths)
+    changed["PATH"] = os.pathsep.join([str(interpreter.parent), environment.get("PATH", os.defpath)])
+    if (interpreter.parent.parent / "pyvenv.cfg").is_file():
+        changed["VIRTUAL_ENV"] = str(interpreter.parent.parent)
+    return changed
+
+
+def _filled(args: Any, request: Any, case: Case) -> Any:
+    """Returns `agent.args` for one request. `{{input}}` is the user's latest text, and `{{messages}}` all turns."""
+    messages = to_openai_where_known(request["messages"])
+    asked = [text_in(message.get("content")) for message in messages if message.get("role") == "user"]
+    return fill(args, Case(case.id, asked[-1] if asked else "", fields={**case.fields, "messages": messages}))
+
+
+def _as_reply(result: dict[str, Any], request: Any) -> dict[str, Any]:
+    """Returns a worker's `result` as a reply. An answer that is not text becomes JSON, with its fields in `data`."""
+    output = result["output"]
+    reply = {key: value for key, value in result.items() if key != "models"} | {"output": as_text(output)}
+    if isinstance(output, dict):
+        reply["data"] = (result.get("data") or {}) | output
+    if isinstance(result.get("messages"), list):
+        messages = to_openai_where_known(result["messages"])
+        reply["messages"] = [item for item in messages if not isinstance(item, dict) or item.get("role") != "system"]
+    asked = (request.get("model") or {}).get("name")
+    return {"model": _model_used(result.get("models") or [], asked)} | reply
+
+
+def _model_used(names: list[Any], asked: str | None) -> str | None:
+    """Returns the experiment's model if the agent called it, and otherwise those that it did call.
+
+    Each framework has its own prefixes for providers, so names are compared without them.
+    """
+    used = sorted({name.rpartition("/")[2] for name in names if isinstance(name, str)})
+    if asked and asked.rpartition("/")[2] in used:
+        return asked
+    return ", ".join(used) or None
+
+
+class _Pool:
+    """The workers of one agent. It grows while threads wait for one, and a thread takes whichever is free first."""
+
+    def __init__(self, start_worker: Callable[[Processes], "Worker"]) -> None:
+        self._start_worker = start_worker
+        self._processes = Processes()
+        self._workers: list[Worker] = []
+        self._changed = threading.Condition()
+        self._idle: list[Worker] = []
+        self._failures: list[Exception] = []
+        self._waiting = 0
+        self._starting = 0
+
+    def borrow(self) -> "Worker":
+        """Waits for a free worker. Raises CaseError if a new one cannot import the agent."""
+        with self._changed:
+            self._waiting += 1
+            try:
+                while True:
+                    self._idle = [worker for worker in self._idle if worker.alive]
+                    if self._idle:
+                        return self._idle.pop()
+                    if self._failures:
+                        raise self._failures.pop()
+                    if self._starting < min(self._waiting, CORES):
+                        self._starting += 1
+                        threading.Thread(target=self._grow, daemon=True).start()
+                    self._changed.wait()
+            finally:
+                self._waiting -= 1
+                del self._failures[self._waiting :]
+
+    def give_back(self, worker: "Worker") -> None:
+        """Frees a worker for the next request."""
+        with self._changed:
+            self._idle.append(worker)
+            self._changed.notify()
+
+    def _grow(self) -> None:
+        try:
+            with _start_slots:
+                if not self._waiting:
+                    return
+                started = time.monotonic()
+                worker = self._start_worker(self._processes)
+            self._workers.append(worker)
+            self.give_back(worker)
+            time.sleep(CATCH_UP_SHARE * (time.monotonic() - started))
+        except Exception as error:
+            with self._changed:
+                if self._waiting:
+                    self._failures.append(error)
+        finally:
+            with self._changed:
+                self._starting -= 1
+                self._changed.notify_all()
 
     def close(self) -> None:
         """Ends all the workers at the same time, and then any that is still importing the agent's file."""
@@ -64,13 +223,28 @@ class PythonTransport:
 
 
 class Worker:
-    """A process that runs the agent's function on one request at a time. Its code is in `worker.py`."""
+    """A process that runs the agent on one request at a time. Its code is in `worker.py`."""
 
-    def __init__(self, path: Path, function: str, processes: Processes | None = None) -> None:
-        """Starts the process, as one of `processes`. Raises CaseError if the agent's file cannot be imported."""
-        command = [sys.executable, "-P", "-m", "promptvet.evaluation.agents.worker", str(path), function]
+    def __init__(
+        self,
+        path: Path,
+        name: str,
+        processes: Processes | None = None,
+        root: Path | None = None,
+        interpreter: str = sys.executable,
+        **options: Any,
+    ) -> None:
+        """Starts the process, as one of `processes`. Raises CaseError if the agent cannot be imported.
+
+        `root` is the top of the agent's project, and the `options` are those of `Popen`.
+        """
+        script = Path(__file__).with_name("worker.py")
+        command = [interpreter, str(script), plain.__file__, str(path), name, str(root or path.parent)]
         self._processes = processes or Processes()
-        self._process = self._processes.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        try:
+            self._process = self._processes.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
+        except OSError as error:
+            raise CaseError(f"{interpreter} cannot be started: {error}") from None
         try:
             self._exchange(b"", START_SECONDS)
         except BaseException:
@@ -82,12 +256,13 @@ class Worker:
         """Whether the process is still running."""
         return self._process.poll() is None
 
-    def ask(self, request: Any, timeout_seconds: float) -> Any:
+    def ask(self, request: Any, timeout_seconds: float, args: Any = None) -> Any:
         """Returns the agent's reply. Raises CaseError if it fails, and also ends the process if it hangs."""
-        return self._exchange(json.dumps(request).encode() + b"\n", timeout_seconds)
+        message = self._exchange(json.dumps({"request": request, "args": args}).encode() + b"\n", timeout_seconds)
+        return _as_reply(message["result"], request) if "result" in message else message["reply"]
 
     def _exchange(self, request: bytes, timeout_seconds: float) -> Any:
-        """Writes one line to the worker, and returns the reply in its next line. Raises CaseError on failure.
+        """Writes one line to the worker, and returns its next line. Raises CaseError on failure.
 
         Reading a pipe has no time limit, so a timer kills the process at the deadline, which ends the read. An empty
         request only waits for the worker's first line, which says whether the agent could be imported.
@@ -112,12 +287,19 @@ class Worker:
             if time.monotonic() >= deadline:
                 raise CaseError(Notice("error.no_reply", seconds=timeout_seconds))
             raise CaseError(f"the agent's process exited with code {self._process.returncode}")
-        message = json.loads(line)
+        try:
+            message = json.loads(line)
+        except ValueError:
+            self.close()
+            printed = excerpt(line.decode(errors="replace"))
+            raise CaseError(
+                f'the agent\'s Python printed "{printed}" as it started. Check `agent.interpreter`'
+            ) from None
         if "raised" in message:
             raise CaseError(_raised_notice(**message["raised"]))
         if "error" in message:
             raise CaseError(message["error"], answered=message.get("answered", False))
-        return message["reply"]
+        return message
 
     def close(self) -> None:
         """Ends the process. An idle one exits by itself when its input ends, which lets the agent flush its files."""

@@ -1,33 +1,48 @@
-"""The subprocess that runs a user's Python agent. `external.Worker` starts it, and is the other end of its pipes.
+"""The process that runs a user's Python agent. `python.Worker` starts it, and is the other end of its pipes.
 
-It reads one JSON request from each line of standard input, and answers each with one of these lines:
+It runs as a script in the agent's own Python, so it needs only the standard library of 3.9. It reads one call from each
+line of standard input, as `{"request": {…}, "args": null}`, and answers each with one of these lines:
 
     {"reply": "billing"}
+    {"result": {"output": {"team": "billing"}, "messages": [], "models": ["gpt-4o"]}}
     {"error": "the agent's reply …", "answered": true}
     {"raised": {"type": "KeyError", "message": "'plan'", "file": "agent.py", "line": 7}}
 
-Before any request, it writes `{"reply": null}` if the agent's file could be imported, or else an `error`.
+A `reply` is what an agent made of the request. A `result` is what `frameworks.py` has read from any other answer.
+Before any call, it writes `{"reply": null}` if the agent could be imported, or else an `error`.
 """
 
+from __future__ import annotations
+
 import asyncio
+import importlib.util
 import inspect
 import json
 import os
+import re
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from promptvet_metrics.custom import USER_ERRORS, NotJson, as_plain, load_function
+if TYPE_CHECKING:
+    from promptvet.evaluation.agents import frameworks
+    from promptvet_metrics import plain
 
 MAX_ERROR_CHARS = 10_000
+USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
+
+# The first two names of an import: "app" and "tools" in both `import app.tools` and `from app import tools`.
+_ABSOLUTE_IMPORT = re.compile(r"^[ \t]*(?:from|import) +(\w+)(?:\.| +import[\s(]+)(\w+)", re.MULTILINE)
+_RELATIVE_IMPORT = re.compile(r"^[ \t]*from +(\.+)[\w.]* +import\b", re.MULTILINE)
 
 
-def serve(path: Path, name: str) -> None:
-    """Loads the function `name` from a file, and calls it on each request until standard input ends."""
+def serve(path: Path, name: str, root: Path) -> None:
+    """Loads the agent `name` from a file in the project at `root`, and calls it until standard input ends."""
     # Keep private copies of the pipes. Then point standard input at nothing and standard output at standard error, so
     # that the agent's prints and child processes cannot corrupt the protocol.
-    requests = os.fdopen(os.dup(0), "rb")
+    calls = os.fdopen(os.dup(0), "rb")
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
@@ -37,23 +52,33 @@ def serve(path: Path, name: str) -> None:
         replies.write(json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n")
         replies.flush()
 
-    # One loop for all calls, since a connection is tied to the loop that opened it. Calls come one at a time, so the
-    # loop can run on this thread, where the agent's file is imported.
+    # One loop for all calls, since a connection is tied to the loop that opened it. It runs only while a result is
+    # awaited, so a plain function such as `run_sync` is free to run it too.
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
+    observer = frameworks.Observer()
     try:
-        function = load_function(path, name)
+        agent = _load_agent(path, name, root)
     except ValueError as error:
         answer(error=str(error))
         return
     answer(reply=None)
-    for line in requests:
+    for line in calls:
+        call = json.loads(line)
+        # An agent that calls `asyncio.run` leaves the thread without a loop.
+        asyncio.set_event_loop(loop)
         try:
-            reply = function(json.loads(line))
-            if inspect.isawaitable(reply):
-                reply = loop.run_until_complete(reply)
-            answer(reply=as_plain(reply))
-        except NotJson as error:
+            value = frameworks.call(agent, call["request"], call["args"], observer)
+            if inspect.isawaitable(value):
+                value = loop.run_until_complete(value)
+            result = frameworks.read(value, agent, call["args"] is not None, observer)
+            if result is None:
+                answer(reply=plain.as_plain(value))
+            else:
+                # The answer must have a JSON form. What only describes the run may be any object.
+                output = plain.as_plain(result.pop("output"))
+                answer(result={**plain.as_plain(result, otherwise=repr), "output": output})
+        except plain.NotJson as error:
             answer(error=f"the agent's reply {error}", answered=True)
         except USER_ERRORS as error:
             answer(raised=_describe(error, path))
@@ -70,5 +95,94 @@ def _describe(error: BaseException, path: Path) -> dict[str, Any]:
     }
 
 
+# --- Importing the agent ---
+
+
+def _load_agent(path: Path, name: str, root: Path) -> Any:
+    """Returns the function or the framework's agent at a dotted name in a file. Raises ValueError."""
+    try:
+        agent: Any = _import(path, root)
+        for attribute in name.split("."):
+            agent = getattr(agent, attribute, None)
+    except USER_ERRORS as error:
+        fix = "Fix that file"
+        if isinstance(error, ModuleNotFoundError):
+            fix = f"Install it for {sys.executable}, or set `agent.interpreter` to the agent's own Python"
+        raise ValueError(f"importing {path.name} raised {type(error).__name__}: {error}. {fix}") from None
+    if not callable(agent) and not frameworks.framework_of(agent):
+        raise ValueError(f'{path.name} has no function "{name}". Define it, or correct the name')
+    return agent
+
+
+def _import(path: Path, root: Path) -> ModuleType:
+    """Imports a file once, under the name that its own project knows it by."""
+    base = path.parents[_package_depth(path, root)]
+    sys.path.insert(0, str(base))
+    # These come last, so that a package's own `types.py` or `agents.py` hides no library.
+    sys.path += [str(folder) for folder in (path.parent, root, root / "src") if str(folder) not in sys.path]
+    package = ".".join(path.parent.relative_to(base).parts)
+    if not package:
+        return _run_file(path, f"_promptvet_{path.stem}" if path.stem in sys.modules else path.stem)
+    parent = importlib.import_module(package)
+    if path.stem == "__init__":
+        return parent
+    name = f"{package}.{path.stem}"
+    if name not in sys.modules:
+        setattr(parent, path.stem, _run_file(path, name))
+    return sys.modules[name]
+
+
+def _package_depth(path: Path, root: Path) -> int:
+    """Returns how many of the folders above a file are part of its module's name: 1 for "app.agent", 0 for a script.
+
+    A package needs no `__init__.py`, so the best evidence is how the file and its neighbours import each other.
+    """
+    folders = list(path.parents)
+    sources = {file: file.read_text("utf-8", "replace") for file in path.parent.glob("*.py") if file.is_file()}
+    imports = set(_ABSOLUTE_IMPORT.findall("\n".join(sources.values())))
+    dots = max(map(len, _RELATIVE_IMPORT.findall(sources.get(path, ""))), default=0)
+    for depth, folder in enumerate(folders, 1):
+        members = {member for package, member in imports if package == folder.name}
+        if depth >= dots and members and any(child.stem in members for child in folder.iterdir()):
+            return depth
+
+    depth = dots
+    while folders[depth].name.isidentifier() and (folders[depth] / "__init__.py").is_file():
+        depth += 1
+    if not depth:
+        return 0
+    # Folders without `__init__.py` may lie between the package and the place that it is imported from.
+    for outer, folder in enumerate(folders[depth:], depth):
+        if folder.is_relative_to(root) and (folder.name == "src" or str(folder) in sys.path):
+            return outer
+    if _is_library(folders[depth - 1], path):
+        return depth + 1 if dots else 0
+    return depth
+
+
+def _is_library(package: Path, file: Path) -> bool:
+    """Returns whether a package's name, such as `agents`, is taken by another one that does not have this file."""
+    spec = importlib.util.find_spec(package.name) if package.name.isidentifier() else None
+    return bool(spec and spec.origin and not (Path(spec.origin).parent / file.relative_to(package)).exists())
+
+
+def _run_file(path: Path, name: str) -> ModuleType:
+    """Runs a file as the module `name`. It is compiled afresh, since a .pyc file can miss an edit of the same size."""
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    module.__package__ = name.rpartition(".")[0]
+    module.__spec__ = importlib.util.spec_from_file_location(name, path)
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
 if __name__ == "__main__":
-    serve(Path(sys.argv[1]), sys.argv[2])
+    plain_file, agent_file, agent_name, project = sys.argv[1:]
+    # An agent that parses its command line finds it empty, and cannot import this folder's files by mistake.
+    sys.argv[:] = [agent_file]
+    sys.path[:] = [folder for folder in sys.path if Path(folder) != Path(__file__).resolve().parent]
+    if not TYPE_CHECKING:
+        # Loaded as single files, since promptvet need not be installed in this Python.
+        plain = _run_file(Path(plain_file), "_promptvet_plain")
+        frameworks = _run_file(Path(__file__).with_name("frameworks.py"), "_promptvet_frameworks")
+    serve(Path(agent_file), agent_name, Path(project))
