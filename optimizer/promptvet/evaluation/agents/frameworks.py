@@ -203,12 +203,10 @@ def _read_pydantic_ai(result: Any) -> dict[str, Any]:
         return bool(is_named_so) or _field(part, "tool_kind") == "output"
 
     messages = _field(result, "new_messages", "all_messages")()
+    kept = [(message.kind, [part for part in message.parts if not is_output_tool(part)]) for message in messages]
     return {
         "output": result.output,
-        "messages": [
-            {"kind": message.kind, "parts": [part for part in message.parts if not is_output_tool(part)]}
-            for message in messages
-        ],
+        "messages": [{"kind": kind, "parts": parts} for kind, parts in kept if parts],
         "usage": _total([result.usage() if callable(result.usage) else result.usage]),
         "models": [_field(message, "model_name") for message in messages],
     }
