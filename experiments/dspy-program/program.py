@@ -1,4 +1,4 @@
-"""A DSPy module, and the few lines that let promptvet run it."""
+"""A DSPy program that triages bug reports in two steps. It knows nothing of promptvet."""
 
 import os
 from typing import Literal
@@ -7,16 +7,33 @@ import dspy
 
 os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or DSPy downloads a price list
 
+dspy.configure(
+    lm=dspy.LM(
+        "hosted_vllm/qwen2.5:14b",  # the prefix is DSPy's for any OpenAI-compatible server
+        api_base=os.getenv("OPENAI_BASE_URL", "http://localhost:11434/v1"),
+        api_key=os.getenv("OPENAI_API_KEY", "none"),
+    )
+)
+
+
+class Summarise(dspy.Signature):
+    """Summarise the bug report."""
+
+    report: str = dspy.InputField()
+    summary: str = dspy.OutputField()
+
 
 class Prioritise(dspy.Signature):
+    """Give the bug a priority."""
+
     summary: str = dspy.InputField()
-    priority: Literal["high", "medium", "low"] = dspy.OutputField()
+    priority: Literal["high", "medium", "low"] = dspy.OutputField(desc="How soon to fix it.")
 
 
 class Triage(dspy.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.summarise = dspy.Predict("report -> summary")
+        self.summarise = dspy.Predict(Summarise)
         self.prioritise = dspy.Predict(Prioritise)
 
     def forward(self, report: str) -> dspy.Prediction:
@@ -24,14 +41,4 @@ class Triage(dspy.Module):
         return dspy.Prediction(summary=summary, priority=self.prioritise(summary=summary).priority)
 
 
-def respond(request: dict) -> dict:
-    program = Triage()
-    for name, predictor in program.named_predictors():
-        predictor.signature = predictor.signature.with_instructions(request["prompts"][name])
-    model, key = request["model"], os.getenv("OPENAI_API_KEY", "none")
-    lm = dspy.LM(
-        f"hosted_vllm/{model['name']}", api_base=model["base_url"], api_key=key, cache=False, **request["params"]
-    )
-    with dspy.context(lm=lm):
-        result = program(report=request["messages"][-1]["content"])
-    return {"output": result.priority, "data": {"summary": result.summary}, "model": model["name"]}
+triage = Triage()

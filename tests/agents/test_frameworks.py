@@ -233,7 +233,7 @@ def test_a_graph_without_messages_answers_with_its_state_and_still_has_usage(ope
 
 @pytest.mark.parametrize(("name", "output"), [("thinker", "sent"), ("pair", '{"status": "sent", "team": "post"}')])
 def test_dspys_output_fields_are_the_answer_and_its_cache_replays_nothing(opened, server, name, output):
-    server.script = lambda request: in_full('{"reasoning": "hm", "status": "sent", "team": "post"}')
+    server.script = lambda request: in_full('{"plan": "hm", "status": "sent", "team": "post"}')
     for _ in range(2):
         with opened(DSPY, name, {"question": "{{input}}"}) as transport:
             assert [facts(ask(transport, "where")) for _ in range(2)] == [(output, [], [], 10, 2, "openai/main")] * 2

@@ -47,6 +47,7 @@ EXAMPLES = (
     "skill-trigger",
     "node-agent",
     "dspy-program",
+    "pydantic-agent",
 )
 SCHEMA_FILE = "promptvet.schema.json"
 DRAFTS_FILE = "cases.jsonl"
