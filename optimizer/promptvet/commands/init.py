@@ -47,6 +47,7 @@ EXAMPLES = (
     "skill-trigger",
     "node-agent",
     "dspy-program",
+    "pydantic-agent",
 )
 DRAFTS_FILE = "cases.jsonl"
 LOCAL_SERVER = {"name": "qwen2.5:14b", "base_url": "http://localhost:11434/v1"}
