@@ -450,9 +450,9 @@ class ExportResult(Record, frozen=True):
     """The result of `export`: what was written, or with `--check`, what has changed since.
 
     Attributes:
-        to: The folder.
-        files: Each prompt file's SHA-256, by its name.
-        changed: The names of the files that no longer match.
+        to: The folder that the names start from. For an export in place, it is the experiment's.
+        files: The SHA-256 of each file by its name, and of each string by `file::KEY`.
+        changed: The names of those that no longer match, and of the text files added to a folder part.
         experiment_keys: The keys in which the `experiment` file differed from the winner.
         experiment_updated: Whether the winner's values for those keys were written into that file.
     """

@@ -116,7 +116,7 @@ def ui(
 def export(
     context: typer.Context,
     run: RunId = None,
-    to: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: the experiment's export.to.")] = None,
+    to: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: export.to, or else in place.")] = None,
     unconfirmed: Annotated[bool, typer.Option("--unconfirmed", help="Allow inconclusive and overfit.")] = False,
     accept_veto: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Set aside a veto that the baseline breaks as often.")
@@ -130,7 +130,7 @@ def export(
     lang: Lang = None,
     as_json: Json = False,
 ) -> None:
-    """Write the winner's prompt files and promptvet.json."""
+    """Write the winner back where its parts came from, or to a folder."""
     import promptvet.commands.delivery as command
 
     terminal = open_terminal_for_run(context, lang, run)

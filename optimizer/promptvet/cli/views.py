@@ -9,6 +9,7 @@ Each view is followed by its own helpers. The wording is in the catalogue, in En
 """
 
 import math
+import os
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -277,7 +278,7 @@ def exported(result: ExportResult, terminal: Terminal) -> Lines:
     folder = Path(result.to)
     winner = {"run": result.run, "verdict": terminal.message(f"outcome.{result.verdict}")}
     for name in result.changed:
-        yield plain(terminal.message("terminal.export_changed", file=str(folder / name)), "red")
+        yield plain(terminal.message("terminal.export_changed", file=os.path.normpath(folder / name)), "red")
     if result.branch and result.commit:
         yield terminal.message("terminal.export_branch", branch=result.branch, commit=result.commit[:8], **winner)
         yield terminal.message("terminal.export_merge", branch=shlex.quote(result.branch))

@@ -7,8 +7,8 @@ run's winner is its best candidate prompt, and its verdict says whether the held
 A typical sequence after `optimize`:
 
     report(out="report.html")
-    export(to="prompts")
-    export(to="prompts", check=True).changed  # [] until someone edits an exported file
+    export()
+    export(check=True).changed  # [] until someone edits an exported text
 """
 
 from collections.abc import Collection, Iterator
@@ -23,11 +23,12 @@ from promptvet.cases.lock import lock_path
 from promptvet.config.files import check_replaceable, encoding_option, read_bytes, write_files
 from promptvet.errors import ExportRefused, InputError
 from promptvet.notices import Notice, Warn, log_warning
-from promptvet.outputs.export import allowed_verdict, check_breach, check_export, export_winner
+from promptvet.outputs.export import allowed_verdict, check_breach, check_latest_export, export_winner
+from promptvet.outputs.export_manifest import check_exports, read_exports
 from promptvet.outputs.wording import choose_language
 from promptvet.results import ExportResult, OptimizeResult
-from promptvet.runs.journal.records import Run
-from promptvet.runs.journal.store import Journal, find_run, finished_result, open_journal, stored_result
+from promptvet.runs.journal.records import VERDICT_RUNS, Run
+from promptvet.runs.journal.store import Journal, find_run, finished_result, has_journal, open_journal, stored_result
 from promptvet.runs.tracking.launcher import (
     OWED,
     REGISTRY,
@@ -95,37 +96,33 @@ def export(
     git_branch: str | None = None,
     update_experiment: bool = False,
 ) -> ExportResult:
-    """Writes a winner's prompt files and `promptvet.json`. Raises ExportRefused if the verdict or a file forbids it.
+    """Writes a winner's parts and `promptvet.json`. Raises ExportRefused if the verdict or a file forbids it.
 
     Args:
         run: The run's id. By default, the latest that has a verdict.
-        to: The folder. By default, the experiment's `export.to`.
+        to: The folder. By default, the experiment's `export.to`, or else each part goes back where it came from.
         unconfirmed: Also allow a winner that is `inconclusive` or `overfit`.
         accept_veto: The names of vetoes (metrics that must never fail) to export in spite of. This is allowed only
             if the baseline fails the veto at least as often as the winner.
-        force: Overwrite a file that someone has edited.
-        check: Write nothing, and only list the files that have `changed` since the export.
-        git_branch: Put the files into a commit on this new branch, and leave the folder as it is.
+        force: Overwrite a file or a string that someone has edited.
+        check: Write nothing, and only list the files and strings that have `changed` since the export.
+        git_branch: Commit the changes on this new branch, and leave the working tree as it is.
         update_experiment: Also write the winner's model and parameters into the experiment file.
     """
     if check and update_experiment:
         raise InputError("--check: writes nothing, so it updates no experiment. Give one of the two.")
     if check and git_branch:
         raise InputError("--check: writes nothing, so it makes no branch. Give one of the two.")
-    if check and to is not None:
+    if check and (to is not None or not (run or _has_verdicts())):
         # This needs no journal, so it works in any checkout.
-        return check_export(Path(to))
+        return check_exports(Path(to or ""), read_exports(Path(to or "")))
 
     with open_journal(create=False) as journal:
         stored = find_run(journal, run, with_verdict=True)
         stored_result(journal, stored, OptimizeResult)  # Raises if there is none.
-        folder = stored.export_to if to is None else to
-        if folder is None:
-            raise InputError(
-                "--to: is required, as the experiment has no `export.to`. Give your agent's prompt folder."
-            )
+        own_runs = {stored.id, *journal.run_ids(experiment=stored.experiment)}
         if check:
-            return check_export(Path(folder))
+            return check_latest_export(stored, own_runs, journal.run_ids(), journal.exported_to(stored.experiment))
 
         latest = journal.latest_test_of_winner(stored)
         if latest.id != stored.id and latest.findings:
@@ -135,16 +132,19 @@ def export(
         if stored.search:
             # A `confirm` exports the winner of an earlier run, whose options name the challenger's file.
             stored.options = journal.run(stored.search).options
+        folder = stored.export_to if to is None else to
         result = export_winner(
             stored,
-            Path(folder),
+            None if folder is None else Path(folder),
+            own_runs=own_runs,
             unconfirmed=unconfirmed,
             accepted=accept_veto,
             force=force,
             branch_name=git_branch,
             update_experiment=update_experiment,
+            warn=log_warning,
         )
-        journal.save_export(stored.experiment, Path(folder))
+        journal.save_export(stored.experiment, Path(result.to))
         if REGISTRY not in journal.mirrored(stored.id):
             _register_prompt(journal, stored, log_warning)
     return result
@@ -205,6 +205,14 @@ def review(
         raise InputError(session.label_problem)
     with serve(create_app(session, choose_language(lang, experiment)), port) as address:
         yield address
+
+
+def _has_verdicts() -> bool:
+    """Returns whether there is a journal with a run that could have been exported."""
+    if not has_journal():
+        return False
+    with open_journal() as journal:
+        return bool(journal.run_ids(VERDICT_RUNS))
 
 
 def _check_other_clones(journal: Journal, run: Run, accepted: Collection[str]) -> None:

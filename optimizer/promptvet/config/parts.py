@@ -9,8 +9,9 @@ A folder is one part. A candidate holds each of its text files under a name such
 its other files always stay as they are. A blank text stands for a file or a part that is left out.
 """
 
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -99,6 +100,17 @@ class Parts:
         file, _, key = self.written[part].partition(KEY_MARK)
         path = self.folder / file
         return Place(path, key) if name == part else Place(path / name.removeprefix(f"{part}/"), folder=path)
+
+    def file_names(self, names: Iterable[str]) -> dict[str, str]:
+        """Returns the path of each name's file, from the nearest folder that holds all the parts.
+
+        >>> Parts({"skill": "skills/refunds/", "tone": "skills/tone.md"}, Path()).file_names(["skill/SKILL.md", "tone"])
+        {'skill/SKILL.md': 'refunds/SKILL.md', 'tone': 'tone.md'}
+        """
+        # Not resolved, so that a link keeps its own name.
+        parents = [Path(os.path.abspath(self.place(part).file)).parent for part in self.written]  # noqa: PTH100
+        parent = os.path.commonpath(parents) if parents else self.folder
+        return {name: Path(os.path.relpath(self.place(name).file, parent)).as_posix() for name in names}
 
     def read(self, files: Files | None = None) -> dict[str, Content]:
         """Returns every part's content, as a candidate holds it. Raises InputError with each mistake."""

@@ -1,87 +1,73 @@
-"""Writes a run's winning prompt to a folder, or to a commit on a new git branch, for `promptvet export`.
-
-An export is one file for each part of the prompt, and a manifest, `promptvet.json`. The manifest records the verdict
-and each file's hash, so that `export --check` can detect later edits. Shortened, it looks like this:
-
-    {"format": 1, "run": "20261229-010714-fb8f", "verdict": "confirmed", "gain": {"mean": 1.0, ...},
-     "parts": {"main": "prompt.md"}, "files": {"prompt.md": "5babb4e1..."}}
+"""Delivers a run's winner, for `promptvet export`: to where its parts came from, to a folder, or to a new git branch.
 
 The winner is the candidate that was tested against the baseline, the user's original prompt. A veto is a metric that no
 answer may fail, and a breach records a veto that the winner failed.
 
-Two smaller subjects follow the export itself: choosing the keys that `--update-experiment` sets, and git.
-`yaml_edits.py` makes the changes to YAML text.
+This file decides whether a winner may be exported, and which export a check is about. `export_patch.py` works out the
+changes, `export_manifest.py` records and checks them, `export_branch.py` commits them, and `yaml_edits.py` keeps the
+comments in YAML. The last section here chooses the keys that `--update-experiment` sets.
 """
 
-import hashlib
-import os
-import textwrap
-from collections.abc import Collection, Mapping
+import glob
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
-
-from promptvet.config.files import (
-    Git,
-    as_json,
-    decode,
-    parse_json,
-    parse_yaml,
-    read_bytes,
-    read_text,
-    to_json,
-    write_files,
-)
+from promptvet.cases.lock import lock_path
+from promptvet.config.files import as_json, decode, parse_yaml, read_bytes, read_text
+from promptvet.config.literals import without_literals
 from promptvet.config.loading import MANIFEST, Source, read_source
+from promptvet.config.parts import Parts, Place, holds
 from promptvet.config.prompts import Content, parse_prompt, prompt_file_text, same_params, text_of
 from promptvet.config.settings import Settings
 from promptvet.errors import ExportRefused, InputError, suggest
 from promptvet.models.credentials import check_no_credential
 from promptvet.models.secrets import Secrets
-from promptvet.notices import Notice
-from promptvet.outputs.wording import is_worded_neutrally
+from promptvet.notices import Notice, Warn
+from promptvet.outputs.export_branch import Branch, commit_message
+from promptvet.outputs.export_manifest import (
+    LoggedExport,
+    Manifest,
+    check_exports,
+    exports_in,
+    log_export,
+    logged_exports,
+    manifest_text,
+    name_in,
+    place_at,
+    possible_hashes,
+    read_exports,
+    read_if_present,
+)
+from promptvet.outputs.export_patch import Patch, places_from, places_in
 from promptvet.outputs.yaml_edits import comments_in, with_keys, with_messages
-from promptvet.results import ClaimName, ExportResult, Gain, OptimizeResult, Side, Verdict, VetResult
-from promptvet.runs.journal.records import Endpoint, Findings, Run
+from promptvet.results import ExportResult, OptimizeResult, Side, Verdict
+from promptvet.runs.journal.records import Findings, Run
 from promptvet.verdict.decision import Breach
-from promptvet_metrics.records import as_text, digest, one_line
+from promptvet_metrics.records import as_text, digest
 
-
-class Manifest(BaseModel, frozen=True):
-    """The content of `promptvet.json`. `parts` maps prompt parts to file names, and `files` maps those to SHA-256s."""
-
-    format: Literal[1]
-    run: str
-    verdict: Verdict
-    claim: ClaimName = "better"
-    accepted_vetoes: list[str]
-    gain: Gain | None
-    model: str | None
-    endpoint: Endpoint | None
-    params: dict[str, Any]
-    parts: dict[str, str]
-    files: dict[str, str]
+MAX_NAMED_FILES = 10
 
 
 def export_winner(
     run: Run,
-    folder: Path,
+    to: Path | None,
     *,
+    own_runs: Collection[str],
     unconfirmed: bool,
     accepted: Collection[str],
     force: bool,
     branch_name: str | None,
     update_experiment: bool,
+    warn: Warn,
 ) -> ExportResult:
-    """Writes a run's winner into `folder` or, with a `branch_name`, into one commit on that new branch.
+    """Writes a run's winner into the folder `to`, or else in place. With a `branch_name`, it commits that instead.
 
-    `accepted` names the vetoes that the user has chosen to overlook. Raises ExportRefused, and writes nothing, if the
-    verdict does not allow an export or if, without `force`, someone's work would be overwritten. Raises
-    InputError if the winner holds a credential.
+    `own_runs` are the ids of all the experiment's runs. `accepted` names the vetoes that the user has chosen to
+    overlook. Raises ExportRefused, and writes nothing, if the verdict does not allow an export or if, without `force`,
+    someone's work would be overwritten. Raises InputError if the winner holds a credential.
     """
     result, findings = run.result, run.findings
     assert isinstance(result, OptimizeResult) and findings
@@ -93,23 +79,32 @@ def export_winner(
         raise InputError(f'--accept-veto: there is no veto "{unknown[0]}". {advice}')
     verdict = allowed_verdict(run.id, findings, unconfirmed, accepted)
 
-    branch = None if branch_name is None else Branch(folder, branch_name)
-    existing = {
-        name: branch.read(name) if branch else _read_if_present(folder / name)
-        for name in [*run.files.values(), MANIFEST]
-    }
-    old_prompts = {run.files[part]: prompt for part, prompt in result.baseline.prompts.items()}
-    new_prompts = {run.files[part]: prompt for part, prompt in winner.prompts.items()}
-    texts = {
-        name: _file_text(run, part, winner.prompts[part], folder / name, existing[name])
-        for part, name in run.files.items()
-        if part in winner.prompts
-    }
-    _check_no_credentials(run, winner, new_prompts, texts)
-    if not force:
-        _check_no_work_is_overwritten(folder, existing, baseline=old_prompts, winner=new_prompts)
     experiment = Path(run.experiment)
-    edit = _edit_experiment(run, winner, folder, branch) if update_experiment else _preview_edit(experiment, winner)
+    folder = to or experiment.parent
+    branch = None if branch_name is None else Branch(folder, branch_name)
+    exports = exports_in(branch.find(folder / MANIFEST), folder) if branch else read_exports(folder)
+    source, target = _source_and_target(run, to, exports)
+    earlier = [(folder, manifest) for manifest in exports]
+    earlier += [(experiment.parent / logged.to, logged.manifest) for logged in logged_exports(own_runs)]
+    others = _other_exports(exports, target, own_runs if to is None else ())
+    if to and others and len(others) == len(exports):
+        if not force:
+            other = min(set(others[0].parts.values()) - set(target.written.values()))
+            raise ExportRefused(
+                f"{folder / MANIFEST}: describes another export, of {other}. Give each its own folder, or `--force`."
+            )
+        exports = others = []
+
+    patch = Patch(source, target, branch, in_place=to is None, force=force, earlier=earlier)
+    patch.add_winner(
+        result.baseline.prompts,
+        winner.prompts,
+        lambda part, path, old: _chat_text(run, part, winner.prompts[part], path, old),
+    )
+    _check_no_credentials(run, winner, patch)
+    keys = _edit_experiment(run, winner, patch) if update_experiment else _preview_edit(experiment, winner)
+    if branch and to is None and not patch.changes:
+        raise ExportRefused(Notice("export.nothing_to_commit", run=run.id))
 
     manifest = Manifest(
         format=1,
@@ -121,32 +116,39 @@ def export_winner(
         model=winner.model,
         endpoint=findings.endpoint,
         params=winner.params,
-        parts=run.files,
-        files={name: _sha256(text.encode()) for name, text in texts.items()},
+        parts=dict(target.written),
+        files=patch.files,
+        strings=patch.strings,
+        sources=patch.sources,
+        folders=patch.folders,
     )
-    texts[MANIFEST] = to_json(manifest.model_dump())
+    # An in-place commit is only the patch, unless that would leave a committed manifest stale.
+    if to or exports or not branch:
+        # The first export stays first, since an agent may be reading its model from there.
+        position = next((index for index, other in enumerate(exports) if other not in others), len(others))
+        patch.write(folder / MANIFEST, manifest_text([*others[:position], manifest, *others[position:]]).encode())
+    if branch and not patch.changes:
+        raise ExportRefused(Notice("export.nothing_to_commit", run=run.id))
 
     commit = None
     if branch:
-        if edit.text:
-            texts[_path_from(folder, experiment)] = edit.text
-        commit = branch.commit(texts, _commit_message(run.name, result, manifest))
+        commit = branch.commit(patch.changes, patch.modes, commit_message(run.name, result, manifest))
     else:
-        files = {folder / name: text for name, text in texts.items()}
-        if edit.text:
-            files[experiment] = edit.text
-        write_files(files)
+        patch.apply()
+    logged_folder = name_in(experiment.parent, Place(folder.resolve()))
+    log_export(LoggedExport(to=logged_folder, is_on_branch=bool(branch), manifest=manifest))
+    _warn_of_what_is_not_exported(run, result, patch, warn)
     return ExportResult(
         run=run.id,
         verdict=verdict,
         to=str(folder),
-        files=manifest.files,
+        files=manifest.files | manifest.strings,
         changed=[],
         branch=branch_name,
         commit=commit,
         experiment=run.experiment,
-        experiment_keys=edit.keys,
-        experiment_updated=bool(edit.text),
+        experiment_keys=keys,
+        experiment_updated=update_experiment and bool(keys),
     )
 
 
@@ -176,38 +178,55 @@ def check_breach(run: str, breach: Breach, accepted: Collection[str]) -> None:
         raise ExportRefused(Notice("export.veto_acceptable", run=run, breach=breach.description, veto=breach.veto))
 
 
-def check_export(folder: Path) -> ExportResult:
-    """Compares an export's files with their recorded hashes. Raises InputError if the folder has no manifest."""
-    manifest = _parse_manifest(read_text(folder / MANIFEST), folder)
-    changed = [
-        name
-        for name, sha256 in manifest.files.items()
-        if sha256 not in _possible_hashes(_read_if_present(folder / name) or b"")
-    ]
-    return ExportResult(
-        run=manifest.run, verdict=manifest.verdict, to=str(folder), files=manifest.files, changed=changed
-    )
+def check_latest_export(
+    run: Run, own_runs: Collection[str], all_runs: Collection[str], last_folder: str | None
+) -> ExportResult:
+    """Checks the latest export of a run's experiment, and then the one in its `export.to`, if that is another.
+
+    `last_folder` is where the journal says that the latest went, for one that is not in the log.
+    """
+    home = Path(run.experiment).parent
+    logged = logged_exports(own_runs)
+    latest = logged[-1] if logged else None
+    folder = place_at(home, latest.to).file if latest else Path(last_folder or run.export_to or home)
+
+    recorded = read_exports(folder)
+    parts = latest.manifest.parts if latest else run.places and places_from(folder, Parts(run.places, home))
+    exports = [manifest for manifest in recorded if manifest.parts == parts or manifest.run in own_runs]
+    if latest:
+        # A later export from another clone arrives in the manifest. Ids start with the time.
+        is_superseded = any(other.run > latest.manifest.run and other.run not in all_runs for other in exports)
+        if (latest.is_on_branch and not is_superseded) or (recorded and not exports):
+            exports = [latest.manifest]
+    result = check_exports(folder, exports or recorded)
+
+    default = Path(run.export_to) if run.export_to else folder
+    if not result.changed and default != folder and (in_default := read_exports(default)):
+        also = check_exports(default, in_default)
+        return also if also.changed else result
+    return result
 
 
 def differences_from_export(source: Source, last_export: str | None) -> list[Notice]:
     """Returns a list with one warning if the export's model or parameters differ from the experiment's, or else [].
 
     `eval` uses this to say that it is not testing what was shipped. The manifest is looked for in `export.to`, beside
-    the prompt files, and in the folder of the `last_export`. A manifest for other prompt files is ignored.
+    the prompt files, in the folder of the `last_export`, and beside the experiment. One of other parts is ignored.
     """
-    settings = source.settings
-    parts = {part: Path(file).name for part, file in settings.prompt.items()}
+    settings, parts = source.settings, source.parts
     folders = [source.folder / settings.export.to] if settings.export.to else []
-    folders += [(source.folder / file).parent for file in settings.prompt.values()]
+    folders += [parts.place(part).file.parent for part in settings.prompt]
     if last_export:
         folders.append(Path(last_export))
 
-    for folder in folders:
+    for folder in [*folders, source.folder]:
         with suppress(InputError):
-            file = folder / MANIFEST
-            manifest = _parse_manifest(read_text(file), folder)
-            if manifest.parts != parts:
+            exports = read_exports(folder)
+            layouts = [places_from(folder, parts), places_in(folder, parts, exports)]
+            manifest = next((manifest for manifest in exports if manifest.parts in layouts), None)
+            if not manifest:
                 continue
+            file = folder / MANIFEST
             model = settings.model_name(settings.model)
             shipped = manifest.endpoint
             if shipped and shipped.name != model:
@@ -217,40 +236,91 @@ def differences_from_export(source: Source, last_export: str | None) -> list[Not
     return []
 
 
-def _check_no_work_is_overwritten(
-    folder: Path, existing: Mapping[str, bytes | None], baseline: Mapping[str, Content], winner: Mapping[str, Content]
-) -> None:
-    """Raises ExportRefused unless every file to be overwritten is the baseline, the winner or an unedited export.
-
-    It also raises if the folder's manifest lists files that this export lacks. All three mappings are keyed by file
-    name.
-    """
-    exported = {}
-    if manifest := existing[MANIFEST]:
-        exported = _parse_manifest(decode(manifest, folder / MANIFEST), folder).files
-    if others := sorted(exported.keys() - winner.keys()):
-        raise ExportRefused(
-            f"{folder / MANIFEST}: describes another export, of {others[0]}. Give each its own folder, or `--force`."
-        )
-    for name, prompt in winner.items():
-        path = folder / name
-        content = existing[name]
-        if content is None or exported.get(name) in _possible_hashes(content):
-            continue
-        if not _contains_prompt(content, path, prompt) and not _contains_prompt(content, path, baseline.get(name)):
-            raise ExportRefused(
-                f"{path}: is neither this run's baseline nor an earlier export. `--force` overwrites it."
-            )
+def _source_and_target(run: Run, to: Path | None, exports: list[Manifest]) -> tuple[Parts, Parts]:
+    """Returns where a run read its parts, and where they go. `exports` are those that the folder has already."""
+    home = Path(run.experiment).parent
+    places = run.places
+    if not places:
+        # A run of an earlier release knows only the names of its files.
+        if to:
+            return Parts(run.files, home), Parts(run.files, to.resolve())
+        settings = _current_settings(run)
+        places = settings.prompt if settings else {}
+        if {part: Path(file).name for part, file in places.items()} != run.files:
+            raise InputError(f"--to: is required, as {run.experiment} no longer has this run's parts. Give a folder.")
+    source = Parts(places, home)
+    if to:
+        return source, Parts(places_in(to, source, exports), to.resolve())
+    return source, Parts(places_from(home, source), home.resolve())
 
 
-def _check_no_credentials(run: Run, winner: Side, prompts: Mapping[str, Content], texts: Mapping[str, str]) -> None:
-    """Raises InputError if a key or a password would be exported. `prompts` and `texts` are by file name."""
+def _other_exports(exports: list[Manifest], target: Parts, own_runs: Collection[str]) -> list[Manifest]:
+    """Returns the exports that a new one does not replace: those of other runs than `own_runs`, with other parts."""
+    places = set(target.written.values())
+    return [other for other in exports if other.run not in own_runs and not set(other.parts.values()) <= places]
+
+
+def _warn_of_what_is_not_exported(run: Run, result: OptimizeResult, patch: Patch, warn: Warn) -> None:
+    """Warns wherever the export leaves the user with something other than what was tested."""
+
+    def listed(names: list[str]) -> str:
+        return ", ".join(names[:MAX_NAMED_FILES]) + (", …" if len(names) > MAX_NAMED_FILES else "")
+
+    if result.code_diff:
+        warn(Notice("export.only_parts"))
+    if patch.untested:
+        warn(Notice("export.untested_files", files=listed(patch.untested)))
+    stale = []
+    for name, recorded in patch.sources.items():
+        place = place_at(patch.target.folder, name)
+        if recorded not in possible_hashes(read_if_present(place.file), place):
+            stale.append(str(place))
+    if stale:
+        warn(Notice("export.source_not_written", strings=listed(stale)))
+    if patch.branch and (files := [*patch.left_out, *_uncommitted_code(run, patch.source, patch.branch)]):
+        warn(Notice("export.uncommitted", files=listed([name_in(patch.branch.root, Place(file)) for file in files])))
+
+
+def _uncommitted_code(run: Run, source: Parts, branch: Branch) -> list[Path]:
+    """Returns the tracked files of the agent's repository that differ from HEAD in more than parts and cases."""
+    experiment = Path(run.experiment)
+    settings = _current_settings(run)
+    if not settings or not settings.agent.is_code or not experiment.is_relative_to(branch.root):
+        return []
+    cases = settings.cases
+    patterns = [*cases.path, *cases.train, *(cases.holdout if isinstance(cases.holdout, list) else [])]
+    names = [MANIFEST, *patterns]
+    for pattern in patterns:
+        names += glob.glob(pattern, root_dir=experiment.parent, recursive=True)  # noqa: PTH207 (may be absolute)
+    places = [source.place(part) for part in source.written]
+    expected = [lock_path(experiment), *(experiment.parent / name for name in names)]
+    expected = [path.resolve() for path in [*expected, *(place.file for place in places if not place.key)]]
+
+    def differs(file: Path) -> bool:
+        if keys := [place.key for place in places if place.key and place.file.resolve() == file]:
+            with suppress(InputError):
+                committed = branch.read(file).replace(b"\r\n", b"\n")
+                present = read_bytes(file).replace(b"\r\n", b"\n")
+                return without_literals(committed, file, keys) != without_literals(present, file, keys)
+        return not any(file.is_relative_to(path) for path in expected)
+
+    return [file for file in branch.uncommitted() if differs(file)]
+
+
+def _check_no_credentials(run: Run, winner: Side, patch: Patch) -> None:
+    """Raises InputError if a key or a password would be exported. The rest of a source file is not looked at."""
     settings = _current_settings(run)
     secrets = Secrets(settings.key_variables if settings else ())
-    for name, text in texts.items():
+    for part, prompt in winner.prompts.items():
+        place = patch.target.place(part)
+        name = name_in(patch.target.folder, place)
+        text = prompt if isinstance(prompt, str) else decode(patch.read(place.file) or b"", place.file)
         # A chat prompt is read as the model gets it, without its file's escapes. Its comments ship too.
-        comments = [] if isinstance(prompts[name], str) or name.lower().endswith(".json") else comments_in(text)
-        check_no_credential(name, "\n".join([text_of(prompts[name]), *comments]), secrets, source=text)
+        comments = [] if isinstance(prompt, str) or name.lower().endswith(".json") else comments_in(text)
+        check_no_credential(name, "\n".join([text_of(prompt), *comments]), secrets, source=text)
+    for name, content in patch.data.items():
+        if b"\0" not in content:
+            check_no_credential(name, content.decode(errors="replace"), secrets)
     endpoint = run.findings and run.findings.endpoint
     check_no_credential(MANIFEST, as_text([winner.params, endpoint and endpoint.model_dump()]), secrets)
 
@@ -263,18 +333,17 @@ def _current_settings(run: Run) -> Settings | None:
         return None
 
 
-def _file_text(run: Run, part: str, prompt: Content, path: Path, existing: bytes | None) -> str:
-    """Returns the text to write for a part.
+def _chat_text(run: Run, part: str, prompt: Content, path: Path, existing: bytes | None) -> str:
+    """Returns the text of a chat prompt's file.
 
     The journal has a chat prompt's messages, and not its comments or layout. So a file that has exactly these messages
     is copied. If there is none, or it would drop all comments, the messages are written into the file that has those.
     """
-    if isinstance(prompt, str):
-        return prompt
+    assert not isinstance(prompt, str)
     own_files, challenger_files = _prompt_files(run, part)
-    replaced = [content for content in (existing, *map(_read_if_present, own_files)) if content]
-    challengers = [content for content in map(_read_if_present, challenger_files) if content]
-    exact = [decode(content, path) for content in challengers + replaced if _contains_prompt(content, path, prompt)]
+    replaced = [content for content in (existing, *map(read_if_present, own_files)) if content]
+    challengers = [content for content in map(read_if_present, challenger_files) if content]
+    exact = [decode(content, path) for content in challengers + replaced if holds(content, Place(path), prompt)]
     if path.suffix.lower() != ".json":
         if commented := list(filter(comments_in, exact)):
             return commented[0]
@@ -300,76 +369,35 @@ def _prompt_files(run: Run, part: str) -> tuple[list[Path], list[Path]]:
     return own, challengers + variants
 
 
-def _contains_prompt(content: bytes, path: Path, prompt: Content | None) -> bool:
-    """Returns whether a file's content parses to exactly this prompt."""
-    try:
-        return parse_prompt(decode(content, path), path) == prompt
-    except InputError:
-        return False
-
-
-def _parse_manifest(text: str, folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    try:
-        return Manifest.model_validate(parse_json(text, path))
-    except ValidationError:
-        raise InputError(f"{path}: is not a manifest that this promptvet can read. Upgrade, or remove it.") from None
-
-
-def _path_from(folder: Path, file: Path) -> str:
-    return os.path.relpath(file, folder.resolve())
-
-
-def _read_if_present(path: Path) -> bytes | None:
-    return read_bytes(path) if path.is_file() else None
-
-
-def _sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def _possible_hashes(content: bytes) -> set[str]:
-    """Returns a file's hash as it is and with Unix line ends, since git may have checked it out with Windows ones."""
-    return {_sha256(content), _sha256(content.replace(b"\r\n", b"\n"))}
-
-
 # Editing the experiment file
 
 
-class _ExperimentEdit(NamedTuple):
-    """The `keys` in which the experiment file differs from the winner, and its new `text`, if it is to change."""
-
-    keys: list[str]
-    text: str | None = None
-
-
-def _edit_experiment(run: Run, winner: Side, folder: Path, branch: "Branch | None") -> _ExperimentEdit:
-    """Returns the experiment with the winner's model and parameters. For a branch, it starts from HEAD's file."""
+def _edit_experiment(run: Run, winner: Side, patch: Patch) -> list[str]:
+    """Adds the experiment with the winner's model and parameters to a patch, and returns the keys that change."""
     path = Path(run.experiment)
-    content = None
-    if not branch:
-        content = read_bytes(path)
-    elif path.is_relative_to(branch.root):
-        content = branch.read(_path_from(folder, path))
-    if content is None:
+    if not patch.branch:
+        content = patch.read(path) or read_bytes(path)
+    elif path.is_relative_to(patch.branch.root) and patch.branch.find(path):
+        content = patch.read(path) or b""
+    else:
         raise ExportRefused(
             f"{path}: is not committed in that repository. Commit it, or leave out --update-experiment."
         )
     keys = _keys_to_change(decode(content, path), path, winner)
-    if not keys:
-        return _ExperimentEdit([])
-    # The fingerprint has a hash of the list of judges, which is empty if no metric uses a judge.
-    is_judged = run.fingerprint["judge"] != digest([])
-    # Not through `decode`, so that the file keeps its line ends and its byte order mark.
-    return _ExperimentEdit(list(keys), with_keys(content.decode(), path, keys, is_judged))
+    if keys:
+        # The fingerprint has a hash of the list of judges, which is empty if no metric uses a judge.
+        is_judged = run.fingerprint["judge"] != digest([])
+        # Not through `decode`, so that the file keeps its line ends and its byte order mark.
+        patch.write(path, with_keys(content.decode(), path, keys, is_judged).encode())
+    return list(keys)
 
 
-def _preview_edit(experiment: Path, winner: Side) -> _ExperimentEdit:
-    """Returns the keys that `--update-experiment` would change, with no new text. An unreadable file has no keys."""
+def _preview_edit(experiment: Path, winner: Side) -> list[str]:
+    """Returns the keys that `--update-experiment` would change. An unreadable file has none."""
     try:
-        return _ExperimentEdit(list(_keys_to_change(read_text(experiment), experiment, winner)))
+        return list(_keys_to_change(read_text(experiment), experiment, winner))
     except InputError:
-        return _ExperimentEdit([])
+        return []
 
 
 def _keys_to_change(text: str, path: Path, winner: Side) -> dict[str, Any]:
@@ -384,102 +412,3 @@ def _keys_to_change(text: str, path: Path, winner: Side) -> dict[str, Any]:
     if not same_params(winner.params, as_json(written.get("params") or {})):
         keys["params"] = winner.params
     return keys
-
-
-# Committing to a git branch
-
-BRANCH_OPTION = "--git-branch"
-GIT_FILE_MODE = "100644"  # A regular file that is not executable.
-COMMIT_MESSAGE_WIDTH = 72
-
-
-class Branch:
-    """A new git branch with one commit on top of HEAD. Making it touches neither the working tree nor the index.
-
-    Files are named by their path relative to `folder`, which need not exist. `root` is the repository's top folder.
-    Raises InputError if there is no repository or the name is invalid, and ExportRefused if the branch exists.
-    """
-
-    def __init__(self, folder: Path, name: str) -> None:
-        target = folder.resolve()
-        nearest_existing = next(path for path in (target, *target.parents) if path.is_dir())
-        root = Git(nearest_existing, BRANCH_OPTION).text(
-            "rev-parse", "--show-toplevel", why=f"{folder} is in no git repository. Give `--to` one"
-        )
-        self.root = Path(root).resolve()
-        self._name = name
-        self._prefix = target.relative_to(self.root)
-        self._git = git = Git(self.root, BRANCH_OPTION)
-        self._parent = git.text("rev-parse", "--verify", "HEAD", why="the repository has no commit. Make one first")
-        git.text("check-ref-format", "--branch", name, why=f'"{name}" is no branch name. Give another')
-        if git.text("branch", "--list", name):
-            raise ExportRefused(f'The branch "{name}" exists already. Give a new name.')
-
-    def read(self, name: str) -> bytes | None:
-        """Returns a file's content in HEAD, or None if HEAD has no such file."""
-        _, blob = self._mode_and_blob(name)
-        return self._git.run("cat-file", "blob", blob) if blob else None
-
-    def commit(self, files: Mapping[str, str], message: str) -> str:
-        """Creates the branch, whose commit is HEAD with `files` (text by name) added or replaced. Returns its hash."""
-        git = self._git
-        # The tree is built in a temporary index, so that whatever the user has staged is left alone.
-        with TemporaryDirectory() as scratch:
-            scratch_index = {"GIT_INDEX_FILE": str(Path(scratch) / "index")}
-            git.run("read-tree", self._parent, env=scratch_index)
-            for name, text in files.items():
-                blob = git.text("hash-object", "-w", "--no-filters", "--stdin", text=text)
-                mode, _ = self._mode_and_blob(name)
-                git.run("update-index", "--add", "--cacheinfo", mode, blob, self._path(name), env=scratch_index)
-            tree = git.text("write-tree", env=scratch_index)
-        commit = git.text("commit-tree", tree, "-p", self._parent, text=message)
-        # The empty old value has git refuse a branch that was made in the meantime.
-        git.run("update-ref", f"refs/heads/{self._name}", commit, "")
-        return commit
-
-    def _path(self, name: str) -> str:
-        return Path(os.path.normpath(self._prefix / name)).as_posix()
-
-    def _mode_and_blob(self, name: str) -> tuple[str, str | None]:
-        """Returns a file's mode and hash in HEAD. A new file has the usual mode, and no hash."""
-        entry = self._git.text("--literal-pathspecs", "ls-tree", self._parent, "--", self._path(name))
-        if not entry:
-            return GIT_FILE_MODE, None
-        mode, _, blob = entry.split()[:3]
-        if not mode.startswith("100"):  # Regular files are 100644 or 100755.
-            raise ExportRefused(f"{self._path(name)}: is a link or a folder in git. Export to where the file is.")
-        return mode, blob
-
-
-def _commit_message(name: str, result: OptimizeResult, manifest: Manifest) -> str:
-    """Returns a message with the verdict in its subject, and the held-out evidence in its body."""
-    assert result.winner and result.winner.holdout and result.baseline.holdout and result.gain
-    old, new = result.baseline.holdout, result.winner.holdout
-    gain = result.gain
-
-    verb = "Vet" if isinstance(result, VetResult) else "Optimise"
-    if manifest.verdict != "confirmed" or manifest.claim == "better":
-        finding = f"{gain.mean:+.3f} held out"
-    elif result.saving:
-        finding = f"{result.saving.percent:.3g}% cheaper and no worse"
-    else:
-        finding = "no worse"
-    up, down = ("up", "down") if is_worded_neutrally(result) else ("better", "worse")
-    lines = [
-        f"{verb} {one_line(name)}: {manifest.verdict}, {finding}",
-        "",
-        *(textwrap.fill(reason, COMMIT_MESSAGE_WIDTH) for reason in result.reasons),
-        "",
-        f"Gain: {gain.mean:+.3f} ({gain.low:+.3f} to {gain.high:+.3f} at alpha {gain.alpha:g})",
-        f"Held-out cases: {new.cases}; {gain.better} {up}, {gain.worse} {down}",
-    ]
-
-    means = {"score": (old.score, new.score)}
-    means |= {metric: (old.metrics[metric], mean) for metric, mean in new.metrics.items()}
-    for label, (before, after) in means.items():
-        if before is not None and after is not None:
-            lines.append(f"  {label}: {before:.3f} -> {after:.3f}")
-    lines += [f"  veto {veto}: {old.vetoes[veto]} -> {count} violations" for veto, count in new.vetoes.items()]
-    lines += [f"Accepted veto: {veto}" for veto in manifest.accepted_vetoes]
-    lines += [f"Model: {manifest.model} {as_text(manifest.params)}", f"Run: {result.run}"]
-    return "\n".join(lines) + "\n"

@@ -16,7 +16,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Literal
 
 from filelock import Timeout
@@ -328,7 +327,7 @@ def new_run(kind: Kind, experiment: Experiment, journal: Journal) -> Run:
         fingerprint=experiment.fingerprint(),
         objective=experiment.scoring.objective.name,
         objective_fields=asdict(experiment.scoring.objective),
-        files={part: Path(file).name for part, file in settings.prompt.items()},
+        files=source.parts.file_names(experiment.baseline.prompts),
         places=settings.prompt,
         export_to=str((source.folder / settings.export.to).resolve()) if settings.export.to else None,
         tracking_uri=without_password(tracking_uri(experiment, journal)),

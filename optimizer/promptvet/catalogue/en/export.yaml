@@ -6,3 +6,8 @@ unproven: 'Run {run} is {verdict}: its gain is not proven. `--unconfirmed` expor
 other_model: '{file} ships the model {shipped}, but the experiment names {own}, which is what was scored. Set its `model`, or export again with `--update-experiment`.'
 other_params: '{file} ships the parameters {shipped}, but the experiment''s own were scored. Set its `params`, or export again with `--update-experiment`.'
 credential: '{file}: holds a key or a password, near line {line}, so it cannot be exported. Remove it, and run again. If it is only a sample, write a placeholder such as YOUR_API_KEY.'
+nothing_to_commit: 'HEAD already has the parts of run {run}''s winner, so there is nothing to commit. If the winner has another model or other parameters, add `--update-experiment`.'
+only_parts: 'This run also tested a change to the agent''s code, which is already in your working tree. The export carries only the prompt''s parts, so commit that code yourself.'
+uncommitted: 'The branch lacks your uncommitted changes to {files}. A run tests the working tree, so commit those that the verdict rests on.'
+untested_files: 'The winner was tested without {files}. `export --check` fails until you remove them, or vet the folder and export that run.'
+source_not_written: 'Only a copy has the winner: {strings} still has another text, so `export --check` fails. To write it there, export with neither `--to` nor `export.to`.'

@@ -1,5 +1,5 @@
 line: 'Next: {step}'
-confirmed: 'promptvet export {run} --to DIR, or --git-branch NAME if `export.to` is set'
+confirmed: 'promptvet export {run}, or add --git-branch NAME to commit it'
 inconclusive: 'collect fresh cases, then promptvet confirm {run} --cases FILE'
 unproven_by_saved: 'improve the prompt, or save more cases while the old model answers. Then run it again'
 train_only: 'edit and try again, or leave out --train-only for a verdict'

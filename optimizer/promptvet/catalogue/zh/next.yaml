@@ -1,5 +1,5 @@
 line: '下一步：{step}'
-confirmed: '运行 promptvet export {run} --to DIR；若已设置 `export.to`，也可改用 --git-branch NAME'
+confirmed: '运行 promptvet export {run}；加上 --git-branch NAME 则提交到新分支'
 inconclusive: '收集一批新用例，再运行 promptvet confirm {run} --cases FILE'
 unproven_by_saved: '改进提示词，或趁旧模型仍可调用时保存更多用例的得分，然后重新运行'
 train_only: '继续修改后再试，或去掉 --train-only 以得到正式结论'
