@@ -217,12 +217,16 @@ class Patch:
                 is_in_winner = self._name(target / name) in self.files
                 if not (is_in_winner or name in texts or _NEVER_COPIED.search(name)):
                     self._copy(file, target / name)
-        for file in present or []:
-            if self._name(file) not in self.files and self._is_earlier_export(Place(file)):
+        texts_there = {target / name for name in text_files(target, tree)}
+        # A file that is not tuned goes only from a copy, and only if the source has lost it.
+        follows_source = self._is_copy and source.is_dir()
+        for file in sorted(present or []):
+            if self._name(file) in self.files or _entry(file) in self.changes:
+                continue
+            may_go = file in texts_there or (follows_source and not (source / file.relative_to(target)).exists())
+            if may_go and self._is_earlier_export(Place(file)):
                 self._remove(file)
-        for name in text_files(target, tree):
-            file = target / name
-            if self._name(file) not in self.files and _entry(file) not in self.changes:
+            elif file in texts_there:
                 self.untested.append(self._name(file))
 
     def _copy(self, source: Path, target: Path) -> None:
