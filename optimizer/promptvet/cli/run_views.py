@@ -15,10 +15,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from promptvet.cli.terminal import NO_VALUE, Lines, Terminal, change_lines, dollars, figure, plain
-from promptvet.config.prompts import diff
+from promptvet.config.prompts import diff, text_of
 from promptvet.errors import some
 from promptvet.evaluation.scoring import NO_LABEL
 from promptvet.notices import words
+from promptvet.outputs.report.code_change import file_diffs, first_lines
 from promptvet.outputs.wording import changed_settings, eval_outcome, is_worded_neutrally, next_step
 from promptvet.records import Attempt
 from promptvet.results import (
@@ -29,6 +30,7 @@ from promptvet.results import (
     FrontPoint,
     Lesson,
     OptimizeResult,
+    Prompts,
     Spent,
     Summary,
     Suspect,
@@ -44,6 +46,10 @@ MAX_CAUSES = 5
 MAX_SLICE_VALUES = 12
 MAX_LABELS = 12
 MAX_IDS_PER_LESSON = 6
+MAX_FILES = 10
+MAX_DIFF_LINES = 30
+# Of a reason with many lines, such as the output of tests, this much of each end is shown.
+REASON_END_CHARS = 150
 
 # Every other verdict is yellow.
 VERDICT_COLOURS = {"confirmed": "green", "vetoed": "red", "regressed": "red"}
@@ -90,6 +96,7 @@ def verdict(result: OptimizeResult, terminal: Terminal) -> Lines:
     if isinstance(result, VetResult):
         yield from _challengers(result.challengers, terminal)
     yield from _winner_or_baseline(result, terminal)
+    yield from _code_changes(result.code_diff or "", terminal)
     yield from _suspects(result.suspects, terminal)
     yield from _pareto_front(result.front, terminal)
 
@@ -196,7 +203,10 @@ def _undiagnosed_failures(result: EvalResult, terminal: Terminal) -> Lines:
 
 def _failure(case: Attempt | Failure, why: str, terminal: Terminal) -> Lines:
     yield f"✗ {case.id} {one_line(quote(case.input, 70))}"
-    yield plain(f"    {one_line(terminal.say(why))}", "dim")
+    reason = one_line(terminal.say(why))
+    if "\n" in why and len(reason) > 2 * REASON_END_CHARS:
+        reason = f"{reason[:REASON_END_CHARS]} … {reason[-REASON_END_CHARS:]}"
+    yield plain(f"    {reason}", "dim")
 
 
 def _challengers(challengers: Sequence[Challenger], terminal: Terminal) -> Lines:
@@ -245,9 +255,48 @@ def _winner_or_baseline(result: OptimizeResult, terminal: Terminal) -> Lines:
     yield _score_table(summaries, terminal)
     yield from _confusion_matrix(winner.holdout, terminal)
     yield from _flaky_cases(winner.holdout, terminal)
-    yield from change_lines(changed_settings(baseline, winner), diff(baseline.prompts, winner.prompts))
+    yield from change_lines(changed_settings(baseline, winner), diff="")
+    yield from _prompt_changes(baseline.prompts, winner.prompts, terminal)
     yield from _lessons(result.learned, terminal)
     yield from _added_pieces(result.pieces, terminal)
+
+
+def _prompt_changes(before: Prompts, after: Prompts, terminal: Terminal) -> Lines:
+    """Yields the diff of the prompts, file by file for a folder. A part that only one side has is just named."""
+    names = list(before | after)
+    in_both = [name for name in names if all(text_of(side.get(name, "")).strip() for side in (before, after))]
+    if any("/" in name for name in names):
+        for name in in_both:
+            if before[name] != after[name]:
+                yield plain(name, "bold")
+                yield from change_lines([], diff({name: before[name]}, {name: after[name]}))
+    else:
+        yield from change_lines([], diff(*({name: side[name] for name in in_both} for side in (before, after))))
+
+    on_one_side = [name for name in names if name not in in_both and before.get(name, "") != after.get(name, "")]
+    for name in on_one_side[:MAX_FILES]:
+        old, new = (len(text_of(side.get(name, "")).strip()) for side in (before, after))
+        yield terminal.message("terminal.only_new" if new else "terminal.only_old", part=name, chars=old + new)
+    if on_one_side[MAX_FILES:]:
+        yield terminal.message("terminal.more_files", count=len(on_one_side) - MAX_FILES)
+
+
+def _code_changes(code_diff: str, terminal: Terminal) -> Lines:
+    """Yields the files of the agent's code that changed, and the first lines of their diff."""
+    files = file_diffs(code_diff)
+    if not files:
+        return
+    yield plain("\n" + terminal.message("terminal.code_changes"), "bold")
+    named = [file for file in files if file.name]
+    for file in named[:MAX_FILES]:
+        yield plain(f"  {file.name}  {file.counts}")
+    if named[MAX_FILES:]:
+        yield "  " + terminal.message("terminal.more_files", count=len(named) - MAX_FILES)
+    lines, more_lines = first_lines(files, MAX_DIFF_LINES)
+    for line in lines:
+        yield plain(line.text, {"added": "green", "removed": "red"}.get(line.kind, "dim"))
+    if more_lines:
+        yield terminal.message("terminal.more_diff", count=more_lines)
 
 
 def _lessons(lessons: Sequence[Lesson], terminal: Terminal) -> Lines:

@@ -33,11 +33,12 @@ from promptvet.runs.selectors import (
     warn_of,
 )
 from promptvet.runs.session import Session
+from promptvet.search.origins import origins_of
 from promptvet.search.recipe import Trial
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies import strategy_for
 from promptvet.search.strategy import run_search
-from promptvet.search.task import Task
+from promptvet.search.task import Task, search_settings
 from promptvet.verdict.decision import Decision, without_finalist
 
 
@@ -125,11 +126,7 @@ class Search:
 def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: BudgetedRunner) -> Task:
     """Returns the search strategy's inputs. They include the number of held-out cases, but none of their content."""
     experiment, settings = plan.experiment, plan.experiment.settings
-    search = settings.search
-    if settings.agent.judge or settings.simulated_user:
-        # Few-shot examples are turned off. For a judge's rubric, an example would show the input and the verdict but
-        # not the answer that was judged. A simulated conversation is not one input with one answer.
-        search = search.model_copy(update={"examples": 0})
+    search = search_settings(settings)
     if not plan.baseline.is_called:
         # Saved scores include no cost to beat, so the search aims only at quality.
         search = search.model_copy(update={"goal": "quality"})
@@ -137,6 +134,8 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
     if session.run.inherited and session.run.inherited not in variants.values():
         variants = {Notice("trial.change_inherited"): session.run.inherited, **variants}
     has_prices = all(pricing_of(settings.endpoint(alias)) for alias in settings.searched_models)
+    names = {name for prompts in [experiment.baseline.prompts, *variants.values()] for name in prompts}
+    places = experiment.source.parts
     return Task(
         baseline=experiment.baseline,
         variants=variants,
@@ -157,4 +156,7 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         model_names={alias: settings.endpoint(alias).name for alias in settings.searched_models},
         proposer_tokens=proposer_tokens(settings),
         goal_field=settings.goal_field,
+        places=places,
+        origins=origins_of(places, sorted(names), settings.syntax, settings.agent.is_own),
+        has_workspace=bool(settings.agent.workspace),
     )

@@ -19,6 +19,7 @@ from promptvet.config.prompts import Candidate, Content, literal_text
 from promptvet.config.templates import PLAIN, Syntax, TemplateFault
 from promptvet.notices import Notice
 from promptvet.records import Evaluation
+from promptvet.search.origins import Origin, split_at_sections, split_front_matter, with_margin, without_margin
 from promptvet_metrics import Case
 from promptvet_metrics.records import Message, is_chinese
 
@@ -58,18 +59,29 @@ class Part:
     rules: tuple[str, ...] = ()
     examples: tuple[Example, ...] = ()
     syntax: Syntax = PLAIN
+    origin: Origin | None = None
+
+    @property
+    def kind(self) -> str:
+        """The kind of its origin, or "" for an ordinary prompt file."""
+        return self.origin.kind if self.origin else ""
 
     @property
     def instruction(self) -> str:
-        """The whole of a text prompt, or the first message of a chat prompt."""
-        return self.base if isinstance(self.base, str) else str(self.base[0]["content"])
+        """The whole of a text prompt, or the first message of a chat prompt. A docstring comes without its margin."""
+        if not isinstance(self.base, str):
+            return str(self.base[0]["content"])
+        return without_margin(self.base) if self.origin and self.origin.margin is not None else self.base
 
     @property
     def instruction_with_rules(self) -> str:
         """The instruction with the added rules in their place."""
         if not self.rules:
             return self.instruction
-        return add_to_instruction(self.instruction, "\n".join(self.rules), self.syntax)
+        if self.kind == "description" and "\n" not in self.instruction:
+            space = "" if is_chinese(self.instruction) else " "
+            return space.join([self.instruction, *map(self.syntax.escape, self.rules)])
+        return self._with_added(self.instruction, "\n".join(self.rules))
 
     def rewritten(self, instruction: str) -> "Part":
         """Returns the same part with another instruction."""
@@ -86,13 +98,26 @@ class Part:
             return content
         if isinstance(content, list) and (messages := self._with_example_turns(content)):
             return messages
-        return self._content_with(add_to_instruction(instruction, "\n" + self._examples_text(), self.syntax))
+        return self._content_with(self._with_added(instruction, "\n" + self._examples_text()))
+
+    def _with_added(self, text: str, addition: str) -> str:
+        """Inserts plain text: below a file's front matter, and above a docstring's sections, such as "Args:"."""
+        if self.origin and self.origin.margin is not None:
+            description, sections = split_at_sections(text)
+            paragraphs = [description.strip(), self.syntax.escape(addition.strip()), sections]
+            return "\n\n".join(filter(None, paragraphs))
+        if self.origin and self.origin.is_instructions:
+            front_matter, body = split_front_matter(text)
+            return front_matter + add_to_instruction(body, addition, self.syntax)
+        return add_to_instruction(text, addition, self.syntax)
 
     def _content_with(self, instruction: str) -> Content:
         """Returns `base` with its instruction replaced. A chat prompt keeps its later messages."""
-        if isinstance(self.base, str):
-            return instruction
-        return [{**self.base[0], "content": instruction}, *self.base[1:]]
+        if not isinstance(self.base, str):
+            return [{**self.base[0], "content": instruction}, *self.base[1:]]
+        if self.origin and self.origin.margin is not None:
+            return with_margin(instruction, self.base, self.origin.margin)
+        return instruction
 
     def _with_example_turns(self, messages: list[Message]) -> list[Message] | None:
         """Returns the messages with example turns inserted before the message that holds the case's input.
@@ -139,23 +164,33 @@ class Recipe:
     parts: dict[str, Part]
     model: str | None
     params: dict[str, Any]
+    code: str = ""
+    """The hash of the agent's code, which the search never changes."""
 
     @classmethod
-    def of(cls, candidate: Candidate, syntax: Syntax = PLAIN) -> "Recipe":
+    def of(cls, candidate: Candidate, syntax: Syntax = PLAIN, origins: Mapping[str, Origin] | None = None) -> "Recipe":
         """Returns the recipe of an existing candidate, with no added rules or examples."""
-        parts = {name: Part(content, syntax=syntax) for name, content in candidate.prompts.items()}
-        return cls(parts, candidate.model, candidate.params)
+        parts = {}
+        for name, content in candidate.prompts.items():
+            origin = origins.get(name) if origins else None
+            parts[name] = Part(content, syntax=origin.syntax if origin else syntax, origin=origin)
+        return cls(parts, candidate.model, candidate.params, candidate.code)
 
     @cached_property
     def candidate(self) -> Candidate:
         """The runnable candidate, with every part built."""
-        return Candidate({name: part.build() for name, part in self.parts.items()}, self.model, self.params)
+        prompts = {name: part.build() for name, part in self.parts.items()}
+        return Candidate(prompts, self.model, self.params, code=self.code)
 
     @cached_property
     def wording(self) -> str:
         """The prompt's fixed text: the instructions and rules of all parts, without examples or placeholders."""
         parts = self.without_examples().parts.values()
         return "\n".join(literal_text([part.build()], part.syntax) for part in parts)
+
+    def part(self, name: str) -> Part:
+        """Returns a part, which is blank if it is a folder's file that only some of the user's variants have."""
+        return self.parts.get(name, Part(""))
 
     def with_part(self, name: str, part: Part) -> "Recipe":
         """Returns the same recipe with one part replaced."""

@@ -4,23 +4,24 @@ A trial is a candidate that the search has accepted for scoring. All trials go t
 skip the budget, the journal or the guards.
 
 The guards (`objection`, in the second half of the file) are validity checks that cost no model call. They refuse a
-candidate that changes a frozen part, breaks the template, loses text listed in `search.keep`, is too long, was tried
-before, pastes a train case into its instruction, brings in a chat control token or a credential, or shows any of a
-logged case that nobody has approved.
+candidate that changes a frozen part, breaks the template or the form that its place needs, loses text listed in
+`search.keep`, is too long, was tried before, pastes a train case into its instruction, brings in a chat control token
+or a credential, or shows any of a logged case that nobody has approved.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal, Protocol
 
 from promptvet.config.approval import awaits_approval
-from promptvet.config.prompts import Content, fields, literal_text, quoted_in, render, slots
+from promptvet.config.prompts import Content, fields, quoted_in, render, slots, text_of
 from promptvet.config.templates import Syntax, TemplateFault
 from promptvet.models.credentials import exposed_credentials
 from promptvet.notices import Notice
 from promptvet.records import Evaluation, Work
 from promptvet.search.control_tokens import new_control_tokens
+from promptvet.search.origins import parses
 from promptvet.search.recipe import Proposal, Recipe, Trial
-from promptvet.search.task import Task, passages_of
+from promptvet.search.task import Task, is_frozen, passages_of
 from promptvet_metrics import Case
 from promptvet_metrics.records import normal
 
@@ -64,7 +65,7 @@ class Scorer:
         self._train = {case.id: case for case in task.train}
         self.baseline = Trial(
             number=0,
-            recipe=Recipe.of(task.baseline, task.syntax),
+            recipe=Recipe.of(task.baseline, task.syntax, task.origins),
             proposer="baseline",
             change=Notice("trial.change_none"),
             parent=None,
@@ -159,9 +160,11 @@ def objection(task: Task, recipe: Recipe, tried: Collection[str]) -> Notice | No
     """Runs the guards. Returns why the recipe may not be tried, or None. `tried` are the ids of earlier candidates."""
     candidate = recipe.candidate
     for name, content in candidate.prompts.items():
-        if name in task.settings.frozen and content != task.baseline.prompts[name]:
+        if content == task.baseline.prompts.get(name, ""):
+            continue
+        if is_frozen(name, task.settings):
             return Notice("trial.why_frozen", part=name)
-        if why := _template_objection(task, name, content):
+        if why := _template_objection(task, name, content) or _place_objection(task, name, content):
             return why
     for text in task.settings.keep:
         if text not in candidate.text:
@@ -171,7 +174,7 @@ def objection(task: Task, recipe: Recipe, tried: Collection[str]) -> Notice | No
     if candidate.id in tried:
         return Notice("trial.why_repeats")
     # A user's own variant may quote cases. It is still tried, but its scores on those cases do not count.
-    variants_text = "\n".join(literal_text(prompts.values(), task.syntax) for prompts in task.variants.values())
+    variants_text = "\n".join(map(task.fixed_text, task.variants.values()))
     if pasted := _pasted_ids(task, recipe.wording) - _pasted_ids(task, variants_text):
         return Notice("trial.why_pastes", case=min(pasted))
     if tokens := new_control_tokens(f"{candidate.text}\n{recipe.wording}", f"{task.baseline.text}\n{variants_text}"):
@@ -192,7 +195,7 @@ def _unapproved_ids(task: Task, recipe: Recipe, variants_text: str) -> set[str]:
     cases = [example.case for part in recipe.parts.values() for example in part.examples]
     ids = {case.id for case in cases if awaits_approval(case)}
     if private := task.private_passages:
-        users_text = literal_text(task.baseline.prompts.values(), task.syntax) + variants_text
+        users_text = task.baseline_text + variants_text
         lengths = set(map(len, private))
         added = passages_of(recipe.wording, lengths) - passages_of(users_text, lengths)
         ids |= {private[passage] for passage in added if passage in private}
@@ -201,7 +204,19 @@ def _unapproved_ids(task: Task, recipe: Recipe, variants_text: str) -> set[str]:
 
 def _pasted_ids(task: Task, text: str) -> set[str]:
     """Returns the train cases that `text` quotes, except those that the baseline's prompt already quotes."""
-    return quoted_in(text, task.train, literal_text(task.baseline.prompts.values(), task.syntax))
+    return quoted_in(text, task.train, task.baseline_text)
+
+
+def _place_objection(task: Task, name: str, content: Content) -> Notice | None:
+    """Returns why new content cannot stand in a part's place, such as broken front matter or syntax, or None."""
+    baseline = task.baseline.prompts.get(name, "")
+    if task.places and (why := task.places.objection(name, baseline, content)):
+        return why
+    # A blank file is one that a variant leaves out.
+    is_code = content and name in task.origins and task.origins[name].kind == "code"
+    if is_code and parses(text_of(baseline), name) and not parses(text_of(content), name):
+        return Notice("trial.why_breaks_syntax", part=name)
+    return None
 
 
 def _template_objection(task: Task, part: str, content: Content) -> Notice | None:
@@ -210,8 +225,8 @@ def _template_objection(task: Task, part: str, content: Content) -> Notice | Non
     It must parse, keep the same slots (placeholders as written, such as `{{input}}`), read the same case fields, and be
     fillable by every train case that could fill the baseline.
     """
-    syntax = task.syntax
-    baseline = task.baseline.prompts[part]
+    syntax = task.syntax_of(part)
+    baseline = task.baseline.prompts.get(part, "")
     try:
         new_slots = slots(content, syntax)
     except TemplateFault as fault:
@@ -219,7 +234,7 @@ def _template_objection(task: Task, part: str, content: Content) -> Notice | Non
 
     # A variant that the user wrote may use the same fields in different slots, and so may rewrites of that variant.
     is_like_a_variant = syntax.name and any(
-        slots(variant[part], syntax).keys() == new_slots.keys() for variant in task.variants.values()
+        slots(variant.get(part, ""), syntax).keys() == new_slots.keys() for variant in task.variants.values()
     )
     if not is_like_a_variant and (why := _slot_objection(slots(baseline, syntax), new_slots)):
         return why

@@ -13,26 +13,32 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any
 
 from promptvet.config.approval import awaits_approval
-from promptvet.config.prompts import MIN_QUOTED_BYTES, Candidate, Content
-from promptvet.config.settings import SearchSettings
+from promptvet.config.parts import Parts, belongs_to
+from promptvet.config.prompts import MIN_QUOTED_BYTES, Candidate, Content, literal_text
+from promptvet.config.settings import SearchSettings, Settings
 from promptvet.config.templates import PLAIN, Syntax
 from promptvet.evaluation.comparison import compare
 from promptvet.evaluation.objectives import BY_SCORE, Objective
 from promptvet.records import CaseResult, Evaluation
+from promptvet.search.origins import Origin
 from promptvet.stats import ComingLook
 from promptvet_metrics import Case, Metric, Transcript
 from promptvet_metrics.conversations import text_of
 from promptvet_metrics.metric import Veto
 from promptvet_metrics.records import Message, as_text, labels_of
+from promptvet_metrics.tool_calls import calls_in
 
 # How much a prompt may grow by default. GPT-5's instructions reach 8,400 characters, and examples need room too.
 PROMPT_GROWTH_CHARS = 12_000
 # The default limit on a request to the proposer model, for a hosted model and for a local one.
 PROPOSER_TOKENS = 50_000
 LOCAL_PROPOSER_TOKENS = 2000
+# Converts token limits to bytes. This is about right for Chinese, and overestimates English tokens by about a quarter.
+BYTES_PER_TOKEN = 3
 # A prompt quotes a logged case if they share this much text: about seven words, or eleven Chinese characters.
 PASSAGE_BYTES = 32
 # A passage in the answers to this many cases is the agent's standard wording, which a prompt may teach.
@@ -77,13 +83,32 @@ class Task:
     """The longest request that the proposer model takes."""
     goal_field: str | None = None
     """The field of a case that holds a simulated user's goal."""
+    places: Parts | None = None
+    """Where the parts live, which has rules of its own for a new text."""
+    origins: Mapping[str, Origin] = field(default_factory=dict)
+    """What each part is, unless it is an ordinary prompt file."""
+    has_workspace: bool = False
+    """Whether the agent works on files, and is scored by tests that it never sees."""
 
     @cached_property
     def parts(self) -> "PromptParts":
         """The names of the prompt's parts, and which of them may change."""
-        names = list(self.baseline.prompts)
-        unfrozen = [name for name in names if name not in self.settings.frozen]
-        return PromptParts(names, unfrozen, self.tool_parts, self.metrics)
+        return PromptParts.of(
+            self.baseline, self.settings, self.tool_parts, self.metrics, self.origins, self.proposer_tokens
+        )
+
+    def syntax_of(self, name: str) -> Syntax:
+        """Returns the template syntax of one part."""
+        return self.origins[name].syntax if name in self.origins else self.syntax
+
+    def fixed_text(self, prompts: Mapping[str, Content]) -> str:
+        """Returns the text of all the parts, without their slots and escapes."""
+        return "\n".join(literal_text([content], self.syntax_of(name)) for name, content in prompts.items())
+
+    @cached_property
+    def baseline_text(self) -> str:
+        """The baseline's fixed text."""
+        return self.fixed_text(self.baseline.prompts)
 
     @cached_property
     def labels(self) -> dict[str, str]:
@@ -124,6 +149,19 @@ class Task:
         return max_prompt_chars(self.settings, self.baseline)
 
 
+def search_settings(settings: Settings) -> SearchSettings:
+    """Returns the experiment's `search`, with few-shot examples turned off for an agent that they do not suit.
+
+    For a judge's rubric, an example would show the input and the verdict but not the answer that was judged. A
+    simulated conversation is not one input with one answer. In a workspace, the answer is not what the agent prints.
+    """
+    search = settings.search
+    is_off_by_default = settings.agent.workspace and "examples" not in search.model_fields_set
+    if settings.agent.judge or settings.simulated_user or is_off_by_default:
+        return search.model_copy(update={"examples": 0})
+    return search
+
+
 def max_prompt_chars(settings: SearchSettings, baseline: Candidate) -> int:
     """Returns the longest that a candidate's prompt may be, with all its parts together."""
     return settings.max_prompt_chars or len(baseline.text) + PROMPT_GROWTH_CHARS
@@ -151,6 +189,10 @@ def _letters(text: str) -> bytes:
 STEM_CHARS = 4
 # A part's odds of being at fault start at 1, and rise by this for each similar failure that an edit to it fixed.
 FIX_WEIGHT = 3
+# A failure points to a supporting file if it names the file, or has this many words that only that file has.
+MIN_CLUE = 2
+# An optimiser that works on every part in turn gets only this many of the supporting files.
+MAX_SHORTLISTED_FILES = 3
 
 
 @dataclass(frozen=True)
@@ -170,12 +212,45 @@ class PartEdit:
 
 @dataclass(frozen=True)
 class PromptParts:
-    """The names of a prompt's parts: `all` in order, the `open` ones (not frozen), and those that describe `tools`."""
+    """The names of a prompt's parts: `all` in order, the `open` ones (not frozen), and those that describe `tools`.
+
+    A folder has a name for each of its files. `texts` holds the baseline's text of the supporting ones.
+    """
 
     all: Sequence[str]
     open: Sequence[str]
     tools: Collection[str]
     metrics: Mapping[str, Metric]
+    origins: Mapping[str, Origin] = field(default_factory=dict)
+    texts: Mapping[str, str] = field(default_factory=dict)
+    examples_are_asked_for: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        baseline: Candidate,
+        settings: SearchSettings,
+        tools: Collection[str],
+        metrics: Mapping[str, Metric],
+        origins: Mapping[str, Origin],
+        proposer_tokens: int,
+    ) -> "PromptParts":
+        """Returns the baseline's parts. A supporting file that would fill half of a request is not open."""
+        names = list(baseline.prompts)
+        texts = {name: str(baseline.prompts[name]) for name in names if name in origins and origins[name].is_supporting}
+        max_bytes = proposer_tokens * BYTES_PER_TOKEN // 2
+        unfrozen = [name for name in names if not is_frozen(name, settings)]
+        open_names = [name for name in unfrozen if len(texts.get(name, "").encode()) <= max_bytes]
+        return cls(names, open_names, tools, metrics, origins, texts, "examples" in settings.model_fields_set)
+
+    @property
+    def main(self) -> list[str]:
+        """The open parts without the supporting files of folders, unless nothing else is open."""
+        return [name for name in self.open if name not in self.texts] or list(self.open)
+
+    def written_name(self, name: str) -> str:
+        """Returns the part's name as the experiment has it, which for a folder's file is the folder's."""
+        return (name in self.origins and self.origins[name].folder) or name
 
     def odds_of_fault(self, failure: CaseResult, edits: Sequence[PartEdit]) -> Counter[str]:
         """Returns a weight for each open part, in proportion to how likely that part is to have caused the failure.
@@ -187,33 +262,105 @@ class PromptParts:
             return Counter(self.open)
 
         # A fault in an earlier part, such as a router, explains those after it.
-        named = [named_part(name, self.metrics[name], self.all) for name in failure.reasons]
-        for part in self.all:
-            if part in named:
-                return Counter([part] if part in self.open else [])
+        named = [self._named_by(name) for name in failure.reasons]
+        first_named = next((part for name in self.all for part in named if part and belongs_to(name, part)), None)
+        possible = [name for name in self.open if not first_named or belongs_to(name, first_named)]
+        if first_named and len(possible) < 2:
+            return Counter(possible)
 
-        # A tool's description matters only to a failure that involves the tool.
-        reply_data = [attempt.data for attempt in failure.attempts if attempt.usage]
-        mentions = " ".join(failure.reasons.values()) + str(reply_data)
-        involved = [part for part in self.open if part not in self.tools or part in mentions]
-        odds = Counter(involved or self.open)
+        odds = Counter(self._suspects(possible, failure, edits))
         for edit in edits:
             if edit.part in odds:
                 odds[edit.part] += FIX_WEIGHT * max(0, edit.fixes(set(failure.reasons)))
         return odds
 
+    def shortlist(self, failures: Sequence[CaseResult]) -> list[str]:
+        """Returns the open parts, but of the supporting files only the few that these failures point to most."""
+        files = [name for name in self.open if name in self.texts]
+        clues: Counter[str] = Counter()
+        for failure in failures:
+            clues.update(self._clues(files, failure))
+        left_out = set(sorted(files, key=lambda name: -clues[name])[MAX_SHORTLISTED_FILES:])
+        return [name for name in self.open if name not in left_out]
+
     def answering(self) -> list[str]:
         """Returns the open parts that can take examples of the final answer.
 
-        That excludes tool descriptions, and parts for an intermediate step, whose metrics read the agent's `data`.
+        That excludes tool descriptions, parts whose origin takes no examples, and parts for an intermediate step, whose
+        metrics read the agent's `data`.
         """
-        parts = [part for part in self.open if part not in self.tools]
+        parts = [part for part in self.open if part not in self.tools and self._takes_examples(part)]
         if len(self.all) == 1:
             return parts
-        inner_steps = {
-            named_part(name, metric, self.all) for name, metric in self.metrics.items() if metric.of.startswith("data")
-        }
-        return [part for part in parts if part not in inner_steps]
+        inner_steps = {self._named_by(name) for name, metric in self.metrics.items() if metric.of.startswith("data")}
+        return [part for part in parts if not inner_steps & {part, self.written_name(part)}]
+
+    def _takes_examples(self, name: str) -> bool:
+        return name not in self.origins or self.origins[name].takes_examples(self.examples_are_asked_for)
+
+    def _named_by(self, metric: str) -> str | None:
+        return named_part(metric, self.metrics[metric], list(dict.fromkeys(map(self.written_name, self.all))))
+
+    def _suspects(self, possible: Sequence[str], failure: CaseResult, edits: Sequence[PartEdit]) -> list[str]:
+        """Returns the parts that a failure involves: not a tool that it does not name, nor most files of a folder.
+
+        But the model may have overlooked just such a docstring or file. So once each of the involved parts has been
+        edited, the likeliest of the others that has not is added.
+        """
+        answered = [attempt for attempt in failure.attempts if attempt.usage]
+        mentions = " ".join(failure.reasons.values()) + str([attempt.data for attempt in answered])
+        called = {call.name for attempt in answered for call in calls_in(attempt.messages)}
+        clues = self._clues([name for name in possible if name in self.texts], failure)
+        pointed_to = [name for name, weight in clues.most_common(1) if weight >= MIN_CLUE]
+
+        def is_involved(name: str) -> bool:
+            if name in self.texts:
+                return name in pointed_to
+            if name in self.origins and self.origins[name].kind == "tool":
+                function = self.origins[name].function
+                return function in called or function in mentions
+            return name not in self.tools or name in mentions
+
+        involved = list(filter(is_involved, possible))
+        edited = {edit.part for edit in edits}
+        if edited.issuperset(involved):
+            untried = [name for name in possible if name in self.origins and name not in edited]
+            involved += sorted(untried, key=lambda name: (name in self.texts, -clues[name]))[:1]
+        return involved or list(possible)
+
+    def _clues(self, files: Sequence[str], failure: CaseResult) -> Counter[str]:
+        """Returns how strongly a failure points to each supporting file: by its name, and by words that only it has."""
+        if not files:
+            return Counter()
+        attempt = failure.worst
+        complaint = " ".join([*failure.reasons.values(), failure.case.text]).casefold()
+        activity = as_text([attempt.output, attempt.messages, attempt.data]).casefold()
+        words = _words(complaint)
+        clues: Counter[str] = Counter()
+        for name in files:
+            path = PurePath(name.casefold())
+            stem_words = _words(path.stem)
+            clues[name] = min(len(words & self._own_words[name]), MIN_CLUE)
+            clues[name] += MIN_CLUE * (bool(stem_words) and stem_words <= words)
+            clues[name] += MIN_CLUE * (2 * (path.name in complaint) + (path.name in activity))
+        return clues
+
+    @cached_property
+    def _own_words(self) -> dict[str, set[str]]:
+        """The words of each supporting file that no other has."""
+        words_by_file = {name: _words(text.casefold()) for name, text in self.texts.items()}
+        counts = Counter(word for words in words_by_file.values() for word in words)
+        return {name: {word for word in words if counts[word] == 1} for name, words in words_by_file.items()}
+
+
+def is_frozen(name: str, settings: SearchSettings) -> bool:
+    """Returns whether `search.frozen` lists this part or file, or its folder."""
+    return any(belongs_to(name, frozen.rstrip("/")) for frozen in settings.frozen)
+
+
+def _words(text: str) -> set[str]:
+    """Returns a lower-case text's words of three letters or more, with digits, and its pairs of Chinese characters."""
+    return {*re.findall(r"[a-z][a-z\d]{2,}", text), *re.findall(r"(?=([\u4e00-\u9fff]{2}))", text)}
 
 
 def named_part(name: str, metric: Metric, parts: Sequence[str]) -> str | None:
@@ -223,7 +370,7 @@ def named_part(name: str, metric: Metric, parts: Sequence[str]) -> str | None:
     names: a metric called "routing_is_right" measures the part "router".
     """
     if metric.part:
-        return metric.part
+        return metric.part.rstrip("/")
     for word in re.split(r"[\W_]+", metric.of.casefold()) + re.split(r"[\W_]+", name.casefold()):
         if word in ("output", "messages", "data"):
             continue

@@ -20,6 +20,10 @@ same_prompt: The prompt is the same.
 same_wording: The wording is the same.
 examples: "Examples: {0} before, {1} after"
 folded: {same: "{0:,} characters are unchanged", removed: "{0:,} more characters are removed"}
+whole: {added: "only in the new version, {0:,} characters", removed: "only in the old version, {0:,} characters"}
+code_changes: The code
+more_files: "Other files: {0:,}"
+more_lines: "The HTML report has {0:,} more lines of this diff."
 new_prompt: The whole new prompt
 current_prompt: The current version
 unfold: "Show all {0:,} characters"
@@ -114,6 +118,7 @@ attempts: "Passed {passes} of {attempts} attempts"
 attempt: "Attempt {0}"
 no_answer: There is no text to show.
 speakers: {user: User, assistant: Agent, system: System, call: Calls, result: Result, other: Message}
+workspace: Changes to the workspace
 state: Final state
 data: Data
 

@@ -20,6 +20,10 @@ same_prompt: 提示词没有改动。
 same_wording: 正文没有改动。
 examples: "示例：改动前 {0} 条，改动后 {1} 条"
 folded: {same: "{0:,} 个字符未改动", removed: "另删除了 {0:,} 个字符"}
+whole: {added: "仅新版本有，{0:,} 个字符", removed: "仅旧版本有，{0:,} 个字符"}
+code_changes: 代码
+more_files: "其他文件：{0:,} 个"
+more_lines: "这份差异另有 {0:,} 行，见 HTML 报告。"
 new_prompt: 完整的新提示词
 current_prompt: 当前版本
 unfold: "展开全部 {0:,} 个字符"
@@ -114,6 +118,7 @@ attempts: "{attempts} 次尝试中通过 {passes} 次"
 attempt: "第 {0} 次尝试"
 no_answer: 没有可显示的文本。
 speakers: {user: 用户, assistant: 智能体, system: 系统, call: 调用, result: 返回, other: 消息}
+workspace: 对工作区的改动
 state: 最终状态
 data: 数据
 

@@ -20,6 +20,7 @@ from urllib.parse import quote
 
 from promptvet.evaluation.comparison import Pair, Paired, compare
 from promptvet.evaluation.objectives import SAVED_LABEL, Objective
+from promptvet.outputs.report.code_change import FileDiff, file_diffs
 from promptvet.outputs.report.figures import SplitResults, Versions, slice_name
 from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet.results import EvalResult
@@ -368,9 +369,16 @@ def simulated_goal(attempt: Attempt) -> str:
     return ""
 
 
+def workspace_changes(attempt: Attempt) -> list[FileDiff]:
+    """Returns what the agent did to the files of its workspace."""
+    diff = attempt.data.get("diff")
+    return file_diffs(diff) if isinstance(diff, str) else []
+
+
 def data_sections(attempt: Attempt) -> dict[str, str]:
     """Returns the final "state" and the rest of the "data" as indented JSON, each only if there is any."""
-    other_data = {name: value for name, value in attempt.data.items() if name not in ("state", SAVED_LABEL)}
+    shown_elsewhere = ["state", SAVED_LABEL, *(["diff"] if workspace_changes(attempt) else [])]
+    other_data = {name: value for name, value in attempt.data.items() if name not in shown_elsewhere}
     sections = {"state": attempt.data.get("state"), "data": other_data or None}
     return {
         name: json.dumps(value, ensure_ascii=False, indent=2) for name, value in sections.items() if value is not None

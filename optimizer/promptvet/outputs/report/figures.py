@@ -43,12 +43,14 @@ class SplitResults:
 class Versions:
     """The versions that a report shows, with their results on each split, the held-out one first.
 
-    With nothing to compare, `new` is the current version and `old` is None.
+    With nothing to compare, `new` is the current version and `old` is None. `trial` is the new version's, if
+    that was chosen on train only.
     """
 
     old: Side | None
     new: Side | EvalResult
     splits: list[SplitResults]
+    trial: TrialResult | None = None
 
 
 def versions_in(run: Run, trials: Sequence[TrialResult]) -> Versions:
@@ -75,12 +77,13 @@ def versions_in(run: Run, trials: Sequence[TrialResult]) -> Versions:
         # The chosen candidate is not stored as a winner, so its results come from its trial. Trial 0 is the baseline.
         trial = next(trial for trial in trials if trial.kept and trial.number > 0)
         side = Side(prompts=trial.prompts, model=trial.model, params=trial.params, train=trial.summary, holdout=None)
-        return Versions(result.baseline, side, [SplitResults("train", train["baseline"], _evaluation_of(trial))])
+        splits = [SplitResults("train", train["baseline"], _evaluation_of(trial))]
+        return Versions(result.baseline, side, splits, trial)
     return Versions(old=None, new=result.baseline, splits=[SplitResults("train", before=None, after=train["baseline"])])
 
 
 def _evaluation_of(trial: TrialResult) -> Evaluation:
-    """Rebuilds an `Evaluation` from the attempts that a trial stores."""
+    """Rebuilds an `Evaluation` from the attempts that a trial stores. Its candidate lacks the hash of the code."""
     results = {
         case_id: CaseResult.from_attempts(attempts, vetoes={})
         for case_id, attempts in attempts_by_id(trial.cases).items()
@@ -186,22 +189,24 @@ def slice_name(field: str, value: str) -> str:
 def _columns(versions: Versions, trials: Sequence[TrialResult]) -> Iterator[TableColumn]:
     """Yields the columns: for each split, the old version if there is one, and then the new version."""
 
-    def column(split: str, when: Literal["before", "after"] | None, version: Side | EvalResult) -> TableColumn:
+    def column(split: SplitResults, when: Literal["before", "after"] | None, version: Side | EvalResult) -> TableColumn:
         if isinstance(version, EvalResult):
-            return TableColumn(split, when, version.summary, trial=None)
-        if split == "holdout":
+            return TableColumn(split.name, when, version.summary, trial=None)
+        if split.name == "holdout":
             assert version.holdout
-            return TableColumn(split, when, version.holdout, trial=None)
-        candidate = Candidate(version.prompts, version.model, version.params)
-        trial = next((trial for trial in trials if trial.candidate == candidate.id), None)
-        return TableColumn(split, when, version.train, trial)
+            return TableColumn(split.name, when, version.holdout, trial=None)
+        if when == "after" and versions.trial:
+            return TableColumn(split.name, when, version.train, versions.trial)
+        evaluation = split.before if when == "before" and split.before else split.after
+        trial = next((trial for trial in trials if trial.candidate == evaluation.candidate.id), None)
+        return TableColumn(split.name, when, version.train, trial)
 
     for split in versions.splits:
         if versions.old:
-            yield column(split.name, "before", versions.old)
-            yield column(split.name, "after", versions.new)
+            yield column(split, "before", versions.old)
+            yield column(split, "after", versions.new)
         else:
-            yield column(split.name, None, versions.new)
+            yield column(split, None, versions.new)
 
 
 def _scores_by_slice(summary: Summary) -> dict[tuple[str, str], float | None]:

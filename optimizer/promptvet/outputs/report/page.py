@@ -26,6 +26,7 @@ from promptvet.config.prompts import readable
 from promptvet.notices import Language, Notice, say, weight_of, words
 from promptvet.outputs import wording
 from promptvet.outputs.report import case_list
+from promptvet.outputs.report.code_change import file_diffs, first_lines
 from promptvet.outputs.report.figures import ReportTables, Versions, draw_charts, versions_in
 from promptvet.outputs.report.prompt_change import prompt_changes
 from promptvet.records import worst_by_id
@@ -38,6 +39,9 @@ MARK = "<!-- A promptvet report -->"
 """Text that every report contains. `report` refuses to overwrite a file that lacks it."""
 
 HARMFUL_VERDICTS = ("vetoed", "regressed")
+# How much of a change to code the short report shows. A comment on a pull request holds 65,536 characters.
+MAX_SHORT_DIFF_LINES = 120
+MAX_SHORT_DIFF_FILES = 30
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,10 @@ def render_html(run: Run, trials: Sequence[TrialResult], latest: Run, language: 
 def render_markdown(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language, reveal: bool) -> str:
     """Returns the short version of a report, for a pull request. The arguments are those of `render_html`."""
     page = _environment(is_html=False).get_template("short.md")
-    return _printable(page.render(_context(run, trials, latest, language, reveal)))
+    context = _context(run, trials, latest, language, reveal)
+    lines, more_lines = first_lines(context["code_changes"], MAX_SHORT_DIFF_LINES)
+    code = _fenced("\n".join(line.text for line in lines))
+    return _printable(page.render(context, code=code, more_lines=more_lines, max_files=MAX_SHORT_DIFF_FILES))
 
 
 def _context(
@@ -103,6 +110,7 @@ def _context(
     # An "aside" is not about the result, and is listed separately.
     warnings = [warning for warning in run.warnings if weight_of(warning) != "aside"]
     reasons = [headline.lead, *result.reasons] if headline.lead else result.reasons
+    names = {*versions.new.prompts, *(versions.old.prompts if versions.old else ())}
 
     return {
         "mark": MARK,
@@ -126,7 +134,9 @@ def _context(
         "versions": versions,
         "settings": wording.changed_settings(versions.old, versions.new) if versions.old else [],
         "changes": prompt_changes(versions.old.prompts, versions.new.prompts) if versions.old else [],
-        "prompt": readable(versions.new.prompts).strip(),
+        "names_parts": len(names) > 1 or any("/" in name for name in names),
+        "code_changes": file_diffs(search.code_diff or "") if search else [],
+        "prompt": readable({name: content for name, content in versions.new.prompts.items() if content}).strip(),
         "tables": ReportTables(versions, trials, run.objective),
         "case_list": case_list,
         "hidden_count": len(whole.hidden_cases().ids),
@@ -241,6 +251,12 @@ def _figure(value: float | None, form: str = ".3f") -> str:
 def _as_markdown(value: object) -> str:
     """Returns any value as one line of Markdown that holds no markup, link or mention."""
     return _escape_markdown(one_line(as_text(value)))
+
+
+def _fenced(diff: str) -> str:
+    """Returns a diff as a Markdown code block, whose fence is longer than any run of backticks in it."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", diff))])
+    return f"{fence}diff\n{diff}\n{fence}"
 
 
 def _message_as_html(text: str) -> Markup:

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 
 from rapidfuzz.distance import Indel
 
-from promptvet.config.prompts import Content, readable
+from promptvet.config.prompts import Content, readable, text_of
 from promptvet.results import Prompts
 
 # A passage that keeps less than this share of its text is shown as replaced, since scattered matches only distract.
@@ -30,8 +30,8 @@ MIN_FOLDED_SPAN_TOKENS = 4 * CONTEXT_TOKENS
 # spaces, so each of their characters is a token.
 _TOKEN = re.compile(r"[^\W\u2e80-\u9fff]+|\s+|.")
 # The block of examples that the search writes into a text prompt, and the start of each example's answer.
-_EXAMPLE_BLOCK = re.compile(r"\n*^(?:Examples:|示例：)\n\n.*^(?:Output: |输出：)[^\n]+(?:\n[^\n]+)*", re.M | re.S)
-_EXAMPLE_ANSWER = re.compile(r"^(?:Output: |输出：)", re.M)
+_EXAMPLE_BLOCK = re.compile(r"\n*^ *(?:Examples:|示例：)\n\n.*^ *(?:Output: |输出：)[^\n]+(?:\n[^\n]+)*", re.M | re.S)
+_EXAMPLE_ANSWER = re.compile(r"^ *(?:Output: |输出：)", re.M)
 
 
 class DiffSpan(NamedTuple):
@@ -47,13 +47,15 @@ class PartChange:
     """The change in one part of a prompt.
 
     `wording` and `examples` are diffs, and are empty if nothing changed. `counts` is the number of examples before and
-    after.
+    after. `whole` is set if only one version has the part, and `chars` is then its length.
     """
 
     name: str
     wording: list[DiffSpan]
     examples: list[DiffSpan]
     counts: tuple[int, int]
+    whole: Literal["added", "removed"] | None = None
+    chars: int = 0
 
 
 class _PartText(NamedTuple):
@@ -65,9 +67,15 @@ class _PartText(NamedTuple):
 
 
 def prompt_changes(before: Prompts, after: Prompts) -> list[PartChange]:
-    """Returns the change in each part that differs."""
+    """Returns the change in each part that differs. A blank part counts as one that is not there."""
     changes = []
     for name in before | after:
+        old_text, new_text = (text_of(prompts.get(name, "")).strip() for prompts in (before, after))
+        if bool(old_text) != bool(new_text):
+            kind: Literal["added", "removed"] = "added" if new_text else "removed"
+            spans = [DiffSpan(kind, _as_text((after if new_text else before)[name]))]
+            changes.append(PartChange(name, spans, [], (0, 0), kind, len(old_text + new_text)))
+            continue
         old = _separate_examples(before.get(name, ""))
         new = _separate_examples(after.get(name, ""))
         wording = word_diff(old.wording, new.wording)

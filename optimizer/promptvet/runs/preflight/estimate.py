@@ -19,6 +19,7 @@ from itertools import islice
 from statistics import fmean
 from typing import Any, Literal, NamedTuple, Self
 
+from promptvet.config.prompts import text_of
 from promptvet.config.settings import AgentSettings, Model, Settings
 from promptvet.models.backend import max_tokens
 from promptvet.models.prices import pricing_of, row_for
@@ -36,11 +37,11 @@ from promptvet.runs.budget import (
 )
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import has_journal, open_journal
-from promptvet.search.proposers.briefing import BYTES_PER_TOKEN
+from promptvet.search.origins import origins_of
 from promptvet.search.proposers.examples import MAX_SHARE_OF_TRAIN
 from promptvet.search.race import race_cost
 from promptvet.search.strategies.native import EXAMPLES, REWRITE, SETTINGS, WIDTH
-from promptvet.search.task import PromptParts, max_prompt_chars
+from promptvet.search.task import BYTES_PER_TOKEN, PromptParts, max_prompt_chars, search_settings
 from promptvet_metrics import Transcript
 from promptvet_metrics.custom import locate
 from promptvet_metrics.records import as_text
@@ -290,15 +291,17 @@ def _native_races(experiment: Experiment, train: int) -> _SearchSize:
 
 def _max_examples(experiment: Experiment) -> float:
     """Returns how many examples a candidate may have, which is 0 if no part of the prompt can take any."""
-    settings = experiment.settings
-    names = list(experiment.baseline.prompts)
-    unfrozen = [name for name in names if name not in settings.search.frozen]
-    parts = PromptParts(
-        names, unfrozen, [tool.name for tool in settings.agent.tools], experiment.scoring.metric_by_name
-    )
-    if settings.agent.judge or settings.simulated_user or not parts.answering():
+    if not _parts(experiment).answering():
         return 0
-    return min(settings.search.examples, MAX_SHARE_OF_TRAIN * len(experiment.cases.train))
+    return min(search_settings(experiment.settings).examples, MAX_SHARE_OF_TRAIN * len(experiment.cases.train))
+
+
+def _parts(experiment: Experiment) -> PromptParts:
+    settings, baseline = experiment.settings, experiment.baseline
+    origins = origins_of(experiment.source.parts, baseline.prompts, settings.syntax, settings.agent.is_own)
+    tools = [tool.name for tool in settings.agent.tools]
+    metrics = experiment.scoring.metric_by_name
+    return PromptParts.of(baseline, settings.search, tools, metrics, origins, proposer_tokens(settings))
 
 
 def _share_of_calls(role: ModelRole, roles: Sequence[ModelRole]) -> float:
@@ -379,7 +382,10 @@ def _typical_lengths(experiment: Experiment, role: ModelRole) -> _CallLengths:
     steps = 1
     if role.name == "agent" and experiment.settings.agent.is_own:
         # The user's own agent is a black box, so it is assumed to make one model call for each part of its prompt.
-        steps = max(1, len(experiment.baseline.prompts))
+        # Descriptions and a skill's files only go along with those calls.
+        origins = _parts(experiment).origins
+        kinds = [origins[name].kind if name in origins else "key" for name in experiment.baseline.prompts]
+        steps = max(1, sum(kind in ("signature", "constant", "key") for kind in kinds))
     request, last_reply = _request_and_reply_tokens(experiment, role, steps)
     if role.name == "agent":
         request += _tokens_added_by_search(experiment)
@@ -398,7 +404,10 @@ def _typical_lengths(experiment: Experiment, role: ModelRole) -> _CallLengths:
 def _request_and_reply_tokens(experiment: Experiment, role: ModelRole, steps: int) -> tuple[float, float]:
     """Returns a role's typical input tokens, summed over its `steps` model calls, and the tokens of its last reply."""
     settings = experiment.settings
-    prompt = _tokens(experiment.baseline.text) + MESSAGE_FRAME_TOKENS
+    # An agent reads a skill's supporting files only now and then, and the proposer gets excerpts of them.
+    supporting = _parts(experiment).texts
+    texts = [text_of(content) for name, content in experiment.baseline.prompts.items() if name not in supporting]
+    prompt = _tokens("\n".join(texts)) + MESSAGE_FRAME_TOKENS
     case = _case_tokens(experiment)
     answer = _answer_tokens(experiment)
     if settings.simulated_user:
@@ -410,7 +419,9 @@ def _request_and_reply_tokens(experiment: Experiment, role: ModelRole, steps: in
         return USER_TEMPLATE_TOKENS + case + answer, USER_MESSAGE_TOKENS
     if role.name == "proposer":
         train = len(experiment.cases.train) * (case + answer + 6 * MESSAGE_FRAME_TOKENS)
-        return PROPOSER_TEMPLATE_TOKENS + prompt + train, PROPOSER_FINDINGS_TOKENS + ADDED_RULES_TOKENS + prompt
+        excerpts = min(sum(map(_tokens, supporting.values())), proposer_tokens(settings) / 4)
+        request = PROPOSER_TEMPLATE_TOKENS + prompt + excerpts + train
+        return request, PROPOSER_FINDINGS_TOKENS + ADDED_RULES_TOKENS + prompt
     if role.name == "judge":
         return JUDGE_TEMPLATE_TOKENS + case + answer, JUDGE_REPLY_TOKENS
     if settings.agent.judge:

@@ -15,6 +15,7 @@ The first half of this file ranks the trials, and the second builds each run's c
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Any, Literal
 
 from promptvet.config.files import to_json
@@ -127,9 +128,10 @@ class MlflowRun:
         self.params |= {safe_name(key): as_text(value)[:MAX_VALUE_CHARS] for key, value in settings.items()}
 
     def add_prompts(self, prompts: Prompts, files: Mapping[str, str], folder: str) -> None:
-        """Adds each part of a prompt to a folder of artifacts, under its name in `files`."""
-        for part, content in prompts.items():
-            self.files[f"{folder}/{files[part]}"] = prompt_file_text(content, files[part])
+        """Adds each part of a prompt to a folder of artifacts, unless it is left out. `files` are the run's."""
+        for part, name in artifact_names(prompts, files).items():
+            if prompts[part]:
+                self.files[f"{folder}/{name}"] = prompt_file_text(prompts[part], name)
 
     def add_attempts(self, name: str, attempts: Sequence[Attempt]) -> None:
         """Adds a table with a row for each attempt."""
@@ -212,7 +214,7 @@ def trial_run(run: Run, ranked: RankedTrial, parent_id: str) -> MlflowRun:
             entry.add_summary(side.holdout, "holdout.")
             entry.add_attempts("holdout.json", run.findings.holdout[role].attempts)
         if role == "winner":
-            entry.files["diff.txt"] = diff(result.baseline.prompts, result.winner.prompts)
+            entry.files["diff.txt"] = _whole_diff(result)
             note = [*_verdict_in_words(result), "", *note]
     entry.add_note(note, trial.prompts)
     return entry
@@ -225,6 +227,41 @@ def safe_name(name: str) -> str:
     """
     safe = re.sub(r"[^\w .-]|^\.", "_", name)[:MAX_NAME_CHARS]
     return safe if safe == name else f"{safe}-{digest(name, 4)}"
+
+
+def artifact_names(prompts: Prompts, files: Mapping[str, str]) -> dict[str, str]:
+    """Returns a valid and distinct name for each part's artifact. `files` has the paths of the parts' files.
+
+    A prompt file keeps its own name, and a folder's file its path. A string in source is named after its part.
+    """
+    names: dict[str, str] = {}
+    taken = set()
+    for part, content in prompts.items():
+        file = PurePosixPath(files.get(part, "").partition("::")[0])
+        is_in_source = isinstance(content, str) and file.suffix.lower() in (".py", ".json", ".yaml", ".yml")
+        if "/" in part:
+            name = "/".join(safe_name(segment) or "_" for segment in part.split("/"))
+        elif is_in_source or not file.name:
+            name = safe_name(part) + (".txt" if isinstance(content, str) else ".yaml")
+        else:
+            name = file.name
+        # Some file systems ignore letter case.
+        if name.casefold() in taken:
+            name = f"{safe_name(part)}-{digest(part, 4)}{PurePosixPath(name).suffix}"
+        taken.add(name.casefold())
+        names[part] = name
+    return names
+
+
+def _whole_diff(result: OptimizeResult) -> str:
+    """Returns the diff of the prompts, file by file if they have a folder, and then that of the agent's code."""
+    before = result.baseline.prompts
+    after = result.winner.prompts if result.winner else before
+    text = diff(before, after)
+    if any("/" in name for name in before | after):
+        diffs = {name: diff({name: before.get(name, "")}, {name: after.get(name, "")}) for name in before | after}
+        text = "".join(f"# {name}\n{lines}" for name, lines in diffs.items() if lines)
+    return text + (result.code_diff or "")
 
 
 def _trial_name(run: Run, ranked: RankedTrial) -> str:
@@ -264,7 +301,8 @@ def _add_verdict(entry: MlflowRun, result: OptimizeResult, findings: Findings, f
     if result.winner and result.gain:
         entry.add_settings(result.winner.model, result.winner.params)
         entry.add_metrics(result.gain.model_dump(), "gain.")
-        entry.files["diff.txt"] = diff(result.baseline.prompts, result.winner.prompts)
+    if (result.winner and result.gain) or result.code_diff:
+        entry.files["diff.txt"] = _whole_diff(result)
     entry.add_records("pieces.json", result.pieces)
     entry.add_records("front.json", result.front)
     if findings.dropped:

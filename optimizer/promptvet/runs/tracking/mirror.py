@@ -23,6 +23,7 @@ import mlflow
 from filelock import Timeout
 from mlflow.entities import Metric, Param, RunTag
 
+from promptvet.config.prompts import text_of
 from promptvet.models.secrets import Secrets
 from promptvet.notices import say
 from promptvet.results import OptimizeResult
@@ -50,6 +51,7 @@ from promptvet.runs.tracking.traces import MAX_TRACES_PER_SIDE, choose_traces, l
 from promptvet_metrics.records import as_text, digest
 
 MAX_ATTEMPTS_READ = 10_000  # Of a larger `eval`, only this many attempts are read, and then some later failures.
+MAX_REGISTERED_CHARS = 100_000  # MLflow's limit for the text of a prompt.
 RETRY_AFTER_SECONDS = 5  # A run that failed more recently than this is not tried again at the end.
 WATCH_SECONDS = 0.02  # How often the process checks that the journal is still there.
 STATUSES = {"running": "RUNNING", "stopped": "KILLED", "finished": "FINISHED"}
@@ -224,6 +226,9 @@ class RunMirror:
         # Unity Catalog reserves the dot in a tag's key.
         prefix = "promptvet_" if is_databricks(run.tracking_uri) else "promptvet."
         for part, content in result.winner.prompts.items():
+            # The registry would refuse these, and with them the other parts.
+            if not text_of(content).strip() or len(text_of(content)) > MAX_REGISTERED_CHARS:
+                continue
             registered_name = prompt_name(run.tracking_uri, name, part)
             version = self._latest_version(registered_name)
             if not version or version.template != content:

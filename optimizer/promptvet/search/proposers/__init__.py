@@ -4,7 +4,7 @@
 model or its parameters. A strategy calls them, and scores the proposals that they return.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from statistics import fmean
@@ -34,13 +34,17 @@ class ProposalContext:
     ranking: Ranking
     random: Random
 
-    def draw_parts_at_fault(self) -> list[str]:
-        """Returns a prompt part for each of the parent's failures, drawn at random by its odds of having caused it."""
+    def draw_parts_at_fault(self, preferred: Collection[str] = ()) -> list[str]:
+        """Returns a prompt part for each of the parent's failures, drawn at random by its odds of having caused it.
+
+        If any of the `preferred` parts may have caused a failure, one of them is drawn for it.
+        """
         edits = list(self._single_part_edits())
         parts = []
         for failure in failures_of(self.parent.evaluation, self.task.objective):
             if odds := self.task.parts.odds_of_fault(failure, edits):
-                parts.append(self.random.choice(list(odds.elements())))
+                choices = list(odds.elements())
+                parts.append(self.random.choice([part for part in choices if part in preferred] or choices))
         return parts
 
     def draw_max_chars(self) -> float:
@@ -67,6 +71,6 @@ class ProposalContext:
             if trial.parent is None:
                 continue
             parent = self.trials[trial.parent]
-            changed = [name for name, part in trial.recipe.parts.items() if part != parent.recipe.parts[name]]
+            changed = [name for name, part in trial.recipe.parts.items() if part != parent.recipe.part(name)]
             if len(changed) == 1:
                 yield PartEdit(changed[0], parent.evaluation, trial.evaluation)

@@ -22,18 +22,17 @@ from promptvet.config.prompts import fields, readable
 from promptvet.evaluation.comparison import compare
 from promptvet.evaluation.objectives import failures_of
 from promptvet.records import Attempt, CaseResult, Evaluation
+from promptvet.search.origins import KINDS, VERBATIM, split_front_matter
 from promptvet.search.proposers import ProposalContext
 from promptvet.search.recipe import Part, Recipe, Trial
 from promptvet.search.task import Task
 from promptvet.stats import stratified
-from promptvet_metrics import Case
+from promptvet_metrics import Case, Metric
 from promptvet_metrics.conversations import text_of
 from promptvet_metrics.judged import Judged
 from promptvet_metrics.records import Message, as_text, fill, from_cell, is_empty, normal, quote, wrap_in_list
 from promptvet_metrics.tool_calls import calls_in
 
-# Converts token limits to bytes. This is about right for Chinese, and overestimates English tokens by about a quarter.
-BYTES_PER_TOKEN = 3
 # Stands where the middle of a text was cut out.
 GAP = " […] "
 # A request must have room for at least this many cases.
@@ -46,11 +45,13 @@ MAX_CONFUSIONS = 15
 MAX_CASES_NAMED = 30
 # A shorter line of a rubric, such as a heading, may be in a reason by chance.
 MIN_QUOTED_BYTES = 12
+# With less room than this, another file of the skill is only named.
+MIN_EXCERPT_BYTES = 100
 # The tags that structure a request or a reply, which `as_data` neutralises in users' text.
 _OWN_MARKUP = re.compile(r"<(/?\s*(?:cases?|instruction|new_instruction|edit|rule|findings|suspects)\b[^<>]*)>")
 
 
-def briefing(task: Task, recipe: Recipe, part: str) -> str:
+def briefing(task: Task, recipe: Recipe, part: str, room: int) -> str:
     """Returns a description of the agent, for a proposer that is to change one part of its prompt."""
     lines = []
     if task.settings.guidance:
@@ -59,12 +60,56 @@ def briefing(task: Task, recipe: Recipe, part: str) -> str:
         params = f", with {as_text(recipe.params)}" if recipe.params else ""
         lines.append(f"The model that must follow the instruction is {model}{params}.")
     lines.append(f"The aim is to raise the {task.objective.name}, and to break no metric that is a veto. The metrics:")
-    lines += [f"- {name}: {as_text(metric.description())}" for name, metric in task.shared_metrics.items()]
+    lines += [f"- {name}: {as_text(_options_of(metric))}" for name, metric in task.shared_metrics.items()]
     lines += _about_the_prompt(task, recipe, part)
     if task.tools:
         lines.append("The model's tools:")
         lines += [as_text(tool["function"]) for tool in task.tools]
-    return "\n".join(lines)
+    lines += other_files(recipe, part, room - byte_size(*lines))
+    return clipped("\n".join(lines), room)
+
+
+def _options_of(metric: Metric) -> object:
+    """Returns a metric's options, but not where its tests are: an instruction could lead the agent to them."""
+    options = metric.description()
+    return {key: value for key, value in options.items() if key != "files"} if metric.type == "command" else options
+
+
+def other_files(recipe: Recipe, name: str, room: int) -> list[str]:
+    """Returns the lines that show the files of the prompt's folders, other than the part `name`, within `room`.
+
+    A folder's main file, and those that name this part's file or that it names, come first and get the most room.
+    """
+    texts = {
+        other: part.instruction_with_rules
+        for other, part in recipe.parts.items()
+        if other != name and part.origin and part.origin.folder and part.base
+    }
+    if not texts:
+        return []
+    own_text = recipe.parts[name].instruction_with_rules
+
+    def share_of_room(other: str) -> float:
+        if recipe.parts[other].kind in ("skill", "instructions"):
+            return 1 / 2
+        is_linked = other.rpartition("/")[2] in own_text or name.rpartition("/")[2] in texts[other]
+        return 1 / 4 if is_linked else 0
+
+    lines = ["These other files stay as they are, so stay consistent with them. A long one is cut."]
+    # Short files go first, so that what they do not need of their share is left for the long ones.
+    order = sorted(texts, key=lambda other: (-share_of_room(other), len(texts[other])))
+    room -= byte_size(*lines)
+    by_heading = {f"=== {other} ===": other for other in order}
+    headings = _those_that_fit(by_heading, room // 2)
+    room -= byte_size(*headings)
+    for index, heading in enumerate(headings):
+        other = by_heading[heading]
+        allowed = int(room * max(share_of_room(other), 1 / (len(headings) - index)))
+        lines.append(heading)
+        if allowed >= min(MIN_EXCERPT_BYTES, byte_size(texts[other])):
+            lines.append(clipped(as_data(texts[other]), allowed))
+            room -= byte_size(lines[-1])
+    return lines
 
 
 def _about_the_prompt(task: Task, recipe: Recipe, name: str) -> Iterator[str]:
@@ -75,7 +120,7 @@ def _about_the_prompt(task: Task, recipe: Recipe, name: str) -> Iterator[str]:
     if part.examples:
         yield f"{len(part.examples)} train cases are added to it as examples, so write none of your own."
     for other_name, other in recipe.parts.items():
-        if other_name != name:
+        if other_name != name and not (other.origin and other.origin.folder):
             yield f'The part "{other_name}" stays as it is. {_where_it_goes(task, other_name, other)} It reads:'
             yield other.instruction_with_rules
 
@@ -86,6 +131,8 @@ def _where_it_goes(task: Task, name: str, part: Part) -> str:
         return "It is the description of the tool of that name."
     if task.agent_kind == "judge":
         return "It is the rubric by which a judge passes or fails an answer."
+    if part.origin:
+        return f"It is {KINDS[part.origin.kind]}. Its place is {part.origin.place}."
     if task.agent_kind != "tools":
         return "The owner's own program sends it to the model."
     if isinstance(part.base, list):
@@ -101,15 +148,36 @@ def constraints(task: Task, part: Part, max_chars: int) -> str:
         f"- The new instruction may have at most {max_chars} characters.",
         "- Write it in the language of the current instruction.",
         "- State general rules. Do not quote a case, or write a rule that fits only one.",
-        "- Add no placeholder.",
+        "- Add no placeholder." + (" Braces are plain text here: never double one." if part.syntax is VERBATIM else ""),
+        *_rules_of_its_place(part),
     ]
     if part.syntax.description:
         lines.append(f"- {part.syntax.description}")
     instruction = part.instruction_with_rules
     slots = sorted(part.syntax.slots(instruction).values())
+    slots += part.origin.expressions if part.origin else ()
     texts_to_keep = [text for text in task.settings.keep if text in instruction]
     lines += [f"- Keep this exactly: {text}" for text in slots + texts_to_keep]
     return "\n".join(lines)
+
+
+def _rules_of_its_place(part: Part) -> Iterator[str]:
+    if not part.origin:
+        return
+    if part.kind == "code":
+        yield "- It is a whole file of code or data, and must still parse. Put no prose in it, except as comments."
+    elif part.origin.is_instructions and split_front_matter(part.instruction)[0]:
+        yield (
+            "- Keep the front matter at the very top, between its two `---` lines, as valid YAML and with the same "
+            "`name`. If you change its `description`, put that in double quotes."
+        )
+    if part.origin.margin is not None:
+        yield (
+            "- Give only the docstring's text, with no quotes around it and no margin. Keep the layout of any section "
+            "such as `Args:`, and every name in it."
+        )
+    if part.kind in ("description", "tool") and "\n" not in part.instruction:
+        yield "- Keep it short: a sentence or two, on one line."
 
 
 class _Line(NamedTuple):
@@ -208,19 +276,23 @@ class CaseEvidence:
             if not is_empty(value):
                 yield _Line(f"{name}: {as_text(value)}", may_be_cut=True)
         yield from _input_lines(case, attempt)
-        yield from _reply_lines(attempt)
+        yield from _workspace_lines(attempt) if self._task.has_workspace else _reply_lines(attempt)
         if len(result.attempts) > 1:
             yield _Line(f"(the worst of {len(result.attempts)} attempts, of which {result.passes} passed)")
         yield from self._expectation_lines(case, attempt)
         for name, reason in result.reasons.items():
             veto_note = " (a veto)" if result.vetoes.get(name) else ""
-            yield _Line(f"failed {name}{veto_note}: {_without_rubric_files(reason, self._task, case)}")
+            text = f"failed {name}{veto_note}: {_without_rubric_files(reason, self._task, case)}"
+            # The output of tests can be as long as the diff, and neither must crowd out the other.
+            yield _Line(text, may_be_cut=self._task.has_workspace)
 
     def _expectation_lines(self, case: Case, attempt: Attempt) -> Iterator[_Line]:
         """Yields the fields that the metrics read, except those shown already and those that equal the output."""
         task = self._task
-        read_by_metrics = [name for metric in task.shared_metrics.values() for name in metric.fields()]
-        for name in dict.fromkeys(["expected", *read_by_metrics, "metrics"]):
+        # A `command` metric's fields say where its tests are, and so may a case's own metrics.
+        metrics = [metric for metric in task.shared_metrics.values() if metric.type != "command"]
+        names = ["expected", *(name for metric in metrics for name in metric.fields())]
+        for name in dict.fromkeys(names if task.has_workspace else [*names, "metrics"]):
             # What the proposer reads can end up in the prompt, and the agent must never see a simulated user's goal.
             if name == task.goal_field:
                 continue
@@ -266,6 +338,12 @@ def _reply_lines(attempt: Attempt) -> Iterator[_Line]:
         yield _Line("(the conversation reached its limit of turns, and the user was not done)")
     elif attempt.truncated:
         yield _Line("(the output was cut off at its limit)")
+
+
+def _workspace_lines(attempt: Attempt) -> Iterator[_Line]:
+    """Yields what an agent printed, and what it did to its workspace. The rest of its `data` repeats those."""
+    yield _Line(f"output: {attempt.output}", may_be_cut=True)
+    yield _Line(f"diff of the workspace:\n{attempt.data.get('diff') or '(no file changed)'}", may_be_cut=True)
 
 
 def _message_lines(messages: Sequence[Message]) -> Iterator[_Line]:
@@ -322,7 +400,7 @@ def _text_or_diff(current: str, attempt: str) -> str:
 
 
 def _instruction(trial: Trial, part: str) -> str:
-    return trial.recipe.parts[part].instruction_with_rules
+    return trial.recipe.part(part).instruction_with_rules
 
 
 def as_data(text: str) -> str:

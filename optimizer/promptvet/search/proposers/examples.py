@@ -12,7 +12,7 @@ from dataclasses import replace
 from random import Random
 
 from promptvet.config.approval import awaits_approval
-from promptvet.config.prompts import all_fields, slots
+from promptvet.config.prompts import fields, slots
 from promptvet.models.credentials import exposed_credentials
 from promptvet.models.secrets import Secrets
 from promptvet.records import Attempt
@@ -102,7 +102,7 @@ def example_pool(task: Task, trials: Sequence[Trial]) -> dict[str, Example]:
 
 def _varying_fields(task: Task) -> list[str]:
     """Returns the fields beside the input that an answer may rest on, and that differ between the train cases."""
-    names = all_fields(task.baseline.prompts.values(), task.syntax)
+    names = [name for part, content in task.baseline.prompts.items() for name in fields(content, task.syntax_of(part))]
     retrieved = [name for case in task.train for name in task.shown(case) if name.casefold() in ("context", "passages")]
     return [
         name
@@ -112,8 +112,8 @@ def _varying_fields(task: Task) -> list[str]:
 
 
 def _has_a_slot_for_passages(task: Task) -> bool:
-    contents = task.baseline.prompts.values()
-    return any(_RETRIEVED.search(slot) for content in contents for slot in slots(content, task.syntax))
+    parts = task.baseline.prompts.items()
+    return any(_RETRIEVED.search(slot) for part, content in parts for slot in slots(content, task.syntax_of(part)))
 
 
 def _attempts_at(case: Case, trials: Sequence[Trial]) -> list[Attempt]:

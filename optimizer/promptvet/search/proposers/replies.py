@@ -16,6 +16,7 @@ The last section, from `language_objection`, detects a rewrite that has switched
 """
 
 import re
+import textwrap
 import unicodedata
 from collections import Counter
 from collections.abc import Collection
@@ -26,6 +27,7 @@ from typing import Any, NamedTuple
 
 from promptvet.notices import Notice
 from promptvet.search.control_tokens import without_new_control_tokens
+from promptvet.search.origins import with_front_matter
 from promptvet.search.recipe import Part
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import quote
@@ -38,11 +40,15 @@ _OWN_TAGS = (*INSTRUCTION_TAGS, "findings", "suspects", "edit", "old", "new")
 # The longest text that counts as chatter. With more text than this outside its <rule> tags, a reply is taken to be a
 # whole instruction that happens to contain such tags.
 MAX_CHATTER_CHARS = 200
+# How much one reply may lengthen the one-line description of a field.
+MAX_DESCRIPTION_GROWTH_CHARS = 500
 
 # A fenced block: the text before it, its fence, its body, and the text after it.
 _FENCE = re.compile(
     r"(.*?)^(```+|~~~+) *(?:|te?xt|plaintext|markdown|md|prompt|jinja2?) *\n(.*)\n\2 *$(.*)", re.S | re.M
 )
+# The same in any language, since a file of a skill may be a script.
+_ANY_FENCE = re.compile(r"(.*?)^(```+|~~~+) *[\w+-]* *\n(.*)\n\2 *$(.*)", re.S | re.M)
 _ABOUT_A_PROMPT = re.compile(r"prompt|instruction|version|提示词|指令|版本", re.I)
 # Chatter before and after an instruction, such as "Here is the new prompt:" and "Hope this helps".
 _OPENING = re.compile(
@@ -110,15 +116,17 @@ def apply_reply(reply: str, part: Part) -> Part:
     reply = without_new_control_tokens(re.sub(r"\r\n?", "\n", reply), current)
     for tag in INSTRUCTION_TAGS:
         if f"<{tag}>" not in current and (match := re.match(rf".*<{tag}>(.*)</{tag}>", reply, re.S)):
-            return _rewritten(part, match[1])
+            return _rewritten(part, match[1], is_tagged=True)
 
     reply = _without_thoughts(reply, current)
     edits = [] if "<edit>" in current else _tagged("edit", reply)
     rules = [] if "<rule>" in current else _tagged("rule", reply)
     beside_rules = re.sub(r"<rule>.*?</rule>", "", reply, flags=re.S)
     if not edits and (not rules or len(beside_rules) > MAX_CHATTER_CHARS):
-        return _rewritten(part, reply)
+        return _rewritten(part, reply, is_tagged=False)
 
+    if rules and part.kind == "code":
+        raise UnusableReply(Notice("trial.why_rule_in_code"))
     if edits:
         for edit in edits:
             current = _edited(current, edit)
@@ -127,7 +135,9 @@ def apply_reply(reply: str, part: Part) -> Part:
     new_rules = [rule for rule in dict.fromkeys(rules) if rule and part.syntax.escape(rule) not in current]
     for rule in new_rules:
         _check_text(rule, part)
-    return replace(part, rules=(*part.rules, *new_rules))
+    changed = replace(part, rules=(*part.rules, *new_rules))
+    _check_length(changed.instruction_with_rules, part)
+    return changed
 
 
 def _tagged(tag: str, reply: str) -> list[str]:
@@ -143,11 +153,14 @@ def _without_thoughts(reply: str, current: str) -> str:
     return re.sub(rf"^\s*(?:<({tags})>.*?</\1>\s*)+", "", reply, flags=re.S | re.M).strip()
 
 
-def _rewritten(part: Part, text: str) -> Part:
+def _rewritten(part: Part, text: str, is_tagged: bool) -> Part:
     """Returns the part with a whole new instruction, which ends in the same line breaks as the old one."""
     current = part.instruction_with_rules
-    text = _without_chatter(text.strip(), current)
+    text = unwrapped(text, current, is_tagged) if part.origin else _without_chatter(text.strip(), current)
     _check_text(text, part)
+    _check_length(text, part)
+    if part.origin and part.origin.is_instructions and part.kind != "code":
+        text = with_front_matter(text, current)
     line_breaks = current[len(current.rstrip("\n")) :]
     return replace(part.rewritten(text + line_breaks), rules=())
 
@@ -170,6 +183,30 @@ def _without_chatter(text: str, current: str) -> str:
     return text
 
 
+def unwrapped(text: str, current: str, is_tagged: bool) -> str:
+    """Strips chatter and a surrounding code fence from a new file or docstring, and keeps the fences inside it.
+
+    Such a text may consist mostly of samples of code. So a fence surrounds it only if the reply starts with the fence,
+    or, in a reply with no tags, if what comes first reads as a remark and not as the start of the text.
+    """
+    # A first line that is indented keeps its place among the others.
+    text = textwrap.dedent(text).strip()
+    first_line = current.strip().partition("\n")[0]
+    fenced = _ANY_FENCE.fullmatch(text)
+    if fenced and not current.startswith(fenced[2]):
+        before, _, body, after = (group.strip() for group in fenced.groups())
+        is_a_remark = not is_tagged and not before.startswith(("---", "#", first_line))
+        starts_the_text = body.startswith(("---", first_line))
+        introduces_it = _OPENING.search(before.rpartition("\n")[2] + "\n")
+        is_whole_reply = not before and not after
+        if is_whole_reply or (is_a_remark and (not before or starts_the_text or introduces_it)):
+            return body
+    opening = _OPENING.match(text)
+    if opening and opening[0].strip() not in current:
+        return _CLOSING.sub("", text[opening.end() :]).strip()
+    return text
+
+
 def _edited(text: str, edit: str) -> str:
     """Applies one <edit> to the text. Raises UnusableReply unless its <old> passage occurs exactly once."""
     old = next(iter(_tagged("old", edit)), "")
@@ -188,10 +225,21 @@ def _check_text(text: str, part: Part) -> None:
     current = part.instruction_with_rules
     if not text.strip():
         raise UnusableReply(Notice("trial.why_empty"))
-    if any(leftover not in current for leftover in _LEFTOVER.findall(text)):
+    leftovers = [leftover for leftover in _LEFTOVER.findall(text) if leftover not in current]
+    if part.kind == "code":
+        # JSON and escape codes are at home in a script or a data file.
+        leftovers = [leftover for leftover in leftovers if not leftover.startswith("{")]
+    if leftovers:
         raise UnusableReply(Notice("trial.why_wrapped", text=quote(text, 60)))
-    if any(code not in current for code in _ESCAPE_CODE.findall(text)):
+    if part.kind != "code" and any(code not in current for code in _ESCAPE_CODE.findall(text)):
         raise UnusableReply(Notice("trial.why_escaped", text=quote(text, 60)))
+
+
+def _check_length(text: str, part: Part) -> None:
+    """Raises UnusableReply if a description of one line has grown into an essay."""
+    limit = len(part.instruction) + MAX_DESCRIPTION_GROWTH_CHARS
+    if part.kind == "description" and "\n" not in part.instruction and len(text) > limit:
+        raise UnusableReply(Notice("trial.why_long_description", length=len(text), limit=limit))
 
 
 # Detecting a change of language. A script is a writing system, such as Latin or Chinese.

@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from promptvet.notices import Notice
 from promptvet.search.proposers import ProposalContext
 from promptvet.search.proposers.briefing import (
-    BYTES_PER_TOKEN,
     CaseEvidence,
     as_data,
     briefing,
@@ -35,7 +34,7 @@ from promptvet.search.proposers.replies import (
 )
 from promptvet.search.recipe import Insight, Part, Proposal, Recipe
 from promptvet.search.scorer import objection
-from promptvet.search.task import Task
+from promptvet.search.task import BYTES_PER_TOKEN, Task
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import Message, as_text, excerpt, quote
 
@@ -80,9 +79,9 @@ NO_REPEATS = " Do not repeat an attempt that lost."
 # The form of a reply.
 FINDINGS = "<findings>What you learned, in a few sentences that the prompt's owner can read.</findings>"
 WHOLE = "<new_instruction>The whole new instruction, ready to use.</new_instruction>"
-EDITS = """\
-<edit><old>A passage that the instruction has once, copied exactly.</old><new>Its replacement, if any.</new></edit>
-<rule>Text to add after the instruction's other rules.</rule>"""
+EDIT = """\
+<edit><old>A passage that the instruction has once, copied exactly.</old><new>Its replacement, if any.</new></edit>"""
+RULE = "<rule>Text to add after the instruction's other rules.</rule>"
 SUSPECTS = (
     "<suspects>A line for each case whose expected answer contradicts the policy, if any: its number, a colon, and "
     "why.</suspects>"
@@ -107,6 +106,10 @@ class _RewriteJob:
     @property
     def parent(self) -> Recipe:
         return self.context.parent.recipe
+
+    @property
+    def written_part(self) -> str:
+        return self.context.task.parts.written_name(self.part)
 
     @property
     def current(self) -> Part:
@@ -139,7 +142,7 @@ class InstructionWriter:
         """
         jobs = []
         for context in contexts:
-            if job := self._job(context, shorten):
+            if job := self._job(context, shorten, taken=[job.part for job in jobs]):
                 jobs.append(job)
         for job in jobs:
             self._read_in_groups(job, spare_calls)
@@ -149,9 +152,9 @@ class InstructionWriter:
         self.refusals += [proposal.change for proposal in proposals if not proposal.recipe]
         return proposals
 
-    def _job(self, context: ProposalContext, shorten: bool) -> _RewriteJob | None:
+    def _job(self, context: ProposalContext, shorten: bool, taken: Sequence[str]) -> _RewriteJob | None:
         """Picks the part to rewrite, and its maximum length. Returns None if no changeable part caused a failure."""
-        parts = self._task.parts.open if shorten else context.draw_parts_at_fault()
+        parts = self._task.parts.main if shorten else self._parts_at_fault(context, taken)
         if not parts:
             return None
         part = context.random.choice(parts)
@@ -162,16 +165,29 @@ class InstructionWriter:
         other_chars = len(recipe.without_examples().candidate.text) - current_chars
         return _RewriteJob(context, part, max_chars=int(context.draw_max_chars()) - other_chars, shorten=False)
 
+    def _parts_at_fault(self, context: ProposalContext, taken: Sequence[str]) -> list[str]:
+        """Returns the parts to draw the next one from. `taken` are those that this turn already rewrites.
+
+        Skills and strings in source come in many parts, so a turn spreads over them, starting with a skill's main file.
+        """
+        origins = self._task.origins
+        if self.replies or taken:
+            preferred = [name for name in self._task.parts.open if origins and name not in taken]
+        else:
+            preferred = [name for name, origin in origins.items() if origin.kind == "skill"]
+        parts = context.draw_parts_at_fault(preferred)
+        return [part for part in parts if part in preferred] or parts
+
     def _read_in_groups(self, job: _RewriteJob, spare_calls: int) -> None:
         """If the cases do not fit one request, has the model read them in groups and keeps its findings, per part."""
-        if job.part in self._group_findings or job.shorten or self._max_tokens < MIN_TOKENS_TO_MERGE:
+        if job.written_part in self._group_findings or job.shorten or self._max_tokens < MIN_TOKENS_TO_MERGE:
             return
         evidence = self._evidence(job, self._room(job))
         groups = [] if evidence.fits else evidence.groups(min(MAX_GROUPS, spare_calls), job.context.random)
         agent = self._briefing(job)
         replies = self._ask([_request(READ, agent=agent, cases=group, instruction=job.instruction) for group in groups])
         findings = [reply.output for reply in replies if isinstance(reply, Transcript)]
-        self._group_findings[job.part] = as_data("\n\n".join(findings))
+        self._group_findings[job.written_part] = as_data("\n\n".join(findings))
 
     def _ask_for_instructions(self, jobs: Sequence[_RewriteJob]) -> Sequence[Transcript | str]:
         """Returns a reply, or an error message, for each job.
@@ -214,7 +230,7 @@ class InstructionWriter:
         context = job.context
         room = self._room(job)
         earlier_attempts = history(context, job.part, self.refusals, room // 4)
-        group_findings = clipped(self._group_findings.get(job.part, ""), room // 3)
+        group_findings = clipped(self._group_findings.get(job.written_part, ""), room // 3)
         evidence = self._evidence(job, room - byte_size(earlier_attempts, group_findings))
 
         is_first = not any(trial.insight for trial in context.trials)
@@ -249,18 +265,19 @@ class InstructionWriter:
         A long instruction must be edited. A short one is rewritten whole if `is_first`, and else the model chooses.
         """
         owners_instruction = Part(self._task.baseline.prompts[job.part]).instruction
+        edits, changes = (EDIT, "edits") if job.current.kind == "code" else (f"{EDIT}\n{RULE}", "edits and rules")
         if len(owners_instruction) > LONG_CHARS:
             # A model that rewrites all of a long text loses things that no case tests.
-            form = f"{EDITS}\nGive as many edits and rules as you need. The rest of the instruction stays as it is."
+            form = f"{edits}\nGive as many {changes} as you need. The rest of the instruction stays as it is."
         elif is_first:
             form = WHOLE
         else:
-            form = f"{WHOLE}\nOr, in place of that, any number of these:\n{EDITS}"
+            form = f"{WHOLE}\nOr, in place of that, any number of these:\n{edits}"
         limits = constraints(self._task, job.current, job.max_chars)
         return f"{limits}\n\nReply in this form:\n{FINDINGS}\n{SUSPECTS}\n{form}"
 
     def _briefing(self, job: _RewriteJob) -> str:
-        return clipped(briefing(self._task, job.parent, job.part), self._max_tokens * BYTES_PER_TOKEN // 4)
+        return briefing(self._task, job.parent, job.part, self._max_tokens * BYTES_PER_TOKEN // 4)
 
     def _room(self, job: _RewriteJob) -> int:
         """Returns a request's bytes that are left for cases, findings and history. The instruction is never cut."""
@@ -298,7 +315,7 @@ class InstructionWriter:
             return why
         before = job.instruction
         new_lines = [line for line in recipe.parts[job.part].instruction_with_rules.splitlines() if line not in before]
-        if why := language_objection(before, "\n".join(new_lines), task.expected_text):
+        if job.current.kind != "code" and (why := language_objection(before, "\n".join(new_lines), task.expected_text)):
             return why
         if job.shorten:
             for label in sorted(set(task.labels.values())):

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from random import Random
 
 from promptvet.config.settings import SearchSettings
+from promptvet.notices import Notice
 from promptvet.search.proposers import ProposalContext, examples
 from promptvet.search.ranking import ranking_for
 from promptvet.search.scorer import Scorer
@@ -28,6 +29,8 @@ class RandomExamples:
     def run(self, task: Task, scorer: Scorer) -> Choice:
         """Tries as many sets as the budget pays for, and returns the best."""
         baseline = scorer.baseline
+        if task.origins and not (task.settings.examples and task.parts.answering()):
+            return Choice(baseline, remarks=[Notice("search.no_place_for_examples")])
         ranking = ranking_for(task, baseline)
         context = ProposalContext(task, baseline, baseline, scorer.trials, ranking, Random(task.settings.seed))
         for proposal in examples.propose(context, scorer.remaining() // len(task.train)):

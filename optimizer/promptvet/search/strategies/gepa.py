@@ -11,12 +11,13 @@ from collections.abc import Mapping, Sequence
 from random import Random
 from typing import Any
 
-from promptvet.search.proposers.briefing import BYTES_PER_TOKEN, CaseEvidence
+from promptvet.search.proposers.briefing import CaseEvidence
+from promptvet.search.proposers.replies import unwrapped
 from promptvet.search.recipe import Trial
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies.peer import PeerRun, split_train
 from promptvet.search.strategy import Choice
-from promptvet.search.task import Task
+from promptvet.search.task import BYTES_PER_TOKEN, Task
 from promptvet_metrics import Case
 
 # The number of cases in one reflection, and the most cases in the validation set.
@@ -54,6 +55,7 @@ class _GepaAdapter:
         self._peer = peer
         self._trials_at_last_step = 0
         self._idle_steps = 0
+        self._reflecting_on = ""
 
     def optimise(self, learning: list[Case]) -> None:
         """Runs GEPA. Every candidate that it tries is recorded as a trial."""
@@ -89,6 +91,7 @@ class _GepaAdapter:
         self, candidate: dict[str, str], eval_batch: Any, components_to_update: list[str]
     ) -> Mapping[str, Sequence[Mapping[str, Any]]]:
         """Returns the cases to reflect on, which are the same for every part."""
+        self._reflecting_on = components_to_update[0]
         records = [
             {"Input, response and feedback": self._feedback(trial, case)} for trial, case in eval_batch.trajectories
         ]
@@ -115,6 +118,10 @@ class _GepaAdapter:
         text.
         """
         reply = self._peer.ask([{"role": "user", "content": prompt}])
+        part = self._peer.open_parts[self._reflecting_on]
+        if part.origin:
+            # A skill's file or a docstring may have fences of any kind in it.
+            return f"```\n{unwrapped(reply, part.instruction, is_tagged=False)}\n```"
         fence = _FIRST_FENCE.search(reply)
         if fence and fence[1] in ("", "text", "markdown", "md"):
             return reply

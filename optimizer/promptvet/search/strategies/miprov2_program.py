@@ -28,12 +28,15 @@ from promptvet_metrics.records import as_text
 MAX_EXAMPLES = 4
 # Given to DSPy in place of an empty or failed reply. As an instruction, it means "leave the part unchanged".
 NO_REPLY = "(no reply)"
+# DSPy strips a leading label, such as "Instruction:", from a new instruction, and would take the start of front matter
+# or a docstring's "Args:" for one. This invisible character at both ends of a text prevents that.
+SHIELD = "\u2063"
 
 
 def optimise(peer: PeerRun, learning: Sequence[Case], preset: str) -> None:
     """Runs DSPy's MIPROv2 with one of its presets. Every candidate that it tries becomes a trial of the `peer`."""
     optimiser = _Optimiser(peer, learning, preset)
-    with _quiet(), dspy.context(adapter=_RequirementsAdapter(optimiser.requirements)):
+    with _quiet(), dspy.context(adapter=_RequirementsAdapter(optimiser.requirements, bool(peer.task.origins))):
         optimiser.compile(
             optimiser.program,
             trainset=[_dspy_example(case) for case in learning],
@@ -128,7 +131,7 @@ class _Optimiser(dspy.MIPROv2):  # type: ignore[misc]
         instructions = {}
         examples = {}
         for (name, original), predictor in zip(peer.open_parts.items(), program.parts, strict=True):
-            text = predictor.signature.instructions
+            text = predictor.signature.instructions.replace(SHIELD, "")
             is_untouched = text in (self._tidied_instructions[name], NO_REPLY)
             instructions[name] = original.instruction if is_untouched else text
             if name in peer.task.parts.answering():
@@ -160,11 +163,13 @@ class _RequirementsAdapter(dspy.XMLAdapter):  # type: ignore[misc]
     """DSPy's XML adapter, with two changes.
 
     `format` appends promptvet's constraints to each request for a new instruction. `parse` accepts a reply that lacks
-    the expected XML tags, and uses its whole text for every output field.
+    the expected XML tags, and uses its whole text for every output field. With `shields`, it also puts `SHIELD` around
+    a new instruction.
     """
 
-    def __init__(self, requirements_by_instruction: dict[str, str]) -> None:
+    def __init__(self, requirements_by_instruction: dict[str, str], shields: bool) -> None:
         super().__init__()
+        self._shields = shields
         self._requirements = requirements_by_instruction
 
     def format(self, signature: Any, demos: Any, inputs: dict[str, Any]) -> Any:
@@ -174,7 +179,10 @@ class _RequirementsAdapter(dspy.XMLAdapter):  # type: ignore[misc]
 
     def parse(self, signature: Any, completion: str) -> Any:
         try:
-            return super().parse(signature, completion)
+            outputs = super().parse(signature, completion)
         except AdapterParseError:
             text = re.sub(f"</?({'|'.join(signature.output_fields)})>", "", completion)
-            return dict.fromkeys(signature.output_fields, text.strip() or NO_REPLY)
+            outputs = dict.fromkeys(signature.output_fields, text.strip() or NO_REPLY)
+        if self._shields and "proposed_instruction" in outputs:
+            outputs["proposed_instruction"] = f"{SHIELD}{outputs['proposed_instruction']}{SHIELD}"
+        return outputs

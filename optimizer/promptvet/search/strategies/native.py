@@ -97,7 +97,7 @@ class _HillClimb:
         proposals = []
         for name, prompts in self._task.variants.items():
             candidate = replace(self._task.baseline, prompts=prompts)
-            proposals.append(Proposal(Recipe.of(candidate, self._task.syntax), change=name))
+            proposals.append(Proposal(Recipe.of(candidate, self._task.syntax, self._task.origins), change=name))
         return proposals
 
     def _take_turns(self) -> None:

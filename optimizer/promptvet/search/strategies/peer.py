@@ -12,9 +12,11 @@ from statistics import fmean
 
 from promptvet.errors import OutOfBudget
 from promptvet.evaluation.comparison import compare
+from promptvet.evaluation.objectives import failures_of
 from promptvet.notices import Notice
 from promptvet.records import CaseResult, Evaluation
-from promptvet.search.proposers.briefing import constraints
+from promptvet.search.origins import KINDS
+from promptvet.search.proposers.briefing import constraints, other_files
 from promptvet.search.proposers.replies import (
     UnusableReply,
     apply_reply,
@@ -26,7 +28,7 @@ from promptvet.search.ranking import ranking_for
 from promptvet.search.recipe import Example, Part, Proposal, Trial, combined_change, examples_change
 from promptvet.search.scorer import Scorer, objection
 from promptvet.search.strategy import Choice
-from promptvet.search.task import Task
+from promptvet.search.task import BYTES_PER_TOKEN, Task
 from promptvet.stats import stratified
 from promptvet_metrics import Case
 from promptvet_metrics.records import Message, as_text, quote
@@ -55,7 +57,8 @@ class PeerRun:
         self.task = task
         self.scorer = scorer
         self.validation = validation
-        self.open_parts = {name: scorer.baseline.recipe.parts[name] for name in task.parts.open}
+        names = task.parts.shortlist(failures_of(scorer.baseline.evaluation, task.objective))
+        self.open_parts = {name: scorer.baseline.recipe.parts[name] for name in names}
         """The baseline's parts that the peer may change."""
         self._min_seen = min_seen
         self._replies = 0
@@ -69,7 +72,8 @@ class PeerRun:
         """
         out_of_budget = False
         try:
-            optimise()
+            if self.open_parts:
+                optimise()
         except _Halt as halt:
             if not isinstance(halt.error, OutOfBudget):
                 raise halt.error from None
@@ -84,11 +88,14 @@ class PeerRun:
         part = self.open_parts[name]
         other_chars = len(task.baseline.text) - len(part.instruction)
         lines = [constraints(task, part, task.max_chars - other_chars)]
-        if len(task.parts.all) > 1:
+        if part.origin:
+            lines.append(f"- The instruction is {KINDS[part.origin.kind]}. Its place is {part.origin.place}.")
+        elif len(task.parts.all) > 1:
             kind = "the description of the tool" if name in task.tool_parts else "one of several prompt parts, named"
             lines.append(f'- The instruction is {kind} "{name}".')
         if task.settings.guidance:
             lines.append(f"- Follow this guidance from the prompt's owner: {task.settings.guidance}")
+        lines += other_files(self.scorer.baseline.recipe, name, task.proposer_tokens * BYTES_PER_TOKEN // 4)
         return "\n".join(lines)
 
     def ask(self, messages: list[Message]) -> str:
@@ -166,7 +173,7 @@ class PeerRun:
             self._refuse(text, error.why)
             return None
         why = objection(self.task, self.scorer.baseline.recipe.with_part(name, part), tried=())
-        if not why:
+        if not why and part.kind != "code":
             why = language_objection(original.instruction, part.instruction_with_rules, self.task.expected_text)
         if why:
             self._refuse(text, why)
