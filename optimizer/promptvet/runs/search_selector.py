@@ -134,7 +134,6 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
     if session.run.inherited and session.run.inherited not in variants.values():
         variants = {Notice("trial.change_inherited"): session.run.inherited, **variants}
     has_prices = all(pricing_of(settings.endpoint(alias)) for alias in settings.searched_models)
-    names = {name for prompts in [experiment.baseline.prompts, *variants.values()] for name in prompts}
     places = experiment.source.parts
     return Task(
         baseline=experiment.baseline,
@@ -157,6 +156,6 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         proposer_tokens=proposer_tokens(settings),
         goal_field=settings.goal_field,
         places=places,
-        origins=origins_of(places, sorted(names), settings.syntax, settings.agent.is_own),
+        origins=origins_of(places, experiment.baseline.prompts, settings.syntax, settings.agent.is_own),
         has_workspace=bool(settings.agent.workspace),
     )

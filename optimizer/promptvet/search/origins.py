@@ -157,7 +157,7 @@ def _origin_in_source(place: Place, written: str, syntax: Syntax) -> Origin:
 
 
 def _definition(source: bytes, dotted_name: str) -> ast.AST | None:
-    """Returns the function, class or assignment with this name, or the module if the name is empty."""
+    """Returns the function, class, assignment or keyword argument with this name, or the module if the name is empty."""
     try:
         node: ast.AST | None = _parse_python(source)
     except SyntaxError:
@@ -169,6 +169,8 @@ def _definition(source: bytes, dotted_name: str) -> ast.AST | None:
 
 
 def _defines(node: ast.AST, name: str) -> bool:
+    if isinstance(node, ast.keyword):
+        return node.arg == name
     if isinstance(node, (ast.Assign, ast.AnnAssign)):
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
         return any(isinstance(target, ast.Name) and target.id == name for target in targets)

@@ -188,10 +188,6 @@ class Recipe:
         parts = self.without_examples().parts.values()
         return "\n".join(literal_text([part.build()], part.syntax) for part in parts)
 
-    def part(self, name: str) -> Part:
-        """Returns a part, which is blank if it is a folder's file that only some of the user's variants have."""
-        return self.parts.get(name, Part(""))
-
     def with_part(self, name: str, part: Part) -> "Recipe":
         """Returns the same recipe with one part replaced."""
         return replace(self, parts=self.parts | {name: part})

@@ -160,7 +160,7 @@ def objection(task: Task, recipe: Recipe, tried: Collection[str]) -> Notice | No
     """Runs the guards. Returns why the recipe may not be tried, or None. `tried` are the ids of earlier candidates."""
     candidate = recipe.candidate
     for name, content in candidate.prompts.items():
-        if content == task.baseline.prompts.get(name, ""):
+        if content == task.baseline.prompts[name]:
             continue
         if is_frozen(name, task.settings):
             return Notice("trial.why_frozen", part=name)
@@ -209,7 +209,7 @@ def _pasted_ids(task: Task, text: str) -> set[str]:
 
 def _place_objection(task: Task, name: str, content: Content) -> Notice | None:
     """Returns why new content cannot stand in a part's place, such as broken front matter or syntax, or None."""
-    baseline = task.baseline.prompts.get(name, "")
+    baseline = task.baseline.prompts[name]
     if task.places and (why := task.places.objection(name, baseline, content)):
         return why
     # A blank file is one that a variant leaves out.
@@ -226,7 +226,7 @@ def _template_objection(task: Task, part: str, content: Content) -> Notice | Non
     fillable by every train case that could fill the baseline.
     """
     syntax = task.syntax_of(part)
-    baseline = task.baseline.prompts.get(part, "")
+    baseline = task.baseline.prompts[part]
     try:
         new_slots = slots(content, syntax)
     except TemplateFault as fault:
@@ -234,7 +234,7 @@ def _template_objection(task: Task, part: str, content: Content) -> Notice | Non
 
     # A variant that the user wrote may use the same fields in different slots, and so may rewrites of that variant.
     is_like_a_variant = syntax.name and any(
-        slots(variant.get(part, ""), syntax).keys() == new_slots.keys() for variant in task.variants.values()
+        slots(variant[part], syntax).keys() == new_slots.keys() for variant in task.variants.values()
     )
     if not is_like_a_variant and (why := _slot_objection(slots(baseline, syntax), new_slots)):
         return why

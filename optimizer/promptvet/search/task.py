@@ -355,7 +355,7 @@ class PromptParts:
 
 def is_frozen(name: str, settings: SearchSettings) -> bool:
     """Returns whether `search.frozen` lists this part or file, or its folder."""
-    return any(belongs_to(name, frozen.rstrip("/")) for frozen in settings.frozen)
+    return any(belongs_to(name, frozen) for frozen in settings.frozen)
 
 
 def _words(text: str) -> set[str]:
@@ -370,7 +370,7 @@ def named_part(name: str, metric: Metric, parts: Sequence[str]) -> str | None:
     names: a metric called "routing_is_right" measures the part "router".
     """
     if metric.part:
-        return metric.part.rstrip("/")
+        return metric.part
     for word in re.split(r"[\W_]+", metric.of.casefold()) + re.split(r"[\W_]+", name.casefold()):
         if word in ("output", "messages", "data"):
             continue

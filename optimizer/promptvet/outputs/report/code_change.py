@@ -62,6 +62,9 @@ def file_diffs(diff: str) -> list[FileDiff]:
             if not files[-1].name and line[4:] != "/dev/null":
                 files[-1].name = re.sub(r"^[ab]/|\t.*", "", line[4:])
         elif not (has_git_header and line.startswith("index ")):
+            # Any remark but "\ No newline at end of file" means that the hunk was cut short.
+            if not line.startswith("\\"):
+                old_left = new_left = 0
             files[-1].lines.append(DiffLine("note", line))
     return [file for file in files if file.name or file.lines]
 

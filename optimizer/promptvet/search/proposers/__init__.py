@@ -71,6 +71,6 @@ class ProposalContext:
             if trial.parent is None:
                 continue
             parent = self.trials[trial.parent]
-            changed = [name for name, part in trial.recipe.parts.items() if part != parent.recipe.part(name)]
+            changed = [name for name, part in trial.recipe.parts.items() if part != parent.recipe.parts[name]]
             if len(changed) == 1:
                 yield PartEdit(changed[0], parent.evaluation, trial.evaluation)

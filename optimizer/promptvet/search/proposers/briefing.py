@@ -83,7 +83,7 @@ def other_files(recipe: Recipe, name: str, room: int) -> list[str]:
     texts = {
         other: part.instruction_with_rules
         for other, part in recipe.parts.items()
-        if other != name and part.origin and part.origin.folder and part.base
+        if other != name and part.origin and part.origin.folder
     }
     if not texts:
         return []
@@ -203,6 +203,9 @@ class CaseEvidence:
     def __init__(self, task: Task, evaluation: Evaluation, room: int) -> None:
         self._task = task
         self._room = room
+        # These may say where a workspace's tests are, and so may a case's own `metrics`.
+        commands = [metric for metric in task.metrics.values() if metric.type == "command"]
+        self._fields_of_tests = {name for metric in commands for name in [*metric.fields(), "metrics"]}
         self._failures = failures_of(evaluation, task.objective)
         self._failed_ids = {failure.case.id for failure in self._failures}
         self._results = sorted(
@@ -273,7 +276,7 @@ class CaseEvidence:
         case = result.case
         attempt = result.worst
         for name, value in self._task.shown(case).items():
-            if not is_empty(value):
+            if not is_empty(value) and name not in self._fields_of_tests:
                 yield _Line(f"{name}: {as_text(value)}", may_be_cut=True)
         yield from _input_lines(case, attempt)
         yield from _workspace_lines(attempt) if self._task.has_workspace else _reply_lines(attempt)
@@ -289,12 +292,10 @@ class CaseEvidence:
     def _expectation_lines(self, case: Case, attempt: Attempt) -> Iterator[_Line]:
         """Yields the fields that the metrics read, except those shown already and those that equal the output."""
         task = self._task
-        # A `command` metric's fields say where its tests are, and so may a case's own metrics.
-        metrics = [metric for metric in task.shared_metrics.values() if metric.type != "command"]
-        names = ["expected", *(name for metric in metrics for name in metric.fields())]
-        for name in dict.fromkeys(names if task.has_workspace else [*names, "metrics"]):
+        read_by_metrics = [name for metric in task.shared_metrics.values() for name in metric.fields()]
+        for name in dict.fromkeys(["expected", *read_by_metrics, "metrics"]):
             # What the proposer reads can end up in the prompt, and the agent must never see a simulated user's goal.
-            if name == task.goal_field:
+            if name == task.goal_field or name in self._fields_of_tests:
                 continue
             value = case.get(name)
             if is_empty(value) or name == "input" or name in task.shown(case):
@@ -400,7 +401,7 @@ def _text_or_diff(current: str, attempt: str) -> str:
 
 
 def _instruction(trial: Trial, part: str) -> str:
-    return trial.recipe.part(part).instruction_with_rules
+    return trial.recipe.parts[part].instruction_with_rules
 
 
 def as_data(text: str) -> str:

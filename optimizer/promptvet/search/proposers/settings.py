@@ -190,7 +190,7 @@ def _value_in(recipe: Recipe, setting: Setting) -> Any:
         return recipe.model
     if kind == "params":
         return recipe.params.get(name)
-    return getattr(recipe.part(name), kind)
+    return getattr(recipe.parts[name], kind)
 
 
 def _with_value(recipe: Recipe, setting: Setting, value: Any) -> Recipe:
