@@ -78,7 +78,7 @@ class Repository:
 
     @property
     def copies(self):
-        return [path for path in self.temporary.glob("promptvet-copies-*")]
+        return list(self.temporary.glob("promptvet-copies-*"))
 
     def state(self):
         """Every file of the user's, git's own included, but for those that promptvet keeps."""

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+
 from repositories import BROKEN_TEAMS, TEAMS, Repository, commit, git
 from support import PATIENCE_SECONDS, WITHOUT_MLFLOW, tickets
 
@@ -216,7 +217,7 @@ def test_confirm_takes_fresh_cases_after_an_export_but_not_after_a_change_of_cod
 
 def test_a_command_reads_its_prompt_file_in_the_copy(project, repository):
     project.write("rules.md", "Route the ticket.")
-    script = "import sys\nfrom app.teams import *\nprint(team_of(sys.argv[1]) if 'careful' in open('rules.md').read() else 0)"
+    script = "import sys, app.teams as t\nprint('careful' in open('rules.md').read() and t.team_of(sys.argv[1]))"
     project.write("cli.py", script)
     project.configure(prompt="rules.md", agent={"command": [sys.executable, "-S", "cli.py", "{{input}}"]})
     project.write("train.jsonl", tickets(range(5)))

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from repositories import BROKEN_TEAMS, TEAMS, Repository, commit, git
 from support import ChatServer, Raw, tickets
 

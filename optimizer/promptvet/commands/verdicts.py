@@ -168,7 +168,7 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
         loaded = open_experiment(earlier.experiment, searching=False, warn=warnings.add)
         check_can_record(loaded.lock_path)
         first = journal.header(earlier.search or earlier.id)
-        base = Baseline(baseline.candidate, without=earlier.result.without and earlier.result.without.part)
+        base = Baseline(baseline.candidate, without=earlier.result.without.part if earlier.result.without else None)
         if loaded.code:
             loaded = with_code(loaded, first)
         if earlier.against:

@@ -408,7 +408,8 @@ def _once_each(warn: Warn) -> Warn:
 def _timed(send: Send) -> Transcript:
     started = time.perf_counter()
     reply = send()
-    return replace(reply, latency_ms=round(1000 * (time.perf_counter() - started), 1), answered_at=time.time())
+    latency_ms = reply.latency_ms or round(1000 * (time.perf_counter() - started), 1)
+    return replace(reply, latency_ms=latency_ms, answered_at=time.time())
 
 
 def _billed_usage(error: CaseError | Transient) -> Transcript | None:

@@ -135,7 +135,7 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
     cost = None
     if plan.baseline.without:
         cost = part_cost(plan.baseline.without, selection.baseline, selection.best)
-        decision = decision.because(*remarks_on_part(cost, judgement and judgement.gain))
+        decision = decision.because(*remarks_on_part(cost, judgement.gain if judgement else None))
     code_diff = plan.baseline.code_diff
     decision = decision.because(*plan.baseline.remarks(experiment.cases.all), *selection.remarks)
 

@@ -25,12 +25,11 @@ from promptvet.cases.fields import Conversation
 from promptvet.cases.reading import as_messages, root
 from promptvet.config.files import MAX_REPLY_BYTES, too_large
 from promptvet.config.loading import Source
-from promptvet.config.parts import Parts
 from promptvet.config.prompts import Candidate, render, text_of
 from promptvet.config.settings import Tool
 from promptvet.config.templates import PLAIN, Syntax
 from promptvet.errors import CaseError, InputError, suggest
-from promptvet.evaluation.agents.external import open_transport
+from promptvet.evaluation.agents.external import transport_opener
 from promptvet.evaluation.agents.protocol import (
     Agent,
     FunctionRaised,
@@ -59,8 +58,8 @@ def check_agent(source: Source) -> None:
     setting_being_checked = agent.kind
     try:
         if agent.is_code and runs_here:
-            parts = Parts(source.settings.prompt, source.folder.resolve())
-            with closing(open_transport(agent, parts, source.settings.run.timeout_s)) as transport:
+            open_transport = transport_opener(source)
+            with closing(open_transport()) as transport:
                 # Importing the agent may write files, so one that runs in copies is only ever started there.
                 if not source.settings.in_worktree:
                     transport.prepare()

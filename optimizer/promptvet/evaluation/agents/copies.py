@@ -21,10 +21,9 @@ from tempfile import gettempdir
 from filelock import FileLock, Timeout
 
 from promptvet.config.files import Git
-from promptvet.config.parts import Parts
+from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate
 from promptvet.config.repository import LINK_MODE, NEVER_COPIED, Repository, Store, Tree, without_hidden
-from promptvet.config.settings import AgentSettings
 from promptvet.errors import EvaluationError, InputError
 from promptvet.evaluation.agents.protocol import Checkout, Transport
 
@@ -35,11 +34,10 @@ SCRATCH_PREFIX = "promptvet-copies-"
 
 @dataclass(frozen=True)
 class Codebase:
-    """One version of the agent: its files, how it is started, and the `candidate` that those files hold."""
+    """One version of the agent: its files, the settings that go with them, and the `candidate` that they hold."""
 
     tree: Tree
-    agent: AgentSettings
-    parts: Parts
+    source: Source
     candidate: Candidate
 
 
@@ -126,7 +124,7 @@ class _Slot:
 class Copies:
     """Gives each candidate a copy, and a transport to the agent in it. No copy has the `hidden` paths.
 
-    Safe to call from any thread.
+    `open_transport` is called with a candidate's `code` and its copy. Safe to call from any thread.
     """
 
     def __init__(
@@ -134,7 +132,7 @@ class Copies:
         code: Code,
         hidden: Collection[Path],
         scratch: Scratch,
-        open_transport: Callable[[Codebase, Checkout], Transport],
+        open_transport: Callable[[str, Checkout], Transport],
     ) -> None:
         self._versions = code.versions
         self._repository = code.repository
@@ -169,7 +167,7 @@ class Copies:
             except (OSError, InputError) as error:
                 cause = f"The repository cannot be copied to {slot.folder}: {str(error).rstrip('.')}"
                 raise EvaluationError(f"{cause}. Check that disk, or name another in TMPDIR.") from None
-            slot.transport = self._open_transport(self._versions[candidate.code], checkout)
+            slot.transport = self._open_transport(candidate.code, checkout)
             slot.candidate_id = candidate.id
             return slot.transport
 
@@ -206,10 +204,10 @@ class Copies:
         held = version.candidate.prompts
         changes = {name: content for name, content in candidate.prompts.items() if content != held.get(name)}
         # A part that is outside the repository reaches the agent only in its request.
-        files = {name: version.parts.place(name).file.resolve() for name in changes}
+        files = {name: version.source.parts.place(name).file.resolve() for name in changes}
         changes = {name: changes[name] for name, file in files.items() if file.is_relative_to(checkout.root)}
         self._link(checkout, version.tree, files.values())
-        slot.patched = _apply(version.parts.patch(changes, lambda path: _read(checkout.path(path))), checkout)
+        slot.patched = _apply(version.source.parts.patch(changes, lambda path: _read(checkout.path(path))), checkout)
 
     def _link(self, checkout: Checkout, tree: Tree, patched: Collection[Path]) -> None:
         """Links the ignored paths into the copy, and points the repository's own links at the copy."""

@@ -11,8 +11,9 @@ A conversation adds a `session` id, and `agent.state` adds `state`. `protocol.re
 """
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,10 +23,10 @@ from promptvet.cases.reading import variables
 from promptvet.config.loading import Source
 from promptvet.config.parts import Parts
 from promptvet.config.prompts import Candidate
-from promptvet.config.settings import AgentSettings, Model
+from promptvet.config.settings import Model
 from promptvet.errors import CaseError, EvaluationError, InputError, TimedOut, Transient
 from promptvet.evaluation.agents.command import CommandTransport
-from promptvet.evaluation.agents.copies import Code, Codebase, Copies, Scratch
+from promptvet.evaluation.agents.copies import Code, Copies, Scratch
 from promptvet.evaluation.agents.protocol import Checkout, State, Transport, excerpt, parse_reply, read_reply
 from promptvet.evaluation.agents.python import PythonTransport, agent_file
 from promptvet.evaluation.agents.workspace import Workspaces
@@ -63,21 +64,22 @@ class ExternalAgent:
         self._source = source
         self._settings = source.settings
         self._gateway = gateway
-        self._code = code
-        self._workspaces = None
+        self._versions = {name: version.source for name, version in code.versions.items()} if code else {"": source}
+        self._workspaces: dict[str, Workspaces] = {}
+        """By the `code` of the candidates that they are for, as are the transports."""
         self._copies = None
         self._transports: dict[str, Transport] = {}
         with ExitStack() as stack:
             scratch = stack.enter_context(closing(Scratch()))
-            if self._settings.agent.workspace:
-                self._workspaces = Workspaces(source, scoring.metrics_for, hidden, scratch.folder)
+            for name, version in self._versions.items():
+                if version.settings.agent.workspace:
+                    self._workspaces[name] = Workspaces(version, scoring.metrics_for, hidden, scratch.folder)
             if code and self._settings.agent.is_code:
-                self._copies = stack.enter_context(closing(Copies(code, hidden, scratch, self._open_in_copy)))
+                self._copies = stack.enter_context(closing(Copies(code, hidden, scratch, self._open)))
                 self._check_starts(code)
             else:
-                agents = {name: version.agent for name, version in code.versions.items()} if code else {}
-                for name, agent in (agents or {"": self._settings.agent}).items():
-                    self._transports[name] = stack.enter_context(closing(self._open(agent, cluster)))
+                for name in self._versions:
+                    self._transports[name] = stack.enter_context(closing(self._open(name, cluster=cluster)))
             self._stack = stack.pop_all()
 
     def run(self, candidate: Candidate, case: Case, attempt: int, state: State | None = None) -> Transcript:
@@ -100,7 +102,13 @@ class ExternalAgent:
         def connect() -> Send:
             transport = self._transport(candidate)
             transport.prepare()
-            return lambda: read_reply(transport.send(request, case), candidate.model, model)
+            return partial(send, transport)
+
+        def send(transport: Transport) -> Transcript:
+            value = transport.send(request, case)
+            reply = read_reply(value, candidate.model, model)
+            # The time that a workspace's tests take is no part of the agent's latency.
+            return replace(reply, latency_ms=value["latency_ms"]) if self._workspaces else reply
 
         # An agent depends on more than its files, so runs share replies only if `agent.version` is set.
         version = self._settings.agent.version
@@ -137,21 +145,21 @@ class ExternalAgent:
             try:
                 self._transport(version.candidate).prepare()
             except CaseError as error:
-                place = self._source.place("agent", version.agent.kind)
+                place = self._source.place("agent", version.source.settings.agent.kind)
                 if version is code.earlier:
                     place = "--against: the agent of that revision cannot start"
                 raise InputError(f"{place}: {str(error).rstrip('.')}.") from None
 
     def _identity(self, candidate: Candidate, case: Case) -> list[Any]:
         """Returns what tells this agent from others in a cache key, and what else it is given besides the request."""
-        agent = self._code.versions[candidate.code].agent if self._code else self._settings.agent
+        agent = self._versions[candidate.code].settings.agent
         identity: list[Any] = [agent.url or [self._gateway.first_path, agent.python, agent.command]]
         if setup := agent.model_dump(include={"args", "interpreter", "workspace", "install"}, exclude_defaults=True):
             identity.append(as_text(setup))
         if "id" in fields_in([agent.args, agent.command]):
             identity.append(case.id)
         if self._workspaces:
-            identity.append(self._workspaces.key(case))
+            identity.append(self._workspaces[candidate.code].key(case))
         return identity
 
     def _transport(self, candidate: Candidate) -> Transport:
@@ -160,33 +168,29 @@ class ExternalAgent:
         except ValueError as error:
             raise CaseError(str(error)) from None
 
-    def _open(self, agent: AgentSettings, cluster: "Cluster | None") -> Transport:
+    def _open(self, code: str, checkout: Checkout | None = None, cluster: "Cluster | None" = None) -> Transport:
+        source = self._versions[code]
+        agent, timeout_seconds = source.settings.agent, source.settings.run.timeout_s
         if agent.url:
             key = os.environ[agent.api_key_env].strip() if agent.api_key_env else None
-            return UrlTransport(agent.url, key, self._settings.run.timeout_s)
-        folder = self._source.folder.resolve()
-        open_here = partial(open_transport, agent, Parts(self._settings.prompt, folder), self._settings.run.timeout_s)
+            return UrlTransport(agent.url, key, timeout_seconds)
+        open_here = transport_opener(source, checkout, self._workspaces.get(code))
         if not cluster:
-            return open_here(workspaces=self._workspaces)
+            return open_here()
+        folder = source.folder.resolve()
         files = [agent_file(agent, folder)] if agent.python else _files_named_in(agent.command, folder)
         return cluster.transport(open_here, files)
 
-    def _open_in_copy(self, version: Codebase, checkout: Checkout) -> Transport:
-        parts = Parts(version.parts.written, self._source.folder.resolve())
-        return open_transport(version.agent, parts, self._settings.run.timeout_s, checkout, self._workspaces)
 
-
-def open_transport(
-    agent: AgentSettings,
-    parts: Parts,
-    timeout_seconds: float,
-    checkout: Checkout | None = None,
-    workspaces: Workspaces | None = None,
-) -> Transport:
-    """Returns the transport to a function or a command. Raises ValueError if there is no such file or program."""
-    if agent.python:
-        return PythonTransport(agent, parts.folder, timeout_seconds, checkout)
-    return CommandTransport(agent, parts, timeout_seconds, checkout, workspaces)
+def transport_opener(
+    source: Source, checkout: Checkout | None = None, workspaces: Workspaces | None = None
+) -> Callable[[], Transport]:
+    """Returns what opens the transport to a function or a command, and raises ValueError if there is no such thing."""
+    settings, folder = source.settings, source.folder.resolve()
+    if settings.agent.python:
+        return partial(PythonTransport, settings.agent, folder, settings.run.timeout_s, checkout)
+    parts = Parts(settings.prompt, folder)
+    return partial(CommandTransport, settings.agent, parts, settings.run.timeout_s, checkout, workspaces)
 
 
 def _files_named_in(command: Sequence[str], folder: Path) -> list[Path]:

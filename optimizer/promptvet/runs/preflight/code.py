@@ -13,10 +13,9 @@ from pathlib import Path
 
 from promptvet.config.literals import without_literals
 from promptvet.config.loading import MANIFEST, SCHEMA_FILE, Source
-from promptvet.config.parts import Files, Parts
+from promptvet.config.parts import Files
 from promptvet.config.prompts import Candidate
 from promptvet.config.repository import Repository, Tree, read_repository, root_of
-from promptvet.config.settings import AgentSettings
 from promptvet.errors import InputError
 from promptvet.evaluation.agents.copies import Code, Codebase
 from promptvet.runs.experiment import Experiment
@@ -44,11 +43,11 @@ def with_code(experiment: Experiment, earlier: RunHeader | None = None) -> Exper
         cause = "each candidate needs its own copy of the repository here, and Ray cannot run those yet"
         raise InputError(f"{source.place('run', 'executor')}: {cause}. Use `executor: local`.")
     repository = experiment.code.repository if experiment.code else repository_of(experiment)
-    today = codebase(source, repository, repository.tree, source.settings.agent, source.parts, experiment.baseline)
+    today = codebase(source, repository, repository.tree, experiment.baseline)
     if earlier and earlier.fingerprint.get("code") != digest(today.candidate.code):
         added = {name for name in repository.untracked if _is_newer(repository.root / name, earlier.started)}
         tree = {name: entry for name, entry in repository.tree.items() if name not in added}
-        as_before = codebase(source, repository, tree, today.agent, today.parts, experiment.baseline)
+        as_before = codebase(source, repository, tree, experiment.baseline)
         if earlier.fingerprint.get("code") == digest(as_before.candidate.code):
             today = as_before
     return replace(experiment, baseline=today.candidate, code=Code(repository, today))
@@ -83,19 +82,13 @@ def repository_of(experiment: Experiment) -> Repository:
 
 
 def codebase(
-    source: Source,
-    repository: Repository,
-    tree: Tree,
-    agent: AgentSettings,
-    parts: Parts,
-    candidate: Candidate,
-    files: Files | None = None,
+    source: Source, repository: Repository, tree: Tree, candidate: Candidate, files: Files | None = None
 ) -> Codebase:
     """Returns a version of the agent. Its `candidate` is what the `tree` holds, which `files` reads."""
     hashed: dict[str, object] = dict(code_in(source, repository, tree))
-    keys_by_file = defaultdict(list)
+    keys_by_file: dict[Path, list[str]] = defaultdict(list)
     for name in candidate.prompts:
-        place = parts.place(name)
+        place = source.parts.place(name)
         keys_by_file[place.file] += [place.key] if place.key else []
     for file, keys in keys_by_file.items():
         name_in_tree = repository.name_of(file) or ""
@@ -104,9 +97,9 @@ def codebase(
             rest = without_literals((files or Files()).read(file), file, sorted(keys))
             # Git may have checked the file out with other line ends than it stores.
             hashed[name_in_tree] = digest(rest.replace(b"\r\n", b"\n").hex())
-    started_as = as_text(agent.model_dump(include=START_KEYS))
-    code = digest([sorted(hashed.items()), sorted(parts.written), started_as])
-    return Codebase(tree, agent, parts, replace(candidate, code=code))
+    started_as = as_text(source.settings.agent.model_dump(include=START_KEYS))
+    code = digest([sorted(hashed.items()), sorted(source.settings.prompt), started_as])
+    return Codebase(tree, source, replace(candidate, code=code))
 
 
 def code_in(source: Source, repository: Repository, tree: Tree) -> Tree:

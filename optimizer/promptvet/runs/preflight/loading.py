@@ -30,7 +30,8 @@ from promptvet.config.loading import Source, read_baseline, read_metrics, read_s
 from promptvet.config.prompts import Candidate, all_fields
 from promptvet.errors import InputError, Problems
 from promptvet.evaluation.agents.builtin import check_agent
-from promptvet.evaluation.agents.workspace import command_problems, test_folders
+from promptvet.evaluation.agents.command import command_problems
+from promptvet.evaluation.agents.workspace import files_folders
 from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Warn, log_warning
 from promptvet.runs.experiment import Experiment
@@ -122,7 +123,7 @@ def _hidden_paths(source: Source, files: list[Path], scoring: Scoring, entries: 
     """Returns what no agent may find: the case files, the tests of `command` metrics, the lock and the state folder."""
     paths = [*files, lock_path(source.path)]
     if source.settings.agent.workspace:
-        paths += test_folders(source.folder, scoring.metrics_for, [entry.case for entry in entries])
+        paths += files_folders(source.folder, scoring.metrics_for, [entry.case for entry in entries])
     # The state folder may be one that the user has other files in.
     home = state_folder()
     paths += [*home.glob("journal.db*"), *home.glob("mlflow*"), home / "evidence.json"]

@@ -174,8 +174,10 @@ def _code_at(
     if url:
         agent = _served_at(agent, url)
     tree = without_hidden(revision.tree, repository.root, {*experiment.hidden, *_case_files(then, source, revision)})
-    old = codebase(source, repository, tree, agent, parts, candidate, revision)
-    if agent.url != code.today.agent.url:
+    installed = {part: path for part, path in agent.install.items() if part in parts.written}
+    source_then = source.with_settings(prompt=parts.written, agent=agent.model_copy(update={"install": installed}))
+    old = codebase(source_then, repository, tree, candidate, revision)
+    if agent.url != source.settings.agent.url:
         # What a service runs is not known from the repository.
         old = replace(old, candidate=replace(old.candidate, code=digest([old.candidate.code, "second address"])))
     if old.candidate.code == code.today.candidate.code:
@@ -204,7 +206,7 @@ def _served_at(agent: AgentSettings, url: str) -> AgentSettings:
 
 def _check_runs_from_git(code: Code, source: Source) -> None:
     """Raises InputError if the agent is started from a built file. Both sides would then run today's build."""
-    agent, repository = code.today.agent, code.repository
+    agent, repository = source.settings.agent, code.repository
     for word in [agent.python.rpartition(":")[0]] if agent.python else agent.command:
         path = source.folder / word
         is_installed = "node_modules" in path.parts or os.path.exists(path.parent.parent / "pyvenv.cfg")  # noqa: PTH110
@@ -220,7 +222,7 @@ def _check_cannot_run(code: Code, source: Source, name: str, url: str | None, is
     Returns the code if a second address serves the earlier version. `is_same` says that nothing else has changed.
     """
     assert code.earlier
-    if code.earlier.agent.url != code.today.agent.url:
+    if code.earlier.source.settings.agent.url != source.settings.agent.url:
         return code
     changed = list(differences(*(code_in(source, code.repository, side.tree) for side in (code.earlier, code.today))))
     if not source.settings.agent.url:
@@ -240,7 +242,8 @@ def _diff(code: Code, source: Source) -> str | None:
     if not code.earlier:
         return None
     trees = [code.earlier.tree, code.today.tree]
-    if code.earlier.agent.model_dump(include=START_KEYS) == code.today.agent.model_dump(include=START_KEYS):
+    then, now = (side.source.settings.agent.model_dump(include=START_KEYS) for side in (code.earlier, code.today))
+    if then == now:
         trees = [code_in(source, code.repository, tree) for tree in trees]
     with TemporaryDirectory() as scratch:
         return Store(code.repository, Path(scratch)).diff(*trees) or None
