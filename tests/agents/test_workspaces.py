@@ -19,7 +19,7 @@ from promptvet.evaluation.agents.command import CommandTransport, command_proble
 from promptvet.evaluation.agents.protocol import Checkout, read_reply
 from promptvet.evaluation.agents.workspace import MAX_DIFF_CHARS, Workspaces, files_folders
 from promptvet_metrics import Case, grade
-from support import PATIENCE_SECONDS
+from support import PATIENCE_SECONDS, tickets
 
 CASE = Case("1", "do it", fields={"repo": "repo", "tests": "hidden", "topic": "tax"})
 AGENT = {"command": ["sh", "agent.sh", "{{input}}"], "workspace": "{{repo}}", "install": {"skill": ".agent/skill"}}
@@ -303,3 +303,18 @@ def test_a_conversation_a_large_workspace_and_tests_without_a_workspace_are_refu
     bench.source = read_source(bench.source.path, {})
     (problem,) = bench.problems(CASE, CASE)
     assert "metrics.tests: " in problem
+
+
+@pytest.mark.slow
+def test_vet_confirms_a_skill_that_helps_and_an_edited_test_is_run_again(bench, project):
+    for name, numbers in (("train", range(3)), ("holdout", range(100, 110))):
+        project.write(f"{name}.jsonl", tickets(numbers, repo=lambda n: "repo", tests=lambda n: "hidden"))
+    project.write("agent.sh", "cat .agent/skill/SKILL.md > answer.txt; true")
+    bench.configure(version="1")
+    result = project.run("vet", "experiment.yaml", "--without", "skill", "--json").json
+    assert (result["verdict"], result["gain"]["mean"]) == ("confirmed", 1)
+
+    cached = project.eval().json
+    assert (cached["summary"]["score"], cached["spent"]["calls"]) == (1, 0)
+    project.write("hidden/checks/run.sh", "exit 1")
+    assert project.eval().json["summary"]["score"] == 0

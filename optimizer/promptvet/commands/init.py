@@ -45,6 +45,7 @@ EXAMPLES = (
     "refund",
     "refund-zh",
     "skill-trigger",
+    "coding-skill",
     "node-agent",
     "dspy-program",
     "pydantic-agent",

@@ -26,7 +26,6 @@ from promptvet.config.settings import AgentSettings
 from promptvet.errors import CaseError, suggest
 from promptvet.evaluation.agents.protocol import Checkout, excerpt, parse_reply
 from promptvet.evaluation.agents.workspace import (
-    Installation,
     MetricsFor,
     Workspace,
     Workspaces,
@@ -88,8 +87,7 @@ class CommandTransport:
             return self._reply(self._run(request, case, None))
         private = self._workspaces.private_fields(case)
         request = request | {"vars": {name: value for name, value in request["vars"].items() if name not in private}}
-        installation = Installation(self._parts, request["prompts"], self._agent.install, self._checkout)
-        with self._workspaces.fresh(case, installation) as workspace:
+        with self._workspaces.fresh(case, request["prompts"], self._checkout) as workspace:
             started = time.perf_counter()
             reply = self._reply(self._run(request, case, workspace))
             latency_ms = round(1000 * (time.perf_counter() - started), 1)

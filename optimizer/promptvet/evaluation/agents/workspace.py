@@ -68,15 +68,6 @@ def files_folders(folder: Path, metrics_for: MetricsFor, cases: Iterable[Case]) 
     return {path for template, step in named if (path := folder_for(template, folder, step))}
 
 
-class Installation(NamedTuple):
-    """A candidate's `prompts`, and the `paths` that they go to. A folder's other files come from the `checkout`."""
-
-    parts: Parts
-    prompts: Mapping[str, Content]
-    paths: Mapping[str, str]
-    checkout: Checkout | None
-
-
 class Workspaces:
     """An experiment's workspaces. They are made in the folder that `scratch` returns, without the `hidden` paths."""
 
@@ -118,12 +109,12 @@ class Workspaces:
         return _is_under(path, private) or any(other.is_relative_to(path) for other in private)
 
     @contextmanager
-    def fresh(self, case: Case, installation: Installation) -> Iterator["Workspace"]:
+    def fresh(self, case: Case, prompts: Mapping[str, Content], checkout: Checkout | None) -> Iterator["Workspace"]:
         """Yields a new workspace with the prompts installed, and then removes it."""
         original = self._original(case)
         with TemporaryDirectory(dir=self._scratch(), ignore_cleanup_errors=True) as attempt:
             try:
-                yield self._make(original, Path(attempt).resolve() / original.name, installation)
+                yield self._make(original, Path(attempt).resolve() / original.name, prompts, checkout)
             finally:
                 _unlock(Path(attempt))
 
@@ -168,8 +159,16 @@ class Workspaces:
         config = original / ".git" / "config"
         if config.parent.is_symlink() or not config.is_file() or re.search(rb"(?i)\sworktree *=", config.read_bytes()):
             return False
-        own_copies = [original / path for path, _ in _targets(self._parts, self._agent.install, original)]
+        own_copies = [original / path for part in self._agent.install for path in self._targets(part, original)]
         return not any(path.is_relative_to(original) and path.exists() for path in [*self.hidden, *own_copies])
+
+    def _targets(self, part: str, original: Path) -> list[Path]:
+        """Returns where a part goes: its `install` path, and its own place if that is in the workspace."""
+        targets = [Path(self._agent.install[part])]
+        place = self._parts.place(part)
+        if not place.key and original in place.file.resolve().parents:
+            targets.append(place.file.resolve().relative_to(original))
+        return targets
 
     def _hash_installed(self) -> list[str]:
         """Hashes the installed folders, but for the texts that a candidate replaces, which are in the request."""
@@ -177,17 +176,18 @@ class Workspaces:
         places = [self._parts.place(part).file for part in self._agent.install]
         return [_hash(entries_in(place, self.hidden), tuned) for place in places if place.is_dir()]
 
-    def _make(self, original: Path, root: Path, installation: Installation) -> "Workspace":
-        parts, prompts, paths, checkout = installation
+    def _make(
+        self, original: Path, root: Path, prompts: Mapping[str, Content], checkout: Checkout | None
+    ) -> "Workspace":
         try:
             before: dict[str, Path | bytes] = dict(_copy(self._entries(original), root))
-            targets = [(root / path, part) for path, part in _targets(parts, paths, original)]
+            targets = [(root / path, part) for part in self._agent.install for path in self._targets(part, original)]
             # A part may go inside another's folder, so all are cleared first, and the outer one is installed first.
             resolved = sorted({(target.resolve(), part) for target, part in targets})
             for target, _ in resolved:
                 _remove(target)
             for target, part in resolved:
-                install(parts, part, prompts, target, checkout, self.hidden)
+                install(self._parts, part, prompts, target, checkout, self.hidden)
             for target, _ in targets:
                 if not target.exists():
                     # It may be a link to a part that is left out.
@@ -266,15 +266,6 @@ class Workspace(NamedTuple):
         yield
         _remove(self.root)
         saved.rename(self.root)
-
-
-def _targets(parts: Parts, paths: Mapping[str, str], original: Path) -> Iterator[tuple[Path, str]]:
-    """Yields where each part goes: its `install` path, and its own place if that is in the `original` workspace."""
-    for part, path in paths.items():
-        yield Path(path), part
-        place = parts.place(part)
-        if not place.key and original in place.file.resolve().parents:
-            yield place.file.resolve().relative_to(original), part
 
 
 def install(
