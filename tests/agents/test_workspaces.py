@@ -318,3 +318,11 @@ def test_vet_confirms_a_skill_that_helps_and_an_edited_test_is_run_again(bench, 
     assert (cached["summary"]["score"], cached["spent"]["calls"]) == (1, 0)
     project.write("hidden/checks/run.sh", "exit 1")
     assert project.eval().json["summary"]["score"] == 0
+
+
+def test_the_tests_import_the_workspace_and_not_the_installed_original(bench, project, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(project.write("repo/src/shop.py", "PRICE = 1").parent))
+    bench.configure(
+        {"tests": {"type": "command", "value": [sys.executable, "-c", "import shop; assert shop.PRICE == 2"]}}
+    )
+    assert bench.grade("echo 'PRICE = 2' > src/shop.py").score == 1
