@@ -37,4 +37,4 @@ def assert_refused(project, arguments, message):
     project.server.requests.clear()
     ran = vet(project, *arguments)
     assert (ran.code, project.server.requests) == (2, [])
-    assert message in ran.err
+    assert message in ran.err, ran.err

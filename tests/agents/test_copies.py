@@ -54,7 +54,7 @@ def test_the_copy_has_uncommitted_untracked_and_ignored_files_but_no_cases(proje
     project.write("data/index.bin", "ignored")
     project.eval("--sample", "1")
 
-    listing = "{p.name: [p.is_symlink(), p.is_file() and p.read_text(), os.access(p, os.X_OK)] for p in HERE.parent.iterdir()}"
+    listing = "{p.name: [p.is_symlink(), p.is_file() and p.read_text(), os.access(p, 1)] for p in Path().iterdir()}"
     seen = seen_by_agent(repository, listing)
 
     assert seen['odd "name"\n新.txt'] == [False, "edited", False]

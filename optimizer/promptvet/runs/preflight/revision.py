@@ -108,17 +108,23 @@ def _settings_at(revision: Revision, source: Source) -> Settings:
     place = revision.name(source.path)
     written = parse_yaml(decode(revision.read(source.path), place), place).value
     written = written if isinstance(written, dict) else {}
-    keys = {key: written[key] for key in KEYS_FROM_REVISION if key in written} | {"cases": now.cases, "metrics": {}}
+
+    def validated(*keys: str) -> dict[str, Any]:
+        # `Settings` requires these two keys, so they get dummy values.
+        given = {"cases": "not read", "metrics": {}} | {key: written[key] for key in keys if key in written}
+        settings = Settings.model_validate(given)
+        return {key: getattr(settings, key) for key in keys}
+
     try:
-        settings = Settings.model_validate(keys | {"agent": now.agent})
+        changes = validated(*KEYS_FROM_REVISION)
     except ValidationError as error:
         raise InputError(f"{place}: its `{error.errors()[0]['loc'][0]}` is not valid. Name another revision.") from None
-    if not now.agent.is_own and not (settings.prompt and settings.model):
+    if not now.agent.is_own and not (changes["prompt"] and changes["model"]):
         raise InputError(f"{place}: lacks a `prompt` or a `model`. Name another revision.")
     for key in ("agent", "cases"):
         with suppress(ValidationError):
-            settings = Settings.model_validate(dict(settings) | {key: written.get(key) or {}})
-    return settings
+            changes |= validated(key)
+    return now.model_copy(update=changes)
 
 
 def _parts_at(revision: Revision, parts: Parts, experiment: Experiment) -> tuple[Parts, dict[str, Content]]:
