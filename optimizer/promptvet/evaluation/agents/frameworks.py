@@ -147,33 +147,34 @@ def read(value: Any, agent: Any, has_args: bool, observer: Observer) -> dict[str
     """
     owner = _owner(agent)
     is_graph = framework_of(owner) == "langgraph"
+    findings = observer.findings()
+    if isinstance(value, Mapping) and "output" in value and not is_graph:
+        return {**findings, **value} if has_args and isinstance(value["output"], str) else None
     if _has(value, "value", "interrupts"):
         value = value.value
-    if isinstance(value, Mapping) and "output" in value and not is_graph:
-        if not has_args or not isinstance(value["output"], str):
-            return None
-        return {**observer.findings(), **value}
     if _has(value, "output", "all_messages"):
         result = _read_pydantic_ai(value)
-    elif _has(value, "final_output", "new_items"):
-        result = _read_agents_sdk(value)
-    elif _has(value, "get_lm_usage", "items"):
+        return _with_nested(result, findings) | {"models": findings.get("models", result["models"])}
+    if _has(value, "final_output", "new_items"):
+        return _with_nested(_read_agents_sdk(value), findings)
+    if _has(value, "get_lm_usage", "items"):
         result = _read_dspy(value)
-    elif _has(value, "get_text_content", "role"):
-        result = _read_agentscope(value)
-    elif _is_langchain_message(value):
-        result = _read_langgraph({"messages": [value]})
-    elif isinstance(value, Mapping) and (is_graph or _holds_langchain_messages(value)):
+        is_reply = not has_args and isinstance(result["output"], dict) and "output" in result["output"]
+        return None if is_reply else result | findings
+    if _has(value, "get_text_content", "role"):
+        return _read_agentscope(value) | findings
+    if _is_langchain_message(value):
+        value = {"messages": [value]}
+    if isinstance(value, Mapping) and (is_graph or _holds_langchain_messages(value)):
         result = _read_langgraph(value)
-    elif has_args or owner is not None:
-        result = {"output": value}
-    else:
-        return None
-    findings = observer.findings()
-    if not hasattr(value, "get_text_content") and not hasattr(value, "get_lm_usage"):
-        # What was observed of another framework happened inside this one's tools, and replaces none of its messages.
-        findings["messages"] = [*findings.get("messages", []), *result.get("messages", [])]
-    return {**result, **findings}
+        return result | findings | {"messages": result["messages"] + findings.get("messages", [])}
+    return {"output": value, **findings} if has_args or owner is not None else None
+
+
+def _with_nested(result: dict[str, Any], findings: dict[str, Any]) -> dict[str, Any]:
+    """Adds to a result what other frameworks did inside its agent's tools."""
+    lists = {key: findings.get(key, []) + result.get(key, []) for key in ("messages", "models")}
+    return result | lists | {"usage": _total([result["usage"], findings.get("usage")])}
 
 
 def _has(value: Any, *names: str) -> bool:
@@ -220,7 +221,7 @@ def _read_agents_sdk(result: Any) -> dict[str, Any]:
         "output": result.final_output,
         "messages": [item.to_input_item() for item in result.new_items],
         "usage": _total([usage] if usage else [response.usage for response in result.raw_responses]),
-        "models": [_field(model, "model") or model for model in models],
+        "models": [model if isinstance(model, str) else _field(model, "model") for model in models],
     }
 
 
