@@ -1,8 +1,8 @@
 """Runs each candidate in its own copy of the repository, with its parts written in place.
 
 A `Codebase` is one version of the agent's code. A candidate names one by its `code`, and is a patch to it. `Copies`
-checks the code out, links the paths that git ignores, and applies the patch. Only a few copies exist at a time: one that
-is no longer in use is reset, and goes to the next candidate.
+checks the code out, links the paths that git ignores, and applies the patch. Only a few copies exist at a time: one
+that is no longer in use is reset, and goes to the next candidate.
 
 All of them are in a `Scratch` folder, which is removed after the run or, after a kill, by the next run or `clean`.
 """
@@ -21,27 +21,23 @@ from tempfile import gettempdir
 from filelock import FileLock, Timeout
 
 from promptvet.config.files import Git
-from promptvet.config.parts import Parts
+from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate
-from promptvet.config.repository import LINK_MODE, Repository, Store, Tree
-from promptvet.config.settings import AgentSettings
+from promptvet.config.repository import LINK_MODE, NEVER_COPIED, Repository, Store, Tree, without_hidden
 from promptvet.errors import EvaluationError, InputError
 from promptvet.evaluation.agents.protocol import Checkout, Transport
 
 # How many copies stay open, with their agents' processes, unless more are in use at once.
 OPEN_COPIES = 4
-# Python would take stale bytecode from a linked `__pycache__`, and write its own there.
-NEVER_LINKED = ("__pycache__", ".promptvet", ".git")
 SCRATCH_PREFIX = "promptvet-copies-"
 
 
 @dataclass(frozen=True)
 class Codebase:
-    """One version of the agent: its files, how it is started, and the `candidate` that those files hold."""
+    """One version of the agent: its files, the settings that go with them, and the `candidate` that they hold."""
 
     tree: Tree
-    agent: AgentSettings
-    parts: Parts
+    source: Source
     candidate: Candidate
 
 
@@ -128,7 +124,7 @@ class _Slot:
 class Copies:
     """Gives each candidate a copy, and a transport to the agent in it. No copy has the `hidden` paths.
 
-    Safe to call from any thread.
+    `open_transport` is called with a candidate's `code` and its copy. Safe to call from any thread.
     """
 
     def __init__(
@@ -136,7 +132,7 @@ class Copies:
         code: Code,
         hidden: Collection[Path],
         scratch: Scratch,
-        open_transport: Callable[[Codebase, Checkout], Transport],
+        open_transport: Callable[[str, Checkout], Transport],
     ) -> None:
         self._versions = code.versions
         self._repository = code.repository
@@ -144,7 +140,10 @@ class Copies:
         self._scratch = scratch
         self._open_transport = open_transport
         self._store = Store(code.repository, scratch.folder())
-        self._tree_hashes = {name: self._store.add(version.tree) for name, version in self._versions.items()}
+        self._tree_hashes = {
+            name: self._store.add(without_hidden(version.tree, code.repository.root, hidden))
+            for name, version in self._versions.items()
+        }
         self._slots: OrderedDict[str, _Slot] = OrderedDict()
         """By candidate id, with the one that was used longest ago first."""
         self._used_by_thread: dict[int, str] = {}
@@ -168,7 +167,7 @@ class Copies:
             except (OSError, InputError) as error:
                 cause = f"The repository cannot be copied to {slot.folder}: {str(error).rstrip('.')}"
                 raise EvaluationError(f"{cause}. Check that disk, or name another in TMPDIR.") from None
-            slot.transport = self._open_transport(self._versions[candidate.code], checkout)
+            slot.transport = self._open_transport(candidate.code, checkout)
             slot.candidate_id = candidate.id
             return slot.transport
 
@@ -205,10 +204,10 @@ class Copies:
         held = version.candidate.prompts
         changes = {name: content for name, content in candidate.prompts.items() if content != held.get(name)}
         # A part that is outside the repository reaches the agent only in its request.
-        files = {name: version.parts.place(name).file.resolve() for name in changes}
+        files = {name: version.source.parts.place(name).file.resolve() for name in changes}
         changes = {name: changes[name] for name, file in files.items() if file.is_relative_to(checkout.root)}
         self._link(checkout, version.tree, files.values())
-        slot.patched = _apply(version.parts.patch(changes, lambda path: _read(checkout.path(path))), checkout)
+        slot.patched = _apply(version.source.parts.patch(changes, lambda path: _read(checkout.path(path))), checkout)
 
     def _link(self, checkout: Checkout, tree: Tree, patched: Collection[Path]) -> None:
         """Links the ignored paths into the copy, and points the repository's own links at the copy."""
@@ -219,7 +218,7 @@ class Copies:
 
         def link(source: Path) -> None:
             target = checkout.copy / source.relative_to(root)
-            if source in self._hidden or source.name in NEVER_LINKED or target.is_symlink():
+            if source in self._hidden or source.name in NEVER_COPIED or target.is_symlink():
                 return
             if source.is_dir() and not source.is_symlink() and (source in opened or target.is_dir()):
                 target.mkdir(parents=True, exist_ok=True)

@@ -7,17 +7,15 @@ leaves out the experiment file and the case files, which are today's for every v
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from promptvet.config.literals import without_literals
 from promptvet.config.loading import MANIFEST, SCHEMA_FILE, Source
-from promptvet.config.parts import Files, Parts
+from promptvet.config.parts import Files
 from promptvet.config.prompts import Candidate
 from promptvet.config.repository import Repository, Tree, read_repository, root_of
-from promptvet.config.settings import AgentSettings
 from promptvet.errors import InputError
 from promptvet.evaluation.agents.copies import Code, Codebase
 from promptvet.runs.experiment import Experiment
@@ -27,10 +25,11 @@ from promptvet_metrics.records import as_text, digest
 # The keys of `agent` that say how its code is started, and so belong to a version of that code.
 START_KEYS = {"python", "args", "interpreter", "command", "install"}
 
-# How a report, a result in JSON and a JUnit file start. They may hold held-out cases.
+# The marks of a report, a result in JSON and a JUnit file. They may hold held-out cases.
 _OWN_OUTPUT = re.compile(rb'<!-- A promptvet report|\A\{"format":\d+,"(run|name)":|<testsuite')
 _OUTPUT_SUFFIXES = (".html", ".htm", ".md", ".json", ".xml")
-_HEAD_BYTES = 500
+_LOCK_START = b'{\n  "format": '
+_END_BYTES = 500
 
 
 def with_code(experiment: Experiment, earlier: RunHeader | None = None) -> Experiment:
@@ -44,11 +43,11 @@ def with_code(experiment: Experiment, earlier: RunHeader | None = None) -> Exper
         cause = "each candidate needs its own copy of the repository here, and Ray cannot run those yet"
         raise InputError(f"{source.place('run', 'executor')}: {cause}. Use `executor: local`.")
     repository = experiment.code.repository if experiment.code else repository_of(experiment)
-    today = codebase(source, repository, repository.tree, source.settings.agent, source.parts, experiment.baseline)
+    today = codebase(source, repository, repository.tree, experiment.baseline)
     if earlier and earlier.fingerprint.get("code") != digest(today.candidate.code):
         added = {name for name in repository.untracked if _is_newer(repository.root / name, earlier.started)}
         tree = {name: entry for name, entry in repository.tree.items() if name not in added}
-        as_before = codebase(source, repository, tree, today.agent, today.parts, experiment.baseline)
+        as_before = codebase(source, repository, tree, experiment.baseline)
         if earlier.fingerprint.get("code") == digest(as_before.candidate.code):
             today = as_before
     return replace(experiment, baseline=today.candidate, code=Code(repository, today))
@@ -63,8 +62,7 @@ def repository_of(experiment: Experiment) -> Repository:
     paths.append(source.path.resolve())
 
     def read(root: Path, has_git: bool) -> Repository:
-        is_left_out = _LeftOut(root, experiment.hidden)
-        repository = read_repository(root, source.place("agent"), is_left_out, has_git)
+        repository = read_repository(root, source.place("agent"), experiment.hidden, has_git)
         for name in repository.untracked & repository.tree.keys():
             if _is_own_output(root / name):
                 del repository.tree[name]
@@ -84,19 +82,13 @@ def repository_of(experiment: Experiment) -> Repository:
 
 
 def codebase(
-    source: Source,
-    repository: Repository,
-    tree: Tree,
-    agent: AgentSettings,
-    parts: Parts,
-    candidate: Candidate,
-    files: Files | None = None,
+    source: Source, repository: Repository, tree: Tree, candidate: Candidate, files: Files | None = None
 ) -> Codebase:
     """Returns a version of the agent. Its `candidate` is what the `tree` holds, which `files` reads."""
     hashed: dict[str, object] = dict(code_in(source, repository, tree))
-    keys_by_file = defaultdict(list)
+    keys_by_file: dict[Path, list[str]] = defaultdict(list)
     for name in candidate.prompts:
-        place = parts.place(name)
+        place = source.parts.place(name)
         keys_by_file[place.file] += [place.key] if place.key else []
     for file, keys in keys_by_file.items():
         name_in_tree = repository.name_of(file) or ""
@@ -105,40 +97,21 @@ def codebase(
             rest = without_literals((files or Files()).read(file), file, sorted(keys))
             # Git may have checked the file out with other line ends than it stores.
             hashed[name_in_tree] = digest(rest.replace(b"\r\n", b"\n").hex())
-    started_as = as_text(agent.model_dump(include=START_KEYS))
-    code = digest([sorted(hashed.items()), sorted(parts.written), started_as])
-    return Codebase(tree, agent, parts, replace(candidate, code=code))
+    started_as = as_text(source.settings.agent.model_dump(include=START_KEYS))
+    code = digest([sorted(hashed.items()), sorted(source.settings.prompt), started_as])
+    return Codebase(tree, source, replace(candidate, code=code))
 
 
 def code_in(source: Source, repository: Repository, tree: Tree) -> Tree:
     """Returns a tree without the files that an agent may find in its copy, but that are no part of its code."""
     experiment = repository.name_of(source.path)
-    own_names = (MANIFEST, SCHEMA_FILE)
-    return {name: entry for name, entry in tree.items() if name != experiment and not name.endswith(own_names)}
 
+    def is_code(name: str) -> bool:
+        if name.endswith(".lock"):
+            return not _ends_of(repository.root / name).startswith(_LOCK_START)
+        return name != experiment and not name.endswith((MANIFEST, SCHEMA_FILE))
 
-def without_hidden(tree: Tree, root: Path, hidden: Collection[Path]) -> Tree:
-    """Returns a tree without the `hidden` files and folders."""
-    is_left_out = _LeftOut(root, hidden)
-    return {name: entry for name, entry in tree.items() if not is_left_out(name)}
-
-
-class _LeftOut:
-    """Tells whether a path in a tree is hidden, lies in a hidden folder, or is promptvet's state or lock."""
-
-    def __init__(self, root: Path, hidden: Collection[Path]) -> None:
-        self._root = root
-        self._names = {path.relative_to(root).as_posix() for path in hidden if path.is_relative_to(root)}
-
-    def __call__(self, name: str) -> bool:
-        if name.endswith(".lock") and _head_of(self._root / name).startswith(b'{\n  "format": '):
-            return True
-        while name:
-            folder, _, last = name.rpartition("/")
-            if name in self._names or last in (".promptvet", "__pycache__"):
-                return True
-            name = folder
-        return False
+    return {name: entry for name, entry in tree.items() if is_code(name)}
 
 
 def _is_own_output(path: Path) -> bool:
@@ -147,12 +120,16 @@ def _is_own_output(path: Path) -> bool:
         with suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(stream)):
                 return True
-    return path.suffix == ".log" or (path.suffix in _OUTPUT_SUFFIXES and bool(_OWN_OUTPUT.search(_head_of(path))))
+    if path.suffix in _OUTPUT_SUFFIXES and path.name != MANIFEST:
+        return bool(_OWN_OUTPUT.search(_ends_of(path)))
+    return path.suffix == ".log" or path.name == "nohup.out"
 
 
-def _head_of(path: Path) -> bytes:
+def _ends_of(path: Path) -> bytes:
     with suppress(OSError), path.open("rb") as file:
-        return file.read(_HEAD_BYTES)
+        start = file.read(_END_BYTES)
+        file.seek(max(0, path.stat().st_size - _END_BYTES))
+        return start + file.read()
     return b""
 
 
