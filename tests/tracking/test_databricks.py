@@ -103,3 +103,13 @@ def test_ui_links_to_the_workspace(project, mlflow, monkeypatch):
     monkeypatch.setenv("DATABRICKS_HOST", "https://team.example/")
     with promptvet.ui() as link:
         assert link == "https://team.example/ml/experiments/7"
+
+
+def test_a_part_that_is_left_out_is_not_registered(project, mlflow):
+    search(project, **NAMES)
+    promptvet.export(to="out")
+    with open_journal() as journal:
+        run = journal.run(journal.run_ids()[0])
+        run.result.winner.prompts.update({"skill/gone.md": "", "skill/SKILL.md": "Route it."})
+        importlib.import_module("promptvet.runs.tracking.mirror").RunMirror(journal, run).sync()
+    assert [call.args[1] for call in mlflow.genai.register_prompt.call_args_list] == ["MAGIC", "Route it."]
