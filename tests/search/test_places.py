@@ -336,11 +336,12 @@ def test_every_strategy_improves_the_right_files_of_a_large_skill(project, serve
     body = "Be EXACT, as in:\n\n```\nroute --strict\n```\n\nThat is all.\n"
     assert (result["verdict"], result["winner"]["holdout"]["score"]) == ("confirmed", 1)
     assert (after["skill/SKILL.md"], after["skill/references/rounding.md"]) == (FRONT_MATTER + body, body)
-    assert sum(before[name] != after[name] for name in before) <= 4
+    assert sum(before[name] != after[name] for name in before) == 2
     asked = [request for request in server.requests if "prompts" not in request and is_proposer(request)]
     assert len(asked) < 100
     if strategy == "native":
-        assert shown(asked[0]["messages"], "instruction") in (SKILL, FILES["references/rounding.md"])
+        first_turn = {shown(request["messages"], "instruction") for request in asked[:2]}
+        assert first_turn == {SKILL, FILES["references/rounding.md"]}
 
 
 def test_random_examples_says_that_a_skill_takes_none(project, agent_with_a_skill):

@@ -280,8 +280,10 @@ class PromptParts:
         clues: Counter[str] = Counter()
         for failure in failures:
             clues.update(self._clues(files, failure))
-        left_out = set(sorted(files, key=lambda name: -clues[name])[MAX_SHORTLISTED_FILES:])
-        return [name for name in self.open if name not in left_out]
+        likeliest = sorted(files, key=lambda name: -clues[name])[:MAX_SHORTLISTED_FILES]
+        if len(likeliest) < len(files) < len(self.open):
+            likeliest = [name for name in likeliest if clues[name] >= MIN_CLUE]
+        return [name for name in self.open if name in likeliest or name not in self.texts]
 
     def answering(self) -> list[str]:
         """Returns the open parts that can take examples of the final answer.

@@ -119,8 +119,10 @@ class PeerRun:
         changes = []
         for name, text in instructions.items():
             part = self._rewritten(name, text)
-            if not part:
+            if not part and not self.task.origins:
                 return None
+            # With many files or strings, one that is refused stays as it was, and the others are still tried.
+            part = part or recipe.parts[name]
             if part != recipe.parts[name]:
                 changes.append(quote(part.instruction_with_rules))
             recipe = recipe.with_part(name, replace(part, examples=tuple(examples.get(name, ()))))
@@ -165,18 +167,20 @@ class PeerRun:
         original = self.open_parts[name]
         if text.strip() == original.instruction.strip():
             return original
-        if not text or text in self._refusals:
+        # What is no use as a script may still do as prose.
+        key = original.kind + text
+        if not text or key in self._refusals:
             return None
         try:
             part = apply_reply(text, original)
         except UnusableReply as error:
-            self._refuse(text, error.why)
+            self._refuse(key, error.why)
             return None
         why = objection(self.task, self.scorer.baseline.recipe.with_part(name, part), tried=())
         if not why and part.kind != "code":
             why = language_objection(original.instruction, part.instruction_with_rules, self.task.expected_text)
         if why:
-            self._refuse(text, why)
+            self._refuse(key, why)
             return None
         return part
 
