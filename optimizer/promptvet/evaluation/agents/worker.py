@@ -138,7 +138,7 @@ def _package_depth(path: Path, root: Path) -> int:
     A package needs no `__init__.py`, so the best evidence is how the file and its neighbours import each other.
     """
     folders = list(path.parents)
-    sources = {file: file.read_text("utf-8", "replace") for file in path.parent.glob("*.py") if file.is_file()}
+    sources = {file: file.read_text("utf-8-sig", "replace") for file in path.parent.glob("*.py") if file.is_file()}
     imports = set(_ABSOLUTE_IMPORT.findall("\n".join(sources.values())))
     dots = max(map(len, _RELATIVE_IMPORT.findall(sources.get(path, ""))), default=0)
     for depth, folder in enumerate(folders, 1):
