@@ -1,16 +1,17 @@
 """Where a prompt's parts live: reads each from its place, and writes a candidate's back into the same place.
 
     prompt:
-      system: prompts/system.md           a whole file
+      system: prompts/system.md              a whole file
       lookup: app/tools.py::lookup.__doc__   a string in a file of Python, YAML or JSON (`literals.py`)
-      skill: skills/refunds/              a folder
+      skill: skills/refunds/                 a folder
 
 A folder is one part. A candidate holds each of its text files under a name such as "skill/references/rounding.md", and
 its other files always stay as they are. A blank text stands for a file or a part that is left out.
 """
 
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,7 @@ MAX_FOLDER_FILES = 2000
 # A larger file in a folder is data, and is not tuned.
 MAX_TUNED_BYTES = 200_000
 
+_NEVER_TUNED = re.compile(r"(^|/)(\.|(node_modules|__pycache__)/|promptvet\.json$)")
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)
 
 
@@ -99,6 +101,17 @@ class Parts:
         file, _, key = self.written[part].partition(KEY_MARK)
         path = self.folder / file
         return Place(path, key) if name == part else Place(path / name.removeprefix(f"{part}/"), folder=path)
+
+    def file_names(self, names: Iterable[str]) -> dict[str, str]:
+        """Returns the path of each name's file, from the nearest folder that holds all the parts.
+
+        >>> Parts({"skill": "skills/refunds/", "tone": "skills/tone.md"}, Path()).file_names(["skill/SKILL.md", "tone"])
+        {'skill/SKILL.md': 'refunds/SKILL.md', 'tone': 'tone.md'}
+        """
+        # Not resolved, so that a link keeps its own name.
+        parents = [Path(os.path.abspath(self.place(part).file)).parent for part in self.written]  # noqa: PTH100
+        parent = os.path.commonpath(parents) if parents else self.folder
+        return {name: Path(os.path.relpath(self.place(name).file, parent)).as_posix() for name in names}
 
     def read(self, files: Files | None = None) -> dict[str, Content]:
         """Returns every part's content, as a candidate holds it. Raises InputError with each mistake."""
@@ -188,7 +201,7 @@ def _texts_in(folder: Path, paths: list[Path], files: Files) -> Iterator[tuple[s
         raise InputError(f"{files.name(folder)}: {cause}. Name a smaller folder, or single files.")
     names = [path.relative_to(folder).as_posix() for path in paths]
     for name in sorted(names, key=lambda name: (name != SKILL_FILE, name)):
-        if re.search(r"(^|/)(\.|(node_modules|__pycache__)/|promptvet\.json$)", name):
+        if _NEVER_TUNED.search(name):
             continue
         content = files.read(folder / name)
         if name == SKILL_FILE:
@@ -196,6 +209,21 @@ def _texts_in(folder: Path, paths: list[Path], files: Files) -> Iterator[tuple[s
         elif 0 < len(content) <= MAX_TUNED_BYTES and b"\0" not in content:
             with suppress(InputError):
                 yield name, decode(content, folder / name)
+
+
+def check_same_data(own: Path, other: Path) -> None:
+    """Raises InputError if another version of a folder differs in a file that is not text, as no candidate holds it."""
+    paths = Files().under(other) or []
+    texts = dict(_texts_in(other, paths, Files()))
+    for name in sorted({path.relative_to(other).as_posix() for path in paths} - texts.keys()):
+        content = read_bytes(other / name)
+        if (
+            content
+            and not _NEVER_TUNED.search(name)
+            and not ((own / name).is_file() and read_bytes(own / name) == content)
+        ):
+            cause = f"is not text, and differs from {own / name}"
+            raise InputError(f"{other / name}: {cause}. Put the new version in place, and use `--against HEAD`.")
 
 
 def front_matter(text: str) -> dict[str, object]:
