@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from promptvet.errors import TimedOut
 from promptvet.evaluation.agents import protocol
 from promptvet.evaluation.agents.python import Worker
-from promptvet.models.command import Program
+from promptvet.models.command import Runner
 from promptvet.models.server import Http
 from support import PATIENCE_SECONDS, Raw
 
@@ -33,28 +33,26 @@ def limit_only(monkeypatch, hangs):
 
     It is for one request at a time.
     """
-    ask, run, post = Worker.ask, Program.run, Http.post
+    ask, run, post = Worker.ask, Runner.run, Http.post
 
     def ask_worker(self, request, timeout_seconds, args=None):
         return ask(self, request, timeout_seconds if hangs(request) else PATIENCE_SECONDS, args)
 
-    def run_program(self, text, variables):
-        with monkeypatch.context() as patch:
-            if not hangs(json.loads(text)):
-                patch.setattr(self, "timeout_seconds", PATIENCE_SECONDS)
-            return run(self, text, variables)
+    def run_program(self, command, folder, environment, timeout_seconds, text):
+        seconds = timeout_seconds if hangs(json.loads(text)) else PATIENCE_SECONDS
+        return run(self, command, folder, environment, seconds, text)
 
     def post_to_url(self, request):
         return post(self if hangs(request) else Http(self._url, self._key, PATIENCE_SECONDS), request)
 
     monkeypatch.setattr(Worker, "ask", ask_worker)
-    monkeypatch.setattr(Program, "run", run_program)
+    monkeypatch.setattr(Runner, "run", run_program)
     monkeypatch.setattr(Http, "post", post_to_url)
 
 
 def start_limits_when(monkeypatch, is_hanging):
     """Starts the clock of a Python agent, a command or a tool only once it has got as far as its hang."""
-    wait_for_program = Program._wait
+    wait_for_program = Runner._wait
 
     def wait(self, *arguments):
         _wait_until(is_hanging)
@@ -70,7 +68,7 @@ def start_limits_when(monkeypatch, is_hanging):
             _wait_until(lambda: is_hanging() or self.done())
             return super().result(timeout)
 
-    monkeypatch.setattr(Program, "_wait", wait)
+    monkeypatch.setattr(Runner, "_wait", wait)
     monkeypatch.setattr(threading, "Timer", LateTimer)
     monkeypatch.setattr(protocol, "Future", LateFuture)
 
