@@ -17,7 +17,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric, ValueMetric
@@ -183,6 +183,7 @@ class Command(Metric, frozen=True):
     value: list[str] = Field(min_length=1)
     files: str | None = Field(default=None, min_length=1)
     timeout_s: float = Field(default=300, gt=0, allow_inf_nan=False)
+    _folder: Path = PrivateAttr()
 
     @field_validator("value", mode="before", json_schema_input_type=list[str | float | bool] | str)
     @classmethod
@@ -192,7 +193,8 @@ class Command(Metric, frozen=True):
         return shlex.split(value) if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _check_target(self) -> Self:
+    def _check_target(self, info: ValidationInfo) -> Self:
+        self._folder = (info.context or {}).get("folder", Path())
         if self.of != "output" or self.per != "turn":
             raise ValueError("a command metric checks the workspace of one attempt. Remove `of` and `per`")
         return self
@@ -200,6 +202,11 @@ class Command(Metric, frozen=True):
     def fields(self) -> list[str]:
         """Returns the names of the placeholders in `value` and `files`."""
         return fields_in([self.value, self.files])
+
+    @property
+    def folder(self) -> Path:
+        """The folder that `files` is relative to."""
+        return self._folder
 
     def words(self, case: Case) -> list[str]:
         """Returns the program and its arguments for a case."""

@@ -119,7 +119,7 @@ def vet(
         raise InputError(f"vet: there is nothing to compare. Give {options_to_give}.")
 
     warnings = Warnings()
-    loaded = open_experiment(experiment, searching=False, warn=warnings.add)
+    loaded = open_experiment(experiment, searching=False, starting=against is None, warn=warnings.add)
     if against is None or loaded.settings.agent.recorded:
         check_can_change(loaded)
     if not train_only:
@@ -165,7 +165,7 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
         assert isinstance(earlier.result, OptimizeResult) and earlier.findings
         baseline, winner = earlier.findings.train["baseline"], earlier.findings.train["winner"]
 
-        loaded = open_experiment(earlier.experiment, searching=False, warn=warnings.add)
+        loaded = open_experiment(earlier.experiment, searching=False, starting=not earlier.against, warn=warnings.add)
         check_can_record(loaded.lock_path)
         first = journal.header(earlier.search or earlier.id)
         base = Baseline(baseline.candidate, without=earlier.result.without.part if earlier.result.without else None)

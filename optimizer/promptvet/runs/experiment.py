@@ -19,6 +19,7 @@ from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate, Content
 from promptvet.config.settings import Model, Settings
 from promptvet.evaluation.agents.copies import Code
+from promptvet.evaluation.agents.workspace import files_hashes, folder_for, folder_hash
 from promptvet.evaluation.scoring import Scoring, summarize
 from promptvet.notices import Notice
 from promptvet.records import Evaluation
@@ -110,6 +111,11 @@ class Experiment:
             parts["simulated_user"] = [_identity(model), user.goal, user.max_turns, user.stop]
         if self.code:
             parts["code"] = self.code.today.candidate.code
+        if settings.agent.workspace:
+            parts["tests"] = [files_hashes(self.scoring.metrics_for(case), case) for case in [*train, *holdout]]
+            folders = [folder_for(settings.agent.workspace, self.source.folder, case) for case in [*train, *holdout]]
+            hidden = {*self.hidden, self.source.path.resolve()}
+            parts["workspaces"] = [folder_hash(folder, hidden) for folder in dict.fromkeys(folders) if folder]
         if self.scoring.embedder:
             parts["embedder"] = _identity(settings.endpoint(self.scoring.embedder))
         return {name: digest(value) for name, value in parts.items()}

@@ -30,6 +30,7 @@ from promptvet.config.prompts import Candidate
 from promptvet.config.validation import dotted
 from promptvet.errors import InputError
 from promptvet.evaluation.evaluator import unanswered_attempt
+from promptvet.evaluation.agents.workspace import files_hashes
 from promptvet.evaluation.objectives import BY_SCORE, SAVED_LABEL, LabelObjective, MacroF1, Objective, pass_hat_k
 from promptvet.evaluation.scoring import Scoring
 from promptvet.records import Attempt, CaseResult, Evaluation, MetricResult
@@ -193,6 +194,7 @@ class FieldsRead:
         names = {TURN_METRICS_FIELD, *self._read_by_metrics(self.scoring.metrics_for(step).values(), step)}
         names.update(variables(step, self.identity.settings.cases.columns) if self.by_agent == "any" else self.by_agent)
         values = {name: step.get(name) for name in names if not self._is_covered(name)}
+        values["(tests)"] = " ".join(files_hashes(self.scoring.metrics_for(step), step))
         return {name: normal(from_cell(value)) for name, value in values.items() if not is_empty(value)}
 
     def _read_by_metrics(self, metrics: Iterable[Metric], step: Case) -> Iterator[str]:

@@ -51,8 +51,11 @@ from promptvet_metrics.tool_calls import ExpectedCall, ToolCall, calls_in
 from promptvet_metrics.tool_metrics import objection
 
 
-def check_agent(source: Source) -> None:
-    """Checks that the agent can start, without sending it a request. Raises InputError if it cannot."""
+def check_agent(source: Source, starting: bool = True) -> None:
+    """Checks that the agent can start, without sending it a request. Raises InputError if it cannot.
+
+    Importing an agent may write files. So one that runs in copies is not started here, nor is any unless `starting`.
+    """
     agent = source.settings.agent
     runs_here = source.settings.run.executor == "local"
     setting_being_checked = agent.kind
@@ -60,8 +63,7 @@ def check_agent(source: Source) -> None:
         if agent.is_code and runs_here:
             open_transport = transport_opener(source)
             with closing(open_transport()) as transport:
-                # Importing the agent may write files, so one that runs in copies is only ever started there.
-                if not source.settings.in_worktree:
+                if starting and not source.settings.in_worktree:
                     transport.prepare()
         elif agent.python:
             agent_file(agent, source.folder)

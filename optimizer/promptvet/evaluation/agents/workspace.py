@@ -68,6 +68,12 @@ def files_folders(folder: Path, metrics_for: MetricsFor, cases: Iterable[Case]) 
     return {path for template, step in named if (path := folder_for(template, folder, step))}
 
 
+def files_hashes(metrics: Mapping[str, Metric], case: Case) -> list[str]:
+    """Returns a hash of each `files` folder that tests a case. Editing one edits the case, as its expected answer."""
+    folders = [folder_for(metric.files, metric.folder, case) for _, metric in command_metrics(metrics, case)]
+    return [folder_hash(folder) for folder in folders if folder and folder.is_dir()]
+
+
 class Workspaces:
     """An experiment's workspaces. They are made in the folder that `scratch` returns, without the `hidden` paths."""
 
@@ -352,9 +358,9 @@ def entries_in(folder: Path, hidden: Collection[Path] = ()) -> Iterator[Entry]:
     return walk(root, "", (root,))
 
 
-def folder_hash(folder: Path) -> str:
+def folder_hash(folder: Path, hidden: Collection[Path] = ()) -> str:
     """Returns a hash of all that a copy of a folder would hold."""
-    return _hash(entries_in(folder))
+    return _hash(entries_in(folder, hidden))
 
 
 def _hash(entries: Iterable[Entry], by_name: Collection[Path] = ()) -> str:

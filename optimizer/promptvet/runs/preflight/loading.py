@@ -59,6 +59,7 @@ def open_experiment(
     *,
     searching: bool,
     calling: bool = True,
+    starting: bool = True,
     overrides: Mapping[str, Mapping[str, Any]] = {},
     warn: Warn = log_warning,
 ) -> Experiment:
@@ -68,17 +69,23 @@ def open_experiment(
     """
     source = read_source(Path(path), overrides)
     with _lock_for(source) as lock:
-        return load_experiment(source, lock, searching=searching, calling=calling, warn=warn)
+        return load_experiment(source, lock, searching=searching, calling=calling, starting=starting, warn=warn)
 
 
 def load_experiment(
-    source: Source, lock: Lock, *, searching: bool, calling: bool = True, warn: Warn = log_warning
+    source: Source,
+    lock: Lock,
+    *,
+    searching: bool,
+    calling: bool = True,
+    starting: bool = True,
+    warn: Warn = log_warning,
 ) -> Experiment:
     """Checks an experiment and splits its cases. Raises InputError with every mistake that it can find.
 
     It writes nothing: new cases are assigned to train or holdout in `lock`, which the caller must save. With
     `searching`, the search's models and strategy are checked too. With `calling=False`, for commands that call no
-    model, the checks of API keys, the agent and MLflow are skipped.
+    model, the checks of API keys, the agent and MLflow are skipped. `starting` is as in `check_agent`.
     """
     problems = Problems()
     baseline = Candidate({})
@@ -93,7 +100,7 @@ def load_experiment(
         with problems.collect():
             check_models(source, searching, warn)
         with problems.collect():
-            check_agent(source)
+            check_agent(source, starting)
         with problems.collect():
             check_tracking(source, searching, warn)
     reader = case_reader(source, baseline, metrics)

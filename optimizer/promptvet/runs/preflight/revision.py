@@ -22,6 +22,7 @@ from promptvet.config.prompts import Candidate, Content, same_params
 from promptvet.config.repository import Revision, Store, differences, root_of, without_hidden
 from promptvet.config.settings import AgentSettings, Settings, Tool
 from promptvet.errors import InputError, Problems, some
+from promptvet.evaluation.agents.builtin import check_agent
 from promptvet.evaluation.agents.copies import Code
 from promptvet.notices import Warn, log_warning
 from promptvet.runs.experiment import Baseline, Experiment
@@ -90,6 +91,9 @@ def at_revision(
     experiment = replace(experiment, source=source, baseline=candidate, code=code)
 
     problems = Problems()
+    if not code:
+        with problems.collect():
+            check_agent(source)
     with problems.collect(f"--against {name}"):
         check_model(experiment, candidate, "model", warn)
         check_prompts(experiment, candidate, now.prompt)
