@@ -4,6 +4,10 @@ import csv
 import json
 import re
 import shutil
+import subprocess
+import sys
+import venv
+from importlib.util import find_spec
 
 import pytest
 import yaml
@@ -12,13 +16,31 @@ import promptvet
 from promptvet.commands.init import EXAMPLES
 from promptvet.config.settings import Settings
 from promptvet.models.routing import is_local
-from support import calling, shop_model, shown, tool_call
+from support import calling, completion, shop_model, shown, tool_call
+
+
+@pytest.fixture(autouse=True)
+def frameworks_stay_local(monkeypatch, server, tmp_path_factory):
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    monkeypatch.setenv("DSPY_CACHEDIR", str(tmp_path_factory.mktemp("dspy")))
+    monkeypatch.setenv("LANGSMITH_TRACING", "false")
 
 
 def example(project, name):
     path = promptvet.init("example", example=name)
     path.write_text(path.read_text("utf-8").replace("http://localhost:11434/v1", project.server.url), "utf-8")
     return path
+
+
+def own_venv(folder):
+    """Makes a project's virtualenv, and installs it in editable mode. Its libraries are those of the tests."""
+    if not find_spec("pydantic_ai"):
+        pytest.skip("pydantic-ai is not installed")
+    venv.create(folder / ".venv", symlinks=True)
+    site = next(folder.glob(".venv/lib/*/site-packages"))
+    (site / "libraries.pth").write_text("\n".join(path for path in sys.path if path.endswith("site-packages")))
+    install = ["install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--editable", "."]
+    subprocess.run([".venv/bin/python", "-m", "pip", *install], cwd=folder, check=True)
 
 
 def rows(path):
@@ -37,7 +59,7 @@ def proposing(rule, if_shown, model):
     return script
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "pydantic-agent"])
 def test_it_is_valid_and_its_budget_is_enough(project, name):
     if name == "node-agent" and not shutil.which("node"):
         pytest.skip("Node.js is not installed")
@@ -134,20 +156,114 @@ def test_node_agent(project, server):
     assert server.requests[0].prompt == result.prompts["main"][0]["content"]
 
 
+def git(folder, *arguments):
+    return subprocess.check_output(["git", *arguments], cwd=folder, text=True)
+
+
+def tuned_lines(path):
+    """Commits a project, tunes it, exports the winner to a branch, and returns the lines that the commit changes."""
+    folder = path.parent
+    path.write_text(path.read_text("utf-8").replace("concurrency: 4", "concurrency: 2"), "utf-8")
+    git(folder, "init", "--quiet")
+    git(folder, "add", ".")
+    git(folder, "commit", "--quiet", "--message", "Start")
+    assert not [warning for warning in promptvet.validate(path).warnings if "cannot run" in warning]
+    result = promptvet.optimize(path)
+    assert (result.verdict, result.winner.holdout.score) == ("confirmed", 1)
+    promptvet.export(result.run, git_branch="tuned")
+    assert git(folder, "status", "--porcelain", "--", "*.py") == ""
+    files = git(folder, "diff", "--name-only", "HEAD", "tuned").split()
+    diff = git(folder, "diff", "--unified=0", "HEAD", "tuned", "--", "*.py")
+    return files, [line for line in diff.splitlines() if re.match(r"[-+](?![-+]{2} )", line)]
+
+
+def in_full(reply):
+    """A reply with the fields that OpenAI's own client requires."""
+    reply.body |= {"object": "chat.completion", "created": 1}
+    reply.body["usage"]["total_tokens"] = 12
+    return reply
+
+
 @pytest.mark.slow
-def test_dspy_program_gets_each_part_as_an_instruction(project, server):
+def test_pydantic_agent_is_tuned_in_its_own_virtualenv(project, server, git_identity):
+    path = example(project, "pydantic-agent")
+    own_venv(path.parent)
+    cases = map(json.loads, (path.parent / "cases.jsonl").read_bytes().splitlines())
+    teams = {case["input"]: case["expected"]["team"] for case in cases}
+
+    def model(request):
+        asked = next(message["content"] for message in request["messages"] if message["role"] == "user")
+        if request["messages"][-1]["role"] != "tool":
+            return in_full(calling(tool_call("lookup_order", {"order": re.search(r"A\d{4}", asked)[0]})))
+        is_told = "lost order" in json.dumps(request["tools"][-1])
+        urgent = json.loads(request.question)["status"] == "lost" if is_told else True
+        return in_full(calling(tool_call("final_result", {"team": teams[asked], "urgent": urgent}, "2")))
+
+    server.script = proposing("Only a lost order is.", "urgent", model)
+    files, lines = tuned_lines(path)
+    assert files == ["desk.py"]
+    assert lines == [
+        '-    urgent: bool = Field(description="Whether it is urgent.")',
+        '+    urgent: bool = Field(description="Whether it is urgent. Only a lost order is.")',
+    ]
+
+
+@pytest.mark.parametrize("text", ["Give the bug a priority.", "How soon to fix it."], ids=["docstring", "desc"])
+@pytest.mark.slow
+def test_dspy_program_is_tuned_through_its_signatures(project, server, git_identity, text):
     path = example(project, "dspy-program")
-    path.write_text(path.read_text().replace("concurrency: 4", "concurrency: 1"))
     labels = {row["report"]: row["priority"] for row in rows(path)}
 
     def model(request):
-        if "Summarise the bug report." in request.prompt:
-            return f"<summary>{shown(request['messages'], 'report')}</summary>"
-        told = "Give the bug a priority." in request.prompt
-        return f"<priority>{labels[shown(request['messages'], 'summary')] if told else 'low'}</priority>"
+        if report := shown(request["messages"], "report"):
+            return f"<summary>{report}</summary>"
+        is_told = f"{text} Data loss is high." in " ".join(request.prompt.split())
+        return f"<priority>{labels[shown(request['messages'], 'summary')] if is_told else 'low'}</priority>"
 
-    server.script = model
-    assert promptvet.evaluate(path).summary.metrics == {"priority": 1, "summary_length": 1}
+    server.script = proposing("Data loss is high.", "high", model)
+    files, lines = tuned_lines(path)
+    removed, *added = [line[1:].replace('"', "") for line in lines]
+    assert (files, text in removed) == (["program.py"], True)
+    assert " ".join(added).split() == removed.replace(text, f"{text} Data loss is high.").split()
+
+
+GRAPH = """from langchain_openai import ChatOpenAI
+from langgraph.graph import START, MessagesState, StateGraph
+
+from .prompts import SYSTEM
+
+model = ChatOpenAI(model="main", api_key="none")
+
+
+def route(state):
+    return {"messages": [model.invoke([("system", SYSTEM), *state["messages"]])]}
+
+
+graph = StateGraph(MessagesState).add_node(route).add_edge(START, "route").compile()
+"""
+
+
+@pytest.mark.skipif(not find_spec("langgraph"), reason="LangGraph is not installed")
+@pytest.mark.slow
+def test_a_langgraph_agent_in_a_package_is_tuned_with_no_adapter(project, server, git_identity):
+    project.write("src/router/__init__.py", "")
+    project.write("src/router/graph.py", GRAPH)
+    project.write("src/router/prompts.py", 'SYSTEM = "Route the ticket."  # keep it short\n')
+    agent = {"python": "src/router/graph.py:graph"}
+    project.configure(prompt="src/router/prompts.py::SYSTEM", agent=agent, proposer="main", run={"concurrency": 2})
+
+    def model(request):
+        return in_full(completion(request.label if "one word" in request.prompt else "unsure"))
+
+    server.script = proposing("Reply with one word.", "unsure", model)
+    assert tuned_lines(project.folder / "experiment.yaml") == (
+        ["src/router/prompts.py"],
+        [
+            '-SYSTEM = "Route the ticket."  # keep it short',
+            '+SYSTEM = """Route the ticket.',
+            '+Reply with one word."""  # keep it short',
+        ],
+    )
 
 
 def refund_desk(path):

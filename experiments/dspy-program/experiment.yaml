@@ -5,8 +5,8 @@
 name: dspy-program
 prompt:
   summarise: program.py::Summarise.__doc__
-  prioritise: program.py::Prioritise.__doc__
-  priority: program.py::Prioritise.priority     # the field's `desc`
+  rank: program.py::Prioritise.__doc__
+  levels: program.py::Prioritise.priority       # the field's `desc`
 agent:
   python: "program.py:triage"
   args: {report: "{{input}}"}

@@ -208,7 +208,7 @@ def _read_pydantic_ai(result: Any) -> dict[str, Any]:
     return {
         "output": result.output,
         "messages": [{"kind": kind, "parts": parts} for kind, parts in kept if parts],
-        "usage": _total([result.usage() if callable(result.usage) else result.usage]),
+        "usage": _total([result.usage() if inspect.isroutine(result.usage) else result.usage]),
         "models": [_field(message, "model_name") for message in messages],
     }
 
