@@ -2,14 +2,14 @@
 
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
 import promptvet
 from promptvet.notices import kind_of
-from support import LABELS, tickets
+from repositories import BROKEN_TEAMS, TEAMS, Repository, commit, git
+from support import LABELS, kinds, tickets
 
 SOURCE = '# The agent.\nSYSTEM = "Route the ticket."\nLIMIT = 3\n'
 SKILL = "---\nname: {name}\ndescription: Routes.\n---\nRoute the ticket.\n"
@@ -17,19 +17,14 @@ AGENT = f"""
 def answer(request):
     if "MAGIC" not in str(request["prompts"]):
         return "unsure"
-    return {LABELS}[int(request["input"].split()[2]) % 3]
+    return {LABELS}[int(str(request).split("ticket number ")[1].split()[0]) % 3]
 """
-
-
-def git(*arguments):
-    return subprocess.check_output(["git", "-c", "core.quotePath=false", *arguments], text=True).strip()
 
 
 def commit_all():
     if not Path(".git").exists():
         git("init", "-qb", "main")
-    git("add", ".")
-    git("commit", "-qm", "Work")
+    commit()
 
 
 def vetted(project, prompt, experiment="experiment.yaml", **challenger):
@@ -118,7 +113,7 @@ def test_a_prompt_that_has_moved_is_not_written_to_its_old_place(string):
 
 
 def test_a_copy_does_not_pass_the_check_while_the_real_source_has_the_old_prompt(string, caplog):
-    assert string.run("export", "--to", "out").code == 0
+    promptvet.export(to="out")
     assert Path("out/texts.py").read_text() == SOURCE.replace("Route the ticket.", "MAGIC 路由")
     assert "export.source_not_written" in warned(caplog)
     assert changed() == changed(to="out") == ["../app/texts.py::SYSTEM"]
@@ -149,6 +144,7 @@ def test_a_changed_file_keeps_its_line_ends_and_a_manifest_of_files_stays_format
     assert (files_in("prompts"), changed(to="prompts")) == (["promptvet.json", "router.md"], [])
 
 
+@pytest.mark.slow
 def test_two_experiments_in_one_folder_are_both_exported_and_checked(project):
     for name in ("first", "second"):
         project.write(f"{name}.md", f"Route the {name} ticket.")
@@ -191,7 +187,8 @@ def test_a_folder_gains_and_loses_files_and_the_check_sees_both(skill):
 
 def test_a_file_that_was_added_to_a_folder_since_the_run_is_kept_and_named(skill, caplog):
     extra = skill.write("skills/refunds/extra.md", "Extra.")
-    assert (skill.run("export", "--force").code, extra.exists()) == (0, True)
+    promptvet.export(force=True)
+    assert extra.exists()
     assert warned(caplog)["export.untested_files"] == {"files": "skills/refunds/extra.md"}
 
 
@@ -221,7 +218,7 @@ def test_a_branch_has_only_the_string_and_the_check_passes_once_it_is_merged(str
     string.write("agent.py", AGENT + "# A draft.\n")
     string.write("train.jsonl", tickets(range(9)))
     index = Path(".git/index").read_bytes()
-    assert string.run("export", "--git-branch", "better").code == 0
+    promptvet.export(git_branch="better")
     assert (Path(".git/index").read_bytes(), Path("promptvet.json").exists()) == (index, False)
     assert git("diff", "--numstat", "main", "better") == "1\t1\tapp/texts.py"
     assert warned(caplog)["export.uncommitted"] == {"files": "agent.py, app/texts.py"}
@@ -276,3 +273,25 @@ def test_a_branch_adds_and_removes_a_folders_files(skill):
     ]
     assert skill.run("export", "--to", "out", "--git-branch", "copy").code == 0
     assert git("ls-tree", "copy", "out/refunds/run.sh").startswith("100755")
+
+
+def test_eval_warns_of_other_parameters_in_a_manifest_beside_the_experiment(string):
+    string.run("export")
+    assert "export.other_params" not in kinds(promptvet.evaluate("experiment.yaml").warnings)
+    string.configure(params={"temperature": 1})
+    assert "export.other_params" in kinds(promptvet.evaluate("experiment.yaml").warnings)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("git_identity")
+def test_the_winner_of_a_change_to_code_exports_only_its_parts(project, tmp_path_factory, monkeypatch, caplog):
+    repository = Repository(project, tmp_path_factory.mktemp("outside"), monkeypatch)
+    project.write("app/teams.py", BROKEN_TEAMS)
+    commit()
+    project.write("app/teams.py", TEAMS)
+    repository.write_agent("Route it carefully.")
+    assert repository.vet("--against", "HEAD").code == 0
+    promptvet.export(git_branch="better")
+    assert git("diff", "--numstat", "HEAD", "better") == "1\t1\tapp/agent.py"
+    assert "export.only_parts" in warned(caplog)
+    assert warned(caplog)["export.uncommitted"] == {"files": "app/teams.py"}

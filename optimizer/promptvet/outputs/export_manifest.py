@@ -169,7 +169,7 @@ def sha256(content: bytes) -> str:
 
 def text_hash(content: bytes) -> str:
     """Returns a text file's hash with Unix line ends and no byte order mark, which vary between checkouts."""
-    return sha256(content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))
+    return sha256(content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
 
 
 def possible_hashes(content: bytes | None, place: Place) -> set[str]:

@@ -95,7 +95,7 @@ front: 'No other trial is as good, cheap and fast as these, on train:'
 # report
 revealed: 'The report reveals {count:d} held-out cases. They now count as train for every later `vet`, and for a search with `guidance`, `prompts` or an edited prompt. {lock} records that: commit it.'
 # export
-export_changed: '{file}: no longer matches promptvet.json. Restore it, or export again.'
+export_changed: '{file}: does not match the export. Restore it, export again, or merge the export''s branch.'
 export_branch: 'Branch {branch} ({commit}) has the winner of run {run} ({verdict}).'
 export_merge: 'Next: git merge {branch}, or push it for review'
 export_folder: '{folder} holds the winner of run {run} ({verdict}): {files}'
