@@ -30,6 +30,7 @@ from promptvet.commands.history import Cleaned, Comparison, Flip, History, RunRo
 from promptvet.commands.init import DRAFTS_FILE
 from promptvet.errors import some
 from promptvet.evaluation.calibration.assessment import Calibration, JudgeResult, Sheet
+from promptvet.outputs.wording import listed
 from promptvet.records import Record
 from promptvet.results import EvalResult, ExportResult, ModelPrice, OptimizeResult, Ping, Validation, VetResult
 from promptvet_metrics.records import one_line, quote
@@ -283,7 +284,7 @@ def exported(result: ExportResult, terminal: Terminal) -> Lines:
         yield terminal.message("terminal.export_branch", branch=result.branch, commit=result.commit[:8], **winner)
         yield terminal.message("terminal.export_merge", branch=shlex.quote(result.branch))
     elif not result.changed:
-        yield terminal.message("terminal.export_folder", folder=str(folder), files=", ".join(result.files), **winner)
+        yield terminal.message("terminal.export_folder", folder=str(folder), files=listed(result.files), **winner)
     if result.experiment_keys:
         keys = terminal.message("terminal.and").join(f"`{key}`" for key in result.experiment_keys)
         file = str(result.experiment)

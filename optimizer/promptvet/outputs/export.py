@@ -42,13 +42,12 @@ from promptvet.outputs.export_manifest import (
     read_if_present,
 )
 from promptvet.outputs.export_patch import Patch, places_from, places_in
+from promptvet.outputs.wording import listed
 from promptvet.outputs.yaml_edits import comments_in, with_keys, with_messages
 from promptvet.results import ExportResult, OptimizeResult, Side, Verdict
 from promptvet.runs.journal.records import Findings, Run
 from promptvet.verdict.decision import Breach
 from promptvet_metrics.records import as_text, digest
-
-MAX_NAMED_FILES = 10
 
 
 def export_winner(
@@ -262,10 +261,6 @@ def _other_exports(exports: list[Manifest], target: Parts, own_runs: Collection[
 
 def _warn_of_what_is_not_exported(run: Run, result: OptimizeResult, patch: Patch, warn: Warn) -> None:
     """Warns wherever the export leaves the user with something other than what was tested."""
-
-    def listed(names: list[str]) -> str:
-        return ", ".join(names[:MAX_NAMED_FILES]) + (", …" if len(names) > MAX_NAMED_FILES else "")
-
     if result.code_diff:
         warn(Notice("export.only_parts"))
     if patch.untested:

@@ -1,5 +1,6 @@
 """Commits an export on a new git branch, for `export --git-branch`, and words the commit's message."""
 
+import hashlib
 import os
 import stat
 import textwrap
@@ -10,7 +11,7 @@ from tempfile import TemporaryDirectory
 from promptvet.config.files import Git
 from promptvet.config.parts import Files
 from promptvet.errors import ExportRefused, InputError
-from promptvet.outputs.export_manifest import Manifest
+from promptvet.outputs.export_manifest import Manifest, read_if_present
 from promptvet.outputs.wording import is_worded_neutrally
 from promptvet.results import OptimizeResult, VetResult
 from promptvet_metrics.records import as_text, one_line
@@ -58,7 +59,11 @@ class Branch(Files):
         if self._modes[name] not in (GIT_FILE_MODE, GIT_PROGRAM_MODE):
             raise ExportRefused(f"{name}: is a link or a folder in git. Export to where the file is.")
         if name not in self._contents:
-            self._contents[name] = self._git.run("cat-file", "--filters", f"--path={name}", self._blobs[name])
+            # Most files are unedited, and asking git for each one of a large folder would take seconds.
+            content = read_if_present(path) or b""
+            if _blob_hash(content) != self._blobs[name]:
+                content = self._git.run("cat-file", "--filters", f"--path={name}", self._blobs[name])
+            self._contents[name] = content
         return self._contents[name]
 
     def read(self, path: Path) -> bytes:
@@ -132,6 +137,10 @@ class Branch(Files):
 
     def _records(self, *arguments: str) -> list[str]:
         return os.fsdecode(self._git.run(*arguments)).split("\0")[:-1]
+
+
+def _blob_hash(content: bytes) -> str:
+    return hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False).hexdigest()
 
 
 def commit_message(name: str, result: OptimizeResult, manifest: Manifest) -> str:

@@ -9,6 +9,7 @@ answer may fail. The file has two subjects: first the language, and then how to 
 """
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -70,6 +71,11 @@ def next_step(result: EvalResult | OptimizeResult, file: str = "FILE") -> Notice
     """Returns advice on what to do after a result. `file` is the experiment's path, for use in a suggested command."""
     key = _step_after_eval(result) if isinstance(result, EvalResult) else _step_after_verdict(result)
     return Notice(f"next.{key}", run=result.run, file=file)
+
+
+def listed(names: Collection[str], limit: int = 10) -> str:
+    """Returns the first names, such as those of an export's files, with an ellipsis if there are more."""
+    return ", ".join(list(names)[:limit]) + (", …" if len(names) > limit else "")
 
 
 def eval_outcome(result: EvalResult) -> str:
