@@ -157,7 +157,7 @@ def _origin_in_source(place: Place, written: str, syntax: Syntax) -> Origin:
 
 
 def _definition(source: bytes, dotted_name: str) -> ast.AST | None:
-    """Returns the function, class, assignment or keyword argument with this name, or the module if the name is empty."""
+    """Returns the function, class, assignment or keyword argument with this name. No name is the module."""
     try:
         node: ast.AST | None = _parse_python(source)
     except SyntaxError:

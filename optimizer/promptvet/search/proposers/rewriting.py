@@ -140,7 +140,7 @@ class InstructionWriter:
         With `shorten`, it asks for shorter instructions. Up to `spare_calls` calls may be spent on reading the cases in
         groups. Raises OutOfBudget if the budget cannot pay for a call.
         """
-        jobs = []
+        jobs: list[_RewriteJob] = []
         for context in contexts:
             if job := self._job(context, shorten, taken=[job.part for job in jobs]):
                 jobs.append(job)
