@@ -257,7 +257,7 @@ def test_each_string_is_known_for_what_it_is(source):
 @pytest.mark.parametrize(
     ("name", "reply", "outcome"),
     [
-        ("system", "<rule>Use {a}.</rule>", "Use {{a}}.\n\nAnswer {question}."),
+        ("system", "<rule>Use {a}.</rule>", "Answer {question}.\nUse {{a}}."),
         ("dated", "<rule>Use {b}.</rule>", "It is {TODAY}. Reply as {a: 1}.\nUse {b}."),
         ("dated", whole("It is late."), "why_loses_placeholder"),
         ("urgency", "<rule>Use {1..5}.</rule>", "How urgent it is. Use {1..5}."),
