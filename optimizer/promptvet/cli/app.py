@@ -99,7 +99,7 @@ def init(
     context: typer.Context,
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
     example: Annotated[str | None, typer.Option(metavar="NAME", help="Default: support-router.")] = None,
-    prompt: Annotated[Path | None, typer.Option(metavar="P", help="Draft it from your prompt file.")] = None,
+    prompt: Annotated[Path | None, typer.Option(metavar="P", help="Draft it from your prompt, code or skill.")] = None,
     cases: Annotated[Path | None, typer.Option(metavar="C", help="And from your case file, if any.")] = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="The draft's model.")] = None,
     base_url: Annotated[str | None, typer.Option(metavar="URL", help="That model's server.")] = None,

@@ -27,7 +27,9 @@ from promptvet.commands.cases_add import Added
 from promptvet.commands.cases_generate import Generated, PlannedCell
 from promptvet.commands.cases_import import Imported
 from promptvet.commands.history import Cleaned, Comparison, Flip, History, RunRow
-from promptvet.commands.init import DRAFTS_FILE
+from promptvet.commands.init import DRAFTS_FILE, NO_ENTRY
+from promptvet.config.loading import Source, read_source
+from promptvet.config.prompts import text_of
 from promptvet.errors import some
 from promptvet.evaluation.calibration.assessment import Calibration, JudgeResult, Sheet
 from promptvet.records import Record
@@ -37,6 +39,7 @@ from promptvet_metrics.records import one_line, quote
 MAX_DISAGREEMENTS = 10
 MAX_FLIPS = 10
 MAX_METRIC_COLUMNS = 6
+MAX_OPENING_CHARS = 70
 MAX_REASON_CHARS = 300
 LABEL_WIDTH = 9
 
@@ -45,16 +48,35 @@ LABEL_KINDS = {"yes/no": "heading.kind_yes_or_no", "score": "heading.kind_score"
 
 
 def initialised(path: Path, terminal: Terminal, from_prompt: bool, from_cases: bool) -> str:
-    """Returns what `init` prints: the file that it wrote, and a next step that suits the files that the user gave."""
+    """Returns what `init` prints: the strings that it found, the file that it wrote, and a next step."""
     file = shlex.quote(str(path))
-    if from_prompt and from_cases:
+    source = read_source(path, {})
+    if from_prompt and (from_cases or source.settings.agent.workspace):
         step = terminal.message("terminal.next_after_draft", file=file)
     elif from_prompt:
         drafts = shlex.quote(str(path.with_name(DRAFTS_FILE)))
         step = terminal.message("generate.next_after_init", file=file, out=drafts)
     else:
         step = terminal.message("terminal.next", command=f"promptvet optimize {file}")
-    return f"{terminal.message('terminal.wrote', path=str(path))}\n{step}"
+    found = _strings_found(source, terminal) if from_prompt else []
+    return "\n".join([*found, terminal.message("terminal.wrote", path=str(path)), step])
+
+
+def _strings_found(source: Source, terminal: Terminal) -> Iterator[str]:
+    """Yields the name, place and opening words of each part that is a string in source, and how the agent is called."""
+    places, agent = source.settings.prompt, source.settings.agent.python
+    if not all(source.parts.place(part).key for part in places):
+        return
+    yield terminal.message("terminal.strings_found")
+    for part, content in source.parts.read().items():
+        yield plain(f"  {part}: {places[part]}").plain
+        yield plain(f"      {quote(one_line(text_of(content)), MAX_OPENING_CHARS)}").plain
+    if not agent:
+        yield terminal.message("terminal.no_agent_needed")
+    elif agent.endswith(NO_ENTRY):
+        yield terminal.message("terminal.no_agent_found")
+    else:
+        yield terminal.message("terminal.agent_found", agent=agent)
 
 
 def validation(result: Validation, terminal: Terminal) -> Lines:

@@ -9,13 +9,16 @@ file with the columns `question` and `label`, where the labels are short, it gue
     metrics:
       correct: {type: equals}
 
+Given source code, it tunes the prompts where they are (`init_source.py`). Given a skill, it sets up a coding agent.
+
 A slot is a placeholder in the prompt, such as `{{question}}`. A slice is a column by which results are broken down.
 """
 
 import os
 import re
+import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -23,17 +26,19 @@ from typing import Any
 from promptvet.cases.fields import OWN_FIELDS
 from promptvet.cases.files import Layout, case_file, header_key
 from promptvet.cases.reading import ANSWER_COLUMNS, INPUT_COLUMNS, columns_named
-from promptvet.config.files import encoding_option, read_text, to_json, to_yaml, write_files
+from promptvet.config.files import encoding_option, read_bytes, read_text, to_json, to_yaml, write_files
+from promptvet.config.literals import SUFFIXES, expressions_in, literals_in
 from promptvet.config.loading import SCHEMA_FILE, json_schema
+from promptvet.config.parts import KEY_MARK, SKILL_FILE, Files, Place, front_matter, read_part
 from promptvet.config.prompts import (
     Content,
     fields,
     guess_template,
-    read_prompt,
     syntax_for,
     text_of,
     texts_of,
 )
+from promptvet.config.repository import root_of
 from promptvet.config.templates import Template
 from promptvet.errors import InputError, suggest
 from promptvet_metrics.records import as_text, from_cell, is_empty
@@ -51,6 +56,8 @@ EXAMPLES = (
     "pydantic-agent",
 )
 DRAFTS_FILE = "cases.jsonl"
+# Stands in `agent.python` where no agent was found.
+NO_ENTRY = "YOUR_FUNCTION"
 LOCAL_SERVER = {"name": "qwen2.5:14b", "base_url": "http://localhost:11434/v1"}
 
 # A column is taken for a slice if it has at most this many distinct values, and this many rows for each on average.
@@ -70,6 +77,23 @@ ASKS_FOR_A_LABEL = re.compile(
 )
 AGREEMENT_METRIC = {"type": "llm-rubric", "value": "It agrees with this answer: {{expected}}"}
 JSON_METRICS = {"valid": {"type": "is-json"}, "correct": {"type": "json-match", "weight": 3}}
+# The fields of a coding task that name its workspace and its hidden tests.
+TASK_FOLDERS = ("repo", "tests")
+
+ABOUT_MODELS = "Any OpenAI-compatible server, or provider/model. Add `api_key_env` and `price` as needed."
+ABOUT_CODING_AGENT = """\
+Fill in your coding agent's `command`, and `install`, which is where it looks for the text. For example:
+  command: [claude, -p, "{{input}}", --permission-mode, acceptEdits]    with .claude/skills/NAME or CLAUDE.md
+`workspace` is the folder that it works in, copied afresh for each attempt. A case's field can name it."""
+ABOUT_TASKS = """\
+Write one task on each line, such as:
+  {"input": "Add partial refunds.", "repo": "tasks/1/repo", "tests": "tasks/1/tests"}"""
+ABOUT_TESTS = """\
+Fill in the command that checks the work. It runs in the workspace afterwards, and passes on exit 0.
+`files` is a folder of tests that the agent never sees, which is copied in first."""
+
+# An experiment's top-level keys, in groups, each by the comment that goes above it.
+_Blocks = dict[str, dict[str, Any]]
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the examples inside the package. A checkout has them at its top.
@@ -88,14 +112,14 @@ def init(
 ) -> Path:
     """Writes `experiment.yaml` in `folder`, and returns its path.
 
-    The experiment is a bundled `example`, or is guessed from your `prompt` and any `cases`. Raises InputError, and
-    writes nothing, if that would overwrite any work.
+    The experiment is a bundled `example`, or is guessed from any `cases` and your `prompt`: a prompt file, a source
+    file, a string in one, or a skill. Raises InputError, and writes nothing, if that would overwrite any work.
     """
     path = Path(folder) / "experiment.yaml"
     if prompt and not example and (model or not base_url):
-        cases_path = Path(cases) if cases else None
-        text = _draft_experiment(path.parent, Path(prompt), cases_path, model, base_url, encoding_option(encoding))
-        contents = {path: text}
+        endpoint = ({"name": model} if model else LOCAL_SERVER) | ({"base_url": base_url} if base_url else {})
+        draft = _Draft(path.parent, Path(cases) if cases else None, endpoint, encoding_option(encoding))
+        contents = {path: draft.of(os.fspath(prompt))}
     elif prompt or cases or model or base_url:
         raise InputError("init: give `--example`, or `--prompt` with any `--cases`, `--model` and `--base-url`.")
     else:
@@ -127,40 +151,138 @@ def _example_files(name: str, folder: Path) -> dict[Path, str]:
 
 @dataclass(frozen=True)
 class _Guesses:
-    """The settings that are guessed from the user's files. `cases_comment` goes above the `cases` block."""
+    """The settings that are guessed from the user's files, with the comments that go above them."""
 
     template: Template | None
     cases: dict[str, Any]
     cases_comment: str
     metrics: dict[str, Any]
+    metrics_comment: str = "A first guess. Add `veto: true` to any rule that must never be broken."
+
+    def blocks(self) -> _Blocks:
+        """Returns the `cases` and `metrics` keys."""
+        cases = {key: value for key, value in self.cases.items() if value}
+        return {self.cases_comment: {"cases": cases}, self.metrics_comment: {"metrics": self.metrics}}
 
 
-def _draft_experiment(
-    folder: Path, prompt: Path, cases: Path | None, model: str | None, base_url: str | None, encoding: str
-) -> str:
-    """Returns the text of an experiment that points to the user's files, and copies neither."""
-    content = read_prompt(prompt)
-    guesses = _guess_from_cases(content, cases, folder, encoding) if cases else _guess_from_prompt(content)
-    head = {
-        "name": folder.resolve().name if prompt.stem == "prompt" else prompt.stem,
-        "prompt": _relative_path(prompt, folder),
-    }
-    if guesses.template:
-        head["template"] = guesses.template
-    endpoint = {"name": model} if model else dict(LOCAL_SERVER)
-    if base_url:
-        endpoint["base_url"] = base_url
-    blocks_by_comment = {
-        "Any OpenAI-compatible server, or provider/model. Add `api_key_env` and `price` as needed.": {
-            "model": "main",
-            "models": {"main": endpoint},
-        },
-        guesses.cases_comment: {"cases": {key: value for key, value in guesses.cases.items() if value}},
-        "A first guess. Add `veto: true` to any rule that must never be broken.": {"metrics": guesses.metrics},
-        "Where `promptvet export` writes the winner.": {"export": {"to": _relative_path(prompt.parent, folder)}},
-    }
-    blocks = [f"# {comment}\n{to_yaml(block)}" for comment, block in blocks_by_comment.items()]
-    return "\n".join([to_yaml(head), *blocks])
+@dataclass(frozen=True)
+class _Draft:
+    """Writes the text of an experiment in `folder` that points to the user's files, and copies none."""
+
+    folder: Path
+    cases: Path | None
+    endpoint: dict[str, str]
+    encoding: str
+
+    def of(self, prompt: str) -> str:
+        """Returns the experiment that suits a prompt file, a source file, a string in one, or a skill."""
+        file, _, key = prompt.partition(KEY_MARK)
+        place = Place(Path(file), key)
+        if not key and (place.file.is_dir() or place.is_instructions):
+            return self._of_instructions(place.file)
+        if key or place.file.suffix == ".py" or _is_config(place.file):
+            return self._of_source(place)
+        content = read_part("main", place, Files())["main"]
+        export = {"Where `promptvet export` writes the winner.": {"export": {"to": self._path(place.file.parent)}}}
+        return self._for_built_in_agent(place, content, export)
+
+    def _path(self, path: Path, key: str = "") -> str:
+        return _relative_path(path, self.folder) + (KEY_MARK + key if key else "")
+
+    def _name(self, file: Path) -> str:
+        return self.folder.resolve().name if file.stem == "prompt" else file.stem
+
+    def _guesses(self, content: Content) -> _Guesses:
+        if self.cases:
+            return _guess_from_cases(content, self.cases, self.folder, self.encoding)
+        return _guess_from_prompt(content)
+
+    def _for_built_in_agent(self, place: Place, content: Content, more: _Blocks) -> str:
+        guesses = self._guesses(content)
+        head = {"name": self._name(place.file), "prompt": self._path(place.file, place.key)}
+        if guesses.template:
+            head["template"] = guesses.template
+        model = {ABOUT_MODELS: {"model": "main", "models": {"main": self.endpoint}}}
+        return _experiment_text(head, model | guesses.blocks() | more)
+
+    def _helper_model(self, *roles: str) -> _Blocks:
+        comment = f"The model that promptvet calls. Your agent keeps its own.\n{ABOUT_MODELS}"
+        return {comment: dict.fromkeys(roles, "helper") | {"models": {"helper": self.endpoint}}}
+
+    def _of_source(self, place: Place) -> str:
+        # Imported late, since libcst is slow to load.
+        from promptvet.commands.init_source import INPUT, discover
+
+        found = discover(place)
+        texts = [text_of(read_part(name, part, Files())[name]) for name, part in found.parts.items()]
+        first, *others = found.parts.values()
+        if not found.entry and not others and not expressions_in(read_bytes(first.file), first.file, first.key):
+            return self._for_built_in_agent(first, texts[0], {})
+
+        head: dict[str, Any] = {
+            "name": self._name(place.file),
+            "prompt": {name: self._path(part.file, part.key) for name, part in found.parts.items()},
+        }
+        if found.uses_format:
+            head["template"] = "format"
+        agent: dict[str, Any]
+        if found.entry:
+            comment = "How your agent is called, which is a guess. Each candidate runs in a copy of the repository."
+            agent = {"python": f"{self._path(found.entry.file)}:{found.entry.name}", "args": found.entry.args}
+        else:
+            comment = "Fill in the function or the agent that answers a user. None was found."
+            file = self._path(place.file) if place.file.suffix == ".py" else "agent.py"
+            agent = {"python": f"{file}:{NO_ENTRY}", "args": [INPUT]}
+        if found.virtualenv:
+            # The link to its Python is not followed, or it would lead out of the environment.
+            python = "Scripts/python.exe" if (found.virtualenv / "Scripts").is_dir() else "bin/python"
+            agent["interpreter"] = f"{self._path(found.virtualenv.parent)}/{found.virtualenv.name}/{python}"
+            agent["interpreter"] = agent["interpreter"].removeprefix("./")
+        # The code fills its own texts, so their braces say nothing about the cases.
+        guesses = self._guesses(re.sub("[{}]", "", "\n".join(texts)))
+        blocks = {comment: {"agent": {key: value for key, value in agent.items() if value}}}
+        return _experiment_text(head, blocks | self._helper_model("proposer", "judge") | guesses.blocks())
+
+    def _of_instructions(self, path: Path) -> str:
+        """Returns the experiment for a skill, given its folder or its SKILL.md, or for a file such as AGENTS.md."""
+        file = path / SKILL_FILE if path.is_dir() else path
+        if path.is_dir() and not file.is_file():
+            raise InputError(f"{path}: has no {SKILL_FILE}. Give a skill's folder, a prompt file or a source file.")
+        home = file.parent.resolve()
+        named = front_matter(read_text(file)).get("name")
+        name = named if isinstance(named, str) and re.fullmatch(r"\w[\w .-]*", named) else home.name
+        part, source, install = "rules", self._path(file), file.name
+        if file.name == SKILL_FILE:
+            skills = f"{home.parent.parent.name}/skills" if home.match(".*/skills/*") else ".agent/skills"
+            part, source, install = "skill", f"{self._path(home)}/", f"{skills}/{name}"
+            # The experiment and its cases must not become part of the skill.
+            if any(own and own.resolve().is_relative_to(home) for own in (self.folder, self.cases)):
+                source, install = self._path(file), f"{install}/{SKILL_FILE}"
+
+        columns = _filled_columns(_rows(self.cases, self.encoding)) if self.cases else dict.fromkeys(TASK_FOLDERS)
+        workspace = "{{repo}}" if "repo" in columns else self._path(root_of(file) or Path.cwd())
+        agent = {"command": ["mycli", "-p", "{{input}}"], "workspace": workspace, "install": {part: install}}
+        tests = {"type": "command", "value": ["pytest", "-q"]} | ({"files": "{{tests}}"} if "tests" in columns else {})
+        guesses = replace(self._guesses(""), metrics={"tests": tests}, metrics_comment=ABOUT_TESTS)
+        guesses.cases["slices"] = [name for name in guesses.cases.get("slices", []) if name not in TASK_FOLDERS]
+        if not self.cases:
+            guesses = replace(guesses, cases_comment=ABOUT_TASKS)
+        blocks = {ABOUT_CODING_AGENT: {"agent": agent}} | guesses.blocks() | self._helper_model("proposer")
+        blocks["How long the agent may take over one task."] = {"run": {"timeout_s": 600}}
+        return _experiment_text({"name": name, "prompt": {part: source}}, blocks)
+
+
+def _is_config(file: Path) -> bool:
+    """Returns whether a file is YAML or JSON, and is not meant as a list of messages."""
+    if file.suffix.lower() not in SUFFIXES:
+        return False
+    keys = literals_in(read_bytes(file), file)
+    return bool(keys) and not keys.keys() & {"0.role", "0.content"}
+
+
+def _experiment_text(head: dict[str, Any], blocks: _Blocks) -> str:
+    texts = [textwrap.indent(comment, "# ") + f"\n{to_yaml(keys)}" for comment, keys in blocks.items()]
+    return "\n".join([to_yaml(head), *texts])
 
 
 def _guess_from_prompt(content: Content) -> _Guesses:
@@ -184,10 +306,7 @@ def _guess_from_prompt(content: Content) -> _Guesses:
 
 def _guess_from_cases(content: Content, path: Path, folder: Path, encoding: str) -> _Guesses:
     """Guesses the input, answer and slice columns from their names and values, and the metrics from the answers."""
-    layout = Layout([*INPUT_COLUMNS, *ANSWER_COLUMNS], encoding, foreign=True)
-    rows = [row.values for row in case_file(path, layout).read()]
-    if not all(isinstance(row, dict) for row in rows):
-        raise InputError(f"{path}: not every row is a case. Write each as an object with `input` and `expected`.")
+    rows = _rows(path, encoding)
     columns = _filled_columns(rows)
     likeliest_answer = _answer_columns(list(columns))[:1]
     template = guess_template(texts_of(content), {"input", *columns} - set(likeliest_answer))
@@ -214,6 +333,14 @@ def _guess_from_cases(content: Content, path: Path, folder: Path, encoding: str)
     }
     metrics = _metrics_for_answers(columns[answer_name] if answer_name else [], len(rows))
     return _Guesses(template, cases, "Check the columns: they are guessed.", metrics)
+
+
+def _rows(path: Path, encoding: str) -> list[dict[str, Any]]:
+    layout = Layout([*INPUT_COLUMNS, *ANSWER_COLUMNS], encoding, foreign=True)
+    rows = [row.values for row in case_file(path, layout).read()]
+    if not all(isinstance(row, dict) for row in rows):
+        raise InputError(f"{path}: not every row is a case. Write each as an object with `input` and `expected`.")
+    return rows
 
 
 def _filled_columns(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:

@@ -18,6 +18,7 @@ class Literal(NamedTuple):
         expressions: Those of an f-string, as its text shows them.
         comment: A YAML comment between `start` and `end`, which every spelling keeps.
         parentheses: The start and end of any parentheses that hold only this string.
+        is_description: It describes a field of a pydantic model or a DSPy signature.
     """
 
     text: str
@@ -28,6 +29,7 @@ class Literal(NamedTuple):
     expressions: tuple[str, ...] = ()
     comment: str = ""
     parentheses: tuple[int, int] | None = None
+    is_description: bool = False
 
 
 class Refusal(NamedTuple):

@@ -150,7 +150,8 @@ class _Finder:
             arg.value for call in fields for arg in call.args if last_name(arg.keyword) in _DESCRIPTION_KEYWORDS
         ]
         if descriptions:
-            self._add(key, self._value(descriptions[0]))
+            found = self._value(descriptions[0])
+            self._add(key, found._replace(is_description=True) if isinstance(found, Literal) else found)
         elif value is None:
             if in_class:
                 self.bare_fields[key] = [self._refusal(statement, _NO_DESCRIPTION)]
