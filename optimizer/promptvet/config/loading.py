@@ -166,9 +166,9 @@ def _problems_with_parts(source: Source) -> Iterator[str]:
             yield f"{source.place('prompt')}: the built-in agent takes one prompt. {advice}"
     if settings.template and settings.agent.judge:
         yield f"{source.place('template')}: a rubric is filled as `llm-rubric` fills it. Remove this key."
-    if settings.agent.is_own and not settings.agent.gets_request and settings.search.params:
-        cause = "reach an agent only in the request, which one with arguments does not get"
-        yield f"{source.place('search', 'params')}: {cause}. Remove them."
+    if not settings.agent.gets_request and (settings.params or settings.search.params):
+        place = source.place("params") if settings.params else source.place("search", "params")
+        yield f"{place}: reach an agent only in the request, which one with arguments does not get. Remove them."
     if settings.run.executor == "ray" and (settings.in_worktree or settings.agent.workspace):
         cause = "Ray cannot yet give an agent a copy of the repository, or a workspace"
         yield f"{source.place('run', 'executor')}: {cause}. Use `executor: local`."

@@ -16,6 +16,7 @@ from typing import Any
 from promptvet.cases.lock import lock_path
 from promptvet.cases.split import CaseSet, excluding
 from promptvet.config.loading import Source
+from promptvet.config.parts import belongs_to
 from promptvet.config.prompts import Candidate, Content
 from promptvet.config.settings import Model, Settings
 from promptvet.evaluation.agents.copies import Code
@@ -58,6 +59,14 @@ class Experiment:
     def lock_path(self) -> Path:
         """The path of the lock file, which pins the train/holdout split."""
         return lock_path(self.source.path)
+
+    @property
+    def part_names(self) -> list[str]:
+        """The names of today's parts, or of their files. A baseline from git may have other parts."""
+        names = []
+        for part in self.settings.prompt:
+            names += [name for name in self.baseline.prompts if belongs_to(name, part)] or [part]
+        return list(dict.fromkeys(names))
 
     def summarize(self, evaluation: Evaluation, baseline: Evaluation | None = None) -> Summary:
         """Returns an evaluation's figures, alone or beside a `baseline`, with this experiment's metrics and slices."""

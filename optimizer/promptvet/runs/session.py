@@ -341,7 +341,7 @@ def new_run(kind: Kind, experiment: Experiment, journal: Journal) -> Run:
         fingerprint=experiment.fingerprint(),
         objective=experiment.scoring.objective.name,
         objective_fields=asdict(experiment.scoring.objective),
-        files=source.parts.file_names(experiment.baseline.prompts),
+        files=source.parts.file_names(experiment.part_names),
         places=settings.prompt,
         export_to=str((source.folder / settings.export.to).resolve()) if settings.export.to else None,
         tracking_uri=without_password(tracking_uri(experiment, journal)),
