@@ -52,6 +52,7 @@ def wrapped(request):
 """,
     "langgraph": """
 from typing import TypedDict
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -70,6 +71,14 @@ class Ticket(TypedDict):
     answer: str
 def reply(state):
     return {"answer": model.invoke(state["question"]).content}
+
+class Typed(MessagesState):
+    structured_response: Answer
+def hand_in(state):
+    calls = [{"name": "Answer", "args": {"status": "发"}, "id": "out"}]
+    said = [AIMessage("", tool_calls=calls), ToolMessage("Done", name="Answer", tool_call_id="out")]
+    return {"messages": said, "structured_response": Answer(status="发")}
+typed = StateGraph(Typed).add_sequence([("desk", graph.compile()), hand_in]).add_edge(START, "desk").compile()
 plain = StateGraph(Ticket).add_node(reply).add_edge(START, "reply").compile()
 """,
     "agentscope": """
@@ -214,13 +223,17 @@ def test_a_bare_agent_gets_its_system_prompt_and_each_turn_once(opened, server, 
 
 @pytest.mark.parametrize(
     ("framework", "answer"),
-    [("pydantic_ai", calling(tool_call("final_result", {"status": "发"}, "out"))), ("agents", '{"status": "发"}')],
+    [
+        ("pydantic_ai", calling(tool_call("final_result", {"status": "发"}, "out"))),
+        ("agents", '{"status": "发"}'),
+        ("langgraph", "Done."),
+    ],
 )
 def test_a_structured_answer_is_json_and_no_tool_call(opened, server, framework, answer):
     server.script = looks_up_then(answer)
     with opened(AGENTS[framework], "typed", needs=framework) as transport:
         transcript = ask(transport, "where")
-    assert (facts(transcript), transcript.data) == (looked_up('{"status": "发"}'), {"status": "发"})
+    assert (facts(transcript), transcript.data["status"]) == (looked_up('{"status": "发"}'), "发")
 
 
 def test_a_graph_without_messages_answers_with_its_state_and_still_has_usage(opened, server):
@@ -251,6 +264,12 @@ def test_dspys_react_steps_are_tool_calls_at_any_depth(opened, server, name):
     server.script = script
     with opened(DSPY, name, {"question": "{{input}}"}) as transport:
         assert facts(ask(transport, "where")) == looked_up("sent")
+
+
+def test_an_adapter_may_return_its_reply_as_a_prediction(opened):
+    with opened("import dspy\nf = lambda request: dspy.Prediction(output='a', data={'b': 1})", "f") as transport:
+        transcript = ask(transport, "where")
+    assert (transcript.output, transcript.data) == ("a", {"b": 1})
 
 
 def test_an_agent_with_memory_keeps_it_for_one_conversation(opened, tmp_path):

@@ -166,6 +166,7 @@ SAYS_ITS_NAME = "\nimport builtins\nbuiltins.loads = getattr(builtins, 'loads', 
     ("file", "code", "others", "name"),
     [
         ("bot/agent.py", "import tools", {"bot/tools.py": "import agent"}, "agent"),
+        ("bot/agent.py", "from bot import tools", {"bot/bot/tools.py": "", "bot/tools/x.sh": ""}, "agent"),
         ("bot/agent.py", "import shared.tools", {"shared/tools.py": ""}, "agent"),
         (
             "app/agent.py",

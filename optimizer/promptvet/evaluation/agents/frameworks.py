@@ -82,7 +82,13 @@ def _turns(value: Any) -> list[dict[str, Any]]:
     if not isinstance(value, list) or not all(isinstance(item, dict) and "role" in item for item in value):
         return []
     said = [message for message in value if message["role"] != "tool" and message.get("content")]
-    return [{"role": message["role"], "content": message["content"]} for message in said]
+    return [{"role": message["role"], "content": _joined(message["content"])} for message in said]
+
+
+def _joined(content: Any) -> Any:
+    """Returns a message's content as one text, unless it has a part of another kind, such as a picture."""
+    is_text = isinstance(content, list) and all(_field(part, "type") == "text" for part in content)
+    return "\n".join(part["text"] for part in content) if is_text else content
 
 
 def _run_pydantic_ai(agent: Any, run: Any, positional: list[Any], keywords: dict[str, Any]) -> Any:

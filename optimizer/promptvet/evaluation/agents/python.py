@@ -107,7 +107,7 @@ def _find_interpreter(name: str, folder: Path) -> str:
     if not found:
         raise ValueError(
             f'the `interpreter` "{name}" is no program that can be run. '
-            "Name a Python on PATH, or its path from the experiment file, such as .venv/bin/python"
+            "Create that environment, or name a Python on PATH or by its path from the experiment file"
         )
     return os.path.normpath(Path(found).absolute())
 

@@ -143,8 +143,11 @@ def _package_depth(path: Path, root: Path) -> int:
     dots = max(map(len, _RELATIVE_IMPORT.findall(sources.get(path, ""))), default=0)
     for depth, folder in enumerate(folders, 1):
         members = {member for package, member in imports if package == folder.name}
-        if depth >= dots and members and any(child.stem in members for child in folder.iterdir()):
-            return depth
+        # A project's folder often has the name of the package in it.
+        if depth >= dots and members and not (folder / folder.name).is_dir():
+            modules = {child.stem for child in folder.iterdir() if child.suffix in ("", ".py")}
+            if members & modules:
+                return depth
 
     depth = dots
     while folders[depth].name.isidentifier() and (folders[depth] / "__init__.py").is_file():

@@ -144,7 +144,5 @@ def _run_shadowed() -> None:
 
 if "PROMPTVET_ROOT" in os.environ and "PROMPTVET_COPY" in os.environ:
     sys.path[:] = map(in_copy, sys.path)
-    # Read before the hook is in place, as this imports modules.
-    _source_folders()
     sys.meta_path.insert(0, CopyFinder())
 _run_shadowed()
