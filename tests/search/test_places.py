@@ -43,6 +43,7 @@ from pydantic import BaseModel, Field
 
 TODAY = "Monday"
 SYSTEM = "Answer {question}."
+RAW = 'Reply as {"a": 1}.'
 DATED = f"It is {TODAY}. Reply as {{a: 1}}."
 
 
@@ -65,6 +66,7 @@ class Route(dspy.Signature):
 '''
 KEYS = {
     "system": "SYSTEM",
+    "raw": "RAW",
     "dated": "DATED",
     "finder": "lookup.__doc__",
     "schema": "Triage.__doc__",
@@ -247,8 +249,8 @@ def test_in_a_workspace_the_proposer_sees_output_diff_and_tests_once_each(skill)
 
 def test_each_string_is_known_for_what_it_is(source):
     kinds = [origin.kind for origin in source.origins.values()]
-    assert kinds == ["constant", "constant", "tool", "docstring", "description", "signature"]
-    assert source.parts.answering() == ["system", "dated", "route"]
+    assert kinds == ["constant", "constant", "constant", "tool", "docstring", "description", "signature"]
+    assert source.parts.answering() == ["system", "raw", "dated", "route"]
     assert recipe_of(source).candidate == source.baseline
     assert "app.py::lookup.__doc__" in briefing(source, recipe_of(source), "system", 10_000)
     assert "{TODAY}" in constraints(source, recipe_of(source).parts["dated"], 100)
@@ -259,6 +261,7 @@ def test_each_string_is_known_for_what_it_is(source):
     [
         ("system", "<rule>Use {a}.</rule>", "Answer {question}.\nUse {{a}}."),
         ("dated", "<rule>Use {b}.</rule>", "It is {TODAY}. Reply as {a: 1}.\nUse {b}."),
+        ("raw", '<rule>Or {"b": 2}.</rule>', 'Reply as {"a": 1}.\nOr {"b": 2}.'),
         ("dated", whole("It is late."), "why_loses_placeholder"),
         ("urgency", "<rule>Use {1..5}.</rule>", "How urgent it is. Use {1..5}."),
         ("urgency", whole("Long. " * 200), "why_long_description"),

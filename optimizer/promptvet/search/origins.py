@@ -15,7 +15,7 @@ import subprocess
 import textwrap
 import tomllib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import PurePath
@@ -26,7 +26,8 @@ import yaml
 from promptvet.config.files import read_bytes
 from promptvet.config.literals import expressions_in
 from promptvet.config.parts import SKILL_FILE, Parts, Place
-from promptvet.config.templates import PlainSyntax, Syntax
+from promptvet.config.prompts import Content, text_of
+from promptvet.config.templates import PLAIN, PlainSyntax, Syntax
 
 Kind = Literal[
     "skill", "instructions", "reference", "code", "tool", "signature", "docstring", "description", "constant", "key"
@@ -108,15 +109,18 @@ class Origin:
         return self.kind in ("signature", "constant", "key")
 
 
-def origins_of(parts: Parts, names: Iterable[str], syntax: Syntax, has_own_agent: bool) -> dict[str, Origin]:
+def origins_of(parts: Parts, prompts: Mapping[str, Content], syntax: Syntax, has_own_agent: bool) -> dict[str, Origin]:
     """Returns the origin of each name in a candidate's prompts that has one. `syntax` is the experiment's."""
     origins = {}
-    for name in names:
+    for name, content in prompts.items():
         place = parts.place(name)
         part = parts.part_of(name)
         written = parts.written[part]
         if place.key:
-            origin = _origin_in_source(place, written, syntax)
+            # A program fills only some of its strings, and those have slots or escapes.
+            text = text_of(content)
+            is_template = syntax.parses(text) and syntax.literal(text) != text
+            origin = _origin_in_source(place, written, syntax if is_template else PLAIN)
         elif place.folder:
             origin = Origin(_kind_of_file(place), written.rstrip("/") + name.removeprefix(part), folder=part)
         elif place.is_instructions:
