@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from repositories import BROKEN_TEAMS, TEAMS
 from support import ROOT, WITHOUT_MLFLOW, right_when, tickets
 
 pytestmark = pytest.mark.slow
@@ -39,10 +40,10 @@ def origin(project, server, git_identity, tmp_path_factory):
     return bare
 
 
-def clone_with(origin, edit):
+def clone_with(origin, edit, file="prompts/prompt.md"):
     folder = Path(tempfile.mkdtemp(dir=origin.parent))
     git(folder, "clone", "-q", origin, ".")
-    (folder / "prompts" / "prompt.md").write_text(edit)
+    (folder / file).write_text(edit)
     git(folder, "commit", "-qam", "Edit the prompt")
     return folder
 
@@ -56,10 +57,10 @@ def run_script(folder, script, ci="true"):
     )
 
 
-def run_job(origin, edit, labelled=True):
+def run_job(origin, edit, labelled=True, file="prompts/prompt.md"):
     """Returns the exit code of each of the workflow's scripts that ran, and the job's last result."""
     (workflow,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "vet.md").read_text("utf-8"), re.DOTALL)
-    folder = clone_with(origin, edit)
+    folder = clone_with(origin, edit, file)
     codes = []
     for step in yaml.safe_load(workflow)["jobs"]["vet"]["steps"]:
         condition = step.get("if", "")
@@ -90,6 +91,25 @@ def test_a_push_uses_only_train_and_is_not_yet_fit_to_merge(origin, server, edit
     assert run_job(origin, edit, labelled=False)[0] == codes
     assert max(request.number for request in server.requests) < 100
     assert git(origin, "branch", "--format=%(refname:short)") == "main"
+
+
+@pytest.mark.parametrize(
+    ("code", "codes", "verdict"), [(BROKEN_TEAMS, [1, 1], "regressed"), (f"{TEAMS}# Tidied.\n", [0, 0, 0], "confirmed")]
+)
+def test_a_pull_request_that_changes_only_code_gets_a_verdict(project, origin, code, codes, verdict):
+    project.write("app/teams.py", TEAMS)
+    agent = {"python": "../app/teams.py:team_of", "args": ["{{input}}"]}
+    project.write(
+        "tuning/experiment.yaml", {key: project.settings[key] for key in ("cases", "metrics")} | {"agent": agent}
+    )
+    git(project.folder, "add", "app", "tuning")
+    git(project.folder, "commit", "-qm", "Route in code")
+    git(project.folder, "push", "-q", origin, "main")
+
+    ran, result = run_job(origin, code, file="app/teams.py")
+
+    assert (ran, result["verdict"]) == (codes, verdict)
+    assert re.findall(r"^\+\+\+ b/(.*)", result["code_diff"], re.MULTILINE) == ["app/teams.py"]
 
 
 @pytest.mark.parametrize("obstacle", ["a hook", "no remote"])

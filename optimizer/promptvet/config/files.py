@@ -64,7 +64,7 @@ def make_state_folder() -> Path:
     home = state_folder()
     if not (home / ".gitignore").exists():
         # The folder may be one that the user has other files in.
-        ignored = "journal.db*\nmlflow*\nevidence.json\n" if any(home.glob("*")) else "*\n"
+        ignored = "journal.db*\nmlflow*\nevidence.json\nexports.json\n" if any(home.glob("*")) else "*\n"
         write_files({home / ".gitignore": ignored})
     return home
 

@@ -133,7 +133,7 @@ def _hidden_paths(source: Source, files: list[Path], scoring: Scoring, entries: 
         paths += files_folders(source.folder, scoring.metrics_for, [entry.case for entry in entries])
     # The state folder may be one that the user has other files in.
     home = state_folder()
-    paths += [*home.glob("journal.db*"), *home.glob("mlflow*"), home / "evidence.json"]
+    paths += [*home.glob("journal.db*"), *home.glob("mlflow*"), home / "evidence.json", home / "exports.json"]
     if not source.folder.resolve().is_relative_to(home):
         paths.append(home)
     return frozenset(path.resolve() for path in paths)
