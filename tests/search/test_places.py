@@ -194,7 +194,7 @@ def test_a_failure_points_to_the_main_file_and_to_one_that_it_mentions(skill, re
     assert blamed == {"skill/SKILL.md", *([f"skill/references/{file}"] if file else [])}
 
 
-def test_another_file_gets_a_turn_once_the_main_one_has_had_one(skill):
+def test_another_file_gets_a_turn_once_an_edit_to_the_main_one_has_not_helped(skill):
     edit = PartEdit("skill/SKILL.md", Evaluation(None), Evaluation(None))
     assert len(skill.parts.odds_of_fault(failure("wrong"), [edit])) == 2
 
@@ -345,6 +345,21 @@ def test_every_strategy_improves_the_right_files_of_a_large_skill(project, serve
     if strategy == "native":
         first_turn = {shown(request["messages"], "instruction") for request in asked[:2]}
         assert first_turn == {SKILL, FILES["references/rounding.md"]}
+
+
+@pytest.mark.slow
+def test_a_string_that_has_won_does_not_keep_the_others_from_their_turn(project, server):
+    def script(request):
+        if "prompts" not in request:
+            return "<findings>It guesses.</findings><rule>Be EXACT.</rule>"
+        text = request["prompts"][["system", "raw", "urgency", "finder"][request.number % 4]]
+        return Raw(body={"output": LABELS[request.number % 3] if "EXACT" in text else "unsure"})
+
+    project.write("app.py", SOURCE)
+    with_proposer(project, script, script)
+    parts = {name: f"app.py::{KEYS[name]}" for name in ("system", "raw", "urgency", "finder")}
+    project.configure(prompt=parts, agent={"url": server.url})
+    assert project.optimize().json["winner"]["holdout"]["score"] == 1
 
 
 def test_random_examples_says_that_a_skill_takes_none(project, agent_with_a_skill):

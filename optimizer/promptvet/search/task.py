@@ -307,7 +307,7 @@ class PromptParts:
         """Returns the parts that a failure involves: not a tool that it does not name, nor most files of a folder.
 
         But the model may have overlooked just such a docstring or file. So once each of the involved parts has been
-        edited, the likeliest of the others that has not is added.
+        edited, a docstring that has not is added. The likeliest other file is added only once those edits stop helping.
         """
         answered = [attempt for attempt in failure.attempts if attempt.usage]
         mentions = " ".join(failure.reasons.values()) + str([attempt.data for attempt in answered])
@@ -327,6 +327,9 @@ class PromptParts:
         edited = {edit.part for edit in edits}
         if edited.issuperset(involved):
             untried = [name for name in possible if name in self.origins and name not in edited]
+            stalled = {edit.part for edit in edits if edit.fixes(set(failure.reasons)) <= 0} if clues else set()
+            if not stalled.issuperset(involved):
+                untried = [name for name in untried if name not in self.texts]
             involved += sorted(untried, key=lambda name: (name in self.texts, -clues[name]))[:1]
         return involved or list(possible)
 

@@ -127,6 +127,7 @@ class InstructionWriter:
         self._task = task
         self._max_tokens = task.proposer_tokens
         self._group_findings: dict[str, str] = {}
+        self._asked_parts: set[str] = set()
         self.calls = 0
         """The number of requests sent, including group readings, retries and corrections."""
         self.replies = 0
@@ -144,6 +145,7 @@ class InstructionWriter:
         for context in contexts:
             if job := self._job(context, shorten, taken=[job.part for job in jobs]):
                 jobs.append(job)
+                self._asked_parts.add(job.part)
         for job in jobs:
             self._read_in_groups(job, spare_calls)
         replies = self._ask_for_instructions(jobs)
@@ -168,15 +170,17 @@ class InstructionWriter:
     def _parts_at_fault(self, context: ProposalContext, taken: Sequence[str]) -> list[str]:
         """Returns the parts to draw the next one from. `taken` are those that this turn already rewrites.
 
-        Skills and strings in source come in many parts, so a turn spreads over them, starting with a skill's main file.
+        Skills and strings in source come in many parts, and one that has won must not keep the others from their turn.
+        So a skill's main file goes first, then any part that has had no request, and then any that is not taken.
         """
         origins = self._task.origins
-        if self.replies or taken:
-            preferred = [name for name in self._task.parts.open if origins and name not in taken]
-        else:
-            preferred = [name for name, origin in origins.items() if origin.kind == "skill"]
-        parts = context.draw_parts_at_fault(preferred)
-        return [part for part in parts if part in preferred] or parts
+        free = [name for name in self._task.parts.open if origins and name not in taken]
+        new = [name for name in free if name not in self._asked_parts]
+        skills = [name for name in new if name in origins and origins[name].kind == "skill"]
+        for preferred in filter(None, [skills, new, free]):
+            if parts := [part for part in context.draw_parts_at_fault(preferred) if part in preferred]:
+                return parts
+        return context.draw_parts_at_fault()
 
     def _read_in_groups(self, job: _RewriteJob, spare_calls: int) -> None:
         """If the cases do not fit one request, has the model read them in groups and keeps its findings, per part."""
