@@ -239,6 +239,13 @@ def test_the_new_text_is_written_as_a_person_would(path, old, text, new):
     assert with_literal(old.encode(), path, "A", text).decode() == new
 
 
+@pytest.mark.parametrize("count", [150, 2000])
+def test_a_string_in_pieces_takes_a_text_of_many_lines(count):
+    written = with_literal(b'A = (\n    "a"  # why\n    "b"\n)\n', PY, "A", "A rule.\n" * count)
+
+    assert run(written, "A") == "A rule.\n" * count and b"# why" in written
+
+
 def test_a_declared_encoding_is_kept_and_what_it_lacks_is_escaped():
     source = "# coding: gbk\nA = r'旧'  # 注释\n".encode("gbk")
 
@@ -270,6 +277,7 @@ def test_the_rest_ignores_a_strings_layout_and_nothing_else():
         (PY, "A = '{}'.format(b)", "A", ".format()"),
         (PY, "a = Agent(instructions=B)", "a.instructions", "Name B"),
         (PY, "A = b'a'", "A", "bytes"),
+        (PY, "try: pass\nexcept E : A = 'a'", "A", "a line of its own"),
         (PY, "A = 'a'\nA += 'b'", "A", "agent.py:2: A is set on line 1 and again"),
         (PY, "if x:\n  A = 'a'\nelse:\n  A = 'b'", "A", "agent.py:4"),
         (PY, "A = 'a'\ndef f():\n  global A\n  A = 'b'", "A", "agent.py:4"),
@@ -286,6 +294,7 @@ def test_the_rest_ignores_a_strings_layout_and_nothing_else():
         (PY, "SYSTEM_PROMPT = 'a'", "SYSTEM_PROMT", 'Did you mean "SYSTEM_PROMPT"?'),
         (YAML, "a: 1\nb: no", "b", "bot.yaml:2: b is not a string"),
         (YAML, "a:", "a", "not a string"),
+        (YAML, 'a: "\\UFFFFFFFF"', "a", "not valid YAML"),
         (YAML, "a: !env NAME", "a", "not a string"),
         (YAML, "a: {b: c}", "a", "several values"),
         (YAML, "a: &x hi\nb: *x", "b", "bot.yaml:2: b comes from an alias"),

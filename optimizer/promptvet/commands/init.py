@@ -55,6 +55,8 @@ EXAMPLES = (
     "dspy-program",
     "pydantic-agent",
 )
+# What running an example in a checkout leaves beside it: hidden folders, caches and the lock file.
+LEFT_BY_A_RUN = re.compile(r"(^|/)(\.[^/]*|__pycache__|node_modules|[^/]*\.egg-info)/|\.lock$")
 DRAFTS_FILE = "cases.jsonl"
 # Stands in `agent.python` where no agent was found.
 NO_ENTRY = "YOUR_FUNCTION"
@@ -143,9 +145,11 @@ def _example_files(name: str, folder: Path) -> dict[Path, str]:
         raise InputError(f'--example: there is no example "{name}". {suggest(name, EXAMPLES, "examples")}')
     contents = {}
     for kind, destination in (("experiments", folder), ("prompts", folder / "prompts")):
-        for file in sorted((_EXAMPLES_ROOT / kind / name).iterdir()):
-            if file.is_file() and file.suffix != ".lock":
-                contents[destination / file.name] = read_text(file).replace(f"../../prompts/{name}/", "prompts/")
+        top = _EXAMPLES_ROOT / kind / name
+        for file in sorted(top.rglob("*")):
+            path = file.relative_to(top)
+            if file.is_file() and not LEFT_BY_A_RUN.search(path.as_posix()):
+                contents[destination / path] = read_text(file).replace(f"../../prompts/{name}/", "prompts/")
     return contents
 
 

@@ -22,6 +22,8 @@ from promptvet.errors import InputError
 FIELD_FUNCTIONS = ("Field", "InputField", "OutputField")
 _DESCRIPTION_KEYWORDS = ("desc", "description")
 _QUOTES = ('"', "'", '"""', "'''")
+# libcst nests each piece of a string in the one before, so it cannot read very many.
+_MAX_PIECES = 150
 _LINE_END = re.compile(r"\r\n?|\n")
 
 _OWN_CONSTANT = "Put the text in a constant of its own, and name that"
@@ -182,6 +184,10 @@ class _Finder:
             cause = "has the same words in braces both as an expression and as plain text, which would look alike"
             return self._refusal(value, f"{cause}. Rename the variable, or reword the text")
         start, end = self._span(pieces[0], pieces[-1])
+        # libcst drops a few rare kinds of space, and then its positions on that line are wrong.
+        written = self.code[start:end]
+        if not (written.lower().startswith(pieces[0].prefix + pieces[0].quote) and written.endswith(pieces[-1].quote)):
+            return self._refusal(value, "cannot be located exactly. Put it on a line of its own")
         line = self.positions[pieces[0]].start.line
         spellings = partial(_spellings, self._style(pieces, expressions))
         parentheses = self._span(node.lpar[0], node.rpar[-1]) if node.lpar else None
@@ -322,19 +328,18 @@ def _spellings(style: _Style, text: str) -> Iterator[str]:
     # Before Python 3.12, an expression cannot have its string's own quote, or a line break outside triple quotes.
     used = "".join(parts[1::2])
     quotes = [quote for quote in _QUOTES if quote not in used and (len(quote) == 3 or "\n" not in used)]
-    triple = style.margin is None and (len(style.quote) == 3 or "\n" in text.rstrip("\n"))
+    lines = [parts] if style.margin is None else _lines(parts)
+    in_one_piece = style.margin is None or len(lines) > _MAX_PIECES
+    triple = in_one_piece and (len(style.quote) == 3 or "\n" in text.rstrip("\n"))
     quotes.sort(key=lambda quote: ((len(quote) == 3) != triple, quote in text, quote[0] != style.quote[0]))
     for quote in quotes[:1]:
         for prefix in dict.fromkeys([style.prefix, re.sub("[rR]", "", style.prefix)]):
             if "r" in prefix.lower() and not _can_be_raw(text, quote):
                 continue
-            if style.margin is None:
-                yield _quoted(parts, prefix, quote, style.continued)
-                continue
-            lines = [_quoted(line, prefix, quote) for line in _lines(parts)]
+            pieces = [_quoted(line, prefix, quote, style.continued) for line in ([parts] if in_one_piece else lines)]
             if style.comments:
-                lines = [f"{lines[0]}  {style.comments[0]}", *style.comments[1:], *(lines[1:] or [quote * 2])]
-            yield f"\n{style.margin}".join(lines)
+                pieces = [f"{pieces[0]}  {style.comments[0]}", *style.comments[1:], *(pieces[1:] or [quote * 2])]
+            yield f"\n{style.margin}".join(pieces)
 
 
 def _can_be_raw(text: str, quote: str) -> bool:

@@ -150,6 +150,10 @@ def _yaml_events(code: str, path: Path) -> list[yaml.Event]:
     except yaml.reader.ReaderError as error:
         line = code.count("\n", 0, error.position) + 1
         raise InputError(f"{path}:{line}: is not valid YAML: it has a control character. Remove it.") from None
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"{path}:{_line(events[-1])}: is not valid YAML: an escape is no character. Correct it."
+        ) from None
     return events
 
 
