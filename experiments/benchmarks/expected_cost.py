@@ -13,6 +13,7 @@ import zlib
 from contextlib import chdir
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
+from unittest.mock import patch
 
 import yaml
 
@@ -72,10 +73,12 @@ def _estimates_over_bill(example, accuracy):
     with TemporaryDirectory() as folder, chdir(folder):
         path = promptvet.init("example", example=example)
         model = BillingModel(example, path.parent, accuracy)
-        with JsonServer(model.complete) as server:
+        with JsonServer(model.complete) as server, patch.dict(os.environ, OPENAI_BASE_URL=server.url):
             settings = yaml.safe_load(path.read_bytes())
             for alias, endpoint in settings["models"].items():
-                endpoint.update(name=alias, base_url=server.url, price=PRICE)
+                # An agent with no adapter names its own model.
+                name = endpoint["name"] if "args" in settings.get("agent", {}) else alias
+                endpoint.update(name=name, base_url=server.url, price=PRICE)
             path.write_text(yaml.safe_dump(settings, allow_unicode=True, sort_keys=False), "utf-8")
             before = promptvet.validate(path)
             promptvet.evaluate(path, sample=10)

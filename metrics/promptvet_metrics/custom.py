@@ -24,8 +24,7 @@ from pydantic import PrivateAttr, ValidationInfo, model_validator
 
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric
-from promptvet_metrics.plain import NotJson as NotJson
-from promptvet_metrics.plain import as_plain as as_plain
+from promptvet_metrics.plain import as_plain
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, Score, Transcript
 

@@ -86,7 +86,8 @@ def test_example_judge_rubric(project, golden):
     run_every_command(golden, "edit.md", fresh)
 
 
-def test_example_dspy_program(project, golden):
+def test_example_dspy_program(project, golden, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", project.server.url)
     fresh = [{"report": f"Build {n} wipes every draft.", "priority": "high"} for n in range(3)]
     labels = {row["report"]: row["priority"] for row in start(project, "dspy-program") + fresh}
 
@@ -98,7 +99,7 @@ def test_example_dspy_program(project, golden):
 
     project.server.script = with_proposer("Any data loss is high.", model)
     project.write("edit.md", "Rank data loss first.")
-    run_every_command(golden, "prioritise=edit.md", fresh)
+    run_every_command(golden, "rank=edit.md", fresh)
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="Node.js is not installed")

@@ -29,8 +29,8 @@ from promptvet.config.files import parse_json, read_text
 from promptvet.config.prompts import Candidate
 from promptvet.config.validation import dotted
 from promptvet.errors import InputError
-from promptvet.evaluation.evaluator import unanswered_attempt
 from promptvet.evaluation.agents.workspace import files_hashes
+from promptvet.evaluation.evaluator import unanswered_attempt
 from promptvet.evaluation.objectives import BY_SCORE, SAVED_LABEL, LabelObjective, MacroF1, Objective, pass_hat_k
 from promptvet.evaluation.scoring import Scoring
 from promptvet.records import Attempt, CaseResult, Evaluation, MetricResult

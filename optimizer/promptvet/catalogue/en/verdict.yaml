@@ -19,7 +19,7 @@ left_out: '{cases} held-out cases were left out: they repeat a train case exactl
 winner_errors: 'The winner has errors on {cases} held-out cases, which never count for it.'
 out_of_budget: 'The budget ended the search, so a better candidate may be unfinished. Raise it, and run again.'
 lost_calls: '{calls} calls of the search got no answer, and counted against their candidates.'
-prompt_ignored: 'No candidate changed any output, so the agent may be ignoring the request. Have it use `prompts`.'
+prompt_ignored: 'No candidate changed any output, so the agent may not be reading these prompts. Have it use the request''s `prompts`, or their own place with `worktree`.'
 model_ignored: 'Models were searched, and the agent never named the one that it used, so it may be ignoring the request''s `model`. Have it return `model` in its reply.'
 regressed_before: 'Run {run} showed that this winner is worse, overall or on a slice. Other cases do not erase that.'
 vetoed_before: 'Run {run} saw this winner break a veto. Clean cases do not erase that.'

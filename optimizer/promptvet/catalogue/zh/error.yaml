@@ -4,7 +4,7 @@ no_reply: '智能体超时：{seconds:g} 秒内没有回复（`run.timeout_s`）
 with_log: '{cause}。它的输出是：{log}'
 raised: '智能体抛出了异常 {exception}'
 raised_at: '智能体在 {file}:{line:d} 抛出了 {type}：{message}'
-other_model: '智能体用的是“{used}”而不是“{asked}”。请使用请求中指定的模型'
+other_model: '智能体用的是“{used}”而不是“{asked}”。请使用请求中指定的模型，或改正 `model`'
 rejected: '请求被拒绝（{cause}）'
 moderated: '请求被服务商的内容审核拦截（{cause}）'
 too_large: '请求超过了账号每分钟的限额（{cause}）'

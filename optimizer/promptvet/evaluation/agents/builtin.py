@@ -44,7 +44,8 @@ from promptvet.models.backend import PROVIDER_DATA
 from promptvet.models.gateway import Gateway
 from promptvet.models.routing import key_obstacle
 from promptvet_metrics import Case, Judges, Question, Transcript, build_metric, conversations
-from promptvet_metrics.custom import NotJson, as_plain, load_function, locate
+from promptvet_metrics.custom import load_function, locate
+from promptvet_metrics.plain import NotJson, as_plain
 from promptvet_metrics.records import Message, as_text, digest, from_cell, from_json, is_empty, wrap_in_list
 from promptvet_metrics.schemas import schema_validator
 from promptvet_metrics.tool_calls import ExpectedCall, ToolCall, calls_in

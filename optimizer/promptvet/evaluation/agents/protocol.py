@@ -32,7 +32,8 @@ from promptvet.models.routing import model_id
 from promptvet.notices import Notice
 from promptvet_metrics import Case, Transcript, custom
 from promptvet_metrics.conversations import hides_call, to_openai_where_known
-from promptvet_metrics.custom import NotJson, as_plain, load_function, locate
+from promptvet_metrics.custom import load_function, locate
+from promptvet_metrics.plain import NotJson, as_plain
 from promptvet_metrics.records import MAX_DEPTH, Message, as_text, is_too_deep, one_line, parse_json, replace_surrogates
 from promptvet_metrics.tool_calls import calls_in, name_and_args
 

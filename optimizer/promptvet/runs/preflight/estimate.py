@@ -21,6 +21,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from promptvet.config.prompts import text_of
 from promptvet.config.settings import AgentSettings, Model, Settings
+from promptvet.evaluation.agents.python import agent_file
 from promptvet.models.backend import max_tokens
 from promptvet.models.prices import pricing_of, row_for
 from promptvet.models.reply_limits import MAX_TOKENS, max_output_tokens
@@ -43,7 +44,6 @@ from promptvet.search.race import race_cost
 from promptvet.search.strategies.native import EXAMPLES, REWRITE, SETTINGS, WIDTH
 from promptvet.search.task import BYTES_PER_TOKEN, PromptParts, max_prompt_chars, search_settings
 from promptvet_metrics import Transcript
-from promptvet_metrics.custom import locate
 from promptvet_metrics.records import as_text
 
 # How much of the journal, and of the cases, is read for lengths.
@@ -477,7 +477,7 @@ def _uses_dspy(experiment: Experiment) -> bool:
     target = experiment.settings.agent.python
     if not target:
         return False
-    path, _ = locate(target, experiment.source.folder)
+    path = agent_file(experiment.settings.agent, experiment.source.folder)
     return bool(re.search(rb"^(import|from) dspy\b", path.read_bytes(), re.MULTILINE))
 
 
