@@ -107,6 +107,13 @@ def test_the_way_to_call_the_agent_is_guessed(project, code, name, args):
     assert (agent["python"], agent.get("args")) == (f"../agent.py:{name}", args)
 
 
+def test_a_text_is_found_by_its_words_or_its_use_whatever_its_name(project):
+    project.write("src/shop/texts.py", "A = '你是客服。'\nB = 'Be brief.'\nC = 'Not found.'\n")
+    project.write("src/shop/agent.py", "from shop import texts\ndef answer(text): send({'content': texts.B})\n")
+
+    assert list(draft("src/shop/agent.py")["prompt"]) == ["a", "b"]
+
+
 @pytest.mark.parametrize("prompt", ["agent.py", "agent.py::PROMPT"])
 def test_a_draft_for_code_runs_as_it_is(project, prompt):
     project.write("agent.py", ANSWER)

@@ -21,11 +21,12 @@ from promptvet.errors import InputError
 # The most files that are read, in following imports or in looking for the code that uses a prompt.
 MAX_MODULES = 50
 # A text with no telling name is taken for a prompt if it has this many words, or twice as many Chinese characters.
-MIN_PROMPT_WORDS = 8
+MIN_PROMPT_WORDS = 6
 
 PROMPT_NAME = re.compile(
     r"(?i)prompt|instruct|system|persona|backstory|guideline|handoff_desc|tool.*desc|提示|指令|人设"
 )
+PROMPT_TEXT = re.compile(r"\s*(?:You are|You're|Your (?:task|job)|你是|你的任务)")
 OTHER_NAME = re.compile(
     r"(?i)(?:^|[._])(?:path|file|dir|url|model|key|token|secret|password|name|id|version|sql|query|regex|pattern"
     r"|errors?|help|usage|epilog|license|copyright|format|fmt)_*$|(?:^|[._])(?:err|error|log)[._]"
@@ -73,7 +74,7 @@ def discover(place: Place) -> Discovery:
     else:
         places = [Place(file, key) for key, literal in literals.items() if _is_prompt(key, literal.text)]
     if not places:
-        fix = f"Name one, as {place.file}::NAME, or give the file that holds the prompt"
+        fix = f"Put the prompt in a constant and name it, as {place.file}::NAME, or give the file that holds it"
         raise InputError(f"{place.file}: has no string literal that looks like a prompt. {fix}.")
 
     names = {place.key.rpartition(".")[2] for place in places}
@@ -97,7 +98,7 @@ def _is_prompt(key: str, text: str, is_used_as_one: bool = False) -> bool:
         return words > 0
     if OTHER_NAME.search(key) or OTHER_TEXT.match(text):
         return False
-    return words >= (2 if PROMPT_NAME.search(key) else MIN_PROMPT_WORDS)
+    return words >= (2 if PROMPT_NAME.search(key) or PROMPT_TEXT.match(text) else MIN_PROMPT_WORDS)
 
 
 def _named(places: list[Place]) -> dict[str, Place]:
@@ -215,6 +216,8 @@ class _Code:
                         self._note_use(last_name(arg.keyword) or last_name(node), arg.value)
                 case cst.Assign(targets=[cst.AssignTarget(target=name)], value=cst.List() as value):
                     self._note_use(last_name(name), value)
+                case cst.DictElement(key=cst.SimpleString(raw_value="content"), value=cst.Name() | cst.Attribute()):
+                    self.instructions.add(last_name(node.value))
                 case cst.FunctionDef() if any("tool" in last_name(mark).lower() for mark in node.decorators):
                     self.tools.add(node.name.value)
 

@@ -58,7 +58,7 @@ def find_in_python(code: str, path: Path) -> Found:
         module = parse_python(code, path)
         return _Finder(module, code).found
     except RecursionError:
-        raise InputError(f"{path}: has an expression too long to read. Move the prompt to another file.") from None
+        raise InputError(f"{path}: has an expression of too many pieces to read. Join or shorten them.") from None
 
 
 def last_name(node: cst.CSTNode | None) -> str:

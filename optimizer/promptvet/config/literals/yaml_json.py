@@ -173,7 +173,7 @@ def _match(pattern: re.Pattern[str], code: str, position: int) -> re.Match[str]:
 
 def _yaml_scalar(code: str, event: yaml.ScalarEvent, parent: _Collection) -> Literal | Refusal:
     """Returns a scalar as a literal. That takes in the comment on its line, which a `|` block has before its text."""
-    tag = event.tag or yaml.resolver.Resolver().resolve(yaml.ScalarNode, event.value, event.implicit)  # type: ignore[no-untyped-call]
+    tag = event.tag or yaml.resolver.Resolver().resolve(yaml.ScalarNode, event.value, event.implicit)
     if tag != _STRING_TAG or not (event.value or event.style):
         return Refusal(_line(event), _NOT_A_STRING)
     start_mark, end_mark = _marks(event)
