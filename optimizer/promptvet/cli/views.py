@@ -32,6 +32,7 @@ from promptvet.config.loading import Source, read_source
 from promptvet.config.prompts import text_of
 from promptvet.errors import some
 from promptvet.evaluation.calibration.assessment import Calibration, JudgeResult, Sheet
+from promptvet.outputs.wording import listed
 from promptvet.records import Record
 from promptvet.results import EvalResult, ExportResult, ModelPrice, OptimizeResult, Ping, Validation, VetResult
 from promptvet_metrics.records import one_line, quote
@@ -305,7 +306,7 @@ def exported(result: ExportResult, terminal: Terminal) -> Lines:
         yield terminal.message("terminal.export_branch", branch=result.branch, commit=result.commit[:8], **winner)
         yield terminal.message("terminal.export_merge", branch=shlex.quote(result.branch))
     elif not result.changed:
-        yield terminal.message("terminal.export_folder", folder=str(folder), files=", ".join(result.files), **winner)
+        yield terminal.message("terminal.export_folder", folder=str(folder), files=listed(result.files), **winner)
     if result.experiment_keys:
         keys = terminal.message("terminal.and").join(f"`{key}`" for key in result.experiment_keys)
         file = str(result.experiment)

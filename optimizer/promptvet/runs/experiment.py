@@ -16,9 +16,11 @@ from typing import Any
 from promptvet.cases.lock import lock_path
 from promptvet.cases.split import CaseSet, excluding
 from promptvet.config.loading import Source
+from promptvet.config.parts import belongs_to
 from promptvet.config.prompts import Candidate, Content
 from promptvet.config.settings import Model, Settings
 from promptvet.evaluation.agents.copies import Code
+from promptvet.evaluation.agents.workspace import files_hashes, folder_for, folder_hash
 from promptvet.evaluation.scoring import Scoring, summarize
 from promptvet.notices import Notice
 from promptvet.records import Evaluation
@@ -57,6 +59,14 @@ class Experiment:
     def lock_path(self) -> Path:
         """The path of the lock file, which pins the train/holdout split."""
         return lock_path(self.source.path)
+
+    @property
+    def part_names(self) -> list[str]:
+        """The names of today's parts, or of their files. A baseline from git may have other parts."""
+        names = []
+        for part in self.settings.prompt:
+            names += [name for name in self.baseline.prompts if belongs_to(name, part)] or [part]
+        return list(dict.fromkeys(names))
 
     def summarize(self, evaluation: Evaluation, baseline: Evaluation | None = None) -> Summary:
         """Returns an evaluation's figures, alone or beside a `baseline`, with this experiment's metrics and slices."""
@@ -110,6 +120,11 @@ class Experiment:
             parts["simulated_user"] = [_identity(model), user.goal, user.max_turns, user.stop]
         if self.code:
             parts["code"] = self.code.today.candidate.code
+        if settings.agent.workspace:
+            parts["tests"] = [files_hashes(self.scoring.metrics_for(case), case) for case in [*train, *holdout]]
+            folders = [folder_for(settings.agent.workspace, self.source.folder, case) for case in [*train, *holdout]]
+            hidden = {*self.hidden, self.source.path.resolve()}
+            parts["workspaces"] = [folder_hash(folder, hidden) for folder in dict.fromkeys(folders) if folder]
         if self.scoring.embedder:
             parts["embedder"] = _identity(settings.endpoint(self.scoring.embedder))
         return {name: digest(value) for name, value in parts.items()}
