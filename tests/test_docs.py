@@ -98,15 +98,16 @@ def test_every_documented_command_has_real_options():
 
 @pytest.mark.slow
 def test_the_tutorial_ends_in_a_merged_commit_and_a_passing_gate(project, server, git_identity):
-    server.script = lambda r: r.label if len(r["messages"]) > 2 and r.question.startswith("ticket") else "unsure"
-    project.write("prompts/router.yaml", blocks("tutorial.md", "yaml")[0])
+    server.script = lambda r: r.label if "Examples:" in r.prompt and r.question.startswith("ticket") else "unsure"
+    project.write("app/agent.py", blocks("tutorial.md", "python")[0].replace("http://localhost:11434/v1", server.url))
     project.write("cases.csv", "text,label\n" + "".join(f"ticket number {n} x,{LABELS[n % 3]}\n" for n in range(100)))
-    subprocess.run("git init -q && git add prompts cases.csv && git commit -qm Start", shell=True, check=True)
+    subprocess.run("git init -q && git add app cases.csv && git commit -qm Start", shell=True, check=True)
     text = (ROOT / "docs" / "tutorial.md").read_text("utf-8").replace("http://localhost:11434/v1", server.url)
     for program, *words in commands(text.partition("## If you have only a prompt")[0]):
         assert (project.run(*words).code if program == "promptvet" else subprocess.call([program, *words])) == 0, words
-    assert len(yaml.safe_load(Path("prompts/router.yaml").read_bytes())) > 1
-    assert project.run("export", "--check", "--to", "prompts").code == 0
+    assert "Examples:" in Path("app/agent.py").read_text()
+    assert subprocess.check_output(["git", "show", "--format=", "--name-only", "better-router"]) == b"app/agent.py\n"
+    assert project.run("export", "--check").code == 0
 
 
 @pytest.mark.slow
@@ -119,9 +120,11 @@ def test_the_chinese_tutorial_runs_and_prints_what_it_shows(project, server, git
         return teams[request.number % 3] if "主题" in request.prompt else "物流"
 
     server.script = reply
-    project.write("prompts/router.yaml", blocks("tutorial.zh.md", "yaml")[0])
+    project.write(
+        "app/agent.py", blocks("tutorial.zh.md", "python")[0].replace("http://localhost:11434/v1", server.url)
+    )
     project.write("cases.csv", "问题,标签\n" + "".join(f"工单 编号 {n} 甲,{teams[n % 3]}\n" for n in range(100)))
-    subprocess.run("git init -q && git add prompts cases.csv && git commit -qm Start", shell=True, check=True)
+    subprocess.run("git init -q && git add app cases.csv && git commit -qm Start", shell=True, check=True)
     text = (ROOT / "docs" / "tutorial.zh.md").read_text("utf-8").replace("http://localhost:11434/v1", server.url)
     printed = ""
     for program, *words in commands(text.partition("## 只有提示词")[0]):
@@ -139,7 +142,7 @@ def test_the_chinese_tutorial_runs_and_prints_what_it_shows(project, server, git
         return set(re.sub(r'\d[\d.,]*|"[^"]*"', "", output).splitlines())
 
     assert lines("".join(blocks("tutorial.zh.md", "text"))) - lines(printed) == set()
-    assert "主题" in Path("prompts/router.yaml").read_text("utf-8")
+    assert "主题" in Path("app/agent.py").read_text("utf-8")
 
 
 def test_both_tutorials_take_the_same_steps():

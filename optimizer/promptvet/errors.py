@@ -153,6 +153,7 @@ def suggest(word: str, choices: Iterable[str], what: str = "choices") -> str:
     'Did you mean "model"?'
     """
     names = list(choices)
-    if close := get_close_matches(word.casefold(), names, n=1):
-        return f'Did you mean "{close[0]}"?'
+    by_lower_case = {name.casefold(): name for name in names}
+    if close := get_close_matches(word.casefold(), by_lower_case, n=1):
+        return f'Did you mean "{by_lower_case[close[0]]}"?'
     return f"The {what} are: {', '.join(names) or 'none'}."

@@ -201,9 +201,9 @@ class _Draft:
             return _guess_from_cases(content, self.cases, self.folder, self.encoding)
         return _guess_from_prompt(content)
 
-    def _for_built_in_agent(self, place: Place, content: Content, more: _Blocks) -> str:
+    def _for_built_in_agent(self, place: Place, content: Content, more: _Blocks, name: str = "") -> str:
         guesses = self._guesses(content)
-        head = {"name": self._name(place.file), "prompt": self._path(place.file, place.key)}
+        head = {"name": name or self._name(place.file), "prompt": self._path(place.file, place.key)}
         if guesses.template:
             head["template"] = guesses.template
         model = {ABOUT_MODELS: {"model": "main", "models": {"main": self.endpoint}}}
@@ -264,6 +264,9 @@ class _Draft:
                 source, install = self._path(file), f"{install}/{SKILL_FILE}"
 
         columns = _filled_columns(_rows(self.cases, self.encoding)) if self.cases else dict.fromkeys(TASK_FOLDERS)
+        if path.is_file() and _answer_columns(list(columns)) and columns.keys().isdisjoint(TASK_FOLDERS):
+            # These cases are questions with answers, and not tasks for a coding agent.
+            return self._for_built_in_agent(Place(file), read_text(file), {}, name)
         workspace = "{{repo}}" if "repo" in columns else self._path(root_of(file) or Path.cwd())
         agent = {"command": ["mycli", "-p", "{{input}}"], "workspace": workspace, "install": {part: install}}
         tests = {"type": "command", "value": ["pytest", "-q"]} | ({"files": "{{tests}}"} if "tests" in columns else {})

@@ -72,6 +72,12 @@ class Source:
         """The experiment's `name`, or else its file's name without the extension."""
         return self.settings.name or self.path.stem
 
+    def is_template(self, name: str) -> bool:
+        """Returns whether a part is in the `template` syntax. A skill is not filled, and source has its own ways."""
+        place = self.parts.place(name)
+        is_skill = place.is_instructions and self.settings.agent.is_own
+        return not is_skill and not (place.key and self.settings.in_worktree)
+
     def with_settings(self, **changes: Any) -> "Source":
         """Returns the source with other values for some top-level keys."""
         return replace(self, settings=self.settings.model_copy(update=changes))
@@ -188,6 +194,11 @@ def _problems_with_content(source: Source, baseline: Candidate) -> Iterator[str]
         if not any(belongs_to(name, part) for name in baseline.prompts):
             advice = suggest(part, baseline.prompts, "parts")
             yield f'{source.place("search", "frozen", index)}: there is no part "{part}". {advice}'
+    for name, options in source.settings.metrics.items():
+        part = options.get("part") if isinstance(options, dict) else None
+        if "/" in str(part) and not any(belongs_to(other, str(part)) for other in baseline.prompts):
+            advice = suggest(str(part), baseline.prompts, "parts")
+            yield f'{source.place("metrics", name)}: there is no part "{part}". {advice}'
     for index, text in enumerate(source.settings.search.keep):
         if text not in baseline.text:
             yield f"{source.place('search', 'keep', index)}: is not in the prompt. Copy it exactly."
@@ -215,9 +226,8 @@ def _problems_with_places(source: Source, baseline: Candidate) -> Iterator[str]:
 
 
 def _check_template(source: Source, name: str, content: Content, file: Path) -> None:
-    """Raises InputError unless a part is valid in the experiment's `template`. A skill's files are no templates."""
-    place = source.parts.place(name)
-    if not place.folder and not (place.key and source.settings.in_worktree):
+    """Raises InputError if a part is a template, and is not valid in the experiment's syntax."""
+    if source.is_template(name):
         check_syntax(content, file, source.settings.syntax)
 
 

@@ -222,7 +222,7 @@ def all_fields(contents: Iterable[Content], syntax: Syntax) -> list[str]:
     names = []
     for content in contents:
         for text in texts_of(content):
-            names += syntax.fields(text)
+            names += _syntax_of(text, syntax).fields(text)
     return list(dict.fromkeys(names))
 
 
@@ -233,7 +233,12 @@ def slots(content: Content, syntax: Syntax) -> dict[str, str]:
 
 def literal_text(contents: Iterable[Content], syntax: Syntax) -> str:
     """Returns what the model reads whatever the case: the text of the parts, with no slots or escapes."""
-    return "\n".join(syntax.literal(text) for content in contents for text in texts_of(content))
+    return "\n".join(_syntax_of(text, syntax).literal(text) for content in contents for text in texts_of(content))
+
+
+def _syntax_of(text: str, syntax: Syntax) -> Syntax:
+    """Returns the syntax to read a text in. A string in source, such as a docstring, need not be a template."""
+    return syntax if syntax.parses(text) else PLAIN
 
 
 # --- Prompt files ---

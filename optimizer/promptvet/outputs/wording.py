@@ -140,6 +140,10 @@ def _step_after_verdict(result: OptimizeResult) -> str:
     match result.verdict:
         case "inconclusive" | "regressed" if kind_of(result.reasons[0]) in STEP_BY_REASON:
             return STEP_BY_REASON[kind_of(result.reasons[0])]
+        case "confirmed" if result.without:
+            return "part_helps"
+        case "confirmed" if result.code_diff:
+            return "confirmed_code"
         case "vetoed" if not result.winner and not is_train_only(result):
             return "baseline_vetoed"
         case "vetoed" if is_vetoed_by_errors(result):

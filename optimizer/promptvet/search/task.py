@@ -379,7 +379,7 @@ def named_part(name: str, metric: Metric, parts: Sequence[str]) -> str | None:
     for word in re.split(r"[\W_]+", metric.of.casefold()) + re.split(r"[\W_]+", name.casefold()):
         if word in ("output", "messages", "data"):
             continue
-        for part in parts:
+        for part in sorted(parts, key=lambda part: part.casefold() != word):
             if word[:STEM_CHARS] == part.casefold()[:STEM_CHARS]:
                 return part
     return None

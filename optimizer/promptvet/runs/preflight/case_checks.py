@@ -16,7 +16,7 @@ from promptvet.cases.files import header_key
 from promptvet.cases.reading import CaseEntry, is_variable, root, variables
 from promptvet.config.files import MAX_REPEATED_ATTEMPTS
 from promptvet.config.loading import Source
-from promptvet.config.parts import Parts, Place
+from promptvet.config.parts import Parts
 from promptvet.config.prompts import Candidate, PromptText, prompt_texts, syntax_for, texts_of
 from promptvet.config.settings import Settings
 from promptvet.config.templates import PLAIN, Syntax, TemplateFault, raw_slots, signs_in
@@ -170,12 +170,9 @@ def _simulated_user_problems(source: Source, entries: Sequence[CaseEntry]) -> It
 
 def _prompt_texts(source: Source, candidate: Candidate) -> Iterator[PromptText]:
     for name, content in candidate.prompts.items():
-        place = source.parts.place(name) if name in source.settings.prompt else Place(source.folder / name)
-        # An agent that reads a part in its own place fills it in its own way, and a skill is not filled at all.
-        is_filled_in_place = place.key and source.settings.in_worktree
-        is_skill = source.settings.agent.is_own and (place.is_instructions or name not in source.settings.prompt)
-        if not is_filled_in_place and not is_skill:
-            yield from prompt_texts(content, Path(str(place)))
+        # A baseline from git may have a part that today's experiment lacks.
+        if name in source.settings.prompt and source.is_template(name):
+            yield from prompt_texts(content, Path(str(source.parts.place(name))))
 
 
 def _variant_texts(source: Source) -> Iterator[PromptText]:
