@@ -120,9 +120,8 @@ def test_the_chinese_tutorial_runs_and_prints_what_it_shows(project, server, git
         return teams[request.number % 3] if "主题" in request.prompt else "物流"
 
     server.script = reply
-    project.write(
-        "app/agent.py", blocks("tutorial.zh.md", "python")[0].replace("http://localhost:11434/v1", server.url)
-    )
+    agent = blocks("tutorial.zh.md", "python")[0]
+    project.write("app/agent.py", agent.replace("http://localhost:11434/v1", server.url))
     project.write("cases.csv", "问题,标签\n" + "".join(f"工单 编号 {n} 甲,{teams[n % 3]}\n" for n in range(100)))
     subprocess.run("git init -q && git add app cases.csv && git commit -qm Start", shell=True, check=True)
     text = (ROOT / "docs" / "tutorial.zh.md").read_text("utf-8").replace("http://localhost:11434/v1", server.url)

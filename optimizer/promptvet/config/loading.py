@@ -195,9 +195,9 @@ def _problems_with_content(source: Source, baseline: Candidate) -> Iterator[str]
             advice = suggest(part, baseline.prompts, "parts")
             yield f'{source.place("search", "frozen", index)}: there is no part "{part}". {advice}'
     for name, options in source.settings.metrics.items():
-        part = options.get("part") if isinstance(options, dict) else None
-        if "/" in str(part) and not any(belongs_to(other, str(part)) for other in baseline.prompts):
-            advice = suggest(str(part), baseline.prompts, "parts")
+        part = str(options.get("part")) if isinstance(options, dict) else ""
+        if "/" in part and not any(belongs_to(other, part) for other in baseline.prompts):
+            advice = suggest(part, baseline.prompts, "parts")
             yield f'{source.place("metrics", name)}: there is no part "{part}". {advice}'
     for index, text in enumerate(source.settings.search.keep):
         if text not in baseline.text:
