@@ -15,6 +15,7 @@ from typing import Any
 
 from promptvet.cases.lock import lock_path
 from promptvet.cases.split import CaseSet, excluding
+from promptvet.config.keys import Cipher
 from promptvet.config.loading import Source
 from promptvet.config.parts import belongs_to
 from promptvet.config.prompts import Candidate, Content
@@ -49,6 +50,9 @@ class Experiment:
     shown: Sequence[Case] = ()
     hidden: frozenset[Path] = frozenset()
     code: Code | None = None
+    is_sealed: bool = False
+    """Whether the held-out cases are in a sealed file. Without its `cipher`, `cases.holdout` is empty."""
+    cipher: Cipher | None = None
 
     @property
     def settings(self) -> Settings:
