@@ -21,6 +21,7 @@ from typing import Literal
 from promptvet.cases.files import check_writable
 from promptvet.cases.lock import lock_path
 from promptvet.config.files import check_replaceable, encoding_option, read_bytes, write_files
+from promptvet.config.keys import KEY_VARIABLE, Cipher, holders_key
 from promptvet.errors import ExportRefused, InputError
 from promptvet.notices import Notice, Warn, log_warning
 from promptvet.outputs.export import allowed_verdict, check_breach, check_latest_export, export_winner
@@ -58,7 +59,8 @@ def report(
 
     A held-out case appears as its id and scores. With `reveal` it appears in full, and the lock records that: the case
     then counts as train for every later `vet`, and for a search with `guidance`, `prompts` or an edited prompt. If that
-    cannot be recorded, this raises InputError and writes no report.
+    cannot be recorded, this raises InputError and writes no report. Sealed cases need the key, and where a veto
+    is broken only those that break it are revealed.
     """
     # Imported late, so that no other command waits for matplotlib, or for the loading of experiments.
     from promptvet.outputs.report.page import MARK, render_html, render_markdown
@@ -77,10 +79,20 @@ def report(
         # A `confirm` run has no trials of its own, and uses those of the search that it retests.
         trials = journal.trials(stored.search or stored.id)
         latest = journal.latest_test_of_winner(stored)
-    text = render(stored, trials, latest, choose_language(lang, stored.experiment), reveal)
-    if reveal and stored.hidden_cases().ids:
+        shown = stored
+        ids = stored.hidden_cases().ids if reveal else ()
+        if ids and stored.seal:
+            if not (key := holders_key()):
+                raise InputError(f"--reveal: the cases of run {stored.id} are sealed. Set {KEY_VARIABLE} to their key.")
+            journal.cipher = Cipher(key, stored.seal)
+            shown = stored = find_run(journal, stored.id)
+            ids = stored.hidden_violators() if stored.broken_vetoes() else stored.hidden_cases().ids
+            if stored.broken_vetoes():
+                shown, reveal = stored.model_copy(update={"revealed": ids}), False
+    text = render(shown, trials, latest, choose_language(lang, stored.experiment), reveal)
+    if ids:
         _try_writing(path)
-        record_reveal(stored)
+        record_reveal(stored, ids)
     write_files({path: text})
     return path
 

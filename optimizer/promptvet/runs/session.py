@@ -32,10 +32,11 @@ from promptvet.evaluation.conversation import ModelUser
 from promptvet.evaluation.evaluator import AskAgain, Evaluator, Pool
 from promptvet.models.gateway import Gateway
 from promptvet.models.prices import Receipt, priced
-from promptvet.notices import Warnings
+from promptvet.notices import Notice, Warnings, kind_of, log
 from promptvet.records import Evaluation, Work
 from promptvet.results import EvalResult, OptimizeResult, Spent, TrialResult
 from promptvet.runs.experiment import Experiment
+from promptvet.runs.journal.hiding import silenced, without_cause
 from promptvet.runs.journal.records import Dropped, Kind, Run, local_uri, run_lock
 from promptvet.runs.journal.store import DISK_ADVICE, Journal
 from promptvet.runs.ledger import Ledger
@@ -196,11 +197,14 @@ class Session(Workers):
         reuse: bool,
         stack: ExitStack,
     ) -> None:
+        journal.cipher = experiment.cipher
+        run.seal = experiment.cipher.salt if experiment.cipher else None
+        self._is_at_sealed = False
         paid_before = [priced(receipt, experiment.settings) for receipt in journal.receipts(run.id)]
         ledger = Ledger(budget, paid_before, run.seconds)
         self.replies = ScopedReplies(journal)
         first_path = journal.first_path(experiment.source.folder.resolve())
-        gateway = Gateway(experiment.source, ledger, self.replies, run.id, reuse, warnings.add, first_path)
+        gateway = Gateway(experiment.source, ledger, self.replies, run.id, reuse, self._warn_of_call, first_path)
         super().__init__(experiment, gateway, ledger, watcher, stack)
         self.journal = journal
         self.run = run
@@ -210,6 +214,28 @@ class Session(Workers):
         self.trials: dict[int, TrialResult] = {}
         """The latest result of each trial, by number."""
         self.dropped: list[Dropped] = []
+
+    def evaluate(self, phase: str, work: Work, ask_again: AskAgain | None = None) -> list[Evaluation]:
+        """Scores candidates on cases, as `Workers.evaluate` does, and `at_held_out` unless all are in train."""
+        train = {case.id: case for case in self.experiment.cases.train} if self.run.seal else {}
+        if not self.run.seal or all(train.get(case.id) == case for _, cases in work for case in cases):
+            return super().evaluate(phase, work, ask_again)
+        log.info(Notice("warning.scoring_sealed"))
+        with self.at_held_out():
+            return super().evaluate(phase, work, ask_again)
+
+    @contextmanager
+    def at_held_out(self) -> Iterator[None]:
+        """A block that scores held-out cases. If they are sealed, it prints nothing, and no failure gives its cause."""
+        if not self.run.seal or self._is_at_sealed:
+            yield
+            return
+        self._is_at_sealed = True
+        try:
+            with silenced(), without_cause(Exception):
+                yield
+        finally:
+            self._is_at_sealed = False
 
     def record_trial(
         self,
@@ -267,7 +293,14 @@ class Session(Workers):
     def finish(self, result: EvalResult | OptimizeResult) -> None:
         """Ends the run with its result. Set the run's `findings` or `evaluation` first."""
         self.run.result = result
+        if self.run.seal and (violators := self.run.hidden_violators()):
+            notice = Notice("verdict.sealed_violators", cases=", ".join(violators), run=self.run.id)
+            self.run.result = result.model_copy(update={"reasons": [*result.reasons, notice]})
         self.save("finished")
+
+    def _warn_of_call(self, warning: str) -> None:
+        if not (self._is_at_sealed and kind_of(warning) == "warning.useless_reply"):
+            self.warn(warning)
 
     def _progress(self, done: int, total: int) -> None:
         """Also saves the elapsed time about once a second, so that killing a run does not refund its minutes."""

@@ -3,7 +3,7 @@
 Each records the cases in the lock before anything is shown. `verdict/shown.py` says what that means for later verdicts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from promptvet.cases.identity import input_hash
@@ -27,16 +27,18 @@ from promptvet_metrics import Case
 def score_for_eval(session: Session, cases: Sequence[Case], warnings: HidingWarnings, hides: bool) -> Evaluation:
     """Scores the cases, and sets the run's `evaluation` and `hidden`. Held-out cases are shown unless it `hides`.
 
-    Even then, a case is shown if it violates a veto that the run breaks.
+    Even then, a case is shown if it violates a veto that the run breaks. A sealed case is never shown.
     """
     experiment, run = session.experiment, session.run
     elsewhere = held_out_elsewhere(cases, experiment.cases.identity, read_locks(experiment.lock_path))
     held_out_ids = {case.id for case in [*experiment.cases.holdout, *elsewhere]}
-    held_out = [case for case in cases if case.id in held_out_ids]
+    sealed_ids = {case.id for case in experiment.cases.holdout} if experiment.is_sealed else set()
+    sealed = [case for case in cases if case.id in sealed_ids]
+    held_out = [case for case in cases if case.id in held_out_ids and case.id not in sealed_ids]
     if held_out and not hides:
         _record_shown(experiment, held_out)
         warnings.add(Notice("warning.shows_held_out"))
-    hidden = {case.id: case for case in _never_shown(experiment, held_out)}
+    hidden = {case.id: case for case in [*sealed, *_never_shown(experiment, held_out)]}
 
     results: dict[str, CaseResult] = {}
     if visible := [case for case in cases if case.id not in hidden]:
@@ -46,9 +48,9 @@ def score_for_eval(session: Session, cases: Sequence[Case], warnings: HidingWarn
             results |= session.evaluate("eval", [(experiment.baseline, list(hidden.values()))])[0].results
         scored = Evaluation(experiment.baseline, results)
         broken = [veto for veto in count_vetoes(experiment.scoring.vetoes, scored, scored) if veto.broken]
-        violators = [case_id for veto in broken for case_id in veto.violators]
+        violators = [case_id for veto in broken for case_id in veto.violators if case_id not in sealed_ids]
         _record_shown(experiment, [hidden[case_id] for case_id in violators if case_id in hidden])
-        run.hidden = [case.id for case in _never_shown(experiment, held_out)]
+        run.hidden = [case.id for case in [*sealed, *_never_shown(experiment, held_out)]]
     run.evaluation = Evaluation(experiment.baseline, results).on(case.id for case in cases)
     return run.evaluation
 
@@ -65,8 +67,8 @@ def _never_shown(experiment: Experiment, held_out: Sequence[Case]) -> list[Case]
     return [case for case in held_out if case.id not in shown]
 
 
-def record_reveal(run: Run) -> None:
-    """Records a run's held-out cases as shown, and says what that costs. Raises InputError if they cannot be."""
+def record_reveal(run: Run, ids: Collection[str]) -> None:
+    """Records these hidden cases of a run as shown, and says what that costs. Raises InputError if that fails."""
     experiment = Path(run.experiment)
     if not experiment.is_file():
         raise _cannot_record(experiment)
@@ -76,14 +78,13 @@ def record_reveal(run: Run) -> None:
     if not lock.exists() and (run.findings or not holdout_patterns(source)):
         raise _cannot_record(lock)
 
-    hidden = run.hidden_cases()
     cases: Sequence[CaseText | JudgedCase]
     if run.findings and run.findings.look:
-        cases = run.findings.look.cases
+        cases = [case for case in run.findings.look.cases if case.id in ids]
     else:
-        cases = _as_the_agent_sees([result.case for result in hidden.results], source)
+        cases = _as_the_agent_sees([result.case for result in run.hidden_cases().results if result.case.id in ids], source)
     record_shown(lock, cases, read_baseline(source).prompts)
-    log_warning(Notice("terminal.revealed", count=len(hidden.ids), lock=lock.name))
+    log_warning(Notice("terminal.revealed", count=len(ids), lock=lock.name))
 
 
 def _as_the_agent_sees(stored: Sequence[Case], source: Source) -> list[CaseText]:

@@ -93,6 +93,7 @@ listing: Cases
 listing_note: Every case that changed or fails a metric is here, with violations and worse cases first.
 listing_note_alone: Every case that fails a metric is here, with violations first.
 hidden: "{count:,} held-out cases give only their id and scores, and no text or slice, so that they can still test your next edit. `promptvet report {run} --reveal --out report.html` shows them, but they then count as train for every later `vet`, and for a search that you guide or whose prompt you edit."
+sealed: "{count:,} sealed cases give only their id and scores. With the key, `promptvet report {run} --reveal --out report.html` shows them or, if a veto is broken, only those that break it. What it shows then counts as train."
 revealed: "This report reveals {count:,} held-out cases. They now count as train for every later `vet`, and for a search with `guidance`, `prompts` or an edited prompt."
 needs_scripts: "Scripts are off here, so the filters do not work, and only the first {0} cases open."
 find: Find text

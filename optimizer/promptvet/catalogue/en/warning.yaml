@@ -34,6 +34,8 @@ throttled: '{who} is throttled by its provider. Waiting for the rate limit to li
 loading: 'Loading {model} (the first use downloads it)'
 needs_baseline: '`gate.max_drop` and `gate.no_new_failures` apply only with `--baseline`.'
 shows_held_out: 'This shows held-out cases, and the lock file records that. They now count as train for anything that you write.'
+scoring_sealed: 'Scoring sealed cases. Nothing is printed until that is done.'
+not_scrubbed: 'MLflow at {uri} may still hold the text of these cases. There, delete for good the runs whose tag `promptvet.run` is one of these, with their traces: {runs}.'
 baseline_not_written: '{file} is not written, as this run has errors or fails against its baseline.'
 baseline_written: 'Wrote {file}.'
 not_compared: '{count:d} cases are new or changed since {file} was saved, and are not compared with it.'

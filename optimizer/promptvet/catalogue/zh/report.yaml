@@ -93,6 +93,7 @@ listing: 用例
 listing_note: 有变化或未通过任一指标的用例全部列在这里，违规和变差的排在最前。
 listing_note_alone: 未通过任一指标的用例全部列在这里，违规的排在最前。
 hidden: "{count:,} 条留出用例只显示 ID 和得分，不显示内容和切片，这样它们才能继续检验你的下一次修改。`promptvet report {run} --reveal --out report.html` 可以显示内容，但此后的每次 `vet`，以及经你引导或改过提示词的搜索，都会把它们算作训练用例。"
+sealed: "{count:,} 条已封存的用例只显示 ID 和得分。持有密钥者可用 `promptvet report {run} --reveal --out report.html` 查看内容；若有否决项被违反，则只显示违反它的用例。显示过的用例此后按训练用例计。"
 revealed: "本报告显示了 {count:,} 条留出用例的内容。此后的每次 `vet`，以及设置了 `guidance`、`prompts` 或改过提示词的搜索，都会把它们算作训练用例。"
 needs_scripts: "当前环境禁用了脚本，因此无法筛选，且只有前 {0} 条用例可以展开。"
 find: 查找文本

@@ -23,6 +23,7 @@ prompt_ignored: '没有候选方案改变任何输出，智能体可能没有读
 model_ignored: '搜索了多个模型，但智能体从未说明它用的是哪一个，可能忽略了请求中的 `model`。请让它在回复中返回 `model`。'
 regressed_before: '运行 {run} 已表明该胜出方案整体或在某个切片上更差，其他用例不能抵消这一点。'
 vetoed_before: '运行 {run} 已发现该胜出方案违反否决项，没有违反的用例不能抵消这一点。'
+sealed_violators: '以下已封存的用例违反了否决项，内容不予显示：{cases}。持有密钥者可用 `promptvet report {run} --reveal --out report.html` 只查看这些用例。'
 earlier_cases: '其中 {cases} 条用例来自此前对该胜出方案的检验，与其余用例一并判定。'
 grouped: '重复或同组的用例的证明力只相当于一条，因此这 {cases} 条用例相当于 {observations} 个独立观测。'
 generated: '这 {cases} 条用例中有 {generated} 条由模型生成、经审核通过。真实用户的问法可能不同。'

@@ -19,6 +19,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from promptvet.config.keys import holders_key
 from promptvet.errors import EvaluationError, Transient
 from promptvet.evaluation.agents.protocol import Transport
 from promptvet.evaluation.agents.python import START_SECONDS
@@ -147,7 +148,7 @@ def _join(address: str) -> None:
     try:
         # Test the port first, since `ray.init` would keep retrying a dead address for minutes.
         socket.create_connection((host, int(port)), CONNECT_SECONDS).close()
-        ray.init(address=address, logging_level=logging.ERROR)
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=not holders_key())
     except (OSError, RuntimeError) as error:
         raise EvaluationError(
             f"Cannot join the Ray cluster at {address}: {error}. Check `run.address`, and that this machine is a node."

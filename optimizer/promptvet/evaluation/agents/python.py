@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.config.files import MAX_REPLY_BYTES, too_large
+from promptvet.config.keys import holders_key
 from promptvet.config.settings import AgentSettings
 from promptvet.errors import CaseError
 from promptvet.evaluation.agents.protocol import Checkout, excerpt
@@ -241,6 +242,9 @@ class Worker:
         script = Path(__file__).with_name("worker.py")
         command = [interpreter, str(script), plain.__file__, str(path), name, str(root or path.parent)]
         self._processes = processes or Processes()
+        if holders_key():
+            # The worker may be given sealed cases, and could print them at any time until it exits.
+            options["stderr"] = subprocess.DEVNULL
         try:
             self._process = self._processes.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
         except OSError as error:

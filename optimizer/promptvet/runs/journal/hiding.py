@@ -6,17 +6,28 @@ applies this to a whole run.
 
 An error may quote its case too. A hidden attempt always loses the cause. For an error that stops a run, `safe_error`
 keeps a cause that does not quote the case, and `HidingWarnings` withholds any cause where the case is not known.
+
+Sealed cases are hidden more strictly: so is every cause of an error, every value that only they have, and whatever is
+printed while they are scored.
 """
 
+import json
+import logging
+import os
+import re
+import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
+from io import StringIO
+from typing import cast
 
 from promptvet.cases.identity import bare
 from promptvet.errors import EvaluationError, OutOfBudget
-from promptvet.notices import Notice, Warnings, kind_of
+from promptvet.notices import Notice, Warnings, from_data, kind_of, to_data
 from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet.results import Summary
 from promptvet_metrics import Case
@@ -34,12 +45,13 @@ class HiddenCases:
 
     `results` has the run's result on each hidden case, and `others` on every other case. They are needed because the
     name of a slice or a label is only a class if several cases have it. If a single hidden case has it, it is that
-    case's own text.
+    case's own text. If they are sealed, so is any name that no other case has.
     """
 
     ids: Collection[str]
     results: Sequence[CaseResult]
     others: Sequence[CaseResult]
+    are_sealed: bool = False
 
     def attempts(self, attempts: Iterable[Attempt]) -> list[Attempt]:
         """Returns the attempts, without text at the hidden cases."""
@@ -69,6 +81,17 @@ class HiddenCases:
             }
         return summary.model_copy(update={"slices": slices, "confusion": confusion})
 
+    def reason(self, reason: str) -> str:
+        """Returns a reason without the name of a private slice, or the cause of an error at a hidden case."""
+        if isinstance(reason, Notice) and reason.kind == "gate.errors" and reason.arguments["case"] in self.ids:
+            return Notice(reason.kind, **reason.arguments | {"error": Notice("phrase.held_out_error")})
+        data = json.dumps(to_data(reason))
+        for name in sorted(self.private_slices, key=len, reverse=True):
+            if (quoted := json.dumps(name)[1:-1]) in data:
+                field, value = quoted.split(" = ", 1)
+                data = re.sub(f"(?<={re.escape(field)} = ){re.escape(value)}(?![A-Za-z0-9])", "…", data)
+        return cast(str, from_data(json.loads(data)))
+
     @cached_property
     def private_slices(self) -> set[str]:
         """The slices, named as in "city = Oslo", that would give away a hidden case's field."""
@@ -80,7 +103,7 @@ class HiddenCases:
         for result in self.results:
             for name in names_of(result):
                 groups[name].add(result.group)
-        private = {name for name, having in groups.items() if len(having) == 1}
+        private = {name for name, having in groups.items() if self.are_sealed or len(having) == 1}
         return private.difference(name for result in self.others for name in names_of(result)) if private else private
 
 
@@ -97,7 +120,7 @@ def why_it_failed(attempt: Attempt) -> str:
     return attempt.why
 
 
-def safe_error(error: str, case: Case) -> str:
+def safe_error(error: str, case: Case, is_sealed: bool = False) -> str:
     """Returns an error on a held-out case, or a stand-in if it quotes the case, as a server or a traceback may."""
     letters = bare(error)
     stretches = {letters[start : start + QUOTED_LETTERS] for start in range(len(letters) - QUOTED_LETTERS + 1)}
@@ -105,7 +128,7 @@ def safe_error(error: str, case: Case) -> str:
     texts = [*essentials, *(bare(as_text(value)) for value in case.fields.values())]
     holds_whole = any(len(text.encode()) > MAX_CHANCE_BYTES and text in letters for text in essentials)
     holds_stretch = any(stretch in text for text in texts for stretch in stretches)
-    return Notice("phrase.held_out_error") if holds_whole or holds_stretch else error
+    return Notice("phrase.held_out_error") if is_sealed or holds_whole or holds_stretch else error
 
 
 class HidingWarnings(Warnings):
@@ -123,14 +146,45 @@ class HidingWarnings(Warnings):
         """Within the block, keeps a failure's cause out of the warnings, and out of any error that stops the run."""
         self._is_hiding = True
         try:
-            yield
-        except OutOfBudget:
-            raise
-        except EvaluationError:
-            cause = "The run stopped with an error on a held-out case, whose text is not shown"
-            raise EvaluationError(f"{cause}. To see the cause, run `promptvet eval --no-cache` on train.") from None
+            with without_cause(EvaluationError):
+                yield
         finally:
             self._is_hiding = False
+
+
+@contextmanager
+def without_cause(kind: type[Exception]) -> Iterator[None]:
+    """Replaces an error of this kind, which may quote a held-out case, by one that does not give the cause."""
+    try:
+        yield
+    except OutOfBudget:
+        raise
+    except kind:
+        cause = "The run stopped with an error on a held-out case, whose text is not shown"
+        raise EvaluationError(f"{cause}. To see the cause, run `promptvet eval --no-cache` on train.") from None
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Discards all that this process, or one that it starts, prints, logs or warns of within the block."""
+    streams = [stream for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__) if stream]
+    with ExitStack() as stack:
+        nowhere = stack.enter_context(open(os.devnull, "wb"))
+        for stream in streams:
+            stream.flush()
+        for descriptor in (1, 2):
+            original = os.dup(descriptor)
+            stack.callback(os.close, original)
+            stack.callback(os.dup2, original, descriptor)
+            os.dup2(nowhere.fileno(), descriptor)
+        for stream in streams:
+            stack.callback(stream.flush)
+        stack.enter_context(redirect_stdout(StringIO()))
+        stack.enter_context(redirect_stderr(StringIO()))
+        stack.enter_context(warnings.catch_warnings(record=True))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        yield
 
 
 def _stand_ins(names: Sequence[str]) -> dict[str, str]:

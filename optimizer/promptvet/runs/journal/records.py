@@ -17,7 +17,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import BaseModel, InstanceOf
 
 from promptvet.evaluation.objectives import MacroF1, Objective, Recall
-from promptvet.notices import Text
+from promptvet.notices import Notice, Text
 from promptvet.records import Attempt, Evaluation, Record
 from promptvet.results import EvalResult, OptimizeResult, Prompts
 from promptvet.runs.journal.hiding import HiddenCases
@@ -103,6 +103,8 @@ class RunHeader(BaseModel):
     """For a `confirm`, the id of the run whose winner it tests."""
     cases_file: str | None = None
     """For a `confirm`, the path of the file of fresh cases."""
+    seal: str | None = None
+    """The salt of the cipher under which the run's text is stored, if its held-out cases are sealed."""
 
     @property
     def scored_by(self) -> dict[str, str]:
@@ -130,6 +132,8 @@ class Run(RunHeader):
     """The ids of the held-out cases in an `eval` of both splits."""
     hidden: list[str] = []
     """The ids of the held-out cases that an `eval` scored and did not show. Only `evaluation` has their text."""
+    revealed: list[str] = []
+    """The ids of the sealed cases that the key's holder has asked to see. They are never stored."""
 
     def add_warnings(self, warnings: Iterable[str]) -> bool:
         """Adds warnings to the run and its result, without duplicates. Returns whether any was new."""
@@ -139,18 +143,38 @@ class Run(RunHeader):
             self.result = self.result.model_copy(update={"warnings": self.warnings})
         return len(self.warnings) > before
 
+    def broken_vetoes(self) -> set[str]:
+        """Returns the names of the vetoes that a finished run breaks."""
+        if self.findings:
+            return {breach.veto for breach in self.findings.decision.breaches}
+        assert self.result
+        notices = [reason for reason in self.result.reasons if isinstance(reason, Notice)]
+        return {notice.arguments["breach"].arguments["veto"] for notice in notices if notice.kind == "gate.veto"}
+
+    def hidden_violators(self) -> list[str]:
+        """Returns the ids of the hidden cases that count against a broken veto, by a violation or by an error."""
+        broken = self.broken_vetoes()
+        return [
+            result.case.id
+            for result in self.hidden_cases().results
+            if any(result.vetoes[veto] or result.error for veto in broken & result.vetoes.keys())
+        ]
+
     def hidden_cases(self) -> HiddenCases:
-        """Returns the cases that must not be shown. A verdict shows only those on which its winner breaks a veto."""
+        """Returns the cases that must not be shown. A verdict shows those that break a veto, unless they are sealed."""
         if self.findings and self.findings.holdout:
             results = self.findings.holdout["winner"].results
-            ids = {case_id for case_id, result in results.items() if not self.findings.decision.shows(result)}
+            shows = self.findings.decision.shows
+            ids = {case_id for case_id, result in results.items() if self.seal or not shows(result)}
             others = list(self.findings.train["winner"].results.values())
         else:
             results = self.evaluation.results if self.evaluation else {}
             ids = set(self.hidden)
             others = []
+        ids.difference_update(self.revealed)
         others += [result for case_id, result in results.items() if case_id not in ids]
-        return HiddenCases(ids, [result for case_id, result in results.items() if case_id in ids], others)
+        hidden = [result for case_id, result in results.items() if case_id in ids]
+        return HiddenCases(ids, hidden, others, are_sealed=bool(self.seal))
 
     def visible(self) -> "Run":
         """Returns a copy without the text of the hidden cases.
@@ -163,8 +187,10 @@ class Run(RunHeader):
             judged = [
                 case._replace(text="", expected=None) if case.id in hidden.ids else case for case in findings.look.cases
             ]
+            reasons = list(map(hidden.reason, findings.decision.reasons))
             findings = replace(
                 findings,
+                decision=findings.decision.model_copy(update={"reasons": reasons}),
                 holdout={side: hidden.evaluation(evaluation) for side, evaluation in findings.holdout.items()},
                 look=findings.look.model_copy(update={"cases": judged}),
             )
@@ -177,6 +203,7 @@ class Run(RunHeader):
         hidden = self.hidden_cases()
         if not result or not hidden.ids:
             return result
+        result = result.model_copy(update={"reasons": list(map(hidden.reason, result.reasons))})
         if isinstance(result, EvalResult):
             return result.model_copy(
                 update={"cases": hidden.attempts(result.cases), "summary": hidden.summary(result.summary)}

@@ -21,13 +21,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from promptvet.config.files import make_state_folder, state_folder
+from promptvet.config.keys import Cipher
 from promptvet.errors import EvaluationError, InputError
 from promptvet.models.prices import Receipt
 from promptvet.records import Attempt, Evaluation
 from promptvet.results import EvalResult, OptimizeResult, Tracking, TrialResult
 from promptvet.runs.journal.migration import migrate
 from promptvet.runs.journal.records import VERDICT_RUNS, FolderMove, Run, RunHeader, after_journal_move, relocated_under
-from promptvet.runs.journal.tables import FORMAT, RECEIPT_COLUMNS, Reader, Writer, create_tables
+from promptvet.runs.journal.tables import FORMAT, RECEIPT_COLUMNS, SEALED_SUFFIX, Reader, Writer, create_tables
 from promptvet.verdict.looks import Look, PastRuns, Sides
 from promptvet_metrics import Case
 
@@ -56,7 +57,7 @@ def has_journal() -> bool:
 
 
 @contextmanager
-def open_journal(create: bool = True) -> Iterator["Journal"]:
+def open_journal(create: bool = True, cipher: Cipher | None = None) -> Iterator["Journal"]:
     """Opens the journal in the state folder. Without `create`, raises InputError if there is none."""
     home = state_folder()
     if not has_journal():
@@ -65,6 +66,7 @@ def open_journal(create: bool = True) -> Iterator["Journal"]:
         make_state_folder()
     with closing(Journal(home)) as journal:
         journal.follow_move()
+        journal.cipher = cipher
         yield journal
 
 
@@ -79,10 +81,14 @@ class Journal:
     """An open journal. It is safe to share among threads, and each write is committed before it returns.
 
     A journal of an earlier format is migrated as it is opened. Database errors are raised as EvaluationError.
+
+    Without a `cipher`, it gives only what is visible of a sealed run. With one, it seals the runs and replies that it
+    stores, and gives for reuse only those that were sealed with it, since anyone could have written the others.
     """
 
     def __init__(self, home: Path, file: str | None = None) -> None:
         self.home = home
+        self.cipher: Cipher | None = None
         self._lock = threading.RLock()
         with self._errors():
             path = file or home / "journal.db"
@@ -125,10 +131,10 @@ class Journal:
 
     def find_reply(self, key: str, run: str) -> Receipt | None:
         """Returns the reply to a request: this run's own, or else the first that any run got."""
-        statement = f"SELECT {RECEIPT_COLUMNS} FROM replies WHERE key = ? ORDER BY run != ?, rowid LIMIT 1"
-        with self._reading() as reader:
-            row = self._db.execute(statement, [key, run]).fetchone()
-            return reader.receipt(*row) if row else None
+        statement = f"SELECT {RECEIPT_COLUMNS} FROM replies WHERE key = ? ORDER BY run != ?, rowid"
+        stored_key = key + SEALED_SUFFIX if self.cipher else key
+        with self._reading() as reader, closing(self._db.execute(statement, [stored_key, run])) as rows:
+            return next(filter(None, (reader.reusable(key, *row) for row in rows)), None)
 
     def runs_in_scope(self, scope: str) -> list[str]:
         """Returns the migrated runs whose replies belong to a cache scope, although their keys lack its prefix."""
@@ -150,7 +156,9 @@ class Journal:
         """Returns the failures that a run paid for, by key. Its resume need not pay for them again."""
         statement = f"SELECT key, {RECEIPT_COLUMNS} FROM replies WHERE run = ? AND failed AND key NOT NULL"
         with self._reading() as reader:
-            return {key: reader.receipt(*row) for key, *row in self._rows(statement, run)}
+            suffix = SEALED_SUFFIX if self.cipher else ""
+            rows = {key.removesuffix(suffix): row for key, *row in self._rows(statement, run)}
+            return {key: receipt for key, row in rows.items() if (receipt := reader.reusable(key, *row))}
 
     def retry_failures(self, run: str) -> None:
         """Makes a resume retry the run's failed calls, by clearing their keys. They still count against the budget."""
@@ -187,7 +195,15 @@ class Journal:
             run = reader.run(run_id, max_attempts)
         if not run:
             raise self._no_such_run(run_id)
-        return run
+        if not (self.cipher and run.result):
+            return run
+        with self._whole(run_id) as reader:
+            whole = reader.run(run_id, max_attempts)
+        assert whole
+        # These can change after a run has finished.
+        moved = run.model_dump(include={"experiment", "export_to", "cases_file", "tracking_uri"})
+        whole.add_warnings(run.warnings)
+        return whole.model_copy(update=moved)
 
     def header(self, run_id: str) -> RunHeader:
         """Returns a run's header. Raises InputError if there is no such run."""
@@ -255,14 +271,18 @@ class Journal:
     # What the verdict asks of earlier runs
 
     def looks(self) -> list[Look]:
-        """Returns every look, oldest first."""
-        statement = "SELECT record, cases FROM looks JOIN runs ON runs.id = looks.run ORDER BY runs.rowid"
+        """Returns every look, oldest first. With a cipher, one that was not sealed with it is `only_counted`."""
+        looks = []
         with self._reading() as reader:
-            return [reader.look(*row) for row in self._rows(statement)]
+            for (run,) in self._rows("SELECT run FROM looks JOIN runs ON runs.id = looks.run ORDER BY runs.rowid"):
+                with reader.unsealed(run) as whole:
+                    if look := (whole or reader).look(run):
+                        looks.append(look.only_counted() if self.cipher and not whole else look)
+        return looks
 
     def holdout_results(self, run: str) -> Sides:
         """Returns the baseline's and the winner's results in a run's look."""
-        with self._reading() as reader:
+        with self._whole(run) if self.cipher else self._reading() as reader:
             return Sides(reader.evaluation(run, "holdout baseline"), reader.evaluation(run, "holdout winner"))
 
     def train_cases(self) -> list[Case]:
@@ -382,13 +402,24 @@ class Journal:
         """Opens a read transaction, since a record spans several rows and another process may be writing."""
         with self._lock, self._errors(), self._db:
             self._db.execute("BEGIN")
-            yield Reader(self._db)
+            yield Reader(self._db, self.cipher)
+
+    @contextmanager
+    def _whole(self, run: str) -> Iterator[Reader]:
+        """Yields a reader of a sealed run with its text. Raises InputError if the cipher does not open it."""
+        with self._reading() as reader, reader.unsealed(run) as whole:
+            if not whole:
+                raise InputError(
+                    f"Run {run} was not made with this PROMPTVET_KEY, or its record has been changed. "
+                    "Check the key, or start a new run with it."
+                )
+            yield whole
 
     @contextmanager
     def _writing(self) -> Iterator[Writer]:
         with self._lock, self._errors(), self._db:
             self._db.execute("BEGIN IMMEDIATE")
-            yield Writer(self._db)
+            yield Writer(self._db, self.cipher)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

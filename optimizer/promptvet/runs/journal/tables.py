@@ -7,6 +7,10 @@ Nothing large is stored twice. A long text, or a JSON document such as a batch o
 
 An evaluation is one candidate's results on many cases, a trial is a candidate tried on the train cases, and a look is
 one significance test on held-out cases.
+
+A run on sealed cases is stored twice. The tables get what is visible of it, and its outcome gets `sealed`: a journal of
+that one whole run, encrypted. Each of its replies is encrypted too, beside its usage. What is encrypted names its run,
+and a reply its cache key, so that nobody without the cipher can write or swap one.
 """
 
 import hashlib
@@ -15,14 +19,17 @@ import re
 import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 
+from promptvet.config.keys import Cipher
 from promptvet.config.prompts import Candidate
-from promptvet.models.prices import Receipt
-from promptvet.notices import AS_DATA, from_data, to_data
+from promptvet.models.prices import LOST, Receipt
+from promptvet.notices import AS_DATA, Notice, from_data, to_data
 from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet.results import EvalResult, OptimizeResult, TrialResult, VetResult
 from promptvet.runs.journal.records import Dropped, Endpoint, Findings, Run, RunHeader
@@ -61,6 +68,8 @@ JSON_COLUMNS = {
     "replies": ("reply", "error"),
 }
 RECEIPT_COLUMNS = "run, role, model, reply, usd, error"
+# Ends the key of an encrypted reply, so that a run without the cipher never finds it.
+SEALED_SUFFIX = " sealed"
 
 # A shorter text takes less room inside its compressed document than in a row of its own.
 LONG_TEXT_CHARS = 256
@@ -105,11 +114,23 @@ def _fields(record: BaseModel, **options: Any) -> dict[str, Any]:
     return dict(json.loads(record.model_dump_json(context=AS_DATA, **options)))
 
 
-class Writer:
-    """Writes records to the tables. The caller holds a transaction."""
+def usage_only(receipt: Receipt) -> Receipt:
+    """Returns a receipt with its cost, and without the text of its reply or error."""
+    figures = {name: value for name, value in vars(receipt.reply).items() if isinstance(value, int | float)}
+    reply = Transcript("", data=LOST if receipt.is_lost else {}, **figures)  # type: ignore[arg-type]
+    return replace(receipt, reply=reply, error=receipt.error and Notice("phrase.held_out_error"))
 
-    def __init__(self, db: sqlite3.Connection) -> None:
+
+def _reply_fields(receipt: Receipt) -> dict[str, Any]:
+    return dict(json.loads(_TRANSCRIPT.dump_json(receipt.reply, exclude_defaults=True)))
+
+
+class Writer:
+    """Writes records to the tables. The caller holds a transaction. With a `cipher`, runs and replies are sealed."""
+
+    def __init__(self, db: sqlite3.Connection, cipher: Cipher | None = None) -> None:
         self._db = db
+        self._cipher = cipher
 
     def header(self, run: RunHeader) -> None:
         """Adds a run, or updates its header."""
@@ -122,10 +143,18 @@ class Writer:
 
     def finished_run(self, run: Run) -> None:
         """Writes a run with its result, and all that the result rests on."""
+        outcome: dict[str, Any] = {}
+        if self._cipher:
+            with closing(sqlite3.connect(":memory:")) as whole:
+                create_tables(whole)
+                Writer(whole).finished_run(run)
+                whole.commit()
+                outcome["sealed"] = self._cipher.encrypt(zlib.compress(whole.serialize()))
+            run = run.visible()
         assert run.result
         self.header(run)
-        outcome = {"result": _fields(run.result, exclude={"cases", "warnings"}), "held_out": self._blob(run.held_out)}
-        outcome["hidden"] = self._blob(run.hidden)
+        outcome["result"] = _fields(run.result, exclude={"cases", "warnings"})
+        outcome |= {"held_out": self._blob(run.held_out), "hidden": self._blob(run.hidden)}
         train_keys = None
         if run.evaluation:
             self._evaluation(run.id, "eval", run.evaluation)
@@ -141,7 +170,7 @@ class Writer:
                 for side, evaluation in sides.items():
                     self._evaluation(run.id, f"{split} {side}", evaluation)
             if findings.look:
-                self._look(findings.look)
+                self._look(findings.look.only_counted() if self._cipher else findings.look)
         values = _as_json(self._blob(outcome)), train_keys, run.id
         self._db.execute("UPDATE runs SET outcome = ?, train_keys = ? WHERE id = ?", values)
 
@@ -153,7 +182,12 @@ class Writer:
 
     def reply(self, key: str | None, receipt: Receipt) -> None:
         """Writes a reply, unless its run has one under this key."""
-        reply = self._json(json.loads(_TRANSCRIPT.dump_json(receipt.reply, exclude_defaults=True)))
+        fields = _reply_fields(receipt)
+        if key and self._cipher:
+            token = self._cipher.encrypt(json.dumps([key, receipt.run, fields, to_data(receipt.error)]).encode())
+            key, receipt = key + SEALED_SUFFIX, usage_only(receipt)
+            fields = _reply_fields(receipt) | {"sealed": token}
+        reply = self._json(fields)
         failed = receipt.error is not None
         error = self._json(to_data(receipt.error)) if failed else None
         values = key, receipt.run, receipt.role, receipt.model, reply, receipt.usd, error, failed
@@ -229,8 +263,9 @@ def _attempt_fields(attempt: Attempt) -> dict[str, Any]:
 class Reader:
     """Reads records from the tables. It caches the texts and the looks' cases that it reads, so use it briefly."""
 
-    def __init__(self, db: sqlite3.Connection) -> None:
+    def __init__(self, db: sqlite3.Connection, cipher: Cipher | None = None) -> None:
         self._db = db
+        self._cipher = cipher
         self._texts: dict[str, str] = {}
         self._judged_cases: dict[str, list[JudgedCase]] = {}
 
@@ -238,6 +273,20 @@ class Reader:
         """Returns what some stored JSON holds, with each reference replaced by its text or document."""
         value = json.loads(stored)
         return self._resolved(value) if "\\u0000" in stored else value
+
+    @contextmanager
+    def unsealed(self, run: str) -> Iterator["Reader | None"]:
+        """Yields a reader of one whole finished run, or None unless it was stored with this reader's cipher."""
+        statement = "SELECT outcome FROM runs WHERE id = ? AND outcome NOT NULL"
+        row = self._cipher and self._db.execute(statement, [run]).fetchone()
+        content = row and self._decrypted(self.value(row[0]))
+        # A reply's token is authentic too, but holds a JSON list.
+        if not content or content.startswith(b"["):
+            yield None
+            return
+        with closing(sqlite3.connect(":memory:")) as whole:
+            whole.deserialize(zlib.decompress(content))
+            yield Reader(whole) if whole.execute("SELECT id FROM runs").fetchall() == [(run,)] else None
 
     def header(self, stored: str) -> RunHeader:
         """Returns a run's header, from its column."""
@@ -269,8 +318,12 @@ class Reader:
         attempts = self.evaluation(run, f"trial {fields['candidate']}").attempts
         return TrialResult.model_validate(fields | {"cases": attempts})
 
-    def look(self, record: str, cases: str) -> Look:
-        """Returns a look, from its columns. Cases that several looks share are read once."""
+    def look(self, run: str) -> Look | None:
+        """Returns a run's look, if it took one. Cases that several looks share are read once."""
+        row = self._db.execute("SELECT record, cases FROM looks WHERE run = ?", [run]).fetchone()
+        if not row:
+            return None
+        record, cases = row
         if cases not in self._judged_cases:
             self._judged_cases[cases] = [JudgedCase(*fields) for fields in self.value(cases)]
         return Look.model_validate(self.value(record) | {"cases": self._judged_cases[cases]})
@@ -279,6 +332,18 @@ class Reader:
         """Returns a reply, from the `RECEIPT_COLUMNS`."""
         transcript = _TRANSCRIPT.validate_python(self.value(reply))
         return Receipt(run, role, model, transcript, usd, error and from_data(self.value(error)))
+
+    def reusable(self, key: str, *columns: Any) -> Receipt | None:
+        """Returns a reply for a run to use. With a cipher, that is only one that it sealed for this key and run."""
+        receipt = self.receipt(*columns)
+        if not self._cipher:
+            return receipt
+        if not (content := self._decrypted(self.value(columns[3]))):
+            return None
+        if not content.startswith(json.dumps([key, receipt.run])[:-1].encode()):
+            return None
+        _, _, fields, error = json.loads(content)
+        return replace(receipt, reply=_TRANSCRIPT.validate_python(fields), error=from_data(error))
 
     def evaluation(self, run: str, name: str, max_attempts: int | None = None) -> Evaluation:
         """Returns one of a run's evaluations. With `max_attempts`, it stops at the case that reaches that number."""
@@ -306,18 +371,21 @@ class Reader:
             self._texts.clear()
 
     def _findings(self, run: str, fields: dict[str, Any], train_keys: list[str]) -> Findings:
-        looked = self._db.execute("SELECT record, cases FROM looks WHERE run = ?", [run]).fetchone()
-        sides = ["baseline", "winner"] if looked else ["baseline"]
+        look = self.look(run)
+        sides = ["baseline", "winner"] if look else ["baseline"]
         return Findings(
             decision=Decision.model_validate(fields["decision"]),
             train_gain=fields["train_gain"],
             train_keys=train_keys,
             train={side: self.evaluation(run, f"train {side}") for side in sides},
-            holdout={side: self.evaluation(run, f"holdout {side}") for side in sides if looked},
-            look=self.look(*looked) if looked else None,
+            holdout={side: self.evaluation(run, f"holdout {side}") for side in sides if look},
+            look=look,
             endpoint=Endpoint.model_validate(fields["endpoint"]) if fields["endpoint"] else None,
             dropped=[Dropped.model_validate(dropped) for dropped in fields["dropped"]],
         )
+
+    def _decrypted(self, fields: dict[str, Any]) -> bytes | None:
+        return self._cipher.decrypt(fields["sealed"]) if self._cipher and "sealed" in fields else None
 
     def _resolved(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -1,4 +1,4 @@
-"""Frees space in the journal, the SQLite database of runs and cached replies, for the `clean` command.
+"""Frees space in the journal, the SQLite database of runs and cached replies, for the `clean` command and for sealing.
 
 `delete_old_entries` deletes old cached replies and old `eval` runs, and `vacuum` then frees the disk space.
 Whatever a verdict or a resume still needs is kept, and so is any run that is still to be copied to MLflow.
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from promptvet.errors import EvaluationError, InputError
 from promptvet.runs.journal.records import RunHeader, is_running
 from promptvet.runs.journal.store import DISK_ADVICE, Journal
-from promptvet.runs.journal.tables import JSON_COLUMNS, blob_text, references_in
+from promptvet.runs.journal.tables import JSON_COLUMNS, RECEIPT_COLUMNS, Reader, Writer, blob_text, references_in, usage_only
 
 # The replies of a baseline and finalist pair on held-out cases are never deleted. Without them, a rerun would get new
 # replies, and so a second chance on the same cases.
@@ -32,15 +32,7 @@ def delete_old_entries(journal: Journal, before: float, mlflow_uri: str | None, 
 
     `mlflow_uri` names an MLflow store that is about to be deleted. Only newer runs will be copied to its replacement.
     """
-    with _connection(journal) as db:
-        # A run saves its header before it reads a reply, so none can start until this ends.
-        db.execute("BEGIN IMMEDIATE")
-        runs = list(journal.headers())
-        for run in runs:
-            # A running process may depend on any cached reply.
-            if run.state == "running" and is_running(run.id, journal.home):
-                raise InputError(f"Run {run.id} is still going, so nothing was removed. Try again when it ends.")
-
+    with rewriting(journal) as (db, runs):
         old = [run for run in runs if run.state == "finished" and run.started < before]
         resumable = _experiments_to_resume(runs, before)
         with_pairs = {run_id for (run_id,) in db.execute("SELECT run FROM unscoped_pairs")}
@@ -55,9 +47,32 @@ def delete_old_entries(journal: Journal, before: float, mlflow_uri: str | None, 
         for table, column in (("runs", "id"), ("evaluations", "run"), ("mirrored", "run")):
             db.executemany(f"DELETE FROM {table} WHERE {column} = ?", evals)
 
-        _remove_unused_blobs(db)
+        remove_unused_blobs(db)
         db.execute("ROLLBACK" if dry_run else "COMMIT")
     return Removed(replies, len(evals))
+
+
+@contextmanager
+def rewriting(journal: Journal) -> Iterator[tuple[sqlite3.Connection, list[RunHeader]]]:
+    """Yields a transaction for the caller to commit, and every run. Raises InputError while any run is going."""
+    with _connection(journal) as db:
+        # A run saves its header before it reads a reply, so none can start until this ends.
+        db.execute("BEGIN IMMEDIATE")
+        runs = list(journal.headers())
+        for run in runs:
+            # A running process may depend on any cached reply.
+            if run.state == "running" and is_running(run.id, journal.home):
+                raise InputError(f"Run {run.id} is still going, so nothing was removed. Try again when it ends.")
+        yield db, runs
+
+
+def forget_replies(db: sqlite3.Connection, but_of: Collection[str]) -> None:
+    """Removes the text of every readable reply, but for those of some runs. What each cost is kept."""
+    statement = f"SELECT rowid, {RECEIPT_COLUMNS} FROM replies WHERE json_extract(reply, '$.sealed') IS NULL"
+    for rowid, run, *columns in db.execute(statement).fetchall():
+        if run not in but_of:
+            db.execute("DELETE FROM replies WHERE rowid = ?", [rowid])
+            Writer(db).reply(None, usage_only(Reader(db).receipt(run, *columns)))
 
 
 def vacuum(journal: Journal) -> None:
@@ -97,7 +112,7 @@ def _forget_store(db: sqlite3.Connection, runs: Sequence[RunHeader], old: Collec
             db.execute("DELETE FROM mirrored WHERE run = ? AND item != 'registry'", [run.id])
 
 
-def _remove_unused_blobs(db: sqlite3.Connection) -> None:
+def remove_unused_blobs(db: sqlite3.Connection) -> None:
     """Keeps each blob that a row refers to, directly or through other blobs, and deletes the rest."""
     unused = {blob for (blob,) in db.execute("SELECT id FROM blobs")}
     to_visit: set[int] = set()

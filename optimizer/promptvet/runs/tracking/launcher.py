@@ -24,6 +24,7 @@ from urllib.parse import urlsplit
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from promptvet.config.keys import KEY_VARIABLE
 from promptvet.config.loading import read_source
 from promptvet.config.settings import TrackingSettings
 from promptvet.errors import EvaluationError, InputError
@@ -48,6 +49,11 @@ QUIET_MLFLOW = {
 }
 
 
+def mlflow_environment() -> dict[str, str]:
+    """Returns the environment for a process that runs MLflow, which never gets the key to sealed cases."""
+    return QUIET_MLFLOW | {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
+
+
 class Mirror:
     """A handle on the child process that copies runs from the journal in `home` to the MLflow store at `uri`.
 
@@ -70,7 +76,7 @@ class Mirror:
                 stdout=output,
                 stderr=output,
                 bufsize=0,
-                env=QUIET_MLFLOW | dict(os.environ) | {"MLFLOW_TRACKING_URI": uri},
+                env=mlflow_environment() | {"MLFLOW_TRACKING_URI": uri},
                 start_new_session=True,
             )
             if sys.platform != "win32":

@@ -20,7 +20,7 @@ import urllib3
 from promptvet.errors import EvaluationError, InputError
 from promptvet.results import Tracking
 from promptvet.runs.journal.records import RunHeader
-from promptvet.runs.tracking.launcher import ARTIFACTS, QUIET_MLFLOW, repoint_artifacts
+from promptvet.runs.tracking.launcher import ARTIFACTS, mlflow_environment, repoint_artifacts
 
 HOST = "127.0.0.1"
 DEFAULT_PORT = 5000
@@ -69,7 +69,7 @@ def serve(uri: str, home: Path, port: int | None) -> Iterator[str]:
     command += ["--host", HOST, "--port", str(port), "--artifacts-destination", str(home / ARTIFACTS)]
     # With `docker` on its PATH, the server would contact the Docker socket as it starts, so those folders are left out.
     paths = [folder for folder in os.get_exec_path() if not (Path(folder) / "docker").exists()]
-    environment = QUIET_MLFLOW | dict(os.environ) | {"PATH": os.pathsep.join(paths) or str(home)}
+    environment = mlflow_environment() | {"PATH": os.pathsep.join(paths) or str(home)}
     log = home / "mlflow-ui.log"
     with log.open("wb") as output:
         server = subprocess.Popen(
