@@ -49,6 +49,7 @@ __all__ = [  # noqa: F405
     "sample_for_labels",
     "schema",
     "show",
+    "skill",
     "ui",
     "validate",
     "vet",

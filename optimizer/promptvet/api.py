@@ -22,6 +22,7 @@ from promptvet.commands.history import list_runs as list_runs
 from promptvet.commands.history import show as show
 from promptvet.commands.init import init as init
 from promptvet.commands.init import schema as schema
+from promptvet.commands.init import skill as skill
 from promptvet.commands.validate import validate as validate
 from promptvet.commands.verdicts import confirm as confirm
 from promptvet.commands.verdicts import optimize as optimize

@@ -398,10 +398,20 @@ class Challenger(Record, frozen=True):
     chosen: bool
 
 
+class TrainFlip(Record, frozen=True):
+    """A train case that a challenger fixed or broke, with the worst attempt of the baseline and of the challenger."""
+
+    id: str
+    change: Literal["fixed", "broke"]
+    before: Attempt
+    after: Attempt
+
+
 class VetResult(OptimizeResult, frozen=True):
-    """The result of `vet`: a verdict on the best of its `challengers`."""
+    """The result of `vet`: a verdict on the best of its `challengers`. With `--train-only`, `flips` are that one's."""
 
     challengers: list[Challenger]
+    flips: list[TrainFlip] = []
 
 
 # `validate` and `export`

@@ -120,6 +120,20 @@ def init(
 
 
 @app.command()
+def skill(
+    context: typer.Context,
+    to: Annotated[Path, typer.Option(metavar="DIR", help="Your coding agent's folder of skills.")],
+    lang: Lang = None,
+    as_json: Json = False,
+) -> None:
+    """Write an Agent Skill that teaches a coding agent to work with promptvet."""
+    import promptvet.commands.init as command
+
+    path = str(command.skill(to))
+    print_text(open_terminal(context, lang).message("terminal.wrote_skill", file=path), {"skill": path}, as_json)
+
+
+@app.command()
 def validate(
     context: typer.Context,
     file: File,

@@ -57,6 +57,7 @@ EXAMPLES = (
 )
 # What running an example in a checkout leaves beside it: hidden folders, caches and the lock file.
 LEFT_BY_A_RUN = re.compile(r"(^|/)(\.[^/]*|__pycache__|node_modules|[^/]*\.egg-info)/|\.lock$")
+SKILL_NAME = "promptvet"
 DRAFTS_FILE = "cases.jsonl"
 # Stands in `agent.python` where no agent was found.
 NO_ENTRY = "YOUR_FUNCTION"
@@ -131,6 +132,19 @@ def init(
             raise InputError(f"{target}: already exists. Give a new folder.")
     contents[path] = f"# yaml-language-server: $schema={SCHEMA_FILE}\n{contents[path]}"
     write_files(contents | {path.with_name(SCHEMA_FILE): to_json(schema())})
+    return path
+
+
+def skill(to: str | PathLike[str]) -> Path:
+    """Writes the Agent Skill that teaches a coding agent to work with promptvet, and returns the path of its file.
+
+    `to` is a folder of skills, or the skill's own folder, `promptvet`. Raises InputError if another version is there.
+    """
+    folder = Path(to) if Path(to).resolve().name == SKILL_NAME else Path(to, SKILL_NAME)
+    path, text = folder / SKILL_FILE, read_text(Path(__file__).with_name(SKILL_FILE))
+    if path.exists() and read_text(path) != text:
+        raise InputError(f"{path}: already exists, with another text. Remove it, or give another folder.")
+    write_files({path: text})
     return path
 
 

@@ -10,6 +10,7 @@ Each builds a plan (what to claim, against which baseline) and a selector (how t
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from promptvet.runs.journal.records import Run, RunHeader
 from promptvet.runs.journal.store import Journal, find_run, has_journal, open_journal, stored_result
 from promptvet.runs.pipeline import run_pipeline
 from promptvet.runs.preflight.challengers import read_challengers, read_saved_baseline, without_part
-from promptvet.runs.preflight.code import with_code
+from promptvet.runs.preflight.code import with_baseline_version, with_code
 from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment, with_cases_of
 from promptvet.runs.preflight.revision import at_revision
 from promptvet.runs.preflight.warnings import check_can_change
@@ -134,6 +135,8 @@ def vet(
         current = loaded.code.today.candidate if loaded.code else current
     elif without is not None:
         loaded, base = without_part(loaded, without)
+    if train_only:
+        loaded = with_baseline_version(loaded, against, _challenger_files(loaded, files))
     plan = _plan(loaded, base, no_worse, reset_anchor, saved_scores=baseline)
     challengers = read_challengers(plan, current, files, aliases, warnings.add)
 
@@ -214,6 +217,16 @@ def _unfinished_run(experiment: Experiment, kind: str) -> RunHeader | None:
     with open_journal() as journal:
         latest = next(journal.headers([kind], str(experiment.source.path.resolve())), None)
     return latest if latest and latest.state != "finished" else None
+
+
+def _challenger_files(experiment: Experiment, options: Sequence[str]) -> list[Path]:
+    """Returns the whole files and folders that `--prompt` names in these options, or has named in an earlier run."""
+    given = list(options)
+    if has_journal():
+        with open_journal() as journal:
+            for header in journal.headers(["vet"], str(experiment.source.path.resolve())):
+                given += [value for option, value in pairwise(header.options) if option == "--prompt"]
+    return [Path(option.rpartition("=")[2]) for option in given]
 
 
 def _listed(values: File | Sequence[File] | None) -> list[str]:

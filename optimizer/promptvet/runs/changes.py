@@ -1,15 +1,17 @@
-"""Describes, for a result, a change that is no edit of the prompt: a diff of the code, or a part that is left out."""
+"""Describes a change for a result: its diff of the code, the cases that it flips, and what a part costs."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from promptvet.cases.identity import bare
 from promptvet.config.parts import belongs_to
 from promptvet.config.prompts import quoted_in, text_of
+from promptvet.evaluation.comparison import Paired
 from promptvet.models.credentials import credentials_in
 from promptvet.models.secrets import Secrets
 from promptvet.notices import Notice
 from promptvet.records import Evaluation
-from promptvet.results import Gain, PartCost
+from promptvet.results import Gain, PartCost, TrainFlip
 from promptvet_metrics import Case
 
 # A result keeps this much of each file's diff, and of the whole.
@@ -40,6 +42,17 @@ def shown_diff(diff: str, held_out: list[Case], secrets: Secrets) -> str:
     quoted = [case for case in cases if case.id in quoted_ids]
     lines = text.split("\n")
     return "\n".join(line[:1] + OMITTED if quoted and quoted_in(bare(line), quoted, "") else line for line in lines)
+
+
+def train_flips(paired: Paired) -> list[TrainFlip]:
+    """Returns the cases that a challenger broke, and then those that it fixed."""
+    pairs = {pair.id: pair for pair in paired.pairs}
+
+    def flip(case_id: str, change: Literal["fixed", "broke"]) -> TrainFlip:
+        before, after = (result.worst.model_copy(update={"steps": ()}) for result in pairs[case_id])
+        return TrainFlip(id=case_id, change=change, before=before, after=after)
+
+    return [flip(case_id, "broke") for case_id in paired.broken] + [flip(case_id, "fixed") for case_id in paired.fixed]
 
 
 def part_cost(part: str, without: Evaluation, with_it: Evaluation) -> PartCost:

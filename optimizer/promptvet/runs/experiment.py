@@ -50,6 +50,8 @@ class Experiment:
     shown: Sequence[Case] = ()
     hidden: frozenset[Path] = frozenset()
     code: Code | None = None
+    baseline_version: str | None = None
+    """A hash of the baseline's code. If it is set, runs share the baseline's replies as `agent.version` has them do."""
     is_sealed: bool = False
     """Whether the held-out cases are in a sealed file. Without its `cipher`, `cases.holdout` is empty."""
     cipher: Cipher | None = None

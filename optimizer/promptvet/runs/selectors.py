@@ -28,6 +28,7 @@ from promptvet.records import Attempt, Evaluation
 from promptvet.results import Challenger, OptimizeResult, Side, VetResult
 from promptvet.runs import doubts
 from promptvet.runs.budget import calls_per_case
+from promptvet.runs.changes import train_flips
 from promptvet.runs.experiment import Experiment, Plan
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal
@@ -213,9 +214,9 @@ class GivenChallengers:
             _challenger_row(experiment, name, baseline, evaluation, chosen=bool(rivals) and evaluation is best)
             for name, evaluation in by_name.items()
         ]
-        return selection_on_train(
-            session, outcome, baseline, best, gain, len(by_candidate), remarks, {"challengers": rows}
-        )
+        flips = train_flips(compare(baseline, best, experiment.scoring.objective)) if self.train_only else []
+        details = {"challengers": rows, "flips": flips}
+        return selection_on_train(session, outcome, baseline, best, gain, len(by_candidate), remarks, details)
 
     def _score_baseline(self, plan: Plan, session: Session) -> Evaluation:
         train = plan.experiment.cases.train

@@ -132,7 +132,10 @@ def open_agent(experiment: Experiment, gateway: Gateway, cluster: "Cluster | Non
     source = experiment.source
     if not (source.settings.agent.is_code or source.settings.agent.url):
         return open_builtin_agent(source, gateway)
-    return ExternalAgent(source, gateway, experiment.scoring, experiment.hidden, experiment.code, cluster)
+    agent = ExternalAgent(source, gateway, experiment.scoring, experiment.hidden, experiment.code, cluster)
+    if experiment.baseline_version:
+        agent.known_versions[experiment.baseline.id] = experiment.baseline_version
+    return agent
 
 
 class ScopedReplies:

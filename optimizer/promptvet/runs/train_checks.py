@@ -102,7 +102,7 @@ def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
         blank = left_out(finalist.prompts, part)
         old = blank | {name: content for name, content in experiment.baseline.prompts.items() if belongs_to(name, part)}
         # If the change only deletes a rule, a blank part answers as the finalist does, but the old part does not.
-        others = [replace(finalist, prompts=prompts) for prompts in (old, blank)]
+        others = [replace(finalist, prompts=prompts) for prompts in (blank, old)]
         if old != finalist.prompts and not has_effect(ask, finalist, others, cases):
             in_place = experiment.settings.in_worktree or part in experiment.settings.agent.install
             kind = "verdict.place_ignored" if in_place else "verdict.part_ignored"
@@ -130,7 +130,7 @@ def _changes_an_answer(ask: Ask, finalist: Candidate, others: Sequence[Candidate
 
 
 def _changes_more_than_noise(ask: Ask, finalist: Candidate, others: Sequence[Candidate], cases: Sequence[Case]) -> bool:
-    old, blank = others
+    blank, old = others
     # A blank part nearly always has the larger effect, so it goes first, and gets more rounds.
     tests = [(blank, MAX_ROUNDS), (old, MAX_ROUNDS // 4)]
     return any(_differs_significantly(ask, finalist, other, cases, rounds) for other, rounds in tests)

@@ -132,3 +132,4 @@ removed: 'Removed {replies:,} cached replies and {evals:,} evals, of runs over {
 holds: '{folder} holds {after}.'
 held: '{folder} held {before}, and now {after}.'
 in_mlflow: 'Of that, {size} is MLflow''s store, which --mlflow deletes.'
+wrote_skill: 'Wrote {file}'

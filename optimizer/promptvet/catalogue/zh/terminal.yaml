@@ -122,3 +122,4 @@ removed: '已从 {days:g} 天前的运行中删除 {replies:,} 条缓存的回�
 holds: '{folder} 占用 {after}。'
 held: '{folder} 原先占用 {before}，现在为 {after}。'
 in_mlflow: '其中 {size} 是 MLflow 的数据，加上 --mlflow 可一并删除。'
+wrote_skill: '已写入 {file}'

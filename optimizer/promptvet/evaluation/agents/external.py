@@ -68,6 +68,8 @@ class ExternalAgent:
         self._workspaces: dict[str, Workspaces] = {}
         """By the `code` of the candidates that they are for, as are the transports."""
         self._copies = None
+        self.known_versions: dict[str, str] = {}
+        """By a candidate's id, a hash of its code that takes the place of `agent.version`."""
         self._transports: dict[str, Transport] = {}
         with ExitStack() as stack:
             scratch = stack.enter_context(closing(Scratch()))
@@ -112,7 +114,10 @@ class ExternalAgent:
 
         # An agent depends on more than its files, so runs share replies only if `agent.version` is set.
         version = self._settings.agent.version
-        key = [*self._identity(candidate, case), version, request, attempt, *candidate.extras]
+        extras = candidate.extras
+        if known := self.known_versions.get(candidate.id):
+            version, extras = f"{version} {known}", replace(candidate, code="").extras
+        key = [*self._identity(candidate, case), version, request, attempt, *extras]
         # The agent inherits the environment, and with it any other address for its model.
         if model and (url := redirected_url(model)):
             key.append(url)

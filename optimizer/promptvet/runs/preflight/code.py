@@ -7,6 +7,7 @@ leaves out the experiment file and the case files, which are today's for every v
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,9 +16,10 @@ from promptvet.config.literals import without_literals
 from promptvet.config.loading import MANIFEST, SCHEMA_FILE, Source
 from promptvet.config.parts import Files
 from promptvet.config.prompts import Candidate
-from promptvet.config.repository import Repository, Tree, read_repository, root_of
+from promptvet.config.repository import Repository, Tree, read_repository, root_of, without_hidden
 from promptvet.errors import InputError
 from promptvet.evaluation.agents.copies import Code, Codebase
+from promptvet.models.command import file_hash
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.records import RunHeader
 from promptvet_metrics.records import as_text, digest
@@ -51,6 +53,26 @@ def with_code(experiment: Experiment, earlier: RunHeader | None = None) -> Exper
         if earlier.fingerprint.get("code") == digest(as_before.candidate.code):
             today = as_before
     return replace(experiment, baseline=today.candidate, code=Code(repository, today))
+
+
+def with_baseline_version(experiment: Experiment, revision: str | None, challenger_files: Iterable[Path]) -> Experiment:
+    """Returns the experiment with a hash of its baseline's code, so that a later try on train need not run it again.
+
+    The hash covers any `.env`, and not the files of challengers. There is none for a service, or for a huge folder.
+    """
+    source, code = experiment.source, experiment.code
+    if not source.settings.agent.is_code:
+        return experiment
+    with suppress(InputError):
+        repository = code.repository if code else repository_of(experiment)
+        version = experiment.baseline.code if revision else ""
+        if not version:
+            tree = without_hidden(repository.tree, repository.root, [file.resolve() for file in challenger_files])
+            version = codebase(source, repository, tree, experiment.baseline).candidate.code
+        dotenv = [repository.root / name for name in repository.ignored if Path(name).name.startswith(".env")]
+        hashes = [file_hash(file) for file in dotenv if file.is_file()]
+        return replace(experiment, baseline_version=digest([version, hashes]))
+    return experiment
 
 
 def repository_of(experiment: Experiment) -> Repository:
