@@ -49,6 +49,7 @@ WEIGHTS: dict[str, Weight] = {
     "warning.nothing_to_resume": "aside",
     "warning.inherited_sides": "aside",
     "warning.locked_share": "aside",
+    "warning.stay_in_train": "aside",
     "warning.shows_held_out": "aside",
     "warning.baseline_not_written": "aside",
 }

@@ -153,6 +153,7 @@ class Lock(BaseModel, extra="forbid"):
             must keep passing, and it stays in train even if the user's own holdout file lists it.
         used_drafts: Maps ids to wording hashes, for each draft (a case not yet approved) that a run has scored, and for
             the other cases in the draft's group. These cases can never be held out.
+        unscored: The input hashes of the cases that were drawn into train, and that no run has scored yet.
         looks: Every look so far, oldest first.
         looked_at: Maps a case's wording hash to its number of looks. Entries from format 1 use the input hash.
         shown: The held-out cases that have been shown, by wording hash.
@@ -165,6 +166,7 @@ class Lock(BaseModel, extra="forbid"):
     holdout: dict[str, str] = Field(default_factory=dict)
     added: dict[str, str] = Field(default_factory=dict)
     used_drafts: dict[str, str] = Field(default_factory=dict, exclude_if=lambda drafts: not drafts)
+    unscored: list[str] = Field(default_factory=list, exclude_if=lambda hashes: not hashes)
     looks: list[LockedLook] = Field(default_factory=list)
     looked_at: dict[str, int] = Field(default_factory=dict)
     shown: dict[str, ShownCase] = Field(default_factory=dict)

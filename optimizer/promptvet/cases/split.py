@@ -20,7 +20,7 @@ from pathlib import Path
 
 from promptvet.cases.fields import DRAFT, is_generated, source_of, status_of
 from promptvet.cases.identity import CaseIdentity, disjoint_set, input_hash, sets_of
-from promptvet.cases.lock import Lock, open_lock
+from promptvet.cases.lock import Lock, open_lock, read_lock
 from promptvet.config.settings import Cases
 from promptvet.errors import InputError
 from promptvet.notices import Notice, Warn, log_warning
@@ -61,6 +61,8 @@ class Split:
     def side(self, name: str) -> list[Case]:
         """Returns the cases in "train", "holdout" or "all". Raises InputError if there are none."""
         cases = {"train": self.train, "holdout": self.holdout, "all": self.train + self.holdout}.get(name)
+        if not cases and name == "train":
+            raise InputError(Notice("warning.no_train", fix=Notice("warning.no_train_to_score")))
         if not cases:
             raise InputError(f'--split: no case is in "{name}". Use train or all, or raise `cases.holdout`.')
         return cases
@@ -84,6 +86,11 @@ class CaseSet(Split):
     def all(self) -> list[Case]:
         """The cases of both sides."""
         return self.train + self.holdout
+
+    @property
+    def typical(self) -> list[Case]:
+        """The cases to forecast costs from: train, or the held-out ones if there is no train and so no search."""
+        return self.train or self.holdout
 
     @cached_property
     def near(self) -> list[list[str]]:
@@ -142,6 +149,8 @@ def excluding(cases: Iterable[Case], others: Iterable[Case]) -> list[Case]:
 
 def held_out_size(total: int, share: float | None) -> int:
     """Returns how many of `total` cases to hold out, for the user's `share` or by default."""
+    if share == 1:
+        return total
     if share is not None:
         return min(round(total * share), total - 1)
     return min(max(round(total * DEFAULT_SHARE), MIN_HELD_OUT), total // 2)
@@ -199,13 +208,18 @@ def split_cases(
         held_out += followers
     share = settings.holdout if isinstance(settings.holdout, float) else None
     wanted_size = target or held_out_size(len(cases), share)
-    held_out += _draw_stratified(new_groups, held_out, wanted_size, cases, settings.slices)
+    held_out += _draw_stratified(new_groups, held_out, wanted_size, cases, settings.slices, keeps_train=share != 1)
     train = excluding(cases, held_out)
+    if drawn_to_train := excluding((case for group in new_groups for case in group), held_out):
+        lock.unscored = sorted({*lock.unscored, *(input_hashes[case.id] for case in drawn_to_train)})
     lock.place(
         {case.id: input_hashes[case.id] for case in train}, {case.id: input_hashes[case.id] for case in held_out}
     )
 
-    if share is not None and not settings.group_by and not target:
+    if share == 1:
+        if train and not target:
+            warn(Notice("warning.stay_in_train", count=len(train)))
+    elif share is not None and not settings.group_by and not target:
         tolerance = 1 + len(cases) / CASES_PER_TOLERATED_MISS
         if abs(len(held_out) - share * len(cases)) > tolerance:
             warn(Notice("warning.locked_share", share=share, held=len(held_out), cases=len(cases)))
@@ -253,12 +267,16 @@ def with_their_groups(members: Sequence[Case], cases: Sequence[Case], identity: 
     return frozenset(case.id for case in cases if identity.group(case) in groups)
 
 
-def record_draft_use(scored: Iterable[Case], cases: CaseSet, lock_path: Path) -> None:
-    """Records in the lock that drafts are about to be scored, so that their groups are never held out afterwards.
+def record_train_use(scored: Sequence[Case], cases: CaseSet, lock_path: Path) -> None:
+    """Records in the lock that train cases are about to be scored, so that they are never held out afterwards.
 
-    The same goes for a case that waits for a draft in its group. The record is in the lock and not the journal (the
-    database of runs), because the lock is committed and outlasts `promptvet clean`.
+    For a draft, or a case that waits for one, that goes for its whole group. The record is in the lock and not the
+    journal (the database of runs), because the lock is committed and outlasts `promptvet clean`.
     """
+    unscored = read_lock(lock_path).unscored
+    if hashes := unscored and set(map(input_hash, scored)).intersection(unscored):
+        with open_lock(lock_path) as lock:
+            lock.unscored = [hashed for hashed in lock.unscored if hashed not in hashes]
     if used := [case for case in scored if status_of(case) == DRAFT or case.id in cases.waiting_ids]:
         ids = with_their_groups(used, cases.train, cases.identity)
         with open_lock(lock_path) as lock:
@@ -357,7 +375,12 @@ def _follow_near_duplicates(
 
 
 def _draw_stratified(
-    groups: list[list[Case]], held_out: list[Case], target: int, cases: Sequence[Case], slices: list[str]
+    groups: list[list[Case]],
+    held_out: list[Case],
+    target: int,
+    cases: Sequence[Case],
+    slices: list[str],
+    keeps_train: bool,
 ) -> list[Case]:
     """Draws `groups` until, with the cases already `held_out`, about `target` are held out. Returns the drawn cases.
 
@@ -405,7 +428,7 @@ def _draw_stratified(
             taken = len(held_out) + len(drawn)
             comes_closer_to_target = len(group) < 2 * (target - taken)
             leaves_a_train_case = taken + len(group) < len(cases)
-            if comes_closer_to_target and leaves_a_train_case:
+            if comes_closer_to_target and (leaves_a_train_case or not keeps_train):
                 drawn += group
                 stratum_taken.update(strata[case.id] for case in group)
                 label_taken.update(labels[case.id] for case in group)

@@ -93,7 +93,7 @@ def verdict(result: OptimizeResult, terminal: Terminal) -> Lines:
         if warning not in result.reasons:
             yield terminal.warning(warning)
 
-    if isinstance(result, VetResult):
+    if isinstance(result, VetResult) and result.baseline.train.cases:
         yield from _challengers(result.challengers, terminal)
     yield from _winner_or_baseline(result, terminal)
     yield from _code_changes(result.code_diff or "", terminal)
@@ -244,7 +244,8 @@ def _winner_or_baseline(result: OptimizeResult, terminal: Terminal) -> Lines:
     winner = result.winner
     if not (winner and winner.holdout and baseline.holdout):
         heading = terminal.message("heading.baseline" if isinstance(result, VetResult) else "phrase.split_train")
-        yield _score_table({heading: baseline.train}, terminal)
+        if baseline.train.cases:
+            yield _score_table({heading: baseline.train}, terminal)
         return
     summaries = {
         terminal.message("heading.train_before"): baseline.train,
@@ -252,7 +253,7 @@ def _winner_or_baseline(result: OptimizeResult, terminal: Terminal) -> Lines:
         terminal.message("heading.holdout_before"): baseline.holdout,
         terminal.message("heading.holdout_after"): winner.holdout,
     }
-    yield _score_table(summaries, terminal)
+    yield _score_table({heading: summary for heading, summary in summaries.items() if summary.cases}, terminal)
     yield from _confusion_matrix(winner.holdout, terminal)
     yield from _flaky_cases(winner.holdout, terminal)
     yield from change_lines(changed_settings(baseline, winner), diff="")

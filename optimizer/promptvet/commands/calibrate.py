@@ -90,7 +90,7 @@ def sample_for_labels(
     warn = log_warning
     loaded = _open_judged_experiment(experiment, warn)
     with _open_workers(loaded, watcher, warn) as workers:
-        (evaluation,) = workers.evaluate("eval", [(loaded.baseline, loaded.cases.train)])
+        (evaluation,) = workers.evaluate("eval", [(loaded.baseline, loaded.cases.side("train"))])
     if errors := evaluation.errors:
         first = errors[0]
         problem = Notice("calibration.cases_left_out", count=len(errors), case=first.case.id, error=str(first.error))

@@ -236,7 +236,7 @@ class Columns(Section, frozen=True):
 
 
 ShareOrPaths = Annotated[
-    Annotated[float, Field(ge=0, lt=1)] | Strings | None, or_else("write a share such as 0.3, or a path")
+    Annotated[float, Field(ge=0, le=1)] | Strings | None, or_else("write a share such as 0.3, or a path")
 ]
 
 
@@ -261,7 +261,7 @@ class Cases(Section, frozen=True):
         is_split_by_share = self.path and not self.train and not has_holdout_files
         is_split_by_file = self.train and has_holdout_files and not self.path
         if not (is_split_by_share or is_split_by_file):
-            raise ValueError("give `path` (with `holdout` as a share below 1), or `train` and `holdout` as paths")
+            raise ValueError("give `path` (with `holdout` as a share), or `train` and `holdout` as paths")
         return self
 
 

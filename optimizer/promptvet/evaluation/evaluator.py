@@ -132,13 +132,17 @@ class Evaluator:
     secrets: Secrets
     pool: Pool
 
-    def evaluate(self, work: Work, ask_again: AskAgain | None = None) -> list[Evaluation]:
-        """Returns an evaluation for each candidate, in the order asked, whatever order the replies came in."""
+    def evaluate(self, work: Work, ask_again: AskAgain | None = None, repeat: int | None = None) -> list[Evaluation]:
+        """Returns an evaluation for each candidate, in the order asked, whatever order the replies came in.
+
+        Each case gets `repeat` attempts, or else `run.repeat`.
+        """
+        repeat = repeat or self.settings.run.repeat
         jobs = [
             _Job(candidate, row, number)
             for candidate, cases in work
             for case in cases
-            for number, row in enumerate(self._rows(case))
+            for number, row in enumerate(self._rows(case, repeat))
         ]
         attempts = self.pool.map(lambda job: self.attempt(*job), jobs)
         to_retry = [index for index, attempt in enumerate(attempts) if ask_again and ask_again(attempt)]
@@ -152,7 +156,8 @@ class Evaluator:
         evaluations = []
         for candidate, cases in work:
             results = {
-                case.id: self.scoring.case_result(case, [next(in_order) for _ in self._rows(case)]) for case in cases
+                case.id: self.scoring.case_result(case, [next(in_order) for _ in self._rows(case, repeat)])
+                for case in cases
             }
             evaluations.append(Evaluation(candidate, results))
         return evaluations
@@ -162,9 +167,9 @@ class Evaluator:
         attempt = _AttemptRunner(self, candidate, case, number).run()
         return _masked_attempt(attempt, self.secrets) if self.secrets else attempt
 
-    def _rows(self, case: Case) -> tuple[Case, ...]:
+    def _rows(self, case: Case, repeat: int) -> tuple[Case, ...]:
         """Returns the case once for each attempt to make. Each pre-recorded attempt has a row of its own."""
-        return case.rows if isinstance(case, RecordedAttempts) else (case,) * self.settings.run.repeat
+        return case.rows if isinstance(case, RecordedAttempts) else (case,) * repeat
 
 
 def unanswered_attempt(case: Case, number: int, identity: CaseIdentity) -> Attempt:

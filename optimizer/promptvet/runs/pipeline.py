@@ -134,7 +134,10 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
             endpoint = Endpoint(name=model.name, id=model_id(model), base_url=model.base_url)
     cost = None
     if plan.baseline.without:
-        cost = part_cost(plan.baseline.without, selection.baseline, selection.best)
+        measured = (
+            judgement.holdout if judgement and not selection.best.results else (selection.baseline, selection.best)
+        )
+        cost = part_cost(plan.baseline.without, *measured)
         decision = decision.because(*remarks_on_part(cost, judgement.gain if judgement else None))
     code_diff = plan.baseline.code_diff
     decision = decision.because(*plan.baseline.remarks(experiment.cases.all), *selection.remarks)
@@ -185,12 +188,17 @@ def _test_finalist(
         raise EvaluationError(f"No verdict: {who} every case. Give it fresh ones.")
 
     train = nomination.finalist.train
+    # A `confirm` tests an earlier run's winner, whose agent was checked then.
+    checks_agent = not session.run.search
+    # `holdout: 1` may leave no train case, or only a few that the change does not bear on.
+    checks_on_train = train.winner.answered and experiment.settings.cases.holdout != 1
     with _fresh_replies(plan, session, finalist, unseen.cases):
-        # A `confirm` tests an earlier run's winner, whose agent was checked then.
-        if not session.run.search:
+        if checks_agent and checks_on_train:
             check_agent_follows(plan, session, train)
         train_losses = losses_on_train(plan, session, train)
         asked = _ask_pairs(plan, session, finalist, unseen.cases)
+        if checks_agent and not checks_on_train:
+            check_agent_follows(plan, session, asked)
     test = HoldoutTest(
         run=session.run.id,
         claim=plan.claim,
@@ -291,7 +299,7 @@ def check_baseline(session: Session, baseline: Evaluation, held_out: bool = Fals
     One is always allowed, so that a case that always fails does not stop every run on a small set.
     """
     errors, cases = baseline.errors, len(baseline.results)
-    if len(errors) > max(1, MAX_BASELINE_ERRORS * cases) or not baseline.answered:
+    if len(errors) > max(1, MAX_BASELINE_ERRORS * cases) or (errors and not baseline.answered):
         session.journal.retry_failures(session.run.id)
         case, error = errors[0].case, str(errors[0].error)
         where = "train"

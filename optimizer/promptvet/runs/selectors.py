@@ -35,6 +35,7 @@ from promptvet.runs.pipeline import Nomination, Selection, check_baseline
 from promptvet.runs.preflight.warnings import (
     PlannedLook,
     check_can_confirm,
+    check_has_train,
     describe_power,
     next_look,
     vet_warnings,
@@ -126,8 +127,12 @@ class GivenChallengers:
 
     def check(self, plan: Plan) -> None:
         """Raises InputError unless there are held-out cases to confirm on, and the budget covers every challenger."""
-        if not self.train_only:
+        if self.train_only:
+            check_has_train(plan.experiment, fix=Notice("warning.no_train_to_try"))
+        else:
             check_can_confirm(plan)
+        if sum(not _is_baseline(plan, candidate) for candidate in self.challengers.values()) > 1:
+            check_has_train(plan.experiment, fix=Notice("warning.no_train_to_choose"))
         if cap := plan.experiment.settings.budget.calls:
             self._check_budget(plan, cap)
 
@@ -142,7 +147,7 @@ class GivenChallengers:
         if not self.train_only:
             scorings += (2 if plan.baseline.is_called else 1) * len(plan.testable)
             work += " and confirm one"
-        per_case = calls_per_case(experiment.settings, experiment.scoring, train)
+        per_case = calls_per_case(experiment.settings, experiment.scoring, experiment.cases.typical)
         refusals = per_case.to_judge_refusals(len(train))
         if not self.train_only:
             refusals += per_case.to_judge_refusals(len(plan.testable))
@@ -382,7 +387,7 @@ def coming_look(session: Session) -> ComingLook:
     experiment = session.experiment
     cases, confirm = experiment.cases, experiment.settings.confirm
     groups = {cases.identity.group(case) for case in cases.train if experiment.scoring.objective.counts(case)}
-    independent = round(len(cases.holdout) * len(groups) / len(cases.train))
+    independent = round(len(cases.holdout) * len(groups) / max(1, len(cases.train)))
     return ComingLook(independent, session.run.alpha or confirm.alpha, confirm.margin)
 
 

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Literal
 
 from filelock import Timeout
 
-from promptvet.cases.split import record_draft_use
+from promptvet.cases.split import record_train_use
 from promptvet.config.settings import Budget
 from promptvet.config.validation import checked_tracking_uri
 from promptvet.errors import EvaluationError, InputError
@@ -112,16 +112,18 @@ class Workers:
             pool=self.pool,
         )
 
-    def evaluate(self, phase: str, work: Work, ask_again: AskAgain | None = None) -> list[Evaluation]:
+    def evaluate(
+        self, phase: str, work: Work, ask_again: AskAgain | None = None, repeat: int | None = None
+    ) -> list[Evaluation]:
         """Scores candidates on cases. `phase` labels the progress reports.
 
-        Any draft (an unapproved generated case) is noted in the lock file, so that it is never held out afterwards.
+        A train case is noted in the lock file, so that it is never held out afterwards.
         """
         self.phase = phase
-        record_draft_use(
-            (case for _, cases in work for case in cases), self.experiment.cases, self.experiment.lock_path
+        record_train_use(
+            [case for _, cases in work for case in cases], self.experiment.cases, self.experiment.lock_path
         )
-        return self.evaluator.evaluate(work, ask_again)
+        return self.evaluator.evaluate(work, ask_again, repeat)
 
     def _progress(self, done: int, total: int) -> None:
         self.watcher.progress(self.phase, done, total, self.ledger.spent())

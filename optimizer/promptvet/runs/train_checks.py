@@ -2,7 +2,8 @@
 
 The finalist is the candidate that was picked on train, so train can never prove it right. It can prove it wrong:
 
-- `check_agent_follows` refuses a verdict on a change that the user's own agent never ran.
+- `check_agent_follows` refuses a verdict on a change that the user's own agent never ran. With `holdout: 1` it uses
+  the held-out cases, and shows nothing of them.
 - `losses_on_train` finds a significant loss, and a case from `cases add` that the finalist breaks.
 
 Call both where replies are fresh. A cached one may be from before the agent or its model changed.
@@ -74,7 +75,7 @@ def scorings_for_checks(experiment: Experiment, needs_gain: bool) -> int:
             scorings += parts * CALLS_TO_CONVINCE
         if parts > 1:
             # One part among several may matter to only a few cases, which takes a pass over train to find.
-            scorings += len(experiment.cases.train)
+            scorings += len(experiment.cases.typical)
     return scorings
 
 
@@ -110,11 +111,11 @@ def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
 
 
 def _likeliest_first(experiment: Experiment, train: Sides) -> list[Case]:
-    """Returns the train cases that the finalist answered, starting with those on which its score changed."""
+    """Returns the cases that the finalist answered, starting with those on which its score changed."""
     paired = compare(*train, experiment.scoring.objective)
     answered = {pair.id for pair in paired.pairs if not pair.after.error}
     changed = {*paired.fixed, *paired.broken}
-    cases = [case for case in experiment.cases.train if case.id in answered]
+    cases = [case for case in experiment.cases.all if case.id in answered]
     return sorted(cases, key=lambda case: case.id not in changed)
 
 

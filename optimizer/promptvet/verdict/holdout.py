@@ -209,6 +209,7 @@ class Splitter:
 
     def _drawn_split(self, cases: Sequence[Case]) -> Split:
         """Returns a split drawn by promptvet. Locked cases keep their side, unless they are now train-only."""
+        self._follow_share(cases)
         train_only = self._train_only(cases)
         moved_to_train = [case for case in cases if case in train_only and case.id in self.lock.holdout]
         self._warn_of_moves(moved_to_train)
@@ -223,6 +224,20 @@ class Splitter:
         skipped = [case for case in cases if case.id in skipped_ids]
         drawn = self._draw([case for case in cases if case.id not in skipped_ids], self.lock)
         return Split(drawn.train + skipped, drawn.holdout, waiting_ids=waiting_ids, returning_ids=returning_ids)
+
+    def _follow_share(self, cases: Sequence[Case]) -> None:
+        """Moves locked cases as `holdout: 1` is set or given up. No other change of the share moves a case."""
+        lock, settings = self.lock, self.identity.settings.cases
+        if settings.holdout == 1:
+            free = set(lock.unscored).difference(lock.added.values())
+            lock.train = {case_id: hashed for case_id, hashed in lock.train.items() if hashed not in free}
+            lock.unscored = []
+        elif lock.holdout and lock.train.keys() <= {*lock.added, *lock.used_drafts}:
+            held_out = [case for case in cases if case.id in lock.holdout]
+            redrawn = Lock()
+            split_cases(held_out, settings, self.identity.group, redrawn, self.identity.near, warn=self.warn)
+            lock.place(train=redrawn.train, holdout={})
+            lock.unscored = redrawn.unscored
 
     def _draw(self, cases: Sequence[Case], lock: Lock, target: int | None = None) -> Split:
         """Draws a side for each case that is new to `lock`, and records it there. `target` is the holdout size."""
@@ -258,6 +273,8 @@ class Splitter:
 
         If the records disagree, the side is train, because a search may have seen the case.
         """
+        if self.identity.settings.cases.holdout == 1:
+            return self._scored_elsewhere(cases)
         placements = []
         for lock in self._locks_of(self.past.experiments(SPLIT_RUNS)):
             # An experiment that holds nothing out has made no split.
@@ -269,6 +286,17 @@ class Splitter:
         if sides:
             self.warn(Notice("warning.inherited_sides", count=len(sides)))
         return sides
+
+    def _scored_elsewhere(self, cases: Sequence[Case]) -> dict[str, str]:
+        """Returns the side "train" for each case that a run of any experiment may have scored in train."""
+        evaluated = self.past.evaluated_in_train()
+        groups = {result.group for result in evaluated}
+        hashes = {input_hash(result.case) for result in evaluated}
+        for lock in self._locks_of(self.past.experiments()):
+            hashes |= set(lock.train.values()).difference(lock.unscored) | set(lock.added.values())
+        ids = [case.id for case in cases if input_hash(case) in hashes or self.identity.group(case) in groups]
+        ids += [case_id for case_id, side in self._sides_in_journal(cases) if side == "train"]
+        return dict.fromkeys(ids, "train")
 
     def _sides_in_journal(self, cases: Sequence[Case]) -> Iterator[tuple[str, str]]:
         """Yields (case id, side) for each case that an earlier run used, itself or as a near copy."""

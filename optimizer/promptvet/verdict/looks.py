@@ -22,7 +22,7 @@ from promptvet.cases.identity import CaseIdentity, copies_among, input_hash, wor
 from promptvet.cases.lock import LockedLook, LookFindings, StandingVeto
 from promptvet.config.prompts import Candidate, texts_of
 from promptvet.config.settings import Settings
-from promptvet.records import Evaluation, Record
+from promptvet.records import CaseResult, Evaluation, Record
 from promptvet.verdict.decision import Breach
 from promptvet.verdict.locks import Locks
 from promptvet_metrics import Case
@@ -142,6 +142,10 @@ class PastRuns(Protocol):
 
     def train_keys(self) -> set[str]:
         """Returns the content and group hashes (`CaseIdentity.keys`) of all the `train_cases`."""
+        ...
+
+    def evaluated_in_train(self) -> list[CaseResult]:
+        """Returns a result for each case that an `eval` has scored in train."""
         ...
 
     def experiments(self, kinds: Collection[str] = ()) -> list[str]:

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, TypeVar
 from promptvet.config.files import make_state_folder, state_folder
 from promptvet.errors import EvaluationError, InputError
 from promptvet.models.prices import Receipt
-from promptvet.records import Attempt, Evaluation
+from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet.results import EvalResult, OptimizeResult, Tracking, TrialResult
 from promptvet.runs.journal.migration import migrate
 from promptvet.runs.journal.records import VERDICT_RUNS, FolderMove, Run, RunHeader, after_journal_move, relocated_under
@@ -278,6 +278,18 @@ class Journal:
         with self._reading() as reader:
             rows = self._rows("SELECT DISTINCT train_keys FROM runs WHERE train_keys NOT NULL")
             return {key for (stored,) in rows for key in reader.value(stored)}
+
+    def evaluated_in_train(self) -> list[CaseResult]:
+        """Returns a result for each case that an `eval` has scored in train."""
+        results = {}
+        for run in (self.run(header.id) for header in self.headers(["eval"]) if header.split != "holdout"):
+            scored = run.evaluation.results if run.evaluation else {}
+            results |= {
+                (result.group, result.content): result
+                for case_id, result in scored.items()
+                if case_id not in run.held_out
+            }
+        return list(results.values())
 
     def latest_test_of_winner(self, run: Run) -> Run:
         """Returns the latest run that tested this run's winner. Its verdict takes the earlier tests into account."""

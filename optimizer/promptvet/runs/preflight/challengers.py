@@ -63,7 +63,8 @@ def read_challengers(
         current_name = Notice("phrase.work_tree")
     model_choices: list[str | None] = [*models] if models else [current.model]
     challengers: dict[str, Candidate] = {}
-    if plan.baseline.origin and not (models and _may_be_retired(plan, current)):
+    # With no train case to choose on, a prompt or a model that is given is the only challenger.
+    if plan.baseline.origin and experiment.cases.train and not (models and _may_be_retired(plan, current)):
         challengers[name_for(current_name, current.model)] = current
     for name, parts in (prompts_by_name or {current_name: current.prompts}).items():
         for model in model_choices:

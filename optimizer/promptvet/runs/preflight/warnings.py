@@ -54,6 +54,7 @@ MAX_LISTED = 3
 def check_can_optimize(plan: Plan) -> None:
     """Raises InputError unless there is a prompt to change, a case to confirm on, and a budget for both."""
     check_can_change(plan.experiment)
+    check_has_train(plan.experiment, fix=Notice("warning.no_train_to_search"))
     check_can_confirm(plan)
     check_search_budget(plan)
 
@@ -64,6 +65,12 @@ def check_can_change(experiment: Experiment) -> None:
         raise InputError(Notice("warning.recorded", place=experiment.source.place("agent")))
     if not experiment.baseline.prompts:
         raise InputError(Notice("warning.no_prompt", place=experiment.source.place("prompt")))
+
+
+def check_has_train(experiment: Experiment, fix: Notice) -> None:
+    """Raises InputError if every case is held out."""
+    if not experiment.cases.train:
+        raise InputError(Notice("warning.no_train", fix=fix))
 
 
 def check_can_confirm(plan: Plan) -> None:
