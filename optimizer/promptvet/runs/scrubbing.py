@@ -13,7 +13,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from promptvet.cases.identity import CaseIdentity, copies_among, input_hash
+from promptvet.cases.identity import CaseIdentity, copies_among, expectation_hash, input_hash
 from promptvet.config.files import write_files
 from promptvet.config.keys import Cipher
 from promptvet.errors import EvaluationError
@@ -42,11 +42,13 @@ def scrub_held_out(cases: Sequence[Case], identity: CaseIdentity, cipher: Cipher
     """
     if not has_journal():
         return
-    hashes = {key for case in cases for key in (input_hash(case), identity.group(case))}
+    hashes = {key for case in cases for key in (input_hash(case), identity.content(case), expectation_hash(case))}
     with open_journal() as journal:
         with rewriting(journal) as (db, headers):
             untouched = set()
             for header in headers:
+                with Reader(db, cipher).unsealed(header.id) as whole:
+                    journal.cipher = cipher if whole else None
                 run = journal.run(header.id)
                 names = [name for (name,) in db.execute("SELECT name FROM evaluations WHERE run = ?", [run.id])]
                 stored = {name: Reader(db).evaluation(run.id, name) for name in names}
@@ -63,14 +65,14 @@ def scrub_held_out(cases: Sequence[Case], identity: CaseIdentity, cipher: Cipher
     remove_abandoned_copies()
 
 
-def _ids_of(cases: Sequence[Case], hashes: Collection[str], attempts: Sequence[Attempt]) -> set[str]:
-    """Returns the ids of the attempts that have the text of one of the cases, of a near copy, or of their group."""
+def _ids_of(cases: Sequence[Case], hashes: set[str], attempts: Sequence[Attempt]) -> set[str]:
+    """Returns the ids of the attempts that have the text of one of the cases, or of a near copy."""
     readable = list({(attempt.id, attempt.content): attempt for attempt in attempts if not is_hidden(attempt)}.values())
     stored = [Case(attempt.id, attempt.input, attempt.expected) for attempt in readable]
     return {
         attempt.id
         for attempt, case, copies in zip(readable, stored, copies_among(stored, cases), strict=True)
-        if copies or attempt.group in hashes or input_hash(case) in hashes
+        if copies or {attempt.group, attempt.content, input_hash(case)} & hashes
     }
 
 
@@ -86,11 +88,13 @@ def _scrub_run(
     """Stores a run again without readable text of the cases with these `ids`. `stored` are its evaluations, by name."""
     run.warnings = [warning for warning in run.warnings if kind_of(warning) not in QUOTING_WARNINGS]
     Writer(db).header(run)
-    for trial in journal.trials(run.id):
-        evaluation = stored[f"trial {trial.candidate}"]
-        if (hidden := _hidden_in(evaluation, ids)).results:
-            trial = trial.model_copy(update={"summary": hidden.summary(trial.summary)})
-            Writer(db).trial(run.id, trial, hidden.evaluation(evaluation))
+    trials = {trial.candidate: trial for trial in journal.trials(run.id)}
+    # In the order in which they were stored, which says which was kept last.
+    for candidate in journal.trial_numbers(run.id):
+        trial, evaluation = trials[candidate], stored[f"trial {candidate}"]
+        hidden = _hidden_in(evaluation, ids)
+        trial = trial.model_copy(update={"summary": hidden.summary(trial.summary)})
+        Writer(db).trial(run.id, trial, hidden.evaluation(evaluation))
     if run.result:
         run.seal = cipher.salt
         # Anyone could have written this run. So `--resume` must not return it, nor a later verdict pool its look.

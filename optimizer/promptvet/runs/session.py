@@ -220,14 +220,16 @@ class Session(Workers):
         """The latest result of each trial, by number."""
         self.dropped: list[Dropped] = []
 
-    def evaluate(self, phase: str, work: Work, ask_again: AskAgain | None = None) -> list[Evaluation]:
+    def evaluate(
+        self, phase: str, work: Work, ask_again: AskAgain | None = None, repeat: int | None = None
+    ) -> list[Evaluation]:
         """Scores candidates on cases, as `Workers.evaluate` does, and `at_held_out` unless all are in train."""
         train = {case.id: case for case in self.experiment.cases.train} if self.run.seal else {}
         if not self.run.seal or all(train.get(case.id) == case for _, cases in work for case in cases):
-            return super().evaluate(phase, work, ask_again)
+            return super().evaluate(phase, work, ask_again, repeat)
         log.info(Notice("warning.scoring_sealed"))
         with self.at_held_out():
-            return super().evaluate(phase, work, ask_again)
+            return super().evaluate(phase, work, ask_again, repeat)
 
     @contextmanager
     def at_held_out(self) -> Iterator[None]:
