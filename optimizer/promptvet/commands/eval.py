@@ -233,7 +233,8 @@ def _keeps_failing(session: Session, case_id: str) -> bool:
     assert session.run.evaluation
     result = session.run.evaluation.results[case_id]
     ask = partial(session.evaluator.attempt, experiment.baseline, result.case)
-    further = session.pool.map(ask, range(len(result.attempts), gate.FAILURES_TO_UNFIX))
+    with session.at_held_out():
+        further = session.pool.map(ask, range(len(result.attempts), gate.FAILURES_TO_UNFIX))
     return sum(not attempt.passed for attempt in [*result.attempts, *further]) >= gate.FAILURES_TO_UNFIX
 
 

@@ -165,11 +165,13 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
     warnings = Warnings()
     with open_journal(create=False) as journal:
         earlier = _run_with_winner(journal, run)
-        assert isinstance(earlier.result, OptimizeResult) and earlier.findings
-        baseline, winner = earlier.findings.train["baseline"], earlier.findings.train["winner"]
-
         loaded = open_experiment(earlier.experiment, searching=False, starting=not earlier.against, warn=warnings.add)
         check_can_record(loaded.lock_path)
+        if loaded.cipher:
+            journal.cipher = loaded.cipher
+            earlier = find_run(journal, earlier.id)
+        assert isinstance(earlier.result, OptimizeResult) and earlier.findings and earlier.findings.look
+        baseline, winner = earlier.findings.train["baseline"], earlier.findings.train["winner"]
         first = journal.header(earlier.search or earlier.id)
         base = Baseline(baseline.candidate, without=earlier.result.without.part if earlier.result.without else None)
         if loaded.code:
@@ -182,14 +184,20 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
 
         splitter = Splitter(loaded.cases.identity, read_lock(loaded.lock_path), loaded.lock_path, journal, warnings.add)
         tuned_on = [Case(attempt.id, attempt.input, attempt.expected) for attempt in baseline.attempts]
-        train = [*loaded.cases.train, *tuned_on]
-        shown = shown_among(given, loaded.cases.identity, read_locks(loaded.lock_path))
+        locks = read_locks(loaded.lock_path)
+        was_train = set(baseline.results)
+        if loaded.is_sealed:
+            judged = {case.id for case in earlier.findings.look.cases}
+            was_train |= shown_among(loaded.cases.holdout, loaded.cases.identity, locks).keys() - judged
+        counted_as_train = [case for case in loaded.cases.holdout if case.id in was_train]
+        train = [*loaded.cases.train, *tuned_on, *counted_as_train]
+        shown = shown_among(given, loaded.cases.identity, locks)
         seen = [*train, *(case for case in given if case.id in shown)]
         unseen = splitter.unseen_among(
             given, train=seen, train_keys={*earlier.findings.train_keys, *journal.train_keys()}
         )
         # The held-out cases that the earlier run counted as train still count as that.
-        loaded = loaded.with_shown([case for case in loaded.cases.holdout if case.id in baseline.results])
+        loaded = loaded.with_shown(counted_as_train)
 
     claim = Claim.named(earlier.result.claim, loaded.settings.confirm)
     plan = Plan(loaded, claim, replace(base, candidate=baseline.candidate))

@@ -190,7 +190,7 @@ def search_cases(experiment: Experiment) -> list[Case]:
 def confirmation_scorings(experiment: Experiment, needs_gain: bool) -> int:
     """Returns the scorings to reserve for both sides on the held-out cases, and for the checks around that."""
     # Only the number of held-out cases is used, so that their content cannot influence the search.
-    held_out = len(experiment.cases.holdout)
+    held_out = len(experiment.cases.holdout) + (len(experiment.shown) if experiment.is_sealed else 0)
     refusals = min(held_out, JUDGED_REFUSALS) if experiment.scoring.judged or experiment.scoring.embedder else 0
     return 2 * held_out + refusals + scorings_for_checks(experiment, needs_gain)
 

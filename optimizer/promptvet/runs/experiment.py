@@ -36,9 +36,9 @@ class Experiment:
     """An experiment that has been loaded and checked, with its cases split into train and holdout.
 
     `baseline` is the experiment's current prompt, model and parameters. `variants` are the other prompts that it lists.
-    `shown` are the held-out cases that count as train in this run, and so are among `cases.train`. `hidden` are the
-    paths that the agent must not find, such as the case files. There is `code` if candidates differ in theirs, or run
-    in copies of the repository.
+    `shown` are the held-out cases that count as train in this run, and so are among `cases.train` unless they are
+    sealed. `hidden` are the paths that the agent must not find, such as the case files. There is `code` if candidates
+    differ in theirs, or run in copies of the repository.
     """
 
     source: Source
@@ -82,12 +82,16 @@ class Experiment:
         return summarize(evaluation, self.scoring, self.settings.cases.slices, baseline)
 
     def with_shown(self, shown: Sequence[Case]) -> "Experiment":
-        """Returns the experiment with some held-out cases in train, together with their copies and groups."""
+        """Returns the experiment with some held-out cases in train, together with their copies and groups.
+
+        Sealed ones count as train, but stay out of it, where they would be stored in the clear and reach the proposer.
+        """
         if not shown:
             return self
         moved = self.cases.held_out_with(shown, added=[])
         holdout = excluding(self.cases.holdout, moved)
-        return replace(self, cases=replace(self.cases, train=self.cases.train + moved, holdout=holdout), shown=moved)
+        train = self.cases.train if self.is_sealed else self.cases.train + moved
+        return replace(self, cases=replace(self.cases, train=train, holdout=holdout), shown=moved)
 
     def fingerprint(self) -> dict[str, str]:
         """Returns a hash of each thing that a result depends on, as in `{"prompt": ..., "metrics": ..., "cases": ...}`.

@@ -103,7 +103,7 @@ def run_pipeline(plan: Plan, selector: Selector, warnings: Warnings, watcher: Wa
     """
     check_judges(plan.experiment)
     selector.check(plan)
-    with open_journal() as journal:
+    with open_journal(cipher=plan.experiment.cipher) as journal:
         run = selector.start(plan, journal, warnings)
         if not run.result:
             with open_session(plan.experiment, journal, run, selector.budget(plan), warnings, watcher) as session:
@@ -140,6 +140,7 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
         cost = part_cost(plan.baseline.without, *measured)
         decision = decision.because(*remarks_on_part(cost, judgement.gain if judgement else None))
     code_diff = plan.baseline.code_diff
+    held_out = [*experiment.cases.holdout, *(experiment.shown if experiment.is_sealed else ())]
     decision = decision.because(*plan.baseline.remarks(experiment.cases.all), *selection.remarks)
 
     session.run.findings = Findings(
@@ -163,7 +164,7 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
         gain=judgement.gain if judgement else None,
         saving=judgement.saving if judgement else None,
         anchor=judgement.anchor if judgement else None,
-        code_diff=code_diff and shown_diff(code_diff, experiment.cases.holdout, session.gateway.secrets),
+        code_diff=code_diff and shown_diff(code_diff, held_out, session.gateway.secrets),
         without=cost,
         saved_scores=plan.baseline.origin,
         generated_cases=sum(case.is_generated for case in judgement.look.cases) if judgement else 0,
@@ -198,7 +199,11 @@ def _test_finalist(
         train_losses = losses_on_train(plan, session, train)
         asked = _ask_pairs(plan, session, finalist, unseen.cases)
         if checks_agent and not checks_on_train:
-            check_agent_follows(plan, session, asked)
+            with session.at_held_out():
+                check_agent_follows(plan, session, asked)
+        on_shown = None
+        if experiment.is_sealed and experiment.shown:
+            on_shown = Sides(*session.evaluate("confirm", [(side.candidate, experiment.shown) for side in asked]))
     test = HoldoutTest(
         run=session.run.id,
         claim=plan.claim,
@@ -213,11 +218,13 @@ def _test_finalist(
         can_add_cases=plan.baseline.is_called,
         prompts=experiment.baseline.prompts,
         shown=experiment.shown,
+        is_sealed=experiment.is_sealed,
         resets_anchor=plan.resets_anchor,
         replaces_anchor=not plan.baseline.without,
     )
-    find_doubts = partial(doubts_about, plan, session, asked)
-    judgement = test.judge(replace(nomination.finalist, train_losses=train_losses), asked, find_doubts)
+    find_doubts = session.at_held_out()(partial(doubts_about, plan, session, asked))
+    tested = replace(nomination.finalist, train_losses=train_losses, on_shown=on_shown)
+    judgement = test.judge(tested, asked, find_doubts)
     return judgement, judgement.decision.because(*_remarks_on_cases(unseen, judgement))
 
 
@@ -286,11 +293,12 @@ def _check_still_answers(session: Session, winner: Evaluation) -> None:
 def _probe(session: Session, candidate: Candidate, case: Case) -> str | None:
     """Repeats a request that was answered before, and returns its error, if any."""
     # An attempt with a number that no run has used is never found in the cache.
-    attempt = session.evaluator.attempt(candidate, case, time.time_ns())
+    with session.at_held_out():
+        attempt = session.evaluator.attempt(candidate, case, time.time_ns())
     if not attempt.error:
         return None
     session.journal.retry_failures(session.run.id)
-    return safe_error(attempt.error, case)
+    return safe_error(attempt.error, case, session.experiment.is_sealed)
 
 
 def check_baseline(session: Session, baseline: Evaluation, held_out: bool = False) -> None:
@@ -304,7 +312,7 @@ def check_baseline(session: Session, baseline: Evaluation, held_out: bool = Fals
         case, error = errors[0].case, str(errors[0].error)
         where = "train"
         if held_out:
-            where, error = "held-out", safe_error(error, case)
+            where, error = "held-out", safe_error(error, case, session.experiment.is_sealed)
         raise EvaluationError(
             f"No verdict: the baseline has errors on {len(errors)} of {cases} {where} cases. Case {case.id}: {error}"
         )
@@ -318,7 +326,8 @@ def _check_no_outage(session: Session, asked: Sides, is_baseline_called: bool) -
     lost = [attempt for side in asked for attempt in side.lost_attempts]
     # The evaluator retries lost calls only while they are fewer than this. Any more count as an outage.
     if len(lost) >= DEAD_AFTER / 2:
-        error = safe_error(str(lost[0].error), asked.winner.results[lost[0].id].case)
+        case = asked.winner.results[lost[0].id].case
+        error = safe_error(str(lost[0].error), case, session.experiment.is_sealed)
         raise EvaluationError(f"No verdict: an outage left {len(lost)} held-out calls unanswered ({error}).")
     # With no budget left for a probe, the errors stand. They count against the finalist, and tie for the baseline.
     with suppress(OutOfBudget):

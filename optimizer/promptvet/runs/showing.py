@@ -82,7 +82,9 @@ def record_reveal(run: Run, ids: Collection[str]) -> None:
     if run.findings and run.findings.look:
         cases = [case for case in run.findings.look.cases if case.id in ids]
     else:
-        cases = _as_the_agent_sees([result.case for result in run.hidden_cases().results if result.case.id in ids], source)
+        cases = _as_the_agent_sees(
+            [result.case for result in run.hidden_cases().results if result.case.id in ids], source
+        )
     record_shown(lock, cases, read_baseline(source).prompts)
     log_warning(Notice("terminal.revealed", count=len(ids), lock=lock.name))
 

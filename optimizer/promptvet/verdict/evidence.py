@@ -69,6 +69,8 @@ class Finalist:
     """How many candidates were compared to pick the finalist, the baseline included."""
     train_losses: Sequence[Notice] = ()
     """Why the train cases refute the claim, if they do."""
+    on_shown: Sides | None = None
+    """The results on the sealed cases that have been shown, which unlike others are not among those on train."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,7 @@ class HoldoutTest:
     can_add_cases: bool
     prompts: Mapping[str, Content]
     shown: Sequence[Case] = ()
+    is_sealed: bool = False
     resets_anchor: bool = False
     replaces_anchor: bool = True
     """Whether a finalist that is confirmed as better becomes the anchor. It does not for `vet --without`."""
@@ -157,6 +160,8 @@ class HoldoutTest:
 
         # The user did not choose to see a case that breaks a veto, so a loss on it is not held against later finalists.
         violators = {case.id: case for case in judged if decision.shows(holdout.winner.results[case.id])}
+        if self.is_sealed:
+            violators = {}
         was_far_apart = any(doubt.kind == "verdict.far_apart" for doubt in pooled.doubts)
         look = Look(
             run=self.run,
@@ -224,7 +229,7 @@ class HoldoutTest:
         cases = [case for case in cases if case.group not in self.train_keys]
         if not cases:
             return []
-        train = [self.cases.identity.as_text(case) for case in self.cases.train]
+        train = [self.cases.identity.as_text(case) for case in [*self.cases.train, *self.shown]]
         copies = copies_among([case.as_case() for case in cases], train)
         return [case for case, in_train in zip(cases, copies, strict=True) if not in_train]
 
@@ -267,7 +272,7 @@ class HoldoutTest:
 
     def _with_history(self, evidence: Evidence, finalist: Finalist, pooled: _Pooled, locks: Locks) -> Evidence:
         """Adds what earlier looks found, and the finalist's losses and violations on the cases that have been shown."""
-        baseline, winner = finalist.train
+        baseline, winner = finalist.on_shown or finalist.train
         wordings = {case.id: self.cases.identity.wording(case) for case in self.shown if case.id in winner.results}
         shown = Sides(baseline.on(wordings), winner.on(wordings))
         departed = departed_losses(pooled.judged, pooled.past_looks, locks, baseline.candidate.id)

@@ -79,7 +79,7 @@ def departed_losses(judged: Sequence[JudgedCase], past: Sequence[Look], locks: L
     and its losses are no longer in question.
     """
     in_journal = _departed_in_journal(judged, [look for look in past if look.finalist_id != baseline_id])
-    journaled_runs = {look.run for look in past}
+    journaled_runs = {look.run for look in past if look.template}
     present = {wording_hash(case.text) for case in judged}
     in_locks: Losses = {}
     for look in (look for lock in locks.all for look in lock.looks if look.run not in journaled_runs):

@@ -78,7 +78,7 @@ class Look(Record, frozen=True):
     scored_by: dict[str, str]
     """The hashes of the scoring settings, from `scoring_parts`."""
     template: str
-    """A hash of the experiment's `template`."""
+    """A hash of the experiment's `template`, or "" in a look that is `only_counted`."""
     cases: SkipValidation[Sequence[JudgedCase]]
     cases_hash: str
     """A hash of `cases`. Work that depends only on the cases is done once for all the looks with the same hash."""
@@ -92,6 +92,10 @@ class Look(Record, frozen=True):
     """Whether the held-out cases proved a loss."""
     is_stale: bool = False
     """Whether a repeat must not reuse its replies: the sides were asked far apart, or an outage left gaps."""
+
+    def only_counted(self) -> "Look":
+        """Returns a copy that still counts, with its findings, but whose results and replies no later look may use."""
+        return self.model_copy(update={"template": ""})
 
     def as_locked(self) -> LockedLook:
         """Returns the look as a lock file keeps it, without a date."""

@@ -166,7 +166,7 @@ def vet_warnings(plan: Plan, look: PlannedLook, models: Iterable[str]) -> list[N
     experiment = plan.experiment
     # A baseline from a git revision is not the prompt that the user's files hold.
     about_the_prompt = [] if plan.baseline.revision else template_warnings(experiment)
-    about_the_cases = [*_shown(experiment), *case_warnings(experiment.cases, look.alpha)]
+    about_the_cases = [*_shown(experiment), *case_warnings(experiment.cases, look.alpha, experiment.is_sealed)]
     return [*about_the_prompt, *about_the_cases, *judge_warnings(experiment, models)]
 
 
@@ -176,7 +176,7 @@ def search_warnings(plan: Plan, look: PlannedLook) -> list[Notice]:
     return [
         *template_warnings(experiment),
         *_shown(experiment),
-        *case_warnings(experiment.cases, look.alpha),
+        *case_warnings(experiment.cases, look.alpha, experiment.is_sealed),
         *_power_warnings(plan, look),
         *judge_warnings(experiment),
         *_missing_goals(experiment),
@@ -222,7 +222,7 @@ def _examples_inside_text(experiment: Experiment) -> Iterator[Notice]:
 # Warnings about the cases
 
 
-def case_warnings(cases: CaseSet, alpha: float) -> Iterator[Notice]:
+def case_warnings(cases: CaseSet, alpha: float, is_sealed: bool = False) -> Iterator[Notice]:
     """Yields a warning for each kind of fault in the cases. `alpha` is the level that the verdict will test at."""
     if drafts := sum(status_of(case) == DRAFT for case in cases.train):
         yield Notice("generate.drafts_in_train", count=drafts)
@@ -232,7 +232,7 @@ def case_warnings(cases: CaseSet, alpha: float) -> Iterator[Notice]:
     yield from _leaks(cases)
     yield from _unknown_sources(cases)
     yield from _label_spellings(cases)
-    yield from _small_slices(cases, alpha)
+    yield from _small_slices(cases, alpha, is_sealed)
 
 
 def _conflicts(cases: CaseSet) -> Iterator[Notice]:
@@ -315,7 +315,7 @@ def _label_spellings(cases: CaseSet) -> Iterator[Notice]:
         yield Notice("warning.spellings", labels=_first_few(listed))
 
 
-def _small_slices(cases: CaseSet, alpha: float) -> Iterator[Notice]:
+def _small_slices(cases: CaseSet, alpha: float, is_sealed: bool) -> Iterator[Notice]:
     """Yields a warning if a slice has too few independent held-out cases to show a loss.
 
     A slice is the set of cases that share one value of a field in `cases.slices`, such as "language = fr".
@@ -330,9 +330,9 @@ def _small_slices(cases: CaseSet, alpha: float) -> Iterator[Notice]:
     # Holm's correction tests the worst slice at this share of alpha.
     min_size = cases_to_show_a_loss(alpha / len(groups_by_slice))
     small = []
-    # A value that only one held-out case has would show that case's field.
+    # A value that only one held-out case has, or only sealed ones, would show that case's field.
     in_train = {(field, slice_value(case, field)) for field in fields for case in cases.train}
-    shared = {name for name, groups in groups_by_slice.items() if len(groups) > 1}
+    shared = {name for name, groups in groups_by_slice.items() if len(groups) > 1 and not is_sealed}
     for field, value in sorted(in_train | shared):
         size = len(groups_by_slice[field, value])
         if size < min_size:
