@@ -70,3 +70,10 @@ def git_identity(monkeypatch):
     for role in ("AUTHOR", "COMMITTER"):
         monkeypatch.setenv(f"GIT_{role}_NAME", "test")
         monkeypatch.setenv(f"GIT_{role}_EMAIL", "test@example.com")
+
+
+@pytest.fixture(autouse=True)
+def without_key(monkeypatch, tmp_path_factory):
+    """The holder of a key keeps files in the user's state folder."""
+    monkeypatch.delenv("PROMPTVET_KEY", raising=False)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))

@@ -28,7 +28,9 @@ __all__ = [  # noqa: F405
     "InputError",
     "OptimizeResult",
     "PromptvetError",
+    "Sealed",
     "Sheet",
+    "Unsealed",
     "Validation",
     "VetResult",
     "Watcher",
@@ -48,9 +50,11 @@ __all__ = [  # noqa: F405
     "review",
     "sample_for_labels",
     "schema",
+    "seal",
     "show",
     "skill",
     "ui",
+    "unseal",
     "validate",
     "vet",
 ]
@@ -60,4 +64,7 @@ def __getattr__(name: str) -> Any:
     """Returns a public name, imported on first use so that `--help` and worker processes start quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'promptvet' has no attribute {name!r}")
-    return getattr(import_module("promptvet.api"), name)
+    from promptvet.config.keys import withholding_key
+
+    value = getattr(import_module("promptvet.api"), name)
+    return value if isinstance(value, type) else withholding_key(value)

@@ -23,6 +23,10 @@ from promptvet.commands.history import show as show
 from promptvet.commands.init import init as init
 from promptvet.commands.init import schema as schema
 from promptvet.commands.init import skill as skill
+from promptvet.commands.sealing import Sealed as Sealed
+from promptvet.commands.sealing import Unsealed as Unsealed
+from promptvet.commands.sealing import seal as seal
+from promptvet.commands.sealing import unseal as unseal
 from promptvet.commands.validate import validate as validate
 from promptvet.commands.verdicts import confirm as confirm
 from promptvet.commands.verdicts import optimize as optimize

@@ -15,6 +15,7 @@ import pytest
 
 from promptvet.cases.lock import lock_path, read_lock
 from promptvet.commands.eval import evaluate_for_tests
+from promptvet.config.keys import key_withheld
 from promptvet.config.loading import read_source
 from promptvet.errors import PromptvetError
 from promptvet.outputs.junit import describe_failure
@@ -26,6 +27,7 @@ from promptvet.verdict.gate import known_failures
 __all__ = ["case_tests"]
 
 
+@key_withheld()
 def case_tests(
     experiment: str | PathLike[str],
     *,
@@ -49,6 +51,7 @@ def case_tests(
     expected_to_fail: set[str] = set()
     run_errors: list[str] = []
 
+    @key_withheld()
     def run(ids: list[str]) -> None:
         try:
             result = evaluate_for_tests(path, split, ids, cache=cache, has_baseline=bool(baseline))

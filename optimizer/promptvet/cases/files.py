@@ -11,11 +11,12 @@ content. The caller saves it, once its own checks have passed, through `CaseFile
 """
 
 import codecs
+import io
 import pkgutil
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,10 @@ class CaseFile(ABC):
     @abstractmethod
     def _apply(self, content: bytes, row: Row, index: int, changes: Changes) -> bytes:
         """Returns `content` with the changes made to `row`, which is at `index`. `edit` checks the result."""
+
+    @abstractmethod
+    def _without(self, content: bytes, rows: Sequence[Row], indexes: Collection[int]) -> bytes:
+        """Returns `content` without those of its `rows` that are at the `indexes`. `remove` checks the result."""
 
     def read(self) -> list[Row]:
         """Returns the rows of the file on disk. Raises InputError as `rows_in` does, or if it cannot be read."""
@@ -202,6 +207,19 @@ class CaseFile(ABC):
             )
         return content, new_rows
 
+    def remove(self, content: bytes, indexes: Collection[int]) -> bytes:
+        """Returns `content` with no trace of some rows. Raises InputError unless the others read back as they were."""
+        rows = self.parse(content)
+        kept = [row for index, row in enumerate(rows) if index not in indexes]
+        content = self._without(content, rows, indexes)
+        with suppress(InputError):
+            if _filled_values(self.parse(content)) == _filled_values(kept):
+                return content
+        raise InputError(
+            f"{self.path}: its held-out rows cannot be taken out by themselves, as with a merged cell or a YAML "
+            "anchor. Write each row out in full."
+        )
+
     def _add_after(self, content: bytes, old_rows: list[Row], rows: NewRows, may_add: Sequence[str]) -> bytes:
         """Does the work of `extend` for a file that has rows."""
         return self.append(content, rows)
@@ -229,6 +247,10 @@ class TextFile(CaseFile):
     @abstractmethod
     def _set_value(self, text: str, index: int, keys: Keys, value: Any) -> str:
         """Returns the text, which has the file's own line ends, with one value of the row at `index` set."""
+
+    @abstractmethod
+    def _text_without(self, text: str, rows: Sequence[Row], indexes: Collection[int]) -> str:
+        """Returns the text, which has the file's own line ends, without the rows at the `indexes`."""
 
     def parse(self, content: bytes) -> list[Row]:
         """Returns the rows in `content`. Raises InputError if it is not in the layout's encoding."""
@@ -261,6 +283,12 @@ class TextFile(CaseFile):
         for keys, value in changes.items():
             text = self._set_value(text, index, keys, value)
         return self._encode(mark + text, codec)
+
+    def _without(self, content: bytes, rows: Sequence[Row], indexes: Collection[int]) -> bytes:
+        codec = self._lossless_codec(content)
+        text = content.decode(codec)
+        mark = BYTE_ORDER_MARK if text.startswith(BYTE_ORDER_MARK) else ""
+        return self._encode(mark + self._text_without(text.removeprefix(mark), rows, indexes), codec)
 
     def _lossless_codec(self, content: bytes) -> str:
         """Returns a codec under which decoding and encoding `content` keeps its byte order and byte order mark."""
@@ -315,6 +343,11 @@ def header_key(name: str) -> str:
 def line_end_of(text: str) -> str:
     """Returns the line end that the text uses, or a line feed if it has none."""
     return next((line_end for line_end in ("\r\n", "\n", "\r") if line_end in text), "\n")
+
+
+def without_lines(text: str, numbers: Collection[int]) -> str:
+    """Returns the text without the lines that have these numbers, from 1."""
+    return "".join(line for number, line in enumerate(io.StringIO(text, newline=""), 1) if number not in numbers)
 
 
 def without_empty_fields(values: Any) -> Any:

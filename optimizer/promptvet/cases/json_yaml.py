@@ -9,17 +9,19 @@ To do that, the helpers after the classes find each value's span: its start and 
 first, and then the YAML ones.
 """
 
+import io
 import json
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from bisect import bisect
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import yaml
 
-from promptvet.cases.files import Keys, NewRows, Row, TextFile, line_end_of
+from promptvet.cases.files import Keys, NewRows, Row, TextFile, line_end_of, without_lines
 from promptvet.config.files import as_field, parse_json, parse_yaml, to_json, to_yaml
 from promptvet.errors import InputError, Problems
 from promptvet.notices import Notice
@@ -79,6 +81,14 @@ class JsonFile(TextFile):
                 return _add_json_member(text, span.start, members, json.dumps(key, ensure_ascii=False), new_text)
             span = matches[0]
         return text[: span.start] + new_text + text[span.end :]
+
+    def _text_without(self, text: str, rows: Sequence[Row], indexes: Collection[int]) -> str:
+        if not self._is_json_lines(text):
+            return _without_items(text, list(_json_spans(text, text.index("[") + 1)), indexes)
+        filled = [number for number, line in enumerate(io.StringIO(text, newline=""), 1) if line.strip()]
+        text = without_lines(text, {filled[index] for index in indexes})
+        # In a .json file, a single line would not be read as JSON Lines.
+        return text if self._is_json_lines(text) else f"[{text.strip()}]"
 
 
 class JsonLinesFile(JsonFile):
@@ -140,6 +150,27 @@ class YamlFile(TextFile):
         is_followed = _end_of_line(text, span.end) > span.end
         new_text = _yaml_value(value, mapping, line_end_of(text), on_one_line=is_followed)
         return f"{text[: key_span.end]}:{new_text}{text[span.end :]}"
+
+    def _text_without(self, text: str, rows: Sequence[Row], indexes: Collection[int]) -> str:
+        events = yaml.parse(text, yaml.SafeLoader)
+        root = _yaml_span(next(event for event in events if isinstance(event, yaml.NodeEvent)), events, text)
+        if root.event.flow_style:
+            return _without_items(text, root.children, indexes)
+        line_starts = [0, *(line_end.end() for line_end in re.finditer(r"\r\n?|\n", text))]
+        numbers: set[int] = set()
+        for span in (root.children[index] for index in indexes):
+            dash = text.rindex("-", 0, span.start)
+            numbers.update(range(bisect(line_starts, dash), bisect(line_starts, span.end) + 1))
+        return without_lines(text, numbers)
+
+
+def _without_items(text: str, spans: "Sequence[_JsonSpan | _YamlSpan]", indexes: Collection[int]) -> str:
+    """Returns the text of a list in brackets without some of its items."""
+    kept = [index for index in range(len(spans)) if index not in indexes]
+    # Each item but the last keeps the comma that follows it.
+    items = [text[spans[index].start : spans[index + 1].start] for index in kept[:-1]]
+    items += [text[spans[index].start : spans[index].end] for index in kept[-1:]]
+    return text[: spans[0].start] + "".join(items) + text[spans[-1].end :].removeprefix(",")
 
 
 def _list_of_rows(value: Any, file: TextFile) -> list[Any]:

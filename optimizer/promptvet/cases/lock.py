@@ -158,6 +158,7 @@ class Lock(BaseModel, extra="forbid"):
         shown: The held-out cases that have been shown, by wording hash.
         anchors: The latest anchors.
         calibrations: Keyed by a hash of the metric and its judges.
+        sealed: If the held-out cases are sealed, the evidence again as a token that only the key's holder can make.
     """
 
     format: Literal[3] = 3
@@ -170,6 +171,7 @@ class Lock(BaseModel, extra="forbid"):
     shown: dict[str, ShownCase] = Field(default_factory=dict)
     anchors: list[Anchor] = Field(default_factory=list)
     calibrations: dict[str, LockedCalibration] = Field(default_factory=dict)
+    sealed: str = Field(default="", exclude_if=lambda token: not token)
 
     def place(self, train: dict[str, str], holdout: dict[str, str]) -> None:
         """Records these cases as train and as held out. Both arguments map ids to input hashes."""

@@ -112,13 +112,22 @@ class CaseReader:
 
     def read_files(self, files: Iterable[Path]) -> list[CaseEntry]:
         """Returns the cases in the files, rejected ones included. Raises InputError with every mistake in them."""
-        entries_by_id = defaultdict(list)
+        entries = []
         problems = Problems()
         for path in files:
             with problems.collect():
-                for entry in self._read_file(path):
-                    entries_by_id[entry.case.id].append(entry)
+                entries += self._entries(case_file(path, self.layout).read())
         problems.raise_any()
+        return self._by_case(entries)
+
+    def read_rows(self, rows: Iterable[Row]) -> list[CaseEntry]:
+        """Returns the cases in rows that come from no case file, as `read_files` does."""
+        return self._by_case(self._entries(rows))
+
+    def _by_case(self, all_entries: Iterable[CaseEntry]) -> list[CaseEntry]:
+        entries_by_id = defaultdict(list)
+        for entry in all_entries:
+            entries_by_id[entry.case.id].append(entry)
         self._claim_ids(entries_by_id)
         return [_as_attempts(entries) if self._recorded else entries[0] for entries in entries_by_id.values()]
 
@@ -156,10 +165,10 @@ class CaseReader:
             self._folder / name for name in names or [pattern] if not Path(name).name.startswith(_EXCEL_LOCK_PREFIX)
         ]
 
-    def _read_file(self, path: Path) -> list[CaseEntry]:
+    def _entries(self, rows: Iterable[Row]) -> list[CaseEntry]:
         entries = []
         problems = Problems()
-        for row in case_file(path, self.layout).read():
+        for row in rows:
             with problems.collect(row.place):
                 entries.append(CaseEntry(self.case(row), row.place))
         problems.raise_any()

@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 from xml.parsers import expat
@@ -217,6 +218,22 @@ def grown_tables(archive: zipfile.ZipFile, sheet_part: str, last_row: int, new_l
             range_end = rb'(\sref="[A-Z]+[0-9]+:[A-Z]+)%d"' % last_row
             tables[relation.target] = re.sub(range_end, rb'\g<1>%d"' % new_last_row, xml)
     return tables
+
+
+def without_unused_strings(archive: zipfile.ZipFile, new_parts: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Returns the part in which cells share their texts, with those emptied that no cell uses after `new_parts`."""
+    used: set[int] = set()
+    for name in archive.namelist():
+        xml = new_parts.get(name) or archive.read(name)
+        used.update(map(int, re.findall(rb"""\st=["']s["'][^>]*>\s*<(?:[\w.-]+:)?v>\s*(\d+)""", xml)))
+    numbers = count()
+
+    def emptied(item: re.Match[bytes]) -> bytes:
+        return item[0] if next(numbers) in used else b"<%bsi><%bt/></%bsi>" % (item[1], item[1], item[1])
+
+    item_pattern = re.compile(rb"<([\w.-]+:|)si\s*(?:/>|>.*?</\1si\s*>)", re.DOTALL)
+    names = [name for name in archive.namelist() if name.lower().endswith("sharedstrings.xml")]
+    return {name: item_pattern.sub(emptied, archive.read(name)) for name in names}
 
 
 def recalculate_on_opening(workbook_xml: bytes) -> bytes:

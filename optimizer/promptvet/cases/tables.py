@@ -13,12 +13,12 @@ A CSV cell that a spreadsheet would run as a formula is written with a leading a
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
-from promptvet.cases.files import BYTE_ORDER_MARK, CaseFile, Keys, NewRows, Row, TextFile, header_key
+from promptvet.cases.files import BYTE_ORDER_MARK, CaseFile, Keys, NewRows, Row, TextFile, header_key, without_lines
 from promptvet.errors import InputError, Problems, suggest
 from promptvet_metrics.records import as_text, is_empty
 
@@ -163,6 +163,14 @@ class CsvFile(TableFile, TextFile):
             new_cells |= dict.fromkeys(row_lines, "")
         new_cells[row_lines[index]] = cell_text(value)
         return _replace_cells(text, header.delimiter, column, new_cells)
+
+    def _text_without(self, text: str, rows: Sequence[Row], indexes: Collection[int]) -> str:
+        plain_text = _LINE_END.sub("\n", text)
+        starts = [line for line, _ in self._lines(plain_text, self._header(plain_text).delimiter)]
+        ends = dict(pairwise([*starts, plain_text.count("\n") + 2]))
+        return without_lines(
+            text, {line for index in indexes for line in range(rows[index].line, ends[rows[index].line])}
+        )
 
     def _header(self, text: str, required: bool = True) -> Header:
         """Returns the header, or raises InputError. If not `required`, it need not have any of the layout's columns."""

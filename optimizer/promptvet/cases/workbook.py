@@ -32,6 +32,7 @@ from promptvet.cases.sheets import (
     refusing_damage,
     repack,
     set_cells,
+    without_unused_strings,
 )
 from promptvet.cases.tables import Header, TableFile, TableLine, cell_text, find_header
 from promptvet.config.files import MAX_CELLS
@@ -131,6 +132,21 @@ class WorkbookFile(TableFile):
             texts[row.line][column] = _stored_text(cell_text(value), place)
         with refusing_damage(self.path), zipfile.ZipFile(io.BytesIO(content)) as archive:
             return _with_parts(archive, {sheet.part: set_cells(archive.read(sheet.part), texts)}, sheets)
+
+    def _without(self, content: bytes, rows: Sequence[Row], indexes: Collection[int]) -> bytes:
+        """Empties the rows' cells. No other cell moves, so whatever refers to one stays right."""
+        sheets = read_sheets(content, self.path)
+        sheet, header = self._find_table(sheets)
+        columns = {column for column, name in enumerate(header.names, 1) if name}
+        texts = {
+            rows[index].line: dict.fromkeys(columns & sheet.rows[rows[index].line].keys(), "") for index in indexes
+        }
+        for cell in (sheet.cell(row, column) for row in texts for column in texts[row]):
+            if cell.data_type == "f":
+                raise InputError(f"{self.path}: cell {cell.coordinate} is a formula. Paste its column back as values.")
+        with refusing_damage(self.path), zipfile.ZipFile(io.BytesIO(content)) as archive:
+            parts = {sheet.part: set_cells(archive.read(sheet.part), texts)}
+            return _with_parts(archive, parts | without_unused_strings(archive, parts), sheets)
 
     def _find_table(self, sheets: Sequence[Worksheet]) -> tuple[Worksheet, Header]:
         """Returns the sheet that holds the rows, and its header. Raises InputError unless there is exactly one."""

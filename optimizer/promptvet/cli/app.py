@@ -28,6 +28,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from promptvet.config.keys import key_withheld
 from promptvet.errors import EvaluationError, InputError, PromptvetError
 
 if TYPE_CHECKING:
@@ -398,6 +399,7 @@ class CommandState:
             self.waits = defer_waits(for_a_script="--json" in sys.argv)
 
 
+@key_withheld()
 def main() -> NoReturn:
     """Runs the command in `sys.argv`, waits for MLflow once the result is printed, and exits."""
     gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
@@ -420,6 +422,7 @@ def main() -> NoReturn:
     sys.exit(exit_code)
 
 
+@key_withheld()
 def run_command(arguments: list[str], state: CommandState | None = None) -> int:
     """Runs one command and returns its exit code. An expected error is printed, and a bug keeps its traceback."""
     state = state or CommandState()

@@ -194,6 +194,31 @@ def review(
             _wait_for_ctrl_c()
 
 
+@app.command()
+def seal(context: typer.Context, file: File, lang: Lang = None, as_json: Json = False) -> None:
+    """Encrypt the held-out cases under PROMPTVET_KEY, or a new key, and record what a verdict is measured by."""
+    import promptvet.commands.sealing as command
+
+    terminal = open_terminal(context, lang, file)
+    # A new key is kept until the exit stack closes, by when it has been printed.
+    with ExitStack() as handing_over:
+        with terminal.watching():
+            result = handing_over.enter_context(command.sealing(file))
+        print_result(result, terminal, as_json)
+        sys.stdout.flush()
+
+
+@app.command()
+def unseal(context: typer.Context, file: File, lang: Lang = None, as_json: Json = False) -> None:
+    """Put the sealed cases back in their files. They then count as shown."""
+    import promptvet.commands.sealing as command
+
+    terminal = open_terminal(context, lang, file)
+    result = command.unseal(file)
+    text = terminal.message("sealing.unsealed", count=result.cases, files=", ".join(result.files))
+    print_text(text, result.model_dump(), as_json)
+
+
 @cases_app.command()
 def add(
     context: typer.Context,

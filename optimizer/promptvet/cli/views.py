@@ -28,6 +28,7 @@ from promptvet.commands.cases_generate import Generated, PlannedCell
 from promptvet.commands.cases_import import Imported
 from promptvet.commands.history import Cleaned, Comparison, Flip, History, RunRow
 from promptvet.commands.init import DRAFTS_FILE, NO_ENTRY
+from promptvet.commands.sealing import Sealed
 from promptvet.config.loading import Source, read_source
 from promptvet.config.prompts import text_of
 from promptvet.errors import some
@@ -221,6 +222,17 @@ def label_sheet(result: Sheet, terminal: Terminal) -> Lines:
     yield terminal.message("terminal.fill_in")
     command = f"promptvet calibrate {terminal.file} --labels {shlex.quote(result.out)}"
     yield plain(terminal.message("terminal.next", command=command), "bold")
+
+
+def sealed(result: Sealed, terminal: Terminal) -> Lines:
+    """Yields the result of `seal`, with any new key."""
+    yield plain(terminal.message("sealing.sealed", count=result.cases, added=result.added, file=result.file), "green")
+    if result.accepted:
+        yield plain(terminal.message("sealing.accepted", changes=", ".join(result.accepted)))
+    if result.key:
+        yield terminal.message("sealing.new_key")
+        yield f"PROMPTVET_KEY={result.key}"
+    yield terminal.message("sealing.next")
 
 
 def added(result: Added, terminal: Terminal) -> Lines:
@@ -427,6 +439,7 @@ VIEWS: dict[type[Record], Callable[[Any, Terminal], Lines]] = {
     Calibration: calibration,
     Sheet: label_sheet,
     Added: added,
+    Sealed: sealed,
     Generated: generated,
     Imported: imported,
     ExportResult: exported,

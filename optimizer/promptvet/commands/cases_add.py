@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field
 
@@ -27,7 +27,9 @@ from promptvet.cases.files import CaseFile, Row, Save, case_file, check_writable
 from promptvet.cases.identity import input_hash
 from promptvet.cases.lock import exclusive_access, lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseEntry, CaseReader, root, variables
+from promptvet.cases.sealed import Seal, SealedRow, require_seal, sealed_path
 from promptvet.cases.split import CaseSet, excluding
+from promptvet.commands.sealing import add_to_seal
 from promptvet.config.approval import IMPORTED_FIELD
 from promptvet.config.loading import Source, read_source
 from promptvet.config.prompts import Candidate
@@ -38,6 +40,7 @@ from promptvet.notices import Notice, Warn, log_warning
 from promptvet.records import Record
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import find_run, finished_result, open_journal, past_runs
+from promptvet.runs.preflight.goal import relative_name
 from promptvet.runs.preflight.loading import (
     PartialExperiment,
     case_reader,
@@ -54,6 +57,8 @@ from promptvet_metrics.records import is_empty, normal, quote, reach
 
 # What `--from-run` takes for the newest run.
 LATEST = "latest"
+
+Loaded = TypeVar("Loaded", Experiment, PartialExperiment)
 
 
 class Added(Record, frozen=True):
@@ -113,7 +118,9 @@ def add_cases(
             raise InputError("cases add: `--from F` adds the rows as they are. Give only `--split` and `--to` with it.")
         source = read_source(Path(experiment), {})
         with _adding_to(source, to) as (target, save):
-            return _add_file(open_partial_experiment(source, log_warning), Path(from_file), target, split, save)
+            seal = require_seal(source.path) if split and sealed_path(source.path).exists() else None
+            partial = open_partial_experiment(source, log_warning)
+            return _add_file(partial if split else _without_sealed(partial), Path(from_file), target, split, save, seal)
     if split:
         raise InputError("--split: goes with `--from F`.")
     if (input is None) == (from_run is None) or (cases and not from_run):
@@ -127,7 +134,14 @@ def add_cases(
             given = [replace(case, expected=expected) for case in given]
         if fields:
             given = [replace(case, fields={**case.fields, **fields}) for case in given]
-        return _add_to_train(loaded, given, target, save)
+        return _add_to_train(_without_sealed(loaded), given, target, save)
+
+
+def _without_sealed(experiment: Loaded) -> Loaded:
+    """Returns an experiment without its sealed cases, if it has any, since adding to train moves none of those."""
+    if not sealed_path(experiment.source.path).exists():
+        return experiment
+    return replace(experiment, cases=replace(experiment.cases, holdout=[]))
 
 
 @contextmanager
@@ -173,9 +187,11 @@ def _cases_of_run(experiment: Experiment, run_id: str, wanted_ids: Collection[st
     if unknown := sorted(set(wanted_ids) - {attempt.id for attempt in attempts}):
         raise InputError(f'--case: run {run.id} has no case "{unknown[0]}". See `promptvet show {run.id} --json`.')
     ids = set(wanted_ids) or {attempt.id for attempt in attempts if attempt.passed is False}
-    origin = open_experiment(run.experiment, searching=False, calling=False)
+    origin = _without_sealed(open_experiment(run.experiment, searching=False, calling=False))
     extra_cases = [entry.case for entry in _reader_of(origin).read([run.cases_file])] if run.cases_file else []
     cases = {case.id: case for case in [*origin.cases.all, *extra_cases] if case.id in ids}
+    if origin.is_sealed and not wanted_ids:
+        ids &= cases.keys()
     if gone := sorted(ids - cases.keys()):
         raise InputError(f'Case "{gone[0]}" of run {run.id} is no longer in its file. Restore it, or give `--input`.')
 
@@ -304,7 +320,9 @@ def _as_row(case: Case, columns: Columns, known_fields: Collection[str]) -> dict
     return row
 
 
-def _add_file(experiment: PartialExperiment, file: Path, target: Path, split: bool, save: Save) -> Added:
+def _add_file(
+    experiment: PartialExperiment, file: Path, target: Path, split: bool, save: Save, seal: Seal | None
+) -> Added:
     """Adds every row of a file. A draft stays a draft, in train. Nothing is written unless every row can be added."""
     source = experiment.source
     if experiment.reads(file):
@@ -324,6 +342,9 @@ def _add_file(experiment: PartialExperiment, file: Path, target: Path, split: bo
         with past_runs() as past:
             splitter = Splitter(cases.identity, read_lock(lock_file), lock_file, past, experiment.warn)
             held_out = splitter.choose_held_out(new, cases)
+        if seal:
+            # An earlier try, which was cut short, may have drawn these already.
+            held_out = [case for case in held_out if splitter.lock.train.get(case.id) != input_hash(case)]
         moved = []
         for_train = approved
     else:
@@ -333,12 +354,24 @@ def _add_file(experiment: PartialExperiment, file: Path, target: Path, split: bo
         for_train = [*approved, *present, *moved]
 
     held_out_ids = {case.id for case in held_out}
-    if held_out and (holdout_files := experiment.holdout_files()):
-        rows_by_file = defaultdict(list)
-        for row, case in zip(new_rows, new, strict=True):
-            rows_by_file[holdout_files[0] if case.id in held_out_ids else target].append(row)
+    held_out_file = [*experiment.holdout_files(), target][0]
+    rows_by_file = defaultdict(list)
+    sealed_rows = []
+    as_written = _extend(experiment, target, new_rows)[1][-len(new) :] if seal and held_out else new_rows
+    for row, written, case in zip(new_rows, as_written, new, strict=True):
+        if seal and case.id in held_out_ids:
+            sealed_rows.append(SealedRow(id=case.id, file=relative_name(held_out_file, source), values=written.values))
+        else:
+            rows_by_file[held_out_file if case.id in held_out_ids else target].append(row)
+    if held_out:
         contents = {path: _extend(experiment, path, rows)[0] for path, rows in rows_by_file.items()}
-    _save(source, contents, save, train=excluding(for_train, held_out), held_out=held_out, is_sample=split)
+    train = excluding(for_train, held_out)
+    if seal and held_out:
+        _save(source, {}, save, train, held_out, is_sample=True)
+        add_to_seal(
+            experiment, seal.with_rows(sealed_rows), replace(cases, train=cases.train + train, holdout=held_out)
+        )
+    _save(source, contents, save, train, held_out, is_sample=split)
     moved_ids = {case.id for case in moved}
     return Added(
         file=str(target),
@@ -446,10 +479,13 @@ def _appended(
             if case.id in locations:
                 raise InputError(f'the id "{case.id}" is also used at {locations[case.id]}. Give it another.')
             new.append(CaseEntry(case, row.entry.place))
+    is_whole = not sealed_path(experiment.source.path).exists()
     old = [CaseEntry(case, locations[case.id]) for case in experiment.cases.all]
     try:
         problems.raise_any()
-        check_cases(experiment.source, experiment.baseline, experiment.metrics, old + new, calling=False)
+        check_cases(
+            experiment.source, experiment.baseline, experiment.metrics, old + new, calling=False, is_whole=is_whole
+        )
     except InputError as error:
         raise InputError(f"{error}\nNothing was added.") from None
     return {path: content}, [entry.case for entry in new]

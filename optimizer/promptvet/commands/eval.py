@@ -19,6 +19,7 @@ from typing import Literal
 
 from promptvet.cases.fields import filter_cases, slice_value
 from promptvet.cases.lock import read_lock
+from promptvet.cases.sealed import require_seal
 from promptvet.config.files import check_replaceable, write_files
 from promptvet.errors import InputError, some
 from promptvet.evaluation.scoring import diagnose
@@ -129,6 +130,8 @@ def evaluate_for_tests(
 
 def _filtered(experiment: Experiment, split: str, where: Sequence[str]) -> list[Case]:
     """Returns the cases of a split that meet the `--where` conditions."""
+    if experiment.is_sealed and split != "train":
+        require_seal(experiment.source.path)
     cases = experiment.cases.side(split)
     try:
         return filter_cases(cases, where)

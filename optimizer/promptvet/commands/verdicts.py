@@ -16,7 +16,7 @@ from pathlib import Path
 
 from promptvet.cases.lock import read_lock
 from promptvet.errors import InputError
-from promptvet.notices import Warnings
+from promptvet.notices import Notice, Warnings
 from promptvet.results import OptimizeResult, VetResult
 from promptvet.runs.experiment import Baseline, Experiment, Plan, claim_for
 from promptvet.runs.journal.records import Run, RunHeader
@@ -26,6 +26,7 @@ from promptvet.runs.preflight.challengers import read_challengers, read_saved_ba
 from promptvet.runs.preflight.code import with_baseline_version, with_code
 from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment, with_cases_of
 from promptvet.runs.preflight.revision import at_revision
+from promptvet.runs.preflight.seal_checks import check_can_give_verdict, warn_of_changed_goal
 from promptvet.runs.preflight.warnings import check_can_change
 from promptvet.runs.search_selector import Search
 from promptvet.runs.selectors import EarlierWinner, GivenChallengers, Invocation
@@ -73,6 +74,7 @@ def optimize(
     """
     warnings = Warnings()
     loaded = open_experiment(experiment, searching=True, overrides={"search": {"seed": seed}}, warn=warnings.add)
+    check_can_give_verdict(loaded)
     check_can_record(loaded.lock_path)
     loaded = count_shown_as_train(loaded, is_search=True)
     if loaded.code and resume:
@@ -123,7 +125,10 @@ def vet(
     loaded = open_experiment(experiment, searching=False, starting=against is None, warn=warnings.add)
     if against is None or loaded.settings.agent.recorded:
         check_can_change(loaded)
-    if not train_only:
+    if train_only:
+        warn_of_changed_goal(loaded, warnings.add)
+    else:
+        check_can_give_verdict(loaded)
         check_can_record(loaded.lock_path)
     loaded = count_shown_as_train(loaded, is_search=False)
     resumed = _unfinished_run(loaded, "vet") if resume else None
@@ -169,6 +174,7 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
         baseline, winner = earlier.findings.train["baseline"], earlier.findings.train["winner"]
 
         loaded = open_experiment(earlier.experiment, searching=False, starting=not earlier.against, warn=warnings.add)
+        check_can_give_verdict(loaded)
         check_can_record(loaded.lock_path)
         first = journal.header(earlier.search or earlier.id)
         base = Baseline(baseline.candidate, without=earlier.result.without.part if earlier.result.without else None)
@@ -205,6 +211,8 @@ def _plan(
         claim = Claim.named("better", experiment.settings.confirm)
     if reset_anchor and claim.needs_gain:
         raise InputError("--reset-anchor: only a claim with a margin has an anchor. Add --no-worse, or leave it out.")
+    if saved_scores is not None and experiment.is_sealed:
+        raise InputError(Notice("sealing.no_saved_scores"))
     if saved_scores is not None:
         baseline = read_saved_baseline(experiment, claim, Path(saved_scores))
     return Plan(experiment, claim, baseline, reset_anchor)

@@ -4,18 +4,23 @@ The user's key is any text. Each sealed file has a random salt of its own, which
 """
 
 import base64
+import inspect
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
-from typing import TYPE_CHECKING
+from functools import lru_cache, wraps
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cryptography.fernet import Fernet
 
 KEY_VARIABLE = "PROMPTVET_KEY"
+MIN_KEY_CHARS = 8
 
+# The key, once for each block that withholds it. Blocks may be nested, or overlap in several threads.
 _withheld: list[str] = []
+_mutex = threading.Lock()
 
 
 def holders_key() -> str | None:
@@ -24,17 +29,35 @@ def holders_key() -> str | None:
 
 
 @contextmanager
-def key_withheld() -> Iterator[None]:
-    """Takes the key out of the environment, where an agent or a metric would find it. `holders_key` still has it."""
-    key = os.environ.pop(KEY_VARIABLE, None)
-    if key is None:
-        yield
-        return
-    _withheld.append(key)
+def key_withheld(new_key: str | None = None) -> Iterator[None]:
+    """Takes the key out of the environment, where an agent or a metric would find it. `holders_key` still has it.
+
+    A `new_key` stands in for it within the block.
+    """
+    with _mutex:
+        given = os.environ.pop(KEY_VARIABLE, _withheld[-1] if _withheld else "")
+        _withheld.append(new_key or given)
     try:
         yield
     finally:
-        os.environ[KEY_VARIABLE] = _withheld.pop()
+        with _mutex:
+            _withheld.pop()
+            if given and not _withheld:
+                os.environ[KEY_VARIABLE] = given
+
+
+def withholding_key(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a command that runs under `key_withheld`. If it is a context manager, so does its block."""
+    if not inspect.isgeneratorfunction(inspect.unwrap(command)):
+        return key_withheld()(command)
+
+    @contextmanager
+    @wraps(command)
+    def block(*arguments: Any, **options: Any) -> Iterator[Any]:
+        with key_withheld(), command(*arguments, **options) as value:
+            yield value
+
+    return block
 
 
 class Cipher:

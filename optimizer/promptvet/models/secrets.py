@@ -17,6 +17,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
+from promptvet.config.keys import MIN_KEY_CHARS, holders_key
 from promptvet_metrics import Transcript
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Message, as_text
@@ -40,12 +41,15 @@ class Secrets:
     """Masks secrets, in case an agent, a server or a metric repeats one.
 
     The secrets are the values of the environment variables in `variables`, and of any variable with a name like
-    *_API_KEY or *_TOKEN.
+    *_API_KEY or *_TOKEN, and the key to sealed cases.
     """
 
     def __init__(self, variables: Collection[str | None] = ()) -> None:
         values = {value.strip() for name, value in os.environ.items() if name in variables or _SECRET_NAME.search(name)}
         values = {value for value in values if len(value) >= MIN_SECRET_CHARS or _SHORT_PASSWORD.match(value)}
+        key = holders_key() or ""
+        if len(key) >= MIN_KEY_CHARS:
+            values.add(key)
         # A tool call's arguments are JSON inside a text, where a quotation mark or a Chinese character may be escaped.
         escaped = {json.dumps(value, ensure_ascii=ascii_only)[1:-1] for value in values for ascii_only in (True, False)}
         # Longest first, in case one secret holds another.

@@ -55,6 +55,8 @@ class Experiment:
     is_sealed: bool = False
     """Whether the held-out cases are in a sealed file. Without its `cipher`, `cases.holdout` is empty."""
     cipher: Cipher | None = None
+    locked_away: int = 0
+    """How many held-out cases are missing from `cases`, for want of the key."""
 
     @property
     def settings(self) -> Settings:

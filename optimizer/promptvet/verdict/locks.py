@@ -8,6 +8,9 @@ that have been shown, and the anchors. It travels with the repository in the exp
   gives no verdict if it cannot. Elsewhere it only reads the branch, as the last `git fetch` left it.
 
 Both are a JSON file that maps each lock file's relative path to its evidence.
+
+The author of a change could forge all of these. So where the cases are sealed, each also has the evidence as an
+encrypted token, as does a file with the key's holder. With the key, any other evidence counts only against a finalist.
 """
 
 import os
@@ -20,10 +23,11 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from promptvet.cases.lock import Lock, exclusive_access, open_lock, other_locks, read_lock
+from promptvet.cases.lock import Lock, LockedCalibration, exclusive_access, open_lock, other_locks, read_lock
+from promptvet.cases.sealed import Seal, holders_folder, open_seal, sealed_path
 from promptvet.config.files import Git, make_state_folder, read_text, state_folder, to_json, write_files
 from promptvet.errors import InputError
-from promptvet.notices import Notice
+from promptvet.notices import AS_DATA, Notice
 
 FILE = "evidence.json"
 BRANCH = "promptvet-evidence"
@@ -65,22 +69,28 @@ def read_locks(path: Path) -> Locks:
     return _gather_locks(path, read_lock(path), branch)
 
 
-def update_locks(path: Path, change: Callable[[Locks], Result]) -> Result:
+def update_locks(path: Path, change: Callable[[Locks], Result], may_push: bool = True) -> Result:
     """Calls `change`, which may alter the experiment's own lock, saves that with its copies, and returns the result.
 
     In CI, `change` is called again if another job records first, and InputError is raised if nothing can be pushed.
     """
     branch = _Branch.for_lock(path)
-    pushes = _must_push(path, branch)
+    pushes = may_push and _must_push(path, branch)
+    seal = open_seal(path)
     for tries_left in reversed(range(PUSH_TRIES)):
         if branch and pushes:
             branch.fetch()
         try:
             with open_lock(path) as lock:
                 result = change(_gather_locks(path, lock, branch))
+                if seal:
+                    lock.sealed = _token_for(lock, seal)
+                evidence = lock if seal else lock.model_copy(update={"sealed": ""})
                 if branch and pushes:
-                    branch.push(lock)
-                _save_in_state_folder(path, lock)
+                    branch.push(evidence)
+                if seal:
+                    write_files({_holders_copy(seal): lock.sealed})
+                _save_in_state_folder(path, evidence)
             break
         except _PushRefused:
             if not tries_left:
@@ -92,6 +102,16 @@ def check_can_record(path: Path) -> None:
     """In CI, fetches the evidence and pushes it back. Raises InputError if a look could not be recorded either."""
     if _must_push(path, _Branch.for_lock(path)):
         update_locks(path, lambda locks: None)
+
+
+def was_ever_sealed(path: Path) -> bool:
+    """Returns whether a copy of a lock's evidence, or git's history, says that its experiment has been sealed."""
+    branch = _Branch.for_lock(path)
+    if any(copy.get(name, Lock()).sealed for name, copy in _copies(path, branch)):
+        return True
+    with suppress(InputError):
+        return bool(branch and branch.git.text("log", "-1", "--format=%h", "--", str(sealed_path(path.resolve()))))
+    return False
 
 
 def _must_push(path: Path, branch: "_Branch | None") -> bool:
@@ -107,13 +127,63 @@ def _must_push(path: Path, branch: "_Branch | None") -> bool:
 def _gather_locks(path: Path, lock: Lock, branch: "_Branch | None") -> Locks:
     """Adds to `lock` what its copies have, and returns it with the other locks."""
     others = other_locks(path, branch.tracked_locks() if branch else ())
-    copies = [(_name_in_state_folder(path), _read_state_folder())]
-    if branch:
-        copies.append((branch.lock_name, branch.read()))
-    for name, copy in copies:
-        lock.add_evidence(copy.pop(name, Lock()))
+    tokens = [lock.sealed]
+    for name, copy in _copies(path, branch):
+        own_copy = copy.pop(name, Lock())
+        lock.add_evidence(own_copy)
+        tokens.append(own_copy.sealed)
         others += copy.values()
+    if seal := open_seal(path):
+        others = [_only_against(other) for other in [lock, *others]]
+        _restore_evidence(lock, seal, tokens)
     return Locks(lock, others)
+
+
+def _copies(path: Path, branch: "_Branch | None") -> Iterator[tuple[str, EvidenceCopy]]:
+    """Yields each copy of the evidence, with the name that a lock has in it."""
+    yield _name_in_state_folder(path), _read_state_folder()
+    if branch:
+        yield branch.lock_name, branch.read()
+
+
+def _only_against(lock: Lock) -> Lock:
+    """Returns a copy of a lock that anyone may have written, with only what can make a verdict stricter."""
+    copy = lock.model_copy(deep=True, update={"shown": {}, "anchors": [], "calibrations": _failed(lock)})
+    for look in copy.looks:
+        # As an exact repeat, a new look would go uncounted. And a forged loss could be a gain.
+        look.evidence = ""
+        if look.findings:
+            look.findings.losses = {}
+    return copy
+
+
+def _failed(lock: Lock) -> dict[str, LockedCalibration]:
+    return {key: calibration for key, calibration in lock.calibrations.items() if not calibration.passed}
+
+
+def _restore_evidence(lock: Lock, seal: Seal, tokens: list[str]) -> None:
+    """Replaces a lock's evidence with what the seal, the `tokens` and the holder's copy have."""
+    failed = _failed(lock)
+    lock.looks, lock.looked_at, lock.shown, lock.anchors, lock.calibrations = [], {}, {}, [], {}
+    file = _holders_copy(seal)
+    contents = map(seal.cipher.decrypt, [*tokens, read_text(file) if file.exists() else ""])
+    at_sealing = seal.contents.evidence.model_copy(deep=True)
+    for copy in [at_sealing, *map(Lock.model_validate_json, filter(None, contents))]:
+        lock.add_evidence(copy)
+        lock.calibrations |= copy.calibrations
+        lock.added |= copy.added
+    lock.calibrations |= failed
+    lock.train |= at_sealing.train
+
+
+def _token_for(lock: Lock, seal: Seal) -> str:
+    """Returns a lock's evidence, encrypted. The lock's own token is kept if it is up to date."""
+    content = lock.model_dump_json(exclude={"sealed", "train", "holdout"}, context=AS_DATA).encode()
+    return lock.sealed if seal.cipher.decrypt(lock.sealed) == content else seal.cipher.encrypt(content)
+
+
+def _holders_copy(seal: Seal) -> Path:
+    return holders_folder() / f"{seal.cipher.salt}.evidence"
 
 
 def _parse_copy(text: str, place: object) -> EvidenceCopy:
@@ -128,6 +198,7 @@ def _parse_copy(text: str, place: object) -> EvidenceCopy:
 def _with_evidence(copy: EvidenceCopy, name: str, lock: Lock) -> str:
     """Returns the text of a copy to which a lock's evidence has been added."""
     copy.setdefault(name, Lock()).add_evidence(lock)
+    copy[name].sealed = lock.sealed or copy[name].sealed
     return to_json({name: evidence.as_json() for name, evidence in sorted(copy.items())})
 
 

@@ -206,7 +206,14 @@ class ExperimentFiles:
         experiment = self.experiment
         items = self.items(edited)
         entries = [CaseEntry(other.case, other.place) for other in items if status_of(other.case) != REJECTED]
-        check_cases(experiment.source, experiment.baseline, experiment.metrics, entries, calling=False)
+        check_cases(
+            experiment.source,
+            experiment.baseline,
+            experiment.metrics,
+            entries,
+            calling=False,
+            is_whole=not experiment.is_sealed,
+        )
         new_case = next(other.case for other in items if (other.file, other.index) == (item.file, item.index))
         if new_case.id != item.case.id:
             if any(source_of(other.case) == item.case.id for other in items):
@@ -231,7 +238,10 @@ class ExperimentFiles:
 
     def _paths(self) -> list[Path]:
         source = self.experiment.source
-        return self._reader().files([*train_patterns(source), *holdout_patterns(source)])
+        reader = self._reader()
+        paths = reader.files([*train_patterns(source), *holdout_patterns(source)])
+        # Sealing may have emptied a file.
+        return [path for path in paths if not self.experiment.is_sealed or case_file(path, reader.layout).has_rows()]
 
 
 @dataclass(frozen=True)

@@ -30,10 +30,10 @@ from promptvet_metrics.records import fields_in, is_empty, one_line
 _TO_SEND_AS_TEXT = "To send it as text, put it between {% raw %} and {% endraw %}, with `template: jinja`."
 
 
-def check_fields(source: Source, baseline: Candidate, entries: Sequence[CaseEntry]) -> None:
-    """Raises InputError, with every mistake, unless the agent can be run on each case."""
+def check_fields(source: Source, baseline: Candidate, entries: Sequence[CaseEntry], is_whole: bool = True) -> None:
+    """Raises InputError, with every mistake, unless the agent can be run on each case. `is_whole` means all cases."""
     settings = source.settings
-    problems = Problems(_missing_columns(source, entries))
+    problems = Problems(_missing_columns(source, entries) if is_whole else ())
     for entry in entries:
         with problems.collect(entry.place):
             for row in rows_of(entry.case):

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from promptvet.cases.sealed import SUFFIX as SEALED_SUFFIX
 from promptvet.config.literals import without_literals
 from promptvet.config.loading import MANIFEST, SCHEMA_FILE, Source
 from promptvet.config.parts import Files
@@ -131,7 +132,7 @@ def code_in(source: Source, repository: Repository, tree: Tree) -> Tree:
     def is_code(name: str) -> bool:
         if name.endswith(".lock"):
             return not _ends_of(repository.root / name).startswith(_LOCK_START)
-        return name != experiment and not name.endswith((MANIFEST, SCHEMA_FILE))
+        return name != experiment and not name.endswith((MANIFEST, SCHEMA_FILE, SEALED_SUFFIX))
 
     return {name: entry for name, entry in tree.items() if is_code(name)}
 

@@ -103,7 +103,7 @@ def check_metrics(source: Source, scoring: Scoring, warn: Warn = log_warning) ->
     problems.raise_any()
 
 
-def check_gate(source: Source, scoring: Scoring, cases: Sequence[Case]) -> None:
+def check_gate(source: Source, scoring: Scoring, cases: Sequence[Case], is_whole: bool = True) -> None:
     """Checks that the gate's metrics and slices exist, since a minimum for one that does not would never fail."""
     gate = source.settings.gate
     problems = Problems()
@@ -114,7 +114,7 @@ def check_gate(source: Source, scoring: Scoring, cases: Sequence[Case]) -> None:
         place = source.place("gate", "min_slices", field)
         if field not in source.settings.cases.slices:
             problems.append(f"{place}: is no slice. Add it to `cases.slices`.")
-        elif isinstance(minimums, dict):
+        elif is_whole and isinstance(minimums, dict):
             values = {slice_value(case, field) for case in cases}
             if unknown := sorted(minimums.keys() - values):
                 problems.append(f'{place}: no case has "{unknown[0]}". {suggest(unknown[0], sorted(values), "values")}')
@@ -264,13 +264,16 @@ def _no_provider(use: _ModelUse, settings: Settings) -> str:
 USUAL_EMBEDDER = "local/sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
-def build_scoring(source: Source, metrics: dict[str, Metric], entries: Sequence[CaseEntry]) -> Scoring:
+def build_scoring(
+    source: Source, metrics: dict[str, Metric], entries: Sequence[CaseEntry], is_whole: bool = True
+) -> Scoring:
     """Returns how these cases are scored: by the experiment's `metrics`, and by any metrics that a case defines.
 
-    Raises InputError for a metric with no case to measure, or a case that cannot be scored.
+    Raises InputError for a case that cannot be scored or, if the set `is_whole`, a metric with no case to measure.
     """
     builder = _ScoringBuilder(source, metrics)
-    builder.check_coverage([entry.case for entry in entries])
+    if is_whole:
+        builder.check_coverage([entry.case for entry in entries])
     builder.add_cases(entries)
     return builder.build()
 

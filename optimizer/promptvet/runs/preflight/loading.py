@@ -9,11 +9,14 @@ A `Source` is the parsed experiment file. The lock file pins each case to train 
 versions. A user may instead list separate held-out files, and the lock then pins no split. A case whose status is
 "rejected" stays in its file, but is never run.
 
+If the experiment is sealed, the sealed cases are the held-out set, whatever the lock says. Without the key it is empty.
+
 Commands that create cases must work before any exist, so they load a `PartialExperiment`.
 """
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -21,10 +24,11 @@ from typing import Any
 
 from promptvet.cases.fields import REJECTED, status_of
 from promptvet.cases.files import Row, case_file, has_known_format
-from promptvet.cases.identity import CaseIdentity
+from promptvet.cases.identity import CaseIdentity, input_hash
 from promptvet.cases.lock import Lock, lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseEntry, CaseReader
-from promptvet.cases.split import CaseSet
+from promptvet.cases.sealed import Seal, SealedFile, SealedPlace, open_seal, read_sealed, sealed_path
+from promptvet.cases.split import CaseSet, Split
 from promptvet.config.files import state_folder
 from promptvet.config.loading import Source, read_baseline, read_metrics, read_source, read_variants
 from promptvet.config.prompts import Candidate, all_fields
@@ -33,7 +37,7 @@ from promptvet.evaluation.agents.builtin import check_agent
 from promptvet.evaluation.agents.command import command_problems
 from promptvet.evaluation.agents.workspace import files_folders
 from promptvet.evaluation.scoring import Scoring
-from promptvet.notices import Warn, log_warning
+from promptvet.notices import Notice, Warn, log_warning
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import past_runs
 from promptvet.runs.preflight.case_checks import argument_fields, check_fields, template_problems
@@ -46,12 +50,13 @@ from promptvet.runs.preflight.experiment_checks import (
     check_scorable,
     check_tracking,
 )
+from promptvet.runs.preflight.seal_checks import check_seal_not_lost
 from promptvet.verdict.holdout import Splitter
 from promptvet.verdict.locks import read_locks
 from promptvet.verdict.shown import shown_among
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.grounding import Grounded
-from promptvet_metrics.records import digest
+from promptvet_metrics.records import digest, is_empty, reach
 
 
 def open_experiment(
@@ -104,31 +109,91 @@ def load_experiment(
         with problems.collect():
             check_tracking(source, searching, warn)
     reader = case_reader(source, baseline, metrics)
+    sealed_file, seal = _read_seal(source)
     with problems.collect(source.place("cases")):
         files = reader.files(train_patterns(source))
-        if not any(file.exists() for file in files):
+        held_out_files = reader.files(holdout_patterns(source))
+        if sealed_file:
+            entries, held_out_entries = _read_beside_seal(source, reader, lock, seal)
+        elif any(file.exists() for file in files):
+            entries, held_out_entries = reader.read_files(files), reader.read_files(held_out_files)
+        else:
             advice = "Create it, correct the path, or draft cases with `promptvet cases generate`."
             raise InputError(*(f"{file}: no such file. {advice}" for file in files))
-        entries = reader.read_files(files)
-        held_out_files = reader.files(holdout_patterns(source))
-        held_out_entries = reader.read_files(held_out_files)
+    if problems and not sealed_file:
+        # Its case files may be empty because it was sealed.
+        check_seal_not_lost(source.path)
     problems.raise_any()
 
-    if not _not_rejected(entries):
+    if not _not_rejected(entries) and not sealed_file:
         raise InputError(f"{source.place('cases')}: every case to train on is rejected. Approve some, or add others.")
     in_use = _not_rejected(entries + held_out_entries)
-    scoring = check_cases(source, baseline, metrics, in_use, calling=calling, warn=warn)
-    check_gate(source, scoring, [entry.case for entry in in_use])
+    locked_away = sealed_file.cases if sealed_file and not seal else 0
+    scoring = check_cases(source, baseline, metrics, in_use, calling=calling, warn=warn, is_whole=not locked_away)
+    check_gate(source, scoring, [entry.case for entry in in_use], is_whole=not sealed_file)
     hidden = _hidden_paths(source, [*files, *held_out_files], scoring, entries + held_out_entries)
     _check_parts_hold_none(source, hidden)
     cases = _split(source, baseline, entries, held_out_entries, lock, warn)
-    experiment = Experiment(source, baseline, variants, metrics, scoring, cases, hidden=hidden)
+    experiment = Experiment(
+        source,
+        baseline,
+        variants,
+        metrics,
+        scoring,
+        cases,
+        hidden=hidden,
+        is_sealed=bool(sealed_file),
+        cipher=seal.cipher if seal else None,
+        locked_away=locked_away,
+    )
     return with_code(experiment) if calling and source.settings.in_worktree else experiment
+
+
+def _read_seal(source: Source) -> tuple[SealedFile | None, Seal | None]:
+    """Returns the sealed file, if any, and its seal, given the key. Raises InputError if its rows are on the move."""
+    file = read_sealed(source.path)
+    if file and file.unfinished:
+        raise InputError(Notice("sealing.unfinished", file=str(source.path), command=file.unfinished))
+    return file, open_seal(source.path)
+
+
+def _read_beside_seal(
+    source: Source, reader: CaseReader, lock: Lock, seal: Seal | None
+) -> tuple[list[CaseEntry], list[CaseEntry]]:
+    """Returns a sealed experiment's train cases and, given its open `seal`, its held-out ones."""
+    entries = read_any_cases(reader, train_patterns(source))
+    # A holdout file keeps the rows that were not sealed as they had been seen. Any other waits for the next sealing.
+    unsealed = read_any_cases(deepcopy(reader), holdout_patterns(source)) if holdout_patterns(source) else []
+    entries += [entry for entry in unsealed if lock.train.get(entry.case.id) == input_hash(entry.case)]
+    if not seal:
+        return entries, []
+    places = {entry.case.id: entry.place for entry in entries}
+    rows = [Row(SealedPlace(f'{seal.path}: case "{row.id}"'), row.values) for row in seal.contents.rows]
+    id_column = source.settings.cases.columns.id
+    for row in seal.contents.rows:
+        if row.id in places and not is_empty(reach(reader.normalize_keys(row.values), id_column)):
+            raise InputError(Notice("sealing.id_taken", place=places[row.id], case=row.id))
+    with _quoting_no_sealed_case(row.place for row in rows):
+        return entries, reader.read_rows(rows)
+
+
+@contextmanager
+def _quoting_no_sealed_case(places: Iterable[str]) -> Iterator[None]:
+    """Rewords each problem in the block that is about a sealed case, so that it gives only the case's id."""
+    try:
+        yield
+    except InputError as error:
+        sealed = [place for place in places if isinstance(place, SealedPlace)]
+        problems = []
+        for problem in error.problems:
+            place = next((place for place in sealed if place in problem), None)
+            problems.append(Notice("sealing.bad_case", place=str(place)) if place else problem)
+        raise InputError(*problems) from None
 
 
 def _hidden_paths(source: Source, files: list[Path], scoring: Scoring, entries: Sequence[CaseEntry]) -> frozenset[Path]:
     """Returns what no agent may find: the case files, the tests of `command` metrics, the lock and the state folder."""
-    paths = [*files, lock_path(source.path)]
+    paths = [*files, lock_path(source.path), sealed_path(source.path)]
     if source.settings.agent.workspace:
         paths += files_folders(source.folder, scoring.metrics_for, [entry.case for entry in entries])
     # The state folder may be one that the user has other files in.
@@ -241,9 +306,13 @@ def open_partial_experiment(source: Source, warn: Warn) -> PartialExperiment:
     with problems.collect():
         metrics = read_metrics(source.document)
     reader = case_reader(source, baseline, metrics)
+    sealed_file, seal = _read_seal(source)
     with problems.collect(source.place("cases")):
-        entries = _read_any_cases(reader, train_patterns(source))
-        held_out_entries = _read_any_cases(reader, holdout_patterns(source))
+        if sealed_file:
+            entries, held_out_entries = _read_beside_seal(source, reader, read_lock(lock_path(source.path)), seal)
+        else:
+            entries = read_any_cases(reader, train_patterns(source))
+            held_out_entries = read_any_cases(reader, holdout_patterns(source))
     problems.raise_any()
     with _lock_for(source) as lock:
         cases = _split(source, baseline, entries, held_out_entries, lock, warn)
@@ -277,20 +346,24 @@ def check_cases(
     entries: Sequence[CaseEntry],
     calling: bool = True,
     warn: Warn = log_warning,
+    is_whole: bool = True,
 ) -> Scoring:
     """Returns how these cases are scored. Raises InputError unless each one fills the prompts and can be scored.
 
-    With `calling`, it also checks that the judges and the embedder can be called.
+    With `calling`, it also checks that the judges and the embedder can be called. Unless the set `is_whole`, a metric
+    or a column may apply to none of it.
     """
     problems = Problems()
     with problems.collect():
-        check_fields(source, baseline, entries)
+        if entries:
+            check_fields(source, baseline, entries, is_whole)
     with problems.collect():
-        scoring = build_scoring(source, metrics, entries)
+        scoring = build_scoring(source, metrics, entries, is_whole)
         if calling:
             check_metrics(source, scoring, warn)
             problems += command_problems(source, scoring.metrics_for, entries)
-    problems.raise_any()
+    with _quoting_no_sealed_case(entry.place for entry in entries):
+        problems.raise_any()
     return scoring
 
 
@@ -314,7 +387,7 @@ def _lock_for(source: Source) -> AbstractContextManager[Lock]:
     return nullcontext(read_lock(path)) if isinstance(source.settings.cases.holdout, list) else open_lock(path)
 
 
-def _read_any_cases(reader: CaseReader, patterns: list[str]) -> list[CaseEntry]:
+def read_any_cases(reader: CaseReader, patterns: list[str]) -> list[CaseEntry]:
     """Returns the cases in the files that exist and have rows. A file of an unknown format is still refused."""
     existing = [file for file in reader.files(patterns) if file.exists()]
     return reader.read_files(
@@ -339,9 +412,16 @@ def _split(
     cases = [entry.case for entry in _not_rejected(entries)]
     held_out_cases = [entry.case for entry in _not_rejected(held_out_entries)]
     identity = CaseIdentity.of(settings, all_fields(baseline.prompts.values(), settings.syntax), cases)
+    if seal := open_seal(source.path):
+        identity = CaseIdentity(settings, seal.contents.prompt_fields, seal.contents.by_input)
     identity = identity.with_sources([entry.case for entry in all_entries])
-    with past_runs() as past:
-        split = Splitter(identity, lock, lock_path(source.path), past, warn).split(cases, held_out_cases)
+    if sealed_path(source.path).exists():
+        # The next sealing may hold out a new row, unless a run records that it has used it, as it does for drafts.
+        new_ids = {case.id for case in cases if case.id not in lock.train and case.id not in lock.used_drafts}
+        split = Split(cases, held_out_cases, waiting_ids=frozenset(() if holdout_patterns(source) else new_ids))
+    else:
+        with past_runs() as past:
+            split = Splitter(identity, lock, lock_path(source.path), past, warn).split(cases, held_out_cases)
     locations = {entry.case.id: entry.place for entry in all_entries}
     rejected = [entry.case for entry in all_entries if status_of(entry.case) == REJECTED]
     return CaseSet(

@@ -1,0 +1,155 @@
+"""Checks that a sealed experiment is still as its holder sealed it, and that sealing leaves no case readable."""
+
+import io
+import json
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from promptvet.cases.fields import steps_of, with_secret_goal
+from promptvet.cases.lock import lock_path, read_lock
+from promptvet.cases.sealed import Seal, last_sealed_at, note_sealed_at, read_sealed, require_seal, sealed_path
+from promptvet.cases.split import CaseSet
+from promptvet.config.files import Git
+from promptvet.config.keys import holders_key
+from promptvet.config.loading import Source
+from promptvet.errors import InputError, Problems, some
+from promptvet.evaluation.scoring import Scoring
+from promptvet.notices import Notice, Warn
+from promptvet.runs.experiment import Experiment
+from promptvet.runs.journal.store import past_runs
+from promptvet.runs.preflight.goal import files_of, goal_of, project_root, relative_name
+from promptvet.verdict.locks import was_ever_sealed
+from promptvet_metrics import Case
+from promptvet_metrics.records import digest
+
+# Limits on the search for leftovers: the cases and git objects to look at, a case's shortest phrase, and a file's size.
+MAX_SOUGHT = 200
+MIN_PHRASE_BYTES = 12
+MAX_SEARCHED_BYTES = 50_000_000
+
+
+def check_can_give_verdict(experiment: Experiment) -> None:
+    """Raises InputError if the held-out cases are or were sealed, unless all is as their holder left it."""
+    path = experiment.source.path
+    if not experiment.is_sealed:
+        check_seal_not_lost(path)
+        return
+    seal = require_seal(path)
+    problems = Problems()
+    if changed := changes_since(seal, experiment):
+        problems.append(Notice("sealing.changed", file=str(path), changes=some(changed)))
+    if knocked_out := set(unusable_ids(experiment.cases)) - set(seal.contents.left_out):
+        problems.append(Notice("sealing.knocked_out", file=str(path), count=len(knocked_out)))
+    if seal.contents.sealed_at < (last_sealed_at(path) or 0):
+        problems.append(Notice("sealing.outdated", file=str(seal.path)))
+    problems.raise_any()
+    note_sealed_at(path, seal.contents.sealed_at)
+
+
+def check_seal_not_lost(experiment: Path) -> None:
+    """Raises InputError if an experiment that has no sealed file had one, and its holder did not unseal it."""
+    lock = lock_path(experiment)
+    is_lost = bool(read_lock(lock).sealed)
+    if holders_key() and not is_lost:
+        sealed_at = last_sealed_at(experiment)
+        is_lost = was_ever_sealed(lock) if sealed_at is None else sealed_at > 0
+    if is_lost:
+        raise InputError(Notice("sealing.missing", file=str(sealed_path(experiment))))
+
+
+def warn_of_changed_goal(experiment: Experiment, warn: Warn) -> None:
+    """Warns of what would bar a verdict on a sealed experiment, as far as that shows without the key."""
+    path = experiment.source.path
+    if file := read_sealed(path):
+        changed = [name for name, hashed in goal_of(experiment).items() if file.goal.get(digest(name)) != hashed]
+        if changed:
+            warn(Notice("sealing.changed", file=str(path), changes=some(_most_exact(changed))))
+
+
+def changes_since(seal: Seal, experiment: Experiment) -> list[str]:
+    """Returns the names of the parts of the goal that are not as they were sealed."""
+    return _most_exact(sorted({name for name, _ in goal_of(experiment).items() ^ seal.contents.goal.items()}))
+
+
+def _most_exact(changed: list[str]) -> list[str]:
+    return [name for name in changed if name != "settings"] or changed
+
+
+def unusable_ids(cases: CaseSet) -> list[str]:
+    """Returns the ids of the held-out cases that have a copy or a group mate in train, or had one in an earlier run."""
+    with past_runs() as past:
+        trained = past.train_keys()
+    usable = {case.id for case in cases.identity.unrepeated(cases.confirmable, [], trained)}
+    return [case.id for case in cases.holdout if case.id not in usable]
+
+
+def check_can_hide(source: Source, scoring: Scoring, sealed: Sequence[Case], train: Sequence[Case]) -> None:
+    """Raises InputError if a case to be sealed has files of its own in the project, which would stay readable."""
+    root = project_root(source)
+    files = {case.id: files_of(case, source, scoring) for case in [*sealed, *train]}
+    shared = set.intersection(*files.values()).union(*(files[case.id] for case in train))
+    Problems(
+        Notice("sealing.own_files", case=case.id, path=str(path))
+        for case in sealed
+        for path in sorted(files[case.id] - shared)
+        if path.is_relative_to(root)
+    ).raise_any()
+
+
+def warn_of_leftovers(source: Source, cases: CaseSet, case_files: Sequence[Path], warn: Warn) -> None:
+    """Warns if git, or a file in the project, still holds the text of the held-out cases, which have been sealed."""
+    phrases = _phrases_of(cases, source.settings.cases.encoding)
+    root = project_root(source)
+    holding = []
+    for path in _files_under(root):
+        with suppress(OSError):
+            if path.stat().st_size <= MAX_SEARCHED_BYTES and _holds(path.read_bytes(), phrases):
+                holding.append(path)
+    if holding:
+        warn(Notice("sealing.still_in_files", files=some([relative_name(path, source) for path in holding])))
+    # Outside a repository, git fails.
+    with suppress(InputError):
+        git = Git(root, "git")
+        paths = [*case_files, *holding]
+        names, suffixes = {path.name for path in paths}, {path.suffix for path in paths}
+        in_index = git.text("-c", "core.quotePath=false", "ls-files", "--stage")
+        in_history = git.text("rev-list", "--all", "--reflog", "--objects")
+        listed = re.findall(r"([0-9a-f]{40,}) (?:\d\t)?(.+)", f"{in_index}\n{in_history}")
+        # A file may have had another name. Those with today's come first, as a repository may have many others.
+        listed.sort(key=lambda blob: Path(blob[1]).name not in names)
+        blobs = [blob for blob, name in listed if Path(name).suffix in suffixes][:MAX_SOUGHT]
+        if any(_holds(git.run("cat-file", "-p", blob), phrases) for blob in blobs):
+            warn(Notice("sealing.still_in_git"))
+
+
+def _phrases_of(cases: CaseSet, encoding: str) -> set[bytes]:
+    """Returns a phrase of each held-out case that is in no train case, as it would be spelled in a file."""
+    train_text = "\n".join(with_secret_goal(case).text for case in cases.train)
+    phrases = set()
+    for case in cases.holdout[:: 1 + len(cases.holdout) // MAX_SOUGHT]:
+        # No format escapes these characters, but for JSON's way with other scripts.
+        runs = re.findall(r"\w[\w ,.?!，。？！-]*", with_secret_goal(steps_of(case)[0]).text)
+        phrase = max((run for run in runs if run not in train_text), key=len, default="").strip()
+        if len(phrase.encode()) >= MIN_PHRASE_BYTES:
+            in_case_file = phrase.encode(encoding, "replace").removeprefix("".encode(encoding))
+            phrases |= {phrase.encode(), json.dumps(phrase)[1:-1].encode(), in_case_file}
+    return phrases
+
+
+def _holds(content: bytes, phrases: set[bytes]) -> bool:
+    if content.startswith(b"PK"):
+        with suppress(zipfile.BadZipFile, RuntimeError), zipfile.ZipFile(io.BytesIO(content)) as archive:
+            parts = [part for part in archive.infolist() if part.file_size <= MAX_SEARCHED_BYTES]
+            content = b"".join(archive.read(part) for part in parts if part.filename.endswith(".xml"))
+    return any(phrase in content for phrase in phrases)
+
+
+def _files_under(root: Path) -> Iterator[Path]:
+    for folder, folders, names in os.walk(root):
+        is_installed = "pyvenv.cfg" in names
+        folders[:] = [] if is_installed else sorted(set(folders) - {".git", "node_modules"})
+        yield from filter(Path.is_file, (Path(folder, name) for name in sorted(names)))
