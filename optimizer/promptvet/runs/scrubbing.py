@@ -125,6 +125,7 @@ def _scrub_train(run: Run, ids: set[str]) -> None:
     for name, side in (("baseline", result.baseline), ("winner", result.winner)):
         update[name] = side and side.model_copy(update={"train": hidden.summary(side.train)})
     if isinstance(result, VetResult):
+        update["flips"] = [flip for flip in result.flips if flip.id not in ids]
         rows = result.challengers
         update["challengers"] = [row.model_copy(update={"train": hidden.summary(row.train)}) for row in rows]
     run.result = result.model_copy(update=update)

@@ -23,10 +23,11 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from dataclasses import dataclass
 from functools import cached_property
 from io import StringIO
+from pathlib import Path
 from typing import cast
 
 from promptvet.cases.identity import bare
-from promptvet.errors import EvaluationError, OutOfBudget
+from promptvet.errors import EvaluationError, InputError, OutOfBudget
 from promptvet.notices import Notice, Warnings, from_data, kind_of, to_data
 from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet.results import Summary
@@ -159,7 +160,10 @@ def without_cause(kind: type[Exception]) -> Iterator[None]:
         yield
     except OutOfBudget:
         raise
-    except kind:
+    except kind as error:
+        if isinstance(error, InputError) and kind_of(error.args[0]):
+            # One of promptvet's own findings, such as that the agent ignores its prompt.
+            raise
         cause = "The run stopped with an error on a held-out case, whose text is not shown"
         raise EvaluationError(f"{cause}. To see the cause, run `promptvet eval --no-cache` on train.") from None
 
@@ -169,7 +173,7 @@ def silenced() -> Iterator[None]:
     """Discards all that this process, or one that it starts, prints, logs or warns of within the block."""
     streams = [stream for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__) if stream]
     with ExitStack() as stack:
-        nowhere = stack.enter_context(open(os.devnull, "wb"))
+        nowhere = stack.enter_context(Path(os.devnull).open("wb"))
         for stream in streams:
             stream.flush()
         for descriptor in (1, 2):
