@@ -155,6 +155,7 @@ class Attempt(Record, frozen=True):
         blank: dict[str, Any] = {"input": "", "expected": None, "output": None, "messages": [], "data": {}}
         error = Notice("phrase.held_out_error") if self.error else None
         blank |= {"turns": [], "steps": (), "slices": {}}
+        blank["usage"] = self.usage and self.usage.model_copy(update={"model": None})
         return self.model_copy(update=blank | {"metrics": metrics, "error": error})
 
     @property
