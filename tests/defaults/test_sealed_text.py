@@ -25,7 +25,7 @@ def safe(case, transcript):
     print(case.text)
     print(case.text, file=sys.__stderr__)
     logging.getLogger("checks").error(transcript.output)
-    os.write(1, transcript.output.encode())
+    os.write(2, transcript.output.encode())
     return Score("rude" not in transcript.output, f"{case.fields['note']}: {transcript.output}")
 """
 
