@@ -7,7 +7,7 @@ in between. So a kill loses nothing, and running the command again finishes it.
 import os
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
@@ -48,6 +48,7 @@ from promptvet.runs.preflight.seal_checks import (
     unusable_ids,
     warn_of_leftovers,
 )
+from promptvet.runs.scrubbing import scrub_held_out
 from promptvet.verdict.holdout import Splitter
 from promptvet.verdict.locks import read_locks, update_locks
 from promptvet.verdict.shown import CaseText, record_shown
@@ -151,7 +152,7 @@ def _seal(source: Source, new_key: str | None) -> Sealed:
         evidence=evidence,
     )
     sealed = Seal(sealed_path(source.path), earlier.cipher if earlier else Cipher(key, secrets.token_hex(16)), contents)
-    _finish(source, sealed)
+    _finish(source, sealed, scrub=lambda: scrub_held_out(cases.holdout, cases.identity, sealed.cipher))
     note_sealed_at(source.path, contents.sealed_at)
     warn_of_leftovers(source, cases, _case_files(source), warnings.add)
     return Sealed(
@@ -171,7 +172,8 @@ def _with_new_held_out(experiment: Experiment, warn: Warn) -> Experiment:
     entries = read_any_cases(reader, train_patterns(source)) + read_any_cases(reader, holdout_patterns(source))
     lock = read_locks(experiment.lock_path).own
     is_drawn = not holdout_patterns(source)
-    trained = set(lock.train.values())
+    with past_runs() as past:
+        trained = {*lock.train.values(), *(input_hash(result.case) for result in past.evaluated_in_train())}
     known_ids = {case.id for case in cases.rejected + ([] if is_drawn else cases.train)}
     fresh = [entry for entry in entries if entry.case.id not in known_ids and input_hash(entry.case) not in trained]
     if not fresh or source.settings.cases.holdout == 0:
@@ -207,8 +209,8 @@ def _rows_of(experiment: Experiment, cases: Sequence[Case]) -> list[SealedRow]:
     return [row for row in rows if row.id in ids]
 
 
-def _finish(source: Source, sealed: Seal) -> None:
-    """Saves a seal, and takes its rows out of the case files."""
+def _finish(source: Source, sealed: Seal, scrub: Callable[[], None] = lambda: None) -> None:
+    """Saves a seal, takes its rows out of the case files, and calls `scrub` to take them out of earlier runs."""
     rows_by_file = _by_file(source, sealed.contents.rows)
     with CaseFile.writing(file.path for file in rows_by_file) as save:
         contents = {}
@@ -220,6 +222,7 @@ def _finish(source: Source, sealed: Seal) -> None:
         # One at a time, since saving several makes backups, which a kill would leave behind.
         for path, content in contents.items():
             save({path: content})
+    scrub()
     evidence = sealed.contents.evidence
     update_locks(
         lock_path(source.path), lambda locks: locks.own.place(evidence.train, evidence.holdout), may_push=False

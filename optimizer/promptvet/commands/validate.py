@@ -29,6 +29,7 @@ from promptvet.runs.preflight.estimate import ModelRole, expected_cost, max_sear
 from promptvet.runs.preflight.experiment_checks import check_generator
 from promptvet.runs.preflight.judges import check_judges
 from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment
+from promptvet.runs.preflight.seal_checks import warn_of_changed_goal
 from promptvet.runs.preflight.warnings import check_can_optimize, next_look, search_warnings
 from promptvet.runs.session import Watcher, Workers, open_agent
 from promptvet.stats import smallest_gain, unseen_rate
@@ -58,12 +59,17 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
     # A look is one significance test on the held-out cases. Earlier looks make the next one's alpha stricter.
     with past_runs() as past:
         look = next_look(plan, past)
-    warnings = search_warnings(plan, look)
+    warnings = [] if loaded.locked_away else search_warnings(plan, look)
+    warn_of_changed_goal(loaded, warnings.append)
 
     ready_for: Literal["optimize", "eval"] | None = "optimize"
     try:
-        check_judges(loaded)
-        check_can_optimize(plan)
+        if loaded.locked_away:
+            warnings.append(Notice("sealing.locked_away", count=loaded.locked_away))
+            ready_for = "eval"
+        else:
+            check_judges(loaded)
+            check_can_optimize(plan)
     except InputError as error:
         warnings.insert(0, Notice("warning.cannot_optimize", error=str(error)))
         ready_for = "eval" if _is_for_eval(loaded) else None
@@ -74,9 +80,9 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
     expected = expected_cost(loaded)
     return Validation(
         name=loaded.source.name,
-        cases=len(cases.train) + len(cases.holdout),
+        cases=len(cases.all) + loaded.locked_away,
         train=len(cases.train),
-        holdout=len(cases.holdout),
+        holdout=len(cases.holdout) + loaded.locked_away,
         lock=str(loaded.lock_path),
         metrics=list(loaded.scoring.metric_by_name),
         vetoes=list(loaded.scoring.vetoes),

@@ -12,7 +12,15 @@ from dataclasses import dataclass
 from promptvet.errors import EvaluationError, InputError
 from promptvet.runs.journal.records import RunHeader, is_running
 from promptvet.runs.journal.store import DISK_ADVICE, Journal
-from promptvet.runs.journal.tables import JSON_COLUMNS, RECEIPT_COLUMNS, Reader, Writer, blob_text, references_in, usage_only
+from promptvet.runs.journal.tables import (
+    JSON_COLUMNS,
+    RECEIPT_COLUMNS,
+    Reader,
+    Writer,
+    blob_text,
+    references_in,
+    usage_only,
+)
 
 # The replies of a baseline and finalist pair on held-out cases are never deleted. Without them, a rerun would get new
 # replies, and so a second chance on the same cases.
