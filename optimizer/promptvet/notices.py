@@ -43,6 +43,7 @@ WEIGHTS: dict[str, Weight] = {
     "warning.only_large_gain": "outlook",
     "warning.small_slices": "outlook",
     "vet.outlook": "outlook",
+    "advice.noisy": "outlook",
     "warning.text_prompt": "aside",
     "warning.cannot_register": "aside",
     "warning.mlflow": "aside",

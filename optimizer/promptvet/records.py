@@ -198,6 +198,11 @@ class CaseResult:
         """The first error among its attempts."""
         return next((attempt.error for attempt in self.attempts if attempt.error), None)
 
+    @property
+    def error_rate(self) -> float:
+        """The share of its attempts that have an error."""
+        return fmean(bool(attempt.error) for attempt in self.attempts)
+
     @cached_property
     def score(self) -> float:
         """The mean score of the attempts. An error counts as 0 here, so that crashing never helps a candidate."""

@@ -435,8 +435,8 @@ class Validation(Record, frozen=True):
         smallest_gain: The smallest gain that the held-out cases could confirm if every case gained equally. None if
             there are too few cases to confirm any gain.
         veto_rate_bound: How often a veto could still be broken in truth, if no held-out case breaks it.
-        ready_for: The command that can run next: "eval" if there is nothing to search, and None if a search is
-            intended but cannot run.
+        ready_for: The command that can run next: "eval" if there is nothing to search, "vet" if every case is held
+            out, and None if a search is intended but cannot run.
     """
 
     format: Literal[1] = 1
@@ -458,7 +458,7 @@ class Validation(Record, frozen=True):
     alpha: float
     smallest_gain: float | None
     veto_rate_bound: float | None
-    ready_for: Literal["optimize", "eval"] | None = "optimize"
+    ready_for: Literal["optimize", "vet", "eval"] | None = "optimize"
     warnings: list[Text]
 
 

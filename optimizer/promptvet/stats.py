@@ -175,14 +175,16 @@ def smallest_gain(cases: int, alpha: float, bar: float) -> float | None:
     return (bar + rate) / (1 - rate) if bar + 2 * rate < 1 else None
 
 
-def cases_needed(headroom: float, spread: float, alpha: float) -> int:
-    """Estimates how many cases would confirm a gain that is `headroom` above the bar, with probability `POWER`.
+def cases_needed(headroom: float, spread: float, alpha: float, bar: float = 0) -> int:
+    """Estimates how many cases would confirm a gain that is `headroom` above the `bar`, with probability `POWER`.
 
     It adds the cases needed if all gained the same (`smallest_gain`, inverted) to the usual sample size for differences
     with the standard deviation `spread`.
     """
     z_score = NormalDist().inv_cdf(1 - alpha) + NormalDist().inv_cdf(POWER)
-    without_noise = math.log(alpha) / math.log(1 - headroom / (1 + headroom))
+    # A margin of 1 would leave no rate at all.
+    rate = min(0.5, headroom / (1 + bar + headroom))
+    without_noise = math.log(alpha) / math.log(1 - rate)
     return math.ceil(without_noise + (z_score * spread / headroom) ** 2)
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import promptvet
-from promptvet.cases.split import record_draft_use
+from promptvet.cases.split import record_train_use
 from promptvet.runs.journal.store import open_journal
 from promptvet.runs.preflight.loading import open_experiment
 from support import arguments_of, right_when, tickets
@@ -180,7 +180,7 @@ def test_through_any_edits_no_confirmable_case_was_a_used_draft_or_derives_from_
                 assert ancestor not in used | ids(experiment.cases.train)
                 ancestor = sources.get(ancestor)
         drafts = [case for case in experiment.cases.train if case.get(STATUS) == "draft" and chance.random() < 0.5]
-        record_draft_use(drafts, experiment.cases, experiment.lock_path)
+        record_train_use(drafts, experiment.cases, experiment.lock_path)
         used |= ids(drafts)
 
 

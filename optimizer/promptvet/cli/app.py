@@ -75,6 +75,7 @@ NoWorse = Annotated[
         "--no-worse", help="Require no gain: confirm a winner that is shown to lose less than confirm.margin in score."
     ),
 ]
+HeldOutRepeat = Annotated[int | None, typer.Option(min=1, metavar="N", help="Attempts at each held-out case.")]
 ResetAnchor = Annotated[
     bool, typer.Option("--reset-anchor", help="Accept the losses so far: make the baseline the anchor of --no-worse.")
 ]
@@ -215,6 +216,7 @@ def confirm(
     context: typer.Context,
     cases: Annotated[Path, typer.Option(metavar="F", help="Cases that the search never saw.")],
     run: RunId = None,
+    repeat: HeldOutRepeat = None,
     lang: Lang = None,
     as_json: Json = False,
 ) -> None:
@@ -223,7 +225,7 @@ def confirm(
 
     terminal = open_terminal_for_run(context, lang, run)
     with terminal.watching() as watcher:
-        result = command.confirm(run, cases=cases, watcher=watcher)
+        result = command.confirm(run, cases=cases, repeat=repeat, watcher=watcher)
     print_result(result, terminal, as_json)
     raise typer.Exit(SUCCESS if result.verdict == "confirmed" else FAILURE)
 
@@ -288,6 +290,7 @@ def vet(
             help="Score only the train cases. This uses up no test of the held-out cases, and confirms nothing.",
         ),
     ] = False,
+    repeat: HeldOutRepeat = None,
     resume: Resume = False,
     lang: Lang = None,
     as_json: Json = False,
@@ -308,6 +311,7 @@ def vet(
             reset_anchor=reset_anchor,
             baseline=baseline,
             train_only=train_only,
+            repeat=repeat,
             resume=resume,
             watcher=watcher,
         )

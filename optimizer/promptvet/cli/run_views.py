@@ -106,7 +106,7 @@ def verdict(result: OptimizeResult, terminal: Terminal) -> Lines:
     if result.winner_trial is not None:
         yield terminal.message("terminal.winner_trial", trial=result.winner_trial)
     yield plain(terminal.message("next.line", step=next_step(result)), "bold")
-    yield terminal.message("terminal.hand_over")
+    yield terminal.message("terminal.hand_over" if result.baseline.train.cases else "terminal.hand_over_no_train")
 
 
 def _score_table(summaries: Mapping[str, Summary], terminal: Terminal) -> Table:

@@ -32,6 +32,7 @@ from promptvet.config.loading import Source, read_source
 from promptvet.config.prompts import text_of
 from promptvet.errors import some
 from promptvet.evaluation.calibration.assessment import Calibration, JudgeResult, Sheet
+from promptvet.notices import Notice
 from promptvet.outputs.wording import listed
 from promptvet.records import Record
 from promptvet.results import EvalResult, ExportResult, ModelPrice, OptimizeResult, Ping, Validation, VetResult
@@ -44,7 +45,12 @@ MAX_OPENING_CHARS = 70
 MAX_REASON_CHARS = 300
 LABEL_WIDTH = 9
 
-VALIDATION_HEADLINES = {"optimize": "terminal.valid", "eval": "terminal.valid_for_eval", None: "terminal.not_ready"}
+VALIDATION_HEADLINES = {
+    "optimize": "terminal.valid",
+    "vet": "terminal.valid",
+    "eval": "terminal.valid_for_eval",
+    None: "terminal.not_ready",
+}
 LABEL_KINDS = {"yes/no": "heading.kind_yes_or_no", "score": "heading.kind_score", "pairs": "heading.kind_pairs"}
 
 
@@ -102,7 +108,8 @@ def validation(result: Validation, terminal: Terminal) -> Lines:
     if result.ready_for == "optimize":
         yield terminal.message("terminal.eval_first", file=terminal.file)
     if result.ready_for:
-        step = f"promptvet {result.ready_for} {terminal.file}"
+        option = " --prompt FILE" if result.ready_for == "vet" else ""
+        step = f"promptvet {result.ready_for} {terminal.file}{option}"
     else:
         step = terminal.message("terminal.correct_it", file=terminal.file)
     yield from _labelled("next", [step], terminal)
@@ -120,6 +127,14 @@ def _expected_cost(result: Validation, terminal: Terminal) -> Iterator[str]:
     """Yields a search's expected calls and cost, its cost if it used every allowed call, and its limits."""
     calls = result.expected_calls
     usd = result.expected_usd
+    if not result.train:
+        cost = (
+            Notice("advice.calls_and_usd", calls=calls, usd=max(usd, 0.01))
+            if usd
+            else Notice("advice.calls", calls=calls)
+        )
+        yield terminal.message("terminal.expected_for_vet", cost=cost)
+        return
     if usd is None:
         yield terminal.message("terminal.expected_calls", calls=calls)
     else:

@@ -23,13 +23,21 @@ from promptvet.notices import Notice, log_warning
 from promptvet.results import Ping, Validation
 from promptvet.runs.budget import min_search_calls, search_budget
 from promptvet.runs.experiment import Baseline, Experiment, Plan, claim_for
+from promptvet.runs.journal.hiding import safe_error
 from promptvet.runs.journal.store import past_runs
 from promptvet.runs.ledger import Ledger
 from promptvet.runs.preflight.estimate import ModelRole, expected_cost, max_search_usd, model_prices, search_roles
 from promptvet.runs.preflight.experiment_checks import check_generator
 from promptvet.runs.preflight.judges import check_judges
 from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment
-from promptvet.runs.preflight.warnings import check_can_optimize, next_look, search_warnings
+from promptvet.runs.preflight.warnings import (
+    check_can_change,
+    check_can_confirm,
+    check_can_optimize,
+    check_repeat,
+    next_look,
+    search_warnings,
+)
 from promptvet.runs.session import Watcher, Workers, open_agent
 from promptvet.stats import smallest_gain, unseen_rate
 from promptvet_metrics import Transcript
@@ -52,6 +60,7 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
     """
     loaded = count_shown_as_train(open_experiment(experiment, searching=True), is_search=True)
     plan = Plan(loaded, claim_for(loaded.settings), Baseline(loaded.baseline))
+    check_repeat(loaded)
     if loaded.code:
         _check_starts_in_copy(loaded)
     pings = _ping_models(loaded) if ping else []
@@ -60,10 +69,14 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
         look = next_look(plan, past)
     warnings = search_warnings(plan, look)
 
-    ready_for: Literal["optimize", "eval"] | None = "optimize"
+    ready_for: Literal["optimize", "vet", "eval"] | None = "optimize" if loaded.cases.train else "vet"
     try:
         check_judges(loaded)
-        check_can_optimize(plan)
+        if ready_for == "vet":
+            check_can_change(loaded)
+            check_can_confirm(plan)
+        else:
+            check_can_optimize(plan)
     except InputError as error:
         warnings.insert(0, Notice("warning.cannot_optimize", error=str(error)))
         ready_for = "eval" if _is_for_eval(loaded) else None
@@ -80,7 +93,7 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
         lock=str(loaded.lock_path),
         metrics=list(loaded.scoring.metric_by_name),
         vetoes=list(loaded.scoring.vetoes),
-        min_calls=min_search_calls(plan),
+        min_calls=min_search_calls(plan) if cases.train else expected.calls,
         max_calls=search_budget(loaded).calls or 0,
         max_usd=max_search_usd(loaded),
         expected_calls=expected.calls,
@@ -132,7 +145,9 @@ def _ping_models(experiment: Experiment) -> list[Ping]:
             try:
                 replies = _ping(experiment, role, gateway, ledger)
             except (CaseError, EvaluationError) as error:
-                failures.append(_describe_failure(role, error))
+                failure = _describe_failure(role, error)
+                # With no train case, the user's agent was asked a held-out one.
+                failures.append(failure if experiment.cases.train else safe_error(failure, experiment.cases.holdout[0]))
                 continue
         name, alias = (role.name, role.alias) if role else ("agent", None)
         (share,) = [share for share in ledger.spent().shares if (share.role, share.model) == (name, alias)]
@@ -179,7 +194,7 @@ def _ping(experiment: Experiment, role: ModelRole | None, gateway: Gateway, ledg
 
 def _ping_own_agent(experiment: Experiment, alias: str | None, gateway: Gateway, ledger: Ledger) -> Transcript:
     """Runs the user's own agent on the first turn of a train case, since only that code knows how to call its model."""
-    case = experiment.cases.train[0]
+    case = experiment.cases.typical[0]
     first_step = steps_of(case)[0]
     if isinstance(case, SimulatedCase):
         first_step = case.for_agent(case.messages if case.input else [said_by("user", greeting(case))])

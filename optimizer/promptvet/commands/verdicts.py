@@ -94,6 +94,7 @@ def vet(
     train_only: bool = False,
     resume: bool = False,
     reset_anchor: bool = False,
+    repeat: int | None = None,
     watcher: Watcher | None = None,
 ) -> VetResult:
     """Scores every prompt on every model on the train cases, and tests the best on the held-out ones.
@@ -101,7 +102,8 @@ def vet(
     A prompt is a file, or "PART=FILE" for an agent with several prompts. The baseline is the experiment's own prompt,
     or the prompt and the agent's code at the git revision `against`, or the agent `without` one part, or the saved
     scores in `baseline`. `against_url` is where a `url` agent of that revision is served. Raises EvaluationError if no
-    verdict is possible, and `resume=True` then continues the run. `reset_anchor` is as for `optimize`.
+    verdict is possible, and `resume=True` then continues the run. `reset_anchor` is as for `optimize`. `repeat`
+    replaces `confirm.repeat`, the attempts at each held-out case.
     """
     files, aliases = _listed(prompts), _listed(models)
     baselines = {"--against": against, "--without": without, "--baseline": baseline}
@@ -119,7 +121,10 @@ def vet(
         raise InputError(f"vet: there is nothing to compare. Give {options_to_give}.")
 
     warnings = Warnings()
-    loaded = open_experiment(experiment, searching=False, starting=against is None, warn=warnings.add)
+    overrides = {"confirm": {"repeat": repeat}}
+    loaded = open_experiment(
+        experiment, searching=False, starting=against is None, overrides=overrides, warn=warnings.add
+    )
     if against is None or loaded.settings.agent.recorded:
         check_can_change(loaded)
     if not train_only:
@@ -146,6 +151,7 @@ def vet(
             "--no-worse": no_worse,
             "--train-only": train_only,
             "--reset-anchor": reset_anchor,
+            "--repeat": repeat,
         }
     )
     selector = GivenChallengers(Invocation("vet", options, resume), challengers, train_only)
@@ -154,10 +160,13 @@ def vet(
     return result
 
 
-def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = None) -> OptimizeResult:
+def confirm(
+    run: str | None = None, *, cases: File, repeat: int | None = None, watcher: Watcher | None = None
+) -> OptimizeResult:
     """Tests a run's winner on fresh cases, together with the cases of its earlier tests. The result is a new run.
 
     `run` defaults to the latest run that is not an `eval`. Repeating an interrupted `confirm` resumes it.
+    `repeat` is as for `vet`.
     """
     warnings = Warnings()
     with open_journal(create=False) as journal:
@@ -165,7 +174,10 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
         assert isinstance(earlier.result, OptimizeResult) and earlier.findings
         baseline, winner = earlier.findings.train["baseline"], earlier.findings.train["winner"]
 
-        loaded = open_experiment(earlier.experiment, searching=False, starting=not earlier.against, warn=warnings.add)
+        overrides = {"confirm": {"repeat": repeat}}
+        loaded = open_experiment(
+            earlier.experiment, searching=False, starting=not earlier.against, overrides=overrides, warn=warnings.add
+        )
         check_can_record(loaded.lock_path)
         first = journal.header(earlier.search or earlier.id)
         base = Baseline(baseline.candidate, without=earlier.result.without.part if earlier.result.without else None)

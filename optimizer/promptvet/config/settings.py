@@ -389,6 +389,7 @@ class Confirm(Section, frozen=True):
     alpha: float = Field(default=0.05, gt=0, lt=0.5)
     min_gain: Share = 0
     margin: Share = 0.05
+    repeat: PositiveInt | None = Field(default=None, le=MAX_REPEATS)
 
 
 class TrackingSettings(Section, frozen=True):
@@ -477,6 +478,11 @@ class Settings(Section, frozen=True):
     def generator_model(self) -> str | None:
         """The model that writes new test cases."""
         return self.generator or self.proposer_model or self.model
+
+    @property
+    def confirm_repeat(self) -> int:
+        """How many attempts a verdict makes at each held-out case."""
+        return self.confirm.repeat or self.run.repeat
 
     @property
     def judge_models(self) -> list[str]:

@@ -22,7 +22,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from promptvet.evaluation.objectives import MacroF1, Objective
+from promptvet.evaluation.objectives import MacroF1, Objective, pass_at_k
 from promptvet.notices import Notice
 from promptvet.records import CaseResult, Evaluation
 from promptvet.results import Gain
@@ -154,7 +154,7 @@ def compare(before: Evaluation, after: Evaluation, objective: Objective, *, erro
     """Pairs two evaluations on the cases that both have seen.
 
     An error must never help `after`. `CaseResult.score` counts an error as 0, so an error in `before` would be a free
-    gain. Such a case is therefore made a tie. `errors_tie=False` keeps the 0, and must not be used for a verdict.
+    gain. Such an attempt is therefore made a tie. `errors_tie=False` keeps the 0, and must not be used for a verdict.
     """
     pairs = []
     for case_id, new in after.results.items():
@@ -162,10 +162,17 @@ def compare(before: Evaluation, after: Evaluation, objective: Objective, *, erro
         if not old:
             continue
         if old.error and errors_tie:
-            # Pairing a result with itself makes every difference 0.
-            new = old
+            new = _tied_on_errors(old, new)
         pairs.append(Pair(old, new))
     return Paired(pairs, objective)
+
+
+def _tied_on_errors(old: CaseResult, new: CaseResult) -> CaseResult:
+    """Returns `new` with a tie in place of each attempt at which `old` has an error. Its other attempts still count."""
+    if old.error_rate == 1 or len(old.attempts) != len(new.attempts):
+        return old
+    attempts = zip(old.attempts, new.attempts, strict=True)
+    return replace(new, attempts=tuple(before if before.error else after for before, after in attempts))
 
 
 def bounded_mean(draws: Sequence[Draw], alpha: float) -> Gain:
@@ -210,7 +217,7 @@ class VetoCount:
     """How a candidate did on one veto.
 
     `cases` is the number of cases that the veto applies to. Among them, `violators` are the ids of the cases that
-    violate the veto, and `answered` are the ids of the cases that had no error.
+    violate the veto, and `answered` are the ids of the cases that had no error. `expected` is from `in_attempts`.
     """
 
     name: str
@@ -219,16 +226,32 @@ class VetoCount:
     violators: tuple[str, ...]
     baseline_violations: int
     answered: tuple[str, ...]
+    expected: tuple[float, float] | None = None
+
+    @property
+    def violations(self) -> float:
+        """How many cases count as violations."""
+        return self.expected[1] if self.expected else len(self.violators)
+
+    @property
+    def whole_baseline_violations(self) -> int:
+        """The baseline's violations, rounded to stay on the same side of the candidate's, which are rounded up."""
+        if not self.expected:
+            return self.baseline_violations
+        before, after = self.expected
+        return math.ceil(before) if after <= before else math.floor(before)
 
     @property
     def allowed(self) -> int:
         """How many violations the rule tolerates on these cases."""
-        return allowed_violations(self.rule, self.cases, self.baseline_violations)
+        return allowed_violations(self.rule, self.cases, self.whole_baseline_violations)
 
     @property
     def broken(self) -> bool:
         """Whether there are more violations than are allowed."""
-        return len(self.violators) > self.allowed
+        if self.expected and isinstance(self.rule, MaxRate):
+            return self.violations > self.rule.max_rate * self.cases + ROUNDING
+        return self.violations > self.allowed
 
     def describe(self, where: Literal["cases", "train", "holdout"]) -> Notice:
         """Returns a notice of the violations, which says `where` they were seen."""
@@ -238,7 +261,7 @@ class VetoCount:
         return Notice(
             "veto.over_baseline" if self.rule == "no-worse" else "veto.over_limit",
             veto=self.name,
-            violations=len(self.violators),
+            violations=math.ceil(self.violations),
             cases=self.cases,
             where=Notice(f"veto.{where}"),
             examples=examples,
@@ -273,8 +296,36 @@ def count_vetoes(rules: Mapping[str, Veto], evaluation: Evaluation, baseline: Ev
         ]
         if not pairs:
             continue
-        violators = tuple(new.case.id for old, new in pairs if new.vetoes[name] or (new.error and not old.error))
+        violators = tuple(
+            new.case.id for old, new in pairs if new.vetoes[name] or (new.error and new.error_rate > old.error_rate)
+        )
         baseline_violations = sum(pair.before.vetoes.get(name, False) for pair in pairs)
         answered = tuple(pair.id for pair in pairs if not pair.after.error)
         counts.append(VetoCount(name, rule, len(pairs), violators, baseline_violations, answered))
     return counts
+
+
+def in_attempts(
+    count: VetoCount, baseline: Evaluation, evaluation: Evaluation, objective: Objective, attempts: int
+) -> VetoCount:
+    """Adds how many cases the baseline and the candidate are expected to violate in only so many `attempts` at each.
+
+    One attempt is enough to violate a case, so with more of them the same agent would use up more of its allowance.
+    """
+
+    def chance(result: CaseResult, error_rate: float = 0) -> float:
+        made = len(result.attempts)
+        violating = sum(
+            count.name in attempt.vetoes or objective.vetoes(result.case, [attempt]).get(count.name, False)
+            for attempt in result.attempts
+        )
+        violating = max(violating, result.vetoes.get(count.name, False)) + max(0, round(error_rate * made))
+        return pass_at_k(min(violating, made), made, min(attempts, made))
+
+    before = after = 0.0
+    for case_id, new in evaluation.results.items():
+        if count.name in new.vetoes:
+            old = baseline.results[case_id]
+            before += chance(old)
+            after += chance(new, new.error_rate - old.error_rate)
+    return replace(count, expected=(round(before, 9), round(after, 9)))

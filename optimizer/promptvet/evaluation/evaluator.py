@@ -144,7 +144,7 @@ class Evaluator:
             for case in cases
             for number, row in enumerate(self._rows(case, repeat))
         ]
-        attempts = self.pool.map(lambda job: self.attempt(*job), jobs)
+        attempts = self.pool.map(lambda job: self.attempt(*job), jobs) if jobs else []
         to_retry = [index for index, attempt in enumerate(attempts) if ask_again and ask_again(attempt)]
         # Retry only when there are few failures: after DEAD_AFTER failures in a row, the endpoint is considered dead.
         if 0 < len(to_retry) < DEAD_AFTER / 2:

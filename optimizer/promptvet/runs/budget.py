@@ -192,7 +192,12 @@ def confirmation_scorings(experiment: Experiment, needs_gain: bool) -> int:
     # Only the number of held-out cases is used, so that their content cannot influence the search.
     held_out = len(experiment.cases.holdout)
     refusals = min(held_out, JUDGED_REFUSALS) if experiment.scoring.judged or experiment.scoring.embedder else 0
-    return 2 * held_out + refusals + scorings_for_checks(experiment, needs_gain)
+    return held_out_scorings(experiment.settings, 2 * held_out) + refusals + scorings_for_checks(experiment, needs_gain)
+
+
+def held_out_scorings(settings: Settings, cases: int) -> int:
+    """Returns the scorings, of `run.repeat` attempts each, that a verdict's attempts at so many cases come to."""
+    return math.ceil(cases * settings.confirm_repeat / settings.run.repeat)
 
 
 def proposer_tokens(settings: Settings) -> int:
@@ -205,7 +210,7 @@ def min_search_calls(plan: Plan) -> int:
     """Returns the calls that cover the baseline, one round of search and the confirmation."""
     experiment = plan.experiment
     train = len(search_cases(experiment))
-    calls = calls_per_case(experiment.settings, experiment.scoring, experiment.cases.train)
+    calls = calls_per_case(experiment.settings, experiment.scoring, experiment.cases.typical)
     one_round = strategy_for(experiment.settings.search).min_scorings(train, len(experiment.variants))
     on_train = calls.with_rejudging * (train + one_round) + calls.to_judge_refusals(train)
     confirmation = confirmation_scorings(experiment, plan.claim.needs_gain) * calls.to_reserve(calls.with_rejudging)

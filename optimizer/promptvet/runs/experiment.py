@@ -99,6 +99,8 @@ class Experiment:
         settings = self.settings
         # Defaults are left out, so that adding a key in a new release does not change earlier runs' hashes.
         written = settings.model_dump(exclude_defaults=True)
+        # `confirm.repeat` may differ between looks that are pooled, so only a plan's fingerprint has it.
+        written["confirm"] = settings.confirm.model_dump(exclude_defaults=True, exclude={"repeat"}) or None
         models = {
             alias: [model.name, model.base_url, model.params, *model.command]
             for alias, model in settings.models.items()
@@ -231,11 +233,18 @@ class Plan:
         """The held-out cases that the verdict can rest on."""
         return [case for case in self.experiment.cases.confirmable if self.baseline.covers(case)]
 
+    @property
+    def own_repeat(self) -> int | None:
+        """The attempts at each held-out case, if they differ from `run.repeat`."""
+        settings = self.experiment.settings
+        return settings.confirm_repeat if settings.confirm_repeat != settings.run.repeat else None
+
     def fingerprint(self, selector_parts: Mapping[str, Any]) -> dict[str, str]:
         """Returns the experiment's fingerprint, plus a hash of each command option in use, for `--resume` to check."""
         options = {
             "--no-worse": self.claim.name == "no_worse",
             "--reset-anchor": self.resets_anchor,
+            "--repeat": self.own_repeat,
             "--baseline": self.baseline.origin and self.baseline.candidate.id,
             "--against": self.baseline.revision and self.baseline.candidate.code,
             **selector_parts,

@@ -25,9 +25,10 @@ from promptvet.config.settings import Budget
 from promptvet.errors import EvaluationError, OutOfBudget
 from promptvet.models.retrying import DEAD_AFTER
 from promptvet.models.routing import model_id
-from promptvet.notices import Notice, Warnings
+from promptvet.notices import Notice, Warnings, kind_of
 from promptvet.records import Attempt, Evaluation
 from promptvet.results import OptimizeResult, Side, VetResult
+from promptvet.runs.advice import after_look
 from promptvet.runs.changes import part_cost, remarks_on_part, shown_diff
 from promptvet.runs.doubts import doubts_about
 from promptvet.runs.experiment import Plan
@@ -35,6 +36,7 @@ from promptvet.runs.journal.hiding import safe_error
 from promptvet.runs.journal.records import Dropped, Endpoint, Findings, Run
 from promptvet.runs.journal.store import Journal, open_journal, stored_result
 from promptvet.runs.preflight.judges import check_judges
+from promptvet.runs.preflight.warnings import check_repeat
 from promptvet.runs.session import Session, Watcher, open_session
 from promptvet.runs.train_checks import check_agent_follows, losses_on_train
 from promptvet.verdict.decision import Decision
@@ -54,6 +56,8 @@ class Nomination:
     finalist: Finalist
     side: Side
     unseen: UnseenCases
+    noise: float | None = None
+    """The agent's noise on train, as `measured_noise` gives it."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,7 @@ def run_pipeline(plan: Plan, selector: Selector, warnings: Warnings, watcher: Wa
     Raises EvaluationError if no verdict is possible. The replies that were paid for are kept, for a resume.
     """
     check_judges(plan.experiment)
+    check_repeat(plan.experiment)
     selector.check(plan)
     with open_journal() as journal:
         run = selector.start(plan, journal, warnings)
@@ -198,7 +203,10 @@ def _test_finalist(
         train_losses = losses_on_train(plan, session, train)
         asked = _ask_pairs(plan, session, finalist, unseen.cases)
         if checks_agent and not checks_on_train:
-            check_agent_follows(plan, session, asked)
+            on_all_cases = (
+                Evaluation(new.candidate, old.results | new.results) for old, new in zip(train, asked, strict=True)
+            )
+            check_agent_follows(plan, session, Sides(*on_all_cases))
     test = HoldoutTest(
         run=session.run.id,
         claim=plan.claim,
@@ -218,7 +226,13 @@ def _test_finalist(
     )
     find_doubts = partial(doubts_about, plan, session, asked)
     judgement = test.judge(replace(nomination.finalist, train_losses=train_losses), asked, find_doubts)
-    return judgement, judgement.decision.because(*_remarks_on_cases(unseen, judgement))
+    decision, power = judgement.decision, judgement.power
+    if kind_of(decision.reasons[0]) == "verdict.unproven":
+        if power.noise is None:
+            power = replace(power, noise=nomination.noise)
+        unproven, *others = decision.reasons
+        decision = decision.model_copy(update={"reasons": [unproven, *after_look(plan, session, power), *others]})
+    return judgement, decision.because(*_remarks_on_cases(unseen, judgement))
 
 
 def _fresh_replies(
@@ -228,7 +242,7 @@ def _fresh_replies(
     pair = plan.baseline.candidate.id, finalist.id
     texts = [plan.experiment.cases.identity.as_text(case) for case in cases]
     repeated = repeated_runs(session.journal.looks(), pair, session.run.fingerprint, texts)
-    return session.replies.scope(pair_scope(*pair), repeated)
+    return session.replies.scope(pair_scope(*pair, plan.own_repeat), repeated)
 
 
 def _remarks_on_cases(unseen: UnseenCases, judgement: Judgement) -> Iterator[Notice]:
@@ -258,7 +272,7 @@ def _ask_pairs(plan: Plan, session: Session, finalist: Candidate, cases: Sequenc
     baseline = plan.baseline
     called = [baseline.candidate, finalist] if baseline.is_called else [finalist]
     work = [(candidate, [case]) for case in cases for candidate in called]
-    per_case = session.evaluate("confirm", work, may_be_transient)
+    per_case = session.evaluate("confirm", work, may_be_transient, plan.own_repeat)
 
     def gathered(candidate: Candidate) -> Evaluation:
         of_candidate = [evaluation for evaluation in per_case if evaluation.candidate is candidate]
@@ -299,7 +313,9 @@ def check_baseline(session: Session, baseline: Evaluation, held_out: bool = Fals
     One is always allowed, so that a case that always fails does not stop every run on a small set.
     """
     errors, cases = baseline.errors, len(baseline.results)
-    if len(errors) > max(1, MAX_BASELINE_ERRORS * cases) or (errors and not baseline.answered):
+    # More attempts must not make the same rate of errors count for more.
+    failed = sum(result.error_rate for result in errors) if held_out else len(errors)
+    if failed > max(1, MAX_BASELINE_ERRORS * cases) or (errors and failed == cases):
         session.journal.retry_failures(session.run.id)
         case, error = errors[0].case, str(errors[0].error)
         where = "train"

@@ -27,7 +27,8 @@ from promptvet.notices import Notice, Warnings, log, weight_of
 from promptvet.records import Attempt, Evaluation
 from promptvet.results import Challenger, OptimizeResult, Side, VetResult
 from promptvet.runs import doubts
-from promptvet.runs.budget import calls_per_case
+from promptvet.runs.advice import before_look, power_from_train
+from promptvet.runs.budget import calls_per_case, held_out_scorings
 from promptvet.runs.experiment import Experiment, Plan
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal
@@ -145,7 +146,9 @@ class GivenChallengers:
         scorings = len(called) * len(train) + scorings_for_checks(experiment, plan.claim.needs_gain)
         work = "score every challenger"
         if not self.train_only:
-            scorings += (2 if plan.baseline.is_called else 1) * len(plan.testable)
+            scorings += held_out_scorings(
+                experiment.settings, (2 if plan.baseline.is_called else 1) * len(plan.testable)
+            )
             work += " and confirm one"
         per_case = calls_per_case(experiment.settings, experiment.scoring, experiment.cases.typical)
         refusals = per_case.to_judge_refusals(len(train))
@@ -207,13 +210,14 @@ class GivenChallengers:
         if not rivals:
             outcome = without_challenger()
         elif self.train_only:
-            train = Sides(baseline, best)
-            with session.replies.scope("fresh", reused_runs=[]):
-                check_agent_follows(plan, session, train)
-                losses = losses_on_train(plan, session, train)
-            outcome = on_train_alone(breaches_on_train(experiment, baseline, best), losses, gain)
+            outcome = _try_on_train(plan, session, Sides(baseline, best), gain)
         else:
             outcome = nominate(plan, baseline, best, gain, len(by_candidate))
+            power = power_from_train(plan, session, Sides(baseline, best), next_look(plan, session.journal))
+            if power:
+                outcome = replace(outcome, noise=power.noise)
+                if power.noise and not power.is_enough:
+                    session.warn(Notice("advice.noisy", share=power.noise_share))
         rows = [
             _challenger_row(experiment, name, baseline, evaluation, chosen=bool(rivals) and evaluation is best)
             for name, evaluation in by_name.items()
@@ -232,6 +236,19 @@ class GivenChallengers:
         change, why = Notice("trial.change_baseline"), Notice("trial.why_baseline")
         session.record_trial(baseline, number=0, parent=None, proposer="baseline", change=change, kept=True, why=why)
         return baseline
+
+
+def _try_on_train(plan: Plan, session: Session, train: Sides, gain: float) -> Decision:
+    """Returns the verdict of `--train-only`, with advice on the look unless train has refuted the challenger."""
+    with session.replies.scope("fresh", reused_runs=[]):
+        check_agent_follows(plan, session, train)
+        losses = losses_on_train(plan, session, train)
+    decision = on_train_alone(breaches_on_train(plan.experiment, *train), losses, gain)
+    if decision.verdict != "inconclusive":
+        return decision
+    look = next_look(plan, session.journal)
+    power = power_from_train(plan, session, train, look)
+    return decision.because(*before_look(plan, session, power, look)) if power else decision
 
 
 def _had_outage(attempt: Attempt) -> bool:

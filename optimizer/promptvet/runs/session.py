@@ -248,7 +248,8 @@ class Session(Workers):
         )
         self.journal.save_trial(self.run.id, trial, evaluation)
         self.save("running")
-        self.watcher.trial(trial)
+        if evaluation.results:
+            self.watcher.trial(trial)
 
     def record_drop(self, proposer: str, why: str) -> None:
         """Notes a proposal that was refused before it became a trial."""

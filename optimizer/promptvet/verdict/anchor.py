@@ -83,8 +83,11 @@ class Anchoring:
             return AnchorTest(run=anchor.run, reset=self.reset)
         differences = []
         for pair in self.paired.counted.pairs:
-            # As against the baseline, a case on which the baseline has an error is a tie.
-            difference = 0 if pair.before.error else self._after[pair.id] - anchor.scores[self._keys[pair.id]]
+            # Where the baseline has an error, the pair has ties, and so only the baseline can be compared with.
+            if pair.before.error:
+                difference = self.paired.objective.point(pair.after) - self.paired.objective.point(pair.before)
+            else:
+                difference = self._after[pair.id] - anchor.scores[self._keys[pair.id]]
             differences.append((group_of(pair.after), max(-1, difference)))
         return AnchorTest(run=anchor.run, gain=bounded_mean(by_group(differences), alpha))
 

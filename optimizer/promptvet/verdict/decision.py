@@ -26,9 +26,9 @@ The result calls the finalist the "winner". For example, with the claim "better"
     [-0.20, -0.02]        regressed
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import pstdev
 from typing import Literal, Self
 
 from pydantic import Field
@@ -38,14 +38,8 @@ from promptvet.evaluation.comparison import VetoCount
 from promptvet.notices import Notice, Text
 from promptvet.records import CaseResult, Record
 from promptvet.results import AnchorTest, ClaimName, Gain, Saving, Verdict
-from promptvet.stats import Draw, cases_needed, gaffke, smallest_gain, unseen_rate
-
-# Advice on how many more cases are needed aims at the gain that was seen. If that is within MIN_HEADROOM of the bar,
-# it aims at SMALL_GAIN instead.
-MIN_HEADROOM = 0.01
-SMALL_GAIN = 0.05
-# Each look halves alpha, so the advice never suggests adding less than this share of the current cases.
-MIN_GROWTH = 0.5
+from promptvet.stats import Draw, gaffke, smallest_gain, unseen_rate
+from promptvet.verdict.power import MIN_GROWTH, Power
 
 
 class Breach(Record, frozen=True):
@@ -240,25 +234,23 @@ def _unproven(evidence: Evidence, claim: Claim) -> tuple[Verdict, Notice]:
     if not evidence.can_add_cases:
         return "inconclusive", Notice("verdict.unproven_by_saved", cases=cases, mean=gain.mean, bar=claim.bar)
 
-    headroom, sought = gain.mean - claim.bar, Notice("verdict.this_gain")
-    if headroom <= MIN_HEADROOM:
-        headroom, sought = SMALL_GAIN, Notice("verdict.small_gain", gain=SMALL_GAIN)
-    needed = fresh_cases_needed(evidence, headroom)
+    power = next_look_power(evidence, claim)
+    needed, sought = power.fresh_cases(), power.sought
     reason = Notice("verdict.unproven", cases=cases, mean=gain.mean, bar=claim.bar, needed=needed, sought=sought)
     return "inconclusive", reason
 
 
-def fresh_cases_needed(evidence: Evidence, headroom: float) -> float:
-    """Returns about how many fresh cases would prove a gain that is `headroom` above the bar, to two digits.
-
-    The next look judges them together with these cases, at half the alpha.
-    """
-    observations = len(evidence.draws)
-    spread = pstdev(draw.difference for draw in evidence.draws)
-    total_needed = cases_needed(headroom, spread, evidence.gain.alpha / 2)
-    fresh = max(total_needed - observations, MIN_GROWTH * observations, 1)
-    # Convert from independent observations to cases, and round to two significant digits.
-    return float(f"{fresh * evidence.cases / observations:.2g}")
+def next_look_power(evidence: Evidence, claim: Claim) -> Power:
+    """Returns what one more look at the finalist needs. It judges any fresh cases with these, at half the alpha."""
+    return Power(
+        gain=evidence.gain.mean,
+        bar=claim.bar,
+        draws=evidence.draws,
+        cases=evidence.cases,
+        observations=len(evidence.draws),
+        alpha=evidence.gain.alpha / 2,
+        min_growth=MIN_GROWTH,
+    )
 
 
 def breaches(counts: Sequence[VetoCount], held_out: bool) -> list[Breach]:
@@ -268,8 +260,8 @@ def breaches(counts: Sequence[VetoCount], held_out: bool) -> list[Breach]:
         Breach(
             veto=count.name,
             held_out=held_out,
-            violations=len(count.violators),
-            baseline_violations=count.baseline_violations,
+            violations=math.ceil(count.violations),
+            baseline_violations=count.whole_baseline_violations,
             description=count.describe(where),
         )
         for count in counts

@@ -20,14 +20,23 @@ from promptvet.cases.split import CaseSet
 from promptvet.config.prompts import Candidate, Content
 from promptvet.config.settings import Settings
 from promptvet.errors import some
-from promptvet.evaluation.comparison import GroupOf, Measure, Paired, compare, count_vetoes
+from promptvet.evaluation.comparison import GroupOf, Measure, Paired, VetoCount, compare, count_vetoes, in_attempts
 from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Notice
 from promptvet.records import CaseResult, Evaluation
 from promptvet.results import AnchorTest, Gain, Saving
 from promptvet.stats import by_group, is_below_zero, mean_over_cases, significant_losses, standard_error, winners_curse
 from promptvet.verdict.anchor import Anchoring
-from promptvet.verdict.decision import Breach, Claim, Decision, Evidence, Objections, decide, held_out_loss
+from promptvet.verdict.decision import (
+    Breach,
+    Claim,
+    Decision,
+    Evidence,
+    Objections,
+    decide,
+    held_out_loss,
+    next_look_power,
+)
 from promptvet.verdict.findings import (
     departed_losses,
     lasting_breaches,
@@ -49,6 +58,7 @@ from promptvet.verdict.looks import (
     scoring_parts,
     version_key,
 )
+from promptvet.verdict.power import Power, measured_noise
 from promptvet.verdict.shown import add_shown
 from promptvet_metrics import Case
 from promptvet_metrics.records import digest
@@ -91,6 +101,7 @@ class Judgement:
     anchor: AnchorTest | None
     holdout: Sides
     look: Look
+    power: Power
 
 
 @dataclass(frozen=True)
@@ -184,7 +195,19 @@ class HoldoutTest:
             anchoring.record_margin_test(gain_over_anchor if decision.verdict == "confirmed" else None)
         elif decision.verdict == "confirmed" and self.replaces_anchor:
             anchoring.record_better()
-        return Judgement(decision, evidence.gain, evidence.saving, evidence.anchor, holdout, look)
+        repeat = self.settings.confirm_repeat
+        power = replace(
+            next_look_power(evidence, self.claim), repeat=repeat, seen_repeat=repeat, noise=measured_noise(paired)
+        )
+        return Judgement(decision, evidence.gain, evidence.saving, evidence.anchor, holdout, look, power)
+
+    def _count_vetoes(self, sides: Sides) -> list[VetoCount]:
+        """Counts violations as `run.repeat` attempts would find them, so that `confirm.repeat` moves no allowance."""
+        attempts, objective = self.settings.run.repeat, self.scoring.objective
+        counts = count_vetoes(self.scoring.vetoes, sides.winner, sides.baseline)
+        if all(len(result.attempts) <= attempts for result in sides.winner.results.values()):
+            return counts
+        return [count if count.rule is True else in_attempts(count, *sides, objective, attempts) for count in counts]
 
     def _finalist_key(self, candidate: Candidate) -> str:
         return finalist_key(candidate, self.settings.model_name(candidate.model), self.fingerprint)
@@ -253,7 +276,7 @@ class HoldoutTest:
             draws=paired.draws(group_of),
             cases=len(pooled.judged),
             observation_of=observation_of,
-            vetoes=count_vetoes(self.scoring.vetoes, pooled.holdout.winner, pooled.holdout.baseline),
+            vetoes=self._count_vetoes(pooled.holdout),
             worse_slices=worse_slices(paired, self.settings.cases.slices, group_of, alpha, self.claim.margin),
             saving=None if self.claim.needs_gain else proven_saving(paired, group_of, alpha),
             anchor=None if self.claim.needs_gain else anchoring.test(group_of, alpha),
@@ -277,7 +300,7 @@ class HoldoutTest:
             evidence,
             objections=self._objections(finalist, pooled.past_looks, locks),
             departed=by_group(losses.values()),
-            vetoes_with_shown=count_vetoes(self.scoring.vetoes, with_shown.winner, with_shown.baseline),
+            vetoes_with_shown=self._count_vetoes(with_shown),
         )
 
     def _objections(self, finalist: Finalist, past_looks: Sequence[Look], locks: Locks) -> Objections:

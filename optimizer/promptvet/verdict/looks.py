@@ -185,9 +185,13 @@ def evidence_hash(sides: Sides, fingerprint: Mapping[str, str]) -> str:
     return digest([sides.baseline.candidate.id, sides.winner.candidate.id, scoring_parts(fingerprint), answers])
 
 
-def pair_scope(baseline_id: str, finalist_id: str) -> str:
-    """Returns the cache namespace for the held-out replies of one baseline and finalist. No other pair shares it."""
-    return f"pair {digest([baseline_id, finalist_id])}"
+def pair_scope(baseline_id: str, finalist_id: str, repeat: int | None = None) -> str:
+    """Returns the cache namespace for the held-out replies of one baseline and finalist. No other pair shares it.
+
+    Nor does a look with a `repeat` of its own, which is no exact repeat, and so must ask afresh.
+    """
+    pair = [baseline_id, finalist_id]
+    return f"pair {digest([*pair, repeat] if repeat else pair)}"
 
 
 def repeated_runs(

@@ -31,6 +31,7 @@ from promptvet.results import ModelPrice
 from promptvet.runs.budget import (
     calls_per_case,
     has_tool_loop,
+    held_out_scorings,
     proposer_tokens,
     search_budget,
     search_cases,
@@ -208,7 +209,7 @@ def expected_cost(experiment: Experiment) -> ExpectedCost:
     usd = sum(costs) if roles and len(costs) == len(roles) else None
 
     # Whichever cap comes first stops the search, and so lowers both figures.
-    budget = search_budget(experiment)
+    budget = search_budget(experiment) if experiment.cases.train else experiment.settings.budget
     affordable = min(1, (budget.calls or math.inf) / max(1, calls))
     if usd:
         affordable = min(affordable, (budget.usd or math.inf) / usd)
@@ -230,7 +231,7 @@ class _SearchSize(NamedTuple):
 def _expected_calls(experiment: Experiment) -> dict[str, float]:
     """Returns the calls of a typical search, by role."""
     settings = experiment.settings
-    per_case = calls_per_case(settings, experiment.scoring, experiment.cases.train)
+    per_case = calls_per_case(settings, experiment.scoring, experiment.cases.typical)
     agent_calls = per_case.usual_agent - per_case.user
     if has_tool_loop(settings):
         # The budget's forecast takes two steps for any tool loop, but one with more tools tends to be longer.
@@ -250,7 +251,9 @@ def _expected_calls(experiment: Experiment) -> dict[str, float]:
 def _typical_search(experiment: Experiment, calls_per_scoring: float) -> _SearchSize:
     """Returns the size of a typical search, including the baseline's scoring and the confirmation."""
     train = len(search_cases(experiment))
-    confirmation = 2 * len(experiment.cases.holdout)
+    confirmation = held_out_scorings(experiment.settings, 2 * len(experiment.cases.holdout))
+    if not train:
+        return _SearchSize(confirmation, 0)
     affordable = (search_budget(experiment).calls or 0) / calls_per_scoring
     room = TYPICAL_SHARE_OF_BUDGET * max(0, affordable - train - confirmation)
     if experiment.settings.search.strategy == "random-examples":
@@ -446,7 +449,7 @@ def _tokens_added_by_search(experiment: Experiment) -> float:
 def _case_tokens(experiment: Experiment) -> float:
     """Returns the mean length of a case's input, with the fields that the prompt shows."""
     shown = experiment.cases.identity.shown
-    sample = experiment.cases.train[:SAMPLED_CASES]
+    sample = experiment.cases.typical[:SAMPLED_CASES]
     texts = [case.text + " ".join(map(as_text, shown(case).values())) for case in sample]
     return MESSAGE_FRAME_TOKENS + fmean(map(_tokens, texts))
 

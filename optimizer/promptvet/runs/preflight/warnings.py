@@ -10,7 +10,6 @@ The file has three sections:
 A `Plan` is an experiment with the claim to be tested and its baseline. A `Notice` is a translatable message.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -32,7 +31,7 @@ from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet.runs.budget import check_search_budget
 from promptvet.runs.experiment import Experiment, Plan
-from promptvet.runs.preflight.case_checks import template_warnings
+from promptvet.runs.preflight.case_checks import MAX_REPEATED_ATTEMPTS, template_warnings
 from promptvet.runs.preflight.estimate import price_warnings
 from promptvet.runs.preflight.judges import judge_warnings
 from promptvet.stats import cases_to_show_a_loss, smallest_gain, unseen_rate
@@ -71,6 +70,20 @@ def check_has_train(experiment: Experiment, fix: Notice) -> None:
     """Raises InputError if every case is held out."""
     if not experiment.cases.train:
         raise InputError(Notice("warning.no_train", fix=fix))
+
+
+def check_repeat(experiment: Experiment) -> None:
+    """Raises InputError if `confirm.repeat` is too low for the objective or a veto's allowance, or far too high."""
+    settings, scoring = experiment.settings, experiment.scoring
+    repeat = settings.confirm.repeat
+    if not repeat:
+        return
+    if repeat < scoring.objective.attempts_needed:
+        raise InputError(Notice("warning.repeat_for_objective", needed=scoring.objective.attempts_needed))
+    if repeat < settings.run.repeat and any(rule is not True for rule in scoring.vetoes.values()):
+        raise InputError(Notice("warning.repeat_for_veto", needed=settings.run.repeat))
+    if repeat > 1 and repeat * len(experiment.cases.holdout) > MAX_REPEATED_ATTEMPTS:
+        raise InputError(Notice("warning.repeat_too_high", most=MAX_REPEATED_ATTEMPTS))
 
 
 def check_can_confirm(plan: Plan) -> None:
@@ -137,7 +150,8 @@ def next_look(plan: Plan, past: PastRuns) -> PlannedLook:
 def describe_power(plan: Plan, look: PlannedLook) -> tuple[Notice, bool]:
     """Returns a message on what a look can confirm, and whether to show the message as a warning.
 
-    It is a warning if the cases were looked at before, or are too few to confirm the claim at all.
+    It is a warning if the cases were looked at before, or are too few to confirm the claim at all. How many more are
+    needed depends on the scores, so that is left to the result (`runs/advice.py`).
     """
     confirm = plan.experiment.settings.confirm
     notes = [Notice("vet.look", number=look.number, alpha=look.alpha, cases=look.cases)]
@@ -152,12 +166,8 @@ def describe_power(plan: Plan, look: PlannedLook) -> tuple[Notice, bool]:
         notes.append(
             Notice("vet.fits_margin" if can_confirm else "vet.misses_margin", loss=loss, margin=confirm.margin)
         )
-        if not can_confirm and 0 < confirm.margin < 1:
-            # The smallest n for which (1 - margin) ** n < alpha.
-            needed = math.floor(math.log(look.alpha) / math.log(1 - confirm.margin)) + 1
-            notes.append(Notice("vet.cases_for_margin", cases=needed - look.cases))
     if look.number > 1:
-        notes.append(Notice("vet.restore", cases=look.fresh, alpha=confirm.alpha))
+        notes.append(Notice("vet.restore_at_half", alpha=confirm.alpha))
     return Notice("vet.outlook", notes=notes), look.number > 1 or not can_confirm
 
 
