@@ -154,6 +154,8 @@ def _step_after_verdict(result: OptimizeResult) -> str:
             return "train_only" if is_train_only(result) else "no_cheaper"
         case "inconclusive" if not result.winner:
             return "train_only"
+        case "inconclusive" if {"advice.repeat", "advice.repeat_by_confirm"} & set(map(kind_of, result.reasons)):
+            return "repeat"
         case "inconclusive" if result.saved_scores:
             return "unproven_by_saved"
         case "inconclusive" if is_short_of_min_gain(result):

@@ -1,6 +1,7 @@
 line: 'Next: {step}'
 confirmed: 'promptvet export {run}, or add --git-branch NAME to commit it'
 inconclusive: 'collect fresh cases, then promptvet confirm {run} --cases FILE'
+repeat: 'run it again with more attempts, by the command above, or collect fresh cases'
 unproven_by_saved: 'improve the prompt, or save more cases while the old model answers. Then run it again'
 train_only: 'edit and try again, or leave out --train-only for a verdict'
 no_cheaper: 'keep the current version, or try a cheaper model'

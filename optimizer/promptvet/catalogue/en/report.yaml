@@ -50,8 +50,9 @@ tokens_per_1000: Tokens for 1,000 cases
 cases: Cases
 errors: Errors
 gain: Gain
-gain_text: "On held-out cases the gain is {mean:+.3f}, with a {level:.4g}% interval of {low:+.3f} to {high:+.3f}: {better} got better and {worse} worse. On train it is {train:+.3f}."
+gain_text: "On held-out cases the gain is {mean:+.3f}, with a {level:.4g}% interval of {low:+.3f} to {high:+.3f}: {better} got better and {worse} worse."
 case_by_case: "Counted one by one, and not by group, {better} held-out cases went up and {worse} down."
+gain_on_train: " On train it is {:+.3f}."
 gain_despite_veto: No gain makes up for a broken veto.
 gain_note: Scores run from 0 to 1. The new version was chosen on the train cases, so only the held-out ones are evidence.
 gain_axis: Gain over the old version
@@ -126,4 +127,4 @@ data: Data
 if_no_worse:
   moves: {better: "{0} up", worse: "{0} down"}
   directions: {worse: Down, better: Up, moved: Metrics moved, failing: Failing, passing: Passing}
-  gain_text: "On held-out cases the change is {mean:+.3f}, with a {level:.4g}% interval of {low:+.3f} to {high:+.3f}: {better} went up and {worse} down. On train it is {train:+.3f}."
+  gain_text: "On held-out cases the change is {mean:+.3f}, with a {level:.4g}% interval of {low:+.3f} to {high:+.3f}: {better} went up and {worse} down."

@@ -1,6 +1,7 @@
 line: '下一步：{step}'
 confirmed: '运行 promptvet export {run}；加上 --git-branch NAME 则提交到新分支'
 inconclusive: '收集一批新用例，再运行 promptvet confirm {run} --cases FILE'
+repeat: '用上面的命令增加尝试次数后重新运行，或收集一批新用例'
 unproven_by_saved: '改进提示词，或趁旧模型仍可调用时保存更多用例的得分，然后重新运行'
 train_only: '继续修改后再试，或去掉 --train-only 以得到正式结论'
 no_cheaper: '保留当前版本，或换一个更便宜的模型再试'

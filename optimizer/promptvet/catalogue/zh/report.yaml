@@ -50,8 +50,9 @@ tokens_per_1000: 每千条用例的 token 数
 cases: 用例数
 errors: 出错数
 gain: 提升
-gain_text: "留出集上的提升为 {mean:+.3f}，{level:.4g}% 区间为 {low:+.3f} 至 {high:+.3f}：{better} 条变好，{worse} 条变差。训练集上的提升为 {train:+.3f}。"
+gain_text: "留出集上的提升为 {mean:+.3f}，{level:.4g}% 区间为 {low:+.3f} 至 {high:+.3f}：{better} 条变好，{worse} 条变差。"
 case_by_case: "若不按组合并而逐条计数，留出用例中有 {better} 条上升，{worse} 条下降。"
+gain_on_train: "训练集上的提升为 {:+.3f}。"
 gain_despite_veto: 提升再大，也不能抵消对否决项的违反。
 gain_note: 得分范围为 0 到 1。新版本是根据训练集选出的，因此只有留出集的结果可作为证据。
 gain_axis: 相对旧版本的提升
@@ -126,4 +127,4 @@ data: 数据
 if_no_worse:
   moves: {better: "{0} 条上升", worse: "{0} 条下降"}
   directions: {worse: 下降, better: 上升, moved: 指标有变, failing: 失败, passing: 通过}
-  gain_text: "留出集上的变化为 {mean:+.3f}，{level:.4g}% 区间为 {low:+.3f} 至 {high:+.3f}：{better} 条上升，{worse} 条下降。训练集上的变化为 {train:+.3f}。"
+  gain_text: "留出集上的变化为 {mean:+.3f}，{level:.4g}% 区间为 {low:+.3f} 至 {high:+.3f}：{better} 条上升，{worse} 条下降。"

@@ -72,7 +72,7 @@ def versions_in(run: Run, trials: Sequence[TrialResult]) -> Versions:
             SplitResults("holdout", holdout["baseline"], holdout["winner"]),
             SplitResults("train", train["baseline"], train["winner"]),
         ]
-        return Versions(result.baseline, result.winner, splits)
+        return Versions(result.baseline, result.winner, [split for split in splits if split.after.results])
     if is_train_only(result):
         # The chosen candidate is not stored as a winner, so its results come from its trial. Trial 0 is the baseline.
         trial = next(trial for trial in trials if trial.kept and trial.number > 0)
@@ -257,7 +257,8 @@ def draw_charts(run: Run, trials: Sequence[TrialResult], words: Words) -> dict[s
     # The browser draws the text, so it does not matter which characters matplotlib's font lacks.
     with matplotlib.rc_context(CHART_STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
         if isinstance(run.result, OptimizeResult) and run.result.gain and run.findings:
-            charts["gain"] = _as_svg(_gain_chart(run.result.gain, run.findings.train_gain, words))
+            train_gain = run.findings.train_gain if run.result.baseline.train.cases else None
+            charts["gain"] = _as_svg(_gain_chart(run.result.gain, train_gain, words))
         # `vet` has a table of its challengers instead.
         if len(scored) > 1 and not isinstance(run.result, VetResult):
             charts["calls"] = _as_svg(_score_by_calls_chart(scored, words))
@@ -265,16 +266,19 @@ def draw_charts(run: Run, trials: Sequence[TrialResult], words: Words) -> dict[s
     return charts
 
 
-def _gain_chart(gain: Gain, train_gain: float, words: Words) -> Axes:
+def _gain_chart(gain: Gain, train_gain: float | None, words: Words) -> Axes:
     """Draws the held-out gain with its interval, below the gain on train."""
     axes = _new_axes(height_inches=1.5)
     axes.axvline(0, color=GREY, linewidth=0.8)
     # The train gain is drawn at y = 1, and the held-out gain at y = 0.
-    axes.plot([train_gain], [1], "o", color=GREY)
+    labels = [words["holdout"]]
+    if train_gain is not None:
+        axes.plot([train_gain], [1], "o", color=GREY)
+        labels.append(words["train"])
     axes.plot([gain.low, gain.high], [0, 0], "|-", color=BLUE, linewidth=2, markersize=10)
     axes.plot([gain.mean], [0], "o", color=BLUE)
-    axes.set_yticks([0, 1], [words["holdout"], words["train"]])
-    axes.set(ylim=(-0.6, 1.6), xlabel=words["gain_axis"])
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set(ylim=(-0.6, len(labels) - 0.4), xlabel=words["gain_axis"])
     axes.locator_params(axis="x", nbins=5)
     axes.spines["left"].set_visible(False)
     axes.tick_params(left=False)

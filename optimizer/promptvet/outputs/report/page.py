@@ -130,7 +130,7 @@ def _context(
         "other_warnings": [warning for warning in run.warnings if weight_of(warning) == "aside"],
         "next_step": headline.next_step or wording.next_step(result, _path_for_command(Path(run.experiment))),
         "breaches": run.findings.decision.breaches if run.findings else [],
-        "challengers": result.challengers if isinstance(result, VetResult) else [],
+        "challengers": result.challengers if isinstance(result, VetResult) and result.baseline.train.cases else [],
         "versions": versions,
         "settings": wording.changed_settings(versions.old, versions.new) if versions.old else [],
         "changes": prompt_changes(versions.old.prompts, versions.new.prompts) if versions.old else [],

@@ -293,7 +293,8 @@ def _add_verdict(entry: MlflowRun, result: OptimizeResult, findings: Findings, f
     entry.add_metrics({"trials": result.trials})
     for name, side in (("baseline", result.baseline), ("winner", result.winner)):
         if side:
-            entry.add_summary(side.train, f"{name}.train.")
+            if side.train.cases:
+                entry.add_summary(side.train, f"{name}.train.")
             entry.add_prompts(side.prompts, files, name)
         if side and side.holdout:
             entry.add_summary(side.holdout, f"{name}.holdout.")
