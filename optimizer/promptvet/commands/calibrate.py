@@ -18,7 +18,7 @@ from os import PathLike
 from pathlib import Path
 
 from promptvet.cases.files import case_file, check_writable
-from promptvet.cases.lock import LockedCalibration, open_lock
+from promptvet.cases.lock import LockedCalibration
 from promptvet.config.files import encoding_option
 from promptvet.errors import EvaluationError, InputError, OutOfBudget
 from promptvet.evaluation.calibration import assessment, probes
@@ -35,6 +35,7 @@ from promptvet.runs.ledger import Ledger
 from promptvet.runs.preflight.judges import calibration_key
 from promptvet.runs.preflight.loading import open_experiment
 from promptvet.runs.session import Watcher, Workers, new_id
+from promptvet.verdict.locks import update_locks
 from promptvet_metrics.rubrics import Pairwise
 
 PROBED_ROWS = 50
@@ -195,17 +196,18 @@ def _record_in_lock(
 
     A metric can have two groups of rows, single answers and pairs. It is recorded as passed only if both groups passed.
     """
-    with open_lock(experiment.lock_path) as lock:
-        for rows in groups:
-            metric_results = [result for result in results if result.metric == rows[0].name]
-            if any(result.errors for result in metric_results):
-                continue
-            record = LockedCalibration(
-                metric=rows[0].name,
-                date=date.today().isoformat(),
-                rows=sum(result.rows for result in metric_results),
-                passed=all(result.passed for result in metric_results),
-                weakness=next(filter(None, map(assessment.weakness, metric_results)), None),
-            )
-            for row in rows:
-                lock.calibrations[calibration_key(row.declared, experiment.settings)] = record
+    records = {}
+    for rows in groups:
+        metric_results = [result for result in results if result.metric == rows[0].name]
+        if any(result.errors for result in metric_results):
+            continue
+        record = LockedCalibration(
+            metric=rows[0].name,
+            date=date.today().isoformat(),
+            rows=sum(result.rows for result in metric_results),
+            passed=all(result.passed for result in metric_results),
+            weakness=next(filter(None, map(assessment.weakness, metric_results)), None),
+        )
+        for row in rows:
+            records[calibration_key(row.declared, experiment.settings)] = record
+    update_locks(experiment.lock_path, lambda locks: locks.own.calibrations.update(records), may_push=False)
