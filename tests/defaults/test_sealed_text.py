@@ -40,7 +40,7 @@ def model(request):
     asked = json.dumps(request["messages"])
     mark = f" {MARK}" if MARK in asked else ""
     if request["model"] == "judge":
-        return form(f"fine{mark}", verdict="yes")
+        return form(f"fine{mark}", verdict="pass")
     if request["model"] == "proposer":
         return "<prompt>Route it better, please.</prompt>"
     if "rude" in request.prompt and request.number == 107:
@@ -81,7 +81,7 @@ def seal(project):
 
 def vet(project, *options):
     ran = project.run(*VET, "--json", *options)
-    assert ran.out, ran.err
+    assert "verdict" in ran.json, ran.err
     return ran.json
 
 
@@ -278,7 +278,7 @@ def respond(request):
     text = request["messages"][-1]["content"]
     print(text)
     atexit.register(print, text)
-    return {"output": str(request["prompts"]) + text, "data": {"seen": text}, "model": text}
+    return {"output": str(request["prompts"]) + text, "data": {"seen": text}}
 """
     referee.write("agent.py", agent)
     referee.configure(agent={"python": "agent.py:respond"})

@@ -211,7 +211,8 @@ def _test_finalist(
                 check_agent_follows(plan, session, Sides(*on_all_cases))
         on_shown = None
         if experiment.is_sealed and experiment.shown:
-            on_shown = Sides(*session.evaluate("confirm", [(side.candidate, experiment.shown) for side in asked]))
+            work = [(side.candidate, experiment.shown) for side in asked]
+            on_shown = Sides(*session.evaluate("confirm", work, lambda attempt: attempt.outage))
     test = HoldoutTest(
         run=session.run.id,
         claim=plan.claim,

@@ -21,10 +21,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
-from functools import cached_property
-from io import StringIO
+from functools import cache, cached_property
 from pathlib import Path
-from typing import cast
+from typing import TextIO, cast
 
 from promptvet.cases.identity import bare
 from promptvet.errors import EvaluationError, InputError, OutOfBudget
@@ -173,22 +172,27 @@ def silenced() -> Iterator[None]:
     """Discards all that this process, or one that it starts, prints, logs or warns of within the block."""
     streams = [stream for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__) if stream]
     with ExitStack() as stack:
-        nowhere = stack.enter_context(Path(os.devnull).open("wb"))
         for stream in streams:
             stream.flush()
         for descriptor in (1, 2):
             original = os.dup(descriptor)
             stack.callback(os.close, original)
             stack.callback(os.dup2, original, descriptor)
-            os.dup2(nowhere.fileno(), descriptor)
+            os.dup2(_nowhere().fileno(), descriptor)
         for stream in streams:
             stack.callback(stream.flush)
-        stack.enter_context(redirect_stdout(StringIO()))
-        stack.enter_context(redirect_stderr(StringIO()))
+        stack.enter_context(redirect_stdout(_nowhere()))
+        stack.enter_context(redirect_stderr(_nowhere()))
         stack.enter_context(warnings.catch_warnings(record=True))
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
         yield
+
+
+# Never closed, since a metric may keep the stream that it found.
+@cache
+def _nowhere() -> TextIO:
+    return Path(os.devnull).open("w", encoding="utf-8", errors="replace")
 
 
 def _stand_ins(names: Sequence[str]) -> dict[str, str]:

@@ -302,7 +302,11 @@ class Journal:
     def evaluated_in_train(self) -> list[CaseResult]:
         """Returns a result for each case that an `eval` has scored in train."""
         results = {}
-        for run in (self.run(header.id) for header in self.headers(["eval"]) if header.split != "holdout"):
+        for header in self.headers(["eval"]):
+            with self._reading() as reader:
+                run = reader.run(header.id, None) if header.split != "holdout" else None
+            if not run:
+                continue
             scored = run.evaluation.results if run.evaluation else {}
             results |= {
                 (result.group, result.content): result
