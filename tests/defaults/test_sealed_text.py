@@ -2,6 +2,8 @@
 
 import json
 import sqlite3
+import subprocess
+import sys
 import threading
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,7 +14,7 @@ import promptvet
 from promptvet.cases.lock import read_lock
 from promptvet.runs.journal.records import run_lock
 from promptvet.runs.journal.store import open_journal
-from support import PATIENCE_SECONDS, Raw, arguments_of, form, kinds, stored_text, tickets
+from support import PATIENCE_SECONDS, WITHOUT_MLFLOW, Raw, arguments_of, form, kinds, stored_text, tickets
 
 MARK = "zqxmark"
 KEY = "the holder's own key"
@@ -200,6 +202,7 @@ def test_sealing_names_the_runs_to_delete_from_a_remote_mlflow(referee):
     assert run in "".join(referee.run("seal", "experiment.yaml").err.split())
 
 
+@pytest.mark.slow
 def test_only_the_holder_sees_the_cases_that_break_a_veto(referee):
     referee.write("better.md", "Route it better, and be rude.")
     seal(referee)
@@ -231,6 +234,29 @@ def test_only_the_holder_sees_the_cases_that_break_a_veto(referee):
     assert_private(referee)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["macro_f1", {"recall": "billing", "max_false_positive_rate": 0.5}], ids=str)
+def test_a_label_that_only_sealed_cases_have_is_not_named(referee, objective):
+    referee.write("holdout.jsonl", [*marked(range(100, 110)), *tickets(range(300, 312), note=str, city=str)])
+    referee.configure(objective=objective)
+    seal(referee)
+    assert len(vet(referee)["winner"]["holdout"]["confusion"]) == 6
+    referee.eval("--split", "all", "--save-baseline", "baseline.json")
+    read_every_run(referee)
+    assert_private(referee)
+
+
+@pytest.mark.slow
+def test_the_pytest_helper_shows_no_sealed_case(referee):
+    seal(referee)
+    tests = "from promptvet.testing import case_tests\ntest_all = case_tests('experiment.yaml', split='all')"
+    referee.write("test_cases.py", f"{WITHOUT_MLFLOW}\n{tests}")
+    ran = subprocess.run([sys.executable, "-m", "pytest", "-rA"], capture_output=True, text=True, check=False)
+    assert "32 failed" in ran.stdout
+    referee.printed += [ran.stdout, ran.stderr]
+    assert_private(referee)
+
+
 def test_without_a_broken_veto_every_case_is_revealed(referee):
     seal(referee)
     referee.eval("--split", "holdout")
@@ -251,6 +277,7 @@ def test_an_error_gives_no_cause(referee, status, failing):
     assert_private(referee)
 
 
+@pytest.mark.slow
 def test_a_slice_that_only_sealed_cases_have_is_not_named(referee):
     referee.write(
         "holdout.jsonl", [*marked(range(100, 112)), *tickets(range(300, 360), note=str, city=lambda n: "Oslo")]

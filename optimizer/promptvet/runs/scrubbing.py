@@ -136,7 +136,9 @@ def _scrub_mlflow(journal: Journal, runs: Sequence[RunHeader]) -> None:
     by_uri = defaultdict(list)
     for run in runs:
         if UNSCRUBBED in journal.mirrored(run.id):
-            by_uri[run.tracking_uri].append(run.id)
+            # This waits for a process that is still copying the run as it was.
+            with mirror_lock(journal.home, run.id):
+                by_uri[run.tracking_uri].append(run.id)
     for uri, run_ids in by_uri.items():
         path = Path(uri.removeprefix(SQLITE))
         try:
@@ -146,9 +148,7 @@ def _scrub_mlflow(journal: Journal, runs: Sequence[RunHeader]) -> None:
                 with closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as store:
                     store.execute("PRAGMA foreign_keys = ON")
                     for run_id in run_ids:
-                        # This waits for a process that is still copying the run as it was.
-                        with mirror_lock(journal.home, run_id):
-                            _scrub_copy(store, journal, run_id)
+                        _scrub_copy(store, journal, run_id)
                     store.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
             (journal.home / "mlflow.log").unlink(missing_ok=True)
         except (sqlite3.Error, OSError) as error:
