@@ -22,7 +22,7 @@ from promptvet.cases.sealed import holders_folder
 from promptvet.errors import InputError
 from promptvet.notices import kind_of
 from promptvet.runs.preflight.loading import open_experiment
-from support import arguments_of, kinds, right_when, stored_text, tickets
+from support import LABELS, arguments_of, form, kinds, right_when, stored_text, tickets
 
 KEY = "a key of the holder"
 FILE = "experiment.yaml"
@@ -559,3 +559,34 @@ def test_a_forged_lock_moves_no_case_and_anchors_nothing(project):
 
     assert (result.winner.holdout.cases, result.anchor.run) == (40, result.run)
     assert all(kind_of(reason) != "verdict.left_out" for reason in result.reasons)
+
+
+def test_a_failed_calibration_cannot_be_forged_into_a_pass(project):
+    project.configure(metrics={"tone": {"type": "llm-rubric", "value": "Is polite."}})
+    project.write("labels.jsonl", [{"input": f"Hi {n}", "output": f"Go {n}", "label": n % 2} for n in range(30)])
+    project.server.script = lambda request: form(score="1", verdict="pass")
+    seal()
+    with holder():
+        assert not promptvet.calibrate(FILE, labels="labels.jsonl", probe=0).passed
+    calibrations = json.loads(Path("experiment.lock").read_text())["calibrations"]
+    edit_lock(calibrations={key: record | {"passed": True} for key, record in calibrations.items()})
+
+    assert kinds(refusal(project)) == ["list.named"]
+
+
+@pytest.mark.slow
+def test_the_sealed_file_is_in_no_copy_and_is_no_code(project, git_identity):
+    agent = "import os\ndef answer(text):\n    assert not os.path.exists('experiment.sealed')\n    return {}\n"
+    project.write("agent.py", agent.format("'unsure'"))
+    project.configure(agent={"python": "agent.py:answer", "args": ["{{input}}"], "worktree": True}, prompt=None)
+    git("init")
+    git("add", ".")
+    git("commit", "-m", "Start")
+    seal()
+    project.write("agent.py", agent.format(f"{LABELS}[int(text.split()[2]) % 3]"))
+
+    with holder():
+        result = promptvet.vet(FILE, against="HEAD")
+
+    assert result.verdict == "confirmed"
+    assert result.code_diff.count("diff --git") == 1

@@ -14,10 +14,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from promptvet.cases.fields import DRAFT, status_of
+from promptvet.cases.fields import DRAFT, REJECTED, status_of
 from promptvet.cases.files import CaseFile, Row, case_file, without_empty_fields
 from promptvet.cases.identity import CaseIdentity, input_hash
-from promptvet.cases.lock import exclusive_access, lock_path, open_lock
+from promptvet.cases.lock import exclusive_access, lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseEntry
 from promptvet.cases.sealed import Contents, Seal, SealedRow, holders_file, note_sealed_at, require_seal, sealed_path
 from promptvet.cases.split import CaseSet, excluding, with_their_groups
@@ -44,7 +44,6 @@ from promptvet.runs.preflight.loading import (
 from promptvet.runs.preflight.seal_checks import (
     changes_since,
     check_can_hide,
-    check_seal_not_lost,
     unusable_ids,
     warn_of_leftovers,
 )
@@ -102,7 +101,6 @@ def sealing(experiment: str | PathLike[str]) -> Iterator[Sealed]:
         if not holders_key() and key_file.exists():
             new_key = read_text(key_file)
         elif not holders_key() and not sealed_path(source.path).exists():
-            check_seal_not_lost(source.path)
             new_key = secrets.token_hex(20)
             key_file.parent.mkdir(parents=True, exist_ok=True)
             old_mask = os.umask(0o077)
@@ -124,6 +122,8 @@ def _seal(source: Source, new_key: str | None) -> Sealed:
     if earlier:
         # An earlier command may have been cut short. Its rows must not be loaded as train.
         _finish(source, earlier)
+    elif read_lock(lock_path(source.path)).sealed:
+        raise InputError(Notice("sealing.missing", file=str(sealed_path(source.path))))
     elif len(key) < MIN_KEY_CHARS:
         raise InputError(Notice("sealing.short_key", least=MIN_KEY_CHARS))
     loaded = open_experiment(source.path, searching=False, calling=False, warn=warnings.add)
@@ -174,8 +174,9 @@ def _with_new_held_out(experiment: Experiment, warn: Warn) -> Experiment:
     is_drawn = not holdout_patterns(source)
     with past_runs() as past:
         trained = {*lock.train.values(), *(input_hash(result.case) for result in past.evaluated_in_train())}
-    known_ids = {case.id for case in cases.rejected + ([] if is_drawn else cases.train)}
-    fresh = [entry for entry in entries if entry.case.id not in known_ids and input_hash(entry.case) not in trained]
+    train_ids = set() if is_drawn else {case.id for case in cases.train}
+    unused = [entry for entry in entries if entry.case.id not in train_ids and input_hash(entry.case) not in trained]
+    fresh = [entry for entry in unused if status_of(entry.case) != REJECTED]
     if not fresh or source.settings.cases.holdout == 0:
         return experiment
     new = [entry.case for entry in fresh]
@@ -237,6 +238,7 @@ def add_to_seal(experiment: PartialExperiment, sealed: Seal, cases: CaseSet) -> 
     scoring = check_cases(source, experiment.baseline, experiment.metrics, entries, calling=False, is_whole=False)
     check_can_hide(source, scoring, cases.holdout, cases.train)
     sealed.save()
+    note_sealed_at(source.path, sealed.contents.sealed_at)
     warn_of_leftovers(source, cases, _case_files(source), experiment.warn)
 
 

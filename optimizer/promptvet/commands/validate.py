@@ -10,6 +10,7 @@ proposer, judge and so on), so that a wrong key or an unsupported parameter show
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from os import PathLike
+from statistics import median_low
 from typing import Literal
 
 from promptvet.cases.fields import SimulatedCase, steps_of
@@ -41,6 +42,8 @@ from promptvet.runs.preflight.warnings import (
 )
 from promptvet.runs.session import Watcher, Workers, open_agent
 from promptvet.stats import smallest_gain, unseen_rate
+from promptvet.verdict.locks import read_locks
+from promptvet.verdict.looks import alpha_at
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import Message
 from promptvet_metrics.tool_calls import calls_in
@@ -65,19 +68,18 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
     if loaded.code:
         _check_starts_in_copy(loaded)
     pings = _ping_models(loaded) if ping else []
+    if loaded.locked_away:
+        return _without_key(loaded, pings)
     # A look is one significance test on the held-out cases. Earlier looks make the next one's alpha stricter.
     with past_runs() as past:
         look = next_look(plan, past)
-    warnings = [] if loaded.locked_away else search_warnings(plan, look)
+    warnings = search_warnings(plan, look)
     warn_of_changed_goal(loaded, warnings.append)
 
     ready_for: Literal["optimize", "vet", "eval"] | None = "optimize" if loaded.cases.train else "vet"
     try:
         check_judges(loaded)
-        if loaded.locked_away:
-            warnings.append(Notice("sealing.locked_away", count=loaded.locked_away))
-            ready_for = "eval"
-        elif ready_for == "vet":
+        if ready_for == "vet":
             check_can_change(loaded)
             check_can_confirm(plan)
         else:
@@ -92,9 +94,9 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
     expected = expected_cost(loaded)
     return Validation(
         name=loaded.source.name,
-        cases=len(cases.all) + loaded.locked_away,
+        cases=len(cases.train) + len(cases.holdout),
         train=len(cases.train),
-        holdout=len(cases.holdout) + loaded.locked_away,
+        holdout=len(cases.holdout),
         lock=str(loaded.lock_path),
         metrics=list(loaded.scoring.metric_by_name),
         vetoes=list(loaded.scoring.vetoes),
@@ -111,6 +113,35 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
         veto_rate_bound=unseen_rate(independent_cases, look.alpha) if loaded.scoring.vetoes else None,
         ready_for=ready_for,
         warnings=list(warnings),
+    )
+
+
+def _without_key(experiment: Experiment, pings: list[Ping]) -> Validation:
+    """Returns what is known of a sealed experiment without its key. No search can run, so none is forecast."""
+    warnings: list[str] = [Notice("sealing.locked_away", count=experiment.locked_away)]
+    warn_of_changed_goal(experiment, warnings.append)
+    looks = median_low(read_locks(experiment.lock_path).own.looked_at.values() or [0])
+    return Validation(
+        name=experiment.source.name,
+        cases=len(experiment.cases.train) + experiment.locked_away,
+        train=len(experiment.cases.train),
+        holdout=experiment.locked_away,
+        lock=str(experiment.lock_path),
+        metrics=list(experiment.scoring.metric_by_name),
+        vetoes=list(experiment.scoring.vetoes),
+        min_calls=0,
+        max_calls=0,
+        max_usd=None,
+        expected_calls=0,
+        expected_usd=None,
+        expected_from="typical",
+        prices=model_prices(experiment),
+        pings=pings,
+        alpha=alpha_at(looks + 1, experiment.settings.confirm.alpha),
+        smallest_gain=None,
+        veto_rate_bound=None,
+        ready_for="eval",
+        warnings=warnings,
     )
 
 

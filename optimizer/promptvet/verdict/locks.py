@@ -170,7 +170,8 @@ def _restore_evidence(lock: Lock, seal: Seal, tokens: list[str]) -> None:
     at_sealing = seal.contents.evidence.model_copy(deep=True)
     for copy in [at_sealing, *map(Lock.model_validate_json, filter(None, contents))]:
         lock.add_evidence(copy)
-        lock.calibrations |= copy.calibrations
+        records = [*lock.calibrations.items(), *copy.calibrations.items()]
+        lock.calibrations = dict(sorted(records, key=lambda record: record[1].date))
         lock.added |= copy.added
     lock.calibrations |= failed
     lock.train |= at_sealing.train

@@ -22,8 +22,7 @@ from promptvet.notices import Notice, Warn
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import past_runs
 from promptvet.runs.preflight.goal import files_of, goal_of, project_root, relative_name
-from promptvet.verdict.locks import read_locks, was_ever_sealed
-from promptvet.verdict.shown import shown_among
+from promptvet.verdict.locks import was_ever_sealed
 from promptvet_metrics import Case
 from promptvet_metrics.records import digest
 
@@ -43,11 +42,7 @@ def check_can_give_verdict(experiment: Experiment) -> None:
     problems = Problems()
     if changed := changes_since(seal, experiment):
         problems.append(Notice("sealing.changed", file=str(path), changes=some(changed)))
-    cases = experiment.cases
-    shown = shown_among(cases.holdout, cases.identity, read_locks(experiment.lock_path))
-    # A case that the holder has been shown counts as train, and so is among an earlier run's train cases.
-    in_train = experiment.with_shown([case for case in cases.holdout if case.id in shown]).shown
-    if knocked_out := set(unusable_ids(cases)).difference(seal.contents.left_out, (case.id for case in in_train)):
+    if knocked_out := set(unusable_ids(experiment.cases)) - set(seal.contents.left_out):
         problems.append(Notice("sealing.knocked_out", file=str(path), count=len(knocked_out)))
     if seal.contents.sealed_at < (last_sealed_at(path) or 0):
         problems.append(Notice("sealing.outdated", file=str(seal.path)))
