@@ -218,6 +218,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("command", ["seal", "unseal", "add"])
+@pytest.mark.slow
 def test_a_kill_at_any_write_loses_nothing(drawn, command, tmp_path_factory, monkeypatch):
     new = tmp_path_factory.mktemp("new") / "new.jsonl"
     case_file(new).save_new(tickets(range(200, 220)))
@@ -564,7 +565,7 @@ def test_a_forged_lock_moves_no_case_and_anchors_nothing(project):
 def test_a_failed_calibration_cannot_be_forged_into_a_pass(project):
     project.configure(metrics={"tone": {"type": "llm-rubric", "value": "Is polite."}})
     project.write("labels.jsonl", [{"input": f"Hi {n}", "output": f"Go {n}", "label": n % 2} for n in range(30)])
-    project.server.script = lambda request: form(score="1", verdict="pass")
+    project.server.script = lambda request: form(verdict="pass")
     seal()
     with holder():
         assert not promptvet.calibrate(FILE, labels="labels.jsonl", probe=0).passed

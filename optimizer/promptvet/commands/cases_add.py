@@ -15,20 +15,21 @@ lock file, which pins the split, records every move. A draft is a case that no p
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from pydantic import Field
 
-from promptvet.cases.fields import DRAFT, OWN_FIELDS, REJECTED, SOURCE_FIELD, Conversation, source_of, status_of
-from promptvet.cases.files import CaseFile, Row, Save, case_file, check_writable, header_key
+from promptvet.cases.fields import DRAFT, OWN_FIELDS, Conversation, status_of
+from promptvet.cases.files import CaseFile, Row, Save, case_file, check_writable
 from promptvet.cases.identity import input_hash
 from promptvet.cases.lock import exclusive_access, lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseEntry, CaseReader, root, variables
 from promptvet.cases.sealed import Seal, SealedRow, require_seal, sealed_path
-from promptvet.cases.split import CaseSet, excluding
+from promptvet.cases.split import excluding
+from promptvet.commands.incoming_cases import IncomingRow, answer_of, contradicts, read_incoming, without_repeats
 from promptvet.commands.sealing import add_to_seal
 from promptvet.config.approval import IMPORTED_FIELD
 from promptvet.config.loading import Source, read_source
@@ -53,7 +54,7 @@ from promptvet.runs.preflight.loading import (
 from promptvet.verdict.holdout import Splitter
 from promptvet_metrics import Case
 from promptvet_metrics.grounding import Grounded
-from promptvet_metrics.records import is_empty, normal, quote, reach
+from promptvet_metrics.records import is_empty
 
 # What `--from-run` takes for the newest run.
 LATEST = "latest"
@@ -79,14 +80,6 @@ class Added(Record, frozen=True):
     held_out: list[str] = Field(default_factory=list)
     drafts: list[str] = Field(default_factory=list)
     skipped: int = 0
-
-
-@dataclass(frozen=True)
-class _IncomingRow:
-    """A row to add: the `values` to write, and the case that they make, with the place that it came from."""
-
-    values: dict[str, Any]
-    entry: CaseEntry
 
 
 def add_cases(
@@ -229,14 +222,14 @@ def _add_to_train(experiment: Experiment, given: Sequence[Case], path: Path, sav
         # If the user gave other fields, those must match too for this to be an existing case.
         same = existing.get(identity.content(case) if given_case.fields else identity.question(case))
         if same:
-            if _contradicts(case, same):
+            if contradicts(case, same):
                 place = experiment.cases.locations[same.id]
-                raise InputError(f"{place}: has that input, and expects {_answer_of(same, experiment.cases)}. Edit it.")
+                raise InputError(f"{place}: has that input, and expects {answer_of(same, experiment.cases)}. Edit it.")
             present.append(same)
         elif isinstance(given_case, Conversation):
             raise InputError(f'Case "{given_case.id}" is a conversation from another file. Copy its row to {path}.')
         else:
-            new_rows.append(_IncomingRow(row, CaseEntry(case, "the new case")))
+            new_rows.append(IncomingRow(row, CaseEntry(case, "the new case")))
             missing_fields += [name for name in needed if not _is_given(name, given_case, case)]
 
     contents, added = _appended(experiment, path, new_rows)
@@ -256,16 +249,6 @@ def _add_to_train(experiment: Experiment, given: Sequence[Case], path: Path, sav
         moved=sorted(moved_ids),
         already=[case.id for case in present if case.id not in moved_ids],
     )
-
-
-def _contradicts(new: Case, known: Case) -> bool:
-    return new.expected is not None and normal(new.expected) != normal(known.expected)
-
-
-def _answer_of(case: Case, cases: CaseSet) -> str:
-    """Returns what a case expects, for an error message, which must not give away a held-out case's answer."""
-    is_held_out = any(other.id == case.id for other in cases.holdout_and(cases.returning_ids))
-    return "another answer" if is_held_out else quote(case.expected)
 
 
 def _needed_fields(experiment: Experiment) -> dict[str, str]:
@@ -329,8 +312,8 @@ def _add_file(
         raise InputError(f"--from: the experiment reads {file} already, so there is nothing to add.")
     if split and source.settings.cases.holdout == 0:
         raise InputError(f"--split: {source.place('cases', 'holdout')}: is 0. Raise it, or leave out --split.")
-    incoming = _read_incoming(experiment, file)
-    new_rows, present = _without_repeats(experiment, incoming)
+    incoming = read_incoming(experiment, file)
+    new_rows, present = without_repeats(experiment, incoming)
     contents, new = _appended(experiment, target, new_rows)
     approved = [case for case in new if status_of(case) != DRAFT]
     cases = experiment.cases
@@ -357,7 +340,10 @@ def _add_file(
     held_out_file = [*experiment.holdout_files(), target][0]
     rows_by_file = defaultdict(list)
     sealed_rows = []
-    as_written = _extend(experiment, target, new_rows)[1][-len(new) :] if seal and held_out else new_rows
+    # A sealed row is kept as it would read from its file, so that it has the same id once it is back there.
+    as_written: Sequence[Row | IncomingRow] = new_rows
+    if seal and held_out:
+        as_written = _extend(experiment, target, new_rows)[1][-len(new) :]
     for row, written, case in zip(new_rows, as_written, new, strict=True):
         if seal and case.id in held_out_ids:
             sealed_rows.append(SealedRow(id=case.id, file=relative_name(held_out_file, source), values=written.values))
@@ -384,80 +370,8 @@ def _add_file(
     )
 
 
-def _read_incoming(experiment: PartialExperiment, file: Path) -> list[_IncomingRow]:
-    """Returns the rows of a file, which may say `input` and `expected` where the experiment has its own names."""
-    reader = experiment.reader()
-    layout = replace(reader.layout, columns=[*reader.layout.columns, "input"], sheet=None)
-    columns = experiment.source.settings.cases.columns.model_dump()
-    incoming = []
-    problems = Problems()
-    for row in case_file(file, layout).read():
-        with problems.collect(row.place):
-            values = row.values
-            if isinstance(values, dict):
-                values = reader.normalize_keys(values)
-                renames = {usual: name for usual, name in columns.items() if reach(values, name) is None}
-                values = {renames.get(header_key(key), key): value for key, value in values.items()}
-            incoming.append(_IncomingRow(values, CaseEntry(reader.case(Row(row.place, values)), row.place)))
-    problems.raise_any()
-    return incoming
-
-
-def _without_repeats(
-    experiment: PartialExperiment, incoming: Sequence[_IncomingRow]
-) -> tuple[list[_IncomingRow], list[Case]]:
-    """Returns the rows that are new and not rejected, and the experiment's approved cases that other rows duplicate.
-
-    A row may name a skipped row as its source (the case that it was derived from). The source is then replaced by a
-    stand-in: the case that the skipped row duplicates, or else the skipped row's own source. This keeps related cases
-    in one group. Raises InputError for an id that is taken, or a duplicate that expects another answer.
-    """
-    cases = experiment.cases
-    content_of = cases.identity.content
-    known = {content_of(case): CaseEntry(case, cases.locations[case.id]) for case in [*cases.rejected, *cases.all]}
-    places = dict(cases.locations)
-    new_rows = []
-    present = {}
-    stand_ins: dict[str, str] = {}
-    problems = Problems()
-    for row in incoming:
-        case, place = row.entry.case, row.entry.place
-        original = known.get(content_of(case))
-        if original:
-            stand_ins[case.id] = original.case.id
-            if {status_of(case), status_of(original.case)} & {DRAFT, REJECTED}:
-                continue
-            if _contradicts(case, original.case):
-                answer = _answer_of(original.case, cases)
-                problems.append(f"{place}: {original.place} has that input, and expects {answer}. Edit one.")
-            elif original.case.id in cases.locations:
-                present[original.case.id] = original.case
-        elif status_of(case) == REJECTED:
-            stand_ins[case.id] = source_of(case) or case.id
-        else:
-            known[content_of(case)] = row.entry
-            if places.setdefault(case.id, place) != place:
-                problems.append(f'{place}: the id "{case.id}" is also used at {places[case.id]}. Give it another.')
-            new_rows.append(row)
-    problems.raise_any()
-    for row in new_rows:
-        source_id = source_of(row.entry.case)
-        if source_id and source_id in stand_ins:
-            row.values[SOURCE_FIELD] = _last_stand_in(source_id, stand_ins)
-    return new_rows, list(present.values())
-
-
-def _last_stand_in(case_id: str, stand_ins: Mapping[str, str]) -> str:
-    """Follows a chain of stand-ins to its end. A cycle stops the walk."""
-    visited = set()
-    while case_id in stand_ins and case_id not in visited:
-        visited.add(case_id)
-        case_id = stand_ins[case_id]
-    return case_id
-
-
 def _appended(
-    experiment: Experiment | PartialExperiment, path: Path, new_rows: Sequence[_IncomingRow]
+    experiment: Experiment | PartialExperiment, path: Path, new_rows: Sequence[IncomingRow]
 ) -> tuple[dict[Path, bytes], list[Case]]:
     """Returns what to save to add the rows to a file, and the new cases as they will be read from it.
 
@@ -492,7 +406,7 @@ def _appended(
 
 
 def _extend(
-    experiment: Experiment | PartialExperiment, path: Path, rows: Sequence[_IncomingRow]
+    experiment: Experiment | PartialExperiment, path: Path, rows: Sequence[IncomingRow]
 ) -> tuple[bytes, list[Row]]:
     """Returns a file's content with the rows added, and all its rows as they read back. A table may gain columns."""
     if not path.exists():

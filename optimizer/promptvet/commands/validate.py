@@ -31,7 +31,7 @@ from promptvet.runs.preflight.estimate import ModelRole, expected_cost, max_sear
 from promptvet.runs.preflight.experiment_checks import check_generator
 from promptvet.runs.preflight.judges import check_judges
 from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment
-from promptvet.runs.preflight.seal_checks import warn_of_changed_goal
+from promptvet.runs.preflight.seal_checks import goal_warnings
 from promptvet.runs.preflight.warnings import (
     check_can_change,
     check_can_confirm,
@@ -73,8 +73,7 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
     # A look is one significance test on the held-out cases. Earlier looks make the next one's alpha stricter.
     with past_runs() as past:
         look = next_look(plan, past)
-    warnings = search_warnings(plan, look)
-    warn_of_changed_goal(loaded, warnings.append)
+    warnings = [*goal_warnings(loaded), *search_warnings(plan, look)]
 
     ready_for: Literal["optimize", "vet", "eval"] | None = "optimize" if loaded.cases.train else "vet"
     try:
@@ -118,8 +117,6 @@ def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validati
 
 def _without_key(experiment: Experiment, pings: list[Ping]) -> Validation:
     """Returns what is known of a sealed experiment without its key. No search can run, so none is forecast."""
-    warnings: list[str] = [Notice("sealing.locked_away", count=experiment.locked_away)]
-    warn_of_changed_goal(experiment, warnings.append)
     looks = median_low(read_locks(experiment.lock_path).own.looked_at.values() or [0])
     return Validation(
         name=experiment.source.name,
@@ -141,7 +138,7 @@ def _without_key(experiment: Experiment, pings: list[Ping]) -> Validation:
         smallest_gain=None,
         veto_rate_bound=None,
         ready_for="eval",
-        warnings=warnings,
+        warnings=[*goal_warnings(experiment), Notice("sealing.locked_away", count=experiment.locked_away)],
     )
 
 

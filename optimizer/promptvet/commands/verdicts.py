@@ -26,7 +26,7 @@ from promptvet.runs.preflight.challengers import read_challengers, read_saved_ba
 from promptvet.runs.preflight.code import with_baseline_version, with_code
 from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment, with_cases_of
 from promptvet.runs.preflight.revision import at_revision
-from promptvet.runs.preflight.seal_checks import check_can_give_verdict, warn_of_changed_goal
+from promptvet.runs.preflight.seal_checks import check_can_give_verdict, goal_warnings
 from promptvet.runs.preflight.warnings import check_can_change
 from promptvet.runs.search_selector import Search
 from promptvet.runs.selectors import EarlierWinner, GivenChallengers, Invocation
@@ -131,7 +131,8 @@ def vet(
     if against is None or loaded.settings.agent.recorded:
         check_can_change(loaded)
     if train_only:
-        warn_of_changed_goal(loaded, warnings.add)
+        for warning in goal_warnings(loaded):
+            warnings.add(warning)
     else:
         check_can_give_verdict(loaded)
         check_can_record(loaded.lock_path)

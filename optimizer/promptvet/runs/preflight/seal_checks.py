@@ -61,13 +61,13 @@ def check_seal_not_lost(experiment: Path) -> None:
         raise InputError(Notice("sealing.missing", file=str(sealed_path(experiment))))
 
 
-def warn_of_changed_goal(experiment: Experiment, warn: Warn) -> None:
-    """Warns of what would bar a verdict on a sealed experiment, as far as that shows without the key."""
+def goal_warnings(experiment: Experiment) -> Iterator[Notice]:
+    """Yields what would bar a verdict on a sealed experiment, as far as that shows without the key."""
     path = experiment.source.path
     if file := read_sealed(path):
         changed = [name for name, hashed in goal_of(experiment).items() if file.goal.get(digest(name)) != hashed]
         if changed:
-            warn(Notice("sealing.changed", file=str(path), changes=some(_most_exact(changed))))
+            yield Notice("sealing.changed", file=str(path), changes=some(_most_exact(changed)))
 
 
 def changes_since(seal: Seal, experiment: Experiment) -> list[str]:
