@@ -257,6 +257,14 @@ def test_the_pytest_helper_shows_no_sealed_case(referee):
     assert_private(referee)
 
 
+def test_an_eval_that_breaks_a_veto_reveals_only_the_violations(referee):
+    referee.write("prompt.md", "Be rude.")
+    seal(referee)
+    assert referee.eval("--split", "holdout").code == 1
+    assert referee.run("report", "--reveal", "--out", "report.md").code == 0
+    assert (Path("report.md").read_text("utf-8").count(f"needs a team {MARK}"), shown_ids()) == (1, ["t107"])
+
+
 def test_without_a_broken_veto_every_case_is_revealed(referee):
     seal(referee)
     referee.eval("--split", "holdout")

@@ -17,7 +17,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import BaseModel, InstanceOf
 
 from promptvet.evaluation.objectives import MacroF1, Objective, Recall
-from promptvet.notices import Notice, Text
+from promptvet.notices import Text, kind_of, to_data
 from promptvet.records import Attempt, Evaluation, Record
 from promptvet.results import EvalResult, OptimizeResult, Prompts
 from promptvet.runs.journal.hiding import HiddenCases
@@ -148,8 +148,8 @@ class Run(RunHeader):
         if self.findings:
             return {breach.veto for breach in self.findings.decision.breaches}
         assert self.result
-        notices = [reason for reason in self.result.reasons if isinstance(reason, Notice)]
-        return {notice.arguments["breach"].arguments["veto"] for notice in notices if notice.kind == "gate.veto"}
+        failures = [to_data(reason) for reason in self.result.reasons if kind_of(reason) == "gate.veto"]
+        return {failure["arguments"]["breach"]["arguments"]["veto"] for failure in failures}
 
     def hidden_violators(self) -> list[str]:
         """Returns the ids of the hidden cases that count against a broken veto, by a violation or by an error."""

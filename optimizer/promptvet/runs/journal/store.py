@@ -301,7 +301,7 @@ class Journal:
 
     def evaluated_in_train(self) -> list[CaseResult]:
         """Returns a result for each case that an `eval` has scored in train."""
-        results = {}
+        results: dict[tuple[str, str], CaseResult] = {}
         for header in self.headers(["eval"]):
             with self._reading() as reader:
                 run = reader.run(header.id, None) if header.split != "holdout" else None
