@@ -58,7 +58,9 @@ def calibrate(
     # The result's `warnings` are about the judges. Those about this run are only logged.
     warn = log_warning
     loaded = _open_judged_experiment(experiment, warn)
-    label_set = read_labels(Path(labels), encoding_option(encoding), loaded.scoring, loaded.cases.all)
+    # A row borrows fields from the case that it names, and the judges' replies about those are cached in the clear.
+    cases = loaded.cases.train if loaded.is_sealed else loaded.cases.all
+    label_set = read_labels(Path(labels), encoding_option(encoding), loaded.scoring, cases)
     holdout_filter = HoldoutFilter(loaded.cases, loaded.scoring)
     groups = [(kind, _mark_held_out(rows, holdout_filter)) for (_, kind), rows in label_set.groups.items()]
     with _open_workers(loaded, watcher, warn) as workers:
