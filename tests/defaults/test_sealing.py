@@ -591,3 +591,20 @@ def test_the_sealed_file_is_in_no_copy_and_is_no_code(project, git_identity):
 
     assert result.verdict == "confirmed"
     assert result.code_diff.count("diff --git") == 1
+
+
+@pytest.mark.slow
+def test_the_evidence_branch_is_enough_for_a_fresh_ci_job(project, git_identity, tmp_path_factory, monkeypatch):
+    remote = tmp_path_factory.mktemp("remote")
+    git("init", "--bare", remote)
+    git("init")
+    git("remote", "add", "origin", remote)
+    seal()
+    monkeypatch.setenv("CI", "true")
+    vet()
+    project.forget()
+    shutil.rmtree(holders_folder())
+
+    assert next_alpha() == 0.025
+    Path("experiment.sealed").unlink()
+    assert kinds(refusal(project)) == ["sealing.missing"]
