@@ -11,6 +11,7 @@ PROGRAM = "python -m experiments.benchmarks"
 BENCHMARKS = {
     "demo": "the gain of a whole `optimize` on a local model",
     "false-verdicts": "how often a verdict is wrong, in simulation",
+    "small-sets": "how often 50 cases confirm a noisy agent's gain, by the number of attempts",
     "persistent-user": "how often a user who keeps trying gets a false `confirmed`",
     "racing": "racing against scoring everything",
     "comparison": "the search against other strategies, and its ablations",

@@ -110,14 +110,14 @@ def test_trying_on_train_costs_no_look_and_exports_nothing(edited, server):
     assert vet(edited, "--prompt", "edit.md").json["gain"]["alpha"] == 0.05
 
 
-def test_it_says_what_a_worn_look_can_confirm_and_the_cases_that_it_names_restore_it(edited):
+def test_it_says_what_a_worn_look_can_confirm_and_as_many_new_cases_restore_it(edited):
     vet(edited, "--prompt", "edit.md")
     edited.write("edit.md", "More MAGIC")
     vet(edited, "--prompt", "edit.md", "--no-worse", "--train-only")
     notes = arguments_of(promptvet.show().warnings, "vet.outlook")["notes"]
     assert arguments_of(notes, "vet.look") == {"number": 2, "cases": 40, "alpha": 0.025}
-    assert arguments_of(notes, "vet.cases_for_margin") == {"cases": 32}
-    assert arguments_of(notes, "vet.restore") == {"cases": 40, "alpha": 0.05}
+    assert arguments_of(notes, "vet.restore_at_half") == {"alpha": 0.05}
+    assert arguments_of(promptvet.show().reasons, "advice.add_cases")["needed"] == 32
     edited.write("holdout.jsonl", tickets(range(100, 180)))
     assert vet(edited, "--prompt", "edit.md").json["gain"]["alpha"] == 0.05
 

@@ -184,6 +184,20 @@ def verdict_on_model(runner, baseline, model, held_out, claim):
     return _verdict(runner, sides, held_out, claim, saving=saving)
 
 
+def verdict_on_attempts(before, after):
+    """Returns the verdict on the claim `better`. `before[case][attempt]` says whether the baseline passed."""
+    by_outcome = _attempts_by_outcome(None)
+
+    def evaluation(passes):
+        results = {}
+        for number, outcomes in enumerate(passes):
+            attempts = tuple(attempt for passed in outcomes for attempt in by_outcome[passed])
+            results[str(number)] = CaseResult(Case(str(number), ""), attempts, {})
+        return Evaluation(Candidate({}), results)
+
+    return _decide(evaluation(before), evaluation(after), "better")
+
+
 def _search(runner, **fields):
     task = Task(objective=BY_SCORE, vetoes={}, shown=lambda case: {}, metrics={}, tool_parts=[], **fields)
     (baseline,) = runner.score([(task.baseline, task.train)])
@@ -193,8 +207,12 @@ def _search(runner, **fields):
 def _verdict(runner, sides, held_out, claim, **findings):
     cases = runner.cases(held_out)
     baseline, finalist = runner.score([(candidate, cases) for candidate in sides])
+    return _decide(baseline, finalist, claim, **findings)
+
+
+def _decide(baseline, finalist, claim, **findings):
     draws = tuple(map(Draw, sorted(compare(baseline, finalist, BY_SCORE).differences())))
-    evidence = Evidence(_bounded_gain(draws), draws, len(cases), **findings)
+    evidence = Evidence(_bounded_gain(draws), draws, len(draws), **findings)
     return decide(evidence, Claim.named(claim, DEFAULTS)).verdict
 
 

@@ -17,6 +17,7 @@ from promptvet.runs.budget import SAFETY, calls_per_case, confirmation_scorings
 from promptvet.runs.experiment import Plan
 from promptvet.runs.preflight.warnings import PlannedLook
 from promptvet.runs.session import Session
+from promptvet.stats import standard_error
 from promptvet.verdict.looks import Sides
 from promptvet.verdict.power import Power, measured_noise
 
@@ -47,7 +48,9 @@ def power_from_train(plan: Plan, session: Session, train: Sides, look: PlannedLo
     )
     # Noise moves cases both ways, so an agent has little if no case rose or none fell.
     may_be_noisy = min(paired.differences()) < 0 < max(paired.differences())
-    if may_be_noisy and settings.run.repeat == 1 and not power.is_enough:
+    # The gain on train may be partly luck, so the held-out set is ample only if it would prove a smaller one too.
+    is_ample = replace(power, gain=power.gain - standard_error(paired.differences())).is_enough
+    if may_be_noisy and settings.run.repeat == 1 and not is_ample:
         return replace(power, noise=_noise_in_second_attempts(plan, session, train, paired.counted))
     return power
 
@@ -85,7 +88,8 @@ def _noise_in_second_attempts(plan: Plan, session: Session, train: Sides, paired
 def before_look(plan: Plan, session: Session, power: Power, look: PlannedLook) -> list[Notice]:
     """Returns the advice of `vet --train-only`, on the look that has not been spent yet."""
     if power.is_enough:
-        return [Notice("advice.enough", cases=power.cases)] if power.has_gain else []
+        kind = "advice.enough_but_noisy" if power.noise else "advice.enough"
+        return [Notice(kind, cases=power.cases, share=power.noise_share)] if power.has_gain else []
     needed = power.fresh_cases()
     if needed > look.fresh:
         # So many new cases make it a first look again.

@@ -1,4 +1,5 @@
 enough: 'The {cases} held-out cases are likely to confirm a gain of this size.'
+enough_but_noisy: 'The {cases} held-out cases are likely to confirm a gain of this size. But about {share:.0%} of the variance is the agent''s own noise, so the gain may be smaller, and `--repeat` would make that surer.'
 add_cases: 'The {cases} held-out cases are too few to be likely to confirm {sought}. About {needed:,} more would do: `promptvet cases add --from FILE --split`.'
 look_costs: 'The look would then take about {cost}.'
 cases_cost: 'With `--repeat {repeat}`, those cases would take about {cost}.'

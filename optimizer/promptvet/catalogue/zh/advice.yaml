@@ -1,4 +1,5 @@
 enough: '这 {cases} 条留出用例很可能足以确认这一幅度的提升。'
+enough_but_noisy: '这 {cases} 条留出用例很可能足以确认这一幅度的提升。但约 {share:.0%} 的方差来自智能体自身的噪声，真实提升可能更小，使用 `--repeat` 会更有把握。'
 add_cases: '这 {cases} 条留出用例太少，未必能确认{sought}。再有约 {needed:,} 条即可：`promptvet cases add --from FILE --split`。'
 look_costs: '届时这次检验约需 {cost}。'
 cases_cost: '使用 `--repeat {repeat}` 时，这些用例约需 {cost}。'
