@@ -112,7 +112,7 @@ def test_trying_on_train_costs_no_look_and_exports_nothing(edited, server):
 
 def test_it_says_what_a_worn_look_can_confirm_and_as_many_new_cases_restore_it(edited):
     vet(edited, "--prompt", "edit.md")
-    edited.write("edit.md", "More MAGIC")
+    edited.write("edit.md", "Route it.")
     vet(edited, "--prompt", "edit.md", "--no-worse", "--train-only")
     notes = arguments_of(promptvet.show().warnings, "vet.outlook")["notes"]
     assert arguments_of(notes, "vet.look") == {"number": 2, "cases": 40, "alpha": 0.025}

@@ -260,13 +260,13 @@ def test_an_error_of_the_baseline_ties_one_attempt_and_hides_no_loss_in_the_othe
 
 
 def with_train_gain(project):
-    """Eighty cases, half of them in train, where the first attempts gain exactly 0.25. All else is chance."""
+    """Forty train cases and 40 held out. On train, the first attempts gain exactly 0.25. All else is chance."""
     project.configure(cases={"train": "train.jsonl", "holdout": "holdout.jsonl"})
 
     def reply(request, n):
         passes = Random(f"{request.prompt} {request.number} {n}").random() < (0.7 if is_edit(request) else 0.45)
         if request.number < 40 and n == 0:
-            passes = request.number >= 12 if is_edit(request) else request.number % 20 < 9
+            passes = 5 <= request.number < 33 if is_edit(request) else request.number < 18
         return request.label if passes else "unsure"
 
     by_attempt(project, reply)

@@ -60,8 +60,15 @@ def test_an_error_in_place_of_an_answer_never_helps_the_challenger(rows, objecti
 
 @given(rows_of(ANSWERS_OR_ERRORS), st.sampled_from([*MEANS, F1]))
 def test_nothing_is_gained_where_the_baseline_has_an_error(rows, objective):
-    paired = compare(*sides([(expected, (ERROR, old[1]), new) for expected, old, new in rows]), objective)
+    paired = compare(*sides([(expected, (ERROR, ERROR), new) for expected, _, new in rows]), objective)
     assert (paired.gain, any(paired.differences()), paired.fixed, paired.newly_passing) == (0, False, [], [])
+
+
+@given(rows_of(ANSWERS_OR_ERRORS), st.sampled_from([*MEANS, F1]))
+def test_an_error_in_one_of_the_baselines_attempts_ties_that_attempt_alone(rows, objective):
+    one_error = [(expected, (ERROR, old[1]), new) for expected, old, new in rows if old[1] != ERROR]
+    tied = [(expected, old, (ERROR, new[1])) for expected, old, new in one_error]
+    assert compare(*sides(one_error), objective).gain == compare(*sides(tied), objective, errors_tie=False).gain
 
 
 @given(rows_of(ANSWERS_OR_ERRORS), st.sampled_from(MEANS))

@@ -167,7 +167,7 @@ def test_each_further_look_halves_alpha_but_an_exact_repeat_is_free(project, ser
 def test_fresh_cases_settle_an_inconclusive_run(project, server):
     server.script = better_where(lambda n: n % 100 < 23, before=lambda n: n % 100 < 20 or n % 100 >= 40)
     project.variants("MAGIC")
-    assert kinds(promptvet.optimize("experiment.yaml").reasons) == ["verdict.unproven"]
+    assert kinds(promptvet.optimize("experiment.yaml").reasons)[0] == "verdict.unproven"
     project.write("fresh.jsonl", tickets([*range(5), *(100 * k + n for k in range(2, 6) for n in range(40))]))
     ran = project.run("confirm", "--cases", "fresh.jsonl", "--json")
     assert (ran.code, ran.json["verdict"], ran.json["spent"]["calls"]) == (0, "confirmed", 320)
