@@ -11,7 +11,7 @@ import pytest
 
 import promptvet
 from support import ROOT, Raw, arguments_of, kinds, public_rows, right_when, tickets
-from vetting import assert_refused, vet
+from vetting import assert_refused, commit_all, vet
 
 EDIT = ("--prompt", "edit.md")
 AGENT = """
@@ -150,8 +150,11 @@ def test_every_command_reads_well_with_no_train_case(small):
     assert not re.search("Train ·|On train", (small.folder / "report.md").read_text())
 
 
-def test_the_other_baselines_need_no_train_case(small):
+@pytest.mark.slow
+def test_the_other_baselines_need_no_train_case(small, git_identity):
+    commit_all()
     small.write("prompt.md", "Route the ticket. MAGIC")
+    assert vet(small, "--against", "HEAD").code == 0
     result = promptvet.vet("experiment.yaml", without="main")
     assert result.verdict == "confirmed" and result.without.tokens[0] < result.without.tokens[1]
     small.write("prompt.md", "Route the ticket.")
