@@ -281,7 +281,7 @@ class Journal:
 
     def evaluated_in_train(self) -> list[CaseResult]:
         """Returns a result for each case that an `eval` has scored in train."""
-        results = {}
+        results: dict[tuple[str, str], CaseResult] = {}
         for run in (self.run(header.id) for header in self.headers(["eval"]) if header.split != "holdout"):
             scored = run.evaluation.results if run.evaluation else {}
             results |= {

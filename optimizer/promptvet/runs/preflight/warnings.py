@@ -26,12 +26,13 @@ from promptvet.cases.fields import (
 from promptvet.cases.identity import bare
 from promptvet.cases.lock import open_lock
 from promptvet.cases.split import CaseSet, excluding
+from promptvet.config.files import MAX_REPEATED_ATTEMPTS
 from promptvet.config.settings import AgentSettings
 from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet.runs.budget import check_search_budget
 from promptvet.runs.experiment import Experiment, Plan
-from promptvet.runs.preflight.case_checks import MAX_REPEATED_ATTEMPTS, template_warnings
+from promptvet.runs.preflight.case_checks import template_warnings
 from promptvet.runs.preflight.estimate import price_warnings
 from promptvet.runs.preflight.judges import judge_warnings
 from promptvet.stats import cases_to_show_a_loss, smallest_gain, unseen_rate
