@@ -17,7 +17,8 @@ EDIT = ("--prompt", "edit.md")
 AGENT = """
 def answer(request):
     follows = {follows} and "MAGIC" in request["prompts"]["main"]
-    return ["billing", "shipping", "returns"][int(request["messages"][-1]["content"].split()[2]) % 3] if follows else "unsure"
+    number = int(request["messages"][-1]["content"].split()[2])
+    return ["billing", "shipping", "returns"][number % 3] if follows else "unsure"
 """
 
 
