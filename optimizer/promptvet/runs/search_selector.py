@@ -106,7 +106,9 @@ class Search:
             # The search began from the experiment's own prompt, which is itself a challenger to the saved scores.
             baseline = saved
             gain = fair_comparison(experiment, baseline, best, searched.best.example_ids).gain
-            if gain <= 0 and plan.claim.needs_gain:
+            before, after = (breaches_on_train(experiment, baseline, side) for side in (baseline, best))
+            is_safer = sum(breach.violations for breach in after) < sum(breach.violations for breach in before)
+            if gain <= 0 and plan.claim.needs_gain and not is_safer:
                 best = baseline
 
         outcome: Nomination | Decision

@@ -26,6 +26,7 @@ The result calls the finalist the "winner". For example, with the claim "better"
     [-0.20, -0.02]        regressed
 """
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import pstdev
@@ -170,6 +171,7 @@ def decide(evidence: Evidence, claim: Claim) -> Decision:
     if broken:
         reasons = [
             *(Notice("verdict.winner_breach", breach=breach.description) for breach in broken),
+            *_shared_breaches(broken),
             *(Notice("verdict.vetoed_before", run=run) for run in dict(earlier_breaches)),
             Notice("verdict.without_vetoes", verdict=Notice(f"outcome.{verdict}")),
         ]
@@ -277,6 +279,36 @@ def breaches(counts: Sequence[VetoCount], held_out: bool) -> list[Breach]:
     ]
 
 
+def _shared_breaches(broken: Sequence[Breach]) -> list[Notice]:
+    """Returns a notice, with both counts, of each veto that the baseline breaks at least as often."""
+    return [
+        Notice(
+            "verdict.both_break",
+            veto=breach.veto,
+            where=Notice("veto.holdout" if breach.held_out else "veto.train"),
+            baseline=breach.baseline_violations,
+            winner=breach.violations,
+        )
+        for breach in broken
+        if breach.is_acceptable
+    ]
+
+
+def way_to_ship(decision: Decision, run: str) -> list[Notice]:
+    """Returns the command that exports a vetoed winner, if `export` allows that and it is the lesser harm."""
+    broken, is_confirmed = decision.breaches, decision.without_vetoes == "confirmed"
+    if not broken or decision.without_vetoes == "regressed" or not all(breach.is_acceptable for breach in broken):
+        return []
+    if not is_confirmed and all(breach.violations == breach.baseline_violations for breach in broken):
+        return []
+    words = ["promptvet", "export", run]
+    for veto in dict.fromkeys(breach.veto for breach in broken):
+        words += ["--accept-veto", veto]
+    if not is_confirmed:
+        words.append("--unconfirmed")
+    return [Notice("verdict.lesser_harm", command=shlex.join(words))]
+
+
 def _is_covered(earlier: Breach, current: Sequence[Breach]) -> bool:
     """Returns whether an earlier breach can be left off the list, because the current look breaks the same veto.
 
@@ -315,6 +347,7 @@ def on_train_alone(train_breaches: list[Breach], train_losses: Sequence[Notice],
     verdict: Verdict = "vetoed" if train_breaches else without_vetoes
     return Decision(verdict=verdict, without_vetoes=without_vetoes, breaches=train_breaches).because(
         *(Notice("verdict.winner_breach", breach=breach.description) for breach in train_breaches),
+        *_shared_breaches(train_breaches),
         *train_losses,
         Notice("vet.train_only", gain=gain),
     )

@@ -8,6 +8,8 @@ unproven: 'On {cases} cases that the search never saw the gain is {mean:+.3f}, w
 this_gain: 'a gain of this size'
 small_gain: 'a gain {gain} above that'
 winner_breach: 'The winner''s {breach}.'
+both_break: 'Both versions break veto "{veto}" on {where}: the baseline on {baseline}, and the winner on {winner}.'
+lesser_harm: 'Keeping the baseline is no safer. To ship the winner as the lesser harm, run `{command}`. To allow as many violations as the baseline has in later runs, set `veto: no-worse`.'
 baseline_breach: 'The baseline''s {breach}, and no candidate repaired that.'
 without_vetoes: 'Without its vetoes, the verdict would be {verdict}.'
 veto_held: 'Veto "{veto}" held on all {cases} held-out cases, which bounds its true rate at {rate:.1%}.'

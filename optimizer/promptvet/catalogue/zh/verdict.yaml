@@ -8,6 +8,8 @@ unproven: '在搜索从未见过的 {cases} 条用例上提升为 {mean:+.3f}，
 this_gain: '这一幅度的提升'
 small_gain: '比它高 {gain} 的提升'
 winner_breach: '胜出方案的{breach}。'
+both_break: '两个版本在{where}上都违反了否决项“{veto}”：基线 {baseline} 条，胜出方案 {winner} 条。'
+lesser_harm: '保留基线并不更安全。两害相权取其轻，可运行 `{command}` 上线胜出方案。若想在以后的运行中允许不多于基线的违规，请设置 `veto: no-worse`。'
 baseline_breach: '基线的{breach}，且没有候选方案修复它。'
 without_vetoes: '若不计否决项，结论将是“{verdict}”。'
 veto_held: '否决项“{veto}”在全部 {cases} 条留出用例上均未被违反，其真实违反率不高于 {rate:.1%}。'
