@@ -25,6 +25,7 @@ __all__ = [  # noqa: F405
     "Generated",
     "History",
     "Imported",
+    "Improvement",
     "InputError",
     "OptimizeResult",
     "PromptvetError",

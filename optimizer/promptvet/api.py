@@ -31,6 +31,7 @@ from promptvet.errors import ExportRefused as ExportRefused
 from promptvet.errors import InputError as InputError
 from promptvet.errors import PromptvetError as PromptvetError
 from promptvet.evaluation.calibration.assessment import Calibration as Calibration
+from promptvet.evaluation.calibration.assessment import Improvement as Improvement
 from promptvet.evaluation.calibration.assessment import Sheet as Sheet
 from promptvet.results import EvalResult as EvalResult
 from promptvet.results import ExportResult as ExportResult

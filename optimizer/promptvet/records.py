@@ -336,3 +336,9 @@ def worst_by_id(attempts: Iterable[Attempt]) -> dict[str, Attempt]:
         case_id: min(of_case, key=lambda attempt: (not attempt.error, bool(attempt.passed), attempt.score or 0))
         for case_id, of_case in attempts_by_id(attempts).items()
     }
+
+
+def notes_of(case: Case) -> dict[str, Any]:
+    """Returns the fields in which a labeller says why, such as `notes`, `reason` or `备注`."""
+    words = ("note", "comment", "reason", "why", "feedback", "critique", "explanation", "备注", "理由", "原因", "说明")
+    return {name: value for name, value in case.fields.items() if any(word in name.casefold() for word in words)}

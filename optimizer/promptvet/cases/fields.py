@@ -17,6 +17,7 @@ from promptvet.config.approval import APPROVED, IMPORTED_FIELD, STATUS_FIELD
 from promptvet.errors import InputError, some, suggest
 from promptvet_metrics import Case
 from promptvet_metrics.records import Message, from_cell, is_empty, normal, quote, wrap_in_list
+from promptvet_metrics.rubrics import RUBRICS
 
 # --- Cases with several steps ---
 
@@ -44,6 +45,25 @@ class Conversation(Case):
     """A case of several scripted turns. Its `input` is all of the user's messages."""
 
     turns: tuple[Turn, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledAnswer(Case):
+    """A row of a label file, as a case for a judge. `expected` is its label.
+
+    The judge is given only the case that was `answered`. `options` are those of the metric whose rubric is tested.
+    """
+
+    answered: Case
+    options: dict[str, Any]
+
+    def options_with(self, rubric: str) -> dict[str, Any]:
+        """Returns the metric's options with a rubric of its own, which replaces a ready-made one that stands alone."""
+        if "value" in self.options:
+            return self.options | {"value": rubric}
+        if rubric in RUBRICS[self.options["rubric"]]:
+            return self.options
+        return self.options | {"value": rubric, "rubric": None}
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,7 @@ class CaseReader:
         recorded: The field that holds recorded replies, if the experiment scores a log. Rows may then share an id, and
             become several attempts at one case.
         goal: The field that holds a simulated user's goal, if the experiment has a simulated user.
+        labels: The labels that expected answers stand for, by their `header_key`, such as "pass" for "通过".
     """
 
     def __init__(
@@ -93,7 +94,9 @@ class CaseReader:
         fields_used: Iterable[str],
         recorded: str | None,
         goal: str | None = None,
+        labels: Mapping[str, str] = {},
     ) -> None:
+        self._labels = labels
         self._settings = settings
         self._folder = folder
         self._recorded = recorded
@@ -182,6 +185,8 @@ class CaseReader:
         expected = reach(values, columns.expected)
         if is_empty(expected):
             expected = None
+        elif self._labels:
+            expected = self._labels.get(header_key(as_text(expected)), expected)
         if self._goal and (simulated := _read_simulated(values, columns, expected, self._goal)):
             return simulated
         if _has_turns(values):

@@ -235,6 +235,7 @@ def calibrate(
     labels: Annotated[Path | None, typer.Option(metavar="F", help="Rows with a person's label.")] = None,
     probe: Annotated[int, typer.Option(min=0, metavar="N", help="Rows to judge again for each bias.")] = 50,
     encoding: Annotated[str, typer.Option(metavar="NAME", help="The label file's encoding.")] = "utf-8",
+    improve: Annotated[bool, typer.Option("--improve", help="Tune the rubric against the labels.")] = False,
     sample: Annotated[int | None, typer.Option(min=1, metavar="N", help="Write N answers to label.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="F", help="Where --sample writes them.")] = None,
     lang: Lang = None,
@@ -244,15 +245,17 @@ def calibrate(
     import promptvet.commands.calibrate as command
 
     terminal = open_terminal(context, lang, file)
-    if sample and out and not labels:
+    if sample and out and not labels and not improve:
         with terminal.watching() as watcher:
             sheet = command.sample_for_labels(file, size=sample, out=out, watcher=watcher)
         print_result(sheet, terminal, as_json)
         return
     if not labels or sample or out:
-        raise InputError("calibrate: give either `--labels F`, or `--sample N` with `--out F`.")
+        raise InputError("calibrate: give either `--labels F [--improve]`, or `--sample N` with `--out F`.")
     with terminal.watching() as watcher:
-        result = command.calibrate(file, labels=labels, probe=probe, encoding=encoding, watcher=watcher)
+        result = command.calibrate(
+            file, labels=labels, probe=probe, encoding=encoding, improve=improve, watcher=watcher
+        )
     print_result(result, terminal, as_json)
     if any(metric.errors for metric in result.metrics):
         raise typer.Exit(EvaluationError.exit_code)

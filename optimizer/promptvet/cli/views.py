@@ -31,8 +31,8 @@ from promptvet.commands.init import DRAFTS_FILE, NO_ENTRY
 from promptvet.config.loading import Source, read_source
 from promptvet.config.prompts import text_of
 from promptvet.errors import some
-from promptvet.evaluation.calibration.assessment import Calibration, JudgeResult, Sheet
-from promptvet.outputs.wording import listed
+from promptvet.evaluation.calibration.assessment import Calibration, Improvement, JudgeResult, Sheet
+from promptvet.outputs.wording import listed, step_after_tuning
 from promptvet.records import Record
 from promptvet.results import EvalResult, ExportResult, ModelPrice, OptimizeResult, Ping, Validation, VetResult
 from promptvet_metrics.records import one_line, quote
@@ -214,10 +214,28 @@ def _disagreements(result: JudgeResult, terminal: Terminal) -> Lines:
         yield terminal.message("terminal.more_differences", count=len(result.differences) - MAX_DISAGREEMENTS)
 
 
+def improvement(result: Improvement, terminal: Terminal) -> Lines:
+    """Yields the result of `calibrate --improve`: the verdict, the agreement before and after, and the new rubric."""
+    headword = terminal.headword(result.verdict, run_views.VERDICT_COLOURS.get(result.verdict, "yellow"))
+    yield Text.assemble(headword, plain(terminal.say(result.reasons[0])))
+    yield from map(terminal.say, result.reasons[1:])
+    yield from map(terminal.warning, result.warnings)
+    sides = {"before": result.before, "after": result.after} if result.after else {"on_train": result.before}
+    for name, side in sides.items():
+        figures = {"agreement": figure(side.agreement), "kappa": figure(side.kappa)}
+        yield terminal.message(f"calibration.{name}", rows=terminal.count(side.rows, side.errors), **figures)
+    if result.rubric:
+        yield "\n" + terminal.message("calibration.new_rubric", metric=result.before.metric)
+        yield result.rubric
+    yield "\n" + terminal.message("terminal.run", run=result.run, spent=terminal.spending(result.spent))
+    yield plain(terminal.message("next.line", step=step_after_tuning(result.verdict, result.run)), "bold")
+
+
 def label_sheet(result: Sheet, terminal: Terminal) -> Lines:
     """Yields the result of `calibrate --sample`: the file to label, and how to fill it in."""
     spending = terminal.spending(result.spent)
     yield terminal.message("terminal.wrote_sheet", rows=result.rows, file=result.out, spent=spending)
+    yield from map(terminal.warning, result.warnings)
     yield terminal.message("terminal.fill_in")
     command = f"promptvet calibrate {terminal.file} --labels {shlex.quote(result.out)}"
     yield plain(terminal.message("terminal.next", command=command), "bold")
@@ -425,6 +443,7 @@ VIEWS: dict[type[Record], Callable[[Any, Terminal], Lines]] = {
     OptimizeResult: run_views.verdict,
     VetResult: run_views.verdict,
     Calibration: calibration,
+    Improvement: improvement,
     Sheet: label_sheet,
     Added: added,
     Generated: generated,

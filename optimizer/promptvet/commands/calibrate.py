@@ -14,22 +14,29 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import date
+from functools import partial
+from itertools import count
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from promptvet.cases.files import case_file, check_writable
-from promptvet.cases.lock import LockedCalibration, open_lock
+from promptvet.cases.lock import LockedCalibration, open_lock, read_lock
+from promptvet.commands.improve import improve_rubric
 from promptvet.config.files import encoding_option
 from promptvet.errors import EvaluationError, InputError, OutOfBudget
 from promptvet.evaluation.calibration import assessment, probes
 from promptvet.evaluation.calibration.assessment import Calibration, JudgeResult, Sheet
-from promptvet.evaluation.calibration.labels import LabelKind, LabelledRow, read_labels, rows_to_label
+from promptvet.evaluation.calibration.labels import LabelKind, LabelledRow, LabelSet, read_labels, rows_to_label
 from promptvet.evaluation.calibration.probes import Bias, JudgedRow, RowJudgement, judge_row
+from promptvet.evaluation.calibration.tuning import has_tuned
 from promptvet.models.gateway import Gateway
 from promptvet.models.routing import model_id
-from promptvet.notices import Notice, Warn, log_warning
+from promptvet.notices import Notice, Warn, Warnings, log_warning
 from promptvet.outputs.review.sources import HoldoutFilter
+from promptvet.records import Evaluation
 from promptvet.runs.experiment import Experiment
+from promptvet.runs.journal.records import TUNING_SUFFIX
 from promptvet.runs.journal.store import open_journal
 from promptvet.runs.ledger import Ledger
 from promptvet.runs.preflight.judges import calibration_key
@@ -46,18 +53,24 @@ def calibrate(
     labels: str | PathLike[str],
     probe: int = PROBED_ROWS,
     encoding: str = "utf-8",
+    improve: bool = False,
     watcher: Watcher | None = None,
 ) -> Calibration:
     """Scores the rows of the `labels` file with the judges, and returns how well the scores agree with the labels.
 
     To measure bias, `probe` rows of each metric are judged twice more: once padded, and once formatted as Markdown. A
     judge's error on a row fails the calibration, and is not raised. A row that answers a held-out case counts like any
-    other, but the result gives only its place, id and scores.
+    other, but the result gives only its place, id and scores. Rows that have tuned the rubric are left out.
+
+    With `improve`, it tunes the rubric against the labels instead, and returns an `Improvement`.
     """
     # The result's `warnings` are about the judges. Those about this run are only logged.
     warn = log_warning
-    loaded = _open_judged_experiment(experiment, warn)
+    loaded = _open_judged_experiment(experiment, warn, searching=improve)
     label_set = read_labels(Path(labels), encoding_option(encoding), loaded.scoring, loaded.cases.all)
+    if improve:
+        return improve_rubric(loaded, label_set, str(labels), watcher)
+    label_set, left_out = _without_tuning_rows(label_set, loaded)
     holdout_filter = HoldoutFilter(loaded.cases, loaded.scoring)
     groups = [(kind, _mark_held_out(rows, holdout_filter)) for (_, kind), rows in label_set.groups.items()]
     with _open_workers(loaded, watcher, warn) as workers:
@@ -71,7 +84,7 @@ def calibrate(
     return Calibration(
         passed=all(result.passed for result in results),
         reasons=[reason for result in results for reason in assessment.failures(result)],
-        warnings=[caution for result in results for caution in assessment.cautions(result)],
+        warnings=[*left_out, *(caution for result in results for caution in assessment.cautions(result))],
         skipped=label_set.skipped,
         metrics=results,
         spent=spent,
@@ -81,23 +94,26 @@ def calibrate(
 def sample_for_labels(
     experiment: str | PathLike[str], *, size: int, out: str | PathLike[str], watcher: Watcher | None = None
 ) -> Sheet:
-    """Scores the prompt on the train cases, and writes at most `size` of its answers for a person to label.
+    """Scores the prompt on the train cases, and writes `size` of its answers for a person to label.
 
+    If the cases are too few, they are asked again while that gives new answers. A warning explains a shortfall.
     Raises EvaluationError if every case has an error, and InputError if no answer reached a judge.
     """
     path = Path(out)
     check_writable(path)
-    warn = log_warning
-    loaded = _open_judged_experiment(experiment, warn)
-    with _open_workers(loaded, watcher, warn) as workers:
+    warnings = Warnings()
+    loaded = _open_judged_experiment(experiment, log_warning)
+    with _open_workers(loaded, watcher, log_warning) as workers:
         (evaluation,) = workers.evaluate("eval", [(loaded.baseline, loaded.cases.train)])
-    if errors := evaluation.errors:
-        first = errors[0]
-        problem = Notice("calibration.cases_left_out", count=len(errors), case=first.case.id, error=str(first.error))
-        if not evaluation.answered:
-            raise EvaluationError(problem)
-        warn(problem)
-    rows = rows_to_label(evaluation, loaded.scoring, size)
+        if errors := evaluation.errors:
+            first = errors[0]
+            problem = Notice(
+                "calibration.cases_left_out", count=len(errors), case=first.case.id, error=str(first.error)
+            )
+            if not evaluation.answered:
+                raise EvaluationError(problem)
+            warnings.add(problem)
+        rows = _rows_from_enough_attempts(workers, evaluation, size, warnings.add)
     if not rows:
         raise InputError(
             f"{loaded.source.place('metrics')}: no answer reached a judge, so there is nothing to label. "
@@ -106,12 +122,47 @@ def sample_for_labels(
     case_file(path).save_new(rows)
     with open_journal() as journal:
         journal.save_label_sheet(str(loaded.source.path.resolve()), path)
-    return Sheet(out=str(path), rows=len(rows), spent=workers.ledger.spent())
+    if len(rows) < size:
+        warnings.add(Notice("calibration.short_sheet", rows=len(rows), size=size, cases=len(loaded.cases.train)))
+    return Sheet(out=str(path), rows=len(rows), spent=workers.ledger.spent(), warnings=warnings.so_far())
 
 
-def _open_judged_experiment(path: str | PathLike[str], warn: Warn) -> Experiment:
+def _rows_from_enough_attempts(workers: Workers, evaluation: Evaluation, size: int, warn: Warn) -> list[dict[str, Any]]:
+    """Returns the sheet's rows. While they are too few, it asks the cases again, until a round adds no new answer."""
+    loaded = workers.experiment
+    attempts = list(evaluation.attempts)
+    cases = [result.case for result in evaluation.answered]
+    rows: list[dict[str, Any]] = []
+    for number in count(loaded.settings.run.repeat):
+        known = len(rows)
+        rows = rows_to_label(attempts, loaded.baseline.model or "", loaded.scoring, size)
+        if len(rows) in (size, known) or loaded.settings.agent.recorded:
+            break
+        try:
+            attempts += workers.pool.map(partial(workers.evaluator.attempt, loaded.baseline, number=number), cases)
+        except OutOfBudget as error:
+            warn(str(error))
+            break
+    return rows
+
+
+def _without_tuning_rows(labels: LabelSet, loaded: Experiment) -> tuple[LabelSet, list[Notice]]:
+    """Leaves out the rows that `--improve` has tuned a rubric on, which would overstate its agreement, and says so."""
+    lock = read_lock(loaded.source.path.with_suffix(TUNING_SUFFIX).with_suffix(".lock"))
+    groups = {}
+    notices = []
+    for (name, kind), rows in labels.groups.items():
+        groups[name, kind] = kept = [row for row in rows if not has_tuned(row, loaded.cases, lock)]
+        if len(kept) < len(rows):
+            notices.append(Notice("calibration.tuning_rows", metric=name, count=len(rows) - len(kept)))
+        if not kept:
+            raise InputError(notices[-1])
+    return replace(labels, groups=groups), notices
+
+
+def _open_judged_experiment(path: str | PathLike[str], warn: Warn, searching: bool = False) -> Experiment:
     """Loads an experiment. Raises InputError if none of its metrics uses a judge."""
-    experiment = open_experiment(path, searching=False, warn=warn)
+    experiment = open_experiment(path, searching=searching, warn=warn)
     if not experiment.scoring.judge_models:
         place = experiment.source.place("metrics")
         raise InputError(f"{place}: none has a judge. Add one, such as {{type: llm-rubric}}.")

@@ -212,7 +212,7 @@ def _has_verdicts() -> bool:
     if not has_journal():
         return False
     with open_journal() as journal:
-        return bool(journal.run_ids(VERDICT_RUNS))
+        return any(not run.tunes_rubric for run in journal.headers(VERDICT_RUNS))
 
 
 def _check_other_clones(journal: Journal, run: Run, accepted: Collection[str]) -> None:

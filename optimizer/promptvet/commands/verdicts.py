@@ -240,6 +240,8 @@ def _options(values: dict[str, object]) -> list[str]:
 def _run_with_winner(journal: Journal, run: str | None) -> Run:
     """Returns the run whose winner is to be confirmed. Raises InputError if it has no winner that can be."""
     earlier = find_run(journal, run, with_verdict=True)
+    if earlier.tunes_rubric:
+        raise InputError(f"Run {earlier.id} tuned a rubric. Label more rows, and run `calibrate --improve` again.")
     # An unfinished `confirm` stands for the run whose winner it was testing.
     if earlier.search and not earlier.result:
         earlier = journal.run(earlier.search)

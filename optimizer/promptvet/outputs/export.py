@@ -9,6 +9,7 @@ comments in YAML. The last section here chooses the keys that `--update-experime
 """
 
 import glob
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from itertools import pairwise
@@ -17,7 +18,7 @@ from typing import Any
 
 from promptvet.cases.lock import lock_path
 from promptvet.config.files import as_json, decode, parse_yaml, read_bytes, read_text
-from promptvet.config.literals import without_literals
+from promptvet.config.literals import literals_in, source_code, with_literal, without_literals
 from promptvet.config.loading import MANIFEST, Source, read_source
 from promptvet.config.parts import Parts, Place, holds
 from promptvet.config.prompts import Content, parse_prompt, prompt_file_text, same_params, text_of
@@ -48,6 +49,7 @@ from promptvet.results import ExportResult, OptimizeResult, Side, Verdict
 from promptvet.runs.journal.records import Findings, Run
 from promptvet.verdict.decision import Breach
 from promptvet_metrics.records import as_text, digest
+from promptvet_metrics.rubrics import RUBRICS
 
 
 def export_winner(
@@ -95,6 +97,8 @@ def export_winner(
         exports = others = []
 
     patch = Patch(source, target, branch, in_place=to is None, force=force, earlier=earlier)
+    if run.tunes_rubric:
+        _write_out_ready_made_rubric(patch, text_of(result.baseline.prompts["rubric"]))
     patch.add_winner(
         result.baseline.prompts,
         winner.prompts,
@@ -122,7 +126,8 @@ def export_winner(
         folders=patch.folders,
     )
     # An in-place commit is only the patch, unless that would leave a committed manifest stale.
-    if to or exports or not branch:
+    # A rubric has no manifest, from which an agent might take the judge for its own model.
+    if (to or exports or not branch) and not run.tunes_rubric:
         # The first export stays first, since an agent may be reading its model from there.
         position = next((index for index, other in enumerate(exports) if other not in others), len(others))
         patch.write(folder / MANIFEST, manifest_text([*others[:position], manifest, *others[position:]]).encode())
@@ -247,10 +252,25 @@ def _source_and_target(run: Run, to: Path | None, exports: list[Manifest]) -> tu
         places = settings.prompt if settings else {}
         if {part: Path(file).name for part, file in places.items()} != run.files:
             raise InputError(f"--to: is required, as {run.experiment} no longer has this run's parts. Give a folder.")
+    if run.tunes_rubric:
+        places = {part: re.sub(r"(::.*)\.rubric$", r"\1.value", place) for part, place in places.items()}
     source = Parts(places, home)
     if to:
         return source, Parts(places_in(to, source, exports), to.resolve())
     return source, Parts(places_from(home, source), home.resolve())
+
+
+def _write_out_ready_made_rubric(patch: Patch, text: str) -> None:
+    """Replaces a metric's `rubric: NAME` with a `value` that holds the same `text`, for a tuned rubric to overwrite."""
+    place = patch.target.place("rubric")
+    content = patch.read(place.file)
+    strings = literals_in(content, place.file) if content and place.key else {}
+    name = strings.get(place.key.removesuffix("value") + "rubric")
+    if content and name and place.key not in strings and text in RUBRICS.get(name.text, ()):
+        code, encoding = source_code(content, place.file)
+        before, _, after = code[: name.start].rpartition("rubric")
+        renamed = f"{before}value{after}{code[name.start :]}".encode(encoding)
+        patch.write(place.file, with_literal(renamed, place.file, place.key, text))
 
 
 def _other_exports(exports: list[Manifest], target: Parts, own_runs: Collection[str]) -> list[Manifest]:

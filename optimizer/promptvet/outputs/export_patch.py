@@ -165,7 +165,7 @@ class Patch:
         self.changes |= self.target.patch(strings, self.read)
 
     def _check_string_is_there(self, place: Place) -> None:
-        source = (self.branch or Files()).read(place.file)
+        source = self.read(place.file) or (self.branch or Files()).read(place.file)
         try:
             content_in(source, place)
         except InputError as error:

@@ -19,7 +19,7 @@ from promptvet.config.files import parse_yaml, read_text
 from promptvet.config.prompts import same_params
 from promptvet.errors import InputError, PromptvetError
 from promptvet.notices import LANGUAGES, Language, Notice, kind_of
-from promptvet.results import EvalResult, OptimizeResult, Side, VetResult
+from promptvet.results import EvalResult, OptimizeResult, Side, Verdict, VetResult
 from promptvet.runs.journal.records import relocated_under
 from promptvet.runs.journal.store import open_journal
 
@@ -69,8 +69,22 @@ def _lang_key_of(experiment: Path) -> str | None:
 
 def next_step(result: EvalResult | OptimizeResult, file: str = "FILE") -> Notice:
     """Returns advice on what to do after a result. `file` is the experiment's path, for use in a suggested command."""
+    if isinstance(result, OptimizeResult) and (reason := lesser_harm(result)):
+        return Notice("next.lesser_harm", **reason.arguments)
     key = _step_after_eval(result) if isinstance(result, EvalResult) else _step_after_verdict(result)
     return Notice(f"next.{key}", run=result.run, file=file)
+
+
+def step_after_tuning(verdict: Verdict, run: str) -> Notice:
+    """Returns advice on what to do after `calibrate --improve`."""
+    key = verdict if verdict in ("confirmed", "inconclusive") else "kept"
+    return Notice(f"next.rubric_{key}", run=run)
+
+
+def lesser_harm(result: OptimizeResult) -> Notice | None:
+    """Returns the reason that says how to ship a vetoed winner, which it has only if the baseline is no safer."""
+    notices = (reason for reason in result.reasons if isinstance(reason, Notice))
+    return next((reason for reason in notices if reason.kind == "verdict.lesser_harm"), None)
 
 
 def listed(names: Collection[str], limit: int = 10) -> str:

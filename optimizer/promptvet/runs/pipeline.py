@@ -37,7 +37,7 @@ from promptvet.runs.journal.store import Journal, open_journal, stored_result
 from promptvet.runs.preflight.judges import check_judges
 from promptvet.runs.session import Session, Watcher, open_session
 from promptvet.runs.train_checks import check_agent_follows, losses_on_train
-from promptvet.verdict.decision import Decision
+from promptvet.verdict.decision import Decision, way_to_ship
 from promptvet.verdict.evidence import Finalist, HoldoutTest, Judgement
 from promptvet.verdict.holdout import UnseenCases
 from promptvet.verdict.looks import Sides, pair_scope, repeated_runs
@@ -136,6 +136,8 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
     if plan.baseline.without:
         cost = part_cost(plan.baseline.without, selection.baseline, selection.best)
         decision = decision.because(*remarks_on_part(cost, judgement.gain if judgement else None))
+    if winner_side:
+        decision = decision.because(*way_to_ship(decision, session.run.id))
     code_diff = plan.baseline.code_diff
     decision = decision.because(*plan.baseline.remarks(experiment.cases.all), *selection.remarks)
 
@@ -343,8 +345,8 @@ def _last_answered(evaluation: Evaluation) -> Case:
 
 
 def _with_advice_to_resume(error: EvaluationError, plan: Plan, run: Run) -> EvaluationError:
-    """Adds the `--resume` command to an error. A `confirm` needs none, since running it again resumes it."""
-    if run.kind == "confirm":
+    """Adds the `--resume` command to an error. `confirm` and `calibrate` have none, and are just run again."""
+    if run.kind == "confirm" or run.tunes_rubric:
         return error
     command = shlex.join(["promptvet", run.kind, str(plan.experiment.source.path), *run.options, "--resume"])
     return EvaluationError(f"{error}\nEvery answered call is kept: go on with `{command}`.")

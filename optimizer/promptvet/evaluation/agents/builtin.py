@@ -21,7 +21,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from promptvet.cases.fields import Conversation
+from promptvet.cases.fields import Conversation, LabelledAnswer
 from promptvet.cases.reading import as_messages, root
 from promptvet.config.files import MAX_REPLY_BYTES, too_large
 from promptvet.config.loading import Source
@@ -367,13 +367,15 @@ class JudgeAgent:
             replies.append(self.gateway.ask_judge(question, params, role="agent"))
             return replies[-1]
 
-        metric = build_metric({"type": "llm-rubric", "value": text_of(rubric)})
+        options = {"type": "llm-rubric", "value": text_of(rubric)}
         answer = Transcript(as_text(case.get(self.field)))
-        score = metric.score(case, answer, Judges(ask, [candidate.model]), attempt)
+        if isinstance(case, LabelledAnswer):
+            options, case = case.options_with(text_of(rubric)), case.answered
+        score = build_metric(options).score(case, answer, Judges(ask, [candidate.model]), attempt)
         if not score:
             raise CaseError("the case leaves empty a field that the rubric names")
         verdict = "pass" if score.value else "fail"
-        return replace(combined(replies), output=verdict, data={"reason": score.reason})
+        return replace(combined(replies or [answer]), output=verdict, data={"reason": score.reason})
 
     def close(self) -> None:
         """Does nothing, as the gateway owns the connections."""

@@ -19,7 +19,7 @@ from promptvet.evaluation.calibration.labels import LabelKind, LabelledRow
 from promptvet.evaluation.calibration.probes import Bias, JudgedRow, RowJudgement, Winner
 from promptvet.notices import Notice, Text
 from promptvet.records import Record
-from promptvet.results import Spent
+from promptvet.results import Gain, Spent, Verdict
 from promptvet_metrics.metric import ROUNDING, passes
 
 # The agreement, or for scores the rank correlation, that a judge needs to pass.
@@ -91,6 +91,21 @@ class Calibration(Record, frozen=True):
     spent: Spent
 
 
+class Improvement(Calibration, frozen=True):
+    """The result of `calibrate --improve`: the verdict on the new `rubric`, whose `gain` is in macro-F1.
+
+    `before` and `after` are on the held-out rows. If no rubric did better on train, `before` is on the train rows.
+    `passed` says that the verdict is `confirmed`, and `metrics` is empty.
+    """
+
+    run: str
+    verdict: Verdict
+    before: JudgeResult
+    after: JudgeResult | None
+    gain: Gain | None
+    rubric: str | None
+
+
 class Sheet(Record, frozen=True):
     """The result of `calibrate --sample`: the file that was written for a person to label."""
 
@@ -98,6 +113,7 @@ class Sheet(Record, frozen=True):
     out: str
     rows: int
     spent: Spent
+    warnings: list[Text]
 
 
 def assess(

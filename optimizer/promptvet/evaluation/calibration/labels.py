@@ -10,6 +10,7 @@ The first part of the file reads such rows (`read_labels`). The second part (`ro
 file with an empty `label` column, for a person to fill in.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from promptvet.cases.reading import read_input
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Notice
-from promptvet.records import Attempt, Evaluation, MetricResult, attempts_by_id
+from promptvet.records import Attempt, MetricResult, attempts_by_id
 from promptvet_metrics import Case, Mark, Transcript
 from promptvet_metrics.judged import Judged
 from promptvet_metrics.records import as_text, digest, is_empty, normal, quote
@@ -45,6 +46,10 @@ VERDICT_WORDS = {
     **dict.fromkeys(("pass", "passed", "yes", "y", "true", "solved", "是", "对", "通过", "合格"), 1.0),
     **dict.fromkeys(("fail", "failed", "no", "n", "false", "否", "错", "不通过", "未通过", "不合格"), 0.0),
     "partly solved": 0.5,
+}
+# What an `agent.judge` must answer, for each label of a pass or a fail.
+JUDGE_VERDICTS = {
+    word: "pass" if score else "fail" for word, score in (VERDICT_WORDS | {"1": 1, "0": 0}).items() if score != 0.5
 }
 # The labels for a pair: 1.0 if the first output is preferred, and 0.0 if the second is.
 CHOICE_WORDS = {
@@ -296,11 +301,11 @@ class _ScoredAnswer:
     marks: Mapping[str, Mark | MetricResult]
 
 
-def rows_to_label(evaluation: Evaluation, scoring: Scoring, size: int) -> list[dict[str, Any]]:
-    """Returns the rows of a sheet with at most `size` of an evaluation's judged answers, for a person to label."""
-    steps = [step for result in evaluation.answered for step in result.attempts[0].steps]
+def rows_to_label(attempts: Sequence[Attempt], model: str, scoring: Scoring, size: int) -> list[dict[str, Any]]:
+    """Returns the rows of a sheet with at most `size` different answers of a `model`, for a person to label."""
+    steps = [step for attempt in attempts if not attempt.error for step in attempt.steps]
     answers = [_ScoredAnswer(step.case, step.transcript, step.marks) for step in steps]
-    return _sheet_rows(answers, evaluation.candidate.model or "", scoring, size)
+    return _sheet_rows(answers, model, scoring, size)
 
 
 def stored_rows_to_label(
@@ -322,36 +327,40 @@ def _sheet_rows(answers: Sequence[_ScoredAnswer], model: str, scoring: Scoring, 
     """Returns sheet rows for the `size` answers whose labels would say most about the judges.
 
     Answers on which the judges disagreed come first, then scores near the pass threshold, then clear passes and
-    failures alternately. The rows are shuffled, and omit the judge's verdict, which would sway the person.
+    failures alternately, and last those that no judge saw, as they broke a veto. The rows are shuffled, and omit the
+    judge's verdict, which would sway the person.
     """
-    ranked = []
+    ranked: dict[str, tuple[tuple[float, float, int], dict[str, Any]]] = {}
     # Numbering the clear passes and the clear failures separately makes them alternate once sorted.
     clear_verdicts: Counter[tuple[str, bool]] = Counter()
     # Here and below, sorting by a hash is a shuffle that gives the same order each time.
     for answer in sorted(answers, key=lambda answer: digest(answer.case.id)):
         for name, metric, mark in _judged_marks(answer, scoring):
+            row = _sheet_row(answer, metric, model) | {"metric": name}
+            if not mark or not mark.judges:
+                ranked.setdefault(digest(row), ((0.0, math.inf, 0), row))
+                continue
             disagreement = max(mark.judges.values()) - min(mark.judges.values())
             # A score of 0 or 1 is a clear verdict, even where the threshold is 1.
             distance = abs(mark.score - metric.threshold) if 0 < mark.score < 1 else 1
             if distance == 1:
                 clear_verdicts[name, mark.passed] += 1
             rank = (-disagreement, distance, clear_verdicts[name, mark.passed])
-            ranked.append((rank, _sheet_row(answer, metric, model) | {"metric": name}))
-    ranked.sort(key=lambda pair: pair[0])
-    rows = sorted((row for _, row in ranked[:size]), key=digest)
+            ranked.setdefault(digest(row), (rank, row))
+    best = sorted(ranked.values(), key=lambda pair: pair[0])[:size]
+    rows = sorted((row for _, row in best), key=digest)
     columns = [name for name in SHEET_COLUMNS if name == "label" or any(row.get(name) for row in rows)]
     columns += sorted({name for row in rows for name in row} - set(SHEET_COLUMNS))
     return [{name: row.get(name, "") for name in columns} for row in rows]
 
 
-def _judged_marks(answer: _ScoredAnswer, scoring: Scoring) -> Iterator[tuple[str, Judged, Mark | MetricResult]]:
-    """Yields the name, metric and mark of each metric for which a judge saw the answer."""
+def _judged_marks(answer: _ScoredAnswer, scoring: Scoring) -> Iterator[tuple[str, Judged, Mark | MetricResult | None]]:
+    """Yields the name, metric and any mark of each judged metric that has an answer to read."""
     for name, metric in scoring.judged_for(answer.case).items():
         # Only the baseline (the unchanged prompt) has run, so a metric that compares with it has no second answer.
         lacks_rival = isinstance(metric, Pairwise) and not metric.takes_value
-        mark = answer.marks.get(name)
-        if mark and mark.judges and not lacks_rival:
-            yield name, metric, mark
+        if metric.applies(answer.case) and not lacks_rival and not is_empty(metric.targets(answer.transcript)[0]):
+            yield name, metric, answer.marks.get(name)
 
 
 def _sheet_row(answer: _ScoredAnswer, metric: Judged, model: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import re
 import shlex
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
@@ -32,6 +32,7 @@ from promptvet.outputs.report.prompt_change import prompt_changes
 from promptvet.records import worst_by_id
 from promptvet.results import EvalResult, OptimizeResult, TrialResult, VetResult
 from promptvet.runs.journal.records import Run
+from promptvet.verdict.decision import way_to_ship
 from promptvet_metrics.records import as_text, one_line
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -102,6 +103,8 @@ def _context(
     versions = versions_in(run, trials)
     rows = case_list.case_rows(whole, versions_in(whole, trials), versions, reveal)
     headline = _overturned_headline(run, latest) or _headline(run, versions)
+    if search and run.tunes_rubric:
+        headline = replace(headline, next_step=headline.next_step or wording.step_after_tuning(search.verdict, run.id))
 
     report_words = words("report", language)
     if search and wording.is_worded_neutrally(search):
@@ -160,7 +163,10 @@ def _overturned_headline(run: Run, latest: Run) -> Headline | None:
     if not run.findings or not latest.findings:
         return None
     later_verdict = latest.findings.decision.verdict
-    if run.findings.decision.verdict in HARMFUL_VERDICTS or later_verdict not in HARMFUL_VERDICTS:
+    if later_verdict not in HARMFUL_VERDICTS:
+        return None
+    could_ship, can_ship = (way_to_ship(found.decision, run.id) for found in (run.findings, latest.findings))
+    if run.findings.decision.verdict in HARMFUL_VERDICTS and (can_ship or not could_ship):
         return None
     lead = Notice("headline.later_verdict", run=latest.id, verdict=Notice(f"outcome.{later_verdict}"))
     return Headline(Notice("headline.overturned"), "bad", lead, next_step=Notice("next.overturned", run=latest.id))
@@ -177,6 +183,8 @@ def _headline(run: Run, versions: Versions) -> Headline:
             return Headline(Notice(f"headline.{result.claim}"), "good", shows_gain=True)
         case "vetoed":
             vetoes = ", ".join(dict.fromkeys(breach.veto for breach in run.findings.decision.breaches))
+            if wording.lesser_harm(result):
+                return Headline(Notice("headline.lesser_harm", vetoes=vetoes), "bad")
             if wording.is_vetoed_by_errors(result):
                 return Headline(Notice("headline.vetoed_by_errors", vetoes=vetoes), "bad")
             return Headline(Notice("headline.vetoed" if versions.old else "headline.own_veto", vetoes=vetoes), "bad")

@@ -28,6 +28,9 @@ Kind = Literal["eval", "optimize", "vet", "confirm"]
 # The kinds of run that end in a verdict.
 VERDICT_RUNS = ("optimize", "vet", "confirm")
 
+# `calibrate --improve` runs an experiment that has no file. Its path is the user's experiment's, with this suffix.
+TUNING_SUFFIX = ".rubric.tuning"
+
 SQLITE = "sqlite:///"
 
 
@@ -103,6 +106,11 @@ class RunHeader(BaseModel):
     """For a `confirm`, the id of the run whose winner it tests."""
     cases_file: str | None = None
     """For a `confirm`, the path of the file of fresh cases."""
+
+    @property
+    def tunes_rubric(self) -> bool:
+        """Whether the run is of `calibrate --improve`, so that its winner is a rubric and not the user's prompt."""
+        return self.experiment.endswith(TUNING_SUFFIX)
 
     @property
     def scored_by(self) -> dict[str, str]:
@@ -269,7 +277,8 @@ def after_journal_move(run: Header, old_home: Path, home: Path) -> Header:
         run = run.model_copy(update={"tracking_uri": local_uri(home)})
     moved = FolderMove(old_home.parent, home.parent).applied(run)
     # If the experiment is not at the new location, the journal moved without its project.
-    return moved if Path(moved.experiment).is_file() else run
+    file = Path(moved.experiment)
+    return moved if (file.with_suffix(".lock") if run.tunes_rubric else file).is_file() else run
 
 
 def relocated_under(run: Header, folder: Path) -> Header:

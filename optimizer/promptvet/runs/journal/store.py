@@ -411,12 +411,16 @@ def _move_between(old: Path, new: Path) -> FolderMove:
 
 
 def find_run(journal: Journal, run: str | None, with_verdict: bool = False) -> Run:
-    """Returns the named run, or else the latest. With `with_verdict`, the latest is never an `eval`."""
+    """Returns the named run, or else the latest. With `with_verdict`, the latest is never an `eval`.
+
+    A run that tuned a rubric never stands in for one of the user's prompt.
+    """
     ids = [run] if run else journal.run_ids(VERDICT_RUNS if with_verdict else ())
     if not ids:
         raise InputError(f"{journal.home}: holds no such run yet. Run `promptvet optimize FILE` first.")
+    latest = next((run_id for run_id in ids if not journal.header(run_id).tunes_rubric), ids[0])
     # With PROMPTVET_HOME, a project can move and leave its journal behind.
-    return relocated_under(journal.run(ids[0]), Path.cwd())
+    return relocated_under(journal.run(latest), Path.cwd())
 
 
 def finished_result(journal: Journal, run: Run) -> EvalResult | OptimizeResult:

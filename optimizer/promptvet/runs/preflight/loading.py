@@ -32,6 +32,7 @@ from promptvet.errors import InputError, Problems
 from promptvet.evaluation.agents.builtin import check_agent
 from promptvet.evaluation.agents.command import command_problems
 from promptvet.evaluation.agents.workspace import files_folders
+from promptvet.evaluation.calibration.labels import JUDGE_VERDICTS
 from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Warn, log_warning
 from promptvet.runs.experiment import Experiment
@@ -263,11 +264,15 @@ def case_reader(
     if any(isinstance(metric, Grounded) for metric in metrics.values()):
         used.append("context")
     used += argument_fields(settings)
+    labels = {}
     if settings.agent.judge:
         used.append(settings.agent.judge)
+        if any(metric.type == "equals" for metric in metrics.values()):
+            labels = JUDGE_VERDICTS
     if settings.agent.tools:
         used += ["tool_faults", "tool_results"]
-    return CaseReader(settings.cases, folder or source.folder, used, settings.agent.recorded, settings.goal_field)
+    folder = folder or source.folder
+    return CaseReader(settings.cases, folder, used, settings.agent.recorded, settings.goal_field, labels)
 
 
 def check_cases(

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from promptvet.config.prompts import fields, readable
 from promptvet.evaluation.comparison import compare
 from promptvet.evaluation.objectives import failures_of
-from promptvet.records import Attempt, CaseResult, Evaluation
+from promptvet.records import Attempt, CaseResult, Evaluation, notes_of
 from promptvet.search.origins import KINDS, VERBATIM, split_front_matter
 from promptvet.search.proposers import ProposalContext
 from promptvet.search.recipe import Part, Recipe, Trial
@@ -293,7 +293,8 @@ class CaseEvidence:
         """Yields the fields that the metrics read, except those shown already and those that equal the output."""
         task = self._task
         read_by_metrics = [name for metric in task.shared_metrics.values() for name in metric.fields()]
-        for name in dict.fromkeys(["expected", *read_by_metrics, "metrics"]):
+        notes = notes_of(case) if task.agent_kind == "judge" else {}
+        for name in dict.fromkeys(["expected", *notes, *read_by_metrics, "metrics"]):
             # What the proposer reads can end up in the prompt, and the agent must never see a simulated user's goal.
             if name == task.goal_field or name in self._fields_of_tests:
                 continue
