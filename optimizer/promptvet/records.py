@@ -155,6 +155,7 @@ class Attempt(Record, frozen=True):
         blank: dict[str, Any] = {"input": "", "expected": None, "output": None, "messages": [], "data": {}}
         error = Notice("phrase.held_out_error") if self.error else None
         blank |= {"turns": [], "steps": (), "slices": {}}
+        blank["usage"] = self.usage and self.usage.model_copy(update={"model": None})
         return self.model_copy(update=blank | {"metrics": metrics, "error": error})
 
     @property
@@ -197,6 +198,11 @@ class CaseResult:
     def error(self) -> str | None:
         """The first error among its attempts."""
         return next((attempt.error for attempt in self.attempts if attempt.error), None)
+
+    @property
+    def error_rate(self) -> float:
+        """The share of its attempts that have an error."""
+        return fmean(bool(attempt.error) for attempt in self.attempts)
 
     @cached_property
     def score(self) -> float:

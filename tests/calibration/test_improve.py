@@ -196,6 +196,21 @@ def test_the_experiment_s_own_cases_and_latest_winner_are_left_alone(project):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("has_key", [True, False])
+def test_answers_to_sealed_cases_are_left_out(project, monkeypatch, has_key):
+    key = project.run("seal", "experiment.yaml", "--json").json["key"]
+    if has_key:
+        monkeypatch.setenv("PROMPTVET_KEY", key)
+    cases = tickets([*range(40), *range(100, 110)])
+    rows = [row | {"input": case["input"]} for row, case in zip(labelled(50), cases, strict=True)]
+    project.write("labels.jsonl", rows)
+    result = improve()
+    assert (result.verdict, arguments_of(result.warnings, "calibration.held_out_rows")) == ("confirmed", {"count": 10})
+    seen = journal_text() + str(project.server.requests)
+    assert [row for row in rows[40:] if row["input"] in seen] == []
+
+
+@pytest.mark.slow
 def test_rows_that_tuned_a_rubric_do_not_calibrate_it(project):
     run = improve().run
     assert calibrate(project, "--json").json["metrics"][0]["rows"] == 40

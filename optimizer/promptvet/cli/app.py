@@ -28,6 +28,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from promptvet.config.keys import key_withheld
 from promptvet.errors import EvaluationError, InputError, PromptvetError
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ NoWorse = Annotated[
         "--no-worse", help="Require no gain: confirm a winner that is shown to lose less than confirm.margin in score."
     ),
 ]
+HeldOutRepeat = Annotated[int | None, typer.Option(min=1, metavar="N", help="Attempts at each held-out case.")]
 ResetAnchor = Annotated[
     bool, typer.Option("--reset-anchor", help="Accept the losses so far: make the baseline the anchor of --no-worse.")
 ]
@@ -117,6 +119,20 @@ def init(
     )
     text = initialised(path, terminal, from_prompt=bool(prompt), from_cases=bool(cases))
     print_text(text, {"experiment": str(path)}, as_json)
+
+
+@app.command()
+def skill(
+    context: typer.Context,
+    to: Annotated[Path, typer.Option(metavar="DIR", help="Your coding agent's folder of skills.")],
+    lang: Lang = None,
+    as_json: Json = False,
+) -> None:
+    """Write an Agent Skill that teaches a coding agent to work with promptvet."""
+    import promptvet.commands.init as command
+
+    path = str(command.skill(to))
+    print_text(open_terminal(context, lang).message("terminal.wrote_skill", file=path), {"skill": path}, as_json)
 
 
 @app.command()
@@ -215,6 +231,7 @@ def confirm(
     context: typer.Context,
     cases: Annotated[Path, typer.Option(metavar="F", help="Cases that the search never saw.")],
     run: RunId = None,
+    repeat: HeldOutRepeat = None,
     lang: Lang = None,
     as_json: Json = False,
 ) -> None:
@@ -223,7 +240,7 @@ def confirm(
 
     terminal = open_terminal_for_run(context, lang, run)
     with terminal.watching() as watcher:
-        result = command.confirm(run, cases=cases, watcher=watcher)
+        result = command.confirm(run, cases=cases, repeat=repeat, watcher=watcher)
     print_result(result, terminal, as_json)
     raise typer.Exit(SUCCESS if result.verdict == "confirmed" else FAILURE)
 
@@ -291,6 +308,7 @@ def vet(
             help="Score only the train cases. This uses up no test of the held-out cases, and confirms nothing.",
         ),
     ] = False,
+    repeat: HeldOutRepeat = None,
     resume: Resume = False,
     lang: Lang = None,
     as_json: Json = False,
@@ -311,6 +329,7 @@ def vet(
             reset_anchor=reset_anchor,
             baseline=baseline,
             train_only=train_only,
+            repeat=repeat,
             resume=resume,
             watcher=watcher,
         )
@@ -387,6 +406,7 @@ class CommandState:
             self.waits = defer_waits(for_a_script="--json" in sys.argv)
 
 
+@key_withheld()
 def main() -> NoReturn:
     """Runs the command in `sys.argv`, waits for MLflow once the result is printed, and exits."""
     gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
@@ -409,6 +429,7 @@ def main() -> NoReturn:
     sys.exit(exit_code)
 
 
+@key_withheld()
 def run_command(arguments: list[str], state: CommandState | None = None) -> int:
     """Runs one command and returns its exit code. An expected error is printed, and a bug keeps its traceback."""
     state = state or CommandState()

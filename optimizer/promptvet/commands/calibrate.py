@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.files import case_file, check_writable
-from promptvet.cases.lock import LockedCalibration, open_lock, read_lock
+from promptvet.cases.lock import LockedCalibration, read_lock
 from promptvet.commands.improve import improve_rubric
 from promptvet.config.files import encoding_option
 from promptvet.errors import EvaluationError, InputError, OutOfBudget
@@ -42,6 +42,7 @@ from promptvet.runs.ledger import Ledger
 from promptvet.runs.preflight.judges import calibration_key
 from promptvet.runs.preflight.loading import open_experiment
 from promptvet.runs.session import Watcher, Workers, new_id
+from promptvet.verdict.locks import update_locks
 from promptvet_metrics.rubrics import Pairwise
 
 PROBED_ROWS = 50
@@ -104,7 +105,7 @@ def sample_for_labels(
     warnings = Warnings()
     loaded = _open_judged_experiment(experiment, log_warning)
     with _open_workers(loaded, watcher, log_warning) as workers:
-        (evaluation,) = workers.evaluate("eval", [(loaded.baseline, loaded.cases.train)])
+        (evaluation,) = workers.evaluate("eval", [(loaded.baseline, loaded.cases.side("train"))])
         if errors := evaluation.errors:
             first = errors[0]
             problem = Notice(
@@ -246,17 +247,18 @@ def _record_in_lock(
 
     A metric can have two groups of rows, single answers and pairs. It is recorded as passed only if both groups passed.
     """
-    with open_lock(experiment.lock_path) as lock:
-        for rows in groups:
-            metric_results = [result for result in results if result.metric == rows[0].name]
-            if any(result.errors for result in metric_results):
-                continue
-            record = LockedCalibration(
-                metric=rows[0].name,
-                date=date.today().isoformat(),
-                rows=sum(result.rows for result in metric_results),
-                passed=all(result.passed for result in metric_results),
-                weakness=next(filter(None, map(assessment.weakness, metric_results)), None),
-            )
-            for row in rows:
-                lock.calibrations[calibration_key(row.declared, experiment.settings)] = record
+    records = {}
+    for rows in groups:
+        metric_results = [result for result in results if result.metric == rows[0].name]
+        if any(result.errors for result in metric_results):
+            continue
+        record = LockedCalibration(
+            metric=rows[0].name,
+            date=date.today().isoformat(),
+            rows=sum(result.rows for result in metric_results),
+            passed=all(result.passed for result in metric_results),
+            weakness=next(filter(None, map(assessment.weakness, metric_results)), None),
+        )
+        for row in rows:
+            records[calibration_key(row.declared, experiment.settings)] = record
+    update_locks(experiment.lock_path, lambda locks: locks.own.calibrations.update(records), may_push=False)

@@ -19,6 +19,7 @@ from typing import Literal
 
 from promptvet.cases.fields import filter_cases, slice_value
 from promptvet.cases.lock import read_lock
+from promptvet.cases.sealed import require_seal
 from promptvet.config.files import check_replaceable, write_files
 from promptvet.errors import InputError, some
 from promptvet.evaluation.scoring import diagnose
@@ -129,6 +130,8 @@ def evaluate_for_tests(
 
 def _filtered(experiment: Experiment, split: str, where: Sequence[str]) -> list[Case]:
     """Returns the cases of a split that meet the `--where` conditions."""
+    if experiment.is_sealed and split != "train":
+        require_seal(experiment.source.path)
     cases = experiment.cases.side(split)
     try:
         return filter_cases(cases, where)
@@ -233,7 +236,8 @@ def _keeps_failing(session: Session, case_id: str) -> bool:
     assert session.run.evaluation
     result = session.run.evaluation.results[case_id]
     ask = partial(session.evaluator.attempt, experiment.baseline, result.case)
-    further = session.pool.map(ask, range(len(result.attempts), gate.FAILURES_TO_UNFIX))
+    with session.at_held_out():
+        further = session.pool.map(ask, range(len(result.attempts), gate.FAILURES_TO_UNFIX))
     return sum(not attempt.passed for attempt in [*result.attempts, *further]) >= gate.FAILURES_TO_UNFIX
 
 

@@ -10,21 +10,23 @@ Each builds a plan (what to claim, against which baseline) and a selector (how t
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 
 from promptvet.cases.lock import read_lock
 from promptvet.errors import InputError
-from promptvet.notices import Warnings
+from promptvet.notices import Notice, Warnings
 from promptvet.results import OptimizeResult, VetResult
 from promptvet.runs.experiment import Baseline, Experiment, Plan, claim_for
 from promptvet.runs.journal.records import Run, RunHeader
 from promptvet.runs.journal.store import Journal, find_run, has_journal, open_journal, stored_result
 from promptvet.runs.pipeline import run_pipeline
 from promptvet.runs.preflight.challengers import read_challengers, read_saved_baseline, without_part
-from promptvet.runs.preflight.code import with_code
+from promptvet.runs.preflight.code import with_baseline_version, with_code
 from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment, with_cases_of
 from promptvet.runs.preflight.revision import at_revision
+from promptvet.runs.preflight.seal_checks import check_can_give_verdict, warn_of_changed_goal
 from promptvet.runs.preflight.warnings import check_can_change
 from promptvet.runs.search_selector import Search
 from promptvet.runs.selectors import EarlierWinner, GivenChallengers, Invocation
@@ -72,6 +74,7 @@ def optimize(
     """
     warnings = Warnings()
     loaded = open_experiment(experiment, searching=True, overrides={"search": {"seed": seed}}, warn=warnings.add)
+    check_can_give_verdict(loaded)
     check_can_record(loaded.lock_path)
     loaded = count_shown_as_train(loaded, is_search=True)
     if loaded.code and resume:
@@ -94,6 +97,7 @@ def vet(
     train_only: bool = False,
     resume: bool = False,
     reset_anchor: bool = False,
+    repeat: int | None = None,
     watcher: Watcher | None = None,
 ) -> VetResult:
     """Scores every prompt on every model on the train cases, and tests the best on the held-out ones.
@@ -101,7 +105,8 @@ def vet(
     A prompt is a file, or "PART=FILE" for an agent with several prompts. The baseline is the experiment's own prompt,
     or the prompt and the agent's code at the git revision `against`, or the agent `without` one part, or the saved
     scores in `baseline`. `against_url` is where a `url` agent of that revision is served. Raises EvaluationError if no
-    verdict is possible, and `resume=True` then continues the run. `reset_anchor` is as for `optimize`.
+    verdict is possible, and `resume=True` then continues the run. `reset_anchor` is as for `optimize`. `repeat`
+    replaces `confirm.repeat`, the attempts at each held-out case.
     """
     files, aliases = _listed(prompts), _listed(models)
     baselines = {"--against": against, "--without": without, "--baseline": baseline}
@@ -119,10 +124,16 @@ def vet(
         raise InputError(f"vet: there is nothing to compare. Give {options_to_give}.")
 
     warnings = Warnings()
-    loaded = open_experiment(experiment, searching=False, starting=against is None, warn=warnings.add)
+    overrides = {"confirm": {"repeat": repeat}}
+    loaded = open_experiment(
+        experiment, searching=False, starting=against is None, overrides=overrides, warn=warnings.add
+    )
     if against is None or loaded.settings.agent.recorded:
         check_can_change(loaded)
-    if not train_only:
+    if train_only:
+        warn_of_changed_goal(loaded, warnings.add)
+    else:
+        check_can_give_verdict(loaded)
         check_can_record(loaded.lock_path)
     loaded = count_shown_as_train(loaded, is_search=False)
     resumed = _unfinished_run(loaded, "vet") if resume else None
@@ -134,6 +145,8 @@ def vet(
         current = loaded.code.today.candidate if loaded.code else current
     elif without is not None:
         loaded, base = without_part(loaded, without)
+    if train_only:
+        loaded = with_baseline_version(loaded, against, _challenger_files(loaded, files))
     plan = _plan(loaded, base, no_worse, reset_anchor, saved_scores=baseline)
     challengers = read_challengers(plan, current, files, aliases, warnings.add)
 
@@ -146,6 +159,7 @@ def vet(
             "--no-worse": no_worse,
             "--train-only": train_only,
             "--reset-anchor": reset_anchor,
+            "--repeat": repeat,
         }
     )
     selector = GivenChallengers(Invocation("vet", options, resume), challengers, train_only)
@@ -154,19 +168,28 @@ def vet(
     return result
 
 
-def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = None) -> OptimizeResult:
+def confirm(
+    run: str | None = None, *, cases: File, repeat: int | None = None, watcher: Watcher | None = None
+) -> OptimizeResult:
     """Tests a run's winner on fresh cases, together with the cases of its earlier tests. The result is a new run.
 
     `run` defaults to the latest run that is not an `eval`. Repeating an interrupted `confirm` resumes it.
+    `repeat` is as for `vet`.
     """
     warnings = Warnings()
     with open_journal(create=False) as journal:
         earlier = _run_with_winner(journal, run)
-        assert isinstance(earlier.result, OptimizeResult) and earlier.findings
-        baseline, winner = earlier.findings.train["baseline"], earlier.findings.train["winner"]
-
-        loaded = open_experiment(earlier.experiment, searching=False, starting=not earlier.against, warn=warnings.add)
+        overrides = {"confirm": {"repeat": repeat}}
+        loaded = open_experiment(
+            earlier.experiment, searching=False, starting=not earlier.against, overrides=overrides, warn=warnings.add
+        )
+        check_can_give_verdict(loaded)
         check_can_record(loaded.lock_path)
+        if loaded.cipher:
+            journal.cipher = loaded.cipher
+            earlier = find_run(journal, earlier.id)
+        assert isinstance(earlier.result, OptimizeResult) and earlier.findings and earlier.findings.look
+        baseline, winner = earlier.findings.train["baseline"], earlier.findings.train["winner"]
         first = journal.header(earlier.search or earlier.id)
         base = Baseline(baseline.candidate, without=earlier.result.without.part if earlier.result.without else None)
         if loaded.code:
@@ -179,14 +202,20 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
 
         splitter = Splitter(loaded.cases.identity, read_lock(loaded.lock_path), loaded.lock_path, journal, warnings.add)
         tuned_on = [Case(attempt.id, attempt.input, attempt.expected) for attempt in baseline.attempts]
-        train = [*loaded.cases.train, *tuned_on]
-        shown = shown_among(given, loaded.cases.identity, read_locks(loaded.lock_path))
+        locks = read_locks(loaded.lock_path)
+        was_train = set(baseline.results)
+        if loaded.is_sealed:
+            judged = {case.id for case in earlier.findings.look.cases}
+            was_train |= shown_among(loaded.cases.holdout, loaded.cases.identity, locks).keys() - judged
+        counted_as_train = [case for case in loaded.cases.holdout if case.id in was_train]
+        train = [*loaded.cases.train, *tuned_on, *counted_as_train]
+        shown = shown_among(given, loaded.cases.identity, locks)
         seen = [*train, *(case for case in given if case.id in shown)]
         unseen = splitter.unseen_among(
             given, train=seen, train_keys={*earlier.findings.train_keys, *journal.train_keys()}
         )
         # The held-out cases that the earlier run counted as train still count as that.
-        loaded = loaded.with_shown([case for case in loaded.cases.holdout if case.id in baseline.results])
+        loaded = loaded.with_shown(counted_as_train)
 
     claim = Claim.named(earlier.result.claim, loaded.settings.confirm)
     plan = Plan(loaded, claim, replace(base, candidate=baseline.candidate))
@@ -202,6 +231,8 @@ def _plan(
         claim = Claim.named("better", experiment.settings.confirm)
     if reset_anchor and claim.needs_gain:
         raise InputError("--reset-anchor: only a claim with a margin has an anchor. Add --no-worse, or leave it out.")
+    if saved_scores is not None and experiment.is_sealed:
+        raise InputError(Notice("sealing.no_saved_scores"))
     if saved_scores is not None:
         baseline = read_saved_baseline(experiment, claim, Path(saved_scores))
     return Plan(experiment, claim, baseline, reset_anchor)
@@ -214,6 +245,16 @@ def _unfinished_run(experiment: Experiment, kind: str) -> RunHeader | None:
     with open_journal() as journal:
         latest = next(journal.headers([kind], str(experiment.source.path.resolve())), None)
     return latest if latest and latest.state != "finished" else None
+
+
+def _challenger_files(experiment: Experiment, options: Sequence[str]) -> list[Path]:
+    """Returns the whole files and folders that `--prompt` names in these options, or has named in an earlier run."""
+    given = list(options)
+    if has_journal():
+        with open_journal() as journal:
+            for header in journal.headers(["vet"], str(experiment.source.path.resolve())):
+                given += [value for option, value in pairwise(header.options) if option == "--prompt"]
+    return [Path(option.rpartition("=")[2]) for option in given]
 
 
 def _listed(values: File | Sequence[File] | None) -> list[str]:

@@ -236,7 +236,7 @@ class Columns(Section, frozen=True):
 
 
 ShareOrPaths = Annotated[
-    Annotated[float, Field(ge=0, lt=1)] | Strings | None, or_else("write a share such as 0.3, or a path")
+    Annotated[float, Field(ge=0, le=1)] | Strings | None, or_else("write a share such as 0.3, or a path")
 ]
 
 
@@ -261,7 +261,7 @@ class Cases(Section, frozen=True):
         is_split_by_share = self.path and not self.train and not has_holdout_files
         is_split_by_file = self.train and has_holdout_files and not self.path
         if not (is_split_by_share or is_split_by_file):
-            raise ValueError("give `path` (with `holdout` as a share below 1), or `train` and `holdout` as paths")
+            raise ValueError("give `path` (with `holdout` as a share), or `train` and `holdout` as paths")
         return self
 
 
@@ -389,6 +389,7 @@ class Confirm(Section, frozen=True):
     alpha: float = Field(default=0.05, gt=0, lt=0.5)
     min_gain: Share = 0
     margin: Share = 0.05
+    repeat: PositiveInt | None = Field(default=None, le=MAX_REPEATS)
 
 
 class TrackingSettings(Section, frozen=True):
@@ -477,6 +478,11 @@ class Settings(Section, frozen=True):
     def generator_model(self) -> str | None:
         """The model that writes new test cases."""
         return self.generator or self.proposer_model or self.model
+
+    @property
+    def confirm_repeat(self) -> int:
+        """How many attempts a verdict makes at each held-out case."""
+        return self.confirm.repeat or self.run.repeat
 
     @property
     def judge_models(self) -> list[str]:

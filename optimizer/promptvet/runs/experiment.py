@@ -36,9 +36,9 @@ class Experiment:
     """An experiment that has been loaded and checked, with its cases split into train and holdout.
 
     `baseline` is the experiment's current prompt, model and parameters. `variants` are the other prompts that it lists.
-    `shown` are the held-out cases that count as train in this run, and so are among `cases.train`. `hidden` are the
-    paths that the agent must not find, such as the case files. There is `code` if candidates differ in theirs, or run
-    in copies of the repository.
+    `shown` are the held-out cases that count as train in this run, and so are among `cases.train` unless they are
+    sealed. `hidden` are the paths that the agent must not find, such as the case files. There is `code` if candidates
+    differ in theirs, or run in copies of the repository.
     """
 
     source: Source
@@ -50,9 +50,13 @@ class Experiment:
     shown: Sequence[Case] = ()
     hidden: frozenset[Path] = frozenset()
     code: Code | None = None
+    baseline_version: str | None = None
+    """A hash of the baseline's code. If it is set, runs share the baseline's replies as `agent.version` has them do."""
     is_sealed: bool = False
     """Whether the held-out cases are in a sealed file. Without its `cipher`, `cases.holdout` is empty."""
     cipher: Cipher | None = None
+    locked_away: int = 0
+    """How many held-out cases are missing from `cases`, for want of the key."""
 
     @property
     def settings(self) -> Settings:
@@ -80,12 +84,16 @@ class Experiment:
         return summarize(evaluation, self.scoring, self.settings.cases.slices, baseline)
 
     def with_shown(self, shown: Sequence[Case]) -> "Experiment":
-        """Returns the experiment with some held-out cases in train, together with their copies and groups."""
+        """Returns the experiment with some held-out cases in train, together with their copies and groups.
+
+        Sealed ones count as train, but stay out of it, where they would be stored in the clear and reach the proposer.
+        """
         if not shown:
             return self
         moved = self.cases.held_out_with(shown, added=[])
         holdout = excluding(self.cases.holdout, moved)
-        return replace(self, cases=replace(self.cases, train=self.cases.train + moved, holdout=holdout), shown=moved)
+        train = self.cases.train if self.is_sealed else self.cases.train + moved
+        return replace(self, cases=replace(self.cases, train=train, holdout=holdout), shown=moved)
 
     def fingerprint(self) -> dict[str, str]:
         """Returns a hash of each thing that a result depends on, as in `{"prompt": ..., "metrics": ..., "cases": ...}`.
@@ -99,6 +107,8 @@ class Experiment:
         settings = self.settings
         # Defaults are left out, so that adding a key in a new release does not change earlier runs' hashes.
         written = settings.model_dump(exclude_defaults=True)
+        # `confirm.repeat` may differ between looks that are pooled, so only a plan's fingerprint has it.
+        written["confirm"] = settings.confirm.model_dump(exclude_defaults=True, exclude={"repeat"}) or None
         models = {
             alias: [model.name, model.base_url, model.params, *model.command]
             for alias, model in settings.models.items()
@@ -231,11 +241,18 @@ class Plan:
         """The held-out cases that the verdict can rest on."""
         return [case for case in self.experiment.cases.confirmable if self.baseline.covers(case)]
 
+    @property
+    def own_repeat(self) -> int | None:
+        """The attempts at each held-out case, if they differ from `run.repeat`."""
+        settings = self.experiment.settings
+        return settings.confirm_repeat if settings.confirm_repeat != settings.run.repeat else None
+
     def fingerprint(self, selector_parts: Mapping[str, Any]) -> dict[str, str]:
         """Returns the experiment's fingerprint, plus a hash of each command option in use, for `--resume` to check."""
         options = {
             "--no-worse": self.claim.name == "no_worse",
             "--reset-anchor": self.resets_anchor,
+            "--repeat": self.own_repeat,
             "--baseline": self.baseline.origin and self.baseline.candidate.id,
             "--against": self.baseline.revision and self.baseline.candidate.code,
             **selector_parts,

@@ -25,9 +25,10 @@ from promptvet.config.settings import Budget
 from promptvet.errors import EvaluationError, OutOfBudget
 from promptvet.models.retrying import DEAD_AFTER
 from promptvet.models.routing import model_id
-from promptvet.notices import Notice, Warnings
+from promptvet.notices import Notice, Warnings, kind_of
 from promptvet.records import Attempt, Evaluation
 from promptvet.results import OptimizeResult, Side, VetResult
+from promptvet.runs.advice import after_look
 from promptvet.runs.changes import part_cost, remarks_on_part, shown_diff
 from promptvet.runs.doubts import doubts_about
 from promptvet.runs.experiment import Plan
@@ -35,6 +36,7 @@ from promptvet.runs.journal.hiding import safe_error
 from promptvet.runs.journal.records import Dropped, Endpoint, Findings, Run
 from promptvet.runs.journal.store import Journal, open_journal, stored_result
 from promptvet.runs.preflight.judges import check_judges
+from promptvet.runs.preflight.warnings import check_repeat
 from promptvet.runs.session import Session, Watcher, open_session
 from promptvet.runs.train_checks import check_agent_follows, losses_on_train
 from promptvet.verdict.decision import Decision, way_to_ship
@@ -54,6 +56,8 @@ class Nomination:
     finalist: Finalist
     side: Side
     unseen: UnseenCases
+    noise: float | None = None
+    """The agent's noise on train, as `measured_noise` gives it."""
 
 
 @dataclass(frozen=True)
@@ -102,8 +106,9 @@ def run_pipeline(plan: Plan, selector: Selector, warnings: Warnings, watcher: Wa
     Raises EvaluationError if no verdict is possible. The replies that were paid for are kept, for a resume.
     """
     check_judges(plan.experiment)
+    check_repeat(plan.experiment)
     selector.check(plan)
-    with open_journal() as journal:
+    with open_journal(cipher=plan.experiment.cipher) as journal:
         run = selector.start(plan, journal, warnings)
         if not run.result:
             with open_session(plan.experiment, journal, run, selector.budget(plan), warnings, watcher) as session:
@@ -134,11 +139,15 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
             endpoint = Endpoint(name=model.name, id=model_id(model), base_url=model.base_url)
     cost = None
     if plan.baseline.without:
-        cost = part_cost(plan.baseline.without, selection.baseline, selection.best)
+        measured = (
+            judgement.holdout if judgement and not selection.best.results else (selection.baseline, selection.best)
+        )
+        cost = part_cost(plan.baseline.without, *measured)
         decision = decision.because(*remarks_on_part(cost, judgement.gain if judgement else None))
     if winner_side:
         decision = decision.because(*way_to_ship(decision, session.run.id))
     code_diff = plan.baseline.code_diff
+    held_out = [*experiment.cases.holdout, *(experiment.shown if experiment.is_sealed else ())]
     decision = decision.because(*plan.baseline.remarks(experiment.cases.all), *selection.remarks)
 
     session.run.findings = Findings(
@@ -162,7 +171,7 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
         gain=judgement.gain if judgement else None,
         saving=judgement.saving if judgement else None,
         anchor=judgement.anchor if judgement else None,
-        code_diff=code_diff and shown_diff(code_diff, experiment.cases.holdout, session.gateway.secrets),
+        code_diff=code_diff and shown_diff(code_diff, held_out, session.gateway.secrets),
         without=cost,
         saved_scores=plan.baseline.origin,
         generated_cases=sum(case.is_generated for case in judgement.look.cases) if judgement else 0,
@@ -187,12 +196,24 @@ def _test_finalist(
         raise EvaluationError(f"No verdict: {who} every case. Give it fresh ones.")
 
     train = nomination.finalist.train
+    # A `confirm` tests an earlier run's winner, whose agent was checked then.
+    checks_agent = not session.run.search
+    # `holdout: 1` may leave no train case, or only a few that the change does not bear on.
+    checks_on_train = train.winner.answered and experiment.settings.cases.holdout != 1
     with _fresh_replies(plan, session, finalist, unseen.cases):
-        # A `confirm` tests an earlier run's winner, whose agent was checked then.
-        if not session.run.search:
+        if checks_agent and checks_on_train:
             check_agent_follows(plan, session, train)
         train_losses = losses_on_train(plan, session, train)
         asked = _ask_pairs(plan, session, finalist, unseen.cases)
+        if checks_agent and not checks_on_train:
+            on_all_cases = (
+                Evaluation(new.candidate, old.results | new.results) for old, new in zip(train, asked, strict=True)
+            )
+            with session.at_held_out():
+                check_agent_follows(plan, session, Sides(*on_all_cases))
+        on_shown = None
+        if experiment.is_sealed and experiment.shown:
+            on_shown = Sides(*session.evaluate("confirm", [(side.candidate, experiment.shown) for side in asked]))
     test = HoldoutTest(
         run=session.run.id,
         claim=plan.claim,
@@ -207,12 +228,20 @@ def _test_finalist(
         can_add_cases=plan.baseline.is_called,
         prompts=experiment.baseline.prompts,
         shown=experiment.shown,
+        is_sealed=experiment.is_sealed,
         resets_anchor=plan.resets_anchor,
         replaces_anchor=not plan.baseline.without,
     )
-    find_doubts = partial(doubts_about, plan, session, asked)
-    judgement = test.judge(replace(nomination.finalist, train_losses=train_losses), asked, find_doubts)
-    return judgement, judgement.decision.because(*_remarks_on_cases(unseen, judgement))
+    find_doubts = session.at_held_out()(partial(doubts_about, plan, session, asked))
+    tested = replace(nomination.finalist, train_losses=train_losses, on_shown=on_shown)
+    judgement = test.judge(tested, asked, find_doubts)
+    decision, power = judgement.decision, judgement.power
+    if kind_of(decision.reasons[0]) == "verdict.unproven":
+        if power.noise is None:
+            power = replace(power, noise=nomination.noise)
+        unproven, *others = decision.reasons
+        decision = decision.model_copy(update={"reasons": [unproven, *after_look(plan, session, power), *others]})
+    return judgement, decision.because(*_remarks_on_cases(unseen, judgement))
 
 
 def _fresh_replies(
@@ -222,7 +251,7 @@ def _fresh_replies(
     pair = plan.baseline.candidate.id, finalist.id
     texts = [plan.experiment.cases.identity.as_text(case) for case in cases]
     repeated = repeated_runs(session.journal.looks(), pair, session.run.fingerprint, texts)
-    return session.replies.scope(pair_scope(*pair), repeated)
+    return session.replies.scope(pair_scope(*pair, plan.own_repeat), repeated)
 
 
 def _remarks_on_cases(unseen: UnseenCases, judgement: Judgement) -> Iterator[Notice]:
@@ -252,7 +281,7 @@ def _ask_pairs(plan: Plan, session: Session, finalist: Candidate, cases: Sequenc
     baseline = plan.baseline
     called = [baseline.candidate, finalist] if baseline.is_called else [finalist]
     work = [(candidate, [case]) for case in cases for candidate in called]
-    per_case = session.evaluate("confirm", work, may_be_transient)
+    per_case = session.evaluate("confirm", work, may_be_transient, plan.own_repeat)
 
     def gathered(candidate: Candidate) -> Evaluation:
         of_candidate = [evaluation for evaluation in per_case if evaluation.candidate is candidate]
@@ -280,11 +309,12 @@ def _check_still_answers(session: Session, winner: Evaluation) -> None:
 def _probe(session: Session, candidate: Candidate, case: Case) -> str | None:
     """Repeats a request that was answered before, and returns its error, if any."""
     # An attempt with a number that no run has used is never found in the cache.
-    attempt = session.evaluator.attempt(candidate, case, time.time_ns())
+    with session.at_held_out():
+        attempt = session.evaluator.attempt(candidate, case, time.time_ns())
     if not attempt.error:
         return None
     session.journal.retry_failures(session.run.id)
-    return safe_error(attempt.error, case)
+    return safe_error(attempt.error, case, session.experiment.is_sealed)
 
 
 def check_baseline(session: Session, baseline: Evaluation, held_out: bool = False) -> None:
@@ -293,12 +323,14 @@ def check_baseline(session: Session, baseline: Evaluation, held_out: bool = Fals
     One is always allowed, so that a case that always fails does not stop every run on a small set.
     """
     errors, cases = baseline.errors, len(baseline.results)
-    if len(errors) > max(1, MAX_BASELINE_ERRORS * cases) or not baseline.answered:
+    # More attempts must not make the same rate of errors count for more.
+    failed = sum(result.error_rate for result in errors) if held_out else len(errors)
+    if failed > max(1, MAX_BASELINE_ERRORS * cases) or (errors and failed == cases):
         session.journal.retry_failures(session.run.id)
         case, error = errors[0].case, str(errors[0].error)
         where = "train"
         if held_out:
-            where, error = "held-out", safe_error(error, case)
+            where, error = "held-out", safe_error(error, case, session.experiment.is_sealed)
         raise EvaluationError(
             f"No verdict: the baseline has errors on {len(errors)} of {cases} {where} cases. Case {case.id}: {error}"
         )
@@ -312,7 +344,8 @@ def _check_no_outage(session: Session, asked: Sides, is_baseline_called: bool) -
     lost = [attempt for side in asked for attempt in side.lost_attempts]
     # The evaluator retries lost calls only while they are fewer than this. Any more count as an outage.
     if len(lost) >= DEAD_AFTER / 2:
-        error = safe_error(str(lost[0].error), asked.winner.results[lost[0].id].case)
+        case = asked.winner.results[lost[0].id].case
+        error = safe_error(str(lost[0].error), case, session.experiment.is_sealed)
         raise EvaluationError(f"No verdict: an outage left {len(lost)} held-out calls unanswered ({error}).")
     # With no budget left for a probe, the errors stand. They count against the finalist, and tie for the baseline.
     with suppress(OutOfBudget):

@@ -27,7 +27,9 @@ from promptvet.notices import Notice, Warnings, log, weight_of
 from promptvet.records import Attempt, Evaluation
 from promptvet.results import Challenger, OptimizeResult, Side, VetResult
 from promptvet.runs import doubts
-from promptvet.runs.budget import calls_per_case
+from promptvet.runs.advice import before_look, power_from_train
+from promptvet.runs.budget import calls_per_case, held_out_scorings
+from promptvet.runs.changes import train_flips
 from promptvet.runs.experiment import Experiment, Plan
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal
@@ -35,6 +37,7 @@ from promptvet.runs.pipeline import Nomination, Selection, check_baseline
 from promptvet.runs.preflight.warnings import (
     PlannedLook,
     check_can_confirm,
+    check_has_train,
     describe_power,
     next_look,
     vet_warnings,
@@ -126,8 +129,12 @@ class GivenChallengers:
 
     def check(self, plan: Plan) -> None:
         """Raises InputError unless there are held-out cases to confirm on, and the budget covers every challenger."""
-        if not self.train_only:
+        if self.train_only:
+            check_has_train(plan.experiment, fix=Notice("warning.no_train_to_try"))
+        else:
             check_can_confirm(plan)
+        if sum(not _is_baseline(plan, candidate) for candidate in self.challengers.values()) > 1:
+            check_has_train(plan.experiment, fix=Notice("warning.no_train_to_choose"))
         if cap := plan.experiment.settings.budget.calls:
             self._check_budget(plan, cap)
 
@@ -140,9 +147,11 @@ class GivenChallengers:
         scorings = len(called) * len(train) + scorings_for_checks(experiment, plan.claim.needs_gain)
         work = "score every challenger"
         if not self.train_only:
-            scorings += (2 if plan.baseline.is_called else 1) * len(plan.testable)
+            scorings += held_out_scorings(
+                experiment.settings, (2 if plan.baseline.is_called else 1) * len(plan.testable)
+            )
             work += " and confirm one"
-        per_case = calls_per_case(experiment.settings, experiment.scoring, train)
+        per_case = calls_per_case(experiment.settings, experiment.scoring, experiment.cases.typical)
         refusals = per_case.to_judge_refusals(len(train))
         if not self.train_only:
             refusals += per_case.to_judge_refusals(len(plan.testable))
@@ -202,20 +211,21 @@ class GivenChallengers:
         if not rivals:
             outcome = without_challenger()
         elif self.train_only:
-            train = Sides(baseline, best)
-            with session.replies.scope("fresh", reused_runs=[]):
-                check_agent_follows(plan, session, train)
-                losses = losses_on_train(plan, session, train)
-            outcome = on_train_alone(breaches_on_train(experiment, baseline, best), losses, gain)
+            outcome = _try_on_train(plan, session, Sides(baseline, best), gain)
         else:
             outcome = nominate(plan, baseline, best, gain, len(by_candidate))
+            power = power_from_train(plan, session, Sides(baseline, best), next_look(plan, session.journal))
+            if power:
+                outcome = replace(outcome, noise=power.noise)
+                if power.noise and not power.is_enough:
+                    session.warn(Notice("advice.noisy", share=power.noise_share))
         rows = [
             _challenger_row(experiment, name, baseline, evaluation, chosen=bool(rivals) and evaluation is best)
             for name, evaluation in by_name.items()
         ]
-        return selection_on_train(
-            session, outcome, baseline, best, gain, len(by_candidate), remarks, {"challengers": rows}
-        )
+        flips = train_flips(compare(baseline, best, experiment.scoring.objective)) if self.train_only else []
+        details = {"challengers": rows, "flips": flips}
+        return selection_on_train(session, outcome, baseline, best, gain, len(by_candidate), remarks, details)
 
     def _score_baseline(self, plan: Plan, session: Session) -> Evaluation:
         train = plan.experiment.cases.train
@@ -227,6 +237,19 @@ class GivenChallengers:
         change, why = Notice("trial.change_baseline"), Notice("trial.why_baseline")
         session.record_trial(baseline, number=0, parent=None, proposer="baseline", change=change, kept=True, why=why)
         return baseline
+
+
+def _try_on_train(plan: Plan, session: Session, train: Sides, gain: float) -> Decision:
+    """Returns the verdict of `--train-only`, with advice on the look unless train has refuted the challenger."""
+    with session.replies.scope("fresh", reused_runs=[]):
+        check_agent_follows(plan, session, train)
+        losses = losses_on_train(plan, session, train)
+    decision = on_train_alone(breaches_on_train(plan.experiment, *train), losses, gain)
+    if decision.verdict != "inconclusive":
+        return decision
+    look = next_look(plan, session.journal)
+    power = power_from_train(plan, session, train, look)
+    return decision.because(*before_look(plan, session, power, look)) if power else decision
 
 
 def _had_outage(attempt: Attempt) -> bool:
@@ -382,7 +405,7 @@ def coming_look(session: Session) -> ComingLook:
     experiment = session.experiment
     cases, confirm = experiment.cases, experiment.settings.confirm
     groups = {cases.identity.group(case) for case in cases.train if experiment.scoring.objective.counts(case)}
-    independent = round(len(cases.holdout) * len(groups) / len(cases.train))
+    independent = round(len(cases.holdout) * len(groups) / max(1, len(cases.train)))
     return ComingLook(independent, session.run.alpha or confirm.alpha, confirm.margin)
 
 

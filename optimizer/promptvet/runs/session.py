@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Literal
 
 from filelock import Timeout
 
-from promptvet.cases.split import record_draft_use
+from promptvet.cases.split import record_train_use
 from promptvet.config.settings import Budget
 from promptvet.config.validation import checked_tracking_uri
 from promptvet.errors import EvaluationError, InputError
@@ -32,10 +32,11 @@ from promptvet.evaluation.conversation import ModelUser
 from promptvet.evaluation.evaluator import AskAgain, Evaluator, Pool
 from promptvet.models.gateway import Gateway
 from promptvet.models.prices import Receipt, priced
-from promptvet.notices import Warnings
+from promptvet.notices import Notice, Warnings, kind_of, log
 from promptvet.records import Evaluation, Work
 from promptvet.results import EvalResult, OptimizeResult, Spent, TrialResult
 from promptvet.runs.experiment import Experiment
+from promptvet.runs.journal.hiding import silenced, without_cause
 from promptvet.runs.journal.records import Dropped, Kind, Run, local_uri, run_lock
 from promptvet.runs.journal.store import DISK_ADVICE, Journal
 from promptvet.runs.ledger import Ledger
@@ -112,16 +113,18 @@ class Workers:
             pool=self.pool,
         )
 
-    def evaluate(self, phase: str, work: Work, ask_again: AskAgain | None = None) -> list[Evaluation]:
+    def evaluate(
+        self, phase: str, work: Work, ask_again: AskAgain | None = None, repeat: int | None = None
+    ) -> list[Evaluation]:
         """Scores candidates on cases. `phase` labels the progress reports.
 
-        Any draft (an unapproved generated case) is noted in the lock file, so that it is never held out afterwards.
+        A train case is noted in the lock file, so that it is never held out afterwards.
         """
         self.phase = phase
-        record_draft_use(
-            (case for _, cases in work for case in cases), self.experiment.cases, self.experiment.lock_path
+        record_train_use(
+            [case for _, cases in work for case in cases], self.experiment.cases, self.experiment.lock_path
         )
-        return self.evaluator.evaluate(work, ask_again)
+        return self.evaluator.evaluate(work, ask_again, repeat)
 
     def _progress(self, done: int, total: int) -> None:
         self.watcher.progress(self.phase, done, total, self.ledger.spent())
@@ -132,7 +135,10 @@ def open_agent(experiment: Experiment, gateway: Gateway, cluster: "Cluster | Non
     source = experiment.source
     if not (source.settings.agent.is_code or source.settings.agent.url):
         return open_builtin_agent(source, gateway)
-    return ExternalAgent(source, gateway, experiment.scoring, experiment.hidden, experiment.code, cluster)
+    agent = ExternalAgent(source, gateway, experiment.scoring, experiment.hidden, experiment.code, cluster)
+    if experiment.baseline_version:
+        agent.known_versions[experiment.baseline.id] = experiment.baseline_version
+    return agent
 
 
 class ScopedReplies:
@@ -196,11 +202,14 @@ class Session(Workers):
         reuse: bool,
         stack: ExitStack,
     ) -> None:
+        journal.cipher = experiment.cipher
+        run.seal = experiment.cipher.salt if experiment.cipher else None
+        self._is_at_sealed = False
         paid_before = [priced(receipt, experiment.settings) for receipt in journal.receipts(run.id)]
         ledger = Ledger(budget, paid_before, run.seconds)
         self.replies = ScopedReplies(journal)
         first_path = journal.first_path(experiment.source.folder.resolve())
-        gateway = Gateway(experiment.source, ledger, self.replies, run.id, reuse, warnings.add, first_path)
+        gateway = Gateway(experiment.source, ledger, self.replies, run.id, reuse, self._warn_of_call, first_path)
         super().__init__(experiment, gateway, ledger, watcher, stack)
         self.journal = journal
         self.run = run
@@ -210,6 +219,30 @@ class Session(Workers):
         self.trials: dict[int, TrialResult] = {}
         """The latest result of each trial, by number."""
         self.dropped: list[Dropped] = []
+
+    def evaluate(
+        self, phase: str, work: Work, ask_again: AskAgain | None = None, repeat: int | None = None
+    ) -> list[Evaluation]:
+        """Scores candidates on cases, as `Workers.evaluate` does, and `at_held_out` unless all are in train."""
+        train = {case.id: case for case in self.experiment.cases.train} if self.run.seal else {}
+        if not self.run.seal or all(train.get(case.id) == case for _, cases in work for case in cases):
+            return super().evaluate(phase, work, ask_again, repeat)
+        log.info(Notice("warning.scoring_sealed"))
+        with self.at_held_out():
+            return super().evaluate(phase, work, ask_again, repeat)
+
+    @contextmanager
+    def at_held_out(self) -> Iterator[None]:
+        """A block that scores held-out cases. If they are sealed, it prints nothing, and no failure gives its cause."""
+        if not self.run.seal or self._is_at_sealed:
+            yield
+            return
+        self._is_at_sealed = True
+        try:
+            with silenced(), without_cause(Exception):
+                yield
+        finally:
+            self._is_at_sealed = False
 
     def record_trial(
         self,
@@ -246,7 +279,8 @@ class Session(Workers):
         )
         self.journal.save_trial(self.run.id, trial, evaluation)
         self.save("running")
-        self.watcher.trial(trial)
+        if evaluation.results:
+            self.watcher.trial(trial)
 
     def record_drop(self, proposer: str, why: str) -> None:
         """Notes a proposal that was refused before it became a trial."""
@@ -267,7 +301,14 @@ class Session(Workers):
     def finish(self, result: EvalResult | OptimizeResult) -> None:
         """Ends the run with its result. Set the run's `findings` or `evaluation` first."""
         self.run.result = result
+        if self.run.seal and (violators := self.run.hidden_violators()):
+            notice = Notice("verdict.sealed_violators", cases=", ".join(violators), run=self.run.id)
+            self.run.result = result.model_copy(update={"reasons": [*result.reasons, notice]})
         self.save("finished")
+
+    def _warn_of_call(self, warning: str) -> None:
+        if not (self._is_at_sealed and kind_of(warning) == "warning.useless_reply"):
+            self.warn(warning)
 
     def _progress(self, done: int, total: int) -> None:
         """Also saves the elapsed time about once a second, so that killing a run does not refund its minutes."""

@@ -2,7 +2,8 @@
 
 The finalist is the candidate that was picked on train, so train can never prove it right. It can prove it wrong:
 
-- `check_agent_follows` refuses a verdict on a change that the user's own agent never ran.
+- `check_agent_follows` refuses a verdict on a change that the user's own agent never ran. With `holdout: 1` it uses
+  the held-out cases, and shows nothing of them.
 - `losses_on_train` finds a significant loss, and a case from `cases add` that the finalist breaks.
 
 Call both where replies are fresh. A cached one may be from before the agent or its model changed.
@@ -74,7 +75,7 @@ def scorings_for_checks(experiment: Experiment, needs_gain: bool) -> int:
             scorings += parts * CALLS_TO_CONVINCE
         if parts > 1:
             # One part among several may matter to only a few cases, which takes a pass over train to find.
-            scorings += len(experiment.cases.train)
+            scorings += len(experiment.cases.typical)
     return scorings
 
 
@@ -102,7 +103,7 @@ def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
         blank = left_out(finalist.prompts, part)
         old = blank | {name: content for name, content in experiment.baseline.prompts.items() if belongs_to(name, part)}
         # If the change only deletes a rule, a blank part answers as the finalist does, but the old part does not.
-        others = [replace(finalist, prompts=prompts) for prompts in (old, blank)]
+        others = [replace(finalist, prompts=prompts) for prompts in (blank, old)]
         if old != finalist.prompts and not has_effect(ask, finalist, others, cases):
             in_place = experiment.settings.in_worktree or part in experiment.settings.agent.install
             kind = "verdict.place_ignored" if in_place else "verdict.part_ignored"
@@ -110,11 +111,11 @@ def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
 
 
 def _likeliest_first(experiment: Experiment, train: Sides) -> list[Case]:
-    """Returns the train cases that the finalist answered, starting with those on which its score changed."""
+    """Returns the cases that the finalist answered, starting with those on which its score changed."""
     paired = compare(*train, experiment.scoring.objective)
     answered = {pair.id for pair in paired.pairs if not pair.after.error}
     changed = {*paired.fixed, *paired.broken}
-    cases = [case for case in experiment.cases.train if case.id in answered]
+    cases = [case for case in experiment.cases.all if case.id in answered]
     return sorted(cases, key=lambda case: case.id not in changed)
 
 
@@ -130,7 +131,7 @@ def _changes_an_answer(ask: Ask, finalist: Candidate, others: Sequence[Candidate
 
 
 def _changes_more_than_noise(ask: Ask, finalist: Candidate, others: Sequence[Candidate], cases: Sequence[Case]) -> bool:
-    old, blank = others
+    blank, old = others
     # A blank part nearly always has the larger effect, so it goes first, and gets more rounds.
     tests = [(blank, MAX_ROUNDS), (old, MAX_ROUNDS // 4)]
     return any(_differs_significantly(ask, finalist, other, cases, rounds) for other, rounds in tests)

@@ -22,7 +22,7 @@ from promptvet.cases.identity import CaseIdentity, copies_among, input_hash, wor
 from promptvet.cases.lock import LockedLook, LookFindings, StandingVeto
 from promptvet.config.prompts import Candidate, texts_of
 from promptvet.config.settings import Settings
-from promptvet.records import Evaluation, Record
+from promptvet.records import CaseResult, Evaluation, Record
 from promptvet.verdict.decision import Breach
 from promptvet.verdict.locks import Locks
 from promptvet_metrics import Case
@@ -78,7 +78,7 @@ class Look(Record, frozen=True):
     scored_by: dict[str, str]
     """The hashes of the scoring settings, from `scoring_parts`."""
     template: str
-    """A hash of the experiment's `template`."""
+    """A hash of the experiment's `template`, or "" in a look that is `only_counted`."""
     cases: SkipValidation[Sequence[JudgedCase]]
     cases_hash: str
     """A hash of `cases`. Work that depends only on the cases is done once for all the looks with the same hash."""
@@ -92,6 +92,10 @@ class Look(Record, frozen=True):
     """Whether the held-out cases proved a loss."""
     is_stale: bool = False
     """Whether a repeat must not reuse its replies: the sides were asked far apart, or an outage left gaps."""
+
+    def only_counted(self) -> "Look":
+        """Returns a copy that still counts, with its findings, but whose results and replies no later look may use."""
+        return self.model_copy(update={"template": ""})
 
     def as_locked(self) -> LockedLook:
         """Returns the look as a lock file keeps it, without a date."""
@@ -144,6 +148,10 @@ class PastRuns(Protocol):
         """Returns the content and group hashes (`CaseIdentity.keys`) of all the `train_cases`."""
         ...
 
+    def evaluated_in_train(self) -> list[CaseResult]:
+        """Returns a result for each case that an `eval` has scored in train."""
+        ...
+
     def experiments(self, kinds: Collection[str] = ()) -> list[str]:
         """Returns the paths of the experiments that have a run, of any kind or of one of these."""
         ...
@@ -181,9 +189,13 @@ def evidence_hash(sides: Sides, fingerprint: Mapping[str, str]) -> str:
     return digest([sides.baseline.candidate.id, sides.winner.candidate.id, scoring_parts(fingerprint), answers])
 
 
-def pair_scope(baseline_id: str, finalist_id: str) -> str:
-    """Returns the cache namespace for the held-out replies of one baseline and finalist. No other pair shares it."""
-    return f"pair {digest([baseline_id, finalist_id])}"
+def pair_scope(baseline_id: str, finalist_id: str, repeat: int | None = None) -> str:
+    """Returns the cache namespace for the held-out replies of one baseline and finalist. No other pair shares it.
+
+    Nor does a look with a `repeat` of its own, which is no exact repeat, and so must ask afresh.
+    """
+    pair = [baseline_id, finalist_id]
+    return f"pair {digest([*pair, repeat] if repeat else pair)}"
 
 
 def repeated_runs(

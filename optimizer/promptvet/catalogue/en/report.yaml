@@ -50,8 +50,9 @@ tokens_per_1000: Tokens for 1,000 cases
 cases: Cases
 errors: Errors
 gain: Gain
-gain_text: "On held-out cases the gain is {mean:+.3f}, with a {level:.4g}% interval of {low:+.3f} to {high:+.3f}: {better} got better and {worse} worse. On train it is {train:+.3f}."
+gain_text: "On held-out cases the gain is {mean:+.3f}, with a {level:.4g}% interval of {low:+.3f} to {high:+.3f}: {better} got better and {worse} worse."
 case_by_case: "Counted one by one, and not by group, {better} held-out cases went up and {worse} down."
+gain_on_train: " On train it is {:+.3f}."
 gain_despite_veto: No gain makes up for a broken veto.
 gain_note: Scores run from 0 to 1. The new version was chosen on the train cases, so only the held-out ones are evidence.
 gain_axis: Gain over the old version
@@ -93,6 +94,7 @@ listing: Cases
 listing_note: Every case that changed or fails a metric is here, with violations and worse cases first.
 listing_note_alone: Every case that fails a metric is here, with violations first.
 hidden: "{count:,} held-out cases give only their id and scores, and no text or slice, so that they can still test your next edit. `promptvet report {run} --reveal --out report.html` shows them, but they then count as train for every later `vet`, and for a search that you guide or whose prompt you edit."
+sealed: "{count:,} sealed cases give only their id and scores. With the key, `promptvet report {run} --reveal --out report.html` shows them or, if a veto is broken, only those that break it. What it shows then counts as train."
 revealed: "This report reveals {count:,} held-out cases. They now count as train for every later `vet`, and for a search with `guidance`, `prompts` or an edited prompt."
 needs_scripts: "Scripts are off here, so the filters do not work, and only the first {0} cases open."
 find: Find text
@@ -126,4 +128,4 @@ data: Data
 if_no_worse:
   moves: {better: "{0} up", worse: "{0} down"}
   directions: {worse: Down, better: Up, moved: Metrics moved, failing: Failing, passing: Passing}
-  gain_text: "On held-out cases the change is {mean:+.3f}, with a {level:.4g}% interval of {low:+.3f} to {high:+.3f}: {better} went up and {worse} down. On train it is {train:+.3f}."
+  gain_text: "On held-out cases the change is {mean:+.3f}, with a {level:.4g}% interval of {low:+.3f} to {high:+.3f}: {better} went up and {worse} down."

@@ -50,8 +50,9 @@ tokens_per_1000: 每千条用例的 token 数
 cases: 用例数
 errors: 出错数
 gain: 提升
-gain_text: "留出集上的提升为 {mean:+.3f}，{level:.4g}% 区间为 {low:+.3f} 至 {high:+.3f}：{better} 条变好，{worse} 条变差。训练集上的提升为 {train:+.3f}。"
+gain_text: "留出集上的提升为 {mean:+.3f}，{level:.4g}% 区间为 {low:+.3f} 至 {high:+.3f}：{better} 条变好，{worse} 条变差。"
 case_by_case: "若不按组合并而逐条计数，留出用例中有 {better} 条上升，{worse} 条下降。"
+gain_on_train: "训练集上的提升为 {:+.3f}。"
 gain_despite_veto: 提升再大，也不能抵消对否决项的违反。
 gain_note: 得分范围为 0 到 1。新版本是根据训练集选出的，因此只有留出集的结果可作为证据。
 gain_axis: 相对旧版本的提升
@@ -93,6 +94,7 @@ listing: 用例
 listing_note: 有变化或未通过任一指标的用例全部列在这里，违规和变差的排在最前。
 listing_note_alone: 未通过任一指标的用例全部列在这里，违规的排在最前。
 hidden: "{count:,} 条留出用例只显示 ID 和得分，不显示内容和切片，这样它们才能继续检验你的下一次修改。`promptvet report {run} --reveal --out report.html` 可以显示内容，但此后的每次 `vet`，以及经你引导或改过提示词的搜索，都会把它们算作训练用例。"
+sealed: "{count:,} 条已封存的用例只显示 ID 和得分。持有密钥者可用 `promptvet report {run} --reveal --out report.html` 查看内容；若有否决项被违反，则只显示违反它的用例。显示过的用例此后按训练用例计。"
 revealed: "本报告显示了 {count:,} 条留出用例的内容。此后的每次 `vet`，以及设置了 `guidance`、`prompts` 或改过提示词的搜索，都会把它们算作训练用例。"
 needs_scripts: "当前环境禁用了脚本，因此无法筛选，且只有前 {0} 条用例可以展开。"
 find: 查找文本
@@ -126,4 +128,4 @@ data: 数据
 if_no_worse:
   moves: {better: "{0} 条上升", worse: "{0} 条下降"}
   directions: {worse: 下降, better: 上升, moved: 指标有变, failing: 失败, passing: 通过}
-  gain_text: "留出集上的变化为 {mean:+.3f}，{level:.4g}% 区间为 {low:+.3f} 至 {high:+.3f}：{better} 条上升，{worse} 条下降。训练集上的变化为 {train:+.3f}。"
+  gain_text: "留出集上的变化为 {mean:+.3f}，{level:.4g}% 区间为 {low:+.3f} 至 {high:+.3f}：{better} 条上升，{worse} 条下降。"

@@ -10,7 +10,6 @@ The file has three sections:
 A `Plan` is an experiment with the claim to be tested and its baseline. A `Notice` is a translatable message.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -32,7 +31,7 @@ from promptvet.errors import InputError
 from promptvet.notices import Notice
 from promptvet.runs.budget import check_search_budget
 from promptvet.runs.experiment import Experiment, Plan
-from promptvet.runs.preflight.case_checks import template_warnings
+from promptvet.runs.preflight.case_checks import MAX_REPEATED_ATTEMPTS, template_warnings
 from promptvet.runs.preflight.estimate import price_warnings
 from promptvet.runs.preflight.judges import judge_warnings
 from promptvet.stats import cases_to_show_a_loss, smallest_gain, unseen_rate
@@ -54,6 +53,7 @@ MAX_LISTED = 3
 def check_can_optimize(plan: Plan) -> None:
     """Raises InputError unless there is a prompt to change, a case to confirm on, and a budget for both."""
     check_can_change(plan.experiment)
+    check_has_train(plan.experiment, fix=Notice("warning.no_train_to_search"))
     check_can_confirm(plan)
     check_search_budget(plan)
 
@@ -64,6 +64,26 @@ def check_can_change(experiment: Experiment) -> None:
         raise InputError(Notice("warning.recorded", place=experiment.source.place("agent")))
     if not experiment.baseline.prompts:
         raise InputError(Notice("warning.no_prompt", place=experiment.source.place("prompt")))
+
+
+def check_has_train(experiment: Experiment, fix: Notice) -> None:
+    """Raises InputError if every case is held out."""
+    if not experiment.cases.train:
+        raise InputError(Notice("warning.no_train", fix=fix))
+
+
+def check_repeat(experiment: Experiment) -> None:
+    """Raises InputError if `confirm.repeat` is too low for the objective or a veto's allowance, or far too high."""
+    settings, scoring = experiment.settings, experiment.scoring
+    repeat = settings.confirm.repeat
+    if not repeat:
+        return
+    if repeat < scoring.objective.attempts_needed:
+        raise InputError(Notice("warning.repeat_for_objective", needed=scoring.objective.attempts_needed))
+    if repeat < settings.run.repeat and any(rule is not True for rule in scoring.vetoes.values()):
+        raise InputError(Notice("warning.repeat_for_veto", needed=settings.run.repeat))
+    if repeat > 1 and repeat * len(experiment.cases.holdout) > MAX_REPEATED_ATTEMPTS:
+        raise InputError(Notice("warning.repeat_too_high", most=MAX_REPEATED_ATTEMPTS))
 
 
 def check_can_confirm(plan: Plan) -> None:
@@ -130,7 +150,8 @@ def next_look(plan: Plan, past: PastRuns) -> PlannedLook:
 def describe_power(plan: Plan, look: PlannedLook) -> tuple[Notice, bool]:
     """Returns a message on what a look can confirm, and whether to show the message as a warning.
 
-    It is a warning if the cases were looked at before, or are too few to confirm the claim at all.
+    It is a warning if the cases were looked at before, or are too few to confirm the claim at all. How many more are
+    needed depends on the scores, so that is left to the result (`runs/advice.py`).
     """
     confirm = plan.experiment.settings.confirm
     notes = [Notice("vet.look", number=look.number, alpha=look.alpha, cases=look.cases)]
@@ -145,12 +166,8 @@ def describe_power(plan: Plan, look: PlannedLook) -> tuple[Notice, bool]:
         notes.append(
             Notice("vet.fits_margin" if can_confirm else "vet.misses_margin", loss=loss, margin=confirm.margin)
         )
-        if not can_confirm and 0 < confirm.margin < 1:
-            # The smallest n for which (1 - margin) ** n < alpha.
-            needed = math.floor(math.log(look.alpha) / math.log(1 - confirm.margin)) + 1
-            notes.append(Notice("vet.cases_for_margin", cases=needed - look.cases))
     if look.number > 1:
-        notes.append(Notice("vet.restore", cases=look.fresh, alpha=confirm.alpha))
+        notes.append(Notice("vet.restore_at_half", alpha=confirm.alpha))
     return Notice("vet.outlook", notes=notes), look.number > 1 or not can_confirm
 
 
@@ -159,7 +176,7 @@ def vet_warnings(plan: Plan, look: PlannedLook, models: Iterable[str]) -> list[N
     experiment = plan.experiment
     # A baseline from a git revision is not the prompt that the user's files hold.
     about_the_prompt = [] if plan.baseline.revision else template_warnings(experiment)
-    about_the_cases = [*_shown(experiment), *case_warnings(experiment.cases, look.alpha)]
+    about_the_cases = [*_shown(experiment), *case_warnings(experiment.cases, look.alpha, experiment.is_sealed)]
     return [*about_the_prompt, *about_the_cases, *judge_warnings(experiment, models)]
 
 
@@ -169,7 +186,7 @@ def search_warnings(plan: Plan, look: PlannedLook) -> list[Notice]:
     return [
         *template_warnings(experiment),
         *_shown(experiment),
-        *case_warnings(experiment.cases, look.alpha),
+        *case_warnings(experiment.cases, look.alpha, experiment.is_sealed),
         *_power_warnings(plan, look),
         *judge_warnings(experiment),
         *_missing_goals(experiment),
@@ -215,7 +232,7 @@ def _examples_inside_text(experiment: Experiment) -> Iterator[Notice]:
 # Warnings about the cases
 
 
-def case_warnings(cases: CaseSet, alpha: float) -> Iterator[Notice]:
+def case_warnings(cases: CaseSet, alpha: float, is_sealed: bool = False) -> Iterator[Notice]:
     """Yields a warning for each kind of fault in the cases. `alpha` is the level that the verdict will test at."""
     if drafts := sum(status_of(case) == DRAFT for case in cases.train):
         yield Notice("generate.drafts_in_train", count=drafts)
@@ -225,7 +242,7 @@ def case_warnings(cases: CaseSet, alpha: float) -> Iterator[Notice]:
     yield from _leaks(cases)
     yield from _unknown_sources(cases)
     yield from _label_spellings(cases)
-    yield from _small_slices(cases, alpha)
+    yield from _small_slices(cases, alpha, is_sealed)
 
 
 def _conflicts(cases: CaseSet) -> Iterator[Notice]:
@@ -308,7 +325,7 @@ def _label_spellings(cases: CaseSet) -> Iterator[Notice]:
         yield Notice("warning.spellings", labels=_first_few(listed))
 
 
-def _small_slices(cases: CaseSet, alpha: float) -> Iterator[Notice]:
+def _small_slices(cases: CaseSet, alpha: float, is_sealed: bool) -> Iterator[Notice]:
     """Yields a warning if a slice has too few independent held-out cases to show a loss.
 
     A slice is the set of cases that share one value of a field in `cases.slices`, such as "language = fr".
@@ -323,9 +340,9 @@ def _small_slices(cases: CaseSet, alpha: float) -> Iterator[Notice]:
     # Holm's correction tests the worst slice at this share of alpha.
     min_size = cases_to_show_a_loss(alpha / len(groups_by_slice))
     small = []
-    # A value that only one held-out case has would show that case's field.
+    # A value that only one held-out case has, or only sealed ones, would show that case's field.
     in_train = {(field, slice_value(case, field)) for field in fields for case in cases.train}
-    shared = {name for name, groups in groups_by_slice.items() if len(groups) > 1}
+    shared = {name for name, groups in groups_by_slice.items() if len(groups) > 1 and not is_sealed}
     for field, value in sorted(in_train | shared):
         size = len(groups_by_slice[field, value])
         if size < min_size:
