@@ -64,6 +64,29 @@ def test_the_copy_has_uncommitted_untracked_and_ignored_files_but_no_cases(proje
     assert not seen.keys() & {"gone.txt", "train.jsonl", "holdout.jsonl", ".promptvet", "experiment.lock"}
 
 
+def test_an_ignored_module_and_a_log_are_copied_and_the_copy_has_a_commit(project, repository):
+    project.write(".gitignore", "local.py\n")
+    project.write("local.py", "from pathlib import Path\nBASE = Path(__file__).resolve().parent\n")
+    project.write("fixture.log", "A line.")
+    has_commit = "os.system('git rev-parse --verify --quiet HEAD') == 0"
+
+    seen = seen_by_agent(repository, f"[str(__import__('local').BASE), open('fixture.log').read(), {has_commit}]")
+
+    assert seen == [repository.calls[-1]["root"], "A line.", True]
+
+
+def test_export_says_if_the_code_is_not_what_was_tested(project, repository, git_identity):
+    project.write("app/helper.py", "")
+    project.variants(BETTER)
+    project.optimize()
+
+    on_branch = project.run("export", "--git-branch", "better").err
+    project.write("app/teams.py", BROKEN_TEAMS)
+
+    assert "app/helper.py" in on_branch and "code has changed" not in on_branch
+    assert "code has changed" in project.run("export").err
+
+
 def test_cases_in_an_ignored_folder_are_left_out_of_it(project, repository):
     project.write("data/index.bin", "ignored")
     project.write("data/cases/held.jsonl", tickets(range(100, 110)))
@@ -98,11 +121,21 @@ def test_links_lead_into_the_copy_and_still_reach_what_is_outside(project, repos
     Path("node_modules/@shop").mkdir()
     Path("node_modules/@shop/prompts").symlink_to("../../packages/prompts")
 
-    names = "absolute.py", "relative.txt", "node_modules/@shop/prompts", "node_modules/left-pad"
+    Path("node_modules/.bin").mkdir()
+    Path("node_modules/.bin/bot").symlink_to("../@shop/prompts/index.js")
+
+    names = (
+        "node_modules/.bin/bot",
+        "absolute.py",
+        "relative.txt",
+        "node_modules/@shop/prompts",
+        "node_modules/left-pad",
+    )
     seen = seen_by_agent(repository, f"[os.path.realpath(name) for name in {names}]")
 
     copy = repository.calls[-1]["root"]
     installed = str(Path("node_modules/left-pad").resolve())
+    assert seen.pop(0) == f"{copy}/packages/prompts/index.js"
     assert seen == [f"{copy}/app/agent.py", str(outside), f"{copy}/packages/prompts", installed]
 
 

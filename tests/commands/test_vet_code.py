@@ -145,6 +145,76 @@ def test_code_that_quotes_held_out_cases_is_not_tested_on_them_and_the_diff_show
     assert not [text for text in (key, "hunter", "ticket number 10") if text in ran.out]
 
 
+@pytest.mark.parametrize("text", ["工单 编号 {} 请帮我转给对应的团队处理", "ticket number {} \nand a second line"])
+def test_a_table_of_answers_is_found_through_escapes_and_attributes(project, repository, text):
+    cases = [
+        case | {"input": text.format(n)} for n, case in zip(range(100, 140), tickets(range(100, 140)), strict=True)
+    ]
+    project.write("holdout.jsonl", cases)
+    project.write(".gitattributes", "*.json -diff\n")
+    commit()
+    project.write("faq.json", {case["input"]: case["expected"] for case in cases[:30]})
+    project.write("other/cases.csv", "input\nanother experiment's case\n")
+    project.write(".pgpass", "db:5432:shop:me:plain words\n")
+
+    result = repository.vet("--against", "HEAD").json
+
+    assert result["winner"]["holdout"]["cases"] == 10
+    assert "faq.json" in result["code_diff"]
+    assert not [word for word in ("billing", "another", "plain words") if word in result["code_diff"]]
+
+
+def test_an_agent_that_runs_the_users_own_tree_gets_no_verdict_on_code(project, repository, tmp_path_factory):
+    script = tmp_path_factory.mktemp("bin") / "bot.py"
+    script.write_text(
+        f"import sys\nsys.path.append({str(project.folder)!r})\nfrom app.teams import *\nprint(team_of(sys.argv[1]))"
+    )
+    project.write("train.jsonl", tickets(range(4)))
+    project.configure(prompt=None, agent={"command": [sys.executable, "-EBS", str(script), "{{input}}"]})
+    commit()
+    project.write("app/teams.py", BROKEN_TEAMS)
+
+    ran = repository.vet("--against", "HEAD", "--no-worse")
+
+    assert ran.code == 2 and "does not run the code that has changed" in ran.err
+
+
+def test_a_linked_work_tree_that_shares_an_install_imports_its_copy(project, repository, tmp_path_factory, monkeypatch):
+    project.write("src/lib/__init__.py", TEAMS)
+    project.write("app/teams.py", "from lib import team_of\n")
+    commit()
+    linked = tmp_path_factory.mktemp("linked") / "branch"
+    git("worktree", "add", str(linked))
+    monkeypatch.setenv("PYTHONPATH", str(project.folder / "src"))
+    monkeypatch.chdir(linked)
+    Path("src/lib/__init__.py").write_text(BROKEN_TEAMS)
+
+    assert repository.vet("--against", "HEAD", "--train-only").json["verdict"] == "regressed"
+
+
+def test_other_parameters_in_an_exports_manifest_are_a_change(project, repository):
+    project.write("promptvet.json", {"run": "1", "params": {"max_tokens": 100}})
+    project.write("app/teams.py", TEAMS.replace("return", "return '100' in open('promptvet.json').read() and"))
+    commit()
+    project.write("promptvet.json", {"run": "2", "params": {"max_tokens": 100}})
+    assert repository.vet("--against", "HEAD").json["verdict"] == "unchanged"
+    project.write("promptvet.json", {"run": "2", "params": {"max_tokens": 1}})
+
+    assert repository.vet("--against", "HEAD", "--train-only").json["verdict"] == "regressed"
+
+
+def test_a_sparse_checkout_is_unchanged_and_a_moved_submodule_is_not(project, repository):
+    project.write("elsewhere/notes.txt", "Not checked out.")
+    commit()
+    git("update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},vendor")
+    git("commit", "--message=Add a submodule")
+    git("sparse-checkout", "set", "app")
+    assert repository.vet("--against", "HEAD").json["verdict"] == "unchanged"
+
+    git("update-index", "--cacheinfo", f"160000,{'2' * 40},vendor")
+    assert "vendor" in repository.vet("--against", "HEAD", "--train-only").json["code_diff"]
+
+
 def test_a_veto_that_old_code_broke_does_not_stand_against_its_fix(project, repository):
     project.configure(
         metrics={"correct": {"type": "equals"}, "team": {"type": "not-contains", "value": "nobody", "veto": True}}
@@ -159,13 +229,18 @@ def test_a_veto_that_old_code_broke_does_not_stand_against_its_fix(project, repo
     assert repository.vet("--against", "HEAD", "--no-worse").json["verdict"] == "confirmed"
 
 
-def test_confirm_runs_the_same_two_versions(project, repository):
+@pytest.mark.parametrize("fresh", ["is there before", "is staged"])
+def test_confirm_runs_the_same_two_versions(project, repository, fresh):
     project.write("app/teams.py", BROKEN_TEAMS)
     commit()
     project.write("app/teams.py", TEAMS)
     project.write("holdout.jsonl", tickets(range(100, 103)))
-    assert repository.vet("--against", "HEAD").json["verdict"] == "inconclusive"
-    project.write("fresh.jsonl", tickets(range(200, 230)))
+    if fresh == "is there before":
+        project.write("fresh.jsonl", tickets(range(200, 230)))
+    first = repository.vet("--against", "HEAD")
+    assert first.json["verdict"] == "inconclusive" and "ticket number 2" not in first.json["code_diff"]
+    if fresh == "is staged":
+        git("add", project.write("fresh.jsonl", tickets(range(200, 230))))
 
     result = project.run("confirm", "--cases", "fresh.jsonl", "--json").json
 

@@ -12,22 +12,24 @@ A typical sequence after `optimize`:
 """
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from os import PathLike
 from pathlib import Path
 from typing import Literal
 
 from promptvet.cases.files import check_writable
-from promptvet.cases.lock import lock_path
+from promptvet.cases.lock import lock_path, read_lock
 from promptvet.config.files import check_replaceable, encoding_option, read_bytes, write_files
+from promptvet.config.loading import read_source
+from promptvet.config.parts import SOURCE_SUFFIXES
 from promptvet.errors import ExportRefused, InputError
 from promptvet.notices import Notice, Warn, log_warning
 from promptvet.outputs.export import allowed_verdict, check_breach, check_latest_export, export_winner
 from promptvet.outputs.export_manifest import check_exports, read_exports
-from promptvet.outputs.wording import choose_language
+from promptvet.outputs.wording import choose_language, listed
 from promptvet.results import ExportResult, OptimizeResult
-from promptvet.runs.journal.records import VERDICT_RUNS, Run
+from promptvet.runs.journal.records import VERDICT_RUNS, Run, RunHeader
 from promptvet.runs.journal.store import Journal, find_run, finished_result, has_journal, open_journal, stored_result
 from promptvet.runs.tracking.launcher import (
     OWED,
@@ -144,6 +146,8 @@ def export(
             update_experiment=update_experiment,
             warn=log_warning,
         )
+        if "code" in stored.fingerprint:
+            _warn_of_other_code(journal.header(stored.search or stored.id), is_on_branch=bool(git_branch))
         journal.save_export(stored.experiment, Path(result.to))
         if REGISTRY not in journal.mirrored(stored.id):
             _register_prompt(journal, stored, log_warning)
@@ -205,6 +209,23 @@ def review(
         raise InputError(session.label_problem)
     with serve(create_app(session, choose_language(lang, experiment)), port) as address:
         yield address
+
+
+def _warn_of_other_code(run: RunHeader, is_on_branch: bool) -> None:
+    """Warns if the agent's code is no longer what the run tested, or if a branch lacks untracked code that it had."""
+    from promptvet.runs.preflight.code import with_code
+    from promptvet.runs.preflight.loading import load_experiment
+
+    with suppress(InputError):
+        source = read_source(Path(run.experiment), {})
+        lock = read_lock(lock_path(source.path))
+        experiment = with_code(load_experiment(source, lock, searching=False, calling=False, warn=lambda _: None), run)
+        assert experiment.code
+        if experiment.fingerprint()["code"] != run.fingerprint["code"]:
+            log_warning(Notice("export.code_changed", run=run.id))
+        untracked = experiment.code.repository.untracked & experiment.code.today.tree.keys()
+        if is_on_branch and (files := sorted(name for name in untracked if name.endswith(SOURCE_SUFFIXES))):
+            log_warning(Notice("export.uncommitted", files=listed(files)))
 
 
 def _has_verdicts() -> bool:

@@ -167,7 +167,7 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
 
         loaded = open_experiment(earlier.experiment, searching=False, starting=not earlier.against, warn=warnings.add)
         check_can_record(loaded.lock_path)
-        first = journal.header(earlier.search or earlier.id)
+        first = journal.header(earlier.search or earlier.id).model_copy(update={"cases_file": str(cases)})
         base = Baseline(baseline.candidate, without=earlier.result.without.part if earlier.result.without else None)
         if loaded.code:
             loaded = with_code(loaded, first)

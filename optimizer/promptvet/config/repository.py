@@ -6,6 +6,7 @@ and objects never change. A folder that is in no repository is read as one in wh
 """
 
 import os
+import re
 import stat
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -57,6 +58,8 @@ class Repository:
     untracked_folders: list[str] = field(default_factory=list)
     """These may be empty, and so have no file in the tree."""
     object_folders: list[str] = field(default_factory=list)
+    other_roots: list[Path] = field(default_factory=list)
+    """The repository's other work trees. A virtualenv that they share may lead to one of them."""
 
     def name_of(self, path: Path) -> str | None:
         """Returns a path as a tree names it, or None if it is outside the repository."""
@@ -85,6 +88,8 @@ def read_repository(root: Path, option: str, hidden: Collection[Path], has_git: 
         git = Git(root, option)
         repository = Repository(root, option, Path(git.text("rev-parse", "--absolute-git-dir")))
         _add_work_tree(repository, git, "", is_left_out)
+        listed = re.findall(r"(?m)^worktree (.*)", git.text("worktree", "list", "--porcelain"))
+        repository.other_roots = [Path(folder).resolve() for folder in listed if Path(folder).resolve() != root]
         return repository
     repository = Repository(root, option, git_folder=None)
     with TemporaryDirectory() as scratch:
@@ -121,7 +126,8 @@ def _add_work_tree(repository: Repository, git: Git, prefix: str, is_left_out: C
     # Unlike `git diff` and `git status`, this does not refresh the user's index.
     changed = set(_names(git, "diff-files", "--name-only", "--ignore-submodules"))
     # Git does not look at a file that is marked as "assume unchanged" or "skip worktree".
-    changed |= {line[2:] for line in _names(git, "ls-files", "-v") if line[0] != "H"}
+    marked = [line[2:] for line in _names(git, "ls-files", "-v") if line[0] != "H"]
+    changed |= {name for name in marked if os.path.lexists(git.folder / name)}
 
     others = ["ls-files", "--others", "--exclude-standard", *(f"--exclude={name}" for name in GENERATED_FOLDERS)]
     untracked = _names(git, *others)
@@ -138,9 +144,8 @@ def _add_work_tree(repository: Repository, git: Git, prefix: str, is_left_out: C
     repository.untracked |= {prefix + name for name in untracked}
 
     for name, entry in tracked.items():
-        if entry.mode == SUBMODULE_MODE:
-            if (git.folder / name / ".git").exists():
-                _add_work_tree(repository, Git(git.folder / name, git.option), f"{prefix}{name}/", is_left_out)
+        if entry.mode == SUBMODULE_MODE and (git.folder / name / ".git").exists():
+            _add_work_tree(repository, Git(git.folder / name, git.option), f"{prefix}{name}/", is_left_out)
         elif name not in changed and not is_left_out(prefix + name):
             repository.tree[prefix + name] = entry
     new = _hash_files(git, [name for name in [*changed, *untracked] if not is_left_out(prefix + name)])
@@ -188,10 +193,10 @@ class Revision(Files):
         """All the commit's files. Raises InputError if a submodule's commit has not been fetched."""
         tree = {}
         for name, entry in self._entries.items():
-            if entry.mode != SUBMODULE_MODE:
-                tree[name] = entry
-            elif submodule := self._submodule(name):
+            if entry.mode == SUBMODULE_MODE and (submodule := self._submodule(name)):
                 tree |= {f"{name}/{inner}": inner_entry for inner, inner_entry in submodule.tree.items()}
+            else:
+                tree[name] = entry
         return tree
 
     def has(self, path: Path) -> bool:
@@ -223,7 +228,7 @@ class Revision(Files):
         return {name: Entry(*details.split()[::2]) for details, _, name in lines}
 
     def _submodule(self, name: str) -> "Revision | None":
-        """Returns a submodule as this commit has it, or None if it is not checked out, and so is on neither side."""
+        """Returns a submodule as this commit has it, or None if it is not checked out."""
         if not (self.root / name / ".git").exists():
             return None
         try:
@@ -295,7 +300,11 @@ class Store:
         """Returns the git diff between two trees."""
         changed = set(differences(before, after))
         hashes = [self.add({name: tree[name] for name in changed & tree.keys()}) for tree in (before, after)]
-        return self.git.run("diff-tree", "--patch", "--find-renames", *hashes).decode(errors="replace")
+        # With no work tree or index, no `.gitattributes` can keep a text file out of the diff.
+        (self._scratch / "index").unlink()
+        git = replace(self.git, folder=self._scratch)
+        patch = git.run("diff-tree", "--patch", "--find-renames", *hashes, env={"GIT_WORK_TREE": str(self._scratch)})
+        return patch.decode(errors="replace")
 
 
 def differences(before: Tree, after: Tree) -> Iterator[str]:

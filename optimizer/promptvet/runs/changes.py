@@ -1,5 +1,6 @@
 """Describes, for a result, a change that is no edit of the prompt: a diff of the code, or a part that is left out."""
 
+import re
 from collections.abc import Iterator
 
 from promptvet.cases.identity import bare
@@ -10,36 +11,41 @@ from promptvet.models.secrets import Secrets
 from promptvet.notices import Notice
 from promptvet.records import Evaluation
 from promptvet.results import Gain, PartCost
+from promptvet.verdict.holdout import lines_of_diff
 from promptvet_metrics import Case
 
 # A result keeps this much of each file's diff, and of the whole.
 MAX_FILE_DIFF_CHARS = 20_000
 MAX_DIFF_CHARS = 200_000
 OMITTED = "…"
+# The end of a diff's header for a table, a file named for cases or keys, or a hidden file that is not git's own.
+_PRIVATE_FILE = re.compile(
+    r"""(?ix) ( \.(jsonl|ndjson|csv|tsv|env|pem|key) | /\.(?!git)[^/]+
+              | (cases|holdout|secret|credential)[^/]*\.(json|ya?ml|toml|ini|txt) ) "?$"""
+)
 
 
 def shown_diff(diff: str, held_out: list[Case], secrets: Secrets) -> str:
-    """Returns a git diff as a result may show it: bounded, and without secrets or the inputs of held-out cases."""
-    files = []
-    length = 0
+    """Returns a git diff as a result may show it. Of a file that may hold cases or keys, it has only the name."""
+    cases = [Case(case.id, bare(case.text)) for case in held_out]
+    text = ""
     for file in f"\n{diff.rstrip()}".split("\ndiff --git ")[1:]:
         header, hunk_mark, hunks = file.partition("\n@@")
-        is_private = "/.env" in header.partition("\n")[0]
-        room = 0 if is_private or length > MAX_DIFF_CHARS else MAX_FILE_DIFF_CHARS
         hunks = hunk_mark + hunks
+        room = MAX_FILE_DIFF_CHARS
+        if len(text) > MAX_DIFF_CHARS or _PRIVATE_FILE.search(header.partition("\n")[0]) or _quotes(hunks, cases):
+            room = 0
         if len(hunks) > room:
             hunks = hunks[:room].rpartition("\n")[0] + f"\n {OMITTED}"
-        files.append(f"diff --git {header}{hunks}\n")
-        length += len(hunks)
-    text = str(secrets.hide("".join(files)))
+        text += f"diff --git {header}{hunks}\n"
+    text = str(secrets.hide(text))
     for start, end in reversed(credentials_in(text)):
         text = text[:start] + OMITTED + text[end:]
+    return text
 
-    cases = [Case(case.id, bare(case.text)) for case in held_out]
-    quoted_ids = quoted_in(bare(text), cases, "")
-    quoted = [case for case in cases if case.id in quoted_ids]
-    lines = text.split("\n")
-    return "\n".join(line[:1] + OMITTED if quoted and quoted_in(bare(line), quoted, "") else line for line in lines)
+
+def _quotes(hunks: str, cases: list[Case]) -> bool:
+    return any(quoted_in(bare("".join(lines_of_diff(hunks, signs))), cases, "") for signs in ("+ ", "- "))
 
 
 def part_cost(part: str, without: Evaluation, with_it: Evaluation) -> PartCost:

@@ -12,6 +12,7 @@ has too many errors, or if errors come from an outage. It raises InputError if t
 (`train_checks.py`), or if a judge that has failed its calibration could decide the verdict.
 """
 
+import re
 import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,7 +23,7 @@ from typing import Any, Protocol
 
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Budget
-from promptvet.errors import EvaluationError, OutOfBudget
+from promptvet.errors import EvaluationError, OutOfBudget, some
 from promptvet.models.retrying import DEAD_AFTER
 from promptvet.models.routing import model_id
 from promptvet.notices import Notice, Warnings
@@ -181,8 +182,12 @@ def _test_finalist(
     code_diff = plan.baseline.code_diff or ""
     unseen = nomination.unseen.without_quoted(plan.baseline.candidate, finalist, experiment.cases.identity, code_diff)
     if not any(map(experiment.scoring.objective.counts, unseen.cases)):
-        who = "a changed file quotes" if code_diff else "the search or the winner's prompt has seen"
-        raise EvaluationError(f"No verdict: {who} every case. Give it fresh ones.")
+        if code_diff:
+            files = some(re.findall(r"(?m)^\+\+\+ b/(.*)", code_diff))
+            raise EvaluationError(
+                f"No verdict: the change ({files}) quotes every case. Have git ignore any copy of them."
+            )
+        raise EvaluationError("No verdict: the search or the winner's prompt has seen every case. Give it fresh ones.")
 
     train = nomination.finalist.train
     with _fresh_replies(plan, session, finalist, unseen.cases):

@@ -79,7 +79,7 @@ def scorings_for_checks(experiment: Experiment, needs_gain: bool) -> int:
 
 
 def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
-    """Raises InputError if the user's own agent ignores a prompt part or the model that the finalist changes."""
+    """Raises InputError if the user's own agent ignores the part, model or code that the finalist changes."""
     experiment = plan.experiment
     if not experiment.settings.agent.is_own or not train.winner.answered:
         return
@@ -107,6 +107,11 @@ def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
             in_place = experiment.settings.in_worktree or part in experiment.settings.agent.install
             kind = "verdict.place_ignored" if in_place else "verdict.part_ignored"
             raise InputError(Notice(kind, place=place, part=part))
+    code = experiment.code
+    if code and code.earlier and experiment.settings.agent.is_code:
+        is_only_change = replace(finalist, code="") == replace(plan.baseline.candidate, code="")
+        if is_only_change and not _changes_an_answer(ask, finalist, [code.empty.candidate], cases):
+            raise InputError(Notice("verdict.code_ignored", place=place))
 
 
 def _likeliest_first(experiment: Experiment, train: Sides) -> list[Case]:

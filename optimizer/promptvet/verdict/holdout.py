@@ -15,6 +15,8 @@ A case is unseen only if all of these hold:
 - The prompt of the finalist, the candidate under test, does not quote it, a copy of it, or a case of its group.
 """
 
+import json
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +43,7 @@ from promptvet_metrics import Case
 
 # The kinds of run that work on an experiment's own split.
 SPLIT_RUNS = ("optimize", "vet")
+_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4}|\\[nrt\\])+")
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class UnseenCases:
     ) -> "UnseenCases":
         """Leaves out the cases that the finalist's prompt or new code quotes. Its author can read every case."""
         syntax = identity.settings.syntax
-        added, removed = ([line[1:] for line in code_diff.splitlines() if line[:1] == sign] for sign in "+-")
+        added, removed = (lines_of_diff(code_diff, sign) for sign in "+-")
         leaked_ids = leaked_cases(
             prompt="\n".join([literal_text(finalist.prompts.values(), syntax), *added]),
             baseline_prompt="\n".join([literal_text(baseline.prompts.values(), syntax), *removed]),
@@ -70,6 +73,12 @@ class UnseenCases:
         )
         kept = [case for case in self.cases if case.id not in leaked_ids]
         return UnseenCases(kept, repeats=self.repeats + len(leaked_ids), ineligible=self.ineligible)
+
+
+def lines_of_diff(diff: str, signs: str) -> list[str]:
+    """Returns the lines of a diff that start with one of these signs, with escapes such as JSON's read as text."""
+    lines = [line[1:] for line in diff.split("\n") if line and line[0] in signs]
+    return [_ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), line) for line in lines]
 
 
 def leaked_cases(prompt: str, baseline_prompt: str, cases: Sequence[Case], identity: CaseIdentity) -> set[str]:

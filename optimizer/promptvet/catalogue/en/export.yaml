@@ -11,3 +11,4 @@ only_parts: 'This run also tested a change to the agent''s code, which is alread
 uncommitted: 'The branch lacks your uncommitted changes to {files}. A run tests the working tree, so commit those that the verdict rests on.'
 untested_files: 'The winner was tested without {files}. `export --check` fails until you remove them, or vet the folder and export that run.'
 source_not_written: 'Only a copy has the winner: {strings} still has another text, so `export --check` fails. To write it there, export with neither `--to` nor `export.to`.'
+code_changed: 'The agent''s code has changed since run {run}, so its verdict is not on what you have now. Test that with `promptvet vet --against`.'

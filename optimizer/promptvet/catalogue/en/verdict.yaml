@@ -53,3 +53,4 @@ model_not_reported: '{place}: the agent does not say which model it used, so it 
 not_recorded: 'A CI job must record its use of held-out cases on the git branch {branch}, and this one cannot. {cause} Let the job push to that branch, as with `contents: write`, or use only train cases here.'
 no_checkout: 'The job''s files are not a git checkout.'
 place_ignored: '{place}: on the train cases, changing or blanking the prompt part "{part}" makes no difference to the agent, so nothing would be tested. Check that the agent reads it from that place, and not by an absolute path or from a built file. If it does, add train cases that this part decides.'
+code_ignored: '{place}: the agent answers the train cases just the same in an empty copy of the repository, so it does not run the code that has changed. Start it by a path in the repository, and without Python''s `-E` or `-I`.'

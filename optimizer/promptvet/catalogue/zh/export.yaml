@@ -11,3 +11,4 @@ only_parts: '本次运行还测试了智能体代码的改动，这些改动已�
 uncommitted: '该分支不含你对 {files} 的未提交改动。运行测试的是工作区，请把结论所依赖的改动一并提交。'
 untested_files: '测试胜出方案时还没有 {files}。请删除它们，或对该文件夹运行 vet 后再导出，否则 `export --check` 不会通过。'
 source_not_written: '只有副本中是胜出方案：{strings} 仍是别的文本，因此 `export --check` 不会通过。要写回原处，导出时请不要使用 `--to` 和 `export.to`。'
+code_changed: '运行 {run} 之后智能体的代码又有改动，所以它的结论并不针对现在的版本。请用 `promptvet vet --against` 再检验一次。'

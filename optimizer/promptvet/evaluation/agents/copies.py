@@ -14,7 +14,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import gettempdir
 
@@ -22,6 +22,7 @@ from filelock import FileLock, Timeout
 
 from promptvet.config.files import Git
 from promptvet.config.loading import Source
+from promptvet.config.parts import SOURCE_SUFFIXES
 from promptvet.config.prompts import Candidate
 from promptvet.config.repository import LINK_MODE, NEVER_COPIED, Repository, Store, Tree, without_hidden
 from promptvet.errors import EvaluationError, InputError
@@ -29,6 +30,8 @@ from promptvet.evaluation.agents.protocol import Checkout, Transport
 
 # How many copies stay open, with their agents' processes, unless more are in use at once.
 OPEN_COPIES = 4
+# Through a link, an ignored module would find the user's own tree, and an agent would add to the user's own log.
+COPIED_SUFFIXES = (*SOURCE_SUFFIXES, ".log")
 SCRATCH_PREFIX = "promptvet-copies-"
 
 
@@ -52,7 +55,13 @@ class Code:
     @property
     def versions(self) -> dict[str, Codebase]:
         """Each version, by the `code` of its candidates."""
-        return {version.candidate.code: version for version in (self.earlier, self.today) if version}
+        versions = [self.today, self.earlier, self.empty] if self.earlier else [self.today]
+        return {version.candidate.code: version for version in versions}
+
+    @property
+    def empty(self) -> Codebase:
+        """A version with no files. An agent that still answers as before does not run the code in its copy."""
+        return replace(self.today, tree={}, candidate=replace(self.today.candidate, code="empty"))
 
 
 class Scratch:
@@ -161,7 +170,8 @@ class Copies:
             if slot.transport:
                 slot.transport.close()
                 slot.transport = None
-            checkout = Checkout(self._repository.root, slot.folder / (self._repository.root.name or "root"))
+            root = self._repository.root
+            checkout = Checkout(root, slot.folder / (root.name or "root"), self._repository.other_roots)
             try:
                 self._fill(slot, checkout, candidate)
             except (OSError, InputError) as error:
@@ -198,8 +208,12 @@ class Copies:
         shutil.rmtree(checkout.copy / ".git", ignore_errors=True)
         checkout.copy.mkdir(parents=True, exist_ok=True)
         self._store.check_out(self._tree_hashes[candidate.code], checkout.copy, slot.folder / "index")
-        # Some programs find their project's root by this folder.
-        Git(checkout.copy, self._repository.option).run("init", "--quiet", "--template=")
+        # Programs look for their project's root and its commit. The real history would hold the case files.
+        git = Git(
+            checkout.copy, self._repository.option, settings=["user.name=promptvet", "user.email=promptvet@localhost"]
+        )
+        git.run("init", "--quiet", "--template=")
+        git.run("update-ref", "HEAD", git.text("commit-tree", "--no-gpg-sign", "-m", "A copy", git.text("write-tree")))
 
         held = version.candidate.prompts
         changes = {name: content for name, content in candidate.prompts.items() if content != held.get(name)}
@@ -226,7 +240,10 @@ class Copies:
                     link(child)
             elif not target.exists() and not any(parent.is_file() for parent in target.parents):
                 target.parent.mkdir(parents=True, exist_ok=True)
-                target.symlink_to(checkout.path(source) if source in packages else source)
+                if source.suffix in COPIED_SUFFIXES and source.is_file() and not source.is_symlink():
+                    shutil.copy2(source, target)
+                else:
+                    target.symlink_to(checkout.path(source) if source in packages else source)
 
         for name in self._repository.untracked_folders:
             with suppress(FileExistsError, NotADirectoryError):
@@ -244,8 +261,12 @@ class Copies:
 def _linked_packages(repository: Repository) -> set[Path]:
     """Returns the links by which a `node_modules` leads to packages of the repository itself, as in a workspace."""
     folders = [repository.root / name for name in repository.ignored if Path(name).name == "node_modules"]
-    links = [path for folder in folders for path in (*folder.glob("*"), *folder.glob("@*/*")) if path.is_symlink()]
-    return {link for link in links if repository.name_of(link) and not repository.is_ignored(link)}
+    entries = [path for folder in folders for pattern in ("*", "@*/*", ".bin/*") for path in folder.glob(pattern)]
+    return {
+        link
+        for link in filter(Path.is_symlink, entries)
+        if repository.name_of(link) and not repository.is_ignored(link)
+    }
 
 
 def _read(path: Path) -> bytes | None:

@@ -141,7 +141,7 @@ class ExternalAgent:
 
     def _check_starts(self, code: Code) -> None:
         """Raises InputError unless each version of the agent starts in its copy, where it then stays warm."""
-        for version in reversed(code.versions.values()):
+        for version in filter(None, (code.today, code.earlier)):
             try:
                 self._transport(version.candidate).prepare()
             except CaseError as error:

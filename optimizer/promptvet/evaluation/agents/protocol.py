@@ -83,6 +83,8 @@ class Checkout:
 
     root: Path
     copy: Path
+    other_roots: Sequence[Path] = ()
+    """The repository's other work trees, whose modules are imported from the copy too."""
 
     def path(self, original: Path) -> Path:
         """Returns the copy's counterpart of a path. One that is outside the repository stays as it is."""
@@ -98,7 +100,7 @@ class Checkout:
         paths = [str(Path(__file__).with_name("startup")), variables.get("PYTHONPATH")]
         return variables | {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            "PROMPTVET_ROOT": str(self.root),
+            "PROMPTVET_ROOT": os.pathsep.join(map(str, [self.root, *self.other_roots])),
             "PROMPTVET_COPY": str(self.copy),
             # Otherwise `uv run` would install the copy into the user's own virtualenv.
             "UV_NO_SYNC": "1",

@@ -7,6 +7,7 @@ leaves out the experiment file and the case files, which are today's for every v
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -45,11 +46,12 @@ def with_code(experiment: Experiment, earlier: RunHeader | None = None) -> Exper
     repository = experiment.code.repository if experiment.code else repository_of(experiment)
     today = codebase(source, repository, repository.tree, experiment.baseline)
     if earlier and earlier.fingerprint.get("code") != digest(today.candidate.code):
-        added = {name for name in repository.untracked if _is_newer(repository.root / name, earlier.started)}
-        tree = {name: entry for name, entry in repository.tree.items() if name not in added}
-        as_before = codebase(source, repository, tree, experiment.baseline)
-        if earlier.fingerprint.get("code") == digest(as_before.candidate.code):
-            today = as_before
+        for added in _perhaps_added(repository, earlier):
+            tree = {name: entry for name, entry in repository.tree.items() if name not in added}
+            as_before = codebase(source, repository, tree, experiment.baseline)
+            if earlier.fingerprint.get("code") == digest(as_before.candidate.code):
+                today = as_before
+                break
     return replace(experiment, baseline=today.candidate, code=Code(repository, today))
 
 
@@ -66,6 +68,8 @@ def repository_of(experiment: Experiment) -> Repository:
         for name in repository.untracked & repository.tree.keys():
             if _is_own_output(root / name):
                 del repository.tree[name]
+                if name.endswith(".log"):
+                    repository.ignored.append(name)
         return repository
 
     root = root_of(paths[0])
@@ -133,5 +137,12 @@ def _ends_of(path: Path) -> bytes:
     return b""
 
 
-def _is_newer(path: Path, time: float) -> bool:
-    return os.path.lexists(path) and path.lstat().st_mtime > time
+def _perhaps_added(repository: Repository, run: RunHeader) -> Iterator[set[str | None]]:
+    """Yields sets of the files that may be new since a run: untracked ones by their times, and its fresh cases."""
+    statuses = {name: (repository.root / name).lstat() for name in repository.untracked & repository.tree.keys()}
+    # A file that was moved or unpacked keeps the time of its last edit.
+    for time in ("st_mtime", "st_ctime"):
+        newer: set[str | None] = {name for name, status in statuses.items() if getattr(status, time) > run.started}
+        yield newer
+        if run.cases_file:
+            yield newer | {repository.name_of(Path(run.cases_file))}

@@ -15,8 +15,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from promptvet.cases.reading import CaseReader
-from promptvet.config.files import decode, parse_yaml
-from promptvet.config.loading import Source
+from promptvet.config.files import decode, parse_json, parse_yaml, read_bytes
+from promptvet.config.loading import MANIFEST, Source
 from promptvet.config.parts import SOURCE_SUFFIXES, Parts, belongs_to, read_part
 from promptvet.config.prompts import Candidate, Content, same_params
 from promptvet.config.repository import Revision, Store, differences, root_of, without_hidden
@@ -29,7 +29,7 @@ from promptvet.runs.experiment import Baseline, Experiment
 from promptvet.runs.journal.records import RunHeader
 from promptvet.runs.preflight.challengers import check_model, check_prompts
 from promptvet.runs.preflight.code import START_KEYS, code_in, codebase, with_code
-from promptvet_metrics.records import as_text, digest
+from promptvet_metrics.records import as_text, digest, reach
 
 KEYS_FROM_REVISION = ("prompt", "template", "model", "models", "params")
 
@@ -98,7 +98,8 @@ def at_revision(
         check_model(experiment, candidate, "model", warn)
         check_prompts(experiment, candidate, now.prompt)
     problems.raise_any()
-    return experiment, Baseline(candidate, revision.commit, url, code_diff=_diff(code, source) if code else None)
+    fresh_cases = [Path(earlier.cases_file).resolve()] if earlier and earlier.cases_file else []
+    return experiment, Baseline(candidate, revision.commit, url, _diff(code, source, fresh_cases) if code else None)
 
 
 def _settings_at(revision: Revision, source: Source) -> Settings:
@@ -187,15 +188,46 @@ def _code_at(
     installed = {part: path for part, path in agent.install.items() if part in parts.written}
     source_then = source.with_settings(prompt=parts.written, agent=agent.model_copy(update={"install": installed}))
     old = codebase(source_then, repository, tree, candidate, revision)
-    if agent.url != source.settings.agent.url:
-        # What a service runs is not known from the repository.
-        old = replace(old, candidate=replace(old.candidate, code=digest([old.candidate.code, "second address"])))
+    # What a service runs is not known from the repository. And an agent may load its parameters from an export.
+    if agent.url != source.settings.agent.url or (agent.is_code and _ships_other_model(revision, code)):
+        old = replace(old, candidate=replace(old.candidate, code=digest([old.candidate.code, "earlier"])))
     if old.candidate.code == code.today.candidate.code:
+        if replace(candidate, code="") == replace(experiment.baseline, code=""):
+            _check_is_in_repository(source, revision)
         return code
     code = replace(code, earlier=old)
     if agent.is_code:
         _check_runs_from_git(code, source)
     return code
+
+
+def _ships_other_model(revision: Revision, code: Code) -> bool:
+    """Returns whether an export's manifest named another model or other parameters at the revision."""
+    for name, entry in code.today.tree.items():
+        if name.endswith(MANIFEST) and revision.tree.get(name, entry) != entry:
+            path = revision.root / name
+            then, now = (parse_json(decode(content, path), path) for content in (revision.read(path), read_bytes(path)))
+            if any(reach(then, key) != reach(now, key) for key in ("endpoint", "params")):
+                return True
+    return False
+
+
+def _started_files(source: Source) -> list[Path]:
+    """Returns the programs and scripts that the agent's settings name."""
+    agent = source.settings.agent
+    paths = [source.folder / word for word in ([agent.python.rpartition(":")[0]] if agent.python else agent.command)]
+    programs = [
+        path for path in paths if path.suffix in ("", ".jar", ".exe", *SOURCE_SUFFIXES) and path.name[:1] != "."
+    ]
+    return list(filter(os.path.isfile, programs))
+
+
+def _check_is_in_repository(source: Source, revision: Revision) -> None:
+    """Raises InputError if the agent lies in a repository beside this one, where it may well have changed."""
+    for path in _started_files(source):
+        if ".." in path.parts and not path.resolve().is_relative_to(revision.root) and root_of(path):
+            cause = f"nothing has changed here, but {path} is in another repository"
+            raise InputError(f"--against: {cause}. Move the experiment there, to compare its code.")
 
 
 def _case_files(then: Settings, source: Source, revision: Revision) -> set[Path]:
@@ -216,12 +248,9 @@ def _served_at(agent: AgentSettings, url: str) -> AgentSettings:
 
 def _check_runs_from_git(code: Code, source: Source) -> None:
     """Raises InputError if the agent is started from a built file. Both sides would then run today's build."""
-    agent, repository = source.settings.agent, code.repository
-    for word in [agent.python.rpartition(":")[0]] if agent.python else agent.command:
-        path = source.folder / word
-        is_installed = "node_modules" in path.parts or os.path.exists(path.parent.parent / "pyvenv.cfg")  # noqa: PTH110
-        is_program = path.suffix in ("", ".jar", ".exe", *SOURCE_SUFFIXES) and not path.name.startswith(".")
-        if is_program and os.path.isfile(path) and repository.is_ignored(path) and not is_installed:  # noqa: PTH113
+    for path in _started_files(source):
+        is_installed = "node_modules" in path.parts or (path.parent.parent / "pyvenv.cfg").exists()
+        if code.repository.is_ignored(path) and not is_installed:
             cause = f"git ignores {path}, so both sides would run today's"
             raise InputError(f"--against: {cause}. Start the agent from its source, or commit that file.")
 
@@ -247,13 +276,13 @@ def _check_cannot_run(code: Code, source: Source, name: str, url: str | None, is
     return None
 
 
-def _diff(code: Code, source: Source) -> str | None:
+def _diff(code: Code, source: Source, left_out: list[Path]) -> str | None:
     """Returns the git diff from the earlier code to today's, if any file differs."""
     if not code.earlier:
         return None
-    trees = [code.earlier.tree, code.today.tree]
+    trees = [without_hidden(side.tree, code.repository.root, left_out) for side in (code.earlier, code.today)]
     then, now = (side.source.settings.agent.model_dump(include=START_KEYS) for side in (code.earlier, code.today))
-    if then == now:
+    if then == now and code_in(source, code.repository, trees[0]) != code_in(source, code.repository, trees[1]):
         trees = [code_in(source, code.repository, tree) for tree in trees]
     with TemporaryDirectory() as scratch:
         return Store(code.repository, Path(scratch)).diff(*trees) or None

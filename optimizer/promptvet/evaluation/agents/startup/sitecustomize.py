@@ -1,7 +1,7 @@
 """Makes a Python import a candidate's copy of the repository, and never the user's own tree.
 
 `Checkout.environment` puts this folder on PYTHONPATH, so any Python runs this file as it starts. PROMPTVET_ROOT names
-the repository, and PROMPTVET_COPY the copy. An install leads to the user's code in one of three ways:
+the repository's work trees, and PROMPTVET_COPY the copy. An install leads to the user's code in one of three ways:
 
 - A folder on `sys.path`, from a .pth file or PYTHONPATH. It is replaced by the copy's.
 - An import hook or a symlink, as in some editable installs. `CopyFinder` redirects whatever those find.
@@ -22,7 +22,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType
 
-ROOT = os.path.realpath(os.environ.get("PROMPTVET_ROOT", ""))
+# One work tree may lie within another, so the longest path comes first.
+ROOTS = sorted(map(os.path.realpath, os.environ.get("PROMPTVET_ROOT", "").split(os.pathsep)), key=len, reverse=True)
 COPY = os.path.realpath(os.environ.get("PROMPTVET_COPY", ""))
 
 _real_folder = lru_cache(maxsize=1024)(os.path.realpath)
@@ -56,9 +57,10 @@ def in_copy(path: str) -> str:
         return path
     folder, name = os.path.split(path)
     real = os.path.realpath(path) if os.path.islink(path) else os.path.join(_real_folder(folder), name)
-    if not _is_under(real, ROOT) or _is_under(real, COPY) or _is_installed(real):
+    root = next((root for root in ROOTS if _is_under(real, root)), None)
+    if not root or _is_under(real, COPY) or _is_installed(real):
         return path
-    counterpart = os.path.normpath(os.path.join(COPY, os.path.relpath(real, ROOT)))
+    counterpart = os.path.normpath(os.path.join(COPY, os.path.relpath(real, root)))
     # What git ignores is only a link in the copy.
     return path if os.path.realpath(counterpart) == real else counterpart
 
