@@ -55,7 +55,14 @@ class PythonTransport:
         self, agent: AgentSettings, folder: Path, timeout_seconds: float, checkout: Checkout | None = None
     ) -> None:
         """`folder` is the experiment's own. Raises ValueError if the agent's file or its interpreter does not exist."""
-        path = agent_file(agent, folder)
+        file, _, name = str(agent.python).rpartition(":")
+        if checkout and file:
+            # The file may be in only one version of the repository.
+            path = checkout.path(folder / file)
+            if not path.is_file():
+                raise ValueError(f"{folder / file} does not exist")
+        else:
+            path = agent_file(agent, folder)
         environment = checkout.environment() if checkout else dict(os.environ)
         interpreter = sys.executable
         if agent.interpreter:
@@ -64,11 +71,10 @@ class PythonTransport:
         root = next((parent for parent in path.parents if (parent / ".git").exists()), folder)
         here = None
         if checkout:
-            path, root = checkout.path(path), checkout.copy
+            root = checkout.copy
             here = checkout.path(Path.cwd()) if Path.cwd().is_relative_to(checkout.root) else checkout.copy
             # The copy lacks a folder that is empty, or holds only cases.
             here.mkdir(parents=True, exist_ok=True)
-        name = str(agent.python).rpartition(":")[2]
         self._args = agent.args
         self._timeout_seconds = timeout_seconds
         self._pool = _Pool(partial(Worker, path, name, root=root, interpreter=interpreter, env=environment, cwd=here))
