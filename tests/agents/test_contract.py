@@ -180,7 +180,7 @@ def test_an_agent_that_ignores_the_request_is_called_out(project, server, named,
     server.script = lambda request: Raw(body={"output": "billing"} | dict.fromkeys(named, request["model"]["name"]))
     project.configure(agent={"url": server.url}, models={name: project.model(name) for name in ("main", "other")})
     project.variants("Another.", models=["other"])
-    assert sum("may be ignoring" in each for each in project.optimize().json["reasons"]) == warnings
+    assert sum("the agent may" in why or "it may be" in why for why in project.optimize().json["reasons"]) == warnings
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,12 @@ def blocks(language, page="vet.md"):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
 
 
+def recipe(heading):
+    """The commands in the section of vet.md whose heading starts so."""
+    section = (ROOT / "docs" / "vet.md").read_text("utf-8").partition(f"\n## {heading}")[2].partition("\n## ")[0]
+    return re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
+
+
 def exit_codes(project, block):
     return [project.run(*shlex.split(line, comments=True)[1:]).code for line in block.splitlines()]
 
@@ -24,22 +30,22 @@ def exit_codes(project, block):
 def test_is_my_edit_better(project):
     with_models(project, lambda request: "MAGIC" in request.prompt)
     project.write("edit.md", "MAGIC")
-    assert exit_codes(project, blocks("sh")[0]) == [0, 0]
-    assert Path("prompts/prompt.md").read_text() == "MAGIC"
+    assert exit_codes(project, recipe("Is my edit")[0]) == [0, 0]
+    assert Path("prompt.md").read_text() == "MAGIC"
 
 
 def test_which_is_the_cheapest_model_that_is_good_enough(project):
     with_models(project, lambda request: request["model"] != "small" or request.number % 4)
-    assert exit_codes(project, blocks("sh")[1]) == [0, 0]
+    assert exit_codes(project, recipe("Which is")[0]) == [0, 0]
     assert project.eval().json["model"] == "medium"
 
 
 def test_is_the_new_model_safe(project):
     with_models(project, lambda request: request["model"] == "main" or "MAGIC" in request.prompt)
-    assert exit_codes(project, blocks("sh")[2]) == [0]
+    assert exit_codes(project, recipe("Our model")[0]) == [0]
     project.configure(model="medium")
     project.variants("MAGIC")
-    assert exit_codes(project, blocks("sh")[3]) == [1, 0, 0]
+    assert exit_codes(project, recipe("Our model")[1]) == [1, 0, 0]
     assert json.loads(Path("prompts/promptvet.json").read_text())["model"] == "medium"
 
 

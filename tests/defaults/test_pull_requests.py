@@ -68,7 +68,7 @@ def run_job(origin, edit, labelled=True, file="prompts/prompt.md"):
         if "name" in step and not is_skipped:
             codes.append(run_script(folder, step["run"]).returncode)
     assert ".promptvet" not in git(folder, "status", "--porcelain")
-    assert git(folder, "rev-list", "--count", "HEAD") == "2"
+    assert git(folder, "rev-list", "--count", "origin/main..HEAD") == "1"
     return codes, json.loads((folder / "result.json").read_text() or "null")
 
 

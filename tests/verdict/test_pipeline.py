@@ -53,7 +53,7 @@ class FakeSelector:
             finalist = Finalist(train, train_gain=0, train_breaches=[], trials=2)
             outcome = Nomination(finalist, winner_side, UnseenCases(plan.testable[: self.cases]))
         remarks = [Notice("verdict.lost_calls", calls=3)]
-        return Selection(outcome, train.baseline, baseline_side, 0, train_keys=[], trials=2, remarks=remarks)
+        return Selection(outcome, *train, baseline_side, 0, train_keys=[], trials=2, remarks=remarks)
 
 
 def side_of(experiment, train):
