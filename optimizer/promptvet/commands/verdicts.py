@@ -191,7 +191,7 @@ def confirm(
             earlier = find_run(journal, earlier.id)
         assert isinstance(earlier.result, OptimizeResult) and earlier.findings and earlier.findings.look
         baseline, winner = earlier.findings.train["baseline"], earlier.findings.train["winner"]
-        first = journal.header(earlier.search or earlier.id)
+        first = journal.header(earlier.search or earlier.id).model_copy(update={"cases_file": str(cases)})
         base = Baseline(baseline.candidate, without=earlier.result.without.part if earlier.result.without else None)
         if loaded.code:
             loaded = with_code(loaded, first)
