@@ -48,7 +48,7 @@ class Bench:
         self.prompts = self.source.parts.read()
 
     def workspaces(self, case=CASE):
-        hidden = files_folders(self.source.folder, lambda case: self.metrics, [case])
+        hidden = set().union(*files_folders(self.source.folder, lambda case: self.metrics, [case]).values())
         hidden.add(self.project.folder / "train.jsonl")
         return Workspaces(self.source, lambda case: self.metrics, hidden, lambda: self.scratch)
 
@@ -326,3 +326,62 @@ def test_the_tests_import_the_workspace_and_not_the_installed_original(bench, pr
         {"tests": {"type": "command", "value": [sys.executable, "-c", "import shop; assert shop.PRICE == 2"]}}
     )
     assert bench.grade("echo 'PRICE = 2' > src/shop.py").score == 1
+
+
+@pytest.mark.parametrize(
+    "word", ["repo", "./repo/", "--cwd=./repo", "{home}/repo", "{{repo}}", "--cwd={{repo}}/.", "{{also}}", "alias"]
+)
+def test_an_argument_that_names_the_workspace_leads_to_the_copy(bench, project, word):
+    original = str(project.folder / "repo")
+    (project.folder / "alias").symlink_to("repo")
+    bench.configure(command=[*AGENT["command"], word.replace("{home}", str(project.folder))])
+    case = Case("1", "do it", fields=CASE.fields | {"repo": original, "also": original})
+    reply = bench.run('echo good > "${2#--cwd=}/answer.txt"', case)
+    assert ("+good" in reply.data["diff"], (project.folder / "repo/answer.txt").read_text()) == (True, "bad\n")
+
+
+def test_the_agent_gets_copies_of_the_users_files_but_its_script_stays_beside_its_own(bench, project):
+    files = [project.write(name, "mine\n") for name in ("out.py", "docs/a.txt")]
+    project.write("helper.sh", "echo helped")
+    bench.configure(command=[*AGENT["command"], "-o", "out.py", "./docs"])
+    reply = bench.run('sh "$(dirname "$0")/helper.sh"; cat "$3" "$4/a.txt"; echo new | tee "$3" > "$4/a.txt"')
+    assert (reply.output.split(), [file.read_text() for file in files]) == (["helped", "mine", "mine"], ["mine\n"] * 2)
+
+
+def test_a_link_to_a_part_leads_to_the_candidates(bench, project):
+    links = {"own": "../skill", "CLAUDE.md": "../skill/SKILL.md", "more": "../skill/references"}
+    for name, target in links.items():
+        (project.folder / "repo" / name).symlink_to(target)
+    script = "cat own/SKILL.md CLAUDE.md more/more.md; true"
+    bench.prompts |= {"skill/SKILL.md": "A\n", "skill/references/more.md": "B\n"}
+    assert bench.run(script).output.split() == ["A", "A", "B"]
+    bench.prompts = left_out(bench.prompts, "skill")
+    assert bench.run(script).output == ""
+
+
+def test_an_ignored_folder_is_copied_once_and_no_attempt_sees_anothers_changes(bench, project, git_identity):
+    project.write("repo/.gitignore", "deps/\n.env\n")
+    project.write("repo/.env", "KEY=1")
+    edited = project.write("repo/deps/edited.js", "old\n")
+    project.write("repo/deps/kept.js", "kept\n")
+    commit_all(project.folder / "repo")
+    script = "ls -A . deps; cat deps/*; stat -c %z deps/kept.js; echo new | tee deps/edited.js > deps/added.js"
+    project.write("agent.sh", script)
+    with closing(bench.transport()) as transport:
+        first, second = (transport.send(bench.request(), CASE)["output"] for _ in range(2))
+    assert (second, "old" in first, ".env" in first, edited.read_text()) == (first, True, False, "old\n")
+
+
+def test_all_temporary_files_are_in_the_scratch_folder(bench, project, monkeypatch):
+    (project.folder / "tmp").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(project.folder / "tmp"))
+    project.write("hidden/checks/run.sh", f"! ls {project.folder}/tmp | grep .")
+    reply = bench.run(f"ls {project.folder}/tmp")
+    assert (reply.output, grade(CASE, reply, bench.metrics).score) == ("", 1)
+
+
+@pytest.mark.parametrize("words", [["/bin/rbash", "-c"], ["watch", "-g"], ["sg", "staff"]])
+def test_a_case_is_given_to_no_program_that_runs_it_in_a_shell(bench, words):
+    bench.configure(command=[*words, "echo {{input}}"])
+    (problem,) = bench.problems()
+    assert "agent.command: " in problem

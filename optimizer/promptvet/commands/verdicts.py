@@ -26,6 +26,7 @@ from promptvet.runs.preflight.code import with_code
 from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment, with_cases_of
 from promptvet.runs.preflight.revision import at_revision
 from promptvet.runs.preflight.warnings import check_can_change
+from promptvet.runs.preflight.workspaces import with_folders_of
 from promptvet.runs.search_selector import Search
 from promptvet.runs.selectors import EarlierWinner, GivenChallengers, Invocation
 from promptvet.runs.session import Watcher
@@ -175,7 +176,10 @@ def confirm(run: str | None = None, *, cases: File, watcher: Watcher | None = No
             loaded, base = at_revision(loaded, earlier.against, earlier.against_url, warnings.add, first)
         _check_unchanged(loaded, earlier)
         loaded = replace(loaded, baseline=baseline.candidate)
-        loaded, given = with_cases_of(loaded, Path(cases), winner.candidate, warnings.add)
+        tested = [header.cases_file for header in journal.headers(["confirm"]) if header.search == first.id]
+        hidden = loaded.hidden | {Path(file) for file in tested if file and earlier.search}
+        loaded, given = with_cases_of(replace(loaded, hidden=hidden), Path(cases), winner.candidate, warnings.add)
+        loaded = with_folders_of(earlier, loaded, hidden)
 
         splitter = Splitter(loaded.cases.identity, read_lock(loaded.lock_path), loaded.lock_path, journal, warnings.add)
         tuned_on = [Case(attempt.id, attempt.input, attempt.expected) for attempt in baseline.attempts]

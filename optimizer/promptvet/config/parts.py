@@ -11,13 +11,14 @@ its other files always stay as they are. A blank text stands for a file or a par
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from promptvet.config.files import decode, parse_yaml, read_bytes
+from promptvet.config.folders import files_of, hash_entries
 from promptvet.config.literals import expressions_in, read_literal, with_literal
 from promptvet.config.prompts import Content, parse_prompt, prompt_file_text, text_of
 from promptvet.errors import InputError, Problems, suggest
@@ -32,8 +33,8 @@ MAX_FOLDER_FILES = 2000
 # A larger file in a folder is data, and is not tuned.
 MAX_TUNED_BYTES = 200_000
 
-_NEVER_TUNED = re.compile(r"(^|/)(\.|(node_modules|__pycache__)/|promptvet\.json$)")
-_FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)
+NEVER_TUNED = re.compile(r"(^|/)(\.|(node_modules|__pycache__)/|promptvet\.json$)")
+FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?\n)---[ \t]*(?:\n+|\Z)", re.DOTALL)
 
 
 class Place(NamedTuple):
@@ -112,6 +113,19 @@ class Parts:
         parents = [Path(os.path.abspath(self.place(part).file)).parent for part in self.written]  # noqa: PTH100
         parent = os.path.commonpath(parents) if parents else self.folder
         return {name: Path(os.path.relpath(self.place(name).file, parent)).as_posix() for name in names}
+
+    def whole_files(self) -> set[Path]:
+        """Returns the resolved path of each part that is a whole file or a folder."""
+        return {place.file.resolve() for place in map(self.place, self.written) if not place.key}
+
+    def untuned(self, tuned: Collection[str], hidden: Collection[Path] = ()) -> dict[str, str]:
+        """Returns a hash of each file of a folder part that is not among the `tuned`, by a name like theirs."""
+        return {
+            f"{part}/{name}": hash_entries([entry])
+            for part in self.written
+            for name, entry in files_of(self.place(part).file, hidden).items()
+            if f"{part}/{name}" not in tuned
+        }
 
     def read(self, files: Files | None = None) -> dict[str, Content]:
         """Returns every part's content, as a candidate holds it. Raises InputError with each mistake."""
@@ -201,7 +215,7 @@ def _texts_in(folder: Path, paths: list[Path], files: Files) -> Iterator[tuple[s
         raise InputError(f"{files.name(folder)}: {cause}. Name a smaller folder, or single files.")
     names = [path.relative_to(folder).as_posix() for path in paths]
     for name in sorted(names, key=lambda name: (name != SKILL_FILE, name)):
-        if _NEVER_TUNED.search(name):
+        if NEVER_TUNED.search(name):
             continue
         content = files.read(folder / name)
         if name == SKILL_FILE:
@@ -212,23 +226,24 @@ def _texts_in(folder: Path, paths: list[Path], files: Files) -> Iterator[tuple[s
 
 
 def check_same_data(own: Path, other: Path) -> None:
-    """Raises InputError if another version of a folder differs in a file that is not text, as no candidate holds it."""
-    paths = Files().under(other) or []
-    texts = dict(_texts_in(other, paths, Files()))
-    for name in sorted({path.relative_to(other).as_posix() for path in paths} - texts.keys()):
-        content = read_bytes(other / name)
-        if (
-            content
-            and not _NEVER_TUNED.search(name)
-            and not ((own / name).is_file() and read_bytes(own / name) == content)
-        ):
-            cause = f"is not text, and differs from {own / name}"
+    """Raises InputError if another version of a folder differs in more than its texts, as no candidate holds that."""
+    ours, theirs = files_of(own), files_of(other)
+    own_texts, texts = (dict(_texts_in(folder, Files().under(folder) or [], Files())) for folder in (own, other))
+    for name in sorted(ours.keys() | theirs.keys()):
+        if name in texts:
+            is_same = os.access(own / name, os.X_OK) == os.access(other / name, os.X_OK)
+        elif name in ours and name in theirs:
+            is_same = hash_entries([ours[name]]) == hash_entries([theirs[name]])
+        else:
+            is_same = name in own_texts
+        if not is_same:
+            cause = f"differs from {own / name} in more than text that can be tuned"
             raise InputError(f"{other / name}: {cause}. Put the new version in place, and use `--against HEAD`.")
 
 
 def front_matter(text: str) -> dict[str, object]:
     """Returns the keys of a skill's front matter. There are none if it is missing, or is not valid YAML."""
-    if match := _FRONT_MATTER.match(text):
+    if match := FRONT_MATTER.match(text):
         with suppress(InputError):
             keys = parse_yaml(match[1], Path(SKILL_FILE)).value
             return keys if isinstance(keys, dict) else {}
@@ -237,7 +252,9 @@ def front_matter(text: str) -> dict[str, object]:
 
 def _front_matter_objection(old: str, new: str) -> Notice | None:
     before, after = front_matter(old), front_matter(new)
-    if not _FRONT_MATTER.match(old):
+    written, rewritten = FRONT_MATTER.match(old), FRONT_MATTER.match(new)
+    # Agents accept some front matter that is not strict YAML.
+    if not written or (rewritten and rewritten[1] == written[1]):
         return None
     if not after:
         return Notice("trial.why_bad_front_matter")

@@ -7,7 +7,6 @@ command names, for its cache key and so that it can start in another folder.
 """
 
 import errno
-import hashlib
 import os
 import re
 import shlex
@@ -21,6 +20,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from promptvet.config.files import MAX_FILE_BYTES, MAX_REPLY_BYTES, too_large, write_files
+from promptvet.config.folders import file_hash
+from promptvet.config.parts import SOURCE_SUFFIXES
 from promptvet.config.settings import Model
 from promptvet.errors import CaseError, EvaluationError, TimedOut
 from promptvet.models.apis.chat import parts_of, text_of
@@ -35,8 +36,6 @@ SIZE_CHECK_SECONDS = 0.2
 # How much is read from each end of a program's standard error, and how much of it an error message quotes.
 LOG_END_BYTES = 20_000
 SHOWN_CHARS = 400
-# A larger file, such as a model's weights, is known by its size and its date, since reading it would take long.
-MAX_HASHED_BYTES = 100_000_000
 
 COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # The variables by which shells, git, CI services and promptvet itself say where the project is, or unlock its cases.
@@ -44,7 +43,12 @@ _PROJECT_VARIABLE = re.compile(
     r"_|OLDPWD|INIT_CWD|PROMPTVET_(HOME|KEY)|MLFLOW_TRACKING_URI|GIT_(DIR|WORK_TREE|INDEX_FILE)|DIRENV_.*"
     r"|(GITHUB_|RUNNER_)?WORKSPACE|(.*_)?PROJECT_(DIR|ROOT)"
 )
-SHELL = re.compile(r"(?:ba|da|fi|t?c|[akz])?sh")
+SHELL = re.compile(r"r?(?:ba|da|fi|ya|po|mk|t?c|[akz])?sh")
+# A program that runs a script, and the endings of a script's name.
+_RUNS_SCRIPT = re.compile(
+    rf"{SHELL.pattern}|(python|pypy|perl|ruby|php|lua)[\d.]*|py|uv|node|npx|bun|deno|tsx|ts-node|java|go|julia|Rscript"
+)
+_SCRIPT_SUFFIXES = (*SOURCE_SUFFIXES, ".sh", ".bash", ".pl", ".php", ".lua", ".jl", ".R", ".jar", ".mts")
 # A word of a shell script, or the value in its `--config=x.json`, with the `>` that redirects output to it, if any.
 _SHELL_WORD = re.compile(r"""(?P<redirect>>\s*)?(?:"[^"]*"|'[^']*'|\\.|\$\(pwd\)|[^\s=;&|()<>'"\\])+""")
 _WORKING_FOLDER = re.compile(r"^(?:\$PWD\b|\$\{PWD\}|\$\(pwd\)|`pwd`)")
@@ -193,14 +197,16 @@ class Runner:
         timeout_seconds: float,
         text: str = "",
         only_logs: bool = False,
+        within: Path | None = None,
     ) -> ProgramResult:
         """Runs a command in `folder` with `text` as its input, then kills its children.
 
-        With `only_logs`, its standard output joins its standard error. Raises CaseError if it writes too much or cannot
-        be given these arguments, and EvaluationError if the program cannot be started.
+        With `only_logs`, its standard output joins its standard error. Both are kept `within` that folder, if given.
+        Raises CaseError if it writes too much or cannot be given these arguments, and EvaluationError if the program
+        cannot be started.
         """
         # Its streams are files, since a pipe would stay open as long as any child of the program lives.
-        with TemporaryDirectory(ignore_cleanup_errors=True) as name:
+        with TemporaryDirectory(dir=within, ignore_cleanup_errors=True) as name:
             scratch = Path(name)
             write_files({scratch / "in": text})
             with (
@@ -269,30 +275,25 @@ def program_hashes(command: Sequence[str], folder: Path) -> list[str]:
     return [file_hash(file) for file in files if file.is_file() and file.suffix != ".log"]
 
 
-def file_hash(path: Path) -> str:
-    """Returns a hash of a file's content or, if that is too large or cannot be read, its size and date."""
-    status = path.stat()
-    if status.st_size > MAX_HASHED_BYTES or not os.access(path, os.R_OK):
-        return f"{status.st_size} {status.st_mtime_ns}"
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 class Arguments:
     """The `paths` that a command's arguments name, and the arguments with those paths made `absolute`.
 
     A path is a whole argument, the value in `--config=x.json`, or a word of the script in `sh -c SCRIPT`. `modules` has
     the source of the module in `python -m MODULE`, if that is in the folder.
 
-    `choose` has the last say. It gets each word, and its absolute path or the word again, and returns what to pass.
+    `choose` has the last say. It gets each word, its absolute path or the word again, and whether that is code to be
+    run. It returns what to pass.
     """
 
-    def __init__(self, command: Sequence[str], folder: Path, choose: Callable[[str, str], str] | None = None) -> None:
+    def __init__(
+        self, command: Sequence[str], folder: Path, choose: Callable[[str, str, bool], str] | None = None
+    ) -> None:
         self._choose = choose
         self._project = folder
         self._folder = folder
         """Where relative paths start. A script's `cd` moves it."""
-        self._previous = ""
+        self._previous = command[0]
+        self._awaits_script = False
         self.paths: list[Path] = []
         self.modules: list[Path] = []
         self.absolute: list[str] = []
@@ -332,7 +333,13 @@ class Arguments:
 
     def _locate(self, word: str) -> str:
         found = self._find(word)
-        return self._choose(word, found) if self._choose else found
+        follows_interpreter = bool(_RUNS_SCRIPT.fullmatch(Path(self._previous).name))
+        self._awaits_script |= follows_interpreter
+        is_script = self._awaits_script and found != word and (follows_interpreter or word.endswith(_SCRIPT_SUFFIXES))
+        if is_script or self._previous == "-m":
+            self._awaits_script = False
+        is_program = found != word and Path(found).is_file() and os.access(found, os.X_OK)
+        return self._choose(word, found, is_script or is_program) if self._choose else found
 
     def _find(self, word: str) -> str:
         """Notes the files that a word names. Returns its absolute path, or the word itself if it is no path."""

@@ -94,7 +94,7 @@ def export_winner(
             )
         exports = others = []
 
-    patch = Patch(source, target, branch, in_place=to is None, force=force, earlier=earlier)
+    patch = Patch(source, target, branch, in_place=to is None, force=force, earlier=earlier, tested=run.fingerprint)
     patch.add_winner(
         result.baseline.prompts,
         winner.prompts,
@@ -265,6 +265,8 @@ def _warn_of_what_is_not_exported(run: Run, result: OptimizeResult, patch: Patch
         warn(Notice("export.only_parts"))
     if patch.untested:
         warn(Notice("export.untested_files", files=listed(patch.untested)))
+    if patch.not_copied:
+        warn(Notice("export.not_copied", files=listed(patch.not_copied)))
     stale = []
     for name, recorded in patch.sources.items():
         place = place_at(patch.target.folder, name)

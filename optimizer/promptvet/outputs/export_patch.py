@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from promptvet.config.files import read_bytes, write_files
-from promptvet.config.parts import KEY_MARK, Files, Parts, Place, content_in, holds
+from promptvet.config.folders import files_of
+from promptvet.config.parts import KEY_MARK, NEVER_TUNED, Files, Parts, Place, content_in, holds
 from promptvet.config.prompts import Content, text_of
 from promptvet.errors import ExportRefused, InputError
 from promptvet.outputs.export_branch import Branch
@@ -27,8 +28,7 @@ from promptvet.outputs.export_manifest import (
     text_files,
     text_hash,
 )
-
-_NEVER_COPIED = re.compile(r"(^|/)(\.|(node_modules|__pycache__)/|promptvet\.json$)")
+from promptvet_metrics.records import digest
 
 
 def places_from(folder: Path, source: Parts) -> dict[str, str]:
@@ -63,12 +63,14 @@ class Patch:
     Attributes:
         in_place: Whether no folder was named, so that each part must still be where it was read from.
         earlier: Earlier exports, each with its folder. What they wrote may be overwritten.
+        tested: The run's fingerprint, which has a hash of each file of a folder part that is not tuned.
         changes: Each file's new content, or None to remove it.
         modes: The permissions of the files that are copied from a folder part.
         files, strings, sources, folders: As in the manifest.
         data: The content of the files that are copied from a folder part, and are not tuned.
         untested: The text files in a target folder that the winner does not have. They are left there.
         left_out: The unchanged files of a folder part that the branch lacks, as they were never committed.
+        not_copied: The hidden files of a folder part, which may hold keys, and its links to its own folders.
     """
 
     source: Parts
@@ -77,6 +79,7 @@ class Patch:
     in_place: bool
     force: bool
     earlier: list[tuple[Path, Manifest]]
+    tested: Mapping[str, str]
     changes: dict[Path, bytes | None] = field(default_factory=dict)
     modes: dict[Path, int] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
@@ -86,6 +89,7 @@ class Patch:
     data: dict[str, bytes] = field(default_factory=dict)
     untested: list[str] = field(default_factory=list)
     left_out: list[Path] = field(default_factory=list)
+    not_copied: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._exported: dict[Place, set[str]] = {}
@@ -126,7 +130,7 @@ class Patch:
             if name not in strings:
                 self._add_file(name, baseline.get(name, ""), content, chat_text)
         for part in folders:
-            self._add_rest_of_folder(part)
+            self._add_rest_of_folder(part, {*baseline, *winner})
 
     def apply(self) -> None:
         """Makes all the changes on disk, or makes none and raises InputError."""
@@ -204,19 +208,14 @@ class Patch:
         if place.folder and (self._is_copy or old is None):
             self._copy_mode(self.source.place(name).file, place.file, new)
 
-    def _add_rest_of_folder(self, part: str) -> None:
+    def _add_rest_of_folder(self, part: str, tuned: set[str]) -> None:
         """Copies the files of a folder that are not tuned, and removes what only an earlier export had there."""
         source, target = self.source.place(part).file, self.target.place(part).file
         tree = self.branch or Files()
         present = tree.under(target)
         self.folders.append(self._name(target))
         if self._is_copy or not present:
-            texts = set(text_files(source, Files()))
-            for file in sorted(Files().under(source) or []):
-                name = file.relative_to(source).as_posix()
-                is_in_winner = self._name(target / name) in self.files
-                if not (is_in_winner or name in texts or _NEVER_COPIED.search(name)):
-                    self._copy(file, target / name)
+            self._copy_untuned(part, tuned)
         texts_there = {target / name for name in text_files(target, tree)}
         # A file that is not tuned goes only from a copy, and only if the source has lost it.
         follows_source = self._is_copy and source.is_dir()
@@ -228,6 +227,21 @@ class Patch:
                 self._remove(file)
             elif file in texts_there:
                 self.untested.append(self._name(file))
+
+    def _copy_untuned(self, part: str, tuned: set[str]) -> None:
+        source, target = self.source.place(part).file, self.target.place(part).file
+        files = files_of(source)
+        now = self.source.untuned(tuned | {f"{part}/{name}" for name in text_files(source, Files())})
+        for full_name in sorted(name for name in {*now, *self.tested} - tuned if name.startswith(f"{part}/")):
+            name = full_name.removeprefix(f"{part}/")
+            if NEVER_TUNED.search(name) or (name in files and not files[name].path.is_file()):
+                self.not_copied.append(str(source / name))
+            elif self.tested.get(full_name) != digest(now.get(full_name)) and not self.force:
+                raise ExportRefused(
+                    f"{source / name}: is not as the run tested it. Restore it, or export with `--force`."
+                )
+            elif full_name in now:
+                self._copy(files[name].path, target / name)
 
     def _copy(self, source: Path, target: Path) -> None:
         content, old = read_bytes(source), self.read(target)

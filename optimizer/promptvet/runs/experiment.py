@@ -6,6 +6,8 @@ better than the baseline, no worse, or cheaper. `commands/verdicts.py` builds a 
     Plan(experiment, claim_for(experiment.settings), Baseline(experiment.baseline))
 """
 
+import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -19,8 +21,9 @@ from promptvet.config.loading import Source
 from promptvet.config.parts import belongs_to
 from promptvet.config.prompts import Candidate, Content
 from promptvet.config.settings import Model, Settings
+from promptvet.errors import some
 from promptvet.evaluation.agents.copies import Code
-from promptvet.evaluation.agents.workspace import files_hashes, folder_for, folder_hash
+from promptvet.evaluation.agents.workspace import folder_for, task_hash
 from promptvet.evaluation.scoring import Scoring, summarize
 from promptvet.notices import Notice
 from promptvet.records import Evaluation
@@ -37,7 +40,7 @@ class Experiment:
     `baseline` is the experiment's current prompt, model and parameters. `variants` are the other prompts that it lists.
     `shown` are the held-out cases that count as train in this run, and so are among `cases.train`. `hidden` are the
     paths that the agent must not find, such as the case files. There is `code` if candidates differ in theirs, or run
-    in copies of the repository.
+    in copies of the repository. `task_folders` are the cases' workspaces and tests.
     """
 
     source: Source
@@ -49,6 +52,7 @@ class Experiment:
     shown: Sequence[Case] = ()
     hidden: frozenset[Path] = frozenset()
     code: Code | None = None
+    task_folders: frozenset[Path] = frozenset()
 
     @property
     def settings(self) -> Settings:
@@ -82,6 +86,26 @@ class Experiment:
         moved = self.cases.held_out_with(shown, added=[])
         holdout = excluding(self.cases.holdout, moved)
         return replace(self, cases=replace(self.cases, train=self.cases.train + moved, holdout=holdout), shown=moved)
+
+    def workspaces(self) -> dict[str, Path]:
+        """Returns each case's workspace by its id, if the agent has one."""
+        template = self.settings.agent.workspace
+        return {case.id: path for case in self.cases.all if (path := folder_for(template, self.source.folder, case))}
+
+    def shared_workspaces(self) -> set[Path]:
+        """Returns the workspaces that several cases have."""
+        return {folder for folder, count in Counter(self.workspaces().values()).items() if count > 1}
+
+    def workspace_hashes(self, shared: bool = True) -> dict[str, str]:
+        """Returns a hash of each case's workspace by its id, with or without those that are `shared`."""
+        workspaces = self.workspaces()
+        folders = set(workspaces.values()) - (set() if shared else self.shared_workspaces())
+        hashes = {folder: self.folder_hash(folder) for folder in folders}
+        return {case_id: hashes[folder] for case_id, folder in workspaces.items() if folder in hashes}
+
+    def folder_hash(self, folder: Path) -> str:
+        """Returns a hash of one of the `task_folders`."""
+        return task_hash(folder, self.source.parts, {*self.hidden, self.source.path.resolve()})
 
     def fingerprint(self) -> dict[str, str]:
         """Returns a hash of each thing that a result depends on, as in `{"prompt": ..., "metrics": ..., "cases": ...}`.
@@ -120,11 +144,14 @@ class Experiment:
             parts["simulated_user"] = [_identity(model), user.goal, user.max_turns, user.stop]
         if self.code:
             parts["code"] = self.code.today.candidate.code
-        if settings.agent.workspace:
-            parts["tests"] = [files_hashes(self.scoring.metrics_for(case), case) for case in [*train, *holdout]]
-            folders = [folder_for(settings.agent.workspace, self.source.folder, case) for case in [*train, *holdout]]
-            hidden = {*self.hidden, self.source.path.resolve()}
-            parts["workspaces"] = [folder_hash(folder, hidden) for folder in dict.fromkeys(folders) if folder]
+        # These go by their names, so that an error can say which has changed. Only they have a "/".
+        untuned = self.source.parts.untuned(self.baseline.prompts, self.hidden)
+        parts |= untuned | {
+            f"{os.path.relpath(folder, self.source.folder.resolve())}/": self.folder_hash(folder)
+            for folder in sorted(self.task_folders)
+        }
+        if any(path.is_dir() for path in self.source.parts.whole_files()):
+            parts["the list of a part's files"] = sorted(untuned)
         if self.scoring.embedder:
             parts["embedder"] = _identity(settings.endpoint(self.scoring.embedder))
         return {name: digest(value) for name, value in parts.items()}
@@ -139,7 +166,8 @@ class Baseline:
     """What the finalist is tested against: a candidate that is run live, as it is now or as of a git `revision`.
 
     `url` is where that revision's agent is served, and `code_diff` is how today's code differs from it. `without` is
-    the part that is left out, if the baseline is today's agent but for that.
+    the part that is left out, if the baseline is today's agent but for that. `not_compared` are the workspaces' files
+    that have changed since the revision.
 
     The methods have trivial answers here, and exist for `SavedBaseline` to override.
     """
@@ -149,6 +177,7 @@ class Baseline:
     url: str | None = None
     code_diff: str | None = None
     without: str | None = None
+    not_compared: Sequence[str] = ()
 
     @property
     def is_called(self) -> bool:
@@ -170,7 +199,8 @@ class Baseline:
 
     def remarks(self, cases: Sequence[Case]) -> Iterator[Notice]:
         """Yields what a reader of the verdict should know about the baseline."""
-        yield from ()
+        if self.not_compared:
+            yield Notice("verdict.not_compared", files=some(self.not_compared))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,7 +25,7 @@ import yaml
 
 from promptvet.config.files import read_bytes
 from promptvet.config.literals import expressions_in
-from promptvet.config.parts import SKILL_FILE, Parts, Place
+from promptvet.config.parts import FRONT_MATTER, SKILL_FILE, Parts, Place
 from promptvet.config.prompts import Content, text_of
 from promptvet.config.templates import PLAIN, PlainSyntax, Syntax
 
@@ -245,12 +245,10 @@ def _indentation(line: str) -> str:
 
 # Front matter
 
-_FRONT_MATTER = re.compile(r"---[ \t]*\n.*?\n---[ \t]*(?:\n+|\Z)", re.DOTALL)
-
 
 def split_front_matter(text: str) -> tuple[str, str]:
     """Splits a file's text into its front matter, with the blank lines after it, and its body."""
-    match = _FRONT_MATTER.match(text)
+    match = FRONT_MATTER.match(text)
     end = match.end() if match else 0
     return text[:end], text[end:]
 

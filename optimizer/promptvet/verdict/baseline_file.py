@@ -29,7 +29,7 @@ from promptvet.config.files import parse_json, read_text
 from promptvet.config.prompts import Candidate
 from promptvet.config.validation import dotted
 from promptvet.errors import InputError
-from promptvet.evaluation.agents.workspace import files_hashes
+from promptvet.evaluation.agents.workspace import WORKSPACE_HASH, files_hashes
 from promptvet.evaluation.evaluator import unanswered_attempt
 from promptvet.evaluation.objectives import BY_SCORE, SAVED_LABEL, LabelObjective, MacroF1, Objective, pass_hat_k
 from promptvet.evaluation.scoring import Scoring
@@ -59,6 +59,7 @@ class SavedCase(BaseModel, frozen=True, extra="forbid"):
     the `expected` label, and the label `given` in each attempt. `added` marks a case from `cases add`.
 
     Format 3 added `fields`, which hashes whatever else the score depends on, and is None if there is nothing else.
+    `workspace` hashes the folder that the agent worked in, if any.
     """
 
     content: str
@@ -71,6 +72,7 @@ class SavedCase(BaseModel, frozen=True, extra="forbid"):
     given: list[str] = []
     added: bool = False
     fields: str | None = None
+    workspace: str | None = None
 
     @classmethod
     def of(cls, result: CaseResult, objective: Objective, added: bool = False, fields: str | None = None) -> Self:
@@ -83,6 +85,7 @@ class SavedCase(BaseModel, frozen=True, extra="forbid"):
             vetoes=result.violations,
             added=added,
             fields=fields,
+            workspace=result.attempts[0].data.get(WORKSPACE_HASH),
         )
         if objective == BY_SCORE or not objective.counts(result.case):
             return line
@@ -138,8 +141,12 @@ class BaselineFile(BaseModel, frozen=True, extra="forbid"):
             if case.id in self.cases and self.cases[case.id].content == expectation_hash(case)
         }
 
-    def without_edited(self, cases: Iterable[Case], scoring: Scoring, identity: CaseIdentity) -> Self:
+    def without_edited(
+        self, cases: Iterable[Case], scoring: Scoring, identity: CaseIdentity, workspaces: Mapping[str, str] = {}
+    ) -> Self:
         """Returns the file without the lines of the cases in which a field that the score depends on has changed.
+
+        `workspaces` has, by id, the hash of each workspace whose change counts as well.
 
         An older format cannot tell, and keeps every line. `unverifiable` lists those that may be out of date.
         """
@@ -147,6 +154,9 @@ class BaselineFile(BaseModel, frozen=True, extra="forbid"):
             return self
         read = FieldsRead(scoring, identity, self.agent_fields)
         edited = {case.id for case in cases if case.id in self.cases and self.cases[case.id].fields != read.hash(case)}
+        edited |= {
+            case_id for case_id, line in self.cases.items() if workspaces.get(case_id, line.workspace) != line.workspace
+        }
         lines = {case_id: line for case_id, line in self.cases.items() if case_id not in edited}
         return self.model_copy(update={"cases": lines})
 

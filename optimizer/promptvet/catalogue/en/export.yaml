@@ -9,5 +9,6 @@ credential: '{file}: holds a key or a password, near line {line}, so it cannot b
 nothing_to_commit: 'HEAD already has the parts of run {run}''s winner, so there is nothing to commit. If the winner has another model or other parameters, add `--update-experiment`.'
 only_parts: 'This run also tested a change to the agent''s code, which is already in your working tree. The export carries only the prompt''s parts, so commit that code yourself.'
 uncommitted: 'The branch lacks your uncommitted changes to {files}. A run tests the working tree, so commit those that the verdict rests on.'
+not_copied: 'The winner was tested with {files}, but an export leaves out hidden files and links to folders. Copy any that it needs.'
 untested_files: 'The winner was tested without {files}. `export --check` fails until you remove them, or vet the folder and export that run.'
 source_not_written: 'Only a copy has the winner: {strings} still has another text, so `export --check` fails. To write it there, export with neither `--to` nor `export.to`.'

@@ -9,5 +9,6 @@ credential: '{file}：第 {line} 行附近含有密钥或密码，因此不能�
 nothing_to_commit: 'HEAD 中已是运行 {run} 胜出方案的各个部分，没有可提交的内容。如果胜出方案的模型或参数不同，请加上 `--update-experiment`。'
 only_parts: '本次运行还测试了智能体代码的改动，这些改动已在你的工作区中。导出只包含提示词的各个部分，代码请自行提交。'
 uncommitted: '该分支不含你对 {files} 的未提交改动。运行测试的是工作区，请把结论所依赖的改动一并提交。'
+not_copied: '测试胜出方案时带有 {files}，但导出不包含隐藏文件和指向文件夹的链接。如有需要，请自行复制。'
 untested_files: '测试胜出方案时还没有 {files}。请删除它们，或对该文件夹运行 vet 后再导出，否则 `export --check` 不会通过。'
 source_not_written: '只有副本中是胜出方案：{strings} 仍是别的文本，因此 `export --check` 不会通过。要写回原处，导出时请不要使用 `--to` 和 `export.to`。'

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from promptvet.cases.fields import Conversation, SimulatedCase, rows_of, steps_of
 from promptvet.cases.reading import CaseEntry
 from promptvet.config.files import state_folder, write_files
+from promptvet.config.folders import entries_in
 from promptvet.config.loading import Source
 from promptvet.config.parts import Parts
 from promptvet.config.prompts import Content, prompt_file_text
@@ -30,7 +31,6 @@ from promptvet.evaluation.agents.workspace import (
     Workspace,
     Workspaces,
     command_metrics,
-    entries_in,
     folder_for,
     install,
     is_supplied,
@@ -69,7 +69,7 @@ class CommandTransport:
             self._folder = checkout.path(self._home)
             # The experiment's folder may hold nothing that is copied.
             self._folder.mkdir(parents=True, exist_ok=True)
-        program = self._locate(None, agent.command[0], agent.command[0])
+        program = self._path_for(None, agent.command[0], agent.command[0])
         self._program = find_program(self._in_checkout(find_program(program, self._folder)), self._folder)
         self._prompt_paths = _prompt_paths(parts)
         self._runner = Runner("the agent")
@@ -115,13 +115,30 @@ class CommandTransport:
             words = arguments.absolute
             if workspace:
                 environment = workspace.environment(environment) | arguments.module_path(environment)
-        command = [self._program, *(_filled(word, request, case) for word in words)]
+        command = [self._program, *(self._argument(word, request, case, workspace) for word in words)]
         text = as_text(request) + "\n" if self._agent.gets_request else ""
-        with TemporaryDirectory(ignore_cleanup_errors=True) as prompts:
+        # The run's scratch folder, which holds the workspace, is removed even after a kill.
+        within = workspace.root.parent if workspace else None
+        with TemporaryDirectory(dir=within, ignore_cleanup_errors=True) as prompts:
             self._write_prompts(request["prompts"], Path(prompts))
             environment["PROMPTVET_PROMPT_DIR"] = prompts
             folder = workspace.root if workspace else self._folder
-            return self._runner.run(command, folder, environment, self._timeout_seconds, text)
+            return self._runner.run(command, folder, environment, self._timeout_seconds, text, within=within)
+
+    def _argument(self, word: str, request: Any, case: Case, workspace: Workspace | None) -> str:
+        """Returns a word with its placeholders filled. A path that they give in the workspace becomes the copy's."""
+        if not workspace:
+            return _filled(word, request, case)
+        template = self._agent.workspace or ""
+        if PLACEHOLDER.fullmatch(template):
+            word = PLACEHOLDER.sub(
+                lambda match: str(workspace.root) if [match[1]] == list(fields_in(template)) else match[0], word
+            )
+        option, value = re.split(r"(?<==)", word, maxsplit=1) if re.match(r"[-\w]+=", word) else ("", word)
+        fields, value = set(fields_in(value)), _filled(value, request, case)
+        if fields - {"input", "messages"} and (value.startswith(("/", "~")) or fields & set(fields_in(template))):
+            value = workspace.counterpart(value, self._home) or value
+        return option + value
 
     def _write_prompts(self, prompts: Mapping[str, Content], folder: Path) -> None:
         hidden = self._workspaces.hidden if self._workspaces else ()
@@ -131,15 +148,34 @@ class CommandTransport:
             else:
                 install(self._parts, part, prompts, folder / path, self._checkout, hidden)
 
-    def _locate(self, workspace: Workspace | None, word: str, found: str) -> str:
-        """Returns what to pass for a word of the command. `found` is its absolute path, if it names a file."""
+    def _locate(self, workspace: Workspace | None, word: str, found: str, is_code: bool) -> str:
+        """Returns what to pass for a word of the command. `found` is its absolute path, if it names a file.
+
+        An agent in a workspace may write to any file that it is given, so it gets a copy of all but code.
+        """
+        path = self._path_for(workspace, word, found)
+        is_users = path != word and not word.startswith(("/", "~")) and os.path.exists(path)  # noqa: PTH110
+        if (
+            workspace
+            and self._workspaces
+            and is_users
+            and not is_code
+            and not Path(path).is_relative_to(workspace.root)
+        ):
+            return workspace.take_in(word, Path(path).resolve(), self._workspaces.hidden)
+        return path
+
+    def _path_for(self, workspace: Workspace | None, word: str, found: str) -> str:
+        in_workspace = workspace and not fields_in(word) and workspace.counterpart(word, self._home)
         if Path(word).is_absolute():
-            return self._in_checkout(word)
+            return in_workspace or self._in_checkout(word)
         if workspace and self._workspaces:
             is_installed = any(Path(word).is_relative_to(target) for target in self._agent.install.values())
             is_there = not word.startswith("..") and os.path.lexists(workspace.root / word)
-            if is_installed or is_there or self._workspaces.is_private(self._home / word):
+            if is_installed or is_there:
                 return word
+            if in_workspace or self._workspaces.is_private(self._home / word):
+                return in_workspace or word
         if self._checkout:
             leaves_copy = not Path(os.path.normpath(self._folder / word)).is_relative_to(self._checkout.copy)
             if leaves_copy and os.path.lexists(self._home / word):
@@ -306,7 +342,7 @@ def _folder_problem(folder: Path) -> str | None:
     size = 0
     try:
         for count, entry in enumerate(entries_in(folder, {state_folder()}), 1):
-            if not (entry.is_folder or entry.link):
+            if entry.is_file:
                 size += entry.path.stat().st_size
             if count > MAX_COPIED_FILES or size > MAX_COPIED_BYTES:
                 limit = f"{MAX_COPIED_FILES:,} files and {MAX_COPIED_BYTES:,} bytes"
@@ -326,7 +362,7 @@ class _Interpreter(NamedTuple):
 
 
 _INTERPRETERS = (
-    _Interpreter(rf"{SHELL.pattern}|mksh|nu", r"-[a-zA-Z]*c[a-zA-Z]*|--command", r"[-+][a-z]*[oO]|--\S*file", True),
+    _Interpreter(rf"{SHELL.pattern}|nu", r"-[a-zA-Z]*c[a-zA-Z]*|--command", r"[-+][a-z]*[oO]|--\S*file", True),
     _Interpreter(r"(python|pypy|py)[\d.]*w?", r"-[a-zA-Z]*c", r"-[a-zA-Z]*[WX]", True),
     _Interpreter(
         r"node(js)?|bun|deno|tsx|ts-node",
@@ -339,7 +375,7 @@ _INTERPRETERS = (
 )
 # These give the rest of their arguments to a shell. Each name has a pattern for the argument where that starts.
 _SHELL_FROM = {
-    "ssh": "",
+    **dict.fromkeys(("ssh", "rsh", "watch", "sg", "parallel"), ""),
     "cmd": "/[cCkK]",
     "env": "-[a-z]*S|--split-string",
     **dict.fromkeys(("su", "runuser", "script", "flock"), "-[a-z]*c$|--command"),

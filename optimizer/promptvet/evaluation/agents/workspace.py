@@ -2,7 +2,6 @@
 
 Each attempt gets a fresh copy of the case's `agent.workspace`, with the candidate's parts installed in it. When the
 agent has finished, its changes are taken as a diff, and each `command` metric runs with its own `files` copied in.
-The helpers that copy, hash and compare folders are at the end.
 """
 
 import difflib
@@ -10,36 +9,52 @@ import filecmp
 import os
 import re
 import shutil
-import stat
 import subprocess
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from promptvet.cases.fields import steps_of
+from promptvet.config.folders import (
+    NOT_COPIED,
+    Entry,
+    copy_entries,
+    entries_in,
+    files_of,
+    folder_hash,
+    hash_entries,
+    ignored_in,
+    is_under,
+    make_folder,
+    remove,
+    remove_changed,
+    stamp,
+    unlock,
+)
 from promptvet.config.loading import Source
 from promptvet.config.parts import Parts, holds
 from promptvet.config.prompts import Content, prompt_file_text, text_of
 from promptvet.errors import CaseError, EvaluationError
 from promptvet.evaluation.agents.protocol import Checkout
-from promptvet.models.command import COLOUR_CODE, Runner, file_hash, find_program, program_hashes, without_project
+from promptvet.models.command import COLOUR_CODE, Runner, find_program, program_hashes, without_project
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.execution import COMMAND_RESULTS, Command
 from promptvet_metrics.records import as_text, digest, fields_in, fill, is_empty
 
 MetricsFor = Callable[[Case], Mapping[str, Metric]]
 
+# The key of a reply's `data` that has the `task_hash` of its workspace.
+WORKSPACE_HASH = "workspace_hash"
 MAX_DIFF_CHARS = 20_000
 MAX_DIFF_CHARS_PER_FILE = 8_000
 MAX_DIFFED_BYTES = 200_000
 MAX_TEST_OUTPUT_CHARS = 3_000
 
-# A cache may hold a compiled copy of a hidden test. `Workspaces` copies `.git` by itself, where that is safe.
-_NOT_COPIED = {".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".DS_Store"}
-_NOT_DIFFED = _NOT_COPIED | {"node_modules", ".venv", "venv", ".tox", ".cache", ".hypothesis", ".gradle"}
+_NOT_DIFFED = NOT_COPIED | {"node_modules", ".venv", "venv", ".tox", ".cache", ".hypothesis", ".gradle"}
 # What test runners print that differs between equal runs: "in 0.12s", "(3 ms)", "duration_ms: 1.2", and addresses.
 _INCIDENTAL = re.compile(r" in \d+\.\d+ ?m?s\b| \([\d.]+ ?m?s\)|(?<=duration_ms):? [\d.]+| at 0x[0-9a-f]{6,}(?=>)")
 
@@ -61,11 +76,21 @@ def folder_for(template: str | None, folder: Path, case: Case) -> Path | None:
     return (folder / as_text(fill(template, case)).strip().replace("\0", "")).resolve()
 
 
-def files_folders(folder: Path, metrics_for: MetricsFor, cases: Iterable[Case]) -> set[Path]:
-    """Returns the `files` folder of every `command` metric, for all of the cases."""
-    steps = [step for case in cases for step in steps_of(case)]
-    named = [(metric.files, step) for step in steps for _, metric in command_metrics(metrics_for(step), step)]
-    return {path for template, step in named if (path := folder_for(template, folder, step))}
+def files_folders(folder: Path, metrics_for: MetricsFor, cases: Iterable[Case]) -> dict[str, set[Path]]:
+    """Returns the folders that each `files` setting of a `command` metric names, for all of the cases."""
+    folders: dict[str, set[Path]] = {}
+    for step in (step for case in cases for step in steps_of(case)):
+        for _, metric in command_metrics(metrics_for(step), step):
+            if path := folder_for(metric.files, folder, step):
+                folders.setdefault(metric.files or "", set()).add(path)
+    return folders
+
+
+def task_hash(folder: Path, parts: Parts, hidden: Collection[Path]) -> str:
+    """Returns a hash of a folder of tests, or of a workspace without the parts and what git ignores."""
+    if is_under(folder, hidden) and folder.is_dir():
+        return folder_hash(folder)
+    return hash_entries(files_of(folder, {*hidden, *parts.whole_files(), *ignored_in(folder)}).values())
 
 
 def files_hashes(metrics: Mapping[str, Metric], case: Case) -> list[str]:
@@ -87,7 +112,10 @@ class Workspaces:
         # The experiment's file says where the tests are.
         self.hidden = {*hidden, source.path.resolve()}
         self._scratch = scratch
-        self._workspace_hash = cache(lambda folder: _hash(self._entries(folder)))
+        self._ignored = cache(ignored_in)
+        self._files = lru_cache(self._list_files)
+        self._workspace_hash = cache(self._hash_workspace)
+        self._task_hash = cache(lambda folder: task_hash(folder, self._parts, self.hidden))
         self._files_hash = cache(folder_hash)
         self._program_hashes = cache(lambda command: program_hashes(command, self._folder))
         self._installed_hashes = cache(self._hash_installed)
@@ -112,25 +140,39 @@ class Workspaces:
         places = [self._parts.place(part) for part in self._agent.install]
         private = self.hidden | {place.file.resolve() for place in places if not place.key}
         path = path.resolve()
-        return _is_under(path, private) or any(other.is_relative_to(path) for other in private)
+        return is_under(path, private) or any(other.is_relative_to(path) for other in private)
 
     @contextmanager
     def fresh(self, case: Case, prompts: Mapping[str, Content], checkout: Checkout | None) -> Iterator["Workspace"]:
-        """Yields a new workspace with the prompts installed, and then removes it."""
+        """Yields a new workspace with the prompts installed, and then removes it.
+
+        Folders that git ignores are slow to copy. So from a workspace that has one, the thread keeps the files that are
+        unchanged, for its next attempt.
+        """
         original = self._original(case)
+        spare = self._scratch() / f"spare{threading.get_ident()}" / digest(str(original))
         with TemporaryDirectory(dir=self._scratch(), ignore_cleanup_errors=True) as attempt:
+            root = Path(attempt).resolve() / original.name
+            with suppress(OSError):
+                spare.rename(root)
             try:
-                yield self._make(original, Path(attempt).resolve() / original.name, prompts, checkout)
+                yield self._make(original, root, prompts, checkout)
             finally:
-                _unlock(Path(attempt))
+                unlock(Path(attempt))
+                if any(path.is_dir() for path in self._ignored(original)) and not root.is_symlink():
+                    with suppress(OSError):
+                        remove_changed(root, {entry.name: entry for entry in self._files(original)})
+                        remove(spare.parent)
+                        spare.parent.mkdir()
+                        root.rename(spare)
 
     def results(self, workspace: "Workspace", case: Case, runner: Runner) -> dict[str, Any]:
         """Returns the reply's `data` for a workspace that the agent has left: its diff, and each command's result."""
         metrics = self._metrics(case)
         results = {}
         try:
-            _make_folder(workspace.root)
-            _unlock(workspace.root)
+            make_folder(workspace.root)
+            unlock(workspace.root)
             diff = workspace.diff()
             for number, (key, metric) in enumerate(metrics.items(), 1):
                 with workspace.restored(is_needed=number < len(metrics)):
@@ -140,7 +182,7 @@ class Workspaces:
         # Tests that an interrupt has killed must not be stored as tests that fail.
         if runner.is_closed:
             raise CaseError("the run ended before the tests did", outage=True)
-        return {"diff": diff, COMMAND_RESULTS: results}
+        return {"diff": diff, COMMAND_RESULTS: results, WORKSPACE_HASH: self._task_hash(workspace.original)}
 
     def _original(self, case: Case) -> Path:
         original = folder_for(self._agent.workspace, self._folder, case)
@@ -152,8 +194,24 @@ class Workspaces:
         metrics = command_metrics(self._metrics_for(case), case)
         return {metric.key(case): metric for _, metric in metrics if metric.applies(case)}
 
-    def _entries(self, original: Path) -> Iterator["Entry"]:
-        yield from entries_in(original, self.hidden)
+    def _list_files(self, original: Path) -> list[Entry]:
+        keys = {path for path in self._ignored(original) if path.name.startswith(".env") and path.is_file()}
+        installed = {self._parts.place(part).file.resolve(): target for part, target in self._agent.install.items()}
+        return list(entries_in(original, self.hidden | keys, installed))
+
+    def _hash_workspace(self, original: Path) -> str:
+        """Hashes all that is copied. What git ignores is known by its size and date, since reading it takes long."""
+        ignored = tuple(f"{path.relative_to(original).as_posix()}/" for path in self._ignored(original))
+        rows = [
+            [entry.name, stamp(entry.path.stat())]
+            if entry.is_file and f"{entry.name}/".startswith(ignored)
+            else hash_entries([entry])
+            for entry in self._entries(original)
+        ]
+        return digest(rows)
+
+    def _entries(self, original: Path) -> Iterator[Entry]:
+        yield from self._files(original)
         if self._keeps_history(original):
             history = original / ".git"
             yield Entry(".git", history, is_folder=True)
@@ -169,50 +227,51 @@ class Workspaces:
         return not any(path.is_relative_to(original) and path.exists() for path in [*self.hidden, *own_copies])
 
     def _targets(self, part: str, original: Path) -> list[Path]:
-        """Returns where a part goes: its `install` path, and its own place if that is in the workspace."""
-        targets = [Path(self._agent.install[part])]
+        """Returns where a part goes: its `install` path, and wherever the workspace has it, or a link to it."""
         place = self._parts.place(part)
-        if not place.key and original in place.file.resolve().parents:
-            targets.append(place.file.resolve().relative_to(original))
-        return targets
+        own = None if place.key else place.file.resolve()
+        names = [entry.name for entry in self._files(original) if entry.path == own and not entry.link]
+        return [Path(name) for name in (self._agent.install[part], *names)]
 
     def _hash_installed(self) -> list[str]:
         """Hashes the installed folders, but for the texts that a candidate replaces, which are in the request."""
         tuned = {self._parts.place(name).file.resolve() for name in self._parts.read()}
         places = [self._parts.place(part).file for part in self._agent.install]
-        return [_hash(entries_in(place, self.hidden), tuned) for place in places if place.is_dir()]
+        return [hash_entries(entries_in(place, self.hidden), tuned) for place in places if place.is_dir()]
 
     def _make(
         self, original: Path, root: Path, prompts: Mapping[str, Content], checkout: Checkout | None
     ) -> "Workspace":
         try:
-            before: dict[str, Path | bytes] = dict(_copy(self._entries(original), root))
+            entries = list(self._entries(original))
+            copy_entries([entry for entry in entries if not os.path.lexists(f"{root}/{entry.name}")], root)
+            before: dict[str, Path | bytes] = {entry.name: entry.path for entry in entries if entry.is_file}
             targets = [(root / path, part) for part in self._agent.install for path in self._targets(part, original)]
             # A part may go inside another's folder, so all are cleared first, and the outer one is installed first.
             resolved = sorted({(target.resolve(), part) for target, part in targets})
             for target, _ in resolved:
-                _remove(target)
+                remove(target)
             for target, part in resolved:
                 install(self._parts, part, prompts, target, checkout, self.hidden)
             for target, _ in targets:
                 if not target.exists():
                     # It may be a link to a part that is left out.
-                    _remove(target)
+                    remove(target)
             for target, _ in resolved:
                 name = target.relative_to(root).as_posix()
                 before = {other: old for other, old in before.items() if not f"{other}/".startswith(f"{name}/")}
-                before |= {other: _content(file) for other, file in _files_in(root, target).items()}
+                before |= {other: _content(file) for other, file in diffed_files(root, target).items()}
             if os.path.lexists(original / ".git") and not self._keeps_history(original):
                 _start_repository(root)
         except OSError as error:
             raise EvaluationError(f"The workspace {original} cannot be copied: {error}.") from None
-        return Workspace(root, before)
+        return Workspace(original, root, before)
 
     def _run(self, metric: Command, workspace: "Workspace", case: Case, runner: Runner) -> dict[str, Any]:
-        original = self._original(case)
+        original = workspace.original
         files = folder_for(metric.files, self._folder, case)
         if files:
-            _copy(entries_in(files), workspace.root, shutil.copy)
+            copy_entries(entries_in(files), workspace.root, shutil.copy)
         # The tests must import the workspace's code, even if the original is installed in editable mode.
         environment = workspace.environment(Checkout(original, workspace.root).environment())
         del environment["UV_NO_SYNC"]
@@ -220,7 +279,9 @@ class Workspaces:
         try:
             home = workspace.root if is_supplied(program, [original, files]) else self._folder
             command = [find_program(program, home), *arguments]
-            result = runner.run(command, workspace.root, environment, metric.timeout_s, only_logs=True)
+            result = runner.run(
+                command, workspace.root, environment, metric.timeout_s, only_logs=True, within=workspace.root.parent
+            )
         except (ValueError, EvaluationError) as error:
             # The agent may have removed or broken the program.
             return {"status": None, "output": workspace.tail(str(error)), "timed_out": False}
@@ -233,10 +294,36 @@ def is_supplied(program: str, folders: Iterable[Path | None]) -> bool:
 
 
 class Workspace(NamedTuple):
-    """One attempt's folder. `before` has each file as the agent found it: its original, or its content."""
+    """One attempt's copy of an `original`. `before` has each file as the agent found it: its source, or its content."""
 
+    original: Path
     root: Path
-    before: Mapping[str, Path | bytes]
+    before: dict[str, Path | bytes]
+
+    def counterpart(self, word: str, home: Path) -> str | None:
+        """Returns the copy's path for an argument, from the folder `home`, that is at or under the original."""
+        path = home / os.path.expanduser(word)  # noqa: PTH111
+        # From within the original, any word at all would be under it.
+        is_path = word.startswith(("/", "~")) or not home.is_relative_to(self.original) or os.path.lexists(path)
+        if is_path and not re.search(r"[$*`\0]", word):
+            for full in (Path(os.path.normpath(path)), Path(os.path.realpath(path))):
+                if full.is_relative_to(self.original):
+                    return str(self.root / full.relative_to(self.original)) + "/" * word.endswith("/")
+        return None
+
+    def take_in(self, word: str, source: Path, hidden: Collection[Path]) -> str:
+        """Copies a file or a folder that a relative argument names, to that name if it can. Returns the copy's path."""
+        target = Path(os.path.normpath(self.root / word))
+        if not target.is_relative_to(self.root):
+            target = self.root.parent / digest(word) / source.name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if source.is_dir():
+            copy_entries(entries_in(source, {*hidden, *ignored_in(source)}), target)
+        else:
+            shutil.copy2(source, target)
+        if target.is_relative_to(self.root):
+            self.before.update({name: _content(file) for name, file in diffed_files(self.root, target).items()})
+        return str(target)
 
     def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
         """Returns the environment for a process in the workspace, in which git finds no repository further up."""
@@ -245,7 +332,7 @@ class Workspace(NamedTuple):
     def diff(self) -> str:
         """Returns the start of a unified diff of what the agent has changed."""
         before = {name: old for name, old in self.before.items() if _NOT_DIFFED.isdisjoint(name.split("/"))}
-        after = _files_in(self.root, self.root)
+        after = diffed_files(self.root, self.root)
         diff = ""
         # Changed files come first, since the agent may have added any number of them by a build.
         for name in [*sorted(before), *sorted(after.keys() - before.keys())]:
@@ -267,10 +354,10 @@ class Workspace(NamedTuple):
             yield
             return
         saved = self.root.with_name(f"{self.root.name}.saved")
-        _remove(saved)
+        remove(saved)
         shutil.copytree(self.root, saved, symlinks=True, copy_function=_copy_if_regular)
         yield
-        _remove(self.root)
+        remove(self.root)
         saved.rename(self.root)
 
 
@@ -291,13 +378,13 @@ def install(
         origin = checkout.path(origin)
     target.parent.mkdir(parents=True, exist_ok=True)
     if origin.is_dir():
-        _copy(entries_in(origin, hidden), target)
+        copy_entries(entries_in(origin, hidden), target)
     for name, content in contents.items():
         place = parts.place(name)
         inner = name.removeprefix(part).lstrip("/")
         old, new = origin / inner, target / inner
-        _remove(new)
-        if content == "" or (inner and _is_under(place.file.resolve(), hidden)):
+        remove(new)
+        if content == "" or (inner and is_under(place.file.resolve(), hidden)):
             continue
         new.parent.mkdir(parents=True, exist_ok=True)
         has_file = not place.key and old.is_file()
@@ -317,114 +404,15 @@ def _start_repository(root: Path) -> None:
         subprocess.run([*git, *words], cwd=root, env=environment, capture_output=True, check=False)
 
 
-# --- Copying, hashing and comparing folders ---
-
-
-class Entry(NamedTuple):
-    """One thing to copy, by its `name` in the folder: the file or folder at `path`, or a `link` to another entry."""
-
-    name: str
-    path: Path
-    is_folder: bool = False
-    link: str = ""
-
-
-def entries_in(folder: Path, hidden: Collection[Path] = ()) -> Iterator[Entry]:
-    """Yields what a copy of a folder holds, each folder before its content.
-
-    A link within the folder stays a link. One that leaves it stands for what it leads to, so that nothing can be
-    changed through the copy.
-    """
-    root = folder.resolve()
-
-    def walk(here: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[Entry]:
-        for found in sorted(os.scandir(here), key=lambda found: found.name):
-            name, path = prefix + found.name, here / found.name
-            if found.name in _NOT_COPIED or path in hidden:
-                continue
-            if found.is_symlink():
-                path = Path(os.path.realpath(path))
-                if path.is_relative_to(root):
-                    yield Entry(name, path, link=os.path.relpath(path, (root / name).parent))
-                    continue
-                if _is_under(path, hidden) or any(parent.is_relative_to(path) for parent in above):
-                    continue
-            if found.is_dir():
-                yield Entry(name, path, is_folder=True)
-                yield from walk(path, f"{name}/", (*above, path))
-            elif found.is_file():
-                yield Entry(name, path)
-
-    return walk(root, "", (root,))
-
-
-def folder_hash(folder: Path, hidden: Collection[Path] = ()) -> str:
-    """Returns a hash of all that a copy of a folder would hold."""
-    return _hash(entries_in(folder, hidden))
-
-
-def _hash(entries: Iterable[Entry], by_name: Collection[Path] = ()) -> str:
-    """Hashes each entry's name, content and right to be run. Of the files in `by_name`, the content is left out."""
-    rows: list[Any] = []
-    for entry in entries:
-        rows.append([entry.name, entry.link])
-        if not (entry.is_folder or entry.link):
-            rows.append([os.access(entry.path, os.X_OK), entry.path in by_name or file_hash(entry.path)])
-    return digest(rows)
-
-
-def _copy(entries: Iterable[Entry], root: Path, copy: Callable[[Path, Path], Any] = shutil.copy2) -> dict[str, Path]:
-    """Copies entries into `root`, in place of whatever has their names there. Returns each file's original."""
-    _make_folder(root)
-    originals = {}
-    for entry in entries:
-        target = root / entry.name
-        if entry.is_folder:
-            _make_folder(target)
-            continue
-        _remove(target)
-        if entry.link:
-            target.symlink_to(entry.link)
-        else:
-            copy(entry.path, target)
-            originals[entry.name] = entry.path
-    return originals
-
-
 def _copy_if_regular(file: str, target: str) -> None:
     if Path(file).is_file():
         shutil.copy2(file, target)
 
 
-def _is_under(path: Path, others: Collection[Path]) -> bool:
-    return any(parent in others for parent in (path, *path.parents))
+# --- Diffs ---
 
 
-def _make_folder(path: Path) -> None:
-    """Sees to it that a path is a real folder, and not a link to one."""
-    if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
-        path.mkdir()
-
-
-def _remove(path: Path) -> None:
-    if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
-    else:
-        _unlock(path)
-        shutil.rmtree(path)
-
-
-def _unlock(folder: Path) -> None:
-    """Lets the owner read and change a folder and those in it, which an agent may have made read-only."""
-    with suppress(OSError):
-        folder.chmod(folder.stat().st_mode | stat.S_IRWXU)
-        for found in list(os.scandir(folder)):
-            if found.is_dir(follow_symlinks=False):
-                _unlock(Path(found.path))
-
-
-def _files_in(root: Path, start: Path) -> dict[str, Path]:
+def diffed_files(root: Path, start: Path) -> dict[str, Path]:
     """Returns the files at or under `start` that a diff covers, by their names in `root`. No link is followed."""
     paths = [start]
     for folder, folders, names in os.walk(start):

@@ -96,7 +96,8 @@ def read_saved_baseline(experiment: Experiment, claim: Claim, path: Path) -> Sav
     file = read_baseline_file(path)
     _check_comparable(experiment, claim, file, path)
     cases = experiment.cases
-    lines = file.without_edited(cases.all, experiment.scoring, cases.identity).lines_for(cases.all)
+    current = file.without_edited(cases.all, experiment.scoring, cases.identity, experiment.workspace_hashes())
+    lines = current.lines_for(cases.all)
     why_lacking, fix = "the rest are new, changed or left out", f"Restore the cases, or {SAVE_AGAIN}"
     unverifiable = file.unverifiable(cases.all, experiment.scoring, cases.identity)
     if unverifiable and not _was_saved_on_todays_cases(file, experiment):
@@ -115,7 +116,10 @@ def read_saved_baseline(experiment: Experiment, claim: Claim, path: Path) -> Sav
     # A git checkout resets a file's modification time, so the earlier of that and the date in the file is used.
     day = min(date.fromtimestamp(path.stat().st_mtime), file.saved_on or date.max)
     origin = SavedScores(file=str(path), model=file.model, saved_on=day.isoformat(), days_old=(date.today() - day).days)
-    scores = {case_id: line.model_dump(exclude={"added", "fields"}) for case_id, line in sorted(file.cases.items())}
+    scores = {
+        case_id: line.model_dump(exclude={"added", "fields", "workspace"})
+        for case_id, line in sorted(file.cases.items())
+    }
     # The hash in the name gives different saved scores a different candidate id.
     name = f"{file.model or 'the old model'} (saved scores {digest(scores, 8)})"
     results = read_results(lines, cases.all, experiment.scoring, cases.identity, name)

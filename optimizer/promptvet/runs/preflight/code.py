@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from promptvet.config.folders import git_names
 from promptvet.config.literals import without_literals
 from promptvet.config.loading import MANIFEST, SCHEMA_FILE, Source
 from promptvet.config.parts import Files
@@ -18,15 +19,19 @@ from promptvet.config.prompts import Candidate
 from promptvet.config.repository import Repository, Tree, read_repository, root_of
 from promptvet.errors import InputError
 from promptvet.evaluation.agents.copies import Code, Codebase
+from promptvet.evaluation.agents.workspace import diffed_files
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.records import RunHeader
+from promptvet.runs.preflight.workspaces import names_under, workspace_folders
 from promptvet_metrics.records import as_text, digest
 
 # The keys of `agent` that say how its code is started, and so belong to a version of that code.
 START_KEYS = {"python", "args", "interpreter", "command", "install"}
 
-# The marks of a report, a result in JSON and a JUnit file. They may hold held-out cases.
-_OWN_OUTPUT = re.compile(rb'<!-- A promptvet report|\A\{"format":\d+,"(run|name)":|<testsuite')
+# The marks of a report, a result in JSON, a baseline file and a JUnit file. They may hold held-out cases.
+_OWN_OUTPUT = re.compile(
+    rb'<!-- A promptvet report|\A\{"format":\d+,"(run|name)":|"scored_by": ?\{"metrics"|<testsuite'
+)
 _OUTPUT_SUFFIXES = (".html", ".htm", ".md", ".json", ".xml")
 _LOCK_START = b'{\n  "format": '
 _END_BYTES = 500
@@ -43,11 +48,12 @@ def with_code(experiment: Experiment, earlier: RunHeader | None = None) -> Exper
         cause = "each candidate needs its own copy of the repository here, and Ray cannot run those yet"
         raise InputError(f"{source.place('run', 'executor')}: {cause}. Use `executor: local`.")
     repository = experiment.code.repository if experiment.code else repository_of(experiment)
-    today = codebase(source, repository, repository.tree, experiment.baseline)
+    workspaces = workspace_folders(experiment)
+    today = codebase(source, repository, repository.tree, experiment.baseline, workspaces)
     if earlier and earlier.fingerprint.get("code") != digest(today.candidate.code):
         added = {name for name in repository.untracked if _is_newer(repository.root / name, earlier.started)}
         tree = {name: entry for name, entry in repository.tree.items() if name not in added}
-        as_before = codebase(source, repository, tree, experiment.baseline)
+        as_before = codebase(source, repository, tree, experiment.baseline, workspaces)
         if earlier.fingerprint.get("code") == digest(as_before.candidate.code):
             today = as_before
     return replace(experiment, baseline=today.candidate, code=Code(repository, today))
@@ -82,10 +88,17 @@ def repository_of(experiment: Experiment) -> Repository:
 
 
 def codebase(
-    source: Source, repository: Repository, tree: Tree, candidate: Candidate, files: Files | None = None
+    source: Source,
+    repository: Repository,
+    tree: Tree,
+    candidate: Candidate,
+    workspaces: set[Path],
+    files: Files | None = None,
 ) -> Codebase:
     """Returns a version of the agent. Its `candidate` is what the `tree` holds, which `files` reads."""
     hashed: dict[str, object] = dict(code_in(source, repository, tree))
+    for name in names_under(hashed, repository.root, workspaces, source):
+        del hashed[name]
     keys_by_file: dict[Path, list[str]] = defaultdict(list)
     for name in candidate.prompts:
         place = source.parts.place(name)
@@ -123,6 +136,13 @@ def _is_own_output(path: Path) -> bool:
     if path.suffix in _OUTPUT_SUFFIXES and path.name != MANIFEST:
         return bool(_OWN_OUTPUT.search(_ends_of(path)))
     return path.suffix == ".log" or path.name == "nohup.out"
+
+
+def own_outputs(workspace: Path) -> list[Path]:
+    """Returns promptvet's outputs in a workspace. A committed log or XML file is taken for the user's own data."""
+    tracked = git_names(workspace)
+    files = diffed_files(workspace, workspace).values()
+    return [file for file in files if (file.suffix == ".json" or file not in tracked) and _is_own_output(file)]
 
 
 def _ends_of(path: Path) -> bytes:

@@ -26,18 +26,19 @@ from promptvet.cases.lock import Lock, lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseEntry, CaseReader
 from promptvet.cases.split import CaseSet
 from promptvet.config.files import state_folder
+from promptvet.config.folders import is_under
 from promptvet.config.loading import Source, read_baseline, read_metrics, read_source, read_variants
 from promptvet.config.prompts import Candidate, all_fields
 from promptvet.errors import InputError, Problems
 from promptvet.evaluation.agents.builtin import check_agent
 from promptvet.evaluation.agents.command import command_problems
-from promptvet.evaluation.agents.workspace import files_folders
+from promptvet.evaluation.agents.workspace import files_folders, folder_for
 from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Warn, log_warning
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import past_runs
 from promptvet.runs.preflight.case_checks import argument_fields, check_fields, template_problems
-from promptvet.runs.preflight.code import with_code
+from promptvet.runs.preflight.code import own_outputs, with_code
 from promptvet.runs.preflight.experiment_checks import (
     build_scoring,
     check_gate,
@@ -46,6 +47,7 @@ from promptvet.runs.preflight.experiment_checks import (
     check_scorable,
     check_tracking,
 )
+from promptvet.runs.preflight.workspaces import with_parents
 from promptvet.verdict.holdout import Splitter
 from promptvet.verdict.locks import read_locks
 from promptvet.verdict.shown import shown_among
@@ -120,17 +122,34 @@ def load_experiment(
     scoring = check_cases(source, baseline, metrics, in_use, calling=calling, warn=warn)
     check_gate(source, scoring, [entry.case for entry in in_use])
     hidden = _hidden_paths(source, [*files, *held_out_files], scoring, entries + held_out_entries)
+    folders = _task_folders(source, scoring, in_use)
     _check_parts_hold_none(source, hidden)
     cases = _split(source, baseline, entries, held_out_entries, lock, warn)
-    experiment = Experiment(source, baseline, variants, metrics, scoring, cases, hidden=hidden)
+    experiment = Experiment(source, baseline, variants, metrics, scoring, cases, hidden=hidden, task_folders=folders)
     return with_code(experiment) if calling and source.settings.in_worktree else experiment
+
+
+def _task_folders(source: Source, scoring: Scoring, entries: Sequence[CaseEntry]) -> frozenset[Path]:
+    if not source.settings.agent.workspace:
+        return frozenset()
+    tests = files_folders(source.folder, scoring.metrics_for, [entry.case for entry in entries])
+    return frozenset(_workspaces(source, entries).union(*tests.values()))
+
+
+def _workspaces(source: Source, entries: Sequence[CaseEntry]) -> set[Path]:
+    template = source.settings.agent.workspace
+    return {path for entry in entries if (path := folder_for(template, source.folder, entry.case))}
 
 
 def _hidden_paths(source: Source, files: list[Path], scoring: Scoring, entries: Sequence[CaseEntry]) -> frozenset[Path]:
     """Returns what no agent may find: the case files, the tests of `command` metrics, the lock and the state folder."""
     paths = [*files, lock_path(source.path)]
     if source.settings.agent.workspace:
-        paths += files_folders(source.folder, scoring.metrics_for, [entry.case for entry in entries])
+        workspaces = _workspaces(source, entries)
+        tests = files_folders(source.folder, scoring.metrics_for, [entry.case for entry in entries])
+        paths += with_parents(source, tests, keep=workspaces)
+        for folder in workspaces & {Path.cwd(), *Path.cwd().parents, *source.path.resolve().parents}:
+            paths += [file for file in own_outputs(folder) if not is_under(file, source.parts.whole_files())]
     # The state folder may be one that the user has other files in.
     home = state_folder()
     paths += [*home.glob("journal.db*"), *home.glob("mlflow*"), home / "evidence.json", home / "exports.json"]
@@ -190,6 +209,7 @@ def with_cases_of(experiment: Experiment, file: Path, winner: Candidate, warn: W
     identity = cases.identity.with_sources([*cases.all, *cases.rejected, *(entry.case for entry in all_entries)])
     hidden = experiment.hidden | _hidden_paths(source, reader.files([str(file)]), scoring, all_entries)
     extended = replace(experiment, scoring=scoring, cases=replace(cases, identity=identity), hidden=hidden)
+    extended = replace(extended, task_folders=experiment.task_folders | _task_folders(source, scoring, entries))
     return extended, sorted((entry.case for entry in entries), key=lambda case: case.id)
 
 

@@ -29,6 +29,7 @@ from promptvet.runs.experiment import Baseline, Experiment
 from promptvet.runs.journal.records import RunHeader
 from promptvet.runs.preflight.challengers import check_model, check_prompts
 from promptvet.runs.preflight.code import START_KEYS, code_in, codebase, with_code
+from promptvet.runs.preflight.workspaces import folders_at, names_under, uncompared_files, workspace_folders
 from promptvet_metrics.records import as_text, digest
 
 KEYS_FROM_REVISION = ("prompt", "template", "model", "models", "params")
@@ -76,9 +77,13 @@ def at_revision(
     candidate = Candidate(prompts, alias, then.params, _earlier_declarations(tools_then, tools_now), key_order)
 
     is_same = candidate == replace(experiment.baseline, code="")
+    workspaces, tests = folders_at(revision, experiment, then, _case_files(then, source, revision))
+    experiment = replace(experiment, hidden=experiment.hidden | tests)
     code = None
+    changed: list[Path] = []
     if not earlier or "code" in earlier.fingerprint:
-        code = _code_at(revision, experiment, then, parts, candidate, url, earlier)
+        code, changed = _code_at(revision, experiment, then, parts, candidate, url, earlier, workspaces | tests)
+    not_compared = uncompared_files(experiment, then, changed, is_all=is_same and not (code and code.earlier))
     if code and code.earlier and not now.agent.is_code:
         code = _check_cannot_run(code, source, name, url, is_same)
     if is_same and _schemas_of(tools_then) != _schemas_of(tools_now):
@@ -98,7 +103,8 @@ def at_revision(
         check_model(experiment, candidate, "model", warn)
         check_prompts(experiment, candidate, now.prompt)
     problems.raise_any()
-    return experiment, Baseline(candidate, revision.commit, url, code_diff=_diff(code, source) if code else None)
+    diff = _diff(code, source) if code else None
+    return experiment, Baseline(candidate, revision.commit, url, code_diff=diff, not_compared=not_compared)
 
 
 def _settings_at(revision: Revision, source: Source) -> Settings:
@@ -165,13 +171,17 @@ def _code_at(
     candidate: Candidate,
     url: str | None,
     earlier: RunHeader | None,
-) -> Code | None:
-    """Returns today's code and, if it differs, the revision's. Returns None if the agent runs no code at all."""
+    task_folders: set[Path],
+) -> tuple[Code | None, list[Path]]:
+    """Returns today's code and, if it differs, the revision's, or None if the agent runs no code at all.
+
+    Both get today's workspaces and `task_folders`. It also returns the files that have changed in those.
+    """
     source, agent = experiment.source, experiment.settings.agent
     if url and not agent.url:
         raise InputError("--against-url: is for a `url` agent. Leave it out.")
     if not (agent.is_own or agent.state or any(tool.python for tool in agent.tools)):
-        return None
+        return None, []
     code = with_code(experiment, earlier).code
     assert code
     repository = code.repository
@@ -184,18 +194,25 @@ def _code_at(
     if url:
         agent = _served_at(agent, url)
     tree = without_hidden(revision.tree, repository.root, {*experiment.hidden, *_case_files(then, source, revision)})
+    workspaces, today = workspace_folders(experiment), code.today.tree
+    of_cases = names_under({*tree, *today}, repository.root, workspaces | task_folders, source)
+    differing = differences(*(code_in(source, repository, side) for side in (tree, today)))
+    changed = [repository.root / name for name in differing if name in of_cases]
+    tree = {name: tree[name] for name in tree.keys() - of_cases} | {
+        name: today[name] for name in today.keys() & of_cases
+    }
     installed = {part: path for part, path in agent.install.items() if part in parts.written}
     source_then = source.with_settings(prompt=parts.written, agent=agent.model_copy(update={"install": installed}))
-    old = codebase(source_then, repository, tree, candidate, revision)
+    old = codebase(source_then, repository, tree, candidate, workspaces, revision)
     if agent.url != source.settings.agent.url:
         # What a service runs is not known from the repository.
         old = replace(old, candidate=replace(old.candidate, code=digest([old.candidate.code, "second address"])))
     if old.candidate.code == code.today.candidate.code:
-        return code
+        return code, changed
     code = replace(code, earlier=old)
     if agent.is_code:
         _check_runs_from_git(code, source)
-    return code
+    return code, changed
 
 
 def _case_files(then: Settings, source: Source, revision: Revision) -> set[Path]:
