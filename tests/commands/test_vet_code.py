@@ -261,6 +261,7 @@ def test_a_file_that_a_skill_has_gained_is_absent_at_the_revision(project, skill
 
 def test_another_folder_replaces_a_skill(project, skill):
     project.write("other/SKILL.md", SKILL)
+    project.write("other/logo.png", b"\x89PNG\0")
 
     (challenger,) = skill.vet("--prompt", "other", "--train-only").json["challengers"]
 
@@ -285,6 +286,7 @@ def test_a_mistake_in_the_options_is_refused_before_any_call(project, skill, arg
     project.write("broken.md", SKILL.replace("Routes tickets.", "Use when: routing"))
     project.write("renamed.md", SKILL.replace("routing", "router"))
     project.write("other/SKILL.md", SKILL)
+    project.write("other/logo.png", b"\x89PNG\0")
     project.write("other/logo.png", b"\x89PNG\0\1")
 
     ran = skill.vet(*arguments)
