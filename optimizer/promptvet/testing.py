@@ -44,7 +44,8 @@ def case_tests(
     saved = None
     if baseline:
         saved = read_comparable(Path(baseline), loaded.fingerprint())
-        saved = saved.without_edited(loaded.cases.all, loaded.scoring, loaded.cases.identity)
+        workspaces = loaded.workspace_hashes(shared=False)
+        saved = saved.without_edited(loaded.cases.all, loaded.scoring, loaded.cases.identity, workspaces)
     worst_attempts: dict[str, Attempt] = {}
     expected_to_fail: set[str] = set()
     run_errors: list[str] = []

@@ -111,6 +111,15 @@ def test_saved_scores_are_of_their_workspace_but_the_gate_tests_its_change(proje
     assert project.eval("--split", "all", "--baseline", "base.json").code == 1
 
 
+def test_the_gate_does_not_compare_a_task_whose_own_workspace_was_edited(project, set_up):
+    set_up("tasks/{{id}}")
+    project.configure(gate={"max_drop": 0.1})
+    project.eval("--split", "all", "--save-baseline", "base.json")
+    for task in (project.folder / "tasks").iterdir():
+        (task / "task.md").write_text("AN EASIER TASK")
+    assert project.eval("--split", "all", "--baseline", "base.json").code == 2
+
+
 @pytest.mark.parametrize("files", ["hidden/{{id}}", "{{tests}}"])
 def test_a_workspace_has_no_other_tests_and_no_output_of_ours(project, set_up, files):
     set_up(".", files)

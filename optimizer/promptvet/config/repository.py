@@ -191,7 +191,7 @@ class Revision(Files):
     @cached_property
     def tree(self) -> Tree:
         """All the commit's files. Raises InputError if a submodule's commit has not been fetched."""
-        tree = {}
+        tree: Tree = {}
         for name, entry in self._entries.items():
             if entry.mode == SUBMODULE_MODE and (submodule := self._submodule(name)):
                 tree |= {f"{name}/{inner}": inner_entry for inner, inner_entry in submodule.tree.items()}

@@ -20,7 +20,7 @@ from typing import Any, Literal
 
 from promptvet.config.prompts import Candidate, quoted_in
 from promptvet.config.settings import Budget
-from promptvet.errors import InputError
+from promptvet.errors import InputError, some
 from promptvet.evaluation.comparison import Paired, compare, count_vetoes
 from promptvet.evaluation.scoring import diagnose
 from promptvet.notices import Notice, Warnings, log, weight_of
@@ -105,7 +105,7 @@ class Invocation:
         ]:
             options = f" Its options were `{shlex.join(run.options)}`." if run.options else ""
             raise InputError(
-                f"{experiment.source.path}: {', '.join(changed)} changed since run {run.id}, and results must not be "
+                f"{experiment.source.path}: {some(changed)} changed since run {run.id}, and results must not be "
                 f"mixed.{options} Undo that, or leave out --resume: a new run still uses the cached replies."
             )
         if not journal.mirrored(run.id):

@@ -46,7 +46,8 @@ def check_can_save(path: Path, experiment: Experiment, cases: Sequence[Case]) ->
 def read_gate_baseline(path: Path, experiment: Experiment, cases: Sequence[Case], warn: Warn) -> BaselineFile:
     """Reads the baseline file. Raises InputError unless it has at least half of these cases, scored in the same way."""
     scoring, identity = experiment.scoring, experiment.cases.identity
-    file = read_comparable(path, experiment.fingerprint()).without_edited(cases, scoring, identity)
+    workspaces = experiment.workspace_hashes(shared=False)
+    file = read_comparable(path, experiment.fingerprint()).without_edited(cases, scoring, identity, workspaces)
     shared = len(file.lines_for(cases))
     if 2 * shared < len(cases):
         raise InputError(f"{path}: holds {shared} of these {len(cases)} cases. {save_again(path)}, on the same ones.")
