@@ -336,6 +336,7 @@ def test_a_file_that_a_skill_has_gained_is_absent_at_the_revision(project, skill
 
 def test_another_folder_replaces_a_skill(project, skill):
     project.write("other/SKILL.md", SKILL)
+    project.write("other/logo.png", b"\x89PNG\0")
 
     (challenger,) = skill.vet("--prompt", "other", "--train-only").json["challengers"]
 

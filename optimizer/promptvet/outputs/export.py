@@ -96,7 +96,7 @@ def export_winner(
             )
         exports = others = []
 
-    patch = Patch(source, target, branch, in_place=to is None, force=force, earlier=earlier)
+    patch = Patch(source, target, branch, in_place=to is None, force=force, earlier=earlier, tested=run.fingerprint)
     if run.tunes_rubric:
         _write_out_ready_made_rubric(patch, text_of(result.baseline.prompts["rubric"]))
     patch.add_winner(
@@ -285,6 +285,8 @@ def _warn_of_what_is_not_exported(run: Run, result: OptimizeResult, patch: Patch
         warn(Notice("export.only_parts"))
     if patch.untested:
         warn(Notice("export.untested_files", files=listed(patch.untested)))
+    if patch.not_copied:
+        warn(Notice("export.not_copied", files=listed(patch.not_copied)))
     stale = []
     for name, recorded in patch.sources.items():
         place = place_at(patch.target.folder, name)

@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.fields import steps_of
+from promptvet.config.folders import entries_in
 from promptvet.config.loading import Source
 from promptvet.config.repository import root_of
 from promptvet.config.settings import SearchSettings, Settings
-from promptvet.evaluation.agents.workspace import entries_in, files_folders, folder_for
+from promptvet.evaluation.agents.workspace import files_folders, folder_for
 from promptvet.evaluation.scoring import Scoring
 from promptvet.models.command import Arguments
 from promptvet.runs.experiment import Experiment
@@ -79,7 +80,8 @@ def goal_of(experiment: Experiment) -> dict[str, str]:
 def files_of(case: Case, source: Source, scoring: Scoring) -> set[Path]:
     """Returns the files and folders that hold a case's further text: its workspace, its tests and its rubrics."""
     workspace = folder_for(source.settings.agent.workspace, source.folder, case)
-    paths = files_folders(source.folder, scoring.metrics_for, [case]) | ({workspace} if workspace else set())
+    paths = {workspace} if workspace else set()
+    paths = paths.union(*files_folders(source.folder, scoring.metrics_for, [case]).values())
     return paths | _rubric_files(source, [metric for metric, _ in _metrics_on(scoring, [case])])
 
 
