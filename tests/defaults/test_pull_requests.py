@@ -1,4 +1,4 @@
-"""Runs the manual's workflow for pull requests, each time from a clean clone of one origin."""
+"""Runs the manual's workflows for pull requests and for sealed cases, each time from a clean clone of one origin."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from repositories import BROKEN_TEAMS, TEAMS
-from support import ROOT, WITHOUT_MLFLOW, right_when, tickets
+from support import ROOT, WITHOUT_MLFLOW, right_when, stored_text, tickets
 
 pytestmark = pytest.mark.slow
 
@@ -48,9 +48,9 @@ def clone_with(origin, edit, file="prompts/prompt.md"):
     return folder
 
 
-def run_script(folder, script, ci="true"):
+def run_script(folder, script, ci="true", **variables):
     command = shlex.join([sys.executable, "-c", f"{WITHOUT_MLFLOW}\nfrom promptvet.cli import main; main()"])
-    variables = {"CI": ci, "BASE": git(folder, "rev-parse", "origin/main"), "GITHUB_STEP_SUMMARY": "summary.md"}
+    variables |= {"CI": ci, "BASE": git(folder, "rev-parse", "origin/main"), "GITHUB_STEP_SUMMARY": "summary.md"}
     script = f'promptvet() {{ {command} "$@"; }}\n{script}'
     return subprocess.run(
         ["bash", "-ec", script], cwd=folder, env=os.environ | variables, capture_output=True, text=True
@@ -134,3 +134,67 @@ def test_jobs_that_run_at_once_take_different_looks(origin):
     folders = [clone_with(origin, f"Edit {number}.") for number in range(3)]
     with ThreadPoolExecutor() as pool:
         assert sorted(pool.map(alpha_of, folders)) == [0.0125, 0.025, 0.05]
+
+
+# The page for coding agents
+
+KEY = "the holder's own key"
+
+
+def blocks_for_coding_agents(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / "coding-agents.md").read_text("utf-8"), re.DOTALL)
+
+
+@pytest.fixture
+def sealed_origin(origin, server):
+    """The origin after the page's first commands. Only a prompt with "well" gets its answers right."""
+    server.script = right_when(lambda request: "well" in request.prompt)
+    folder = clone_with(origin, "Route it.")
+    ran = run_script(folder, blocks_for_coding_agents("sh")[0], ci="", PROMPTVET_KEY=KEY)
+    assert ran.returncode == 0, ran.stderr
+    assert ".claude/skills/promptvet/SKILL.md" in git(folder, "ls-files")
+    git(folder, "push", "-q")
+    return origin
+
+
+def run_referee(folder):
+    """Runs the job's named steps on a machine that has kept nothing. Returns what each did."""
+    (workflow,) = blocks_for_coding_agents("yaml")
+    steps = [step for step in yaml.safe_load(workflow)["jobs"]["verdict"]["steps"] if "name" in step]
+    state = tempfile.mkdtemp(dir=folder.parent)
+    keys = [{"PROMPTVET_KEY": KEY} if "PROMPTVET_KEY" in step.get("env", {}) else {} for step in steps]
+    return [run_script(folder, step["run"], XDG_STATE_HOME=state, **key) for step, key in zip(steps, keys, strict=True)]
+
+
+def test_an_author_tries_on_train_and_only_the_holder_gets_the_verdict(sealed_origin):
+    folder = clone_with(sealed_origin, "Route it well.")
+    git(folder, "branch", "-m", "edit")
+    git(folder, "branch", "main", "origin/main")
+    tried = run_script(folder, "promptvet vet tuning/experiment.yaml --against main --train-only --json", ci="")
+    verdict = blocks_for_coding_agents("sh")[1]
+
+    assert len(json.loads(tried.stdout)["flips"]) == 20
+    assert run_script(folder, verdict, ci="").returncode == 2
+    assert run_script(folder, verdict, ci="", PROMPTVET_KEY=KEY).returncode == 0
+
+
+def test_the_referees_job_is_green_only_for_a_gain_and_shows_no_sealed_case(sealed_origin):
+    for edit, codes, alpha in [("Route it now.", [1, 0], "90%"), ("Route it well.", [0, 0], "95%")]:
+        folder = clone_with(sealed_origin, edit)
+        steps = run_referee(folder)
+        assert [step.returncode for step in steps] == codes
+        assert f"{alpha} interval" in (folder / "summary.md").read_text("utf-8")
+        shutil.rmtree(folder / ".git")
+        assert "ticket number 100" not in stored_text(folder) + "".join(step.stdout + step.stderr for step in steps)
+
+
+def test_the_referees_job_refuses_a_goal_that_the_author_sealed_again(sealed_origin):
+    folder = clone_with(sealed_origin, "Route it now.")
+    settings = yaml.safe_load((folder / "tuning/experiment.yaml").read_text())
+    (folder / "tuning/experiment.yaml").write_text(yaml.safe_dump(settings | {"confirm": {"alpha": 0.4}}))
+    (folder / "tuning/experiment.sealed").write_text("The author's own.")
+    git(folder, "commit", "-qam", "Move the goal")
+
+    verdict, _ = run_referee(folder)
+
+    assert (verdict.returncode, "confirm.alpha" in verdict.stderr) == (2, True)
