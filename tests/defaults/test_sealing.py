@@ -103,6 +103,36 @@ def test_a_made_key_is_printed_once_and_gives_the_verdict(project):
         assert project.run("vet", FILE, "--prompt", "better.md", "--json").json["verdict"] == "confirmed"
 
 
+def test_the_authors_loop_leaves_the_lock_alone_and_does_not_ask_for_more_cases(drawn):
+    seal()
+    lock = Path("experiment.lock").read_bytes()
+
+    checked = drawn.run("validate", FILE)
+    drawn.eval()
+    tried = promptvet.vet(FILE, prompts="better.md", train_only=True)
+
+    assert (checked.code, "only" in checked.out.splitlines()[0]) == (0, False)
+    assert "vet.outlook" not in kinds(tried.warnings)
+    assert Path("experiment.lock").read_bytes() == lock
+
+
+def test_rows_that_an_earlier_run_held_out_leave_the_journal_when_they_join_the_seal(project):
+    later = project.write("later.jsonl", tickets(range(500, 540)))
+    settings = dict(project.settings)
+    project.configure(cases={"train": "train.jsonl", "holdout": "later.jsonl"})
+    project.write("other.yaml", project.settings)
+    promptvet.vet("other.yaml", prompts="better.md")
+    project.configure(**settings)
+    seal()
+
+    with holder():
+        added = promptvet.add_cases(FILE, from_file=later, split=True)
+
+    stored = stored_text(project.folder / ".promptvet")
+    assert added.held_out
+    assert [case for case in added.held_out if f"ticket number {case[1:]}" in stored] == []
+
+
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "xlsx", "json", "jsonl", "yaml"])
 @pytest.mark.parametrize("has_ids", [True, False])
 def test_every_format_loses_the_rows_and_gets_them_back(drawn, suffix, has_ids):

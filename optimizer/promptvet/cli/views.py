@@ -33,7 +33,7 @@ from promptvet.config.loading import Source, read_source
 from promptvet.config.prompts import text_of
 from promptvet.errors import some
 from promptvet.evaluation.calibration.assessment import Calibration, Improvement, JudgeResult, Sheet
-from promptvet.notices import Notice
+from promptvet.notices import Notice, kind_of
 from promptvet.outputs.wording import listed, step_after_tuning
 from promptvet.records import Record
 from promptvet.results import EvalResult, ExportResult, ModelPrice, OptimizeResult, Ping, Validation, VetResult
@@ -89,7 +89,8 @@ def _strings_found(source: Source, terminal: Terminal) -> Iterator[str]:
 
 def validation(result: Validation, terminal: Terminal) -> Lines:
     """Yields the result of `validate`: the split, the metrics, what a search would cost, and what it could prove."""
-    headline = terminal.message(VALIDATION_HEADLINES[result.ready_for], name=result.name)
+    lacks_key = "sealing.locked_away" in map(kind_of, result.warnings)
+    headline = terminal.message(VALIDATION_HEADLINES["vet" if lacks_key else result.ready_for], name=result.name)
     yield plain(headline, "bold green" if result.ready_for else "bold red")
     split = terminal.message(
         "terminal.split", cases=result.cases, train=result.train, holdout=result.holdout, lock=result.lock

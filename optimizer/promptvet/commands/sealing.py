@@ -49,7 +49,7 @@ from promptvet.runs.preflight.seal_checks import (
 )
 from promptvet.runs.scrubbing import scrub_held_out
 from promptvet.verdict.holdout import Splitter
-from promptvet.verdict.locks import read_locks, update_locks
+from promptvet.verdict.locks import Locks, read_locks, update_locks
 from promptvet.verdict.shown import CaseText, record_shown
 from promptvet_metrics import Case
 from promptvet_metrics.records import digest
@@ -224,10 +224,13 @@ def _finish(source: Source, sealed: Seal, scrub: Callable[[], None] = lambda: No
         for path, content in contents.items():
             save({path: content})
     scrub()
-    evidence = sealed.contents.evidence
-    update_locks(
-        lock_path(source.path), lambda locks: locks.own.place(evidence.train, evidence.holdout), may_push=False
-    )
+
+    def record_split(locks: Locks) -> None:
+        locks.own.place(sealed.contents.evidence.train, sealed.contents.evidence.holdout)
+        # The author can read every train case, scored or not.
+        locks.own.unscored = []
+
+    update_locks(lock_path(source.path), record_split, may_push=False)
     sealed.save()
 
 
@@ -237,6 +240,7 @@ def add_to_seal(experiment: PartialExperiment, sealed: Seal, cases: CaseSet) -> 
     entries = [CaseEntry(case, case.id) for case in cases.all]
     scoring = check_cases(source, experiment.baseline, experiment.metrics, entries, calling=False, is_whole=False)
     check_can_hide(source, scoring, cases.holdout, cases.train)
+    scrub_held_out(cases.holdout, cases.identity, sealed.cipher)
     sealed.save()
     note_sealed_at(source.path, sealed.contents.sealed_at)
     warn_of_leftovers(source, cases, _case_files(source), experiment.warn)

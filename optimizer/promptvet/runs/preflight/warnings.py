@@ -154,6 +154,8 @@ def describe_power(plan: Plan, look: PlannedLook) -> tuple[Notice, bool]:
     It is a warning if the cases were looked at before, or are too few to confirm the claim at all. How many more are
     needed depends on the scores, so that is left to the result (`runs/advice.py`).
     """
+    if plan.experiment.locked_away:
+        return Notice("sealing.locked_away", count=plan.experiment.locked_away), False
     confirm = plan.experiment.settings.confirm
     notes = [Notice("vet.look", number=look.number, alpha=look.alpha, cases=look.cases)]
     if plan.claim.needs_gain:
