@@ -103,6 +103,65 @@ def test_a_made_key_is_printed_once_and_gives_the_verdict(project):
         assert project.run("vet", FILE, "--prompt", "better.md", "--json").json["verdict"] == "confirmed"
 
 
+def test_a_sealed_case_whose_twin_was_in_train_never_becomes_evidence(project):
+    twins = [row | {"id": f"twin{row['id']}"} for row in tickets(range(100, 110))]
+    project.write("train.jsonl", tickets(range(20)) + twins)
+    seal()
+    project.write("train.jsonl", tickets(range(20)))
+    seal()
+    assert vet().winner.holdout.cases == 30
+
+
+@pytest.mark.parametrize("rows", [[], [{"id": "bug", "input": "the bug", "expected": "another"}]])
+def test_a_case_from_cases_add_cannot_be_deleted_or_rewritten(project, rows):
+    promptvet.add_cases(FILE, id="bug", input="the bug", expected="billing")
+    seal()
+    project.write("train.jsonl", tickets(range(20)) + rows)
+    assert arguments_of(refusal(project), "sealing.changed")["changes"] == 'case "bug"'
+
+
+@pytest.mark.parametrize("way", ["args", "the request", "the prompt", "a challenger"])
+def test_the_agent_cannot_be_given_a_field_that_a_metric_reads(project, way):
+    for name, numbers in (("train.jsonl", range(20)), ("holdout.jsonl", range(100, 140))):
+        project.write(name, tickets(numbers, note=lambda number: f"answer {number}"))
+    project.write("agent.py", "def reply(*given):\n    return 'no'\n")
+    project.configure(metrics={"same": {"type": "equals", "value": "{{note}}"}})
+    if way in ("args", "the request"):
+        project.configure(agent={"python": "agent.py:reply", "args": ["{{input}}"]})
+    seal()
+    if way == "args":
+        project.configure(agent={"python": "agent.py:reply", "args": ["{{input}}", "{{note}}"]})
+    elif way == "the request":
+        project.configure(agent={"python": "agent.py:reply"})
+    else:
+        project.write("better.md" if way == "a challenger" else project.settings["prompt"], "Say {{note}}.")
+    assert ("note" if way == "a challenger" else "the fields that the agent is given") in refusal(project)[0]
+
+
+@pytest.mark.parametrize(
+    ("file", "imports"),
+    [
+        ("late.py", "late = __import__('importlib').import_module('late')"),
+        ("lib/later.py", "import sys; sys.path.append('lib'); import later"),
+    ],
+)
+def test_a_module_that_a_metric_imports_as_it_runs_is_recorded(project, file, imports):
+    project.write(file, "")
+    project.write("checks.py", f"def right(case, transcript):\n    {imports}\n    return True\n")
+    project.configure(metrics={"right": {"type": "python", "value": "checks.py:right"}})
+    seal()
+    project.write(file, "EDITED = True\n")
+    assert arguments_of(refusal(project), "sealing.changed")["changes"] == file
+
+
+def test_a_challengers_template_error_quotes_no_sealed_case(project):
+    project.configure(template="jinja")
+    seal()
+    project.write("better.md", "{{ {}[input].upper() }}")
+    problems = "\n".join(refusal(project))
+    assert ("ticket number 1 " in problems, "ticket number 100" in problems) == (True, False)
+
+
 def test_the_authors_loop_leaves_the_lock_alone_and_does_not_ask_for_more_cases(drawn):
     seal()
     lock = Path("experiment.lock").read_bytes()

@@ -10,7 +10,8 @@ The holder also has a few files outside the project, in `holders_folder`.
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -44,7 +45,8 @@ class Contents(BaseModel):
         prompt_fields: With `by_input`, the `CaseIdentity` at the first sealing. An edit of the prompt could otherwise
             regroup the cases, or make them look new.
         goal: A hash of each setting and file that bears on a verdict, by its name.
-        left_out: The ids of the cases that no verdict could use when they were last sealed, as train has their like.
+        left_out: The ids of the cases that no verdict could use when they were last sealed, as train had their like.
+        added: A hash of each case that `cases add` had put in train, by its id.
         evidence: The lock at that time.
         sealed_at: That time, in seconds since the epoch.
     """
@@ -54,6 +56,7 @@ class Contents(BaseModel):
     by_input: bool
     goal: dict[str, str]
     left_out: list[str]
+    added: dict[str, str]
     evidence: Lock
     sealed_at: float = Field(default_factory=time.time)
 
@@ -173,3 +176,17 @@ def last_sealed_at(experiment: Path) -> float | None:
 def note_sealed_at(experiment: Path, sealed_at: float) -> None:
     """Saves what `last_sealed_at` returns."""
     write_files({holders_file(experiment, ".time"): repr(sealed_at)})
+
+
+@contextmanager
+def quoting_no_sealed_case(places: Iterable[str]) -> Iterator[None]:
+    """Rewords each problem in the block that is about a sealed case, so that it gives only the case's id."""
+    try:
+        yield
+    except InputError as error:
+        sealed = [place for place in places if isinstance(place, SealedPlace)]
+        problems = []
+        for problem in error.problems:
+            place = next((place for place in sealed if place in problem), None)
+            problems.append(Notice("sealing.bad_case", place=str(place)) if place else problem)
+        raise InputError(*problems) from None

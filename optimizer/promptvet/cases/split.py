@@ -76,11 +76,13 @@ class CaseSet(Split):
         identity: The rules for which cases are duplicates, and which share a group.
         locations: Each case's file and line, by id.
         rejected: The cases that a reviewer has rejected, which are on neither side.
+        left_out: The ids of the sealed cases that once had their like in train, where the author could read it.
     """
 
     identity: CaseIdentity
     locations: dict[str, str]
     rejected: list[Case] = field(default_factory=list)
+    left_out: frozenset[str] = frozenset()
 
     @property
     def all(self) -> list[Case]:
@@ -100,7 +102,7 @@ class CaseSet(Split):
     @cached_property
     def confirmable(self) -> list[Case]:
         """The held-out cases that a verdict may use: they neither (nearly) copy a train case nor share its group."""
-        return self.identity.unseen(self.holdout, self.train)
+        return [case for case in self.identity.unseen(self.holdout, self.train) if case.id not in self.left_out]
 
     @cached_property
     def observations(self) -> dict[str, str]:

@@ -107,6 +107,8 @@ def validation(result: Validation, terminal: Terminal) -> Lines:
     yield from _labelled("ping", [_ping(ping, terminal) for ping in result.pings], terminal)
     yield from map(terminal.warning, result.warnings)
 
+    if lacks_key and not result.train:
+        return
     if result.ready_for == "optimize":
         yield terminal.message("terminal.eval_first", file=terminal.file)
     if result.ready_for:

@@ -41,6 +41,7 @@ from promptvet.runs.journal.store import open_journal
 from promptvet.runs.ledger import Ledger
 from promptvet.runs.preflight.judges import calibration_key
 from promptvet.runs.preflight.loading import open_experiment
+from promptvet.runs.preflight.warnings import check_has_train
 from promptvet.runs.session import Watcher, Workers, new_id
 from promptvet.verdict.locks import update_locks
 from promptvet_metrics.rubrics import Pairwise
@@ -107,8 +108,9 @@ def sample_for_labels(
     check_writable(path)
     warnings = Warnings()
     loaded = _open_judged_experiment(experiment, log_warning)
+    check_has_train(loaded, fix=Notice("warning.no_train_to_label"))
     with _open_workers(loaded, watcher, log_warning) as workers:
-        (evaluation,) = workers.evaluate("eval", [(loaded.baseline, loaded.cases.side("train"))])
+        (evaluation,) = workers.evaluate("eval", [(loaded.baseline, loaded.cases.train)])
         if errors := evaluation.errors:
             first = errors[0]
             problem = Notice(

@@ -42,6 +42,7 @@ from promptvet.runs.preflight.loading import (
     train_patterns,
 )
 from promptvet.runs.preflight.seal_checks import (
+    case_hashes,
     changes_since,
     check_can_hide,
     unusable_ids,
@@ -149,6 +150,7 @@ def _seal(source: Source, new_key: str | None) -> Sealed:
         by_input=cases.identity.by_input,
         goal=goal_of(replace(loaded, cases=cases)),
         left_out=unusable_ids(cases),
+        added=case_hashes([case for case in cases.train if case.id in evidence.added]),
         evidence=evidence,
     )
     sealed = Seal(sealed_path(source.path), earlier.cipher if earlier else Cipher(key, secrets.token_hex(16)), contents)

@@ -22,7 +22,7 @@ from promptvet.verdict.looks import Sides
 from promptvet.verdict.power import Power, measured_noise
 
 # An agent is steady if both sides score the same again on this many of the cases that changed.
-STEADY_CASES = 3
+STEADY_CASES = 5
 NOISE_CASES = 16
 
 

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, harmonic_mean
 
 from promptvet.cases.fields import is_generated, slice_value
 from promptvet.cases.identity import copies_among, input_hash, observations
@@ -200,9 +200,12 @@ class HoldoutTest:
             anchoring.record_margin_test(gain_over_anchor if decision.verdict == "confirmed" else None)
         elif decision.verdict == "confirmed" and self.replaces_anchor:
             anchoring.record_better()
-        repeat = self.settings.confirm_repeat
         power = replace(
-            next_look_power(evidence, self.claim), repeat=repeat, seen_repeat=repeat, noise=measured_noise(paired)
+            next_look_power(evidence, self.claim),
+            repeat=self.settings.confirm_repeat,
+            # Cases from earlier looks may have had another number of attempts.
+            seen_repeat=harmonic_mean([len(result.attempts) for result in holdout.winner.results.values()]),
+            noise=measured_noise(paired),
         )
         return Judgement(decision, evidence.gain, evidence.saving, evidence.anchor, holdout, look, power)
 

@@ -37,7 +37,7 @@ class Power:
     observations: int
     alpha: float
     repeat: int = 1
-    seen_repeat: int = 1
+    seen_repeat: float = 1
     noise: float | None = None
     min_growth: float = 0
 

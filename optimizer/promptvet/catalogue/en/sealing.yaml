@@ -22,3 +22,4 @@ bad_case: '{place}: cannot be run or scored with the experiment as it is now, as
 own_files: 'Case "{case}" cannot be sealed, since its own files in {path} would stay readable. Move them out of the project and correct the path in its row, or put their text in the row.'
 no_saved_scores: '--baseline: anyone could have written those scores, so a sealed experiment takes none. Use `--against`.'
 locked_away: 'The {count} held-out cases are sealed. Work on train with `eval` and `vet --train-only`. The key''s holder runs the verdict.'
+gives_fields: 'gives the model {fields}, which a metric may read and the sealed experiment''s prompt does not give. Remove the placeholder, or put it in the experiment''s prompt and seal again.'

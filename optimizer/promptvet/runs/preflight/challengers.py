@@ -14,6 +14,7 @@ from datetime import date
 from pathlib import Path
 
 from promptvet.cases.reading import CaseEntry
+from promptvet.cases.sealed import quoting_no_sealed_case
 from promptvet.config.loading import read_replacement
 from promptvet.config.parts import belongs_to, left_out
 from promptvet.config.prompts import Candidate, Content
@@ -26,6 +27,7 @@ from promptvet.runs.experiment import Baseline, Experiment, Plan, SavedBaseline
 from promptvet.runs.journal.store import has_journal, open_journal
 from promptvet.runs.preflight.case_checks import template_problems
 from promptvet.runs.preflight.experiment_checks import check_metrics, model_problems
+from promptvet.runs.preflight.goal import scoring_fields_given
 from promptvet.verdict.baseline_file import BaselineFile, SavedCase, read_baseline_file, read_results, saved_lines
 from promptvet.verdict.decision import Claim
 from promptvet_metrics.records import digest
@@ -159,13 +161,17 @@ def _read_prompt_option(experiment: Experiment, current: Candidate, option: str)
         raise InputError(f'there is no part "{part}". {suggest(part, written, "parts")}')
     candidate = replace(current, prompts=read_replacement(experiment.source, current.prompts, part, file))
     check_prompts(experiment, candidate, written | {part: str(Path(file).resolve())})
+    given = scoring_fields_given(experiment, candidate.prompts) - scoring_fields_given(experiment, current.prompts)
+    if given and experiment.is_sealed:
+        raise InputError(Notice("sealing.gives_fields", fields=", ".join(sorted(given))))
     return candidate.prompts
 
 
 def check_prompts(experiment: Experiment, candidate: Candidate, files: Mapping[str, str]) -> None:
     """Raises InputError unless every case can fill the candidate's prompt. `files` names each part's file."""
     entries = [CaseEntry(case, experiment.cases.locations[case.id]) for case in experiment.cases.all]
-    Problems(template_problems(experiment.source.with_settings(prompt=files), candidate, entries)).raise_any()
+    with quoting_no_sealed_case(entry.place for entry in entries):
+        Problems(template_problems(experiment.source.with_settings(prompt=files), candidate, entries)).raise_any()
 
 
 def _check_alias(settings: Settings, alias: str) -> None:

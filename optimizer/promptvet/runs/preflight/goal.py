@@ -14,14 +14,17 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.fields import steps_of
+from promptvet.cases.reading import root
 from promptvet.config.folders import entries_in
 from promptvet.config.loading import Source
+from promptvet.config.prompts import Content, all_fields
 from promptvet.config.repository import root_of
 from promptvet.config.settings import SearchSettings, Settings
 from promptvet.evaluation.agents.workspace import files_folders, folder_for
 from promptvet.evaluation.scoring import Scoring
 from promptvet.models.command import Arguments
 from promptvet.runs.experiment import Experiment
+from promptvet.runs.preflight.case_checks import argument_fields
 from promptvet.runs.preflight.code import START_KEYS
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.custom import Python, load_function, locate
@@ -62,6 +65,10 @@ def goal_of(experiment: Experiment) -> dict[str, str]:
         priced = [model for model in settings.models.values() if model.price]
         parts["price"] = sorted(digest(model.model_dump(include={"name", "price"})) for model in priced)
 
+    versions = [experiment.baseline.prompts, *experiment.variants.values()]
+    if given := {name for prompts in versions for name in scoring_fields_given(experiment, prompts)}:
+        parts["the fields that the agent is given"] = sorted(given)
+
     functions = {metric.value for metric in metrics if isinstance(metric, Python)}
     functions.update(filter(None, [settings.agent.state, *(tool.python for tool in settings.agent.tools)]))
     commands = {tuple(settings.endpoint(alias).command) for alias in aliases}
@@ -75,6 +82,18 @@ def goal_of(experiment: Experiment) -> dict[str, str]:
     authors = {source.parts.place(part).file.resolve() for part in settings.prompt}
     parts |= {relative_name(path, source): _content_hash(path, authors) for path in paths}
     return {name: digest(value) for name, value in sorted(parts.items())}
+
+
+def scoring_fields_given(experiment: Experiment, prompts: Mapping[str, Content]) -> set[str]:
+    """Returns the cases' fields that the agent is given and a metric may read, since one could hold the answer."""
+    settings, metrics = experiment.settings, experiment.metrics.values()
+    read = {root(name) for metric in metrics for name in metric.fields()} - {"input", "id", "expected"}
+    reads_any = any(isinstance(metric, Python) for metric in metrics)
+    if settings.agent.is_own and settings.agent.gets_request:
+        return {"*"} if reads_any else read
+    names = argument_fields(settings) if settings.agent.is_own else all_fields(prompts.values(), settings.syntax)
+    given = set(map(root, names)) - {"input", "id"}
+    return given if reads_any else given & read
 
 
 def files_of(case: Case, source: Source, scoring: Scoring) -> set[Path]:
@@ -116,11 +135,11 @@ def _rubric_files(source: Source, metrics: Iterable[Metric]) -> set[Path]:
 
 def _code_files(source: Source, functions: Iterable[str], commands: Iterable[Sequence[str]]) -> set[Path]:
     """Returns the files of these functions and commands, and the project's own modules that they import."""
-    root, folder = project_root(source), source.folder.resolve()
+    project, folder = project_root(source), source.folder.resolve()
 
     def is_own(path: Path) -> bool:
         is_installed = "site-packages" in path.parts or (path.parent.parent / "pyvenv.cfg").exists()
-        return path.is_relative_to(root) and os.path.isfile(path) and not is_installed  # noqa: PTH113
+        return path.is_relative_to(project) and os.path.isfile(path) and not is_installed  # noqa: PTH113
 
     found = set()
     for reference in functions:
@@ -132,7 +151,7 @@ def _code_files(source: Source, functions: Iterable[str], commands: Iterable[Seq
     for command in filter(None, commands):
         arguments = Arguments(command, folder)
         found.update(filter(is_own, [folder / command[0], *arguments.paths, *arguments.modules]))
-    import_roots = {root, root / "src", folder, *(path.parent for path in found)}
+    import_roots = {project, project / "src", folder, *(path.parent for path in found)}
     waiting = [path for path in found if path.suffix == ".py"]
     while waiting:
         imported = {path for path in _possible_imports(waiting.pop(), import_roots) if is_own(path)} - found
@@ -141,25 +160,41 @@ def _code_files(source: Source, functions: Iterable[str], commands: Iterable[Seq
     return found
 
 
-def _possible_imports(file: Path, roots: Iterable[Path]) -> Iterator[Path]:
-    """Yields every path at which a module that the file imports could lie, so that one put in its way counts too."""
+def _possible_imports(file: Path, roots: set[Path]) -> Iterator[Path]:
+    """Yields every path at which a module that the file imports could lie, so that one put in its way counts too.
+
+    Folders that the file may add to `sys.path` are added to `roots`.
+    """
     try:
         nodes = list(ast.walk(ast.parse(file.read_bytes())))
     except (SyntaxError, ValueError):
         return
+    if any(isinstance(node, ast.Attribute) and ast.unparse(node) == "sys.path" for node in nodes):
+        texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+        folders = [base / text for base in (*roots, *file.parents[:2]) for text in texts]
+        roots.update(folder.resolve() for folder in folders if os.path.isdir(folder))  # noqa: PTH112
+    for level, name in _imported_names(nodes):
+        words = name.strip(".").split(".")
+        for end in range(1, len(words) + 1):
+            for folder in file.parents[level - 1 : level] if level else [*roots, file.parent]:
+                module = folder.joinpath(*words[:end])
+                yield from (module.with_suffix(".py"), module / "__init__.py")
+            loaded = getattr(sys.modules.get(".".join(words[:end])), "__file__", None)
+            if loaded and not words[0].startswith("promptvet"):
+                yield Path(loaded).resolve()
+
+
+def _imported_names(nodes: Iterable[ast.AST]) -> Iterator[tuple[int, str]]:
+    """Yields how many leading dots each import has, and its dotted name."""
     for node in nodes:
-        if not isinstance(node, ast.Import | ast.ImportFrom):
-            continue
-        level = getattr(node, "level", 0)
-        for alias in node.names:
-            words = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
-            for end in range(1, len(words) + 1):
-                for folder in file.parents[level - 1 : level] if level else [*roots, file.parent]:
-                    module = folder.joinpath(*words[:end])
-                    yield from (module.with_suffix(".py"), module / "__init__.py")
-                loaded = getattr(sys.modules.get(".".join(words[:end])), "__file__", None)
-                if loaded and not words[0].startswith("promptvet"):
-                    yield Path(loaded).resolve()
+        match node:
+            case ast.Import():
+                yield from ((0, alias.name) for alias in node.names)
+            case ast.ImportFrom():
+                yield from ((node.level, f"{node.module or ''}.{alias.name}") for alias in node.names)
+            case ast.Call(args=[ast.Constant(value=str(name)), *_]) if name.strip("."):
+                if ast.unparse(node.func).endswith(("import_module", "__import__")):
+                    yield len(name) - len(name.lstrip(".")), name
 
 
 def _content_hash(path: Path, left_out: set[Path]) -> Any:

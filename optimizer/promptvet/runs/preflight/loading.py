@@ -14,8 +14,8 @@ If the experiment is sealed, the sealed cases are the held-out set, whatever the
 Commands that create cases must work before any exist, so they load a `PartialExperiment`.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -27,7 +27,15 @@ from promptvet.cases.files import Row, case_file, has_known_format
 from promptvet.cases.identity import CaseIdentity, input_hash
 from promptvet.cases.lock import Lock, lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseEntry, CaseReader
-from promptvet.cases.sealed import Seal, SealedFile, SealedPlace, open_seal, read_sealed, sealed_path
+from promptvet.cases.sealed import (
+    Seal,
+    SealedFile,
+    SealedPlace,
+    open_seal,
+    quoting_no_sealed_case,
+    read_sealed,
+    sealed_path,
+)
 from promptvet.cases.split import CaseSet, Split
 from promptvet.config.files import state_folder
 from promptvet.config.folders import is_under
@@ -178,22 +186,8 @@ def _read_beside_seal(
     for row in seal.contents.rows:
         if row.id in places and not is_empty(reach(reader.normalize_keys(row.values), id_column)):
             raise InputError(Notice("sealing.id_taken", place=places[row.id], case=row.id))
-    with _quoting_no_sealed_case(row.place for row in rows):
+    with quoting_no_sealed_case(row.place for row in rows):
         return entries, reader.read_rows(rows)
-
-
-@contextmanager
-def _quoting_no_sealed_case(places: Iterable[str]) -> Iterator[None]:
-    """Rewords each problem in the block that is about a sealed case, so that it gives only the case's id."""
-    try:
-        yield
-    except InputError as error:
-        sealed = [place for place in places if isinstance(place, SealedPlace)]
-        problems = []
-        for problem in error.problems:
-            place = next((place for place in sealed if place in problem), None)
-            problems.append(Notice("sealing.bad_case", place=str(place)) if place else problem)
-        raise InputError(*problems) from None
 
 
 def _task_folders(source: Source, scoring: Scoring, entries: Sequence[CaseEntry]) -> frozenset[Path]:
@@ -388,7 +382,7 @@ def check_cases(
         if calling:
             check_metrics(source, scoring, warn)
             problems += command_problems(source, scoring.metrics_for, entries)
-    with _quoting_no_sealed_case(entry.place for entry in entries):
+    with quoting_no_sealed_case(entry.place for entry in entries):
         problems.raise_any()
     return scoring
 
@@ -456,6 +450,7 @@ def _split(
         identity,
         locations,
         rejected,
+        left_out=frozenset(seal.contents.left_out if seal else ()),
         waiting_ids=split.waiting_ids,
         returning_ids=split.returning_ids,
     )

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from promptvet.cases.fields import steps_of, with_secret_goal
+from promptvet.cases.identity import expectation_hash
 from promptvet.cases.lock import lock_path, read_lock
 from promptvet.cases.sealed import Seal, last_sealed_at, note_sealed_at, read_sealed, require_seal, sealed_path
 from promptvet.cases.split import CaseSet
@@ -72,7 +73,14 @@ def goal_warnings(experiment: Experiment) -> Iterator[Notice]:
 
 def changes_since(seal: Seal, experiment: Experiment) -> list[str]:
     """Returns the names of the parts of the goal that are not as they were sealed."""
-    return _most_exact(sorted({name for name, _ in goal_of(experiment).items() ^ seal.contents.goal.items()}))
+    changed = {name for name, _ in goal_of(experiment).items() ^ seal.contents.goal.items()}
+    lost = seal.contents.added.items() - case_hashes(experiment.cases.train).items()
+    return _most_exact(sorted(changed)) + sorted(f'case "{case_id}"' for case_id, _ in lost)
+
+
+def case_hashes(cases: Sequence[Case]) -> dict[str, str]:
+    """Returns a hash of what each case asks and expects, by its id."""
+    return {case.id: expectation_hash(case) for case in cases}
 
 
 def _most_exact(changed: list[str]) -> list[str]:

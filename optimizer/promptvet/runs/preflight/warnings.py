@@ -171,6 +171,8 @@ def describe_power(plan: Plan, look: PlannedLook) -> tuple[Notice, bool]:
         )
     if look.number > 1:
         notes.append(Notice("vet.restore_at_half", alpha=confirm.alpha))
+        if plan.experiment.cases.train:
+            notes.append(Notice("vet.try_on_train"))
     return Notice("vet.outlook", notes=notes), look.number > 1 or not can_confirm
 
 
