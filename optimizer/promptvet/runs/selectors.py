@@ -218,7 +218,7 @@ class GivenChallengers:
             if power:
                 outcome = replace(outcome, noise=power.noise)
                 if power.noise and not power.is_enough:
-                    session.warn(Notice("advice.noisy", share=power.noise_share))
+                    session.warn(Notice("advice.noisy"))
         rows = [
             _challenger_row(experiment, name, baseline, evaluation, chosen=bool(rivals) and evaluation is best)
             for name, evaluation in by_name.items()

@@ -7,6 +7,6 @@ repeat: 'About {share:.0%} of the variance is the agent''s own noise, so {repeat
 repeat_by_confirm: 'About {share:.0%} of the variance is the agent''s own noise, so {repeat} attempts at each case would probably settle it with no new case, for about {cost}: run `{command}`, where FILE has the same cases.'
 repeats_fall_short: 'About {share:.0%} of the variance is the agent''s own noise. More attempts alone, up to ten at each case, are unlikely to settle it.'
 noise_unknown: 'The agent''s noise was not measured, so it is not known whether more attempts would help. They can only if its scores vary from one attempt to the next.'
-noisy: 'About {share:.0%} of the variance on train is the agent''s own noise, and the coming look may well be inconclusive. To keep the look, stop now: `--train-only` says how high a `--repeat`, or how many cases, it needs.'
+noisy: 'On train the agent''s scores vary from one attempt to the next, and the coming look may well be inconclusive. To keep the look, stop now: `--train-only` says how high a `--repeat`, or how many cases, it needs.'
 calls: '{calls:,} calls'
 calls_and_usd: '{calls:,} calls (${usd:,.2f})'

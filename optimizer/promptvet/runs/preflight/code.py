@@ -75,9 +75,8 @@ def with_baseline_version(experiment: Experiment, revision: str | None, challeng
         version = experiment.baseline.code if revision else ""
         if not version:
             tree = without_hidden(repository.tree, repository.root, [file.resolve() for file in challenger_files])
-            version = codebase(
-                source, repository, tree, experiment.baseline, workspace_folders(experiment)
-            ).candidate.code
+            today = codebase(source, repository, tree, experiment.baseline, workspace_folders(experiment))
+            version = today.candidate.code
         dotenv = [repository.root / name for name in repository.ignored if Path(name).name.startswith(".env")]
         hashes = [file_hash(file) for file in dotenv if file.is_file()]
         return replace(experiment, baseline_version=digest([version, hashes]))
