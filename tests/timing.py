@@ -38,9 +38,9 @@ def limit_only(monkeypatch, hangs):
     def ask_worker(self, request, timeout_seconds, args=None):
         return ask(self, request, timeout_seconds if hangs(request) else PATIENCE_SECONDS, args)
 
-    def run_program(self, command, folder, environment, timeout_seconds, text):
+    def run_program(self, command, folder, environment, timeout_seconds, text, within):
         seconds = timeout_seconds if hangs(json.loads(text)) else PATIENCE_SECONDS
-        return run(self, command, folder, environment, seconds, text)
+        return run(self, command, folder, environment, seconds, text, within=within)
 
     def post_to_url(self, request):
         return post(self if hangs(request) else Http(self._url, self._key, PATIENCE_SECONDS), request)

@@ -298,7 +298,7 @@ def test_a_steady_agent_is_told_that_only_cases_help(small):
     small.server.script = right_when(lambda request: (request.number + is_edit(request)) % 2)
     result = promptvet.vet("experiment.yaml", prompts="edit.md")
     assert arguments_of(result.reasons, "advice.repeats_fall_short") == {"share": 0}
-    assert result.spent.calls == 80 + 6
+    assert result.spent.calls == 80 + 10
 
 
 def test_inconclusive_gives_the_cost_and_admits_unknown_noise(small):

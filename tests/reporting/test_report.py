@@ -187,16 +187,17 @@ def test_an_error_and_a_metrics_reason_are_worded_in_the_reports_language(projec
         assert notice not in page
 
 
-def test_a_case_where_the_old_version_had_an_error_is_a_tie_that_still_shows_its_metrics(project):
+@pytest.mark.parametrize(("errors", "direction"), [(1, "better"), (2, "moved")])
+def test_the_old_versions_error_ties_only_that_attempt(project, errors, direction):
     asked = []
 
     def old(request):
         if request.number == 110:
             asked.append(request)
-        return Raw(400) if request.number == 110 and len(asked) == 1 else RARELY(request)
+        return Raw(400) if request.number == 110 and len(asked) <= errors else RARELY(request)
 
     play(project, "vet", Story("", old, ALWAYS, {"run": {"repeat": 2, "concurrency": 1}}))
-    assert {"direction=moved", "moved=correct"} <= rows_in(written())["t110"]
+    assert f"direction={direction}" in rows_in(written())["t110"]
 
 
 def test_a_report_is_a_page_or_markdown(project):

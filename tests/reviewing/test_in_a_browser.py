@@ -187,5 +187,5 @@ def test_a_decision_that_does_not_reach_the_command_is_taken_back(project, tab):
         visit(tab, link)
         tab.route("**/api/*", lambda route: route.abort())
         press(tab, "a")
-    assert "Not saved" in tab.inner_text("#alert")
+        tab.wait_for_selector("#alert:has-text('Not saved')")
     assert (tab.inner_text("#case"), tab.locator("#state").count()) == ("t000", 0)

@@ -31,7 +31,9 @@ class FakeSession:
             SimpleNamespace(train=TRAIN, holdout=HELD_OUT),
             SimpleNamespace(metrics_for=lambda case: {}, judged=[], embedder=None),
         )
-        self.experiment = SimpleNamespace(settings=settings, cases=cases, scoring=scoring, lock_path=Path("none.lock"))
+        self.experiment = SimpleNamespace(
+            settings=settings, cases=cases, scoring=scoring, lock_path=Path("none.lock"), is_sealed=False
+        )
         self.ledger = Ledger(settings.budget)
         self.warnings = []
         self.warn = self.warnings.append

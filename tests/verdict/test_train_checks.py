@@ -41,7 +41,7 @@ def is_believed(reply, seed):
     return _changes_more_than_noise(
         lambda candidate, case, attempt: answer(candidate is BLANK, candidate.id, case.id, attempt),
         FINALIST,
-        [OLD, BLANK],
+        [BLANK, OLD],
         numbered(range(40)),
     )
 

@@ -104,6 +104,9 @@ def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
         old = blank | {name: content for name, content in experiment.baseline.prompts.items() if belongs_to(name, part)}
         # If the change only deletes a rule, a blank part answers as the finalist does, but the old part does not.
         others = [replace(finalist, prompts=prompts) for prompts in (blank, old)]
+        if plan.claim.needs_gain and others[1] == plan.baseline.candidate and not experiment.baseline_version:
+            # The baseline has just answered in this run, which may settle it with no call.
+            others.reverse()
         if old != finalist.prompts and not has_effect(ask, finalist, others, cases):
             in_place = experiment.settings.in_worktree or part in experiment.settings.agent.install
             kind = "verdict.place_ignored" if in_place else "verdict.part_ignored"
