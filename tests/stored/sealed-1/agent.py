@@ -1,0 +1,2 @@
+def team_of(ticket):
+    return "billing"

@@ -1,0 +1,2 @@
+def is_short(case, transcript):
+    return len(transcript.output) < 20
