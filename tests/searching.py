@@ -59,7 +59,8 @@ def requests_until_the_search_ends(server, monkeypatch, name="native"):
         finally:
             requests[:] = server.requests
 
-    monkeypatch.setitem(STRATEGIES, name, SimpleNamespace(run=run, min_scorings=strategy.min_scorings))
+    wrapped = SimpleNamespace(run=run, min_scorings=strategy.min_scorings, opening=strategy.opening)
+    monkeypatch.setitem(STRATEGIES, name, wrapped)
     return requests
 
 

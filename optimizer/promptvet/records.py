@@ -265,6 +265,10 @@ class Evaluation:
         """Returns the evaluation restricted to these cases, in this order."""
         return Evaluation(self.candidate, {case_id: self.results[case_id] for case_id in ids})
 
+    def on_cases_of(self, other: "Evaluation") -> "Evaluation":
+        """Returns the evaluation restricted to the cases that the other has too."""
+        return self.on(case_id for case_id in self.results if case_id in other.results)
+
     def sorted(self) -> "Evaluation":
         """Returns the same results in the order of their ids."""
         return self.on(sorted(self.results))

@@ -277,13 +277,26 @@ class Lesson(Record, frozen=True):
     broke: list[str]
 
 
+class BlindScore(Record, frozen=True):
+    """The objective of the `baseline` and the `winner` on train `cases` that the proposer model had not read.
+
+    `trial` is the one that was measured: the winner, or its last ancestor from before the proposer read every case.
+    It was chosen on these cases, so its score there is still a little high.
+    """
+
+    trial: int
+    cases: int
+    baseline: float
+    winner: float
+
+
 class Worth(Record, frozen=True):
     """The value of one rule or few-shot example that the search added, measured by removing it from the prompt.
 
     Attributes:
         part: The part of the prompt that it is in.
         text: The rule, or the example's input.
-        gain: How far the objective falls without it. None if the budget left no calls to measure that.
+        gain: How far the objective falls without it. None if the search did not measure that.
         violations: How many more veto violations there are without it.
         cases: How many train cases it was measured on.
     """
@@ -351,6 +364,8 @@ class OptimizeResult(Record, frozen=True):
         anchor: How the winner of a claim with a margin compares with the anchor.
         code_diff: With `vet --against`, the git diff of the agent's code since that revision, if any of it changed.
         without: With `vet --without`, what the part costs. What it adds is the `gain`.
+        blind: The score on train cases that the proposer model had not read, if a rewrite won there.
+        unspent_calls: How many calls the search left of its budget, if it stopped for want of gains.
     """
 
     format: Literal[1] = 1
@@ -376,6 +391,8 @@ class OptimizeResult(Record, frozen=True):
     anchor: AnchorTest | None = None
     code_diff: str | None = None
     without: PartCost | None = None
+    blind: BlindScore | None = None
+    unspent_calls: int | None = None
     warnings: list[Text] = []
 
 

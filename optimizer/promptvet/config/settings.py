@@ -368,7 +368,7 @@ PromptVariants = Annotated[
 class SearchSettings(Section, frozen=True):
     """What the search may try, and what it must leave alone."""
 
-    strategy: Literal["native", "gepa", "miprov2", "random-examples"] = "native"
+    strategy: Literal["native", "one-rewrite", "gepa", "miprov2", "random-examples"] = "native"
     seed: int = 0
     # Other models, parameter values and hand-written prompts to try.
     models: Strings = Field(default_factory=list)

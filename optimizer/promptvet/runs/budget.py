@@ -28,6 +28,7 @@ from promptvet.records import Evaluation, Work
 from promptvet.runs.experiment import Experiment, Plan
 from promptvet.runs.session import Session
 from promptvet.runs.train_checks import added_cases, scorings_for_checks
+from promptvet.search.sampling import split_train
 from promptvet.search.strategies import strategy_for
 from promptvet.search.task import LOCAL_PROPOSER_TOKENS, PROPOSER_TOKENS
 from promptvet.stats import stratified
@@ -39,6 +40,8 @@ from promptvet_metrics.text import embedding_calls
 DEFAULT_CALLS = 2000
 # A larger train set is sampled down to this size for the search.
 MAX_SEARCH_CASES = 300
+# A sample that would leave out no more than this many cases becomes all of them.
+MAX_CASES_NOT_WORTH_SAVING = 16
 # The assumed length of a conversation with a simulated user.
 TYPICAL_TURNS = 3
 # A run checks whether an agent that always refuses would score as well as the baseline. Judges cost calls, so with
@@ -174,7 +177,7 @@ def search_budget(experiment: Experiment) -> Budget:
 
 
 def search_cases(experiment: Experiment) -> list[Case]:
-    """Returns the cases that a search scores on: all of train, or a stratified sample of a large set.
+    """Returns the cases that a search uses: all of train, or a stratified sample of a large set.
 
     The sample starts with the cases that can refute a winner by themselves: the shown ones, and those from `cases add`.
     """
@@ -183,8 +186,32 @@ def search_cases(experiment: Experiment) -> list[Case]:
         return train
     labels = labels_of(train)
     shuffled = stratified(train, lambda case: labels[case.id], Random(experiment.settings.search.seed))
-    first_ids = {case.id for case in [*added_cases(experiment), *experiment.shown]}
+    first_ids = _refuting_ids(experiment)
     return sorted(shuffled, key=lambda case: case.id not in first_ids)[:MAX_SEARCH_CASES]
+
+
+def opening_cases(experiment: Experiment) -> list[Case]:
+    """Returns those of the `search_cases` that the baseline is scored on before the strategy starts.
+
+    A sample saves calls only where a proposer model can learn from the rest. A veto must hold on every case, and the
+    small differences between costs, models, parameters or the user's own variants take every case to see.
+    """
+    settings = experiment.settings
+    search = settings.search
+    cases = search_cases(experiment)
+    opening = strategy_for(search).opening
+    compares_settings = search.goal == "cost" or search.models or search.params or experiment.variants
+    if not opening or not settings.proposer_model or experiment.scoring.vetoes or compares_settings:
+        return cases
+    sample = opening.cases(split_train(cases, search.seed, experiment.cases.identity.group))
+    ids = {case.id for case in sample} | _refuting_ids(experiment)
+    if not sample or len(cases) - len(ids) <= MAX_CASES_NOT_WORTH_SAVING:
+        return cases
+    return [case for case in cases if case.id in ids]
+
+
+def _refuting_ids(experiment: Experiment) -> set[str]:
+    return {case.id for case in [*added_cases(experiment), *experiment.shown]}
 
 
 def confirmation_scorings(experiment: Experiment, needs_gain: bool) -> int:
@@ -209,7 +236,7 @@ def proposer_tokens(settings: Settings) -> int:
 def min_search_calls(plan: Plan) -> int:
     """Returns the calls that cover the baseline, one round of search and the confirmation."""
     experiment = plan.experiment
-    train = len(search_cases(experiment))
+    train = len(opening_cases(experiment))
     calls = calls_per_case(experiment.settings, experiment.scoring, experiment.cases.typical)
     one_round = strategy_for(experiment.settings.search).min_scorings(train, len(experiment.variants))
     on_train = calls.with_rejudging * (train + one_round) + calls.to_judge_refusals(train)
@@ -288,6 +315,11 @@ class BudgetedRunner:
         if budget.minutes and self._seconds_per_scoring:
             limits.append(ledger.seconds_left() / self._seconds_per_scoring / SAFETY - self._held_out_scorings)
         return math.floor(min(limits))
+
+    def unspent_calls(self) -> int:
+        """Returns the calls that are left to the search, beside those that are reserved for the confirmation."""
+        assert self._ledger.budget.calls
+        return max(0, self._ledger.budget.calls - self._ledger.used.calls - self._calls_to_confirm(SAFETY))
 
     def ask_proposer(self, requests: Sequence[list[Message]]) -> list[Transcript | str]:
         """Returns the proposer's reply to each request, or the reason why it gave none."""
@@ -402,7 +434,7 @@ class _FinalistCost:
             totals.usd += evaluation.usd or 0
             # The baseline's errors are not ties here, since reserving too much is the safer mistake.
             totals.lead += sum(compare(baseline, evaluation, BY_SCORE, errors_tie=False).differences())
-            if evaluation is not baseline and totals.cases >= all_cases:
+            if evaluation.candidate != baseline.candidate and totals.cases >= all_cases:
                 has_finished = True
 
         likely = [totals for totals in self._totals.values() if totals.lead > 0 or totals.cases >= all_cases]

@@ -214,7 +214,7 @@ def ignored_candidates(settings: Settings, baseline: Evaluation, rivals: Sequenc
     if all(
         _replies(result) == _replies(baseline.results[case_id])
         for rival in rivals
-        for case_id, result in rival.results.items()
+        for case_id, result in rival.on_cases_of(baseline).results.items()
     ):
         yield Notice("verdict.prompt_ignored")
     evaluations = [baseline, *rivals]

@@ -12,7 +12,7 @@ from promptvet.models.prices import pricing_of
 from promptvet.notices import Notice, Warnings
 from promptvet.records import Evaluation
 from promptvet.runs import doubts
-from promptvet.runs.budget import BudgetedRunner, proposer_tokens, search_budget, search_cases
+from promptvet.runs.budget import BudgetedRunner, opening_cases, proposer_tokens, search_budget, search_cases
 from promptvet.runs.experiment import Plan
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal
@@ -69,7 +69,7 @@ class Search:
         """Scores the experiment's own prompt and searches from it, reserving enough budget for the held-out test."""
         experiment = plan.experiment
         runner = BudgetedRunner(session, plan.claim.needs_gain)
-        (initial,) = runner.score([(experiment.baseline, search_cases(experiment))], phase="baseline")
+        (initial,) = runner.score([(experiment.baseline, opening_cases(experiment))], phase="baseline")
         check_baseline(session, initial)
         warn_of(session, doubts.truncation(initial))
         warn_of(session, doubts.refusing_pays(session, initial))
@@ -88,14 +88,19 @@ class Search:
         task = _search_task(plan, session, initial, runner)
         scorer = Scorer(task, initial, runner, record, session.record_drop)
         searched = run_search(strategy_for(experiment.settings.search), task, scorer)
+        unspent_calls = None if searched.out_of_budget else runner.unspent_calls()
         runner.release()
+        for trial in searched.trials:
+            session.update_trial(trial.number, trial.evaluation)
         if searched.out_of_budget and len(searched.trials) == 1:
             raise EvaluationError(
                 "No verdict: the budget ran out before any candidate was scored. Raise it in `budget`."
             )
 
         baseline, *rivals = (trial.evaluation for trial in searched.trials)
-        best, gain = searched.best.evaluation, searched.gain
+        check_baseline(session, baseline)
+        best = baseline if searched.best is scorer.baseline else searched.best.evaluation.on_cases_of(baseline)
+        gain = searched.gain
         remarks = [Notice("verdict.out_of_budget")] if searched.out_of_budget and best is baseline else []
         remarks += warn_of(session, searched.remarks)
         remarks += lost_calls(rivals)
@@ -121,6 +126,8 @@ class Search:
             "front": searched.front,
             "learned": searched.learned,
             "suspects": searched.suspects,
+            "blind": searched.blind if plan.baseline.is_called else None,
+            "unspent_calls": unspent_calls,
         }
         return selection_on_train(session, outcome, baseline, best, gain, len(searched.trials), remarks, details)
 
@@ -140,7 +147,7 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
     return Task(
         baseline=experiment.baseline,
         variants=variants,
-        train=initial.cases,
+        train=search_cases(experiment),
         settings=search,
         objective=experiment.scoring.objective,
         vetoes=experiment.scoring.vetoes,
@@ -160,4 +167,5 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         places=places,
         origins=origins_of(places, experiment.baseline.prompts, settings.syntax, settings.agent.is_own),
         has_workspace=bool(settings.agent.workspace),
+        group_of=experiment.cases.identity.group,
     )

@@ -372,7 +372,7 @@ class EarlierWinner:
             train_breaches=[breach for breach in findings.decision.breaches if not breach.held_out],
             trials=result.trials,
         )
-        carried_fields = ["diagnosis", "pieces", "front", "learned", "suspects"]
+        carried_fields = ["diagnosis", "pieces", "front", "learned", "suspects", "blind"]
         if isinstance(result, VetResult):
             carried_fields.append("challengers")
         return Selection(

@@ -282,6 +282,18 @@ class Session(Workers):
         if evaluation.results:
             self.watcher.trial(trial)
 
+    def update_trial(self, number: int, evaluation: Evaluation) -> None:
+        """Saves the results of a trial that has been scored on more cases since it was recorded."""
+        if len(evaluation.results) > self.trials[number].summary.cases:
+            figures = {
+                "summary": self.experiment.summarize(evaluation),
+                "tokens": evaluation.tokens,
+                "usd": evaluation.usd,
+                "cases": evaluation.attempts,
+            }
+            self.trials[number] = self.trials[number].model_copy(update=figures)
+            self.journal.save_trial(self.run.id, self.trials[number], evaluation)
+
     def record_drop(self, proposer: str, why: str) -> None:
         """Notes a proposal that was refused before it became a trial."""
         self.dropped.append(Dropped(proposer=proposer, why=why))

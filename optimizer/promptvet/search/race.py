@@ -6,6 +6,10 @@ rung, doubles the cases and halves the field. With 8 trials and 100 train cases,
     cases scored so far    16   32   64   100
     trials still racing     8    4    2     1      race_cost(8, 100) == 292
 
+The cases are those that the incumbent has been scored on. Its failures come first, and so do the blind cases in a race
+of rewrites (see `sampling.py`). If it has few failures they are a rung of their own, since a rewrite that fixes none of
+them cannot win.
+
 One rung ends before the next is chosen, which can leave connections idle. Keeping them busy would mean paying for
 trials that are about to be dropped.
 
@@ -15,7 +19,7 @@ rule or example. The native strategy runs both.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from random import Random
@@ -35,13 +39,9 @@ from promptvet_metrics.records import quote
 # The number of cases in the first rung.
 FIRST_RUNG = 16
 # How many of the incumbent's failures are moved into the first rung.
-FAILURES_FIRST = FIRST_RUNG // 4
-
-EarlyStop = Callable[[Trial, Trial, Collection[str], int], Notice | None]
-"""An extra rule for dropping a trial between rungs. It returns the reason to drop the trial, or None to go on.
-
-Its arguments are the trial, the incumbent, the ids scored so far, and the number of cases that the next rung adds.
-"""
+FAILURES_FIRST = FIRST_RUNG // 2
+# A lead of this many standard errors takes two fixed cases, if none is broken.
+MIN_LEAD = 1.25
 
 
 def rungs(cases: int) -> list[int]:
@@ -62,48 +62,66 @@ def race_cost(field: int, cases: int) -> int:
 
 
 def case_order(task: Task, incumbent: Trial, field: Sequence[Trial], ranking: Ranking, random: Random) -> list[Case]:
-    """Returns the train cases in the order in which one race scores them.
+    """Returns the incumbent's cases in the order in which one race scores them.
 
     Each race gets a new shuffle. A fixed order would favour the incumbent, which was picked on the same first cases.
     """
     results = incumbent.evaluation.results
-    order = stratified(task.train, lambda case: (task.labels[case.id], results[case.id].score == 1), random)
+    cases = [case for case in task.train if case.id in results]
+    order = stratified(cases, lambda case: (task.labels[case.id], results[case.id].score == 1), random)
 
     # A trial's scores on its own examples do not count, so cases that few trials show as examples come first.
     times_shown = Counter(case_id for trial in field for case_id in trial.example_ids)
     order.sort(key=lambda case: times_shown[case.id])
 
-    # A fix for a rare failure or veto violation shows only on the affected cases, so a few of those go first.
+    # A fix for a rare failure or veto violation shows only on the affected cases, so some of those go first.
+    deciding_ids = _deciding_ids(incumbent, field)
     failures = failures_of(incumbent.evaluation, task.objective)
     if ranking.excess_violations(incumbent, incumbent.scored_ids):
-        failures = [failure for failure in failures if any(failure.vetoes.values())]
-    curable_ids = {failure.case.id for failure in failures} - incumbent.example_ids
+        curable_ids = {failure.case.id for failure in failures if any(failure.vetoes.values())} - incumbent.example_ids
+    else:
+        curable_ids = {failure.case.id for failure in failures} & deciding_ids
     first_ids = [case.id for case in order if case.id in curable_ids][:FAILURES_FIRST]
 
     # Scores on the incumbent's examples are ignored in every comparison, so those cases come last.
-    return sorted(order, key=lambda case: (case.id in incumbent.example_ids, case.id not in first_ids))
+    return sorted(
+        order,
+        key=lambda case: (case.id in incumbent.example_ids, case.id not in first_ids, case.id not in deciding_ids),
+    )
+
+
+def _deciding_ids(incumbent: Trial, field: Sequence[Trial]) -> set[str]:
+    """Returns the cases on which the field must gain: the blind ones for rewrites, and else all but the examples."""
+    fair_ids = set(incumbent.scored_ids) - incumbent.example_ids
+    return fair_ids.difference(*(trial.read_ids for trial in field if trial.insight)) or fair_ids
 
 
 @dataclass(frozen=True)
 class Race:
-    """Successive halving against the `incumbent`, on the train cases in this `order`."""
+    """Successive halving against the `incumbent`, on its cases in this `order`.
 
+    With `needs_clear_lead`, a trial wins only if it is ahead by `MIN_LEAD` standard errors.
+    """
+
+    task: Task
     scorer: Scorer
     ranking: Ranking
     incumbent: Trial
     order: Sequence[Case]
-    early_stop: EarlyStop | None = None
+    needs_clear_lead: bool = False
 
     def run(self, field: list[Trial]) -> Trial | None:
         """Races the field, and marks each trial as kept, paused or dropped.
 
         Returns the winner, which has been scored on every case, or None if no trial beats the incumbent.
         """
+        field = self._screened(field)
         cases = len(self.order)
         # Scores on the incumbent's examples do not count, so those cases are a last rung that few trials reach.
-        sizes = sorted({*rungs(cases - len(self.incumbent.example_ids)), cases})
+        fair_cases = sum(case.id not in self.incumbent.example_ids for case in self.order)
+        sizes = sorted({*rungs(fair_cases), len(_deciding_ids(self.incumbent, field)), cases} - {0})
         for size, next_size in pairwise(sizes):
-            survivors = self._run_rung(field, size, next_size - size)
+            survivors = self._run_rung(field, size)
             # Enough of the budget must be left to score one survivor on every case.
             affordable = (self.scorer.remaining() - (cases - next_size)) // (next_size - size)
             places = max(1, min(math.ceil(len(field) / 2), affordable))
@@ -111,7 +129,7 @@ class Race:
             for trial in survivors[places:]:
                 self.scorer.settle(trial, "paused", Notice("trial.why_set_aside", trial=field[0].number, cases=size))
 
-        finishers = self._run_rung(field, cases, cases_in_next=0)
+        finishers = self._run_rung(field, cases)
         if not finishers:
             return None
         winner, *others = finishers
@@ -120,7 +138,19 @@ class Race:
         self.scorer.settle(winner, "kept", self.ranking.why_it_wins(winner, self.incumbent))
         return winner
 
-    def _run_rung(self, field: list[Trial], size: int, cases_in_next: int) -> list[Trial]:
+    def _screened(self, field: list[Trial]) -> list[Trial]:
+        """Returns the field without the trials that fix none of the incumbent's failures, if it has only a few."""
+        incumbent = self.incumbent
+        failed_ids = {failure.case.id for failure in failures_of(incumbent.evaluation, self.task.objective)}
+        failed_ids &= _deciding_ids(incumbent, field)
+        come_first = failed_ids == {case.id for case in self.order[: len(failed_ids)]}
+        if not 0 < len(failed_ids) <= FAILURES_FIRST or not come_first:
+            return field
+        fixers = [trial for trial in field if self.ranking.must_fix_a_failure(trial)]
+        survivors = self._run_rung(fixers, len(failed_ids))
+        return [trial for trial in field if trial in survivors or trial not in fixers]
+
+    def _run_rung(self, field: list[Trial], size: int) -> list[Trial]:
         """Scores the field on the first `size` cases and drops the clear losers. Returns the survivors, best first."""
         cases = self.order[:size]
         self.scorer.score(field, cases)
@@ -128,8 +158,10 @@ class Race:
         survivors = []
         for trial in field:
             why = self.ranking.rejection(trial, self.incumbent, ids)
-            if not why and cases_in_next and self.early_stop:
-                why = self.early_stop(trial, self.incumbent, ids, cases_in_next)
+            if not why and self.needs_clear_lead and size == len(self.order):
+                lead = self.ranking.lead(trial, self.incumbent, ids)
+                if lead.gain < MIN_LEAD * lead.error_on_new_cases:
+                    why = Notice("trial.why_not_clearly_ahead", trial=self.incumbent.number, cases=size)
             if why:
                 self.scorer.settle(trial, "dropped", why)
             else:

@@ -30,12 +30,14 @@ class Lead:
 
     gain: float
     error_on_train: float
-    """The gain's standard error as an estimate for all train cases. It is 0 once they are all scored."""
+    """The gain's standard error as an estimate for all the rival's cases. It is 0 once they are all scored."""
     error_on_new_cases: float
     """The gain's standard error as an estimate for other cases of the same kind."""
     spread: float
     """The standard deviation of the paired differences."""
     cases: int
+    worse: int
+    """The number of cases on which the first trial does worse."""
 
 
 class Rank(NamedTuple):
@@ -75,13 +77,14 @@ class Ranking(ABC):
         fair_ids = [case_id for case_id in ids if case_id not in examples]
         paired = compare(rival.evaluation, trial.evaluation.on(fair_ids), self._task.objective)
         differences = paired.differences()
-        unseen_share = 1 - len(set(fair_ids)) / max(1, len(self._task.train) - len(examples))
+        unseen_share = 1 - len(set(fair_ids)) / max(1, len(set(rival.scored_ids) - examples))
         return Lead(
             gain=paired.gain,
-            error_on_train=standard_error(differences, unseen_share),
+            error_on_train=standard_error(differences, max(0, unseen_share)),
             error_on_new_cases=standard_error(differences),
             spread=spread(differences),
             cases=len(differences),
+            worse=sum(difference < 0 for difference in differences),
         )
 
     def excess_violations(self, trial: Trial, ids: Collection[str]) -> int:
@@ -103,12 +106,18 @@ class Ranking(ABC):
 
     def rejection(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
         """Returns why the trial cannot replace the incumbent, or None. Mid-race, only a clear loss counts."""
-        if self.excess_violations(trial, ids) > self.excess_violations(incumbent, incumbent.scored_ids):
-            worst = max(self._veto_counts(trial, ids), key=self._over_limit)
-            return Notice("trial.why_veto", veto=worst.name, violations=len(worst.violators), cases=len(ids))
+        if why := self.veto_rejection(trial, incumbent, ids):
+            return why
         if self._repairs_a_veto(trial, incumbent, ids):
             return None
         return self._rejection_by_goal(trial, incumbent, ids)
+
+    def veto_rejection(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
+        """Returns the veto for which the trial cannot replace the incumbent, or None."""
+        if self.excess_violations(trial, ids) <= self.excess_violations(incumbent, incumbent.scored_ids):
+            return None
+        worst = max(self._veto_counts(trial, ids), key=self._over_limit)
+        return Notice("trial.why_veto", veto=worst.name, violations=len(worst.violators), cases=len(ids))
 
     def why_it_wins(self, trial: Trial, incumbent: Trial) -> Notice:
         """Returns why a trial that was not rejected replaces the incumbent."""
@@ -118,8 +127,8 @@ class Ranking(ABC):
         return self._why_it_wins_by_goal(trial, incumbent, gain)
 
     @abstractmethod
-    def is_clearly_ahead(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> bool:
-        """Returns whether a trial that was not rejected is ahead by more than luck would explain."""
+    def must_fix_a_failure(self, trial: Trial) -> bool:
+        """Returns whether the trial can win only by doing better on a case that the incumbent fails."""
 
     @abstractmethod
     def is_perfect(self, trial: Trial) -> bool:
@@ -152,6 +161,8 @@ class Ranking(ABC):
 
         The trial's own examples are ignored. A fully scored trial must also have fewer excess violations in total.
         """
+        if not self._task.vetoes:
+            return False
         is_finished = len(ids) == len(rival.scored_ids)
         if is_finished and self.excess_violations(trial, ids) >= self.excess_violations(rival, ids):
             return False
@@ -176,16 +187,21 @@ class Ranking(ABC):
         return round(trial.evaluation.on(ids).cost(self._task.priced), 12)
 
 
+# A lead of this many standard errors is seldom luck.
+CLEAR_LEAD = 1.65
+# Short of that, a rewrite's gain on blind cases must be this share of its gain on the cases that its author read.
+MIN_SHARE_OF_READ_GAIN = 0.5
+
+
 class QualityRanking(Ranking):
     """The ranking for `goal: quality`. The higher objective wins, and a tie goes to the cheaper trial."""
 
     wants_shorter_prompts = False
     resumes_paused_settings = False
 
-    def is_clearly_ahead(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> bool:
-        """Returns whether the trial repairs a veto, or leads by more than one standard error."""
-        lead = self.lead(trial, incumbent, ids)
-        return self._repairs_a_veto(trial, incumbent, ids) or lead.gain > lead.error_on_new_cases
+    def must_fix_a_failure(self, trial: Trial) -> bool:
+        """Returns True for a rewrite and for a set of examples, which are made to fix failures and seldom save cost."""
+        return bool(trial.insight) or trial.proposer == "examples"
 
     def is_perfect(self, trial: Trial) -> bool:
         """Returns whether the trial has the top objective and breaks no veto."""
@@ -210,9 +226,13 @@ class QualityRanking(Ranking):
 
         A fully scored trial must also beat the baseline, and wins a tie with the incumbent only if cheaper or shorter.
         """
+        if trial.insight and (why := self._rejection_on_blind_cases(trial, incumbent, ids)):
+            return why
         lead = self.lead(trial, incumbent, ids)
         if lead.gain + lead.error_on_train < 0:
             return Notice("trial.why_behind", loss=-lead.gain, trial=incumbent.number, cases=len(ids))
+        if lead.gain <= 0 and self.must_fix_a_failure(trial):
+            return Notice("trial.why_no_better_on", trial=incumbent.number, cases=len(ids))
         if len(ids) != len(incumbent.scored_ids):
             return None
         if lead.gain == 0 and self._cost_and_length(trial, ids) >= self._cost_and_length(incumbent, ids):
@@ -220,6 +240,24 @@ class QualityRanking(Ranking):
         if self.lead(trial, self._baseline, ids).gain > 0 or self._repairs_a_veto(trial, self._baseline, ids):
             return None
         return Notice("trial.why_no_better_than_baseline")
+
+    def _rejection_on_blind_cases(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
+        """Rejects a rewrite that gains nothing on the cases that its author has not read, or seems to memorise.
+
+        With a noisy agent, memorised rules lead there half the time. Their mark is a far larger gain on the read cases.
+        """
+        read_ids = trial.read_ids | incumbent.read_ids
+        blind_ids = [case_id for case_id in ids if case_id not in read_ids]
+        if not blind_ids:
+            return None
+        blind = self.lead(trial, incumbent, blind_ids)
+        if blind.gain <= 0:
+            return Notice("trial.why_no_better_blind", trial=incumbent.number, cases=len(blind_ids))
+        read = self.lead(trial, incumbent, [case_id for case_id in ids if case_id in read_ids])
+        may_be_luck = blind.worse and blind.gain < CLEAR_LEAD * blind.error_on_new_cases
+        if may_be_luck and blind.gain < MIN_SHARE_OF_READ_GAIN * read.gain:
+            return Notice("trial.why_memorises", read=read.gain, blind=blind.gain)
+        return None
 
     def _why_it_wins_by_goal(self, trial: Trial, incumbent: Trial, gain: float) -> Notice:
         if gain > 0:
@@ -248,9 +286,9 @@ class CostRanking(Ranking):
     # A cheaper model may have only one trial, so bad luck on its first cases must not rule the model out.
     resumes_paused_settings = True
 
-    def is_clearly_ahead(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> bool:
-        """Returns True: a trial that was not rejected is cheaper than the baseline, which is no matter of luck."""
-        return True
+    def must_fix_a_failure(self, trial: Trial) -> bool:
+        """Returns False: any trial can win by being cheaper."""
+        return False
 
     def is_perfect(self, trial: Trial) -> bool:
         """Returns False: another trial could always be cheaper."""

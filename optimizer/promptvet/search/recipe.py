@@ -210,10 +210,12 @@ class Insight:
     """The comments that the proposer model (the LLM that rewrites prompts) sent along with a new instruction.
 
     `findings` is what it learned from the cases. `suspects` says, by case id, why it doubts an expected answer.
+    `read_ids` are the train cases that it could read.
     """
 
     findings: str
     suspects: Mapping[str, str]
+    read_ids: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -256,6 +258,8 @@ class Trial:
     """Why the trial was paused, dropped or kept."""
     insight: Insight | None = None
     """None unless the proposer model wrote this trial's instruction."""
+    read_ids: frozenset[str] = frozenset()
+    """The train cases that the proposer model could read when it wrote this trial or any of its ancestors."""
 
     @property
     def scored_ids(self) -> Collection[str]:

@@ -43,7 +43,7 @@ class Scorer:
 
         trial = scorer.admit("examples", proposal, parent=scorer.best)
         if trial:
-            scorer.score([trial], task.train)
+            scorer.score([trial], scorer.cases)
             scorer.settle(trial, "kept", why)
 
     `on_trial` is called with each settled trial. `on_drop` is called with the proposer's name and the reason, for each
@@ -83,6 +83,11 @@ class Scorer:
         """Every trial that was admitted, by number."""
         return list(self._trials.values())
 
+    @property
+    def cases(self) -> list[Case]:
+        """The train cases that the best trial has been scored on. A trial that replaces it must be, too."""
+        return [case for case in self._task.train if case.id in self.best.scored_ids]
+
     def find(self, recipe: Recipe) -> Trial | None:
         """Returns the trial that has the same candidate as this recipe, if there is one."""
         return self._trials.get(recipe.candidate.id)
@@ -104,6 +109,7 @@ class Scorer:
             example_ids=example_ids(self._task, recipe),
             evaluation=Evaluation(recipe.candidate),
             insight=proposal.insight,
+            read_ids=parent.read_ids | (proposal.insight.read_ids if proposal.insight else frozenset()),
         )
         self._trials[recipe.candidate.id] = trial
         return trial
@@ -125,11 +131,11 @@ class Scorer:
         return self._runner.remaining()
 
     def settle(self, trial: Trial, state: Literal["paused", "dropped", "kept"], why: str) -> None:
-        """Records a trial's new state. A `kept` trial becomes the best, and must be scored on every train case."""
+        """Records a trial's new state. A `kept` trial becomes the best, and must be scored on all of `cases`."""
         self._check_admitted([trial])
         if state == "kept":
-            if trial.evaluation.results.keys() != self._train.keys():
-                raise ValueError("Only a trial that is scored on every train case can be kept.")
+            if not self.best.evaluation.results.keys() <= trial.evaluation.results.keys():
+                raise ValueError("Only a trial that is scored on all the cases of the best so far can be kept.")
             self.best = trial
         trial.state = state
         trial.why = why
@@ -175,7 +181,7 @@ def objection(task: Task, recipe: Recipe, tried: Collection[str]) -> Notice | No
         return Notice("trial.why_repeats")
     # A user's own variant may quote cases. It is still tried, but its scores on those cases do not count.
     variants_text = "\n".join(map(task.fixed_text, task.variants.values()))
-    if pasted := _pasted_ids(task, recipe.wording) - _pasted_ids(task, variants_text):
+    if not task.may_quote_cases and (pasted := _pasted_ids(task, recipe.wording) - _pasted_ids(task, variants_text)):
         return Notice("trial.why_pastes", case=min(pasted))
     if tokens := new_control_tokens(f"{candidate.text}\n{recipe.wording}", f"{task.baseline.text}\n{variants_text}"):
         return Notice("trial.why_control_token", token=tokens[0])

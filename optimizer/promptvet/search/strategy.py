@@ -13,9 +13,11 @@ from promptvet.errors import OutOfBudget
 from promptvet.evaluation.comparison import compare
 from promptvet.evaluation.objectives import failures_of
 from promptvet.notices import Notice
-from promptvet.results import FrontPoint, Lesson, Suspect, Worth
+from promptvet.records import Evaluation
+from promptvet.results import BlindScore, FrontPoint, Lesson, Suspect, Worth
 from promptvet.search.ranking import Ranking, ranking_for
 from promptvet.search.recipe import Trial
+from promptvet.search.sampling import Opening
 from promptvet.search.scorer import Scorer
 from promptvet.search.task import Task
 
@@ -46,10 +48,18 @@ class Strategy(Protocol):
     Its choices must depend only on the task, the seed and the scores, because `--resume` runs it again from the start.
     """
 
-    def min_scorings(self, train: int, variants: int) -> int:
+    @property
+    def opening(self) -> Opening | None:
+        """The sample on which it needs the baseline scored before it starts, or None for every train case.
+
+        It may be given more. With a veto it always is: a winner must keep that on every train case.
+        """
+        ...
+
+    def min_scorings(self, cases: int, variants: int) -> int:
         """Returns the smallest useful budget, in scorings (one candidate on one case), not counting the baseline's.
 
-        `train` is the number of train cases, and `variants` the number of prompts that the user gave it to try.
+        `cases` is the number that the baseline is first scored on, and `variants` of the user's own prompts to try.
         """
         ...
 
@@ -65,6 +75,7 @@ class SearchResult:
     best: Trial
     gain: float
     """The best trial's lead over the baseline, on the train cases that are not its examples."""
+    blind: BlindScore | None
     trials: list[Trial]
     """The trials that were scored on at least one case, the baseline first."""
     out_of_budget: bool
@@ -97,6 +108,7 @@ def run_search(strategy: Strategy, task: Task, scorer: Scorer) -> SearchResult:
     return SearchResult(
         best=best,
         gain=ranking.lead(best, scorer.baseline, best.scored_ids).gain,
+        blind=_blind_score(task, best, scorer.trials),
         trials=trials,
         out_of_budget=choice.out_of_budget,
         pieces=list(choice.pieces),
@@ -107,16 +119,31 @@ def run_search(strategy: Strategy, task: Task, scorer: Scorer) -> SearchResult:
     )
 
 
+def _blind_score(task: Task, best: Trial, trials: Sequence[Trial]) -> BlindScore | None:
+    """Returns the score of the last trial, on the way to the best, that was written without reading the blind cases."""
+    baseline, trial = trials[0], best
+    while trial.read_ids:
+        blind_ids = [case_id for case_id in trial.scored_ids if case_id not in trial.read_ids | trial.example_ids]
+        paired = compare(baseline.evaluation, trial.evaluation.on(blind_ids), task.objective)
+        if paired.counted.pairs:
+            before, after = paired.values
+            return BlindScore(trial=trial.number, cases=len(paired.pairs), baseline=before, winner=after)
+        trial = trials[trial.parent or 0]
+    return None
+
+
 def pareto_front(task: Task, trials: Sequence[Trial], best: Trial, ranking: Ranking) -> list[FrontPoint]:
     """Returns the trials that break no veto (hard constraint) and that no other trial dominates, cheapest first.
 
     The best trial is always included. Only fully scored trials compete, except that a model with no such trial is
-    represented by its trial with the most scored cases.
+    represented by its trial with the most scored cases. All are measured on the baseline's cases.
     """
     eligible = [trial for trial in trials if trial is best or not ranking.excess_violations(trial, trial.scored_ids)]
-    points = [_front_point(task, trial) for trial in eligible if trial.evaluation.answered]
+    baseline = trials[0].evaluation
+    evaluations = {trial.number: trial.evaluation.on_cases_of(baseline) for trial in eligible}
+    points = [_front_point(task, number, scored) for number, scored in evaluations.items() if scored.answered]
 
-    finished = [point for point in points if point.cases == len(task.train)]
+    finished = [point for point in points if point.cases == len(baseline.results)]
     finished_models = {point.model for point in finished}
     furthest_by_model = {}
     for point in sorted(points, key=lambda point: (point.cases, point.objective)):
@@ -144,10 +171,9 @@ def dominates(point: FrontPoint, other: FrontPoint) -> bool:
     return point.objective > other.objective or _cost(point) < _cost(other) or point.trial < other.trial
 
 
-def _front_point(task: Task, trial: Trial) -> FrontPoint:
-    evaluation = trial.evaluation
+def _front_point(task: Task, number: int, evaluation: Evaluation) -> FrontPoint:
     return FrontPoint(
-        trial=trial.number,
+        trial=number,
         model=evaluation.candidate.model,
         objective=task.objective.value(list(evaluation.results.values())) or 0,
         cases=len(evaluation.results),
@@ -182,14 +208,15 @@ def _lessons(task: Task, best: Trial, trials: Sequence[Trial]) -> list[Lesson]:
 
 
 def _suspects(task: Task, best: Trial, trials: Sequence[Trial]) -> list[Suspect]:
-    """Returns the cases whose expected answer the proposer doubts, and that the best trial still fails."""
+    """Returns the cases whose expected answer the proposer doubts, unless the best trial has passed them."""
     doubts: dict[str, str] = {}
     for trial in trials:
         if trial.insight:
             doubts.update(trial.insight.suspects)
     failed = [failure.case for failure in failures_of(best.evaluation, task.objective)]
+    not_run = [case for case in task.train if case.id not in best.scored_ids]
     return [
         Suspect(id=case.id, input=case.input, expected=case.expected, why=doubts[case.id])
-        for case in failed
+        for case in failed + not_run
         if case.id in doubts
     ]

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from pathlib import PurePath
 from typing import Any
 
@@ -25,9 +26,11 @@ from promptvet.evaluation.comparison import compare
 from promptvet.evaluation.objectives import BY_SCORE, Objective
 from promptvet.records import CaseResult, Evaluation
 from promptvet.search.origins import Origin
+from promptvet.search.sampling import TrainSplit, split_train
 from promptvet.stats import ComingLook
 from promptvet_metrics import Case, Metric, Transcript
 from promptvet_metrics.conversations import text_of
+from promptvet_metrics.judged import Judged
 from promptvet_metrics.metric import Veto
 from promptvet_metrics.records import Message, as_text, labels_of
 from promptvet_metrics.tool_calls import calls_in
@@ -89,6 +92,20 @@ class Task:
     """What each part is, unless it is an ordinary prompt file."""
     has_workspace: bool = False
     """Whether the agent works on files, and is scored by tests that it never sees."""
+    group_of: Callable[[Case], str] = attrgetter("id")
+    """Returns the name of a case's group. Related cases, such as copies, share one."""
+
+    @cached_property
+    def split(self) -> TrainSplit:
+        """The train cases that the proposer model may read from the start, and the blind ones."""
+        return split_train(self.train, self.settings.seed, self.group_of)
+
+    @cached_property
+    def has_labels(self) -> bool:
+        """Whether the expected answers say all that is wanted, so that there is much to learn with no call."""
+        is_judged = any(isinstance(metric, Judged) for metric in self.shared_metrics.values())
+        acts = self.tools or self.has_workspace or self.goal_field
+        return not is_judged and not acts and all(case.expected is not None for case in self.train)
 
     @cached_property
     def parts(self) -> "PromptParts":
@@ -142,6 +159,11 @@ class Task:
         # A class label is no secret, however rare.
         labels = {passage for label in set(self.labels.values()) for passage in _quotable(label)}
         return {text: case_id for text, case_id in (rare | asked).items() if text not in labels}
+
+    @property
+    def may_quote_cases(self) -> bool:
+        """Whether an instruction may quote train cases. That is how GEPA gives examples, and its request invites it."""
+        return self.settings.strategy == "gepa" and self.settings.examples > 0 and not self.origins
 
     @property
     def max_chars(self) -> int:

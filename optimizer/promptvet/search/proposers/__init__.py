@@ -14,6 +14,7 @@ from promptvet.notices import Notice
 from promptvet.search.ranking import Ranking
 from promptvet.search.recipe import Trial
 from promptvet.search.task import PartEdit, Task
+from promptvet_metrics import Case
 
 # The lower bound of the random share in `ProposalContext.draw_max_chars`.
 MIN_SHARE_OF_SAVING = 0.3
@@ -24,7 +25,7 @@ class ProposalContext:
     """The state of the search, as a proposer sees it.
 
     `parent` is the trial to change: usually the `best` so far, but with `goal: cost` it may be a cheaper trial.
-    `trials` holds all trials, indexed by their number.
+    `trials` holds all trials, indexed by their number. The proposer model must learn nothing of the `blind_ids`.
     """
 
     task: Task
@@ -33,6 +34,12 @@ class ProposalContext:
     trials: Sequence[Trial]
     ranking: Ranking
     random: Random
+    blind_ids: frozenset[str] = frozenset()
+
+    @property
+    def readable(self) -> list[Case]:
+        """The train cases that the proposer model may read."""
+        return [case for case in self.task.train if case.id not in self.blind_ids]
 
     def draw_parts_at_fault(self, preferred: Collection[str] = ()) -> list[str]:
         """Returns a prompt part for each of the parent's failures, drawn at random by its odds of having caused it.
@@ -42,7 +49,7 @@ class ProposalContext:
         edits = list(self._single_part_edits())
         parts = []
         for failure in failures_of(self.parent.evaluation, self.task.objective):
-            if odds := self.task.parts.odds_of_fault(failure, edits):
+            if failure.case.id not in self.blind_ids and (odds := self.task.parts.odds_of_fault(failure, edits)):
                 choices = list(odds.elements())
                 parts.append(self.random.choice([part for part in choices if part in preferred] or choices))
         return parts

@@ -39,6 +39,8 @@ GAP = " […] "
 MIN_CASES = 4
 # A line of a case is not cut shorter than this.
 MIN_LINE_BYTES = 120
+# To fit all the cases into one request, the input of one that was not run is cut, but no shorter than this.
+MIN_INPUT_BYTES = 500
 # The most pairs of expected label and wrong answer that the overview lists.
 MAX_CONFUSIONS = 15
 # The most case numbers listed as fixed, or as broken, for one lost attempt.
@@ -47,8 +49,11 @@ MAX_CASES_NAMED = 30
 MIN_QUOTED_BYTES = 12
 # With less room than this, another file of the skill is only named.
 MIN_EXCERPT_BYTES = 100
+GENERAL_RULES = "- State general rules. Do not quote a case, or write a rule that fits only one."
 # The tags that structure a request or a reply, which `as_data` neutralises in users' text.
-_OWN_MARKUP = re.compile(r"<(/?\s*(?:cases?|instruction|new_instruction|edit|rule|findings|suspects)\b[^<>]*)>")
+_OWN_MARKUP = re.compile(
+    r"<(/?\s*(?:cases?|instruction|new_instruction|edit|rule|findings|what_changed|suspects)\b[^<>]*)>"
+)
 
 
 def briefing(task: Task, recipe: Recipe, part: str, room: int) -> str:
@@ -147,7 +152,7 @@ def constraints(task: Task, part: Part, max_chars: int) -> str:
     lines = [
         f"- The new instruction may have at most {max_chars} characters.",
         "- Write it in the language of the current instruction.",
-        "- State general rules. Do not quote a case, or write a rule that fits only one.",
+        *([] if task.may_quote_cases else [GENERAL_RULES]),
         "- Add no placeholder." + (" Braces are plain text here: never double one." if part.syntax is VERBATIM else ""),
         *_rules_of_its_place(part),
     ]
@@ -188,7 +193,7 @@ class _Line(NamedTuple):
 
 
 class CaseEvidence:
-    """Formats one trial's results for the proposer model, within `room` bytes per request.
+    """Formats train `cases`, with one trial's results on them, for the proposer model, in `room` bytes per request.
 
     Each case that ran without an error becomes a block, such as:
 
@@ -198,9 +203,13 @@ class CaseEvidence:
         expected: billing
         failed correct: <the metric's reason>
         </case>
+
+    A case that the trial was not run on has only its input and what is expected. If that is nothing, it is left out,
+    unless no case was run.
     """
 
-    def __init__(self, task: Task, evaluation: Evaluation, room: int) -> None:
+    def __init__(self, task: Task, cases: Sequence[Case], evaluation: Evaluation, room: int) -> None:
+        evaluation = evaluation.on(case.id for case in cases if case.id in evaluation.results)
         self._task = task
         self._room = room
         # These may say where a workspace's tests are, and so may a case's own `metrics`.
@@ -208,10 +217,15 @@ class CaseEvidence:
         self._fields_of_tests = {name for metric in commands for name in [*metric.fields(), "metrics"]}
         self._failures = failures_of(evaluation, task.objective)
         self._failed_ids = {failure.case.id for failure in self._failures}
-        self._results = sorted(
-            evaluation.answered, key=lambda result: (task.labels[result.case.id], task.numbers[result.case.id])
-        )
-        self._blocks = {result.case.id: self._block(result) for result in self._results}
+        self._results = sorted(evaluation.answered, key=lambda result: self._place(result.case))
+        blocks = {result.case.id: self._block(result) for result in self._results}
+        self._not_run = [
+            case
+            for case in cases
+            if case.id not in evaluation.results and (not blocks or any(self._expectation_lines(case, output=None)))
+        ]
+        blocks |= self._blocks_not_run(room - byte_size(*blocks.values()))
+        self._blocks = {case.id: blocks[case.id] for case in sorted(cases, key=self._place) if case.id in blocks}
 
     @property
     def fits(self) -> bool:
@@ -238,21 +252,50 @@ class CaseEvidence:
             label = self._task.labels[failure.case.id]
             if label and failure.worst.output is not None:
                 confusions[label, quote(failure.worst.output, 40)] += 1
+        if not self._results:
+            return ""
         lines = [f"{len(self._failures)} of {len(self._results)} train cases fail."]
+        if self._not_run:
+            lines.append(f"The agent was not run on the other {len(self._not_run)}. They show what is expected.")
         for (label, answer), count in confusions.most_common(MAX_CONFUSIONS):
             if count > 1:
                 lines.append(f"{count} expect {quote(label, 40)} and got {answer}.")
         return as_data("\n".join(lines))
 
     def _blocks_by_priority(self, random: Random) -> list[str]:
-        """Returns the blocks in the pattern fail, fail, pass, stratified by label, with veto violations first."""
+        """Returns the blocks in the pattern fail, fail, pass, stratified by label, with veto violations first.
+
+        The cases that were not run come last.
+        """
         vetoed_ids = {result.case.id for result in self._results if any(result.vetoes.values())}
         cases = stratified([result.case for result in self._results], lambda case: self._task.labels[case.id], random)
         cases.sort(key=lambda case: case.id not in vetoed_ids)
         failed = [case.id for case in cases if case.id in self._failed_ids]
         passed = [case.id for case in cases if case.id not in self._failed_ids]
         triples = zip_longest(failed[::2], failed[1::2], passed)
-        return [self._blocks[case_id] for triple in triples for case_id in triple if case_id]
+        ids = [case_id for triple in triples for case_id in triple if case_id]
+        ids += [case.id for case in stratified(self._not_run, lambda case: self._task.labels[case.id], random)]
+        return [self._blocks[case_id] for case_id in ids]
+
+    def _place(self, case: Case) -> tuple[str, int]:
+        return self._task.labels[case.id], self._task.numbers[case.id]
+
+    def _blocks_not_run(self, room: int) -> dict[str, str]:
+        """Returns the blocks of the cases that were not run, by id. Long inputs are cut, so that all may fit `room`."""
+        lines_by_id = {
+            case.id: [*self._given_lines(case), *_input_lines(case), *self._expectation_lines(case, output=None)]
+            for case in self._not_run
+        }
+        max_line_bytes = self._room // MIN_CASES
+        while True:
+            blocks = {}
+            for case_id, lines in lines_by_id.items():
+                texts = [clipped(line.text, max_line_bytes) if line.may_be_cut else line.text for line in lines]
+                body = clipped(as_data("\n".join(texts)), self._room // 2)
+                blocks[case_id] = f"<case {self._task.numbers[case_id]}>\n{body}\n</case>"
+            if byte_size(*blocks.values()) <= room or max_line_bytes <= MIN_INPUT_BYTES:
+                return blocks
+            max_line_bytes = max(MIN_INPUT_BYTES, max_line_bytes * 9 // 10)
 
     def _block(self, result: CaseResult) -> str:
         """Returns one case's block, shortened if it would take too much of the room.
@@ -275,21 +318,26 @@ class CaseEvidence:
         """Yields what the agent was given, what it did in its worst attempt, what was wanted, and why it failed."""
         case = result.case
         attempt = result.worst
-        for name, value in self._task.shown(case).items():
-            if not is_empty(value) and name not in self._fields_of_tests:
-                yield _Line(f"{name}: {as_text(value)}", may_be_cut=True)
-        yield from _input_lines(case, attempt)
+        yield from self._given_lines(case)
+        # A conversation's transcript repeats each turn of its input.
+        if len(attempt.steps) < 2 and not any(step.transcript.replies for step in attempt.steps):
+            yield from _input_lines(case)
         yield from _workspace_lines(attempt) if self._task.has_workspace else _reply_lines(attempt)
         if len(result.attempts) > 1:
             yield _Line(f"(the worst of {len(result.attempts)} attempts, of which {result.passes} passed)")
-        yield from self._expectation_lines(case, attempt)
+        yield from self._expectation_lines(case, attempt.output)
         for name, reason in result.reasons.items():
             veto_note = " (a veto)" if result.vetoes.get(name) else ""
             text = f"failed {name}{veto_note}: {_without_rubric_files(reason, self._task, case)}"
             # The output of tests can be as long as the diff, and neither must crowd out the other.
             yield _Line(text, may_be_cut=self._task.has_workspace)
 
-    def _expectation_lines(self, case: Case, attempt: Attempt) -> Iterator[_Line]:
+    def _given_lines(self, case: Case) -> Iterator[_Line]:
+        for name, value in self._task.shown(case).items():
+            if not is_empty(value) and name not in self._fields_of_tests:
+                yield _Line(f"{name}: {as_text(value)}", may_be_cut=True)
+
+    def _expectation_lines(self, case: Case, output: str | None) -> Iterator[_Line]:
         """Yields the fields that the metrics read, except those shown already and those that equal the output."""
         task = self._task
         read_by_metrics = [name for metric in task.shared_metrics.values() for name in metric.fields()]
@@ -301,7 +349,7 @@ class CaseEvidence:
             value = case.get(name)
             if is_empty(value) or name == "input" or name in task.shown(case):
                 continue
-            if as_text(value) != attempt.output:
+            if as_text(value) != output:
                 yield _Line(f"{name}: {as_text(value)}")
 
 
@@ -317,11 +365,7 @@ def _without_rubric_files(reason: str, task: Task, case: Case) -> str:
     return reason
 
 
-def _input_lines(case: Case, attempt: Attempt) -> Iterator[_Line]:
-    # A conversation's transcript repeats each turn of its input.
-    is_conversation = len(attempt.steps) > 1 or any(step.transcript.replies for step in attempt.steps)
-    if is_conversation:
-        return
+def _input_lines(case: Case) -> Iterator[_Line]:
     if isinstance(case.input, str):
         yield _Line(f"input: {case.input}", may_be_cut=True)
     else:
@@ -370,15 +414,17 @@ def history(context: ProposalContext, part: str, refusals: Sequence[str], room: 
             continue
         parent = context.trials[trial.parent]
         if _instruction(parent, part) == current and _instruction(trial, part) != current:
-            attempts.append(clipped(as_data(_lost_attempt(context.task, part, trial, parent)), room // 2))
+            attempts.append(clipped(as_data(_lost_attempt(context, part, trial, parent)), room // 2))
     attempts += [f"An attempt was refused untested: {as_data(why)}." for why in dict.fromkeys(refusals)]
     newest_first = _those_that_fit(reversed(attempts), room)
     return "\n\n".join(reversed(newest_first))
 
 
-def _lost_attempt(task: Task, part: str, trial: Trial, parent: Trial) -> str:
-    """Returns why a trial lost, which cases it fixed and broke, and how its instruction read."""
-    paired = compare(parent.evaluation, trial.evaluation, task.objective)
+def _lost_attempt(context: ProposalContext, part: str, trial: Trial, parent: Trial) -> str:
+    """Returns why a trial lost, what it fixed and broke, and its instruction. Blind cases are only counted."""
+    task = context.task
+    on_all = compare(parent.evaluation, trial.evaluation, task.objective)
+    paired = on_all.where(lambda pair: pair.id not in context.blind_ids)
     fixed = [str(task.numbers[case_id]) for case_id in paired.fixed]
     broken = []
     for case_id in paired.broken:
@@ -387,11 +433,15 @@ def _lost_attempt(task: Task, part: str, trial: Trial, parent: Trial) -> str:
         broken.append(f"{task.numbers[case_id]} ({answer})")
     lines = [
         f"Attempt {trial.number} lost ({trial.why}). Of the {len(trial.scored_ids)} cases that it was tried on:",
-        f"It fixed {len(fixed)}: {', '.join(fixed[:MAX_CASES_NAMED])}",
-        f"It broke {len(broken)}: {', '.join(broken[:MAX_CASES_NAMED])}",
+        f"It fixed {len(on_all.fixed)}{_listed(fixed)}",
+        f"It broke {len(on_all.broken)}{_listed(broken)}",
         _text_or_diff(_instruction(parent, part), _instruction(trial, part)),
     ]
     return "\n".join(lines)
+
+
+def _listed(cases: Sequence[str]) -> str:
+    return f": {', '.join(cases[:MAX_CASES_NAMED])}" if cases else ""
 
 
 def _text_or_diff(current: str, attempt: str) -> str:

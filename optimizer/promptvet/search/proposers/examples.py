@@ -34,23 +34,27 @@ def propose(context: ProposalContext, count: int) -> list[Proposal]:
     """Returns up to `count` children of the parent, each with a new set of examples in one part."""
     task = context.task
     recipe = context.parent.recipe
-    max_examples = min(task.settings.examples, int(len(task.train) * MAX_SHARE_OF_TRAIN))
-    part_names = task.parts.answering()
-    if not max_examples or not part_names:
-        return []
-    pool = example_pool(task, context.trials)
+    size = max_examples(task)
+    pool = example_pool(task, context.trials) if size else {}
     if not pool:
         return []
 
     proposals = []
     for _ in range(count):
-        name = context.random.choice(part_names)
-        cases = draw_examples([example.case for example in pool.values()], max_examples, context.random)
+        name = context.random.choice(task.parts.answering())
+        cases = draw_examples([example.case for example in pool.values()], size, context.random)
         part = replace(recipe.parts[name], examples=tuple(pool[case.id] for case in cases))
         child = recipe.with_part(name, part).fitted_to(context.draw_max_chars())
         if shown := len(child.parts[name].examples):
             proposals.append(Proposal(child, context.change_of_part(name, examples_change(shown))))
     return proposals
+
+
+def max_examples(task: Task) -> int:
+    """Returns the most examples that a prompt may show. It is 0 if no part takes any, or if the agent has tools."""
+    if task.tools or not task.parts.answering():
+        return 0
+    return min(task.settings.examples, int(len(task.train) * MAX_SHARE_OF_TRAIN))
 
 
 def draw_examples(cases: Sequence[Case], count: int, random: Random) -> list[Case]:
@@ -83,6 +87,7 @@ def example_pool(task: Task, trials: Sequence[Trial]) -> dict[str, Example]:
     if task.tools or (not varying_fields and _has_a_slot_for_passages(task)):
         return {}
     secrets = Secrets()
+    ever_looks_up = any(_looked_something_up(attempt) for trial in trials for attempt in trial.evaluation.attempts)
     pool = {}
     for case in task.train:
         if awaits_approval(case):
@@ -93,7 +98,8 @@ def example_pool(task: Task, trials: Sequence[Trial]) -> dict[str, Example]:
         # A conversation is no single input, and a placeholder that cannot be escaped would be filled in.
         all_text = "\n".join([case.text, answer, *given.values()])
         is_plain = isinstance(case.input, str) and not task.syntax.slots(task.syntax.escape(all_text))
-        if not answer or not is_plain or any(map(_looked_something_up, attempts)):
+        may_need_a_source = any(map(_looked_something_up, attempts)) if attempts else ever_looks_up
+        if not answer or not is_plain or may_need_a_source:
             continue
         if not new_control_tokens(all_text, task.baseline.text) and not exposed_credentials(all_text, secrets):
             pool[case.id] = Example(case, answer, given)

@@ -35,8 +35,8 @@ from promptvet_metrics.records import quote
 # The tags that models put around a whole new instruction, around their findings, and around any other commentary.
 INSTRUCTION_TAGS = ("new_instruction", "instruction", "new_prompt")
 FINDINGS_TAGS = ("findings", "reasoning", "analysis", "thinking", "thought")
-THOUGHT_TAGS = (*FINDINGS_TAGS, "suspects")
-_OWN_TAGS = (*INSTRUCTION_TAGS, "findings", "suspects", "edit", "old", "new")
+THOUGHT_TAGS = (*FINDINGS_TAGS, "what_changed", "suspects")
+_OWN_TAGS = (*INSTRUCTION_TAGS, "findings", "what_changed", "suspects", "edit", "old", "new")
 # The longest text that counts as chatter. With more text than this outside its <rule> tags, a reply is taken to be a
 # whole instruction that happens to contain such tags.
 MAX_CHATTER_CHARS = 200
@@ -84,12 +84,15 @@ def reply_text(reply: Transcript | str) -> str:
     return reply.output
 
 
-def unusable_remarks(refusals: Collection[str], replies: int) -> list[Notice]:
-    """Returns a message that counts the refused replies and gives the most common reason, or [] if there are none."""
-    if not refusals:
-        return []
-    ((why, _),) = Counter(refusals).most_common(1)
-    return [Notice("search.unusable", count=len(refusals), replies=replies, why=why)]
+def proposer_remarks(refusals: Collection[str], replies: int, has_helped: bool) -> list[Notice]:
+    """Returns messages for the user, if any of the proposer's replies were refused, and if none of them helped."""
+    remarks = []
+    if refusals:
+        ((why, _),) = Counter(refusals).most_common(1)
+        remarks.append(Notice("search.unusable", count=len(refusals), replies=replies, why=why))
+    if replies and not has_helped:
+        remarks.append(Notice("search.proposer_useless", replies=replies))
+    return remarks
 
 
 def findings_in(reply: str) -> str:
@@ -98,6 +101,11 @@ def findings_in(reply: str) -> str:
         if texts := _tagged(tag, reply):
             return texts[0]
     return ""
+
+
+def change_in(reply: str) -> str:
+    """Returns what the proposer says that it changed, or an empty text."""
+    return next(iter(_tagged("what_changed", reply)), "")
 
 
 def suspects_in(reply: str) -> dict[int, str]:

@@ -5,9 +5,6 @@ It varies the model and its parameters, among the values that the experiment lis
     search:
       models: [small, large]
       params: {temperature: [0, 0.7]}
-
-It also recombines prompts. If an earlier trial beat its parent but was not kept, the piece that it changed (a prompt
-part's base text, rules or examples) becomes one more choice in the search space.
 """
 
 import warnings
@@ -23,18 +20,12 @@ from promptvet.notices import Notice
 from promptvet.search.proposers import ProposalContext
 from promptvet.search.recipe import Proposal, Recipe, Trial, combined_change
 
-# The fields of a `Part` that can be taken from another trial, each with the message that describes doing so.
-PIECES = {
-    "base": "trial.change_setting_base",
-    "rules": "trial.change_setting_rules",
-    "examples": "trial.change_setting_examples",
-}
 # Sampling stops after this many duplicates. In a small space most draws are duplicates, and each takes milliseconds
 # during which no model call is running.
 MAX_REPEATED_DRAWS = 10
 
 Setting = tuple[str, str]
-"""One dimension of the search space, such as ("model", ""), ("params", "temperature") or ("rules", a part's name)."""
+"""One dimension of the search space, such as ("model", "") or ("params", "temperature")."""
 Choices = list[Any] | Range
 """The values that a setting can take."""
 
@@ -56,7 +47,7 @@ def propose(context: ProposalContext, count: int) -> list[Proposal]:
         for setting, value in suggestion.items():
             if value != _value_in(context.parent.recipe, setting):
                 recipe = _with_value(recipe, setting, value)
-                changes.append(_change(context, setting, value))
+                changes.append(_change(setting, value))
         if recipe.candidate.id not in tried:
             tried.add(recipe.candidate.id)
             proposals.append(Proposal(recipe, combined_change(changes)))
@@ -74,34 +65,7 @@ def _search_space(context: ProposalContext) -> dict[Setting, Choices]:
         space["params", name] = (
             choices if isinstance(choices, Range) else _distinct([parent.params.get(name), *choices])
         )
-
-    promising = list(_promising_edits(context))
-    for part in parent.parts:
-        for piece in PIECES:
-            setting = (piece, part)
-            current = _value_in(parent, setting)
-            # Two example sets cannot be combined, and the parent's own has already beaten the others.
-            if piece == "examples" and current:
-                continue
-            others = [
-                _value_in(after, setting)
-                for before, after in promising
-                if _value_in(after, setting) != _value_in(before, setting)
-            ]
-            if piece == "rules":
-                others = [tuple(_distinct([*current, *rules])) for rules in others]
-            space[setting] = _distinct([current, *others])
     return {setting: choices for setting, choices in space.items() if isinstance(choices, Range) or len(choices) > 1}
-
-
-def _promising_edits(context: ProposalContext) -> Iterator[tuple[Recipe, Recipe]]:
-    """Yields the parent's recipe and the trial's, for each trial that beat its parent but was not kept."""
-    for trial in context.trials:
-        if trial.parent is None or trial.state == "kept":
-            continue
-        parent = context.trials[trial.parent]
-        if context.ranking.lead(trial, parent, trial.scored_ids).gain > 0:
-            yield parent.recipe, trial.recipe
 
 
 def _suggestions(context: ProposalContext, space: dict[Setting, Choices]) -> Iterator[dict[Setting, Any]]:
@@ -186,30 +150,22 @@ def _distinct(values: list[Any]) -> list[Any]:
 
 def _value_in(recipe: Recipe, setting: Setting) -> Any:
     kind, name = setting
-    if kind == "model":
-        return recipe.model
-    if kind == "params":
-        return recipe.params.get(name)
-    return getattr(recipe.parts[name], kind)
+    return recipe.model if kind == "model" else recipe.params.get(name)
 
 
 def _with_value(recipe: Recipe, setting: Setting, value: Any) -> Recipe:
     kind, name = setting
     if kind == "model":
         return replace(recipe, model=value)
-    if kind == "params":
-        params = recipe.params | {name: value}
-        if value is None:
-            del params[name]
-        return replace(recipe, params=params)
-    return recipe.with_part(name, replace(recipe.parts[name], **{kind: value}))
+    params = recipe.params | {name: value}
+    if value is None:
+        del params[name]
+    return replace(recipe, params=params)
 
 
-def _change(context: ProposalContext, setting: Setting, value: Any) -> str:
+def _change(setting: Setting, value: Any) -> str:
     """Returns the description of a proposal that gives a setting this value."""
     kind, name = setting
-    if kind in PIECES:
-        return context.change_of_part(name, Notice(PIECES[kind]))
     if value is None:
         return Notice("trial.change_setting_unset", name=name or kind)
     if setting == MODEL:

@@ -15,6 +15,7 @@ from promptvet.search.scorer import Scorer
 from promptvet.search.strategies.gepa import Gepa
 from promptvet.search.strategies.miprov2 import MiproV2
 from promptvet.search.strategies.native import Native
+from promptvet.search.strategies.one_rewrite import OneRewrite
 from promptvet.search.strategy import Choice, Strategy
 from promptvet.search.task import Task
 
@@ -22,9 +23,11 @@ from promptvet.search.task import Task
 class RandomExamples:
     """Random search over sets of few-shot examples, each scored on every train case."""
 
-    def min_scorings(self, train: int, variants: int) -> int:
+    opening = None
+
+    def min_scorings(self, cases: int, variants: int) -> int:
         """Returns the cost of scoring one set of examples on every train case."""
-        return train
+        return cases
 
     def run(self, task: Task, scorer: Scorer) -> Choice:
         """Tries as many sets as the budget pays for, and returns the best."""
@@ -47,6 +50,7 @@ class RandomExamples:
 
 STRATEGIES: dict[str, Strategy] = {
     "native": Native(),
+    "one-rewrite": OneRewrite(),
     "gepa": Gepa(),
     "miprov2": MiproV2(),
     "random-examples": RandomExamples(),
@@ -64,7 +68,7 @@ def strategy_problem(settings: SearchSettings, proposer: str | None, parts: Coll
     `proposer` is the alias of the model that writes instructions, and `parts` are the names of the prompt's parts.
     """
     name = settings.strategy
-    if name not in ("gepa", "miprov2"):
+    if name not in ("one-rewrite", "gepa", "miprov2"):
         return None
     if not proposer:
         return f"{name} needs a model to write instructions. Name one in `proposer`, or use the native strategy."

@@ -1,8 +1,9 @@
 """The `gepa` strategy, which runs the GEPA optimiser from its authors' `gepa` package.
 
 GEPA has an LLM reflect on a few cases at a time to rewrite an instruction, and picks each parent from a Pareto front.
-The settings are those of `dspy.GEPA`: three cases for each reflection, merges, and a small validation set, which is
-taken from the train cases. All model calls and scoring go through a `PeerRun` (see `peer.py`).
+The settings are those of `dspy.GEPA`: three cases for each reflection, and merges. As DSPy advises, it reflects on most
+of the train cases and validates on few: the native strategy's blind ones. All model calls and scoring go through a
+`PeerRun` (see `peer.py`).
 """
 
 import logging
@@ -14,8 +15,9 @@ from typing import Any
 from promptvet.search.proposers.briefing import CaseEvidence
 from promptvet.search.proposers.replies import unwrapped
 from promptvet.search.recipe import Trial
+from promptvet.search.sampling import Opening
 from promptvet.search.scorer import Scorer
-from promptvet.search.strategies.peer import PeerRun, split_train
+from promptvet.search.strategies.peer import PeerRun
 from promptvet.search.strategy import Choice
 from promptvet.search.task import BYTES_PER_TOKEN, Task
 from promptvet_metrics import Case
@@ -34,13 +36,16 @@ _FIRST_FENCE = re.compile(r"^```(\w*)", re.M)
 class Gepa:
     """The `gepa` strategy."""
 
-    def min_scorings(self, train: int, variants: int) -> int:
+    opening = Opening(readable=0, blind=MAX_VALIDATION)
+
+    def min_scorings(self, cases: int, variants: int) -> int:
         """Returns the cost of two reflections, and of one candidate on every case."""
-        return 2 * (1 + MINIBATCH) + train
+        return 2 * (1 + MINIBATCH) + cases + MINIBATCH
 
     def run(self, task: Task, scorer: Scorer) -> Choice:
         """Runs GEPA until it is idle or the budget ends, and returns its choice."""
-        learning, validation = split_train(task, min(MAX_VALIDATION, len(task.train) // 2))
+        validation = task.split.blind[:MAX_VALIDATION] or task.split.readable[:MAX_VALIDATION]
+        learning = task.split.readable + task.split.blind[MAX_VALIDATION:]
         peer = PeerRun(task, scorer, validation, min_seen=len(validation))
         return peer.search(lambda: _GepaAdapter(peer).optimise(learning))
 
@@ -107,7 +112,7 @@ class _GepaAdapter:
         if trial.evaluation.results[case.id].error:
             # The cause is left out, since a traceback quotes the source of the agent or of a metric.
             return f"input: {case.text}\nerror: the case could not be scored"
-        evidence = CaseEvidence(task, trial.evaluation.on([case.id]), task.proposer_tokens * BYTES_PER_TOKEN // 2)
+        evidence = CaseEvidence(task, [case], trial.evaluation, task.proposer_tokens * BYTES_PER_TOKEN // 2)
         return "".join(evidence.groups(1, Random(0)))
 
     def _reflect(self, prompt: Any) -> str:

@@ -7,8 +7,9 @@ the run to the budget, which is counted in scorings (one candidate on one case).
 
 from typing import NamedTuple
 
+from promptvet.search.sampling import split_train
 from promptvet.search.scorer import Scorer
-from promptvet.search.strategies.peer import PeerRun, split_train
+from promptvet.search.strategies.peer import PeerRun
 from promptvet.search.strategy import Choice
 from promptvet.search.task import Task
 
@@ -34,9 +35,11 @@ PROPOSER_CALLS = 20
 class MiproV2:
     """The `miprov2` strategy."""
 
-    def min_scorings(self, train: int, variants: int) -> int:
+    opening = None
+
+    def min_scorings(self, cases: int, variants: int) -> int:
         """Returns the cost of drafting, and of one candidate on every case."""
-        return PROPOSER_CALLS + train
+        return PROPOSER_CALLS + cases
 
     def run(self, task: Task, scorer: Scorer) -> Choice:
         """Runs MIPROv2 with the largest preset that the budget can finish, and returns its choice."""
@@ -45,7 +48,9 @@ class MiproV2:
 
         cases = int(len(task.train) * VALIDATION_SHARE)
         preset = _largest_preset(cases, scorer.remaining() - PROPOSER_CALLS)
-        learning, validation = split_train(task, min(cases, PRESETS[preset].max_validation))
+        size = min(cases, PRESETS[preset].max_validation)
+        learning, validation = split_train(task.train, task.settings.seed, task.group_of, size)
+        validation = validation or learning
         peer = PeerRun(task, scorer, validation, min_seen=_cases_per_trial(len(validation)))
         return peer.search(lambda: optimise(peer, learning, preset))
 

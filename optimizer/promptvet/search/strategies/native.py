@@ -5,31 +5,35 @@ a parent trial: by having an LLM (the proposer model) rewrite the instruction, b
 changing settings. The children then race the incumbent by successive halving (see `race.py`).
 
 1. The prompt variants that the user supplied race against the baseline.
-2. The proposers take turns, until each has lost too often or the budget ends. A race's winner is the new incumbent.
-3. Paused trials that may still win race once more.
-4. An ablation prunes the rules and examples that add nothing to the winner.
+2. The proposer model reads two thirds of train. Its rewrites race on the other, blind third, until they stop gaining.
+3. If one gained there, the proposer model reads every case and rewrites again. Examples and settings take their turns.
+4. Paused trials that may still win race once more.
+5. An ablation prunes the rules and examples that add nothing to the winner.
 
-A proposal costs one call, while testing it costs up to one call per train case. So the proposer model is shown
-everything, is asked for few proposals, and goes first. Children build on the incumbent, so the gains of instruction and
-examples add up. `_Probation`, at the end of the file, limits what a weak proposer model can spend.
+A proposal costs one call, while testing it costs one call for each case. How much testing pays depends on the agent. A
+strong one does as it is told, so nearly all its gain comes from reading the labels, and the search ends early. One that
+is sensitive to wording gets more cases, more children and more turns.
 """
 
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle
 from random import Random
+from statistics import fmean
 
 from promptvet.errors import OutOfBudget
+from promptvet.evaluation.comparison import compare
+from promptvet.evaluation.objectives import failures_of
 from promptvet.notices import Notice
 from promptvet.search.proposers import ProposalContext, examples, settings
-from promptvet.search.proposers.replies import unusable_remarks
 from promptvet.search.proposers.rewriting import MAX_GROUPS, InstructionWriter
 from promptvet.search.race import FIRST_RUNG, Ablation, Race, case_order, race_cost
-from promptvet.search.ranking import Ranking, ranking_for
+from promptvet.search.ranking import ranking_for
 from promptvet.search.recipe import Proposal, Recipe, Trial
+from promptvet.search.sampling import Opening
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategy import Choice
 from promptvet.search.task import Task
@@ -42,24 +46,39 @@ SHORTEN = "shorten"
 EXAMPLES = "examples"
 SETTINGS = "settings"
 
-# The most children in one turn.
+# The most children in one turn, and the fewer that a strong agent gets.
 WIDTH = {REWRITE: 2, SHORTEN: 2, EXAMPLES: 16, SETTINGS: 8}
+NARROW_WIDTH = {REWRITE: 1, EXAMPLES: 2}
 # A proposer rests (is skipped) after this many turns in a row without a win. Any later win gives it one more turn.
-PATIENCE = {REWRITE: 4, SHORTEN: 2, EXAMPLES: 2, SETTINGS: 3}
+PATIENCE = {REWRITE: 2, SHORTEN: 2, EXAMPLES: 1, SETTINGS: 3}
+# Rewriting gets one more turn for each further part of the prompt, up to this many.
+MAX_TURNS_FOR_PARTS = 2
 # The most trials for a model that is still far behind the baseline. A few examples can cure a bad start.
 SCREENING_TRIALS = {REWRITE: 1, SHORTEN: 0, EXAMPLES: 3, SETTINGS: 1}
-# While the proposer model is winning, a turn of examples or settings takes at most this share of the remaining budget.
-SHARE_BESIDE_A_WINNER = 0.6
 # How many paused trials may join a race of new children.
 MAX_RESUMED = 2
+
+# A gain shows only on cases that the incumbent fails, so more blind cases are scored until there are this many. With
+# fewer than the minimum among all of them, the blind cases cannot tell learning from memorising.
+BLIND_FAILURES = 10
+MIN_BLIND_FAILURES = 3
+# The failures to find for the proposer model to read, where the expected answers do not say all that is wanted.
+FAILURES_TO_READ = 8
+# An agent is sensitive to wording if these add up to so much: the mean difference in score between two rewrites, and
+# what the incumbent loses on the cases that it was written from.
+SENSITIVE = 0.25
+# Such an agent is scored on all the cases that leave the budget enough for this many races.
+MIN_RACES = 3
 
 
 class Native:
     """The default strategy."""
 
-    def min_scorings(self, train: int, variants: int) -> int:
+    opening = Opening(readable=FIRST_RUNG, blind=2 * FIRST_RUNG)
+
+    def min_scorings(self, cases: int, variants: int) -> int:
         """Returns one round's cost: the proposer's calls, first rungs for variants and children, one full scoring."""
-        return MAX_GROUPS + (variants + 1) * min(FIRST_RUNG, train) + train
+        return MAX_GROUPS + (variants + 1) * min(FIRST_RUNG, cases) + cases
 
     def run(self, task: Task, scorer: Scorer) -> Choice:
         """Searches, and returns the pruned winner with the worth of each piece."""
@@ -75,23 +94,40 @@ class _HillClimb:
         self._random = Random(task.settings.seed)
         self._ranking = ranking_for(task, scorer.baseline)
         self._writer = InstructionWriter(task)
-        self._probation = _Probation(scorer, self._ranking, self._writer)
+        self._blind_ids: frozenset[str] = frozenset()
         self._turns_without_a_win: Counter[str] = Counter()
+        self._retired: set[str] = set()
+        """The proposers that get no further turn, whatever wins."""
+        self._remarks: list[Notice] = []
         self._out_of_budget = False
+        if not task.ask_proposer or not task.parts.open:
+            self._retired |= {REWRITE, SHORTEN}
+        if not self._ranking.wants_shorter_prompts:
+            self._retired.add(SHORTEN)
 
     def run(self) -> Choice:
-        """Runs the four steps in the module's docstring."""
+        """Runs the five steps in the module's docstring."""
+        scorer = self._scorer
+        # The model is chosen first, as what is learned for one may not suit another.
+        first, last = ([SETTINGS], []) if self._task.settings.models else ([], [SETTINGS])
         try:
-            self._race(self._admit(GIVEN, self._variants(), self._scorer.baseline))
-            self._take_turns()
+            self._race(self._admit(GIVEN, self._variants(), scorer.baseline))
+            if self._can_keep_cases_blind():
+                self._rewrite_blind([*first, REWRITE])
+            self._take_turns([*first, REWRITE, EXAMPLES, SHORTEN, *last])
             while paused := self._worth_resuming()[: self._affordable(WIDTH[SETTINGS])]:
                 self._race(paused)
         except OutOfBudget:
             self._out_of_budget = True
-        ablation = Ablation(self._scorer.best, self._scorer, self._ranking, self._case_order(field=[]))
-        with suppress(OutOfBudget):
-            ablation.run()
-        return Choice(ablation.best, self._out_of_budget, ablation.worths(), self._remarks_on_the_proposer())
+
+        has_helped = any(trial.insight and trial.state == "kept" for trial in scorer.trials)
+        ablation = Ablation(scorer.best, scorer, self._ranking, self._case_order(field=[]))
+        # On a sample, a rule for a rare kind of case would look needless.
+        if len(scorer.cases) == len(self._task.train):
+            with suppress(OutOfBudget):
+                ablation.run()
+        remarks = self._writer.remarks(has_helped) + ([] if has_helped else self._remarks)
+        return Choice(ablation.best, self._out_of_budget, ablation.worths(), remarks)
 
     def _variants(self) -> list[Proposal]:
         proposals = []
@@ -100,73 +136,167 @@ class _HillClimb:
             proposals.append(Proposal(Recipe.of(candidate, self._task.syntax, self._task.origins), change=name))
         return proposals
 
-    def _take_turns(self) -> None:
+    def _can_keep_cases_blind(self) -> bool:
+        """Returns whether there are failures both to learn from and to be judged on, and scores cases to find them."""
+        if REWRITE in self._retired or self._task.settings.goal == "cost":
+            return False
+        readable, blind = self._task.split
+        return self._find_failures(blind, BLIND_FAILURES) >= MIN_BLIND_FAILURES and self._find_failures(readable, 1) > 0
+
+    def _rewrite_blind(self, proposers: Sequence[str]) -> None:
+        """Has the proposers take turns while the blind cases are hidden, and decides whether more rewrites follow."""
+        scorer = self._scorer
+        self._blind_ids = frozenset(case.id for case in self._task.split.blind)
+        self._take_turns(proposers)
+        self._blind_ids = frozenset()
+        self._turns_without_a_win[REWRITE] = 0
+
+        if scorer.best.read_ids:
+            self._find_failures(self._task.split.blind, 1)
+        # A broken veto must be repaired even by a proposer model that has gained nothing so far.
+        elif not self._ranking.excess_violations(scorer.best, scorer.best.scored_ids):
+            self._retired.add(REWRITE)
+            if self._rewrites():
+                cases = sum(case.id in scorer.best.scored_ids for case in self._task.split.blind)
+                self._remarks.append(Notice("search.no_gain_blind", cases=cases))
+
+    def _take_turns(self, proposers: Sequence[str]) -> None:
         """Races each proposer's children in turn, until all proposers rest or the incumbent is perfect.
 
         Raises OutOfBudget if the budget ends first.
         """
-        proposers = self._turn_order()
         for proposer in cycle(proposers):
             if self._ranking.is_perfect(self._scorer.best) or all(map(self._is_resting, proposers)):
                 return
             if not self._affordable(1):
                 raise OutOfBudget("no candidate could be scored on every case")
+            if self._blind_ids and self._must_save_for_later_steps():
+                return
             if self._is_resting(proposer):
                 continue
             children = self._children(proposer)
-            winner = self._race(children + self._resumed_beside(children))
+            winner = self._race(children + self._resumed_beside(children), proposer)
             if winner in children:
                 self._turns_without_a_win[proposer] = 0
             else:
                 self._turns_without_a_win[proposer] += 1
+            has_read_everything = not self._blind_ids and any(self._is_blind_win(trial) for trial in self._rewrites())
+            if proposer == REWRITE and has_read_everything and not self._running_pays():
+                # Further wins would be on cases that it has read, which for a strong agent is memorising.
+                self._retired.add(REWRITE)
 
-    def _turn_order(self) -> list[str]:
-        """Returns the proposers of one cycle. Rewriting gets two turns in each."""
-        can_write = self._task.ask_proposer and self._task.parts.open
-        proposers = [REWRITE, REWRITE, EXAMPLES] if can_write else [EXAMPLES]
-        if can_write and self._ranking.wants_shorter_prompts:
-            proposers.append(SHORTEN)
-        if self._task.settings.models:
-            # The model is chosen first, as what is learned for one may not suit another.
-            return [SETTINGS, *proposers]
-        return [*proposers, SETTINGS]
+    def _must_save_for_later_steps(self) -> bool:
+        """Returns whether one more blind turn would take the calls of the last rewrite, or of a race of examples."""
+        races = 3 if examples.max_examples(self._task) else 2
+        turn = WIDTH[REWRITE] + race_cost(WIDTH[REWRITE], len(self._scorer.cases))
+        return bool(self._scorer.best.read_ids) and self._scorer.remaining() < races * turn
 
     def _is_resting(self, proposer: str) -> bool:
-        """Returns whether the proposer is skipped: it has lost too often, or has used up its probation's allowance."""
-        if self._turns_without_a_win[proposer] >= PATIENCE[proposer]:
+        return proposer in self._retired or self._turns_without_a_win[proposer] >= self._patience(proposer)
+
+    def _patience(self, proposer: str) -> int:
+        if proposer != REWRITE:
+            return PATIENCE[proposer]
+        if self._scorer.best.read_ids and not self._running_pays():
+            return 1
+        return PATIENCE[REWRITE] + min(len(self._task.parts.open) - 1, MAX_TURNS_FOR_PARTS)
+
+    # What the search knows of the agent.
+
+    def _rewrites(self) -> list[Trial]:
+        return [trial for trial in self._scorer.trials if trial.insight and trial.scored_ids]
+
+    def _is_blind_win(self, trial: Trial) -> bool:
+        return trial.state == "kept" and len(trial.read_ids) < len(self._task.train)
+
+    def _is_sensitive(self) -> bool:
+        """Returns whether the agent's score depends on how it is asked, which is assumed until a rewrite is scored."""
+        rewrites = self._rewrites()
+        if not rewrites or self._task.settings.goal == "cost":
             return True
-        return proposer in (REWRITE, SHORTEN) and not self._probation.allowed_instructions(1)
+        first, second = rewrites[0], rewrites[:2][-1]
+        differences = compare(first.evaluation, second.evaluation, self._task.objective).differences()
+        best = self._scorer.best
+        losses = [1 - result.score for result in best.evaluation.answered if result.case.id in best.read_ids]
+        return fmean(map(abs, differences or [0])) + fmean(losses or [0]) >= SENSITIVE
+
+    def _running_pays(self) -> bool:
+        """Returns whether the agent's answers have more to teach the proposer model than the expected ones do."""
+        task, best = self._task, self._scorer.best
+        breaks_a_veto = self._ranking.excess_violations(best, best.scored_ids)
+        return not task.has_labels or len(task.parts.open) > 1 or bool(breaks_a_veto) or self._is_sensitive()
+
+    def _is_narrow(self, proposer: str) -> bool:
+        """Returns whether a proposer gets only `NARROW_WIDTH` children, as more would probably score alike."""
+        if proposer == EXAMPLES:
+            return not self._is_sensitive() and not self._scorer.best.example_ids
+        return proposer == REWRITE and not self._running_pays()
+
+    # Scoring the incumbent on more cases.
+
+    def _find_failures(self, cases: Sequence[Case], wanted: int) -> int:
+        """Scores the incumbent on more of these cases until it fails `wanted` of them. Returns how many it fails."""
+        ids = {case.id for case in cases}
+        while True:
+            best = self._scorer.best
+            found = sum(failure.case.id in ids for failure in failures_of(best.evaluation, self._task.objective))
+            # Each further case is also one more for a challenger, which must stay affordable.
+            spare = self._scorer.remaining() - len(best.scored_ids) - FIRST_RUNG - WIDTH[REWRITE]
+            if found >= wanted or not self._score_more(cases, min(FIRST_RUNG, spare // 2)):
+                return found
+
+    def _score_more(self, cases: Sequence[Case], count: int) -> bool:
+        """Scores the incumbent on up to `count` more of these cases. Returns whether there were any."""
+        best = self._scorer.best
+        more = [case for case in cases if case.id not in best.scored_ids][: max(0, count)]
+        if more:
+            self._scorer.score([best], more)
+        return bool(more)
+
+    def _gather_evidence(self, proposer: str) -> None:
+        """Scores the incumbent on as many more cases as are worth it, before a proposer's turn."""
+        readable, blind = self._task.split
+        is_first_request = proposer == REWRITE and not self._rewrites()
+        if self._is_sensitive() and not is_first_request:
+            mixed = Random(self._task.settings.seed).sample(readable + blind, len(self._task.train))
+            self._score_more(mixed, self._scorer.remaining() // MIN_RACES - len(self._scorer.cases))
+        if proposer == REWRITE and not self._task.has_labels:
+            self._find_failures(readable if self._blind_ids else readable + blind, FAILURES_TO_READ)
+        elif is_first_request and not self._blind_ids:
+            self._find_failures(readable + blind, 1)
+
+    # Making children.
 
     def _children(self, proposer: str) -> list[Trial]:
         """Returns the new trials of one proposer's turn."""
+        if proposer == REWRITE or (proposer == EXAMPLES and examples.max_examples(self._task)):
+            self._gather_evidence(proposer)
         parent = self._parent(proposer)
         if not parent:
             return []
+        width = NARROW_WIDTH[proposer] if self._is_narrow(proposer) else WIDTH[proposer]
         if proposer in (REWRITE, SHORTEN):
-            return self._written_children(proposer, parent)
+            return self._written_children(proposer, parent, width)
 
-        is_writer_winning = self._probation.is_over and not self._is_resting(REWRITE)
-        count = self._affordable(WIDTH[proposer], SHARE_BESIDE_A_WINNER if is_writer_winning else 1)
         propose = examples.propose if proposer == EXAMPLES else settings.propose
         children = []
-        for proposal in propose(self._context(parent), count):
+        for proposal in propose(self._context(parent), self._affordable(width)):
             # The limit is checked for each child, since every admitted child uses up one of its model's trials.
             if not proposal.recipe or self._trials_left(proposer, proposal.recipe.model):
                 children += self._admit(proposer, [proposal], parent)
         return children
 
-    def _written_children(self, proposer: str, parent: Trial) -> list[Trial]:
-        """Has the proposer model write as many instructions as the budget and its probation allow, and admits them."""
-        wanted = min(WIDTH[proposer], self._trials_left(proposer, parent.recipe.model))
-        count = self._probation.allowed_instructions(self._affordable(wanted))
-        spare_calls = self._scorer.remaining() - race_cost(count, len(self._task.train)) - count
+    def _written_children(self, proposer: str, parent: Trial, width: int) -> list[Trial]:
+        """Has the proposer model write as many instructions as the budget allows, and admits them."""
+        count = self._affordable(min(width, self._trials_left(proposer, parent.recipe.model)))
+        spare_calls = self._scorer.remaining() - race_cost(count, len(self._scorer.cases)) - count
         contexts = [self._context(parent) for _ in range(count)]
         try:
             proposals = self._writer.propose(contexts, shorten=proposer == SHORTEN, spare_calls=spare_calls)
         except OutOfBudget:
             # A cap in USD may refuse one long request and still pay for scoring, so only this proposer stops.
             self._out_of_budget = True
-            self._turns_without_a_win[proposer] = PATIENCE[proposer]
+            self._retired.add(proposer)
             return []
         return self._admit(proposer, proposals, parent)
 
@@ -188,37 +318,41 @@ class _HillClimb:
 
     def _context(self, parent: Trial) -> ProposalContext:
         random = Random(self._random.getrandbits(64))
-        return ProposalContext(self._task, self._scorer.best, parent, self._scorer.trials, self._ranking, random)
+        scorer = self._scorer
+        return ProposalContext(self._task, scorer.best, parent, scorer.trials, self._ranking, random, self._blind_ids)
 
     def _admit(self, proposer: str, proposals: Iterable[Proposal], parent: Trial) -> list[Trial]:
         trials = [self._scorer.admit(proposer, proposal, parent) for proposal in proposals]
         return [trial for trial in trials if trial]
 
-    def _race(self, field: list[Trial]) -> Trial | None:
+    # Racing them.
+
+    def _race(self, field: list[Trial], proposer: str = GIVEN) -> Trial | None:
         """Races these trials against the incumbent. Returns the one that replaces it, if any does."""
         if not field:
             return None
         incumbent = self._scorer.best
         for trial in field:
             trial.state = "racing"
-        race = Race(self._scorer, self._ranking, incumbent, self._case_order(field), self._probation.early_stop)
+        # Examples multiply the cost of every later call, and a strong agent's narrow lead with them is probably luck.
+        needs_clear_lead = proposer == EXAMPLES and self._is_narrow(EXAMPLES)
+        race = Race(self._task, self._scorer, self._ranking, incumbent, self._case_order(field), needs_clear_lead)
         winner = race.run(field)
         if winner:
-            self._probation.note_win(winner, incumbent)
             # There is a new incumbent to build on, so every resting proposer gets one more turn.
-            for proposer, turns in self._turns_without_a_win.items():
-                self._turns_without_a_win[proposer] = min(turns, PATIENCE[proposer] - 1)
+            for name, turns in self._turns_without_a_win.items():
+                self._turns_without_a_win[name] = min(turns, self._patience(name) - 1)
         return winner
 
     def _case_order(self, field: list[Trial]) -> list[Case]:
         return case_order(self._task, self._scorer.best, field, self._ranking, self._random)
 
-    def _affordable(self, wanted: int, share: float = 1) -> int:
-        """Returns how many of `wanted` trials a race can afford, with this share of the remaining budget."""
-        cases = len(self._task.train)
+    def _affordable(self, wanted: int) -> int:
+        """Returns how many of `wanted` trials a race can afford."""
+        cases = len(self._scorer.cases)
         # The proposer model's next requests are paid from the same budget.
         remaining = self._scorer.remaining() - WIDTH[REWRITE]
-        full_race_sizes = [size for size in range(wanted + 1) if race_cost(size, cases) <= share * remaining]
+        full_race_sizes = [size for size in range(wanted + 1) if race_cost(size, cases) <= remaining]
         # Failing that, up to two trials get a first rung, so long as one can go on to be scored on every case.
         short_race_size = min(wanted, 2, (remaining - cases) // min(FIRST_RUNG, cases) + 1)
         return max([0, short_race_size, *full_race_sizes])
@@ -246,71 +380,3 @@ class _HillClimb:
             if trial.proposer in always_resumed or rank.beats(ranking.rank(incumbent, incumbent, trial.scored_ids)):
                 ranks[trial] = rank
         return sorted(ranks, key=lambda trial: ranks[trial])
-
-    def _remarks_on_the_proposer(self) -> list[Notice]:
-        """Returns messages for the user, if the proposer model gave unusable replies or stopped without a win."""
-        replies = self._writer.replies
-        remarks = unusable_remarks(self._writer.refusals, replies)
-        has_won = any(trial.insight and trial.state == "kept" for trial in self._scorer.trials)
-        if replies and not has_won and (self._is_resting(REWRITE) or self._is_resting(SHORTEN)):
-            remarks.append(Notice("search.proposer_dropped", replies=replies, calls=self._probation.spent))
-        return remarks
-
-
-# The share of the budget that the proposer model gets until it has clearly won.
-PROBATION_SHARE = 0.1
-# On a hard task a strong proposer model may need several turns, and a tenth of a small budget pays for only one. So a
-# model that shows promise gets five turns' worth of calls, up to a share of the budget.
-SECOND_CHANCE_CALLS = 170
-SECOND_CHANCE_SHARE = 0.3
-# The cost of trying one instruction: the request, a second request to correct a bad reply, and a race's first rung.
-CALLS_PER_INSTRUCTION = 2 + FIRST_RUNG
-
-
-class _Probation:
-    """Limits the proposer model to a small share of the budget, until one of its instructions has clearly won.
-
-    A trial has an `insight` only if the proposer model wrote it, which is how this class recognises those trials.
-    """
-
-    def __init__(self, scorer: Scorer, ranking: Ranking, writer: InstructionWriter) -> None:
-        self._scorer = scorer
-        self._ranking = ranking
-        self._writer = writer
-        self._budget = scorer.remaining() + len(scorer.baseline.scored_ids)
-        self._allowance = PROBATION_SHARE * self._budget
-        self.is_over = False
-
-    @property
-    def spent(self) -> int:
-        """The calls to the proposer model, and the cases scored for its instructions."""
-        return self._writer.calls + sum(len(trial.scored_ids) for trial in self._scorer.trials if trial.insight)
-
-    def allowed_instructions(self, wanted: int) -> int:
-        """Returns how many of the `wanted` instructions the model may write now. Its first turn is never limited."""
-        if self.is_over or not self._writer.calls:
-            return wanted
-        return max(0, min(wanted, int(self._allowance - self.spent) // CALLS_PER_INSTRUCTION))
-
-    def early_stop(self, trial: Trial, incumbent: Trial, ids: Collection[str], more_cases: int) -> Notice | None:
-        """Returns why a trial that the proposer model wrote should not be scored on `more_cases`, or None to go on.
-
-        This is the race's `EarlyStop`. It also raises the allowance if the trial shows promise on `ids`.
-        """
-        if self.is_over or not trial.insight or self._ranking.is_clearly_ahead(trial, incumbent, ids):
-            return None
-        lead = self._ranking.lead(trial, incumbent, ids)
-        # The model shows promise if it reported findings, and its instruction changes some scores with no net loss.
-        if trial.insight.findings and lead.spread > 0 and lead.gain >= 0:
-            second_chance = min(SECOND_CHANCE_CALLS, SECOND_CHANCE_SHARE * self._budget)
-            self._allowance = max(self._allowance, second_chance)
-        if lead.gain <= 0:
-            return Notice("trial.why_no_better_on", trial=incumbent.number, cases=len(ids))
-        if self.spent + more_cases > self._allowance:
-            return Notice("trial.why_not_clearly_ahead", trial=incumbent.number, cases=len(ids))
-        return None
-
-    def note_win(self, winner: Trial, incumbent: Trial) -> None:
-        """Ends the probation if the proposer model wrote the winner, and the winner is clearly ahead."""
-        if winner.insight and self._ranking.is_clearly_ahead(winner, incumbent, winner.scored_ids):
-            self.is_over = True

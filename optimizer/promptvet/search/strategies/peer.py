@@ -7,7 +7,6 @@ instructions. The peer's validation cases are a subset of the train cases, and n
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from random import Random
 from statistics import fmean
 
 from promptvet.errors import OutOfBudget
@@ -15,32 +14,22 @@ from promptvet.evaluation.comparison import compare
 from promptvet.evaluation.objectives import failures_of
 from promptvet.notices import Notice
 from promptvet.records import CaseResult, Evaluation
-from promptvet.search.origins import KINDS
-from promptvet.search.proposers.briefing import constraints, other_files
+from promptvet.search.proposers.briefing import briefing, constraints
 from promptvet.search.proposers.replies import (
     UnusableReply,
     apply_reply,
     language_objection,
+    proposer_remarks,
     reply_text,
-    unusable_remarks,
 )
+from promptvet.search.proposers.rewriting import change_of_text
 from promptvet.search.ranking import ranking_for
 from promptvet.search.recipe import Example, Part, Proposal, Trial, combined_change, examples_change
 from promptvet.search.scorer import Scorer, objection
 from promptvet.search.strategy import Choice
 from promptvet.search.task import BYTES_PER_TOKEN, Task
-from promptvet.stats import stratified
 from promptvet_metrics import Case
-from promptvet_metrics.records import Message, as_text, quote
-
-
-def split_train(task: Task, validation_size: int) -> tuple[list[Case], list[Case]]:
-    """Splits the train cases into a learning set and a validation set, stratified by label.
-
-    A set that would be empty gets all the cases instead.
-    """
-    order = stratified(task.train, lambda case: task.labels[case.id], Random(task.settings.seed))
-    return order[validation_size:] or order, order[:validation_size] or order
+from promptvet_metrics.records import Message, as_text
 
 
 class PeerRun:
@@ -68,7 +57,7 @@ class PeerRun:
     def search(self, optimise: Callable[[], object]) -> Choice:
         """Calls `optimise` to run the peer, and returns the finalist.
 
-        The peer is stopped early when only enough budget is left to score its choice on every train case.
+        The peer is stopped early when only enough budget is left to score its choice on all the baseline's cases.
         """
         out_of_budget = False
         try:
@@ -79,24 +68,17 @@ class PeerRun:
                 raise halt.error from None
             out_of_budget = True
         self._keep_the_best()
-        remarks = unusable_remarks(self._refusals.values(), self._replies)
+        has_helped = self.scorer.best.recipe.wording != self.scorer.baseline.recipe.wording
+        remarks = proposer_remarks(self._refusals.values(), self._replies, has_helped)
         return Choice(self.scorer.best, out_of_budget, remarks=remarks)
 
     def requirements(self, name: str) -> str:
-        """Returns the text to add to the peer's request to rewrite a part: the guards' rules and the guidance."""
+        """Returns the text to add to the peer's request to rewrite a part: our briefing and the guards' rules."""
         task = self.task
         part = self.open_parts[name]
         other_chars = len(task.baseline.text) - len(part.instruction)
-        lines = [constraints(task, part, task.max_chars - other_chars)]
-        if part.origin:
-            lines.append(f"- The instruction is {KINDS[part.origin.kind]}. Its place is {part.origin.place}.")
-        elif len(task.parts.all) > 1:
-            kind = "the description of the tool" if name in task.tool_parts else "one of several prompt parts, named"
-            lines.append(f'- The instruction is {kind} "{name}".')
-        if task.settings.guidance:
-            lines.append(f"- Follow this guidance from the prompt's owner: {task.settings.guidance}")
-        lines += other_files(self.scorer.baseline.recipe, name, task.proposer_tokens * BYTES_PER_TOKEN // 4)
-        return "\n".join(lines)
+        agent = briefing(task, self.scorer.baseline.recipe, name, task.proposer_tokens * BYTES_PER_TOKEN // 4)
+        return f"{agent}\n\n{constraints(task, part, task.max_chars - other_chars)}"
 
     def ask(self, messages: list[Message]) -> str:
         """Returns the proposer model's reply. It is empty if the call failed or was cut short."""
@@ -124,7 +106,7 @@ class PeerRun:
             # With many files or strings, one that is refused stays as it was, and the others are still tried.
             part = part or recipe.parts[name]
             if part != recipe.parts[name]:
-                changes.append(quote(part.instruction_with_rules))
+                changes.append(change_of_text(recipe.parts[name].instruction, part.instruction_with_rules))
             recipe = recipe.with_part(name, replace(part, examples=tuple(examples.get(name, ()))))
         recipe = recipe.fitted_to(self.task.max_chars)
         if count := sum(len(part.examples) for part in recipe.parts.values()):
@@ -136,7 +118,8 @@ class PeerRun:
         lacking = {case.id: case for case in cases if case.id not in trial.scored_ids}
         if lacking:
             try:
-                self._check_budget(len(lacking))
+                # The finalist must later be scored on each case that the baseline is.
+                self._check_budget(len(lacking) * (2 if trial is self.scorer.baseline else 1))
                 self.scorer.score([trial], list(lacking.values()))
                 # Settling writes the trial to the journal: after its first batch, and after a full validation.
                 if trial.state == "racing" or list(cases) == list(self.validation):
@@ -146,8 +129,8 @@ class PeerRun:
         return [self._score(self._fair_result(trial, case)) for case in cases]
 
     def _fair_result(self, trial: Trial, case: Case) -> CaseResult:
-        """Returns the trial's result on a case, or the baseline's if the trial's prompt shows that case."""
-        scored = self.scorer.baseline if case.id in trial.example_ids else trial
+        """Returns the trial's result on a case, or the baseline's if it is a validation case that the prompt shows."""
+        scored = self.scorer.baseline if case.id in trial.example_ids and case in self.validation else trial
         return scored.evaluation.results[case.id]
 
     def _score(self, result: CaseResult) -> float:
@@ -158,9 +141,9 @@ class PeerRun:
         return objective.point(result) if objective.counts(result.case) else result.score
 
     def _check_budget(self, scorings: int) -> None:
-        """Raises OutOfBudget unless these scorings leave enough to score a finalist on the rest of the train cases."""
-        if scorings + len(self.task.train) - self._min_seen > self.scorer.remaining():
-            raise OutOfBudget("the rest is needed to score the finalist on every train case")
+        """Raises OutOfBudget unless these scorings leave enough to score a finalist on the baseline's cases."""
+        if scorings + len(self.scorer.baseline.scored_ids) - self._min_seen > self.scorer.remaining():
+            raise OutOfBudget("the rest is needed to score the finalist")
 
     def _rewritten(self, name: str, text: str) -> Part | None:
         """Returns the part with the peer's instruction, or None if that is refused."""
@@ -192,18 +175,19 @@ class PeerRun:
         return self.scorer.admit(self.task.settings.strategy, proposal, self.scorer.baseline)
 
     def _keep_the_best(self) -> None:
-        """Scores the peer's candidates on all train cases, best first, and keeps the first that the ranking accepts.
+        """Scores the peer's candidates on the baseline's cases, best first, and keeps the first that is accepted.
 
-        A candidate is rejected if the full train set shows a broken veto, or no gain over the baseline.
+        A candidate is rejected if those cases show a broken veto, or no gain over the baseline.
         """
         scorer = self.scorer
-        train = self.task.train
+        cases = scorer.cases
+        ids = [case.id for case in cases]
         ranking = ranking_for(self.task, scorer.baseline)
         for trial in self._choices():
-            if len(train) - len(trial.scored_ids) > scorer.remaining():
+            if len(set(ids).difference(trial.scored_ids)) > scorer.remaining():
                 continue
-            scorer.score([trial], train)
-            if why_not := ranking.rejection(trial, scorer.baseline, trial.scored_ids):
+            scorer.score([trial], cases)
+            if why_not := ranking.rejection(trial, scorer.baseline, ids):
                 scorer.settle(trial, "dropped", why_not)
             else:
                 scorer.settle(trial, "kept", ranking.why_it_wins(trial, scorer.baseline))
