@@ -14,7 +14,7 @@ BENCHMARKS = {
     "small-sets": "how often 50 cases confirm a noisy agent's gain, by the number of attempts",
     "persistent-user": "how often a user who keeps trying gets a false `confirmed`",
     "racing": "racing against scoring everything",
-    "comparison": "the search against other strategies, and its ablations",
+    "comparison": "the search against other strategies",
     "hosted": "the task of DSPy's GEPA tutorial, on hosted models",
     "drafts": "optimising on drafted cases against real ones",
     "customer": "three conversations with a simulated customer",

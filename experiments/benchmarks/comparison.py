@@ -21,22 +21,20 @@ from experiments.benchmarks.harness.files import (
     add_recording_options,
     read_jsonl,
 )
-from experiments.benchmarks.harness.patches import ABLATIONS, WHOLE
-from experiments.benchmarks.harness.search_runs import SearchRun, search_and_test
+from experiments.benchmarks.harness.search_runs import VARIANTS, SearchRun, search_and_test
 from experiments.benchmarks.harness.simulation import STRATEGY_NAMES
-from experiments.benchmarks.tasks import FRONTIER_PROPOSER_TASKS, SMALL_PROPOSER_TASKS, TASKS, draw
+from experiments.benchmarks.tasks import FRONTIER_PROPOSER_TASKS, SMALL_PROPOSER_TASKS, STRONG_AGENT_TASKS, TASKS, draw
 
-PLOTS = {"comparison.png": FRONTIER_PROPOSER_TASKS, "small-proposer.png": SMALL_PROPOSER_TASKS}
+PLOTS = {"comparison.png": STRONG_AGENT_TASKS | FRONTIER_PROPOSER_TASKS, "small-proposer.png": SMALL_PROPOSER_TASKS}
 
 
 def add_arguments(parser):
     """Adds the benchmark's options."""
     add_data_argument(parser)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[])
-    parser.add_argument("--methods", nargs="+", choices=STRATEGY_NAMES, default=["native", "gepa"])
+    parser.add_argument("--methods", nargs="+", choices=[*STRATEGY_NAMES, *VARIANTS], default=["native", "gepa"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--calls", type=int, nargs="+", default=[150, 600])
-    parser.add_argument("--ablations", nargs="+", choices=ABLATIONS, default=[""], help="for the method native")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--results", type=absolute_path, default=PUBLISHED / "comparison.jsonl")
     add_recording_options(parser)
@@ -45,13 +43,11 @@ def add_arguments(parser):
 
 def run(options):
     """Finishes the chosen runs, and reports all that have a result. Raises BenchmarkError if any run failed."""
-    if any(options.ablations) and options.methods != ["native"]:
-        raise BenchmarkError("--ablations needs --methods native.")
     options.work.mkdir(parents=True, exist_ok=True)
     if options.replay and not options.tasks:
         runs = list(_results(options))
     else:
-        choices = product(options.tasks, options.methods, options.seeds, options.calls, options.ablations)
+        choices = product(options.tasks, options.methods, options.seeds, options.calls)
         runs = [SearchRun(*choice) for choice in choices]
     with ThreadPool(options.jobs) as threads:
         finished = threads.map(lambda search: _finish(search, options), runs, chunksize=1)
@@ -93,12 +89,9 @@ def _save_or_check(search, row, options):
 
 def _report(rows, work):
     for plot, tasks in PLOTS.items():
-        shown = [row for task in tasks for row in rows if row["task"] == task and not row["ablation"]]
+        shown = [row for task in tasks for row in rows if row["task"] == task]
         if shown:
             report.print_scores(shown)
             report.print_differences(shown, "native")
             report.plot(shown, work / plot)
             print(work / plot, end="\n\n")
-    if ablated := [row for row in rows if row["ablation"]]:
-        report.print_scores(ablated)
-        report.print_differences(ablated, f"native {WHOLE}")

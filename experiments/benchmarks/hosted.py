@@ -1,10 +1,8 @@
 """The task of DSPy's GEPA tutorial, on hosted models. It needs OPENAI_API_KEY, and resumes if it is run again."""
 
-from random import Random
-
 from experiments.benchmarks.harness.commands import optimize_or_resume, print_gains
-from experiments.benchmarks.harness.files import add_data_argument, add_work_option, read_jsonl
-from experiments.benchmarks.tasks import Split, write_experiment
+from experiments.benchmarks.harness.files import add_data_argument, add_work_option
+from experiments.benchmarks.tasks import facility, write_experiment
 
 # GPT-4.1-nano's scores, with GPT-5 proposing.
 TUTORIAL_BEFORE = 0.754
@@ -26,7 +24,7 @@ def add_arguments(parser):
 
 def run(options):
     """Prints the gain beside the tutorial's."""
-    cases = _tutorial_split(options.data)
+    cases = facility(options.data, seed=0, train_cases=TRAIN_CASES)
     name = f"facility-{options.model}-{options.proposer}-{options.strategy}-{options.calls}"
     folder = options.work / name.replace("/", "-")
     write_experiment(
@@ -40,13 +38,3 @@ def run(options):
     )
     print_gains({0: optimize_or_resume(folder, seed=0)})
     print(f"DSPy's tutorial reports {TUTORIAL_BEFORE:.3f} before and {TUTORIAL_AFTER:.3f} after.")
-
-
-def _tutorial_split(data):
-    cases = []
-    for row in read_jsonl(data / "facility" / "cases.jsonl"):
-        flags = row["answer"]["categories"]
-        expected = row["answer"] | {"categories": [name for name, applies in flags.items() if applies]}
-        cases.append({"id": row["id"], "input": row["text"], "expected": expected, "known_categories": list(flags)})
-    Random(0).shuffle(cases)
-    return Split(cases[:TRAIN_CASES], cases[TRAIN_CASES:])

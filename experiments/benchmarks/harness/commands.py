@@ -23,9 +23,9 @@ class Finished:
     cpu_seconds: float
 
 
-def promptvet_without_mlflow(ablation=""):
-    """Returns what follows `python` to start promptvet without MLflow, and without the ablated part of its search."""
-    return "-m", "experiments.benchmarks.harness.patches", ablation
+def promptvet_without_mlflow():
+    """Returns what follows `python` to start promptvet without MLflow."""
+    return "-m", "experiments.benchmarks.harness.patches"
 
 
 def environment():

@@ -20,7 +20,7 @@ MARKERS = "osD^v"
 
 
 class Entry(NamedTuple):
-    """A method, with its ablation if it has one, at a budget."""
+    """A method at a budget."""
 
     method: str
     budget: int
@@ -128,7 +128,7 @@ def _mean_difference(differences):
 def _grouped(rows):
     """Returns the rows by task, then by entry, then by seed."""
     tasks = {row["task"]: defaultdict(dict) for row in rows}
-    for row in sorted(rows, key=lambda row: (row["method"], row["ablation"], row["budget"], row["seed"])):
-        entry = Entry(f"{row['method']} {row['ablation']}".strip(), row["budget"])
+    for row in sorted(rows, key=lambda row: (row["method"], row["budget"], row["seed"])):
+        entry = Entry(row["method"], row["budget"])
         tasks[row["task"]][entry][row["seed"]] = row
     return tasks

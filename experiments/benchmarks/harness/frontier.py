@@ -11,6 +11,7 @@ import sys
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from uuid import uuid4
 
 from experiments.benchmarks.harness.files import BenchmarkError
 from experiments.benchmarks.harness.recordings import Recording
@@ -52,7 +53,7 @@ class FrontierModel:
         if key not in recording.replies:
             if self.replay:
                 raise LookupError(f"{recording.path}: no recorded reply to request {key}")
-            recording.add(key, {"text": self._wait_for_reply(f"{self.task}-{key}.txt", request, is_wanted)})
+            recording.add(key, {"text": ask_through_files(self.work, f"{self.task}-{key}.txt", request, is_wanted)})
         reply = recording.replies[key]["text"].strip()
         self._log(key, request, reply)
         return reply
@@ -67,30 +68,32 @@ class FrontierModel:
             if not exchange["reply"]:
                 raise BenchmarkError(f"{self.recorded / self.task}.jsonl: no recorded reply to request {key}")
 
-    def _wait_for_reply(self, name, request, is_wanted):
-        request_path = self.work / "requests" / name
-        reply_path = self.work / "replies" / name
-        for path in (request_path, reply_path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        # Renamed into place, so that nobody reads half a request.
-        draft = request_path.with_name(f".{name}.{os.getpid()}")
-        draft.write_text(request, encoding="utf-8")
-        draft.replace(request_path)
-
-        previous = ""
-        while is_wanted():
-            reply = reply_path.read_text(encoding="utf-8-sig") if reply_path.exists() else ""
-            # A reply is whole once it has stopped growing.
-            if reply.strip() and reply == previous:
-                request_path.unlink(missing_ok=True)
-                return reply
-            previous = reply
-            time.sleep(POLL_SECONDS)
-        raise LookupError("the run has ended")
-
     def _log(self, key, request, reply):
         self.log.mkdir(parents=True, exist_ok=True)
         (self.log / f"{key}.json").write_text(json.dumps({"request": request, "reply": reply}), encoding="utf-8")
+
+
+def ask_through_files(work, name, request, is_wanted):
+    """Writes a request file, and returns its reply. Raises LookupError once that no longer `is_wanted`."""
+    request_path = work / "requests" / name
+    reply_path = work / "replies" / name
+    for path in (request_path, reply_path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    # Renamed into place, so that nobody reads half a request.
+    draft = request_path.with_name(f".{name}.{uuid4()}")
+    draft.write_text(request, encoding="utf-8")
+    draft.replace(request_path)
+
+    previous = ""
+    while is_wanted():
+        reply = reply_path.read_text(encoding="utf-8-sig") if reply_path.exists() else ""
+        # A reply is whole once it has stopped growing.
+        if reply.strip() and reply == previous:
+            request_path.unlink(missing_ok=True)
+            return reply
+        previous = reply
+        time.sleep(POLL_SECONDS)
+    raise LookupError("the run has ended")
 
 
 def _answer_standard_input():

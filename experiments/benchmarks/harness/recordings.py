@@ -12,14 +12,18 @@ from contextlib import suppress
 class Recording:
     """One task's replies: a JSON Lines file, in which each line is a request's hash and the reply to it.
 
-    Every reply has `text`. A local model's also has its `tokens` in and out, and whether it was `cut` short.
-    Several threads and processes may add to the file at once.
+    Every reply has `text`. An agent's also has its `tokens` in and out, whether it was `cut` short, and any `calls`
+    of tools. Several threads and processes may add to the file at once.
     """
 
     def __init__(self, folder, task):
         self.path = folder / f"{task}.jsonl"
         self.replies = {}
         self._bytes_read = 0
+        self.refresh()
+
+    def refresh(self):
+        """Reads the replies that other runs have added."""
         if self.path.exists():
             with self.path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH)

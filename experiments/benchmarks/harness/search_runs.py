@@ -12,6 +12,7 @@ import yaml
 from experiments.benchmarks.harness.commands import PATIENT_RUN, promptvet_without_mlflow, run_command
 from experiments.benchmarks.harness.files import new_run_folder
 from experiments.benchmarks.harness.frontier import FrontierModel
+from experiments.benchmarks.harness.frontier_agent import FrontierAgent
 from experiments.benchmarks.harness.servers import RecordingProxy
 from experiments.benchmarks.tasks import settings_of, write_experiment
 from promptvet.config.prompts import text_of
@@ -19,22 +20,28 @@ from promptvet.config.prompts import text_of
 # For a small model that is its own proposer. It answers cases at temperature 0.
 SMALL_PROPOSER_PARAMS = {"temperature": 0.7, "max_tokens": 400}
 SMALL_PROPOSER_TOKENS = 2000
-# A `command` model reports no tokens, so its texts are counted with this model's tokenizer.
+# The frontier model reports no tokens, so its texts are counted with this model's tokenizer.
 TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
+# The `search` settings of each method that is more than a strategy's name.
+VARIANTS = {"native-no-examples": {"strategy": "native", "examples": 0}}
 
 
 @dataclass(frozen=True)
 class SearchRun:
-    """What decides a run. `method` is a search strategy, and `budget` is in calls."""
+    """What decides a run. `method` is a search strategy or one of the `VARIANTS`, and `budget` is in calls."""
 
     task: str
     method: str
     seed: int
     budget: int
-    ablation: str = ""
 
     def __str__(self):
-        return "-".join(str(value) for value in astuple(self) if value != "")
+        return "-".join(map(str, astuple(self)))
+
+    @property
+    def search(self):
+        """The run's `search` settings."""
+        return {"seed": self.seed, "strategy": self.method} | VARIANTS.get(self.method, {})
 
 
 def search_and_test(run, cases, options, small_proposer=False):
@@ -43,13 +50,15 @@ def search_and_test(run, cases, options, small_proposer=False):
     The proposer is the frontier model or, with `small_proposer`, the task's own model.
     """
     folder = new_run_folder(options.work, run)
-    # Runs that differ only in their budget or ablation share the reply to an equal request.
-    frontier = FrontierModel.from_options(options, run.task, f"{run.method}-{run.seed}", folder / "proposer")
-    with RecordingProxy(options, run.task) as proxy:
+    # Runs of one strategy and seed share the reply to an equal request.
+    frontier = FrontierModel.from_options(
+        options, run.task, f"{run.search['strategy']}-{run.seed}", folder / "proposer"
+    )
+    with _agent_server(run.task, options) as proxy:
         settings = _settings(run, proxy, frontier, len(cases.test), small_proposer)
         write_experiment(run.task, folder / "search", cases, **settings)
         try:
-            result = run_command(folder / "search", "optimize", program=promptvet_without_mlflow(run.ablation)).result
+            result = run_command(folder / "search", "optimize", program=promptvet_without_mlflow()).result
             during_search, proxy.exchanges = proxy.exchanges, {}
             first_prompt = result["baseline"]["prompts"]["main"]
             winner = (result["winner"] or result["baseline"])["prompts"]["main"]
@@ -61,17 +70,21 @@ def search_and_test(run, cases, options, small_proposer=False):
             proxy.check_answered()
 
     # The confirmation's requests are those that the test made again. They are not counted.
-    local_calls = [exchange for key, exchange in during_search.items() if key not in proxy.exchanges]
+    served_calls = [exchange for key, exchange in during_search.items() if key not in proxy.exchanges]
     frontier_tokens = [
         (count_tokens(exchange["request"]), count_tokens(exchange["reply"]))
         for exchange in frontier.exchanges().values()
     ]
-    proposer_tokens = frontier_tokens + [reply["tokens"] for request, reply in local_calls if request["temperature"]]
+    proposer_tokens = frontier_tokens + [reply["tokens"] for request, reply in served_calls if request["temperature"]]
+    agent_tokens = [reply["tokens"] for request, reply in served_calls if not request["temperature"]]
     return asdict(run) | {
         "score": fmean(scores.values()),
         "first_score": fmean(first_scores.values()),
         "verdict": result["verdict"],
-        "calls": len(local_calls) + len(frontier_tokens),
+        "blind": result.get("blind"),
+        "calls": len(served_calls) + len(frontier_tokens),
+        "agent_tokens_in": sum(tokens_in for tokens_in, _ in agent_tokens),
+        "agent_tokens_out": sum(tokens_out for _, tokens_out in agent_tokens),
         "proposer_calls": len(proposer_tokens),
         "proposer_tokens_in": sum(tokens_in for tokens_in, _ in proposer_tokens),
         "proposer_tokens_out": sum(tokens_out for _, tokens_out in proposer_tokens),
@@ -95,18 +108,21 @@ def _tokenizer():
     return Tokenizer.from_pretrained(TOKENIZER)
 
 
+def _agent_server(task, options):
+    if settings_of(task)["model"] == "frontier":
+        return FrontierAgent(options, task, count_tokens)
+    return RecordingProxy(options, task)
+
+
 def _settings(run, proxy, frontier, test_cases, small_proposer):
     task = settings_of(run.task)
     model = proxy.model(task["model"])
-    search = task.get("search", {}) | {"seed": run.seed, "strategy": run.method}
+    search = task.get("search", {}) | run.search
     if small_proposer:
         proposer = model | {"params": SMALL_PROPOSER_PARAMS}
         search["proposer_tokens"] = SMALL_PROPOSER_TOKENS
     else:
         proposer = {"name": "frontier", "command": frontier.command()}
-    if run.ablation:
-        # The ablations are of how instructions are written, and examples would make up for a poor one.
-        search["examples"] = 0
     return {
         "models": {"task": model, "proposer": proposer},
         "model": "task",
@@ -114,7 +130,7 @@ def _settings(run, proxy, frontier, test_cases, small_proposer):
         "search": search,
         # The confirmation scores the first prompt and the winner on the test cases, which is not counted.
         "budget": {"calls": run.budget + 2 * test_cases},
-        "run": PATIENT_RUN,
+        "run": PATIENT_RUN | {"concurrency": proxy.concurrency},
     }
 
 

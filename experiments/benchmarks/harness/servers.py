@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import urllib3
 
+from experiments.benchmarks.harness.commands import PATIENT_RUN
 from experiments.benchmarks.harness.files import BenchmarkError
 from experiments.benchmarks.harness.recordings import Recording
 from promptvet_metrics.records import digest
@@ -75,8 +76,10 @@ class _Handler(BaseHTTPRequestHandler):
 class RecordingProxy(JsonServer):
     """One run's way to the local models. It answers from the task's recording, or else asks `serve` and records.
 
-    `exchanges` has each distinct request with its reply, by key.
+    `exchanges` has each distinct request with its reply, by key. `concurrency` is the experiment's setting that suits.
     """
+
+    concurrency = PATIENT_RUN["concurrency"]
 
     def __init__(self, options, task):
         super().__init__(self._answer)
@@ -88,7 +91,7 @@ class RecordingProxy(JsonServer):
         self._announcing = threading.Lock()
 
     def model(self, name):
-        """Returns an experiment's settings for a local model that is asked through this proxy."""
+        """Returns an experiment's settings for a model that is asked through this proxy."""
         return {"name": f"hosted_vllm/{name.removeprefix('local/')}", "base_url": self.url}
 
     def check_answered(self):
@@ -105,17 +108,20 @@ class RecordingProxy(JsonServer):
             self._failures.append(str(error))
             raise
         self.exchanges[key] = request, reply
-        return completion({"content": reply["text"]}, reply["tokens"], reply["cut"]) | {"model": request["model"]}
+        return completion(_message(reply), reply["tokens"], reply["cut"]) | {"model": request["model"]}
 
     def _record(self, key, request):
+        self._recording.refresh()
+        if key in self._recording.replies:
+            return self._recording.replies[key]
         if self._replay:
             raise LookupError(f"{self._recording.path}: no recorded reply to request {key}")
-        reply = self._ask_model_server(request)
+        reply = self._ask_model(request)
         if "error" in reply:
             raise LookupError(reply["error"]["message"])
         return self._recording.add(key, reply)
 
-    def _ask_model_server(self, request):
+    def _ask_model(self, request):
         """Waits for a server that is down, and says so once."""
         while True:
             try:
@@ -127,6 +133,14 @@ class RecordingProxy(JsonServer):
                 time.sleep(RETRY_SECONDS)
 
 
+def _message(reply):
+    calls = [
+        {"id": f"call_{number}", "type": "function", "function": call}
+        for number, call in enumerate(reply.get("calls", []))
+    ]
+    return {"content": reply["text"]} | ({"tool_calls": calls} if calls else {})
+
+
 def _canonical_request(body):
     """Returns what decides the reply, in one spelling for every client. Its hash is the recording's key."""
     return {
@@ -135,4 +149,4 @@ def _canonical_request(body):
         "max_tokens": body.get("max_tokens") or body.get("max_completion_tokens"),
         "temperature": float(body.get("temperature") or 0),
         "stop": body.get("stop") or [],
-    }
+    } | ({"tools": body["tools"]} if body.get("tools") else {})

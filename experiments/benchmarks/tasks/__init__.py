@@ -1,6 +1,7 @@
 """The benchmarks' tasks, and how their cases are drawn from public data.
 
-Each task is the experiment in the folder of its name. Its held-out cases are the test.
+Each task is the experiment in the folder of its name. Its held-out cases are the test. A tuning task may have the
+experiment of another.
 """
 
 import shutil
@@ -44,6 +45,14 @@ TUNING_QUEUES = {
 }
 # The search term is the first of these slots that a request has.
 SEARCH_TERM_SLOTS = ["location_name", "movie_name", "object_location_type", "movie_type", "object_type"]
+# For each intent, the tool to call and the slot that is its argument.
+TOOL_CALLS = {
+    "AddToPlaylist": ("open_library", "playlist"),
+    "RateBook": ("open_library", "object_name"),
+    "PlayMusic": ("search_catalog", "artist"),
+    "GetWeather": ("find_place", "city"),
+    "SearchScreeningEvent": ("find_place", "location_name"),
+}
 
 BANKING_INTENTS = {
     "card_arrival",
@@ -69,15 +78,61 @@ def draw(task, data, seed):
 
 def settings_of(task):
     """Returns the content of a task's experiment file."""
-    return yaml.safe_load((FOLDER / task / "experiment.yaml").read_bytes())
+    return yaml.safe_load((_folder_of(task) / "experiment.yaml").read_bytes())
 
 
 def write_experiment(task, folder, split, /, **settings):
     """Copies a task into a folder with these cases. `settings` replace top-level keys of its experiment."""
-    shutil.copytree(FOLDER / task, folder, dirs_exist_ok=True)
+    shutil.copytree(_folder_of(task), folder, dirs_exist_ok=True)
     write_jsonl(folder / "train.jsonl", split.train)
     write_jsonl(folder / "holdout.jsonl", split.test)
     (folder / "experiment.yaml").write_text(yaml.safe_dump(settings_of(task) | settings), encoding="utf-8")
+
+
+def facility(data, seed, train_cases=100):
+    """Returns the 200 support messages, shuffled and then split."""
+    cases = []
+    for row in read_jsonl(data / "facility" / "cases.jsonl"):
+        categories = [name for name, applies in row["answer"]["categories"].items() if applies]
+        cases.append(_case(row, row["answer"] | {"categories": categories}))
+    Random(seed).shuffle(cases)
+    return Split(cases[:train_cases], cases[train_cases:])
+
+
+def _folder_of(task):
+    return FOLDER / {"tuning-formula": "formula"}.get(task, task)
+
+
+def _lawbench(data, seed):
+    """Every seed has the same cases, in another order."""
+    train, test = (_shuffled(_distinct_rows(data, [f"lawbench/{name}"]), Random(seed)) for name in ("train", "test"))
+    return Split(*([_case(row, ";".join(row["charges"])) for row in rows] for rows in (train, test)))
+
+
+def _formula(data, seed):
+    return Split(_formula_cases("train", data, seed)[:200], _formula_cases("test", data, seed)[:100])
+
+
+def _tuning_formula(data, seed):
+    cases = _formula_cases("val", data, seed)
+    return Split(cases[:120], cases[120:180])
+
+
+def _formula_cases(name, data, seed):
+    return [_case(row, row["answer"]) for row in _shuffled(_distinct_rows(data, [f"formula/{name}"]), Random(seed))]
+
+
+def _assistant_tools(data, seed):
+    """For each intent, 12 train and 20 test cases, among those that have its slot."""
+    random = Random(seed)
+    rows = _shuffled(_distinct_rows(data, SNIPS), random)
+    train, test = [], []
+    for intent, (tool, slot) in TOOL_CALLS.items():
+        fitting = [row for row in rows if row["label"] == intent and slot in _slots(row)]
+        cases = [_case(row, [{"name": tool, "args": {"name": _slots(row)[slot].strip()}}]) for row in fitting]
+        train += cases[:12]
+        test += cases[12:32]
+    return Split(_shuffled(train, random), _shuffled(test, random))
 
 
 def _queues(policy, files, data, seed):
@@ -154,11 +209,13 @@ def _slots(row):
     return {slot["slot"]: slot["value"] for slot in row["slots"]}
 
 
+STRONG_AGENT_TASKS = {"lawbench": _lawbench, "formula": _formula, "facility": facility}
 FRONTIER_PROPOSER_TASKS = {
     "banking-queues": partial(_queues, BANKING_QUEUES, BANKING77),
     "assistant-queues-zh": partial(_queues, ASSISTANT_QUEUES, XSID),
     "hearsay": partial(_legalbench, "hearsay"),
     "screening-terms": _screening_terms,
+    "assistant-tools": _assistant_tools,
 }
 SMALL_PROPOSER_TASKS = {
     "snips-intents": partial(_intents, SNIPS, train_per_label=9, test_per_label=20),
@@ -168,5 +225,6 @@ SMALL_PROPOSER_TASKS = {
 TUNING_TASKS = {
     "tuning-queues": partial(_queues, TUNING_QUEUES, BANKING77),
     "trademarks": partial(_legalbench, "abercrombie"),
+    "tuning-formula": _tuning_formula,
 }
-TASKS = FRONTIER_PROPOSER_TASKS | SMALL_PROPOSER_TASKS | TUNING_TASKS
+TASKS = STRONG_AGENT_TASKS | FRONTIER_PROPOSER_TASKS | SMALL_PROPOSER_TASKS | TUNING_TASKS

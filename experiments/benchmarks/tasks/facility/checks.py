@@ -4,6 +4,19 @@ import json
 import re
 from contextlib import suppress
 
+CATEGORIES = [
+    "cleaning_services_scheduling",
+    "customer_feedback_and_complaints",
+    "emergency_repair_services",
+    "facility_management_issues",
+    "general_inquiries",
+    "quality_and_safety_concerns",
+    "routine_maintenance_requests",
+    "specialized_cleaning_services",
+    "sustainability_and_environmental_practices",
+    "training_and_support_requests",
+]
+
 
 def urgency(case, transcript) -> tuple[float, str]:
     """Returns whether the urgency is right."""
@@ -20,9 +33,8 @@ def categories(case, transcript) -> tuple[float, str]:
     given = _given(transcript, "categories")
     if not isinstance(given, list):
         return 0, "gave no list of categories"
-    known = case.fields["known_categories"]
-    wrong = [name for name in known if (name in given) != (name in case.expected["categories"])]
-    return 1 - len(wrong) / len(known), f"wrongly listed or left out: {', '.join(wrong) or 'none'}"
+    wrong = [name for name in CATEGORIES if (name in given) != (name in case.expected["categories"])]
+    return 1 - len(wrong) / len(CATEGORIES), f"wrongly listed or left out: {', '.join(wrong) or 'none'}"
 
 
 def _same(case, transcript, key: str) -> tuple[float, str]:

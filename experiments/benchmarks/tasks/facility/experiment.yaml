@@ -1,6 +1,7 @@
-# `hosted` copies this folder, draws the two case files, and sets the models.
+# A benchmark copies this folder, and draws the two case files.
 name: facility
 prompt: prompt.yaml
+model: frontier
 cases: {train: train.jsonl, holdout: holdout.jsonl}
 metrics:
   urgency: {type: python, value: "checks.py:urgency"}
