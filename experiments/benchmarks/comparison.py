@@ -23,9 +23,16 @@ from experiments.benchmarks.harness.files import (
 )
 from experiments.benchmarks.harness.search_runs import VARIANTS, SearchRun, search_and_test
 from experiments.benchmarks.harness.simulation import STRATEGY_NAMES
-from experiments.benchmarks.tasks import FRONTIER_PROPOSER_TASKS, SMALL_PROPOSER_TASKS, STRONG_AGENT_TASKS, TASKS, draw
+from experiments.benchmarks.tasks import (
+    FRONTIER_PROPOSER_TASKS,
+    SMALL_PROPOSER_TASKS,
+    STRONG_AGENT_TASKS,
+    TASKS,
+    TUNING_TASKS,
+    draw,
+)
 
-PLOTS = {"comparison.png": STRONG_AGENT_TASKS | FRONTIER_PROPOSER_TASKS, "small-proposer.png": SMALL_PROPOSER_TASKS}
+GROUPS = {"Strong agent": STRONG_AGENT_TASKS, "Where running matters": FRONTIER_PROPOSER_TASKS}
 
 
 def add_arguments(parser):
@@ -88,10 +95,19 @@ def _save_or_check(search, row, options):
 
 
 def _report(rows, work):
-    for plot, tasks in PLOTS.items():
-        shown = [row for task in tasks for row in rows if row["task"] == task]
-        if shown:
-            report.print_scores(shown)
-            report.print_differences(shown, "native")
-            report.plot(shown, work / plot)
-            print(work / plot, end="\n\n")
+    def rows_of(tasks):
+        return [row for task in tasks for row in rows if row["task"] == task]
+
+    if groups := {name: shown for name, tasks in GROUPS.items() if (shown := rows_of(tasks))}:
+        report.print_summary(groups)
+        for shown in groups.values():
+            report.print_differences(shown, ["native", *VARIANTS])
+        report.plot(groups, work / "comparison.png", "calls")
+        print(work / "comparison.png", end="\n\n")
+    if shown := rows_of(SMALL_PROPOSER_TASKS):
+        report.print_scores(shown)
+        report.print_differences(shown, ["native"])
+        report.plot({"Small proposer": shown}, work / "small-proposer.png", "budget")
+        print(work / "small-proposer.png", end="\n\n")
+    if shown := rows_of(TUNING_TASKS):
+        report.print_scores(shown)

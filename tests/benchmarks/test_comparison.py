@@ -10,7 +10,7 @@ import pytest
 
 from experiments.benchmarks.__main__ import main
 from experiments.benchmarks.harness import frontier, search_runs
-from experiments.benchmarks.harness.comparison_report import paired_difference
+from experiments.benchmarks.harness.comparison_report import paired_difference, print_differences, print_summary
 from experiments.benchmarks.harness.recordings import Recording
 from experiments.benchmarks.harness.servers import JsonServer
 from experiments.benchmarks.tasks import BANKING_QUEUES, draw
@@ -85,6 +85,34 @@ def test_a_case_that_two_seeds_share_is_one_observation():
     assert paired_difference({0: ours, 1: ours}, {0: theirs, 1: theirs}) == pytest.approx((0.5, 0.5))
 
 
+def row_of(task, method, seed, score, budget=300):
+    usage = {"agent_tokens_in": 1000, "agent_tokens_out": 10, "proposer_tokens_in": 50, "proposer_tokens_out": 5}
+    scores = {"score": score, "first_score": seed / 10, "scores": {"a": score, "b": score}}
+    return {"task": task, "method": method, "seed": seed, "budget": budget, "calls": 100 * score} | usage | scores
+
+
+def test_tasks_count_equally_in_a_group_and_a_method_that_lacks_one_has_no_mean(capsys):
+    rows = [row_of("a", "native", 0, 0.8), row_of("a", "native", 1, 1), row_of("b", "native", 0, 0.5)]
+    print_summary({"Group": [*rows, row_of("a", "gepa", 0, 0.7)]})
+    assert capsys.readouterr().out.splitlines()[:8] == [
+        "| Test score | First prompt | gepa at 300 | native at 300 |",
+        "| --- | --- | --- | --- |",
+        "| a | 0.050 | 0.700 | 0.900 |",
+        "| b | 0.000 | – | 0.500 |",
+        "| **Group: mean** | **0.025** | **–** | **0.700** |",
+        "| Calls used |  | – | 70 |",
+        "| Agent's tokens |  | – | 1,010 |",
+        "| Proposer's tokens |  | – | 55 |",
+    ]
+
+
+def test_a_rival_that_needs_fewer_calls_is_still_compared(capsys):
+    rivals = [row_of("a", "one-rewrite", 0, 0.7, budget) for budget in (50, 100)]
+    print_differences([row_of("a", "native", 0, 0.8), *rivals], ["native"])
+    _, _, *lines = capsys.readouterr().out.strip().splitlines()
+    assert lines == ["| native at 300, less one-rewrite at 100 | +10.0 ± 0.0 | +10.0 ± 0.0 |"]
+
+
 @pytest.mark.slow
 def test_a_run_is_published_and_replays_with_no_model(data, tmp_path, monkeypatch, capsys):
     def model(request):
@@ -103,6 +131,7 @@ def test_a_run_is_published_and_replays_with_no_model(data, tmp_path, monkeypatc
     row = json.loads(results.read_text())
     assert (row["first_score"], row["score"], row["instruction"]) == (0.2, 1, BETTER)
     assert row["calls"] == 2 * 60 + row["proposer_calls"]
+    assert (row["agent_tokens_in"], row["agent_tokens_out"]) == (row["calls"] - row["proposer_calls"],) * 2
     assert main([*words, "--replay"]) == 0
 
     recording = Recording(recorded, TASK).path

@@ -1,7 +1,7 @@
 """The comparison's rows of results, as tables and a plot."""
 
 from collections import Counter, defaultdict
-from math import hypot
+from math import ceil, hypot
 from statistics import fmean
 from typing import NamedTuple
 
@@ -16,6 +16,13 @@ USAGE_COLUMNS = {
     "Tokens from it": "proposer_tokens_out",
     "Winner's characters": "winner_chars",
 }
+SUMMARY_USAGE = {
+    "Calls used": ["calls"],
+    "Agent's tokens": ["agent_tokens_in", "agent_tokens_out"],
+    "Proposer's tokens": ["proposer_tokens_in", "proposer_tokens_out"],
+}
+CALLS_LABELS = {"calls": "Calls used", "budget": "Calls allowed"}
+PANELS_IN_A_ROW = 4
 MARKERS = "osD^v"
 
 
@@ -39,6 +46,44 @@ class Difference(NamedTuple):
         return f"{100 * self.mean:+.1f} ± {100 * self.error:.1f}"
 
 
+def print_summary(groups):
+    """Prints one table for the rows of several groups of tasks, given by name. Each entry has a column.
+
+    A task's figure is the mean over its seeds, and a group's is the mean over its tasks. An entry that lacks one of a
+    group's tasks has no figures for the group, as they could not be compared with the others.
+    """
+    entries = sorted({Entry(row["method"], row["budget"]) for rows in groups.values() for row in rows})
+    table = []
+    for group, rows in groups.items():
+        tasks = _grouped(rows)
+        first_scores = {task: _first_score(of_task) for task, of_task in tasks.items()}
+        for task, of_task in tasks.items():
+            table.append([task, f"{first_scores[task]:.3f}", *_means([of_task], entries, ["score"], ".3f")])
+        means = [f"{fmean(first_scores.values()):.3f}", *_means(tasks.values(), entries, ["score"], ".3f")]
+        table.append([f"**{cell}**" for cell in [f"{group}: mean", *means]])
+        for label, keys in SUMMARY_USAGE.items():
+            table.append([label, "", *_means(tasks.values(), entries, keys, ",.0f")])
+        table.append(
+            ["Runs", "", *(sum(len(of_task.get(entry, {})) for of_task in tasks.values()) for entry in entries)]
+        )
+    print_table(["Test score", "First prompt", *entries], table)
+
+
+def _means(tasks, entries, keys, style):
+    """Yields a cell for each entry: the sum of these keys, as a mean over seeds and then over tasks."""
+    for entry in entries:
+        if all(entry in of_task for of_task in tasks):
+            by_task = [fmean(sum(row[key] for key in keys) for row in of_task[entry].values()) for of_task in tasks]
+            yield format(fmean(by_task), style)
+        else:
+            yield "–"
+
+
+def _first_score(entries):
+    """Returns the first prompt's score on a task. A seed counts once, however many entries ran it."""
+    return fmean({seed: row["first_score"] for runs in entries.values() for seed, row in runs.items()}.values())
+
+
 def print_scores(rows):
     """Prints each entry's scores and usage on each task, as means over its seeds."""
     table = []
@@ -52,20 +97,26 @@ def print_scores(rows):
     print_table(["Task", "Method", "Budget", "First prompt", "Test score", "Each seed", *USAGE_COLUMNS], table)
 
 
-def print_differences(rows, method):
-    """Prints a method's lead in points over each rival with as many calls or more.
+def print_differences(rows, methods):
+    """Prints the lead in points of each of these methods over each rival with as many calls or more.
 
-    The mean is over the tasks that both have.
+    A rival that never had as many is taken at its largest budget. The mean is over the tasks that both have.
     """
     tasks = _grouped(rows)
     entries = sorted({entry for of_task in tasks.values() for entry in of_task})
     table = []
-    for ours in (entry for entry in entries if entry.method == method):
-        rivals = [entry for entry in entries if entry.method != method and entry.budget >= ours.budget]
+    largest_budget = dict(entries)
+    for ours in (entry for entry in entries if entry.method in methods):
+        compared = methods[: methods.index(ours.method) + 1]
+        rivals = [
+            entry
+            for entry in entries
+            if entry.method not in compared and entry.budget >= min(ours.budget, largest_budget[entry.method])
+        ]
         for rival in rivals:
             by_task = [paired_difference(of_task.get(ours, {}), of_task.get(rival, {})) for of_task in tasks.values()]
-            mean = _mean_difference(list(filter(None, by_task)))
-            table.append([f"{ours}, less {rival}", *(difference or "–" for difference in [*by_task, mean])])
+            if mean := _mean_difference(list(filter(None, by_task))):
+                table.append([f"{ours}, less {rival}", *(difference or "–" for difference in [*by_task, mean])])
     print_table(["Difference ± its standard error", *tasks, "Mean"], table)
 
 
@@ -90,31 +141,32 @@ def paired_difference(ours, theirs):
     return Difference(mean, hypot(*residuals.values()) / len(differences) * small_sample_correction)
 
 
-def plot(rows, path):
-    """Draws the test score against the budget, with a panel for each task and a line for each method."""
-    tasks = _grouped(rows)
+def plot(groups, path, calls):
+    """Draws the test score against `calls`, a key of `CALLS_LABELS`. A task has a panel, and a method has a line."""
+    tasks = {f"{task}\n{group}": entries for group, rows in groups.items() for task, entries in _grouped(rows).items()}
     methods = sorted({entry.method for entries in tasks.values() for entry in entries})
-    figure = Figure(figsize=(3.6 * len(tasks), 3.8), layout="constrained")
-    panels = figure.subplots(ncols=len(tasks), sharey=True, squeeze=False)[0]
+    columns, panel_rows = min(len(tasks), PANELS_IN_A_ROW), ceil(len(tasks) / PANELS_IN_A_ROW)
+    figure = Figure(figsize=(3.2 * max(columns, 2), 3.2 * panel_rows + 0.6), layout="constrained")
     lines = {}
-    for panel, (task, entries) in zip(panels, tasks.items(), strict=True):
+    for number, (title, entries) in enumerate(tasks.items(), 1):
+        panel = figure.add_subplot(panel_rows, columns, number)
         for index, method in enumerate(methods):
-            by_budget = {entry.budget: runs.values() for entry, runs in entries.items() if entry.method == method}
-            lines[method] = _draw_method(panel, by_budget, index)
-        first_score = fmean(row["first_score"] for row in rows if row["task"] == task)
-        lines["first prompt"] = panel.axhline(first_score, color="grey", linestyle=":")
-        panel.set(title=task, xlabel="Calls allowed", xticks=sorted({entry.budget for entry in entries}), ylim=(0, 1))
-    panels[0].set_ylabel("Test score: mean and range of seeds")
+            by_budget = [runs.values() for entry, runs in entries.items() if entry.method == method]
+            lines[method] = _draw_method(panel, by_budget, calls, index)
+        lines["first prompt"] = panel.axhline(_first_score(entries), color="grey", linestyle=":")
+        most_calls = max(row[calls] for runs in entries.values() for row in runs.values())
+        panel.set(title=title, xlabel=CALLS_LABELS[calls], xlim=(-0.05 * most_calls, 1.05 * most_calls))
+    figure.supylabel("Test score: mean and range of seeds")
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=len(lines))
     figure.savefig(path)
 
 
-def _draw_method(panel, runs_by_budget, index):
-    budgets = list(runs_by_budget)
-    scores = [[run["score"] for run in runs] for runs in runs_by_budget.values()]
+def _draw_method(panel, runs_by_budget, calls, index):
+    positions = [fmean(run[calls] for run in runs) for runs in runs_by_budget]
+    scores = [[run["score"] for run in runs] for runs in runs_by_budget]
     color = f"C{index}"
-    panel.vlines(budgets, list(map(min, scores)), list(map(max, scores)), color=color, alpha=0.4)
-    (line,) = panel.plot(budgets, list(map(fmean, scores)), marker=MARKERS[index % len(MARKERS)], color=color)
+    panel.vlines(positions, list(map(min, scores)), list(map(max, scores)), color=color, alpha=0.4)
+    (line,) = panel.plot(positions, list(map(fmean, scores)), marker=MARKERS[index % len(MARKERS)], color=color)
     return line
 
 
