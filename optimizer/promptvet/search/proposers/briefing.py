@@ -382,6 +382,8 @@ def _reply_lines(attempt: Attempt) -> Iterator[_Line]:
             yield _Line(f"data.{name}: {as_text(value)}", may_be_cut=True)
     if attempt.out_of_turns:
         yield _Line("(the conversation reached its limit of turns, and the user was not done)")
+    elif attempt.truncated and calls_in(messages[-1:]):
+        yield _Line("(that was its last allowed step)")
     elif attempt.truncated:
         yield _Line("(the output was cut off at its limit)")
 
