@@ -238,7 +238,7 @@ def test_a_skill_takes_examples_only_if_they_are_asked_for(skill):
 def test_in_a_workspace_the_proposer_sees_output_diff_and_tests_once_each(skill):
     output, diff, tests = ("\n".join(f"{word} {n}" for n in range(5000)) for word in ("said", "+line", "FAILED"))
     result = failure(tests, output=output, data={"diff": diff, "stdout": "AGAIN"})
-    evidence = CaseEvidence(replace(skill, has_workspace=True), Evaluation(None, {"1": result}), 40_000)
+    evidence = CaseEvidence(replace(skill, has_workspace=True), [result.case], Evaluation(None, {"1": result}), 40_000)
     (text,) = evidence.groups(1, Random(0))
     assert min(text.count(word) for word in ("said", "+line", "FAILED")) > 100
     assert "AGAIN" not in text

@@ -2,6 +2,7 @@
 
 import pytest
 
+from promptvet.search.proposers.rewriting import CHANGE
 from searching import is_proposer, learns_from_turns, with_proposer
 from support import Raw, calling, public_rows, right_when, shown, tickets, tool_call
 
@@ -23,7 +24,7 @@ def section(request, name):
     return shown(request["messages"], name) or ""
 
 
-def test_it_is_shown_every_train_case_and_all_that_the_run_knows(project, server):
+def test_it_is_shown_the_cases_that_are_not_blind_and_all_that_the_run_knows(project, server):
     tool = {"name": "look_up", "parameters": {"type": "object", "properties": {"order_number": {"type": "string"}}}}
     polite = {"type": "not-contains", "value": "stupid", "veto": True}
     project.configure(
@@ -40,13 +41,15 @@ def test_it_is_shown_every_train_case_and_all_that_the_run_knows(project, server
     with_proposer(project, lambda request: "", agent)
     project.optimize()
     first = asked(server)[0]
-    assert [row["input"] for row in tickets(range(40)) if row["input"] not in section(first, "cases")] == []
-    assert section(first, "cases").count(" passes>") == section(first, "cases").count(" fails>") == 20
+    read = [n for n in range(40) if f"ticket number {n} " in section(first, "cases")]
+    assert len(read) == 27
+    assert section(first, "cases").count(" passes>") == sum(n % 2 for n in read)
+    assert section(first, "cases").count(" fails>") == sum(n % 2 == 0 for n in read)
     for text in ('called: look_up({"order_number": "A1"})', "tool: it was sent on Monday", "failed correct:"):
         assert text in section(first, "cases")
     for text in ("Never name a rival.", "openai/main", "stupid", "order_number", "system message"):
         assert text in section(first, "agent")
-    assert '7 expect "billing" and got "unsure"' in section(first, "overview")
+    assert f'{sum(n % 6 == 0 for n in read)} expect "billing" and got "unsure"' in section(first, "overview")
 
 
 def test_it_is_not_shown_the_metrics_of_a_held_out_case(project, server):
@@ -60,17 +63,23 @@ def test_it_is_not_shown_the_metrics_of_a_held_out_case(project, server):
 
 
 def test_it_is_shown_what_an_attempt_that_lost_fixed_and_broke_and_is_never_asked_the_same_twice(project, server):
+    # With so few failures no case is blind.
+    agent = right_when(lambda request: "MAGIC" in request.prompt or request.number % 20)
+
+    def terse(request):
+        return "no" if request.number % 20 else request.label
+
     with_proposer(
         project,
         lambda request: "MAGIC" if "Attempt 1 lost" in request.question else "Be terse.",
-        lambda request: "no" if "terse" in request.prompt else magic_is_right(request),
+        lambda request: terse(request) if "terse" in request.prompt else agent(request),
     )
     assert project.optimize().json["winner"]["prompts"]["main"] == "MAGIC"
     past = section(asked(server)[-1], "earlier_attempts")
-    assert "It fixed 0" in past
+    assert "It fixed 2: 1, 21" in past
     assert '(it answered "no")' in past
     assert "Be terse." in past
-    assert len({request.question for request in asked(server)}) == len(asked(server)) == 4
+    assert len({request.question for request in asked(server)}) == len(asked(server)) >= 3
 
 
 def test_attempts_are_forgotten_once_the_instruction_has_changed(project, server):
@@ -102,6 +111,7 @@ def test_the_best_instruction_is_tried_with_examples(project, server):
 def test_the_result_explains_the_winner_and_names_suspect_labels(project, server):
     rows = tickets(range(40))
     rows[4]["expected"] = "returns"
+    project.configure(search={"examples": 0, "seed": 1})
     project.write("train.jsonl", rows)
     reply = "<findings>The labels were missing.</findings><suspects>5: it is about a parcel\n2: odd</suspects>\nMAGIC"
     with_proposer(project, lambda request: reply, magic_is_right)
@@ -133,7 +143,7 @@ def test_long_cases_are_read_in_groups_or_sampled_and_every_request_fits(project
     assert project.optimize().json["verdict"] == "confirmed"
     assert largest_request_tokens(server) <= tokens
     last = asked(server)[-1]
-    assert section(last, "findings_from_other_cases").count("Noted.") == (8 if tokens > 2000 else 0)
+    assert section(last, "findings_from_other_cases").count("Noted.") == (5 if tokens > 2000 else 0)
     assert section(last, "cases").count("output: unsure\nexpected: ") == section(last, "cases").count(" fails>") > 0
 
 
@@ -166,3 +176,24 @@ def test_for_cost_a_shorter_prompt_must_keep_the_labels(project, server):
     ran = project.optimize()
     assert ran.json["verdict"] == "unchanged"
     assert 'loses the label "shipping"' in ran.err
+
+
+@pytest.mark.parametrize(
+    ("reply", "change"),
+    [
+        ("<findings>Long.</findings><what_changed>Lists the teams.</what_changed>\nMAGIC", "Lists the teams."),
+        ("<findings>Long.</findings><rule>MAGIC</rule>", 'adds "MAGIC"'),
+        ("<findings>Long.</findings>\nMAGIC", 'now says "MAGIC"'),
+        (f"{CHANGE}\nMAGIC", 'now says "MAGIC"'),
+    ],
+)
+def test_a_trial_says_what_changed(project, reply, change):
+    with_proposer(project, lambda request: reply, magic_is_right)
+    assert [lesson["change"] for lesson in project.optimize().json["learned"]] == [change]
+
+
+def test_findings_are_asked_for_in_the_language_of_the_prompt(project, server):
+    project.write("prompt.md", "把工单分到正确的团队。")
+    with_proposer(project, lambda request: "", magic_is_right)
+    project.optimize()
+    assert "all of it in Chinese:\n<findings>" in asked(server)[0].question

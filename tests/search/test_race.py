@@ -19,7 +19,7 @@ def race(incumbent_misses, *field_misses):
     )
     incumbent.example_ids = EXAMPLES
     scorer.score([incumbent], CASES)
-    return Race(scorer, ranking_for(task, scorer.baseline), incumbent, CASES).run(field), field
+    return Race(task, scorer, ranking_for(task, scorer.baseline), incumbent, CASES).run(field), field
 
 
 def test_a_child_that_is_behind_is_spared_the_incumbents_examples():
@@ -55,7 +55,7 @@ def cases_seen(field_size, spare):
     cases = numbered(range(128))
     task, runner = task_for(cases), FakeRunner(lambda text, case: text != "Answer.", budget=128 + spare)
     scorer, field = scorer_for(task, runner, [f"Child {n}." for n in range(field_size)])
-    assert Race(scorer, ranking_for(task, scorer.baseline), scorer.baseline, cases).run(field)
+    assert Race(task, scorer, ranking_for(task, scorer.baseline), scorer.baseline, cases).run(field)
     return sorted(len(trial.evaluation.results) for trial in field)
 
 

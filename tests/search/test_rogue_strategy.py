@@ -18,7 +18,7 @@ CASES = numbered(range(4))
 
 
 def strategy(run):
-    return SimpleNamespace(run=run, min_scorings=lambda train, variants: train)
+    return SimpleNamespace(run=run, opening=None, min_scorings=lambda cases, variants: cases)
 
 
 def search_with(run):

@@ -54,7 +54,7 @@ def test_trials_are_numbered_in_order_and_name_their_parent(runner):
 def test_a_trial_that_lacks_a_case_cannot_be_kept(runner):
     scorer, (trial,) = scorer_for(TASK, runner, ["Good."])
     scorer.score([trial], CASES[:-1])
-    with pytest.raises(ValueError, match="every train case"):
+    with pytest.raises(ValueError, match="all the cases of the best"):
         scorer.settle(trial, "kept", "")
     assert scorer.best is scorer.baseline
 

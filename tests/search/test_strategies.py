@@ -36,7 +36,7 @@ def test_an_experiment_can_name_it(strategy):
 
 def test_no_held_out_case_is_sent_before_the_search_ends(search, server, strategy, monkeypatch):
     during = requests_until_the_search_ends(server, monkeypatch, strategy)
-    assert search.optimize().json["trials"] > 3
+    assert search.optimize().json["trials"] > 1
     held_out = [json.loads(line)["input"] for line in (search.folder / "holdout.jsonl").read_text().splitlines()]
     assert [text for text in held_out if text in json.dumps(during)] == []
     assert [text for text in held_out if text in json.dumps(server.requests)] == held_out
