@@ -6,9 +6,8 @@ model: small
 params: {max_tokens: 8}       # room for a team's name; remove it for a model that thinks first
 
 models:                       # `local/` runs in this process, with no API key
-  tiny: {name: local/HuggingFaceTB/SmolLM2-135M-Instruct}
   small: {name: local/HuggingFaceTB/SmolLM2-360M-Instruct}
-proposer: none                # both are too small to write instructions; name a larger model here for that
+proposer: none                # it is too small to write instructions; name a larger model here for that
 
 cases:
   path: cases.csv
@@ -28,7 +27,6 @@ metrics:
     weight: 0
     veto: true
 
-search:
-  models: [small, tiny]
-budget: {calls: 900}
-run: {concurrency: 32}
+search: {examples: 15}        # three for each team
+budget: {calls: 530}          # one short race and the verdict; raise it to try more sets of examples
+run: {concurrency: 16}

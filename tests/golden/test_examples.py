@@ -58,12 +58,11 @@ def test_example_support_router(project, golden):
     labels = {row["text"]: row["label"] for row in start(project, "support-router") + fresh}
 
     def model(request):
-        label = labels[request.question]
+        ticket = request.question.removeprefix("Which team handles this ticket?\n")
+        label = labels[ticket]
         examples = [message["content"] for message in request["messages"] if message["role"] == "assistant"]
         share_right = 0.9 if label in examples or "carefully" in request.prompt else 0.3
-        if "135M" in request["model"]:
-            share_right /= 2
-        return label if is_lucky(request.question, share_right) else "Other"
+        return label if is_lucky(ticket, share_right) else "Other"
 
     project.server.script = model
     project.write("edit.yaml", [{"role": "system", "content": "Classify the ticket carefully."}])
