@@ -111,10 +111,9 @@ def test_the_best_instruction_is_tried_with_examples(project, server):
 def test_the_result_explains_the_winner_and_names_suspect_labels(project, server):
     rows = tickets(range(40))
     rows[4]["expected"] = "returns"
-    project.configure(search={"examples": 0, "seed": 1})
     project.write("train.jsonl", rows)
     reply = "<findings>The labels were missing.</findings><suspects>5: it is about a parcel\n2: odd</suspects>\nMAGIC"
-    with_proposer(project, lambda request: reply, magic_is_right)
+    with_proposer(project, lambda request: f"{reply} {len(request.question)}", magic_is_right)
     result = project.optimize().json
     (lesson,) = result["learned"]
     assert (lesson["findings"], lesson["broke"]) == ("The labels were missing.", [])

@@ -92,7 +92,7 @@ class Search:
         runner.release()
         for trial in searched.trials:
             session.update_trial(trial.number, trial.evaluation)
-        if searched.out_of_budget and len(searched.trials) == 1:
+        if searched.out_of_budget and len(searched.trials) == 1 and not searched.remarks:
             raise EvaluationError(
                 "No verdict: the budget ran out before any candidate was scored. Raise it in `budget`."
             )
