@@ -152,7 +152,7 @@ def _run(db: sqlite3.Connection, old: Json, trials: list[TrialResult]) -> Run:
     }
     run = Run.model_validate(header)
     if not result:
-        if run.kind == "optimize" and run.alpha is None and not run.inherited:
+        if run.kind == "optimize" and not run.inherited:
             # An older search algorithm made this run, so a resume cannot replay it. Its best prompt is passed on as a
             # candidate, since its replies are already paid for.
             kept = [trial for trial in trials if trial.kept and trial.number]
