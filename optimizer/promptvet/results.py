@@ -195,7 +195,10 @@ class EvalResult(Record, frozen=True):
 
 
 class Side(Record, frozen=True):
-    """One side of the comparison, baseline or winner, with its scores. `holdout` is None if it was not tested there."""
+    """One side of the comparison, baseline or winner, with its scores. `holdout` is None if it was not tested there.
+
+    After a search, `train` may be for a sample of the train cases, which is the same for both sides.
+    """
 
     prompts: Prompts
     model: str | None
@@ -365,7 +368,7 @@ class OptimizeResult(Record, frozen=True):
         code_diff: With `vet --against`, the git diff of the agent's code since that revision, if any of it changed.
         without: With `vet --without`, what the part costs. What it adds is the `gain`.
         blind: The score on train cases that the proposer model had not read, if a rewrite won there.
-        unspent_calls: How many calls the search left of its budget, if it stopped for want of gains.
+        unspent_calls: How many calls the search left of its budget, if it had nothing more worth trying.
     """
 
     format: Literal[1] = 1

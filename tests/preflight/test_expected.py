@@ -1,7 +1,7 @@
 import pytest
 
-from searching import chat_prompt, learns_from_turns
-from support import completion
+from searching import chat_prompt, learns_from_turns, tagged, with_proposer
+from support import completion, right_when, tickets
 
 PRICE = {"input": 1, "output": 10}
 
@@ -57,3 +57,31 @@ def test_it_is_never_above_the_worst_case(priced, budget):
     result = validated(priced, budget=budget)
     assert 0 < result["expected_calls"] <= result["max_calls"]
     assert 0 < result["expected_usd"] <= result["max_usd"]
+
+
+def with_a_strong_agent(project, **search):
+    """200 train cases, and an agent that any rewrite lifts from a half to seven in eight."""
+
+    def reply(request):
+        return tagged(f"Route it by MAGIC, rule {sum(request.question.encode())}.")(request)
+
+    chat_prompt(project)
+    project.write("train.jsonl", tickets(range(200, 400)))
+    project.configure(search=search)
+    with_proposer(project, reply, right_when(lambda r: r.number % (8 if "MAGIC" in r.prompt else 2)))
+
+
+def test_a_strong_agents_search_takes_about_the_expected_calls(project):
+    with_a_strong_agent(project)
+    expected = validated(project)["expected_calls"]
+    assert 0.7 < expected / project.optimize().json["spent"]["calls"] < 1.4
+
+
+def test_one_rewrite_takes_exactly_the_expected_calls(project):
+    with_a_strong_agent(project, strategy="one-rewrite")
+    assert validated(project)["expected_calls"] == project.optimize().json["spent"]["calls"] == 1 + 2 * 16 + 2 * 40
+
+
+def test_with_no_proposer_every_case_and_many_example_sets_are_expected(project):
+    with_a_strong_agent(project)
+    assert 4 * validated(project)["expected_calls"] < validated(project, proposer="none")["expected_calls"]

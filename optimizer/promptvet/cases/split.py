@@ -270,7 +270,7 @@ def with_their_groups(members: Sequence[Case], cases: Sequence[Case], identity: 
 
 
 def record_train_use(scored: Sequence[Case], cases: CaseSet, lock_path: Path) -> None:
-    """Records in the lock that train cases are about to be scored, so that they are never held out afterwards.
+    """Records in the lock that train cases are about to be scored or read, so that they are never held out afterwards.
 
     For a draft, or a case that waits for one, that goes for its whole group. The record is in the lock and not the
     journal (the database of runs), because the lock is committed and outlasts `promptvet clean`.

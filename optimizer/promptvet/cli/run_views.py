@@ -20,7 +20,14 @@ from promptvet.errors import some
 from promptvet.evaluation.scoring import NO_LABEL
 from promptvet.notices import words
 from promptvet.outputs.report.code_change import file_diffs, first_lines
-from promptvet.outputs.wording import changed_settings, eval_outcome, is_worded_neutrally, next_step
+from promptvet.outputs.wording import (
+    blind_score,
+    changed_settings,
+    eval_outcome,
+    is_worded_neutrally,
+    next_step,
+    unspent_budget,
+)
 from promptvet.records import Attempt
 from promptvet.results import (
     Cause,
@@ -103,6 +110,8 @@ def verdict(result: OptimizeResult, terminal: Terminal) -> Lines:
     spending = terminal.spending(result.spent)
     yield "\n" + terminal.message("terminal.run_of_trials", run=result.run, trials=result.trials, spent=spending)
     yield from _cost_by_model(result.spent, terminal)
+    if unspent := unspent_budget(result):
+        yield terminal.say(unspent)
     if result.winner_trial is not None:
         yield terminal.message("terminal.winner_trial", trial=result.winner_trial)
     yield plain(terminal.message("next.line", step=next_step(result)), "bold")
@@ -254,6 +263,8 @@ def _winner_or_baseline(result: OptimizeResult, terminal: Terminal) -> Lines:
         terminal.message("heading.holdout_after"): winner.holdout,
     }
     yield _score_table({heading: summary for heading, summary in summaries.items() if summary.cases}, terminal)
+    if blind := blind_score(result, result.winner_trial):
+        yield terminal.say(blind)
     yield from _confusion_matrix(winner.holdout, terminal)
     yield from _flaky_cases(winner.holdout, terminal)
     yield from change_lines(changed_settings(baseline, winner), diff="")

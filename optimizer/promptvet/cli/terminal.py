@@ -34,12 +34,14 @@ Lines = Iterator[RenderableType]
 """What a view yields: lines of text, and tables."""
 
 NO_VALUE = "–"
-MAX_CHANGE_CHARS = 60
+# Enough for the ten words in which the proposer says what it changed.
+MAX_CHANGE_CHARS = 90
 MAX_DROP_REASON_CHARS = 160
 # The widths of the columns in the list of trials, in terminal cells.
 TRIAL_WIDTH = 7
 PROPOSER_WIDTH = 9
 FIGURE_WIDTH = 6
+MIN_TEXT_WIDTH = 20
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _DIFF_STYLES = {"+": "green", "-": "red"}
@@ -162,13 +164,13 @@ class ProgressDisplay(Watcher):
             score=figure(trial.summary.objective),
             cases=str(trial.summary.cases),
         )
-        self._print(f"{columns}  {self._describe(trial)}", "green" if trial.kept else "")
+        self._print_row(columns, self._describe(trial), "green" if trial.kept else "")
 
     def dropped(self, proposer: str, why: str) -> None:
         """Prints the line of a proposed candidate that was rejected before it was scored."""
         columns = _trial_columns(NO_VALUE, self._terminal.term("proposer", proposer), score="", cases="")
         reason = one_line(self._terminal.say(why))[:MAX_DROP_REASON_CHARS]
-        self._print(f"{columns}  {reason}", "dim")
+        self._print_row(columns, reason, "dim")
 
     def _describe(self, trial: TrialResult) -> str:
         """Returns what a trial changed, and why it was kept or dropped."""
@@ -180,6 +182,15 @@ class ProgressDisplay(Watcher):
         if trial.summary.errors:
             change = self._terminal.message("terminal.trial_errors", change=change, errors=trial.summary.errors)
         return self._terminal.message("terminal.trial_why", change=change, why=trial.why)
+
+    def _print_row(self, columns: str, text: str, style: str) -> None:
+        """Prints a trial's columns and its text, which wraps beside them in a terminal, and is one line in a log."""
+        console = self._bar.console
+        indent = cell_len(columns) + 2
+        lines = [text]
+        if console.is_terminal and console.width >= indent + MIN_TEXT_WIDTH:
+            lines = [line.plain.rstrip() for line in Text(text).wrap(console, console.width - indent)]
+        self._print(f"{columns}  " + f"\n{' ' * indent}".join(lines), style)
 
     def _print(self, line: str, style: str = "") -> None:
         self._bar.console.print(plain(line, style), soft_wrap=True)

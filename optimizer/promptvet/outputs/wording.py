@@ -81,6 +81,19 @@ def step_after_tuning(verdict: Verdict, run: str) -> Notice:
     return Notice(f"next.rubric_{key}", run=run)
 
 
+def blind_score(result: OptimizeResult, winner_trial: int | None) -> Notice | None:
+    """Returns the sentence that gives the score on train cases that the proposer had not read, if there is one."""
+    if not result.blind:
+        return None
+    kind = "search.blind" if result.blind.trial == winner_trial else "search.blind_earlier"
+    return Notice(kind, **result.blind.model_dump())
+
+
+def unspent_budget(result: OptimizeResult) -> Notice | None:
+    """Returns the sentence that says how many calls the search did not need, if it left any."""
+    return Notice("search.unspent", calls=result.unspent_calls) if result.unspent_calls else None
+
+
 def lesser_harm(result: OptimizeResult) -> Notice | None:
     """Returns the reason that says how to ship a vetoed winner, which it has only if the baseline is no safer."""
     notices = (reason for reason in result.reasons if isinstance(reason, Notice))
@@ -166,6 +179,8 @@ def _step_after_verdict(result: OptimizeResult) -> str:
             return "same"
         case "unchanged" | "inconclusive" if lacks_sought_saving(result):
             return "train_only" if is_train_only(result) else "no_cheaper"
+        case "unchanged" if result.unspent_calls:
+            return "unchanged_within_budget"
         case "inconclusive" if not result.winner:
             return "train_only"
         case "inconclusive" if {"advice.repeat", "advice.repeat_by_confirm"} & set(map(kind_of, result.reasons)):

@@ -53,6 +53,7 @@ def scrub_held_out(cases: Sequence[Case], identity: CaseIdentity, cipher: Cipher
                 names = [name for (name,) in db.execute("SELECT name FROM evaluations WHERE run = ?", [run.id])]
                 stored = {name: Reader(db).evaluation(run.id, name) for name in names}
                 ids = _ids_of(cases, hashes, [attempt for side in stored.values() for attempt in side.attempts])
+                ids |= _ids_of_suspects(cases, hashes, run)
                 if run.result and not ids:
                     untouched.add(run.id)
                 elif ids or not run.seal:
@@ -74,6 +75,14 @@ def _ids_of(cases: Sequence[Case], hashes: set[str], attempts: Sequence[Attempt]
         for attempt, case, copies in zip(readable, stored, copies_among(stored, cases), strict=True)
         if copies or {attempt.group, attempt.content, input_hash(case)} & hashes
     }
+
+
+def _ids_of_suspects(cases: Sequence[Case], hashes: set[str], run: Run) -> set[str]:
+    """Returns the same for the cases whose expected answer a search doubted, as those may have no attempt."""
+    suspects = run.result.suspects if isinstance(run.result, OptimizeResult) else []
+    stored = [Case(suspect.id, suspect.input, suspect.expected) for suspect in suspects]
+    matches = zip(stored, copies_among(stored, cases), strict=True)
+    return {case.id for case, copies in matches if copies or input_hash(case) in hashes}
 
 
 def _hidden_in(evaluation: Evaluation, ids: Collection[str]) -> HiddenCases:
@@ -119,7 +128,7 @@ def _scrub_train(run: Run, ids: set[str]) -> None:
     hidden = _hidden_in(findings.train["baseline"], ids)
     train = {side: hidden.evaluation(evaluation) for side, evaluation in findings.train.items()}
     run.findings = replace(findings, train=train, look=findings.look and findings.look.only_counted())
-    if not hidden.results:
+    if not hidden.results and ids.isdisjoint(suspect.id for suspect in result.suspects):
         return
     update: dict[str, object] = {"suspects": [], "learned": [], "pieces": []}
     for name, side in (("baseline", result.baseline), ("winner", result.winner)):

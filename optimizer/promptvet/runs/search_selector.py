@@ -6,6 +6,7 @@ results on train), and nominates the best one for the held-out test. `selectors.
 
 from dataclasses import dataclass
 
+from promptvet.cases.split import record_train_use
 from promptvet.config.settings import Budget
 from promptvet.errors import EvaluationError
 from promptvet.models.prices import pricing_of
@@ -86,9 +87,13 @@ class Search:
             )
 
         task = _search_task(plan, session, initial, runner)
+        # A strategy may read a case, or show it as an example, without ever scoring it.
+        record_train_use(task.train, experiment.cases, experiment.lock_path)
         scorer = Scorer(task, initial, runner, record, session.record_drop)
         searched = run_search(strategy_for(experiment.settings.search), task, scorer)
-        unspent_calls = None if searched.out_of_budget else runner.unspent_calls()
+        # Some strategies plan their work to fit the budget, and so end without running out of it.
+        could_go_on = not searched.out_of_budget and runner.remaining() >= len(scorer.cases)
+        unspent_calls = runner.unspent_calls() if could_go_on else None
         runner.release()
         for trial in searched.trials:
             session.update_trial(trial.number, trial.evaluation)
@@ -104,6 +109,8 @@ class Search:
         remarks = [Notice("verdict.out_of_budget")] if searched.out_of_budget and best is baseline else []
         remarks += warn_of(session, searched.remarks)
         remarks += lost_calls(rivals)
+        if len(baseline.results) < len(experiment.cases.train):
+            remarks.append(Notice("search.sample", scored=len(baseline.results), cases=len(experiment.cases.train)))
         if best is baseline:
             remarks += warn_of(session, doubts.ignored_candidates(experiment.settings, baseline, rivals))
 

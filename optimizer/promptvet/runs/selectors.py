@@ -23,7 +23,7 @@ from promptvet.config.settings import Budget
 from promptvet.errors import InputError, some
 from promptvet.evaluation.comparison import Paired, compare, count_vetoes
 from promptvet.evaluation.scoring import diagnose
-from promptvet.notices import Notice, Warnings, log, weight_of
+from promptvet.notices import Notice, Warnings, kind_of, log, weight_of
 from promptvet.records import Attempt, Evaluation
 from promptvet.results import Challenger, OptimizeResult, Side, VetResult
 from promptvet.runs import doubts
@@ -384,6 +384,7 @@ class EarlierWinner:
             train_keys=findings.train_keys,
             trials=result.trials,
             dropped=findings.dropped,
+            remarks=[reason for reason in findings.decision.reasons if kind_of(reason) == "search.sample"],
             details={name: getattr(result, name) for name in carried_fields},
         )
 

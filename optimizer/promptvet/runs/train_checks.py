@@ -96,6 +96,9 @@ def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
         return _answer_in(session.evaluator.attempt(candidate, case, number), bool(experiment.settings.agent.workspace))
 
     cases = _likeliest_first(experiment, train)
+    if len(experiment.settings.prompt) > 1:
+        # A search may have scored only a sample, in which no case reaches the part.
+        cases += [case for case in experiment.cases.train if case.id not in train.winner.results]
     # A gain must still be proven on held-out cases, so any changed answer will do. But an edit that never ran would
     # pass as "no worse", so for that claim a difference must be more than the agent's own noise.
     has_effect = _changes_an_answer if plan.claim.needs_gain else _changes_more_than_noise

@@ -12,6 +12,7 @@ lesser_harm: 'read the violations that are left. To ship the lesser harm: {comma
 vetoed_by_errors: 'keep the current version. Correct the cause of the errors, and run it again'
 baseline_vetoed: 'read the violations. Correct the prompt, or the veto if it is wrong, and run it again'
 unchanged: 'keep the current version. Read the cases that fail, then try a stronger `proposer` or a larger `budget`'
+unchanged_within_budget: 'keep the current version. Read the cases that fail, then try a stronger `proposer` or more train cases'
 same: 'give `vet` a prompt or a model that differs from the baseline'
 passed: 'promptvet optimize {file}'
 passed_as_recorded: 'read any cases that fail. To search for a better prompt, give the experiment a `prompt` and a live agent'

@@ -69,7 +69,7 @@ unweighed: "The budget left no calls to weigh {0} of the added rules and example
 suspects: The proposer doubts these expected answers
 case: "Case {0}"
 search: The trials
-search_note: A dropped trial may have seen only some cases, so its score is rough. Larger marks saw more.
+search_note: Trials may have seen different numbers of cases, so their scores compare only roughly. Larger marks saw more.
 calls_chart: Score against calls
 cost_chart: Score against cost
 calls_axis: Model calls, cached ones included

@@ -42,7 +42,7 @@ saved_scores: 'The baseline was not called. Its scores are from {file}, saved on
 not_compared: 'Both sides had today''s workspace, so the changes to {files} were not compared.'
 not_saved: '{cases} cases have no saved score, as they are new or changed. They are ties on train, and left out if held out.'
 unproven_by_saved: 'On {cases} cases that the search never saw the gain is {mean:+.3f}, which does not prove that it is above {bar:g}. Saved scores cannot be extended to fresh cases: improve the prompt, or save more cases while the old model answers.'
-worse_on_train: 'The winner is worse than the baseline on the {cases} train cases, by at least {loss:.3f}.'
+worse_on_train: 'The winner is worse than the baseline on {cases} train cases, by at least {loss:.3f}.'
 breaks_added: 'The winner breaks case {case}, which is from `cases add`: it failed {attempts} fresh attempts out of {attempts}, and the baseline passes.'
 past_anchor: 'Small losses add up. Against the anchor, from run {run}, the gain is {mean:+.3f} and may be as low as {low:+.3f}, which is outside the margin of {margin:g}.'
 within_anchor: 'It is also within the margin of the anchor, from run {run}: the gain over that is {mean:+.3f}, and at least {low:+.3f}.'

@@ -12,6 +12,7 @@ lesser_harm: '查看剩余的违规用例。要上线危害较小的版本，运
 vetoed_by_errors: '保留当前版本。排除出错的原因，然后重新运行'
 baseline_vetoed: '查看违规的用例，修正提示词；如果是否决项写错了，就修正否决项。然后重新运行'
 unchanged: '保留当前版本。查看失败的用例，再换一个更强的 `proposer` 或提高 `budget`'
+unchanged_within_budget: '保留当前版本。查看失败的用例，再换一个更强的 `proposer` 或补充训练用例'
 same: '给 `vet` 一个与基线不同的提示词或模型'
 passed: '运行 promptvet optimize {file}'
 passed_as_recorded: '查看失败的用例。要搜索更好的提示词，请为实验配置 `prompt` 和可调用的智能体'

@@ -2,3 +2,7 @@ unusable: '提议器的 {replies} 条回复中有 {count} 条无法使用。例�
 no_place_for_examples: '没有任何部分可以加入示例，`random-examples` 未做任何尝试。请改用 native 策略；若要允许在技能或指令文件中加入示例，请设置 `search.examples`。'
 proposer_useless: '提议器没有起作用：它的 {replies} 条回复都没有带来更好的提示词。如果这个模型偏弱，请在 `proposer` 中换一个更强的。'
 no_gain_blind: '在提议器没有读过的 {cases:d} 条训练用例上，没有哪次改写表现得更好。只适用于已读用例的规则，对新用例没有帮助。'
+sample: '训练集上的数字来自抽样：{cases:d} 条训练用例中的 {scored:d} 条。'
+blind: '盲测得分：{baseline:.3f} → {winner:.3f}，基于提议器没有读过的 {cases:d} 条训练用例（盲测用例）。'
+blind_earlier: '盲测得分：{baseline:.3f} → {winner:.3f}，基于提议器当时没有读过的 {cases:d} 条训练用例（盲测用例）。这是试验 {trial:d} 的得分，不含此后的改动。'
+unspent: '搜索已没有值得再试的方案，就此停止，距 `budget.calls` 的上限还剩 {calls:,} 次调用。'

@@ -114,6 +114,8 @@ def _context(
     warnings = [warning for warning in run.warnings if weight_of(warning) != "aside"]
     reasons = [headline.lead, *result.reasons] if headline.lead else result.reasons
     names = {*versions.new.prompts, *(versions.old.prompts if versions.old else ())}
+    winner = run.findings.train.get("winner") if run.findings else None
+    winner_trial = next((trial.number for trial in trials if winner and trial.candidate == winner.candidate.id), None)
 
     return {
         "mark": MARK,
@@ -126,6 +128,8 @@ def _context(
         "result": result,
         "search": search,
         "gain": search.gain if search else None,
+        "blind": wording.blind_score(search, winner_trial) if search else None,
+        "unspent": wording.unspent_budget(search) if search else None,
         "lacks_sought_saving": search is not None and wording.lacks_sought_saving(search),
         "headline": headline,
         "reasons": [reason for reason in reasons if reason not in warnings],

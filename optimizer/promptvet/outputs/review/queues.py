@@ -164,12 +164,14 @@ class LabelDoubt:
     """The evidence that a case's expected answer may be wrong.
 
     Attributes:
-        attempt: The agent's answer to the case.
+        expected: The expected answer that was doubted.
+        attempt: The agent's answer to the case, or None if the proposer read the case and the search did not score it.
         notes: What raised the doubt: "diagnosis" (the run's analysis of failures), with no text, or "proposer" (the
             model that rewrites the prompt), with that model's reason.
     """
 
-    attempt: Attempt
+    expected: object
+    attempt: Attempt | None
     notes: dict[str, str]
 
 
@@ -180,10 +182,15 @@ def label_doubts(runs: Sequence[Run], holdout_filter: HoldoutFilter) -> dict[str
         attempts = worst_by_id(holdout_filter.attempts(run))
         for case_id, note, text in _doubts_of(run):
             if case_id in attempts:
-                doubt = doubts.setdefault(case_id, LabelDoubt(attempts[case_id], {}))
+                attempt = attempts[case_id]
+                doubt = doubts.setdefault(case_id, LabelDoubt(attempt.expected, attempt, {}))
                 # An older run's note holds only if the case was the same then.
-                if doubt.attempt.content == attempts[case_id].content:
+                if doubt.attempt and doubt.attempt.content == attempt.content:
                     doubt.notes.setdefault(note, text)
+        for suspect in run.result.suspects if isinstance(run.result, OptimizeResult) else ():
+            case = holdout_filter.train.get(suspect.id)
+            if case and normal(case.input) == normal(suspect.input):
+                doubts.setdefault(case.id, LabelDoubt(suspect.expected, None, {"proposer": suspect.why}))
     return doubts
 
 
@@ -203,7 +210,7 @@ class SuspectQueue:
             doubt = self._doubts.get(item.case.id)
             if not doubt or status_of(item.case) == REJECTED:
                 continue
-            if _checked_state(item) or normal(item.case.expected) == normal(doubt.attempt.expected):
+            if _checked_state(item) or normal(item.case.expected) == normal(doubt.expected):
                 items.append(item)
         return items
 
@@ -218,17 +225,19 @@ class SuspectQueue:
         doubt.
         """
         doubt = self._doubts[item.case.id]
-        answer = (doubt.attempt.output or "").strip()
+        answer = (doubt.attempt.output or "").strip() if doubt.attempt else ""
         answer_key = normal(answer, ignore_case=True)
         suggestion = next((label for label in self._labels if normal(label, ignore_case=True) == answer_key), None)
         if not suggestion:
             suggestion = answer if "diagnosis" in doubt.notes else None
         fields = [value.field(item.case, value.role in EXPECTATION_ROLES) for value in row_values(item, self._settings)]
+        if doubt.attempt:
+            fields.append(CardField(name="answer", role="answer", text=answer))
         return card_for(
             item,
             state=_checked_state(item),
             actions=["keep", "correct"],
-            fields=[*fields, CardField(name="answer", role="answer", text=answer)],
+            fields=fields,
             notes=list(doubt.notes.items()),
             suggestion=None if suggestion == display_text(item.case.expected) else suggestion,
         )

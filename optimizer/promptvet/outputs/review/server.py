@@ -213,7 +213,8 @@ class ReviewSession:
         doubts = label_doubts(latest.runs, holdout_filter)
         try:
             label_file = open_label_file(experiment, self._wanted_labels, latest, holdout_filter, self._row_keys)
-            answers = AnswerQueue(experiment, label_file, holdout_filter, [doubt.attempt for doubt in doubts.values()])
+            doubted = [doubt.attempt for doubt in doubts.values() if doubt.attempt]
+            answers = AnswerQueue(experiment, label_file, holdout_filter, doubted)
             self.label_problem = None
         except InputError as error:
             # A bad label file only empties the answers queue. The other queues still work.

@@ -32,6 +32,7 @@ from promptvet.runs.budget import (
     calls_per_case,
     has_tool_loop,
     held_out_scorings,
+    opening_cases,
     proposer_tokens,
     search_budget,
     search_cases,
@@ -42,7 +43,8 @@ from promptvet.runs.journal.store import has_journal, open_journal
 from promptvet.search.origins import origins_of
 from promptvet.search.proposers.examples import MAX_SHARE_OF_TRAIN
 from promptvet.search.race import race_cost
-from promptvet.search.strategies.native import EXAMPLES, REWRITE, SETTINGS, WIDTH
+from promptvet.search.sampling import BLIND_SHARE
+from promptvet.search.strategies.native import EXAMPLES, NARROW_WIDTH, REWRITE, SETTINGS, WIDTH
 from promptvet.search.task import BYTES_PER_TOKEN, PromptParts, max_prompt_chars, search_settings
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import as_text
@@ -69,11 +71,16 @@ PROPOSER_THINKING_TOKENS = 1200
 PROPOSER_FINDINGS_TOKENS = 80
 ADDED_RULES_TOKENS = 60
 
-# The turns that each proposer of the native search typically gets. Rewriting often stops after one turn, which either
-# solved the task or gained nothing. Examples often get a second turn, as they need not prove themselves first.
-REWRITE_TURNS = 1
+# The turns that each proposer of the native search typically gets. After the first rewrites come one more turn on the
+# blind cases, and a last rewrite from every case. Many example sets often find a gain, which earns them a second turn.
+LATER_REWRITES = 2
 EXAMPLES_TURNS = 1.5
 SETTINGS_TURNS = 2
+# After the first rewrites a strong agent has little left to gain, so most races end early, at this share of their cost.
+SHARE_OF_LATER_RACES = 0.6
+# The share of the agent's calls whose prompt has few-shot examples, in a search that tries few sets of them, or many.
+SHARE_WITH_FEW_EXAMPLE_SETS = 0.15
+SHARE_WITH_MANY_EXAMPLE_SETS = 0.5
 # A search that finds nothing has no finalist to confirm.
 SHARE_WITH_A_FINALIST = 0.7
 # A small budget is not always used up either: the search may be solved, or stop when no further race fits.
@@ -250,10 +257,12 @@ def _expected_calls(experiment: Experiment) -> dict[str, float]:
 
 def _typical_search(experiment: Experiment, calls_per_scoring: float) -> _SearchSize:
     """Returns the size of a typical search, including the baseline's scoring and the confirmation."""
-    train = len(search_cases(experiment))
+    train = len(opening_cases(experiment))
     confirmation = held_out_scorings(experiment.settings, 2 * len(experiment.cases.holdout))
     if not train:
         return _SearchSize(confirmation, 0)
+    if experiment.settings.search.strategy == "one-rewrite":
+        return _SearchSize(2 * train + confirmation, len(_parts(experiment).main))
     affordable = (search_budget(experiment).calls or 0) / calls_per_scoring
     room = TYPICAL_SHARE_OF_BUDGET * max(0, affordable - train - confirmation)
     if experiment.settings.search.strategy == "random-examples":
@@ -271,11 +280,17 @@ def _native_races(experiment: Experiment, train: int) -> _SearchSize:
     """Returns the size of the native search's races on `train` cases, if the budget does not cut them short.
 
     A race scores a batch of candidates by successive halving. The user's own prompt variants race once. Then each turn
-    of a proposer races as many candidates as that proposer's `WIDTH`.
+    of a proposer races as many candidates as that proposer's `WIDTH`, or its `NARROW_WIDTH` once the agent has proved
+    strong, as it is assumed to.
     """
     settings = experiment.settings
-    rewrites = WIDTH[REWRITE] if settings.proposer_model else 0
-    example_sets = WIDTH[EXAMPLES] if _max_examples(experiment) else 0
+    first_rewrites, later_rewrites = (WIDTH[REWRITE], LATER_REWRITES) if settings.proposer_model else (0, 0)
+    if not _max_examples(experiment):
+        on_examples = 0.0
+    elif _tries_many_example_sets(settings):
+        on_examples = EXAMPLES_TURNS * race_cost(WIDTH[EXAMPLES], train)
+    else:
+        on_examples = SHARE_OF_LATER_RACES * race_cost(NARROW_WIDTH[EXAMPLES], train)
 
     choices = [
         len(values) if isinstance(values, list) else WIDTH[SETTINGS] for values in settings.search.params.values()
@@ -285,18 +300,25 @@ def _native_races(experiment: Experiment, train: int) -> _SearchSize:
 
     scorings = (
         race_cost(len(experiment.variants), train)
-        + REWRITE_TURNS * race_cost(rewrites, train)
-        + EXAMPLES_TURNS * race_cost(example_sets, train)
+        + race_cost(first_rewrites, train)
+        + later_rewrites * SHARE_OF_LATER_RACES * race_cost(NARROW_WIDTH[REWRITE], train)
+        + on_examples
         + settings_turns * race_cost(min(other_settings, WIDTH[SETTINGS]), train)
     )
-    return _SearchSize(scorings, REWRITE_TURNS * rewrites)
+    return _SearchSize(scorings, first_rewrites + later_rewrites)
+
+
+def _tries_many_example_sets(settings: Settings) -> bool:
+    """Returns whether the search tries many. The native one tries few once its rewrites show the agent to be strong."""
+    return not settings.proposer_model or settings.search.goal == "cost" or settings.search.strategy != "native"
 
 
 def _max_examples(experiment: Experiment) -> float:
-    """Returns how many examples a candidate may have, which is 0 if no part of the prompt can take any."""
-    if not _parts(experiment).answering():
+    """Returns how many examples a candidate may have, which is 0 if the search adds none to this prompt."""
+    settings = experiment.settings
+    if settings.search.strategy == "one-rewrite" or settings.agent.tools or not _parts(experiment).answering():
         return 0
-    return min(search_settings(experiment.settings).examples, MAX_SHARE_OF_TRAIN * len(experiment.cases.train))
+    return min(search_settings(settings).examples, MAX_SHARE_OF_TRAIN * len(experiment.cases.train))
 
 
 def _parts(experiment: Experiment) -> PromptParts:
@@ -421,9 +443,8 @@ def _request_and_reply_tokens(experiment: Experiment, role: ModelRole, steps: in
     if role.name == "user":
         return USER_TEMPLATE_TOKENS + case + answer, USER_MESSAGE_TOKENS
     if role.name == "proposer":
-        train = len(experiment.cases.train) * (case + answer + 6 * MESSAGE_FRAME_TOKENS)
         excerpts = min(sum(map(_tokens, supporting.values())), proposer_tokens(settings) / 4)
-        request = PROPOSER_TEMPLATE_TOKENS + prompt + excerpts + train
+        request = PROPOSER_TEMPLATE_TOKENS + prompt + excerpts + _tokens_of_read_cases(experiment, case, answer)
         return request, PROPOSER_FINDINGS_TOKENS + ADDED_RULES_TOKENS + prompt
     if role.name == "judge":
         return JUDGE_TEMPLATE_TOKENS + case + answer, JUDGE_REPLY_TOKENS
@@ -439,11 +460,25 @@ def _request_and_reply_tokens(experiment: Experiment, role: ModelRole, steps: in
     return prompt + steps * case + tools, reply
 
 
+def _tokens_of_read_cases(experiment: Experiment, case: float, answer: float) -> float:
+    """Returns the length of the cases in a request to the proposer. Only the scored ones have the agent's answer."""
+    cases = search_cases(experiment)
+    expected = sum(_tokens(as_text(each.expected)) for each in cases if each.expected is not None)
+    tokens = len(cases) * (case + 2 * MESSAGE_FRAME_TOKENS) + expected
+    strategy = experiment.settings.search.strategy
+    if strategy != "one-rewrite":
+        tokens += len(opening_cases(experiment)) * (answer + 4 * MESSAGE_FRAME_TOKENS)
+    return min(tokens * (1 - BLIND_SHARE if strategy == "native" else 1), proposer_tokens(experiment.settings))
+
+
 def _tokens_added_by_search(experiment: Experiment) -> float:
-    """Returns how many tokens a typical candidate adds to the baseline's prompt. Half add rules, and half examples."""
+    """Returns how many tokens a typical candidate adds to the baseline's prompt, in rules and in examples."""
     rules = ADDED_RULES_TOKENS if experiment.settings.proposer_model else 0
     example = _case_tokens(experiment) + MESSAGE_FRAME_TOKENS + _answer_tokens(experiment)
-    return rules / 2 + _max_examples(experiment) / 2 * example
+    share = (
+        SHARE_WITH_MANY_EXAMPLE_SETS if _tries_many_example_sets(experiment.settings) else SHARE_WITH_FEW_EXAMPLE_SETS
+    )
+    return rules / 2 + share * _max_examples(experiment) * example
 
 
 def _case_tokens(experiment: Experiment) -> float:

@@ -290,7 +290,9 @@ def _add_eval(entry: MlflowRun, result: EvalResult, files: Mapping[str, str]) ->
 def _add_verdict(entry: MlflowRun, result: OptimizeResult, findings: Findings, files: Mapping[str, str]) -> None:
     """Adds the result of `optimize`, `vet` or `confirm`, with metrics named like "winner.holdout.score"."""
     entry.tags["promptvet.verdict"] = result.verdict
-    entry.add_metrics({"trials": result.trials})
+    entry.add_metrics({"trials": result.trials, "unspent_calls": result.unspent_calls})
+    if result.blind:
+        entry.add_metrics(result.blind.model_dump(), "blind.")
     for name, side in (("baseline", result.baseline), ("winner", result.winner)):
         if side:
             if side.train.cases:
