@@ -7,8 +7,20 @@ import pytest
 
 from chinese import english_in
 from promptvet.cases.lock import read_lock
+from promptvet.cases.sealed import Cipher
+from promptvet.runs.journal.store import open_journal
+from promptvet.runs.preflight.loading import open_experiment
+from promptvet.runs.scrubbing import scrub_held_out
+from reviews import Page, texts
 from searching import chat_prompt, learns_from_turns, tagged, with_proposer
-from support import right_when, tickets
+from support import right_when, stored_text, tickets
+
+RARE_PART_AGENT = """
+def respond(request):
+    number = int(request["messages"][-1]["content"].split()[2])
+    prompt = request["prompts"]["rare" if number == 259 else "main"]
+    return {"output": ["billing", "shipping", "returns"][number % 3] if "MAGIC" in prompt else "unsure"}
+"""
 
 
 def search(project, agent=lambda request: "MAGIC" in request.prompt, reply="Route it by MAGIC."):
@@ -19,11 +31,11 @@ def search(project, agent=lambda request: "MAGIC" in request.prompt, reply="Rout
 
 def views(project, lang="en"):
     """The text of the terminal and of both reports, without the markup of code."""
-    texts = [project.run("show", "--lang", lang).out]
+    shown = [project.run("show", "--lang", lang).out]
     for name in ("r.md", "r.html"):
         assert project.run("report", "--out", name, "--lang", lang).code == 0
-        texts.append(html.unescape((project.folder / name).read_text("utf-8")))
-    return [re.sub("`|</?code>", "", text) for text in texts]
+        shown.append(html.unescape((project.folder / name).read_text("utf-8")))
+    return [re.sub("`|</?code>", "", text) for text in shown]
 
 
 def test_every_view_gives_the_sample_the_blind_score_and_the_unspent_calls(project):
@@ -102,3 +114,46 @@ def test_a_case_that_the_proposer_read_is_never_held_out_though_it_was_not_score
 
     project.configure(cases={"path": "all.jsonl", "holdout": 1})
     assert project.run("validate", "experiment.yaml", "--json").json["train"] == len(train)
+
+
+def unscored_suspect(project):
+    """Runs a search whose proposer doubts every label, and returns a case that it read and that was not scored."""
+    doubts = "\n".join(f"{number}: against the policy" for number in range(1, 61))
+    reply = f"<suspects>{doubts}</suspects><new_instruction>Route it by MAGIC.</new_instruction>"
+    project.write("train.jsonl", tickets(range(200, 260)))
+    project.configure(search={"strategy": "one-rewrite"})
+    with_proposer(project, lambda request: reply, right_when(lambda request: "MAGIC" in request.prompt))
+    suspect = project.optimize().json["suspects"][0]
+    assert suspect["input"] not in {request.question for request in project.server.requests}
+    return suspect
+
+
+def test_a_suspect_that_was_not_scored_can_be_reviewed(project):
+    suspect = unscored_suspect(project)
+    card = next(card for card in Page().cards("suspects") if card["id"] == suspect["id"])
+    assert texts(card) == {"input": suspect["input"], "expected": suspect["expected"]}
+
+
+def test_a_seal_scrubs_a_suspect_that_was_not_scored(project):
+    suspect = unscored_suspect(project)
+    loaded = open_experiment("experiment.yaml", searching=False)
+    case = next(case for case in loaded.cases.train if case.id == suspect["id"])
+    assert case.text in stored_text(project.folder / ".promptvet")
+    scrub_held_out([case], loaded.cases.identity, Cipher("a key", "a salt"))
+    assert case.text not in stored_text(project.folder / ".promptvet")
+
+
+def test_a_part_that_no_case_of_the_sample_reaches_is_not_called_ignored(project):
+    project.write("agent.py", RARE_PART_AGENT)
+    project.write("rare.md", "Handle the rare ticket.")
+    project.write("train.jsonl", tickets(range(200, 260)))
+    project.configure(
+        prompt={"main": "prompt.md", "rare": "rare.md"},
+        agent={"python": "agent.py:respond"},
+        search={"strategy": "one-rewrite"},
+    )
+    with_proposer(project, tagged("Route it by MAGIC."), lambda request: "unused")
+    result = project.optimize().json
+    assert result["verdict"] == "confirmed"
+    with open_journal() as journal:
+        assert "t259" not in journal.run(result["run"]).findings.train["winner"].results

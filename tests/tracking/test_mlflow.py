@@ -12,6 +12,7 @@ from promptvet.runs.journal.records import local_uri
 from promptvet.runs.journal.store import open_journal
 from promptvet.runs.tracking.launcher import COMPLETE, QUIET_MLFLOW, TRIALS
 from promptvet.runs.tracking.viewer import serve
+from searching import tagged, with_proposer
 from support import right_when, tickets
 
 pytestmark = pytest.mark.mlflow
@@ -144,3 +145,12 @@ def test_a_mirror_that_was_stopped_as_it_made_a_run_makes_no_second_one(project)
     project.eval()
     assert len(client_for(first).search_runs([first["mlflow"]["experiment_id"]])) == 2
     assert promptvet.show(first["run"]).mlflow.run_id == first["mlflow"]["run_id"]
+
+
+def test_the_blind_score_and_the_unspent_calls_are_metrics(project):
+    project.write("holdout.jsonl", tickets(range(100, 112)))
+    with_proposer(project, tagged("Route it by MAGIC."), right_when(lambda request: "MAGIC" in request.prompt))
+    result = project.optimize().json
+    metrics = client_for(result).get_run(result["mlflow"]["run_id"]).data.metrics
+    assert {name: metrics[f"blind.{name}"] for name in result["blind"]} == result["blind"]
+    assert metrics["unspent_calls"] == result["unspent_calls"] > 0

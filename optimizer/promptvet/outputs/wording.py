@@ -85,8 +85,9 @@ def blind_score(result: OptimizeResult, winner_trial: int | None) -> Notice | No
     """Returns the sentence that gives the score on train cases that the proposer had not read, if there is one."""
     if not result.blind:
         return None
-    kind = "search.blind" if result.blind.trial == winner_trial else "search.blind_earlier"
-    return Notice(kind, **result.blind.model_dump())
+    figures = result.blind.model_dump()
+    is_of_winner = result.blind.trial == winner_trial
+    return Notice("search.blind", **figures) if is_of_winner else Notice("search.blind_earlier", **figures)
 
 
 def unspent_budget(result: OptimizeResult) -> Notice | None:

@@ -75,7 +75,7 @@ class Selection:
     """Hashes of the train cases' contents and groups, as they were when the finalist was picked."""
     trials: int
     dropped: list[Dropped] = field(default_factory=list)
-    remarks: Sequence[Notice] = ()
+    remarks: Sequence[str] = ()
     """What a reader of the verdict should know about the selection."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """The result's further fields, such as the `diagnosis`, or a `vet`'s `challengers`."""
