@@ -1,6 +1,5 @@
 """The servers that stand for the comparison's agents, with scripted models behind them."""
 
-import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +12,6 @@ from experiments.benchmarks.harness import frontier, frontier_agent
 from experiments.benchmarks.harness.commands import promptvet_without_mlflow, run_command
 from experiments.benchmarks.harness.files import BenchmarkError
 from experiments.benchmarks.harness.frontier_agent import FrontierAgent
-from experiments.benchmarks.harness.servers import JsonServer, RecordingProxy
-from experiments.benchmarks.serve import split_tool_calls
 from experiments.benchmarks.tasks import Split, write_experiment
 
 CALLS = [(prompt, f"Question {number}?") for prompt in ("Be brief.", "Be kind.") for number in range(20)]
@@ -24,6 +21,7 @@ CALLS = [(prompt, f"Question {number}?") for prompt in ("Be brief.", "Be kind.")
 def options(tmp_path, monkeypatch):
     monkeypatch.setattr(frontier, "POLL_SECONDS", 0.01)
     monkeypatch.setattr(frontier_agent, "GATHER_SECONDS", 0.5)
+    monkeypatch.setattr(frontier_agent, "JUDGE_GATHER_SECONDS", 2)
     return SimpleNamespace(work=tmp_path / "work", recorded=tmp_path / "recorded", replay=False, port=0)
 
 
@@ -131,21 +129,20 @@ def test_the_agent_is_shown_no_expected_answer(options, tmp_path):
     assert not re.search("73.19|41.87", "".join(requests))
 
 
-def test_tools_reach_the_model_and_its_calls_are_scored(options, tmp_path):
-    def model(request):
-        call = {"name": request["tools"][2]["function"]["name"], "arguments": {"name": "Oslo"}}
-        return split_tool_calls(f"<tool_call>\n{json.dumps(call)}\n</tool_call>") | {"tokens": [1, 1], "cut": False}
+def test_the_judge_gets_one_file_with_the_rubric_once_and_the_agent_never_sees_it(options, tmp_path):
+    def reply(request):
+        if "<rubric>" not in request:
+            return whole_reply(request)
+        return "".join(
+            f"<answer {number}><reasoning>Why.</reasoning><verdict>{'pass' if 'OSLO' in output else 'fail'}</verdict>"
+            "</answer>"
+            for number, output in re.findall(r"<input (\d+)>.*?<output>(.*?)</output>", request, re.DOTALL)
+        )
 
-    cases = [
-        {"id": city, "input": f"Rain in {city}?", "expected": [{"name": "find_place", "args": {"name": city}}]}
-        for city in ("Oslo", "Lima")
-    ]
-    with JsonServer(model) as server:
-        options.port = server.server_port
-        with RecordingProxy(options, "assistant-tools") as proxy:
-            assert scores_of("assistant-tools", cases, proxy, tmp_path / "run") == {"Oslo": 1, "Lima": 0}
-    assert len(proxy.exchanges) == 2
-
-
-def test_a_malformed_tool_call_stays_text():
-    assert split_tool_calls("<tool_call>{name}</tool_call>") == {"text": "<tool_call>{name}</tool_call>", "calls": []}
+    cases = [{"id": city, "input": f"I lost my card in {city}."} for city in ("Oslo", "Lima")]
+    with FrontierAgent(options, "support-replies", len) as agent:
+        scores, requests = with_replier(
+            options, lambda: scores_of("support-replies", cases, agent, tmp_path / "run"), reply
+        )
+    assert scores == {"Oslo": 1, "Lima": 0}
+    assert [request.count("house policy") for request in requests] == [0, 1]

@@ -47,5 +47,5 @@ def test_the_confirmation_leaves_the_search_exactly_its_budget(task, tmp_path, m
     write_experiment(task, tmp_path, Split(cases[:20], cases[20:]), **settings)
     experiment = open_experiment("experiment.yaml", searching=True, calling=False)
     calls = calls_per_case(experiment.settings, experiment.scoring, experiment.cases.train)
-    assert calls.usual == 1
+    assert calls.usual == (2 if task == "support-replies" else 1)
     assert experiment.settings.budget.calls - confirmation_scorings(experiment, True) * calls.to_reserve() == 300

@@ -1,4 +1,4 @@
-"""A frontier model as the agent. It is asked through files, each of which has one prompt and many cases.
+"""A frontier model as the agent and its judge. It is asked through files, each with one prompt and many cases.
 
 Its answers to the cases of one file are therefore not independent calls.
 """
@@ -7,7 +7,7 @@ import re
 import threading
 import time
 from collections import defaultdict
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import NamedTuple
 
 from experiments.benchmarks.harness.frontier import ask_through_files
@@ -16,6 +16,8 @@ from promptvet_metrics.records import digest
 
 # A batch is complete once no call has come for this long.
 GATHER_SECONDS = 2
+# A judge's calls are further apart, as each follows an answer of the agent.
+JUDGE_GATHER_SECONDS = 6
 MAX_FILE_CHARS = 90_000
 INSTRUCTIONS = """\
 Below are a prompt and some numbered inputs. Each input is the user's next message after the prompt, in a conversation \
@@ -29,12 +31,25 @@ input alone.
 <answer 1>the reply to input 1</answer>
 <answer 2>the reply to input 2</answer>
 """
+# A judge's last message starts with the rubric, which a file holds only once.
+RUBRIC = re.compile(r"\s*<rubric>.*?</rubric>\s*", re.DOTALL)
 ANSWER = re.compile(r"<answer (\d+)>((?:(?!<answer ).)*?)</answer(?: \1)?>", re.DOTALL)
 
 
 class _Call(NamedTuple):
     messages: list
     reply: Future
+
+    @property
+    def rubric(self):
+        """The start of a judge's last message. It is empty for the agent."""
+        match = RUBRIC.match(self.messages[-1]["content"])
+        return match[0] if match else ""
+
+    @property
+    def input(self):
+        """The rest of the last message."""
+        return self.messages[-1]["content"].removeprefix(self.rubric)
 
 
 class FrontierAgent(RecordingProxy):
@@ -49,6 +64,7 @@ class FrontierAgent(RecordingProxy):
         self._task = task
         self._count_tokens = count_tokens
         self._gathered = []
+        self._agent_replies = []
         self._gathering = threading.Lock()
         self._is_open = True
 
@@ -59,9 +75,15 @@ class FrontierAgent(RecordingProxy):
     def _ask_model(self, request):
         """Waits for the answer. The last call to arrive sends the whole batch."""
         call = _Call(request["messages"], Future())
+        if call.rubric:
+            # One file then judges the answers of all the batch's prompts, however far apart they come.
+            time.sleep(GATHER_SECONDS)
+            wait(self._agent_replies.copy())
+        else:
+            self._agent_replies.append(call.reply)
         with self._gathering:
             self._gathered.append(call)
-        time.sleep(GATHER_SECONDS)
+        time.sleep(JUDGE_GATHER_SECONDS if call.rubric else GATHER_SECONDS)
         with self._gathering:
             if self._gathered[-1:] == [call]:
                 for calls in _by_file(self._gathered):
@@ -91,10 +113,10 @@ class FrontierAgent(RecordingProxy):
 
 
 def _by_file(calls):
-    """Yields the calls of each request file. They share a prompt, and are shuffled by their hashes."""
+    """Yields the calls of each request file. They share a prompt and any rubric, and are shuffled by their hashes."""
     by_prompt = defaultdict(list)
     for call in sorted(calls, key=lambda call: digest(call.messages, 16)):
-        by_prompt[digest(call.messages[:-1], 16)].append(call)
+        by_prompt[digest(call.messages[:-1], 16), call.rubric].append(call)
     for first, *others in by_prompt.values():
         in_file = [first]
         for call in others:
@@ -107,5 +129,7 @@ def _by_file(calls):
 
 def _request_text(calls):
     prompt = "".join("<{role}>\n{content}\n</{role}>\n".format(**message) for message in calls[0].messages[:-1])
-    inputs = [f"<input {number}>\n{call.messages[-1]['content']}\n</input>\n" for number, call in enumerate(calls, 1)]
+    if rubric := calls[0].rubric:
+        prompt += f"\nEvery input starts with this text, which is given only here:\n\n{rubric.strip()}\n"
+    inputs = [f"<input {number}>\n{call.input}\n</input>\n" for number, call in enumerate(calls, 1)]
     return "\n".join([INSTRUCTIONS, f"<prompt>\n{prompt}</prompt>\n", *inputs, f"Give all {len(calls)} answers.\n"])

@@ -12,8 +12,8 @@ from contextlib import suppress
 class Recording:
     """One task's replies: a JSON Lines file, in which each line is a request's hash and the reply to it.
 
-    Every reply has `text`. An agent's also has its `tokens` in and out, whether it was `cut` short, and any `calls`
-    of tools. Several threads and processes may add to the file at once.
+    Every reply has `text`. An agent's also has its `tokens` in and out, and whether it was `cut` short.
+    Several threads and processes may add to the file at once.
     """
 
     def __init__(self, folder, task):

@@ -3,8 +3,10 @@
 A run always starts afresh. Every reply is recorded, so one that was killed is soon back where it stopped.
 """
 
+import re
 from dataclasses import asdict, astuple, dataclass
 from functools import cache
+from math import ceil
 from statistics import fmean
 
 import yaml
@@ -12,10 +14,11 @@ import yaml
 from experiments.benchmarks.harness.commands import PATIENT_RUN, promptvet_without_mlflow, run_command
 from experiments.benchmarks.harness.files import new_run_folder
 from experiments.benchmarks.harness.frontier import FrontierModel
-from experiments.benchmarks.harness.frontier_agent import FrontierAgent
+from experiments.benchmarks.harness.frontier_agent import RUBRIC, FrontierAgent
 from experiments.benchmarks.harness.servers import RecordingProxy
 from experiments.benchmarks.tasks import settings_of, write_experiment
 from promptvet.config.prompts import text_of
+from promptvet.runs.budget import JUDGED_REFUSALS, SAFETY
 
 # For a small model that is its own proposer. It answers cases at temperature 0.
 SMALL_PROPOSER_PARAMS = {"temperature": 0.7, "max_tokens": 400}
@@ -24,6 +27,7 @@ SMALL_PROPOSER_TOKENS = 2000
 TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
 # The `search` settings of each method that is more than a strategy's name.
 VARIANTS = {"native-no-examples": {"strategy": "native", "examples": 0}}
+JUDGED_INPUT = re.compile(r"<input>(.*?)</input>", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -69,13 +73,18 @@ def search_and_test(run, cases, options, small_proposer=False):
             frontier.check_answered()
             proxy.check_answered()
 
-    # The confirmation's requests are those that the test made again. They are not counted.
-    served_calls = [exchange for key, exchange in during_search.items() if key not in proxy.exchanges]
+    # The confirmation is not counted. The test made its requests again, except any to judge a fixed refusal.
+    served_calls = [
+        (request, reply)
+        for key, (request, reply) in during_search.items()
+        if key not in proxy.exchanges and not _judges_one_of(cases.test, request)
+    ]
     frontier_tokens = [
         (count_tokens(exchange["request"]), count_tokens(exchange["reply"]))
         for exchange in frontier.exchanges().values()
     ]
     proposer_tokens = frontier_tokens + [reply["tokens"] for request, reply in served_calls if request["temperature"]]
+    # A judge is also at temperature 0, and its tokens count with the agent's.
     agent_tokens = [reply["tokens"] for request, reply in served_calls if not request["temperature"]]
     return asdict(run) | {
         "score": fmean(scores.values()),
@@ -128,10 +137,25 @@ def _settings(run, proxy, frontier, test_cases, small_proposer):
         "model": "task",
         "proposer": "proposer",
         "search": search,
-        # The confirmation scores the first prompt and the winner on the test cases, which is not counted.
-        "budget": {"calls": run.budget + 2 * test_cases},
+        "budget": {"calls": run.budget + _confirmation_reserve(task, test_cases)},
         "run": PATIENT_RUN | {"concurrency": proxy.concurrency},
     }
+
+
+def _confirmation_reserve(task, test_cases):
+    """Returns the calls that promptvet sets aside to score the first prompt and the winner on the test cases."""
+    if not any(metric.get("type") == "llm-rubric" for metric in task["metrics"].values()):
+        return 2 * test_cases
+    # A fixed refusal may be scored too, and each scoring is a call of the agent and one of the judge.
+    scorings = 2 * test_cases + min(test_cases, JUDGED_REFUSALS)
+    return ceil(scorings * 2 * SAFETY)
+
+
+def _judges_one_of(cases, request):
+    """Returns whether a request asks a judge about an answer to one of these cases."""
+    text = request["messages"][-1]["content"]
+    judged = RUBRIC.match(text) and JUDGED_INPUT.search(text)
+    return bool(judged) and any(case["input"].strip() == judged[1].strip() for case in cases)
 
 
 def _test_scores(task, prompt, folder, cases, settings):

@@ -108,7 +108,7 @@ class RecordingProxy(JsonServer):
             self._failures.append(str(error))
             raise
         self.exchanges[key] = request, reply
-        return completion(_message(reply), reply["tokens"], reply["cut"]) | {"model": request["model"]}
+        return completion({"content": reply["text"]}, reply["tokens"], reply["cut"]) | {"model": request["model"]}
 
     def _record(self, key, request):
         self._recording.refresh()
@@ -133,14 +133,6 @@ class RecordingProxy(JsonServer):
                 time.sleep(RETRY_SECONDS)
 
 
-def _message(reply):
-    calls = [
-        {"id": f"call_{number}", "type": "function", "function": call}
-        for number, call in enumerate(reply.get("calls", []))
-    ]
-    return {"content": reply["text"]} | ({"tool_calls": calls} if calls else {})
-
-
 def _canonical_request(body):
     """Returns what decides the reply, in one spelling for every client. Its hash is the recording's key."""
     return {
@@ -149,4 +141,4 @@ def _canonical_request(body):
         "max_tokens": body.get("max_tokens") or body.get("max_completion_tokens"),
         "temperature": float(body.get("temperature") or 0),
         "stop": body.get("stop") or [],
-    } | ({"tools": body["tools"]} if body.get("tools") else {})
+    }

@@ -45,14 +45,19 @@ TUNING_QUEUES = {
 }
 # The search term is the first of these slots that a request has.
 SEARCH_TERM_SLOTS = ["location_name", "movie_name", "object_location_type", "movie_type", "object_type"]
-# For each intent, the tool to call and the slot that is its argument.
-TOOL_CALLS = {
-    "AddToPlaylist": ("open_library", "playlist"),
-    "RateBook": ("open_library", "object_name"),
-    "PlayMusic": ("search_catalog", "artist"),
-    "GetWeather": ("find_place", "city"),
-    "SearchScreeningEvent": ("find_place", "location_name"),
-}
+# The rubric of `support-replies` has a rule for each.
+SUPPORT_INTENTS = [
+    "card_arrival",
+    "lost_or_stolen_card",
+    "card_swallowed",
+    "pin_blocked",
+    "transaction_charged_twice",
+    "request_refund",
+    "pending_transfer",
+    "top_up_failed",
+    "exchange_rate",
+    "terminate_account",
+]
 
 BANKING_INTENTS = {
     "card_arrival",
@@ -122,16 +127,15 @@ def _formula_cases(name, data, seed):
     return [_case(row, row["answer"]) for row in _shuffled(_distinct_rows(data, [f"formula/{name}"]), Random(seed))]
 
 
-def _assistant_tools(data, seed):
-    """For each intent, 12 train and 20 test cases, among those that have its slot."""
+def _support_replies(data, seed):
+    """For each intent, 6 train and 10 test messages, with no expected answer."""
     random = Random(seed)
-    rows = _shuffled(_distinct_rows(data, SNIPS), random)
+    rows = _shuffled(_distinct_rows(data, BANKING77), random)
     train, test = [], []
-    for intent, (tool, slot) in TOOL_CALLS.items():
-        fitting = [row for row in rows if row["label"] == intent and slot in _slots(row)]
-        cases = [_case(row, [{"name": tool, "args": {"name": _slots(row)[slot].strip()}}]) for row in fitting]
-        train += cases[:12]
-        test += cases[12:32]
+    for intent in SUPPORT_INTENTS:
+        cases = [{"id": row["id"], "input": row["text"]} for row in rows if row["label"] == intent]
+        train += cases[:6]
+        test += cases[6:16]
     return Split(_shuffled(train, random), _shuffled(test, random))
 
 
@@ -215,7 +219,7 @@ FRONTIER_PROPOSER_TASKS = {
     "assistant-queues-zh": partial(_queues, ASSISTANT_QUEUES, XSID),
     "hearsay": partial(_legalbench, "hearsay"),
     "screening-terms": _screening_terms,
-    "assistant-tools": _assistant_tools,
+    "support-replies": _support_replies,
 }
 SMALL_PROPOSER_TASKS = {
     "snips-intents": partial(_intents, SNIPS, train_per_label=9, test_per_label=20),
