@@ -2,6 +2,7 @@
 
 import html
 import re
+from random import Random
 
 import pytest
 
@@ -114,6 +115,22 @@ def test_a_case_that_the_proposer_read_is_never_held_out_though_it_was_not_score
 
     project.configure(cases={"path": "all.jsonl", "holdout": 1})
     assert project.run("validate", "experiment.yaml", "--json").json["train"] == len(train)
+
+
+def test_a_near_copy_of_a_deleted_case_that_was_read_and_not_scored_is_not_unseen(project):
+    with_proposer(project, tagged("Route it by MAGIC."), right_when(lambda request: "MAGIC" in request.prompt))
+    random = Random(0)
+    rows = [row | {"input": f"{row['input']} {random.randbytes(40).hex()}"} for row in tickets(range(200, 400))]
+    project.write("train.jsonl", rows)
+    project.optimize()
+    asked = {request.question for request in project.server.requests}
+    unscored = next(row for row in rows if row["input"] not in asked)
+    with open_journal() as journal:
+        assert sorted(case.text for case in journal.train_cases()) == sorted(row["input"] for row in rows)
+
+    project.write("train.jsonl", [row for row in rows if row is not unscored])
+    project.write("fresh.jsonl", [unscored | {"id": "copy", "input": unscored["input"] + " now"}])
+    assert "every case repeats one" in project.run("confirm", "--cases", "fresh.jsonl").err
 
 
 def unscored_suspect(project):

@@ -213,7 +213,7 @@ def confirm(
             judged = {case.id for case in earlier.findings.look.cases}
             was_train |= shown_among(loaded.cases.holdout, loaded.cases.identity, locks).keys() - judged
         counted_as_train = [case for case in loaded.cases.holdout if case.id in was_train]
-        train = [*loaded.cases.train, *tuned_on, *counted_as_train]
+        train = [*loaded.cases.train, *tuned_on, *earlier.findings.unscored, *counted_as_train]
         shown = shown_among(given, loaded.cases.identity, locks)
         seen = [*train, *(case for case in given if case.id in shown)]
         unseen = splitter.unseen_among(

@@ -79,6 +79,8 @@ class Selection:
     """What a reader of the verdict should know about the selection."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """The result's further fields, such as the `diagnosis`, or a `vet`'s `challengers`."""
+    unscored: Sequence[Case] = ()
+    """As in `Findings`. Like the scored train cases, no copy of one can count as unseen."""
 
 
 class Selector(Protocol):
@@ -160,6 +162,7 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
         look=judgement.look if judgement else None,
         endpoint=endpoint,
         dropped=selection.dropped,
+        unscored=selection.unscored,
     )
     result_type = VetResult if "challengers" in selection.details else OptimizeResult
     result = result_type(

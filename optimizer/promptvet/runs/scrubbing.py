@@ -53,7 +53,7 @@ def scrub_held_out(cases: Sequence[Case], identity: CaseIdentity, cipher: Cipher
                 names = [name for (name,) in db.execute("SELECT name FROM evaluations WHERE run = ?", [run.id])]
                 stored = {name: Reader(db).evaluation(run.id, name) for name in names}
                 ids = _ids_of(cases, hashes, [attempt for side in stored.values() for attempt in side.attempts])
-                ids |= _ids_of_suspects(cases, hashes, run)
+                ids |= _ids_of_unscored(cases, hashes, run)
                 if run.result and not ids:
                     untouched.add(run.id)
                 elif ids or not run.seal:
@@ -77,10 +77,9 @@ def _ids_of(cases: Sequence[Case], hashes: set[str], attempts: Sequence[Attempt]
     }
 
 
-def _ids_of_suspects(cases: Sequence[Case], hashes: set[str], run: Run) -> set[str]:
-    """Returns the same for the cases whose expected answer a search doubted, as those may have no attempt."""
-    suspects = run.result.suspects if isinstance(run.result, OptimizeResult) else []
-    stored = [Case(suspect.id, suspect.input, suspect.expected) for suspect in suspects]
+def _ids_of_unscored(cases: Sequence[Case], hashes: set[str], run: Run) -> set[str]:
+    """Returns the same for the cases that a search could read, and that have no attempt."""
+    stored = run.findings.unscored if run.findings else []
     matches = zip(stored, copies_among(stored, cases), strict=True)
     return {case.id for case, copies in matches if copies or input_hash(case) in hashes}
 
@@ -127,8 +126,10 @@ def _scrub_train(run: Run, ids: set[str]) -> None:
     assert findings and isinstance(result, OptimizeResult)
     hidden = _hidden_in(findings.train["baseline"], ids)
     train = {side: hidden.evaluation(evaluation) for side, evaluation in findings.train.items()}
-    run.findings = replace(findings, train=train, look=findings.look and findings.look.only_counted())
-    if not hidden.results and ids.isdisjoint(suspect.id for suspect in result.suspects):
+    unscored = [case for case in findings.unscored if case.id not in ids]
+    look = findings.look and findings.look.only_counted()
+    run.findings = replace(findings, train=train, look=look, unscored=unscored)
+    if not hidden.results and len(unscored) == len(findings.unscored):
         return
     update: dict[str, object] = {"suspects": [], "learned": [], "pieces": []}
     for name, side in (("baseline", result.baseline), ("winner", result.winner)):

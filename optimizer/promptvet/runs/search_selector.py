@@ -4,14 +4,16 @@ It connects a run to the `search` package: it builds the strategy's task, record
 results on train), and nominates the best one for the held-out test. `selectors.py` has what all selectors share.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from promptvet.cases.fields import with_secret_goal
 from promptvet.cases.split import record_train_use
 from promptvet.config.settings import Budget
 from promptvet.errors import EvaluationError
 from promptvet.models.prices import pricing_of
 from promptvet.notices import Notice, Warnings
 from promptvet.records import Evaluation
+from promptvet.results import Suspect
 from promptvet.runs import doubts
 from promptvet.runs.budget import BudgetedRunner, opening_cases, proposer_tokens, search_budget, search_cases
 from promptvet.runs.experiment import Plan
@@ -41,6 +43,7 @@ from promptvet.search.strategies import strategy_for
 from promptvet.search.strategy import run_search
 from promptvet.search.task import Task, search_settings
 from promptvet.verdict.decision import Decision, without_finalist
+from promptvet_metrics import Case
 
 
 @dataclass(frozen=True)
@@ -132,11 +135,23 @@ class Search:
             "pieces": searched.pieces,
             "front": searched.front,
             "learned": searched.learned,
-            "suspects": searched.suspects,
+            "suspects": [_masked(suspect, session) for suspect in searched.suspects],
             "blind": searched.blind if plan.baseline.is_called else None,
             "unspent_calls": unspent_calls,
         }
-        return selection_on_train(session, outcome, baseline, best, gain, len(searched.trials), remarks, details)
+        selection = selection_on_train(session, outcome, baseline, best, gain, len(searched.trials), remarks, details)
+        unscored = [_as_stored(case, session) for case in task.train if case.id not in baseline.results]
+        return replace(selection, unscored=unscored)
+
+
+def _masked(suspect: Suspect, session: Session) -> Suspect:
+    return suspect.model_copy(update=session.gateway.secrets.hide(suspect.model_dump()))
+
+
+def _as_stored(case: Case, session: Session) -> Case:
+    """Returns what the journal would keep of a case if it had been scored."""
+    hide = session.gateway.secrets.hide
+    return Case(case.id, hide(case.input or with_secret_goal(case).input), hide(case.expected))
 
 
 def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: BudgetedRunner) -> Task:

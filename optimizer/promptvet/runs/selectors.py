@@ -384,6 +384,7 @@ class EarlierWinner:
             train_keys=findings.train_keys,
             trials=result.trials,
             dropped=findings.dropped,
+            unscored=findings.unscored,
             remarks=[reason for reason in findings.decision.reasons if kind_of(reason) == "search.sample"],
             details={name: getattr(result, name) for name in carried_fields},
         )

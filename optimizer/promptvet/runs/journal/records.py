@@ -8,7 +8,7 @@ run's stored paths after its project has been moved or copied.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -23,6 +23,7 @@ from promptvet.results import EvalResult, OptimizeResult, Prompts
 from promptvet.runs.journal.hiding import HiddenCases
 from promptvet.verdict.decision import Decision
 from promptvet.verdict.looks import Look, scoring_parts
+from promptvet_metrics import Case
 
 Kind = Literal["eval", "optimize", "vet", "confirm"]
 # The kinds of run that end in a verdict.
@@ -55,6 +56,7 @@ class Findings:
 
     `train` and `holdout` map "baseline" and "winner" to their evaluations. Without a winner, there is only
     `train["baseline"]`, and no `look`. `train_keys` hash the train cases, and `endpoint` is the winner's model.
+    `unscored` are the train cases that a search could read and did not score: only their input and expected answer.
     """
 
     decision: Decision
@@ -65,6 +67,7 @@ class Findings:
     look: Look | None
     endpoint: Endpoint | None
     dropped: list[Dropped]
+    unscored: Sequence[Case] = ()
 
 
 class RunHeader(BaseModel):

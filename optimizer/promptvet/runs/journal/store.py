@@ -289,9 +289,12 @@ class Journal:
         """Returns the cases that any search or `vet` has had in train."""
         rows = self._rows("SELECT DISTINCT cases FROM evaluations WHERE name = 'train baseline'")
         batches = dict.fromkeys(batch for (stored,) in rows for batch in json.loads(stored))
+        searches = self._rows("SELECT outcome FROM runs WHERE kind = 'optimize' AND outcome NOT NULL")
         with self._reading() as reader:
             # Each case has a row for each attempt, which starts with its id, input and expected answer.
-            return [Case(*rows[0][:3]) for batch in batches for rows in reader.value(json.dumps(batch))]
+            scored = [rows[0][:3] for batch in batches for rows in reader.value(json.dumps(batch))]
+            unscored = [row for (stored,) in searches for row in reader.value(stored)["findings"].get("unscored", [])]
+        return [Case(*row) for row in scored + unscored]
 
     def train_keys(self) -> set[str]:
         """Returns `CaseIdentity.keys` of the cases that any search or `vet` has had in train."""

@@ -35,7 +35,7 @@ from promptvet.results import EvalResult, OptimizeResult, TrialResult, VetResult
 from promptvet.runs.journal.records import Dropped, Endpoint, Findings, Run, RunHeader
 from promptvet.verdict.decision import Decision
 from promptvet.verdict.looks import JudgedCase, Look
-from promptvet_metrics import Transcript
+from promptvet_metrics import Case, Transcript
 
 FORMAT = 2
 
@@ -165,6 +165,9 @@ class Writer:
                 "endpoint": findings.endpoint and _fields(findings.endpoint),
                 "dropped": [_fields(dropped) for dropped in findings.dropped],
             }
+            if findings.unscored:
+                rows = [[case.id, case.input, case.expected] for case in findings.unscored]
+                outcome["findings"]["unscored"] = self._blob(to_jsonable_python(rows))
             train_keys = _as_json(self._blob(findings.train_keys))
             for split, sides in (("train", findings.train), ("holdout", findings.holdout)):
                 for side, evaluation in sides.items():
@@ -382,6 +385,7 @@ class Reader:
             look=look,
             endpoint=Endpoint.model_validate(fields["endpoint"]) if fields["endpoint"] else None,
             dropped=[Dropped.model_validate(dropped) for dropped in fields["dropped"]],
+            unscored=[Case(*row) for row in fields.get("unscored", [])],
         )
 
     def _decrypted(self, fields: dict[str, Any]) -> bytes | None:
