@@ -64,9 +64,12 @@ BLIND_FAILURES = 10
 MIN_BLIND_FAILURES = 3
 # The failures to find for the proposer model to read, where the expected answers do not say all that is wanted.
 FAILURES_TO_READ = 8
-# An agent is sensitive to wording if these add up to so much: the mean difference in score between two rewrites, and
-# what the incumbent loses on the cases that it was written from.
+# With no more train cases than this, effort is cheap, and a winner is scored on them all.
+SMALL_SET = 96
+# An agent is sensitive to wording if these add up to so much: what rewrites lose on cases that their parents passed,
+# and what the incumbent loses on the cases that it was written from. A small set needs less evidence.
 SENSITIVE = 0.25
+SENSITIVE_ON_A_SMALL_SET = 0.05
 # Such an agent is scored on all the cases that leave the budget enough for this many races.
 MIN_RACES = 3
 
@@ -214,11 +217,16 @@ class _HillClimb:
         rewrites = self._rewrites()
         if not rewrites or self._task.settings.goal == "cost":
             return True
-        first, second = rewrites[0], rewrites[:2][-1]
-        differences = compare(first.evaluation, second.evaluation, self._task.objective).differences()
-        best = self._scorer.best
-        losses = [1 - result.score for result in best.evaluation.answered if result.case.id in best.read_ids]
-        return fmean(map(abs, differences or [0])) + fmean(losses or [0]) >= SENSITIVE
+        trials, best = self._scorer.trials, self._scorer.best
+        pairs = [
+            pair
+            for trial in rewrites
+            for pair in compare(trials[trial.parent or 0].evaluation, trial.evaluation, self._task.objective).pairs
+        ]
+        broken = [1 - pair.after.score for pair in pairs if pair.before.score == 1]
+        missed = [1 - result.score for result in best.evaluation.answered if result.case.id in best.read_ids]
+        limit = SENSITIVE_ON_A_SMALL_SET if len(self._task.train) <= SMALL_SET else SENSITIVE
+        return fmean(broken or [0]) + fmean(missed or [0]) >= limit
 
     def _running_pays(self) -> bool:
         """Returns whether the agent's answers have more to teach the proposer model than the expected ones do."""
@@ -339,6 +347,8 @@ class _HillClimb:
         race = Race(self._task, self._scorer, self._ranking, incumbent, self._case_order(field), needs_clear_lead)
         winner = race.run(field)
         if winner:
+            if len(self._task.train) <= SMALL_SET:
+                self._score_more(self._task.train, self._scorer.remaining())
             # There is a new incumbent to build on, so every resting proposer gets one more turn.
             for name, turns in self._turns_without_a_win.items():
                 self._turns_without_a_win[name] = min(turns, self._patience(name) - 1)
