@@ -147,8 +147,13 @@ class Race:
         if not 0 < len(failed_ids) <= FAILURES_FIRST or not come_first:
             return field
         fixers = [trial for trial in field if self.ranking.must_fix_a_failure(trial)]
-        survivors = self._run_rung(fixers, len(failed_ids))
-        return [trial for trial in field if trial in survivors or trial not in fixers]
+        cases = self.order[: len(failed_ids)]
+        self.scorer.score(fixers, cases)
+        losers = [trial for trial in fixers if self.ranking.rejection(trial, incumbent, [case.id for case in cases])]
+        for trial in losers:
+            why = Notice("trial.why_fixes_nothing", trial=incumbent.number, cases=len(cases))
+            self.scorer.settle(trial, "dropped", self.ranking.veto_rejection(trial, incumbent, failed_ids) or why)
+        return [trial for trial in field if trial not in losers]
 
     def _run_rung(self, field: list[Trial], size: int) -> list[Trial]:
         """Scores the field on the first `size` cases and drops the clear losers. Returns the survivors, best first."""

@@ -347,8 +347,9 @@ class _HillClimb:
         race = Race(self._task, self._scorer, self._ranking, incumbent, self._case_order(field), needs_clear_lead)
         winner = race.run(field)
         if winner:
-            if len(self._task.train) <= SMALL_SET:
-                self._score_more(self._task.train, self._scorer.remaining())
+            train = self._task.train
+            if len(train) <= min(SMALL_SET, self._scorer.remaining()):
+                self._score_more(train, len(train))
             # There is a new incumbent to build on, so every resting proposer gets one more turn.
             for name, turns in self._turns_without_a_win.items():
                 self._turns_without_a_win[name] = min(turns, self._patience(name) - 1)
