@@ -9,7 +9,9 @@ import pytest
 from fakes import numbered
 from promptvet.search.sampling import split_train
 from searching import is_proposer, ties, with_proposer
-from support import right_when, shown, tickets
+from simulating import agent as desk_agent
+from simulating import open_desk, user, wishes
+from support import Raw, right_when, shown, tickets
 
 
 def cases_read(request):
@@ -167,6 +169,23 @@ def test_with_a_veto_the_winner_is_scored_on_every_train_case(project):
     assert project.optimize().json["verdict"] == "unchanged"
 
 
+@pytest.mark.parametrize(("errors", "code"), [(10, 0), (11, 3)])
+def test_the_baseline_s_errors_are_a_share_of_all_train_though_the_sample_has_them_all(project, errors, code):
+    with_train(project, 200)
+    project.configure(run={"concurrency": 1})
+    refused = set()
+
+    def agent(request):
+        if len(refused) < errors:
+            refused.add(request.number)
+        return Raw(400) if request.number in refused else strong_agent(request)
+
+    with_proposer(project, learn, agent)
+    ran = project.optimize()
+    assert ran.code == code, ran.err
+    assert ("errors on 11 of 200 train cases" in ran.err) == bool(code)
+
+
 def propose_ideas(project, is_right):
     """The proposer's instructions are "Idea 1.", "Idea 2." and so on. The baseline is right on the odd cases."""
     numbers = count(1)
@@ -209,6 +228,31 @@ def test_one_rewrite_cuts_long_inputs_so_that_every_case_fits(project, server):
     (request,) = asked(server)
     assert len(cases_read(request)) == 200
     assert len(request.question.encode()) <= 3 * 50_000
+
+
+def test_one_rewrite_reads_each_turn_of_a_conversation_and_its_last_expected_answer(project, server):
+    with_train(project, 0, strategy="one-rewrite")
+    rows = [{"input": row["input"], "expected": row["expected"]} for row in tickets(range(1000, 1012))]
+    project.write("train.jsonl", [{"turns": rows[start : start + 2]} for start in range(0, 12, 2)])
+    with_proposer(project, learn, strong_agent)
+    assert project.optimize().json["verdict"] == "confirmed"
+    (request,) = asked(server)
+    assert cases_read(request) == set(range(1000, 1012))
+    assert request.question.count("expected: ") == 6
+
+
+def test_one_rewrite_never_reads_a_simulated_user_s_goal(project, server):
+    open_desk(project, wishes(range(16)), cases={"path": "talk.jsonl", "holdout": 0.5})
+    project.write("prompt.md", "Help.")
+    project.configure(search={"strategy": "one-rewrite"})
+    with_proposer(
+        project,
+        lambda request: "Ask which order.",
+        lambda request: (user if request["model"] == "customer" else desk_agent)(request),
+    )
+    assert project.optimize().json["verdict"] == "confirmed"
+    (request,) = asked(server)
+    assert ("SECRET" in request.question, request.question.count("expected: ")) == (False, 8)
 
 
 def test_one_rewrite_that_does_harm_costs_no_look(project):

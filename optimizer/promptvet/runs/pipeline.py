@@ -326,15 +326,21 @@ def _probe(session: Session, candidate: Candidate, case: Case) -> str | None:
     return safe_error(attempt.error, case, session.experiment.is_sealed)
 
 
-def check_baseline(session: Session, baseline: Evaluation, held_out: bool = False) -> None:
-    """Raises EvaluationError if the baseline has too many errors to be compared with.
+def has_too_many_errors(baseline: Evaluation, held_out: bool = False) -> bool:
+    """Returns whether the baseline has errors on too large a share of its cases.
 
     One is always allowed, so that a case that always fails does not stop every run on a small set.
     """
     errors, cases = baseline.errors, len(baseline.results)
     # More attempts must not make the same rate of errors count for more.
     failed = sum(result.error_rate for result in errors) if held_out else len(errors)
-    if failed > max(1, MAX_BASELINE_ERRORS * cases) or (errors and failed == cases):
+    return failed > max(1, MAX_BASELINE_ERRORS * cases) or (bool(errors) and failed == cases)
+
+
+def check_baseline(session: Session, baseline: Evaluation, held_out: bool = False) -> None:
+    """Raises EvaluationError if the baseline has too many errors to be compared with."""
+    if has_too_many_errors(baseline, held_out):
+        errors, cases = baseline.errors, len(baseline.results)
         session.journal.retry_failures(session.run.id)
         case, error = errors[0].case, str(errors[0].error)
         where = "train"

@@ -4,12 +4,14 @@ It connects a run to the `search` package: it builds the strategy's task, record
 results on train), and nominates the best one for the held-out test. `selectors.py` has what all selectors share.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from promptvet.cases.fields import with_secret_goal
 from promptvet.cases.split import record_train_use
+from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Budget
-from promptvet.errors import EvaluationError
+from promptvet.errors import EvaluationError, OutOfBudget
 from promptvet.models.prices import pricing_of
 from promptvet.notices import Notice, Warnings
 from promptvet.records import Evaluation
@@ -19,7 +21,7 @@ from promptvet.runs.budget import BudgetedRunner, opening_cases, proposer_tokens
 from promptvet.runs.experiment import Plan
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal
-from promptvet.runs.pipeline import Nomination, Selection, check_baseline
+from promptvet.runs.pipeline import Nomination, Selection, check_baseline, has_too_many_errors
 from promptvet.runs.preflight.warnings import (
     check_can_optimize,
     next_look,
@@ -37,10 +39,10 @@ from promptvet.runs.selectors import (
 )
 from promptvet.runs.session import Session
 from promptvet.search.origins import origins_of
-from promptvet.search.recipe import Trial
+from promptvet.search.recipe import Proposal, Recipe, Trial
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies import strategy_for
-from promptvet.search.strategy import run_search
+from promptvet.search.strategy import Choice, run_search
 from promptvet.search.task import Task, search_settings
 from promptvet.verdict.decision import Decision, without_finalist
 from promptvet_metrics import Case
@@ -73,8 +75,10 @@ class Search:
         """Scores the experiment's own prompt and searches from it, reserving enough budget for the held-out test."""
         experiment = plan.experiment
         runner = BudgetedRunner(session, plan.claim.needs_gain)
-        (initial,) = runner.score([(experiment.baseline, opening_cases(experiment))], phase="baseline")
-        check_baseline(session, initial)
+        finalist = session.run.finalist
+        cases = search_cases(experiment) if finalist else opening_cases(experiment)
+        (initial,) = runner.score([(experiment.baseline, cases)], phase="baseline")
+        initial = _checked_baseline(session, runner, initial)
         warn_of(session, doubts.truncation(initial))
         warn_of(session, doubts.refusing_pays(session, initial))
 
@@ -93,9 +97,11 @@ class Search:
         # A strategy may read a case, or show it as an example, without ever scoring it.
         record_train_use(task.train, experiment.cases, experiment.lock_path)
         scorer = Scorer(task, initial, runner, record, session.record_drop)
-        searched = run_search(strategy_for(experiment.settings.search), task, scorer)
+        strategy = _AlreadyChosen(finalist) if finalist else strategy_for(experiment.settings.search)
+        searched = run_search(strategy, task, scorer)
+        _checked_baseline(session, runner, scorer.baseline.evaluation)
         # Some strategies plan their work to fit the budget, and so end without running out of it.
-        could_go_on = not searched.out_of_budget and runner.remaining() >= len(scorer.cases)
+        could_go_on = not finalist and not searched.out_of_budget and runner.remaining() >= len(scorer.cases)
         unspent_calls = runner.unspent_calls() if could_go_on else None
         runner.release()
         for trial in searched.trials:
@@ -106,7 +112,6 @@ class Search:
             )
 
         baseline, *rivals = (trial.evaluation for trial in searched.trials)
-        check_baseline(session, baseline)
         best = baseline if searched.best is scorer.baseline else searched.best.evaluation.on_cases_of(baseline)
         gain = searched.gain
         remarks = [Notice("verdict.out_of_budget")] if searched.out_of_budget and best is baseline else []
@@ -142,6 +147,39 @@ class Search:
         selection = selection_on_train(session, outcome, baseline, best, gain, len(searched.trials), remarks, details)
         unscored = [_as_stored(case, session) for case in task.train if case.id not in baseline.results]
         return replace(selection, unscored=unscored)
+
+
+@dataclass(frozen=True)
+class _AlreadyChosen:
+    """Stands in for the strategy of a run that has its `finalist` from an earlier release. Every reply is cached."""
+
+    finalist: Candidate
+    opening = None
+
+    def min_scorings(self, cases: int, variants: int) -> int:
+        return cases
+
+    def run(self, task: Task, scorer: Scorer) -> Choice:
+        change = Notice("trial.change_inherited")
+        proposal = Proposal(Recipe.of(self.finalist, task.syntax, task.origins), change)
+        if trial := scorer.admit("given", proposal, scorer.baseline):
+            scorer.score([trial], task.train)
+            scorer.settle(trial, "kept", Notice("trial.why_chosen"))
+        return Choice(scorer.best)
+
+
+def _checked_baseline(session: Session, runner: BudgetedRunner, baseline: Evaluation) -> Evaluation:
+    """Returns the baseline's results. Raises EvaluationError if too many are errors.
+
+    A sample may have more than its share of the errors, so the other cases are scored before the run is given up.
+    """
+    if baseline.answered and has_too_many_errors(baseline):
+        others = [case for case in search_cases(session.experiment) if case.id not in baseline.results]
+        with suppress(OutOfBudget):
+            (more,) = runner.score([(baseline.candidate, others)], phase="baseline")
+            baseline = Evaluation(baseline.candidate, baseline.results | more.results)
+    check_baseline(session, baseline)
+    return baseline
 
 
 def _masked(suspect: Suspect, session: Session) -> Suspect:

@@ -152,11 +152,8 @@ def _run(db: sqlite3.Connection, old: Json, trials: list[TrialResult]) -> Run:
     }
     run = Run.model_validate(header)
     if not result:
-        if run.kind == "optimize" and not run.inherited:
-            # An older search algorithm made this run, so a resume cannot replay it. Its best prompt is passed on as a
-            # candidate, since its replies are already paid for.
-            kept = [trial for trial in trials if trial.kept and trial.number]
-            run.inherited = max(kept, key=lambda trial: trial.number).prompts if kept else None
+        if run.kind == "optimize":
+            _pass_on_the_best(db, run, trials)
         return run
 
     run.held_out = old.get("held_out", [])
@@ -177,6 +174,22 @@ def _run(db: sqlite3.Connection, old: Json, trials: list[TrialResult]) -> Run:
     run.result = kind.model_validate(result | {"reasons": reasons, "claim": claim})
     run.findings = _findings(run, run.result, findings)
     return run
+
+
+def _pass_on_the_best(db: sqlite3.Connection, run: Run, trials: list[TrialResult]) -> None:
+    """Notes an unfinished search's best trial in its header, since a resume cannot replay the older algorithm.
+
+    The trial's replies are already paid for. If some are for held-out cases, no other trial may take its place there.
+    """
+    # Trials are in the order in which they were last kept or dropped.
+    best = next((trial for trial in reversed(trials) if trial.kept), None)
+    if not best:
+        return
+    if db.execute("SELECT 1 FROM old_replies WHERE run = ? AND key LIKE 'pair %'", [run.id]).fetchone():
+        run.finalist = Candidate(best.prompts, best.model, best.params)
+        run.inherited = best.prompts
+    elif best.number and not run.inherited:
+        run.inherited = best.prompts
 
 
 def _objective_by_name(name: str) -> Json:

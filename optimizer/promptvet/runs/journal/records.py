@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeVar
 from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import BaseModel, InstanceOf
 
+from promptvet.config.prompts import Candidate
 from promptvet.evaluation.objectives import MacroF1, Objective, Recall
 from promptvet.notices import Text, kind_of, to_data
 from promptvet.records import Attempt, Evaluation, Record
@@ -105,6 +106,8 @@ class RunHeader(BaseModel):
     """The significance level that was assumed when choosing the winner."""
     inherited: Prompts | None = None
     """The best prompt so far of an unfinished search that was migrated. The resumed search must try it."""
+    finalist: Candidate | None = None
+    """The winner of a migrated search whose held-out test had begun. A resume finishes that test, with no search."""
     search: str | None = None
     """For a `confirm`, the id of the run whose winner it tests."""
     cases_file: str | None = None

@@ -29,7 +29,7 @@ class OneRewrite:
         return 2 + cases
 
     def run(self, task: Task, scorer: Scorer) -> Choice:
-        """Returns the rewrite, unless it breaks a veto or is clearly worse than the baseline."""
+        """Returns the rewrite, unless it does worse than the baseline on the vetoes, or clearly worse on the score."""
         baseline = scorer.baseline
         ranking = ranking_for(task, baseline)
         writer = InstructionWriter(task)
