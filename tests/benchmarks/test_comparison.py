@@ -130,7 +130,8 @@ def test_a_run_is_published_and_replays_with_no_model(data, tmp_path, monkeypatc
     assert running.result() == 0
     row = json.loads(results.read_text())
     assert (row["first_score"], row["score"], row["instruction"]) == (0.2, 1, BETTER)
-    assert row["calls"] == 2 * 60 + row["proposer_calls"]
+    # The baseline is scored on GEPA's 20 validation cases and one minibatch, and the winner on all 60.
+    assert row["calls"] == 20 + 3 + 60 + row["proposer_calls"]
     assert (row["agent_tokens_in"], row["agent_tokens_out"]) == (row["calls"] - row["proposer_calls"],) * 2
     assert main([*words, "--replay"]) == 0
 

@@ -73,6 +73,12 @@ def sent_to(project, model):
     return [json.dumps(request, ensure_ascii=False) for request in project.server.requests if request["model"] == model]
 
 
+def train_rows(project):
+    """The numbers of the rows that were judged before the proposer was first asked."""
+    judged = json.dumps(list(itertools.takewhile(lambda sent: sent["model"] != "writer", project.server.requests)))
+    return {n for n, row in enumerate(labelled()) if row["output"] in judged}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "metric",
@@ -127,7 +133,9 @@ def test_the_proposer_reads_notes_of_train_rows_and_the_judge_reads_none(project
     assert not re.search("note-|通过", "".join(sent_to(project, "judge")))
     read = "".join(sent_to(project, "writer"))
     noted = {int(n) for n in re.findall(r"note-(\d+)-end", read)}
-    assert len(noted) == 20
+    # The other third of the train rows is blind, and the first rewrite leaves no failure to read there.
+    assert (len(noted), len(train_rows(project))) == (14, 20)
+    assert noted < train_rows(project)
     assert noted == {n ^ 1 for n in noted} == {n for n, row in enumerate(labelled()) if row["output"] in read}
 
 
@@ -157,12 +165,13 @@ def test_a_spreadsheet_in_another_encoding_with_an_empty_answer(project):
 @pytest.mark.slow
 def test_looks_are_counted_and_rows_keep_their_sides_without_the_journal(project):
     first = improve()
-    noted = set(re.findall(r"note-\d+", "".join(sent_to(project, "writer"))))
+    train = train_rows(project)
     project.forget()
     project.write("labels.jsonl", labelled()[::-1])
     project.server.script = lambda request: models(request, rule=f"{RULE} Be strict.")
     assert (first.gain.alpha, improve().gain.alpha) == (0.05, 0.025)
-    assert set(re.findall(r"note-\d+", "".join(sent_to(project, "writer")))) == noted
+    assert train_rows(project) == train
+    assert set() < {int(n) for n in re.findall(r"note-(\d+)", "".join(sent_to(project, "writer")))} < train
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from random import Random
 import pytest
 
 import promptvet
+from promptvet.runs.session import Session
 from promptvet.runs.tracking.launcher import QUIET_MLFLOW
 from searching import chat_prompt, tagged, with_proposer
 from support import (
@@ -28,9 +29,9 @@ SLOW_IMPORTS = ["pytest", "promptvet.api"]
 
 
 def uneven(request):
-    """Right on a share of the tickets that depends on the whole prompt, and refuses some."""
+    """Right on a share of the tickets that depends on the whole prompt, and refuses some of those in train."""
     luck = Random(request.prompt + request.question).random()
-    if luck > 0.97 and len(request["messages"]) > 2:
+    if luck > 0.97 and len(request["messages"]) > 2 and request.number < 100:
         return completion(None, "content_filter")
     return request.label if luck < 0.2 + 0.1 * len(request["messages"]) ** 0.7 else "unsure"
 
@@ -89,6 +90,28 @@ def test_twenty_kills_at_random_moments_all_resume_to_the_same_result(search, se
         assert len(server.requests) <= calls + CONCURRENCY
     # The latest moments may fall after the end.
     assert codes.count(-signal.SIGKILL) >= 18
+
+
+def test_a_resume_checks_for_an_outage_again_and_repeats_nothing_else(project, server, monkeypatch):
+    def agent(request):
+        is_winner = "MAGIC" in request.prompt
+        if is_winner and request.number == 100:
+            return completion(None, "content_filter")
+        return request.label if is_winner else "unsure"
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    server.script = agent
+    project.variants("MAGIC")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Session, "finish", interrupt)
+        promptvet.optimize("experiment.yaml")
+    probe = server.requests[-1]
+    server.requests.clear()
+    assert project.optimize("--resume").json["verdict"] == "confirmed"
+    assert server.requests == [probe]
+    assert (probe.number, "MAGIC" in probe.prompt) == (100, False)
 
 
 @pytest.mark.mlflow

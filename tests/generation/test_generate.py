@@ -10,7 +10,7 @@ import promptvet
 from generating import ScriptedGenerator, as_lines, objects_in, phase_of
 from promptvet.cases.fields import SimulatedCase
 from promptvet.runs.preflight.loading import open_experiment
-from support import LABELS, ROOT, Raw, completion, tickets
+from support import LABELS, ROOT, Raw, arguments_of, completion, tickets
 
 pytestmark = pytest.mark.slow
 
@@ -313,7 +313,8 @@ def test_the_tutorials_path_from_a_prompt_alone_ends_in_a_verdict_on_approved_dr
         else:
             assert project.run(*line.split()).code == 0, line
     result = promptvet.show()
-    assert (result.verdict, result.winner.holdout.cases, result.baseline.train.cases) == ("confirmed", 30, 170)
+    assert (result.verdict, result.winner.holdout.cases) == ("confirmed", 30)
+    assert arguments_of(result.reasons, "search.sample") == {"scored": result.baseline.train.cases, "cases": 170}
 
 
 def test_with_a_simulated_user_a_draft_has_the_users_goal(project, writer):

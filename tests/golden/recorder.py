@@ -143,6 +143,7 @@ class Recorder:
         text = text.replace(str(self.project.folder.resolve()), "<folder>")
         text = text.replace(f"127.0.0.1:{self.project.server.server_port}", "127.0.0.1:<port>")
         text = VOLATILE.sub(lambda found: found[0].removesuffix(found[2]) + f'"<{found[1]}>"', text)
+        text = re.sub(r"saved on \d{4}-\d\d-\d\d", "saved on <date>", text)
         return RUN_ID.sub(self._run_placeholder, text)
 
     def _run_placeholder(self, found):
