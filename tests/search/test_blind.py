@@ -146,12 +146,13 @@ def test_rewrites_go_on_while_they_gain_on_the_blind_cases(project):
     assert result["blind"]["winner"] == result["winner"]["holdout"]["score"] == 1
 
 
-def test_a_rare_failure_is_looked_for_and_fixed_where_the_blind_cases_cannot_judge(project):
+@pytest.mark.parametrize("rare", [1177, 1003, 1050, 1121])
+def test_a_rare_failure_is_looked_for_and_fixed_where_the_blind_cases_cannot_judge(project, rare):
     with_train(project, 200)
     with_proposer(
         project,
         lambda request: "MAGIC" if " fails>" in request.question else "Idea.",
-        right_when(lambda request: "MAGIC" in request.prompt or request.number != 1177),
+        right_when(lambda request: "MAGIC" in request.prompt or request.number != rare),
     )
     result = project.optimize().json
     assert (result["winner"]["prompts"]["main"], result["blind"]) == ("MAGIC", None)
@@ -230,7 +231,7 @@ def test_one_rewrite_cuts_long_inputs_so_that_every_case_fits(project, server):
     assert len(request.question.encode()) <= 3 * 50_000
 
 
-def test_one_rewrite_reads_each_turn_of_a_conversation_and_its_last_expected_answer(project, server):
+def test_one_rewrite_reads_each_turn_of_a_conversation_with_its_expected_answer(project, server):
     with_train(project, 0, strategy="one-rewrite")
     rows = [{"input": row["input"], "expected": row["expected"]} for row in tickets(range(1000, 1012))]
     project.write("train.jsonl", [{"turns": rows[start : start + 2]} for start in range(0, 12, 2)])
@@ -238,7 +239,7 @@ def test_one_rewrite_reads_each_turn_of_a_conversation_and_its_last_expected_ans
     assert project.optimize().json["verdict"] == "confirmed"
     (request,) = asked(server)
     assert cases_read(request) == set(range(1000, 1012))
-    assert request.question.count("expected: ") == 6
+    assert request.question.count("expected: ") == 12
 
 
 def test_one_rewrite_never_reads_a_simulated_user_s_goal(project, server):

@@ -1,7 +1,12 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 
+from fakes import FakeRunner, numbered, scorer_for, task_for
+from promptvet.search.race import Ablation
+from promptvet.search.ranking import ranking_for
+from promptvet.search.recipe import Insight, Proposal
 from searching import chat_prompt, learns_from_turns, with_proposer
 from support import LABELS, right_when, shown
 
@@ -69,3 +74,18 @@ def test_without_the_calls_to_weigh_them_pieces_stay_and_it_says_so(project, ser
     result = project.optimize().json
     assert [piece["gain"] for piece in result["pieces"]] == [None] * 6
     assert "too few calls to weigh 6" in project.run("show").out
+
+
+def test_a_prompt_can_be_pruned_back_to_an_earlier_rewrite():
+    cases = numbered(range(20))
+    task = task_for(cases)
+    scorer, _ = scorer_for(task, FakeRunner(lambda text, case: "Rule A." in text))
+    trial = scorer.baseline
+    for rules in [("Rule A.",), ("Rule A.", "Rule B.")]:
+        recipe = trial.recipe.with_part("main", replace(trial.recipe.parts["main"], rules=rules))
+        trial = scorer.admit("rewrite", Proposal(recipe, "", Insight("", {})), trial)
+        scorer.score([trial], cases)
+        scorer.settle(trial, "kept", "")
+    ablation = Ablation(trial, scorer, ranking_for(task, scorer.baseline), cases)
+    ablation.run()
+    assert ablation.best.recipe.parts["main"].rules == ("Rule A.",)

@@ -7,7 +7,7 @@ results on train), and nominates the best one for the held-out test. `selectors.
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from promptvet.cases.fields import with_secret_goal
+from promptvet.cases.fields import steps_of, with_secret_goal
 from promptvet.cases.split import record_train_use
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Budget
@@ -228,4 +228,5 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         origins=origins_of(places, experiment.baseline.prompts, settings.syntax, settings.agent.is_own),
         has_workspace=bool(settings.agent.workspace),
         group_of=experiment.cases.identity.group,
+        steps_of=steps_of,
     )

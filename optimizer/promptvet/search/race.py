@@ -277,7 +277,11 @@ class Ablation:
             cases = self._order[:size]
             self._scorer.score([trial], cases)
             loss = self._loss(trial, cases)
-            why = self._ranking.rejection(trial, self.best, [case.id for case in cases])
+            # It may be an earlier rewrite or set of examples, which as a challenger would have had to gain.
+            pruned = (
+                replace(trial, proposer="prune", insight=None) if self._ranking.must_fix_a_failure(trial) else trial
+            )
+            why = self._ranking.rejection(pruned, self.best, [case.id for case in cases])
             if not why and loss.objective > 0:
                 why = Notice("trial.why_behind", loss=loss.objective, trial=self.best.number, cases=size)
             if why:

@@ -94,6 +94,8 @@ class Task:
     """Whether the agent works on files, and is scored by tests that it never sees."""
     group_of: Callable[[Case], str] = attrgetter("id")
     """Returns the name of a case's group. Related cases, such as copies, share one."""
+    steps_of: Callable[[Case], Sequence[Case]] = lambda case: [case]
+    """Returns the turns of a scripted conversation, each as a case. Any other case is its own one step."""
 
     @cached_property
     def split(self) -> TrainSplit:
@@ -105,7 +107,11 @@ class Task:
         """Whether the expected answers say all that is wanted, so that there is much to learn with no call."""
         is_judged = any(isinstance(metric, Judged) for metric in self.shared_metrics.values())
         acts = self.tools or self.has_workspace or self.goal_field
-        return not is_judged and not acts and all(case.expected is not None for case in self.train)
+        return (
+            not is_judged
+            and not acts
+            and all(step.expected is not None for case in self.train for step in self.steps_of(case))
+        )
 
     @cached_property
     def parts(self) -> "PromptParts":

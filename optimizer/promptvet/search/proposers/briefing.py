@@ -282,10 +282,7 @@ class CaseEvidence:
 
     def _blocks_not_run(self, room: int) -> dict[str, str]:
         """Returns the blocks of the cases that were not run, by id. Long inputs are cut, so that all may fit `room`."""
-        lines_by_id = {
-            case.id: [*self._given_lines(case), *_input_lines(case), *self._expectation_lines(case, output=None)]
-            for case in self._not_run
-        }
+        lines_by_id = {case.id: list(self._lines_not_run(case)) for case in self._not_run}
         max_line_bytes = self._room // MIN_CASES
         while True:
             blocks = {}
@@ -331,6 +328,13 @@ class CaseEvidence:
             text = f"failed {name}{veto_note}: {_without_rubric_files(reason, self._task, case)}"
             # The output of tests can be as long as the diff, and neither must crowd out the other.
             yield _Line(text, may_be_cut=self._task.has_workspace)
+
+    def _lines_not_run(self, case: Case) -> Iterator[_Line]:
+        """Yields what the agent would be given and what is wanted, for each turn of a conversation."""
+        yield from self._given_lines(case)
+        for step in self._task.steps_of(case):
+            yield from _input_lines(step)
+            yield from self._expectation_lines(step, output=None)
 
     def _given_lines(self, case: Case) -> Iterator[_Line]:
         for name, value in self._task.shown(case).items():

@@ -117,6 +117,8 @@ class _HillClimb:
             self._race(self._admit(GIVEN, self._variants(), scorer.baseline))
             if self._can_keep_cases_blind():
                 self._rewrite_blind([*first, REWRITE])
+            else:
+                self._find_failures(self._task.train, 1)
             self._take_turns([*first, REWRITE, EXAMPLES, SHORTEN, *last])
             while paused := self._worth_resuming()[: self._affordable(WIDTH[SETTINGS])]:
                 self._race(paused)
@@ -270,8 +272,6 @@ class _HillClimb:
             self._score_more(mixed, self._scorer.remaining() // MIN_RACES - len(self._scorer.cases))
         if proposer == REWRITE and not self._task.has_labels:
             self._find_failures(readable if self._blind_ids else readable + blind, FAILURES_TO_READ)
-        elif is_first_request and not self._blind_ids:
-            self._find_failures(readable + blind, 1)
 
     # Making children.
 
