@@ -94,12 +94,13 @@ def row_of(task, method, seed, score, budget=300):
 def test_tasks_count_equally_in_a_group_and_a_method_that_lacks_one_has_no_mean(capsys):
     rows = [row_of("a", "native", 0, 0.8), row_of("a", "native", 1, 1), row_of("b", "native", 0, 0.5)]
     print_summary({"Group": [*rows, row_of("a", "gepa", 0, 0.7)]})
-    assert capsys.readouterr().out.splitlines()[:8] == [
-        "| Test score | First prompt | gepa at 300 | native at 300 |",
+    assert capsys.readouterr().out.splitlines()[:9] == [
+        "| Test score | First prompt | gepa | native |",
         "| --- | --- | --- | --- |",
         "| a | 0.050 | 0.700 | 0.900 |",
         "| b | 0.000 | – | 0.500 |",
         "| **Group: mean** | **0.025** | **–** | **0.700** |",
+        "| Calls allowed |  | – | 300 |",
         "| Calls used |  | – | 70 |",
         "| Agent's tokens |  | – | 1,010 |",
         "| Proposer's tokens |  | – | 55 |",

@@ -17,6 +17,7 @@ USAGE_COLUMNS = {
     "Winner's characters": "winner_chars",
 }
 SUMMARY_USAGE = {
+    "Calls allowed": ["budget"],
     "Calls used": ["calls"],
     "Agent's tokens": ["agent_tokens_in", "agent_tokens_out"],
     "Proposer's tokens": ["proposer_tokens_in", "proposer_tokens_out"],
@@ -47,15 +48,17 @@ class Difference(NamedTuple):
 
 
 def print_summary(groups):
-    """Prints one table for the rows of several groups of tasks, given by name. Each entry has a column.
+    """Prints one table for the rows of several groups of tasks, given by name. Each method has a column.
 
-    A task's figure is the mean over its seeds, and a group's is the mean over its tasks. An entry that lacks one of a
-    group's tasks has no figures for the group, as they could not be compared with the others.
+    A method is taken at its largest budget in each group. A task's figure is the mean over its seeds, and a group's is
+    the mean over its tasks. A method that lacks one of a group's tasks has no figures for the group.
     """
-    entries = sorted({Entry(row["method"], row["budget"]) for rows in groups.values() for row in rows})
+    methods = sorted({row["method"] for rows in groups.values() for row in rows})
     table = []
     for group, rows in groups.items():
         tasks = _grouped(rows)
+        budgets = dict(sorted((row["method"], row["budget"]) for row in rows))
+        entries = [Entry(method, budgets.get(method, 0)) for method in methods]
         first_scores = {task: _first_score(of_task) for task, of_task in tasks.items()}
         for task, of_task in tasks.items():
             table.append([task, f"{first_scores[task]:.3f}", *_means([of_task], entries, ["score"], ".3f")])
@@ -63,10 +66,7 @@ def print_summary(groups):
         table.append([f"**{cell}**" for cell in [f"{group}: mean", *means]])
         for label, keys in SUMMARY_USAGE.items():
             table.append([label, "", *_means(tasks.values(), entries, keys, ",.0f")])
-        table.append(
-            ["Runs", "", *(sum(len(of_task.get(entry, {})) for of_task in tasks.values()) for entry in entries)]
-        )
-    print_table(["Test score", "First prompt", *entries], table)
+    print_table(["Test score", "First prompt", *methods], table)
 
 
 def _means(tasks, entries, keys, style):
