@@ -1,5 +1,5 @@
 # Routes an online shop's support tickets to one of five teams.
-# The 250 tickets in cases.csv are model-written and model-labelled.
+# The 200 tickets in cases.csv are model-written and model-labelled.
 name: support-router
 prompt: ../../prompts/support-router/router.yaml
 model: small
@@ -13,6 +13,7 @@ cases:
   path: cases.csv
   columns: {input: text, expected: label}
   slices: [channel]
+  holdout: 0.375              # 75 tickets; the default is 0.3
 
 metrics:
   right_team: {type: equals, ignore_case: true, weight: 3}
@@ -28,5 +29,5 @@ metrics:
     veto: true
 
 search: {examples: 15}        # three for each team
-budget: {calls: 530}          # one short race and the verdict; raise it to try more sets of examples
+budget: {calls: 430}          # one short race and the verdict; raise it to try more sets of examples
 run: {concurrency: 16}
