@@ -79,7 +79,7 @@ class Selection:
     """What a reader of the verdict should know about the selection."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """The result's further fields, such as the `diagnosis`, or a `vet`'s `challengers`."""
-    unscored: Sequence[Case] = ()
+    unscored: list[Case] = field(default_factory=list)
     """As in `Findings`. Like the scored train cases, no copy of one can count as unseen."""
 
 

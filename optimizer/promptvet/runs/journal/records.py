@@ -8,8 +8,8 @@ run's stored paths after its project has been moved or copied.
 """
 
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -68,7 +68,7 @@ class Findings:
     look: Look | None
     endpoint: Endpoint | None
     dropped: list[Dropped]
-    unscored: Sequence[Case] = ()
+    unscored: list[Case] = field(default_factory=list)
 
 
 class RunHeader(BaseModel):
