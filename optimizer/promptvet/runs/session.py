@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from filelock import Timeout
 
@@ -272,10 +272,7 @@ class Session(Workers):
             calls=self.ledger.used.calls,
             kept=kept,
             why=why,
-            summary=self.experiment.summarize(evaluation),
-            tokens=evaluation.tokens,
-            usd=evaluation.usd,
-            cases=evaluation.attempts,
+            **self._figures_of(evaluation),
         )
         self.journal.save_trial(self.run.id, trial, evaluation)
         self.save("running")
@@ -285,14 +282,17 @@ class Session(Workers):
     def update_trial(self, number: int, evaluation: Evaluation) -> None:
         """Saves the results of a trial that has been scored on more cases since it was recorded."""
         if len(evaluation.results) > self.trials[number].summary.cases:
-            figures = {
-                "summary": self.experiment.summarize(evaluation),
-                "tokens": evaluation.tokens,
-                "usd": evaluation.usd,
-                "cases": evaluation.attempts,
-            }
-            self.trials[number] = self.trials[number].model_copy(update=figures)
+            self.trials[number] = self.trials[number].model_copy(update=self._figures_of(evaluation))
             self.journal.save_trial(self.run.id, self.trials[number], evaluation)
+
+    def _figures_of(self, evaluation: Evaluation) -> dict[str, Any]:
+        """Returns the fields of a `TrialResult` that follow from its results."""
+        return {
+            "summary": self.experiment.summarize(evaluation),
+            "tokens": evaluation.tokens,
+            "usd": evaluation.usd,
+            "cases": evaluation.attempts,
+        }
 
     def record_drop(self, proposer: str, why: str) -> None:
         """Notes a proposal that was refused before it became a trial."""

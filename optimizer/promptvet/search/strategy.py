@@ -123,7 +123,8 @@ def _blind_score(task: Task, best: Trial, trials: Sequence[Trial]) -> BlindScore
     """Returns the score of the last trial, on the way to the best, that was written without reading the blind cases."""
     baseline, trial = trials[0], best
     while trial.read_ids:
-        blind_ids = [case_id for case_id in trial.scored_ids if case_id not in trial.read_ids | trial.example_ids]
+        known_ids = trial.read_ids | trial.example_ids
+        blind_ids = [case_id for case_id in trial.scored_ids if case_id not in known_ids]
         paired = compare(baseline.evaluation, trial.evaluation.on(blind_ids), task.objective)
         if paired.counted.pairs:
             before, after = paired.values

@@ -463,7 +463,7 @@ def _request_and_reply_tokens(experiment: Experiment, role: ModelRole, steps: in
 def _tokens_of_read_cases(experiment: Experiment, case: float, answer: float) -> float:
     """Returns the length of the cases in a request to the proposer. Only the scored ones have the agent's answer."""
     cases = search_cases(experiment)
-    expected = sum(_tokens(as_text(each.expected)) for each in cases if each.expected is not None)
+    expected = sum(_tokens(as_text(read.expected)) for read in cases if read.expected is not None)
     tokens = len(cases) * (case + 2 * MESSAGE_FRAME_TOKENS) + expected
     strategy = experiment.settings.search.strategy
     if strategy != "one-rewrite":

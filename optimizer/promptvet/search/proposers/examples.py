@@ -39,9 +39,10 @@ def propose(context: ProposalContext, count: int) -> list[Proposal]:
     if not pool:
         return []
 
+    part_names = task.parts.answering()
     proposals = []
     for _ in range(count):
-        name = context.random.choice(task.parts.answering())
+        name = context.random.choice(part_names)
         cases = draw_examples([example.case for example in pool.values()], size, context.random)
         part = replace(recipe.parts[name], examples=tuple(pool[case.id] for case in cases))
         child = recipe.with_part(name, part).fitted_to(context.draw_max_chars())

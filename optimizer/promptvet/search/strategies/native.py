@@ -185,8 +185,7 @@ class _HillClimb:
                 self._turns_without_a_win[proposer] = 0
             else:
                 self._turns_without_a_win[proposer] += 1
-            has_read_everything = not self._blind_ids and any(self._is_blind_win(trial) for trial in self._rewrites())
-            if proposer == REWRITE and has_read_everything and not self._running_pays():
+            if proposer == REWRITE and not self._blind_ids and self._has_won_blind() and not self._running_pays():
                 # Further wins would be on cases that it has read, which for a strong agent is memorising.
                 self._retired.add(REWRITE)
 
@@ -211,8 +210,8 @@ class _HillClimb:
     def _rewrites(self) -> list[Trial]:
         return [trial for trial in self._scorer.trials if trial.insight and trial.scored_ids]
 
-    def _is_blind_win(self, trial: Trial) -> bool:
-        return trial.state == "kept" and len(trial.read_ids) < len(self._task.train)
+    def _has_won_blind(self) -> bool:
+        return any(trial.state == "kept" and len(trial.read_ids) < len(self._task.train) for trial in self._rewrites())
 
     def _is_sensitive(self) -> bool:
         """Returns whether the agent's score depends on how it is asked, which is assumed until a rewrite is scored."""
@@ -267,7 +266,7 @@ class _HillClimb:
         """Scores the incumbent on as many more cases as are worth it, before a proposer's turn."""
         readable, blind = self._task.split
         is_first_request = proposer == REWRITE and not self._rewrites()
-        if self._is_sensitive() and not is_first_request:
+        if not is_first_request and self._is_sensitive():
             mixed = Random(self._task.settings.seed).sample(readable + blind, len(self._task.train))
             self._score_more(mixed, self._scorer.remaining() // MIN_RACES - len(self._scorer.cases))
         if proposer == REWRITE and not self._task.has_labels:
