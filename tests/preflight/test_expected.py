@@ -85,3 +85,17 @@ def test_one_rewrite_takes_exactly_the_expected_calls(project):
 def test_with_no_proposer_every_case_and_many_example_sets_are_expected(project):
     with_a_strong_agent(project)
     assert 4 * validated(project)["expected_calls"] < validated(project, proposer="none")["expected_calls"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "low", "high"),
+    [("Route it. " * 800, 0.2, 0.5), ("Route it. " * 100, 1, 1), ("Route {{input}}. " + "Think. " * 1200, 1, 1)],
+    ids=["long", "too short to cache", "no system prompt"],
+)
+def test_claudes_prompt_cache_is_counted(project, server, monkeypatch, prompt, low, high):
+    monkeypatch.setenv("ANTHROPIC_API_BASE", server.url)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "key")
+    project.write("prompt.md", prompt)
+    cached = validated(project, models={"main": "anthropic/claude-sonnet-4-6"})
+    plain = validated(project, models={"main": project.model("main", price={"input": 3, "output": 15})})
+    assert low <= cached["expected_usd"] / plain["expected_usd"] <= high

@@ -1,54 +1,46 @@
 """Model prices (`Pricing`), and the record of what one request cost (`Receipt`).
 
-A model's price is the `price` in the experiment file, or else its list price in the table that is installed with DSPy.
+A model's price is the `price` in the experiment file, or else its list price with the surcharges that a request incurs.
 The gateway uses prices to reserve a request's worst-case cost, and to write a receipt afterwards. It gives each receipt
 to the run's ledger, which enforces the budget. `Accounts` is the ledger's interface.
+
+A reply has two costs. The receipt has what was billed. The reply itself has what it costs without the provider's prompt
+cache, and comparisons use that, since whether a cache was warm depends on the order and the timing of the calls.
 """
 
-import gzip
-import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, Protocol
 
-from promptvet.config.settings import Model, Price, Settings
-from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS
+from promptvet.config.settings import Model, Settings
+from promptvet.models.price_list import Rates, list_rates
+from promptvet.notices import Notice
 from promptvet.results import PriceSource
 from promptvet_metrics import Transcript
-
-Row = dict[str, Any]
-"""A model's entry in the price table that is installed with DSPy."""
+from promptvet_metrics.records import Message
 
 MILLION = 1e6
 LOST = {"lost": True}
 """The `data` of the reply on a receipt whose try was lost. See `Receipt.is_lost`."""
 
-# The providers that the price table has under a different name.
-_SPELLINGS_IN_TABLE = {"fireworks": "fireworks_ai", "moonshotai": "moonshot", "together": "together_ai"}
-_LONG_INPUT_KEY = re.compile(r"input_cost_per_token(?P<suffix>_above_(?P<thousands>\d+)k_tokens)")
-# Models that forward each request to some other model, whose price applies. The table wrongly lists them as free.
-_ROUTERS = ("azure/model-router",)
-
-
-@dataclass(frozen=True)
-class Rates:
-    """One tier of prices, in USD per million tokens. It applies to requests with more than `above` input tokens.
-
-    `cached_input` and `cache_write` are for input that the provider reads from or writes to its prompt cache.
-    `thinking_output` replaces `output` for the whole of a reply that has any thinking, which is how Qwen bills.
-    """
-
-    input: float
-    cached_input: float
-    cache_write: float
-    output: float
-    thinking_output: float
-    above: float = 0
+# What Claude charges to write to its prompt cache for five minutes or an hour, as multiples of the price of input.
+CLAUDE_CACHE_WRITE = 1.25
+HOUR_CACHE_WRITE = 2
+# Anthropic, OpenAI and Vertex charge this multiple of every price for a request that must stay in one region.
+REGIONAL = 1.1
+# The parameters that choose a level of service, and the levels that never cost more than the standard one.
+_SERVICE_PARAMS = ("service_tier", "speed", "serviceTier", "performanceConfig")
+_STANDARD_LEVELS = (None, "auto", "default", "standard", "standard_only", "on_demand")
+# The parameters with which a provider does work that the request does not bound, or calls another model.
+_UNBOUNDED_PARAMS = (
+    *("web_search_options", "enable_search", "search_parameters", "plugins", "mcp_servers", "container"),
+    *("fallbacks", "models"),
+)
+_SEARCHING_MODELS = re.compile(r":online$|-search-(preview|api)|deep-research|groq/compound|perplexity/sonar")
+_VERTEX_LOCATION_VARIABLES = ("VERTEXAI_LOCATION", "VERTEX_LOCATION", "GOOGLE_CLOUD_LOCATION", "CLOUD_ML_REGION")
 
 
 @dataclass(frozen=True)
@@ -97,8 +89,8 @@ class Receipt:
         run: The id of the run that made the request or used the reply.
         role: What the model was called as, such as "agent" or "judge".
         model: The model's key under `models` in the experiment file, or None for an agent that names no model.
-        usd: The charge against the budget. If the true cost is unknown, this is an estimate and `reply.usd` may be
-            None.
+        usd: The charge against the budget, with any reads and writes of the prompt cache. If the true cost is unknown,
+            this is an estimate and `reply.usd` may be None.
         error: Why there is no answer, after a refusal, a malformed reply or a time-out.
     """
 
@@ -140,112 +132,99 @@ class Accounts(Protocol):
         ...
 
 
-def priced(receipt: Receipt, settings: Settings) -> Receipt:
-    """Returns the receipt at the current prices. Without a price or token counts, its existing charge is kept."""
-    pricing = pricing_of(settings.endpoint(receipt.model)) if receipt.model else None
-    usd = pricing.of(receipt.reply) if pricing else None
-    if pricing and usd is None and receipt.error and receipt.usd:
-        # A failed request is reported at its worst-case cost, or one time-out would leave the run's cost unknown.
-        usd = receipt.usd
+def priced(receipt: Receipt, pricing: Pricing | None) -> Receipt:
+    """Returns the receipt at these prices. Without a price or token counts, its existing charge is kept."""
+    reply = receipt.reply
+    billed = uncached = None
+    if pricing:
+        billed = pricing.of(reply)
+        uncached = pricing.of(replace(reply, cached_input_tokens=None, cache_write_tokens=None))
+        if billed is None and receipt.error and receipt.usd:
+            # A failed request is reported at its worst-case cost, or one time-out would leave the run's cost unknown.
+            uncached = receipt.usd
     return replace(
         receipt,
-        reply=replace(receipt.reply, usd=usd),
-        usd=receipt.usd if usd is None else usd,
+        reply=replace(reply, usd=uncached),
+        usd=receipt.usd if billed is None else billed,
         price_source=pricing.source if pricing else None,
     )
 
 
-def pricing_of(model: Model) -> Pricing | None:
-    """Returns the price that the experiment gives a model, or else its list price, or None if it has neither."""
+def repriced(receipt: Receipt, settings: Settings) -> Receipt:
+    """Returns a stored receipt at the experiment's current prices."""
+    if not receipt.model:
+        return priced(receipt, None)
+    model = settings.endpoint(receipt.model)
+    params = settings.agent_params(receipt.model) if receipt.role == "agent" else model.params
+    return priced(receipt, pricing_of(model, params))
+
+
+def pricing_of(model: Model, params: Mapping[str, Any] = {}, messages: Sequence[Message] = ()) -> Pricing | None:
+    """Returns the prices of a request with these parameters and messages, or None if they are unknown.
+
+    The experiment's own `price` is taken to include any surcharge for a level of service or a region.
+    """
+    source: PriceSource = "experiment" if model.price else "table"
     if model.price:
-        return _experiment_pricing(model.price)
-    if not row_for(model) or model.name in _ROUTERS:
+        usual = {"cache_write": CLAUDE_CACHE_WRITE * model.price.input} if "claude" in model.name.lower() else {}
+        tiers = [Rates.of(**usual | model.price.model_dump(exclude_none=True))]
+    elif model.base_url or model.command:
+        # The same weights cost something else on another server.
         return None
-    return _list_pricing(model.name)
+    else:
+        tiers = _list_tiers(model.name, params)
+    if _caches_for_an_hour([params, *messages]):
+        tiers = [replace(tier, cache_write=max(tier.cache_write, HOUR_CACHE_WRITE * tier.input)) for tier in tiers]
+    if params.get("enable_thinking"):
+        # Not every reply says how much of it was thinking.
+        tiers = [replace(tier, output=tier.thinking_output) for tier in tiers]
+    return Pricing(source, tuple(tiers)) if tiers else None
 
 
-def row_for(model: Model) -> Row:
-    """Returns the model's row in the price table.
-
-    It is empty unless a provider lists this very name, since the same weights cost something else on another server.
-    """
-    return {} if model.base_url or model.command else _row(model.name)
-
-
-@cache
-def _experiment_pricing(price: Price) -> Pricing:
-    rates = Rates(
-        input=price.input,
-        cached_input=price.input if price.cached_input is None else price.cached_input,
-        cache_write=price.input if price.cache_write is None else price.cache_write,
-        output=price.output,
-        thinking_output=price.output,
-    )
-    return Pricing("experiment", (rates,))
-
-
-@cache
-def _list_pricing(name: str) -> Pricing | None:
-    return _from_row(_row(name))
-
-
-@cache
-def _row(name: str) -> Row:
-    """Returns the table's row for a name such as "openai/gpt-4o", following any alias. Empty if there is none."""
-    prefix, _, model_id = name.partition("/")
-    provider = OTHER_SPELLINGS.get(prefix, prefix)
-    # A provider that takes no API key, such as Ollama, is a server that the user runs, and has no list price.
-    if provider not in PROVIDERS or not PROVIDERS[provider].key_variables:
-        return {}
-    provider = _SPELLINGS_IN_TABLE.get(provider, provider)
-    table = _table()
-    for key in (f"{provider}/{model_id}", model_id):
-        row = table.get(table.get(key, {}).get("alias_of", key), {})
-        if row.get("litellm_provider") == provider and row.get("mode") in ("chat", "responses", "embedding"):
-            return row
-    return {}
-
-
-@cache
-def _table() -> dict[str, Row]:
-    """Reads DSPy's price table from its file. Importing DSPy for it would take several times as long."""
-    dspy = find_spec("dspy")
-    assert dspy and dspy.origin
-    path = Path(dspy.origin).parent / "clients" / "model_metadata" / "snapshot.json.gz"
-    table: dict[str, Row] = json.loads(gzip.decompress(path.read_bytes()))
-    return table
-
-
-def _from_row(row: Row) -> Pricing | None:
-    """Returns a row's prices, or None if they are incomplete.
-
-    The table has two ways to write a price that rises with the input's length: a list in `tiered_pricing`, and keys
-    with a suffix such as `_above_200k_tokens`.
-    """
-    tiers = {tier["range"][0]: tier for tier in row.get("tiered_pricing", [])} or {0: row}
-    for name in row:
-        if match := _LONG_INPUT_KEY.fullmatch(name):
-            suffix = match["suffix"]
-            higher_prices = {key.removesuffix(suffix): row[key] for key in row if key.endswith(suffix)}
-            tiers[1000 * int(match["thousands"])] = row | higher_prices
-    is_complete = all("input_cost_per_token" in tier and "output_cost_per_token" in tier for tier in tiers.values())
-    if 0 not in tiers or not is_complete:
+def cap_obstacle(model: Model, params: Mapping[str, Any]) -> Notice | None:
+    """Returns why `budget.usd` could not be kept if the model were sent these parameters, or None if it can."""
+    tools = params.get("tools") or ()
+    has_server_tools = any(not isinstance(tool, dict) or not {"function", "input_schema"} & set(tool) for tool in tools)
+    unbounded = ["tools"] if has_server_tools else [name for name in _UNBOUNDED_PARAMS if params.get(name)]
+    if unbounded or _SEARCHING_MODELS.search(model.name):
+        return Notice("budget.unbounded", cause=[*unbounded, model.name][0])
+    if pricing_of(model, params):
         return None
-    return Pricing("table", tuple(_rates(tiers[above], above) for above in sorted(tiers)))
+    if pricing_of(model):
+        return Notice("budget.unpriced_level", params=", ".join(_service_levels(params)))
+    return Notice("budget.unpriced")
 
 
-def _rates(row: Row, above: float) -> Rates:
-    def per_million(*keys: str) -> float:
-        """Returns the first non-zero price. A cache price of 0 means "no surcharge" or "not offered", not "free"."""
-        return round(MILLION * next((float(row[key]) for key in keys if row.get(key)), 0), 9)
+def _list_tiers(name: str, params: Mapping[str, Any]) -> list[Rates]:
+    """Returns a model's list prices for the level of service and the region that a request asks for."""
+    levels = _service_levels(params)
+    tiers = list_rates(name, tuple(levels.items()))
+    if not tiers and levels == {"service_tier": "flex"}:
+        # It is a discount, so the standard price is a safe one.
+        tiers = list_rates(name)
+    if not _is_regional(name, params):
+        return list(tiers)
+    return [
+        Rates(**{key: REGIONAL * rate for key, rate in vars(tier).items()} | {"above": tier.above}) for tier in tiers
+    ]
 
-    return Rates(
-        input=per_million("input_cost_per_token"),
-        cached_input=per_million(
-            "cache_read_input_token_cost", "input_cost_per_token_cache_hit", "input_cost_per_token"
-        ),
-        cache_write=per_million("cache_creation_input_token_cost", "input_cost_per_token"),
-        output=per_million("output_cost_per_token"),
-        thinking_output=per_million("output_cost_per_reasoning_token", "output_cost_per_token"),
-        above=above,
-    )
+
+def _service_levels(params: Mapping[str, Any]) -> dict[str, str]:
+    return {name: str(params[name]) for name in _SERVICE_PARAMS if params.get(name) not in _STANDARD_LEVELS}
+
+
+def _is_regional(name: str, params: Mapping[str, Any]) -> bool:
+    """Returns whether a request pays the surcharge for a region. On Bedrock, that is in the list price."""
+    if name.startswith("vertex"):
+        locations = {os.environ.get(variable, "").strip() for variable in _VERTEX_LOCATION_VARIABLES} - {""}
+        return locations != {"global"} and not re.search(r"gemini-2|claude-3", name)
+    if name.startswith("openai/"):
+        return any(".api.openai.com" in os.environ.get(f"OPENAI_{end}", "") for end in ("API_BASE", "BASE_URL"))
+    return params.get("inference_geo") not in (None, "global")
+
+
+def _caches_for_an_hour(value: Any) -> bool:
+    """Returns whether any part of a request has a cache marker such as `cache_control: {ttl: 1h}`."""
+    if isinstance(value, dict):
+        return value.get("ttl") == "1h" or _caches_for_an_hour([*value.values()])
+    return isinstance(value, list) and any(map(_caches_for_an_hour, value))

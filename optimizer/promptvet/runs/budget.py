@@ -12,7 +12,7 @@ corrects the reserve by what they really take. The caps themselves are enforced 
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from statistics import fmean
 
@@ -26,6 +26,7 @@ from promptvet.models.routing import is_local
 from promptvet.notices import Notice
 from promptvet.records import Evaluation, Work
 from promptvet.runs.experiment import Experiment, Plan
+from promptvet.runs.ledger import Tally
 from promptvet.runs.session import Session
 from promptvet.runs.train_checks import added_cases, scorings_for_checks
 from promptvet.search.sampling import split_train
@@ -274,6 +275,8 @@ class BudgetedRunner:
         self._calls_of_scorings = 0
         self._baseline_calls_per_scoring = 0.0
         self._usd_per_scoring = 0.0
+        # An evaluation's cost leaves out the provider's prompt cache. The latest batch was billed this share of it.
+        self._billed_share = 1.0
         self._seconds_per_scoring = 0.0
         self._reserved_calls = math.ceil(self._held_out_scorings * self._forecast.to_reserve())
         self._ledger.set_aside(self._reserved_calls, usd=0)
@@ -286,15 +289,14 @@ class BudgetedRunner:
         """
         ledger = self._ledger
         started = time.monotonic()
-        usd_before = ledger.used.usd
-        used_before = ledger.used.calls
+        before = replace(ledger.used)
         paid_before = ledger.paid.calls
         evaluations = self._session.evaluate(phase, work, ask_again=lambda attempt: attempt.outage)
 
         scorings = sum(len(cases) for _, cases in work)
         if scorings:
-            self._observe_usd(evaluations, (ledger.used.usd - usd_before) / scorings)
-            self._observe_calls(evaluations, scorings, ledger.used.calls - used_before)
+            self._observe_usd(evaluations, scorings, before)
+            self._observe_calls(evaluations, scorings, ledger.used.calls - before.calls)
             self._update_reserve(evaluations)
         # Cached replies take no time, so they say nothing of the pace.
         if new_calls := ledger.paid.calls - paid_before:
@@ -340,10 +342,14 @@ class BudgetedRunner:
         """Frees the reserve, for the confirmation to spend."""
         self._ledger.set_aside(calls=0, usd=0)
 
-    def _observe_usd(self, evaluations: Sequence[Evaluation], batch_mean: float) -> None:
+    def _observe_usd(self, evaluations: Sequence[Evaluation], scorings: int, before: Tally) -> None:
         """Raises the estimated USD per scoring to the highest mean seen so far, of a batch or of a single candidate."""
-        means = [(evaluation.usd or 0) / len(evaluation.results) for evaluation in evaluations if evaluation.results]
-        self._usd_per_scoring = max(self._usd_per_scoring, batch_mean, *means)
+        used = self._ledger.used
+        billed = used.usd - before.usd
+        if uncached := billed + used.cache_saving - before.cache_saving:
+            self._billed_share = billed / uncached
+        means = [self._billed_share * (each.usd or 0) / len(each.results) for each in evaluations if each.results]
+        self._usd_per_scoring = max(self._usd_per_scoring, billed / scorings, *means)
 
     def _observe_calls(self, evaluations: Sequence[Evaluation], scorings: int, calls: int) -> None:
         """Counts a batch's calls, and raises the reserved calls if the batch needed more than expected."""
@@ -377,7 +383,8 @@ class BudgetedRunner:
         ledger.set_aside(calls, usd=self._held_out_scorings * self._usd_per_scoring * SAFETY)
 
         lacks_calls = budget.calls and ledger.used.calls + calls > budget.calls and calls > self._reserved_calls
-        lacks_usd = budget.usd and ledger.used.usd + self._held_out_scorings * self._finalist_cost.usd > budget.usd
+        usd = self._held_out_scorings * self._billed_share * self._finalist_cost.usd
+        lacks_usd = budget.usd and ledger.used.usd + usd > budget.usd
         if lacks_calls or (has_finished and lacks_usd):
             warning = Notice("warning.cannot_confirm")
             self._session.warn(warning)

@@ -32,12 +32,16 @@ OVERSHOOT_SAFETY = 2
 
 @dataclass
 class Tally:
-    """Running totals over some calls. `unpriced` is set if the cost of any of the calls is unknown."""
+    """Running totals over some calls. `unpriced` is set if the cost of any of the calls is unknown.
+
+    `cache_saving` is the USD that the providers' prompt caches have taken off `usd`. Writes make it negative.
+    """
 
     calls: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     usd: float = 0
+    cache_saving: float = 0
     unpriced: bool = False
     price_source: PriceSource | None = None
 
@@ -50,6 +54,8 @@ class Tally:
         self.usd += receipt.usd
         if receipt.reply.usd is None:
             self.unpriced = True
+        else:
+            self.cache_saving += receipt.reply.usd - receipt.usd
         self.price_source = receipt.price_source
 
     def figures(self) -> dict[str, Any]:

@@ -4,3 +4,6 @@ limit_lost: '{calls:d} calls, as {lost:d} tries that may be billed got no answer
 limit_minutes: '{minutes:g} minutes'
 limit_usd: '{usd:g} USD, as it may cost {worst:.2g}'
 too_small: '{place}: {calls:d} calls cannot cover the baseline, one round of search and the confirmation. Set it to at least {needed:d}.'
+unpriced: 'has no price, so `budget.usd` cannot be kept. Add `price` under `models`.'
+unpriced_level: 'has a `{params}` that can cost more than its list price, so `budget.usd` cannot be kept. Add `price` under `models`.'
+unbounded: 'with `{cause}`, the provider bills for work that the request does not limit, so `budget.usd` cannot be kept. Remove it, or cap `budget.calls` instead.'

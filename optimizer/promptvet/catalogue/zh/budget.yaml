@@ -4,3 +4,6 @@ limit_lost: '{calls:d} 次调用（有 {lost:d} 次可能计费的尝试没有�
 limit_minutes: '{minutes:g} 分钟'
 limit_usd: '{usd:g} 美元（这次调用可能花费 {worst:.2g}）'
 too_small: '{place}：{calls:d} 次调用不够跑完基线、一轮搜索和确认。请至少设为 {needed:d}。'
+unpriced: '没有价格，无法保证 `budget.usd`。请在 `models` 下添加 `price`。'
+unpriced_level: '所设的 `{params}` 可能高于标价，无法保证 `budget.usd`。请在 `models` 下添加 `price`。'
+unbounded: '使用 `{cause}` 时，服务商会为请求无法限制的工作计费，无法保证 `budget.usd`。请去掉它，或改用 `budget.calls` 设上限。'
