@@ -13,7 +13,7 @@ from promptvet.errors import CaseError, EvaluationError, OutOfBudget, TimedOut, 
 from promptvet.evaluation.evaluator import Pool
 from promptvet.models import retrying, routing
 from promptvet.models.gateway import Gateway
-from promptvet.models.prices import priced
+from promptvet.models.prices import repriced
 from promptvet.notices import Notice, to_data
 from promptvet.runs.ledger import Ledger
 from promptvet_metrics import Transcript
@@ -43,7 +43,7 @@ def gateway_to(monkeypatch):
         store = FakeStore() if store is None else store
         backend = SimpleNamespace(complete=lambda messages, params, attempt: sent.append(params) or reply(params))
         monkeypatch.setattr(routing.Connections, "connect", lambda *arguments: backend)
-        ledger = Ledger(settings.budget, [priced(each, settings) for each in store.values()])
+        ledger = Ledger(settings.budget, [repriced(each, settings) for each in store.values()])
         warnings = []
         gateway = Gateway(
             SimpleNamespace(settings=settings, folder=Path()), ledger, store, "run", reuse=True, warn=warnings.append

@@ -27,10 +27,11 @@ from promptvet.runs.experiment import Baseline, Experiment, Plan, claim_for
 from promptvet.runs.journal.hiding import safe_error
 from promptvet.runs.journal.store import past_runs
 from promptvet.runs.ledger import Ledger
-from promptvet.runs.preflight.estimate import ModelRole, expected_cost, max_search_usd, model_prices, search_roles
+from promptvet.runs.preflight.estimate import expected_cost, max_search_usd
 from promptvet.runs.preflight.experiment_checks import check_generator
 from promptvet.runs.preflight.judges import check_judges
 from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment
+from promptvet.runs.preflight.roles import ModelRole, model_prices, search_roles
 from promptvet.runs.preflight.seal_checks import goal_warnings
 from promptvet.runs.preflight.warnings import (
     check_can_change,

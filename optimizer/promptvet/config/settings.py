@@ -74,7 +74,7 @@ PromptFiles = Annotated[dict[str, String], Field(min_length=1), shorthand_for("m
 
 
 class Price(Section, frozen=True):
-    """A model's price in USD per million tokens. The two prices for cached input default to `input`."""
+    """A model's price in USD per million tokens. Those of the cache default to `input`, or more if Claude writes."""
 
     input: NonNegativeFloat
     output: NonNegativeFloat
@@ -85,7 +85,7 @@ class Price(Section, frozen=True):
 class Model(Section, frozen=True):
     """A model and how to reach it: by `name`, or by running a `command`, which is then its default name.
 
-    `rpm` caps the requests per minute. `params` apply in every role but that of the model under test.
+    `rpm` caps the requests per minute. `params` apply in every role but that of the experiment's `model`.
     """
 
     command: Command = Field(default_factory=list)
@@ -108,6 +108,11 @@ class Model(Section, frozen=True):
             if self.command and getattr(self, key):
                 raise ValueError(f"`{key}` is for a served model, and a `command` takes only arguments. Remove it")
         return self
+
+
+def overridden(params: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Returns the parameters with a model's `own` over them. A null in those removes the parameter."""
+    return {name: value for name, value in (params | own).items() if value is not None or name not in own}
 
 
 class Canned(Section, frozen=True):
@@ -440,6 +445,12 @@ class Settings(Section, frozen=True):
     def endpoint(self, alias: str) -> Model:
         """Returns the entry of `models` with this alias. Any other text is taken as a model's name."""
         return self.models.get(alias) or Model(name=alias)
+
+    def agent_params(self, alias: str | None) -> dict[str, Any]:
+        """Returns the parameters that a model is tested with: for any but `model`, its own go over the shared ones."""
+        if not alias or alias == self.model or not self.agent.gets_request:
+            return self.params
+        return overridden(self.params, self.endpoint(alias).params)
 
     def model_name(self, alias: str | None) -> str | None:
         """Returns the name of the model with this alias, or None if there is no alias."""

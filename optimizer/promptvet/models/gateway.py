@@ -20,14 +20,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from secrets import token_hex
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 from weakref import WeakValueDictionary
 
 from promptvet.config.loading import Source
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
 from promptvet.models import reply_limits
 from promptvet.models.backend import Backend, Embedder, Json, cosine_similarities, without_thinking
-from promptvet.models.prices import LOST, Accounts, Receipt, priced, pricing_of
+from promptvet.models.prices import LOST, Accounts, Pricing, Receipt, priced, pricing_of
 from promptvet.models.reply_limits import CutShort, ReplyLimit, StartingLimit
 from promptvet.models.retrying import Pace, Retrier
 from promptvet.models.routing import Connections, endpoint_identity, is_local
@@ -76,6 +76,7 @@ class ModelCall:
         shared: Whether other runs may reuse the reply.
         usable: Tests a reply. A reply that fails is cached for this run only, so that the next run asks again.
         limit: Chooses each try's limit on output tokens, and so the try's worst-case cost.
+        pricing: The prices of this very request, where they may differ from the model's standard ones.
     """
 
     request: Any
@@ -87,6 +88,7 @@ class ModelCall:
     shared: bool = True
     usable: Callable[[Transcript], bool] | None = None
     limit: ReplyLimit | None = None
+    pricing: Pricing | Literal["standard"] | None = "standard"
 
 
 class Gateway:
@@ -185,6 +187,7 @@ class Gateway:
             worst_usd=worst_usd,
             usable=is_reusable if limit or usable else None,
             limit=limit,
+            pricing=pricing_of(model, params, messages),
         )
         try:
             reply = without_thinking(self._answer(call))
@@ -262,7 +265,7 @@ class Gateway:
     ) -> tuple[float, ReplyLimit | None]:
         """Returns the most that one try can cost, and the limit to put on the reply if `budget.usd` needs one."""
         model = self._settings.endpoint(alias)
-        pricing = pricing_of(model)
+        pricing = pricing_of(model, params, messages)
         if not pricing:
             return 0, None
         input_tokens = reply_limits.max_input_tokens(messages, params)
@@ -380,7 +383,10 @@ class Gateway:
         """
         is_lost = error and reply.data == LOST
         charge = 0 if call.is_own_agent and not is_lost else worst_usd
-        return priced(Receipt(self.run, call.role, call.alias, reply, charge, error), self._settings)
+        pricing = call.pricing
+        if pricing == "standard":
+            pricing = pricing_of(self._settings.endpoint(call.alias)) if call.alias else None
+        return priced(Receipt(self.run, call.role, call.alias, reply, charge, error), pricing)
 
     def _pace(self, alias: str | None) -> Pace:
         with self._lock:

@@ -31,7 +31,7 @@ from promptvet.evaluation.agents.protocol import Agent, fresh_state_for
 from promptvet.evaluation.conversation import ModelUser
 from promptvet.evaluation.evaluator import AskAgain, Evaluator, Pool
 from promptvet.models.gateway import Gateway
-from promptvet.models.prices import Receipt, priced
+from promptvet.models.prices import Receipt, repriced
 from promptvet.notices import Notice, Warnings, kind_of, log
 from promptvet.records import Evaluation, Work
 from promptvet.results import EvalResult, OptimizeResult, Spent, TrialResult
@@ -205,7 +205,7 @@ class Session(Workers):
         journal.cipher = experiment.cipher
         run.seal = experiment.cipher.salt if experiment.cipher else None
         self._is_at_sealed = False
-        paid_before = [priced(receipt, experiment.settings) for receipt in journal.receipts(run.id)]
+        paid_before = [repriced(receipt, experiment.settings) for receipt in journal.receipts(run.id)]
         ledger = Ledger(budget, paid_before, run.seconds)
         self.replies = ScopedReplies(journal)
         first_path = journal.first_path(experiment.source.folder.resolve())

@@ -13,7 +13,6 @@ too_few: '{cases:d} independent held-out cases are too few to confirm any gain. 
 too_few_for_margin: '{cases:d} independent held-out cases are too few to confirm even identical outputs within the margin. Add cases, or widen it.'
 only_large_gain: '{cases:d} independent held-out cases can only confirm a gain above {gain:.2f}, even with no noise. Add cases.'
 text_prompt: 'The prompt is text, so examples go inside it. Small models follow them far better as chat turns: convert it to a .yaml list of {{role, content}} messages.'
-service_tier: 'Model "{alias}" has a `service_tier`, but its list price is the standard one. Give it a `price`.'
 never_filled: '{place}: no case has "{name}", so it is never filled in. Check its spelling.'
 not_escaped: '{place}: {written} looks like a template, but examples and rules that are added to this prompt are not escaped for it. If it is one, set `template: {template}`.'
 refusing_pays: 'A fixed refusal ("{refusal}") scores {score:.3f}, and the baseline {baseline:.3f}, so a version that says nothing may lead on train, and could not be confirmed. Add a metric that only a useful answer passes, such as contains-all.'

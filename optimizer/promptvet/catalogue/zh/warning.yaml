@@ -13,7 +13,6 @@ too_few: '独立的留出用例只有 {cases:d} 条，任何提升都无法确�
 too_few_for_margin: '独立的留出用例只有 {cases:d} 条，即使输出完全相同，也无法确认差距在容差之内。请增加用例，或放宽容差。'
 only_large_gain: '独立的留出用例只有 {cases:d} 条，即使没有噪声，也只能确认高于 {gain:.2f} 的提升。请增加用例。'
 text_prompt: '提示词是纯文本，示例只能写在文本里。写成对话轮次时，小模型学得好得多：建议改成由 `{{role, content}}` 消息组成的 .yaml 列表。'
-service_tier: '模型“{alias}”设置了 `service_tier`，但费用仍按标准价计算。请为它填写 `price`。'
 never_filled: '{place}：没有用例含有字段“{name}”，它永远不会被填充。请检查拼写。'
 not_escaped: '{place}: {written} 看起来是模板语法，但加进这份提示词的示例和规则不会按它转义。如果确实是模板，请设置 `template: {template}`。'
 refusing_pays: '一律拒答（“{refusal}”）的得分为 {score:.3f}，基线为 {baseline:.3f}，因此什么都不答的版本可能在训练集上领先，却无法获得确认。请增加一个只有有用的回答才能通过的指标，如 `contains-all`。'

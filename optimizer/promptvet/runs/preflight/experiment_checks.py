@@ -26,7 +26,7 @@ from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.objectives import FALSE_POSITIVES, LabelObjective, build_objective
 from promptvet.evaluation.scoring import OWN_METRICS, Scoring, own_metrics, own_threshold
 from promptvet.models.command import command_obstacles
-from promptvet.models.prices import pricing_of
+from promptvet.models.prices import cap_obstacle, pricing_of
 from promptvet.models.routing import embedder_obstacles, obstacles
 from promptvet.notices import Notice, Warn, log_warning
 from promptvet.runs.tracking.launcher import experiment_problem, prompt_problem
@@ -156,9 +156,8 @@ class _ModelUse:
 def _model_uses(source: Source, searching: bool, model_place: str) -> Iterator[_ModelUse]:
     """Yields the models of the agent and of the simulated user, and if `searching`, those of the search."""
     settings = source.settings
-    agent_params = _agent_params(settings, searching)
     if settings.model:
-        yield _ModelUse(model_place, settings.model, agent_params)
+        yield _ModelUse(model_place, settings.model, _agent_params(settings, settings.model, searching))
     if user := settings.user_model:
         has_own_key = settings.simulated_user and settings.simulated_user.model
         place = source.place("simulated_user", "model") if has_own_key else model_place
@@ -166,21 +165,21 @@ def _model_uses(source: Source, searching: bool, model_place: str) -> Iterator[_
     if not searching:
         return
     for index, alias in enumerate(settings.search.models):
-        yield _ModelUse(source.place("search", "models", index), alias, agent_params)
+        yield _ModelUse(source.place("search", "models", index), alias, _agent_params(settings, alias, searching))
     proposer = settings.proposer_model
     if proposer and settings.prompt and not settings.agent.recorded:
         place = source.place("proposer") if settings.proposer else model_place
         yield _ModelUse(place, proposer, settings.endpoint(proposer).params)
 
 
-def _agent_params(settings: Settings, searching: bool) -> dict[str, Any] | None:
+def _agent_params(settings: Settings, alias: str, searching: bool) -> dict[str, Any] | None:
     """Returns every parameter that the model under test may be sent, or None for the user's own agent.
 
     A parameter that only the search will set has the value None.
     """
     if settings.agent.is_own:
         return None
-    params = dict.fromkeys(settings.search.params if searching else ()) | settings.params
+    params = dict.fromkeys(settings.search.params if searching else ()) | settings.agent_params(alias)
     if settings.agent.tools:
         params["tools"] = []
     return params
@@ -218,17 +217,17 @@ def _call_problems(source: Source, uses: Iterable[_ModelUse], warn: Warn) -> Pro
     for use in uses:
         place = source.place("models", use.alias) if use.alias in settings.models else use.place
         problems += [f"{place}: {cause}" for cause in _obstacles_to(use, source, warn)]
-        pricing = pricing_of(settings.endpoint(use.alias)) if settings.budget.usd else None
-        if settings.budget.usd and not pricing:
-            problems.append(f"{place}: has no price, so `budget.usd` cannot be kept. Add `price` under `models`.")
-        elif pricing and pricing.source == "table" and _may_cost_extra(use):
-            cause = "has a `service_tier` that can cost more than its list price, so `budget.usd` cannot be kept"
-            problems.append(f"{place}: {cause}. Add `price` under `models`.")
+        if settings.budget.usd and (cause := _cap_obstacle(use, settings)):
+            problems.append(Notice("list.named", name=place, reason=cause))
     return problems
 
 
-def _may_cost_extra(use: _ModelUse) -> bool:
-    return (use.params or {}).get("service_tier") not in (None, "auto", "default", "flex", "standard_only")
+def _cap_obstacle(use: _ModelUse, settings: Settings) -> Notice | None:
+    """Returns why the model's cost cannot be capped, with its parameters or with any value that a search may try."""
+    params = use.params or {}
+    searched = {name: values for name, values in settings.search.params.items() if isinstance(values, list)}
+    tried = [params | {name: value} for name, values in searched.items() if name in params for value in values]
+    return next(filter(None, (cap_obstacle(settings.endpoint(use.alias), each) for each in [params, *tried])), None)
 
 
 def _obstacles_to(use: _ModelUse, source: Source, warn: Warn) -> Iterable[str]:

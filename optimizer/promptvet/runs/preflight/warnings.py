@@ -33,7 +33,6 @@ from promptvet.notices import Notice
 from promptvet.runs.budget import check_search_budget
 from promptvet.runs.experiment import Experiment, Plan
 from promptvet.runs.preflight.case_checks import template_warnings
-from promptvet.runs.preflight.estimate import price_warnings
 from promptvet.runs.preflight.judges import judge_warnings
 from promptvet.stats import cases_to_show_a_loss, smallest_gain, unseen_rate
 from promptvet.verdict.anchor import anchor_for, is_outdated, score_key
@@ -196,7 +195,6 @@ def search_warnings(plan: Plan, look: PlannedLook) -> list[Notice]:
         *judge_warnings(experiment),
         *_missing_goals(experiment),
         *_examples_inside_text(experiment),
-        *price_warnings(experiment),
     ]
 
 

@@ -13,13 +13,14 @@ from random import Random
 
 from promptvet.config.approval import awaits_approval
 from promptvet.config.prompts import fields, slots
+from promptvet.config.settings import SearchSettings
 from promptvet.models.credentials import exposed_credentials
 from promptvet.models.secrets import Secrets
 from promptvet.records import Attempt
 from promptvet.search.control_tokens import new_control_tokens
 from promptvet.search.proposers import ProposalContext
 from promptvet.search.recipe import Example, Proposal, Trial, examples_change
-from promptvet.search.task import Task
+from promptvet.search.task import PromptParts, Task
 from promptvet_metrics import Case
 from promptvet_metrics.records import as_text, is_empty, labels_of
 from promptvet_metrics.tool_calls import calls_in
@@ -52,10 +53,15 @@ def propose(context: ProposalContext, count: int) -> list[Proposal]:
 
 
 def max_examples(task: Task) -> int:
-    """Returns the most examples that a prompt may show. It is 0 if no part takes any, or if the agent has tools."""
-    if task.tools or not task.parts.answering():
+    """Returns the most examples that a prompt of this task may show."""
+    return example_limit(task.settings, task.parts, len(task.train), bool(task.tools))
+
+
+def example_limit(settings: SearchSettings, parts: PromptParts, cases: int, has_tools: bool) -> int:
+    """Returns the most examples from so many cases. It is 0 if no part takes any, or if the agent has tools."""
+    if has_tools or not parts.answering():
         return 0
-    return min(task.settings.examples, int(len(task.train) * MAX_SHARE_OF_TRAIN))
+    return min(settings.examples, int(cases * MAX_SHARE_OF_TRAIN))
 
 
 def draw_examples(cases: Sequence[Case], count: int, random: Random) -> list[Case]:
