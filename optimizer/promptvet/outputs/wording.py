@@ -69,10 +69,13 @@ def _lang_key_of(experiment: Path) -> str | None:
 
 def next_step(result: EvalResult | OptimizeResult, file: str = "FILE") -> Notice:
     """Returns advice on what to do after a result. `file` is the experiment's path, for use in a suggested command."""
-    if isinstance(result, OptimizeResult) and (reason := lesser_harm(result)):
-        return Notice("next.lesser_harm", **reason.arguments)
-    key = _step_after_eval(result) if isinstance(result, EvalResult) else _step_after_verdict(result)
-    return Notice(f"next.{key}", run=result.run, file=file)
+    if isinstance(result, EvalResult):
+        return Notice(f"next.{_step_after_eval(result)}", file=file)
+    # An export leaves the experiment's own model and parameters as they are, unless it is told otherwise.
+    update = " --update-experiment" if result.winner and changed_settings(result.baseline, result.winner) else ""
+    if reason := lesser_harm(result):
+        return Notice("next.lesser_harm", command=f"{reason.arguments['command']}{update}")
+    return Notice(f"next.{_step_after_verdict(result)}", run=result.run, update=update)
 
 
 def step_after_tuning(verdict: Verdict, run: str) -> Notice:
@@ -165,11 +168,14 @@ def _step_after_eval(result: EvalResult) -> str:
 
 def _step_after_verdict(result: OptimizeResult) -> str:
     """Returns a key of the catalogue's `next` section."""
+    kinds = set(map(kind_of, result.reasons))
     match result.verdict:
         case "inconclusive" | "regressed" if kind_of(result.reasons[0]) in STEP_BY_REASON:
             return STEP_BY_REASON[kind_of(result.reasons[0])]
         case "confirmed" if result.without:
             return "part_helps"
+        case "confirmed" if "vet.costs_more" in kinds and result.gain and result.gain.low <= 0:
+            return "confirmed_dearer"
         case "confirmed" if result.code_diff:
             return "confirmed_code"
         case "vetoed" if not result.winner and not is_train_only(result):
@@ -178,13 +184,17 @@ def _step_after_verdict(result: OptimizeResult) -> str:
             return "vetoed_by_errors"
         case "unchanged" if isinstance(result, VetResult):
             return "same"
+        case "unchanged" if "verdict.all_vetoed" in kinds:
+            return "all_vetoed"
+        case "inconclusive" if "advice.no_worse" in kinds:
+            return "no_worse"
         case "unchanged" | "inconclusive" if lacks_sought_saving(result):
             return "train_only" if is_train_only(result) else "no_cheaper"
         case "unchanged" if result.unspent_calls:
             return "unchanged_within_budget"
         case "inconclusive" if not result.winner:
             return "train_only"
-        case "inconclusive" if {"advice.repeat", "advice.repeat_by_confirm"} & set(map(kind_of, result.reasons)):
+        case "inconclusive" if {"advice.repeat", "advice.repeat_by_confirm"} & kinds:
             return "repeat"
         case "inconclusive" if result.saved_scores:
             return "unproven_by_saved"

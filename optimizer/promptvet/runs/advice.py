@@ -12,8 +12,9 @@ from random import Random
 
 from promptvet.errors import OutOfBudget
 from promptvet.evaluation.comparison import Pair, Paired, compare
-from promptvet.notices import Notice
+from promptvet.notices import Notice, kind_of
 from promptvet.runs.budget import SAFETY, calls_per_case, confirmation_scorings
+from promptvet.runs.changes import model_cost
 from promptvet.runs.experiment import Plan
 from promptvet.runs.preflight.warnings import PlannedLook
 from promptvet.runs.session import Session
@@ -103,6 +104,16 @@ def after_look(plan: Plan, session: Session, power: Power) -> list[Notice]:
     """Returns what the fresh cases that an `inconclusive` asks for cost, and whether repeats would do instead."""
     cost = _cost(plan, session, power.fresh_cases() * power.repeat)
     return [Notice("advice.cases_cost", repeat=power.repeat, cost=cost), _on_repeats(plan, session, power)]
+
+
+def cheaper_instead(plan: Plan, session: Session, sides: Sides, gain: float) -> Notice | None:
+    """Returns the advice to `vet` a model as no worse, if it was tested as better and is only cheaper."""
+    is_close = gain > -plan.experiment.settings.confirm.margin
+    is_cheaper = kind_of(model_cost(*sides) or "") == "vet.costs_less"
+    if session.run.kind != "vet" or not (plan.claim.needs_gain and is_close and is_cheaper):
+        return None
+    words = ["promptvet", "vet", str(plan.experiment.source.path), *session.run.options, "--no-worse"]
+    return Notice("advice.no_worse", command=shlex.join(word for word in words if word != "--train-only"))
 
 
 def _on_repeats(plan: Plan, session: Session, power: Power) -> Notice:

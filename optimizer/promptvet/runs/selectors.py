@@ -20,16 +20,16 @@ from typing import Any, Literal
 
 from promptvet.config.prompts import Candidate, quoted_in
 from promptvet.config.settings import Budget
-from promptvet.errors import InputError, some
+from promptvet.errors import EvaluationError, InputError, some
 from promptvet.evaluation.comparison import Paired, compare, count_vetoes
 from promptvet.evaluation.scoring import diagnose
 from promptvet.notices import Notice, Warnings, kind_of, log, weight_of
 from promptvet.records import Attempt, Evaluation
 from promptvet.results import Challenger, OptimizeResult, Side, VetResult
 from promptvet.runs import doubts
-from promptvet.runs.advice import before_look, power_from_train
+from promptvet.runs.advice import before_look, cheaper_instead, power_from_train
 from promptvet.runs.budget import calls_per_case, held_out_scorings
-from promptvet.runs.changes import train_flips
+from promptvet.runs.changes import mean_usd, train_flips
 from promptvet.runs.experiment import Experiment, Plan
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal
@@ -42,6 +42,7 @@ from promptvet.runs.preflight.warnings import (
     next_look,
     vet_warnings,
 )
+from promptvet.runs.rival_models import rivals_may_fail
 from promptvet.runs.session import Session, new_run, tracking_uri
 from promptvet.runs.tracking.launcher import without_password
 from promptvet.runs.train_checks import check_agent_follows, losses_on_train, scorings_for_checks
@@ -50,6 +51,9 @@ from promptvet.verdict.decision import Breach, Decision, breaches, on_train_alon
 from promptvet.verdict.evidence import Finalist
 from promptvet.verdict.holdout import UnseenCases
 from promptvet.verdict.looks import Sides
+
+# The remarks on a selection that `confirm` repeats.
+CARRIED_REMARKS = ("search.sample", "vet.cannot_run")
 
 
 @dataclass(frozen=True)
@@ -188,24 +192,31 @@ class GivenChallengers:
         experiment = plan.experiment
         baseline = self._score_baseline(plan, session)
         new = [candidate for candidate in self.challengers.values() if candidate != baseline.candidate]
-        evaluations = session.evaluate("vet", [(candidate, experiment.cases.train) for candidate in new], _had_outage)
+        with rivals_may_fail(session, (candidate.model for candidate in new), baseline.candidate) as rival_models:
+            evaluations = session.evaluate("vet", [(each, experiment.cases.train) for each in new], _had_outage)
         by_candidate = {evaluation.candidate.id: evaluation for evaluation in [baseline, *evaluations]}
         by_name = {name: by_candidate[candidate.id] for name, candidate in self.challengers.items()}
 
         # A challenger that is the baseline under another name could only win by luck.
         rivals = [evaluation for evaluation in by_name.values() if not _is_baseline(plan, evaluation.candidate)]
-        best = best_challenger(plan, baseline, rivals, coming_look(session)) if rivals else baseline
+        running = [rival for rival in rivals if not rival_models.why_lost(rival)]
+        remarks = rival_models.remarks(rivals)
+        if rivals and not running:
+            session.journal.retry_failures(session.run.id)
+            raise EvaluationError(Notice("vet.none_can_run", causes=remarks))
+        best = best_challenger(plan, baseline, running, coming_look(session)) if rivals else baseline
         for name, evaluation in by_name.items():
             if evaluation is not baseline:
                 warn_of(session, doubts.truncation(evaluation))
                 is_best = evaluation is best
                 why = Notice("trial.why_chosen" if is_best else "trial.why_not_chosen")
+                why = rival_models.why_lost(evaluation) or why
                 number = len(session.trials)
                 session.record_trial(
                     evaluation, number=number, parent=0, proposer="given", change=name, kept=is_best, why=why
                 )
 
-        remarks = lost_calls(rivals)
+        remarks += lost_calls(running)
         gain = fair_comparison(experiment, baseline, best).gain
         outcome: Nomination | Decision
         if not rivals:
@@ -247,6 +258,8 @@ def _try_on_train(plan: Plan, session: Session, train: Sides, gain: float) -> De
     decision = on_train_alone(breaches_on_train(plan.experiment, *train), losses, gain)
     if decision.verdict != "inconclusive":
         return decision
+    if advice := cheaper_instead(plan, session, train, gain):
+        return decision.because(advice)
     look = next_look(plan, session.journal)
     power = power_from_train(plan, session, train, look)
     return decision.because(*before_look(plan, session, power, look)) if power else decision
@@ -270,24 +283,26 @@ def best_challenger(plan: Plan, baseline: Evaluation, rivals: Sequence[Evaluatio
     """Returns the rival with the fewest violations over the vetoes' limits. The claim decides among those.
 
     For "better", the largest gain wins. For "no worse" and "cheaper", the cheapest rival that is likely to be confirmed
-    wins.
+    wins. Tokens say little of what another model costs, so a rival with no price counts as dearer than any with one.
     """
     experiment, claim = plan.experiment, plan.claim
-    compared = [*rivals, baseline] if claim.needs_saving else rivals
-    priced = all(evaluation.usd is not None for evaluation in compared)
+
+    def cost(evaluation: Evaluation, priced: bool) -> float:
+        return round((mean_usd(evaluation) or 0) if priced else evaluation.cost(priced=False), 12)
 
     def rank(rival: Evaluation) -> tuple[float, ...]:
         """Returns a sort key that is lower for a better rival."""
         counts = count_vetoes(experiment.scoring.vetoes, rival, baseline)
         excess_violations = sum(max(0, len(count.violators) - count.allowed) for count in counts)
         paired = fair_comparison(experiment, baseline, rival)
-        cost = round(rival.cost(priced), 12)
+        priced = mean_usd(rival) is not None
         if claim.needs_gain:
-            return excess_violations, -paired.gain, cost
-        saves_nothing = claim.needs_saving and cost >= round(baseline.cost(priced), 12)
+            return excess_violations, -paired.gain, not priced, cost(rival, priced)
+        both_priced = priced and mean_usd(baseline) is not None
+        saves_nothing = claim.needs_saving and cost(rival, both_priced) >= cost(baseline, both_priced)
         differences = paired.differences()
         chance = look.chance(paired.gain, pstdev(differences or [0]), len(differences))
-        return excess_violations, saves_nothing, shortfall(chance), cost, -paired.gain
+        return excess_violations, saves_nothing, shortfall(chance), not priced, cost(rival, priced), -paired.gain
 
     return min(rivals, key=rank)
 
@@ -298,13 +313,13 @@ def _challenger_row(
     """Returns a challenger's row in the result. Its gain leaves out the cases that its prompt quotes."""
     fair = fair_comparison(experiment, baseline, challenger)
     on_all_cases = compare(baseline, challenger, experiment.scoring.objective)
-    alpha = experiment.settings.confirm.alpha
+    alpha, usd = experiment.settings.confirm.alpha, mean_usd(challenger)
     return Challenger(
         name=name,
         model=challenger.candidate.model,
         train=experiment.summarize(challenger, baseline),
         gain=fair.bounded_gain(lambda result: result.group, alpha) if fair.counted.pairs else None,
-        usd_per_1000=None if challenger.usd is None else round(1000 * challenger.cost(priced=True), 10),
+        usd_per_1000=None if usd is None else round(1000 * usd, 10),
         tokens_per_1000=round(1000 * challenger.cost(priced=False)),
         latency_ms=challenger.latency_ms,
         fixed=on_all_cases.fixed,
@@ -385,7 +400,7 @@ class EarlierWinner:
             trials=result.trials,
             dropped=findings.dropped,
             unscored=findings.unscored,
-            remarks=[reason for reason in findings.decision.reasons if kind_of(reason) == "search.sample"],
+            remarks=[reason for reason in findings.decision.reasons if kind_of(reason) in CARRIED_REMARKS],
             details={name: getattr(result, name) for name in carried_fields},
         )
 
@@ -460,6 +475,17 @@ def _side(experiment: Experiment, baseline: Evaluation, train: Evaluation, candi
 
 def breaches_on_train(experiment: Experiment, baseline: Evaluation, best: Evaluation) -> list[Breach]:
     return breaches(count_vetoes(experiment.scoring.vetoes, best, baseline), held_out=False)
+
+
+def why_none_won(
+    experiment: Experiment, baseline: Evaluation, rivals: Sequence[Evaluation], out_of_budget: bool
+) -> list[Notice]:
+    """Returns what held back a search that found no finalist, if it was the vetoes or the budget."""
+    broken = [breaches_on_train(experiment, baseline, rival) for rival in rivals if rival.answered]
+    if broken and all(broken) and not breaches_on_train(experiment, baseline, baseline):
+        vetoes = dict.fromkeys(breach.veto for of_rival in broken for breach in of_rival)
+        return [Notice("verdict.all_vetoed", vetoes=", ".join(vetoes))]
+    return [Notice("verdict.out_of_budget")] if out_of_budget else []
 
 
 def lost_calls(rivals: Sequence[Evaluation]) -> list[Notice]:

@@ -10,3 +10,4 @@ noise_unknown: 'The agent''s noise was not measured, so it is not known whether 
 noisy: 'On train the agent''s scores vary from one attempt to the next, and the coming look may well be inconclusive. To keep the look, stop now: `--train-only` says how high a `--repeat`, or how many cases, it needs.'
 calls: '{calls:,} calls'
 calls_and_usd: '{calls:,} calls (${usd:,.2f})'
+no_worse: 'A cheaper model need not be better. To test whether it is good enough, run `{command}`.'

@@ -58,3 +58,5 @@ not_recorded: 'A CI job must record its use of held-out cases on the git branch 
 no_checkout: 'The job''s files are not a git checkout.'
 place_ignored: '{place}: on the train cases, changing or blanking the prompt part "{part}" makes no difference to the agent, so nothing would be tested. Check that the agent reads it from that place, and not by an absolute path or from a built file. If it does, add train cases that this part decides.'
 code_ignored: '{place}: the agent answers the train cases just the same in an empty copy of the repository, so it does not run the code that has changed. Start it by a path in the repository, and without Python''s `-E` or `-I`.'
+only_cheaper: 'On {cases} cases that the search never saw the gain is {mean:+.3f}, so the new model is not shown to be better. But it costs less.'
+all_vetoed: 'Every candidate broke a veto on the train cases: {vetoes}.'

@@ -10,3 +10,4 @@ noise_unknown: '没有测量智能体的噪声，因此不知道增加尝试次�
 noisy: '在训练集上，智能体每次尝试的得分都有波动，接下来的检验很可能没有定论。若想保留这次检验，请现在停止：`--train-only` 会给出所需的 `--repeat` 或用例数。'
 calls: '{calls:,} 次调用'
 calls_and_usd: '{calls:,} 次调用（${usd:,.2f}）'
+no_worse: '更便宜的模型不必更好。要检验它是否够用，运行 `{command}`。'

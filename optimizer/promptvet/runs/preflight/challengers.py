@@ -46,6 +46,10 @@ def read_challengers(
     model may be retired. Raises InputError with every mistake in either list.
     """
     experiment = plan.experiment
+
+    def on_model(candidate: Candidate, alias: str | None) -> Candidate:
+        return replace(candidate, model=alias, params=experiment.settings.agent_params(alias))
+
     problems = Problems()
     prompts_by_name = {}
     for option in prompts:
@@ -54,7 +58,7 @@ def read_challengers(
     for alias in models:
         with problems.collect():
             _check_alias(experiment.settings, alias)
-            check_model(experiment, replace(current, model=alias), "--model", warn)
+            check_model(experiment, on_model(current, alias), "--model", warn)
     problems.raise_any()
 
     def name_for(prompt: str, model: str | None) -> str:
@@ -70,7 +74,7 @@ def read_challengers(
         challengers[name_for(current_name, current.model)] = current
     for name, parts in (prompts_by_name or {current_name: current.prompts}).items():
         for model in model_choices:
-            candidate = replace(current, prompts=parts, model=model)
+            candidate = on_model(replace(current, prompts=parts), model)
             if candidate not in challengers.values():
                 challengers[name_for(name, model)] = candidate
 
