@@ -120,6 +120,8 @@ class Gateway:
         self.run = run
         self.secrets = Secrets(settings.key_variables)
         self.retrier = Retrier(ledger)
+        self.rival_models: set[str] = set()
+        """The aliases whose failure as the agent does not stop the calls to other models."""
         self._settings = settings
         self._folder = source.folder
         self.first_path = first_path or str(source.folder.resolve())
@@ -341,8 +343,9 @@ class Gateway:
     def _send(self, call: ModelCall, save: Callable[[Receipt], None]) -> Receipt:
         """Sends the call, with retries. Secrets are masked in any error that it raises."""
         who = Notice("phrase.who_model", alias=call.alias) if call.alias else Notice("phrase.who_agent")
+        may_stop = call.role != "agent" or call.alias not in self.rival_models
         try:
-            return self.retrier.send(partial(self._try, call, save), self._pace(call.alias), who)
+            return self.retrier.send(partial(self._try, call, save), self._pace(call.alias), who, may_stop)
         except (CaseError, EvaluationError) as error:
             error.args = (self.secrets.hide_in_message(str(error)),)
             raise

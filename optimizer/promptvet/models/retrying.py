@@ -109,11 +109,13 @@ class Retrier:
         self._why_stopped = "The run was stopped."
         self._quiet_until: dict[str, float] = {}
 
-    def send(self, once: Callable[[], Result], pace: Pace, who: str) -> Result:
+    def send(self, once: Callable[[], Result], pace: Pace, who: str, may_stop: bool = True) -> Result:
         """Calls `once` until it raises no transient error, and returns its result. `who` names the endpoint.
 
-        Raises CaseError if this call alone failed, and EvaluationError if the run cannot go on.
+        Raises CaseError if this call alone failed, and EvaluationError if the run cannot go on. Unless `may_stop`,
+        that leaves the other endpoints open.
         """
+        stop = self._stop if may_stop else EvaluationError
 
         def paced() -> Result:
             with pace.turn(self.check):
@@ -126,13 +128,13 @@ class Retrier:
         except Transient as error:
             pace.given_up_in_a_row += 1
             if error.unreachable or tries.is_shut_out or pace.given_up_in_a_row >= DEAD_AFTER:
-                raise self._stop(_with_advice(f"{who}: does not answer ({error})", error)) from None
+                raise stop(_with_advice(f"{who}: does not answer ({error})", error)) from None
             cause = _with_advice(str(error), error) if isinstance(error, TimedOut) else str(error)
             raise CaseError(Notice("error.no_answer", tries=tries.count, cause=cause), outage=True) from None
         except OutOfBudget:
             raise
         except EvaluationError as error:
-            raise self._stop(f"{who}: {error}") from None
+            raise stop(f"{who}: {error}") from None
 
     def for_agent(self) -> tenacity.Retrying:
         """Returns the retry policy for errors of the user's agent itself, as opposed to outages."""
