@@ -68,6 +68,7 @@ class Ranking(ABC):
     def __init__(self, task: Task, baseline: Trial) -> None:
         self._task = task
         self._baseline = baseline
+        self._usd_per_token = (baseline.evaluation.usd or 0) / max(1, baseline.evaluation.tokens)
         counts = self._veto_counts(baseline, baseline.scored_ids)
         self._allowed_violations = {count.name: _allowed_on_train(count) for count in counts}
 
@@ -184,7 +185,11 @@ class Ranking(ABC):
         return self._cost(trial, ids), len(trial.recipe.candidate.text)
 
     def _cost(self, trial: Trial, ids: Collection[str]) -> float:
-        return round(trial.evaluation.on(ids).cost(self._task.priced), 12)
+        """Returns a reply's mean cost. Beside a baseline with a price, a model with none is taken to have the same."""
+        evaluation = trial.evaluation.on(ids)
+        if self._task.priced or (self._usd_per_token and evaluation.usd is not None):
+            return round(evaluation.cost(priced=True), 12)
+        return round(evaluation.cost(priced=False) * (self._usd_per_token or 1), 12)
 
 
 # A lead of this many standard errors is seldom luck.

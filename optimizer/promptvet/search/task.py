@@ -82,6 +82,8 @@ class Task:
     agent_kind: str = "tools"
     model_names: Mapping[str, str] = field(default_factory=dict)
     """Each model's full name, by its alias."""
+    model_params: Mapping[str | None, dict[str, Any]] = field(default_factory=dict)
+    """The parameters that go over the shared ones on each model, by its alias."""
     proposer_tokens: int = PROPOSER_TOKENS
     """The longest request that the proposer model takes."""
     goal_field: str | None = None

@@ -15,10 +15,11 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from promptvet.config.settings import Range
+from promptvet.config.settings import Range, overridden
 from promptvet.notices import Notice
 from promptvet.search.proposers import ProposalContext
 from promptvet.search.recipe import Proposal, Recipe, Trial, combined_change
+from promptvet.search.task import Task
 
 # Sampling stops after this many duplicates. In a small space most draws are duplicates, and each takes milliseconds
 # during which no model call is running.
@@ -45,8 +46,9 @@ def propose(context: ProposalContext, count: int) -> list[Proposal]:
         recipe = context.parent.recipe
         changes = []
         for setting, value in suggestion.items():
-            if value != _value_in(context.parent.recipe, setting):
-                recipe = _with_value(recipe, setting, value)
+            is_models_own = setting[1] in context.task.model_params.get(recipe.model, {})
+            if not is_models_own and value != _value_in(recipe, setting):
+                recipe = _with_value(context.task, recipe, setting, value)
                 changes.append(_change(setting, value))
         if recipe.candidate.id not in tried:
             tried.add(recipe.candidate.id)
@@ -153,10 +155,12 @@ def _value_in(recipe: Recipe, setting: Setting) -> Any:
     return recipe.model if kind == "model" else recipe.params.get(name)
 
 
-def _with_value(recipe: Recipe, setting: Setting, value: Any) -> Recipe:
+def _with_value(task: Task, recipe: Recipe, setting: Setting, value: Any) -> Recipe:
     kind, name = setting
     if kind == "model":
-        return replace(recipe, model=value)
+        # The old model's own parameters give way to the shared ones, and the new model's go over those.
+        shared = {key: task.baseline.params.get(key) for key in task.model_params.get(recipe.model, {})}
+        return replace(recipe, model=value, params=overridden(recipe.params, shared | task.model_params.get(value, {})))
     params = recipe.params | {name: value}
     if value is None:
         del params[name]
