@@ -163,7 +163,7 @@ def test_rewording_a_warning_changes_no_headline_or_next_step(project, server, k
         header.warnings = [Notice.restore(kind, {}, english)]
         journal.save_header(header)
 
-    advice = Notice(step, run=run_id)
+    advice = Notice(step, run=run_id, update="")
     page, shown = text_of(written()), project.run("show").out
     assert english.replace("`", "") in page and english in shown
     assert Notice(headline) in page

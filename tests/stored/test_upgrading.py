@@ -48,3 +48,11 @@ def test_a_held_out_test_that_had_begun_ends_with_the_same_winner_whatever_a_sea
     assert [request["model"] for request in server.requests] == ["main"] * 8
     assert min(request.number for request in server.requests) >= 100
     assert [look["number"] for look in json.loads(Path("experiment.lock").read_text())["looks"]] == [1]
+
+
+def test_what_an_earlier_release_s_search_paid_for_is_not_counted_as_unspent(project, server, monkeypatch):
+    restore("release-1-unfinished-optimize", project.folder)
+    serve_at_fixed_address(server, monkeypatch)
+    server.script = model
+    result = promptvet.optimize("experiment.yaml", resume=True)
+    assert 0 < result.unspent_calls <= 200 - result.spent.calls

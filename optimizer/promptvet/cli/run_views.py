@@ -220,7 +220,7 @@ def _failure(case: Attempt | Failure, why: str, terminal: Terminal) -> Lines:
 
 def _challengers(challengers: Sequence[Challenger], terminal: Terminal) -> Lines:
     """Yields the table of the candidates that `vet` tried, and the train cases that the chosen one fixed and broke."""
-    priced = all(challenger.usd_per_1000 is not None for challenger in challengers)
+    priced = any(challenger.usd_per_1000 is not None for challenger in challengers)
     cost_heading = "usd_per_1000" if priced else "tokens_per_1000"
     table = Table(
         "",
@@ -230,6 +230,7 @@ def _challengers(challengers: Sequence[Challenger], terminal: Terminal) -> Lines
     )
     for challenger in challengers:
         tokens = f"{challenger.tokens_per_1000:,}" if challenger.tokens_per_1000 else NO_VALUE
+        usd = NO_VALUE if challenger.usd_per_1000 is None else dollars(challenger.usd_per_1000)
         table.add_row(
             "✓" if challenger.chosen else "",
             plain(terminal.say(challenger.name)),
@@ -237,7 +238,7 @@ def _challengers(challengers: Sequence[Challenger], terminal: Terminal) -> Lines
             f"{challenger.gain.mean:+.3f}" if challenger.gain else NO_VALUE,
             str(sum(challenger.train.vetoes.values())),
             str(challenger.train.errors),
-            dollars(challenger.usd_per_1000 or 0) if priced else tokens,
+            usd if priced else tokens,
             terminal.latency(challenger.latency_ms),
         )
     yield table

@@ -232,10 +232,11 @@ def _ping_own_agent(experiment: Experiment, alias: str | None, gateway: Gateway,
     first_step = steps_of(case)[0]
     if isinstance(case, SimulatedCase):
         first_step = case.for_agent(case.messages if case.input else [said_by("user", greeting(case))])
+    candidate = replace(experiment.baseline, model=alias, params=experiment.settings.agent_params(alias))
     with ExitStack() as stack:
         evaluator = Workers(experiment, gateway, ledger, Watcher(), stack).evaluator
         state = evaluator.fresh_state(case) if evaluator.fresh_state else None
-        return evaluator.agent.run(replace(experiment.baseline, model=alias), first_step, 0, state)
+        return evaluator.agent.run(candidate, first_step, 0, state)
 
 
 def _ping_with_tools(experiment: Experiment, role: ModelRole, gateway: Gateway) -> list[Transcript]:

@@ -447,10 +447,12 @@ class Settings(Section, frozen=True):
         return self.models.get(alias) or Model(name=alias)
 
     def agent_params(self, alias: str | None) -> dict[str, Any]:
-        """Returns the parameters that a model is tested with: for any but `model`, its own go over the shared ones."""
-        if not alias or alias == self.model or not self.agent.gets_request:
-            return self.params
-        return overridden(self.params, self.endpoint(alias).params)
+        """Returns the parameters that a model is tested with: its own go over the shared ones."""
+        return overridden(self.params, self.rival_params(alias))
+
+    def rival_params(self, alias: str | None) -> dict[str, Any]:
+        """Returns those of a model's own parameters that it is tested with. The experiment's `model` has none."""
+        return self.endpoint(alias).params if alias and alias != self.model and self.agent.gets_request else {}
 
     def model_name(self, alias: str | None) -> str | None:
         """Returns the name of the model with this alias, or None if there is no alias."""

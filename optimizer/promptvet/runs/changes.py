@@ -1,7 +1,8 @@
-"""Describes a change for a result: its diff of the code, the cases that it flips, and what a part costs."""
+"""Describes a change for a result: its diff of the code, the cases that it flips, and what a part or a model costs."""
 
 import re
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Literal
 
 from promptvet.cases.identity import bare
@@ -25,6 +26,8 @@ _PRIVATE_FILE = re.compile(
     r"""(?ix) ( \.(jsonl|ndjson|csv|tsv|env|pem|key) | /\.(?!git)[^/]+
               | (cases|holdout|secret|credential)[^/]*\.(json|ya?ml|toml|ini|txt) ) "?$"""
 )
+# A smaller change in cost may be chance, and is no reason for or against a model.
+NOTABLE_COST_CHANGE = 0.1
 
 
 def shown_diff(diff: str, held_out: list[Case], secrets: Secrets) -> str:
@@ -91,3 +94,36 @@ def remarks_on_part(cost: PartCost, gain: Gain | None) -> Iterator[Notice]:
     if cost.usd:
         costs.append(Notice("vet.part_usd", before=1000 * cost.usd[0], after=1000 * cost.usd[1]))
     yield Notice("list.sentences", items=costs)
+
+
+def mean_usd(evaluation: Evaluation) -> float | None:
+    """Returns the mean cost of the replies that have one, or None if none has."""
+    costs = [usage.usd for usage in evaluation.usages if usage.usd is not None]
+    return fmean(costs) if costs else None
+
+
+def model_cost(before: Evaluation, after: Evaluation) -> Notice | None:
+    """Returns what each side costs on the cases that both answered, if their models differ.
+
+    Its kind says whether the new model costs notably more, notably less, or neither as far as is known.
+    """
+    # Saved scores have no usage, so against them there is only the new price to give.
+    if before.candidate.model == after.candidate.model or not (before.usages or mean_usd(after)):
+        return None
+    both = {result.case.id for result in before.answered} & {result.case.id for result in after.answered}
+    sides = [side.on(sorted(both)) if both else side for side in (before, after)]
+    old, new = (_cost_of_1000(side) for side in sides)
+    old_usd, new_usd = map(mean_usd, sides)
+    change = new_usd / old_usd - 1 if old_usd and new_usd is not None else 0
+    if abs(change) < NOTABLE_COST_CHANGE:
+        return Notice("vet.model_cost", before=old, after=new)
+    return Notice("vet.costs_more" if change > 0 else "vet.costs_less", before=old, after=new, change=abs(change))
+
+
+def _cost_of_1000(side: Evaluation) -> Notice:
+    usd, model = mean_usd(side), side.candidate.model or Notice("phrase.who_agent")
+    if usd is not None:
+        return Notice("vet.usd_on", model=model, usd=f"{1000 * usd:,.{2 if usd >= 1e-4 else 4}f}")
+    if side.tokens:
+        return Notice("vet.tokens_on", model=model, tokens=1000 * side.cost(priced=False))
+    return Notice("vet.unknown_on")

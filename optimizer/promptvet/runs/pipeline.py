@@ -29,8 +29,8 @@ from promptvet.models.routing import model_id
 from promptvet.notices import Notice, Warnings, kind_of
 from promptvet.records import Attempt, Evaluation
 from promptvet.results import OptimizeResult, Side, VetResult
-from promptvet.runs.advice import after_look
-from promptvet.runs.changes import part_cost, remarks_on_part, shown_diff
+from promptvet.runs.advice import after_look, cheaper_instead
+from promptvet.runs.changes import model_cost, part_cost, remarks_on_part, shown_diff
 from promptvet.runs.doubts import doubts_about
 from promptvet.runs.experiment import Plan
 from promptvet.runs.journal.hiding import safe_error
@@ -147,6 +147,8 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
         )
         cost = part_cost(plan.baseline.without, *measured)
         decision = decision.because(*remarks_on_part(cost, judgement.gain if judgement else None))
+    if remark := model_cost(*(judgement.holdout if judgement else (selection.baseline, selection.best))):
+        decision = decision.because(remark)
     if winner_side:
         decision = decision.because(*way_to_ship(decision, session.run.id))
     code_diff = plan.baseline.code_diff
@@ -164,6 +166,10 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
         dropped=selection.dropped,
         unscored=selection.unscored,
     )
+    details = dict(selection.details)
+    if (unspent := details.get("unspent_calls")) and (cap := session.ledger.budget.calls):
+        # A search that an earlier release began has also paid for calls that this one did not replay.
+        details["unspent_calls"] = min(unspent, cap - session.ledger.paid.calls)
     result_type = VetResult if "challengers" in selection.details else OptimizeResult
     result = result_type(
         run=session.run.id,
@@ -182,7 +188,7 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
         trials=selection.trials,
         spent=session.ledger.spent(),
         mlflow=session.journal.tracking(session.run),
-        **selection.details,
+        **details,
     )
     session.finish(result)
 
@@ -249,7 +255,11 @@ def _test_finalist(
         if power.noise is None:
             power = replace(power, noise=nomination.noise)
         unproven, *others = decision.reasons
-        decision = decision.model_copy(update={"reasons": [unproven, *after_look(plan, session, power), *others]})
+        if advice := cheaper_instead(plan, session, judgement.holdout, judgement.gain.mean):
+            first = [Notice("verdict.only_cheaper", cases=power.cases, mean=judgement.gain.mean), advice]
+            decision = decision.model_copy(update={"reasons": [*first, *others]})
+        else:
+            decision = decision.model_copy(update={"reasons": [unproven, *after_look(plan, session, power), *others]})
     return judgement, decision.because(*_remarks_on_cases(unseen, judgement))
 
 

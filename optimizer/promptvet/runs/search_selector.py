@@ -27,6 +27,7 @@ from promptvet.runs.preflight.warnings import (
     next_look,
     search_warnings,
 )
+from promptvet.runs.rival_models import rivals_may_fail
 from promptvet.runs.selectors import (
     Invocation,
     breaches_on_train,
@@ -36,6 +37,7 @@ from promptvet.runs.selectors import (
     nominate,
     selection_on_train,
     warn_of,
+    why_none_won,
 )
 from promptvet.runs.session import Session
 from promptvet.search.origins import origins_of
@@ -98,7 +100,8 @@ class Search:
         record_train_use(task.train, experiment.cases, experiment.lock_path)
         scorer = Scorer(task, initial, runner, record, session.record_drop)
         strategy = _AlreadyChosen(finalist) if finalist else strategy_for(experiment.settings.search)
-        searched = run_search(strategy, task, scorer)
+        with rivals_may_fail(session, experiment.settings.searched_models, experiment.baseline) as rival_models:
+            searched = run_search(strategy, task, scorer)
         _checked_baseline(session, runner, scorer.baseline.evaluation)
         # Some strategies plan their work to fit the budget, and so end without running out of it.
         could_go_on = not finalist and not searched.out_of_budget and runner.remaining() >= len(scorer.cases)
@@ -114,7 +117,8 @@ class Search:
         baseline, *rivals = (trial.evaluation for trial in searched.trials)
         best = baseline if searched.best is scorer.baseline else searched.best.evaluation.on_cases_of(baseline)
         gain = searched.gain
-        remarks = [Notice("verdict.out_of_budget")] if searched.out_of_budget and best is baseline else []
+        remarks = why_none_won(experiment, baseline, rivals, searched.out_of_budget) if best is baseline else []
+        remarks += rival_models.remarks(rivals)
         remarks += warn_of(session, searched.remarks)
         remarks += lost_calls(rivals)
         if len(baseline.results) < len(experiment.cases.train):
@@ -222,6 +226,7 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         tools=[tool.declared() for tool in settings.agent.tools],
         agent_kind=settings.agent.kind,
         model_names={alias: settings.endpoint(alias).name for alias in settings.searched_models},
+        model_params={alias: settings.rival_params(alias) for alias in settings.searched_models},
         proposer_tokens=proposer_tokens(settings),
         goal_field=settings.goal_field,
         places=places,
