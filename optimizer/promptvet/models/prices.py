@@ -40,7 +40,6 @@ _UNBOUNDED_PARAMS = (
     *("fallbacks", "models"),
 )
 _SEARCHING_MODELS = re.compile(r":online$|-search-(preview|api)|deep-research|groq/compound|perplexity/sonar")
-_VERTEX_LOCATION_VARIABLES = ("VERTEXAI_LOCATION", "VERTEX_LOCATION", "GOOGLE_CLOUD_LOCATION", "CLOUD_ML_REGION")
 
 
 @dataclass(frozen=True)
@@ -216,8 +215,8 @@ def _service_levels(params: Mapping[str, Any]) -> dict[str, str]:
 def _is_regional(name: str, params: Mapping[str, Any]) -> bool:
     """Returns whether a request pays the surcharge for a region. On Bedrock, that is in the list price."""
     if name.startswith("vertex"):
-        locations = {os.environ.get(variable, "").strip() for variable in _VERTEX_LOCATION_VARIABLES} - {""}
-        return locations != {"global"} and not re.search(r"gemini-2|claude-3", name)
+        location = os.environ.get("VERTEXAI_LOCATION") or os.environ.get("GOOGLE_CLOUD_LOCATION") or "global"
+        return location.strip() != "global" and not re.search(r"gemini-2|claude-3", name)
     if name.startswith("openai/"):
         return any(".api.openai.com" in os.environ.get(f"OPENAI_{end}", "") for end in ("API_BASE", "BASE_URL"))
     return params.get("inference_geo") not in (None, "global")
