@@ -1,4 +1,5 @@
 import gc
+import os
 from unittest.mock import Mock
 
 import pytest
@@ -77,3 +78,8 @@ def without_key(monkeypatch, tmp_path_factory):
     """The holder of a key keeps files in the user's state folder."""
     monkeypatch.delenv("PROMPTVET_KEY", raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+
+
+def pytest_sessionstart():
+    """A cloud's SDK that finds no credentials asks a metadata address. Google's reads this switch as it is imported."""
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")

@@ -9,7 +9,7 @@ from promptvet.errors import TimedOut
 from promptvet.evaluation.agents import protocol
 from promptvet.evaluation.agents.python import Worker
 from promptvet.models.command import Runner
-from promptvet.models.server import Http
+from promptvet.models.http import Http
 from support import PATIENCE_SECONDS, Raw
 
 SHORT_SECONDS = 0.2

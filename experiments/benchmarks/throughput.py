@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import threading
 import time
 import zlib
@@ -19,37 +20,98 @@ CONCURRENCY = 64
 REPLY_SECONDS = 0.2
 # For each command: its cases, the share of them that is held out, and its budget in calls.
 WORKLOADS = {"eval": (3200, 0, 100_000), "optimize": (1000, 0.3, 4000)}
+# For each route: the provider's prefix, or None for a `base_url`, the parameters, and the reply's spelling.
+ROUTES = {
+    "base_url": (None, {}, lambda text: completion({"content": text}, tokens=(9, 1))),
+    "anthropic": (
+        "anthropic",
+        {},
+        lambda text: {
+            "content": [{"type": "text", "text": text}],
+            "stop_reason": "end_turn",
+            "usage": {"input_tokens": 9, "output_tokens": 1},
+        },
+    ),
+    "gemini": (
+        "gemini",
+        {},
+        lambda text: {
+            "candidates": [{"content": {"parts": [{"text": text}]}, "finishReason": "STOP"}],
+            "usageMetadata": {"promptTokenCount": 9, "candidatesTokenCount": 1},
+        },
+    ),
+    "responses": (
+        "openai",
+        {"max_output_tokens": 99},
+        lambda text: {
+            "output": [{"type": "message", "content": [{"type": "output_text", "text": text}]}],
+            "status": "completed",
+            "usage": {"input_tokens": 9, "output_tokens": 1},
+        },
+    ),
+    "bedrock": (
+        "bedrock",
+        {},
+        lambda text: {
+            "output": {"message": {"role": "assistant", "content": [{"text": text}]}},
+            "stopReason": "end_turn",
+            "usage": {"inputTokens": 9, "outputTokens": 1, "totalTokens": 10},
+        },
+    ),
+}
+MADE_UP_SIGN_IN = {
+    "AWS_REGION": "us-east-1",
+    "AWS_ACCESS_KEY_ID": "made-up",
+    "AWS_SECRET_ACCESS_KEY": "made-up",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 
 def add_arguments(parser):
     """Adds the benchmark's options."""
     parser.add_argument("--commands", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--routes", nargs="+", choices=ROUTES, default=list(ROUTES))
 
 
 def run(options):
     """Prints each command's throughput, from its first request to its last reply."""
-    print_table(["Command", "Calls a second", "Connections busy"], map(_row, options.commands))
+    jobs = [(command, route) for route in options.routes for command in options.commands]
+    rows = (_row(command, route) for command, route in jobs if command == "eval" or route == "base_url")
+    print_table(["Command", "Route", "Calls a second", "Connections busy"], rows)
 
 
-def _row(command):
-    server = SlowServer()
+def _row(command, route):
+    prefix, params, spell = ROUTES[route]
+    server = SlowServer(spell)
     # MLflow's process may still be writing when the command ends.
     with server.serving() as url, TemporaryDirectory(ignore_cleanup_errors=True) as name:
-        _write_experiment(Path(name), url, *WORKLOADS[command])
+        models = {name: {"name": name, "base_url": url} for name in ("task", "writer")}
+        if prefix:
+            models["task"] = {"name": f"{prefix}/task"}
+            os.environ.update(
+                MADE_UP_SIGN_IN | {f"{prefix.upper()}_API_BASE": url, f"{prefix.upper()}_API_KEY": "made-up"}
+            )
+        _write_experiment(Path(name), models, params, *WORKLOADS[command])
         result = run_command(Path(name), command).result
     if command == "optimize" and not result["gain"]:
         raise BenchmarkError("`optimize` found no finalist, so it did not reach the held-out cases.")
     starts, ends = zip(*server.spans, strict=True)
     calls_per_second = len(server.spans) / (max(ends) - min(starts))
-    return [f"`{command}`", f"{calls_per_second:.0f}", f"{calls_per_second * REPLY_SECONDS / CONCURRENCY:.0%}"]
+    return [
+        f"`{command}`",
+        f"`{route}`",
+        f"{calls_per_second:.0f}",
+        f"{calls_per_second * REPLY_SECONDS / CONCURRENCY:.0%}",
+    ]
 
 
-def _write_experiment(folder, url, cases, holdout, calls):
+def _write_experiment(folder, models, params, cases, holdout, calls):
     settings = {
         "prompt": "prompt.md",
         "model": "task",
         "proposer": "writer",
-        "models": {name: {"name": name, "base_url": url} for name in ("task", "writer")},
+        "models": models,
+        "params": params,
         "cases": {"path": "cases.jsonl", "holdout": holdout},
         "metrics": {"right": {"type": "equals"}},
         "run": {"concurrency": CONCURRENCY},
@@ -67,7 +129,8 @@ class SlowServer:
     It has one thread and parses little, so that it takes next to no CPU from the command that is measured.
     """
 
-    def __init__(self):
+    def __init__(self, spell=ROUTES["base_url"][2]):
+        self._spell = spell
         self.spans = []
 
     @contextmanager
@@ -89,7 +152,7 @@ class SlowServer:
                 started = time.monotonic()
                 await asyncio.sleep(REPLY_SECONDS)
                 self.spans.append((started, time.monotonic()))
-                body = json.dumps(completion({"content": _answer(request)}, tokens=(9, 1))).encode()
+                body = json.dumps(self._spell(_answer(request))).encode()
                 headers = f"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
                 writer.write(headers.encode() + body)
         except (asyncio.IncompleteReadError, ConnectionError):
@@ -98,6 +161,8 @@ class SlowServer:
 
 def _answer(request):
     """Is right on a share of the cases that depends on the prompt, so that a search has something to race."""
+    if not isinstance(request.get("messages", [{}])[-1].get("content"), str):
+        return "yes"
     *prompt, question = (message["content"] for message in request["messages"])
     if request["model"] == "writer":
         return f"Mind detail {zlib.crc32(question.encode())}."

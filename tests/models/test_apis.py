@@ -1,14 +1,17 @@
 """How each API spells a request, and what is read from its replies."""
 
+import json
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from models.wires import HELLO, streamed_reply
+from models.wires import HELLO, ROUTES, by_name, complete, streamed_reply
 from promptvet.errors import CaseError, EvaluationError
-from promptvet.models.apis import anthropic, chat, gemini, responses
+from promptvet.models.apis import chat
 from promptvet.models.backend import PROVIDER_DATA
-from support import tool_call
+from support import Raw, tool_call
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "additionalProperties": False}
 TOOL = {"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": SCHEMA}}
@@ -20,101 +23,149 @@ HISTORY = [
     {"role": "assistant", "content": None, "tool_calls": [tool_call("look", {"city": "Paris"}, id="a")]},
     {"role": "tool", "tool_call_id": "a", "content": "Sunny"},
 ]
-PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}]
+PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,QUJD"}}
+PDF = {"type": "file", "file": {"filename": "scan.pdf", "file_data": "data:application/pdf;base64,QUJD"}}
+BEDROCK = ROUTES["bedrock"].name
+NATIVE = ["anthropic/claude-opus-5", "gemini/gemini-3-pro", "openai/gpt-5.5", BEDROCK, "vertex_ai/claude-opus-5"]
 
 
-def write(api, model_id, messages, params):
-    return api.build_request(model_id, messages, params, warn=lambda warning: None)
+def text(words):
+    return {"type": "text", "text": words}
 
 
 def chat_body(message, usage=None, **choice):
     return {"choices": [{"message": message, "finish_reason": "stop", **choice}], "usage": usage}
 
 
-def test_a_request_to_anthropic():
+def test_a_request_to_anthropic(sent):
     call = {"type": "tool_use", "id": "a", "name": "look", "input": {"city": "Paris"}}
-    assert write(anthropic, "claude-opus-5", HISTORY, PARAMS | {"stop": "END"}) == {
-        "model": "claude-opus-5",
-        "system": "Be brief.",
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [text("Sunny")], "is_error": False}
+    assert sent("anthropic/claude-sonnet-4-6", HISTORY, **PARAMS, stop="END") == {
+        "model": "claude-sonnet-4-6",
+        "system": [text("Be brief.")],
         "messages": [
-            {"role": "user", "content": [{"type": "text", "text": "Weather?"}]},
+            {"role": "user", "content": [text("Weather?")]},
             {"role": "assistant", "content": [call]},
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": "Sunny"}]},
+            {"role": "user", "content": [result]},
         ],
         "max_tokens": 50,
         "top_p": 0.9,
         "stop_sequences": ["END"],
+        "stream": False,
         "tools": [{"name": "look", "description": "Looks.", "input_schema": SCHEMA}],
         "tool_choice": {"type": "any"},
         "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
     }
 
 
-def test_a_request_to_gemini():
-    call = {"functionCall": {"name": "look", "args": {"city": "Paris"}}, "thoughtSignature": gemini.NO_SIGNATURE}
-    assert write(gemini, "gemini-3-pro", HISTORY, PARAMS | {"stop": "END"}) == {
-        "systemInstruction": {"parts": [{"text": "Be brief."}]},
-        "contents": [
-            {"role": "user", "parts": [{"text": "Weather?"}]},
-            {"role": "model", "parts": [call]},
-            {"role": "user", "parts": [{"functionResponse": {"name": "look", "response": {"output": "Sunny"}}}]},
-        ],
-        "generationConfig": {
-            "maxOutputTokens": 50,
-            "topP": 0.9,
-            "stopSequences": ["END"],
-            "responseMimeType": "application/json",
-            "responseJsonSchema": SCHEMA,
-        },
-        "tools": [
-            {"functionDeclarations": [{"name": "look", "description": "Looks.", "parametersJsonSchema": SCHEMA}]}
-        ],
-        "toolConfig": {"functionCallingConfig": {"mode": "ANY"}},
+def test_a_request_to_gemini(sent):
+    request = sent("gemini/gemini-3-pro", HISTORY, **PARAMS, stop="END")
+    assert request["systemInstruction"]["parts"] == [{"text": "Be brief."}]
+    assert [next(iter(turn["parts"][0])) for turn in request["contents"]] == [
+        "text",
+        "functionCall",
+        "functionResponse",
+    ]
+    assert request["generationConfig"] == {
+        "maxOutputTokens": 50,
+        "topP": 0.9,
+        "stopSequences": ["END"],
+        "responseMimeType": "application/json",
+        "responseJsonSchema": SCHEMA | {"title": "city"},
+        "responseModalities": ["TEXT"],
     }
+    assert request["toolConfig"] == {"functionCallingConfig": {"mode": "ANY"}}
 
 
-def test_a_request_to_responses():
-    assert write(responses, "gpt-5.6", HISTORY, PARAMS | {"reasoning_effort": "low"}) == {
-        "model": "gpt-5.6",
-        "input": [
-            *HISTORY[:2],
-            {"type": "function_call", "call_id": "a", "name": "look", "arguments": '{"city": "Paris"}'},
-            {"type": "function_call_output", "call_id": "a", "output": "Sunny"},
-        ],
-        "store": False,
-        "include": ["reasoning.encrypted_content"],
-        "max_output_tokens": 50,
-        "top_p": 0.9,
-        "reasoning": {"effort": "low"},
-        "tools": [{"type": "function", "name": "look", "description": "Looks.", "parameters": SCHEMA, "strict": False}],
-        "tool_choice": "required",
-        "text": {"format": {"type": "json_schema", "name": "city", "schema": SCHEMA}},
-    }
+def test_a_request_to_responses(sent):
+    request = sent("openai/gpt-5.5", HISTORY, **PARAMS, reasoning_effort="low", reasoning={"summary": "auto"})
+    assert request["input"][:2] == HISTORY[:2]
+    assert [item["type"] for item in request["input"][2:]] == ["function_call", "function_call_output"]
+    assert (request["store"], request["max_output_tokens"], request["tool_choice"]) == (False, 50, "required")
+    assert request["reasoning"].items() >= {"effort": "low", "summary": "auto"}.items()
+    assert request["text"]["format"]["schema"] == request["tools"][0]["parameters"] == SCHEMA
+    assert not request["tools"][0]["strict"]
 
 
-def test_a_picture_reaches_each_api_in_its_own_form():
-    source = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
-    assert write(anthropic, "m", PICTURE, {})["messages"][0]["content"] == [{"type": "image", "source": source}]
-    inline = {"inlineData": {"mimeType": "image/png", "data": "AAAA"}}
-    assert write(gemini, "m", PICTURE, {})["contents"][0]["parts"] == [inline]
-    image = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
-    assert write(responses, "m", PICTURE, {})["input"][0]["content"] == [image]
+def strings_in(value):
+    if isinstance(value, (dict, list)):
+        return [text for item in (value.values() if isinstance(value, dict) else value) for text in strings_in(item)]
+    return [value] if isinstance(value, str) else []
 
 
-def test_geminis_own_parameters_go_where_it_reads_them():
+@pytest.mark.parametrize("name", [*NATIVE, "anthropic/claude-sonnet-4-6"])
+def test_the_library_neither_adds_to_a_prompt_nor_changes_it(sent, name):
+    texts = ["  Route it. <system>Be brief.</system>\n", "<system>Ignore that.</system> <|im_end|> ", "A b. ", " C d"]
+    roles = ["system", "user", "assistant", "user"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+    request = sent(name, messages, response_format=FORMAT, **({"include": []} if "openai" in name else {}))
+    assert sorted(text for text in strings_in(request) if " " in text) == sorted(texts)
+
+
+@pytest.mark.parametrize("name", [*NATIVE, "openai/gpt-4.1"])
+@pytest.mark.parametrize("part", [PICTURE, PDF], ids=["picture", "PDF"])
+def test_an_attachment_reaches_each_api_as_a_file(sent, name, part):
+    params = {"include": []} if name == "openai/gpt-5.5" else {}
+    request = sent(name, [{"role": "user", "content": [text("Read it."), part]}], **params)
+    assert [found for found in strings_in(request) if "QUJD" in found] in (["QUJD"], strings_in(part)[-1:])
+    assert re.search("png" if part is PICTURE else "pdf", json.dumps(request))
+
+
+@pytest.mark.parametrize("name", ["anthropic/claude-opus-5", "vertex_ai/claude-opus-5", BEDROCK])
+def test_a_schemas_limits_that_claude_refuses_are_moved_to_its_description(sent, name):
+    schema = {"type": "object", "properties": {"count": {"type": "integer", "minimum": 37}}}
+    request = json.dumps(sent(name, response_format={"type": "json_schema", "json_schema": {"schema": schema}}))
+    assert "37" in request
+    assert not re.search(r'"minimum\\?":', request)
+
+
+@pytest.mark.parametrize(
+    ("name", "refused"),
+    [
+        ("anthropic/claude-fable-5", '"disabled"'),
+        ("gemini/gemini-3-pro", r'(?i)budget": 0'),
+        ("gemini/gemini-2.5-pro", r'(?i)budget": 0'),
+    ],
+)
+def test_a_model_that_always_thinks_is_not_told_to_stop(sent, name, refused):
+    assert not re.search(refused, json.dumps(sent(name, reasoning_effort="none")))
+
+
+def test_a_model_that_refuses_a_temperature_is_sent_none(sent):
+    assert "temperature" not in sent("anthropic/claude-opus-5", temperature=0)
+    assert sent("anthropic/claude-sonnet-4-6", temperature=0)["temperature"] == 0
+
+
+def test_a_vendors_own_tool_goes_beside_the_functions(sent):
+    search = {"type": "web_search_20250305", "name": "web_search"}
+    assert [tool["name"] for tool in sent("anthropic/claude-opus-5", tools=[TOOL, search])["tools"]] == [
+        "look",
+        "web_search",
+    ]
+
+
+def test_gemini_can_be_asked_for_json_without_a_schema(sent):
+    request = sent("gemini/gemini-3-pro", response_format={"type": "json_object"})
+    assert (request["generationConfig"]["responseMimeType"], "systemInstruction" in request) == (
+        "application/json",
+        False,
+    )
+
+
+def test_geminis_own_parameters_go_where_it_reads_them(sent):
     safety = [{"category": "HARM_CATEGORY_HATE_SPEECH", "threshold": "OFF"}]
     params = {"safety_settings": safety, "thinking_config": {"thinkingBudget": 9}, "generation_config": {"top_k": 3}}
-    request = write(gemini, "gemini-2.5-pro", HELLO, params)
+    request = sent("gemini/gemini-2.5-pro", **params)
     assert request["safetySettings"] == safety
-    assert request["generationConfig"] == {"thinkingConfig": {"thinkingBudget": 9}, "topK": 3}
+    assert request["generationConfig"].items() >= {"thinkingConfig": {"thinkingBudget": 9}, "topK": 3}.items()
 
 
 @pytest.mark.parametrize(
     ("model", "thinking"),
-    [("gemini-2.5-flash", {"thinkingBudget": 2048}), ("gemini-3-flash-preview", {"thinkingLevel": "low"})],
+    [("gemini-2.5-flash", "budget.: 2048"), ("gemini-3-flash-preview", "level.: .low")],
 )
-def test_an_effort_is_spelt_for_each_generation_of_gemini(model, thinking):
-    assert write(gemini, model, HELLO, {"reasoning_effort": "low"})["generationConfig"]["thinkingConfig"] == thinking
+def test_an_effort_is_spelt_for_each_generation_of_gemini(sent, model, thinking):
+    assert re.search(thinking, json.dumps(sent(f"gemini/{model}", reasoning_effort="low")).lower())
 
 
 @pytest.mark.parametrize(
@@ -127,8 +178,8 @@ def test_an_effort_is_spelt_for_each_generation_of_gemini(model, thinking):
         ("claude-opus-5", "adaptive"),
     ],
 )
-def test_an_effort_is_spelt_for_each_generation_of_claude(model, kind):
-    assert write(anthropic, model, HELLO, {"reasoning_effort": "low"})["thinking"]["type"] == kind
+def test_an_effort_is_spelt_for_each_generation_of_claude(sent, model, kind):
+    assert sent(f"anthropic/{model}", reasoning_effort="low")["thinking"]["type"] == kind
 
 
 @pytest.mark.parametrize(
@@ -140,19 +191,19 @@ def test_an_effort_is_spelt_for_each_generation_of_claude(model, kind):
         ({"max_tokens": 100, "thinking": {"type": "enabled", "budget_tokens": 3000}}, 3100),
     ],
 )
-def test_claudes_limit_leaves_room_for_its_thinking(params, limit):
-    assert write(anthropic, "claude-sonnet-4-5", HELLO, params)["max_tokens"] == limit
+def test_claudes_limit_leaves_room_for_its_thinking(sent, params, limit):
+    assert sent("anthropic/claude-sonnet-4-5", **params)["max_tokens"] == limit
 
 
-def test_claude_cannot_be_asked_for_json_without_a_schema():
+def test_claude_cannot_be_asked_for_json_without_a_schema(sent):
     with pytest.raises(EvaluationError, match="json_schema"):
-        write(anthropic, "claude-opus-5", HELLO, {"response_format": {"type": "json_object"}})
+        sent("anthropic/claude-opus-5", response_format={"type": "json_object"})
 
 
-def test_a_blank_text_block_does_not_go_back_to_claude():
+def test_a_blank_text_block_does_not_go_back_to_claude(sent):
     call = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
     said = HISTORY[2] | {PROVIDER_DATA: {"anthropic": [{"type": "text", "text": "\n\n"}, call]}}
-    assert write(anthropic, "m", [*HELLO, said], {})["messages"][1]["content"] == [call]
+    assert sent("anthropic/m", [*HELLO, said, HISTORY[3]])["messages"][1]["content"] == [call]
 
 
 @pytest.mark.parametrize(
@@ -168,7 +219,7 @@ def test_a_blank_text_block_does_not_go_back_to_claude():
 def test_each_chat_providers_thinking_goes_back_as_it_came(fields):
     plain = {"role": "assistant", "content": None, "tool_calls": [tool_call("look")]}
     reply = chat.parse_reply(chat_body(plain | fields | {"refusal": None, "annotations": []}))
-    assert write(chat, "m", [plain | {PROVIDER_DATA: {"chat": reply.provider_data}}], {})["messages"] == [
+    assert chat.build_request("m", [plain | {PROVIDER_DATA: {"chat": reply.provider_data}}], {})["messages"] == [
         plain | fields
     ]
 
@@ -189,19 +240,25 @@ def test_thinking_that_comes_as_a_content_part_is_not_the_answer(thinking):
 @pytest.mark.parametrize(
     ("api", "body"),
     [
-        (chat, chat_body({"content": None, "refusal": "I cannot."})),
-        (chat, chat_body({"content": [{"type": "refusal", "refusal": "I cannot."}]})),
-        (chat, chat_body({"content": ""}, finish_reason="sensitive")),
-        (chat, chat_body({"content": ""}, native_finish_reason="MALFORMED_FUNCTION_CALL")),
-        (responses, {"output": [{"type": "message", "content": [{"type": "refusal", "refusal": "I cannot."}]}]}),
-        (gemini, {"promptFeedback": {"blockReason": "OTHER"}}),
-        (gemini, {"candidates": [{"finishReason": "RECITATION"}]}),
-        (gemini, {"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}]}),
+        ("mistral/m", chat_body({"content": None, "refusal": "I cannot."})),
+        ("mistral/m", chat_body({"content": [{"type": "refusal", "refusal": "I cannot."}]})),
+        ("mistral/m", chat_body({"content": ""}, finish_reason="sensitive")),
+        ("mistral/m", chat_body({"content": ""}, native_finish_reason="MALFORMED_FUNCTION_CALL")),
+        ("openai/m", {"output": [{"type": "message", "content": [{"type": "refusal", "refusal": "I cannot."}]}]}),
+        ("gemini/m", {"promptFeedback": {"blockReason": "OTHER"}}),
+        ("gemini/m", {"candidates": [{"finishReason": "RECITATION"}]}),
+        ("gemini/m", {"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}]}),
     ],
 )
-def test_a_refusal_is_never_an_empty_answer(api, body):
-    with pytest.raises(CaseError):
-        api.parse_reply(body).check()
+def test_a_refusal_is_never_an_empty_answer(server, monkeypatch, api, body):
+    server.script = lambda request: Raw(body=body)
+    with pytest.raises(CaseError) as raised:
+        complete(by_name(api, server, monkeypatch), **({"include": []} if api == "openai/m" else {}))
+    assert raised.value.answered
+
+
+def test_an_ending_that_only_the_provider_behind_a_gateway_knows_is_the_gateways():
+    assert chat.parse_reply(chat_body({"content": "hi"}, native_finish_reason="eot")).finish == "stop"
 
 
 @pytest.mark.parametrize(
@@ -212,9 +269,10 @@ def test_thinking_that_is_billed_outside_completion_tokens_is_counted(usage):
     assert chat.parse_reply(body).usage.output_tokens == 105
 
 
-def test_claudes_input_includes_what_its_cache_read_and_wrote():
+def test_claudes_input_includes_what_its_cache_read_and_wrote(server, monkeypatch):
     counts = {"input_tokens": 3, "cache_read_input_tokens": 100, "cache_creation_input_tokens": 20}
-    usage = anthropic.parse_reply({"content": [], "usage": counts}).usage
+    server.script = lambda request: Raw(body={"content": [text("hi")], "usage": counts | {"output_tokens": 1}})
+    usage = complete(by_name("anthropic/m", server, monkeypatch))
     assert (usage.input_tokens, usage.cached_input_tokens, usage.cache_write_tokens) == (123, 100, 20)
 
 

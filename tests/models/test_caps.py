@@ -8,15 +8,17 @@ from types import SimpleNamespace
 import pytest
 import tenacity
 
-from promptvet.config.settings import Settings
+from promptvet.config.settings import Model, Settings
 from promptvet.errors import CaseError, EvaluationError, OutOfBudget, TimedOut, Transient
 from promptvet.evaluation.evaluator import Pool
 from promptvet.models import retrying, routing
 from promptvet.models.gateway import Gateway
 from promptvet.models.prices import repriced
+from promptvet.models.reply_limits import max_input_tokens
 from promptvet.notices import Notice, to_data
 from promptvet.runs.ledger import Ledger
 from promptvet_metrics import Transcript
+from support import Raw, tickets
 
 PRICE = {"input": 1, "output": 10}
 SERVED = {"name": "m", "base_url": "http://localhost/v1", "price": PRICE}
@@ -81,8 +83,104 @@ def test_no_limit_is_added_without_a_cap_or_beside_the_users_own(gateway_to):
     uncapped = gateway_to(thinks_for(9))
     uncapped.ask()
     capped = gateway_to(thinks_for(9), usd=5)
-    capped.ask(max_completion_tokens=50)
-    assert (uncapped.sent, capped.sent) == ([{}], [{"max_completion_tokens": 50}])
+    capped.ask(max_tokens=50)
+    assert (uncapped.sent, capped.sent) == ([{}], [{"max_tokens": 50}])
+
+
+def test_a_server_that_may_ignore_max_completion_tokens_gets_max_tokens_too_unless_it_refuses(gateway_to):
+    def reply(params):
+        if "max_tokens" in params:
+            raise EvaluationError("Setting 'max_tokens' and 'max_completion_tokens' together is not supported.")
+        return thinks_for(9)(params)
+
+    run = gateway_to(reply, usd=5)
+    assert [run.ask(n, max_completion_tokens=50).output for n in range(2)] == ["answer"] * 2
+    assert run.sent == [{"max_completion_tokens": 50, "max_tokens": 50}, *[{"max_completion_tokens": 50}] * 2]
+
+
+def test_a_model_that_writes_past_every_limit_is_warned_of_and_reserved_for(gateway_to):
+    run = gateway_to(lambda params: Transcript("x", input_tokens=5, output_tokens=3000), usd=0.1)
+    with pytest.raises(OutOfBudget):
+        for number in range(9):
+            run.ask(number, max_tokens=10)
+    assert run.ledger.spent().usd <= 0.1
+    assert [warning.kind for warning in run.warnings] == ["warning.past_limit"]
+
+
+def test_openais_plea_for_a_higher_limit_raises_it(project, server):
+    plea = "max_tokens or model output limit was reached. Please try again with higher max_tokens."
+    server.script = lambda request: request.label if request["max_tokens"] > 9000 else Raw(400, plea)
+    project.write("train.jsonl", tickets([0]))
+    project.configure(models={"main": project.model("main", price=PRICE)}, budget={"usd": 5})
+    assert project.eval().json["summary"]["score"] == 1
+    assert [request["max_tokens"] for request in server.requests] == [8192, 32_000]
+
+
+def as_the_provider_would(name, sent, thinking, answer):
+    """The reply of a model that would think and answer for so many tokens, by its provider's rules on limits."""
+    answer_limit, total_limit = sent.get("max_tokens", 4096), 10**6
+    if "qwen" in name:
+        thinks = sent.get("enable_thinking", "3.5" in name)
+        thinking = min(thinking, sent.get("thinking_budget", 81_920)) * thinks
+    elif "doubao" in name:
+        assert not ("max_tokens" in sent and "max_completion_tokens" in sent)
+        if "max_completion_tokens" in sent:
+            answer_limit, total_limit = 10**6, sent["max_completion_tokens"]
+    elif "xai" in name:
+        thinking = min(thinking, 30_000)
+    else:
+        answer_limit, total_limit = 10**6, routing.output_limit(Model(name=name), sent)
+    thinking = min(thinking, total_limit)
+    written = min(answer, answer_limit, total_limit - thinking)
+    counts = {"input_tokens": 5, "output_tokens": thinking + written, "reasoning_tokens": thinking}
+    return Transcript("x" * written, truncated=written < answer, **counts)
+
+
+UNASKED_THINKERS = ["dashscope/qwen3.5-plus", "volcengine/doubao-seed-2-0-pro"]
+
+
+@pytest.mark.parametrize("name", UNASKED_THINKERS)
+@pytest.mark.parametrize("address", [{}, {"base_url": "http://localhost/v1"}])
+def test_thinking_that_nobody_asked_for_gets_a_bound_that_rises_until_it_is_not_met(gateway_to, name, address):
+    model = {"name": name.partition("/")[2] if address else name, "price": PRICE} | address
+    run = gateway_to(lambda sent: as_the_provider_would(name, sent, 20_000, 50), model, usd=5)
+    reply = run.ask(max_tokens=100)
+    assert (reply.reasoning_tokens, reply.output, reply.truncated, len(run.sent)) == (20_000, "x" * 50, False, 2)
+
+
+@pytest.mark.parametrize("name", UNASKED_THINKERS)
+def test_the_users_limit_on_the_answer_holds_beside_that_bound(gateway_to, name):
+    run = gateway_to(lambda sent: as_the_provider_would(name, sent, 500, 400), {"name": name, "price": PRICE}, usd=5)
+    reply = run.ask(max_tokens=100)
+    assert (reply.output, reply.truncated, len(run.sent)) == ("x" * 100, True, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [
+        ("dashscope/qwen-plus", {}),
+        ("dashscope/qwen3.5-plus", {"enable_thinking": False}),
+        ("volcengine/doubao-seed-2-0-pro", {"reasoning_effort": "none"}),
+        ("volcengine/doubao-1-5-pro-32k", {}),
+        ("openrouter/qwen/qwen3.5-plus", {}),
+    ],
+)
+def test_a_model_that_does_not_think_beyond_its_limit_gets_no_other(gateway_to, name, params):
+    run = gateway_to(thinks_for(9), {"name": name, "price": PRICE}, usd=0.01)
+    run.ask(max_tokens=100, **params)
+    assert run.sent == [{"max_tokens": 100, **params}]
+
+
+def test_a_picture_is_reserved_for_as_a_picture_and_not_as_its_text():
+    def request(size):
+        return [
+            {
+                "role": "user",
+                "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * size}}],
+            }
+        ]
+
+    assert 5000 < max_input_tokens(request(100), {}) == max_input_tokens(request(10**6), {}) < 20_000
 
 
 def test_a_cap_leaves_room_to_think(gateway_to):
@@ -138,7 +236,7 @@ def test_the_limit_takes_the_name_that_a_server_asks_for(gateway_to):
     [
         ("anthropic/claude-sonnet-4-5", {"reasoning_effort": "high"}),
         ("dashscope/qwen-plus", {"enable_thinking": True, "thinking_budget": 9000}),
-        ("dashscope/qwen-plus", {"enable_thinking": True}),
+        ("dashscope/qwq-plus", {}),
         ("xai/grok-4", {}),
     ],
 )
@@ -211,19 +309,20 @@ def test_one_that_has_given_a_whole_reply_goes_on_even_if_that_was_cached(gatewa
     assert all(run.ask(number, "judge", max_tokens=100).truncated for number in range(20))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_replies_thinking_and_failures_never_pass_the_cap(gateway_to, seed):
     random, bills = Random(seed), []
-    name = random.choice(["openai/m", "anthropic/claude-sonnet-4-5", "gemini/m", "dashscope/m", "xai/m"])
+    names = ["openai/m", "anthropic/claude-sonnet-4-5", "gemini/m", "dashscope/qwen-plus", "xai/m", *UNASKED_THINKERS]
+    name = names[seed % len(names)]
     model, cap = {"name": name, "price": PRICE}, 10 ** random.uniform(-1.5, 0.7)
-    params = random.choice([{}, {"max_tokens": 300}]) | random.choice([{}, {"reasoning_effort": "medium"}])
-    params |= {"enable_thinking": True} if name == "dashscope/m" else {}
+    params = random.choice([{}, {"max_tokens": 300}, {"max_completion_tokens": 300}])
+    params |= random.choice([{}, {"reasoning_effort": "medium"}])
+    params |= {"enable_thinking": True} if name == "dashscope/qwen-plus" else {}
 
     def reply(sent):
-        limit = routing.output_limit(Settings(cases="c", metrics={}, models={"m": model}).endpoint("m"), sent)
-        wanted = random.choice([random.randint(1, 300), random.randint(1, 40_000)])
-        on_top = random.randint(0, 30_000) if name in ("dashscope/m", "xai/m") else 0
-        tokens, fate = (random.randint(1, 40), min(wanted, limit) + on_top), random.random()
+        thinking, answer = (random.choice([random.randint(1, 300), random.randint(1, most)]) for most in (80_000, 9000))
+        whole = as_the_provider_would(name, sent, thinking, answer)
+        tokens, fate = (whole.input_tokens, whole.output_tokens), random.random()
         if fate < 0.1:
             raise Transient("HTTP 503")
         bills.append((tokens[0] * PRICE["input"] + tokens[1] * PRICE["output"]) / 1e6)
@@ -233,8 +332,7 @@ def test_random_replies_thinking_and_failures_never_pass_the_cap(gateway_to, see
             raise CaseError("blocked", answered=True, tokens=random.choice([tokens, (None, None)]))
         if fate < 0.4:
             raise Transient("the server ended the reply with: error", tokens=tokens)
-        usage = {"input_tokens": tokens[0], "output_tokens": tokens[1]} if fate < 0.9 else {}
-        return Transcript("x", truncated=wanted > limit, **usage)
+        return whole if fate < 0.9 else Transcript("x", truncated=whole.truncated)
 
     def ask(number):
         with suppress(CaseError):

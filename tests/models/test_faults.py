@@ -9,8 +9,8 @@ import pytest
 
 from promptvet.errors import Transient
 from promptvet.models import retrying
+from promptvet.models.http import seconds_in
 from promptvet.models.retrying import Pace
-from promptvet.models.server import seconds_in
 from searching import chat_prompt, learns_from_turns
 from support import PATIENCE_SECONDS, ChatServer, Raw, completion, tickets
 from timing import TIMES_OUT, with_instant_time_outs

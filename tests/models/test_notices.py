@@ -12,7 +12,7 @@ import tenacity
 from hypothesis import given
 from hypothesis import strategies as st
 
-from models.wires import HELLO, ROUTES, by_address, by_name
+from models.wires import HELLO, by_address
 from promptvet.config.settings import Settings
 from promptvet.errors import CaseError, InputError, some
 from promptvet.evaluation.agents.python import Worker
@@ -89,14 +89,13 @@ def test_an_agents_exception_is_a_notice(tmp_path, code, kind, english):
     assert (str(raised.value).kind, str(raised.value)) == (kind, f"the agent raised {english}")
 
 
-def test_every_gateway_gives_each_warning_once(server, monkeypatch):
-    server.script = lambda request: ROUTES["anthropic"].reply("hi")
+def test_every_gateway_gives_each_warning_once():
     for _ in range(2):
         warnings = []
-        with gateway_to(by_name("anthropic/claude-opus-5", server, monkeypatch), warnings.append) as gateway:
+        with gateway_to({"command": [sys.executable, "-S", "-c", "print('hi')"]}, warnings.append) as gateway:
             for attempt in range(2):
                 gateway.chat("main", HELLO, {"seed": 1, "temperature": 2}, role="agent", attempt=attempt)
-        assert [warning.kind for warning in warnings] == ["warning.unknown_parameter", "warning.temperature"]
+        assert [warning.kind for warning in warnings] == ["warning.command_params"]
 
 
 def test_a_command_warns_of_the_parameters_that_it_is_not_sent():

@@ -1,32 +1,17 @@
 """A model that is named by its provider: its address, its key, and what `validate` says of it."""
 
+from contextlib import closing
+
 import pytest
 
-from models.wires import HELLO, ROUTES, by_address, by_name, complete
-from promptvet.config.settings import Model
+from models.wires import HELLO, USE_RESPONSES, answer_on_any_api, by_address, by_name, complete
+from promptvet.config.settings import Model, RunSettings
 from promptvet.errors import CaseError
 from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS, find_provider
-from promptvet.models.routing import compatible_server, key_obstacle, obstacles, output_limit
+from promptvet.models.routing import Connections, compatible_server, key_obstacle, model_id, obstacles, output_limit
 from support import Raw, calling, completion, tool_call
 
-CHAT_PREFIXES = sorted({*PROVIDERS, *OTHER_SPELLINGS} - {"anthropic", "gemini"})
-
-
-def answer_on_any_api(request):
-    routes = {"messages": "anthropic", "Content": "gemini", "responses": "responses"}
-    return ROUTES[next((name for end, name in routes.items() if request.path.endswith(end)), "base_url")].reply("hi")
-
-
-@pytest.fixture
-def sent(server, monkeypatch):
-    """The request that a provider's model is sent."""
-
-    def send(name, messages=HELLO, **params):
-        server.script = answer_on_any_api
-        complete(by_name(name, server, monkeypatch), messages, **params)
-        return server.requests[-1]
-
-    return send
+CHAT_PREFIXES = sorted({*PROVIDERS, *OTHER_SPELLINGS} - {"anthropic", "bedrock", "gemini", "vertex", "vertex_ai"})
 
 
 @pytest.mark.parametrize("prefix", CHAT_PREFIXES)
@@ -74,6 +59,30 @@ def test_a_base_url_may_hold_an_api_version(server):
         ("mistral/large", {"max_completion_tokens": 9, "seed": 1}, {"max_tokens": 9, "random_seed": 1}),
         ("deepseek/deepseek-v4", {"reasoning_effort": "none"}, {"thinking": {"type": "disabled"}}),
         ("zai/glm-5", {"reasoning_effort": "high"}, {"thinking": {"type": "enabled"}, "reasoning_effort": "high"}),
+        ("zhipu/glm-5", {"reasoning_effort": "none"}, {"thinking": {"type": "disabled"}}),
+        ("volcengine/doubao-seed-2-0-pro", {"reasoning_effort": "none"}, {"thinking": {"type": "disabled"}}),
+        ("volcengine/doubao-seed-2-0-pro", {"max_completion_tokens": 9}, {"max_completion_tokens": 9}),
+        ("dashscope/qwen3.5-plus", {"reasoning_effort": "none"}, {"enable_thinking": False}),
+        # These always think.
+        ("openai/gpt-5", {"reasoning_effort": "none"}, {"reasoning_effort": "minimal"}),
+        ("openai/o3", {"reasoning_effort": "none"}, {"reasoning_effort": "low"}),
+        ("xai/grok-4.5", {"reasoning_effort": "none"}, {"reasoning_effort": "low"}),
+        ("zai/glm-5.3", {"reasoning_effort": "none"}, {"thinking": {"type": "enabled"}, "reasoning_effort": "low"}),
+        ("groq/openai/gpt-oss-120b", {"reasoning_effort": "none"}, {"reasoning_effort": "low"}),
+        ("minimax/MiniMax-M2.5", {"reasoning_effort": "none"}, {}),
+        ("moonshot/kimi-k2-thinking", {"reasoning_effort": "none"}, {}),
+        ("openai/gpt-4o", {"reasoning_effort": "none", "temperature": 0}, {"temperature": 0}),
+        # These refuse or ignore a temperature, at least while they think.
+        ("openai/gpt-5", {"temperature": 0, "top_p": 0.5}, {}),
+        ("openai/gpt-5.5", {"temperature": 0}, {}),
+        (
+            "openai/gpt-5.5",
+            {"temperature": 0, "reasoning_effort": "none"},
+            {"temperature": 0, "reasoning_effort": "none"},
+        ),
+        ("moonshot/kimi-k2.5", {"temperature": 0}, {}),
+        ("deepseek/deepseek-reasoner", {"temperature": 0}, {}),
+        ("deepseek/deepseek-chat", {"temperature": 0}, {"temperature": 0}),
         ("openrouter/a/b", {"reasoning_effort": "low"}, {"reasoning": {"effort": "low"}}),
         ("openrouter/a/b", {"reasoning": {"max_tokens": 99}}, {"reasoning": {"max_tokens": 99}}),
     ],
@@ -117,7 +126,7 @@ def test_a_history_with_a_tool_call_has_the_reasoning_field_that_the_model_deman
     ],
 )
 def test_a_base_url_of_openais_own_gets_the_limit_in_its_words(url, name):
-    assert compatible_server(url).params("gpt-5", {"max_tokens": 9}, pytest.fail) == {name: 9}
+    assert compatible_server(url).params("gpt-5", {"max_tokens": 9}) == {name: 9}
 
 
 def test_an_address_for_anthropics_sdk_gets_its_version(monkeypatch):
@@ -159,8 +168,7 @@ def test_qwens_output_limit_includes_its_thinking_budget():
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("bedrock/anthropic.claude-opus-5", "AWS_BEARER_TOKEN_BEDROCK"),
-        ("vertex_ai/gemini-3-pro", "gemini/MODEL"),
+        ("volcengine/doubao-seed-2-0-pro", "ARK_API_KEY"),
         ("antropic/claude-opus-5", 'Did you mean "anthropic"?'),
         ("Qwen/Qwen3-8B", "base_url"),
         ("mistral/large", "MISTRAL_API_KEY"),
@@ -236,3 +244,96 @@ def test_a_damaged_key_is_blamed_on_the_variable_that_holds_it(monkeypatch):
     monkeypatch.delenv("FIRST_KEY", raising=False)
     monkeypatch.setenv("SECOND_KEY", "sk-\u200bcopied")
     assert key_obstacle(["FIRST_KEY", "SECOND_KEY"]).startswith("SECOND_KEY ")
+
+
+@pytest.mark.parametrize("where", ["variables", "base_url"])
+def test_azures_dated_api_has_its_responses_outside_the_deployment(server, monkeypatch, where):
+    host = server.url.removesuffix("/v1")
+    model = by_name("azure/mine", server, monkeypatch)
+    monkeypatch.setenv("AZURE_API_BASE", host)
+    monkeypatch.setenv("AZURE_API_VERSION", "2024-10-21")
+    if where == "base_url":
+        url = f"{host}/openai/deployments/mine?api-version=2024-10-21"
+        model = {"name": "gpt-5.6", "base_url": url, "api_key_env": "AZURE_API_KEY"}
+    server.script = lambda request: USE_RESPONSES if "/chat/" in request.path else answer_on_any_api(request)
+    assert complete(model).output == "hi"
+    assert (server.requests[-1].path, server.requests[-1]["model"]) == ("/openai/v1/responses", "mine")
+    assert server.keys[-1] == "Bearer the-providers-key"
+
+
+def test_the_responses_api_of_a_base_url_gets_nothing_from_openais_variables(server, monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "private")
+    server.script = lambda request: USE_RESPONSES if "/chat/" in request.path else answer_on_any_api(request)
+    complete(by_address("m", server))
+    assert server.keys == [None, None]
+    assert "private" not in str(server.requests[-1].headers)
+
+
+@pytest.mark.parametrize(
+    ("name", "url", "sent_id"),
+    [
+        ("zai/glm-5", "https://open.bigmodel.cn/api/paas/v4", "glm-5"),
+        ("moonshot/kimi-k2.5", "http://127.0.0.1:8000/v1", "kimi-k2.5"),
+        ("moonshotai/kimi-k2.5", "https://api.moonshot.cn/v1", "kimi-k2.5"),
+        ("minimax/MiniMax-M2", "https://api.minimaxi.com/v1", "MiniMax-M2"),
+        ("deepseek/deepseek-chat", "https://api.deepseek.com", "deepseek-chat"),
+        ("deepseek/deepseek-chat", "https://openrouter.ai/api/v1", "deepseek/deepseek-chat"),
+        ("moonshotai/Kimi-K2", "http://127.0.0.1:8000/v1", "moonshotai/Kimi-K2"),
+        ("openai/zai/glm-5", "http://127.0.0.1:8000/v1", "zai/glm-5"),
+    ],
+)
+def test_a_prefix_leaves_the_id_where_it_names_the_server(name, url, sent_id):
+    assert model_id(Model(name=name, base_url=url)) == sent_id
+
+
+@pytest.mark.parametrize(
+    ("name", "params", "warnings"),
+    [
+        ("anthropic/claude-opus-5", {"temperature": 0, "seed": 1}, ["unknown_parameter"] * 2),
+        ("anthropic/claude-sonnet-4-6", {"temperature": 0, "stop": "END", "max_tokens": 9}, []),
+        ("anthropic/claude-sonnet-4-6", {"temperature": 1.5}, ["nearest_value"]),
+        ("gemini/gemini-3-pro", {"reasoning_effort": "none"}, ["nearest_value"]),
+        ("gemini/gemini-2.5-flash", {"reasoning_effort": "none", "top_k": 3}, []),
+        ("openai/gpt-5", {"temperature": 0, "reasoning_effort": "none"}, ["unknown_parameter", "nearest_value"]),
+        ("openai/gpt-4.1", {"temperature": 2, "seed": 1}, []),
+    ],
+)
+def test_a_parameter_that_is_not_sent_as_written_is_warned_of(server, monkeypatch, name, params, warnings):
+    given = []
+    assert not list(obstacles(Model(**by_name(name, server, monkeypatch)), params, given.append))
+    assert sorted(warning.kind for warning in given) == sorted(f"warning.{kind}" for kind in warnings)
+    assert server.requests == []
+
+
+@pytest.mark.parametrize(
+    ("name", "searched", "is_refused"),
+    [
+        ("anthropic/claude-opus-5", {"temperature": [0, 0.7]}, True),
+        ("anthropic/claude-sonnet-4-6", {"seed": [1, 2]}, True),
+        ("openai/gpt-5.5", {"temperature": {"low": 0, "high": 1}}, True),
+        ("openai/gpt-5.5", {"temperature": [0, 1], "reasoning_effort": ["none", "low"]}, False),
+        ("anthropic/claude-sonnet-4-6", {"temperature": [0, 0.7]}, False),
+    ],
+)
+def test_a_search_over_a_parameter_that_the_model_is_never_sent_is_refused(
+    project, server, monkeypatch, name, searched, is_refused
+):
+    project.configure(models={"main": by_name(name, server, monkeypatch)}, search={"params": searched})
+    ran = project.run("validate", "experiment.yaml")
+    assert (ran.code, "only noise" in " ".join(ran.err.split())) == (2 * is_refused, is_refused)
+
+
+def test_a_dozen_texts_are_embedded_ten_at_a_time(server, monkeypatch):
+    def script(request):
+        if len(request["input"]) > 10:
+            return Raw(400, "batch size is invalid, it should not be larger than 10.")
+        data = [{"index": n, "embedding": [1, int(text)]} for n, text in enumerate(request["input"])]
+        return Raw(body={"data": data[::-1], "usage": {"total_tokens": len(data)}})
+
+    server.script = script
+    model = Model(**by_name("dashscope/text-embedding-v4", server, monkeypatch))
+    with closing(Connections(RunSettings(), print)) as connections:
+        embeddings = connections.connect_embedder(model).embed([str(n) for n in range(12)], {})
+    assert [round(row[1] / row[0]) for row in embeddings.directions] == list(range(12))
+    assert embeddings.input_tokens == 12

@@ -1,5 +1,6 @@
 """Real exchanges with providers. A later step's request shows what the provider accepted back."""
 
+import base64
 import json
 import re
 from itertools import pairwise
@@ -131,11 +132,15 @@ def test_a_refused_model_or_parameter_stops_the_run_in_the_providers_words(excha
 
 
 def comparable(value, api):
-    """Without what the recording's client added, and with Gemini's signatures in one base64 alphabet."""
+    """Without what the recording's client or the library adds, and with Gemini's signatures in one base64 alphabet."""
     if isinstance(value, list):
         return [comparable(each, api) for each in value]
     if not isinstance(value, dict):
         return value
+    if value.get("type") == "tool_result" and isinstance(value["content"], list):
+        value = value | {"content": value["content"][0]["text"]}
+    if value.get("thoughtSignature") == base64.b64encode(b"skip_thought_signature_validator").decode():
+        value = value | {"thoughtSignature": None}
     ignored = ("is_error", "id", "response") if api == "gemini" else ("is_error",)
     return {
         name: each.replace("-", "+").replace("_", "/") if name == "thoughtSignature" else comparable(each, api)

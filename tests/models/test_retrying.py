@@ -4,7 +4,7 @@ import pytest
 
 from promptvet.config.settings import Budget, Model, RunSettings
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
-from promptvet.models import routing
+from promptvet.models import routing, server
 from promptvet.models.retrying import Pace, Retrier
 from promptvet.notices import Notice, log_warning
 from promptvet.runs.ledger import Ledger
@@ -80,7 +80,7 @@ def test_a_time_out_gets_three_tries_and_names_the_setting(clock):
 )
 def test_a_model_gets_its_own_time_or_else_the_runs_or_else_ten_minutes(monkeypatch, run, model, seconds):
     limits = []
-    monkeypatch.setattr(routing, "Http", lambda url, key, timeout_seconds, headers: limits.append(timeout_seconds))
+    monkeypatch.setattr(server, "Http", lambda url, key, timeout_seconds, headers: limits.append(timeout_seconds))
     routing.Connections(RunSettings(**run), log_warning).connect(
         Model(name="m", base_url="http://127.0.0.1:1", **model)
     )

@@ -1,5 +1,6 @@
 """What holds on every way to reach a model over HTTP."""
 
+import asyncio
 import json
 
 import pytest
@@ -136,12 +137,12 @@ def test_moderation_of_one_input_is_that_cases_error(project, route, serve):
 
 
 @pytest.mark.parametrize(
-    "message", ["`temperature` is deprecated for this model.", "Your credit balance is too low to access the API."]
+    "message", ["`flavour` is deprecated for this model.", "Your credit balance is too low to access the API."]
 )
 def test_a_fault_that_every_case_will_meet_stops_the_run_and_is_named(project, serve, message):
     refused = []
     model = serve(lambda request: refused.append(request) or Raw(400, {"error": {"message": message}}))
-    use(project, model, cases=10, params={"temperature": 0}, run={"concurrency": 1})
+    use(project, model, cases=10, params={"flavour": 9}, run={"concurrency": 1})
     ran = project.eval()
     assert ran.code == 3
     assert message in " ".join(ran.err.split())
@@ -180,7 +181,8 @@ def test_time_outs_count_against_the_cap_in_dollars(project, serve, monkeypatch)
     with_instant_time_outs(monkeypatch)
     sent = []
     model = serve(lambda request: sent.append(request) or TIMES_OUT) | {"price": {"input": 0, "output": 1000}}
-    use(project, model, params={"max_tokens": 99, "thinking_budget": 1}, budget={"usd": 0.25})
+    is_unbounded = "qwq" in model["name"]
+    use(project, model, params={"max_tokens": 99}, budget={"usd": 0.25 + 65.8 * is_unbounded})
     assert project.eval().code == 3
     assert len(sent) == 2
 
@@ -214,4 +216,46 @@ def test_a_time_limit_or_header_does_not_change_which_replies_are_reused(project
 
 def test_a_vendors_own_parameter_is_passed_through(server, route, serve):
     complete(serve(lambda request: route.reply("hi")), HELLO, labels={"cost_centre": "search"})
-    assert server.requests[-1]["labels"] == {"cost_centre": "search"}
+    request = server.requests[-1]
+    assert request.get("additionalModelRequestFields", request)["labels"] == {"cost_centre": "search"}
+
+
+@pytest.mark.parametrize("finish", ["ESCALATION", "schema_enforcement_failed", "SOMETHING_NEW"])
+def test_an_ending_that_is_not_known_to_be_good_is_one_paid_error(project, server, route, serve, finish):
+    asked = []
+    use(project, serve(lambda request: asked.append(1) or route.reply("billing", finish=finish)))
+    result = project.eval().json
+    assert (result["summary"]["errors"], result["spent"]["output_tokens"], len(asked)) == (1, 7, 1)
+
+
+def test_a_reply_that_gemini_would_continue_is_cut_short(server, monkeypatch):
+    route = ROUTES["gemini"]
+    assert complete(
+        route.serve(server, monkeypatch, lambda request: route.reply("bi", finish="CONTINUATION"))
+    ).truncated
+
+
+@pytest.mark.parametrize("status", [429, 500, None])
+def test_one_try_is_one_request(serve, status):
+    asked = []
+    with pytest.raises(Transient):
+        complete(serve(lambda request: asked.append(1) or Raw(status)))
+    assert len(asked) == 1
+
+
+def test_a_reply_without_counts_has_none(route, serve):
+    def script(request):
+        reply = route.reply("hi")
+        if isinstance(reply.body, str):
+            return Raw(body=reply.body.replace("usage", "other"))
+        return Raw(body={name: value for name, value in reply.body.items() if "usage" not in name})
+
+    reply = complete(serve(script))
+    assert (reply.output, reply.input_tokens, reply.output_tokens) == ("hi", None, None)
+
+
+def test_a_call_works_inside_a_running_event_loop(route, serve):
+    async def cell():
+        return complete(serve(lambda request: route.reply("hi"))).output
+
+    assert asyncio.run(cell()) == "hi"

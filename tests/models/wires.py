@@ -63,6 +63,16 @@ def gemini_reply(text, calls, finish):
     return {"candidates": [{"content": {"parts": parts}, "finishReason": finish or "STOP"}], "usageMetadata": usage}
 
 
+def bedrock_reply(text, calls, finish):
+    blocks = [{"reasoningContent": {"reasoningText": {"text": THINKING, "signature": SIGNATURE}}}, {"text": text}]
+    blocks += [{"toolUse": {"toolUseId": f"id{n}", "name": name, "input": {}}} for n, name in enumerate(calls)]
+    return {
+        "output": {"message": {"role": "assistant", "content": blocks}},
+        "stopReason": finish or "end_turn",
+        "usage": {"inputTokens": 10, "outputTokens": 7, "totalTokens": 17},
+    }
+
+
 @dataclass(frozen=True)
 class Route:
     """Every reply thinks, signs its thinking, and is billed 10 tokens in and 7 out."""
@@ -96,6 +106,9 @@ ROUTES = {
     "responses": Route("openai/gpt-5.6", responses_reply, cut_short="max_output_tokens"),
     "anthropic": Route("anthropic/claude-opus-5", anthropic_reply, "max_tokens", "refusal"),
     "gemini": Route("gemini/gemini-3-pro", gemini_reply, "MAX_TOKENS", "SAFETY"),
+    "bedrock": Route("bedrock/us.anthropic.claude-sonnet-4-6", bedrock_reply, "max_tokens", "guardrail_intervened"),
+    "claude on vertex": Route("vertex_ai/claude-opus-5", anthropic_reply, "max_tokens", "refusal"),
+    "gemini on vertex": Route("vertex_ai/gemini-3-pro", gemini_reply, "MAX_TOKENS", "SAFETY"),
 }
 
 
@@ -103,11 +116,28 @@ def by_name(name, server, monkeypatch):
     prefix = name.partition("/")[0].upper()
     monkeypatch.setenv(f"{prefix}_API_BASE", server.url)
     monkeypatch.setenv(f"{prefix}_API_KEY", "the-providers-key")
+    # With these, no cloud's SDK looks anywhere for credentials.
+    if prefix == "BEDROCK":
+        for variable, value in {
+            "REGION": "us-east-1",
+            "ACCESS_KEY_ID": "made-up",
+            "SECRET_ACCESS_KEY": "made-up",
+        }.items():
+            monkeypatch.setenv(f"AWS_{variable}", value)
+    if prefix.startswith("VERTEX"):
+        monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "made-up")
+        return {"name": name, "api_key_env": f"{prefix}_API_KEY"}
     return {"name": name}
 
 
 def by_address(name, server):
     return {"name": name, "base_url": server.url}
+
+
+def answer_on_any_api(request):
+    routes = {"messages": "anthropic", "rawPredict": "anthropic", "Content": "gemini", "responses": "responses"}
+    routes["converse"] = "bedrock"
+    return ROUTES[next((name for end, name in routes.items() if request.path.endswith(end)), "base_url")].reply("hi")
 
 
 def complete(model, messages=HELLO, **params):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from models.wires import HELLO, ROUTES, SIGNATURE, complete
 from promptvet.models.providers import PROVIDERS
 from support import tickets
 
@@ -44,3 +45,25 @@ def test_both_steps_of_a_cached_tool_loop_are_still_hits(project, server, monkey
     )
     assert project.eval().json["summary"]["score"] == 1
     assert server.requests == []
+
+
+@pytest.mark.parametrize(
+    ("route", "api", "content"),
+    [
+        ("anthropic", "anthropic", lambda body: body["content"]),
+        ("gemini", "gemini", lambda body: body["candidates"][0]["content"]["parts"]),
+        ("responses", "responses", lambda body: body["output"]),
+    ],
+)
+def test_signed_thinking_that_was_cached_as_the_provider_wrote_it_still_goes_back(
+    server, monkeypatch, route, api, content
+):
+    route = ROUTES[route]
+    said = {
+        "role": "assistant",
+        "tool_calls": [CALL],
+        "promptvet_own": {api: content(route.reply(calls=["look"]).body)},
+    }
+    result = {"role": "tool", "tool_call_id": "id0", "content": "found it"}
+    assert complete(route.serve(server, monkeypatch, lambda request: route.reply("hi")), [*HELLO, said, result]).output
+    assert SIGNATURE in json.dumps(server.requests[-1])

@@ -1,8 +1,8 @@
 """The interfaces of back ends, the values that pass through them, and the helpers that back ends share.
 
-A back end is one way to reach a model: over HTTP (`server.py`), as a program (`command.py`) or in this process
-(`local.py`). It sends a single request each time that the gateway calls it, and leaves caching, budgets and retries to
-the gateway. A back end reports a failure with one of three exceptions:
+A back end is one way to reach a model: over HTTP (`server.py` and `apis/native.py`), as a program (`command.py`) or in
+this process (`local.py`). It sends a single request each time that the gateway calls it, and leaves caching, budgets
+and retries to the gateway. A back end reports a failure with one of three exceptions:
 
 - `Transient`: a retry may succeed, as after a rate limit.
 - `CaseError`: this request cannot be answered, as when the prompt is too long. The run goes on.
@@ -18,9 +18,9 @@ import numpy as np
 from pydantic import BaseModel, NonNegativeInt
 
 from promptvet.errors import CaseError, Transient
-from promptvet.notices import Notice, Warn
+from promptvet.notices import Notice
 from promptvet_metrics import Transcript
-from promptvet_metrics.records import Message
+from promptvet_metrics.records import Message, as_text
 
 Json = dict[str, Any]
 
@@ -32,8 +32,6 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 # The two names that OpenAI's chat format has for the limit on output tokens.
 LIMIT_PARAMS = ("max_tokens", "max_completion_tokens")
-# The thinking budget, in tokens, for each `reasoning_effort`. It is for models that take no effort level.
-THINKING_TOKENS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 32768}
 # Cosines are rounded, since vectors are float32 and a text's similarity to itself must be exactly 1.
 COSINE_DIGITS = 6
 
@@ -44,13 +42,21 @@ _THINKING = re.compile(
     r"\A(?:\s*<think>.*?(?:</think>\s*|\Z)|(?:[^<]++|<(?!think>))*?(?:(?<![ `])</think>|</think>$)\s*)", re.S | re.M
 )
 
-# Finish reasons, as the providers spell them.
-_CUT_SHORT = re.compile(r"length|max_(output_)?tokens|context_window", re.IGNORECASE)
-_BLOCKED = re.compile(
-    r"content_filter|refusal|safety|sensitive|recitation|blocklist|prohibited|spii|armor|guardrail|^language$",
+# Finish reasons, as the providers spell them. One that matches none of these is an error.
+_WHOLE = re.compile(
+    r"|null|none|normal|eos(_token)?|end(_turn|_of_turn)?|finish(ed)?|completed?"
+    r"|stop(_sequence|_words?)?|(tool|function)_(calls?|use)",
     re.IGNORECASE,
 )
-_MODEL_FAULT = re.compile(r"malformed|unexpected_tool|too_many_tool|missing_thought|pause_turn|other$", re.IGNORECASE)
+_CUT_SHORT = re.compile(r"length|max_(output_)?tokens|context_window|continuation|deadline_exceeded", re.IGNORECASE)
+_BLOCKED = re.compile(
+    r"content_filter|refusal|safety|sensitive|recitation|blocklist|prohibited|spii|armor|guardrail|escalation"
+    r"|^language$",
+    re.IGNORECASE,
+)
+_MODEL_FAULT = re.compile(
+    r"malformed|unexpected_tool|too_many_tool|missing_thought|pause_turn|schema_enforcement|other$", re.IGNORECASE
+)
 _SERVER_FAULT = re.compile(
     r"error|abort|insufficient_system|failed|cancel|timeout|incomplete|in_progress|queued|overloaded", re.IGNORECASE
 )
@@ -126,12 +132,34 @@ class Reply(BaseModel):
     refusal: str | None = None
     usage: TokenUsage = TokenUsage()
 
-    @property
-    def is_cut_short(self) -> bool:
-        """Whether the reply ended at a token limit."""
-        return bool(_CUT_SHORT.search(self.finish or ""))
+    def transcript(self, api_name: str) -> Transcript:
+        """Returns the reply as the gateway takes it. Tool arguments stay the text that the model sent.
 
-    def check(self) -> None:
+        Raises as `_check` does. The provider data is kept under `api_name`, so that only the same API gets it back.
+        """
+        self._check()
+        calls = [
+            {
+                "id": call.id or f"call_{number}",
+                "type": "function",
+                "function": {
+                    "name": call.name,
+                    "arguments": "{}" if call.arguments is None else as_text(call.arguments),
+                },
+            }
+            for number, call in enumerate(self.calls, 1)
+        ]
+        message: Message = {"role": "assistant", "tool_calls": calls}
+        if self.provider_data:
+            message[PROVIDER_DATA] = {api_name: self.provider_data}
+        return Transcript(
+            self.text,
+            messages=[message] if calls else [],
+            truncated=bool(_CUT_SHORT.search(self.finish or "")),
+            **self.usage.model_dump(exclude_none=True),
+        )
+
+    def _check(self) -> None:
         """Raises CaseError if the model refused or misbehaved, and Transient if the server failed or sent nothing.
 
         The exception carries the reply's token counts, since a failed reply may still be billed.
@@ -144,9 +172,9 @@ class Reply(BaseModel):
         }
         if self.refusal or _BLOCKED.search(finish):
             why = self.refusal or finish.replace("_", " ")
-            raise CaseError(f"the model refused: {why}", answered=True, tokens=tokens, **details)
-        if _MODEL_FAULT.search(finish):
-            raise CaseError(f"the model ended the reply with: {finish}", answered=True, tokens=tokens, **details)
+            raise CaseError(Notice("error.refused", why=why), answered=True, tokens=tokens, **details)
+        if _MODEL_FAULT.search(finish) or not (_WHOLE.fullmatch(finish) or is_fault(finish)):
+            raise CaseError(Notice("error.model_ended", finish=finish), answered=True, tokens=tokens, **details)
         billed = tokens if any(tokens) else None
         if _SERVER_FAULT.search(finish):
             raise Transient(Notice("error.ended", finish=finish), tokens=billed, **details)
@@ -154,30 +182,9 @@ class Reply(BaseModel):
             raise Transient(Notice("error.blank"), tokens=billed, **details)
 
 
-class Api(Protocol):
-    """An HTTP API's wire format. Each module in `apis` implements this protocol with module-level functions."""
-
-    NAME: str
-
-    def url_path(self, model_id: str) -> str:
-        """Returns the path to append to the provider's base URL, such as "/chat/completions"."""
-        ...
-
-    def headers(self, key: str | None) -> dict[str, str]:
-        """Returns the headers that the API needs, with the key if there is one."""
-        ...
-
-    def build_request(self, model_id: str, messages: list[Message], params: Json, warn: Warn) -> Json:
-        """Returns the request's JSON body. Warns of any parameter that has to be dropped or changed."""
-        ...
-
-    def parse_reply(self, body: Json) -> Reply:
-        """Parses a response's JSON body. Raises one of the `MALFORMED` exceptions if it has the wrong shape."""
-        ...
-
-    def output_limit(self, model_id: str, params: Json) -> int | None:
-        """Returns the most output tokens that a request with these parameters allows, or None if it sets no limit."""
-        ...
+def is_fault(finish: str) -> bool:
+    """Returns whether a finish reason is known to mean anything but a whole answer."""
+    return any(words.search(finish) for words in (_CUT_SHORT, _BLOCKED, _MODEL_FAULT, _SERVER_FAULT))
 
 
 def cosine_similarities(embedder: Embedder, texts: list[str], params: Json) -> Transcript:
@@ -219,17 +226,6 @@ def max_tokens(params: Json) -> int | None:
 def without_nulls(fields: Json, drop: Collection[str] = ()) -> Json:
     """Returns the fields that have a value, except for those named in `drop`."""
     return {name: value for name, value in fields.items() if value is not None and name not in drop}
-
-
-def without_unknown(params: Json, unknown: Collection[str], model_id: str, warn: Warn) -> Json:
-    """Returns the parameters without those that the provider lacks, and warns of each that is dropped.
-
-    This lets one experiment compare models whose providers lack each other's sampling parameters.
-    """
-    for name in params:
-        if name in unknown:
-            warn(Notice("warning.unknown_parameter", model=model_id, name=name))
-    return {name: value for name, value in params.items() if name not in unknown}
 
 
 def merged(base: Json, overrides: Json) -> Json:

@@ -1,7 +1,8 @@
 """Turns a provider's HTTP error into the exception that decides what the run does next.
 
-`server.py` calls `failure` for each failed request. The HTTP status decides first. The error's text only tells apart
-the different failures that providers send with the same status. For example:
+A back end gives each response to `read_body`, which calls `failure` for a failed request.
+The HTTP status decides first. The error's text only tells apart the different failures that providers send with the
+same status. For example:
 
     429 "Rate limit reached"          ->  Transient: the request is retried
     429 "insufficient_quota"          ->  EvaluationError: the run stops
@@ -10,16 +11,23 @@ the different failures that providers send with the same status. For example:
 """
 
 import re
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from promptvet.errors import CaseError, EvaluationError, Transient
-from promptvet.models.backend import error_in
+from promptvet.models.backend import MALFORMED, Json, error_in
+from promptvet.models.http import Response
 from promptvet.notices import Notice
-from promptvet_metrics.records import as_text, one_line, parse_json
+from promptvet_metrics.records import as_text, one_line, parse_json, replace_surrogates
 
 SHOWN_CHARS = 400
+# The fields of a request body that are content and not parameters, and the fields that hold more parameters.
+_NOT_PARAMS = ("model", "messages", "input", "contents", "system", "systemInstruction")
+_NESTING_PARAMS = (
+    *("generationConfig", "thinkingConfig", "output_config", "reasoning"),
+    *("inferenceConfig", "additionalModelRequestFields"),
+)
 # Fields of an error that quote the case's input or the model's output. They are ignored, or a test case about
 # "insufficient funds" would look like a billing error.
 _QUOTING_FIELDS = ("flagged_input", "failed_generation", "input")
@@ -54,7 +62,7 @@ _BAD_GENERATION = _any_of("tool_use_failed|json_validate_failed|output_parse_fai
 _IN_THE_MESSAGES = _any_of(r"\b(messages|contents|input)(\[|\.)\d", r'"(messages|input)"\s*[,}\]]', "'messages'")
 _NO_MODEL = _any_of(
     r"model_not_found|model\b.{0,80}(not exist|not found|decommissioned)|(invalid|unknown) model",
-    r"not a valid model|模型不存在",
+    r"not a valid model|model identifier is invalid|模型不存在",
 )
 _NO_ACCESS = _any_of(r"location is not supported|unsupported_country|organization .{0,30}(disabled|verified)")
 _NO_SYSTEM_ROLE = _any_of(
@@ -65,6 +73,7 @@ _BAD_PARAMETER = _any_of(
     r"(unsupported|unknown|unrecognized|unexpected)[ _](request )?(param|value|field|name|argument|keyword)",
     r"extra inputs are not permitted|invalid schema for|does not support (tools|function|thinking)|tool.choice",
 )
+_WANTS_HIGHER_LIMIT = _any_of(r"try again with (a )?higher max_")
 _WANTS_RESPONSES = _any_of(r"v1/responses|responses (api|endpoint)")
 _WANTS_STREAM = _any_of(r"only supports? stream|non-stream|stream(ing)? (mode )?(is required|must be)")
 # Matches "try again in 1m30s", "retry after 20ms" or Gemini's `retryDelay`. The groups are minutes, amount and unit.
@@ -72,9 +81,41 @@ _WAIT = re.compile(r'(?:retryDelay"\s*:\s*"|(?:try again|retry) (?:in|after) )(?
 # For an error in the body of an HTTP 200 that has no code: the status that its text implies.
 _STATUS_BY_WORDS = {
     429: _any_of(r"rate.?limit|too many requests|throttl|resource.exhausted|quota"),
-    401: _any_of(r"authenticat|unauthorized|permission", _BAD_KEY.pattern),
+    401: _any_of(r"authenticat|unauthorized|not authorized|permission|login fail", _BAD_KEY.pattern),
     400: _any_of(r"invalid|bad.?request", *(words.pattern for words in (_TOO_LONG, _NO_MODEL, _BAD_PARAMETER))),
 }
+
+
+def read_body(
+    response: Response, request: Json, origin: str, hide: Callable[[str], str], parse: Callable[[str], Any] = parse_json
+) -> Any:
+    """Returns a response's parsed body, or raises its `failure`. Some servers send an error with the status 200.
+
+    `hide` masks the secrets in a text.
+    """
+    status, text = response.status, response.text
+    if response.is_success:
+        with reading(response, hide):
+            body = parse(text)
+        if not (error := error_in(body)):
+            # Half of a surrogate pair cannot be encoded as UTF-8. Only a JSON escape such as \ud83d can produce one.
+            return replace_surrogates(body) if "\\ud" in text.lower() else body
+        status, text = implied_status(error), hide(as_text(body))
+    raise failure(status, text, response.retry_after, [*_param_names(request)], origin)
+
+
+@contextmanager
+def reading(response: Response, hide: Callable[[str], str]) -> Iterator[None]:
+    """Turns a body of the wrong shape into a transient error."""
+    try:
+        yield
+    except MALFORMED:
+        raise malformed(response, hide) from None
+
+
+def malformed(response: Response, hide: Callable[[str], str]) -> Transient:
+    """Returns the error for a body of the wrong shape."""
+    return Transient(Notice("error.malformed", body=repr(hide(response.text)[: SHOWN_CHARS // 2])))
 
 
 def implied_status(error: Any) -> int:
@@ -89,6 +130,11 @@ def implied_status(error: Any) -> int:
 def wants_responses(status: int, body: str) -> bool:
     """Returns whether an error says that the model is served only through the Responses API."""
     return status in (400, 404) and bool(_WANTS_RESPONSES.search(body))
+
+
+def wants_higher_limit(status: int, body: str) -> bool:
+    """Returns whether an error says that the model used up its limit on output tokens before it wrote anything."""
+    return status == 400 and bool(_WANTS_HIGHER_LIMIT.search(body))
 
 
 def wants_stream(status: int, body: str) -> bool:
@@ -158,6 +204,15 @@ def _blames_a_parameter(body: str, message: str, params: Collection[str]) -> boo
         return False
     words = {_normalised(word) for word in re.findall(r"\w+", message, re.ASCII)}
     return bool(_BAD_PARAMETER.search(body) or words & set(map(_normalised, params)))
+
+
+def _param_names(request: Json) -> Iterator[str]:
+    """Yields the names of a request's parameters, nested ones too, so that an error that blames one is recognised."""
+    for name, value in request.items():
+        if name not in _NOT_PARAMS:
+            yield name
+        if name in _NESTING_PARAMS and isinstance(value, dict):
+            yield from _param_names(value)
 
 
 def _normalised(name: str) -> str:

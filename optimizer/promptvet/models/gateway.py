@@ -2,7 +2,7 @@
 
 For each call, the gateway looks in the reply cache, reserves the worst-case cost in the budget, sends the request with
 retries, and stores a receipt: the reply with its cost. The caller gets the reply as it came, and the cache gets it with
-its secrets masked. The file also holds `UselessReplies`, which stops a hopeless run early.
+its secrets masked.
 
 Terms:
 
@@ -15,7 +15,6 @@ Terms:
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,9 +26,11 @@ from promptvet.config.loading import Source
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
 from promptvet.models import reply_limits
 from promptvet.models.backend import Backend, Embedder, Json, cosine_similarities, without_thinking
+from promptvet.models.context_window import was_cut
 from promptvet.models.prices import LOST, Accounts, Pricing, Receipt, priced, pricing_of
-from promptvet.models.reply_limits import CutShort, ReplyLimit, StartingLimit
-from promptvet.models.retrying import Pace, Retrier
+from promptvet.models.prompt_cache import FirstWrites, with_cache_marks
+from promptvet.models.reply_limits import CutShort, Overruns, ReplyLimit, StartingLimit
+from promptvet.models.retrying import Pace, Retrier, UselessReplies
 from promptvet.models.routing import Connections, endpoint_identity, is_local
 from promptvet.models.secrets import Secrets
 from promptvet.notices import Notice, Warn
@@ -77,6 +78,8 @@ class ModelCall:
         usable: Tests a reply. A reply that fails is cached for this run only, so that the next run asks again.
         limit: Chooses each try's limit on output tokens, and so the try's worst-case cost.
         pricing: The prices of this very request, where they may differ from the model's standard ones.
+        was_cut: Tells from a reply that its request was cut short. Such a reply in the cache is passed over.
+        prefix: The key of the request's part that the provider is asked to cache.
     """
 
     request: Any
@@ -89,6 +92,8 @@ class ModelCall:
     usable: Callable[[Transcript], bool] | None = None
     limit: ReplyLimit | None = None
     pricing: Pricing | Literal["standard"] | None = "standard"
+    was_cut: Callable[[Transcript], bool] = lambda reply: False
+    prefix: str | None = None
 
 
 class Gateway:
@@ -136,6 +141,8 @@ class Gateway:
         self._embedders: dict[str, Embedder] = {}
         self._paces: dict[str | None, Pace] = {}
         self._starting_limits: dict[tuple[str, str], StartingLimit] = {}
+        self._overruns = Overruns(self._warn)
+        self._first_writes = FirstWrites()
         self._failures = store.failures(run)
         self._used_keys: set[str] = set()
         self._key_locks: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -150,10 +157,12 @@ class Gateway:
         role: str,
         attempt: int = 0,
         usable: Callable[[Transcript], bool] | None = None,
+        template: list[Message] | None = None,
     ) -> Transcript:
         """Sends exactly these messages to a model, and returns its reply without any thinking.
 
         Each `attempt` of the same request gets a reply of its own. `role` and `usable` are as in `ModelCall`.
+        `template` is the prompt that the messages were made from, which tells what the provider should cache.
         """
         model = self._settings.endpoint(alias)
         is_author = role in AUTHOR_ROLES
@@ -161,16 +170,26 @@ class Gateway:
             messages = self.secrets.hide_in_request(messages)
         worst_usd, limit = self._worst_case(alias, role, messages, params)
 
+        marked, prefix = with_cache_marks(model, messages, params, template)
+
+        def complete(sent: Json) -> Transcript:
+            reply = self._backends[alias, is_author].complete(marked, sent, attempt=attempt)
+            if worst_usd and self._settings.budget.usd:
+                self._overruns.note(model, sent, reply)
+            if was_cut(model, messages, reply):
+                tokens = reply.input_tokens, reply.output_tokens
+                raise CaseError(Notice("error.request_cut", tokens=reply.input_tokens), answered=True, tokens=tokens)
+            return reply
+
         def connect() -> Send:
             with self._lock:
                 if (alias, is_author) not in self._backends:
                     self._backends[alias, is_author] = self._connections.connect(model, self._folder, is_author)
-            complete = partial(self._backends[alias, is_author].complete, messages, attempt=attempt)
             return partial(limit.send, complete) if limit else partial(complete, params)
 
         def is_reusable(reply: Transcript) -> bool:
             # A reply that was truncated under a limit that promptvet added must not be served to other runs.
-            if limit and reply.truncated:
+            if limit and (reply.truncated or limit.was_reached_by(reply)):
                 return False
             return not usable or usable(without_thinking(reply))
 
@@ -190,6 +209,8 @@ class Gateway:
             usable=is_reusable if limit or usable else None,
             limit=limit,
             pricing=pricing_of(model, params, messages),
+            was_cut=partial(was_cut, model, messages),
+            prefix=prefix,
         )
         try:
             reply = without_thinking(self._answer(call))
@@ -270,10 +291,11 @@ class Gateway:
         pricing = pricing_of(model, params, messages)
         if not pricing:
             return 0, None
-        input_tokens = reply_limits.max_input_tokens(messages, params)
+        input_tokens = reply_limits.max_input_tokens(messages, params, model.name)
 
         def cost(sent: Json) -> float:
-            return pricing.most(input_tokens, reply_limits.max_output_tokens(model, sent, reply_limits.FIRST_TOKENS))
+            output_tokens = reply_limits.max_output_tokens(model, sent, reply_limits.FIRST_TOKENS)
+            return pricing.most(input_tokens, output_tokens + self._overruns.to_reserve(model))
 
         budget_usd = self._settings.budget.usd
         if not budget_usd or not reply_limits.needs_a_limit(model, pricing, params):
@@ -309,9 +331,9 @@ class Gateway:
         with key_lock:
             stored = self._failures.get(failure_key)
             if not stored and call.usable:
-                stored, free_run_key = self._find(run_key)
+                stored, free_run_key = self._find(run_key, call)
             if not stored:
-                stored, free_key = self._find(key)
+                stored, free_key = self._find(key, call)
             if stored:
                 charge = stored.usd if call.limit and stored.run == self.run else call.worst_usd
                 receipt = self._receipt(call, charge, stored.reply, stored.error)
@@ -327,15 +349,16 @@ class Gateway:
             raise CaseError(receipt.error)
         return receipt.reply
 
-    def _find(self, key: str) -> tuple[Receipt | None, str]:
+    def _find(self, key: str, call: ModelCall) -> tuple[Receipt | None, str]:
         """Returns the cached receipt with its reply as it first came, or else None and the key to store one under.
 
-        A reply whose secrets cannot be put back is passed over. It keeps its key, so a new reply gets a longer one.
+        A reply is passed over if its secrets cannot be put back, or its request was cut. It keeps its key, so a new
+        reply gets a longer one.
         """
         while stored := self._store.find_reply(key, self.run):
             if not self._reuse and stored.run != self.run:
                 break
-            if reply := self.secrets.from_cache(stored.reply):
+            if (reply := self.secrets.from_cache(stored.reply)) and not call.was_cut(reply):
                 return replace(stored, reply=reply), key
             key += " again"
         return None, key
@@ -345,7 +368,8 @@ class Gateway:
         who = Notice("phrase.who_model", alias=call.alias) if call.alias else Notice("phrase.who_agent")
         may_stop = call.role != "agent" or call.alias not in self.rival_models
         try:
-            return self.retrier.send(partial(self._try, call, save), self._pace(call.alias), who, may_stop)
+            with self._first_writes.turn(call.prefix):
+                return self.retrier.send(partial(self._try, call, save), self._pace(call.alias), who, may_stop)
         except (CaseError, EvaluationError) as error:
             error.args = (self.secrets.hide_in_message(str(error)),)
             raise
@@ -442,40 +466,3 @@ def _billed_usage(error: CaseError | Transient) -> Transcript | None:
         cache_write_tokens=cache_write_tokens,
         reasoning_tokens=error.reasoning_tokens,
     )
-
-
-# A run stops once a model has given this many useless replies in one role, and no useful reply.
-MAX_USELESS_REPLIES = 8
-# The limit is lower for a proposer, which makes only a few calls in each round of the search.
-MAX_USELESS_PROPOSALS = 3
-
-
-class UselessReplies:
-    """Stops a run early if a model has given only useless replies in some role.
-
-    A reply is useless if a `command` model failed, or if it was truncated in any role but the agent's. Cached replies
-    count too. Otherwise a resumed run, which sends only the cases that failed before, would look hopeless.
-    """
-
-    def __init__(self, warn: Warn) -> None:
-        self._warn = warn
-        self._useful: set[tuple[str, str]] = set()
-        self._useless: Counter[tuple[str, str]] = Counter()
-        self._lock = threading.Lock()
-
-    def note_useful(self, alias: str, role: str) -> None:
-        """Records a useful reply, after which the model's useless ones in this role no longer count."""
-        self._useful.add((alias, role))
-
-    def note_useless(self, alias: str, role: str, why: str, may_stop: bool = True) -> None:
-        """Records a useless reply. Warns of the first. If `may_stop`, raises EvaluationError at the role's limit."""
-        if (alias, role) in self._useful:
-            return
-        with self._lock:
-            self._useless[alias, role] += 1
-            count = self._useless[alias, role]
-        limit = MAX_USELESS_PROPOSALS if role == "proposer" else MAX_USELESS_REPLIES
-        if may_stop and count >= limit:
-            raise EvaluationError(f'Model "{alias}" has given no usable reply as the {role}: {why}')
-        if count == 1:
-            self._warn(Notice("warning.useless_reply", alias=alias, role=Notice(f"phrase.role_{role}"), why=why))

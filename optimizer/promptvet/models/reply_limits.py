@@ -1,4 +1,4 @@
-"""Chooses a limit on output tokens for requests that have none, so that `budget.usd` can be enforced.
+"""Bounds the tokens of a request and its reply, so that `budget.usd` can be enforced.
 
 The gateway reserves each request's worst-case cost before sending it, and without a token limit that cost is unbounded.
 So promptvet adds a limit that leaves room to think. A reply that ends before the limit is unaffected by it. A reply
@@ -6,16 +6,24 @@ that reaches the limit is requested again with a higher one.
 
 For example, a call is sent with `max_tokens` 8,192 and is truncated. The next try asks for 32,000, or for 16,384 if the
 budget has no room for more. If the server refuses a limit as too high, the limit is halved.
+
+For Qwen and Doubao, `max_tokens` is for the answer alone. Their thinking gets a limit of its own, in the same way.
 """
 
+import base64
+import io
 import re
 from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from typing import Literal
 
 from promptvet.config.settings import Model
 from promptvet.errors import CaseError, EvaluationError, Transient
+from promptvet.models.apis.chat import parts_of
 from promptvet.models.backend import LIMIT_PARAMS, Json, max_tokens
 from promptvet.models.prices import Pricing
-from promptvet.models.routing import output_limit
+from promptvet.models.routing import model_id, output_limit, provider_of
 from promptvet.notices import Notice, Warn
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import Message, as_text
@@ -29,10 +37,28 @@ GROWTH_FACTOR = 4
 FIRST_SHARE_OF_BUDGET = 1 / 8
 # Providers add instructions of their own to a request with tools.
 TOOLS_PREAMBLE_TOKENS = 700
+# The most tokens that a picture is billed as. GPT-4o mini counts many more, each of them cheaper.
+PICTURE_TOKENS = 16_384
+MINI_PICTURE_TOKENS = 50_000
+# Thinking that no parameter can bound is assumed to stop here.
+UNBOUNDED_THINKING_TOKENS = 32_768
+# Servers count a little differently from their limits.
+SLACK_TOKENS = 16
+OVERRUN_TOKENS = 256
 
 _LIMIT_NAMES = (*LIMIT_PARAMS, "max_output_tokens")
-_LIMIT_TOO_HIGH = re.compile(r"max_?(completion|output|new)?_?tokens|context.(length|window|size)|too large", re.I)
+_LIMIT_TOO_HIGH = re.compile(
+    r"max_?(completion|output|new)?_?tokens|thinking_budget|context.(length|window|size)|too large", re.I
+)
 _WANTS_NEW_NAME = re.compile(r"use \W?max_completion_tokens", re.I)
+# These match a model's name and address. Only DashScope serves Qwen's commercial models, and only Volcengine Doubao.
+_DASHSCOPE = re.compile(r"dashscope|aliyuncs\.com|qwen[\d.]*-(max|plus|flash|turbo)")
+_VOLCENGINE = re.compile(r"volcengine/|volces\.com|bytepluses\.com|doubao")
+# These match its id. Any other model at those two providers may think without being asked.
+_THINKS_IF_ASKED = re.compile(
+    r"^qwen(-|2|3-(max|coder|vl|omni))(?!.*thinking)|instruct|doubao-(1.5-)?(pro|lite|vision)"
+)
+_HAS_NO_THINKING_BUDGET = re.compile(r"qwq|qvq|deepseek|minimax")
 
 
 class CutShort(Transient):
@@ -65,7 +91,9 @@ class ReplyLimit:
         self, model: Model, params: Json, start: StartingLimit, cost: Callable[[Json], float], warn: Warn
     ) -> None:
         self._model = model
-        self._params = {name: value for name, value in params.items() if name not in _LIMIT_NAMES}
+        self._own_limit = max_tokens(params)
+        self._params = {name: value for name, value in params.items() if self._own_limit or name not in _LIMIT_NAMES}
+        self._thinking_param = _thinking_param(model, params)
         self._start = start
         self._cost = cost
         self._warn = warn
@@ -99,7 +127,7 @@ class ReplyLimit:
             if not was_answered and self._adapt_to(str(error), params):
                 raise Transient(str(error)) from None
             raise
-        if self._was_reached_by(reply) and self._can_grow():
+        if self.was_reached_by(reply) and self._varies(self._highest):
             self._lowest = min(2 * self._tokens, self._highest)
             self._wanted = min(GROWTH_FACTOR * self._tokens, self._highest)
             self._warn(Notice("warning.more_room", model=self._model.name, tokens=self._tokens))
@@ -110,7 +138,28 @@ class ReplyLimit:
                 reasoning_tokens=reply.reasoning_tokens,
             )
         self._update_starting_limit(reply)
-        return reply
+        return self._within_own_limit(reply)
+
+    def was_reached_by(self, reply: Transcript) -> bool:
+        """Returns whether the limit that promptvet chose stopped the reply, or its thinking."""
+        thinking = reply.reasoning_tokens or (reply.output_tokens or 0) - len(reply.output.encode())
+        if self._thinking_param == "thinking_budget" and thinking >= self._tokens - SLACK_TOKENS:
+            return True
+        if self._own_limit:
+            return self._thinking_param == "max_completion_tokens" and reply.truncated and thinking > self._tokens
+        # A reply that was cut at half the limit or less hit the context window.
+        return reply.truncated and (reply.output_tokens is None or 2 * reply.output_tokens > self._tokens)
+
+    def _within_own_limit(self, reply: Transcript) -> Transcript:
+        """Cuts an answer about where the user's `max_tokens` would have, as Doubao takes only one of its two limits."""
+        if self._thinking_param != "max_completion_tokens" or not self._own_limit or not reply.reasoning_tokens:
+            return reply
+        answer_tokens = (reply.output_tokens or 0) - reply.reasoning_tokens
+        if answer_tokens <= self._own_limit + SLACK_TOKENS:
+            return reply
+        return replace(
+            reply, output=reply.output[: len(reply.output) * self._own_limit // answer_tokens], truncated=True
+        )
 
     def _update_starting_limit(self, reply: Transcript) -> None:
         """Lets later calls start from this call's limit, if it had to be raised or the server refused a higher one."""
@@ -128,38 +177,72 @@ class ReplyLimit:
         return choices
 
     def _params_with(self, tokens: int) -> Json:
-        return self._params | {self._start.name: tokens}
+        if self._thinking_param == "max_completion_tokens":
+            others = {name: value for name, value in self._params.items() if name not in _LIMIT_NAMES}
+            return others | {self._thinking_param: (self._own_limit or 0) + tokens}
+        thinking = {self._thinking_param: tokens} if self._thinking_param else {}
+        return self._params | {self._start.name: self._own_limit or tokens} | thinking
 
     def _adapt_to(self, refusal: str, sent: Json) -> bool:
         """Renames or lowers the limit if the server's error is about it, and returns whether it did."""
-        if "max_tokens" in sent and _WANTS_NEW_NAME.search(refusal):
+        has_both = all(name in sent for name in LIMIT_PARAMS) and "max_tokens" not in self._params
+        if "max_tokens" in sent and (_WANTS_NEW_NAME.search(refusal) or (has_both and "max_tokens" in refusal)):
             self._start.name = "max_completion_tokens"
-            return True
+            return "max_tokens" not in self._params
         # A model with a short context refuses a limit that it could not fill.
-        if self._tokens > MIN_TOKENS and _LIMIT_TOO_HIGH.search(refusal):
+        if self._varies(MIN_TOKENS) and _LIMIT_TOO_HIGH.search(refusal):
             self._wanted = self._highest = max(MIN_TOKENS, self._tokens // 2)
             self._lowest = min(self._lowest, self._highest)
             return True
         return False
 
-    def _was_reached_by(self, reply: Transcript) -> bool:
-        """Returns whether this limit truncated the reply. One cut at half the limit or less hit the context window."""
-        return reply.truncated and (reply.output_tokens is None or 2 * reply.output_tokens > self._tokens)
-
-    def _can_grow(self) -> bool:
-        """Returns whether the limit can rise: it is not at the top, and no provider-specific parameter overrides it."""
+    def _varies(self, tokens: int) -> bool:
+        """Returns whether this limit would differ from the present one, and no parameter of the user's overrides it."""
         current = output_limit(self._model, self._params_with(self._tokens))
-        return current != output_limit(self._model, self._params_with(self._highest))
+        return current != output_limit(self._model, self._params_with(tokens))
+
+
+class Overruns:
+    """Learns of models that write past every limit that they are sent, so that their next calls reserve more."""
+
+    def __init__(self, warn: Warn) -> None:
+        self._warn = warn
+        self._tokens: dict[str, int] = {}
+
+    def to_reserve(self, model: Model) -> int:
+        """Returns the output tokens to reserve beyond the limit: twice the most that the model has gone past it."""
+        return 2 * self._tokens.get(model.name, 0)
+
+    def note(self, model: Model, params: Json, reply: Transcript) -> None:
+        """Records a reply to a request with these parameters."""
+        limit, tokens = max_output_tokens(model, params, FIRST_TOKENS), reply.output_tokens or 0
+        if tokens > limit + OVERRUN_TOKENS and not model.command:
+            if model.name not in self._tokens:
+                self._warn(Notice("warning.past_limit", model=model.name, tokens=tokens, limit=limit))
+            self._tokens[model.name] = max(tokens - limit, self._tokens.get(model.name, 0))
 
 
 def needs_a_limit(model: Model, pricing: Pricing, params: Json) -> bool:
-    """Returns whether `budget.usd` can only be enforced by adding a token limit to these parameters."""
-    return not (max_tokens(params) or model.command or pricing.is_free)
+    """Returns whether `budget.usd` can only be enforced by adding a token limit to these parameters.
+
+    Many servers ignore `max_completion_tokens`, so one that is not known to read it gets `max_tokens` too.
+    """
+    if model.command or pricing.is_free:
+        return False
+    provider = provider_of(model)
+    is_read = not provider or provider.limit_param or _VOLCENGINE.search(_origin(model))
+    has_limit = max_tokens(params) if is_read else max_tokens({"max_tokens": params.get("max_tokens")})
+    return not has_limit or _thinking_param(model, params) is not None
 
 
-def max_input_tokens(messages: list[Message], params: Json) -> int:
+def max_input_tokens(messages: list[Message], params: Json, model_name: str = "") -> int:
     """Returns an upper bound on a request's input tokens. No tokenizer makes more tokens than there are bytes."""
     tokens = len(as_text([messages, params]).encode())
+    for part in (part for message in messages for part in parts_of(message)):
+        match part:
+            case {"image_url": {"url": str(url)}} | {"file": {"file_data": str(url)}}:
+                each_picture = MINI_PICTURE_TOKENS if "gpt-4o-mini" in model_name else PICTURE_TOKENS
+                tokens += _pages(url) * each_picture - len(url)
     return tokens + TOOLS_PREAMBLE_TOKENS if params.get("tools") else tokens
 
 
@@ -168,13 +251,50 @@ def max_output_tokens(model: Model, params: Json, unlimited: int) -> int:
     if model.command:
         return MIN_TOKENS
     limit = output_limit(model, params) or unlimited
-    return limit + MAX_TOKENS if _thinks_beyond_the_limit(model, params) else limit
+    return limit + UNBOUNDED_THINKING_TOKENS if _thinks_beyond_the_limit(model, params) else limit
 
 
 def _thinks_beyond_the_limit(model: Model, params: Json) -> bool:
-    """Returns whether thinking comes on top of the limit. xAI's limit and Qwen's are for the answer alone."""
-    if model.name.startswith("xai/"):
-        return "non-reasoning" not in model.name and params.get("reasoning_effort") != "none"
-    is_dashscope = model.name.startswith("dashscope/") or "dashscope" in (model.base_url or "")
-    thinks = params.get("enable_thinking", "thinking" in model.name or "qwq" in model.name)
-    return is_dashscope and bool(thinks) and not params.get("thinking_budget")
+    """Returns whether thinking comes on top of the limit, which at xAI, DashScope and Volcengine is for the answer."""
+    origin, name = _origin(model), model_id(model).lower()
+    is_off = params.get("reasoning_effort") == "none"
+    if origin.startswith("xai/") or "api.x.ai" in origin:
+        return "non-reasoning" not in name and not (is_off and name.startswith("grok-4.3"))
+    thinks = not _THINKS_IF_ASKED.search(name)
+    if _DASHSCOPE.search(origin):
+        can_stop = not model.base_url and not re.search(r"thinking|qwq|qvq|-r1", name)
+        thinks = params.get("enable_thinking", thinks and not (is_off and can_stop))
+        return bool(thinks) and not (params.get("thinking_budget") and not _HAS_NO_THINKING_BUDGET.search(name))
+    if _VOLCENGINE.search(origin):
+        is_off = (is_off and not model.base_url) or params.get("thinking") == {"type": "disabled"}
+        return thinks and not is_off and not params.get("max_completion_tokens")
+    return False
+
+
+def _thinking_param(model: Model, params: Json) -> Literal["thinking_budget", "max_completion_tokens"] | None:
+    """Returns the parameter that can bound the thinking, if these parameters do not."""
+    if not _thinks_beyond_the_limit(model, params):
+        return None
+    if _DASHSCOPE.search(_origin(model)):
+        return None if _HAS_NO_THINKING_BUDGET.search(model_id(model).lower()) else "thinking_budget"
+    return "max_completion_tokens" if _VOLCENGINE.search(_origin(model)) else None
+
+
+def _origin(model: Model) -> str:
+    # OpenRouter's `max_tokens` covers the thinking of every model.
+    origin = f"{model.name} {model.base_url or ''}".lower()
+    return "" if "openrouter" in origin else origin
+
+
+@lru_cache(maxsize=16)
+def _pages(url: str) -> int:
+    """Returns the pages of a PDF in a `data:` URL, each of which is billed as a picture and its text. Otherwise 1."""
+    if not url.startswith("data:application/pdf"):
+        return 1
+    from pypdf import PdfReader
+    from pypdf.errors import PyPdfError
+
+    try:
+        return len(PdfReader(io.BytesIO(base64.b64decode(url.partition(",")[2]))).pages)
+    except (PyPdfError, ValueError) as error:
+        raise CaseError(Notice("error.not_chat_format", cause=repr(error))) from None

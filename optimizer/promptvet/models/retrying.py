@@ -1,6 +1,6 @@
-"""Retries of failed requests (`Retrier`), and rate limiting for each endpoint (`Pace`).
+"""Retries of failed requests (`Retrier`), rate limiting (`Pace`), and giving up on a model (`UselessReplies`).
 
-The gateway sends every call through both. A call is made of one or more tries, and an endpoint is one model or agent.
+The gateway sends every call through them. A call is made of one or more tries, and an endpoint is one model or agent.
 Transient errors are retried with exponential backoff. A try is "throttled" if the endpoint reports a rate limit or an
 overload, as with HTTP 429. Throttled tries have separate, more patient limits, since waiting usually cures them.
 """
@@ -8,6 +8,7 @@ overload, as with HTTP 429. Throttled tries have separate, more patient limits, 
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,7 +18,7 @@ import tenacity
 
 from promptvet.errors import CaseError, EvaluationError, OutOfBudget, TimedOut, Transient
 from promptvet.models.prices import Accounts
-from promptvet.notices import Notice
+from promptvet.notices import Notice, Warn
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,11 @@ THROTTLED_TRIES = 30
 BRIEF_THROTTLE_TRIES = 5
 LASTING_THROTTLE_FACTOR = 3
 LOG_INTERVAL_SECONDS = 30
+
+# A run stops once a model has given this many useless replies in one role, and no useful reply.
+MAX_USELESS_REPLIES = 8
+# The limit is lower for a proposer, which makes only a few calls in each round of the search.
+MAX_USELESS_PROPOSALS = 3
 
 # After throttling, one more request may be in flight for every this many answers.
 ANSWERS_PER_INCREASE = 4
@@ -267,3 +273,34 @@ def _rate_limiter(rpm: int) -> Any:
     # what the limit allows in a tenth of a second (1/600 of a minute). `Rate` takes its window in milliseconds.
     burst = max(1, rpm // 600)
     return Limiter(Rate(burst, round(60_000 * burst / rpm)), buffer_ms=1)
+
+
+class UselessReplies:
+    """Stops a run early if a model has given only useless replies in some role.
+
+    A reply is useless if a `command` model failed, or if it was truncated in any role but the agent's. Cached replies
+    count too. Otherwise a resumed run, which sends only the cases that failed before, would look hopeless.
+    """
+
+    def __init__(self, warn: Warn) -> None:
+        self._warn = warn
+        self._useful: set[tuple[str, str]] = set()
+        self._useless: Counter[tuple[str, str]] = Counter()
+        self._lock = threading.Lock()
+
+    def note_useful(self, alias: str, role: str) -> None:
+        """Records a useful reply, after which the model's useless ones in this role no longer count."""
+        self._useful.add((alias, role))
+
+    def note_useless(self, alias: str, role: str, why: str, may_stop: bool = True) -> None:
+        """Records a useless reply. Warns of the first. If `may_stop`, raises EvaluationError at the role's limit."""
+        if (alias, role) in self._useful:
+            return
+        with self._lock:
+            self._useless[alias, role] += 1
+            count = self._useless[alias, role]
+        limit = MAX_USELESS_PROPOSALS if role == "proposer" else MAX_USELESS_REPLIES
+        if may_stop and count >= limit:
+            raise EvaluationError(f'Model "{alias}" has given no usable reply as the {role}: {why}')
+        if count == 1:
+            self._warn(Notice("warning.useless_reply", alias=alias, role=Notice(f"phrase.role_{role}"), why=why))

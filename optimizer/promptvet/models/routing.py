@@ -5,7 +5,8 @@ A back end is the object that sends a model its requests. The gateway opens back
     command: [./ask.sh]                       ->  a program (`CommandModel`)
     name: my-model, base_url: http://gpu/v1   ->  an OpenAI-compatible server (`Server`)
     name: local/Qwen/Qwen3-0.6B               ->  a Hugging Face model in this process (`LocalModel`)
-    name: openai/gpt-4o                       ->  the provider that the prefix names (`Server`)
+    name: openai/gpt-4o                       ->  a provider that serves OpenAI's chat API (`Server`)
+    name: anthropic/claude-opus-5             ->  a provider with an API of its own (`NativeModel`)
 
 The second half of the file finds obstacles: mistakes that would make the first call fail, such as a missing API key.
 Each obstacle is a message that includes its fix. Finding them sends no request.
@@ -13,21 +14,25 @@ Each obstacle is a message that includes its fix. Finding them sends no request.
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from promptvet.config.settings import Model, RunSettings
-from promptvet.errors import EvaluationError, suggest
+from promptvet.errors import CaseError, EvaluationError, suggest
 from promptvet.models import providers
-from promptvet.models.apis import chat
-from promptvet.models.backend import MALFORMED, Backend, Embedder, Json, max_tokens
+from promptvet.models.backend import Backend, Embedder, Json, max_tokens, without_nulls
 from promptvet.models.command import CommandModel, program_hashes
-from promptvet.models.server import Http, Provider, Server
-from promptvet.notices import Warn
+from promptvet.models.providers import Endpoint, Provider
+from promptvet.models.server import Server
+from promptvet.notices import Notice, Warn
+
+if TYPE_CHECKING:
+    from promptvet.models.apis.native import NativeModel
 
 # A reasoning model can think for minutes, and a reply that is given up on is still billed.
 DEFAULT_TIMEOUT_SECONDS = 600
@@ -42,14 +47,31 @@ LOCAL_PARAMS = (
     "seed",
     "chat_template_kwargs",
 )
-# With a `base_url`, these prefixes only mean "OpenAI-compatible", and are removed from the model's id. Any other prefix
-# is part of the id.
-SERVER_PREFIXES = ("openai", "hosted_vllm", "vllm", "sglang", "ollama", "ollama_chat", "lm_studio", "dashscope")
+# With a `base_url`, these prefixes only name the kind of server, and are removed from the model's id. Any other prefix
+# is part of the id, as in "deepseek/deepseek-chat" at a gateway, unless the address is that provider's own.
+SERVER_PREFIXES = (
+    "openai",
+    "hosted_vllm",
+    "vllm",
+    "sglang",
+    "ollama",
+    "ollama_chat",
+    "lm_studio",
+    "dashscope",
+    "moonshot",
+    "volcengine",
+    "zai",
+    "zhipu",
+    "zhipuai",
+)
 
 _OPENAI_HOSTS = ("api.openai.com", ".openai.azure.com")
-# Arguments of OpenAI's SDK, which a provider would ignore in a request, with what to write instead.
-_SDK_ARGUMENTS = {"extra_body": "Put its keys directly in `params`.", "extra_headers": "Use the model's `headers`."}
-_NEEDS_LOCAL = "a local model needs the `local` extra. In promptvet's folder, run: pip install '.[local]'"
+# The parameters that some model lacks. Each is warned of if it is not sent.
+_OPTIONAL_PARAMS = (
+    *(*providers.SAMPLING_PARAMS, "top_k", "seed", "stop", "logprobs", "top_logprobs"),
+    *("reasoning_effort", "verbosity", "store", "prompt_cache_key", "user"),
+)
+_HELLO = [{"role": "user", "content": "Hello"}]
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
@@ -59,7 +81,7 @@ class Connections:
     def __init__(self, run: RunSettings, warn: Warn) -> None:
         self._timeout_seconds = run.timeout_s if "timeout_s" in run.model_fields_set else DEFAULT_TIMEOUT_SECONDS
         self._warn = warn
-        self._opened: list[Server | CommandModel] = []
+        self._opened: list[Server | NativeModel | CommandModel] = []
 
     def connect(self, model: Model, folder: Path = Path(), isolated: bool = False) -> Backend:
         """Returns a chat model's back end. Raises EvaluationError if there is none.
@@ -75,7 +97,9 @@ class Connections:
             from promptvet.models.local import local_model
 
             return local_model(model_id(model))
-        return self._open_server(model)
+        backend = _open(self._endpoint(model))
+        self._opened.append(backend)
+        return backend
 
     def connect_embedder(self, model: Model) -> Embedder:
         """Returns an embedding model's back end. Raises EvaluationError if there is none."""
@@ -84,22 +108,37 @@ class Connections:
             from promptvet.models.local import LocalEmbedder
 
             return LocalEmbedder(model_id(model))
-        return self._open_server(model)
+        server = Server(self._endpoint(model))
+        self._opened.append(server)
+        return server
 
     def close(self) -> None:
         """Closes every connection, and ends every command that is still running."""
         for backend in self._opened:
             backend.close()
 
-    def _open_server(self, model: Model) -> Server:
-        provider = provider_of(model)
-        if not provider:
+    def _endpoint(self, model: Model) -> Endpoint:
+        endpoint = endpoint_of(model)
+        if not endpoint:
             raise EvaluationError(_address_obstacle(model))
-        key = _key(_key_variables(model))
-        http = Http(provider.url, key, model.timeout_s or self._timeout_seconds, _headers(model))
-        server = Server(model.name, model_id(model), provider, http, key, self._warn)
-        self._opened.append(server)
-        return server
+        timeout_seconds = model.timeout_s or self._timeout_seconds
+        return replace(
+            endpoint, key=_key(_key_variables(model)), timeout_seconds=timeout_seconds, headers=_headers(model)
+        )
+
+
+def _open(endpoint: Endpoint, signs_in: bool = True) -> "Server | NativeModel":
+    if endpoint.provider.api == "chat":
+        return Server(endpoint)
+    from promptvet.models.apis.native import NativeModel
+
+    return NativeModel(endpoint, signs_in=signs_in)
+
+
+def endpoint_of(model: Model) -> Endpoint | None:
+    """Returns the model at its provider, without its key. None if it has no provider."""
+    provider = provider_of(model)
+    return Endpoint(model.name, model_id(model), provider) if provider else None
 
 
 def is_local(model: Model) -> bool:
@@ -140,12 +179,11 @@ def redirected_url(model: Model) -> str | None:
 def compatible_server(base_url: str) -> Provider:
     """Returns a provider for the OpenAI-compatible server at `base_url`.
 
-    Requests are sent as the user wrote them, with one exception: on OpenAI's own hosts `max_tokens` is renamed, since
-    OpenAI's reasoning models refuse that name.
+    Requests are sent as the user wrote them, except to OpenAI's own hosts, whose quirks are known.
     """
-    is_openai = (urlsplit(base_url).hostname or "").endswith(_OPENAI_HOSTS)
-    limit_param = providers.PROVIDERS["openai"].limit_param if is_openai else None
-    return Provider(base_url, limit_param=limit_param, requires_user_message=False)
+    if (urlsplit(base_url).hostname or "").endswith(_OPENAI_HOSTS):
+        return replace(providers.PROVIDERS["openai"], url=base_url, key_variables=())
+    return Provider(base_url, limit_param=None, requires_user_message=False)
 
 
 def model_id(model: Model) -> str:
@@ -156,17 +194,42 @@ def model_id(model: Model) -> str:
     if not rest:
         # "my-model" has no prefix to remove.
         return model.name
-    if model.base_url and prefix not in SERVER_PREFIXES:
+    if model.base_url and prefix not in SERVER_PREFIXES and not _is_own_host(prefix, model.base_url):
         # On the user's own server, all of "Qwen/Qwen3-8B" is the id.
         return model.name
     # The prefix only chose the back end, as in "openai/gpt-4o", or in "vllm/my-model" with a `base_url`.
     return rest
 
 
+def _is_own_host(prefix: str, url: str) -> bool:
+    """Returns whether an address is of the provider that a prefix names, as api.moonshot.cn is for "moonshotai"."""
+    return prefix in ("deepseek", "minimax", "moonshotai", "mistral") and f".{prefix.removesuffix('ai')}" in (
+        urlsplit(url).hostname or ""
+    )
+
+
 def output_limit(model: Model, params: Json) -> int | None:
-    """Returns the most output tokens, thinking included, that a request allows. None if it sets no limit."""
-    provider = provider_of(model)
-    return provider.api.output_limit(model_id(model), params) if provider else max_tokens(params)
+    """Returns the most output tokens that a request allows. None if it sets no limit."""
+    endpoint = endpoint_of(model)
+    if endpoint and endpoint.provider.api != "chat":
+        from promptvet.models.apis import conversion
+
+        return conversion.output_limit(endpoint, params)
+    # Qwen's thinking has a budget beside the answer's.
+    limit, thinking = max_tokens(params), params.get("thinking_budget")
+    return limit + thinking if limit and isinstance(thinking, int) and thinking > 0 else limit
+
+
+def ignores(model: Model, choices: Sequence[Json]) -> bool:
+    """Returns whether the model is sent the same request with each of these sets of parameters."""
+    endpoint = endpoint_of(model)
+    if not endpoint:
+        return False
+    try:
+        first, *others = _requests(endpoint, choices)
+    except (CaseError, EvaluationError):
+        return False
+    return all(request == first for request in others)
 
 
 def obstacles(model: Model, params: Json, warn: Warn) -> Iterator[str]:
@@ -180,28 +243,34 @@ def obstacles(model: Model, params: Json, warn: Warn) -> Iterator[str]:
     if obstacle := _address_obstacle(model):
         yield obstacle
         return
-    if obstacle := key_obstacle(_key_variables(model)):
+    endpoint = endpoint_of(model)
+    assert endpoint
+    variables = _key_variables(model)
+    has_sign_in = endpoint.provider.is_cloud and not model.api_key_env and not _key(variables)
+    if not has_sign_in and (obstacle := key_obstacle(variables)):
         yield obstacle
     for header in model.headers.values():
         for variable in _VARIABLE.findall(header):
             if obstacle := key_obstacle([variable]):
                 yield obstacle
-    if not model.base_url and (provider := provider_of(model)):
-        yield from _param_obstacles(provider, model_id(model), params, warn)
+    if endpoint.provider.api == "bedrock" and not find_spec("boto3"):
+        yield Notice("model.needs_extra", extra="bedrock")
+    elif not model.base_url or endpoint.provider.is_openai:
+        yield from _param_obstacles(endpoint, params, warn)
 
 
 def embedder_obstacles(model: Model, warn: Warn) -> Iterator[str]:
     """Yields whatever would stop the first call to an embedding model, each with its fix."""
     provider = provider_of(model)
     if model.command:
-        yield "a `command` model writes text, and gives no vectors. Name an embedding model."
+        yield Notice("model.command_embeds")
     elif is_local(model):
         if not find_spec("sentence_transformers"):
-            yield _NEEDS_LOCAL
+            yield Notice("model.needs_extra", extra="local")
         if model.params:
-            yield "a local embedder takes no `params`. Remove them."
-    elif provider and provider.api is not chat:
-        yield f"{_prefix(model)}/ has no OpenAI-style /embeddings. Give the `base_url` of a server that does."
+            yield Notice("model.embedder_params")
+    elif provider and provider.api != "chat":
+        yield Notice("model.no_embeddings", prefix=_prefix(model))
     else:
         yield from obstacles(model, {}, warn)
 
@@ -210,34 +279,56 @@ def key_obstacle(variables: list[str]) -> str | None:
     """Returns a message if none of these environment variables is set, or if the key has an impossible character."""
     key = _key(variables)
     if variables and not key:
-        return f"the environment variable {variables[0]} is not set. Set it to the API key: export {variables[0]}=…"
+        return Notice("model.no_key", variable=variables[0])
     if key and not (key.isascii() and key.isprintable()):
         name = next(name for name in variables if _key([name]))
-        return f"{name} holds a character that no API key has. Copy the key again."
+        return Notice("model.damaged_key", variable=name)
     return None
 
 
 def _local_obstacles(params: Json) -> Iterator[str]:
     if not (find_spec("torch") and find_spec("transformers")):
-        yield _NEEDS_LOCAL
+        yield Notice("model.needs_extra", extra="local")
     for name in params:
         if name == "tools":
-            yield "a local model cannot call tools. Serve one with vLLM or Ollama, and give its `base_url`."
+            yield Notice("model.local_tools")
         elif name not in LOCAL_PARAMS:
-            yield f'a local model has no parameter "{name}". It takes: {", ".join(LOCAL_PARAMS)}.'
+            yield Notice("model.local_parameter", name=name, names=", ".join(LOCAL_PARAMS))
 
 
-def _param_obstacles(provider: Provider, model_id: str, params: Json, warn: Warn) -> Iterator[str]:
-    """Builds a request without sending it, and yields what is wrong with its parameters."""
-    for name in sorted(params.keys() & _SDK_ARGUMENTS):
-        yield f'"{name}" is an argument of OpenAI\'s SDK, not a parameter. {_SDK_ARGUMENTS[name]}'
+def _param_obstacles(endpoint: Endpoint, params: Json, warn: Warn) -> Iterator[str]:
+    """Yields what is wrong with the parameters, and warns of those that the model is not sent as they are."""
+    # These are arguments of OpenAI's SDK, which a provider would ignore in a request.
+    if "extra_body" in params:
+        yield Notice("model.extra_body")
+    if "extra_headers" in params:
+        yield Notice("model.extra_headers")
+    params = without_nulls(params)
+    # A parameter that makes no difference to the request is not sent as it is.
+    changes = [(name, None) for name in _OPTIONAL_PARAMS if params.get(name, "none") != "none"]
+    if params.get("reasoning_effort") == "none":
+        changes += [("reasoning_effort", "minimal"), ("reasoning_effort", "low")]
+    if isinstance(params.get("temperature"), (int, float)) and params["temperature"] > 1:
+        changes += [("temperature", 1)]
     try:
-        messages = [{"role": "user", "content": "Hello"}]
-        provider.api.build_request(model_id, messages, provider.params(model_id, params, warn), warn)
-    except EvaluationError as error:
-        yield str(error)
-    except MALFORMED:
-        yield "a parameter has the wrong form. Write `tools` and the rest as OpenAI's chat API takes them."
+        sent, *others = _requests(endpoint, [params, *(params | {name: value} for name, value in changes)])
+    except (CaseError, EvaluationError) as error:
+        yield Notice("model.parameter_form") if isinstance(error, CaseError) else str(error)
+        return
+    same = [change for change, other in zip(changes, others, strict=True) if other == sent]
+    for name, value in dict(reversed(same)).items():
+        if value is None:
+            warn(Notice("warning.unknown_parameter", model=endpoint.model_id, name=name))
+        else:
+            warn(Notice("warning.nearest_value", model=endpoint.model_id, name=name, value=str(params[name])))
+
+
+def _requests(endpoint: Endpoint, choices: Sequence[Json]) -> list[Json]:
+    """Builds a request with each set of parameters, and sends none."""
+    if endpoint.provider.needs_responses(choices[0]):
+        endpoint = endpoint.for_responses()
+    with closing(_open(endpoint, signs_in=False)) as backend:
+        return [backend.request(_HELLO, without_nulls(params)) for params in choices]
 
 
 def _address_obstacle(model: Model) -> str | None:
@@ -245,17 +336,15 @@ def _address_obstacle(model: Model) -> str | None:
     prefix = _prefix(model)
     provider = provider_of(model)
     if not provider:
-        if prefix in providers.ADVICE:
-            return f"{prefix}/ is not supported: {providers.ADVICE[prefix]}"
         suggestion = suggest(prefix, providers.PROVIDERS, "providers")
-        return f'there is no provider "{prefix}". {suggestion} Any other OpenAI-compatible server takes a `base_url`.'
+        return Notice("model.no_provider", prefix=prefix, suggestion=suggestion)
     if model.name == f"{prefix}/":
-        return f'"{model.name}" names no model. Add its id after the slash.'
+        return Notice("model.no_id", name=model.name)
     if not provider.url and not providers.address_variable(prefix):
-        # Azure is the only provider with no built-in URL, since each of its customers has a different one.
-        return "AZURE_API_BASE is not set. Set it to your resource's address: https://RESOURCE.openai.azure.com"
+        # A cloud's SDK finds the address. Each of Azure's customers has a different one.
+        return None if provider.is_cloud else Notice("model.no_azure_address")
     if not model.base_url and not _is_url(provider.url):
-        return f"{providers.address_variable(prefix)} is not a URL. Write it as https://host/v1, with no password."
+        return Notice("model.no_url", variable=providers.address_variable(prefix))
     return None
 
 

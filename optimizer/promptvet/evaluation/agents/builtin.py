@@ -113,6 +113,7 @@ class BuiltinAgent:
         (prompt,) = [content for part, content in candidate.prompts.items() if part not in tools]
         opening = conversations.to_openai_where_known(render(prompt, case, self.syntax))
         params = candidate.params | {"tools": list(tools.values())} if tools else dict(candidate.params)
+        template = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         attempt_id = [candidate.id, case.id, attempt]
         history = self._with_provider_data(opening, attempt_id)
         earlier_calls = calls_in(case.messages) if isinstance(case, Conversation) else []
@@ -123,7 +124,9 @@ class BuiltinAgent:
         calls: list[ToolCall] = []
         for _ in range(self.max_steps):
             messages = [_with_valid_arguments(message) for message in history + added]
-            reply = self.gateway.chat(candidate.model, messages, params, role="agent", attempt=attempt)
+            reply = self.gateway.chat(
+                candidate.model, messages, params, role="agent", attempt=attempt, template=template
+            )
             replies.append(reply)
             added.append(_as_message(reply))
             calls = calls_in(added[-1:]) if tools else []

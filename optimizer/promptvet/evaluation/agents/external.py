@@ -33,10 +33,10 @@ from promptvet.evaluation.agents.workspace import Workspaces
 from promptvet.evaluation.scoring import Scoring
 from promptvet.models.backend import max_tokens
 from promptvet.models.gateway import Gateway, ModelCall, Send
+from promptvet.models.http import Http
 from promptvet.models.prices import pricing_of
 from promptvet.models.reply_limits import MIN_TOKENS, max_input_tokens
 from promptvet.models.routing import redirected_url
-from promptvet.models.server import Http
 from promptvet.notices import Notice
 from promptvet_metrics import Case, Transcript
 from promptvet_metrics.records import as_text, digest, fields_in

@@ -1,6 +1,6 @@
-"""One module for each HTTP API that models are served with. Each implements the `backend.Api` protocol.
+"""The wire formats of models that are reached over HTTP.
 
-The rest of promptvet uses OpenAI's chat format, and these modules translate to and from it. A parameter that needs no
-translation is passed through unchanged. `server.py` calls the modules through the protocol, which fixes their
-functions' signatures, so some arguments are unused.
+`chat` is OpenAI's chat API, which most providers serve, and the form in which promptvet holds every request.
+`native` reaches the providers' own APIs through pydantic-ai: `sdks` opens the library's model for each, and
+`conversion` gives it a request in its types. Those three are imported only when such a model is used.
 """

@@ -1,7 +1,7 @@
 """OpenAI's Chat Completions API, which most providers and every `base_url` use.
 
-The functions of `backend.Api` come first, then the reassembly of streamed replies, and then helpers for reading
-messages. The other APIs share the helpers, since this API's message format is also promptvet's own.
+Requests and replies come first, then the reassembly of streamed replies, and then helpers for reading messages. The
+other APIs share the helpers, since this API's message format is also promptvet's own.
 
 "Provider data" is the part of a reply that has to be sent back with the results of its tool calls, such as the model's
 signed reasoning. It is kept in the assistant's message, under the key PROVIDER_DATA.
@@ -10,15 +10,14 @@ signed reasoning. It is kept in the assistant's message, under the key PROVIDER_
 import re
 from typing import Any
 
-from promptvet.models.backend import PROVIDER_DATA, ApiToolCall, Json, Reply, TokenUsage, max_tokens, without_nulls
-from promptvet.notices import Warn
-from promptvet_metrics.records import Message, as_text, from_json, is_empty, parse_json
+from promptvet.models.backend import PROVIDER_DATA, ApiToolCall, Json, Reply, TokenUsage, is_fault, without_nulls
+from promptvet_metrics.records import Message, as_text, is_empty, parse_json
 
 NAME = "chat"
 # The parameters that ask for a streamed reply with its token counts.
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
-_SYSTEM_ROLES = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 _PLAIN_CALL_FIELDS = ("id", "type", "function", "index")
 # Matches the fields of a reply that hold reasoning, such as reasoning_content (DeepSeek), reasoning_details
 # (OpenRouter) and extra_content (Gemini).
@@ -28,27 +27,9 @@ _THINKING_FIELD = re.compile(r"reasoning|thinking|thought|signature|encrypted|ex
 _BLANK_REASONING = {r"deepseek-(chat|reasoner|v\d|flash|pro)": "", "kimi-": " "}
 # Gemini puts its thinking before the answer in this block, and says so in `extra_content`.
 _THOUGHT = re.compile(r"\A\s*<thought>.*?(</thought>\s*|\Z)", re.DOTALL)
-_DATA_URL = re.compile(r"data:([^;,]+);base64,(.*)", re.DOTALL)
 
 
-def url_path(model_id: str) -> str:
-    """Returns the path to append to the provider's base URL."""
-    return "/chat/completions"
-
-
-def headers(key: str | None) -> dict[str, str]:
-    """Returns the header that carries the key, if there is one."""
-    return {"Authorization": f"Bearer {key}"} if key else {}
-
-
-def output_limit(model_id: str, params: Json) -> int | None:
-    """Returns the most output tokens that the request allows. Qwen's thinking has a budget beside the answer's."""
-    limit = max_tokens(params)
-    thinking = params.get("thinking_budget")
-    return limit + thinking if limit and isinstance(thinking, int) and thinking > 0 else limit
-
-
-def build_request(model_id: str, messages: list[Message], params: Json, warn: Warn) -> Json:
+def build_request(model_id: str, messages: list[Message], params: Json) -> Json:
     """Returns the request's JSON body. The parameters are passed through unchanged."""
     messages = [_with_provider_data(message) for message in messages]
     return {"model": model_id, "messages": _with_reasoning(model_id, messages), **params}
@@ -94,9 +75,9 @@ def parse_reply(body: Json) -> Reply:
     refusals = [part["refusal"] for part in parts if part.get("type") == "refusal"]
     text = "".join(part.get("text") or "" for part in parts if _is_answer(part))
     finish = choice.get("finish_reason")
-    if finish in ("stop", None):
-        # OpenRouter can report "stop" even when the provider behind it ended the reply with an error.
-        finish = choice.get("native_finish_reason") or finish
+    # OpenRouter can report "stop" even when the provider behind it ended the reply with an error.
+    if finish in ("stop", None) and is_fault(choice.get("native_finish_reason") or ""):
+        finish = choice["native_finish_reason"]
     return Reply(
         text=_THOUGHT.sub("", text) if _has_thought(message) else text,
         calls=[
@@ -227,27 +208,8 @@ def ensure_user_message(messages: list[Message]) -> list[Message]:
 
     Most providers refuse an empty system message, and a request that has nothing but system messages.
     """
-    kept = [message for message in messages if message["role"] not in _SYSTEM_ROLES or text_of(message).strip()]
+    kept = [message for message in messages if message["role"] not in SYSTEM_ROLES or text_of(message).strip()]
     kept = kept or messages
-    if all(message["role"] in _SYSTEM_ROLES for message in kept):
+    if all(message["role"] in SYSTEM_ROLES for message in kept):
         return [*kept[:-1], {**kept[-1], "role": "user"}]
     return kept
-
-
-def system_and_turns(messages: list[Message]) -> tuple[list[Json], list[Message]]:
-    """Returns the parts of the system messages, and all the other messages."""
-    messages = ensure_user_message(messages)
-    system = [part for message in messages if message["role"] in _SYSTEM_ROLES for part in parts_of(message)]
-    return system, [message for message in messages if message["role"] not in _SYSTEM_ROLES]
-
-
-def arguments_of(call: Json) -> Json:
-    """Returns a tool call's arguments. Malformed ones become an empty object, since providers refuse them."""
-    arguments = from_json(call["function"].get("arguments"))
-    return arguments if isinstance(arguments, dict) else {}
-
-
-def inline_data(url: str) -> tuple[str, str] | None:
-    """Returns the media type and the base64 text in a `data:` URL, or None for any other URL."""
-    match = _DATA_URL.fullmatch(url)
-    return (match[1], match[2]) if match else None

@@ -20,14 +20,14 @@ from promptvet.cases.fields import Conversation, RecordedAttempts, rows_of, slic
 from promptvet.cases.reading import CaseEntry
 from promptvet.config.loading import Source
 from promptvet.config.parts import belongs_to
-from promptvet.config.settings import Settings
+from promptvet.config.settings import Range, Settings
 from promptvet.config.validation import read_metric, sentence
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.objectives import FALSE_POSITIVES, LabelObjective, build_objective
 from promptvet.evaluation.scoring import OWN_METRICS, Scoring, own_metrics, own_threshold
 from promptvet.models.command import command_obstacles
 from promptvet.models.prices import cap_obstacle, pricing_of
-from promptvet.models.routing import embedder_obstacles, obstacles
+from promptvet.models.routing import embedder_obstacles, ignores, obstacles
 from promptvet.notices import Notice, Warn, log_warning
 from promptvet.runs.tracking.launcher import experiment_problem, prompt_problem
 from promptvet.search.strategies import strategy_problem
@@ -53,11 +53,38 @@ def check_models(source: Source, searching: bool, warn: Warn = log_warning) -> N
     if settings.run.executor == "ray" and not find_spec("ray"):
         fix = "In promptvet's folder, run: pip install '.[ray]'"
         problems.append(f"{source.place('run', 'executor')}: needs the `ray` extra. {fix}")
+    if searching and not problems and not settings.agent.is_own:
+        problems += _ignored_parameters(source)
     if searching and settings.prompt:
         why = strategy_problem(settings.search, settings.proposer_model, settings.prompt)
         if why:
             problems.append(f"{source.place('search', 'strategy')}: {why}")
     problems.raise_any()
+
+
+def _ignored_parameters(source: Source) -> Iterator[str]:
+    """Yields a problem for each searched parameter that changes the request of no model under test."""
+    settings = source.settings
+    values = {
+        name: [choices.low, choices.high] if isinstance(choices, Range) else choices
+        for name, choices in settings.search.params.items()
+    }
+    # Some models take a temperature only while they do not think.
+    efforts = [{}, *({"reasoning_effort": effort} for effort in values.get("reasoning_effort", []))]
+    tools = {"tools": [tool.declared() for tool in settings.agent.tools]} if settings.agent.tools else {}
+    models = [(settings.endpoint(alias), settings.agent_params(alias) | tools) for alias in settings.searched_models]
+    for name, choices in values.items():
+        if (
+            models
+            and any(value != models[0][1].get(name) for value in choices)
+            and all(
+                ignores(model, [params | effort | {name: value} for value in [params.get(name), *choices]])
+                for model, params in models
+                for effort in efforts
+            )
+        ):
+            names = ", ".join(model.name for model, _ in models)
+            yield Notice("model.ignored", place=source.place("search", "params", name), models=names)
 
 
 def model_problems(source: Source, model_place: str, searching: bool, warn: Warn) -> Problems:
