@@ -98,15 +98,6 @@ def test_a_server_that_may_ignore_max_completion_tokens_gets_max_tokens_too_unle
     assert run.sent == [{"max_completion_tokens": 50, "max_tokens": 50}, *[{"max_completion_tokens": 50}] * 2]
 
 
-def test_a_model_that_writes_past_every_limit_is_warned_of_and_reserved_for(gateway_to):
-    run = gateway_to(lambda params: Transcript("x", input_tokens=5, output_tokens=3000), usd=0.1)
-    with pytest.raises(OutOfBudget):
-        for number in range(9):
-            run.ask(number, max_tokens=10)
-    assert run.ledger.spent().usd <= 0.1
-    assert [warning.kind for warning in run.warnings] == ["warning.past_limit"]
-
-
 def test_openais_plea_for_a_higher_limit_raises_it(project, server):
     plea = "max_tokens or model output limit was reached. Please try again with higher max_tokens."
     server.script = lambda request: request.label if request["max_tokens"] > 9000 else Raw(400, plea)

@@ -44,9 +44,10 @@ def test_bedrock_without_its_extra_says_how_to_install_it(server, monkeypatch):
     assert (obstacle.kind, obstacle.arguments) == ("model.needs_extra", {"extra": "bedrock"})
 
 
-def test_credentials_that_bedrock_refuses_stop_the_run(server, monkeypatch):
-    server.script = lambda request: Raw(403, {"message": "The security token included in the request is expired"})
-    with pytest.raises(EvaluationError, match="token included in the request is expired"):
+def test_credentials_that_bedrock_refuses_stop_the_run_and_are_not_quoted(server, monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "opensesame")
+    server.script = lambda request: Raw(403, {"message": f"Expired: {request.headers['x-amz-security-token']}"})
+    with pytest.raises(EvaluationError, match=r"Expired: \[header\]"):
         complete(by_name(BEDROCK, server, monkeypatch))
 
 

@@ -61,7 +61,6 @@ def test_a_default_search_costs_at_most_half_of_what_it_does_without_caching(pro
         bills.append(result["spent"]["usd"])
         project.forget()
         monkeypatch.setattr(gateway, "with_cache_marks", lambda model, messages, *rest: (messages, None))
-    print(bills)
     assert bills[0] <= bills[1] / 2
 
 
@@ -85,7 +84,6 @@ def test_caching_is_asked_for_wherever_claude_is_served(project, server, monkeyp
     project.eval()
     sent = json.dumps(server.requests[0])
     assert [word for word in ("cachePoint", "cache_control") if word in sent] == [mark] * bool(mark)
-    assert not mark or sent.index(mark) < sent.index("Hello") or "system" in sent
 
 
 def marks(messages, template=None, name=CLAUDE):

@@ -228,11 +228,11 @@ def test_an_ending_that_is_not_known_to_be_good_is_one_paid_error(project, serve
     assert (result["summary"]["errors"], result["spent"]["output_tokens"], len(asked)) == (1, 7, 1)
 
 
-def test_a_reply_that_gemini_would_continue_is_cut_short(server, monkeypatch):
-    route = ROUTES["gemini"]
-    assert complete(
-        route.serve(server, monkeypatch, lambda request: route.reply("bi", finish="CONTINUATION"))
-    ).truncated
+def test_a_reply_that_gemini_would_continue_is_cut_short_and_costs_one_request(server, monkeypatch):
+    replies = [ROUTES["gemini"].reply("lling"), ROUTES["gemini"].reply("bi", finish="CONTINUATION")]
+    replies[1].body["candidates"][0]["continuationToken"] = SIGNATURE
+    assert complete(ROUTES["gemini"].serve(server, monkeypatch, lambda request: replies.pop())).truncated
+    assert len(server.requests) == 1
 
 
 @pytest.mark.parametrize("status", [429, 500, None])

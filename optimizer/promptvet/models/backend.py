@@ -32,6 +32,8 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 # The two names that OpenAI's chat format has for the limit on output tokens.
 LIMIT_PARAMS = ("max_tokens", "max_completion_tokens")
+# The parameters that ask for a streamed reply with its token counts.
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 # Cosines are rounded, since vectors are float32 and a text's similarity to itself must be exactly 1.
 COSINE_DIGITS = 6
 

@@ -29,7 +29,7 @@ from promptvet.models.backend import Backend, Embedder, Json, cosine_similaritie
 from promptvet.models.context_window import was_cut
 from promptvet.models.prices import LOST, Accounts, Pricing, Receipt, priced, pricing_of
 from promptvet.models.prompt_cache import FirstWrites, with_cache_marks
-from promptvet.models.reply_limits import CutShort, Overruns, ReplyLimit, StartingLimit
+from promptvet.models.reply_limits import CutShort, ReplyLimit, StartingLimit
 from promptvet.models.retrying import Pace, Retrier, UselessReplies
 from promptvet.models.routing import Connections, endpoint_identity, is_local
 from promptvet.models.secrets import Secrets
@@ -141,7 +141,6 @@ class Gateway:
         self._embedders: dict[str, Embedder] = {}
         self._paces: dict[str | None, Pace] = {}
         self._starting_limits: dict[tuple[str, str], StartingLimit] = {}
-        self._overruns = Overruns(self._warn)
         self._first_writes = FirstWrites()
         self._failures = store.failures(run)
         self._used_keys: set[str] = set()
@@ -174,11 +173,9 @@ class Gateway:
 
         def complete(sent: Json) -> Transcript:
             reply = self._backends[alias, is_author].complete(marked, sent, attempt=attempt)
-            if worst_usd and self._settings.budget.usd:
-                self._overruns.note(model, sent, reply)
             if was_cut(model, messages, reply):
                 tokens = reply.input_tokens, reply.output_tokens
-                raise CaseError(Notice("error.request_cut", tokens=reply.input_tokens), answered=True, tokens=tokens)
+                raise CaseError(Notice("error.request_cut", tokens=tokens[0] or 0), answered=True, tokens=tokens)
             return reply
 
         def connect() -> Send:
@@ -294,8 +291,7 @@ class Gateway:
         input_tokens = reply_limits.max_input_tokens(messages, params, model.name)
 
         def cost(sent: Json) -> float:
-            output_tokens = reply_limits.max_output_tokens(model, sent, reply_limits.FIRST_TOKENS)
-            return pricing.most(input_tokens, output_tokens + self._overruns.to_reserve(model))
+            return pricing.most(input_tokens, reply_limits.max_output_tokens(model, sent, reply_limits.FIRST_TOKENS))
 
         budget_usd = self._settings.budget.usd
         if not budget_usd or not reply_limits.needs_a_limit(model, pricing, params):

@@ -24,6 +24,8 @@ READ_BYTES = 65536
 # Shorter words in a header's value, such as "Bearer" or "true", are not secrets, and are left in error messages.
 MIN_SECRET_CHARS = 7
 
+# A cloud's sign-in puts its tokens here.
+_SIGN_IN_HEADERS = ("authorization", "x-amz-security-token")
 _CONNECTION_ERRORS = (exceptions.ConnectTimeoutError, exceptions.SSLError, exceptions.ProxyError)
 
 
@@ -69,14 +71,14 @@ class Http:
         except exceptions.HTTPError as error:
             raise Transient(f"{url}: {error}", unreachable=isinstance(error, _CONNECTION_ERRORS)) from None
         if response.status >= 300:
-            text = self.without_secrets(text)
+            text = self.without_secrets(text, *(headers.get(name, "") for name in _SIGN_IN_HEADERS))
         return Response(response.status, text, _retry_after(response.headers))
 
-    def without_secrets(self, error: str) -> str:
+    def without_secrets(self, error: str, *header_values: str) -> str:
         """Returns an error's text without the key or any header's value, which a server may quote as it refuses one."""
         if self._key:
             error = error.replace(self._key, "[key]")
-        for value in self._headers.values():
+        for value in (*self._headers.values(), *header_values):
             for word in value.split():
                 if len(word) >= MIN_SECRET_CHARS:
                     error = error.replace(word, "[header]")

@@ -61,7 +61,7 @@ def _all_parts(messages: list[Message]) -> list[Json]:
 
 def _shared_texts(messages: list[Message], template: list[Message]) -> list[str]:
     """Returns the text of each message up to the first place where the case has changed the template."""
-    shared = []
+    shared: list[str] = []
     for message, original in zip(messages, template, strict=False):
         parts = parts_of(message)
         text = parts[0].get("text", "") if parts else ""

@@ -14,8 +14,7 @@ from functools import cache
 from typing import Literal
 from urllib.parse import urlsplit
 
-from promptvet.models.apis.chat import STREAMED
-from promptvet.models.backend import LIMIT_PARAMS, Json, without_nulls
+from promptvet.models.backend import LIMIT_PARAMS, STREAMED, Json, without_nulls
 
 CHAT_PATH = "/chat/completions"
 SAMPLING_PARAMS = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias")

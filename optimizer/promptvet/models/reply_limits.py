@@ -44,7 +44,6 @@ MINI_PICTURE_TOKENS = 50_000
 UNBOUNDED_THINKING_TOKENS = 32_768
 # Servers count a little differently from their limits.
 SLACK_TOKENS = 16
-OVERRUN_TOKENS = 256
 
 _LIMIT_NAMES = (*LIMIT_PARAMS, "max_output_tokens")
 _LIMIT_TOO_HIGH = re.compile(
@@ -200,26 +199,6 @@ class ReplyLimit:
         """Returns whether this limit would differ from the present one, and no parameter of the user's overrides it."""
         current = output_limit(self._model, self._params_with(self._tokens))
         return current != output_limit(self._model, self._params_with(tokens))
-
-
-class Overruns:
-    """Learns of models that write past every limit that they are sent, so that their next calls reserve more."""
-
-    def __init__(self, warn: Warn) -> None:
-        self._warn = warn
-        self._tokens: dict[str, int] = {}
-
-    def to_reserve(self, model: Model) -> int:
-        """Returns the output tokens to reserve beyond the limit: twice the most that the model has gone past it."""
-        return 2 * self._tokens.get(model.name, 0)
-
-    def note(self, model: Model, params: Json, reply: Transcript) -> None:
-        """Records a reply to a request with these parameters."""
-        limit, tokens = max_output_tokens(model, params, FIRST_TOKENS), reply.output_tokens or 0
-        if tokens > limit + OVERRUN_TOKENS and not model.command:
-            if model.name not in self._tokens:
-                self._warn(Notice("warning.past_limit", model=model.name, tokens=tokens, limit=limit))
-            self._tokens[model.name] = max(tokens - limit, self._tokens.get(model.name, 0))
 
 
 def needs_a_limit(model: Model, pricing: Pricing, params: Json) -> bool:

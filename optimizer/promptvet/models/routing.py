@@ -305,7 +305,7 @@ def _param_obstacles(endpoint: Endpoint, params: Json, warn: Warn) -> Iterator[s
         yield Notice("model.extra_headers")
     params = without_nulls(params)
     # A parameter that makes no difference to the request is not sent as it is.
-    changes = [(name, None) for name in _OPTIONAL_PARAMS if params.get(name, "none") != "none"]
+    changes: list[tuple[str, Any]] = [(name, None) for name in _OPTIONAL_PARAMS if params.get(name, "none") != "none"]
     if params.get("reasoning_effort") == "none":
         changes += [("reasoning_effort", "minimal"), ("reasoning_effort", "low")]
     if isinstance(params.get("temperature"), (int, float)) and params["temperature"] > 1:
@@ -344,7 +344,7 @@ def _address_obstacle(model: Model) -> str | None:
         # A cloud's SDK finds the address. Each of Azure's customers has a different one.
         return None if provider.is_cloud else Notice("model.no_azure_address")
     if not model.base_url and not _is_url(provider.url):
-        return Notice("model.no_url", variable=providers.address_variable(prefix))
+        return Notice("model.no_url", variable=str(providers.address_variable(prefix)))
     return None
 
 

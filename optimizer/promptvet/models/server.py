@@ -12,7 +12,7 @@ import numpy as np
 from promptvet.errors import CaseError
 from promptvet.models import error_classes
 from promptvet.models.apis import chat
-from promptvet.models.backend import MALFORMED, Backend, Embeddings, Json
+from promptvet.models.backend import MALFORMED, STREAMED, Backend, Embeddings, Json
 from promptvet.models.http import Http, Response, bearer
 from promptvet.models.providers import CHAT_PATH, Endpoint
 from promptvet.notices import Notice
@@ -63,7 +63,7 @@ class Server:
         try:
             if provider.requires_user_message:
                 messages = chat.ensure_user_message(messages)
-            return chat.build_request(model_id, messages, params | chat.STREAMED if self._streams else params)
+            return chat.build_request(model_id, messages, params | STREAMED if self._streams else params)
         except MALFORMED as error:
             raise CaseError(Notice("error.not_chat_format", cause=repr(error))) from None
 

@@ -69,4 +69,3 @@ shown: '{count:d} held-out cases have been shown, so they count as train. Add fr
 all_shown: '{place}: no held-out case is left to confirm a gain on, as {count:d} have been shown, and so count as train. Add fresh cases.'
 no_train_to_label: 'A sheet would show them. Label other answers, in rows of input, output and label, or lower `cases.holdout`.'
 nearest_value: '{model} does not take `{name}: {value}`, so it is sent the nearest setting that it has.'
-past_limit: '{model} wrote {tokens:,} tokens, past its limit of {limit:,}. More is now reserved for each call, but `budget.usd` is no longer certain.'

@@ -69,4 +69,3 @@ shown: '有 {count:d} 条留出用例已被展示，因此按训练用例计。�
 all_shown: '{place}：已没有可用于确认提升的留出用例，因为有 {count:d} 条已被展示，只能按训练用例计。请补充新用例。'
 no_train_to_label: '标注表会展示这些用例。请标注其他回答（每行包含 input、output 和 label），或调低 `cases.holdout`。'
 nearest_value: '{model} 不接受 `{name}: {value}`，因此改用它支持的最接近的设置。'
-past_limit: '{model} 输出了 {tokens:,} 个 token，超过了 {limit:,} 的上限。此后每次调用会多预留费用，但 `budget.usd` 不再有保证。'

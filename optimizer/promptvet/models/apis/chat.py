@@ -14,8 +14,6 @@ from promptvet.models.backend import PROVIDER_DATA, ApiToolCall, Json, Reply, To
 from promptvet_metrics.records import Message, as_text, is_empty, parse_json
 
 NAME = "chat"
-# The parameters that ask for a streamed reply with its token counts.
-STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 SYSTEM_ROLES = ("system", "developer")
 _PLAIN_CALL_FIELDS = ("id", "type", "function", "index")

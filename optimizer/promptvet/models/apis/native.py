@@ -131,7 +131,7 @@ class NativeModel:
             if not exchange.response or exchange.response.is_success:
                 raise
             return exchange.response
-        return replace(exchange.response, text=as_text(_with_required_fields(body)))
+        return replace(exchange.response, text=as_text(_for_the_sdk(body)))
 
     def _migrated(self, message: Message) -> Message:
         """Returns a message with tool calls in today's form, if an earlier release cached it.
@@ -164,9 +164,14 @@ class NativeModel:
             return pool.submit(asyncio.run, coroutine).result()
 
 
-def _with_required_fields(body: Any) -> Any:
-    """Adds the fields that the library requires in a reply, and that gateways which imitate an API leave out."""
+def _for_the_sdk(body: Any) -> Any:
+    """Adds the fields that the library requires in a reply, and that gateways which imitate an API leave out.
+
+    It also removes the token with which Google's SDK would continue a reply, in requests that the budget never saw.
+    """
     match body:
+        case {"candidates": [dict(candidate), *_]}:
+            candidate.pop("continuationToken", None)
         case {"content": list()} | {"output": dict()}:
             return {"usage": {}} | body
         case {"output": list(items)}:

@@ -144,8 +144,11 @@ class _GoogleSignIn:
 
         self._token = token
         self._lock = threading.Lock()
+        self._credentials: Any = None
+        self.project: str | None = None
         try:
-            self._credentials, self.project = (None, None) if token else google.auth.default(GOOGLE_SCOPES)
+            if not token:
+                self._credentials, self.project = google.auth.default(GOOGLE_SCOPES)
         except GoogleAuthError as error:
             raise sign_in_failure(error) from None
 
@@ -155,7 +158,7 @@ class _GoogleSignIn:
         from google.auth.transport.requests import Request
 
         headers = bearer(self._token)
-        credentials: Any = self._credentials
+        credentials = self._credentials
         if credentials:
             with self._lock:
                 try:
