@@ -97,6 +97,108 @@ def test_a_wrong_notice_in_the_source_would_be_found(needed, code):
     assert len(list(mistakes_in(code, needed))) == 1
 
 
+ERRORS = ("InputError", "ExportRefused", "EvaluationError", "Problems", "problems.append", "problems.extend")
+# The files and folders whose errors are not all notices yet. Take names off this list, and add none.
+STILL_IN_ENGLISH = (
+    "cases/fields.py",
+    "cases/files.py",
+    "cases/generation/",
+    "cases/importing/",
+    "cases/json_yaml.py",
+    "cases/lock.py",
+    "cases/reading.py",
+    "cases/sheets.py",
+    "cases/split.py",
+    "cases/tables.py",
+    "cases/workbook.py",
+    "commands/cases_add.py",
+    "commands/cases_generate.py",
+    "commands/cases_import.py",
+    "commands/eval.py",
+    "commands/incoming_cases.py",
+    "commands/validate.py",
+    "commands/verdicts.py",
+    "config/loading.py",
+    "config/prompts.py",
+    "evaluation/agents/builtin.py",
+    "evaluation/agents/external.py",
+    "evaluation/calibration/labels.py",
+    "evaluation/scoring.py",
+    "models/",
+    "outputs/review/",
+    "outputs/wording.py",
+    "runs/journal/upkeep.py",
+    "runs/preflight/case_checks.py",
+    "runs/preflight/challengers.py",
+    "runs/preflight/loading.py",
+    "runs/selectors.py",
+    "runs/session.py",
+    "runs/tracking/",
+    "search/strategies/__init__.py",
+    "verdict/locks.py",
+)
+
+
+def is_plain_text(node):
+    """A literal, an f-string or a join, also as a branch or an item. Each loses what a notice in it could translate."""
+    match node:
+        case ast.JoinedStr() | ast.Constant(value=str()) | ast.Call(func=ast.Attribute(attr="join" | "format")):
+            return True
+        case ast.IfExp(body=first, orelse=second) | ast.BinOp(left=first, right=second):
+            return is_plain_text(first) or is_plain_text(second)
+        case ast.Starred(value=item) | ast.GeneratorExp(elt=item) | ast.ListComp(elt=item):
+            return is_plain_text(item)
+    return isinstance(node, ast.List) and any(map(is_plain_text, node.elts))
+
+
+def plain_errors_in(code):
+    """Yields the line of each plain text that is raised, added to `problems`, or yielded as a problem."""
+    for function in ast.walk(ast.parse(code)):
+        if not isinstance(function, ast.FunctionDef):
+            continue
+        nodes = list(ast.walk(function))
+        texts = {ast.unparse(n.targets[0]) for n in nodes if isinstance(n, ast.Assign) and is_plain_text(n.value)}
+        problems = [arg for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) in ERRORS for arg in n.args]
+        problems += [n.value for n in nodes if isinstance(n, ast.AugAssign) and ast.unparse(n.target) == "problems"]
+        if function.name.endswith(("problem", "problems")):
+            problems += [n.value for n in nodes if isinstance(n, ast.Yield | ast.Return) and n.value]
+        yield from (each.lineno for each in problems if is_plain_text(each) or ast.unparse(each) in texts)
+
+
+def sources():
+    package = ROOT / "optimizer" / "promptvet"
+    return {path.relative_to(package).as_posix(): path.read_text("utf-8") for path in package.rglob("*.py")}
+
+
+def test_no_error_in_the_source_is_plain_text():
+    converted = {name: code for name, code in sources().items() if not name.startswith(STILL_IN_ENGLISH)}
+    assert converted
+    assert [(name, line) for name, code in converted.items() for line in plain_errors_in(code)] == []
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        'raise InputError("No.")',
+        'raise ExportRefused(f"{place}: {notice}")',
+        'raise InputError(*(" ".join(each) for each in notices))',
+        'why = "No."; raise EvaluationError(why)',
+        'problems.append(notice if short else notice + "No.")',
+        'problems += [f"{each}." for each in notices]',
+        'yield "No."',
+    ],
+)
+def test_an_error_in_plain_text_would_be_found(statement):
+    assert list(plain_errors_in(f"def case_problems(): {statement}")) == [1]
+
+
+def test_the_catalogue_names_every_list_of_choices(needed):
+    calls = [node for code in sources().values() for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call)]
+    names = {name for call in calls if ast.unparse(call.func) == "suggest" for name in literal_kinds(call.args[-1])}
+    assert names
+    assert {f"choices.{name}" for name in names} <= set(needed["Notice"])
+
+
 def nested():
     look = Notice("vet.look", number=np.int64(2), cases=40, alpha=np.float64(0.025))
     return Notice("vet.outlook", notes=[look, "the user's {own} words"])

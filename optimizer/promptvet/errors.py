@@ -10,6 +10,7 @@ There are three levels of failure:
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import Any
 
 # The most problems or names that one message lists.
 MAX_SHOWN = 20
@@ -26,7 +27,7 @@ class ExportRefused(PromptvetError):
 
 
 class InputError(PromptvetError):
-    """Mistakes in the arguments or files. Each of `problems` gives the place, the cause and the fix."""
+    """Mistakes in the arguments or files. Each of `problems` is a `Notice` with the place, cause and fix."""
 
     exit_code = 2
 
@@ -34,9 +35,8 @@ class InputError(PromptvetError):
         self.problems = tuple(dict.fromkeys(problems))
         lines = list(self.problems[:MAX_SHOWN])
         if len(self.problems) > MAX_SHOWN:
-            lines.append(f"… and {len(self.problems) - MAX_SHOWN} more.")
-        # A single problem may be a `Notice`, a translatable string. Joining would turn it into plain English.
-        super().__init__(lines[0] if len(lines) == 1 else "\n".join(lines))
+            lines.append(_notice("input.more", count=len(self.problems) - MAX_SHOWN))
+        super().__init__(lines[0] if len(lines) == 1 else _notice("input.lines", lines=lines))
 
 
 class EvaluationError(PromptvetError):
@@ -127,7 +127,7 @@ class Problems(list[str]):
         try:
             yield
         except InputError as error:
-            self.extend(f"{place}: {problem}" if place else problem for problem in error.problems)
+            self.extend(at(place, problem) if place else problem for problem in error.problems)
 
     def raise_any(self) -> None:
         """Raises one `InputError` with all the problems, if there are any."""
@@ -135,19 +135,21 @@ class Problems(list[str]):
             raise InputError(*self)
 
 
+def at(place: str, problem: str) -> str:
+    """Returns a problem after its place, in a form that can still be translated."""
+    return _notice("input.at", place=place, problem=problem)
+
+
 def some(names: Sequence[str], limit: int = MAX_SHOWN) -> str:
     """Joins names with commas. Past `limit`, it returns a `Notice` with the first names and a count of the rest."""
     shown = ", ".join(names[:limit])
-    if len(names) <= limit:
-        return shown
-    # Imported late, since `promptvet --help` imports this module and does not need pydantic.
-    from promptvet.notices import Notice
-
-    return Notice("phrase.more", names=shown, count=len(names) - limit)
+    return shown if len(names) <= limit else _notice("phrase.more", names=shown, count=len(names) - limit)
 
 
 def suggest(word: str, choices: Iterable[str], what: str = "choices") -> str:
     """Returns a sentence that offers the choice closest to a mistyped word, or else lists all the choices.
+
+    `what` names the choices, and is a key in the catalogue's section `choices`.
 
     >>> suggest("modle", ["model", "prompt"])
     'Did you mean "model"?'
@@ -155,5 +157,12 @@ def suggest(word: str, choices: Iterable[str], what: str = "choices") -> str:
     names = list(choices)
     by_lower_case = {name.casefold(): name for name in names}
     if close := get_close_matches(word.casefold(), by_lower_case, n=1):
-        return f'Did you mean "{by_lower_case[close[0]]}"?'
-    return f"The {what} are: {', '.join(names) or 'none'}."
+        return _notice("input.did_you_mean", name=by_lower_case[close[0]])
+    return _notice("input.choices", what=_notice(f"choices.{what}"), names=", ".join(names) or _notice("input.none"))
+
+
+def _notice(kind: str, **arguments: Any) -> str:
+    # Imported late, since `promptvet --help` imports this module and does not need pydantic.
+    from promptvet.notices import Notice
+
+    return Notice(kind, **arguments)

@@ -16,14 +16,14 @@ This file has three parts: notices and their weights, the collection of a comman
 import logging
 import math
 from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from pathlib import Path, PurePath
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import PlainSerializer, PlainValidator, SerializationInfo
 
 from promptvet_metrics.reasons import LANGUAGES as LANGUAGES
+from promptvet_metrics.reasons import Argument, Reason, read_section
 from promptvet_metrics.reasons import Language as Language
-from promptvet_metrics.reasons import Reason, read_section
 from promptvet_metrics.reasons import say as say
 
 log = logging.getLogger("promptvet")
@@ -60,6 +60,11 @@ class Notice(Reason):
     """A message from promptvet's own catalogue, as in `Notice("verdict.better", cases=40, low=0.2)`."""
 
     catalogues = (Path(__file__).parent / "catalogue", *Reason.catalogues)
+
+    def __new__(cls, kind: str, /, **arguments: Argument | PurePath | BaseException) -> Self:
+        """Keeps a path or an exception as its text, which can be stored and masked."""
+        kept = {name: str(it) if isinstance(it, PurePath | BaseException) else it for name, it in arguments.items()}
+        return super().__new__(cls, kind, **kept)
 
     @property
     def weight(self) -> Weight:

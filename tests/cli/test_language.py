@@ -34,10 +34,6 @@ def test_an_unknown_language_is_refused_with_its_place(project, monkeypatch):
     project.refuses('PROMPTVET_LANG: there is no language "fr". Give en or zh.')
 
 
-def test_an_error_about_bad_input_reads_the_same_in_chinese(project):
-    assert project.run("show", "--lang", "zh").err == project.run("show").err != ""
-
-
 def test_an_interruption_is_said_in_chinese_but_not_in_json(project, monkeypatch):
     monkeypatch.setattr("promptvet.commands.verdicts.optimize", Mock(side_effect=KeyboardInterrupt))
     ran = project.optimize("--lang", "zh")

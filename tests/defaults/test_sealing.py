@@ -1,5 +1,6 @@
 """Sealed cases: the author of a change may edit anything in the project, and only the holder has the key."""
 
+import errno
 import io
 import json
 import os
@@ -9,6 +10,7 @@ import subprocess
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import openpyxl
 import pytest
@@ -19,8 +21,9 @@ import promptvet
 from promptvet.cases.files import case_file
 from promptvet.cases.identity import wording_hash
 from promptvet.cases.sealed import holders_folder
-from promptvet.errors import InputError
-from promptvet.notices import kind_of
+from promptvet.errors import InputError, PromptvetError
+from promptvet.notices import Notice, kind_of
+from promptvet.runs.journal.hiding import without_cause
 from promptvet.runs.preflight.loading import open_experiment
 from support import LABELS, arguments_of, form, kinds, right_when, stored_text, tickets
 
@@ -101,6 +104,19 @@ def test_a_made_key_is_printed_once_and_gives_the_verdict(project):
     with holder(key):
         assert project.run("seal", FILE, "--json").json["key"] is None
         assert project.run("vet", FILE, "--prompt", "better.md", "--json").json["verdict"] == "confirmed"
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EPIPE])
+def test_a_made_key_that_cannot_be_printed_is_kept_for_the_next_try(project, monkeypatch, code, options):
+    with open(os.devnull, "w") as stdout, monkeypatch.context() as patch:
+        patch.setattr(stdout, "write", Mock(side_effect=OSError(code, os.strerror(code))))
+        patch.setattr("sys.stdout", stdout)
+        ran = project.run("seal", FILE, *options)
+
+    assert (ran.code, ran.err.strip()) == (2, Notice("sealing.key_not_printed", file=FILE))
+    with holder(project.run("seal", FILE, "--json").json["key"]):
+        assert promptvet.unseal(FILE).cases == 40
 
 
 def test_a_sealed_case_whose_twin_was_in_train_never_becomes_evidence(project):
@@ -438,6 +454,19 @@ def test_an_error_about_a_sealed_case_gives_only_its_id(project):
 
     assert "t100" in arguments_of(problems, "sealing.bad_case")["place"]
     assert "secret" not in "".join(problems)
+
+
+@pytest.mark.parametrize(
+    ("problem", "said"),
+    [
+        (Notice("file.missing", path="a secret"), "stopped.held_out_error"),
+        (Notice("verdict.code_ignored", place="agent"), "verdict.code_ignored"),
+    ],
+)
+def test_only_a_finding_about_the_verdict_keeps_its_cause_at_sealed_cases(problem, said):
+    with pytest.raises(PromptvetError) as raised, without_cause(Exception):
+        raise InputError(problem)
+    assert kind_of(str(raised.value)) == said
 
 
 # New cases

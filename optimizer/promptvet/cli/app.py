@@ -9,18 +9,20 @@ below the commands:
         result = command.validate(file)
     print_result(result, terminal, as_json)
 
-A command's docstring is its `--help` text. The exit code is 0 for success, 1 for a negative result such as a gain that
-is not confirmed, 2 for bad input, 3 if the evaluation itself failed, and 130 after Ctrl-C.
+A command's docstring is its `--help` text, and `help.zh.yaml` has it in Chinese. The exit code is 0 for success, 1 for
+a negative result such as a gain that is not confirmed, 2 for bad input, 3 if the evaluation itself failed, and 130
+after Ctrl-C.
 """
 
 import gc
+import io
 import json
 import os
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -131,8 +133,9 @@ def skill(
     """Write an Agent Skill that teaches a coding agent to work with promptvet."""
     import promptvet.commands.init as command
 
+    terminal = open_terminal(context, lang)
     path = str(command.skill(to))
-    print_text(open_terminal(context, lang).message("terminal.wrote_skill", file=path), {"skill": path}, as_json)
+    print_text(terminal.message("terminal.wrote_skill", file=path), {"skill": path}, as_json)
 
 
 @app.command()
@@ -268,7 +271,9 @@ def calibrate(
         print_result(sheet, terminal, as_json)
         return
     if not labels or sample or out:
-        raise InputError("calibrate: give either `--labels F [--improve]`, or `--sample N` with `--out F`.")
+        from promptvet.notices import Notice
+
+        raise InputError(Notice("option.calibrate_choice"))
     with terminal.watching() as watcher:
         result = command.calibrate(
             file, labels=labels, probe=probe, encoding=encoding, improve=improve, watcher=watcher
@@ -284,7 +289,7 @@ def schema(as_json: Json = False) -> None:
     """Print the experiment file's JSON Schema, for editors."""
     import promptvet.commands.init as command
 
-    print(json.dumps(command.schema(), ensure_ascii=False, indent=2))
+    print_text(json.dumps(command.schema(), ensure_ascii=False, indent=2), {}, as_json=False)
 
 
 @app.command()
@@ -362,18 +367,35 @@ def open_terminal_for_run(context: typer.Context, lang: LanguageOption | None, r
 
 def print_result(result: "Record", terminal: "Terminal", as_json: bool) -> None:
     """Prints a result on standard output: as JSON, or through the view for its type."""
-    if as_json:
-        print(result.model_dump_json())
-        return
-    from promptvet.cli.views import VIEWS
+    with _printing():
+        if as_json:
+            print(result.model_dump_json())
+            return
+        from promptvet.cli.views import VIEWS
 
-    view = VIEWS[type(result)]
-    terminal.print(view(result, terminal))
+        view = VIEWS[type(result)]
+        terminal.print(view(result, terminal))
 
 
 def print_text(text: str, fields: dict[str, Any], as_json: bool) -> None:
     """Prints a short answer on standard output at once: its `text`, or its `fields` as JSON."""
-    print(_json_object(fields) if as_json else text, flush=True)
+    with _printing():
+        print(_json_object(fields) if as_json else text)
+
+
+@contextmanager
+def _printing() -> Iterator[None]:
+    """Flushes what the block prints. Raises InputError if standard output cannot be written, as on a full disk."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise  # A reader such as `head` has had enough, and Typer exits quietly.
+    except OSError as error:
+        from promptvet.notices import Notice
+
+        sys.stdout = io.StringIO()  # Or else Python would try again as it exits.
+        raise InputError(Notice("file.cannot_print", cause=error.strerror or error)) from None
 
 
 def _json_object(fields: dict[str, Any]) -> str:
@@ -415,6 +437,8 @@ def main() -> NoReturn:
     # Under `nohup`, SIGHUP is ignored, and must stay so.
     if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
+    # If standard output is closed, printing must fail, and not seem to succeed.
+    sys.stdout = sys.stdout or Path(os.devnull).open()  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
 
@@ -433,13 +457,22 @@ def main() -> NoReturn:
 def run_command(arguments: list[str], state: CommandState | None = None) -> int:
     """Runs one command and returns its exit code. An expected error is printed, and a bug keeps its traceback."""
     state = state or CommandState()
+    program = typer.main.get_command(app)
+    lang, words = _without_lang(arguments)
+    # Help may be asked of the program or of `cases`, which take no `--lang`.
+    asks_for_help = "--help" in words or words in ([], ["cases"])
+    if asks_for_help and (lang or os.environ.get("PROMPTVET_LANG")) == "zh":
+        from promptvet.cli.help import give_chinese_help
+
+        give_chinese_help(program)
     try:
-        exit_code = int(app(arguments, prog_name="promptvet", standalone_mode=False, obj=state) or SUCCESS)
+        returned = program(words if asks_for_help else arguments, "promptvet", standalone_mode=False, obj=state)
+        exit_code = int(returned or SUCCESS)
     except PromptvetError as error:
         message = str(error)
         exit_code = error.exit_code
     except typer.TyperException as error:
-        message = f"{error.format_message()}\nSee `promptvet --help`." if arguments else str(error)
+        message = str(error) if asks_for_help and "--help" not in words else _usage_error(error, lang, words, state)
         exit_code = InputError.exit_code
     else:
         if exit_code != INTERRUPTED:
@@ -447,6 +480,31 @@ def run_command(arguments: list[str], state: CommandState | None = None) -> int:
         message = _interruption_message(can_resume="optimize" in arguments or "vet" in arguments)
     _print_error(message, exit_code, state.language, as_json="--json" in arguments)
     return exit_code
+
+
+def _without_lang(arguments: list[str]) -> tuple[str | None, list[str]]:
+    """Returns the language that `--lang` names, if any, and the other arguments, for use where Typer reads none."""
+    for index, word in enumerate(arguments):
+        for lang in LanguageOption:
+            if word == f"--lang={lang}":
+                return lang, arguments[:index] + arguments[index + 1 :]
+            if arguments[index : index + 2] == ["--lang", lang]:
+                return lang, arguments[:index] + arguments[index + 2 :]
+    return None, arguments
+
+
+def _usage_error(error: typer.TyperException, lang: str | None, words: list[str], state: CommandState) -> str:
+    """Returns the message for arguments that Typer refused. No command has started, so this chooses the language."""
+    from promptvet.cli.help import usage_in_chinese
+    from promptvet.notices import Notice
+    from promptvet.outputs.wording import choose_language, experiment_of
+
+    with suppress(InputError):
+        file = next((word for word in words if word.endswith((".yaml", ".yml"))), None)
+        state.language = choose_language(lang, file or experiment_of(None))
+    english = error.format_message()
+    shown = usage_in_chinese(english) if state.language == "zh" else english
+    return Notice.restore("option.see_help", {"problem": shown}, Notice("option.see_help", problem=english))
 
 
 def _interruption_message(can_resume: bool) -> str:

@@ -5,6 +5,7 @@ function only declares its options, calls the function that does the work in `pr
 result. A command's docstring is its `--help` text.
 """
 
+import io
 import sys
 import threading
 from contextlib import ExitStack, redirect_stdout, suppress
@@ -26,6 +27,7 @@ from promptvet.cli.app import (
     print_result,
     print_text,
 )
+from promptvet.errors import InputError
 
 cases_app = typer.Typer(help="Grow the case set.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(cases_app, name="cases")
@@ -198,14 +200,20 @@ def review(
 def seal(context: typer.Context, file: File, lang: Lang = None, as_json: Json = False) -> None:
     """Encrypt the held-out cases under PROMPTVET_KEY, or a new key, and record what a verdict is measured by."""
     import promptvet.commands.sealing as command
+    from promptvet.notices import Notice
 
     terminal = open_terminal(context, lang, file)
     # A new key is kept until the exit stack closes, by when it has been printed.
     with ExitStack() as handing_over:
         with terminal.watching():
             result = handing_over.enter_context(command.sealing(file))
-        print_result(result, terminal, as_json)
-        sys.stdout.flush()
+        try:
+            print_result(result, terminal, as_json)
+        except (InputError, BrokenPipeError, SystemExit):  # Rich exits if the pipe is broken.
+            if not result.key:
+                raise
+            sys.stdout = io.StringIO()
+            raise InputError(Notice("sealing.key_not_printed", file=terminal.file)) from None
 
 
 @app.command()

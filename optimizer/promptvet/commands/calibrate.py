@@ -121,10 +121,7 @@ def sample_for_labels(
             warnings.add(problem)
         rows = _rows_from_enough_attempts(workers, evaluation, size, warnings.add)
     if not rows:
-        raise InputError(
-            f"{loaded.source.place('metrics')}: no answer reached a judge, so there is nothing to label. "
-            "For `against: baseline`, write rows of input, output_1, output_2 and label yourself."
-        )
+        raise InputError(Notice("calibration.nothing_to_label", place=loaded.source.place("metrics")))
     case_file(path).save_new(rows)
     with open_journal() as journal:
         journal.save_label_sheet(str(loaded.source.path.resolve()), path)
@@ -171,7 +168,7 @@ def _open_judged_experiment(path: str | PathLike[str], warn: Warn, searching: bo
     experiment = open_experiment(path, searching=searching, warn=warn)
     if not experiment.scoring.judge_models:
         place = experiment.source.place("metrics")
-        raise InputError(f"{place}: none has a judge. Add one, such as {{type: llm-rubric}}.")
+        raise InputError(Notice("experiment.no_judged_metric", place=place))
     return experiment
 
 

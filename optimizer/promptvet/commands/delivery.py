@@ -72,8 +72,8 @@ def report(
     renderers = {".html": render_html, ".htm": render_html, ".md": render_markdown}
     render = renderers.get(path.suffix.lower())
     if not render:
-        raise InputError(f"--out: {path} is neither a page nor Markdown. End its name in .html or .md.")
-    check_replaceable(path, MARK, "promptvet report")
+        raise InputError(Notice("option.report_format", path=path))
+    check_replaceable(path, MARK, Notice("file.kind_report"))
 
     with open_journal(create=False) as journal:
         stored = find_run(journal, run)
@@ -85,7 +85,7 @@ def report(
         ids = stored.hidden_cases().ids if reveal else ()
         if ids and stored.seal:
             if not (key := holders_key()):
-                raise InputError(f"--reveal: the cases of run {stored.id} are sealed. Set {KEY_VARIABLE} to their key.")
+                raise InputError(Notice("option.reveal_sealed", run=stored.id, variable=KEY_VARIABLE))
             journal.cipher = Cipher(key, stored.seal)
             shown = stored = find_run(journal, stored.id)
             ids = stored.hidden_violators() if stored.broken_vetoes() else stored.hidden_cases().ids
@@ -124,9 +124,9 @@ def export(
         update_experiment: Also write the winner's model and parameters into the experiment file.
     """
     if check and update_experiment:
-        raise InputError("--check: writes nothing, so it updates no experiment. Give one of the two.")
+        raise InputError(Notice("option.check_with_update"))
     if check and git_branch:
-        raise InputError("--check: writes nothing, so it makes no branch. Give one of the two.")
+        raise InputError(Notice("option.check_with_branch"))
     if check and (to is not None or not (run or _has_verdicts())):
         # This needs no journal, so it works in any checkout.
         return check_exports(Path(to or ""), read_exports(Path(to or "")))
@@ -214,7 +214,7 @@ def review(
     encoding = encoding_option(encoding)
     # `encoding_option` turns the default, "utf-8", into "utf-8-sig".
     if encoding != "utf-8-sig" and not has_label_file:
-        raise InputError("--encoding: is for a label file that exists. Name it in `--labels`, or leave the option out.")
+        raise InputError(Notice("option.encoding_without_labels"))
 
     session = ReviewSession(Path(experiment), LabelFile(path, encoding))
     if path and session.label_problem:

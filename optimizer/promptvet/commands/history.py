@@ -163,7 +163,7 @@ def compare(before: str, after: str) -> Comparison:
     test = _regression_test(old, new)
     gain = test.gain(ALPHA)
     if not gain:
-        raise InputError(f"Runs {before} and {after} share no scored case. Run `eval` on the same cases for both.")
+        raise InputError(Notice("journal.nothing_shared", before=before, after=after))
 
     drops = test.drops(ALPHA)
     private_slices = new.hidden_cases().private_slices
@@ -199,7 +199,7 @@ def clean(*, older_than: float = 30, mlflow: bool = False, dry_run: bool = False
     """
     # Written this way round to refuse NaN too.
     if not older_than >= 0:
-        raise InputError("--older-than: give a number of days, 0 or more.")
+        raise InputError(Notice("option.negative_days"))
     if not dry_run:
         remove_abandoned_copies()
     with open_journal(create=False) as journal:

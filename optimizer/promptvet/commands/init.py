@@ -41,6 +41,7 @@ from promptvet.config.prompts import (
 from promptvet.config.repository import root_of
 from promptvet.config.templates import Template
 from promptvet.errors import InputError, suggest
+from promptvet.notices import Notice
 from promptvet_metrics.records import as_text, from_cell, is_empty
 
 EXAMPLES = (
@@ -124,12 +125,12 @@ def init(
         draft = _Draft(path.parent, Path(cases) if cases else None, endpoint, encoding_option(encoding))
         contents = {path: draft.of(os.fspath(prompt))}
     elif prompt or cases or model or base_url:
-        raise InputError("init: give `--example`, or `--prompt` with any `--cases`, `--model` and `--base-url`.")
+        raise InputError(Notice("option.init_choice"))
     else:
         contents = _example_files(example or EXAMPLES[0], path.parent)
     for target in contents:
         if target.exists():
-            raise InputError(f"{target}: already exists. Give a new folder.")
+            raise InputError(Notice("file.exists", path=target))
     contents[path] = f"# yaml-language-server: $schema={SCHEMA_FILE}\n{contents[path]}"
     write_files(contents | {path.with_name(SCHEMA_FILE): to_json(schema())})
     return path
@@ -143,7 +144,7 @@ def skill(to: str | PathLike[str]) -> Path:
     folder = Path(to) if Path(to).resolve().name == SKILL_NAME else Path(to, SKILL_NAME)
     path, text = folder / SKILL_FILE, read_text(Path(__file__).with_name(SKILL_FILE))
     if path.exists() and read_text(path) != text:
-        raise InputError(f"{path}: already exists, with another text. Remove it, or give another folder.")
+        raise InputError(Notice("file.exists_with_other_text", path=path))
     write_files({path: text})
     return path
 
@@ -156,7 +157,7 @@ def schema() -> dict[str, Any]:
 def _example_files(name: str, folder: Path) -> dict[Path, str]:
     """Returns the text of each file of a bundled example, by its path in `folder`."""
     if name not in EXAMPLES:
-        raise InputError(f'--example: there is no example "{name}". {suggest(name, EXAMPLES, "examples")}')
+        raise InputError(Notice("option.unknown_example", name=name, advice=suggest(name, EXAMPLES, "examples")))
     contents = {}
     for kind, destination in (("experiments", folder), ("prompts", folder / "prompts")):
         top = _EXAMPLES_ROOT / kind / name
@@ -265,7 +266,7 @@ class _Draft:
         """Returns the experiment for a skill, given its folder or its SKILL.md, or for a file such as AGENTS.md."""
         file = path / SKILL_FILE if path.is_dir() else path
         if path.is_dir() and not file.is_file():
-            raise InputError(f"{path}: has no {SKILL_FILE}. Give a skill's folder, a prompt file or a source file.")
+            raise InputError(Notice("part.no_skill_file", path=path, file=SKILL_FILE))
         home = file.parent.resolve()
         named = front_matter(read_text(file)).get("name")
         name = named if isinstance(named, str) and re.fullmatch(r"\w[\w .-]*", named) else home.name
@@ -360,7 +361,7 @@ def _rows(path: Path, encoding: str) -> list[dict[str, Any]]:
     layout = Layout([*INPUT_COLUMNS, *ANSWER_COLUMNS], encoding, foreign=True)
     rows = [row.values for row in case_file(path, layout).read()]
     if not all(isinstance(row, dict) for row in rows):
-        raise InputError(f"{path}: not every row is a case. Write each as an object with `input` and `expected`.")
+        raise InputError(Notice("file.rows_are_not_cases", path=path))
     return rows
 
 

@@ -17,6 +17,7 @@ from promptvet.config.literals.python import last_name, parse_python, statements
 from promptvet.config.parts import Place
 from promptvet.config.repository import root_of
 from promptvet.errors import InputError
+from promptvet.notices import Notice
 
 # The most files that are read, in following imports or in looking for the code that uses a prompt.
 MAX_MODULES = 50
@@ -74,8 +75,7 @@ def discover(place: Place) -> Discovery:
     else:
         places = [Place(file, key) for key, literal in literals.items() if _is_prompt(key, literal.text)]
     if not places:
-        fix = f"Put the prompt in a constant and name it, as {place.file}::NAME, or give the file that holds it"
-        raise InputError(f"{place.file}: has no string literal that looks like a prompt. {fix}.")
+        raise InputError(Notice("literal.no_prompt", path=place.file))
 
     names = {place.key.rpartition(".")[2] for place in places}
     entry = code.entry(names)

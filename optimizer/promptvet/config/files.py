@@ -30,6 +30,7 @@ from typing import Any
 import yaml
 
 from promptvet.errors import CaseError, InputError
+from promptvet.notices import Notice
 from promptvet_metrics.records import MAX_DEPTH, is_too_deep
 
 # Limits on a user's file and an agent's reply. Each is far above real use, and keeps a mistake from filling memory.
@@ -43,12 +44,10 @@ MAX_REPLY_BYTES = 10_000_000
 # Higher than for a reply, since a stream wraps every few characters in an event of its own.
 MAX_STREAM_BYTES = 100_000_000
 
-_TOO_DEEP = f"is nested over {MAX_DEPTH} deep. Flatten it"
-
 
 def too_large(what: str, max_bytes: int = MAX_REPLY_BYTES) -> CaseError:
     """Returns the error for a model's or an agent's reply that is over its size limit. The call is still billed."""
-    return CaseError(f"{what} is too large: the limit is {max_bytes:,} bytes. Return less", answered=True)
+    return CaseError(Notice("error.reply_too_large", what=what, limit=max_bytes), answered=True)
 
 
 # --- Reading and writing ---
@@ -74,25 +73,28 @@ def read_bytes(path: Path) -> bytes:
     try:
         size = path.stat().st_size
         if size > MAX_FILE_BYTES:
-            raise InputError(f"{path}: has {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}. Split it.")
+            raise InputError(Notice("file.too_large", path=path, size=size, limit=MAX_FILE_BYTES))
         return path.read_bytes()
     except FileNotFoundError:
-        raise InputError(f"{path}: no such file. Create it, or correct the path.") from None
+        raise InputError(Notice("file.missing", path=path)) from None
     except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}. Give the path of a readable file.") from None
+        raise InputError(Notice("file.unreadable", path=path, cause=str(error.strerror))) from None
 
 
-def read_text(path: Path, encoding: str = "utf-8-sig", advice: str = "Save it as UTF-8") -> str:
+def read_text(path: Path, encoding: str = "utf-8-sig", advice: str = "") -> str:
     """Returns a file's text. Raises InputError as `read_bytes` and `decode` do."""
     return decode(read_bytes(path), path, encoding, advice)
 
 
-def decode(content: bytes, path: Path, encoding: str = "utf-8-sig", advice: str = "Save it as UTF-8") -> str:
-    """Decodes a file's content, with universal newlines. Raises InputError, ending in `advice`, if that fails."""
+def decode(content: bytes, path: Path, encoding: str = "utf-8-sig", advice: str = "") -> str:
+    """Decodes a file's content, with universal newlines. Raises InputError, ending in any `advice`, if that fails."""
     try:
         return io.TextIOWrapper(io.BytesIO(content), encoding).read()
     except UnicodeError:
-        raise InputError(f"{path}: is not {encoding.removesuffix('-sig')} text. {advice}.") from None
+        advice = advice or Notice("file.save_as_utf8")
+        raise InputError(
+            Notice("file.wrong_encoding", path=path, encoding=encoding.removesuffix("-sig"), advice=advice)
+        ) from None
 
 
 def checked_encoding(name: str) -> str:
@@ -100,7 +102,7 @@ def checked_encoding(name: str) -> str:
     try:
         "".encode(name)
     except LookupError:
-        raise ValueError(f'unknown encoding "{name}". Use a name such as gbk, utf-16 or cp1252') from None
+        raise ValueError(Notice("file.unknown_encoding", name=name)) from None
     return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
 
 
@@ -109,7 +111,7 @@ def encoding_option(name: str) -> str:
     try:
         return checked_encoding(name)
     except ValueError as error:
-        raise InputError(f"--encoding: {error}.") from None
+        raise InputError(Notice("input.sentence_at", place="--encoding", problem=error)) from None
 
 
 def check_replaceable(path: Path, mark: str, kind: str) -> None:
@@ -121,7 +123,7 @@ def check_replaceable(path: Path, mark: str, kind: str) -> None:
         return
     content = read_bytes(path)
     if content.strip() and mark.encode() not in content:
-        raise InputError(f"{path}: exists, and is no {kind}. Give a new name, or remove it.")
+        raise InputError(Notice("file.not_replaceable", path=path, kind=kind))
 
 
 def write_files(contents: Mapping[Path, str | bytes]) -> None:
@@ -157,7 +159,7 @@ def write_files(contents: Mapping[Path, str | bytes]) -> None:
                 target.unlink()
         if not isinstance(error, OSError):
             raise
-        raise InputError(f"{path}: cannot be written: {error.strerror}. Check the folder and its disk.") from None
+        raise InputError(Notice("file.unwritable", path=path, cause=str(error.strerror))) from None
     finally:
         for _, temporary in staged:
             temporary.unlink(missing_ok=True)
@@ -203,10 +205,10 @@ class Git:
                 capture_output=True,
             )
         except FileNotFoundError:
-            raise InputError(f"{self.option}: git is not installed. Install it, or leave that option out.") from None
+            raise InputError(Notice("git.not_installed", option=self.option)) from None
         if process.returncode:
             cause = why or process.stderr.decode(errors="replace").strip().rstrip(".")
-            raise InputError(f"{self.option}: {cause}.")
+            raise InputError(Notice("input.sentence_at", place=self.option, problem=cause))
         return process.stdout
 
     def text(self, *arguments: str, why: str = "", text: str = "", env: Mapping[str, str] = {}) -> str:
@@ -228,7 +230,7 @@ def parse_json(text: str, path: Path, line: int | None = None) -> Any:
         keys = [key for key, _ in pairs]
         if len(set(keys)) < len(keys):
             repeated = next(key for key in keys if keys.count(key) > 1)
-            raise InputError(f'{place}: the key "{repeated}" is repeated. Keep one.')
+            raise InputError(Notice("file.repeated_json_key", place=place, key=repeated))
         return dict(pairs)
 
     try:
@@ -236,14 +238,16 @@ def parse_json(text: str, path: Path, line: int | None = None) -> Any:
         value = json.loads(text, object_pairs_hook=without_repeats, parse_constant=lambda _: None)
     except json.JSONDecodeError as error:
         place = f"{path}:{line or error.lineno}"
-        advice = "Use straight quotes, not curly ones" if re.search(r"[{\[,:]\s*[“”]", text) else "Correct it"
-        raise InputError(f"{place}: is not JSON: {error.msg} (column {error.colno}). {advice}.") from None
+        advice = Notice("file.straight_quotes") if re.search(r"[{\[,:]\s*[“”]", text) else Notice("file.correct_it")
+        raise InputError(
+            Notice("file.not_json", place=place, cause=error.msg, column=error.colno, advice=advice)
+        ) from None
     except RecursionError:
-        raise InputError(f"{place}: {_TOO_DEEP}.") from None
+        raise InputError(Notice("file.too_deep", place=place, limit=MAX_DEPTH)) from None
     except ValueError:
-        raise InputError(f"{place}: holds a number that is too long. Put it in quotes.") from None
+        raise InputError(Notice("file.long_number", place=place)) from None
     if is_too_deep(value):
-        raise InputError(f"{place}: {_TOO_DEEP}.")
+        raise InputError(Notice("file.too_deep", place=place, limit=MAX_DEPTH))
     return value
 
 
@@ -296,8 +300,7 @@ class Document:
 def parse_yaml(text: str, path: Path) -> Document:
     """Returns the document in a file's text. Raises InputError if it is not YAML, repeats a key or is too large."""
     if len(text) > MAX_YAML_CHARS:
-        limit = f"has {len(text):,} characters, and the limit for YAML is {MAX_YAML_CHARS:,}"
-        raise InputError(f"{path}: {limit}. Keep this many cases as JSON Lines.")
+        raise InputError(Notice("file.yaml_too_large", path=path, size=len(text), limit=MAX_YAML_CHARS))
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
@@ -305,13 +308,12 @@ def parse_yaml(text: str, path: Path) -> Document:
     except yaml.MarkedYAMLError as error:
         place = f"{path}:{error.problem_mark.line + 1}" if error.problem_mark else path
         if isinstance(error, _YamlLimitError):
-            raise InputError(f"{place}: {error.problem}.") from None
-        advice = "Check the indentation and keys there, and quote text that holds any of : # { [ *"
-        raise InputError(f"{place}: {error.problem}. {advice}") from None
+            raise InputError(Notice("input.sentence_at", place=place, problem=str(error.problem))) from None
+        raise InputError(Notice("file.not_yaml", place=place, cause=str(error.problem))) from None
     except yaml.YAMLError:
-        raise InputError(f"{path}: holds a control character. Save it as plain UTF-8 text.") from None
+        raise InputError(Notice("file.control_character", path=path)) from None
     except (ValueError, KeyError, AttributeError):
-        raise InputError(f"{path}: a value does not fit its !!tag. Remove the tag.") from None
+        raise InputError(Notice("file.wrong_tag", path=path)) from None
 
 
 def to_yaml(value: Any) -> str:
@@ -376,14 +378,14 @@ class _BoundedLoader(yaml.SafeLoader):
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]
         if self._depth > MAX_DEPTH:
-            raise _YamlLimitError(_TOO_DEEP, event)
+            raise _YamlLimitError(Notice("file.yaml_too_deep", limit=MAX_DEPTH), event)
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
         if isinstance(event, yaml.AliasEvent):
             self._count_alias(node, event)
         elif isinstance(node, yaml.ScalarNode) and re.search("[\ud800-\udfff]", node.value):
-            raise _YamlLimitError("has a surrogate code. Type the character", event)
+            raise _YamlLimitError(Notice("file.surrogate"), event)
         else:
             self._sizes[node] = self._measure(node)
         return node
@@ -403,15 +405,16 @@ class _BoundedLoader(yaml.SafeLoader):
         """Adds the expanded size of an alias's target to the totals, and raises if they pass a limit."""
         # A node is measured when it ends, so one with no size is still open.
         if node not in self._sizes:
-            raise _YamlLimitError("an alias is inside its own anchor. Remove it", event)
+            raise _YamlLimitError(Notice("file.alias_in_anchor"), event)
         size = self._sizes[node]
         self._aliased_values += size.values
         self._aliased_chars += size.chars
         if self._depth + size.depth > MAX_DEPTH:
-            raise _YamlLimitError(_TOO_DEEP, event)
+            raise _YamlLimitError(Notice("file.yaml_too_deep", limit=MAX_DEPTH), event)
         if self._aliased_values > MAX_ALIASED_VALUES or self._aliased_chars > MAX_FILE_BYTES:
-            limit = f"{MAX_ALIASED_VALUES:,} values or {MAX_FILE_BYTES:,} characters"
-            raise _YamlLimitError(f"aliases expand to over {limit}. Use fewer", event)
+            raise _YamlLimitError(
+                Notice("file.many_aliases", values=MAX_ALIASED_VALUES, characters=MAX_FILE_BYTES), event
+            )
 
 
 class _Loader(_BoundedLoader):
@@ -422,9 +425,9 @@ class _Loader(_BoundedLoader):
         for key, _ in node.value:
             # YAML reads an unquoted {{name}} as a mapping whose key is a mapping.
             if not isinstance(key, yaml.ScalarNode):
-                raise yaml.MarkedYAMLError(None, None, "a value that starts with {{ needs quotes", key.start_mark)
+                raise yaml.MarkedYAMLError(None, None, Notice("file.needs_quotes"), key.start_mark)
             if key.value in seen:
-                raise yaml.MarkedYAMLError(None, None, f'the key "{key.value}" is repeated', key.start_mark)
+                raise yaml.MarkedYAMLError(None, None, Notice("file.repeated_yaml_key", key=key.value), key.start_mark)
             seen.add(key.value)
         self.flatten_mapping(node)
         return {key.value: self.construct_object(value, deep=True) for key, value in node.value}

@@ -29,6 +29,8 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 
 from promptvet.config.templates import MAX_FILLED_CHARS, TOO_LONG, Syntax, TemplateFault, as_number
+from promptvet.errors import at
+from promptvet.notices import Notice
 from promptvet_metrics import Case
 from promptvet_metrics.records import from_cell, quote
 
@@ -132,7 +134,8 @@ def _as_fault(error: Exception, missing_names: set[str]) -> TemplateFault:
             line = frame.lineno or 1
     # Jinja's error has no attribute for the variable's name.
     missing = next((name for name in missing_names if str(error) == f"{name!r} is undefined"), None)
-    return TemplateFault(line, f"{type(error).__name__}: {error}".removesuffix(": "), missing)
+    kind = type(error).__name__
+    return TemplateFault(line, at(kind, str(error)) if str(error) else kind, missing)
 
 
 class _MissingField(StrictUndefined):
@@ -152,7 +155,7 @@ class _Sandbox(SandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "**" and isinstance(left, int) and left.bit_length() * right > MAX_POWER_BITS:
-            raise OverflowError("a power is too large")
+            raise OverflowError(Notice("template.large_power"))
         for items, times in ((left, right), (right, left)):
             if isinstance(items, Sized) and isinstance(times, int) and len(items) * times > MAX_FILLED_CHARS:
                 raise ValueError(TOO_LONG)
@@ -167,7 +170,7 @@ def _count_step() -> None:
     steps = _steps_taken.get() + 1
     _steps_taken.set(steps)
     if steps > MAX_STEPS:
-        raise ValueError(f"it takes over {MAX_STEPS:,} loop steps and calls. Simplify it")
+        raise ValueError(Notice("template.too_many_steps", limit=MAX_STEPS))
 
 
 # Without `pass_context`, Jinja could run this filter while it compiles, when no steps are counted.
@@ -182,7 +185,7 @@ def _as_collection(value: Any) -> Any:
     """Parses a list or an object. Raises ValueError for text that only looks like one, or a loop would spell it out."""
     value = from_cell(value)
     if isinstance(value, str) and value.lstrip().startswith(("[", "{", "(")):
-        raise ValueError(f'{quote(value, 40)} cannot be read as a list. Write all of it as JSON: ["a", "b"]')
+        raise ValueError(Notice("template.not_a_list", value=quote(value, 40)))
     return value
 
 
@@ -190,7 +193,7 @@ def _printable(value: Any) -> Any:
     """Refuses to print a function. To Jinja, `order.items` is the method of a dictionary, even if it has that key."""
     if callable(value) and not isinstance(value, Undefined):
         name = getattr(value, "__name__", "it")
-        raise TypeError(f'"{name}" is a function here. To read a key of that name, write ["{name}"]')
+        raise TypeError(Notice("template.is_function", name=name))
     return value
 
 
@@ -218,7 +221,7 @@ def _compile(text: str) -> _CompiledTemplate:
     try:
         tree = _SANDBOX.parse(text)
         if loader := next(tree.find_all((nodes.Include, nodes.Extends, nodes.Import, nodes.FromImport)), None):
-            raise TemplateFault(loader.lineno, "a prompt cannot load another file. Put that file's text here")
+            raise TemplateFault(loader.lineno, Notice("template.loads_file"))
         literal = _literal_text(tree)
         conversions = list(_conversions(tree))
         # This comes after the others, since Jinja folds the tree's constants while it looks for variables.
@@ -227,7 +230,7 @@ def _compile(text: str) -> _CompiledTemplate:
     except TemplateSyntaxError as error:
         raise TemplateFault(error.lineno, str(error.message).rstrip(".")) from None
     except (RecursionError, SyntaxError):
-        raise TemplateFault(1, "it is nested too deeply for Jinja. Flatten it") from None
+        raise TemplateFault(1, Notice("template.too_deep")) from None
 
 
 def _with_counted_loops(text: str) -> Template:

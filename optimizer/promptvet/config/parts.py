@@ -94,7 +94,7 @@ class Parts:
         """Returns the part that a name in a candidate's `prompts` belongs to. Raises InputError if there is none."""
         if parts := [part for part in self.written if belongs_to(name, part)]:
             return max(parts, key=len)
-        raise InputError(f'there is no part "{name}". {suggest(name, self.written, "parts")}')
+        raise InputError(Notice("part.unknown", part=name, advice=suggest(name, self.written, "parts")))
 
     def place(self, name: str) -> Place:
         """Returns the place of a name in a candidate's `prompts`. For a folder's own name, `file` is that folder."""
@@ -171,13 +171,13 @@ def read_part(part: str, place: Place, files: Files) -> dict[str, Content]:
     if (paths := files.under(place.file)) is not None and not place.key:
         texts = {f"{part}/{name}": text for name, text in _texts_in(place.file, paths, files)}
         if not texts:
-            raise InputError(f"{shown}: has no text file. Name a folder that has one, such as a skill's.")
+            raise InputError(Notice("part.no_text_file", path=shown))
         return dict(texts)
     if place.file.suffix in SOURCE_SUFFIXES and not place.key:
-        fix = f"Name a string in it, as {place.file.name}{KEY_MARK}SYSTEM_PROMPT. `promptvet init` lists them"
+        fix = Notice("part.name_a_string", file=place.file.name, mark=KEY_MARK)
         if place.file.suffix != ".py":
-            fix = "Move the prompt to a text, YAML or JSON file that the code reads"
-        raise InputError(f"{shown}: is source code, and not a prompt. {fix}.")
+            fix = Notice("part.move_the_prompt")
+        raise InputError(Notice("part.is_source", path=shown, fix=fix))
     return {part: content_in(files.read(place.file), place._replace(file=shown))}
 
 
@@ -201,7 +201,7 @@ def holds(source: bytes | None, place: Place, content: Content) -> bool:
 def _with_content(source: bytes | None, place: Place, content: Content) -> bytes | None:
     if place.key:
         if source is None:
-            raise InputError(f"{place.file}: no such file, so {place.key} cannot be written. Restore it.")
+            raise InputError(Notice("part.file_gone", path=place.file, key=place.key))
         return with_literal(source, place.file, place.key, text_of(content))
     if content == "" and place.is_instructions:
         return None
@@ -211,8 +211,9 @@ def _with_content(source: bytes | None, place: Place, content: Content) -> bytes
 def _texts_in(folder: Path, paths: list[Path], files: Files) -> Iterator[tuple[str, str]]:
     """Yields the name and text of each file that can be tuned, with SKILL.md first. Hidden files may hold keys."""
     if len(paths) > MAX_FOLDER_FILES:
-        cause = f"has {len(paths):,} files, and the limit for a part is {MAX_FOLDER_FILES:,}"
-        raise InputError(f"{files.name(folder)}: {cause}. Name a smaller folder, or single files.")
+        raise InputError(
+            Notice("part.too_many_files", path=files.name(folder), count=len(paths), limit=MAX_FOLDER_FILES)
+        )
     names = [path.relative_to(folder).as_posix() for path in paths]
     for name in sorted(names, key=lambda name: (name != SKILL_FILE, name)):
         if NEVER_TUNED.search(name):
@@ -237,8 +238,7 @@ def check_same_data(own: Path, other: Path) -> None:
         else:
             is_same = name in own_texts
         if not is_same:
-            cause = f"differs from {own / name} in more than text that can be tuned"
-            raise InputError(f"{other / name}: {cause}. Put the new version in place, and use `--against HEAD`.")
+            raise InputError(Notice("part.other_data", path=other / name, own=own / name))
 
 
 def front_matter(text: str) -> dict[str, object]:

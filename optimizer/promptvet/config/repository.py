@@ -18,6 +18,7 @@ from typing import NamedTuple
 from promptvet.config.files import Git
 from promptvet.config.parts import Files
 from promptvet.errors import InputError
+from promptvet.notices import Notice
 
 FILE_MODE, PROGRAM_MODE, LINK_MODE, SUBMODULE_MODE = "100644", "100755", "120000", "160000"
 # Limits on the files that git does not have yet, since each must be read, and then copied for every candidate.
@@ -163,8 +164,16 @@ def _hash_files(git: Git, names: list[str], *options: str) -> Tree:
     files = {name: status for name, status in statuses.items() if stat.S_ISREG(status.st_mode)}
     if len(files) > MAX_NEW_FILES or sum(status.st_size for status in files.values()) > MAX_NEW_BYTES:
         largest = max(files, key=lambda name: files[name].st_size)
-        cause = f"{git.folder} has over {MAX_NEW_FILES:,} uncommitted files or {MAX_NEW_BYTES:,} such bytes"
-        raise InputError(f"{git.option}: {cause}. List data, such as {largest}, in .gitignore. It is then linked.")
+        raise InputError(
+            Notice(
+                "git.too_much_uncommitted",
+                option=git.option,
+                folder=git.folder,
+                files=MAX_NEW_FILES,
+                size=MAX_NEW_BYTES,
+                largest=largest,
+            )
+        )
     quoted = ('"' + name.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"\n' for name in files)
     blobs = git.text("hash-object", *options, "--stdin-paths", text="".join(quoted)).split() if files else []
     tree = {
@@ -185,7 +194,7 @@ class Revision(Files):
         self.root = root
         self._name = name
         self._git = Git(root, "--against")
-        why = f'there is no revision "{name}". Name a branch, tag or commit that this clone has fetched'
+        why = Notice("git.unknown_revision", name=name)
         self.commit = self._git.text("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}", why=why)
 
     @cached_property
@@ -207,7 +216,7 @@ class Revision(Files):
         """Returns a file's content. Raises InputError if the commit does not have it."""
         kind, content = self._find(path)
         if kind != b"blob":
-            raise InputError(f"--against: {path} is not in git as of {self._name}. Name a revision that has it.")
+            raise InputError(Notice("against.not_in_git", path=path, revision=self._name))
         return content
 
     def under(self, path: Path) -> list[Path] | None:
@@ -234,13 +243,13 @@ class Revision(Files):
         try:
             return Revision(self.root / name, self._entries[name].blob)
         except InputError:
-            raise InputError(f"--against: {name} lacks its commit as of {self._name}. Run `git fetch` in it.") from None
+            raise InputError(Notice("against.submodule_lacks_commit", name=name, revision=self._name)) from None
 
     def _relative(self, path: Path) -> str:
         # Only the folder is resolved. The file may be a symlink, now or in the commit, and git follows the old link.
         absolute = path.parent.resolve() / path.name
         if not absolute.is_relative_to(self.root):
-            raise InputError(f"--against: {path} is outside the git repository {self.root}. Move it in, and commit it.")
+            raise InputError(Notice("against.outside_repository", path=path, root=self.root))
         return absolute.relative_to(self.root).as_posix()
 
     def _find(self, path: Path) -> tuple[bytes, bytes]:
@@ -278,8 +287,9 @@ class Store:
         names = [name for name in repository.uncommitted if name in repository.tree]
         stored = _hash_files(self.git, names, "-w")
         if edited := [name for name in names if stored.get(name) != repository.tree[name]]:
-            cause = f"{repository.root / edited[0]} changed while the run was starting"
-            raise InputError(f"{repository.option}: {cause}. Run it again, and list any log in .gitignore.")
+            raise InputError(
+                Notice("git.changed_while_starting", option=repository.option, path=repository.root / edited[0])
+            )
 
     def add(self, tree: Tree) -> str:
         """Returns the hash by which git knows a tree."""

@@ -20,7 +20,8 @@ from dataclasses import dataclass
 from string import Formatter
 from typing import Any, ClassVar, Literal
 
-from promptvet.errors import CaseError
+from promptvet.errors import CaseError, at
+from promptvet.notices import Notice
 from promptvet_metrics import Case
 from promptvet_metrics.records import PLACEHOLDER, as_text, from_cell, one_line, quote
 
@@ -28,7 +29,7 @@ Template = Literal["format", "jinja"]
 """The values of the experiment's `template`."""
 
 MAX_FILLED_CHARS = 50_000_000
-TOO_LONG = f"it fills to over {MAX_FILLED_CHARS:,} characters. Shorten it"
+TOO_LONG = Notice("template.too_long", limit=MAX_FILLED_CHARS)
 
 # A slot in any syntax: `{{x}}`, a Jinja tag or expression, `{x}` or `${x}`.
 _ANY_SLOT = re.compile(PLACEHOLDER.pattern + r"|\{%[^{}%]*%\}|\{\{-?\s*[^\W\d][^{}]*\}\}|\$?\{[^\W\d][\w.]*\}")
@@ -41,7 +42,7 @@ class TemplateFault(CaseError):
     """
 
     def __init__(self, line: int, cause: str, missing: str | None = None) -> None:
-        super().__init__(f"the prompt cannot be filled: {cause}")
+        super().__init__(Notice("template.cannot_fill", cause=cause))
         self.line = line
         self.cause = cause
         self.missing = missing
@@ -163,7 +164,6 @@ PLAIN = PlainSyntax()
 # A `str.format` field, such as `order.items[0]`: a variable, and the lookups that follow it.
 _LOOKUP = re.compile(r"\.([^\W_]\w*)|\[([^\]]+)\]")
 _FORMAT_FIELD = re.compile(rf"(?P<variable>(?!\d+\b)\w(?:[\w -]*\w)?)(?P<lookups>(?:{_LOOKUP.pattern})*)")
-_BRACE_ADVICE = "Write a literal brace twice: {{ or }}"
 
 
 class FormatSyntax(Syntax):
@@ -212,11 +212,11 @@ class FormatSyntax(Syntax):
         values = self._values(segment.names, case)
         for name in segment.names:
             if name not in values:
-                raise TemplateFault(segment.line, f'the case has no "{name}". Add it', missing=name)
+                raise TemplateFault(segment.line, Notice("template.missing_field", name=name), missing=name)
         try:
             return _CaseFormatter().vformat(segment.slot, (), values)
         except (LookupError, AttributeError, TypeError, ValueError, OverflowError) as error:
-            raise TemplateFault(segment.line, f"{segment.slot}: {type(error).__name__}: {error}") from None
+            raise TemplateFault(segment.line, at(f"{segment.slot}: {type(error).__name__}", str(error))) from None
 
 
 @dataclass(frozen=True)
@@ -257,7 +257,7 @@ def _segments(text: str) -> Iterator[_Segment]:
     except ValueError:
         before_next_brace = re.split("[{}]", text[position:], maxsplit=1)[0]
         line += before_next_brace.count("\n")
-        raise TemplateFault(line, f"a brace is not part of a {{name}}. {_BRACE_ADVICE}") from None
+        raise TemplateFault(line, Notice("template.stray_brace")) from None
 
 
 def _variables_in(slot: str, line: int, nested: bool = False) -> list[str]:
@@ -268,7 +268,7 @@ def _variables_in(slot: str, line: int, nested: bool = False) -> list[str]:
             continue
         match = _FORMAT_FIELD.fullmatch(field)
         if not match or conversion not in (None, "r", "s", "a") or "\n" in slot:
-            raise TemplateFault(line, f"{quote(one_line(slot), 40)} does not name a field. {_BRACE_ADVICE}")
+            raise TemplateFault(line, Notice("template.not_a_field", slot=quote(one_line(slot), 40)))
         if nested and "{" in (spec or ""):
             raise ValueError("str.format nests slots only one deep")
         names += [match["variable"], *_variables_in(spec or "", line, nested=True)]

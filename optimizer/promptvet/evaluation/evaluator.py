@@ -27,6 +27,7 @@ from promptvet.evaluation.conversation import Dialogue, Simulation, User, withou
 from promptvet.evaluation.scoring import Scoring
 from promptvet.models.retrying import DEAD_AFTER
 from promptvet.models.secrets import Secrets
+from promptvet.notices import Notice
 from promptvet.records import Attempt, Evaluation, MetricResult, Step, TurnResult, Usage, Work
 from promptvet_metrics import Case, Grade, Judges, Mark, MetricError, Transcript
 
@@ -97,7 +98,7 @@ class Pool:
                 threading.Thread(target=self._serve, daemon=True).start()
             except RuntimeError:
                 raise EvaluationError(
-                    f"This machine could start only {self._threads} of {threads} threads. Lower `run.concurrency`."
+                    Notice("stopped.too_few_threads", started=self._threads, threads=threads)
                 ) from None
             self._threads += 1
 

@@ -77,7 +77,7 @@ def export_winner(
         raise ExportRefused(Notice("export.no_winner", run=run.id, verdict=Notice(f"outcome.{result.verdict}")))
     if unknown := sorted(set(accepted) - set(winner.train.vetoes)):
         advice = suggest(unknown[0], winner.train.vetoes, "vetoes")
-        raise InputError(f'--accept-veto: there is no veto "{unknown[0]}". {advice}')
+        raise InputError(Notice("option.unknown_veto", name=unknown[0], advice=advice))
     verdict = allowed_verdict(run.id, findings, unconfirmed, accepted)
 
     experiment = Path(run.experiment)
@@ -91,9 +91,7 @@ def export_winner(
     if to and others and len(others) == len(exports):
         if not force:
             other = min(set(others[0].parts.values()) - set(target.written.values()))
-            raise ExportRefused(
-                f"{folder / MANIFEST}: describes another export, of {other}. Give each its own folder, or `--force`."
-            )
+            raise ExportRefused(Notice("export_error.other_export", path=folder / MANIFEST, other=other))
         exports = others = []
 
     patch = Patch(source, target, branch, in_place=to is None, force=force, earlier=earlier, tested=run.fingerprint)
@@ -251,7 +249,7 @@ def _source_and_target(run: Run, to: Path | None, exports: list[Manifest]) -> tu
         settings = _current_settings(run)
         places = settings.prompt if settings else {}
         if {part: Path(file).name for part, file in places.items()} != run.files:
-            raise InputError(f"--to: is required, as {run.experiment} no longer has this run's parts. Give a folder.")
+            raise InputError(Notice("export_error.needs_folder", experiment=run.experiment))
     if run.tunes_rubric:
         places = {part: re.sub(r"(::.*)\.rubric$", r"\1.value", place) for part, place in places.items()}
     source = Parts(places, home)
@@ -397,9 +395,7 @@ def _edit_experiment(run: Run, winner: Side, patch: Patch) -> list[str]:
     elif path.is_relative_to(patch.branch.root) and patch.branch.find(path):
         content = patch.read(path) or b""
     else:
-        raise ExportRefused(
-            f"{path}: is not committed in that repository. Commit it, or leave out --update-experiment."
-        )
+        raise ExportRefused(Notice("export_error.experiment_uncommitted", path=path))
     keys = _keys_to_change(decode(content, path), path, winner)
     if keys:
         # The fingerprint has a hash of the list of judges, which is empty if no metric uses a judge.
@@ -421,7 +417,7 @@ def _keys_to_change(text: str, path: Path, winner: Side) -> dict[str, Any]:
     """Returns the top-level keys in which the experiment differs from the winner, with the winner's values."""
     written = parse_yaml(text, path).value
     if not isinstance(written, dict):
-        raise InputError(f"{path}: is no longer an experiment. Restore it.")
+        raise InputError(Notice("export_error.not_an_experiment", path=path))
     model = written.get("model")
     keys: dict[str, Any] = {}
     if winner.model != (model and str(model)):

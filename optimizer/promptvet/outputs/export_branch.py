@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from promptvet.config.files import Git
 from promptvet.config.parts import Files
 from promptvet.errors import ExportRefused, InputError
+from promptvet.notices import Notice
 from promptvet.outputs.export_manifest import Manifest, read_if_present
 from promptvet.outputs.wording import is_worded_neutrally
 from promptvet.results import OptimizeResult, VetResult
@@ -34,15 +35,15 @@ class Branch(Files):
         target = folder.resolve()
         nearest_existing = next(path for path in (target, *target.parents) if path.is_dir())
         root = Git(nearest_existing, BRANCH_OPTION).text(
-            "rev-parse", "--show-toplevel", why=f"{folder} is in no git repository. Give `--to` one"
+            "rev-parse", "--show-toplevel", why=Notice("git.no_repository", folder=folder)
         )
         self.root = Path(root).resolve()
         self._name = name
         self._git = git = Git(self.root, BRANCH_OPTION)
-        self._parent = git.text("rev-parse", "--verify", "HEAD", why="the repository has no commit. Make one first")
-        git.text("check-ref-format", "--branch", name, why=f'"{name}" is no branch name. Give another')
+        self._parent = git.text("rev-parse", "--verify", "HEAD", why=Notice("git.no_commit"))
+        git.text("check-ref-format", "--branch", name, why=Notice("git.bad_branch_name", name=name))
         if git.text("branch", "--list", name):
-            raise ExportRefused(f'The branch "{name}" exists already. Give a new name.')
+            raise ExportRefused(Notice("export_error.branch_exists", name=name))
 
         self._modes: dict[str, str] = {}
         self._blobs: dict[str, str] = {}
@@ -57,7 +58,7 @@ class Branch(Files):
         if name not in self._blobs:
             return None
         if self._modes[name] not in (GIT_FILE_MODE, GIT_PROGRAM_MODE):
-            raise ExportRefused(f"{name}: is a link or a folder in git. Export to where the file is.")
+            raise ExportRefused(Notice("export_error.not_a_file", path=name))
         if name not in self._contents:
             # Most files are unedited, and asking git for each one of a large folder would take seconds.
             content = read_if_present(path) or b""
@@ -70,7 +71,7 @@ class Branch(Files):
         """Returns a file's content in HEAD. Raises InputError if there is none."""
         content = self.find(path)
         if content is None:
-            raise InputError(f"{path}: is not in HEAD, which the branch starts from. Commit it first.")
+            raise InputError(Notice("export_error.not_in_head", path=path))
         return content
 
     def under(self, path: Path) -> list[Path] | None:
@@ -130,10 +131,7 @@ class Branch(Files):
             name = path.relative_to(self.root)
             if not any((self.root / folder / ".git").exists() for folder in (name, *name.parents) if folder.name):
                 return name.as_posix()
-        raise InputError(
-            f"{path}: is in a submodule, or is not in the repository {self.root}, so its commit cannot hold it. "
-            f"Give the other repository as `--to`, or leave out {BRANCH_OPTION}."
-        )
+        raise InputError(Notice("export_error.other_repository", path=path, root=self.root, option=BRANCH_OPTION))
 
     def _records(self, *arguments: str) -> list[str]:
         return os.fsdecode(self._git.run(*arguments)).split("\0")[:-1]

@@ -23,6 +23,7 @@ from promptvet.config.loading import MANIFEST
 from promptvet.config.parts import KEY_MARK, MAX_FOLDER_FILES, Files, Place, content_in, read_part
 from promptvet.config.prompts import text_of
 from promptvet.errors import InputError
+from promptvet.notices import Notice
 from promptvet.results import ClaimName, ExportResult, Gain, Verdict
 from promptvet.runs.journal.records import Endpoint
 
@@ -117,10 +118,7 @@ def log_export(new: LoggedExport) -> None:
 def check_exports(folder: Path, exports: list[Manifest]) -> ExportResult:
     """Compares the files and strings of a folder's `exports` with their hashes. Raises InputError if there are none."""
     if not exports:
-        raise InputError(
-            f"{folder / MANIFEST}: no such file, so there is no export to check. Export first, or give its folder as "
-            "`--to`."
-        )
+        raise InputError(Notice("export_error.nothing_to_check", path=folder / MANIFEST))
     files: dict[str, str] = {}
     changed: list[str] = []
     for manifest in exports:
@@ -198,4 +196,4 @@ def _parse(model: type[Model], content: bytes, path: Path) -> Model:
     try:
         return model.model_validate(parse_json(decode(content, path), path))
     except ValidationError:
-        raise InputError(f"{path}: is not a manifest that this promptvet can read. Upgrade, or remove it.") from None
+        raise InputError(Notice("export_error.bad_manifest", path=path)) from None

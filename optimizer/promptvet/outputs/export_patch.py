@@ -17,6 +17,7 @@ from promptvet.config.folders import files_of
 from promptvet.config.parts import KEY_MARK, NEVER_TUNED, Files, Parts, Place, content_in, holds
 from promptvet.config.prompts import Content, text_of
 from promptvet.errors import ExportRefused, InputError
+from promptvet.notices import Notice
 from promptvet.outputs.export_branch import Branch
 from promptvet.outputs.export_manifest import (
     Manifest,
@@ -144,7 +145,7 @@ class Patch:
             for original, backup in set_aside.items():
                 backup.replace(original)
             if isinstance(error, OSError):
-                raise InputError(f"{error.filename}: cannot be removed: {error.strerror}. Check its folder.") from None
+                raise InputError(Notice("file.cannot_remove", path=error.filename, cause=str(error.strerror))) from None
             raise
         for backup in set_aside.values():
             backup.unlink()
@@ -174,7 +175,7 @@ class Patch:
             content_in(source, place)
         except InputError as error:
             if self.branch:
-                raise InputError(f"{place}: is not in HEAD, which the branch starts from. Commit it first.") from error
+                raise InputError(Notice("export_error.not_in_head", path=str(place))) from error
             raise
 
     def _add_file(
@@ -195,7 +196,7 @@ class Patch:
             if self.branch:
                 self.branch.read(place.file)  # Raises, as HEAD lacks it.
             if not self.force:
-                raise ExportRefused(f"{place}: has been moved or removed since the run. `--force` writes it again.")
+                raise ExportRefused(Notice("export_error.moved", place=str(place)))
         self._protect(place, old, baseline, content)
 
         # A chat prompt's file may be due new comments, even if it has the messages.
@@ -237,9 +238,7 @@ class Patch:
             if NEVER_TUNED.search(name) or (name in files and not files[name].path.is_file()):
                 self.not_copied.append(str(source / name))
             elif self.tested.get(full_name) != digest(now.get(full_name)) and not self.force:
-                raise ExportRefused(
-                    f"{source / name}: is not as the run tested it. Restore it, or export with `--force`."
-                )
+                raise ExportRefused(Notice("export_error.not_as_tested", path=source / name))
             elif full_name in now:
                 self._copy(files[name].path, target / name)
 
@@ -265,10 +264,8 @@ class Patch:
         if self.force or old is None or any(holds(old, place, content) for content in expected):
             return
         if not self._is_earlier_export(place):
-            where = " in HEAD" if self.branch else ""
-            raise ExportRefused(
-                f"{place}: is neither this run's baseline nor an earlier export{where}. `--force` overwrites it."
-            )
+            kind = "export_error.edited_in_head" if self.branch else "export_error.edited"
+            raise ExportRefused(Notice(kind, place=str(place)))
 
     def _is_earlier_export(self, place: Place) -> bool:
         recorded = self._exported.get(place_at(self.target.folder, name_in(self.target.folder, place)))

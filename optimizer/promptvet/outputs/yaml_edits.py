@@ -15,6 +15,7 @@ import yaml
 from promptvet.config.files import as_json, parse_yaml, to_yaml
 from promptvet.config.prompts import parse_prompt
 from promptvet.errors import ExportRefused, InputError
+from promptvet.notices import Notice
 from promptvet_metrics.records import Message, as_text
 
 
@@ -84,7 +85,7 @@ def with_keys(text: str, path: Path, keys: dict[str, Any], is_judged: bool) -> s
         if as_json(parse_yaml(text, path).value) == as_json(written | keys):
             return text
     by_hand = ", ".join(f"{key}: {as_text(value)}" for key, value in keys.items())
-    raise ExportRefused(f"{path}: cannot be edited without changing its other keys. Set by hand: {by_hand}")
+    raise ExportRefused(Notice("export_error.cannot_edit", path=path, keys=by_hand))
 
 
 def _with_key(text: str, path: Path, key: str, value: Any) -> str:

@@ -198,10 +198,8 @@ def _test_finalist(
     if not any(map(experiment.scoring.objective.counts, unseen.cases)):
         if code_diff:
             files = some(re.findall(r"(?m)^\+\+\+ b/(.*)", code_diff))
-            raise EvaluationError(
-                f"No verdict: the change ({files}) quotes every case. Have git ignore any copy of them."
-            )
-        raise EvaluationError("No verdict: the search or the winner's prompt has seen every case. Give it fresh ones.")
+            raise EvaluationError(Notice("stopped.quotes_every_case", files=files))
+        raise EvaluationError(Notice("stopped.seen_every_case"))
 
     train = nomination.finalist.train
     # A `confirm` tests an earlier run's winner, whose agent was checked then.
@@ -312,7 +310,7 @@ def _check_still_answers(session: Session, winner: Evaluation) -> None:
     if not winner.answered or any((usage.answered_at or 0) >= session.run.started for usage in winner.usages):
         return
     if error := _probe(session, winner.candidate, _last_answered(winner)):
-        raise EvaluationError(f"No verdict: the winner answered in an earlier run, but does not now ({error}).")
+        raise EvaluationError(Notice("stopped.no_longer_answers", error=error))
 
 
 def _probe(session: Session, candidate: Candidate, case: Case) -> str | None:
@@ -343,11 +341,11 @@ def check_baseline(session: Session, baseline: Evaluation, held_out: bool = Fals
         errors, cases = baseline.errors, len(baseline.results)
         session.journal.retry_failures(session.run.id)
         case, error = errors[0].case, str(errors[0].error)
-        where = "train"
+        where = Notice("stopped.side_train")
         if held_out:
-            where, error = "held-out", safe_error(error, case, session.experiment.is_sealed)
+            where, error = Notice("stopped.side_held_out"), safe_error(error, case, session.experiment.is_sealed)
         raise EvaluationError(
-            f"No verdict: the baseline has errors on {len(errors)} of {cases} {where} cases. Case {case.id}: {error}"
+            Notice("stopped.baseline_errors", errors=len(errors), cases=cases, side=where, case=case.id, error=error)
         )
 
 
@@ -361,12 +359,12 @@ def _check_no_outage(session: Session, asked: Sides, is_baseline_called: bool) -
     if len(lost) >= DEAD_AFTER / 2:
         case = asked.winner.results[lost[0].id].case
         error = safe_error(str(lost[0].error), case, session.experiment.is_sealed)
-        raise EvaluationError(f"No verdict: an outage left {len(lost)} held-out calls unanswered ({error}).")
+        raise EvaluationError(Notice("stopped.outage", count=len(lost), error=error))
     # With no budget left for a probe, the errors stand. They count against the finalist, and tie for the baseline.
     with suppress(OutOfBudget):
         for candidate, case in _probes(asked, is_baseline_called):
             if cause := _probe(session, candidate, case):
-                raise EvaluationError(f"No verdict: an outage began during the confirmation ({cause}).")
+                raise EvaluationError(Notice("stopped.outage_began", cause=cause))
 
 
 def _probes(asked: Sides, is_baseline_called: bool) -> Iterator[tuple[Candidate, Case]]:
@@ -397,4 +395,4 @@ def _with_advice_to_resume(error: EvaluationError, plan: Plan, run: Run) -> Eval
     if run.kind == "confirm" or run.tunes_rubric:
         return error
     command = shlex.join(["promptvet", run.kind, str(plan.experiment.source.path), *run.options, "--resume"])
-    return EvaluationError(f"{error}\nEvery answered call is kept: go on with `{command}`.")
+    return EvaluationError(Notice("stopped.resume", error=error, command=command))

@@ -162,7 +162,7 @@ def _scrub_mlflow(journal: Journal, runs: Sequence[RunHeader]) -> None:
                     store.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
             (journal.home / "mlflow.log").unlink(missing_ok=True)
         except (sqlite3.Error, OSError) as error:
-            raise EvaluationError(f"{path}: {error}. Stop `promptvet ui`, and seal again.") from None
+            raise EvaluationError(Notice("sealing.mlflow_busy", path=path, cause=error)) from None
         for run_id in run_ids:
             journal.forget_mirrored(run_id, UNSCRUBBED)
 

@@ -107,9 +107,7 @@ class Search:
         for trial in searched.trials:
             session.update_trial(trial.number, trial.evaluation)
         if searched.out_of_budget and len(searched.trials) == 1 and not searched.remarks:
-            raise EvaluationError(
-                "No verdict: the budget ran out before any candidate was scored. Raise it in `budget`."
-            )
+            raise EvaluationError(Notice("stopped.no_candidate"))
 
         baseline, *rivals = (trial.evaluation for trial in searched.trials)
         best = baseline if searched.best is scorer.baseline else searched.best.evaluation.on_cases_of(baseline)

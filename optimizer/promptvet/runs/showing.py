@@ -106,6 +106,4 @@ def _as_the_agent_sees(stored: Sequence[Case], source: Source) -> list[CaseText]
 
 
 def _cannot_record(missing: Path) -> InputError:
-    return InputError(
-        f"{missing}: no such file, so --reveal cannot record which cases it shows. Restore it, or leave out --reveal."
-    )
+    return InputError(Notice("option.reveal_cannot_record", path=missing))

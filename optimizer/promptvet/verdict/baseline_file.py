@@ -33,6 +33,7 @@ from promptvet.evaluation.agents.workspace import WORKSPACE_HASH, files_hashes
 from promptvet.evaluation.evaluator import unanswered_attempt
 from promptvet.evaluation.objectives import BY_SCORE, SAVED_LABEL, LabelObjective, MacroF1, Objective, pass_hat_k
 from promptvet.evaluation.scoring import Scoring
+from promptvet.notices import Notice
 from promptvet.records import Attempt, CaseResult, Evaluation, MetricResult
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.custom import Python
@@ -244,24 +245,27 @@ def read_baseline_file(path: Path) -> BaselineFile:
     except ValidationError as error:
         version = content.get("format") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT:
-            raise InputError(f"{path}: a newer promptvet wrote it. Upgrade promptvet.") from None
+            raise InputError(Notice("file.newer", path=path)) from None
         first = error.errors()[0]
         cause = f" ({dotted(first['loc'])}: {first['msg']})" if version else ""
-        advice = "Name one that `eval --save-baseline` wrote"
-        raise InputError(f"{path}: is not a baseline file{cause}. {advice}.") from None
+        raise InputError(Notice("baseline_file.invalid", path=path, cause=cause)) from None
 
 
 def read_comparable(path: Path, fingerprint: Mapping[str, str]) -> BaselineFile:
     """Reads a baseline file. Raises InputError if it was scored differently from the experiment's `fingerprint`."""
     file = read_baseline_file(path)
     if changed := file.changed_parts(fingerprint):
-        raise InputError(f"{path}: {' and '.join(changed)} changed since it was saved. {save_again(path)}.")
+        raise InputError(
+            Notice(
+                "baseline_file.changed", path=path, changes=Notice("input.all", names=changed), advice=save_again(path)
+            )
+        )
     return file
 
 
 def save_again(path: Path) -> str:
     """Returns the advice for a file that no longer fits the experiment."""
-    return f"Run the accepted prompt with `--save-baseline {path}` again"
+    return Notice("baseline_file.save_again", path=path)
 
 
 def saved_lines(

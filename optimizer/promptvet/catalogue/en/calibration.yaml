@@ -32,3 +32,4 @@ before: 'The current rubric, on {rows} held-out rows: agreement {agreement}, kap
 after: 'The new rubric, on {rows} held-out rows: agreement {agreement}, kappa {kappa}.'
 on_train: 'The current rubric, on {rows} train rows: agreement {agreement}, kappa {kappa}.'
 new_rubric: 'The new rubric of "{metric}":'
+nothing_to_label: '{place}: no answer reached a judge, so there is nothing to label. For `against: baseline`, write rows of input, output_1, output_2 and label yourself.'

@@ -23,3 +23,5 @@ own_files: 'Case "{case}" cannot be sealed, since its own files in {path} would 
 no_saved_scores: '--baseline: anyone could have written those scores, so a sealed experiment takes none. Use `--against`.'
 locked_away: 'The {count} held-out cases are sealed. Work on train with `eval` and `vet --train-only`. The key''s holder runs the verdict.'
 gives_fields: 'gives the model {fields}, which a metric may read and the sealed experiment''s prompt does not give. Remove the placeholder, or put it in the experiment''s prompt and seal again.'
+key_not_printed: 'The new key cannot be printed. The cases are sealed, and the key is kept. Run `promptvet seal {file}` again, with a standard output that can be written.'
+mlflow_busy: '{path}: {cause}. Stop `promptvet ui`, and seal again.'

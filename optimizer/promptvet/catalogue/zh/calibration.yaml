@@ -32,3 +32,4 @@ before: '当前评分标准，在 {rows} 个留出行上：一致率 {agreement}
 after: '新的评分标准，在 {rows} 个留出行上：一致率 {agreement}，kappa {kappa}。'
 on_train: '当前评分标准，在 {rows} 个训练行上：一致率 {agreement}，kappa {kappa}。'
 new_rubric: '“{metric}”的新评分标准：'
+nothing_to_label: '{place}：没有任何回答交给裁判，因此没有可标注的内容。使用 `against: baseline` 时，请自己写出含 input、output_1、output_2 和 label 的各行。'

@@ -23,3 +23,5 @@ own_files: '用例 "{case}" 无法封存，因为它在 {path} 中的专属文�
 no_saved_scores: '--baseline：这些分数谁都可以写，所以已封存的实验不接受。请改用 `--against`。'
 locked_away: '{count} 条留出用例已封存。请用 `eval` 和 `vet --train-only` 在训练集上工作，结论由密钥持有者运行。'
 gives_fields: '把 {fields} 给了模型，而指标可能读取该字段，封存时的提示词也没有给出它。请删除该占位符，或把它写进实验的提示词后重新封存。'
+key_not_printed: '无法输出新的密钥。用例已封存，密钥也已保留。请确保标准输出可以写入，然后再次运行 `promptvet seal {file}`。'
+mlflow_busy: '{path}：{cause}。请停止 `promptvet ui`，再重新封存。'

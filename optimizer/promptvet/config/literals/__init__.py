@@ -17,6 +17,7 @@ from typing import NamedTuple
 from promptvet.config.literals.found import Found, Literal, Refusal
 from promptvet.config.literals.yaml_json import find_in_json, find_in_yaml
 from promptvet.errors import InputError, some
+from promptvet.notices import Notice
 
 SUFFIXES = (".py", ".yaml", ".yml", ".json")
 # A search asks about the same few files for every candidate.
@@ -51,7 +52,7 @@ def with_literal(source: bytes, path: Path, key: str, text: str) -> bytes:
             code = _parse(written, path).code
             if new.text == text and (code[: new.start], new.comment, code[new.end :]) == (before, old.comment, after):
                 return written
-    raise InputError(f"{path}:{old.line}: {key} cannot hold the new text exactly. Move it to a text file.")
+    raise InputError(Notice("literal.cannot_hold", path=path, line=old.line, key=key))
 
 
 def expressions_in(source: bytes, path: Path, key: str) -> list[str]:
@@ -90,8 +91,7 @@ class _File(NamedTuple):
 def _parse(source: bytes, path: Path) -> _File:
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
-        fix = "Name the whole file, or move the prompt to a text file that the code reads"
-        raise InputError(f"{path}: `::` names a string only in a file of Python, YAML or JSON. {fix}.")
+        raise InputError(Notice("literal.wrong_file_type", path=path))
     code, encoding = source_code(source, path)
     if suffix == ".py":
         # Imported late, since libcst is slow to load.
@@ -111,7 +111,7 @@ def source_code(source: bytes, path: Path) -> tuple[str, str]:
         encoding, _ = tokenize.detect_encoding(io.BytesIO(first_lines).readline)
         return source.decode(encoding), encoding
     except (SyntaxError, UnicodeError, LookupError):
-        raise InputError(f"{path}: is not utf-8 text. Save it as UTF-8.") from None
+        raise InputError(Notice("literal.not_utf8", path=path)) from None
 
 
 def _literal(source: bytes, path: Path, key: str) -> Literal:
@@ -120,13 +120,14 @@ def _literal(source: bytes, path: Path, key: str) -> Literal:
     parents = [f"{name[: dot.start()]}.*" for dot in re.finditer(r"\.", name)]
     values = next((found[known] for known in (name, *reversed(parents)) if known in found), None)
     if not values:
-        raise InputError(f'{path}: has no string "{key}". {_suggestion(key, list(literals_in(source, path)))}')
+        raise InputError(
+            Notice("literal.unknown", path=path, key=key, advice=_suggestion(key, list(literals_in(source, path))))
+        )
     first, *others = values
     if others:
-        cause = f"is set on line {first.line} and again here, so no one literal is its text"
-        raise InputError(f"{path}:{others[0].line}: {key} {cause}. Set it once, or give this text a name of its own.")
+        raise InputError(Notice("literal.set_twice", path=path, line=others[0].line, key=key, first=first.line))
     if isinstance(first, Refusal):
-        raise InputError(f"{path}:{first.line}: {key} {first.why}.")
+        raise InputError(Notice("literal.refused", path=path, line=first.line, key=key, why=first.why))
     return first
 
 
@@ -134,5 +135,5 @@ def _suggestion(key: str, names: list[str]) -> str:
     if close := [name for name in names if f".{name}".casefold().endswith(f".{key}".casefold())] or get_close_matches(
         key, names, n=1
     ):
-        return f'Did you mean "{close[0]}"?'
-    return f"Its strings are: {some(names) or 'none'}."
+        return Notice("input.did_you_mean", name=close[0])
+    return Notice("literal.strings", names=some(names) or Notice("input.none"))

@@ -18,6 +18,7 @@ from libcst.metadata import MetadataWrapper, PositionProvider
 
 from promptvet.config.literals.found import UNPRINTABLE, WRAP_CHARS, Found, Literal, Refusal
 from promptvet.errors import InputError
+from promptvet.notices import Notice
 
 FIELD_FUNCTIONS = ("Field", "InputField", "OutputField")
 _DESCRIPTION_KEYWORDS = ("desc", "description")
@@ -26,9 +27,8 @@ _QUOTES = ('"', "'", '"""', "'''")
 _MAX_PIECES = 150
 _LINE_END = re.compile(r"\r\n?|\n")
 
-_OWN_CONSTANT = "Put the text in a constant of its own, and name that"
-_NO_DOCSTRING = "does not exist: there is no docstring here. Write one, as a plain string"
-_NO_DESCRIPTION = 'has no description. Give it one, as Field(description="...") or, in DSPy, desc="..."'
+_NO_DOCSTRING = Notice("literal.no_docstring")
+_NO_DESCRIPTION = Notice("literal.no_description")
 
 _String = cst.SimpleString | cst.FormattedString
 _Scope = cst.Module | cst.ClassDef | cst.FunctionDef
@@ -41,7 +41,8 @@ def parse_python(code: str, path: Path) -> cst.Module:
     except (cst.ParserSyntaxError, cst.CSTValidationError, cst.CSTLogicError, SyntaxError):
         pass
     # Python's own parser is better at saying where and why.
-    place, cause = str(path), "it cannot be parsed"
+    place = str(path)
+    cause: str = Notice("literal.cannot_parse")
     try:
         with warnings.catch_warnings(action="ignore"):
             ast.parse(code)
@@ -49,7 +50,7 @@ def parse_python(code: str, path: Path) -> cst.Module:
         place, cause = f"{path}:{error.lineno or 1}", error.msg
     except ValueError as error:
         cause = str(error)
-    raise InputError(f"{place}: is not valid Python: {cause}. Correct it.")
+    raise InputError(Notice("literal.not_python", place=place, cause=cause))
 
 
 def find_in_python(code: str, path: Path) -> Found:
@@ -58,7 +59,7 @@ def find_in_python(code: str, path: Path) -> Found:
         module = parse_python(code, path)
         return _Finder(module, code).found
     except RecursionError:
-        raise InputError(f"{path}: has an expression of too many pieces to read. Join or shorten them.") from None
+        raise InputError(Notice("literal.too_many_pieces", path=path)) from None
 
 
 def last_name(node: cst.CSTNode | None) -> str:
@@ -122,8 +123,8 @@ class _Finder:
         if any(last_name(decorator) in ("overload", "setter", "deleter") for decorator in node.decorators):
             return
         key = prefix + node.name.value
-        kind = "class" if isinstance(node, cst.ClassDef) else "function"
-        self._add(key, self._refusal(node, f"is a {kind}. For its docstring, write {key}.__doc__"))
+        why = Notice("literal.is_class" if isinstance(node, cst.ClassDef) else "literal.is_function", key=key)
+        self._add(key, self._refusal(node, why))
         self._scope(node, f"{key}.")
 
     def _docstring(self, scope: _Scope) -> Literal | Refusal:
@@ -138,13 +139,13 @@ class _Finder:
 
     def _assignment(self, statement: cst.CSTNode, target: cst.CSTNode, key: str, in_class: bool) -> None:
         if isinstance(statement, cst.Import | cst.ImportFrom):
-            self._add(key, self._refusal(statement, "is imported. Name it in the file that defines it"))
+            self._add(key, self._refusal(statement, Notice("literal.imported")))
             return
         is_assigned_whole = isinstance(statement, cst.Assign) and any(target is one.target for one in statement.targets)
         if not isinstance(statement, cst.Assign | cst.AnnAssign) or not (
             is_assigned_whole or isinstance(statement, cst.AnnAssign)
         ):
-            self._add(key, self._refusal(target, f"is computed here, and is not a string literal. {_OWN_CONSTANT}"))
+            self._add(key, self._refusal(target, Notice("literal.computed")))
             return
         value = statement.value
         fields = [call for call in (value, *_annotated(statement)) if isinstance(call, cst.Call) and _is_field(call)]
@@ -172,22 +173,21 @@ class _Finder:
         if not pieces:
             return self._refusal(value, _why_no_literal(node))
         if "b" in pieces[0].prefix:
-            return self._refusal(value, "is bytes, and not text. Remove the `b` before its quote")
+            return self._refusal(value, Notice("literal.bytes"))
         try:
             parts = [part for piece in pieces for part in self._parts(piece)]
         except (SyntaxError, ValueError):
-            return self._refusal(value, "has an escape that Python cannot read. Correct it")
+            return self._refusal(value, Notice("literal.bad_escape"))
         text = "".join(part for part, _ in parts)
         in_order = [part for part, is_expression in parts if is_expression]
         expressions = tuple(dict.fromkeys(in_order))
         if _split(text, expressions)[1::2] != in_order:
-            cause = "has the same words in braces both as an expression and as plain text, which would look alike"
-            return self._refusal(value, f"{cause}. Rename the variable, or reword the text")
+            return self._refusal(value, Notice("literal.ambiguous_braces"))
         start, end = self._span(pieces[0], pieces[-1])
         # libcst drops a few rare kinds of space, and then its positions on that line are wrong.
         written = self.code[start:end]
         if not (written.lower().startswith(pieces[0].prefix + pieces[0].quote) and written.endswith(pieces[-1].quote)):
-            return self._refusal(value, "cannot be located exactly. Put it on a line of its own")
+            return self._refusal(value, Notice("literal.not_located"))
         line = self.positions[pieces[0]].start.line
         spellings = partial(_spellings, self._style(pieces, expressions))
         parentheses = self._span(node.lpar[0], node.rpar[-1]) if node.lpar else None
@@ -278,15 +278,14 @@ def _pieces(node: cst.BaseExpression) -> list[_String]:
 def _why_no_literal(node: cst.BaseExpression) -> str:
     match node:
         case cst.Name(name) | cst.Attribute(attr=cst.Name(name)) if name not in ("None", "True", "False"):
-            return f"is another name for {name}, and not a string literal. Name {name}, where it is defined"
+            return Notice("literal.other_name", name=name)
         case cst.BinaryOperation():
-            return f"is built with an operator such as + or %, and is not one string literal. {_OWN_CONSTANT}"
+            return Notice("literal.operator")
         case cst.Call() if last_name(node) == "format":
-            return f"is built with .format(), and is not a string literal. {_OWN_CONSTANT}"
+            return Notice("literal.formatted")
         case cst.Call():
-            fix = "Name the file that it reads, a keyword argument after a dot, or a constant that holds the text"
-            return f"is the result of a call, and not a string literal. {fix}"
-    return f"is not a string literal. {_OWN_CONSTANT}"
+            return Notice("literal.call")
+    return Notice("literal.not_literal")
 
 
 def _evaluate(literal: str) -> str:

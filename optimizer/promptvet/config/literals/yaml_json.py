@@ -12,12 +12,12 @@ import yaml
 
 from promptvet.config.literals.found import UNPRINTABLE, WRAP_CHARS, Found, Literal, Refusal
 from promptvet.errors import InputError
+from promptvet.notices import Notice
 from promptvet_metrics.records import MAX_DEPTH
 
-_NOT_A_STRING = "is not a string. Name a key whose value is text, or put this value in quotes"
-_COLLECTION = "holds several values. Name one string in it, by adding a dot and its key or index"
-_ALIAS = "comes from an alias. Write the text out here"
-_SHARED = "is shared with an alias on line {}, which would change too. Write the text out in both places"
+_NOT_A_STRING = Notice("literal.not_string")
+_COLLECTION = Notice("literal.collection")
+_ALIAS = Notice("literal.alias")
 
 _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[\[\]{}\n]|[^\s"\[\]{}:,]+')
 _ESCAPED_NON_ASCII = re.compile(r"\\u(?!00[0-7])")
@@ -59,7 +59,7 @@ def _double_quoted(text: str, ascii_only: bool = False) -> str:
 
 def _check_depth(depth: int, path: Path, line: int) -> None:
     if depth > MAX_DEPTH:
-        raise InputError(f"{path}:{line}: is nested over {MAX_DEPTH} deep. Flatten it.")
+        raise InputError(Notice("file.too_deep", place=f"{path}:{line}", limit=MAX_DEPTH))
 
 
 # --- JSON ---
@@ -75,7 +75,7 @@ def find_in_json(code: str, path: Path) -> Found:
     try:
         json.loads(code, parse_int=str)
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}:{error.lineno}: is not valid JSON: {error.msg}. Correct it.") from None
+        raise InputError(Notice("literal.not_json", path=path, line=error.lineno, cause=error.msg)) from None
     except RecursionError:
         _check_depth(MAX_DEPTH + 1, path, 1)
     found: Found = {}
@@ -129,7 +129,7 @@ def find_in_yaml(code: str, path: Path) -> Found:
             value = Refusal(_line(event), _ALIAS)
             found[f"{key.partition('.<<')[0]}.*"] = [value]
         elif isinstance(event, yaml.ScalarEvent) and shared_on_line:
-            value = Refusal(_line(event), _SHARED.format(shared_on_line))
+            value = Refusal(_line(event), Notice("literal.shared", line=shared_on_line))
         elif isinstance(event, yaml.ScalarEvent):
             value = _yaml_scalar(code, event, parent)
         found.setdefault(key, []).append(value)
@@ -146,14 +146,12 @@ def _yaml_events(code: str, path: Path) -> list[yaml.Event]:
             events.append(event)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}:{line}: is not valid YAML: {error.problem}. Correct it.") from None
+        raise InputError(Notice("literal.not_yaml", path=path, line=line, cause=str(error.problem))) from None
     except yaml.reader.ReaderError as error:
         line = code.count("\n", 0, error.position) + 1
-        raise InputError(f"{path}:{line}: is not valid YAML: it has a control character. Remove it.") from None
+        raise InputError(Notice("literal.control_character", path=path, line=line)) from None
     except (ValueError, OverflowError):
-        raise InputError(
-            f"{path}:{_line(events[-1])}: is not valid YAML: an escape is no character. Correct it."
-        ) from None
+        raise InputError(Notice("literal.escape_is_no_character", path=path, line=_line(events[-1]))) from None
     return events
 
 

@@ -24,6 +24,7 @@ from promptvet.errors import EvaluationError, Transient
 from promptvet.evaluation.agents.protocol import Transport
 from promptvet.evaluation.agents.python import START_SECONDS
 from promptvet.models.retrying import Pace, Retrier
+from promptvet.notices import Notice
 from promptvet_metrics import Case, MetricError
 from promptvet_metrics.records import digest
 
@@ -57,7 +58,7 @@ class Cluster:
             raise error.cause from None
         except RayError as error:
             self._hosts.pop(thread, None)
-            raise Transient(f"a Ray worker was lost: {str(error).strip().splitlines()[-1]}") from None
+            raise Transient(Notice("agent.worker_lost", cause=str(error).strip().splitlines()[-1])) from None
 
     def transport(self, open_transport: Callable[[], Transport], files: list[Path]) -> Transport:
         """Returns a transport that runs the agent on the cluster. `files` must be the same on every node."""
@@ -65,7 +66,7 @@ class Cluster:
 
     def score(self, job: Callable[[], Any]) -> Any:
         """Runs a metric's job on the cluster and returns its result. The job is retried if its host is lost."""
-        return self._retrier.send(partial(self.ask, "score", job), self._pace, "The Ray cluster")
+        return self._retrier.send(partial(self.ask, "score", job), self._pace, Notice("phrase.who_cluster"))
 
     def close(self) -> None:
         """Closes the hosts, and disconnects from Ray if this object made the connection."""
@@ -107,14 +108,11 @@ class Host:
         if not self._transport:
             for path, expected in files.items():
                 if not path.is_file() or _file_hash(path) != expected:
-                    raise EvaluationError(
-                        f"{path} is missing or different on {socket.gethostname()}. "
-                        "Give every node the agent's folder, at the same path."
-                    )
+                    raise EvaluationError(Notice("agent.differs_on_node", path=path, host=socket.gethostname()))
             try:
                 self._transport = open_transport()
             except ValueError as error:
-                raise EvaluationError(f"on {socket.gethostname()}, {error}.") from None
+                raise EvaluationError(Notice("agent.on_node", host=socket.gethostname(), cause=error)) from None
         self._transport.prepare()
 
     def send(self, request: Any, case: Case) -> Any:
@@ -150,6 +148,4 @@ def _join(address: str) -> None:
         socket.create_connection((host, int(port)), CONNECT_SECONDS).close()
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=not holders_key())
     except (OSError, RuntimeError) as error:
-        raise EvaluationError(
-            f"Cannot join the Ray cluster at {address}: {error}. Check `run.address`, and that this machine is a node."
-        ) from None
+        raise EvaluationError(Notice("agent.cannot_join", address=address, cause=error)) from None

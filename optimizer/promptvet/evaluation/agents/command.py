@@ -24,7 +24,7 @@ from promptvet.config.loading import Source
 from promptvet.config.parts import Parts
 from promptvet.config.prompts import Content, prompt_file_text
 from promptvet.config.settings import AgentSettings
-from promptvet.errors import CaseError, suggest
+from promptvet.errors import CaseError, at, suggest
 from promptvet.evaluation.agents.protocol import Checkout, excerpt, parse_reply
 from promptvet.evaluation.agents.workspace import (
     MetricsFor,
@@ -205,13 +205,13 @@ class CommandTransport:
             no_reply = Notice("error.no_reply", seconds=self._timeout_seconds)
             raise CaseError(Notice("error.with_log", cause=no_reply, log=excerpt(result.stderr)) if log else no_reply)
         if result.status:
-            said = excerpt(log or result.stdout) or "no message"
-            raise CaseError(f"the agent exited with code {result.status}: {said}")
+            said = excerpt(log or result.stdout) or Notice("error.no_message")
+            raise CaseError(Notice("error.exited", status=result.status, said=said))
         if not self._agent.gets_request:
             return {"output": COLOUR_CODE.sub("", result.stdout).removesuffix("\n")}
-        advice = "Print logs to standard error"
-        if log:
-            advice += f", where it said: {excerpt(result.stderr)}"
+        advice = (
+            Notice("error.log_to_stderr_said", log=excerpt(result.stderr)) if log else Notice("error.log_to_stderr")
+        )
         return parse_reply(result.stdout, advice)
 
 
@@ -253,7 +253,7 @@ def command_problems(source: Source, metrics_for: MetricsFor, entries: Sequence[
     """Yields each mistake in the agent's command, its workspaces and the `command` metrics, with its place and fix."""
     agent = source.settings.agent
     if problem := _placeholder_problem(agent.command):
-        yield f"{source.place('agent', 'command')}: {problem}"
+        yield at(source.place("agent", "command"), problem)
     yield from _install_problems(source)
     folder_problem = cache(_folder_problem)
     seen = set()
@@ -271,20 +271,19 @@ def _install_problems(source: Source) -> Iterator[str]:
         place = source.place("agent", "install", part)
         steps = Path(os.path.normpath(target)).parts
         if part not in settings.prompt:
-            yield f'{place}: there is no part "{part}". {suggest(part, settings.prompt, "parts")}'
+            yield Notice("part.unknown_at", place=place, part=part, advice=suggest(part, settings.prompt, "parts"))
         elif not steps or ".." in Path(target).parts or PureWindowsPath(target).anchor or target.startswith("~"):
-            yield f'{place}: "{target}" is not inside the workspace. Write a path from its top, such as AGENTS.md.'
+            yield Notice("agent.install_outside", place=place, target=target)
         elif target.endswith("/") and not source.parts.place(part).file.is_dir():
-            yield f"{place}: is a folder, and the part is one file. End the path with that file's name."
+            yield Notice("agent.install_is_folder", place=place)
         elif fields_in(target):
-            yield f"{place}: is the same for every case. Remove the placeholder."
+            yield Notice("agent.install_placeholder", place=place)
         elif sum(Path(other) == Path(target) for other in targets.values()) > 1:
-            yield f'{place}: another part goes to "{target}" too. Give each its own path.'
+            yield Notice("agent.install_twice", place=place, target=target)
     if settings.agent.workspace and not settings.in_worktree:
         for part in settings.prompt:
             if part not in targets:
-                fix = f"Say where it goes, as `agent.install: {{{part}: PATH}}`"
-                yield f"{source.place('prompt', part)}: is not installed, so the agent would not see it. {fix}."
+                yield Notice("agent.not_installed", place=source.place("prompt", part), part=part)
 
 
 def _case_problems(
@@ -293,62 +292,60 @@ def _case_problems(
     def place(template: Any, *keys: str) -> str:
         """Names the case if the mistake is its own, and otherwise the setting."""
         is_shared = keys[0] == "agent" or keys[1] in source.document.value.get("metrics", {})
-        return source.place(*keys) if is_shared and not fields_in(template) else f"{entry.place}: {'.'.join(keys)}"
+        return source.place(*keys) if is_shared and not fields_in(template) else at(entry.place, ".".join(keys))
 
     template = source.settings.agent.workspace
     if template and any(isinstance(row, Conversation | SimulatedCase) for row in rows_of(entry.case)):
-        yield f"{entry.place}: is a conversation, and a workspace lasts for one turn. Give the task as one `input`."
+        yield Notice("agent.conversation", place=entry.place)
         return
     for case in steps_of(entry.case):
         workspace = folder_for(template, source.folder, case)
         if template and not workspace:
-            yield f'{entry.place}: has no folder for `agent.workspace`, which is "{template}". Fill in that field.'
+            yield Notice("agent.no_workspace_field", place=entry.place, template=template)
         if workspace and (problem := folder_problem(workspace)):
-            yield f"{place(template, 'agent', 'workspace')}: {problem}"
+            yield at(place(template, "agent", "workspace"), problem)
         for name, metric in command_metrics(metrics_for(case), case):
             if problem := _metric_problem(source, metric, case, workspace):
-                yield f"{place(None, 'metrics', name)}: {problem}"
+                yield at(place(None, "metrics", name), problem)
             files = folder_for(metric.files, source.folder, case)
             if files and (problem := folder_problem(files)):
-                yield f"{place(metric.files, 'metrics', name, 'files')}: {problem}"
+                yield at(place(metric.files, "metrics", name, "files"), problem)
             elif files and files == workspace:
-                cause = "is the workspace itself, and would undo the agent's work"
-                yield f"{place(metric.files, 'metrics', name, 'files')}: {cause}. Give the tests their own folder."
+                yield Notice("agent.tests_are_workspace", place=place(metric.files, "metrics", name, "files"))
 
 
 def _metric_problem(source: Source, metric: Command, case: Case, workspace: Path | None) -> str | None:
     agent = source.settings.agent
     if not agent.workspace:
-        return "runs in the agent's workspace, and there is none. Add `agent.workspace`, with a `command` agent."
+        return Notice("agent.needs_workspace")
     if problem := _placeholder_problem(metric.value):
         return problem
     field = PLACEHOLDER.fullmatch(metric.files or "")
     if field and field[1] in fields_in(agent.command):
-        return f"the agent must not see the tests, and its command has {field[0]}. Remove that."
+        return Notice("agent.sees_tests", field=field[0])
     folders = [folder_for(metric.files, source.folder, case), workspace]
     if workspace and metric.applies(case):
         home = next((folder for folder in folders if folder and is_supplied(metric.value[0], [folder])), source.folder)
         try:
             find_program(metric.value[0], home)
         except ValueError as error:
-            return f"{error}."
+            return Notice("input.sentence", problem=error)
     return None
 
 
 def _folder_problem(folder: Path) -> str | None:
     """Returns why a folder cannot be copied for each attempt, or None."""
     if not os.path.isdir(folder):  # noqa: PTH112
-        return f"{folder}: no such folder. Write its path from the experiment's folder."
+        return Notice("agent.no_folder", folder=folder)
     size = 0
     try:
         for count, entry in enumerate(entries_in(folder, {state_folder()}), 1):
             if entry.is_file:
                 size += entry.path.stat().st_size
             if count > MAX_COPIED_FILES or size > MAX_COPIED_BYTES:
-                limit = f"{MAX_COPIED_FILES:,} files and {MAX_COPIED_BYTES:,} bytes"
-                return f"{folder}: is copied for each attempt, and is over the limit of {limit}. Name a smaller folder."
+                return Notice("agent.folder_too_large", folder=folder, files=MAX_COPIED_FILES, size=MAX_COPIED_BYTES)
     except OSError as error:
-        return f"{error.filename}: {error.strerror}. Make it readable, or move it out."
+        return Notice("agent.unreadable", path=error.filename, cause=str(error.strerror))
     return None
 
 
@@ -385,14 +382,13 @@ _SHELL_FROM = {
 def _placeholder_problem(command: Sequence[str]) -> str | None:
     """Returns the mistake if a case's text would be run: as the program, or as code for a shell or an interpreter."""
     if command and fields_in(command[0]):
-        return "a case cannot choose the program. Name the program, and put the placeholder in an argument."
+        return Notice("agent.case_chooses_program")
     # Any word may be an interpreter, after `env`, `sudo`, `timeout 60` or `docker run`.
     for index, word in enumerate(command):
         name = PureWindowsPath(word).name.lower().removesuffix(".exe")
         if names := fields_in(list(_code_arguments(name, command[index + 1 :], is_program=index == 0))):
             placeholder = f"{{{{{names[0]}}}}}"
-            fix = f"""Pass it as an argument of its own, as in [sh, -c, 'mycli "$1"', sh, "{placeholder}"]"""
-            return f"{word} would run the text of {placeholder} as code. {fix}."
+            return Notice("agent.placeholder_as_code", program=word, placeholder=placeholder)
     return None
 
 

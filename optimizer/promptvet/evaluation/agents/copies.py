@@ -27,6 +27,7 @@ from promptvet.config.prompts import Candidate
 from promptvet.config.repository import LINK_MODE, NEVER_COPIED, Repository, Store, Tree, without_hidden
 from promptvet.errors import EvaluationError, InputError
 from promptvet.evaluation.agents.protocol import Checkout, Transport
+from promptvet.notices import Notice
 
 # How many copies stay open, with their agents' processes, unless more are in use at once.
 OPEN_COPIES = 4
@@ -77,7 +78,7 @@ class Scratch:
         """Returns the folder. Raises EvaluationError once the run has ended."""
         with self._lock:
             if self._is_closed:
-                raise EvaluationError("The run has ended.")
+                raise EvaluationError(Notice("stopped.ended"))
             if not self._file_lock.is_locked:
                 self._file_lock.acquire()
                 self._folder.mkdir(mode=0o700)
@@ -175,8 +176,9 @@ class Copies:
             try:
                 self._fill(slot, checkout, candidate)
             except (OSError, InputError) as error:
-                cause = f"The repository cannot be copied to {slot.folder}: {str(error).rstrip('.')}"
-                raise EvaluationError(f"{cause}. Check that disk, or name another in TMPDIR.") from None
+                raise EvaluationError(
+                    Notice("git.cannot_copy", folder=slot.folder, cause=str(error).rstrip("."))
+                ) from None
             slot.transport = self._open_transport(candidate.code, checkout)
             slot.candidate_id = candidate.id
             return slot.transport
@@ -279,7 +281,7 @@ def _apply(patch: Mapping[Path, bytes | None], checkout: Checkout) -> list[Path]
     for path, content in patch.items():
         file = checkout.path(path)
         if not file.parent.resolve().is_relative_to(checkout.copy):
-            raise InputError(f"{path} lies behind a link that leaves it")
+            raise InputError(Notice("git.behind_link", path=path))
         mode = file.stat().st_mode if file.exists() else None
         file.unlink(missing_ok=True)
         if content is not None:

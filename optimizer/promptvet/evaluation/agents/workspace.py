@@ -41,6 +41,7 @@ from promptvet.config.prompts import Content, prompt_file_text, text_of
 from promptvet.errors import CaseError, EvaluationError
 from promptvet.evaluation.agents.protocol import Checkout
 from promptvet.models.command import COLOUR_CODE, Runner, find_program, program_hashes, without_project
+from promptvet.notices import Notice
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.execution import COMMAND_RESULTS, Command
 from promptvet_metrics.records import as_text, digest, fields_in, fill, is_empty
@@ -178,16 +179,16 @@ class Workspaces:
                 with workspace.restored(is_needed=number < len(metrics)):
                     results[key] = self._run(metric, workspace, case, runner)
         except OSError as error:
-            raise CaseError(f"the workspace that the agent left cannot be tested: {error}", answered=True) from None
+            raise CaseError(Notice("error.workspace_untestable", cause=error), answered=True) from None
         # Tests that an interrupt has killed must not be stored as tests that fail.
         if runner.is_closed:
-            raise CaseError("the run ended before the tests did", outage=True)
+            raise CaseError(Notice("error.tests_cut_short"), outage=True)
         return {"diff": diff, COMMAND_RESULTS: results, WORKSPACE_HASH: self._task_hash(workspace.original)}
 
     def _original(self, case: Case) -> Path:
         original = folder_for(self._agent.workspace, self._folder, case)
         if not original or not original.is_dir():
-            raise CaseError(f'its workspace "{original or self._agent.workspace}" is no folder')
+            raise CaseError(Notice("error.no_workspace", path=str(original or self._agent.workspace)))
         return original
 
     def _metrics(self, case: Case) -> dict[str, Command]:
@@ -264,7 +265,7 @@ class Workspaces:
             if os.path.lexists(original / ".git") and not self._keeps_history(original):
                 _start_repository(root)
         except OSError as error:
-            raise EvaluationError(f"The workspace {original} cannot be copied: {error}.") from None
+            raise EvaluationError(Notice("agent.cannot_copy_workspace", path=original, cause=error)) from None
         return Workspace(original, root, before)
 
     def _run(self, metric: Command, workspace: "Workspace", case: Case, runner: Runner) -> dict[str, Any]:

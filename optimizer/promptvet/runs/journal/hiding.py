@@ -160,11 +160,10 @@ def without_cause(kind: type[Exception]) -> Iterator[None]:
     except OutOfBudget:
         raise
     except kind as error:
-        if isinstance(error, InputError) and kind_of(error.args[0]):
-            # One of promptvet's own findings, such as that the agent ignores its prompt.
+        if isinstance(error, InputError) and (kind_of(str(error)) or "").startswith("verdict."):
+            # A finding that quotes no case, such as that the agent ignores its prompt.
             raise
-        cause = "The run stopped with an error on a held-out case, whose text is not shown"
-        raise EvaluationError(f"{cause}. To see the cause, run `promptvet eval --no-cache` on train.") from None
+        raise EvaluationError(Notice("stopped.held_out_error")) from None
 
 
 @contextmanager

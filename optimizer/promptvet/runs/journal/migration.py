@@ -98,10 +98,7 @@ def migrate(db: sqlite3.Connection, home: Path) -> None:
 def _refuse_while_a_run_is_going(db: sqlite3.Connection, home: Path) -> None:
     for (run_id,) in db.execute("SELECT id FROM runs WHERE json_extract(record, '$.state') = 'running'").fetchall():
         if is_running(run_id, home):
-            raise InputError(
-                f"{home / 'journal.db'}: an earlier promptvet is still writing run {run_id} to it, so it cannot be "
-                "upgraded yet. Wait for that run, or stop it."
-            )
+            raise InputError(Notice("journal.still_written", path=home / "journal.db", run=run_id))
 
 
 def _old_replies(db: sqlite3.Connection) -> Iterator[tuple[str | None, Receipt]]:

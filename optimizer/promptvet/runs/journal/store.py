@@ -24,6 +24,7 @@ from promptvet.config.files import make_state_folder, state_folder
 from promptvet.config.keys import Cipher
 from promptvet.errors import EvaluationError, InputError
 from promptvet.models.prices import Receipt
+from promptvet.notices import Notice
 from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet.results import EvalResult, OptimizeResult, Tracking, TrialResult
 from promptvet.runs.journal.migration import migrate
@@ -62,7 +63,7 @@ def open_journal(create: bool = True, cipher: Cipher | None = None) -> Iterator[
     home = state_folder()
     if not has_journal():
         if not create:
-            raise InputError(f"{home}: holds no runs. Run `promptvet optimize FILE` here first, or set PROMPTVET_HOME.")
+            raise InputError(Notice("journal.empty", home=home))
         make_state_folder()
     with closing(Journal(home)) as journal:
         journal.follow_move()
@@ -102,7 +103,7 @@ class Journal:
     def _prepare(self) -> None:
         """Makes the tables of a new journal, or migrates an earlier one."""
         if self._format() > FORMAT:
-            raise InputError(f"{self.home / 'journal.db'}: a newer promptvet wrote it. Upgrade promptvet.")
+            raise InputError(Notice("file.newer", path=self.home / "journal.db"))
         self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
         if self._format() == FORMAT:
             return
@@ -396,8 +397,8 @@ class Journal:
         return Tracking(uri=run.tracking_uri, experiment_id=ids.get("experiment"), run_id=ids.get("run"))
 
     def _no_such_run(self, run_id: str) -> InputError:
-        latest = ", ".join(self.run_ids()[:5]) or "none"
-        return InputError(f'There is no run "{run_id}" in {self.home}. The latest are: {latest}.')
+        latest = ", ".join(self.run_ids()[:5]) or Notice("input.none")
+        return InputError(Notice("journal.unknown_run", run=run_id, home=self.home, latest=latest))
 
     def _move_runs(self, runs: Iterable[RunHeader], moved: Callable[[RunHeader], RunHeader]) -> None:
         for before in runs:
@@ -428,10 +429,7 @@ class Journal:
         """Yields a reader of a sealed run with its text. Raises InputError if the cipher does not open it."""
         with self._reading() as reader, reader.unsealed(run) as whole:
             if not whole:
-                raise InputError(
-                    f"Run {run} was not made with this PROMPTVET_KEY, or its record has been changed. "
-                    "Check the key, or start a new run with it."
-                )
+                raise InputError(Notice("journal.other_key", run=run))
             yield whole
 
     @contextmanager
@@ -445,7 +443,7 @@ class Journal:
         try:
             yield
         except sqlite3.Error as error:
-            raise EvaluationError(f"{self.home / 'journal.db'}: {error}. {DISK_ADVICE}.") from None
+            raise EvaluationError(Notice("journal.disk", path=self.home / "journal.db", cause=error)) from None
 
 
 def _move_between(old: Path, new: Path) -> FolderMove:
@@ -467,7 +465,7 @@ def find_run(journal: Journal, run: str | None, with_verdict: bool = False) -> R
     """
     ids = [run] if run else journal.run_ids(VERDICT_RUNS if with_verdict else ())
     if not ids:
-        raise InputError(f"{journal.home}: holds no such run yet. Run `promptvet optimize FILE` first.")
+        raise InputError(Notice("journal.no_such_run_yet", home=journal.home))
     latest = next((run_id for run_id in ids if not journal.header(run_id).tunes_rubric), ids[0])
     # With PROMPTVET_HOME, a project can move and leave its journal behind.
     return relocated_under(journal.run(latest), Path.cwd())
@@ -478,8 +476,12 @@ def finished_result(journal: Journal, run: Run) -> EvalResult | OptimizeResult:
     result = run.visible_result()
     if not result:
         command = shlex.join(["promptvet", run.kind, run.experiment, *run.options, "--resume"])
-        advice = f"Go on with `{command}`" if run.kind in ("optimize", "vet") else "Run it again"
-        raise InputError(f"Run {run.id} has not finished. {advice}, or name an earlier run.")
+        advice = (
+            Notice("journal.resume", command=command)
+            if run.kind in ("optimize", "vet")
+            else Notice("journal.run_again")
+        )
+        raise InputError(Notice("journal.unfinished", run=run.id, advice=advice))
     result = result.model_copy(update={"mlflow": journal.tracking(run)})
     if isinstance(result, OptimizeResult):
         return result.model_copy(update={"winner_trial": winner_trial(journal, run)})
@@ -490,7 +492,7 @@ def stored_result(journal: Journal, run: Run, kind: type[Result]) -> Result:
     """Returns a run's result, as `finished_result` does. Raises InputError if it is of another kind."""
     result = finished_result(journal, run)
     if not isinstance(result, kind):
-        raise InputError(f"Run {run.id} is an `{run.kind}`, which has no winner. Name an `optimize` or `vet` run.")
+        raise InputError(Notice("journal.no_winner", run=run.id, command=run.kind))
     return result
 
 

@@ -22,6 +22,7 @@ from promptvet.config.repository import Repository, Tree, read_repository, root_
 from promptvet.errors import InputError
 from promptvet.evaluation.agents.copies import Code, Codebase
 from promptvet.evaluation.agents.workspace import diffed_files
+from promptvet.notices import Notice
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.records import RunHeader
 from promptvet.runs.preflight.workspaces import names_under, workspace_folders
@@ -47,8 +48,7 @@ def with_code(experiment: Experiment, earlier: RunHeader | None = None) -> Exper
     """
     source = experiment.source
     if source.settings.run.executor == "ray" and source.settings.agent.is_code:
-        cause = "each candidate needs its own copy of the repository here, and Ray cannot run those yet"
-        raise InputError(f"{source.place('run', 'executor')}: {cause}. Use `executor: local`.")
+        raise InputError(Notice("experiment.ray_with_copies", place=source.place("run", "executor")))
     repository = experiment.code.repository if experiment.code else repository_of(experiment)
     workspaces = workspace_folders(experiment)
     today = codebase(source, repository, repository.tree, experiment.baseline, workspaces)
@@ -108,8 +108,11 @@ def repository_of(experiment: Experiment) -> Repository:
     if source.settings.in_worktree:
         for part in source.settings.prompt:
             if repository.name_of(file := source.parts.place(part).file) is None:
-                cause = f"{file} is outside the repository {repository.root}, so it is in no copy of that"
-                raise InputError(f"{source.place('prompt', part)}: {cause}. Move it in.")
+                raise InputError(
+                    Notice(
+                        "part.outside_repository", place=source.place("prompt", part), file=file, root=repository.root
+                    )
+                )
     return repository
 
 

@@ -27,20 +27,16 @@ def check_can_save(path: Path, experiment: Experiment, cases: Sequence[Case]) ->
     if not path.exists():
         return
     file = read_baseline_file(path)
-    advice = "Save under another name, or delete the file if you no longer need them"
     model = experiment.settings.model_name(experiment.baseline.model)
     if file.model != model:
-        whose = file.model or "a model that it does not name"
-        raise InputError(f"{path}: holds the scores of {whose}, and this run is of {model or 'no model'}. {advice}.")
-    if left_out := file.lines_for(experiment.cases.all).keys() - {case.id for case in cases}:
-        cause = (
-            f"holds the scores of {len(left_out)} cases that this run leaves out, by its --split, --sample or --where"
-        )
-        raise InputError(f"{path}: {cause}. {advice}.")
-    if 2 * len(cases) < len(file.cases):
+        whose = file.model or Notice("baseline_file.unnamed_model")
         raise InputError(
-            f"{path}: holds the scores of {len(file.cases)} cases, and this run has {len(cases)}. {advice}."
+            Notice("baseline_file.other_model", path=path, saved=whose, model=model or Notice("baseline_file.no_model"))
         )
+    if left_out := file.lines_for(experiment.cases.all).keys() - {case.id for case in cases}:
+        raise InputError(Notice("baseline_file.left_out", path=path, count=len(left_out)))
+    if 2 * len(cases) < len(file.cases):
+        raise InputError(Notice("baseline_file.more_cases", path=path, saved=len(file.cases), cases=len(cases)))
 
 
 def read_gate_baseline(path: Path, experiment: Experiment, cases: Sequence[Case], warn: Warn) -> BaselineFile:
@@ -50,7 +46,9 @@ def read_gate_baseline(path: Path, experiment: Experiment, cases: Sequence[Case]
     file = read_comparable(path, experiment.fingerprint()).without_edited(cases, scoring, identity, workspaces)
     shared = len(file.lines_for(cases))
     if 2 * shared < len(cases):
-        raise InputError(f"{path}: holds {shared} of these {len(cases)} cases. {save_again(path)}, on the same ones.")
+        raise InputError(
+            Notice("baseline_file.few_shared", path=path, shared=shared, cases=len(cases), advice=save_again(path))
+        )
     if shared < len(cases):
         warn(Notice("warning.not_compared", count=len(cases) - shared, file=str(path)))
     if unverifiable := file.unverifiable(cases, scoring, identity):
@@ -70,26 +68,22 @@ def check_can_fail(
     worst = gate.worst_run(cases, scoring, identity, unscored)
     can_fail = gate.can_fail(worst, scoring, identity, saved, read_lock(experiment.lock_path).added)
     if is_whole or not can_fail:
-        cause = "is scored on no case of this run, so it could not fail. Add or select such cases, or remove the limit."
         keys = gate.unscored_limits(source.settings.gate, experiment.summarize(worst))
-        Problems(f"{source.place('gate', *key)}: {cause}" for key in keys).raise_any()
+        Problems(Notice("gate_error.unscored", place=source.place("gate", *key)) for key in keys).raise_any()
     if not can_fail:
         why = _why_no_drop_fails(experiment, saved, worst) if saved else _why_no_limit_fails(experiment)
-        raise InputError(f"{source.place('gate')}: could not fail, even if every case scored 0. {why}.")
+        raise InputError(Notice("gate_error.cannot_fail", place=source.place("gate"), why=why))
 
 
 def _why_no_limit_fails(experiment: Experiment) -> str:
     if experiment.settings.gate.limits_any_drop:
-        return "`max_drop` and `no_new_failures` need `--baseline`. Give it, or add a limit such as `min_score`"
-    return "No figure can be below 0. Raise the limits, or remove them"
+        return Notice("gate_error.needs_baseline")
+    return Notice("gate_error.limits_are_zero")
 
 
 def _why_no_drop_fails(experiment: Experiment, saved: BaselineFile, worst: Evaluation) -> str:
     test = gate.RegressionTest.against_file(saved, worst, experiment.scoring, experiment.cases.identity)
     score = test.changes[gate.SCORE].before
     if not score:
-        return (
-            "Every case scores 0 in the baseline too. Save the scores of a prompt that works, or set `gate.min_score`"
-        )
-    cause = f"On {test.groups} independent cases or groups, no drop from {score:.3f} is more than noise"
-    return f"{cause}. Set `gate.max_drop` to less than that score, or add cases"
+        return Notice("gate_error.baseline_is_zero")
+    return Notice("gate_error.only_noise", groups=test.groups, score=score)

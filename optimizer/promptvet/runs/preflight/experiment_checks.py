@@ -22,7 +22,7 @@ from promptvet.config.loading import Source
 from promptvet.config.parts import belongs_to
 from promptvet.config.settings import Settings
 from promptvet.config.validation import read_metric, sentence
-from promptvet.errors import InputError, Problems, suggest
+from promptvet.errors import InputError, Problems, at, suggest
 from promptvet.evaluation.objectives import FALSE_POSITIVES, LabelObjective, build_objective
 from promptvet.evaluation.scoring import OWN_METRICS, Scoring, own_metrics, own_threshold
 from promptvet.models.command import command_obstacles
@@ -51,12 +51,11 @@ def check_models(source: Source, searching: bool, warn: Warn = log_warning) -> N
     settings = source.settings
     problems = model_problems(source, source.place("model"), searching, warn)
     if settings.run.executor == "ray" and not find_spec("ray"):
-        fix = "In promptvet's folder, run: pip install '.[ray]'"
-        problems.append(f"{source.place('run', 'executor')}: needs the `ray` extra. {fix}")
+        problems.append(Notice("experiment.needs_ray", place=source.place("run", "executor")))
     if searching and settings.prompt:
         why = strategy_problem(settings.search, settings.proposer_model, settings.prompt)
         if why:
-            problems.append(f"{source.place('search', 'strategy')}: {why}")
+            problems.append(at(source.place("search", "strategy"), why))
     problems.raise_any()
 
 
@@ -64,7 +63,7 @@ def model_problems(source: Source, model_place: str, searching: bool, warn: Warn
     """Returns the problems with the models, without raising. `model_place` says where `model` was set, as "--model"."""
     problems = _call_problems(source, _model_uses(source, searching, model_place), warn)
     if source.settings.budget.usd and not source.settings.model:
-        problems.append(f"{source.place('budget', 'usd')}: needs a `model` with a price. Add one, or cap calls.")
+        problems.append(Notice("experiment.budget_needs_model", place=source.place("budget", "usd")))
     return problems
 
 
@@ -73,7 +72,7 @@ def check_generator(source: Source, warn: Warn = log_warning) -> None:
     settings = source.settings
     alias = settings.generator_model
     if not alias:
-        raise InputError(f"{source.place('generator')}: is required to draft cases. Name a model.")
+        raise InputError(Notice("experiment.needs_generator", place=source.place("generator")))
     if settings.generator:
         key = "generator"
     elif settings.proposer == alias:
@@ -94,12 +93,12 @@ def check_metrics(source: Source, scoring: Scoring, warn: Warn = log_warning) ->
     for name, metric in scoring.all_metrics():
         place = source.place("metrics", name)
         if isinstance(metric, Cost) and (not prices or None in prices):
-            problems.append(f"{place}: needs the price of each model under test. Add `price` under `models`.")
+            problems.append(Notice("experiment.needs_prices", place=place))
         if isinstance(metric, ToolSchema) and metric.value is None and not settings.agent.tools:
-            problems.append(f"{place}: no tools are declared. List them in its `value`, or in `agent.tools`.")
+            problems.append(Notice("experiment.no_tools", place=place))
         if metric.part and not any(belongs_to(metric.part, part) for part in settings.prompt):
             advice = suggest(metric.part, settings.prompt, "parts")
-            problems.append(f'{place}: there is no part "{metric.part}". {advice}')
+            problems.append(Notice("part.unknown_at", place=place, part=metric.part, advice=advice))
     problems.raise_any()
 
 
@@ -109,15 +108,24 @@ def check_gate(source: Source, scoring: Scoring, cases: Sequence[Case], is_whole
     problems = Problems()
     for name in gate.min_metrics.keys() - scoring.metric_by_name.keys():
         advice = suggest(name, scoring.metric_by_name, "metrics")
-        problems.append(f"{source.place('gate', 'min_metrics', name)}: there is no such metric. {advice}")
+        problems.append(
+            Notice("gate_error.unknown_metric", place=source.place("gate", "min_metrics", name), advice=advice)
+        )
     for field, minimums in gate.min_slices.items():
         place = source.place("gate", "min_slices", field)
         if field not in source.settings.cases.slices:
-            problems.append(f"{place}: is no slice. Add it to `cases.slices`.")
+            problems.append(Notice("gate_error.not_a_slice", place=place))
         elif is_whole and isinstance(minimums, dict):
             values = {slice_value(case, field) for case in cases}
             if unknown := sorted(minimums.keys() - values):
-                problems.append(f'{place}: no case has "{unknown[0]}". {suggest(unknown[0], sorted(values), "values")}')
+                problems.append(
+                    Notice(
+                        "input.no_case_has",
+                        place=place,
+                        name=unknown[0],
+                        advice=suggest(unknown[0], sorted(values), "values"),
+                    )
+                )
     problems.raise_any()
 
 
@@ -132,9 +140,9 @@ def check_tracking(source: Source, searching: bool, warn: Warn) -> None:
     with_prompt = prompt_problem(uri, tracking.prompt)
     problems = Problems()
     if with_experiment:
-        problems.append(f"{source.place('tracking', 'experiment')}: {with_experiment}")
+        problems.append(at(source.place("tracking", "experiment"), with_experiment))
     if with_prompt and tracking.prompt:
-        problems.append(f"{source.place('tracking', 'prompt')}: {with_prompt}")
+        problems.append(at(source.place("tracking", "prompt"), with_prompt))
     problems.raise_any()
     if with_prompt and searching:
         warn(Notice("warning.cannot_register", place=source.place("tracking", "prompt"), problem=with_prompt))
@@ -202,12 +210,11 @@ def _judge_problems(source: Source, scoring: Scoring, warn: Warn) -> Problems:
         uses = [_ModelUse(place, alias, settings.endpoint(alias).params) for alias in panel]
         problems += _call_problems(source, uses, warn)
         if not panel:
-            problems.append(f"{source.place('metrics', name)}: needs a judge. Name a model in `judge`.")
+            problems.append(Notice("experiment.needs_judge", place=source.place("metrics", name)))
     if settings.simulated_user:
         pairwise = [name for name, metric in scoring.judged if isinstance(metric, Pairwise) and not metric.takes_value]
         for name in dict.fromkeys(pairwise):
-            cause = "compares two answers to one input, and a simulated user says other things to each prompt"
-            problems.append(f"{source.place('metrics', name)}: `against: baseline` {cause}. Use llm-rubric.")
+            problems.append(Notice("experiment.pairwise_with_user", place=source.place("metrics", name)))
     return problems
 
 
@@ -217,13 +224,12 @@ def _call_problems(source: Source, uses: Iterable[_ModelUse], warn: Warn) -> Pro
     problems = Problems()
     for use in uses:
         place = source.place("models", use.alias) if use.alias in settings.models else use.place
-        problems += [f"{place}: {cause}" for cause in _obstacles_to(use, source, warn)]
+        problems += [at(place, cause) for cause in _obstacles_to(use, source, warn)]
         pricing = pricing_of(settings.endpoint(use.alias)) if settings.budget.usd else None
         if settings.budget.usd and not pricing:
-            problems.append(f"{place}: has no price, so `budget.usd` cannot be kept. Add `price` under `models`.")
+            problems.append(Notice("experiment.no_price", place=place))
         elif pricing and pricing.source == "table" and _may_cost_extra(use):
-            cause = "has a `service_tier` that can cost more than its list price, so `budget.usd` cannot be kept"
-            problems.append(f"{place}: {cause}. Add `price` under `models`.")
+            problems.append(Notice("experiment.service_tier", place=place))
     return problems
 
 
@@ -247,14 +253,14 @@ def _obstacles_to(use: _ModelUse, source: Source, warn: Warn) -> Iterable[str]:
 
 def _no_provider(use: _ModelUse, settings: Settings) -> str:
     """Returns the error message for a model name that has no provider, URL or command."""
-    sentences = [f'cannot reach "{settings.endpoint(use.alias).name}".']
+    sentences: list[str] = [Notice("experiment.cannot_reach", model=settings.endpoint(use.alias).name)]
     if settings.models.keys() - {use.alias}:
         sentences.append(suggest(use.alias, settings.models, "aliases"))
     example = "openai/text-embedding-3-small" if use.is_embedder else "openai/gpt-4o-mini"
-    sentences.append(f"Write provider/model, such as {example}, or give it a `base_url` under `models`.")
+    sentences.append(Notice("experiment.name_provider", example=example))
     if settings.agent.is_own and not use.is_embedder:
-        sentences.append("If only your agent calls it, set `proposer` and `judge`.")
-    return " ".join(sentences)
+        sentences.append(Notice("experiment.only_agent_calls"))
+    return Notice("list.sentences", items=sentences)
 
 
 # Building the scoring. A case has one row, or several if it holds recorded attempts. A step is what is scored by
@@ -301,7 +307,7 @@ class _ScoringBuilder:
         if max_rate is not None:
             if FALSE_POSITIVES in metrics:
                 place = source.place("metrics", FALSE_POSITIVES)
-                raise InputError(f"{place}: the objective uses that name. Rename it.")
+                raise InputError(Notice("experiment.name_of_objective", place=place))
             self._vetoes[FALSE_POSITIVES] = MaxRate(max_rate=max_rate)
 
     def check_coverage(self, cases: Sequence[Case]) -> None:
@@ -323,8 +329,7 @@ class _ScoringBuilder:
         settings = self._source.settings
         if self._needs_embedder and not settings.embedder:
             place = self._source.place("metrics", self._needs_embedder)
-            fix = f"Name an embedding model, such as `embedder: {USUAL_EMBEDDER}`"
-            raise InputError(f"{place}: `similar` needs an `embedder`. {fix}.")
+            raise InputError(Notice("experiment.needs_embedder", place=place, example=USUAL_EMBEDDER))
         judges = dict.fromkeys(alias for _, metric in self._judged for alias in metric.panel(settings.judge_models))
         return Scoring(
             shared_metrics=self._shared,
@@ -345,17 +350,17 @@ class _ScoringBuilder:
         source = self._source
         cases_have_metrics = any(step.fields.get(key) for step in steps for key in OWN_METRICS)
         if not any(metric.weight for metric in self._shared.values()) and not cases_have_metrics:
-            yield f"{source.place('metrics')}: none has a weight, so nothing is scored. Give one."
+            yield Notice("experiment.no_weight", place=source.place("metrics"))
         for name, metric in self._shared.items():
             if not any(map(metric.applies, steps)):
-                yield f"{source.place('metrics', name)}: {_applies_to_no_case(metric, steps[0])}"
+                yield at(source.place("metrics", name), _applies_to_no_case(metric, steps[0]))
 
         agent = source.settings.agent
         if agent.is_own or agent.tools or any(step.get("context") for step in steps):
             return
         for name, metric in self._shared.items():
             if isinstance(metric, Grounded) and metric.needs_context and "value" not in metric.model_fields_set:
-                yield f'{source.place("metrics", name)}: has no passages to check against. Give the cases a "context".'
+                yield Notice("experiment.no_passages", place=source.place("metrics", name))
 
     def _objective_problems(self, cases: Sequence[Case]) -> Iterator[str]:
         """Yields a problem if no case counts for the objective, or if the objective needs more attempts per case."""
@@ -363,18 +368,18 @@ class _ScoringBuilder:
         place = self._source.place("objective")
         needed = self._objective.attempts_needed
         if not any(map(self._objective.counts, cases)):
-            yield f"{place}: no case has such an `expected`. Check the label."
+            yield Notice("experiment.unknown_label", place=place)
         if short := [case for case in cases if isinstance(case, RecordedAttempts) and len(case.rows) < needed]:
-            yield f"{place}: needs {needed} attempts, and case {short[0].id} has fewer rows. Add them."
+            yield Notice("experiment.too_few_rows", place=place, needed=needed, case=short[0].id)
         elif needed > settings.run.repeat and not settings.agent.recorded:
-            yield f"{place}: needs {needed} attempts. Set `run.repeat: {needed}`."
+            yield Notice("experiment.too_few_attempts", place=place, needed=needed)
 
     def _add_row(self, row: Case) -> None:
         """Registers the metrics of one row. Raises InputError if it is malformed, or no weighted metric applies."""
         # This raises InputError if the row's threshold is malformed.
         own_threshold(row)
         if isinstance(self._objective, LabelObjective) and isinstance(from_cell(row.expected), (list, dict)):
-            raise InputError(f"{self._objective.name} needs one label in `expected`. Keep one.")
+            raise InputError(Notice("experiment.needs_one_label", objective=self._objective.name))
         # A conversation with a `correction` turn needs the `corrected` metric, which is added if it is missing.
         has_correction = isinstance(row, Conversation) and any(turn.correction for turn in row.turns)
         if has_correction and not any(isinstance(metric, Corrected) for metric in self._shared.values()):
@@ -391,9 +396,11 @@ class _ScoringBuilder:
                     weight += metric.weight
                     self._add_use(name, metric, step)
         if not weight:
-            fields = " or ".join(sorted(empty_fields))
-            advice = f"Fill in its {fields}, or give it a metric." if fields else "Give it one."
-            raise InputError(f"no metric with a weight applies to this case. {advice}")
+            fields = Notice("input.either", names=sorted(empty_fields))
+            advice = (
+                Notice("experiment.fill_in_fields", fields=fields) if fields else Notice("experiment.give_a_metric")
+            )
+            raise InputError(Notice("experiment.no_metric_applies", advice=advice))
 
     def _add_case_metrics(self, written: Any) -> None:
         """Parses and registers the metrics that a case defines. `written` is the raw value of the case's field."""
@@ -401,13 +408,13 @@ class _ScoringBuilder:
             return
         options_by_name = by_name(written)
         if not isinstance(options_by_name, dict):
-            raise InputError('metrics: must be names with options. Write it as {"name": {"type": "equals"}}.')
+            raise InputError(Notice("experiment.bad_case_metrics"))
         metrics = {name: read_metric(name, options, self._source.folder) for name, options in options_by_name.items()}
         for name, metric in metrics.items():
             if name in self._shared:
-                raise InputError(f"metrics.{name}: the experiment has a metric of that name. Rename this one.")
+                raise InputError(Notice("experiment.metric_name_taken", name=name))
             if metric.veto and self._vetoes.setdefault(name, metric.veto) != metric.veto:
-                raise InputError(f"metrics.{name}: another case gives this veto another tolerance. Rename one.")
+                raise InputError(Notice("experiment.other_tolerance", name=name))
             self._by_name.setdefault(name, metric)
         self._case_metrics[as_text(written)] = metrics
 
@@ -416,7 +423,7 @@ class _ScoringBuilder:
         try:
             metric.check(case)
         except ValueError as error:
-            raise InputError(f"metrics.{name}: {sentence(str(error))}") from None
+            raise InputError(at(f"metrics.{name}", sentence(str(error)))) from None
         self._judged += judged_in(name, metric, case).items()
         if embedding_calls(metric, case):
             self._needs_embedder = name
@@ -426,8 +433,8 @@ def _applies_to_no_case(metric: Metric, example: Case) -> str:
     """Returns the cause and the fix for a metric that applies to no case."""
     field = next((field for field in metric.fields() if is_empty(example.get(field))), None)
     if field is None:
-        return "applies to no case. Check the fields that it names."
+        return Notice("experiment.applies_to_no_case")
     advice = suggest(field, example.fields, "fields")
     if field == "expected":
-        advice = f"Name its column in `cases.columns.expected`. {advice}"
-    return f'applies to no case, as it needs the field "{field}". {advice}'
+        advice = Notice("experiment.name_expected_column", advice=advice)
+    return Notice("experiment.needs_field", field=field, advice=advice)

@@ -24,7 +24,7 @@ from promptvet.config.settings import AgentSettings, Settings, Tool
 from promptvet.errors import InputError, Problems, some
 from promptvet.evaluation.agents.builtin import check_agent
 from promptvet.evaluation.agents.copies import Code
-from promptvet.notices import Warn, log_warning
+from promptvet.notices import Notice, Warn, log_warning
 from promptvet.runs.experiment import Baseline, Experiment
 from promptvet.runs.journal.records import RunHeader
 from promptvet.runs.preflight.challengers import check_model, check_prompts
@@ -51,19 +51,18 @@ def at_revision(
     source, now = experiment.source, experiment.settings
     root = root_of(source.folder)
     if not root:
-        cause = f"{source.path} is in no git repository"
-        raise InputError(f"--against: {cause}. Commit it, or give the other version with `--prompt`.")
+        raise InputError(Notice("against.no_repository", path=source.path))
     revision = Revision(root, name)
     then = _settings_at(revision, source)
     if then.template != now.template and not now.in_worktree:
-        cause = f"`template` has changed since {name}, and both sides must be filled alike"
-        raise InputError(f"--against: {cause}. Commit the change of syntax by itself first.")
+        raise InputError(Notice("against.template_changed", revision=name))
     has_other_parts = then.prompt.keys() - now.prompt.keys() or (
         now.agent.url and now.prompt.keys() - then.prompt.keys()
     )
     if has_other_parts and not (now.agent.is_code or url):
-        cause = f"the prompt's parts as of {name} ({', '.join(then.prompt) or 'none'}) are not today's"
-        raise InputError(f"--against: {cause}, and today's agent runs both sides. Name a later revision.")
+        raise InputError(
+            Notice("against.other_parts", revision=name, parts=", ".join(then.prompt) or Notice("input.none"))
+        )
 
     parts, prompts = _parts_at(revision, Parts(then.prompt, source.folder), experiment)
     alias = then.model
@@ -129,9 +128,9 @@ def _settings_at(revision: Revision, source: Source) -> Settings:
     try:
         changes = validated(*KEYS_FROM_REVISION)
     except ValidationError as error:
-        raise InputError(f"{place}: its `{error.errors()[0]['loc'][0]}` is not valid. Name another revision.") from None
+        raise InputError(Notice("against.invalid_key", place=place, key=error.errors()[0]["loc"][0])) from None
     if not now.agent.is_own and not (changes["prompt"] and changes["model"]):
-        raise InputError(f"{place}: lacks a `prompt` or a `model`. Name another revision.")
+        raise InputError(Notice("against.lacks_prompt", place=place))
     for key in ("agent", "cases"):
         with suppress(ValidationError):
             changes |= validated(key)
@@ -180,15 +179,14 @@ def _code_at(
     """
     source, agent = experiment.source, experiment.settings.agent
     if url and not agent.url:
-        raise InputError("--against-url: is for a `url` agent. Leave it out.")
+        raise InputError(Notice("against.url_not_needed"))
     if not (agent.is_own or agent.state or any(tool.python for tool in agent.tools)):
         return None, []
     code = with_code(experiment, earlier).code
     assert code
     repository = code.repository
     if repository.root != revision.root:
-        cause = f"the agent is in {repository.root}, and the experiment in the repository {revision.root}"
-        raise InputError(f"--against: {cause}. Keep both in one, and commit them.")
+        raise InputError(Notice("against.two_repositories", agent=repository.root, experiment=revision.root))
 
     if agent.is_code and then.agent.is_code:
         agent = agent.model_copy(update=then.agent.model_dump(include=START_KEYS))
@@ -242,8 +240,7 @@ def _check_is_in_repository(source: Source, revision: Revision) -> None:
     """Raises InputError if the agent lies in a repository beside this one, where it may well have changed."""
     for path in _started_files(source):
         if ".." in path.parts and not path.resolve().is_relative_to(revision.root) and root_of(path):
-            cause = f"nothing has changed here, but {path} is in another repository"
-            raise InputError(f"--against: {cause}. Move the experiment there, to compare its code.")
+            raise InputError(Notice("against.code_elsewhere", path=path))
 
 
 def _case_files(then: Settings, source: Source, revision: Revision) -> set[Path]:
@@ -259,7 +256,7 @@ def _served_at(agent: AgentSettings, url: str) -> AgentSettings:
     try:
         return agent.model_copy(update={"url": AgentSettings(url=url).url})
     except ValidationError:
-        raise InputError("--against-url: write it as http://localhost:8081/chat, with no password or query.") from None
+        raise InputError(Notice("against.bad_url")) from None
 
 
 def _check_runs_from_git(code: Code, source: Source) -> None:
@@ -267,8 +264,7 @@ def _check_runs_from_git(code: Code, source: Source) -> None:
     for path in _started_files(source):
         is_installed = "node_modules" in path.parts or (path.parent.parent / "pyvenv.cfg").exists()
         if code.repository.is_ignored(path) and not is_installed:
-            cause = f"git ignores {path}, so both sides would run today's"
-            raise InputError(f"--against: {cause}. Start the agent from its source, or commit that file.")
+            raise InputError(Notice("against.ignored", path=path))
 
 
 def _check_cannot_run(code: Code, source: Source, name: str, url: str | None, is_same: bool) -> Code | None:
@@ -284,11 +280,8 @@ def _check_cannot_run(code: Code, source: Source, name: str, url: str | None, is
         if is_same and any(file.endswith(".py") for file in changed):
             raise _only_tools_changed(name)
     elif is_same or not url:
-        cause = f"the code has changed since {name} ({some(changed)}), and a `url` agent cannot be run at a revision"
-        fix = "Serve that revision too, and give its address in `--against-url`"
-        if not is_same:
-            fix += ". To compare only the prompts and models, give the agent's own address there"
-        raise InputError(f"--against: {cause}. {fix}.")
+        problem = Notice("against.url_agent", revision=name, files=some(changed))
+        raise InputError(problem if is_same else Notice("against.or_own_url", problem=problem))
     return None
 
 
@@ -334,5 +327,4 @@ def _earlier_declarations(then: Mapping[str, Tool], today: Mapping[str, Tool]) -
 
 
 def _only_tools_changed(name: str) -> InputError:
-    cause = f"only the tools have changed since {name}, and today's tools answer both sides"
-    return InputError(f"--against: {cause}. Test that with `eval --baseline`, against scores saved before.")
+    return InputError(Notice("against.only_tools", revision=name))

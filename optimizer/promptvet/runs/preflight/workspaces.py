@@ -20,6 +20,7 @@ from promptvet.config.settings import Settings
 from promptvet.errors import InputError, some
 from promptvet.evaluation.agents.workspace import folder_for
 from promptvet.models.command import Arguments
+from promptvet.notices import Notice
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.records import RunHeader
 from promptvet_metrics.records import as_text, digest, fields_in
@@ -100,13 +101,10 @@ def uncompared_files(experiment: Experiment, then: Settings, changed: Collection
     for folder in {parent for path in changed for parent in path.parents} & set(experiment.workspaces().values()):
         named |= {path.resolve() for path in Arguments(["env", *source.settings.agent.command], folder).paths}
     in_shared = [os.path.relpath(path, source.folder) for path in changed if is_under(path, shared)]
-    why = "a workspace belongs to the cases, so both sides get today's"
     if run := [os.path.relpath(path, source.folder) for path in changed if path in named]:
-        cause = f"the agent's command names {some(run)}, which has changed and is in its workspace, but {why}"
-        raise InputError(f"--against: {cause}. Move it out of the workspace, or test it with `eval --baseline`.")
+        raise InputError(Notice("against.command_in_workspace", files=some(run)))
     if in_shared and is_all:
-        cause = f"only the workspace has changed ({some(in_shared)}), but {why}"
-        raise InputError(f"--against: {cause}. Make that file a part, or test it with `eval --baseline`.")
+        raise InputError(Notice("against.only_workspace", files=some(in_shared)))
     return in_shared
 
 
@@ -128,5 +126,7 @@ def with_folders_of(earlier: RunHeader, experiment: Experiment, hidden_before: f
             newer = (file for file in files if file.stat().st_mtime > earlier.started)
             changed.append(os.path.relpath(next(newer, folder), home))
     if changed:
-        raise InputError(f"{earlier.experiment}: {some(changed)} changed since run {earlier.id}. Undo that.")
+        raise InputError(
+            Notice("journal.changed_since_run", experiment=earlier.experiment, files=some(changed), run=earlier.id)
+        )
     return replace(experiment, task_folders=experiment.task_folders.union(folders))

@@ -1,0 +1,10 @@
+# A baseline file that does not fit the run.
+no_model: 'no model'
+unnamed_model: 'a model that it does not name'
+other_model: '{path}: holds the scores of {saved}, and this run is of {model}. Save under another name, or delete the file if you no longer need them.'
+left_out: '{path}: holds the scores of {count} cases that this run leaves out, by its --split, --sample or --where. Save under another name, or delete the file if you no longer need them.'
+more_cases: '{path}: holds the scores of {saved} cases, and this run has {cases}. Save under another name, or delete the file if you no longer need them.'
+few_shared: '{path}: holds {shared} of these {cases} cases. {advice}, on the same ones.'
+invalid: '{path}: is not a baseline file{cause}. Name one that `eval --save-baseline` wrote.'
+changed: '{path}: {changes} changed since it was saved. {advice}.'
+save_again: 'Run the accepted prompt with `--save-baseline {path}` again'

@@ -1,0 +1,10 @@
+# A repository that cannot be read or copied.
+not_installed: '{option}: git is not installed. Install it, or leave that option out.'
+too_much_uncommitted: '{option}: {folder} has over {files:,} uncommitted files or {size:,} such bytes. List data, such as {largest}, in .gitignore. It is then linked.'
+unknown_revision: 'there is no revision "{name}". Name a branch, tag or commit that this clone has fetched'
+changed_while_starting: '{option}: {path} changed while the run was starting. Run it again, and list any log in .gitignore.'
+cannot_copy: 'The repository cannot be copied to {folder}: {cause}. Check that disk, or name another in TMPDIR.'
+behind_link: '{path} lies behind a link that leaves it'
+no_repository: '{folder} is in no git repository. Give `--to` one'
+no_commit: 'the repository has no commit. Make one first'
+bad_branch_name: '"{name}" is no branch name. Give another'

@@ -1,0 +1,13 @@
+# A stored run that cannot be found or read.
+disk: '{path}: {cause}. Check that its disk has room and that it can be written, or set PROMPTVET_HOME.'
+nothing_shared: 'Runs {before} and {after} share no scored case. Run `eval` on the same cases for both.'
+still_written: '{path}: an earlier promptvet is still writing run {run} to it, so it cannot be upgraded yet. Wait for that run, or stop it.'
+empty: '{home}: holds no runs. Run `promptvet optimize FILE` here first, or set PROMPTVET_HOME.'
+unknown_run: 'There is no run "{run}" in {home}. The latest are: {latest}.'
+other_key: 'Run {run} was not made with this PROMPTVET_KEY, or its record has been changed. Check the key, or start a new run with it.'
+no_such_run_yet: '{home}: holds no such run yet. Run `promptvet optimize FILE` first.'
+resume: 'Go on with `{command}`'
+run_again: 'Run it again'
+unfinished: 'Run {run} has not finished. {advice}, or name an earlier run.'
+no_winner: 'Run {run} is an `{command}`, which has no winner. Name an `optimize` or `vet` run.'
+changed_since_run: '{experiment}: {files} changed since run {run}. Undo that.'

@@ -1,0 +1,12 @@
+# A part of the prompt that cannot be read or written.
+no_skill_file: '{path}: has no {file}. Give a skill''s folder, a prompt file or a source file.'
+unknown: 'there is no part "{part}". {advice}'
+no_text_file: '{path}: has no text file. Name a folder that has one, such as a skill''s.'
+name_a_string: 'Name a string in it, as {file}{mark}SYSTEM_PROMPT. `promptvet init` lists them'
+move_the_prompt: 'Move the prompt to a text, YAML or JSON file that the code reads'
+is_source: '{path}: is source code, and not a prompt. {fix}.'
+file_gone: '{path}: no such file, so {key} cannot be written. Restore it.'
+too_many_files: '{path}: has {count:,} files, and the limit for a part is {limit:,}. Name a smaller folder, or single files.'
+other_data: '{path}: differs from {own} in more than text that can be tuned. Put the new version in place, and use `--against HEAD`.'
+unknown_at: '{place}: there is no part "{part}". {advice}'
+outside_repository: '{place}: {file} is outside the repository {root}, so it is in no copy of that. Move it in.'

@@ -1,0 +1,12 @@
+# A prompt that does not parse as a template, or that a case cannot fill.
+too_long: 'it fills to over {limit:,} characters. Shorten it'
+too_many_steps: 'it takes over {limit:,} loop steps and calls. Simplify it'
+not_a_list: '{value} cannot be read as a list. Write all of it as JSON: ["a", "b"]'
+is_function: '"{name}" is a function here. To read a key of that name, write ["{name}"]'
+loads_file: 'a prompt cannot load another file. Put that file''s text here'
+too_deep: 'it is nested too deeply for Jinja. Flatten it'
+cannot_fill: 'the prompt cannot be filled: {cause}'
+missing_field: 'the case has no "{name}". Add it'
+stray_brace: 'a brace is not part of a {{name}}. Write a literal brace twice: {{{{ or }}}}'
+not_a_field: '{slot} does not name a field. Write a literal brace twice: {{{{ or }}}}'
+large_power: 'a power is too large'

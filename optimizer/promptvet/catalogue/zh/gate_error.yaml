@@ -1,0 +1,8 @@
+unscored: '{place}：这次运行中没有任何用例按它评分，因此它不可能不通过。请添加或选中这样的用例，或删除这项限制。'
+cannot_fail: '{place}：即使每条用例都得 0 分，门禁也会通过。{why}。'
+needs_baseline: '`max_drop` 和 `no_new_failures` 需要 `--baseline`。请给出它，或添加 `min_score` 这样的限制'
+limits_are_zero: '任何数值都不会低于 0。请调高这些限制，或删除它们'
+baseline_is_zero: '基线中每条用例也都是 0 分。请保存一个可用提示词的分数，或设置 `gate.min_score`'
+only_noise: '只有 {groups} 条独立的用例或组时，从 {score:.3f} 起的任何下降都无法与噪声区分。请把 `gate.max_drop` 设得低于该得分，或增加用例'
+unknown_metric: '{place}：没有这个指标。{advice}'
+not_a_slice: '{place}：不是切片。请把它加入 `cases.slices`。'

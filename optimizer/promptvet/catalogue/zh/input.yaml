@@ -1,0 +1,11 @@
+at: '{place}：{problem}'
+sentence_at: '{place}：{problem}。'
+lines: "{lines:\n}"
+more: '……另有 {count} 处问题。'
+did_you_mean: '是不是想写“{name}”？'
+choices: '可用的{what}有：{names}。'
+none: '（无）'
+either: '{names: 或 }'
+all: '{names:、}'
+no_case_has: '{place}：没有任何用例含有“{name}”。{advice}'
+sentence: '{problem}。'

@@ -1,0 +1,12 @@
+calibrate_choice: 'calibrate：请给出 `--labels F [--improve]`，或者同时给出 `--sample N` 和 `--out F`。'
+report_format: '--out：{path} 既不是网页也不是 Markdown。文件名请以 .html 或 .md 结尾。'
+reveal_sealed: '--reveal：运行 {run} 的用例已封存。请把 {variable} 设为它们的密钥。'
+check_with_update: '--check：不写任何文件，所以也不会更新实验文件。两个选项请只用一个。'
+check_with_branch: '--check：不写任何文件，所以也不会创建分支。两个选项请只用一个。'
+encoding_without_labels: '--encoding：只用于已有的标注文件。请用 `--labels` 指定它，或去掉这个选项。'
+negative_days: '--older-than：请给出天数，不能小于 0。'
+init_choice: 'init：请给出 `--example`；或者给出 `--prompt`，并按需加上 `--cases`、`--model` 和 `--base-url`。'
+unknown_example: '--example：没有名为“{name}”的示例项目。{advice}'
+unknown_veto: '--accept-veto：没有名为“{name}”的否决项。{advice}'
+reveal_cannot_record: '{path}：文件不存在，因此 --reveal 无法记录它展示了哪些用例。请恢复它，或去掉 --reveal。'
+see_help: "{problem}\n用法见 `promptvet --help`。"

@@ -1,0 +1,13 @@
+side_held_out: '留出'
+side_train: '训练'
+ended: '运行已经结束。'
+too_few_threads: '需要 {threads} 个线程，但本机只能启动 {started} 个。请调低 `run.concurrency`。'
+held_out_error: '运行因一条留出用例出错而停止，该用例的内容不予显示。要查看原因，请在训练集上运行 `promptvet eval --no-cache`。'
+quotes_every_case: '没有结论：这次改动（{files}）引用了每一条用例。请让 git 忽略用例的所有副本。'
+seen_every_case: '没有结论：搜索或胜出方案的提示词已经见过每一条用例。请提供新的用例。'
+no_longer_answers: '没有结论：胜出方案在之前的运行中能回答，现在却不能（{error}）。'
+baseline_errors: '没有结论：基线在 {cases} 条{side}用例中有 {errors} 条出错。用例 {case}：{error}'
+outage: '没有结论：服务中断，留出集上有 {count} 次调用没有得到回答（{error}）。'
+outage_began: '没有结论：确认期间服务开始中断（{cause}）。'
+resume: "{error}\n已得到回答的调用都已保存：请用 `{command}` 继续。"
+no_candidate: '没有结论：还没有给任何候选方案评分，预算就用完了。请在 `budget` 中调高。'
