@@ -31,22 +31,9 @@ def test_help_in_chinese_has_every_option_and_no_english(project, path):
     options = [name for each in command.params for name in each.opts if name.startswith("--")]
     assert (ran.code, [name for name in options if name not in ran.out]) == (0, [])
     names = {word for path, _ in commands() for word in path}
-    values = {
-        "en",
-        "zh",
-        "train",
-        "holdout",
-        "all",
-        "path",
-        "int",
-        "range",
-        "utf",
-        "support-router",
-        "JUnit",
-        "html",
-        "md",
-    }
-    assert [word for word in english_in(ran.out, "promptvet", *names, *values) if not word.isupper()] == []
+    values = {"en", "zh", "train", "holdout", "all", "utf", "support-router", "JUnit", "html", "md"}
+    types = {"path", "str", "int", "range"}
+    assert [word for word in english_in(ran.out, "promptvet", *names, *values, *types) if not word.isupper()] == []
 
 
 def test_help_follows_the_flag_and_then_the_variable(project, monkeypatch):
@@ -122,6 +109,12 @@ def test_a_common_mistake_is_said_in_chinese_but_not_in_json(project, keys, argu
 def test_an_experiment_file_that_cannot_be_read_still_sets_the_language(project, text, encoding, said):
     (project.folder / FILE).write_bytes(text.encode(encoding))
     project.refuses(said)
+
+
+def test_a_mistyped_run_is_said_in_the_language_of_the_latest(project):
+    project.configure(lang="zh")
+    project.eval()
+    assert "中没有运行“x”" in project.run("show", "x").err
 
 
 def test_every_problem_and_its_place_can_be_translated_and_stored(tmp_path):

@@ -109,7 +109,7 @@ def test_a_made_key_is_printed_once_and_gives_the_verdict(project):
 @pytest.mark.parametrize("options", [[], ["--json"]])
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EPIPE])
 def test_a_made_key_that_cannot_be_printed_is_kept_for_the_next_try(project, monkeypatch, code, options):
-    with open(os.devnull, "w") as stdout, monkeypatch.context() as patch:
+    with Path(os.devnull).open("w") as stdout, monkeypatch.context() as patch:
         patch.setattr(stdout, "write", Mock(side_effect=OSError(code, os.strerror(code))))
         patch.setattr("sys.stdout", stdout)
         ran = project.run("seal", FILE, *options)

@@ -356,11 +356,11 @@ def open_terminal(context: typer.Context, lang: LanguageOption | None, file: Pat
 
 
 def open_terminal_for_run(context: typer.Context, lang: LanguageOption | None, run: str | None = None) -> "Terminal":
-    """Like `open_terminal`, but takes the experiment file from a stored run, by default the latest."""
+    """Like `open_terminal`, but takes the experiment file from a stored run or, if there is none such, the latest."""
     from promptvet.cli.terminal import Terminal
     from promptvet.outputs.wording import choose_language, experiment_of
 
-    language = choose_language(lang, None if lang else experiment_of(run))
+    language = choose_language(lang, None if lang else experiment_of(run) or experiment_of(None))
     context.ensure_object(CommandState).start(language)
     return Terminal(language)
 

@@ -299,7 +299,7 @@ def read_results(
             attempts = _attempts(blank, lines[case.id], _outcomes(lines[case.id], case, objective, labels), scoring)
         else:
             numbers = range(objective.attempts_needed)
-            failed: dict[str, object] = {"error": "has no saved score"}
+            failed: dict[str, object] = {"error": Notice("baseline_file.no_score")}
             attempts = [blank.model_copy(update=failed | {"attempt": number}) for number in numbers]
         results[case.id] = scoring.case_result(case, attempts)
     return Evaluation(Candidate({}, name), results)
@@ -347,7 +347,7 @@ def _attempts(
         name: MetricResult(
             score=score,
             passed=score >= scoring.metric_by_name[name].threshold and name not in line.vetoes,
-            reason="a saved score",
+            reason=Notice("baseline_file.saved_score"),
             judges={},
         )
         for name, score in line.metrics.items()

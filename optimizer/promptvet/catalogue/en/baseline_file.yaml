@@ -8,3 +8,5 @@ few_shared: '{path}: holds {shared} of these {cases} cases. {advice}, on the sam
 invalid: '{path}: is not a baseline file{cause}. Name one that `eval --save-baseline` wrote.'
 changed: '{path}: {changes} changed since it was saved. {advice}.'
 save_again: 'Run the accepted prompt with `--save-baseline {path}` again'
+no_score: 'has no saved score'
+saved_score: 'a saved score'

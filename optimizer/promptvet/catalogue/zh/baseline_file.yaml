@@ -5,5 +5,7 @@ left_out: '{path}：其中有 {count} 条用例的分数，被这次运行的 --
 more_cases: '{path}：保存了 {saved} 条用例的分数，而这次运行只有 {cases} 条。请换个名字保存；如果不再需要那些分数，也可以删除该文件。'
 few_shared: '{path}：这 {cases} 条用例中，它只有 {shared} 条。{advice}，并使用相同的用例。'
 invalid: '{path}：不是基线文件{cause}。请指定由 `eval --save-baseline` 写出的文件。'
-changed: '{path}：保存之后，{changes}有了改动。{advice}。'
+changed: '{path}：保存之后，以下设置有改动：{changes}。{advice}。'
 save_again: '请用已接受的提示词，加上 `--save-baseline {path}` 重新运行'
+no_score: '没有已保存的分数'
+saved_score: '已保存的分数'
