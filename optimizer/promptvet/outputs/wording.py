@@ -9,13 +9,14 @@ answer may fail. The file has two subjects: first the language, and then how to 
 """
 
 import os
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from promptvet.config.files import parse_yaml, read_text
+from promptvet.config.files import parse_yaml, read_bytes, read_text
 from promptvet.config.prompts import same_params
 from promptvet.errors import InputError, PromptvetError
 from promptvet.notices import LANGUAGES, Language, Notice, kind_of
@@ -64,6 +65,10 @@ def _lang_key_of(experiment: Path) -> str | None:
     with suppress(InputError):
         keys = parse_yaml(read_text(experiment), experiment).value
         return keys.get("lang") if isinstance(keys, dict) else None
+    # The error about a file that is not YAML, or not UTF-8, is still in the file's language.
+    with suppress(InputError):
+        if key := re.search(r"(?m)^lang\W+(\w+)", read_bytes(experiment).decode("ascii", "ignore")):
+            return key[1]
     return None
 
 
