@@ -19,6 +19,8 @@ For example:
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from promptvet.notices import Text
 from promptvet.records import Attempt, Record
 
@@ -61,6 +63,7 @@ class Summary(Record, frozen=True):
 
     Attributes:
         metrics: Each metric's mean score.
+        fields: For each `json-match` metric, its accuracy on each field. The JSON has it only if there are any.
         vetoes: How many cases break each veto.
         slices: The scores by slice field, and then by its value.
         pass_at_k: The chance that at least one of k attempts passes, by k.
@@ -76,6 +79,7 @@ class Summary(Record, frozen=True):
     pass_rate: float | None
     objective: float | None
     metrics: dict[str, float | None]
+    fields: dict[str, dict[str, float]] = Field(default_factory=dict, exclude_if=lambda fields: not fields)
     vetoes: dict[str, int]
     slices: dict[str, dict[str, SliceSummary]]
     pass_at_k: dict[str, float]

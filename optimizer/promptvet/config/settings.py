@@ -244,6 +244,7 @@ class Cases(Section, frozen=True):
     """The case files: a `path` of which the share `holdout` is held out, or separate `train` and `holdout` files.
 
     `slices` are fields by which results are broken down. Cases that share a value of `group_by` stay together.
+    `attachments` are fields that hold the path of an image or a PDF, or a list of them.
     """
 
     path: Strings = Field(default_factory=list)
@@ -252,6 +253,7 @@ class Cases(Section, frozen=True):
     columns: Columns = Columns()
     slices: Strings = Field(default_factory=list)
     group_by: String | None = None
+    attachments: Strings = Field(default_factory=list)
     sheet: String | None = None
     encoding: Annotated[String, AfterValidator(checked_encoding)] = "utf-8-sig"
 
