@@ -105,12 +105,13 @@ VETO_JUDGINGS = 3
 
 @dataclass(frozen=True)
 class Mark:
-    """One metric's result on one case. `judges` holds the score from each judge model, if any was asked."""
+    """One metric's result on one case. `judges` and `fields` are as in its `Score`."""
 
     score: float
     passed: bool
     reason: str
     judges: Mapping[str, float] = field(default_factory=dict)
+    fields: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -195,7 +196,7 @@ def mark(name: str, metric: Metric, case: Case, transcript: Transcript, judges: 
         raise MetricError(
             Reason("metric_error.metric", name=str(name), case=str(case.id), cause=storable(cause))
         ) from error
-    return Mark(score.value, passes(metric, score.value), score.reason, score.judges) if score else None
+    return Mark(score.value, passes(metric, score.value), score.reason, score.judges, score.fields) if score else None
 
 
 def _failed_vetoes(marks: Mapping[str, Mark], metrics: Mapping[str, Metric]) -> tuple[str, ...]:

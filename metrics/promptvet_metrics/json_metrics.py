@@ -10,11 +10,15 @@ result reaches `compare` as `wanted`. `document` is the agent's parsed output.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from json import JSONDecodeError
+from statistics import fmean
 from typing import Any, ClassVar
 
+from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import ValueMetric
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import (
@@ -97,14 +101,29 @@ class JsonMatch(JsonComparison, frozen=True):
             raise ValueError(f'{quote(value)} is not a JSON object. Write it as {{"key": "value"}}')
         return wanted
 
+    def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> Score | None:
+        """Returns the score with each field's. An output that is empty, or is not JSON, has every field wrong."""
+        score = super().score(case, transcript, judges, attempt)
+        if score and not score.fields:
+            return replace(score, fields=self.compare(_ABSENT, self.wanted(case)).fields)
+        return score
+
     def compare(self, document: Any, wanted: Any) -> Score:
         """Returns the share of the expected leaf values that the document has at the same path."""
         leaves = list(_leaves(wanted, document, "$"))
-        wrong = [(path, leaf, given) for path, leaf, given in leaves if not self._matches(leaf, given)]
+        wrong = []
+        matches_by_field = defaultdict(list)
+        for path, leaf, given in leaves:
+            is_right = self._matches(leaf, given)
+            # All the items of a list are one field, as in "lines[].price".
+            matches_by_field[re.sub(r"\[\d+\]", "[]", path).removeprefix("$.")].append(is_right)
+            if not is_right:
+                wrong.append((path, leaf, given))
+        fields = {name: fmean(matches) for name, matches in matches_by_field.items()}
         if not wrong:
-            return Score(1, Reason("metric.values_match"))
+            return Score(1, Reason("metric.values_match"), fields=fields)
         mismatches = [_mismatch(path, leaf, given) for path, leaf, given in wrong[:MAX_MISMATCHES_SHOWN]]
-        return Score(1 - len(wrong) / len(leaves), join_reasons(mismatches))
+        return Score(1 - len(wrong) / len(leaves), join_reasons(mismatches), fields=fields)
 
     def _matches(self, leaf: Any, given: Any) -> bool:
         # Extra keys are ignored, so any object matches an empty one.

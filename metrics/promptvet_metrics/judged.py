@@ -17,6 +17,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
+from promptvet_metrics.attachments import media_in, with_paths
 from promptvet_metrics.conversations import text_of
 from promptvet_metrics.grounding import Grounded
 from promptvet_metrics.judges import FewShotExamples, Judge, Judges
@@ -115,7 +116,7 @@ class Judged(Grounded, ValueMetric, frozen=True):
         votes = {}
         reasons = {}
         for model in models:
-            score = self.ask(Judge(judges, model, attempt), output, case, transcript)
+            score = self.ask(Judge(judges, model, attempt), output, with_paths(case), transcript)
             votes[model] = score.value
             reasons[model] = _on_one_line(score.reason)
         mean = fmean(votes.values())
@@ -168,7 +169,7 @@ class Judged(Grounded, ValueMetric, frozen=True):
         )
         signature = signature.with_instructions(f"{one_line(signature.instructions)} {language}")
         shown_inputs = {name: inputs[name] for name in signature.input_fields}
-        return judge.request_verdict(signature, shown_inputs, few_shot, self.format_examples())
+        return judge.request_verdict(signature, shown_inputs, few_shot, self.format_examples(), media_in(case.messages))
 
 
 def _on_one_line(reason: str) -> str:

@@ -25,6 +25,12 @@ from promptvet_metrics.reasons import Reason
 Message = dict[str, Any]
 """A chat message in OpenAI's format."""
 
+Part = dict[str, Any]
+"""One part of a message's content, such as a text or an image."""
+
+ATTACHMENT_MARK = re.compile(r" ?\[attachment \d{20}\]")
+"""What stands for an attachment in a hashed text. It is a number, so that fuzzy matching never overlooks it."""
+
 REPLY_GAP = "\n\n"
 """What separates the replies of a conversation where they are joined into one text."""
 
@@ -60,15 +66,31 @@ class Case:
         return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
 
     @property
+    def attachments(self) -> list[Part]:
+        """The images and PDFs that go with the input, each with its `path`. See `attachments.py`."""
+        if isinstance(self.input, str):
+            return []
+        return [part for message in self.input for part in wrap_in_list(message.get("content")) if is_attachment(part)]
+
+    @property
+    def attachment_marks(self) -> str:
+        """A text that identifies the attachments by their content, or "" if there are none."""
+        return "".join(f" [attachment {int(part['sha256'][:16], 16):020}]" for part in self.attachments)
+
+    @property
     def text(self) -> str:
-        """The input as text. A conversation has one line for each turn."""
+        """The input as text, without its attachments. A conversation has one line for each turn."""
         if isinstance(self.input, str):
             return self.input
+        if len(self.input) == 1 and self.attachments:
+            return text_in(self.input)
         return "\n".join(f"{message['role']}: {text_in(message)}" for message in self.input)
 
     @property
     def hashed_input(self) -> str | list[Message]:
         """The input in the form that ids, locks and baseline files hash, which must never change."""
+        if marks := self.attachment_marks:
+            return self.text + marks
         return self.input.original if isinstance(self.input, ParsedInput) else self.input
 
     @property
@@ -122,14 +144,16 @@ class Transcript:
 
 @dataclass(frozen=True)
 class Score:
-    """A number from 0 to 1, and a reason that says what to fix. `judges` holds each LLM judge's score, by model.
+    """A number from 0 to 1, and a reason that says what to fix.
 
+    `judges` holds each LLM judge's score, by model, and `fields` the score of each field of a structured answer.
     A built-in metric's reason is a `Reason`, which can be translated. A judge's or a user's words are plain text.
     """
 
     value: float
     reason: str = ""
     judges: Mapping[str, float] = field(default_factory=dict, hash=False)
+    fields: Mapping[str, float] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         if not 0 <= self.value <= 1:
@@ -137,6 +161,14 @@ class Score:
         object.__setattr__(self, "value", float(self.value))
         # `str` leaves a Reason as it is.
         object.__setattr__(self, "reason", storable(str(self.reason)))
+
+
+def is_attachment(part: Any) -> bool:
+    """Returns whether a part of a message is a reference to an attached file."""
+    match part:
+        case {"type": "attachment", "field": str(), "path": str(), "media_type": str(), "sha256": str(sha256)}:
+            return bool(re.fullmatch("[0-9a-f]{64}", sha256))
+    return False
 
 
 def reach(row: Mapping[str, Any], path: str) -> Any:

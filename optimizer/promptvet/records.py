@@ -21,6 +21,7 @@ from pydantic import BaseModel, Field, SkipValidation
 from promptvet.config.prompts import Candidate
 from promptvet.notices import Notice, Text
 from promptvet_metrics import Case, Mark, Transcript
+from promptvet_metrics.attachments import with_names
 from promptvet_metrics.records import Message, as_text
 from promptvet_metrics.tool_calls import calls_in
 
@@ -33,12 +34,16 @@ class Record(BaseModel, frozen=True, defer_build=True):
 
 
 class MetricResult(Record, frozen=True):
-    """One metric's score on one attempt. `judges` holds each judge's own score, and is empty for a rule."""
+    """One metric's score on one attempt. `judges` holds each judge's own score, and is empty for a rule.
+
+    `fields` holds the score of each field of a structured answer. Only `json-match` has them.
+    """
 
     score: float
     passed: bool
     reason: Text
     judges: dict[str, float]
+    fields: dict[str, float] = Field(default_factory=dict, exclude_if=lambda fields: not fields)
 
 
 class TurnResult(Record, frozen=True):
@@ -151,7 +156,9 @@ class Attempt(Record, frozen=True):
         The input, the expected answer, the reply, the reasons and the cause of an error are all left out. So are the
         slices, whose field may be the expected answer itself.
         """
-        metrics = {name: metric.model_copy(update={"reason": ""}) for name, metric in self.metrics.items()}
+        metrics = {
+            name: metric.model_copy(update={"reason": "", "fields": {}}) for name, metric in self.metrics.items()
+        }
         blank: dict[str, Any] = {"input": "", "expected": None, "output": None, "messages": [], "data": {}}
         error = Notice("phrase.held_out_error") if self.error else None
         blank |= {"turns": [], "steps": (), "slices": {}}
@@ -161,7 +168,7 @@ class Attempt(Record, frozen=True):
     @property
     def story(self) -> str:
         """The input, the expected answer and the output, a line each, for a test report."""
-        lines = [f"Input: {as_text(self.input)}"]
+        lines = [f"Input: {as_text(with_names(self.input))}"]
         if self.expected is not None:
             lines.append(f"Expected: {as_text(self.expected)}")
         return "\n".join([*lines, f"Output: {self.output or ''}"])

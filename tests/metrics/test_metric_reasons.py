@@ -7,6 +7,7 @@ import pytest
 
 from chinese import english_in
 from promptvet_metrics import Case, Judges, MetricError, Transcript, build_metric, grade
+from promptvet_metrics.attachments import content_of
 from promptvet_metrics.grading import TYPES
 from promptvet_metrics.reasons import Reason, read_section, say
 from support import form, shown
@@ -186,7 +187,10 @@ def reasons(folder):
 
 @pytest.fixture(scope="module")
 def errors():
+    with pytest.raises(MetricError) as gone:
+        content_of({"path": "没有这个文件"})
     return [
+        gone.value,
         error_of({"type": "equals", "weight": 0}),
         error_of({"type": "llm-rubric"}, ask=lambda question: "不详"),
         error_of({"type": "llm-rubric"}, ask=lambda question: Transcript("不", truncated=True)),

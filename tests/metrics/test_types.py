@@ -316,3 +316,16 @@ def test_any_output_scores_from_0_to_1_with_a_reason(kind, output, context):
 def test_the_metrics_import_alone():
     code = "import sys, promptvet_metrics; print({'promptvet', 'dspy', 'mlflow', 'sklearn'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    ("output", "fields"),
+    [
+        ('{"to": {"city": "Oslo"}, "lines": [{"price": 1}, {"price": 9}]}', {"to.city": 1, "lines[].price": 0.5}),
+        ("No JSON here.", {"to.city": 0, "lines[].price": 0}),
+        ("", {"to.city": 0, "lines[].price": 0}),
+    ],
+)
+def test_json_match_scores_each_field(output, fields):
+    expected = {"to": {"city": "Oslo"}, "lines": [{"price": 1}, {"price": 2}]}
+    assert score("json-match", output, expected).fields == fields

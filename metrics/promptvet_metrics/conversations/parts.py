@@ -40,6 +40,7 @@ ID_KEYS = ("callid", "toolcallid", "tooluseid", "id")
 TEXTS = {"text", "inputtext", "outputtext", "refusal"}
 MEDIA = {
     *("image", "imageurl", "inputimage", "audio", "audiourl", "inputaudio", "outputaudio", "video", "videourl"),
+    "attachment",
     *("file", "inputfile", "filedata", "inlinedata", "document", "documenturl", "blob", "uri", "binary"),
 }
 # Thinking, and metadata: nothing that was said to the user.

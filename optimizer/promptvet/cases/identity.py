@@ -3,7 +3,7 @@
 The split uses this to keep related cases together, and a verdict uses it to count them once. Three hashes identify a
 case. They are stored in lock files, baseline files and the journal, so they must never change.
 
-- The input hash covers only the case's input, and ignores letter case.
+- The input hash covers only the case's input, and ignores letter case. Attachments count by their content.
 - The content hash also covers the other fields that the agent is shown. Exact duplicates share it.
 - The wording hash is like the content hash, but also ignores spaces, punctuation and character width.
 
@@ -18,6 +18,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
+from operator import itemgetter
 from typing import Any
 
 from rapidfuzz.distance import Levenshtein
@@ -28,7 +29,8 @@ from promptvet.cases.reading import SCORING_FIELDS, variables
 from promptvet.cases.typos import NEIGHBOURS, typo_families
 from promptvet.config.settings import Settings
 from promptvet_metrics import Case
-from promptvet_metrics.records import as_text, digest, from_json, is_empty, labels_of, normal
+from promptvet_metrics.attachments import with_paths
+from promptvet_metrics.records import ATTACHMENT_MARK, as_text, digest, from_json, is_empty, labels_of, normal
 
 # Two texts are near duplicates if they differ by one edit in this many letters, and by no more than MAX_EDITS.
 CHARS_PER_EDIT = 8
@@ -97,8 +99,10 @@ class CaseIdentity:
         agent = self.settings.agent
         if agent.recorded:
             return {}
+        case = with_paths(case)
+        attachments = self.settings.cases.attachments
         if agent.is_own:
-            bookkeeping = (*self.settings.cases.slices, self.settings.cases.group_by)
+            bookkeeping = (*self.settings.cases.slices, self.settings.cases.group_by, *attachments)
             fields = variables(case, self.settings.cases.columns)
             return {name: value for name, value in fields.items() if name not in bookkeeping}
         names = list(self.prompt_fields)
@@ -106,7 +110,7 @@ class CaseIdentity:
             names += [agent.judge, "context"]
         if agent.tools:
             names += ["tool_results", "tool_faults"]
-        return {name: case.get(name) for name in names if name != "input"}
+        return {name: case.get(name) for name in names if name != "input" and name not in attachments}
 
     def content(self, case: Case) -> str:
         """Returns the content hash, which covers everything that the agent is shown. Exact duplicates share it."""
@@ -166,7 +170,7 @@ class CaseIdentity:
         """Returns whether the user speaks, and the `bare` text, for each turn. A shown field may hold earlier ones."""
         history = [turn for value in self.shown(case).values() for turn in turns_in(value)]
         turns = history + (turns_in(case.input) or [(True, with_secret_goal(case).text)])
-        return [(is_user, bare(text)) for is_user, text in turns]
+        return [(is_user, bare(text + case.attachment_marks)) for is_user, text in turns]
 
     def _dialogue(self, case: Case) -> Dialogue:
         return tuple(text for _, text in self._turns(case))
@@ -209,7 +213,7 @@ class CaseIdentity:
     def _unjoined_group(self, case: Case) -> str:
         """Returns the name of the case's group before derived cases are merged with their sources."""
         group_by = self.settings.cases.group_by
-        value = case.get(group_by) if group_by else None
+        value = with_paths(case, itemgetter("sha256")).get(group_by) if group_by else None
         return self.content(case) if is_empty(value) else digest(normal(value), 12)
 
 
@@ -279,7 +283,7 @@ def near_duplicates(texts: Mapping[str, str], labels: Mapping[str, str]) -> list
     # The wordings that could be typos of each other, as they share a label and numbers, by their letters.
     comparable: defaultdict[tuple[str, str], dict[str, tuple[str, str, str]]] = defaultdict(dict)
     for case_id, text in sorted(texts.items()):
-        label, numbers, letters = labels[case_id], _numbers_in(text), bare(text)
+        label, numbers, letters = labels[case_id], _numbers_in(text), bare(ATTACHMENT_MARK.sub("", text))
         ids_by_wording[label, numbers, letters].append(case_id)
         # A lone digit that touches a letter may be a typo.
         sure_numbers = _numbers_in(re.sub(r"(?i)(?<=[a-z])\d(?!\d)|(?<!\d)\d(?=[a-z])", "", text))
@@ -349,7 +353,7 @@ def sets_of(partition: Any) -> list[list[Any]]:
 def _near_positions(cases: Sequence[Case]) -> list[list[int]]:
     """Returns the `near_duplicates` by position, since cases from several files may share ids."""
     numbered = [replace(case, id=str(position)) for position, case in enumerate(cases)]
-    id_sets = near_duplicates({case.id: case.text for case in numbered}, labels_of(numbered))
+    id_sets = near_duplicates({case.id: case.text + case.attachment_marks for case in numbered}, labels_of(numbered))
     return [sorted(map(int, ids)) for ids in id_sets]
 
 

@@ -7,17 +7,20 @@
     {"goal": "Get a refund"}                                      a SimulatedCase, given a `simulated_user`
 
 A row's other keys become the case's fields. The fields that may be shown to the agent are called variables. A row
-without an id gets a hash of its input and variables as its id.
+without an id gets a hash of its input and variables as its id. The files of `cases.attachments` join the input.
 """
 
 import glob
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from promptvet.cases.attachments import attached, read_attachments
 from promptvet.cases.fields import (
     OWN_FIELDS,
     TURN_METRICS_FIELD,
@@ -32,10 +35,12 @@ from promptvet.cases.files import Layout, Row, case_file, header_key
 from promptvet.config.settings import Cases, Columns
 from promptvet.errors import InputError, Problems, suggest
 from promptvet_metrics import Case
+from promptvet_metrics.attachments import media_in, with_paths
 from promptvet_metrics.conversations import UnknownShape, conversation_in, to_openai, to_openai_where_known
 from promptvet_metrics.records import (
     Message,
     ParsedInput,
+    Part,
     as_text,
     digest,
     from_cell,
@@ -65,6 +70,9 @@ SCORING_FIELDS = ("metrics", "pass_threshold")
 _TURN_TEXT_KEYS = ("input", "user", "content")
 _PART_TYPES = {"text", "input_text", "image", "image_url", "input_image", "input_audio", "file", "document"}
 _EXCEL_LOCK_PREFIX = "~$"
+
+_FilesIn = Callable[[Mapping[str, Any]], list[Part]]
+"""Returns the attachments that a row or a turn names."""
 
 
 @dataclass(frozen=True)
@@ -102,9 +110,9 @@ class CaseReader:
         self._recorded = recorded
         self._goal = goal
         used = [*settings.columns.model_dump().values(), *settings.slices, *fields_used, *SCORING_FIELDS, "turns"]
-        used += filter(None, [settings.group_by, recorded, goal, *OWN_FIELDS])
+        used += filter(None, [settings.group_by, recorded, goal, *OWN_FIELDS, *settings.attachments])
         self._spellings = {header_key(name): name for path in used for name in (path, root(path))}
-        input_columns = [settings.columns.input, "turns", *filter(None, [recorded, goal])]
+        input_columns = [settings.columns.input, "turns", *filter(None, [recorded, goal]), *settings.attachments]
         self.layout = Layout(input_columns, settings.encoding, encoding_option="cases.encoding", sheet=settings.sheet)
         self._places_by_id: dict[str, str] = {}
         self._copies: Counter[str] = Counter()
@@ -119,13 +127,13 @@ class CaseReader:
         problems = Problems()
         for path in files:
             with problems.collect():
-                entries += self._entries(case_file(path, self.layout).read())
+                entries += self._entries((row, path) for row in case_file(path, self.layout).read())
         problems.raise_any()
         return self._by_case(entries)
 
-    def read_rows(self, rows: Iterable[Row]) -> list[CaseEntry]:
-        """Returns the cases in rows that come from no case file, as `read_files` does."""
-        return self._by_case(self._entries(rows))
+    def read_rows(self, rows: Iterable[Row], files: Sequence[Path] = ()) -> list[CaseEntry]:
+        """Returns the cases in rows, as `read_files` does. `files` has the case file that each was taken from."""
+        return self._by_case(self._entries(zip_longest(rows, files)))
 
     def _by_case(self, all_entries: Iterable[CaseEntry]) -> list[CaseEntry]:
         entries_by_id = defaultdict(list)
@@ -138,13 +146,19 @@ class CaseReader:
         """Returns the files that match the paths or globs. A pattern with no match is kept, so reading it fails."""
         return list(dict.fromkeys(path for pattern in patterns for path in self._matches(pattern)))
 
-    def case(self, row: Row) -> Case:
-        """Returns the case in a row. Raises InputError for an invalid row, and the caller adds the file and line."""
+    def case(self, row: Row, file: Path | None = None) -> Case:
+        """Returns the case in a row. Raises InputError for an invalid row, and the caller adds the file and line.
+
+        The paths of attachments start beside the row's `file`. By default that is the experiment's case file which the
+        row's place names, or else its first one.
+        """
         if not isinstance(row.values, dict):
             raise InputError("is not a case. Write it as an object with `input` and `expected`.")
         values = self.normalize_keys(row.values)
         check_own_fields(values)
-        case = self._case_without_id(values)
+        fields = self._settings.attachments
+        folder = (file or self._file_of(row)).parent if fields else self._folder
+        case = self._case_without_id(values, partial(read_attachments, fields=fields, folder=folder))
         given_id = reach(values, self._settings.columns.id)
         return replace(case, id=self._content_id(case) if is_empty(given_id) else normal(given_id))
 
@@ -160,6 +174,14 @@ class CaseReader:
             normalized[key if is_taken else spelling] = value
         return normalized
 
+    def _file_of(self, row: Row) -> Path:
+        return next((file for file in self._own_files if row.place.startswith(str(file))), self._own_files[0])
+
+    @cached_property
+    def _own_files(self) -> list[Path]:
+        holdout = self._settings.holdout if isinstance(self._settings.holdout, list) else []
+        return self.files([*self._settings.path, *self._settings.train, *holdout]) or [self._folder / "cases"]
+
     def _matches(self, pattern: str) -> list[Path]:
         if (self._folder / pattern).exists():
             return [self._folder / pattern]
@@ -168,12 +190,12 @@ class CaseReader:
             self._folder / name for name in names or [pattern] if not Path(name).name.startswith(_EXCEL_LOCK_PREFIX)
         ]
 
-    def _entries(self, rows: Iterable[Row]) -> list[CaseEntry]:
+    def _entries(self, rows: Iterable[tuple[Row, Path | None]]) -> list[CaseEntry]:
         entries = []
         problems = Problems()
-        for row in rows:
+        for row, file in rows:
             with problems.collect(row.place):
-                entries.append(CaseEntry(self.case(row), row.place))
+                entries.append(CaseEntry(self.case(row, file), row.place))
         problems.raise_any()
         return entries
 
@@ -188,7 +210,7 @@ class CaseReader:
             self._places_by_id[case_id] = first.place
         problems.raise_any()
 
-    def _case_without_id(self, values: dict[str, Any]) -> Case:
+    def _case_without_id(self, values: dict[str, Any], files_in: _FilesIn) -> Case:
         """Returns the row as a simulated, scripted or plain case, with an empty id."""
         columns = self._settings.columns
         expected = reach(values, columns.expected)
@@ -196,22 +218,30 @@ class CaseReader:
             expected = None
         elif self._labels:
             expected = self._labels.get(header_key(as_text(expected)), expected)
-        if self._goal and (simulated := _read_simulated(values, columns, expected, self._goal)):
-            return simulated
+        files = files_in(values)
+        is_simulated = self._goal and not (files and is_empty(reach(values, self._goal)))
+        if self._goal and is_simulated and (simulated := _read_simulated(values, columns, expected, self._goal)):
+            return replace(simulated, input=attached(simulated.input, files))
         if _has_turns(values):
-            return _read_conversation(values, columns, expected)
+            return _read_conversation(values, columns, expected, files_in)
         # A recorded conversation needs no input column, as its first question serves.
         question = None
         if self._recorded and reach(values, columns.input) is None:
             question = _first_question(reach(values, self._recorded))
-        return Case("", question or read_input(values, columns.input), expected, values)
+        # A case with files needs no text, and its input column may hold their paths.
+        is_only_files = files and (
+            columns.input in self._settings.attachments or is_empty(reach(values, columns.input))
+        )
+        question = question or ("" if is_only_files else read_input(values, columns.input))
+        return Case("", attached(question, files), expected, values)
 
     def _content_id(self, case: Case) -> str:
         """Returns an id for a row without one: a hash of its input and variables. Copies get "-2", "-3" and so on.
 
         The expected answer is not hashed, so correcting it keeps the id.
         """
-        filled = {name: value for name, value in variables(case, self._settings.columns).items() if value != ""}
+        given = variables(with_paths(case), self._settings.columns)
+        filled = {name: value for name, value in given.items() if value != ""}
         content = digest([with_secret_goal(case).hashed_input, filled], 12)
         self._copies[content] += 1
         return content if self._copies[content] == 1 else f"{content}-{self._copies[content]}"
@@ -286,7 +316,7 @@ def _is_parts(value: Any) -> bool:
     if not isinstance(value, list) or not all(isinstance(part, dict) and "type" in part for part in value):
         return False
     kinds = {as_text(part["type"]) for part in value}
-    return kinds <= _PART_TYPES and bool(text_in(value))
+    return kinds <= _PART_TYPES and bool(text_in(value) or media_in([{"role": "user", "content": value}]))
 
 
 def _first_question(recorded: Any) -> str | list[Message] | None:
@@ -307,11 +337,12 @@ def _has_turns(values: Mapping[str, Any]) -> bool:
     return isinstance(turns, list) and bool(turns)
 
 
-def _read_conversation(values: Mapping[str, Any], columns: Columns, expected: Any) -> Conversation:
+def _read_conversation(values: Mapping[str, Any], columns: Columns, expected: Any, files_in: _FilesIn) -> Conversation:
     """Returns the scripted conversation in a row that has `turns`.
 
     If the row also has an input, that input is the first turn. The row's `expected` applies to the last turn, unless
     that turn has an expected answer. An assistant message in the list is the reference reply to the turn before it.
+    The row's attachments go with the first turn.
     """
     items = from_cell(values["turns"])
     if not isinstance(items, list):
@@ -327,7 +358,8 @@ def _read_conversation(values: Mapping[str, Any], columns: Columns, expected: An
         if item.get("role") == "assistant" and turns and not turns[-1].reference:
             turns[-1] = replace(turns[-1], reference=_text_or_none(item.get("content")))
         elif item.get("role", "user") == "user":
-            turns.append(_read_turn(item, fields, columns, number))
+            files = files_in(item) if turns else files_in(values) + files_in(item)
+            turns.append(_read_turn(item, fields, columns, number, files))
         else:
             raise InputError(f"turn {number}: must be the user's message, or the one reply that follows it.")
     if not turns:
@@ -342,10 +374,12 @@ def _read_conversation(values: Mapping[str, Any], columns: Columns, expected: An
     return Conversation("", messages, turns[-1].case.expected, fields, tuple(turns))
 
 
-def _read_turn(item: Mapping[str, Any], shared_fields: Mapping[str, Any], columns: Columns, number: int) -> Turn:
+def _read_turn(
+    item: Mapping[str, Any], shared_fields: Mapping[str, Any], columns: Columns, number: int, files: list[Part]
+) -> Turn:
     """Returns one user turn, whose keys override the conversation's `shared_fields`. `number` is for errors."""
     text_key = next((key for key in (*_TURN_TEXT_KEYS, columns.input) if not is_empty(item.get(key))), None)
-    if not text_key:
+    if not text_key and not files:
         raise InputError(f'turn {number}: has no message. Give it an "input".')
     if misplaced := item.keys() & {"tool_faults", "tool_results"}:
         raise InputError(f'turn {number}: "{min(misplaced)}" holds for a whole case. Move it beside "turns".')
@@ -355,7 +389,7 @@ def _read_turn(item: Mapping[str, Any], shared_fields: Mapping[str, Any], column
             fields[TURN_METRICS_FIELD if name == "metrics" else name] = value
     answers = (reach(item, columns.expected), item.get("expected"))
     expected = next((answer for answer in answers if not is_empty(answer)), None)
-    case = Case("", read_input(item, text_key), expected, fields)
+    case = Case("", attached(read_input(item, text_key) if text_key else "", files), expected, fields)
     return Turn(case, _text_or_none(item.get("reference")), _text_or_none(item.get("correction")))
 
 

@@ -20,7 +20,7 @@ from typing import Protocol
 from promptvet.cases.fields import Conversation, SimulatedCase, Turn
 from promptvet.errors import CaseError
 from promptvet.evaluation.agents.protocol import combined
-from promptvet.evaluation.scoring import Scoring
+from promptvet.evaluation.scoring import Scoring, means_by_name
 from promptvet.models.gateway import CUT_SHORT, Gateway
 from promptvet.notices import Notice
 from promptvet.records import Step, named_reasons
@@ -148,11 +148,8 @@ def _mark_over_turns(metric: Metric, turn_marks: list[tuple[int, Mark]]) -> Mark
     explained = [(number, mark) for number, mark in turn_marks if mark.score < 1] or turn_marks[-1:]
     reason = Notice("list.semicolons", items=[_in_turn(number, mark.reason) for number, mark in explained])
 
-    scores_by_judge = defaultdict(list)
-    for mark in marks:
-        for judge, score in mark.judges.items():
-            scores_by_judge[judge].append(score)
-    return Mark(mean, passed, reason, {judge: fmean(scores) for judge, scores in scores_by_judge.items()})
+    judges, fields = means_by_name(mark.judges for mark in marks), means_by_name(mark.fields for mark in marks)
+    return Mark(mean, passed, reason, judges, fields)
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,19 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 from promptvet.cases.fields import TURN_METRICS_FIELD, slice_value, steps_of
-from promptvet.errors import InputError
+from promptvet.errors import CaseError, InputError
 from promptvet.evaluation.comparison import compare
 from promptvet.evaluation.objectives import LabelObjective, Objective, pass_at_k, pass_hat_k
+from promptvet.notices import Notice
 from promptvet.records import Attempt, CaseResult, Evaluation, Step, worst_by_id
 from promptvet.results import Cause, Failure, SliceSummary, Summary, Where
-from promptvet_metrics import Case, Grade, Judges, Mark, Metric, MetricError, Transcript
+from promptvet_metrics import Case, Grade, Judges, Mark, Metric, MetricError, Question, Transcript
+from promptvet_metrics.attachments import media_in
 from promptvet_metrics.grading import judged_in, mark, mark_all, total
 from promptvet_metrics.grounding import GroundedNumbers
 from promptvet_metrics.judged import Judged
@@ -92,6 +95,8 @@ class Scoring:
     def mark(self, case: Case, transcript: Transcript, judges: Judges, per: str | None = None) -> dict[str, Mark]:
         """Scores a reply with each metric. `per` keeps only the metrics for each "turn", or for the "conversation"."""
         metrics = {name: metric for name, metric in self.metrics_for(case).items() if per in (None, metric.per)}
+        if media_in(case.messages):
+            judges = replace(judges, ask=partial(_ask_about_files, judges))
         return mark_all(case, replace(transcript, tools=self.tools), metrics, judges)
 
     def total(self, case: Case, marks: dict[str, Mark]) -> Grade:
@@ -127,6 +132,14 @@ class Scoring:
                 if has_error or any(name in attempt.metrics for attempt in attempts):
                     vetoes[name] = any(name in attempt.vetoes for attempt in attempts)
         return CaseResult(case, tuple(attempts), vetoes | self.objective.vetoes(case, attempts))
+
+
+def _ask_about_files(judges: Judges, question: Question) -> Transcript | str:
+    """Asks a judge a question that has images or PDFs. If that fails, the error says that it must read them."""
+    try:
+        return judges.ask(question)
+    except CaseError as error:
+        raise CaseError(Notice("attachment.judge_failed", cause=str(error).rstrip(".")), error.outage) from None
 
 
 def _is_decidable(veto: Metric, transcript: Transcript, is_unfinished: bool) -> bool:
@@ -186,6 +199,7 @@ def summarize(
             name: _mean(result.metrics[name] for result in answered if name in result.metrics)
             for name in scoring.metric_by_name
         },
+        fields={name: means for name in scoring.metric_by_name if (means := _field_means(answered, name))},
         vetoes={name: sum(result.vetoes.get(name, False) for result in results) for name in scoring.vetoes},
         slices={field: _by_slice(results, counted, field) for field in slices},
         pass_at_k=_by_k(answered, pass_at_k),
@@ -209,6 +223,23 @@ def confusion(objective: LabelObjective, results: Sequence[CaseResult]) -> dict[
 def _mean(values: Iterable[float]) -> float | None:
     listed = list(values)
     return fmean(listed) if listed else None
+
+
+def means_by_name(scores: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Returns the mean of each name's scores, over the mappings that have the name."""
+    by_name = defaultdict(list)
+    for named in scores:
+        for name, score in named.items():
+            by_name[name].append(score)
+    return {name: fmean(values) for name, values in by_name.items()}
+
+
+def _field_means(results: Sequence[CaseResult], metric: str) -> dict[str, float]:
+    """Returns a metric's accuracy on each field of a structured answer, over the cases that expect the field."""
+    return means_by_name(
+        means_by_name(attempt.metrics[metric].fields for attempt in result.attempts if metric in attempt.metrics)
+        for result in results
+    )
 
 
 def _overall(results: Sequence[CaseResult], counted: Sequence[CaseResult]) -> SliceSummary:

@@ -158,7 +158,7 @@ def example_ids(task: Task, recipe: Recipe) -> frozenset[str]:
     """
     examples = [example for part in recipe.parts.values() for example in part.examples]
     shown = {normal(example.case.text, ignore_case=True) for example in examples}
-    copies = {case.id for case in task.train if normal(case.text, ignore_case=True) in shown}
+    copies = {case.id for case in task.train if normal(case.text, ignore_case=True) in shown and not case.attachments}
     return frozenset(copies | _pasted_ids(task, recipe.wording))
 
 

@@ -106,7 +106,7 @@ class Task:
     def has_labels(self) -> bool:
         """Whether the expected answers say all that is wanted, so that there is much to learn with no call."""
         is_judged = any(isinstance(metric, Judged) for metric in self.shared_metrics.values())
-        acts = self.tools or self.has_workspace or self.goal_field
+        acts = self.tools or self.has_workspace or self.goal_field or any(case.attachments for case in self.train)
         return (
             not is_judged
             and not acts

@@ -25,7 +25,7 @@ from promptvet.cases.fields import Conversation, LabelledAnswer
 from promptvet.cases.reading import as_messages, root
 from promptvet.config.files import MAX_REPLY_BYTES, too_large
 from promptvet.config.loading import Source
-from promptvet.config.prompts import Candidate, render, text_of
+from promptvet.config.prompts import Candidate, Content, render, text_of
 from promptvet.config.settings import Tool
 from promptvet.config.templates import PLAIN, Syntax
 from promptvet.errors import CaseError, InputError, suggest
@@ -44,6 +44,7 @@ from promptvet.models.backend import PROVIDER_DATA
 from promptvet.models.gateway import Gateway
 from promptvet.models.routing import key_obstacle
 from promptvet_metrics import Case, Judges, Question, Transcript, build_metric, conversations
+from promptvet_metrics.attachments import media_in, with_files, with_paths
 from promptvet_metrics.custom import load_function, locate
 from promptvet_metrics.plain import NotJson, as_plain
 from promptvet_metrics.records import Message, as_text, digest, from_cell, from_json, is_empty, wrap_in_list
@@ -109,12 +110,13 @@ class BuiltinAgent:
     def run(self, candidate: Candidate, case: Case, attempt: int, state: State | None = None) -> Transcript:
         """Runs the tool loop. At the step limit, the answer is whatever the model last said, flagged as cut short."""
         assert candidate.model
+        case = with_paths(case)
         tools = self._declarations(candidate, case)
         (prompt,) = [content for part, content in candidate.prompts.items() if part not in tools]
-        opening = conversations.to_openai_where_known(render(prompt, case, self.syntax))
+        opening = self._opening(prompt, case)
         params = candidate.params | {"tools": list(tools.values())} if tools else dict(candidate.params)
         attempt_id = [candidate.id, case.id, attempt]
-        history = self._with_provider_data(opening, attempt_id)
+        history = with_files(self._with_provider_data(opening, attempt_id))
         earlier_calls = calls_in(case.messages) if isinstance(case, Conversation) else []
         call_counts = Counter(call.name for call in earlier_calls)
 
@@ -148,6 +150,13 @@ class BuiltinAgent:
 
     def close(self) -> None:
         """Does nothing, as the gateway owns the connections."""
+
+    def _opening(self, prompt: Content, case: Case) -> list[Message]:
+        """Returns the first request. A slot takes only text, so any image that it has left behind comes at the end."""
+        messages = conversations.to_openai_where_known(render(prompt, case, self.syntax))
+        sent = media_in(messages)
+        left = [part for part in media_in(conversations.to_openai_where_known(case.messages)) if part not in sent]
+        return [*messages, {"role": "user", "content": left}] if left else messages
 
     def _declarations(self, candidate: Candidate, case: Case) -> dict[str, Any]:
         """Returns each tool's declaration, by name. A candidate's prompt named after a tool is its description."""

@@ -1,14 +1,17 @@
 """The `Agent` interface, and the code that all agents share.
 
 An agent runs a candidate (the prompts, model and parameters under test) on a case, and returns a transcript. The
-evaluator calls it for each attempt, which is one repeat of one case. After the interface come three groups of helpers:
+evaluator calls it for each attempt, which is one repeat of one case. After the interface come four groups of helpers:
 
+- `send_with_files`: gives an agent a case's attachments.
 - `State` and `FreshState`: the data that an agent's tools change during an attempt.
 - `call_in_time`: calls a user's function under a time limit.
 - `read_reply` and what follows it: turn an agent's replies into transcripts.
 """
 
+import base64
 import inspect
+import json
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -17,6 +20,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError, field_validator
@@ -25,12 +29,13 @@ from promptvet.cases.reading import variables
 from promptvet.config.files import GIT_VARIABLES
 from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate
-from promptvet.config.settings import Model
+from promptvet.config.settings import Columns, Model
 from promptvet.config.validation import dotted
 from promptvet.errors import CaseError
 from promptvet.models.routing import model_id
 from promptvet.notices import Notice
 from promptvet_metrics import Case, Transcript, custom
+from promptvet_metrics.attachments import content_of, neutral_name, with_each, with_files, with_paths
 from promptvet_metrics.conversations import hides_call, to_openai_where_known
 from promptvet_metrics.custom import load_function, locate
 from promptvet_metrics.plain import NotJson, as_plain
@@ -105,6 +110,41 @@ class Checkout:
             # Otherwise `uv run` would install the copy into the user's own virtualenv.
             "UV_NO_SYNC": "1",
         }
+
+
+def by_content(request: dict[str, Any], case: Case, columns: Columns) -> dict[str, Any]:
+    """Returns a request as its cache key has it, in which an attachment is known by its content and not by its path."""
+    if not case.attachments:
+        return request
+    messages = with_each(case.messages, lambda attachment: attachment | {"path": ""})
+    return request | {"messages": messages, "vars": variables(with_paths(case), columns)}
+
+
+def send_with_files(
+    transport: Transport, request: dict[str, Any], case: Case, columns: Columns, scratch: Callable[[], Path]
+) -> Any:
+    """Sends a request to the user's agent, with the case's attachments in its messages and as paths in their fields.
+
+    The paths are those of copies in the `scratch` folder, which the agent may change or remove, and which lead it to no
+    other case. A reply that repeats a file, as one with the whole conversation does, gets the file's name instead.
+    """
+    if not case.attachments:
+        return transport.send(request, case)
+    contents = {neutral_name(attachment): content_of(attachment) for attachment in case.attachments}
+    with TemporaryDirectory(dir=scratch(), ignore_cleanup_errors=True) as folder:
+        for name, content in contents.items():
+            Path(folder, name).write_bytes(content)
+        lent = with_paths(case, lambda attachment: str(Path(folder, neutral_name(attachment))))
+        reply = transport.send(
+            request | {"messages": with_files(case.messages), "vars": variables(lent, columns)}, lent
+        )
+    if is_too_deep(reply):
+        return reply
+    text = json.dumps(reply)
+    for name, content in contents.items():
+        for encoded in (base64.b64encode(content), base64.urlsafe_b64encode(content)):
+            text = text.replace(encoded.decode(), name)
+    return json.loads(text)
 
 
 @dataclass

@@ -8,6 +8,7 @@ case with its place (file and line). A problem is an error message that gives th
 Problems are collected, so that the user sees them all at once. Warnings do not stop a run.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -17,17 +18,30 @@ from promptvet.cases.reading import CaseEntry, is_variable, root, variables
 from promptvet.config.files import MAX_REPEATED_ATTEMPTS
 from promptvet.config.loading import Source
 from promptvet.config.parts import Parts
-from promptvet.config.prompts import Candidate, PromptText, prompt_texts, syntax_for, texts_of
-from promptvet.config.settings import Settings
+from promptvet.config.prompts import Candidate, PromptText, all_fields, prompt_texts, syntax_for, texts_of
+from promptvet.config.settings import Model, Settings
 from promptvet.config.templates import PLAIN, Syntax, TemplateFault, raw_slots, signs_in
 from promptvet.errors import InputError, Problems, suggest
 from promptvet.evaluation.agents.builtin import faults_of, results_of
+from promptvet.evaluation.scoring import Scoring
+from promptvet.models.routing import is_local
 from promptvet.notices import Notice
 from promptvet.runs.experiment import Experiment
 from promptvet_metrics import Case
-from promptvet_metrics.records import fields_in, is_empty, one_line
+from promptvet_metrics.attachments import media_in, with_paths
+from promptvet_metrics.records import as_text, fields_in, is_empty, one_line, quote
 
 _TO_SEND_AS_TEXT = "To send it as text, put it between {% raw %} and {% endraw %}, with `template: jinja`."
+# An image or a PDF in a text, by its address or in base64. An absolute address in a sentence is only being mentioned,
+# and an image in HTML or CSS is part of that code.
+_FILE_ENDING = r"\.(?:png|jpe?g|gif|webp|bmp|tiff?|heic|pdf)\b"
+_FILE_SIGNS = ("file://", ";base64,", "iVBORw0KGgo", "JVBERi0", "/9j/4")
+_FILE_AS_TEXT = re.compile(
+    rf"\A\s*file://.{{1,300}}{_FILE_ENDING}\s*\Z|file://(?!/)\S{{1,300}}{_FILE_ENDING}"
+    r"""|(?<!=["'])(?<!url\()(?<!url\(["'])data:(?:image/\w+|application/pdf);base64,[\w+/]{40}"""
+    r"|(?<!,)(?-i:\b(?:iVBORw0KGgo|JVBERi0)|/9j/4)[\w+/]{60}",
+    re.IGNORECASE,
+)
 
 
 def check_fields(source: Source, baseline: Candidate, entries: Sequence[CaseEntry], is_whole: bool = True) -> None:
@@ -40,6 +54,7 @@ def check_fields(source: Source, baseline: Candidate, entries: Sequence[CaseEntr
                 _check_case(settings, row)
     if settings.agent.judge:
         problems += _judge_agent_problems(source, settings.agent.judge, baseline, entries)
+    problems += _attachment_problems(source, baseline, entries)
     problems += _simulated_user_problems(source, entries)
     problems += _argument_problems(source, entries)
     problems += template_problems(source, baseline, entries)
@@ -78,6 +93,53 @@ def template_warnings(experiment: Experiment) -> Iterator[Notice]:
                 yield Notice("warning.never_filled", place=prompt.place(line), name=name)
 
 
+def reads_only_text(model: Model) -> bool:
+    """Returns whether a model is known to take no image or PDF. A served model shows that only when it is asked."""
+    return is_local(model) or bool(model.command)
+
+
+def blind_model_problems(source: Source, scoring: Scoring, cases: Iterable[Case], model_place: str) -> Iterator[str]:
+    """Yields a problem for each model under test, and each judge, that would be sent a file and cannot read it."""
+    settings = source.settings
+    places: dict[str, str] = {}
+    for case in cases:
+        if media_in(case.messages):
+            judged = [metric for step in steps_of(case) for metric in scoring.judged_for(step).values()]
+            places |= {alias: "judge" for metric in judged for alias in metric.panel(scoring.judge_models)}
+            places |= dict.fromkeys(() if settings.agent.is_own else settings.searched_models, "model")
+    for alias, key in places.items():
+        if reads_only_text(settings.endpoint(alias)):
+            yield Notice("attachment.blind", place=model_place if key == "model" else source.place(key), model=alias)
+
+
+def _attachment_problems(source: Source, baseline: Candidate, entries: Sequence[CaseEntry]) -> Iterator[str]:
+    """Yields a problem for each attachment that the agent must not or would not get.
+
+    So it does for a file that would be sent as text, unless the agent is the user's own, which may open it itself.
+    """
+    settings = source.settings
+    attachments, columns = settings.cases.attachments, settings.cases.columns
+    agent = settings.agent
+    passed = set(fields_in([agent.args, agent.command]))
+    # A case's own workspace may hold its files.
+    gets_only_those = (agent.args is not None or passed) and not fields_in(agent.workspace)
+    for field in attachments:
+        if field != columns.input and not is_variable(field, columns):
+            yield Notice("attachment.reserved", place=source.place("cases", "attachments"), field=field)
+        elif gets_only_those and not {root(field), "messages"} & set(map(root, passed)):
+            yield Notice("attachment.not_passed", place=source.place("agent"), field=field)
+    if agent.is_own:
+        return
+    names = dict.fromkeys(["input", *all_fields(baseline.prompts.values(), settings.syntax)])
+    for entry in entries:
+        for step in steps_of(entry.case):
+            for name in names:
+                text = as_text(with_paths(step).get(name))
+                # Looking for these first is far quicker than the pattern.
+                if any(sign in text for sign in _FILE_SIGNS) and (found := _FILE_AS_TEXT.search(text)):
+                    yield Notice("attachment.as_text", place=entry.place, field=name, value=quote(found[0], 40))
+
+
 def argument_fields(settings: Settings) -> list[str]:
     """Returns the fields of a case that the agent's `args`, `command` and `workspace` name."""
     agent = settings.agent
@@ -108,6 +170,7 @@ def _missing_columns(source: Source, entries: Sequence[CaseEntry]) -> Iterator[s
     """Yields a problem for each column that the experiment names and no case has."""
     settings = source.settings
     named: list[tuple[tuple[str, ...], str]] = [(("cases", "slices"), name) for name in settings.cases.slices]
+    named += [(("cases", "attachments"), name) for name in settings.cases.attachments]
     if settings.cases.group_by:
         named.append((("cases", "group_by"), settings.cases.group_by))
     if settings.agent.recorded:

@@ -28,6 +28,7 @@ from promptvet.search.recipe import Part, Recipe, Trial
 from promptvet.search.task import Task
 from promptvet.stats import stratified
 from promptvet_metrics import Case, Metric
+from promptvet_metrics.attachments import media_in
 from promptvet_metrics.conversations import text_of
 from promptvet_metrics.judged import Judged
 from promptvet_metrics.records import Message, as_text, fill, from_cell, is_empty, normal, quote, wrap_in_list
@@ -212,6 +213,7 @@ class CaseEvidence:
         evaluation = evaluation.on(case.id for case in cases if case.id in evaluation.results)
         self._task = task
         self._room = room
+        self._with_files = [case for case in cases if media_in(case.messages)]
         # These may say where a workspace's tests are, and so may a case's own `metrics`.
         commands = [metric for metric in task.metrics.values() if metric.type == "command"]
         self._fields_of_tests = {name for metric in commands for name in [*metric.fields(), "metrics"]}
@@ -244,6 +246,11 @@ class CaseEvidence:
             groups.append("\n".join(block for block in self._blocks.values() if block in chosen))
             waiting = [block for block in waiting if block not in chosen]
         return groups
+
+    def cases_with_files(self, group: str, random: Random) -> list[Case]:
+        """Returns the cases in one of the `groups` that have images or PDFs: the failures first, in random order."""
+        cases = [case for case in self._with_files if case.id in self._blocks and self._blocks[case.id] in group]
+        return sorted(random.sample(cases, len(cases)), key=lambda case: case.id not in self._failed_ids)
 
     def overview(self) -> str:
         """Returns how many cases fail, and the wrong answers that are given most often for each label."""
@@ -374,6 +381,10 @@ def _input_lines(case: Case) -> Iterator[_Line]:
         yield _Line(f"input: {case.input}", may_be_cut=True)
     else:
         yield from _message_lines(case.input)
+        if files := media_in(case.input):
+            yield _Line(
+                f"(the user attached {len(files)} images or PDFs)" if files[1:] else "(the user attached a file)"
+            )
 
 
 def _reply_lines(attempt: Attempt) -> Iterator[_Line]:

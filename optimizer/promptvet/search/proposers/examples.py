@@ -96,7 +96,8 @@ def example_pool(task: Task, trials: Sequence[Trial]) -> dict[str, Example]:
         attempts = _attempts_at(case, trials)
         answer = _answer(case, attempts)
         given = {name: as_text(case.get(name)) for name in varying_fields if not is_empty(case.get(name))}
-        # A conversation is no single input, and a placeholder that cannot be escaped would be filled in.
+        # A conversation is no single input, an attachment is no text, and a placeholder that cannot be escaped would
+        # be filled in.
         all_text = "\n".join([case.text, answer, *given.values()])
         is_plain = isinstance(case.input, str) and not task.syntax.slots(task.syntax.escape(all_text))
         may_need_a_source = any(map(_looked_something_up, attempts)) if attempts else ever_looks_up

@@ -24,6 +24,7 @@ from promptvet.search.proposers.briefing import (
     constraints,
     history,
 )
+from promptvet.search.proposers.pictures import illustrated
 from promptvet.search.proposers.replies import (
     UnusableReply,
     apply_reply,
@@ -267,15 +268,17 @@ class InstructionWriter:
         ask += SHORTEN if job.shorten else approaches[index % len(approaches)]
         if earlier_attempts:
             ask += NO_REPEATS
-        return _request(
+        cases = "".join(evidence.groups(1, context.random))
+        request = _request(
             f"{ask}\n\n{self._requirements(job, is_first)}",
             agent=self._briefing(job),
             overview=evidence.overview(),
             findings_from_other_cases=group_findings,
-            cases="".join(evidence.groups(1, context.random)),
+            cases=cases,
             earlier_attempts=earlier_attempts,
             instruction=job.instruction,
         )
+        return illustrated(request, evidence.cases_with_files(cases, context.random), self._task)
 
     def _repair_request(self, job: _RewriteJob, reply: str, problem: str) -> list[Message]:
         ask = f"Your reply above cannot be used: {problem}. Correct that, and keep its ideas."

@@ -13,6 +13,7 @@ from random import Random
 from typing import Any
 
 from promptvet.search.proposers.briefing import CaseEvidence
+from promptvet.search.proposers.pictures import illustrated
 from promptvet.search.proposers.replies import unwrapped
 from promptvet.search.recipe import Trial
 from promptvet.search.sampling import Opening
@@ -61,6 +62,7 @@ class _GepaAdapter:
         self._trials_at_last_step = 0
         self._idle_steps = 0
         self._reflecting_on = ""
+        self._reflected_cases: list[Case] = []
 
     def optimise(self, learning: list[Case]) -> None:
         """Runs GEPA. Every candidate that it tries is recorded as a trial."""
@@ -97,6 +99,7 @@ class _GepaAdapter:
     ) -> Mapping[str, Sequence[Mapping[str, Any]]]:
         """Returns the cases to reflect on, which are the same for every part."""
         self._reflecting_on = components_to_update[0]
+        self._reflected_cases = [case for _, case in eval_batch.trajectories]
         records = [
             {"Input, response and feedback": self._feedback(trial, case)} for trial, case in eval_batch.trajectories
         ]
@@ -122,7 +125,9 @@ class _GepaAdapter:
         sample of JSON, GEPA would keep only that sample. So a reply is wrapped unless its first fence is for plain
         text.
         """
-        reply = self._peer.ask([{"role": "user", "content": prompt}])
+        reply = self._peer.ask(
+            illustrated([{"role": "user", "content": prompt}], self._reflected_cases, self._peer.task)
+        )
         part = self._peer.open_parts[self._reflecting_on]
         if part.origin:
             # A skill's file or a docstring may have fences of any kind in it.
