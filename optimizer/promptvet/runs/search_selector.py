@@ -22,6 +22,7 @@ from promptvet.runs.experiment import Plan
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal
 from promptvet.runs.pipeline import Nomination, Selection, check_baseline, has_too_many_errors
+from promptvet.runs.preflight.case_checks import reads_only_text
 from promptvet.runs.preflight.warnings import (
     check_can_optimize,
     next_look,
@@ -39,6 +40,7 @@ from promptvet.runs.selectors import (
 )
 from promptvet.runs.session import Session
 from promptvet.search.origins import origins_of
+from promptvet.search.proposers.pictures import SeeingProposer
 from promptvet.search.recipe import Proposal, Recipe, Trial
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies import strategy_for
@@ -204,6 +206,10 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         variants = {Notice("trial.change_inherited"): session.run.inherited, **variants}
     has_prices = all(pricing_of(settings.endpoint(alias)) for alias in settings.searched_models)
     places = experiment.source.parts
+    ask_proposer = None
+    if alias := settings.proposer_model:
+        may_see = not reads_only_text(settings.endpoint(alias))
+        ask_proposer = SeeingProposer(runner.ask_proposer, alias, may_see, session.warn)
     return Task(
         baseline=experiment.baseline,
         variants=variants,
@@ -213,7 +219,7 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         vetoes=experiment.scoring.vetoes,
         look=coming_look(session),
         priced=initial.usd is not None and has_prices,
-        ask_proposer=runner.ask_proposer if settings.proposer_model else None,
+        ask_proposer=ask_proposer,
         shown=experiment.cases.identity.shown,
         metrics=experiment.scoring.metric_by_name,
         tool_parts=[tool.name for tool in settings.agent.tools],

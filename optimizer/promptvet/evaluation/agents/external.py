@@ -27,7 +27,16 @@ from promptvet.config.settings import Model
 from promptvet.errors import CaseError, EvaluationError, InputError, TimedOut, Transient
 from promptvet.evaluation.agents.command import CommandTransport
 from promptvet.evaluation.agents.copies import Code, Copies, Scratch
-from promptvet.evaluation.agents.protocol import Checkout, State, Transport, excerpt, parse_reply, read_reply
+from promptvet.evaluation.agents.protocol import (
+    Checkout,
+    State,
+    Transport,
+    by_content,
+    excerpt,
+    parse_reply,
+    read_reply,
+    send_with_files,
+)
 from promptvet.evaluation.agents.python import PythonTransport, agent_file
 from promptvet.evaluation.agents.workspace import Workspaces
 from promptvet.evaluation.scoring import Scoring
@@ -73,6 +82,7 @@ class ExternalAgent:
         self._transports: dict[str, Transport] = {}
         with ExitStack() as stack:
             scratch = stack.enter_context(closing(Scratch()))
+            self._scratch = scratch
             for name, version in self._versions.items():
                 if version.settings.agent.workspace:
                     self._workspaces[name] = Workspaces(version, scoring.metrics_for, hidden, scratch.folder)
@@ -107,7 +117,7 @@ class ExternalAgent:
             return partial(send, transport)
 
         def send(transport: Transport) -> Transcript:
-            value = transport.send(request, case)
+            value = send_with_files(transport, request, case, self._settings.cases.columns, self._scratch.folder)
             reply = read_reply(value, candidate.model, model)
             # The time that a workspace's tests take is no part of the agent's latency.
             return replace(reply, latency_ms=value["latency_ms"]) if self._workspaces else reply
@@ -117,7 +127,13 @@ class ExternalAgent:
         extras = candidate.extras
         if known := self.known_versions.get(candidate.id):
             version, extras = f"{version} {known}", replace(candidate, code="").extras
-        key = [*self._identity(candidate, case), version, request, attempt, *extras]
+        key = [
+            *self._identity(candidate, case),
+            version,
+            by_content(request, case, self._settings.cases.columns),
+            attempt,
+            *extras,
+        ]
         # The agent inherits the environment, and with it any other address for its model.
         if model and (url := redirected_url(model)):
             key.append(url)

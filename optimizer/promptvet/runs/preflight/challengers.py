@@ -25,7 +25,7 @@ from promptvet.notices import Notice, Warn, log_warning
 from promptvet.results import SavedScores
 from promptvet.runs.experiment import Baseline, Experiment, Plan, SavedBaseline
 from promptvet.runs.journal.store import has_journal, open_journal
-from promptvet.runs.preflight.case_checks import template_problems
+from promptvet.runs.preflight.case_checks import blind_model_problems, template_problems
 from promptvet.runs.preflight.experiment_checks import check_metrics, model_problems
 from promptvet.runs.preflight.goal import scoring_fields_given
 from promptvet.verdict.baseline_file import BaselineFile, SavedCase, read_baseline_file, read_results, saved_lines
@@ -187,7 +187,9 @@ def _check_alias(settings: Settings, alias: str) -> None:
 def check_model(experiment: Experiment, candidate: Candidate, place: str, warn: Warn) -> None:
     """Raises InputError unless the candidate's model can be called with its parameters. Errors start with `place`."""
     source = experiment.source.with_settings(model=candidate.model, params=candidate.params)
-    model_problems(source, place, searching=False, warn=warn).raise_any()
+    problems = model_problems(source, place, searching=False, warn=warn)
+    problems += blind_model_problems(source, experiment.scoring, experiment.cases.all, place)
+    problems.raise_any()
 
 
 def _may_be_retired(plan: Plan, current: Candidate) -> bool:

@@ -50,7 +50,7 @@ from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Notice, Warn, log_warning
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import past_runs
-from promptvet.runs.preflight.case_checks import argument_fields, check_fields, template_problems
+from promptvet.runs.preflight.case_checks import argument_fields, blind_model_problems, check_fields, template_problems
 from promptvet.runs.preflight.code import own_outputs, with_code
 from promptvet.runs.preflight.experiment_checks import (
     build_scoring,
@@ -67,7 +67,7 @@ from promptvet.verdict.locks import read_locks
 from promptvet.verdict.shown import shown_among
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.grounding import Grounded
-from promptvet_metrics.records import digest, is_empty, reach
+from promptvet_metrics.records import digest, fields_in, is_empty, reach
 
 
 def open_experiment(
@@ -187,7 +187,7 @@ def _read_beside_seal(
         if row.id in places and not is_empty(reach(reader.normalize_keys(row.values), id_column)):
             raise InputError(Notice("sealing.id_taken", place=places[row.id], case=row.id))
     with quoting_no_sealed_case(row.place for row in rows):
-        return entries, reader.read_rows(rows)
+        return entries, reader.read_rows(rows, [source.folder / row.file for row in seal.contents.rows])
 
 
 def _task_folders(source: Source, scoring: Scoring, entries: Sequence[CaseEntry]) -> frozenset[Path]:
@@ -203,8 +203,12 @@ def _workspaces(source: Source, entries: Sequence[CaseEntry]) -> set[Path]:
 
 
 def _hidden_paths(source: Source, files: list[Path], scoring: Scoring, entries: Sequence[CaseEntry]) -> frozenset[Path]:
-    """Returns what no agent may find: the case files, the tests of `command` metrics, the lock and the state folder."""
+    """Returns what no agent may find: the cases and their attachments, `command` metrics' tests, and all state."""
     paths = [*files, lock_path(source.path), sealed_path(source.path)]
+    for entry in entries if source.settings.cases.attachments else ():
+        # A file in the case's own workspace is part of its task.
+        own = _workspaces(source, [entry]) if fields_in(source.settings.agent.workspace) else set()
+        paths += [Path(part["path"]) for part in entry.case.attachments if not is_under(Path(part["path"]), own)]
     if source.settings.agent.workspace:
         workspaces = _workspaces(source, entries)
         tests = files_folders(source.folder, scoring.metrics_for, [entry.case for entry in entries])
@@ -381,6 +385,7 @@ def check_cases(
         scoring = build_scoring(source, metrics, entries, is_whole)
         if calling:
             check_metrics(source, scoring, warn)
+            problems += blind_model_problems(source, scoring, [entry.case for entry in entries], source.place("model"))
             problems += command_problems(source, scoring.metrics_for, entries)
     with quoting_no_sealed_case(entry.place for entry in entries):
         problems.raise_any()

@@ -230,7 +230,8 @@ def _examples_inside_text(experiment: Experiment) -> Iterator[Notice]:
     """Yields a warning if the search's examples would go inside a text prompt, and not be chat turns."""
     settings = experiment.settings
     is_text = any(isinstance(content, str) for content in experiment.baseline.prompts.values())
-    if is_text and settings.agent == AgentSettings() and settings.search.examples:
+    has_examples = settings.search.examples and not all(case.attachments for case in experiment.cases.all)
+    if is_text and settings.agent == AgentSettings() and has_examples:
         yield Notice("warning.text_prompt")
 
 

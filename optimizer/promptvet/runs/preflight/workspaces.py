@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from promptvet.cases.files import case_file
 from promptvet.cases.reading import CaseReader
 from promptvet.config.files import decode, parse_yaml, write_files
 from promptvet.config.folders import files_of, is_under
@@ -75,7 +76,9 @@ def folders_at(
         for file in case_files:
             with suppress(InputError):
                 write_files({Path(scratch, file.name): revision.read(file)})
-                cases += CaseReader(then.cases, Path(scratch), [], None).read_files([Path(scratch, file.name)])
+                reader = CaseReader(then.cases, Path(scratch), [], None)
+                rows = case_file(Path(scratch, file.name), reader.layout).read()
+                cases += reader.read_rows(rows, [file] * len(rows))
 
     def named(*templates: str) -> dict[str, set[Path]]:
         return {
