@@ -258,7 +258,7 @@ def unseal(experiment: str | PathLike[str]) -> Unsealed:
         # The metrics are not read, so that a broken one cannot keep the cases locked in.
         reader = case_reader(source, Candidate({}), {})
         identity = CaseIdentity(source.settings, sealed.contents.prompt_fields, sealed.contents.by_input)
-        cases = [replace(reader.case(Row("", row.values)), id=row.id) for row in rows]
+        cases = [replace(reader.case(Row("", row.values), source.folder / row.file), id=row.id) for row in rows]
         rows_by_file = _by_file(source, rows)
         with CaseFile.writing(file.path for file in rows_by_file) as save:
             contents = {}

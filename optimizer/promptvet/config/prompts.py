@@ -26,6 +26,7 @@ from promptvet.config.files import as_field, parse_json, parse_yaml, read_text, 
 from promptvet.config.templates import PLAIN, FormatSyntax, Syntax, Template, TemplateFault, signs_in
 from promptvet.errors import InputError, Problems, suggest
 from promptvet_metrics import Case
+from promptvet_metrics.attachments import known_by_text
 from promptvet_metrics.conversations import to_openai_where_known
 from promptvet_metrics.records import Message, as_text, digest, is_empty, normal, text_in
 
@@ -122,7 +123,7 @@ def quoted_in(text: str, cases: Iterable[Case], baseline: str) -> set[str]:
     text = normal(text, ignore_case=True)
     baseline = normal(baseline, ignore_case=True)
     ids = set()
-    for case in cases:
+    for case in known_by_text(cases):
         case_input = _distinctive_input(case.text)
         if case_input and case_input in text and case_input not in baseline:
             ids.add(case.id)

@@ -15,6 +15,7 @@ from promptvet.records import Evaluation
 from promptvet.results import Gain, PartCost, TrainFlip
 from promptvet.verdict.holdout import lines_of_diff
 from promptvet_metrics import Case
+from promptvet_metrics.attachments import known_by_text
 
 # A result keeps this much of each file's diff, and of the whole.
 MAX_FILE_DIFF_CHARS = 20_000
@@ -29,7 +30,7 @@ _PRIVATE_FILE = re.compile(
 
 def shown_diff(diff: str, held_out: list[Case], secrets: Secrets) -> str:
     """Returns a git diff as a result may show it. Of a file that may hold cases or keys, it has only the name."""
-    cases = [Case(case.id, bare(case.text)) for case in held_out]
+    cases = [Case(case.id, bare(case.text)) for case in known_by_text(held_out)]
     text = ""
     for file in f"\n{diff.rstrip()}".split("\ndiff --git ")[1:]:
         header, hunk_mark, hunks = file.partition("\n@@")

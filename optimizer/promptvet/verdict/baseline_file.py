@@ -231,7 +231,7 @@ class FieldsRead:
         """Returns whether `expectation_hash` covers a field already."""
         settings = self.identity.settings
         columns = settings.cases.columns
-        if name in (columns.id, columns.input, columns.expected, settings.goal_field):
+        if name in (columns.id, columns.input, columns.expected, settings.goal_field, *settings.cases.attachments):
             return True
         return root(name) in ("id", "input", "expected", *SCORING_FIELDS) or name.casefold().startswith("expected_")
 

@@ -40,6 +40,7 @@ from promptvet.config.prompts import Candidate, literal_text, quoted_in
 from promptvet.notices import Notice, Warn
 from promptvet.verdict.looks import PastRuns, by_cases
 from promptvet_metrics import Case
+from promptvet_metrics.attachments import known_by_text
 
 # The kinds of run that work on an experiment's own split.
 SPLIT_RUNS = ("optimize", "vet")
@@ -98,7 +99,7 @@ def _quoted_inline(prompt: str, baseline_prompt: str, cases: Sequence[Case]) -> 
     """
     goals = [Case(case.id, case.goal) for case in cases if isinstance(case, SimulatedCase)]
     quoted_ids = set()
-    for texts in (cases, goals):
+    for texts in (known_by_text(cases), goals):
         quoted_ids |= quoted_in(prompt, texts, baseline_prompt)
         # Search again with only letters and digits left on both sides.
         bare_texts = [Case(case.id, bare(case.text)) for case in texts]

@@ -79,7 +79,12 @@ class HiddenCases:
                 names.get(expected, expected): {names.get(given, given): count for given, count in row.items()}
                 for expected, row in confusion.items()
             }
-        return summary.model_copy(update={"slices": slices, "confusion": confusion})
+        # The keys of an expected object may be data, such as people's names.
+        own = self._private(lambda result: [key for metric in result.worst.metrics.values() for key in metric.fields])
+        fields = {
+            name: {key: by_key[key] for key in by_key if key not in own} for name, by_key in summary.fields.items()
+        }
+        return summary.model_copy(update={"slices": slices, "confusion": confusion, "fields": fields})
 
     def reason(self, reason: str) -> str:
         """Returns a reason without the name of a private slice, or the cause of an error at a hidden case."""

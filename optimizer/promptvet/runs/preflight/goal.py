@@ -77,6 +77,7 @@ def goal_of(experiment: Experiment) -> dict[str, str]:
     }
     paths = _code_files(source, functions, commands) | _rubric_files(source, metrics)
     paths |= {path for case in cases for path in files_of(case, source, scoring)}
+    paths |= {path for case in experiment.cases.holdout for path in attached_files(case)}
     # A workspace may be the whole project, which is then the author's.
     paths = {path for path in paths if not source.path.resolve().is_relative_to(path)}
     authors = {source.parts.place(part).file.resolve() for part in settings.prompt}
@@ -102,6 +103,11 @@ def files_of(case: Case, source: Source, scoring: Scoring) -> set[Path]:
     paths = {workspace} if workspace else set()
     paths = paths.union(*files_folders(source.folder, scoring.metrics_for, [case]).values())
     return paths | _rubric_files(source, [metric for metric, _ in _metrics_on(scoring, [case])])
+
+
+def attached_files(case: Case) -> set[Path]:
+    """Returns the case's images and PDFs."""
+    return {Path(attachment["path"]) for attachment in case.attachments}
 
 
 def project_root(source: Source) -> Path:

@@ -22,7 +22,7 @@ from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Notice, Warn
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import past_runs
-from promptvet.runs.preflight.goal import files_of, goal_of, project_root, relative_name
+from promptvet.runs.preflight.goal import attached_files, files_of, goal_of, project_root, relative_name
 from promptvet.verdict.locks import was_ever_sealed
 from promptvet_metrics import Case
 from promptvet_metrics.records import digest
@@ -98,7 +98,7 @@ def unusable_ids(cases: CaseSet) -> list[str]:
 def check_can_hide(source: Source, scoring: Scoring, sealed: Sequence[Case], train: Sequence[Case]) -> None:
     """Raises InputError if a case to be sealed has files of its own in the project, which would stay readable."""
     root = project_root(source)
-    files = {case.id: files_of(case, source, scoring) for case in [*sealed, *train]}
+    files = {case.id: files_of(case, source, scoring) | attached_files(case) for case in [*sealed, *train]}
     shared = set.intersection(*files.values()).union(*(files[case.id] for case in train))
     Problems(
         Notice("sealing.own_files", case=case.id, path=str(path))
