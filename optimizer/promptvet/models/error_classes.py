@@ -65,6 +65,10 @@ _BAD_PARAMETER = _any_of(
     r"(unsupported|unknown|unrecognized|unexpected)[ _](request )?(param|value|field|name|argument|keyword)",
     r"extra inputs are not permitted|invalid schema for|does not support (tools|function|thinking)|tool.choice",
 )
+_FILES = r"(?<![\w-])(images?|image_url|multi-?modal|pdfs?|file input)(?![\w-])"
+_READS_NO_FILES = _any_of(
+    rf"{_FILES}.{{0,60}}(support|not allowed)", rf"(support|accept|unknown variant|required for|not a).{{0,30}}{_FILES}"
+)
 _WANTS_RESPONSES = _any_of(r"v1/responses|responses (api|endpoint)")
 _WANTS_STREAM = _any_of(r"only supports? stream|non-stream|stream(ing)? (mode )?(is required|must be)")
 # Matches "try again in 1m30s", "retry after 20ms" or Gemini's `retryDelay`. The groups are minutes, amount and unit.
@@ -113,6 +117,9 @@ def failure(
         return _rate_limit_error(body, cause, retry_after)
     if status != 401 and status <= 500 and _MODERATED.search(body):
         return CaseError(Notice("error.moderated", cause=cause))
+    # Servers give this any status. It must not stop the run, since a proposer is then asked without the files.
+    if status not in (401, 403) and _READS_NO_FILES.search(message):
+        return CaseError(Notice("error.rejected", cause=cause))
     # Time-out, conflict, out of capacity (Groq) and cancelled. 529 is Anthropic's "overloaded".
     if status in (408, 409, 498, 499) or status >= 500:
         return Transient(cause, retry_after, throttled=status == 529 or bool(_OVERLOADED.search(body)))

@@ -34,6 +34,7 @@ _SECRET_NAME = re.compile(r"(API_?KEY|ACCESS_KEY|SECRET_KEY|TOKEN|SECRET|PASSWOR
 _SHORT_PASSWORD = re.compile(r"(?=.*\d)(?=.*[^\W\d_]).{8}")
 _LETTER_OR_DIGIT = re.compile(r"[^\W_]")
 _LIKE_A_MASK = re.compile(r"x(?:[\W_]{0,3}x){5}")
+_FILE = re.compile(r"data:[\w/]+;base64,[\w+/=]++\Z", re.ASCII)
 _TAG = re.compile(r"\[secret [0-9a-f]{12}\]")
 
 
@@ -68,7 +69,7 @@ class Secrets:
 
     def hide_in_request(self, messages: list[Message]) -> list[Message]:
         """Returns messages with every secret masked, also where a text in them was shortened to fit."""
-        return list(_map_text(messages, self._mask_fragments))
+        return list(_map_text(messages, lambda text: text if _FILE.match(text) else self._mask_fragments(text)))
 
     def hide_in_message(self, text: str) -> str:
         """Masks every secret in an error or a reason, which may quote it cut short or in lower case.
