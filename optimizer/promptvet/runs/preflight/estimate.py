@@ -56,6 +56,8 @@ SAMPLED_CASES = 200
 
 # The typical lengths of the parts of a call. A frame is a chat message's overhead, and a template is the fixed text
 # of a role's prompt. "User" is the simulated user.
+# About what providers count for a scanned page.
+ATTACHMENT_TOKENS = 1500
 MESSAGE_FRAME_TOKENS = 5
 FREE_ANSWER_TOKENS = 60
 INTERMEDIATE_REPLY_TOKENS = 15
@@ -318,7 +320,8 @@ def _max_examples(experiment: Experiment) -> float:
     settings = experiment.settings
     if settings.search.strategy == "one-rewrite" or settings.agent.tools or not _parts(experiment).answering():
         return 0
-    return min(search_settings(settings).examples, MAX_SHARE_OF_TRAIN * len(experiment.cases.train))
+    text_cases = sum(not case.attachments for case in experiment.cases.train)
+    return min(search_settings(settings).examples, MAX_SHARE_OF_TRAIN * len(experiment.cases.train), text_cases)
 
 
 def _parts(experiment: Experiment) -> PromptParts:
@@ -486,7 +489,8 @@ def _case_tokens(experiment: Experiment) -> float:
     shown = experiment.cases.identity.shown
     sample = experiment.cases.typical[:SAMPLED_CASES]
     texts = [case.text + " ".join(map(as_text, shown(case).values())) for case in sample]
-    return MESSAGE_FRAME_TOKENS + fmean(map(_tokens, texts))
+    files = fmean(len(case.attachments) for case in sample)
+    return MESSAGE_FRAME_TOKENS + fmean(map(_tokens, texts)) + files * ATTACHMENT_TOKENS
 
 
 def _answer_tokens(experiment: Experiment) -> float:
