@@ -22,6 +22,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import Field
 
+from promptvet.cases.attachments import detached
 from promptvet.cases.fields import DRAFT, OWN_FIELDS, Conversation, status_of
 from promptvet.cases.files import CaseFile, Row, Save, case_file, check_writable
 from promptvet.cases.identity import input_hash
@@ -288,7 +289,7 @@ def _as_row(case: Case, columns: Columns, known_fields: Collection[str]) -> dict
 
     A dotted name such as "order.id" becomes `{"order": {"id": ...}}` if the existing cases nest it that way.
     """
-    values = {columns.id: case.id, columns.input: case.input, columns.expected: case.expected, **case.fields}
+    values = {columns.id: case.id, columns.input: detached(case.input), columns.expected: case.expected, **case.fields}
     row: dict[str, Any] = {}
     for name, value in values.items():
         is_known = root(name) in known_fields

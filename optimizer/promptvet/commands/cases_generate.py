@@ -105,6 +105,8 @@ def generate_cases(
     warn = log_warning
     loaded = open_partial_experiment(_read_source(Path(experiment)), warn)
     cases = loaded.cases
+    if cases.all and all(case.attachments for case in cases.all):
+        raise InputError(Notice("attachment.no_drafts", place=loaded.source.place("cases", "attachments")))
     patterns = [str(docs)] if isinstance(docs, (str, PathLike)) else list(map(str, docs))
     brief = _brief(loaded, read_passages(patterns, loaded.reads, cases.holdout_and(cases.returning_ids), warn))
 

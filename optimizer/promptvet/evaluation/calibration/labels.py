@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from promptvet.cases.attachments import detached
 from promptvet.cases.fields import steps_of
 from promptvet.cases.files import Layout, Row, case_file, header_key
 from promptvet.cases.reading import read_input
@@ -119,7 +120,8 @@ class LabelReader:
         self._scoring = scoring
         self._cases_by_input: dict[str, list[Case]] = defaultdict(list)
         for case in cases:
-            self._cases_by_input[normal(case.input)] += steps_of(case)[-1:]
+            for written in {normal(case.input), normal(detached(case.input))}:
+                self._cases_by_input[written] += steps_of(case)[-1:]
         used = [name for _, metric in scoring.judged for name in metric.fields()]
         self._spellings = {header_key(name): name for name in (*used, "expected", "context", *LABEL_COLUMNS)}
 
@@ -164,11 +166,13 @@ class LabelReader:
         same_input = self._cases_by_input.get(normal(row_input), [])
         fallback = same_input[0] if len(same_input) == 1 else Case(row_id, row_input)
         known = next((case for case in same_input if case.id == row_id), fallback)
+        if same_input and all(case.attachments for case in same_input) and not known.attachments:
+            raise InputError(Notice("attachment.which_case"))
         row_fields = {key: value for key, value in values.items() if key not in LABEL_COLUMNS and not is_empty(value)}
         return replace(
             known,
             id=known.id or row_id,
-            input=row_input,
+            input=known.input if known.attachments else row_input,
             expected=row_fields.get("expected", known.expected),
             fields={**known.fields, **row_fields},
         )
