@@ -45,6 +45,7 @@ from promptvet.results import (
     Worth,
 )
 from promptvet.runs.journal.hiding import is_hidden, why_it_failed
+from promptvet_metrics.attachments import with_names
 from promptvet_metrics.records import one_line, quote
 
 MAX_FAILURES = 5
@@ -57,6 +58,9 @@ MAX_FILES = 10
 MAX_DIFF_LINES = 30
 # Of a reason with many lines, such as the output of tests, this much of each end is shown.
 REASON_END_CHARS = 150
+
+# Of a structured answer's fields, only this many are listed, the worst first.
+MAX_FIELDS = 20
 
 # Every other verdict is yellow.
 VERDICT_COLOURS = {"confirmed": "green", "vetoed": "red", "regressed": "red"}
@@ -147,6 +151,8 @@ def _score_cells(summary: Summary, with_objective: bool, terminal: Terminal) -> 
         yield f"pass@{k} / pass^{k}", f"{figure(summary.pass_at_k[k])} / {figure(summary.pass_hat_k[k])}"
     for name, mean in summary.metrics.items():
         yield f"  {name}", figure(mean)
+        for field, accuracy in sorted(summary.fields.get(name, {}).items(), key=lambda pair: pair[1])[:MAX_FIELDS]:
+            yield f"    {name} · {field}", figure(accuracy)
     for name, violations in summary.vetoes.items():
         yield terminal.message("heading.violations_of", name=name), str(violations)
     for name, disagreements in summary.disagreements.items():
@@ -211,7 +217,7 @@ def _undiagnosed_failures(result: EvalResult, terminal: Terminal) -> Lines:
 
 
 def _failure(case: Attempt | Failure, why: str, terminal: Terminal) -> Lines:
-    yield f"✗ {case.id} {one_line(quote(case.input, 70))}"
+    yield f"✗ {case.id} {one_line(quote(with_names(case.input), 70))}"
     reason = one_line(terminal.say(why))
     if "\n" in why and len(reason) > 2 * REASON_END_CHARS:
         reason = f"{reason[:REASON_END_CHARS]} … {reason[-REASON_END_CHARS:]}"
