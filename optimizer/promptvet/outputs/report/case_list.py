@@ -15,6 +15,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -27,7 +28,7 @@ from promptvet.results import EvalResult
 from promptvet.runs.journal.hiding import is_hidden
 from promptvet.runs.journal.records import Run
 from promptvet_metrics.conversations import UnknownShape, call_in_full, text_of
-from promptvet_metrics.records import as_text, from_json, wrap_in_list
+from promptvet_metrics.records import as_text, from_json, is_attachment, wrap_in_list
 
 # What happened to a case, in the order of the list:
 #   worse, better     Its contribution to the objective fell or rose.
@@ -412,7 +413,8 @@ def _message_text(message: Mapping[str, Any]) -> str:
     content = message.get("content")
     text = as_text(content) if isinstance(content, dict) else text_of(dict(message))
     parts = content if isinstance(content, list) else []
-    attachments = [f"[{part.get('type', '…')}]" for part in parts if isinstance(part, dict) and "text" not in part]
+    media = [part for part in parts if isinstance(part, dict) and "text" not in part]
+    attachments = [f"[{Path(part['path']).name if is_attachment(part) else part.get('type', '…')}]" for part in media]
     return " ".join(filter(None, [text, *attachments]))
 
 

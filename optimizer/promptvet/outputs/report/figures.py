@@ -125,6 +125,10 @@ class TableRow:
     facet: str | None = None
 
 
+# The most fields of a structured answer that get a row each.
+MAX_FIELDS = 100
+
+
 class ReportTables:
     """The report's three tables, `metrics`, `vetoes` and `slices`, which share their `columns`.
 
@@ -152,6 +156,9 @@ class ReportTables:
         yield TableRow("pass_rate", [summary.pass_rate for summary in summaries], is_word=True)
         for name in dict.fromkeys(name for summary in summaries for name in summary.metrics):
             yield TableRow(name, [summary.metrics.get(name) for summary in summaries], facet="fails")
+            by_field = [summary.fields.get(name, {}) for summary in summaries]
+            for field in list(dict.fromkeys(field for column in by_field for field in column))[:MAX_FIELDS]:
+                yield TableRow(f"{name} · {field}", [column.get(field) for column in by_field])
         if self.cost:
             yield self.cost
         yield TableRow("cases", [summary.cases for summary in summaries], ",", is_word=True)

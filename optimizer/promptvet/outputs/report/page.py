@@ -25,6 +25,7 @@ from markupsafe import Markup, escape
 from promptvet.config.prompts import readable
 from promptvet.notices import Language, Notice, say, weight_of, words
 from promptvet.outputs import wording
+from promptvet.outputs.attachments import Gallery
 from promptvet.outputs.report import case_list
 from promptvet.outputs.report.code_change import file_diffs, first_lines
 from promptvet.outputs.report.figures import ReportTables, Versions, draw_charts, versions_in
@@ -146,6 +147,7 @@ def _context(
         "prompt": readable({name: content for name, content in versions.new.prompts.items() if content}).strip(),
         "tables": ReportTables(versions, trials, run.objective),
         "case_list": case_list,
+        "gallery": Gallery(language),
         "hidden_count": len(whole.hidden_cases().ids),
         "reveal": reveal,
         "rows": rows,
