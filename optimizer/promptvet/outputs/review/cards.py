@@ -19,6 +19,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from promptvet.cases.attachments import detached
 from promptvet.cases.fields import BY_PERSON, LABELLED_BY_FIELD, OWN_FIELDS, Conversation
 from promptvet.cases.files import Changes, Keys, header_key
 from promptvet.cases.reading import as_messages
@@ -71,6 +72,7 @@ class Card(BaseModel, frozen=True):
     fields: list[CardField]
     notes: list[tuple[str, str]] = []
     suggestion: str | None = None
+    attachments: list[dict[str, Any]] = []
 
 
 class Listing(BaseModel, frozen=True):
@@ -150,7 +152,9 @@ class RowValue:
 def card_for(item: QueueItem, **contents: Any) -> Card:
     """Returns an item's card. `contents` are the `Card` fields that depend on the queue, such as `actions`."""
     place = item.place.replace(str(item.file.path), item.file.path.name)
-    return Card(key=item.key, row=item.index, id=item.case.id, place=place, **contents)
+    return Card(
+        key=item.key, row=item.index, id=item.case.id, place=place, attachments=item.case.attachments, **contents
+    )
 
 
 def display_text(value: Any) -> str:
@@ -164,7 +168,7 @@ def message_parts(value: Any) -> list[tuple[str, str]]:
     """Returns each speaker and their words if the value is a list of chat messages, and otherwise nothing."""
     return [
         (as_text(message["role"]), display_text(message.get("content") or message.get("tool_calls")))
-        for message in as_messages(value) or []
+        for message in as_messages(detached(as_messages(value) or [])) or []
     ]
 
 

@@ -19,6 +19,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Protocol
 
+from promptvet.cases.attachments import detached
 from promptvet.cases.fields import (
     CHECKED_FIELD,
     DOUBT_FIELD,
@@ -363,7 +364,11 @@ class AnswerQueue:
         """Returns a card with only the fields that the judge saw, since another column may hold its verdict."""
         question = self._question(item.index)
         case = question.case
-        fields = [CardField(name="input", role="input", text=display_text(case.input), parts=message_parts(case.input))]
+        fields = [
+            CardField(
+                name="input", role="input", text=display_text(detached(case.input)), parts=message_parts(case.input)
+            )
+        ]
         for name in dict.fromkeys(["context", *question.metric.fields()]):
             # The expected answer would give away which of a pair is the reference.
             if name != "input" and not (name == "expected" and question.is_pair):

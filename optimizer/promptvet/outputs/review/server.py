@@ -37,6 +37,7 @@ from promptvet.config.files import MAX_CASE_CHARS, read_bytes
 from promptvet.errors import InputError, PromptvetError
 from promptvet.models.secrets import Secrets
 from promptvet.notices import LANGUAGES, Language, words
+from promptvet.outputs.attachments import attachment_response
 from promptvet.outputs.review.cards import Card, QueueName, ReviewDecision, ReviewState, Undone, value_at
 from promptvet.outputs.review.queues import (
     AnswerQueue,
@@ -64,7 +65,7 @@ from promptvet.runs.preflight.loading import open_experiment
 HOST = "127.0.0.1"
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
@@ -245,6 +246,11 @@ def create_app(session: ReviewSession, language: Language) -> Flask:
     @app.get("/api/state")
     def state() -> Response:
         return _json_response(session.state())
+
+    @app.get("/attachment/<sha256>")
+    def attachment(sha256: str) -> ResponseReturnValue:
+        cards = [card for listing in session.state().queues.values() for card in listing.cards]
+        return attachment_response([part for card in cards for part in card.attachments], sha256)
 
     @app.post("/api/decide")
     def decide() -> Response:

@@ -1,5 +1,7 @@
 // Draws the page. Text goes in only as text nodes, so nothing in a case can become markup.
 
+import { attachmentsView } from "./attachments.js";
+
 const WORDS = JSON.parse(document.querySelector("#words").textContent);
 const KEY_NAMES = { ArrowLeft: "←", ArrowRight: "→", Escape: "Esc" };
 const ANSWERS = ["expected", "rubric", "answer", "output", "output_1", "output_2"];
@@ -96,6 +98,7 @@ function cardView(card, page, commands) {
       card.isGone && make("b", { id: "gone" }, words().gone),
       card.state && make("b", { id: "state" }, stateWord(card.state))),
     views(false),
+    attachmentsView(card),
     make("div", { className: "answers" }, views(true)),
     card.notes.filter((cardNote) => cardNote !== kind).map(note),
     labels);
