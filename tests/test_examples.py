@@ -60,7 +60,8 @@ def proposing(rule, if_shown, model):
 
 
 @pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "pydantic-agent"])
-def test_it_is_valid_and_its_budget_is_enough(project, name):
+def test_it_is_valid_and_its_budget_is_enough(project, name, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
     if name == "node-agent" and not shutil.which("node"):
         pytest.skip("Node.js is not installed")
     assert not [each for each in promptvet.validate(example(project, name)).warnings if "cannot run" in each]

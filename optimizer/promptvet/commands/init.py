@@ -46,6 +46,7 @@ from promptvet_metrics.records import as_text, from_cell, is_empty
 EXAMPLES = (
     "support-router",
     "judge-rubric",
+    "invoices",
     "shop-zh",
     "refund",
     "refund-zh",
@@ -153,16 +154,18 @@ def schema() -> dict[str, Any]:
     return json_schema()
 
 
-def _example_files(name: str, folder: Path) -> dict[Path, str]:
-    """Returns the text of each file of a bundled example, by its path in `folder`."""
+def _example_files(name: str, folder: Path) -> dict[Path, Any]:
+    """Returns the text or bytes of each file of a bundled example, by its path in `folder`."""
     if name not in EXAMPLES:
         raise InputError(f'--example: there is no example "{name}". {suggest(name, EXAMPLES, "examples")}')
-    contents = {}
+    contents: dict[Path, Any] = {}
     for kind, destination in (("experiments", folder), ("prompts", folder / "prompts")):
         top = _EXAMPLES_ROOT / kind / name
         for file in sorted(top.rglob("*")):
             path = file.relative_to(top)
-            if file.is_file() and not LEFT_BY_A_RUN.search(path.as_posix()):
+            if file.suffix in (".png", ".pdf"):
+                contents[destination / path] = file.read_bytes()
+            elif file.is_file() and not LEFT_BY_A_RUN.search(path.as_posix()):
                 contents[destination / path] = read_text(file).replace(f"../../prompts/{name}/", "prompts/")
     return contents
 
