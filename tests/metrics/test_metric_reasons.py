@@ -246,6 +246,7 @@ def test_a_score_and_a_grade_keep_their_reason_through_pickling():
 def test_an_error_keeps_its_cause_through_pickling(errors):
     kinds = [[kind for kind, _ in as_data(str(error))] for error in pickle.loads(pickle.dumps(errors))]
     assert kinds == [
+        ["metric_error.attachment_changed"],
         ["metric_error.no_weight"],
         ["metric_error.metric", "metric_error.judge_unreadable"],
         ["metric_error.metric", "metric_error.judge_cut_short"],
