@@ -38,6 +38,7 @@ SAMPLED_CASES = 200
 # The typical lengths of the parts of a call. A frame is a chat message's overhead, and a template is the fixed text
 # of a role's prompt. "User" is the simulated user.
 MESSAGE_FRAME_TOKENS = 5
+ATTACHMENT_TOKENS = 1500
 FREE_ANSWER_TOKENS = 60
 INTERMEDIATE_REPLY_TOKENS = 15
 TOOL_EXCHANGE_TOKENS = 50
@@ -240,7 +241,8 @@ def _case_tokens(experiment: Experiment) -> float:
     shown = experiment.cases.identity.shown
     sample = experiment.cases.typical[:SAMPLED_CASES]
     texts = [case.text + " ".join(map(as_text, shown(case).values())) for case in sample]
-    return MESSAGE_FRAME_TOKENS + fmean(map(_tokens, texts))
+    files = fmean(len(case.attachments) for case in sample)
+    return MESSAGE_FRAME_TOKENS + fmean(map(_tokens, texts)) + files * ATTACHMENT_TOKENS
 
 
 def _answer_tokens(experiment: Experiment) -> float:
