@@ -130,7 +130,7 @@ def examples_tried(experiment: Experiment) -> int:
     settings = experiment.settings
     if settings.search.strategy == "one-rewrite":
         return 0
-    cases = len(search_cases(experiment))
+    cases = sum(not case.attachments for case in search_cases(experiment))
     return example_limit(search_settings(settings), prompt_parts(experiment), cases, bool(settings.agent.tools))
 
 
