@@ -239,7 +239,7 @@ def test_the_generator_defaults_to_the_proposer_and_then_the_model(project, writ
         (["--out", "new.txt"], "is not a format"),
         (["--count", "0"], "--count: give the number"),
         (["--docs", "none/*.md"], "no file matches"),
-        (["--docs", "scan.pdf"], "is not text"),
+        (["--docs", "scan.pdf"], "is damaged"),
         (["--docs", "blank.md"], "hold no text"),
     ],
 )
@@ -441,3 +441,34 @@ def test_a_new_workbook_has_the_sheet_that_the_experiment_reads(project, writer)
     project.configure(cases={"path": "c.xlsx", "sheet": "用例"})
     generate(project, 3, out="c.xlsx")
     assert len(open_experiment("experiment.yaml", searching=False).cases.train) == 3
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "dropped"),
+    [
+        ("你是客服，请判断问题的类别。", "Where is my parcel?", 1),
+        ("你是客服，请判断问题的类别。", "我的 iPhone case is late", 0),
+        ("你是客服，请判断问题的类别。", "total = price * count", 0),
+        ("请判断这条英文邮件的类别。", "Where is my parcel?", 0),
+        ("Route the ticket.", "我的快递到哪了", 1),
+        ("Route the ticket, in any language.", "我的快递到哪了", 0),
+    ],
+)
+def test_a_draft_in_another_language_than_the_users_is_replaced(project, writer, prompt, text, dropped):
+    project.write("prompt.md", prompt)
+    writer.change = lambda draft, n: draft | ({"input": text} if n == 4 else {})
+    result = generate(project, 6).json
+    assert (result["drafts"], result["unusable"]) == (6, dropped)
+    assert (text in [row["input"] for row in rows()]) != dropped
+
+
+def test_english_cases_in_train_allow_english_drafts_for_a_chinese_prompt(project, writer):
+    project.configure(cases={"train": "train.jsonl", "holdout": "holdout.jsonl"})
+    project.write("prompt.md", "你是客服，请判断问题的类别。")
+    writer.change = lambda draft, n: draft | {"input": f"Where is it? {draft['input']}"}
+    assert generate(project, 3, out="new.jsonl").json["drafts"] == 3
+
+
+def test_clean_removes_the_generators_replies_once_they_are_old(project, writer):
+    calls = generate(project).json["spent"]["calls"]
+    assert [promptvet.clean(older_than=days).replies for days in (1, 0, 0)] == [0, calls, 0]

@@ -17,7 +17,8 @@ from typing import Any, Literal
 
 from promptvet.cases.fields import DRAFT, status_of
 from promptvet.cases.files import case_file, check_writable
-from promptvet.cases.generation.brief import Brief, Passage, fields_for, read_passages
+from promptvet.cases.generation.brief import Brief, fields_for
+from promptvet.cases.generation.documents import Passage, read_passages
 from promptvet.cases.generation.drafting import Drafting, Opinion, draft_row, marked_rows, second_opinions
 from promptvet.cases.generation.plan import make_plan, objects_with
 from promptvet.config.files import parse_yaml, read_text
@@ -99,7 +100,7 @@ def generate_cases(
     resumes the work.
     """
     if not 1 <= count <= MAX_DRAFTS:
-        raise InputError(f"--count: give the number of cases to draft, from 1 to {MAX_DRAFTS:,}.")
+        raise InputError(Notice("generate.bad_count", limit=MAX_DRAFTS))
     path = Path(out)
     check_writable(path)
     warn = log_warning
@@ -151,7 +152,7 @@ class GatewayGenerator:
         try:
             return self._pool.map(partial(self._call, keys), requests)
         except EvaluationError as error:
-            raise type(error)(f"{error}\nEvery answered call is kept: run the same command again to go on.") from None
+            raise type(error)(Notice("generate.cut_short", error=str(error))) from None
 
     def spent(self) -> Spent:
         """Returns what its calls have cost so far."""
@@ -173,7 +174,7 @@ class GatewayGenerator:
             ).output
         except CaseError as error:
             if error.outage:
-                raise EvaluationError(f'Model "{self._alias}", as the generator: {error}') from None
+                raise EvaluationError(Notice("generate.outage", model=self._alias, error=str(error))) from None
             self._warn(Notice("generate.call_failed", model=self._alias, error=str(error)))
             return ""
 
@@ -189,7 +190,7 @@ def _read_source(path: Path) -> Source:
         overrides["cases"] = {"path": _NO_CASE_FILE}
     source = read_source(path, overrides)
     if source.settings.agent.recorded:
-        raise InputError(f"{source.place('agent')}: a new case would have no recorded reply. Use a live agent.")
+        raise InputError(Notice("generate.recorded", place=source.place("agent")))
     check_generator(source)
     return source
 
@@ -207,8 +208,7 @@ def _brief(experiment: PartialExperiment, passages: Sequence[Passage]) -> Brief:
         if case.id not in hidden_ids:
             train.append(case)
     if not (prompts or passages or train):
-        place = experiment.source.place("prompt")
-        raise InputError(f"{place}: there is nothing to draft from. Add it, or give `--docs`.")
+        raise InputError(Notice("generate.no_material", place=experiment.source.place("prompt")))
     fields = fields_for(settings, cases.identity.prompt_fields, experiment.metrics, train)
     tools = [tool.model_dump(exclude={"python"}, exclude_defaults=True) for tool in settings.agent.tools]
     return Brief(readable(prompts).strip(), tools, experiment.metrics, fields, train, passages, settings.cases.columns)
@@ -216,13 +216,13 @@ def _brief(experiment: PartialExperiment, passages: Sequence[Passage]) -> Brief:
 
 def _why_no_drafts(drafting: Drafting, model: str) -> str:
     if drafting.duplicates or drafting.near_copies:
-        cause = "It only repeated cases that you have. Give it `--docs`, or"
+        cause = Notice("generate.none_new")
     elif drafting.unusable:
-        cause = f"The first was dropped: {drafting.unusable[0].rstrip('.')}. Check the prompt and the metrics, or"
+        first = drafting.unusable[0]
+        cause = Notice("generate.none_usable", cause=first.rstrip(".") if first.endswith(".") else first)
     else:
-        cause = f"It was asked for JSON, and replied {quote(one_line(drafting.last_reply))}. If that is cut short, "
-        cause += "raise its `max_tokens`. Otherwise,"
-    return f'Model "{model}" wrote no usable case, so nothing was saved. {cause} name a stronger model in `generator`.'
+        cause = Notice("generate.none_json", reply=quote(one_line(drafting.last_reply)))
+    return Notice("generate.none", model=model, cause=cause)
 
 
 def _result(

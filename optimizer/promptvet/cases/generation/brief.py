@@ -2,91 +2,29 @@
 
 `cases generate` builds one `Brief`, and every request to the generator is made from it. The file has three parts:
 
-1. Passages: the user's documents (`--docs`), split into chunks that drafts can be based on.
+1. Passages: which chunks of the user's documents (`--docs`) a request shows.
 2. Draft fields: which fields a draft needs so that the experiment can run and score it.
 3. The `Brief` itself, which renders the prompt, tools, metrics and example cases as tagged blocks of a request.
 """
 
-import glob
 import math
-import mimetypes
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from semantic_text_splitter import MarkdownSplitter, TextSplitter
-
-from promptvet.cases.fields import DRAFT, PASSAGE_FIELD, slice_value, status_of
+from promptvet.cases.fields import DRAFT, slice_value, status_of
+from promptvet.cases.generation.documents import Passage
 from promptvet.cases.reading import ANSWER_COLUMNS, INPUT_COLUMNS, variables
-from promptvet.config.files import read_text
-from promptvet.config.prompts import quoted_in
 from promptvet.config.settings import Columns, Settings
-from promptvet.errors import InputError, Problems, some
-from promptvet.notices import Notice, Warn
+from promptvet.errors import some
 from promptvet.stats import stable_sample
 from promptvet_metrics import Case, Metric
 from promptvet_metrics.grounding import Grounded
-from promptvet_metrics.records import as_text, digest, is_chinese, is_empty, labels_of
+from promptvet_metrics.records import as_text, is_chinese, is_empty, labels_of
 
-# The range of lengths that the splitter aims for.
-PASSAGE_CHARS = (300, 1000)
 PASSAGES_PER_REQUEST = 25
-_SAVE_AS_TEXT = "Save it as UTF-8 text or Markdown"
-
-
-@dataclass(frozen=True)
-class Passage:
-    """A chunk of one of the user's documents. `place` is the chunk's file and line, such as "docs/faq.md:12"."""
-
-    place: str
-    text: str
-
-    @property
-    def key(self) -> str:
-        """A hash of the text. A draft stores the hash, so that a later run recognises the passage."""
-        return f"p-{digest(self.text, 10)}"
-
-
-def read_passages(
-    patterns: Sequence[str], is_case_file: Callable[[Path], bool], held_out: Sequence[Case], warn: Warn
-) -> list[Passage]:
-    """Returns the passages of the documents that `--docs` names. Raises InputError if there is no usable text.
-
-    To keep held-out cases from the generator, the experiment's own case files are skipped. So is any passage that
-    quotes a held-out case, or that a held-out case was written from.
-    """
-    problems = Problems()
-    files: list[Path] = []
-    for pattern in patterns:
-        matches = _documents(pattern)
-        if not matches:
-            advice = 'Give a file, a folder or a glob such as "docs/*.md".'
-            problems.append(f'--docs: no file matches "{pattern}". {advice}')
-        files += matches
-    passages: dict[str, Passage] = {}
-    for path in dict.fromkeys(files):
-        if is_case_file(path):
-            warn(Notice("generate.not_a_document", file=str(path)))
-            continue
-        with problems.collect():
-            passages |= {passage.text: passage for passage in _split_document(path) if passage.text not in passages}
-    problems.raise_any()
-
-    held_out_keys = [case.get(PASSAGE_FIELD) for case in held_out]
-    safe = []
-    leaking = []
-    for passage in passages.values():
-        if passage.key in held_out_keys or quoted_in(passage.text, held_out, ""):
-            leaking.append(passage)
-        else:
-            safe.append(passage)
-    if leaking:
-        warn(Notice("generate.passages_held_out", count=len(leaking), place=leaking[0].place))
-    if patterns and not safe:
-        raise InputError("--docs: the files hold no text to write cases about. Give others.")
-    return safe
 
 
 def passages_for(passages: Sequence[Passage], request_number: int) -> list[Passage]:
@@ -104,37 +42,6 @@ def passage_blocks(passages: Sequence[Passage]) -> str:
     return "\n".join(
         f'<passage number="{number}">\n{passage.text}\n</passage>' for number, passage in enumerate(passages, 1)
     )
-
-
-def _documents(pattern: str) -> list[Path]:
-    """Returns the files that a path, folder or glob names. Images are skipped, unless named by themselves."""
-    if Path(pattern).is_file():
-        return [Path(pattern)]
-    if Path(pattern).is_dir():
-        pattern = f"{glob.escape(pattern)}/**"
-    names = glob.glob(pattern, recursive=True)  # noqa: PTH207 (may be absolute)
-    return [path for path in map(Path, sorted(names)) if path.is_file() and not _is_picture(path)]
-
-
-def _is_picture(path: Path) -> bool:
-    return (mimetypes.guess_type(path.name)[0] or "").startswith("image/")
-
-
-def _split_document(path: Path) -> list[Passage]:
-    """Splits a text or Markdown file into passages. Raises InputError for a binary file or a PDF."""
-    text = read_text(path, advice=_SAVE_AS_TEXT)
-    if "\0" in text or text.startswith("%PDF"):
-        raise InputError(f"{path}: is not text. {_SAVE_AS_TEXT}.")
-    is_markdown = path.suffix.lower() in (".md", ".markdown", ".mdx")
-    splitter = MarkdownSplitter(PASSAGE_CHARS) if is_markdown else TextSplitter(PASSAGE_CHARS)
-    passages = []
-    line = 1
-    previous_start = 0
-    for start, chunk in splitter.chunk_indices(text):
-        line += text.count("\n", previous_start, start)
-        previous_start = start
-        passages.append(Passage(f"{path.as_posix()}:{line}", chunk))
-    return passages
 
 
 RUBRIC = "rubric"
@@ -266,6 +173,11 @@ def _form_of(field: str, name: str, metric: Metric) -> str:
 MAX_EXAMPLES = 15
 MAX_EXAMPLE_CHARS = 1500
 
+_CHINESE = re.compile("[\u4e00-\u9fff]")
+# The words by which a prompt shows that its inputs may be in another language than its own.
+_ABOUT_OTHER_LANGUAGES = re.compile("[英法德外多][文语]|语种|[何么的种]语言|翻译|译[成为]|海外|代码|日志|SQL|English")
+_ABOUT_CHINESE = re.compile("chinese|mandarin|china|language|lingual|translat", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Brief:
@@ -328,6 +240,19 @@ class Brief:
         usual = "Chinese" if self.is_chinese else "the language that the prompt is written in"
         return f"{usual}, unless the prompt or the examples show that its users write another"
 
+    @cached_property
+    def _may_mix_languages(self) -> bool:
+        """Whether anything suggests that users write English to a Chinese prompt, or Chinese to any other."""
+        inputs = [case.text for case in self.reviewed]
+        if self.is_chinese:
+            return bool(_ABOUT_OTHER_LANGUAGES.search(self.prompt)) or any(map(_is_latin_prose, inputs))
+        texts = [self.prompt, *inputs, *(passage.text for passage in self.passages)]
+        return not self.prompt or bool(_ABOUT_CHINESE.search(self.prompt)) or any(map(_CHINESE.search, texts))
+
+    def is_in_wrong_language(self, text: str) -> bool:
+        """Returns whether a draft's input is English where the users write Chinese, or the reverse."""
+        return not self._may_mix_languages and (_is_latin_prose(text) if self.is_chinese else is_chinese(text))
+
     def agent_blocks(self) -> list[str]:
         """Returns the `<prompt>` and `<tools>` blocks, which describe the agent."""
         tools = "\n".join(map(as_text, self.tools))
@@ -343,6 +268,12 @@ class Brief:
         names = [*self.fields.shown, *self.fields.others, "expected"]
         values = {"input": case.text} | {name: case.get(name) for name in names if not is_empty(case.get(name))}
         return as_text({"example": number} | {name: _shortened(value) for name, value in values.items()})
+
+
+def _is_latin_prose(text: str) -> bool:
+    """Returns whether a text is words with no Chinese among them, and not a lone name, a number or code."""
+    words = re.findall(r"(?<!\S)[A-Za-z'’]{2,}[,.?!]?(?!\S)", text)
+    return len(words) > 1 and not _CHINESE.search(text) and not re.search(r"[={}<>_\\]", text)
 
 
 def block(name: str, text: str) -> str:

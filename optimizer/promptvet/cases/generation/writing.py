@@ -14,7 +14,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from promptvet.cases.generation.brief import RUBRIC, Brief, Passage, block, join_paragraphs, passage_blocks
+from promptvet.cases.generation.brief import RUBRIC, Brief, block, join_paragraphs, passage_blocks
+from promptvet.cases.generation.documents import Passage
 from promptvet.cases.generation.plan import KINDS, Cell, CoveragePlan, ReplyObject, choice_in
 from promptvet.cases.reading import columns_named
 from promptvet.errors import InputError
@@ -123,6 +124,8 @@ class Batch:
         for name in ("input", fields.answer):
             if is_empty(item.get(name)):
                 raise InputError(Notice("generate.fault_lacks", field=name))
+        if self.brief.is_in_wrong_language(as_text(item["input"])):
+            raise InputError(Notice("generate.fault_language", text=quote(item["input"], 60)))
         values = {name: item[name] for name in ("input", *fields.shown, *fields.others) if item.get(name) is not None}
         cell = choice_in(item, "item", list(self.order))
         example = choice_in(item, "example", self.brief.examples)

@@ -5,11 +5,13 @@ Whatever a verdict or a resume still needs is kept, and so is any run that is st
 """
 
 import sqlite3
+import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from promptvet.errors import EvaluationError, InputError
+from promptvet.notices import Notice
 from promptvet.runs.journal.records import RunHeader, is_running
 from promptvet.runs.journal.store import DISK_ADVICE, Journal
 from promptvet.runs.journal.tables import (
@@ -25,6 +27,10 @@ from promptvet.runs.journal.tables import (
 # The replies of a baseline and finalist pair on held-out cases are never deleted. Without them, a rerun would get new
 # replies, and so a second chance on the same cases.
 NOT_OF_A_PAIR = "(key IS NULL OR key NOT LIKE 'pair %')"
+# `cases generate` and `calibrate` save no run, so only the id, which starts with the time, gives their replies' age.
+# A judge's reply is kept while any run can be resumed, as that run may have used it.
+DELETE_WITHOUT_A_RUN = f"""DELETE FROM replies WHERE run < ? AND (role = 'generator' OR ?) AND {NOT_OF_A_PAIR}
+    AND run NOT IN (SELECT id FROM runs UNION SELECT run FROM unscoped_pairs)"""
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,8 @@ def delete_old_entries(journal: Journal, before: float, mlflow_uri: str | None, 
         unneeded = [run for run in old if run.experiment not in resumable and run.id not in with_pairs]
         statement = f"DELETE FROM replies WHERE run = ? AND {NOT_OF_A_PAIR}"
         replies = sum(db.execute(statement, [run.id]).rowcount for run in unneeded)
+        latest_id = time.strftime("%Y%m%d-%H%M%S-~", time.localtime(max(before, 0)))
+        replies += db.execute(DELETE_WITHOUT_A_RUN, [latest_id, not resumable]).rowcount
 
         if mlflow_uri:
             _forget_store(db, [run for run in runs if run.tracking_uri == mlflow_uri], {run.id for run in old})
@@ -70,7 +78,7 @@ def rewriting(journal: Journal) -> Iterator[tuple[sqlite3.Connection, list[RunHe
         for run in runs:
             # A running process may depend on any cached reply.
             if run.state == "running" and is_running(run.id, journal.home):
-                raise InputError(f"Run {run.id} is still going, so nothing was removed. Try again when it ends.")
+                raise InputError(Notice("upkeep.running", run=run.id))
         yield db, runs
 
 

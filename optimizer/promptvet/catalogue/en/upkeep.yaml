@@ -1,0 +1,1 @@
+running: 'Run {run} is still going, so nothing was removed. Try again when it ends.'
