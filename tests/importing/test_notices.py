@@ -33,7 +33,6 @@ def graph_trace(state):
     [
         ("inspect", {"input": "Hello", "sandbox": "docker"}, "part_own", {"name": "sandbox"}),
         ("deepeval", {"turns": [ASKS, ANSWERS | {"tools_called": ["a"]}]}, "part_of_turns", {"key": "tools_called"}),
-        ("promptfoo", {"vars": {"text": "file://a.txt"}}, "part_file", {"name": "text", "value": "file://a.txt"}),
         ("promptfoo", with_assertion(type="is-json", threshold=1), "part_threshold", {"assertion": "is-json"}),
         (
             "promptfoo",
@@ -72,7 +71,7 @@ def test_a_reply_that_cannot_be_read():
     [
         ({"type": "javascript", "value": "true"}, "why_no_equivalent"),
         ({"type": "equals", "value": "a", "transform": "output.trim()"}, "why_transform"),
-        ({"type": "equals", "value": "file://a.txt"}, "why_code"),
+        ({"type": "equals", "value": "{% if a %}"}, "why_template"),
     ],
 )
 def test_why_an_assertion_is_left_out(assertion, why):

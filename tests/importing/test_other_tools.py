@@ -60,8 +60,9 @@ def test_promptfoos_cells_become_metrics_and_the_rest_is_listed_by_row(project):
         "t.csv",
         "q,__expected1,__expected2,__metadata:tags[],__prefix\n"
         'a,Note: 0123,"not-icontains-any: x, y","p\\,q,r",\n'
-        "b,fn:output.length > 1,latency(500),,Hi\n"
-        "c,similar(0.8):near,regex:(,,\n",
+        "b,,latency(500),,\n"
+        "c,fn:output.length > 1,regex:(,,\n"
+        "d,is-json,,,Hi\n",
     )
     result, (a, b, c) = imported(project, "t.csv", "promptfoo")
     assert a == {
@@ -77,10 +78,9 @@ def test_promptfoos_cells_become_metrics_and_the_rest_is_listed_by_row(project):
     }
     assert (b["metrics"], "metrics" in c) == ({"assert-latency": {"type": "latency", "max": 500}}, False)
     starts = [
-        "t.csv:3: prefix",
-        "t.csv:3: the assertion javascript",
-        "t.csv:4: the assertion similar",
+        "t.csv:4: the assertion javascript",
         "t.csv:4: the assertion regex",
+        "t.csv:5: has prefix",
     ]
     assert [line[: len(start)] for line, start in zip(lost(result), starts, strict=True)] == starts
 
@@ -92,6 +92,7 @@ def test_a_promptfoo_configuration_gives_its_default_test_to_each_and_expands_li
         "tests:\n"
         "  - vars: {question: 1.10, language: [fr, de]}\n"
         "    threshold: 0.5\n"
+        "  - vars: {question: other}\n"
         "    assert: [{type: equals, value: x, transform: output.trim()}]\n"
         "  - file://more.yaml\n",
     )
@@ -101,7 +102,7 @@ def test_a_promptfoo_configuration_gives_its_default_test_to_each_and_expands_li
         ("1.10", "de", 0.5),
     ]
     assert cases[0]["metrics"] == {"assert-contains": {"type": "contains", "value": "no", "weight": 0.5}}
-    assert ["transforms" in lost(result)[0], "test 2" in lost(result)[1]] == [True, True]
+    assert ["transforms" in lost(result)[0], "test 3" in lost(result)[1]] == [True, True]
 
 
 def test_deepevals_tools_are_expected_calls_and_a_scenario_is_listed(project):

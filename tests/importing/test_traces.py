@@ -252,3 +252,49 @@ def test_an_assertions_type_is_read_in_any_case():
 def test_a_jsonl_file_may_be_one_indented_list(tmp_path):
     (file := tmp_path / "traces.jsonl").write_text(json.dumps(rows_of("otlp-logs"), indent=2))
     assert promptvet.import_cases(file, source="otlp", out=tmp_path / "out.jsonl").cases == 1
+
+
+def operation(name, question, answer=ANSWER):
+    def messages(role, text):
+        return [{"role": role, "parts": [{"type": "text", "content": text}]}]
+
+    said = {
+        "gen_ai.input.messages": messages("user", question),
+        "gen_ai.output.messages": messages("assistant", answer),
+    }
+    return said | ({"gen_ai.operation.name": name} if name else {})
+
+
+def nested(*spans):
+    """An export in which each span is within the one before."""
+    written = export(*spans)
+    for number, span in enumerate(written["resourceSpans"][0]["scopeSpans"][0]["spans"][1:]):
+        span["parentSpanId"] = f"s{number}"
+    return written
+
+
+@pytest.mark.parametrize("outer", ["invoke_workflow", "invoke_agent", "plan", "a_later_operation", None])
+def test_a_span_around_a_model_call_makes_no_case_of_its_own(outer):
+    cases, left_out = imported([nested(operation(outer, QUESTION), operation("chat", f"Q: {QUESTION}"))], "otlp")
+    assert ([(case["input"], case["output"]) for case in cases], left_out) == ([(f"Q: {QUESTION}", ANSWER)], [])
+
+
+@pytest.mark.parametrize("name", ["invoke_workflow", "invoke_agent"])
+def test_a_workflow_or_an_agent_with_no_traced_call_is_the_case(name):
+    (case,), _ = imported([export(operation(name, QUESTION))], "otlp")
+    assert (case["input"], case["output"]) == (QUESTION, ANSWER)
+
+
+@pytest.mark.parametrize("other", [{"gen_ai.conversation.id": "c"}, operation("search_memory", "orders")])
+def test_a_span_beside_a_model_call_is_not_taken_for_one(other):
+    cases, left_out = imported([export(other, operation("chat", QUESTION))], "otlp")
+    assert (len(cases), left_out) == (1, [])
+
+
+@pytest.mark.parametrize("scopes", ["scopeSpans", "instrumentationLibrarySpans"])
+@pytest.mark.parametrize("wrap", [lambda items: {"batches": items}, lambda items: {"trace": {"resourceSpans": items}}])
+def test_tempos_exports_are_read(scopes, wrap):
+    (scope,) = export(operation("chat", QUESTION))["resourceSpans"][0]["scopeSpans"]
+    scope["spans"][0]["spanId"] = "AAAAAAAAEjQ="
+    (case,), _ = imported([wrap([{scopes: [scope]}])], "otlp")
+    assert case == {"id": "0000000000001234", "input": QUESTION, "output": ANSWER}

@@ -8,6 +8,7 @@ does not stop the import.
 """
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Literal
@@ -78,30 +79,32 @@ def import_cases(
     What has no equivalent is listed in the result's `left_out`. Raises InputError if no row makes a case.
     """
     if source not in FORMATS:
-        raise InputError(f'--from: there is no format "{source}". {suggest(source, FORMATS, "formats")}')
+        raise InputError(Notice("importing.no_format", format=source, advice=suggest(source, FORMATS, "formats")))
     if (slice and not sample) or (sample is not None and sample < 1):
-        raise InputError("--sample: give the number of cases to keep, 1 or more.")
+        raise InputError(Notice("importing.bad_sample"))
     target = Path(out)
     check_writable(target)
     source_format = FORMATS[source]
     columns = [*filter(None, [input]), *source_format.columns]
     layout = Layout(columns, encoding_option(encoding), sheet=sheet, foreign=True)
     try:
-        rows = list(source_format.unwrap(case_file(Path(file), layout).read()))
+        rows = list(source_format.unwrap(list(source_format.read(case_file(Path(file), layout)))))
     except _MALFORMED as error:
-        raise InputError(f"{file}: is not in the {source} format ({error!r}). Check `--from`.") from None
+        raise InputError(Notice("importing.other_format", file=str(file), format=source, error=repr(error))) from None
 
     converted: list[Fields] = []
     left_out: list[LeftOut] = []
     checker = _plain_reader()
     for row in rows:
-        row_cases, row_left_out = _convert(row, source, input, expected, checker)
+        row_cases, row_left_out = _convert(row, source, ImportedRow({}, input, expected, Path(file).parent), checker)
         converted += row_cases
         left_out += row_left_out
     if not converted:
-        raise InputError(*(f"{item.place}: {item.what}" for item in left_out), f"{file}: no row makes a case.")
+        causes = [Notice("list.named", name=item.place, reason=item.what) for item in left_out]
+        raise InputError(*causes, Notice("importing.no_cases", file=str(file)))
     if expected and not any("expected" in fields for fields in converted):
-        raise InputError(f'--expected: no row has "{expected}". {suggest(expected, converted[0], "fields")}')
+        advice = suggest(expected, converted[0], "fields")
+        raise InputError(Notice("importing.no_expected", name=expected, advice=advice))
 
     masked_counts: dict[str, int] = {}
     if source_format.production and mask:
@@ -132,14 +135,14 @@ def _plain_reader() -> CaseReader:
     return CaseReader(Cases(path=["."]), folder=Path(), fields_used=[], recorded=None)
 
 
-def _convert(
-    row: Row, source: str, input: str | None, expected: str | None, checker: CaseReader
-) -> tuple[list[Fields], list[LeftOut]]:
+def _convert(row: Row, source: str, blank: ImportedRow, checker: CaseReader) -> tuple[list[Fields], list[LeftOut]]:
     """Returns the cases that a row makes, and what was left out. If any case is invalid, the whole row is left out."""
     try:
+        if isinstance(row.values, InputError):
+            raise row.values
         if not isinstance(row.values, dict):
             raise InputError(Notice("importing.row_not_a_case", text=excerpt(row.values, 60)))
-        imported_row = ImportedRow(dict(row.values), input, expected)
+        imported_row = replace(blank, values=dict(row.values), lost=[])
         cases: list[Fields] = replace_surrogates(list(FORMATS[source].convert(imported_row)))
         for fields in cases:
             checker.case(Row(row.place, fields))

@@ -3,11 +3,11 @@
 `FORMATS` has one for each value of `cases import --from`.
 """
 
-from promptvet.cases.importing import chat_logs, datasets, traces
+from promptvet.cases.importing import chat_logs, datasets, promptfoo, traces
 from promptvet.cases.importing.source import Format
 
 FORMATS = {
-    "promptfoo": Format(datasets.convert_promptfoo, datasets.PROMPTFOO_COLUMNS, unwrap=datasets.promptfoo_tests),
+    "promptfoo": Format(promptfoo.convert, promptfoo.COLUMNS, read=promptfoo.read_tests),
     "deepeval": Format(datasets.convert_deepeval, ["input", "turns", "scenario"]),
     "inspect": Format(datasets.convert_inspect, ["input", "question", "target"]),
     "openai-evals": Format(datasets.convert_openai_evals, ["input"]),

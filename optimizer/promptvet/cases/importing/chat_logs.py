@@ -88,7 +88,7 @@ def _take_conversation(item: ImportedRow) -> Any:
     # `request_in` gives the better error for a log that was cut short.
     if isinstance(conversation, str) and (may_be_text or is_broken_log(conversation)):
         return conversation
-    raise InputError("has no list of {role, content} messages.")
+    raise InputError(Notice("importing.row_no_messages"))
 
 
 def _take_response(item: ImportedRow) -> Any:
@@ -109,7 +109,7 @@ def request_in(value: Any) -> list[Message]:
         try:
             return to_openai(conversation)
         except UnknownShape as error:
-            raise InputError(f"has an input in an unknown shape: {error}.") from None
+            raise InputError(Notice("importing.row_input_shape", error=str(error))) from None
     if isinstance(parsed, dict):
         inner = next((parsed[key] for key in REQUEST_KEYS if parsed.get(key)), None)
         # The object is unwrapped only if it is clearly a request. Otherwise the whole object is the user's input.
@@ -119,7 +119,7 @@ def request_in(value: Any) -> list[Message]:
     if isinstance(parsed, list) and len(parsed) == 1 and isinstance(parsed[0], (list, str)):
         return request_in(parsed[0])
     if problem := _why_not_plain_text(parsed):
-        raise InputError(f"has an input that {problem}.")
+        raise InputError(Notice("importing.row_input", problem=problem))
     return [{"role": "user", "content": as_text(value)}]
 
 
@@ -140,7 +140,7 @@ def replies_in(value: Any) -> list[Message]:
         try:
             return to_openai(conversation)
         except UnknownShape as error:
-            raise UnreadableReply(f"is in an unknown shape: {error}") from None
+            raise UnreadableReply(Notice("importing.why_shape", error=str(error))) from None
     if problem := _why_not_plain_text(parsed):
         raise UnreadableReply(problem)
     return [{"role": "assistant", "content": as_text(value)}]
@@ -149,9 +149,9 @@ def replies_in(value: Any) -> list[Message]:
 def _why_not_plain_text(value: Any) -> str | None:
     """Returns why a value must not be imported as plain text (it looks like broken messages), or else None."""
     if isinstance(value, str) and is_broken_log(value):
-        return f"is cut short, or is not JSON: {quote(value, 60)}"
+        return Notice("importing.why_cut_short", text=quote(value, 60))
     if _holds_messages(value):
-        return f"holds messages in an unknown layout: {quote(value, 60)}"
+        return Notice("importing.why_layout", text=quote(value, 60))
     return None
 
 
@@ -187,7 +187,7 @@ def recorded_case(
     try:
         history, reply = split_exchange(request, read_reply())
         if unknown_roles := sorted({_role(message) for message in reply} - ROLES):
-            raise UnreadableReply(f"has the role {quote(unknown_roles[0])}. Call the agent `assistant`")
+            raise UnreadableReply(Notice("importing.why_role", role=quote(unknown_roles[0])))
         reply = complete_reply(reply)
         if not reply:
             item.lost.append(Notice("importing.part_no_reply"))

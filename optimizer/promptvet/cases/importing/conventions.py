@@ -36,12 +36,17 @@ KIND_KEYS = (
 )
 KINDS: dict[str, SpanKind] = {
     **dict.fromkeys(("llm", "generation", "chat", "completion", "text_completion", "generate_content"), "model"),
-    **dict.fromkeys(("invoke_agent", "dogenerate", "dostream"), "model"),
+    **dict.fromkeys(("dogenerate", "dostream"), "model"),
     **dict.fromkeys(("tool", "execute_tool", "toolcall"), "tool"),
     **dict.fromkeys(("retriever", "retrieval"), "retriever"),
-    **dict.fromkeys(("chain", "agent", "workflow"), "chain"),
+    **dict.fromkeys(("chain", "agent", "workflow", "invoke_workflow"), "chain"),
 }
 IGNORED_KINDS = ("embedding", "embeddings", "doembed", "create_agent", "reranker", "guardrail", "evaluator")
+# A span of no known kind is a model call if it has such an attribute. Others, such as a conversation's id, are on any.
+CALL_KEYS = (
+    *("gen_ai.request.", "gen_ai.response.", "gen_ai.usage.", "gen_ai.input.", "gen_ai.output."),
+    *("gen_ai.prompt", "gen_ai.completion", "llm.input_messages."),
+)
 INPUT_KEYS = (
     "gen_ai.input.messages",
     "gen_ai.prompt",
@@ -84,14 +89,26 @@ _MESSAGE_EVENT = re.compile(r"gen_ai\.(?P<role>\w+)\.message")
 
 
 def span_kind(attributes: Fields) -> SpanKind | None:
-    """Returns a span's kind, or None for one that has no part in an answer, such as an embedding."""
-    names = [str(attributes[key]).lower().rpartition(".")[2] for key in KIND_KEYS if key in attributes]
-    if any(name in IGNORED_KINDS for name in names):
+    """Returns a span's kind, or None for one that has no part in an answer, such as an embedding.
+
+    An `invoke_agent` span counts as a model call, since for a remote agent it is all that there is.
+    """
+    names = _kind_names(attributes)
+    if any(name in IGNORED_KINDS or "memory" in name for name in names):
         return None
     for name in names:
         if name in KINDS:
             return KINDS[name]
-    return "model" if any(key.startswith(("gen_ai.", "llm.input_messages.")) for key in attributes) else "other"
+    return "model" if any(key.startswith(CALL_KEYS) for key in attributes) else "other"
+
+
+def names_a_call(attributes: Fields) -> bool:
+    """Returns whether a span says that it is a model call, and does not merely have the attributes of one."""
+    return any(KINDS.get(name) == "model" for name in _kind_names(attributes))
+
+
+def _kind_names(attributes: Fields) -> list[str]:
+    return [str(attributes[key]).lower().rpartition(".")[2] for key in KIND_KEYS if key in attributes]
 
 
 def case_fields(attributes: Fields) -> Fields:

@@ -9,9 +9,10 @@ A `Format` unwraps a file into rows, and converts each `ImportedRow` to cases:
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from promptvet.cases.files import Row, header_key
+from promptvet.cases.files import CaseFile, Row, header_key
 from promptvet.errors import InputError, suggest
 from promptvet.notices import Notice
 from promptvet_metrics.records import from_cell, is_empty
@@ -30,12 +31,14 @@ class ImportedRow:
         values: The fields that have not been taken yet.
         input: The name of the input's field, if the user gave `--input`.
         expected: The name of the expected answer's field, if the user gave `--expected`.
+        folder: The folder of the imported file, from which the row may name other files.
         lost: A description of each thing that the import leaves out, for the report.
     """
 
     values: Fields
     input: str | None
     expected: str | None
+    folder: Path = Path()
     lost: list[str] = field(default_factory=list)
 
     def take(self, *names: str | None) -> Any:
@@ -53,7 +56,7 @@ class ImportedRow:
         value = self.take(*names)
         if value is None:
             advice = suggest(names[0], self.values, "fields")
-            raise InputError(f'has no "{names[0]}". Name its input in `--input`. {advice}')
+            raise InputError(Notice("importing.row_no_input", name=names[0], advice=advice))
         return value
 
     def take_expected(self, *defaults: str) -> Any:
@@ -84,6 +87,8 @@ class Format:
     """Turns one row into cases. Raises InputError for a row that makes none."""
     columns: Sequence[str]
     """The column names by which a table's header row is recognised."""
+    read: Callable[[CaseFile], Iterable[Row]] = CaseFile.read
+    """Reads a file's rows. In place of its values, a row may have the InputError that kept them from being read."""
     unwrap: Callable[[list[Row]], Iterable[Row]] = iter
     """Finds the rows to convert inside the objects that a file holds."""
     production: bool = False

@@ -153,11 +153,11 @@ def _answer_in_state(state: Fields, inputs: Fields, spans: Sequence[Span], item:
     if not answer_keys and len(results) == 1:
         answer_keys = list(results)
     if not answer_keys:
-        raise UnreadableReply(f"is a graph's state, with no key that is clearly the answer: {quote(list(state), 100)}")
+        raise UnreadableReply(Notice("importing.why_state", keys=quote(list(state), 100)))
 
     answer = results.pop(answer_keys[0])
     if any(hides_call({key: value}) for key, value in results.items()) and not _tool_calls(spans):
-        raise UnreadableReply(f"may hold tool calls that no span records: {quote(results, 100)}")
+        raise UnreadableReply(Notice("importing.why_unrecorded_calls", text=quote(results, 100)))
     if results:
         item.lost.append(Notice("importing.part_state", keys=", ".join(results)))
     return answer
@@ -170,7 +170,7 @@ def _reply_of_model(model_call: Span) -> list[Message]:
         if conversation_in(output) or not hides_call(output):
             return replies_in(output)
     if hides_call(output) or (isinstance(output, str) and "tool" in output):
-        raise UnreadableReply(f"may hold a tool call in an unknown shape: {quote(output, 100)}")
+        raise UnreadableReply(Notice("importing.why_unknown_call", text=quote(output, 100)))
     return []
 
 

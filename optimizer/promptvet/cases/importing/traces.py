@@ -12,6 +12,7 @@ into its answer. Model calls are in the same exchange if their user messages are
 The first line is one exchange, and the second is another.
 """
 
+import base64
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -60,10 +61,10 @@ def convert_mlflow(item: ImportedRow) -> Iterator[Fields]:
     trace = from_cell(item.take("trace")) or item.values
     spans = _mlflow_spans(trace.get("data", {}).get("spans") or [])
     if not spans:
-        raise InputError("is not a trace with its spans. Write each one with `trace.to_json()`.")
+        raise InputError(Notice("importing.row_no_spans"))
     program = program_span(spans)
     if not program:
-        raise InputError("has no agent's or model's span with an input. Call `set_inputs` on the outermost one.")
+        raise InputError(Notice("importing.row_no_span_input"))
     info = trace.get("info", {})
     user_tags = {name: tag for name, tag in (info.get("tags") or {}).items() if not name.startswith("mlflow.")}
     item.values = user_tags | {"id": info.get("trace_id") or info.get("request_id")} | _expectations(info)
@@ -165,10 +166,7 @@ def otlp_exchanges(rows: list[Row]) -> Iterator[Row]:
         exchanges += _exchanges(sorted(spans, key=lambda span: span.start))
     if not exchanges:
         file = container_place(rows[0]).removesuffix(":1")
-        raise InputError(
-            f"{file}: has no span or log record of a call to a model. "
-            "Trace it with OpenTelemetry's GenAI conventions, OpenInference or Langfuse."
-        )
+        raise InputError(Notice("importing.no_model_calls", file=file))
     for exchange in sorted(exchanges, key=lambda exchange: exchange.original.start):
         fields = conventions.case_fields(exchange.original.attributes)
         yield Row(exchange.original.place, fields | {"id": exchange.original.id, EXCHANGE_FIELD: exchange})
@@ -180,10 +178,7 @@ def convert_otlp(item: ImportedRow) -> Iterator[Fields]:
     if exchange.answer.kind != "model":
         yield case_of_program(item, exchange.answer, exchange.spans)
     elif _user_messages(exchange.answer) == ():
-        raise InputError(
-            "has no messages. Turn on the capture of message content where it is traced, "
-            "and export the log records to the same file as the spans."
-        )
+        raise InputError(Notice("importing.row_not_captured"))
     else:
         yield case_of_model(item, exchange.answer, exchange.spans)
 
@@ -198,6 +193,11 @@ def _exchanges(trace: Sequence[_OtlpSpan]) -> Iterator[_TracedExchange]:
     spans = list(originals)
 
     questions = {span: _user_messages(span) for span in spans if span.kind == "model"}
+    # An agent's or a step's span may record messages as a model call does. If it has calls within it, it is not one.
+    wrappers = {ancestor for span, question in questions.items() if question != () for ancestor in span.ancestors}
+    for span in list(questions):
+        if span.id in wrappers and not (originals[span].events or conventions.names_a_call(originals[span].attributes)):
+            del questions[span]
     if all(question == () for question in questions.values()):
         program = program_span([span for span in spans if span.kind != "model"])
         if program:
@@ -205,7 +205,7 @@ def _exchanges(trace: Sequence[_OtlpSpan]) -> Iterator[_TracedExchange]:
             return
     for group in _group_by_question(spans, _without_empty_duplicates(questions)):
         # Each call of a tool loop repeats the one before it, so the last call has the whole exchange.
-        last_call = next(span for span in reversed(group) if span.kind == "model")
+        last_call = next(span for span in reversed(group) if span in questions)
         yield _TracedExchange(originals[last_call], last_call, group)
 
 
@@ -287,9 +287,7 @@ def _otlp_spans(rows: list[Row]) -> Iterator[tuple[Any, _OtlpSpan]]:
     """
     spans: dict[tuple[Any, Any], _OtlpSpan] = {}
     for row in rows:
-        if not isinstance(row.values, dict) or not any(key.startswith("resource") for key in row.values):
-            raise InputError(f'{row.place}: has no "resourceSpans" or "resourceLogs". Export traces as OTLP JSON.')
-        for resource_attributes, record in _records(row, "resourceSpans", "scopeSpans", "spans"):
+        for resource_attributes, record in _records(row, "Spans", "spans"):
             span = _parse_span(row, record, resource_attributes)
             spans[record.get("traceId"), span.id or len(spans)] = span
 
@@ -324,7 +322,7 @@ def _logged_calls(rows: list[Row]) -> dict[tuple[Any, Any], list[_OtlpSpan]]:
     """Returns the model calls that log records show, by trace id and span id. In a span, each reply ends a call."""
     entries = []
     for row in rows:
-        for resource_attributes, record in _records(row, "resourceLogs", "scopeLogs", "logRecords"):
+        for resource_attributes, record in _records(row, "Logs", "logRecords"):
             entries.append((row, resource_attributes, record))
     entries.sort(key=lambda entry: _log_time(entry[2]))
 
@@ -358,13 +356,26 @@ def _place(row: Row, record: Fields) -> Notice:
     return Notice("phrase.place_span", file=container_place(row), id=str(record.get("spanId")))
 
 
-def _records(row: Row, resources_key: str, scopes_key: str, records_key: str) -> Iterator[tuple[Fields, Fields]]:
-    """Yields (resource attributes, record) for each span or log record, which OTLP nests in resources and scopes."""
-    for resource in row.values.get(resources_key) or []:
+def _records(row: Row, signal: str, records_key: str) -> Iterator[tuple[Fields, Fields]]:
+    """Yields (resource attributes, record) for each of the "Spans" or "Logs", which OTLP nests in resources and scopes.
+
+    Tempo calls the resources `batches`, or puts them under `trace`. Older versions of OTLP call a scope an
+    instrumentation library. Raises InputError if the row is none of these.
+    """
+    export = row.values.get("trace", row.values) if isinstance(row.values, dict) else {}
+    if not any(key.startswith("resource") or key == "batches" for key in export):
+        raise InputError(Notice("importing.not_otlp", place=row.place))
+    for resource in export.get(f"resource{signal}") or export.get("batches") or []:
         resource_attributes = _attributes(resource.get("resource") or {})
-        for scope in resource.get(scopes_key) or []:
+        for scope in resource.get(f"scope{signal}") or resource.get(f"instrumentationLibrary{signal}") or []:
             for record in scope.get(records_key) or []:
-                yield resource_attributes, record
+                ids = {key: _in_hex(record[key]) for key in ("traceId", "spanId", "parentSpanId") if key in record}
+                yield resource_attributes, record | ids
+
+
+def _in_hex(written_id: Any) -> Any:
+    """Returns an id as OTLP JSON spells it. Tempo writes ids in base64, which for 8 or 16 bytes always ends in "="."""
+    return base64.b64decode(written_id).hex() if str(written_id).endswith("=") else written_id
 
 
 def _attributes(owner: Fields, key: str = "attributes") -> Fields:
