@@ -243,3 +243,19 @@ def test_a_sheet_of_pairs_says_which_answer_is_the_models(project, server):
     sample(project, 10, "pairs.json")
     for row in json.loads(Path("pairs.json").read_text()):
         assert [row[f"model_{n}"] == "main" for n in (1, 2)] == [row[f"output_{n}"].startswith("mine") for n in (1, 2)]
+
+
+@pytest.mark.parametrize("labels", [["0", "0,25", "0,5", "0,75", "1,00"], ["0%", "25 %", "50%", "７５％", "100%"]])
+@pytest.mark.parametrize(
+    "totals", ["", "Total;;0,5", "平均分：;;0,5", ";;2,5", "合计;5;2,5", ";Average;=AVERAGE(C2:C6)"]
+)
+def test_labels_are_read_as_a_spreadsheet_shows_them_and_totals_are_none(project, labels, totals):
+    lines = ["input;output;label", *(f"question {n};{n};{label}" for n, label in enumerate(labels, 1)), totals]
+    ran = calibrate(project, SCALE, lambda field: form(rating_1=field("output")), "\n".join(lines), name="l.csv")
+    (result,) = ran.json["metrics"]
+    assert (result["rows"], result["correlation"], ran.json["skipped"]) == (5, pytest.approx(1), 0)
+
+
+def test_an_answer_to_the_input_total_is_still_a_label(project):
+    rows = [*rows_of(("good", "pass", 2), ("", "fail", 1)), {"input": "Total", "output": "bad", "label": "fail"}]
+    assert calibrate(project, RUBRIC, FAIR, rows).json["metrics"][0]["rows"] == 4

@@ -124,3 +124,21 @@ def test_what_derives_from_train_through_rejected_rows_is_not_held_out(either):
     assert add(either, [rows[2], *rows[:2]], "--split").code == 0
     assert open_experiment("experiment.yaml", searching=False).cases.train[-1].get("promptvet_source") == chain[200]
     assert add(either, rows[3:], "--split").json["added"] == ["t205"]
+
+
+@pytest.mark.parametrize("name", ["c.csv", "c.xlsx"])
+def test_a_table_gains_an_extra_column_and_its_cases_keep_their_ids(project, name):
+    project.write(name, case_file(project.folder / name).create([{"input": f"q {n}", "expected": "a"} for n in "xyz"]))
+    project.configure(cases={"path": name, "holdout": 0})
+    before = sides()[0]
+    added = add(project, [{"input": "new", "expected": "a", "备注": "urgent"}]).json["added"]
+    assert sides()[0] == before | set(added)
+    assert case_file(project.folder / name).read()[-1].values["备注"] == "urgent"
+
+
+def test_an_extra_column_does_not_change_what_ones_own_agent_is_sent(project):
+    table = project.write("c.csv", "input,expected\nold,a\n")
+    project.write("agent.py", "def run(prompt, input, **variables):\n    return 'a'\n")
+    project.configure(cases={"path": "c.csv", "holdout": 0}, agent={"python": "agent.py:run"})
+    ran = add(project, [{"input": "new", "expected": "a", "note": "urgent"}])
+    assert (len(ran.json["added"]), "note" in ran.err, "note" in table.read_text("utf-8")) == (1, True, False)

@@ -20,11 +20,11 @@ from typing import Any
 
 from promptvet.cases.files import BYTE_ORDER_MARK, CaseFile, Keys, NewRows, Row, TextFile, header_key, without_lines
 from promptvet.errors import InputError, Problems, suggest
+from promptvet.notices import Notice
 from promptvet_metrics.records import as_text, is_empty
 
 # The header must be among this many non-blank rows at the top.
 MAX_TITLE_ROWS = 10
-_CURLY_QUOTES = "Curly quotes (“ ”) do not quote a cell: use straight ones."
 # A cell that starts with =, +, - or @, and is not a negative number. It may have leading apostrophes already, so that
 # escaping such a cell can be undone.
 _FORMULA = re.compile(r"'*(?!-[0-9.]+\Z)\s*[=+\-@]")
@@ -76,14 +76,15 @@ class TableFile(CaseFile):
         columns = set(map(header_key, old_rows[0].values))
         missing = [name for name in may_add if header_key(name) not in columns and any(name in row for row in rows)]
         if missing:
-            content, _ = self.edit(content, old_rows, 0, {(name,): "" for name in missing})
+            spellings = {header_key(name): name for name in missing}
+            content, _ = self.edit(content, old_rows, 0, {(name,): "" for name in spellings.values()})
         return self.append(content, rows)
 
     def _rows_under(self, header: Header, lines: Iterable[TableLine], place: str) -> list[Row]:
         """Returns the rows below the header, without blank ones and repeats of the header."""
         named = [name for name in header.names if name]
         if repeated := [name for name in named if named.count(name) > 1]:
-            raise InputError(f'{place}:{header.line}: two columns are called "{repeated[0]}". Rename one.')
+            raise InputError(Notice("table.same_columns", place=f"{place}:{header.line}", name=repeated[0]))
         header_keys = list(map(header_key, header.names))
         width = header.width
         rows = []
@@ -93,12 +94,9 @@ class TableFile(CaseFile):
                 continue
             # A row that is too long or too short has its cells under the wrong names.
             if len(cells) < width or not _is_blank(cells[width:]):
-                problems.append(f"{place}:{line}: {_wrong_width(cells, header)}")
+                problems.append(_wrong_width(f"{place}:{line}", cells, header))
             elif header.delimiter == "\t" and (count := _swallowed_rows(cells, width)):
-                problems.append(
-                    f'{place}:{line}: a cell starts with ", and so takes in the {count} row(s) below it. Put the cell '
-                    'in quotes, and write each " inside it as "". If those lines belong in it, save the file as CSV.'
-                )
+                problems.append(Notice("table.stray_quote", place=f"{place}:{line}", count=count))
             values = {name: cell for name, cell in zip(header.names, cells, strict=False) if name}
             rows.append(Row(f"{place}:{line}", values, line))
         problems.raise_any()
@@ -114,7 +112,9 @@ class TableFile(CaseFile):
         keys = list(map(header_key, header.names))
         if missing := [name for row in rows for name in row if header_key(name) not in keys]:
             advice = suggest(missing[0], filter(None, header.names), "columns")
-            raise InputError(f'{self.path}:{header.line}: has no column "{missing[0]}". Add it to the header. {advice}')
+            raise InputError(
+                Notice("table.no_column", place=f"{self.path}:{header.line}", name=missing[0], advice=advice)
+            )
         rows_by_key = [{header_key(name): value for name, value in row.items()} for row in rows]
         return [[cell_text(row.get(key)) for key in keys] for row in rows_by_key]
 
@@ -197,12 +197,12 @@ class CsvFile(TableFile, TextFile):
         """Returns the error for a file without a header, with advice on the likely cause."""
         first_line = text.strip().splitlines()[0][:120]
         if "“" in first_line:
-            advice = _CURLY_QUOTES
+            advice = Notice("table.curly_quotes")
         elif "，" in first_line:
-            advice = "Full-width commas (，) separate no cells: use `,`."
+            advice = Notice("table.wide_commas")
         else:
-            advice = "Name the column that holds the input in `cases.columns.input`."
-        return InputError(f'{self.path}:1: has no column "{column}". Its first line is: {first_line}. {advice}')
+            advice = Notice("table.name_the_input")
+        return InputError(Notice("table.no_header", file=str(self.path), name=column, line=first_line, advice=advice))
 
     def _lines(self, text: str, delimiter: str, strict: bool = True) -> Iterator[TableLine]:
         """Yields each row's line number and cells. Spaces around a cell are dropped, unless they are inside quotes.
@@ -230,10 +230,7 @@ class CsvFile(TableFile, TextFile):
                 line = reader.line_num + 1
                 source_lines.clear()
         except csv.Error as error:
-            raise InputError(
-                f"{self.path}:{line}: a quoted cell is not closed properly ({error}). "
-                'Write a " inside a cell as "", and put nothing between its last quote and the separator.'
-            ) from None
+            raise InputError(Notice("table.open_quote", place=f"{self.path}:{line}", error=str(error))) from None
 
 
 class TsvFile(CsvFile):
@@ -259,12 +256,10 @@ def _swallowed_rows(cells: Sequence[str], width: int) -> int:
     return len(lines) - 1 if are_rows and not is_indented_text else 0
 
 
-def _wrong_width(cells: Sequence[str], header: Header) -> str:
-    problem = (
-        f"has {len(cells)} cells, and the header has {header.width}. Give it one for each column, "
-        f"and put double quotes round a cell that holds {header.delimiter!r} or a line break."
-    )
-    return f"{problem} {_CURLY_QUOTES}" if any("“" in cell for cell in cells) else problem
+def _wrong_width(place: str, cells: Sequence[str], header: Header) -> str:
+    problem = Notice("table.width", place=place, cells=len(cells), width=header.width, delimiter=repr(header.delimiter))
+    has_curly_quotes = any("“" in cell for cell in cells)
+    return Notice("list.sentences", items=[problem, Notice("table.curly_quotes")]) if has_curly_quotes else problem
 
 
 def _to_csv(table: Sequence[Sequence[str]], delimiter: str, line_end: str) -> str:

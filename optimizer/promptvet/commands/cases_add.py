@@ -108,21 +108,21 @@ def add_cases(
     """
     if from_file is not None:
         if any(option is not None for option in (input, expected, id, from_run)) or fields or cases:
-            raise InputError("cases add: `--from F` adds the rows as they are. Give only `--split` and `--to` with it.")
+            raise InputError(Notice("adding.from_alone"))
         source = read_source(Path(experiment), {})
         with _adding_to(source, to) as (target, save):
             seal = require_seal(source.path) if split and sealed_path(source.path).exists() else None
             partial = open_partial_experiment(source, log_warning)
             return _add_file(partial if split else _without_sealed(partial), Path(from_file), target, split, save, seal)
     if split:
-        raise InputError("--split: goes with `--from F`.")
+        raise InputError(Notice("adding.split_alone"))
     if (input is None) == (from_run is None) or (cases and not from_run):
-        raise InputError("cases add: give either `--input TEXT`, `--from F`, or `--from-run RUN` with any `--case ID`.")
+        raise InputError(Notice("adding.no_source"))
     with _adding_to(read_source(Path(experiment), {}), to) as (target, save):
         loaded = open_experiment(experiment, searching=False, calling=False)
         given = _cases_of_run(loaded, from_run, cases, log_warning) if from_run else [Case(id or "", input)]
         if (expected is not None or fields) and len(given) > 1:
-            raise InputError(f"--expected and --field are for one case, and the run has {len(given)}. Give `--case`.")
+            raise InputError(Notice("adding.one_case", count=len(given)))
         if expected is not None:
             given = [replace(case, expected=expected) for case in given]
         if fields:
@@ -155,7 +155,7 @@ def _target_file(train_files: Sequence[Path], to: str | PathLike[str] | None) ->
         return train_files[0]
     if Path(to).resolve() not in [path.resolve() for path in train_files]:
         advice = suggest(str(to), map(str, train_files), "files")
-        raise InputError(f"--to: the experiment reads no train cases from {to}. {advice}")
+        raise InputError(Notice("adding.not_train", file=str(to), advice=advice))
     return Path(to)
 
 
@@ -178,7 +178,7 @@ def _cases_of_run(experiment: Experiment, run_id: str, wanted_ids: Collection[st
         finished_result(journal, run)
     attempts = run.final_attempts()
     if unknown := sorted(set(wanted_ids) - {attempt.id for attempt in attempts}):
-        raise InputError(f'--case: run {run.id} has no case "{unknown[0]}". See `promptvet show {run.id} --json`.')
+        raise InputError(Notice("adding.not_in_run", run=run.id, id=unknown[0]))
     ids = set(wanted_ids) or {attempt.id for attempt in attempts if attempt.passed is False}
     origin = _without_sealed(open_experiment(run.experiment, searching=False, calling=False))
     extra_cases = [entry.case for entry in _reader_of(origin).read([run.cases_file])] if run.cases_file else []
@@ -186,7 +186,7 @@ def _cases_of_run(experiment: Experiment, run_id: str, wanted_ids: Collection[st
     if origin.is_sealed and not wanted_ids:
         ids &= cases.keys()
     if gone := sorted(ids - cases.keys()):
-        raise InputError(f'Case "{gone[0]}" of run {run.id} is no longer in its file. Restore it, or give `--input`.')
+        raise InputError(Notice("adding.gone", run=run.id, id=gone[0]))
 
     origin_columns = origin.settings.cases.columns
     # Without its mark, a case from a log could become an example unapproved.
@@ -224,22 +224,20 @@ def _add_to_train(experiment: Experiment, given: Sequence[Case], path: Path, sav
         if same:
             if contradicts(case, same):
                 place = experiment.cases.locations[same.id]
-                raise InputError(f"{place}: has that input, and expects {answer_of(same, experiment.cases)}. Edit it.")
+                raise InputError(Notice("adding.expects", place=place, answer=answer_of(same, experiment.cases)))
             present.append(same)
         elif isinstance(given_case, Conversation):
-            raise InputError(f'Case "{given_case.id}" is a conversation from another file. Copy its row to {path}.')
+            raise InputError(Notice("adding.conversation", id=given_case.id, file=str(path)))
         else:
-            new_rows.append(IncomingRow(row, CaseEntry(case, "the new case")))
+            new_rows.append(IncomingRow(row, CaseEntry(case, Notice("adding.new_case"))))
             missing_fields += [name for name in needed if not _is_given(name, given_case, case)]
 
     contents, added = _appended(experiment, path, new_rows)
     if missing_fields:
         name = missing_fields[0]
         option = "--expected " if name == "expected" else f"--field {name}="
-        raise InputError(
-            f'the new case: has no "{name}", which {needed[name]} needs. '
-            f'Give `{option}VALUE`, or `{option}""` to leave it empty.\nNothing was added.'
-        )
+        problem = Notice("adding.needs_field", name=name, needed_by=needed[name], option=option)
+        raise InputError(problem, Notice("adding.nothing_added"))
     moved = experiment.cases.held_out_with([*present, *added], added)
     _save(experiment.source, contents, save, train=[*added, *present, *moved], held_out=[])
     moved_ids = {case.id for case in moved}
@@ -254,15 +252,15 @@ def _add_to_train(experiment: Experiment, given: Sequence[Case], path: Path, sav
 def _needed_fields(experiment: Experiment) -> dict[str, str]:
     """Maps each field that a new case must have to what needs the field, such as "the prompt", for the error."""
     settings = experiment.settings
-    used_by = {}
+    used_by: dict[str, str] = {}
     if isinstance(experiment.scoring.objective, LabelObjective):
-        used_by["expected"] = "the objective"
+        used_by["expected"] = Notice("adding.by_objective")
     if settings.goal_field:
-        used_by[settings.goal_field] = "the simulated user"
+        used_by[settings.goal_field] = Notice("adding.by_user")
     for name, metric in experiment.metrics.items():
         fields = [*metric.fields(), "context"] if isinstance(metric, Grounded) else metric.fields()
-        used_by |= dict.fromkeys(fields, f'the metric "{name}"')
-    in_prompt = dict.fromkeys(experiment.cases.identity.prompt_fields, "the prompt")
+        used_by |= dict.fromkeys(fields, Notice("adding.by_metric", name=name))
+    in_prompt = dict.fromkeys(experiment.cases.identity.prompt_fields, Notice("adding.by_prompt"))
     # A metric may apply to only some cases, so a field is required only if every existing case has it.
     needed = {
         field: needed_by
@@ -309,10 +307,10 @@ def _add_file(
     """Adds every row of a file. A draft stays a draft, in train. Nothing is written unless every row can be added."""
     source = experiment.source
     if experiment.reads(file):
-        raise InputError(f"--from: the experiment reads {file} already, so there is nothing to add.")
+        raise InputError(Notice("adding.read_already", file=str(file)))
     if split and source.settings.cases.holdout == 0:
-        raise InputError(f"--split: {source.place('cases', 'holdout')}: is 0. Raise it, or leave out --split.")
-    incoming = read_incoming(experiment, file)
+        raise InputError(Notice("adding.no_holdout", place=source.place("cases", "holdout")))
+    incoming = read_incoming(experiment, file, target)
     new_rows, present = without_repeats(experiment, incoming)
     contents, new = _appended(experiment, target, new_rows)
     approved = [case for case in new if status_of(case) != DRAFT]
@@ -391,7 +389,7 @@ def _appended(
         with problems.collect(row.entry.place):
             case = reader.case(written)
             if case.id in locations:
-                raise InputError(f'the id "{case.id}" is also used at {locations[case.id]}. Give it another.')
+                raise InputError(Notice("adding.id_taken", id=case.id, other=locations[case.id]))
             new.append(CaseEntry(case, row.entry.place))
     is_whole = not sealed_path(experiment.source.path).exists()
     old = [CaseEntry(case, locations[case.id]) for case in experiment.cases.all]
@@ -401,7 +399,7 @@ def _appended(
             experiment.source, experiment.baseline, experiment.metrics, old + new, calling=False, is_whole=is_whole
         )
     except InputError as error:
-        raise InputError(f"{error}\nNothing was added.") from None
+        raise InputError(*error.problems, Notice("adding.nothing_added")) from None
     return {path: content}, [entry.case for entry in new]
 
 
@@ -412,7 +410,11 @@ def _extend(
     if not path.exists():
         check_writable(path)
     may_add = [experiment.source.settings.cases.columns.id, "metrics", *OWN_FIELDS]
-    return case_file(path, _reader_of(experiment).layout).extend([row.values for row in rows], may_add)
+    # A field that is typed on the command line and has no column is more likely a typo.
+    may_add += [name for row in rows if row.is_from_file for name in row.values]
+    return case_file(path, _reader_of(experiment).layout).extend(
+        [row.values for row in rows], [*dict.fromkeys(may_add)]
+    )
 
 
 def _save(

@@ -11,6 +11,8 @@ file with an empty `label` column, for a person to fill in.
 """
 
 import math
+import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -57,6 +59,11 @@ CHOICE_WORDS = {
     **dict.fromkeys(("2", "2.0", "b", "output 2"), 0.0),
 }
 TIE_WORDS = ("tie", "平局", "持平")
+# What a spreadsheet's row of totals is called.
+_TOTALS = re.compile(
+    r"(grand |sub ?|overall )?(totals?|sum|average|avg|mean|median|count|overall|pass rate)( score)?"
+    r"|[合总小][计数分和]|求和|汇总|总?平?均[值分数]?|通过率|gesamt\w*|summe|mittelwert|moyenne|promedio"
+)
 
 
 @dataclass(frozen=True)
@@ -123,15 +130,27 @@ class LabelReader:
         used = [name for _, metric in scoring.judged for name in metric.fields()]
         self._spellings = {header_key(name): name for name in (*used, "expected", "context", *LABEL_COLUMNS)}
 
+    def is_totals(self, row: Row) -> bool:
+        """Returns whether a row only sums up the others: it holds numbers, and at most a word such as "Total"."""
+        cells = row.values if isinstance(row.values, dict) else {}
+        texts = {header_key(key): normal(value) for key, value in cells.items() if not is_empty(value)}
+        if texts.get("input") in self._cases_by_input:
+            return False
+        words = {key: text for key, text in texts.items() if _number(text) is None and not text.startswith("=")}
+        is_named = any(_TOTALS.fullmatch(header_key(text).rstrip(":： ")) for text in words.values())
+        if is_named:
+            return not words.keys() & {"output", "output 1", "output 2"} or "input" not in texts
+        return bool(texts) and not words and not texts.keys() & {"input", "output", "output 1", "output 2"}
+
     def case(self, row: Row, number: int) -> tuple[dict[str, Any], Case]:
         """Returns a row's values, under normalised names, and its case. Raises InputError if it lacks a column."""
         if not isinstance(row.values, dict):
-            raise InputError("is not a row. Write it as an object with input, output, metric and label.")
+            raise InputError(Notice("labels.not_a_row"))
         values = {self._spellings.get(header_key(key)) or key: value for key, value in row.values.items()}
         case = self._case_in(values, number)
         for column in _columns_for("output", _is_pair(values)):
             if column not in values:
-                raise InputError(f'has no "{column}". Give each row an output, or an output_1 and an output_2.')
+                raise InputError(Notice("labels.no_output", column=column))
         return values, case
 
     def question(self, values: Mapping[str, Any], case: Case) -> LabelQuestion:
@@ -142,16 +161,16 @@ class LabelReader:
         name = _metric_name(values.get("metric"), is_pair, metrics)
         metric = metrics[name]
         if isinstance(metric, Pairwise) and not is_pair and not metric.takes_value:
-            raise InputError(f'"{name}" compares two answers. Give them as output_1 and output_2.')
+            raise InputError(Notice("labels.needs_pair", metric=name))
         row_metric = _metric_for_row(metric, is_pair)
         needed = [*row_metric.fields(), "context"] if row_metric.needs_context else row_metric.fields()
         for field in needed:
             if is_empty(case.get(field)):
-                raise InputError(f'has no "{field}", which "{name}" needs. Add that column.')
+                raise InputError(Notice("labels.no_field", field=field, metric=name))
         try:
             row_metric.check(case)
         except ValueError as error:
-            raise InputError(f"metrics.{name}: {error}.") from None
+            raise InputError(Notice("labels.bad_value", metric=name, error=str(error))) from None
         return LabelQuestion(values, case, name, metric, is_pair, _written_label(values))
 
     def _case_in(self, values: Mapping[str, Any], number: int) -> Case:
@@ -177,7 +196,7 @@ class LabelReader:
 def read_labels(path: Path, encoding: str, scoring: Scoring, cases: Sequence[Case]) -> LabelSet:
     """Returns the labelled rows of a file. Raises InputError with every mistake in them, or if there are none."""
     reader = LabelReader(scoring, cases)
-    rows = case_file(path, Layout(encoding=encoding)).read()
+    rows = [row for row in case_file(path, Layout(encoding=encoding)).read() if not reader.is_totals(row)]
     labelled = defaultdict(list)
     problems = Problems()
     for number, row in enumerate(rows, 1):
@@ -190,7 +209,7 @@ def read_labels(path: Path, encoding: str, scoring: Scoring, cases: Sequence[Cas
                 labelled[question.name, question.is_pair].append(_labelled_row(row.place, question))
     problems.raise_any()
     if not labelled:
-        raise InputError(f'{path}: no row has a label. Fill in the "label" column.')
+        raise InputError(Notice("labels.none", file=str(path)))
     groups = {(group[0].name, _kind_of(group)): _from_zero_to_one(group) for group in labelled.values()}
     return LabelSet(groups, skipped=len(rows) - sum(map(len, groups.values())))
 
@@ -199,10 +218,19 @@ def label_value(word: str, is_pair: bool) -> float | None:
     """Returns a written label as a number from 0 to 5, or None if it is no label."""
     if is_pair:
         return 0.5 if header_key(word) in TIE_WORDS else CHOICE_WORDS.get(header_key(word))
-    try:
-        return float(word) if 0 <= float(word) <= 5 else None
-    except ValueError:
+    number = _number(word)
+    if number is None:
         return VERDICT_WORDS.get(header_key(word))
+    return number if 0 <= number <= (1 if word.endswith(("%", "％")) else 5) else None
+
+
+def _number(text: str) -> float | None:
+    """Returns a number as a spreadsheet may show it, such as 0,75 or 75%. No label is large enough for a separator."""
+    text = unicodedata.normalize("NFKC", text).replace(",", ".")
+    try:
+        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        return None
 
 
 def _is_pair(values: Mapping[str, Any]) -> bool:
@@ -222,11 +250,11 @@ def _metric_name(written: Any, is_pair: bool, metrics: Mapping[str, Judged]) -> 
     if is_empty(written):
         fitting = [name for name, metric in metrics.items() if isinstance(metric, Pairwise) == is_pair] or list(metrics)
         if len(fitting) != 1:
-            raise InputError(f'has no "metric". Name one of these in that column: {", ".join(metrics)}.')
+            raise InputError(Notice("labels.no_metric", metrics=list(metrics)))
         return fitting[0]
     name = normal(written)
     if name not in metrics:
-        raise InputError(f'the experiment has no judged metric "{name}". {suggest(name, metrics, "judged metrics")}')
+        raise InputError(Notice("labels.unknown_metric", metric=name, advice=suggest(name, metrics, "judged metrics")))
     return name
 
 
@@ -245,11 +273,8 @@ def _metric_for_row(metric: Judged, is_pair: bool) -> Judged:
 def _labelled_row(place: str, question: LabelQuestion) -> LabelledRow:
     label = label_value(question.word, question.is_pair)
     if label is None:
-        if question.is_pair:
-            problem = "names no output. Write 1, 2 or tie"
-        else:
-            problem = "is no verdict. Write pass, fail, or a score from 0 to 1 or 1 to 5"
-        raise InputError(f"the label {quote(question.word)} {problem}.")
+        word = quote(question.word)
+        raise InputError(Notice("labels.no_choice" if question.is_pair else "labels.no_verdict", label=word))
 
     def texts_under(name: str) -> tuple[str, ...]:
         values = [question.values.get(column) for column in _columns_for(name, question.is_pair)]
@@ -288,7 +313,7 @@ def _from_zero_to_one(rows: list[LabelledRow]) -> list[LabelledRow]:
     if not _are_ratings(rows):
         return rows
     if odd := [row for row in rows if row.label < 1 or row.in_words]:
-        raise InputError(*(f"{row.place}: other labels of this metric run from 1 to 5. Use that scale." for row in odd))
+        raise InputError(*(Notice("labels.mixed_scales", place=row.place) for row in odd))
     return [replace(row, label=(row.label - 1) / 4) for row in rows]
 
 
