@@ -327,10 +327,12 @@ class AnswerQueue:
         self._experiment = experiment
         self._file = file
         self._reader = LabelReader(experiment.scoring, experiment.cases.all)
+        rows = dict(enumerate(file.current.rows if file else []))
+        indexes = [index for index, row in rows.items() if not self._reader.is_totals(row)]
         questions = []
         problems = Problems()
-        for index, row in enumerate(file.current.rows if file else []):
-            with problems.collect(row.place):
+        for index in indexes:
+            with problems.collect(rows[index].place):
                 questions.append(self._question(index))
         problems.raise_any()
         can_show = holdout_filter.can_show(questions)
@@ -338,8 +340,8 @@ class AnswerQueue:
         self._withheld = can_show.count(False)
         self._shown_indexes = [
             index
-            for index, question in enumerate(questions)
-            if can_show[index] and (normal(question.case.input), normal(question.values.get("output"))) not in failed
+            for index, question, is_safe in zip(indexes, questions, can_show, strict=True)
+            if is_safe and (normal(question.case.input), normal(question.values.get("output"))) not in failed
         ]
         self._rated_metrics = _rated_metrics(questions)
 
