@@ -129,8 +129,8 @@ def quoted_in(text: str, cases: Iterable[Case], baseline: str) -> set[str]:
     return ids
 
 
-# Cached, since a search looks for the same few hundred inputs in every candidate.
-@lru_cache(maxsize=1024)
+# Cached, since a search looks for the same inputs in every candidate. A cache smaller than the cases never hits.
+@lru_cache(maxsize=100_000)
 def _distinctive_input(case_text: str) -> str | None:
     text = normal(case_text, ignore_case=True)
     return text if len(text.encode()) >= MIN_QUOTED_BYTES else None
