@@ -134,3 +134,12 @@ def test_no_answer_is_shown_to_a_case_that_one_key_would_hold_out(project, statu
     project.write("holdout.jsonl", tickets([100], promptvet_status=lambda n: status))
     page = Page(project.write("l.jsonl", [answer(100), answer(1)]))
     assert [texts(card)["output"] for card in page.cards("answers")] == ["reply 1"]
+
+
+def test_a_row_of_totals_is_no_card(project):
+    judged(project)
+    project.write("mine.jsonl", [{"input": "Total", "label": 0.5}, answer(1)])
+    page = Page(labels="mine.jsonl")
+    (card,) = page.cards("answers")
+    page.decide("answers", card, "pass")
+    assert [row["label"] for row in lines("mine.jsonl")] == [0.5, "pass"]
