@@ -259,3 +259,8 @@ def test_labels_are_read_as_a_spreadsheet_shows_them_and_totals_are_none(project
 def test_an_answer_to_the_input_total_is_still_a_label(project):
     rows = [*rows_of(("good", "pass", 2), ("", "fail", 1)), {"input": "Total", "output": "bad", "label": "fail"}]
     assert calibrate(project, RUBRIC, FAIR, rows).json["metrics"][0]["rows"] == 4
+
+
+def test_clean_removes_a_calibrations_replies(project):
+    calibrate(project, RUBRIC, FAIR, rows_of(("good", "pass", 2), ("bad", "fail", 2)), "--probe", 0)
+    assert [promptvet.clean(older_than=days).replies for days in (1, 0)] == [0, 4]

@@ -10,6 +10,7 @@ import promptvet
 from promptvet_metrics import Case, Transcript
 from promptvet_metrics.grading import build_metric, grade
 from promptvet_metrics.judges import Judges
+from support import Raw
 
 PLAIN = {"vars": {"question": "plain"}}
 CONTAINS = {"type": "contains", "value": "a"}
@@ -123,3 +124,19 @@ def test_options_are_merged_with_those_of_the_default_test(imported):
     cases, left_out = imported(tests, defaultTest={"options": {"disableVarExpansion": True}, "assert": [CONTAINS]})
     assert [(case["tags"], "metrics" in case) for case in cases] == [(["a", "b"], False), ("a", True), ("b", True)]
     assert left_out == []
+
+
+def test_a_tables_own_columns_are_read_as_a_spreadsheet_saves_them(imported):
+    (case,), _ = imported("t.csv", {"t.csv": "question;__Expected;__Threshold;__Metric\nq;a;0,5;exact\n"})
+    assert (case["pass_threshold"], list(case["metrics"])) == (0.5, ["exact"])
+
+
+def test_imported_similarities_are_scored_by_the_experiments_embedder(project, server, imported):
+    assertions = [[similar()], [similar(), similar(threshold=0.9)]]
+    tests = [{"vars": {"question": f"q {len(each)}"}, "assert": each, "providerOutput": "y"} for each in assertions]
+    project.write("imported.jsonl", imported(tests)[0])
+    vectors = {"x": [1, 0], "y": [0.8, 0.6]}
+    server.script = lambda request: Raw(body={"data": [{"embedding": vectors[text]} for text in request["input"]]})
+    cases = {"path": "imported.jsonl", "holdout": 0}
+    project.configure(cases=cases, agent={"recorded": "output"}, embedder="main", model=None, metrics={})
+    assert {case["input"]: case["passed"] for case in project.eval().json["cases"]} == {"q 1": True, "q 2": False}

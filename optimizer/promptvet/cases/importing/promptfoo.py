@@ -96,7 +96,7 @@ def _with_defaults(row: Row, defaults: Fields, folder: Path) -> Row:
         own = {"assert": [*inherited, *(test.get("assert") or [])], "ownVars": list(test.get("vars") or merged["vars"])}
     except InputError as error:
         return Row(row.place, error)
-    except (AttributeError, TypeError) as error:
+    except (AttributeError, TypeError, ValueError) as error:
         return Row(row.place, InputError(Notice("importing.row_other_format", format="promptfoo", error=repr(error))))
     return Row(row.place, defaults | test | merged | own)
 
@@ -258,6 +258,8 @@ _ASSERTION_CELL = re.compile(
 def _test_from_table(cells: Fields) -> Fields:
     """Returns the test in a table's row, where the columns that are not variables start with `__`."""
     test: Fields = {"vars": {}, "assert": [], "metadata": {}}
+    spellings = {f"__{key.casefold()}": f"__{key}" for key in (*IMPORTED_KEYS, "metric")}
+    cells = {spellings.get(column.casefold(), column): cell for column, cell in cells.items()}
     for column, cell in cells.items():
         if not column.startswith("__"):
             test["vars"][column] = cell
@@ -267,6 +269,8 @@ def _test_from_table(cells: Fields) -> Fields:
             test["assert"].append(_assertion_in_cell(as_text(cell).strip()) | {"metric": cells.get("__metric")})
         elif match := re.fullmatch(r"__metadata:(?P<key>.+?)(?P<list>\[\])?", column, re.IGNORECASE):
             test["metadata"][match["key"]] = _split_at_commas(cell) if match["list"] else cell
+        elif column == "__threshold":
+            test["threshold"] = float(as_text(cell).replace(",", "."))
         elif column != "__metric":
             test[column.removeprefix("__")] = cell
     return test
@@ -300,7 +304,7 @@ def _metrics(assertions: list[Any], variables: Fields, item: ImportedRow) -> dic
     they are listed in `item.lost`, and the case has no metric of its own.
     """
     metrics: dict[str, Fields] = {}
-    missing = []
+    missing: list[str] = []
     for assertion in assertions:
         try:
             options = _metric_options(assertion, variables, item)
