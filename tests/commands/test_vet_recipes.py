@@ -1,4 +1,4 @@
-"""Runs the commands of the manual's pages on `vet`."""
+"""Runs the commands of the manual's page on `vet`."""
 
 import json
 import re
@@ -13,8 +13,8 @@ from support import ROOT
 from vetting import commit_all, with_models
 
 
-def blocks(language, page="vet.md"):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / "vet.md").read_text("utf-8"), re.DOTALL)
 
 
 def recipe(heading):
@@ -53,8 +53,8 @@ def test_the_weekly_routine(project, git_identity):
     with_models(project, lambda request: request.number > 1 or "MAGIC" in request.prompt)
     commit_all()
     project.write("prompt.md", "Route the ticket. MAGIC")
-    assert exit_codes(project, "".join(blocks("sh", "weekly.md"))) == [1, 0, 0]
-    page, shown = (ROOT / "docs" / "weekly.md").read_text("utf-8"), project.run("show").out.strip().splitlines()
+    assert exit_codes(project, recipe("Every week")[0]) == [1, 0, 0]
+    page, shown = (ROOT / "docs" / "vet.md").read_text("utf-8"), project.run("show").out.strip().splitlines()
     assert "\n".join(shown[:3]) in page
 
 
