@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean, median
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, Field, SkipValidation
 
@@ -324,6 +324,14 @@ class Evaluation:
         """Returns the mean cost of a reply: in USD if every model in the run is `priced`, or else in tokens."""
         total = (self.usd or 0) if priced else self.tokens
         return total / max(1, len(self.usages))
+
+
+class ExampleBlock(NamedTuple):
+    """Where the search wrote few-shot `examples` into a prompt part's text, or into its first message."""
+
+    start: int
+    end: int
+    examples: int
 
 
 def named_reasons(reasons: dict[str, str]) -> Notice:

@@ -27,7 +27,7 @@ from promptvet.errors import EvaluationError, OutOfBudget, some
 from promptvet.models.retrying import DEAD_AFTER
 from promptvet.models.routing import model_id
 from promptvet.notices import Notice, Warnings, kind_of
-from promptvet.records import Attempt, Evaluation
+from promptvet.records import Attempt, Evaluation, ExampleBlock
 from promptvet.results import OptimizeResult, Side, VetResult
 from promptvet.runs.advice import after_look
 from promptvet.runs.changes import part_cost, remarks_on_part, shown_diff
@@ -81,6 +81,8 @@ class Selection:
     """The result's further fields, such as the `diagnosis`, or a `vet`'s `challengers`."""
     unscored: list[Case] = field(default_factory=list)
     """As in `Findings`. Like the scored train cases, no copy of one can count as unseen."""
+    example_blocks: dict[str, ExampleBlock] = field(default_factory=dict)
+    """As in `Findings`."""
 
 
 class Selector(Protocol):
@@ -163,6 +165,7 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
         endpoint=endpoint,
         dropped=selection.dropped,
         unscored=selection.unscored,
+        example_blocks=selection.example_blocks,
     )
     result_type = VetResult if "challengers" in selection.details else OptimizeResult
     result = result_type(

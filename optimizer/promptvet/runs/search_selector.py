@@ -146,7 +146,8 @@ class Search:
         }
         selection = selection_on_train(session, outcome, baseline, best, gain, len(searched.trials), remarks, details)
         unscored = [_as_stored(case, session) for case in task.train if case.id not in baseline.results]
-        return replace(selection, unscored=unscored)
+        blocks = {name: block for name, part in searched.best.recipe.parts.items() if (block := part.example_block())}
+        return replace(selection, unscored=unscored, example_blocks=blocks)
 
 
 @dataclass(frozen=True)

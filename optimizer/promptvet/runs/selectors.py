@@ -385,6 +385,7 @@ class EarlierWinner:
             trials=result.trials,
             dropped=findings.dropped,
             unscored=findings.unscored,
+            example_blocks=findings.example_blocks,
             remarks=[reason for reason in findings.decision.reasons if kind_of(reason) == "search.sample"],
             details={name: getattr(result, name) for name in carried_fields},
         )

@@ -18,7 +18,7 @@ from typing import Any, Literal
 from promptvet.config.prompts import Candidate, Content, literal_text
 from promptvet.config.templates import PLAIN, Syntax, TemplateFault
 from promptvet.notices import Notice
-from promptvet.records import Evaluation
+from promptvet.records import Evaluation, ExampleBlock
 from promptvet.search.origins import Origin, split_at_sections, split_front_matter, with_margin, without_margin
 from promptvet_metrics import Case
 from promptvet_metrics.records import Message, is_chinese
@@ -99,6 +99,16 @@ class Part:
         if isinstance(content, list) and (messages := self._with_example_turns(content)):
             return messages
         return self._content_with(self._with_added(instruction, "\n" + self._examples_text()))
+
+    def example_block(self) -> ExampleBlock | None:
+        """Returns where `build` puts the examples. None if there are none, or if they become chat turns."""
+        built = self.build()
+        if not self.examples or (isinstance(built, list) and len(built) > len(self.base)):
+            return None
+        marked = self._content_with(self._with_added(self.instruction_with_rules, "\n\0"))
+        text, marked_text = (part if isinstance(part, str) else str(part[0]["content"]) for part in (built, marked))
+        head, _, tail = marked_text.rpartition("\0")
+        return ExampleBlock(len(head.rstrip()), len(text) - len(tail), len(self.examples))
 
     def _with_added(self, text: str, addition: str) -> str:
         """Inserts plain text: below a file's front matter, and above a docstring's sections, such as "Args:"."""

@@ -19,7 +19,7 @@ from pydantic import BaseModel, InstanceOf
 from promptvet.config.prompts import Candidate
 from promptvet.evaluation.objectives import MacroF1, Objective, Recall
 from promptvet.notices import Text, kind_of, to_data
-from promptvet.records import Attempt, Evaluation, Record
+from promptvet.records import Attempt, Evaluation, ExampleBlock, Record
 from promptvet.results import EvalResult, OptimizeResult, Prompts
 from promptvet.runs.journal.hiding import HiddenCases
 from promptvet.verdict.decision import Decision
@@ -58,6 +58,7 @@ class Findings:
     `train` and `holdout` map "baseline" and "winner" to their evaluations. Without a winner, there is only
     `train["baseline"]`, and no `look`. `train_keys` hash the train cases, and `endpoint` is the winner's model.
     `unscored` are the train cases that a search could read and did not score: only their input and expected answer.
+    `example_blocks` say, by part, where a search wrote examples into the winner's text. Earlier releases kept none.
     """
 
     decision: Decision
@@ -69,6 +70,7 @@ class Findings:
     endpoint: Endpoint | None
     dropped: list[Dropped]
     unscored: list[Case] = field(default_factory=list)
+    example_blocks: dict[str, ExampleBlock] = field(default_factory=dict)
 
 
 class RunHeader(BaseModel):

@@ -30,7 +30,7 @@ from promptvet.config.keys import Cipher
 from promptvet.config.prompts import Candidate
 from promptvet.models.prices import LOST, Receipt
 from promptvet.notices import AS_DATA, Notice, from_data, to_data
-from promptvet.records import Attempt, CaseResult, Evaluation
+from promptvet.records import Attempt, CaseResult, Evaluation, ExampleBlock
 from promptvet.results import EvalResult, OptimizeResult, TrialResult, VetResult
 from promptvet.runs.journal.records import Dropped, Endpoint, Findings, Run, RunHeader
 from promptvet.verdict.decision import Decision
@@ -168,6 +168,8 @@ class Writer:
             if findings.unscored:
                 rows = [[case.id, case.input, case.expected] for case in findings.unscored]
                 outcome["findings"]["unscored"] = self._blob(to_jsonable_python(rows))
+            if findings.example_blocks:
+                outcome["findings"]["example_blocks"] = to_jsonable_python(findings.example_blocks)
             train_keys = _as_json(self._blob(findings.train_keys))
             for split, sides in (("train", findings.train), ("holdout", findings.holdout)):
                 for side, evaluation in sides.items():
@@ -386,6 +388,7 @@ class Reader:
             endpoint=Endpoint.model_validate(fields["endpoint"]) if fields["endpoint"] else None,
             dropped=[Dropped.model_validate(dropped) for dropped in fields["dropped"]],
             unscored=[Case(*row) for row in fields.get("unscored", [])],
+            example_blocks={part: ExampleBlock(*block) for part, block in fields.get("example_blocks", {}).items()},
         )
 
     def _decrypted(self, fields: dict[str, Any]) -> bytes | None:
