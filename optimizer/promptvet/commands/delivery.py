@@ -65,6 +65,7 @@ def report(
     is broken only those that break it are revealed.
     """
     # Imported late, so that no other command waits for matplotlib, or for the loading of experiments.
+    from promptvet.outputs.report.figures import earlier_runs
     from promptvet.outputs.report.page import MARK, render_html, render_markdown
     from promptvet.runs.showing import record_reveal
 
@@ -81,6 +82,7 @@ def report(
         # A `confirm` run has no trials of its own, and uses those of the search that it retests.
         trials = journal.trials(stored.search or stored.id)
         latest = journal.latest_test_of_winner(stored)
+        earlier = earlier_runs(journal, stored)
         shown = stored
         ids = stored.hidden_cases().ids if reveal else ()
         if ids and stored.seal:
@@ -91,7 +93,7 @@ def report(
             ids = stored.hidden_violators() if stored.broken_vetoes() else stored.hidden_cases().ids
             if stored.broken_vetoes():
                 shown, reveal = stored.model_copy(update={"revealed": ids}), False
-    text = render(shown, trials, latest, choose_language(lang, stored.experiment), reveal)
+    text = render(shown, trials, latest, choose_language(lang, stored.experiment), reveal, earlier)
     if ids:
         _try_writing(path)
         record_reveal(stored, ids)

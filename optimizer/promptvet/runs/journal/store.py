@@ -190,7 +190,10 @@ class Journal:
             writer.finished_run(run)
 
     def run(self, run_id: str, max_attempts: int | None = None) -> Run:
-        """Returns a whole run, or raises InputError if it is unknown. `max_attempts` limits an `eval`'s attempts."""
+        """Returns a whole run, or raises InputError if it is unknown.
+
+        `max_attempts` limits an `eval`'s attempts. With 0, a verdict has its result and no `findings`, which is quick.
+        """
         with self._reading() as reader:
             run = reader.run(run_id, max_attempts)
         if not run:

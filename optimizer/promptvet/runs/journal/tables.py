@@ -314,7 +314,8 @@ class Reader:
             run.result = EvalResult.model_validate(result | {"cases": run.visible_attempts()[:max_attempts]})
         else:
             run.result = (VetResult if "challengers" in result else OptimizeResult).model_validate(result)
-            run.findings = self._findings(run_id, outcome["findings"], self.value(row[2]))
+            if max_attempts != 0:
+                run.findings = self._findings(run_id, outcome["findings"], self.value(row[2]))
         return run
 
     def trial(self, run: str, stored: str) -> TrialResult:
