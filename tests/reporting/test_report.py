@@ -10,7 +10,7 @@ import promptvet
 from promptvet.results import Lesson, Suspect, Worth
 from promptvet.runs.journal.store import open_journal
 from reports import ALWAYS, HOSTILE, RARELY, STORIES, Story, hostile_run, play, right_if, rows_in, text_of, written
-from support import LABELS, Raw, completion, tickets
+from support import LABELS, Raw, tickets
 
 OBJECTIVES = [None, "pass_rate", "pass^2", "macro_f1", {"recall": "billing", "max_false_positive_rate": 1.0}]
 
@@ -66,12 +66,6 @@ def test_a_winner_that_only_has_errors_is_not_said_to_break_a_veto(project):
     short = written("r.md")
     assert "Vetoed: do not ship, its errors count against no" in short
     assert "Correct the cause of the errors" in short
-
-
-@pytest.mark.parametrize(("input_tokens", "is_said"), [(11, False), (100, True)])
-def test_a_much_more_expensive_winner_is_called_so_beside_the_verdict(project, input_tokens, is_said):
-    play(project, "vet", Story("", RARELY, lambda request: completion(ALWAYS(request), input_tokens=input_tokens)))
-    assert ("On train, 1,000 cases cost" in written("r.md").split("**Next:**")[0]) == is_said
 
 
 def test_the_next_step_names_the_experiment_with_its_folder(project):
@@ -159,20 +153,21 @@ def test_grouped_cases_are_counted_both_ways(project):
     project.configure(cases={"train": "train.jsonl", "holdout": "holdout.jsonl", "group_by": "user"})
     promptvet.vet("experiment.yaml", prompts="variant0.md")
     assert "9 got better and 1 worse" in (short := written("r.md")) and "17 held-out cases went up and 2 down" in short
+    assert "**17 better · 2 worse**" in short
 
 
 def test_the_short_version_has_the_figures_and_no_live_markup(project):
     result = hostile_run(project)
     page = MarkdownIt("commonmark").enable("table").render(written("r.md"))
     assert f"{result.gain.low:+.3f} to {result.gain.high:+.3f}" in page and "Held out · Worse: 2 (t100, t101)" in page
-    assert (re.findall("<script|<img|<a |@@", page), page.count("<pre"), page.count("<table")) == ([], 1, 1)
+    assert (re.findall("<script|<img|<a |@@", page), page.count("<pre"), page.count("<table")) == ([], 1, 2)
     assert HOSTILE in html.unescape(re.search("<ins>(.*)</ins>", page, re.DOTALL)[1])
 
 
 def test_revealed_cases_stay_text_in_the_short_version(project):
     hostile_run(project)
     page = MarkdownIt("commonmark").enable("table").render(written("r.md", reveal=True))
-    assert (re.findall("<script|<img|<a ", page), page.count("<table")) == ([], 2)
+    assert (re.findall("<script|<img|<a ", page), page.count("<table")) == ([], 3)
     cells = re.findall("<td>(.*?)</td>", re.search("<td>t100</td>.*?</tr>", page, re.DOTALL)[0])
     assert cells[:4] == ["t100", "ticket number 100 needs a team", "shipping", "shipping"]
     assert html.unescape(cells[4]).startswith(HOSTILE)

@@ -27,14 +27,16 @@ from promptvet.results import EvalResult
 from promptvet.runs.journal.hiding import is_hidden
 from promptvet.runs.journal.records import Run
 from promptvet_metrics.conversations import UnknownShape, call_in_full, text_of
+from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import as_text, from_json, wrap_in_list
 
 # What happened to a case, in the order of the list:
 #   worse, better     Its contribution to the objective fell or rose.
 #   broken            It passed in an `eval`'s `--baseline` file, and fails now.
 #   moved             The objective is the same, but a metric, a veto or an error changed.
-#   failing, passing  Nothing changed.
-DIRECTIONS = ("worse", "broken", "better", "moved", "failing", "passing")
+#   error, failing    Nothing changed, and the case has an error, or does not pass.
+#   flawed, passing   Nothing changed, and the case passes. A flawed one still fails a metric.
+DIRECTIONS = ("worse", "broken", "better", "moved", "error", "failing", "flawed", "passing")
 # A difference is rounded as the verdict rounds it, so that the two count the same cases as better and worse.
 DIFFERENCE_DIGITS = 12
 
@@ -90,7 +92,7 @@ class CaseRow:
     @cached_property
     def failed_metrics(self) -> list[str]:
         """The metrics that the new version fails in any attempt."""
-        return _failed_metrics(self.after)
+        return failed_metrics(self.after)
 
     @property
     def metrics_to_explain(self) -> set[str]:
@@ -100,7 +102,7 @@ class CaseRow:
         """
         if self.is_hidden:
             return {*self.after.metrics, *(self.before.metrics if self.before else ())}
-        failed_before = _failed_metrics(self.before) if self.before else []
+        failed_before = failed_metrics(self.before) if self.before else []
         return {*self.failed_metrics, *self.metric_changes, *failed_before}
 
     @cached_property
@@ -113,7 +115,9 @@ class CaseRow:
         has_error_on_one_side = self.before and bool(self.before.error) != bool(self.after.error)
         if self.metric_changes or self.has_other_violations or has_error_on_one_side:
             return "moved"
-        return "failing" if self.failed_metrics or self.vetoes or not self.after.passed else "passing"
+        if not self.after.passed:
+            return "error" if self.after.error else "failing"
+        return "flawed" if self.failed_metrics or self.vetoes else "passing"
 
     @cached_property
     def anomalies(self) -> list[str]:
@@ -147,7 +151,7 @@ class CaseRow:
     def tags(self) -> list[Tag]:
         """The tags by which the filters select this case."""
         values_by_facet = {
-            "direction": [self.direction],
+            "direction": [self.direction, "failing"] if self.direction == "broken" else [self.direction],
             "split": [self.split],
             "fails": self.failed_metrics,
             "moved": list(self.metric_changes),
@@ -250,7 +254,8 @@ def _violations(result: CaseResult, objective: Objective) -> set[str]:
     return {*result.violations, *(name for name, is_broken in of_objective.items() if is_broken)}
 
 
-def _failed_metrics(result: CaseResult) -> list[str]:
+def failed_metrics(result: CaseResult) -> list[str]:
+    """Returns the metrics that fail in any attempt."""
     names = [name for attempt in result.attempts for name, metric in attempt.metrics.items() if not metric.passed]
     return list(dict.fromkeys(names))
 
@@ -367,6 +372,13 @@ def simulated_goal(attempt: Attempt) -> str:
     if attempt.turns and isinstance(attempt.input, str) and attempt.input != attempt.turns[0].input:
         return attempt.input
     return ""
+
+
+def quoted_text(reason: object) -> str:
+    """Returns what a reason or an error quotes, without promptvet's own words. The page's search matches only that."""
+    if isinstance(reason, Reason):
+        return quoted_text(list(reason.arguments.values()))
+    return "\n".join(map(quoted_text, reason)) if isinstance(reason, list | tuple) else str(reason)
 
 
 def workspace_changes(attempt: Attempt) -> list[FileDiff]:

@@ -1,31 +1,35 @@
 """Prepares the report's numbers. `page.py` passes them to the templates.
 
-The file has three subjects, in this order:
+The file has four subjects, in this order:
 
 - Versions: which two versions of the prompt the report compares. Usually these are the baseline, which the user
   started with, and the winner, which is the best candidate.
 - Tables: their scores, with a column for each version on each split (the held-out cases, and the train cases).
+- History: the scores of the experiment's earlier runs.
 - Charts: SVG plots of the gain, and of the trials, which are all the candidates that a search scored.
 
 A veto is a metric that no answer may fail, and a slice is the cases that share one value of a field.
 """
 
 import io
+import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from promptvet.config.prompts import Candidate
-from promptvet.outputs.wording import is_train_only
+from promptvet.outputs.wording import eval_outcome, is_train_only
 from promptvet.records import CaseResult, Evaluation, attempts_by_id
-from promptvet.results import EvalResult, Gain, OptimizeResult, Side, Summary, TrialResult, VetResult
+from promptvet.results import Challenger, EvalResult, Gain, OptimizeResult, Side, Summary, TrialResult, VetResult
 from promptvet.runs.journal.records import Run
+from promptvet.runs.journal.store import Journal
 
 # Versions
 
@@ -94,17 +98,28 @@ def _evaluation_of(trial: TrialResult) -> Evaluation:
 # Tables
 
 
+class Cost(NamedTuple):
+    """What 1,000 replies cost. A figure is None where it is unknown."""
+
+    usd: float | None = None
+    tokens: float | None = None
+
+    @classmethod
+    def of(cls, source: Evaluation | TrialResult, replies: int) -> "Cost":
+        """Returns the cost of an evaluation or a trial that has so many replies."""
+        if not replies:
+            return cls()
+        return cls(None if source.usd is None else 1000 * source.usd / replies, 1000 * source.tokens / replies or None)
+
+
 @dataclass(frozen=True)
 class TableColumn:
-    """The scores of one version on one split. `when` is None if there is only one version.
-
-    `trial` supplies the cost of the version's replies. Only a column for the train cases has one.
-    """
+    """The scores and the cost of one version on one split. `when` is None if there is only one version."""
 
     split: str
     when: Literal["before", "after"] | None
     summary: Summary
-    trial: TrialResult | None
+    cost: Cost
 
 
 @dataclass(frozen=True)
@@ -112,7 +127,7 @@ class TableRow:
     """One row of a table, such as a metric, with a value for each column.
 
     Attributes:
-        form: The format specification for the values.
+        form: The format specification for the values, or "$".
         is_word: Whether `name` is a catalogue key to translate, rather than a name that the user chose.
         facet: If set, the name links to the list of cases, filtered by `facet=name`.
     """
@@ -126,23 +141,15 @@ class TableRow:
 
 
 class ReportTables:
-    """The report's three tables, `metrics`, `vetoes` and `slices`, which share their `columns`.
-
-    `cost` is the row of `metrics` that compares the versions' cost, or None.
-    """
+    """The report's three tables, `metrics`, `vetoes` and `slices`, which share their `columns`."""
 
     def __init__(self, versions: Versions, trials: Sequence[TrialResult], objective: str) -> None:
         self.columns = list(_columns(versions, trials))
         self._summaries = [column.summary for column in self.columns]
-        self.cost = self._cost_row()
+        self.has_errors = any(summary.errors for summary in self._summaries)
         self.metrics = list(self._metric_rows(objective))
         self.vetoes = list(self._veto_rows())
         self.slices = list(self._slice_rows())
-
-    @property
-    def has_violations(self) -> bool:
-        """Whether either version breaks a veto on any case."""
-        return any(any(row.values) for row in self.vetoes)
 
     def _metric_rows(self, objective: str) -> Iterator[TableRow]:
         summaries = self._summaries
@@ -152,23 +159,14 @@ class ReportTables:
         yield TableRow("pass_rate", [summary.pass_rate for summary in summaries], is_word=True)
         for name in dict.fromkeys(name for summary in summaries for name in summary.metrics):
             yield TableRow(name, [summary.metrics.get(name) for summary in summaries], facet="fails")
-        if self.cost:
-            yield self.cost
+        usd, tokens = (list(values) for values in zip(*(column.cost for column in self.columns), strict=True))
+        if any(value is not None for value in usd):
+            yield TableRow("usd_per_1000", usd, "$", is_word=True, lower_is_better=True)
+        if any(tokens):
+            yield TableRow("tokens_per_1000", tokens, ",.0f", is_word=True, lower_is_better=True)
         yield TableRow("cases", [summary.cases for summary in summaries], ",", is_word=True)
-        if any(summary.errors for summary in summaries):
+        if self.has_errors:
             yield TableRow("errors", [summary.errors for summary in summaries], ",", is_word=True, lower_is_better=True)
-
-    def _cost_row(self) -> TableRow | None:
-        """Returns the cost of 1,000 replies on train, in dollars or tokens, if it is known for both versions."""
-        trials = [column.trial for column in self.columns]
-        measured = [trial for trial in trials if trial and trial.tokens]
-        if len(measured) < 2:
-            return None
-        priced = all(trial.usd for trial in measured)
-        values = [1000 * _total_cost(trial, priced) / len(trial.cases) if trial else None for trial in trials]
-        if priced:
-            return TableRow("usd_per_1000", values, ",.4g", is_word=True, lower_is_better=True)
-        return TableRow("tokens_per_1000", values, ",.0f", is_word=True, lower_is_better=True)
 
     def _veto_rows(self) -> Iterator[TableRow]:
         for name in self._summaries[-1].vetoes:
@@ -190,16 +188,18 @@ def _columns(versions: Versions, trials: Sequence[TrialResult]) -> Iterator[Tabl
     """Yields the columns: for each split, the old version if there is one, and then the new version."""
 
     def column(split: SplitResults, when: Literal["before", "after"] | None, version: Side | EvalResult) -> TableColumn:
+        evaluation = split.before if when == "before" and split.before else split.after
+        cost = Cost.of(evaluation, len(evaluation.usages))
         if isinstance(version, EvalResult):
-            return TableColumn(split.name, when, version.summary, trial=None)
+            return TableColumn(split.name, when, version.summary, cost)
         if split.name == "holdout":
             assert version.holdout
-            return TableColumn(split.name, when, version.holdout, trial=None)
-        if when == "after" and versions.trial:
-            return TableColumn(split.name, when, version.train, versions.trial)
-        evaluation = split.before if when == "before" and split.before else split.after
+            return TableColumn(split.name, when, version.holdout, cost)
+        # The first release kept the cost on train only as each trial's total.
         trial = next((trial for trial in trials if trial.candidate == evaluation.candidate.id), None)
-        return TableColumn(split.name, when, version.train, trial)
+        if trial and not evaluation.usages:
+            cost = Cost.of(trial, len(trial.cases))
+        return TableColumn(split.name, when, version.train, cost)
 
     for split in versions.splits:
         if versions.old:
@@ -217,9 +217,94 @@ def _scores_by_slice(summary: Summary) -> dict[tuple[str, str], float | None]:
     }
 
 
-def _total_cost(trial: TrialResult, priced: bool) -> float:
-    """Returns what all of a trial's replies cost: in dollars if `priced`, and otherwise in tokens."""
-    return (trial.usd or 0) if priced else trial.tokens
+def challenger_rows(run: Run, tables: ReportTables, baseline_name: str) -> list[Challenger]:
+    """Returns a row for the baseline, and then a `vet`'s challengers. There are none if it had no train case."""
+    result = run.result
+    if not isinstance(result, VetResult) or not result.baseline.train.cases:
+        return []
+    assert run.findings
+    cost = next(column.cost for column in tables.columns if column.split == "train")
+    baseline = Challenger(
+        name=baseline_name,
+        model=result.baseline.model,
+        train=result.baseline.train,
+        gain=None,
+        usd_per_1000=cost.usd,
+        tokens_per_1000=cost.tokens or 0,
+        latency_ms=run.findings.train["baseline"].latency_ms,
+        fixed=[],
+        broke=[],
+        chosen=False,
+    )
+    return [baseline, *result.challengers]
+
+
+def unsafe_trials(versions: Versions, trials: Sequence[TrialResult]) -> list[TrialResult]:
+    """Returns the trials, other than the report's versions, that break vetoes more often than the baseline."""
+    baseline = versions.old or versions.new
+    if not isinstance(baseline, Side):
+        return []
+    shown = {split.after.candidate.id for split in versions.splits}
+    others = [trial for trial in trials if trial.number and trial.candidate not in shown and trial != versions.trial]
+    allowed = baseline.train.vetoes
+    return [
+        trial for trial in others if any(count > allowed.get(veto, 0) for veto, count in trial.summary.vetoes.items())
+    ]
+
+
+# History
+
+MAX_EARLIER_RUNS = 9
+
+
+class HistoryRow(NamedTuple):
+    """A version that a run scored, with its `scores` by split. `outcome` is None for the version that it began from."""
+
+    run: str
+    outcome: str | None
+    version: str
+    model: str | None
+    scores: dict[str, Summary]
+
+
+def earlier_runs(journal: Journal, run: Run) -> list[Run]:
+    """Returns the latest finished runs before this one that scored its experiment in the same way, oldest first."""
+    ids = journal.run_ids(experiment=run.experiment)
+    headers = map(journal.header, ids[ids.index(run.id) + 1 :])
+    comparable = (header for header in headers if header.state == "finished" and header.scored_by == run.scored_by)
+    return [journal.run(header.id, max_attempts=0) for header in islice(comparable, MAX_EARLIER_RUNS)][::-1]
+
+
+def history_rows(runs: Sequence[Run]) -> list[HistoryRow]:
+    """Returns a row for each `eval` and each winner, and for a baseline that no earlier row has."""
+    rows: list[HistoryRow] = []
+    for run in runs:
+        result = run.result
+        if isinstance(result, EvalResult):
+            rows.append(_history_row(run, eval_outcome(result), result))
+            continue
+        assert result
+        baseline = _history_row(run, None, result.baseline)
+        # Saved scores do not say which prompt they are of.
+        if not result.saved_scores and not any(_is_repeat(baseline, row) for row in rows):
+            rows.append(baseline)
+        if result.winner:
+            rows.append(_history_row(run, result.verdict, result.winner))
+    return rows
+
+
+def _history_row(run: Run, outcome: str | None, version: Side | EvalResult) -> HistoryRow:
+    if isinstance(version, EvalResult):
+        scores = {version.split: version.summary}
+    else:
+        splits = {"holdout": version.holdout, "train": version.train}
+        scores = {split: summary for split, summary in splits.items() if summary and summary.cases}
+    short_id = Candidate(version.prompts, version.model, version.params).id[:8]
+    return HistoryRow(run.id, outcome, short_id, version.model, scores)
+
+
+def _is_repeat(row: HistoryRow, earlier: HistoryRow) -> bool:
+    return row.version == earlier.version and row.scores.items() <= earlier.scores.items()
 
 
 # Charts
@@ -244,7 +329,7 @@ CHART_WIDTH_INCHES = 4.6
 # A little wider than 0 to 1, so that a mark at either end is not cut.
 SCORE_RANGE = (-0.04, 1.04)
 MODEL_MARKERS = "osD^v"  # matplotlib's codes for a circle, a square, a diamond and two triangles.
-MAX_LEGEND_CHARS = 40
+LEGEND_LINE_CHARS = 24  # As many Chinese characters fit across a chart.
 
 Words = Mapping[str, Any]
 """The report's labels in its language: the `report` section of the message catalogue."""
@@ -300,25 +385,24 @@ def _score_by_calls_chart(trials: Sequence[TrialResult], words: Words) -> Axes:
 def _score_by_cost_chart(trials: Sequence[TrialResult], words: Words) -> Axes:
     """Draws a mark for each trial. Its shape shows the model, and its size how many cases the trial saw."""
     priced = all(trial.usd is not None for trial in trials)
-    # The axis is in dollars for 1,000 cases, or else in tokens for one.
-    cases_per_unit = 1000 if priced else 1
     max_cases = max(trial.summary.cases for trial in trials)
     by_model = defaultdict(list)
     for trial in trials:
         by_model[trial.model or words["agent"]].append(trial)
 
-    axes = _new_axes(height_inches=3.2)
+    axes = _new_axes(height_inches=3 + 0.2 * len(by_model))
     marks = []
     for index, model_trials in enumerate(by_model.values()):
-        costs = [cases_per_unit * _total_cost(trial, priced) / len(trial.cases) for trial in model_trials]
+        # The axis is in dollars for 1,000 cases, or else in tokens for one.
+        costs = [(1000 * (trial.usd or 0) if priced else trial.tokens) / len(trial.cases) for trial in model_trials]
         sizes = [10 + 50 * trial.summary.cases / max_cases for trial in model_trials]
         marker = MODEL_MARKERS[index % len(MODEL_MARKERS)]
         marks.append(axes.scatter(costs, _scores(model_trials), s=sizes, marker=marker, alpha=0.7))
     axes.set(xlabel=words["usd_axis" if priced else "tokens_axis"], ylabel=words["train_score"], ylim=SCORE_RANGE)
     axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
     axes.locator_params(axis="x", nbins=5)
-    labels = [model[-MAX_LEGEND_CHARS:] for model in by_model]
-    axes.legend(marks, labels, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+    labels = [textwrap.fill(model, LEGEND_LINE_CHARS) for model in by_model]
+    axes.legend(marks, labels, loc="lower left", bbox_to_anchor=(0, 1))
     return axes
 
 

@@ -1,8 +1,7 @@
 """Renders a finished run as an HTML page or as short Markdown, for `promptvet report`.
 
 `render_html` and `render_markdown` fill the Jinja templates in `templates/` from the same `_context`. The rest of the
-file has two subjects: choosing the headline, which tells the reader whether to ship the winning prompt, and escaping
-text from users and models, so that it cannot become markup.
+file escapes text from users and models, so that it cannot become markup.
 
 A `Notice` is a message from the catalogue, which can be shown in English or Chinese. A trial is one candidate prompt
 that the run scored, and a veto is a metric that no answer may fail.
@@ -14,68 +13,48 @@ import re
 import shlex
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jinja2
 from markupsafe import Markup, escape
 
 from promptvet.config.prompts import readable
-from promptvet.notices import Language, Notice, say, weight_of, words
+from promptvet.notices import Language, kind_of, say, weight_of, words
 from promptvet.outputs import wording
-from promptvet.outputs.report import case_list
+from promptvet.outputs.report import case_list, figures, summary
 from promptvet.outputs.report.code_change import file_diffs, first_lines
-from promptvet.outputs.report.figures import ReportTables, Versions, draw_charts, versions_in
 from promptvet.outputs.report.prompt_change import prompt_changes
-from promptvet.records import worst_by_id
-from promptvet.results import EvalResult, OptimizeResult, TrialResult, VetResult
+from promptvet.results import OptimizeResult, TrialResult
 from promptvet.runs.journal.records import Run
-from promptvet.verdict.decision import way_to_ship
 from promptvet_metrics.records import as_text, one_line
 
 TEMPLATES = Path(__file__).parent / "templates"
 MARK = "<!-- A promptvet report -->"
 """Text that every report contains. `report` refuses to overwrite a file that lacks it."""
 
-HARMFUL_VERDICTS = ("vetoed", "regressed")
 # How much of a change to code the short report shows. A comment on a pull request holds 65,536 characters.
 MAX_SHORT_DIFF_LINES = 120
 MAX_SHORT_DIFF_FILES = 30
 
 
-@dataclass(frozen=True)
-class Headline:
-    """The top of a report: the conclusion in a few words.
-
-    Attributes:
-        tone: Sets the page's accent colour.
-        lead: A sentence to show before the result's own reasons.
-        shows_gain: Whether to show the gain in large type, because it decided the verdict.
-        next_step: Advice to show instead of the usual advice for the result.
-    """
-
-    title: Notice
-    tone: Literal["good", "unproven", "bad", "plain"]
-    lead: Notice | None = None
-    shows_gain: bool = False
-    next_step: Notice | None = None
-
-
-def render_html(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language, reveal: bool) -> str:
+def render_html(
+    run: Run, trials: Sequence[TrialResult], latest: Run, language: Language, reveal: bool, earlier: Sequence[Run] = ()
+) -> str:
     """Returns a finished run's report as one page that needs no network.
 
     `latest` is the most recent run that tested the same winner. It is `run` itself unless the winner was tested again.
-    With `reveal` the page has the hidden cases' text, which the caller must record in the lock.
+    With `reveal` the page has the hidden cases' text, which the caller must record in the lock. `earlier` are the
+    runs whose scores make up the history.
     """
-    context = _context(run, trials, latest, language, reveal)
+    context = _context(run, trials, latest, language, reveal, earlier)
     script = (TEMPLATES / "filter.js").read_text("utf-8")
     page = _environment(is_html=True).get_template("page.html")
     return _printable(
         page.render(
             context,
-            charts=draw_charts(context["run"], trials, context["words"]),
+            charts=figures.draw_charts(context["run"], trials, context["words"]),
             script=script,
             # The page's security policy lets only the script with this hash run.
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -83,32 +62,44 @@ def render_html(run: Run, trials: Sequence[TrialResult], latest: Run, language: 
     )
 
 
-def render_markdown(run: Run, trials: Sequence[TrialResult], latest: Run, language: Language, reveal: bool) -> str:
+def render_markdown(
+    run: Run, trials: Sequence[TrialResult], latest: Run, language: Language, reveal: bool, earlier: Sequence[Run] = ()
+) -> str:
     """Returns the short version of a report, for a pull request. The arguments are those of `render_html`."""
     page = _environment(is_html=False).get_template("short.md")
-    context = _context(run, trials, latest, language, reveal)
+    context = _context(run, trials, latest, language, reveal, earlier)
     lines, more_lines = first_lines(context["code_changes"], MAX_SHORT_DIFF_LINES)
     code = _fenced("\n".join(line.text for line in lines))
     return _printable(page.render(context, code=code, more_lines=more_lines, max_files=MAX_SHORT_DIFF_FILES))
 
 
 def _context(
-    whole: Run, trials: Sequence[TrialResult], latest: Run, language: Language, reveal: bool
+    whole: Run, trials: Sequence[TrialResult], latest: Run, language: Language, reveal: bool, earlier: Sequence[Run]
 ) -> dict[str, Any]:
     """Returns the variables for both templates. Notices stay untranslated until a template passes them to `say`."""
     run = whole if reveal else whole.visible()
     result = run.result
     assert result
     search = result if isinstance(result, OptimizeResult) else None
-    versions = versions_in(run, trials)
-    rows = case_list.case_rows(whole, versions_in(whole, trials), versions, reveal)
-    headline = _overturned_headline(run, latest) or _headline(run, versions)
-    if search and run.tunes_rubric:
-        headline = replace(headline, next_step=headline.next_step or wording.step_after_tuning(search.verdict, run.id))
+    versions = figures.versions_in(run, trials)
+    tables = figures.ReportTables(versions, trials, run.objective)
+    rows = case_list.case_rows(whole, figures.versions_in(whole, trials), versions, reveal)
+    filters = case_list.CaseFilters(rows)
+    unsafe_trials = figures.unsafe_trials(versions, trials)
+    headline = summary.headline_of(run, latest, versions)
+    next_step = headline.next_step or wording.next_step(result, _path_for_command(Path(run.experiment)))
 
     report_words = words("report", language)
     if search and wording.is_worded_neutrally(search):
         report_words = report_words | report_words["if_no_worse"]
+    # After `--against`, `--without` or `--baseline`, the baseline is not what the user's files hold.
+    is_current = search and not (run.against or search.without or search.saved_scores)
+    baseline_name = report_words["current_version" if is_current else "old_version"]
+    if search and search.baseline.model:
+        baseline_name += f" · {search.baseline.model}"
+    history = figures.history_rows([*earlier, run]) if earlier else []
+    history_splits = [name for name in ("holdout", "train", "all") if any(name in row.scores for row in history)]
+    blocks = run.findings.example_blocks if run.findings else {}
 
     # An "aside" is not about the result, and is listed separately.
     warnings = [warning for warning in run.warnings if weight_of(warning) != "aside"]
@@ -122,6 +113,7 @@ def _context(
         "language": language,
         "say": partial(say, language=language),
         "words": report_words,
+        "directions": report_words["directions"] | (report_words["if_compared"] if versions.old else {}),
         "proposers": words("proposer", language),
         "run": run,
         "date": time.strftime("%Y-%m-%d", time.localtime(run.started)),
@@ -130,26 +122,35 @@ def _context(
         "gain": search.gain if search else None,
         "blind": wording.blind_score(search, winner_trial) if search else None,
         "unspent": wording.unspent_budget(search) if search else None,
-        "lacks_sought_saving": search is not None and wording.lacks_sought_saving(search),
         "headline": headline,
+        "summary": summary.in_plain_words(run, headline, tables, unsafe_trials),
+        "objective": summary.objective_name(run, report_words),
+        "cautions": summary.cautions(warnings),
+        "key_figures": list(summary.key_figures(run, versions, tables, filters, report_words)),
+        "metric_flips": summary.metric_flips(versions.splits[0]),
+        "history": history,
+        "history_splits": history_splits,
+        "history_columns": [report_words[name] for name in ("version", *history_splits)],
+        "outcomes": words("outcome", language),
+        "unsafe_trials": unsafe_trials,
         "reasons": [reason for reason in reasons if reason not in warnings],
         "warnings": warnings,
         "other_warnings": [warning for warning in run.warnings if weight_of(warning) == "aside"],
-        "next_step": headline.next_step or wording.next_step(result, _path_for_command(Path(run.experiment))),
+        "next_step": next_step,
         "breaches": run.findings.decision.breaches if run.findings else [],
-        "challengers": result.challengers if isinstance(result, VetResult) and result.baseline.train.cases else [],
+        "challengers": figures.challenger_rows(run, tables, baseline_name),
         "versions": versions,
         "settings": wording.changed_settings(versions.old, versions.new) if versions.old else [],
-        "changes": prompt_changes(versions.old.prompts, versions.new.prompts) if versions.old else [],
+        "changes": prompt_changes(versions.old.prompts, versions.new.prompts, blocks) if versions.old else [],
         "names_parts": len(names) > 1 or any("/" in name for name in names),
         "code_changes": file_diffs(search.code_diff or "") if search else [],
         "prompt": readable({name: content for name, content in versions.new.prompts.items() if content}).strip(),
-        "tables": ReportTables(versions, trials, run.objective),
+        "tables": tables,
         "case_list": case_list,
         "hidden_count": len(whole.hidden_cases().ids),
         "reveal": reveal,
         "rows": rows,
-        "filters": case_list.CaseFilters(rows),
+        "filters": filters,
     }
 
 
@@ -157,66 +158,6 @@ def _path_for_command(file: Path) -> str:
     """Returns a shell-quoted relative path. A file elsewhere gets only its name, because reports are shared."""
     here = Path.cwd().resolve()
     return shlex.quote(file.relative_to(here).as_posix() if file.is_relative_to(here) else file.name)
-
-
-def _overturned_headline(run: Run, latest: Run) -> Headline | None:
-    """Returns a warning headline if a later run found the same winner harmful, and otherwise None.
-
-    `export` refuses such a winner, so the report must not advise shipping it.
-    """
-    if not run.findings or not latest.findings:
-        return None
-    later_verdict = latest.findings.decision.verdict
-    if later_verdict not in HARMFUL_VERDICTS:
-        return None
-    could_ship, can_ship = (way_to_ship(found.decision, run.id) for found in (run.findings, latest.findings))
-    if run.findings.decision.verdict in HARMFUL_VERDICTS and (can_ship or not could_ship):
-        return None
-    lead = Notice("headline.later_verdict", run=latest.id, verdict=Notice(f"outcome.{later_verdict}"))
-    return Headline(Notice("headline.overturned"), "bad", lead, next_step=Notice("next.overturned", run=latest.id))
-
-
-def _headline(run: Run, versions: Versions) -> Headline:
-    """Returns the headline for the run's own verdict, or for an `eval`'s outcome."""
-    result = run.result
-    if isinstance(result, EvalResult):
-        return _eval_headline(result)
-    assert result and run.findings
-    match result.verdict:
-        case "confirmed":
-            return Headline(Notice(f"headline.{result.claim}"), "good", shows_gain=True)
-        case "vetoed":
-            vetoes = ", ".join(dict.fromkeys(breach.veto for breach in run.findings.decision.breaches))
-            if wording.lesser_harm(result):
-                return Headline(Notice("headline.lesser_harm", vetoes=vetoes), "bad")
-            if wording.is_vetoed_by_errors(result):
-                return Headline(Notice("headline.vetoed_by_errors", vetoes=vetoes), "bad")
-            return Headline(Notice("headline.vetoed" if versions.old else "headline.own_veto", vetoes=vetoes), "bad")
-        case "regressed":
-            # The verdict may rest on one slice or on an earlier run, while the overall gain is positive.
-            is_overall_loss = result.gain is not None and result.gain.high < 0
-            return Headline(Notice("headline.regressed"), "bad", shows_gain=is_overall_loss)
-        case "unchanged":
-            return Headline(Notice("headline.unchanged"), "plain")
-        case "inconclusive" if not result.winner:
-            return Headline(Notice("headline.train_only"), "unproven")
-        case "inconclusive" if result.gain and wording.is_short_of_min_gain(result):
-            lead = Notice("headline.short_of_min_gain", low=result.gain.low)
-            return Headline(Notice("headline.inconclusive"), "unproven", lead, shows_gain=True)
-        case verdict:
-            return Headline(Notice(f"headline.{verdict}"), "unproven", shows_gain=True)
-
-
-def _eval_headline(result: EvalResult) -> Headline:
-    if result.outcome != "passed":
-        return Headline(Notice(f"headline.{result.outcome}"), "bad")
-    failing = sum(not attempt.passed for attempt in worst_by_id(result.cases).values())
-    lead = Notice("headline.some_fail" if failing else "headline.all_pass", cases=result.summary.cases, failing=failing)
-    if failing == result.summary.cases:
-        return Headline(Notice("headline.all_fail"), "bad", lead)
-    if not result.gated:
-        return Headline(Notice("headline.scored"), "plain", lead)
-    return Headline(Notice("headline.passed"), "plain" if failing else "good", lead)
 
 
 # The templates' filters, and escaping
@@ -245,7 +186,9 @@ def _environment(is_html: bool) -> jinja2.Environment:
         "printable": _printable,
         "text": as_text,
         "one_line": one_line,
-        "figure": _figure,
+        "figure": summary.figure,
+        "kind": kind_of,
+        "say": say,
         "md": _as_markdown,
         "message": _message_as_html if is_html else _message_as_markdown,
     }
@@ -254,10 +197,6 @@ def _environment(is_html: bool) -> jinja2.Environment:
 
 def _printable(text: str) -> str:
     return _CONTROL_CHARACTER.sub("�", text)
-
-
-def _figure(value: float | None, form: str = ".3f") -> str:
-    return "–" if value is None else format(value, form)
 
 
 def _as_markdown(value: object) -> str:

@@ -9,7 +9,7 @@ instructions.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import groupby, pairwise
@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple
 from rapidfuzz.distance import Indel
 
 from promptvet.config.prompts import Content, readable, text_of
+from promptvet.records import ExampleBlock
 from promptvet.results import Prompts
 
 # A passage that keeps less than this share of its text is shown as replaced, since scattered matches only distract.
@@ -29,9 +30,6 @@ MIN_FOLDED_SPAN_TOKENS = 4 * CONTEXT_TOKENS
 # A token is a word, a run of whitespace, or any other character. Chinese and Japanese (U+2E80 to U+9FFF) have no
 # spaces, so each of their characters is a token.
 _TOKEN = re.compile(r"[^\W\u2e80-\u9fff]+|\s+|.")
-# The block of examples that the search writes into a text prompt, and the start of each example's answer.
-_EXAMPLE_BLOCK = re.compile(r"\n*^ *(?:Examples:|示例：)\n\n.*^ *(?:Output: |输出：)[^\n]+(?:\n[^\n]+)*", re.M | re.S)
-_EXAMPLE_ANSWER = re.compile(r"^ *(?:Output: |输出：)", re.M)
 
 
 class DiffSpan(NamedTuple):
@@ -66,8 +64,11 @@ class _PartText(NamedTuple):
     example_count: int
 
 
-def prompt_changes(before: Prompts, after: Prompts) -> list[PartChange]:
-    """Returns the change in each part that differs. A blank part counts as one that is not there."""
+def prompt_changes(before: Prompts, after: Prompts, blocks: Mapping[str, ExampleBlock]) -> list[PartChange]:
+    """Returns the change in each part that differs. A blank part counts as one that is not there.
+
+    `blocks` are the examples that a search wrote into the text of `after`, by part.
+    """
     changes = []
     for name in before | after:
         old_text, new_text = (text_of(prompts.get(name, "")).strip() for prompts in (before, after))
@@ -76,9 +77,11 @@ def prompt_changes(before: Prompts, after: Prompts) -> list[PartChange]:
             spans = [DiffSpan(kind, _as_text((after if new_text else before)[name]))]
             changes.append(PartChange(name, spans, [], (0, 0), kind, len(old_text + new_text)))
             continue
-        old = _separate_examples(before.get(name, ""))
-        new = _separate_examples(after.get(name, ""))
-        wording = word_diff(old.wording, new.wording)
+        old = _separate_examples(before.get(name, ""), block=None)
+        new = _separate_examples(after.get(name, ""), blocks.get(name))
+        # Making room for examples may move a blank line.
+        is_only_spacing = name in blocks and old.wording.split() == new.wording.split()
+        wording = [] if is_only_spacing else word_diff(old.wording, new.wording)
         examples = word_diff(old.examples, new.examples)
         if wording or examples:
             changes.append(PartChange(name, list(_folded(wording)), examples, (old.example_count, new.example_count)))
@@ -102,28 +105,30 @@ def word_diff(old: str, new: str) -> list[DiffSpan]:
     return _merged(spans)
 
 
-def _separate_examples(content: Content) -> _PartText:
+def _separate_examples(content: Content, block: ExampleBlock | None) -> _PartText:
     """Splits a part into its wording and its few-shot examples.
 
-    In a chat, an example is a user message followed by an assistant message. In a text, the examples are the block that
-    the search writes, which starts with the line "Examples:".
+    The examples are the `block` and, in a chat, each user message that an assistant message follows. Any other text is
+    wording, however much it looks like examples.
     """
-    example_turns = []
-    if not isinstance(content, str):
-        in_examples = set()
-        for index, (question, answer) in enumerate(pairwise(content)):
-            if question["role"] == "user" and answer["role"] == "assistant":
-                in_examples |= {index, index + 1}
-        example_turns = [content[index] for index in sorted(in_examples)]
-        content = [message for index, message in enumerate(content) if index not in in_examples]
+    start, end, count = block or (0, 0, 0)
+    if isinstance(content, str):
+        return _PartText(_as_text(content[:start] + content[end:]), content[start:end].strip("\n"), count)
 
-    text = _as_text(content)
-    match = _EXAMPLE_BLOCK.search(text)
-    block = match[0] if match else ""
+    written = ""
+    if block:
+        first = content[0]["content"]
+        written = first[start:end].strip("\n")
+        content = [content[0] | {"content": first[:start] + first[end:]}, *content[1:]]
+    in_examples = set()
+    for index, (question, answer) in enumerate(pairwise(content)):
+        if question["role"] == "user" and answer["role"] == "assistant":
+            in_examples |= {index, index + 1}
+    turns = [content[index] for index in sorted(in_examples)]
     return _PartText(
-        wording=text.replace(block, "", 1),
-        examples="\n".join(filter(None, [block.strip("\n"), _as_text(example_turns)])),
-        example_count=len(example_turns) // 2 + len(_EXAMPLE_ANSWER.findall(block)),
+        wording=_as_text([message for index, message in enumerate(content) if index not in in_examples]),
+        examples="\n".join(filter(None, [written, _as_text(turns)])),
+        example_count=count + len(turns) // 2,
     )
 
 

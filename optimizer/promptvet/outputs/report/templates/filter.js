@@ -4,37 +4,50 @@ const selects = [...document.querySelectorAll(".controls select")];
 const cases = [...document.querySelectorAll(".case")].map((row) => ({ row, tags: row.dataset.tags.split(" ") }));
 
 const chosenTags = () => selects.map((select) => select.value).filter(Boolean);
+const hasTags = (entry, tags) => tags.every((tag) => entry.tags.includes(tag));
 
 // Far down the list, a case's body waits in a <template>, as a JSON string of markup. Users' text in it is already escaped.
-function waitingMarkup(row) {
+function waitingBody(row) {
   const waiting = row.querySelector("template");
-  return waiting && JSON.parse(waiting.content.textContent);
+  if (!waiting) return null;
+  const body = document.createElement("template");
+  body.innerHTML = JSON.parse(waiting.content.textContent);
+  return body.content;
 }
 
 function build(row) {
-  const markup = waitingMarkup(row);
-  if (markup) row.querySelector("template").outerHTML = markup;
+  row.querySelector("template")?.replaceWith(waitingBody(row));
 }
 
+// What came from the case, the agent or a judge. The page's own labels would match every row.
 function textOf(row) {
-  const markup = waitingMarkup(row);
-  if (!markup) return row.textContent;
-  const escapes = { "&amp;": "&", "&lt;": "<", "&gt;": ">", "&#34;": '"', "&#39;": "'" };
-  return row.firstElementChild.textContent + markup.replace(/<[^>]*>|&#?\w+;/g, (match) => escapes[match] ?? "");
+  const texts = [...(waitingBody(row) ?? row).querySelectorAll(".text, .reason, code")];
+  return [row.dataset.id, ...texts.map((text) => text.dataset.find ?? text.textContent)].join("\n");
+}
+
+// Each option counts the cases that choosing it would show, with the other filters as they are.
+function count(select, found) {
+  const others = selects.filter((other) => other !== select).map((other) => other.value).filter(Boolean);
+  const counts = new Map();
+  for (const entry of found.filter((entry) => hasTags(entry, others))) {
+    for (const tag of entry.tags) counts.set(tag, (counts.get(tag) ?? 0) + 1);
+  }
+  for (const option of select.querySelectorAll("[data-name]")) {
+    option.textContent = `${option.dataset.name} (${counts.get(option.value) ?? 0})`;
+  }
 }
 
 function filter() {
   const tags = chosenTags();
   const words = find.value.trim().toLowerCase();
-  const hasWords = (entry) => (entry.text ??= textOf(entry.row).toLowerCase()).includes(words);
-  for (const entry of cases) {
-    const hasTags = tags.every((tag) => entry.tags.includes(tag));
-    entry.row.hidden = !(hasTags && (!words || hasWords(entry)));
-  }
+  const found = words ? cases.filter((entry) => (entry.text ??= textOf(entry.row).toLowerCase()).includes(words)) : cases;
+  const matching = new Set(found.filter((entry) => hasTags(entry, tags)));
+  for (const entry of cases) entry.row.hidden = !matching.has(entry);
+  for (const select of selects) count(select, found);
   for (const group of list.querySelectorAll(".rows")) {
     group.style.setProperty("--rows", group.querySelectorAll(".case:not([hidden])").length);
   }
-  shown.textContent = cases.filter((entry) => !entry.row.hidden).length;
+  shown.textContent = matching.size;
 }
 
 function address() {
