@@ -57,6 +57,7 @@ def test_a_change_of_model_has_its_cost_before_and_after(project, old, new, cost
         assert cost in text
         assert ("12,000 → 12,000" in text) == (new is None)
         assert (Notice("summary.more_usd", rise=0.4) in text) == (new == 140)
+        assert (Notice("headline.costlier") in text, "safe to ship" in text) == (new == 140, new != 140)
 
 
 def test_the_cost_is_given_with_no_held_out_case_and_with_no_train_case(project):
@@ -110,7 +111,8 @@ def test_a_candidate_that_was_dropped_for_a_veto_is_named(project):
     assert all(Notice("summary.unsafe_trials", count=1) in text for text in first_screens())
     ((name, violations, _),) = table(written(), "unsafe")
     assert name.startswith("Trial 1 · variant0.md · no_leak · t00") and int(violations) == name.count("t00")
-    assert "Trial 1 · variant0.md" in written("r.md")
+    short = written("r.md")
+    assert "Trial 1 · variant0.md" in short and "forbid them in the prompt" in short.partition("**Next:**")[2]
 
 
 def test_a_veto_from_an_earlier_test_is_not_passed_off_as_this_ones(project):

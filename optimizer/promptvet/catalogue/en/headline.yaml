@@ -1,6 +1,7 @@
 better: 'Confirmed: ship it'
 cheaper: 'Confirmed cheaper: ship it'
 no_worse: 'Confirmed no worse: safe to ship'
+costlier: 'Confirmed no worse, at a higher cost: ship only if you must change models'
 inconclusive: 'Inconclusive: do not ship yet'
 train_only: 'Tried on train only: do not ship yet'
 overfit: 'Overfit: do not ship'

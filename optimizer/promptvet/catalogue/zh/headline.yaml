@@ -1,6 +1,7 @@
 better: '已确认：可以上线'
 cheaper: '已确认成本更低：可以上线'
 no_worse: '已确认不比原来差：可以上线'
+costlier: '已确认不比原来差，但费用更高：必须换模型时再上线'
 inconclusive: '尚无定论：暂不要上线'
 train_only: '仅在训练集上试过：暂不要上线'
 overfit: '过拟合：不要上线'

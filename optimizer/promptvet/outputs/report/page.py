@@ -21,7 +21,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from promptvet.config.prompts import readable
-from promptvet.notices import Language, kind_of, say, weight_of, words
+from promptvet.notices import Language, Notice, kind_of, say, weight_of, words
 from promptvet.outputs import wording
 from promptvet.outputs.report import case_list, figures, summary
 from promptvet.outputs.report.code_change import file_diffs, first_lines
@@ -86,8 +86,11 @@ def _context(
     rows = case_list.case_rows(whole, figures.versions_in(whole, trials), versions, reveal)
     filters = case_list.CaseFilters(rows)
     unsafe_trials = figures.unsafe_trials(versions, trials)
-    headline = summary.headline_of(run, latest, versions)
+    headline = summary.headline_of(run, latest, versions, tables)
     next_step = headline.next_step or wording.next_step(result, _path_for_command(Path(run.experiment)))
+    # An earlier release stored no reason for this, so its next step would be to search for longer.
+    if next_step.kind.startswith("next.unchanged") and unsafe_trials and len(unsafe_trials) == len(trials) - 1:
+        next_step = Notice("next.vetoed")
 
     report_words = words("report", language)
     if search and wording.is_worded_neutrally(search):

@@ -43,11 +43,11 @@ class Headline:
     next_step: Notice | None = None
 
 
-def headline_of(run: Run, latest: Run, versions: Versions) -> Headline:
+def headline_of(run: Run, latest: Run, versions: Versions, tables: ReportTables) -> Headline:
     """Returns a run's headline. `latest` is the most recent run that tested the same winner."""
     if overturned := _overturned_headline(run, latest):
         return overturned
-    headline = _own_headline(run, versions)
+    headline = _own_headline(run, versions, tables)
     if isinstance(run.result, OptimizeResult) and run.tunes_rubric:
         return replace(headline, next_step=wording.step_after_tuning(run.result.verdict, run.id))
     return headline
@@ -70,13 +70,15 @@ def _overturned_headline(run: Run, latest: Run) -> Headline | None:
     return Headline(Notice("headline.overturned"), "bad", lead, next_step=Notice("next.overturned", run=latest.id))
 
 
-def _own_headline(run: Run, versions: Versions) -> Headline:
+def _own_headline(run: Run, versions: Versions, tables: ReportTables) -> Headline:
     """Returns the headline for the run's own verdict, or for an `eval`'s outcome."""
     result = run.result
     if isinstance(result, EvalResult):
         return _eval_headline(result)
     assert result and run.findings
     match result.verdict:
+        case "confirmed" if result.gain and result.gain.low <= 0 and _is_costlier_model(versions, tables):
+            return Headline(Notice("headline.costlier"), "plain")
         case "confirmed":
             return Headline(Notice(f"headline.{result.claim}"), "good")
         case "vetoed":
@@ -97,6 +99,12 @@ def _own_headline(run: Run, versions: Versions) -> Headline:
             return Headline(Notice("headline.inconclusive"), "unproven", lead)
         case verdict:
             return Headline(Notice(f"headline.{verdict}"), "unproven")
+
+
+def _is_costlier_model(versions: Versions, tables: ReportTables) -> bool:
+    assert versions.old
+    rise = _notable_rise(tables)
+    return versions.old.model != versions.new.model and rise is not None and rise.kind == "summary.more_usd"
 
 
 def _eval_headline(result: EvalResult) -> Headline:
@@ -127,13 +135,9 @@ def in_plain_words(run: Run, headline: Headline, tables: ReportTables, unsafe: S
     if kind_of(sentences[0]) == "summary.unproven" and result.claim != "better":
         sentences = [Notice("summary.unproven_margin", cases=cases)]
     sentences += _plainly(reason for reason in result.reasons if kind_of(reason) == "verdict.vetoed_before")
-    if compared := _costs(tables):
-        before, after = (column.cost for column in compared)
-        unit = "usd" if before.usd is not None and after.usd is not None else "tokens"
-        rise = _change(getattr(before, unit), getattr(after, unit))
-        if rise is not None and rise >= NOTABLE_RISE:
-            sentences.append(Notice(f"summary.more_{unit}", rise=rise))
-    elif unsafe:
+    if rise := _notable_rise(tables):
+        sentences.append(rise)
+    if unsafe and not tables.columns[0].when:
         sentences.append(Notice("summary.unsafe_trials", count=len(unsafe)))
     return sentences
 
@@ -228,6 +232,18 @@ def _costs(tables: ReportTables) -> list[TableColumn]:
     compared = [column for column in tables.columns if column.when]
     split = next((column.split for column in compared if column.cost != Cost()), tables.columns[0].split)
     return [column for column in compared if column.split == split]
+
+
+def _notable_rise(tables: ReportTables) -> Notice | None:
+    """Returns how much more the new version costs, if that is notable: in dollars, or else in tokens."""
+    if not (columns := _costs(tables)):
+        return None
+    before, after = (column.cost for column in columns)
+    is_priced = before.usd is not None and after.usd is not None
+    rise = _change(before.usd, after.usd) if is_priced else _change(before.tokens, after.tokens)
+    if rise is None or rise < NOTABLE_RISE:
+        return None
+    return Notice("summary.more_usd" if is_priced else "summary.more_tokens", rise=rise)
 
 
 def _change(before: float | None, after: float | None) -> float | None:
