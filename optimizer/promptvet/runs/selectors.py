@@ -382,10 +382,10 @@ class EarlierWinner:
             baseline_side=result.baseline,
             train_gain=findings.train_gain,
             train_keys=findings.train_keys,
+            example_blocks=findings.example_blocks,
             trials=result.trials,
             dropped=findings.dropped,
             unscored=findings.unscored,
-            example_blocks=findings.example_blocks,
             remarks=[reason for reason in findings.decision.reasons if kind_of(reason) == "search.sample"],
             details={name: getattr(result, name) for name in carried_fields},
         )
