@@ -95,6 +95,16 @@ def test_a_more_expensive_prompt_is_called_so_beside_the_verdict(project, input_
     assert ["more than the old one" in text for text in first_screens()] == [is_said] * 2
 
 
+def test_an_error_on_an_expensive_case_is_no_saving(project):
+    def old(request):
+        return completion(RARELY(request), input_tokens=5000 if request.number == 110 else 10)
+
+    play(
+        project, "vet", Story("", old, lambda request: Raw(400) if request.number == 110 else completion(request.label))
+    )
+    assert "$0.0360 → $0.0360 (+0%)" in first_screens()[0]
+
+
 def test_a_run_of_the_first_release_has_its_cost_too(project):
     restore("release-1-cost", project.folder)
     search = next(row.run for row in promptvet.list_runs().runs if row.outcome == "confirmed")

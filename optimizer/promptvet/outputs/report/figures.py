@@ -189,7 +189,10 @@ def _columns(versions: Versions, trials: Sequence[TrialResult]) -> Iterator[Tabl
 
     def column(split: SplitResults, when: Literal["before", "after"] | None, version: Side | EvalResult) -> TableColumn:
         evaluation = split.before if when == "before" and split.before else split.after
-        cost = Cost.of(evaluation, len(evaluation.usages))
+        # An error on an expensive case must not make a version look cheap, so both are costed on the same cases.
+        errors = {result.case.id for side in (split.before, split.after) if side for result in side.errors}
+        answered = evaluation.on(case_id for case_id in evaluation.results if case_id not in errors)
+        cost = Cost.of(answered, len(answered.usages))
         if isinstance(version, EvalResult):
             return TableColumn(split.name, when, version.summary, cost)
         if split.name == "holdout":
