@@ -7,6 +7,8 @@
 The names in `__all__` are the public API. Everything else may change between releases.
 """
 
+import sys
+import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,7 @@ __all__ = [  # noqa: F405
     "Comparison",
     "EvalResult",
     "EvaluationError",
+    "Experiment",
     "ExportRefused",
     "ExportResult",
     "Generated",
@@ -28,6 +31,7 @@ __all__ = [  # noqa: F405
     "Improvement",
     "InputError",
     "OptimizeResult",
+    "Prompt",
     "PromptvetError",
     "Sealed",
     "Sheet",
@@ -61,11 +65,24 @@ __all__ = [  # noqa: F405
 ]
 
 
-def __getattr__(name: str) -> Any:
+def _public(name: str) -> Any:
     """Returns a public name, imported on first use so that `--help` and worker processes start quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'promptvet' has no attribute {name!r}")
     from promptvet.config.keys import withholding_key
 
+    if "promptvet.api" not in sys.modules:
+        # Optuna imports tqdm, which in a notebook asks for widgets that nothing here uses.
+        warnings.filterwarnings("ignore", "IProgress not found")
+
     value = getattr(import_module("promptvet.api"), name)
     return value if isinstance(value, type) else withholding_key(value)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]
+
+
+if not TYPE_CHECKING:
+    # A type checker that saw this would accept any name.
+    __getattr__ = _public

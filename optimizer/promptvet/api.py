@@ -31,6 +31,8 @@ from promptvet.commands.validate import validate as validate
 from promptvet.commands.verdicts import confirm as confirm
 from promptvet.commands.verdicts import optimize as optimize
 from promptvet.commands.verdicts import vet as vet
+from promptvet.config.loading import Experiment as Experiment
+from promptvet.config.objects import Prompt as Prompt
 from promptvet.errors import EvaluationError as EvaluationError
 from promptvet.errors import ExportRefused as ExportRefused
 from promptvet.errors import InputError as InputError

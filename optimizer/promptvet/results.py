@@ -17,10 +17,13 @@ For example:
         print(result.gain.mean, result.winner.prompts["main"])
 """
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from promptvet.notices import Text
 from promptvet.records import Attempt, Record
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 Verdict = Literal["vetoed", "unchanged", "regressed", "confirmed", "overfit", "inconclusive"]
 """The conclusion of `optimize`, `vet` or `confirm`. It is the first of these that applies:
@@ -165,6 +168,8 @@ class EvalResult(Record, frozen=True):
         gated: Whether the run had a `gate` or a `--baseline` to pass.
     """
 
+    in_repr: ClassVar[tuple[str, ...]] = ("run", "split", "outcome", "score")
+
     format: Literal[1] = 1
     run: str
     split: str
@@ -189,6 +194,22 @@ class EvalResult(Record, frozen=True):
         if self.summary.errors:
             return "errors"
         return "passed" if self.passed else "failed"
+
+    @property
+    def score(self) -> float | None:
+        """The mean score, as in `summary`."""
+        return self.summary.score
+
+    def to_pandas(self) -> "DataFrame":
+        """Returns a row for each attempt. A hidden case has its id and its scores, and no text."""
+        from promptvet.outputs import notebook
+
+        return notebook.attempts_frame(self.cases)
+
+    def _repr_html_(self) -> str:
+        from promptvet.outputs import notebook
+
+        return notebook.as_html(self)
 
 
 # `optimize`, `vet` and `confirm`
@@ -371,6 +392,8 @@ class OptimizeResult(Record, frozen=True):
         unspent_calls: How many calls the search left of its budget, if it had nothing more worth trying.
     """
 
+    in_repr: ClassVar[tuple[str, ...]] = ("run", "verdict", "claim", "gain")
+
     format: Literal[1] = 1
     run: str
     verdict: Verdict
@@ -397,6 +420,17 @@ class OptimizeResult(Record, frozen=True):
     blind: BlindScore | None = None
     unspent_calls: int | None = None
     warnings: list[Text] = []
+
+    def to_pandas(self, rows: Literal["cases", "trials"] = "cases") -> "DataFrame":
+        """Returns a row for each case or each trial, from the journal. A held-out case has only its id and scores."""
+        from promptvet.outputs import notebook
+
+        return notebook.frame_of_run(self.run, rows)
+
+    def _repr_html_(self) -> str:
+        from promptvet.outputs import notebook
+
+        return notebook.as_html(self)
 
 
 class Challenger(Record, frozen=True):

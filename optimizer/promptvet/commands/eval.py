@@ -13,7 +13,6 @@ cases, by giving only their ids and scores. `runs/showing.py` records any that i
 from collections.abc import Collection, Sequence
 from datetime import date
 from functools import partial
-from os import PathLike
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +20,7 @@ from promptvet.cases.fields import filter_cases, slice_value
 from promptvet.cases.lock import read_lock
 from promptvet.cases.sealed import require_seal
 from promptvet.config.files import check_replaceable, write_files
+from promptvet.config.loading import AnyExperiment, File
 from promptvet.errors import InputError, some
 from promptvet.evaluation.scoring import diagnose
 from promptvet.notices import Notice, Warn, log
@@ -50,12 +50,11 @@ from promptvet.verdict.looks import scoring_parts
 from promptvet_metrics import Case
 from promptvet_metrics.records import labels_of
 
-File = str | PathLike[str]
 SplitName = Literal["train", "holdout", "all"]
 
 
 def evaluate(
-    experiment: File,
+    experiment: AnyExperiment,
     *,
     split: SplitName = "train",
     repeat: int | None = None,
@@ -113,7 +112,7 @@ def evaluate(
 
 
 def evaluate_for_tests(
-    experiment: File, split: SplitName, ids: Collection[str], *, cache: bool, has_baseline: bool
+    experiment: AnyExperiment, split: SplitName, ids: Collection[str], *, cache: bool, has_baseline: bool
 ) -> EvalResult:
     """Scores the cases with these ids for `case_tests`, in which each case is a check of its own."""
     warnings = HidingWarnings()

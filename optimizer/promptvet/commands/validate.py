@@ -9,11 +9,11 @@ proposer, judge and so on), so that a wrong key or an unsupported parameter show
 
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from os import PathLike
 from statistics import median_low
 from typing import Literal
 
 from promptvet.cases.fields import SimulatedCase, steps_of
+from promptvet.config.loading import AnyExperiment
 from promptvet.config.settings import Budget
 from promptvet.errors import CaseError, EvaluationError, InputError
 from promptvet.evaluation.agents.builtin import without_forced_tool_call
@@ -55,7 +55,7 @@ TOOL_QUESTION = "Call the tool {name} once, with made-up arguments. Then reply w
 TOOL_RESULT = '{"status": "ok"}'
 
 
-def validate(experiment: str | PathLike[str], *, ping: bool = False) -> Validation:
+def validate(experiment: AnyExperiment, *, ping: bool = False) -> Validation:
     """Checks an experiment, and returns what a search would cost and what it could confirm.
 
     Raises InputError for a mistake in the experiment. A problem that stops only `optimize`, such as too small a budget,

@@ -8,13 +8,18 @@ Each builds a plan (what to claim, against which baseline) and a selector (how t
         result = confirm(result.run, cases="fresh.csv")
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from promptvet.cases.lock import read_lock
+from promptvet.config import loading
+from promptvet.config.loading import AnyExperiment, File
+from promptvet.config.objects import Objects, Prompt
+from promptvet.config.rows import Rows, are_rows
 from promptvet.errors import InputError
 from promptvet.notices import Notice, Warnings
 from promptvet.results import OptimizeResult, VetResult
@@ -37,8 +42,9 @@ from promptvet.verdict.holdout import Splitter
 from promptvet.verdict.locks import check_can_record, read_locks
 from promptvet.verdict.shown import shown_among
 from promptvet_metrics import Case
+from promptvet_metrics.records import digest
 
-File = str | PathLike[str]
+Challenger = File | Prompt | Mapping[str, File | Prompt]
 
 # `confirm` reuses the earlier run's figures on train, so these parts of the experiment must not have changed.
 MEASURED_WITH = (
@@ -58,7 +64,7 @@ MEASURED_WITH = (
 
 
 def optimize(
-    experiment: File,
+    experiment: AnyExperiment,
     *,
     resume: bool = False,
     seed: int | None = None,
@@ -86,9 +92,9 @@ def optimize(
 
 
 def vet(
-    experiment: File,
+    experiment: AnyExperiment,
     *,
-    prompts: File | Sequence[File] = (),
+    prompts: Challenger | Sequence[Challenger] = (),
     models: str | Sequence[str] = (),
     against: str | None = None,
     against_url: str | None = None,
@@ -103,13 +109,17 @@ def vet(
 ) -> VetResult:
     """Scores every prompt on every model on the train cases, and tests the best on the held-out ones.
 
-    A prompt is a file, or "PART=FILE" for an agent with several prompts. The baseline is the experiment's own prompt,
-    or the prompt and the agent's code at the git revision `against`, or the agent `without` one part, or the saved
-    scores in `baseline`. `against_url` is where a `url` agent of that revision is served. Raises EvaluationError if no
-    verdict is possible, and `resume=True` then continues the run. `reset_anchor` is as for `optimize`. `repeat`
-    replaces `confirm.repeat`, the attempts at each held-out case.
+    A prompt is a file or a `Prompt`. For an agent with several, write "PART=FILE" or `{part: prompt}`. The baseline is
+    the experiment's own prompt, or the prompt and the agent's code at the git revision `against`, or the agent
+    `without` one part, or the saved scores in `baseline`. `against_url` is where a `url` agent of that revision is
+    served. Raises EvaluationError if no verdict is possible, and `resume=True` then continues the run. `reset_anchor`
+    is as for `optimize`. `repeat` replaces `confirm.repeat`, the attempts at each held-out case.
     """
-    files, aliases = _listed(prompts), _listed(models)
+    texts = Objects()
+    files = [_prompt_option(prompt, number, texts) for number, prompt in enumerate(_listed(prompts), 1)]
+    aliases = list(map(str, _listed(models)))
+    if against is not None and isinstance(experiment, loading.Experiment):
+        raise InputError(Notice("python.no_revision", place=repr(experiment)))
     baselines = {"--against": against, "--without": without, "--baseline": baseline}
     given = [option for option, value in baselines.items() if value is not None]
     if len(given) > 1:
@@ -129,6 +139,7 @@ def vet(
     loaded = open_experiment(
         experiment, searching=False, starting=against is None, overrides=overrides, warn=warnings.add
     )
+    loaded.source.objects.prompts |= texts.prompts
     if against is None or loaded.settings.agent.recorded:
         check_can_change(loaded)
     if train_only:
@@ -171,13 +182,20 @@ def vet(
 
 
 def confirm(
-    run: str | None = None, *, cases: File, repeat: int | None = None, watcher: Watcher | None = None
+    run: str | loading.Experiment | None = None,
+    *,
+    cases: File | Iterable[Any],
+    repeat: int | None = None,
+    watcher: Watcher | None = None,
 ) -> OptimizeResult:
     """Tests a run's winner on fresh cases, together with the cases of its earlier tests. The result is a new run.
 
-    `run` defaults to the latest run that is not an `eval`. Repeating an interrupted `confirm` resumes it.
-    `repeat` is as for `vet`.
+    `run` defaults to the latest run that is not an `eval`, and an `Experiment` stands for its own latest. `cases` is a
+    file, or rows as an `Experiment` takes them. Repeating an interrupted `confirm` resumes it. `repeat` is as in `vet`.
     """
+    rows = Rows.of(cases, "cases") if are_rows(cases) else None
+    # An interrupted `confirm` is found by this name.
+    file = Path(f"<cases {digest(rows.content.decode(), 8)}>" if rows else str(cases))
     warnings = Warnings()
     with open_journal(create=False) as journal:
         earlier = _run_with_winner(journal, run)
@@ -192,7 +210,7 @@ def confirm(
             earlier = find_run(journal, earlier.id)
         assert isinstance(earlier.result, OptimizeResult) and earlier.findings and earlier.findings.look
         baseline, winner = earlier.findings.train["baseline"], earlier.findings.train["winner"]
-        first = journal.header(earlier.search or earlier.id).model_copy(update={"cases_file": str(cases)})
+        first = journal.header(earlier.search or earlier.id).model_copy(update={"cases_file": str(file)})
         base = Baseline(baseline.candidate, without=earlier.result.without.part if earlier.result.without else None)
         if loaded.code:
             loaded = with_code(loaded, first)
@@ -201,8 +219,8 @@ def confirm(
         _check_unchanged(loaded, earlier)
         loaded = replace(loaded, baseline=baseline.candidate)
         tested = [header.cases_file for header in journal.headers(["confirm"]) if header.search == first.id]
-        hidden = loaded.hidden | {Path(file) for file in tested if file and earlier.search}
-        loaded, given = with_cases_of(replace(loaded, hidden=hidden), Path(cases), winner.candidate, warnings.add)
+        hidden = loaded.hidden | {Path(name) for name in tested if name and earlier.search}
+        loaded, given = with_cases_of(replace(loaded, hidden=hidden), file, winner.candidate, warnings.add, rows)
         loaded = with_folders_of(earlier, loaded, hidden)
 
         splitter = Splitter(loaded.cases.identity, read_lock(loaded.lock_path), loaded.lock_path, journal, warnings.add)
@@ -224,7 +242,7 @@ def confirm(
 
     claim = Claim.named(earlier.result.claim, loaded.settings.confirm)
     plan = Plan(loaded, claim, replace(base, candidate=baseline.candidate))
-    return run_pipeline(plan, EarlierWinner(earlier, Path(cases), unseen), warnings, watcher)
+    return run_pipeline(plan, EarlierWinner(earlier, file, unseen), warnings, watcher)
 
 
 def _plan(
@@ -262,8 +280,18 @@ def _challenger_files(experiment: Experiment, options: Sequence[str]) -> list[Pa
     return [Path(option.rpartition("=")[2]) for option in given]
 
 
-def _listed(values: File | Sequence[File] | None) -> list[str]:
-    return [str(values)] if isinstance(values, (str, PathLike)) else [str(value) for value in values or ()]
+def _listed(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str | PathLike | Prompt | Mapping) else list(values or ())
+
+
+def _prompt_option(prompt: Challenger, number: int, texts: Objects) -> str:
+    """Returns a challenger as `--prompt` would give it. A `Prompt` is added to `texts`, and goes by its name there."""
+    if isinstance(prompt, Mapping):
+        if len(prompt) != 1:
+            raise InputError(Notice("python.one_part", number=number))
+        ((part, content),) = prompt.items()
+        return f"{part}={_prompt_option(content, number, texts)}"
+    return texts.add_prompt(prompt, Path(), f"Prompt {number}") if isinstance(prompt, Prompt) else str(prompt)
 
 
 def _options(values: dict[str, object]) -> list[str]:
@@ -283,7 +311,7 @@ def _options(values: dict[str, object]) -> list[str]:
     return words
 
 
-def _run_with_winner(journal: Journal, run: str | None) -> Run:
+def _run_with_winner(journal: Journal, run: str | loading.Experiment | None) -> Run:
     """Returns the run whose winner is to be confirmed. Raises InputError if it has no winner that can be."""
     earlier = find_run(journal, run, with_verdict=True)
     if earlier.tunes_rubric:
@@ -305,4 +333,4 @@ def _run_with_winner(journal: Journal, run: str | None) -> Run:
 def _check_unchanged(experiment: Experiment, earlier: Run) -> None:
     now = experiment.fingerprint()
     if changed := [part for part in MEASURED_WITH if now.get(part) != earlier.fingerprint.get(part)]:
-        raise InputError(f"{earlier.experiment}: {', '.join(changed)} changed since run {earlier.id}. Undo that.")
+        raise InputError(f"{experiment.source.label}: {', '.join(changed)} changed since run {earlier.id}. Undo that.")

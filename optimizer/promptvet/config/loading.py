@@ -1,4 +1,4 @@
-"""Loads an experiment: the YAML file, or a mapping with the same keys, that says what to test and how to score it.
+"""Loads an experiment: the YAML file, or an `Experiment` with its keys, that says what to test and how to score it.
 
 `read_source` validates the keys. The other `read_` functions then load what the keys name: the metrics, the "baseline"
 (the user's current prompt and model), and the "variants" (alternative prompts that the user wrote). A prompt has one or
@@ -9,20 +9,22 @@ Each function reports all the mistakes that it finds in one InputError, and none
     experiment.yaml:7: search.sede: unknown key. Did you mean "seed"?
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+import os
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import models_json_schema
 
-from promptvet.config.files import Document, parse_yaml, read_bytes, read_text
+from promptvet.config.files import Document, parse_yaml, read_bytes, read_text, state_folder, to_yaml, write_files
 from promptvet.config.literals import expressions_in
+from promptvet.config.objects import PYTHON_SUFFIX, Objects, Prompt, copy_of, file_name, is_in_python
 from promptvet.config.parts import (
     KEY_MARK,
     SKILL_FILE,
-    Files,
     Parts,
     Place,
     belongs_to,
@@ -35,8 +37,10 @@ from promptvet.config.prompts import Candidate, Content, check_syntax
 from promptvet.config.settings import Settings
 from promptvet.config.validation import dotted, explain, read_metric
 from promptvet.errors import InputError, Problems, suggest
-from promptvet_metrics import Metric
+from promptvet.notices import Notice
+from promptvet_metrics import Case, Metric, Transcript
 from promptvet_metrics.grading import TYPES
+from promptvet_metrics.records import digest
 
 # The file that `export` writes beside the prompts.
 MANIFEST = "promptvet.json"
@@ -44,13 +48,60 @@ MANIFEST = "promptvet.json"
 SCHEMA_FILE = "promptvet.schema.json"
 SCHEMA_DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
+File = str | os.PathLike[str]
+Overrides = Mapping[str, Mapping[str, Any]]
+
+
+class Experiment:
+    """An experiment made in Python. It takes the keys of an experiment file, and goes wherever the file's path does.
+
+    A prompt can be a `Prompt`. `cases` can be a DataFrame, or a list of dictionaries or of `dspy.Example`s, and are
+    copied. The `agent` and each metric can be a function, plain or async. Paths start from the working folder. Raises
+    InputError for a mistake in the keys.
+    """
+
+    def __init__(
+        self,
+        *,
+        name: str = "experiment",
+        prompt: File | Prompt | Mapping[str, File | Prompt] | None = None,
+        cases: File | Iterable[Any] | None = None,
+        agent: Callable[[dict[str, Any]], object] | Mapping[str, Any] | None = None,
+        metrics: Mapping[str, Callable[[Case, Transcript], object] | Mapping[str, Any]] | None = None,
+        **keys: Any,
+    ) -> None:
+        self.name = name
+        self.path = Path(file_name(name) + PYTHON_SUFFIX)
+        """What the journal and the lock know the experiment by. There is no such file."""
+        given = {"name": name, "prompt": prompt, "cases": cases, "agent": agent, "metrics": metrics}
+        self._keys = copy_of(given | keys, repr(self))
+        read_source(self, {})
+
+    def __repr__(self) -> str:
+        return f"Experiment(name={self.name!r})"
+
+
+AnyExperiment = File | Experiment
+
+# The latest `Experiment` of each name that this process has made or used, by its path. It stands for the file that a
+# later command on one of its runs would read.
+_latest: dict[Path, Experiment] = {}
+
+
+class _PythonDocument(Document):
+    def location(self, keys: Sequence[str | int]) -> str:
+        return f"Experiment(name={self.value.get('name')!r})"
+
 
 @dataclass(frozen=True)
 class Source:
-    """An experiment's validated settings, and the document that they came from."""
+    """An experiment's validated settings, the document that they came from, and any Python `objects` that they name."""
 
     document: Document
     settings: Settings
+    objects: Objects = field(default_factory=Objects)
+    is_complete: bool = True
+    """False for an experiment that another process made in Python, of which only `save_outline`'s keys are known."""
 
     @property
     def path(self) -> Path:
@@ -65,7 +116,7 @@ class Source:
     @property
     def parts(self) -> Parts:
         """The places of the prompt's parts."""
-        return Parts(self.settings.prompt, self.folder)
+        return Parts(self.settings.prompt, self.folder, self.objects)
 
     @property
     def name(self) -> str:
@@ -82,34 +133,104 @@ class Source:
         """Returns the source with other values for some top-level keys."""
         return replace(self, settings=self.settings.model_copy(update=changes))
 
+    @property
+    def label(self) -> str:
+        """What an error calls the experiment as a whole."""
+        return self.document.location(()) if is_in_python(self.path) else str(self.path)
+
     def place(self, *keys: str | int) -> str:
         """Returns the prefix for an error about a key, such as `experiment.yaml:7: search.keep[0]`."""
         return f"{self.document.location(keys)}: {dotted(keys)}"
 
 
-def read_source(path: Path, overrides: Mapping[str, Mapping[str, Any]]) -> Source:
-    """Reads and validates an experiment file. Raises InputError.
+def read_source(experiment: AnyExperiment, overrides: Overrides) -> Source:
+    """Reads and validates an experiment. Raises InputError.
 
     `overrides` holds values from the command line, such as `{"budget": {"calls": 100}}`. An override of None keeps the
     file's value.
     """
+    if isinstance(experiment, Experiment):
+        source = source_from(experiment._keys, experiment.path, overrides)
+        _latest[experiment.path.resolve()] = experiment
+        return source
+    path = Path(experiment)
+    if made := _latest.get(path.resolve()):
+        return source_from(made._keys, path, overrides)
+    if is_in_python(path) and keys_file(path).exists():
+        return replace(source_from(parse_yaml(read_text(keys_file(path)), path).value, path), is_complete=False)
+    if is_in_python(path):
+        raise InputError(Notice("python.not_here", name=path.name.removesuffix(PYTHON_SUFFIX)))
     document = parse_yaml(read_text(path), path)
     if not isinstance(document.value, dict):
         raise InputError(f"{path}: is not an experiment. Give it the keys prompt, model, cases and metrics.")
     return _validate(document, _with_overrides(document.value, overrides))
 
 
-def source_from(keys: Mapping[str, Any], path: Path) -> Source:
-    """Validates an experiment that is given as a mapping of the file's keys.
+def source_from(keys: Mapping[str, Any], path: Path, overrides: Mapping[str, Mapping[str, Any]] = {}) -> Source:
+    """Validates an experiment that is given as a mapping of the file's keys, which may hold objects as in `copy_of`.
 
     `path` gives its default name and its folder, and need not exist. Raises InputError as `read_source` does, but
     without line numbers.
     """
-    document = Document(path, dict(keys))
-    return _validate(document, document.value)
+    objects = Objects()
+    document = (_PythonDocument if is_in_python(path) else Document)(path, objects.take(keys, path))
+    source = replace(_validate(document, _with_overrides(document.value, overrides)), objects=objects)
+    agent, run = source.settings.agent, source.settings.run
+    needs_file = {
+        ("agent", "args"): agent.args is not None,
+        ("agent", "interpreter"): agent.interpreter,
+        ("agent", "worktree"): agent.worktree,
+        ("run", "executor"): run.executor == "ray",
+    }
+    if objects.agent and (places := [source.place(*keys) for keys, is_set in needs_file.items() if is_set]):
+        raise InputError(*(Notice("python.needs_agent_file", place=place) for place in places))
+    return source
 
 
-def _with_overrides(written: dict[str, Any], overrides: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def file_of(experiment: AnyExperiment, command: str) -> Path:
+    """Returns an experiment's file, for a command that writes to its case files. Raises InputError if it has none."""
+    if isinstance(experiment, Experiment):
+        raise InputError(Notice("python.needs_files", place=repr(experiment), command=command))
+    return Path(experiment)
+
+
+def keys_file(path: Path) -> Path:
+    """Returns the file that has an experiment's keys: its own, or for one made in Python, that of `save_outline`."""
+    if not is_in_python(path):
+        return path
+    home = state_folder()
+    # Relative, so that the project can move.
+    folder = os.path.relpath(path.resolve().parent, home) if path.resolve().anchor == home.anchor else path.anchor
+    return home / "experiments" / f"{digest([folder, path.name])}.yaml"
+
+
+def save_outline(source: Source) -> None:
+    """For an experiment made in Python, saves the keys that MLflow, a report and an export read in another process."""
+    if is_in_python(source.path):
+        wanted: dict[str, Any] = {"name": True, "lang": True, "tracking": {"experiment", "prompt"}}
+        wanted["models"] = {"__all__": {"name", "api_key_env"}}
+        if source.settings.agent.api_key_env:
+            wanted["agent"] = {"url", "api_key_env"}
+        keys = source.settings.model_dump(include=wanted) | {"cases": "none", "metrics": {}}
+        write_files({keys_file(source.path): to_yaml(keys)})
+
+
+def command_for(
+    kind: str, experiment: Path | str, options: Sequence[str], change: str, value: int | None = None
+) -> str:
+    """Returns how to run a command again with one more option, in the shell or in Python.
+
+    >>> command_for("vet", "my.yaml", ["--no-worse"], "resume")
+    'promptvet vet my.yaml --no-worse --resume'
+    >>> command_for("vet", "my.promptvet.python", [], "repeat", 3)
+    'promptvet.vet(..., repeat=3)'
+    """
+    if is_in_python(experiment):
+        return f"promptvet.{kind}(..., {change}={value or True})"
+    return shlex.join(["promptvet", kind, str(experiment), *options, f"--{change}", *([str(value)] if value else [])])
+
+
+def _with_overrides(written: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     keys = dict(written)
     for section, values in overrides.items():
         written_section = written.get(section) or {}
@@ -244,9 +365,9 @@ def read_replacement(source: Source, prompts: Mapping[str, Content], name: str, 
     if own.file.is_dir() != given.file.is_dir() and given.file.exists():
         raise InputError(f"{path}: of it and {own}, one is a folder and the other a file. Give them the same form.")
     if own.folder:
-        new = {name: content_in(read_bytes(given.file), given._replace(folder=own.folder))}
+        new = {name: content_in(source.objects.read(given.file), given._replace(folder=own.folder))}
     else:
-        new = read_part(name, given, Files())
+        new = read_part(name, given, source.objects)
     if own.file.is_dir():
         check_same_data(own.file, given.file)
 

@@ -265,6 +265,9 @@ class PromptText:
         """
         if self.index is None:
             return f"{self.path}:{line}"
+        if not self.path.exists():
+            # The messages were given in Python.
+            return f"{self.path}[{self.index}]"
         file_text = read_text(self.path)
         key_starts = [match.start() for match in _CONTENT_KEY.finditer(file_text)]
         start = key_starts[self.index] if self.index < len(key_starts) else len(file_text)

@@ -131,7 +131,7 @@ class Experiment:
     def _fingerprint(self) -> dict[str, str]:
         settings = self.settings
         # Defaults are left out, so that adding a key in a new release does not change earlier runs' hashes.
-        written = settings.model_dump(exclude_defaults=True)
+        written = settings.model_dump(exclude_defaults=True, exclude={"metrics"})
         # `confirm.repeat` may differ between looks that are pooled, so only a plan's fingerprint has it.
         written["confirm"] = settings.confirm.model_dump(exclude_defaults=True, exclude={"repeat"}) or None
         models = {

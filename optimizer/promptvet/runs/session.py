@@ -21,6 +21,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from filelock import Timeout
 
 from promptvet.cases.split import record_train_use
+from promptvet.config.loading import command_for, save_outline
+from promptvet.config.objects import is_in_python
 from promptvet.config.settings import Budget
 from promptvet.config.validation import checked_tracking_uri
 from promptvet.errors import EvaluationError, InputError
@@ -40,8 +42,10 @@ from promptvet.runs.journal.hiding import silenced, without_cause
 from promptvet.runs.journal.records import Dropped, Kind, Run, local_uri, run_lock
 from promptvet.runs.journal.store import DISK_ADVICE, Journal
 from promptvet.runs.ledger import Ledger
+from promptvet.runs.notebook_bar import notebook_bar
 from promptvet.runs.tracking.launcher import Mirror, without_password
 from promptvet_metrics import Judges
+from promptvet_metrics.custom import borrowing_running_loop
 
 if TYPE_CHECKING:
     from promptvet.evaluation.agents.cluster import Cluster
@@ -80,6 +84,10 @@ class Workers:
         self.watcher = watcher
         self.phase = ""
 
+        if is_in_python(experiment.source.path):
+            stack.enter_context(borrowing_running_loop())
+        # A watcher of the user's own takes the place of the bar.
+        self._bar = notebook_bar(settings.lang, stack) if type(watcher) is Watcher else None
         cluster = None
         if settings.run.executor == "ray" and settings.run.address:
             from promptvet.evaluation.agents.cluster import Cluster
@@ -127,7 +135,7 @@ class Workers:
         return self.evaluator.evaluate(work, ask_again, repeat)
 
     def _progress(self, done: int, total: int) -> None:
-        self.watcher.progress(self.phase, done, total, self.ledger.spent())
+        (self._bar or self.watcher).progress(self.phase, done, total, self.ledger.spent())
 
 
 def open_agent(experiment: Experiment, gateway: Gateway, cluster: "Cluster | None" = None) -> Agent:
@@ -359,6 +367,9 @@ def open_session(
             yield session
         except BaseException as error:
             interrupted = isinstance(error, KeyboardInterrupt)
+            if interrupted and run.kind in ("optimize", "vet"):
+                command = command_for(run.kind, experiment.source.path, run.options, "resume")
+                error.add_note(Notice("python.interrupted", command=command))
             session.gateway.close()
             if run.state == "running":
                 # On a full disk this fails too, and the first error is the one to show.
@@ -381,6 +392,10 @@ def new_run(kind: Kind, experiment: Experiment, journal: Journal) -> Run:
     """Returns a run of an experiment that has not started, and is not in the journal yet."""
     source, settings = experiment.source, experiment.settings
     journal.adopt_moved_runs(source.path.resolve(), experiment.fingerprint())
+    save_outline(source)
+    # A `Prompt` has no file to be written back to, so by default it is exported to a new one.
+    has_text = any(source.parts.place(part).file.absolute() in source.objects.prompts for part in settings.prompt)
+    export_to = settings.export.to or ("." if has_text else None)
     run_id = new_id()
     # Two runs that start in one second can draw the same id, and the second would take over the first one's record.
     while run_id in journal.run_ids():
@@ -396,7 +411,7 @@ def new_run(kind: Kind, experiment: Experiment, journal: Journal) -> Run:
         objective_fields=asdict(experiment.scoring.objective),
         files=source.parts.file_names(experiment.part_names),
         places=settings.prompt,
-        export_to=str((source.folder / settings.export.to).resolve()) if settings.export.to else None,
+        export_to=str((source.folder / export_to).resolve()) if export_to else None,
         tracking_uri=without_password(tracking_uri(experiment, journal)),
     )
 

@@ -28,7 +28,7 @@ from promptvet.errors import CaseError, EvaluationError, InputError, TimedOut, T
 from promptvet.evaluation.agents.command import CommandTransport
 from promptvet.evaluation.agents.copies import Code, Copies, Scratch
 from promptvet.evaluation.agents.protocol import Checkout, State, Transport, excerpt, parse_reply, read_reply
-from promptvet.evaluation.agents.python import PythonTransport, agent_file
+from promptvet.evaluation.agents.python import FunctionTransport, PythonTransport, agent_file
 from promptvet.evaluation.agents.workspace import Workspaces
 from promptvet.evaluation.scoring import Scoring
 from promptvet.models.backend import max_tokens
@@ -192,6 +192,8 @@ def transport_opener(
 ) -> Callable[[], Transport]:
     """Returns what opens the transport to a function or a command, and raises ValueError if there is no such thing."""
     settings, folder = source.settings, source.folder.resolve()
+    if source.objects.agent is not None:
+        return partial(FunctionTransport, source.objects.agent, settings.run.timeout_s)
     if settings.agent.python:
         return partial(PythonTransport, settings.agent, folder, settings.run.timeout_s, checkout)
     parts = Parts(settings.prompt, folder)

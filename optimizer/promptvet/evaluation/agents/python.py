@@ -1,4 +1,7 @@
-"""Calls an agent that is Python code, in worker processes. `worker.py` is the other end of their pipes."""
+"""Calls an agent that is Python code: a live function in this process, or a file's in worker processes.
+
+`worker.py` is the other end of the workers' pipes.
+"""
 
 import json
 import os
@@ -18,11 +21,13 @@ from promptvet.config.files import MAX_REPLY_BYTES, too_large
 from promptvet.config.keys import holders_key
 from promptvet.config.settings import AgentSettings
 from promptvet.errors import CaseError
-from promptvet.evaluation.agents.protocol import Checkout, excerpt
+from promptvet.evaluation.agents import frameworks
+from promptvet.evaluation.agents.protocol import Checkout, FunctionRaised, call_in_time, excerpt
+from promptvet.evaluation.agents.worker import MAX_ERROR_CHARS
 from promptvet.notices import Notice
 from promptvet_metrics import Case, plain
 from promptvet_metrics.conversations import to_openai_where_known
-from promptvet_metrics.custom import locate
+from promptvet_metrics.custom import locate, takes
 from promptvet_metrics.processes import Processes
 from promptvet_metrics.records import as_text, fields_in, fill, text_in
 
@@ -44,6 +49,48 @@ def agent_file(agent: AgentSettings, folder: Path) -> Path:
     if colon and all(attribute.isidentifier() for attribute in name.split(".")):
         reference = f"{file}:{name.partition('.')[0]}"
     return locate(reference, folder)[0]
+
+
+class FunctionTransport:
+    """Calls a function of this process, on a thread for each request. It gets and returns what one in a file does."""
+
+    def __init__(self, function: Callable[..., Any], timeout_seconds: float) -> None:
+        """Raises ValueError if the function cannot take a request."""
+        if not takes(function, 1):
+            raise ValueError(Notice("python.agent_arguments"))
+        self._function = function
+        self._timeout_seconds = timeout_seconds
+
+    def prepare(self) -> None:
+        """Does nothing, as there is nothing to start."""
+
+    def send(self, request: Any, case: Case) -> Any:
+        """Returns the function's reply. It gets a copy of the request, which it may change."""
+        call = partial(self._function, json.loads(json.dumps(request)))
+        try:
+            return call_in_time(call, self._timeout_seconds, "the agent", partial(self._read, request))
+        except FunctionRaised as error:
+            raise CaseError(Notice("error.raised", exception=str(error)[:MAX_ERROR_CHARS])) from None
+        except TimeoutError:
+            raise CaseError(Notice("error.no_reply", seconds=self._timeout_seconds)) from None
+
+    def _read(self, request: Any, value: Any) -> Any:
+        try:
+            # Observing a framework patches it, which is not for the user's own process.
+            result = frameworks.read(value, self._function, False, findings={})
+            if result is None:
+                reply = plain.as_plain(value)
+            else:
+                output = plain.as_plain(result.pop("output"))
+                reply = _as_reply(plain.as_plain(result, otherwise=repr) | {"output": output}, request)
+        except plain.NotJson as error:
+            raise CaseError(f"the agent's reply {error}", answered=True) from None
+        if len(as_text(reply).encode(errors="replace")) > MAX_REPLY_BYTES:
+            raise too_large("the agent's reply")
+        return reply
+
+    def close(self) -> None:
+        """Does nothing: a call that is under way cannot be ended from outside."""
 
 
 class PythonTransport:

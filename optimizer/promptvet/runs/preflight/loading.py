@@ -18,13 +18,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from promptvet.cases.fields import REJECTED, status_of
 from promptvet.cases.files import Row, case_file, has_known_format
 from promptvet.cases.identity import CaseIdentity, input_hash
+from promptvet.cases.json_yaml import JsonLinesFile
 from promptvet.cases.lock import Lock, lock_path, open_lock, read_lock
 from promptvet.cases.reading import CaseEntry, CaseReader
 from promptvet.cases.sealed import (
@@ -39,8 +39,17 @@ from promptvet.cases.sealed import (
 from promptvet.cases.split import CaseSet, Split
 from promptvet.config.files import state_folder
 from promptvet.config.folders import is_under
-from promptvet.config.loading import Source, read_baseline, read_metrics, read_source, read_variants
+from promptvet.config.loading import (
+    AnyExperiment,
+    Source,
+    read_baseline,
+    read_metrics,
+    read_source,
+    read_variants,
+)
+from promptvet.config.objects import is_in_python
 from promptvet.config.prompts import Candidate, all_fields
+from promptvet.config.rows import Rows
 from promptvet.errors import InputError, Problems
 from promptvet.evaluation.agents.builtin import check_agent
 from promptvet.evaluation.agents.command import command_problems
@@ -71,7 +80,7 @@ from promptvet_metrics.records import digest, is_empty, reach
 
 
 def open_experiment(
-    path: str | PathLike[str],
+    experiment: AnyExperiment,
     *,
     searching: bool,
     calling: bool = True,
@@ -79,11 +88,11 @@ def open_experiment(
     overrides: Mapping[str, Mapping[str, Any]] = {},
     warn: Warn = log_warning,
 ) -> Experiment:
-    """Loads an experiment file as `load_experiment` does, and saves the split of any new cases in the lock file.
+    """Loads an experiment as `load_experiment` does, and saves the split of any new cases in the lock file.
 
     `overrides` holds settings from the command line, by section and key.
     """
-    source = read_source(Path(path), overrides)
+    source = read_source(experiment, overrides)
     with _lock_for(source) as lock:
         return load_experiment(source, lock, searching=searching, calling=calling, starting=starting, warn=warn)
 
@@ -103,6 +112,8 @@ def load_experiment(
     `searching`, the search's models and strategy are checked too. With `calling=False`, for commands that call no
     model, the checks of API keys, the agent and MLflow are skipped. `starting` is as in `check_agent`.
     """
+    if not source.is_complete:
+        raise InputError(Notice("python.not_here", name=source.name))
     problems = Problems()
     baseline = Candidate({})
     variants = {}
@@ -126,8 +137,9 @@ def load_experiment(
         held_out_files = reader.files(holdout_patterns(source))
         if sealed_file:
             entries, held_out_entries = _read_beside_seal(source, reader, lock, seal)
-        elif any(file.exists() for file in files):
-            entries, held_out_entries = reader.read_files(files), reader.read_files(held_out_files)
+        elif source.objects.rows or any(file.exists() for file in files):
+            entries = _read_cases(source, reader, train_patterns(source))
+            held_out_entries = _read_cases(source, reader, holdout_patterns(source))
         else:
             advice = "Create it, correct the path, or draft cases with `promptvet cases generate`."
             raise InputError(*(f"{file}: no such file. {advice}" for file in files))
@@ -160,6 +172,18 @@ def load_experiment(
         task_folders=folders,
     )
     return with_code(experiment) if calling and source.settings.in_worktree else experiment
+
+
+def _read_cases(source: Source, reader: CaseReader, patterns: list[str], may_lack: bool = False) -> list[CaseEntry]:
+    """Returns the cases that a key of `cases` gives, as rows or as files. With `may_lack`, there need be none."""
+    if rows := source.objects.rows.get("".join(patterns)):
+        return [] if may_lack and not rows.places else _read_rows(reader, rows)
+    return read_any_cases(reader, patterns) if may_lack else reader.read(patterns)
+
+
+def _read_rows(reader: CaseReader, rows: Rows) -> list[CaseEntry]:
+    read = JsonLinesFile(Path(rows.name), reader.layout).rows_in(rows.content)
+    return reader.read_rows(Row(place, row.values) for place, row in zip(rows.places, read, strict=True))
 
 
 def _read_seal(source: Source) -> tuple[SealedFile | None, Seal | None]:
@@ -243,14 +267,20 @@ def count_shown_as_train(experiment: Experiment, is_search: bool) -> Experiment:
     # An earlier run may have had a case in train, and its report shown it, under another split or experiment.
     with past_runs() as past:
         trained = past.train_keys()
+        # In Python, running a cell again can deal the cases out anew, after an `eval` has shown those in train.
+        evaluated = past.evaluated_in_train() if is_in_python(experiment.source.path) else []
+    groups = {result.group for result in evaluated}
+    seen_ids |= {case.id for case in cases.confirmable if case.id not in shown and cases.identity.group(case) in groups}
     seen_ids |= {
         case.id for case in cases.confirmable if case.id not in shown and cases.identity.content(case) in trained
     }
     return experiment.with_shown([case for case in cases.holdout if case.id in seen_ids])
 
 
-def with_cases_of(experiment: Experiment, file: Path, winner: Candidate, warn: Warn) -> tuple[Experiment, list[Case]]:
-    """Reads a file of fresh cases, on which `promptvet confirm` is to test an earlier `winner`.
+def with_cases_of(
+    experiment: Experiment, file: Path, winner: Candidate, warn: Warn, rows: Rows | None = None
+) -> tuple[Experiment, list[Case]]:
+    """Reads a file of fresh cases, or else the `rows`, on which `promptvet confirm` is to test an earlier `winner`.
 
     Returns the experiment with its scoring extended to those cases, and the cases sorted by id. Raises InputError
     unless both the baseline and the winner can be run and scored on each of them.
@@ -259,7 +289,7 @@ def with_cases_of(experiment: Experiment, file: Path, winner: Candidate, warn: W
     cases = experiment.cases
     # The file is named on the command line, so its path is relative to the working directory.
     reader = case_reader(source, experiment.baseline, experiment.metrics, folder=Path())
-    all_entries = reader.read([str(file)])
+    all_entries = _read_rows(reader, rows) if rows else reader.read([str(file)])
     entries = _not_rejected(all_entries)
     if not entries:
         raise InputError(f"{file}: every case is rejected. Give fresh cases.")
@@ -327,8 +357,8 @@ def open_partial_experiment(source: Source, warn: Warn) -> PartialExperiment:
         if sealed_file:
             entries, held_out_entries = _read_beside_seal(source, reader, read_lock(lock_path(source.path)), seal)
         else:
-            entries = read_any_cases(reader, train_patterns(source))
-            held_out_entries = read_any_cases(reader, holdout_patterns(source))
+            entries = _read_cases(source, reader, train_patterns(source), may_lack=True)
+            held_out_entries = _read_cases(source, reader, holdout_patterns(source), may_lack=True)
     problems.raise_any()
     with _lock_for(source) as lock:
         cases = _split(source, baseline, entries, held_out_entries, lock, warn)
