@@ -9,12 +9,13 @@ outweigh. `evaluation/evaluator.py` makes the records, and they nest like this:
           MetricResult      one metric's score
 """
 
+import reprlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean, median
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, Field, SkipValidation
 
@@ -24,12 +25,38 @@ from promptvet_metrics import Case, Mark, Transcript
 from promptvet_metrics.records import Message, as_text
 from promptvet_metrics.tool_calls import calls_in
 
+MAX_REPR_CHARS = 200
+
 Work = Sequence[tuple[Candidate, Sequence[Case]]]
 """Candidates, each with the cases to score it on."""
 
 
 class Record(BaseModel, frozen=True, defer_build=True):
     """The base of everything that a command returns or the journal stores."""
+
+    in_repr: ClassVar[tuple[str, ...]] = ()
+    """The fields that `repr` gives. By default, it gives the first ones that fit."""
+
+    def __repr__(self) -> str:
+        shown: list[str] = []
+        names = self.in_repr or [name for name, info in type(self).model_fields.items() if info.repr]
+        for name in names:
+            text = f"{name}={_in_brief(getattr(self, name))}"
+            if name != "format" and len(", ".join([*shown, text])) <= MAX_REPR_CHARS:
+                shown.append(text)
+        is_whole = len(shown) == len(names) and not self.in_repr
+        return f"{type(self).__name__}({', '.join(shown if is_whole else [*shown, '...'])})"
+
+    def __str__(self) -> str:
+        return repr(self)
+
+
+def _in_brief(value: Any) -> str:
+    if isinstance(value, float):
+        return repr(round(value, 6))
+    if isinstance(value, list) and any(isinstance(item, Record) for item in value):
+        return f"<{len(value)} {type(value[0]).__name__}>"
+    return repr(value) if isinstance(value, Record) else reprlib.repr(value)
 
 
 class MetricResult(Record, frozen=True):

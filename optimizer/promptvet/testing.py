@@ -16,7 +16,7 @@ import pytest
 from promptvet.cases.lock import lock_path, read_lock
 from promptvet.commands.eval import evaluate_for_tests
 from promptvet.config.keys import key_withheld
-from promptvet.config.loading import read_source
+from promptvet.config.loading import AnyExperiment, read_source
 from promptvet.errors import PromptvetError
 from promptvet.outputs.junit import describe_failure
 from promptvet.records import Attempt, CaseResult, attempts_by_id, worst_by_id
@@ -29,7 +29,7 @@ __all__ = ["case_tests"]
 
 @key_withheld()
 def case_tests(
-    experiment: str | PathLike[str],
+    experiment: AnyExperiment,
     *,
     split: Literal["train", "holdout", "all"] = "train",
     baseline: str | PathLike[str] | None = None,
@@ -41,8 +41,9 @@ def case_tests(
     own case. `baseline` is a file written by `eval --save-baseline`. A case that also fails there is an expected
     failure, and held-out cases are hidden. Every reply is fresh, unless `cache` is set and there is no `baseline`.
     """
-    path = Path(experiment).resolve()
-    loaded = load_experiment(read_source(path, {}), read_lock(lock_path(path)), searching=False, calling=False)
+    given = Path(experiment).resolve() if isinstance(experiment, str | PathLike) else experiment
+    source = read_source(given, {})
+    loaded = load_experiment(source, read_lock(lock_path(source.path)), searching=False, calling=False)
     saved = None
     if baseline:
         saved = read_comparable(Path(baseline), loaded.fingerprint())
@@ -55,7 +56,7 @@ def case_tests(
     @key_withheld()
     def run(ids: list[str]) -> None:
         try:
-            result = evaluate_for_tests(path, split, ids, cache=cache, has_baseline=bool(baseline))
+            result = evaluate_for_tests(given, split, ids, cache=cache, has_baseline=bool(baseline))
         except PromptvetError as error:
             run_errors.append(str(error))
             return

@@ -24,6 +24,7 @@ from promptvet.cases.files import case_file, check_writable
 from promptvet.cases.lock import LockedCalibration, read_lock
 from promptvet.commands.improve import improve_rubric
 from promptvet.config.files import encoding_option
+from promptvet.config.loading import AnyExperiment
 from promptvet.errors import EvaluationError, InputError, OutOfBudget
 from promptvet.evaluation.calibration import assessment, probes
 from promptvet.evaluation.calibration.assessment import Calibration, JudgeResult, Sheet
@@ -50,7 +51,7 @@ PROBED_ROWS = 50
 
 
 def calibrate(
-    experiment: str | PathLike[str],
+    experiment: AnyExperiment,
     *,
     labels: str | PathLike[str],
     probe: int = PROBED_ROWS,
@@ -97,7 +98,7 @@ def calibrate(
 
 
 def sample_for_labels(
-    experiment: str | PathLike[str], *, size: int, out: str | PathLike[str], watcher: Watcher | None = None
+    experiment: AnyExperiment, *, size: int, out: str | PathLike[str], watcher: Watcher | None = None
 ) -> Sheet:
     """Scores the prompt on the train cases, and writes `size` of its answers for a person to label.
 
@@ -166,9 +167,9 @@ def _without_tuning_rows(labels: LabelSet, loaded: Experiment) -> tuple[LabelSet
     return replace(labels, groups=groups), notices
 
 
-def _open_judged_experiment(path: str | PathLike[str], warn: Warn, searching: bool = False) -> Experiment:
+def _open_judged_experiment(given: AnyExperiment, warn: Warn, searching: bool = False) -> Experiment:
     """Loads an experiment. Raises InputError if none of its metrics uses a judge."""
-    experiment = open_experiment(path, searching=searching, warn=warn)
+    experiment = open_experiment(given, searching=searching, warn=warn)
     if not experiment.scoring.judge_models:
         place = experiment.source.place("metrics")
         raise InputError(f"{place}: none has a judge. Add one, such as {{type: llm-rubric}}.")

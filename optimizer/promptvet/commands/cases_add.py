@@ -32,7 +32,7 @@ from promptvet.cases.split import excluding
 from promptvet.commands.incoming_cases import IncomingRow, answer_of, contradicts, read_incoming, without_repeats
 from promptvet.commands.sealing import add_to_seal
 from promptvet.config.approval import IMPORTED_FIELD
-from promptvet.config.loading import Source, read_source
+from promptvet.config.loading import AnyExperiment, Source, file_of, read_source
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Columns
 from promptvet.errors import InputError, Problems, suggest
@@ -83,7 +83,7 @@ class Added(Record, frozen=True):
 
 
 def add_cases(
-    experiment: str | PathLike[str],
+    experiment: AnyExperiment,
     *,
     input: Any = None,
     expected: Any = None,
@@ -106,6 +106,9 @@ def add_cases(
         from_file: A case file, all of whose rows are added.
         split: Holds out the usual share of the rows of `from_file`.
     """
+    if not isinstance(experiment, str | PathLike) and not read_source(experiment, {}).objects.rows:
+        experiment = experiment.path
+    experiment = file_of(experiment, "add_cases")
     if from_file is not None:
         if any(option is not None for option in (input, expected, id, from_run)) or fields or cases:
             raise InputError("cases add: `--from F` adds the rows as they are. Give only `--split` and `--to` with it.")

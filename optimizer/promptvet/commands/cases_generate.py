@@ -21,7 +21,7 @@ from promptvet.cases.generation.brief import Brief, Passage, fields_for, read_pa
 from promptvet.cases.generation.drafting import Drafting, Opinion, draft_row, marked_rows, second_opinions
 from promptvet.cases.generation.plan import make_plan, objects_with
 from promptvet.config.files import parse_yaml, read_text
-from promptvet.config.loading import Source, read_source
+from promptvet.config.loading import AnyExperiment, Source, read_source
 from promptvet.config.prompts import readable
 from promptvet.errors import CaseError, EvaluationError, InputError
 from promptvet.evaluation.evaluator import Pool
@@ -91,7 +91,12 @@ class Generated(Record, frozen=True):
 
 
 def generate_cases(
-    experiment: File, *, count: int, out: File, docs: File | Sequence[File] = (), watcher: Watcher | None = None
+    experiment: AnyExperiment,
+    *,
+    count: int,
+    out: File,
+    docs: File | Sequence[File] = (),
+    watcher: Watcher | None = None,
 ) -> Generated:
     """Writes up to `count` drafts to the new file `out`. `docs` are files, folders or globs.
 
@@ -103,7 +108,7 @@ def generate_cases(
     path = Path(out)
     check_writable(path)
     warn = log_warning
-    loaded = open_partial_experiment(_read_source(Path(experiment)), warn)
+    loaded = open_partial_experiment(_read_source(experiment), warn)
     cases = loaded.cases
     patterns = [str(docs)] if isinstance(docs, (str, PathLike)) else list(map(str, docs))
     brief = _brief(loaded, read_passages(patterns, loaded.reads, cases.holdout_and(cases.returning_ids), warn))
@@ -178,16 +183,19 @@ class GatewayGenerator:
             return ""
 
 
-def _read_source(path: Path) -> Source:
+def _read_source(experiment: AnyExperiment) -> Source:
     """Reads the experiment file with this command's defaults: a longer timeout, and no need for `cases`."""
-    written = parse_yaml(read_text(path), path).value
+    if isinstance(experiment, str | PathLike):
+        written = parse_yaml(read_text(Path(experiment)), Path(experiment)).value
+    else:
+        written = read_source(experiment, {}).document.value
     if not isinstance(written, dict):
         written = {}
     has_timeout = isinstance(written.get("run"), dict) and "timeout_s" in written["run"]
     overrides: dict[str, dict[str, Any]] = {"run": {"timeout_s": None if has_timeout else TIMEOUT_SECONDS}}
     if not written.get("cases"):
         overrides["cases"] = {"path": _NO_CASE_FILE}
-    source = read_source(path, overrides)
+    source = read_source(experiment, overrides)
     if source.settings.agent.recorded:
         raise InputError(f"{source.place('agent')}: a new case would have no recorded reply. Use a live agent.")
     check_generator(source)

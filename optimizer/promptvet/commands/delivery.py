@@ -22,7 +22,8 @@ from promptvet.cases.files import check_writable
 from promptvet.cases.lock import lock_path, read_lock
 from promptvet.config.files import check_replaceable, encoding_option, read_bytes, write_files
 from promptvet.config.keys import KEY_VARIABLE, Cipher, holders_key
-from promptvet.config.loading import read_source
+from promptvet.config.loading import AnyExperiment, Experiment, file_of, read_source
+from promptvet.config.objects import is_in_python
 from promptvet.config.parts import SOURCE_SUFFIXES
 from promptvet.errors import ExportRefused, InputError
 from promptvet.notices import Notice, Warn, log_warning
@@ -52,7 +53,11 @@ from promptvet_metrics.records import digest
 
 
 def report(
-    run: str | None = None, *, out: str | PathLike[str], lang: Literal["en", "zh"] | None = None, reveal: bool = False
+    run: str | Experiment | None = None,
+    *,
+    out: str | PathLike[str],
+    lang: Literal["en", "zh"] | None = None,
+    reveal: bool = False,
 ) -> Path:
     """Writes the report of a run, by default the latest, and returns its path.
 
@@ -100,7 +105,7 @@ def report(
 
 
 def export(
-    run: str | None = None,
+    run: str | Experiment | None = None,
     *,
     to: str | PathLike[str] | None = None,
     unconfirmed: bool = False,
@@ -113,7 +118,7 @@ def export(
     """Writes a winner's parts and `promptvet.json`. Raises ExportRefused if the verdict or a file forbids it.
 
     Args:
-        run: The run's id. By default, the latest that has a verdict.
+        run: The run's id. By default, the latest that has a verdict, or that of an `Experiment`.
         to: The folder. By default, the experiment's `export.to`, or else each part goes back where it came from.
         unconfirmed: Also allow a winner that is `inconclusive` or `overfit`.
         accept_veto: The names of vetoes (metrics that must never fail) to export in spite of. This is allowed only
@@ -134,6 +139,8 @@ def export(
     with open_journal(create=False) as journal:
         stored = find_run(journal, run, with_verdict=True)
         stored_result(journal, stored, OptimizeResult)  # Raises if there is none.
+        if update_experiment and is_in_python(stored.experiment):
+            raise InputError(Notice("python.nothing_to_update", name=stored.name))
         own_runs = {stored.id, *journal.run_ids(experiment=stored.experiment)}
         if check:
             return check_latest_export(stored, own_runs, journal.run_ids(), journal.exported_to(stored.experiment))
@@ -190,7 +197,7 @@ def ui(*, port: int | None = None) -> Iterator[str]:
 
 @contextmanager
 def review(
-    experiment: str | PathLike[str],
+    experiment: AnyExperiment,
     *,
     port: int | None = None,
     labels: str | PathLike[str] | None = None,
@@ -207,6 +214,7 @@ def review(
     from promptvet.outputs.review.queues import LabelFile
     from promptvet.outputs.review.server import ReviewSession, create_app, serve
 
+    experiment = file_of(experiment, "review")
     path = Path(labels) if labels else None
     has_label_file = path is not None and path.exists()
     if path and not has_label_file:

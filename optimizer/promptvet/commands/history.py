@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from promptvet.config.loading import Experiment
 from promptvet.config.prompts import Candidate, diff
 from promptvet.config.settings import Confirm
 from promptvet.errors import InputError
@@ -130,7 +131,7 @@ class Cleaned(Record, frozen=True):
     mlflow_bytes: int
 
 
-def show(run: str | None = None) -> OptimizeResult | EvalResult:
+def show(run: str | Experiment | None = None) -> OptimizeResult | EvalResult:
     """Returns the result of a run, by default the latest. Raises InputError if there is none, or it is unfinished."""
     with open_journal(create=False) as journal:
         return finished_result(journal, find_run(journal, run))

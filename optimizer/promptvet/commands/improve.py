@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from promptvet.cases.lock import open_lock
 from promptvet.cases.reading import CaseEntry
 from promptvet.config.loading import Source, read_metrics, source_from
+from promptvet.config.objects import Prompt, is_in_python
 from promptvet.config.parts import KEY_MARK
 from promptvet.config.prompts import Candidate, text_of
 from promptvet.errors import InputError
@@ -124,7 +125,10 @@ def _rubric_source(loaded: Experiment, rows: Sequence[LabelledRow]) -> Source:
     """Returns the settings of the experiment that tunes the rubric. Its models and limits are the user's."""
     name, metric = rows[0].name, rows[0].declared
     source, settings = loaded.source, loaded.settings
-    place = f"{source.path.name}{KEY_MARK}metrics.{name}.{'value' if metric.takes_value else 'rubric'}"
+    key = "value" if metric.takes_value else "rubric"
+    place: str | Prompt = f"{source.path.name}{KEY_MARK}metrics.{name}.{key}"
+    if is_in_python(source.path):
+        place = Prompt(source.document.value["metrics"][name][key])
     if metric.is_from_file:
         place = metric.description()["value"].removeprefix(FILE_PREFIX)
     search = settings.search.model_dump(include={"seed", "proposer_tokens"})

@@ -23,7 +23,7 @@ from promptvet.cases.sealed import Contents, Seal, SealedRow, holders_file, note
 from promptvet.cases.split import CaseSet, excluding, with_their_groups
 from promptvet.config.files import read_bytes, read_text, write_files
 from promptvet.config.keys import MIN_KEY_CHARS, Cipher, holders_key, key_withheld
-from promptvet.config.loading import Source, read_baseline, read_source
+from promptvet.config.loading import AnyExperiment, Source, file_of, read_baseline, read_source
 from promptvet.config.prompts import Candidate
 from promptvet.errors import InputError
 from promptvet.notices import Notice, Text, Warn, Warnings
@@ -82,13 +82,13 @@ class Unsealed(Record, frozen=True):
     files: list[str]
 
 
-def seal(experiment: str | PathLike[str]) -> Sealed:
+def seal(experiment: AnyExperiment) -> Sealed:
     """Moves the held-out cases into an encrypted file, and records the settings that a verdict must then find.
 
     The key is PROMPTVET_KEY. If that is unset, the result has a new one. Sealing again accepts any changed settings,
     and holds out the usual share of new cases. Raises InputError, and loses nothing, if the cases cannot be sealed.
     """
-    with sealing(experiment) as result:
+    with sealing(file_of(experiment, "seal")) as result:
         return result
 
 
@@ -248,9 +248,9 @@ def add_to_seal(experiment: PartialExperiment, sealed: Seal, cases: CaseSet) -> 
     warn_of_leftovers(source, cases, _case_files(source), experiment.warn)
 
 
-def unseal(experiment: str | PathLike[str]) -> Unsealed:
+def unseal(experiment: AnyExperiment) -> Unsealed:
     """Puts the sealed cases back in their files, where they count as shown. Raises InputError without the key."""
-    source = read_source(Path(experiment), {})
+    source = read_source(file_of(experiment, "unseal"), {})
     lock_file = lock_path(source.path)
     with exclusive_access(source.path):
         sealed = require_seal(source.path)

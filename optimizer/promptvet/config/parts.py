@@ -13,7 +13,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,10 +85,11 @@ def left_out(prompts: Mapping[str, Content], part: str) -> dict[str, Content]:
 
 @dataclass(frozen=True)
 class Parts:
-    """An experiment's `prompt` setting as `written`, with the `folder` that its paths start from."""
+    """An experiment's `prompt` setting as `written`, with the `folder` that its paths start from, and its `files`."""
 
     written: Mapping[str, str]
     folder: Path
+    files: Files = field(default_factory=Files, compare=False)
 
     def part_of(self, name: str) -> str:
         """Returns the part that a name in a candidate's `prompts` belongs to. Raises InputError if there is none."""
@@ -133,7 +134,7 @@ class Parts:
         problems = Problems()
         for part in self.written:
             with problems.collect():
-                prompts |= read_part(part, self.place(part), files or Files())
+                prompts |= read_part(part, self.place(part), files or self.files)
         problems.raise_any()
         return prompts
 

@@ -13,6 +13,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
@@ -94,7 +95,7 @@ class Pool:
         while self._threads < threads:
             try:
                 # Unlike ThreadPoolExecutor's, these threads do not keep the process alive after Ctrl-C.
-                threading.Thread(target=self._serve, daemon=True).start()
+                threading.Thread(target=copy_context().run, args=[self._serve], daemon=True).start()
             except RuntimeError:
                 raise EvaluationError(
                     f"This machine could start only {self._threads} of {threads} threads. Lower `run.concurrency`."

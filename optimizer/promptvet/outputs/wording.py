@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.config.files import parse_yaml, read_text
+from promptvet.config.loading import keys_file
 from promptvet.config.prompts import same_params
 from promptvet.errors import InputError, PromptvetError
 from promptvet.notices import LANGUAGES, Language, Notice, kind_of
@@ -62,7 +63,7 @@ def _lang_key_of(experiment: Path) -> str | None:
     """Returns the `lang` key of an experiment file, or None if it has none or cannot be read."""
     # A stored run can outlive its file, and a command that needs the file reports the problem itself.
     with suppress(InputError):
-        keys = parse_yaml(read_text(experiment), experiment).value
+        keys = parse_yaml(read_text(keys_file(experiment)), experiment).value
         return keys.get("lang") if isinstance(keys, dict) else None
     return None
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from random import Random
 
+from promptvet.config.loading import command_for
 from promptvet.errors import OutOfBudget
 from promptvet.evaluation.comparison import Pair, Paired, compare
 from promptvet.notices import Notice
@@ -114,10 +115,10 @@ def _on_repeats(plan: Plan, session: Session, power: Power) -> Notice:
     run = session.run
     if run.kind == "vet":
         options = run.options[: run.options.index("--repeat")] if "--repeat" in run.options else run.options
-        words = ["vet", str(plan.experiment.source.path), *(word for word in options if word != "--train-only")]
+        options = [word for word in options if word != "--train-only"]
+        command = command_for("vet", plan.experiment.source.path, options, "repeat", repeat)
     else:
-        words = ["confirm", run.id, "--cases", "FILE"]
-    command = shlex.join(["promptvet", *words, "--repeat", str(repeat)])
+        command = shlex.join(["promptvet", "confirm", run.id, "--cases", "FILE", "--repeat", str(repeat)])
     cost = _cost(plan, session, power.cases * repeat)
     kind = "advice.repeat" if run.kind == "vet" else "advice.repeat_by_confirm"
     return Notice(kind, share=power.noise_share, repeat=repeat, cost=cost, command=command)

@@ -13,7 +13,6 @@ has too many errors, or if errors come from an outage. It raises InputError if t
 """
 
 import re
-import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -21,6 +20,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
+from promptvet.config.loading import command_for
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Budget
 from promptvet.errors import EvaluationError, OutOfBudget, some
@@ -396,5 +396,5 @@ def _with_advice_to_resume(error: EvaluationError, plan: Plan, run: Run) -> Eval
     """Adds the `--resume` command to an error. `confirm` and `calibrate` have none, and are just run again."""
     if run.kind == "confirm" or run.tunes_rubric:
         return error
-    command = shlex.join(["promptvet", run.kind, str(plan.experiment.source.path), *run.options, "--resume"])
+    command = command_for(run.kind, plan.experiment.source.path, run.options, "resume")
     return EvaluationError(f"{error}\nEvery answered call is kept: go on with `{command}`.")

@@ -108,7 +108,7 @@ class Invocation:
         ]:
             options = f" Its options were `{shlex.join(run.options)}`." if run.options else ""
             raise InputError(
-                f"{experiment.source.path}: {some(changed)} changed since run {run.id}, and results must not be "
+                f"{experiment.source.label}: {some(changed)} changed since run {run.id}, and results must not be "
                 f"mixed.{options} Undo that, or leave out --resume: a new run still uses the cached replies."
             )
         if not journal.mirrored(run.id):

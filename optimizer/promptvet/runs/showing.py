@@ -9,6 +9,7 @@ from pathlib import Path
 from promptvet.cases.identity import input_hash
 from promptvet.cases.lock import lock_path, read_lock
 from promptvet.config.loading import Source, read_baseline, read_source
+from promptvet.config.objects import is_in_python
 from promptvet.errors import InputError
 from promptvet.evaluation.comparison import count_vetoes
 from promptvet.notices import Notice, log_warning
@@ -70,7 +71,7 @@ def _never_shown(experiment: Experiment, held_out: Sequence[Case]) -> list[Case]
 def record_reveal(run: Run, ids: Collection[str]) -> None:
     """Records these hidden cases of a run as shown, and says what that costs. Raises InputError if that fails."""
     experiment = Path(run.experiment)
-    if not experiment.is_file():
+    if not experiment.is_file() and not is_in_python(experiment):
         raise _cannot_record(experiment)
     source = read_source(experiment, overrides={})
     lock = lock_path(experiment)
@@ -85,7 +86,8 @@ def record_reveal(run: Run, ids: Collection[str]) -> None:
         cases = _as_the_agent_sees(
             [result.case for result in run.hidden_cases().results if result.case.id in ids], source
         )
-    record_shown(lock, cases, read_baseline(source).prompts)
+    prompts = read_baseline(source).prompts if source.is_complete else {}
+    record_shown(lock, cases, prompts)
     log_warning(Notice("terminal.revealed", count=len(ids), lock=lock.name))
 
 

@@ -146,14 +146,14 @@ def _run_agentscope(run: Any, positional: list[Any], keywords: dict[str, Any]) -
 # --- Reading a result ---
 
 
-def read(value: Any, agent: Any, has_args: bool, observer: Observer) -> dict[str, Any] | None:
+def read(value: Any, agent: Any, has_args: bool, findings: dict[str, Any]) -> dict[str, Any] | None:
     """Returns the `output`, `messages`, `data`, `usage` and `models` of a result. Only `output` is always there.
 
-    The messages are in the framework's own format. Returns None if the value is a reply to promptvet's request.
+    `findings` are an `Observer`'s. The messages are in the framework's own format. Returns None if the value is a reply
+    to promptvet's request.
     """
     owner = _owner(agent)
     is_graph = framework_of(owner) == "langgraph"
-    findings = observer.findings()
     if isinstance(value, Mapping) and "output" in value and not is_graph:
         return {**findings, **value} if has_args and isinstance(value["output"], str) else None
     if _has(value, "value", "interrupts"):

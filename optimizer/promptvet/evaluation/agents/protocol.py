@@ -13,6 +13,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextvars import copy_context
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -186,12 +187,12 @@ def call_in_time(call: Callable[[], Any], timeout_seconds: float, who: str, read
                 pending = custom.PendingCall(result)
                 result = pending.outcome.result()
             outcome.set_result(read(result))
-        except CaseError as error:
+        except (CaseError, KeyboardInterrupt) as error:
             outcome.set_exception(error)
         except custom.USER_ERRORS as error:
             outcome.set_exception(FunctionRaised(f"{type(error).__name__}: {error}"))
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
     try:
         return outcome.result(timeout_seconds)
     except TimeoutError:

@@ -71,7 +71,7 @@ def serve(path: Path, name: str, root: Path) -> None:
             value = frameworks.call(agent, call["request"], call["args"], observer)
             if inspect.isawaitable(value):
                 value = loop.run_until_complete(value)
-            result = frameworks.read(value, agent, call["args"] is not None, observer)
+            result = frameworks.read(value, agent, call["args"] is not None, observer.findings())
             if result is None:
                 answer(reply=plain.as_plain(value))
             else:

@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeVar
 from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import BaseModel, InstanceOf
 
+from promptvet.config.objects import is_in_python
 from promptvet.config.prompts import Candidate
 from promptvet.evaluation.objectives import MacroF1, Objective, Recall
 from promptvet.notices import Text, kind_of, to_data
@@ -311,7 +312,7 @@ def after_journal_move(run: Header, old_home: Path, home: Path) -> Header:
     moved = FolderMove(old_home.parent, home.parent).applied(run)
     # If the experiment is not at the new location, the journal moved without its project.
     file = Path(moved.experiment)
-    return moved if (file.with_suffix(".lock") if run.tunes_rubric else file).is_file() else run
+    return moved if (file.with_suffix(".lock") if run.tunes_rubric or is_in_python(file) else file).is_file() else run
 
 
 def relocated_under(run: Header, folder: Path) -> Header:

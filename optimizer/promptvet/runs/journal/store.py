@@ -10,7 +10,6 @@ double as the cache. `tables.py` defines the format.
 """
 
 import json
-import shlex
 import sqlite3
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -22,6 +21,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from promptvet.config.files import make_state_folder, state_folder
 from promptvet.config.keys import Cipher
+from promptvet.config.loading import Experiment, command_for, read_source
+from promptvet.config.objects import is_in_python
 from promptvet.errors import EvaluationError, InputError
 from promptvet.models.prices import Receipt
 from promptvet.records import Attempt, CaseResult, Evaluation
@@ -347,7 +348,7 @@ class Journal:
         known = self.experiments()
         if str(experiment) in known:
             return
-        for gone in [path for path in known if not Path(path).exists()]:
+        for gone in [path for path in known if not Path(path).exists() and not is_in_python(path)]:
             latest = next(self.headers(experiment=gone))
             if all(latest.fingerprint[part] == fingerprint[part] for part in IDENTIFYING_PARTS):
                 move = _move_between(Path(gone), experiment)
@@ -460,12 +461,16 @@ def _move_between(old: Path, new: Path) -> FolderMove:
     return FolderMove(old.parent, new.parent)
 
 
-def find_run(journal: Journal, run: str | None, with_verdict: bool = False) -> Run:
-    """Returns the named run, or else the latest. With `with_verdict`, the latest is never an `eval`.
+def find_run(journal: Journal, run: str | Experiment | None, with_verdict: bool = False) -> Run:
+    """Returns the named run, or an `Experiment`'s latest, or the latest. With `with_verdict`, that is never an `eval`.
 
     A run that tuned a rubric never stands in for one of the user's prompt.
     """
-    ids = [run] if run else journal.run_ids(VERDICT_RUNS if with_verdict else ())
+    kinds = VERDICT_RUNS if with_verdict else ()
+    if isinstance(run, Experiment):
+        ids = journal.run_ids(kinds, str(read_source(run, {}).path.resolve()))
+    else:
+        ids = [run] if run else journal.run_ids(kinds)
     if not ids:
         raise InputError(f"{journal.home}: holds no such run yet. Run `promptvet optimize FILE` first.")
     latest = next((run_id for run_id in ids if not journal.header(run_id).tunes_rubric), ids[0])
@@ -477,7 +482,7 @@ def finished_result(journal: Journal, run: Run) -> EvalResult | OptimizeResult:
     """Returns a run's visible result, with its current MLflow ids. Raises InputError if the run has not finished."""
     result = run.visible_result()
     if not result:
-        command = shlex.join(["promptvet", run.kind, run.experiment, *run.options, "--resume"])
+        command = command_for(run.kind, run.experiment, run.options, "resume")
         advice = f"Go on with `{command}`" if run.kind in ("optimize", "vet") else "Run it again"
         raise InputError(f"Run {run.id} has not finished. {advice}, or name an earlier run.")
     result = result.model_copy(update={"mlflow": journal.tracking(run)})

@@ -177,7 +177,7 @@ def _prompt_texts(source: Source, candidate: Candidate) -> Iterator[PromptText]:
 
 def _variant_texts(source: Source) -> Iterator[PromptText]:
     for files in source.settings.search.prompts:
-        for name, content in Parts(files, source.folder).read().items():
+        for name, content in Parts(files, source.folder).read(source.objects).items():
             yield from prompt_texts(content, source.folder / files[name])
 
 

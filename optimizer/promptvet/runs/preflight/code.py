@@ -68,7 +68,7 @@ def with_baseline_version(experiment: Experiment, revision: str | None, challeng
     The hash covers any `.env`, and not the files of challengers. There is none for a service, or for a huge folder.
     """
     source, code = experiment.source, experiment.code
-    if not source.settings.agent.is_code:
+    if not source.settings.agent.is_code or source.objects.agent:
         return experiment
     with suppress(InputError):
         repository = code.repository if code else repository_of(experiment)

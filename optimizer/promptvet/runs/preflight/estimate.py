@@ -513,7 +513,7 @@ def _longest_reply(role: ModelRole) -> int:
 
 def _uses_dspy(experiment: Experiment) -> bool:
     target = experiment.settings.agent.python
-    if not target:
+    if not target or experiment.source.objects.agent:
         return False
     path = agent_file(experiment.settings.agent, experiment.source.folder)
     return bool(re.search(rb"^(import|from) dspy\b", path.read_bytes(), re.MULTILINE))
