@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.config.files import parse_yaml, read_bytes, read_text
+from promptvet.config.loading import keys_file
 from promptvet.config.prompts import same_params
 from promptvet.errors import InputError, PromptvetError
 from promptvet.notices import LANGUAGES, Language, Notice, kind_of
@@ -63,7 +64,7 @@ def _lang_key_of(experiment: Path) -> str | None:
     """Returns the `lang` key of an experiment file, or None if it has none or cannot be read."""
     # A stored run can outlive its file, and a command that needs the file reports the problem itself.
     with suppress(InputError):
-        keys = parse_yaml(read_text(experiment), experiment).value
+        keys = parse_yaml(read_text(keys_file(experiment)), experiment).value
         return keys.get("lang") if isinstance(keys, dict) else None
     # The error about a file that is not YAML, or not UTF-8, is still in the file's language.
     with suppress(InputError):
