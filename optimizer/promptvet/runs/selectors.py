@@ -200,6 +200,9 @@ class GivenChallengers:
                 warn_of(session, doubts.truncation(evaluation))
                 is_best = evaluation is best
                 why = Notice("trial.why_chosen" if is_best else "trial.why_not_chosen")
+                if not is_best and (broken := breaches_on_train(experiment, baseline, evaluation)):
+                    veto, violations = broken[0].veto, broken[0].violations
+                    why = Notice("trial.why_veto", veto=veto, violations=violations, cases=len(evaluation.results))
                 number = len(session.trials)
                 session.record_trial(
                     evaluation, number=number, parent=0, proposer="given", change=name, kept=is_best, why=why
