@@ -25,7 +25,7 @@ from promptvet.config.keys import KEY_VARIABLE, Cipher, holders_key
 from promptvet.config.loading import read_source
 from promptvet.config.parts import SOURCE_SUFFIXES
 from promptvet.errors import ExportRefused, InputError
-from promptvet.notices import Notice, Warn, log_warning
+from promptvet.notices import Notice, Warn, log, log_warning
 from promptvet.outputs.export import allowed_verdict, check_breach, check_latest_export, export_winner
 from promptvet.outputs.export_manifest import check_exports, read_exports
 from promptvet.outputs.wording import choose_language, listed
@@ -172,6 +172,7 @@ def ui(*, port: int | None = None) -> Iterator[str]:
     with open_journal(create=False) as journal:
         run = find_run(journal, None)
         if _is_mlflow_behind(journal, run):
+            log.info(Notice("terminal.copying_to_mlflow"))
             # The link needs the copy to be finished. The command line defers waits for MLflow through a context
             # variable, so an empty context makes this call block.
             Context().run(send_what_is_owed, journal, run)
