@@ -188,7 +188,9 @@ def _scrub_copy(store: sqlite3.Connection, journal: Journal, run_id: str) -> Non
             if case_id in ids:
                 shutil.rmtree(artifacts / "traces" / trace, ignore_errors=True)
                 store.execute("DELETE FROM trace_info WHERE request_id = ?", [trace])
-        for file in (artifacts / mlflow_id / "artifacts").glob("*.json"):
+        # In an experiment that a server made, a run's folder is inside the experiment's.
+        tables = f"{mlflow_id}/artifacts/*.json"
+        for file in [*artifacts.glob(tables), *artifacts.glob(f"*/{tables}")]:
             if file.name.endswith(("cases.json", "holdout.json")):
                 table = json.loads(file.read_bytes())
                 table["data"] = [row for row in table["data"] if row[0] not in ids]
