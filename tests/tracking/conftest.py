@@ -1,5 +1,7 @@
+import os
 import socket
 import sys
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
@@ -31,6 +33,16 @@ def patience_with_mlflow(monkeypatch):
 
 
 @pytest.fixture
+def client_for(monkeypatch):
+    """Returns MLflow's own client for the store of a command's result."""
+    for name, value in launcher.QUIET_MLFLOW.items():
+        monkeypatch.setenv(name, os.environ.get(name, value))
+    from mlflow import MlflowClient
+
+    return lambda result: MlflowClient(result["mlflow"]["uri"])
+
+
+@pytest.fixture
 def mlflow(monkeypatch):
     """A fake in place of MLflow, for the modules that write it. Import those inside the test."""
     fake = MagicMock()
@@ -38,8 +50,13 @@ def mlflow(monkeypatch):
     client.get_experiment_by_name.return_value = client.get_prompt.return_value = None
     client.create_experiment.return_value = "7"
     client.create_run.return_value.info.run_id = "run"
-    for name in ("mlflow", "mlflow.entities"):
-        monkeypatch.setitem(sys.modules, name, fake)
+    client.get_run.return_value.info.artifact_uri = "file:///artifacts"
+    fake.MlflowException = type("MlflowException", (Exception,), {})
+    fake.TracingClient().tracking_uri = "databricks"
+    fake.TracingClient().start_trace = lambda info: info
+    fake.TraceInfo = SimpleNamespace
+    for name in ("", ".entities", ".exceptions", ".tracing.client", ".utils"):
+        monkeypatch.setitem(sys.modules, f"mlflow{name}", fake)
     for name in WRITERS:
         monkeypatch.delitem(sys.modules, f"promptvet.runs.tracking.{name}", raising=False)
     yield fake

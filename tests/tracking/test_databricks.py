@@ -53,7 +53,8 @@ def test_a_prompt_that_is_the_catalogs_latest_version_is_only_linked(project, ml
 
 def test_a_winner_that_is_exported_while_its_traces_are_written_is_still_registered(project, mlflow):
     search(project, **NAMES)
-    mlflow.flush_trace_async_logging.side_effect = lambda: promptvet.export(to="out")
+    exports = [lambda: promptvet.export(to="out")]
+    mlflow.TracingClient()._upload_trace_data.side_effect = lambda *_: exports and exports.pop()()
     for _ in range(3):
         mirror_the_latest_run()
     assert mlflow.genai.register_prompt.call_count == 1

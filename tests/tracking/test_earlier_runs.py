@@ -72,7 +72,7 @@ def test_mlflow_is_given_plain_strings_and_no_notices(project, mlflow, mirror_la
     project.run("export", "--to", "out")
     mirror_latest()
     tags = [call.args[1] for call in mlflow.RunTag.call_args_list]
-    reasons = [call.kwargs["rationale"] for call in mlflow.log_feedback.call_args_list if "rationale" in call.kwargs]
+    reasons = [call.kwargs["rationale"] for call in mlflow.Feedback.call_args_list if "rationale" in call.kwargs]
     message = mlflow.genai.register_prompt.call_args.args[2]
     assert 'expected "billing", got "unsure"' in reasons
     assert {type(text) for text in [*tags, *reasons, message]} == {str}

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rich.cells import cell_len
 
+from promptvet.notices import Notice
 from promptvet.results import Summary, TrialResult
 from promptvet.runs.journal.store import open_journal
 from promptvet.runs.tracking import layout
@@ -15,9 +17,9 @@ from searching import with_every_proposer
 from support import Raw, right_when, tickets
 
 
-def trial(number, score, cases=40, errors=0, kept=False):
+def trial(number, score, cases=40, errors=0, kept=False, why=""):
     summary = Summary.model_construct(objective=score, cases=cases, errors=errors)
-    return TrialResult.model_construct(number=number, summary=summary, kept=kept)
+    return TrialResult.model_construct(number=number, summary=summary, kept=kept, why=why)
 
 
 def in_order(found):
@@ -32,6 +34,24 @@ def test_the_winner_leads_even_a_replaced_trial_with_a_higher_score():
 def test_a_perfect_score_on_the_few_cases_without_an_error_does_not_lead():
     trials = [trial(0, 0.6, kept=True), trial(1, 1, errors=24), trial(2, 0.5)]
     assert [number for number, _ in in_order(rank_trials(trials, None, 0, 0))] == [0, 2, 1]
+
+
+def test_a_vetoed_trial_outscores_no_other():
+    trials = [
+        trial(0, 0.2, kept=True),
+        trial(1, 0.5, kept=True),
+        trial(2, 1, why=Notice("trial.why_veto", veto="v", violations=1, cases=40)),
+    ]
+    assert [each.is_outscored for each in rank_trials(trials, None, 1, 0)] == [True, False, False]
+
+
+@pytest.mark.parametrize("line", ["Route it. " * 90, "把工单分给正确的团队。" * 60, "x" * 900, "a\tb" * 200])
+def test_a_long_line_of_the_description_is_wrapped_whole_and_stays_code(line):
+    entry = layout.MlflowRun("", {})
+    entry.add_note([line], {"main": f"{line}\r# Heading"})
+    lines = entry.tags["mlflow.note.content"].split("\n")
+    assert all(each.startswith("    ") and cell_len(each) <= 80 for each in lines)
+    assert "".join("".join(lines).split()) == "".join(f"{line}{line}# Heading".split())
 
 
 @given(st.lists(st.tuples(st.floats(0, 1), st.sampled_from([16, 32, 40])), max_size=20))
@@ -78,7 +98,11 @@ def test_every_strategys_winner_comes_first_with_its_own_prompt(project, strateg
 @pytest.mark.slow
 def test_a_vet_names_its_winner_and_a_confirm_lists_the_two_sides(small):
     small.run("vet", "experiment.yaml", "--prompt", "variant0.md", "--prompt", "variant1.md")
-    names = ["002: ★ winner, confirmed, 1.000 on 8", "000: baseline, 0.000 on 8", "001: 0.000 on 8"]
+    names = [
+        "002: ★ winner, confirmed, variant1.md, 1.000 on 8",
+        "000: baseline, 0.000 on 8",
+        "001: variant0.md, 0.000 on 8",
+    ]
     assert latest().names == names
 
     small.write("fresh.jsonl", tickets(range(200, 205)))
@@ -90,8 +114,25 @@ def test_a_vet_names_its_winner_and_a_confirm_lists_the_two_sides(small):
 @pytest.mark.slow
 def test_a_challenger_that_met_no_held_out_case_is_no_winner_but_has_traces(small):
     small.run("vet", "experiment.yaml", "--prompt", "variant1.md", "--train-only")
-    assert latest().names[0] == "001: best on train, 1.000 on 8"
+    assert latest().names[0] == "001: best on train, variant1.md, 1.000 on 8"
     assert latest().sides == {"best", "baseline"}
+
+
+def test_a_challenger_that_lost_to_a_veto_says_so(small, server):
+    small.configure(
+        metrics={"correct": {"type": "contains"}, "calm": {"type": "not-contains", "value": "!", "veto": True}}
+    )
+    server.script = lambda request: f"{request.label}!" if "MAGIC" in request.prompt and request.number == 1 else "no"
+    small.run("vet", "experiment.yaml", "--prompt", "variant0.md", "--prompt", "variant1.md", "--train-only")
+    (vetoed,) = [each for each in latest().entries if each.name.startswith("002")]
+    assert vetoed.name.startswith("002: vetoed, variant1.md, ")
+    assert vetoed.tags["promptvet.why"] == 'breaks veto "calm" on 1 of 8 cases'
+
+
+def test_a_challenger_below_the_baseline_is_not_the_best_on_train(small, server):
+    server.script = right_when(lambda request: "MAGIC" not in request.prompt or request.number)
+    small.run("vet", "experiment.yaml", "--prompt", "variant1.md", "--train-only")
+    assert latest().names == ["000: baseline, 1.000 on 8", "001: chosen, variant1.md, 0.875 on 8"]
 
 
 @pytest.mark.slow

@@ -1,4 +1,8 @@
+import random
+from statistics import fmean
 from types import SimpleNamespace
+
+import pytest
 
 from promptvet.records import Attempt, MetricResult
 from promptvet.runs.journal.store import open_journal
@@ -45,6 +49,31 @@ def test_the_worst_come_first():
 def test_a_train_failure_is_not_crowded_out_by_held_out_cases_that_pass():
     chosen = traced([case(str(n)) for n in range(300)], train=[case("last", False)])
     assert (len(chosen), chosen[0].attempt.id, chosen[0].split) == (MAX_TRACES_PER_SIDE, "last", "train")
+
+
+@pytest.mark.parametrize("size", [30, 201, 600, 3000])
+@pytest.mark.parametrize("repeat", [1, 3])
+@pytest.mark.parametrize(("before", "after"), [(0.5, 0.8), (0.1, 0.3), (0.95, 0.9)])
+def test_both_sides_trace_the_same_cases_and_their_scores_show_the_gain(size, repeat, before, after):
+    draw = random.Random(size)
+    winner, baseline = (
+        [case(str(n), draw.random() < chance, attempt) for n in range(size) for attempt in range(repeat)]
+        for chance in (after, before)
+    )
+    chosen = traced(winner, baseline)
+    sides = [[each for each in chosen if each.side == side] for side in ("winner", "baseline")]
+    assert {each.attempt.id for each in sides[0]} == {each.attempt.id for each in sides[1]}
+    assert max(map(len, sides)) <= MAX_TRACES_PER_SIDE
+
+    shown = [fmean(fmean(one.score for one in each.scored) for each in side if each.scored) for side in sides]
+    true = [fmean(each.score for each in side) for side in (winner, baseline)]
+    assert shown[0] - shown[1] == pytest.approx(true[0] - true[1], abs=0.011)
+    assert shown == pytest.approx(true, abs=0.02)
+
+
+def test_every_one_of_a_few_failures_is_traced_among_many_cases():
+    chosen = traced([case(str(n), n % 50) for n in range(3000)], [case(str(n)) for n in range(3000)])
+    assert sum(each.outcome == "broken" for each in chosen) == 60
 
 
 def test_a_flaky_case_shows_its_failing_attempts_and_not_its_first():

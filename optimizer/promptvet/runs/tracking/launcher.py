@@ -38,7 +38,6 @@ from promptvet_metrics.records import digest
 FINISH_SECONDS = 300  # The longest wait for MLflow at the end of a command.
 TRACES_SECONDS = 1  # How long a command that need not wait for traces still watches for the process to fail.
 POLL_SECONDS = 0.05
-NICENESS = 10  # The process runs at low priority, so that it does not compete with the run.
 # Environment defaults that stop MLflow's telemetry and background jobs, and make a dead server fail quickly.
 QUIET_MLFLOW = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -46,6 +45,7 @@ QUIET_MLFLOW = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "OPENBLAS_NUM_THREADS": "1",  # MLflow imports NumPy, whose idle threads cost CPU.
 }
 
 
@@ -79,8 +79,6 @@ class Mirror:
                 env=mlflow_environment() | {"MLFLOW_TRACKING_URI": uri},
                 start_new_session=True,
             )
-            if sys.platform != "win32":
-                os.setpriority(os.PRIO_PROCESS, self._process.pid, NICENESS)
 
     def poke(self, run_id: str) -> None:
         """Tells the process that more of this run has been saved in the journal."""

@@ -4,9 +4,9 @@ A promptvet run becomes one MLflow run, with a nested run for each trial. A tria
 scores on the train cases. The baseline is the prompt that the user started with, and the winner is the candidate that
 went on to the held-out cases. A `vet` of two prompts on 8 train cases has these nested runs, in order of rank:
 
-    002: ★ winner, confirmed, 1.000 on 8
+    002: ★ winner, confirmed, short.md, 1.000 on 8
     000: baseline, 0.000 on 8
-    001: 0.000 on 8
+    001: vetoed, blunt.md, 0.000 on 8
 
 The first half of this file ranks the trials, and the second builds each run's content as plain data, always in English.
 `mirror.py` sends that data to MLflow.
@@ -18,11 +18,14 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
+from rich.console import Console
+from rich.text import Text
+
 from promptvet.config.files import to_json
 from promptvet.config.prompts import diff, prompt_file_text, readable
-from promptvet.notices import say
+from promptvet.notices import kind_of, say
 from promptvet.records import Attempt, Record
-from promptvet.results import EvalResult, OptimizeResult, Prompts, Summary, TrialResult
+from promptvet.results import EvalResult, OptimizeResult, Prompts, Summary, TrialResult, VetResult
 from promptvet.runs.journal.hiding import why_it_failed
 from promptvet.runs.journal.records import Findings, Run
 from promptvet.runs.journal.store import Journal, winner_trial
@@ -30,13 +33,14 @@ from promptvet_metrics.records import as_text, digest
 
 MAX_VALUE_CHARS = 4000
 MAX_NAME_CHARS = 200
+NOTE_COLUMNS = 72
 FIRST_TRIAL = 0  # The number of the trial that a run starts from, which is usually the baseline.
 
 TrialRole = Literal["winner", "best", "baseline", "replaced", "dropped"]
 """What became of a trial by the end of the run.
 
 - `winner`: it was tested on the held-out cases.
-- `best`: it leads on the train cases, in a run that has no winner.
+- `best`: it was chosen on the train cases, in a run that has no winner.
 - `baseline`: it is what the other trials are compared with.
 - `replaced`: it was the best for a time, until a later trial beat it.
 - `dropped`: the search did not keep it.
@@ -45,11 +49,15 @@ TrialRole = Literal["winner", "best", "baseline", "replaced", "dropped"]
 
 @dataclass(frozen=True)
 class RankedTrial:
-    """A trial with its role and its rank in the run. The best rank is 1."""
+    """A trial with its role and its rank in the run. The best rank is 1.
+
+    It `is_outscored` if a trial that no veto ruled out scored more, on at least as many cases.
+    """
 
     trial: TrialResult
     role: TrialRole
     rank: int
+    is_outscored: bool
 
 
 def read_trials(journal: Journal, run: Run) -> list[RankedTrial]:
@@ -77,8 +85,9 @@ def rank_trials(
 ) -> list[RankedTrial]:
     """Returns the trials in the same order, each with its role and rank. The other arguments are trial numbers.
 
-    Rank 1 goes to the winner or, if there is none, to the last trial that the search kept. The others are ranked by how
-    many cases they were scored on, and then by score, because a high score on few cases proves little.
+    Rank 1 goes to the winner or, if there is none, to the last trial that the search kept, unless the baseline
+    outscores that. The others are ranked by how many cases they were scored on, and then by score, because a high score
+    on few cases proves little.
     """
     leader = last_kept if winner is None else winner
 
@@ -91,14 +100,31 @@ def rank_trials(
             return "best"
         return "replaced" if trial.kept else "dropped"
 
+    outscored_by = {
+        trial.number: [other.number for other in trials if _outscores(other, trial) and not _is_vetoed(other)]
+        for trial in trials
+    }
+    first = baseline if winner is None and leader is not None and baseline in outscored_by[leader] else leader
+
     def sort_key(trial: TrialResult) -> tuple[float, ...]:
-        summary = trial.summary
-        # A summary's mean leaves out the cases with errors. Here they count as 0.
-        total = (summary.objective or 0) * (summary.cases - summary.errors)
-        return trial.number != leader, -summary.cases, -total, trial.number
+        return trial.number != first, trial.number != leader, -trial.summary.cases, -_score(trial), trial.number
 
     ranks = {trial.number: rank for rank, trial in enumerate(sorted(trials, key=sort_key), 1)}
-    return [RankedTrial(trial, role_of(trial), ranks[trial.number]) for trial in trials]
+    return [RankedTrial(each, role_of(each), ranks[each.number], bool(outscored_by[each.number])) for each in trials]
+
+
+def _score(trial: TrialResult) -> float:
+    """Returns a trial's objective with errors counted as 0. A summary's mean leaves them out."""
+    summary = trial.summary
+    return (summary.objective or 0) * (summary.cases - summary.errors) / max(1, summary.cases)
+
+
+def _outscores(trial: TrialResult, other: TrialResult) -> bool:
+    return trial.summary.cases >= other.summary.cases and _score(trial) > _score(other)
+
+
+def _is_vetoed(trial: TrialResult) -> bool:
+    return kind_of(trial.why) == "trial.why_veto"
 
 
 @dataclass
@@ -133,6 +159,11 @@ class MlflowRun:
             if prompts[part]:
                 self.files[f"{folder}/{name}"] = prompt_file_text(prompts[part], name)
 
+    def add_own_prompt(self, prompts: Prompts, files: Mapping[str, str]) -> None:
+        """Adds the run's prompt by part, and whole at the top level, since MLflow's Compare opens no folder."""
+        self.add_prompts(prompts, files, "prompt")
+        self.files["prompt.txt"] = readable(prompts)
+
     def add_attempts(self, name: str, attempts: Sequence[Attempt]) -> None:
         """Adds a table with a row for each attempt."""
         columns = ["id", "attempt", "input", "expected", "output", "score", "passed", "error"]
@@ -148,12 +179,16 @@ class MlflowRun:
             self._add_table(name, list(rows[0]), [list(row.values()) for row in rows])
 
     def add_note(self, sentences: Sequence[str], prompts: Prompts | None) -> None:
-        """Sets the description on the run's page. That is Markdown, so all of it is indented as a code block."""
+        """Sets the description on the run's page. That is Markdown, so all of it is indented as a code block.
+
+        Lines are wrapped, or MLflow would widen the page to fit them, and push the metrics off the screen.
+        """
         text = "\n".join([*sentences, "", readable(prompts) if prompts else ""]).strip()
-        note = "\n".join(f"    {line}" for line in text.splitlines())
+        lines = Text("\n".join(text[:MAX_VALUE_CHARS].splitlines())).wrap(Console(), NOTE_COLUMNS)
+        note = "\n".join(f"    {line.plain.rstrip()}" for line in lines)
         if len(note) > MAX_VALUE_CHARS:
             note = f"{note[:MAX_VALUE_CHARS]}…"
-        self.tags["mlflow.note.content"] = note
+        self.tags["mlflow.note.content"] = storable(note)
 
     def _add_table(self, name: str, columns: list[str], rows: list[list[Any]]) -> None:
         self.files[name] = to_json({"columns": columns, "data": rows})
@@ -192,8 +227,8 @@ def trial_run(run: Run, ranked: RankedTrial, parent_id: str) -> MlflowRun:
         "promptvet.candidate": trial.candidate,
         "promptvet.status": status,
         "promptvet.role": role,
-        "promptvet.why": say(trial.why, "en"),
-        "promptvet.change": say(trial.change, "en"),
+        "promptvet.why": storable(trial.why),
+        "promptvet.change": storable(trial.change),
     }
     entry = MlflowRun(_trial_name(run, ranked), tags)
     entry.add_settings(trial.model, trial.params)
@@ -201,7 +236,7 @@ def trial_run(run: Run, ranked: RankedTrial, parent_id: str) -> MlflowRun:
     entry.params["parent"] = "" if trial.parent is None else str(trial.parent)
     entry.add_summary(trial.summary)
     entry.add_metrics({"tokens": trial.tokens, "usd": trial.usd})
-    entry.add_prompts(trial.prompts, run.files, "prompt")
+    entry.add_own_prompt(trial.prompts, run.files)
     entry.add_attempts("cases.json", trial.cases)
 
     note = [f"{trial.change}; {status}: {trial.why}"]
@@ -227,6 +262,11 @@ def safe_name(name: str) -> str:
     """
     safe = re.sub(r"[^\w .-]|^\.", "_", name)[:MAX_NAME_CHARS]
     return safe if safe == name else f"{safe}-{digest(name, 4)}"
+
+
+def storable(text: str) -> str:
+    """Returns a text as a plain string, without the NUL characters that PostgreSQL refuses."""
+    return say(text, "en").replace("\0", "\ufffd")
 
 
 def artifact_names(prompts: Prompts, files: Mapping[str, str]) -> dict[str, str]:
@@ -266,15 +306,21 @@ def _whole_diff(result: OptimizeResult) -> str:
 
 def _trial_name(run: Run, ranked: RankedTrial) -> str:
     """Returns a nested run's name, key facts first: MLflow's list shows about 20 characters of it, and no metric."""
-    summary = ranked.trial.summary
+    trial, summary = ranked.trial, ranked.trial.summary
+    verdict = run.result.verdict if isinstance(run.result, OptimizeResult) else None
+    best = "best on train" if run.result else "best so far"
     labels = {
-        "winner": f"★ winner, {run.result.verdict}, " if isinstance(run.result, OptimizeResult) else "",
-        "best": "best on train, " if run.result else "best so far, ",
-        "baseline": "baseline, ",
-        "replaced": "replaced, ",
-        "dropped": "",
+        "winner": f"★ winner, {verdict}",
+        "best": verdict if verdict in ("vetoed", "regressed") else "chosen" if ranked.is_outscored else best,
+        "baseline": "baseline",
+        "replaced": "replaced",
+        "dropped": "vetoed" if _is_vetoed(trial) else "",
     }
-    name = f"{ranked.trial.number:03}: {labels[ranked.role]}{summary.objective or 0:.3f} on {summary.cases}"
+    # The change of a `vet`'s challenger is the user's name for it.
+    is_challenger = trial.proposer == "given" and (run.kind == "vet" or isinstance(run.result, VetResult))
+    challenger = trial.change[-MAX_NAME_CHARS // 2 :] if is_challenger else ""
+    facts = [labels[ranked.role], challenger, f"{summary.objective or 0:.3f} on {summary.cases}"]
+    name = f"{trial.number:03}: {', '.join(filter(None, facts))}"
     return f"{name} (errors: {summary.errors})" if summary.errors else name
 
 
@@ -282,7 +328,7 @@ def _add_eval(entry: MlflowRun, result: EvalResult, files: Mapping[str, str]) ->
     entry.tags |= {"promptvet.passed": as_text(result.passed), "promptvet.split": result.split}
     entry.add_settings(result.model, result.params)
     entry.add_summary(result.summary)
-    entry.add_prompts(result.prompts, files, "prompt")
+    entry.add_own_prompt(result.prompts, files)
     entry.add_attempts("cases.json", result.cases)
     entry.add_note(_reasons_and_warnings(result), result.prompts)
 
@@ -304,6 +350,7 @@ def _add_verdict(entry: MlflowRun, result: OptimizeResult, findings: Findings, f
     if result.winner and result.gain:
         entry.add_settings(result.winner.model, result.winner.params)
         entry.add_metrics(result.gain.model_dump(), "gain.")
+        entry.files["prompt.txt"] = readable(result.winner.prompts)
     if (result.winner and result.gain) or result.code_diff:
         entry.files["diff.txt"] = _whole_diff(result)
     entry.add_records("pieces.json", result.pieces)

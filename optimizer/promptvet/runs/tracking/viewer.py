@@ -18,6 +18,7 @@ from urllib.parse import urlencode
 import urllib3
 
 from promptvet.errors import EvaluationError, InputError
+from promptvet.notices import Notice, log
 from promptvet.results import Tracking
 from promptvet.runs.journal.records import RunHeader
 from promptvet.runs.tracking.launcher import ARTIFACTS, mlflow_environment, repoint_artifacts
@@ -65,13 +66,21 @@ def serve(uri: str, home: Path, port: int | None) -> Iterator[str]:
     """
     port = _free_port(port)
     repoint_artifacts(home)
-    command = [sys.executable, "-P", "-m", "mlflow", "server", "--backend-store-uri", uri, "--workers", "1"]
-    command += ["--host", HOST, "--port", str(port), "--artifacts-destination", str(home / ARTIFACTS)]
+    log.info(Notice("terminal.starting_mlflow"))
+    command = [sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1", "--host", HOST, "--port", str(port)]
+    command += ["--artifacts-destination", str(home / ARTIFACTS), "--allowed-hosts", f"{HOST}:*,localhost:*"]
+    # Settings that are meant for the user's own server could open this one, which has no password, to any web page.
+    environment = {name: value for name, value in mlflow_environment().items() if not name.startswith("MLFLOW_SERVER_")}
     # With `docker` on its PATH, the server would contact the Docker socket as it starts, so those folders are left out.
     paths = [folder for folder in os.get_exec_path() if not (Path(folder) / "docker").exists()]
-    environment = mlflow_environment() | {"PATH": os.pathsep.join(paths) or str(home)}
-    log = home / "mlflow-ui.log"
-    with log.open("wb") as output:
+    environment |= {
+        "PATH": os.pathsep.join(paths) or str(home),
+        "MLFLOW_BACKEND_STORE_URI": uri,  # On the command line, other users could read its password.
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "MLFLOW_ENABLE_AI_GATEWAY": "false",
+    }
+    log_file = home / "mlflow-ui.log"
+    with log_file.open("wb") as output:
         server = subprocess.Popen(
             command, stdout=output, stderr=output, env=environment, cwd=home, start_new_session=True
         )
@@ -80,7 +89,7 @@ def serve(uri: str, home: Path, port: int | None) -> Iterator[str]:
         deadline = time.monotonic() + START_SECONDS
         while not _is_healthy(address):
             if server.poll() is not None or time.monotonic() > deadline:
-                raise EvaluationError(f"The MLflow UI did not start. See {log}.")
+                raise EvaluationError(f"The MLflow UI did not start. See {log_file}.")
             time.sleep(0.25)
         yield address
     finally:
