@@ -35,7 +35,7 @@ def _row(command):
     server = SlowServer()
     # MLflow's process may still be writing when the command ends.
     with server.serving() as url, TemporaryDirectory(ignore_cleanup_errors=True) as name:
-        _write_experiment(Path(name), url, *WORKLOADS[command])
+        write_experiment(Path(name), url, *WORKLOADS[command])
         result = run_command(Path(name), command).result
     if command == "optimize" and not result["gain"]:
         raise BenchmarkError("`optimize` found no finalist, so it did not reach the held-out cases.")
@@ -44,7 +44,8 @@ def _row(command):
     return [f"`{command}`", f"{calls_per_second:.0f}", f"{calls_per_second * REPLY_SECONDS / CONCURRENCY:.0%}"]
 
 
-def _write_experiment(folder, url, cases, holdout, calls):
+def write_experiment(folder, url, cases, holdout, calls):
+    """Writes an experiment for a `SlowServer`. `holdout` is a share of the `cases`, and `calls` is the budget."""
     settings = {
         "prompt": "prompt.md",
         "model": "task",
