@@ -24,6 +24,7 @@ from typing import Any
 from promptvet.cases.lock import exclusive_access
 from promptvet.config.files import MAX_CASE_CHARS, MAX_FILE_BYTES, decode, read_bytes, write_files
 from promptvet.errors import InputError, Problems
+from promptvet.notices import Notice
 from promptvet_metrics.records import as_text, is_empty
 
 # The classes are named and not imported, so that openpyxl is loaded only when a workbook is met.
@@ -132,9 +133,7 @@ class CaseFile(ABC):
             def save(contents: Mapping[Path, bytes]) -> None:
                 for path in contents:
                     if path.resolve() not in before or content_on_disk(path) != before[path.resolve()]:
-                        raise InputError(
-                            f"{path}: another program has just changed it, so nothing was saved. Try again."
-                        )
+                        raise InputError(Notice("case_file.just_changed", file=str(path)))
                 write_files(contents)
 
             yield save
@@ -156,11 +155,12 @@ class CaseFile(ABC):
         Raises InputError if there are none, or one is too long or is not valid Unicode.
         """
         if len(content) > MAX_FILE_BYTES:
-            raise InputError(f"{self.path}: has {len(content):,} bytes, and the limit is {MAX_FILE_BYTES:,}. Split it.")
+            raise InputError(
+                Notice("case_file.too_large", file=str(self.path), size=len(content), limit=MAX_FILE_BYTES)
+            )
         rows = self.parse(content)
         if not rows:
-            column = self.layout.columns[0]
-            raise InputError(f'{self.path}: is empty: it holds no cases. Add rows, each with its "{column}".')
+            raise InputError(Notice("case_file.empty", file=str(self.path), column=self.layout.columns[0]))
         # One row of another tool's file may be a whole export, so its cases are checked once they are imported.
         if not self.layout.foreign:
             _check_rows(rows)
@@ -184,7 +184,7 @@ class CaseFile(ABC):
             content = self.create(rows)
         all_rows = self.rows_in(content)
         if _filled_values(all_rows[: -len(rows)]) != _filled_values(old_rows):
-            raise InputError(f"{self.path}: adding to it would change its other cases. Check the file's last line.")
+            raise InputError(Notice("case_file.cannot_add", file=str(self.path)))
         return content, all_rows
 
     def edit(self, content: bytes, rows: Sequence[Row], index: int, changes: Changes) -> tuple[bytes, list[Row]]:
@@ -201,10 +201,7 @@ class CaseFile(ABC):
         except InputError:
             new_rows = []
         if _filled_values(new_rows) != [without_empty_fields(values) for values in wanted]:
-            raise InputError(
-                f"{rows[index].place}: cannot be changed by itself, as with a merged cell or a YAML anchor. "
-                "Make this change in the file."
-            )
+            raise InputError(Notice("case_file.cannot_edit", place=rows[index].place))
         return content, new_rows
 
     def remove(self, content: bytes, indexes: Collection[int]) -> bytes:
@@ -215,10 +212,7 @@ class CaseFile(ABC):
         with suppress(InputError):
             if _filled_values(self.parse(content)) == _filled_values(kept):
                 return content
-        raise InputError(
-            f"{self.path}: its held-out rows cannot be taken out by themselves, as with a merged cell or a YAML "
-            "anchor. Write each row out in full."
-        )
+        raise InputError(Notice("case_file.cannot_remove", file=str(self.path)))
 
     def _add_after(self, content: bytes, old_rows: list[Row], rows: NewRows, may_add: Sequence[str]) -> bytes:
         """Does the work of `extend` for a file that has rows."""
@@ -298,21 +292,23 @@ class TextFile(CaseFile):
         return name.removesuffix("-sig")
 
     def _decode(self, content: bytes) -> str:
-        advice = f"Save it as UTF-8, or set `{self.layout.encoding_option}` (such as gbk)"
+        advice = Notice("case_file.encoding_advice", option=self.layout.encoding_option)
         return decode(content, self.path, self.layout.encoding, advice)
 
     def _encode(self, text: str, codec: str) -> bytes:
         try:
             return text.encode(codec)
         except UnicodeEncodeError as error:
-            character = error.object[error.start]
-            raise InputError(f"{self.path}: {codec} cannot hold {character!r}. Save it as UTF-8.") from None
+            problem = Notice(
+                "case_file.cannot_encode", file=str(self.path), codec=codec, character=repr(error.object[error.start])
+            )
+            raise InputError(problem) from None
 
 
 def case_file(path: Path, layout: Layout | None = None) -> CaseFile:
     """Returns the `CaseFile` for the path's suffix, without opening it. Raises InputError for an unknown suffix."""
     if not has_known_format(path):
-        raise InputError(f"{path}: is not a case file. Save it as one of: {', '.join(FORMATS)}.")
+        raise InputError(Notice("case_file.unknown_format", file=str(path), formats=", ".join(FORMATS)))
     file_class: type[CaseFile] = pkgutil.resolve_name(FORMATS[path.suffix.lower()])
     return file_class(path, layout or Layout())
 
@@ -325,9 +321,9 @@ def has_known_format(path: Path) -> bool:
 def check_writable(path: Path) -> None:
     """Raises InputError unless a new case file can go at the path: it has a known format, and does not exist."""
     if not has_known_format(path):
-        raise InputError(f"{path}: is not a format that promptvet writes. End its name in: {', '.join(FORMATS)}.")
+        raise InputError(Notice("case_file.unwritable_format", file=str(path), formats=", ".join(FORMATS)))
     if path.exists():
-        raise InputError(f"{path}: already exists, and may hold someone's work. Give a new name.")
+        raise InputError(Notice("case_file.exists", file=str(path)))
 
 
 def content_on_disk(path: Path) -> bytes | None:
@@ -374,8 +370,7 @@ def _check_rows(rows: Sequence[Row]) -> None:
     for row in rows:
         text = as_text(row.values)
         if len(text) > MAX_CASE_CHARS:
-            limit = f"has {len(text):,} characters, and the limit for a case is {MAX_CASE_CHARS:,}"
-            problems.append(f"{row.place}: {limit}. Shorten it.")
+            problems.append(Notice("case_file.long_case", place=row.place, size=len(text), limit=MAX_CASE_CHARS))
         elif re.search("[\ud800-\udfff]", text):
-            problems.append(f"{row.place}: holds half of a surrogate pair, such as a cut emoji. Remove it.")
+            problems.append(Notice("case_file.surrogate", place=row.place))
     problems.raise_any()

@@ -110,10 +110,7 @@ class YamlFile(TextFile):
         cut_value = _BARE_VALUE_WITH_HASH.search(text)
         if cut_value and cut_value[1] not in as_text(document.value):
             line = text.count("\n", 0, cut_value.end()) + 1
-            raise InputError(
-                f"{self.path}:{line}: YAML would drop all after ` #`. If it is text, put the value in quotes. "
-                "If it is a comment, put a space after the #."
-            )
+            raise InputError(Notice("case_file.cut_by_hash", place=f"{self.path}:{line}"))
         rows = []
         for index, item in enumerate(_list_of_rows(document.value or [], self)):
             # `as_field` keeps a label such as `no` or `007` as it was typed. Another tool's file nests its labels
@@ -178,7 +175,7 @@ def _list_of_rows(value: Any, file: TextFile) -> list[Any]:
     if isinstance(value, dict) and file.layout.foreign:
         return [value]
     if not isinstance(value, list):
-        raise InputError(f"{file.path}: must be a list of cases. Put the list at the top level of the file.")
+        raise InputError(Notice("case_file.not_a_list", file=str(file.path)))
     return value
 
 

@@ -30,6 +30,7 @@ from openpyxl.xml.constants import REL_NS, SHEET_MAIN_NS
 
 from promptvet.config.files import MAX_CELLS, MAX_FILE_BYTES
 from promptvet.errors import InputError
+from promptvet.notices import Notice
 
 # Excel's limits on the size of a sheet.
 LAST_ROW = 1_048_576
@@ -79,7 +80,7 @@ def read_sheets(content: bytes, path: Path, results: bool = False) -> list[Works
     """
     with refusing_damage(path), zipfile.ZipFile(io.BytesIO(content)) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
-            raise InputError(f"{path}: unpacks to over {MAX_FILE_BYTES:,} bytes. Split it.")
+            raise InputError(Notice("case_file.unpacks_too_large", file=str(path), limit=MAX_FILE_BYTES))
         # In any other mode, openpyxl makes an object for each cell of a merged or linked range.
         reader = ExcelReader(io.BytesIO(content), read_only=True, data_only=results, keep_links=False)
         reader.read()
@@ -94,7 +95,7 @@ def refusing_damage(path: Path) -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):
             yield
     except _DAMAGE_ERRORS:
-        raise InputError(f"{path}: is not an xlsx workbook, or has a password. Save it as a plain .xlsx.") from None
+        raise InputError(Notice("case_file.damaged", file=str(path))) from None
 
 
 def between(numbers: Sequence[int], first: int, last: int) -> Sequence[int]:
@@ -139,7 +140,7 @@ def _read_outline(xml: IO[bytes], place: str) -> _SheetOutline:
         if tag == cell_tag:
             outline.stored_cells += 1
             if outline.stored_cells > MAX_CELLS:
-                raise InputError(f"{place}: has over {MAX_CELLS:,} cells. Split it.")
+                raise InputError(Notice("case_file.many_cells", place=place, limit=MAX_CELLS))
         elif tag == merge_tag:
             outline.merged.append(CellRange(attributes["ref"]))
 
@@ -159,10 +160,7 @@ def _stored_cells(source: Any, place: str) -> Iterator[Any]:
             raise ValueError("a cell is outside the sheet")
         padded_cells += len(row)
         if padded_cells > MAX_PADDED_CELLS:
-            raise InputError(
-                f"{place}: has over {MAX_PADDED_CELLS:,} cells, counting the empty ones within its rows. "
-                "Delete the unused columns on the right."
-            )
+            raise InputError(Notice("case_file.many_padded_cells", place=place, limit=MAX_PADDED_CELLS))
         for cell in row:
             if cell is not EMPTY_CELL:
                 yield cell

@@ -37,6 +37,7 @@ from promptvet.cases.sheets import (
 from promptvet.cases.tables import Header, TableFile, TableLine, cell_text, find_header
 from promptvet.config.files import MAX_CELLS
 from promptvet.errors import InputError, Problems, suggest
+from promptvet.notices import Notice
 
 MAX_CELL_CHARS = 32_767
 # Excel keeps this many significant digits of a number.
@@ -62,16 +63,21 @@ class WorkbookFile(TableFile):
         names = {column: name for column, name in enumerate(header.names, 1) if name}
         rows = [row for row in sheet.rows if row > header.line]
         if len(rows) * len(names) > MAX_CELLS:
-            size = f"{len(rows):,} rows of {len(names):,} columns"
-            raise InputError(f"{place}: {size} are over {MAX_CELLS:,} cells. Split it.")
+            raise InputError(
+                Notice("case_file.large_table", place=place, rows=len(rows), columns=len(names), limit=MAX_CELLS)
+            )
         top_rows = _tops_of_merges(sheet, header, rows, names)
         problems = Problems()
 
         def text_at(row: int, column: int) -> str:
             source_row = top_rows.get((row, column), row)
             if cell := sheet.cell(source_row, column):
-                with problems.collect(f"{place}:{row}: cell {cell.coordinate}"):
+                try:
                     return _shown_text(results.cell(source_row, column))
+                except InputError as error:
+                    problems.append(
+                        Notice("case_file.in_cell", place=f"{place}:{row}", cell=cell.coordinate, problem=str(error))
+                    )
             return ""
 
         with refusing_damage(self.path):
@@ -100,8 +106,7 @@ class WorkbookFile(TableFile):
         last_row = max([*sheet.rows, *(merge.max_row for merge in sheet.merged)])
         new_last_row = last_row + len(rows)
         if new_last_row > LAST_ROW:
-            advice = "List a second case file in the experiment, and name it in `--to`."
-            raise InputError(f"{self.path}: a sheet holds at most {LAST_ROW:,} rows. {advice}")
+            raise InputError(Notice("case_file.sheet_is_full", file=str(self.path), limit=LAST_ROW))
         texts = self._stored_texts(self._cells_under(header, rows), first_row=last_row + 1)
         with refusing_damage(self.path), zipfile.ZipFile(io.BytesIO(content)) as archive:
             xml = set_cells(archive.read(sheet.part), texts, styled_like=last_row if last_row > header.line else 0)
@@ -128,7 +133,7 @@ class WorkbookFile(TableFile):
                 texts[header.line][column] = name
             old_cell = sheet.cell(row.line, column)
             if old_cell and old_cell.data_type == "f":
-                raise InputError(f"{place}: cell {old_cell.coordinate} is a formula. Change it in a spreadsheet.")
+                raise InputError(Notice("case_file.editing_formula", place=place, cell=old_cell.coordinate))
             texts[row.line][column] = _stored_text(cell_text(value), place)
         with refusing_damage(self.path), zipfile.ZipFile(io.BytesIO(content)) as archive:
             return _with_parts(archive, {sheet.part: set_cells(archive.read(sheet.part), texts)}, sheets)
@@ -143,7 +148,7 @@ class WorkbookFile(TableFile):
         }
         for cell in (sheet.cell(row, column) for row in texts for column in texts[row]):
             if cell.data_type == "f":
-                raise InputError(f"{self.path}: cell {cell.coordinate} is a formula. Paste its column back as values.")
+                raise InputError(Notice("case_file.removing_formula", file=str(self.path), cell=cell.coordinate))
         with refusing_damage(self.path), zipfile.ZipFile(io.BytesIO(content)) as archive:
             parts = {sheet.part: set_cells(archive.read(sheet.part), texts)}
             return _with_parts(archive, parts | without_unused_strings(archive, parts), sheets)
@@ -155,7 +160,7 @@ class WorkbookFile(TableFile):
             candidates = [sheet for sheet in sheets if sheet.title == title]
             if not candidates:
                 advice = suggest(title, [sheet.title for sheet in sheets], "sheets")
-                raise InputError(f'{self.path}: has no sheet "{title}". {advice}')
+                raise InputError(Notice("case_file.no_such_sheet", file=str(self.path), title=title, advice=advice))
         else:
             candidates = [sheet for sheet in sheets if sheet.is_visible]
         tables = []
@@ -163,13 +168,10 @@ class WorkbookFile(TableFile):
             if header := find_header(_raw_lines(sheet), self.layout.columns):
                 tables.append((sheet, header))
         if not tables:
-            column = self.layout.columns[0]
-            advice = "Name the input's in `cases.columns.input`."
-            raise InputError(f'{self.path}: no sheet has a column "{column}". {advice}')
+            raise InputError(Notice("case_file.no_table", file=str(self.path), column=self.layout.columns[0]))
         if len(tables) > 1:
             titles = ", ".join(sheet.title for sheet, _ in tables)
-            advice = "Name one in `cases.sheet` or `--sheet`."
-            raise InputError(f"{self.path}: several sheets hold cases ({titles}). {advice}")
+            raise InputError(Notice("case_file.several_tables", file=str(self.path), titles=titles))
         return tables[0]
 
     def _stored_texts(self, table: Sequence[Sequence[str]], first_row: int) -> dict[int, dict[int, str]]:
@@ -210,13 +212,13 @@ def _tops_of_merges(
 def _shown_text(cell: Any) -> str:
     """Returns a cell's value as a spreadsheet shows it. `cell` is None for a formula that has no saved result."""
     if not cell:
-        raise InputError("is a formula with no saved result. Open the file in a spreadsheet, and save it.")
+        raise InputError(Notice("case_file.no_result"))
     value = cell.value
     match value:
         case None:
             return ""
         case str() if cell.data_type == "e":
-            raise InputError(f"holds the error {value}. Correct its formula.")
+            raise InputError(Notice("case_file.formula_error", error=value))
         case str():
             text = _CONTROL_CODE.sub(lambda code: unescape(code[0]), value)
             text = re.sub(r"\r\n?", "\n", text)
@@ -232,7 +234,7 @@ def _shown_text(cell: Any) -> str:
 def _shown_number(value: float, number_format: str) -> str:
     """Returns a number with the leading zeros or per cent sign that the sheet shows, and all of its decimals."""
     if abs(value) >= 10**EXCEL_DIGITS:
-        raise InputError(f"is a number of over {EXCEL_DIGITS} digits, which Excel rounds. Type it again as Text.")
+        raise InputError(Notice("case_file.long_number", limit=EXCEL_DIGITS))
     if number_format.endswith("%"):
         return f"{100 * value:.{EXCEL_DIGITS}g}%"
     # Sections are separated by ";", and the first is for positive numbers. "_x" is padding, and \ and " are escapes.
@@ -255,5 +257,5 @@ def _stored_text(text: str, place: str) -> str:
     """Returns text with its control characters as Excel's codes. Raises InputError if it is too long for a cell."""
     stored: str = ILLEGAL_CHARACTERS_RE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
     if len(stored) > MAX_CELL_CHARS:
-        raise InputError(f"{place}: a cell holds at most {MAX_CELL_CHARS:,} characters. Use .jsonl.")
+        raise InputError(Notice("case_file.long_cell", place=place, limit=MAX_CELL_CHARS))
     return stored
