@@ -15,15 +15,18 @@ import io
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
-from typing import Any
+from itertools import chain, islice, pairwise
+from typing import Any, TextIO
 
 from promptvet.cases.files import BYTE_ORDER_MARK, CaseFile, Keys, NewRows, Row, TextFile, header_key, without_lines
+from promptvet.config.files import MAX_FILE_BYTES
 from promptvet.errors import InputError, Problems, suggest
 from promptvet_metrics.records import as_text, is_empty
 
 # The header must be among this many non-blank rows at the top.
 MAX_TITLE_ROWS = 10
+# It must also start within this many characters, as the rest is read only line by line.
+MAX_TITLE_CHARS = 1_000_000
 _CURLY_QUOTES = "Curly quotes (“ ”) do not quote a cell: use straight ones."
 # A cell that starts with =, +, - or @, and is not a negative number. It may have leading apostrophes already, so that
 # escaping such a cell can be undone.
@@ -124,11 +127,12 @@ class CsvFile(TableFile, TextFile):
 
     delimiters = ",;\t|"
 
-    def _parse_text(self, text: str) -> list[Row]:
+    def _parse_text(self, stream: TextIO) -> list[Row]:
+        text = stream.read(MAX_TITLE_CHARS) + stream.readline()
         if not text.strip():
             return []
         header = self._header(text, required=not self.layout.foreign)
-        return self._rows_under(header, self._lines(text, header.delimiter), str(self.path))
+        return self._rows_under(header, self._lines(text, header.delimiter, rest=stream), str(self.path))
 
     def _new_text(self, rows: NewRows) -> str:
         # Without the mark at the start, Excel does not read the file as UTF-8.
@@ -175,7 +179,7 @@ class CsvFile(TableFile, TextFile):
     def _header(self, text: str, required: bool = True) -> Header:
         """Returns the header, or raises InputError. If not `required`, it need not have any of the layout's columns."""
         # By default, the csv module refuses a cell of over 128 KiB.
-        csv.field_size_limit(max(len(text), csv.field_size_limit()))
+        csv.field_size_limit(max(MAX_FILE_BYTES, csv.field_size_limit()))
         header = self._best_header(text, self.layout.columns)
         if header:
             return header
@@ -204,16 +208,17 @@ class CsvFile(TableFile, TextFile):
             advice = "Name the column that holds the input in `cases.columns.input`."
         return InputError(f'{self.path}:1: has no column "{column}". Its first line is: {first_line}. {advice}')
 
-    def _lines(self, text: str, delimiter: str, strict: bool = True) -> Iterator[TableLine]:
+    def _lines(self, text: str, delimiter: str, strict: bool = True, rest: Iterable[str] = ()) -> Iterator[TableLine]:
         """Yields each row's line number and cells. Spaces around a cell are dropped, unless they are inside quotes.
 
         `strict=False` is for trying out a delimiter: bad quoting is tolerated, and escaped formulas stay escaped.
+        `rest` has any lines that follow the text.
         """
         # The csv module does not say which cells were quoted, so the text of the current row is kept.
         source_lines: list[str] = []
 
         def remembered_lines() -> Iterator[str]:
-            for source_line in io.StringIO(text):
+            for source_line in chain(io.StringIO(text), rest):
                 source_lines.append(source_line)
                 yield source_line
 
